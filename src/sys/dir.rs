@@ -1,0 +1,172 @@
+//! Operations on one name in an open directory.
+
+use std::ffi::{CStr, OsStr, OsString};
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use nix::fcntl::{self, AT_FDCWD, AtFlags, OFlag, RenameFlags};
+use nix::sys::stat::{self, Mode, SFlag};
+use nix::unistd::{self, UnlinkatFlags};
+
+use super::{check, fd_path};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Access {
+    /// Needs no permission on the inode, and opens devices and FIFOs without effect.
+    Path,
+    Read,
+    ReadWrite,
+}
+
+impl Access {
+    fn flags(self) -> OFlag {
+        // Non-blocking, in case a FIFO has taken the place of the file.
+        OFlag::O_CLOEXEC
+            | match self {
+                Self::Path => OFlag::O_PATH,
+                Self::Read => OFlag::O_RDONLY | OFlag::O_NONBLOCK,
+                Self::ReadWrite => OFlag::O_RDWR | OFlag::O_NONBLOCK,
+            }
+    }
+}
+
+/// Opens the inode behind `fd` again, whether or not it still has a name.
+pub fn reopen(fd: impl AsFd, access: Access) -> io::Result<File> {
+    Ok(fcntl::open(&fd_path(fd.as_fd()), access.flags(), Mode::empty())?.into())
+}
+
+#[derive(Debug, Clone, Copy)]
+pub enum NewNode<'a> {
+    File { perm: u32 },
+    Dir { perm: u32 },
+    Symlink { target: &'a OsStr },
+    Special { mode: u32, rdev: u64 },
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct DirEntry<'a> {
+    pub name: &'a OsStr,
+    /// Where a listing resumes after this entry.
+    pub next: u64,
+}
+
+/// A borrowed directory descriptor. `O_PATH` is enough for everything but `read`.
+#[derive(Debug, Clone, Copy)]
+pub struct Dir<'a>(pub BorrowedFd<'a>);
+
+impl<'a> Dir<'a> {
+    pub fn of(fd: &'a impl AsFd) -> Self {
+        Self(fd.as_fd())
+    }
+
+    pub fn open_path(path: &Path) -> io::Result<OwnedFd> {
+        Ok(fcntl::open(path, OFlag::O_DIRECTORY | OFlag::O_RDONLY | OFlag::O_CLOEXEC, Mode::empty())?)
+    }
+
+    pub fn open(self, name: impl AsRef<OsStr>, access: Access) -> io::Result<File> {
+        self.open_with(name.as_ref(), access.flags(), 0)
+    }
+
+    pub fn subdir(self, name: impl AsRef<OsStr>) -> io::Result<File> {
+        self.open_with(name.as_ref(), Access::Path.flags() | OFlag::O_DIRECTORY, 0)
+    }
+
+    pub fn create(self, name: impl AsRef<OsStr>, perm: u32) -> io::Result<File> {
+        self.open_with(name.as_ref(), OFlag::O_RDWR | OFlag::O_CREAT | OFlag::O_EXCL, perm)
+    }
+
+    pub fn tmpfile(self, perm: u32) -> io::Result<File> {
+        self.open_with(".".as_ref(), OFlag::O_RDWR | OFlag::O_TMPFILE, perm)
+    }
+
+    fn open_with(self, name: &OsStr, flags: OFlag, perm: u32) -> io::Result<File> {
+        let flags = flags | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
+        Ok(fcntl::openat(self.0, name, flags, Mode::from_bits_truncate(perm))?.into())
+    }
+
+    /// Creates a node. A regular file comes back open.
+    pub fn make(self, name: &OsStr, node: NewNode<'_>) -> io::Result<Option<File>> {
+        match node {
+            NewNode::File { perm } => return self.create(name, perm).map(Some),
+            NewNode::Dir { perm } => stat::mkdirat(self.0, name, Mode::from_bits_truncate(perm))?,
+            NewNode::Symlink { target } => unistd::symlinkat(target, self.0, name)?,
+            NewNode::Special { mode, rdev } => {
+                let kind = SFlag::from_bits_truncate(mode & libc::S_IFMT);
+                stat::mknodat(self.0, name, kind, Mode::from_bits_truncate(mode), rdev)?;
+            }
+        }
+        Ok(None)
+    }
+
+    pub fn remove(self, name: impl AsRef<OsStr>, is_dir: bool) -> io::Result<()> {
+        let flag = if is_dir { UnlinkatFlags::RemoveDir } else { UnlinkatFlags::NoRemoveDir };
+        Ok(unistd::unlinkat(self.0, name.as_ref(), flag)?)
+    }
+
+    pub fn rename(
+        self,
+        name: impl AsRef<OsStr>,
+        to: Dir<'_>,
+        new_name: impl AsRef<OsStr>,
+        flags: u32,
+    ) -> io::Result<()> {
+        Ok(fcntl::renameat2(self.0, name.as_ref(), to.0, new_name.as_ref(), RenameFlags::from_bits_retain(flags))?)
+    }
+
+    /// Gives the inode behind `source` another name here.
+    pub fn link(self, name: impl AsRef<OsStr>, source: impl AsFd) -> io::Result<()> {
+        Ok(unistd::linkat(AT_FDCWD, &fd_path(source.as_fd()), self.0, name.as_ref(), AtFlags::AT_SYMLINK_FOLLOW)?)
+    }
+
+    /// With an empty name, reads the link that the descriptor itself is open on.
+    pub fn read_link(self, name: impl AsRef<OsStr>) -> io::Result<OsString> {
+        Ok(fcntl::readlinkat(self.0, name.as_ref())?)
+    }
+
+    /// Feeds entries from `offset` on to `each` until it returns false. This moves the
+    /// descriptor's position. `batch` is how many bytes to ask the kernel for at a time.
+    pub fn read(
+        self,
+        offset: u64,
+        batch: usize,
+        mut each: impl FnMut(DirEntry<'_>) -> io::Result<bool>,
+    ) -> io::Result<()> {
+        unistd::lseek(self.0, offset as i64, unistd::Whence::SeekSet)?;
+        let mut buffer = vec![0u8; batch.max(1024)];
+        loop {
+            // SAFETY: the kernel writes at most `buffer.len()` bytes to `buffer`.
+            let filled = check(unsafe {
+                libc::syscall(libc::SYS_getdents64, self.0.as_raw_fd(), buffer.as_mut_ptr(), buffer.len())
+            })?;
+            if filled == 0 {
+                return Ok(());
+            }
+            // Each record is: inode (8 bytes), next offset (8), length (2), type (1), name.
+            let mut records = &buffer[..filled as usize];
+            while let Some((head, rest)) = records.split_first_chunk::<19>() {
+                let next = u64::from_ne_bytes(std::array::from_fn(|i| head[8 + i]));
+                let name = CStr::from_bytes_until_nul(rest).map_err(io::Error::other)?;
+                if !each(DirEntry { name: OsStr::from_bytes(name.to_bytes()), next })? {
+                    return Ok(());
+                }
+                records = &records[u16::from_ne_bytes([head[16], head[17]]).into()..];
+            }
+        }
+    }
+
+    /// Every name but `.` and `..`, sorted.
+    pub fn list(self) -> io::Result<Vec<OsString>> {
+        let mut names = Vec::new();
+        Dir::of(&reopen(self.0, Access::Read)?).read(0, 32 << 10, |entry| {
+            if entry.name != "." && entry.name != ".." {
+                names.push(entry.name.to_owned());
+            }
+            Ok(true)
+        })?;
+        names.sort_unstable();
+        Ok(names)
+    }
+}

@@ -1,0 +1,183 @@
+//! What `statx` says about an inode, under inode numbers that are unique in one tree.
+
+use std::ffi::{CStr, OsStr};
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+
+use nix::NixPath;
+use serde::{Deserialize, Serialize};
+
+use super::clock::SECOND;
+use super::{Timestamp, check};
+
+/// An inode number as the mount shows it. It is also the FUSE node id.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Ino(pub u64);
+
+impl Ino {
+    pub const ROOT: Self = Self(1);
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    File,
+    Dir,
+    Symlink,
+    Fifo,
+    Socket,
+    Char,
+    Block,
+}
+
+impl Kind {
+    pub fn of(mode: u32) -> Self {
+        match mode & libc::S_IFMT {
+            libc::S_IFDIR => Self::Dir,
+            libc::S_IFLNK => Self::Symlink,
+            libc::S_IFIFO => Self::Fifo,
+            libc::S_IFSOCK => Self::Socket,
+            libc::S_IFCHR => Self::Char,
+            libc::S_IFBLK => Self::Block,
+            _ => Self::File,
+        }
+    }
+}
+
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Meta {
+    pub ino: Ino,
+    pub mode: u32,
+    pub uid: u32,
+    pub gid: u32,
+    pub nlink: u32,
+    pub rdev: u64,
+    pub size: u64,
+    pub blocks: u64,
+    /// Programs can set atime and mtime to any year, so these two are wider than a `Timestamp`.
+    pub atime: i128,
+    pub mtime: i128,
+    pub ctime: Timestamp,
+    /// Zero where the disk keeps no birth time.
+    pub btime: Timestamp,
+}
+
+impl Meta {
+    pub fn kind(&self) -> Kind {
+        Kind::of(self.mode)
+    }
+
+    pub fn is_dir(&self) -> bool {
+        self.kind() == Kind::Dir
+    }
+
+    pub fn is_file(&self) -> bool {
+        self.kind() == Kind::File
+    }
+
+    pub fn perm(&self) -> u32 {
+        self.mode & 0o7777
+    }
+
+    pub fn has_other_names(&self) -> bool {
+        !self.is_dir() && self.nlink > 1
+    }
+
+    /// Inode numbers are reused, so the birth time and type must agree too.
+    pub fn same_inode(&self, other: &Self) -> bool {
+        (self.ino, self.btime, self.kind()) == (other.ino, other.btime, other.kind())
+    }
+}
+
+/// Maps device and inode to an `Ino`, the same way at every mount.
+///
+/// FUSE wants the root to be 1, so it swaps numbers with inode 1. A file system
+/// mounted inside the tree gets a tag made from its device in the top 16 bits.
+#[derive(Debug, Clone, Copy)]
+pub struct Numbering {
+    dev: u64,
+    root: u64,
+}
+
+impl Numbering {
+    pub fn rooted_at(root: BorrowedFd<'_>) -> io::Result<Self> {
+        let raw = statx(root, c"")?;
+        Ok(Self { dev: device(&raw), root: raw.stx_ino })
+    }
+
+    pub fn root_inode(self) -> u64 {
+        self.root
+    }
+
+    fn number(self, dev: u64, ino: u64) -> Ino {
+        Ino(match ino {
+            _ if dev != self.dev => ino ^ ((dev % 0xfff1 + 1) << 48),
+            _ if ino == self.root => 1,
+            1 => self.root,
+            _ => ino,
+        })
+    }
+
+    pub fn of(self, fd: impl AsFd) -> io::Result<Meta> {
+        statx(fd.as_fd(), c"").map(|raw| self.convert(&raw))
+    }
+
+    pub fn at(self, dir: impl AsFd, name: &OsStr) -> io::Result<Meta> {
+        name.with_nix_path(|name| statx(dir.as_fd(), name))?.map(|raw| self.convert(&raw))
+    }
+
+    fn convert(self, raw: &libc::statx) -> Meta {
+        let nanos =
+            |time: libc::statx_timestamp| i128::from(time.tv_sec) * i128::from(SECOND) + i128::from(time.tv_nsec);
+        let born = raw.stx_mask & libc::STATX_BTIME != 0;
+        Meta {
+            ino: self.number(device(raw), raw.stx_ino),
+            mode: raw.stx_mode.into(),
+            uid: raw.stx_uid,
+            gid: raw.stx_gid,
+            nlink: raw.stx_nlink,
+            rdev: libc::makedev(raw.stx_rdev_major, raw.stx_rdev_minor),
+            size: raw.stx_size,
+            blocks: raw.stx_blocks,
+            atime: nanos(raw.stx_atime),
+            mtime: nanos(raw.stx_mtime),
+            ctime: Timestamp::saturating(nanos(raw.stx_ctime)),
+            btime: Timestamp::saturating(if born { nanos(raw.stx_btime) } else { 0 }),
+        }
+    }
+}
+
+pub(super) fn device(raw: &libc::statx) -> u64 {
+    libc::makedev(raw.stx_dev_major, raw.stx_dev_minor)
+}
+
+fn statx(dir: BorrowedFd<'_>, name: &CStr) -> io::Result<libc::statx> {
+    statx_raw(dir.as_raw_fd(), name, libc::AT_EMPTY_PATH | libc::AT_SYMLINK_NOFOLLOW)
+}
+
+pub(super) fn statx_raw(dir: i32, name: &CStr, flags: i32) -> io::Result<libc::statx> {
+    let mut raw = MaybeUninit::<libc::statx>::uninit();
+    let mask = libc::STATX_BASIC_STATS | libc::STATX_BTIME | libc::STATX_MNT_ID;
+    // SAFETY: `name` is NUL-terminated and `raw` has room for the result.
+    check(unsafe { libc::statx(dir, name.as_ptr(), flags | libc::AT_NO_AUTOMOUNT, mask, raw.as_mut_ptr()) })?;
+    // SAFETY: a successful call fills the whole struct.
+    Ok(unsafe { raw.assume_init() })
+}
+
+/// Whether two directories are on one mount, which `rename` and `link` require.
+pub fn can_rename_between(one: impl AsFd, other: impl AsFd) -> bool {
+    let mount = |dir: BorrowedFd<'_>| statx(dir, c"").map(|raw| (device(&raw), raw.stx_mnt_id)).ok();
+    mount(one.as_fd()).is_some_and(|one| Some(one) == mount(other.as_fd()))
+}
+
+/// The size of a disk and what an ordinary user may still write to it, in bytes.
+#[derive(Debug, Clone, Copy)]
+pub struct Space {
+    pub total: u64,
+    pub free: u64,
+}
+
+pub fn space(fd: impl AsFd) -> io::Result<Space> {
+    let disk = nix::sys::statvfs::fstatvfs(fd)?;
+    Ok(Space { total: disk.blocks() * disk.fragment_size(), free: disk.blocks_available() * disk.fragment_size() })
+}

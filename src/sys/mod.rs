@@ -1,0 +1,65 @@
+//! System calls behind safe functions. Calls on the tree go through directory
+//! descriptors and follow no symbolic link. All `unsafe` code lives here.
+#![allow(unsafe_code)]
+
+pub mod clock;
+mod dir;
+mod file;
+mod meta;
+pub mod mount;
+mod path;
+pub mod process;
+pub mod socket;
+pub mod thread;
+mod tree;
+pub mod watch;
+pub mod xattr;
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::path::PathBuf;
+
+pub use clock::Timestamp;
+pub use dir::{Access, Dir, NewNode, reopen};
+pub use file::{Alter, BLOCK, SetTime, data_extents, is_hole, read_up_to, reflink, seek};
+pub use meta::{Ino, Kind, Meta, Numbering, can_rename_between, space};
+pub use path::{RelPath, escape};
+pub use tree::{Cursor, Tree, remove_tree};
+
+pub fn errno(code: i32) -> io::Error {
+    io::Error::from_raw_os_error(code)
+}
+
+/// Turns "no such thing" into `None`. A file where a directory was expected counts too.
+pub fn found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Ok(value) => Ok(Some(value)),
+        Err(err) if matches!(err.raw_os_error(), Some(libc::ENOENT | libc::ENOTDIR | libc::ELOOP)) => Ok(None),
+        Err(err) => Err(err),
+    }
+}
+
+pub fn is_denied(err: &io::Error) -> bool {
+    err.raw_os_error() == Some(libc::EACCES)
+}
+
+/// A path that leads to what `fd` is open on, for calls that refuse `O_PATH` descriptors.
+pub fn fd_path(fd: BorrowedFd<'_>) -> PathBuf {
+    format!("/proc/self/fd/{}", fd.as_raw_fd()).into()
+}
+
+pub fn home() -> PathBuf {
+    std::env::home_dir().unwrap_or_else(|| "/".into())
+}
+
+/// An XDG base directory: the variable if it is an absolute path, else `fallback` in the home.
+pub fn xdg_dir(variable: &str, fallback: &str) -> PathBuf {
+    std::env::var_os(variable)
+        .map(PathBuf::from)
+        .filter(|dir| dir.is_absolute())
+        .unwrap_or_else(|| home().join(fallback))
+}
+
+fn check<T: PartialOrd + Default>(result: T) -> io::Result<T> {
+    if result < T::default() { Err(io::Error::last_os_error()) } else { Ok(result) }
+}

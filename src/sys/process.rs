@@ -1,0 +1,202 @@
+//! What `/proc` says about other processes.
+
+use std::collections::BTreeSet;
+use std::ffi::CString;
+use std::fs;
+use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::meta::{device, statx_raw};
+
+/// A process, told apart from a later one with the same pid by its start time.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct ProcessId {
+    pub pid: u32,
+    pub started: u64,
+}
+
+#[derive(Debug, Clone)]
+pub struct Stat {
+    pub id: ProcessId,
+    pub name: String,
+    pub parent: u32,
+    pub has_terminal: bool,
+    /// It has forked but not called exec, so it still has its parent's command line.
+    pub forked: bool,
+    /// It is one of the later threads of a process.
+    pub is_thread: bool,
+}
+
+fn read_small(path: String, buffer: &mut [u8]) -> Option<&[u8]> {
+    let len = fs::File::open(path).ok()?.read(buffer).ok()?;
+    Some(&buffer[..len])
+}
+
+/// Works for a thread id too. It never waits for the process.
+pub fn stat(pid: u32) -> Option<Stat> {
+    const FORKED_WITHOUT_EXEC: u64 = 0x40;
+    let mut buffer = [0; 1024];
+    let line = read_small(format!("/proc/{pid}/task/{pid}/stat"), &mut buffer)?;
+    let (open, close) = (line.iter().position(|&byte| byte == b'(')?, line.iter().rposition(|&byte| byte == b')')?);
+    let fields: Vec<&str> = std::str::from_utf8(line.get(close + 2..)?).ok()?.split(' ').collect();
+    // Numbered as in proc(5), where the state, the first field after the name, is 3.
+    let field = |number: usize| fields.get(number - 3).copied();
+    Some(Stat {
+        id: ProcessId { pid, started: field(22)?.parse().ok()? },
+        name: String::from_utf8_lossy(&line[open + 1..close]).into_owned(),
+        parent: field(4)?.parse().ok()?,
+        has_terminal: field(7)? != "0",
+        forked: field(9)?.parse::<u64>().ok()? & FORKED_WITHOUT_EXEC != 0,
+        is_thread: field(38)? == "-1",
+    })
+}
+
+/// The process that thread `tid` belongs to.
+pub fn process_of(tid: u32) -> Option<Stat> {
+    let thread = stat(tid)?;
+    if !thread.is_thread {
+        return Some(thread);
+    }
+    let mut buffer = [0; 512];
+    let status = String::from_utf8_lossy(read_small(format!("/proc/{tid}/status"), &mut buffer)?);
+    stat(status.lines().find_map(|line| line.strip_prefix("Tgid:"))?.trim().parse().ok()?)
+}
+
+/// Can wait for the process, and so for a request that the process has made of the daemon.
+pub fn arguments(pid: u32) -> Option<Vec<String>> {
+    let mut buffer = [0; 4096];
+    let line = read_small(format!("/proc/{pid}/cmdline"), &mut buffer)?;
+    let line = line.strip_suffix(b"\0").unwrap_or(line);
+    (!line.is_empty())
+        .then(|| line.split(|&byte| byte == 0).map(|word| String::from_utf8_lossy(word).into_owned()).collect())
+}
+
+pub fn all() -> impl Iterator<Item = u32> {
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
+/// Follows a link in `/proc` without asking a FUSE daemon.
+fn stat_behind(link: &Path) -> Option<libc::statx> {
+    statx_raw(libc::AT_FDCWD, &CString::new(link.as_os_str().as_bytes()).ok()?, libc::AT_STATX_DONT_SYNC).ok()
+}
+
+pub fn inode_behind(link: &Path) -> Option<u64> {
+    stat_behind(link).map(|raw| raw.stx_ino)
+}
+
+/// The supplementary groups of a process.
+pub fn groups(pid: u32) -> Vec<u32> {
+    let status = fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
+    let status = String::from_utf8_lossy(&status);
+    status
+        .lines()
+        .filter_map(|line| line.strip_prefix("Groups:"))
+        .flat_map(str::split_whitespace)
+        .filter_map(|gid| gid.parse().ok())
+        .collect()
+}
+
+/// How a process holds on to a directory tree.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Hold {
+    WorkingDirectory,
+    OpenForWriting,
+}
+
+/// The ways in which `pid` holds something below `dir` whose device passes `on_device`.
+pub fn holds(pid: u32, dir: &Path, on_device: impl Fn(u64) -> bool) -> Vec<Hold> {
+    let inside = |link: &Path| {
+        fs::read_link(link).is_ok_and(|path| path.starts_with(dir))
+            && stat_behind(link).is_some_and(|raw| on_device(device(&raw)))
+    };
+    let mut holds = Vec::new();
+    if inside(Path::new(&format!("/proc/{pid}/cwd"))) {
+        holds.push(Hold::WorkingDirectory);
+    }
+    if writable_descriptors(pid).any(|link| inside(&link)) {
+        holds.push(Hold::OpenForWriting);
+    }
+    holds
+}
+
+/// The links in `/proc` to the files that `pid` has open for writing.
+pub fn writable_descriptors(pid: u32) -> impl Iterator<Item = PathBuf> {
+    use std::os::unix::fs::PermissionsExt;
+    let links = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+    links
+        .filter(|link| link.metadata().is_ok_and(|meta| meta.permissions().mode() & 0o200 != 0))
+        .map(|link| link.path())
+}
+
+/// The files on `device` that some process has in a shared mapping.
+pub fn shared_mappings(device: u64) -> BTreeSet<PathBuf> {
+    let wanted = format!("{:02x}:{:02x}", libc::major(device), libc::minor(device));
+    let mut paths = BTreeSet::new();
+    for maps in all().filter_map(|pid| fs::read(format!("/proc/{pid}/maps")).ok()) {
+        for line in maps.split(|&byte| byte == b'\n') {
+            let mut fields = line.splitn(6, |&byte| byte == b' ');
+            if fields.nth(1).is_some_and(|perms| perms.ends_with(b"s")) && fields.nth(1) == Some(wanted.as_bytes()) {
+                paths.extend(fields.nth(1).map(|path| super::mount::unescape(path.trim_ascii_start())));
+            }
+        }
+    }
+    paths
+}
+
+/// Starts a session without a terminal, and closes what was inherited beyond the standard streams.
+/// Call it before anything is opened.
+pub fn leave_terminal() {
+    _ = nix::unistd::setsid();
+    // SAFETY: nothing in this process owns a descriptor above 2 yet.
+    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
+}
+
+/// Ends the process quietly when its reader has gone, as other commands do.
+pub fn die_on_broken_pipe() {
+    // SAFETY: the default action runs no code of this process.
+    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
+}
+
+/// Raises the limit on open descriptors as far as it goes, and returns it.
+pub fn raise_descriptor_limit() -> u64 {
+    use nix::sys::resource::{Resource, getrlimit, setrlimit};
+    let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) else { return 1024 };
+    setrlimit(Resource::RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard)
+}
+
+/// A number that a process passes on to all its descendants, however they detach.
+///
+/// It is kept as the hard limit on file locks, which Linux has not enforced since 2.4. Unlike the
+/// environment, that survives `env -i` and can be read without waiting for the process. A hard
+/// limit can only go down, so later marks are smaller.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Mark(u64);
+
+impl Mark {
+    const TOP: u64 = 1 << 62;
+
+    pub fn fresh() -> Self {
+        let by_time = Self::TOP - (super::Timestamp::now().0 / 1000) as u64;
+        Self(Self::of(std::process::id()).map_or(by_time, |inherited| by_time.min(inherited.0.saturating_sub(1))))
+    }
+
+    pub fn wear(self) -> std::io::Result<()> {
+        Ok(nix::sys::resource::setrlimit(nix::sys::resource::Resource::RLIMIT_LOCKS, self.0, self.0)?)
+    }
+
+    pub fn of(pid: u32) -> Option<Self> {
+        let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+        // SAFETY: `limit` is a valid place for the result, and a null new limit changes nothing.
+        if unsafe { libc::prlimit(pid as i32, libc::RLIMIT_LOCKS, std::ptr::null(), &mut limit) } != 0 {
+            // Another user's process: the table is readable by all.
+            let table = fs::read_to_string(format!("/proc/{pid}/limits")).ok()?;
+            let row = table.lines().find_map(|line| line.strip_prefix("Max file locks"))?;
+            limit.rlim_max = row.split_whitespace().nth(1)?.parse().ok()?;
+        }
+        (limit.rlim_max < Self::TOP).then_some(Self(limit.rlim_max))
+    }
+}

@@ -1,0 +1,57 @@
+//! Settings that belong to the calling thread: who owns its new files, its umask, its priority.
+
+use std::cell::Cell;
+use std::io;
+
+use nix::sched::{CloneFlags, unshare};
+use nix::sys::stat::{Mode, umask};
+use nix::unistd::{Gid, Uid, setfsgid, setfsuid};
+
+use super::check;
+
+thread_local! {
+    static UMASK: Cell<Option<u32>> = const { Cell::new(None) };
+    static KEEPS_CAPABILITIES: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Sets the umask of this thread alone. Leaving the mask to the disk, rather than
+/// applying it by hand, is what makes default ACLs behave.
+pub fn set_umask(mask: u32) -> io::Result<()> {
+    if UMASK.get().is_none() {
+        unshare(CloneFlags::CLONE_FS)?;
+    }
+    if UMASK.replace(Some(mask)) != Some(mask) {
+        umask(Mode::from_bits_truncate(mask));
+    }
+    Ok(())
+}
+
+/// Runs `create` so that new inodes belong to `uid` and `gid`. Only root can. The thread keeps
+/// its capabilities, since the kernel has already checked the caller's permissions on the mount.
+pub fn creating_as<T>(uid: u32, gid: u32, create: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    if !KEEPS_CAPABILITIES.get() {
+        // SAFETY: the call takes no pointers.
+        check(unsafe { libc::prctl(libc::PR_SET_SECUREBITS, libc::SECBIT_NO_SETUID_FIXUP) })?;
+        KEEPS_CAPABILITIES.set(true);
+    }
+    let (own_gid, own_uid) = (setfsgid(Gid::from_raw(gid)), setfsuid(Uid::from_raw(uid)));
+    let created = create();
+    setfsuid(own_uid);
+    setfsgid(own_gid);
+    created
+}
+
+/// Lets this thread give way to the programs that the user is waiting for.
+pub fn lower_priority() {
+    // SAFETY: the call takes no pointers. On Linux it affects the calling thread only.
+    unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, 10) };
+}
+
+/// Returns freed heap memory to the system.
+pub fn trim_heap() {
+    // SAFETY: the call takes no pointers.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
