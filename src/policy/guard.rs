@@ -1,0 +1,79 @@
+//! Whether an agent may change a path.
+
+use std::collections::BTreeSet;
+
+use super::{Action, Rules, git_index};
+use crate::store::{Guard, Staged};
+use crate::sys::RelPath;
+
+/// An actor that is not the user, with the guards that it runs under.
+#[derive(Debug, Default, Clone)]
+pub struct Agent {
+    pub name: String,
+    read_only: Vec<RelPath>,
+    files: BTreeSet<RelPath>,
+    staged: Vec<Staged>,
+}
+
+/// Why a change is refused.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Objection {
+    pub rule: String,
+    pub errno: i32,
+}
+
+impl Objection {
+    pub fn new(rule: impl Into<String>) -> Self {
+        Self { rule: rule.into(), errno: libc::EPERM }
+    }
+}
+
+impl Agent {
+    pub fn new(name: &str, guard: Option<&Guard>) -> Self {
+        let mut agent = Self { name: name.to_owned(), ..Self::default() };
+        match guard.cloned() {
+            Some(Guard::Tree(dirs)) => agent.read_only = dirs,
+            Some(Guard::Files { paths, staged }) => (agent.files, agent.staged) = (paths.into_iter().collect(), staged),
+            None => {}
+        }
+        agent
+    }
+
+    pub fn is_guarded(&self) -> bool {
+        !(self.read_only.is_empty() && self.files.is_empty() && self.staged.is_empty())
+    }
+
+    /// Judges a change to `path`. `carries_children` is for the move of a directory.
+    pub fn objection(&self, rules: &Rules, path: &RelPath, is_dir: bool, carries_children: bool) -> Option<Objection> {
+        let touches = |guarded: &RelPath| path.within(guarded) || (carries_children && guarded.within(path));
+        if self.read_only.iter().any(touches) {
+            return Some(Objection { rule: "--guard tree (uncommitted work)".into(), errno: libc::EROFS });
+        }
+        if path.ancestors().any(|path| self.files.contains(&path))
+            || (carries_children && self.files.iter().any(touches))
+        {
+            return Some(Objection::new("--guard files (uncommitted work)"));
+        }
+        if self.staged.iter().any(|staged| touches(&staged.index)) {
+            return Some(Objection::new("--guard files (staged work)"));
+        }
+        let rule = rules.find(Action::Protect, path, is_dir)?;
+        rule.hit();
+        Some(Objection::new(format!("protect {}", rule.pattern)))
+    }
+
+    /// Whether `path` is a git index with staged work that is guarded.
+    pub fn guards_index(&self, path: &RelPath) -> bool {
+        self.staged.iter().any(|staged| staged.index == *path)
+    }
+
+    /// Whether `bytes`, as the new index at `path`, still stage all that was staged.
+    pub fn keeps_staged(&self, path: &RelPath, bytes: &[u8]) -> bool {
+        let Some(entries) = git_index::parse(bytes) else { return false };
+        self.staged.iter().filter(|staged| staged.index == *path).all(|staged| {
+            let at = entries.partition_point(|entry| entry.name < staged.name);
+            entries.get(at).filter(|entry| entry.name == staged.name).map(|entry| &entry.object)
+                == staged.object.as_ref()
+        })
+    }
+}

@@ -1,0 +1,200 @@
+//! Path rules in gitignore syntax, and what counts as regenerable.
+
+use std::ffi::OsStr;
+use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
+
+use ignore::Match;
+use ignore::gitignore::{Gitignore, GitignoreBuilder};
+use serde::{Deserialize, Serialize};
+
+use crate::store::Class;
+use crate::sys::{RelPath, Timestamp};
+
+/// A directory that holds a file of this name declares itself a cache.
+pub const CACHE_TAG: &str = "CACHEDIR.TAG";
+
+/// Directories that tools fill, and can fill again. Names that people also use for their own
+/// work, such as `build` and `dist`, are left out.
+const REGENERABLE: &[&str] = &[
+    ".gradle",
+    ".mypy_cache",
+    ".next",
+    ".nox",
+    ".nuxt",
+    ".parcel-cache",
+    ".pytest_cache",
+    ".ruff_cache",
+    ".svelte-kit",
+    ".tox",
+    ".turbo",
+    ".venv",
+    ".zig-cache",
+    "__pycache__",
+    "node_modules",
+];
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Action {
+    /// Capture nothing, and let no rewind touch it
+    Skip,
+    /// Expire its history last
+    Keep,
+    /// Refuse an agent's changes
+    Protect,
+}
+
+impl Action {
+    pub const ALL: [Self; 3] = [Self::Skip, Self::Keep, Self::Protect];
+
+    pub fn word(self) -> &'static str {
+        ["skip", "keep", "protect"][self as usize]
+    }
+}
+
+#[derive(Debug)]
+pub struct Rule {
+    pub action: Action,
+    pub pattern: String,
+    hits: AtomicU64,
+    last_hit: AtomicI64,
+}
+
+impl Rule {
+    pub fn hit(&self) {
+        self.hits.fetch_add(1, Relaxed);
+        self.last_hit.store(Timestamp::now().0, Relaxed);
+    }
+
+    /// The hits since the last call, and the time of the latest.
+    pub fn take_hits(&self) -> (u64, Timestamp) {
+        (self.hits.swap(0, Relaxed), Timestamp(self.last_hit.load(Relaxed)))
+    }
+}
+
+/// How changes to a path are captured: not at all, or with a class. Worse sorts first.
+pub type Treatment = Option<Class>;
+
+#[derive(Debug)]
+pub struct Rules {
+    pub all: Vec<Rule>,
+    matchers: [Gitignore; 3],
+}
+
+impl Default for Rules {
+    fn default() -> Self {
+        Self { all: Vec::new(), matchers: [Gitignore::empty(), Gitignore::empty(), Gitignore::empty()] }
+    }
+}
+
+impl Rules {
+    pub fn check_pattern(pattern: &str) -> Result<(), String> {
+        if pattern.trim().is_empty() || pattern.starts_with('#') || pattern.contains(['\n', '\r']) {
+            return Err(format!("the pattern {pattern:?} would match nothing"));
+        }
+        if pattern.starts_with("./") || pattern.starts_with("../") || pattern.starts_with("~/") {
+            return Err(format!(
+                "the pattern {pattern:?} would match nothing; start it with / to anchor it at the workspace's root"
+            ));
+        }
+        GitignoreBuilder::new("").add_line(None, pattern).map(drop).map_err(|err| err.to_string())
+    }
+
+    pub fn new<'a>(rules: impl IntoIterator<Item = (Action, &'a str)>) -> Result<Self, String> {
+        let all = rules
+            .into_iter()
+            .map(|(action, pattern)| Rule { action, pattern: pattern.to_owned(), hits: 0.into(), last_hit: 0.into() })
+            .collect();
+        let mut made = Self { all, ..Self::default() };
+        for action in Action::ALL {
+            let mut builder = GitignoreBuilder::new(".");
+            for pattern in made.patterns(action) {
+                builder.add_line(None, &pattern).map_err(|err| err.to_string())?;
+            }
+            made.matchers[action as usize] = builder.build().map_err(|err| err.to_string())?;
+        }
+        Ok(made)
+    }
+
+    pub fn patterns(&self, action: Action) -> Vec<String> {
+        self.all.iter().filter(|rule| rule.action == action).map(|rule| rule.pattern.clone()).collect()
+    }
+
+    pub fn has(&self, action: Action) -> bool {
+        !self.matchers[action as usize].is_empty()
+    }
+
+    /// Whether some `skip` pattern depends on the names of the directories above what it matches.
+    pub fn skips_by_position(&self) -> bool {
+        self.all.iter().any(|rule| rule.action == Action::Skip && rule.pattern.trim_matches('/').contains('/'))
+    }
+
+    /// The rule that covers `path` or a directory above it. As in git, a negated pattern cannot
+    /// bring back what lies in a covered directory.
+    pub fn find(&self, action: Action, path: &RelPath, is_dir: bool) -> Option<&Rule> {
+        if !self.has(action) {
+            return None;
+        }
+        let matcher = &self.matchers[action as usize];
+        let glob = path.ancestors().enumerate().find_map(|(up, path)| {
+            match matcher.matched(path.as_path(), is_dir || up > 0) {
+                Match::Ignore(glob) => Some(glob),
+                _ => None,
+            }
+        })?;
+        self.all.iter().find(|rule| rule.action == action && rule.pattern.trim_end() == glob.original().trim_end())
+    }
+
+    /// `tagged` is the depth of the outermost directory on `path` that holds a `CACHE_TAG`.
+    /// Returns the rule that decided, if one did.
+    pub fn treatment(&self, path: &RelPath, is_dir: bool, tagged: Option<u32>) -> (Treatment, Option<&Rule>) {
+        if let Some(rule) =
+            self.find(Action::Keep, path, is_dir).filter(|_| self.find(Action::Skip, path, is_dir).is_none())
+        {
+            return (Some(Class::Keep), Some(rule));
+        }
+        if let Some(rule) = self.find(Action::Skip, path, is_dir) {
+            return (None, Some(rule));
+        }
+        let dirs = path.names().count() - usize::from(!is_dir && !path.is_root());
+        let by_name = path.names().take(dirs).position(is_regenerable_name).map(|position| position as u32 + 1);
+        let depth = [by_name, tagged].into_iter().flatten().min();
+        (Some(depth.map_or(Class::Source, |depth| Class::Regenerable { depth })), None)
+    }
+}
+
+fn is_regenerable_name(name: &OsStr) -> bool {
+    REGENERABLE.iter().any(|known| name == *known)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn treatment(path: &str, is_dir: bool) -> Treatment {
+        let rules = Rules::new([
+            (Action::Skip, "cache/"),
+            (Action::Skip, "*.log"),
+            (Action::Skip, "!audit.log"),
+            (Action::Keep, "node_modules/mine"),
+        ])
+        .unwrap();
+        rules.treatment(&RelPath::from_path(path.as_ref()).unwrap(), is_dir, None).0
+    }
+
+    #[test]
+    fn rules_follow_gitignore() {
+        assert_eq!(treatment("a/cache/x", false), None);
+        assert_eq!(treatment("cache", false), Some(Class::Source));
+        assert_eq!(treatment("x.log", false), None);
+        assert_eq!(treatment("audit.log", false), Some(Class::Source));
+        assert_eq!(treatment("cache/audit.log", false), None);
+    }
+
+    #[test]
+    fn the_outermost_regenerable_directory_counts_unless_kept() {
+        assert_eq!(treatment("web/node_modules/a/node_modules/b", false), Some(Class::Regenerable { depth: 2 }));
+        assert_eq!(treatment("node_modules", false), Some(Class::Source));
+        assert_eq!(treatment("node_modules/mine/index.js", false), Some(Class::Keep));
+    }
+}

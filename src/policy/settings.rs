@@ -1,0 +1,241 @@
+//! The TOML settings: one file for all workspaces, then one for each.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde::{Deserialize, Deserializer, Serialize, de};
+
+use super::units::{parse_size, parse_span};
+use super::{Action, Rules};
+use crate::error::{Context, Error, Result};
+use crate::store::Limits;
+use crate::sys::{self, escape};
+
+const DAY: Duration = Duration::from_secs(86_400);
+const LEAST_QUOTA: u64 = 4 << 20;
+
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Durability {
+    /// Sync the journal within a second, and before a program's own fsync
+    #[default]
+    Default,
+    /// Sync the journal before each change that destroys something
+    Strict,
+}
+
+#[derive(Debug, Default, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    #[serde(deserialize_with = "quota")]
+    pub quota: Option<u64>,
+    #[serde(deserialize_with = "size")]
+    pub min_free: Option<u64>,
+    pub durability: Option<Durability>,
+    pub retention: Retention,
+    pub rules: RuleLists,
+    pub agents: Agents,
+    pub outside: OutsideSettings,
+    pub judge: Option<Judge>,
+    #[serde(rename = "tool")]
+    pub tools: Vec<ToolRule>,
+}
+
+#[derive(Debug, Default, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Retention {
+    #[serde(deserialize_with = "span")]
+    pub regenerable: Option<Duration>,
+    #[serde(deserialize_with = "span")]
+    pub thin_after: Option<Duration>,
+    #[serde(deserialize_with = "span")]
+    pub history: Option<Duration>,
+    #[serde(deserialize_with = "span")]
+    pub keep: Option<Duration>,
+}
+
+#[derive(Debug, Default, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct RuleLists {
+    pub skip: Vec<Pattern>,
+    pub keep: Vec<Pattern>,
+    pub protect: Vec<Pattern>,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Pattern(pub String);
+
+impl TryFrom<String> for Pattern {
+    type Error = String;
+
+    fn try_from(pattern: String) -> std::result::Result<Self, String> {
+        Rules::check_pattern(&pattern).map(|()| Self(pattern))
+    }
+}
+
+#[derive(Debug, Default, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Agents {
+    /// Whether an agent may run `rewind`, `undo` and `redo`.
+    pub may_rewind: Option<bool>,
+    /// How many older files one step of an agent may delete.
+    pub brake: Option<u64>,
+    /// More places that `run --confine` leaves writable.
+    pub writable: Vec<String>,
+}
+
+#[derive(Debug, Default, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct OutsideSettings {
+    /// The most that is saved outside the mount before one tool call.
+    #[serde(deserialize_with = "size")]
+    pub limit: Option<u64>,
+    /// What the user wants saved, in plain words, for the judge.
+    pub preferences: Option<String>,
+    /// Patterns for paths outside the mount that are never saved.
+    pub never: Vec<Pattern>,
+}
+
+#[derive(Debug, Default, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Judge {
+    pub url: Option<String>,
+    pub model: Option<String>,
+    /// The environment variable that holds the API key.
+    pub api_key_env: Option<String>,
+    pub command: Vec<String>,
+    #[serde(deserialize_with = "span")]
+    pub timeout: Option<Duration>,
+}
+
+/// Which paths a command may destroy. `docs/agents.md` describes the fields.
+#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ToolRule {
+    pub command: String,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub when: Vec<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub takes_value: Vec<String>,
+    #[serde(default)]
+    pub saves: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub irreversible: Option<String>,
+}
+
+fn parsed<'de, D: Deserializer<'de>, T>(
+    input: D,
+    parse: impl Fn(&str) -> std::result::Result<T, String>,
+) -> std::result::Result<Option<T>, D::Error> {
+    match toml::Value::deserialize(input)? {
+        toml::Value::String(text) => parse(&text),
+        other => parse(&other.to_string()),
+    }
+    .map(Some)
+    .map_err(de::Error::custom)
+}
+
+fn size<'de, D: Deserializer<'de>>(input: D) -> std::result::Result<Option<u64>, D::Error> {
+    parsed(input, parse_size)
+}
+
+fn quota<'de, D: Deserializer<'de>>(input: D) -> std::result::Result<Option<u64>, D::Error> {
+    parsed(input, Settings::parse_quota)
+}
+
+fn span<'de, D: Deserializer<'de>>(input: D) -> std::result::Result<Option<Duration>, D::Error> {
+    parsed(input, parse_span)
+}
+
+pub fn config_dir() -> PathBuf {
+    sys::xdg_dir("XDG_CONFIG_HOME", ".config").join("overlayctl")
+}
+
+/// The files that apply to the workspace with this name, the more specific last.
+pub fn settings_files(config_dir: &Path, workspace: &str) -> [PathBuf; 2] {
+    [config_dir.join("config.toml"), config_dir.join("workspaces").join(format!("{workspace}.toml"))]
+}
+
+impl Settings {
+    pub fn parse_quota(text: &str) -> std::result::Result<u64, String> {
+        parse_size(text).and_then(|bytes| {
+            if bytes >= LEAST_QUOTA {
+                Ok(bytes)
+            } else {
+                Err(format!("a quota of {text:?} is too small; the least is \"4M\""))
+            }
+        })
+    }
+
+    /// The text of a settings file, as any editor may have saved it. Empty if there is none.
+    pub fn read(file: &Path) -> Result<String> {
+        let bytes =
+            sys::found(std::fs::read(file)).context(format_args!("cannot read {}", escape(file)))?.unwrap_or_default();
+        let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+            String::from_utf16_lossy(&rest.as_chunks().0.iter().map(|pair| unit(*pair)).collect::<Vec<_>>())
+        };
+        match &bytes[..] {
+            [0xff, 0xfe, rest @ ..] => Ok(utf16(rest, u16::from_le_bytes)),
+            [0xfe, 0xff, rest @ ..] => Ok(utf16(rest, u16::from_be_bytes)),
+            [0xef, 0xbb, 0xbf, rest @ ..] | rest => std::str::from_utf8(rest).map(str::to_owned).map_err(|err| {
+                let line = rest[..err.valid_up_to()].split(|&byte| byte == b'\n').count();
+                Error::refused(format!("{}, line {line}: this is not UTF-8", escape(file)), "save the file as UTF-8")
+            }),
+        }
+    }
+
+    pub fn parse(text: &str, file: &Path) -> Result<Self> {
+        let mistake = |at: usize, cause: &str| {
+            let line = text.as_bytes()[..at.min(text.len())].split(|&byte| byte == b'\n').count();
+            Error::refused(
+                format!("{}, line {line}: {cause}", escape(file)),
+                "correct that line; docs/settings.md lists the keys",
+            )
+        };
+        let settings: Self =
+            toml::from_str(text).map_err(|err| mistake(err.span().map_or(0, |span| span.start), err.message()))?;
+        if settings.judge.as_ref().is_some_and(|judge| judge.url.is_some() != judge.command.is_empty()) {
+            return Err(mistake(text.find("[judge").unwrap_or(0), "the judge needs either `url` or `command`"));
+        }
+        Ok(settings)
+    }
+
+    /// `top` overrides values and adds to lists.
+    pub fn under(mut self, top: Self) -> Self {
+        macro_rules! merge {
+            ($($($value:ident).+),*; $($($list:ident).+),*) => {
+                $(self.$($value).+ = top.$($value).+.or(self.$($value).+);)*
+                $(self.$($list).+.extend(top.$($list).+);)*
+            };
+        }
+        merge!(quota, min_free, durability, retention.regenerable, retention.thin_after, retention.history, retention.keep,
+            agents.may_rewind, agents.brake, outside.limit, outside.preferences, judge;
+            rules.skip, rules.keep, rules.protect, agents.writable, outside.never, tools);
+        self
+    }
+
+    pub fn patterns(&self, action: Action) -> impl Iterator<Item = &str> {
+        [&self.rules.skip, &self.rules.keep, &self.rules.protect][action as usize]
+            .iter()
+            .map(|pattern| pattern.0.as_str())
+    }
+
+    pub fn path_rules(&self) -> Result<Rules> {
+        let rules =
+            Action::ALL.into_iter().flat_map(|action| self.patterns(action).map(move |pattern| (action, pattern)));
+        Rules::new(rules).map_err(|cause| Error::refused(cause, "correct the pattern in the settings"))
+    }
+
+    /// The limits for a store on a disk of `disk_bytes`.
+    pub fn limits(&self, disk_bytes: u64) -> Limits {
+        Limits {
+            quota: self.quota.unwrap_or((disk_bytes / 10).clamp(1 << 30, 50 << 30)),
+            floor: self.min_free.unwrap_or((disk_bytes / 50).min(1 << 30)),
+            regenerable_for: self.retention.regenerable.unwrap_or(2 * DAY),
+            thin_after: self.retention.thin_after.unwrap_or(7 * DAY),
+            retain_for: self.retention.history.unwrap_or(30 * DAY),
+            keep_for: self.retention.keep.unwrap_or(365 * DAY),
+        }
+    }
+}

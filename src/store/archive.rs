@@ -1,0 +1,147 @@
+//! The indexer: moves journal segments into packs, ledger and index.
+//!
+//! The order is what makes it safe to kill: blobs are durable before the ledger names them, the
+//! ledger before the index has its rows, and only then do held files and the segment go.
+
+use std::fs::File;
+use std::io;
+
+use super::ingest::Ingest;
+use super::journal::Outcome;
+use super::layout::{Layout, numbered, remove_if_present};
+use super::packs::PackWriter;
+use super::volume::Volume;
+use super::{Base, Body, Class, Entry, Event, HeldId, Instant, Loss, Seq, segment};
+use crate::error::{Context, Result};
+use crate::sys::{self, Timestamp};
+
+/// Entries go to the ledger once they weigh this much, which keeps memory flat.
+const BATCH_WEIGHT: usize = 2 << 20;
+
+/// What the indexer may do when room is short.
+#[derive(Debug, Clone, Copy)]
+pub struct Thrift {
+    /// Keep this many bytes of the disk free, leaving held files unpacked if need be.
+    pub floor: u64,
+    /// History up to this time is about to be dropped, so its bytes need no saving.
+    pub discard_up_to: Option<Timestamp>,
+}
+
+/// Entries on their way to the ledger.
+#[derive(Default)]
+pub struct Batch {
+    pub entries: Vec<Entry>,
+    weight: usize,
+    held: Vec<HeldId>,
+}
+
+impl Batch {
+    pub fn push(&mut self, entry: Entry) {
+        let extra = entry.change().map_or(256, |change| {
+            change.path.as_bytes().len() + change.xattrs.iter().flatten().map(|(_, value)| value.len()).sum::<usize>()
+        });
+        self.weight += 400 + extra + entry.event.saved().map_or(0, |saved| saved.body.pieces().len() * 48);
+        self.entries.push(entry);
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.weight >= BATCH_WEIGHT
+    }
+}
+
+pub struct Archive {
+    pub layout: Layout,
+    pub volume: Volume,
+    pub packs: PackWriter,
+}
+
+impl Archive {
+    pub fn open(layout: &Layout) -> Result<Self> {
+        const DOING: &str = "cannot open the store";
+        layout.check_format()?;
+        layout.create_directories().context(DOING)?;
+        let volume = match layout.generation().context(DOING)? {
+            Some(generation) => Volume::open(layout, generation)?,
+            None => {
+                let start = Instant { seq: Seq(0), time: Timestamp::now() };
+                let mut volume = Volume::draft(layout, 1, Base { start, keep_start: start, ..Base::default() })?;
+                volume.publish(layout)?;
+                volume
+            }
+        };
+        volume.remove_others(layout).context(DOING)?;
+        let packs = PackWriter::open(layout, &volume.index)?;
+        let mut archive = Self { layout: layout.clone(), volume, packs };
+        if archive.volume.ledger_is_short()? {
+            tracing::warn!("the ledger is cut short; writing it again from the index");
+            archive.rewrite_unchanged()?;
+        }
+        Ok(archive)
+    }
+
+    /// Indexes what a segment has beyond the ledger. The caller deletes it.
+    pub fn index_segment(
+        &mut self,
+        number: u64,
+        unwritten: Vec<Outcome>,
+        thrift: Thrift,
+        settle: impl FnMut(Instant, &[Event]) -> io::Result<Outcome>,
+    ) -> Result<()> {
+        let file = File::open(self.layout.journal().join(number.to_string())).context("cannot read the journal")?;
+        let mut batch = Batch::default();
+        let mut last = self.volume.progress.last;
+        segment::read(&file, unwritten, last, settle, |group| {
+            batch.held.extend(group.unused);
+            last = group.end;
+            for mut entry in group.entries {
+                self.ingest(&mut entry, &file, thrift, &mut batch.held)?;
+                batch.push(entry);
+            }
+            if batch.is_full() { self.commit(std::mem::take(&mut batch), last) } else { Ok(()) }
+        })?;
+        if last.seq > self.volume.progress.last.seq { self.commit(batch, last) } else { Ok(()) }
+    }
+
+    fn ingest(&mut self, entry: &mut Entry, on_disk: &File, thrift: Thrift, spent: &mut Vec<HeldId>) -> Result<()> {
+        let (class, meta) = entry.change().map_or((Class::Source, None), |change| (change.class, Some(change.meta)));
+        let doomed = thrift.discard_up_to.is_some_and(|limit| entry.time <= limit);
+        let Some(saved) = entry.event.saved_mut() else { return Ok(()) };
+        let has_room = |bytes: u64| sys::space(on_disk).is_ok_and(|space| space.free > bytes + thrift.floor);
+        let body = match saved.body {
+            Body::Held { id, .. } if doomed => {
+                // Its room may be what the ledger needs to go on.
+                remove_if_present(&self.layout.held_file(id)).context("cannot delete a held file")?;
+                Body::Lost(Loss::Expired)
+            }
+            _ if doomed => Body::Lost(Loss::Expired),
+            _ => Ingest { layout: &self.layout, index: &self.volume.index, packs: &mut self.packs, class }.body(
+                saved,
+                meta.as_ref(),
+                has_room,
+            )?,
+        };
+        if let (Body::Held { id, .. }, Body::Packed(_) | Body::Lost(_)) = (&saved.body, &body) {
+            spent.push(*id);
+        }
+        saved.body = body;
+        Ok(())
+    }
+
+    fn commit(&mut self, batch: Batch, last: Instant) -> Result<()> {
+        self.packs.sync(&self.volume.index)?;
+        self.volume.append(&batch.entries, last)?;
+        for id in batch.held {
+            _ = remove_if_present(&self.layout.held_file(id));
+        }
+        Ok(())
+    }
+
+    /// Deletes held files that nothing names. Only safe while the journal is empty and closed.
+    pub fn remove_strays(&self) -> Result<()> {
+        const DOING: &str = "cannot tidy the held files";
+        let loose = self.volume.index.numbers("SELECT id FROM loose ORDER BY id")?;
+        let mut strays =
+            numbered(&self.layout.held(), "").context(DOING)?.into_iter().filter(|id| loose.binary_search(id).is_err());
+        strays.try_for_each(|id| remove_if_present(&self.layout.held_file(HeldId(id)))).context(DOING)
+    }
+}

@@ -1,0 +1,80 @@
+//! The two threads behind a live store: one syncs the journal, one indexes it. Both sleep
+//! without a timer that matters while nothing changes.
+
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::{Receiver, RecvTimeoutError};
+
+use super::{Seq, Store};
+use crate::sys;
+
+const SYNC_AFTER: Duration = Duration::from_millis(800);
+/// Indexing waits for a lull this long, so that it does not compete with a burst of changes...
+const LULL: Duration = Duration::from_millis(400);
+/// ...but no longer than this.
+const MOST_DELAY: Duration = Duration::from_secs(20);
+const HOUR: Duration = Duration::from_secs(3600);
+
+impl Store {
+    pub fn start_background(self: &Arc<Self>) -> std::io::Result<()> {
+        let (tell_indexer, work) = crossbeam_channel::bounded(1);
+        let (syncer, indexer) = (self.clone(), self.clone());
+        thread::Builder::new().name("syncer".into()).spawn(move || {
+            while syncer.changes.recv().is_ok() {
+                _ = tell_indexer.try_send(());
+                thread::sleep(SYNC_AFTER);
+                _ = syncer.sync();
+            }
+        })?;
+        thread::Builder::new().name("indexer".into()).spawn(move || indexer.index_forever(&work))?;
+        Ok(())
+    }
+
+    fn index_forever(&self, work: &Receiver<()>) {
+        sys::thread::lower_priority();
+        while work.recv_timeout(HOUR) != Err(RecvTimeoutError::Disconnected) {
+            while self.journal.backlog().segments > 0 {
+                self.wait_for_lull();
+                if let Err(err) = self.drain() {
+                    self.report_trouble(format!("indexing failed and will be tried again: {err}"));
+                    thread::sleep(Duration::from_secs(1));
+                }
+            }
+            if let Err(err) = self.tidy() {
+                self.report_trouble(format!("old history could not be expired: {err}"));
+            }
+            sys::thread::trim_heap();
+        }
+    }
+
+    fn wait_for_lull(&self) {
+        let (began, mut seen) = (Instant::now(), Seq::END);
+        while began.elapsed() < MOST_DELAY {
+            let backlog = self.journal.backlog();
+            if backlog.next == seen || backlog.segments > 16 {
+                return;
+            }
+            seen = backlog.next;
+            thread::sleep(LULL);
+        }
+    }
+
+    /// Applies the age limits once a day, and makes room before writers have to wait for it.
+    fn tidy(&self) -> crate::error::Result<()> {
+        self.refill_reserve();
+        let stamp = self.layout.file("collected");
+        match stamp.metadata().and_then(|meta| meta.modified()) {
+            Ok(last) if last.elapsed().is_ok_and(|age| age > 24 * HOUR) && !self.is_pinned() => self.collect(None)?,
+            Ok(_) => {}
+            Err(_) => _ = std::fs::write(stamp, ""),
+        }
+        let margin = (self.limits().quota / 20) as i64;
+        let is_enough = || matches!(self.spare(), (quota, disk) if quota >= margin && disk >= 0);
+        if !is_enough() {
+            self.make_room(&is_enough, self.spare().0 < margin)?;
+        }
+        self.with_archive(|archive| archive.volume.index.rest())
+    }
+}

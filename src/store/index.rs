@@ -1,0 +1,254 @@
+//! The SQLite index. All of it can be rebuilt from the ledger and the packs.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::Duration;
+
+use rusqlite::{Connection, OpenFlags, OptionalExtension, params};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::{Base, Entry, Event, Instant, Op, StepId};
+use crate::error::{Error, Result};
+use crate::sys::RelPath;
+
+const SCHEMA: &str = "
+    CREATE TABLE IF NOT EXISTS entries (seq INTEGER PRIMARY KEY, kind INTEGER NOT NULL, path INTEGER, ino INTEGER, step INTEGER, body BLOB NOT NULL);
+    CREATE INDEX IF NOT EXISTS by_path ON entries (path) WHERE path IS NOT NULL;
+    CREATE INDEX IF NOT EXISTS by_inode ON entries (ino) WHERE ino IS NOT NULL;
+    CREATE INDEX IF NOT EXISTS departures ON entries (path) WHERE kind = 1;
+    CREATE INDEX IF NOT EXISTS by_kind ON entries (kind) WHERE kind >= 10;
+    CREATE TABLE IF NOT EXISTS paths (id INTEGER PRIMARY KEY, parent INTEGER NOT NULL, name BLOB NOT NULL, last INTEGER NOT NULL, UNIQUE (parent, name));
+    CREATE INDEX IF NOT EXISTS by_recency ON paths (parent, last);
+    CREATE TABLE IF NOT EXISTS steps (id INTEGER PRIMARY KEY, info INTEGER, first INTEGER, last INTEGER);
+    CREATE INDEX IF NOT EXISTS by_end ON steps (last);
+    CREATE TABLE IF NOT EXISTS blobs (hash BLOB PRIMARY KEY, pack INTEGER NOT NULL, offset INTEGER NOT NULL, size INTEGER NOT NULL) WITHOUT ROWID;
+    CREATE TABLE IF NOT EXISTS packs (id INTEGER PRIMARY KEY, len INTEGER NOT NULL);
+    CREATE TABLE IF NOT EXISTS loose (id INTEGER PRIMARY KEY, regenerable INTEGER NOT NULL);
+    CREATE TABLE IF NOT EXISTS adopted (ino INTEGER PRIMARY KEY);
+    CREATE TABLE IF NOT EXISTS facts (name TEXT PRIMARY KEY, body BLOB NOT NULL);
+";
+
+/// The `kind` column. Queries can list the entries of a kind from `Checkpoint` on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum EntryKind {
+    Change = 0,
+    DirectoryLeaves = 1,
+    Other = 2,
+    Checkpoint = 10,
+    Session = 11,
+    Gap = 12,
+    ClockStep = 13,
+    Skips = 14,
+    Run = 15,
+    Outside = 16,
+    Blind = 17,
+}
+
+impl EntryKind {
+    pub fn of(event: &Event) -> Self {
+        match event {
+            Event::Change(change) if matches!(change.op, Op::Blind(_)) => Self::Blind,
+            Event::Change(change) if change.op.is_departure() && change.meta.is_dir() => Self::DirectoryLeaves,
+            Event::Change(_) => Self::Change,
+            Event::Checkpoint { .. } => Self::Checkpoint,
+            Event::Opened | Event::Closed { .. } => Self::Session,
+            Event::Gap(_) | Event::Exposed { .. } => Self::Gap,
+            Event::ClockStep { .. } => Self::ClockStep,
+            Event::Skips { .. } => Self::Skips,
+            Event::Run(_) => Self::Run,
+            Event::Outside(_) => Self::Outside,
+            Event::Step(_) | Event::Process { .. } | Event::Refused { .. } | Event::Irreversible { .. } => Self::Other,
+        }
+    }
+}
+
+/// A row of `paths`. The root is 0 and has no row.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct PathId(pub i64);
+
+impl PathId {
+    pub const ROOT: Self = Self(0);
+}
+
+/// How far the index has got.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Progress {
+    pub ledger_len: u64,
+    /// The last journal entry dealt with, and the time by which its change had ended.
+    pub last: Instant,
+    pub last_step: StepId,
+}
+
+#[derive(Debug)]
+pub struct Index {
+    pub(super) db: Connection,
+}
+
+/// `postcard`, then a CRC: SQLite itself would not notice a flipped bit in a value.
+pub(super) fn seal(value: &impl Serialize) -> Result<Vec<u8>> {
+    let mut bytes = postcard::to_stdvec(value).map_err(|_| damaged())?;
+    bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
+    Ok(bytes)
+}
+
+pub(super) fn unseal<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    let sound = bytes.split_last_chunk().filter(|(body, crc)| crc32fast::hash(body).to_le_bytes() == **crc);
+    sound.and_then(|(body, _)| postcard::from_bytes(body).ok()).ok_or_else(damaged)
+}
+
+pub(super) fn damaged() -> Error {
+    Error::refused("the history index is damaged", "run `overlayctl verify --repair` to rebuild it")
+}
+
+impl Index {
+    pub fn open(path: &Path) -> Result<Self> {
+        let index = Self::prepare(Connection::open(path)?)?;
+        index.db.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA journal_size_limit = 262144; PRAGMA cache_size = -6000")?;
+        index.db.execute_batch(&format!("BEGIN; {SCHEMA} COMMIT"))?;
+        Ok(index)
+    }
+
+    /// Opens a snapshot: what the indexer adds later stays out of sight.
+    pub fn snapshot(path: &Path) -> Result<Self> {
+        let index = Self::prepare(Connection::open_with_flags(
+            path,
+            OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX,
+        )?)?;
+        index.db.execute_batch("PRAGMA cache_size = -32000; BEGIN")?;
+        index.progress()?;
+        Ok(index)
+    }
+
+    fn prepare(db: Connection) -> Result<Self> {
+        db.busy_timeout(Duration::from_secs(10))?;
+        db.set_prepared_statement_cache_capacity(48);
+        Ok(Self { db })
+    }
+
+    pub(super) fn run(&self, sql: &str, values: impl rusqlite::Params) -> Result<usize> {
+        Ok(self.db.prepare_cached(sql)?.execute(values)?)
+    }
+
+    /// Starts a transaction, unless one is open.
+    pub(super) fn begin(&self) -> Result<()> {
+        if self.db.is_autocommit() {
+            self.run("BEGIN", [])?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn commit(&self) -> Result<()> {
+        if !self.db.is_autocommit() {
+            self.run("COMMIT", [])?;
+        }
+        Ok(())
+    }
+
+    /// Folds the write-ahead log back in and gives up cached pages. A reader may prevent the first.
+    pub(super) fn rest(&self) -> Result<()> {
+        self.db.busy_timeout(Duration::ZERO)?;
+        let rested = self.db.execute_batch("PRAGMA wal_checkpoint(TRUNCATE); PRAGMA shrink_memory");
+        self.db.busy_timeout(Duration::from_secs(10))?;
+        Ok(rested?)
+    }
+
+    pub(super) fn fact<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
+        let body: Option<Vec<u8>> = self
+            .db
+            .prepare_cached("SELECT body FROM facts WHERE name = ?")?
+            .query_row([name], |row| row.get(0))
+            .optional()?;
+        body.map(|body| unseal(&body)).transpose()
+    }
+
+    pub(super) fn set_fact(&self, name: &str, value: &impl Serialize) -> Result<()> {
+        self.run("INSERT OR REPLACE INTO facts VALUES (?, ?)", params![name, seal(value)?]).map(drop)
+    }
+
+    pub fn progress(&self) -> Result<Progress> {
+        Ok(self.fact("progress")?.unwrap_or_default())
+    }
+
+    pub fn base(&self) -> Result<Base> {
+        self.fact("base")?.ok_or_else(damaged)
+    }
+
+    pub(super) fn set_base(&self, base: &Base) -> Result<()> {
+        for ino in &base.adopted {
+            self.run("INSERT OR IGNORE INTO adopted VALUES (?)", [ino.0 as i64])?;
+        }
+        self.set_fact("base", base)
+    }
+
+    pub(super) fn add(&self, entries: &[Entry]) -> Result<()> {
+        let paths = self.add_paths(entries)?;
+        let mut spans: BTreeMap<StepId, (i64, i64)> = BTreeMap::new();
+        let mut any_adopted: bool =
+            self.db.prepare_cached("SELECT EXISTS (SELECT 1 FROM adopted)")?.query_row([], |row| row.get(0))?;
+        let mut insert = self.db.prepare_cached("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?)")?;
+        for entry in entries {
+            let (seq, kind, step, change) =
+                (entry.seq.0 as i64, EntryKind::of(&entry.event), entry.event.step(), entry.change());
+            let path = change.map(|change| paths[&change.path]);
+            let ino = change.filter(|_| kind != EntryKind::Blind).map(|change| change.meta.ino.0 as i64);
+            insert.execute(params![seq, kind as i64, path, ino, step.map(|step| step.0 as i64), seal(entry)?])?;
+
+            if let Some(step) = step {
+                spans.entry(step).or_insert((seq, seq)).1 = seq;
+            }
+            if let Event::Step(step) = &entry.event {
+                self.run(
+                    "INSERT INTO steps (id, info) VALUES (?1, ?2) ON CONFLICT DO UPDATE SET info = ?2",
+                    [step.id.0 as i64, seq],
+                )?;
+            }
+            if let Some(id) = entry.event.saved().and_then(|saved| saved.body.loose_file()) {
+                let regenerable = change.is_some_and(|change| change.class.is_regenerable());
+                self.run("INSERT OR IGNORE INTO loose VALUES (?, ?)", params![id.0 as i64, regenerable])?;
+            }
+            if change.is_some_and(|change| {
+                matches!(change.op, Op::MovedIn { adopted: true, .. } | Op::Linked { adopted: true })
+            }) {
+                any_adopted = true;
+                self.run("INSERT OR IGNORE INTO adopted VALUES (?)", [ino])?;
+            } else if any_adopted && change.is_some_and(|change| change.is_death()) {
+                self.run("DELETE FROM adopted WHERE ino = ?", [ino])?;
+            }
+        }
+        for (step, (first, last)) in spans {
+            let sql = "INSERT INTO steps (id, first, last) VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET first = coalesce(first, ?2), last = ?3";
+            self.run(sql, [step.0 as i64, first, last])?;
+        }
+        Ok(())
+    }
+
+    /// Gives each path a row, whose `last` is the newest entry at or below it.
+    fn add_paths(&self, entries: &[Entry]) -> Result<BTreeMap<RelPath, i64>> {
+        let mut paths: BTreeMap<RelPath, i64> = BTreeMap::new();
+        for (entry, change) in entries.iter().rev().filter_map(|entry| Some((entry, entry.change()?))) {
+            for path in change.path.ancestors() {
+                if paths.contains_key(&path) {
+                    break;
+                }
+                paths.insert(path, entry.seq.0 as i64);
+            }
+        }
+        let mut ids = BTreeMap::from([(RelPath::root(), PathId::ROOT.0)]);
+        for (path, last) in paths {
+            let (parent, name) = (PathId(ids[&path.parent()]), path.name());
+            let id = if let Some(known) = self.child_id(parent, name)? {
+                self.run("UPDATE paths SET last = ? WHERE id = ?", [last, known.0])?;
+                known.0
+            } else {
+                self.run(
+                    "INSERT INTO paths (parent, name, last) VALUES (?, ?, ?)",
+                    params![parent.0, name.as_encoded_bytes(), last],
+                )?;
+                self.db.last_insert_rowid()
+            };
+            ids.insert(path, id);
+        }
+        Ok(ids)
+    }
+}

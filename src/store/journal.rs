@@ -1,0 +1,264 @@
+//! The undo journal. An intent is in the kernel's hands before its change is made.
+//!
+//! An outcome is written lazily, but always before any later intent. So after a crash, an
+//! intent without one is the last word on its paths, and can be settled against the disk.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use crossbeam_channel::Sender;
+use parking_lot::{Condvar, Mutex};
+use serde::{Deserialize, Serialize};
+
+use super::layout::{Layout, ensure_linked};
+use super::{Event, Instant, Seq, frame};
+use crate::sys::{self, Dir, Meta, Timestamp, clock};
+
+const SEGMENT_BYTES: u64 = 16 << 20;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Record<Events> {
+    /// Entries with consecutive numbers from `seq` on, which happen together or not at all.
+    Intent {
+        seq: Seq,
+        time: Timestamp,
+        events: Events,
+    },
+    Outcome(Outcome),
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Outcome {
+    pub seq: Seq,
+    pub done: bool,
+    pub time: Timestamp,
+    /// For each entry of the intent, the ctime of its inode afterwards.
+    pub ctimes: Vec<Timestamp>,
+    /// The inode that a `Born` entry made.
+    pub born: Option<Meta>,
+}
+
+impl Outcome {
+    pub fn new(seq: Seq, done: bool, ctimes: Vec<Timestamp>) -> Self {
+        Self { seq, done, time: Timestamp::now(), ctimes, born: None }
+    }
+}
+
+/// One file of the journal.
+#[derive(Debug)]
+struct Segment {
+    number: u64,
+    first: Seq,
+    file: Arc<File>,
+    len: u64,
+    sealed: bool,
+    in_flight: usize,
+    unwritten: Vec<Outcome>,
+    unsynced: bool,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    next: Seq,
+    last_number: u64,
+    last_time: Timestamp,
+    last_uptime: i64,
+    segments: VecDeque<Segment>,
+    buffer: Vec<u8>,
+    /// Files and directories that must be durable before the records that name them.
+    unsynced: Vec<Arc<File>>,
+    /// A sync failed. Nothing more is taken until the segment of this number is in the ledger.
+    in_doubt: Option<u64>,
+    /// Someone has been told that there is something to sync.
+    announced: bool,
+}
+
+#[derive(Debug)]
+pub struct Journal {
+    dir: Arc<File>,
+    state: Mutex<State>,
+    finished: Condvar,
+    syncing: Mutex<()>,
+    wake: Sender<()>,
+}
+
+/// What waits for the indexer.
+#[derive(Debug, Clone, Copy)]
+pub struct Backlog {
+    pub next: Seq,
+    pub segments: usize,
+}
+
+impl Journal {
+    pub fn new(layout: &Layout, last: Instant, wake: Sender<()>) -> io::Result<Self> {
+        let dir: OwnedFd = Dir::open_path(&layout.journal())?;
+        let state = State {
+            next: last.seq.plus(1),
+            last_number: last.seq.0,
+            last_time: last.time,
+            last_uptime: clock::uptime(),
+            ..State::default()
+        };
+        Ok(Self {
+            dir: Arc::new(dir.into()),
+            state: Mutex::new(state),
+            finished: Condvar::new(),
+            syncing: Mutex::new(()),
+            wake,
+        })
+    }
+
+    /// Writes an intent. If `awaits_outcome`, the caller must `finish` it.
+    pub fn append(&self, events: &[Event], awaits_outcome: bool) -> io::Result<Instant> {
+        let state = &mut *self.state.lock();
+        if state.in_doubt.is_some() {
+            return Err(sys::errno(libc::EIO));
+        }
+        let (time, uptime) = (Timestamp::now(), clock::uptime());
+        if time < state.last_time {
+            self.write(state, &[Event::ClockStep { to: time.plus(state.last_uptime - uptime) }], time)?;
+        }
+        let seq = self.write(state, events, time)?;
+        state.last_uptime = uptime;
+        if let Some(segment) = state.segments.back_mut() {
+            segment.in_flight += usize::from(awaits_outcome);
+            segment.sealed = segment.len >= SEGMENT_BYTES;
+        }
+        if !std::mem::replace(&mut state.announced, true) {
+            _ = self.wake.try_send(());
+        }
+        Ok(Instant { seq, time })
+    }
+
+    fn write(&self, state: &mut State, events: &[Event], time: Timestamp) -> io::Result<Seq> {
+        let seq = state.next;
+        if state.segments.back().is_none_or(|segment| segment.sealed) {
+            state.last_number += 1;
+            let number = state.last_number;
+            let file = Arc::new(Dir::of(&self.dir).create(number.to_string(), 0o644)?);
+            state.segments.push_back(Segment {
+                number,
+                first: seq,
+                file,
+                len: 0,
+                sealed: false,
+                in_flight: 0,
+                unwritten: Vec::new(),
+                unsynced: false,
+            });
+            state.unsynced.push(self.dir.clone());
+        }
+        for segment in &mut state.segments {
+            let intent = (!segment.sealed).then_some(Record::Intent { seq, time, events });
+            segment.write(&mut state.buffer, intent)?;
+        }
+        state.next = seq.plus(events.len());
+        state.last_time = time;
+        Ok(seq)
+    }
+
+    pub fn finish(&self, outcome: Outcome) {
+        let state = &mut *self.state.lock();
+        if let Some(segment) = state.segments.iter_mut().rfind(|segment| segment.first <= outcome.seq) {
+            segment.unwritten.push(outcome);
+            segment.in_flight -= 1;
+            if segment.sealed && segment.in_flight == 0 {
+                self.finished.notify_all();
+            }
+        }
+    }
+
+    /// Writes the outcomes that are waiting. If that fails they wait on, and the next intent fails.
+    pub fn write_outcomes(&self) {
+        let state = &mut *self.state.lock();
+        for segment in &mut state.segments {
+            _ = segment.write(&mut state.buffer, None);
+        }
+    }
+
+    /// Has `file` synced along with the journal, ahead of it.
+    pub fn depends_on(&self, file: &Arc<File>) {
+        let mut state = self.state.lock();
+        if !state.unsynced.iter().any(|known| Arc::ptr_eq(known, file)) {
+            state.unsynced.push(file.clone());
+        }
+    }
+
+    /// Makes every record so far durable.
+    pub fn sync(&self) -> io::Result<()> {
+        let _one_at_a_time = self.syncing.lock();
+        self.write_outcomes();
+        let files = {
+            let mut state = self.state.lock();
+            if state.in_doubt.is_some() {
+                return Err(sys::errno(libc::EIO));
+            }
+            state.announced = false;
+            let mut files = std::mem::take(&mut state.unsynced);
+            for segment in &mut state.segments {
+                files.extend(std::mem::take(&mut segment.unsynced).then(|| segment.file.clone()));
+            }
+            files
+        };
+        // After a failed sync the kernel calls the pages clean, so trying again would prove nothing.
+        files.iter().try_for_each(|file| file.sync_data()).inspect_err(|_| {
+            let mut state = self.state.lock();
+            state.in_doubt = state.segments.back().map(|segment| segment.number);
+            _ = self.wake.try_send(());
+        })
+    }
+
+    pub fn backlog(&self) -> Backlog {
+        let state = self.state.lock();
+        Backlog { next: state.next, segments: state.segments.len() }
+    }
+
+    /// Seals the oldest segment, if it starts no later than `limit`, and waits for its changes to
+    /// end. Returns its number and the outcomes that are not in its file.
+    pub fn take_oldest(&self, limit: Seq) -> Option<(u64, Vec<Outcome>)> {
+        let mut state = self.state.lock();
+        loop {
+            let segment = state.segments.front_mut().filter(|segment| segment.first <= limit)?;
+            segment.sealed = true;
+            if segment.in_flight == 0 {
+                return Some((segment.number, segment.unwritten.clone()));
+            }
+            self.finished.wait(&mut state);
+        }
+    }
+
+    /// Deletes the oldest segment, all of which is in the ledger.
+    pub fn retire_oldest(&self) {
+        let mut state = self.state.lock();
+        let Some(segment) = state.segments.pop_front() else { return };
+        state.in_doubt.take_if(|number| *number == segment.number);
+        if state.segments.is_empty() {
+            state.buffer = Vec::new();
+        }
+        drop(state);
+        // If it stays, the next start finds nothing new in it and deletes it.
+        _ = Dir::of(&self.dir).remove(segment.number.to_string(), false);
+    }
+}
+
+impl Segment {
+    fn write(&mut self, buffer: &mut Vec<u8>, intent: Option<Record<&[Event]>>) -> io::Result<()> {
+        if intent.is_none() && self.unwritten.is_empty() {
+            return Ok(());
+        }
+        buffer.clear();
+        for record in self.unwritten.iter().cloned().map(Record::Outcome).chain(intent) {
+            frame::push(buffer, self.len, |out| frame::encode(out, &record))?;
+        }
+        ensure_linked(&self.file)?;
+        self.file.write_all_at(buffer, self.len).inspect_err(|_| _ = self.file.set_len(self.len))?;
+        self.len += buffer.len() as u64;
+        self.unwritten.clear();
+        self.unsynced = true;
+        Ok(())
+    }
+}

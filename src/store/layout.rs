@@ -1,0 +1,222 @@
+//! The files of a store, its format version, and the workspace that it belongs to.
+
+use std::ffi::OsString;
+use std::fs::{self, File, TryLockError};
+use std::io::{self, Write};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use super::HeldId;
+use crate::error::{Context, Error, Result};
+use crate::sys::{self, Timestamp, Tree, escape};
+
+pub const FORMAT: u32 = 1;
+const FORMAT_PREFIX: &str = "rewindfs store format ";
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Layout {
+    pub dir: PathBuf,
+}
+
+/// Which directory a store covers. The inode finds it again after a move.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Identity {
+    pub path: PathBuf,
+    pub inode: u64,
+    pub born: Timestamp,
+}
+
+impl Identity {
+    pub fn of(path: &Path, tree: &Tree) -> io::Result<Self> {
+        Ok(Self { path: path.to_owned(), inode: tree.numbering.root_inode(), born: tree.numbering.of(tree)?.btime })
+    }
+
+    pub fn same_directory(&self, other: &Self) -> bool {
+        (self.inode, self.born) == (other.inode, other.born) && self.born.0 != 0
+    }
+}
+
+impl Layout {
+    pub fn new(dir: impl Into<PathBuf>) -> Self {
+        Self { dir: dir.into() }
+    }
+
+    pub fn file(&self, name: &str) -> PathBuf {
+        self.dir.join(name)
+    }
+
+    pub fn journal(&self) -> PathBuf {
+        self.file("journal")
+    }
+
+    pub fn held(&self) -> PathBuf {
+        self.file("held")
+    }
+
+    pub fn held_file(&self, id: HeldId) -> PathBuf {
+        self.held().join(id.0.to_string())
+    }
+
+    /// Where a rewind builds directories before they move into the tree.
+    pub fn stage(&self) -> PathBuf {
+        self.file("stage")
+    }
+
+    /// The name there of the directory that is meant for `path`.
+    pub fn staged_name(&self, path: &sys::RelPath) -> String {
+        blake3::hash(path.as_bytes()).to_hex().to_string()
+    }
+
+    pub fn packs(&self) -> PathBuf {
+        self.file("packs")
+    }
+
+    pub fn ledger(&self, generation: u64) -> PathBuf {
+        self.file(&format!("ledger-{generation}"))
+    }
+
+    pub fn index(&self, generation: u64) -> PathBuf {
+        self.file(&format!("index-{generation}"))
+    }
+
+    /// The generation of ledger and index that is in use. Publishing a ledger starts a new one.
+    pub fn generation(&self) -> io::Result<Option<u64>> {
+        Ok(numbered(&self.dir, "ledger-")?.pop().or(numbered(&self.dir, "index-")?.pop()))
+    }
+
+    pub fn exists(&self) -> bool {
+        self.file("format").exists()
+    }
+
+    /// Refuses, before anything is written, what this release cannot read.
+    pub fn check_format(&self) -> Result<()> {
+        let place = escape(&self.dir);
+        let text = fs::read(self.file("format")).context(format_args!("cannot read the store at {place}"))?;
+        match String::from_utf8_lossy(&text)
+            .strip_prefix(FORMAT_PREFIX)
+            .and_then(|version| version.trim().parse::<u32>().ok())
+        {
+            Some(FORMAT) => Ok(()),
+            Some(newer) if newer > FORMAT => Err(Error::refused(
+                format!("the store at {place} has format {newer}, and this release reads format {FORMAT}"),
+                "upgrade RewindFS; the store was not touched",
+            )),
+            _ => Err(Error::refused(
+                format!("the file `format` in the store at {place} is damaged"),
+                format!("if this release wrote the store, put the line `{FORMAT_PREFIX}{FORMAT}` in that file"),
+            )),
+        }
+    }
+
+    /// Makes an empty store, unless one is there.
+    pub fn create(&self) -> Result<()> {
+        let place = escape(&self.dir);
+        if !self.exists() {
+            let doing = format!("cannot create the store at {place}");
+            fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.dir).context(&doing)?;
+            let ours = |name: &OsString| name.as_bytes().starts_with(b"format") || name == "lost+found";
+            if fs::read_dir(&self.dir).context(&doing)?.flatten().any(|entry| !ours(&entry.file_name()))
+                && !self.exists()
+            {
+                return Err(Error::refused(
+                    format!("{place} is not empty and is not a store"),
+                    "move it away, or name a new or empty directory with --store",
+                ));
+            }
+            fs::set_permissions(&self.dir, PermissionsExt::from_mode(0o700)).context(&doing)?;
+            self.publish("format", format!("{FORMAT_PREFIX}{FORMAT}\n").as_bytes()).context(&doing)?;
+            self.dir.parent().map_or(Ok(()), sync_dir).context(&doing)?;
+        }
+        self.check_format()
+    }
+
+    pub(super) fn create_directories(&self) -> io::Result<()> {
+        for dir in [self.journal(), self.held(), self.packs()].iter().filter(|dir| !dir.exists()) {
+            fs::create_dir(dir)?;
+            sync_dir(&self.dir)?;
+        }
+        Ok(())
+    }
+
+    /// Replaces a small file, all or nothing.
+    pub fn publish(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
+        replace_file(&self.file(name), bytes)
+    }
+
+    pub fn identity(&self) -> Option<Identity> {
+        let bytes = fs::read(self.file("workspace")).ok()?;
+        let mut parts = bytes.splitn(3, |&byte| byte == b'\n');
+        let mut number = || std::str::from_utf8(parts.next()?).ok()?.parse::<i128>().ok();
+        let (inode, born) = (number()? as u64, Timestamp::saturating(number()?));
+        Some(Identity { inode, born, path: OsString::from_vec(parts.next()?.to_vec()).into() })
+    }
+
+    pub fn set_identity(&self, identity: &Identity) -> io::Result<()> {
+        if self.identity().as_ref() == Some(identity) {
+            return Ok(());
+        }
+        let head = format!("{}\n{}\n", identity.inode, identity.born.0);
+        self.publish("workspace", &[head.as_bytes(), identity.path.as_os_str().as_bytes()].concat())
+    }
+
+    /// Opens the file that a lock is taken on. Reading it is enough to lock it.
+    pub fn lock_file(&self, name: &str) -> io::Result<File> {
+        File::open(self.file(name)).or_else(|_| File::options().append(true).create(true).open(self.file(name)))
+    }
+
+    /// Takes the lock that lets one process at a time write the store.
+    pub fn try_lock(&self) -> io::Result<Option<File>> {
+        let file = self.lock_file("lock")?;
+        match file.try_lock() {
+            Ok(()) => Ok(Some(file)),
+            Err(TryLockError::WouldBlock) => Ok(None),
+            Err(TryLockError::Error(err)) => Err(err),
+        }
+    }
+    /// The bytes that the store takes on disk.
+    pub fn disk_use(&self) -> u64 {
+        let files = [self.dir.clone(), self.journal(), self.held(), self.packs()]
+            .into_iter()
+            .flat_map(|dir| fs::read_dir(dir).into_iter().flatten().flatten());
+        files.filter_map(|entry| entry.metadata().ok()).map(|meta| meta.blocks() * 512).sum()
+    }
+}
+
+/// The numbers of the files in `dir` that are named `prefix` and a number, in order.
+pub fn numbered(dir: &Path, prefix: &str) -> io::Result<Vec<u64>> {
+    let mut numbers = Vec::new();
+    for entry in sys::found(fs::read_dir(dir))?.into_iter().flatten() {
+        numbers.extend(entry?.file_name().to_str().and_then(|name| name.strip_prefix(prefix)?.parse::<u64>().ok()));
+    }
+    numbers.sort_unstable();
+    Ok(numbers)
+}
+
+pub fn sync_dir(dir: &Path) -> io::Result<()> {
+    File::open(dir)?.sync_all()
+}
+
+pub fn remove_if_present(path: &Path) -> io::Result<()> {
+    sys::found(fs::remove_file(path)).map(drop)
+}
+
+/// Writes under another name, syncs, renames and syncs the directory. The mode is kept.
+pub fn replace_file(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let draft = path.with_added_extension(format!("new{}", std::process::id()));
+    let written = File::create(&draft).and_then(|mut file| {
+        if let Ok(old) = fs::metadata(path) {
+            file.set_permissions(old.permissions())?;
+        }
+        file.write_all(bytes)?;
+        file.sync_all()?;
+        fs::rename(&draft, path)
+    });
+    written.inspect_err(|_| _ = fs::remove_file(&draft))?;
+    path.parent().map_or(Ok(()), sync_dir)
+}
+
+/// Fails once the file has been unlinked: what is written to it would be saved nowhere.
+pub fn ensure_linked(file: &File) -> io::Result<()> {
+    if file.metadata()?.nlink() == 0 { Err(sys::errno(libc::ENOENT)) } else { Ok(()) }
+}

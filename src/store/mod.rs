@@ -1,0 +1,398 @@
+//! The store: journal, indexer, index, blobs, retention and verification.
+//!
+//! Invariant: once `begin` has returned, what the record saves survives the death of this
+//! process. `docs/store.md` has the format and the argument.
+
+mod archive;
+mod background;
+mod entry;
+mod frame;
+mod held;
+mod index;
+mod ingest;
+mod journal;
+pub mod layout;
+mod packs;
+mod prune;
+mod purge;
+mod query;
+mod retention;
+mod rewrite;
+mod room;
+mod segment;
+mod settle;
+mod thin;
+mod timeline;
+mod verify;
+mod volume;
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use crossbeam_channel::Receiver;
+use parking_lot::{Mutex, RwLock};
+
+use archive::{Archive, Thrift};
+pub use entry::*;
+pub use held::{Held, INLINE_BYTES};
+pub use index::{EntryKind, Index, PathId};
+use journal::Journal;
+pub use journal::Outcome;
+pub use layout::{Identity, Layout};
+pub use packs::{BlobFault, BlobReader};
+pub use purge::Purged;
+pub use query::StepSpan;
+pub use retention::Limits;
+pub use room::Need;
+pub use verify::{Part, Problem, Verdict};
+pub use volume::is_damage;
+
+use crate::error::{Context, Error, Result, describe};
+use crate::sys::{self, RelPath, Timestamp, Tree};
+
+#[derive(Clone)]
+pub struct Policy {
+    pub limits: Limits,
+    /// Sync before each change that destroys something.
+    pub strict: bool,
+    pub is_kept: Arc<dyn Fn(&RelPath) -> bool + Send + Sync>,
+}
+
+/// A store opened for writing. The caller holds its lock.
+pub struct Store {
+    pub layout: Layout,
+    pub held: Held,
+    journal: Journal,
+    changes: Receiver<()>,
+    /// `None` after an error, until the next use opens it again from what is on disk.
+    archive: Mutex<Option<Archive>>,
+    policy: RwLock<Policy>,
+    room: room::Room,
+    /// A rewind is reading history, so none may go.
+    pinned: AtomicBool,
+    trouble: Mutex<Option<(Timestamp, String)>>,
+}
+
+impl Store {
+    /// Opens the store and recovers from a crash, asking `tree` what became of interrupted changes.
+    /// Bytes saved up to `discard_up_to` are dropped instead of indexed.
+    pub fn open(
+        layout: &Layout,
+        tree: Option<&Tree>,
+        policy: Policy,
+        discard_up_to: Option<Timestamp>,
+    ) -> Result<Self> {
+        let recover = || recover(layout, tree, Thrift { floor: policy.limits.floor, discard_up_to });
+        let (archive, held) = match recover() {
+            Err(err) if is_full(&err) && std::fs::remove_file(layout.file("reserve")).is_ok() => recover()?,
+            recovered => recovered?,
+        };
+        let (wake, changes) = crossbeam_channel::bounded(1);
+        let journal = Journal::new(layout, archive.volume.progress.last, wake).context("cannot open the journal")?;
+        let (archive, policy) = (Mutex::new(Some(archive)), RwLock::new(policy));
+        let store = Self {
+            layout: layout.clone(),
+            held,
+            journal,
+            changes,
+            archive,
+            policy,
+            room: room::Room::default(),
+            pinned: false.into(),
+            trouble: None.into(),
+        };
+        let last = store.read(|index| index.progress())?.last;
+        if store
+            .read(|index| index.last_of_kind(EntryKind::Session, Seq::END))?
+            .is_some_and(|entry| entry.event == Event::Opened)
+        {
+            store.note(&[Event::Closed { at: last.time, crashed: true }]).context("cannot write the journal")?;
+            store.drain()?;
+        }
+        Ok(store)
+    }
+
+    /// Records that capture begins, after a gap if it ever ran before.
+    pub fn open_session(&self) -> Result<()> {
+        self.refill_reserve();
+        let now = Timestamp::now();
+        let (last, start) =
+            self.read(|index| Ok((index.last_of_kind(EntryKind::Session, Seq::END)?, index.base()?.start)))?;
+        let (from, cause) = match last.map(|entry| entry.event) {
+            Some(Event::Closed { at, crashed }) => (at, if crashed { GapCause::Crash } else { GapCause::Unmounted }),
+            _ => (start.time, GapCause::Unmounted),
+        };
+        // Opening a new store takes a moment, which is not worth calling a gap.
+        let gap = (from != start.time || now > from.plus(10 * sys::clock::SECOND)).then_some(Event::Gap(Gap {
+            from,
+            to: now,
+            cause,
+        }));
+        let events: Vec<Event> = gap.into_iter().chain([Event::Opened]).collect();
+        self.note(&events).and_then(|_| self.sync()).context("cannot write the journal")?;
+        sys::clock::wait_for_file_clock(now);
+        Ok(())
+    }
+
+    /// Records that capture ended at `at`, and indexes everything.
+    pub fn close_session(&self, at: Timestamp) -> Result<()> {
+        self.note(&[Event::Closed { at, crashed: false }]).context("cannot write the journal")?;
+        self.drain().inspect_err(|_| _ = self.sync())?;
+        sys::clock::wait_for_file_clock(at);
+        self.with_archive(|archive| archive.volume.index.rest())
+    }
+
+    pub fn limits(&self) -> Limits {
+        self.policy.read().limits
+    }
+
+    pub fn is_strict(&self) -> bool {
+        self.policy.read().strict
+    }
+
+    pub fn set_policy(&self, policy: Policy) {
+        *self.policy.write() = policy;
+        self.forget_allowance();
+    }
+
+    pub fn pin(&self, pinned: bool) {
+        self.pinned.store(pinned, Ordering::SeqCst);
+        self.forget_allowance();
+    }
+
+    fn is_pinned(&self) -> bool {
+        self.pinned.load(Ordering::SeqCst)
+    }
+
+    /// The last thing that went wrong, for `status`.
+    pub fn trouble(&self) -> Option<(Timestamp, String)> {
+        self.trouble.lock().clone()
+    }
+
+    fn report_trouble(&self, what: String) {
+        let now = Timestamp::now();
+        let earlier = self.trouble.lock().replace((now, what.clone()));
+        // A program that keeps trying must not flood the log.
+        if earlier.is_none_or(|(time, _)| now > time.plus(10 * sys::clock::SECOND)) {
+            tracing::error!("{what}");
+        }
+    }
+
+    /// The error for a program whose change could not be saved: ENOSPC, or else EIO.
+    pub fn failure(&self, err: io::Error) -> io::Error {
+        self.report_trouble(format!("a change was refused, because it could not be saved: {}", describe(&err)));
+        sys::errno(if matches!(err.raw_os_error(), Some(libc::ENOSPC | libc::EDQUOT)) {
+            libc::ENOSPC
+        } else {
+            libc::EIO
+        })
+    }
+
+    /// Saves `range` of a file that is `size` bytes long, for a record that is about to be written.
+    pub fn save(&self, file: &File, size: u64, range: Range<u64>) -> io::Result<Saved> {
+        if range.end - range.start <= INLINE_BYTES {
+            return held::read_inline(file, size, range).map_err(|err| self.failure(err));
+        }
+        let id = self.held.fresh_id();
+        let (copy, checksum) = self.held.copy(id, file, range.clone()).map_err(|err| self.failure(err))?;
+        self.journal.depends_on(&Arc::new(copy));
+        self.journal.depends_on(&self.held.dir);
+        Ok(Saved { range, body: Body::Held { id, checksum } })
+    }
+
+    /// Call after putting an inode under `held/`.
+    pub fn held_changed(&self) {
+        self.journal.depends_on(&self.held.dir);
+    }
+
+    /// Writes the intent of a change. The caller makes the change, then calls `finish`.
+    pub fn begin(&self, events: &[Event]) -> io::Result<Seq> {
+        let changes =
+            || events.iter().filter_map(|event| if let Event::Change(change) = event { Some(change) } else { None });
+        let is_removal = changes().all(|change| change.op == Op::Removed);
+        let begun = self.append(events, true, is_removal).and_then(|at| {
+            let destroys = changes().any(|change| !matches!(change.op, Op::Born | Op::Linked { .. }));
+            if destroys && self.is_strict() {
+                let untouched = || Outcome::new(at.seq, false, changes().map(|change| change.meta.ctime).collect());
+                self.journal.sync().inspect_err(|_| self.journal.finish(untouched()))?;
+            }
+            Ok(at.seq)
+        });
+        begun.map_err(|err| {
+            for body in events.iter().filter_map(|event| Some(&event.saved()?.body)) {
+                if let Body::Held { id, .. } = body {
+                    self.held.discard(*id);
+                }
+            }
+            self.failure(err)
+        })
+    }
+
+    pub fn finish(&self, outcome: Outcome) {
+        self.journal.finish(outcome);
+    }
+
+    /// Records events that are no change to the tree.
+    pub fn note(&self, events: &[Event]) -> io::Result<Instant> {
+        self.append(events, false, true)
+    }
+
+    fn append(&self, events: &[Event], awaits_outcome: bool, may_use_reserve: bool) -> io::Result<Instant> {
+        let append = || self.journal.append(events, awaits_outcome);
+        if may_use_reserve { self.with_reserve(append) } else { append() }
+    }
+
+    /// Runs `write`, and if the disk is full, again after giving up the reserve.
+    pub fn with_reserve<T>(&self, write: impl Fn() -> io::Result<T>) -> io::Result<T> {
+        match write() {
+            Err(err) if err.raw_os_error() == Some(libc::ENOSPC) && self.spend_reserve() => write(),
+            written => written,
+        }
+    }
+
+    pub fn next_seq(&self) -> Seq {
+        self.journal.backlog().next
+    }
+
+    /// Call when no request is waiting.
+    pub fn idle(&self) {
+        self.journal.write_outcomes();
+    }
+
+    pub fn sync(&self) -> io::Result<()> {
+        self.journal.sync().map_err(|err| self.failure(err))
+    }
+
+    fn with_archive<T>(&self, mut work: impl FnMut(&mut Archive) -> Result<T>) -> Result<T> {
+        let mut slot = self.archive.lock();
+        let mut attempt = || {
+            // Files that were deleted under the daemon are made again from the others.
+            let open = slot.take().filter(|archive| {
+                [Layout::index, Layout::ledger]
+                    .iter()
+                    .all(|file| file(&self.layout, archive.volume.generation).exists())
+            });
+            let mut archive = open.map_or_else(|| Archive::open(&self.layout), Ok)?;
+            let done = work(&mut archive)?;
+            *slot = Some(archive);
+            Ok(done)
+        };
+        match attempt() {
+            Err(err) if is_full(&err) && self.spend_reserve() => attempt(),
+            done => done,
+        }
+    }
+
+    /// Asks the index as it is, without waiting for the journal.
+    pub fn read<T>(&self, ask: impl Fn(&Index) -> Result<T>) -> Result<T> {
+        self.with_archive(|archive| ask(&archive.volume.index))
+    }
+
+    /// Indexes every record written so far.
+    pub fn drain(&self) -> Result<()> {
+        self.drain_discarding(None)
+    }
+
+    fn drain_discarding(&self, up_to: Option<Timestamp>) -> Result<()> {
+        let limit = self.journal.backlog().next;
+        while self.index_oldest(limit, up_to)? {}
+        Ok(())
+    }
+
+    fn index_oldest(&self, limit: Seq, discard_up_to: Option<Timestamp>) -> Result<bool> {
+        let thrift = Thrift { floor: self.limits().floor, discard_up_to };
+        self.with_archive(|archive| {
+            let Some((number, unwritten)) = self.journal.take_oldest(limit) else { return Ok(false) };
+            // Every change has ended, so an outcome can only be missing through damage.
+            archive
+                .index_segment(number, unwritten, thrift, |at, events| settle::settle(None, &self.held, at, events))?;
+            self.journal.retire_oldest();
+            Ok(true)
+        })
+    }
+
+    /// Applies the age limits and the quota, and drops all history up to `before` too.
+    pub fn collect(&self, before: Option<Timestamp>) -> Result<()> {
+        self.drain_discarding(before)?;
+        let Policy { limits, is_kept, .. } = self.policy.read().clone();
+        self.with_archive(|archive| {
+            let before = before.map(|time| archive.volume.index.instant_at(time)).transpose()?.flatten();
+            archive.collect(&limits, before, &*is_kept)?;
+            archive.make_room(&|| self.spare().0 >= 0, true, &*is_kept)
+        })?;
+        _ = std::fs::write(self.layout.file("collected"), "");
+        *self.trouble.lock() = None;
+        self.refill_reserve();
+        self.forget_allowance();
+        Ok(())
+    }
+
+    pub fn purge(&self, paths: &[RelPath], outside: &[RelPath]) -> Result<Purged> {
+        self.drain()?;
+        self.with_archive(|archive| archive.purge(paths, outside))
+    }
+
+    /// With `repair`, rebuilds whichever of ledger and index is damaged from the other.
+    pub fn verify(&self, repair: bool) -> Result<Verdict> {
+        // A damaged index can be what stops the indexer, and must still be reported.
+        let drained = self.drain();
+        let verdict = self.with_archive(Archive::verify)?;
+        if !verdict.index_damaged {
+            drained?;
+        }
+        if repair && verdict.index_damaged {
+            self.rebuild_index()?;
+        }
+        if repair && verdict.ledger_damaged {
+            self.with_archive(Archive::rewrite_unchanged)?;
+        }
+        if repair && !verdict.index_damaged {
+            // Forgotten blobs are stored afresh when the same bytes are next saved.
+            self.read(|index| {
+                verdict
+                    .bad_blobs
+                    .iter()
+                    .try_for_each(|blob| index.run("DELETE FROM blobs WHERE hash = ?", [&blob.0]).map(drop))
+            })?;
+        }
+        Ok(verdict)
+    }
+
+    /// Makes the index again from the ledger and the packs.
+    pub fn rebuild_index(&self) -> Result<()> {
+        let mut slot = self.archive.lock();
+        *slot = None;
+        remove_index(&self.layout)?;
+        *slot = Some(Archive::open(&self.layout)?);
+        Ok(())
+    }
+}
+
+/// Deletes the index, if there is a ledger from which the next opening can rebuild it.
+pub fn remove_index(layout: &Layout) -> Result<()> {
+    const DOING: &str = "cannot remove the index";
+    let generation = layout.generation().context(DOING)?.filter(|&generation| layout.ledger(generation).exists());
+    generation.map_or(Ok(()), |generation| volume::remove_index(&layout.index(generation)).context(DOING))
+}
+
+fn is_full(err: &Error) -> bool {
+    matches!(err.errno(), Some(libc::ENOSPC | libc::EDQUOT))
+}
+
+fn recover(layout: &Layout, tree: Option<&Tree>, thrift: Thrift) -> Result<(Archive, Held)> {
+    const DOING: &str = "cannot recover the journal";
+    let mut archive = Archive::open(layout)?;
+    let held = Held::open(layout).context(DOING)?;
+    let mut cursor = tree.map(Tree::cursor);
+    for number in layout::numbered(&layout.journal(), "").context(DOING)? {
+        archive.index_segment(number, Vec::new(), thrift, |at, events| {
+            settle::settle(cursor.as_mut(), &held, at, events)
+        })?;
+        std::fs::remove_file(layout.journal().join(number.to_string())).context(DOING)?;
+    }
+    archive.remove_strays()?;
+    Ok((archive, held))
+}

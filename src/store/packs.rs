@@ -1,0 +1,334 @@
+//! Blobs in pack files: each stored once, compressed, and checked against its hash when read.
+//!
+//! Blobs of regenerable files have packs of their own, those with odd numbers. Nothing else
+//! depends on such a pack, so it can expire by being deleted.
+
+use std::collections::{BTreeSet, HashMap};
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+
+use rusqlite::{OptionalExtension, params};
+
+use super::layout::{Layout, ensure_linked, numbered, remove_if_present, sync_dir};
+use super::{BlobId, Class, HeldId, Index, Piece, frame};
+use crate::error::{Context, Result};
+use crate::sys::{self, read_up_to};
+
+const PACK_BYTES: u64 = 16 << 20;
+const FLUSH_BYTES: usize = 512 << 10;
+/// No blob is longer.
+pub const MAX_BLOB: usize = 1 << 20;
+const RAW: u8 = 0;
+const ZSTD: u8 = 1;
+const WRITING: &str = "cannot write a pack";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PackId(pub u64);
+
+impl PackId {
+    pub fn is_regenerable(self) -> bool {
+        self.0 % 2 == 1
+    }
+
+    pub fn path(self, layout: &Layout) -> PathBuf {
+        layout.packs().join(self.0.to_string())
+    }
+}
+
+/// Where a blob's frame is.
+#[derive(Debug, Clone, Copy)]
+pub struct Place {
+    pub pack: PackId,
+    pub offset: u64,
+    pub size: u32,
+}
+
+impl Index {
+    pub(super) fn place(&self, blob: &BlobId) -> Result<Option<Place>> {
+        let read = |row: &rusqlite::Row<'_>| {
+            Ok(Place {
+                pack: PackId(row.get::<_, i64>(0)? as u64),
+                offset: row.get::<_, i64>(1)? as u64,
+                size: row.get(2)?,
+            })
+        };
+        Ok(self
+            .db
+            .prepare_cached("SELECT pack, offset, size FROM blobs WHERE hash = ?")?
+            .query_row([&blob.0], read)
+            .optional()?)
+    }
+
+    pub(super) fn set_place(&self, blob: &BlobId, place: Place) -> Result<()> {
+        self.run(
+            "INSERT OR REPLACE INTO blobs VALUES (?, ?, ?, ?)",
+            params![&blob.0, place.pack.0 as i64, place.offset as i64, place.size],
+        )
+        .map(drop)
+    }
+
+    pub(super) fn packs(&self) -> Result<Vec<(PackId, u64)>> {
+        let ids = self.numbers("SELECT id FROM packs ORDER BY id")?.into_iter().map(PackId);
+        Ok(ids.zip(self.numbers("SELECT len FROM packs ORDER BY id")?).collect())
+    }
+
+    pub(super) fn set_pack_len(&self, pack: PackId, len: u64) -> Result<()> {
+        self.run("INSERT OR REPLACE INTO packs VALUES (?, ?)", [pack.0 as i64, len as i64]).map(drop)
+    }
+
+    fn forget_packs(&self, packs: &[PackId]) -> Result<()> {
+        if !packs.is_empty() {
+            let list = packs.iter().map(|pack| pack.0.to_string()).collect::<Vec<_>>().join(",");
+            self.db.execute_batch(&format!(
+                "DELETE FROM blobs WHERE pack IN ({list}); DELETE FROM packs WHERE id IN ({list})"
+            ))?;
+        }
+        Ok(())
+    }
+}
+
+struct OpenPack {
+    id: PackId,
+    file: File,
+    /// The length that the index knows to be durable.
+    committed: u64,
+    written: u64,
+    buffer: Vec<u8>,
+}
+
+impl OpenPack {
+    fn flush(&mut self) -> io::Result<()> {
+        self.file.write_all_at(&self.buffer, self.written)?;
+        self.written += self.buffer.len() as u64;
+        self.buffer.clear();
+        Ok(())
+    }
+}
+
+impl Drop for OpenPack {
+    /// What was not synced, or whose sync failed, must not be found and trusted later.
+    fn drop(&mut self) {
+        if self.written > self.committed || !self.buffer.is_empty() {
+            _ = self.file.set_len(self.committed);
+        }
+    }
+}
+
+pub struct PackWriter {
+    layout: Layout,
+    /// The pack being filled with other blobs, and that with regenerable ones.
+    open: [Option<OpenPack>; 2],
+    next: u64,
+    compressor: zstd::bulk::Compressor<'static>,
+    scratch: Vec<u8>,
+    /// Regenerable packs whose blobs were wanted again, so that they expire later.
+    reused: BTreeSet<PackId>,
+}
+
+impl PackWriter {
+    /// Brings the index in line with the pack files.
+    pub fn open(layout: &Layout, index: &Index) -> Result<Self> {
+        const DOING: &str = "cannot read the packs";
+        let on_disk: Vec<PackId> = numbered(&layout.packs(), "").context(DOING)?.into_iter().map(PackId).collect();
+        let mut known: HashMap<PackId, u64> = index.packs()?.into_iter().collect();
+        let len_of = |pack: PackId| std::fs::metadata(pack.path(layout)).map_or(0, |meta| meta.len());
+        index.begin()?;
+        index.forget_packs(
+            &known.extract_if(|&pack, &mut len| len_of(pack) < len).map(|(pack, _)| pack).collect::<Vec<_>>(),
+        )?;
+        for &pack in &on_disk {
+            let from = known.get(&pack).copied();
+            if from == Some(len_of(pack)) {
+                continue;
+            }
+            let file = File::open(pack.path(layout)).context(DOING)?;
+            file.sync_data().context(DOING)?;
+            let mut reader = frame::Reader::new(&file, from.unwrap_or(0)).context(DOING)?;
+            while let Some(frame) = reader.next().context(DOING)? {
+                let Some(blob) = frame.payload.first_chunk().copied().map(BlobId) else { continue };
+                if !pack.is_regenerable() || index.place(&blob)?.is_none() {
+                    index.set_place(
+                        &blob,
+                        Place { pack, offset: frame.span.start, size: (frame.span.end - frame.span.start) as u32 },
+                    )?;
+                }
+            }
+            index.set_pack_len(pack, len_of(pack))?;
+        }
+        index.commit()?;
+        let next = on_disk.last().map_or(0, |pack| pack.0 / 2 + 1);
+        let compressor = zstd::bulk::Compressor::new(1).context(DOING)?;
+        Ok(Self {
+            layout: layout.clone(),
+            open: [None, None],
+            next,
+            compressor,
+            scratch: Vec::new(),
+            reused: BTreeSet::new(),
+        })
+    }
+
+    pub fn put(&mut self, index: &Index, bytes: &[u8], class: Class) -> Result<BlobId> {
+        let (blob, regenerable) = (BlobId::of(bytes), class.is_regenerable());
+        match index.place(&blob)? {
+            Some(place) if !place.pack.is_regenerable() => return Ok(blob),
+            Some(place) if regenerable => {
+                self.reused.insert(place.pack);
+                return Ok(blob);
+            }
+            _ => {}
+        }
+        let mut scratch = std::mem::take(&mut self.scratch);
+        scratch.clear();
+        scratch.reserve(zstd::zstd_safe::compress_bound(bytes.len()));
+        self.compressor.compress_to_buffer(bytes, &mut scratch).context(WRITING)?;
+        let (codec, data) = if scratch.len() < bytes.len() { (ZSTD, &scratch[..]) } else { (RAW, bytes) };
+        self.append(index, &blob, regenerable, &[&blob.0, &[codec], data])?;
+        self.scratch = scratch;
+        Ok(blob)
+    }
+
+    /// Adds a frame whose payload is `parts`.
+    pub fn append(&mut self, index: &Index, blob: &BlobId, regenerable: bool, parts: &[&[u8]]) -> Result<()> {
+        index.begin()?;
+        let slot = usize::from(regenerable);
+        if self.open[slot].as_ref().is_some_and(|pack| pack.written >= PACK_BYTES) {
+            self.close(index)?;
+        }
+        let pack = match &mut self.open[slot] {
+            Some(pack) => pack,
+            empty => {
+                let id = PackId(self.next * 2 + slot as u64);
+                self.next += 1;
+                let file = File::create_new(id.path(&self.layout)).context(WRITING)?;
+                sync_dir(&self.layout.packs()).context(WRITING)?;
+                empty.insert(OpenPack { id, file, committed: 0, written: 0, buffer: Vec::new() })
+            }
+        };
+        let start = pack.buffer.len();
+        frame::push(&mut pack.buffer, pack.written, |out| {
+            parts.iter().try_for_each(|part| io::Write::write_all(out, part))
+        })
+        .context(WRITING)?;
+        index.set_place(
+            blob,
+            Place { pack: pack.id, offset: pack.written + start as u64, size: (pack.buffer.len() - start) as u32 },
+        )?;
+        if pack.buffer.len() >= FLUSH_BYTES {
+            pack.flush().context(WRITING)?;
+        }
+        Ok(())
+    }
+
+    /// Makes every blob so far durable. The caller commits the index afterwards.
+    pub fn sync(&mut self, index: &Index) -> Result<()> {
+        for pack in self.open.iter_mut().flatten() {
+            pack.flush().and_then(|()| ensure_linked(&pack.file)).context(WRITING)?;
+            if pack.written > pack.committed {
+                pack.file.sync_data().context(WRITING)?;
+                pack.committed = pack.written;
+                index.set_pack_len(pack.id, pack.written)?;
+            }
+        }
+        for pack in std::mem::take(&mut self.reused) {
+            _ = File::open(pack.path(&self.layout)).and_then(|file| file.set_modified(std::time::SystemTime::now()));
+        }
+        Ok(())
+    }
+
+    /// Syncs, and has later blobs go to new packs.
+    pub fn close(&mut self, index: &Index) -> Result<()> {
+        self.sync(index)?;
+        self.open = [None, None];
+        Ok(())
+    }
+
+    /// Files go first, so that this works on a full disk. If the rows stay, `open` drops them.
+    pub fn delete(&mut self, index: &Index, packs: &[PackId]) -> Result<()> {
+        self.sync(index)?;
+        for slot in &mut self.open {
+            slot.take_if(|pack| packs.contains(&pack.id));
+        }
+        packs
+            .iter()
+            .try_for_each(|pack| remove_if_present(&pack.path(&self.layout)))
+            .context("cannot delete a pack")?;
+        index.begin()?;
+        index.forget_packs(packs)?;
+        index.commit()
+    }
+}
+
+/// Why saved bytes cannot be given back.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum BlobFault {
+    Missing,
+    Corrupt,
+}
+
+pub struct BlobReader {
+    layout: Layout,
+    file: Option<(PathBuf, File)>,
+    decompressor: zstd::bulk::Decompressor<'static>,
+}
+
+impl BlobReader {
+    pub fn new(layout: &Layout) -> Result<Self> {
+        Ok(Self {
+            layout: layout.clone(),
+            file: None,
+            decompressor: zstd::bulk::Decompressor::new().context("cannot start zstd")?,
+        })
+    }
+
+    fn bytes(&mut self, path: PathBuf, offset: u64, len: u32) -> std::result::Result<Vec<u8>, BlobFault> {
+        let (_, file) = match self.file.take().filter(|(open, _)| *open == path) {
+            Some(open) => self.file.insert(open),
+            None => {
+                let file = sys::found(File::open(&path)).map_err(|_| BlobFault::Corrupt)?.ok_or(BlobFault::Missing)?;
+                self.file.insert((path, file))
+            }
+        };
+        let mut bytes = vec![0; (len as usize).min(2 * MAX_BLOB)];
+        read_up_to(file, &mut bytes, offset).map_err(|_| BlobFault::Corrupt)?;
+        Ok(bytes)
+    }
+
+    /// The payload of the frame at `place`, still compressed.
+    pub(super) fn payload(&mut self, place: Place) -> std::result::Result<Vec<u8>, BlobFault> {
+        let mut bytes = self.bytes(place.pack.path(&self.layout), place.offset, place.size)?;
+        frame::payload(&bytes, place.offset).ok_or(BlobFault::Corrupt)?;
+        bytes.drain(..frame::HEADER);
+        Ok(bytes)
+    }
+
+    fn unpack(&mut self, place: Place, len: u32) -> std::result::Result<Vec<u8>, BlobFault> {
+        match self.payload(place)?.get(32..) {
+            Some([RAW, data @ ..]) => Ok(data.to_vec()),
+            Some([ZSTD, data @ ..]) => {
+                self.decompressor.decompress(data, (len as usize).min(MAX_BLOB)).map_err(|_| BlobFault::Corrupt)
+            }
+            _ => Err(BlobFault::Corrupt),
+        }
+    }
+
+    pub fn has(&self, index: &Index, piece: &Piece, loose: Option<HeldId>) -> Result<bool> {
+        loose.map_or_else(|| Ok(index.place(&piece.blob)?.is_some()), |id| Ok(self.layout.held_file(id).exists()))
+    }
+
+    /// The bytes of `piece`, from the packs or from the held file `loose`. They match its hash.
+    pub fn read(
+        &mut self,
+        index: &Index,
+        piece: &Piece,
+        loose: Option<HeldId>,
+    ) -> Result<std::result::Result<Vec<u8>, BlobFault>> {
+        let bytes = match loose {
+            Some(id) => self.bytes(self.layout.held_file(id), piece.offset, piece.len),
+            None => index.place(&piece.blob)?.ok_or(BlobFault::Missing).and_then(|place| self.unpack(place, piece.len)),
+        };
+        Ok(bytes.and_then(|bytes| if BlobId::of(&bytes) == piece.blob { Ok(bytes) } else { Err(BlobFault::Corrupt) }))
+    }
+}

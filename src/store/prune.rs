@@ -1,0 +1,126 @@
+//! Decides which entries a collection drops, and leaves a trace wherever history becomes blind.
+
+use std::collections::{HashMap, HashSet};
+use std::time::Duration;
+
+use super::rewrite::Sink;
+use super::thin::Thinner;
+use super::{Base, Blind, Change, Class, Entry, EntryKind, Event, Index, Instant, Op, Seq, StepId};
+use crate::error::Result;
+use crate::sys::RelPath;
+
+/// An agent that was started longer ago than this is taken to have ended.
+const LONGEST_RUN: Duration = Duration::from_secs(90 * 86_400);
+
+pub struct Prune<'a> {
+    /// The new start of history, and that of paths which `is_kept`.
+    pub start: Instant,
+    pub keep_start: Instant,
+    pub regenerable_up_to: Seq,
+    pub thin_up_to: Seq,
+    pub is_kept: &'a dyn Fn(&RelPath) -> bool,
+}
+
+/// What the entries that survive depend on.
+#[derive(Default)]
+struct Needs {
+    steps: HashSet<StepId>,
+    processes: HashSet<Seq>,
+    /// For each regenerable tree, the last of its entries to go.
+    expired: HashMap<RelPath, Seq>,
+    kept_paths: bool,
+}
+
+impl Prune<'_> {
+    pub fn run(&self, index: &Index, sink: Sink<'_>) -> Result<Base> {
+        let mut needs = Needs::default();
+        index.scan(Seq(0), Seq::END, |entry| {
+            self.note(&entry, &mut needs);
+            Ok(())
+        })?;
+        let mut base = index.base()?;
+        base.start = base.start.max(self.start);
+        base.keep_start = if needs.kept_paths { base.keep_start.max(self.keep_start) } else { base.start };
+        base.thinned.retain(|(_, end)| end.seq > base.keep_start.seq);
+
+        // These say what was in force when history starts.
+        let mut standing = HashSet::new();
+        for kind in [EntryKind::Session, EntryKind::Gap, EntryKind::Skips] {
+            standing.extend(index.last_of_kind(kind, base.keep_start.seq)?.map(|entry| entry.seq));
+        }
+        // A step or process that is still going will be named by entries yet to come.
+        let recent = index.progress()?.last.time.minus(Duration::from_secs(60));
+        let session = index.last_of_kind(EntryKind::Session, Seq::END)?.filter(|entry| entry.event == Event::Opened);
+        let may_be_alive =
+            |entry: &Entry| session.as_ref().is_some_and(|opened| entry.seq > opened.seq) && entry.time > recent;
+
+        let mut thinner = Thinner::new(index, base.thinned.last().map_or(Seq(0), |(_, end)| end.seq), self.thin_up_to)?;
+        index.scan(Seq(0), Seq::END, |mut entry| {
+            if let Some(tree) = self.expires(&entry) {
+                if needs.expired.get(&tree) != Some(&entry.seq) {
+                    return Ok(());
+                }
+                entry.event = Change::blind(Blind::Expired, tree).into();
+            }
+            let survives = match &entry.event {
+                Event::Step(step) => {
+                    needs.steps.contains(&step.id)
+                        || may_be_alive(&entry)
+                        || step.kind != super::StepKind::Command && entry.seq > base.start.seq
+                }
+                Event::Process { .. } => needs.processes.contains(&entry.seq) || may_be_alive(&entry),
+                Event::Run(_) => entry.time > recent.minus(LONGEST_RUN),
+                Event::Change(_) => self.is_in_range(&entry) && entry.seq > base.keep_start.seq,
+                Event::Refused { .. } | Event::Outside(_) | Event::Irreversible { .. } => entry.seq > base.start.seq,
+                _ => entry.seq > base.keep_start.seq || standing.contains(&entry.seq),
+            };
+            if survives { thinner.push(entry, sink) } else { Ok(()) }
+        })?;
+        base.thinned.extend(thinner.finish(sink)?);
+        Ok(base)
+    }
+
+    fn note(&self, entry: &Entry, needs: &mut Needs) {
+        if !self.is_in_range(entry) {
+            return;
+        }
+        if let Some(tree) = self.expires(entry) {
+            needs.expired.insert(tree, entry.seq);
+            return;
+        }
+        needs.steps.extend(entry.event.step());
+        match &entry.event {
+            Event::Change(change) => {
+                needs.processes.insert(change.by.process);
+                needs.kept_paths |= entry.seq <= self.start.seq && self.is_precious(change);
+            }
+            Event::Refused { by, .. } => _ = needs.processes.insert(by.process),
+            _ => {}
+        }
+    }
+
+    fn is_precious(&self, change: &Change) -> bool {
+        change.class == Class::Keep || (self.is_kept)(&change.path)
+    }
+
+    fn is_in_range(&self, entry: &Entry) -> bool {
+        // A kept path is found through the history of the directories above it.
+        let kept = |change: &Change| self.is_precious(change) || (change.meta.is_dir() && change.op.changes_name());
+        entry.seq > self.start.seq || (entry.seq > self.keep_start.seq && entry.change().is_some_and(kept))
+    }
+
+    /// The regenerable tree that this entry expires with.
+    fn expires(&self, entry: &Entry) -> Option<RelPath> {
+        let change = entry.change().filter(|_| entry.seq <= self.regenerable_up_to && entry.seq > self.start.seq)?;
+        let depth = match (change.class, &change.op) {
+            (_, Op::Blind(Blind::Expired)) => return Some(change.path.clone()),
+            // An adopted directory may be inside, and must still be followed.
+            (_, Op::MovedIn { .. } | Op::MovedOut { .. }) if change.meta.is_dir() => return None,
+            (Class::Regenerable { depth }, _) if !(self.is_kept)(&change.path) => depth as usize,
+            _ => return None,
+        };
+        let tree = change.path.names().take(depth).fold(RelPath::root(), |path, name| path.join(name));
+        // That the tree itself came and went is worth knowing, and costs little.
+        (tree != change.path).then_some(tree)
+    }
+}

@@ -1,0 +1,194 @@
+//! The questions that the index answers. Each follows an index, so none grows with history.
+
+use std::ffi::{OsStr, OsString};
+use std::ops::ControlFlow;
+use std::os::unix::ffi::OsStringExt;
+
+use rusqlite::{OptionalExtension, Params, params};
+
+use super::index::{EntryKind, Index, PathId, damaged, unseal};
+use super::{Entry, Event, Seq, Step, StepId};
+use crate::error::Result;
+use crate::sys::{Ino, Timestamp};
+
+/// A step with the positions of its first and last entries.
+#[derive(Debug, Clone)]
+pub struct StepSpan {
+    pub step: Step,
+    pub first: Seq,
+    pub last: Seq,
+}
+
+fn sql(seq: Seq) -> i64 {
+    seq.0.min(Seq::END.0) as i64
+}
+
+impl Index {
+    fn each(
+        &self,
+        query: &str,
+        values: impl Params,
+        mut each: impl FnMut(Entry) -> Result<ControlFlow<()>>,
+    ) -> Result<()> {
+        let mut statement = self.db.prepare_cached(query)?;
+        let mut rows = statement.query(values)?;
+        while let Some(row) = rows.next()? {
+            let entry: Entry = unseal(row.get_ref(1)?.as_blob().map_err(|_| damaged())?)?;
+            if sql(entry.seq) != row.get::<_, i64>(0)? {
+                return Err(damaged());
+            }
+            if each(entry)?.is_break() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn all(&self, query: &str, values: impl Params) -> Result<Vec<Entry>> {
+        let mut entries = Vec::new();
+        self.each(query, values, |entry| {
+            entries.push(entry);
+            Ok(ControlFlow::Continue(()))
+        })?;
+        Ok(entries)
+    }
+
+    fn one(&self, query: &str, values: impl Params) -> Result<Option<Entry>> {
+        Ok(self.all(query, values)?.pop())
+    }
+
+    pub fn entry(&self, seq: Seq) -> Result<Option<Entry>> {
+        self.one("SELECT seq, body FROM entries WHERE seq = ?", [sql(seq)])
+    }
+
+    pub fn entry_after(&self, seq: Seq) -> Result<Option<Entry>> {
+        self.one("SELECT seq, body FROM entries WHERE seq > ? ORDER BY seq LIMIT 1", [sql(seq)])
+    }
+
+    pub fn entry_up_to(&self, seq: Seq) -> Result<Option<Entry>> {
+        self.one("SELECT seq, body FROM entries WHERE seq <= ? ORDER BY seq DESC LIMIT 1", [sql(seq)])
+    }
+
+    /// Visits the entries after `after`, up to and with `upto`.
+    pub fn scan(&self, after: Seq, upto: Seq, mut each: impl FnMut(Entry) -> Result<()>) -> Result<()> {
+        let query = "SELECT seq, body FROM entries WHERE seq > ? AND seq <= ? ORDER BY seq";
+        self.each(query, [sql(after), sql(upto)], |entry| each(entry).map(ControlFlow::Continue))
+    }
+
+    pub fn of_kind(&self, kind: EntryKind, after: Seq) -> Result<Vec<Entry>> {
+        self.all(
+            "SELECT seq, body FROM entries WHERE kind >= 10 AND kind = ? AND seq > ? ORDER BY seq",
+            [kind as i64, sql(after)],
+        )
+    }
+
+    pub fn last_of_kind(&self, kind: EntryKind, upto: Seq) -> Result<Option<Entry>> {
+        self.one(
+            "SELECT seq, body FROM entries WHERE kind >= 10 AND kind = ? AND seq <= ? ORDER BY seq DESC LIMIT 1",
+            [kind as i64, sql(upto)],
+        )
+    }
+
+    /// When capture last ended.
+    pub fn last_closed(&self) -> Result<Timestamp> {
+        Ok(match self.last_of_kind(EntryKind::Session, Seq::END)?.map(|entry| entry.event) {
+            Some(Event::Closed { at, .. }) => at,
+            _ => Timestamp::default(),
+        })
+    }
+
+    pub fn child_id(&self, parent: PathId, name: &OsStr) -> Result<Option<PathId>> {
+        let mut statement = self.db.prepare_cached("SELECT id FROM paths WHERE parent = ? AND name = ?")?;
+        Ok(statement.query_row(params![parent.0, name.as_encoded_bytes()], |row| row.get(0)).optional()?.map(PathId))
+    }
+
+    /// The names in `parent` with an entry at or below them after `after`.
+    pub fn touched_children(&self, parent: PathId, after: Seq) -> Result<Vec<(OsString, PathId)>> {
+        let mut statement =
+            self.db.prepare_cached("SELECT name, id FROM paths INDEXED BY by_recency WHERE parent = ? AND last > ?")?;
+        let rows = statement
+            .query_map([parent.0, sql(after)], |row| Ok((OsString::from_vec(row.get(0)?), PathId(row.get(1)?))))?;
+        Ok(rows.collect::<rusqlite::Result<_>>()?)
+    }
+
+    pub fn first_at_path(&self, path: PathId, after: Seq, before: Seq) -> Result<Option<Entry>> {
+        let query = "SELECT seq, body FROM entries INDEXED BY by_path WHERE path = ? AND seq > ? AND seq < ? ORDER BY seq LIMIT 1";
+        self.one(query, [path.0, sql(after), sql(before)])
+    }
+
+    /// Every time that a directory at `path` was removed or moved away.
+    pub fn departures(&self, path: PathId) -> Result<Vec<Entry>> {
+        self.all(
+            "SELECT seq, body FROM entries INDEXED BY departures WHERE kind = 1 AND path = ? ORDER BY seq",
+            [path.0],
+        )
+    }
+
+    pub fn of_inode(&self, ino: Ino, after: Seq, each: impl FnMut(Entry) -> Result<ControlFlow<()>>) -> Result<()> {
+        self.each(
+            "SELECT seq, body FROM entries WHERE ino = ? AND seq > ? ORDER BY seq",
+            [ino.0 as i64, sql(after)],
+            each,
+        )
+    }
+
+    pub fn last_of_inode(&self, ino: Ino, upto: Seq) -> Result<Option<Entry>> {
+        self.one(
+            "SELECT seq, body FROM entries WHERE ino = ? AND seq <= ? ORDER BY seq DESC LIMIT 1",
+            [ino.0 as i64, sql(upto)],
+        )
+    }
+
+    pub fn of_step(&self, span: &StepSpan, mut each: impl FnMut(Entry) -> Result<()>) -> Result<()> {
+        let query = "SELECT seq, body FROM entries WHERE seq BETWEEN ? AND ? AND step = ? ORDER BY seq";
+        self.each(query, [sql(span.first), sql(span.last), span.step.id.0 as i64], |entry| {
+            each(entry).map(ControlFlow::Continue)
+        })
+    }
+
+    /// Whether another step changed something while this one was going on.
+    pub fn is_interleaved(&self, span: &StepSpan) -> Result<bool> {
+        let mut statement =
+            self.db.prepare_cached("SELECT EXISTS (SELECT 1 FROM entries WHERE seq BETWEEN ? AND ? AND step != ?)")?;
+        Ok(statement.query_row([sql(span.first), sql(span.last), span.step.id.0 as i64], |row| row.get(0))?)
+    }
+
+    /// A step that has entries. One whose changes all failed has none.
+    pub fn step(&self, id: StepId) -> Result<Option<StepSpan>> {
+        self.step_where("SELECT id, info, first, last FROM steps WHERE id = ? AND last IS NOT NULL", id.0 as i64)
+    }
+
+    /// The step that ended last before `seq`.
+    pub fn step_ending_before(&self, seq: Seq) -> Result<Option<StepSpan>> {
+        self.step_where("SELECT id, info, first, last FROM steps WHERE last < ? ORDER BY last DESC LIMIT 1", sql(seq))
+    }
+
+    fn step_where(&self, query: &str, value: i64) -> Result<Option<StepSpan>> {
+        let read = |row: &rusqlite::Row<'_>| <(i64, Option<i64>, i64, i64)>::try_from(row);
+        let Some((id, info, first, last)) = self.db.prepare_cached(query)?.query_row([value], read).optional()? else {
+            return Ok(None);
+        };
+        let step = match info.map(|seq| self.entry(Seq(seq as u64))).transpose()?.flatten().map(|entry| entry.event) {
+            Some(Event::Step(step)) => step,
+            // Its description was in a damaged frame.
+            _ => Step {
+                id: StepId(id as u64),
+                actor: "unknown".into(),
+                command: String::new(),
+                kind: super::StepKind::Command,
+                prompt: None,
+            },
+        };
+        Ok(Some(StepSpan { step, first: Seq(first as u64), last: Seq(last as u64) }))
+    }
+
+    pub fn adopted(&self) -> Result<Vec<Ino>> {
+        Ok(self.numbers("SELECT ino FROM adopted")?.into_iter().map(Ino).collect())
+    }
+
+    pub(super) fn numbers(&self, query: &str) -> Result<Vec<u64>> {
+        let mut statement = self.db.prepare_cached(query)?;
+        let rows = statement.query_map([], |row| row.get::<_, i64>(0).map(|number| number as u64))?;
+        Ok(rows.collect::<rusqlite::Result<_>>()?)
+    }
+}

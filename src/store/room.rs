@@ -1,0 +1,145 @@
+//! Keeps the store within its quota and off the last of the disk.
+
+use std::fs::File;
+use std::io;
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::{Class, Store};
+use crate::error::Result;
+use crate::sys::{self, Alter};
+
+/// What a record is taken to cost, in journal and index, apart from the bytes that it saves.
+const RECORD_BYTES: u64 = 256;
+/// The most that is handed out between two looks at the disk.
+const ALLOWANCE: i64 = 32 << 20;
+/// Beyond this many journal segments, writers help the indexer.
+const MOST_SEGMENTS: usize = 32;
+/// Set aside so that deleting files, and `gc`, still work on a full disk.
+const RESERVE_BYTES: u64 = 2 << 20;
+const BETWEEN_REWRITES: Duration = Duration::from_secs(600);
+
+#[derive(Debug, Default)]
+pub struct Room {
+    /// Bytes that may be taken, of the quota and of the disk, before looking again.
+    quota: AtomicI64,
+    disk: AtomicI64,
+    attempts: Mutex<Attempts>,
+}
+
+#[derive(Debug, Default)]
+struct Attempts {
+    failed: Option<Instant>,
+    rewrote: Option<Instant>,
+}
+
+/// What a change asks of the store.
+#[derive(Debug, Clone, Copy)]
+pub struct Need {
+    pub bytes: u64,
+    pub class: Class,
+    /// The change frees as much of the disk as it saves, so the floor does not stand in its way.
+    pub is_removal: bool,
+    /// A rewind may go over the quota and below the floor.
+    pub is_rewind: bool,
+}
+
+impl Need {
+    fn disk_bytes(&self) -> u64 {
+        if self.is_removal && !self.class.is_regenerable() { 0 } else { self.bytes }
+    }
+}
+
+impl Store {
+    /// How much is left of the quota, and of the disk above the floor.
+    pub fn spare(&self) -> (i64, i64) {
+        let limits = self.limits();
+        let free = sys::space(&self.held.dir).map_or(0, |space| space.free);
+        (limits.quota as i64 - self.layout.disk_use() as i64, free as i64 - limits.floor as i64)
+    }
+
+    /// Makes the next change look at the disk again.
+    pub(super) fn forget_allowance(&self) {
+        self.room.quota.store(0, Relaxed);
+        self.room.attempts.lock().failed = None;
+    }
+
+    /// Whether to save the bytes. `false` is only for regenerable ones, which then expire at once.
+    pub fn admit(&self, need: Need) -> io::Result<bool> {
+        let (cost, disk) = ((need.bytes + RECORD_BYTES) as i64, need.disk_bytes() as i64);
+        let in_allowance = self.room.quota.fetch_sub(cost, Relaxed) >= cost
+            && (disk == 0 || self.room.disk.fetch_sub(disk, Relaxed) >= disk);
+        if in_allowance {
+            return Ok(true);
+        }
+        if self.journal.backlog().segments > MOST_SEGMENTS {
+            _ = self.index_oldest(super::Seq::END, None);
+        }
+        let fits = |slack: i64| {
+            let (quota, free) = self.spare();
+            self.room.quota.store((quota - cost).min(ALLOWANCE), Relaxed);
+            self.room.disk.store((free - disk).min(ALLOWANCE), Relaxed);
+            quota - slack >= cost && (disk == 0 || free - slack >= disk)
+        };
+        if need.is_rewind {
+            fits(0);
+            self.room.quota.fetch_max(1 << 20, Relaxed);
+            self.room.disk.fetch_max(1 << 20, Relaxed);
+            return Ok(true);
+        }
+        if fits(0) {
+            return Ok(true);
+        }
+        // Freeing somewhat more than is needed spares the next changes the same work.
+        let slack = (self.limits().quota / 20).min(256 << 20) as i64;
+        let hopeless = cost as u64 > self.limits().quota;
+        let failed_just_now = self.room.attempts.lock().failed.is_some_and(|at| at.elapsed() < Duration::from_secs(1));
+        if !hopeless && !failed_just_now {
+            if let Err(err) = self.make_room(&|| fits(slack), !need.class.is_regenerable() || need.bytes == 0) {
+                tracing::error!(%err, "cannot make room");
+            }
+            if fits(0) {
+                return Ok(true);
+            }
+            self.room.attempts.lock().failed = Some(Instant::now());
+        }
+        if need.class.is_regenerable() && self.spare().0 >= RECORD_BYTES as i64 {
+            return Ok(false);
+        }
+        let limit = if self.spare().0 < cost { "its quota" } else { "the floor of free disk space" };
+        self.report_trouble(format!(
+            "a change that needed {} bytes saved was refused, because the store has reached {limit}",
+            need.bytes
+        ));
+        Err(sys::errno(libc::ENOSPC))
+    }
+
+    /// Indexes what is waiting, which compresses it, and then lets history go until `is_enough`.
+    pub(super) fn make_room(&self, is_enough: &dyn Fn() -> bool, may_rewrite: bool) -> Result<()> {
+        self.drain()?;
+        if is_enough() || self.is_pinned() {
+            return Ok(());
+        }
+        let due = self.room.attempts.lock().rewrote.is_none_or(|at| at.elapsed() > BETWEEN_REWRITES);
+        let is_kept = self.policy.read().is_kept.clone();
+        if self.with_archive(|archive| archive.make_room(is_enough, may_rewrite && due, &*is_kept))? {
+            self.room.attempts.lock().rewrote = Some(Instant::now());
+        }
+        Ok(())
+    }
+
+    /// Returns whether there was a reserve to give up.
+    pub(super) fn spend_reserve(&self) -> bool {
+        std::fs::remove_file(self.layout.file("reserve")).is_ok()
+    }
+
+    pub(super) fn refill_reserve(&self) {
+        let path = self.layout.file("reserve");
+        if !path.exists() && sys::space(&self.held.dir).is_ok_and(|space| space.free > 4 * RESERVE_BYTES) {
+            let len = RESERVE_BYTES.min(self.limits().quota / 16);
+            _ = File::create_new(path).and_then(|file| Alter::Allocate { offset: 0, len, mode: 0 }.apply(&file));
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! Reads a journal segment back as finished entries.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io;
+
+use super::journal::{Outcome, Record};
+use super::{Body, Entry, Event, Gap, GapCause, HeldId, Instant, Op, Seq, frame};
+use crate::error::{Context, Result};
+use crate::sys::Timestamp;
+
+/// The entries of one intent. Those of a change that failed are gone, but for `unused` files.
+pub struct Group {
+    pub entries: Vec<Entry>,
+    pub unused: Vec<HeldId>,
+    /// The intent's last number, and the time by which its change had ended.
+    pub end: Instant,
+}
+
+fn parse(payload: &[u8]) -> Option<Record<Vec<Event>>> {
+    postcard::from_bytes(payload).ok()
+}
+
+/// Calls `each` with every intent in `file` that comes after `done`. `settle` is asked about
+/// changes without an outcome. Damage between sound frames turns into a gap.
+pub fn read(
+    file: &File,
+    unwritten: Vec<Outcome>,
+    mut done: Instant,
+    mut settle: impl FnMut(Instant, &[Event]) -> io::Result<Outcome>,
+    mut each: impl FnMut(Group) -> Result<()>,
+) -> Result<()> {
+    const DOING: &str = "cannot read the journal";
+    let mut outcomes: HashMap<Seq, Outcome> = unwritten.into_iter().map(|outcome| (outcome.seq, outcome)).collect();
+    let mut reader = frame::Reader::new(file, 0).context(DOING)?;
+    while let Some(frame) = reader.next().context(DOING)? {
+        // Reading the events as nothing skips the cost of their bytes.
+        if let Ok(Record::<()>::Outcome(outcome)) = postcard::from_bytes(frame.payload) {
+            outcomes.insert(outcome.seq, outcome);
+        }
+    }
+    let mut reader = frame::Reader::new(file, 0).context(DOING)?;
+    while let Some(frame) = reader.next().context(DOING)? {
+        let Some(Record::Intent { seq, time, events }) = parse(frame.payload) else { continue };
+        if seq <= done.seq || seq >= Seq::END || events.is_empty() {
+            continue;
+        }
+        let at = Instant { seq, time };
+        let outcome = match outcomes.remove(&seq) {
+            Some(outcome) => Some(outcome),
+            None if matches!(&events[0], Event::Change(change) if !matches!(change.op, Op::Blind(_))) => {
+                Some(settle(at, &events).context("cannot settle an interrupted change")?)
+            }
+            None => None,
+        };
+        let mut group = finish(at, events, outcome);
+        // Numbers are consecutive, so a jump means that records are missing.
+        if seq > done.seq.plus(1) {
+            let gap = Gap { from: done.time, to: time, cause: GapCause::Damage };
+            group.entries.insert(0, Entry { seq: seq.previous(), time, event: Event::Gap(gap) });
+        }
+        done = group.end;
+        each(group)?;
+    }
+    Ok(())
+}
+
+fn finish(at: Instant, events: Vec<Event>, outcome: Option<Outcome>) -> Group {
+    let ended = outcome.as_ref().map_or(at.time, |outcome| outcome.time.max(at.time));
+    let mut group = Group {
+        entries: Vec::new(),
+        unused: Vec::new(),
+        end: Instant { seq: at.seq.plus(events.len() - 1), time: ended },
+    };
+    for (position, mut event) in events.into_iter().enumerate() {
+        if let (Event::Change(change), Some(outcome)) = (&mut event, &outcome) {
+            change.meta = outcome.born.filter(|_| change.op == Op::Born).unwrap_or(change.meta);
+            change.ctime_after = outcome.ctimes.get(position).copied().unwrap_or(Timestamp::default());
+            if !outcome.done {
+                if let Some(Body::Held { id, .. }) = change.saved.take().map(|saved| saved.body) {
+                    group.unused.push(id);
+                }
+                if change.op.is_arrival() || change.ctime_after == change.meta.ctime {
+                    continue;
+                }
+                // The attempt touched the inode. Keep a trace, so that this is not taken for an unseen change.
+                change.op = Op::Attr;
+            }
+        }
+        group.entries.push(Entry { seq: at.seq.plus(position), time: at.time, event });
+    }
+    group
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+    use crate::store::{Author, Change, Class, Extent, Saved};
+    use crate::sys::{Meta, RelPath};
+
+    fn intent(seq: u64) -> Vec<u8> {
+        let mut change =
+            Change::new(Op::Data, Author::default(), RelPath::root().join("f"), Class::Source, Meta::default());
+        change.saved =
+            Some(Saved { range: 0..3, body: Body::Inline(vec![Extent { offset: 0, bytes: b"old".to_vec() }]) });
+        postcard::to_stdvec(&Record::Intent {
+            seq: Seq(seq),
+            time: Timestamp(seq as i64),
+            events: vec![Event::from(change)],
+        })
+        .unwrap()
+    }
+
+    fn entries(payloads: &[Vec<u8>], flip: Option<usize>) -> Vec<Entry> {
+        let mut bytes = Vec::new();
+        for payload in payloads {
+            frame::push(&mut bytes, 0, |out| out.write_all(payload)).unwrap();
+        }
+        if let Some(at) = flip {
+            bytes[at] ^= 4;
+        }
+        let mut file = tempfile::tempfile().unwrap();
+        file.write_all(&bytes).unwrap();
+        let mut all = Vec::new();
+        let settle = |at: Instant, _: &[Event]| Ok(Outcome::new(at.seq, true, Vec::new()));
+        let keep = |group: Group| {
+            all.extend(group.entries);
+            Ok(())
+        };
+        read(&file, Vec::new(), Instant::default(), settle, keep).unwrap();
+        all
+    }
+
+    #[test]
+    fn a_damaged_intent_becomes_a_gap() {
+        let read = entries(&[intent(1), intent(2), intent(3)], Some(intent(1).len() + 2 * frame::HEADER + 5));
+        assert!(matches!(read[1].event, Event::Gap(Gap { cause: GapCause::Damage, .. })), "{read:?}");
+        assert_eq!(read.iter().map(|entry| entry.seq.0).collect::<Vec<_>>(), [1, 2, 3]);
+    }
+
+    /// The frames are sound, so every mutation reaches the decoder.
+    #[test]
+    fn fuzzed_records_yield_ordered_entries_and_never_panic() {
+        let mut dice = fastrand::Rng::with_seed(1);
+        let mut accepted = 0;
+        for _ in 0..crate::fuzz::rounds(3000) {
+            let payloads: Vec<_> = (1..5).map(|seq| crate::fuzz::mutate(&mut dice, &intent(seq))).collect();
+            let read = entries(&payloads, None);
+            assert!(read.is_sorted_by(|a, b| a.seq < b.seq), "{read:?}");
+            accepted += read.len();
+        }
+        assert!(accepted > 0);
+    }
+}

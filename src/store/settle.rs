@@ -1,0 +1,73 @@
+//! Decides from the disk whether a change that a crash interrupted took place.
+
+use std::io;
+
+use super::journal::Outcome;
+use super::{Body, Change, Event, Held, Instant, Op};
+use crate::sys::clock::SECOND;
+use crate::sys::{Access, Alter, Cursor, Meta, Timestamp};
+
+/// A ctime this soon after the intent is the change's own. A later one is someone else's.
+const OWN_CHANGE_WITHIN: i64 = SECOND;
+
+/// With no tree to ask, the change counts as done, so that what it saved is kept.
+pub fn settle(cursor: Option<&mut Cursor>, held: &Held, at: Instant, events: &[Event]) -> io::Result<Outcome> {
+    let changes: Vec<&Change> = events
+        .iter()
+        .filter_map(|event| if let Event::Change(change) = event { Some(&**change) } else { None })
+        .collect();
+    let mut outcome = Outcome { seq: at.seq, done: true, time: at.time, ctimes: Vec::new(), born: None };
+    let Some(cursor) = cursor else { return Ok(outcome) };
+    cursor.reset();
+    let mut look = |path| cursor.meta(path).ok().flatten();
+
+    for change in &changes {
+        let now = look(&change.path);
+        let is_there = now.is_some_and(|now| now.same_inode(&change.meta));
+        match change.op {
+            Op::Born => (outcome.done, outcome.born) = (now.is_some(), now),
+            Op::Linked { .. } => outcome.done = is_there,
+            Op::Removed | Op::MovedOut { .. } => outcome.done &= !is_there,
+            // Taking back a change of contents or attributes that never happened does no harm.
+            _ => {}
+        }
+    }
+    let mut repaired = false;
+    for change in &changes {
+        if let (false, Some(Body::Held { id, .. })) = (outcome.done, change.saved.as_ref().map(|saved| &saved.body)) {
+            held.discard(*id);
+            repaired = true;
+        }
+        if change.op == Op::Lifted
+            && cursor
+                .meta(&change.path)?
+                .is_some_and(|now| now.same_inode(&change.meta) && now.perm() == change.meta.perm() | 0o600)
+        {
+            Alter::Chmod { perm: change.meta.perm() }.apply(&cursor.open(&change.path, Access::Path)?)?;
+            repaired = true;
+        }
+    }
+
+    let own = |time: Timestamp| time <= at.time.plus(OWN_CHANGE_WITHIN);
+    for change in &changes {
+        let place = match &change.op {
+            Op::MovedOut { to, .. } if outcome.done => to,
+            Op::MovedIn { from, .. } if !outcome.done => from,
+            _ => &change.path,
+        };
+        let now = cursor.meta(place).ok().flatten().filter(|now| change.op == Op::Born || now.same_inode(&change.meta));
+        let untouched = |now: &Meta| repaired && (now.size, now.mtime) == (change.meta.size, change.meta.mtime);
+        let ctime = now.filter(|now| own(now.ctime) || untouched(now)).map_or(change.meta.ctime, |now| now.ctime);
+        let dir_ctime = cursor.meta(&change.path.parent()).ok().flatten().map(|dir| dir.ctime);
+        // The first entry of a move or a link leaves the ctime to the second.
+        let is_first_half = outcome.done
+            && changes
+                .iter()
+                .rfind(|last| last.meta.ino == change.meta.ino)
+                .is_some_and(|last| !std::ptr::eq(*last, *change));
+        outcome.ctimes.push(if is_first_half { change.meta.ctime } else { ctime });
+        outcome.time =
+            [Some(ctime), dir_ctime].into_iter().flatten().filter(|&time| own(time)).fold(outcome.time, Timestamp::max);
+    }
+    Ok(outcome)
+}

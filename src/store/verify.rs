@@ -1,0 +1,188 @@
+//! Checks ledger, index and blobs against their checksums and against each other.
+
+use std::collections::HashMap;
+use std::fs::File;
+
+use serde::{Deserialize, Serialize};
+
+use super::archive::Archive;
+use super::packs::{BlobFault, BlobReader};
+use super::volume::{Page, parse_page};
+use super::{BlobId, Body, Entry, EntryKind, Event, Gap, GapCause, Index, Loss, Seq, frame};
+use crate::error::{Context, Result};
+use crate::sys::{RelPath, Timestamp};
+
+/// A report lists no more problems than this, and counts the rest.
+const LISTED: usize = 1000;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Part {
+    Journal,
+    Ledger,
+    Index,
+    Blob,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Problem {
+    pub part: Part,
+    pub path: Option<RelPath>,
+    pub time: Option<Timestamp>,
+    pub what: String,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Verdict {
+    pub entries: u64,
+    pub blobs: u64,
+    pub problems: Vec<Problem>,
+    pub unlisted: u64,
+    pub ledger_damaged: bool,
+    pub index_damaged: bool,
+    #[serde(skip)]
+    pub bad_blobs: Vec<BlobId>,
+}
+
+impl Verdict {
+    fn report(&mut self, part: Part, entry: Option<&Entry>, what: impl Into<String>) {
+        self.ledger_damaged |= part == Part::Ledger;
+        self.index_damaged |= part == Part::Index;
+        if self.problems.len() >= LISTED {
+            self.unlisted += 1;
+            return;
+        }
+        let path = entry.and_then(Entry::change).map(|change| change.path.clone());
+        self.problems.push(Problem { part, path, time: entry.map(|entry| entry.time), what: what.into() });
+    }
+}
+
+struct Check<'a> {
+    index: &'a Index,
+    reader: BlobReader,
+    /// Blobs checked lately, and what was wrong with them.
+    checked: HashMap<BlobId, Option<BlobFault>>,
+    verdict: Verdict,
+}
+
+impl Archive {
+    pub fn verify(&mut self) -> Result<Verdict> {
+        const DOING: &str = "cannot read the ledger";
+        let index = &self.volume.index;
+        index.rest()?;
+        let mut check = Check {
+            index,
+            reader: BlobReader::new(&self.layout)?,
+            checked: HashMap::new(),
+            verdict: Verdict::default(),
+        };
+        match index.db.query_row("PRAGMA integrity_check(1)", [], |row| row.get::<_, String>(0)) {
+            Ok(answer) if answer == "ok" && index.base().is_ok() => {}
+            _ => check.verdict.report(Part::Index, None, "its structure is damaged"),
+        }
+        let ledger = File::open(self.layout.ledger(self.volume.generation)).context(DOING)?;
+        let mut frames = frame::Reader::new(&ledger, 0).context(DOING)?;
+        let (mut last, mut lost) = (Seq(0), false);
+        while let Some(frame) = frames.next().context(DOING)? {
+            let page = parse_page(frame.payload);
+            lost |= frame.after_damage || page.is_none();
+            let Some(Page::Entries { entries, .. }) = page else { continue };
+            for entry in entries {
+                if std::mem::take(&mut lost) {
+                    check.lost_frames(last, entry.seq.previous());
+                }
+                last = entry.seq;
+                check.indexed(&entry);
+                check.saved_bytes(&entry);
+            }
+        }
+        if lost || frames.has_tail() || frames.end < self.volume.progress.ledger_len {
+            check.lost_frames(last, Seq::END);
+        }
+        Ok(check.verdict)
+    }
+}
+
+impl Check<'_> {
+    /// The index may still know what the frames held.
+    fn lost_frames(&mut self, after: Seq, upto: Seq) {
+        self.verdict.report(Part::Ledger, None, "a frame fails its checksum");
+        _ = self.index.scan(after, upto, |entry| {
+            if entry.change().is_some() {
+                self.verdict.report(Part::Ledger, Some(&entry), "only the index still has this change");
+            }
+            self.saved_bytes(&entry);
+            Ok(())
+        });
+    }
+
+    fn indexed(&mut self, entry: &Entry) {
+        self.verdict.entries += 1;
+        if !self.is_indexed(entry).unwrap_or(false) {
+            self.verdict.report(Part::Index, Some(entry), "the index differs from the ledger");
+        }
+    }
+
+    /// Whether every way of finding `entry` in the index leads to it.
+    fn is_indexed(&self, entry: &Entry) -> Result<bool> {
+        let (index, seq) = (self.index, entry.seq.0 as i64);
+        let mut columns = index.db.prepare_cached("SELECT kind, ino, step FROM entries WHERE seq = ?")?;
+        let (kind, ino, step): (i64, Option<i64>, Option<i64>) = columns.query_row([seq], |row| row.try_into())?;
+        let mut sound = index.entry(entry.seq)?.as_ref() == Some(entry) && kind == EntryKind::of(&entry.event) as i64;
+        sound &= step == entry.event.step().map(|step| step.0 as i64);
+        if let Some(id) = entry.event.step() {
+            sound &=
+                index.step(id)?.is_some_and(|span| (span.first..=span.last).contains(&entry.seq) && span.step.id == id);
+        }
+        if let Some(change) = entry.change() {
+            let mut child =
+                index.db.prepare_cached("SELECT id FROM paths WHERE parent = ? AND name = ? AND last >= ?")?;
+            let path = change.path.names().try_fold(0, |parent: i64, name| {
+                child.query_row((parent, name.as_encoded_bytes(), seq), |row| row.get(0))
+            })?;
+            sound &= index.first_at_path(super::PathId(path), entry.seq.previous(), entry.seq.plus(1))?.is_some();
+            sound &= ino.is_none_or(|ino| ino as u64 == change.meta.ino.0);
+        }
+        Ok(sound)
+    }
+
+    fn saved_bytes(&mut self, entry: &Entry) {
+        if let Event::Gap(Gap { cause: GapCause::Damage, from, to }) = entry.event {
+            self.verdict.report(
+                Part::Journal,
+                Some(entry),
+                format!("the records from {from} to {to} were damaged and are lost"),
+            );
+        }
+        let Some(saved) = entry.event.saved() else { return };
+        if saved.body == Body::Lost(Loss::Damaged) {
+            self.verdict.report(Part::Blob, Some(entry), "the saved bytes were damaged before they were indexed");
+        }
+        let may_expire = entry.change().is_some_and(|change| change.class.is_regenerable());
+        let (loose, mut worst) = (saved.body.loose_file(), None);
+        for piece in saved.body.pieces() {
+            let fault = match self.checked.get(&piece.blob).filter(|_| loose.is_none()) {
+                Some(&known) => known,
+                None => {
+                    self.verdict.blobs += 1;
+                    self.reader
+                        .read(self.index, piece, loose)
+                        .map_or(Some(BlobFault::Corrupt), std::result::Result::err)
+                }
+            };
+            if self.checked.len() >= 100_000 {
+                self.checked.clear();
+            }
+            if loose.is_none() && self.checked.insert(piece.blob, fault).is_none() && fault == Some(BlobFault::Corrupt)
+            {
+                self.verdict.bad_blobs.push(piece.blob);
+            }
+            worst = worst.or(fault.filter(|&fault| fault == BlobFault::Corrupt || !may_expire));
+        }
+        match worst {
+            Some(BlobFault::Corrupt) => self.verdict.report(Part::Blob, Some(entry), "the saved bytes fail their hash"),
+            Some(BlobFault::Missing) => self.verdict.report(Part::Blob, Some(entry), "the saved bytes are missing"),
+            None => {}
+        }
+    }
+}

@@ -1,0 +1,218 @@
+//! One generation of history: the ledger, which is the truth, and the index made from it.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::index::Progress;
+use super::layout::{Layout, ensure_linked, numbered, remove_if_present, sync_dir};
+use super::{Base, Entry, Event, Gap, GapCause, Index, Instant, frame};
+use crate::error::{Context, Error, Result};
+use crate::sys::Timestamp;
+
+const WRITING: &str = "cannot write the ledger";
+const READING: &str = "cannot read the ledger";
+
+/// A frame of the ledger, before zstd.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Page<Entries> {
+    Base(Base),
+    /// `last` is as in `Progress`.
+    Entries {
+        entries: Entries,
+        last: Instant,
+    },
+}
+
+pub fn parse_page(payload: &[u8]) -> Option<Page<Vec<Entry>>> {
+    let mut bytes = Vec::new();
+    zstd::Decoder::new(payload).ok()?.take(2 * frame::MAX_PAYLOAD as u64).read_to_end(&mut bytes).ok()?;
+    postcard::from_bytes(&bytes).ok()
+}
+
+pub struct Volume {
+    pub generation: u64,
+    pub index: Index,
+    pub progress: Progress,
+    ledger: File,
+    /// A draft is synced once, when it is published.
+    draft: Option<PathBuf>,
+}
+
+impl Volume {
+    /// Opens a generation, and gives the index what the ledger has beyond it.
+    pub fn open(layout: &Layout, generation: u64) -> Result<Self> {
+        let ledger = File::options()
+            .read(true)
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .open(layout.ledger(generation))
+            .context(READING)?;
+        let open_index = || Index::open(&layout.index(generation)).and_then(|index| Ok((index.progress()?, index)));
+        let (progress, index) = match open_index() {
+            Err(err) if is_damage(&err) => {
+                tracing::warn!(%err, "rebuilding the index");
+                remove_index(&layout.index(generation)).context("cannot remove the damaged index")?;
+                open_index()?
+            }
+            opened => opened?,
+        };
+        let mut volume = Self { generation, index, progress, ledger, draft: None };
+        if !volume.ledger_is_short()? {
+            volume.replay()?;
+        }
+        Ok(volume)
+    }
+
+    /// Starts a generation that counts only once it is published.
+    pub fn draft(layout: &Layout, generation: u64, base: Base) -> Result<Self> {
+        let path = layout.file("ledger.draft");
+        remove_index(&layout.index(generation)).context(WRITING)?;
+        let ledger = File::options().read(true).write(true).create(true).truncate(true).open(&path).context(WRITING)?;
+        let index = Index::open(&layout.index(generation))?;
+        let mut volume = Self { generation, index, progress: Progress::default(), ledger, draft: Some(path) };
+        volume.write(&Page::Base(base))?;
+        Ok(volume)
+    }
+
+    pub fn publish(&mut self, layout: &Layout) -> Result<()> {
+        self.index.commit()?;
+        if let Some(draft) = self.draft.take() {
+            let published =
+                self.ledger.sync_all().and_then(|()| std::fs::rename(draft, layout.ledger(self.generation)));
+            published.and_then(|()| sync_dir(&layout.dir)).context(WRITING)?;
+        }
+        Ok(())
+    }
+
+    /// Deletes the files of every other generation.
+    pub fn remove_others(&self, layout: &Layout) -> io::Result<()> {
+        let generations = [numbered(&layout.dir, "ledger-")?, numbered(&layout.dir, "index-")?].concat();
+        for other in generations.into_iter().filter(|&other| other != self.generation) {
+            remove_index(&layout.index(other))?;
+            remove_if_present(&layout.ledger(other))?;
+        }
+        remove_if_present(&layout.file("ledger.draft"))
+    }
+
+    /// Whether the ledger has lost frames that the index still has.
+    pub fn ledger_is_short(&self) -> Result<bool> {
+        Ok(self.ledger.metadata().context(READING)?.len() < self.progress.ledger_len)
+    }
+
+    /// Replaces the base that the ledger started with.
+    pub fn set_base(&mut self, base: Base) -> Result<()> {
+        self.write(&Page::Base(base))
+    }
+
+    pub fn append(&mut self, entries: &[Entry], last: Instant) -> Result<()> {
+        self.write(&Page::Entries { entries, last })
+    }
+
+    fn write(&mut self, page: &Page<&[Entry]>) -> Result<()> {
+        let at = self.progress.ledger_len;
+        let write = || {
+            let (mut plain, mut bytes) = (Vec::new(), Vec::new());
+            frame::encode(&mut plain, page)?;
+            frame::push(&mut bytes, at, |out| zstd::bulk::compress(&plain, 1).map(|packed| out.extend(packed)))?;
+            self.ledger.write_all_at(&bytes, at)?;
+            if self.draft.is_none() {
+                self.ledger.sync_data()?;
+            }
+            ensure_linked(&self.ledger).map(|()| at + bytes.len() as u64)
+        };
+        let end = write().inspect_err(|_| _ = self.ledger.set_len(at)).context(WRITING)?;
+        self.apply(page, end)
+    }
+
+    fn apply(&mut self, page: &Page<impl AsRef<[Entry]>>, end: u64) -> Result<()> {
+        self.index.begin()?;
+        let progress = &mut self.progress;
+        match page {
+            Page::Base(base) => {
+                self.index.set_base(base)?;
+                (progress.last, progress.last_step) =
+                    (Instant { seq: base.last_seq, time: base.start.time }, base.last_step);
+            }
+            Page::Entries { entries, last } => {
+                self.index.add(entries.as_ref())?;
+                progress.last = Instant { seq: last.seq.max(progress.last.seq), time: last.time };
+                let steps = entries.as_ref().iter().filter_map(|entry| {
+                    if let Event::Step(step) = &entry.event { Some(step.id) } else { entry.event.step() }
+                });
+                progress.last_step = steps.fold(progress.last_step, Ord::max);
+            }
+        }
+        progress.ledger_len = end;
+        self.index.set_fact("progress", progress)?;
+        self.index.commit()
+    }
+
+    fn replay(&mut self) -> Result<()> {
+        let ledger = self.ledger.try_clone().context(READING)?;
+        let mut reader = frame::Reader::new(&ledger, self.progress.ledger_len).context(READING)?;
+        if reader.has_tail() {
+            // A killed daemon may have left it unsynced, and the journal is about to be deleted.
+            ledger.sync_data().context(WRITING)?;
+        }
+        let mut lost = false;
+        while let Some(frame) = reader.next().context(READING)? {
+            let page = parse_page(frame.payload);
+            lost |= frame.after_damage || page.is_none();
+            match page {
+                Some(Page::Entries { entries, last }) if lost && !entries.is_empty() => {
+                    self.apply(&Page::Entries { entries: self.after_loss(entries)?, last }, frame.span.end)?;
+                    lost = false;
+                }
+                Some(page) => self.apply(&page, frame.span.end)?,
+                None => {}
+            }
+        }
+        if reader.has_tail() {
+            ledger.set_len(reader.end).context(WRITING)?;
+        }
+        self.progress.ledger_len = reader.end;
+        if self.index.fact::<Base>("base")?.is_none() {
+            // Nothing of the ledger was left, so history starts over.
+            let start = Instant { seq: self.progress.last.seq, time: Timestamp::now() };
+            self.write(&Page::Base(Base { start, keep_start: start, ..Base::default() }))?;
+        }
+        Ok(())
+    }
+
+    /// Accounts for lost frames ahead of `entries`: by a gap, or if the base went, by a later start.
+    fn after_loss(&self, mut entries: Vec<Entry>) -> Result<Vec<Entry>> {
+        let first = entries[0].just_before();
+        if self.index.fact::<Base>("base")?.is_none() {
+            // The base also said which history is thinned, so this is all that can be vouched for.
+            let start = Instant { seq: first.seq, time: entries[0].time };
+            self.index.set_base(&Base { start, keep_start: start, ..Base::default() })?;
+        } else if self.index.entry(first.seq)?.is_none() {
+            let gap = Gap { from: self.progress.last.time, to: entries[0].time, cause: GapCause::Damage };
+            entries.insert(0, Entry { seq: first.seq, time: entries[0].time, event: Event::Gap(gap) });
+        }
+        Ok(entries)
+    }
+}
+
+/// Whether the error comes from a damaged index.
+pub fn is_damage(err: &Error) -> bool {
+    use rusqlite::ErrorCode::{DatabaseCorrupt, NotADatabase, Unknown};
+    match err {
+        Error::Index(err) => matches!(err.sqlite_error_code(), Some(DatabaseCorrupt | NotADatabase | Unknown) | None),
+        Error::Refused(refusal) => refusal.cause == super::index::damaged().to_string(),
+        Error::Io { .. } => false,
+    }
+}
+
+pub fn remove_index(path: &Path) -> io::Result<()> {
+    ["-wal", "-shm", ""].iter().try_for_each(|suffix| {
+        let mut name = path.as_os_str().to_owned();
+        name.push(suffix);
+        remove_if_present(name.as_ref())
+    })
+}
