@@ -1,0 +1,578 @@
+//! Translates each FUSE request into a call on the overlay, and its result into a reply.
+//!
+//! `open`, `opendir`, `create`, `flush` and the locks answer ENOSYS. The kernel then handles them
+//! alone from there on, which saves most round trips of a warm read.
+
+use std::cell::RefCell;
+use std::ffi::OsStr;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use fuser::{
+    BsdFileFlags, CopyFileRangeFlags, Errno, FileHandle, Filesystem, FopenFlags, Forget, Generation, INodeNo,
+    InitFlags, KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData,
+    ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyLseek, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request,
+    TimeOrNow, WriteFlags,
+};
+
+use super::attr::{attr, errno, set_time, ttl};
+use super::crew::{Crew, Shift};
+use crate::overlay::{Caller, Found, Overlay};
+use crate::sys::{self, Alter, Ino, Kind, Meta, NewNode, SetTime};
+
+const MAX_WRITE: u32 = 1 << 20;
+/// The kernel sets this bit in the id of a request that a dead daemon may already have carried out.
+const RESENT: u64 = 1 << 63;
+
+pub struct Callbacks {
+    overlay: Arc<Overlay>,
+    crew: Arc<Crew>,
+    ended: Arc<dyn Fn() + Send + Sync>,
+    /// The kernel is too old to do without `open` and `opendir`.
+    needs_open: bool,
+}
+
+thread_local! {
+    static BUFFER: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
+}
+
+fn with_buffer(len: u32, use_it: impl FnOnce(&mut [u8])) {
+    BUFFER.with_borrow_mut(|buffer| {
+        buffer.resize(buffer.len().max(len as usize), 0);
+        use_it(&mut buffer[..len as usize]);
+    });
+}
+
+fn caller(req: &Request) -> Caller {
+    Caller {
+        pid: req.pid(),
+        uid: req.uid().unwrap_or(u32::MAX),
+        gid: req.gid().unwrap_or(u32::MAX),
+        umask: 0,
+        is_writeback: false,
+    }
+}
+
+/// Whether `result` is the error that a request gets when it has been carried out before.
+fn is_repeat<T>(req: &Request, result: &io::Result<T>, code: i32) -> bool {
+    req.request_id().0 & RESENT != 0 && result.as_ref().is_err_and(|err| err.raw_os_error() == Some(code))
+}
+
+fn reply_entry(reply: ReplyEntry, found: io::Result<Found>) {
+    match found {
+        Ok(found) => reply.entry_with_ttls(
+            ttl(found.inode_watched()),
+            ttl(found.watched),
+            &attr(&found.meta),
+            Generation(found.generation.into()),
+        ),
+        Err(err) => reply.error(errno(&err)),
+    }
+}
+
+fn reply_attr(reply: ReplyAttr, found: io::Result<Found>) {
+    match found {
+        Ok(found) => reply.attr(ttl(found.inode_watched()), &attr(&found.meta)),
+        Err(err) => reply.error(errno(&err)),
+    }
+}
+
+fn reply_empty<T>(reply: ReplyEmpty, done: io::Result<T>) {
+    match done {
+        Ok(_) => reply.ok(),
+        Err(err) => reply.error(errno(&err)),
+    }
+}
+
+fn reply_written(reply: ReplyWrite, written: io::Result<u64>) {
+    match written {
+        Ok(len) => reply.written(len as u32),
+        Err(err) => reply.error(errno(&err)),
+    }
+}
+
+fn reply_xattr(reply: ReplyXattr, size: u32, read: impl FnOnce(&mut [u8]) -> io::Result<usize>) {
+    with_buffer(size, |buffer| match read(buffer) {
+        Ok(len) if size == 0 => reply.size(len as u32),
+        Ok(len) => reply.data(&buffer[..len]),
+        Err(err) => reply.error(errno(&err)),
+    });
+}
+
+impl Callbacks {
+    pub fn new(overlay: Arc<Overlay>, crew: Arc<Crew>, ended: Arc<dyn Fn() + Send + Sync>) -> Self {
+        Self { overlay, crew, ended, needs_open: false }
+    }
+
+    fn shift(&self) -> Shift<'_> {
+        Crew::on_exit(&self.ended);
+        self.crew.begin()
+    }
+
+    fn make(
+        &self,
+        req: &Request,
+        (owner, umask): (Owner, u32),
+        parent: INodeNo,
+        name: &OsStr,
+        new: NewNode<'_>,
+        reply: ReplyEntry,
+    ) {
+        let _shift = self.shift();
+        let made = self.overlay.make(
+            &Caller { uid: owner.uid, gid: owner.gid, umask, ..caller(req) },
+            Ino(parent.0),
+            name,
+            new,
+        );
+        reply_entry(
+            reply,
+            if is_repeat(req, &made, libc::EEXIST) { self.overlay.lookup(Ino(parent.0), name) } else { made },
+        );
+    }
+
+    fn remove(&self, req: &Request, parent: INodeNo, name: &OsStr, is_dir: bool, reply: ReplyEmpty) {
+        let _shift = self.shift();
+        let removed = self.overlay.remove(&caller(req), Ino(parent.0), name, is_dir);
+        reply_empty(reply, if is_repeat(req, &removed, libc::ENOENT) { Ok(()) } else { removed });
+    }
+
+    fn alter(&self, req: &Request, ino: INodeNo, change: Alter<'_>) -> io::Result<Found> {
+        Ok(self.overlay.alter(&caller(req), Ino(ino.0), change)?.1)
+    }
+
+    fn reply_open(&self, reply: ReplyOpen) {
+        if self.needs_open {
+            reply.opened(FileHandle(0), FopenFlags::FOPEN_KEEP_CACHE)
+        } else {
+            reply.error(Errno::ENOSYS)
+        }
+    }
+}
+
+impl Filesystem for Callbacks {
+    fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
+        // Not `ATOMIC_O_TRUNC`: without `open`, the truncation would be lost. Not `WRITEBACK_CACHE`:
+        // it would move writes in time.
+        let wanted = InitFlags::FUSE_DO_READDIRPLUS
+            | InitFlags::FUSE_PARALLEL_DIROPS
+            | InitFlags::FUSE_CACHE_SYMLINKS
+            | InitFlags::FUSE_POSIX_ACL
+            | InitFlags::FUSE_DONT_MASK
+            | InitFlags::FUSE_HANDLE_KILLPRIV_V2
+            | InitFlags::FUSE_ASYNC_DIO;
+        _ = config.add_capabilities(wanted & config.capabilities());
+        _ = config.set_max_write(MAX_WRITE);
+        _ = config.set_max_background(64);
+        self.needs_open =
+            !config.capabilities().contains(InitFlags::FUSE_NO_OPEN_SUPPORT | InitFlags::FUSE_NO_OPENDIR_SUPPORT);
+        Ok(())
+    }
+
+    fn lookup(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        let _shift = self.shift();
+        let found = match self.overlay.lookup(Ino(parent.0), name) {
+            // Inode 0 has the kernel remember that there is no such name.
+            Err(err) if err.raw_os_error() == Some(libc::ENOENT) => {
+                Ok(Found { meta: Meta::default(), generation: 0, watched: self.overlay.is_watched(Ino(parent.0)) })
+            }
+            found => found,
+        };
+        reply_entry(reply, found);
+    }
+
+    fn forget(&self, _: &Request, ino: INodeNo, lookups: u64) {
+        let _shift = self.shift();
+        self.overlay.forget(Ino(ino.0), lookups);
+    }
+
+    fn batch_forget(&self, _: &Request, nodes: &[Forget]) {
+        let _shift = self.shift();
+        nodes.iter().for_each(|node| self.overlay.forget(Ino(node.ino().0), node.nlookup()));
+    }
+
+    fn getattr(&self, _: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+        let _shift = self.shift();
+        reply_attr(reply, self.overlay.getattr(Ino(ino.0)));
+    }
+
+    fn statx(
+        &self,
+        _: &Request,
+        ino: INodeNo,
+        _: Option<FileHandle>,
+        _: u32,
+        _: fuser::StatxMask,
+        reply: fuser::ReplyStatx,
+    ) {
+        let _shift = self.shift();
+        match self.overlay.getattr(Ino(ino.0)) {
+            Ok(found) => {
+                let attr = attr(&found.meta);
+                reply.statx(
+                    ttl(found.inode_watched()),
+                    &fuser::StatxAttr { btime: (found.meta.btime.0 != 0).then_some(attr.crtime), ..attr.into() },
+                );
+            }
+            Err(err) => reply.error(errno(&err)),
+        }
+    }
+
+    fn setattr(
+        &self,
+        req: &Request,
+        ino: INodeNo,
+        mode: Option<u32>,
+        uid: Option<u32>,
+        gid: Option<u32>,
+        size: Option<u64>,
+        atime: Option<TimeOrNow>,
+        mtime: Option<TimeOrNow>,
+        _: Option<SystemTime>,
+        _: Option<FileHandle>,
+        _: Option<SystemTime>,
+        _: Option<SystemTime>,
+        _: Option<SystemTime>,
+        _: Option<BsdFileFlags>,
+        kill_suid_gid: bool,
+        reply: ReplyAttr,
+    ) {
+        let _shift = self.shift();
+        let (atime, mtime) = (set_time(atime), set_time(mtime));
+        // Truncating sets the mtime by itself.
+        let sets_times =
+            atime != SetTime::Keep || (mtime != SetTime::Keep && (size.is_none() || mtime != SetTime::Now));
+        let mut changes = [
+            (uid.is_some() || gid.is_some()).then_some(Alter::Chown { uid, gid }),
+            mode.map(|mode| Alter::Chmod { perm: mode & 0o7777 }),
+            size.map(|size| Alter::Truncate { size }),
+            sets_times.then_some(Alter::Times { atime, mtime }),
+        ];
+        // An empty request is `chown(-1, -1)`, or the kernel's way to have setuid cleared before a write.
+        let is_empty = changes.iter().all(Option::is_none);
+        let mut set = || {
+            if is_empty || kill_suid_gid {
+                self.overlay.drop_privileges(&caller(req), Ino(ino.0))?;
+            }
+            changes[0] = changes[0].or(is_empty.then_some(Alter::Chown { uid, gid }));
+            let last = changes.iter().flatten().try_fold(None, |_, change| self.alter(req, ino, *change).map(Some))?;
+            last.map_or_else(|| self.overlay.getattr(Ino(ino.0)), Ok)
+        };
+        reply_attr(reply, set());
+    }
+
+    fn readlink(&self, _: &Request, ino: INodeNo, reply: ReplyData) {
+        let _shift = self.shift();
+        match self.overlay.read_link(Ino(ino.0)) {
+            Ok(target) => reply.data(target.as_bytes()),
+            Err(err) => reply.error(errno(&err)),
+        }
+    }
+
+    fn mknod(
+        &self,
+        req: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        mode: u32,
+        umask: u32,
+        rdev: u32,
+        owner: Owner,
+        reply: ReplyEntry,
+    ) {
+        let new = if Kind::of(mode) == Kind::File {
+            NewNode::File { perm: mode & 0o7777 }
+        } else {
+            NewNode::Special { mode, rdev: rdev.into() }
+        };
+        self.make(req, (owner, umask), parent, name, new, reply);
+    }
+
+    fn mkdir(
+        &self,
+        req: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        mode: u32,
+        umask: u32,
+        owner: Owner,
+        reply: ReplyEntry,
+    ) {
+        self.make(req, (owner, umask), parent, name, NewNode::Dir { perm: mode & 0o7777 }, reply);
+    }
+
+    fn symlink(&self, req: &Request, parent: INodeNo, name: &OsStr, target: &Path, owner: Owner, reply: ReplyEntry) {
+        self.make(
+            req,
+            (owner, crate::overlay::OWN_UMASK),
+            parent,
+            name,
+            NewNode::Symlink { target: target.as_os_str() },
+            reply,
+        );
+    }
+
+    fn tmpfile(
+        &self,
+        req: &Request,
+        parent: INodeNo,
+        mode: u32,
+        umask: u32,
+        _: i32,
+        _: bool,
+        owner: Owner,
+        reply: ReplyCreate,
+    ) {
+        let _shift = self.shift();
+        match self.overlay.tmpfile(
+            &Caller { uid: owner.uid, gid: owner.gid, umask, ..caller(req) },
+            Ino(parent.0),
+            mode & 0o7777,
+        ) {
+            Ok(found) => reply.created(
+                ttl(found.watched),
+                &attr(&found.meta),
+                Generation(found.generation.into()),
+                FileHandle(0),
+                FopenFlags::FOPEN_KEEP_CACHE,
+            ),
+            Err(err) => reply.error(errno(&err)),
+        }
+    }
+
+    fn unlink(&self, req: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        self.remove(req, parent, name, false, reply);
+    }
+
+    fn rmdir(&self, req: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        self.remove(req, parent, name, true, reply);
+    }
+
+    fn rename(
+        &self,
+        req: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        new_parent: INodeNo,
+        new_name: &OsStr,
+        flags: RenameFlags,
+        _: Option<Owner>,
+        reply: ReplyEmpty,
+    ) {
+        let _shift = self.shift();
+        let (from, to) = ((Ino(parent.0), name), (Ino(new_parent.0), new_name));
+        if flags.bits() == libc::RENAME_EXCHANGE && req.request_id().0 & RESENT != 0 {
+            // Doing it twice would undo it, and the disk cannot say whether it was done.
+            self.overlay.doubt_names([from, to]);
+            return reply.error(Errno::EIO);
+        }
+        let renamed = self.overlay.rename(&caller(req), from, to, flags.bits());
+        reply_empty(reply, if is_repeat(req, &renamed, libc::ENOENT) { Ok(()) } else { renamed });
+    }
+
+    fn link(&self, req: &Request, ino: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        let _shift = self.shift();
+        let linked = self.overlay.link(&caller(req), Ino(ino.0), Ino(parent.0), name);
+        reply_entry(
+            reply,
+            if is_repeat(req, &linked, libc::EEXIST) { self.overlay.lookup(Ino(parent.0), name) } else { linked },
+        );
+    }
+
+    fn open(&self, _: &Request, _: INodeNo, _: OpenFlags, _: bool, reply: ReplyOpen) {
+        self.reply_open(reply);
+    }
+
+    fn opendir(&self, _: &Request, _: INodeNo, _: OpenFlags, reply: ReplyOpen) {
+        self.reply_open(reply);
+    }
+
+    fn read(
+        &self,
+        _: &Request,
+        ino: INodeNo,
+        _: FileHandle,
+        offset: u64,
+        size: u32,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        reply: ReplyData,
+    ) {
+        let _shift = self.shift();
+        with_buffer(size, |buffer| match self.overlay.read(Ino(ino.0), offset, buffer) {
+            Ok(len) => reply.data(&buffer[..len]),
+            Err(err) => reply.error(errno(&err)),
+        });
+    }
+
+    fn write(
+        &self,
+        req: &Request,
+        ino: INodeNo,
+        _: FileHandle,
+        offset: u64,
+        data: &[u8],
+        how: WriteFlags,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        reply: ReplyWrite,
+    ) {
+        let _shift = self.shift();
+        let caller = Caller { is_writeback: how.contains(WriteFlags::FUSE_WRITE_CACHE), ..caller(req) };
+        let write = || {
+            if how.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID) {
+                self.overlay.drop_privileges(&caller, Ino(ino.0))?;
+            }
+            let (written, _) = self.overlay.alter(&caller, Ino(ino.0), Alter::Write { offset, data })?;
+            // Nobody would hear of a short write of mapped pages.
+            if caller.is_writeback && written < data.len() as u64 { Err(sys::errno(libc::ENOSPC)) } else { Ok(written) }
+        };
+        reply_written(reply, write());
+    }
+
+    fn fsync(&self, _: &Request, ino: INodeNo, _: FileHandle, data_only: bool, reply: ReplyEmpty) {
+        let _shift = self.shift();
+        self.crew.hand_over();
+        reply_empty(reply, self.overlay.fsync(Ino(ino.0), data_only));
+    }
+
+    fn fsyncdir(&self, req: &Request, ino: INodeNo, handle: FileHandle, data_only: bool, reply: ReplyEmpty) {
+        self.fsync(req, ino, handle, data_only, reply);
+    }
+
+    fn readdirplus(&self, _: &Request, ino: INodeNo, _: FileHandle, offset: u64, mut reply: ReplyDirectoryPlus) {
+        const ENTRY_BYTES: usize = 160;
+        let _shift = self.shift();
+        let mut any = false;
+        let listed = self.overlay.list(Ino(ino.0), offset, reply.remaining_capacity() / ENTRY_BYTES, |entry| {
+            let Found { meta, generation, watched } = entry.found;
+            let full = reply.add_with_ttls(
+                INodeNo(meta.ino.0),
+                entry.next,
+                entry.name,
+                ttl(entry.found.inode_watched()),
+                ttl(watched),
+                &attr(&meta),
+                Generation(generation.into()),
+            );
+            any |= !full;
+            !full
+        });
+        match listed {
+            // Entries that were added count as looked up, so they must go out. The error will recur.
+            Err(err) if !any => reply.error(errno(&err)),
+            _ => reply.ok(),
+        }
+    }
+
+    fn statfs(&self, _: &Request, ino: INodeNo, reply: ReplyStatfs) {
+        let _shift = self.shift();
+        match self.overlay.statfs(Ino(ino.0)) {
+            Ok(disk) => {
+                let (block, name, fragment) =
+                    (disk.block_size() as u32, disk.name_max() as u32, disk.fragment_size() as u32);
+                reply.statfs(
+                    disk.blocks(),
+                    disk.blocks_free(),
+                    disk.blocks_available(),
+                    disk.files(),
+                    disk.files_free(),
+                    block,
+                    name,
+                    fragment,
+                );
+            }
+            Err(err) => reply.error(errno(&err)),
+        }
+    }
+
+    fn setxattr(&self, req: &Request, ino: INodeNo, name: &OsStr, value: &[u8], flags: i32, _: u32, reply: ReplyEmpty) {
+        let _shift = self.shift();
+        let set = self.alter(req, ino, Alter::SetXattr { name, value, flags }).and_then(|after| {
+            // An ACL sets the mode, and like chmod clears setgid for a caller outside the file's group.
+            let (caller, meta) = (caller(req), after.meta);
+            let clears = name == "system.posix_acl_access"
+                && meta.mode & libc::S_ISGID != 0
+                && caller.uid != 0
+                && !caller.is_in_group(meta.gid);
+            if clears { self.alter(req, ino, Alter::Chmod { perm: meta.perm() & !libc::S_ISGID }) } else { Ok(after) }
+        });
+        reply_empty(reply, set);
+    }
+
+    fn getxattr(&self, _: &Request, ino: INodeNo, name: &OsStr, size: u32, reply: ReplyXattr) {
+        let _shift = self.shift();
+        reply_xattr(reply, size, |buffer| self.overlay.get_xattr(Ino(ino.0), name, buffer));
+    }
+
+    fn listxattr(&self, _: &Request, ino: INodeNo, size: u32, reply: ReplyXattr) {
+        let _shift = self.shift();
+        reply_xattr(reply, size, |buffer| self.overlay.list_xattrs(Ino(ino.0), buffer));
+    }
+
+    fn removexattr(&self, req: &Request, ino: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        let _shift = self.shift();
+        reply_empty(reply, self.alter(req, ino, Alter::RemoveXattr { name }));
+    }
+
+    fn fallocate(
+        &self,
+        req: &Request,
+        ino: INodeNo,
+        _: FileHandle,
+        offset: u64,
+        len: u64,
+        mode: i32,
+        reply: ReplyEmpty,
+    ) {
+        let _shift = self.shift();
+        // Collapsing or inserting a range would shift bytes in a way that no record describes.
+        if mode & !(libc::FALLOC_FL_KEEP_SIZE | libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_ZERO_RANGE) != 0 {
+            return reply.error(Errno::from_i32(libc::EOPNOTSUPP));
+        }
+        reply_empty(reply, self.alter(req, ino, Alter::Allocate { offset, len, mode }));
+    }
+
+    fn lseek(&self, _: &Request, ino: INodeNo, _: FileHandle, offset: i64, whence: i32, reply: ReplyLseek) {
+        let _shift = self.shift();
+        match self.overlay.seek(Ino(ino.0), offset as u64, whence) {
+            Ok(at) => reply.offset(at as i64),
+            Err(err) => reply.error(errno(&err)),
+        }
+    }
+
+    fn ioctl(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        _: FileHandle,
+        _: fuser::IoctlFlags,
+        _: u32,
+        _: &[u8],
+        _: u32,
+        reply: fuser::ReplyIoctl,
+    ) {
+        let _shift = self.shift();
+        reply.error(Errno::from_i32(libc::ENOTTY));
+    }
+
+    fn copy_file_range(
+        &self,
+        req: &Request,
+        from: INodeNo,
+        _: FileHandle,
+        from_offset: u64,
+        to: INodeNo,
+        _: FileHandle,
+        offset: u64,
+        len: u64,
+        _: CopyFileRangeFlags,
+        reply: ReplyWrite,
+    ) {
+        let _shift = self.shift();
+        reply_written(reply, self.overlay.copy(&caller(req), Ino(from.0), from_offset, Ino(to.0), offset, len));
+    }
+}

@@ -1,0 +1,193 @@
+//! Decides which threads read requests.
+//!
+//! Waking a sleeping thread costs more than most requests do. So one thread serves alone and polls
+//! briefly for the next request before it sleeps, while the others stay parked here, where the
+//! kernel does not wake them. One is let go when requests queue up or a handler takes long.
+
+use std::cell::RefCell;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
+use std::time::{Duration, Instant};
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use parking_lot::{Condvar, Mutex};
+
+use crate::overlay::Overlay;
+
+/// How long to poll for the next request.
+const SPIN: Duration = Duration::from_micros(100);
+/// How often the lookout checks for a handler that blocks, while there is work.
+const TICK: Duration = Duration::from_millis(2);
+/// After this many requests in a row that were already waiting, another thread joins in.
+const BACKLOG: u32 = 8;
+/// How long an unused descriptor stays cached.
+const REST: Duration = Duration::from_secs(5);
+
+pub struct Crew {
+    device: OwnedFd,
+    overlay: Arc<Overlay>,
+    /// How many threads may serve at once without taking the cores that their callers need.
+    most_serving: usize,
+    spins: bool,
+    /// Threads that are not parked, and those of them that are inside a handler.
+    awake: AtomicUsize,
+    busy: AtomicUsize,
+    handled: AtomicU64,
+    /// How many parked threads may go.
+    passes: Mutex<usize>,
+    released: Condvar,
+    lookout_asleep: AtomicBool,
+    lookout: std::sync::OnceLock<std::thread::Thread>,
+    threads: usize,
+}
+
+/// Held by a handler. Dropping it, after the reply, is when the thread polls or parks.
+pub struct Shift<'a>(&'a Crew);
+
+/// Tells the daemon when a serving thread ends, which is when the mount has gone.
+struct Farewell(Box<dyn Fn()>);
+
+impl Drop for Farewell {
+    fn drop(&mut self) {
+        (self.0)();
+    }
+}
+
+thread_local! {
+    static STREAK: std::cell::Cell<u32> = const { std::cell::Cell::new(0) };
+    static FAREWELL: RefCell<Option<Farewell>> = const { RefCell::new(None) };
+}
+
+impl Crew {
+    pub fn start(device: OwnedFd, overlay: Arc<Overlay>) -> std::io::Result<Arc<Self>> {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let most_serving = (cores / 2).clamp(1, 6);
+        let threads = most_serving + 7;
+        let crew = Arc::new(Self {
+            device,
+            overlay,
+            most_serving,
+            spins: cores > 1,
+            awake: threads.into(),
+            busy: 0.into(),
+            handled: 0.into(),
+            passes: 0.into(),
+            released: Condvar::new(),
+            lookout_asleep: false.into(),
+            lookout: std::sync::OnceLock::new(),
+            threads,
+        });
+        let lookout = crew.clone();
+        let thread = std::thread::Builder::new().name("lookout".into()).spawn(move || lookout.look_out())?;
+        _ = crew.lookout.set(thread.thread().clone());
+        Ok(crew)
+    }
+
+    pub fn threads(&self) -> usize {
+        self.threads
+    }
+
+    /// Has `ended` called when the current thread ends.
+    pub fn on_exit(ended: &Arc<dyn Fn() + Send + Sync>) {
+        FAREWELL.with_borrow_mut(|farewell| {
+            farewell.get_or_insert_with(|| {
+                let ended = ended.clone();
+                Farewell(Box::new(move || ended()))
+            });
+        });
+    }
+
+    pub fn begin(&self) -> Shift<'_> {
+        self.busy.fetch_add(1, SeqCst);
+        self.handled.fetch_add(1, SeqCst);
+        if self.lookout_asleep.load(SeqCst) && self.lookout_asleep.swap(false, SeqCst) {
+            self.lookout.get().inspect(|lookout| lookout.unpark());
+        }
+        Shift(self)
+    }
+
+    /// Makes sure that some thread is free to read, because this one is about to block.
+    pub fn hand_over(&self) {
+        if self.awake.load(SeqCst) <= self.busy.load(SeqCst) {
+            self.release();
+        }
+    }
+
+    fn release(&self) {
+        let mut passes = self.passes.lock();
+        if self.awake.load(SeqCst) < self.threads {
+            self.awake.fetch_add(1, SeqCst);
+            *passes += 1;
+            self.released.notify_one();
+        }
+    }
+
+    /// Parks, unless this is the last thread that is free to read.
+    fn park_if_spare(&self, keep: usize) -> bool {
+        let mut passes = self.passes.lock();
+        if self.awake.load(SeqCst) <= self.busy.load(SeqCst) + keep {
+            return false;
+        }
+        self.awake.fetch_sub(1, SeqCst);
+        self.released.wait_while(&mut passes, |passes| *passes == 0);
+        *passes -= 1;
+        true
+    }
+
+    fn request_waits(&self) -> bool {
+        poll(&mut [PollFd::new(self.device.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) != Ok(0)
+    }
+
+    fn look_out(&self) {
+        let (mut seen, mut quiet) = (0, 0);
+        loop {
+            std::thread::sleep(TICK);
+            let handled = self.handled.load(SeqCst);
+            let stalled = std::mem::replace(&mut seen, handled) == handled;
+            if stalled && self.busy.load(SeqCst) > 0 {
+                self.hand_over();
+            }
+            quiet = if stalled && self.busy.load(SeqCst) == 0 { quiet + 1 } else { 0 };
+            if quiet >= 10 {
+                self.lookout_asleep.store(true, SeqCst);
+                while self.handled.load(SeqCst) == seen {
+                    std::thread::park_timeout(REST);
+                    if self.handled.load(SeqCst) == seen && !self.overlay.close_unused() {
+                        crate::sys::thread::trim_heap();
+                        std::thread::park();
+                    }
+                }
+            }
+        }
+    }
+}
+
+impl Drop for Shift<'_> {
+    fn drop(&mut self) {
+        let crew = self.0;
+        crew.busy.fetch_sub(1, SeqCst);
+        if crew.awake.load(SeqCst) > crew.most_serving && crew.park_if_spare(crew.most_serving) {
+            return;
+        }
+        if crew.request_waits() {
+            STREAK.set(STREAK.get() + 1);
+            if STREAK.get() >= BACKLOG && crew.awake.load(SeqCst) < crew.most_serving {
+                STREAK.set(0);
+                crew.release();
+            }
+            return;
+        }
+        STREAK.set(0);
+        if crew.awake.load(SeqCst) > 1 && crew.park_if_spare(1) {
+            return;
+        }
+        let began = Instant::now();
+        while crew.spins && began.elapsed() < SPIN {
+            if crew.request_waits() {
+                return;
+            }
+        }
+        crew.overlay.store.idle();
+    }
+}

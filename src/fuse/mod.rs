@@ -1,0 +1,8 @@
+//! The FUSE side: callbacks that translate and reply, and the threads that run them.
+
+mod attr;
+mod callbacks;
+mod crew;
+mod session;
+
+pub use session::{Start, serve};

@@ -1,0 +1,350 @@
+//! Gives each change its process, its actor and its step.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+
+use super::alter::seconds_up;
+use super::lineage::{Genealogist, Lineage, Role, shortened};
+use super::{Caller, Overlay};
+use crate::policy::guard::Agent;
+use crate::store::{Author, Class, Event, Need, Run, Seq, Step, StepId, StepKind, Store, USER};
+use crate::sys::clock::{self, SECOND};
+use crate::sys::process::{self, Mark, ProcessId};
+use crate::sys::{Ino, Timestamp};
+
+/// A command that changes nothing for this long starts a new step.
+const IDLE: i64 = 2 * SECOND;
+/// A thread id is taken to mean the same program for this long.
+const TRUSTED: i64 = SECOND / 10;
+/// The hook that ends a tool call may never come.
+const LONGEST_CALL: i64 = 1800 * SECOND;
+/// Pages written back this many seconds after a change to their file belong to its step.
+const WRITEBACK_WITHIN: u32 = 40;
+/// `/proc` gives start times in hundredths of a second.
+const TICK: i64 = SECOND / 100;
+const NOBODY: ProcessId = ProcessId { pid: 0, started: 0 };
+
+#[derive(Debug, Default, Clone)]
+pub struct Who {
+    pub author: Author,
+    /// `None` for the user.
+    pub agent: Option<Arc<Agent>>,
+    pub is_rewind: bool,
+    pub step_began: Timestamp,
+}
+
+impl Who {
+    pub fn need(&self, bytes: u64, class: Class) -> Need {
+        Need { bytes, class, is_removal: false, is_rewind: self.is_rewind }
+    }
+}
+
+/// A tool call that an agent's hook has announced.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct ToolCall {
+    pub agent: String,
+    pub id: String,
+    pub command: String,
+    pub prompt: Option<String>,
+}
+
+struct OpenCall {
+    call: ToolCall,
+    host: ProcessId,
+    agent: Arc<Agent>,
+    began: i64,
+    step: Option<(StepId, Timestamp)>,
+}
+
+struct Writer {
+    lineage: Arc<Lineage>,
+    checked: i64,
+    /// The entry that describes the process, once it has changed something.
+    described: Option<Seq>,
+}
+
+struct OpenStep {
+    id: StepId,
+    began: Timestamp,
+    last_change: i64,
+    /// The leader had not yet called exec, so its command line was still its parent's.
+    provisional: bool,
+}
+
+#[derive(Default)]
+struct State {
+    writers: FxHashMap<u32, Writer>,
+    steps: FxHashMap<ProcessId, OpenStep>,
+    last_step: StepId,
+    /// Steps up to this one are over.
+    closed: StepId,
+    runs: HashMap<Mark, Arc<Agent>>,
+    launchers: HashMap<ProcessId, Arc<Agent>>,
+    calls: Vec<OpenCall>,
+    rewinder: Option<(ProcessId, StepId)>,
+}
+
+pub struct Actors {
+    genealogist: Genealogist,
+    state: Mutex<State>,
+}
+
+impl State {
+    fn agent(&self, lineage: &Lineage) -> Option<Arc<Agent>> {
+        let launched = || lineage.chain[1..].iter().find_map(|process| self.launchers.get(&process.stat.id));
+        let run = lineage.mark.and_then(|mark| self.runs.get(&mark)).or_else(launched).cloned();
+        run.or_else(|| lineage.known_agent().map(|(name, _)| Arc::new(Agent::new(name, None))))
+    }
+
+    /// The open tool call that the process works for. When calls overlap, its command decides.
+    fn call(&self, lineage: &Lineage, now: i64) -> Option<usize> {
+        let own = lineage.process().stat.id;
+        let serves = |open: &OpenCall| {
+            now - open.began < LONGEST_CALL
+                && lineage.descends_from(open.host)
+                && (own == open.host || own.started as i64 >= open.began / TICK)
+        };
+        let runs_it = |open: &OpenCall| {
+            lineage
+                .chain
+                .iter()
+                .take_while(|process| process.stat.id != open.host)
+                .any(|process| process.command.contains(&open.call.command))
+        };
+        self.calls
+            .iter()
+            .rposition(|open| serves(open) && runs_it(open))
+            .or_else(|| self.calls.iter().rposition(serves))
+    }
+
+    fn begin_step(
+        &mut self,
+        store: &Store,
+        actor: &str,
+        command: &str,
+        kind: StepKind,
+        prompt: Option<String>,
+    ) -> io::Result<StepId> {
+        let id = StepId(self.last_step.0 + 1);
+        store.note(&[Event::Step(Step { id, actor: actor.to_owned(), command: shortened(command), kind, prompt })])?;
+        self.last_step = id;
+        Ok(id)
+    }
+
+    fn call_step(&mut self, store: &Store, at: usize) -> io::Result<(StepId, Timestamp)> {
+        let OpenCall { call, agent, step, .. } = &self.calls[at];
+        if let Some(step) = step.filter(|(id, _)| *id > self.closed) {
+            return Ok(step);
+        }
+        let (actor, call) = (agent.name.clone(), call.clone());
+        let step = (self.begin_step(store, &actor, &call.command, StepKind::Command, call.prompt)?, Timestamp::now());
+        Ok(*self.calls[at].step.insert(step))
+    }
+
+    fn command_step(
+        &mut self,
+        store: &Store,
+        lineage: Option<&Lineage>,
+        actor: &str,
+        now: i64,
+    ) -> io::Result<(StepId, Timestamp)> {
+        let leader = lineage.map(|lineage| lineage.leader(|id| self.launchers.contains_key(&id)).clone());
+        let (key, command) =
+            leader.as_ref().map_or((NOBODY, "(a shared mapping, or a process out of sight)"), |leader| {
+                (leader.stat.id, &leader.command)
+            });
+        let provisional = leader.as_ref().is_some_and(|leader| leader.stat.forked);
+        // What a shell or an agent writes itself, before and after a command, is two steps.
+        let gives_commands =
+            leader.as_ref().is_some_and(|leader| matches!(leader.role, Role::Agent(_) | Role::InteractiveShell));
+        let oldest =
+            if gives_commands { self.last_step.max(StepId(self.closed.0 + 1)) } else { StepId(self.closed.0 + 1) };
+        if let Some(step) = self.steps.get_mut(&key).filter(|step| step.id >= oldest && now - step.last_change < IDLE) {
+            if step.provisional && !provisional {
+                store.note(&[Event::Step(Step {
+                    id: step.id,
+                    actor: actor.to_owned(),
+                    command: command.to_owned(),
+                    kind: StepKind::Command,
+                    prompt: None,
+                })])?;
+            }
+            (step.last_change, step.provisional) = (now, provisional);
+            return Ok((step.id, step.began));
+        }
+        if self.steps.len() >= 256 {
+            self.steps.retain(|_, step| now - step.last_change < IDLE);
+        }
+        let (id, began) = (self.begin_step(store, actor, command, StepKind::Command, None)?, Timestamp::now());
+        self.steps.insert(key, OpenStep { id, began, last_change: now, provisional });
+        Ok((id, began))
+    }
+}
+
+impl Actors {
+    pub fn new(last_step: StepId, runs: impl Iterator<Item = Run>) -> io::Result<Self> {
+        let runs = runs.map(|run| (run.mark, Arc::new(Agent::new(&run.actor, run.guard.as_ref())))).collect();
+        Ok(Self {
+            genealogist: Genealogist::new()?,
+            state: Mutex::new(State { last_step, closed: last_step, runs, ..State::default() }),
+        })
+    }
+
+    fn lineage(&self, thread: u32, now: i64) -> Option<Arc<Lineage>> {
+        let known = self.state.lock().writers.get(&thread).map(|writer| (writer.lineage.clone(), writer.checked));
+        if let Some((lineage, checked)) = known {
+            let own = lineage.process();
+            // A shell opens a redirection between fork and exec.
+            if now - checked < TRUSTED && !(own.stat.forked && own.role == Role::Script) {
+                return Some(lineage);
+            }
+            if process::process_of(thread).is_some_and(|stat| {
+                (stat.id, &stat.name, stat.forked) == (own.stat.id, &own.stat.name, own.stat.forked)
+            }) {
+                self.state.lock().writers.entry(thread).and_modify(|writer| writer.checked = now);
+                return Some(lineage);
+            }
+        }
+        let lineage = Arc::new(self.genealogist.trace(thread)?);
+        let mut state = self.state.lock();
+        if state.writers.len() >= 512 {
+            state.writers.retain(|_, writer| now - writer.checked < IDLE);
+        }
+        state.writers.insert(thread, Writer { lineage: lineage.clone(), checked: now, described: None });
+        Some(lineage)
+    }
+
+    fn identify(&self, store: &Store, thread: u32) -> io::Result<Who> {
+        let now = clock::uptime();
+        let lineage = if thread == 0 { None } else { self.lineage(thread, now) };
+        let state = &mut *self.state.lock();
+        let mut who = Who { agent: lineage.as_ref().and_then(|lineage| state.agent(lineage)), ..Who::default() };
+        let rewinding =
+            state.rewinder.filter(|(id, _)| lineage.as_ref().is_some_and(|lineage| lineage.process().stat.id == *id));
+        (who.author.step, who.step_began) =
+            match (rewinding, lineage.as_ref().and_then(|lineage| state.call(lineage, now))) {
+                (Some((_, step)), _) => (step, Timestamp::default()),
+                (None, Some(at)) => {
+                    who.agent.get_or_insert_with(|| state.calls[at].agent.clone());
+                    state.call_step(store, at)?
+                }
+                (None, None) => state.command_step(
+                    store,
+                    lineage.as_deref(),
+                    who.agent.as_ref().map_or(USER, |agent| &agent.name),
+                    now,
+                )?,
+            };
+        who.is_rewind = rewinding.is_some();
+        if let Some(writer) = state.writers.get_mut(&thread) {
+            let process = writer.lineage.process();
+            let describe = || {
+                store
+                    .note(&[Event::Process { pid: process.stat.id.pid, command: process.command.clone() }])
+                    .map(|at| at.seq)
+            };
+            who.author.process = *writer.described.insert(writer.described.map_or_else(describe, Ok)?);
+        }
+        Ok(who)
+    }
+
+    /// The agent that a process belongs to, if any.
+    pub fn agent_of(&self, pid: u32) -> Option<Arc<Agent>> {
+        let lineage = self.genealogist.trace(pid)?;
+        let state = self.state.lock();
+        state.agent(&lineage).or_else(|| state.call(&lineage, clock::uptime()).map(|at| state.calls[at].agent.clone()))
+    }
+
+    pub fn any_guarded(&self) -> bool {
+        self.state.lock().runs.values().any(|agent| agent.is_guarded())
+    }
+
+    /// Ends every open step, so that none reaches across this instant.
+    pub fn close_steps(&self) {
+        let mut state = self.state.lock();
+        state.closed = state.last_step;
+        state.writers.clear();
+    }
+
+    pub fn begin_rewind(&self, store: &Store, actor: &str, command: &str, kind: StepKind) -> io::Result<StepId> {
+        self.state.lock().begin_step(store, actor, command, kind, None)
+    }
+
+    /// Has all that `applier` does count as `step`, until this is called with `None`.
+    pub fn set_rewinder(&self, rewinder: Option<(ProcessId, StepId)>) {
+        self.close_steps();
+        self.state.lock().rewinder = rewinder;
+    }
+
+    pub fn rewind_step(&self) -> Option<StepId> {
+        self.state.lock().rewinder.map(|(_, step)| step)
+    }
+
+    pub fn begin_run(&self, store: &Store, launcher: ProcessId, run: Run) -> io::Result<crate::store::Instant> {
+        let agent = Arc::new(Agent::new(&run.actor, run.guard.as_ref()));
+        let mark = run.mark;
+        let at = store.note(&[Event::Run(run)])?;
+        let mut state = self.state.lock();
+        state.launchers.retain(|id, _| process::stat(id.pid).is_some_and(|stat| stat.id == *id));
+        state.launchers.insert(launcher, agent.clone());
+        state.runs.insert(mark, agent);
+        state.writers.clear();
+        Ok(at)
+    }
+
+    /// The agent process on whose behalf the hook `pid` runs, and what it is to the daemon.
+    fn host_of(&self, pid: u32) -> Option<(ProcessId, Lineage)> {
+        let lineage = self.genealogist.trace(pid)?;
+        // Agents start a hook through a shell that does nothing else.
+        let only_wraps = |process: &super::lineage::Process| {
+            process.role == Role::Script && process.command.contains(" hook ") && !process.command.contains(';')
+        };
+        let parent = || lineage.chain[1..].iter().find(|process| !only_wraps(process)).map(|process| process.stat.id);
+        Some((lineage.known_agent().map(|(_, id)| id).or_else(parent)?, lineage))
+    }
+
+    pub fn begin_call(&self, hook: u32, mut call: ToolCall) {
+        let Some((host, lineage)) = self.host_of(hook) else { return };
+        (call.command, call.prompt) = (shortened(&call.command), call.prompt.as_deref().map(shortened));
+        let (mut state, began) = (self.state.lock(), clock::uptime());
+        state.calls.retain(|open| began - open.began < LONGEST_CALL);
+        // Cursor also runs Claude Code's hooks, so a call can be announced twice.
+        if !state.calls.iter().any(|open| open.host == host && open.call.id == call.id) {
+            let agent = state.agent(&lineage).unwrap_or_else(|| Arc::new(Agent::new(&call.agent, None)));
+            state.calls.push(OpenCall { call, host, agent, began, step: None });
+        }
+    }
+
+    /// Ends the call `id` of the hook's agent, or all its calls.
+    pub fn end_calls(&self, hook: u32, id: Option<&str>) {
+        let Some((host, _)) = self.host_of(hook) else { return };
+        self.state.lock().calls.retain(|open| open.host != host || id.is_some_and(|id| open.call.id != id));
+    }
+
+    /// The step of the open call `id`, which begins now if it has not yet.
+    pub fn step_of_call(&self, store: &Store, id: &str) -> io::Result<Option<StepId>> {
+        let mut state = self.state.lock();
+        state.calls.iter().rposition(|open| open.call.id == id).map(|at| Ok(state.call_step(store, at)?.0)).transpose()
+    }
+}
+
+impl Overlay {
+    /// `ino` is the inode that is about to change, if it exists.
+    pub(super) fn who(&self, caller: &Caller, ino: Option<Ino>) -> io::Result<Who> {
+        if let (true, Some(ino)) = (caller.is_writeback, ino) {
+            // Writeback has no process. A linker that fills a file it has just made is the usual cause.
+            let (step, at) = self.nodes.lock().get(ino).map(|node| (node.step, node.changed_at))?;
+            if step > self.actors.state.lock().closed && seconds_up() <= at + WRITEBACK_WITHIN {
+                return Ok(Who { author: Author { step, process: Seq(0) }, ..Who::default() });
+            }
+        }
+        self.actors
+            .identify(&self.store, if caller.is_writeback { 0 } else { caller.pid })
+            .map_err(|err| self.store.failure(err))
+    }
+}

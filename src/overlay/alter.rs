@@ -1,0 +1,173 @@
+//! Changes to an inode's contents and attributes: check, capture, change.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::fd::AsFd;
+
+use super::actors::Who;
+use super::locks::Locked;
+use super::nodes::{Name, stamp};
+use super::place::Place;
+use super::{Caller, Found, Overlay};
+use crate::store::{Blind, Body, Change, Class, INLINE_BYTES, Loss, Op, Outcome, Saved};
+use crate::sys::{Access, Alter, BLOCK, Ino, Meta, clock, xattr};
+
+/// A small file is saved whole at its first change and again after this many seconds, so that its
+/// versions do not depend on the live file, which may change unseen.
+const WHOLE_EVERY: u32 = 60;
+
+pub fn seconds_up() -> u32 {
+    (clock::uptime() / clock::SECOND) as u32
+}
+
+impl Overlay {
+    /// Returns the bytes written and the inode afterwards.
+    pub fn alter(&self, caller: &Caller, ino: Ino, change: Alter<'_>) -> io::Result<(u64, Found)> {
+        let _open = self.gate.read();
+        let who = self.who(caller, Some(ino))?;
+        let locked = self.locks.lock(ino);
+        let file =
+            self.open(&locked, ino, if change.destroys().is_some() { Access::ReadWrite } else { Access::Path })?.file;
+        let may_lose_xattrs = matches!(
+            change,
+            Alter::Chmod { .. } | Alter::Chown { .. } | Alter::SetXattr { .. } | Alter::RemoveXattr { .. }
+        );
+        let xattrs =
+            may_lose_xattrs.then(|| self.insisting(&locked, &file, || xattr::all(file.as_fd()))).transpose()?;
+        let meta = self.tree.numbering.of(&file)?;
+
+        let names = self.names_to_alter(&locked, &meta)?;
+        let places = names
+            .iter()
+            .map(|name| self.place(name.parent, &name.name, Some(ino), meta.is_dir()))
+            .collect::<io::Result<Vec<_>>>()?;
+        self.permit_alter(caller, &who, &meta, &places)?;
+        // Of several names, the one that is kept best decides.
+        let place = places.iter().rev().max_by_key(|place| place.treatment);
+        let record = match place.and_then(|place| Some((place, place.treatment?))) {
+            Some((place, class)) => {
+                self.note_unseen(place, &meta)?;
+                let saved = match change.destroys() {
+                    Some(range) => self.save_overwritten(&who, &file, &meta, class, range)?,
+                    None => self.store.admit(who.need(0, class)).map(|_| None)?,
+                };
+                let op = if change.destroys().is_some() { Op::Data } else { Op::Attr };
+                let _no_moves = self.topology.read();
+                let entry =
+                    Change { saved, xattrs, ..Change::new(op, who.author, self.current_path(place)?, class, meta) };
+                let whole = entry.op == Op::Data && (meta.size == 0 || entry.saves_whole_file());
+                Some((self.store.begin(&[entry.into()])?, whole))
+            }
+            None => None,
+        };
+
+        let changed = change.apply(&file);
+        let after = self.tree.numbering.of(&file);
+        if let Some((seq, _)) = record {
+            // A change of contents that failed may still have been made in part.
+            let done = changed.is_ok() || change.destroys().is_some();
+            self.store.finish(Outcome::new(seq, done, after.iter().map(|after| after.ctime).collect()));
+        }
+        let after = after?;
+        if let Ok(node) = self.nodes.lock().get(ino) {
+            (node.stamp, node.step, node.changed_at) = (stamp(&after), who.author.step, seconds_up());
+            node.saved_whole_at = record.filter(|(_, whole)| *whole).map(|_| node.changed_at).or(node.saved_whole_at);
+        }
+        places.iter().for_each(|place| self.recheck_tag(place));
+        Ok((changed?, self.describe(after)?))
+    }
+
+    /// The names under which a change to the inode shows. One without any needs no capture.
+    fn names_to_alter(&self, _: &Locked<'_>, meta: &Meta) -> io::Result<Vec<Name>> {
+        let names = self.names_of(meta.ino)?;
+        if !names.is_empty() || meta.nlink == 0 || meta.is_dir() {
+            return Ok(names);
+        }
+        let held = self.handles.lock().orphans.get(&meta.ino).and_then(|orphan| orphan.held);
+        match held {
+            Some(id) => self.store.held.detach(id).map_err(|err| self.store.failure(err))?,
+            None => self.find_other_names(meta.ino)?,
+        }
+        self.names_of(meta.ino)
+    }
+
+    /// Records that the file is not as the daemon left it, ahead of a record that builds on it.
+    pub(super) fn note_unseen(&self, place: &Place<'_>, meta: &Meta) -> io::Result<()> {
+        let unseen = meta.is_file() && self.nodes.lock().get(meta.ino).is_ok_and(|node| node.stamp != stamp(meta));
+        if unseen {
+            self.store
+                .note(&[Change::blind(Blind::Beneath, place.path.clone()).into()])
+                .map_err(|err| self.store.failure(err))?;
+            if let Ok(node) = self.nodes.lock().get(meta.ino) {
+                (node.stamp, node.saved_whole_at) = (stamp(meta), None);
+            }
+            _ = self.stale.try_send(super::Stale::Inode(meta.ino));
+        }
+        Ok(())
+    }
+
+    fn save_overwritten(
+        &self,
+        who: &Who,
+        file: &File,
+        meta: &Meta,
+        class: Class,
+        range: Range<u64>,
+    ) -> io::Result<Option<Saved>> {
+        let saved_whole_at = self.nodes.lock().get(meta.ino)?.saved_whole_at;
+        let whole = meta.size <= INLINE_BYTES
+            && !class.is_regenerable()
+            && saved_whole_at.is_none_or(|at| seconds_up() > at + WHOLE_EVERY);
+        let range = if whole { 0..meta.size } else { range.start.min(meta.size)..range.end.min(meta.size) };
+        let wanted = self.store.admit(who.need((range.end - range.start).min(meta.blocks * 512), class))?;
+        // An append destroys nothing, unless it fills the rest of a block that was a hole.
+        let may_fill_hole = !meta.size.is_multiple_of(BLOCK)
+            && meta.blocks * 512 < meta.size.next_multiple_of(BLOCK) + BLOCK * u64::from(meta.size > INLINE_BYTES);
+        if range.is_empty() && !(may_fill_hole && wanted) {
+            return Ok(None);
+        }
+        let saved = if wanted {
+            self.store.save(file, meta.size, range)?
+        } else {
+            Saved { range, body: Body::Lost(Loss::Expired) }
+        };
+        Ok(Some(saved).filter(|saved| !saved.range.is_empty()))
+    }
+
+    pub fn copy(
+        &self,
+        caller: &Caller,
+        from: Ino,
+        from_offset: u64,
+        to: Ino,
+        offset: u64,
+        len: u64,
+    ) -> io::Result<u64> {
+        let from = self.handle(from, Access::Read)?;
+        // Only what will really be overwritten is worth saving, and the reply has 32 bits.
+        let len = len.min(from.metadata()?.len().saturating_sub(from_offset)).min(1 << 30);
+        if len == 0 {
+            Ok(0)
+        } else {
+            Ok(self.alter(caller, to, Alter::Copy { from: &from, from_offset, offset, len })?.0)
+        }
+    }
+
+    /// Clears setuid, and setgid where it means that, as a write by an ordinary user does.
+    pub fn drop_privileges(&self, caller: &Caller, ino: Ino) -> io::Result<()> {
+        let meta = self.getattr(ino)?.meta;
+        let setgid = if meta.mode & libc::S_IXGRP != 0 || meta.gid != caller.gid && !caller.is_in_group(meta.gid) {
+            libc::S_ISGID
+        } else {
+            0
+        };
+        let perm = meta.perm() & !(libc::S_ISUID | setgid);
+        // Where the daemon may not change the mode, the disk clears the bits when it writes.
+        if perm != meta.perm() && meta.is_file() && [0, meta.uid].contains(&self.owner.0) {
+            self.alter(caller, ino, Alter::Chmod { perm })?;
+            _ = self.stale.try_send(super::Stale::Attributes(ino));
+        }
+        Ok(())
+    }
+}

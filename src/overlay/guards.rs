@@ -1,0 +1,167 @@
+//! Enforces guards, `protect` rules and the brake on the changes of agents.
+
+use std::collections::{BTreeSet, HashMap};
+use std::io::{self, Read};
+
+use super::actors::Who;
+use super::place::Place;
+use super::rename::Move;
+use super::{Caller, Overlay, Stale};
+use crate::policy::Action;
+use crate::policy::guard::{Agent, Objection};
+use crate::store::{Class, Event, StepId};
+use crate::sys::{self, Access, Dir, Meta, RelPath, process};
+
+/// Stops an agent that deletes too much at once.
+#[derive(Debug, Default)]
+pub struct Brake {
+    pub limit: Option<u64>,
+    deleted: HashMap<StepId, u64>,
+    /// The agents that may delete nothing until the user says so.
+    pub stopped: BTreeSet<String>,
+    /// Steps that the user has let go on.
+    released: BTreeSet<StepId>,
+}
+
+impl Brake {
+    pub fn release(&mut self) -> BTreeSet<String> {
+        let limit = self.limit.unwrap_or(0);
+        self.released.extend(self.deleted.drain().filter(|(_, count)| *count >= limit).map(|(step, _)| step));
+        std::mem::take(&mut self.stopped)
+    }
+
+    fn objection(&mut self, agent: &Agent, step: StepId) -> Option<Objection> {
+        let limit = self.limit.filter(|_| !self.released.contains(&step))?;
+        if self.deleted.len() > 1024 {
+            self.deleted.retain(|known, _| known.0 + 256 > step.0);
+        }
+        let deleted = self.deleted.entry(step).or_default();
+        if *deleted >= limit {
+            self.stopped.insert(agent.name.clone());
+        }
+        *deleted += 1;
+        self.stopped
+            .contains(&agent.name)
+            .then(|| Objection::new(format!("brake (more than {limit} deletions in one step)")))
+    }
+}
+
+impl Overlay {
+    fn refuse(&self, who: &Who, path: &RelPath, action: &str, objection: Option<Objection>) -> io::Result<()> {
+        let Some(Objection { rule, errno }) = objection else { return Ok(()) };
+        if self.store.admit(who.need(0, Class::Source)).is_ok() {
+            _ = self.store.note(&[Event::Refused { by: who.author, path: path.clone(), action: action.into(), rule }]);
+        }
+        Err(sys::errno(errno))
+    }
+
+    /// Logs that an agent asked `overlayctl` for something that only the user may.
+    pub fn log_refused_request(&self, pid: u32, action: &str) {
+        if let Ok(who) = self.who(&Caller { pid, ..Caller::own() }, None) {
+            _ = self.refuse(&who, &RelPath::root(), action, Some(Objection::new("only the user may")));
+        }
+    }
+
+    fn restricted<'a>(&self, who: &'a Who) -> Option<&'a Agent> {
+        who.agent.as_deref().filter(|agent| agent.is_guarded() || self.rules.read().has(Action::Protect))
+    }
+
+    pub(super) fn permit(&self, who: &Who, path: &RelPath, is_dir: bool, action: &str) -> io::Result<()> {
+        let objection = self.restricted(who).and_then(|agent| agent.objection(&self.rules.read(), path, is_dir, false));
+        self.refuse(who, path, action, objection)
+    }
+
+    pub(super) fn permit_alter(&self, caller: &Caller, who: &Who, meta: &Meta, places: &[Place<'_>]) -> io::Result<()> {
+        if caller.is_writeback {
+            return self.permit_writeback(meta, places);
+        }
+        places.iter().try_for_each(|place| self.permit(who, &place.path, meta.is_dir(), "change"))?;
+        if self.restricted(who).is_some() && meta.has_other_names() && places.len() < meta.nlink as usize {
+            // A name that nobody has looked up may be the guarded one.
+            self.find_other_names(meta.ino)?;
+            for name in self.names_of(meta.ino)? {
+                self.permit(who, &self.place(name.parent, &name.name, None, false)?.path, false, "change")?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Writeback does not say whose stores it carries. It is refused if an agent that may not
+    /// change the file has it open for writing. In doubt it passes, and is captured.
+    fn permit_writeback(&self, meta: &Meta, places: &[Place<'_>]) -> io::Result<()> {
+        let protected =
+            places.iter().any(|place| self.rules.read().find(Action::Protect, &place.path, false).is_some());
+        if !protected && !self.actors.any_guarded() {
+            return Ok(());
+        }
+        let suspects =
+            process::all().filter(|&pid| pid != std::process::id() && (protected || process::Mark::of(pid).is_some()));
+        for pid in suspects.filter(|&pid| {
+            process::writable_descriptors(pid).any(|link| process::inode_behind(&link) == Some(meta.ino.0))
+        }) {
+            let Some(agent) = self.actors.agent_of(pid) else { continue };
+            for place in places {
+                if let Some(objection) = agent.objection(&self.rules.read(), &place.path, false, false) {
+                    _ = self.stale.try_send(Stale::Inode(meta.ino));
+                    return self.refuse(
+                        &self.who(&Caller { pid, ..Caller::own() }, None)?,
+                        &place.path,
+                        "change through a mapping",
+                        Some(objection),
+                    );
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn permit_removal(&self, who: &Who, place: &Place<'_>, meta: &Meta) -> io::Result<()> {
+        self.permit(who, &place.path, meta.is_dir(), "delete")?;
+        let born = if meta.btime.0 == 0 { meta.ctime } else { meta.btime };
+        // The file clock lags by a few milliseconds.
+        let is_older = born.plus(sys::clock::SECOND / 50) < who.step_began;
+        let counts = is_older && !meta.is_dir() && place.treatment >= Some(Class::Source);
+        let objection =
+            who.agent.as_ref().filter(|_| counts).and_then(|agent| self.brake.lock().objection(agent, who.author.step));
+        self.refuse(who, &place.path, "delete", objection)
+    }
+
+    pub(super) fn permit_moves(
+        &self,
+        who: &Who,
+        moves: &[Move<'_>],
+        replaced: Option<(&Place<'_>, &Meta)>,
+    ) -> io::Result<()> {
+        let Some(agent) = self.restricted(who) else { return Ok(()) };
+        let rules = self.rules.read().clone();
+        for moved in moves {
+            let is_dir = moved.meta.is_dir();
+            self.refuse(who, &moved.from.path, "move", agent.objection(&rules, &moved.from.path, is_dir, is_dir))?;
+            // Git replaces its index for every `add` and `status`, which is fine while the staged work stays.
+            if !(agent.guards_index(&moved.to.path) && agent.keeps_staged(&moved.to.path, &self.read_all(&moved.from)?))
+            {
+                let action = if replaced.is_some() { "replace" } else { "create" };
+                self.refuse(who, &moved.to.path, action, agent.objection(&rules, &moved.to.path, is_dir, is_dir))?;
+            }
+            if is_dir && rules.has(Action::Protect) {
+                let mut found = None;
+                self.tree.scan(&moved.from.path, |path, meta| {
+                    let names = [Some(path.clone()), path.rebased(&moved.from.path, &moved.to.path)];
+                    found = names
+                        .into_iter()
+                        .flatten()
+                        .find_map(|path| Some((agent.objection(&rules, &path, meta.is_dir(), false)?, path)));
+                    found.is_none()
+                })?;
+                found.map_or(Ok(()), |(objection, path)| self.refuse(who, &path, "move", Some(objection)))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn read_all(&self, place: &Place<'_>) -> io::Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        Dir::of(&self.dir(place.parent)?).open(place.name, Access::Read)?.take(256 << 20).read_to_end(&mut bytes)?;
+        Ok(bytes)
+    }
+}

@@ -1,0 +1,115 @@
+//! Where in the tree a change lands, and how well it is kept there.
+
+use std::ffi::OsStr;
+use std::io;
+use std::sync::atomic::Ordering::SeqCst;
+
+use super::Overlay;
+use super::nodes::Name;
+use crate::policy::{CACHE_TAG, Treatment};
+use crate::store::Class;
+use crate::sys::{self, Access, Dir, Ino, RelPath};
+
+/// What a cache tag must start with, by the Cache Directory Tagging Specification.
+const TAG_SIGNATURE: &[u8; 43] = b"Signature: 8a477f597d28d172789f06886806bc55";
+
+#[derive(Debug)]
+pub struct Place<'a> {
+    pub parent: Ino,
+    pub name: &'a OsStr,
+    pub path: RelPath,
+    pub treatment: Treatment,
+    /// How many directories had moved when `path` was worked out.
+    moves: u64,
+}
+
+fn has_cache_tag(dir: Dir<'_>) -> bool {
+    let mut start = [0; TAG_SIGNATURE.len()];
+    let tag = dir.open(CACHE_TAG, Access::Path).ok().filter(|tag| tag.metadata().is_ok_and(|meta| meta.is_file()));
+    tag.is_some_and(|tag| sys::reopen(tag, Access::Read).and_then(|tag| sys::read_up_to(&tag, &mut start, 0)).is_ok())
+        && start == *TAG_SIGNATURE
+}
+
+impl Overlay {
+    /// The place of `name` in `parent`, where `ino` is, if anything.
+    pub(super) fn place<'a>(
+        &self,
+        parent: Ino,
+        name: &'a OsStr,
+        ino: Option<Ino>,
+        is_dir: bool,
+    ) -> io::Result<Place<'a>> {
+        let moves = self.dir_moves.load(SeqCst);
+        let mut route = self.nodes.lock().route(parent, name, ino)?;
+        if !route.unchecked.is_empty() {
+            for &dir in &route.unchecked {
+                let tagged = self.dir(dir).is_ok_and(|dir| has_cache_tag(Dir::of(&dir)));
+                self.nodes.lock().get(dir)?.tagged = Some(tagged);
+            }
+            route = self.nodes.lock().route(parent, name, ino)?;
+        }
+        let rules = self.rules.read();
+        let (treatment, rule) = rules.treatment(&route.path, is_dir, route.outermost_tag);
+        rule.inspect(|rule| rule.hit());
+        let treatment = match (treatment, route.innermost_adopted) {
+            (None, Some(_)) => Some(Class::Source),
+            (Some(Class::Regenerable { depth }), Some(adopted)) if depth <= adopted => Some(Class::Source),
+            _ => treatment,
+        };
+        Ok(Place { parent, name, path: route.path, treatment, moves })
+    }
+
+    /// The path for a record. The caller holds `topology`, so it stays true until that is written.
+    pub(super) fn current_path(&self, place: &Place<'_>) -> io::Result<RelPath> {
+        if place.moves == self.dir_moves.load(SeqCst) {
+            Ok(place.path.clone())
+        } else {
+            Ok(self.nodes.lock().route(place.parent, place.name, None)?.path)
+        }
+    }
+
+    /// Call after a change. A directory stays tagged once it is, or `rm -rf` would make all that it
+    /// deletes after the tag precious.
+    pub(super) fn recheck_tag(&self, place: &Place<'_>) {
+        if place.name == CACHE_TAG
+            && place.parent != Ino::ROOT
+            && let Ok(dir) = self.nodes.lock().get(place.parent)
+        {
+            dir.tagged = dir.tagged.filter(|&tagged| tagged);
+        }
+    }
+
+    /// The known names of an inode. The root has an empty one.
+    pub(super) fn names_of(&self, ino: Ino) -> io::Result<Vec<Name>> {
+        if ino == Ino::ROOT {
+            Ok(vec![Name { parent: ino, name: OsStr::new("").into() }])
+        } else {
+            Ok(self.nodes.lock().get(ino)?.names.clone())
+        }
+    }
+
+    pub(super) fn path_of(&self, ino: Ino) -> Option<RelPath> {
+        let name = self.names_of(ino).ok()?.into_iter().next()?;
+        self.nodes.lock().route(name.parent, &name.name, None).ok().map(|route| route.path)
+    }
+
+    /// Searches the tree, once, for names of `ino` that nobody has looked up. That is only needed
+    /// for a file with hard links that is used after its known names are gone, or under a guard.
+    pub(super) fn find_other_names(&self, ino: Ino) -> io::Result<()> {
+        if self.nodes.lock().get(ino).map(|node| std::mem::replace(&mut node.searched, true))? {
+            return Ok(());
+        }
+        let mut paths = Vec::new();
+        self.tree.scan(&RelPath::root(), |path, meta| {
+            paths.extend((meta.ino == ino).then(|| path.clone()));
+            meta.ino != ino || paths.len() < meta.nlink as usize
+        })?;
+        paths.iter().for_each(|path| _ = self.resolve(path));
+        Ok(())
+    }
+
+    /// Enters every inode on `path` into the table, and returns the last.
+    pub fn resolve(&self, path: &RelPath) -> io::Result<Ino> {
+        path.names().try_fold(Ino::ROOT, |dir, name| Ok(self.observe(dir, &*self.dir(dir)?, name, 0)?.meta.ino))
+    }
+}

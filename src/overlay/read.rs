@@ -1,0 +1,166 @@
+//! The operations that change nothing.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io;
+use std::os::fd::AsFd;
+
+use super::nodes::{generation, stamp};
+use super::{Overlay, Stale};
+use crate::sys::{self, Access, Dir, Ino, Meta, xattr};
+
+/// An inode, as the kernel is told of it.
+#[derive(Debug, Clone, Copy)]
+pub struct Found {
+    pub meta: Meta,
+    pub generation: u32,
+    /// Whether the daemon will hear if the name changes from beneath.
+    pub watched: bool,
+}
+
+impl Found {
+    /// The same for the inode. Through a link outside the tree, it can change without a sign.
+    pub fn inode_watched(&self) -> bool {
+        self.watched && !self.meta.has_other_names()
+    }
+}
+
+/// One entry of a listing. `.` and `..` have only a number.
+pub struct Listed<'a> {
+    pub name: &'a OsStr,
+    pub next: u64,
+    pub found: Found,
+}
+
+impl Overlay {
+    /// Looks `name` up on the disk and enters it into the table.
+    pub(super) fn observe(&self, parent: Ino, dir: &File, name: &OsStr, lookups: u64) -> io::Result<Found> {
+        let mut epoch = None;
+        loop {
+            let meta = self.tree.numbering.at(dir, name)?;
+            let mut nodes = self.nodes.lock();
+            // The kernel revalidates without locking the directory. A name that is news may
+            // therefore have been renamed away since the `statx`, unless no name has changed.
+            if epoch.is_none_or(|epoch| epoch != nodes.epoch)
+                && nodes.get(meta.ino).is_ok()
+                && !nodes.has_name(&meta, parent, name)
+                && meta.ino != Ino::ROOT
+            {
+                epoch = Some(nodes.epoch);
+                continue;
+            }
+            let replaced = nodes.enter(&meta, lookups);
+            nodes.add_name(&meta, parent, name);
+            let changed = meta.is_file() && nodes.get(meta.ino)?.stamp != stamp(&meta);
+            let watched = nodes.get(parent)?.watched == Some(true);
+            drop(nodes);
+            if replaced {
+                drop(self.handles.lock().remove(meta.ino));
+            }
+            if changed {
+                _ = self.stale.try_send(Stale::Suspect(meta.ino));
+            }
+            return Ok(Found { meta, generation: generation(&meta), watched });
+        }
+    }
+
+    pub fn lookup(&self, parent: Ino, name: &OsStr) -> io::Result<Found> {
+        self.observe(parent, &*self.dir(parent)?, name, 1)
+    }
+
+    pub fn is_watched(&self, dir: Ino) -> bool {
+        self.nodes.lock().get(dir).is_ok_and(|node| node.watched == Some(true))
+    }
+
+    pub fn forget(&self, ino: Ino, lookups: u64) {
+        let mut nodes = self.nodes.lock();
+        // Under the table's lock, because the number is free for a new inode once this closes.
+        let closing = nodes.forget(ino, lookups).then(|| self.handles.lock().remove(ino));
+        drop(nodes);
+        drop(closing);
+    }
+
+    pub fn getattr(&self, ino: Ino) -> io::Result<Found> {
+        let meta = self.tree.numbering.of(self.handle(ino, Access::Path)?)?;
+        self.describe(meta)
+    }
+
+    pub(super) fn describe(&self, mut meta: Meta) -> io::Result<Found> {
+        let mut nodes = self.nodes.lock();
+        let node = nodes.get(meta.ino)?;
+        let (parent, changed) =
+            (node.names.first().map(|name| name.parent), meta.is_file() && node.stamp != stamp(&meta));
+        let watched = nodes.get(parent.unwrap_or(Ino::ROOT))?.watched == Some(true);
+        drop(nodes);
+        if changed {
+            _ = self.stale.try_send(Stale::Suspect(meta.ino));
+        }
+        if parent.is_none() && self.handles.lock().orphans.get(&meta.ino).is_some_and(|orphan| orphan.held.is_some()) {
+            meta.nlink = 0;
+        }
+        Ok(Found { meta, generation: generation(&meta), watched })
+    }
+
+    /// Feeds entries from `offset` on to `add`, until it returns false for one that did not fit.
+    /// The kernel counts each entry that fits as a lookup. `room` is about how many will.
+    pub fn list(&self, ino: Ino, offset: u64, room: usize, mut add: impl FnMut(Listed<'_>) -> bool) -> io::Result<()> {
+        // The lock also keeps two listings from moving each other's position.
+        let locked = self.locks.lock(ino);
+        let dir = self.open(&locked, ino, Access::Read)?.file;
+        let parent = self.names_of(ino)?.first().map_or(ino, |name| name.parent);
+        let listed = Dir::of(&dir).read(offset, room * 40, |entry| {
+            let dot = match entry.name.as_encoded_bytes() {
+                b"." => Some(ino),
+                b".." => Some(parent),
+                _ => None,
+            };
+            let found = match dot {
+                Some(ino) => {
+                    Found { meta: Meta { ino, mode: libc::S_IFDIR, ..Meta::default() }, generation: 0, watched: false }
+                }
+                None => match sys::found(self.observe(ino, &dir, entry.name, 1))? {
+                    Some(found) => found,
+                    None => return Ok(true),
+                },
+            };
+            let fits = add(Listed { name: entry.name, next: entry.next, found });
+            if !fits && dot.is_none() {
+                self.forget(found.meta.ino, 1);
+            }
+            Ok(fits)
+        });
+        // A directory that has been removed lists as empty.
+        sys::found(listed).map(drop)
+    }
+
+    pub fn read(&self, ino: Ino, offset: u64, buffer: &mut [u8]) -> io::Result<usize> {
+        sys::read_up_to(&*self.handle(ino, Access::Read)?, buffer, offset)
+    }
+
+    pub fn read_link(&self, ino: Ino) -> io::Result<OsString> {
+        Dir::of(&self.handle(ino, Access::Path)?).read_link("")
+    }
+
+    pub fn seek(&self, ino: Ino, offset: u64, whence: i32) -> io::Result<u64> {
+        sys::seek(&*self.handle(ino, Access::Read)?, offset, whence)
+    }
+
+    pub fn get_xattr(&self, ino: Ino, name: &OsStr, buffer: &mut [u8]) -> io::Result<usize> {
+        xattr::get(self.handle(ino, Access::Path)?.as_fd(), name, buffer)
+    }
+
+    pub fn list_xattrs(&self, ino: Ino, buffer: &mut [u8]) -> io::Result<usize> {
+        xattr::list(self.handle(ino, Access::Path)?.as_fd(), buffer)
+    }
+
+    pub fn statfs(&self, ino: Ino) -> io::Result<nix::sys::statvfs::Statvfs> {
+        Ok(nix::sys::statvfs::fstatvfs(self.handle(ino, Access::Path).unwrap_or_else(|_| self.tree.root().clone()))?)
+    }
+
+    /// The journal goes first: a change must never be more durable than what it destroyed.
+    pub fn fsync(&self, ino: Ino, data_only: bool) -> io::Result<()> {
+        self.store.sync()?;
+        let file = self.handle(ino, Access::Read)?;
+        if data_only { file.sync_data() } else { file.sync_all() }
+    }
+}

@@ -1,0 +1,156 @@
+//! Taking a name away, by unlink, rmdir or a rename over it, after saving the inode behind it.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStringExt;
+
+use super::actors::Who;
+use super::handles::{Handle, Orphan};
+use super::locks::Locked;
+use super::place::Place;
+use super::{Caller, Overlay};
+use crate::store::{Body, Change, Class, Event, HeldId, Loss, Need, Op, Outcome, Saved};
+use crate::sys::{Access, Dir, Ino, Kind, Meta, RelPath, Timestamp, xattr};
+
+/// A file up to this size goes into the journal record, which costs less than moving it.
+const COPY_BYTES: u64 = 64 << 10;
+
+/// An inode that is about to lose a name.
+pub struct Victim {
+    pub meta: Meta,
+    handle: Handle,
+    /// Its record, still without path and directory time. `None` where nothing is captured.
+    change: Option<Change>,
+    /// The name under which the inode itself is to go into the store.
+    hold: Option<HeldId>,
+    is_held: bool,
+}
+
+impl Overlay {
+    pub fn remove(&self, caller: &Caller, parent: Ino, name: &OsStr, is_dir: bool) -> io::Result<()> {
+        let _open = self.gate.read();
+        let who = self.who(caller, None)?;
+        let dir = self.dir(parent)?;
+        let seen = self.observe(parent, &dir, name, 0)?.meta;
+        let locked = self.locks.lock(seen.ino);
+        let place = self.place(parent, name, Some(seen.ino), seen.is_dir())?;
+        self.permit_removal(&who, &place, &seen)?;
+        let mut victim = self.save_victim(&locked, &who, &place, &seen)?;
+
+        let _no_moves = self.topology.read();
+        let record = self.removal(&mut victim, &place, &dir)?.map(|event| self.store.begin(&[event])).transpose()?;
+        let removed = match victim.hold {
+            Some(id) if !is_dir && self.store.held.take(id, Dir::of(&dir), name).is_ok() => {
+                victim.is_held = true;
+                Ok(())
+            }
+            _ => self.hold(&mut victim).and_then(|()| Dir::of(&dir).remove(name, is_dir)),
+        };
+        let ctime = self.settle_victim(victim, &place, removed.is_ok());
+        if let Some(seq) = record {
+            self.store.finish(Outcome::new(seq, removed.is_ok(), vec![ctime]));
+        }
+        removed
+    }
+
+    pub(super) fn save_victim(
+        &self,
+        locked: &Locked<'_>,
+        who: &Who,
+        place: &Place<'_>,
+        seen: &Meta,
+    ) -> io::Result<Victim> {
+        let has_bytes = seen.is_file() && seen.size > 0 && place.treatment.is_some();
+        let mut handle = self.open(locked, seen.ino, if has_bytes { Access::Read } else { Access::Path })?;
+        let Some(class) = place.treatment else {
+            return Ok(Victim { meta: *seen, handle, change: None, hold: None, is_held: false });
+        };
+        let xattrs = Some(self.insisting(locked, &handle.file, || xattr::all(handle.file.as_fd()))?);
+        let mut meta = self.tree.numbering.of(&handle.file)?;
+        if meta.is_file() && meta.size > 0 && !has_bytes {
+            handle = self.open(locked, seen.ino, Access::Read)?;
+            meta = self.tree.numbering.of(&handle.file)?;
+        }
+        self.note_unseen(place, &meta)?;
+        let link = (meta.kind() == Kind::Symlink)
+            .then(|| Dir::of(&handle.file).read_link(""))
+            .transpose()?
+            .map(OsStringExt::into_vec);
+        let (saved, hold) = self.save_contents(who, &handle.file, &meta, class)?;
+        let change =
+            Change { xattrs, link, saved, ..Change::new(Op::Removed, who.author, RelPath::root(), class, meta) };
+        Ok(Victim { meta, handle, change: Some(change), hold, is_held: false })
+    }
+
+    fn save_contents(
+        &self,
+        who: &Who,
+        file: &File,
+        meta: &Meta,
+        class: Class,
+    ) -> io::Result<(Option<Saved>, Option<HeldId>)> {
+        // Build tools keep each output under two names and drop the older. The bytes live on.
+        let lives_on = class.is_regenerable() && meta.has_other_names() && self.names_of(meta.ino)?.len() > 1;
+        let bytes = if meta.is_file() && !lives_on { meta.size } else { 0 };
+        let wanted = self.store.admit(Need { is_removal: true, ..who.need(bytes.min(meta.blocks * 512), class) })?;
+        let whole = |body| Some(Saved { range: 0..meta.size, body });
+        // An inode with another name could change through that, and one that the indexer cannot read is no use.
+        let readable = self.owner.0 == 0 || (meta.uid == self.owner.0 && meta.mode & libc::S_IRUSR != 0);
+        Ok(match bytes {
+            0 => (None, None),
+            _ if !wanted => (whole(Body::Lost(Loss::Expired)), None),
+            _ if bytes > COPY_BYTES && meta.nlink == 1 && readable && self.store_is_near => {
+                let id = self.store.held.fresh_id();
+                (whole(Body::Held { id, checksum: None }), Some(id))
+            }
+            _ => (Some(self.store.save(file, meta.size, 0..meta.size)?), None),
+        })
+    }
+
+    /// The victim's record. The caller holds `topology`.
+    pub(super) fn removal(&self, victim: &mut Victim, place: &Place<'_>, dir: &File) -> io::Result<Option<Event>> {
+        let Some(change) = victim.change.take() else { return Ok(None) };
+        Ok(Some(
+            Change { path: self.current_path(place)?, dir_mtime: Some(self.tree.numbering.of(dir)?.mtime), ..change }
+                .into(),
+        ))
+    }
+
+    /// Links the victim into the store, or where that is not possible, as across a nested mount, copies it.
+    pub(super) fn hold(&self, victim: &mut Victim) -> io::Result<()> {
+        let Some(id) = victim.hold else { return Ok(()) };
+        let held = &self.store.held;
+        victim.is_held = held.link(id, &victim.handle.file).is_ok();
+        let copied = if victim.is_held {
+            Ok(())
+        } else {
+            held.copy(id, &victim.handle.file, 0..victim.meta.size).and_then(|(copy, _)| copy.sync_all())
+        };
+        let durable = copied.and_then(|()| if self.store.is_strict() { held.dir.sync_all() } else { Ok(()) });
+        durable.map_err(|err| self.store.failure(err))
+    }
+
+    /// Brings the tables in line with what happened, and returns the inode's ctime.
+    pub(super) fn settle_victim(&self, victim: Victim, place: &Place<'_>, removed: bool) -> Timestamp {
+        let Victim { meta, handle, hold, is_held, .. } = victim;
+        match hold {
+            Some(_) if removed => self.store.held_changed(),
+            Some(id) => self.store.held.discard(id),
+            None => {}
+        }
+        let ctime = if removed && !meta.has_other_names() { meta.ctime } else { self.ctime_of(&handle.file) };
+        if removed {
+            let mut nodes = self.nodes.lock();
+            nodes.remove_name(meta.ino, place.parent, place.name);
+            if !meta.has_other_names() {
+                nodes.adopted.remove(&meta.ino);
+            }
+            if nodes.get(meta.ino).is_ok_and(|node| node.names.is_empty()) {
+                self.handles.lock().orphans.insert(meta.ino, Orphan { handle, held: hold.filter(|_| is_held) });
+            }
+        }
+        ctime
+    }
+}

@@ -1,0 +1,160 @@
+//! Renames: plain, over another name, and exchanges.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io;
+use std::sync::atomic::Ordering::SeqCst;
+
+use super::actors::Who;
+use super::place::Place;
+use super::{Caller, Overlay};
+use crate::policy::Treatment;
+use crate::store::{Change, Class, Event, Op, Outcome};
+use crate::sys::{self, Dir, Ino, Meta, Timestamp};
+
+/// Whether an inode that goes from one treatment to the other could be lost sooner.
+pub fn is_demotion(from: Treatment, to: Treatment) -> bool {
+    from >= Some(Class::Source) && to < Some(Class::Source)
+}
+
+/// One inode on its way from one name to another.
+pub struct Move<'a> {
+    pub meta: Meta,
+    pub from: Place<'a>,
+    pub to: Place<'a>,
+    from_dir: &'a File,
+    to_dir: &'a File,
+    adopted: bool,
+}
+
+impl Move<'_> {
+    fn class(&self) -> Treatment {
+        self.from.treatment.max(self.to.treatment)
+    }
+}
+
+impl Overlay {
+    pub fn rename(&self, caller: &Caller, from: (Ino, &OsStr), to: (Ino, &OsStr), flags: u32) -> io::Result<()> {
+        if flags & !(libc::RENAME_NOREPLACE | libc::RENAME_EXCHANGE) != 0 {
+            return Err(sys::errno(libc::EINVAL));
+        }
+        let _open = self.gate.read();
+        let who = self.who(caller, None)?;
+        let (from_dir, to_dir) = (self.dir(from.0)?, self.dir(to.0)?);
+        let source = self.observe(from.0, &from_dir, from.1, 0)?.meta;
+        let target = sys::found(self.observe(to.0, &to_dir, to.1, 0))?.map(|found| found.meta);
+        if target.is_some_and(|target| target.ino == source.ino) {
+            return Ok(());
+        }
+        let locked = self.locks.lock_both(source.ino, target.unwrap_or(source).ino);
+
+        let mut moves = vec![self.plan_move(from, &from_dir, to, &to_dir)?];
+        let mut replaced = None;
+        match target {
+            Some(_) if flags == libc::RENAME_EXCHANGE => moves.push(self.plan_move(to, &to_dir, from, &from_dir)?),
+            Some(target) => replaced = Some((self.place(to.0, to.1, Some(target.ino), target.is_dir())?, target)),
+            None => {}
+        }
+        self.permit_moves(&who, &moves, replaced.as_ref().map(|(place, meta)| (place, meta)))?;
+        moves.iter().filter_map(Move::class).max().map(|class| self.store.admit(who.need(0, class))).transpose()?;
+        let mut victim = replaced
+            .as_ref()
+            .map(|(place, target)| Ok::<_, io::Error>((place, self.save_victim(&locked, &who, place, target)?)))
+            .transpose()?;
+
+        // Moving a directory changes the path of every record below it, so it runs alone.
+        let moves_dir = moves.iter().any(|moved| moved.meta.is_dir());
+        let _topology =
+            if moves_dir { (Some(self.topology.write()), None) } else { (None, Some(self.topology.read())) };
+        let mut events: Vec<Event> = victim
+            .as_mut()
+            .map(|(place, victim)| self.removal(victim, place, &to_dir))
+            .transpose()?
+            .flatten()
+            .into_iter()
+            .collect();
+        let victim_recorded = !events.is_empty();
+        let moves_recorded = self.push_moves(&who, &moves, &mut events)?;
+        let record = (!events.is_empty()).then(|| self.store.begin(&events)).transpose()?;
+
+        let rename = |flags| Dir::of(&from_dir).rename(from.1, Dir::of(&to_dir), to.1, flags);
+        let renamed = match &mut victim {
+            Some((_, victim)) => self.hold(victim).and_then(|()| rename(flags)),
+            // Something that came from beneath since the look would be destroyed unsaved.
+            None if flags == 0 => rename(libc::RENAME_NOREPLACE)
+                .or_else(|err| if err.raw_os_error() == Some(libc::EINVAL) { rename(0) } else { Err(err) }),
+            None => rename(flags),
+        };
+
+        let done = renamed.is_ok();
+        let mut ctimes: Vec<Timestamp> = victim
+            .map(|(place, victim)| self.settle_victim(victim, place, done))
+            .filter(|_| victim_recorded)
+            .into_iter()
+            .collect();
+        if moves_recorded {
+            // Both entries of a move are one change, so the inode must not seem to change between them.
+            ctimes.extend(moves.iter().map(|moved| moved.meta.ctime));
+            ctimes.extend(moves.iter().map(|moved| {
+                self.tree.numbering.at(moved.to_dir, moved.to.name).map_or(moved.meta.ctime, |after| after.ctime)
+            }));
+        }
+        if done {
+            self.dir_moves.fetch_add(moves_dir.into(), SeqCst);
+            moves.iter().for_each(|moved| self.rename_node(moved));
+        }
+        if let Some(seq) = record {
+            self.store.finish(Outcome::new(seq, done, ctimes));
+        }
+        renamed
+    }
+
+    fn plan_move<'a>(
+        &self,
+        from: (Ino, &'a OsStr),
+        from_dir: &'a File,
+        to: (Ino, &'a OsStr),
+        to_dir: &'a File,
+    ) -> io::Result<Move<'a>> {
+        let meta = self.tree.numbering.at(from_dir, from.1)?;
+        let (from, to) =
+            (self.place(from.0, from.1, Some(meta.ino), meta.is_dir())?, self.place(to.0, to.1, None, meta.is_dir())?);
+        // A pattern with a slash inside can skip a directory's children under its new name only.
+        let may_hide = meta.is_dir() && from.treatment >= Some(Class::Source) && self.rules.read().skips_by_position();
+        if from.treatment.is_some() {
+            self.note_unseen(&from, &meta)?;
+        }
+        Ok(Move { adopted: may_hide || is_demotion(from.treatment, to.treatment), meta, from, to, from_dir, to_dir })
+    }
+
+    /// All departures, then all arrivals. Returns false if the moves are not captured.
+    fn push_moves(&self, who: &Who, moves: &[Move<'_>], events: &mut Vec<Event>) -> io::Result<bool> {
+        let Some(class) = moves.iter().filter_map(Move::class).max() else { return Ok(false) };
+        let mut arrivals = Vec::new();
+        for moved in moves {
+            let (from, to) = (self.current_path(&moved.from)?, self.current_path(&moved.to)?);
+            let from_mtime = self.tree.numbering.of(moved.from_dir)?.mtime;
+            let to_mtime = if moved.from.parent == moved.to.parent {
+                from_mtime
+            } else {
+                self.tree.numbering.of(moved.to_dir)?.mtime
+            };
+            let entry = |op, path, mtime| {
+                Event::from(Change { dir_mtime: Some(mtime), ..Change::new(op, who.author, path, class, moved.meta) })
+            };
+            events.push(entry(Op::MovedOut { to: to.clone(), arrives: moves.len() as u8 }, from.clone(), from_mtime));
+            arrivals.push(entry(Op::MovedIn { from, adopted: moved.adopted }, to, to_mtime));
+        }
+        events.extend(arrivals);
+        Ok(true)
+    }
+
+    fn rename_node(&self, moved: &Move<'_>) {
+        let mut nodes = self.nodes.lock();
+        nodes.add_name(&moved.meta, moved.to.parent, moved.to.name);
+        nodes.remove_name(moved.meta.ino, moved.from.parent, moved.from.name);
+        nodes.adopted.extend(moved.adopted.then_some(moved.meta.ino));
+        drop(nodes);
+        self.recheck_tag(&moved.to);
+    }
+}
