@@ -1,0 +1,240 @@
+//! The net difference between two instants.
+
+use std::collections::HashMap;
+
+use super::{Doubt, History, Look, Node, Split};
+use crate::error::Result;
+use crate::store::Instant;
+use crate::sys::{Kind, RelPath};
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Difference {
+    Added,
+    Deleted,
+    /// Contents, link target or type.
+    Modified,
+    /// Only mode, owner or xattrs.
+    Attributes,
+    /// `before.path` says from where.
+    Renamed {
+        modified: bool,
+    },
+    Unknown(Doubt),
+}
+
+#[derive(Debug, Clone)]
+pub struct PathChange {
+    pub path: RelPath,
+    pub difference: Difference,
+    pub before: Option<Node>,
+    pub after: Option<Node>,
+}
+
+impl PathChange {
+    pub fn is_dir(&self) -> bool {
+        [&self.before, &self.after].into_iter().flatten().all(|node| node.meta.is_dir())
+            && (self.before.is_some() || self.after.is_some())
+    }
+
+    /// The path, and for a rename the one that it had before.
+    pub fn paths(&self) -> impl Iterator<Item = &RelPath> {
+        self.before.iter().map(|node| &node.path).filter(|old| **old != self.path).chain([&self.path])
+    }
+}
+
+/// Collects changes, up to a limit.
+pub(super) struct Walk<'a> {
+    history: &'a History,
+    limit: usize,
+    found: Vec<PathChange>,
+    /// The directories of the last path, before and after, since neighbours come in a row.
+    parents: [Option<(RelPath, Instant, Option<Node>)>; 2],
+}
+
+impl<'a> Walk<'a> {
+    pub fn new(history: &'a History, limit: usize) -> Self {
+        Self { history, limit, found: Vec::new(), parents: [None, None] }
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.found.len() >= self.limit
+    }
+
+    pub fn compare(&mut self, path: &RelPath, before: Instant, after: Instant, deep: bool) -> Result<()> {
+        let (before, after) = (self.lookup(0, path, before), self.lookup(1, path, after));
+        self.visit(path, before, after, deep)
+    }
+
+    fn lookup(&mut self, side: usize, path: &RelPath, at: Instant) -> Look<Option<Node>> {
+        if path.is_root() {
+            return self.history.node(path, at);
+        }
+        let parent = path.parent();
+        let known = self.parents[side].take().filter(|(known, then, _)| *known == parent && *then == at);
+        let (_, _, dir) = self.parents[side].insert(match known {
+            Some(known) => known,
+            None => (parent.clone(), at, self.history.node(&parent, at)?.filter(|node| node.meta.is_dir())),
+        });
+        dir.as_ref().map_or(Ok(None), |dir| self.history.child(dir, path.name()))
+    }
+
+    fn visit(
+        &mut self,
+        path: &RelPath,
+        before: Look<Option<Node>>,
+        after: Look<Option<Node>>,
+        deep: bool,
+    ) -> Result<()> {
+        let (before, after) = match (before.split()?, after.split()?) {
+            (Ok(before), Ok(after)) => (before, after),
+            (Err(doubt), _) | (_, Err(doubt)) => return self.push(path, Difference::Unknown(doubt), None, None),
+        };
+        let is_dir = |node: &&Node| node.meta.is_dir();
+        let dirs = [before.as_ref().filter(is_dir).cloned(), after.as_ref().filter(is_dir).cloned()];
+        match (before, after) {
+            (Some(before), Some(after)) if before.meta.is_dir() == after.meta.is_dir() => {
+                if let Some(difference) = self
+                    .history
+                    .difference(&before, &after)
+                    .split()?
+                    .unwrap_or_else(|doubt| Some(Difference::Unknown(doubt)))
+                {
+                    self.push(path, difference, Some(before), Some(after))?;
+                }
+            }
+            (before, after) => {
+                before.map(|before| self.push(path, Difference::Deleted, Some(before), None)).transpose()?;
+                after.map(|after| self.push(path, Difference::Added, None, Some(after))).transpose()?;
+            }
+        }
+        if !deep || dirs.iter().all(Option::is_none) {
+            return Ok(());
+        }
+        let names = match self.names(&dirs).split()? {
+            Ok(names) => names,
+            Err(doubt) => return self.push(path, Difference::Unknown(doubt), None, None),
+        };
+        for name in names {
+            if self.is_full() {
+                break;
+            }
+            let [before, after] =
+                dirs.each_ref().map(|dir| dir.as_ref().map_or(Ok(None), |dir| self.history.child(dir, &name)));
+            self.visit(&path.join(name), before, after, true)?;
+        }
+        Ok(())
+    }
+
+    fn names(&self, dirs: &[Option<Node>; 2]) -> Look<std::collections::BTreeSet<std::ffi::OsString>> {
+        let history = self.history;
+        if let [Some(one), Some(other)] = dirs {
+            let (early, late) = if one.at <= other.at { (one, other) } else { (other, one) };
+            let stay = &history.trail_of(early)?.stays[0];
+            let unseen = history.gaps.iter().any(|gap| {
+                gap.to > early.at.time && gap.from < late.at.time && gap.cause != crate::store::GapCause::Beneath
+            });
+            // The same directory throughout, so only recorded names can differ.
+            if (stay.before > late.at.seq || stay.before == crate::store::Seq::END) && !unseen {
+                return Ok(history.touched(early)?);
+            }
+        }
+        dirs.iter().flatten().try_fold(std::collections::BTreeSet::new(), |mut names, dir| {
+            names.extend(history.candidates(dir)?);
+            Ok(names)
+        })
+    }
+
+    fn push(
+        &mut self,
+        path: &RelPath,
+        difference: Difference,
+        before: Option<Node>,
+        after: Option<Node>,
+    ) -> Result<()> {
+        self.found.push(PathChange { path: path.clone(), difference, before, after });
+        Ok(())
+    }
+
+    /// Pairs each deletion with an addition of the same inode, which makes a rename.
+    pub fn finish(self) -> Result<Vec<PathChange>> {
+        let mut changes: Vec<Option<PathChange>> = self.found.into_iter().map(Some).collect();
+        let positions = |wanted: Difference| {
+            let of_kind = changes.iter().flatten().enumerate().filter(|(_, change)| change.difference == wanted);
+            of_kind
+                .filter_map(|(at, change)| {
+                    change.before.as_ref().or(change.after.as_ref()).map(|node| ((node.meta.ino, node.meta.btime), at))
+                })
+                .collect::<Vec<_>>()
+        };
+        let (mut deleted, added): (HashMap<_, _>, _) =
+            (positions(Difference::Deleted).into_iter().collect(), positions(Difference::Added));
+        for (inode, at) in added {
+            let Some(from) = deleted.remove(&inode) else { continue };
+            let (Some(before), Some(after)) = (
+                changes[from].as_ref().and_then(|change| change.before.clone()),
+                changes[at].as_ref().and_then(|change| change.after.as_ref()),
+            ) else {
+                continue;
+            };
+            if before.meta.kind() != after.meta.kind() || self.history.ends_between(&before, after)? {
+                continue;
+            }
+            let modified =
+                !matches!(self.history.difference(&before, after).split()?, Ok(None | Some(Difference::Attributes)));
+            changes[from] = None;
+            if let Some(change) = &mut changes[at] {
+                (change.before, change.difference) = (Some(before), Difference::Renamed { modified });
+            }
+        }
+        Ok(changes.into_iter().flatten().collect())
+    }
+}
+
+impl History {
+    /// What differs at or below `paths`.
+    pub fn changes(&self, before: Instant, after: Instant, paths: &[RelPath]) -> Result<Vec<PathChange>> {
+        let mut walk = Walk::new(self, usize::MAX);
+        let outermost = |path: &&RelPath| !paths.iter().any(|other| other != *path && path.within(other));
+        for path in paths.iter().filter(outermost).collect::<std::collections::BTreeSet<_>>() {
+            walk.compare(path, before, after, true)?;
+        }
+        walk.finish()
+    }
+
+    /// Whether the number of one node's inode was reused by the time of the other.
+    fn ends_between(&self, one: &Node, other: &Node) -> Result<bool> {
+        let (early, late) = if one.at <= other.at { (one, other) } else { (other, one) };
+        let mut died = false;
+        self.follow(early, |seq, change| {
+            died = seq <= late.at.seq && change.is_death();
+            if seq < late.at.seq { std::ops::ControlFlow::Continue(()) } else { std::ops::ControlFlow::Break(()) }
+        })?;
+        Ok(died)
+    }
+
+    /// How two nodes differ. Times do not count, and neither does writing the same bytes again.
+    pub fn difference(&self, before: &Node, after: &Node) -> Look<Option<Difference>> {
+        let (old, new) = (&before.meta, &after.meta);
+        if old.same_inode(new)
+            && old.ctime == new.ctime
+            && before.first.as_ref().map(|entry| entry.seq) == after.first.as_ref().map(|entry| entry.seq)
+        {
+            return Ok(None);
+        }
+        if old.kind() != new.kind() || (old.is_file() && old.size != new.size) || old.rdev != new.rdev {
+            return Ok(Some(Difference::Modified));
+        }
+        if old.is_file() {
+            let recipes = (self.recipe(before, None)?, self.recipe(after, None)?);
+            if !self.contents(&recipes.0).differences(&mut self.contents(&recipes.1), false, 1)?.is_empty() {
+                return Ok(Some(Difference::Modified));
+            }
+        }
+        let extras = (self.extras_of(before)?, self.extras_of(after)?);
+        if old.kind() == Kind::Symlink && extras.0.link != extras.1.link {
+            return Ok(Some(Difference::Modified));
+        }
+        Ok(((old.mode, old.uid, old.gid) != (new.mode, new.uid, new.gid) || extras.0.xattrs != extras.1.xattrs)
+            .then_some(Difference::Attributes))
+    }
+}

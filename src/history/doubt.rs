@@ -1,0 +1,105 @@
+//! Why history cannot say, or cannot give, what a path was.
+
+use std::fmt;
+use std::io;
+
+use crate::error::{Error, Result};
+use crate::store::{Gap, GapCause, Loss};
+use crate::sys::{self, RelPath};
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Doubt {
+    /// It changed during a gap.
+    Gap(Gap),
+    /// Names came or went in the directory during a gap.
+    Entries(Gap),
+    /// It changed without passing the mount.
+    Unseen,
+    Lost(Loss),
+    /// It changed while it was being read.
+    Changing,
+    /// The live path cannot be read with this user's permissions.
+    Unreadable(RelPath),
+    /// Putting it back failed.
+    Failed(String),
+}
+
+impl fmt::Display for Doubt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let during = |gap: &Gap| match gap.cause {
+            GapCause::Unmounted => "while the workspace was not mounted",
+            GapCause::Crash => "while the daemon was down",
+            GapCause::Damage => "in a time whose records are damaged",
+            GapCause::Beneath => "from beneath the mount",
+        };
+        match self {
+            Self::Gap(gap) => write!(f, "changed {}", during(gap)),
+            Self::Entries(gap) => {
+                write!(f, "this directory changed {}; what was deleted from it then is unknown", during(gap))
+            }
+            Self::Unseen => f.write_str("changed without passing the mount"),
+            Self::Lost(Loss::Expired) => f.write_str("its history has expired"),
+            Self::Lost(Loss::Purged) => f.write_str("its history was purged"),
+            Self::Lost(Loss::Damaged) => f.write_str("its saved bytes are damaged or missing"),
+            Self::Changing => f.write_str("another process keeps changing it"),
+            Self::Unreadable(path) => write!(f, "no permission to read {path}"),
+            Self::Failed(cause) => f.write_str(cause),
+        }
+    }
+}
+
+/// A doubt concerns one path and the work goes on; an error ends it.
+#[derive(Debug)]
+pub enum Miss {
+    Doubt(Doubt),
+    Error(Error),
+}
+
+pub type Look<T> = std::result::Result<T, Miss>;
+
+impl Miss {
+    pub fn reading(path: &RelPath, source: io::Error) -> Self {
+        if sys::is_denied(&source) {
+            Doubt::Unreadable(path.clone()).into()
+        } else {
+            Error::Io { doing: format!("cannot read {path}"), source }.into()
+        }
+    }
+}
+
+impl From<Doubt> for Miss {
+    fn from(doubt: Doubt) -> Self {
+        Self::Doubt(doubt)
+    }
+}
+
+impl From<Error> for Miss {
+    fn from(err: Error) -> Self {
+        Self::Error(err)
+    }
+}
+
+pub trait Split<T>: Sized {
+    /// Passes an error on, and leaves a doubt to the caller.
+    fn split(self) -> Result<std::result::Result<T, Doubt>>;
+
+    /// Makes a doubt about `path` an error too.
+    fn or_refuse(self, path: &RelPath) -> Result<T> {
+        self.split()?.map_err(|doubt| {
+            Error::refused(
+                format!("history cannot give {path}: {doubt}"),
+                format!("`overlayctl log {path}` shows which versions it has"),
+            )
+        })
+    }
+}
+
+impl<T> Split<T> for Look<T> {
+    fn split(self) -> Result<std::result::Result<T, Doubt>> {
+        match self {
+            Ok(value) => Ok(Ok(value)),
+            Err(Miss::Doubt(doubt)) => Ok(Err(doubt)),
+            Err(Miss::Error(err)) => Err(err),
+        }
+    }
+}

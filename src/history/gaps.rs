@@ -1,0 +1,180 @@
+//! Where history is blind, and whether something changed there.
+
+use std::cell::OnceCell;
+use std::collections::{BTreeSet, HashMap};
+
+use super::{Doubt, History, Live, Node};
+use crate::error::Result;
+use crate::policy::{Action, Rules};
+use crate::store::{Base, Blind, EntryKind, Event, Gap, GapCause, Index, Instant, Op, Seq};
+use crate::sys::{Meta, RelPath, Timestamp};
+
+#[derive(Default)]
+pub struct Memo {
+    /// For each path, the last time that it went blind, by cause.
+    spots: OnceCell<HashMap<RelPath, [Seq; 2]>>,
+    /// Directories whose mtime, as a record found it, lies in a gap.
+    changed_dirs: OnceCell<HashMap<RelPath, Vec<Timestamp>>>,
+}
+
+pub fn load(index: &Index, base: &Base) -> Result<Vec<Gap>> {
+    let mut entries = [index.of_kind(EntryKind::Gap, Seq(0))?, index.of_kind(EntryKind::Session, Seq(0))?].concat();
+    entries.sort_by_key(|entry| entry.seq);
+    let (mut gaps, mut exposed, mut closed) = (Vec::new(), None, None);
+    for entry in entries {
+        match entry.event {
+            Event::Gap(gap) => {
+                exposed.take_if(|open: &mut Gap| open.from == gap.from);
+                gaps.push(gap);
+            }
+            Event::Exposed { since } => {
+                exposed = Some(Gap { from: since, to: Timestamp::MAX, cause: GapCause::Beneath })
+            }
+            Event::Closed { at, crashed } => {
+                gaps.extend(exposed.take().map(|open| Gap { to: at, ..open }));
+                closed = Some(Gap {
+                    from: at,
+                    to: Timestamp::MAX,
+                    cause: if crashed { GapCause::Crash } else { GapCause::Unmounted },
+                });
+            }
+            _ => closed = None,
+        }
+    }
+    gaps.extend(exposed.into_iter().chain(closed));
+    // If the clock was set back meanwhile, a change may carry any time up to the end or from the start on.
+    for gap in gaps.iter_mut().filter(|gap| gap.to < gap.from) {
+        gap.from = gap.to.plus(-86_400 * crate::sys::clock::SECOND);
+    }
+    gaps.retain(|gap| gap.to > base.keep_start.time);
+    Ok(gaps)
+}
+
+impl History {
+    /// Whether anything may have changed unseen since `at`, so that only a scan can tell.
+    pub fn has_gap_after(&self, at: Instant) -> bool {
+        self.gaps.iter().any(|gap| gap.to > at.time)
+    }
+
+    fn gap_with(&self, time: Timestamp, at: Instant) -> Option<Gap> {
+        // A ctime ahead of the clock was made before the clock was set back.
+        self.gaps
+            .iter()
+            .rev()
+            .find(|gap| time > at.time && gap.from < time && time <= gap.to.min(Timestamp::now()))
+            .copied()
+    }
+
+    /// Whether the last record up to `seq` left the inode with this ctime.
+    pub(super) fn explains(&self, meta: &Meta, seq: Seq) -> Result<bool> {
+        Ok(self
+            .index
+            .last_of_inode(meta.ino, seq)?
+            .is_some_and(|entry| entry.change().is_some_and(|change| change.ctime_after == meta.ctime)))
+    }
+
+    /// `meta` is the first sight of an inode after `at`. Says why it may not have been so at `at`.
+    pub(super) fn changed_unseen(&self, meta: &Meta, at: Instant) -> Result<Option<Doubt>> {
+        // Before the start, only the records of kept paths are left.
+        let expired =
+            (at.seq < self.base.start.seq && meta.ctime > at.time).then_some(Doubt::Lost(crate::store::Loss::Expired));
+        match self.gap_with(meta.ctime, at).map(Doubt::Gap).or(expired) {
+            Some(doubt) if !self.explains(meta, at.seq)? => Ok(Some(doubt)),
+            _ => Ok(None),
+        }
+    }
+
+    pub(super) fn went_blind(&self, path: &RelPath, cause: Blind, after: Seq) -> Result<bool> {
+        if self.blind.spots.get().is_none() {
+            let mut spots: HashMap<RelPath, [Seq; 2]> = HashMap::new();
+            for entry in self.index.of_kind(EntryKind::Blind, Seq(0))? {
+                if let Event::Change(change) = entry.event
+                    && let Op::Blind(cause) = change.op
+                {
+                    spots.entry(change.path).or_default()[cause as usize] = entry.seq;
+                }
+            }
+            _ = self.blind.spots.set(spots);
+        }
+        Ok(self.blind.spots.get().and_then(|spots| spots.get(path)).is_some_and(|last| last[cause as usize] > after))
+    }
+
+    /// Whether something live came about unseen since `at`. No record never means "delete it".
+    pub fn appeared_unseen(&self, live: &Live, at: Instant) -> Result<Option<Doubt>> {
+        // While capture goes on, a ctime alone proves nothing: a directory can arrive with its contents.
+        let in_gap = self.gap_with(live.meta.ctime, at).filter(|gap| gap.cause != GapCause::Beneath).map(Doubt::Gap);
+        let Some(doubt) = in_gap.or(self.went_blind(&live.path, Blind::Beneath, at.seq)?.then_some(Doubt::Unseen))
+        else {
+            return Ok(None);
+        };
+        let last = self.index.last_of_inode(live.meta.ino, Seq::END)?;
+        Ok(last
+            .is_none_or(|entry| entry.change().is_none_or(|change| !change.meta.same_inode(&live.meta)))
+            .then_some(doubt))
+    }
+
+    /// Why the listing or the attributes of a directory may be incomplete.
+    pub fn directory_doubt(&self, dir: &Node) -> Result<Option<Doubt>> {
+        if dir.is_implied || dir.changed_beneath || !self.has_gap_after(dir.at) {
+            return Ok((dir.is_implied || dir.changed_beneath).then_some(Doubt::Unseen));
+        }
+        // Captured changes to its entries move a directory's ctime too.
+        let own = self.gap_with(dir.meta.ctime, dir.at);
+        let own = if own.is_some_and(|gap| gap.cause == GapCause::Beneath) && !self.touched(dir)?.is_empty() {
+            None
+        } else {
+            own
+        };
+        if own.is_some() && !self.explains(&dir.meta, dir.at.seq)? {
+            return Ok(own.map(Doubt::Entries));
+        }
+        let changed = self.changed_dirs()?;
+        let times = self
+            .trail_of(dir)?
+            .stays
+            .iter()
+            .filter_map(|stay| changed.get(&stay.path))
+            .flatten()
+            .copied()
+            .collect::<Vec<_>>();
+        Ok(times.into_iter().find_map(|time| self.gap_with(time, dir.at)).map(Doubt::Entries))
+    }
+
+    fn changed_dirs(&self) -> Result<&HashMap<RelPath, Vec<Timestamp>>> {
+        let mut changed: HashMap<RelPath, Vec<Timestamp>> = HashMap::new();
+        if self.blind.changed_dirs.get().is_none() {
+            let gaps: Vec<&Gap> = self.gaps.iter().filter(|gap| gap.cause != GapCause::Beneath).collect();
+            let first = gaps.first().map(|gap| self.index.instant_at(gap.from)).transpose()?.flatten();
+            self.index.scan(
+                first.map_or(if gaps.is_empty() { Seq::END } else { Seq(0) }, |at| at.seq),
+                Seq::END,
+                |entry| {
+                    if let Some((change, mtime)) =
+                        entry.change().and_then(|change| Some((change, Timestamp::saturating(change.dir_mtime?))))
+                        && gaps.iter().any(|gap| gap.from < mtime && mtime <= gap.to && gap.to <= entry.time)
+                    {
+                        changed.entry(change.path.parent()).or_default().push(mtime);
+                    }
+                    Ok(())
+                },
+            )?;
+        }
+        Ok(self.blind.changed_dirs.get_or_init(|| changed))
+    }
+
+    /// Every set of `skip` rules that has been in force since `at`.
+    pub fn skips_since(&self, at: Instant) -> Result<Vec<Rules>> {
+        let entries = self
+            .index
+            .last_of_kind(EntryKind::Skips, at.seq)?
+            .into_iter()
+            .chain(self.index.of_kind(EntryKind::Skips, at.seq)?);
+        let sets: BTreeSet<Vec<String>> = entries
+            .filter_map(|entry| if let Event::Skips { patterns } = entry.event { Some(patterns) } else { None })
+            .collect();
+        let sets = sets.iter().filter(|patterns| !patterns.is_empty());
+        Ok(sets
+            .filter_map(|patterns| Rules::new(patterns.iter().map(|pattern| (Action::Skip, &**pattern))).ok())
+            .collect())
+    }
+}

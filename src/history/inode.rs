@@ -1,0 +1,181 @@
+//! What became of an inode after an instant: its records, and whether and where it still lives.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::ops::ControlFlow;
+use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStringExt;
+
+use super::{Doubt, History, Look, Node};
+use crate::error::{Context, Result};
+use crate::store::{Change, Instant, Op, Seq};
+use crate::sys::xattr::{self, Xattrs};
+use crate::sys::{Access, Dir, Ino, Kind, Meta, RelPath, Timestamp, clock};
+
+/// Something in the tree as it is now.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Live {
+    pub path: RelPath,
+    pub meta: Meta,
+}
+
+/// The paths of the files whose ctime is after a time, from a scan of the tree.
+#[derive(Default)]
+pub struct Memo(RefCell<Option<(Timestamp, HashMap<Ino, RelPath>)>>);
+
+/// What a `Meta` does not hold.
+#[derive(Debug, Default, Clone, PartialEq)]
+pub struct Extras {
+    pub xattrs: Xattrs,
+    pub link: Option<Vec<u8>>,
+}
+
+impl History {
+    /// Visits the inode's records after `node.at` until `each` breaks. Returns whether it met the inode's end.
+    pub(super) fn follow(&self, node: &Node, mut each: impl FnMut(Seq, &Change) -> ControlFlow<()>) -> Result<bool> {
+        let Some((seq, first)) = node.first.as_ref().and_then(|entry| Some((entry.seq, entry.change()?))) else {
+            return Ok(false);
+        };
+        let mut ended = first.is_death();
+        if each(seq, first).is_continue() && !ended {
+            self.index.of_inode(node.meta.ino, seq, |entry| {
+                let Some(change) =
+                    entry.change().filter(|change| change.op != Op::Born && change.meta.same_inode(&node.meta))
+                else {
+                    // Its number has been reused, so it ended unseen.
+                    ended = true;
+                    return Ok(ControlFlow::Break(()));
+                };
+                ended = change.is_death();
+                Ok(if each(entry.seq, change).is_break() || ended {
+                    ControlFlow::Break(())
+                } else {
+                    ControlFlow::Continue(())
+                })
+            })?;
+        }
+        Ok(ended)
+    }
+
+    /// A name that the inode has now, if it lives. `likely` is tried first.
+    pub fn home(&self, node: &Node, likely: Option<&Live>) -> Look<Option<Live>> {
+        let mut names: HashMap<RelPath, Seq> = HashMap::new();
+        let note_name = |seq, change: &Change| {
+            match names.get_mut(&change.path) {
+                _ if change.op.is_departure() => _ = names.remove(&change.path),
+                Some(last) => *last = seq,
+                None => _ = names.insert(change.path.clone(), seq),
+            }
+            ControlFlow::Continue(())
+        };
+        if self.follow(node, note_name)? {
+            return Ok(None);
+        }
+        if let Some(likely) = likely.filter(|live| live.meta.same_inode(&node.meta)) {
+            return Ok(Some(likely.clone()));
+        }
+        let check = |path: Option<RelPath>| -> Look<Option<Live>> {
+            let meta = path.as_ref().map(|path| self.live_meta(path)).transpose()?.flatten();
+            Ok(path.zip(meta).filter(|(_, meta)| meta.same_inode(&node.meta)).map(|(path, meta)| Live { path, meta }))
+        };
+        if let Some(home) = check(node.seen_at.clone())? {
+            return Ok(Some(home));
+        }
+        let mut names: Vec<_> = names.into_iter().collect();
+        names.sort();
+        for (path, seq) in names {
+            if let Some(home) = check(self.carried_forward(&path, seq)?)? {
+                return Ok(Some(home));
+            }
+        }
+        check(self.search(node)?)
+    }
+
+    /// Nothing lists the hard links that were made before history began, so the tree is searched
+    /// for them, once. Losing a name has given the inode a new ctime.
+    fn search(&self, node: &Node) -> Result<Option<RelPath>> {
+        let Some(cursor) = self.live.as_ref().filter(|_| node.first.is_some()) else { return Ok(None) };
+        let since =
+            node.at.time.min(node.first.as_ref().map_or(Timestamp::MAX, |entry| entry.time)).plus(-clock::SECOND);
+        let mut memo = self.strays.0.borrow_mut();
+        if memo.as_ref().is_none_or(|(known, _)| *known > since) {
+            // A second search takes in all of history, so that there is no third.
+            let since = if memo.is_some() { self.base.keep_start.time.min(since) } else { since };
+            let mut paths = HashMap::new();
+            let note = |path: &RelPath, meta: &Meta| {
+                paths.extend((!meta.is_dir() && meta.ctime >= since).then(|| (meta.ino, path.clone())));
+                true
+            };
+            cursor.borrow().tree().scan(&RelPath::root(), note).context("cannot search the tree for hard links")?;
+            *memo = Some((since, paths));
+        }
+        Ok(memo.as_ref().and_then(|(_, paths)| paths.get(&node.meta.ino).cloned()))
+    }
+
+    /// `home` is where the inode lives now. It is only read if no record has the answer.
+    pub fn extras(&self, node: &Node, home: Option<&Live>) -> Look<Extras> {
+        let (mut xattrs, mut link) = (None, None);
+        let is_link = node.meta.kind() == Kind::Symlink;
+        self.follow(node, |_, change| {
+            xattrs = xattrs.take().or_else(|| change.xattrs.clone());
+            link = link.take().or_else(|| change.link.clone());
+            if xattrs.is_some() && link.is_some() == is_link {
+                ControlFlow::Break(())
+            } else {
+                ControlFlow::Continue(())
+            }
+        })?;
+        let live = match home {
+            _ if xattrs.is_some() && link.is_some() == is_link => Extras::default(),
+            Some(home) => self.live_extras(home)?,
+            None if is_link && link.is_none() => return Err(Doubt::Unseen.into()),
+            None => Extras::default(),
+        };
+        Ok(Extras { xattrs: xattrs.unwrap_or(live.xattrs), link: link.or(live.link) })
+    }
+
+    pub fn live_extras(&self, live: &Live) -> Look<Extras> {
+        let extras = self.live(&live.path, |cursor| {
+            let file = cursor.open(&live.path, Access::Path)?;
+            let link = (live.meta.kind() == Kind::Symlink).then(|| Dir::of(&file).read_link("")).transpose()?;
+            Ok(Extras { xattrs: xattr::all(file.as_fd())?, link: link.map(OsStringExt::into_vec) })
+        })?;
+        Ok(extras.ok_or(Doubt::Changing)?)
+    }
+
+    /// The extras of a node, wherever it lives now.
+    pub fn extras_of(&self, node: &Node) -> Look<Extras> {
+        let home = match node.meta.is_dir() {
+            true => self
+                .home_of_dir(node)?
+                .map(|path| Ok::<_, super::Miss>(self.live_meta(&path)?.map(|meta| Live { path, meta })))
+                .transpose()?
+                .flatten(),
+            false
+                if node
+                    .first
+                    .as_ref()
+                    .and_then(|entry| entry.change())
+                    .is_some_and(|change| change.op == Op::Removed) =>
+            {
+                None
+            }
+            false => self.home(node, None)?,
+        };
+        self.extras(node, home.as_ref())
+    }
+
+    /// Whether a record shows that a live inode was already there at `at`.
+    pub fn existed_at(&self, meta: &Meta, at: Instant) -> Result<bool> {
+        let mut existed = false;
+        self.index.of_inode(meta.ino, at.seq, |entry| {
+            let Some(change) = entry.change().filter(|change| change.meta.same_inode(meta)) else {
+                return Ok(ControlFlow::Continue(()));
+            };
+            existed = change.op != Op::Born && !change.is_death();
+            // A death shows that this was an earlier inode, made within the same clock tick.
+            Ok(if change.op == Op::Born { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
+        })?;
+        Ok(existed)
+    }
+}

@@ -1,0 +1,86 @@
+//! The tree as it was at any instant, worked out from the index and the live files. It only reads.
+//!
+//! The rule throughout: a thing was at an instant as its first later record says, or if there is
+//! none, as it is now. Invariant: where that may be untrue, the answer is a `Doubt`, not a guess.
+
+mod changes;
+mod contents;
+mod doubt;
+mod gaps;
+mod ignores;
+mod inode;
+mod node;
+mod steps;
+pub mod summary;
+mod trail;
+mod usage;
+pub mod when;
+
+use std::cell::RefCell;
+use std::io;
+
+pub use changes::{Difference, PathChange};
+pub use contents::Recipe;
+pub use doubt::{Doubt, Look, Miss, Split};
+pub use ignores::Ignores;
+pub use inode::{Extras, Live};
+pub use node::Node;
+pub use usage::Usage;
+
+use crate::error::{Context, Error, Result};
+use crate::store::{Base, BlobReader, Gap, Index, Instant, Layout, Seq};
+use crate::sys::{self, Cursor, Meta, RelPath, Timestamp, Tree};
+
+pub struct History {
+    pub index: Index,
+    pub base: Base,
+    /// Oldest first. One that is still open ends at `Timestamp::MAX`.
+    pub gaps: Vec<Gap>,
+    /// Everything up to this time is in the index.
+    synced: Timestamp,
+    /// `None` if the workspace has been deleted.
+    live: Option<RefCell<Cursor>>,
+    blobs: RefCell<BlobReader>,
+    trails: trail::Memo,
+    blind: gaps::Memo,
+    strays: inode::Memo,
+}
+
+impl History {
+    /// The present, which is read from the live tree alone.
+    pub const NOW: Instant = Instant { seq: Seq::END, time: Timestamp::MAX };
+
+    pub fn open(layout: &Layout, tree: Option<&Tree>, synced: Timestamp) -> Result<Self> {
+        let generation = layout.generation().context("cannot read the store")?;
+        let generation = generation.ok_or_else(|| {
+            Error::refused("the store has no history in it", "mount the workspace again to start a new one")
+        })?;
+        let index = Index::snapshot(&layout.index(generation))?;
+        let base = index.base()?;
+        Ok(Self {
+            gaps: gaps::load(&index, &base)?,
+            live: tree.map(|tree| tree.cursor().into()),
+            blobs: BlobReader::new(layout)?.into(),
+            trails: trail::Memo::default(),
+            blind: gaps::Memo::default(),
+            strays: inode::Memo::default(),
+            index,
+            base,
+            synced,
+        })
+    }
+
+    /// Asks the live tree about `path`. `None` if there is no such thing.
+    fn live<T>(&self, path: &RelPath, ask: impl FnOnce(&mut Cursor) -> io::Result<T>) -> Look<Option<T>> {
+        let Some(cursor) = &self.live else { return Ok(None) };
+        sys::found(ask(&mut cursor.borrow_mut())).map_err(|err| Miss::reading(path, err))
+    }
+
+    pub fn live_meta(&self, path: &RelPath) -> Look<Option<Meta>> {
+        Ok(self.live(path, |cursor| cursor.meta(path))?.flatten())
+    }
+
+    pub fn live_names(&self, path: &RelPath) -> Look<Vec<std::ffi::OsString>> {
+        Ok(self.live(path, |cursor| cursor.list(path))?.unwrap_or_default())
+    }
+}

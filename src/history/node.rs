@@ -1,0 +1,243 @@
+//! What was at a path at an instant.
+
+use std::cell::OnceCell;
+use std::collections::BTreeSet;
+use std::ffi::{OsStr, OsString};
+use std::ops::ControlFlow;
+use std::rc::Rc;
+
+use super::trail::Trail;
+use super::{Doubt, History, Look};
+use crate::error::Result;
+use crate::store::{Blind, Entry, Instant, Loss, Op, PathId, Seq};
+use crate::sys::{Meta, RelPath, Timestamp};
+
+/// An inode at a path, as it was at an instant.
+#[derive(Debug, Clone)]
+pub struct Node {
+    pub path: RelPath,
+    pub at: Instant,
+    pub meta: Meta,
+    /// The inode's first record after `at`.
+    pub(super) first: Option<Rc<Entry>>,
+    /// Where it is now, if no record mentions the name.
+    pub(super) seen_at: Option<RelPath>,
+    /// A directory that was deleted unseen, and is known only from records below it.
+    pub is_implied: bool,
+    pub(super) changed_beneath: bool,
+    trail: OnceCell<Rc<Trail>>,
+}
+
+/// The first evidence about a name after an instant.
+enum Sight {
+    Record(Entry),
+    Live(RelPath, Meta),
+    /// The name was free, up to this entry if any.
+    Free(Seq),
+}
+
+impl Node {
+    /// Whether nothing has been recorded of the inode since.
+    pub fn is_unchanged(&self) -> bool {
+        self.first.is_none()
+    }
+    fn new(path: RelPath, at: Instant, meta: Meta) -> Self {
+        Self {
+            path,
+            at,
+            meta,
+            first: None,
+            seen_at: None,
+            is_implied: false,
+            changed_beneath: false,
+            trail: OnceCell::new(),
+        }
+    }
+
+    fn implied(path: RelPath, at: Instant) -> Self {
+        let (uid, gid) = (nix::unistd::geteuid().as_raw(), nix::unistd::getegid().as_raw());
+        let meta = Meta { mode: libc::S_IFDIR | 0o755, uid, gid, mtime: at.time.0.into(), ..Meta::default() };
+        Self { is_implied: true, ..Self::new(path, at, meta) }
+    }
+}
+
+impl History {
+    pub(super) fn trail_of<'a>(&self, dir: &'a Node) -> Result<&'a Trail> {
+        let trail = dir.trail.get().cloned().map_or_else(|| self.trail(&dir.path, dir.at.seq).map(Rc::new), Ok)?;
+        Ok(dir.trail.get_or_init(|| trail))
+    }
+
+    pub fn root(&self, at: Instant) -> Look<Node> {
+        let root = RelPath::root();
+        let Some(meta) = self.live_meta(&root)? else { return Ok(Node::implied(root, at)) };
+        let mut node =
+            self.with_first_record(Node { seen_at: Some(root.clone()), ..Node::new(root, at, meta) }, None)?;
+        node.changed_beneath = self.went_blind(&node.path, Blind::Beneath, at.seq)?;
+        Ok(node)
+    }
+
+    /// What was at `path`, if anything.
+    pub fn node(&self, path: &RelPath, at: Instant) -> Look<Option<Node>> {
+        let mut node = self.root(at)?;
+        for name in path.names() {
+            let Some(child) = (if node.meta.is_dir() { self.child(&node, name)? } else { None }) else {
+                return Ok(None);
+            };
+            node = child;
+        }
+        Ok(Some(node))
+    }
+
+    pub fn child(&self, dir: &Node, name: &OsStr) -> Look<Option<Node>> {
+        let (path, at) = (dir.path.join(name), dir.at);
+        let (sight, blind) = self.sight(dir, name)?;
+        let mut node = match sight {
+            Sight::Record(entry) => match entry.change().map(|change| change.meta) {
+                Some(meta) => self.with_first_record(Node::new(path, at, meta), Some(entry))?,
+                None => return Ok(None),
+            },
+            Sight::Live(home, meta) => {
+                self.with_first_record(Node { seen_at: Some(home), ..Node::new(path, at, meta) }, None)?
+            }
+            Sight::Free(until)
+                if (blind.is_some() || self.has_gap_after(at)) && self.was_directory(dir, name, until)? =>
+            {
+                return Ok(Some(Node::implied(path, at)));
+            }
+            Sight::Free(_) => return blind.map_or(Ok(None), |cause| Err(doubt_of(cause).into())),
+        };
+        if node.meta.is_dir() {
+            for stay in &self.trail_of(&node)?.stays {
+                if self.went_blind(&stay.path, Blind::Expired, stay.after)? {
+                    return Err(Doubt::Lost(Loss::Expired).into());
+                }
+            }
+            node.changed_beneath = blind.is_some();
+            return Ok(Some(node));
+        }
+        if let Some(doubt) = blind.map(doubt_of).or(self.changed_unseen(&node.meta, at)?) {
+            return Err(doubt.into());
+        }
+        let changed_since_sync = node.first.is_none()
+            && at != Self::NOW
+            && node.meta.ctime > self.synced
+            && node.meta.ctime <= Timestamp::now();
+        if changed_since_sync && !self.explains(&node.meta, Seq::END)? {
+            Err(Doubt::Changing.into())
+        } else {
+            Ok(Some(node))
+        }
+    }
+
+    fn sight(&self, dir: &Node, name: &OsStr) -> Look<(Sight, Option<Blind>)> {
+        let trail = self.trail_of(dir)?;
+        let mut blind = None;
+        for stay in trail.stays.iter().filter(|_| dir.at != Self::NOW) {
+            let Some(id) = stay.id.map(|dir| self.index.child_id(dir, name)).transpose()?.flatten() else { continue };
+            let mut after = stay.after;
+            while let Some(entry) = self.index.first_at_path(id, after, stay.before)? {
+                match entry.change().map(|change| &change.op) {
+                    Some(Op::Blind(cause)) => (blind, after) = (Some(*cause), entry.seq),
+                    Some(op) if op.is_arrival() => return Ok((Sight::Free(entry.seq), blind)),
+                    _ => return Ok((Sight::Record(entry), blind)),
+                }
+            }
+        }
+        let home = trail.home().map(|home| home.join(name));
+        let live = home.as_ref().map(|home| self.live_meta(home)).transpose()?.flatten();
+        Ok((home.zip(live).map_or(Sight::Free(Seq::END), |(home, meta)| Sight::Live(home, meta)), blind))
+    }
+
+    /// Takes the attributes from the inode's first record, which may be under another of its names.
+    fn with_first_record(&self, mut node: Node, at_path: Option<Entry>) -> Look<Node> {
+        let mut first = None;
+        if node.at != Self::NOW {
+            self.index.of_inode(node.meta.ino, node.at.seq, |entry| {
+                first =
+                    Some(entry).filter(|entry| entry.change().is_some_and(|change| change.meta.same_inode(&node.meta)));
+                Ok(if first.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
+            })?;
+        }
+        node.first = first.or(at_path).map(Rc::new);
+        match node.first.as_deref().and_then(Entry::change) {
+            // It was made later, and came to this path unseen.
+            Some(change) if change.op == Op::Born && !node.meta.is_dir() => return Err(Doubt::Unseen.into()),
+            Some(change) => node.meta = change.meta,
+            None => {}
+        }
+        Ok(node)
+    }
+
+    /// Whether a record below `name`, from before `until`, shows that a directory was there.
+    fn was_directory(&self, dir: &Node, name: &OsStr, until: Seq) -> Result<bool> {
+        let stay = &self.trail_of(dir)?.stays[0];
+        let mut dirs: Vec<PathId> =
+            stay.id.map(|dir| self.index.child_id(dir, name)).transpose()?.flatten().into_iter().collect();
+        while let Some(id) = dirs.pop() {
+            for (_, child) in self.index.touched_children(id, stay.after)? {
+                if self.index.first_at_path(child, stay.after, until.min(stay.before))?.is_some_and(|entry| {
+                    entry.change().is_some_and(|change| !change.op.is_arrival() && entry.event.step().is_some())
+                }) {
+                    return Ok(true);
+                }
+                dirs.push(child);
+            }
+        }
+        Ok(false)
+    }
+
+    /// The names in `dir` at or below which something has been recorded since.
+    pub fn touched(&self, dir: &Node) -> Result<BTreeSet<OsString>> {
+        let mut names = BTreeSet::new();
+        for stay in &self.trail_of(dir)?.stays {
+            names.extend(
+                stay.id
+                    .map(|id| self.index.touched_children(id, stay.after))
+                    .transpose()?
+                    .into_iter()
+                    .flatten()
+                    .map(|(name, _)| name),
+            );
+        }
+        Ok(names)
+    }
+
+    /// Every name that `dir` may have held. `child` says which it did.
+    pub fn candidates(&self, dir: &Node) -> Look<BTreeSet<OsString>> {
+        let mut names = self.touched(dir)?;
+        if let Some(home) = self.trail_of(dir)?.home() {
+            names.extend(self.live_names(home)?);
+        }
+        Ok(names)
+    }
+
+    /// Where a directory is now, unless it was removed.
+    pub fn home_of_dir(&self, dir: &Node) -> Result<Option<RelPath>> {
+        Ok(self.trail_of(dir)?.home().cloned())
+    }
+
+    /// The mtime that a directory had, which every later change to its entries has moved.
+    pub fn mtime_of_dir(&self, dir: &Node) -> Result<i128> {
+        let mut earliest = (dir.first.as_ref().map_or(Seq::END, |entry| entry.seq), dir.meta.mtime);
+        for stay in &self.trail_of(dir)?.stays {
+            for (_, child) in
+                stay.id.map(|id| self.index.touched_children(id, stay.after)).transpose()?.into_iter().flatten()
+            {
+                let mut after = stay.after;
+                while let Some(entry) = self.index.first_at_path(child, after, stay.before.min(earliest.0))? {
+                    after = entry.seq;
+                    earliest =
+                        entry.change().and_then(|change| change.dir_mtime).map_or(earliest, |mtime| (entry.seq, mtime));
+                }
+            }
+        }
+        Ok(earliest.1)
+    }
+}
+
+fn doubt_of(cause: Blind) -> Doubt {
+    match cause {
+        Blind::Beneath => Doubt::Unseen,
+        Blind::Expired => Doubt::Lost(Loss::Expired),
+    }
+}

@@ -1,0 +1,104 @@
+//! Steps: which paths each reached, and what it changed there.
+
+use std::collections::BTreeMap;
+
+use super::changes::Walk;
+use super::{History, PathChange};
+use crate::error::{Error, Result};
+use crate::store::{Instant, Seq, StepId, StepSpan};
+use crate::sys::RelPath;
+
+/// A path that a step changed, with the instants before and after it did.
+#[derive(Debug, Clone)]
+pub struct Reach {
+    pub path: RelPath,
+    pub before: Instant,
+    pub after: Instant,
+    /// A directory came or went, so all below the path is the step's too.
+    pub deep: bool,
+}
+
+impl History {
+    /// The steps that ended after `since`, the one that ended last first.
+    pub fn steps(&self, since: Seq) -> impl Iterator<Item = Result<StepSpan>> {
+        let mut before = Some(Seq::END);
+        let since = since.max(self.base.start.seq);
+        std::iter::from_fn(move || {
+            let next = self
+                .index
+                .step_ending_before(before.take()?)
+                .transpose()
+                .filter(|span| !matches!(span, Ok(span) if span.last <= since))?;
+            before = next.as_ref().ok().map(|span| span.last);
+            Some(next)
+        })
+    }
+
+    pub fn step(&self, id: StepId) -> Result<StepSpan> {
+        let span = self.index.step(id)?.filter(|span| span.last > self.base.start.seq);
+        span.ok_or_else(|| {
+            Error::refused(format!("there is no step {id} in history"), "`overlayctl log` lists the steps")
+        })
+    }
+
+    /// The instants just before and just after a step.
+    pub fn bounds(&self, span: &StepSpan) -> Result<(Instant, Instant)> {
+        let before = self
+            .index
+            .entry(span.first)?
+            .map(|entry| entry.just_before())
+            .filter(|before| before.seq >= self.base.start.seq)
+            .unwrap_or(self.base.start);
+        Ok((before, self.index.entry(span.last)?.map_or(before, |entry| entry.instant())))
+    }
+
+    /// The outermost paths that the step changed within `scope`.
+    pub fn reach(&self, span: &StepSpan, scope: &[RelPath]) -> Result<Vec<Reach>> {
+        // Where steps overlap, each path has its own instants, which leave out the others' work.
+        let shared = if self.index.is_interleaved(span)? { None } else { Some(self.bounds(span)?) };
+        let mut reached: BTreeMap<RelPath, Reach> = BTreeMap::new();
+        self.index.of_step(span, |entry| {
+            let Some(change) = entry.change().filter(|_| entry.seq > self.base.start.seq) else { return Ok(()) };
+            let deep = change.meta.is_dir() && change.op.changes_name();
+            let (before, after) = shared.unwrap_or((entry.just_before(), entry.instant()));
+            let narrowed = |within: &RelPath| {
+                if change.path.within(within) {
+                    Some(change.path.clone())
+                } else {
+                    (deep && within.within(&change.path)).then(|| within.clone())
+                }
+            };
+            for path in scope.iter().filter_map(narrowed) {
+                let reach = reached.entry(path.clone()).or_insert(Reach { path, before, after, deep });
+                (reach.after, reach.deep) = (after, reach.deep || deep);
+            }
+            Ok(())
+        })?;
+        let mut outermost: BTreeMap<RelPath, Reach> = BTreeMap::new();
+        for (path, reach) in reached {
+            let cover = path.ancestors().skip(1).find(|above| outermost.get(above).is_some_and(|reach| reach.deep));
+            match cover.and_then(|above| outermost.get_mut(&above)) {
+                Some(cover) => {
+                    (cover.before, cover.after) = (cover.before.min(reach.before), cover.after.max(reach.after))
+                }
+                None => _ = outermost.insert(path, reach),
+            }
+        }
+        Ok(outermost.into_values().collect())
+    }
+
+    /// The net changes of a step within `scope`, or about the first `limit`, and whether there may be more.
+    pub fn step_changes(&self, span: &StepSpan, scope: &[RelPath], limit: usize) -> Result<(Vec<PathChange>, bool)> {
+        let mut walk = Walk::new(self, limit);
+        let mut reach = self.reach(span, scope)?;
+        // What git does to its own directory must not use up the limit.
+        reach.sort_by_key(|reach| reach.path.in_git_dir());
+        for reach in reach {
+            if !walk.is_full() {
+                walk.compare(&reach.path, reach.before, reach.after, reach.deep)?;
+            }
+        }
+        let is_partial = walk.is_full();
+        Ok((walk.finish()?, is_partial))
+    }
+}

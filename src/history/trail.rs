@@ -1,0 +1,103 @@
+//! Follows a directory forward in time, through its own renames and those above it.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use super::History;
+use crate::error::Result;
+use crate::store::{Op, PathId, Seq};
+use crate::sys::RelPath;
+
+/// A time during which a directory had one path.
+#[derive(Debug)]
+pub struct Stay {
+    pub path: RelPath,
+    /// `None` if nothing was ever recorded at or below that path.
+    pub id: Option<PathId>,
+    pub after: Seq,
+    pub before: Seq,
+}
+
+#[derive(Debug)]
+pub struct Trail {
+    pub stays: Vec<Stay>,
+}
+
+impl Trail {
+    /// Where the directory is now, unless it was removed.
+    pub fn home(&self) -> Option<&RelPath> {
+        self.stays.last().filter(|stay| stay.before == Seq::END).map(|stay| &stay.path)
+    }
+}
+
+/// When a directory left a path, and if it moved, where to and when it arrived.
+type Departure = (Seq, Option<(RelPath, Seq)>);
+
+type Recorded = Option<(PathId, Rc<[Departure]>)>;
+
+#[derive(Default)]
+pub struct Memo {
+    dirs: RefCell<HashMap<RelPath, Recorded>>,
+}
+
+impl History {
+    fn recorded_dir(&self, path: &RelPath, parent: PathId) -> Result<Recorded> {
+        if let Some(known) = self.trails.dirs.borrow().get(path) {
+            return Ok(known.clone());
+        }
+        let departures = |id| {
+            let departures =
+                self.index.departures(id)?.into_iter().map(|entry| match entry.change().map(|change| &change.op) {
+                    Some(Op::MovedOut { to, arrives }) => {
+                        (entry.seq, Some((to.clone(), entry.seq.plus((*arrives).into()))))
+                    }
+                    _ => (entry.seq, None),
+                });
+            Ok::<_, crate::error::Error>((id, departures.collect()))
+        };
+        let found = self.index.child_id(parent, path.name())?.map(departures).transpose()?;
+        self.trails.dirs.borrow_mut().insert(path.clone(), found.clone());
+        Ok(found)
+    }
+
+    /// The trail of the directory that was at `path` just after `seq`.
+    pub fn trail(&self, path: &RelPath, seq: Seq) -> Result<Trail> {
+        let (mut path, mut after) = (path.clone(), seq);
+        let mut stays = Vec::new();
+        loop {
+            let (mut id, mut above) = (Some(PathId::ROOT), RelPath::root());
+            let mut first: Option<(RelPath, Departure)> = None;
+            for name in path.names() {
+                above.push(name);
+                let Some((found, departures)) =
+                    id.take().map(|parent| self.recorded_dir(&above, parent)).transpose()?.flatten()
+                else {
+                    break;
+                };
+                id = Some(found);
+                let next = departures.get(departures.partition_point(|(seq, _)| *seq <= after));
+                if let Some(next) = next.filter(|next| first.as_ref().is_none_or(|(_, first)| next.0 < first.0)) {
+                    first = Some((above.clone(), next.clone()));
+                }
+            }
+            stays.push(Stay {
+                path: path.clone(),
+                id,
+                after,
+                before: first.as_ref().map_or(Seq::END, |(_, (seq, _))| *seq),
+            });
+            let Some((moved, arrival)) = first
+                .and_then(|(from, (_, to))| to.and_then(|(to, arrival)| Some((path.rebased(&from, &to)?, arrival))))
+            else {
+                return Ok(Trail { stays });
+            };
+            (path, after) = (moved, arrival);
+        }
+    }
+
+    /// What the name `path`, as it was just after `seq`, is called now that directories have moved.
+    pub fn carried_forward(&self, path: &RelPath, seq: Seq) -> Result<Option<RelPath>> {
+        Ok(self.trail(&path.parent(), seq)?.home().map(|dir| dir.join(path.name())))
+    }
+}

@@ -1,0 +1,505 @@
+//! Carries out a plan. A path that fails is noted, and the rest goes on.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ffi::OsStr;
+use std::io;
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use super::plan::{Action, Bytes, Mtime, Plan, STASH, Stash, Wanted};
+use super::{Direct, Surface};
+use crate::error::{Context, Error, Result, describe};
+use crate::history::{Doubt, Extras, History, Look, Miss, Split};
+use crate::store::Layout;
+use crate::sys::{self, Alter, BLOCK, Ino, Kind, Meta, NewNode, RelPath, SetTime, Tree};
+
+/// A new directory with at least this many actions in it is built in the store and moved in whole.
+const WORTH_STAGING: usize = 8;
+/// A file up to this size is read into memory once, instead of being checked and then read again.
+const IN_MEMORY: u64 = 8 << 20;
+/// A path that has failed this often is given up.
+const TRIES: u32 = 2;
+
+pub struct Applier<'a> {
+    surface: &'a mut dyn Surface,
+    stage: Option<(PathBuf, &'a Layout)>,
+    progress: &'a dyn Fn(usize, usize),
+    /// Inodes whose mode was opened up to get at them, with their path and old mode.
+    pub lifted: HashMap<Ino, (RelPath, u32)>,
+    failures: BTreeMap<RelPath, (Doubt, u32)>,
+    /// Names in the stash start with this, which no earlier attempt has used.
+    batch: i64,
+}
+
+fn failed(source: io::Error) -> Miss {
+    match source.raw_os_error() {
+        // The mount has gone, so every other path would fail too.
+        Some(libc::ENOTCONN | libc::ECONNABORTED) => {
+            Error::Io { doing: "the mount went away during the rewind".into(), source }.into()
+        }
+        _ => Doubt::Failed(describe(&source)).into(),
+    }
+}
+
+impl<'a> Applier<'a> {
+    pub fn new(
+        surface: &'a mut dyn Surface,
+        stage: Option<(PathBuf, &'a Layout)>,
+        progress: &'a dyn Fn(usize, usize),
+    ) -> Result<Self> {
+        sys::thread::set_umask(0).context("cannot set the umask")?;
+        Ok(Self { surface, stage, progress, lifted: HashMap::new(), failures: BTreeMap::new(), batch: 0 })
+    }
+
+    pub fn may_try(&self, path: &RelPath) -> bool {
+        self.failures.get(path).is_none_or(|(_, tries)| *tries < TRIES)
+    }
+
+    /// Opens up what the plan could not read. Returns whether planning again will see more.
+    pub fn unlock(&mut self, plan: &Plan) -> bool {
+        let locked =
+            plan.left.values().filter_map(|doubt| if let Doubt::Unreadable(path) = doubt { Some(path) } else { None });
+        locked.fold(false, |any, path| self.lift(path, 0o400) | any)
+    }
+
+    /// Gives the owner `bits` on `path`, and full access to the directories down to it.
+    fn lift(&mut self, path: &RelPath, bits: u32) -> bool {
+        let mut lifted = false;
+        let down: Vec<RelPath> = path.ancestors().chain([RelPath::root()]).collect();
+        for (up, step) in down.into_iter().enumerate().rev() {
+            let Ok(Some(meta)) = self.surface.meta(&step) else { break };
+            let needed = if !meta.is_dir() {
+                bits
+            } else if up <= 1 {
+                0o500 | bits
+            } else {
+                0o500
+            };
+            if meta.mode & needed != needed
+                && meta.kind() != Kind::Symlink
+                && self.surface.alter(&step, Alter::Chmod { perm: meta.perm() | needed }).is_ok()
+            {
+                self.lifted.entry(meta.ino).or_insert((step, meta.perm()));
+                lifted = true;
+            }
+        }
+        lifted
+    }
+
+    /// Runs `change`, and once more with modes lifted if those on `paths` stand in its way.
+    fn insist<T>(&mut self, paths: &[&RelPath], change: impl Fn(&mut dyn Surface) -> io::Result<T>) -> io::Result<T> {
+        match change(self.surface) {
+            Err(err) if sys::is_denied(&err) && paths.iter().fold(false, |any, path| self.lift(path, 0o600) | any) => {
+                change(self.surface)
+            }
+            done => done,
+        }
+    }
+
+    fn alter(&mut self, path: &RelPath, change: Alter<'_>) -> Look<u64> {
+        self.insist(&[path], |surface| surface.alter(path, change)).map_err(failed)
+    }
+
+    fn remove(&mut self, path: &RelPath, is_dir: bool) -> Look<()> {
+        sys::found(self.insist(&[&path.parent()], |surface| surface.remove(path, is_dir))).map(drop).map_err(failed)
+    }
+
+    fn rename(&mut self, from: &RelPath, to: &RelPath) -> Look<()> {
+        // A directory that moves must be writable itself, for its `..`.
+        let is_dir = self.surface.meta(from).is_ok_and(|meta| meta.is_some_and(|meta| meta.is_dir()));
+        self.insist(&[&if is_dir { from.clone() } else { from.parent() }, &to.parent()], |surface| {
+            surface.rename(from, to)
+        })
+        .map_err(failed)
+    }
+
+    fn note(&mut self, path: &RelPath, done: Look<()>) -> Result<bool> {
+        let Err(doubt) = done.split()? else { return Ok(true) };
+        let tries = self.failures.get(path).map_or(0, |(_, tries)| *tries) + u32::from(doubt != Doubt::Changing);
+        self.failures.insert(path.clone(), (doubt, tries));
+        Ok(false)
+    }
+
+    fn stashed(&self, number: usize) -> RelPath {
+        RelPath::root().join(STASH).join(format!("{}-{number}", self.batch))
+    }
+
+    pub fn apply(&mut self, history: &History, plan: &Plan) -> Result<()> {
+        self.surface.rest();
+        self.batch = sys::Timestamp::now().0;
+        let unfilled = self.fill_stash(history, plan)?;
+        // What lies below a directory that could not be put in place must not land in whatever is there.
+        let mut blocked: Option<&RelPath> = None;
+        let mut at = 0;
+        while let Some(action) = plan.actions.get(at) {
+            (self.progress)(at, plan.actions.len());
+            let path = action.path();
+            at += 1;
+            if blocked.is_some_and(|blocked| path.within(blocked))
+                || !self.may_try(path)
+                || path.as_bytes() == STASH.as_bytes()
+            {
+                blocked = blocked.filter(|blocked| path.within(blocked)).or(matches!(
+                    action,
+                    Action::Create { .. } | Action::Place { .. }
+                )
+                .then_some(path));
+                continue;
+            }
+            let inside = plan.actions[at..].iter().take_while(|next| next.path().within(path));
+            let done = match action {
+                Action::Place { stashed, .. } if unfilled.contains_key(stashed) => {
+                    Err(unfilled[stashed].clone().into())
+                }
+                Action::Create { wanted, replace, .. }
+                    if wanted.meta.is_dir() && self.stage.is_some() && inside.clone().nth(WORTH_STAGING).is_some() =>
+                {
+                    let count = inside.count();
+                    at += count;
+                    self.graft(
+                        history,
+                        action,
+                        *replace,
+                        &plan.actions[at - count..at],
+                        (at - count, plan.actions.len()),
+                        &unfilled,
+                    )
+                }
+                _ => self.perform(history, action, path),
+            };
+            if !self.note(path, done)? && !matches!(action, Action::Remove { .. } | Action::Settle { .. }) {
+                blocked = Some(path);
+            }
+        }
+        let stash = RelPath::root().join(STASH);
+        if self.surface.meta(&stash).is_ok_and(|meta| meta.is_some()) {
+            // If something is still in it, the next plan deals with that.
+            _ = self.remove(&stash, true);
+        }
+        self.surface.rest();
+        Ok(())
+    }
+
+    /// Returns the entries that could not be stashed.
+    fn fill_stash(&mut self, history: &History, plan: &Plan) -> Result<HashMap<usize, Doubt>> {
+        let mut unfilled = HashMap::new();
+        if plan.stash.is_empty() {
+            return Ok(unfilled);
+        }
+        let stash = RelPath::root().join(STASH);
+        _ = self.insist(&[&RelPath::root()], |surface| surface.make(&stash, NewNode::Dir { perm: 0o700 }));
+        // Copies read files that links and moves touch, and a move must come before that of its directory.
+        let mut order: Vec<(usize, &Stash)> = plan.stash.iter().enumerate().collect();
+        order.sort_by_key(|(_, stash)| match stash {
+            Stash::Copy(..) => (0, None),
+            Stash::Link(_) => (1, None),
+            Stash::Move(from) => (2, Some(std::cmp::Reverse(from))),
+        });
+        for (number, entry) in order {
+            let to = self.stashed(number);
+            let done = match entry {
+                Stash::Copy(wanted, recipe) => self.create(history, &to, wanted, &Bytes::Recipe(recipe.clone()), false),
+                Stash::Link(from) => self.insist(&[from], |surface| surface.link(from, &to)).map_err(failed),
+                Stash::Move(from) => self.rename(from, &to),
+            };
+            unfilled.extend(done.split()?.err().map(|doubt| (number, doubt)));
+        }
+        Ok(unfilled)
+    }
+
+    /// Builds a directory in the store, and has the daemon move it in when asked to make it.
+    fn graft(
+        &mut self,
+        history: &History,
+        make: &Action,
+        replace: bool,
+        inside: &[Action],
+        (done, all): (usize, usize),
+        unfilled: &HashMap<usize, Doubt>,
+    ) -> Look<()> {
+        let top = make.path();
+        let mut later: Vec<&Action> = inside.iter().collect();
+        let mut built = None;
+        if let Some((stage, layout)) = &self.stage {
+            _ = std::fs::remove_dir_all(stage);
+            let name = RelPath::root().join(layout.staged_name(top));
+            if let Ok(tree) = std::fs::create_dir(stage).and_then(|()| Tree::open(stage)) {
+                let mut direct = Direct::new(&tree);
+                let mut builder = Applier::new(&mut direct, None, self.progress)?;
+                let mut rest: Vec<&Action> = Vec::new();
+                builder.surface.make(&name, NewNode::Dir { perm: 0o700 }).map_err(failed)?;
+                for (count, action) in inside.iter().enumerate() {
+                    (self.progress)(done + count, all);
+                    let path = action.path();
+                    // Only what is new can be built apart. Whatever fails here is tried again in place.
+                    let is_new = matches!(action, Action::Create { .. } | Action::Settle { now: None, .. })
+                        && path != top
+                        && !rest.last().is_some_and(|last| path.within(last.path()));
+                    if !is_new
+                        || builder
+                            .perform(history, action, &path.rebased(top, &name).unwrap_or_default())
+                            .split()?
+                            .is_err()
+                    {
+                        rest.push(action);
+                    }
+                }
+                built = Some((stage.join(name.as_path()), rest));
+            }
+        }
+        if replace {
+            self.remove(top, false)?;
+        }
+        self.insist(&[&top.parent()], |surface| surface.make(top, NewNode::Dir { perm: 0o700 })).map_err(failed)?;
+        match built {
+            Some((staged, rest)) if !staged.exists() => later = rest,
+            _ => self.stage.take().into_iter().for_each(|(stage, _)| _ = std::fs::remove_dir_all(stage)),
+        }
+        for action in later {
+            let done = match action {
+                Action::Place { stashed, .. } if unfilled.contains_key(stashed) => {
+                    Err(unfilled[stashed].clone().into())
+                }
+                _ => self.perform(history, action, action.path()),
+            };
+            self.note(action.path(), done)?;
+        }
+        Ok(())
+    }
+
+    /// Does `action` at `path`, which is its own unless it is being staged.
+    fn perform(&mut self, history: &History, action: &Action, path: &RelPath) -> Look<()> {
+        match action {
+            Action::Remove { is_dir, .. } => self.remove(path, *is_dir),
+            Action::Create { wanted, bytes, replace, .. } => self.create(history, path, wanted, bytes, *replace),
+            Action::Place { stashed, replace, .. } => {
+                if *replace {
+                    self.remove(path, false)?;
+                }
+                self.rename(&self.stashed(*stashed), path)
+            }
+            Action::Link { to, replace, .. } => {
+                self.surface
+                    .meta(to)
+                    .map_err(failed)?
+                    .filter(|_| !self.failures.contains_key(to))
+                    .ok_or_else(|| self.failures.get(to).map_or(Doubt::Changing, |(doubt, _)| doubt.clone()))?;
+                if *replace {
+                    self.remove(path, false)?;
+                }
+                self.insist(&[&path.parent(), to], |surface| surface.link(to, path)).map_err(failed)
+            }
+            Action::Patch { wanted, bytes, ranges, size_now, .. } => {
+                self.patch(history, path, wanted, bytes, ranges, *size_now)
+            }
+            Action::Settle { wanted, now, .. } => self.settle(path, wanted, now.as_deref()),
+        }
+    }
+
+    fn create(&mut self, history: &History, path: &RelPath, wanted: &Wanted, bytes: &Bytes, replace: bool) -> Look<()> {
+        let meta = &wanted.meta;
+        let size = if meta.is_file() { meta.size } else { 0 };
+        let whole = [Range { start: 0, end: size }];
+        let loaded = load(history, bytes, &whole, replace)?;
+        if replace {
+            self.remove(path, false)?;
+        }
+        let new = match meta.kind() {
+            // Setuid and setgid come after the owner, and xattrs need write permission.
+            Kind::File => {
+                NewNode::File { perm: meta.perm() & 0o777 | if wanted.extras.xattrs.is_empty() { 0 } else { 0o200 } }
+            }
+            Kind::Dir => NewNode::Dir { perm: 0o700 },
+            Kind::Symlink => {
+                NewNode::Symlink { target: OsStr::from_bytes(wanted.extras.link.as_deref().unwrap_or_default()) }
+            }
+            _ => NewNode::Special { mode: meta.mode & !0o7000, rdev: meta.rdev },
+        };
+        self.insist(&[&path.parent()], |surface| surface.make(path, new)).map_err(failed)?;
+        if meta.is_dir() {
+            return Ok(());
+        }
+        let filled = self
+            .write(history, path, bytes, &whole, loaded)
+            .and_then(|end| if end < size { self.alter(path, Alter::Truncate { size: meta.size }) } else { Ok(0) });
+        // Half a file would be a version that never existed.
+        filled.inspect_err(|_| _ = self.remove(path, false))?;
+        let mode = if let NewNode::File { perm } = new { libc::S_IFREG | perm } else { meta.mode & !0o7000 };
+        let made = Meta { mode, uid: nix::unistd::geteuid().as_raw(), gid: nix::unistd::getegid().as_raw(), ..*meta };
+        self.settle(path, wanted, Some(&(made, Extras::default())))
+    }
+
+    fn patch(
+        &mut self,
+        history: &History,
+        path: &RelPath,
+        wanted: &Wanted,
+        bytes: &Bytes,
+        ranges: &[Range<u64>],
+        size_now: u64,
+    ) -> Look<()> {
+        let (loaded, size) = (load(history, bytes, ranges, true)?, wanted.meta.size);
+        match self.insist(&[path], |surface| surface.alter(path, Alter::Truncate { size })) {
+            // A program that is running, or another user's file, cannot be changed but can be replaced.
+            Err(err) if matches!(err.raw_os_error(), Some(libc::ETXTBSY | libc::EACCES)) => {
+                let draft = path.parent().join(format!("{STASH}-{}", self.batch));
+                return self.create(history, &draft, wanted, bytes, false).and_then(|()| self.rename(&draft, path));
+            }
+            resized => resized.map_err(failed)?,
+        };
+        if let Bytes::Recipe(recipe) = bytes {
+            for range in ranges.iter().filter(|range| range.start < size_now) {
+                let edges =
+                    history.contents(recipe).data(range.clone())?.into_iter().flat_map(|data| [data.start, data.end]);
+                let edges: Vec<u64> = [range.start].into_iter().chain(edges).chain([range.end]).collect();
+                for hole in edges.as_chunks().0.iter().map(|&[start, end]| start..end).filter(|hole| !hole.is_empty()) {
+                    self.clear(path, hole, size)?;
+                }
+            }
+        }
+        self.write(history, path, bytes, ranges, loaded).map(drop)
+    }
+
+    /// Makes a hole, or where the disk has none, writes zeros.
+    fn clear(&mut self, path: &RelPath, hole: Range<u64>, size: u64) -> Look<()> {
+        let end = if hole.end == size { size.next_multiple_of(BLOCK) } else { hole.end };
+        match self.surface.alter(path, Alter::punch(hole.start..end)) {
+            Err(err) if err.raw_os_error() == Some(libc::EOPNOTSUPP) => {
+                let zeros = vec![0; 1 << 20];
+                hole.clone()
+                    .step_by(zeros.len())
+                    .try_for_each(|at| self.write_all(path, at, &zeros[..zeros.len().min((hole.end - at) as usize)]))
+            }
+            punched => punched.map(drop).map_err(failed),
+        }
+    }
+
+    /// Returns where the last data ends.
+    fn write(
+        &mut self,
+        history: &History,
+        path: &RelPath,
+        bytes: &Bytes,
+        ranges: &[Range<u64>],
+        loaded: Option<Loaded>,
+    ) -> Look<u64> {
+        let mut end = 0;
+        let mut put = |offset: u64, data: &[u8]| {
+            end = offset + data.len() as u64;
+            self.write_all(path, offset, data)
+        };
+        match (bytes, loaded) {
+            (Bytes::Literal(data), _) => put(0, data)?,
+            (_, Some(loaded)) => loaded.iter().try_for_each(|(offset, data)| put(*offset, data))?,
+            (Bytes::Recipe(recipe), None) => {
+                let mut contents = history.contents(recipe);
+                ranges.iter().try_for_each(|range| contents.stream(range.clone(), &mut put))?;
+            }
+        }
+        Ok(end)
+    }
+
+    fn write_all(&mut self, path: &RelPath, mut offset: u64, mut data: &[u8]) -> Look<()> {
+        while !data.is_empty() {
+            let written = Some(self.alter(path, Alter::Write { offset, data })?)
+                .filter(|&len| len > 0)
+                .ok_or_else(|| failed(sys::errno(libc::ENOSPC)))?;
+            (offset, data) = (offset + written, &data[written as usize..]);
+        }
+        Ok(())
+    }
+
+    /// Sets what it can, and reports the first thing that it could not.
+    fn settle(&mut self, path: &RelPath, wanted: &Wanted, now: Option<&(Meta, Extras)>) -> Look<()> {
+        let (meta, xattrs) = (&wanted.meta, &wanted.extras.xattrs);
+        let made = (
+            Meta { mode: 0, uid: nix::unistd::geteuid().as_raw(), gid: nix::unistd::getegid().as_raw(), ..*meta },
+            Extras::default(),
+        );
+        let (have, Extras { xattrs: had, .. }) = now.unwrap_or(&made);
+        let mut changes = Vec::new();
+        // A change of owner clears setuid and file capabilities, so it comes first.
+        let chowns = (meta.uid, meta.gid) != (have.uid, have.gid);
+        changes.extend(
+            chowns.then_some(Alter::Chown { uid: (meta.uid != have.uid).then_some(meta.uid), gid: Some(meta.gid) }),
+        );
+        changes.extend(
+            had.keys()
+                .filter(|name| !xattrs.contains_key(*name))
+                .map(|name| Alter::RemoveXattr { name: OsStr::from_bytes(name) }),
+        );
+        let stale = xattrs.iter().filter(|(name, value)| chowns || had.get(*name) != Some(value));
+        changes.extend(stale.map(|(name, value)| Alter::SetXattr { name: OsStr::from_bytes(name), value, flags: 0 }));
+        if meta.kind() != Kind::Symlink
+            && (meta.mode != have.mode || !changes.is_empty() && (meta.mode & 0o6000 != 0 || !xattrs.is_empty()))
+        {
+            changes.push(Alter::Chmod { perm: meta.perm() });
+        }
+        if let Mtime::Exactly(mtime) = wanted.mtime {
+            let atime = if mtime == meta.mtime { SetTime::At(meta.atime) } else { SetTime::Keep };
+            changes.push(Alter::Times { atime, mtime: SetTime::At(mtime) });
+        }
+        changes.into_iter().map(|change| self.alter(path, change).map(drop)).collect::<Vec<_>>().into_iter().collect()
+    }
+
+    /// Sets the modes that had to wait, and puts lifted ones back, innermost first.
+    pub fn finish(&mut self, plan: &Plan) -> Result<()> {
+        let mut modes = plan.finally.clone();
+        for (ino, (path, perm)) in std::mem::take(&mut self.lifted) {
+            if !plan.owned.contains(&ino)
+                && self.surface.meta(&path).is_ok_and(|meta| meta.is_some_and(|meta| meta.ino == ino))
+            {
+                modes.push((path, perm));
+            }
+        }
+        modes.sort();
+        self.failures.retain(|path, _| plan.actions.iter().any(|action| action.path() == path));
+        for (path, perm) in modes.into_iter().rev() {
+            let set = self.surface.alter(&path, Alter::Chmod { perm }).map(drop).map_err(failed);
+            self.note(&path, set)?;
+        }
+        self.surface.rest();
+        self.stage.iter().for_each(|(stage, _)| _ = std::fs::remove_dir_all(stage));
+        Ok(())
+    }
+
+    /// What failed, and what `plan`, the last one, would still have to do.
+    pub fn unfinished(&self, plan: &Plan) -> BTreeMap<RelPath, Doubt> {
+        let mut left: BTreeMap<RelPath, Doubt> = self.failures().collect();
+        for path in plan.actions.iter().map(Action::path) {
+            if !path.ancestors().any(|above| self.failures.contains_key(&above)) {
+                left.entry(path.clone()).or_insert(Doubt::Changing);
+            }
+        }
+        left
+    }
+
+    pub fn failures(&self) -> impl Iterator<Item = (RelPath, Doubt)> {
+        self.failures.iter().map(|(path, (doubt, _))| (path.clone(), doubt.clone()))
+    }
+}
+
+impl Drop for Applier<'_> {
+    fn drop(&mut self) {
+        _ = sys::thread::set_umask(crate::overlay::OWN_UMASK);
+    }
+}
+
+type Loaded = Vec<(u64, Vec<u8>)>;
+
+/// Reads `ranges` before anything is touched. Large ones are only checked, and only if `must_check`.
+fn load(history: &History, bytes: &Bytes, ranges: &[Range<u64>], must_check: bool) -> Look<Option<Loaded>> {
+    let Bytes::Recipe(recipe) = bytes else { return Ok(None) };
+    let mut loaded = (ranges.iter().map(|range| range.end - range.start).sum::<u64>() <= IN_MEMORY).then(Vec::new);
+    if loaded.is_some() || must_check {
+        let mut contents = history.contents(recipe);
+        for range in ranges {
+            contents.stream(range.clone(), |offset, data| {
+                loaded.iter_mut().for_each(|loaded| loaded.push((offset, data.to_vec())));
+                Ok(())
+            })?;
+        }
+    }
+    Ok(loaded)
+}

@@ -1,0 +1,194 @@
+//! Plans one path that is to be a file, a symlink or a special file.
+//!
+//! An inode that still lives is reused, moved back and patched, so that hard links and open
+//! descriptors hold. A dead one is made anew, unless an equal one is already in its place.
+
+use super::plan::{Action, Bytes, Mtime, Stash, Verb};
+use super::planner::{Planner, Visit};
+use crate::history::{Extras, Live, Look, Node, Recipe};
+use crate::sys::{Ino, Meta, RelPath};
+
+impl Planner<'_> {
+    pub fn file(&mut self, path: &RelPath, want: &Node, have: Option<Live>, visit: Visit) -> Look<()> {
+        let key = (want.meta.ino, want.at);
+        if let Some((first, inode)) = self.homes.get(&key).cloned() {
+            if have.as_ref().is_none_or(|have| Some(have.meta.ino) != inode) {
+                let replace = self.displace(path, have.as_ref(), visit.at)?;
+                self.plan.summary.insert(path.clone(), if replace { Verb::Modify } else { Verb::Create });
+                self.plan.actions.push(Action::Link { path: path.clone(), to: first, replace });
+            }
+            return Ok(());
+        }
+        let inode = self.first_name(path, want, have, visit)?;
+        if want.meta.has_other_names() {
+            self.homes.insert(key, (path.clone(), inode));
+        }
+        Ok(())
+    }
+
+    /// Returns the live inode that will be at `path`, or `None` for a new one.
+    fn first_name(&mut self, path: &RelPath, want: &Node, have: Option<Live>, visit: Visit) -> Look<Option<Ino>> {
+        let history = self.history;
+        if want.is_unchanged() && have.as_ref().is_some_and(|have| have.meta == want.meta) && !visit.carried {
+            return Ok(Some(want.meta.ino));
+        }
+        let home = history.home(want, have.as_ref())?;
+        let recipe = if want.meta.is_file() { history.recipe(want, home.as_ref())? } else { Recipe::default() };
+        let extras = history.extras(want, home.as_ref())?;
+        if have.as_ref().is_some_and(|have| have.meta.is_dir()) {
+            // The directory goes first, so it must be certain that the file can follow.
+            history.contents(&recipe).stream(0..recipe.size, |_, _| Ok(()))?;
+        }
+
+        if let Some(home) = home.filter(|_| !self.round.detached) {
+            let stays = have.as_ref() == Some(&home);
+            let stash = if stays { None } else { self.fetch(path, want, &home)? };
+            if stays || stash.is_some() {
+                let ranges = self.differences(&recipe, &home, usize::MAX)?;
+                if let Some(stash) = stash {
+                    let replace = self.displace(path, have.as_ref(), visit.at)?;
+                    self.bring(path, stash, replace);
+                }
+                let patches = want.meta.is_file() && (!ranges.is_empty() || recipe.size != home.meta.size);
+                let mtime = self.mtime(path, want, patches || !stays || visit.carried);
+                let wanted = self.wanted(path, want.meta, extras, mtime, Some(&home));
+                if patches {
+                    self.plan
+                        .summary
+                        .entry(path.clone())
+                        .and_modify(|verb| *verb = if *verb == Verb::Attributes { Verb::Modify } else { verb.clone() })
+                        .or_insert(Verb::Modify);
+                    self.plan.actions.push(Action::Patch {
+                        path: path.clone(),
+                        wanted: wanted.clone(),
+                        bytes: Bytes::Recipe(recipe),
+                        ranges,
+                        size_now: home.meta.size,
+                    });
+                }
+                self.settle(path, wanted, &home, patches)?;
+                return Ok(Some(home.meta.ino));
+            }
+        }
+        if let Some(have) = &have
+            && self.can_stand_in(have, want, &recipe, &extras)?
+        {
+            self.stand_ins.insert(have.meta.ino, want.meta.ino);
+            let mtime = self.mtime(path, want, visit.carried);
+            let wanted = self.wanted(path, want.meta, extras, mtime, Some(have));
+            self.settle(path, wanted, have, false)?;
+            return Ok(Some(have.meta.ino));
+        }
+
+        let replace = self.displace(path, have.as_ref(), visit.at)?;
+        let mtime = self.mtime(path, want, true);
+        let wanted = self.wanted(path, want.meta, extras, mtime, None);
+        if recipe.base.is_some() && !self.round.detached {
+            self.bring(path, Stash::Copy(wanted, recipe), replace);
+        } else {
+            self.plan.summary.insert(path.clone(), if replace { Verb::Modify } else { Verb::Create });
+            self.plan.actions.push(Action::Create {
+                path: path.clone(),
+                wanted,
+                bytes: Bytes::Recipe(recipe),
+                replace,
+            });
+        }
+        Ok(None)
+    }
+
+    /// How the inode gets from where it lives to `path`. `None` if it must stay there as it is.
+    fn fetch(&mut self, path: &RelPath, want: &Node, home: &Live) -> Look<Option<Stash>> {
+        if !want.meta.has_other_names() {
+            return Ok(self.claim(home, path).then(|| Stash::Move(home.path.clone())));
+        }
+        let was_there = || {
+            Ok::<_, crate::history::Miss>(
+                self.history.node(&home.path, want.at)?.is_some_and(|node| node.meta.same_inode(&want.meta)),
+            )
+        };
+        Ok((self.covers(home) || was_there()?).then(|| Stash::Link(home.path.clone())))
+    }
+
+    fn differences(&self, recipe: &Recipe, live: &Live, most: usize) -> Look<Vec<std::ops::Range<u64>>> {
+        if !live.meta.is_file() {
+            return Ok(Vec::new());
+        }
+        self.history.contents(recipe).differences(
+            &mut self.history.contents(&Recipe::of_live(live)),
+            self.round.is_first,
+            most,
+        )
+    }
+
+    fn can_stand_in(&self, have: &Live, want: &Node, recipe: &Recipe, extras: &Extras) -> Look<bool> {
+        let (new, old) = (&have.meta, &want.meta);
+        if (new.kind(), new.rdev) != (old.kind(), old.rdev) || (old.is_file() && new.size != old.size) {
+            return Ok(false);
+        }
+        // It must not be needed as itself, nor join two files that were apart.
+        if self.stand_ins.get(&new.ino).is_some_and(|other| *other != old.ino)
+            || self.history.existed_at(new, want.at)?
+        {
+            return Ok(false);
+        }
+        Ok((extras.link.is_none() || extras.link == self.history.live_extras(have)?.link)
+            && self.differences(recipe, have, 1)?.is_empty())
+    }
+
+    fn mtime(&self, path: &RelPath, want: &Node, is_restored: bool) -> Mtime {
+        match self.keeps_time(path, false) {
+            true => Mtime::Exactly(want.meta.mtime),
+            false if is_restored => Mtime::Fresh(want.meta.mtime),
+            false => Mtime::Leave,
+        }
+    }
+
+    /// Plans a file with given bytes, such as the result of a merge.
+    pub fn edited_file(
+        &mut self,
+        path: &RelPath,
+        model: &Node,
+        perm: u32,
+        bytes: &[u8],
+        have: Option<Live>,
+    ) -> Look<()> {
+        let (history, size) = (self.history, bytes.len() as u64);
+        let (fresh, literal) = (Mtime::Fresh(model.meta.mtime), || Bytes::Literal(bytes.to_vec()));
+        let Some(have) = have.clone().filter(|have| have.meta.is_file()) else {
+            let replace = self.displace(path, have.as_ref(), model.at)?;
+            let wanted = self.wanted(
+                path,
+                Meta { mode: libc::S_IFREG | perm, size, ..model.meta },
+                history.extras_of(model)?,
+                fresh,
+                None,
+            );
+            self.plan.summary.insert(path.clone(), Verb::Create);
+            self.plan.actions.push(Action::Create { path: path.clone(), wanted, bytes: literal(), replace });
+            return Ok(());
+        };
+        let mut now = vec![0; have.meta.size.min(size + 1) as usize];
+        history.contents(&Recipe::of_live(&have)).read(0, &mut now)?;
+        let patches = now != bytes;
+        let meta = Meta { mode: libc::S_IFREG | perm, size, ..have.meta };
+        let wanted = self.wanted(
+            path,
+            meta,
+            history.live_extras(&have)?,
+            if patches { fresh } else { Mtime::Leave },
+            Some(&have),
+        );
+        if patches {
+            self.plan.summary.insert(path.clone(), Verb::Modify);
+            self.plan.actions.push(Action::Patch {
+                path: path.clone(),
+                wanted: wanted.clone(),
+                bytes: literal(),
+                ranges: std::iter::once(0..size).collect(),
+                size_now: have.meta.size,
+            });
+        }
+        self.settle(path, wanted, &have, patches)
+    }
+}

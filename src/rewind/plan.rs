@@ -1,0 +1,160 @@
+//! A plan: a value that a dry run prints and a real run applies.
+
+use std::collections::{BTreeMap, HashSet};
+use std::ops::Range;
+
+use super::Times;
+use crate::history::{Doubt, Extras, Recipe};
+use crate::sys::{Ino, Meta, RelPath, Timestamp};
+
+/// The directory, in the root, where inodes wait while their names are swapped around.
+pub const STASH: &str = ".rewindfs-moving";
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Verb {
+    Create,
+    Remove,
+    Modify,
+    Move { from: RelPath },
+    Attributes,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Mtime {
+    Leave,
+    Exactly(i128),
+    /// A time just now, in the order of this old one. Planning replaces it by `Exactly`.
+    Fresh(i128),
+}
+
+/// The attributes that an inode is to have.
+#[derive(Debug, Clone)]
+pub struct Wanted {
+    pub meta: Meta,
+    pub extras: Extras,
+    pub mtime: Mtime,
+}
+
+#[derive(Debug, Clone)]
+pub enum Bytes {
+    Recipe(Recipe),
+    Literal(Vec<u8>),
+}
+
+/// Puts something into the stash. Paths here are those of the tree before the plan.
+#[derive(Debug)]
+pub enum Stash {
+    /// A file that is built from a live one, before that changes.
+    Copy(Box<Wanted>, Recipe),
+    Link(RelPath),
+    Move(RelPath),
+}
+
+/// Paths here are those of the tree as the earlier actions leave it.
+#[derive(Debug)]
+pub enum Action {
+    Remove {
+        path: RelPath,
+        is_dir: bool,
+    },
+    /// With `replace`, something that is not a directory is in the way. It goes only once the bytes are known to be good.
+    Create {
+        path: RelPath,
+        wanted: Box<Wanted>,
+        bytes: Bytes,
+        replace: bool,
+    },
+    /// Brings in the stash's entry of this number.
+    Place {
+        path: RelPath,
+        stashed: usize,
+        replace: bool,
+    },
+    Link {
+        path: RelPath,
+        to: RelPath,
+        replace: bool,
+    },
+    /// Changes a file in place, so that those who have it open see it.
+    Patch {
+        path: RelPath,
+        wanted: Box<Wanted>,
+        bytes: Bytes,
+        ranges: Vec<Range<u64>>,
+        size_now: u64,
+    },
+    /// `now` is how the inode is, or `None` for a directory that the plan has made.
+    Settle {
+        path: RelPath,
+        wanted: Box<Wanted>,
+        now: Option<Box<(Meta, Extras)>>,
+    },
+}
+
+impl Action {
+    pub fn path(&self) -> &RelPath {
+        let (Self::Remove { path, .. }
+        | Self::Create { path, .. }
+        | Self::Place { path, .. }
+        | Self::Link { path, .. }
+        | Self::Patch { path, .. }
+        | Self::Settle { path, .. }) = self;
+        path
+    }
+}
+
+#[derive(Debug)]
+pub struct Plan {
+    pub stash: Vec<Stash>,
+    pub actions: Vec<Action>,
+    /// Modes that lock the owner out, set once all has been verified.
+    pub finally: Vec<(RelPath, u32)>,
+    /// The inodes whose mode was lifted and that the plan itself will put right.
+    pub owned: HashSet<Ino>,
+    pub summary: BTreeMap<RelPath, Verb>,
+    /// What history cannot restore.
+    pub left: BTreeMap<RelPath, Doubt>,
+    /// What a `skip` rule keeps the plan away from.
+    pub skipped: Vec<RelPath>,
+    pub times: Times,
+}
+
+impl Plan {
+    pub fn new(times: Times) -> Self {
+        Self {
+            stash: Vec::new(),
+            actions: Vec::new(),
+            finally: Vec::new(),
+            owned: HashSet::new(),
+            summary: BTreeMap::new(),
+            left: BTreeMap::new(),
+            skipped: Vec::new(),
+            times,
+        }
+    }
+
+    /// Gives out the fresh times: a nanosecond apart, in their old order, and ending now.
+    pub(super) fn assign_fresh_times(&mut self) {
+        let stashed = self
+            .stash
+            .iter_mut()
+            .filter_map(|stash| if let Stash::Copy(wanted, _) = stash { Some(wanted) } else { None });
+        let wanted = self.actions.iter_mut().filter_map(|action| match action {
+            Action::Create { wanted, .. } | Action::Patch { wanted, .. } | Action::Settle { wanted, .. } => {
+                Some(wanted)
+            }
+            _ => None,
+        });
+        let mut fresh: Vec<(i128, &mut Mtime)> = stashed
+            .chain(wanted)
+            .filter_map(
+                |wanted| if let Mtime::Fresh(old) = wanted.mtime { Some((old, &mut wanted.mtime)) } else { None },
+            )
+            .collect();
+        fresh.sort_by_key(|(old, _)| std::cmp::Reverse(*old));
+        let now = i128::from(Timestamp::now().0);
+        for (age, same) in fresh.chunk_by_mut(|a, b| a.0 == b.0).enumerate() {
+            same.iter_mut().for_each(|(_, mtime)| **mtime = Mtime::Exactly(now - age as i128));
+        }
+    }
+}

@@ -1,0 +1,442 @@
+//! Walks the wanted tree and the live one side by side, going only where history says they may differ.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::ffi::OsString;
+
+use super::plan::{Action, Bytes, Mtime, Plan, STASH, Stash, Verb, Wanted};
+use super::{Goal, Target, Times, Want};
+use crate::error::Result;
+use crate::history::{Doubt, Extras, History, Ignores, Live, Look, Node, Recipe, Split};
+use crate::policy::{self, Rules};
+use crate::store::Instant;
+use crate::sys::{Ino, Meta, RelPath};
+
+/// Which live paths move, and where to.
+type Claims = HashMap<RelPath, RelPath>;
+
+/// What one planning of a goal knows of the earlier ones.
+#[derive(Debug, Clone)]
+pub struct Round {
+    /// Later rounds compare bytes but not holes, which a disk need not keep as asked.
+    pub is_first: bool,
+    pub times: Times,
+    /// Inodes whose mode has been opened up, to get at them.
+    pub lifted: HashSet<Ino>,
+    /// The tree is to be written somewhere else, which is empty.
+    pub detached: bool,
+}
+
+impl Round {
+    pub fn first(goal: &Goal) -> Self {
+        Self { is_first: true, times: goal.times, lifted: HashSet::new(), detached: false }
+    }
+}
+
+pub fn plan(history: &History, goal: &Goal, round: &Round) -> Result<Plan> {
+    let earliest = goal.targets.iter().map(|target| target.want.at()).min().unwrap_or(History::NOW);
+    let (skips, ignores) = (history.skips_since(earliest)?, Ignores::new(history, earliest));
+    let mut times = if round.times == Times::Complete && !skips.is_empty() { Times::Fresh } else { round.times };
+    let mut vacated = Claims::new();
+    // Whether a path is emptied by a move only shows once its new place has been visited, so the
+    // walk is repeated until it knows. Should that not settle, copying needs no such knowledge.
+    for pass in 0.. {
+        let may_move = pass < 5 && !round.detached;
+        if !may_move {
+            vacated.clear();
+        }
+        let scope = goal.targets.iter().map(|target| (&target.path, target.deep)).collect();
+        let (plan, claims, homes, stand_ins, made) =
+            (Plan::new(times), Claims::new(), HashMap::new(), HashMap::new(), HashSet::new());
+        let mut planner = Planner {
+            history,
+            goal,
+            round,
+            skips: &skips,
+            ignores: &ignores,
+            scope,
+            vacated: &vacated,
+            may_move,
+            plan,
+            claims,
+            homes,
+            stand_ins,
+            made,
+            parent: None,
+        };
+        goal.targets.iter().try_for_each(|target| planner.target(target))?;
+        planner.clear_stash(earliest)?;
+        let Planner { mut plan, claims, .. } = planner;
+        let has_holes = plan.left.values().any(|doubt| !matches!(doubt, Doubt::Unreadable(_) | Doubt::Changing));
+        if times == Times::Complete && has_holes {
+            times = Times::Fresh;
+        } else if claims == vacated {
+            plan.assign_fresh_times();
+            return Ok(plan);
+        }
+        vacated = claims;
+    }
+    unreachable!("a pass without moves claims nothing")
+}
+
+pub(super) struct Planner<'a> {
+    pub history: &'a History,
+    goal: &'a Goal,
+    pub round: &'a Round,
+    skips: &'a [Rules],
+    ignores: &'a Ignores<'a>,
+    scope: HashMap<&'a RelPath, bool>,
+    /// The claims of the pass before.
+    vacated: &'a Claims,
+    may_move: bool,
+    pub plan: Plan,
+    claims: Claims,
+    /// For each wanted inode with several names: its first new path, and the live inode that serves as it.
+    pub homes: HashMap<(Ino, Instant), (RelPath, Option<Ino>)>,
+    /// Live inodes that are kept in place of a dead one with the same contents.
+    pub stand_ins: HashMap<Ino, Ino>,
+    /// Directories that were made because a target lies in them.
+    made: HashSet<RelPath>,
+    parent: Option<(RelPath, Instant, Option<Node>)>,
+}
+
+/// How a path is visited.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Visit {
+    pub at: Instant,
+    pub deep: bool,
+    /// A directory above it has moved, so to a build it is a new file.
+    pub carried: bool,
+}
+
+impl Planner<'_> {
+    fn target(&mut self, target: &Target) -> Result<()> {
+        let (path, visit) = (&target.path, Visit { at: target.want.at(), deep: target.deep, carried: false });
+        let want = match &target.want {
+            Want::As { from, at } | Want::Edited { from, at, .. } => self.wanted_node(from, *at),
+            Want::Nothing { .. } => Ok(None),
+        };
+        let have = match &want {
+            Ok(Some(node)) if !self.is_off_limits(path, node.meta.is_dir()) => {
+                self.make_parents(path, node).and_then(|made| if made { Ok(None) } else { self.live(path) })
+            }
+            _ => self.live(path),
+        };
+        match (&target.want, want, have) {
+            (Want::Edited { perm, bytes, .. }, Ok(Some(node)), Ok(have)) => {
+                let edited = self.edited_file(path, &node, *perm, bytes, have);
+                self.note(path, edited)
+            }
+            (_, want, have) => self.visit(path, want, have, visit),
+        }
+    }
+
+    fn wanted_node(&mut self, path: &RelPath, at: Instant) -> Look<Option<Node>> {
+        if path.is_root() {
+            return self.history.node(path, at);
+        }
+        // The targets of an undo can be thousands of neighbours.
+        let parent = path.parent();
+        if !self.parent.as_ref().is_some_and(|(known, then, _)| *known == parent && *then == at) {
+            self.parent = Some((parent.clone(), at, self.history.node(&parent, at)?.filter(|node| node.meta.is_dir())));
+        }
+        self.parent
+            .as_ref()
+            .and_then(|(.., dir)| dir.as_ref())
+            .map_or(Ok(None), |dir| self.history.child(dir, path.name()))
+    }
+
+    /// Makes the directories that `path` needs. Returns whether its parent is a new one.
+    fn make_parents(&mut self, path: &RelPath, node: &Node) -> Look<bool> {
+        if self.made.contains(&path.parent()) {
+            return Ok(true);
+        }
+        if self.live(&path.parent())?.is_some_and(|parent| parent.meta.is_dir())
+            && !path.ancestors().skip(1).any(|above| self.made.contains(&above))
+            || path.is_root()
+        {
+            return Ok(false);
+        }
+        let mut models = node.path.ancestors().skip(1).chain(std::iter::repeat(RelPath::root()));
+        let above: Vec<_> = path.ancestors().skip(1).zip(&mut models).collect();
+        let mut fresh = false;
+        for (dir, model) in above.into_iter().rev() {
+            fresh |= self.made.contains(&dir);
+            let have = if fresh { None } else { self.live(&dir)? };
+            if self.made.contains(&dir) || have.as_ref().is_some_and(|have| have.meta.is_dir()) {
+                continue;
+            }
+            let model = self.history.node(&model, node.at)?.ok_or(Doubt::Unseen)?;
+            let wanted = self.wanted(&dir, model.meta, self.history.extras_of(&model)?, Mtime::Leave, None);
+            self.make_dir(&dir, &wanted, have.is_some());
+            self.plan.actions.push(Action::Settle { path: dir.clone(), wanted, now: None });
+            self.made.insert(dir);
+            fresh = true;
+        }
+        Ok(fresh)
+    }
+
+    /// What is at a live path, unless the plan moves it away.
+    pub fn live(&self, path: &RelPath) -> Look<Option<Live>> {
+        if self.round.detached {
+            return Ok(None);
+        }
+        Ok(self
+            .history
+            .live_meta(path)?
+            .map(|meta| Live { path: path.clone(), meta })
+            .filter(|_| !self.vacated.contains_key(path)))
+    }
+
+    fn note(&mut self, path: &RelPath, planned: Look<()>) -> Result<()> {
+        if let Err(doubt) = planned.split()? {
+            self.plan.left.insert(path.clone(), doubt);
+        }
+        Ok(())
+    }
+
+    fn is_skipped(&self, path: &RelPath, is_dir: bool) -> bool {
+        self.skips.iter().any(|rules| rules.find(policy::Action::Skip, path, is_dir).is_some())
+    }
+
+    fn is_off_limits(&self, path: &RelPath, is_dir: bool) -> bool {
+        (self.goal.keep_git && path.in_git_dir()) || self.is_skipped(path, is_dir)
+    }
+
+    fn visit(
+        &mut self,
+        path: &RelPath,
+        want: Look<Option<Node>>,
+        have: Look<Option<Live>>,
+        visit: Visit,
+    ) -> Result<()> {
+        let is_dir = matches!(&want, Ok(Some(node)) if node.meta.is_dir())
+            || matches!(&have, Ok(Some(live)) if live.meta.is_dir());
+        if self.is_off_limits(path, is_dir) {
+            self.plan.skipped.extend(self.is_skipped(path, is_dir).then(|| path.clone()));
+            return Ok(());
+        }
+        let planned = want.and_then(|want| match (want, have?) {
+            (None, None) => Ok(()),
+            (None, Some(have)) => self.remove(path, &have, visit.at).map(drop),
+            (Some(want), have) if want.meta.is_dir() => self.directory(path, &want, have, visit),
+            (Some(want), have) => self.file(path, &want, have, visit),
+        });
+        self.note(path, planned)
+    }
+
+    /// Whether the plan may take the thing at a live path away, to put it at `to`.
+    pub fn claim(&mut self, live: &Live, to: &RelPath) -> bool {
+        // A file system that is mounted inside the tree has numbers of its own, and no renames to the stash.
+        let movable = self.may_move
+            && !live.path.is_root()
+            && live.meta.ino.0 >> 48 == 0
+            && self.covers(live)
+            && self.vacated.get(&live.path).is_none_or(|claimed| claimed == to);
+        movable && self.claims.entry(live.path.clone()).or_insert_with(|| to.clone()) == to
+    }
+
+    /// Whether the goal says what is to be at a live path.
+    pub fn covers(&self, live: &Live) -> bool {
+        let is_target = self.scope.get(&live.path).is_some_and(|deep| *deep || !live.meta.is_dir());
+        let in_target = || {
+            live.path
+                .ancestors()
+                .chain([RelPath::root()])
+                .any(|above| self.scope.get(&above) == Some(&true) || above.as_bytes() == STASH.as_bytes())
+        };
+        (is_target || in_target()) && !self.is_off_limits(&live.path, live.meta.is_dir())
+    }
+
+    /// Clears the way at `path`. Returns whether a non-directory is left for the next action to replace.
+    pub fn displace(&mut self, path: &RelPath, have: Option<&Live>, at: Instant) -> Look<bool> {
+        match have {
+            Some(have) if have.meta.is_dir() && !self.remove(path, have, at)? => {
+                Err(Doubt::Failed("a directory is in the way, with things in it that must stay".into()).into())
+            }
+            have => Ok(have.is_some_and(|have| !have.meta.is_dir())),
+        }
+    }
+
+    /// Returns false if something below stays, and so the directory must too.
+    fn remove(&mut self, path: &RelPath, have: &Live, at: Instant) -> Look<bool> {
+        let mut emptied = true;
+        for name in if have.meta.is_dir() { self.history.live_names(&have.path)? } else { Vec::new() } {
+            let (inner, Some(child)) = (path.join(&name), self.live(&have.path.join(&name))?) else { continue };
+            if self.is_off_limits(&inner, child.meta.is_dir()) {
+                self.plan.skipped.extend(self.is_skipped(&inner, child.meta.is_dir()).then_some(inner));
+                emptied = false;
+                continue;
+            }
+            let removed = self
+                .history
+                .appeared_unseen(&child, at)?
+                .map_or_else(|| self.remove(&inner, &child, at), |doubt| Err(doubt.into()));
+            emptied &= matches!(removed, Ok(true));
+            self.note(&inner, removed.map(drop))?;
+        }
+        if emptied {
+            self.plan.actions.push(Action::Remove { path: path.clone(), is_dir: have.meta.is_dir() });
+            self.plan.summary.insert(path.clone(), Verb::Remove);
+        }
+        Ok(emptied)
+    }
+
+    fn make_dir(&mut self, path: &RelPath, wanted: &Wanted, replace: bool) {
+        self.plan.actions.push(Action::Create {
+            path: path.clone(),
+            wanted: Box::new(wanted.clone()),
+            bytes: Bytes::Recipe(Recipe::default()),
+            replace,
+        });
+        self.plan.summary.insert(path.clone(), Verb::Create);
+    }
+
+    fn directory(&mut self, path: &RelPath, want: &Node, have: Option<Live>, mut visit: Visit) -> Look<()> {
+        let history = self.history;
+        let home = history
+            .home_of_dir(want)?
+            .map(|path| Ok::<_, crate::history::Miss>(history.live_meta(&path)?.map(|meta| Live { path, meta })))
+            .transpose()?;
+        let home = home.flatten().filter(|home| home.meta.is_dir());
+        let extras = history.extras(want, home.as_ref())?;
+        if let Some(doubt) = history.directory_doubt(want)?.filter(|_| visit.deep) {
+            self.plan.left.insert(path.clone(), doubt);
+        }
+        let stays = home.is_some() && home.as_ref().map(|home| &home.path) == have.as_ref().map(|have| &have.path);
+        let moves = !stays && visit.deep && home.as_ref().is_some_and(|home| self.claim(home, path));
+        let now = if stays || moves { home } else { have.clone().filter(|have| have.meta.is_dir()) };
+        visit.carried |= moves && self.plan.times != Times::Preserve && !self.keeps_time(path, true);
+
+        let mut names = BTreeSet::<OsString>::new();
+        if visit.deep {
+            let only_touched = (stays || moves) && !visit.carried && !history.has_gap_after(visit.at);
+            names = if only_touched { history.touched(want)? } else { history.candidates(want)? };
+            names.extend(
+                now.as_ref()
+                    .filter(|_| !stays && !moves)
+                    .map(|now| history.live_names(&now.path))
+                    .transpose()?
+                    .into_iter()
+                    .flatten(),
+            );
+            names.retain(|name| !path.is_root() || name != STASH);
+        }
+        let mtime = if self.plan.times == Times::Preserve && !want.is_implied {
+            Mtime::Exactly(history.mtime_of_dir(want)?)
+        } else {
+            Mtime::Leave
+        };
+        let wanted = self.wanted(path, want.meta, extras, mtime, now.as_ref());
+        match &now {
+            Some(home) if moves => {
+                let replace = self.displace(path, have.as_ref(), visit.at)?;
+                self.bring(path, Stash::Move(home.path.clone()), replace);
+            }
+            None if path.is_root() => {}
+            None => self.make_dir(path, &wanted, have.is_some()),
+            Some(_) => {}
+        }
+
+        let before = self.plan.actions.len();
+        for name in names {
+            let have = now.as_ref().map_or(Ok(None), |now| self.live(&now.path.join(&name)));
+            self.visit(&path.join(&name), history.child(want, &name), have, visit)?;
+        }
+        match &now {
+            // Its own attributes are not known.
+            Some(_) if want.is_implied => Ok(()),
+            Some(now) => self.settle(path, wanted, now, mtime != Mtime::Leave && self.plan.actions.len() > before),
+            None => {
+                self.plan.actions.push(Action::Settle { path: path.clone(), wanted, now: None });
+                Ok(())
+            }
+        }
+    }
+
+    pub fn bring(&mut self, path: &RelPath, stash: Stash, replace: bool) {
+        let verb = match &stash {
+            Stash::Move(from) => Verb::Move { from: from.clone() },
+            _ if replace => Verb::Modify,
+            _ => Verb::Create,
+        };
+        self.plan.summary.insert(path.clone(), verb);
+        self.plan.actions.push(Action::Place { path: path.clone(), stashed: self.plan.stash.len(), replace });
+        self.plan.stash.push(stash);
+    }
+
+    /// Whether a restored file gets its old mtime.
+    pub fn keeps_time(&self, path: &RelPath, is_dir: bool) -> bool {
+        match self.plan.times {
+            Times::Preserve => true,
+            Times::Fresh => false,
+            // Git compares the time of its index with those of the files, to tell which it must read.
+            Times::Complete => path.in_git_dir() || self.ignores.covers(path, is_dir),
+        }
+    }
+
+    /// An ordinary user could not verify, or fill, what its mode locks them out of. Such a mode is
+    /// therefore set last. `now` is the inode that will be at `path`, if it exists.
+    pub fn wanted(
+        &mut self,
+        path: &RelPath,
+        mut meta: Meta,
+        extras: Extras,
+        mtime: Mtime,
+        now: Option<&Live>,
+    ) -> Box<Wanted> {
+        let needed = if meta.is_dir() {
+            0o700
+        } else if meta.is_file() {
+            0o400
+        } else {
+            0
+        };
+        let is_set = now.is_some_and(|now| now.meta.mode == meta.mode);
+        self.plan.owned.extend(now.map(|now| now.meta.ino).filter(|ino| self.round.lifted.contains(ino)));
+        if meta.mode & needed != needed && !is_set && !nix::unistd::geteuid().is_root() {
+            self.plan.finally.push((path.clone(), meta.perm()));
+            self.plan.summary.entry(path.clone()).or_insert(Verb::Attributes);
+            meta.mode |= needed;
+        }
+        Box::new(Wanted { meta, extras, mtime })
+    }
+
+    /// Gives the inode `now`, which will be at `path`, the wanted attributes if it lacks them.
+    pub fn settle(&mut self, path: &RelPath, wanted: Box<Wanted>, now: &Live, time_moves: bool) -> Look<()> {
+        let extras = self.history.live_extras(now)?;
+        let (want, have) = (&wanted.meta, &now.meta);
+        let differs = (want.mode, want.uid, want.gid) != (have.mode, have.uid, have.gid)
+            || !same_xattrs(
+                &wanted.extras,
+                &extras,
+                want.mode != have.mode || self.plan.finally.last().is_some_and(|(last, _)| last == path),
+            );
+        if differs || (wanted.mtime != Mtime::Leave && (time_moves || wanted.mtime != Mtime::Exactly(have.mtime))) {
+            if differs || (!time_moves && matches!(wanted.mtime, Mtime::Exactly(_))) {
+                self.plan.summary.entry(path.clone()).or_insert(Verb::Attributes);
+            }
+            self.plan.actions.push(Action::Settle {
+                path: path.clone(),
+                wanted,
+                now: Some(Box::new((now.meta, extras))),
+            });
+        }
+        Ok(())
+    }
+
+    /// What an interrupted rewind left in the stash, and nothing has claimed, is not wanted.
+    fn clear_stash(&mut self, at: Instant) -> Result<()> {
+        let path = RelPath::root().join(STASH);
+        let cleared = self.live(&path).and_then(|stash| stash.map_or(Ok(true), |stash| self.remove(&path, &stash, at)));
+        self.plan.summary.retain(|listed, _| !listed.within(&path));
+        self.note(&path, cleared.map(drop))
+    }
+}
+
+/// An access ACL holds the mode too, so it cannot be compared while the mode is still to be set.
+fn same_xattrs(wanted: &Extras, now: &Extras, mode_pending: bool) -> bool {
+    let comparable = |(name, value): (&Vec<u8>, &Vec<u8>)| {
+        (name.clone(), (!mode_pending || name != b"system.posix_acl_access").then(|| value.clone()))
+    };
+    wanted.xattrs.iter().map(comparable).eq(now.xattrs.iter().map(comparable))
+}

@@ -1,0 +1,127 @@
+//! The two ways in which a plan reaches the tree. Both follow no symlink, and both are captured.
+
+use std::fs::File;
+use std::io;
+
+use crate::overlay::{Caller, Overlay};
+use crate::sys::{self, Access, Alter, Cursor, Ino, Meta, NewNode, RelPath, Tree};
+
+pub trait Surface {
+    fn meta(&mut self, path: &RelPath) -> io::Result<Option<Meta>>;
+    fn make(&mut self, path: &RelPath, new: NewNode<'_>) -> io::Result<()>;
+    fn remove(&mut self, path: &RelPath, is_dir: bool) -> io::Result<()>;
+    /// Replaces what is at `to`.
+    fn rename(&mut self, from: &RelPath, to: &RelPath) -> io::Result<()>;
+    fn link(&mut self, from: &RelPath, to: &RelPath) -> io::Result<()>;
+    /// Returns the bytes written.
+    fn alter(&mut self, path: &RelPath, change: Alter<'_>) -> io::Result<u64>;
+    /// Lets go of descriptors. A program cannot be run while it is open for writing.
+    fn rest(&mut self) {}
+}
+
+/// Plain system calls: on the mount, where caches, open files and watchers all see them, or on an export.
+pub struct Direct {
+    cursor: Cursor,
+    last: Option<(RelPath, File, Access)>,
+}
+
+impl Direct {
+    pub fn new(tree: &Tree) -> Self {
+        Self { cursor: tree.cursor(), last: None }
+    }
+}
+
+impl Surface for Direct {
+    fn meta(&mut self, path: &RelPath) -> io::Result<Option<Meta>> {
+        self.cursor.meta(path)
+    }
+
+    fn make(&mut self, path: &RelPath, new: NewNode<'_>) -> io::Result<()> {
+        self.last = self
+            .cursor
+            .dir(&path.parent())?
+            .make(path.name(), new)?
+            .map(|file| (path.clone(), file, Access::ReadWrite));
+        Ok(())
+    }
+
+    fn remove(&mut self, path: &RelPath, is_dir: bool) -> io::Result<()> {
+        self.last = None;
+        self.cursor.dir(&path.parent())?.remove(path.name(), is_dir)
+    }
+
+    fn rename(&mut self, from: &RelPath, to: &RelPath) -> io::Result<()> {
+        let source = self.cursor.dir(&from.parent())?.0.try_clone_to_owned()?;
+        let renamed = sys::Dir::of(&source).rename(from.name(), self.cursor.dir(&to.parent())?, to.name(), 0);
+        self.rest();
+        renamed
+    }
+
+    fn link(&mut self, from: &RelPath, to: &RelPath) -> io::Result<()> {
+        let source = self.cursor.open(from, Access::Path)?;
+        self.cursor.dir(&to.parent())?.link(to.name(), source)
+    }
+
+    fn alter(&mut self, path: &RelPath, change: Alter<'_>) -> io::Result<u64> {
+        let access = if change.destroys().is_some() { Access::ReadWrite } else { Access::Path };
+        let (_, file, _) = match self.last.take().filter(|(open, _, has)| open == path && *has >= access) {
+            Some(same) => self.last.insert(same),
+            None => self.last.insert((path.clone(), self.cursor.open(path, access)?, access)),
+        };
+        change.apply(file)
+    }
+
+    fn rest(&mut self) {
+        self.last = None;
+        self.cursor.reset();
+    }
+}
+
+/// With nothing mounted, the plan is handed to the overlay in this process.
+pub struct Captured<'a>(pub &'a Overlay);
+
+impl Captured<'_> {
+    fn parent(&self, path: &RelPath) -> io::Result<Ino> {
+        self.0.resolve(&path.parent())
+    }
+
+    /// No kernel is there to say that an unlinked inode can be closed.
+    fn replacing(&self, path: &RelPath, replace: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+        let old = self.0.resolve(path);
+        let replaced = replace();
+        old.into_iter().for_each(|ino| self.0.forget(ino, u64::MAX));
+        replaced
+    }
+}
+
+impl Surface for Captured<'_> {
+    fn meta(&mut self, path: &RelPath) -> io::Result<Option<Meta>> {
+        self.0.tree.cursor().meta(path)
+    }
+
+    fn make(&mut self, path: &RelPath, new: NewNode<'_>) -> io::Result<()> {
+        self.0.make(&Caller::own(), self.parent(path)?, path.name(), new).map(drop)
+    }
+
+    fn remove(&mut self, path: &RelPath, is_dir: bool) -> io::Result<()> {
+        self.replacing(path, || self.0.remove(&Caller::own(), self.parent(path)?, path.name(), is_dir))
+    }
+
+    fn rename(&mut self, from: &RelPath, to: &RelPath) -> io::Result<()> {
+        self.replacing(to, || {
+            self.0.rename(&Caller::own(), (self.parent(from)?, from.name()), (self.parent(to)?, to.name()), 0)
+        })
+    }
+
+    fn link(&mut self, from: &RelPath, to: &RelPath) -> io::Result<()> {
+        self.0.link(&Caller::own(), self.0.resolve(from)?, self.parent(to)?, to.name()).map(drop)
+    }
+
+    fn alter(&mut self, path: &RelPath, change: Alter<'_>) -> io::Result<u64> {
+        Ok(self.0.alter(&Caller::own(), self.0.resolve(path)?, change)?.0)
+    }
+
+    fn rest(&mut self) {
+        while self.0.close_unused() {}
+    }
+}
