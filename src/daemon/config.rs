@@ -1,0 +1,77 @@
+//! The settings as a daemon gets them. It never reads the files itself: they may lie under its own
+//! mount, and an agent that edits them must not thereby lift a rule.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::Workspace;
+use crate::error::{Context, Result};
+use crate::policy::{Action, Durability, Rules, Settings, settings_files};
+use crate::store::{Layout, Policy};
+use crate::sys::{self, Dir};
+
+const FILE: &str = "settings";
+
+#[derive(Debug, Default, Clone, Serialize, Deserialize)]
+pub struct Config {
+    /// Each file's name, for messages, and its text.
+    files: Vec<(String, String)>,
+    /// From the command line, which overrides the files.
+    quota: Option<u64>,
+    durability: Option<Durability>,
+}
+
+impl Config {
+    pub fn read(config_dir: &Path, root: &Path) -> Result<Self> {
+        let files = settings_files(config_dir, &Workspace::name_of(root))
+            .into_iter()
+            .map(|file| Ok((sys::escape(&file), Settings::read(&file)?)));
+        let config = Self { files: files.collect::<Result<_>>()?, ..Self::default() };
+        config.settings().map(|_| config)
+    }
+
+    /// These files, with the command line of `earlier`.
+    pub fn with_options_of(self, earlier: &Self) -> Self {
+        self.with_options(earlier.quota, earlier.durability)
+    }
+
+    pub fn with_options(self, quota: Option<u64>, durability: Option<Durability>) -> Self {
+        Self { quota, durability, ..self }
+    }
+
+    pub fn same_files(&self, other: &Self) -> bool {
+        self.files.iter().map(|(_, text)| text).eq(other.files.iter().map(|(_, text)| text))
+    }
+
+    /// What the store was last run with.
+    pub fn last_used(layout: &Layout) -> Self {
+        std::fs::read(layout.file(FILE)).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default()
+    }
+
+    pub fn remember(&self, layout: &Layout) -> Result<()> {
+        let bytes = serde_json::to_vec(self).context("cannot encode the settings")?;
+        if std::fs::read(layout.file(FILE)).is_ok_and(|old| old == bytes) {
+            Ok(())
+        } else {
+            layout.publish(FILE, &bytes).context("cannot write to the store")
+        }
+    }
+
+    pub fn settings(&self) -> Result<Settings> {
+        let mut settings = self.files.iter().try_fold(Settings::default(), |below, (name, text)| {
+            Settings::parse(text, &PathBuf::from(name)).map(|top| below.under(top))
+        })?;
+        (settings.quota, settings.durability) =
+            (self.quota.or(settings.quota), self.durability.or(settings.durability));
+        Ok(settings)
+    }
+}
+
+pub fn store_policy(settings: &Settings, rules: &Arc<Rules>, layout: &Layout) -> Result<Policy> {
+    let disk = Dir::open_path(&layout.dir).and_then(sys::space).context("cannot open the store")?;
+    let rules = rules.clone();
+    let is_kept = Arc::new(move |path: &sys::RelPath| rules.find(Action::Keep, path, false).is_some());
+    Ok(Policy { limits: settings.limits(disk.total), strict: settings.durability == Some(Durability::Strict), is_kept })
+}

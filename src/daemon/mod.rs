@@ -1,0 +1,183 @@
+//! The life of a mount, and the control socket through which commands reach it.
+//!
+//! `overlayd` is two processes. The supervisor holds the FUSE connection, the store's lock and the
+//! socket, and does little else. The worker serves, and can die or be replaced without the
+//! programs inside the mount noticing.
+
+mod config;
+mod exposure;
+mod pending;
+pub mod preflight;
+pub mod protocol;
+mod service;
+mod session;
+mod supervisor;
+mod worker;
+mod workspace;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::Parser;
+
+pub use config::Config;
+pub use exposure::{Bystander, bystanders};
+pub use pending::Job;
+pub use session::{Also, Session, flush_mappings, unexpected};
+pub use workspace::{SYSTEM_STATE, Workspace, absolute, state_dir};
+
+use crate::error::{Error, Result};
+use crate::policy::{Durability, Settings};
+
+/// What `overlayd` and `overlayctl mount` both take.
+#[derive(Debug, Default, Clone, clap::Args)]
+pub struct MountOptions {
+    /// The directory to cover [default: the current one]
+    pub dir: Option<PathBuf>,
+    /// Mount here instead of over DIR itself
+    #[arg(long, value_name = "MOUNTPOINT")]
+    pub at: Option<PathBuf>,
+    /// Keep history here instead of under $XDG_STATE_HOME/overlayctl
+    #[arg(long, value_name = "PATH")]
+    pub store: Option<PathBuf>,
+    /// The most that the store may take, such as 20G
+    #[arg(long, value_name = "SIZE", value_parser = Settings::parse_quota)]
+    pub quota: Option<u64>,
+    /// When the journal is synced to disk
+    #[arg(long, value_enum)]
+    pub durability: Option<Durability>,
+    /// Let other users and containers into the mount; the kernel checks their permissions
+    #[arg(long)]
+    pub allow_other: bool,
+}
+
+/// Covers a directory and saves what each change destroys. `overlayctl mount` starts it for you.
+#[derive(Debug, Parser)]
+#[command(name = "overlayd", version)]
+pub struct Arguments {
+    #[command(flatten)]
+    mount: MountOptions,
+    /// Serve the directory's owner as root, from a store under /var/lib that only root can change
+    #[arg(long, conflicts_with = "store")]
+    system: bool,
+    /// Uncover DIR if its daemon has died, and exit
+    #[arg(long)]
+    clear: bool,
+    #[arg(long, hide = true, value_enum)]
+    role: Option<Role>,
+}
+
+/// The ways in which RewindFS starts `overlayd` itself.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Role {
+    /// A supervisor that leaves the terminal, and reports on standard output once it serves.
+    Background,
+    Worker,
+    /// Flushes and detaches a mount. A daemon must not do that itself: killed while it waited on
+    /// its own mount, it could never exit.
+    Uncover,
+    /// Finishes a rewind whose process has died.
+    Finish,
+}
+
+pub fn main() -> ExitCode {
+    let arguments = Arguments::parse();
+    init_logging();
+    let dir = arguments.mount.dir.clone().unwrap_or_else(|| ".".into());
+    let done = match arguments.role {
+        _ if arguments.clear => {
+            absolute(&dir).and_then(|dir| preflight::clear_dead_mount(&dir)).map(|_| ExitCode::SUCCESS)
+        }
+        Some(Role::Worker) => worker::run(),
+        Some(Role::Uncover) => worker::uncover(&dir).map(|()| ExitCode::SUCCESS),
+        Some(Role::Finish) => Workspace::find(&dir)
+            .and_then(|workspace| Session::open(workspace)?.finish_pending())
+            .map(|()| ExitCode::SUCCESS),
+        background => supervisor::run(&arguments.mount, arguments.system, background.is_some()),
+    };
+    done.unwrap_or_else(|err| {
+        let refusal = err.into_refusal();
+        tracing::error!(hint = refusal.hint, "{}", refusal.cause);
+        ExitCode::FAILURE
+    })
+}
+
+fn init_logging() {
+    use std::io::IsTerminal;
+    use tracing_subscriber::filter::{LevelFilter, Targets};
+    use tracing_subscriber::prelude::*;
+    // fuser warns of each operation that is left to the kernel on purpose.
+    let usual = || Targets::new().with_default(LevelFilter::INFO).with_target("fuser", LevelFilter::ERROR);
+    let filter = std::env::var("OVERLAYD_LOG").ok().and_then(|targets| targets.parse().ok()).unwrap_or_else(usual);
+    let most = filter.iter().map(|(_, level)| level).chain(filter.default_level()).max().unwrap_or(LevelFilter::OFF);
+    let journal = std::env::var_os("JOURNAL_STREAM")
+        .filter(|_| std::env::var_os("NOTIFY_SOCKET").is_some())
+        .and_then(|_| tracing_journald::layer().ok());
+    let journal = journal.map(|layer| layer.with_field_prefix(None).with_syslog_identifier("overlayd".into()));
+    let text = journal.is_none().then(|| {
+        tracing_subscriber::fmt::layer()
+            .with_writer(std::io::stderr)
+            .with_ansi(std::io::stderr().is_terminal())
+            .log_internal_errors(false)
+    });
+    _ = tracing_subscriber::registry().with(most).with(filter).with(journal).with(text).try_init();
+}
+
+/// `overlayd`, which is installed beside `overlayctl`.
+pub fn program(name: &str) -> PathBuf {
+    std::env::current_exe()
+        .ok()
+        .map(|own| own.with_file_name(name))
+        .filter(|path| path.exists())
+        .unwrap_or_else(|| name.into())
+}
+
+/// Starts a daemon in the background, and returns once it serves.
+pub fn start(options: &MountOptions) -> Result<()> {
+    use crate::error::Context;
+    use std::process::Stdio;
+    let mut command = command(options);
+    let spawned = command
+        .args(["--role", "background"])
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn();
+    let mut child = spawned.context("cannot run overlayd, which must be beside overlayctl or on the PATH")?;
+    let report = child.stdout.as_mut().and_then(|out| protocol::receive::<protocol::Answer<()>>(out).ok());
+    report
+        .ok_or_else(|| Error::refused("overlayd ended before it served", "add --foreground to see why"))?
+        .map_err(Error::Refused)
+}
+
+/// The command line that runs a daemon with these options.
+pub fn command(options: &MountOptions) -> std::process::Command {
+    let mut command = std::process::Command::new(program("overlayd"));
+    // An absolute path cannot be taken for an option.
+    command.args(options.dir.iter().map(|dir| absolute(dir).unwrap_or_else(|_| dir.clone())));
+    for (flag, path) in [("--at=", &options.at), ("--store=", &options.store)] {
+        command.args(
+            path.iter().map(|path| [flag.as_ref(), path.as_os_str()].into_iter().collect::<std::ffi::OsString>()),
+        );
+    }
+    command.args(options.quota.map(|bytes| format!("--quota={bytes}")));
+    command.args(
+        options
+            .durability
+            .map(|level| if level == Durability::Strict { "--durability=strict" } else { "--durability=default" }),
+    );
+    command.args(options.allow_other.then_some("--allow-other"));
+    command
+}
+
+/// This very program, even if its file has been replaced or lies under the mount.
+fn own_program(role: &str) -> std::process::Command {
+    use std::os::unix::process::CommandExt;
+    let mut command = std::process::Command::new("/proc/self/exe");
+    command
+        .arg0("overlayd")
+        .args(["--role", role])
+        .stdin(std::process::Stdio::null())
+        .stdout(std::process::Stdio::null());
+    command
+}

@@ -1,0 +1,255 @@
+//! Checks a request to mount, and prepares its store. Nothing is changed until all checks pass.
+
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use super::{Config, MountOptions, Workspace, absolute, state_dir};
+use crate::error::{Context, Error, Result, describe};
+use crate::policy::{config_dir, settings_files};
+use crate::store::{Identity, Layout};
+use crate::sys::mount::{self, HELPER};
+use crate::sys::{self, Dir, Tree, escape};
+
+/// How long to wait for a command, or a daemon that is ending, to let go of the store.
+const LOCK_PATIENCE: Duration = Duration::from_secs(15);
+
+pub struct Prepared {
+    pub root: PathBuf,
+    pub point: PathBuf,
+    pub layout: Layout,
+    pub tree: Tree,
+    pub lock: File,
+    /// The user who may use the control socket, besides the daemon's own and root.
+    pub owner: u32,
+}
+
+pub fn check_device() -> Result<()> {
+    let Err(err) = File::options().read(true).write(true).open("/dev/fuse") else { return Ok(()) };
+    let hint = match err.raw_os_error() {
+        Some(libc::EACCES) => "as root, run `chmod 666 /dev/fuse`, which is how distributions ship it",
+        _ => "as root, run `modprobe fuse`; a container needs `--device /dev/fuse --cap-add SYS_ADMIN`",
+    };
+    Err(Error::refused(format!("FUSE is not available: cannot open /dev/fuse: {}", describe(&err)), hint))
+}
+
+pub fn check_helper() -> Result<()> {
+    let installed = nix::unistd::geteuid().is_root()
+        || std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).any(|dir| dir.join(HELPER).exists());
+    if installed {
+        Ok(())
+    } else {
+        Err(Error::refused(format!("{HELPER} is not installed"), "install it with `sudo apt-get install fuse3`"))
+    }
+}
+
+pub fn check_allow_other() -> Result<()> {
+    let allowed = nix::unistd::geteuid().is_root()
+        || std::fs::read_to_string("/etc/fuse.conf")
+            .is_ok_and(|text| text.lines().any(|line| line.trim() == "user_allow_other"));
+    if allowed {
+        Ok(())
+    } else {
+        Err(Error::refused(
+            "--allow-other is not permitted to ordinary users here",
+            "as root, add the line `user_allow_other` to /etc/fuse.conf",
+        ))
+    }
+}
+
+/// Uncovers `point` if its daemon has died. Returns whether it did.
+pub fn clear_dead_mount(point: &Path) -> Result<bool> {
+    let mut cleared = false;
+    while mount::mounts()
+        .context("cannot read the mount table")?
+        .iter()
+        .any(|mount| mount.point == point && mount.is_dead())
+    {
+        mount::detach(point).context(format_args!("cannot clear the dead mount at {}", escape(point)))?;
+        cleared = true;
+    }
+    Ok(cleared)
+}
+
+fn check_directory(dir: &Path) -> Result<()> {
+    match std::fs::metadata(dir) {
+        Ok(meta) if meta.is_dir() => Ok(()),
+        Ok(_) => Err(Error::refused(format!("{} is not a directory", escape(dir)), "name the directory to cover")),
+        Err(err) if err.kind() == std::io::ErrorKind::NotFound => Err(Error::refused(
+            format!("there is no directory {}", escape(dir)),
+            "check the spelling, or create it first",
+        )),
+        Err(err) => Err(err).context(format_args!("cannot use {}", escape(dir))),
+    }
+}
+
+fn check_overlap(root: &Path, point: &Path) -> Result<()> {
+    for mount in mount::mounts().context("cannot read the mount table")? {
+        let (place, store) = (escape(&mount.point), Layout::new(&mount.store));
+        if mount.point == point && !store.exists() {
+            // Its store was erased, so it refuses every change. Mounting again is the cure.
+            mount::detach(point).context(format_args!("cannot uncover {place}"))?;
+        } else if mount.point == point || store.identity().is_some_and(|identity| identity.path == root) {
+            return Err(Error::refused(
+                format!("{} is already mounted", escape(root)),
+                format!("`overlayctl -C '{place}' status` describes it; unmount it first to change its options"),
+            ));
+        } else if [root, point].iter().any(|dir| dir.starts_with(&mount.point)) {
+            return Err(Error::refused(
+                format!("{} is already covered by the mount at {place}", escape(root)),
+                "use that mount; it keeps each repository inside apart",
+            ));
+        } else if [root, point].iter().any(|dir| mount.point.starts_with(dir)) {
+            return Err(Error::refused(
+                format!("{place}, inside {}, is already mounted", escape(root)),
+                format!("run `overlayctl unmount '{place}'` first"),
+            ));
+        }
+    }
+    Ok(())
+}
+
+pub fn lock_store(layout: &Layout) -> Result<File> {
+    let began = Instant::now();
+    loop {
+        if let Some(lock) =
+            layout.try_lock().context(format_args!("cannot lock the store at {}", escape(&layout.dir)))?
+        {
+            return Ok(lock);
+        }
+        if began.elapsed() > LOCK_PATIENCE
+            || super::protocol::connect(layout).is_ok_and(|_| began.elapsed() > Duration::from_secs(2))
+        {
+            return Err(Error::refused(
+                format!("another process is using the store at {}", escape(&layout.dir)),
+                "wait for it to end; a daemon in another mount namespace counts too",
+            ));
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+pub fn prepare(options: &MountOptions, system: bool) -> Result<Prepared> {
+    let root = absolute(options.dir.as_deref().unwrap_or(".".as_ref()))?;
+    let point = options.at.as_deref().map_or(Ok(root.clone()), absolute)?;
+    clear_dead_mount(&point)?;
+    check_directory(&root)?;
+    check_directory(&point)?;
+    if root.parent().is_none() || (point != root && (point.starts_with(&root) || root.starts_with(&point))) {
+        return Err(Error::refused(
+            format!("cannot mount {} at {}", escape(&root), escape(&point)),
+            "cover a project's directory, in place or at a mount point outside it",
+        ));
+    }
+    check_device()?;
+    check_helper()?;
+    if options.allow_other {
+        check_allow_other()?;
+    }
+    let owner = if system {
+        root.metadata().context(format_args!("cannot use {}", escape(&root)))?.uid()
+    } else {
+        nix::unistd::geteuid().as_raw()
+    };
+    if system && !nix::unistd::geteuid().is_root() {
+        return Err(Error::refused("--system needs root", "run `sudo overlayctl service enable --system DIR`"));
+    }
+    let config = Config::read(&if system { config_dir_of(owner)? } else { config_dir() }, &root)?;
+
+    let usual = if system { Workspace::system_store(&root) } else { Workspace::usual_store(&root) };
+    let store = absolute(options.store.as_deref().unwrap_or(&usual.dir))?;
+    if [&root, &point].iter().any(|dir| store.starts_with(dir) || dir.starts_with(&store)) {
+        let cause = format!("the store {} and the workspace {} lie inside one another", escape(&store), escape(&root));
+        return Err(Error::refused(
+            cause,
+            "whatever wrecks the workspace would take its history too; choose another place with --store",
+        ));
+    }
+    check_overlap(&root, &point)?;
+    let tree = Dir::open_path(&root).and_then(Tree::new).context(format_args!("cannot open {}", escape(&root)))?;
+    let identity = Identity::of(&root, &tree).context(format_args!("cannot use {}", escape(&root)))?;
+
+    let mut layout = Layout::new(store);
+    let moved = Workspace::moved_to(&root).filter(|_| options.store.is_none() && !layout.exists());
+    let config = match moved {
+        Some(moved) => {
+            layout = follow_move(&moved, &root, layout)?;
+            Config::read(&if system { config_dir_of(owner)? } else { config_dir() }, &root)?
+        }
+        None => config,
+    };
+    if let Some(other) =
+        layout.identity().filter(|other| other.path != root && !other.same_directory(&identity) && other.path.exists())
+    {
+        return Err(Error::refused(
+            format!("the store at {} belongs to {}", escape(&layout.dir), escape(&other.path)),
+            "give each workspace a store of its own",
+        ));
+    }
+    if system {
+        std::fs::create_dir_all(super::SYSTEM_STATE).context("cannot create the directory for system stores")?;
+    }
+    layout.create()?;
+    let lock = lock_store(&layout)?;
+    layout.set_identity(&identity).context("cannot write to the store")?;
+    config.with_options(options.quota, options.durability).remember(&layout)?;
+    if system {
+        let_read(&layout, owner)?;
+    } else if layout.dir != absolute(&usual.dir)? {
+        point_to(&root, &layout)?;
+    }
+    Ok(Prepared { root, point, layout, tree, lock, owner })
+}
+
+fn config_dir_of(uid: u32) -> Result<PathBuf> {
+    let user = nix::unistd::User::from_uid(uid.into()).context("cannot look up the directory's owner")?;
+    Ok(user.map_or_else(|| "/etc/overlayctl".into(), |user| user.dir.join(".config/overlayctl")))
+}
+
+/// Gives a moved workspace its history and its settings back.
+fn follow_move(moved: &Workspace, root: &Path, usual: Layout) -> Result<Layout> {
+    let _lock = lock_store(&moved.layout)?;
+    let [_, old_settings] = settings_files(&config_dir(), &moved.name());
+    let [_, new_settings] = settings_files(&config_dir(), &Workspace::name_of(root));
+    if !new_settings.exists() {
+        sys::found(std::fs::rename(old_settings, new_settings)).context("cannot rename the workspace's settings")?;
+    }
+    _ = std::fs::remove_file(Workspace::pointer(&moved.root));
+    if moved.layout.dir.parent() != usual.dir.parent() {
+        return Ok(moved.layout.clone());
+    }
+    std::fs::rename(&moved.layout.dir, &usual.dir)
+        .context("cannot rename the store of the moved workspace")
+        .map(|()| usual)
+}
+
+/// Leaves a sign, so that the store is found again once the workspace is unmounted.
+fn point_to(root: &Path, layout: &Layout) -> Result<()> {
+    let pointer = Workspace::pointer(root);
+    _ = std::fs::remove_file(&pointer);
+    std::fs::create_dir_all(state_dir())
+        .and_then(|()| std::os::unix::fs::symlink(&layout.dir, &pointer))
+        .context(format_args!("cannot create {}", escape(&pointer)))
+}
+
+/// Lets one user, and no other, read a store that belongs to root.
+fn let_read(layout: &Layout, uid: u32) -> Result<()> {
+    const NOBODY: u32 = u32::MAX;
+    // The kernel's form of `user::rwx, user:UID:r-x, group::---, mask::r-x, other::---`.
+    let entries: [(u16, u16, u32); 5] =
+        [(0x01, 7, NOBODY), (0x02, 5, uid), (0x04, 0, NOBODY), (0x10, 5, NOBODY), (0x20, 0, NOBODY)];
+    let acl: Vec<u8> = 2u32
+        .to_le_bytes()
+        .into_iter()
+        .chain(
+            entries
+                .iter()
+                .flat_map(|(tag, perm, id)| [&tag.to_le_bytes()[..], &perm.to_le_bytes(), &id.to_le_bytes()].concat()),
+        )
+        .collect();
+    let set = File::open(&layout.dir).and_then(|dir| {
+        sys::Alter::SetXattr { name: "system.posix_acl_access".as_ref(), value: &acl, flags: 0 }.apply(&dir)
+    });
+    set.map(drop).context("cannot give the directory's owner read access to the store")
+}

@@ -1,0 +1,381 @@
+//! Answers requests. A daemon runs this behind its socket; with nothing mounted, a command runs it itself.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use crossbeam_channel::Receiver;
+use parking_lot::Mutex;
+
+use super::config::{Config, store_policy};
+use super::exposure;
+use super::pending::{Job, Pending};
+use super::protocol::{Begun, Hits, Info, Reply, Request};
+use crate::error::{Context, Error, Result};
+use crate::history::when;
+use crate::overlay::{Overlay, Stale};
+use crate::policy::{Action, Settings};
+use crate::store::{Body, Class, EntryKind, Event, Layout, Need, Outside, Seq, StepKind, Store, USER};
+use crate::sys::process::{self, ProcessId};
+use crate::sys::{Timestamp, Tree, escape};
+
+const WRITING: &str = "cannot write the journal";
+
+/// The process on the other end.
+#[derive(Debug, Clone, Copy)]
+pub struct Peer {
+    pub pid: u32,
+    pub uid: u32,
+    pub gid: u32,
+}
+
+pub struct Service {
+    pub overlay: Arc<Overlay>,
+    pub root: PathBuf,
+    is_mounted: bool,
+    config: Mutex<(Config, Settings)>,
+    /// Held while the file of rule hits is updated.
+    counting: Mutex<()>,
+}
+
+impl Service {
+    /// The caller holds the store's lock. Without `tree`, the workspace has been deleted.
+    pub fn open(
+        layout: &Layout,
+        root: PathBuf,
+        tree: Option<Tree>,
+        config: Config,
+        is_mounted: bool,
+        discard_up_to: Option<Timestamp>,
+    ) -> Result<(Self, Receiver<Stale>)> {
+        let settings = config.settings()?;
+        let rules = Arc::new(settings.path_rules()?);
+        layout.lock_file("rewind.lock").context("cannot write to the store")?;
+        let store =
+            Arc::new(Store::open(layout, tree.as_ref(), store_policy(&settings, &rules, layout)?, discard_up_to)?);
+        // Nothing is changed in a deleted workspace, so any directory will do.
+        let tree = tree.map_or_else(|| Tree::open(&layout.journal()), Ok).context("cannot open the store")?;
+        let (overlay, stale) = Overlay::new(tree, store, is_mounted)?;
+        *overlay.rules.write() = rules;
+        overlay.brake.lock().limit = settings.agents.brake;
+        if let Some(pending) = Pending::load(layout) {
+            overlay.actors.set_rewinder(Some((pending.applier, pending.step)));
+            overlay.store.pin(true);
+        }
+        Ok((
+            Self {
+                overlay: overlay.into(),
+                root,
+                is_mounted,
+                config: Mutex::new((config, settings)),
+                counting: Mutex::new(()),
+            },
+            stale,
+        ))
+    }
+
+    pub fn store(&self) -> &Arc<Store> {
+        &self.overlay.store
+    }
+
+    pub fn begin_capture(&self) -> Result<()> {
+        self.note_skips()?;
+        self.store().open_session()
+    }
+
+    /// `at` is when changes could first go unseen.
+    pub fn end_capture(&self, at: Timestamp) -> Result<()> {
+        self.count_hits();
+        self.store().close_session(at)
+    }
+
+    /// History must know which paths were skipped when, or it would take them for unchanged.
+    fn note_skips(&self) -> Result<()> {
+        let patterns = self.overlay.rules.read().patterns(Action::Skip);
+        let last = self
+            .store()
+            .read(|index| index.last_of_kind(EntryKind::Skips, Seq::END))?
+            .map_or(Event::Skips { patterns: Vec::new() }, |entry| entry.event);
+        let now = Event::Skips { patterns };
+        if last == now { Ok(()) } else { self.store().note(&[now]).context(WRITING).and_then(|_| self.store().drain()) }
+    }
+
+    /// Refuses, and logs, what only the user may ask for.
+    pub fn authorize(&self, peer: Peer, action: &str) -> Result<()> {
+        let Some(agent) = self.overlay.actors.agent_of(peer.pid) else { return Ok(()) };
+        if self.is_mounted {
+            self.overlay.log_refused_request(peer.pid, action);
+        }
+        let hint = "an agent may look, set checkpoints and revert its own steps; ask the user to run this in a terminal of their own";
+        Err(Error::refused(
+            format!("this process belongs to the agent {}, which may not {action}", escape(&agent.name)),
+            hint,
+        ))
+    }
+
+    fn unpinned(&self) -> Result<()> {
+        if Pending::exists(&self.store().layout) {
+            Err(Error::refused("a rewind is in progress", "try again when it has ended"))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn mounted(&self, so: &str) -> Result<()> {
+        if self.is_mounted {
+            Ok(())
+        } else {
+            Err(Error::refused(format!("the workspace is not mounted, so {so}"), "run `overlayctl mount` first"))
+        }
+    }
+
+    pub fn handle(&self, peer: Peer, request: Request) -> Result<Reply> {
+        let (overlay, store) = (&self.overlay, self.store());
+        match request {
+            Request::Ping => _ = overlay.is_watched(crate::sys::Ino::ROOT),
+            Request::Sync => {
+                let synced = Timestamp::now();
+                overlay.look_beneath().context(WRITING)?;
+                return store.drain().map(|()| Reply::Synced(synced));
+            }
+            Request::Info => return Ok(Reply::Info(self.info(peer).into())),
+            Request::Checkpoint { name } => return self.checkpoint(name),
+            Request::Authorize { action } => self.authorize(peer, &action)?,
+            Request::Reload(config) => {
+                self.authorize(peer, "change rules or settings").and_then(|()| self.reload(config))?
+            }
+            Request::BeginRewind(job) => return self.begin_rewind(peer, job),
+            Request::ResumeRewind => {
+                return Pending::load(&store.layout).map_or_else(
+                    || self.end_rewind().map(|()| Reply::Rewind(None)),
+                    |pending| self.adopt(peer, pending),
+                );
+            }
+            Request::EndRewind => self.end_rewind()?,
+            Request::Collect { before } => {
+                self.authorize(peer, "drop history").and_then(|()| self.unpinned())?;
+                overlay.actors.close_steps();
+                store.collect(before)?;
+            }
+            Request::Purge { paths, outside } => {
+                self.authorize(peer, "purge history").and_then(|()| self.unpinned())?;
+                overlay.actors.close_steps();
+                return store.purge(&paths, &outside).map(Reply::Purged);
+            }
+            Request::Verify { repair } => {
+                if repair {
+                    self.authorize(peer, "repair the store")?;
+                }
+                return store.verify(repair).map(Reply::Verdict);
+            }
+            Request::Drilled(drill) => self.write_json("drill", &drill)?,
+            // The worker sees to these two itself.
+            Request::Unmount | Request::Restart => self.mounted("there is no daemon")?,
+            Request::BeginRun(run) => {
+                if overlay.actors.agent_of(peer.pid).is_some() {
+                    return Err(Error::refused(
+                        "this process already belongs to an agent, whose name and guards it keeps",
+                        "run the command directly",
+                    ));
+                }
+                return overlay.actors.begin_run(store, identify(peer)?, run).map(Reply::At).context(WRITING);
+            }
+            Request::ReleaseBrake => {
+                return self
+                    .authorize(peer, "release the brake")
+                    .map(|()| Reply::Released(overlay.brake.lock().release()));
+            }
+            Request::BeginCall(call) => overlay.actors.begin_call(peer.pid, call),
+            Request::EndCalls { id } => overlay.actors.end_calls(peer.pid, id.as_deref()),
+            Request::SaveOutside { call, paths, irreversible } => self
+                .save_outside(call.as_deref(), paths, irreversible)
+                .context("cannot save the paths outside the mount")?,
+        }
+        Ok(Reply::Done)
+    }
+
+    fn info(&self, peer: Peer) -> Info {
+        let store = self.store();
+        Info {
+            pid: std::process::id(),
+            version: env!("CARGO_PKG_VERSION").into(),
+            store_bytes: store.layout.disk_use(),
+            quota: store.limits().quota,
+            above_floor: store.spare().1,
+            strict: store.is_strict(),
+            watches: self.overlay.beneath_events().is_some(),
+            trouble: store.trouble(),
+            bystanders: if self.is_mounted { exposure::beneath(&self.overlay, &self.root) } else { Vec::new() },
+            braked: self.overlay.brake.lock().stopped.clone(),
+            agent: self.overlay.actors.agent_of(peer.pid).map(|agent| agent.name.clone()),
+            config: self.config.lock().0.clone(),
+            hits: self.count_hits(),
+            drill: self.read_json("drill"),
+        }
+    }
+
+    fn read_json<T: serde::de::DeserializeOwned>(&self, name: &str) -> Option<T> {
+        serde_json::from_slice(&std::fs::read(self.store().layout.file(name)).ok()?).ok()
+    }
+
+    fn write_json(&self, name: &str, value: &impl serde::Serialize) -> Result<()> {
+        self.store()
+            .layout
+            .publish(name, &serde_json::to_vec(value).context("cannot encode a result")?)
+            .context("cannot write to the store")
+    }
+
+    /// Adds the hits since the last call to those on disk, and returns the sums.
+    fn count_hits(&self) -> Vec<Hits> {
+        let _one_at_a_time = self.counting.lock();
+        let (known, rules): (Vec<Hits>, _) =
+            (self.read_json("rule-hits").unwrap_or_default(), self.overlay.rules.read().clone());
+        let mut any = false;
+        let sum = |rule: &crate::policy::Rule| {
+            let (count, last) = rule.take_hits();
+            any |= count > 0;
+            let before = known.iter().find(|hits| hits.action == rule.action && hits.pattern == rule.pattern);
+            Hits {
+                action: rule.action,
+                pattern: rule.pattern.clone(),
+                count: count + before.map_or(0, |hits| hits.count),
+                last: before.map_or(last, |hits| hits.last.max(last)),
+            }
+        };
+        let hits: Vec<Hits> = rules.all.iter().map(sum).collect();
+        if any {
+            _ = self.write_json("rule-hits", &hits);
+        }
+        hits
+    }
+
+    fn checkpoint(&self, name: Option<String>) -> Result<Reply> {
+        self.mounted("a checkpoint could not be restored")?;
+        let store = self.store();
+        let name = match name {
+            Some(name)
+                if name.trim() != name
+                    || name.starts_with('-')
+                    || name.contains(char::is_control)
+                    || when::parse(&name, &Timestamp::now().zoned()) != Err(when::Spelling::Unknown) =>
+            {
+                return Err(Error::usage(
+                    format!(
+                        "\"{}\" cannot name a checkpoint: it would be read as a time, a step or an option",
+                        escape(&name)
+                    ),
+                    "choose a name such as before-refactor",
+                ));
+            }
+            Some(name) => name,
+            None => format!("checkpoint-{}", store.next_seq().0),
+        };
+        self.overlay.look_beneath().context(WRITING)?;
+        self.overlay.actors.close_steps();
+        let at = store
+            .note(&[Event::Checkpoint { name: name.clone() }])
+            .and_then(|at| store.sync().map(|()| at))
+            .context(WRITING)?;
+        Ok(Reply::Checkpoint { name, at })
+    }
+
+    fn reload(&self, config: Config) -> Result<()> {
+        let mut current = self.config.lock();
+        let (config, store) = (config.with_options_of(&current.0), self.store());
+        let settings = config.settings()?;
+        let rules = Arc::new(settings.path_rules()?);
+        config.remember(&store.layout)?;
+        self.count_hits();
+        store.set_policy(store_policy(&settings, &rules, &store.layout)?);
+        self.overlay.brake.lock().limit = settings.agents.brake;
+        *self.overlay.rules.write() = rules;
+        *current = (config, settings);
+        if self.is_mounted { self.note_skips() } else { Ok(()) }
+    }
+
+    fn begin_rewind(&self, peer: Peer, job: Job) -> Result<Reply> {
+        let (store, agent) = (self.store(), self.overlay.actors.agent_of(peer.pid));
+        if let Some(agent) = agent.as_ref().filter(|_| self.config.lock().1.agents.may_rewind != Some(true)) {
+            let is_own = |index: &crate::store::Index| {
+                job.reverts.iter().try_fold(true, |own, &id| {
+                    Ok(own && index.step(id)?.is_some_and(|span| span.step.actor == agent.name))
+                })
+            };
+            if job.kind != StepKind::Revert {
+                self.authorize(peer, "rewind, undo or redo")?;
+            } else if !store.read(is_own)? {
+                self.authorize(peer, "revert the steps of others")?;
+            }
+        }
+        if !self.is_mounted {
+            self.begin_capture()?;
+        }
+        let step = self
+            .overlay
+            .actors
+            .begin_rewind(store, agent.as_ref().map_or(USER, |agent| &agent.name), &job.command, job.kind.clone())
+            .context(WRITING)?;
+        store.sync().context(WRITING)?;
+        self.apply_as(Pending {
+            job,
+            step,
+            applier: identify(peer)?,
+            user: (peer.uid, peer.gid),
+            by_agent: agent.is_some(),
+        })
+    }
+
+    fn adopt(&self, peer: Peer, pending: Pending) -> Result<Reply> {
+        if !self.is_mounted {
+            self.begin_capture()?;
+        }
+        self.apply_as(Pending { applier: identify(peer)?, ..pending })
+    }
+
+    fn apply_as(&self, pending: Pending) -> Result<Reply> {
+        let store = self.store();
+        store.with_reserve(|| pending.save(&store.layout)).context("cannot record the rewind in the store")?;
+        store.pin(true);
+        self.overlay.actors.set_rewinder(Some((pending.applier, pending.step)));
+        // Staged directories would get past the guards.
+        Ok(Reply::Rewind(Some(Begun {
+            step: pending.step,
+            may_stage: !pending.by_agent && self.overlay.store_is_near,
+            job: pending.job,
+        })))
+    }
+
+    fn end_rewind(&self) -> Result<()> {
+        let was_pending = Pending::exists(&self.store().layout);
+        Pending::clear(&self.store().layout)?;
+        self.overlay.actors.set_rewinder(None);
+        self.store().pin(false);
+        if was_pending && !self.is_mounted { self.end_capture(Timestamp::now()) } else { Ok(()) }
+    }
+
+    fn save_outside(&self, call: Option<&str>, paths: Vec<Outside>, irreversible: Vec<String>) -> std::io::Result<()> {
+        let store = self.store();
+        let step = match call {
+            Some(id) => self.overlay.actors.step_of_call(store, id)?,
+            None => self.overlay.actors.rewind_step(),
+        };
+        let step = step.ok_or_else(|| std::io::Error::other("the tool call is over"))?;
+        for outside in paths {
+            let bytes = match outside.saved.as_ref().map(|saved| &saved.body) {
+                Some(Body::Inline(extents)) => extents.iter().map(|extent| extent.bytes.len() as u64).sum(),
+                Some(_) => return Err(crate::sys::errno(libc::EINVAL)),
+                None => 0,
+            };
+            store.admit(Need { bytes, class: Class::Source, is_removal: false, is_rewind: call.is_none() })?;
+            store.note(&[Event::Outside(Outside { step, ..outside }.into())])?;
+        }
+        irreversible.into_iter().try_for_each(|what| store.note(&[Event::Irreversible { step, what }]).map(drop))?;
+        if store.is_strict() { store.sync() } else { Ok(()) }
+    }
+}
+
+fn identify(peer: Peer) -> Result<ProcessId> {
+    let hint = "run the command outside the container or sandbox";
+    process::stat(peer.pid)
+        .map(|stat| stat.id)
+        .ok_or_else(|| Error::refused("the daemon cannot see this process", hint))
+}

@@ -1,0 +1,244 @@
+//! The process that outlives workers. While it holds the FUSE connection open, requests wait
+//! instead of failing. If no worker can be kept alive it lets go, so that nobody waits for ever.
+
+use std::fs::File;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Child, Command, ExitCode};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::SeqCst};
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{SigSet, Signal, kill};
+use nix::unistd::Pid;
+use sd_notify::NotifyState;
+
+use super::preflight::{Prepared, prepare};
+use super::protocol::{self, Answer, Request};
+use super::worker::{Brief, RESTART};
+use super::{MountOptions, own_program};
+use crate::error::{Context, Error, Result};
+use crate::sys::{self, escape, mount};
+
+/// This many workers in a row may fail to start, or die at once, before the mount is given up.
+const MOST_FAILURES: u32 = 5;
+const AT_ONCE: Duration = Duration::from_millis(20);
+const LONGEST_LOG: u64 = 1 << 20;
+
+struct Supervisor {
+    prepared: Prepared,
+    listener: UnixListener,
+    allow_other: bool,
+    /// The installed program, which an upgrade replaces.
+    program: Option<PathBuf>,
+    device: Option<OwnedFd>,
+    shared: Arc<Shared>,
+}
+
+#[derive(Default)]
+struct Shared {
+    /// 0 while no worker serves.
+    worker: AtomicI32,
+    stopping: AtomicBool,
+}
+
+pub fn signals() -> SigSet {
+    [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP].into_iter().collect()
+}
+
+pub fn run(options: &MountOptions, system: bool, background: bool) -> Result<ExitCode> {
+    if background {
+        sys::process::leave_terminal();
+    }
+    nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(crate::overlay::OWN_UMASK));
+    let started = Supervisor::new(options, system, background)
+        .and_then(|mut supervisor| Ok((supervisor.start_worker()?, supervisor)));
+    let (worker, mut supervisor) = match started {
+        Err(err) if background => {
+            return Ok(protocol::send(std::io::stdout(), &Answer::<()>::Err(err.into_refusal()))
+                .map_or(ExitCode::FAILURE, |()| ExitCode::FAILURE));
+        }
+        started => started?,
+    };
+    if background {
+        _ = protocol::send(std::io::stdout(), &Answer::Ok(()));
+        _ = File::options().write(true).open("/dev/null").map(nix::unistd::dup2_stdout);
+    }
+    tracing::info!(
+        workspace = escape(&supervisor.prepared.root),
+        store = escape(&supervisor.prepared.layout.dir),
+        "mounted"
+    );
+    _ = sd_notify::notify(&[NotifyState::Ready]);
+    supervisor.watch(worker)
+}
+
+impl Supervisor {
+    fn new(options: &MountOptions, system: bool, background: bool) -> Result<Self> {
+        let prepared = prepare(options, system)?;
+        std::env::set_current_dir("/").context("cannot leave the current directory")?;
+        if background {
+            let path = prepared.layout.file("daemon.log");
+            let too_long = path.metadata().is_ok_and(|meta| meta.len() > LONGEST_LOG);
+            _ = too_long && std::fs::remove_file(&path).is_ok();
+            _ = File::options().append(true).create(true).open(path).map(nix::unistd::dup2_stderr);
+        }
+        let listener = protocol::listen(&prepared.layout).context("cannot create the control socket")?;
+        // A program under the mount could not be started while no worker serves it.
+        let program = std::env::current_exe().ok().filter(|path| !path.starts_with(&prepared.point));
+        let shared = Arc::new(Shared::default());
+        signals().thread_block().context("cannot handle signals")?;
+        let (relay, layout) = (shared.clone(), prepared.layout.clone());
+        std::thread::spawn(move || relay_signals(&relay));
+        if let Some(timeout) = sd_notify::watchdog_enabled() {
+            let shared = shared.clone();
+            std::thread::spawn(move || watchdog(&shared, &layout, timeout));
+        }
+        Ok(Self { prepared, listener, allow_other: options.allow_other || system, program, device: None, shared })
+    }
+
+    fn start_worker(&mut self) -> Result<Child> {
+        let (ours, theirs) = UnixStream::pair().context("cannot start the worker")?;
+        let mut command = self.program.as_ref().filter(|path| path.exists()).map_or_else(
+            || own_program("worker"),
+            |path| {
+                let mut command = Command::new(path);
+                command.args(["--role", "worker"]).stdout(std::process::Stdio::null());
+                command
+            },
+        );
+        // In a group of its own, it hears of Ctrl-C from here only.
+        let mut child =
+            command.stdin(OwnedFd::from(theirs)).process_group(0).spawn().context("cannot start the worker")?;
+        drop(command);
+        let was_mounted = self.device.is_some();
+        if let Err(err) = self.brief(&ours) {
+            _ = (child.kill(), child.wait());
+            if !was_mounted {
+                self.give_up();
+            }
+            return Err(err);
+        }
+        self.shared.worker.store(child.id() as i32, SeqCst);
+        if self.shared.stopping.load(SeqCst) {
+            _ = kill(Pid::from_raw(child.id() as i32), Signal::SIGTERM);
+        }
+        Ok(child)
+    }
+
+    /// The worker recovers the store before anything is mounted, so a failure leaves no trace.
+    fn brief(&mut self, socket: &UnixStream) -> Result<()> {
+        const DOING: &str = "the worker ended before it served";
+        let Prepared { root, point, layout, tree, lock, owner } = &self.prepared;
+        let report = || protocol::receive::<Answer<()>>(socket).context(DOING)?.map_err(Error::Refused);
+        let brief = Brief {
+            root: root.clone().into(),
+            point: point.clone().into(),
+            store: layout.dir.clone().into(),
+            owner: *owner,
+            is_takeover: self.device.is_some(),
+        };
+        sys::socket::send_fds(socket, &[tree.as_fd(), lock.as_fd(), self.listener.as_fd()])
+            .and_then(|()| protocol::send(socket, &brief))
+            .context(DOING)?;
+        report()?;
+        let device = match &mut self.device {
+            Some(device) => device,
+            unmounted => unmounted.insert(mount::mount(point, &layout.dir, self.allow_other).map_err(|err| {
+                Error::refused(
+                    format!("cannot mount at {}: {}", escape(point), crate::error::describe(&err)),
+                    "`overlayctl doctor` checks what FUSE needs",
+                )
+            })?),
+        };
+        sys::socket::send_fds(socket, &[device.as_fd()]).context(DOING)?;
+        report()
+    }
+
+    /// Closing the connection fails every waiting request, and uncovering gives the directory back.
+    fn give_up(&mut self) {
+        if self.device.take().is_some() {
+            _ = super::preflight::clear_dead_mount(&self.prepared.point)
+                .inspect_err(|err| tracing::error!(%err, "cannot uncover the directory"));
+        }
+    }
+
+    fn watch(&mut self, mut worker: Child) -> Result<ExitCode> {
+        let mut failures = 0;
+        loop {
+            let began = Instant::now();
+            let status = worker.wait().context("cannot wait for the worker")?;
+            self.shared.worker.store(0, SeqCst);
+            if status.success() {
+                _ = sd_notify::notify(&[NotifyState::Stopping]);
+                self.give_up();
+                tracing::info!("unmounted");
+                return Ok(ExitCode::SUCCESS);
+            }
+            if status.code() != Some(RESTART.into()) {
+                tracing::error!(%status, "the worker died; starting another");
+            }
+            // A request that crashes the worker is sent again to the next one. SIGKILL comes from outside.
+            let crashed = std::os::unix::process::ExitStatusExt::signal(&status) != Some(libc::SIGKILL)
+                && status.code() != Some(RESTART.into());
+            failures =
+                if began.elapsed() < if crashed { 100 * AT_ONCE } else { Duration::ZERO } { failures + 1 } else { 0 };
+            worker = loop {
+                if failures >= MOST_FAILURES || !self.is_connected() {
+                    self.give_up();
+                    return Err(Error::refused(
+                        "no worker could be kept running, so the directory has been uncovered",
+                        "see the errors above, then mount it again",
+                    ));
+                }
+                match self.start_worker() {
+                    Ok(worker) => break worker,
+                    Err(err) => tracing::error!(%err, "the worker did not start"),
+                }
+                failures += 1;
+                std::thread::sleep(AT_ONCE * (1 << failures));
+            };
+        }
+    }
+
+    fn is_connected(&self) -> bool {
+        use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+        self.device.as_ref().is_some_and(|device| {
+            poll(&mut [PollFd::new(device.as_fd(), PollFlags::empty())], PollTimeout::ZERO) == Ok(0)
+        })
+    }
+}
+
+fn relay_signals(shared: &Shared) {
+    while let Ok(signal) = signals().wait() {
+        shared.stopping.fetch_or(signal != Signal::SIGHUP, SeqCst);
+        if let worker @ 1.. = shared.worker.load(SeqCst) {
+            _ = kill(Pid::from_raw(worker), signal);
+        }
+    }
+}
+
+/// Tells systemd that all is well while the worker answers, and replaces one that does not.
+fn watchdog(shared: &Shared, layout: &crate::store::Layout, timeout: Duration) {
+    loop {
+        let worker = shared.worker.load(SeqCst);
+        let ping = |stream: UnixStream| {
+            stream
+                .set_read_timeout(Some(timeout / 3))
+                .and_then(|()| protocol::send(&stream, &Request::Ping))
+                .and_then(|()| sys::socket::receive_fds(&stream))
+        };
+        // A worker that is recovering the store, or indexing before it ends, may take long.
+        let is_silent = worker != 0
+            && protocol::connect(layout)
+                .is_ok_and(|stream| ping(stream).is_err_and(|err| err.kind() == std::io::ErrorKind::WouldBlock));
+        if is_silent && shared.worker.load(SeqCst) == worker {
+            tracing::error!(worker, "the worker does not answer");
+            _ = kill(Pid::from_raw(worker), Signal::SIGKILL);
+        }
+        _ = sd_notify::notify(&[NotifyState::Watchdog]);
+        std::thread::sleep(timeout / 3);
+    }
+}

@@ -1,0 +1,255 @@
+//! The process that serves the mount and the control socket.
+
+use std::ffi::OsString;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use crossbeam_channel::Sender;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::signal::Signal;
+use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+use serde::{Deserialize, Serialize};
+
+use super::pending::{self, Pending};
+use super::protocol::{self, Answer, Reply, Request};
+use super::service::{Peer, Service};
+use super::{Config, exposure, flush_mappings, own_program, supervisor};
+use crate::error::{Context, Error, Result};
+use crate::fuse::{self, Start};
+use crate::overlay::Overlay;
+use crate::store::Layout;
+use crate::sys::{self, Timestamp, Tree, escape, mount};
+
+/// The exit code with which a worker asks to be replaced.
+pub const RESTART: u8 = 75;
+/// Events from beneath are read in batches, because the daemon's own changes come as events too.
+const BETWEEN_LOOKS: Duration = Duration::from_millis(25);
+
+/// What the supervisor tells a worker.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Brief {
+    pub root: OsString,
+    pub point: OsString,
+    pub store: OsString,
+    pub owner: u32,
+    pub is_takeover: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum End {
+    Unmount,
+    /// Someone else has unmounted it.
+    Gone,
+    Restart,
+}
+
+struct Worker {
+    service: Service,
+    point: PathBuf,
+    owner: u32,
+    end: Sender<End>,
+}
+
+pub fn run() -> Result<ExitCode> {
+    const DOING: &str = "cannot talk to the supervisor";
+    _ = nix::sys::prctl::set_name(c"overlayd");
+    supervisor::signals().thread_block().context("cannot handle signals")?;
+    let socket = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned().context(DOING)?);
+    let [tree, _lock, listener]: [OwnedFd; 3] =
+        sys::socket::receive_fds(&socket).context(DOING)?.try_into().map_err(|_| Error::refused(DOING, ""))?;
+    let brief: Brief = protocol::receive(&socket).context(DOING)?;
+    let report = |result: Result<()>| {
+        let answer: Answer<()> = result.map_err(Error::into_refusal);
+        protocol::send(&socket, &answer).context(DOING).and(answer.map_err(Error::Refused))
+    };
+
+    let layout = Layout::new(&brief.store);
+    let opened = Tree::new(tree).context("cannot open the workspace").and_then(|tree| {
+        Service::open(&layout, brief.root.clone().into(), Some(tree), Config::last_used(&layout), true, None)
+    });
+    let (service, stale) = match opened {
+        Ok(opened) => report(Ok(())).map(|()| opened)?,
+        Err(err) => return report(Err(err)).map(|()| ExitCode::FAILURE),
+    };
+    let device = sys::socket::receive_fds(&socket).context(DOING)?.pop().ok_or_else(|| Error::refused(DOING, ""))?;
+    let (end, ended) = crossbeam_channel::unbounded();
+    let worker = Arc::new(Worker { service, point: brief.point.into(), owner: brief.owner, end });
+    report(worker.start(
+        device,
+        if brief.is_takeover { Start::Takeover } else { Start::Fresh },
+        stale,
+        listener.into(),
+    ))?;
+
+    loop {
+        let end = ended.recv().unwrap_or(End::Gone);
+        match worker.stop(end) {
+            Ok(code) => return Ok(code),
+            Err(err) => tracing::error!(%err, "cannot unmount"),
+        }
+    }
+}
+
+/// Runs in a process of its own.
+pub fn uncover(point: &Path) -> Result<()> {
+    mount::mounts()
+        .context("cannot read the mount table")?
+        .iter()
+        .filter(|mount| mount.point == point)
+        .for_each(flush_mappings);
+    mount::detach(point).context(format_args!("cannot unmount {}", escape(point)))
+}
+
+impl Worker {
+    fn spawn(self: &Arc<Self>, name: &str, work: impl FnOnce(&Arc<Self>) + Send + 'static) -> Result<()> {
+        let worker = self.clone();
+        thread::Builder::new().name(name.into()).spawn(move || work(&worker)).map(drop).context("cannot start a thread")
+    }
+
+    fn start(
+        self: &Arc<Self>,
+        device: OwnedFd,
+        start: Start,
+        stale: crossbeam_channel::Receiver<crate::overlay::Stale>,
+        listener: UnixListener,
+    ) -> Result<()> {
+        let (overlay, store) = (&self.service.overlay, self.service.store());
+        if start == Start::Takeover {
+            overlay.inherit(store.read(|index| index.last_closed())?).context("cannot scan the tree")?;
+        }
+        let since = Timestamp::now();
+        self.service.begin_capture()?;
+        store.start_background().context("cannot start a thread")?;
+        let end = self.end.clone();
+        let served = fuse::serve(device, start, overlay.clone(), stale, Arc::new(move || _ = end.send(End::Gone)));
+        served.context("cannot serve the FUSE connection")?;
+
+        self.spawn("beneath", |worker| watch_beneath(&worker.service.overlay))?;
+        self.spawn("exposure", move |worker| {
+            _ = exposure::track(
+                &worker.service.overlay,
+                &worker.service.root,
+                since,
+                worker.point != worker.service.root,
+            )
+        })?;
+        self.spawn("signals", |worker| {
+            while let Ok(signal) = supervisor::signals().wait() {
+                _ = worker.end.send(if signal == Signal::SIGHUP { End::Restart } else { End::Unmount });
+            }
+        })?;
+        self.spawn("control", move |worker| {
+            for stream in listener.incoming() {
+                let answering = stream
+                    .context("cannot accept a connection")
+                    .and_then(|stream| worker.spawn("request", move |worker| _ = worker.answer(&stream)));
+                // Out of descriptors, most likely, which takes time to pass.
+                _ = answering.inspect_err(|_| thread::sleep(Duration::from_millis(100)));
+            }
+        })?;
+        if Pending::exists(&store.layout) {
+            self.spawn("finisher", |worker| worker.see_rewind_through())
+        } else {
+            Ok(())
+        }
+    }
+
+    fn answer(self: &Arc<Self>, stream: &UnixStream) -> std::io::Result<()> {
+        let credentials = getsockopt(stream, PeerCredentials)?;
+        let peer = Peer { pid: credentials.pid() as u32, uid: credentials.uid(), gid: credentials.gid() };
+        if ![0, self.owner, nix::unistd::geteuid().as_raw()].contains(&peer.uid) {
+            return Ok(());
+        }
+        stream.set_read_timeout(Some(Duration::from_secs(30)))?;
+        let reply = match protocol::receive(stream) {
+            Err(err) if err.kind() == std::io::ErrorKind::InvalidData => Err(err).context("cannot read the request"),
+            request => self.handle(peer, request?),
+        };
+        sys::socket::send_fds(stream, &[self.service.overlay.tree.as_fd()])?;
+        protocol::send(stream, &reply.map_err(Error::into_refusal))
+    }
+
+    fn handle(self: &Arc<Self>, peer: Peer, request: Request) -> Result<Reply> {
+        let end = match request {
+            Request::Unmount => End::Unmount,
+            Request::Restart => End::Restart,
+            Request::BeginRewind(_) => {
+                return self
+                    .service
+                    .handle(peer, request)
+                    .and_then(|reply| self.spawn("finisher", |worker| worker.see_rewind_through()).map(|()| reply));
+            }
+            _ => return self.service.handle(peer, request),
+        };
+        self.service
+            .authorize(peer, if end == End::Unmount { "unmount the workspace" } else { "restart the daemon" })?;
+        // The answer would race with the exit. The caller sees the connection close instead.
+        let code = self.stop(end)?;
+        std::process::exit(if code == ExitCode::SUCCESS { 0 } else { RESTART.into() })
+    }
+
+    /// Waits for whoever applies the rewind, and has it finished if they die first.
+    fn see_rewind_through(&self) {
+        let layout = &self.service.store().layout;
+        for _ in 0..3 {
+            let Some(pending) = pending::lock(layout).ok().and_then(|_turn| Pending::load(layout)) else { return };
+            let mut command = own_program("finish");
+            if nix::unistd::geteuid().is_root() && pending.user.0 != 0 {
+                command.uid(pending.user.0).gid(pending.user.1);
+            }
+            _ = command
+                .arg(&self.point)
+                .status()
+                .inspect_err(|err| tracing::error!(%err, "cannot finish an interrupted rewind"));
+        }
+    }
+
+    fn stop(&self, end: End) -> Result<ExitCode> {
+        static STOPPING: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
+        let stopping = STOPPING.lock();
+        let (overlay, layout) = (&self.service.overlay, &self.service.store().layout);
+        let is_mounted = || {
+            mount::mounts()
+                .is_ok_and(|mounts| mounts.iter().any(|mount| mount.point == self.point && mount.store == layout.dir))
+        };
+        // A rewind in progress gets to end first.
+        let turn = (end == End::Unmount).then(|| pending::lock(layout).ok());
+        let at = Timestamp::now();
+        if end == End::Unmount
+            && is_mounted()
+            && !own_program("uncover").arg(&self.point).status().context("cannot unmount")?.success()
+            && is_mounted()
+        {
+            return Err(Error::refused(
+                format!("cannot unmount {}", escape(&self.point)),
+                "the daemon's log has the cause",
+            ));
+        }
+        _ = overlay.look_beneath();
+        overlay.close();
+        // The journal keeps whatever cannot be indexed now.
+        _ = self
+            .service
+            .end_capture(if end == End::Restart { Timestamp::now() } else { at })
+            .inspect_err(|err| tracing::error!(%err, "cannot close the store"));
+        std::mem::forget((stopping, turn));
+        Ok(if end == End::Restart { RESTART.into() } else { ExitCode::SUCCESS })
+    }
+}
+
+fn watch_beneath(overlay: &Overlay) {
+    let Some(events) = overlay.beneath_events() else { return };
+    loop {
+        _ = poll(&mut [PollFd::new(events, PollFlags::POLLIN)], PollTimeout::NONE);
+        thread::sleep(BETWEEN_LOOKS);
+        _ = overlay
+            .look_beneath()
+            .inspect_err(|err| tracing::error!(%err, "cannot record a change from beneath the mount"));
+    }
+}

@@ -1,0 +1,28 @@
+//! RewindFS: a FUSE mount that saves what each change destroys, and puts any instant back.
+//!
+//! The interface is the two programs. This library only holds their code.
+
+mod cli;
+mod daemon;
+mod error;
+mod fuse;
+#[cfg(test)]
+mod fuzz;
+mod history;
+mod overlay;
+mod policy;
+mod rewind;
+mod store;
+mod sys;
+
+use std::process::ExitCode;
+
+/// Runs `overlayctl` with this process's arguments.
+pub fn overlayctl() -> ExitCode {
+    cli::main()
+}
+
+/// Runs `overlayd` with this process's arguments.
+pub fn overlayd() -> ExitCode {
+    daemon::main()
+}
