@@ -2,6 +2,7 @@
 //!
 //! The interface is the two programs. This library only holds their code.
 
+mod agent;
 mod cli;
 mod daemon;
 mod error;

@@ -7,7 +7,6 @@ use super::output::{self, count};
 use super::restore::{left_json, print_left};
 use super::{Context, Exit};
 use crate::daemon::protocol::{Drill, Request};
-use crate::daemon::{Session, Workspace};
 use crate::error::{Context as _, Error, Result};
 use crate::history::{Difference, Doubt, History};
 use crate::policy::units::show_size;
@@ -25,9 +24,6 @@ pub struct Args {
     /// Restore the whole tree, not only what differs from now
     #[arg(long)]
     full: bool,
-    /// Rehearse for every workspace that is mounted
-    #[arg(long, conflicts_with = "when")]
-    all: bool,
     /// Make the scratch directory here [default: in $TMPDIR, or else /var/tmp]
     #[arg(long, value_name = "DIR")]
     scratch: Option<PathBuf>,
@@ -49,33 +45,6 @@ pub fn describe(drill: &Drill) -> String {
     )
 }
 
-pub fn run(context: &Context, args: Args) -> Result<Exit> {
-    let workspaces = if args.all {
-        Workspace::all().into_iter().filter(|workspace| workspace.mount.is_some()).collect()
-    } else {
-        vec![Workspace::find(&context.dir)?]
-    };
-    let (mut documents, mut passed) = (Vec::new(), true);
-    for workspace in workspaces {
-        let place = workspace.place().to_owned();
-        let (document, ok) = match Session::open(workspace).and_then(|session| rehearse(context, &session, &args)) {
-            // One workspace in trouble must not keep the others from being checked.
-            Err(err) if args.all => {
-                output::warn(format_args!("{}: {err}", escape(&place)));
-                (json!({ "ok": false, "error": err.to_string() }), false)
-            }
-            done => done?,
-        };
-        documents.push(document);
-        documents.last_mut().into_iter().for_each(|document| document["workspace"] = output::json_path(&place).into());
-        passed &= ok;
-    }
-    if context.json {
-        output::json(&if args.all { documents.into() } else { documents.pop().unwrap_or_default() });
-    }
-    Ok(Exit::complete_if(passed))
-}
-
 fn usual_instant(history: &History) -> Result<Instant> {
     let day_ago = Timestamp::now().minus(USUAL_AGE);
     // Inside thinned history, only the end of a stretch can be restored.
@@ -84,7 +53,8 @@ fn usual_instant(history: &History) -> Result<Instant> {
     Ok(thinned.or(history.index.instant_at(day_ago)?).map_or(history.base.start, |at| at.max(history.base.start)))
 }
 
-fn rehearse(context: &Context, session: &Session, args: &Args) -> Result<(Value, bool)> {
+pub fn run(context: &Context, args: Args) -> Result<Exit> {
+    let session = &context.session()?;
     let (began, history) = (std::time::Instant::now(), session.history()?);
     let at = args.when.as_deref().map_or_else(|| usual_instant(&history), |when| history.resolve(when))?;
     let changes = history.changes(at, History::NOW, &[RelPath::root()])?;
@@ -142,5 +112,8 @@ fn rehearse(context: &Context, session: &Session, args: &Args) -> Result<(Value,
     }
     let mut document = to_json(&drill);
     (document["unrestored"], document["not_in_history"]) = (left_json(left), blind.into());
-    Ok((document, left.is_empty()))
+    if context.json {
+        output::json(&document);
+    }
+    Ok(Exit::complete_if(left.is_empty()))
 }

@@ -2,13 +2,21 @@
 
 mod checkpoint;
 mod context;
+mod doctor;
 mod drill;
 mod export;
+mod gc;
+mod list;
 mod log;
 mod mount;
 mod output;
+mod purge;
+mod reload;
 mod restore;
 mod rewind;
+mod rules;
+mod service;
+mod shell;
 mod show;
 mod status;
 mod undo;
@@ -58,6 +66,18 @@ enum Command {
     Export(export::Args),
     Verify(verify::Args),
     Drill(drill::Args),
+    /// Check the machine and the mounts, and say how to fix what is wrong
+    Doctor,
+    Gc(gc::Args),
+    Purge(purge::Args),
+    Rules(rules::Args),
+    Reload(reload::Args),
+    /// List the workspaces that have history, also moved and deleted ones
+    List,
+    Service(service::Args),
+    PromptHook(shell::HookArgs),
+    #[command(hide = true)]
+    Manuals(shell::ManualArgs),
 }
 
 /// How a command that did not fail ended.
@@ -88,6 +108,15 @@ fn dispatch(context: &Context, command: Command) -> Result<Exit> {
         Command::Show(args) => show::run(context, args),
         Command::Export(args) => export::run(context, args),
         Command::Drill(args) => drill::run(context, args),
+        Command::Doctor => doctor::run(context),
+        Command::Gc(args) => gc::run(context, args),
+        Command::Purge(args) => purge::run(context, args),
+        Command::Rules(args) => rules::run(context, args),
+        Command::Reload(args) => reload::run(context, args),
+        Command::List => list::run(context),
+        Command::Service(args) => service::run(context, args),
+        Command::PromptHook(args) => Ok(shell::prompt_hook(&args)),
+        Command::Manuals(args) => shell::manuals(&args),
         Command::Verify(args) => verify::run(context, args),
     }
 }

@@ -7,7 +7,6 @@ use crate::daemon::protocol::Info;
 use crate::daemon::{Config, Session};
 use crate::error::Result;
 use crate::history::{History, Usage};
-use crate::policy::config_dir;
 use crate::policy::units::show_size;
 use crate::store::{Gap, GapCause};
 use crate::sys::{Timestamp, escape};
@@ -147,7 +146,7 @@ fn warnings(session: &Session, info: &Info, mounted: bool) -> Vec<String> {
     if mounted && !info.watches {
         warnings.push("changes from beneath the mount cannot be watched (that needs fanotify, from Linux 5.13), so the kernel caches for one second only".into());
     }
-    match Config::read(&config_dir(), &session.workspace.root) {
+    match Config::of(&session.workspace) {
         Ok(config) if mounted && !config.same_files(&info.config) => {
             warnings.push("the settings have changed since the daemon read them; run `overlayctl reload`".into())
         }

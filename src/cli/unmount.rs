@@ -32,12 +32,8 @@ pub fn run(context: &Context, args: Args) -> Result<Exit> {
         if workspace.layout.exists() {
             Session::open(workspace.clone())?.authorize("unmount the workspace")?;
         }
-        let writers: Vec<String> = inside.iter().filter(|process| process.writes).map(describe).collect();
-        if !writers.is_empty() && !args.force {
-            return Err(Error::refused(
-                format!("{} is in use: {}", escape(&place), writers.join("; ")),
-                "end those programs, or add --force",
-            ));
+        if !args.force {
+            check_unused(&workspace)?;
         }
         stop(workspace)?;
     }
@@ -51,6 +47,17 @@ pub fn run(context: &Context, args: Args) -> Result<Exit> {
         output::warn(format_args!("still inside the old mount: {}. In each shell, run: cd \"$PWD\"", names.join("; ")));
     }
     Ok(Exit::Done)
+}
+
+pub fn check_unused(workspace: &Workspace) -> Result<()> {
+    let inside = workspace.mount.iter().flat_map(|mount| bystanders(&mount.point, mount.device));
+    let writers: Vec<String> = inside.filter(|process| process.writes).map(|process| describe(&process)).collect();
+    let cause = format!("{} is in use: {}", escape(workspace.place()), writers.join("; "));
+    if writers.is_empty() {
+        Ok(())
+    } else {
+        Err(Error::refused(cause, "end those programs, or run `overlayctl unmount --force`"))
+    }
 }
 
 /// Returns once the daemon has indexed everything and ended.

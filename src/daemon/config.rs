@@ -1,14 +1,14 @@
 //! The settings as a daemon gets them. It never reads the files itself: they may lie under its own
 //! mount, and an agent that edits them must not thereby lift a rule.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use super::Workspace;
 use crate::error::{Context, Result};
-use crate::policy::{Action, Durability, Rules, Settings, settings_files};
+use crate::policy::{Action, Durability, Rules, Settings};
 use crate::store::{Layout, Policy};
 use crate::sys::{self, Dir};
 
@@ -24,10 +24,13 @@ pub struct Config {
 }
 
 impl Config {
-    pub fn read(config_dir: &Path, root: &Path) -> Result<Self> {
-        let files = settings_files(config_dir, &Workspace::name_of(root))
-            .into_iter()
-            .map(|file| Ok((sys::escape(&file), Settings::read(&file)?)));
+    /// The workspace's settings, as its files have them now.
+    pub fn of(workspace: &Workspace) -> Result<Self> {
+        Self::read(&workspace.settings_files())
+    }
+
+    pub fn read(files: &[PathBuf]) -> Result<Self> {
+        let files = files.iter().map(|file| Ok((sys::escape(file), Settings::read(file)?)));
         let config = Self { files: files.collect::<Result<_>>()?, ..Self::default() };
         config.settings().map(|_| config)
     }

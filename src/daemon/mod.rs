@@ -12,6 +12,7 @@ pub mod protocol;
 mod service;
 mod session;
 mod supervisor;
+pub mod systemd;
 mod worker;
 mod workspace;
 

@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 
 use super::{Config, MountOptions, Workspace, absolute, state_dir};
 use crate::error::{Context, Error, Result, describe};
-use crate::policy::{config_dir, settings_files};
 use crate::store::{Identity, Layout};
 use crate::sys::mount::{self, HELPER};
 use crate::sys::{self, Dir, Tree, escape};
@@ -72,7 +71,7 @@ pub fn clear_dead_mount(point: &Path) -> Result<bool> {
     Ok(cleared)
 }
 
-fn check_directory(dir: &Path) -> Result<()> {
+pub fn check_directory(dir: &Path) -> Result<()> {
     match std::fs::metadata(dir) {
         Ok(meta) if meta.is_dir() => Ok(()),
         Ok(_) => Err(Error::refused(format!("{} is not a directory", escape(dir)), "name the directory to cover")),
@@ -155,7 +154,8 @@ pub fn prepare(options: &MountOptions, system: bool) -> Result<Prepared> {
     if system && !nix::unistd::geteuid().is_root() {
         return Err(Error::refused("--system needs root", "run `sudo overlayctl service enable --system DIR`"));
     }
-    let config = Config::read(&if system { config_dir_of(owner)? } else { config_dir() }, &root)?;
+    let read_config = || Config::read(&Workspace::settings_of(&root, system));
+    read_config()?;
 
     let usual = if system { Workspace::system_store(&root) } else { Workspace::usual_store(&root) };
     let store = absolute(options.store.as_deref().unwrap_or(&usual.dir))?;
@@ -172,13 +172,9 @@ pub fn prepare(options: &MountOptions, system: bool) -> Result<Prepared> {
 
     let mut layout = Layout::new(store);
     let moved = Workspace::moved_to(&root).filter(|_| options.store.is_none() && !layout.exists());
-    let config = match moved {
-        Some(moved) => {
-            layout = follow_move(&moved, &root, layout)?;
-            Config::read(&if system { config_dir_of(owner)? } else { config_dir() }, &root)?
-        }
-        None => config,
-    };
+    if let Some(moved) = moved {
+        layout = follow_move(&moved, &root, layout)?;
+    }
     if let Some(other) =
         layout.identity().filter(|other| other.path != root && !other.same_directory(&identity) && other.path.exists())
     {
@@ -193,7 +189,7 @@ pub fn prepare(options: &MountOptions, system: bool) -> Result<Prepared> {
     layout.create()?;
     let lock = lock_store(&layout)?;
     layout.set_identity(&identity).context("cannot write to the store")?;
-    config.with_options(options.quota, options.durability).remember(&layout)?;
+    read_config()?.with_options(options.quota, options.durability).remember(&layout)?;
     if system {
         let_read(&layout, owner)?;
     } else if layout.dir != absolute(&usual.dir)? {
@@ -202,16 +198,10 @@ pub fn prepare(options: &MountOptions, system: bool) -> Result<Prepared> {
     Ok(Prepared { root, point, layout, tree, lock, owner })
 }
 
-fn config_dir_of(uid: u32) -> Result<PathBuf> {
-    let user = nix::unistd::User::from_uid(uid.into()).context("cannot look up the directory's owner")?;
-    Ok(user.map_or_else(|| "/etc/overlayctl".into(), |user| user.dir.join(".config/overlayctl")))
-}
-
 /// Gives a moved workspace its history and its settings back.
 fn follow_move(moved: &Workspace, root: &Path, usual: Layout) -> Result<Layout> {
     let _lock = lock_store(&moved.layout)?;
-    let [_, old_settings] = settings_files(&config_dir(), &moved.name());
-    let [_, new_settings] = settings_files(&config_dir(), &Workspace::name_of(root));
+    let [[_, old_settings], [_, new_settings]] = [&moved.root, root].map(|root| Workspace::settings_of(root, false));
     if !new_settings.exists() {
         sys::found(std::fs::rename(old_settings, new_settings)).context("cannot rename the workspace's settings")?;
     }

@@ -14,7 +14,6 @@ use super::{Config, Workspace};
 use crate::error::{Context, Error, Result};
 use crate::history::History;
 use crate::overlay::Caller;
-use crate::policy::config_dir;
 use crate::rewind::{self, Captured, Direct, Outcome, Plan, Site};
 use crate::store::StepId;
 use crate::sys::mount::Mount;
@@ -143,7 +142,7 @@ impl Session {
         }
         let lock = lock_store(layout)?;
         let tree = sys::found(Tree::open(root)).context(format_args!("cannot open {}", escape(root)))?;
-        let config = Config::read(&config_dir(), root)?.with_options_of(&Config::last_used(layout));
+        let config = Config::of(&self.workspace)?.with_options_of(&Config::last_used(layout));
         sys::thread::set_umask(crate::overlay::OWN_UMASK).context("cannot set the umask")?;
         let (service, _) = Service::open(layout, root.clone(), tree.clone(), config, false, self.discard_up_to)?;
         _ = self.tree.set(tree);

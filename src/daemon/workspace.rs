@@ -4,6 +4,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
 use crate::error::{Context, Error, Result};
+use crate::policy::{config_dir, settings_files};
 use crate::store::{Identity, Layout};
 use crate::sys::mount::{self, Mount};
 use crate::sys::{self, RelPath, Tree, escape};
@@ -59,8 +60,20 @@ impl Workspace {
             .to_owned()
     }
 
-    pub fn name(&self) -> String {
-        Self::name_of(&self.root)
+    /// The settings of all workspaces, and those of this one. A system service uses those of the directory's owner.
+    pub fn settings_of(root: &Path, is_system: bool) -> [PathBuf; 2] {
+        use std::os::unix::fs::MetadataExt;
+        let owner = || {
+            nix::unistd::User::from_uid(root.metadata().ok()?.uid().into())
+                .ok()?
+                .filter(|user| user.uid != nix::unistd::geteuid())
+        };
+        let dir = is_system.then(owner).flatten().map_or_else(config_dir, |user| user.dir.join(".config/overlayctl"));
+        settings_files(&dir, &Self::name_of(root))
+    }
+
+    pub fn settings_files(&self) -> [PathBuf; 2] {
+        Self::settings_of(&self.root, self.layout.dir.starts_with(SYSTEM_STATE))
     }
 
     /// The symlink that leads to a store which is kept elsewhere.

@@ -6,12 +6,9 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use super::Overlay;
 use super::nodes::Name;
-use crate::policy::{CACHE_TAG, Treatment};
+use crate::policy::{CACHE_TAG, Treatment, has_cache_tag};
 use crate::store::Class;
-use crate::sys::{self, Access, Dir, Ino, RelPath};
-
-/// What a cache tag must start with, by the Cache Directory Tagging Specification.
-const TAG_SIGNATURE: &[u8; 43] = b"Signature: 8a477f597d28d172789f06886806bc55";
+use crate::sys::{Dir, Ino, RelPath};
 
 #[derive(Debug)]
 pub struct Place<'a> {
@@ -21,13 +18,6 @@ pub struct Place<'a> {
     pub treatment: Treatment,
     /// How many directories had moved when `path` was worked out.
     moves: u64,
-}
-
-fn has_cache_tag(dir: Dir<'_>) -> bool {
-    let mut start = [0; TAG_SIGNATURE.len()];
-    let tag = dir.open(CACHE_TAG, Access::Path).ok().filter(|tag| tag.metadata().is_ok_and(|meta| meta.is_file()));
-    tag.is_some_and(|tag| sys::reopen(tag, Access::Read).and_then(|tag| sys::read_up_to(&tag, &mut start, 0)).is_ok())
-        && start == *TAG_SIGNATURE
 }
 
 impl Overlay {

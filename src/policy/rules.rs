@@ -10,9 +10,6 @@ use serde::{Deserialize, Serialize};
 use crate::store::Class;
 use crate::sys::{RelPath, Timestamp};
 
-/// A directory that holds a file of this name declares itself a cache.
-pub const CACHE_TAG: &str = "CACHEDIR.TAG";
-
 /// Directories that tools fill, and can fill again. Names that people also use for their own
 /// work, such as `build` and `dist`, are left out.
 const REGENERABLE: &[&str] = &[

@@ -26,6 +26,11 @@ impl RelPath {
         })
     }
 
+    /// An absolute path, taken as relative to `/`.
+    pub fn from_root(path: &Path) -> Option<Self> {
+        Self::from_path(path.strip_prefix("/").ok()?)
+    }
+
     pub fn is_root(&self) -> bool {
         self.0.is_empty()
     }

@@ -1,0 +1,241 @@
+//! Installs and removes the systemd units of a workspace.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use super::{MountOptions, program};
+use crate::error::{Context, Error, Result};
+use crate::store::layout::replace_file;
+use crate::sys::{self, escape};
+
+const DRILL_SERVICE: (&str, &str) = ("overlayd-drill@.service", include_str!("../../systemd/overlayd-drill@.service"));
+const DRILL_TIMER: (&str, &str) = ("overlayd-drill@.timer", include_str!("../../systemd/overlayd-drill@.timer"));
+const LONGEST_INSTANCE: usize = 255 - DRILL_SERVICE.0.len();
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Manager {
+    User,
+    System,
+}
+
+#[derive(Debug)]
+pub struct Service {
+    pub manager: Manager,
+    pub dir: PathBuf,
+    pub unit: String,
+    /// As `systemctl is-active` says it.
+    pub state: String,
+}
+
+/// What `systemd-escape --path` gives.
+fn instance(dir: &Path) -> String {
+    let bytes = dir.as_os_str().as_bytes().strip_prefix(b"/").unwrap_or_default();
+    let one = |(at, &byte): (usize, &u8)| match byte {
+        b'/' => "-".into(),
+        _ if byte.is_ascii_alphanumeric() || b":_".contains(&byte) || (byte == b'.' && at > 0) => {
+            char::from(byte).to_string()
+        }
+        _ => format!("\\x{byte:02x}"),
+    };
+    bytes.iter().enumerate().map(one).collect()
+}
+
+fn directory(instance: &str) -> PathBuf {
+    let mut parts = instance.split("\\x").map(|part| part.replace('-', "/"));
+    let mut bytes = format!("/{}", parts.next().unwrap_or_default()).into_bytes();
+    for part in parts {
+        bytes.extend(part.get(..2).and_then(|hex| u8::from_str_radix(hex, 16).ok()));
+        bytes.extend(part.get(2..).unwrap_or_default().bytes());
+    }
+    OsStr::from_bytes(&bytes).into()
+}
+
+/// One word of a unit file.
+fn word(text: &OsStr) -> String {
+    let one = |&byte: &u8| match byte {
+        b'%' => "%%".into(),
+        b'"' | b'\\' | ..b' ' | 0x7f.. => format!("\\x{byte:02x}"),
+        _ => char::from(byte).to_string(),
+    };
+    format!("\"{}\"", text.as_bytes().iter().map(one).collect::<String>())
+}
+
+impl Manager {
+    fn unit_dir(self) -> PathBuf {
+        if self == Self::User {
+            sys::xdg_dir("XDG_CONFIG_HOME", ".config").join("systemd/user")
+        } else {
+            "/etc/systemd/system".into()
+        }
+    }
+
+    fn systemctl(self, args: &[&str]) -> Result<String> {
+        let hint = match self {
+            Self::User => {
+                "this needs a systemd user session; without one, use `sudo overlayctl service enable --system DIR` or `overlayctl mount`"
+            }
+            Self::System => {
+                "this needs root and a running systemd; `journalctl -u 'overlayd@*'` has the daemon's messages"
+            }
+        };
+        let output = Command::new("systemctl")
+            .args((self == Self::User).then_some("--user"))
+            .args(args)
+            .current_dir("/")
+            .output();
+        let output = output
+            .map_err(|err| Error::refused(format!("cannot run systemctl: {}", crate::error::describe(&err)), hint))?;
+        if output.status.success() || args[0] == "is-active" {
+            return Ok(String::from_utf8_lossy(&output.stdout).trim().to_owned());
+        }
+        let hint = if self == Self::User && args[0] == "start" {
+            "`journalctl --user -u 'overlayd@*'` has the daemon's messages"
+        } else {
+            hint
+        };
+        Err(Error::refused(
+            format!("systemctl {} failed: {}", args[0], String::from_utf8_lossy(&output.stderr).trim()),
+            hint,
+        ))
+    }
+
+    /// Fails unless this manager can be reached and told what to do.
+    pub fn check(self, dir: &Path) -> Result<()> {
+        if instance(dir).len() > LONGEST_INSTANCE {
+            return Err(Error::refused(
+                format!("{} is too long for the name of a unit", escape(dir)),
+                "cover a directory above it, or use `overlayctl mount`",
+            ));
+        }
+        if self == Self::System && !nix::unistd::geteuid().is_root() {
+            return Err(Error::refused("a system service needs root", "run the same command with sudo"));
+        }
+        self.systemctl(&["show", "--property=Version"]).map(drop)
+    }
+
+    fn units(dir: &Path) -> [String; 2] {
+        [format!("overlayd@{}.service", instance(dir)), format!("overlayd-drill@{}.timer", instance(dir))]
+    }
+
+    /// The package brings the templates. Programs that are installed elsewhere need copies that name them.
+    fn install_templates(self) -> std::io::Result<()> {
+        let (daemon, packaged) = match self {
+            Self::User => {
+                (include_str!("../../systemd/user/overlayd@.service"), "/usr/lib/systemd/user/overlayd@.service")
+            }
+            Self::System => {
+                (include_str!("../../systemd/system/overlayd@.service"), "/lib/systemd/system/overlayd@.service")
+            }
+        };
+        std::fs::create_dir_all(self.unit_dir())?;
+        for (name, text) in [("overlayd@.service", daemon), DRILL_SERVICE, DRILL_TIMER] {
+            if program("overlayd") == Path::new("/usr/bin/overlayd") && Path::new(packaged).exists() {
+                crate::store::layout::remove_if_present(&self.unit_dir().join(name))?;
+                continue;
+            }
+            let mut text = text.to_owned();
+            for (prefix, name) in [("=:", "overlayd"), ("=-:", "overlayd"), ("=:", "overlayctl")] {
+                let mut command = OsString::from(&prefix[1..]);
+                command.push(program(name));
+                text = text.replace(&format!("{prefix}/usr/bin/{name}"), &format!("={}", word(&command)));
+            }
+            replace_file(&self.unit_dir().join(name), text.as_bytes())?;
+        }
+        Ok(())
+    }
+
+    /// Options, and the places that this shell uses for stores and settings, go into a drop-in.
+    fn install_options(self, unit: &str, options: &MountOptions) -> std::io::Result<()> {
+        let command = super::command(options);
+        let mut lines = Vec::new();
+        if command.get_args().len() > 1 {
+            let mut program = OsString::from(":");
+            program.push(command.get_program());
+            let words = [&*program]
+                .into_iter()
+                .chain(command.get_args())
+                .chain((self == Self::System).then_some("--system".as_ref()));
+            lines.extend(["ExecStart=".into(), format!("ExecStart={}", words.map(word).collect::<Vec<_>>().join(" "))]);
+        }
+        for variable in ["XDG_STATE_HOME", "XDG_CONFIG_HOME"].into_iter().filter(|_| self == Self::User) {
+            lines.extend(std::env::var_os(variable).map(|value| {
+                format!(
+                    "Environment={}",
+                    word(&[format!("{variable}=").as_ref(), &*value].into_iter().collect::<OsString>())
+                )
+            }));
+        }
+        let dir = self.unit_dir().join(format!("{unit}.d"));
+        if lines.is_empty() {
+            return self.remove_options(unit);
+        }
+        std::fs::create_dir_all(&dir).and_then(|()| {
+            replace_file(&dir.join("overlayctl.conf"), format!("[Service]\n{}\n", lines.join("\n")).as_bytes())
+        })
+    }
+
+    fn remove_options(self, unit: &str) -> std::io::Result<()> {
+        let dir = self.unit_dir().join(format!("{unit}.d"));
+        crate::store::layout::remove_if_present(&dir.join("overlayctl.conf")).map(|()| _ = std::fs::remove_dir(dir))
+    }
+
+    /// Returns the unit's name, once the mount serves.
+    pub fn enable(self, dir: &Path, options: &MountOptions) -> Result<String> {
+        let [service, timer] = Self::units(dir);
+        self.install_templates()
+            .and_then(|()| self.install_options(&service, options))
+            .context(format_args!("cannot write to {}", escape(self.unit_dir())))?;
+        self.systemctl(&["daemon-reload"])?;
+        _ = self.systemctl(&["reset-failed", &service]);
+        // Only a service that works is enabled.
+        self.systemctl(&["start", &service]).inspect_err(|_| _ = self.systemctl(&["stop", &service]))?;
+        self.systemctl(&["enable", &service])?;
+        self.systemctl(&["enable", "--now", &timer])?;
+        Ok(service)
+    }
+
+    pub fn disable(self, dir: &Path) -> Result<()> {
+        let [service, timer] = Self::units(dir);
+        self.systemctl(&["disable", "--now", &timer, &service])?;
+        self.remove_options(&service).context(format_args!("cannot write to {}", escape(self.unit_dir())))?;
+        self.systemctl(&["daemon-reload"]).map(drop)
+    }
+}
+
+/// The services that are enabled, for this user and for the system.
+pub fn services() -> Vec<Service> {
+    let of = |(manager, target): (Manager, &str)| {
+        let links = std::fs::read_dir(manager.unit_dir().join(target)).into_iter().flatten().flatten();
+        links.filter_map(move |link| {
+            let unit = link.file_name().into_string().ok()?;
+            let dir = directory(unit.strip_prefix("overlayd@")?.strip_suffix(".service")?);
+            let state = manager
+                .systemctl(&["is-active", &unit])
+                .ok()
+                .filter(|state| !state.is_empty())
+                .unwrap_or_else(|| "unknown".into());
+            Some(Service { manager, dir, unit, state })
+        })
+    };
+    let mut services: Vec<Service> =
+        [(Manager::User, "default.target.wants"), (Manager::System, "multi-user.target.wants")]
+            .into_iter()
+            .flat_map(of)
+            .collect();
+    services.sort_by(|a, b| a.dir.cmp(&b.dir));
+    services
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn paths_are_escaped_as_systemd_does_and_read_back() {
+        let dir = Path::new("/home/a/my work-tree/.é$x");
+        assert_eq!(instance(dir), r"home-a-my\x20work\x2dtree-.\xc3\xa9\x24x");
+        assert_eq!(directory(&instance(dir)), dir);
+    }
+}
