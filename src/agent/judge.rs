@@ -81,8 +81,15 @@ fn ask_model(judge: &Judge, url: &str, task: &str, question: &Value, keys: &[&st
     let post = |body: &Value| {
         let config = ureq::Agent::config_builder()
             .timeout_global(Some(timeout(judge).saturating_sub(began.elapsed())))
-            .max_redirects(0)
+            .max_redirects(0);
+        #[allow(
+            deprecated,
+            reason = "ring lacks post-quantum key exchange, but the alternative takes minutes to compile"
+        )]
+        let tls = ureq::tls::TlsConfig::builder()
+            .unversioned_rustls_crypto_provider(rustls::crypto::ring::default_provider().into())
             .build();
+        let config = config.tls_config(tls).build();
         let request =
             key.iter().fold(config.new_agent().post(&url).content_type("application/json"), |request, key| {
                 request.header("Authorization", format!("Bearer {key}"))

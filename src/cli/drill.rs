@@ -70,12 +70,8 @@ pub fn run(context: &Context, args: Args) -> Result<Exit> {
         differing.map(|node| node.path.clone()).chain(unknown).collect()
     };
 
-    let parent = args
-        .scratch
-        .clone()
-        .or(std::env::var_os("TMPDIR").map(Into::into))
-        .map_or(Ok("/var/tmp".into()), |dir| context.locate(&dir))?;
-    let scratch = super::export::Scratch::new(session, &parent)?;
+    let scratch = super::export::Scratch::new(context, session, args.scratch.as_deref())?;
+    let parent = scratch.path();
     if Dir::open_path(&parent).and_then(sys::space).context("cannot use the scratch directory")?.free / 2 < needed {
         return Err(Error::refused(
             format!("{} has too little room for a restore of {}", escape(&parent), show_size(needed)),

@@ -36,7 +36,10 @@ fn check_outside(session: &Session, dir: &Path) -> Result<()> {
 pub struct Scratch(tempfile::TempDir);
 
 impl Scratch {
-    pub fn new(session: &Session, parent: &Path) -> Result<Self> {
+    /// In `parent`, or else `$TMPDIR`, or else `/var/tmp`, which unlike `/tmp` is seldom in memory.
+    pub fn new(context: &Context, session: &Session, parent: Option<&Path>) -> Result<Self> {
+        let usual = std::env::var_os("TMPDIR").map_or_else(|| "/var/tmp".into(), PathBuf::from);
+        let parent = &context.locate(parent.unwrap_or(&usual))?;
         check_outside(session, parent)?;
         let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
         let outer = tempfile::Builder::new().prefix("rewindfs-").permissions(private).tempdir_in(parent);

@@ -1,7 +1,10 @@
 //! `overlayctl`: arguments and terminal output. Each subcommand has a file.
 
+mod agents;
+mod bisect;
 mod checkpoint;
 mod context;
+mod diff;
 mod doctor;
 mod drill;
 mod export;
@@ -10,11 +13,16 @@ mod list;
 mod log;
 mod mount;
 mod output;
+mod outside;
 mod purge;
+mod release;
 mod reload;
 mod restore;
+mod revert;
+mod review;
 mod rewind;
 mod rules;
+mod run;
 mod service;
 mod shell;
 mod show;
@@ -62,7 +70,18 @@ enum Command {
     /// Put back what the last undo took
     Redo(undo::Args),
     Log(log::Args),
+    Diff(diff::Args),
     Show(show::Args),
+    Revert(revert::Args),
+    Review(review::Args),
+    Bisect(bisect::Args),
+    Run(run::Args),
+    /// Let agents that the brake has stopped delete files again
+    Release,
+    Setup(agents::SetupArgs),
+    Hook(agents::HookArgs),
+    /// Serve checkpoint, log, diff and revert to an agent over MCP, on standard input and output
+    Mcp,
     Export(export::Args),
     Verify(verify::Args),
     Drill(drill::Args),
@@ -117,12 +136,31 @@ fn dispatch(context: &Context, command: Command) -> Result<Exit> {
         Command::Service(args) => service::run(context, args),
         Command::PromptHook(args) => Ok(shell::prompt_hook(&args)),
         Command::Manuals(args) => shell::manuals(&args),
+        Command::Diff(args) => diff::run(context, args),
+        Command::Revert(args) => revert::run(context, args),
+        Command::Review(args) => review::run(context, args),
+        Command::Bisect(args) => bisect::run(context, args),
+        Command::Run(args) => run::run(context, args),
+        Command::Release => release::run(context),
+        Command::Setup(args) => agents::setup(context, &args),
+        Command::Hook(args) => crate::agent::hook::run(args.agent, &context.dir),
+        Command::Mcp => crate::agent::mcp::serve(context.dir.clone()).map(|()| Exit::Done),
         Command::Verify(args) => verify::run(context, args),
     }
 }
 
 pub fn main() -> ExitCode {
-    let arguments = Arguments::parse();
+    let arguments = match Arguments::try_parse() {
+        Ok(Arguments { command: Command::Hook(args), directory, .. }) => {
+            crate::agent::hook::run(args.agent, &directory.unwrap_or_default())
+        }
+        Ok(arguments) => arguments,
+        // To an agent, exit code 2 from a hook means "block this tool call".
+        Err(err) if std::env::args_os().skip(1).take(4).any(|word| word == "hook") => {
+            return err.print().map_or(ExitCode::SUCCESS, |()| ExitCode::SUCCESS);
+        }
+        Err(err) => err.exit(),
+    };
     crate::sys::process::die_on_broken_pipe();
     match Context::new(arguments.directory, arguments.json).and_then(|context| dispatch(&context, arguments.command)) {
         Ok(Exit::Done) => ExitCode::SUCCESS,

@@ -42,6 +42,12 @@ pub fn paint(colour: Colour, text: impl Display) -> String {
     painted(colour, text, is_coloured())
 }
 
+/// Takes the colour out again, for text that goes elsewhere.
+pub fn unpainted(text: &str) -> String {
+    let mut parts = text.split("\x1b[");
+    parts.next().into_iter().chain(parts.map(|part| part.split_once('m').map_or(part, |(_, rest)| rest))).collect()
+}
+
 pub fn warn(text: impl Display) {
     eprintln!("{} {text}", painted(Colour::Yellow, "warning:", wants_colour(&io::stderr())));
 }
@@ -105,16 +111,16 @@ pub fn can_ask() -> bool {
     io::stdin().is_terminal() && io::stdout().is_terminal()
 }
 
-/// The answer, in lower case. Empty at the end of input.
-pub fn ask(question: &str) -> Result<String> {
+/// The answer, in lower case. `None` at the end of input.
+pub fn ask(question: &str) -> Result<Option<String>> {
     print!("{} ", paint(Colour::Bold, question));
     let mut answer = String::new();
     io::stdout().flush().and_then(|()| io::stdin().read_line(&mut answer)).context("cannot read the answer")?;
-    Ok(answer.trim().to_lowercase())
+    Ok((!answer.is_empty()).then(|| answer.trim().to_lowercase()))
 }
 
 pub fn confirm(question: &str) -> Result<bool> {
-    Ok(matches!(&*ask(&format!("{question} [y/N]"))?, "y" | "yes"))
+    Ok(matches!(ask(&format!("{question} [y/N]"))?.as_deref(), Some("y" | "yes")))
 }
 
 /// Runs `work` with a progress bar, which shows only on a terminal and only if it takes a while.

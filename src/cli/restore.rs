@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::output::{self, Colour, count, json_rel, paint};
 use super::{Context, Exit};
-use crate::daemon::{Also, Job, Session};
+use crate::daemon::{Job, Session};
 use crate::error::{Error, Result};
 use crate::history::{Doubt, History};
 use crate::rewind::review::{Cautions, cautions};
@@ -37,6 +37,7 @@ pub struct Restore<'a> {
     pub fields: Value,
     /// Lines to show along with the plan.
     pub remarks: Vec<String>,
+    pub outside: super::outside::Outside,
 }
 
 /// The command line as it was typed, for the log.
@@ -112,14 +113,20 @@ pub fn print_left(left: &BTreeMap<RelPath, Doubt>, skipped: &[RelPath]) {
 }
 
 impl Restore<'_> {
-    /// The caller has the session's `rewind_turn`. `also` is as for `Session::rewind`, and `None` if there is nothing else to do.
-    pub fn run(mut self, history: History, also: Option<Also<'_>>) -> Result<(Exit, Option<StepId>)> {
+    /// The caller has the session's `rewind_turn`.
+    pub fn run(mut self, history: History) -> Result<(Exit, Option<StepId>)> {
         let plan = rewind::plan(&history, &self.job.goal, &Round::first(&self.job.goal))?;
         let cautions = cautions(&history, &self.job.goal, &plan)?;
         let planned = Outcome { changed: plan.summary.clone(), left: plan.left.clone(), skipped: plan.skipped.clone() };
+        let mut outside = self.outside.plan(self.session)?.map_or_else(Outcome::default, |(_, plan)| Outcome {
+            changed: plan.summary,
+            left: plan.left,
+            skipped: Vec::new(),
+        });
+        let reaches_outside = self.outside.is_wanted && !outside.changed.is_empty();
         let has_work = !plan.actions.is_empty()
             || !plan.finally.is_empty()
-            || also.is_some()
+            || reaches_outside
             || plan.left.values().any(|doubt| matches!(doubt, Doubt::Unreadable(_) | Doubt::Changing));
         let asks = has_work && !self.flags.dry_run && !self.flags.yes && !self.context.json && output::can_ask();
         let ([verb, _], object) = (self.verb, &self.object);
@@ -134,26 +141,28 @@ impl Restore<'_> {
             output::list(lines(&planned.changed, !self.flags.dry_run).into_iter(), most);
             self.print_cautions(&cautions);
             print_left(&planned.left, &planned.skipped);
+            self.print_outside(&outside);
         }
         if self.flags.dry_run || !has_work {
-            return Ok((self.report(&planned, &cautions, None, has_work), None));
+            return Ok((self.report(&planned, &outside, &cautions, None, has_work), None));
         }
         if asks && !output::confirm(&format!("{verb}?"))? {
             return Err(Error::refused("cancelled; nothing was changed", ""));
         }
         // Whatever was done while the question waited is not in this plan.
         let plan = (!asks).then_some((history, plan));
-        let mut nothing = |_: &mut Outcome| Ok(());
-        let also: Also<'_> = match also {
-            Some(also) => also,
-            None => &mut nothing,
+        let also = &mut |_: &mut Outcome| {
+            if reaches_outside { self.outside.restore(self.session).map(|done| outside = done) } else { Ok(()) }
         };
         let (step, outcome) =
             output::with_progress(|progress| self.session.rewind(self.job.clone(), plan, progress, also))?;
         if asks {
             self.remarks.clear();
         }
-        Ok((self.report(&outcome, &if asks { Cautions::default() } else { cautions }, Some(step), false), Some(step)))
+        Ok((
+            self.report(&outcome, &outside, &if asks { Cautions::default() } else { cautions }, Some(step), false),
+            Some(step),
+        ))
     }
 
     fn print_cautions(&self, cautions: &Cautions) {
@@ -202,7 +211,35 @@ impl Restore<'_> {
         }
     }
 
-    fn report(&self, outcome: &Outcome, cautions: &Cautions, step: Option<StepId>, was_shown: bool) -> Exit {
+    fn print_outside(&self, outside: &Outcome) {
+        if !outside.changed.is_empty() {
+            println!(
+                "{}",
+                if self.outside.is_wanted {
+                    "Outside the mount:"
+                } else {
+                    "These also differ from what hooks saved outside the mount; --outside puts them back:"
+                }
+            );
+            output::list(
+                outside.changed.iter().map(|(path, verb)| format!("{:10} /{path}", word(verb).0)),
+                output::most_listed(),
+            );
+        }
+        if !outside.left.is_empty() && self.outside.is_wanted {
+            println!("{}", paint(Colour::Red, "Cannot be restored outside the mount:"));
+            output::list(outside.left.iter().map(|(path, doubt)| format!("/{path}: {doubt}")), output::most_listed());
+        }
+    }
+
+    fn report(
+        &self,
+        outcome: &Outcome,
+        outside: &Outcome,
+        cautions: &Cautions,
+        step: Option<StepId>,
+        was_shown: bool,
+    ) -> Exit {
         if self.context.json {
             let change = |(path, verb): (&RelPath, &Verb)| json!({ "path": json_rel(path), "action": word(verb).0, "from": if let Verb::Move { from } = verb { Some(json_rel(from)) } else { None } });
             let mut document = json!({
@@ -210,6 +247,11 @@ impl Restore<'_> {
                 "step": step.map(|step| step.to_string()),
                 "changes": outcome.changed.iter().map(change).collect::<Value>(),
                 "unrestored": left_json(&outcome.left),
+                "outside": {
+                    "included": self.outside.is_wanted,
+                    "changes": outside.changed.iter().map(|(path, verb)| json!({ "path": output::json_path(path.absolute()), "action": word(verb).0 })).collect::<Value>(),
+                    "unrestored": outside.left.iter().map(|(path, doubt)| json!({ "path": output::json_path(path.absolute()), "reason": doubt.to_string() })).collect::<Value>(),
+                },
                 "skipped": outcome.skipped.iter().map(json_rel).collect::<Value>(),
                 "lost_commits": cautions.commits.iter().map(|commit| json!({ "id": commit.id, "subject": commit.subject })).collect::<Value>(),
                 "lock_files": cautions.locks.iter().map(json_rel).collect::<Value>(),
@@ -226,7 +268,8 @@ impl Restore<'_> {
             }
             self.print_cautions(cautions);
             print_left(&outcome.left, &outcome.skipped);
+            self.print_outside(outside);
         }
-        Exit::complete_if(outcome.left.is_empty())
+        Exit::complete_if(outcome.left.is_empty() && (outside.left.is_empty() || !self.outside.is_wanted))
     }
 }

@@ -37,6 +37,9 @@ pub struct Args {
     /// Give every restored path its old mtime. A build may then keep stale outputs
     #[arg(long)]
     preserve_times: bool,
+    /// Also put back the paths that hooks have saved outside the mount since then
+    #[arg(long, conflicts_with = "paths")]
+    outside: bool,
 }
 
 /// Resolves WHEN. Paths under a `keep` rule reach further back than the rest.
@@ -89,7 +92,10 @@ pub fn run(context: &Context, args: Args) -> Result<Exit> {
     let job = Job { goal, command: own_command(), kind: StepKind::Rewind, reverts: Vec::new() };
     let fields = json!({ "time": at.time.exact(), "scope": paths.iter().map(json_rel).collect::<Vec<_>>() });
     let object = format!("{what} to {}", at.time);
+    let outside =
+        if is_whole { super::outside::since(&history, at, args.outside)? } else { super::outside::Outside::default() };
     let restore = Restore {
+        outside,
         context,
         session: &session,
         job,
@@ -99,7 +105,7 @@ pub fn run(context: &Context, args: Args) -> Result<Exit> {
         fields,
         remarks: Vec::new(),
     };
-    let (exit, step) = restore.run(history, None)?;
+    let (exit, step) = restore.run(history)?;
     if step.is_some() && !context.json {
         println!("To take it back: overlayctl undo");
     }

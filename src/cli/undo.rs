@@ -15,6 +15,9 @@ pub struct Args {
     /// Cover the whole workspace, even from inside one of its repositories
     #[arg(long)]
     all: bool,
+    /// Also put back what was saved outside the mount before the step
+    #[arg(long)]
+    outside: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -47,7 +50,7 @@ pub fn run(context: &Context, args: Args, direction: Direction) -> Result<Exit> 
             "there is no undo to take back, or something has changed since",
         ),
     };
-    let Choice { step, goal, passed } = choice.ok_or_else(|| {
+    let Choice { step, reversed, goal, passed } = choice.ok_or_else(|| {
         Error::refused(
             format!("{none}{within}"),
             "`overlayctl log` lists the steps, and `overlayctl rewind STEP` goes to just before one",
@@ -63,7 +66,11 @@ pub fn run(context: &Context, args: Args, direction: Direction) -> Result<Exit> 
     let job = Job { goal, command: own_command(), kind, reverts: Vec::new() };
     // It is small, and taken back as easily as it is done.
     let flags = Flags { yes: true, ..args.flags };
+    // A rewind that was told to reach outside is taken back in whole.
+    let is_wanted = args.outside || reversed.step.kind != StepKind::Command;
+    let outside = super::outside::of_steps(&history, &[reversed], is_wanted)?;
     let restore = Restore {
+        outside,
         context,
         session: &session,
         job,
@@ -73,5 +80,5 @@ pub fn run(context: &Context, args: Args, direction: Direction) -> Result<Exit> 
         fields,
         remarks,
     };
-    Ok(restore.run(history, None)?.0)
+    Ok(restore.run(history)?.0)
 }

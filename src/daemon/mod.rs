@@ -6,6 +6,7 @@
 
 mod config;
 mod exposure;
+mod outside;
 mod pending;
 pub mod preflight;
 pub mod protocol;
@@ -24,7 +25,7 @@ use clap::Parser;
 pub use config::Config;
 pub use exposure::{Bystander, bystanders};
 pub use pending::Job;
-pub use session::{Also, Session, flush_mappings, unexpected};
+pub use session::{Session, flush_mappings, unexpected};
 pub use workspace::{SYSTEM_STATE, Workspace, absolute, state_dir};
 
 use crate::error::{Error, Result};

@@ -59,6 +59,11 @@ pub enum Request {
     Restart,
     BeginRun(Run),
     ReleaseBrake,
+    /// An agent got a new prompt, which ends its tool calls.
+    Prompt {
+        conversation: String,
+        prompt: String,
+    },
     BeginCall(ToolCall),
     /// End one call, or with `None` all of the agent's.
     EndCalls {
@@ -77,12 +82,19 @@ pub enum Reply {
     Done,
     Synced(Timestamp),
     Info(Box<Info>),
-    Checkpoint { name: String, at: Instant },
+    Checkpoint {
+        name: String,
+        at: Instant,
+    },
     At(Instant),
     Rewind(Option<Begun>),
     Purged(Purged),
     Verdict(Verdict),
     Released(BTreeSet<String>),
+    /// False for a tool call that has been announced before.
+    IsNew(bool),
+    /// The position of the conversation's last prompt, if something has been taken back since.
+    RewoundSince(Option<crate::store::Seq>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -171,9 +171,9 @@ impl Service {
             // The worker sees to these two itself.
             Request::Unmount | Request::Restart => self.mounted("there is no daemon")?,
             Request::BeginRun(run) => {
-                if overlay.actors.agent_of(peer.pid).is_some() {
+                if overlay.actors.agent_of(peer.pid).is_some_and(|agent| agent.is_guarded()) {
                     return Err(Error::refused(
-                        "this process already belongs to an agent, whose name and guards it keeps",
+                        "this process already runs under a guard, which it cannot swap for another",
                         "run the command directly",
                     ));
                 }
@@ -184,7 +184,15 @@ impl Service {
                     .authorize(peer, "release the brake")
                     .map(|()| Reply::Released(overlay.brake.lock().release()));
             }
-            Request::BeginCall(call) => overlay.actors.begin_call(peer.pid, call),
+            Request::Prompt { conversation, prompt } => {
+                return Ok(Reply::RewoundSince(overlay.actors.prompt(
+                    peer.pid,
+                    conversation,
+                    &prompt,
+                    store.next_seq().previous(),
+                )));
+            }
+            Request::BeginCall(call) => return Ok(Reply::IsNew(overlay.actors.begin_call(peer.pid, call))),
             Request::EndCalls { id } => overlay.actors.end_calls(peer.pid, id.as_deref()),
             Request::SaveOutside { call, paths, irreversible } => self
                 .save_outside(call.as_deref(), paths, irreversible)

@@ -124,22 +124,29 @@ impl Workspace {
         })
     }
 
+    /// The workspace whose mount holds `dir`.
+    pub fn mounted_at(dir: &Path) -> Option<Self> {
+        let dir = absolute(dir).ok()?;
+        let mount = mount::mounts()
+            .ok()?
+            .into_iter()
+            .filter(|mount| dir.starts_with(&mount.point))
+            .max_by_key(|mount| mount.point.as_os_str().len())?;
+        let layout = Layout::new(&mount.store);
+        Some(Self {
+            root: layout.identity().map_or_else(|| mount.point.clone(), |identity| identity.path),
+            layout,
+            mount: Some(mount),
+        })
+    }
+
     /// Looks upward from `start`, as git looks for a repository.
     pub fn find(start: &Path) -> Result<Self> {
         let start = absolute(start)?;
-        let mounts = mount::mounts().context("cannot read the mount table")?;
-        if let Some(mount) = mounts
-            .iter()
-            .filter(|mount| start.starts_with(&mount.point))
-            .max_by_key(|mount| mount.point.as_os_str().len())
-        {
-            let layout = Layout::new(&mount.store);
-            return Ok(Self {
-                root: layout.identity().map_or_else(|| mount.point.clone(), |identity| identity.path),
-                layout,
-                mount: Some(mount.clone()),
-            });
+        if let Some(mounted) = Self::mounted_at(&start) {
+            return Ok(mounted);
         }
+        let mounts = mount::mounts().context("cannot read the mount table")?;
         let by_path = |dir: &Path| {
             [Self::usual_store(dir), Self::system_store(dir)]
                 .into_iter()

@@ -6,12 +6,15 @@
 mod changes;
 mod contents;
 mod doubt;
+mod follow;
 mod gaps;
 mod ignores;
 mod inode;
 mod node;
+pub mod patch;
 mod steps;
 pub mod summary;
+pub mod text;
 mod trail;
 mod usage;
 pub mod when;

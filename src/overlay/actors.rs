@@ -48,9 +48,16 @@ impl Who {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ToolCall {
     pub agent: String,
+    pub conversation: String,
     pub id: String,
     pub command: String,
-    pub prompt: Option<String>,
+}
+
+/// An agent's latest prompt, and how far history had got by then.
+struct Conversation {
+    prompt: String,
+    seq: Seq,
+    last_step: StepId,
 }
 
 struct OpenCall {
@@ -86,7 +93,9 @@ struct State {
     runs: HashMap<Mark, Arc<Agent>>,
     launchers: HashMap<ProcessId, Arc<Agent>>,
     calls: Vec<OpenCall>,
+    conversations: HashMap<String, Conversation>,
     rewinder: Option<(ProcessId, StepId)>,
+    last_rewind: StepId,
 }
 
 pub struct Actors {
@@ -141,8 +150,9 @@ impl State {
         if let Some(step) = step.filter(|(id, _)| *id > self.closed) {
             return Ok(step);
         }
+        let prompt = self.conversations.get(&call.conversation).map(|conversation| conversation.prompt.clone());
         let (actor, call) = (agent.name.clone(), call.clone());
-        let step = (self.begin_step(store, &actor, &call.command, StepKind::Command, call.prompt)?, Timestamp::now());
+        let step = (self.begin_step(store, &actor, &call.command, StepKind::Command, prompt)?, Timestamp::now());
         Ok(*self.calls[at].step.insert(step))
     }
 
@@ -278,7 +288,9 @@ impl Actors {
     /// Has all that `applier` does count as `step`, until this is called with `None`.
     pub fn set_rewinder(&self, rewinder: Option<(ProcessId, StepId)>) {
         self.close_steps();
-        self.state.lock().rewinder = rewinder;
+        let mut state = self.state.lock();
+        state.last_rewind = rewinder.map_or(state.last_rewind, |(_, step)| step);
+        state.rewinder = rewinder;
     }
 
     pub fn rewind_step(&self) -> Option<StepId> {
@@ -308,16 +320,35 @@ impl Actors {
         Some((lineage.known_agent().map(|(_, id)| id).or_else(parent)?, lineage))
     }
 
-    pub fn begin_call(&self, hook: u32, mut call: ToolCall) {
-        let Some((host, lineage)) = self.host_of(hook) else { return };
-        (call.command, call.prompt) = (shortened(&call.command), call.prompt.as_deref().map(shortened));
+    /// Returns where the conversation's last prompt was, if something has been taken back since.
+    pub fn prompt(&self, hook: u32, conversation: String, prompt: &str, seq: Seq) -> Option<Seq> {
+        self.end_calls(hook, None);
+        let mut state = self.state.lock();
+        if state.conversations.len() >= 1024 {
+            let oldest = state.conversations.values().map(|known| known.seq).min();
+            state.conversations.retain(|_, known| Some(known.seq) != oldest);
+        }
+        let latest = Conversation { prompt: shortened(prompt), seq, last_step: state.last_step };
+        state
+            .conversations
+            .insert(conversation, latest)
+            .filter(|last| last.last_step < state.last_rewind)
+            .map(|last| last.seq)
+    }
+
+    /// Returns false if the call is already open: Cursor also runs Claude Code's hooks.
+    pub fn begin_call(&self, hook: u32, mut call: ToolCall) -> bool {
+        let Some((host, lineage)) = self.host_of(hook) else { return false };
+        call.command = shortened(&call.command);
         let (mut state, began) = (self.state.lock(), clock::uptime());
-        state.calls.retain(|open| began - open.began < LONGEST_CALL);
-        // Cursor also runs Claude Code's hooks, so a call can be announced twice.
-        if !state.calls.iter().any(|open| open.host == host && open.call.id == call.id) {
+        // An id that is made from a call's input comes again when the call is repeated.
+        state.calls.retain(|open| began - open.began < if open.call.id == call.id { 2 * SECOND } else { LONGEST_CALL });
+        let is_new = !state.calls.iter().any(|open| open.call.id == call.id);
+        if is_new {
             let agent = state.agent(&lineage).unwrap_or_else(|| Arc::new(Agent::new(&call.agent, None)));
             state.calls.push(OpenCall { call, host, agent, began, step: None });
         }
+        is_new
     }
 
     /// Ends the call `id` of the hook's agent, or all its calls.

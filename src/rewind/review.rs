@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use super::{Goal, Plan, Verb};
 use crate::error::Result;
 use crate::history::{History, Split};
-use crate::store::{Instant, StepId};
+use crate::store::{Instant, Seq, StepId, StepSpan};
 use crate::sys::RelPath;
 
 const LONGEST_REFLOG: u64 = 64 << 20;
@@ -75,17 +75,28 @@ pub fn cautions(history: &History, goal: &Goal, plan: &Plan) -> Result<Cautions>
     let spans = history.steps(at.seq).collect::<Result<Vec<_>>>()?;
     // With one actor there is nothing to point out, and no need to read its steps.
     if spans.iter().any(|span| span.step.actor != spans[0].step.actor) {
-        for span in spans.iter().rev() {
-            let mut reaches = false;
-            history.index.of_step(span, |entry| {
-                reaches = reaches
-                    || (entry.seq > at.seq && entry.change().is_some_and(|change| planned.contains(&change.path)));
-                Ok(())
-            })?;
-            if reaches {
-                cautions.actors.entry(span.step.actor.clone()).or_default().push(span.step.id);
-            }
+        for span in touching(history, spans, at.seq, |path| planned.contains(path))? {
+            cautions.actors.entry(span.step.actor).or_default().push(span.step.id);
         }
     }
     Ok(cautions)
+}
+
+/// Those of `spans` that changed a path after `since` for which `matters` holds.
+pub fn touching(
+    history: &History,
+    spans: Vec<StepSpan>,
+    since: Seq,
+    matters: impl Fn(&RelPath) -> bool,
+) -> Result<Vec<StepSpan>> {
+    let mut found = Vec::new();
+    for span in spans {
+        let mut touches = false;
+        history.index.of_step(&span, |entry| {
+            touches = touches || (entry.seq > since && entry.change().is_some_and(|change| matters(&change.path)));
+            Ok(())
+        })?;
+        found.extend(touches.then_some(span));
+    }
+    Ok(found)
 }

@@ -15,6 +15,8 @@ const LONGEST_INDEX: u64 = 256 << 20;
 #[derive(Debug)]
 pub struct Choice {
     pub step: StepSpan,
+    /// The step whose paths go back: the same, or for a redo, the undo.
+    pub reversed: StepSpan,
     pub goal: Goal,
     pub passed: Vec<StepSpan>,
 }
@@ -27,7 +29,8 @@ enum Weight {
     Real,
 }
 
-fn refreshes_index(history: &History, change: &PathChange) -> Result<bool> {
+/// Whether a change is to a git index, and leaves what is staged as it was.
+pub fn refreshes_index(history: &History, change: &PathChange) -> Result<bool> {
     let Some((before, after)) = change
         .before
         .as_ref()
@@ -47,11 +50,16 @@ fn refreshes_index(history: &History, change: &PathChange) -> Result<bool> {
 fn weight(history: &History, span: &StepSpan, scope: &RelPath) -> Result<Weight> {
     // Most steps show what they are in their first few changes.
     const FEW: usize = 64;
-    let mut caches = std::collections::HashSet::new();
+    let (mut caches, mut restored_outside) = (std::collections::HashSet::new(), false);
     history.index.of_step(span, |entry| {
+        restored_outside |=
+            span.step.kind != StepKind::Command && matches!(entry.event, crate::store::Event::Outside(_));
         caches.extend(entry.change().filter(|change| change.class.is_regenerable()).map(|change| change.path.clone()));
         Ok(())
     })?;
+    if restored_outside {
+        return Ok(Weight::Real);
+    }
     for limit in [FEW, usize::MAX] {
         let (changes, is_partial) = history.step_changes(span, std::slice::from_ref(scope), limit)?;
         for change in &changes {
@@ -69,7 +77,7 @@ fn weight(history: &History, span: &StepSpan, scope: &RelPath) -> Result<Weight>
 }
 
 /// The paths of a step, as they were before it.
-fn before(history: &History, span: &StepSpan, scope: &RelPath) -> Result<Goal> {
+pub fn before(history: &History, span: &StepSpan, scope: &RelPath) -> Result<Goal> {
     let reach = history.reach(span, std::slice::from_ref(scope))?;
     Ok(Goal::partial(reach.into_iter().map(|reach| Target::as_it_was(reach.path, reach.before, reach.deep)).collect()))
 }
@@ -103,7 +111,14 @@ pub fn undo(history: &History, scope: &RelPath) -> Result<Option<Choice>> {
         match weight(history, &span, scope)? {
             Weight::Nothing => {}
             Weight::Incidental => passed.push(span),
-            Weight::Real => return Ok(Some(Choice { goal: before(history, &span, scope)?, step: span, passed })),
+            Weight::Real => {
+                return Ok(Some(Choice {
+                    goal: before(history, &span, scope)?,
+                    step: span.clone(),
+                    reversed: span,
+                    passed,
+                }));
+            }
         }
     }
     Ok(None)
@@ -116,9 +131,14 @@ pub fn redo(history: &History, scope: &RelPath) -> Result<Option<Choice>> {
         let span = span?;
         if let StepKind::Undo { of, .. } = span.step.kind
             && !undone.0.contains_key(&of)
-            && !history.reach(&span, std::slice::from_ref(scope))?.is_empty()
+            && weight(history, &span, scope)? == Weight::Real
         {
-            return Ok(Some(Choice { goal: before(history, &span, scope)?, step: history.step(of)?, passed }));
+            return Ok(Some(Choice {
+                goal: before(history, &span, scope)?,
+                step: history.step(of)?,
+                reversed: span,
+                passed,
+            }));
         }
         if undone.note(&span, scope) {
             continue;

@@ -427,8 +427,8 @@ pub struct Outside {
     pub xattrs: Xattrs,
     pub link: Option<Vec<u8>>,
     pub saved: Option<Saved>,
-    /// For a directory, whether all that was in it has been saved too.
-    pub complete: bool,
+    /// For a directory, every name in it, saved or not.
+    pub names: Option<Vec<Vec<u8>>>,
 }
 
 /// What holds for a ledger as a whole. A ledger starts with one, and a later one replaces it.

@@ -52,6 +52,11 @@ pub fn home() -> PathBuf {
     std::env::home_dir().unwrap_or_else(|| "/".into())
 }
 
+/// Replaces a leading `~`.
+pub fn expand_home(path: &str) -> PathBuf {
+    std::path::Path::new(path).strip_prefix("~").map_or_else(|_| path.into(), |rest| home().join(rest))
+}
+
 /// An XDG base directory: the variable if it is an absolute path, else `fallback` in the home.
 pub fn xdg_dir(variable: &str, fallback: &str) -> PathBuf {
     std::env::var_os(variable)

@@ -31,6 +31,11 @@ impl RelPath {
         Self::from_path(path.strip_prefix("/").ok()?)
     }
 
+    /// The reverse of `from_root`.
+    pub fn absolute(&self) -> std::path::PathBuf {
+        Path::new("/").join(self.as_path())
+    }
+
     pub fn is_root(&self) -> bool {
         self.0.is_empty()
     }

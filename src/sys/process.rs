@@ -155,6 +155,13 @@ pub fn leave_terminal() {
     unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
 }
 
+/// Has the command start with no signal blocked, whatever this process blocks.
+pub fn unblock_signals_in(command: &mut std::process::Command) {
+    use std::os::unix::process::CommandExt;
+    // SAFETY: the closure makes one system call and allocates nothing, so it may run after a fork.
+    unsafe { command.pre_exec(|| Ok(nix::sys::signal::SigSet::empty().thread_set_mask()?)) };
+}
+
 /// Ends the process quietly when its reader has gone, as other commands do.
 pub fn die_on_broken_pipe() {
     // SAFETY: the default action runs no code of this process.

@@ -1,0 +1,56 @@
+//! Runs an agent so that its terminal, its signals and its exit are as if it had been run directly.
+
+use std::path::PathBuf;
+use std::process::{Command, ExitStatus};
+
+use nix::sys::signal::{SigSet, Signal, kill, raise};
+use nix::sys::signalfd::SignalFd;
+use nix::unistd::Pid;
+
+use crate::error::{Context, Error, Result};
+use crate::sys::escape;
+use crate::sys::process::Mark;
+
+const RELAYED: [Signal; 6] =
+    [Signal::SIGHUP, Signal::SIGINT, Signal::SIGQUIT, Signal::SIGTERM, Signal::SIGUSR1, Signal::SIGUSR2];
+
+/// With `writable`, the command is confined to those paths.
+pub fn run(mut command: Command, mark: Mark, writable: Option<&[PathBuf]>) -> Result<ExitStatus> {
+    let lost = |err: nix::Error| Error::refused(format!("cannot watch over the command: {err}"), "");
+    mark.wear().map_err(|err| {
+        Error::refused(
+            format!("cannot mark the agent's processes: {err}"),
+            "the hard limit on file locks (ulimit -Hx) must not be lowered",
+        )
+    })?;
+    let watched: SigSet = RELAYED.into_iter().chain([Signal::SIGCHLD]).collect();
+    watched.thread_block().map_err(lost)?;
+    let signals = SignalFd::with_flags(&watched, nix::sys::signalfd::SfdFlags::SFD_CLOEXEC).map_err(lost)?;
+    crate::sys::process::unblock_signals_in(&mut command);
+    // Landlock binds a thread and what it starts, so this process stays free to report afterwards.
+    let spawn = || {
+        writable
+            .map_or(Ok(()), super::confine::restrict_thread)
+            .and_then(|()| command.spawn().context(format_args!("cannot run {}", escape(command.get_program()))))
+    };
+    let mut child = std::thread::scope(|scope| scope.spawn(spawn).join()).map_err(|_| lost(nix::Error::ECHILD))??;
+    loop {
+        if let Some(status) = child.try_wait().map_err(|_| lost(nix::Error::ECHILD))? {
+            return Ok(status);
+        }
+        // What the terminal sends has reached the whole process group already.
+        let Ok(Some(info)) = signals.read_signal() else { continue };
+        let signal = Signal::try_from(info.ssi_signo as i32).ok().filter(|signal| RELAYED.contains(signal));
+        if info.ssi_code != libc::SI_KERNEL || signal == Some(Signal::SIGHUP) {
+            _ = signal.map(|signal| kill(Pid::from_raw(child.id() as i32), signal));
+        }
+    }
+}
+
+/// Ends this process by the signal that ended the agent, so that a shell sees the same.
+pub fn die_by(signal: i32) {
+    if let Ok(signal) = Signal::try_from(signal) {
+        _ = nix::sys::resource::setrlimit(nix::sys::resource::Resource::RLIMIT_CORE, 0, 0);
+        _ = SigSet::from(signal).thread_unblock().and_then(|()| raise(signal));
+    }
+}

@@ -1,0 +1,295 @@
+//! Reads a shell script, without running it, into the commands that it may run and the files that
+//! it redirects to. Every branch is taken.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+
+use brush_parser::ast::{
+    self, AndOr, AssignmentName, AssignmentValue, CommandPrefixOrSuffixItem as Item, CompoundCommand,
+    IoFileRedirectKind, IoFileRedirectTarget, IoRedirect,
+};
+use brush_parser::{Parser, ParserOptions};
+
+use super::expand::Scope;
+
+const MOST_DEPTH: usize = 8;
+const MOST_COMMANDS: usize = 5000;
+const LONGEST_SCRIPT: u64 = 256 << 10;
+const SHELLS: &[&str] = &["sh", "bash", "dash", "zsh", "ksh"];
+
+/// Programs that run their arguments: the name, its options that take a value, and how many operands come first.
+const WRAPPERS: &[(&str, &[&str], usize)] = &[
+    ("builtin", &[], 0),
+    ("command", &[], 0),
+    ("doas", &["-u"], 0),
+    ("env", &["-u", "-C"], 0),
+    ("exec", &["-a"], 0),
+    ("flock", &["-w", "-E"], 1),
+    ("ionice", &["-c", "-n"], 0),
+    ("nice", &["-n"], 0),
+    ("nohup", &[], 0),
+    ("setsid", &[], 0),
+    ("stdbuf", &["-i", "-o", "-e"], 0),
+    ("sudo", &["-u", "-g", "-C", "-D"], 0),
+    ("time", &["-f", "-o"], 0),
+    ("timeout", &["-k", "-s"], 1),
+    ("xargs", &["-I", "-n", "-P", "-d", "-a", "-L", "-s"], 0),
+];
+
+#[derive(Debug, Default, Clone)]
+pub struct Invocation {
+    pub words: Vec<String>,
+    pub cwd: PathBuf,
+    /// Its here-documents.
+    pub input: String,
+    /// Some of its arguments are only known when it runs.
+    pub is_opaque: bool,
+}
+
+impl Invocation {
+    pub fn program(&self) -> &str {
+        self.words.first().map_or("", |word| word.rsplit('/').next().unwrap_or(word))
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Script {
+    pub commands: Vec<Invocation>,
+    pub redirected: Vec<PathBuf>,
+    /// Some of it could not be read, or redirects to a file that is only known when it runs.
+    pub is_opaque: bool,
+    functions: HashMap<String, CompoundCommand>,
+    depth: usize,
+}
+
+pub fn read(text: &str, cwd: &Path) -> Script {
+    let mut script = Script::default();
+    script.text(text, &mut Scope { cwd: cwd.to_owned(), variables: HashMap::new() });
+    script
+}
+
+impl Script {
+    fn nested(&mut self, read: impl FnOnce(&mut Self)) {
+        if self.depth >= MOST_DEPTH || self.commands.len() >= MOST_COMMANDS {
+            self.is_opaque = true;
+            return;
+        }
+        self.depth += 1;
+        read(self);
+        self.depth -= 1;
+    }
+
+    fn text(&mut self, text: &str, scope: &mut Scope) {
+        // The parser backtracks, so deep nesting would take it for ever.
+        let nesting = text
+            .bytes()
+            .scan(0i32, |depth, byte| {
+                Some(*depth + i32::from(byte == b'(') - i32::from(byte == b')')).inspect(|next| *depth = *next)
+            })
+            .max();
+        match (nesting <= Some(12))
+            .then(|| Parser::new(text.as_bytes(), &ParserOptions::default()).parse_program().ok())
+            .flatten()
+        {
+            Some(program) => {
+                self.nested(|script| program.complete_commands.iter().for_each(|list| script.list(list, scope)))
+            }
+            None => self.is_opaque = true,
+        }
+    }
+
+    fn list(&mut self, list: &ast::CompoundList, scope: &mut Scope) {
+        for ast::CompoundListItem(chain, _) in &list.0 {
+            for pipeline in [&chain.first]
+                .into_iter()
+                .chain(chain.additional.iter().map(|(AndOr::And(next) | AndOr::Or(next))| next))
+            {
+                match &pipeline.seq[..] {
+                    [only] => self.command(only, scope),
+                    several => several.iter().for_each(|command| self.command(command, &mut scope.clone())),
+                }
+            }
+        }
+    }
+
+    fn command(&mut self, command: &ast::Command, scope: &mut Scope) {
+        match command {
+            ast::Command::Simple(simple) => self.simple(simple, scope),
+            ast::Command::Compound(compound, redirects) => {
+                redirects
+                    .iter()
+                    .flat_map(|list| &list.0)
+                    .for_each(|redirect| self.redirect(redirect, scope, &mut String::new()));
+                self.compound(compound, scope);
+            }
+            ast::Command::Function(function) => {
+                _ = self.functions.insert(function.fname.value.clone(), function.body.0.clone())
+            }
+            ast::Command::ExtendedTest(..) => {}
+        }
+    }
+
+    fn compound(&mut self, compound: &CompoundCommand, scope: &mut Scope) {
+        let lists: Vec<&ast::CompoundList> = match compound {
+            CompoundCommand::Subshell(subshell) => return self.list(&subshell.list, &mut scope.clone()),
+            CompoundCommand::Coprocess(coprocess) => return self.command(&coprocess.body, &mut scope.clone()),
+            CompoundCommand::ForClause(clause) => {
+                let mut values = Invocation::default();
+                clause.values.iter().flatten().for_each(|word| self.word(&word.value, scope, &mut values));
+                if values.is_opaque || values.words.is_empty() {
+                    scope.variables.remove(&clause.variable_name);
+                    return self.list(&clause.body.list, scope);
+                }
+                for value in values.words {
+                    scope.variables.insert(clause.variable_name.clone(), value);
+                    self.nested(|script| script.list(&clause.body.list, scope));
+                }
+                return;
+            }
+            CompoundCommand::BraceGroup(group) => vec![&group.list],
+            CompoundCommand::ArithmeticForClause(clause) => vec![&clause.body.list],
+            CompoundCommand::CaseClause(clause) => clause.cases.iter().filter_map(|case| case.cmd.as_ref()).collect(),
+            CompoundCommand::IfClause(clause) => [&clause.condition, &clause.then]
+                .into_iter()
+                .chain(clause.elses.iter().flatten().flat_map(|other| other.condition.iter().chain([&other.body])))
+                .collect(),
+            CompoundCommand::WhileClause(clause) | CompoundCommand::UntilClause(clause) => {
+                vec![&clause.0, &clause.1.list]
+            }
+            CompoundCommand::Arithmetic(_) => Vec::new(),
+        };
+        lists.into_iter().for_each(|list| self.list(list, scope));
+    }
+
+    fn word(&mut self, word: &str, scope: &Scope, into: &mut Invocation) {
+        let expanded = scope.expand(word);
+        expanded.scripts.iter().for_each(|text| self.text(text, &mut scope.clone()));
+        into.is_opaque |= expanded.is_opaque;
+        into.words.extend(expanded.words);
+    }
+
+    fn redirect(&mut self, redirect: &IoRedirect, scope: &Scope, input: &mut String) {
+        let word = match redirect {
+            IoRedirect::HereDocument(_, here) => return input.push_str(&here.doc.value),
+            IoRedirect::HereString(_, word) => return input.push_str(&scope.expand_value(&word.value).words.concat()),
+            IoRedirect::File(_, _, IoFileRedirectTarget::ProcessSubstitution(_, subshell)) => {
+                return self.list(&subshell.list, &mut scope.clone());
+            }
+            IoRedirect::File(_, IoFileRedirectKind::Read | IoFileRedirectKind::DuplicateInput, _)
+            | IoRedirect::File(_, _, IoFileRedirectTarget::Fd(_)) => return,
+            IoRedirect::File(_, _, IoFileRedirectTarget::Duplicate(word))
+                if word.value.chars().all(|c| c.is_ascii_digit() || c == '-') =>
+            {
+                return;
+            }
+            IoRedirect::File(_, _, IoFileRedirectTarget::Filename(word) | IoFileRedirectTarget::Duplicate(word))
+            | IoRedirect::OutputAndError(word, _) => word,
+        };
+        let mut target = Invocation::default();
+        self.word(&word.value, scope, &mut target);
+        self.is_opaque |= target.is_opaque;
+        self.redirected.extend(target.words.iter().filter(|_| !target.is_opaque).map(|file| scope.cwd.join(file)));
+    }
+
+    fn simple(&mut self, simple: &ast::SimpleCommand, scope: &mut Scope) {
+        let mut call = Invocation { cwd: scope.cwd.clone(), ..Invocation::default() };
+        let name = simple.word_or_name.clone().map(Item::Word);
+        for item in simple
+            .prefix
+            .iter()
+            .flat_map(|prefix| &prefix.0)
+            .chain(&name)
+            .chain(simple.suffix.iter().flat_map(|suffix| &suffix.0))
+        {
+            match item {
+                Item::Word(word) => self.word(&word.value, scope, &mut call),
+                Item::IoRedirect(redirect) => self.redirect(redirect, scope, &mut call.input),
+                Item::ProcessSubstitution(_, subshell) => self.list(&subshell.list, &mut scope.clone()),
+                Item::AssignmentWord(assignment, word) => {
+                    let (AssignmentName::VariableName(name), AssignmentValue::Scalar(value)) =
+                        (&assignment.name, &assignment.value)
+                    else {
+                        continue;
+                    };
+                    let value = scope.expand_value(&value.value);
+                    value.scripts.iter().for_each(|text| self.text(text, &mut scope.clone()));
+                    if !["", "export", "local", "declare", "readonly"].contains(&call.program()) {
+                        // An argument such as dd's `of=~/x`.
+                        call.is_opaque |= value.is_opaque;
+                        call.words.push(if value.is_opaque {
+                            word.value.clone()
+                        } else {
+                            format!("{name}={}", value.words.concat())
+                        });
+                    } else if value.is_opaque {
+                        scope.variables.remove(name);
+                    } else {
+                        scope.variables.insert(name.clone(), value.words.concat());
+                    }
+                }
+            }
+        }
+        self.invoke(call, scope);
+    }
+
+    fn invoke(&mut self, mut call: Invocation, scope: &mut Scope) {
+        while let Some((name, takes_value, operands)) = WRAPPERS.iter().find(|(name, ..)| *name == call.program()) {
+            let mut at = 1;
+            while let Some(word) = call.words.get(at).filter(|word| word.starts_with('-') || word.contains('=')) {
+                at += 1 + usize::from(takes_value.contains(&&**word));
+            }
+            call.is_opaque |= *name == "xargs";
+            call.words.drain(..(at + operands).min(call.words.len()));
+        }
+        let program = call.program().to_owned();
+        let operand = call.words.iter().skip(1).position(|word| !word.starts_with('-')).map(|at| at + 1);
+        let with_arguments = |scope: &Scope, from: usize| {
+            let mut inner = scope.clone();
+            inner.variables.extend(
+                call.words.iter().skip(from).enumerate().map(|(number, word)| (number.to_string(), word.clone())),
+            );
+            inner
+        };
+        let has_flag_c =
+            call.words.iter().any(|word| word.starts_with('-') && !word.starts_with("--") && word.contains('c'));
+        match (&*program, operand) {
+            ("", _) => {}
+            ("cd" | "pushd", _) => {
+                scope.cwd = scope.cwd.join(
+                    operand.map(|at| call.words[at].clone()).or_else(|| scope.variable("HOME")).unwrap_or_default(),
+                )
+            }
+            ("eval", _) => self.text(&call.words[1..].join(" "), scope),
+            (name, _) if self.functions.contains_key(name) => {
+                let body = self.functions[name].clone();
+                self.nested(|script| script.compound(&body, &mut with_arguments(scope, 0)));
+            }
+            (shell, Some(at)) if SHELLS.contains(&shell) && has_flag_c => {
+                self.is_opaque |= call.is_opaque;
+                self.text(&call.words[at], &mut with_arguments(scope, at + 1));
+            }
+            (shell, None) if SHELLS.contains(&shell) && !call.input.is_empty() => {
+                self.text(&call.input, &mut scope.clone())
+            }
+            (name, _) => {
+                let is_run = SHELLS.contains(&name) || name == "source" || name == ".";
+                let at = if is_run { operand } else { call.words[0].contains('/').then_some(0) };
+                match at.and_then(|at| Some((at, shell_file(&scope.cwd.join(&call.words[at]), is_run)?))) {
+                    Some((at, text)) => self.text(&text, &mut with_arguments(scope, at)),
+                    None => self.commands.push(call),
+                }
+            }
+        }
+    }
+}
+
+/// The text of a shell script. Unless `is_certain`, its first line must say that it is one.
+fn shell_file(path: &Path, is_certain: bool) -> Option<String> {
+    let text = path
+        .metadata()
+        .ok()
+        .filter(|meta| meta.is_file() && meta.len() <= LONGEST_SCRIPT)
+        .and_then(|_| std::fs::read_to_string(path).ok())?;
+    let interpreter = text.strip_prefix("#!").and_then(|rest| rest.lines().next()).unwrap_or_default();
+    (is_certain || interpreter.split([' ', '/']).any(|word| SHELLS.contains(&word))).then_some(text)
+}

@@ -1,0 +1,255 @@
+//! The rule table: from one command to the paths that it may destroy.
+
+use std::path::{Path, PathBuf};
+
+use super::shell::Invocation;
+use crate::error::Result;
+use crate::policy::{Settings, ToolRule, config_dir};
+use crate::sys;
+
+const SHIPPED: &str = include_str!("tools.toml");
+
+/// Where the judge's verdicts are written. People may edit it too.
+fn learned_file() -> PathBuf {
+    config_dir().join("tools.toml")
+}
+
+/// The user's rules, then the learned ones, then those that ship.
+pub fn load(settings: &Settings) -> Vec<ToolRule> {
+    let parse = |text: &str| {
+        Settings::parse(text, &learned_file())
+            .inspect_err(|err| eprintln!("overlayctl hook: {err}"))
+            .map_or(Vec::new(), |settings| settings.tools)
+    };
+    [settings.tools.clone(), parse(&Settings::read(&learned_file()).unwrap_or_default()), parse(SHIPPED)].concat()
+}
+
+pub fn remember(rule: &ToolRule) -> Result<()> {
+    use crate::error::Context;
+    use std::io::Write;
+    let text = format!("\n# From the judge.\n[[tool]]\n{}", toml::to_string(rule).unwrap_or_default());
+    // One append, so that hooks which run at once do not lose each other's rules.
+    let file = std::fs::create_dir_all(config_dir())
+        .and_then(|()| std::fs::File::options().append(true).create(true).open(learned_file()));
+    file.and_then(|mut file| file.write_all(text.as_bytes())).context("cannot write the judge's rule")
+}
+
+/// `-i` is also in `-ni` and `-i.bak`, and `--force` in `--force=x`. `<<` stands for a here-document.
+fn has_word(call: &Invocation, wanted: &str) -> bool {
+    let letter = wanted.strip_prefix('-').filter(|rest| rest.len() == 1 && *rest != "-");
+    let in_cluster = |word: &str| {
+        letter.zip(word.strip_prefix('-')).is_some_and(|(letter, cluster)| {
+            cluster.split(|c: char| !c.is_ascii_alphanumeric()).next().is_some_and(|cluster| cluster.contains(letter))
+        })
+    };
+    let is_it = |word: &String| {
+        word == wanted || in_cluster(word) || word.split_once('=').is_some_and(|(name, _)| name == wanted)
+    };
+    (wanted == "<<" && !call.input.is_empty()) || call.words.iter().skip(1).any(is_it)
+}
+
+pub fn matches(rule: &ToolRule, call: &Invocation) -> bool {
+    let program = call.program();
+    let unversioned = program.trim_end_matches(|c: char| c == '.' || c.is_ascii_digit());
+    rule.command.split_whitespace().any(|name| name == program || name == unversioned)
+        && rule.when.iter().all(|any_of| any_of.split('|').any(|word| has_word(call, word)))
+}
+
+/// A command's arguments, as one rule reads them.
+struct Arguments<'a> {
+    call: &'a Invocation,
+    operands: Vec<&'a str>,
+    options: Vec<(String, &'a str)>,
+}
+
+impl<'a> Arguments<'a> {
+    fn new(call: &'a Invocation, takes_value: &[String]) -> Self {
+        let (mut operands, mut options) = (Vec::new(), Vec::new());
+        let mut words = call.words.iter().skip(1).map(String::as_str);
+        while let Some(word) = words.next() {
+            let short = word.strip_prefix('-').filter(|rest| !rest.is_empty() && !rest.starts_with('-'));
+            match (short, word.split_once('=').filter(|(name, _)| !name.contains('/'))) {
+                _ if word == "--" => operands.extend(words.by_ref()),
+                _ if takes_value.iter().any(|name| name == word) => {
+                    options.extend(words.next().map(|value| (word.to_owned(), value)))
+                }
+                (Some(cluster), _) => {
+                    // In `-czf x` and `-i.bak`, what follows a letter is its value.
+                    let valued = cluster.char_indices().find(|(at, c)| {
+                        takes_value.contains(&format!("-{c}"))
+                            || cluster[at + c.len_utf8()..].starts_with(|next: char| !next.is_ascii_alphanumeric())
+                    });
+                    if let Some((at, letter)) = valued {
+                        let rest = &cluster[at + letter.len_utf8()..];
+                        options.extend(
+                            if rest.is_empty() { words.next() } else { Some(rest) }
+                                .map(|value| (format!("-{letter}"), value)),
+                        );
+                    }
+                }
+                (None, Some((name, value))) => options.push((name.to_owned(), value)),
+                _ if word.starts_with("--") => {}
+                _ => operands.push(word),
+            }
+        }
+        Self { call, operands, options }
+    }
+
+    fn option(&self, names: &str) -> Vec<String> {
+        self.options
+            .iter()
+            .filter(|(name, _)| names.split('|').any(|wanted| wanted == name))
+            .map(|(_, value)| (*value).to_owned())
+            .collect()
+    }
+
+    /// For `cp` and its like: the sources, and where each lands.
+    fn transfers(&self) -> (Vec<String>, Vec<String>) {
+        let mut sources: Vec<String> = self.operands.iter().map(|word| (*word).to_owned()).collect();
+        let Some(target) = self.option("-t|--target-directory").pop().or_else(|| sources.pop()) else {
+            return (sources, Vec::new());
+        };
+        let (place, whole) = (
+            self.call.cwd.join(&target),
+            ["-T", "-n", "--no-target-directory"].iter().any(|flag| has_word(self.call, flag)),
+        );
+        let inside = |source: &String| {
+            Path::new(source)
+                .file_name()
+                .filter(|_| !source.ends_with("/."))
+                .map_or(target.clone(), |name| format!("{target}/{}", name.to_string_lossy()))
+        };
+        let mut landings: Vec<String> = if place.is_dir() { sources.iter().map(inside).collect() } else { Vec::new() };
+        landings.extend((whole || !place.is_dir()).then_some(target));
+        (sources, landings)
+    }
+
+    fn values(&self, placeholder: &str) -> Vec<String> {
+        let owned = |words: &[&str]| words.iter().map(|word| (*word).to_owned()).collect::<Vec<_>>();
+        let operand = |at: usize| owned(self.operands.get(at..=at).unwrap_or_default());
+        match placeholder.split_once(':').unwrap_or((placeholder, "")) {
+            ("args", _) => owned(&self.operands),
+            ("first", _) => operand(0),
+            ("second", _) => operand(1),
+            ("last", _) => operand(self.operands.len().saturating_sub(1)),
+            ("stems", _) => self
+                .operands
+                .iter()
+                .filter_map(|word| Some(Path::new(word).with_extension("").to_str()?.to_owned()))
+                .collect(),
+            ("sources", _) => self.transfers().0,
+            ("dest", _) => self.transfers().1,
+            ("option", names) => self.option(names),
+            ("in", names) => vec![self.option(names).pop().unwrap_or_else(|| ".".into())],
+            ("cwd", _) => vec![".".into()],
+            ("repo", _) => {
+                let dir = self.option("-C").iter().fold(self.call.cwd.clone(), |dir, next| dir.join(next));
+                let dir = dir.canonicalize().unwrap_or(dir);
+                dir.ancestors()
+                    .find(|above| above.join(".git").exists())
+                    .unwrap_or(&dir.join(".git"))
+                    .to_str()
+                    .map(str::to_owned)
+                    .into_iter()
+                    .collect()
+            }
+            ("named", _) => named(self.call).iter().filter_map(|path| path.to_str().map(str::to_owned)).collect(),
+            _ => Vec::new(),
+        }
+    }
+
+    /// Every way to fill in the placeholders of one entry of `saves`.
+    fn fill(&self, template: &str) -> Vec<String> {
+        let Some((head, (placeholder, tail))) =
+            template.split_once('{').and_then(|(head, rest)| Some((head, rest.split_once('}')?)))
+        else {
+            return vec![template.to_owned()];
+        };
+        let tails = self.fill(tail);
+        self.values(placeholder)
+            .iter()
+            .flat_map(|value| tails.iter().map(move |tail| format!("{head}{value}{tail}")))
+            .collect()
+    }
+}
+
+pub fn paths(rule: &ToolRule, call: &Invocation) -> Vec<PathBuf> {
+    let arguments = Arguments::new(call, &rule.takes_value);
+    let filled = rule.saves.iter().flat_map(|template| arguments.fill(template));
+    filled
+        .filter(|path| !path.is_empty() && !path.contains('\u{fffd}'))
+        .map(|path| call.cwd.join(sys::expand_home(&path)))
+        .collect()
+}
+
+/// The paths that a command mentions anywhere, even inside its quoted code. Those that do not
+/// exist count only if they are spelled from the root or the home.
+pub fn named(call: &Invocation) -> Vec<PathBuf> {
+    let texts = call.words.iter().skip(1).chain([&call.input]);
+    let pieces = texts.flat_map(|text| {
+        let quoted = text.split(['\'', '"', '`', '\n']);
+        [&**text]
+            .into_iter()
+            .chain(quoted)
+            .chain(text.split(|c: char| c.is_whitespace() || "'\"`=,;:(){}<>|&".contains(c)))
+    });
+    let in_code = call
+        .words
+        .iter()
+        .chain([&call.input])
+        .any(|text| ["HOME", "home()", "homedir"].iter().any(|word| text.contains(word)));
+    let mut paths = Vec::new();
+    for piece in pieces.filter(|piece| {
+        piece.len() < 1024
+            && (piece.contains(char::is_alphanumeric)
+                || ["~", ".", ".."].contains(piece) && call.words.iter().any(|word| word == piece))
+    }) {
+        let spelled = sys::expand_home(&piece.replace("${HOME}", "~").replace("$HOME", "~"));
+        let is_new_file = spelled.starts_with(sys::home())
+            && spelled.parent().is_some_and(Path::is_dir)
+            && !piece.contains(char::is_whitespace);
+        // Code builds paths from the home directory and a string.
+        let from_home = in_code.then(|| sys::home().join(piece.trim_start_matches('/')));
+        paths.extend(
+            [call.cwd.join(&spelled)]
+                .into_iter()
+                .chain(from_home)
+                .filter(|path| path.symlink_metadata().is_ok())
+                .chain(is_new_file.then_some(spelled)),
+        );
+    }
+    paths.sort();
+    paths.dedup();
+    paths
+}
+
+/// Makes a rule of the judge's verdict, for calls of the same kind: the same program and subcommand or script.
+pub fn generalise(call: &Invocation, verdict: &[PathBuf], trusts_verdict_alone: bool) -> ToolRule {
+    let is_subcommand = |word: &&String| {
+        word.chars().all(|c| c.is_ascii_lowercase() || c == '-')
+            && !word.starts_with('-')
+            && !call.cwd.join(word).exists()
+    };
+    let is_script = |word: &&String| {
+        [".py", ".js", ".mjs", ".ts", ".rb", ".pl"].iter().any(|suffix| word.ends_with(suffix)) && !word.contains('|')
+    };
+    let when: Vec<String> =
+        call.words.get(1).filter(|word| is_subcommand(word) || is_script(word)).cloned().into_iter().collect();
+    let mentioned = named(call);
+    // A model may overlook an argument. Only the user's own preferences are a reason to save less.
+    let mut saves = if !trusts_verdict_alone || verdict.iter().any(|path| mentioned.contains(path)) {
+        vec!["{named}".to_owned()]
+    } else {
+        Vec::new()
+    };
+    let literal = |path: &PathBuf| {
+        path.strip_prefix(sys::home())
+            .map_or_else(|_| path.clone(), |rest| Path::new("~").join(rest))
+            .to_str()
+            .filter(|text| !text.contains('{'))
+            .map(str::to_owned)
+    };
+    saves.extend(verdict.iter().filter(|path| !mentioned.contains(path)).filter_map(literal));
+    saves.dedup();
+    ToolRule { command: call.program().to_owned(), when, saves, ..ToolRule::default() }
+}

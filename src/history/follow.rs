@@ -1,0 +1,54 @@
+//! Follows a file forward, as a person would: through renames, and across saves that replace its inode.
+
+use super::History;
+use crate::error::Result;
+use crate::store::{Entry, Op, Seq};
+use crate::sys::RelPath;
+
+impl History {
+    /// The next time after `seq` that the name `path` comes or goes, under whatever its directory is called by then.
+    fn next_name_change(&self, path: &RelPath, seq: Seq) -> Result<Option<Entry>> {
+        for stay in self.trail(&path.parent(), seq)?.stays {
+            let Some(id) = stay.id.map(|dir| self.index.child_id(dir, path.name())).transpose()?.flatten() else {
+                continue;
+            };
+            let mut after = stay.after;
+            while let Some(entry) = self.index.first_at_path(id, after, stay.before)? {
+                if entry.change().is_some_and(|change| change.op.changes_name()) {
+                    return Ok(Some(entry));
+                }
+                after = entry.seq;
+            }
+        }
+        Ok(None)
+    }
+
+    /// Where the file that was at `path` just after `seq` is now, or would be had it not been deleted.
+    pub fn whereabouts(&self, path: &RelPath, mut seq: Seq) -> Result<RelPath> {
+        let mut path = path.clone();
+        while let Some(entry) = self.next_name_change(&path, seq)? {
+            let Some(change) = entry.change() else { break };
+            (path, seq) = (change.path.clone(), entry.seq);
+            if let Op::MovedOut { to, arrives } = &change.op {
+                // An editor moves the old file aside and writes a new one: that is no rename.
+                let next = self.next_name_change(&path, seq)?;
+                let is_save = *arrives == 1
+                    && next.is_some_and(|next| next.change().is_some_and(|new| new.by.step == change.by.step));
+                if !is_save {
+                    (path, seq) = (to.clone(), seq.plus((*arrives).into()));
+                }
+            }
+        }
+        self.place_now(&path, seq)
+    }
+
+    /// What `path`, as of `seq`, is called now that directories have moved, even if some are gone.
+    pub fn place_now(&self, path: &RelPath, seq: Seq) -> Result<RelPath> {
+        for dir in path.ancestors().skip(1) {
+            if let Some(moved) = self.trail(&dir, seq)?.home().and_then(|home| path.rebased(&dir, home)) {
+                return Ok(moved);
+            }
+        }
+        Ok(path.clone())
+    }
+}

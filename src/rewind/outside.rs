@@ -1,0 +1,180 @@
+//! Plans putting back paths outside the mount. History has only snapshots of those, each taken
+//! just before a tool call, so a path goes back to the first snapshot that covers it.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+
+use super::apply::Applier;
+use super::plan::{Action, Bytes, Mtime, Plan, Verb, Wanted};
+use super::{Direct, Outcome, Times};
+use crate::error::{Context, Result};
+use crate::history::{Doubt, Extras, History, Live, Look, Recipe, Split};
+use crate::store::{Entry, Event, Outside};
+use crate::sys::{Ino, RelPath, Tree};
+
+/// Snapshots by path, relative to `/`.
+#[derive(Debug, Default)]
+pub struct Snapshots(BTreeMap<RelPath, Outside>);
+
+impl Snapshots {
+    /// `entries` are in the order of history.
+    pub fn new(entries: impl IntoIterator<Item = Entry>) -> Self {
+        let mut first: BTreeMap<RelPath, Outside> = BTreeMap::new();
+        for saved in entries
+            .into_iter()
+            .filter_map(|entry| if let Event::Outside(saved) = entry.event { Some(*saved) } else { None })
+        {
+            // An earlier snapshot of something above may already say that this was not there.
+            let was_absent = |path: RelPath| {
+                first.get(&path.parent()).is_some_and(|above| {
+                    !above.names.iter().flatten().any(|name| name == path.name().as_encoded_bytes())
+                })
+            };
+            if !saved.path.ancestors().any(was_absent) {
+                first.entry(saved.path.clone()).or_insert(saved);
+            }
+        }
+        Self(first)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// `history` must have `/` as its live tree. `spared` is never removed, nor anything that holds it.
+    pub fn plan(&self, history: &History, spared: &[RelPath]) -> Result<Plan> {
+        let mut planner = Planner {
+            history,
+            spared,
+            plan: Plan::new(Times::Preserve),
+            made: Vec::new(),
+            homes: BTreeMap::new(),
+            settles: Vec::new(),
+        };
+        for (path, saved) in &self.0 {
+            if let Err(doubt) = planner.path(path, saved).split()? {
+                planner.plan.left.insert(path.clone(), doubt);
+            }
+        }
+        planner.plan.actions.extend(planner.settles.into_iter().rev());
+        Ok(planner.plan)
+    }
+}
+
+struct Planner<'a> {
+    history: &'a History,
+    spared: &'a [RelPath],
+    plan: Plan,
+    made: Vec<RelPath>,
+    /// The first path of each inode with several names.
+    homes: BTreeMap<(Ino, i128), RelPath>,
+    /// Directories get their attributes last, innermost first.
+    settles: Vec<Action>,
+}
+
+impl Planner<'_> {
+    fn live(&self, path: &RelPath) -> Look<Option<Live>> {
+        let is_new = self.made.iter().any(|made| path.within(made));
+        Ok(if is_new { None } else { self.history.live_meta(path)? }.map(|meta| Live { path: path.clone(), meta }))
+    }
+
+    fn remove(&mut self, live: &Live) -> Look<()> {
+        if self.spared.iter().any(|spared| spared.within(&live.path)) {
+            return Err(Doubt::Failed(format!("/{} holds a workspace or its store", live.path)).into());
+        }
+        for name in if live.meta.is_dir() { self.history.live_names(&live.path)? } else { Vec::new() } {
+            self.live(&live.path.join(name))?.map(|child| self.remove(&child)).transpose()?;
+        }
+        self.plan.summary.insert(live.path.clone(), Verb::Remove);
+        self.plan.actions.push(Action::Remove { path: live.path.clone(), is_dir: live.meta.is_dir() });
+        Ok(())
+    }
+
+    fn path(&mut self, path: &RelPath, saved: &Outside) -> Look<()> {
+        let (history, have) = (self.history, self.live(path)?);
+        let Some(meta) = saved.meta else { return have.map_or(Ok(()), |have| self.remove(&have)) };
+        let recipe = Recipe::of_saved(if meta.is_file() { meta.size } else { 0 }, saved.saved.as_ref())?;
+        let extras = Extras { xattrs: saved.xattrs.clone(), link: saved.link.clone() };
+        let mut wanted = Box::new(Wanted {
+            meta,
+            extras,
+            mtime: if meta.is_dir() { Mtime::Leave } else { Mtime::Exactly(meta.mtime) },
+        });
+        let now = have.as_ref().map(|have| history.live_extras(have)).transpose()?;
+        let first_name = meta
+            .has_other_names()
+            .then(|| self.homes.entry((meta.ino, meta.mtime)).or_insert_with(|| path.clone()).clone())
+            .filter(|first| first != path);
+
+        let Some((have, now)) =
+            have.clone().zip(now).filter(|(have, now)| have.meta.kind() == meta.kind() && now.link == saved.link)
+        else {
+            have.as_ref().filter(|have| have.meta.is_dir()).map(|have| self.remove(have)).transpose()?;
+            let replace = have.is_some_and(|have| !have.meta.is_dir());
+            self.plan.summary.insert(path.clone(), if replace { Verb::Modify } else { Verb::Create });
+            if meta.is_dir() {
+                self.made.push(path.clone());
+                self.settles.push(Action::Settle { path: path.clone(), wanted: wanted.clone(), now: None });
+            }
+            self.plan.actions.push(first_name.map_or_else(
+                || Action::Create { path: path.clone(), wanted, bytes: Bytes::Recipe(recipe), replace },
+                |to| Action::Link { path: path.clone(), to, replace },
+            ));
+            return Ok(());
+        };
+        if let Some(names) = &saved.names {
+            let names: std::collections::HashSet<OsString> = names.iter().cloned().map(OsString::from_vec).collect();
+            for extra in
+                history.live_names(path)?.into_iter().filter(|name| !names.contains(name)).map(|name| path.join(name))
+            {
+                // The directories on the way to a store are made by RewindFS itself.
+                if !self.spared.iter().any(|spared| spared.within(&extra)) {
+                    self.live(&extra)?.map(|extra| self.remove(&extra)).transpose()?;
+                }
+            }
+        }
+        let ranges = if meta.is_file() {
+            history.contents(&recipe).differences(&mut history.contents(&Recipe::of_live(&have)), false, usize::MAX)?
+        } else {
+            Vec::new()
+        };
+        let patches = meta.is_file() && (!ranges.is_empty() || meta.size != have.meta.size);
+        if patches {
+            self.plan.summary.insert(path.clone(), Verb::Modify);
+            self.plan.actions.push(Action::Patch {
+                path: path.clone(),
+                wanted: wanted.clone(),
+                bytes: Bytes::Recipe(recipe),
+                ranges,
+                size_now: have.meta.size,
+            });
+        } else {
+            wanted.mtime = Mtime::Leave;
+        }
+        if patches
+            || (meta.mode, meta.uid, meta.gid) != (have.meta.mode, have.meta.uid, have.meta.gid)
+            || now.xattrs != saved.xattrs
+        {
+            self.plan.summary.entry(path.clone()).or_insert(Verb::Attributes);
+            self.settles.push(Action::Settle { path: path.clone(), wanted, now: Some(Box::new((have.meta, now))) });
+        }
+        Ok(())
+    }
+}
+
+/// Applies a plan from `Snapshots::plan`. The caller has saved what it replaces, and plans again to verify.
+pub fn apply(history: &History, plan: Plan) -> Result<Outcome> {
+    let mut surface = Direct::new(&Tree::open("/".as_ref()).context("cannot open /")?);
+    let mut applier = Applier::new(&mut surface, None, &|_, _| ())?;
+    applier.apply(history, &plan)?;
+    // Lifted modes go back, unless the plan has set another.
+    let mut plan = plan;
+    plan.owned.extend(
+        plan.actions.iter().filter_map(|action| {
+            if let Action::Settle { now: Some(now), .. } = action { Some(now.0.ino) } else { None }
+        }),
+    );
+    applier.finish(&plan)?;
+    Ok(Outcome { left: applier.failures().chain(plan.left).collect(), changed: plan.summary, skipped: Vec::new() })
+}
