@@ -448,7 +448,12 @@ impl Filesystem for Callbacks {
         let _shift = self.shift();
         let mut any = false;
         let listed = self.overlay.list(Ino(ino.0), offset, reply.remaining_capacity() / ENTRY_BYTES, |entry| {
-            let Found { meta, generation, watched } = entry.found;
+            let Found { mut meta, generation, watched } = entry.found;
+            if !entry.is_examined {
+                // fuser cannot send a name without attributes. Given an impossible size, the kernel
+                // lists the name, drops the attributes and takes back its lookup with a `forget`.
+                meta.size = u64::MAX;
+            }
             let full = reply.add_with_ttls(
                 INodeNo(meta.ino.0),
                 entry.next,

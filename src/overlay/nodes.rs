@@ -117,6 +117,11 @@ impl Nodes {
         true
     }
 
+    /// Counts a lookup of an inode that could not be examined. `enter` replaces the stand-in.
+    pub fn enter_unknown(&mut self, ino: Ino) {
+        self.nodes.entry(ino).or_default().lookups += 1;
+    }
+
     pub fn add_name(&mut self, meta: &Meta, parent: Ino, name: &OsStr) {
         if meta.ino == Ino::ROOT || self.has_name(meta, parent, name) || !self.nodes.contains_key(&meta.ino) {
             return;

@@ -25,11 +25,14 @@ impl Found {
     }
 }
 
-/// One entry of a listing. `.` and `..` have only a number.
+/// One entry of a listing.
 pub struct Listed<'a> {
     pub name: &'a OsStr,
     pub next: u64,
     pub found: Found,
+    /// Whether `found` has more than a number and a type. It has not for `.` and `..`, in a
+    /// directory that may be read but not searched, or where a dead mount covers the name.
+    pub is_examined: bool,
 }
 
 impl Overlay {
@@ -114,16 +117,21 @@ impl Overlay {
                 b".." => Some(parent),
                 _ => None,
             };
-            let found = match dot {
-                Some(ino) => {
-                    Found { meta: Meta { ino, mode: libc::S_IFDIR, ..Meta::default() }, generation: 0, watched: false }
-                }
-                None => match sys::found(self.observe(ino, &dir, entry.name, 1))? {
-                    Some(found) => found,
-                    None => return Ok(true),
+            let outline =
+                |ino, mode| Found { meta: Meta { ino, mode, ..Meta::default() }, generation: 0, watched: false };
+            let (found, is_examined) = match dot {
+                Some(ino) => (outline(ino, libc::S_IFDIR), false),
+                None => match sys::found(self.observe(ino, &dir, entry.name, 1)) {
+                    Ok(Some(found)) => (found, true),
+                    Ok(None) => return Ok(true),
+                    Err(_) => {
+                        let unknown = self.tree.numbering.listed(&dir, entry.inode)?;
+                        self.nodes.lock().enter_unknown(unknown);
+                        (outline(unknown, entry.format), false)
+                    }
                 },
             };
-            let fits = add(Listed { name: entry.name, next: entry.next, found });
+            let fits = add(Listed { name: entry.name, next: entry.next, found, is_examined });
             if !fits && dot.is_none() {
                 self.forget(found.meta.ino, 1);
             }

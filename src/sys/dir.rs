@@ -49,6 +49,9 @@ pub enum NewNode<'a> {
 #[derive(Debug, Clone, Copy)]
 pub struct DirEntry<'a> {
     pub name: &'a OsStr,
+    /// The disk's own number, and the type as the `S_IFMT` bits of a mode.
+    pub inode: u64,
+    pub format: u32,
     /// Where a listing resumes after this entry.
     pub next: u64,
 }
@@ -147,9 +150,10 @@ impl<'a> Dir<'a> {
             // Each record is: inode (8 bytes), next offset (8), length (2), type (1), name.
             let mut records = &buffer[..filled as usize];
             while let Some((head, rest)) = records.split_first_chunk::<19>() {
-                let next = u64::from_ne_bytes(std::array::from_fn(|i| head[8 + i]));
+                let [inode, next] = [0, 8].map(|at| u64::from_ne_bytes(std::array::from_fn(|i| head[at + i])));
+                let format = u32::from(head[18]) << 12;
                 let name = CStr::from_bytes_until_nul(rest).map_err(io::Error::other)?;
-                if !each(DirEntry { name: OsStr::from_bytes(name.to_bytes()), next })? {
+                if !each(DirEntry { name: OsStr::from_bytes(name.to_bytes()), inode, format, next })? {
                     return Ok(());
                 }
                 records = &records[u16::from_ne_bytes([head[16], head[17]]).into()..];

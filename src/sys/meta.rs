@@ -126,6 +126,11 @@ impl Numbering {
         name.with_nix_path(|name| statx(dir.as_fd(), name))?.map(|raw| self.convert(&raw))
     }
 
+    /// The number for an inode that a listing of `dir` names.
+    pub fn listed(self, dir: impl AsFd, inode: u64) -> io::Result<Ino> {
+        statx(dir.as_fd(), c"").map(|raw| self.number(device(&raw), inode))
+    }
+
     fn convert(self, raw: &libc::statx) -> Meta {
         let nanos =
             |time: libc::statx_timestamp| i128::from(time.tv_sec) * i128::from(SECOND) + i128::from(time.tv_nsec);
