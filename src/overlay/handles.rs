@@ -4,14 +4,19 @@
 use std::fs::File;
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
+use parking_lot::RwLockReadGuard;
 use rustc_hash::FxHashMap;
 
-use super::Overlay;
 use super::locks::Locked;
 use super::nodes::generation;
+use super::{Overlay, Stale};
 use crate::store::{Author, Change, Class, HeldId, Op, Outcome};
 use crate::sys::{self, Access, Alter, Dir, Ino};
+
+/// How long to wait for the lock of a directory that is in the way.
+const PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Clone)]
 pub struct Handle {
@@ -105,7 +110,7 @@ impl Overlay {
         if let Some(dir) = known(ino) {
             return Ok(dir);
         }
-        let _no_moves = self.topology.read();
+        let mut no_moves = self.topology.read();
         let (mut way, mut at) = (Vec::new(), ino);
         let mut dir = loop {
             if let Some(dir) = known(at) {
@@ -123,11 +128,31 @@ impl Overlay {
             at = name.parent;
         };
         for (ino, generation, name) in way.into_iter().rev() {
-            let opened = self.checked(Dir::of(&dir).subdir(&*name), ino, generation)?;
+            let open = || Dir::of(&dir).subdir(&*name);
+            let opened = match open() {
+                Err(err) if sys::is_denied(&err) => {
+                    RwLockReadGuard::unlocked(&mut no_moves, || self.passing(at, &dir, open))
+                }
+                opened => opened,
+            };
+            let opened = self.checked(opened, ino, generation)?;
             self.watch(ino, &opened);
-            dir = self.cache(ino, opened, Access::Path).file;
+            (at, dir) = (ino, self.cache(ino, opened, Access::Path).file);
         }
         Ok(dir)
+    }
+
+    /// Runs `open` on a name in `dir`, even if that may no longer be searched: open files and
+    /// working directories stay usable whatever happens to the modes above them.
+    fn passing(&self, ino: Ino, dir: &File, open: impl Fn() -> io::Result<File>) -> io::Result<File> {
+        let is_shut = || self.tree.numbering.of(dir).is_ok_and(|meta| meta.mode & libc::S_IXUSR == 0);
+        match open() {
+            Err(err) if sys::is_denied(&err) => match self.locks.lock_within(ino, PATIENCE) {
+                Some(locked) if is_shut() => self.lifting(&locked, dir, libc::S_IXUSR, open),
+                _ => open(),
+            },
+            opened => opened,
+        }
     }
 
     /// A name can lead elsewhere after a change from beneath. ESTALE has the kernel look it up again.
@@ -171,10 +196,8 @@ impl Overlay {
             }
             let (names, generation) = self.nodes.lock().get(ino).map(|node| (node.names.clone(), node.generation))?;
             for name in names {
-                match self
-                    .dir(name.parent)
-                    .and_then(|dir| self.checked(Dir::of(&dir).open(&*name.name, access), ino, generation))
-                {
+                let open_in = |dir: &File| self.passing(name.parent, dir, || Dir::of(&dir).open(&*name.name, access));
+                match self.dir(name.parent).and_then(|dir| self.checked(open_in(&dir), ino, generation)) {
                     Err(err) if err.raw_os_error() == Some(libc::ESTALE) => {}
                     opened => return opened,
                 }
@@ -190,10 +213,14 @@ impl Overlay {
     /// unreadable file. A daemon that is not root has no other way to open it.
     pub(super) fn insisting<T>(
         &self,
-        _: &Locked<'_>,
+        locked: &Locked<'_>,
         file: &File,
         attempt: impl Fn() -> io::Result<T>,
     ) -> io::Result<T> {
+        self.lifting(locked, file, libc::S_IRUSR | libc::S_IWUSR, attempt)
+    }
+
+    fn lifting<T>(&self, _: &Locked<'_>, file: &File, bits: u32, attempt: impl Fn() -> io::Result<T>) -> io::Result<T> {
         let denied = match attempt() {
             Err(err) if sys::is_denied(&err) => err,
             done => return done,
@@ -209,11 +236,13 @@ impl Overlay {
                 self.store.begin(&[Change::new(Op::Lifted, Author::default(), path, Class::Source, meta).into()])
             })
             .transpose()?;
-        let done = Alter::Chmod { perm: meta.perm() | 0o600 }.apply(file).and_then(|_| attempt());
+        let done = Alter::Chmod { perm: meta.perm() | bits }.apply(file).and_then(|_| attempt());
         let restored = Alter::Chmod { perm: meta.perm() }.apply(file);
         if let Some(seq) = record {
             self.store.finish(Outcome::new(seq, true, vec![self.ctime_of(file)]));
         }
+        // A `stat` meanwhile may have left the lifted mode in the kernel's cache.
+        _ = self.stale.try_send(Stale::Attributes(meta.ino));
         restored.and(done)
     }
 }

@@ -1,5 +1,7 @@
 //! One lock for each inode, so that a slow capture holds up nobody but users of that file.
 
+use std::time::Duration;
+
 use parking_lot::{Condvar, Mutex};
 
 use crate::sys::Ino;
@@ -29,6 +31,16 @@ impl InodeLocks {
         self.released.wait_while(&mut held, |held| held.iter().any(|ino| inodes.contains(ino)));
         held.extend(inodes);
         Locked { locks: self, inodes }
+    }
+
+    /// For a caller that holds other locks already, and so may not wait for ever.
+    pub fn lock_within(&self, ino: Ino, patience: Duration) -> Option<Locked<'_>> {
+        let mut held = self.held.lock();
+        self.released.wait_while_for(&mut held, |held| held.contains(&ino), patience);
+        (!held.contains(&ino)).then(|| {
+            held.push(ino);
+            Locked { locks: self, inodes: [ino; 2] }
+        })
     }
 }
 
