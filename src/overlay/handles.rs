@@ -38,7 +38,7 @@ pub struct Handles {
     young: FxHashMap<Ino, Handle>,
     old: FxHashMap<Ino, Handle>,
     pub orphans: FxHashMap<Ino, Orphan>,
-    per_generation: usize,
+    descriptor_limit: usize,
 }
 
 /// Descriptors to close once no lock is held: closing the last one of a file can take long.
@@ -46,7 +46,12 @@ type Closing = FxHashMap<Ino, Handle>;
 
 impl Handles {
     pub fn new(descriptor_limit: u64) -> Self {
-        Self { per_generation: (descriptor_limit / 5).clamp(8, 512) as usize, ..Self::default() }
+        Self { descriptor_limit: descriptor_limit.try_into().unwrap_or(usize::MAX), ..Self::default() }
+    }
+
+    /// Orphans cannot be closed, so the cache makes way for them.
+    fn per_generation(&self) -> usize {
+        (self.descriptor_limit.saturating_sub(self.orphans.len()) / 5).clamp(8, 512)
     }
 
     fn get(&mut self, ino: Ino) -> Option<Handle> {
@@ -65,7 +70,7 @@ impl Handles {
             return Closing::default();
         }
         self.young.insert(ino, handle);
-        if self.young.len() < self.per_generation { Closing::default() } else { self.age() }
+        if self.young.len() < self.per_generation() { Closing::default() } else { self.age() }
     }
 
     #[must_use]
