@@ -218,6 +218,14 @@ fn files_that_their_owner_may_not_read_can_be_written_run_and_removed() {
 }
 
 #[test]
+fn a_store_to_a_mapping_keeps_setuid() {
+    script_agrees(
+        r#"echo text > f; chmod 6755 f
+        python3 -c "import mmap; f = open('f', 'r+'); mmap.mmap(f.fileno(), 0)[:1] = b'n'"; touch f; stat -c %a f"#,
+    );
+}
+
+#[test]
 fn a_removed_directory_stays_usable_as_far_as_on_the_disk() {
     script_agrees("mkdir d; cd d; rmdir ../d; crowd; ls -a; stat -c %h .; touch f; mkdir e; chmod 700 .; stat -c %a .");
 }

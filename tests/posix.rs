@@ -311,6 +311,15 @@ fn setuid_is_cleared_by_who_writes_and_not_by_who_mounted() {
 }
 
 #[test]
+fn a_users_mount_clears_setuid_of_a_file_that_belongs_to_another() {
+    run(|w| {
+        w.sh("chown 65534:65534 .. .; for name in appended cut; do echo text > $name; chmod 6777 $name; done");
+        let work = "overlayctl mount >&2; cd \"$PWD\"; echo more >> appended; truncate -s 2 cut; stat -c '%a %s' *";
+        assert_eq!(as_nobody(w, work).exits(0).out, "777 10\n777 2\n");
+    });
+}
+
+#[test]
 fn times_before_1970_and_after_2262_are_kept() {
     run_as_both(|w| {
         w.start("touch early late", &[]);
@@ -426,6 +435,14 @@ fn a_hundred_thousand_files_need_no_more_than_1024_descriptors() {
         w.sh("for file in 0/* 1/*; do echo new > $file; done; rm -r 1 2 3");
         w.sh(&format!("ulimit -n 1024; overlayctl rewind {start}"));
         assert_eq!(w.sh("find . -type f -empty | wc -l"), format!("{}\n", dirs * 1000));
+    });
+}
+
+#[test]
+fn unlinked_files_that_stay_open_leave_descriptors_for_other_work() {
+    run(|w| {
+        w.sh("ulimit -n 1024; overlayctl mount");
+        w.sh("for n in $(seq 850); do exec {fd}> scratch; rm scratch; done; touch $(seq 500); echo still >&$fd");
     });
 }
 

@@ -254,10 +254,8 @@ impl Filesystem for Callbacks {
         // An empty request is `chown(-1, -1)`, or the kernel's way to have setuid cleared before a write.
         let is_empty = changes.iter().all(Option::is_none);
         let mut set = || {
-            if is_empty || kill_suid_gid {
-                self.overlay.drop_privileges(&caller(req), Ino(ino.0))?;
-            }
-            changes[0] = changes[0].or(is_empty.then_some(Alter::Chown { uid, gid }));
+            let dropped = (is_empty || kill_suid_gid) && self.overlay.drop_privileges(&caller(req), Ino(ino.0))?;
+            changes[0] = changes[0].or((is_empty && dropped).then_some(Alter::Chown { uid, gid }));
             let last = changes.iter().flatten().try_fold(None, |_, change| self.alter(req, ino, *change).map(Some))?;
             last.map_or_else(|| self.overlay.getattr(Ino(ino.0)), Ok)
         };

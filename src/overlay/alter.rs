@@ -63,6 +63,10 @@ impl Overlay {
         };
 
         let changed = change.apply(&file);
+        if caller.is_writeback && self.owner.0 != 0 && meta.mode & (libc::S_ISUID | libc::S_ISGID) != 0 {
+            // A store to a mapping keeps these bits, but the daemon's write has cleared them.
+            _ = Alter::Chmod { perm: meta.perm() }.apply(&file);
+        }
         let after = self.tree.numbering.of(&file);
         if let Some((seq, _)) = record {
             // A change of contents that failed may still have been made in part.
@@ -155,7 +159,8 @@ impl Overlay {
     }
 
     /// Clears setuid, and setgid where it means that, as a write by an ordinary user does.
-    pub fn drop_privileges(&self, caller: &Caller, ino: Ino) -> io::Result<()> {
+    /// Returns false where the daemon may not change the mode. The disk then clears them when it writes.
+    pub fn drop_privileges(&self, caller: &Caller, ino: Ino) -> io::Result<bool> {
         let meta = self.getattr(ino)?.meta;
         let setgid = if meta.mode & libc::S_IXGRP != 0 || meta.gid != caller.gid && !caller.is_in_group(meta.gid) {
             libc::S_ISGID
@@ -163,11 +168,13 @@ impl Overlay {
             0
         };
         let perm = meta.perm() & !(libc::S_ISUID | setgid);
-        // Where the daemon may not change the mode, the disk clears the bits when it writes.
-        if perm != meta.perm() && meta.is_file() && [0, meta.uid].contains(&self.owner.0) {
+        if perm != meta.perm() && meta.is_file() {
+            if ![0, meta.uid].contains(&self.owner.0) {
+                return Ok(false);
+            }
             self.alter(caller, ino, Alter::Chmod { perm })?;
             _ = self.stale.try_send(super::Stale::Attributes(ino));
         }
-        Ok(())
+        Ok(true)
     }
 }
