@@ -1,0 +1,55 @@
+"""The parts of the benchmark. Each measures one thing and judges its own samples."""
+
+from typing import Protocol
+
+from ..figures import Findings
+from ..lab import Lab
+from ..results import Samples
+from . import (
+    bigfile,
+    bigtree,
+    cargo,
+    edits,
+    fio,
+    idle,
+    npm,
+    restore,
+    stall,
+    steps,
+    trips,
+)
+
+
+class Part(Protocol):
+    TITLE: str
+
+    def measure(self, lab: Lab) -> Samples: ...
+
+    def judge(self, samples: Samples) -> Findings: ...
+
+
+SECTIONS: dict[str, dict[str, Part]] = {
+    "steps": {"steps": steps},
+    "builds": {"cargo": cargo, "npm": npm, "fio": fio},
+    "trips": {"trips": trips},
+    # Last, because the disk stays busy for a while after a million files are removed.
+    "scaling": {
+        "idle": idle,
+        "edits": edits,
+        "stall": stall,
+        "bigfile": bigfile,
+        "restore": restore,
+        "bigtree": bigtree,
+    },
+}
+PARTS = {name: part for parts in SECTIONS.values() for name, part in parts.items()}
+
+
+def select(names: list[str]) -> list[str]:
+    """The parts that these names of sections and parts stand for; all, given none."""
+    return [
+        part
+        for section, parts in SECTIONS.items()
+        for part in parts
+        if not names or section in names or part in names
+    ]

@@ -1,0 +1,51 @@
+"""A clean `cargo build`, then builds after an edit."""
+
+import json
+import shutil
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+from ..figures import Findings, at_most, compared_steps, comparison, to_bare
+from ..lab import Lab, output, timed
+from ..projects import MODULE
+from ..results import Samples
+from ..systems import REWINDFS, compare
+
+TITLE = "Cargo"
+EDITS = 3
+
+
+def work(inputs: Path, root: Path) -> dict[str, float]:
+    shutil.copytree(inputs / "project", root, dirs_exist_ok=True)
+    build = [
+        *("cargo", "build", "--offline", "--locked", "--quiet"),
+        '--config=source.crates-io.replace-with="vendor"',
+        f"--config=source.vendor.directory={json.dumps(str(inputs / 'vendor'))}",
+    ]
+    clean = timed(output, *build, cwd=root)
+    incremental = 0.0
+    for edit in range(1, EDITS + 1):
+        edited = MODULE.replace("usize = 0", f"usize = {edit}")
+        (root / "src" / "part0.rs").write_text(edited)
+        incremental += timed(output, *build, cwd=root)
+    return {
+        "cargo build, clean": clean,
+        "cargo build, incremental": incremental / EDITS,
+    }
+
+
+def measure(lab: Lab) -> Samples:
+    # Or else the first system would pay for reading the compiler from the disk.
+    with lab.directory() as base:
+        (base / "warm.rs").write_text(f"{MODULE}\nfn main() {{}}\n")
+        output("rustc", "warm.rs", cwd=base)
+    return compare(lab, partial(work, lab.inputs / "cargo"))
+
+
+def judge(samples: Samples) -> Findings:
+    verdicts = [
+        at_most(step, median(to_bare(samples, step, REWINDFS)), 1.1, "the bare disk")
+        for step in compared_steps(samples)
+    ]
+    return Findings(comparison(samples), verdicts)
