@@ -20,10 +20,16 @@ MEDIAN, SLOWEST = "median write during it", "slowest write during it"
 STALL = 0.1
 
 
+def append(file: Path) -> None:
+    # Not a rewrite: ext4 flushes those, so the next would queue behind the capture's I/O.
+    with file.open("ab") as log:
+        log.write(b"line\n")
+
+
 def probe(file: Path, is_over: Callable[[], bool]) -> list[float]:
     latencies: list[float] = []
     while not latencies or not is_over():
-        latencies.append(timed(file.write_text, f"{len(latencies)}\n"))
+        latencies.append(timed(append, file))
         time.sleep(0.001)
     return latencies
 
