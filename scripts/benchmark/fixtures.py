@@ -10,14 +10,11 @@ FILES_PER_DIRECTORY = 500
 
 
 def write_noise(path: Path, size: int) -> None:
-    """Writes bytes that neither compress nor repeat in any 4 KB block."""
-    block = bytearray(os.urandom(min(size, 16 * MB)))
-    pages = len(block[::4096])
+    """Writes random bytes that repeat, so that an unmount has few chunks to pack."""
+    block = memoryview(os.urandom(min(size, 16 * MB)))
     with path.open("wb") as file:
         for offset in range(0, size, len(block)):
-            for at in range(4):
-                block[at::4096] = os.urandom(pages)
-            file.write(memoryview(block)[: size - offset])
+            file.write(block[: size - offset])
 
 
 def write_tree(root: Path, files: int, file_size: int) -> list[Path]:

@@ -11,7 +11,6 @@ from pathlib import Path
 from statistics import median
 
 from ..figures import Findings, Verdict, at_most, compared_steps, comparison, to_bare
-from ..fixtures import write_noise
 from ..lab import MB, Lab, shell, timed
 from ..results import Samples
 from ..systems import MOUNTS, PEERS, REWINDFS, compare
@@ -58,7 +57,7 @@ def prepare(lab: Lab, inputs: Path) -> dict[str, str]:
     compiled = lab.pick(COMPILED, ["json"])
     big = lab.pick(256, 8)
     pack_library(inputs / "library.tar", compiled if lab.quick else None)
-    write_noise(inputs / "noise", big * MB)
+    (inputs / "noise").write_bytes(os.urandom(big * MB))
     source = shlex.quote(str(inputs))
     python = f"{shlex.quote(sys.executable)} -S"
     each_module = "find src -name '*.py' -print0"
