@@ -591,3 +591,17 @@ fn a_capture_that_is_stuck_on_one_file_holds_up_no_other() {
         w.assert_rewinds(&start, &before);
     });
 }
+
+#[test]
+fn a_copy_of_a_sparse_file_has_what_was_stored_into_its_mapping() {
+    common::run(|w| {
+        w.start("truncate -s 8M sparse", &[]);
+        w.sh(r#"python3 -c "
+import mmap, subprocess
+file = open('sparse', 'r+b')
+pages = mmap.mmap(file.fileno(), 0)
+pages[5000000:5000004] = b'live'
+subprocess.run(['cp', '--reflink=never', 'sparse', '../copy'], check=True, close_fds=False)""#);
+        assert_eq!(&std::fs::read(w.home.join("copy")).unwrap()[5_000_000..5_000_004], b"live");
+    });
+}

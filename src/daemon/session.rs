@@ -38,7 +38,7 @@ pub struct Session {
 pub fn flush_mappings(mount: &Mount) {
     // This starts the writeback of all files, also those of processes that are out of sight.
     _ = File::open(&mount.point).map(nix::unistd::syncfs);
-    for path in sys::process::shared_mappings(mount.device) {
+    for path in sys::process::shared_mappings(mount.device).into_values() {
         _ = File::open(path).and_then(|file| file.sync_data());
     }
 }

@@ -539,9 +539,9 @@ impl Filesystem for Callbacks {
         reply_empty(reply, self.alter(req, ino, Alter::Allocate { offset, len, mode }));
     }
 
-    fn lseek(&self, _: &Request, ino: INodeNo, _: FileHandle, offset: i64, whence: i32, reply: ReplyLseek) {
+    fn lseek(&self, req: &Request, ino: INodeNo, _: FileHandle, offset: i64, whence: i32, reply: ReplyLseek) {
         let _shift = self.shift();
-        match self.overlay.seek(Ino(ino.0), offset as u64, whence) {
+        match self.overlay.seek(req.pid(), Ino(ino.0), offset as u64, whence) {
             Ok(at) => reply.offset(at as i64),
             Err(err) => reply.error(errno(&err)),
         }

@@ -24,6 +24,16 @@ pub fn seconds_up() -> u32 {
 impl Overlay {
     /// Returns the bytes written and the inode afterwards.
     pub fn alter(&self, caller: &Caller, ino: Ino, change: Alter<'_>) -> io::Result<(u64, Found)> {
+        let altered = self.capture_and_alter(caller, ino, change);
+        // The kernel puts the bytes into its cache before it asks, and keeps them if refused.
+        if matches!(change, Alter::Write { data, .. } if !altered.as_ref().is_ok_and(|(written, _)| *written == data.len() as u64))
+        {
+            _ = self.stale.try_send(super::Stale::Inode(ino));
+        }
+        altered
+    }
+
+    fn capture_and_alter(&self, caller: &Caller, ino: Ino, change: Alter<'_>) -> io::Result<(u64, Found)> {
         let _open = self.gate.read();
         let who = self.who(caller, Some(ino))?;
         let locked = self.locks.lock(ino);

@@ -6,7 +6,7 @@ use std::io::{self, Read};
 use super::actors::Who;
 use super::place::Place;
 use super::rename::Move;
-use super::{Caller, Overlay, Stale};
+use super::{Caller, Overlay};
 use crate::policy::Action;
 use crate::policy::guard::{Agent, Objection};
 use crate::store::{Class, Event, StepId};
@@ -102,7 +102,6 @@ impl Overlay {
             let Some(agent) = self.actors.agent_of(pid) else { continue };
             for place in places {
                 if let Some(objection) = agent.objection(&self.rules.read(), &place.path, false, false) {
-                    _ = self.stale.try_send(Stale::Inode(meta.ino));
                     return self.refuse(
                         &self.who(&Caller { pid, ..Caller::own() }, None)?,
                         &place.path,

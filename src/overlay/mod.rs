@@ -86,6 +86,7 @@ pub struct Overlay {
     handles: Mutex<handles::Handles>,
     watches: Option<beneath::Watches>,
     stale: Sender<Stale>,
+    last_mapped: Mutex<Option<read::MappedCheck>>,
 }
 
 impl Overlay {
@@ -112,6 +113,7 @@ impl Overlay {
             handles: Mutex::new(handles::Handles::new(sys::process::raise_descriptor_limit())),
             watches: watch.then(|| beneath::Watches::new().inspect_err(unwatched).ok()).flatten(),
             stale,
+            last_mapped: Mutex::default(),
             tree,
             store,
         };

@@ -9,6 +9,9 @@ use super::nodes::{generation, stamp};
 use super::{Overlay, Stale};
 use crate::sys::{self, Access, Dir, Ino, Meta, xattr};
 
+/// Who asked about which file, when, and whether it was mapped.
+pub type MappedCheck = ((u32, Ino), i64, bool);
+
 /// An inode, as the kernel is told of it.
 #[derive(Debug, Clone, Copy)]
 pub struct Found {
@@ -149,8 +152,30 @@ impl Overlay {
         Dir::of(&self.handle(ino, Access::Path)?).read_link("")
     }
 
-    pub fn seek(&self, ino: Ino, offset: u64, whence: i32) -> io::Result<u64> {
-        sys::seek(&*self.handle(ino, Access::Read)?, offset, whence)
+    /// Stores to a shared mapping reach the disk late, so a hole there may not be one any more.
+    /// A copy would lose them. A file that is mapped is therefore reported as all data.
+    pub fn seek(&self, pid: u32, ino: Ino, offset: u64, whence: i32) -> io::Result<u64> {
+        let file = self.handle(ino, Access::Read)?;
+        let (found, size) = (sys::seek(&file, offset, whence), file.metadata()?.len());
+        let without_holes = if whence == libc::SEEK_DATA { offset } else { size };
+        let reports_hole = offset < size && found.as_ref().ok() != Some(&without_holes);
+        if reports_hole && self.is_mapped(pid, ino) { Ok(without_holes) } else { found }
+    }
+
+    /// Finding out reads every process's mappings, so one walk over a file asks only now and then.
+    fn is_mapped(&self, pid: u32, ino: Ino) -> bool {
+        let now = sys::clock::uptime();
+        let known = *self.last_mapped.lock();
+        if let Some((.., mapped)) =
+            known.filter(|(asker, at, _)| *asker == (pid, ino) && now - at < sys::clock::SECOND / 4)
+        {
+            return mapped;
+        }
+        let mounts = sys::mount::mounts().unwrap_or_default().into_iter();
+        let mut own = mounts.filter(|mount| mount.store == self.store.layout.dir);
+        let mapped = own.next().is_some_and(|mount| sys::process::shared_mappings(mount.device).contains_key(&ino.0));
+        *self.last_mapped.lock() = Some(((pid, ino), sys::clock::uptime(), mapped));
+        mapped
     }
 
     pub fn get_xattr(&self, ino: Ino, name: &OsStr, buffer: &mut [u8]) -> io::Result<usize> {

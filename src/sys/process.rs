@@ -1,6 +1,6 @@
 //! What `/proc` says about other processes.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::ffi::CString;
 use std::fs;
 use std::io::Read;
@@ -132,15 +132,16 @@ pub fn writable_descriptors(pid: u32) -> impl Iterator<Item = PathBuf> {
         .map(|link| link.path())
 }
 
-/// The files on `device` that some process has in a shared mapping.
-pub fn shared_mappings(device: u64) -> BTreeSet<PathBuf> {
+/// The files on `device` that some process has in a shared mapping, by inode.
+pub fn shared_mappings(device: u64) -> BTreeMap<u64, PathBuf> {
     let wanted = format!("{:02x}:{:02x}", libc::major(device), libc::minor(device));
-    let mut paths = BTreeSet::new();
+    let mut paths = BTreeMap::new();
     for maps in all().filter_map(|pid| fs::read(format!("/proc/{pid}/maps")).ok()) {
         for line in maps.split(|&byte| byte == b'\n') {
             let mut fields = line.splitn(6, |&byte| byte == b' ');
             if fields.nth(1).is_some_and(|perms| perms.ends_with(b"s")) && fields.nth(1) == Some(wanted.as_bytes()) {
-                paths.extend(fields.nth(1).map(|path| super::mount::unescape(path.trim_ascii_start())));
+                let inode = fields.next().and_then(|inode| std::str::from_utf8(inode).ok()?.parse::<u64>().ok());
+                paths.extend(inode.zip(fields.next().map(|path| super::mount::unescape(path.trim_ascii_start()))));
             }
         }
     }
