@@ -85,6 +85,11 @@ enum Role {
 pub fn main() -> ExitCode {
     let arguments = Arguments::parse();
     init_logging();
+    // A thread that dies alone could leave a request unanswered. The supervisor starts a new worker instead.
+    std::panic::set_hook(Box::new(|panic| {
+        tracing::error!("{panic}");
+        std::process::abort()
+    }));
     let dir = arguments.mount.dir.clone().unwrap_or_else(|| ".".into());
     let done = match arguments.role {
         _ if arguments.clear => {
