@@ -15,23 +15,33 @@ pub struct Memo {
     spots: OnceCell<HashMap<RelPath, [Seq; 2]>>,
     /// Directories whose mtime, as a record found it, lies in a gap.
     changed_dirs: OnceCell<HashMap<RelPath, Vec<Timestamp>>>,
+    /// For each gap, the entry at which the clock was last set back before its end.
+    clock_steps: OnceCell<Vec<Seq>>,
 }
 
 pub fn load(index: &Index, base: &Base) -> Result<Vec<Gap>> {
-    let mut entries = [index.of_kind(EntryKind::Gap, Seq(0))?, index.of_kind(EntryKind::Session, Seq(0))?].concat();
+    Ok(with_clock_steps(index, base)?.into_iter().map(|(gap, _)| gap).collect())
+}
+
+fn with_clock_steps(index: &Index, base: &Base) -> Result<Vec<(Gap, Seq)>> {
+    let mut entries = Vec::new();
+    for kind in [EntryKind::Gap, EntryKind::Session, EntryKind::ClockStep] {
+        entries.extend(index.of_kind(kind, Seq(0))?);
+    }
     entries.sort_by_key(|entry| entry.seq);
-    let (mut gaps, mut exposed, mut closed) = (Vec::new(), None, None);
+    let (mut gaps, mut exposed, mut closed, mut step) = (Vec::new(), None, None, Seq(0));
     for entry in entries {
         match entry.event {
             Event::Gap(gap) => {
                 exposed.take_if(|open: &mut Gap| open.from == gap.from);
-                gaps.push(gap);
+                gaps.push((gap, step));
             }
+            Event::ClockStep { .. } => step = entry.seq,
             Event::Exposed { since } => {
                 exposed = Some(Gap { from: since, to: Timestamp::MAX, cause: GapCause::Beneath })
             }
             Event::Closed { at, crashed } => {
-                gaps.extend(exposed.take().map(|open| Gap { to: at, ..open }));
+                gaps.extend(exposed.take().map(|open| (Gap { to: at, ..open }, step)));
                 closed = Some(Gap {
                     from: at,
                     to: Timestamp::MAX,
@@ -41,28 +51,43 @@ pub fn load(index: &Index, base: &Base) -> Result<Vec<Gap>> {
             _ => closed = None,
         }
     }
-    gaps.extend(exposed.into_iter().chain(closed));
+    gaps.extend(exposed.into_iter().chain(closed).map(|gap| (gap, step)));
     // If the clock was set back meanwhile, a change may carry any time up to the end or from the start on.
-    for gap in gaps.iter_mut().filter(|gap| gap.to < gap.from) {
-        gap.from = gap.to.plus(-86_400 * crate::sys::clock::SECOND);
+    for (gap, step) in &mut gaps {
+        let is_open = gap.to == Timestamp::MAX;
+        let end = if is_open { Timestamp::now() } else { gap.to };
+        if end < gap.from {
+            gap.from = end.plus(-86_400 * crate::sys::clock::SECOND);
+            *step = if is_open { Seq::END } else { *step };
+        }
     }
-    gaps.retain(|gap| gap.to > base.keep_start.time);
+    gaps.retain(|(gap, step)| gap.to > base.keep_start.time || *step > base.keep_start.seq);
     Ok(gaps)
 }
 
 impl History {
     /// Whether anything may have changed unseen since `at`, so that only a scan can tell.
     pub fn has_gap_after(&self, at: Instant) -> bool {
-        self.gaps.iter().any(|gap| gap.to > at.time)
+        self.gaps_since(at).any(|(gap, since)| gap.to > since)
+    }
+
+    /// Each gap, with the time after which a change in it came after `at`. Once the clock has been
+    /// set back, that is any time in the gap.
+    fn gaps_since(&self, at: Instant) -> impl DoubleEndedIterator<Item = (Gap, Timestamp)> {
+        // `load` has already read the same rows of the same snapshot.
+        let steps = self.blind.clock_steps.get_or_init(|| {
+            with_clock_steps(&self.index, &self.base).into_iter().flatten().map(|(_, step)| step).collect()
+        });
+        self.gaps.iter().enumerate().map(move |(number, &gap)| {
+            (gap, if steps.get(number).is_some_and(|&step| step > at.seq) { gap.from } else { at.time })
+        })
     }
 
     fn gap_with(&self, time: Timestamp, at: Instant) -> Option<Gap> {
         // A ctime ahead of the clock was made before the clock was set back.
-        self.gaps
-            .iter()
-            .rev()
-            .find(|gap| time > at.time && gap.from < time && time <= gap.to.min(Timestamp::now()))
-            .copied()
+        self.gaps_since(at)
+            .rfind(|(gap, since)| time > *since && gap.from < time && time <= gap.to.min(Timestamp::now()))
+            .map(|(gap, _)| gap)
     }
 
     /// Whether the last record up to `seq` left the inode with this ctime.
