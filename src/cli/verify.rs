@@ -67,6 +67,9 @@ pub fn run(context: &Context, args: Args) -> Result<Exit> {
             }
         );
     }
+    if !args.repair && !repairable && verdict.problems.iter().any(|problem| problem.part == Part::Blob) {
+        println!("Run `overlayctl verify --repair` first: the index may only have lost track of these bytes.");
+    }
     if lost {
         println!(
             "A rewind will leave the lost versions out and say so. `overlayctl gc --before WHEN` drops them for good."

@@ -82,19 +82,18 @@ impl Archive {
     /// Indexes what a segment has beyond the ledger. The caller deletes it.
     pub fn index_segment(
         &mut self,
-        number: u64,
+        file: &File,
         unwritten: Vec<Outcome>,
         thrift: Thrift,
         settle: impl FnMut(Instant, &[Event]) -> io::Result<Outcome>,
     ) -> Result<()> {
-        let file = File::open(self.layout.journal().join(number.to_string())).context("cannot read the journal")?;
         let mut batch = Batch::default();
         let mut last = self.volume.progress.last;
-        segment::read(&file, unwritten, last, settle, |group| {
+        segment::read(file, unwritten, last, settle, |group| {
             batch.held.extend(group.unused);
             last = group.end;
             for mut entry in group.entries {
-                self.ingest(&mut entry, &file, thrift, &mut batch.held)?;
+                self.ingest(&mut entry, file, thrift, &mut batch.held)?;
                 batch.push(entry);
             }
             if batch.is_full() { self.commit(std::mem::take(&mut batch), last) } else { Ok(()) }

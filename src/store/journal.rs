@@ -218,14 +218,14 @@ impl Journal {
     }
 
     /// Seals the oldest segment, if it starts no later than `limit`, and waits for its changes to
-    /// end. Returns its number and the outcomes that are not in its file.
-    pub fn take_oldest(&self, limit: Seq) -> Option<(u64, Vec<Outcome>)> {
+    /// end. Returns its file, which may have been deleted, and the outcomes that are not in it.
+    pub fn take_oldest(&self, limit: Seq) -> Option<(Arc<File>, Vec<Outcome>)> {
         let mut state = self.state.lock();
         loop {
             let segment = state.segments.front_mut().filter(|segment| segment.first <= limit)?;
             segment.sealed = true;
             if segment.in_flight == 0 {
-                return Some((segment.number, segment.unwritten.clone()));
+                return Some((segment.file.clone(), segment.unwritten.clone()));
             }
             self.finished.wait(&mut state);
         }

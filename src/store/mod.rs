@@ -305,10 +305,10 @@ impl Store {
     fn index_oldest(&self, limit: Seq, discard_up_to: Option<Timestamp>) -> Result<bool> {
         let thrift = Thrift { floor: self.limits().floor, discard_up_to };
         self.with_archive(|archive| {
-            let Some((number, unwritten)) = self.journal.take_oldest(limit) else { return Ok(false) };
+            let Some((file, unwritten)) = self.journal.take_oldest(limit) else { return Ok(false) };
             // Every change has ended, so an outcome can only be missing through damage.
             archive
-                .index_segment(number, unwritten, thrift, |at, events| settle::settle(None, &self.held, at, events))?;
+                .index_segment(&file, unwritten, thrift, |at, events| settle::settle(None, &self.held, at, events))?;
             self.journal.retire_oldest();
             Ok(true)
         })
@@ -343,22 +343,20 @@ impl Store {
         if !verdict.index_damaged {
             drained?;
         }
-        if repair && verdict.index_damaged {
-            self.rebuild_index()?;
+        if !repair || verdict.problems.is_empty() {
+            return Ok(verdict);
         }
-        if repair && verdict.ledger_damaged {
+        if verdict.ledger_damaged && !verdict.index_damaged {
             self.with_archive(Archive::rewrite_unchanged)?;
         }
-        if repair && !verdict.index_damaged {
-            // Forgotten blobs are stored afresh when the same bytes are next saved.
-            self.read(|index| {
-                verdict
-                    .bad_blobs
-                    .iter()
-                    .try_for_each(|blob| index.run("DELETE FROM blobs WHERE hash = ?", [&blob.0]).map(drop))
-            })?;
+        // A blob also seems damaged when the index has its place wrong, so only a second look tells what is lost.
+        self.rebuild_index()?;
+        self.drain()?;
+        let after = self.with_archive(Archive::verify)?;
+        if after.ledger_damaged {
+            self.with_archive(Archive::rewrite_unchanged)?;
         }
-        Ok(verdict)
+        Ok(verdict.with_losses_of(after))
     }
 
     /// Makes the index again from the ledger and the packs.
@@ -388,10 +386,11 @@ fn recover(layout: &Layout, tree: Option<&Tree>, thrift: Thrift) -> Result<(Arch
     let held = Held::open(layout).context(DOING)?;
     let mut cursor = tree.map(Tree::cursor);
     for number in layout::numbered(&layout.journal(), "").context(DOING)? {
-        archive.index_segment(number, Vec::new(), thrift, |at, events| {
+        let path = layout.journal().join(number.to_string());
+        archive.index_segment(&File::open(&path).context(DOING)?, Vec::new(), thrift, |at, events| {
             settle::settle(cursor.as_mut(), &held, at, events)
         })?;
-        std::fs::remove_file(layout.journal().join(number.to_string())).context(DOING)?;
+        std::fs::remove_file(path).context(DOING)?;
     }
     archive.remove_strays()?;
     Ok((archive, held))

@@ -123,6 +123,8 @@ pub struct PackWriter {
     next: u64,
     compressor: zstd::bulk::Compressor<'static>,
     scratch: Vec<u8>,
+    /// Checks a blob before a new record comes to depend on it.
+    reader: BlobReader,
     /// Regenerable packs whose blobs were wanted again, so that they expire later.
     reused: BTreeSet<PackId>,
 }
@@ -166,13 +168,16 @@ impl PackWriter {
             next,
             compressor,
             scratch: Vec::new(),
+            reader: BlobReader::new(layout)?,
             reused: BTreeSet::new(),
         })
     }
 
     pub fn put(&mut self, index: &Index, bytes: &[u8], class: Class) -> Result<BlobId> {
-        let (blob, regenerable) = (BlobId::of(bytes), class.is_regenerable());
+        let (blob, mut regenerable) = (BlobId::of(bytes), class.is_regenerable());
         match index.place(&blob)? {
+            // The new copy also serves the records that named the damaged one.
+            Some(place) if !self.is_sound(&blob, place) => regenerable &= place.pack.is_regenerable(),
             Some(place) if !place.pack.is_regenerable() => return Ok(blob),
             Some(place) if regenerable => {
                 self.reused.insert(place.pack);
@@ -188,6 +193,11 @@ impl PackWriter {
         self.append(index, &blob, regenerable, &[&blob.0, &[codec], data])?;
         self.scratch = scratch;
         Ok(blob)
+    }
+
+    fn is_sound(&mut self, blob: &BlobId, place: Place) -> bool {
+        let is_new = self.open.iter().flatten().any(|pack| pack.id == place.pack && place.offset >= pack.committed);
+        is_new || self.reader.payload(place).is_ok_and(|payload| payload.starts_with(&blob.0))
     }
 
     /// Adds a frame whose payload is `parts`.
@@ -224,6 +234,8 @@ impl PackWriter {
 
     /// Makes every blob so far durable. The caller commits the index afterwards.
     pub fn sync(&mut self, index: &Index) -> Result<()> {
+        // An open file would hide that its pack has been deleted, and keep the space taken.
+        self.reader.file = None;
         for pack in self.open.iter_mut().flatten() {
             pack.flush().and_then(|()| ensure_linked(&pack.file)).context(WRITING)?;
             if pack.written > pack.committed {

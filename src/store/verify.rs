@@ -40,11 +40,20 @@ pub struct Verdict {
     pub unlisted: u64,
     pub ledger_damaged: bool,
     pub index_damaged: bool,
-    #[serde(skip)]
-    pub bad_blobs: Vec<BlobId>,
 }
 
 impl Verdict {
+    /// What a repair has mended, and what is still lost `after` it.
+    pub(super) fn with_losses_of(mut self, after: Self) -> Self {
+        let is_loss = |problem: &Problem| matches!(problem.part, Part::Blob | Part::Journal);
+        self.problems.retain(|problem| !is_loss(problem));
+        self.problems.splice(..0, after.problems.into_iter().filter(is_loss));
+        if self.problems.is_empty() {
+            self.report(Part::Index, None, "it had lost track of saved bytes");
+        }
+        Self { unlisted: self.unlisted.max(after.unlisted), ..self }
+    }
+
     fn report(&mut self, part: Part, entry: Option<&Entry>, what: impl Into<String>) {
         self.ledger_damaged |= part == Part::Ledger;
         self.index_damaged |= part == Part::Index;
@@ -173,9 +182,8 @@ impl Check<'_> {
             if self.checked.len() >= 100_000 {
                 self.checked.clear();
             }
-            if loose.is_none() && self.checked.insert(piece.blob, fault).is_none() && fault == Some(BlobFault::Corrupt)
-            {
-                self.verdict.bad_blobs.push(piece.blob);
+            if loose.is_none() {
+                self.checked.insert(piece.blob, fault);
             }
             worst = worst.or(fault.filter(|&fault| fault == BlobFault::Corrupt || !may_expire));
         }
