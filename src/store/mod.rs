@@ -90,6 +90,7 @@ impl Store {
             Err(err) if is_full(&err) && std::fs::remove_file(layout.file("reserve")).is_ok() => recover()?,
             recovered => recovered?,
         };
+        settle::note_durability(layout, policy.strict);
         let (wake, changes) = crossbeam_channel::bounded(1);
         let journal = Journal::new(layout, archive.volume.progress.last, wake).context("cannot open the journal")?;
         let (archive, policy) = (Mutex::new(Some(archive)), RwLock::new(policy));
@@ -154,7 +155,9 @@ impl Store {
     }
 
     pub fn set_policy(&self, policy: Policy) {
+        let strict = policy.strict;
         *self.policy.write() = policy;
+        settle::note_durability(&self.layout, strict && self.journal.sync().is_ok());
         self.forget_allowance();
     }
 
@@ -307,8 +310,9 @@ impl Store {
         self.with_archive(|archive| {
             let Some((file, unwritten)) = self.journal.take_oldest(limit) else { return Ok(false) };
             // Every change has ended, so an outcome can only be missing through damage.
-            archive
-                .index_segment(&file, unwritten, thrift, |at, events| settle::settle(None, &self.held, at, events))?;
+            archive.index_segment(&file, unwritten, thrift, |at, events| {
+                settle::settle(None, &self.held, false, at, events)
+            })?;
             self.journal.retire_oldest();
             Ok(true)
         })
@@ -387,8 +391,10 @@ fn recover(layout: &Layout, tree: Option<&Tree>, thrift: Thrift) -> Result<(Arch
     let mut cursor = tree.map(Tree::cursor);
     for number in layout::numbered(&layout.journal(), "").context(DOING)? {
         let path = layout.journal().join(number.to_string());
-        archive.index_segment(&File::open(&path).context(DOING)?, Vec::new(), thrift, |at, events| {
-            settle::settle(cursor.as_mut(), &held, at, events)
+        let file = File::open(&path).context(DOING)?;
+        let is_whole = !settle::may_have_lost_records(layout) && !segment::is_damaged(&file).context(DOING)?;
+        archive.index_segment(&file, Vec::new(), thrift, |at, events| {
+            settle::settle(cursor.as_mut(), &held, is_whole, at, events)
         })?;
         std::fs::remove_file(path).context(DOING)?;
     }

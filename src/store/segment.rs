@@ -7,7 +7,7 @@ use std::io;
 use super::journal::{Outcome, Record};
 use super::{Body, Entry, Event, Gap, GapCause, HeldId, Instant, Op, Seq, frame};
 use crate::error::{Context, Result};
-use crate::sys::Timestamp;
+use crate::sys::{BLOCK, Timestamp};
 
 /// The entries of one intent. Those of a change that failed are gone, but for `unused` files.
 pub struct Group {
@@ -19,6 +19,17 @@ pub struct Group {
 
 fn parse(payload: &[u8]) -> Option<Record<Vec<Event>>> {
     postcard::from_bytes(payload).ok()
+}
+
+/// Whether the file has lost bytes in a way that a kill cannot cause: that ends a write between two pages.
+pub fn is_damaged(file: &File) -> io::Result<bool> {
+    let mut reader = frame::Reader::new(file, 0)?;
+    while let Some(frame) = reader.next()? {
+        if frame.after_damage {
+            return Ok(true);
+        }
+    }
+    Ok(reader.has_tail() && !file.metadata()?.len().is_multiple_of(BLOCK))
 }
 
 /// Calls `each` with every intent in `file` that comes after `done`. `settle` is asked about

@@ -1,17 +1,45 @@
 //! Decides from the disk whether a change that a crash interrupted took place.
 
-use std::io;
+use std::{fs, io};
 
 use super::journal::Outcome;
-use super::{Body, Change, Event, Held, Instant, Op};
+use super::{Body, Change, Event, Held, Instant, Layout, Op};
 use crate::sys::clock::SECOND;
 use crate::sys::{Access, Alter, Cursor, Meta, Timestamp};
 
 /// A ctime this soon after the intent is the change's own. A later one is someone else's.
 const OWN_CHANGE_WITHIN: i64 = SECOND;
 
-/// With no tree to ask, the change counts as done, so that what it saved is kept.
-pub fn settle(cursor: Option<&mut Cursor>, held: &Held, at: Instant, events: &[Event]) -> io::Result<Outcome> {
+/// This file says how long the journal is sure to be whole: for the boot that it names, or always.
+const WHOLE_FOR: &str = "boot";
+const ALWAYS: &[u8] = b"strict\n";
+
+fn this_boot() -> Option<Vec<u8>> {
+    fs::read("/proc/sys/kernel/random/boot_id").ok()
+}
+
+/// Call while the journal holds nothing that is unsynced.
+pub fn note_durability(layout: &Layout, strict: bool) {
+    let (path, mark) = (layout.file(WHOLE_FOR), if strict { Some(ALWAYS.to_vec()) } else { this_boot() });
+    if fs::read(&path).ok() != mark && mark.is_none_or(|mark| layout.publish(WHOLE_FOR, &mark).is_err()) {
+        _ = fs::remove_file(path);
+    }
+}
+
+/// Whether records of changes that took place may have gone with the power.
+pub fn may_have_lost_records(layout: &Layout) -> bool {
+    !fs::read(layout.file(WHOLE_FOR)).is_ok_and(|mark| mark == ALWAYS || Some(mark) == this_boot())
+}
+
+/// With no tree to ask, the change counts as done, so that what it saved is kept. Unless the journal
+/// `is_whole`, the disk may show later changes too, and no ctime there is taken for this one's.
+pub fn settle(
+    cursor: Option<&mut Cursor>,
+    held: &Held,
+    is_whole: bool,
+    at: Instant,
+    events: &[Event],
+) -> io::Result<Outcome> {
     let changes: Vec<&Change> = events
         .iter()
         .filter_map(|event| if let Event::Change(change) = event { Some(&**change) } else { None })
@@ -48,7 +76,7 @@ pub fn settle(cursor: Option<&mut Cursor>, held: &Held, at: Instant, events: &[E
         }
     }
 
-    let own = |time: Timestamp| time <= at.time.plus(OWN_CHANGE_WITHIN);
+    let own = |time: Timestamp| is_whole && time <= at.time.plus(OWN_CHANGE_WITHIN);
     for change in &changes {
         let place = match &change.op {
             Op::MovedOut { to, .. } if outcome.done => to,
