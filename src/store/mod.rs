@@ -86,9 +86,11 @@ impl Store {
         discard_up_to: Option<Timestamp>,
     ) -> Result<Self> {
         let recover = || recover(layout, tree, Thrift { floor: policy.limits.floor, discard_up_to });
-        let (archive, held) = match recover() {
-            Err(err) if is_full(&err) && std::fs::remove_file(layout.file("reserve")).is_ok() => recover()?,
-            recovered => recovered?,
+        let (archive, held) = loop {
+            match recover() {
+                Err(err) if is_full(&err) && room::spend_reserve(layout, 0) => {}
+                recovered => break recovered?,
+            }
         };
         settle::note_durability(layout, policy.strict);
         let (wake, changes) = crossbeam_channel::bounded(1);
@@ -248,11 +250,13 @@ impl Store {
         if may_use_reserve { self.with_reserve(append) } else { append() }
     }
 
-    /// Runs `write`, and if the disk is full, again after giving up the reserve.
+    /// Runs `write`, and if the disk is full, again after giving up some of the reserve.
     pub fn with_reserve<T>(&self, write: impl Fn() -> io::Result<T>) -> io::Result<T> {
-        match write() {
-            Err(err) if err.raw_os_error() == Some(libc::ENOSPC) && self.spend_reserve() => write(),
-            written => written,
+        loop {
+            match write() {
+                Err(err) if err.raw_os_error() == Some(libc::ENOSPC) && room::spend_reserve(&self.layout, 0) => {}
+                written => return written,
+            }
         }
     }
 
@@ -283,9 +287,11 @@ impl Store {
             *slot = Some(archive);
             Ok(done)
         };
-        match attempt() {
-            Err(err) if is_full(&err) && self.spend_reserve() => attempt(),
-            done => done,
+        loop {
+            match attempt() {
+                Err(err) if is_full(&err) && self.spend_reserve_on_indexing() => {}
+                done => return done,
+            }
         }
     }
 
@@ -320,6 +326,14 @@ impl Store {
 
     /// Applies the age limits and the quota, and drops all history up to `before` too.
     pub fn collect(&self, before: Option<Timestamp>) -> Result<()> {
+        while self.spare().1 < 0 && room::spend_reserve(&self.layout, 0) {}
+        let collected = self.drop_history(before);
+        self.refill_reserve();
+        self.forget_allowance();
+        collected
+    }
+
+    fn drop_history(&self, before: Option<Timestamp>) -> Result<()> {
         self.drain_discarding(before)?;
         let Policy { limits, is_kept, .. } = self.policy.read().clone();
         self.with_archive(|archive| {
@@ -329,8 +343,6 @@ impl Store {
         })?;
         _ = std::fs::write(self.layout.file("collected"), "");
         *self.trouble.lock() = None;
-        self.refill_reserve();
-        self.forget_allowance();
         Ok(())
     }
 

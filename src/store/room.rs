@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::{Class, Store};
+use super::{Class, Layout, Store};
 use crate::error::Result;
 use crate::sys::{self, Alter};
 
@@ -19,6 +19,9 @@ const ALLOWANCE: i64 = 32 << 20;
 const MOST_SEGMENTS: usize = 32;
 /// Set aside so that deleting files, and `gc`, still work on a full disk.
 const RESERVE_BYTES: u64 = 2 << 20;
+/// It is spent a slice at a time, because whatever filled the disk may take what is left over.
+const RESERVE_SLICE: u64 = 128 << 10;
+const RESERVE: &str = "reserve";
 const BETWEEN_REWRITES: Duration = Duration::from_secs(600);
 
 #[derive(Debug, Default)]
@@ -56,7 +59,7 @@ impl Store {
     /// How much is left of the quota, and of the disk above the floor.
     pub fn spare(&self) -> (i64, i64) {
         let limits = self.limits();
-        let free = sys::space(&self.held.dir).map_or(0, |space| space.free);
+        let free = sys::space(&self.held.dir).map_or(0, |space| space.free).saturating_sub(self.spent_reserve());
         (limits.quota as i64 - self.layout.disk_use() as i64, free as i64 - limits.floor as i64)
     }
 
@@ -130,16 +133,38 @@ impl Store {
         Ok(())
     }
 
-    /// Returns whether there was a reserve to give up.
-    pub(super) fn spend_reserve(&self) -> bool {
-        std::fs::remove_file(self.layout.file("reserve")).is_ok()
+    fn full_reserve(&self) -> u64 {
+        RESERVE_BYTES.min(self.limits().quota / 16)
+    }
+
+    fn spent_reserve(&self) -> u64 {
+        self.full_reserve().saturating_sub(self.layout.file(RESERVE).metadata().map_or(0, |meta| meta.len()))
+    }
+
+    /// Indexing leaves half of the reserve, or it would use up what deleting needs.
+    pub(super) fn spend_reserve_on_indexing(&self) -> bool {
+        spend_reserve(&self.layout, self.full_reserve() / 2)
     }
 
     pub(super) fn refill_reserve(&self) {
-        let path = self.layout.file("reserve");
-        if !path.exists() && sys::space(&self.held.dir).is_ok_and(|space| space.free > 4 * RESERVE_BYTES) {
-            let len = RESERVE_BYTES.min(self.limits().quota / 16);
-            _ = File::create_new(path).and_then(|file| Alter::Allocate { offset: 0, len, mode: 0 }.apply(&file));
+        let (spent, free) = (self.spent_reserve(), sys::space(&self.held.dir).map_or(0, |space| space.free));
+        let len = spent.min(free.saturating_sub(RESERVE_SLICE));
+        if len > 0 {
+            let grow = Alter::Allocate { offset: self.full_reserve() - spent, len, mode: 0 };
+            _ = File::options()
+                .append(true)
+                .create(true)
+                .open(self.layout.file(RESERVE))
+                .and_then(|file| grow.apply(&file));
         }
     }
+}
+
+/// Frees a slice of what the reserve has beyond `keep`. Returns whether there was any.
+pub fn spend_reserve(layout: &Layout, keep: u64) -> bool {
+    let shrink = |file: File| {
+        let len = file.metadata()?.len();
+        if len > keep { file.set_len(len.saturating_sub(RESERVE_SLICE).max(keep)).map(|()| true) } else { Ok(false) }
+    };
+    File::options().write(true).open(layout.file(RESERVE)).and_then(shrink).unwrap_or(false)
 }
