@@ -6,13 +6,15 @@ mod mishap;
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
 use std::time::Duration;
 
 use common::random::Chaos;
-use common::{Ran, Workspace, assert_same, eventually, scale};
+use common::{Ran, Workspace, assert_same, eventually, now, scale, snapshot};
 use mishap::{Mark, Shim, in_role, kill_daemon, kill_worker, mark, noise};
 use nix::sys::signal::{Signal, kill};
 use parking_lot::RwLock;
@@ -33,7 +35,7 @@ fn step_without_mapping(lane: &mut Chaos) -> Option<i32> {
 
 /// Runs the lanes in parallel, marks an instant among their changes, and a little later calls `strike`.
 /// Also returns what led up to each later change that found the mount broken.
-fn under_load(w: &Workspace, lanes: &mut [Chaos], dice: &mut fastrand::Rng, strike: fn()) -> (Mark, Vec<String>) {
+fn under_load(bare: &Path, lanes: &mut [Chaos], dice: &mut fastrand::Rng, strike: fn()) -> (Mark, Vec<String>) {
     let (still, stop) = (RwLock::new(()), AtomicBool::new(false));
     thread::scope(|scope| {
         let work = |lane: &mut Chaos| {
@@ -53,7 +55,7 @@ fn under_load(w: &Workspace, lanes: &mut [Chaos], dice: &mut fastrand::Rng, stri
         let threads: Vec<_> = lanes.iter_mut().map(|lane| scope.spawn(move || work(lane))).collect();
         pause(dice, 10);
         let passed = still.write();
-        let marked = mark(w);
+        let marked = (now(), snapshot(bare));
         drop(passed);
         pause(dice, 20);
         strike();
@@ -67,11 +69,14 @@ fn kills_under_load(whole_daemon: bool) {
     for seed in first..first + scale("REWINDFS_KILLS", 60).div_ceil(2 * KILLS_PER_WORKSPACE) {
         (if seed % 2 == 0 { common::run } else { common::run_as_user })(move |w: &mut Workspace| {
             eprintln!("seed {seed}");
+            // The real files are compared: the kernel goes on showing the bytes of a write that a kill failed.
+            let dir = File::open(&w.dir).unwrap();
+            let bare = PathBuf::from(format!("/proc/thread-self/fd/{}/.", dir.as_raw_fd()));
             let (mut dice, mut marks) = (fastrand::Rng::with_seed(seed), vec![w.start("mkdir 0 1 2", &[])]);
             let mut lanes = [0, 1, 2].map(|lane| Chaos::new(&w.path(lane.to_string()), 3 * seed + lane));
             for _ in 0..KILLS_PER_WORKSPACE {
                 let (passed, errors) =
-                    under_load(w, &mut lanes, &mut dice, if whole_daemon { kill_daemon } else { kill_worker });
+                    under_load(&bare, &mut lanes, &mut dice, if whole_daemon { kill_daemon } else { kill_worker });
                 marks.push(passed);
                 if whole_daemon {
                     lanes.iter_mut().for_each(Chaos::close_files);
@@ -80,9 +85,12 @@ fn kills_under_load(whole_daemon: bool) {
                     assert!(errors.is_empty(), "{}", errors[0]);
                 }
             }
-            marks.push(mark(w));
+            marks.push((now(), snapshot(&bare)));
             dice.shuffle(&mut marks);
-            marks.iter().for_each(|(when, tree)| w.assert_rewinds(when, tree));
+            for (when, tree) in &marks {
+                w.ctl(&["rewind", when]);
+                assert_same(&snapshot(&bare), tree, &format!("after rewind {when}"));
+            }
             w.ctl(&["verify"]);
         });
     }
