@@ -2,6 +2,7 @@
 
 use std::cell::OnceCell;
 use std::collections::{BTreeSet, HashMap};
+use std::ops::ControlFlow;
 
 use super::{Doubt, History, Live, Node};
 use crate::error::Result;
@@ -128,6 +129,7 @@ impl History {
     pub fn appeared_unseen(&self, live: &Live, at: Instant) -> Result<Option<Doubt>> {
         // While capture goes on, a ctime alone proves nothing: a directory can arrive with its contents.
         let in_gap = self.gap_with(live.meta.ctime, at).filter(|gap| gap.cause != GapCause::Beneath).map(Doubt::Gap);
+        let in_gap = if in_gap.is_some() && self.arrived_in_directory(live, at)? { None } else { in_gap };
         let Some(doubt) = in_gap.or(self.went_blind(&live.path, Blind::Beneath, at.seq)?.then_some(Doubt::Unseen))
         else {
             return Ok(None);
@@ -136,6 +138,20 @@ impl History {
         Ok(last
             .is_none_or(|entry| entry.change().is_none_or(|change| !change.meta.same_inode(&live.meta)))
             .then_some(doubt))
+    }
+
+    /// Whether a directory above was made after `live` last changed. A rewind builds directories in
+    /// the store, which goes on while the daemon is down.
+    fn arrived_in_directory(&self, live: &Live, at: Instant) -> Result<bool> {
+        let (mut arrived, since_change) = (false, live.meta.ctime..=Timestamp::now());
+        for dir in live.path.parent().ancestors().filter_map(|path| self.live_meta(&path).ok().flatten()) {
+            self.index.of_inode(dir.ino, at.seq, |entry| {
+                arrived |= since_change.contains(&entry.time)
+                    && entry.change().is_some_and(|change| change.op == Op::Born && change.meta.same_inode(&dir));
+                Ok(if arrived { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
+            })?;
+        }
+        Ok(arrived)
     }
 
     /// Why the listing or the attributes of a directory may be incomplete.
