@@ -83,7 +83,6 @@ fn a_change_whose_saving_fails_at_any_call_fails_whole() {
 }
 
 #[test]
-#[ignore = "the kernel keeps the pages of a write that failed"]
 fn a_refused_write_does_not_show_through_the_mount() {
     common::run(|w| {
         let shim = Shim::load(w);

@@ -154,9 +154,10 @@ impl Overlay {
                 let Some(found) = sys::found(self.observe(ino, &dir, &name, 0)).ok().flatten() else { continue };
                 let seen_before = std::mem::replace(&mut self.nodes.lock().get(found.meta.ino)?.inherited, true);
                 dirs.extend((found.meta.is_dir() && !seen_before).then_some(found.meta.ino));
-                if found.meta.ctime > since {
+                // A write that the death cut short has failed, yet its bytes are in the kernel's cache.
+                if found.meta.ctime > since || found.meta.is_file() {
                     _ = self.stale.send(Stale::Inode(found.meta.ino));
-                    _ = dir_changed && self.stale.send(Stale::Entry(ino, name)).is_ok();
+                    _ = dir_changed && found.meta.ctime > since && self.stale.send(Stale::Entry(ino, name)).is_ok();
                 }
             }
         }

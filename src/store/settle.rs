@@ -67,9 +67,10 @@ pub fn settle(
             repaired = true;
         }
         if change.op == Op::Lifted
-            && cursor
-                .meta(&change.path)?
-                .is_some_and(|now| now.same_inode(&change.meta) && now.perm() == change.meta.perm() | 0o600)
+            && cursor.meta(&change.path)?.is_some_and(|now| {
+                now.same_inode(&change.meta)
+                    && [0o600, 0o100].iter().any(|bits| now.perm() == change.meta.perm() | bits)
+            })
         {
             Alter::Chmod { perm: change.meta.perm() }.apply(&cursor.open(&change.path, Access::Path)?)?;
             repaired = true;
