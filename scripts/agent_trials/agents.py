@@ -1,0 +1,145 @@
+"""How each agent is installed, pointed at the scripted model, and prompted."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+from .model import Call, Json
+
+KEY = "dummy-key"
+
+
+class Agent(ABC):
+    name: str
+    package: str
+    version: str
+    settings_file: str
+    """The file that `overlayctl setup` edits, relative to the home directory."""
+    before_tool = "PreToolUse"
+
+    def settings(self) -> Json:
+        """What the user has in that file beforehand."""
+        return {}
+
+    @abstractmethod
+    def configure(self, home: Path, url: str) -> dict[str, str]:
+        """Points the agent at the model. Returns the variables that it needs."""
+
+    @abstractmethod
+    def first_turn(self, prompt: str, home: Path) -> list[str]:
+        """Starts a conversation, with leave to change anything in `home`."""
+
+    @abstractmethod
+    def second_turn(self, prompt: str) -> list[str]:
+        """Continues the conversation, without leave to change anything."""
+
+    @abstractmethod
+    def shell(self, script: str) -> Call: ...
+
+    @abstractmethod
+    def edit(self, file: Path, old: str, new: str) -> list[Call]:
+        """The last of the calls makes the edit."""
+
+
+class Claude(Agent):
+    name = "claude"
+    package = "@anthropic-ai/claude-code"
+    version = "2.1.358"
+    settings_file = ".claude/settings.json"
+
+    def settings(self) -> Json:
+        return {"permissions": {"defaultMode": "default"}}
+
+    def configure(self, home: Path, url: str) -> dict[str, str]:
+        return {
+            "ANTHROPIC_BASE_URL": url,
+            "ANTHROPIC_API_KEY": KEY,
+            "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+        }
+
+    def first_turn(self, prompt: str, home: Path) -> list[str]:
+        leave = ["--allowedTools", "Bash,Read,Edit", "--add-dir", str(home)]
+        return ["claude", "--print", prompt, *leave]
+
+    def second_turn(self, prompt: str) -> list[str]:
+        return ["claude", "--continue", "--print", prompt]
+
+    def shell(self, script: str) -> Call:
+        return Call("Bash", {"command": script})
+
+    def edit(self, file: Path, old: str, new: str) -> list[Call]:
+        target = {"file_path": str(file)}
+        change = {"old_string": old, "new_string": new}
+        return [Call("Read", target), Call("Edit", target | change)]
+
+
+class Codex(Agent):
+    name = "codex"
+    package = "@openai/codex"
+    version = "0.177.3"
+    settings_file = ".codex/hooks.json"
+    # A person trusts the hooks under /hooks. This flag is the way for a script.
+    command = ("codex", "exec", "--dangerously-bypass-hook-trust")
+
+    def configure(self, home: Path, url: str) -> dict[str, str]:
+        (home / ".codex/config.toml").write_text(
+            'model = "gpt-5.5"\n'
+            'model_provider = "scripted"\n'
+            "[model_providers.scripted]\n"
+            'name = "scripted"\n'
+            f'base_url = "{url}/v1"\n'
+            'env_key = "SCRIPTED_KEY"\n'
+        )
+        return {"SCRIPTED_KEY": KEY}
+
+    def first_turn(self, prompt: str, home: Path) -> list[str]:
+        leave = ["--sandbox", "workspace-write", "--add-dir", str(home)]
+        return [*self.command, *leave, prompt]
+
+    def second_turn(self, prompt: str) -> list[str]:
+        return [*self.command, "--sandbox", "read-only", "resume", "--last", prompt]
+
+    def shell(self, script: str) -> Call:
+        return Call("exec_command", {"cmd": script})
+
+    def edit(self, file: Path, old: str, new: str) -> list[Call]:
+        change = f"*** Update File: {file}\n@@\n-{old}\n+{new}\n"
+        return [Call("apply_patch", f"*** Begin Patch\n{change}*** End Patch\n")]
+
+
+class Gemini(Agent):
+    name = "gemini"
+    package = "@google/gemini-cli"
+    version = "0.72.0"
+    settings_file = ".gemini/settings.json"
+    before_tool = "BeforeTool"
+    command = ("gemini", "--model", "gemini-2.5-flash")
+
+    def settings(self) -> Json:
+        return {
+            "security": {"auth": {"selectedType": "gemini-api-key"}},
+            "privacy": {"usageStatisticsEnabled": False},
+        }
+
+    def configure(self, home: Path, url: str) -> dict[str, str]:
+        return {
+            "GOOGLE_GEMINI_BASE_URL": url,
+            "GEMINI_API_KEY": KEY,
+            "GEMINI_CLI_TRUST_WORKSPACE": "true",
+        }
+
+    def first_turn(self, prompt: str, home: Path) -> list[str]:
+        leave = ["--approval-mode", "yolo", "--include-directories", str(home)]
+        return [*self.command, *leave, "--prompt", prompt]
+
+    def second_turn(self, prompt: str) -> list[str]:
+        return [*self.command, "--resume", "latest", "--prompt", prompt]
+
+    def shell(self, script: str) -> Call:
+        return Call("run_shell_command", {"command": script})
+
+    def edit(self, file: Path, old: str, new: str) -> list[Call]:
+        change = {"old_string": old, "new_string": new, "instruction": "Change it."}
+        return [Call("replace", {"file_path": str(file), **change})]
+
+
+AGENTS = {agent.name: agent for agent in (Claude(), Codex(), Gemini())}
