@@ -40,7 +40,7 @@ impl Tool {
             .input
             .get("command")
             .or(self.input.get("cmd"))
-            .filter(|_| self.name != "apply_patch" && !self.name.starts_with("mcp"))?
+            .filter(|_| self.name != "apply_patch" && !self.name.to_lowercase().starts_with("mcp"))?
         {
             Value::String(script) => Some(script.clone()),
             Value::Array(words) => Some(

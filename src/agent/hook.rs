@@ -44,17 +44,11 @@ pub fn run(product: Product, here: &Path) -> ! {
         std::thread::sleep(Duration::from_secs(EXTRA_TIME.load(SeqCst)));
         answer_and_exit()
     });
-    // Cursor takes output that is not JSON as a failure.
+    // Cursor takes output that is not JSON as a failure, and an empty object as no opinion.
     *ANSWER.lock() = (product == Product::Cursor).then(|| json!({}));
     let mut bytes = Vec::new();
     _ = std::io::stdin().take(LONGEST_EVENT).read_to_end(&mut bytes);
     if let Some(event) = event::parse(product, &bytes) {
-        match (product, &event.happening) {
-            // This is Cursor's way to say "no objection". The user's own approval settings still apply.
-            (Product::Cursor, Happening::BeforeTool(_)) => *ANSWER.lock() = Some(json!({ "permission": "allow" })),
-            (Product::Cursor, Happening::Prompt(_)) => *ANSWER.lock() = Some(json!({ "continue": true })),
-            _ => {}
-        }
         let here = here.to_owned();
         // The shell parser recurses as deep as a script nests.
         let work = std::thread::Builder::new()
@@ -95,10 +89,12 @@ fn handle(event: &Event, cwd: &Path) -> Result<()> {
             else {
                 return Ok(());
             };
-            // Cursor has no way to add to a prompt.
-            if let Some(notice) = notice(&session, since)?.filter(|_| event.product != Product::Cursor) {
-                *ANSWER.lock() =
-                    Some(json!({ "hookSpecificOutput": { "hookEventName": event.name, "additionalContext": notice } }));
+            if let Some(notice) = notice(&session, since)? {
+                *ANSWER.lock() = Some(match event.product {
+                    // Cursor accepts this field, but not every version of it tells the model.
+                    Product::Cursor => json!({ "additional_context": notice }),
+                    _ => json!({ "hookSpecificOutput": { "hookEventName": event.name, "additionalContext": notice } }),
+                });
             }
             Ok(())
         }
