@@ -141,6 +141,11 @@ class Trial:
             [True] * 3,
         )
         self.check(
+            "it also names those outside the mount",
+            [str(file) in notice for file in self.outside],
+            [True] * 2,
+        )
+        self.check(
             "a call without the user's leave does not run",
             contents(self.inside[0], self.outside[0]),
             [ORIGINAL] * 2,

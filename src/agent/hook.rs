@@ -134,6 +134,7 @@ fn notice(session: &Session, since: Seq) -> Result<Option<String>> {
         paths.extend(changed.map(|path| {
             path.ancestors().filter(|above| above.name() == ".git").last().unwrap_or_else(|| path.clone()).to_string()
         }));
+        paths.extend(summary.outside.iter().map(|path| format!("/{path}")));
     }
     let more = if paths.len() > PATHS_TOLD { " There are more; `overlayctl log` lists them." } else { "" };
     let names = json!(paths.iter().take(PATHS_TOLD).collect::<Vec<_>>());
