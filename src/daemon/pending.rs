@@ -59,3 +59,12 @@ pub fn lock(layout: &Layout) -> Result<File> {
         .and_then(|file| file.lock().map(|()| file))
         .context("cannot lock the store for a rewind")
 }
+
+/// Waits for a rewind that is being applied to end, but not long for one that only waits at its prompt.
+pub fn await_end(layout: &Layout) -> Option<File> {
+    let (file, began) = (layout.lock_file("rewind.lock").ok()?, std::time::Instant::now());
+    while file.try_lock().is_err() && (Pending::exists(layout) || began.elapsed().as_secs() < 5) {
+        std::thread::sleep(std::time::Duration::from_millis(10));
+    }
+    Some(file)
+}

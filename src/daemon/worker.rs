@@ -218,8 +218,7 @@ impl Worker {
             mount::mounts()
                 .is_ok_and(|mounts| mounts.iter().any(|mount| mount.point == self.point && mount.store == layout.dir))
         };
-        // A rewind in progress gets to end first.
-        let turn = (end == End::Unmount).then(|| pending::lock(layout).ok());
+        let turn = (end == End::Unmount).then(|| pending::await_end(layout));
         let at = Timestamp::now();
         if end == End::Unmount
             && is_mounted()

@@ -29,7 +29,9 @@ pub struct Crew {
     overlay: Arc<Overlay>,
     /// How many threads may serve at once without taking the cores that their callers need.
     most_serving: usize,
-    spins: bool,
+    cores: usize,
+    /// Whether a core is free to poll on. When all are busy, polling only takes time from the callers.
+    spins: AtomicBool,
     /// Threads that are not parked, and those of them that are inside a handler.
     awake: AtomicUsize,
     busy: AtomicUsize,
@@ -68,7 +70,8 @@ impl Crew {
             device,
             overlay,
             most_serving,
-            spins: cores > 1,
+            cores,
+            spins: (cores > 1).into(),
             awake: threads.into(),
             busy: 0.into(),
             handled: 0.into(),
@@ -140,9 +143,16 @@ impl Crew {
     }
 
     fn look_out(&self) {
-        let (mut seen, mut quiet) = (0, 0);
+        let (mut seen, mut quiet, mut crowded) = (0, 0, 0u32);
+        let load = std::fs::File::open("/proc/loadavg").ok();
         loop {
             std::thread::sleep(TICK);
+            self.overlay.close_forgotten();
+            // This thread is one of those that are running. A single look says little, so they add up.
+            let is_crowded =
+                load.as_ref().and_then(crate::sys::process::runnable).is_some_and(|count| count > self.cores + 1);
+            crowded = if is_crowded { (crowded + 2).min(8) } else { crowded.saturating_sub(1) };
+            self.spins.store(self.cores > 1 && crowded < 5, SeqCst);
             let handled = self.handled.load(SeqCst);
             let stalled = std::mem::replace(&mut seen, handled) == handled;
             if stalled && self.busy.load(SeqCst) > 0 {
@@ -183,7 +193,7 @@ impl Drop for Shift<'_> {
             return;
         }
         let began = Instant::now();
-        while crew.spins && began.elapsed() < SPIN {
+        while crew.spins.load(SeqCst) && began.elapsed() < SPIN {
             if crew.request_waits() {
                 return;
             }

@@ -102,6 +102,7 @@ impl Overlay {
 
     /// Closes the descriptors that have not been used since the last call. Returns whether any remain.
     pub fn close_unused(&self) -> bool {
+        self.close_forgotten();
         let closing = self.handles.lock().age();
         drop(closing);
         !self.handles.lock().is_empty()

@@ -85,6 +85,7 @@ pub struct Overlay {
     nodes: Mutex<nodes::Nodes>,
     handles: Mutex<handles::Handles>,
     watches: Option<beneath::Watches>,
+    forgotten: Mutex<Vec<Arc<File>>>,
     stale: Sender<Stale>,
     last_mapped: Mutex<Option<read::MappedCheck>>,
 }
@@ -113,6 +114,7 @@ impl Overlay {
             handles: Mutex::new(handles::Handles::new(sys::process::raise_descriptor_limit())),
             watches: watch.then(|| beneath::Watches::new().inspect_err(unwatched).ok()).flatten(),
             stale,
+            forgotten: Mutex::default(),
             last_mapped: Mutex::default(),
             tree,
             store,

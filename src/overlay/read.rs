@@ -9,6 +9,9 @@ use super::nodes::{generation, stamp};
 use super::{Overlay, Stale};
 use crate::sys::{self, Access, Dir, Ino, Meta, xattr};
 
+/// Beyond this many descriptors that wait to be closed, a request closes its own.
+const MOST_FORGOTTEN: usize = 96;
+
 /// Who asked about which file, when, and whether it was mapped.
 pub type MappedCheck = ((u32, Ino), i64, bool);
 
@@ -83,6 +86,16 @@ impl Overlay {
         // Under the table's lock, because the number is free for a new inode once this closes.
         let closing = nodes.forget(ino, lookups).then(|| self.handles.lock().remove(ino));
         drop(nodes);
+        // Closing a deleted file is what frees its blocks, and the next request should not wait for that.
+        let mut forgotten = self.forgotten.lock();
+        if forgotten.len() < MOST_FORGOTTEN {
+            forgotten.extend(closing.into_iter().flatten().flatten().map(|handle| handle.file));
+        }
+    }
+
+    /// Call often while requests come.
+    pub fn close_forgotten(&self) {
+        let closing = std::mem::take(&mut *self.forgotten.lock());
         drop(closing);
     }
 

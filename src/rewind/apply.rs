@@ -5,14 +5,13 @@ use std::ffi::OsStr;
 use std::io;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
 
 use super::plan::{Action, Bytes, Mtime, Plan, STASH, Stash, Wanted};
-use super::{Direct, Surface};
+use super::{Surface, stage};
 use crate::error::{Context, Error, Result, describe};
 use crate::history::{Doubt, Extras, History, Look, Miss, Split};
 use crate::store::Layout;
-use crate::sys::{self, Alter, BLOCK, Ino, Kind, Meta, NewNode, RelPath, SetTime, Tree};
+use crate::sys::{self, Alter, BLOCK, Ino, Kind, Meta, NewNode, RelPath, SetTime};
 
 /// A new directory with at least this many actions in it is built in the store and moved in whole.
 const WORTH_STAGING: usize = 8;
@@ -22,9 +21,10 @@ const IN_MEMORY: u64 = 8 << 20;
 const TRIES: u32 = 2;
 
 pub struct Applier<'a> {
-    surface: &'a mut dyn Surface,
-    stage: Option<(PathBuf, &'a Layout)>,
+    pub surface: &'a mut dyn Surface,
+    stage: Option<&'a Layout>,
     progress: &'a dyn Fn(usize, usize),
+    pub built: stage::Built,
     /// Inodes whose mode was opened up to get at them, with their path and old mode.
     pub lifted: HashMap<Ino, (RelPath, u32)>,
     failures: BTreeMap<RelPath, (Doubt, u32)>,
@@ -45,11 +45,19 @@ fn failed(source: io::Error) -> Miss {
 impl<'a> Applier<'a> {
     pub fn new(
         surface: &'a mut dyn Surface,
-        stage: Option<(PathBuf, &'a Layout)>,
+        stage: Option<&'a Layout>,
         progress: &'a dyn Fn(usize, usize),
     ) -> Result<Self> {
         sys::thread::set_umask(0).context("cannot set the umask")?;
-        Ok(Self { surface, stage, progress, lifted: HashMap::new(), failures: BTreeMap::new(), batch: 0 })
+        Ok(Self {
+            surface,
+            stage,
+            progress,
+            built: HashMap::new(),
+            lifted: HashMap::new(),
+            failures: BTreeMap::new(),
+            batch: 0,
+        })
     }
 
     pub fn may_try(&self, path: &RelPath) -> bool {
@@ -219,43 +227,23 @@ impl<'a> Applier<'a> {
         unfilled: &HashMap<usize, Doubt>,
     ) -> Look<()> {
         let top = make.path();
-        let mut later: Vec<&Action> = inside.iter().collect();
-        let mut built = None;
-        if let Some((stage, layout)) = &self.stage {
-            _ = std::fs::remove_dir_all(stage);
-            let name = RelPath::root().join(layout.staged_name(top));
-            if let Ok(tree) = std::fs::create_dir(stage).and_then(|()| Tree::open(stage)) {
-                let mut direct = Direct::new(&tree);
-                let mut builder = Applier::new(&mut direct, None, self.progress)?;
-                let mut rest: Vec<&Action> = Vec::new();
-                builder.surface.make(&name, NewNode::Dir { perm: 0o700 }).map_err(failed)?;
-                for (count, action) in inside.iter().enumerate() {
-                    (self.progress)(done + count, all);
-                    let path = action.path();
-                    // Only what is new can be built apart. Whatever fails here is tried again in place.
-                    let is_new = matches!(action, Action::Create { .. } | Action::Settle { now: None, .. })
-                        && path != top
-                        && !rest.last().is_some_and(|last| path.within(last.path()));
-                    if !is_new
-                        || builder
-                            .perform(history, action, &path.rebased(top, &name).unwrap_or_default())
-                            .split()?
-                            .is_err()
-                    {
-                        rest.push(action);
-                    }
-                }
-                built = Some((stage.join(name.as_path()), rest));
-            }
-        }
+        let progress = |count: usize| (self.progress)(done + count.min(inside.len()), all);
+        let staged =
+            self.stage.map(|layout| stage::build(history, layout, top, inside, &progress)).transpose()?.flatten();
         if replace {
             self.remove(top, false)?;
         }
         self.insist(&[&top.parent()], |surface| surface.make(top, NewNode::Dir { perm: 0o700 })).map_err(failed)?;
-        match built {
-            Some((staged, rest)) if !staged.exists() => later = rest,
-            _ => self.stage.take().into_iter().for_each(|(stage, _)| _ = std::fs::remove_dir_all(stage)),
-        }
+        let later = match staged.filter(|staged| !staged.place.exists()) {
+            Some(staged) => {
+                self.built.extend(staged.built);
+                staged.rest
+            }
+            None => {
+                self.stage.take().into_iter().for_each(|layout| _ = sys::remove_tree(&layout.stage()));
+                inside.iter().collect()
+            }
+        };
         for action in later {
             let done = match action {
                 Action::Place { stashed, .. } if unfilled.contains_key(stashed) => {
@@ -269,7 +257,7 @@ impl<'a> Applier<'a> {
     }
 
     /// Does `action` at `path`, which is its own unless it is being staged.
-    fn perform(&mut self, history: &History, action: &Action, path: &RelPath) -> Look<()> {
+    pub fn perform(&mut self, history: &History, action: &Action, path: &RelPath) -> Look<()> {
         match action {
             Action::Remove { is_dir, .. } => self.remove(path, *is_dir),
             Action::Create { wanted, bytes, replace, .. } => self.create(history, path, wanted, bytes, *replace),
@@ -460,7 +448,7 @@ impl<'a> Applier<'a> {
             self.note(&path, set)?;
         }
         self.surface.rest();
-        self.stage.iter().for_each(|(stage, _)| _ = std::fs::remove_dir_all(stage));
+        self.stage.iter().for_each(|layout| _ = sys::remove_tree(&layout.stage()));
         Ok(())
     }
 

@@ -13,11 +13,11 @@ mod plan;
 mod planner;
 pub mod revert;
 pub mod review;
+mod stage;
 mod surface;
 pub mod undo;
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 
 pub use goal::{Goal, Target, Times, Want};
 pub use plan::{Plan, Verb};
@@ -53,8 +53,7 @@ pub struct Outcome {
 
 /// `first` is the plan, if it has just been made.
 pub fn carry_out(goal: &Goal, site: Site<'_>, mut first: Option<(History, Plan)>) -> Result<Outcome> {
-    let stage: Option<(PathBuf, &Layout)> = site.stage.map(|layout| (layout.stage(), layout));
-    let mut applier = apply::Applier::new(site.surface, stage, site.progress)?;
+    let mut applier = apply::Applier::new(site.surface, site.stage, site.progress)?;
     let mut outcome = Outcome::default();
     let mut round = Round::first(goal);
     let mut rounds = 0;
@@ -73,6 +72,9 @@ pub fn carry_out(goal: &Goal, site: Site<'_>, mut first: Option<(History, Plan)>
             break plan;
         }
         applier.apply(&history, &plan)?;
+        round.built.extend(applier.built.drain());
+        // The last plan must come across every mode that is still to be set.
+        plan.finally.iter().for_each(|(path, _)| _ = round.built.remove(path));
         for (path, verb) in plan.summary {
             outcome.changed.entry(path).or_insert(verb);
         }

@@ -22,13 +22,14 @@ pub struct Round {
     pub times: Times,
     /// Inodes whose mode has been opened up, to get at them.
     pub lifted: HashSet<Ino>,
+    pub built: super::stage::Built,
     /// The tree is to be written somewhere else, which is empty.
     pub detached: bool,
 }
 
 impl Round {
     pub fn first(goal: &Goal) -> Self {
-        Self { is_first: true, times: goal.times, lifted: HashSet::new(), detached: false }
+        Self { is_first: true, times: goal.times, lifted: HashSet::new(), built: HashMap::new(), detached: false }
     }
 }
 
@@ -340,7 +341,10 @@ impl Planner<'_> {
         let before = self.plan.actions.len();
         for name in names {
             let have = now.as_ref().map_or(Ok(None), |now| self.live(&now.path.join(&name)));
-            self.visit(&path.join(&name), history.child(want, &name), have, visit)?;
+            let inner = path.join(&name);
+            if !matches!(&have, Ok(Some(have)) if self.round.built.get(&inner) == Some(&have.meta)) {
+                self.visit(&inner, history.child(want, &name), have, visit)?;
+            }
         }
         match &now {
             // Its own attributes are not known.

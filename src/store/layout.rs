@@ -218,5 +218,5 @@ pub fn replace_file(path: &Path, bytes: &[u8]) -> io::Result<()> {
 
 /// Fails once the file has been unlinked: what is written to it would be saved nowhere.
 pub fn ensure_linked(file: &File) -> io::Result<()> {
-    if file.metadata()?.nlink() == 0 { Err(sys::errno(libc::ENOENT)) } else { Ok(()) }
+    if sys::link_count(file)? == 0 { Err(sys::errno(libc::ENOENT)) } else { Ok(()) }
 }

@@ -161,12 +161,21 @@ fn statx(dir: BorrowedFd<'_>, name: &CStr) -> io::Result<libc::statx> {
 }
 
 pub(super) fn statx_raw(dir: i32, name: &CStr, flags: i32) -> io::Result<libc::statx> {
+    statx_masked(dir, name, flags, libc::STATX_BASIC_STATS | libc::STATX_BTIME | libc::STATX_MNT_ID)
+}
+
+fn statx_masked(dir: i32, name: &CStr, flags: i32, mask: u32) -> io::Result<libc::statx> {
     let mut raw = MaybeUninit::<libc::statx>::uninit();
-    let mask = libc::STATX_BASIC_STATS | libc::STATX_BTIME | libc::STATX_MNT_ID;
     // SAFETY: `name` is NUL-terminated and `raw` has room for the result.
     check(unsafe { libc::statx(dir, name.as_ptr(), flags | libc::AT_NO_AUTOMOUNT, mask, raw.as_mut_ptr()) })?;
     // SAFETY: a successful call fills the whole struct.
     Ok(unsafe { raw.assume_init() })
+}
+
+/// Asks for nothing else. Once a file's times have been read, the kernel stamps its next write
+/// precisely, which costs the disk a journal entry of its own.
+pub fn link_count(file: impl AsFd) -> io::Result<u32> {
+    statx_masked(file.as_fd().as_raw_fd(), c"", libc::AT_EMPTY_PATH, libc::STATX_NLINK).map(|raw| raw.stx_nlink)
 }
 
 /// Whether two directories are on one mount, which `rename` and `link` require.

@@ -22,7 +22,7 @@ use std::path::PathBuf;
 pub use clock::Timestamp;
 pub use dir::{Access, Dir, NewNode, reopen};
 pub use file::{Alter, BLOCK, SetTime, data_extents, is_hole, read_up_to, reflink, seek};
-pub use meta::{Ino, Kind, Meta, Numbering, can_rename_between, space};
+pub use meta::{Ino, Kind, Meta, Numbering, can_rename_between, link_count, space};
 pub use path::{RelPath, escape};
 pub use tree::{Cursor, Tree, remove_tree};
 

@@ -74,6 +74,13 @@ pub fn arguments(pid: u32) -> Option<Vec<String>> {
         .then(|| line.split(|&byte| byte == 0).map(|word| String::from_utf8_lossy(word).into_owned()).collect())
 }
 
+/// How many threads are running or waiting for a core, by an open `/proc/loadavg`.
+pub fn runnable(loadavg: &fs::File) -> Option<usize> {
+    let mut buffer = [0; 128];
+    let len = std::os::unix::fs::FileExt::read_at(loadavg, &mut buffer, 0).ok()?;
+    std::str::from_utf8(&buffer[..len]).ok()?.split([' ', '/']).nth(3)?.parse().ok()
+}
+
 pub fn all() -> impl Iterator<Item = u32> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())

@@ -1,0 +1,137 @@
+//! Builds a new directory in the store, on the bare disk and on every core. The daemon then moves
+//! it into the tree whole, which spares several round trips and a record for each file.
+
+use std::collections::{HashMap, HashSet};
+use std::os::fd::AsFd;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use super::apply::Applier;
+use super::plan::Action;
+use super::{Direct, Surface};
+use crate::error::{Context, Result};
+use crate::history::{History, Split};
+use crate::store::Layout;
+use crate::sys::{self, Meta, NewNode, RelPath, Timestamp, Tree};
+
+/// Files are handed to the threads this many at a time.
+const SHARE: usize = 128;
+const MOST_THREADS: usize = 8;
+
+/// Files that were written from bytes with the right hash, and found to have the right attributes.
+/// While one's inode stays exactly so, verifying it needs no second reading.
+pub type Built = HashMap<RelPath, Meta>;
+
+pub struct Staged<'a> {
+    /// Where the directory waits. It is gone from there once the daemon has taken it.
+    pub place: PathBuf,
+    /// The actions that are still to be done, in the tree.
+    pub rest: Vec<&'a Action>,
+    pub built: Built,
+}
+
+struct Site<'a> {
+    layout: &'a Layout,
+    tree: Tree,
+    top: &'a RelPath,
+    name: RelPath,
+    /// Whether new files could inherit an ACL here, which the plan would not expect.
+    has_xattrs: bool,
+}
+
+impl Site<'_> {
+    /// Performs `actions`. Returns those that were done, each with its inode if that needs no more verifying.
+    fn perform<'a>(
+        &self,
+        history: &History,
+        actions: impl Iterator<Item = &'a Action>,
+    ) -> Result<Vec<(&'a Action, Option<Meta>)>> {
+        let mut direct = Direct::new(&self.tree);
+        let mut builder = Applier::new(&mut direct, None, &|_, _| ())?;
+        let mut done = Vec::new();
+        for action in actions {
+            let path = action.path().rebased(self.top, &self.name).unwrap_or_default();
+            if builder.perform(history, action, &path).split()?.is_err() {
+                continue;
+            }
+            let Action::Create { wanted, .. } = action else {
+                done.push((action, None));
+                continue;
+            };
+            let (meta, is_plain) = (&wanted.meta, !self.has_xattrs && wanted.extras.xattrs.is_empty());
+            let is_right =
+                |now: &Meta| (now.mode, now.uid, now.gid, now.size) == (meta.mode, meta.uid, meta.gid, meta.size);
+            let inode = (is_plain && meta.is_file() && meta.nlink == 1)
+                .then(|| builder.surface.meta(&path).ok().flatten())
+                .flatten();
+            done.push((action, inode.filter(is_right)));
+        }
+        Ok(done)
+    }
+}
+
+/// Builds `top` from those of `inside` that make something new. `None` if the store cannot be used.
+/// What fails here is left to be tried again in the tree.
+pub fn build<'a>(
+    history: &History,
+    layout: &Layout,
+    top: &RelPath,
+    inside: &'a [Action],
+    progress: &dyn Fn(usize),
+) -> Result<Option<Staged<'a>>> {
+    let (stage, name) = (layout.stage(), RelPath::root().join(layout.staged_name(top)));
+    _ = sys::remove_tree(&stage);
+    let prepared = std::fs::create_dir(&stage).and_then(|()| Tree::open(&stage)).and_then(|tree| {
+        Direct::new(&tree).make(&name, NewNode::Dir { perm: 0o700 })?;
+        Ok((!sys::xattr::all(tree.as_fd())?.is_empty(), tree))
+    });
+    let Ok((has_xattrs, tree)) = prepared else { return Ok(None) };
+    let site = Site { layout, tree, top, name, has_xattrs };
+
+    // What lies in a directory that is moved in later has no parent here, and simply fails.
+    let creates = |dirs: bool| {
+        inside.iter().filter(move |action| matches!(action, Action::Create { wanted, replace: false, .. } if wanted.meta.is_dir() == dirs))
+    };
+    let mut done = site.perform(history, creates(true))?;
+    let files: Vec<&Action> = creates(false).collect();
+    let next = AtomicUsize::new(0);
+    let shares = || std::iter::from_fn(|| files.chunks(SHARE).nth(next.fetch_add(1, Relaxed)));
+    let helpers = std::thread::available_parallelism()
+        .map_or(1, usize::from)
+        .min(MOST_THREADS)
+        .min(files.len().div_ceil(SHARE))
+        .saturating_sub(1);
+    std::thread::scope(|scope| {
+        // New files need only saved bytes, so these threads have no use for the live tree.
+        let help = || site.perform(&History::open(site.layout, None, Timestamp::MAX)?, shares().flatten().copied());
+        let helpers: Vec<_> = (0..helpers).map(|_| scope.spawn(help)).collect();
+        done.extend(
+            site.perform(history, shares().inspect(|_| progress(next.load(Relaxed) * SHARE)).flatten().copied())?,
+        );
+        helpers.into_iter().try_for_each(|helper| {
+            helper
+                .join()
+                .map_err(|_| std::io::Error::other("a thread panicked"))
+                .context("cannot restore")?
+                .map(|more| done.extend(more))
+        })
+    })?;
+
+    // A directory gets its attributes here only if nothing is left to be done inside it.
+    let mut finished: HashSet<*const Action> = done.iter().map(|(action, _)| std::ptr::from_ref(*action)).collect();
+    let is_settle = |action: &&Action| matches!(action, Action::Settle { now: None, .. });
+    let open: HashSet<RelPath> = inside
+        .iter()
+        .filter(|action| !is_settle(action) && !finished.contains(&std::ptr::from_ref(*action)))
+        .flat_map(|action| action.path().ancestors())
+        .collect();
+    let settles =
+        inside.iter().filter(is_settle).filter(|action| action.path() != top && !open.contains(action.path()));
+    finished.extend(site.perform(history, settles)?.into_iter().map(|(action, _)| std::ptr::from_ref(action)));
+
+    Ok(Some(Staged {
+        place: stage.join(site.name.as_path()),
+        rest: inside.iter().filter(|action| !finished.contains(&std::ptr::from_ref(*action))).collect(),
+        built: done.into_iter().filter_map(|(action, inode)| Some((action.path().clone(), inode?))).collect(),
+    }))
+}
