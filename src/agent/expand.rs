@@ -5,9 +5,11 @@ use std::path::PathBuf;
 
 use brush_parser::ParserOptions;
 use brush_parser::word::{
-    self, BraceExpressionMember, BraceExpressionOrText, Parameter, ParameterExpr, TildeExpr, WordPiece,
-    WordPieceWithSource,
+    self, BraceExpressionMember, BraceExpressionOrText, Parameter, ParameterExpr, SubstringMatchKind, TildeExpr,
+    WordPiece, WordPieceWithSource,
 };
+
+use super::output;
 
 /// A word expands to no more words than this.
 const MOST_WORDS: usize = 2000;
@@ -17,6 +19,8 @@ const MOST_WORDS: usize = 2000;
 pub struct Scope {
     pub cwd: PathBuf,
     pub variables: HashMap<String, String>,
+    /// The directories that `pushd` has left.
+    pub pushed: Vec<PathBuf>,
 }
 
 #[derive(Debug, Default)]
@@ -154,7 +158,8 @@ impl Scope {
                 }
                 WordPiece::CommandSubstitution(script) | WordPiece::BackquotedCommandSubstitution(script) => {
                     expanded.scripts.push(script.clone());
-                    (script.trim() == "pwd").then(|| self.variable("PWD")).flatten()
+                    output::of_substitution(script, self)
+                        .inspect(|value| draft.splits |= !quoted && value.contains(char::is_whitespace))
                 }
                 _ => None,
             };
@@ -175,6 +180,16 @@ impl Scope {
                 .filter(|it| !it.is_opaque)
                 .map(|it| it.words.concat())
         };
+        let trim = |parameter: &Parameter, pattern: &Option<String>, from_end: bool, largest: bool| {
+            let (value, pattern) = (value(parameter)?, glob::Pattern::new(&literal(pattern)?).ok()?);
+            // Each cut as what goes and what stays.
+            let mut cuts = (0..=value.len())
+                .filter_map(|at| value.split_at_checked(at))
+                .map(|(head, tail)| if from_end { (tail, head) } else { (head, tail) })
+                .filter(|(gone, _)| pattern.matches(gone));
+            let cut = if from_end == largest { cuts.next() } else { cuts.next_back() };
+            Some(cut.map_or(&*value, |(_, kept)| kept).to_owned())
+        };
         match expression {
             ParameterExpr::Parameter { parameter, indirect: false }
             | ParameterExpr::IndicateErrorIfNullOrUnset { parameter, indirect: false, .. } => value(parameter),
@@ -182,15 +197,31 @@ impl Scope {
                 value(parameter).filter(|value| !value.is_empty()).or_else(|| literal(default_value))
             }
             ParameterExpr::RemoveSmallestSuffixPattern { parameter, pattern, .. } => {
-                let (value, pattern) = (value(parameter)?, glob::Pattern::new(&literal(pattern)?).ok()?);
-                Some(
-                    value
-                        .char_indices()
-                        .rev()
-                        .find(|(at, _)| pattern.matches(&value[*at..]))
-                        .map_or(&*value, |(at, _)| &value[..at])
-                        .to_owned(),
-                )
+                trim(parameter, pattern, true, false)
+            }
+            ParameterExpr::RemoveLargestSuffixPattern { parameter, pattern, .. } => {
+                trim(parameter, pattern, true, true)
+            }
+            ParameterExpr::RemoveSmallestPrefixPattern { parameter, pattern, .. } => {
+                trim(parameter, pattern, false, false)
+            }
+            ParameterExpr::RemoveLargestPrefixPattern { parameter, pattern, .. } => {
+                trim(parameter, pattern, false, true)
+            }
+            ParameterExpr::ReplaceSubstring { parameter, pattern, replacement, match_kind, .. } => {
+                let old =
+                    literal(&Some(pattern.clone())).filter(|old| !old.is_empty() && !old.contains(['*', '?', '[']))?;
+                let (value, new) = (value(parameter)?, literal(replacement)?);
+                Some(match match_kind {
+                    SubstringMatchKind::FirstOccurrence => value.replacen(&old, &new, 1),
+                    SubstringMatchKind::Anywhere => value.replace(&old, &new),
+                    SubstringMatchKind::Prefix => {
+                        value.strip_prefix(&old).map_or(value.clone(), |rest| format!("{new}{rest}"))
+                    }
+                    SubstringMatchKind::Suffix => {
+                        value.strip_suffix(&old).map_or(value.clone(), |rest| format!("{rest}{new}"))
+                    }
+                })
             }
             _ => None,
         }

@@ -8,6 +8,7 @@ pub mod hook;
 pub mod judge;
 pub mod launch;
 pub mod mcp;
+mod output;
 mod risk;
 pub mod setup;
 mod shell;

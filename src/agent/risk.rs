@@ -4,9 +4,13 @@ use std::path::{Path, PathBuf};
 
 use super::event::{Tool, patched_files};
 use super::shell::{self, Invocation, Script};
-use super::{judge, table};
+use super::{judge, output, table};
 use crate::policy::{Settings, ToolRule};
 use crate::sys;
+
+/// A program that has none of these words is taken to only read the paths that it names.
+const DESTRUCTIVE_WORDS: &[&str] =
+    &["remove", "unlink", "rmtree", "rmSync", "rm_", "rm ", "rename", "move(", "write", "truncate", "dump(", "copy"];
 
 #[derive(Debug, Default)]
 pub struct Risk {
@@ -51,8 +55,14 @@ pub fn assess(tool: &Tool, cwd: &Path, settings: &Settings) -> Risk {
     if needs_all_names {
         // As in `find ~/x | xargs rm`, what is destroyed comes from elsewhere in the script.
         risk.paths.extend(script.commands.iter().flat_map(table::named));
-        risk.paths.extend(table::named(&Invocation { input: text.unwrap_or_default(), cwd, ..Invocation::default() }));
+        for input in script.listed.iter().filter_map(|file| output::text_file(file)).chain(text) {
+            risk.paths.extend(table::named(&Invocation { input, cwd: cwd.clone(), ..Invocation::default() }));
+        }
     }
+    // A whole program names much that it leaves alone, such as /usr and /tmp, so only the user's files count.
+    let home = sys::home();
+    let destructive = script.programs.iter().filter(|it| DESTRUCTIVE_WORDS.iter().any(|word| it.input.contains(word)));
+    risk.paths.extend(destructive.flat_map(table::named).filter(|path| path.starts_with(&home) && *path != home));
     risk.irreversible.dedup();
     risk
 }

@@ -11,10 +11,11 @@ use brush_parser::ast::{
 use brush_parser::{Parser, ParserOptions};
 
 use super::expand::Scope;
+use super::output;
 
 const MOST_DEPTH: usize = 8;
 const MOST_COMMANDS: usize = 5000;
-const LONGEST_SCRIPT: u64 = 256 << 10;
+const INTERPRETERS: &[&str] = &["python", "node", "perl", "ruby", "php", "bun", "tsx"];
 const SHELLS: &[&str] = &["sh", "bash", "dash", "zsh", "ksh"];
 
 /// Programs that run their arguments: the name, its options that take a value, and how many operands come first.
@@ -58,17 +59,39 @@ pub struct Script {
     pub redirected: Vec<PathBuf>,
     /// Some of it could not be read, or redirects to a file that is only known when it runs.
     pub is_opaque: bool,
+    /// The files that it reads on standard input or into a pipe. They may list what it destroys.
+    pub listed: Vec<PathBuf>,
+    /// The programs in other languages that it runs from files, each as the input of a call.
+    pub programs: Vec<Invocation>,
+    written: HashMap<PathBuf, String>,
+    /// What the latest simple command prints, and what the next one is piped, where known.
+    printed: Option<String>,
+    piped: Option<String>,
     functions: HashMap<String, CompoundCommand>,
     depth: usize,
 }
 
 pub fn read(text: &str, cwd: &Path) -> Script {
     let mut script = Script::default();
-    script.text(text, &mut Scope { cwd: cwd.to_owned(), variables: HashMap::new() });
+    script.text(text, &mut Scope { cwd: cwd.to_owned(), variables: HashMap::new(), pushed: Vec::new() });
     script
 }
 
+pub fn parse(text: &str) -> Option<ast::Program> {
+    // The parser backtracks, so deep nesting would take it for ever.
+    let depths = text.bytes().scan(0i32, |depth, byte| {
+        *depth += i32::from(byte == b'(') - i32::from(byte == b')');
+        Some(*depth)
+    });
+    (depths.max() <= Some(12)).then(|| Parser::new(text.as_bytes(), &ParserOptions::default()).parse_program().ok())?
+}
+
 impl Script {
+    /// The text that a file will have by now: the script may have written it itself.
+    fn file(&self, path: &Path) -> Option<String> {
+        self.written.get(path).cloned().or_else(|| output::text_file(path))
+    }
+
     fn nested(&mut self, read: impl FnOnce(&mut Self)) {
         if self.depth >= MOST_DEPTH || self.commands.len() >= MOST_COMMANDS {
             self.is_opaque = true;
@@ -80,17 +103,7 @@ impl Script {
     }
 
     fn text(&mut self, text: &str, scope: &mut Scope) {
-        // The parser backtracks, so deep nesting would take it for ever.
-        let nesting = text
-            .bytes()
-            .scan(0i32, |depth, byte| {
-                Some(*depth + i32::from(byte == b'(') - i32::from(byte == b')')).inspect(|next| *depth = *next)
-            })
-            .max();
-        match (nesting <= Some(12))
-            .then(|| Parser::new(text.as_bytes(), &ParserOptions::default()).parse_program().ok())
-            .flatten()
-        {
+        match parse(text) {
             Some(program) => {
                 self.nested(|script| program.complete_commands.iter().for_each(|list| script.list(list, scope)))
             }
@@ -106,7 +119,14 @@ impl Script {
             {
                 match &pipeline.seq[..] {
                     [only] => self.command(only, scope),
-                    several => several.iter().for_each(|command| self.command(command, &mut scope.clone())),
+                    several => {
+                        self.printed = None;
+                        for command in several {
+                            self.piped = self.printed.take();
+                            self.command(command, &mut scope.clone());
+                        }
+                        (self.printed, self.piped) = (None, None);
+                    }
                 }
             }
         }
@@ -175,6 +195,11 @@ impl Script {
             IoRedirect::File(_, _, IoFileRedirectTarget::ProcessSubstitution(_, subshell)) => {
                 return self.list(&subshell.list, &mut scope.clone());
             }
+            IoRedirect::File(_, IoFileRedirectKind::Read, IoFileRedirectTarget::Filename(word)) => {
+                let file = scope.cwd.join(scope.expand_value(&word.value).words.concat());
+                self.piped = self.file(&file);
+                return self.listed.push(file);
+            }
             IoRedirect::File(_, IoFileRedirectKind::Read | IoFileRedirectKind::DuplicateInput, _)
             | IoRedirect::File(_, _, IoFileRedirectTarget::Fd(_)) => return,
             IoRedirect::File(_, _, IoFileRedirectTarget::Duplicate(word))
@@ -193,6 +218,7 @@ impl Script {
 
     fn simple(&mut self, simple: &ast::SimpleCommand, scope: &mut Scope) {
         let mut call = Invocation { cwd: scope.cwd.clone(), ..Invocation::default() };
+        let (piped, mut target) = (self.piped.take(), None);
         let name = simple.word_or_name.clone().map(Item::Word);
         for item in simple
             .prefix
@@ -203,7 +229,14 @@ impl Script {
         {
             match item {
                 Item::Word(word) => self.word(&word.value, scope, &mut call),
-                Item::IoRedirect(redirect) => self.redirect(redirect, scope, &mut call.input),
+                Item::IoRedirect(redirect) => {
+                    let known = self.redirected.len();
+                    self.redirect(redirect, scope, &mut call.input);
+                    if let IoRedirect::File(None | Some(1), kind, _) = redirect {
+                        let appends = matches!(kind, IoFileRedirectKind::Append);
+                        target = self.redirected.get(known).map(|file| (file.clone(), appends)).or(target);
+                    }
+                }
                 Item::ProcessSubstitution(_, subshell) => self.list(&subshell.list, &mut scope.clone()),
                 Item::AssignmentWord(assignment, word) => {
                     let (AssignmentName::VariableName(name), AssignmentValue::Scalar(value)) =
@@ -229,13 +262,26 @@ impl Script {
                 }
             }
         }
-        self.invoke(call, scope);
+        let input = Some(call.input.clone()).filter(|here| !here.is_empty()).or(self.piped.take()).or(piped);
+        let printed = output::of_command(&call, input.as_deref());
+        if call.program() == "cat" {
+            self.listed.extend(call.words.iter().skip(1).map(|file| scope.cwd.join(file)));
+        }
+        self.invoke(call, input, scope);
+        if let Some(((file, appends), text)) = target.zip(printed.as_ref()) {
+            let start = appends.then(|| self.file(&file)).flatten().unwrap_or_default();
+            self.written.insert(file, start + text);
+        }
+        self.printed = printed;
     }
 
-    fn invoke(&mut self, mut call: Invocation, scope: &mut Scope) {
+    fn invoke(&mut self, mut call: Invocation, input: Option<String>, scope: &mut Scope) {
         while let Some((name, takes_value, operands)) = WRAPPERS.iter().find(|(name, ..)| *name == call.program()) {
             let mut at = 1;
             while let Some(word) = call.words.get(at).filter(|word| word.starts_with('-') || word.contains('=')) {
+                if let ("env", "-C", Some(dir)) = (*name, &**word, call.words.get(at + 1)) {
+                    call.cwd.push(dir);
+                }
                 at += 1 + usize::from(takes_value.contains(&&**word));
             }
             call.is_opaque |= *name == "xargs";
@@ -254,10 +300,19 @@ impl Script {
             call.words.iter().any(|word| word.starts_with('-') && !word.starts_with("--") && word.contains('c'));
         match (&*program, operand) {
             ("", _) => {}
-            ("cd" | "pushd", _) => {
-                scope.cwd = scope.cwd.join(
-                    operand.map(|at| call.words[at].clone()).or_else(|| scope.variable("HOME")).unwrap_or_default(),
-                )
+            ("cd" | "pushd" | "popd", _) => {
+                let target = match operand {
+                    _ if program == "popd" => scope.pushed.pop(),
+                    Some(at) => Some(call.words[at].clone().into()),
+                    None if call.words.last().is_some_and(|word| word == "-") => {
+                        scope.variable("OLDPWD").map(Into::into)
+                    }
+                    None => scope.variable("HOME").map(Into::into),
+                };
+                self.is_opaque |= call.is_opaque;
+                scope.pushed.extend((program == "pushd").then(|| scope.cwd.clone()));
+                scope.variables.insert("OLDPWD".into(), scope.cwd.to_string_lossy().into());
+                scope.cwd.extend(target);
             }
             ("eval", _) => self.text(&call.words[1..].join(" "), scope),
             (name, _) if self.functions.contains_key(name) => {
@@ -268,28 +323,32 @@ impl Script {
                 self.is_opaque |= call.is_opaque;
                 self.text(&call.words[at], &mut with_arguments(scope, at + 1));
             }
-            (shell, None) if SHELLS.contains(&shell) && !call.input.is_empty() => {
-                self.text(&call.input, &mut scope.clone())
+            (shell, None) if SHELLS.contains(&shell) && input.is_some() => {
+                self.text(&input.unwrap_or_default(), &mut scope.clone())
             }
             (name, _) => {
                 let is_run = SHELLS.contains(&name) || name == "source" || name == ".";
-                let at = if is_run { operand } else { call.words[0].contains('/').then_some(0) };
-                match at.and_then(|at| Some((at, shell_file(&scope.cwd.join(&call.words[at]), is_run)?))) {
-                    Some((at, text)) => self.text(&text, &mut with_arguments(scope, at)),
-                    None => self.commands.push(call),
+                let interprets =
+                    INTERPRETERS.contains(&name.trim_end_matches(|c: char| c == '.' || c.is_ascii_digit()));
+                let at = if is_run || interprets { operand } else { call.words[0].contains('/').then_some(0) };
+                match at.and_then(|at| Some((at, self.file(&call.cwd.join(&call.words[at]))?))) {
+                    Some((at, text)) if is_run || is_for_a_shell(&text) => {
+                        self.text(&text, &mut with_arguments(scope, at))
+                    }
+                    file => {
+                        let code = file.map(|(_, code)| code).or(input.filter(|_| interprets));
+                        let program = |input| Invocation { input, cwd: call.cwd.clone(), ..Invocation::default() };
+                        self.programs.extend(code.map(program));
+                        self.commands.push(call);
+                    }
                 }
             }
         }
     }
 }
 
-/// The text of a shell script. Unless `is_certain`, its first line must say that it is one.
-fn shell_file(path: &Path, is_certain: bool) -> Option<String> {
-    let text = path
-        .metadata()
-        .ok()
-        .filter(|meta| meta.is_file() && meta.len() <= LONGEST_SCRIPT)
-        .and_then(|_| std::fs::read_to_string(path).ok())?;
+/// Whether the first line of `text` says that it is a shell script.
+fn is_for_a_shell(text: &str) -> bool {
     let interpreter = text.strip_prefix("#!").and_then(|rest| rest.lines().next()).unwrap_or_default();
-    (is_certain || interpreter.split([' ', '/']).any(|word| SHELLS.contains(&word))).then_some(text)
+    interpreter.split([' ', '/']).any(|word| SHELLS.contains(&word))
 }

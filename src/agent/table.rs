@@ -8,6 +8,7 @@ use crate::policy::{Settings, ToolRule, config_dir};
 use crate::sys;
 
 const SHIPPED: &str = include_str!("tools.toml");
+const MOST_MATCHES: usize = 2000;
 
 /// Where the judge's verdicts are written. People may edit it too.
 fn learned_file() -> PathBuf {
@@ -34,7 +35,8 @@ pub fn remember(rule: &ToolRule) -> Result<()> {
     file.and_then(|mut file| file.write_all(text.as_bytes())).context("cannot write the judge's rule")
 }
 
-/// `-i` is also in `-ni` and `-i.bak`, and `--force` in `--force=x`. `<<` stands for a here-document.
+/// `-i` is also in `-ni` and `-i.bak`, and `--force` in `--force=x`. `+*` is any word that starts
+/// with `+`, and `<<` stands for a here-document.
 fn has_word(call: &Invocation, wanted: &str) -> bool {
     let letter = wanted.strip_prefix('-').filter(|rest| rest.len() == 1 && *rest != "-");
     let in_cluster = |word: &str| {
@@ -43,7 +45,10 @@ fn has_word(call: &Invocation, wanted: &str) -> bool {
         })
     };
     let is_it = |word: &String| {
-        word == wanted || in_cluster(word) || word.split_once('=').is_some_and(|(name, _)| name == wanted)
+        word == wanted
+            || wanted.strip_suffix('*').is_some_and(|start| word.starts_with(start))
+            || in_cluster(word)
+            || word.split_once('=').is_some_and(|(name, _)| name == wanted)
     };
     (wanted == "<<" && !call.input.is_empty()) || call.words.iter().skip(1).any(is_it)
 }
@@ -210,10 +215,16 @@ pub fn named(call: &Invocation) -> Vec<PathBuf> {
             && !piece.contains(char::is_whitespace);
         // Code builds paths from the home directory and a string.
         let from_home = in_code.then(|| sys::home().join(piece.trim_start_matches('/')));
+        let matches = |path: PathBuf| {
+            let is_pattern = piece.contains('*') && piece.contains('/') && !piece.contains("**");
+            let found = path.to_str().filter(|_| is_pattern).and_then(|pattern| glob::glob(pattern).ok());
+            found.into_iter().flatten().flatten().take(MOST_MATCHES).chain([path])
+        };
         paths.extend(
             [call.cwd.join(&spelled)]
                 .into_iter()
                 .chain(from_home)
+                .flat_map(matches)
                 .filter(|path| path.symlink_metadata().is_ok())
                 .chain(is_new_file.then_some(spelled)),
         );
