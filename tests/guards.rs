@@ -171,6 +171,8 @@ fn the_brake_stops_deletions_until_the_user_releases_it() {
         assert!(refusals(w).iter().all(|refusal| refusal["rule"].as_str().unwrap().contains("brake")));
         w.agent(&[], "overlayctl release; rm old/*").exits(1).says("may not release");
         assert_eq!(left(), 15);
+        w.agent(&[], "overlayctl run --actor other -- rm -r old").exits(1).says("brake");
+        assert_eq!(left(), 15);
         w.sh("rm -r mine");
         w.ctl(&["release"]).says("bot may delete");
         w.agent(&[], "rm $(ls -d old/* | head -3)").exits(0);
@@ -225,6 +227,17 @@ fn an_agent_that_may_rewind_is_still_held_to_its_guard() {
         w.agent(&[], "overlayctl purge --yes draft.md").exits(1);
         w.agent(&[], &format!("overlayctl rewind {start}")).exits(0);
         assert_same(&w.tree(), &before, "after the agent's rewind");
+    });
+}
+
+#[test]
+fn a_confined_agents_hooks_still_label_its_steps() {
+    run_as_user(|w| {
+        w.start("", &[]);
+        let event = r#"{"hook_event_name": "PreToolUse", "tool_name": "Write", "tool_input": {"file_path": "f"}}"#;
+        w.agent(&["--confine"], &format!("overlayctl hook claude <<< '{event}'; touch f; true")).exits(0);
+        let step = &w.json(&["log"])[0];
+        assert_eq!([&step["actor"], &step["command"], &step["paths"][0]], ["bot", "Write f", "f"]);
     });
 }
 

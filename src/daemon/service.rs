@@ -171,7 +171,12 @@ impl Service {
             // The worker sees to these two itself.
             Request::Unmount | Request::Restart => self.mounted("there is no daemon")?,
             Request::BeginRun(run) => {
-                if overlay.actors.agent_of(peer.pid).is_some_and(|agent| agent.is_guarded()) {
+                let agent = overlay.actors.agent_of(peer.pid);
+                // The brake goes by name, so a run under another name would be free of it.
+                if agent.as_ref().is_some_and(|agent| overlay.brake.lock().stopped.contains(&agent.name)) {
+                    self.authorize(peer, "start another run while the brake holds it")?;
+                }
+                if agent.is_some_and(|agent| agent.is_guarded()) {
                     return Err(Error::refused(
                         "this process already runs under a guard, which it cannot swap for another",
                         "run the command directly",
