@@ -56,6 +56,13 @@ impl Snapshots {
             if let Err(doubt) = planner.path(path, saved).split()? {
                 planner.plan.left.insert(path.clone(), doubt);
             }
+            // The size limit or a `never` pattern may have kept part of a directory from being saved.
+            let children = saved.names.iter().flatten().map(|name| path.join(OsString::from_vec(name.clone())));
+            for child in children.filter(|child| !self.0.contains_key(child)) {
+                if matches!(planner.live(&child).split()?, Ok(None)) {
+                    planner.plan.left.insert(child, Doubt::Failed("it is gone, and was not saved".into()));
+                }
+            }
         }
         planner.plan.actions.extend(planner.settles.into_iter().rev());
         Ok(planner.plan)
