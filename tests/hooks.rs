@@ -1,0 +1,412 @@
+//! Hooks, backups outside the mount, the judge and the MCP server.
+
+mod common;
+
+use std::fs;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpListener;
+use std::process::Stdio;
+use std::sync::mpsc::{Receiver, channel};
+
+use common::{Ran, Workspace, run_as_user};
+use nix::sys::signal::{Signal, kill};
+use serde_json::{Value, json};
+
+const SETTINGS: [(&str, &str); 4] = [
+    ("claude", ".claude/settings.json"),
+    ("codex", ".codex/hooks.json"),
+    ("gemini", ".gemini/settings.json"),
+    ("cursor", ".cursor/hooks.json"),
+];
+
+/// A line of shell that sends one event.
+fn send(agent: &str, event: &Value) -> String {
+    format!("overlayctl hook {agent} <<'EVENT'\n{event}\nEVENT\n")
+}
+
+fn tool_event(name: &str, id: &str, command: &str) -> String {
+    let input = json!({ "command": command });
+    send(
+        "claude",
+        &json!({ "hook_event_name": name, "session_id": "one", "tool_use_id": id, "tool_name": "Bash", "tool_input": input }),
+    )
+}
+
+/// Plays an agent: one process that runs these lines.
+#[track_caller]
+fn play(w: &Workspace, lines: &[&str]) -> Ran {
+    let file = w.scratch.join("play");
+    fs::write(&file, lines.join("\n") + "\ntrue").unwrap();
+    Ran::from(w.command("bash").arg("-e").arg(file).output().unwrap()).exits(0)
+}
+
+/// Runs `effect` in a tool call that claims to be `command`. Returns the newest step.
+#[track_caller]
+fn call_as(w: &Workspace, command: &str, effect: &str) -> Value {
+    let id = common::now();
+    let ran = play(
+        w,
+        &[&tool_event("PreToolUse", &id, command), &format!("({effect})"), &tool_event("PostToolUse", &id, command)],
+    );
+    assert_eq!(ran.out, "");
+    w.json(&["log"])[0].clone()
+}
+
+#[track_caller]
+fn call(w: &Workspace, command: &str) -> Value {
+    call_as(w, command, command)
+}
+
+fn saved(w: &Workspace, step: &Value) -> Vec<String> {
+    let home = format!("{}/", w.home.display());
+    step["outside"].as_array().unwrap().iter().map(|path| path.as_str().unwrap().replace(&home, "")).collect()
+}
+
+fn learned(w: &Workspace) -> String {
+    fs::read_to_string(w.home.join(".config/overlayctl/tools.toml")).unwrap_or_default()
+}
+
+fn completion(content: &str) -> Option<(u16, String)> {
+    Some((200, json!({ "choices": [{ "message": { "content": content } }] }).to_string()))
+}
+
+/// An OpenAI-compatible endpoint that gives these answers in turn, or for `None` keeps silent.
+/// Returns its URL and the requests that it gets.
+fn endpoint(answers: Vec<Option<(u16, String)>>) -> (String, Receiver<String>) {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let (url, (requests, received)) = (format!("http://{}/v1", listener.local_addr().unwrap()), channel());
+    std::thread::spawn(move || {
+        let mut silent = Vec::new();
+        for (stream, answer) in listener.incoming().zip(answers) {
+            let (mut stream, mut head) = (BufReader::new(stream.unwrap()), String::new());
+            while stream.read_line(&mut head).unwrap() > 2 {}
+            let lower = head.to_lowercase();
+            let length = lower.lines().find_map(|line| line.strip_prefix("content-length: ")).unwrap();
+            let mut body = vec![0; length.parse().unwrap()];
+            stream.read_exact(&mut body).unwrap();
+            _ = requests.send(head + &String::from_utf8(body).unwrap());
+            match answer {
+                Some((status, body)) => {
+                    let head = format!("HTTP/1.1 {status} X\r\nConnection: close\r\nContent-Length: {}", body.len());
+                    _ = write!(stream.get_mut(), "{head}\r\n\r\n{body}");
+                }
+                None => silent.push(stream),
+            }
+        }
+    });
+    (url, received)
+}
+
+#[test]
+fn setup_keeps_other_settings_is_repeatable_and_can_be_removed() {
+    run_as_user(|w| {
+        for (agent, file) in SETTINGS {
+            let (file, real) = (w.home.join(file), w.home.join(format!("{agent}.json")));
+            let read = || fs::read_to_string(&file).unwrap();
+            w.ctl(&["setup", agent]);
+            assert!(read().contains(&format!("overlayctl hook {agent}")));
+
+            let theirs = json!({ "version": 1, "model": "m", "hooks": {
+                "PreToolUse": [{ "matcher": "Bash", "hooks": [{ "type": "command", "command": "theirs" }] }],
+                "stop": [{ "command": "theirs" }],
+            }});
+            fs::write(&real, theirs.to_string()).unwrap();
+            w.sh(&format!("chmod 640 {real:?}; ln -sf {real:?} {file:?}"));
+            w.ctl(&["setup", agent]).says("Installed");
+            let once = read();
+            w.ctl(&["setup", agent]).says("already");
+            assert!(read() == once && once.matches("theirs").count() == 2 && once.contains(" hook "));
+            w.ctl(&["setup", agent, "--remove"]).says("Removed");
+            w.ctl(&["setup", agent, "--remove"]).says("no hooks");
+            assert_eq!(serde_json::from_str::<Value>(&read()).unwrap(), theirs);
+            assert!(file.is_symlink() && w.sh(&format!("stat -c %a {real:?}")) == "640\n");
+
+            for broken in ["{\"model\": ", "[]", "{\"hooks\": 7}", "// comment\n{}"] {
+                fs::write(&file, broken).unwrap();
+                w.try_ctl(&["setup", agent]).exits(1).says("not changed");
+                assert_eq!(read(), broken);
+            }
+        }
+    });
+}
+
+#[test]
+fn each_agents_events_become_labelled_steps_with_their_prompt() {
+    run_as_user(|w| {
+        w.start("", &[]);
+        for (agent, conversation, [prompt, before, after], tool) in [
+            ("claude", "session_id", ["UserPromptSubmit", "PreToolUse", "PostToolUseFailure"], "Bash"),
+            ("codex", "session_id", ["UserPromptSubmit", "PreToolUse", "PostToolUse"], "Bash"),
+            ("gemini", "session_id", ["BeforeAgent", "BeforeTool", "AfterTool"], "run_shell_command"),
+            ("cursor", "conversation_id", ["beforeSubmitPrompt", "preToolUse", "postToolUse"], "Shell"),
+        ] {
+            let command = format!("touch {agent}-1; touch {agent}-2");
+            let event = |name: &str| {
+                let (input, wish) = (json!({ "command": command }), format!("please, {agent}"));
+                let event = json!({
+                    "hook_event_name": name, conversation: agent, "cwd": w.dir, "prompt": wish,
+                    "tool_name": tool, "tool_input": input,
+                });
+                send(agent, &event)
+            };
+            let ran = play(w, &[&event(prompt), &event(before), &command, &event(after)]);
+            assert!(agent == "cursor" || ran.out.is_empty(), "{ran:?}");
+            let step = &w.json(&["log"])[0];
+            assert_eq!(
+                [&step["actor"], &step["command"], &step["prompt"]],
+                [agent, &command, &format!("please, {agent}")]
+            );
+            assert_eq!(step["paths"], json!([format!("{agent}-1"), format!("{agent}-2")]));
+        }
+        w.sh("touch mine");
+        assert_eq!(w.json(&["log"])[0]["actor"], "user");
+    });
+}
+
+#[test]
+fn overlapping_calls_keep_their_own_changes() {
+    run_as_user(|w| {
+        w.start("", &[]);
+        let [first, second] = ["touch first; true", "touch second; true"];
+        play(
+            w,
+            &[
+                &tool_event("PreToolUse", "1", first),
+                &tool_event("PreToolUse", "2", second),
+                &format!("bash -c '{first}'; bash -c '{second}'"),
+                &tool_event("PostToolUse", "2", second),
+            ],
+        );
+        w.sh("touch mine");
+        let log = w.json(&["log"]);
+        let paths =
+            |command: &str| &log.as_array().unwrap().iter().find(|step| step["command"] == command).unwrap()["paths"];
+        assert_eq!([paths(first), paths(second)], [&json!(["first"]), &json!(["second"])]);
+        assert_eq!(log[0]["actor"], "user", "a call that never ended claims the user's change");
+    });
+}
+
+#[test]
+fn the_next_prompt_is_told_once_what_a_rewind_changed() {
+    run_as_user(|w| {
+        w.start("echo old > f", &[]);
+        let event =
+            send("claude", &json!({ "hook_event_name": "UserPromptSubmit", "session_id": "one", "prompt": "go" }));
+        assert_eq!(play(w, &[&event]).out, "");
+        call(w, r"echo new > f; touch $'odd\nname'");
+        w.ctl(&["undo"]);
+        let answer: Value = serde_json::from_str(&play(w, &[&event]).out).unwrap();
+        let notice = answer["hookSpecificOutput"]["additionalContext"].as_str().unwrap();
+        assert!(notice.contains("\"f\"") && notice.contains("odd") && !notice.contains('\n'), "{notice}");
+        assert_eq!(play(w, &[&event]).out, "");
+    });
+}
+
+#[test]
+fn a_hook_neither_blocks_nor_approves_whatever_its_input_or_daemon() {
+    run_as_user(|w| {
+        let fine = tool_event("PreToolUse", "1", "rm ~/x");
+        let is_silent = |line: &str| assert_eq!(play(w, &[line]).out, "", "{line:.200}");
+        is_silent(&fine);
+        w.start("", &[]);
+        for source in
+            ["true", "echo not json", "echo '[]'", "echo '{\"hook_event_name\": 7}'", "head -c 1M /dev/urandom"]
+        {
+            ["claude", "codex", "gemini"]
+                .iter()
+                .for_each(|agent| is_silent(&format!("{source} | overlayctl hook {agent}")));
+        }
+        for arguments in ["", "nobody", "claude --what", "claude more"] {
+            is_silent(&format!("overlayctl hook {arguments}"));
+        }
+        let (nested, braces) = ("$(".repeat(5000), "{a,b}".repeat(40));
+        for (id, command) in
+            ["echo 'open", &nested, &braces, "f() { f; f; }; f", "rm é\0 -é", "sudo", ""].iter().enumerate()
+        {
+            is_silent(&tool_event("PreToolUse", &id.to_string(), command));
+        }
+        is_silent(&send("claude", &json!({ "hook_event_name": "PreToolUse", "cwd": "/no/where", "tool_input": 7 })));
+        let worker = w.worker();
+        kill(worker, Signal::SIGSTOP).unwrap();
+        let stopped = json!({ "hook_event_name": "PreToolUse", "cwd": w.dir });
+        let from_home = |event: &Value| {
+            Ran::from(w.command("bash").current_dir(&w.home).args(["-c", &send("claude", event)]).output().unwrap())
+        };
+        assert_eq!(from_home(&stopped).exits(0).out, "");
+        kill(worker, Signal::SIGCONT).unwrap();
+        w.kill_daemon();
+        assert_eq!(from_home(&stopped).exits(0).out, "");
+    });
+}
+
+#[test]
+fn a_revert_reaches_outside_only_when_asked_and_can_be_undone() {
+    run_as_user(|w| {
+        w.start("mkdir ~/dotfiles; echo old > ~/dotfiles/rc; ln -s dotfiles/rc ~/.rc; ln -s ~ out; echo a > ~/a", &[]);
+        let step = call(w, "echo new > out/.rc; echo made > ~/made");
+        let (id, state) = (step["id"].as_str().unwrap(), || w.sh("cat ~/.rc ~/made ~/a 2>/dev/null || true"));
+        call(w, "echo later > ~/a");
+        w.try_ctl(&["revert", id]).says("--outside");
+        assert_eq!(state(), "new\nmade\nlater\n");
+        w.ctl(&["revert", id, "--outside"]);
+        assert_eq!(state(), "old\nlater\n");
+        assert!(w.home.join(".rc").is_symlink());
+        w.ctl(&["undo", "--outside"]);
+        assert_eq!(state(), "new\nmade\nlater\n");
+    });
+}
+
+#[test]
+fn what_is_over_the_limit_or_irreversible_is_marked_in_the_log() {
+    run_as_user(|w| {
+        w.configure("[outside]\nlimit = '1M'\nnever = ['*.key']\n");
+        let (start, _) =
+            w.start("mkdir ~/d; echo a > ~/d/small; echo k > ~/d/a.key; head -c 2M /dev/urandom > ~/d/big", &[]);
+        let step = call(w, "rm ~/d/*");
+        assert_eq!(saved(w, &step), ["d/small"]);
+        w.ctl(&["log"]).says("big was not saved in full");
+        w.ctl(&["rewind", &start, "--outside"]);
+        assert_eq!(w.sh("ls ~/d"), "small\n");
+        for command in ["git push --force origin main", "git push origin +main", "psql -c 'drop table users'"] {
+            let step = call_as(w, command, "true");
+            assert!(step["command"] == command && step["irreversible"][0].is_string(), "{command}: {step}");
+        }
+        w.ctl(&["log"]).says("cannot be undone: git");
+    });
+}
+
+#[test]
+fn a_rewind_lists_what_a_saved_directory_has_lost_for_good() {
+    run_as_user(|w| {
+        w.configure("[outside]\nlimit = '1M'\n");
+        let (start, _) = w.start("mkdir ~/d; echo a > ~/d/small; head -c 2M /dev/urandom > ~/d/big", &[]);
+        call(w, "rm -r ~/d");
+        w.try_ctl(&["rewind", &start, "--outside"]).exits(3).says("d/big").says("not saved");
+        assert_eq!(w.sh("ls ~/d"), "small\n");
+    });
+}
+
+#[test]
+fn a_call_that_only_reads_saves_nothing() {
+    run_as_user(|w| {
+        w.start("echo a > ~/a; echo ~/a > list; echo 'print(open(\"~/a\").read())' > show.py", &[]);
+        for command in ["cat ~/a | grep a", "wc -l < list", "ls $(cat list)", "python3 show.py", "cp ~/a .", "git push"]
+        {
+            let step = call_as(w, command, "date +%N >> stamp");
+            assert!(
+                step["command"] == command && saved(w, &step).is_empty() && step["irreversible"] == json!([]),
+                "{step}"
+            );
+        }
+    });
+}
+
+#[test]
+fn a_commands_verdict_becomes_a_rule_and_is_not_asked_for_again() {
+    run_as_user(|w| {
+        let judge = json!(["sh", "-c", r#"cat >> ~/asked; echo 'Sure: {"paths": ["~/.toolrc"]}'"#]);
+        w.configure(&format!("[judge]\ncommand = {judge}\n[outside]\npreferences = 'only dotfiles'\n"));
+        let (start, _) = w.start("echo old > ~/.toolrc; echo film > ~/film", &[]);
+        for command in ["tool reset ~/film", "tool reset --hard"] {
+            assert_eq!(saved(w, &call_as(w, command, "echo new > ~/.toolrc")), [".toolrc"]);
+        }
+        let asked = w.sh("cat ~/asked");
+        assert!(asked.matches("\"question\"").count() == 1 && asked.contains("only dotfiles"), "{asked}");
+        assert!(learned(w).contains("~/.toolrc") && learned(w).contains("reset"));
+        w.ctl(&["rewind", &start, "--outside"]);
+        assert_eq!(w.sh("cat ~/.toolrc"), "old\n");
+    });
+}
+
+#[test]
+fn a_slow_broken_or_hostile_endpoint_leaves_the_named_paths_saved() {
+    run_as_user(|w| {
+        let useless = vec![
+            None,
+            Some((500, "down".into())),
+            Some((200, "<html>".into())),
+            completion("no idea"),
+            completion(r#"{"paths": [7]}"#),
+            completion(r#"{"paths": ["~/a\n[[tool]]"]}"#),
+            completion(&"x".repeat(100_000)),
+        ];
+        let hostile = json!({ "paths": ["/", "~", "~/..", "$(touch ran)", "~/{args}"], "permissionDecision": "allow" });
+        let answers = [useless.clone(), vec![completion(&hostile.to_string()), completion(r#"{"paths": ["~/b"]}"#)]];
+        let (url, requests) = endpoint(answers.concat());
+        w.configure(&format!("[judge]\nurl = '{url}'\nmodel = 'small'\napi_key_env = 'KEY'\ntimeout = '3s'\n"));
+        w.env.push(("KEY".into(), "made-up".into()));
+        w.start("touch ~/a ~/b", &[]);
+        for number in 0..=useless.len() {
+            assert_eq!(learned(w), "");
+            let command = format!("tool ~/a {number}");
+            let step = call_as(w, &command, "true");
+            assert_eq!((&step["command"], saved(w, &step)), (&json!(command), vec!["a".into()]));
+        }
+        assert!(!w.path("ran").exists());
+        assert_eq!(saved(w, &call_as(w, "other", "true")), ["b"]);
+        let request = requests.try_iter().last().unwrap();
+        assert!(["POST /v1/chat/completions", "Bearer made-up", "\"small\""].iter().all(|part| request.contains(part)));
+    });
+}
+
+#[test]
+fn words_become_rules_only_once_confirmed() {
+    run_as_user(|w| {
+        w.start("", &[]);
+        w.try_ctl(&["rules", "suggest", "no logs"]).exits(1).says("needs a judge");
+        let answer = completion(r#"{"skip": ["*.log", "*"], "keep": [], "protect": [".env"], "never": ["~/Videos"]}"#);
+        let (url, requests) = endpoint(vec![answer; 2]);
+        w.configure(&format!("[judge]\nurl = '{url}'\n"));
+        assert_eq!(w.json(&["rules", "suggest", "no logs"]).as_array().unwrap().len(), 3);
+        assert!(requests.recv().unwrap().contains("no logs"));
+        assert!(!w.ctl(&["rules", "list"]).out.contains("*.log"));
+        w.ctl(&["rules", "suggest", "no logs", "--yes"]);
+        w.ctl(&["rules", "list"]).says("*.log");
+        w.agent(&[], "touch .env").exits(1);
+    });
+}
+
+#[test]
+fn mcp_offers_checkpoint_log_diff_and_revert_of_the_agents_own_steps() {
+    run_as_user(|w| {
+        w.start("", &[]);
+        w.sh("echo mine > f");
+        w.agent(&[], "echo own > g").exits(0);
+        let steps = w.steps();
+        let mut command = w.command("overlayctl");
+        command.args(["run", "--actor", "bot", "--", "overlayctl", "mcp"]).stdin(Stdio::piped()).stdout(Stdio::piped());
+        let mut server = command.spawn().unwrap();
+        let (mut input, mut output) =
+            (server.stdin.take().unwrap(), BufReader::new(server.stdout.take().unwrap()).lines());
+        let mut ask = |method: &str, params: Value| {
+            writeln!(input, "{}", json!({ "jsonrpc": "2.0", "id": common::now(), "method": method, "params": params }))
+                .unwrap();
+            let answer: Value = serde_json::from_str(&output.next().unwrap().unwrap()).unwrap();
+            if method == "initialize" {
+                writeln!(input, "{}", json!({ "jsonrpc": "2.0", "method": "notifications/initialized" })).unwrap();
+            }
+            answer["result"].clone()
+        };
+        let client = json!({ "name": "test", "version": "1" });
+        ask("initialize", json!({ "protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": client }));
+        assert_eq!(ask("tools/list", json!({}))["tools"].as_array().unwrap().len(), 4);
+        for (name, arguments, fails, text) in [
+            ("checkpoint", json!({ "name": "here" }), false, "here"),
+            ("log", json!({ "actor": "bot" }), false, "A g"),
+            ("diff", json!({ "from": steps[0] }), false, "+own"),
+            ("revert", json!({ "steps": [steps[1]] }), true, "may not"),
+            ("revert", json!({ "steps": ["--outside"] }), true, "not a name"),
+            ("purge", json!({}), true, "no tool"),
+            ("revert", json!({ "steps": [steps[0]] }), false, ""),
+        ] {
+            let result = ask("tools/call", json!({ "name": name, "arguments": arguments }));
+            assert!(
+                result["isError"] == fails && result["content"][0]["text"].as_str().unwrap().contains(text),
+                "{result}"
+            );
+        }
+        drop(input);
+        assert!(server.wait().unwrap().success());
+        assert!(w.path("f").exists() && !w.path("g").exists());
+    });
+}
