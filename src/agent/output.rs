@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use brush_parser::ast::{Command, CommandPrefixOrSuffixItem as Item, CompoundListItem};
+use brush_parser::ast::{AndOr, Command, CommandPrefixOrSuffixItem as Item, CompoundListItem, Pipeline};
 
 use super::expand::Scope;
 use super::shell::{self, Invocation};
@@ -40,12 +40,26 @@ pub fn of_command(call: &Invocation, input: Option<&str>) -> Option<String> {
     }
 }
 
-/// The value of `$(script)`, if that is one such command and nothing else.
+/// The value of `$(script)`, if that is one such command, perhaps after a `cd`.
 pub fn of_substitution(script: &str, scope: &Scope) -> Option<String> {
     let program = shell::parse(script)?;
     let [list] = &program.complete_commands[..] else { return None };
     let [CompoundListItem(chain, _)] = &list.0[..] else { return None };
-    let ([Command::Simple(simple)], []) = (&chain.first.seq[..], &chain.additional[..]) else { return None };
+    let call = match &chain.additional[..] {
+        [] => plain_call(&chain.first, scope)?,
+        [AndOr::And(then)] => {
+            let first = plain_call(&chain.first, scope).filter(|first| first.program() == "cd" && !first.is_opaque)?;
+            let cwd = scope.cwd.join(first.words[1..].last()?).canonicalize().ok()?;
+            plain_call(then, &Scope { cwd, ..scope.clone() })?
+        }
+        _ => return None,
+    };
+    Some(of_command(&call, None)?.trim_end_matches('\n').to_owned())
+}
+
+/// A command that is only words.
+fn plain_call(pipeline: &Pipeline, scope: &Scope) -> Option<Invocation> {
+    let [Command::Simple(simple)] = &pipeline.seq[..] else { return None };
     let mut call = Invocation { cwd: scope.cwd.clone(), ..Invocation::default() };
     let name = Item::Word(simple.word_or_name.clone()?);
     for item in [&name].into_iter().chain(simple.suffix.iter().flat_map(|suffix| &suffix.0)) {
@@ -54,5 +68,5 @@ pub fn of_substitution(script: &str, scope: &Scope) -> Option<String> {
         call.is_opaque |= expanded.is_opaque;
         call.words.extend(expanded.words);
     }
-    Some(of_command(&call, None)?.trim_end_matches('\n').to_owned())
+    Some(call)
 }

@@ -9,8 +9,10 @@ use crate::policy::{Settings, ToolRule};
 use crate::sys;
 
 /// A program that has none of these words is taken to only read the paths that it names.
-const DESTRUCTIVE_WORDS: &[&str] =
-    &["remove", "unlink", "rmtree", "rmSync", "rm_", "rm ", "rename", "move(", "write", "truncate", "dump(", "copy"];
+const DESTRUCTIVE_WORDS: &[&str] = &[
+    "remove", "unlink", "rmtree", "rmSync", "rm_", "rm ", "rename", "move(", "write", "truncate", "dump(", "copy",
+    "cp ", "install ", " > ",
+];
 
 #[derive(Debug, Default)]
 pub struct Risk {

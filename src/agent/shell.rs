@@ -45,6 +45,8 @@ pub struct Invocation {
     pub input: String,
     /// Some of its arguments are only known when it runs.
     pub is_opaque: bool,
+    /// The variables that the script has set by then.
+    pub variables: HashMap<String, String>,
 }
 
 impl Invocation {
@@ -61,7 +63,7 @@ pub struct Script {
     pub is_opaque: bool,
     /// The files that it reads on standard input or into a pipe. They may list what it destroys.
     pub listed: Vec<PathBuf>,
-    /// The programs in other languages that it runs from files, each as the input of a call.
+    /// The programs in other languages that it runs, each as the input of a call.
     pub programs: Vec<Invocation>,
     written: HashMap<PathBuf, String>,
     /// What the latest simple command prints, and what the next one is piped, where known.
@@ -339,12 +341,37 @@ impl Script {
                         let code = file.map(|(_, code)| code).or(input.filter(|_| interprets));
                         let program = |input| Invocation { input, cwd: call.cwd.clone(), ..Invocation::default() };
                         self.programs.extend(code.map(program));
-                        self.commands.push(call);
+                        self.programs.extend(embedded_program(&call));
+                        self.commands.push(Invocation { variables: scope.variables.clone(), ..call });
                     }
                 }
             }
         }
     }
+}
+
+/// The code that `awk` is given, or the variables of a makefile and the recipes of the targets that `make` is given.
+fn embedded_program(call: &Invocation) -> Option<Invocation> {
+    let option = |name: &str| call.words.iter().skip_while(|word| *word != name).nth(1).map(String::as_str);
+    let (input, cwd) = match call.program() {
+        "awk" | "gawk" => (call.words.iter().find(|word| word.contains('{'))?.clone(), call.cwd.clone()),
+        "make" => {
+            let dir = call.cwd.join(option("-C").unwrap_or_default());
+            let makefile = output::text_file(&dir.join(option("-f").unwrap_or("Makefile")))?;
+            let is_asked_for = |target: &str| call.words[1..].iter().any(|word| word == target);
+            let mut is_run = false;
+            let lines = makefile.lines().filter(|line| {
+                if line.starts_with('\t') {
+                    return is_run;
+                }
+                is_run = line.split_once(':').is_some_and(|(targets, _)| targets.split_whitespace().any(is_asked_for));
+                line.contains('=')
+            });
+            (lines.collect::<Vec<_>>().join("\n"), dir)
+        }
+        _ => return None,
+    };
+    Some(Invocation { input, cwd, ..Invocation::default() })
 }
 
 /// Whether the first line of `text` says that it is a shell script.

@@ -146,6 +146,7 @@ impl<'a> Arguments<'a> {
             ("dest", _) => self.transfers().1,
             ("option", names) => self.option(names),
             ("in", names) => vec![self.option(names).pop().unwrap_or_else(|| ".".into())],
+            ("variable", name) => self.call.variables.get(name).cloned().into_iter().collect(),
             ("cwd", _) => vec![".".into()],
             ("repo", _) => {
                 let dir = self.option("-C").iter().fold(self.call.cwd.clone(), |dir, next| dir.join(next));
