@@ -165,7 +165,8 @@ fn the_brake_stops_deletions_until_the_user_releases_it() {
         w.configure("[agents]\nbrake = 5\n");
         w.start("mkdir old mine node_modules; touch {old,mine,node_modules}/{1..20}; sleep 0.1", &[]);
         let left = || std::fs::read_dir(w.path("old")).unwrap().count();
-        w.agent(&[], "set -e; mkdir new; touch new/{1..20}; rm -r new node_modules").exits(0);
+        w.agent(&[], "bash -ec 'mkdir new; touch new/{1..20}; sleep 0.1; rm -r new node_modules; true' && true")
+            .exits(0);
         w.agent(&[], "rm -r old").exits(1);
         assert_eq!(left(), 15);
         assert!(refusals(w).iter().all(|refusal| refusal["rule"].as_str().unwrap().contains("brake")));
