@@ -13,6 +13,8 @@ use crate::error::{Context, Error, Result};
 use crate::policy::{Judge, Rules};
 
 const USUAL_TIMEOUT: Duration = Duration::from_secs(10);
+/// The agent ends a hook after a minute, and then nothing would have been saved.
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(35);
 const LONGEST_ANSWER: u64 = 64 << 10;
 const MOST_ITEMS: usize = 32;
 
@@ -26,7 +28,7 @@ const RULES_TASK: &str = "Turn the user's wish about backups into patterns in .g
     Answer with JSON only, like {\"skip\": [\"*.log\"], \"keep\": [], \"protect\": [], \"never\": []}.";
 
 pub fn timeout(judge: &Judge) -> Duration {
-    judge.timeout.unwrap_or(USUAL_TIMEOUT)
+    judge.timeout.unwrap_or(USUAL_TIMEOUT).min(LONGEST_TIMEOUT)
 }
 
 fn failed(cause: impl std::fmt::Display) -> Error {

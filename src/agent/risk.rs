@@ -93,7 +93,7 @@ fn ask(
         .map(|path| call.cwd.join(sys::expand_home(path)).components().collect())
         .filter(plausible)
         .collect();
-    let rule = table::generalise(call, &paths, preferences.is_some());
+    let rule = table::generalise(call, &paths, preferences.is_some() && paths.len() == verdict.len());
     _ = table::remember(&rule).inspect_err(|err| eprintln!("overlayctl hook: {err}"));
     Some(rule)
 }
