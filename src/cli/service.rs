@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::output::{self, json_path};
 use super::{Context, Exit, mount, unmount};
 use crate::daemon::systemd::{Manager, services};
-use crate::daemon::{MountOptions, Session, Workspace, preflight};
+use crate::daemon::{Config, MountOptions, Session, Workspace, preflight};
 use crate::error::{Error, Result};
 use crate::sys::escape;
 
@@ -60,13 +60,22 @@ fn enable(context: &Context, options: MountOptions, manager: Manager) -> Result<
         ));
     }
     let mounted = Workspace::find(&dir).ok().filter(|workspace| workspace.root == dir && workspace.mount.is_some());
-    let takes_over = mounted.is_some() && existing.is_none_or(|service| service.state != "active");
-    if let Some(workspace) = mounted.filter(|_| takes_over) {
+    // The daemon would fall back on its last settings, and here there is someone to tell.
+    Config::read(&Workspace::settings_of(&dir, manager == Manager::System))?;
+    let is_active = existing.is_some_and(|service| service.state == "active");
+    if let Some(workspace) = mounted.filter(|_| !is_active || !manager.has_options(&dir, &options)) {
         unmount::check_unused(&workspace)?;
-        unmount::stop(workspace)?;
-        output::warn(
-            "the directory was mounted by hand and is now mounted anew. In each shell that was inside, run: cd \"$PWD\"",
-        );
+        let reason = if is_active {
+            Session::open(workspace)?.authorize("unmount the workspace")?;
+            manager.stop(&dir)?;
+            "had other options"
+        } else {
+            unmount::stop(workspace)?;
+            "was mounted by hand"
+        };
+        output::warn(format_args!(
+            "the directory {reason} and is now mounted anew. In each shell that was inside, run: cd \"$PWD\""
+        ));
     }
     let unit = manager.enable(&dir, &options)?;
     let session = Session::open(Workspace::find(options.at.as_ref().unwrap_or(&dir))?)?;

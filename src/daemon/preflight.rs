@@ -154,11 +154,19 @@ pub fn prepare(options: &MountOptions, system: bool) -> Result<Prepared> {
     if system && !nix::unistd::geteuid().is_root() {
         return Err(Error::refused("--system needs root", "run `sudo overlayctl service enable --system DIR`"));
     }
-    let read_config = || Config::read(&Workspace::settings_of(&root, system));
-    read_config()?;
 
     let usual = if system { Workspace::system_store(&root) } else { Workspace::usual_store(&root) };
     let store = absolute(options.store.as_deref().unwrap_or(&usual.dir))?;
+    // Nobody watches a service start, so a typing mistake must not leave the directory uncovered. `status` reports it.
+    let is_service = std::env::var_os("NOTIFY_SOCKET").is_some();
+    let read_config = |layout: &Layout| match Config::read(&Workspace::settings_of(&root, system)) {
+        Err(err) if is_service && layout.exists() => {
+            tracing::warn!(%err, "using the settings that last worked");
+            Ok(Config::last_used(layout))
+        }
+        read => read,
+    };
+    read_config(&Layout::new(&store))?;
     if [&root, &point].iter().any(|dir| store.starts_with(dir) || dir.starts_with(&store)) {
         let cause = format!("the store {} and the workspace {} lie inside one another", escape(&store), escape(&root));
         return Err(Error::refused(
@@ -189,7 +197,7 @@ pub fn prepare(options: &MountOptions, system: bool) -> Result<Prepared> {
     layout.create()?;
     let lock = lock_store(&layout)?;
     layout.set_identity(&identity).context("cannot write to the store")?;
-    read_config()?.with_options(options.quota, options.durability).remember(&layout)?;
+    read_config(&layout)?.with_options(options.quota, options.durability).remember(&layout)?;
     if system {
         let_read(&layout, owner)?;
     } else if layout.dir != absolute(&usual.dir)? {

@@ -12,6 +12,7 @@ use crate::sys::{self, escape};
 
 const DRILL_SERVICE: (&str, &str) = ("overlayd-drill@.service", include_str!("../../systemd/overlayd-drill@.service"));
 const DRILL_TIMER: (&str, &str) = ("overlayd-drill@.timer", include_str!("../../systemd/overlayd-drill@.timer"));
+const DROP_IN: &str = "overlayctl.conf";
 const LONGEST_INSTANCE: usize = 255 - DRILL_SERVICE.0.len();
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -147,7 +148,7 @@ impl Manager {
     }
 
     /// Options, and the places that this shell uses for stores and settings, go into a drop-in.
-    fn install_options(self, unit: &str, options: &MountOptions) -> std::io::Result<()> {
+    fn drop_in(self, options: &MountOptions) -> Option<String> {
         let command = super::command(options);
         let mut lines = Vec::new();
         if command.get_args().len() > 1 {
@@ -167,18 +168,25 @@ impl Manager {
                 )
             }));
         }
+        (!lines.is_empty()).then(|| format!("[Service]\n{}\n", lines.join("\n")))
+    }
+
+    /// Whether the service of `dir` was enabled with these options.
+    pub fn has_options(self, dir: &Path, options: &MountOptions) -> bool {
+        let [service, _] = Self::units(dir);
+        std::fs::read_to_string(self.unit_dir().join(format!("{service}.d")).join(DROP_IN)).ok()
+            == self.drop_in(options)
+    }
+
+    fn install_options(self, unit: &str, options: &MountOptions) -> std::io::Result<()> {
+        let Some(text) = self.drop_in(options) else { return self.remove_options(unit) };
         let dir = self.unit_dir().join(format!("{unit}.d"));
-        if lines.is_empty() {
-            return self.remove_options(unit);
-        }
-        std::fs::create_dir_all(&dir).and_then(|()| {
-            replace_file(&dir.join("overlayctl.conf"), format!("[Service]\n{}\n", lines.join("\n")).as_bytes())
-        })
+        std::fs::create_dir_all(&dir).and_then(|()| replace_file(&dir.join(DROP_IN), text.as_bytes()))
     }
 
     fn remove_options(self, unit: &str) -> std::io::Result<()> {
         let dir = self.unit_dir().join(format!("{unit}.d"));
-        crate::store::layout::remove_if_present(&dir.join("overlayctl.conf")).map(|()| _ = std::fs::remove_dir(dir))
+        crate::store::layout::remove_if_present(&dir.join(DROP_IN)).map(|()| _ = std::fs::remove_dir(dir))
     }
 
     /// Returns the unit's name, once the mount serves.
@@ -194,6 +202,11 @@ impl Manager {
         self.systemctl(&["enable", &service])?;
         self.systemctl(&["enable", "--now", &timer])?;
         Ok(service)
+    }
+
+    pub fn stop(self, dir: &Path) -> Result<()> {
+        let [service, _] = Self::units(dir);
+        self.systemctl(&["stop", &service]).map(drop)
     }
 
     pub fn disable(self, dir: &Path) -> Result<()> {
