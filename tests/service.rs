@@ -42,9 +42,10 @@ impl<'a> Machine<'a> {
     fn boot(&mut self) {
         let mut command = self.w.command("bash");
         command.current_dir("/").arg(format!("{SOURCE}/tests/service/boot.sh")).arg(&self.w.scratch).arg(&self.cgroup);
-        let mut child = command.stdout(Stdio::null()).spawn().unwrap();
+        let log = self.w.scratch.join("boot.log");
+        let mut child = command.stdout(Stdio::null()).stderr(fs::File::create(&log).unwrap()).spawn().unwrap();
         eventually("systemd runs", || {
-            assert_eq!(child.try_wait().unwrap(), None, "the machine did not boot");
+            assert_eq!(child.try_wait().unwrap(), None, "no boot: {}", fs::read_to_string(&log).unwrap());
             child_of(child.id()).is_some()
         });
         let init = child_of(child.id()).unwrap();
@@ -187,6 +188,9 @@ fn enabling_again_applies_new_options_and_a_mistake_in_the_settings_does_not_end
         w.configure("[rules]\nskip = ['*.log']\n");
         let m = Machine::new(w);
         m.root("systemctl start login");
+        m.user(r#"cd /; overlayctl mount "$W""#);
+        m.try_user(r#"cd /; overlayctl service enable "$W" --store /proc/none"#).exits(1).says("not being saved");
+        assert_eq!(m.json("service list"), Value::Array(Vec::new()));
         m.user(r#"cd /; overlayctl mount "$W"; overlayctl service enable "$W" --quota 64M"#);
         assert_eq!(m.json("status")["quota_bytes"], 64 << 20);
         m.user(r#"cd /; overlayctl service enable "$W" --quota 32M"#);

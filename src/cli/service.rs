@@ -77,7 +77,11 @@ fn enable(context: &Context, options: MountOptions, manager: Manager) -> Result<
             "the directory {reason} and is now mounted anew. In each shell that was inside, run: cd \"$PWD\""
         ));
     }
-    let unit = manager.enable(&dir, &options)?;
+    let unit = manager.enable(&dir, &options).inspect_err(|_| {
+        if Workspace::mounted_at(options.at.as_ref().unwrap_or(&dir)).is_none() {
+            output::warn("the directory is not mounted, so changes are not being saved; `overlayctl mount` covers it");
+        }
+    })?;
     let session = Session::open(Workspace::find(options.at.as_ref().unwrap_or(&dir))?)?;
     let info = session.info()?;
     if context.json {
