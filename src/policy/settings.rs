@@ -62,15 +62,25 @@ pub struct RuleLists {
     pub protect: Vec<Pattern>,
 }
 
-#[derive(Debug, Clone, Deserialize)]
-#[serde(try_from = "String")]
+#[derive(Debug, Clone)]
 pub struct Pattern(pub String);
 
-impl TryFrom<String> for Pattern {
-    type Error = String;
+/// A mistake that a visitor reports gets the line of the pattern, where others get that of its list.
+impl<'de> Deserialize<'de> for Pattern {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> std::result::Result<Self, D::Error> {
+        struct Checked;
+        impl de::Visitor<'_> for Checked {
+            type Value = Pattern;
 
-    fn try_from(pattern: String) -> std::result::Result<Self, String> {
-        Rules::check_pattern(&pattern).map(|()| Self(pattern))
+            fn expecting(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                out.write_str("a pattern in quotes")
+            }
+
+            fn visit_str<E: de::Error>(self, pattern: &str) -> std::result::Result<Pattern, E> {
+                Rules::check_pattern(pattern).map(|()| Pattern(pattern.into())).map_err(E::custom)
+            }
+        }
+        input.deserialize_str(Checked)
     }
 }
 
