@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeSet, HashSet};
 use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
 
 use serde::{Deserialize, Serialize};
 
 use super::archive::Archive;
 use super::rewrite::Sweep;
-use super::{BlobId, Body, Event, Index, Loss, Op, Seq, StepId};
+use super::{BlobId, Body, Change, Event, Index, Loss, Op, Seq, StepId};
 use crate::error::Result;
 use crate::sys::{Ino, RelPath, Timestamp};
 
@@ -67,6 +68,32 @@ fn aliases(index: &Index, paths: &[RelPath]) -> Result<Vec<Alias>> {
     Ok(known)
 }
 
+/// Editors save by putting a new file in the place of the old one. This adds those earlier versions
+/// to `inodes`, under whichever name the file had then.
+fn add_predecessors(index: &Index, inodes: &mut HashSet<(Ino, Timestamp)>) -> Result<()> {
+    let mut namings = Vec::new();
+    index.scan(Seq(0), Seq::END, |entry| {
+        let is_source = |change: &&Change| !change.meta.is_dir() && !change.class.is_regenerable();
+        let naming = entry.change().filter(is_source).filter(|change| change.op.changes_name());
+        namings.extend(naming.map(|it| (it.path.clone(), it.op.clone(), (it.meta.ino, it.meta.btime))));
+        Ok(())
+    })?;
+    let mut taken_over = HashSet::new();
+    for (path, op, inode) in namings.into_iter().rev() {
+        let is_backup = |to: &RelPath| {
+            to.as_path().as_os_str().as_bytes().strip_suffix(b"~") == Some(path.as_path().as_os_str().as_bytes())
+        };
+        // A file that moved on to another name has a life of its own.
+        let ends = op == Op::Removed || matches!(&op, Op::MovedOut { to, .. } if is_backup(to));
+        if op.is_arrival() && inodes.contains(&inode) {
+            taken_over.insert(path);
+        } else if op.is_departure() && taken_over.remove(&path) && ends {
+            inodes.insert(inode);
+        }
+    }
+    Ok(())
+}
+
 fn taint(index: &Index, paths: &[RelPath], outside: &[RelPath]) -> Result<Taint> {
     let aliases = aliases(index, paths)?;
     let mut taint = Taint::default();
@@ -78,6 +105,7 @@ fn taint(index: &Index, paths: &[RelPath], outside: &[RelPath]) -> Result<Taint>
         );
         Ok(())
     })?;
+    add_predecessors(index, &mut taint.inodes)?;
     index.scan(Seq(0), Seq::END, |entry| {
         if taint.covers(&entry.event, outside) {
             // The command that wrote a secret often spells it out.
