@@ -51,6 +51,7 @@ pub fn run(mut command: Command, mark: Mark, writable: Option<&[PathBuf]>) -> Re
 pub fn die_by(signal: i32) {
     if let Ok(signal) = Signal::try_from(signal) {
         _ = nix::sys::resource::setrlimit(nix::sys::resource::Resource::RLIMIT_CORE, 0, 0);
-        _ = SigSet::from(signal).thread_unblock().and_then(|()| raise(signal));
+        // The runtime catches the first SIGSEGV or SIGBUS, to look for a stack overflow.
+        _ = SigSet::from(signal).thread_unblock().and_then(|()| raise(signal)).and_then(|()| raise(signal));
     }
 }
