@@ -14,7 +14,7 @@ use crate::daemon::{Job, Session};
 use crate::error::{Context as _, Error, Result};
 use crate::history::{History, PathChange, Split};
 use crate::rewind::merge::OnConflict;
-use crate::rewind::revert::{Conflict, Rejection, Revert, revert};
+use crate::rewind::revert::{Conflict, Cure, Rejection, Revert, revert};
 use crate::rewind::{self, Round};
 use crate::store::{StepId, StepKind, StepSpan};
 use crate::sys::escape;
@@ -93,28 +93,35 @@ fn chosen_steps(history: &History, args: &Args) -> Result<Vec<StepSpan>> {
 pub fn prepare(
     history: &History,
     rejections: Vec<Rejection>,
+    reverts: Vec<StepId>,
     on_conflict: OnConflict,
     keep_git: bool,
 ) -> Result<(Revert, Job)> {
-    let reverts: Vec<StepId> = rejections.iter().map(|rejection| rejection.span.step.id).collect();
-    let mut revert = revert(history, rejections, on_conflict, keep_git)?;
+    let mut revert = revert(history, rejections, &reverts, on_conflict, keep_git)?;
     let left = rewind::plan(history, &revert.goal, &Round::first(&revert.goal))?.left.into_iter();
     let left = left.filter(|(_, doubt)| !matches!(doubt, crate::history::Doubt::Unreadable(_)));
     revert.conflicts.extend(left.map(|(path, doubt)| Conflict {
         path,
         step: reverts[0],
         reason: doubt.to_string(),
-        has_sides: false,
+        cure: Cure::Nothing,
     }));
     let job = Job { goal: revert.goal.clone(), command: own_command(), kind: StepKind::Revert, reverts };
     Ok((revert, job))
 }
 
-/// Undoes a revert that has just been made. The caller has the session's `rewind_turn`.
+/// Undoes a revert, and keeps what has been changed since. The caller has the session's `rewind_turn`.
 pub fn roll_back(session: &Session, step: StepId, why: &str) -> Result<()> {
     let (history, scope) = (session.history()?, crate::sys::RelPath::root());
     let Some(span) = history.index.step(step)? else { return Ok(()) };
-    let goal = rewind::undo::before(&history, &span, &scope)?;
+    let rejection = Rejection::whole(&history, span, std::slice::from_ref(&scope))?;
+    let Revert { goal, conflicts, .. } = revert(&history, vec![rejection], &[step], OnConflict::Stop, false)?;
+    if let Some(Conflict { path, reason, .. }) = conflicts.first() {
+        return Err(Error::refused(
+            format!("cannot undo the revert {step} ({why}). {path}: {reason}"),
+            format!("`overlayctl revert {step} --theirs` undoes it all the same"),
+        ));
+    }
     let job = Job {
         goal,
         command: format!("overlayctl revert ({why})"),
@@ -125,29 +132,44 @@ pub fn roll_back(session: &Session, step: StepId, why: &str) -> Result<()> {
 }
 
 pub fn run(context: &Context, args: Args) -> Result<Exit> {
+    if args.patch && context.json {
+        return Err(Error::usage("--patch asks questions, which --json cannot carry", "leave out one of them"));
+    }
     let session = context.session()?;
     let scope = context.paths_or_all(&session, &args.paths)?;
     let mut turn = Some(session.rewind_turn()?);
     session.flush_mappings();
     let mut history = session.history()?;
     let spans = chosen_steps(&history, &args)?;
-    let mut rejections =
-        spans.iter().map(|span| Rejection::whole(&history, span.clone(), &scope)).collect::<Result<Vec<_>>>()?;
-    if args.patch {
+    let each = |history: &History| {
+        spans.iter().map(|span| Rejection::whole(history, span.clone(), &scope)).collect::<Result<Vec<_>>>()
+    };
+    let rejections = if args.patch {
+        let mut rejections = each(&history)?;
         pick(&history, &mut rejections)?;
         // The merge must start from the files as they are now, not as they were before the questions.
         history = session.history()?;
-        refresh(&history, &mut rejections, &scope)?;
-    }
+        refresh(&history, &mut rejections, &scope).map(|()| rejections)?
+    } else {
+        Rejection::joined(&history, &spans, &scope)?
+    };
     let sides = [(args.markers, OnConflict::Markers), (args.ours, OnConflict::Ours), (args.theirs, OnConflict::Theirs)];
     let on_conflict = sides.into_iter().find(|(chosen, _)| *chosen).map_or(OnConflict::Stop, |(_, side)| side);
-    let (Revert { conflicts, overlaps, .. }, job) = prepare(&history, rejections, on_conflict, args.keep_git)?;
+    let reverts: Vec<StepId> = spans.iter().map(|span| span.step.id).collect();
+    let attempt = |rejections| prepare(&history, rejections, reverts.clone(), on_conflict, args.keep_git);
+    let is_joined = rejections.len() < spans.len();
+    let mut best = attempt(rejections)?;
+    // A net change hides a rename whose old name was used again, which single steps show.
+    if is_joined && !best.0.conflicts.is_empty() {
+        best = std::cmp::min_by_key(attempt(each(&history)?)?, best, |(revert, _)| revert.conflicts.len());
+    }
+    let (Revert { conflicts, overlaps, .. }, job) = best;
 
     let line = |conflict: &Conflict| format!("{}: {} ({})", conflict.path, conflict.reason, conflict.step);
     let as_json = |conflict: &Conflict| json!({ "path": json_rel(&conflict.path), "step": conflict.step.to_string(), "reason": conflict.reason });
     let ids = |spans: &[StepSpan]| spans.iter().map(|span| span.step.id.to_string()).collect::<Value>();
     let mut fields = json!({ "steps": ids(&spans), "conflicts": conflicts.iter().map(as_json).collect::<Value>(), "overlaps": ids(&overlaps) });
-    if conflicts.iter().any(|conflict| on_conflict == OnConflict::Stop || !conflict.has_sides) {
+    if conflicts.iter().any(|conflict| !conflict.is_settled_by(on_conflict)) {
         if context.json {
             (fields["step"], fields["changes"]) = (Value::Null, json!([]));
             output::json(&fields);
@@ -160,9 +182,12 @@ pub fn run(context: &Context, args: Args) -> Result<Exit> {
                 )
             );
             output::list(conflicts.iter().map(line), output::most_listed());
-            println!(
-                "--markers writes both versions of conflicting lines, --ours keeps what is there now, and --theirs takes what was there before."
-            );
+            let sides = "--ours keeps what is there now, and --theirs takes what was there before.";
+            match conflicts.iter().map(|conflict| conflict.cure).min() {
+                Some(Cure::SideOrMarkers) => println!("--markers writes both versions of conflicting lines, {sides}"),
+                Some(Cure::Side) => println!("{sides}"),
+                _ => println!("To take back only the other paths, name them after `--`."),
+            }
         }
         return Ok(Exit::Incomplete);
     }

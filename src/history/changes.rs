@@ -155,39 +155,69 @@ impl<'a> Walk<'a> {
         Ok(())
     }
 
-    /// Pairs each deletion with an addition of the same inode, which makes a rename.
+    /// Pairs each deletion with the addition that makes it a rename: one of the same inode, or else
+    /// of the same file, which a save has given another inode on the way.
     pub fn finish(self) -> Result<Vec<PathChange>> {
-        let mut changes: Vec<Option<PathChange>> = self.found.into_iter().map(Some).collect();
-        let positions = |wanted: Difference| {
-            let of_kind = changes.iter().flatten().enumerate().filter(|(_, change)| change.difference == wanted);
-            of_kind
-                .filter_map(|(at, change)| {
-                    change.before.as_ref().or(change.after.as_ref()).map(|node| ((node.meta.ino, node.meta.btime), at))
-                })
-                .collect::<Vec<_>>()
-        };
-        let (mut deleted, added): (HashMap<_, _>, _) =
-            (positions(Difference::Deleted).into_iter().collect(), positions(Difference::Added));
-        for (inode, at) in added {
-            let Some(from) = deleted.remove(&inode) else { continue };
-            let (Some(before), Some(after)) = (
-                changes[from].as_ref().and_then(|change| change.before.clone()),
-                changes[at].as_ref().and_then(|change| change.after.as_ref()),
-            ) else {
-                continue;
-            };
-            if before.meta.kind() != after.meta.kind() || self.history.ends_between(&before, after)? {
-                continue;
+        let (history, mut changes) = (self.history, self.found.into_iter().map(Some).collect::<Vec<_>>());
+        let (deleted, added) = unpaired(&changes);
+        let inode = |node: &Node| (node.meta.ino, node.meta.btime);
+        let mut deleted: HashMap<_, _> = deleted.into_iter().map(|(at, node)| (inode(&node), (at, node))).collect();
+        for (to, after) in added {
+            if let Some((from, before)) = deleted.remove(&inode(&after))
+                && before.meta.kind() == after.meta.kind()
+                && !history.ends_between(&before, &after)?
+            {
+                pair(history, &mut changes, (from, before), (to, &after))?;
             }
-            let modified =
-                !matches!(self.history.difference(&before, after).split()?, Ok(None | Some(Difference::Attributes)));
-            changes[from] = None;
-            if let Some(change) = &mut changes[at] {
-                (change.before, change.difference) = (Some(before), Difference::Renamed { modified });
+        }
+
+        let (deleted, added) = unpaired(&changes);
+        let Some(until) = added.iter().map(|(_, node)| node.at.seq).max().filter(|_| !deleted.is_empty()) else {
+            return Ok(changes.into_iter().flatten().collect());
+        };
+        let mut arrivals = HashMap::new();
+        for (to, after) in added.into_iter().filter(|(_, node)| node.meta.is_file()) {
+            arrivals.insert(history.place_now(&after.path, after.at.seq)?, (to, after));
+        }
+        for (from, before) in deleted.into_iter().filter(|(_, node)| node.meta.is_file() && node.at.seq < until) {
+            if let Some((to, after)) =
+                arrivals.remove(&history.whereabouts(&before.path, before.at.seq, |_, seq| seq > until)?)
+                && before.path != after.path
+            {
+                pair(history, &mut changes, (from, before), (to, &after))?;
             }
         }
         Ok(changes.into_iter().flatten().collect())
     }
+}
+
+/// A node, and the position of its change.
+type Half = (usize, Node);
+
+/// The deletions and the additions.
+fn unpaired(changes: &[Option<PathChange>]) -> (Vec<Half>, Vec<Half>) {
+    let of_kind = |wanted: Difference| {
+        let half = |(at, change): (usize, &Option<PathChange>)| {
+            let change = change.as_ref().filter(|change| change.difference == wanted)?;
+            Some((at, change.before.as_ref().or(change.after.as_ref())?.clone()))
+        };
+        changes.iter().enumerate().filter_map(half).collect()
+    };
+    (of_kind(Difference::Deleted), of_kind(Difference::Added))
+}
+
+fn pair(
+    history: &History,
+    changes: &mut [Option<PathChange>],
+    (from, before): Half,
+    (to, after): (usize, &Node),
+) -> Result<()> {
+    let modified = !matches!(history.difference(&before, after).split()?, Ok(None | Some(Difference::Attributes)));
+    changes[from] = None;
+    if let Some(change) = &mut changes[to] {
+        (change.before, change.difference) = (Some(before), Difference::Renamed { modified });
+    }
+    Ok(())
 }
 
 impl History {

@@ -1,8 +1,10 @@
 //! Follows a file forward, as a person would: through renames, and across saves that replace its inode.
 
-use super::History;
+use std::collections::BTreeMap;
+
+use super::{History, Look};
 use crate::error::Result;
-use crate::store::{Entry, Op, Seq};
+use crate::store::{Entry, Instant, Op, Seq};
 use crate::sys::RelPath;
 
 impl History {
@@ -24,10 +26,16 @@ impl History {
     }
 
     /// Where the file that was at `path` just after `seq` is now, or would be had it not been deleted.
-    pub fn whereabouts(&self, path: &RelPath, mut seq: Seq) -> Result<RelPath> {
+    /// It is not followed through a change of name that `stops` at, given the name and the record.
+    pub fn whereabouts(
+        &self,
+        path: &RelPath,
+        mut seq: Seq,
+        mut stops: impl FnMut(&RelPath, Seq) -> bool,
+    ) -> Result<RelPath> {
         let mut path = path.clone();
         while let Some(entry) = self.next_name_change(&path, seq)? {
-            let Some(change) = entry.change() else { break };
+            let Some(change) = entry.change().filter(|change| !stops(&change.path, entry.seq)) else { break };
             (path, seq) = (change.path.clone(), entry.seq);
             if let Op::MovedOut { to, arrives } = &change.op {
                 // An editor moves the old file aside and writes a new one: that is no rename.
@@ -46,6 +54,20 @@ impl History {
     pub fn place_now(&self, path: &RelPath, seq: Seq) -> Result<RelPath> {
         for dir in path.ancestors().skip(1) {
             if let Some(moved) = self.trail(&dir, seq)?.home().and_then(|home| path.rebased(&dir, home)) {
+                return Ok(moved);
+            }
+        }
+        Ok(path.clone())
+    }
+
+    /// Where `path`, as of `at`, belongs once the live directories in `moves` have gone to their new
+    /// places. A directory that took one of its names later has no say.
+    pub fn place_after(&self, path: &RelPath, at: Instant, moves: &BTreeMap<RelPath, RelPath>) -> Look<RelPath> {
+        for dir in path.ancestors().skip(1) {
+            if self.node(&dir, at)?.is_some_and(|node| node.meta.is_dir())
+                && let Some(home) = self.trail(&dir, at.seq)?.home()
+                && let Some(moved) = path.rebased(&dir, moves.get(home).unwrap_or(home))
+            {
                 return Ok(moved);
             }
         }

@@ -28,6 +28,7 @@ pub use doubt::{Doubt, Look, Miss, Split};
 pub use ignores::Ignores;
 pub use inode::{Extras, Live};
 pub use node::Node;
+pub use steps::Reach;
 pub use usage::Usage;
 
 use crate::error::{Context, Error, Result};

@@ -18,6 +18,24 @@ pub struct Reach {
     pub deep: bool,
 }
 
+/// Joins each reach with those at its path, and a deep one with those below it.
+fn outermost(mut all: Vec<Reach>) -> Vec<Reach> {
+    all.sort_by(|one, other| one.path.cmp(&other.path));
+    let mut outermost: BTreeMap<RelPath, Reach> = BTreeMap::new();
+    for reach in all {
+        let covers = |path: &RelPath| outermost.get(path).is_some_and(|cover| cover.deep || *path == reach.path);
+        let cover = reach.path.ancestors().find(covers);
+        match cover.and_then(|above| outermost.get_mut(&above)) {
+            Some(cover) => {
+                (cover.before, cover.after) = (cover.before.min(reach.before), cover.after.max(reach.after));
+                cover.deep |= reach.deep;
+            }
+            None => _ = outermost.insert(reach.path.clone(), reach),
+        }
+    }
+    outermost.into_values().collect()
+}
+
 impl History {
     /// The steps that ended after `since`, the one that ended last first.
     pub fn steps(&self, since: Seq) -> impl Iterator<Item = Result<StepSpan>> {
@@ -74,23 +92,17 @@ impl History {
             }
             Ok(())
         })?;
-        let mut outermost: BTreeMap<RelPath, Reach> = BTreeMap::new();
-        for (path, reach) in reached {
-            let cover = path.ancestors().skip(1).find(|above| outermost.get(above).is_some_and(|reach| reach.deep));
-            match cover.and_then(|above| outermost.get_mut(&above)) {
-                Some(cover) => {
-                    (cover.before, cover.after) = (cover.before.min(reach.before), cover.after.max(reach.after))
-                }
-                None => _ = outermost.insert(path, reach),
-            }
-        }
-        Ok(outermost.into_values().collect())
+        Ok(outermost(reached.into_values().collect()))
     }
 
     /// The net changes of a step within `scope`, or about the first `limit`, and whether there may be more.
     pub fn step_changes(&self, span: &StepSpan, scope: &[RelPath], limit: usize) -> Result<(Vec<PathChange>, bool)> {
-        let mut walk = Walk::new(self, limit);
-        let mut reach = self.reach(span, scope)?;
+        self.net_changes(self.reach(span, scope)?, limit)
+    }
+
+    /// The same for the reach of several steps, between which nobody else changed those paths.
+    pub fn net_changes(&self, reach: Vec<Reach>, limit: usize) -> Result<(Vec<PathChange>, bool)> {
+        let (mut walk, mut reach) = (Walk::new(self, limit), outermost(reach));
         // What git does to its own directory must not use up the limit.
         reach.sort_by_key(|reach| reach.path.in_git_dir());
         for reach in reach {

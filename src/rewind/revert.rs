@@ -3,14 +3,15 @@
 //! The steps are taken back newest first, on a draft of the tree in memory. Only the finished
 //! draft becomes a goal, so a conflict anywhere changes nothing.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::ops::RangeInclusive;
 
 use super::merge::{OnConflict, merge};
 use super::undo::refreshes_index;
 use super::{Goal, Target, Want};
 use crate::error::Result;
-use crate::history::{Difference, Doubt, History, Look, Node, PathChange, Split, text};
-use crate::store::{Instant, StepId, StepSpan};
+use crate::history::{Difference, Doubt, History, Look, Node, PathChange, Reach, Split, text};
+use crate::store::{Instant, Seq, StepId, StepSpan};
 use crate::sys::RelPath;
 
 /// A step, and which of its changes to take back.
@@ -21,10 +22,72 @@ pub struct Rejection {
     pub changes: Vec<(PathChange, Option<BTreeSet<usize>>)>,
 }
 
+/// Paths, to ask whether another lies at, above or below one of them.
+#[derive(Default)]
+struct Area {
+    paths: HashSet<RelPath>,
+    above: HashSet<RelPath>,
+}
+
+impl Area {
+    fn add(&mut self, reach: &[Reach]) {
+        self.paths.extend(reach.iter().map(|reach| reach.path.clone()));
+        self.above.extend(reach.iter().flat_map(|reach| reach.path.ancestors()));
+    }
+
+    fn meets(&self, reach: &Reach) -> bool {
+        self.above.contains(&reach.path) || reach.path.ancestors().any(|above| self.paths.contains(&above))
+    }
+}
+
 impl Rejection {
     pub fn whole(history: &History, span: StepSpan, scope: &[RelPath]) -> Result<Self> {
         let (changes, _) = history.step_changes(&span, scope, usize::MAX)?;
         Ok(Self { span, changes: changes.into_iter().map(|change| (change, None)).collect() })
+    }
+
+    /// Whole steps. Those between which no other step reached their paths are joined under the id of
+    /// the last, so that what they did and took back among themselves cannot conflict.
+    pub fn joined(history: &History, spans: &[StepSpan], scope: &[RelPath]) -> Result<Vec<Self>> {
+        let mut spans = spans.to_vec();
+        spans.sort_by_key(|span| span.first);
+        let Some((since, until)) = spans.first().map(|span| span.first).zip(spans.iter().map(|span| span.last).max())
+        else {
+            return Ok(Vec::new());
+        };
+        let (rejected, mut kept) = (spans.iter().map(|span| span.step.id).collect::<BTreeSet<_>>(), Vec::new());
+        for span in history.steps(since) {
+            let span = span?;
+            if span.first < until && !rejected.contains(&span.step.id) {
+                kept.push((history.reach(&span, &[RelPath::root()])?, span));
+            }
+        }
+        let (mut runs, mut area) = (Vec::<(StepSpan, Vec<Reach>)>::new(), Area::default());
+        for mut span in spans {
+            let reach = history.reach(&span, scope)?;
+            area.add(&reach);
+            if let Some((run, all)) = runs.last_mut() {
+                let last = span.last.max(run.last);
+                let mut between = kept.iter().filter(|(_, other)| other.last > run.first && other.first < last);
+                let (began, ended) = (history.bounds(run)?.0.time, history.bounds(&span)?.1.time);
+                if !between.any(|(other, _)| other.iter().any(|reach| area.meets(reach)))
+                    && !history.gaps.iter().any(|gap| gap.to > began && gap.from < ended)
+                {
+                    (span.first, span.last) = (run.first, last);
+                    *run = span;
+                    all.extend(reach);
+                    continue;
+                }
+                area = Area::default();
+                area.add(&reach);
+            }
+            runs.push((span, reach));
+        }
+        let reject = |(span, reach)| {
+            let (changes, _) = history.net_changes(reach, usize::MAX)?;
+            Ok(Self { span, changes: changes.into_iter().map(|change| (change, None)).collect() })
+        };
+        runs.into_iter().map(reject).collect()
     }
 }
 
@@ -33,8 +96,25 @@ pub struct Conflict {
     pub path: RelPath,
     pub step: StepId,
     pub reason: String,
-    /// Choosing markers or a side settles it.
-    pub has_sides: bool,
+    pub cure: Cure,
+}
+
+/// What settles a conflict.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Cure {
+    Nothing,
+    Side,
+    SideOrMarkers,
+}
+
+impl Conflict {
+    pub fn is_settled_by(&self, choice: OnConflict) -> bool {
+        match choice {
+            OnConflict::Stop => false,
+            OnConflict::Markers => self.cure == Cure::SideOrMarkers,
+            OnConflict::Ours | OnConflict::Theirs => self.cure != Cure::Nothing,
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -79,12 +159,20 @@ struct Draft<'a> {
     files: BTreeMap<RelPath, Item>,
     /// Directories to have as they were, or with `None`, to remove if nothing stays in them.
     dirs: BTreeMap<RelPath, Option<Node>>,
+    /// Where the live directories go whose renames have been taken back.
+    moves: BTreeMap<RelPath, RelPath>,
+    /// Those of the step at hand, which count from the next one on.
+    new_moves: BTreeMap<RelPath, RelPath>,
+    /// The names that steps took away and the draft has brought back: when that was, and the key in
+    /// `files`. A file that was renamed over another goes on under its old name.
+    revived: BTreeMap<RelPath, Vec<(RangeInclusive<Seq>, RelPath)>>,
     conflicts: Vec<Conflict>,
 }
 
 pub fn revert(
     history: &History,
     mut rejections: Vec<Rejection>,
+    rejected: &[StepId],
     on_conflict: OnConflict,
     keep_git: bool,
 ) -> Result<Revert> {
@@ -95,9 +183,11 @@ pub fn revert(
         on_conflict,
         files: BTreeMap::new(),
         dirs: BTreeMap::new(),
+        moves: BTreeMap::new(),
+        new_moves: BTreeMap::new(),
+        revived: BTreeMap::new(),
         conflicts: Vec::new(),
     };
-    let rejected: BTreeSet<StepId> = rejections.iter().map(|rejection| rejection.span.step.id).collect();
     let (mut repositories, mut touched) = (BTreeMap::new(), BTreeSet::new());
     for Rejection { span, changes } in &rejections {
         let (before, after) = history.bounds(span)?;
@@ -109,9 +199,10 @@ pub fn revert(
             touched.extend(git.is_none().then(|| change.path.clone()));
             repositories.extend(git.map(|git| (git, (span.step.id, before))));
             if let Err(doubt) = draft.take_back(span.step.id, after, change, hunks.as_ref()).split()? {
-                draft.conflict(&change.path, span.step.id, doubt.to_string(), false);
+                draft.conflict(&change.path, span.step.id, doubt.to_string(), Cure::Nothing);
             }
         }
+        draft.moves.append(&mut draft.new_moves);
     }
     let since = rejections.iter().map(|rejection| rejection.span.first).min().unwrap_or(draft.present.seq);
     let later = history
@@ -128,8 +219,8 @@ pub fn revert(
 }
 
 impl Draft<'_> {
-    fn conflict(&mut self, path: &RelPath, step: StepId, reason: impl Into<String>, has_sides: bool) {
-        self.conflicts.push(Conflict { path: path.clone(), step, reason: reason.into(), has_sides });
+    fn conflict(&mut self, path: &RelPath, step: StepId, reason: impl Into<String>, cure: Cure) {
+        self.conflicts.push(Conflict { path: path.clone(), step, reason: reason.into(), cure });
     }
 
     fn text(&self, version: &Version) -> Look<Option<Vec<u8>>> {
@@ -159,6 +250,16 @@ impl Draft<'_> {
         })
     }
 
+    /// What the draft calls the file that was at `path` just after `seq`.
+    fn key(&self, path: &RelPath, seq: Seq) -> Result<RelPath> {
+        let mut known = None;
+        let live = self.history.whereabouts(path, seq, |path, seq| {
+            known = self.revived.get(path).and_then(|all| all.iter().find(|(during, _)| during.contains(&seq)));
+            known.is_some()
+        })?;
+        Ok(known.map_or(live, |(_, key)| key.clone()))
+    }
+
     fn take_back(
         &mut self,
         step: StepId,
@@ -170,17 +271,23 @@ impl Draft<'_> {
         if let Difference::Unknown(doubt) = &change.difference {
             return Err(doubt.clone().into());
         }
-        let seq = change.after.as_ref().map_or(ended.seq, |after| after.at.seq);
+        let at = change.after.as_ref().map_or(ended, |after| after.at);
         if change.is_dir() {
-            return self.take_back_dir(change, seq);
+            return self.take_back_dir(change, at);
         }
-        let key = history.whereabouts(&change.path, seq)?;
+        let key = self.key(&change.path, at.seq)?;
+        if let (Some(before), None) = (&change.before, &change.after) {
+            self.revived.entry(change.path.clone()).or_default().push((before.at.seq..=at.seq, key.clone()));
+        }
         let mut item = match self.files.remove(&key) {
             Some(item) => item,
             None => {
                 let now = history.node(&key, self.present)?.filter(|node| !node.meta.is_dir());
                 Item {
-                    place: key.clone(),
+                    place: match (&now, &change.after) {
+                        (None, None) => history.place_after(&change.path, at, &self.moves)?,
+                        _ => key.clone(),
+                    },
                     is_there_now: now.is_some(),
                     version: Version::of(now.as_ref()),
                     is_changed: false,
@@ -198,9 +305,9 @@ impl Draft<'_> {
             before = Some(Version { node: after.node.clone(), edit: Some((bytes, after.perm())) });
         } else if let (Difference::Renamed { .. }, Some(old)) = (&change.difference, &change.before)
             // If somebody has renamed it since, their name stays.
-            && item.place == history.place_now(&change.path, seq)?
+            && item.place == history.place_after(&change.path, at, &self.moves)?
         {
-            (item.place, item.is_changed) = (history.place_now(&old.path, seq)?, true);
+            (item.place, item.is_changed) = (history.place_after(&old.path, at, &self.moves)?, true);
         }
         let merged = self.merge(&key, step, &mut item, before, after);
         self.files.insert(key, item);
@@ -235,8 +342,8 @@ impl Draft<'_> {
         {
             return Ok(());
         }
-        let (reason, has_sides) = match (&before, &after, &now) {
-            _ if path.in_git_dir() => ("git has changed it since", false),
+        let (reason, cure) = match (&before, &after, &now) {
+            _ if path.in_git_dir() => ("git has changed it since", Cure::Nothing),
             (Some(old), Some(new), Some(now)) => match (self.text(old)?, self.text(new)?, self.text(now)?) {
                 (Some(theirs), Some(base), Some(ours)) => {
                     let (bytes, lines) = merge(&base, &ours, &theirs, self.on_conflict, &format!("before {step}"));
@@ -249,37 +356,33 @@ impl Draft<'_> {
                     );
                     if !lines.is_empty() {
                         let lines: Vec<String> = lines.iter().map(usize::to_string).collect();
-                        self.conflict(path, step, format!("later changes overlap at line {}", lines.join(", ")), true);
+                        self.conflict(
+                            path,
+                            step,
+                            format!("later changes overlap at line {}", lines.join(", ")),
+                            Cure::SideOrMarkers,
+                        );
                     }
                     return Ok(());
                 }
-                _ => (
-                    "it is binary or too large to merge, and has changed since",
-                    self.on_conflict != OnConflict::Markers,
-                ),
+                _ => ("it is binary or too large to merge, and has changed since", Cure::Side),
             },
-            (None, ..) => ("the step created it, and it has changed since", self.on_conflict != OnConflict::Markers),
-            (_, None, _) => {
-                ("the step deleted it, and another file has taken its name", self.on_conflict != OnConflict::Markers)
-            }
-            (.., None) => ("it has been deleted since", self.on_conflict != OnConflict::Markers),
+            (None, ..) => ("the step created it, and it has changed since", Cure::Side),
+            (_, None, _) => ("the step deleted it, and another file has taken its name", Cure::Side),
+            (.., None) => ("it has been deleted since", Cure::Side),
         };
-        self.conflict(path, step, reason, has_sides);
+        self.conflict(path, step, reason, cure);
         if self.on_conflict == OnConflict::Theirs {
             (item.version, item.is_changed) = (before, true);
         }
         Ok(())
     }
 
-    fn take_back_dir(&mut self, change: &PathChange, seq: crate::store::Seq) -> Look<()> {
+    fn take_back_dir(&mut self, change: &PathChange, at: Instant) -> Look<()> {
         let history = self.history;
-        let home = change
-            .after
-            .as_ref()
-            .map(|after| {
-                Ok::<_, crate::error::Error>(history.home_of_dir(after)?.unwrap_or_else(|| after.path.clone()))
-            })
-            .transpose()?;
+        let live = change.after.as_ref().map(|after| history.home_of_dir(after)).transpose()?.flatten();
+        let home = live.as_ref().map(|live| self.moves.get(live).unwrap_or(live));
+        let home = home.or(change.after.as_ref().map(|after| &after.path)).cloned();
         match (&change.before, home) {
             (Some(before), Some(home)) if change.difference == Difference::Attributes => {
                 _ = self.dirs.insert(home, Some(before.clone()))
@@ -287,7 +390,9 @@ impl Draft<'_> {
             (before, home) => {
                 self.dirs.extend(home.map(|home| (home, None)));
                 if let Some(before) = before {
-                    self.dirs.insert(history.place_now(&before.path, seq)?, Some(before.clone()));
+                    let place = history.place_after(&before.path, at, &self.moves)?;
+                    self.new_moves.extend(live.map(|live| (live, place.clone())));
+                    self.dirs.insert(place, Some(before.clone()));
                 }
             }
         }
@@ -317,7 +422,12 @@ impl Draft<'_> {
         }
         if let Some(reason) = reason {
             self.conflicts.retain(|conflict| !conflict.path.within(git));
-            self.conflict(git, step, format!("{reason}; --keep-git takes back the rest and leaves it alone"), false);
+            self.conflict(
+                git,
+                step,
+                format!("{reason}; --keep-git takes back the rest and leaves it alone"),
+                Cure::Nothing,
+            );
         }
         Ok(())
     }
@@ -399,7 +509,7 @@ impl Draft<'_> {
             .collect();
         taken
             .into_iter()
-            .for_each(|(path, step)| self.conflict(&path, step, "something else has taken its place", false));
+            .for_each(|(path, step)| self.conflict(&path, step, "something else has taken its place", Cure::Nothing));
         Ok(targets)
     }
 }

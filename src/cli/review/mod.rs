@@ -122,8 +122,16 @@ impl Review<'_> {
             KeyCode::BackTab | KeyCode::Esc | KeyCode::Left | KeyCode::Char('h') => {
                 self.focus = if self.focus == Pane::Hunks { Pane::Files } else { Pane::Steps }
             }
-            KeyCode::PageDown | KeyCode::Char(' ') => self.scroll += 10,
+            KeyCode::PageDown | KeyCode::Char(' ') => {
+                let hunks = self.diff.patches.iter().flat_map(|patch| &patch.hunks).skip(self.selected[2]);
+                if self.scroll + 10 < hunks.map(|hunk| hunk.lines.len() + 1).sum() {
+                    self.scroll += 10;
+                }
+            }
             KeyCode::PageUp | KeyCode::Char('b') => self.scroll = self.scroll.saturating_sub(10),
+            KeyCode::Char('x') if self.focus != Pane::Steps && self.is_in_git() => {
+                self.message = Some("Git's files depend on each other: reject the whole step instead.".into())
+            }
             KeyCode::Char('x') => self.is_asking = self.rows(self.focus) > 0,
             KeyCode::Char('r') => return self.reload(),
             KeyCode::Char('u') => {
@@ -135,6 +143,10 @@ impl Review<'_> {
             _ => {}
         }
         Ok(())
+    }
+
+    fn is_in_git(&self) -> bool {
+        self.files.get(self.selected[1]).is_some_and(|file| file.paths().any(RelPath::in_git_dir))
     }
 
     fn rows(&self, pane: Pane) -> usize {
@@ -196,6 +208,7 @@ impl Review<'_> {
         let (Some(summary), scope) = (self.steps.get(self.selected[0]), [RelPath::root()]) else { return Ok(()) };
         let _turn = self.session.rewind_turn()?;
         let (history, span) = (self.session.history()?, summary.span.clone());
+        let reverts = vec![span.step.id];
         let rejections = match self.files.get(self.selected[1]).filter(|_| self.focus != Pane::Steps) {
             None => vec![Rejection::whole(&history, span, &scope)?],
             Some(file) => {
@@ -208,7 +221,7 @@ impl Review<'_> {
                 refresh(&history, &mut one, &scope).map(|()| one)?
             }
         };
-        let (revert, mut job) = prepare(&history, rejections, OnConflict::Stop, false)?;
+        let (revert, mut job) = prepare(&history, rejections, reverts, OnConflict::Stop, false)?;
         if let Some(conflict) = revert.conflicts.first() {
             return Err(Error::refused(format!("Nothing was changed. {}: {}", conflict.path, conflict.reason), ""));
         }
