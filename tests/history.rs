@@ -1,0 +1,504 @@
+//! Who changed what, and taking back only that: `run`, `log`, `diff`, `revert` and `bisect`.
+
+mod common;
+
+use std::fs;
+use std::os::unix::process::ExitStatusExt;
+
+use common::{REPO, Tree, Workspace, assert_same, eventually, now, run, run_as_both, scale, snapshot};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde_json::{Value, json};
+
+/// Runs a script as the agent `bot`, in one step. Returns its id.
+#[track_caller]
+fn bot(ws: &Workspace, script: &str) -> String {
+    // Each child of an agent is a step.
+    ws.ctl(&["run", "--actor", "bot", "--", "bash", "-c", r#"bash -ec "$0"; exit"#, script]);
+    ws.steps().remove(0)
+}
+
+/// Each step's actor and paths, oldest first.
+fn story(ws: &Workspace, filters: &[&str]) -> Vec<String> {
+    let line = |step: &Value| {
+        let paths: Vec<&str> = step["paths"].as_array().unwrap().iter().flat_map(Value::as_str).collect();
+        format!("{}: {}", step["actor"].as_str().unwrap(), paths.join(" "))
+    };
+    ws.json(&[&["log"], filters].concat()).as_array().unwrap().iter().rev().map(line).collect()
+}
+
+/// The numbers from 1 to 30, a line each, with some of them replaced.
+fn numbers(replaced: &[(u32, &str)]) -> String {
+    let line = |at| replaced.iter().find(|(line, _)| *line == at).map_or(format!("{at}\n"), |(_, s)| format!("{s}\n"));
+    (1..=30).map(line).collect()
+}
+
+/// A merge promises no inode, and so no hard links or holes.
+fn contents(mut tree: Tree) -> Tree {
+    tree.values_mut().for_each(|item| (item.links, item.extents) = (None, Vec::new()));
+    tree
+}
+
+#[test]
+fn run_mounts_the_repository_and_says_how_to_take_the_work_back() {
+    run_as_both(|ws| {
+        ws.sh(REPO);
+        let before = ws.tree();
+        let ran = ws.try_sh("cd src; overlayctl run --actor bot -- sh -c 'echo out; rm c.txt; echo n > new; exit 7'");
+        let ran = ran.exits(7).says("bot changed 2 paths").says("D src/c.txt").says("A src/new");
+        assert_eq!(ran.out, "out\n");
+        assert!(ws.is_mounted());
+        ws.sh(ran.err.lines().find_map(|line| line.strip_prefix("To take it back:")).unwrap());
+        assert_same(&ws.tree(), &before, "after the suggested command");
+        ws.try_ctl(&["run", "--", "no-such-program"]).exits(127).says("cannot run no-such-program");
+        ws.try_ctl(&["run", "--actor", "user", "--", "true"]).exits(2).says("cannot name an agent");
+    });
+}
+
+#[test]
+fn run_passes_signals_on_and_dies_as_its_command_did() {
+    run(|ws| {
+        ws.mount(&[]);
+        let start = |script| ws.command("overlayctl").args(["run", "--", "bash", "-c", script]).spawn().unwrap();
+        let mut trapping = start("trap 'exit 9' TERM; : > ready; while :; do sleep 0.05; done");
+        eventually("the command runs", || ws.path("ready").exists());
+        kill(Pid::from_raw(trapping.id() as i32), Signal::SIGTERM).unwrap();
+        assert_eq!(trapping.wait().unwrap().code(), Some(9));
+        for (script, signal) in [("kill -TERM $$", 15), ("kill -KILL $$", 9), ("kill -SEGV $$", 11)] {
+            assert_eq!(start(script).wait().unwrap().signal(), Some(signal), "{script}");
+        }
+    });
+}
+
+#[test]
+fn a_descendant_that_detaches_stays_the_agents() {
+    run(|ws| {
+        ws.mount(&[]);
+        let late = "until [ -e ~/go ]; do sleep 0.05; done; echo late > late";
+        ws.agent(&[], &format!("(setsid env -i HOME=$HOME sh -c '{late}' >/dev/null 2>&1 &)")).exits(0);
+        ws.sh("touch ~/go");
+        eventually("it writes", || ws.path("late").exists());
+        assert_eq!(story(ws, &[]), ["bot: late"]);
+    });
+}
+
+#[test]
+fn a_known_agent_is_recognised_and_each_of_its_commands_is_a_step() {
+    run(|ws| {
+        ws.start("cp /bin/bash ~/claude", &[]);
+        ws.sh(r#"~/claude -c 'sh -c "echo 1 > a; touch b"; touch c; true'; true"#);
+        ws.sh("touch d");
+        assert_eq!(story(ws, &[]), ["claude: a b", "claude: c", "user: d"]);
+        assert_eq!(ws.json(&["log"])[1]["command"], "touch c");
+    });
+}
+
+#[test]
+fn two_agents_and_the_user_work_at_once_and_are_told_apart() {
+    run(|ws| {
+        let (start, _) = ws.start("true", &[]);
+        ws.sh(r#"
+            work='touch ~/$0; until [ -e ~/one -a -e ~/two -a -e ~/user ]; do sleep 0.02; done
+                  for n in $(seq 15); do echo $n > $0-$n; sleep 0.01; done'
+            overlayctl run --actor one -- sh -c "$work" one &
+            overlayctl run --actor two -- sh -c "$work" two &
+            sh -c "$work" user; wait"#);
+        for step in ws.json(&["log"]).as_array().unwrap() {
+            let own = |path: &Value| path.as_str().unwrap().starts_with(step["actor"].as_str().unwrap());
+            assert!(step["paths"].as_array().unwrap().iter().all(own), "{step}");
+        }
+        ws.ctl(&["revert", "--actor", "one", "--since", &start]);
+        assert_eq!(ws.sh("ls | cut -d- -f1 | uniq -c | xargs"), "15 two 15 user\n");
+    });
+}
+
+#[test]
+fn log_filters_by_path_actor_and_time() {
+    run(|ws| {
+        ws.start("mkdir d", &[]);
+        ws.sh("touch d/a");
+        let early = now();
+        bot(ws, "touch b d/c");
+        let late = now();
+        ws.sh("touch e");
+        assert_eq!(story(ws, &["d"]), ["user: d/a", "bot: d/c"]);
+        assert_eq!(story(ws, &["--actor", "user"]), ["user: d/a", "user: e"]);
+        assert_eq!(story(ws, &["--since", &early, "--until", &late]), ["bot: b d/c"]);
+        assert_eq!(story(ws, &["-n", "1"]), ["user: e"]);
+        ws.ctl(&["log", "-n", "1"]).says("older steps follow");
+        ws.ctl(&["log", "--actor", "nobody"]).says("No such steps");
+    });
+}
+
+#[test]
+fn log_shows_the_net_effect_and_folds_noise() {
+    run(|ws| {
+        ws.start(REPO, &[]);
+        let latest = || ws.json(&["log", "-n", "1"])[0]["changes"].clone();
+        ws.sh("echo new > src/.tmp; mv src/.tmp src/c.txt");
+        assert_eq!(latest(), json!([{ "path": "src/c.txt", "change": "modified", "from": null }]));
+        ws.sh("mv src/inner lib");
+        assert_eq!(latest(), json!([{ "path": "lib", "change": "renamed", "from": "src/inner" }]));
+        ws.sh("sed -i 1d src/a.txt; mv src/a.txt a.txt");
+        assert_eq!(latest(), json!([{ "path": "a.txt", "change": "renamed", "from": "src/a.txt" }]));
+        ws.sh("sed -i s/absent/x/ src/d.txt; echo draft > draft.md");
+        assert_eq!(ws.steps().len(), 3, "the same bytes are no change");
+
+        ws.sh(r"touch cache/{1,2,3} $'red\e[31m'; git commit -qm second");
+        let folded = ws.ctl(&["log", "-n", "1"]).says("· cache/ (3 paths)").says("· .git/ (").says("A red");
+        assert!(!folded.out.contains("refs/heads") && !folded.out.contains('\x1b'), "{}", folded.out);
+        ws.ctl(&["log", "--verbose"]).says("A cache/2").says("M .git/refs/heads/main");
+    });
+}
+
+#[test]
+fn log_follows_new_steps() {
+    run(|ws| {
+        ws.mount(&[]);
+        ws.sh("touch old");
+        let out = ws.home.join("out");
+        let file = fs::File::create(&out).unwrap();
+        let mut follower = ws.command("overlayctl").args(["--json", "log", "--follow"]).stdout(file).spawn().unwrap();
+        let seen = || -> Vec<Value> {
+            let text = fs::read_to_string(&out).unwrap();
+            text.lines().flat_map(serde_json::from_str::<Value>).map(|step| step["paths"][0].clone()).collect()
+        };
+        eventually("the old step is printed", || seen() == ["old"]);
+        ws.sh("mkdir new");
+        eventually("the new step is printed", || seen().len() > 1);
+        ws.ctl(&["undo"]);
+        eventually("the undo is printed", || seen().len() > 2);
+        assert_eq!(seen(), ["old", "new", "new"]);
+        follower.kill().and_then(|()| follower.wait()).unwrap();
+    });
+}
+
+#[test]
+fn git_applies_a_diff_in_both_directions() {
+    const BEFORE: &str = r#"
+        printf 'a\r\nb\r\n' > crlf; printf 'a\nb' > gains; printf 'a\nb\n' > loses; printf 'a\rb\r' > cr
+        printf 'caf\xe9\n' > latin; echo x | tee mode both emptied to-link to-dir gone > /dev/null
+        for name in 'a b' $'tab\there' $'new\nline' 'quo"te\' $'\xff\xfe' é -dash; do echo 1 > "./$name"; done
+        touch filled 'empty gone' 'empty mode'; ln -s one link; 
+        seq 30 > moved; seq 40 > edited; seq 5 > 'm v'; echo 1 > swap1; echo 2 > swap2
+        mkdir dir was-dir; echo f > dir/f; echo g > was-dir/g
+    "#;
+    const CHANGE: &str = r#"
+        printf 'a\r\nc\r\n' > crlf; printf 'a\nb\n' > gains; printf 'a\nb' > loses; printf 'a\rc\r' > cr
+        printf 'th\xe9\n' > latin; chmod +x mode both 'empty mode'; echo y >> both; : > emptied; echo z > filled
+        for name in 'a b' $'tab\there' $'new\nline' 'quo"te\' $'\xff\xfe' é -dash; do echo 2 >> "./$name"; done
+        rm gone 'empty gone' to-link to-dir; touch 'empty new' $'empty\tnew'
+        ln -sfn two link; ln -s one to-link; ln -s 'o n' new-link; mkdir to-dir; echo h > to-dir/h
+        mv moved $'moved\té'; mv edited edited2; echo 41 >> edited2; mv 'm v' 'm w'; mv dir dir2
+        rm -r was-dir; echo now > was-dir; mv swap1 t; mv swap2 swap1; mv t swap2
+    "#;
+    run(|ws| {
+        let (start, before) = ws.start(&format!("{BEFORE} cp -a . ~/copy"), &[]);
+        ws.sh(CHANGE);
+        let copy = || snapshot(&ws.home.join("copy"));
+        ws.sh(&format!("overlayctl diff {start} > ~/patch; overlayctl diff now {start} > ~/back"));
+        for (apply, wanted) in [("~/patch", ws.tree()), ("-R ~/patch", before.clone())] {
+            ws.sh(&format!("cd ~/copy; git apply {apply}"));
+            assert_same(&copy(), &wanted, apply);
+        }
+        ws.sh("cd ~/copy; git apply ~/patch; git apply ~/back");
+        assert_same(&copy(), &before, "with the instants swapped");
+
+        // Some versions of `git apply -R` bring a deleted symlink back as a file, from git's own patches too.
+        let linked = now();
+        ws.sh("rm -r ~/copy; cp -a . ~/copy; rm link new-link; echo file > link");
+        ws.sh(&format!("overlayctl diff {linked} > ~/patch; cd ~/copy; git apply ~/patch"));
+        assert_same(&copy(), &ws.tree(), "with symlinks deleted");
+    });
+}
+
+#[test]
+fn diff_sums_up_what_a_patch_cannot_carry() {
+    run(|ws| {
+        ws.start(r"seq 30 > text; seq 3 > old; printf 'a\0b' > binary; truncate -s 200M huge; git init -q", &[]);
+        let step =
+            bot(ws, r"sed -i 2d text; mv old new; printf 'c\0' >> binary; echo x >> huge; git config some.key value");
+        ws.sh("touch later");
+        let patch = ws.ctl(&["diff", &step]).says("# binary: binary").says("# huge: binary or large").says("# .git/");
+        assert!(patch.out.len() < 1000 && !patch.out.contains("later"), "{}", patch.out);
+        ws.sh(&format!("overlayctl diff {step} | git apply -R --check"));
+        let names = ws.ctl(&["diff", &step, "--name-status", "--", "text", "old", "new"]).out;
+        assert_eq!(names, "R\told\tnew\nM\ttext\n");
+        ws.ctl(&["diff", &step, "--stat"])
+            .says("| binary")
+            .says("1 -")
+            .says("4 files changed, 0 lines added, 1 removed");
+        ws.try_ctl(&["diff", &step, "text"]).exits(2).says("put `--` before paths");
+    });
+}
+
+#[test]
+fn revert_takes_back_a_middle_step_across_renames_and_saves() {
+    run_as_both(|ws| {
+        ws.start("mkdir d; seq 30 > d/f", &[]);
+        ws.sh("sed -i 2s/.*/early/ d/f");
+        let step = bot(ws, "sed -i 10s/.*/bot/ d/f; echo new > d/new");
+        ws.sh("mv d/f d/g");
+        ws.sh("mv d e");
+        ws.sh("vim -es -u NONE -i NONE -c 'set writebackup backupcopy=no' -c '20s/.*/vim/' -c wq e/g");
+        let before = ws.tree();
+        ws.ctl(&["revert", &step, "--dry-run"]).says("e/g");
+        assert_same(&ws.tree(), &before, "after a dry run");
+        ws.ctl(&["revert", &step]).says("Later steps changed the same files");
+        assert_eq!(ws.read("e/g"), numbers(&[(2, "early"), (20, "vim")]));
+        assert_eq!(ws.sh("find . -type f"), "./e/g\n");
+        ws.ctl(&["undo"]);
+        assert_same(&ws.tree(), &before, "after undoing the revert");
+    });
+}
+
+#[test]
+fn revert_of_an_actor_keeps_the_users_edits_in_the_same_file() {
+    run(|ws| {
+        let (start, _) = ws.start("seq 30 > f", &[]);
+        bot(ws, "sed -i 5s/.*/bot/ f");
+        ws.sh("sed -i 12s/.*/mine/ f");
+        bot(ws, "sed -i -e 5s/.*/again/ -e 20d f; mv f g; chmod +x g");
+        ws.sh("sed -i s/^28$/mine/ g");
+        ws.ctl(&["revert", "--actor", "bot", "--since", &start]);
+        assert_eq!(ws.read("f"), numbers(&[(12, "mine"), (28, "mine")]));
+        assert_eq!(ws.sh("stat -c '%n %a' *"), "f 644\n");
+        ws.try_ctl(&["revert", "--actor", "bto", "--since", &start]).exits(1).says("bot, user");
+        ws.try_ctl(&["revert", "s999"]).exits(1).says("no step s999");
+    });
+}
+
+#[test]
+fn revert_of_an_actor_sees_through_its_temporary_files() {
+    run(|ws| {
+        let (start, _) = ws.start("seq 30 > f; echo a > a; echo b > b", &[]);
+        ws.agent(&[], "sed 5s/.*/bot/ f > tmp; rm a").exits(0);
+        ws.sh("touch mine");
+        ws.agent(&[], "mv tmp f; mv b a").exits(0);
+        ws.sh("sed -i 20s/.*/mine/ f");
+        ws.ctl(&["revert", "--actor", "bot", "--since", &start]);
+        assert_eq!(ws.read("f"), numbers(&[(20, "mine")]));
+        assert_eq!(ws.sh("ls | xargs; cat a b"), "a b f mine\na\nb\n");
+    });
+}
+
+#[test]
+fn revert_of_an_actor_puts_files_back_where_their_directory_goes() {
+    run(|ws| {
+        let (start, _) = ws.start("mkdir d; seq 30 > d/f; for f in a b x y; do echo $f > d/$f; done", &[]);
+        bot(ws, "rm d/a; mv d/b d/c; mkdir d/new");
+        ws.sh("sed -i 5s/.*/mine/ d/f");
+        bot(ws, "mv d e");
+        ws.sh("sed -i 15s/.*/mine/ e/f");
+        bot(ws, "mv e/y e/x");
+        ws.sh("sed -i 25s/.*/mine/ e/f");
+        bot(ws, "mv e d");
+        ws.ctl(&["revert", "--actor", "bot", "--since", &start]);
+        assert_eq!(ws.sh("find * | sort | xargs; cat d/[abxy]"), "d d/a d/b d/f d/x d/y\na\nb\nx\ny\n");
+        assert_eq!(ws.read("d/f"), numbers(&[(5, "mine"), (15, "mine"), (25, "mine")]));
+    });
+}
+
+#[test]
+fn revert_restores_deleted_directories_and_keeps_those_in_use() {
+    run(|ws| {
+        ws.start("mkdir -p old/empty moved; echo o > old/o; echo m > moved/m; chmod 750 old", &[]);
+        let step = bot(ws, "rm -r old; mv moved there; mkdir -p new/deep used; touch new/deep/n used/u");
+        ws.sh("echo mine > used/mine; echo more >> there/m");
+        ws.ctl(&["revert", &step]);
+        assert_eq!(ws.sh("find * | sort | xargs"), "moved moved/m old old/empty old/o used used/mine\n");
+        assert_eq!(ws.sh("stat -c %a old; cat moved/m"), "750\nm\nmore\n");
+    });
+}
+
+#[test]
+fn revert_takes_back_the_hunks_that_are_picked() {
+    run(|ws| {
+        ws.start("seq 30 > f", &[]);
+        let step = bot(ws, "sed -i -e 2s/.*/one/ -e 15s/.*/two/ -e 29s/.*/three/ f; echo g > g; echo h > h");
+        ws.sh("sed -i 8s/.*/mine/ f");
+        ws.sh(&format!(r"printf 'n\nwhat\ny\nn\ny\nq\n' | overlayctl revert --patch {step}"));
+        assert_eq!(ws.read("f"), numbers(&[(2, "one"), (8, "mine"), (29, "three")]));
+        assert_eq!(ws.sh("ls"), "f\nh\n");
+        ws.try_ctl(&["--json", "revert", "--patch", &step]).exits(2).says("--patch");
+    });
+}
+
+#[test]
+fn a_conflict_changes_nothing_until_a_side_is_chosen() {
+    run(|ws| {
+        ws.start("seq 30 > f; echo clean > clean", &[]);
+        let step = bot(ws, "sed -i -e 5s/.*/bot/ -e 25s/.*/bot/ f; rm clean");
+        ws.sh("sed -i 5s/.*/mine/ f");
+        let before = ws.tree();
+        ws.try_ctl(&["revert", &step]).exits(3).says("f: later changes overlap at line 5").says("--markers");
+        assert_same(&ws.tree(), &before, "after a conflict");
+        let markers = format!("<<<<<<< now\nmine\n=======\n5\n>>>>>>> before {step}");
+        for (flag, code, line) in [("--ours", 0, "mine"), ("--theirs", 0, "5"), ("--markers", 3, &markers)] {
+            ws.try_ctl(&["revert", &step, flag]).exits(code);
+            assert_eq!((ws.read("f"), ws.read("clean")), (numbers(&[(5, line)]), "clean\n".into()), "{flag}");
+            ws.ctl(&["undo"]);
+        }
+    });
+}
+
+#[test]
+fn a_binary_conflict_offers_sides_but_no_markers() {
+    run(|ws| {
+        ws.start(r"printf 'old\0' > binary", &[]);
+        let step = bot(ws, r"printf 'bot\0' > binary");
+        ws.sh(r"printf 'mine\0' > binary");
+        let refused = ws.try_ctl(&["revert", &step, "--markers"]).exits(3).says("binary").says("--theirs");
+        assert!(!refused.out.contains("--markers"), "{}", refused.out);
+        assert_eq!(ws.read("binary"), "mine\0");
+        ws.ctl(&["revert", &step, "--theirs"]);
+        assert_eq!(ws.read("binary"), "old\0");
+    });
+}
+
+#[test]
+fn a_failed_check_undoes_the_revert_and_keeps_what_was_typed_meanwhile() {
+    run(|ws| {
+        ws.start("seq 30 > f", &[]);
+        let step = bot(ws, "sed -i 5s/.*/bot/ f");
+        let failed = ws.try_ctl(&["--json", "revert", &step, "--check", "sed -i 20s/.*/typed/ f; false"]).exits(1);
+        assert_eq!(ws.read("f"), numbers(&[(5, "bot"), (20, "typed")]));
+        failed.says("the check failed");
+        ws.ctl(&["revert", &step, "--check", "! grep -q bot f"]);
+        assert_eq!(ws.read("f"), numbers(&[(20, "typed")]));
+    });
+}
+
+#[test]
+fn revert_never_drops_a_later_commit() {
+    run(|ws| {
+        ws.start(REPO, &[]);
+        let step = bot(ws, "echo bot > bot; git add bot; git commit -qm bot");
+        ws.sh("touch src/c.txt; git status");
+        ws.ctl(&["revert", &step]).says("takes 1 commit out");
+        assert_eq!(ws.sh("git fsck --no-dangling; git log --format=%s"), "first\n");
+        ws.ctl(&["undo"]);
+
+        ws.sh("git commit -qam mine");
+        let before = ws.tree();
+        for side in [&[][..], &["--theirs"], &["--ours"], &["--markers"]] {
+            let refused = ws.try_ctl(&[&["revert", &step], side].concat()).exits(3).says("--keep-git");
+            assert!(!refused.out.contains("--theirs"), "no side settles this:\n{}", refused.out);
+        }
+        assert_same(&ws.tree(), &before, "after a refused revert");
+        ws.ctl(&["revert", &step, "--keep-git"]);
+        assert_eq!(ws.sh("git fsck --no-dangling; git log --format=%s; test ! -e bot"), "mine\nbot\nfirst\n");
+    });
+}
+
+#[test]
+fn reverting_every_step_since_an_instant_gives_that_instant_or_changes_nothing() {
+    const NAMES: [&str; 9] = ["a", "b", "c", "d", "e", "d/a", "d/b", "e/a", "d/e"];
+    run(|ws| {
+        ws.mount(&[]);
+        let (seeds, mut completed) = (scale("REVERT_SEEDS", 25), 0);
+        for seed in 0..seeds {
+            let mut dice = fastrand::Rng::with_seed(seed);
+            ws.sh("rm -rf ./*; mkdir d; seq 20 > a; seq 30 > b; seq 40 > d/a");
+            let (start, wanted) = (now(), contents(ws.tree()));
+            let mut operation = || {
+                let [old, new] = [(); 2].map(|()| dice.choice(NAMES).unwrap());
+                let number = dice.u32(1..20);
+                match dice.u8(..12) {
+                    0 | 1 => format!("seq {number} 30 > {new}"),
+                    2 => format!("sed -i {number}s/$/x/ {old}"),
+                    3 => format!("echo {number} >> {old}"),
+                    4..8 => format!("mv -T {old} {new}"),
+                    8 => format!("rm -r {old}"),
+                    9 => format!("mkdir {new}"),
+                    10 => format!("chmod 7{}0 {old}", number % 8),
+                    _ => format!("ln -sT /nowhere/{number} {new}"),
+                }
+            };
+            let scripts: Vec<String> = (0..6).map(|at| (0..=at % 3).map(|_| operation() + "; ").collect()).collect();
+            scripts.iter().for_each(|script| _ = ws.sh(&format!("set +e; {script} true")));
+            let before = ws.tree();
+            let ran = ws.try_ctl(&["revert", "--actor", "user", "--since", &start]);
+            let story = format!("seed {seed}, {scripts:#?}, {ran:?}");
+            if ran.code == 3 {
+                assert_same(&ws.tree(), &before, &story);
+            } else {
+                assert!(ran.code == 0 || ran.err.contains("has made no step"), "{story}");
+                assert_same(&contents(ws.tree()), &wanted, &story);
+                completed += 1;
+            }
+        }
+        assert!(completed * 4 >= seeds * 3, "only {completed} of {seeds} reverts were free of conflicts");
+    });
+}
+
+#[test]
+fn reverting_an_actor_gives_the_tree_with_only_the_users_edits_or_changes_nothing() {
+    const FILES: [&str; 7] = ["a", "b", "c", "d/a", "d/b", "e/a", "e/b"];
+    const DIRS: [&str; 3] = ["d", "e", "d/e"];
+    const SETUP: &str = "rm -rf ./*; mkdir d; for f in a b d/a d/b; do seq 30 | sed s,^,$f:, > $f; done";
+    run(|ws| {
+        ws.start("mkdir ~/model", &[]);
+        let (seeds, mut completed) = (scale("REVERT_SEEDS", 15), 0);
+        for seed in 0..seeds {
+            let (mut dice, mut scripts) = (fastrand::Rng::with_seed(seed), Vec::new());
+            ws.sh(&format!("{SETUP}; cd ~/model; {SETUP}"));
+            let start = now();
+            for round in 0..4 {
+                let mut operation = || {
+                    let [old, new] = [(); 2].map(|()| dice.choice(FILES).unwrap());
+                    match dice.u8(..10) {
+                        0 | 1 => format!("sed -i {}s/$/bot/ {old}; ", dice.u8(2..8)),
+                        2..6 => format!("mv -T {old} {new}; "),
+                        6 => format!("rm {old}; "),
+                        7 => format!("echo new > {new}; "),
+                        _ => format!("mv -T {} {}; ", dice.choice(DIRS).unwrap(), dice.choice(DIRS).unwrap()),
+                    }
+                };
+                scripts.push(format!("touch bot{round}; {}{}", operation(), operation()));
+                ws.agent(&[], &scripts[scripts.len() - 1]);
+                // The user edits one of the first files, wherever it is by now.
+                let (file, line) = (dice.choice(["a", "b", "d/a", "d/b"]).unwrap(), 12 + 4 * round);
+                scripts.push(format!("f=$(grep -rlx {file}:1) || exit 0; sed -i {line}s/$/mine/ $f ~/model/{file}"));
+                ws.sh(&scripts[scripts.len() - 1]);
+            }
+            let before = ws.tree();
+            let ran = ws.try_ctl(&["revert", "--actor", "bot", "--since", &start]);
+            let story = format!("seed {seed}, {scripts:#?}, {ran:?}");
+            if ran.code == 3 {
+                assert_same(&ws.tree(), &before, &story);
+            } else {
+                assert_same(&contents(ws.tree()), &contents(snapshot(&ws.home.join("model"))), &story);
+                completed += 1;
+            }
+        }
+        assert!(completed * 2 >= seeds, "only {completed} of {seeds} reverts were free of conflicts");
+    });
+}
+
+#[test]
+fn bisect_finds_the_step_that_broke_a_command_and_leaves_the_workspace_alone() {
+    run_as_both(|ws| {
+        let check = r"printf '#!/bin/sh\ntouch litter; [ -e skip ] && exit 125; grep -q good f\n' > check";
+        let (start, _) = ws.start(&format!("echo good > f; {check}; chmod +x check"), &[]);
+        let bisect = |since: &str| ws.try_ctl(&["bisect", "--since", since, "--", "./check"]);
+        ws.sh("touch 1");
+        bisect(&start).exits(1).says("does not fail");
+        ws.sh("touch 2");
+        let culprit = bot(ws, "echo bad > f");
+        let broken = now();
+        ws.sh("touch skip");
+        ws.sh("rm skip");
+        let (before, steps) = (ws.tree(), ws.steps());
+        bisect(&start).exits(0).says("This step broke it").says(&format!("overlayctl revert {culprit}"));
+        bisect(&broken).exits(1).says("does not pass");
+        assert_same(&ws.tree(), &before, "after bisect");
+        assert_eq!(ws.steps(), steps);
+
+        ws.sh("echo good > f");
+        let mended = now();
+        ws.sh("touch skip");
+        ws.sh("rm skip; echo bad > f");
+        bisect(&mended).exits(3).says("One of these steps");
+    });
+}
