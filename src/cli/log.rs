@@ -67,7 +67,7 @@ pub fn run(context: &Context, args: Args) -> Result<Exit> {
     if args.follow {
         return follow(context, &session, history, filter, limit, args.verbose);
     }
-    let mut summaries = history.summaries(&filter);
+    let summaries = history.summaries(&filter);
     if context.json {
         output::json(&summaries.take(limit).map(|summary| Ok(to_json(&summary?))).collect::<Result<Value>>()?);
         return Ok(Exit::Done);
@@ -81,14 +81,15 @@ pub fn run(context: &Context, args: Args) -> Result<Exit> {
             pager.line(paint(Colour::Cyan, format_args!("{:6} {}  checkpoint {}", "--", clock(at.time), escape(name))))
         })
     };
-    let mut shown = 0;
-    for summary in summaries.by_ref().take(limit) {
+    let (mut shown, mut oldest) = (0, Seq::END);
+    for summary in summaries.take(limit) {
         let summary = summary?;
         checkpoints_after(&mut pager, summary.span.last)?;
         lines(&summary, &ignores, args.verbose).iter().try_for_each(|line| pager.line(line))?;
-        shown += 1;
+        (shown, oldest) = (shown + 1, summary.span.last);
     }
-    if shown == limit && summaries.next().is_some() {
+    // Working out the next step only to see that it exists could cost more than all that was shown.
+    if shown == limit && history.index.step_ending_before(oldest)?.is_some_and(|older| older.last > filter.since) {
         pager.line(paint(Colour::Dim, "… older steps follow; -n 0 lists them all"))?;
     } else {
         checkpoints_after(&mut pager, Seq(0))?;

@@ -65,7 +65,8 @@ pub fn attr(meta: &Meta) -> FileAttr {
         gid: meta.gid,
         // The kernel's 32-bit encoding.
         rdev: (minor & 0xff) | (major << 8) | ((minor & !0xff) << 12),
-        blksize: BLOCK as u32,
+        // C libraries size their buffers by this, and every write costs a round trip.
+        blksize: if meta.is_file() { 8 * BLOCK } else { BLOCK } as u32,
         flags: 0,
     }
 }
