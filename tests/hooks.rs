@@ -257,6 +257,28 @@ fn a_revert_reaches_outside_only_when_asked_and_can_be_undone() {
 }
 
 #[test]
+fn a_revert_does_not_replace_what_the_user_has_since_written_outside() {
+    run_as_user(|w| {
+        let (start, _) = w.start("echo old > ~/a; echo old > ~/b", &[]);
+        let later = |script: &str| w.sh(&format!("sleep 0.03; {script}"));
+        let state = || w.sh("cd ~; cat a b d/mine d/made 2>/dev/null || true");
+        let step = call(w, "echo new > ~/a; echo new > ~/b; mkdir ~/d; echo made > ~/d/made");
+        let id = step["id"].as_str().unwrap();
+        later("echo user >> ~/a; echo mine > ~/d/mine");
+        w.try_ctl(&["revert", id, "--outside"]).exits(3).says("/a: it lies outside").says("/d/mine");
+        assert_eq!(state(), "new\nuser\nnew\nmine\nmade\n");
+        w.ctl(&["revert", id, "--outside", "--ours"]);
+        assert_eq!(state(), "new\nuser\nold\nmine\n");
+
+        // The user's line lies between two steps of the agent.
+        call(w, "echo again >> ~/a");
+        w.try_ctl(&["revert", "--actor", "claude", "--since", &start, "--outside"]).exits(3).says("/a: it lies");
+        w.ctl(&["revert", "--actor", "claude", "--since", &start, "--outside", "--theirs"]);
+        assert_eq!(state(), "old\nold\n");
+    });
+}
+
+#[test]
 fn what_is_over_the_limit_or_irreversible_is_marked_in_the_log() {
     run_as_user(|w| {
         w.configure("[outside]\nlimit = '1M'\nnever = ['*.key']\n");

@@ -5,34 +5,56 @@ use std::collections::BTreeMap;
 use crate::daemon::{Config, Session, absolute, state_dir};
 use crate::error::{Context, Result};
 use crate::history::{Doubt, History};
+use crate::rewind::calls::Calls;
 use crate::rewind::outside::{Snapshots, apply};
+use crate::rewind::revert::{Conflict, Cure};
 use crate::rewind::{Outcome, Plan};
-use crate::store::{EntryKind, Instant, StepSpan};
+use crate::store::{Entry, EntryKind, Event, Instant, StepSpan};
 use crate::sys::{RelPath, Timestamp, Tree, mount};
 
 #[derive(Debug, Default)]
 pub struct Outside {
     snapshots: Snapshots,
+    calls: Calls,
+    /// These files stay as they are.
+    kept: Vec<RelPath>,
     /// `--outside` was given. Without it, the paths are only mentioned.
     pub is_wanted: bool,
 }
 
 pub fn since(history: &History, at: Instant, is_wanted: bool) -> Result<Outside> {
-    Ok(Outside { snapshots: Snapshots::new(history.index.of_kind(EntryKind::Outside, at.seq)?), is_wanted })
+    let snapshots = Snapshots::new(history.index.of_kind(EntryKind::Outside, at.seq)?);
+    Ok(Outside { snapshots, is_wanted, ..Outside::default() })
 }
 
 pub fn of_steps(history: &History, spans: &[StepSpan], is_wanted: bool) -> Result<Outside> {
     let Some(first) = spans.iter().map(|span| span.first).min() else { return Ok(Outside::default()) };
-    let entries = history.index.of_kind(EntryKind::Outside, first.previous())?.into_iter();
-    Ok(Outside {
-        snapshots: Snapshots::new(
-            entries.filter(|entry| spans.iter().any(|span| Some(span.step.id) == entry.event.step())),
-        ),
-        is_wanted,
-    })
+    let is_theirs = |entry: &Entry| {
+        let step = if let Event::CallEnded { step } = entry.event { Some(step) } else { entry.event.step() };
+        spans.iter().any(|span| Some(span.step.id) == step)
+    };
+    let mut entries = history.index.of_kind(EntryKind::Outside, first.previous())?;
+    entries.retain(is_theirs);
+    Ok(Outside { calls: Calls::new(&entries), snapshots: Snapshots::new(entries), kept: Vec::new(), is_wanted })
 }
 
 impl Outside {
+    /// The files that a revert would replace although somebody has changed them since the step.
+    pub fn conflicts(&self, session: &Session) -> Result<Vec<Conflict>> {
+        let planned = if self.is_wanted { self.plan(session)? } else { None };
+        let Some((history, plan)) = planned else { return Ok(Vec::new()) };
+        let conflict = |path: RelPath| {
+            let meta = history.live_meta(&path).ok().flatten().filter(|meta| !meta.is_dir())?;
+            let step = self.calls.changed_after(&path, meta.ctime)?;
+            let reason = "it lies outside the mount, and has changed since".into();
+            Some(Conflict { path, is_outside: true, step, reason, cure: Cure::Side })
+        };
+        Ok(plan.summary.into_keys().filter_map(conflict).collect())
+    }
+
+    pub fn keep(&mut self, conflicts: &[Conflict]) {
+        self.kept.extend(conflicts.iter().map(|conflict| conflict.path.clone()));
+    }
     /// Paths in the plan are relative to `/`.
     pub fn plan(&self, session: &Session) -> Result<Option<(History, Plan)>> {
         if self.snapshots.is_empty() {
@@ -49,7 +71,10 @@ impl Outside {
             .chain([workspace.root.clone(), workspace.layout.dir.clone(), absolute(&state_dir())?])
             .filter_map(|path| RelPath::from_root(&path))
             .collect();
-        let plan = self.snapshots.plan(&history, &spared)?;
+        let mut plan = self.snapshots.plan(&history, &spared)?;
+        let stays = |path: &RelPath| self.kept.iter().any(|kept| kept.within(path) || path.within(kept));
+        plan.actions.retain(|action| !stays(action.path()));
+        plan.summary.retain(|path, _| !stays(path));
         Ok(Some((history, plan)).filter(|(_, plan)| !plan.summary.is_empty() || !plan.left.is_empty()))
     }
 

@@ -101,6 +101,7 @@ pub fn prepare(
     let left = rewind::plan(history, &revert.goal, &Round::first(&revert.goal))?.left.into_iter();
     let left = left.filter(|(_, doubt)| !matches!(doubt, crate::history::Doubt::Unreadable(_)));
     revert.conflicts.extend(left.map(|(path, doubt)| Conflict {
+        is_outside: false,
         path,
         step: reverts[0],
         reason: doubt.to_string(),
@@ -163,10 +164,23 @@ pub fn run(context: &Context, args: Args) -> Result<Exit> {
     if is_joined && !best.0.conflicts.is_empty() {
         best = std::cmp::min_by_key(attempt(each(&history)?)?, best, |(revert, _)| revert.conflicts.len());
     }
-    let (Revert { conflicts, overlaps, .. }, job) = best;
+    let (Revert { mut conflicts, overlaps, .. }, job) = best;
+    let mut outside = outside::of_steps(&history, &spans, args.outside)?;
+    let changed_outside = outside.conflicts(&session)?;
+    if on_conflict == OnConflict::Ours {
+        outside.keep(&changed_outside);
+    }
+    conflicts.extend(changed_outside);
 
-    let line = |conflict: &Conflict| format!("{}: {} ({})", conflict.path, conflict.reason, conflict.step);
-    let as_json = |conflict: &Conflict| json!({ "path": json_rel(&conflict.path), "step": conflict.step.to_string(), "reason": conflict.reason });
+    let line = |conflict: &Conflict| {
+        let root = if conflict.is_outside { "/" } else { "" };
+        format!("{root}{}: {} ({})", conflict.path, conflict.reason, conflict.step)
+    };
+    let as_json = |conflict: &Conflict| {
+        let path =
+            if conflict.is_outside { output::json_path(conflict.path.absolute()) } else { json_rel(&conflict.path) };
+        json!({ "path": path, "step": conflict.step.to_string(), "reason": conflict.reason })
+    };
     let ids = |spans: &[StepSpan]| spans.iter().map(|span| span.step.id.to_string()).collect::<Value>();
     let mut fields = json!({ "steps": ids(&spans), "conflicts": conflicts.iter().map(as_json).collect::<Value>(), "overlaps": ids(&overlaps) });
     if conflicts.iter().any(|conflict| !conflict.is_settled_by(on_conflict)) {
@@ -207,7 +221,6 @@ pub fn run(context: &Context, args: Args) -> Result<Exit> {
         ));
     }
     let object = if let [only] = &spans[..] { label(only) } else { count(spans.len(), "step") };
-    let outside = outside::of_steps(&history, &spans, args.outside)?;
     // The merge is only good for the files as they are this moment, so there is no question to wait on.
     let flags = Flags { yes: true, ..args.flags };
     let restore = Restore {

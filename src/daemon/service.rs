@@ -190,15 +190,15 @@ impl Service {
                     .map(|()| Reply::Released(overlay.brake.lock().release()));
             }
             Request::Prompt { conversation, prompt } => {
+                overlay.actors.end_calls(store, peer.pid, None);
                 return Ok(Reply::RewoundSince(overlay.actors.prompt(
-                    peer.pid,
                     conversation,
                     &prompt,
                     store.next_seq().previous(),
                 )));
             }
             Request::BeginCall(call) => return Ok(Reply::IsNew(overlay.actors.begin_call(peer.pid, call))),
-            Request::EndCalls { id } => overlay.actors.end_calls(peer.pid, id.as_deref()),
+            Request::EndCalls { id } => overlay.actors.end_calls(store, peer.pid, id.as_deref()),
             Request::SaveOutside { call, paths, irreversible } => self
                 .save_outside(call.as_deref(), paths, irreversible)
                 .context("cannot save the paths outside the mount")?,

@@ -66,6 +66,8 @@ struct OpenCall {
     agent: Arc<Agent>,
     began: i64,
     step: Option<(StepId, Timestamp)>,
+    /// The step under which it has saved paths outside the mount.
+    saved_in: Option<StepId>,
 }
 
 struct Writer {
@@ -321,8 +323,7 @@ impl Actors {
     }
 
     /// Returns where the conversation's last prompt was, if something has been taken back since.
-    pub fn prompt(&self, hook: u32, conversation: String, prompt: &str, seq: Seq) -> Option<Seq> {
-        self.end_calls(hook, None);
+    pub fn prompt(&self, conversation: String, prompt: &str, seq: Seq) -> Option<Seq> {
         let mut state = self.state.lock();
         if state.conversations.len() >= 1024 {
             let oldest = state.conversations.values().map(|known| known.seq).min();
@@ -346,21 +347,28 @@ impl Actors {
         let is_new = !state.calls.iter().any(|open| open.call.id == call.id);
         if is_new {
             let agent = state.agent(&lineage).unwrap_or_else(|| Arc::new(Agent::new(&call.agent, None)));
-            state.calls.push(OpenCall { call, host, agent, began, step: None });
+            state.calls.push(OpenCall { call, host, agent, began, step: None, saved_in: None });
         }
         is_new
     }
 
     /// Ends the call `id` of the hook's agent, or all its calls.
-    pub fn end_calls(&self, hook: u32, id: Option<&str>) {
+    pub fn end_calls(&self, store: &Store, hook: u32, id: Option<&str>) {
         let Some((host, _)) = self.host_of(hook) else { return };
-        self.state.lock().calls.retain(|open| open.host != host || id.is_some_and(|id| open.call.id != id));
+        let is_meant = |open: &mut OpenCall| open.host == host && id.is_none_or(|id| open.call.id == id);
+        let ended: Vec<OpenCall> = self.state.lock().calls.extract_if(.., is_meant).collect();
+        for step in ended.iter().filter_map(|open| open.saved_in) {
+            // Without it, a revert only cannot tell that an outside file has changed since.
+            _ = store.note(&[Event::CallEnded { step }]);
+        }
     }
 
-    /// The step of the open call `id`, which begins now if it has not yet.
+    /// The step under which the open call `id` saves outside paths. It begins now if it has not yet.
     pub fn step_of_call(&self, store: &Store, id: &str) -> io::Result<Option<StepId>> {
         let mut state = self.state.lock();
-        state.calls.iter().rposition(|open| open.call.id == id).map(|at| Ok(state.call_step(store, at)?.0)).transpose()
+        let Some(at) = state.calls.iter().rposition(|open| open.call.id == id) else { return Ok(None) };
+        state.calls[at].saved_in = Some(state.call_step(store, at)?.0);
+        Ok(state.calls[at].saved_in)
     }
 }
 

@@ -94,6 +94,8 @@ impl Rejection {
 #[derive(Debug, Clone)]
 pub struct Conflict {
     pub path: RelPath,
+    /// `path` is then relative to `/`.
+    pub is_outside: bool,
     pub step: StepId,
     pub reason: String,
     pub cure: Cure,
@@ -220,7 +222,7 @@ pub fn revert(
 
 impl Draft<'_> {
     fn conflict(&mut self, path: &RelPath, step: StepId, reason: impl Into<String>, cure: Cure) {
-        self.conflicts.push(Conflict { path: path.clone(), step, reason: reason.into(), cure });
+        self.conflicts.push(Conflict { path: path.clone(), is_outside: false, step, reason: reason.into(), cure });
     }
 
     fn text(&self, version: &Version) -> Look<Option<Vec<u8>>> {

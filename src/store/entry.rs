@@ -120,6 +120,10 @@ pub enum Event {
         step: StepId,
         what: String,
     },
+    /// A tool call that saved paths outside the mount is over. Later changes there are not its own.
+    CallEnded {
+        step: StepId,
+    },
 }
 
 impl Event {

@@ -57,7 +57,7 @@ impl EntryKind {
             Event::ClockStep { .. } => Self::ClockStep,
             Event::Skips { .. } => Self::Skips,
             Event::Run(_) => Self::Run,
-            Event::Outside(_) => Self::Outside,
+            Event::Outside(_) | Event::CallEnded { .. } => Self::Outside,
             Event::Step(_) | Event::Process { .. } | Event::Refused { .. } | Event::Irreversible { .. } => Self::Other,
         }
     }
