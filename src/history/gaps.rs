@@ -8,6 +8,7 @@ use super::{Doubt, History, Live, Node};
 use crate::error::Result;
 use crate::policy::{Action, Rules};
 use crate::store::{Base, Blind, EntryKind, Event, Gap, GapCause, Index, Instant, Op, Seq};
+use crate::sys::clock::{FILE_CLOCK_LAG, SECOND};
 use crate::sys::{Meta, RelPath, Timestamp};
 
 #[derive(Default)]
@@ -58,8 +59,11 @@ fn with_clock_steps(index: &Index, base: &Base) -> Result<Vec<(Gap, Seq)>> {
         let is_open = gap.to == Timestamp::MAX;
         let end = if is_open { Timestamp::now() } else { gap.to };
         if end < gap.from {
-            gap.from = end.plus(-86_400 * crate::sys::clock::SECOND);
+            gap.from = end.plus(-86_400 * SECOND);
             *step = if is_open { Seq::END } else { *step };
+        }
+        if gap.cause == GapCause::Damage {
+            gap.from = gap.from.plus(-FILE_CLOCK_LAG);
         }
     }
     gaps.retain(|(gap, step)| gap.to > base.keep_start.time || *step > base.keep_start.seq);
@@ -80,7 +84,8 @@ impl History {
             with_clock_steps(&self.index, &self.base).into_iter().flatten().map(|(_, step)| step).collect()
         });
         self.gaps.iter().enumerate().map(move |(number, &gap)| {
-            (gap, if steps.get(number).is_some_and(|&step| step > at.seq) { gap.from } else { at.time })
+            let lag = if gap.cause == GapCause::Damage && at.time < gap.to { FILE_CLOCK_LAG } else { 0 };
+            (gap, if steps.get(number).is_some_and(|&step| step > at.seq) { gap.from } else { at.time.plus(-lag) })
         })
     }
 
@@ -89,6 +94,16 @@ impl History {
         self.gaps_since(at)
             .rfind(|(gap, since)| time > *since && gap.from < time && time <= gap.to.min(Timestamp::now()))
             .map(|(gap, _)| gap)
+    }
+
+    /// A change whose record went with the power can have a ctime from just before the crash. A
+    /// directory's cannot be told from those that captured changes to its entries leave.
+    fn gap_of(&self, meta: &Meta, at: Instant) -> Option<Gap> {
+        let latest = meta.ctime.plus(FILE_CLOCK_LAG);
+        let just_after = |gap: &&Gap| {
+            gap.cause == GapCause::Crash && meta.ctime <= gap.from && gap.from.max(at.time) < latest && at.time < gap.to
+        };
+        self.gap_with(meta.ctime, at).or_else(|| self.gaps.iter().find(just_after).copied().filter(|_| !meta.is_dir()))
     }
 
     /// Whether the last record up to `seq` left the inode with this ctime.
@@ -104,7 +119,7 @@ impl History {
         // Before the start, only the records of kept paths are left.
         let expired =
             (at.seq < self.base.start.seq && meta.ctime > at.time).then_some(Doubt::Lost(crate::store::Loss::Expired));
-        match self.gap_with(meta.ctime, at).map(Doubt::Gap).or(expired) {
+        match self.gap_of(meta, at).map(Doubt::Gap).or(expired) {
             Some(doubt) if !self.explains(meta, at.seq)? => Ok(Some(doubt)),
             _ => Ok(None),
         }

@@ -13,7 +13,7 @@ use crate::sys::{BLOCK, Timestamp};
 pub struct Group {
     pub entries: Vec<Entry>,
     pub unused: Vec<HeldId>,
-    /// The intent's last number, and the time by which its change had ended.
+    /// The intent's last number, and the time by which all changes so far had ended.
     pub end: Instant,
 }
 
@@ -51,6 +51,7 @@ pub fn read(
         }
     }
     let mut reader = frame::Reader::new(file, 0).context(DOING)?;
+    let mut began = done.time;
     while let Some(frame) = reader.next().context(DOING)? {
         let Some(Record::Intent { seq, time, events }) = parse(frame.payload) else { continue };
         if seq <= done.seq || seq >= Seq::END || events.is_empty() {
@@ -64,13 +65,20 @@ pub fn read(
             }
             None => None,
         };
+        let clock_stepped = matches!(events[0], Event::ClockStep { .. });
         let mut group = finish(at, events, outcome);
+        // Changes overlap, so an earlier one may end last. The gap after a crash starts only then.
+        if !clock_stepped {
+            group.end.time = group.end.time.max(done.time);
+        }
         // Numbers are consecutive, so a jump means that records are missing.
         if seq > done.seq.plus(1) {
-            let gap = Gap { from: done.time, to: time, cause: GapCause::Damage };
+            let ends = outcomes.values().filter(|outcome| done.seq < outcome.seq && outcome.seq < seq);
+            let to = ends.map(|outcome| outcome.time).fold(time, Timestamp::max);
+            let gap = Gap { from: began, to, cause: GapCause::Damage };
             group.entries.insert(0, Entry { seq: seq.previous(), time, event: Event::Gap(gap) });
         }
-        done = group.end;
+        (began, done) = (time, group.end);
         each(group)?;
     }
     Ok(())
@@ -124,7 +132,7 @@ mod tests {
         .unwrap()
     }
 
-    fn entries(payloads: &[Vec<u8>], flip: Option<usize>) -> Vec<Entry> {
+    fn groups(payloads: &[Vec<u8>], flip: Option<usize>) -> Vec<Group> {
         let mut bytes = Vec::new();
         for payload in payloads {
             frame::push(&mut bytes, 0, |out| out.write_all(payload)).unwrap();
@@ -135,13 +143,24 @@ mod tests {
         let mut file = tempfile::tempfile().unwrap();
         file.write_all(&bytes).unwrap();
         let mut all = Vec::new();
-        let settle = |at: Instant, _: &[Event]| Ok(Outcome::new(at.seq, true, Vec::new()));
+        let settle = |at: Instant, _: &[Event]| Ok(Outcome { time: at.time, ..Outcome::new(at.seq, true, Vec::new()) });
         let keep = |group: Group| {
-            all.extend(group.entries);
+            all.push(group);
             Ok(())
         };
         read(&file, Vec::new(), Instant::default(), settle, keep).unwrap();
         all
+    }
+
+    fn entries(payloads: &[Vec<u8>], flip: Option<usize>) -> Vec<Entry> {
+        groups(payloads, flip).into_iter().flat_map(|group| group.entries).collect()
+    }
+
+    #[test]
+    fn capture_lasts_until_the_slowest_change_has_ended() {
+        let slow = Outcome { time: Timestamp(9), ..Outcome::new(Seq(1), true, Vec::new()) };
+        let outcome = postcard::to_stdvec(&Record::<()>::Outcome(slow)).unwrap();
+        assert_eq!(groups(&[intent(1), intent(2), outcome], None)[1].end.time, Timestamp(9));
     }
 
     #[test]

@@ -11,6 +11,8 @@ use serde::{Deserialize, Serialize};
 pub struct Timestamp(pub i64);
 
 pub const SECOND: i64 = 1_000_000_000;
+/// The most by which a file's ctime can lie before the change that set it.
+pub const FILE_CLOCK_LAG: i64 = SECOND / 100;
 
 fn read(clock: ClockId) -> i64 {
     clock_gettime(clock).map_or(0, |time| time.tv_sec() * SECOND + time.tv_nsec())
