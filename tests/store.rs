@@ -79,12 +79,16 @@ fn a_flood_of_build_output_never_pushes_out_source() {
                 "mkdir node_modules out; echo mine > main.c; head -c 1M /dev/urandom | tee out/o > node_modules/o
                 echo 'Signature: 8a477f597d28d172789f06886806bc55' > out/CACHEDIR.TAG";
             let (before, _) = w.start(setup, &["--quota", "16M"]);
-            w.sh(&format!("rm main.c; for i in $(seq 40); do head -c 1M /dev/urandom > {dir}/o; done"));
+            let build =
+                |times: u32| w.sh(&format!("for i in $(seq {times}); do head -c 1M /dev/urandom > {dir}/o; done"));
+            w.sh("rm main.c");
+            build(6);
+            assert_eq!(w.json(&["rules", "suggest"])[0]["pattern"], format!("/{dir}/"));
+            build(34);
             w.sh("head -c 3M /dev/urandom > photo; cp photo ~; overlayctl checkpoint shot; rm photo");
             assert!(store_bytes(w) <= 16 << 20);
             w.sh("overlayctl show shot photo | cmp - ~/photo");
             assert_eq!(w.json(&["rules", "explain", &format!("{dir}/o")])["treatment"], "regenerable");
-            assert_eq!(w.json(&["rules", "suggest"])[0]["pattern"], format!("/{dir}/"));
             w.try_ctl(&["rewind", &before]).exits(3).says(dir).says("expired");
             assert_eq!(w.read("main.c"), "mine\n");
         });

@@ -15,6 +15,8 @@ use crate::sys::{self, Alter};
 const RECORD_BYTES: u64 = 256;
 /// The most that is handed out between two looks at the disk.
 const ALLOWANCE: i64 = 32 << 20;
+/// Kept back of the quota, because the index grows after a change has been let in.
+const INDEX_MARGIN: u64 = 16 << 20;
 /// Beyond this many journal segments, writers help the indexer.
 const MOST_SEGMENTS: usize = 32;
 /// Set aside so that deleting files, and `gc`, still work on a full disk.
@@ -60,7 +62,8 @@ impl Store {
     pub fn spare(&self) -> (i64, i64) {
         let limits = self.limits();
         let free = sys::space(&self.held.dir).map_or(0, |space| space.free).saturating_sub(self.spent_reserve());
-        (limits.quota as i64 - self.layout.disk_use() as i64, free as i64 - limits.floor as i64)
+        let usable = limits.quota - (limits.quota / 32).min(INDEX_MARGIN);
+        (usable as i64 - self.layout.disk_use() as i64, free as i64 - limits.floor as i64)
     }
 
     /// Makes the next change look at the disk again.
