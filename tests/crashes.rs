@@ -69,7 +69,7 @@ fn kills_under_load(whole_daemon: bool) {
     for seed in first..first + scale("REWINDFS_KILLS", 60).div_ceil(2 * KILLS_PER_WORKSPACE) {
         (if seed % 2 == 0 { common::run } else { common::run_as_user })(move |w: &mut Workspace| {
             eprintln!("seed {seed}");
-            // The real files are compared: the kernel goes on showing the bytes of a write that a kill failed.
+            // Marks are taken from the real files, which outlast the mount.
             let dir = File::open(&w.dir).unwrap();
             let bare = PathBuf::from(format!("/proc/thread-self/fd/{}/.", dir.as_raw_fd()));
             let (mut dice, mut marks) = (fastrand::Rng::with_seed(seed), vec![w.start("mkdir 0 1 2", &[])]);
@@ -90,6 +90,7 @@ fn kills_under_load(whole_daemon: bool) {
             for (when, tree) in &marks {
                 w.ctl(&["rewind", when]);
                 assert_same(&snapshot(&bare), tree, &format!("after rewind {when}"));
+                assert_same(&w.tree(), tree, &format!("through the mount, after rewind {when}"));
             }
             w.ctl(&["verify"]);
         });
@@ -380,6 +381,9 @@ fn rewinds_that_race_with_writers_corrupt_no_history() {
                 rewind
             });
             assert!([0, 3].contains(&rewind.code), "{rewind:?}");
+            // A writer may have taken both the old and the new name of something that was on its way.
+            let has_strays = fs::remove_dir_all(w.path(".rewindfs-moving")).is_ok();
+            assert!(!has_strays || rewind.code == 3, "{rewind:?}");
             marks.push(mark(w));
         }
         marks.iter().for_each(|(when, tree)| w.assert_rewinds(when, tree));

@@ -30,6 +30,8 @@ pub struct Applier<'a> {
     failures: BTreeMap<RelPath, (Doubt, u32)>,
     /// Names in the stash start with this, which no earlier attempt has used.
     batch: i64,
+    /// All that has been put into the stash, with the path of what was moved there.
+    stash_log: Vec<(Option<RelPath>, RelPath)>,
 }
 
 fn failed(source: io::Error) -> Miss {
@@ -57,6 +59,7 @@ impl<'a> Applier<'a> {
             lifted: HashMap::new(),
             failures: BTreeMap::new(),
             batch: 0,
+            stash_log: Vec::new(),
         })
     }
 
@@ -212,8 +215,26 @@ impl<'a> Applier<'a> {
                 Stash::Move(from) => self.rename(from, &to),
             };
             unfilled.extend(done.split()?.err().map(|doubt| (number, doubt)));
+            self.stash_log.push((if let Stash::Move(from) = entry { Some(from.clone()) } else { None }, to));
         }
         Ok(unfilled)
+    }
+
+    /// What could not be put in its place goes back to where it came from, if that is still free.
+    fn empty_stash(&mut self) {
+        let (stash, mut log) = (RelPath::root().join(STASH), std::mem::take(&mut self.stash_log));
+        if log.is_empty() || !matches!(self.surface.meta(&stash), Ok(Some(_))) {
+            return;
+        }
+        log.sort();
+        for (from, stashed) in log {
+            match from {
+                Some(from) if matches!(self.surface.meta(&from), Ok(None)) => _ = self.rename(&stashed, &from),
+                Some(_) => {}
+                None => _ = self.remove(&stashed, false),
+            }
+        }
+        _ = self.remove(&stash, true);
     }
 
     /// Builds a directory in the store, and has the daemon move it in when asked to make it.
@@ -433,6 +454,7 @@ impl<'a> Applier<'a> {
 
     /// Sets the modes that had to wait, and puts lifted ones back, innermost first.
     pub fn finish(&mut self, plan: &Plan) -> Result<()> {
+        self.empty_stash();
         let mut modes = plan.finally.clone();
         for (ino, (path, perm)) in std::mem::take(&mut self.lifted) {
             if !plan.owned.contains(&ino)
