@@ -34,6 +34,7 @@ fn machine() -> Vec<Finding> {
         finding("AppArmor", true, apparmor()),
         finding("user_allow_other", true, preflight::check_allow_other().map(|()| "--allow-other is permitted".into())),
         finding("fanotify", true, watcher.map(|_| "changes from beneath a mount can be watched".into())),
+        finding("priority", true, priority()),
         finding(
             "settings",
             false,
@@ -67,6 +68,16 @@ fn helper() -> Result<String> {
         ));
     }
     Ok(format!("{} is setuid root", escape(&path)))
+}
+
+fn priority() -> Result<String> {
+    if sys::cores::can_leave_idle() {
+        return Ok("a program can be served on its own core".into());
+    }
+    Err(Error::refused(
+        "the daemon may not take back a priority that it gave up, so writes are slower than they could be",
+        "add the line `YOUR_NAME - nice 0` to /etc/security/limits.conf, and log in again",
+    ))
 }
 
 fn apparmor() -> Result<String> {

@@ -107,9 +107,9 @@ impl Callbacks {
         Self { overlay, crew, ended, needs_open: false }
     }
 
-    fn shift(&self) -> Shift<'_> {
+    fn shift(&self, req: &Request) -> Shift<'_> {
         Crew::on_exit(&self.ended);
-        self.crew.begin()
+        self.crew.begin(req.pid())
     }
 
     fn make(
@@ -121,7 +121,7 @@ impl Callbacks {
         new: NewNode<'_>,
         reply: ReplyEntry,
     ) {
-        let _shift = self.shift();
+        let _shift = self.shift(req);
         let made = self.overlay.make(
             &Caller { uid: owner.uid, gid: owner.gid, umask, ..caller(req) },
             Ino(parent.0),
@@ -135,7 +135,7 @@ impl Callbacks {
     }
 
     fn remove(&self, req: &Request, parent: INodeNo, name: &OsStr, is_dir: bool, reply: ReplyEmpty) {
-        let _shift = self.shift();
+        let _shift = self.shift(req);
         let removed = self.overlay.remove(&caller(req), Ino(parent.0), name, is_dir);
         reply_empty(reply, if is_repeat(req, &removed, libc::ENOENT) { Ok(()) } else { removed });
     }
@@ -172,8 +172,8 @@ impl Filesystem for Callbacks {
         Ok(())
     }
 
-    fn lookup(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        let _shift = self.shift();
+    fn lookup(&self, req: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        let _shift = self.shift(req);
         let found = match self.overlay.lookup(Ino(parent.0), name) {
             // Inode 0 has the kernel remember that there is no such name.
             Err(err) if err.raw_os_error() == Some(libc::ENOENT) => {
@@ -184,31 +184,31 @@ impl Filesystem for Callbacks {
         reply_entry(reply, found);
     }
 
-    fn forget(&self, _: &Request, ino: INodeNo, lookups: u64) {
-        let _shift = self.shift();
+    fn forget(&self, req: &Request, ino: INodeNo, lookups: u64) {
+        let _shift = self.shift(req);
         self.overlay.forget(Ino(ino.0), lookups);
     }
 
-    fn batch_forget(&self, _: &Request, nodes: &[Forget]) {
-        let _shift = self.shift();
+    fn batch_forget(&self, req: &Request, nodes: &[Forget]) {
+        let _shift = self.shift(req);
         nodes.iter().for_each(|node| self.overlay.forget(Ino(node.ino().0), node.nlookup()));
     }
 
-    fn getattr(&self, _: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        let _shift = self.shift();
+    fn getattr(&self, req: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+        let _shift = self.shift(req);
         reply_attr(reply, self.overlay.getattr(Ino(ino.0)));
     }
 
     fn statx(
         &self,
-        _: &Request,
+        req: &Request,
         ino: INodeNo,
         _: Option<FileHandle>,
         _: u32,
         _: fuser::StatxMask,
         reply: fuser::ReplyStatx,
     ) {
-        let _shift = self.shift();
+        let _shift = self.shift(req);
         match self.overlay.getattr(Ino(ino.0)) {
             Ok(found) => {
                 let attr = attr(&found.meta);
@@ -240,7 +240,7 @@ impl Filesystem for Callbacks {
         kill_suid_gid: bool,
         reply: ReplyAttr,
     ) {
-        let _shift = self.shift();
+        let _shift = self.shift(req);
         let (atime, mtime) = (set_time(atime), set_time(mtime));
         // Truncating sets the mtime by itself.
         let sets_times =
@@ -262,8 +262,8 @@ impl Filesystem for Callbacks {
         reply_attr(reply, set());
     }
 
-    fn readlink(&self, _: &Request, ino: INodeNo, reply: ReplyData) {
-        let _shift = self.shift();
+    fn readlink(&self, req: &Request, ino: INodeNo, reply: ReplyData) {
+        let _shift = self.shift(req);
         match self.overlay.read_link(Ino(ino.0)) {
             Ok(target) => reply.data(target.as_bytes()),
             Err(err) => reply.error(errno(&err)),
@@ -324,7 +324,7 @@ impl Filesystem for Callbacks {
         owner: Owner,
         reply: ReplyCreate,
     ) {
-        let _shift = self.shift();
+        let _shift = self.shift(req);
         match self.overlay.tmpfile(
             &Caller { uid: owner.uid, gid: owner.gid, umask, ..caller(req) },
             Ino(parent.0),
@@ -360,7 +360,7 @@ impl Filesystem for Callbacks {
         _: Option<Owner>,
         reply: ReplyEmpty,
     ) {
-        let _shift = self.shift();
+        let _shift = self.shift(req);
         let (from, to) = ((Ino(parent.0), name), (Ino(new_parent.0), new_name));
         if flags.bits() == libc::RENAME_EXCHANGE && req.request_id().0 & RESENT != 0 {
             // Doing it twice would undo it, and the disk cannot say whether it was done.
@@ -372,7 +372,7 @@ impl Filesystem for Callbacks {
     }
 
     fn link(&self, req: &Request, ino: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        let _shift = self.shift();
+        let _shift = self.shift(req);
         let linked = self.overlay.link(&caller(req), Ino(ino.0), Ino(parent.0), name);
         reply_entry(
             reply,
@@ -390,7 +390,7 @@ impl Filesystem for Callbacks {
 
     fn read(
         &self,
-        _: &Request,
+        req: &Request,
         ino: INodeNo,
         _: FileHandle,
         offset: u64,
@@ -399,7 +399,7 @@ impl Filesystem for Callbacks {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        let _shift = self.shift();
+        let _shift = self.shift(req);
         with_buffer(size, |buffer| match self.overlay.read(Ino(ino.0), offset, buffer) {
             Ok(len) => reply.data(&buffer[..len]),
             Err(err) => reply.error(errno(&err)),
@@ -418,7 +418,7 @@ impl Filesystem for Callbacks {
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
-        let _shift = self.shift();
+        let _shift = self.shift(req);
         let caller = Caller { is_writeback: how.contains(WriteFlags::FUSE_WRITE_CACHE), ..caller(req) };
         let write = || {
             if how.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID) {
@@ -431,8 +431,8 @@ impl Filesystem for Callbacks {
         reply_written(reply, write());
     }
 
-    fn fsync(&self, _: &Request, ino: INodeNo, _: FileHandle, data_only: bool, reply: ReplyEmpty) {
-        let _shift = self.shift();
+    fn fsync(&self, req: &Request, ino: INodeNo, _: FileHandle, data_only: bool, reply: ReplyEmpty) {
+        let _shift = self.shift(req);
         self.crew.hand_over();
         reply_empty(reply, self.overlay.fsync(Ino(ino.0), data_only));
     }
@@ -441,9 +441,9 @@ impl Filesystem for Callbacks {
         self.fsync(req, ino, handle, data_only, reply);
     }
 
-    fn readdirplus(&self, _: &Request, ino: INodeNo, _: FileHandle, offset: u64, mut reply: ReplyDirectoryPlus) {
+    fn readdirplus(&self, req: &Request, ino: INodeNo, _: FileHandle, offset: u64, mut reply: ReplyDirectoryPlus) {
         const ENTRY_BYTES: usize = 160;
-        let _shift = self.shift();
+        let _shift = self.shift(req);
         let mut any = false;
         let listed = self.overlay.list(Ino(ino.0), offset, reply.remaining_capacity() / ENTRY_BYTES, |entry| {
             let Found { mut meta, generation, watched } = entry.found;
@@ -471,8 +471,8 @@ impl Filesystem for Callbacks {
         }
     }
 
-    fn statfs(&self, _: &Request, ino: INodeNo, reply: ReplyStatfs) {
-        let _shift = self.shift();
+    fn statfs(&self, req: &Request, ino: INodeNo, reply: ReplyStatfs) {
+        let _shift = self.shift(req);
         match self.overlay.statfs(Ino(ino.0)) {
             Ok(disk) => {
                 let (block, name, fragment) =
@@ -493,7 +493,7 @@ impl Filesystem for Callbacks {
     }
 
     fn setxattr(&self, req: &Request, ino: INodeNo, name: &OsStr, value: &[u8], flags: i32, _: u32, reply: ReplyEmpty) {
-        let _shift = self.shift();
+        let _shift = self.shift(req);
         let set = self.alter(req, ino, Alter::SetXattr { name, value, flags }).and_then(|after| {
             // An ACL sets the mode, and like chmod clears setgid for a caller outside the file's group.
             let (caller, meta) = (caller(req), after.meta);
@@ -506,18 +506,18 @@ impl Filesystem for Callbacks {
         reply_empty(reply, set);
     }
 
-    fn getxattr(&self, _: &Request, ino: INodeNo, name: &OsStr, size: u32, reply: ReplyXattr) {
-        let _shift = self.shift();
+    fn getxattr(&self, req: &Request, ino: INodeNo, name: &OsStr, size: u32, reply: ReplyXattr) {
+        let _shift = self.shift(req);
         reply_xattr(reply, size, |buffer| self.overlay.get_xattr(Ino(ino.0), name, buffer));
     }
 
-    fn listxattr(&self, _: &Request, ino: INodeNo, size: u32, reply: ReplyXattr) {
-        let _shift = self.shift();
+    fn listxattr(&self, req: &Request, ino: INodeNo, size: u32, reply: ReplyXattr) {
+        let _shift = self.shift(req);
         reply_xattr(reply, size, |buffer| self.overlay.list_xattrs(Ino(ino.0), buffer));
     }
 
     fn removexattr(&self, req: &Request, ino: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        let _shift = self.shift();
+        let _shift = self.shift(req);
         reply_empty(reply, self.alter(req, ino, Alter::RemoveXattr { name }));
     }
 
@@ -531,7 +531,7 @@ impl Filesystem for Callbacks {
         mode: i32,
         reply: ReplyEmpty,
     ) {
-        let _shift = self.shift();
+        let _shift = self.shift(req);
         // Collapsing or inserting a range would shift bytes in a way that no record describes.
         if mode & !(libc::FALLOC_FL_KEEP_SIZE | libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_ZERO_RANGE) != 0 {
             return reply.error(Errno::from_i32(libc::EOPNOTSUPP));
@@ -540,7 +540,7 @@ impl Filesystem for Callbacks {
     }
 
     fn lseek(&self, req: &Request, ino: INodeNo, _: FileHandle, offset: i64, whence: i32, reply: ReplyLseek) {
-        let _shift = self.shift();
+        let _shift = self.shift(req);
         match self.overlay.seek(req.pid(), Ino(ino.0), offset as u64, whence) {
             Ok(at) => reply.offset(at as i64),
             Err(err) => reply.error(errno(&err)),
@@ -549,7 +549,7 @@ impl Filesystem for Callbacks {
 
     fn ioctl(
         &self,
-        _: &Request,
+        req: &Request,
         _: INodeNo,
         _: FileHandle,
         _: fuser::IoctlFlags,
@@ -558,7 +558,7 @@ impl Filesystem for Callbacks {
         _: u32,
         reply: fuser::ReplyIoctl,
     ) {
-        let _shift = self.shift();
+        let _shift = self.shift(req);
         reply.error(Errno::from_i32(libc::ENOTTY));
     }
 
@@ -575,7 +575,7 @@ impl Filesystem for Callbacks {
         _: CopyFileRangeFlags,
         reply: ReplyWrite,
     ) {
-        let _shift = self.shift();
+        let _shift = self.shift(req);
         reply_written(reply, self.overlay.copy(&caller(req), Ino(from.0), from_offset, Ino(to.0), offset, len));
     }
 }

@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use parking_lot::{Condvar, Mutex};
 
+use super::escort::Escort;
 use crate::overlay::Overlay;
 
 /// How long to poll for the next request.
@@ -32,6 +33,7 @@ pub struct Crew {
     cores: usize,
     /// Whether a core is free to poll on. When all are busy, polling only takes time from the callers.
     spins: AtomicBool,
+    escort: Escort,
     /// Threads that are not parked, and those of them that are inside a handler.
     awake: AtomicUsize,
     busy: AtomicUsize,
@@ -72,6 +74,7 @@ impl Crew {
             most_serving,
             cores,
             spins: (cores > 1).into(),
+            escort: Escort::new(),
             awake: threads.into(),
             busy: 0.into(),
             handled: 0.into(),
@@ -101,7 +104,8 @@ impl Crew {
         });
     }
 
-    pub fn begin(&self) -> Shift<'_> {
+    pub fn begin(&self, caller: u32) -> Shift<'_> {
+        self.escort.note(caller);
         self.busy.fetch_add(1, SeqCst);
         self.handled.fetch_add(1, SeqCst);
         if self.lookout_asleep.load(SeqCst) && self.lookout_asleep.swap(false, SeqCst) {
@@ -112,6 +116,7 @@ impl Crew {
 
     /// Makes sure that some thread is free to read, because this one is about to block.
     pub fn hand_over(&self) {
+        self.escort.end();
         if self.awake.load(SeqCst) <= self.busy.load(SeqCst) {
             self.release();
         }
@@ -154,12 +159,16 @@ impl Crew {
             crowded = if is_crowded { (crowded + 2).min(8) } else { crowded.saturating_sub(1) };
             self.spins.store(self.cores > 1 && crowded < 5, SeqCst);
             let handled = self.handled.load(SeqCst);
-            let stalled = std::mem::replace(&mut seen, handled) == handled;
-            if stalled && self.busy.load(SeqCst) > 0 {
+            let requests = handled - std::mem::replace(&mut seen, handled);
+            // An escort that seems to be inside a handler has usually replied, and waits for its core.
+            let (stalled, was_escorting) = (requests == 0, self.escort.is_on());
+            self.escort.look(requests, crowded >= 5);
+            if stalled && !was_escorting && self.busy.load(SeqCst) > 0 {
                 self.hand_over();
             }
             quiet = if stalled && self.busy.load(SeqCst) == 0 { quiet + 1 } else { 0 };
             if quiet >= 10 {
+                self.overlay.store.idle();
                 self.lookout_asleep.store(true, SeqCst);
                 while self.handled.load(SeqCst) == seen {
                     std::thread::park_timeout(REST);
@@ -178,6 +187,10 @@ impl Drop for Shift<'_> {
         let crew = self.0;
         crew.busy.fetch_sub(1, SeqCst);
         if crew.awake.load(SeqCst) > crew.most_serving && crew.park_if_spare(crew.most_serving) {
+            return;
+        }
+        // A caller on the same core has made its next request by the time this thread runs again.
+        if crew.escort.is_on() {
             return;
         }
         if crew.request_waits() {

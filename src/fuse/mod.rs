@@ -3,6 +3,7 @@
 mod attr;
 mod callbacks;
 mod crew;
+mod escort;
 mod session;
 
 pub use session::{Start, serve};

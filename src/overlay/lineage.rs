@@ -197,6 +197,7 @@ mod tests {
             has_terminal,
             forked: false,
             is_thread: false,
+            core: 0,
         };
         role(&stat, &words)
     }

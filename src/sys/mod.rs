@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 pub mod clock;
+pub mod cores;
 mod dir;
 mod file;
 mod meta;

@@ -28,6 +28,8 @@ pub struct Stat {
     pub forked: bool,
     /// It is one of the later threads of a process.
     pub is_thread: bool,
+    /// The core that it last ran on.
+    pub core: usize,
 }
 
 fn read_small(path: String, buffer: &mut [u8]) -> Option<&[u8]> {
@@ -51,6 +53,7 @@ pub fn stat(pid: u32) -> Option<Stat> {
         has_terminal: field(7)? != "0",
         forked: field(9)?.parse::<u64>().ok()? & FORKED_WITHOUT_EXEC != 0,
         is_thread: field(38)? == "-1",
+        core: field(39)?.parse().ok()?,
     })
 }
 
