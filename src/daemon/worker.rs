@@ -59,6 +59,7 @@ struct Worker {
 pub fn run() -> Result<ExitCode> {
     const DOING: &str = "cannot talk to the supervisor";
     _ = nix::sys::prctl::set_name(c"overlayd");
+    sys::thread::map_huge_allocations();
     supervisor::signals().thread_block().context("cannot handle signals")?;
     let socket = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned().context(DOING)?);
     let [tree, _lock, listener]: [OwnedFd; 3] =

@@ -20,7 +20,7 @@ const INDEX_MARGIN: u64 = 16 << 20;
 /// Beyond this many journal segments, writers help the indexer.
 const MOST_SEGMENTS: usize = 32;
 /// Set aside so that deleting files, and `gc`, still work on a full disk.
-const RESERVE_BYTES: u64 = 2 << 20;
+const RESERVE_BYTES: u64 = 1 << 20;
 /// It is spent a slice at a time, because whatever filled the disk may take what is left over.
 const RESERVE_SLICE: u64 = 128 << 10;
 const RESERVE: &str = "reserve";

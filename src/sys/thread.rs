@@ -47,6 +47,17 @@ pub fn lower_priority() {
     unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, 10) };
 }
 
+/// Keeps huge buffers off the heap, where the allocator would touch every page to clear it. `fuser`
+/// gives each thread 16 MiB, of which little is ever used.
+pub fn map_huge_allocations() {
+    // SAFETY: the calls take no pointers. Setting one limit stops the other from adapting, so both are set.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 8 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 8 << 20);
+    }
+}
+
 /// Returns freed heap memory to the system.
 pub fn trim_heap() {
     // SAFETY: the call takes no pointers.
