@@ -303,6 +303,7 @@ fn setuid_is_cleared_by_who_writes_and_not_by_who_mounted() {
     run(|w| {
         w.start("chmod 777 .", &["--allow-other"]);
         assert_eq!(w.sh(SETUID), "6755 6755 6755 6755 755 6755 6755 6755\n");
+        assert_eq!(w.sh("chown :2 f; chmod 2705 f; chown 1 f; stat -c %a f"), "2705\n");
         w.sh("rm f source");
         assert_eq!(as_nobody(w, SETUID).exits(0).out, CLEARED);
         w.sh("echo text > roots; chmod 6777 roots");

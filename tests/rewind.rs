@@ -322,3 +322,13 @@ fn a_shell_that_mounts_its_own_directory_is_told_that_it_is_not_protected() {
         shell.wait().unwrap();
     });
 }
+
+#[test]
+fn a_hard_link_is_joined_to_its_twin_in_a_directory_that_is_shut() {
+    run_as_both(|w| {
+        let (before, _) = w.start("mkdir shut; echo text > shut/a; ln shut/a b; chmod 0 shut", &[]);
+        w.sh("rm b");
+        w.ctl(&["rewind", &before]);
+        assert_eq!(w.sh("stat -c '%h' b; stat -c %a shut; chmod 700 shut"), "2\n0\n");
+    });
+}

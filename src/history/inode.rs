@@ -19,9 +19,17 @@ pub struct Live {
     pub meta: Meta,
 }
 
-/// The paths of the files whose ctime is after a time, from a scan of the tree.
 #[derive(Default)]
-pub struct Memo(RefCell<Option<(Timestamp, HashMap<Ino, RelPath>)>>);
+pub struct Memo(RefCell<Option<Scan>>);
+
+/// What a scan of the tree found.
+struct Scan {
+    since: Timestamp,
+    /// The files whose ctime is after that.
+    paths: HashMap<Ino, RelPath>,
+    /// A directory of the user's own whose mode kept the scan out.
+    shut: Option<RelPath>,
+}
 
 /// What a `Meta` does not hold.
 #[derive(Debug, Default, Clone, PartialEq)]
@@ -93,23 +101,30 @@ impl History {
 
     /// Nothing lists the hard links that were made before history began, so the tree is searched
     /// for them, once. Losing a name has given the inode a new ctime.
-    fn search(&self, node: &Node) -> Result<Option<RelPath>> {
+    fn search(&self, node: &Node) -> Look<Option<RelPath>> {
         let Some(cursor) = self.live.as_ref().filter(|_| node.first.is_some()) else { return Ok(None) };
         let since =
             node.at.time.min(node.first.as_ref().map_or(Timestamp::MAX, |entry| entry.time)).plus(-clock::SECOND);
         let mut memo = self.strays.0.borrow_mut();
-        if memo.as_ref().is_none_or(|(known, _)| *known > since) {
+        if memo.as_ref().is_none_or(|scan| scan.since > since) {
             // A second search takes in all of history, so that there is no third.
             let since = if memo.is_some() { self.base.keep_start.time.min(since) } else { since };
-            let mut paths = HashMap::new();
+            let (mut paths, mut shut, user) = (HashMap::new(), None, nix::unistd::geteuid().as_raw());
             let note = |path: &RelPath, meta: &Meta| {
                 paths.extend((!meta.is_dir() && meta.ctime >= since).then(|| (meta.ino, path.clone())));
+                if meta.is_dir() && user != 0 && meta.uid == user && meta.mode & 0o500 != 0o500 {
+                    shut.get_or_insert_with(|| path.clone());
+                }
                 true
             };
             cursor.borrow().tree().scan(&RelPath::root(), note).context("cannot search the tree for hard links")?;
-            *memo = Some((since, paths));
+            *memo = Some(Scan { since, paths, shut });
         }
-        Ok(memo.as_ref().and_then(|(_, paths)| paths.get(&node.meta.ino).cloned()))
+        match memo.as_ref().map(|scan| (scan.paths.get(&node.meta.ino), &scan.shut)) {
+            // A rewind opens it up and looks again.
+            Some((None, Some(shut))) => Err(Doubt::Unreadable(shut.clone()).into()),
+            found => Ok(found.and_then(|(path, _)| path.cloned())),
+        }
     }
 
     /// `home` is where the inode lives now. It is only read if no record has the answer.

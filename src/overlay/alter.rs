@@ -172,7 +172,8 @@ impl Overlay {
     /// Returns false where the daemon may not change the mode. The disk then clears them when it writes.
     pub fn drop_privileges(&self, caller: &Caller, ino: Ino) -> io::Result<bool> {
         let meta = self.getattr(ino)?.meta;
-        let setgid = if meta.mode & libc::S_IXGRP != 0 || meta.gid != caller.gid && !caller.is_in_group(meta.gid) {
+        let is_stranger = || caller.uid != 0 && !caller.is_in_group(meta.gid);
+        let setgid = if meta.mode & libc::S_ISGID != 0 && (meta.mode & libc::S_IXGRP != 0 || is_stranger()) {
             libc::S_ISGID
         } else {
             0
