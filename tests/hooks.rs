@@ -240,6 +240,16 @@ fn a_hook_neither_blocks_nor_approves_whatever_its_input_or_daemon() {
 }
 
 #[test]
+fn trying_a_hook_by_hand_does_not_make_the_shell_an_agent() {
+    run_as_user(|w| {
+        w.start("", &[]);
+        fs::write(w.home.join("typed"), tool_event("PreToolUse", "1", "ls") + "overlayctl gc; exit $?\n").unwrap();
+        w.sh("bash --norc -i < ~/typed");
+        w.try_sh("bash ~/typed").exits(1).says("belongs to the agent");
+    });
+}
+
+#[test]
 fn a_revert_reaches_outside_only_when_asked_and_can_be_undone() {
     run_as_user(|w| {
         w.start("mkdir ~/dotfiles; echo old > ~/dotfiles/rc; ln -s dotfiles/rc ~/.rc; ln -s ~ out; echo a > ~/a", &[]);

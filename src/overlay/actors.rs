@@ -269,7 +269,12 @@ impl Actors {
     pub fn agent_of(&self, pid: u32) -> Option<Arc<Agent>> {
         let lineage = self.genealogist.trace(pid)?;
         let state = self.state.lock();
-        state.agent(&lineage).or_else(|| state.call(&lineage, clock::uptime()).map(|at| state.calls[at].agent.clone()))
+        // Somebody who tries a hook by hand must not lose their shell's rights by it.
+        let is_typed = |open: &&OpenCall| {
+            lineage.chain.iter().any(|process| process.stat.id == open.host && process.role == Role::InteractiveShell)
+        };
+        let call = state.call(&lineage, clock::uptime()).map(|at| &state.calls[at]).filter(|open| !is_typed(open));
+        state.agent(&lineage).or_else(|| call.map(|open| open.agent.clone()))
     }
 
     pub fn any_guarded(&self) -> bool {
