@@ -200,6 +200,7 @@ fn an_agent_may_look_checkpoint_and_revert_only_its_own_steps() {
             &format!("revert {users}"),
             "revert --actor user --since start",
             "undo",
+            "checkpoint named",
             "purge --yes f",
             "gc",
             "rules remove '*.env'",

@@ -50,6 +50,9 @@ fn run_mounts_the_repository_and_says_how_to_take_the_work_back() {
         assert!(ws.is_mounted());
         ws.sh(ran.err.lines().find_map(|line| line.strip_prefix("To take it back:")).unwrap());
         assert_same(&ws.tree(), &before, "after the suggested command");
+        assert_eq!(ws.json(&["run", "--", "echo", "not JSON"])["exit_code"], 0);
+        let wrong = ws.try_ctl(&["--json", "run"]).exits(2);
+        assert!(serde_json::from_str::<Value>(&wrong.out).unwrap()["error"].as_str().unwrap().contains("<CMD>"));
         ws.try_ctl(&["run", "--", "no-such-program"]).exits(127).says("cannot run no-such-program");
         ws.try_ctl(&["run", "--actor", "user", "--", "true"]).exits(2).says("cannot name an agent");
     });
@@ -124,6 +127,7 @@ fn log_filters_by_path_actor_and_time() {
         assert_eq!(story(ws, &["d"]), ["user: d/a", "bot: d/c"]);
         assert_eq!(story(ws, &["--actor", "user"]), ["user: d/a", "user: e"]);
         assert_eq!(story(ws, &["--since", &early, "--until", &late]), ["bot: b d/c"]);
+        assert_eq!(story(ws, &["--since", "1h"]), story(ws, &[]), "history is younger than that");
         assert_eq!(story(ws, &["-n", "1"]), ["user: e"]);
         ws.ctl(&["log", "-n", "1"]).says("older steps follow");
         ws.ctl(&["log", "--actor", "nobody"]).says("No such steps");
@@ -271,12 +275,12 @@ fn revert_of_an_actor_keeps_the_users_edits_in_the_same_file() {
 #[test]
 fn revert_of_an_actor_sees_through_its_temporary_files() {
     run(|ws| {
-        let (start, _) = ws.start("seq 30 > f; echo a > a; echo b > b", &[]);
+        ws.start("seq 30 > f; echo a > a; echo b > b", &[]);
         ws.agent(&[], "sed 5s/.*/bot/ f > tmp; rm a").exits(0);
         ws.sh("touch mine");
         ws.agent(&[], "mv tmp f; mv b a").exits(0);
         ws.sh("sed -i 20s/.*/mine/ f");
-        ws.ctl(&["revert", "--actor", "bot", "--since", &start]);
+        ws.ctl(&["revert", "--actor", "bot", "--since", "1h"]);
         assert_eq!(ws.read("f"), numbers(&[(20, "mine")]));
         assert_eq!(ws.sh("ls | xargs; cat a b"), "a b f mine\na\nb\n");
     });
@@ -296,6 +300,77 @@ fn revert_of_an_actor_puts_files_back_where_their_directory_goes() {
         ws.ctl(&["revert", "--actor", "bot", "--since", &start]);
         assert_eq!(ws.sh("find * | sort | xargs; cat d/[abxy]"), "d d/a d/b d/f d/x d/y\na\nb\nx\ny\n");
         assert_eq!(ws.read("d/f"), numbers(&[(5, "mine"), (15, "mine"), (25, "mine")]));
+    });
+}
+
+#[test]
+fn revert_of_a_rename_never_moves_another_file_back() {
+    run(|ws| {
+        ws.mount(&[]);
+        let renamed = |later: &[&str]| {
+            ws.sh("rm -rf ./*; echo B > b; echo C > c");
+            let step = bot(ws, "mv b x");
+            later.iter().for_each(|script| _ = ws.sh(script));
+            step
+        };
+        for later in [&["mv c x"][..], &["mv c tmp; mv tmp x"], &["rm x", "mv c x"], &["rm x c", "echo C > x"]] {
+            let step = renamed(later);
+            let replacer = format!("{} has put another file there", ws.steps()[0]);
+            ws.try_ctl(&["revert", &step]).exits(3).says(&replacer).says("--theirs");
+            ws.ctl(&["revert", &step, "--ours"]);
+            assert_eq!(ws.sh("grep -H . *"), "x:C\n", "{later:?}");
+            ws.ctl(&["revert", &step, "--theirs"]);
+            assert_eq!(ws.sh("grep -H . *"), "b:B\nx:C\n", "{later:?}");
+        }
+        for save in ["sed -i s/B/saved/ x", "rm x; echo saved > x", "mv x x~; echo saved > x; rm x~"] {
+            ws.ctl(&["revert", &renamed(&[save])]);
+            assert_eq!(ws.sh("grep -H . *"), "b:saved\nc:C\n", "{save}");
+        }
+        ws.ctl(&["revert", &renamed(&["mv c x"]), &ws.steps()[0]]);
+        assert_eq!(ws.sh("grep -H . *"), "b:B\nc:C\n");
+
+        ws.sh("mkdir d; mv b c d");
+        let step = bot(ws, "mv d e");
+        ws.sh("mv e/c e/b");
+        ws.ctl(&["revert", &step]);
+        assert_eq!(ws.sh("grep -rH . *"), "d/b:C\n");
+    });
+}
+
+#[test]
+fn revert_of_a_deletion_leaves_a_file_alone_that_had_the_name_for_a_while() {
+    run(|ws| {
+        ws.start("echo old > a", &[]);
+        let step = bot(ws, "rm a");
+        ws.sh("echo new > a");
+        ws.try_ctl(&["revert", &step]).exits(3).says("a: the step deleted it, and another file has taken its name");
+        ws.sh("mv a z");
+        ws.ctl(&["revert", &step]);
+        assert_eq!(ws.sh("grep -H . *"), "a:old\nz:new\n");
+    });
+}
+
+#[test]
+fn revert_by_path_knows_a_file_by_any_of_its_names() {
+    run(|ws| {
+        ws.start("for f in a b c e; do echo $f > $f; done; mkdir d; echo f > d/f; echo g > d/g", &[]);
+        let step = bot(ws, "mv a moved; mv b c; echo bot >> e; rm -r d");
+        ws.sh("mv e later");
+        let changed = "c:b later:e later:bot moved:a\n";
+        for (paths, wanted) in [
+            (["a", "moved"], "a:a c:b later:e later:bot\n"),
+            (["b", "c"], "b:b c:c later:e later:bot moved:a\n"),
+            (["e", "later"], "c:b later:e moved:a\n"),
+            (["d/f", "./d/f"], "c:b d/f:f later:e later:bot moved:a\n"),
+        ] {
+            for path in paths {
+                ws.ctl(&["revert", &step, "--", path]);
+                assert_eq!(ws.sh("grep -rH . * | xargs"), wanted, "{path}");
+                ws.ctl(&["undo"]);
+            }
+        }
+        ws.try_ctl(&["revert", &step, "--", "a", "typo"]).exits(1).says("nothing at or below typo");
+        assert_eq!(ws.sh("grep -rH . * | xargs"), changed);
     });
 }
 
@@ -462,17 +537,20 @@ fn reverting_an_actor_gives_the_tree_with_only_the_users_edits_or_changes_nothin
                 scripts.push(format!("f=$(grep -rlx {file}:1) || exit 0; sed -i {line}s/$/mine/ $f ~/model/{file}"));
                 ws.sh(&scripts[scripts.len() - 1]);
             }
-            let before = ws.tree();
-            let ran = ws.try_ctl(&["revert", "--actor", "bot", "--since", &start]);
-            let story = format!("seed {seed}, {scripts:#?}, {ran:?}");
-            if ran.code == 3 {
-                assert_same(&ws.tree(), &before, &story);
-            } else {
+            for attempt in ["first", "after an undo"] {
+                let before = ws.tree();
+                let ran = ws.try_ctl(&["revert", "--actor", "bot", "--since", &start]);
+                let story = format!("seed {seed}, {attempt}, {scripts:#?}, {ran:?}");
+                if ran.code == 3 {
+                    assert_same(&ws.tree(), &before, &story);
+                    break;
+                }
                 assert_same(&contents(ws.tree()), &contents(snapshot(&ws.home.join("model"))), &story);
+                ws.ctl(&["undo"]);
                 completed += 1;
             }
         }
-        assert!(completed * 2 >= seeds, "only {completed} of {seeds} reverts were free of conflicts");
+        assert!(completed >= seeds, "only {completed} of {} reverts were free of conflicts", 2 * seeds);
     });
 }
 

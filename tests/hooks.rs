@@ -243,9 +243,11 @@ fn a_hook_neither_blocks_nor_approves_whatever_its_input_or_daemon() {
 fn trying_a_hook_by_hand_does_not_make_the_shell_an_agent() {
     run_as_user(|w| {
         w.start("", &[]);
-        fs::write(w.home.join("typed"), tool_event("PreToolUse", "1", "ls") + "overlayctl gc; exit $?\n").unwrap();
+        for name in ["typed", "script"] {
+            fs::write(w.home.join(name), tool_event("PreToolUse", name, "ls") + "overlayctl gc; exit $?\n").unwrap();
+        }
         w.sh("bash --norc -i < ~/typed");
-        w.try_sh("bash ~/typed").exits(1).says("belongs to the agent");
+        w.try_sh("bash ~/script").exits(1).says("belongs to the agent");
     });
 }
 

@@ -238,6 +238,9 @@ fn checkpoints_name_instants_and_show_prints_them() {
         }
         ws.ctl(&["rewind", "before lunch"]);
         assert_eq!(ws.read("f"), "0\n");
+        let name = numbered["name"].as_str().unwrap();
+        ws.ctl(&["checkpoint", name]).says(&format!("has moved here from {}", numbered["time"].as_str().unwrap()));
+        assert_eq!(ws.ctl(&["show", name, "f"]).out, "0\n");
     });
 }
 

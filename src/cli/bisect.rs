@@ -67,7 +67,7 @@ fn passes(context: &Context, session: &Session, args: &Args, at: Instant, name: 
 pub fn run(context: &Context, args: Args) -> Result<Exit> {
     let session = context.session()?;
     let history = session.history()?;
-    let (since, until) = (history.resolve(&args.since)?, history.resolve(&args.until)?);
+    let (since, until) = (history.resolve_since(&args.since)?, history.resolve(&args.until)?);
     let filter = Filter { since: since.seq, until: until.seq, most_changes: 1, ..Filter::default() };
     let mut steps: Vec<(StepSpan, Instant)> = Vec::new();
     for summary in

@@ -16,9 +16,12 @@ pub struct Args {
 
 pub fn set(session: &Session, name: Option<String>) -> Result<(String, Instant)> {
     session.flush_mappings();
-    let Reply::Checkpoint { name, at } = session.call(Request::Checkpoint { name })? else {
+    let Reply::Checkpoint { name, at, was } = session.call(Request::Checkpoint { name })? else {
         return Err(crate::daemon::unexpected());
     };
+    if let Some(was) = was {
+        output::warn(format_args!("the checkpoint {} has moved here from {}", quoted(&name), was.exact()));
+    }
     Ok((name, at))
 }
 

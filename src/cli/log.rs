@@ -48,12 +48,13 @@ pub fn run(context: &Context, args: Args) -> Result<Exit> {
     let session = context.session()?;
     let history = session.history()?;
     session.release();
-    let resolve = |when: &Option<String>| when.as_deref().map(|when| history.resolve(when)).transpose();
+    let since = args.since.as_deref().map(|when| history.resolve_since(when)).transpose()?;
+    let until = args.until.as_deref().map(|when| history.resolve(when)).transpose()?;
     let filter = Filter {
         paths: context.paths_or_all(&session, &args.paths)?,
         actor: args.actor.clone(),
-        since: resolve(&args.since)?.map_or(Seq(0), |at| at.seq),
-        until: resolve(&args.until)?.map_or(Seq::END, |at| at.seq),
+        since: since.map_or(Seq(0), |at| at.seq),
+        until: until.map_or(Seq::END, |at| at.seq),
         most_changes: if context.json || args.verbose { usize::MAX } else { CHANGES_COUNTED },
     };
     let usual = if args.since.is_some() {

@@ -159,7 +159,15 @@ pub fn main() -> ExitCode {
         Err(err) if std::env::args_os().skip(1).take(4).any(|word| word == "hook") => {
             return err.print().map_or(ExitCode::SUCCESS, |()| ExitCode::SUCCESS);
         }
-        Err(err) => err.exit(),
+        Err(err) => {
+            if err.use_stderr() && std::env::args_os().take_while(|word| word != "--").any(|word| word == "--json") {
+                let text = err.render().to_string();
+                let cause = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
+                let cause = cause.split_whitespace().collect::<Vec<_>>().join(" ");
+                output::json(&serde_json::json!({ "error": cause, "hint": "--help lists the arguments" }));
+            }
+            err.exit()
+        }
     };
     crate::sys::process::die_on_broken_pipe();
     match Context::new(arguments.directory, arguments.json).and_then(|context| dispatch(&context, arguments.command)) {

@@ -14,7 +14,8 @@ use crate::daemon::{Job, Session};
 use crate::error::{Context as _, Error, Result};
 use crate::history::{History, PathChange, Split};
 use crate::rewind::merge::OnConflict;
-use crate::rewind::revert::{Conflict, Cure, Rejection, Revert, revert};
+use crate::rewind::rejection::{Rejection, narrow};
+use crate::rewind::revert::{Conflict, Cure, Revert, revert};
 use crate::rewind::{self, Round};
 use crate::store::{StepId, StepKind, StepSpan};
 use crate::sys::escape;
@@ -70,7 +71,7 @@ fn chosen_steps(history: &History, args: &Args) -> Result<Vec<StepSpan>> {
     let Some((actor, since)) = args.actor.as_ref().zip(args.since.as_deref()) else {
         return args.steps.iter().collect::<BTreeSet<_>>().into_iter().map(|&id| history.step(id)).collect();
     };
-    let since = history.resolve(since)?;
+    let since = history.resolve_since(since)?;
     let all = history
         .steps(since.seq)
         .filter(|span| !matches!(span, Ok(span) if span.first <= since.seq))
@@ -115,7 +116,7 @@ pub fn prepare(
 pub fn roll_back(session: &Session, step: StepId, why: &str) -> Result<()> {
     let (history, scope) = (session.history()?, crate::sys::RelPath::root());
     let Some(span) = history.index.step(step)? else { return Ok(()) };
-    let rejection = Rejection::whole(&history, span, std::slice::from_ref(&scope))?;
+    let rejection = Rejection::whole(&history, span)?;
     let Revert { goal, conflicts, .. } = revert(&history, vec![rejection], &[step], OnConflict::Stop, false)?;
     if let Some(Conflict { path, reason, .. }) = conflicts.first() {
         return Err(Error::refused(
@@ -143,16 +144,20 @@ pub fn run(context: &Context, args: Args) -> Result<Exit> {
     let mut history = session.history()?;
     let spans = chosen_steps(&history, &args)?;
     let each = |history: &History| {
-        spans.iter().map(|span| Rejection::whole(history, span.clone(), &scope)).collect::<Result<Vec<_>>>()
+        let all = spans.iter().map(|span| Rejection::whole(history, span.clone()));
+        let mut all = all.collect::<Result<Vec<_>>>()?;
+        narrow(history, &mut all, &scope).map(|()| all)
     };
     let rejections = if args.patch {
         let mut rejections = each(&history)?;
         pick(&history, &mut rejections)?;
         // The merge must start from the files as they are now, not as they were before the questions.
         history = session.history()?;
-        refresh(&history, &mut rejections, &scope).map(|()| rejections)?
+        refresh(&history, &mut rejections).map(|()| rejections)?
     } else {
-        Rejection::joined(&history, &spans, &scope)?
+        let mut joined = Rejection::joined(&history, &spans)?;
+        // A path that the steps changed and changed back is not in their net change.
+        narrow(&history, &mut joined, &scope).map(|()| joined).or_else(|_| each(&history))?
     };
     let sides = [(args.markers, OnConflict::Markers), (args.ours, OnConflict::Ours), (args.theirs, OnConflict::Theirs)];
     let on_conflict = sides.into_iter().find(|(chosen, _)| *chosen).map_or(OnConflict::Stop, |(_, side)| side);
@@ -174,7 +179,7 @@ pub fn run(context: &Context, args: Args) -> Result<Exit> {
 
     let line = |conflict: &Conflict| {
         let root = if conflict.is_outside { "/" } else { "" };
-        format!("{root}{}: {} ({})", conflict.path, conflict.reason, conflict.step)
+        format!("{root}{}: {} (in taking back {})", conflict.path, conflict.reason, conflict.step)
     };
     let as_json = |conflict: &Conflict| {
         let path =
@@ -261,12 +266,12 @@ pub fn run(context: &Context, args: Args) -> Result<Exit> {
 }
 
 /// Looks the chosen changes up again in a newer history.
-pub fn refresh(history: &History, rejections: &mut [Rejection], scope: &[crate::sys::RelPath]) -> Result<()> {
+pub fn refresh(history: &History, rejections: &mut [Rejection]) -> Result<()> {
     for rejection in rejections {
         let chosen: Vec<_> = std::mem::take(&mut rejection.changes);
         let chosen: std::collections::HashMap<_, _> =
             chosen.into_iter().map(|(change, hunks)| ((change.path.clone(), change.is_dir()), hunks)).collect();
-        let all = Rejection::whole(history, rejection.span.clone(), scope)?.changes.into_iter();
+        let all = Rejection::whole(history, rejection.span.clone())?.changes.into_iter();
         rejection.changes = all
             .filter_map(|(change, _)| {
                 chosen.get(&(change.path.clone(), change.is_dir())).map(|hunks| (change, hunks.clone()))

@@ -120,6 +120,9 @@ pub fn run(context: &Context, args: Args) -> Result<Exit> {
     let inside = workspaces[0].place().join(workspaces[0].relative(&context.dir).unwrap_or_default().as_path());
     let mut command = Command::new(&args.command[0]);
     command.args(&args.command[1..]).current_dir(&inside).env("PWD", inside.components().as_path());
+    if context.json {
+        command.stdout(std::io::stderr());
+    }
     let status = match launch::run(command, mark, writable.as_deref()) {
         Err(err @ Error::Io { .. }) => {
             // The codes that a shell gives.

@@ -85,6 +85,8 @@ pub enum Reply {
     Checkpoint {
         name: String,
         at: Instant,
+        /// What the name meant until now.
+        was: Option<Timestamp>,
     },
     At(Instant),
     Rewind(Option<Begun>),

@@ -105,7 +105,7 @@ impl Service {
         if self.is_mounted {
             self.overlay.log_refused_request(peer.pid, action);
         }
-        let hint = "an agent may look, set checkpoints and revert its own steps; ask the user to run this in a terminal of their own";
+        let hint = "an agent may look, set checkpoints under new names and revert its own steps; ask the user to run this in a terminal of their own";
         Err(Error::refused(
             format!("this process belongs to the agent {}, which may not {action}", escape(&agent.name)),
             hint,
@@ -138,7 +138,7 @@ impl Service {
                 return store.drain().map(|()| Reply::Synced(synced));
             }
             Request::Info => return Ok(Reply::Info(self.info(peer).into())),
-            Request::Checkpoint { name } => return self.checkpoint(name),
+            Request::Checkpoint { name } => return self.checkpoint(peer, name),
             Request::Authorize { action } => self.authorize(peer, &action)?,
             Request::Reload(config) => {
                 self.authorize(peer, "change rules or settings").and_then(|()| self.reload(config))?
@@ -261,7 +261,7 @@ impl Service {
         hits
     }
 
-    fn checkpoint(&self, name: Option<String>) -> Result<Reply> {
+    fn checkpoint(&self, peer: Peer, name: Option<String>) -> Result<Reply> {
         self.mounted("a checkpoint could not be restored")?;
         let store = self.store();
         let name = match name {
@@ -279,16 +279,28 @@ impl Service {
                     "choose a name such as before-refactor",
                 ));
             }
-            Some(name) => name,
-            None => format!("checkpoint-{}", store.next_seq().0),
+            name => name,
         };
+        let was = name.as_deref().map(|name| self.checkpoint_time(name)).transpose()?.flatten();
+        let name = name.unwrap_or_else(|| format!("checkpoint-{}", store.next_seq().0));
+        if was.is_some() {
+            // The user may count on that name to get back to before the agent's work.
+            self.authorize(peer, &format!("move the checkpoint {}", escape(&name)))?;
+        }
         self.overlay.look_beneath().context(WRITING)?;
         self.overlay.actors.close_steps();
         let at = store
             .note(&[Event::Checkpoint { name: name.clone() }])
             .and_then(|at| store.sync().map(|()| at))
             .context(WRITING)?;
-        Ok(Reply::Checkpoint { name, at })
+        Ok(Reply::Checkpoint { name, at, was })
+    }
+
+    fn checkpoint_time(&self, wanted: &str) -> Result<Option<Timestamp>> {
+        self.store().drain()?;
+        let all = self.store().read(|index| index.of_kind(EntryKind::Checkpoint, Seq(0)))?;
+        let last = all.into_iter().rfind(|entry| matches!(&entry.event, Event::Checkpoint { name } if name == wanted));
+        Ok(last.map(|entry| entry.time))
     }
 
     fn reload(&self, config: Config) -> Result<()> {

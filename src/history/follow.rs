@@ -1,10 +1,11 @@
 //! Follows a file forward, as a person would: through renames, and across saves that replace its inode.
 
 use std::collections::BTreeMap;
+use std::ops::ControlFlow;
 
 use super::{History, Look};
 use crate::error::Result;
-use crate::store::{Entry, Instant, Op, Seq};
+use crate::store::{Change, Entry, Instant, Op, Seq, StepId, StepKind};
 use crate::sys::RelPath;
 
 impl History {
@@ -26,16 +27,16 @@ impl History {
     }
 
     /// Where the file that was at `path` just after `seq` is now, or would be had it not been deleted.
-    /// It is not followed through a change of name that `stops` at, given the name and the record.
+    /// It is not followed through a change of name that `stops` at, given the record and its number.
     pub fn whereabouts(
         &self,
         path: &RelPath,
         mut seq: Seq,
-        mut stops: impl FnMut(&RelPath, Seq) -> bool,
+        mut stops: impl FnMut(&Change, Seq) -> bool,
     ) -> Result<RelPath> {
         let mut path = path.clone();
         while let Some(entry) = self.next_name_change(&path, seq)? {
-            let Some(change) = entry.change().filter(|change| !stops(&change.path, entry.seq)) else { break };
+            let Some(change) = entry.change().filter(|change| !stops(change, entry.seq)) else { break };
             (path, seq) = (change.path.clone(), entry.seq);
             if let Op::MovedOut { to, arrives } = &change.op {
                 // An editor moves the old file aside and writes a new one: that is no rename.
@@ -48,6 +49,32 @@ impl History {
             }
         }
         self.place_now(&path, seq)
+    }
+
+    /// The steps that have put another file in the place of the one that was at `path` just after `seq`.
+    /// A save is none: it takes the old inode away and makes the new one in the same step.
+    pub fn replacers(&self, path: &RelPath, seq: Seq) -> Result<Vec<StepId>> {
+        let (mut arrivals, mut left_in) = (Vec::new(), None);
+        self.whereabouts(path, seq, |change, seq| {
+            if change.op.is_arrival() {
+                arrivals.push((change.by.step, change.meta.ino, seq, left_in));
+            }
+            left_in = Some(change.by.step);
+            false
+        })?;
+        let mut replacers = Vec::new();
+        for (step, ino, arrived, left_in) in arrivals {
+            let Some(span) = self.index.step(step)?.filter(|span| span.step.kind == StepKind::Command) else {
+                continue;
+            };
+            let mut is_new = false;
+            self.index.of_inode(ino, span.first.previous(), |entry| {
+                is_new = entry.seq <= arrived && entry.change().is_some_and(|change| change.op == Op::Born);
+                Ok(if is_new || entry.seq >= arrived { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
+            })?;
+            replacers.extend((!is_new || left_in != Some(step)).then_some(step));
+        }
+        Ok(replacers)
     }
 
     /// What `path`, as of `seq`, is called now that directories have moved, even if some are gone.

@@ -12,6 +12,7 @@ pub mod merge;
 pub mod outside;
 mod plan;
 mod planner;
+pub mod rejection;
 pub mod revert;
 pub mod review;
 mod stage;

@@ -3,93 +3,17 @@
 //! The steps are taken back newest first, on a draft of the tree in memory. Only the finished
 //! draft becomes a goal, so a conflict anywhere changes nothing.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 
 use super::merge::{OnConflict, merge};
+use super::rejection::Rejection;
 use super::undo::refreshes_index;
 use super::{Goal, Target, Want};
 use crate::error::Result;
-use crate::history::{Difference, Doubt, History, Look, Node, PathChange, Reach, Split, text};
+use crate::history::{Difference, Doubt, History, Look, Node, PathChange, Split, text};
 use crate::store::{Instant, Seq, StepId, StepSpan};
 use crate::sys::RelPath;
-
-/// A step, and which of its changes to take back.
-#[derive(Debug)]
-pub struct Rejection {
-    pub span: StepSpan,
-    /// With hunk numbers, only those hunks of the change.
-    pub changes: Vec<(PathChange, Option<BTreeSet<usize>>)>,
-}
-
-/// Paths, to ask whether another lies at, above or below one of them.
-#[derive(Default)]
-struct Area {
-    paths: HashSet<RelPath>,
-    above: HashSet<RelPath>,
-}
-
-impl Area {
-    fn add(&mut self, reach: &[Reach]) {
-        self.paths.extend(reach.iter().map(|reach| reach.path.clone()));
-        self.above.extend(reach.iter().flat_map(|reach| reach.path.ancestors()));
-    }
-
-    fn meets(&self, reach: &Reach) -> bool {
-        self.above.contains(&reach.path) || reach.path.ancestors().any(|above| self.paths.contains(&above))
-    }
-}
-
-impl Rejection {
-    pub fn whole(history: &History, span: StepSpan, scope: &[RelPath]) -> Result<Self> {
-        let (changes, _) = history.step_changes(&span, scope, usize::MAX)?;
-        Ok(Self { span, changes: changes.into_iter().map(|change| (change, None)).collect() })
-    }
-
-    /// Whole steps. Those between which no other step reached their paths are joined under the id of
-    /// the last, so that what they did and took back among themselves cannot conflict.
-    pub fn joined(history: &History, spans: &[StepSpan], scope: &[RelPath]) -> Result<Vec<Self>> {
-        let mut spans = spans.to_vec();
-        spans.sort_by_key(|span| span.first);
-        let Some((since, until)) = spans.first().map(|span| span.first).zip(spans.iter().map(|span| span.last).max())
-        else {
-            return Ok(Vec::new());
-        };
-        let (rejected, mut kept) = (spans.iter().map(|span| span.step.id).collect::<BTreeSet<_>>(), Vec::new());
-        for span in history.steps(since) {
-            let span = span?;
-            if span.first < until && !rejected.contains(&span.step.id) {
-                kept.push((history.reach(&span, &[RelPath::root()])?, span));
-            }
-        }
-        let (mut runs, mut area) = (Vec::<(StepSpan, Vec<Reach>)>::new(), Area::default());
-        for mut span in spans {
-            let reach = history.reach(&span, scope)?;
-            area.add(&reach);
-            if let Some((run, all)) = runs.last_mut() {
-                let last = span.last.max(run.last);
-                let mut between = kept.iter().filter(|(_, other)| other.last > run.first && other.first < last);
-                let (began, ended) = (history.bounds(run)?.0.time, history.bounds(&span)?.1.time);
-                if !between.any(|(other, _)| other.iter().any(|reach| area.meets(reach)))
-                    && !history.gaps.iter().any(|gap| gap.to > began && gap.from < ended)
-                {
-                    (span.first, span.last) = (run.first, last);
-                    *run = span;
-                    all.extend(reach);
-                    continue;
-                }
-                area = Area::default();
-                area.add(&reach);
-            }
-            runs.push((span, reach));
-        }
-        let reject = |(span, reach)| {
-            let (changes, _) = history.net_changes(reach, usize::MAX)?;
-            Ok(Self { span, changes: changes.into_iter().map(|change| (change, None)).collect() })
-        };
-        runs.into_iter().map(reject).collect()
-    }
-}
 
 #[derive(Debug, Clone)]
 pub struct Conflict {
@@ -157,6 +81,7 @@ struct Item {
 struct Draft<'a> {
     history: &'a History,
     present: Instant,
+    rejected: &'a [StepId],
     on_conflict: OnConflict,
     files: BTreeMap<RelPath, Item>,
     /// Directories to have as they were, or with `None`, to remove if nothing stays in them.
@@ -182,6 +107,7 @@ pub fn revert(
     let mut draft = Draft {
         history,
         present: history.resolve("now")?,
+        rejected,
         on_conflict,
         files: BTreeMap::new(),
         dirs: BTreeMap::new(),
@@ -255,11 +181,39 @@ impl Draft<'_> {
     /// What the draft calls the file that was at `path` just after `seq`.
     fn key(&self, path: &RelPath, seq: Seq) -> Result<RelPath> {
         let mut known = None;
-        let live = self.history.whereabouts(path, seq, |path, seq| {
-            known = self.revived.get(path).and_then(|all| all.iter().find(|(during, _)| during.contains(&seq)));
+        let live = self.history.whereabouts(path, seq, |change, seq| {
+            let revivals = self.revived.get(&change.path);
+            known = revivals.and_then(|all| all.iter().find(|(during, _)| during.contains(&seq)));
             known.is_some()
         })?;
         Ok(known.map_or(live, |(_, key)| key.clone()))
+    }
+
+    /// The key for a deleted file: that of what has its name in the draft, or else a vacant one. A file
+    /// that had the name for a while and has moved on is no concern of it.
+    fn key_of_deleted(&self, path: &RelPath, at: Instant, step: StepId) -> Look<RelPath> {
+        let (name, place) = (self.history.place_now(path, at.seq)?, self.history.place_after(path, at, &self.moves)?);
+        let is_at_place = |key: &RelPath| self.files.get(key).map_or(*key == name, |item| item.place == place);
+        let found = [self.key(path, at.seq)?, name.clone()].into_iter().find(is_at_place);
+        // Nothing can lie below the name of a file.
+        Ok(found.unwrap_or_else(|| name.join(step.to_string())))
+    }
+
+    /// The later step, if one is kept, by whose doing the file at the new name of a rename is another file.
+    fn replacer(&self, old: &Node, rename: &PathChange, at: Instant, key: &RelPath) -> Look<Option<StepId>> {
+        let history = self.history;
+        let replacers = history.replacers(&rename.path, at.seq)?;
+        let Some(replacer) = replacers.into_iter().find(|step| !self.rejected.contains(step)) else { return Ok(None) };
+        let now = match self.files.get(key) {
+            Some(item) => item.version.clone(),
+            None => Version::of(history.node(key, self.present)?.filter(|node| !node.meta.is_dir()).as_ref()),
+        };
+        // Whatever has the name in a directory that moved goes back with that directory.
+        let moved_along = history.place_now(&old.path, old.at.seq)? == history.place_now(&rename.path, at.seq)?;
+        let is_harmless = moved_along
+            || now.is_none()
+            || self.same_contents(now.as_ref(), Version::of(rename.after.as_ref()).as_ref())?;
+        Ok((!is_harmless).then_some(replacer))
     }
 
     fn take_back(
@@ -277,7 +231,22 @@ impl Draft<'_> {
         if change.is_dir() {
             return self.take_back_dir(change, at);
         }
-        let key = self.key(&change.path, at.seq)?;
+        let key = match change.after {
+            Some(_) => self.key(&change.path, at.seq)?,
+            None => self.key_of_deleted(&change.path, at, step)?,
+        };
+        if let Some(old) = change.before.as_ref().filter(|old| old.path != change.path && hunks.is_none())
+            && let Some(replacer) = self.replacer(old, change, at, &key)?
+        {
+            let reason = format!("the step renamed {} to it, and {replacer} has put another file there", old.path);
+            self.conflict(&key, step, reason, Cure::Side);
+            if self.on_conflict != OnConflict::Theirs {
+                return Ok(());
+            }
+            let (path, before) = (old.path.clone(), Some(old.clone()));
+            let deletion = PathChange { path, difference: Difference::Deleted, before, after: None };
+            return self.take_back(step, ended, &deletion, None);
+        }
         if let (Some(before), None) = (&change.before, &change.after) {
             self.revived.entry(change.path.clone()).or_default().push((before.at.seq..=at.seq, key.clone()));
         }
@@ -311,7 +280,8 @@ impl Draft<'_> {
         {
             (item.place, item.is_changed) = (history.place_after(&old.path, at, &self.moves)?, true);
         }
-        let merged = self.merge(&key, step, &mut item, before, after);
+        let shown = if item.is_there_now { key.clone() } else { item.place.clone() };
+        let merged = self.merge(&shown, step, &mut item, before, after);
         self.files.insert(key, item);
         merged
     }

@@ -14,7 +14,7 @@ use crate::history::patch::Rendered;
 use crate::history::summary::{Filter, Summary};
 use crate::history::{History, PathChange};
 use crate::rewind::merge::OnConflict;
-use crate::rewind::revert::Rejection;
+use crate::rewind::rejection::Rejection;
 use crate::store::{Seq, StepId};
 use crate::sys::RelPath;
 
@@ -64,7 +64,7 @@ pub fn run(context: &Context, args: Args) -> Result<Exit> {
     }
     let session = context.session()?;
     let history = session.history()?;
-    let since = args.since.map(|when| history.resolve(&when)).transpose()?.map_or(Seq(0), |at| at.seq);
+    let since = args.since.map(|when| history.resolve_since(&when)).transpose()?.map_or(Seq(0), |at| at.seq);
     let filter = Filter { actor: args.actor, since, most_changes: 2000, ..Filter::default() };
     let (steps, files, diff, made) = (Vec::new(), Vec::new(), Rendered::default(), Vec::new());
     let mut review = Review {
@@ -205,12 +205,12 @@ impl Review<'_> {
     }
 
     fn reject(&mut self) -> Result<()> {
-        let (Some(summary), scope) = (self.steps.get(self.selected[0]), [RelPath::root()]) else { return Ok(()) };
+        let Some(summary) = self.steps.get(self.selected[0]) else { return Ok(()) };
         let _turn = self.session.rewind_turn()?;
         let (history, span) = (self.session.history()?, summary.span.clone());
         let reverts = vec![span.step.id];
         let rejections = match self.files.get(self.selected[1]).filter(|_| self.focus != Pane::Steps) {
-            None => vec![Rejection::whole(&history, span, &scope)?],
+            None => vec![Rejection::whole(&history, span)?],
             Some(file) => {
                 // A file that was created or deleted is one hunk.
                 let is_edit = [&file.before, &file.after]
@@ -218,7 +218,7 @@ impl Review<'_> {
                     .all(|node| node.as_ref().is_some_and(|node| node.meta.is_file()));
                 let hunks = (self.focus == Pane::Hunks && is_edit).then(|| BTreeSet::from([self.selected[2]]));
                 let mut one = vec![Rejection { span, changes: vec![(file.clone(), hunks)] }];
-                refresh(&history, &mut one, &scope).map(|()| one)?
+                refresh(&history, &mut one).map(|()| one)?
             }
         };
         let (revert, mut job) = prepare(&history, rejections, reverts, OnConflict::Stop, false)?;

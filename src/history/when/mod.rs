@@ -20,6 +20,14 @@ impl History {
         self.resolve_from(text, self.base.start)
     }
 
+    /// The beginning of a range of steps, for which a time before history means all of them.
+    pub fn resolve_since(&self, text: &str) -> Result<Instant> {
+        self.resolve(text).or_else(|err| match parse(text, &Timestamp::now().zoned()) {
+            Ok(When::Time { time, .. }) if time < self.base.start.time => Ok(self.base.start),
+            _ => Err(err),
+        })
+    }
+
     /// `start` is the earliest instant that may come out.
     pub fn resolve_from(&self, text: &str, start: Instant) -> Result<Instant> {
         let at = match parse(text, &Timestamp::now().zoned()) {

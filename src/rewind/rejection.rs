@@ -1,0 +1,117 @@
+//! Works out which changes a revert is asked to take back.
+
+use std::collections::{BTreeSet, HashSet};
+
+use crate::error::{Error, Result};
+use crate::history::{History, PathChange, Reach};
+use crate::store::StepSpan;
+use crate::sys::RelPath;
+
+/// A step, and which of its changes to take back.
+#[derive(Debug)]
+pub struct Rejection {
+    pub span: StepSpan,
+    /// With hunk numbers, only those hunks of the change.
+    pub changes: Vec<(PathChange, Option<BTreeSet<usize>>)>,
+}
+
+/// Paths, to ask whether another lies at, above or below one of them.
+#[derive(Default)]
+struct Area {
+    paths: HashSet<RelPath>,
+    above: HashSet<RelPath>,
+}
+
+impl Area {
+    fn add(&mut self, reach: &[Reach]) {
+        self.paths.extend(reach.iter().map(|reach| reach.path.clone()));
+        self.above.extend(reach.iter().flat_map(|reach| reach.path.ancestors()));
+    }
+
+    fn meets(&self, reach: &Reach) -> bool {
+        self.above.contains(&reach.path) || reach.path.ancestors().any(|above| self.paths.contains(&above))
+    }
+}
+
+impl Rejection {
+    pub fn whole(history: &History, span: StepSpan) -> Result<Self> {
+        let (changes, _) = history.step_changes(&span, &[RelPath::root()], usize::MAX)?;
+        Ok(Self { span, changes: changes.into_iter().map(|change| (change, None)).collect() })
+    }
+
+    /// Whole steps. Those between which no other step reached their paths are joined under the id of
+    /// the last, so that what they did and took back among themselves cannot conflict.
+    pub fn joined(history: &History, spans: &[StepSpan]) -> Result<Vec<Self>> {
+        let mut spans = spans.to_vec();
+        spans.sort_by_key(|span| span.first);
+        let Some((since, until)) = spans.first().map(|span| span.first).zip(spans.iter().map(|span| span.last).max())
+        else {
+            return Ok(Vec::new());
+        };
+        let (rejected, mut kept) = (spans.iter().map(|span| span.step.id).collect::<BTreeSet<_>>(), Vec::new());
+        for span in history.steps(since) {
+            let span = span?;
+            if span.first < until && !rejected.contains(&span.step.id) {
+                kept.push((history.reach(&span, &[RelPath::root()])?, span));
+            }
+        }
+        let (mut runs, mut area) = (Vec::<(StepSpan, Vec<Reach>)>::new(), Area::default());
+        for mut span in spans {
+            let reach = history.reach(&span, &[RelPath::root()])?;
+            area.add(&reach);
+            if let Some((run, all)) = runs.last_mut() {
+                let last = span.last.max(run.last);
+                let mut between = kept.iter().filter(|(_, other)| other.last > run.first && other.first < last);
+                let (began, ended) = (history.bounds(run)?.0.time, history.bounds(&span)?.1.time);
+                if !between.any(|(other, _)| other.iter().any(|reach| area.meets(reach)))
+                    && !history.gaps.iter().any(|gap| gap.to > began && gap.from < ended)
+                {
+                    (span.first, span.last) = (run.first, last);
+                    *run = span;
+                    all.extend(reach);
+                    continue;
+                }
+                area = Area::default();
+                area.add(&reach);
+            }
+            runs.push((span, reach));
+        }
+        let reject = |(span, reach)| {
+            let (changes, _) = history.net_changes(reach, usize::MAX)?;
+            Ok(Self { span, changes: changes.into_iter().map(|change| (change, None)).collect() })
+        };
+        runs.into_iter().map(reject).collect()
+    }
+}
+
+/// Keeps the changes to the files at or below `scope`, by any name that those had in the steps or have
+/// now. So a rename is never taken back at one end only, which would delete or duplicate the file.
+pub fn narrow(history: &History, rejections: &mut [Rejection], scope: &[RelPath]) -> Result<()> {
+    if scope.iter().any(RelPath::is_root) {
+        return Ok(());
+    }
+    let (mut homes, mut chosen, mut matched) = (Vec::new(), HashSet::new(), HashSet::new());
+    for (change, _) in rejections.iter().flat_map(|rejection| &rejection.changes) {
+        let nodes = [&change.before, &change.after].into_iter().flatten();
+        let now = nodes.map(|node| history.whereabouts(&node.path, node.at.seq, |_, _| false));
+        let now = now.collect::<Result<Vec<_>>>()?;
+        let mut is_named = false;
+        for named in scope.iter().filter(|named| change.paths().chain(&now).any(|path| path.within(named))) {
+            matched.insert(named);
+            is_named = true;
+        }
+        if is_named {
+            chosen.extend(now.iter().cloned());
+        }
+        homes.push((is_named, now));
+    }
+    if let Some(stray) = scope.iter().find(|named| !matched.contains(named)) {
+        return Err(Error::refused(
+            format!("nothing at or below {stray} was changed by the steps to revert"),
+            "`overlayctl log --verbose` lists the paths of each step",
+        ));
+    }
+    let mut keeps = homes.into_iter().map(|(is_named, now)| is_named || now.iter().any(|home| chosen.contains(home)));
+    rejections.iter_mut().for_each(|rejection| rejection.changes.retain(|_| keeps.next() == Some(true)));
+    Ok(())
+}
