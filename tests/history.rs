@@ -300,6 +300,12 @@ fn revert_of_an_actor_puts_files_back_where_their_directory_goes() {
         ws.ctl(&["revert", "--actor", "bot", "--since", &start]);
         assert_eq!(ws.sh("find * | sort | xargs; cat d/[abxy]"), "d d/a d/b d/f d/x d/y\na\nb\nx\ny\n");
         assert_eq!(ws.read("d/f"), numbers(&[(5, "mine"), (15, "mine"), (25, "mine")]));
+
+        let (before, steps) = (ws.tree(), [bot(ws, "mv d/a out"), bot(ws, "mv d e; chmod 730 e")]);
+        ws.ctl(&["revert", &steps[0], &steps[1]]);
+        assert_same(&ws.tree(), &before, "a file had left the directory before that moved");
+        ws.ctl(&["revert", &bot(ws, "mv d e; chmod 730 e")]);
+        assert_same(&ws.tree(), &before, "the directory moved and changed its mode");
     });
 }
 
@@ -347,6 +353,20 @@ fn revert_of_a_deletion_leaves_a_file_alone_that_had_the_name_for_a_while() {
         ws.sh("mv a z");
         ws.ctl(&["revert", &step]);
         assert_eq!(ws.sh("grep -H . *"), "a:old\nz:new\n");
+    });
+}
+
+#[test]
+fn a_revert_that_was_undone_can_be_made_again() {
+    run(|ws| {
+        ws.start("seq 30 > a; echo b > b", &[]);
+        let steps = [bot(ws, "mv a c"), bot(ws, "mv b a")];
+        ws.sh("sed -i 5s/.*/mine/ c");
+        for _ in 0..2 {
+            ws.ctl(&["revert", &steps[0], &steps[1]]);
+            assert_eq!((ws.read("a"), ws.sh("ls | xargs; cat b")), (numbers(&[(5, "mine")]), "a b\nb\n".into()));
+            ["undo", "redo", "undo"].iter().for_each(|command| _ = ws.ctl(&[command]));
+        }
     });
 }
 

@@ -180,8 +180,7 @@ impl<'a> Walk<'a> {
             arrivals.insert(history.place_now(&after.path, after.at.seq)?, (to, after));
         }
         for (from, before) in deleted.into_iter().filter(|(_, node)| node.meta.is_file() && node.at.seq < until) {
-            if let Some((to, after)) =
-                arrivals.remove(&history.whereabouts(&before.path, before.at.seq, |_, seq| seq > until)?)
+            if let Some((to, after)) = arrivals.remove(&history.whereabouts_at(&before.path, before.at.seq, until)?)
                 && before.path != after.path
             {
                 pair(history, &mut changes, (from, before), (to, &after))?;

@@ -10,14 +10,17 @@ use crate::sys::RelPath;
 
 impl History {
     /// The next time after `seq` that the name `path` comes or goes, under whatever its directory is called by then.
-    fn next_name_change(&self, path: &RelPath, seq: Seq) -> Result<Option<Entry>> {
+    /// With `net_since`, steps after it that were undone do not count, nor do their undos.
+    fn next_name_change(&self, path: &RelPath, seq: Seq, net_since: Option<Seq>) -> Result<Option<Entry>> {
         for stay in self.trail(&path.parent(), seq)?.stays {
             let Some(id) = stay.id.map(|dir| self.index.child_id(dir, path.name())).transpose()?.flatten() else {
                 continue;
             };
             let mut after = stay.after;
             while let Some(entry) = self.index.first_at_path(id, after, stay.before)? {
-                if entry.change().is_some_and(|change| change.op.changes_name()) {
+                if let Some(change) = entry.change().filter(|change| change.op.changes_name())
+                    && !net_since.map_or(Ok(false), |since| self.cancels_out(change.by.step, &change.path, since))?
+                {
                     return Ok(Some(entry));
                 }
                 after = entry.seq;
@@ -28,19 +31,29 @@ impl History {
 
     /// Where the file that was at `path` just after `seq` is now, or would be had it not been deleted.
     /// It is not followed through a change of name that `stops` at, given the record and its number.
-    pub fn whereabouts(
+    pub fn whereabouts(&self, path: &RelPath, seq: Seq, stops: impl FnMut(&Change, Seq) -> bool) -> Result<RelPath> {
+        self.follow_name(path, seq, Some(seq), stops)
+    }
+
+    /// The same for the name that it had at `until`, whatever was undone later.
+    pub(super) fn whereabouts_at(&self, path: &RelPath, seq: Seq, until: Seq) -> Result<RelPath> {
+        self.follow_name(path, seq, None, |_, seq| seq > until)
+    }
+
+    fn follow_name(
         &self,
         path: &RelPath,
         mut seq: Seq,
+        net_since: Option<Seq>,
         mut stops: impl FnMut(&Change, Seq) -> bool,
     ) -> Result<RelPath> {
         let mut path = path.clone();
-        while let Some(entry) = self.next_name_change(&path, seq)? {
+        while let Some(entry) = self.next_name_change(&path, seq, net_since)? {
             let Some(change) = entry.change().filter(|change| !stops(change, entry.seq)) else { break };
             (path, seq) = (change.path.clone(), entry.seq);
             if let Op::MovedOut { to, arrives } = &change.op {
                 // An editor moves the old file aside and writes a new one: that is no rename.
-                let next = self.next_name_change(&path, seq)?;
+                let next = self.next_name_change(&path, seq, net_since)?;
                 let is_save = *arrives == 1
                     && next.is_some_and(|next| next.change().is_some_and(|new| new.by.step == change.by.step));
                 if !is_save {

@@ -16,6 +16,7 @@ mod steps;
 pub mod summary;
 pub mod text;
 mod trail;
+mod undone;
 mod usage;
 pub mod when;
 
@@ -48,6 +49,7 @@ pub struct History {
     trails: trail::Memo,
     blind: gaps::Memo,
     strays: inode::Memo,
+    undone: undone::Memo,
 }
 
 impl History {
@@ -68,6 +70,7 @@ impl History {
             trails: trail::Memo::default(),
             blind: gaps::Memo::default(),
             strays: inode::Memo::default(),
+            undone: undone::Memo::default(),
             index,
             base,
             synced,

@@ -90,6 +90,8 @@ struct Draft<'a> {
     moves: BTreeMap<RelPath, RelPath>,
     /// Those of the step at hand, which count from the next one on.
     new_moves: BTreeMap<RelPath, RelPath>,
+    /// The live directories whose attributes are taken back, wherever they go.
+    altered: BTreeSet<RelPath>,
     /// The names that steps took away and the draft has brought back: when that was, and the key in
     /// `files`. A file that was renamed over another goes on under its old name.
     revived: BTreeMap<RelPath, Vec<(RangeInclusive<Seq>, RelPath)>>,
@@ -113,6 +115,7 @@ pub fn revert(
         dirs: BTreeMap::new(),
         moves: BTreeMap::new(),
         new_moves: BTreeMap::new(),
+        altered: BTreeSet::new(),
         revived: BTreeMap::new(),
         conflicts: Vec::new(),
     };
@@ -229,7 +232,7 @@ impl Draft<'_> {
         }
         let at = change.after.as_ref().map_or(ended, |after| after.at);
         if change.is_dir() {
-            return self.take_back_dir(change, at);
+            return self.take_back_dir(change, ended);
         }
         let key = match change.after {
             Some(_) => self.key(&change.path, at.seq)?,
@@ -278,7 +281,7 @@ impl Draft<'_> {
             // If somebody has renamed it since, their name stays.
             && item.place == history.place_after(&change.path, at, &self.moves)?
         {
-            (item.place, item.is_changed) = (history.place_after(&old.path, at, &self.moves)?, true);
+            (item.place, item.is_changed) = (history.place_after(&old.path, ended, &self.moves)?, true);
         }
         let shown = if item.is_there_now { key.clone() } else { item.place.clone() };
         let merged = self.merge(&shown, step, &mut item, before, after);
@@ -350,11 +353,16 @@ impl Draft<'_> {
         Ok(())
     }
 
-    fn take_back_dir(&mut self, change: &PathChange, at: Instant) -> Look<()> {
+    fn take_back_dir(&mut self, change: &PathChange, ended: Instant) -> Look<()> {
         let history = self.history;
         let live = change.after.as_ref().map(|after| history.home_of_dir(after)).transpose()?.flatten();
         let home = live.as_ref().map(|live| self.moves.get(live).unwrap_or(live));
         let home = home.or(change.after.as_ref().map(|after| &after.path)).cloned();
+        if let Some((before, after)) = change.before.as_ref().zip(change.after.as_ref())
+            && history.difference(before, after)?.is_some()
+        {
+            self.altered.extend(live.clone());
+        }
         match (&change.before, home) {
             (Some(before), Some(home)) if change.difference == Difference::Attributes => {
                 _ = self.dirs.insert(home, Some(before.clone()))
@@ -362,7 +370,7 @@ impl Draft<'_> {
             (before, home) => {
                 self.dirs.extend(home.map(|home| (home, None)));
                 if let Some(before) = before {
-                    let place = history.place_after(&before.path, at, &self.moves)?;
+                    let place = history.place_after(&before.path, ended, &self.moves)?;
                     self.new_moves.extend(live.map(|live| (live, place.clone())));
                     self.dirs.insert(place, Some(before.clone()));
                 }
@@ -449,13 +457,15 @@ impl Draft<'_> {
             .chain(self.dirs.iter().filter(|(_, dir)| dir.is_some()).map(|(path, _)| path))
             .flat_map(|path| path.ancestors().skip(1))
             .collect();
+        let altered: BTreeSet<&RelPath> = self.altered.iter().filter_map(|live| self.moves.get(live)).collect();
         for (path, dir) in &self.dirs {
             let now = history.live_meta(path).split()?.ok().flatten();
             let is_file_that_stays = now.is_some_and(|now| !now.is_dir())
                 && !self.files.get(path).is_some_and(|item| item.version.is_none() || item.place != *path);
+            // The plan makes the directories that other targets need, like those that they come from.
+            let is_implied = needed.contains(path) && !now.is_some_and(|now| now.is_dir()) && !altered.contains(path);
             match dir {
-                // The plan makes the directories that other targets need.
-                Some(_) if is_file_that_stays || (needed.contains(path) && !now.is_some_and(|now| now.is_dir())) => {}
+                Some(_) if is_file_that_stays || is_implied => {}
                 Some(dir) => _ = wants.entry(path.clone()).or_insert(Want::As { from: dir.path.clone(), at: dir.at }),
                 None if now.is_some_and(|now| now.is_dir())
                     && !needed.contains(path)

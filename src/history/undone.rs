@@ -1,0 +1,49 @@
+//! Finds the steps that cancel out: one that was undone, and its undo.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+
+use super::History;
+use crate::error::Result;
+use crate::store::{Seq, StepId, StepKind};
+use crate::sys::RelPath;
+
+/// What has been learnt by going back through the steps.
+#[derive(Default)]
+pub struct Memo(RefCell<Known>);
+
+#[derive(Default)]
+struct Known {
+    /// The end of the oldest step seen.
+    reached: Option<Seq>,
+    /// Undos whose step is still to come, by that step.
+    unpaired: HashMap<StepId, (StepId, RelPath)>,
+    /// For both steps of a pair, where the first began and what the undo covered.
+    pairs: HashMap<StepId, (Seq, RelPath)>,
+}
+
+impl History {
+    /// Whether what `step` did to `path` is half of a pair that lies wholly after `since`.
+    pub(super) fn cancels_out(&self, step: StepId, path: &RelPath, since: Seq) -> Result<bool> {
+        let known = &mut *self.undone.0.borrow_mut();
+        while known.reached.is_none_or(|reached| reached > since) {
+            let Some(span) = self.index.step_ending_before(known.reached.unwrap_or(Seq::END))? else {
+                known.reached = Some(Seq(0));
+                break;
+            };
+            known.reached = Some(span.last);
+            let done = match span.step.kind {
+                StepKind::Undo { of, scope } => {
+                    known.unpaired.insert(of, (span.step.id, scope));
+                    continue;
+                }
+                StepKind::Redo { of, .. } => of,
+                _ => span.step.id,
+            };
+            if let Some((undo, scope)) = known.unpaired.remove(&done) {
+                known.pairs.extend([span.step.id, undo].map(|step| (step, (span.first, scope.clone()))));
+            }
+        }
+        Ok(known.pairs.get(&step).is_some_and(|(began, scope)| *began > since && path.within(scope)))
+    }
+}
