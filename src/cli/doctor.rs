@@ -75,7 +75,7 @@ fn priority() -> Result<String> {
         return Ok("a program can be served on its own core".into());
     }
     Err(Error::refused(
-        "the daemon may not take back a priority that it gave up, so writes are slower than they could be",
+        "the daemon may not take back a priority that it gave up, so writes may be slower than they could be",
         "add the line `YOUR_NAME - nice 0` to /etc/security/limits.conf, and log in again",
     ))
 }

@@ -1,6 +1,6 @@
 //! Serves a lone caller on the caller's own core.
 //!
-//! Most of a round trip is the time it takes to wake the caller's core. That goes away if the two
+//! Most of a round trip can be the time it takes to wake the caller's core. That goes away if the two
 //! share a core, but the kernel wakes the caller on an idle one. It counts a core as idle if only a
 //! `SCHED_IDLE` thread runs there, so the serving thread becomes one, and is pinned to the caller's.
 //!
@@ -8,9 +8,11 @@
 //! finds it stalled, or finds a second caller.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::Instant;
 
 use parking_lot::Mutex;
 
+use super::race::Race;
 use crate::sys::cores::{self, Usual};
 use crate::sys::process;
 
@@ -36,6 +38,9 @@ struct State {
     /// The thread that is pinned, and its core.
     pinned: Option<(u32, usize)>,
     wary: u32,
+    race: Race,
+    /// When the lap began, unless something other than the race has decided how it is run.
+    lap_began: Option<Instant>,
 }
 
 impl Escort {
@@ -61,7 +66,10 @@ impl Escort {
         let mut state = self.state.lock();
         state.wary = if pair == SEVERAL || is_crowded { WARY_LOOKS } else { state.wary.saturating_sub(1) };
         let is_busy = requests >= if state.pinned.is_some() { 1 } else { LEAST_REQUESTS };
-        let wanted = (state.wary == 0 && pair != NOBODY && is_busy)
+        let may_follow = state.wary == 0 && pair != NOBODY && is_busy;
+        let began = std::mem::replace(&mut state.lap_began, may_follow.then(Instant::now));
+        let pace = began.filter(|_| may_follow).map(|began| requests as f64 / began.elapsed().as_secs_f64());
+        let wanted = (state.race.lap(pace) && may_follow)
             .then(|| process::stat((pair >> 32) as u32))
             .flatten()
             .map(|caller| (pair as u32, caller.core));
@@ -72,7 +80,9 @@ impl Escort {
         if let Some(usual) = self.usual.as_ref().filter(|_| self.is_on()) {
             // Starving with the lock held would stop the very thread that ends starvation.
             usual.restore(cores::thread_id());
-            self.pin(usual, &mut self.state.lock(), None);
+            let mut state = self.state.lock();
+            state.lap_began = None;
+            self.pin(usual, &mut state, None);
         }
     }
 
@@ -114,6 +124,7 @@ mod tests {
         for (pair, requests, is_crowded) in [(NOBODY, 0, false), (lone, 9, true), (SEVERAL, 9, false)] {
             for _ in 0..WARY_LOOKS {
                 serve(lone);
+                escort.state.lock().race = Race::default();
                 escort.look(9, false);
             }
             assert_eq!(standing(server).0 == libc::SCHED_IDLE.to_string(), escort.usual.is_some());

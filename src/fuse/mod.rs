@@ -4,6 +4,7 @@ mod attr;
 mod callbacks;
 mod crew;
 mod escort;
+mod race;
 mod session;
 
 pub use session::{Start, serve};

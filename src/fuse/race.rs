@@ -1,0 +1,58 @@
+//! Finds out whether a caller gets on faster with an escort or without.
+//!
+//! Where waking a core is cheap, two cores beat one, and the difference between machines is large.
+//! So the way that is behind gets a lap now and then, and is compared with the laps around it.
+
+/// The lead is capped, so that a few trials can turn it when the work changes.
+const MOST_LEAD: i32 = 6;
+
+#[derive(Debug, Default)]
+pub struct Race {
+    /// By how many comparisons the escort is ahead.
+    lead: i32,
+    laps_since_trial: u32,
+    is_escorted: bool,
+    /// Whether the lap before this one was escorted, and its pace.
+    last: Option<(bool, f64)>,
+}
+
+impl Race {
+    /// Returns whether to escort the next lap. `pace` is that of the lap which has ended, if it was
+    /// run as the last call chose.
+    pub fn lap(&mut self, pace: Option<f64>) -> bool {
+        if let Some(((was_escorted, before), now)) = self.last.zip(pace)
+            && was_escorted != self.is_escorted
+        {
+            let point = if (now > before) == self.is_escorted { 1 } else { -1 };
+            self.lead = (self.lead + point).clamp(-MOST_LEAD, MOST_LEAD);
+        }
+        self.last = pace.map(|pace| (self.is_escorted, pace));
+        self.laps_since_trial += u32::from(pace.is_some());
+        let is_trial = pace.is_some() && self.laps_since_trial >= 2 << self.lead.abs();
+        if is_trial {
+            self.laps_since_trial = 0;
+        }
+        self.is_escorted = (self.lead >= 0) != is_trial;
+        self.is_escorted
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_faster_way_gets_most_laps_despite_noise_and_when_the_work_changes() {
+        let (mut race, mut noise) = (Race::default(), fastrand::Rng::with_seed(1));
+        let mut is_escorted = race.lap(None);
+        for gain in [1.5, 0.8, 1.5, 0.8] {
+            let mut on_faster = 0;
+            for _ in 0..5000 {
+                on_faster += u32::from(is_escorted == (gain > 1.0));
+                let pace = if is_escorted { gain } else { 1.0 } * (0.8 + 0.4 * noise.f64());
+                is_escorted = race.lap(Some(pace));
+            }
+            assert!((4500..5000).contains(&on_faster), "{on_faster} laps at a gain of {gain}");
+        }
+    }
+}
