@@ -74,7 +74,7 @@ pub fn run(context: &Context, args: Args) -> Result<Exit> {
         return Ok(Exit::Done);
     }
     let (mut pager, ignores) = (Pager::start(), Ignores::new(&history, History::NOW));
-    let mut checkpoints = history.checkpoints(filter.since.max(history.base.start.seq))?;
+    let mut checkpoints = history.index.checkpoints(filter.since.max(history.base.start.seq))?;
     checkpoints.retain(|(_, at)| at.seq <= filter.until && filter.actor.is_none() && args.paths.is_empty());
     let mut checkpoints_after = |pager: &mut Pager, seq: Seq| {
         let later = checkpoints.split_off(checkpoints.partition_point(|(_, at)| at.seq <= seq));

@@ -164,7 +164,7 @@ pub fn main() -> ExitCode {
                 let text = err.render().to_string();
                 let cause = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
                 let cause = cause.split_whitespace().collect::<Vec<_>>().join(" ");
-                output::json(&serde_json::json!({ "error": cause, "hint": "--help lists the arguments" }));
+                output::json_error(&cause, "--help lists the arguments");
             }
             err.exit()
         }

@@ -58,8 +58,12 @@ pub fn error(refusal: &Refusal, as_json: bool) {
         eprintln!("hint: {}", refusal.hint);
     }
     if as_json {
-        json(&json!({ "error": refusal.cause, "hint": refusal.hint }));
+        json_error(&refusal.cause, &refusal.hint);
     }
+}
+
+pub fn json_error(cause: &str, hint: &str) {
+    json(&json!({ "error": cause, "hint": hint }));
 }
 
 pub fn json(document: &Value) {

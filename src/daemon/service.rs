@@ -264,7 +264,7 @@ impl Service {
     fn checkpoint(&self, peer: Peer, name: Option<String>) -> Result<Reply> {
         self.mounted("a checkpoint could not be restored")?;
         let store = self.store();
-        let name = match name {
+        let (name, was) = match name {
             Some(name)
                 if name.trim() != name
                     || name.starts_with('-')
@@ -279,10 +279,13 @@ impl Service {
                     "choose a name such as before-refactor",
                 ));
             }
-            name => name,
+            Some(name) => {
+                store.drain()?;
+                let was = store.read(|index| index.checkpoint(&name))?;
+                (name, was.map(|at| at.time))
+            }
+            None => (format!("checkpoint-{}", store.next_seq().0), None),
         };
-        let was = name.as_deref().map(|name| self.checkpoint_time(name)).transpose()?.flatten();
-        let name = name.unwrap_or_else(|| format!("checkpoint-{}", store.next_seq().0));
         if was.is_some() {
             // The user may count on that name to get back to before the agent's work.
             self.authorize(peer, &format!("move the checkpoint {}", escape(&name)))?;
@@ -294,13 +297,6 @@ impl Service {
             .and_then(|at| store.sync().map(|()| at))
             .context(WRITING)?;
         Ok(Reply::Checkpoint { name, at, was })
-    }
-
-    fn checkpoint_time(&self, wanted: &str) -> Result<Option<Timestamp>> {
-        self.store().drain()?;
-        let all = self.store().read(|index| index.of_kind(EntryKind::Checkpoint, Seq(0)))?;
-        let last = all.into_iter().rfind(|entry| matches!(&entry.event, Event::Checkpoint { name } if name == wanted));
-        Ok(last.map(|entry| entry.time))
     }
 
     fn reload(&self, config: Config) -> Result<()> {

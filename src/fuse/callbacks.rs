@@ -499,8 +499,7 @@ impl Filesystem for Callbacks {
             let (caller, meta) = (caller(req), after.meta);
             let clears = name == "system.posix_acl_access"
                 && meta.mode & libc::S_ISGID != 0
-                && caller.uid != 0
-                && !caller.is_in_group(meta.gid);
+                && !caller.may_keep_setgid(meta.gid);
             if clears { self.alter(req, ino, Alter::Chmod { perm: meta.perm() & !libc::S_ISGID }) } else { Ok(after) }
         });
         reply_empty(reply, set);

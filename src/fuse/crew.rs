@@ -154,15 +154,16 @@ impl Crew {
             std::thread::sleep(TICK);
             self.overlay.close_forgotten();
             // This thread is one of those that are running. A single look says little, so they add up.
-            let is_crowded =
+            let looks_crowded =
                 load.as_ref().and_then(crate::sys::process::runnable).is_some_and(|count| count > self.cores + 1);
-            crowded = if is_crowded { (crowded + 2).min(8) } else { crowded.saturating_sub(1) };
-            self.spins.store(self.cores > 1 && crowded < 5, SeqCst);
+            crowded = if looks_crowded { (crowded + 2).min(8) } else { crowded.saturating_sub(1) };
+            let is_crowded = crowded >= 5;
+            self.spins.store(self.cores > 1 && !is_crowded, SeqCst);
             let handled = self.handled.load(SeqCst);
             let requests = handled - std::mem::replace(&mut seen, handled);
             // An escort that seems to be inside a handler has usually replied, and waits for its core.
             let (stalled, was_escorting) = (requests == 0, self.escort.is_on());
-            self.escort.look(requests, crowded >= 5);
+            self.escort.look(requests, is_crowded);
             if stalled && !was_escorting && self.busy.load(SeqCst) > 0 {
                 self.hand_over();
             }

@@ -172,12 +172,9 @@ impl Overlay {
     /// Returns false where the daemon may not change the mode. The disk then clears them when it writes.
     pub fn drop_privileges(&self, caller: &Caller, ino: Ino) -> io::Result<bool> {
         let meta = self.getattr(ino)?.meta;
-        let is_stranger = || caller.uid != 0 && !caller.is_in_group(meta.gid);
-        let setgid = if meta.mode & libc::S_ISGID != 0 && (meta.mode & libc::S_IXGRP != 0 || is_stranger()) {
-            libc::S_ISGID
-        } else {
-            0
-        };
+        let loses_setgid =
+            meta.mode & libc::S_ISGID != 0 && (meta.mode & libc::S_IXGRP != 0 || !caller.may_keep_setgid(meta.gid));
+        let setgid = if loses_setgid { libc::S_ISGID } else { 0 };
         let perm = meta.perm() & !(libc::S_ISUID | setgid);
         if perm != meta.perm() && meta.is_file() {
             if ![0, meta.uid].contains(&self.owner.0) {

@@ -61,8 +61,9 @@ impl Caller {
         }
     }
 
-    pub fn is_in_group(&self, gid: u32) -> bool {
-        self.gid == gid || sys::process::groups(self.pid).contains(&gid)
+    /// Whether the caller is root or in the group, as it takes to leave setgid on a file of that group.
+    pub fn may_keep_setgid(&self, gid: u32) -> bool {
+        self.uid == 0 || self.gid == gid || sys::process::groups(self.pid).contains(&gid)
     }
 }
 

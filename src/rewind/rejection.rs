@@ -35,7 +35,12 @@ impl Area {
 
 impl Rejection {
     pub fn whole(history: &History, span: StepSpan) -> Result<Self> {
-        let (changes, _) = history.step_changes(&span, &[RelPath::root()], usize::MAX)?;
+        let reach = history.reach(&span, &[RelPath::root()])?;
+        Self::of_reach(history, span, reach)
+    }
+
+    fn of_reach(history: &History, span: StepSpan, reach: Vec<Reach>) -> Result<Self> {
+        let (changes, _) = history.net_changes(reach, usize::MAX)?;
         Ok(Self { span, changes: changes.into_iter().map(|change| (change, None)).collect() })
     }
 
@@ -76,11 +81,7 @@ impl Rejection {
             }
             runs.push((span, reach));
         }
-        let reject = |(span, reach)| {
-            let (changes, _) = history.net_changes(reach, usize::MAX)?;
-            Ok(Self { span, changes: changes.into_iter().map(|change| (change, None)).collect() })
-        };
-        runs.into_iter().map(reject).collect()
+        runs.into_iter().map(|(span, reach)| Self::of_reach(history, span, reach)).collect()
     }
 }
 

@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStringExt;
 use rusqlite::{OptionalExtension, Params, params};
 
 use super::index::{EntryKind, Index, PathId, damaged, unseal};
-use super::{Entry, Event, Seq, Step, StepId};
+use super::{Entry, Event, Instant, Seq, Step, StepId};
 use crate::error::Result;
 use crate::sys::{Ino, Timestamp};
 
@@ -80,6 +80,21 @@ impl Index {
             "SELECT seq, body FROM entries WHERE kind >= 10 AND kind = ? AND seq > ? ORDER BY seq",
             [kind as i64, sql(after)],
         )
+    }
+
+    /// Oldest first.
+    pub fn checkpoints(&self, after: Seq) -> Result<Vec<(String, Instant)>> {
+        let entries = self.of_kind(EntryKind::Checkpoint, after)?.into_iter();
+        Ok(entries
+            .filter_map(|entry| {
+                if let Event::Checkpoint { name } = &entry.event { Some((name.clone(), entry.instant())) } else { None }
+            })
+            .collect())
+    }
+
+    /// What the name means now.
+    pub fn checkpoint(&self, wanted: &str) -> Result<Option<Instant>> {
+        Ok(self.checkpoints(Seq(0))?.into_iter().rfind(|(name, _)| name == wanted).map(|(_, at)| at))
     }
 
     pub fn last_of_kind(&self, kind: EntryKind, upto: Seq) -> Result<Option<Entry>> {

@@ -8,7 +8,7 @@ pub use spelling::{Spelling, When, parse};
 
 use super::History;
 use crate::error::{Error, Result};
-use crate::store::{EntryKind, Event, Instant, Seq};
+use crate::store::{Instant, Seq};
 use crate::sys::{Timestamp, escape};
 
 const FORMS: &str = "write a time (14:03, \"2026-12-25 14:03\", \"yesterday 17:00\"), an age (10m), a checkpoint, a step (s42) or start";
@@ -36,25 +36,11 @@ impl History {
             Ok(When::Step(id)) => self.bounds(&self.step(id)?)?.0,
             Ok(When::Time { time, precision }) => self.at_time(time, precision, start)?,
             Err(Spelling::Wrong(cause)) => return Err(Error::usage(cause, FORMS)),
-            Err(Spelling::Unknown) => self.checkpoint(text)?.ok_or_else(|| {
+            Err(Spelling::Unknown) => self.index.checkpoint(text)?.ok_or_else(|| {
                 Error::usage(format!("\"{}\" is neither a time nor a checkpoint", escape(text)), FORMS)
             })?,
         };
         if at.seq < start.seq { Err(too_early(at.time, start)) } else { Ok(at) }
-    }
-
-    /// Oldest first.
-    pub fn checkpoints(&self, after: Seq) -> Result<Vec<(String, Instant)>> {
-        let entries = self.index.of_kind(EntryKind::Checkpoint, after)?.into_iter();
-        Ok(entries
-            .filter_map(|entry| {
-                if let Event::Checkpoint { name } = &entry.event { Some((name.clone(), entry.instant())) } else { None }
-            })
-            .collect())
-    }
-
-    fn checkpoint(&self, wanted: &str) -> Result<Option<Instant>> {
-        Ok(self.checkpoints(Seq(0))?.into_iter().rfind(|(name, _)| name == wanted).map(|(_, at)| at))
     }
 
     fn at_time(&self, time: Timestamp, precision: Duration, start: Instant) -> Result<Instant> {
