@@ -1,5 +1,6 @@
 //! The error that commands report: a cause and, where there is one, the next step.
 
+use std::any::Any;
 use std::fmt::Display;
 use std::io;
 
@@ -15,7 +16,68 @@ pub enum Error {
     Index(#[from] rusqlite::Error),
     #[error("{}", .0.cause)]
     Refused(Refusal),
+    /// One of the errors that a module declares with `causes!`.
+    #[error("{0}")]
+    Cause(Box<dyn Cause>),
 }
+
+/// Why a request cannot be carried out.
+pub trait Cause: std::error::Error + Any + Send + Sync {
+    /// The next step. It may be empty.
+    fn hint(&self) -> String;
+    /// Whether the request itself was wrong, rather than the state of things.
+    fn is_usage(&self) -> bool;
+}
+
+/// Declares an enum of errors. Each variant has its message and its hint, which can name its fields.
+/// `usage` after the hint marks a mistake in the command line.
+macro_rules! causes {
+    (@usage) => { false };
+    (@usage usage) => { true };
+    ($(#[$doc:meta])* $vis:vis enum $name:ident {
+        $($variant:ident $({ $($field:ident: $type:ty),* })? => $cause:literal, $hint:literal $(, $usage:ident)?;)*
+    }) => {
+        $(#[$doc])*
+        #[derive(Debug)]
+        $vis enum $name {
+            $($variant $({ $($field: $type),* })?),*
+        }
+
+        #[allow(unused_variables, clippy::useless_format)]
+        const _: () = {
+            impl std::fmt::Display for $name {
+                fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                    match self {
+                        $(Self::$variant $({ $($field),* })? => write!(f, $cause)),*
+                    }
+                }
+            }
+
+            impl std::error::Error for $name {}
+
+            impl $crate::error::Cause for $name {
+                fn hint(&self) -> String {
+                    match self {
+                        $(Self::$variant $({ $($field),* })? => format!($hint)),*
+                    }
+                }
+
+                fn is_usage(&self) -> bool {
+                    match self {
+                        $(Self::$variant { .. } => $crate::error::causes!(@usage $($usage)?)),*
+                    }
+                }
+            }
+
+            impl From<$name> for $crate::error::Error {
+                fn from(cause: $name) -> Self {
+                    Self::Cause(Box::new(cause))
+                }
+            }
+        };
+    };
+}
+pub(crate) use causes;
 
 /// A request that cannot be carried out. It crosses the control socket unchanged.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -27,12 +89,10 @@ pub struct Refusal {
 }
 
 impl Error {
-    pub fn refused(cause: impl Into<String>, hint: impl Into<String>) -> Self {
-        Self::Refused(Refusal { cause: cause.into(), hint: hint.into(), usage: false })
-    }
-
-    pub fn usage(cause: impl Into<String>, hint: impl Into<String>) -> Self {
-        Self::Refused(Refusal { cause: cause.into(), hint: hint.into(), usage: true })
+    /// The cause, if it is of this type.
+    pub fn cause<T: Cause>(&self) -> Option<&T> {
+        let Self::Cause(cause) = self else { return None };
+        (&**cause as &dyn Any).downcast_ref()
     }
 
     pub fn errno(&self) -> Option<i32> {
@@ -46,6 +106,9 @@ impl Error {
     pub fn into_refusal(self) -> Refusal {
         let hint = match (&self, self.errno()) {
             (Self::Refused(refusal), _) => return refusal.clone(),
+            (Self::Cause(cause), _) => {
+                return Refusal { cause: cause.to_string(), hint: cause.hint(), usage: cause.is_usage() };
+            }
             (_, Some(libc::ENOSPC | libc::EDQUOT)) => {
                 "free some disk space, or drop old history with `overlayctl gc --before WHEN`"
             }

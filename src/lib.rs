@@ -3,18 +3,27 @@
 //! The interface is the two programs. This library only holds their code.
 
 mod agent;
+mod api;
 mod cli;
+mod client;
 mod daemon;
 mod error;
 mod fuse;
 #[cfg(test)]
 mod fuzz;
 mod history;
+mod hooks;
+mod location;
+mod mcp;
 mod overlay;
 mod policy;
+mod protocol;
+mod render;
 mod rewind;
 mod store;
 mod sys;
+mod tui;
+mod wait;
 
 use std::process::ExitCode;
 
@@ -25,5 +34,5 @@ pub fn overlayctl() -> ExitCode {
 
 /// Runs `overlayd` with this process's arguments.
 pub fn overlayd() -> ExitCode {
-    daemon::main()
+    daemon::main(api::finish_interrupted_restore)
 }

@@ -259,7 +259,7 @@ fn a_confined_agent_writes_only_where_it_is_covered_or_allowed() {
             "rm -r \"$STORE\"",
             "mkdir -p ~/.config/overlayctl/x",
         ] {
-            confined(escape).exits(1).says("Permission denied");
+            confined(escape).exits(1).says("Read-only file system");
         }
         let script = r#"set -e; overlayctl checkpoint inner; rm "$(mktemp)"; echo new > ~/lib/f; mkdir d; echo x > d/g
             mv d/g g; overlayctl diff inner; overlayctl log"#;

@@ -121,12 +121,61 @@ fn setup_keeps_other_settings_is_repeatable_and_can_be_removed() {
             assert_eq!(serde_json::from_str::<Value>(&read()).unwrap(), theirs);
             assert!(file.is_symlink() && w.sh(&format!("stat -c %a {real:?}")) == "640\n");
 
-            for broken in ["{\"model\": ", "[]", "{\"hooks\": 7}", "// comment\n{}"] {
+            for broken in ["{\"model\": ", "[]", "{\"hooks\": 7}"] {
                 fs::write(&file, broken).unwrap();
                 w.try_ctl(&["setup", agent]).exits(1).says("not changed");
                 assert_eq!(read(), broken);
             }
         }
+    });
+}
+
+#[test]
+fn setup_keeps_comments_and_writes_through_a_dangling_symlink() {
+    run_as_user(|w| {
+        let (file, settings) = (w.home.join(".gemini/settings.json"), "// mine\n{\n  \"model\": \"m\" /* why */\n}\n");
+        w.sh("mkdir ~/.gemini ~/dotfiles; ln -s ../dotfiles/gemini.json ~/.gemini/settings.json");
+        w.ctl(&["setup", "gemini"]);
+        assert!(file.is_symlink() && w.sh("cat ~/dotfiles/gemini.json").contains("hook gemini"));
+        fs::write(&file, settings).unwrap();
+        w.ctl(&["setup", "gemini"]);
+        let text = fs::read_to_string(&file).unwrap();
+        assert!(["// mine", "/* why */", "hook gemini"].iter().all(|part| text.contains(part)), "{text}");
+    });
+}
+
+#[test]
+fn the_judge_is_reached_past_a_proxy_and_its_draft_is_not_its_answer() {
+    run_as_user(|w| {
+        let (url, _requests) =
+            endpoint(vec![completion(r#"<think>{"paths": ["~/a"]}? No.</think>{"paths": ["~/b"]}"#)]);
+        let (proxy, proxied) = endpoint(vec![Some((502, String::new()))]);
+        w.configure(&format!("[judge]\nurl = '{url}'\nmodel = 'small'\n"));
+        w.env.extend(["http_proxy", "ALL_PROXY"].map(|name| (name.into(), proxy.replace("/v1", ""))));
+        w.start("touch ~/a ~/b", &[]);
+        assert_eq!(saved(w, &call_as(w, "tool", "true")), ["b"]);
+        assert!(proxied.try_recv().is_err() && !learned(w).contains("~/a"));
+    });
+}
+
+#[test]
+fn a_runner_is_as_harmful_as_what_it_runs() {
+    run_as_user(|w| {
+        w.start(r#"touch ~/a; echo '{"scripts": {"clean": "rm ~/a"}}' > package.json"#, &[]);
+        for command in
+            ["npx rimraf ~/a", "npx -y rm ~/a", "uv run rm ~/a", "uvx tool ~/a", "pnpm exec rm ~/a", "npm run clean"]
+        {
+            assert_eq!(saved(w, &call_as(w, command, "touch ~/a ran")), ["a"], "{command}");
+        }
+    });
+}
+
+#[test]
+fn a_variable_that_keeps_doubling_does_not_stop_the_hook() {
+    run_as_user(|w| {
+        w.start("touch ~/a", &[]);
+        let command = format!("x=ab; {} rm ~/a $x", "x=$x$x; ".repeat(60));
+        assert_eq!(saved(w, &call_as(w, &command, "rm ~/a")), ["a"]);
     });
 }
 
@@ -299,7 +348,8 @@ fn what_is_over_the_limit_or_irreversible_is_marked_in_the_log() {
         let step = call(w, "rm ~/d/*");
         assert_eq!(saved(w, &step), ["d/small"]);
         w.ctl(&["log"]).says("big was not saved in full");
-        w.ctl(&["rewind", &start, "--outside"]);
+        w.try_ctl(&["rewind", &start, "--outside"]).exits(3).says("d/big");
+        w.try_ctl(&["revert", step["id"].as_str().unwrap(), "--outside"]).exits(3).says("d/big");
         assert_eq!(w.sh("ls ~/d"), "small\n");
         for command in ["git push --force origin main", "git push origin +main", "psql -c 'drop table users'"] {
             let step = call_as(w, command, "true");
@@ -419,7 +469,7 @@ fn mcp_offers_checkpoint_log_diff_and_revert_of_the_agents_own_steps() {
             if method == "initialize" {
                 writeln!(input, "{}", json!({ "jsonrpc": "2.0", "method": "notifications/initialized" })).unwrap();
             }
-            answer["result"].clone()
+            answer.get("result").unwrap_or(&answer).clone()
         };
         let client = json!({ "name": "test", "version": "1" });
         ask("initialize", json!({ "protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": client }));
@@ -430,7 +480,6 @@ fn mcp_offers_checkpoint_log_diff_and_revert_of_the_agents_own_steps() {
             ("diff", json!({ "from": steps[0] }), false, "+own"),
             ("revert", json!({ "steps": [steps[1]] }), true, "may not"),
             ("revert", json!({ "steps": ["--outside"] }), true, "not a name"),
-            ("purge", json!({}), true, "no tool"),
             ("revert", json!({ "steps": [steps[0]] }), false, ""),
         ] {
             let result = ask("tools/call", json!({ "name": name, "arguments": arguments }));
@@ -439,6 +488,9 @@ fn mcp_offers_checkpoint_log_diff_and_revert_of_the_agents_own_steps() {
                 "{result}"
             );
         }
+        assert_eq!(ask("tools/call", json!({ "name": "purge", "arguments": {} }))["error"]["code"], -32602);
+        let log = ask("tools/call", json!({ "name": "log", "arguments": { "actor": "user" } }));
+        assert_eq!(log["structuredContent"]["steps"][0]["id"], steps[1]);
         drop(input);
         assert!(server.wait().unwrap().success());
         assert!(w.path("f").exists() && !w.path("g").exists());

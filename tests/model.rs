@@ -1,12 +1,11 @@
-//! Random operations, the tree remembered at each instant, and rewinds to those in any order.
+//! Any instant of a random history comes back exactly.
 //! `REWINDFS_SEEDS` runs more seeds, from `REWINDFS_FIRST_SEED` on.
 
 mod common;
 
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-
+use common::model::{any_instant_comes_back, churn, rewind_anywhere, traced};
 use common::random::Chaos;
-use common::{Tree, Workspace, assert_same, now, scale, snapshot};
+use common::{Tree, Workspace, assert_same, scale, snapshot};
 
 fn for_seeds(as_user: bool, usual: u64, test: fn(&Workspace, &mut Chaos)) {
     let first = scale("REWINDFS_FIRST_SEED", 0);
@@ -17,47 +16,9 @@ fn for_seeds(as_user: bool, usual: u64, test: fn(&Workspace, &mut Chaos)) {
             (0..60).for_each(|_| _ = chaos.step());
             chaos.close_files();
             chaos.hostile_modes = as_user;
-            if let Err(panic) = catch_unwind(AssertUnwindSafe(|| test(w, &mut chaos))) {
-                eprintln!("seed {seed}:\n{}", chaos.trace.join("\n"));
-                resume_unwind(panic);
-            }
+            traced(seed, w, &mut chaos, test);
         });
     }
-}
-
-fn remember(w: &Workspace, chaos: &mut Chaos, instants: &mut Vec<(String, Tree)>) {
-    instants.push((now(), w.tree()));
-    chaos.trace.push(format!("-- instant {} is {}", instants.len() - 1, instants[instants.len() - 1].0));
-}
-
-fn churn(w: &Workspace, chaos: &mut Chaos, instants: &mut Vec<(String, Tree)>, operations: usize) {
-    for _ in 0..operations {
-        chaos.step();
-        remember(w, chaos, instants);
-    }
-}
-
-fn rewind_anywhere(w: &Workspace, chaos: &mut Chaos, instants: &mut Vec<(String, Tree)>) {
-    let (at, before) = (chaos.dice.usize(..instants.len()), w.tree());
-    chaos.trace.push(format!("== rewind to instant {at}"));
-    w.assert_rewinds(&instants[at].0, &instants[at].1);
-    remember(w, chaos, instants);
-    if chaos.dice.u8(..4) == 0 && before != w.tree() {
-        chaos.trace.push("== undo".into());
-        w.ctl(&["undo"]);
-        assert_same(&w.tree(), &before, "after undoing the rewind");
-    }
-}
-
-fn any_instant_comes_back(w: &Workspace, chaos: &mut Chaos) {
-    w.mount(&[]);
-    let mut instants = Vec::new();
-    remember(w, chaos, &mut instants);
-    for _ in 0..4 {
-        churn(w, chaos, &mut instants, 40);
-        (0..4).for_each(|_| rewind_anywhere(w, chaos, &mut instants));
-    }
-    w.ctl(&["verify"]);
 }
 
 #[test]

@@ -103,7 +103,7 @@ fn a_store_full_of_the_last_day_refuses_changes_until_gc_frees_it() {
         let flood = "rm main.c; for i in $(seq 60); do head -c 512K /dev/urandom > data; done";
         w.try_sh(flood).exits(1).says("No space left on device");
         assert!(store_bytes(w) <= 16 << 20);
-        w.ctl(&["status"]).says("of its quota").says("gc --before");
+        w.ctl(&["status"]).says("of its quota").says("reload --quota 32M");
         assert_eq!(w.json(&["status"])["largest"][0]["path"], "data");
         w.try_ctl(&["doctor"]).exits(1).says("how to make room");
         w.ctl(&["gc"]);

@@ -2,61 +2,8 @@
 
 mod common;
 
-use std::time::{Duration, Instant};
-
+use common::terminal::Terminal;
 use common::{Workspace, eventually, run};
-
-/// An interactive shell in the workspace, in a tmux server of its own.
-struct Terminal<'a>(&'a Workspace);
-
-impl<'a> Terminal<'a> {
-    fn open(ws: &'a Workspace) -> Self {
-        let terminal = Self(ws);
-        let shell = ["env", "PS1=ready> ", "PAGER=", "bash", "--norc", "--noprofile"];
-        terminal.tmux(&[&["new-session", "-d", "-x", "90", "-y", "24"], &shell[..]].concat());
-        terminal.shows("ready>");
-        terminal
-    }
-
-    #[track_caller]
-    fn tmux(&self, args: &[&str]) -> String {
-        let mut tmux = self.0.command("tmux");
-        tmux.args(["-u", "-f", "/dev/null", "-S"]).arg(self.0.scratch.join("tmux")).args(args);
-        common::Ran::from(tmux.output().unwrap()).exits(0).out
-    }
-
-    fn press(&self, keys: &[&str]) {
-        self.tmux(&[&["send-keys"], keys].concat());
-    }
-
-    /// Types a command on a clear screen. When it ends, the screen shows its exit code as `exit=N`.
-    fn start(&self, command: &str) {
-        self.press(&["C-l"]);
-        eventually("the screen clears", || self.tmux(&["capture-pane", "-p"]).trim() == "ready>");
-        self.press(&["-l", &format!("{command}; echo exit=$?\n")]);
-    }
-
-    #[track_caller]
-    fn shows(&self, text: &str) -> String {
-        let began = Instant::now();
-        loop {
-            let screen = self.tmux(&["capture-pane", "-p", "-J"]);
-            if screen.contains(text) {
-                return screen;
-            }
-            assert!(began.elapsed() < Duration::from_secs(30), "{text:?} is missing from:\n{screen}");
-            std::thread::sleep(Duration::from_millis(30));
-        }
-    }
-
-    /// Rejects the selection, which `review` must call `subject`.
-    #[track_caller]
-    fn reject(&self, subject: &str) {
-        self.press(&["x"]);
-        self.shows(&format!("Reject {subject}?"));
-        self.press(&["y"]);
-    }
-}
 
 /// Has `bot` make a step and opens `review` on it. Returns the step's id too.
 fn review<'a>(ws: &'a Workspace, setup: &str, script: &str) -> (Terminal<'a>, String) {

@@ -1,5 +1,6 @@
 """How each agent is installed, pointed at the scripted model, and prompted."""
 
+import json
 from abc import ABC, abstractmethod
 from pathlib import Path
 
@@ -32,6 +33,10 @@ class Agent(ABC):
     def second_turn(self, prompt: str) -> list[str]:
         """Continues the conversation, without leave to change anything."""
 
+    def sandboxed_turn(self, prompt: str) -> list[str] | None:
+        """Starts a conversation whose shell commands run in the agent's own sandbox."""
+        return None
+
     @abstractmethod
     def shell(self, script: str) -> Call: ...
 
@@ -62,6 +67,12 @@ class Claude(Agent):
 
     def second_turn(self, prompt: str) -> list[str]:
         return ["claude", "--continue", "--print", prompt]
+
+    def sandboxed_turn(self, prompt: str) -> list[str]:
+        sandbox = {"enabled": True, "failIfUnavailable": True}
+        settings = json.dumps({"sandbox": sandbox})
+        leave = ["--allowedTools", "Bash", "--settings", settings]
+        return ["claude", "--print", prompt, *leave]
 
     def shell(self, script: str) -> Call:
         return Call("Bash", {"command": script})
@@ -97,6 +108,9 @@ class Codex(Agent):
 
     def second_turn(self, prompt: str) -> list[str]:
         return [*self.command, "--sandbox", "read-only", "resume", "--last", prompt]
+
+    def sandboxed_turn(self, prompt: str) -> list[str]:
+        return [*self.command, "--sandbox", "workspace-write", prompt]
 
     def shell(self, script: str) -> Call:
         return Call("exec_command", {"cmd": script})

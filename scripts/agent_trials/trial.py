@@ -6,6 +6,7 @@ Standard output has one line for each check, which starts with `ok` or `FAIL`.
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -158,6 +159,27 @@ class Trial:
         answers = {self.run(*hook, stdin=event) for event in events}
         self.check("the hook gives no verdict on a call", answers, {""})
 
+    def guard_the_sandbox(self) -> None:
+        command = self.agent.sandboxed_turn(FIRST_PROMPT)
+        if command is None:
+            return
+        # A login shell has a PATH of its own.
+        overlayctl = shutil.which("overlayctl")
+        script = f"echo ran-$((6 * 7)); {overlayctl} log -n 1; rm notes.txt"
+        for guard, left in ((["--guard", "tree"], ORIGINAL), (["--confine"], None)):
+            run = ["overlayctl", "run", *guard, "--", *command]
+            answer = self.turn(run, [self.agent.shell(script)])[-1]
+            self.check(
+                f"under {' '.join(guard)}, a command runs in the agent's sandbox",
+                ("ran-42" in answer, contents(self.inside[0])),
+                (True, [left]),
+            )
+            self.check(
+                "overlayctl works in there, or names the sandbox and MCP",
+                "overlayctl rewind" in answer or "tools over MCP" in answer,
+                True,
+            )
+
     def tear_down(self, settings: Json) -> None:
         self.run("overlayctl", "setup", "--remove", self.agent.name)
         left = json.loads(self.settings_file.read_text())
@@ -173,6 +195,7 @@ def main() -> None:
     trial.rewind()
     trial.carry_on()
     trial.check_answers()
+    trial.guard_the_sandbox()
     trial.tear_down(settings)
 
 

@@ -1,13 +1,20 @@
-//! Landlock: everything read-only but the covered directories and an allowance.
+//! Makes everything read-only to an agent but the covered directories and an allowance.
+//!
+//! A mount namespace does that where one may be made. Landlock is the fallback, because it forbids
+//! the mounts that an agent's own sandbox needs.
 
+use std::ffi::OsString;
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
+use std::process::{Command, Stdio};
 
 use landlock::{ABI, AccessFs, CompatLevel, Compatible, Ruleset, RulesetAttr, RulesetCreatedAttr, path_beneath_rules};
 
-use crate::daemon::{Workspace, absolute, state_dir};
-use crate::error::{Error, Result};
+use super::error::{AgentError, CannotStart};
+use crate::error::{Result, describe};
+use crate::location::{Location, absolute, state_dir};
 use crate::policy::{Settings, config_dir};
-use crate::sys::{self, escape};
+use crate::sys;
 
 /// The first version that covers truncation: Linux 6.2.
 const LANDLOCK: ABI = ABI::V3;
@@ -31,8 +38,33 @@ const ALLOWANCE: &[&str] = &[
     "~/.cursor",
 ];
 
-/// The paths that stay writable. One that holds a store or the settings does not.
-pub fn writable(workspaces: &[&Workspace], settings: &Settings) -> Result<Vec<PathBuf>> {
+#[derive(Debug)]
+pub struct Confinement {
+    writable: Vec<PathBuf>,
+    /// Parts of the allowance that stay read-only, each with the store or settings that it holds.
+    pub withheld: Vec<(PathBuf, PathBuf)>,
+    pub uses_landlock: bool,
+}
+
+/// This program, about to enter a namespace. That takes a process with one thread.
+fn helper() -> Command {
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("overlayctl").arg("confined");
+    command
+}
+
+pub fn can_use_namespace() -> bool {
+    helper().current_dir("/").stdin(Stdio::null()).stderr(Stdio::null()).status().is_ok_and(|status| status.success())
+}
+
+/// Becomes `command`, in a namespace. With no command, only tries whether that is allowed.
+pub fn exec_in_namespace(writable: &[PathBuf], command: &[OsString]) -> Result<()> {
+    sys::namespace::enter_read_only(writable).map_err(|err| AgentError::CannotConfine { cause: describe(&err) })?;
+    let Some((program, args)) = command.split_first() else { return Ok(()) };
+    Err(CannotStart::new(program, &Command::new(program).args(args).exec()).into())
+}
+
+pub fn choose(workspaces: &[&Location], settings: &Settings) -> Result<Confinement> {
     let guarded = workspaces
         .iter()
         .map(|workspace| workspace.layout.dir.clone())
@@ -46,28 +78,37 @@ pub fn writable(workspaces: &[&Workspace], settings: &Settings) -> Result<Vec<Pa
         .filter_map(std::env::var_os)
         .map(PathBuf::from);
     let mut paths: Vec<PathBuf> = workspaces.iter().map(|workspace| workspace.place().to_owned()).collect();
+    let mut withheld = Vec::new();
     for path in listed.chain(from_environment).filter_map(|path| path.canonicalize().ok()) {
         match guarded.iter().find(|dir| dir.starts_with(&path) || path.starts_with(dir)) {
-            Some(dir) => eprintln!("overlayctl: {} stays read-only, because of {}", escape(&path), escape(dir)),
+            Some(dir) => withheld.push((path, dir.clone())),
             None => paths.push(path),
         }
     }
-    Ok(paths)
+    Ok(Confinement { writable: paths, withheld, uses_landlock: !can_use_namespace() })
 }
 
-pub fn restrict_thread(writable: &[PathBuf]) -> Result<()> {
-    let writes = AccessFs::from_write(LANDLOCK);
-    let rules = Ruleset::default()
-        .set_compatibility(CompatLevel::HardRequirement)
-        .handle_access(writes)
-        .and_then(Ruleset::create);
-    let restricted = rules
-        .and_then(|rules| rules.add_rules(path_beneath_rules(writable, writes)))
-        .and_then(landlock::RulesetCreated::restrict_self);
-    restricted.map(drop).map_err(|err| {
-        Error::refused(
-            format!("cannot confine the command, so it was not run: {err}"),
-            "--confine needs Linux 6.2 or later with Landlock enabled",
-        )
-    })
+impl Confinement {
+    /// The command that runs `command` in a namespace. `None` if Landlock is used.
+    pub fn wrap(&self, command: &[OsString]) -> Option<Command> {
+        let mut helper = Some(helper()).filter(|_| !self.uses_landlock)?;
+        helper.args(&self.writable).arg("--").args(command);
+        Some(helper)
+    }
+
+    /// With Landlock, confines this thread and all that it starts.
+    pub fn restrict_thread(&self) -> Result<()> {
+        if !self.uses_landlock {
+            return Ok(());
+        }
+        let writes = AccessFs::from_write(LANDLOCK);
+        let rules = Ruleset::default()
+            .set_compatibility(CompatLevel::HardRequirement)
+            .handle_access(writes)
+            .and_then(Ruleset::create);
+        let restricted = rules
+            .and_then(|rules| rules.add_rules(path_beneath_rules(&self.writable, writes)))
+            .and_then(landlock::RulesetCreated::restrict_self);
+        restricted.map(drop).map_err(|err| AgentError::CannotConfine { cause: err.to_string() }.into())
+    }
 }

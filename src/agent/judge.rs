@@ -32,7 +32,7 @@ pub fn timeout(judge: &Judge) -> Duration {
 }
 
 fn failed(cause: impl std::fmt::Display) -> Error {
-    Error::refused(format!("the judge failed: {cause}"), "check the [judge] in the settings")
+    super::error::AgentError::JudgeFailed { cause: cause.to_string() }.into()
 }
 
 /// Asks for a JSON object with a list of strings under each of `keys`.
@@ -41,15 +41,7 @@ fn ask(judge: &Judge, task: &str, question: &Value, keys: &[&str]) -> Result<Vec
         Some(url) => ask_model(judge, url, task, question, keys)?,
         None => ask_command(judge, &json!({ "task": task, "question": question }))?,
     };
-    // Models wrap their answer in prose or a code fence.
-    let object = text.match_indices('{').find_map(|(at, _)| {
-        serde_json::Deserializer::from_str(&text[at..])
-            .into_iter::<Value>()
-            .next()?
-            .ok()
-            .filter(|value| keys.iter().any(|key| value[key].is_array()))
-    });
-    let object = object.ok_or_else(|| failed("its answer is not the JSON that was asked for"))?;
+    let object = final_answer(&text, keys).ok_or_else(|| failed("its answer is not the JSON that was asked for"))?;
     let strings = |key: &&str| {
         let items = object[key].as_array().map_or(&[][..], |items| items);
         let valid = |item: &Value| {
@@ -65,6 +57,39 @@ fn ask(judge: &Judge, task: &str, question: &Value, keys: &[&str]) -> Result<Vec
             .ok_or_else(|| failed("its answer is not a short list of paths"))
     };
     keys.iter().map(strings).collect()
+}
+
+/// Models wrap their answer in prose or a code fence, and a reasoning model writes drafts before it.
+fn final_answer(text: &str, keys: &[&str]) -> Option<Value> {
+    const THOUGHTS: [(&str, &str); 4] = [
+        ("<think>", "</think>"),
+        ("<thinking>", "</thinking>"),
+        ("[THINK]", "[/THINK]"),
+        ("<|channel|>analysis", "<|channel|>final"),
+    ];
+    let mut text = text;
+    for (opens, closes) in THOUGHTS {
+        text = text.rsplit(closes).next().filter(|rest| !rest.contains(opens))?;
+    }
+    text.rmatch_indices('{').find_map(|(at, _)| {
+        let value = serde_json::Deserializer::from_str(&text[at..]).into_iter::<Value>().next()?.ok();
+        value.filter(|value| keys.iter().any(|key| value[key].is_array()))
+    })
+}
+
+/// A proxy cannot reach this machine's own addresses, and should not see what is meant for them.
+fn is_loopback(url: &str) -> bool {
+    url.parse::<ureq::http::Uri>().ok().as_ref().and_then(ureq::http::Uri::host).is_some_and(|host| {
+        let address = host.trim_matches(['[', ']']).parse::<std::net::IpAddr>();
+        host == "localhost"
+            || host.ends_with(".localhost")
+            || address.is_ok_and(|it| it.is_loopback() || it.is_unspecified())
+    })
+}
+
+fn system_certificates() -> ureq::tls::RootCerts {
+    let certificates = rustls_native_certs::load_native_certs().certs;
+    certificates.iter().map(|certificate| ureq::tls::Certificate::from_der(certificate).to_owned()).into()
 }
 
 fn ask_model(judge: &Judge, url: &str, task: &str, question: &Value, keys: &[&str]) -> Result<String> {
@@ -83,13 +108,15 @@ fn ask_model(judge: &Judge, url: &str, task: &str, question: &Value, keys: &[&st
     let post = |body: &Value| {
         let config = ureq::Agent::config_builder()
             .timeout_global(Some(timeout(judge).saturating_sub(began.elapsed())))
-            .max_redirects(0);
+            .max_redirects(0)
+            .proxy(ureq::Proxy::try_from_env().filter(|_| !is_loopback(&url)));
         #[allow(
             deprecated,
             reason = "ring lacks post-quantum key exchange, but the alternative takes minutes to compile"
         )]
         let tls = ureq::tls::TlsConfig::builder()
             .unversioned_rustls_crypto_provider(rustls::crypto::ring::default_provider().into())
+            .root_certs(system_certificates())
             .build();
         let config = config.tls_config(tls).build();
         let request =
@@ -109,6 +136,9 @@ fn ask_model(judge: &Judge, url: &str, task: &str, question: &Value, keys: &[&st
         answer => answer,
     };
     let answer: Value = serde_json::from_str(&answer.map_err(failed)?).map_err(failed)?;
+    if answer["choices"][0]["finish_reason"] == "length" {
+        return Err(failed("its answer was cut short"));
+    }
     answer["choices"][0]["message"]["content"]
         .as_str()
         .map(str::to_owned)
@@ -166,4 +196,33 @@ pub fn rules_from_words(judge: &Judge, words: &str, names: &[OsString]) -> Resul
     Ok(proposals
         .filter(|(_, pattern)| Rules::check_pattern(pattern).is_ok() && pattern.contains(char::is_alphanumeric))
         .collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_draft_is_never_taken_for_the_answer() {
+        let (draft, answer) = (r#"{"paths": ["~/draft"]}"#, r#"{"paths": ["~/answer"]}"#);
+        for (text, wanted) in [
+            (format!("```json\n{answer}\n```"), Some("~/answer")),
+            (format!("<think>Perhaps {draft}?</think>{answer}"), Some("~/answer")),
+            (format!("Perhaps {draft}? No.\n{answer}"), Some("~/answer")),
+            (format!("Perhaps {draft}?</think>I cannot tell."), None),
+            (format!("<think>Perhaps {draft}, or"), None),
+        ] {
+            assert_eq!(
+                final_answer(&text, &["paths"]).map(|it| it["paths"][0].clone()),
+                wanted.map(Value::from),
+                "{text}"
+            );
+        }
+    }
+
+    #[test]
+    fn only_this_machines_addresses_are_loopback() {
+        assert!(["http://localhost:1/v1", "http://127.0.0.2/v1", "https://[::1]:8080/v1"].into_iter().all(is_loopback));
+        assert!(!["https://localhost.example/v1", "http://192.0.2.1/v1"].into_iter().any(is_loopback));
+    }
 }

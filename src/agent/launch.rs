@@ -1,37 +1,30 @@
 //! Runs an agent so that its terminal, its signals and its exit are as if it had been run directly.
 
-use std::path::PathBuf;
 use std::process::{Command, ExitStatus};
 
 use nix::sys::signal::{SigSet, Signal, kill, raise};
 use nix::sys::signalfd::SignalFd;
 use nix::unistd::Pid;
 
-use crate::error::{Context, Error, Result};
-use crate::sys::escape;
+use super::confine::Confinement;
+use super::error::{AgentError, CannotStart};
+use crate::error::{Error, Result};
 use crate::sys::process::Mark;
 
 const RELAYED: [Signal; 6] =
     [Signal::SIGHUP, Signal::SIGINT, Signal::SIGQUIT, Signal::SIGTERM, Signal::SIGUSR1, Signal::SIGUSR2];
 
-/// With `writable`, the command is confined to those paths.
-pub fn run(mut command: Command, mark: Mark, writable: Option<&[PathBuf]>) -> Result<ExitStatus> {
-    let lost = |err: nix::Error| Error::refused(format!("cannot watch over the command: {err}"), "");
-    mark.wear().map_err(|err| {
-        Error::refused(
-            format!("cannot mark the agent's processes: {err}"),
-            "the hard limit on file locks (ulimit -Hx) must not be lowered",
-        )
-    })?;
+pub fn run(mut command: Command, mark: Mark, confinement: Option<&Confinement>) -> Result<ExitStatus> {
+    let lost = |err: nix::Error| Error::from(AgentError::CannotWatch { cause: err.to_string() });
+    mark.wear().map_err(|err| AgentError::CannotMark { cause: err.to_string() })?;
     let watched: SigSet = RELAYED.into_iter().chain([Signal::SIGCHLD]).collect();
     watched.thread_block().map_err(lost)?;
     let signals = SignalFd::with_flags(&watched, nix::sys::signalfd::SfdFlags::SFD_CLOEXEC).map_err(lost)?;
     crate::sys::process::unblock_signals_in(&mut command);
     // Landlock binds a thread and what it starts, so this process stays free to report afterwards.
     let spawn = || {
-        writable
-            .map_or(Ok(()), super::confine::restrict_thread)
-            .and_then(|()| command.spawn().context(format_args!("cannot run {}", escape(command.get_program()))))
+        confinement.map_or(Ok(()), Confinement::restrict_thread)?;
+        command.spawn().map_err(|err| Error::from(CannotStart::new(command.get_program(), &err)))
     };
     let mut child = std::thread::scope(|scope| scope.spawn(spawn).join()).map_err(|_| lost(nix::Error::ECHILD))??;
     loop {

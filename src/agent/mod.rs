@@ -1,22 +1,21 @@
-//! What RewindFS does for agents beyond capture: `run` and its guards, hooks, backups outside the
-//! mount, and MCP.
+//! What RewindFS knows of agents: how to start and confine one, and what its tool calls may destroy.
 
 pub mod confine;
-mod event;
-mod expand;
-pub mod hook;
+pub mod error;
 pub mod judge;
 pub mod launch;
-pub mod mcp;
-mod output;
-mod risk;
+pub mod risk;
 pub mod setup;
 mod shell;
 mod table;
+mod tool;
 pub mod uncommitted;
 
+pub use tool::Tool;
+
 /// An agent whose hooks RewindFS understands.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Product {
     /// Claude Code
     Claude,

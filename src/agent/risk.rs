@@ -2,9 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use super::event::{Tool, patched_files};
 use super::shell::{self, Invocation, Script};
-use super::{judge, output, table};
+use super::tool::{Tool, patched_files};
+use super::{judge, table};
 use crate::policy::{Settings, ToolRule};
 use crate::sys;
 
@@ -18,6 +18,8 @@ const DESTRUCTIVE_WORDS: &[&str] = &[
 pub struct Risk {
     pub paths: Vec<PathBuf>,
     pub irreversible: Vec<String>,
+    /// What went wrong with the rules or the judge.
+    pub warnings: Vec<String>,
 }
 
 pub fn assess(tool: &Tool, cwd: &Path, settings: &Settings) -> Risk {
@@ -31,15 +33,17 @@ pub fn assess(tool: &Tool, cwd: &Path, settings: &Settings) -> Risk {
             ..Invocation::default()
         });
     }
-    let mut rules = table::load(settings);
-    let mut risk = Risk { paths: std::mem::take(&mut script.redirected), irreversible: Vec::new() };
+    let mut risk = Risk { paths: std::mem::take(&mut script.redirected), ..Risk::default() };
+    let mut rules = table::load(settings, &mut risk.warnings);
     let (began, mut judge) = (std::time::Instant::now(), settings.judge.as_ref());
     let mut needs_all_names = script.is_opaque;
     for call in &script.commands {
         if !rules.iter().any(|rule| table::matches(rule, call)) {
             // All the questions of one call share one timeout, and a judge that fails is not asked again.
             let has_name = !call.program().contains(['\u{fffd}', ' ']);
-            let rule = judge.filter(|_| has_name).and_then(|judge| ask(judge, settings, call, began.elapsed()));
+            let rule = judge
+                .filter(|_| has_name)
+                .and_then(|judge| ask(judge, settings, call, began.elapsed(), &mut risk.warnings));
             if rule.is_none() {
                 judge = judge.filter(|_| !has_name);
                 risk.paths.extend(table::named(call));
@@ -57,7 +61,7 @@ pub fn assess(tool: &Tool, cwd: &Path, settings: &Settings) -> Risk {
     if needs_all_names {
         // As in `find ~/x | xargs rm`, what is destroyed comes from elsewhere in the script.
         risk.paths.extend(script.commands.iter().flat_map(table::named));
-        for input in script.listed.iter().filter_map(|file| output::text_file(file)).chain(text) {
+        for input in script.listed.iter().filter_map(|file| shell::text_file(file)).chain(text) {
             risk.paths.extend(table::named(&Invocation { input, cwd: cwd.clone(), ..Invocation::default() }));
         }
     }
@@ -74,12 +78,13 @@ fn ask(
     settings: &Settings,
     call: &Invocation,
     spent: std::time::Duration,
+    warnings: &mut Vec<String>,
 ) -> Option<ToolRule> {
     let left = judge::timeout(configured).checked_sub(spent)?;
     let preferences = settings.outside.preferences.as_deref();
     let hurried = crate::policy::Judge { timeout: Some(left), ..configured.clone() };
     let verdict = judge::paths_at_risk(&hurried, &call.words, &call.cwd, preferences)
-        .inspect_err(|err| eprintln!("overlayctl hook: {err}"))
+        .inspect_err(|err| warnings.push(err.to_string()))
         .ok()?;
     // A rule is for good, so it takes only paths that are plausible: no whole home, nothing in a directory that does not exist.
     let plausible = |path: &PathBuf| {
@@ -94,6 +99,6 @@ fn ask(
         .filter(plausible)
         .collect();
     let rule = table::generalise(call, &paths, preferences.is_some() && paths.len() == verdict.len());
-    _ = table::remember(&rule).inspect_err(|err| eprintln!("overlayctl hook: {err}"));
+    _ = table::remember(&rule).inspect_err(|err| warnings.push(err.to_string()));
     Some(rule)
 }

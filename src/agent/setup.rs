@@ -2,15 +2,38 @@
 
 use std::path::PathBuf;
 
-use serde_json::{Map, Value, json};
+use jsonc_parser::ParseOptions;
+use jsonc_parser::cst::{CstArray, CstInputValue, CstNode, CstObject, CstRootNode};
+use serde_json::{Value, json};
 
 use super::Product;
-use crate::error::{Error, Result};
+use super::error::AgentError;
+use crate::error::Result;
 use crate::policy::{Settings, edit};
-use crate::sys::{self, escape};
+use crate::sys;
 
 /// Longer than the hook ever takes with the usual judge.
 const TIMEOUT_SECONDS: u64 = 60;
+
+fn to_input(value: Value) -> CstInputValue {
+    match value {
+        Value::Null => CstInputValue::Null,
+        Value::Bool(value) => value.into(),
+        Value::Number(number) => CstInputValue::Number(number.to_string()),
+        Value::String(text) => text.into(),
+        Value::Array(items) => CstInputValue::Array(items.into_iter().map(to_input).collect()),
+        Value::Object(fields) => {
+            CstInputValue::Object(fields.into_iter().map(|(key, value)| (key, to_input(value))).collect())
+        }
+    }
+}
+
+/// Removes the items for which `goes` holds. Returns whether that has emptied the list.
+fn empties(list: Option<CstArray>, goes: impl Fn(&CstNode) -> bool) -> bool {
+    let Some(list) = list.filter(|list| !list.elements().is_empty()) else { return false };
+    list.elements().into_iter().filter(goes).for_each(CstNode::remove);
+    list.elements().is_empty()
+}
 
 impl Product {
     pub fn settings_file(self) -> PathBuf {
@@ -41,67 +64,62 @@ impl Product {
         }
     }
 
-    fn is_ours(self, hook: &Value) -> bool {
+    fn is_ours(self, hook: &CstNode) -> bool {
+        let hook = hook.to_serde_value().unwrap_or_default();
         let program =
             hook["command"].as_str().and_then(|command| command.strip_suffix(&format!(" hook {}", self.name())));
         program.is_some_and(|program| program.trim_end_matches('\'').ends_with("overlayctl"))
     }
 
     /// Takes this program's hooks out, with the groups and events that only they were in.
-    fn strip(self, events: &mut Map<String, Value>) {
-        events.retain(|_, entries| {
-            let Some(entries) = entries.as_array_mut().filter(|entries| !entries.is_empty()) else { return true };
-            entries.retain_mut(|entry| {
-                match entry.get_mut("hooks").and_then(Value::as_array_mut).filter(|hooks| !hooks.is_empty()) {
-                    Some(hooks) => {
-                        hooks.retain(|hook| !self.is_ours(hook));
-                        !hooks.is_empty()
-                    }
-                    None => !self.is_ours(entry),
-                }
-            });
-            !entries.is_empty()
-        });
+    fn strip(self, events: &CstObject) {
+        let is_only_ours = |entry: &CstNode| {
+            self.is_ours(entry)
+                || empties(entry.as_object().and_then(|group| group.array_value("hooks")), |hook| self.is_ours(hook))
+        };
+        for event in events.properties() {
+            if empties(event.value().and_then(|entries| entries.as_array()), is_only_ours) {
+                event.remove();
+            }
+        }
     }
 
     /// With `program`, which is quoted for a shell, installs the hooks; without, removes them.
-    /// Returns whether the file changed.
+    /// Comments and layout stay. Returns whether the file changed.
     pub fn set_hooks(self, program: Option<&str>) -> Result<bool> {
         let file = self.settings_file();
-        let wrong = |cause: String| {
-            Error::refused(
-                format!("{}: {cause}", escape(&file)),
-                "it was not changed; make it plain JSON, without comments, or add the hooks by hand as docs/agents.md shows",
-            )
+        let wrong = |cause: String| AgentError::BadSettings { file: (&file).into(), cause };
+        // What JSON with comments allows, and no more: a mistake that the agent would refuse must show.
+        let options = ParseOptions {
+            allow_loose_object_property_names: false,
+            allow_missing_commas: false,
+            allow_single_quoted_strings: false,
+            ..ParseOptions::default()
         };
-        let text = Settings::read(&file)?;
-        let old: Value = if text.trim().is_empty() {
-            json!({})
-        } else {
-            serde_json::from_str(&text).map_err(|err| wrong(err.to_string()))?
-        };
-        let mut new = old.clone();
-        let settings = new.as_object_mut().ok_or_else(|| wrong("it is not a JSON object".into()))?;
-        if self == Self::Cursor && program.is_some() {
-            settings.entry("version").or_insert(json!(1));
+        let root = CstRootNode::parse(&Settings::read(&file)?, &options).map_err(|err| wrong(err.to_string()))?;
+        let settings = root.object_value_or_create().ok_or_else(|| wrong("it is not a JSON object".into()))?;
+        let old = settings.to_serde_value().unwrap_or_default();
+        if self == Self::Cursor && program.is_some() && settings.get("version").is_none() {
+            settings.append("version", 1.into());
         }
-        let events = settings
-            .entry("hooks")
-            .or_insert(json!({}))
-            .as_object_mut()
-            .ok_or_else(|| wrong("`hooks` is not an object".into()))?;
-        self.strip(events);
+        let events =
+            settings.object_value_or_create("hooks").ok_or_else(|| wrong("`hooks` is not an object".into()))?;
+        self.strip(&events);
         for (event, program) in self.events().iter().filter_map(|event| Some((event, program?))) {
-            let entries = events
-                .entry(*event)
-                .or_insert(json!([]))
-                .as_array_mut()
-                .ok_or_else(|| wrong(format!("`hooks.{event}` is not a list")))?;
-            entries.push(self.entry(event, &format!("{program} hook {}", self.name())));
+            let entries =
+                events.array_value_or_create(event).ok_or_else(|| wrong(format!("`hooks.{event}` is not a list")))?;
+            entries.append(to_input(self.entry(event, &format!("{program} hook {}", self.name()))));
         }
-        if events.is_empty() && old["hooks"] != json!({}) && (self != Self::Cursor || old["hooks"].is_null()) {
-            settings.shift_remove("hooks");
+        if events.properties().is_empty()
+            && old["hooks"] != json!({})
+            && (self != Self::Cursor || old["hooks"].is_null())
+        {
+            settings.get("hooks").into_iter().for_each(|hooks| hooks.remove());
         }
-        if new == old { Ok(false) } else { edit::write(&file, &format!("{new:#}\n")).map(|()| true) }
+        if settings.to_serde_value() == Some(old) {
+            Ok(false)
+        } else {
+            edit::write(&file, &root.to_string()).map(|()| true)
+        }
     }
 }

@@ -16,10 +16,10 @@ fn learned_file() -> PathBuf {
 }
 
 /// The user's rules, then the learned ones, then those that ship.
-pub fn load(settings: &Settings) -> Vec<ToolRule> {
-    let parse = |text: &str| {
+pub fn load(settings: &Settings, warnings: &mut Vec<String>) -> Vec<ToolRule> {
+    let mut parse = |text: &str| {
         Settings::parse(text, &learned_file())
-            .inspect_err(|err| eprintln!("overlayctl hook: {err}"))
+            .inspect_err(|err| warnings.push(err.to_string()))
             .map_or(Vec::new(), |settings| settings.tools)
     };
     [settings.tools.clone(), parse(&Settings::read(&learned_file()).unwrap_or_default()), parse(SHIPPED)].concat()

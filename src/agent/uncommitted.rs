@@ -5,10 +5,11 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use crate::daemon::Workspace;
-use crate::error::{Context, Error, Result};
+use super::error::AgentError;
+use crate::error::{Context, Result};
+use crate::location::Location;
 use crate::store::{Guard, Staged};
-use crate::sys::{RelPath, escape};
+use crate::sys::RelPath;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum GuardKind {
@@ -25,25 +26,49 @@ struct Dirty<'a> {
     staged: Option<&'a [u8]>,
 }
 
-fn git(dir: &Path, args: &[&str]) -> Result<Vec<u8>> {
-    // Without this, `git status` would refresh the index, and so make a step of its own.
+fn git(dir: &Path, args: &[impl AsRef<OsStr>]) -> Result<Vec<u8>> {
     let output = Command::new("git")
+        // Neither of these caches may stand in for a look at the files.
+        .args(["-c", "core.fsmonitor=false", "-c", "core.untrackedCache=false"])
         .args(args)
+        // Or `git status` would refresh the index, and so make a step of its own.
         .current_dir(dir)
         .env("GIT_OPTIONAL_LOCKS", "0")
         .stdin(Stdio::null())
         .output()
         .context("a guard needs git, which cannot be run")?;
-    let cause = format!(
-        "a guard needs a git repository, and in {} git says: {}",
-        escape(dir),
-        escape(String::from_utf8_lossy(&output.stderr).trim())
-    );
+    let message = String::from_utf8_lossy(&output.stderr).trim().into();
     if output.status.success() {
         Ok(output.stdout)
     } else {
-        Err(Error::refused(cause, "run it in a repository, or use `overlayctl rules add protect GLOB`"))
+        Err(AgentError::NoRepository { dir: dir.into(), message }.into())
     }
+}
+
+/// The changed files that `git status` has been told not to look at, as by `--skip-worktree` or `--assume-unchanged`.
+fn hidden_work(top: &Path) -> Result<Vec<Vec<u8>>> {
+    let listing = git(top, &["ls-files", "-z", "-v", "--stage", "--recurse-submodules"])?;
+    let flagged = listing
+        .split(|&byte| byte == 0)
+        .filter(|record| record.first().is_some_and(|tag| *tag == b'S' || tag.is_ascii_lowercase()));
+    // Each record is a tag, a mode, an object and a stage, and after a tab the name.
+    let entries = flagged.filter_map(|record| {
+        let (head, name) = record.split_at(record.iter().position(|&byte| byte == b'\t')?);
+        let name = OsStr::from_bytes(&name[1..]);
+        Some((name, head.split(|&byte| byte == b' ').nth(2)?, top.join(name).symlink_metadata().ok()?))
+    });
+    let (files, others): (Vec<_>, Vec<_>) = entries.partition(|(.., meta)| meta.is_file());
+    let mut work: Vec<Vec<u8>> =
+        others.iter().filter(|(.., meta)| !meta.is_dir()).map(|(name, ..)| name.as_bytes().to_vec()).collect();
+    for files in files.chunks(256) {
+        let args: Vec<&OsStr> =
+            ["hash-object", "--"].map(OsStr::new).into_iter().chain(files.iter().map(|(name, ..)| *name)).collect();
+        let hashes = git(top, &args)?;
+        let changed =
+            files.iter().zip(hashes.split(|&byte| byte == b'\n')).filter(|((_, staged, _), now)| staged != now);
+        work.extend(changed.map(|((name, ..), _)| name.as_bytes().to_vec()));
+    }
+    Ok(work)
 }
 
 /// Reads `git status --porcelain=v2 -z --no-renames`.
@@ -67,22 +92,26 @@ fn parse(status: &[u8]) -> Vec<Dirty<'_>> {
 /// committed, or if there is no repository and none is `required`.
 pub fn guard(
     kind: GuardKind,
-    workspace: &Workspace,
+    workspace: &Location,
     dir: &Path,
     required: bool,
 ) -> Result<Option<(Guard, Vec<RelPath>)>> {
     let places =
         match git(dir, &["rev-parse", "--path-format=absolute", "--show-toplevel", "--git-dir", "--git-common-dir"]) {
-            Err(Error::Refused(_)) if !required => return Ok(None),
+            Err(err) if !required && err.cause::<AgentError>().is_some() => return Ok(None),
             places => places?,
         };
     let places: Vec<PathBuf> =
         places.split(|&byte| byte == b'\n').take(3).map(|line| OsStr::from_bytes(line).into()).collect();
     let [top, git_dir, common_dir] = &places[..] else {
-        return Err(Error::refused("git does not say where the repository is", "a guard needs git 2.31 or later"));
+        return Err(AgentError::OldGit.into());
     };
-    let status = git(dir, &["status", "--porcelain=v2", "-z", "--no-renames", "--untracked-files=all"])?;
-    let dirty = parse(&status);
+    let status = git(
+        dir,
+        &["status", "--porcelain=v2", "-z", "--no-renames", "--untracked-files=all", "--ignore-submodules=none"],
+    )?;
+    let (mut dirty, hidden) = (parse(&status), hidden_work(top)?);
+    dirty.extend(hidden.iter().map(|name| Dirty { name, staged: None }));
     if dirty.is_empty() {
         return Ok(None);
     }

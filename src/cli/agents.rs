@@ -1,12 +1,61 @@
-//! `hook`, `setup` and `mcp`.
+//! `run`, `setup` and `hook`.
 
-use serde_json::json;
+use std::ffi::OsString;
+use std::path::PathBuf;
 
-use super::output::{self, json_path, quoted};
-use super::{Context, Exit};
-use crate::agent::Product;
+use super::{Cli, print_json};
+use crate::api::{self, Completion, GuardKind, Product, Report, RunOptions};
 use crate::error::Result;
-use crate::sys::escape;
+use crate::render::{Out, Render};
+
+/// Run an agent under cover: mount if need be, set a checkpoint, and say afterwards what it changed
+#[derive(Debug, clap::Args)]
+pub struct RunArgs {
+    /// The name under which its steps are logged [default: the command's]
+    #[arg(long, value_name = "NAME")]
+    actor: Option<String>,
+    /// Keep it away from uncommitted work
+    #[arg(long, value_enum)]
+    guard: Option<GuardKind>,
+    /// Make everything read-only to it but the covered directories, temporary files, caches and its own state
+    #[arg(long)]
+    confine: bool,
+    /// Cover this directory too
+    #[arg(long, value_name = "DIR")]
+    also: Vec<PathBuf>,
+    /// The command and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+    command: Vec<OsString>,
+}
+
+/// All that `run` says goes to standard error, so that the command's own output stays as it is.
+pub fn run(cli: &Cli, RunArgs { actor, guard, confine, also, command }: RunArgs) -> Result<Completion> {
+    let prepared =
+        api::prepare_run(&cli.dir, &RunOptions { actor, guard, confine, also, command, diverts_output: cli.json })?;
+    let mut err = Out::stderr();
+    prepared.render(&mut err);
+    let report = prepared.run()?;
+    report.remark(&mut err);
+    if cli.json {
+        print_json(&report)?;
+    } else {
+        report.render(&mut err);
+    }
+    report.signal.inspect(|&signal| api::die_by(signal));
+    Ok(report.completion())
+}
+
+/// Become a command that can write only to some paths. `run --confine` starts this
+#[derive(Debug, clap::Args)]
+pub struct ConfinedArgs {
+    writable: Vec<PathBuf>,
+    #[arg(last = true)]
+    command: Vec<OsString>,
+}
+
+pub fn confined(args: &ConfinedArgs) -> Result<Completion> {
+    api::exec_confined(&args.writable, &args.command).map(|()| Completion::Done)
+}
 
 /// Receive one of an agent's hook events on standard input. `setup` installs this
 #[derive(Debug, clap::Args)]
@@ -23,25 +72,6 @@ pub struct SetupArgs {
     remove: bool,
 }
 
-pub fn setup(context: &Context, args: &SetupArgs) -> Result<Exit> {
-    // An agent that a desktop starts may not have this shell's PATH.
-    let program = quoted(crate::daemon::program("overlayctl"));
-    let (changed, file) = (args.agent.set_hooks((!args.remove).then_some(&program))?, args.agent.settings_file());
-    if context.json {
-        output::json(
-            &json!({ "agent": args.agent.name(), "file": json_path(&file), "installed": !args.remove, "changed": changed }),
-        );
-        return Ok(Exit::Done);
-    }
-    let said = match (args.remove, changed) {
-        (false, true) => "Installed the hooks in",
-        (false, false) => "The hooks are already in",
-        (true, true) => "Removed the hooks from",
-        (true, false) => "There are no hooks to remove in",
-    };
-    println!("{said} {}.", escape(&file));
-    if !args.remove && args.agent == Product::Codex {
-        println!("Codex runs them only once you have trusted them under /hooks.");
-    }
-    Ok(Exit::Done)
+pub fn setup(cli: &Cli, args: &SetupArgs) -> Result<Completion> {
+    cli.show(&api::set_up_hooks(args.agent, !args.remove)?)
 }

@@ -1,44 +1,35 @@
-//! `overlayctl`: arguments and terminal output. Each subcommand has a file.
+//! `overlayctl`: parses a command, calls the API and shows its report.
 
 mod agents;
-mod bisect;
-mod checkpoint;
-mod context;
-mod diff;
-mod doctor;
-mod drill;
-mod export;
-mod gc;
-mod list;
-mod log;
+mod help;
+mod history;
+mod maintenance;
 mod mount;
-mod output;
-mod outside;
-mod purge;
-mod release;
-mod reload;
 mod restore;
 mod revert;
-mod review;
-mod rewind;
 mod rules;
-mod run;
-mod service;
 mod shell;
-mod show;
-mod status;
-mod undo;
-mod unmount;
-mod verify;
+mod terminal;
 
-use std::path::PathBuf;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{FromArgMatches, Parser, Subcommand};
+use serde::Serialize;
 
-use context::Context;
+use crate::api::{self, CannotStart, Completion, Report, Workspace};
+use crate::error::{Context, Error, Result, causes};
+use crate::render::{Out, RED, Render};
 
-use crate::error::Result;
+causes! {
+    enum CliError {
+        Cancelled { nothing_was: &'static str } => "cancelled; nothing was {nothing_was}", "";
+        CannotAsk => "a purge cannot be undone, and there is no terminal to ask on", "add --yes", usage;
+        PatchWithJson => "--patch asks questions, which --json cannot carry", "leave out one of them", usage;
+        NoTerminal => "review needs a terminal", "scripts can use `log --json`, `diff` and `revert`", usage;
+    }
+}
 
 /// Rewind a working directory to any instant, whatever changed it.
 #[derive(Debug, Parser)]
@@ -60,124 +51,189 @@ struct Arguments {
 
 #[derive(Debug, Subcommand)]
 enum Command {
-    Mount(mount::Args),
-    Unmount(unmount::Args),
-    Status(status::Args),
-    Checkpoint(checkpoint::Args),
-    Rewind(rewind::Args),
+    Log(history::LogArgs),
+    Diff(history::DiffArgs),
     /// Take back the latest step; again for the one before
-    Undo(undo::Args),
-    /// Put back what the last undo took
-    Redo(undo::Args),
-    Log(log::Args),
-    Diff(diff::Args),
-    Show(show::Args),
+    Undo(restore::UndoArgs),
     Revert(revert::Args),
-    Review(review::Args),
-    Bisect(bisect::Args),
-    Run(run::Args),
-    /// Let agents that the brake has stopped delete files again
-    Release,
-    Setup(agents::SetupArgs),
-    Hook(agents::HookArgs),
-    /// Serve checkpoint, log, diff and revert to an agent over MCP, on standard input and output
-    Mcp,
-    Export(export::Args),
-    Verify(verify::Args),
-    Drill(drill::Args),
-    /// Check the machine and the mounts, and say how to fix what is wrong
-    Doctor,
-    Gc(gc::Args),
-    Purge(purge::Args),
-    Rules(rules::Args),
-    Reload(reload::Args),
+    Rewind(restore::RewindArgs),
+    Checkpoint(history::CheckpointArgs),
+    /// Say whether the workspace is covered, and what its history holds
+    Status,
+    Review(revert::ReviewArgs),
+    Show(history::ShowArgs),
+    Export(history::ExportArgs),
+    Bisect(history::BisectArgs),
+    /// Put back what the last undo took
+    Redo(restore::UndoArgs),
+    Mount(mount::MountArgs),
+    Unmount(mount::UnmountArgs),
+    Service(mount::ServiceArgs),
     /// List the workspaces that have history, also moved and deleted ones
     List,
-    Service(service::Args),
     PromptHook(shell::HookArgs),
+    Run(agents::RunArgs),
+    Setup(agents::SetupArgs),
+    /// Let agents that the brake has stopped delete files again
+    Release,
+    /// Serve checkpoint, log, diff and revert to an agent over MCP, on standard input and output
+    Mcp,
+    Hook(agents::HookArgs),
+    Rules(rules::Args),
+    Reload(mount::ReloadArgs),
+    Gc(maintenance::GcArgs),
+    Purge(maintenance::PurgeArgs),
+    /// Check the machine and the mounts, and say how to fix what is wrong
+    Doctor,
+    Verify(maintenance::VerifyArgs),
+    Drill(maintenance::DrillArgs),
     #[command(hide = true)]
     Manuals(shell::ManualArgs),
+    #[command(hide = true)]
+    Confined(agents::ConfinedArgs),
 }
 
-/// How a command that did not fail ended.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Exit {
-    Done,
-    /// There were conflicts, or paths that history cannot restore. They have been listed.
-    Incomplete,
-    Code(u8),
+/// Where a command runs, and how it answers.
+struct Cli {
+    dir: PathBuf,
+    json: bool,
 }
 
-impl Exit {
-    fn complete_if(complete: bool) -> Self {
-        if complete { Self::Done } else { Self::Incomplete }
+impl Cli {
+    fn workspace(&self) -> Result<Workspace> {
+        Workspace::open(&self.dir)
+    }
+
+    fn can_ask(&self) -> bool {
+        !self.json && terminal::can_ask()
+    }
+
+    fn show(&self, report: &(impl Report + Render)) -> Result<Completion> {
+        if self.json {
+            print_json(report)?;
+        } else {
+            let mut out = Out::stdout();
+            report.render(&mut out);
+            out.flush()?;
+        }
+        report.remark(&mut Out::stderr());
+        Ok(report.completion())
     }
 }
 
-fn dispatch(context: &Context, command: Command) -> Result<Exit> {
+fn print_json(document: &impl Serialize) -> Result<()> {
+    let mut out = Out::stdout();
+    out.line(serde_json::to_string_pretty(document).context("cannot encode the report")?);
+    out.flush()
+}
+
+/// What `--json` prints for a failure.
+#[derive(Serialize)]
+struct ErrorDocument<'a> {
+    error: &'a str,
+    hint: &'a str,
+}
+
+/// The command line as it was typed, for the log.
+fn own_command() -> String {
+    std::iter::once("overlayctl".into())
+        .chain(std::env::args_os().skip(1).map(crate::sys::quoted))
+        .collect::<Vec<String>>()
+        .join(" ")
+}
+
+fn dispatch(cli: &Cli, command: Command) -> Result<Completion> {
     match command {
-        Command::Mount(args) => mount::run(context, args),
-        Command::Unmount(args) => unmount::run(context, args),
-        Command::Status(_) => status::run(context),
-        Command::Checkpoint(args) => checkpoint::run(context, args),
-        Command::Rewind(args) => rewind::run(context, args),
-        Command::Undo(args) => undo::run(context, args, undo::Direction::Back),
-        Command::Redo(args) => undo::run(context, args, undo::Direction::Forward),
-        Command::Log(args) => log::run(context, args),
-        Command::Show(args) => show::run(context, args),
-        Command::Export(args) => export::run(context, args),
-        Command::Drill(args) => drill::run(context, args),
-        Command::Doctor => doctor::run(context),
-        Command::Gc(args) => gc::run(context, args),
-        Command::Purge(args) => purge::run(context, args),
-        Command::Rules(args) => rules::run(context, args),
-        Command::Reload(args) => reload::run(context, args),
-        Command::List => list::run(context),
-        Command::Service(args) => service::run(context, args),
+        Command::Log(args) => history::log(cli, args),
+        Command::Diff(args) => history::diff(cli, args),
+        Command::Undo(args) => restore::undo(cli, args, false),
+        Command::Redo(args) => restore::undo(cli, args, true),
+        Command::Revert(args) => revert::run(cli, args),
+        Command::Rewind(args) => restore::rewind(cli, args),
+        Command::Checkpoint(args) => history::checkpoint(cli, args),
+        Command::Status => cli.show(&cli.workspace()?.status()?),
+        Command::Review(args) => revert::review(cli, args),
+        Command::Show(args) => history::show(cli, args),
+        Command::Export(args) => history::export(cli, args),
+        Command::Bisect(args) => history::bisect(cli, args),
+        Command::Mount(args) => mount::mount(cli, args),
+        Command::Unmount(args) => mount::unmount(cli, args),
+        Command::Service(args) => mount::service(cli, args),
+        Command::List => cli.show(&api::list()),
         Command::PromptHook(args) => Ok(shell::prompt_hook(&args)),
+        Command::Run(args) => agents::run(cli, args),
+        Command::Setup(args) => agents::setup(cli, &args),
+        Command::Release => cli.show(&cli.workspace()?.release_brake()?),
+        Command::Mcp => crate::mcp::serve(cli.dir.clone()).map(|()| Completion::Done),
+        Command::Hook(args) => crate::hooks::run(args.agent, &cli.dir),
+        Command::Rules(args) => rules::run(cli, args),
+        Command::Reload(args) => mount::reload(cli, args),
+        Command::Gc(args) => maintenance::gc(cli, args),
+        Command::Purge(args) => maintenance::purge(cli, args),
+        Command::Doctor => cli.show(&api::doctor(&cli.dir)),
+        Command::Verify(args) => maintenance::verify(cli, args),
+        Command::Drill(args) => maintenance::drill(cli, args),
         Command::Manuals(args) => shell::manuals(&args),
-        Command::Diff(args) => diff::run(context, args),
-        Command::Revert(args) => revert::run(context, args),
-        Command::Review(args) => review::run(context, args),
-        Command::Bisect(args) => bisect::run(context, args),
-        Command::Run(args) => run::run(context, args),
-        Command::Release => release::run(context),
-        Command::Setup(args) => agents::setup(context, &args),
-        Command::Hook(args) => crate::agent::hook::run(args.agent, &context.dir),
-        Command::Mcp => crate::agent::mcp::serve(context.dir.clone()).map(|()| Exit::Done),
-        Command::Verify(args) => verify::run(context, args),
+        Command::Confined(args) => agents::confined(&args),
     }
+}
+
+/// The word in a command line that names the command, even if the rest is wrong.
+fn command_word(mut words: impl Iterator<Item = OsString>) -> Option<OsString> {
+    loop {
+        match words.next()? {
+            word if word == "-C" => _ = words.next(),
+            word if word.as_encoded_bytes().starts_with(b"-") => {}
+            word => return Some(word),
+        }
+    }
+}
+
+fn usage_error(err: &clap::Error) -> ExitCode {
+    _ = err.print();
+    // To an agent, exit code 2 from a hook means "block this tool call".
+    if command_word(std::env::args_os().skip(1)).is_some_and(|word| word == "hook") {
+        return ExitCode::SUCCESS;
+    }
+    if err.use_stderr() && std::env::args_os().take_while(|word| word != "--").any(|word| word == "--json") {
+        let text = err.render().to_string();
+        let cause = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
+        _ = print_json(&ErrorDocument {
+            error: &cause.split_whitespace().collect::<Vec<_>>().join(" "),
+            hint: "--help lists the arguments",
+        });
+    }
+    (err.exit_code() as u8).into()
+}
+
+fn fail(err: Error, as_json: bool) -> ExitCode {
+    let shell_code = err.cause::<CannotStart>().map(CannotStart::exit_code);
+    let (failure, mut out) = (err.into_refusal(), Out::stderr());
+    out.line(format_args!("{} {}", out.paint(RED, "error:"), failure.cause));
+    if !failure.hint.is_empty() {
+        out.line(format_args!("hint: {}", failure.hint));
+    }
+    if as_json {
+        _ = print_json(&ErrorDocument { error: &failure.cause, hint: &failure.hint });
+    }
+    shell_code.unwrap_or(if failure.usage { 2 } else { 1 }).into()
 }
 
 pub fn main() -> ExitCode {
-    let arguments = match Arguments::try_parse() {
-        Ok(Arguments { command: Command::Hook(args), directory, .. }) => {
-            crate::agent::hook::run(args.agent, &directory.unwrap_or_default())
-        }
-        Ok(arguments) => arguments,
-        // To an agent, exit code 2 from a hook means "block this tool call".
-        Err(err) if std::env::args_os().skip(1).take(4).any(|word| word == "hook") => {
-            return err.print().map_or(ExitCode::SUCCESS, |()| ExitCode::SUCCESS);
-        }
-        Err(err) => {
-            if err.use_stderr() && std::env::args_os().take_while(|word| word != "--").any(|word| word == "--json") {
-                let text = err.render().to_string();
-                let cause = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
-                let cause = cause.split_whitespace().collect::<Vec<_>>().join(" ");
-                output::json_error(&cause, "--help lists the arguments");
-            }
-            err.exit()
+    let Arguments { directory, json, command } =
+        match help::command().try_get_matches().and_then(|it| Arguments::from_arg_matches(&it)) {
+            Ok(arguments) => arguments,
+            Err(err) => return usage_error(&err),
+        };
+    let directory = directory.unwrap_or_default();
+    let done = match command {
+        // A hook must not fail, not even over its directory, and a namespace takes a process with one thread.
+        Command::Hook(_) | Command::Confined(_) => dispatch(&Cli { dir: directory, json }, command),
+        command => {
+            crate::sys::process::die_on_broken_pipe();
+            crate::wait::report_with(terminal::tell_of_wait);
+            api::locate(Path::new("."), &directory).and_then(|dir| dispatch(&Cli { dir, json }, command))
         }
     };
-    crate::sys::process::die_on_broken_pipe();
-    match Context::new(arguments.directory, arguments.json).and_then(|context| dispatch(&context, arguments.command)) {
-        Ok(Exit::Done) => ExitCode::SUCCESS,
-        Ok(Exit::Incomplete) => 3.into(),
-        Ok(Exit::Code(code)) => code.into(),
-        Err(err) => {
-            let refusal = err.into_refusal();
-            output::error(&refusal, arguments.json);
-            if refusal.usage { 2.into() } else { ExitCode::FAILURE }
-        }
-    }
+    done.map_or_else(|err| fail(err, json), |completion| completion.exit_code().into())
 }

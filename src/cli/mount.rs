@@ -1,16 +1,15 @@
+//! `mount`, `unmount`, `service` and `reload`.
+
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 
-use serde_json::json;
-
-use super::output::{self, count, json_path, quoted};
-use super::{Context, Exit};
-use crate::daemon::{self, Bystander, MountOptions, Session, Workspace};
-use crate::error::{Context as _, Result};
-use crate::sys::escape;
+use super::Cli;
+use crate::api::{self, Completion, Manager, MountOptions, ReloadOptions};
+use crate::error::{Context, Result};
 
 /// Cover a directory, and save what every change to it destroys
 #[derive(Debug, clap::Args)]
-pub struct Args {
+pub struct MountArgs {
     #[command(flatten)]
     options: MountOptions,
     /// Stay in the foreground, and log to the terminal
@@ -18,82 +17,76 @@ pub struct Args {
     foreground: bool,
 }
 
-pub fn run(context: &Context, args: Args) -> Result<Exit> {
-    let options = located(context, args.options)?;
+pub fn mount(cli: &Cli, args: MountArgs) -> Result<Completion> {
     if args.foreground {
-        return Err(daemon::command(&options).exec()).context("cannot run overlayd");
+        return Err(api::daemon_command(&cli.dir, args.options)?.exec()).context("cannot run overlayd");
     }
-    let session = start(&options)?;
-    let (workspace, info) = (&session.workspace, session.info()?);
-    if context.json {
-        let (root, point, store) =
-            (json_path(&workspace.root), json_path(workspace.place()), json_path(&workspace.layout.dir));
-        output::json(
-            &json!({ "workspace": root, "mountpoint": point, "store": store, "daemon_pid": info.pid, "bypassing": bystanders_json(&info.bystanders) }),
-        );
-    } else {
-        println!("Mounted {}. Its history is kept in {}.", escape(workspace.place()), escape(&workspace.layout.dir));
+    cli.show(&api::mount(&cli.dir, args.options)?)
+}
+
+/// Flush and uncover a workspace. Its history stays
+#[derive(Debug, clap::Args)]
+pub struct UnmountArgs {
+    /// The workspace [default: the one that holds the current directory]
+    dir: Option<PathBuf>,
+    /// Unmount although programs have files open for writing, or locked; their next write will fail
+    #[arg(long)]
+    force: bool,
+}
+
+pub fn unmount(cli: &Cli, args: UnmountArgs) -> Result<Completion> {
+    cli.show(&api::unmount(&api::locate(&cli.dir, &args.dir.unwrap_or_default())?, args.force)?)
+}
+
+/// Have systemd keep a workspace mounted
+#[derive(Debug, clap::Args)]
+pub struct ServiceArgs {
+    #[command(subcommand)]
+    action: ServiceAction,
+}
+
+#[derive(Debug, clap::Subcommand)]
+enum ServiceAction {
+    /// Mount now and at every login, and rehearse a restore every week
+    Enable {
+        #[command(flatten)]
+        options: MountOptions,
+        /// Mount at boot instead, with a store under /var/lib that only root can change
+        #[arg(long, conflicts_with = "store")]
+        system: bool,
+    },
+    /// Unmount, and no longer mount by itself. History stays
+    Disable {
+        /// The workspace [default: the one that holds the current directory]
+        dir: Option<PathBuf>,
+    },
+    /// List the workspaces that have a service
+    List,
+}
+
+pub fn service(cli: &Cli, args: ServiceArgs) -> Result<Completion> {
+    match args.action {
+        ServiceAction::Enable { options, system } => {
+            cli.show(&api::enable_service(&cli.dir, options, if system { Manager::System } else { Manager::User })?)
+        }
+        ServiceAction::Disable { dir } => {
+            cli.show(&api::disable_service(&api::locate(&cli.dir, &dir.unwrap_or_default())?)?)
+        }
+        ServiceAction::List => cli.show(&api::list_services()),
     }
-    warn_of_bystanders(workspace, &info.bystanders);
-    Ok(Exit::Done)
 }
 
-pub fn located(context: &Context, options: MountOptions) -> Result<MountOptions> {
-    let locate = |path: Option<std::path::PathBuf>| path.map(|path| context.locate(&path)).transpose();
-    Ok(MountOptions {
-        dir: locate(options.dir)?.or(Some(context.dir.clone())),
-        at: locate(options.at)?,
-        store: locate(options.store)?,
-        ..options
-    })
+/// Have the daemon take up changed settings
+#[derive(Debug, clap::Args)]
+pub struct ReloadArgs {
+    /// Also replace the daemon's worker by the installed program. Nothing inside the mount notices
+    #[arg(long)]
+    restart: bool,
+    /// First set this workspace's quota in its settings, such as 20G
+    #[arg(long, value_name = "SIZE")]
+    quota: Option<String>,
 }
 
-/// Mounts, and returns once the tree is in a settled state.
-pub fn start(options: &MountOptions) -> Result<Session> {
-    // Or this process would count as one that bypasses the mount.
-    _ = std::env::set_current_dir("/");
-    daemon::start(options)?;
-    let session =
-        Session::open(Workspace::find(options.at.as_ref().or(options.dir.as_ref()).map_or(".".as_ref(), |dir| dir))?)?;
-    session.finish_pending().map(|()| session)
-}
-
-pub fn bystanders_json(bystanders: &[Bystander]) -> serde_json::Value {
-    bystanders
-        .iter()
-        .map(|process| json!({ "pid": process.pid, "name": process.name, "writing": process.writes }))
-        .collect()
-}
-
-pub fn describe(process: &Bystander) -> String {
-    format!(
-        "pid {} {}{}",
-        process.pid,
-        escape(&process.name),
-        if process.writes { ", with a file open for writing" } else { "" }
-    )
-}
-
-pub fn warn_of_bystanders(workspace: &Workspace, bystanders: &[Bystander]) {
-    if bystanders.is_empty() {
-        return;
-    }
-    let parent = std::os::unix::process::parent_id();
-    let is_this_shell = bystanders.iter().any(|process| process.pid == parent);
-    let who = if is_this_shell {
-        "THIS SHELL IS NOT PROTECTED YET".into()
-    } else {
-        format!("{} NOT PROTECTED YET", count(bystanders.len(), "process").to_uppercase())
-    };
-    eprintln!();
-    output::warn(format_args!("{who}. These are still in the bare directory, where changes bypass capture:"));
-    for process in bystanders.iter().take(output::LISTED) {
-        eprintln!("  {}{}", describe(process), if process.pid == parent { "  <- this shell" } else { "" });
-    }
-    let cure = if workspace.place() == workspace.root {
-        "cd \"$PWD\"".into()
-    } else {
-        format!("cd {}", quoted(workspace.place()))
-    };
-    eprintln!("Restart the editors and agents among them. In each shell, run:\n\n    {cure}\n");
+pub fn reload(cli: &Cli, ReloadArgs { restart, quota }: ReloadArgs) -> Result<Completion> {
+    cli.show(&cli.workspace()?.reload(&ReloadOptions { restart, quota })?)
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use clap::CommandFactory;
 use clap_complete::Shell as Dialect;
 
-use super::Exit;
+use crate::api::Completion;
 use crate::error::{Context, Result};
 
 #[derive(Debug, Clone, Copy, clap::ValueEnum)]
@@ -54,19 +54,19 @@ const FISH: &str = r#"function __overlayctl_reenter --on-event fish_prompt --on-
     end
 end"#;
 
-pub fn prompt_hook(args: &HookArgs) -> Exit {
+pub fn prompt_hook(args: &HookArgs) -> Completion {
     match args.shell {
         Shell::Bash => println!("{POSIX_FUNCTION}\n{BASH}"),
         Shell::Zsh => println!("{POSIX_FUNCTION}\n{ZSH}"),
         Shell::Fish => println!("{FISH}"),
     }
-    Exit::Done
+    Completion::Done
 }
 
-pub fn manuals(args: &ManualArgs) -> Result<Exit> {
+pub fn manuals(args: &ManualArgs) -> Result<Completion> {
     let write = |dir: &Path| {
         std::fs::create_dir_all(dir)?;
-        for mut command in [super::Arguments::command(), crate::daemon::Arguments::command()] {
+        for mut command in [super::help::command(), crate::daemon::Arguments::command()] {
             let name = command.get_name().to_owned();
             for dialect in [Dialect::Bash, Dialect::Zsh, Dialect::Fish] {
                 clap_complete::generate_to(dialect, &mut command.clone(), &name, dir)?;
@@ -74,7 +74,7 @@ pub fn manuals(args: &ManualArgs) -> Result<Exit> {
             command = command.disable_help_subcommand(true);
             clap_mangen::generate_to(command, dir)?;
         }
-        Ok::<_, std::io::Error>(Exit::Done)
+        Ok::<_, std::io::Error>(Completion::Done)
     };
     write(&args.dir).context("cannot write the manuals")
 }

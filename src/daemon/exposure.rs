@@ -1,64 +1,175 @@
-//! Processes that are inside the bare directory, where their writes bypass capture.
+//! Processes that can write to the bare directory, where their changes bypass capture.
 
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use crate::overlay::Overlay;
+use crate::protocol::Bystander;
 use crate::store::{Event, Gap, GapCause};
-use crate::sys::Timestamp;
-use crate::sys::process::{self, Hold};
+use crate::sys::holders::{self, Held};
+use crate::sys::mount::{self, Mount, TableEntry};
+use crate::sys::{self, Timestamp, process};
 
 const RECHECK: Duration = Duration::from_secs(2);
+const SQLITE_HEADER: &[u8; 16] = b"SQLite format 3\0";
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Bystander {
-    pub pid: u32,
-    pub name: String,
-    /// It has a file open for writing, rather than only its working directory there.
-    pub writes: bool,
+/// A place where some process finds a directory, or a part of it.
+#[derive(Debug)]
+struct View {
+    path: PathBuf,
+    /// `None` for any mount of the device.
+    mount: Option<u64>,
+    device: u64,
+    /// It was bound there for a container, which may write to it at any time.
+    is_bound: bool,
 }
 
-/// The processes that hold something below `dir` on `device`, other than RewindFS itself.
-pub fn bystanders(dir: &Path, device: u64) -> Vec<Bystander> {
-    among(process::all(), dir, device)
+impl View {
+    fn shows(&self, held: &Held) -> bool {
+        let on_mount = self.mount.zip(held.mount).map_or(self.device == held.device, |(own, theirs)| own == theirs);
+        on_mount && held.path.starts_with(&self.path)
+    }
 }
 
-fn among(pids: impl Iterator<Item = u32>, dir: &Path, device: u64) -> Vec<Bystander> {
-    let inspect = |pid: u32| {
-        let holds = Some(process::holds(pid, dir, |found| found == device)).filter(|holds| !holds.is_empty())?;
-        let name = Some(process::stat(pid)?.name).filter(|name| name != "overlayctl" && name != "overlayd")?;
-        Some(Bystander { pid, name, writes: holds.contains(&Hold::OpenForWriting) })
-    };
-    pids.filter(|&pid| pid != std::process::id()).filter_map(inspect).collect()
+/// The views of a directory, for each process.
+pub struct Views {
+    /// For a bare directory, the mount that it is on and its path in that file system.
+    bare: Option<(TableEntry, PathBuf)>,
+    own: Rc<[View]>,
+    by_namespace: HashMap<PathBuf, Rc<[View]>>,
 }
 
-pub fn beneath(overlay: &Overlay, root: &Path) -> Vec<Bystander> {
-    overlay.tree.root().metadata().map_or(Vec::new(), |meta| bystanders(root, meta.dev()))
+fn namespace_of(process: impl std::fmt::Display) -> Option<PathBuf> {
+    std::fs::read_link(format!("/proc/{process}/ns/mnt")).ok()
+}
+
+impl Views {
+    pub fn of_mount(mount: &Mount) -> Self {
+        let view = View { path: mount.point.clone(), mount: None, device: mount.device, is_bound: false };
+        Self { bare: None, own: [view].into(), by_namespace: HashMap::new() }
+    }
+
+    pub fn of_bare(root: &Path) -> Self {
+        let table = mount::table("thread-self").unwrap_or_default();
+        let holding = table.iter().filter(|entry| !entry.is_rewindfs && root.starts_with(&entry.point));
+        let bare = holding
+            .max_by_key(|entry| entry.point.as_os_str().len())
+            .and_then(|disk| Some((disk.clone(), disk.root.join(root.strip_prefix(&disk.point).ok()?))));
+        let mut views = Self { bare, own: [].into(), by_namespace: HashMap::new() };
+        views.own = views.in_table(&table).into_iter().map(|view| View { is_bound: false, ..view }).collect();
+        views.by_namespace.extend(namespace_of("thread-self").map(|own| (own, views.own.clone())));
+        views
+    }
+
+    fn in_table(&self, table: &[TableEntry]) -> Vec<View> {
+        let Some((disk, inside)) = &self.bare else { return Vec::new() };
+        let view = |entry: &TableEntry| {
+            let below =
+                inside.strip_prefix(&entry.root).ok().or(entry.root.starts_with(inside).then_some("".as_ref()))?;
+            let path: PathBuf = entry.point.join(below).components().collect();
+            let is_covered = table.iter().any(|cover| cover.is_rewindfs && path.starts_with(&cover.point));
+            let is_elsewhere = (&entry.root, &entry.point) != (&disk.root, &disk.point);
+            Some(View {
+                is_bound: is_elsewhere && !is_covered && !entry.is_read_only,
+                path,
+                mount: Some(entry.id),
+                device: entry.device,
+            })
+        };
+        table.iter().filter(|entry| entry.device == disk.device).filter_map(view).collect()
+    }
+
+    fn of_process(&mut self, pid: u32) -> Rc<[View]> {
+        let namespace = namespace_of(pid);
+        if let Some(known) = namespace.as_ref().and_then(|namespace| self.by_namespace.get(namespace)) {
+            return known.clone();
+        }
+        if self.bare.is_none() {
+            return self.own.clone();
+        }
+        // Another user's namespace has no name for this user, but its table can be read.
+        let table = mount::table(pid).unwrap_or_default();
+        let is_own = self.bare.as_ref().is_some_and(|(disk, _)| table.iter().any(|entry| entry.id == disk.id));
+        let views: Rc<[View]> = if is_own { self.own.clone() } else { self.in_table(&table).into() };
+        self.by_namespace.extend(namespace.map(|namespace| (namespace, views.clone())));
+        views
+    }
+
+    /// The processes that are inside, have a file open for writing there, or have it bound.
+    pub fn users(&mut self) -> Vec<Bystander> {
+        self.users_among(process::all())
+    }
+
+    fn users_among(&mut self, pids: impl Iterator<Item = u32>) -> Vec<Bystander> {
+        let inspect = |pid: u32| {
+            let views = self.of_process(pid);
+            let is_below = |path: &Path| views.iter().any(|view| path.starts_with(&view.path));
+            let is_shown = |held: Held| views.iter().any(|view| view.shows(&held));
+            let writes = !views.is_empty() && holders::open_files(pid, false, is_below).any(is_shown);
+            let is_inside = holders::working_directory(pid, is_below).is_some_and(is_shown);
+            (writes || is_inside || views.iter().any(|view| view.is_bound)).then(|| describe(pid, writes))?
+        };
+        pids.filter_map(inspect).collect()
+    }
+
+    /// The processes that rely on a lock or a shared mapping of a file there, each with one such file.
+    pub fn lock_holders(&mut self) -> Vec<(Bystander, PathBuf)> {
+        // Between two transactions, SQLite holds no lock unless it has a write-ahead log.
+        let is_database = |held: &Held| {
+            let mut header = [0; SQLITE_HEADER.len()];
+            let file = (held.is_file && held.is_writable).then(|| std::fs::File::open(&held.link).ok()).flatten();
+            file.is_some_and(|file| sys::read_up_to(&file, &mut header, 0).is_ok()) && header == *SQLITE_HEADER
+        };
+        let inspect = |pid: u32| {
+            let views = Some(self.of_process(pid)).filter(|views| !views.is_empty())?;
+            let is_below = |path: &Path| views.iter().any(|view| path.starts_with(&view.path));
+            let mut open =
+                holders::open_files(pid, true, is_below).filter(|held| views.iter().any(|view| view.shows(held)));
+            let mapped = || {
+                let mut shared =
+                    holders::mappings(pid).into_iter().filter(|mapping| mapping.is_shared && mapping.is_writable);
+                shared.find(|mapping| {
+                    views.iter().any(|view| view.device == mapping.device && mapping.path.starts_with(&view.path))
+                })
+            };
+            let locked = open.find(|held| held.is_locked() || is_database(held));
+            let file = locked.map(|held| held.path).or_else(|| mapped().map(|mapping| mapping.path))?;
+            Some((describe(pid, false)?, file))
+        };
+        process::all().filter_map(inspect).collect()
+    }
+}
+
+/// `None` for RewindFS itself.
+fn describe(pid: u32, writes: bool) -> Option<Bystander> {
+    let name = process::stat(pid).filter(|stat| stat.state != 'Z')?.name;
+    (pid != std::process::id() && name != "overlayctl" && name != "overlayd").then_some(Bystander { pid, name, writes })
 }
 
 /// Only directories that the kernel has looked at are watched. So while anyone is beneath the
 /// mount, history is marked as possibly blind, and a rewind over that time scans the tree.
 /// Returns when they have all left.
 pub fn track(overlay: &Overlay, root: &Path, since: Timestamp, is_reachable: bool) -> std::io::Result<()> {
-    let mut inside = beneath(overlay, root);
+    let mut inside = Views::of_bare(root).users();
     if inside.is_empty() && !is_reachable {
         return Ok(());
     }
+    overlay.set_exposed(true);
     overlay.store.note(&[Event::Exposed { since }])?;
     if is_reachable {
         return Ok(());
     }
-    let device = overlay.tree.root().metadata()?.dev();
     while !inside.is_empty() {
         std::thread::sleep(RECHECK);
-        inside = among(inside.iter().map(|bystander| bystander.pid), root, device);
+        let mut views = Views::of_bare(root);
+        inside = views.users_among(inside.iter().map(|bystander| bystander.pid));
         if inside.is_empty() {
             // They may have left children behind.
-            inside = bystanders(root, device);
+            inside = views.users();
         }
     }
+    overlay.set_exposed(false);
     overlay.store.note(&[Event::Gap(Gap { from: since, to: Timestamp::now(), cause: GapCause::Beneath })]).map(drop)
 }

@@ -1,35 +1,29 @@
-//! The life of a mount, and the control socket through which commands reach it.
+//! The life of a mount.
 //!
 //! `overlayd` is two processes. The supervisor holds the FUSE connection, the store's lock and the
 //! socket, and does little else. The worker serves, and can die or be replaced without the
 //! programs inside the mount noticing.
 
-mod config;
-mod exposure;
-mod outside;
-mod pending;
+mod error;
+pub mod exposure;
 pub mod preflight;
-pub mod protocol;
-mod service;
-mod session;
+pub mod service;
 mod supervisor;
 pub mod systemd;
 mod worker;
-mod workspace;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::Parser;
 
-pub use config::Config;
-pub use exposure::{Bystander, bystanders};
-pub use pending::Job;
-pub use session::{Session, flush_mappings, unexpected};
-pub use workspace::{SYSTEM_STATE, Workspace, absolute, state_dir};
+pub use error::MountError;
 
-use crate::error::{Error, Result};
+use crate::error::{Context, Error, Result};
+use crate::location::absolute;
 use crate::policy::{Durability, Settings};
+use crate::protocol;
+use crate::sys::{escape, mount};
 
 /// What `overlayd` and `overlayctl mount` both take.
 #[derive(Debug, Default, Clone, clap::Args)]
@@ -75,14 +69,18 @@ enum Role {
     /// A supervisor that leaves the terminal, and reports on standard output once it serves.
     Background,
     Worker,
-    /// Flushes and detaches a mount. A daemon must not do that itself: killed while it waited on
-    /// its own mount, it could never exit.
+    /// Writes back a mount's shared mappings. A daemon must not use its own mount, here or for
+    /// the next two: killed while it waited there, it could never exit.
+    Flush,
     Uncover,
+    /// Asks a mount for its size over and over, so that its daemon has requests to read.
+    Knock,
     /// Finishes a rewind whose process has died.
     Finish,
 }
 
-pub fn main() -> ExitCode {
+/// `finish_restore` is given the mount point.
+pub fn main(finish_restore: fn(&Path) -> Result<()>) -> ExitCode {
     let arguments = Arguments::parse();
     init_logging();
     // A thread that dies alone could leave a request unanswered. The supervisor starts a new worker instead.
@@ -96,10 +94,19 @@ pub fn main() -> ExitCode {
             absolute(&dir).and_then(|dir| preflight::clear_dead_mount(&dir)).map(|_| ExitCode::SUCCESS)
         }
         Some(Role::Worker) => worker::run(),
-        Some(Role::Uncover) => worker::uncover(&dir).map(|()| ExitCode::SUCCESS),
-        Some(Role::Finish) => Workspace::find(&dir)
-            .and_then(|workspace| Session::open(workspace)?.finish_pending())
-            .map(|()| ExitCode::SUCCESS),
+        Some(Role::Flush) => {
+            mount::mounts().iter().flatten().filter(|mount| mount.point == dir).for_each(mount::Mount::flush_mappings);
+            Ok(ExitCode::SUCCESS)
+        }
+        Some(Role::Uncover) => {
+            mount::detach(&dir).context(format_args!("cannot unmount {}", escape(&dir))).map(|()| ExitCode::SUCCESS)
+        }
+        Some(Role::Knock) => {
+            let worker = std::os::unix::process::parent_id();
+            while std::os::unix::process::parent_id() == worker && nix::sys::statfs::statfs(&dir).is_ok() {}
+            Ok(ExitCode::SUCCESS)
+        }
+        Some(Role::Finish) => finish_restore(&dir).map(|()| ExitCode::SUCCESS),
         background => supervisor::run(&arguments.mount, arguments.system, background.is_some()),
     };
     done.unwrap_or_else(|err| {
@@ -141,7 +148,6 @@ pub fn program(name: &str) -> PathBuf {
 
 /// Starts a daemon in the background, and returns once it serves.
 pub fn start(options: &MountOptions) -> Result<()> {
-    use crate::error::Context;
     use std::process::Stdio;
     let mut command = command(options);
     let spawned = command
@@ -151,10 +157,10 @@ pub fn start(options: &MountOptions) -> Result<()> {
         .stderr(Stdio::null())
         .spawn();
     let mut child = spawned.context("cannot run overlayd, which must be beside overlayctl or on the PATH")?;
-    let report = child.stdout.as_mut().and_then(|out| protocol::receive::<protocol::Answer<()>>(out).ok());
-    report
-        .ok_or_else(|| Error::refused("overlayd ended before it served", "add --foreground to see why"))?
-        .map_err(Error::Refused)
+    let report = crate::wait::during("the daemon to open the store and recover its journal", || {
+        child.stdout.as_mut().and_then(|out| protocol::receive::<protocol::Answer<()>>(out).ok())
+    });
+    report.ok_or(MountError::EndedEarly)?.map_err(Error::Refused)
 }
 
 /// The command line that runs a daemon with these options.

@@ -5,11 +5,14 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use super::{Config, MountOptions, Workspace, absolute, state_dir};
-use crate::error::{Context, Error, Result, describe};
+use super::exposure::Views;
+use super::{MountError, MountOptions};
+use crate::error::{Context, Result, describe};
+use crate::location::{Location, SYSTEM_STATE, absolute, state_dir};
+use crate::protocol::{self, Config};
 use crate::store::{Identity, Layout};
 use crate::sys::mount::{self, HELPER};
-use crate::sys::{self, Dir, Tree, escape};
+use crate::sys::{self, Dir, Tree, escape, quoted};
 
 /// How long to wait for a command, or a daemon that is ending, to let go of the store.
 const LOCK_PATIENCE: Duration = Duration::from_secs(15);
@@ -26,35 +29,22 @@ pub struct Prepared {
 
 pub fn check_device() -> Result<()> {
     let Err(err) = File::options().read(true).write(true).open("/dev/fuse") else { return Ok(()) };
-    let hint = match err.raw_os_error() {
-        Some(libc::EACCES) => "as root, run `chmod 666 /dev/fuse`, which is how distributions ship it",
-        _ => "as root, run `modprobe fuse`; a container needs `--device /dev/fuse --cap-add SYS_ADMIN`",
-    };
-    Err(Error::refused(format!("FUSE is not available: cannot open /dev/fuse: {}", describe(&err)), hint))
+    let cause = describe(&err);
+    Err(if sys::is_denied(&err) { MountError::DeviceDenied { cause } } else { MountError::DeviceMissing { cause } }
+        .into())
 }
 
 pub fn check_helper() -> Result<()> {
     let installed = nix::unistd::geteuid().is_root()
         || std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).any(|dir| dir.join(HELPER).exists());
-    if installed {
-        Ok(())
-    } else {
-        Err(Error::refused(format!("{HELPER} is not installed"), "install it with `sudo apt-get install fuse3`"))
-    }
+    if installed { Ok(()) } else { Err(MountError::HelperMissing.into()) }
 }
 
 pub fn check_allow_other() -> Result<()> {
     let allowed = nix::unistd::geteuid().is_root()
         || std::fs::read_to_string("/etc/fuse.conf")
             .is_ok_and(|text| text.lines().any(|line| line.trim() == "user_allow_other"));
-    if allowed {
-        Ok(())
-    } else {
-        Err(Error::refused(
-            "--allow-other is not permitted to ordinary users here",
-            "as root, add the line `user_allow_other` to /etc/fuse.conf",
-        ))
-    }
+    if allowed { Ok(()) } else { Err(MountError::AllowOtherForbidden.into()) }
 }
 
 /// Uncovers `point` if its daemon has died. Returns whether it did.
@@ -74,11 +64,10 @@ pub fn clear_dead_mount(point: &Path) -> Result<bool> {
 pub fn check_directory(dir: &Path) -> Result<()> {
     match std::fs::metadata(dir) {
         Ok(meta) if meta.is_dir() => Ok(()),
-        Ok(_) => Err(Error::refused(format!("{} is not a directory", escape(dir)), "name the directory to cover")),
-        Err(err) if err.kind() == std::io::ErrorKind::NotFound => Err(Error::refused(
-            format!("there is no directory {}", escape(dir)),
-            "check the spelling, or create it first",
-        )),
+        Ok(_) => Err(MountError::NotADirectory { path: dir.into() }.into()),
+        Err(err) if err.kind() == std::io::ErrorKind::NotFound => {
+            Err(MountError::NoDirectory { path: dir.into() }.into())
+        }
         Err(err) => Err(err).context(format_args!("cannot use {}", escape(dir))),
     }
 }
@@ -90,26 +79,39 @@ fn check_overlap(root: &Path, point: &Path) -> Result<()> {
             // Its store was erased, so it refuses every change. Mounting again is the cure.
             mount::detach(point).context(format_args!("cannot uncover {place}"))?;
         } else if mount.point == point || store.identity().is_some_and(|identity| identity.path == root) {
-            return Err(Error::refused(
-                format!("{} is already mounted", escape(root)),
-                format!("`overlayctl -C '{place}' status` describes it; unmount it first to change its options"),
-            ));
+            return Err(MountError::AlreadyMounted { root: root.into(), place: quoted(&mount.point) }.into());
         } else if [root, point].iter().any(|dir| dir.starts_with(&mount.point)) {
-            return Err(Error::refused(
-                format!("{} is already covered by the mount at {place}", escape(root)),
-                "use that mount; it keeps each repository inside apart",
-            ));
+            return Err(MountError::AlreadyCovered { root: root.into(), place: (&mount.point).into() }.into());
         } else if [root, point].iter().any(|dir| mount.point.starts_with(dir)) {
-            return Err(Error::refused(
-                format!("{place}, inside {}, is already mounted", escape(root)),
-                format!("run `overlayctl unmount '{place}'` first"),
-            ));
+            return Err(MountError::MountedInside {
+                root: root.into(),
+                quoted: quoted(&mount.point),
+                place: mount.point.into(),
+            }
+            .into());
         }
     }
     Ok(())
 }
 
+/// Locks and shared mappings do not cross the mount, so a program inside would not see those of one beneath.
+pub fn check_no_locks(root: &Path) -> Result<()> {
+    let holders = Views::of_bare(root).lock_holders();
+    let named = holders
+        .iter()
+        .map(|(process, file)| format!("pid {} {} ({})", process.pid, escape(&process.name), escape(file)));
+    if holders.is_empty() {
+        Ok(())
+    } else {
+        Err(MountError::LocksHeld { holders: named.collect::<Vec<_>>().join("; ") }.into())
+    }
+}
+
 pub fn lock_store(layout: &Layout) -> Result<File> {
+    crate::wait::during("another process to let go of the store", || wait_for_store(layout))
+}
+
+fn wait_for_store(layout: &Layout) -> Result<File> {
     let began = Instant::now();
     loop {
         if let Some(lock) =
@@ -118,12 +120,9 @@ pub fn lock_store(layout: &Layout) -> Result<File> {
             return Ok(lock);
         }
         if began.elapsed() > LOCK_PATIENCE
-            || super::protocol::connect(layout).is_ok_and(|_| began.elapsed() > Duration::from_secs(2))
+            || protocol::connect(layout).is_ok_and(|_| began.elapsed() > Duration::from_secs(2))
         {
-            return Err(Error::refused(
-                format!("another process is using the store at {}", escape(&layout.dir)),
-                "wait for it to end; a daemon in another mount namespace counts too",
-            ));
+            return Err(MountError::StoreInUse { store: (&layout.dir).into() }.into());
         }
         std::thread::sleep(Duration::from_millis(10));
     }
@@ -136,10 +135,7 @@ pub fn prepare(options: &MountOptions, system: bool) -> Result<Prepared> {
     check_directory(&root)?;
     check_directory(&point)?;
     if root.parent().is_none() || (point != root && (point.starts_with(&root) || root.starts_with(&point))) {
-        return Err(Error::refused(
-            format!("cannot mount {} at {}", escape(&root), escape(&point)),
-            "cover a project's directory, in place or at a mount point outside it",
-        ));
+        return Err(MountError::BadMountPoint { root: root.into(), point: point.into() }.into());
     }
     check_device()?;
     check_helper()?;
@@ -152,14 +148,14 @@ pub fn prepare(options: &MountOptions, system: bool) -> Result<Prepared> {
         nix::unistd::geteuid().as_raw()
     };
     if system && !nix::unistd::geteuid().is_root() {
-        return Err(Error::refused("--system needs root", "run `sudo overlayctl service enable --system DIR`"));
+        return Err(MountError::SystemNeedsRoot.into());
     }
 
-    let usual = if system { Workspace::system_store(&root) } else { Workspace::usual_store(&root) };
+    let usual = if system { Location::system_store(&root) } else { Location::usual_store(&root) };
     let store = absolute(options.store.as_deref().unwrap_or(&usual.dir))?;
     // Nobody watches a service start, so a typing mistake must not leave the directory uncovered. `status` reports it.
     let is_service = std::env::var_os("NOTIFY_SOCKET").is_some();
-    let read_config = |layout: &Layout| match Config::read(&Workspace::settings_of(&root, system)) {
+    let read_config = |layout: &Layout| match Config::read(&Location::settings_of(&root, system)) {
         Err(err) if is_service && layout.exists() => {
             tracing::warn!(%err, "using the settings that last worked");
             Ok(Config::last_used(layout))
@@ -168,31 +164,25 @@ pub fn prepare(options: &MountOptions, system: bool) -> Result<Prepared> {
     };
     read_config(&Layout::new(&store))?;
     if [&root, &point].iter().any(|dir| store.starts_with(dir) || dir.starts_with(&store)) {
-        let cause = format!("the store {} and the workspace {} lie inside one another", escape(&store), escape(&root));
-        return Err(Error::refused(
-            cause,
-            "whatever wrecks the workspace would take its history too; choose another place with --store",
-        ));
+        return Err(MountError::StoreOverlaps { store: store.into(), root: root.into() }.into());
     }
     check_overlap(&root, &point)?;
+    check_no_locks(&root)?;
     let tree = Dir::open_path(&root).and_then(Tree::new).context(format_args!("cannot open {}", escape(&root)))?;
     let identity = Identity::of(&root, &tree).context(format_args!("cannot use {}", escape(&root)))?;
 
     let mut layout = Layout::new(store);
-    let moved = Workspace::moved_to(&root).filter(|_| options.store.is_none() && !layout.exists());
+    let moved = Location::moved_to(&root).filter(|_| options.store.is_none() && !layout.exists());
     if let Some(moved) = moved {
         layout = follow_move(&moved, &root, layout)?;
     }
     if let Some(other) =
         layout.identity().filter(|other| other.path != root && !other.same_directory(&identity) && other.path.exists())
     {
-        return Err(Error::refused(
-            format!("the store at {} belongs to {}", escape(&layout.dir), escape(&other.path)),
-            "give each workspace a store of its own",
-        ));
+        return Err(MountError::StoreOfAnother { store: layout.dir.into(), other: other.path.into() }.into());
     }
     if system {
-        std::fs::create_dir_all(super::SYSTEM_STATE).context("cannot create the directory for system stores")?;
+        std::fs::create_dir_all(SYSTEM_STATE).context("cannot create the directory for system stores")?;
     }
     layout.create()?;
     let lock = lock_store(&layout)?;
@@ -207,13 +197,13 @@ pub fn prepare(options: &MountOptions, system: bool) -> Result<Prepared> {
 }
 
 /// Gives a moved workspace its history and its settings back.
-fn follow_move(moved: &Workspace, root: &Path, usual: Layout) -> Result<Layout> {
+fn follow_move(moved: &Location, root: &Path, usual: Layout) -> Result<Layout> {
     let _lock = lock_store(&moved.layout)?;
-    let [[_, old_settings], [_, new_settings]] = [&moved.root, root].map(|root| Workspace::settings_of(root, false));
+    let [[_, old_settings], [_, new_settings]] = [&moved.root, root].map(|root| Location::settings_of(root, false));
     if !new_settings.exists() {
         sys::found(std::fs::rename(old_settings, new_settings)).context("cannot rename the workspace's settings")?;
     }
-    _ = std::fs::remove_file(Workspace::pointer(&moved.root));
+    _ = std::fs::remove_file(Location::pointer(&moved.root));
     if moved.layout.dir.parent() != usual.dir.parent() {
         return Ok(moved.layout.clone());
     }
@@ -224,7 +214,7 @@ fn follow_move(moved: &Workspace, root: &Path, usual: Layout) -> Result<Layout> 
 
 /// Leaves a sign, so that the store is found again once the workspace is unmounted.
 fn point_to(root: &Path, layout: &Layout) -> Result<()> {
-    let pointer = Workspace::pointer(root);
+    let pointer = Location::pointer(root);
     _ = std::fs::remove_file(&pointer);
     std::fs::create_dir_all(state_dir())
         .and_then(|()| std::os::unix::fs::symlink(&layout.dir, &pointer))

@@ -6,15 +6,16 @@ use std::sync::Arc;
 use crossbeam_channel::Receiver;
 use parking_lot::Mutex;
 
-use super::config::{Config, store_policy};
-use super::exposure;
-use super::pending::{Job, Pending};
-use super::protocol::{Begun, Hits, Info, Reply, Request};
-use crate::error::{Context, Error, Result};
+use super::error::RequestError;
+use super::exposure::Views;
+use crate::error::{Context, Result};
 use crate::history::when;
 use crate::overlay::{Overlay, Stale};
 use crate::policy::{Action, Settings};
-use crate::store::{Body, Class, EntryKind, Event, Layout, Need, Outside, Seq, StepKind, Store, USER};
+use crate::protocol::{Begun, Config, Hits, Info, Job, Pending, Reply, Request, store_policy};
+use crate::store::{
+    Body, Class, EntryKind, Event, Instant, Layout, Need, Outside, Seq, StepKind, Store, StoreError, USER,
+};
 use crate::sys::process::{self, ProcessId};
 use crate::sys::{Timestamp, Tree, escape};
 
@@ -59,6 +60,7 @@ impl Service {
         overlay.brake.lock().limit = settings.agents.brake;
         if let Some(pending) = Pending::load(layout) {
             overlay.actors.set_rewinder(Some((pending.applier, pending.step)));
+            overlay.restore.switch(pending.seen.is_some());
             overlay.store.pin(true);
         }
         Ok((
@@ -105,27 +107,15 @@ impl Service {
         if self.is_mounted {
             self.overlay.log_refused_request(peer.pid, action);
         }
-        let hint = "an agent may look, set checkpoints under new names and revert its own steps; ask the user to run this in a terminal of their own";
-        Err(Error::refused(
-            format!("this process belongs to the agent {}, which may not {action}", escape(&agent.name)),
-            hint,
-        ))
+        Err(RequestError::OnlyTheUser { agent: (&agent.name).into(), action: action.into() }.into())
     }
 
     fn unpinned(&self) -> Result<()> {
-        if Pending::exists(&self.store().layout) {
-            Err(Error::refused("a rewind is in progress", "try again when it has ended"))
-        } else {
-            Ok(())
-        }
+        if Pending::exists(&self.store().layout) { Err(StoreError::RestoreInProgress.into()) } else { Ok(()) }
     }
 
-    fn mounted(&self, so: &str) -> Result<()> {
-        if self.is_mounted {
-            Ok(())
-        } else {
-            Err(Error::refused(format!("the workspace is not mounted, so {so}"), "run `overlayctl mount` first"))
-        }
+    fn mounted(&self, so: &'static str) -> Result<()> {
+        if self.is_mounted { Ok(()) } else { Err(RequestError::NotMounted { so }.into()) }
     }
 
     pub fn handle(&self, peer: Peer, request: Request) -> Result<Reply> {
@@ -134,6 +124,9 @@ impl Service {
             Request::Ping => _ = overlay.is_watched(crate::sys::Ino::ROOT),
             Request::Sync => {
                 let synced = Timestamp::now();
+                if overlay.actors.is_rewinder(peer.pid) {
+                    overlay.restore.forget_newer();
+                }
                 overlay.look_beneath().context(WRITING)?;
                 return store.drain().map(|()| Reply::Synced(synced));
             }
@@ -143,7 +136,14 @@ impl Service {
             Request::Reload(config) => {
                 self.authorize(peer, "change rules or settings").and_then(|()| self.reload(config))?
             }
-            Request::BeginRewind(job) => return self.begin_rewind(peer, job),
+            Request::BeginRewind(job) => return self.begin_rewind(peer, job, None),
+            Request::BeginRestore { job, seen } => return self.begin_rewind(peer, job, Some(seen)),
+            Request::StagePatch { .. } if !overlay.actors.is_rewinder(peer.pid) => {
+                return Err(RequestError::NotRestoring.into());
+            }
+            Request::StagePatch { path, edits } => {
+                overlay.restore.stage(overlay.resolve(&path).context("cannot find the file")?, edits)
+            }
             Request::ResumeRewind => {
                 return Pending::load(&store.layout).map_or_else(
                     || self.end_rewind().map(|()| Reply::Rewind(None)),
@@ -154,7 +154,7 @@ impl Service {
             Request::Collect { before } => {
                 self.authorize(peer, "drop history").and_then(|()| self.unpinned())?;
                 overlay.actors.close_steps();
-                store.collect(before)?;
+                store.collect(before, true)?;
             }
             Request::Purge { paths, outside } => {
                 self.authorize(peer, "purge history").and_then(|()| self.unpinned())?;
@@ -177,10 +177,7 @@ impl Service {
                     self.authorize(peer, "start another run while the brake holds it")?;
                 }
                 if agent.is_some_and(|agent| agent.is_guarded()) {
-                    return Err(Error::refused(
-                        "this process already runs under a guard, which it cannot swap for another",
-                        "run the command directly",
-                    ));
+                    return Err(RequestError::AlreadyGuarded.into());
                 }
                 return overlay.actors.begin_run(store, identify(peer)?, run).map(Reply::At).context(WRITING);
             }
@@ -215,9 +212,9 @@ impl Service {
             quota: store.limits().quota,
             above_floor: store.spare().1,
             strict: store.is_strict(),
-            watches: self.overlay.beneath_events().is_some(),
+            watches: self.overlay.is_watched(crate::sys::Ino::ROOT),
             trouble: store.trouble(),
-            bystanders: if self.is_mounted { exposure::beneath(&self.overlay, &self.root) } else { Vec::new() },
+            bystanders: if self.is_mounted { Views::of_bare(&self.root).users() } else { Vec::new() },
             braked: self.overlay.brake.lock().stopped.clone(),
             agent: self.overlay.actors.agent_of(peer.pid).map(|agent| agent.name.clone()),
             config: self.config.lock().0.clone(),
@@ -271,13 +268,7 @@ impl Service {
                     || name.contains(char::is_control)
                     || when::parse(&name, &Timestamp::now().zoned()) != Err(when::Spelling::Unknown) =>
             {
-                return Err(Error::usage(
-                    format!(
-                        "\"{}\" cannot name a checkpoint: it would be read as a time, a step or an option",
-                        escape(&name)
-                    ),
-                    "choose a name such as before-refactor",
-                ));
+                return Err(RequestError::BadCheckpointName { name: name.into() }.into());
             }
             Some(name) => {
                 store.drain()?;
@@ -313,7 +304,7 @@ impl Service {
         if self.is_mounted { self.note_skips() } else { Ok(()) }
     }
 
-    fn begin_rewind(&self, peer: Peer, job: Job) -> Result<Reply> {
+    fn begin_rewind(&self, peer: Peer, job: Job, seen: Option<Instant>) -> Result<Reply> {
         let (store, agent) = (self.store(), self.overlay.actors.agent_of(peer.pid));
         if let Some(agent) = agent.as_ref().filter(|_| self.config.lock().1.agents.may_rewind != Some(true)) {
             let is_own = |index: &crate::store::Index| {
@@ -321,7 +312,9 @@ impl Service {
                     Ok(own && index.step(id)?.is_some_and(|span| span.step.actor == agent.name))
                 })
             };
-            if job.kind != StepKind::Revert {
+            // Taking back a revert of its own, whose check has failed, is a revert too.
+            let is_roll_back = matches!(job.kind, StepKind::Undo { of, .. } if job.reverts == [of]);
+            if job.kind != StepKind::Revert && !is_roll_back {
                 self.authorize(peer, "rewind, undo or redo")?;
             } else if !store.read(is_own)? {
                 self.authorize(peer, "revert the steps of others")?;
@@ -342,6 +335,7 @@ impl Service {
             applier: identify(peer)?,
             user: (peer.uid, peer.gid),
             by_agent: agent.is_some(),
+            seen,
         })
     }
 
@@ -357,6 +351,7 @@ impl Service {
         store.with_reserve(|| pending.save(&store.layout)).context("cannot record the rewind in the store")?;
         store.pin(true);
         self.overlay.actors.set_rewinder(Some((pending.applier, pending.step)));
+        self.overlay.restore.switch(pending.seen.is_some());
         // Staged directories would get past the guards.
         Ok(Reply::Rewind(Some(Begun {
             step: pending.step,
@@ -368,6 +363,7 @@ impl Service {
     fn end_rewind(&self) -> Result<()> {
         let was_pending = Pending::exists(&self.store().layout);
         Pending::clear(&self.store().layout)?;
+        self.overlay.restore.switch(false);
         self.overlay.actors.set_rewinder(None);
         self.store().pin(false);
         if was_pending && !self.is_mounted { self.end_capture(Timestamp::now()) } else { Ok(()) }
@@ -395,8 +391,5 @@ impl Service {
 }
 
 fn identify(peer: Peer) -> Result<ProcessId> {
-    let hint = "run the command outside the container or sandbox";
-    process::stat(peer.pid)
-        .map(|stat| stat.id)
-        .ok_or_else(|| Error::refused("the daemon cannot see this process", hint))
+    Ok(process::stat(peer.pid).ok_or(RequestError::PeerOutOfSight)?.id)
 }

@@ -6,20 +6,20 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::process::{Child, Command, ExitCode};
+use std::process::{Child, Command, ExitCode, ExitStatus};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
-use nix::sys::signal::{SigSet, Signal, kill};
+use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use sd_notify::NotifyState;
 
 use super::preflight::{Prepared, prepare};
-use super::protocol::{self, Answer, Request};
-use super::worker::{Brief, RESTART};
-use super::{MountOptions, own_program};
+use super::{MountError, MountOptions, own_program};
 use crate::error::{Context, Error, Result};
+use crate::protocol::handshake::{Brief, RESTART, signals};
+use crate::protocol::{self, Answer, Request};
 use crate::sys::{self, escape, mount};
 
 /// This many workers in a row may fail to start, or die at once, before the mount is given up.
@@ -42,10 +42,6 @@ struct Shared {
     /// 0 while no worker serves.
     worker: AtomicI32,
     stopping: AtomicBool,
-}
-
-pub fn signals() -> SigSet {
-    [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP].into_iter().collect()
 }
 
 pub fn run(options: &MountOptions, system: bool, background: bool) -> Result<ExitCode> {
@@ -140,20 +136,18 @@ impl Supervisor {
             owner: *owner,
             is_takeover: self.device.is_some(),
         };
-        sys::socket::send_fds(socket, &[tree.as_fd(), lock.as_fd(), self.listener.as_fd()])
+        sys::socket::send_fds(socket, 0, &[tree.as_fd(), lock.as_fd(), self.listener.as_fd()])
             .and_then(|()| protocol::send(socket, &brief))
             .context(DOING)?;
         report()?;
-        let device = match &mut self.device {
-            Some(device) => device,
-            unmounted => unmounted.insert(mount::mount(point, &layout.dir, self.allow_other).map_err(|err| {
-                Error::refused(
-                    format!("cannot mount at {}: {}", escape(point), crate::error::describe(&err)),
-                    "`overlayctl doctor` checks what FUSE needs",
-                )
-            })?),
-        };
-        sys::socket::send_fds(socket, &[device.as_fd()]).context(DOING)?;
+        let device =
+            match &mut self.device {
+                Some(device) => device,
+                unmounted => unmounted.insert(mount::mount(point, &layout.dir, self.allow_other).map_err(|err| {
+                    MountError::CannotMount { point: point.into(), cause: crate::error::describe(&err) }
+                })?),
+            };
+        sys::socket::send_fds(socket, 0, &[device.as_fd()]).context(DOING)?;
         report()
     }
 
@@ -169,7 +163,7 @@ impl Supervisor {
         let mut failures = 0;
         loop {
             let began = Instant::now();
-            let status = worker.wait().context("cannot wait for the worker")?;
+            let status = await_end(worker).context("cannot wait for the worker")?;
             self.shared.worker.store(0, SeqCst);
             if status.success() {
                 _ = sd_notify::notify(&[NotifyState::Stopping]);
@@ -188,10 +182,7 @@ impl Supervisor {
             worker = loop {
                 if failures >= MOST_FAILURES || !self.is_connected() {
                     self.give_up();
-                    return Err(Error::refused(
-                        "no worker could be kept running, so the directory has been uncovered",
-                        "see the errors above, then mount it again",
-                    ));
+                    return Err(MountError::NoWorkerLives.into());
                 }
                 match self.start_worker() {
                     Ok(worker) => break worker,
@@ -208,6 +199,22 @@ impl Supervisor {
         self.device.as_ref().is_some_and(|device| {
             poll(&mut [PollFd::new(device.as_fd(), PollFlags::empty())], PollTimeout::ZERO) == Ok(0)
         })
+    }
+}
+
+/// A dead worker cannot be waited for while one of its threads is telling the kernel of a stale file,
+/// and the kernel waits for a request on that file. Only the next worker can answer that request.
+fn await_end(mut worker: Child) -> std::io::Result<ExitStatus> {
+    const LOOK_EVERY: Duration = Duration::from_secs(1);
+    let (pid, (end, ended)) = (worker.id(), crossbeam_channel::bounded(1));
+    std::thread::Builder::new().spawn(move || end.send(worker.wait()))?;
+    let mut was_dead = false;
+    loop {
+        match ended.recv_timeout(LOOK_EVERY) {
+            Ok(status) => return status,
+            Err(_) if was_dead => return Ok(std::os::unix::process::ExitStatusExt::from_raw(libc::SIGKILL)),
+            Err(_) => was_dead = sys::process::stat(pid).is_some_and(|stat| stat.state == 'Z'),
+        }
     }
 }
 

@@ -5,8 +5,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use super::error::SystemdError;
 use super::{MountOptions, program};
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Result};
 use crate::store::layout::replace_file;
 use crate::sys::{self, escape};
 
@@ -15,7 +16,8 @@ const DRILL_TIMER: (&str, &str) = ("overlayd-drill@.timer", include_str!("../../
 const DROP_IN: &str = "overlayctl.conf";
 const LONGEST_INSTANCE: usize = 255 - DRILL_SERVICE.0.len();
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Manager {
     User,
     System,
@@ -86,8 +88,7 @@ impl Manager {
             .args(args)
             .current_dir("/")
             .output();
-        let output = output
-            .map_err(|err| Error::refused(format!("cannot run systemctl: {}", crate::error::describe(&err)), hint))?;
+        let output = output.map_err(|err| SystemdError::NoSystemctl { cause: crate::error::describe(&err), hint })?;
         if output.status.success() || args[0] == "is-active" {
             return Ok(String::from_utf8_lossy(&output.stdout).trim().to_owned());
         }
@@ -96,22 +97,17 @@ impl Manager {
         } else {
             hint
         };
-        Err(Error::refused(
-            format!("systemctl {} failed: {}", args[0], String::from_utf8_lossy(&output.stderr).trim()),
-            hint,
-        ))
+        let output = String::from_utf8_lossy(&output.stderr).trim().to_owned();
+        Err(SystemdError::Failed { verb: args[0].into(), output, hint }.into())
     }
 
     /// Fails unless this manager can be reached and told what to do.
     pub fn check(self, dir: &Path) -> Result<()> {
         if instance(dir).len() > LONGEST_INSTANCE {
-            return Err(Error::refused(
-                format!("{} is too long for the name of a unit", escape(dir)),
-                "cover a directory above it, or use `overlayctl mount`",
-            ));
+            return Err(SystemdError::PathTooLong { dir: dir.into() }.into());
         }
         if self == Self::System && !nix::unistd::geteuid().is_root() {
-            return Err(Error::refused("a system service needs root", "run the same command with sudo"));
+            return Err(SystemdError::NeedsRoot.into());
         }
         self.systemctl(&["show", "--property=Version"]).map(drop)
     }

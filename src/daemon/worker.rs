@@ -1,44 +1,42 @@
 //! The process that serves the mount and the control socket.
 
-use std::ffi::OsString;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::Duration;
 
+use super::service::{Peer, Service};
+use super::{MountError, exposure, own_program};
+use crate::error::{Context, Error, Result};
+use crate::fuse::{self, Start};
+use crate::overlay::Overlay;
+use crate::protocol::handshake::{Brief, RESTART, signals};
+use crate::protocol::{self, Answer, Config, Pending, Reply, Request, pending};
+use crate::store::Layout;
+use crate::sys::{self, Timestamp, Tree, mount};
 use crossbeam_channel::Sender;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::Signal;
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
-use serde::{Deserialize, Serialize};
 
-use super::pending::{self, Pending};
-use super::protocol::{self, Answer, Reply, Request};
-use super::service::{Peer, Service};
-use super::{Config, exposure, flush_mappings, own_program, supervisor};
-use crate::error::{Context, Error, Result};
-use crate::fuse::{self, Start};
-use crate::overlay::Overlay;
-use crate::store::Layout;
-use crate::sys::{self, Timestamp, Tree, escape, mount};
-
-/// The exit code with which a worker asks to be replaced.
-pub const RESTART: u8 = 75;
 /// Events from beneath are read in batches, because the daemon's own changes come as events too.
 const BETWEEN_LOOKS: Duration = Duration::from_millis(25);
 
-/// What the supervisor tells a worker.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Brief {
-    pub root: OsString,
-    pub point: OsString,
-    pub store: OsString,
-    pub owner: u32,
-    pub is_takeover: bool,
+/// A helper process that keeps asking the mount something, until it is dropped.
+struct Knocker(Option<std::process::Child>);
+
+impl Drop for Knocker {
+    fn drop(&mut self) {
+        if let Some(mut child) = self.0.take() {
+            _ = child.kill();
+            // A request that has been read keeps it alive until that is answered.
+            _ = thread::Builder::new().spawn(move || child.wait());
+        }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -54,16 +52,17 @@ struct Worker {
     point: PathBuf,
     owner: u32,
     end: Sender<End>,
+    connection: OnceLock<fuse::Connection>,
 }
 
 pub fn run() -> Result<ExitCode> {
     const DOING: &str = "cannot talk to the supervisor";
     _ = nix::sys::prctl::set_name(c"overlayd");
     sys::thread::map_huge_allocations();
-    supervisor::signals().thread_block().context("cannot handle signals")?;
+    signals().thread_block().context("cannot handle signals")?;
     let socket = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned().context(DOING)?);
     let [tree, _lock, listener]: [OwnedFd; 3] =
-        sys::socket::receive_fds(&socket).context(DOING)?.try_into().map_err(|_| Error::refused(DOING, ""))?;
+        sys::socket::receive_fds(&socket).context(DOING)?.try_into().map_err(|_| MountError::NoSupervisor)?;
     let brief: Brief = protocol::receive(&socket).context(DOING)?;
     let report = |result: Result<()>| {
         let answer: Answer<()> = result.map_err(Error::into_refusal);
@@ -72,15 +71,23 @@ pub fn run() -> Result<ExitCode> {
 
     let layout = Layout::new(&brief.store);
     let opened = Tree::new(tree).context("cannot open the workspace").and_then(|tree| {
-        Service::open(&layout, brief.root.clone().into(), Some(tree), Config::last_used(&layout), true, None)
+        Service::open(
+            &layout,
+            brief.root.clone().into(),
+            Some(layout.numbered_tree(tree, true)),
+            Config::last_used(&layout),
+            true,
+            None,
+        )
     });
     let (service, stale) = match opened {
         Ok(opened) => report(Ok(())).map(|()| opened)?,
         Err(err) => return report(Err(err)).map(|()| ExitCode::FAILURE),
     };
-    let device = sys::socket::receive_fds(&socket).context(DOING)?.pop().ok_or_else(|| Error::refused(DOING, ""))?;
+    let device = sys::socket::receive_fds(&socket).context(DOING)?.pop().ok_or(MountError::NoSupervisor)?;
     let (end, ended) = crossbeam_channel::unbounded();
-    let worker = Arc::new(Worker { service, point: brief.point.into(), owner: brief.owner, end });
+    let worker =
+        Arc::new(Worker { service, point: brief.point.into(), owner: brief.owner, end, connection: OnceLock::new() });
     report(worker.start(
         device,
         if brief.is_takeover { Start::Takeover } else { Start::Fresh },
@@ -95,16 +102,6 @@ pub fn run() -> Result<ExitCode> {
             Err(err) => tracing::error!(%err, "cannot unmount"),
         }
     }
-}
-
-/// Runs in a process of its own.
-pub fn uncover(point: &Path) -> Result<()> {
-    mount::mounts()
-        .context("cannot read the mount table")?
-        .iter()
-        .filter(|mount| mount.point == point)
-        .for_each(flush_mappings);
-    mount::detach(point).context(format_args!("cannot unmount {}", escape(point)))
 }
 
 impl Worker {
@@ -129,7 +126,8 @@ impl Worker {
         store.start_background().context("cannot start a thread")?;
         let end = self.end.clone();
         let served = fuse::serve(device, start, overlay.clone(), stale, Arc::new(move || _ = end.send(End::Gone)));
-        served.context("cannot serve the FUSE connection")?;
+        _ = self.connection.set(served.context("cannot serve the FUSE connection")?);
+        self.spawn("takeover", |worker| worker.connection.wait().fail_lost_requests(|| worker.knock()))?;
 
         self.spawn("beneath", |worker| watch_beneath(&worker.service.overlay))?;
         self.spawn("exposure", move |worker| {
@@ -141,7 +139,7 @@ impl Worker {
             )
         })?;
         self.spawn("signals", |worker| {
-            while let Ok(signal) = supervisor::signals().wait() {
+            while let Ok(signal) = signals().wait() {
                 _ = worker.end.send(if signal == Signal::SIGHUP { End::Restart } else { End::Unmount });
             }
         })?;
@@ -161,6 +159,10 @@ impl Worker {
         }
     }
 
+    fn knock(&self) -> Knocker {
+        Knocker(own_program("knock").arg(&self.point).spawn().ok())
+    }
+
     fn answer(self: &Arc<Self>, stream: &UnixStream) -> std::io::Result<()> {
         let credentials = getsockopt(stream, PeerCredentials)?;
         let peer = Peer { pid: credentials.pid() as u32, uid: credentials.uid(), gid: credentials.gid() };
@@ -172,7 +174,7 @@ impl Worker {
             Err(err) if err.kind() == std::io::ErrorKind::InvalidData => Err(err).context("cannot read the request"),
             request => self.handle(peer, request?),
         };
-        sys::socket::send_fds(stream, &[self.service.overlay.tree.as_fd()])?;
+        sys::socket::send_fds(stream, protocol::LEVEL, &[self.service.overlay.tree.as_fd()])?;
         protocol::send(stream, &reply.map_err(Error::into_refusal))
     }
 
@@ -180,7 +182,7 @@ impl Worker {
         let end = match request {
             Request::Unmount => End::Unmount,
             Request::Restart => End::Restart,
-            Request::BeginRewind(_) => {
+            Request::BeginRewind(_) | Request::BeginRestore { .. } => {
                 return self
                     .service
                     .handle(peer, request)
@@ -220,16 +222,21 @@ impl Worker {
                 .is_ok_and(|mounts| mounts.iter().any(|mount| mount.point == self.point && mount.store == layout.dir))
         };
         let turn = (end == End::Unmount).then(|| pending::await_end(layout));
+        let uncovers = end == End::Unmount && is_mounted();
+        let run_helper = |role| own_program(role).arg(&self.point).status().is_ok_and(|status| status.success());
+        if uncovers {
+            run_helper("flush");
+            // Those who are inside could go on writing to the old mount, and their changes would seem to lie in the gap.
+            overlay.set_read_only(true);
+        }
         let at = Timestamp::now();
-        if end == End::Unmount
-            && is_mounted()
-            && !own_program("uncover").arg(&self.point).status().context("cannot unmount")?.success()
-            && is_mounted()
-        {
-            return Err(Error::refused(
-                format!("cannot unmount {}", escape(&self.point)),
-                "the daemon's log has the cause",
-            ));
+        sys::clock::wait_for_file_clock(at);
+        if uncovers && !run_helper("uncover") && is_mounted() {
+            overlay.set_read_only(false);
+            return Err(MountError::CannotUnmount { point: (&self.point).into() }.into());
+        }
+        if end == End::Restart {
+            self.connection.wait().pause(|| self.knock());
         }
         _ = overlay.look_beneath();
         overlay.close();

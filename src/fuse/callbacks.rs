@@ -108,6 +108,12 @@ impl Callbacks {
     }
 
     fn shift(&self, req: &Request) -> Shift<'_> {
+        self.crew.first_request.note(req.request_id().0);
+        self.unordered_shift(req)
+    }
+
+    /// For a `forget`, which gets its id when it is read, ahead of requests that have waited longer.
+    fn unordered_shift(&self, req: &Request) -> Shift<'_> {
         Crew::on_exit(&self.ended);
         self.crew.begin(req.pid())
     }
@@ -185,12 +191,12 @@ impl Filesystem for Callbacks {
     }
 
     fn forget(&self, req: &Request, ino: INodeNo, lookups: u64) {
-        let _shift = self.shift(req);
+        let _shift = self.unordered_shift(req);
         self.overlay.forget(Ino(ino.0), lookups);
     }
 
     fn batch_forget(&self, req: &Request, nodes: &[Forget]) {
-        let _shift = self.shift(req);
+        let _shift = self.unordered_shift(req);
         nodes.iter().for_each(|node| self.overlay.forget(Ino(node.ino().0), node.nlookup()));
     }
 

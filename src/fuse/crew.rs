@@ -44,6 +44,9 @@ pub struct Crew {
     lookout_asleep: AtomicBool,
     lookout: std::sync::OnceLock<std::thread::Thread>,
     threads: usize,
+    /// Each thread stops for good after its next request.
+    is_retiring: AtomicBool,
+    pub first_request: super::takeover::FirstRequest,
 }
 
 /// Held by a handler. Dropping it, after the reply, is when the thread polls or parks.
@@ -82,6 +85,8 @@ impl Crew {
             released: Condvar::new(),
             lookout_asleep: false.into(),
             lookout: std::sync::OnceLock::new(),
+            is_retiring: false.into(),
+            first_request: super::takeover::FirstRequest::new(),
             threads,
         });
         let lookout = crew.clone();
@@ -92,6 +97,16 @@ impl Crew {
 
     pub fn threads(&self) -> usize {
         self.threads
+    }
+
+    pub fn retire(&self) {
+        let _no_release = self.passes.lock();
+        self.is_retiring.store(true, SeqCst);
+    }
+
+    /// Whether no thread will read another request.
+    pub fn has_retired(&self) -> bool {
+        self.awake.load(SeqCst) == 0
     }
 
     /// Has `ended` called when the current thread ends.
@@ -124,7 +139,7 @@ impl Crew {
 
     fn release(&self) {
         let mut passes = self.passes.lock();
-        if self.awake.load(SeqCst) < self.threads {
+        if self.awake.load(SeqCst) < self.threads && !self.is_retiring.load(SeqCst) {
             self.awake.fetch_add(1, SeqCst);
             *passes += 1;
             self.released.notify_one();
@@ -187,6 +202,12 @@ impl Drop for Shift<'_> {
     fn drop(&mut self) {
         let crew = self.0;
         crew.busy.fetch_sub(1, SeqCst);
+        if crew.is_retiring.load(SeqCst) {
+            crew.awake.fetch_sub(1, SeqCst);
+            loop {
+                std::thread::park();
+            }
+        }
         if crew.awake.load(SeqCst) > crew.most_serving && crew.park_if_spare(crew.most_serving) {
             return;
         }

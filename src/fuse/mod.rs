@@ -7,4 +7,6 @@ mod escort;
 mod race;
 mod session;
 
-pub use session::{Start, serve};
+mod takeover;
+
+pub use session::{Connection, Start, serve};

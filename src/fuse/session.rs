@@ -1,8 +1,10 @@
 //! Starts serving a FUSE connection, new or inherited from a daemon that has died.
 
-use std::io::{self, Write};
+use std::fs::File;
+use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use crossbeam_channel::Receiver;
 use fuser::{Config, INodeNo, Notifier, Session, SessionACL};
@@ -10,6 +12,7 @@ use nix::sys::socket::{AddressFamily, SockFlag, SockType, socketpair};
 
 use super::callbacks::Callbacks;
 use super::crew::Crew;
+use super::takeover;
 use crate::overlay::{Overlay, Stale};
 use crate::sys;
 
@@ -21,6 +24,45 @@ pub enum Start {
     Takeover,
 }
 
+/// How long a worker that is ending, or taking over, waits for the kernel.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// A connection that is being served.
+pub struct Connection {
+    crew: Arc<Crew>,
+    overlay: Arc<Overlay>,
+    /// The device, if the last worker may have left requests that the kernel cannot send again.
+    unanswered: Option<File>,
+}
+
+fn wait_until(holds: impl Fn() -> bool) -> bool {
+    let began = Instant::now();
+    while !holds() && began.elapsed() < PATIENCE {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    holds()
+}
+
+/// Both need requests to come. `knock` starts something that makes them until it is dropped.
+impl Connection {
+    /// Answers the requests that have been read and reads no more, so that the next worker misses none.
+    pub fn pause<T>(&self, knock: impl FnOnce() -> T) {
+        self.overlay.end_invalidations(PATIENCE);
+        self.crew.retire();
+        let _knocking = knock();
+        wait_until(|| self.crew.has_retired());
+    }
+
+    pub fn fail_lost_requests<T>(&self, knock: impl FnOnce() -> T) {
+        let Some(device) = &self.unanswered else { return };
+        let knocking = knock();
+        if wait_until(|| self.crew.first_request.has_come()) {
+            drop(knocking);
+            self.crew.first_request.fail_all_before(device);
+        }
+    }
+}
+
 /// Serves on new threads. `ended` is called when the kernel has dropped the connection.
 pub fn serve(
     device: OwnedFd,
@@ -28,12 +70,13 @@ pub fn serve(
     overlay: Arc<Overlay>,
     stale: Receiver<Stale>,
     ended: Arc<dyn Fn() + Send + Sync>,
-) -> io::Result<()> {
+) -> io::Result<Connection> {
+    let mut unanswered = None;
     let crew = Crew::start(device.try_clone()?, overlay.clone())?;
     let mut config = Config::default();
     // The threads share one descriptor: requests read from a clone could not be sent again after a crash.
     config.n_threads = Some(crew.threads());
-    let callbacks = Callbacks::new(overlay.clone(), crew, ended.clone());
+    let callbacks = Callbacks::new(overlay.clone(), crew.clone(), ended.clone());
     // The kernel keeps other users out unless the mount has `allow_other`.
     let session = match start {
         Start::Fresh => Session::from_fd(callbacks, device, SessionACL::All, config)?,
@@ -41,41 +84,27 @@ pub fn serve(
             // fuser insists on a handshake, so it gets a made-up one, and the real device afterwards.
             let (kernel, stand_in) =
                 socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::SOCK_CLOEXEC)?;
-            nix::unistd::write(&kernel, &made_up_init())?;
+            nix::unistd::write(&kernel, &takeover::made_up_init())?;
             let session = Session::from_fd(callbacks, stand_in, SessionACL::All, config)?;
             sys::socket::redirect(session.as_fd(), device.as_fd())?;
-            resend(device)?;
+            unanswered = Some(File::from(device)).filter(|device| takeover::resend(device).is_err());
             session
         }
     };
-    let notifier = session.notifier();
-    std::thread::Builder::new()
-        .name("invalidator".into())
-        .spawn(move || stale.iter().for_each(|stale| invalidate(&notifier, &overlay, stale)))?;
+    let (notifier, connection) = (session.notifier(), Connection { crew, overlay: overlay.clone(), unanswered });
+    std::thread::Builder::new().name("invalidator".into()).spawn(move || {
+        stale
+            .iter()
+            .take_while(|stale| !matches!(stale, Stale::End(_)))
+            .for_each(|stale| invalidate(&notifier, &overlay, stale))
+    })?;
     std::thread::Builder::new().name("session".into()).spawn(move || {
         if let Err(err) = session.run() {
             tracing::error!(%err, "the FUSE session failed");
         }
         ended();
     })?;
-    Ok(())
-}
-
-/// A `fuse_in_header` and a `fuse_init_in` for protocol 7.40 that offers every capability.
-fn made_up_init() -> Vec<u8> {
-    const INIT: u32 = 26;
-    let mut words = [0u32; 26];
-    words[..3].copy_from_slice(&[104, INIT, 2]);
-    words[10..15].copy_from_slice(&[7, 40, 1 << 17, u32::MAX >> 1, u32::MAX]);
-    words.iter().flat_map(|word| word.to_ne_bytes()).collect()
-}
-
-/// Has the kernel queue again the requests that the dead daemon read and never answered. Their
-/// callers cannot even be killed until then. Needs Linux 6.9.
-fn resend(device: OwnedFd) -> io::Result<()> {
-    const NOTIFY_RESEND: u32 = 7;
-    let header: Vec<u8> = [16, NOTIFY_RESEND, 0, 0].iter().flat_map(|word: &u32| word.to_ne_bytes()).collect();
-    std::fs::File::from(device).write_all(&header)
+    Ok(connection)
 }
 
 fn invalidate(notifier: &Notifier, overlay: &Overlay, stale: Stale) {
@@ -87,6 +116,7 @@ fn invalidate(notifier: &Notifier, overlay: &Overlay, stale: Stale) {
         Stale::Inode(ino) => notifier.inval_inode(INodeNo(ino.0), 0, 0),
         Stale::Attributes(ino) => notifier.inval_inode(INodeNo(ino.0), -1, 0),
         Stale::Suspect(ino) => overlay.check_suspect(ino),
+        Stale::End(_) => Ok(()),
         Stale::Everything => {
             overlay.everything().for_each(|stale| invalidate(notifier, overlay, stale));
             notifier.inc_epoch()

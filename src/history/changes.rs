@@ -36,6 +36,11 @@ impl PathChange {
             && (self.before.is_some() || self.after.is_some())
     }
 
+    /// Whether it is a regular file before and after.
+    pub fn is_edit(&self) -> bool {
+        [&self.before, &self.after].iter().all(|node| node.as_ref().is_some_and(|node| node.meta.is_file()))
+    }
+
     /// The path, and for a rename the one that it had before.
     pub fn paths(&self) -> impl Iterator<Item = &RelPath> {
         self.before.iter().map(|node| &node.path).filter(|old| **old != self.path).chain([&self.path])
@@ -110,6 +115,9 @@ impl<'a> Walk<'a> {
         if !deep || dirs.iter().all(Option::is_none) {
             return Ok(());
         }
+        if let Some(doubt) = self.unseen_entries(&dirs)? {
+            self.push(path, Difference::Unknown(doubt), None, None)?;
+        }
         let names = match self.names(&dirs).split()? {
             Ok(names) => names,
             Err(doubt) => return self.push(path, Difference::Unknown(doubt), None, None),
@@ -123,6 +131,14 @@ impl<'a> Walk<'a> {
             self.visit(&path.join(name), before, after, true)?;
         }
         Ok(())
+    }
+
+    /// Whether names may have left the directory unseen between the two instants.
+    fn unseen_entries(&self, dirs: &[Option<Node>; 2]) -> Result<Option<Doubt>> {
+        let [Some(one), Some(other)] = dirs else { return Ok(None) };
+        let (early, late) = if one.at <= other.at { (one, other) } else { (other, one) };
+        let doubt = self.history.directory_doubt(early)?;
+        Ok(doubt.filter(|doubt| matches!(doubt, Doubt::Entries(gap) if gap.from < late.at.time)))
     }
 
     fn names(&self, dirs: &[Option<Node>; 2]) -> Look<std::collections::BTreeSet<std::ffi::OsString>> {
@@ -253,13 +269,14 @@ impl History {
         if old.kind() != new.kind() || (old.is_file() && old.size != new.size) || old.rdev != new.rdev {
             return Ok(Some(Difference::Modified));
         }
-        if old.is_file() {
-            let recipes = (self.recipe(before, None)?, self.recipe(after, None)?);
-            if !self.contents(&recipes.0).differences(&mut self.contents(&recipes.1), false, 1)?.is_empty() {
-                return Ok(Some(Difference::Modified));
-            }
+        let between = self.between(before, after)?;
+        if old.is_file() && !self.keeps_bytes_given(before, after, between.as_ref())? {
+            return Ok(Some(Difference::Modified));
         }
-        let extras = (self.extras_of(before)?, self.extras_of(after)?);
+        let extras = match between {
+            Some(between) if !between.may_change_xattrs => Default::default(),
+            _ => (self.extras_of(before)?, self.extras_of(after)?),
+        };
         if old.kind() == Kind::Symlink && extras.0.link != extras.1.link {
             return Ok(Some(Difference::Modified));
         }

@@ -63,7 +63,13 @@ struct Draft {
 
 impl Draft {
     fn new(size: u64) -> Self {
-        Self { size, open: (size > 0).then_some((0, size)).into_iter().collect(), spans: Vec::new() }
+        Self::of_ranges(size, std::slice::from_ref(&(0..size)))
+    }
+
+    /// `ranges` do not overlap.
+    fn of_ranges(size: u64, ranges: &[Range<u64>]) -> Self {
+        let open = ranges.iter().map(|range| (range.start, range.end.min(size))).filter(|(start, end)| start < end);
+        Self { size, open: open.collect(), spans: Vec::new() }
     }
 
     fn lay(&mut self, saved: &Saved, may_expire: bool) -> Result<(), Doubt> {
@@ -100,13 +106,28 @@ impl Draft {
 impl History {
     /// `likely` is where the file may still live.
     pub fn recipe(&self, node: &Node, likely: Option<&Live>) -> Look<Recipe> {
-        let mut draft = Draft::new(node.meta.size);
+        Ok(self.complete(Draft::new(node.meta.size), node, likely, usize::MAX)?.unwrap_or_default())
+    }
+
+    /// A recipe for some ranges only. `None` if that would take more than `most_records` later records.
+    pub(super) fn recipe_of(&self, node: &Node, ranges: &[Range<u64>], most_records: usize) -> Look<Option<Recipe>> {
+        self.complete(Draft::of_ranges(node.meta.size, ranges), node, None, most_records)
+    }
+
+    fn complete(
+        &self,
+        mut draft: Draft,
+        node: &Node,
+        likely: Option<&Live>,
+        most_records: usize,
+    ) -> Look<Option<Recipe>> {
         let (mut ctime, mut edited, mut failure) = (node.meta.ctime, false, None);
         // A saved range only means something against the version that it was cut from. Before any
         // range, a ctime that moved alone does no harm: a link was made or dropped elsewhere.
         let joins = |next: &Meta, ctime: Timestamp, edited: bool| {
             next.ctime == ctime || (!edited && (next.size, next.mtime) == (node.meta.size, node.meta.mtime))
         };
+        let is_empty = draft.open.is_empty();
         let mut lay = |change: &Change| {
             if !joins(&change.meta, ctime, edited) {
                 return Err(Doubt::Unseen);
@@ -115,9 +136,13 @@ impl History {
             change.saved.as_ref().map(|saved| draft.lay(saved, change.class.is_regenerable())).transpose()?;
             Ok(draft.open.is_empty())
         };
-        if node.meta.size > 0 {
+        let mut records = 0;
+        if !is_empty {
             self.follow(node, |_, change| match lay(change) {
-                Ok(false) => ControlFlow::Continue(()),
+                Ok(false) => {
+                    records += 1;
+                    if records > most_records { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+                }
                 done => {
                     failure = done.err();
                     ControlFlow::Break(())
@@ -126,6 +151,9 @@ impl History {
         }
         if let Some(doubt) = failure {
             return Err(doubt.into());
+        }
+        if records > most_records {
+            return Ok(None);
         }
         let base = if draft.open.is_empty() { None } else { Some(self.home(node, likely)?.ok_or(Doubt::Unseen)?) };
         if let Some(base) = base.as_ref().filter(|base| !joins(&base.meta, ctime, edited)) {
@@ -145,7 +173,7 @@ impl History {
                 return Err(Doubt::Lost(Loss::Expired).into());
             }
         }
-        Ok(recipe)
+        Ok(Some(recipe))
     }
 
     pub fn contents<'a>(&'a self, recipe: &'a Recipe) -> Contents<'a> {
@@ -195,6 +223,9 @@ impl Contents<'_> {
             Some(same) => self.blob.insert(same),
             None => {
                 let read = self.history.blobs.borrow_mut().read(&self.history.index, piece, loose)?;
+                if read.is_err() && !may_expire {
+                    self.history.check_current()?;
+                }
                 let loss = |fault| {
                     Doubt::Lost(if may_expire && fault == BlobFault::Missing { Loss::Expired } else { Loss::Damaged })
                 };
@@ -304,11 +335,11 @@ fn windows(range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
     range.clone().step_by(WINDOW as usize).map(move |start| start..(start + WINDOW).min(range.end))
 }
 
-/// Adds a range that lies after all the others.
-fn join(ranges: &mut Vec<Range<u64>>, next: Range<u64>) {
+/// Adds a range that starts after all the others do.
+pub(super) fn join(ranges: &mut Vec<Range<u64>>, next: Range<u64>) {
     match ranges.last_mut() {
         _ if next.is_empty() => {}
-        Some(last) if last.end == next.start => last.end = next.end,
+        Some(last) if last.end >= next.start => last.end = last.end.max(next.end),
         _ => ranges.push(next),
     }
 }

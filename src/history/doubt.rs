@@ -20,6 +20,8 @@ pub enum Doubt {
     Changing,
     /// The live path cannot be read with this user's permissions.
     Unreadable(RelPath),
+    /// Somebody changed it after the restore was planned.
+    Newer,
     /// Putting it back failed.
     Failed(String),
 }
@@ -42,6 +44,7 @@ impl fmt::Display for Doubt {
             Self::Lost(Loss::Purged) => f.write_str("its history was purged"),
             Self::Lost(Loss::Damaged) => f.write_str("its saved bytes are damaged or missing"),
             Self::Changing => f.write_str("another process keeps changing it"),
+            Self::Newer => f.write_str("it was changed after this restore was planned, and that change was kept"),
             Self::Unreadable(path) => write!(f, "no permission to read {path}"),
             Self::Failed(cause) => f.write_str(cause),
         }
@@ -85,12 +88,7 @@ pub trait Split<T>: Sized {
 
     /// Makes a doubt about `path` an error too.
     fn or_refuse(self, path: &RelPath) -> Result<T> {
-        self.split()?.map_err(|doubt| {
-            Error::refused(
-                format!("history cannot give {path}: {doubt}"),
-                format!("`overlayctl log {path}` shows which versions it has"),
-            )
-        })
+        self.split()?.map_err(|doubt| super::HistoryError::CannotGive { path: path.clone(), doubt }.into())
     }
 }
 

@@ -155,6 +155,15 @@ impl History {
             .then_some(doubt))
     }
 
+    /// Whether a live file was last changed since `at`, at a time when nothing was recorded.
+    pub fn changed_in_gap(&self, live: &Live, at: Instant) -> Result<bool> {
+        let in_gap = self.gap_with(live.meta.ctime, at).is_some_and(|gap| gap.cause != GapCause::Beneath);
+        Ok(in_gap
+            && !live.meta.is_dir()
+            && !self.explains(&live.meta, Seq::END)?
+            && !self.arrived_in_directory(live, at)?)
+    }
+
     /// Whether a directory above was made after `live` last changed. A rewind builds directories in
     /// the store, which goes on while the daemon is down.
     fn arrived_in_directory(&self, live: &Live, at: Instant) -> Result<bool> {

@@ -1,12 +1,14 @@
-//! Which paths git ignored at an instant, by the ignore files of that instant.
+//! Which paths git ignored at an instant, by the ignore files and the index of that instant.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::collections::HashMap;
+use std::path::PathBuf;
 use std::rc::Rc;
 
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
 use super::{History, Node};
+use crate::policy::git_index::{self, Staging};
 use crate::store::Instant;
 use crate::sys::RelPath;
 
@@ -15,8 +17,16 @@ const LONGEST_FILE: u64 = 1 << 20;
 struct Level {
     dir: Option<Node>,
     patterns: Gitignore,
-    is_repository: bool,
-    is_ignored: bool,
+    repository: Option<Repository>,
+    is_matched: bool,
+}
+
+struct Repository {
+    /// Its `.git`.
+    git: Node,
+    /// Where the index is now, if `.git` only points to it.
+    index_elsewhere: Option<PathBuf>,
+    tracked: OnceCell<Vec<Staging>>,
 }
 
 pub struct Ignores<'a> {
@@ -31,13 +41,35 @@ impl<'a> Ignores<'a> {
         Self { history, at, global: GitignoreBuilder::new(".").build_global().0, levels: RefCell::default() }
     }
 
-    /// What history cannot read counts as not ignored.
+    /// What git tracks is not ignored, whatever the patterns say, and neither is a directory that
+    /// holds any of that. What history cannot read counts as not ignored.
     pub fn covers(&self, path: &RelPath, is_dir: bool) -> bool {
+        self.is_matched(path, is_dir) && !self.is_tracked(path)
+    }
+
+    fn is_tracked(&self, path: &RelPath) -> bool {
+        let mut levels = path.parent().ancestors().chain([RelPath::root()]).map(|dir| (self.level(&dir), dir));
+        let Some((level, top)) = levels.find(|(level, _)| level.repository.is_some()) else { return false };
+        let Some((repository, inside)) = level.repository.as_ref().zip(path.rebased(&top, &RelPath::root())) else {
+            return false;
+        };
+        let tracked = repository.tracked.get_or_init(|| {
+            let recorded = || self.history.staged(&self.child(Some(&repository.git), "index")?);
+            repository.index_elsewhere.as_deref().map_or_else(recorded, git_index::read).unwrap_or_default()
+        });
+        let first_from =
+            |name: &[u8]| tracked.get(tracked.partition_point(|entry| *entry.name < *name)).map(|entry| &*entry.name);
+        let below = [inside.as_bytes(), b"/"].concat();
+        first_from(inside.as_bytes()) == Some(inside.as_bytes())
+            || first_from(&below).is_some_and(|name| name.starts_with(&below))
+    }
+
+    fn is_matched(&self, path: &RelPath, is_dir: bool) -> bool {
         if path.is_root() {
             return false;
         }
         let mut dir = path.parent();
-        if self.level(&dir).is_ignored {
+        if self.level(&dir).is_matched {
             return true;
         }
         loop {
@@ -47,39 +79,43 @@ impl<'a> Ignores<'a> {
             if !verdict.is_none() {
                 return verdict.is_ignore();
             }
-            if level.is_repository || dir.is_root() {
+            if level.repository.is_some() || dir.is_root() {
                 return self.global.matched(inside.as_path(), is_dir).is_ignore();
             }
             dir = dir.parent();
         }
     }
 
+    fn child(&self, dir: Option<&Node>, name: impl AsRef<std::ffi::OsStr>) -> Option<Node> {
+        self.history.child(dir.filter(|dir| dir.meta.is_dir())?, name.as_ref()).ok()?
+    }
+
     fn level(&self, path: &RelPath) -> Rc<Level> {
         if let Some(level) = self.levels.borrow().get(path) {
             return level.clone();
         }
-        let child = |dir: &Option<Node>, name: &str| {
-            self.history.child(dir.as_ref().filter(|dir| dir.meta.is_dir())?, name.as_ref()).ok()?
+        let dir = if path.is_root() {
+            self.history.root(self.at).ok()
+        } else if self.level(&path.parent()).is_matched && self.level(&path.parent().parent()).is_matched {
+            // Deep in an ignored tree there is nothing to learn.
+            None
+        } else {
+            self.child(self.level(&path.parent()).dir.as_ref(), path.name())
         };
-        let is_ignored = self.covers(path, true);
-        let dir = match path.is_root() {
-            true => self.history.root(self.at).ok(),
-            false if is_ignored => None,
-            false => self
-                .level(&path.parent())
-                .dir
-                .as_ref()
-                .filter(|dir| dir.meta.is_dir())
-                .and_then(|dir| self.history.child(dir, path.name()).ok()?),
-        };
-        let git = child(&dir, ".git");
+        let git = self.child(dir.as_ref(), ".git");
+        // A repository in an ignored directory, as a worktree often is, has rules of its own.
+        let is_matched = git.is_none() && self.is_matched(path, true);
+        let elsewhere = git.as_ref().filter(|git| git.meta.is_file()).and_then(|_| {
+            let now = self.history.trail(path, self.at.seq).ok()?.home()?.clone();
+            self.history.git_paths(&now, ["info/exclude", "index"])
+        });
+        let recorded =
+            [self.child(self.child(git.as_ref(), "info").as_ref(), "exclude"), self.child(dir.as_ref(), ".gitignore")];
+        let recorded = recorded.iter().flatten().filter(|file| file.meta.is_file());
+        let files = (elsewhere.iter().filter_map(|[exclude, _]| std::fs::read(exclude).ok()))
+            .chain(recorded.filter_map(|file| self.history.bytes(file, LONGEST_FILE).ok().flatten()));
         let mut builder = GitignoreBuilder::new(".");
-        for file in [child(&child(&git, "info"), "exclude"), child(&dir, ".gitignore")]
-            .iter()
-            .flatten()
-            .filter(|file| file.meta.is_file())
-        {
-            let bytes = self.history.bytes(file, LONGEST_FILE).ok().flatten().unwrap_or_default();
+        for bytes in files {
             String::from_utf8_lossy(&bytes)
                 .trim_start_matches('\u{feff}')
                 .lines()
@@ -88,8 +124,12 @@ impl<'a> Ignores<'a> {
         let level = Rc::new(Level {
             dir,
             patterns: builder.build().unwrap_or_else(|_| Gitignore::empty()),
-            is_repository: git.is_some(),
-            is_ignored,
+            repository: git.map(|git| Repository {
+                git,
+                index_elsewhere: elsewhere.map(|[_, index]| index),
+                tracked: OnceCell::new(),
+            }),
+            is_matched,
         });
         self.levels.borrow_mut().insert(path.clone(), level.clone());
         level

@@ -129,6 +129,10 @@ impl History {
 
     /// `home` is where the inode lives now. It is only read if no record has the answer.
     pub fn extras(&self, node: &Node, home: Option<&Live>) -> Look<Extras> {
+        self.extras_from(node, || Ok(home.cloned()))
+    }
+
+    fn extras_from(&self, node: &Node, home: impl FnOnce() -> Look<Option<Live>>) -> Look<Extras> {
         let (mut xattrs, mut link) = (None, None);
         let is_link = node.meta.kind() == Kind::Symlink;
         self.follow(node, |_, change| {
@@ -140,9 +144,9 @@ impl History {
                 ControlFlow::Continue(())
             }
         })?;
-        let live = match home {
-            _ if xattrs.is_some() && link.is_some() == is_link => Extras::default(),
-            Some(home) => self.live_extras(home)?,
+        let is_known = xattrs.is_some() && link.is_some() == is_link;
+        let live = match if is_known { None } else { home()? } {
+            Some(home) => self.live_extras(&home)?,
             None if is_link && link.is_none() => return Err(Doubt::Unseen.into()),
             None => Extras::default(),
         };
@@ -160,24 +164,13 @@ impl History {
 
     /// The extras of a node, wherever it lives now.
     pub fn extras_of(&self, node: &Node) -> Look<Extras> {
-        let home = match node.meta.is_dir() {
-            true => self
-                .home_of_dir(node)?
-                .map(|path| Ok::<_, super::Miss>(self.live_meta(&path)?.map(|meta| Live { path, meta })))
-                .transpose()?
-                .flatten(),
-            false
-                if node
-                    .first
-                    .as_ref()
-                    .and_then(|entry| entry.change())
-                    .is_some_and(|change| change.op == Op::Removed) =>
-            {
-                None
+        self.extras_from(node, || {
+            if !node.meta.is_dir() {
+                return self.home(node, None);
             }
-            false => self.home(node, None)?,
-        };
-        self.extras(node, home.as_ref())
+            let Some(path) = self.home_of_dir(node)? else { return Ok(None) };
+            Ok(self.live_meta(&path)?.map(|meta| Live { path, meta }))
+        })
     }
 
     /// Whether a record shows that a live inode was already there at `at`.

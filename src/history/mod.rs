@@ -6,12 +6,16 @@
 mod changes;
 mod contents;
 mod doubt;
+mod error;
 mod follow;
 mod gaps;
+mod git;
 mod ignores;
 mod inode;
 mod node;
+mod origin;
 pub mod patch;
+mod rewritten;
 mod steps;
 pub mod summary;
 pub mod text;
@@ -26,14 +30,16 @@ use std::io;
 pub use changes::{Difference, PathChange};
 pub use contents::Recipe;
 pub use doubt::{Doubt, Look, Miss, Split};
+pub use error::HistoryError;
 pub use ignores::Ignores;
 pub use inode::{Extras, Live};
 pub use node::Node;
+pub use origin::FormerNames;
 pub use steps::Reach;
 pub use usage::Usage;
 
-use crate::error::{Context, Error, Result};
-use crate::store::{Base, BlobReader, Gap, Index, Instant, Layout, Seq};
+use crate::error::{Context, Result};
+use crate::store::{Base, BlobReader, Gap, Index, Instant, Layout, Lease, Seq, StoreError};
 use crate::sys::{self, Cursor, Meta, RelPath, Timestamp, Tree};
 
 pub struct History {
@@ -41,6 +47,9 @@ pub struct History {
     pub base: Base,
     /// Oldest first. One that is still open ends at `Timestamp::MAX`.
     pub gaps: Vec<Gap>,
+    layout: Layout,
+    generation: u64,
+    _lease: Lease,
     /// Everything up to this time is in the index.
     synced: Timestamp,
     /// `None` if the workspace has been deleted.
@@ -57,16 +66,17 @@ impl History {
     pub const NOW: Instant = Instant { seq: Seq::END, time: Timestamp::MAX };
 
     pub fn open(layout: &Layout, tree: Option<&Tree>, synced: Timestamp) -> Result<Self> {
-        let generation = layout.generation().context("cannot read the store")?;
-        let generation = generation.ok_or_else(|| {
-            Error::refused("the store has no history in it", "mount the workspace again to start a new one")
-        })?;
+        let lease = layout.lease();
+        let generation = layout.generation().context("cannot read the store")?.ok_or(StoreError::Empty)?;
         let index = Index::snapshot(&layout.index(generation))?;
         let base = index.base()?;
         Ok(Self {
             gaps: gaps::load(&index, &base)?,
             live: tree.map(|tree| tree.cursor().into()),
-            blobs: BlobReader::new(layout)?.into(),
+            blobs: BlobReader::with_lease(layout, &lease)?.into(),
+            layout: layout.clone(),
+            generation,
+            _lease: lease,
             trails: trail::Memo::default(),
             blind: gaps::Memo::default(),
             strays: inode::Memo::default(),
@@ -75,6 +85,17 @@ impl History {
             base,
             synced,
         })
+    }
+
+    /// The latest instant that this snapshot has all of.
+    pub fn latest(&self) -> Result<Instant> {
+        Ok(Instant { seq: self.index.progress()?.last.seq, time: self.synced })
+    }
+
+    /// Fails if history has been written again since. Only a purge, or a full disk, takes bytes from a reader.
+    fn check_current(&self) -> Result<()> {
+        let is_current = self.layout.generation().context("cannot read the store")? == Some(self.generation);
+        if is_current { Ok(()) } else { Err(StoreError::Rewritten.into()) }
     }
 
     /// Asks the live tree about `path`. `None` if there is no such thing.

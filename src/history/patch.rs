@@ -20,11 +20,43 @@ pub struct FilePatch {
 pub struct Rendered {
     pub patches: Vec<FilePatch>,
     pub remark: Option<String>,
+    pub omission: Option<Omission>,
+}
+
+/// Why the lines of a file are not in its patch.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Omission {
+    BinaryOrLarge,
+    /// History cannot give them.
+    Unknown,
 }
 
 impl Rendered {
+    pub fn hunks(&self) -> impl Iterator<Item = &Hunk> {
+        self.patches.iter().flat_map(|patch| &patch.hunks)
+    }
+
+    /// The patch as `git apply` takes it, after the remark as a comment.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let mut text: Vec<u8> = self.remark.iter().flat_map(|remark| format!("# {remark}\n").into_bytes()).collect();
+        for patch in &self.patches {
+            text.extend(patch.header.iter().flat_map(|line| line.bytes().chain([b'\n'])));
+            for hunk in &patch.hunks {
+                text.extend(hunk.header().bytes().chain([b'\n']));
+                for (sign, line) in hunk.lines() {
+                    text.push(sign);
+                    text.extend(line);
+                    if !line.ends_with(b"\n") {
+                        text.extend(b"\n\\ No newline at end of file\n");
+                    }
+                }
+            }
+        }
+        text
+    }
+
     pub fn count(&self, sign: u8) -> usize {
-        self.patches.iter().flat_map(|patch| &patch.hunks).map(|hunk| hunk.count(sign)).sum()
+        self.hunks().map(|hunk| hunk.count(sign)).sum()
     }
 }
 
@@ -78,7 +110,10 @@ fn file_patch(before: Option<&Node>, after: Option<&Node>, hunks: Vec<Hunk>) -> 
 impl History {
     pub fn render(&self, change: &PathChange) -> Result<Rendered> {
         let (before, after, path) = (change.before.as_ref(), change.after.as_ref(), &change.path);
-        let remark = |text: String| Ok(Rendered { patches: Vec::new(), remark: Some(format!("{path}: {text}")) });
+        let omit = |omission, text: String| {
+            Ok(Rendered { patches: Vec::new(), remark: Some(format!("{path}: {text}")), omission })
+        };
+        let remark = |text| omit(None, text);
         let size = |node: Option<&Node>| node.map_or("nothing".into(), |node| show_size(node.meta.size));
         let attributes = || {
             let (old, new) = (before?.meta, after?.meta);
@@ -89,7 +124,7 @@ impl History {
             })
         };
         let hunks = match &change.difference {
-            Difference::Unknown(doubt) => return remark(format!("unknown: {doubt}")),
+            Difference::Unknown(doubt) => return omit(Some(Omission::Unknown), format!("unknown: {doubt}")),
             Difference::Attributes if file_patch(before, after, Vec::new()).is_none() => {
                 return remark(attributes().unwrap_or_default());
             }
@@ -110,24 +145,32 @@ impl History {
                 };
                 let (mut gone, new) = (half(before, None)?, half(None, after)?);
                 gone.patches.extend(new.patches);
-                return gone.remark.take().or(new.remark).map_or(Ok(gone), |_| remark("changed its type".into()));
+                let omission = gone.omission.or(new.omission).filter(|omission| *omission == Omission::Unknown);
+                return gone
+                    .remark
+                    .take()
+                    .or(new.remark)
+                    .map_or(Ok(gone), |_| omit(omission, "changed its type".into()));
             }
             _ => match self.hunks(before, after).split()? {
                 Ok(Some(hunks)) => hunks,
                 Ok(None) => {
-                    return remark(format!(
-                        "binary or large file, {} -> {}{}",
-                        size(before),
-                        size(after),
-                        change
-                            .paths()
-                            .find(|old| *old != path)
-                            .map_or(String::new(), |old| format!(", renamed from {old}"))
-                    ));
+                    return omit(
+                        Some(Omission::BinaryOrLarge),
+                        format!(
+                            "binary or large file, {} -> {}{}",
+                            size(before),
+                            size(after),
+                            change
+                                .paths()
+                                .find(|old| *old != path)
+                                .map_or(String::new(), |old| format!(", renamed from {old}"))
+                        ),
+                    );
                 }
-                Err(doubt) => return remark(format!("unknown: {doubt}")),
+                Err(doubt) => return omit(Some(Omission::Unknown), format!("unknown: {doubt}")),
             },
         };
-        Ok(Rendered { patches: file_patch(before, after, hunks).into_iter().collect(), remark: None })
+        Ok(Rendered { patches: file_patch(before, after, hunks).into_iter().collect(), ..Rendered::default() })
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::changes::Walk;
 use super::{History, PathChange};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::store::{Instant, Seq, StepId, StepSpan};
 use crate::sys::RelPath;
 
@@ -54,9 +54,12 @@ impl History {
 
     pub fn step(&self, id: StepId) -> Result<StepSpan> {
         let span = self.index.step(id)?.filter(|span| span.last > self.base.start.seq);
-        span.ok_or_else(|| {
-            Error::refused(format!("there is no step {id} in history"), "`overlayctl log` lists the steps")
-        })
+        span.ok_or_else(|| super::HistoryError::NoSuchStep { id }.into())
+    }
+
+    /// When a step was begun, which may be well before its first change. The present, if that is not known.
+    pub fn announcement_of(&self, id: StepId) -> Result<Instant> {
+        self.index.step_description(id)?.map_or_else(|| self.latest(), |entry| Ok(entry.instant()))
     }
 
     /// The instants just before and just after a step.

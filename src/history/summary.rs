@@ -12,7 +12,7 @@ const MOST_PROCESSES: usize = 200;
 
 #[derive(Debug, Clone)]
 pub struct Filter {
-    pub paths: Vec<RelPath>,
+    pub paths: super::FormerNames,
     pub actor: Option<String>,
     pub since: Seq,
     pub until: Seq,
@@ -21,7 +21,13 @@ pub struct Filter {
 
 impl Default for Filter {
     fn default() -> Self {
-        Self { paths: vec![RelPath::root()], actor: None, since: Seq(0), until: Seq::END, most_changes: usize::MAX }
+        Self {
+            paths: super::FormerNames::everything(),
+            actor: None,
+            since: Seq(0),
+            until: Seq::END,
+            most_changes: usize::MAX,
+        }
     }
 }
 
@@ -81,14 +87,15 @@ impl History {
 
     pub fn summary(&self, span: StepSpan, filter: &Filter) -> Result<Summary> {
         let (before, after) = self.bounds(&span)?;
-        let (changes, is_partial) = self.step_changes(&span, &filter.paths, filter.most_changes)?;
+        let scope: Vec<RelPath> = filter.paths.since(span.first).cloned().collect();
+        let (changes, is_partial) = self.step_changes(&span, &scope, filter.most_changes)?;
         let (mut processes, mut refusals, mut outside, mut irreversible) =
             (BTreeSet::new(), Vec::new(), Vec::<RelPath>::new(), Vec::new());
-        let is_unfiltered = filter.paths.iter().any(RelPath::is_root);
+        let is_unfiltered = scope.iter().any(RelPath::is_root);
         self.index.of_step(&span, |entry| {
             match entry.event {
                 Event::Change(change) if processes.len() < MOST_PROCESSES => _ = processes.insert(change.by.process),
-                Event::Refused { by, path, action, rule } if filter.paths.iter().any(|scope| path.within(scope)) => {
+                Event::Refused { by, path, action, rule } if scope.iter().any(|scope| path.within(scope)) => {
                     refusals.push(Refusal {
                         path,
                         action,
@@ -97,7 +104,9 @@ impl History {
                     });
                 }
                 Event::Outside(saved)
-                    if is_unfiltered && !outside.last().is_some_and(|last| saved.path.within(last)) =>
+                    if is_unfiltered
+                        && !saved.lacks_bytes()
+                        && !outside.last().is_some_and(|last| saved.path.within(last)) =>
                 {
                     outside.push(saved.path)
                 }

@@ -10,6 +10,9 @@ use crate::sys::Kind;
 
 /// A longer file is summarised, not compared line by line.
 pub const LONGEST_TEXT: u64 = 8 << 20;
+/// With more lines than this, in both versions, from the first difference to the last, all of
+/// those count as replaced. That keeps the memory of a diff within bounds.
+pub const MOST_COMPARED_LINES: usize = 1 << 20;
 const CONTEXT: usize = 3;
 /// After this long, a diff settles for one that is correct but not the shortest.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -19,8 +22,10 @@ pub struct Hunk {
     /// Line numbers, from 0.
     pub old: Range<usize>,
     pub new: Range<usize>,
-    /// Each line with its ending, after ` `, `-` or `+`.
-    pub lines: Vec<(u8, Vec<u8>)>,
+    /// The lines with their endings, one after another.
+    text: Vec<u8>,
+    /// For each line, ` `, `-` or `+`, and where it ends in `text`.
+    ends: Vec<(u8, u32)>,
 }
 
 impl Hunk {
@@ -30,13 +35,74 @@ impl Hunk {
     }
 
     pub fn count(&self, sign: u8) -> usize {
-        self.lines.iter().filter(|(own, _)| *own == sign).count()
+        self.ends.iter().filter(|(own, _)| *own == sign).count()
+    }
+
+    /// Each line with its ending, after its sign.
+    pub fn lines(&self) -> impl ExactSizeIterator<Item = (u8, &[u8])> {
+        let mut start = 0;
+        self.ends
+            .iter()
+            .map(move |&(sign, end)| (sign, &self.text[std::mem::replace(&mut start, end as usize)..end as usize]))
+    }
+
+    fn push(&mut self, sign: u8, lines: &Lines<'_>, range: Range<usize>) {
+        for number in range {
+            self.text.extend(lines.get(number..number + 1));
+            self.ends.push((sign, self.text.len() as u32));
+        }
     }
 }
 
-/// Only a line feed ends a line, as in git.
-pub fn lines(text: &[u8]) -> Vec<&[u8]> {
-    text.split_inclusive(|&byte| byte == b'\n').collect()
+/// A text of up to 4 GiB, by lines. Only a line feed ends a line, as in git.
+struct Lines<'a> {
+    text: &'a [u8],
+    /// Where each line starts, and where the last one ends.
+    starts: Vec<u32>,
+}
+
+impl<'a> Lines<'a> {
+    fn of(text: &'a [u8]) -> Self {
+        let ends = text.split_inclusive(|&byte| byte == b'\n').scan(0, |end, line| {
+            *end += line.len() as u32;
+            Some(*end)
+        });
+        Self { text, starts: std::iter::once(0).chain(ends).collect() }
+    }
+
+    fn len(&self) -> usize {
+        self.starts.len() - 1
+    }
+
+    fn get(&self, lines: Range<usize>) -> &'a [u8] {
+        &self.text[self.starts[lines.start] as usize..self.starts[lines.end] as usize]
+    }
+}
+
+/// The ranges of lines that were removed and added in each place where the two differ.
+fn edits(old: &Lines<'_>, new: &Lines<'_>) -> Vec<(Range<usize>, Range<usize>)> {
+    let same = |in_old: usize, in_new: usize| old.get(in_old..in_old + 1) == new.get(in_new..in_new + 1);
+    let shorter = old.len().min(new.len());
+    let (mut head, mut tail) = (0, 0);
+    if old.len() + new.len() > MOST_COMPARED_LINES {
+        head = (0..shorter).take_while(|&at| same(at, at)).count();
+        tail = (1..=shorter - head).take_while(|&back| same(old.len() - back, new.len() - back)).count();
+    }
+    let middles = (head..old.len() - tail, head..new.len() - tail);
+    if middles.0.len() + middles.1.len() > MOST_COMPARED_LINES {
+        return vec![middles];
+    }
+    let (old, new): (Vec<_>, Vec<_>) =
+        (middles.0.map(|at| old.get(at..at + 1)).collect(), middles.1.map(|at| new.get(at..at + 1)).collect());
+    let ops = similar::capture_diff_slices_deadline(Algorithm::Myers, &old, &new, Some(Instant::now() + PATIENCE));
+    // Positions are counted here, from the lengths alone, so that they always add up.
+    let mut at = (head, head);
+    let edits = ops.iter().filter_map(|op| {
+        let edit = (at.0..at.0 + op.old_range().len(), at.1..at.1 + op.new_range().len());
+        at = (edit.0.end, edit.1.end);
+        (op.tag() != DiffTag::Equal).then_some(edit)
+    });
+    edits.collect()
 }
 
 pub fn is_text(bytes: &[u8]) -> bool {
@@ -44,35 +110,26 @@ pub fn is_text(bytes: &[u8]) -> bool {
 }
 
 pub fn hunks(old: &[u8], new: &[u8]) -> Vec<Hunk> {
-    let (old, new) = (lines(old), lines(new));
-    let ops = similar::capture_diff_slices_deadline(Algorithm::Myers, &old, &new, Some(Instant::now() + PATIENCE));
-    // Positions are counted here, from the lengths alone, so that they always add up.
-    let (mut hunks, mut at) = (Vec::<Hunk>::new(), (0, 0));
-    let signed = |sign: u8, lines: &[&[u8]]| lines.iter().map(|line| (sign, line.to_vec())).collect::<Vec<_>>();
-    for op in &ops {
-        let (removed, added) = (at.0..at.0 + op.old_range().len(), at.1..at.1 + op.new_range().len());
-        at = (removed.end, added.end);
-        if op.tag() == DiffTag::Equal {
-            continue;
-        }
+    let (old, new, mut hunks) = (Lines::of(old), Lines::of(new), Vec::<Hunk>::new());
+    for (removed, added) in edits(&old, &new) {
         if hunks.last().is_none_or(|last| removed.start - last.old.end > 2 * CONTEXT) {
             let lead = removed.start.min(CONTEXT);
             hunks.push(Hunk {
                 old: removed.start - lead..removed.start - lead,
                 new: added.start - lead..added.start - lead,
-                lines: Vec::new(),
+                text: Vec::new(),
+                ends: Vec::new(),
             });
         }
         let Some(hunk) = hunks.last_mut() else { continue };
-        hunk.lines.extend(
-            [signed(b' ', &old[hunk.old.end..removed.start]), signed(b'-', &old[removed]), signed(b'+', &new[added])]
-                .concat(),
-        );
-        (hunk.old.end, hunk.new.end) = at;
+        hunk.push(b' ', &old, hunk.old.end..removed.start);
+        (hunk.old.end, hunk.new.end) = (removed.end, added.end);
+        hunk.push(b'-', &old, removed);
+        hunk.push(b'+', &new, added);
     }
     for hunk in &mut hunks {
         let trail = (old.len() - hunk.old.end).min(CONTEXT);
-        hunk.lines.extend(signed(b' ', &old[hunk.old.end..hunk.old.end + trail]));
+        hunk.push(b' ', &old, hunk.old.end..hunk.old.end + trail);
         (hunk.old.end, hunk.new.end) = (hunk.old.end + trail, hunk.new.end + trail);
     }
     hunks
@@ -80,13 +137,13 @@ pub fn hunks(old: &[u8], new: &[u8]) -> Vec<Hunk> {
 
 /// `new` with `rejected`, which are some of its hunks in order, taken back.
 pub fn without<'a>(new: &[u8], rejected: impl Iterator<Item = &'a Hunk>) -> Vec<u8> {
-    let (new, mut text, mut at) = (lines(new), Vec::new(), 0);
+    let (new, mut text, mut at) = (Lines::of(new), Vec::new(), 0);
     for hunk in rejected {
-        text.extend(new[at..hunk.new.start].concat());
-        text.extend(hunk.lines.iter().filter(|(sign, _)| *sign != b'+').flat_map(|(_, line)| line));
+        text.extend(new.get(at..hunk.new.start));
+        text.extend(hunk.lines().filter(|(sign, _)| *sign != b'+').flat_map(|(_, line)| line));
         at = hunk.new.end;
     }
-    text.extend(new[at..].concat());
+    text.extend(new.get(at..new.len()));
     text
 }
 
@@ -114,6 +171,18 @@ impl History {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_text_of_very_many_lines_gets_a_true_patch() {
+        let old = b"a\n".repeat(MOST_COMPARED_LINES);
+        let one_edit = [&old[..1000], b"b\n", &old[1002..]].concat();
+        assert_eq!(
+            hunks(&old, &one_edit).iter().map(|hunk| (hunk.count(b'-'), hunk.count(b'+'))).collect::<Vec<_>>(),
+            [(1, 1)]
+        );
+        let all_new = b"b\n".repeat(MOST_COMPARED_LINES);
+        assert!(without(&all_new, hunks(&old, &all_new).iter()) == old);
+    }
 
     #[test]
     fn taking_back_every_hunk_gives_the_old_text_and_none_the_new() {

@@ -35,6 +35,8 @@ pub struct Who {
     /// `None` for the user.
     pub agent: Option<Arc<Agent>>,
     pub is_rewind: bool,
+    /// The process is bubblewrap, setting up a sandbox.
+    pub is_sandbox: bool,
     pub step_began: Timestamp,
 }
 
@@ -253,6 +255,7 @@ impl Actors {
                 )?,
             };
         who.is_rewind = rewinding.is_some();
+        who.is_sandbox = lineage.as_ref().is_some_and(|lineage| lineage.process().is_sandbox());
         if let Some(writer) = state.writers.get_mut(&thread) {
             let process = writer.lineage.process();
             let describe = || {
@@ -298,6 +301,10 @@ impl Actors {
         let mut state = self.state.lock();
         state.last_rewind = rewinder.map_or(state.last_rewind, |(_, step)| step);
         state.rewinder = rewinder;
+    }
+
+    pub fn is_rewinder(&self, pid: u32) -> bool {
+        self.state.lock().rewinder.is_some_and(|(applier, _)| applier.pid == pid)
     }
 
     pub fn rewind_step(&self) -> Option<StepId> {

@@ -34,32 +34,61 @@ impl Overlay {
     }
 
     fn capture_and_alter(&self, caller: &Caller, ino: Ino, change: Alter<'_>) -> io::Result<(u64, Found)> {
-        let _open = self.gate.read();
+        let _open = self.pass_gate()?;
         let who = self.who(caller, Some(ino))?;
         let locked = self.locks.lock(ino);
+        let Alter::Truncate { size } = change else { return self.alter_locked(caller, &who, &locked, ino, change) };
+        let (edits, mut altered) =
+            (self.restore.take_staged(&who, ino), self.alter_locked(caller, &who, &locked, ino, change)?);
+        let patched = edits.iter().try_for_each(|edit| {
+            edit.apply(size, |change| {
+                altered = self.alter_locked(caller, &who, &locked, ino, change)?;
+                Ok(altered.0)
+            })
+        });
+        if !edits.is_empty() {
+            _ = self.stale.try_send(super::Stale::Inode(ino));
+        }
+        patched.map(|()| altered)
+    }
+
+    fn alter_locked(
+        &self,
+        caller: &Caller,
+        who: &Who,
+        locked: &Locked<'_>,
+        ino: Ino,
+        change: Alter<'_>,
+    ) -> io::Result<(u64, Found)> {
         let file =
-            self.open(&locked, ino, if change.destroys().is_some() { Access::ReadWrite } else { Access::Path })?.file;
+            self.open(locked, ino, if change.destroys().is_some() { Access::ReadWrite } else { Access::Path })?.file;
         let may_lose_xattrs = matches!(
             change,
             Alter::Chmod { .. } | Alter::Chown { .. } | Alter::SetXattr { .. } | Alter::RemoveXattr { .. }
         );
-        let xattrs =
-            may_lose_xattrs.then(|| self.insisting(&locked, &file, || xattr::all(file.as_fd()))).transpose()?;
+        let xattrs = may_lose_xattrs.then(|| self.insisting(locked, &file, || xattr::all(file.as_fd()))).transpose()?;
         let meta = self.tree.numbering.of(&file)?;
 
-        let names = self.names_to_alter(&locked, &meta)?;
+        let names = self.names_to_alter(locked, &meta)?;
         let places = names
             .iter()
             .map(|name| self.place(name.parent, &name.name, Some(ino), meta.is_dir()))
             .collect::<io::Result<Vec<_>>>()?;
-        self.permit_alter(caller, &who, &meta, &places)?;
+        self.permit_alter(caller, who, &meta, &places)?;
+        if change.destroys().is_some() {
+            self.check_unlocked(&file)?;
+        }
         // Of several names, the one that is kept best decides.
         let place = places.iter().rev().max_by_key(|place| place.treatment);
-        let record = match place.and_then(|place| Some((place, place.treatment?))) {
+        let captured = place.and_then(|place| Some((place, place.treatment?)));
+        captured.map_or(Ok(()), |(place, _)| self.note_unseen(place, &meta))?;
+        if !self.check_seen_for(who, ino, &change, caller.is_writeback)? {
+            return Ok((0, self.describe(meta)?));
+        }
+        let record = match captured {
             Some((place, class)) => {
-                self.note_unseen(place, &meta)?;
                 let saved = match change.destroys() {
-                    Some(range) => self.save_overwritten(&who, &file, &meta, class, range)?,
+                    Some(range) => self.save_overwritten(who, &file, &meta, class, range)?,
                     None => self.store.admit(who.need(0, class)).map(|_| None)?,
                 };
                 let op = if change.destroys().is_some() { Op::Data } else { Op::Attr };
@@ -72,6 +101,7 @@ impl Overlay {
             None => None,
         };
 
+        self.restore.note(Some(who), ino);
         let changed = change.apply(&file);
         if caller.is_writeback && self.owner.0 != 0 && meta.mode & (libc::S_ISUID | libc::S_ISGID) != 0 {
             // A store to a mapping keeps these bits, but the daemon's write has cleared them.
@@ -116,6 +146,7 @@ impl Overlay {
             if let Ok(node) = self.nodes.lock().get(meta.ino) {
                 (node.stamp, node.saved_whole_at) = (stamp(meta), None);
             }
+            self.restore.note(None, meta.ino);
             _ = self.stale.try_send(super::Stale::Inode(meta.ino));
         }
         Ok(())

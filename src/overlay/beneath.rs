@@ -28,6 +28,8 @@ pub enum Stale {
     /// It looks changed, but that may be a change in progress. Pass it to `check_suspect`.
     Suspect(Ino),
     Everything,
+    /// Nothing more is to be told. The sender is dropped once all before it has been.
+    End(#[expect(dead_code, reason = "only its drop matters")] crossbeam_channel::Sender<()>),
 }
 
 #[derive(Debug)]
@@ -101,6 +103,8 @@ impl Overlay {
         let own = self.names_of(dir).ok()?.pop()?;
         let (parent, name) = if name == "." { (own.parent, own.name.into_os_string()) } else { (dir, name) };
         let now = self.dir(parent).and_then(|dir| self.tree.numbering.at(&dir, &name)).ok();
+        let is_same_directory = now.is_some_and(|meta| self.is_known_directory(&meta, parent, &name));
+        now.inspect(|meta| self.restore.note(None, meta.ino));
         if let Some(meta) = now.filter(|meta| self.nodes.lock().get(meta.ino).is_ok()) {
             // It may have been moved here, and be open or a working directory.
             let _locked = self.locks.lock(meta.ino);
@@ -112,10 +116,23 @@ impl Overlay {
         }
         let place = self.place(parent, &name, None, now.is_some_and(|meta| meta.is_dir())).ok()?;
         let event = place.treatment.map(|class| Change { class, ..Change::blind(Blind::Beneath, place.path) }.into());
-        if !name.is_empty() {
+        if !name.is_empty() && !is_same_directory {
             _ = self.stale.send(Stale::Entry(parent, name));
         }
         event
+    }
+
+    /// The name of such a directory is never invalidated. Before Linux 6.2 that would cut it off
+    /// from its parent, so that `getcwd` fails inside it.
+    fn is_known_directory(&self, meta: &sys::Meta, parent: Ino, name: &std::ffi::OsStr) -> bool {
+        meta.is_dir() && self.nodes.lock().has_name(meta, parent, name)
+    }
+
+    /// Returns once the kernel has been told all that is waiting, or after `patience`.
+    pub fn end_invalidations(&self, patience: std::time::Duration) {
+        let (end, ended) = crossbeam_channel::bounded(0);
+        _ = self.stale.send(Stale::End(end));
+        _ = ended.recv_timeout(patience);
     }
 
     /// Finds changes that no event reports: in a directory that is not watched, or through a
@@ -136,8 +153,12 @@ impl Overlay {
     /// Every inode that the kernel may have cached, with its names.
     pub fn everything(&self) -> impl Iterator<Item = Stale> {
         let inodes = self.nodes.lock().all();
-        inodes.into_iter().flat_map(|ino| {
-            let names = self.names_of(ino).unwrap_or_default().into_iter().filter(|name| !name.name.is_empty());
+        inodes.into_iter().flat_map(move |ino| {
+            let names = self.names_of(ino).unwrap_or_default().into_iter().filter(move |name| {
+                let now = self.dir(name.parent).and_then(|dir| self.tree.numbering.at(&dir, &name.name));
+                !name.name.is_empty()
+                    && !now.is_ok_and(|meta| meta.ino == ino && self.is_known_directory(&meta, name.parent, &name.name))
+            });
             names.map(|name| Stale::Entry(name.parent, name.name.into_os_string())).chain([Stale::Inode(ino)])
         })
     }
@@ -157,7 +178,13 @@ impl Overlay {
                 // A write that the death cut short has failed, yet its bytes are in the kernel's cache.
                 if found.meta.ctime > since || found.meta.is_file() {
                     _ = self.stale.send(Stale::Inode(found.meta.ino));
-                    _ = dir_changed && found.meta.ctime > since && self.stale.send(Stale::Entry(ino, name)).is_ok();
+                    // The entries of an older directory have moved its ctime, so that says nothing of its name.
+                    let only_filled = found.meta.is_dir()
+                        && found.meta.btime <= since
+                        && found.meta.mtime == found.meta.ctime.0.into();
+                    if dir_changed && found.meta.ctime > since && !only_filled {
+                        _ = self.stale.send(Stale::Entry(ino, name));
+                    }
                 }
             }
         }

@@ -15,12 +15,12 @@ use crate::sys::{self, Access, Dir, Ino, Meta, NewNode};
 
 impl Overlay {
     pub fn make(&self, caller: &Caller, parent: Ino, name: &OsStr, new: NewNode<'_>) -> io::Result<Found> {
-        let _open = self.gate.read();
+        let _open = self.pass_gate()?;
         let who = self.who(caller, None)?;
         let dir = self.dir(parent)?;
         let is_dir = matches!(new, NewNode::Dir { .. });
         let place = self.place(parent, name, None, is_dir)?;
-        self.permit(&who, &place.path, is_dir, "create")?;
+        let is_mount_point = self.permit_creation(&who, &place.path, new)?;
         place.treatment.map(|class| self.store.admit(who.need(0, class))).transpose()?;
 
         let no_moves = self.topology.read();
@@ -48,6 +48,8 @@ impl Overlay {
         }
         let (meta, file) = made?;
         let found = self.enter_new(&who, &meta, Some(&place))?;
+        self.restore.note_birth(&who, meta.ino);
+        self.note_creation(meta.ino, is_mount_point);
         drop(no_moves);
         if let Some(file) = file {
             self.cache(meta.ino, file, Access::ReadWrite);
@@ -85,7 +87,7 @@ impl Overlay {
     }
 
     pub fn link(&self, caller: &Caller, ino: Ino, parent: Ino, name: &OsStr) -> io::Result<Found> {
-        let _open = self.gate.read();
+        let _open = self.pass_gate()?;
         let who = self.who(caller, None)?;
         let dir = self.dir(parent)?;
         let locked = self.locks.lock(ino);
@@ -115,6 +117,7 @@ impl Overlay {
         events.extend(self.arrival(op, &who, &place, &dir, meta)?);
         let record = (!events.is_empty()).then(|| self.store.begin(&events)).transpose()?;
 
+        self.restore.note(Some(&who), ino);
         let linked = Dir::of(&dir).link(name, &file);
         let after = self.tree.numbering.of(&file);
         if let Some(seq) = record {

@@ -1,16 +1,17 @@
 //! Enforces guards, `protect` rules and the brake on the changes of agents.
 
 use std::collections::{BTreeSet, HashMap};
-use std::io::{self, Read};
+use std::io;
+use std::os::fd::AsFd;
 
 use super::actors::Who;
 use super::place::Place;
 use super::rename::Move;
 use super::{Caller, Overlay};
-use crate::policy::Action;
 use crate::policy::guard::{Agent, Objection};
+use crate::policy::{Action, git_index};
 use crate::store::{Class, Event, StepId};
-use crate::sys::{self, Access, Dir, Meta, RelPath, process};
+use crate::sys::{self, Ino, Meta, NewNode, RelPath, process};
 
 /// Stops an agent that deletes too much at once.
 #[derive(Debug, Default)]
@@ -21,6 +22,8 @@ pub struct Brake {
     pub stopped: BTreeSet<String>,
     /// Steps that the user has let go on.
     released: BTreeSet<StepId>,
+    /// The empty files and directories that a sandbox was let make, and may remove again.
+    mount_points: BTreeSet<Ino>,
 }
 
 impl Brake {
@@ -71,6 +74,26 @@ impl Overlay {
         self.refuse(who, path, action, objection)
     }
 
+    /// A sandbox needs a mount point for each path that it hides, even one that does not exist.
+    /// Returns whether this is one, and passes only for that reason.
+    pub(super) fn permit_creation(&self, who: &Who, path: &RelPath, new: NewNode<'_>) -> io::Result<bool> {
+        let is_dir = matches!(new, NewNode::Dir { .. });
+        let objection = self.restricted(who).and_then(|agent| agent.objection(&self.rules.read(), path, is_dir, false));
+        if objection.is_some() && who.is_sandbox && (is_dir || matches!(new, NewNode::File { .. })) {
+            return Ok(true);
+        }
+        self.refuse(who, path, "create", objection).map(|()| false)
+    }
+
+    pub(super) fn note_creation(&self, ino: Ino, is_mount_point: bool) {
+        let mount_points = &mut self.brake.lock().mount_points;
+        if is_mount_point {
+            mount_points.insert(ino)
+        } else {
+            mount_points.remove(&ino)
+        };
+    }
+
     pub(super) fn permit_alter(&self, caller: &Caller, who: &Who, meta: &Meta, places: &[Place<'_>]) -> io::Result<()> {
         if caller.is_writeback {
             return self.permit_writeback(meta, places);
@@ -96,9 +119,9 @@ impl Overlay {
         }
         let suspects =
             process::all().filter(|&pid| pid != std::process::id() && (protected || process::Mark::of(pid).is_some()));
-        for pid in suspects.filter(|&pid| {
-            process::writable_descriptors(pid).any(|link| process::inode_behind(&link) == Some(meta.ino.0))
-        }) {
+        for pid in
+            suspects.filter(|&pid| sys::holders::open_files(pid, false, |_| true).any(|held| held.inode == meta.ino.0))
+        {
             let Some(agent) = self.actors.agent_of(pid) else { continue };
             for place in places {
                 if let Some(objection) = agent.objection(&self.rules.read(), &place.path, false, false) {
@@ -115,6 +138,9 @@ impl Overlay {
     }
 
     pub(super) fn permit_removal(&self, who: &Who, place: &Place<'_>, meta: &Meta) -> io::Result<()> {
+        if (meta.is_dir() || meta.size == 0) && self.brake.lock().mount_points.contains(&meta.ino) {
+            return Ok(());
+        }
         self.permit(who, &place.path, meta.is_dir(), "delete")?;
         let born = if meta.btime.0 == 0 { meta.ctime } else { meta.btime };
         // The file clock lags by a few milliseconds.
@@ -137,8 +163,9 @@ impl Overlay {
             let is_dir = moved.meta.is_dir();
             self.refuse(who, &moved.from.path, "move", agent.objection(&rules, &moved.from.path, is_dir, is_dir))?;
             // Git replaces its index for every `add` and `status`, which is fine while the staged work stays.
-            if !(agent.guards_index(&moved.to.path) && agent.keeps_staged(&moved.to.path, &self.read_all(&moved.from)?))
-            {
+            let keeps_staged =
+                || self.read_index(&moved.from).is_some_and(|new| agent.keeps_staged(&moved.to.path, &new));
+            if !(agent.guards_index(&moved.to.path) && keeps_staged()) {
                 let action = if replaced.is_some() { "replace" } else { "create" };
                 self.refuse(who, &moved.to.path, action, agent.objection(&rules, &moved.to.path, is_dir, is_dir))?;
             }
@@ -158,9 +185,9 @@ impl Overlay {
         Ok(())
     }
 
-    fn read_all(&self, place: &Place<'_>) -> io::Result<Vec<u8>> {
-        let mut bytes = Vec::new();
-        Dir::of(&self.dir(place.parent)?).open(place.name, Access::Read)?.take(256 << 20).read_to_end(&mut bytes)?;
-        Ok(bytes)
+    fn read_index(&self, place: &Place<'_>) -> Option<Vec<git_index::Staging>> {
+        let dir = self.dir(place.parent).ok()?;
+        self.tree.numbering.at(&dir, place.name).ok().filter(Meta::is_file)?;
+        git_index::read(&sys::fd_path(dir.as_fd()).join(place.name))
     }
 }

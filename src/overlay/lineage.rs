@@ -88,7 +88,10 @@ fn role(stat: &Stat, words: &[String]) -> Role {
 /// The words as they would be typed, with the program's directory left out.
 fn command_line(words: &[String]) -> String {
     let plain = |word: &str| !word.is_empty() && word.chars().all(|c| c.is_alphanumeric() || "-_./:=@,+%".contains(c));
-    let quoted = |word: &str| if plain(word) { word.to_owned() } else { format!("'{}'", word.replace('\'', r"'\''")) };
+    let quoted = |word: &str| {
+        // Not `shlex`, which cuts a word into several quoted parts. This text is for reading.
+        if plain(word) { word.to_owned() } else { format!("'{}'", word.replace('\'', r"'\''")) }
+    };
     let words =
         words.iter().enumerate().map(|(at, word)| if at == 0 { base_name(word).to_owned() } else { quoted(word) });
     shortened(&words.collect::<Vec<_>>().join(" "))
@@ -96,6 +99,15 @@ fn command_line(words: &[String]) -> String {
 
 pub fn shortened(text: &str) -> String {
     text.char_indices().nth(MOST_COMMAND_CHARS).map_or_else(|| text.to_owned(), |(at, _)| format!("{}…", &text[..at]))
+}
+
+impl Process {
+    /// Codex has bubblewrap built in, under the name of its own helper.
+    pub fn is_sandbox(&self) -> bool {
+        ["bwrap", "codex-linux-sandbox"]
+            .iter()
+            .any(|name| self.stat.name == *name || self.command.split(' ').next() == Some(name))
+    }
 }
 
 impl Lineage {
@@ -194,6 +206,7 @@ mod tests {
             id: ProcessId { pid: 2, started: 0 },
             name: base_name(&words[0]).into(),
             parent: 1,
+            state: 'R',
             has_terminal,
             forked: false,
             is_thread: false,

@@ -9,19 +9,22 @@ mod actors;
 mod alter;
 mod beneath;
 mod create;
+mod foreign_locks;
 mod guards;
 mod handles;
 mod lineage;
+mod listing;
 mod locks;
 mod nodes;
 mod place;
 mod read;
 mod remove;
 mod rename;
+mod restore;
 
 use std::fs::File;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use crossbeam_channel::{Receiver, Sender};
 use parking_lot::{Mutex, RwLock};
@@ -29,6 +32,7 @@ use parking_lot::{Mutex, RwLock};
 pub use actors::ToolCall;
 pub use beneath::Stale;
 pub use read::Found;
+pub use restore::{Edit, OUTDATED, write_all};
 
 use crate::error::{Context, Result};
 use crate::policy::Rules;
@@ -77,8 +81,10 @@ pub struct Overlay {
     owner: (u32, u32),
     /// Whether a file can move from the tree into the store without a copy.
     pub store_is_near: bool,
-    /// Read-locked by every change, and write-locked for good when capture ends.
-    gate: RwLock<()>,
+    pub restore: restore::RestoreGuard,
+    is_exposed: AtomicBool,
+    /// Read-locked by every change, and write-locked for good when capture ends. It says whether changes are refused.
+    gate: RwLock<bool>,
     locks: locks::InodeLocks,
     /// Write-locked while a directory moves.
     topology: RwLock<()>,
@@ -107,6 +113,8 @@ impl Overlay {
             brake: Mutex::default(),
             owner: (own.uid, own.gid),
             store_is_near: sys::can_rename_between(&tree, &store.held.dir),
+            restore: restore::RestoreGuard::default(),
+            is_exposed: AtomicBool::new(false),
             gate: RwLock::default(),
             locks: locks::InodeLocks::default(),
             topology: RwLock::default(),
@@ -122,6 +130,15 @@ impl Overlay {
         };
         overlay.watch(Ino::ROOT, overlay.tree.root());
         Ok((overlay, receiver))
+    }
+
+    /// Waits for the changes in progress. Later ones fail with EROFS, or pass again.
+    pub fn set_read_only(&self, is_read_only: bool) {
+        *self.gate.write() = is_read_only;
+    }
+
+    fn pass_gate(&self) -> std::io::Result<parking_lot::RwLockReadGuard<'_, bool>> {
+        Some(self.gate.read()).filter(|is_read_only| !**is_read_only).ok_or_else(|| sys::errno(libc::EROFS))
     }
 
     /// Waits for the changes in progress. Later ones wait for ever, so the process must end.

@@ -93,6 +93,11 @@ impl Nodes {
         self.nodes.keys().copied().collect()
     }
 
+    /// The inode itself, and the directories above its first name.
+    pub fn ancestors(&self, ino: Ino) -> impl Iterator<Item = Ino> {
+        std::iter::successors(Some(ino), |ino| Some(self.nodes.get(ino)?.names.first()?.parent)).take(MOST_DEPTH)
+    }
+
     pub fn has_name(&self, meta: &Meta, parent: Ino, name: &OsStr) -> bool {
         self.nodes.get(&meta.ino).is_some_and(|node| {
             node.generation == generation(meta) && node.names.iter().any(|known| known.is(parent, name))

@@ -31,16 +31,6 @@ impl Found {
     }
 }
 
-/// One entry of a listing.
-pub struct Listed<'a> {
-    pub name: &'a OsStr,
-    pub next: u64,
-    pub found: Found,
-    /// Whether `found` has more than a number and a type. It has not for `.` and `..`, in a
-    /// directory that may be read but not searched, or where a dead mount covers the name.
-    pub is_examined: bool,
-}
-
 impl Overlay {
     /// Looks `name` up on the disk and enters it into the table.
     pub(super) fn observe(&self, parent: Ino, dir: &File, name: &OsStr, lookups: u64) -> io::Result<Found> {
@@ -74,7 +64,10 @@ impl Overlay {
     }
 
     pub fn lookup(&self, parent: Ino, name: &OsStr) -> io::Result<Found> {
-        self.observe(parent, &*self.dir(parent)?, name, 1)
+        let dir = self.dir(parent)?;
+        let mut found = self.observe(parent, &dir, name, 1)?;
+        self.check_name_unlocked(&dir, name, &mut found).inspect_err(|_| self.forget(found.meta.ino, 1))?;
+        Ok(found)
     }
 
     pub fn is_watched(&self, dir: Ino) -> bool {
@@ -120,43 +113,6 @@ impl Overlay {
         Ok(Found { meta, generation: generation(&meta), watched })
     }
 
-    /// Feeds entries from `offset` on to `add`, until it returns false for one that did not fit.
-    /// The kernel counts each entry that fits as a lookup. `room` is about how many will.
-    pub fn list(&self, ino: Ino, offset: u64, room: usize, mut add: impl FnMut(Listed<'_>) -> bool) -> io::Result<()> {
-        // The lock also keeps two listings from moving each other's position.
-        let locked = self.locks.lock(ino);
-        let dir = self.open(&locked, ino, Access::Read)?.file;
-        let parent = self.names_of(ino)?.first().map_or(ino, |name| name.parent);
-        let listed = Dir::of(&dir).read(offset, room * 40, |entry| {
-            let dot = match entry.name.as_encoded_bytes() {
-                b"." => Some(ino),
-                b".." => Some(parent),
-                _ => None,
-            };
-            let outline =
-                |ino, mode| Found { meta: Meta { ino, mode, ..Meta::default() }, generation: 0, watched: false };
-            let (found, is_examined) = match dot {
-                Some(ino) => (outline(ino, libc::S_IFDIR), false),
-                None => match sys::found(self.observe(ino, &dir, entry.name, 1)) {
-                    Ok(Some(found)) => (found, true),
-                    Ok(None) => return Ok(true),
-                    Err(_) => {
-                        let unknown = self.tree.numbering.listed(&dir, entry.inode)?;
-                        self.nodes.lock().enter_unknown(unknown);
-                        (outline(unknown, entry.format), false)
-                    }
-                },
-            };
-            let fits = add(Listed { name: entry.name, next: entry.next, found, is_examined });
-            if !fits && dot.is_none() {
-                self.forget(found.meta.ino, 1);
-            }
-            Ok(fits)
-        });
-        // A directory that has been removed lists as empty.
-        sys::found(listed).map(drop)
-    }
-
     pub fn read(&self, ino: Ino, offset: u64, buffer: &mut [u8]) -> io::Result<usize> {
         sys::read_up_to(&*self.handle(ino, Access::Read)?, buffer, offset)
     }
@@ -186,7 +142,7 @@ impl Overlay {
         }
         let mounts = sys::mount::mounts().unwrap_or_default().into_iter();
         let mut own = mounts.filter(|mount| mount.store == self.store.layout.dir);
-        let mapped = own.next().is_some_and(|mount| sys::process::shared_mappings(mount.device).contains_key(&ino.0));
+        let mapped = own.next().is_some_and(|mount| sys::holders::shared_mappings(mount.device).contains_key(&ino.0));
         *self.last_mapped.lock() = Some(((pid, ino), sys::clock::uptime(), mapped));
         mapped
     }

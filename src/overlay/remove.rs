@@ -30,7 +30,7 @@ pub struct Victim {
 
 impl Overlay {
     pub fn remove(&self, caller: &Caller, parent: Ino, name: &OsStr, is_dir: bool) -> io::Result<()> {
-        let _open = self.gate.read();
+        let _open = self.pass_gate()?;
         let who = self.who(caller, None)?;
         let dir = self.dir(parent)?;
         let seen = self.observe(parent, &dir, name, 0)?.meta;
@@ -41,6 +41,7 @@ impl Overlay {
 
         let _no_moves = self.topology.read();
         let record = self.removal(&mut victim, &place, &dir)?.map(|event| self.store.begin(&[event])).transpose()?;
+        self.restore.note(Some(&who), seen.ino);
         let removed = match victim.hold {
             Some(id) if !is_dir && self.store.held.take(id, Dir::of(&dir), name).is_ok() => {
                 victim.is_held = true;
@@ -64,6 +65,9 @@ impl Overlay {
     ) -> io::Result<Victim> {
         let has_bytes = seen.is_file() && seen.size > 0 && place.treatment.is_some();
         let mut handle = self.open(locked, seen.ino, if has_bytes { Access::Read } else { Access::Path })?;
+        if has_bytes {
+            self.check_unlocked(&handle.file)?;
+        }
         let Some(class) = place.treatment else {
             return Ok(Victim { meta: *seen, handle, change: None, hold: None, is_held: false });
         };
@@ -74,6 +78,7 @@ impl Overlay {
             meta = self.tree.numbering.of(&handle.file)?;
         }
         self.note_unseen(place, &meta)?;
+        self.check_seen(who, meta.ino)?;
         let link = (meta.kind() == Kind::Symlink)
             .then(|| Dir::of(&handle.file).read_link(""))
             .transpose()?

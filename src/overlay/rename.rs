@@ -38,7 +38,7 @@ impl Overlay {
         if flags & !(libc::RENAME_NOREPLACE | libc::RENAME_EXCHANGE) != 0 {
             return Err(sys::errno(libc::EINVAL));
         }
-        let _open = self.gate.read();
+        let _open = self.pass_gate()?;
         let who = self.who(caller, None)?;
         let (from_dir, to_dir) = (self.dir(from.0)?, self.dir(to.0)?);
         let source = self.observe(from.0, &from_dir, from.1, 0)?.meta;
@@ -56,6 +56,7 @@ impl Overlay {
             None => {}
         }
         self.permit_moves(&who, &moves, replaced.as_ref().map(|(place, meta)| (place, meta)))?;
+        self.check_seen(&who, source.ino)?;
         moves.iter().filter_map(Move::class).max().map(|class| self.store.admit(who.need(0, class))).transpose()?;
         let mut victim = replaced
             .as_ref()
@@ -77,6 +78,11 @@ impl Overlay {
         let moves_recorded = self.push_moves(&who, &moves, &mut events)?;
         let record = (!events.is_empty()).then(|| self.store.begin(&events)).transpose()?;
 
+        target.iter().chain([&source]).for_each(|meta| self.restore.note(Some(&who), meta.ino));
+        moves
+            .iter()
+            .filter(|moved| moved.meta.is_dir())
+            .for_each(|moved| self.restore.note_moved_dir(&who, moved.meta.ino));
         let rename = |flags| Dir::of(&from_dir).rename(from.1, Dir::of(&to_dir), to.1, flags);
         let renamed = match &mut victim {
             Some((_, victim)) => self.hold(victim).and_then(|()| rename(flags)),

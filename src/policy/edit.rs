@@ -5,16 +5,14 @@ use std::path::Path;
 use toml_edit::{Array, DocumentMut, Item, table, value};
 
 use super::Settings;
-use crate::error::{Context, Error, Result};
+use super::settings::SettingsError;
+use crate::error::{Context, Result};
 use crate::sys::escape;
 
 /// Adds `pattern` to the list `section.key`, or removes it. Returns whether the file changed.
 pub fn set_listed(file: &Path, (section, key): (&str, &str), pattern: &str, listed: bool) -> Result<bool> {
-    let text = Settings::read(file)?;
-    Settings::parse(&text, file)?;
-    let unusable =
-        || Error::refused(format!("cannot edit `{section}.{key}` in {}", escape(file)), "edit the file by hand");
-    let mut document: DocumentMut = text.parse().map_err(|_| unusable())?;
+    let mut document = load(file)?;
+    let unusable = || SettingsError::CannotEdit { file: file.into(), key: format!("{section}.{key}") };
     let lists = document.entry(section).or_insert_with(table).as_table_like_mut().ok_or_else(unusable)?;
     let list = lists.entry(key).or_insert(value(Array::new()));
     let list = Item::as_array_mut(list).ok_or_else(unusable)?;
@@ -29,9 +27,23 @@ pub fn set_listed(file: &Path, (section, key): (&str, &str), pattern: &str, list
     write(file, &document.to_string()).map(|()| true)
 }
 
-/// Replaces a file of the user's. If it is a symlink, as into a repository of dotfiles, that stays.
+pub fn set_quota(file: &Path, quota: &str) -> Result<()> {
+    let mut document = load(file)?;
+    document["quota"] = value(quota);
+    write(file, &document.to_string())
+}
+
+fn load(file: &Path) -> Result<DocumentMut> {
+    let text = Settings::read(file)?;
+    Settings::parse(&text, file)?;
+    text.parse().map_err(|_| SettingsError::CannotEdit { file: file.into(), key: "anything".into() }.into())
+}
+
+/// Replaces a file of the user's. If it is a symlink, as into a repository of dotfiles, that stays,
+/// even if what it leads to is not there yet.
 pub fn write(file: &Path, text: &str) -> Result<()> {
-    let real = file.canonicalize().unwrap_or_else(|_| file.to_owned());
+    let links = std::iter::successors(Some(file.to_owned()), |link| Some(link.parent()?.join(link.read_link().ok()?)));
+    let real = links.take(40).last().unwrap_or_default();
     let made = real.parent().map_or(Ok(()), std::fs::create_dir_all);
     made.and_then(|()| crate::store::layout::replace_file(&real, text.as_bytes()))
         .context(format_args!("cannot write {}", escape(file)))

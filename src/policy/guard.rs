@@ -67,9 +67,8 @@ impl Agent {
         self.staged.iter().any(|staged| staged.index == *path)
     }
 
-    /// Whether `bytes`, as the new index at `path`, still stage all that was staged.
-    pub fn keeps_staged(&self, path: &RelPath, bytes: &[u8]) -> bool {
-        let Some(entries) = git_index::parse(bytes) else { return false };
+    /// Whether `entries`, as the new index at `path`, still stage all that was staged.
+    pub fn keeps_staged(&self, path: &RelPath, entries: &[git_index::Staging]) -> bool {
         self.staged.iter().filter(|staged| staged.index == *path).all(|staged| {
             let at = entries.partition_point(|entry| entry.name < staged.name);
             entries.get(at).filter(|entry| entry.name == staged.name).map(|entry| &entry.object)

@@ -5,11 +5,21 @@ use std::time::Duration;
 
 use serde::{Deserialize, Deserializer, Serialize, de};
 
-use super::units::{parse_size, parse_span};
+use super::units::{is_a_few_m, may_be_months, months_or_minutes, parse_size, parse_span};
 use super::{Action, Rules};
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Error, Result, causes};
 use crate::store::Limits;
-use crate::sys::{self, escape};
+use crate::sys::{self, Escaped, escape};
+
+causes! {
+    pub enum SettingsError {
+        Mistake { file: Escaped, line: usize, cause: String } =>
+            "{file}, line {line}: {cause}", "correct that line; docs/settings.md lists the keys";
+        NotUtf8 { file: Escaped, line: usize } => "{file}, line {line}: this is not UTF-8", "save the file as UTF-8";
+        BadPattern { cause: String } => "{cause}", "correct the pattern in the settings";
+        CannotEdit { file: Escaped, key: String } => "cannot edit `{key}` in {file}", "edit the file by hand";
+    }
+}
 
 const DAY: Duration = Duration::from_secs(86_400);
 const LEAST_QUOTA: u64 = 4 << 20;
@@ -158,6 +168,12 @@ fn span<'de, D: Deserializer<'de>>(input: D) -> std::result::Result<Option<Durat
     parsed(input, parse_span)
 }
 
+/// `at` is an offset in `text`.
+fn mistake(file: &Path, text: &str, at: usize, cause: &str) -> Error {
+    let line = text.as_bytes()[..at.min(text.len())].split(|&byte| byte == b'\n').count();
+    SettingsError::Mistake { file: file.into(), line, cause: cause.into() }.into()
+}
+
 pub fn config_dir() -> PathBuf {
     sys::xdg_dir("XDG_CONFIG_HOME", ".config").join("overlayctl")
 }
@@ -190,19 +206,32 @@ impl Settings {
             [0xfe, 0xff, rest @ ..] => Ok(utf16(rest, u16::from_be_bytes)),
             [0xef, 0xbb, 0xbf, rest @ ..] | rest => std::str::from_utf8(rest).map(str::to_owned).map_err(|err| {
                 let line = rest[..err.valid_up_to()].split(|&byte| byte == b'\n').count();
-                Error::refused(format!("{}, line {line}: this is not UTF-8", escape(file)), "save the file as UTF-8")
+                SettingsError::NotUtf8 { file: file.into(), line }.into()
             }),
         }
     }
 
     pub fn parse(text: &str, file: &Path) -> Result<Self> {
-        let mistake = |at: usize, cause: &str| {
-            let line = text.as_bytes()[..at.min(text.len())].split(|&byte| byte == b'\n').count();
-            Error::refused(
-                format!("{}, line {line}: {cause}", escape(file)),
-                "correct that line; docs/settings.md lists the keys",
-            )
-        };
+        /// The spans of time, as they are written.
+        #[derive(Default, Deserialize)]
+        #[serde(default)]
+        struct Spans {
+            retention: std::collections::BTreeMap<String, toml::Spanned<toml::Value>>,
+        }
+        let settings = Self::parse_accepted(text, file)?;
+        for (key, value) in toml::from_str::<Spans>(text).unwrap_or_default().retention {
+            let span = value.get_ref().as_str().unwrap_or_default();
+            // Nobody wants their history gone after a few minutes without saying so.
+            if may_be_months(span) || (["history", "keep"].contains(&&*key) && is_a_few_m(span)) {
+                return Err(mistake(file, text, value.span().start, &months_or_minutes(span)));
+            }
+        }
+        Ok(settings)
+    }
+
+    /// For settings that are already in force. An upgrade must not stop the daemon over an ambiguous unit.
+    pub fn parse_accepted(text: &str, file: &Path) -> Result<Self> {
+        let mistake = |at: usize, cause: &str| mistake(file, text, at, cause);
         let settings: Self =
             toml::from_str(text).map_err(|err| mistake(err.span().map_or(0, |span| span.start), err.message()))?;
         if settings.judge.as_ref().is_some_and(|judge| judge.url.is_some() != judge.command.is_empty()) {
@@ -234,7 +263,7 @@ impl Settings {
     pub fn path_rules(&self) -> Result<Rules> {
         let rules =
             Action::ALL.into_iter().flat_map(|action| self.patterns(action).map(move |pattern| (action, pattern)));
-        Rules::new(rules).map_err(|cause| Error::refused(cause, "correct the pattern in the settings"))
+        Rules::new(rules).map_err(|cause| SettingsError::BadPattern { cause }.into())
     }
 
     /// The limits for a store on a disk of `disk_bytes`.

@@ -24,22 +24,42 @@ pub fn show_size(bytes: u64) -> String {
     indicatif::BinaryBytes(bytes).to_string()
 }
 
-/// `10m`, `2 hours`, `1h30m`, `a day`. A day is 24 hours.
+/// `10m`, `2 hours`, `1h30m`, `a day`, `6mo`. A day is 24 hours, a month 30 days and a year 365.
+/// An `M` that `may_be_months` is read as months, the reading that loses nothing.
 pub fn parse_span(text: &str) -> Result<Duration, String> {
-    let text = text.trim().to_ascii_lowercase();
-    let spelled = text.strip_prefix("an ").or(text.strip_prefix("a ")).map(|unit| format!("1 {unit}"));
+    let lower = if may_be_months(text) { text.replace('M', "mo") } else { text.to_owned() }.trim().to_ascii_lowercase();
+    let spelled = lower.strip_prefix("an ").or(lower.strip_prefix("a ")).map(|unit| format!("1 {unit}"));
     let fraction = || {
-        let (number, unit) = split(&text)?;
+        let (number, unit) = split(&lower)?;
         Duration::try_from_secs_f64(number * parse_exact(&format!("1{unit}"))?.as_secs_f64()).ok()
     };
-    parse_exact(spelled.as_ref().unwrap_or(&text))
-        .or_else(fraction)
-        .ok_or_else(|| format!("{text:?} is not a span of time; write it like \"90m\", \"12h\" or \"30d\""))
+    parse_exact(spelled.as_ref().unwrap_or(&lower)).or_else(fraction).ok_or_else(|| {
+        format!("{:?} is not a span of time; write it like \"90min\", \"12h\", \"30d\" or \"6mo\"", text.trim())
+    })
+}
+
+/// Whether it has the unit `M`, which is months to systemd and minutes to others, with no hours or
+/// seconds beside it to settle that.
+pub fn may_be_months(text: &str) -> bool {
+    let units = || text.split(|c: char| !c.is_ascii_alphabetic());
+    units().any(|unit| unit == "M") && !units().any(|unit| unit.starts_with(['h', 'H', 's', 'S']))
+}
+
+pub fn months_or_minutes(text: &str) -> String {
+    let number = split(text).map_or(6.0, |(number, _)| number);
+    format!("{:?} is ambiguous: write \"{number}mo\" for months or \"{number}min\" for minutes", text.trim())
+}
+
+/// Whether it is a year or less if its `m` is taken for months.
+pub fn is_a_few_m(text: &str) -> bool {
+    split(text).is_some_and(|(number, unit)| unit == "m" && number > 0.0 && number <= 12.0)
 }
 
 fn parse_exact(text: &str) -> Option<Duration> {
     let span = jiff::fmt::friendly::SpanParser::new().parse_span(text).ok()?;
-    span.to_duration(jiff::SpanRelativeTo::days_are_24_hours()).ok()?.try_into().ok()
+    let days = u64::try_from(i64::from(span.get_years()) * 365 + i64::from(span.get_months()) * 30).ok()?;
+    let rest = span.years(0).months(0).to_duration(jiff::SpanRelativeTo::days_are_24_hours()).ok()?;
+    Some(Duration::try_from(rest).ok()? + Duration::from_secs(days * 86_400))
 }
 
 #[cfg(test)]
@@ -66,6 +86,12 @@ mod tests {
             ("a day", 86_400),
             ("1.5d", 129_600),
             ("2 weeks", 1_209_600),
+            ("6mo", 180 * 86_400),
+            ("6 months", 180 * 86_400),
+            ("1 year", 365 * 86_400),
+            ("6M", 180 * 86_400),
+            ("1H30M", 5400),
+            ("10 MINUTES", 600),
         ] {
             assert_eq!(parse_span(text), Ok(Duration::from_secs(seconds)), "{text}");
         }

@@ -1,22 +1,23 @@
 //! Carries out a plan. A path that fails is noted, and the rest goes on.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ffi::OsStr;
 use std::io;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 
-use super::plan::{Action, Bytes, Mtime, Plan, STASH, Stash, Wanted};
+use super::plan::{Action, Bytes, LABEL, Mtime, Plan, STASH, Stash, Wanted};
 use super::{Surface, stage};
 use crate::error::{Context, Error, Result, describe};
 use crate::history::{Doubt, Extras, History, Look, Miss, Split};
+use crate::overlay::{Edit, OUTDATED};
 use crate::store::Layout;
-use crate::sys::{self, Alter, BLOCK, Ino, Kind, Meta, NewNode, RelPath, SetTime};
+use crate::sys::{self, Alter, Ino, Kind, Meta, NewNode, RelPath, SetTime};
 
 /// A new directory with at least this many actions in it is built in the store and moved in whole.
 const WORTH_STAGING: usize = 8;
 /// A file up to this size is read into memory once, instead of being checked and then read again.
-const IN_MEMORY: u64 = 8 << 20;
+pub const IN_MEMORY: u64 = 8 << 20;
 /// A path that has failed this often is given up.
 const TRIES: u32 = 2;
 
@@ -28,6 +29,10 @@ pub struct Applier<'a> {
     /// Inodes whose mode was opened up to get at them, with their path and old mode.
     pub lifted: HashMap<Ino, (RelPath, u32)>,
     failures: BTreeMap<RelPath, (Doubt, u32)>,
+    /// The paths that failed, or were not tried, in the latest `apply`.
+    pub failed_last: HashSet<RelPath>,
+    /// Setting an SELinux label has failed.
+    pub cannot_label: bool,
     /// Names in the stash start with this, which no earlier attempt has used.
     batch: i64,
     /// All that has been put into the stash, with the path of what was moved there.
@@ -40,6 +45,7 @@ fn failed(source: io::Error) -> Miss {
         Some(libc::ENOTCONN | libc::ECONNABORTED) => {
             Error::Io { doing: "the mount went away during the rewind".into(), source }.into()
         }
+        Some(OUTDATED) => Doubt::Changing.into(),
         _ => Doubt::Failed(describe(&source)).into(),
     }
 }
@@ -58,6 +64,8 @@ impl<'a> Applier<'a> {
             built: HashMap::new(),
             lifted: HashMap::new(),
             failures: BTreeMap::new(),
+            failed_last: HashSet::new(),
+            cannot_label: false,
             batch: 0,
             stash_log: Vec::new(),
         })
@@ -129,6 +137,7 @@ impl<'a> Applier<'a> {
         let Err(doubt) = done.split()? else { return Ok(true) };
         let tries = self.failures.get(path).map_or(0, |(_, tries)| *tries) + u32::from(doubt != Doubt::Changing);
         self.failures.insert(path.clone(), (doubt, tries));
+        self.failed_last.insert(path.clone());
         Ok(false)
     }
 
@@ -139,6 +148,7 @@ impl<'a> Applier<'a> {
     pub fn apply(&mut self, history: &History, plan: &Plan) -> Result<()> {
         self.surface.rest();
         self.batch = sys::Timestamp::now().0;
+        self.failed_last.clear();
         let unfilled = self.fill_stash(history, plan)?;
         // What lies below a directory that could not be put in place must not land in whatever is there.
         let mut blocked: Option<&RelPath> = None;
@@ -156,6 +166,7 @@ impl<'a> Applier<'a> {
                     Action::Create { .. } | Action::Place { .. }
                 )
                 .then_some(path));
+                self.failed_last.insert(path.clone());
                 continue;
             }
             let inside = plan.actions[at..].iter().take_while(|next| next.path().within(path));
@@ -292,7 +303,7 @@ impl<'a> Applier<'a> {
                 self.surface
                     .meta(to)
                     .map_err(failed)?
-                    .filter(|_| !self.failures.contains_key(to))
+                    .filter(|_| !self.failed_last.contains(to))
                     .ok_or_else(|| self.failures.get(to).map_or(Doubt::Changing, |(doubt, _)| doubt.clone()))?;
                 if *replace {
                     self.remove(path, false)?;
@@ -349,6 +360,26 @@ impl<'a> Applier<'a> {
         size_now: u64,
     ) -> Look<()> {
         let (loaded, size) = (load(history, bytes, ranges, true)?, wanted.meta.size);
+        let mut edits = Vec::new();
+        if let Bytes::Recipe(recipe) = bytes {
+            for range in ranges.iter().filter(|range| range.start < size_now) {
+                let edges =
+                    history.contents(recipe).data(range.clone())?.into_iter().flat_map(|data| [data.start, data.end]);
+                let edges: Vec<u64> = [range.start].into_iter().chain(edges).chain([range.end]).collect();
+                edits.extend(
+                    edges
+                        .as_chunks()
+                        .0
+                        .iter()
+                        .filter(|[start, end]| start < end)
+                        .map(|&[start, end]| Edit::Hole(start..end)),
+                );
+            }
+        }
+        let loaded = if let Bytes::Literal(data) = bytes { Some(vec![(0, data.clone())]) } else { loaded };
+        let is_loaded = loaded.is_some();
+        edits.extend(loaded.into_iter().flatten().map(|(offset, bytes)| Edit::Write { offset, bytes }));
+        let is_staged = self.surface.stage(path, is_loaded.then_some(&edits)).map_err(failed)? && is_loaded;
         match self.insist(&[path], |surface| surface.alter(path, Alter::Truncate { size })) {
             // A program that is running, or another user's file, cannot be changed but can be replaced.
             Err(err) if matches!(err.raw_os_error(), Some(libc::ETXTBSY | libc::EACCES)) => {
@@ -357,31 +388,14 @@ impl<'a> Applier<'a> {
             }
             resized => resized.map_err(failed)?,
         };
-        if let Bytes::Recipe(recipe) = bytes {
-            for range in ranges.iter().filter(|range| range.start < size_now) {
-                let edges =
-                    history.contents(recipe).data(range.clone())?.into_iter().flat_map(|data| [data.start, data.end]);
-                let edges: Vec<u64> = [range.start].into_iter().chain(edges).chain([range.end]).collect();
-                for hole in edges.as_chunks().0.iter().map(|&[start, end]| start..end).filter(|hole| !hole.is_empty()) {
-                    self.clear(path, hole, size)?;
-                }
-            }
+        if is_staged {
+            self.surface.drop_cache();
+            return Ok(());
         }
-        self.write(history, path, bytes, ranges, loaded).map(drop)
-    }
-
-    /// Makes a hole, or where the disk has none, writes zeros.
-    fn clear(&mut self, path: &RelPath, hole: Range<u64>, size: u64) -> Look<()> {
-        let end = if hole.end == size { size.next_multiple_of(BLOCK) } else { hole.end };
-        match self.surface.alter(path, Alter::punch(hole.start..end)) {
-            Err(err) if err.raw_os_error() == Some(libc::EOPNOTSUPP) => {
-                let zeros = vec![0; 1 << 20];
-                hole.clone()
-                    .step_by(zeros.len())
-                    .try_for_each(|at| self.write_all(path, at, &zeros[..zeros.len().min((hole.end - at) as usize)]))
-            }
-            punched => punched.map(drop).map_err(failed),
+        for edit in edits {
+            edit.apply(size, |change| self.insist(&[path], |surface| surface.alter(path, change))).map_err(failed)?;
         }
+        if is_loaded { Ok(()) } else { self.write(history, path, bytes, ranges, None).map(drop) }
     }
 
     /// Returns where the last data ends.
@@ -396,7 +410,10 @@ impl<'a> Applier<'a> {
         let mut end = 0;
         let mut put = |offset: u64, data: &[u8]| {
             end = offset + data.len() as u64;
-            self.write_all(path, offset, data)
+            crate::overlay::write_all(offset, data, |change| {
+                self.insist(&[path], |surface| surface.alter(path, change))
+            })
+            .map_err(failed)
         };
         match (bytes, loaded) {
             (Bytes::Literal(data), _) => put(0, data)?,
@@ -407,16 +424,6 @@ impl<'a> Applier<'a> {
             }
         }
         Ok(end)
-    }
-
-    fn write_all(&mut self, path: &RelPath, mut offset: u64, mut data: &[u8]) -> Look<()> {
-        while !data.is_empty() {
-            let written = Some(self.alter(path, Alter::Write { offset, data })?)
-                .filter(|&len| len > 0)
-                .ok_or_else(|| failed(sys::errno(libc::ENOSPC)))?;
-            (offset, data) = (offset + written, &data[written as usize..]);
-        }
-        Ok(())
     }
 
     /// Sets what it can, and reports the first thing that it could not.
@@ -449,7 +456,18 @@ impl<'a> Applier<'a> {
             let atime = if mtime == meta.mtime { SetTime::At(meta.atime) } else { SetTime::Keep };
             changes.push(Alter::Times { atime, mtime: SetTime::At(mtime) });
         }
-        changes.into_iter().map(|change| self.alter(path, change).map(drop)).collect::<Vec<_>>().into_iter().collect()
+        let mut first_failure = Ok(());
+        for change in changes {
+            let done = self.alter(path, change).map(drop);
+            let is_label =
+                matches!(change, Alter::SetXattr { name, .. } | Alter::RemoveXattr { name } if name == LABEL);
+            if is_label && matches!(done, Err(Miss::Doubt(Doubt::Failed(_)))) {
+                self.cannot_label = true;
+            } else {
+                first_failure = first_failure.and(done);
+            }
+        }
+        first_failure
     }
 
     /// Sets the modes that had to wait, and puts lifted ones back, innermost first.

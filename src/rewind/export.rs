@@ -28,7 +28,8 @@ pub fn export(
 ) -> Result<Exported> {
     let tree = Tree::open(into).context(format_args!("cannot open {}", escape(into)))?;
     let goal = Goal { times: Times::Preserve, ..Goal::rewind(paths, at) };
-    let mut plan = plan(history, &goal, &Round { detached: true, ..Round::first(&goal) })?;
+    let mut plan =
+        plan(history, &goal, &Round { detached: true, ..Round::first(&goal, &crate::store::StepKind::Rewind) })?;
     let mut surface = Direct::new(&tree);
     let mut applier = Applier::new(&mut surface, None, progress)?;
     applier.apply(history, &plan)?;
@@ -46,7 +47,7 @@ pub fn export(
     }
     applier.finish(&plan)?;
     left.extend(applier.failures().chain(std::mem::take(&mut plan.left)));
-    exported.outcome = Outcome { changed: plan.summary, left, skipped: plan.skipped };
+    exported.outcome = Outcome { changed: plan.summary, left, skipped: plan.skipped, ..Outcome::default() };
     Ok(exported)
 }
 

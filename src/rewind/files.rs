@@ -33,6 +33,10 @@ impl Planner<'_> {
             return Ok(Some(want.meta.ino));
         }
         let home = history.home(want, have.as_ref())?;
+        if home.as_ref().is_some_and(|home| self.round.newer.has(home)) {
+            self.plan.spared.push(path.clone());
+            return Ok(None);
+        }
         let recipe = if want.meta.is_file() { history.recipe(want, home.as_ref())? } else { Recipe::default() };
         let extras = history.extras(want, home.as_ref())?;
         if have.as_ref().is_some_and(|have| have.meta.is_dir()) {
@@ -49,39 +53,28 @@ impl Planner<'_> {
                     let replace = self.displace(path, have.as_ref(), visit.at)?;
                     self.bring(path, stash, replace);
                 }
-                let patches = want.meta.is_file() && (!ranges.is_empty() || recipe.size != home.meta.size);
-                let mtime = self.mtime(path, want, patches || !stays || visit.carried);
-                let wanted = self.wanted(path, want.meta, extras, mtime, Some(&home));
-                if patches {
-                    self.plan
-                        .summary
-                        .entry(path.clone())
-                        .and_modify(|verb| *verb = if *verb == Verb::Attributes { Verb::Modify } else { verb.clone() })
-                        .or_insert(Verb::Modify);
-                    self.plan.actions.push(Action::Patch {
-                        path: path.clone(),
-                        wanted: wanted.clone(),
-                        bytes: Bytes::Recipe(recipe),
-                        ranges,
-                        size_now: home.meta.size,
-                    });
-                }
-                self.settle(path, wanted, &home, patches)?;
-                return Ok(Some(home.meta.ino));
+                return self.patch(path, (want, extras), (recipe, ranges), &home, !stays || visit.carried);
             }
         }
         if let Some(have) = &have
             && self.can_stand_in(have, want, &recipe, &extras)?
         {
             self.stand_ins.insert(have.meta.ino, want.meta.ino);
-            let mtime = self.mtime(path, want, visit.carried);
+            let mtime = self.mtime(want, visit.carried);
             let wanted = self.wanted(path, want.meta, extras, mtime, Some(have));
             self.settle(path, wanted, have, false)?;
             return Ok(Some(have.meta.ino));
         }
 
+        if let Some(have) = &have
+            && self.can_take_bytes(have, want, &recipe)?
+        {
+            self.stand_ins.insert(have.meta.ino, want.meta.ino);
+            let ranges = self.differences(&recipe, have, usize::MAX)?;
+            return self.patch(path, (want, extras), (recipe, ranges), have, true);
+        }
         let replace = self.displace(path, have.as_ref(), visit.at)?;
-        let mtime = self.mtime(path, want, true);
+        let mtime = self.mtime(want, true);
         let wanted = self.wanted(path, want.meta, extras, mtime, None);
         if recipe.base.is_some() && !self.round.detached {
             self.bring(path, Stash::Copy(wanted, recipe), replace);
@@ -95,6 +88,55 @@ impl Planner<'_> {
             });
         }
         Ok(None)
+    }
+
+    /// Has `live`, which will be at `path` and differs in `ranges`, become what is wanted.
+    fn patch(
+        &mut self,
+        path: &RelPath,
+        (want, extras): (&Node, Extras),
+        (recipe, ranges): (Recipe, Vec<std::ops::Range<u64>>),
+        live: &Live,
+        is_new_here: bool,
+    ) -> Look<Option<Ino>> {
+        let patches = want.meta.is_file() && (!ranges.is_empty() || recipe.size != live.meta.size);
+        let mtime = self.mtime(want, patches || is_new_here);
+        let wanted = self.wanted(path, want.meta, extras, mtime, Some(live));
+        if patches {
+            let verb = self.plan.summary.entry(path.clone()).or_insert(Verb::Modify);
+            if *verb == Verb::Attributes {
+                *verb = Verb::Modify;
+            }
+            self.plan.actions.push(Action::Patch {
+                path: path.clone(),
+                wanted: wanted.clone(),
+                bytes: Bytes::Recipe(recipe),
+                ranges,
+                size_now: live.meta.size,
+            });
+        }
+        self.settle(path, wanted, live, patches).map(|()| Some(live.meta.ino))
+    }
+
+    /// Whether `have`, which has replaced the wanted file, may be patched into it. Programs and
+    /// git's own files are mapped by whoever uses them, so those are replaced again.
+    fn can_take_bytes(&self, have: &Live, want: &Node, recipe: &Recipe) -> Look<bool> {
+        let is_plain = |meta: &Meta| meta.is_file() && meta.nlink == 1 && meta.size <= super::apply::IN_MEMORY;
+        let (new, old) = (&have.meta, &want.meta);
+        let is_program = || {
+            let mut magic = [0; 4];
+            new.size >= 4
+                && self.history.contents(&Recipe::of_live(have)).read(0, &mut magic).is_ok()
+                && magic == *b"\x7fELF"
+        };
+        Ok(self.round.in_place
+            && is_plain(new)
+            && is_plain(old)
+            && (new.uid, new.gid) == (old.uid, old.gid)
+            && recipe.base.is_none()
+            && !have.path.in_git_dir()
+            && !is_program()
+            && !self.history.existed_at(new, want.at)?)
     }
 
     /// How the inode gets from where it lives to `path`. `None` if it must stay there as it is.
@@ -136,8 +178,8 @@ impl Planner<'_> {
             && self.differences(recipe, have, 1)?.is_empty())
     }
 
-    fn mtime(&self, path: &RelPath, want: &Node, is_restored: bool) -> Mtime {
-        match self.keeps_time(path, false) {
+    fn mtime(&self, want: &Node, is_restored: bool) -> Mtime {
+        match self.keeps_time(&want.path, false) {
             true => Mtime::Exactly(want.meta.mtime),
             false if is_restored => Mtime::Fresh(want.meta.mtime),
             false => Mtime::Leave,

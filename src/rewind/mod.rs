@@ -9,6 +9,7 @@ pub mod export;
 mod files;
 mod goal;
 pub mod merge;
+mod newer;
 pub mod outside;
 mod plan;
 mod planner;
@@ -26,9 +27,10 @@ pub use plan::{Plan, Verb};
 pub use planner::{Round, plan};
 pub use surface::{Captured, Direct, Surface};
 
+use self::newer::{Newer, Owed};
 use crate::error::Result;
 use crate::history::{Doubt, History};
-use crate::store::Layout;
+use crate::store::{EntryKind, Instant, Layout, StepId, StepKind};
 use crate::sys::RelPath;
 
 /// Another writer gets this many chances to stop before its path is given up.
@@ -51,20 +53,71 @@ pub struct Outcome {
     /// What is not as the goal wants it, and why.
     pub left: BTreeMap<RelPath, Doubt>,
     pub skipped: Vec<RelPath>,
+    /// What somebody changed after the goal was planned. It was left as they made it.
+    pub spared: Vec<RelPath>,
+    /// These were restored, but for their SELinux label.
+    pub unlabelled: Vec<RelPath>,
 }
 
-/// `first` is the plan, if it has just been made.
-pub fn carry_out(goal: &Goal, site: Site<'_>, mut first: Option<(History, Plan)>) -> Result<Outcome> {
+impl Outcome {
+    /// What carrying out `plan` should give.
+    pub fn of(plan: &Plan) -> Self {
+        Self {
+            changed: plan.summary.clone(),
+            left: plan.left.clone(),
+            skipped: plan.skipped.clone(),
+            ..Self::default()
+        }
+    }
+}
+
+/// The step that carries out a goal.
+pub struct Attempt<'a> {
+    pub goal: &'a Goal,
+    pub step: StepId,
+    pub kind: &'a StepKind,
+    /// The instant that it was planned at. What others do afterwards stays.
+    pub seen: Instant,
+}
+
+impl Attempt<'_> {
+    /// Whether a plan that was made at `seen` still holds.
+    fn is_current(&self, history: &History, plan: &Plan, newer: &Newer) -> Result<bool> {
+        let was_blind =
+            history.gaps.iter().any(|gap| gap.to > self.seen.time && gap.cause != crate::store::GapCause::Beneath)
+                || !history.index.of_kind(EntryKind::Blind, self.seen.seq)?.is_empty();
+        Ok(!newer.is_any && !was_blind && plan.is_fresh())
+    }
+}
+
+/// `shown` is the plan that was made at `attempt.seen`. There is none after a crash. Only a rewind
+/// goes ahead where newer work is in the way of some of that plan.
+pub fn carry_out(attempt: &Attempt<'_>, site: Site<'_>, mut shown: Option<Plan>) -> Result<Outcome> {
     let mut applier = apply::Applier::new(site.surface, site.stage, site.progress)?;
-    let mut outcome = Outcome::default();
-    let mut round = Round::first(goal);
+    let (goal, mut outcome) = (attempt.goal, Outcome::default());
+    let mut round = Round::first(goal, attempt.kind);
+    let mut owed = match &shown {
+        Some(shown) => Owed::of(shown),
+        None => Owed::of(&plan(&(site.history)()?, goal, &round)?),
+    };
+    let stops_if_outdated = shown.is_some() && *attempt.kind != StepKind::Rewind;
+    round.seen = Some(attempt.seen);
     let mut rounds = 0;
     let plan = loop {
+        let history = (site.history)()?;
+        goal.targets.iter().try_for_each(|target| history.check_has(target.want.at()))?;
         round.lifted = applier.lifted.keys().copied().collect();
-        let (history, plan) = match first.take() {
-            Some(made) => made,
-            None => (site.history)().and_then(|history| plan(&history, goal, &round).map(|plan| (history, plan)))?,
+        round.newer = Newer::since(&history, attempt, &owed)?;
+        round.ignores_labels = applier.cannot_label;
+        let plan = match shown.take() {
+            Some(shown) if attempt.is_current(&history, &shown, &round.newer)? => shown,
+            _ => plan(&history, goal, &round)?,
         };
+        if rounds == 0 && stops_if_outdated && plan.spared.iter().any(|path| owed.is_blocked_by(path)) {
+            let left = plan.spared.into_iter().filter(|path| owed.is_blocked_by(path)).map(|path| (path, Doubt::Newer));
+            applier.finish(&Plan::new(goal.times))?;
+            return Ok(Outcome { left: left.collect(), ..outcome });
+        }
         if applier.unlock(&plan) {
             continue;
         }
@@ -74,6 +127,7 @@ pub fn carry_out(goal: &Goal, site: Site<'_>, mut first: Option<(History, Plan)>
             break plan;
         }
         applier.apply(&history, &plan)?;
+        owed.settle(&plan, &applier.failed_last);
         round.built.extend(applier.built.drain());
         // The last plan must come across every mode that is still to be set.
         plan.finally.iter().for_each(|(path, _)| _ = round.built.remove(path));
@@ -91,10 +145,18 @@ pub fn carry_out(goal: &Goal, site: Site<'_>, mut first: Option<(History, Plan)>
     );
     outcome.left = applier.unfinished(&plan);
     outcome.left.extend(plan.left);
+    for path in plan.spared {
+        if owed.is_blocked_by(&path) {
+            outcome.left.insert(path, Doubt::Newer);
+        } else if round.newer.is_work(&path) {
+            outcome.spared.push(path);
+        }
+    }
+    outcome.unlabelled = plan.unlabelled;
     // A directory with a doubt of its own may still have been restored.
-    outcome
-        .changed
-        .retain(|path, _| !matches!(outcome.left.get(path), Some(Doubt::Failed(_) | Doubt::Lost(_) | Doubt::Changing)));
+    outcome.changed.retain(|path, _| {
+        !matches!(outcome.left.get(path), Some(Doubt::Failed(_) | Doubt::Lost(_) | Doubt::Changing | Doubt::Newer))
+    });
     outcome.skipped = plan.skipped;
     Ok(outcome)
 }

@@ -11,28 +11,26 @@ use super::{Direct, Outcome, Times};
 use crate::error::{Context, Result};
 use crate::history::{Doubt, Extras, History, Live, Look, Recipe, Split};
 use crate::store::{Entry, Event, Outside};
-use crate::sys::{Ino, RelPath, Tree};
+use crate::sys::{Ino, RelPath, Timestamp, Tree};
 
-/// Snapshots by path, relative to `/`.
+/// Snapshots by path, relative to `/`, each with the time that it was taken.
 #[derive(Debug, Default)]
-pub struct Snapshots(BTreeMap<RelPath, Outside>);
+pub struct Snapshots(BTreeMap<RelPath, (Outside, Timestamp)>);
 
 impl Snapshots {
     /// `entries` are in the order of history.
     pub fn new(entries: impl IntoIterator<Item = Entry>) -> Self {
-        let mut first: BTreeMap<RelPath, Outside> = BTreeMap::new();
-        for saved in entries
-            .into_iter()
-            .filter_map(|entry| if let Event::Outside(saved) = entry.event { Some(*saved) } else { None })
-        {
+        let mut first: BTreeMap<RelPath, (Outside, Timestamp)> = BTreeMap::new();
+        for entry in entries {
+            let Event::Outside(saved) = entry.event else { continue };
             // An earlier snapshot of something above may already say that this was not there.
             let was_absent = |path: RelPath| {
-                first.get(&path.parent()).is_some_and(|above| {
+                first.get(&path.parent()).is_some_and(|(above, _)| {
                     !above.names.iter().flatten().any(|name| name == path.name().as_encoded_bytes())
                 })
             };
             if !saved.path.ancestors().any(was_absent) {
-                first.entry(saved.path.clone()).or_insert(saved);
+                first.entry(saved.path.clone()).or_insert((*saved, entry.time));
             }
         }
         Self(first)
@@ -52,16 +50,21 @@ impl Snapshots {
             homes: BTreeMap::new(),
             settles: Vec::new(),
         };
-        for (path, saved) in &self.0 {
+        for (path, (saved, taken)) in &self.0 {
             if let Err(doubt) = planner.path(path, saved).split()? {
                 planner.plan.left.insert(path.clone(), doubt);
             }
             // The size limit or a `never` pattern may have kept part of a directory from being saved.
             let children = saved.names.iter().flatten().map(|name| path.join(OsString::from_vec(name.clone())));
             for child in children.filter(|child| !self.0.contains_key(child)) {
-                if matches!(planner.live(&child).split()?, Ok(None)) {
-                    planner.plan.left.insert(child, Doubt::Failed("it is gone, and was not saved".into()));
-                }
+                let cause = match planner.live(&child).split()? {
+                    Ok(None) => "it is gone, and was not saved",
+                    Ok(Some(now)) if !now.meta.is_dir() && now.meta.ctime > *taken => {
+                        "it has changed, and was not saved"
+                    }
+                    _ => continue,
+                };
+                planner.plan.left.insert(child, Doubt::Failed(cause.into()));
             }
         }
         planner.plan.actions.extend(planner.settles.into_iter().rev());
@@ -101,6 +104,14 @@ impl Planner<'_> {
     fn path(&mut self, path: &RelPath, saved: &Outside) -> Look<()> {
         let (history, have) = (self.history, self.live(path)?);
         let Some(meta) = saved.meta else { return have.map_or(Ok(()), |have| self.remove(&have)) };
+        if saved.lacks_bytes() {
+            let is_intact = have.is_some_and(|have| (have.meta.ino, have.meta.ctime) == (meta.ino, meta.ctime));
+            return if is_intact {
+                Ok(())
+            } else {
+                Err(Doubt::Failed("it was not saved, being too large or unreadable".into()).into())
+            };
+        }
         let recipe = Recipe::of_saved(if meta.is_file() { meta.size } else { 0 }, saved.saved.as_ref())?;
         let extras = Extras { xattrs: saved.xattrs.clone(), link: saved.link.clone() };
         let mut wanted = Box::new(Wanted {
@@ -183,5 +194,5 @@ pub fn apply(history: &History, plan: Plan) -> Result<Outcome> {
         }),
     );
     applier.finish(&plan)?;
-    Ok(Outcome { left: applier.failures().chain(plan.left).collect(), changed: plan.summary, skipped: Vec::new() })
+    Ok(Outcome { left: applier.failures().chain(plan.left).collect(), changed: plan.summary, ..Outcome::default() })
 }

@@ -10,6 +10,9 @@ use crate::sys::{Ino, Meta, RelPath, Timestamp};
 /// The directory, in the root, where inodes wait while their names are swapped around.
 pub const STASH: &str = ".rewindfs-moving";
 
+/// The xattr that holds a file's SELinux label. Policy, not the owner, decides whether it can be set.
+pub const LABEL: &str = "security.selinux";
+
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Verb {
     Create,
@@ -116,6 +119,11 @@ pub struct Plan {
     pub left: BTreeMap<RelPath, Doubt>,
     /// What a `skip` rule keeps the plan away from.
     pub skipped: Vec<RelPath>,
+    /// What newer work keeps it away from.
+    pub spared: Vec<RelPath>,
+    /// Where the SELinux label differs, and cannot be set.
+    pub unlabelled: Vec<RelPath>,
+    made: std::time::Instant,
     pub times: Times,
 }
 
@@ -129,8 +137,16 @@ impl Plan {
             summary: BTreeMap::new(),
             left: BTreeMap::new(),
             skipped: Vec::new(),
+            spared: Vec::new(),
+            unlabelled: Vec::new(),
+            made: std::time::Instant::now(),
             times,
         }
+    }
+
+    /// Whether it was made just now. Its fresh times go stale.
+    pub fn is_fresh(&self) -> bool {
+        self.made.elapsed().as_secs() < 1
     }
 
     /// Gives out the fresh times: a nanosecond apart, in their old order, and ending now.

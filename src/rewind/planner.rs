@@ -3,12 +3,12 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ffi::OsString;
 
-use super::plan::{Action, Bytes, Mtime, Plan, STASH, Stash, Verb, Wanted};
+use super::plan::{Action, Bytes, LABEL, Mtime, Plan, STASH, Stash, Verb, Wanted};
 use super::{Goal, Target, Times, Want};
 use crate::error::Result;
 use crate::history::{Doubt, Extras, History, Ignores, Live, Look, Node, Recipe, Split};
 use crate::policy::{self, Rules};
-use crate::store::Instant;
+use crate::store::{Instant, StepKind};
 use crate::sys::{Ino, Meta, RelPath};
 
 /// Which live paths move, and where to.
@@ -25,11 +25,28 @@ pub struct Round {
     pub built: super::stage::Built,
     /// The tree is to be written somewhere else, which is empty.
     pub detached: bool,
+    /// A file that was replaced is patched instead of being replaced again, so that a program which
+    /// has just opened it does not write into the void.
+    pub in_place: bool,
+    /// When the goal was first planned, and what has been done since.
+    pub seen: Option<Instant>,
+    pub newer: super::newer::Newer,
+    pub ignores_labels: bool,
 }
 
 impl Round {
-    pub fn first(goal: &Goal) -> Self {
-        Self { is_first: true, times: goal.times, lifted: HashSet::new(), built: HashMap::new(), detached: false }
+    pub fn first(goal: &Goal, kind: &StepKind) -> Self {
+        Self {
+            is_first: true,
+            times: goal.times,
+            lifted: HashSet::new(),
+            built: HashMap::new(),
+            detached: false,
+            in_place: *kind != StepKind::Rewind,
+            seen: None,
+            newer: Default::default(),
+            ignores_labels: false,
+        }
     }
 }
 
@@ -112,6 +129,10 @@ pub(super) struct Visit {
 impl Planner<'_> {
     fn target(&mut self, target: &Target) -> Result<()> {
         let (path, visit) = (&target.path, Visit { at: target.want.at(), deep: target.deep, carried: false });
+        if self.is_newer(path, self.live(path).ok().flatten().as_ref())? {
+            self.plan.spared.push(path.clone());
+            return Ok(());
+        }
         let want = match &target.want {
             Want::As { from, at } | Want::Edited { from, at, .. } => self.wanted_node(from, *at),
             Want::Nothing { .. } => Ok(None),
@@ -203,6 +224,13 @@ impl Planner<'_> {
         (self.goal.keep_git && path.in_git_dir()) || self.is_skipped(path, is_dir)
     }
 
+    /// Whether `path`, where `live` is, has been changed since the goal was first planned.
+    pub fn is_newer(&self, path: &RelPath, live: Option<&Live>) -> Result<bool> {
+        let Some(seen) = self.round.seen else { return Ok(false) };
+        let Some(live) = live else { return Ok(self.round.newer.has_path(path)) };
+        Ok(self.round.newer.has_path(path) || self.round.newer.has(live) || self.history.changed_in_gap(live, seen)?)
+    }
+
     fn visit(
         &mut self,
         path: &RelPath,
@@ -214,6 +242,12 @@ impl Planner<'_> {
             || matches!(&have, Ok(Some(live)) if live.meta.is_dir());
         if self.is_off_limits(path, is_dir) {
             self.plan.skipped.extend(self.is_skipped(path, is_dir).then(|| path.clone()));
+            return Ok(());
+        }
+        if !matches!((&want, &have), (Ok(None), Ok(None)))
+            && self.is_newer(path, have.as_ref().ok().and_then(Option::as_ref))?
+        {
+            self.plan.spared.push(path.clone());
             return Ok(());
         }
         let planned = want.and_then(|want| match (want, have?) {
@@ -245,7 +279,7 @@ impl Planner<'_> {
                 .chain([RelPath::root()])
                 .any(|above| self.scope.get(&above) == Some(&true) || above.as_bytes() == STASH.as_bytes())
         };
-        (is_target || in_target()) && !self.is_off_limits(&live.path, live.meta.is_dir())
+        (is_target || in_target()) && !self.is_off_limits(&live.path, live.meta.is_dir()) && !self.round.newer.has(live)
     }
 
     /// Clears the way at `path`. Returns whether a non-directory is left for the next action to replace.
@@ -265,6 +299,11 @@ impl Planner<'_> {
             let (inner, Some(child)) = (path.join(&name), self.live(&have.path.join(&name))?) else { continue };
             if self.is_off_limits(&inner, child.meta.is_dir()) {
                 self.plan.skipped.extend(self.is_skipped(&inner, child.meta.is_dir()).then_some(inner));
+                emptied = false;
+                continue;
+            }
+            if self.is_newer(&inner, Some(&child))? {
+                self.plan.spared.push(inner);
                 emptied = false;
                 continue;
             }
@@ -306,7 +345,7 @@ impl Planner<'_> {
         let stays = home.is_some() && home.as_ref().map(|home| &home.path) == have.as_ref().map(|have| &have.path);
         let moves = !stays && visit.deep && home.as_ref().is_some_and(|home| self.claim(home, path));
         let now = if stays || moves { home } else { have.clone().filter(|have| have.meta.is_dir()) };
-        visit.carried |= moves && self.plan.times != Times::Preserve && !self.keeps_time(path, true);
+        visit.carried |= moves && self.plan.times != Times::Preserve && !self.keeps_time(&want.path, true);
 
         let mut names = BTreeSet::<OsString>::new();
         if visit.deep {
@@ -368,7 +407,7 @@ impl Planner<'_> {
         self.plan.stash.push(stash);
     }
 
-    /// Whether a restored file gets its old mtime.
+    /// Whether a restored file gets its old mtime. `path` is the one that it had then.
     pub fn keeps_time(&self, path: &RelPath, is_dir: bool) -> bool {
         match self.plan.times {
             Times::Preserve => true,
@@ -406,8 +445,13 @@ impl Planner<'_> {
     }
 
     /// Gives the inode `now`, which will be at `path`, the wanted attributes if it lacks them.
-    pub fn settle(&mut self, path: &RelPath, wanted: Box<Wanted>, now: &Live, time_moves: bool) -> Look<()> {
-        let extras = self.history.live_extras(now)?;
+    pub fn settle(&mut self, path: &RelPath, mut wanted: Box<Wanted>, now: &Live, time_moves: bool) -> Look<()> {
+        let mut extras = self.history.live_extras(now)?;
+        if self.round.ignores_labels
+            && wanted.extras.xattrs.remove(LABEL.as_bytes()) != extras.xattrs.remove(LABEL.as_bytes())
+        {
+            self.plan.unlabelled.push(path.clone());
+        }
         let (want, have) = (&wanted.meta, &now.meta);
         let differs = (want.mode, want.uid, want.gid) != (have.mode, have.uid, have.gid)
             || !same_xattrs(

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::history::{History, PathChange, Reach};
 use crate::store::StepSpan;
 use crate::sys::RelPath;
@@ -87,9 +87,10 @@ impl Rejection {
 
 /// Keeps the changes to the files at or below `scope`, by any name that those had in the steps or have
 /// now. So a rename is never taken back at one end only, which would delete or duplicate the file.
-pub fn narrow(history: &History, rejections: &mut [Rejection], scope: &[RelPath]) -> Result<()> {
+/// Returns a path of `scope` that matches no change, if there is one.
+pub fn narrow(history: &History, rejections: &mut [Rejection], scope: &[RelPath]) -> Result<Option<RelPath>> {
     if scope.iter().any(RelPath::is_root) {
-        return Ok(());
+        return Ok(None);
     }
     let (mut homes, mut chosen, mut matched) = (Vec::new(), HashSet::new(), HashSet::new());
     for (change, _) in rejections.iter().flat_map(|rejection| &rejection.changes) {
@@ -106,13 +107,8 @@ pub fn narrow(history: &History, rejections: &mut [Rejection], scope: &[RelPath]
         }
         homes.push((is_named, now));
     }
-    if let Some(stray) = scope.iter().find(|named| !matched.contains(named)) {
-        return Err(Error::refused(
-            format!("nothing at or below {stray} was changed by the steps to revert"),
-            "`overlayctl log --verbose` lists the paths of each step",
-        ));
-    }
+
     let mut keeps = homes.into_iter().map(|(is_named, now)| is_named || now.iter().any(|home| chosen.contains(home)));
     rejections.iter_mut().for_each(|rejection| rejection.changes.retain(|_| keeps.next() == Some(true)));
-    Ok(())
+    Ok(scope.iter().find(|named| !matched.contains(named)).cloned())
 }

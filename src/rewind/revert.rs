@@ -26,19 +26,26 @@ pub struct Conflict {
 }
 
 /// What settles a conflict.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Cure {
+    #[default]
     Nothing,
+    /// The file changed while it was being read.
+    Retry,
     Side,
     SideOrMarkers,
 }
 
 impl Conflict {
+    pub fn of_doubt(path: RelPath, step: StepId, doubt: &Doubt) -> Self {
+        let cure = if *doubt == Doubt::Changing { Cure::Retry } else { Cure::Nothing };
+        Self { path, is_outside: false, step, reason: doubt.to_string(), cure }
+    }
     pub fn is_settled_by(&self, choice: OnConflict) -> bool {
         match choice {
             OnConflict::Stop => false,
             OnConflict::Markers => self.cure == Cure::SideOrMarkers,
-            OnConflict::Ours | OnConflict::Theirs => self.cure != Cure::Nothing,
+            OnConflict::Ours | OnConflict::Theirs => self.cure >= Cure::Side,
         }
     }
 }
@@ -124,13 +131,13 @@ pub fn revert(
         let (before, after) = history.bounds(span)?;
         for (change, hunks) in changes {
             let git = change.paths().find_map(|path| path.ancestors().filter(|above| above.name() == ".git").last());
-            if git.is_some() && (keep_git || refreshes_index(history, change)?) {
+            if git.is_some() && (keep_git || refreshes_index(history, change)) {
                 continue;
             }
             touched.extend(git.is_none().then(|| change.path.clone()));
             repositories.extend(git.map(|git| (git, (span.step.id, before))));
             if let Err(doubt) = draft.take_back(span.step.id, after, change, hunks.as_ref()).split()? {
-                draft.conflict(&change.path, span.step.id, doubt.to_string(), Cure::Nothing);
+                draft.conflicts.push(Conflict::of_doubt(change.path.clone(), span.step.id, &doubt));
             }
         }
         draft.moves.append(&mut draft.new_moves);
@@ -175,7 +182,7 @@ impl Draft<'_> {
                     after: Some(other.node.clone()),
                 };
                 self.history.difference(&one.node, &other.node)? != Some(Difference::Modified)
-                    || refreshes_index(self.history, &change)?
+                    || refreshes_index(self.history, &change)
             }
             (one, other) => one.is_none() && other.is_none(),
         })
@@ -386,7 +393,7 @@ impl Draft<'_> {
         let mut reason = None;
         for span in later.iter().filter(|span| span.last > before.seq) {
             for change in history.step_changes(span, scope, 64)?.0 {
-                if !refreshes_index(history, &change)? {
+                if !refreshes_index(history, &change) {
                     reason =
                         Some(format!("step {} by {} has changed the repository since", span.step.id, span.step.actor));
                 }

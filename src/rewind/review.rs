@@ -37,7 +37,8 @@ fn reflog(history: &History, path: &RelPath, at: Instant) -> Result<String> {
 
 /// The commits that the reflog at `path` has gained since `at`.
 pub fn commits_since(history: &History, path: &RelPath, at: Instant) -> Result<Vec<Commit>> {
-    let (then, now) = (reflog(history, path, at)?, reflog(history, path, History::NOW)?);
+    let former = history.origin(path, at)?.filter(|_| matches!(history.node(path, at), Ok(None)));
+    let (then, now) = (reflog(history, former.as_ref().unwrap_or(path), at)?, reflog(history, path, History::NOW)?);
     let new_id = |line: &str| line.split(' ').nth(1).map(str::to_owned);
     let known: HashSet<String> = then.lines().filter_map(new_id).collect();
     let commit = |line: &str| {

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io;
 
-use crate::overlay::{Caller, Overlay};
+use crate::overlay::{Caller, Edit, Overlay};
 use crate::sys::{self, Access, Alter, Cursor, Ino, Meta, NewNode, RelPath, Tree};
 
 pub trait Surface {
@@ -15,23 +15,45 @@ pub trait Surface {
     fn link(&mut self, from: &RelPath, to: &RelPath) -> io::Result<()>;
     /// Returns the bytes written.
     fn alter(&mut self, path: &RelPath, change: Alter<'_>) -> io::Result<u64>;
+    /// Has the next truncation of `path` make `edits` too, in one step, or with `None`, keeps other
+    /// writers out of it. Returns false if that cannot be done here.
+    fn stage(&mut self, _path: &RelPath, _edits: Option<&[Edit]>) -> io::Result<bool> {
+        Ok(false)
+    }
+    /// Drops what is cached of the file that was altered last.
+    fn drop_cache(&mut self) {}
     /// Lets go of descriptors. A program cannot be run while it is open for writing.
     fn rest(&mut self) {}
 }
 
+/// Does what `Surface::stage` says.
+pub type Stager<'a> = &'a dyn Fn(&RelPath, Option<&[Edit]>) -> io::Result<()>;
+
 /// Plain system calls: on the mount, where caches, open files and watchers all see them, or on an export.
-pub struct Direct {
+pub struct Direct<'a> {
     cursor: Cursor,
     last: Option<(RelPath, File, Access)>,
+    stager: Option<Stager<'a>>,
 }
 
-impl Direct {
+impl<'a> Direct<'a> {
     pub fn new(tree: &Tree) -> Self {
-        Self { cursor: tree.cursor(), last: None }
+        Self::with_stager(tree, None)
+    }
+
+    pub fn with_stager(tree: &Tree, stager: Option<Stager<'a>>) -> Self {
+        Self { cursor: tree.cursor(), last: None, stager }
     }
 }
 
-impl Surface for Direct {
+impl Surface for Direct<'_> {
+    fn stage(&mut self, path: &RelPath, edits: Option<&[Edit]>) -> io::Result<bool> {
+        self.stager.map_or(Ok(false), |stage| stage(path, edits).map(|()| true))
+    }
+
+    fn drop_cache(&mut self) {
+        self.last.iter().for_each(|(_, file, _)| sys::drop_cache(file));
+    }
     fn meta(&mut self, path: &RelPath) -> io::Result<Option<Meta>> {
         self.cursor.meta(path)
     }

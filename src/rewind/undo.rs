@@ -1,15 +1,12 @@
 //! Chooses the step that `undo` takes back, and the one that `redo` puts back.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
-use super::{Goal, Target};
+use super::{Goal, Target, Want};
 use crate::error::Result;
-use crate::history::{Difference, History, PathChange, Split};
-use crate::policy::git_index;
-use crate::store::{Seq, StepId, StepKind, StepSpan};
+use crate::history::{Difference, History, Ignores, PathChange, Split};
+use crate::store::{Event, Seq, StepId, StepKind, StepSpan};
 use crate::sys::RelPath;
-
-const LONGEST_INDEX: u64 = 256 << 20;
 
 /// A step to act on, and the later ones that were passed over to reach it.
 #[derive(Debug)]
@@ -24,48 +21,78 @@ pub struct Choice {
 #[derive(Debug, PartialEq, Eq)]
 enum Weight {
     Nothing,
-    /// It only refreshed git's index or wrote caches.
+    /// It only refreshed git's index, wrote caches or appended to ignored files.
     Incidental,
     Real,
 }
 
-/// Whether a change is to a git index, and leaves what is staged as it was.
-pub fn refreshes_index(history: &History, change: &PathChange) -> Result<bool> {
-    let Some((before, after)) = change
-        .before
-        .as_ref()
-        .zip(change.after.as_ref())
-        .filter(|_| change.path.in_git_dir() && change.path.name() == "index")
-    else {
-        return Ok(false);
-    };
-    let staged = |node| {
-        Ok::<_, crate::error::Error>(
-            history.bytes(node, LONGEST_INDEX).split()?.ok().flatten().and_then(|bytes| git_index::parse(&bytes)),
-        )
-    };
-    Ok(staged(before)?.is_some_and(|before| staged(after).is_ok_and(|after| after == Some(before))))
+/// The directory that an undo keeps to, as it is called now, and before and after one step.
+struct Scope {
+    now: RelPath,
+    before: RelPath,
+    after: RelPath,
 }
 
-fn weight(history: &History, span: &StepSpan, scope: &RelPath) -> Result<Weight> {
+impl Scope {
+    fn during(history: &History, now: &RelPath, span: &StepSpan) -> Result<Self> {
+        let (before, after) =
+            (history.directory_origin(now, span.first.previous())?, history.directory_origin(now, span.last)?);
+        Ok(Self { now: now.clone(), before, after })
+    }
+
+    /// Whether the path only came along when the directory itself was renamed.
+    fn only_carries(&self, change: &PathChange) -> bool {
+        let carried = change.before.as_ref().and_then(|old| old.path.rebased(&self.before, &self.after));
+        change.difference == Difference::Renamed { modified: false } && carried.as_ref() == Some(&change.path)
+    }
+}
+
+/// Whether a change is to a git index, and leaves what is staged as it was.
+pub fn refreshes_index(history: &History, change: &PathChange) -> bool {
+    let is_index = change.path.in_git_dir() && change.path.name() == "index";
+    let versions = change.before.as_ref().zip(change.after.as_ref()).filter(|_| is_index);
+    versions.is_some_and(|(before, after)| {
+        history.staged(before).is_some_and(|before| history.staged(after) == Some(before))
+    })
+}
+
+/// Whether a change only added to the end of a file that git ignores, as to a log.
+fn grows_ignored_file(history: &History, ignores: &Ignores<'_>, change: &PathChange) -> Result<bool> {
+    let Some((before, after)) = change.before.as_ref().zip(change.after.as_ref()) else { return Ok(false) };
+    let (old, new) = (&before.meta, &after.meta);
+    let grows = old.is_file()
+        && old.same_inode(new)
+        && old.size < new.size
+        && old.mode == new.mode
+        && before.path == after.path;
+    Ok(grows && ignores.covers(&change.path, false) && history.keeps_bytes(before, after).split()? == Ok(true))
+}
+
+fn weight(history: &History, span: &StepSpan, scope: &Scope) -> Result<Weight> {
     // Most steps show what they are in their first few changes.
     const FEW: usize = 64;
-    let (mut caches, mut restored_outside) = (std::collections::HashSet::new(), false);
+    let (mut caches, mut restored_outside) = (HashSet::new(), false);
     history.index.of_step(span, |entry| {
-        restored_outside |=
-            span.step.kind != StepKind::Command && matches!(entry.event, crate::store::Event::Outside(_));
+        restored_outside |= span.step.kind != StepKind::Command && matches!(entry.event, Event::Outside(_));
         caches.extend(entry.change().filter(|change| change.class.is_regenerable()).map(|change| change.path.clone()));
         Ok(())
     })?;
     if restored_outside {
         return Ok(Weight::Real);
     }
-    for limit in [FEW, usize::MAX] {
-        let (changes, is_partial) = history.step_changes(span, std::slice::from_ref(scope), limit)?;
+    let ignores = Ignores::new(history, history.bounds(span)?.0);
+    // Half of a list pairs no renames, and a directory that was renamed is all renames.
+    let limits = if scope.before == scope.after { &[FEW, usize::MAX][..] } else { &[usize::MAX] };
+    for &limit in limits {
+        let (mut changes, is_partial) =
+            history.step_changes(span, &[scope.before.clone(), scope.after.clone()], limit)?;
+        changes.retain(|change| !scope.only_carries(change));
         for change in &changes {
             let writes_cache =
                 change.difference != Difference::Deleted && change.paths().all(|path| caches.contains(path));
-            if span.step.kind != StepKind::Command || !(writes_cache || refreshes_index(history, change)?) {
+            if span.step.kind != StepKind::Command
+                || !(writes_cache || refreshes_index(history, change) || grows_ignored_file(history, &ignores, change)?)
+            {
                 return Ok(Weight::Real);
             }
         }
@@ -76,10 +103,22 @@ fn weight(history: &History, span: &StepSpan, scope: &RelPath) -> Result<Weight>
     Ok(Weight::Incidental)
 }
 
-/// The paths of a step, as they were before it.
-pub fn before(history: &History, span: &StepSpan, scope: &RelPath) -> Result<Goal> {
-    let reach = history.reach(span, std::slice::from_ref(scope))?;
-    Ok(Goal::partial(reach.into_iter().map(|reach| Target::as_it_was(reach.path, reach.before, reach.deep)).collect()))
+/// Whether `undo` would pass over the step.
+pub fn is_incidental(history: &History, step: StepId) -> Result<bool> {
+    let Some(span) = history.index.step(step)? else { return Ok(false) };
+    Ok(weight(history, &span, &Scope::during(history, &RelPath::root(), &span)?)? != Weight::Real)
+}
+
+/// The paths of a step as they were before it, in the directory under its present name.
+fn before(history: &History, span: &StepSpan, scope: &Scope) -> Result<Goal> {
+    let target = |path: RelPath, at, deep| {
+        Some(Target { path: path.rebased(&scope.before, &scope.now)?, want: Want::As { from: path, at }, deep })
+    };
+    if scope.before != scope.after {
+        return Ok(Goal::partial(target(scope.before.clone(), history.bounds(span)?.0, true).into_iter().collect()));
+    }
+    let reach = history.reach(span, std::slice::from_ref(&scope.before))?;
+    Ok(Goal::partial(reach.into_iter().filter_map(|reach| target(reach.path, reach.before, reach.deep)).collect()))
 }
 
 /// Tracks, while going back through the steps, which are undone at present.
@@ -88,9 +127,9 @@ struct Undone(HashMap<StepId, bool>);
 
 impl Undone {
     /// Returns false for an ordinary step.
-    fn note(&mut self, span: &StepSpan, here: &RelPath) -> bool {
+    fn note(&mut self, span: &StepSpan, here: &Scope) -> bool {
         let (StepKind::Undo { of, scope } | StepKind::Redo { of, scope }) = &span.step.kind else { return false };
-        if here.within(scope) {
+        if here.after.within(scope) {
             self.0.entry(*of).or_insert(matches!(span.step.kind, StepKind::Undo { .. }));
         }
         true
@@ -101,10 +140,11 @@ impl Undone {
     }
 }
 
-pub fn undo(history: &History, scope: &RelPath) -> Result<Option<Choice>> {
+pub fn undo(history: &History, dir: &RelPath) -> Result<Option<Choice>> {
     let (mut undone, mut passed) = (Undone::default(), Vec::new());
     for span in history.steps(Seq(0)) {
         let span = span?;
+        let scope = &Scope::during(history, dir, &span)?;
         if undone.note(&span, scope) || undone.has(span.step.id) {
             continue;
         }
@@ -125,10 +165,11 @@ pub fn undo(history: &History, scope: &RelPath) -> Result<Option<Choice>> {
 }
 
 /// The latest undo that still holds, unless real work has been done since.
-pub fn redo(history: &History, scope: &RelPath) -> Result<Option<Choice>> {
+pub fn redo(history: &History, dir: &RelPath) -> Result<Option<Choice>> {
     let (mut undone, mut passed) = (Undone::default(), Vec::new());
     for span in history.steps(Seq(0)) {
         let span = span?;
+        let scope = &Scope::during(history, dir, &span)?;
         if let StepKind::Undo { of, .. } = span.step.kind
             && !undone.0.contains_key(&of)
             && weight(history, &span, scope)? == Weight::Real

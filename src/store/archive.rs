@@ -11,7 +11,7 @@ use super::journal::Outcome;
 use super::layout::{Layout, numbered, remove_if_present};
 use super::packs::PackWriter;
 use super::volume::Volume;
-use super::{Base, Body, Class, Entry, Event, HeldId, Instant, Loss, Seq, segment};
+use super::{Base, Body, Class, Entry, Event, HeldId, Index, Instant, Loss, Seq, segment};
 use crate::error::{Context, Result};
 use crate::sys::{self, Timestamp};
 
@@ -77,6 +77,12 @@ impl Archive {
             archive.rewrite_unchanged()?;
         }
         Ok(archive)
+    }
+
+    pub fn snapshot(&mut self) -> Result<Index> {
+        self.packs.sync(&self.volume.index)?;
+        self.volume.index.commit()?;
+        Index::snapshot(&self.layout.index(self.volume.generation))
     }
 
     /// Indexes what a segment has beyond the ledger. The caller deletes it.

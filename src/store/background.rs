@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, RecvTimeoutError};
 
+use super::retention::Eviction;
 use super::{Seq, Store};
 use crate::sys;
 
@@ -66,15 +67,19 @@ impl Store {
         self.refill_reserve();
         let stamp = self.layout.file("collected");
         match stamp.metadata().and_then(|meta| meta.modified()) {
-            Ok(last) if last.elapsed().is_ok_and(|age| age > 24 * HOUR) && !self.is_pinned() => self.collect(None)?,
+            Ok(last) if last.elapsed().is_ok_and(|age| age > 24 * HOUR) && !self.is_pinned() => {
+                self.collect(None, false)?
+            }
             Ok(_) => {}
             Err(_) => _ = std::fs::write(stamp, ""),
         }
         let margin = (self.limits().quota / 20) as i64;
         let is_enough = || matches!(self.spare(), (quota, disk) if quota >= margin && disk >= 0);
         if !is_enough() {
-            self.make_room(&is_enough, self.spare().0 < margin)?;
+            let is_over_quota = self.spare().0 < margin;
+            self.make_room(&is_enough, if is_over_quota { Eviction::OldHistory } else { Eviction::RegenerableBytes })?;
         }
+        self.delete_retired(false)?;
         self.with_archive(|archive| archive.volume.index.rest())
     }
 }

@@ -435,6 +435,13 @@ pub struct Outside {
     pub names: Option<Vec<Vec<u8>>>,
 }
 
+impl Outside {
+    /// A file that was too large to save, or unreadable. Only its attributes are here.
+    pub fn lacks_bytes(&self) -> bool {
+        self.meta.is_some_and(|meta| meta.is_file() && meta.size > 0) && self.saved.is_none()
+    }
+}
+
 /// What holds for a ledger as a whole. A ledger starts with one, and a later one replaces it.
 #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Base {

@@ -86,6 +86,11 @@ impl<'a> Reader<'a> {
         Ok(Self { file, len: file.metadata()?.len(), end: from, window: Vec::new(), window_offset: 0 })
     }
 
+    /// Leaves out what the file has beyond `len`.
+    pub fn up_to(self, len: u64) -> Self {
+        Self { len: self.len.min(len), ..self }
+    }
+
     /// Whether bytes follow the last sound frame. Ask once `next` has returned `None`.
     pub fn has_tail(&self) -> bool {
         self.end < self.len

@@ -98,7 +98,7 @@ pub(super) fn unseal<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
 }
 
 pub(super) fn damaged() -> Error {
-    Error::refused("the history index is damaged", "run `overlayctl verify --repair` to rebuild it")
+    super::StoreError::DamagedIndex.into()
 }
 
 impl Index {

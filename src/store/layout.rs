@@ -7,8 +7,8 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use super::HeldId;
-use crate::error::{Context, Error, Result};
+use super::{HeldId, StoreError};
+use crate::error::{Context, Result};
 use crate::sys::{self, Timestamp, Tree, escape};
 
 pub const FORMAT: u32 = 1;
@@ -85,6 +85,12 @@ impl Layout {
         Ok(numbered(&self.dir, "ledger-")?.pop().or(numbered(&self.dir, "index-")?.pop()))
     }
 
+    /// The workspace's tree, with its inodes numbered as this store's history has them.
+    pub fn numbered_tree(&self, mut tree: Tree, may_write: bool) -> Tree {
+        tree.numbering.remember_subvolumes(self.file("subvolumes"), may_write);
+        tree
+    }
+
     pub fn exists(&self) -> bool {
         self.file("format").exists()
     }
@@ -98,14 +104,11 @@ impl Layout {
             .and_then(|version| version.trim().parse::<u32>().ok())
         {
             Some(FORMAT) => Ok(()),
-            Some(newer) if newer > FORMAT => Err(Error::refused(
-                format!("the store at {place} has format {newer}, and this release reads format {FORMAT}"),
-                "upgrade RewindFS; the store was not touched",
-            )),
-            _ => Err(Error::refused(
-                format!("the file `format` in the store at {place} is damaged"),
-                format!("if this release wrote the store, put the line `{FORMAT_PREFIX}{FORMAT}` in that file"),
-            )),
+            Some(found) if found > FORMAT => {
+                Err(StoreError::NewerFormat { store: (&self.dir).into(), found, own: FORMAT }.into())
+            }
+            _ => Err(StoreError::DamagedFormat { store: (&self.dir).into(), line: format!("{FORMAT_PREFIX}{FORMAT}") }
+                .into()),
         }
     }
 
@@ -119,10 +122,7 @@ impl Layout {
             if fs::read_dir(&self.dir).context(&doing)?.flatten().any(|entry| !ours(&entry.file_name()))
                 && !self.exists()
             {
-                return Err(Error::refused(
-                    format!("{place} is not empty and is not a store"),
-                    "move it away, or name a new or empty directory with --store",
-                ));
+                return Err(StoreError::NotAStore { dir: (&self.dir).into() }.into());
             }
             fs::set_permissions(&self.dir, PermissionsExt::from_mode(0o700)).context(&doing)?;
             self.publish("format", format!("{FORMAT_PREFIX}{FORMAT}\n").as_bytes()).context(&doing)?;
@@ -132,7 +132,7 @@ impl Layout {
     }
 
     pub(super) fn create_directories(&self) -> io::Result<()> {
-        for dir in [self.journal(), self.held(), self.packs()].iter().filter(|dir| !dir.exists()) {
+        for dir in [self.journal(), self.held(), self.packs(), self.retired()].iter().filter(|dir| !dir.exists()) {
             fs::create_dir(dir)?;
             sync_dir(&self.dir)?;
         }
@@ -174,7 +174,7 @@ impl Layout {
             Err(TryLockError::Error(err)) => Err(err),
         }
     }
-    /// The bytes that the store takes on disk.
+    /// The bytes that the store takes on disk, without the retired files that only a reader keeps.
     pub fn disk_use(&self) -> u64 {
         let files = [self.dir.clone(), self.journal(), self.held(), self.packs()]
             .into_iter()

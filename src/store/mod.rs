@@ -6,12 +6,15 @@
 mod archive;
 mod background;
 mod entry;
+mod error;
 mod frame;
 mod held;
 mod index;
 mod ingest;
 mod journal;
 pub mod layout;
+mod lease;
+mod maintenance;
 mod packs;
 mod prune;
 mod purge;
@@ -21,6 +24,7 @@ mod rewrite;
 mod room;
 mod segment;
 mod settle;
+mod skipped;
 mod thin;
 mod timeline;
 mod verify;
@@ -37,28 +41,35 @@ use parking_lot::{Mutex, RwLock};
 
 use archive::{Archive, Thrift};
 pub use entry::*;
+pub use error::StoreError;
 pub use held::{Held, INLINE_BYTES};
 pub use index::{EntryKind, Index, PathId};
 use journal::Journal;
 pub use journal::Outcome;
 pub use layout::{Identity, Layout};
+pub use lease::Lease;
 pub use packs::{BlobFault, BlobReader};
 pub use purge::Purged;
 pub use query::StepSpan;
 pub use retention::Limits;
 pub use room::Need;
-pub use verify::{Part, Problem, Verdict};
+pub use verify::{Part, Verdict};
 pub use volume::is_damage;
 
 use crate::error::{Context, Error, Result, describe};
 use crate::sys::{self, RelPath, Timestamp, Tree};
+
+/// Whether a rule covers a path, given whether that is a directory.
+pub type SharedPathTest = Arc<dyn Fn(&RelPath, bool) -> bool + Send + Sync>;
 
 #[derive(Clone)]
 pub struct Policy {
     pub limits: Limits,
     /// Sync before each change that destroys something.
     pub strict: bool,
-    pub is_kept: Arc<dyn Fn(&RelPath) -> bool + Send + Sync>,
+    pub is_kept: SharedPathTest,
+    /// `None` if there is no `skip` rule.
+    pub is_skipped: Option<SharedPathTest>,
 }
 
 /// A store opened for writing. The caller holds its lock.
@@ -69,6 +80,8 @@ pub struct Store {
     changes: Receiver<()>,
     /// `None` after an error, until the next use opens it again from what is on disk.
     archive: Mutex<Option<Archive>>,
+    /// Held while history is written again, and taken before `archive`. Only a change that waits for room needs it.
+    maintenance: Mutex<()>,
     policy: RwLock<Policy>,
     room: room::Room,
     /// A rewind is reading history, so none may go.
@@ -103,6 +116,7 @@ impl Store {
             changes,
             archive,
             policy,
+            maintenance: Mutex::default(),
             room: room::Room::default(),
             pinned: false.into(),
             trouble: None.into(),
@@ -120,6 +134,7 @@ impl Store {
 
     /// Records that capture begins, after a gap if it ever ran before.
     pub fn open_session(&self) -> Result<()> {
+        self.layout.forget_refusals();
         self.refill_reserve();
         let now = Timestamp::now();
         let (last, start) =
@@ -158,7 +173,11 @@ impl Store {
 
     pub fn set_policy(&self, policy: Policy) {
         let strict = policy.strict;
+        let has_more_room = policy.limits.quota > self.limits().quota;
         *self.policy.write() = policy;
+        if has_more_room {
+            self.layout.forget_refusals();
+        }
         settle::note_durability(&self.layout, strict && self.journal.sync().is_ok());
         self.forget_allowance();
     }
@@ -273,26 +292,28 @@ impl Store {
         self.journal.sync().map_err(|err| self.failure(err))
     }
 
+    /// On a full disk, `work` is tried again with some of the reserve.
     fn with_archive<T>(&self, mut work: impl FnMut(&mut Archive) -> Result<T>) -> Result<T> {
-        let mut slot = self.archive.lock();
-        let mut attempt = || {
-            // Files that were deleted under the daemon are made again from the others.
-            let open = slot.take().filter(|archive| {
-                [Layout::index, Layout::ledger]
-                    .iter()
-                    .all(|file| file(&self.layout, archive.volume.generation).exists())
-            });
-            let mut archive = open.map_or_else(|| Archive::open(&self.layout), Ok)?;
-            let done = work(&mut archive)?;
-            *slot = Some(archive);
-            Ok(done)
-        };
         loop {
-            match attempt() {
+            match self.with_archive_once(&mut work) {
                 Err(err) if is_full(&err) && self.spend_reserve_on_indexing() => {}
                 done => return done,
             }
         }
+    }
+
+    fn with_archive_once<T>(&self, work: impl FnOnce(&mut Archive) -> Result<T>) -> Result<T> {
+        let mut slot = self.archive.lock();
+        // Files that were deleted under the daemon are made again from the others.
+        let open = slot.take().filter(|archive| {
+            [Layout::index, Layout::ledger].iter().all(|file| file(&self.layout, archive.volume.generation).exists())
+        });
+        let mut archive = open.map_or_else(|| Archive::open(&self.layout), Ok)?;
+        let done = work(&mut archive)?;
+        *slot = Some(archive);
+        // Those who wait go before a caller that comes straight back, as a collection does.
+        parking_lot::MutexGuard::unlock_fair(slot);
+        Ok(done)
     }
 
     /// Asks the index as it is, without waiting for the journal.
@@ -323,66 +344,6 @@ impl Store {
             Ok(true)
         })
     }
-
-    /// Applies the age limits and the quota, and drops all history up to `before` too.
-    pub fn collect(&self, before: Option<Timestamp>) -> Result<()> {
-        while self.spare().1 < 0 && room::spend_reserve(&self.layout, 0) {}
-        let collected = self.drop_history(before);
-        self.refill_reserve();
-        self.forget_allowance();
-        collected
-    }
-
-    fn drop_history(&self, before: Option<Timestamp>) -> Result<()> {
-        self.drain_discarding(before)?;
-        let Policy { limits, is_kept, .. } = self.policy.read().clone();
-        self.with_archive(|archive| {
-            let before = before.map(|time| archive.volume.index.instant_at(time)).transpose()?.flatten();
-            archive.collect(&limits, before, &*is_kept)?;
-            archive.make_room(&|| self.spare().0 >= 0, true, &*is_kept)
-        })?;
-        _ = std::fs::write(self.layout.file("collected"), "");
-        *self.trouble.lock() = None;
-        Ok(())
-    }
-
-    pub fn purge(&self, paths: &[RelPath], outside: &[RelPath]) -> Result<Purged> {
-        self.drain()?;
-        self.with_archive(|archive| archive.purge(paths, outside))
-    }
-
-    /// With `repair`, rebuilds whichever of ledger and index is damaged from the other.
-    pub fn verify(&self, repair: bool) -> Result<Verdict> {
-        // A damaged index can be what stops the indexer, and must still be reported.
-        let drained = self.drain();
-        let verdict = self.with_archive(Archive::verify)?;
-        if !verdict.index_damaged {
-            drained?;
-        }
-        if !repair || verdict.problems.is_empty() {
-            return Ok(verdict);
-        }
-        if verdict.ledger_damaged && !verdict.index_damaged {
-            self.with_archive(Archive::rewrite_unchanged)?;
-        }
-        // A blob also seems damaged when the index has its place wrong, so only a second look tells what is lost.
-        self.rebuild_index()?;
-        self.drain()?;
-        let after = self.with_archive(Archive::verify)?;
-        if after.ledger_damaged {
-            self.with_archive(Archive::rewrite_unchanged)?;
-        }
-        Ok(verdict.with_losses_of(after))
-    }
-
-    /// Makes the index again from the ledger and the packs.
-    pub fn rebuild_index(&self) -> Result<()> {
-        let mut slot = self.archive.lock();
-        *slot = None;
-        remove_index(&self.layout)?;
-        *slot = Some(Archive::open(&self.layout)?);
-        Ok(())
-    }
 }
 
 /// Deletes the index, if there is a ledger from which the next opening can rebuild it.
@@ -411,5 +372,6 @@ fn recover(layout: &Layout, tree: Option<&Tree>, thrift: Thrift) -> Result<(Arch
         std::fs::remove_file(path).context(DOING)?;
     }
     archive.remove_strays()?;
+    layout.delete_retired(false).context(DOING)?;
     Ok((archive, held))
 }

@@ -78,7 +78,7 @@ impl Index {
         self.run("INSERT OR REPLACE INTO packs VALUES (?, ?)", [pack.0 as i64, len as i64]).map(drop)
     }
 
-    fn forget_packs(&self, packs: &[PackId]) -> Result<()> {
+    pub(super) fn forget_packs(&self, packs: &[PackId]) -> Result<()> {
         if !packs.is_empty() {
             let list = packs.iter().map(|pack| pack.0.to_string()).collect::<Vec<_>>().join(",");
             self.db.execute_batch(&format!(
@@ -160,7 +160,9 @@ impl PackWriter {
             index.set_pack_len(pack, len_of(pack))?;
         }
         index.commit()?;
-        let next = on_disk.last().map_or(0, |pack| pack.0 / 2 + 1);
+        // A reader may still look for a retired pack by its number.
+        let retired = numbered(&layout.retired(), "packs-").context(DOING)?.pop();
+        let next = on_disk.last().map(|pack| pack.0).max(retired).map_or(0, |last| last / 2 + 1);
         let compressor = zstd::bulk::Compressor::new(1).context(DOING)?;
         Ok(Self {
             layout: layout.clone(),
@@ -257,6 +259,18 @@ impl PackWriter {
         Ok(())
     }
 
+    /// Takes a closed pack out of use. `blobs` are all that the index may still have in it.
+    pub fn retire<'a>(&mut self, index: &Index, pack: PackId, blobs: impl Iterator<Item = &'a BlobId>) -> Result<()> {
+        self.sync(index)?;
+        self.layout.retire(&pack.path(&self.layout)).context("cannot delete a pack")?;
+        index.begin()?;
+        for blob in blobs {
+            index.run("DELETE FROM blobs WHERE hash = ? AND pack = ?", params![&blob.0, pack.0 as i64])?;
+        }
+        index.run("DELETE FROM packs WHERE id = ?", [pack.0 as i64])?;
+        index.commit()
+    }
+
     /// Files go first, so that this works on a full disk. If the rows stay, `open` drops them.
     pub fn delete(&mut self, index: &Index, packs: &[PackId]) -> Result<()> {
         self.sync(index)?;
@@ -284,6 +298,7 @@ pub struct BlobReader {
     layout: Layout,
     file: Option<(PathBuf, File)>,
     decompressor: zstd::bulk::Decompressor<'static>,
+    reads_retired: bool,
 }
 
 impl BlobReader {
@@ -292,14 +307,26 @@ impl BlobReader {
             layout: layout.clone(),
             file: None,
             decompressor: zstd::bulk::Decompressor::new().context("cannot start zstd")?,
+            reads_retired: false,
         })
+    }
+
+    /// A reader for a snapshot, which may name files that have been retired since.
+    pub fn with_lease(layout: &Layout, _: &super::Lease) -> Result<Self> {
+        Ok(Self { reads_retired: true, ..Self::new(layout)? })
     }
 
     fn bytes(&mut self, path: PathBuf, offset: u64, len: u32) -> std::result::Result<Vec<u8>, BlobFault> {
         let (_, file) = match self.file.take().filter(|(open, _)| *open == path) {
             Some(open) => self.file.insert(open),
             None => {
-                let file = sys::found(File::open(&path)).map_err(|_| BlobFault::Corrupt)?.ok_or(BlobFault::Missing)?;
+                let opened = match File::open(&path) {
+                    Err(err) if err.kind() == io::ErrorKind::NotFound && self.reads_retired => {
+                        File::open(self.layout.retired_path(&path))
+                    }
+                    opened => opened,
+                };
+                let file = sys::found(opened).map_err(|_| BlobFault::Corrupt)?.ok_or(BlobFault::Missing)?;
                 self.file.insert((path, file))
             }
         };

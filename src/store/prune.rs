@@ -12,13 +12,19 @@ use crate::sys::RelPath;
 /// An agent that was started longer ago than this is taken to have ended.
 const LONGEST_RUN: Duration = Duration::from_secs(90 * 86_400);
 
-pub struct Prune<'a> {
+#[derive(Debug, Clone, Copy)]
+pub struct Cutoffs {
     /// The new start of history, and that of paths which `is_kept`.
     pub start: Instant,
     pub keep_start: Instant,
     pub regenerable_up_to: Seq,
     pub thin_up_to: Seq,
-    pub is_kept: &'a dyn Fn(&RelPath) -> bool,
+}
+
+pub struct Prune<'a> {
+    pub cutoffs: Cutoffs,
+    pub is_kept: super::retention::PathTest<'a>,
+    pub skipped: Option<super::skipped::Skipped<'a>>,
 }
 
 /// What the entries that survive depend on.
@@ -39,8 +45,8 @@ impl Prune<'_> {
             Ok(())
         })?;
         let mut base = index.base()?;
-        base.start = base.start.max(self.start);
-        base.keep_start = if needs.kept_paths { base.keep_start.max(self.keep_start) } else { base.start };
+        base.start = base.start.max(self.cutoffs.start);
+        base.keep_start = if needs.kept_paths { base.keep_start.max(self.cutoffs.keep_start) } else { base.start };
         base.thinned.retain(|(_, end)| end.seq > base.keep_start.seq);
 
         // These say what was in force when history starts.
@@ -54,7 +60,8 @@ impl Prune<'_> {
         let may_be_alive =
             |entry: &Entry| session.as_ref().is_some_and(|opened| entry.seq > opened.seq) && entry.time > recent;
 
-        let mut thinner = Thinner::new(index, base.thinned.last().map_or(Seq(0), |(_, end)| end.seq), self.thin_up_to)?;
+        let mut thinner =
+            Thinner::new(index, base.thinned.last().map_or(Seq(0), |(_, end)| end.seq), self.cutoffs.thin_up_to)?;
         index.scan(Seq(0), Seq::END, |mut entry| {
             if let Some(tree) = self.expires(&entry) {
                 if needs.expired.get(&tree) != Some(&entry.seq) {
@@ -72,6 +79,8 @@ impl Prune<'_> {
                 Event::Run(_) => entry.time > recent.minus(LONGEST_RUN),
                 Event::Change(_) => self.is_in_range(&entry) && entry.seq > base.keep_start.seq,
                 Event::Refused { .. } | Event::Outside(_) | Event::Irreversible { .. } => entry.seq > base.start.seq,
+                // History may start at a checkpoint, which must still be there to name that instant.
+                Event::Checkpoint { .. } => entry.seq >= base.keep_start.seq,
                 _ => entry.seq > base.keep_start.seq || standing.contains(&entry.seq),
             };
             if survives { thinner.push(entry, sink) } else { Ok(()) }
@@ -92,7 +101,7 @@ impl Prune<'_> {
         match &entry.event {
             Event::Change(change) => {
                 needs.processes.insert(change.by.process);
-                needs.kept_paths |= entry.seq <= self.start.seq && self.is_precious(change);
+                needs.kept_paths |= entry.seq <= self.cutoffs.start.seq && self.is_precious(change);
             }
             Event::Refused { by, .. } => _ = needs.processes.insert(by.process),
             _ => {}
@@ -100,23 +109,30 @@ impl Prune<'_> {
     }
 
     fn is_precious(&self, change: &Change) -> bool {
-        change.class == Class::Keep || (self.is_kept)(&change.path)
+        change.class == Class::Keep || (self.is_kept)(&change.path, false)
     }
 
     fn is_in_range(&self, entry: &Entry) -> bool {
         // A kept path is found through the history of the directories above it.
         let kept = |change: &Change| self.is_precious(change) || (change.meta.is_dir() && change.op.changes_name());
-        entry.seq > self.start.seq || (entry.seq > self.keep_start.seq && entry.change().is_some_and(kept))
+        entry.seq > self.cutoffs.start.seq
+            || (entry.seq > self.cutoffs.keep_start.seq && entry.change().is_some_and(kept))
     }
 
     /// The regenerable tree that this entry expires with.
     fn expires(&self, entry: &Entry) -> Option<RelPath> {
-        let change = entry.change().filter(|_| entry.seq <= self.regenerable_up_to && entry.seq > self.start.seq)?;
+        let change = entry.change().filter(|_| entry.seq > self.cutoffs.start.seq)?;
+        if let Some(tree) = self.skipped.as_ref().and_then(|skipped| skipped.expires(change)) {
+            return Some(tree);
+        }
+        if entry.seq > self.cutoffs.regenerable_up_to {
+            return None;
+        }
         let depth = match (change.class, &change.op) {
             (_, Op::Blind(Blind::Expired)) => return Some(change.path.clone()),
             // An adopted directory may be inside, and must still be followed.
             (_, Op::MovedIn { .. } | Op::MovedOut { .. }) if change.meta.is_dir() => return None,
-            (Class::Regenerable { depth }, _) if !(self.is_kept)(&change.path) => depth as usize,
+            (Class::Regenerable { depth }, _) if !(self.is_kept)(&change.path, false) => depth as usize,
             _ => return None,
         };
         let tree = change.path.names().take(depth).fold(RelPath::root(), |path, name| path.join(name));

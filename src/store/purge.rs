@@ -1,14 +1,13 @@
 //! Erases what was saved of some paths. Their names and sizes stay, so that history stays honest.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 
 use serde::{Deserialize, Serialize};
 
-use super::archive::Archive;
-use super::rewrite::Sweep;
-use super::{BlobId, Body, Change, Event, Index, Loss, Op, Seq, StepId};
+use super::rewrite::Sink;
+use super::{Base, BlobId, Body, Change, Entry, Event, Index, Loss, Op, Seq, StepId};
 use crate::error::Result;
 use crate::sys::{Ino, RelPath, Timestamp};
 
@@ -25,18 +24,60 @@ pub struct Purged {
 /// A path, and the part of history in which it held what is to be erased.
 type Alias = (RelPath, Range<Seq>);
 
+/// One file, from its birth to its death. It is known by the number of its first record.
+type Life = Seq;
+
+/// Tells apart the files that have had one inode number, also where the disk keeps no birth times.
+#[derive(Default)]
+struct Lives(HashMap<Ino, Known>);
+
+struct Known {
+    life: Life,
+    born: Timestamp,
+    ctime: Timestamp,
+    name: std::ffi::OsString,
+}
+
+impl Lives {
+    /// Must be given every entry, in order.
+    fn of(&mut self, entry: &Entry) -> Option<Life> {
+        let change = entry.change().filter(|change| !matches!(change.op, Op::Blind(_)))?;
+        let (meta, name) = (&change.meta, change.path.name());
+        // Without birth times, a file that has changed unseen and has another name is taken for another file.
+        let goes_on = |known: &Known| {
+            change.op != Op::Born
+                && (known.born == meta.btime || meta.btime.0 == 0)
+                && (meta.btime.0 != 0 || known.ctime == meta.ctime || known.name == name)
+        };
+        let life = self.0.remove(&meta.ino).filter(goes_on).map_or(entry.seq, |known| known.life);
+        if !change.is_death() {
+            self.0.insert(meta.ino, Known { life, born: meta.btime, ctime: change.ctime_after, name: name.to_owned() });
+        }
+        Some(life)
+    }
+}
+
+/// Visits every entry, with the file that it is about, if any.
+fn scan_lives(index: &Index, mut each: impl FnMut(Entry, Option<Life>) -> Result<()>) -> Result<()> {
+    let mut lives = Lives::default();
+    index.scan(Seq(0), Seq::END, |entry| {
+        let life = lives.of(&entry);
+        each(entry, life)
+    })
+}
+
 #[derive(Default)]
 struct Taint {
-    inodes: HashSet<(Ino, Timestamp)>,
+    files: HashSet<Life>,
     steps: HashSet<StepId>,
     processes: HashSet<Seq>,
     blobs: HashSet<BlobId>,
 }
 
 impl Taint {
-    fn covers(&self, event: &Event, outside: &[RelPath]) -> bool {
+    fn covers(&self, event: &Event, life: Option<Life>, outside: &[RelPath]) -> bool {
         match event {
-            Event::Change(change) => self.inodes.contains(&(change.meta.ino, change.meta.btime)),
+            Event::Change(_) => life.is_some_and(|life| self.files.contains(&life)),
             Event::Outside(saved) => outside.iter().any(|path| saved.path.within(path)),
             _ => false,
         }
@@ -69,26 +110,26 @@ fn aliases(index: &Index, paths: &[RelPath]) -> Result<Vec<Alias>> {
 }
 
 /// Editors save by putting a new file in the place of the old one. This adds those earlier versions
-/// to `inodes`, under whichever name the file had then.
-fn add_predecessors(index: &Index, inodes: &mut HashSet<(Ino, Timestamp)>) -> Result<()> {
+/// to `files`, under whichever name the file had then.
+fn add_predecessors(index: &Index, files: &mut HashSet<Life>) -> Result<()> {
     let mut namings = Vec::new();
-    index.scan(Seq(0), Seq::END, |entry| {
+    scan_lives(index, |entry, life| {
         let is_source = |change: &&Change| !change.meta.is_dir() && !change.class.is_regenerable();
         let naming = entry.change().filter(is_source).filter(|change| change.op.changes_name());
-        namings.extend(naming.map(|it| (it.path.clone(), it.op.clone(), (it.meta.ino, it.meta.btime))));
+        namings.extend(naming.zip(life).map(|(change, life)| (change.path.clone(), change.op.clone(), life)));
         Ok(())
     })?;
     let mut taken_over = HashSet::new();
-    for (path, op, inode) in namings.into_iter().rev() {
+    for (path, op, life) in namings.into_iter().rev() {
         let is_backup = |to: &RelPath| {
             to.as_path().as_os_str().as_bytes().strip_suffix(b"~") == Some(path.as_path().as_os_str().as_bytes())
         };
         // A file that moved on to another name has a life of its own.
         let ends = op == Op::Removed || matches!(&op, Op::MovedOut { to, .. } if is_backup(to));
-        if op.is_arrival() && inodes.contains(&inode) {
+        if op.is_arrival() && files.contains(&life) {
             taken_over.insert(path);
         } else if op.is_departure() && taken_over.remove(&path) && ends {
-            inodes.insert(inode);
+            files.insert(life);
         }
     }
     Ok(())
@@ -97,17 +138,15 @@ fn add_predecessors(index: &Index, inodes: &mut HashSet<(Ino, Timestamp)>) -> Re
 fn taint(index: &Index, paths: &[RelPath], outside: &[RelPath]) -> Result<Taint> {
     let aliases = aliases(index, paths)?;
     let mut taint = Taint::default();
-    index.scan(Seq(0), Seq::END, |entry| {
+    scan_lives(index, |entry, life| {
         let named =
             |path: &RelPath| aliases.iter().any(|(alias, span)| span.contains(&entry.seq) && path.within(alias));
-        taint.inodes.extend(
-            entry.change().filter(|change| named(&change.path)).map(|change| (change.meta.ino, change.meta.btime)),
-        );
+        taint.files.extend(life.filter(|_| entry.change().is_some_and(|change| named(&change.path))));
         Ok(())
     })?;
-    add_predecessors(index, &mut taint.inodes)?;
-    index.scan(Seq(0), Seq::END, |entry| {
-        if taint.covers(&entry.event, outside) {
+    add_predecessors(index, &mut taint.files)?;
+    scan_lives(index, |entry, life| {
+        if taint.covers(&entry.event, life, outside) {
             // The command that wrote a secret often spells it out.
             taint.steps.extend(entry.event.step());
             taint.processes.extend(entry.change().map(|change| change.by.process));
@@ -120,44 +159,35 @@ fn taint(index: &Index, paths: &[RelPath], outside: &[RelPath]) -> Result<Taint>
     Ok(taint)
 }
 
-impl Archive {
-    /// `paths` are in the workspace; `outside` are relative to `/`.
-    pub fn purge(&mut self, paths: &[RelPath], outside: &[RelPath]) -> Result<Purged> {
-        let taint = taint(&self.volume.index, paths, outside)?;
-        let mut purged = Purged::default();
-        let mut erase = |event: &mut Event| {
-            let covered = taint.covers(event, outside);
-            if let Some(saved) = event.saved_mut().filter(|saved| covered && !matches!(saved.body, Body::Lost(_))) {
-                purged.versions += u64::from(!saved.body.pieces().is_empty());
-                saved.body = Body::Lost(Loss::Purged);
+/// Feeds `sink` all of history, without what was saved of `paths` and of `outside`.
+pub fn run(index: &Index, paths: &[RelPath], outside: &[RelPath], sink: Sink<'_>, purged: &mut Purged) -> Result<Base> {
+    let taint = taint(index, paths, outside)?;
+    *purged = Purged::default();
+    let mut erase = |event: &mut Event, life| {
+        let covered = taint.covers(event, life, outside);
+        if let Some(saved) = event.saved_mut().filter(|saved| covered && !matches!(saved.body, Body::Lost(_))) {
+            purged.versions += u64::from(!saved.body.pieces().is_empty());
+            saved.body = Body::Lost(Loss::Purged);
+        }
+        let is_copy = event
+            .saved()
+            .is_some_and(|saved| saved.body.pieces().iter().any(|piece| taint.blobs.contains(&piece.blob)));
+        match event {
+            Event::Change(change) if is_copy => _ = purged.copies.insert(change.path.clone()),
+            Event::Change(change) if covered => {
+                change.xattrs.iter_mut().for_each(|xattrs| xattrs.retain(|name, _| !name.starts_with(b"user.")))
             }
-            let is_copy = event
-                .saved()
-                .is_some_and(|saved| saved.body.pieces().iter().any(|piece| taint.blobs.contains(&piece.blob)));
-            match event {
-                Event::Change(change) if is_copy => _ = purged.copies.insert(change.path.clone()),
-                Event::Change(change) if covered => {
-                    change.xattrs.iter_mut().for_each(|xattrs| xattrs.retain(|name, _| !name.starts_with(b"user.")))
-                }
-                Event::Outside(saved) if covered => saved.xattrs.clear(),
-                Event::Step(step) if taint.steps.contains(&step.id) => {
-                    (step.command, step.prompt) = (ERASED.into(), None)
-                }
-                _ => {}
-            }
-        };
-        let produce = |index: &Index, sink: super::rewrite::Sink<'_>| {
-            index.scan(Seq(0), Seq::END, |mut entry| {
-                erase(&mut entry.event);
-                if let (Event::Process { command, .. }, true) = (&mut entry.event, taint.processes.contains(&entry.seq))
-                {
-                    *command = ERASED.into();
-                }
-                sink(entry)
-            })?;
-            index.base()
-        };
-        self.rewrite(produce, Sweep::Thorough)?;
-        Ok(purged)
-    }
+            Event::Outside(saved) if covered => saved.xattrs.clear(),
+            Event::Step(step) if taint.steps.contains(&step.id) => (step.command, step.prompt) = (ERASED.into(), None),
+            _ => {}
+        }
+    };
+    scan_lives(index, |mut entry, life| {
+        erase(&mut entry.event, life);
+        if let (Event::Process { command, .. }, true) = (&mut entry.event, taint.processes.contains(&entry.seq)) {
+            *command = ERASED.into();
+        }
+        sink(entry)
+    })?;
+    index.base()
 }

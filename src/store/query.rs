@@ -161,6 +161,19 @@ impl Index {
         })
     }
 
+    /// Visits the entries after `after` that belong to other steps than `own`.
+    pub fn of_other_steps(&self, after: Seq, own: StepId, mut each: impl FnMut(Entry) -> Result<()>) -> Result<()> {
+        let query = "SELECT seq, body FROM entries WHERE seq > ? AND step != ? ORDER BY seq";
+        self.each(query, [sql(after), own.0 as i64], |entry| each(entry).map(ControlFlow::Continue))
+    }
+
+    /// The entries at `path` between two positions, oldest first.
+    pub fn at_path(&self, path: PathId, after: Seq, before: Seq) -> Result<Vec<Entry>> {
+        let query =
+            "SELECT seq, body FROM entries INDEXED BY by_path WHERE path = ? AND seq > ? AND seq < ? ORDER BY seq";
+        self.all(query, [path.0, sql(after), sql(before)])
+    }
+
     /// Whether another step changed something while this one was going on.
     pub fn is_interleaved(&self, span: &StepSpan) -> Result<bool> {
         let mut statement =
@@ -171,6 +184,10 @@ impl Index {
     /// A step that has entries. One whose changes all failed has none.
     pub fn step(&self, id: StepId) -> Result<Option<StepSpan>> {
         self.step_where("SELECT id, info, first, last FROM steps WHERE id = ? AND last IS NOT NULL", id.0 as i64)
+    }
+
+    pub fn step_description(&self, id: StepId) -> Result<Option<Entry>> {
+        self.one("SELECT seq, body FROM entries WHERE seq = (SELECT info FROM steps WHERE id = ?)", [id.0 as i64])
     }
 
     /// The step that ended last before `seq`.

@@ -4,9 +4,10 @@ use std::time::{Duration, SystemTime};
 
 use super::archive::Archive;
 use super::layout::remove_if_present;
-use super::prune::Prune;
+use super::prune::{Cutoffs, Prune};
 use super::rewrite::Sweep;
-use super::{HeldId, Instant, Seq};
+use super::skipped::Skipped;
+use super::{HeldId, Instant, Policy, Seq, Store};
 use crate::error::{Context, Result};
 use crate::sys::{RelPath, Timestamp};
 
@@ -25,31 +26,19 @@ pub struct Limits {
     pub keep_for: Duration,
 }
 
-pub type IsKept<'a> = &'a dyn Fn(&RelPath) -> bool;
+/// Whether a rule covers a path, given whether that is a directory.
+pub type PathTest<'a> = &'a dyn Fn(&RelPath, bool) -> bool;
+
+/// How much may go to make room.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Eviction {
+    /// The saved bytes of regenerable trees, which is quick.
+    RegenerableBytes,
+    /// Whatever it takes, short of the last day. The ledger is written again.
+    OldHistory,
+}
 
 impl Archive {
-    fn ago(&self, age: Duration) -> Result<Instant> {
-        Ok(self.volume.index.instant_at(Timestamp::now().minus(age))?.unwrap_or_default())
-    }
-
-    fn prune(&mut self, prune: &Prune<'_>) -> Result<()> {
-        self.rewrite(|index, sink| prune.run(index, sink), Sweep::Thrifty)
-    }
-
-    /// Applies the age limits, and drops everything up to `before` too.
-    pub fn collect(&mut self, limits: &Limits, before: Option<Instant>, is_kept: IsKept<'_>) -> Result<()> {
-        let cutoff = SystemTime::now() - limits.regenerable_for;
-        self.drop_regenerable(|used| used < cutoff)?;
-        let before = before.unwrap_or_default();
-        self.prune(&Prune {
-            start: self.ago(limits.retain_for)?.max(before),
-            keep_start: self.ago(limits.keep_for.max(limits.retain_for))?.max(before),
-            regenerable_up_to: self.ago(limits.regenerable_for)?.seq,
-            thin_up_to: self.ago(limits.thin_after)?.seq,
-            is_kept,
-        })
-    }
-
     /// Deletes regenerable bytes, least recently used first, while `goes` says so.
     fn drop_regenerable(&mut self, mut goes: impl FnMut(SystemTime) -> bool) -> Result<()> {
         let index = &self.volume.index;
@@ -74,27 +63,58 @@ impl Archive {
             remove_if_present(&path).context("cannot delete expired history")?;
             gone.extend(pack);
         }
-        self.packs.delete(index, &gone)
+        self.packs.delete(index, &gone)?;
+        index.rest()
+    }
+}
+
+/// The caller of each of these holds `maintenance`.
+impl Store {
+    fn ago(&self, age: Duration) -> Result<Instant> {
+        Ok(self.read(|index| index.instant_at(Timestamp::now().minus(age)))?.unwrap_or_default())
     }
 
-    /// Gives up history, the least precious first, until `is_enough`. Without `may_rewrite`, only
-    /// does what is quick. Returns whether it rewrote the ledger.
-    pub fn make_room(&mut self, is_enough: &dyn Fn() -> bool, may_rewrite: bool, is_kept: IsKept<'_>) -> Result<bool> {
-        self.drop_regenerable(|_| !is_enough())?;
-        self.volume.index.rest()?;
-        if is_enough() || !may_rewrite {
-            return Ok(false);
-        }
-        let protected = self.ago(PROTECTED)?;
-        let base = self.volume.index.base()?;
-        let mut prune = Prune {
+    /// With `drops_skipped`, the history of paths that are now skipped goes too.
+    fn prune(&self, cutoffs: Cutoffs, drops_skipped: bool) -> Result<()> {
+        let Policy { is_kept, is_skipped, .. } = self.policy.read().clone();
+        let produce = |index: &super::Index, sink: super::rewrite::Sink<'_>| {
+            let skipped =
+                is_skipped.as_deref().filter(|_| drops_skipped).map(|test| Skipped::find(index, test)).transpose()?;
+            Prune { cutoffs, is_kept: &*is_kept, skipped }.run(index, sink)
+        };
+        self.rewrite(produce, Sweep::Thrifty)
+    }
+
+    /// Applies the age limits, and drops everything up to `before` too.
+    pub(super) fn expire(&self, before: Instant, drops_skipped: bool) -> Result<()> {
+        let limits = self.limits();
+        let cutoff = SystemTime::now().checked_sub(limits.regenerable_for).unwrap_or(SystemTime::UNIX_EPOCH);
+        self.with_archive(|archive| archive.drop_regenerable(|used| used < cutoff))?;
+        let cutoffs = Cutoffs {
+            start: self.ago(limits.retain_for)?.max(before),
+            keep_start: self.ago(limits.keep_for.max(limits.retain_for))?.max(before),
+            regenerable_up_to: self.ago(limits.regenerable_for)?.seq,
+            thin_up_to: self.ago(limits.thin_after)?.seq,
+        };
+        self.prune(cutoffs, drops_skipped)
+    }
+
+    /// This one needs no lock but the archive's.
+    pub(super) fn evict_regenerable_bytes(&self, is_enough: &dyn Fn() -> bool) -> Result<()> {
+        self.delete_retired(false)?;
+        self.with_archive(|archive| archive.drop_regenerable(|_| !is_enough()))
+    }
+
+    /// Gives up history, the least precious first, until `is_enough`.
+    pub(super) fn evict_history(&self, is_enough: &dyn Fn() -> bool) -> Result<()> {
+        let (protected, base) = (self.ago(PROTECTED)?, self.read(super::Index::base)?);
+        let mut prune = Cutoffs {
             start: base.start,
             keep_start: base.keep_start,
             regenerable_up_to: Seq::END,
             thin_up_to: protected.seq,
-            is_kept,
         };
-        self.prune(&prune)?;
+        self.prune(prune, true)?;
         // Halving the age each time gives up little more than is needed, in few passes.
         for kept_too in [false, true] {
             loop {
@@ -106,9 +126,9 @@ impl Archive {
                 let next = if age / 2 > PROTECTED + HOUR { self.ago(age / 2)? } else { protected };
                 let next = if next > oldest { next.min(protected) } else { protected };
                 *(if kept_too { &mut prune.keep_start } else { &mut prune.start }) = next;
-                self.prune(&prune)?;
+                self.prune(prune, false)?;
             }
         }
-        Ok(true)
+        Ok(())
     }
 }

@@ -1,39 +1,59 @@
 //! Writes history again as a new generation, then frees what only the old one needed.
 //!
+//! The draft is made from a snapshot, while changes and queries go on. The archive is locked only
+//! to copy the last few entries and switch over.
+//!
 //! Renaming the new ledger into place is the one step that counts. Killed before it, the draft is
 //! thrown away; killed after it, some space stays taken until the next collection.
 
 use std::collections::HashMap;
 
 use super::archive::{Archive, Batch};
-use super::layout::remove_if_present;
 use super::packs::{BlobReader, PackId, Place};
 use super::volume::Volume;
-use super::{Base, BlobId, Entry, HeldId, Index, Seq};
+use super::{Base, BlobId, Entry, HeldId, Index, Layout, Seq, Store, StoreError, is_full};
 use crate::error::{Context, Result};
 
 /// Takes the entries of the new generation, in order.
 pub type Sink<'a> = &'a mut dyn FnMut(Entry) -> Result<()>;
+
+/// With no more new entries than this, a draft is finished under the archive's lock.
+const FEW_ENTRIES: u64 = 2000;
+/// Writers that keep ahead of the draft for this many passes do not put the switch off further.
+const MOST_PASSES: usize = 8;
 
 /// Whether packs may keep blobs that nothing needs.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Sweep {
     /// Copy a pack only when a good part of it is dead.
     Thrifty,
+    /// Leave no dead blob, not even for a reader with a lease.
     Thorough,
 }
 
-impl Archive {
-    pub fn rewrite_unchanged(&mut self) -> Result<()> {
-        self.rewrite(|index, sink| index.scan(Seq(0), Seq::END, sink).and_then(|()| index.base()), Sweep::Thrifty)
+struct Draft {
+    volume: Volume,
+    base: Base,
+    /// The last entry of the old generation that has been dealt with.
+    copied: Seq,
+    /// The packs that its blobs may lie in.
+    packs: Vec<PackId>,
+}
+
+impl Draft {
+    fn new(
+        layout: &Layout,
+        old: &Index,
+        generation: u64,
+        produce: impl FnOnce(&Index, Sink<'_>) -> Result<Base>,
+    ) -> Result<Self> {
+        let volume = Volume::draft(layout, generation + 1, old.base()?)?;
+        let mut draft = Self { volume, base: Base::default(), copied: Seq(0), packs: Vec::new() };
+        draft.base = draft.fill(old, |sink| produce(old, sink))?;
+        Ok(draft)
     }
 
-    /// `produce` reads the old index, feeds the sink and returns the new base.
-    pub fn rewrite(&mut self, produce: impl FnOnce(&Index, Sink<'_>) -> Result<Base>, sweep: Sweep) -> Result<()> {
-        self.packs.close(&self.volume.index)?;
-        self.volume.index.commit()?;
-        let (old, progress) = (&self.volume.index, self.volume.progress);
-        let mut new = Volume::draft(&self.layout, self.volume.generation + 1, old.base()?)?;
+    fn fill<T>(&mut self, old: &Index, produce: impl FnOnce(Sink<'_>) -> Result<T>) -> Result<T> {
         let mut batch = Batch::default();
         let flush = |batch: Batch, new: &mut Volume| {
             let Some(last) = batch.entries.last() else { return Ok(()) };
@@ -47,59 +67,163 @@ impl Archive {
             }
             new.append(&batch.entries, last.instant())
         };
-        let mut base = produce(old, &mut |entry| {
+        let produced = produce(&mut |entry| {
             batch.push(entry);
-            if batch.is_full() { flush(std::mem::take(&mut batch), &mut new) } else { Ok(()) }
+            if batch.is_full() { flush(std::mem::take(&mut batch), &mut self.volume) } else { Ok(()) }
         })?;
-        flush(batch, &mut new)?;
-        (base.adopted, base.last_seq, base.last_step) = (old.adopted()?, progress.last.seq, progress.last_step);
-        new.set_base(base)?;
-        new.append(&[], progress.last)?;
-        for (pack, len) in old.packs()? {
-            new.index.set_pack_len(pack, len)?;
-        }
-        new.publish(&self.layout)?;
-
-        let old = std::mem::replace(&mut self.volume, new);
-        let still_loose = self.volume.index.numbers("SELECT id FROM loose ORDER BY id")?;
-        let were_loose = old.index.numbers("SELECT id FROM loose")?;
-        drop(old);
-        self.volume.remove_others(&self.layout).context("cannot delete the old ledger")?;
-        for id in were_loose.into_iter().filter(|id| still_loose.binary_search(id).is_err()) {
-            remove_if_present(&self.layout.held_file(HeldId(id))).context("cannot delete a held file")?;
-        }
-        self.sweep(sweep)
+        flush(batch, &mut self.volume)?;
+        self.copied = old.progress()?.last.seq;
+        self.packs.extend(old.packs()?.into_iter().map(|(pack, _)| pack));
+        Ok(produced)
     }
 
-    /// Deletes packs with nothing in use, after copying the rest out of those with little.
-    fn sweep(&mut self, sweep: Sweep) -> Result<()> {
-        const SMALL: u64 = 1 << 20;
+    /// Copies the entries that have come since. Returns about how many there were.
+    fn catch_up(&mut self, old: &Index) -> Result<u64> {
+        let from = self.copied;
+        self.fill(old, |sink| old.scan(from, Seq::END, sink))?;
+        Ok(self.copied.0.saturating_sub(from.0))
+    }
+}
+
+pub fn unchanged(index: &Index, sink: Sink<'_>) -> Result<Base> {
+    index.scan(Seq(0), Seq::END, sink).and_then(|()| index.base())
+}
+
+impl Archive {
+    pub fn rewrite_unchanged(&mut self) -> Result<()> {
+        let mut draft = Draft::new(&self.layout, &self.volume.index, self.volume.generation, unchanged)?;
+        self.switch_to(&mut draft).map(drop)
+    }
+
+    /// Leaves the old generation in `draft`. Returns the packs there are, to which nothing will be added.
+    fn switch_to(&mut self, draft: &mut Draft) -> Result<Vec<(PackId, u64)>> {
+        if draft.volume.generation != self.volume.generation + 1 {
+            return Err(StoreError::Rewritten.into());
+        }
+        let (old, progress) = (&self.volume.index, self.volume.progress);
+        self.packs.close(old)?;
+        old.commit()?;
+        draft.catch_up(old)?;
+        let (new, packs) = (&mut draft.volume, old.packs()?);
+        new.set_base(Base {
+            adopted: old.adopted()?,
+            last_seq: progress.last.seq,
+            last_step: progress.last_step,
+            ..draft.base.clone()
+        })?;
+        new.append(&[], progress.last)?;
+        new.index.begin()?;
+        packs.iter().try_for_each(|&(pack, len)| new.index.set_pack_len(pack, len))?;
+        // Regenerable packs may have made room meanwhile.
+        draft.packs.retain(|pack| packs.binary_search_by_key(pack, |(pack, _)| *pack).is_err());
+        new.index.forget_packs(&draft.packs)?;
+        new.publish(&self.layout)?;
+
+        std::mem::swap(&mut self.volume, new);
+        let still_loose = self.volume.index.numbers("SELECT id FROM loose ORDER BY id")?;
+        for id in new.index.numbers("SELECT id FROM loose")? {
+            if still_loose.binary_search(&id).is_err() {
+                self.layout.retire(&self.layout.held_file(HeldId(id))).context("cannot delete a held file")?;
+            }
+        }
+        self.volume.remove_others(&self.layout).context("cannot delete the old ledger")?;
+        Ok(packs)
+    }
+
+    /// Copies the blobs that are still in `pack` to a new one, and retires it.
+    fn evacuate(&mut self, pack: PackId, blobs: &[(BlobId, Place)], reader: &mut BlobReader) -> Result<()> {
         let index = &self.volume.index;
+        for (blob, place) in blobs {
+            // A corrupt blob is not carried over, and reads as missing from now on.
+            if index.place(blob)?.is_some_and(|now| now.pack == pack)
+                && let Ok(payload) = reader.payload(*place)
+            {
+                self.packs.append(index, blob, pack.is_regenerable(), &[&payload])?;
+            }
+        }
+        self.packs.retire(index, pack, blobs.iter().map(|(blob, _)| blob))
+    }
+}
+
+impl Store {
+    /// The index as it is now, to be read without the archive's lock, and its generation.
+    pub(super) fn snapshot(&self) -> Result<(Index, u64)> {
+        self.with_archive(|archive| archive.snapshot().map(|index| (index, archive.volume.generation)))
+    }
+
+    /// `produce` reads the old index, feeds the sink and returns the new base. The caller holds `maintenance`.
+    pub(super) fn rewrite(
+        &self,
+        mut produce: impl FnMut(&Index, Sink<'_>) -> Result<Base>,
+        sweep: Sweep,
+    ) -> Result<()> {
+        let packs = loop {
+            match self.write_generation(&mut produce) {
+                Ok(packs) => break packs,
+                Err(err) => {
+                    _ = self.with_archive(|archive| {
+                        archive.volume.remove_others(&self.layout).context("cannot delete a draft")
+                    });
+                    if !(is_full(&err) && self.spend_reserve_on_indexing()) {
+                        return Err(err);
+                    }
+                }
+            }
+        };
+        self.sweep(packs, sweep)
+    }
+
+    fn write_generation(&self, produce: impl FnOnce(&Index, Sink<'_>) -> Result<Base>) -> Result<Vec<(PackId, u64)>> {
+        let (old, generation) = self.snapshot()?;
+        let mut draft = Draft::new(&self.layout, &old, generation, produce)?;
+        drop(old);
+        for _ in 0..MOST_PASSES {
+            draft.volume.sync_draft()?;
+            if draft.catch_up(&self.snapshot()?.0)? <= FEW_ENTRIES {
+                break;
+            }
+        }
+        // The old generation is closed with the draft, after the lock: freeing its files takes time.
+        self.with_archive_once(|archive| {
+            if self.is_pinned() { Err(StoreError::RestoreInProgress.into()) } else { archive.switch_to(&mut draft) }
+        })
+    }
+
+    /// Retires packs with nothing in use, after copying the rest out of those with little.
+    fn sweep(&self, mut packs: Vec<(PackId, u64)>, sweep: Sweep) -> Result<()> {
+        const SMALL: u64 = 1 << 20;
+        let (index, _) = self.snapshot()?;
         let mut statement = index.db.prepare("SELECT pack, sum(size) FROM blobs GROUP BY pack")?;
         let sums =
             statement.query_map([], |row| Ok((PackId(row.get::<_, i64>(0)? as u64), row.get::<_, i64>(1)? as u64)))?;
         let used: HashMap<PackId, u64> = sums.collect::<rusqlite::Result<_>>()?;
-        let (dead, alive): (Vec<_>, Vec<_>) =
-            index.packs()?.into_iter().partition(|(pack, _)| !used.contains_key(pack));
-        self.packs.delete(index, &dead.into_iter().map(|(pack, _)| pack).collect::<Vec<_>>())?;
-
+        drop(statement);
+        // The dead ones go first, because their room may be what copying needs.
+        packs.sort_by_key(|(pack, _)| used.contains_key(pack));
         // Every mount starts a pack, so small ones pile up unless they are joined.
-        let many_small = alive.iter().filter(|(_, len)| *len < SMALL).count() > 16;
-        let mut reader = BlobReader::new(&self.layout)?;
-        for (pack, len) in alive {
-            let wasteful = !pack.is_regenerable() && (used[&pack] < len / 4 * 3 || (many_small && len < SMALL));
-            if !(wasteful || (sweep == Sweep::Thorough && used[&pack] < len)) {
-                continue;
-            }
-            for (blob, place) in blobs_in(index, pack)? {
-                // A corrupt blob is not carried over, and reads as missing from now on.
-                if let Ok(payload) = reader.payload(place) {
-                    self.packs.append(index, &blob, pack.is_regenerable(), &[&payload])?;
+        let many_small = packs.iter().filter(|(pack, len)| *len < SMALL && used.contains_key(pack)).count() > 16;
+        for (pack, len) in packs {
+            let blobs = match used.get(&pack) {
+                None => Vec::new(),
+                Some(&used) if sweep == Sweep::Thorough && used < len => blobs_in(&index, pack)?,
+                Some(&used) if !pack.is_regenerable() && (used < len / 4 * 3 || (many_small && len < SMALL)) => {
+                    blobs_in(&index, pack)?
                 }
-            }
-            self.packs.delete(index, &[pack])?;
+                Some(_) => continue,
+            };
+            let mut reader = BlobReader::new(&self.layout)?;
+            self.with_archive(|archive| archive.evacuate(pack, &blobs, &mut reader))?;
+            drop(reader);
+            self.delete_retired(sweep == Sweep::Thorough)?;
         }
-        index.rest()
+        drop(index);
+        self.delete_retired(sweep == Sweep::Thorough)?;
+        self.with_archive(|archive| archive.volume.index.rest())
+    }
+
+    /// No lease may keep the disk below its floor.
+    pub(super) fn delete_retired(&self, despite_leases: bool) -> Result<()> {
+        self.layout.delete_retired(despite_leases || self.is_below_floor()).context("cannot delete expired history")
     }
 }
 

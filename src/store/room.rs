@@ -2,11 +2,12 @@
 
 use std::fs::File;
 use std::io;
-use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::retention::Eviction;
 use super::{Class, Layout, Store};
 use crate::error::Result;
 use crate::sys::{self, Alter};
@@ -24,6 +25,8 @@ const RESERVE_BYTES: u64 = 1 << 20;
 /// It is spent a slice at a time, because whatever filled the disk may take what is left over.
 const RESERVE_SLICE: u64 = 128 << 10;
 const RESERVE: &str = "reserve";
+/// This empty file says that the quota has refused a change, and that nothing was done about it since.
+const REFUSED: &str = "over-quota";
 const BETWEEN_REWRITES: Duration = Duration::from_secs(600);
 
 #[derive(Debug, Default)]
@@ -31,12 +34,15 @@ pub struct Room {
     /// Bytes that may be taken, of the quota and of the disk, before looking again.
     quota: AtomicI64,
     disk: AtomicI64,
+    /// The regenerable changes since the ledger was last written again to make room.
+    churn: AtomicU64,
     attempts: Mutex<Attempts>,
 }
 
 #[derive(Debug, Default)]
 struct Attempts {
-    failed: Option<Instant>,
+    /// When each kind of `Eviction` last failed to make room.
+    failed: [Option<Instant>; 2],
     rewrote: Option<Instant>,
 }
 
@@ -61,20 +67,31 @@ impl Store {
     /// How much is left of the quota, and of the disk above the floor.
     pub fn spare(&self) -> (i64, i64) {
         let limits = self.limits();
-        let free = sys::space(&self.held.dir).map_or(0, |space| space.free).saturating_sub(self.spent_reserve());
         let usable = limits.quota - (limits.quota / 32).min(INDEX_MARGIN);
-        (usable as i64 - self.layout.disk_use() as i64, free as i64 - limits.floor as i64)
+        (usable as i64 - self.layout.disk_use() as i64, self.above_floor())
+    }
+
+    pub(super) fn is_below_floor(&self) -> bool {
+        self.above_floor() < 0
+    }
+
+    fn above_floor(&self) -> i64 {
+        let free = sys::space(&self.held.dir).map_or(0, |space| space.free).saturating_sub(self.spent_reserve());
+        free as i64 - self.limits().floor as i64
     }
 
     /// Makes the next change look at the disk again.
     pub(super) fn forget_allowance(&self) {
         self.room.quota.store(0, Relaxed);
-        self.room.attempts.lock().failed = None;
+        *self.room.attempts.lock() = Attempts::default();
     }
 
     /// Whether to save the bytes. `false` is only for regenerable ones, which then expire at once.
     pub fn admit(&self, need: Need) -> io::Result<bool> {
         let (cost, disk) = ((need.bytes + RECORD_BYTES) as i64, need.disk_bytes() as i64);
+        if need.class.is_regenerable() {
+            self.room.churn.fetch_add(1, Relaxed);
+        }
         let in_allowance = self.room.quota.fetch_sub(cost, Relaxed) >= cost
             && (disk == 0 || self.room.disk.fetch_sub(disk, Relaxed) >= disk);
         if in_allowance {
@@ -101,20 +118,30 @@ impl Store {
         // Freeing somewhat more than is needed spares the next changes the same work.
         let slack = (self.limits().quota / 20).min(256 << 20) as i64;
         let hopeless = cost as u64 > self.limits().quota;
-        let failed_just_now = self.room.attempts.lock().failed.is_some_and(|at| at.elapsed() < Duration::from_secs(1));
-        if !hopeless && !failed_just_now {
-            if let Err(err) = self.make_room(&|| fits(slack), !need.class.is_regenerable() || need.bytes == 0) {
+        // Regenerable bytes are not worth other history, but the record of their change must be written.
+        let needs_record = self.spare().0 < 16 * RECORD_BYTES as i64;
+        let is_optional = need.class.is_regenerable() && need.bytes > 0 && !needs_record;
+        let eviction = if is_optional { Eviction::RegenerableBytes } else { Eviction::OldHistory };
+        let failed = self.room.attempts.lock().failed[eviction as usize];
+        if !hopeless
+            && failed.is_none_or(|at| at.elapsed() > Duration::from_secs(1) || (!is_optional && self.has_churned()))
+        {
+            if let Err(err) = self.make_room(&|| fits(slack), eviction) {
                 tracing::error!(%err, "cannot make room");
             }
             if fits(0) {
                 return Ok(true);
             }
-            self.room.attempts.lock().failed = Some(Instant::now());
+            self.room.attempts.lock().failed[eviction as usize] = Some(Instant::now());
         }
         if need.class.is_regenerable() && self.spare().0 >= RECORD_BYTES as i64 {
             return Ok(false);
         }
-        let limit = if self.spare().0 < cost { "its quota" } else { "the floor of free disk space" };
+        let is_over_quota = self.spare().0 < cost;
+        if is_over_quota {
+            _ = File::create(self.layout.file(REFUSED));
+        }
+        let limit = if is_over_quota { "its quota" } else { "the floor of free disk space" };
         self.report_trouble(format!(
             "a change that needed {} bytes saved was refused, because the store has reached {limit}",
             need.bytes
@@ -122,15 +149,26 @@ impl Store {
         Err(sys::errno(libc::ENOSPC))
     }
 
+    /// Whether enough regenerable records have come that writing the ledger again would free some room.
+    fn has_churned(&self) -> bool {
+        self.room.churn.load(Relaxed) * RECORD_BYTES >= self.limits().quota / 100
+    }
+
     /// Indexes what is waiting, which compresses it, and then lets history go until `is_enough`.
-    pub(super) fn make_room(&self, is_enough: &dyn Fn() -> bool, may_rewrite: bool) -> Result<()> {
+    pub(super) fn make_room(&self, is_enough: &dyn Fn() -> bool, eviction: Eviction) -> Result<()> {
         self.drain()?;
         if is_enough() || self.is_pinned() {
             return Ok(());
         }
-        let due = self.room.attempts.lock().rewrote.is_none_or(|at| at.elapsed() > BETWEEN_REWRITES);
-        let is_kept = self.policy.read().is_kept.clone();
-        if self.with_archive(|archive| archive.make_room(is_enough, may_rewrite && due, &*is_kept))? {
+        self.evict_regenerable_bytes(is_enough)?;
+        if is_enough() || eviction == Eviction::RegenerableBytes {
+            return Ok(());
+        }
+        let _alone = self.maintenance.lock();
+        let rewrote = self.room.attempts.lock().rewrote;
+        if !is_enough() && (self.has_churned() || rewrote.is_none_or(|at| at.elapsed() > BETWEEN_REWRITES)) {
+            self.room.churn.store(0, Relaxed);
+            self.evict_history(is_enough)?;
             self.room.attempts.lock().rewrote = Some(Instant::now());
         }
         Ok(())
@@ -160,6 +198,16 @@ impl Store {
                 .open(self.layout.file(RESERVE))
                 .and_then(|file| grow.apply(&file));
         }
+    }
+}
+
+impl Layout {
+    pub fn has_refused_for_quota(&self) -> bool {
+        self.file(REFUSED).exists()
+    }
+
+    pub(super) fn forget_refusals(&self) {
+        _ = std::fs::remove_file(self.file(REFUSED));
     }
 }
 

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::archive::Archive;
 use super::packs::{BlobFault, BlobReader};
 use super::volume::{Page, parse_page};
-use super::{BlobId, Body, Entry, EntryKind, Event, Gap, GapCause, Index, Loss, Seq, frame};
+use super::{BlobId, Body, Entry, EntryKind, Event, Gap, GapCause, Index, Layout, Lease, Loss, Seq, frame};
 use crate::error::{Context, Result};
 use crate::sys::{RelPath, Timestamp};
 
@@ -74,14 +74,41 @@ struct Check<'a> {
     verdict: Verdict,
 }
 
-impl Archive {
-    pub fn verify(&mut self) -> Result<Verdict> {
-        const DOING: &str = "cannot read the ledger";
-        let index = &self.volume.index;
-        index.rest()?;
+/// The store at one instant. It can be checked while history goes on.
+pub struct Subject {
+    pub generation: u64,
+    layout: Layout,
+    lease: Lease,
+    index: Index,
+    ledger: File,
+    /// The length of the ledger's file, and how much of it the index has.
+    len: u64,
+    indexed_len: u64,
+}
+
+const DOING: &str = "cannot read the ledger";
+
+impl Subject {
+    pub fn of(archive: &mut Archive) -> Result<Self> {
+        archive.volume.index.rest()?;
+        let (layout, generation) = (archive.layout.clone(), archive.volume.generation);
+        let ledger = File::open(layout.ledger(generation)).context(DOING)?;
+        Ok(Self {
+            generation,
+            lease: layout.lease(),
+            index: archive.snapshot()?,
+            len: ledger.metadata().context(DOING)?.len(),
+            indexed_len: archive.volume.progress.ledger_len,
+            ledger,
+            layout,
+        })
+    }
+
+    pub fn verify(&self) -> Result<Verdict> {
+        let index = &self.index;
         let mut check = Check {
             index,
-            reader: BlobReader::new(&self.layout)?,
+            reader: BlobReader::with_lease(&self.layout, &self.lease)?,
             checked: HashMap::new(),
             verdict: Verdict::default(),
         };
@@ -89,8 +116,7 @@ impl Archive {
             Ok(answer) if answer == "ok" && index.base().is_ok() => {}
             _ => check.verdict.report(Part::Index, None, "its structure is damaged"),
         }
-        let ledger = File::open(self.layout.ledger(self.volume.generation)).context(DOING)?;
-        let mut frames = frame::Reader::new(&ledger, 0).context(DOING)?;
+        let mut frames = frame::Reader::new(&self.ledger, 0).context(DOING)?.up_to(self.len);
         let (mut last, mut lost) = (Seq(0), false);
         while let Some(frame) = frames.next().context(DOING)? {
             let page = parse_page(frame.payload);
@@ -105,7 +131,7 @@ impl Archive {
                 check.saved_bytes(&entry);
             }
         }
-        if lost || frames.has_tail() || frames.end < self.volume.progress.ledger_len {
+        if lost || frames.has_tail() || frames.end < self.indexed_len {
             check.lost_frames(last, Seq::END);
         }
         Ok(check.verdict)

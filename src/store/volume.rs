@@ -79,6 +79,11 @@ impl Volume {
         Ok(volume)
     }
 
+    /// Syncs what a draft has so far, so that publishing it is quick.
+    pub fn sync_draft(&self) -> Result<()> {
+        self.ledger.sync_data().context(WRITING)
+    }
+
     pub fn publish(&mut self, layout: &Layout) -> Result<()> {
         self.index.commit()?;
         if let Some(draft) = self.draft.take() {
@@ -204,8 +209,7 @@ pub fn is_damage(err: &Error) -> bool {
     use rusqlite::ErrorCode::{DatabaseCorrupt, NotADatabase, Unknown};
     match err {
         Error::Index(err) => matches!(err.sqlite_error_code(), Some(DatabaseCorrupt | NotADatabase | Unknown) | None),
-        Error::Refused(refusal) => refusal.cause == super::index::damaged().to_string(),
-        Error::Io { .. } => false,
+        _ => matches!(err.cause(), Some(super::StoreError::DamagedIndex)),
     }
 }
 

@@ -195,3 +195,19 @@ pub fn reflink(from: &File, to: &File, range: Range<u64>) -> io::Result<()> {
     // SAFETY: `request` is the struct that this ioctl reads, and outlives the call.
     check(unsafe { libc::ioctl(to.as_raw_fd(), libc::FICLONERANGE, &request) }).map(drop)
 }
+
+/// Whether another open file has a lock on this one, of `fcntl` or of `flock`.
+pub fn is_locked(file: &File) -> bool {
+    let mut whole =
+        libc::flock { l_type: libc::F_WRLCK as i16, l_whence: libc::SEEK_SET as i16, l_start: 0, l_len: 0, l_pid: 0 };
+    if fcntl::fcntl(file, fcntl::FcntlArg::F_OFD_GETLK(&mut whole)).is_ok() && whole.l_type != libc::F_UNLCK as i16 {
+        return true;
+    }
+    // `flock` has no way to ask but to try.
+    matches!(file.try_lock().map(|()| file.unlock()), Err(std::fs::TryLockError::WouldBlock))
+}
+
+/// Has the kernel forget the pages of `file` that it has cached.
+pub fn drop_cache(file: &File) {
+    _ = fcntl::posix_fadvise(file, 0, 0, fcntl::PosixFadviseAdvice::POSIX_FADV_DONTNEED);
+}

@@ -5,11 +5,15 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
+use std::sync::Arc;
+
 use nix::NixPath;
+use nix::sys::statfs::{BTRFS_SUPER_MAGIC, FsType, OVERLAYFS_SUPER_MAGIC, fstatfs};
 use serde::{Deserialize, Serialize};
 
 use super::clock::SECOND;
-use super::{Timestamp, check};
+use super::subvolumes::{MOST_TAG, Subvolumes};
+use super::{Access, Dir, Timestamp, check};
 
 /// An inode number as the mount shows it. It is also the FUSE node id.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -58,7 +62,7 @@ pub struct Meta {
     pub atime: i128,
     pub mtime: i128,
     pub ctime: Timestamp,
-    /// Zero where the disk keeps no birth time.
+    /// Zero where the disk keeps no birth time, or as overlayfs does, changes it.
     pub btime: Timestamp,
 }
 
@@ -83,9 +87,10 @@ impl Meta {
         !self.is_dir() && self.nlink > 1
     }
 
-    /// Inode numbers are reused, so the birth time and type must agree too.
+    /// Inode numbers are reused, so the type must agree too, and the birth time where both have one.
     pub fn same_inode(&self, other: &Self) -> bool {
-        (self.ino, self.btime, self.kind()) == (other.ino, other.btime, other.kind())
+        (self.ino, self.kind()) == (other.ino, other.kind())
+            && (self.btime == other.btime || self.btime.0 == 0 || other.btime.0 == 0)
     }
 }
 
@@ -93,50 +98,75 @@ impl Meta {
 ///
 /// FUSE wants the root to be 1, so it swaps numbers with inode 1. A file system
 /// mounted inside the tree gets a tag made from its device in the top 16 bits.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 pub struct Numbering {
     dev: u64,
     root: u64,
+    kind: FsType,
+    subvolumes: Option<Arc<Subvolumes>>,
 }
 
 impl Numbering {
     pub fn rooted_at(root: BorrowedFd<'_>) -> io::Result<Self> {
         let raw = statx(root, c"")?;
-        Ok(Self { dev: device(&raw), root: raw.stx_ino })
+        Ok(Self { dev: device(&raw), root: raw.stx_ino, kind: fstatfs(root)?.filesystem_type(), subvolumes: None })
     }
 
-    pub fn root_inode(self) -> u64 {
+    /// Keeps the tags of btrfs subvolumes in `file`.
+    pub fn remember_subvolumes(&mut self, file: std::path::PathBuf, may_write: bool) {
+        self.subvolumes = Some(Arc::new(Subvolumes::new(file, may_write)));
+    }
+
+    pub fn root_inode(&self) -> u64 {
         self.root
     }
 
-    fn number(self, dev: u64, ino: u64) -> Ino {
-        Ino(match ino {
-            _ if dev != self.dev => ino ^ ((dev % 0xfff1 + 1) << 48),
-            _ if ino == self.root => 1,
-            1 => self.root,
-            _ => ino,
-        })
+    pub fn is_on_btrfs(&self, ino: Ino, file: impl AsFd) -> bool {
+        let kind = if ino.0 >> 48 == 0 { Ok(self.kind) } else { fstatfs(file).map(|disk| disk.filesystem_type()) };
+        kind == Ok(BTRFS_SUPER_MAGIC)
     }
 
-    pub fn of(self, fd: impl AsFd) -> io::Result<Meta> {
-        statx(fd.as_fd(), c"").map(|raw| self.convert(&raw))
+    /// The inode is `name` in `dir`, or with an empty name, on the same device as `dir`.
+    fn number(&self, dev: u64, ino: u64, dir: BorrowedFd<'_>, name: &OsStr) -> Ino {
+        if dev == self.dev {
+            return Ino(if ino == self.root {
+                1
+            } else if ino == 1 {
+                self.root
+            } else {
+                ino
+            });
+        }
+        let id = || {
+            let opened = (!name.is_empty()).then(|| Dir(dir).open(name, Access::Path)).transpose().ok()?;
+            let file = opened.as_ref().map_or(dir, AsFd::as_fd);
+            fstatfs(file).ok().filter(|disk| disk.filesystem_type() == BTRFS_SUPER_MAGIC)?;
+            Some(nix::sys::statvfs::fstatvfs(file).ok()?.filesystem_id())
+        };
+        let usual = dev % MOST_TAG + 1;
+        Ino(ino ^ (self.subvolumes.as_ref().map_or(usual, |known| known.tag(dev, usual, id)) << 48))
     }
 
-    pub fn at(self, dir: impl AsFd, name: &OsStr) -> io::Result<Meta> {
-        name.with_nix_path(|name| statx(dir.as_fd(), name))?.map(|raw| self.convert(&raw))
+    pub fn of(&self, fd: impl AsFd) -> io::Result<Meta> {
+        self.at(fd, "".as_ref())
+    }
+
+    pub fn at(&self, dir: impl AsFd, name: &OsStr) -> io::Result<Meta> {
+        let raw = name.with_nix_path(|name| statx(dir.as_fd(), name))??;
+        Ok(self.convert(&raw, self.number(device(&raw), raw.stx_ino, dir.as_fd(), name)))
     }
 
     /// The number for an inode that a listing of `dir` names.
-    pub fn listed(self, dir: impl AsFd, inode: u64) -> io::Result<Ino> {
-        statx(dir.as_fd(), c"").map(|raw| self.number(device(&raw), inode))
+    pub fn listed(&self, dir: impl AsFd, inode: u64) -> io::Result<Ino> {
+        statx(dir.as_fd(), c"").map(|raw| self.number(device(&raw), inode, dir.as_fd(), "".as_ref()))
     }
 
-    fn convert(self, raw: &libc::statx) -> Meta {
+    fn convert(&self, raw: &libc::statx, ino: Ino) -> Meta {
         let nanos =
             |time: libc::statx_timestamp| i128::from(time.tv_sec) * i128::from(SECOND) + i128::from(time.tv_nsec);
-        let born = raw.stx_mask & libc::STATX_BTIME != 0;
+        let born = raw.stx_mask & libc::STATX_BTIME != 0 && self.kind != OVERLAYFS_SUPER_MAGIC;
         Meta {
-            ino: self.number(device(raw), raw.stx_ino),
+            ino,
             mode: raw.stx_mode.into(),
             uid: raw.stx_uid,
             gid: raw.stx_gid,

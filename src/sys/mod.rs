@@ -6,11 +6,14 @@ pub mod clock;
 pub mod cores;
 mod dir;
 mod file;
+pub mod holders;
 mod meta;
 pub mod mount;
+pub mod namespace;
 mod path;
 pub mod process;
 pub mod socket;
+mod subvolumes;
 pub mod thread;
 mod tree;
 pub mod watch;
@@ -22,9 +25,9 @@ use std::path::PathBuf;
 
 pub use clock::Timestamp;
 pub use dir::{Access, Dir, NewNode, reopen};
-pub use file::{Alter, BLOCK, SetTime, data_extents, is_hole, read_up_to, reflink, seek};
+pub use file::{Alter, BLOCK, SetTime, data_extents, drop_cache, is_hole, is_locked, read_up_to, reflink, seek};
 pub use meta::{Ino, Kind, Meta, Numbering, can_rename_between, link_count, space};
-pub use path::{RelPath, escape};
+pub use path::{Escaped, RelPath, escape, quoted};
 pub use tree::{Cursor, Tree, remove_tree};
 
 pub fn errno(code: i32) -> io::Error {
@@ -47,6 +50,13 @@ pub fn is_denied(err: &io::Error) -> bool {
 /// A path that leads to what `fd` is open on, for calls that refuse `O_PATH` descriptors.
 pub fn fd_path(fd: BorrowedFd<'_>) -> PathBuf {
     format!("/proc/self/fd/{}", fd.as_raw_fd()).into()
+}
+
+/// The first two numbers of the kernel's version.
+pub fn kernel_version() -> (u32, u32) {
+    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().unwrap_or(0));
+    (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
 }
 
 pub fn home() -> PathBuf {

@@ -18,7 +18,7 @@ use super::socket::receive_fds;
 pub const FS_TYPE: &str = "fuse.rewindfs";
 pub const HELPER: &str = "fusermount3";
 
-/// A line of `/proc/self/mountinfo`. The source of a RewindFS mount is the path of its store.
+/// A RewindFS mount. Its source is the path of its store.
 #[derive(Debug, Clone)]
 pub struct Mount {
     pub point: PathBuf,
@@ -29,25 +29,66 @@ pub struct Mount {
 impl Mount {
     /// Whether the daemon is gone. This waits if it is only busy.
     pub fn is_dead(&self) -> bool {
-        matches!(nix::sys::statfs::statfs(&self.point), Err(Errno::ENOTCONN | Errno::ECONNABORTED))
+        let answer = crate::wait::during("the mount to answer", || nix::sys::statfs::statfs(&self.point));
+        matches!(answer, Err(Errno::ENOTCONN | Errno::ECONNABORTED))
+    }
+
+    /// Has the kernel write back the pages of shared mappings, which no other call waits for.
+    pub fn flush_mappings(&self) {
+        // This starts the writeback of all files, also those of processes that are out of sight.
+        _ = File::open(&self.point).map(nix::unistd::syncfs);
+        for path in super::holders::shared_mappings(self.device).into_values() {
+            _ = File::open(path).and_then(|file| file.sync_data());
+        }
     }
 }
 
 /// The RewindFS mounts in sight, in the order they were made, without bind mounts of their parts.
 pub fn mounts() -> io::Result<Vec<Mount>> {
-    let table = std::fs::read("/proc/thread-self/mountinfo")?;
-    Ok(table.split(|&byte| byte == b'\n').filter_map(parse_mount).collect())
+    let mut mounts: Vec<Mount> = Vec::new();
+    for entry in table("thread-self")?.into_iter().filter(|entry| entry.is_rewindfs && entry.root == Path::new("/")) {
+        mounts.push(Mount { point: entry.point, store: entry.source, device: entry.device });
+    }
+    Ok(mounts)
 }
 
-fn parse_mount(line: &[u8]) -> Option<Mount> {
+/// A line of `/proc/PID/mountinfo`.
+#[derive(Debug, Clone)]
+pub struct TableEntry {
+    pub id: u64,
+    pub device: u64,
+    /// The directory of its file system that it shows.
+    pub root: PathBuf,
+    pub point: PathBuf,
+    pub source: PathBuf,
+    pub is_read_only: bool,
+    pub is_rewindfs: bool,
+    pub allows_other: bool,
+}
+
+/// The mounts that a process sees, in the order they were made.
+pub fn table(process: impl std::fmt::Display) -> io::Result<Vec<TableEntry>> {
+    let table = std::fs::read(format!("/proc/{process}/mountinfo"))?;
+    Ok(table.split(|&byte| byte == b'\n').filter_map(parse_entry).collect())
+}
+
+fn parse_entry(line: &[u8]) -> Option<TableEntry> {
     let fields: Vec<&[u8]> = line.split(|&byte| byte == b' ').collect();
-    let dash = fields.iter().position(|field| *field == b"-")?;
-    if *fields.get(dash + 1)? != FS_TYPE.as_bytes() || *fields.get(3)? != b"/" {
-        return None;
-    }
+    let dash = fields.iter().position(|field| *field == b"-").filter(|&dash| dash >= 6)?;
+    let has = |field: usize, option: &[u8]| {
+        fields.get(field).is_some_and(|list| list.split(|&byte| byte == b',').any(|it| it == option))
+    };
     let (major, minor) = std::str::from_utf8(fields[2]).ok()?.split_once(':')?;
-    let device = libc::makedev(major.parse().ok()?, minor.parse().ok()?);
-    Some(Mount { point: unescape(fields.get(4)?), store: unescape(fields.get(dash + 2)?), device })
+    Some(TableEntry {
+        id: std::str::from_utf8(fields[0]).ok()?.parse().ok()?,
+        device: libc::makedev(major.parse().ok()?, minor.parse().ok()?),
+        root: unescape(fields[3]),
+        point: unescape(fields[4]),
+        source: unescape(fields.get(dash + 2)?),
+        is_read_only: has(5, b"ro"),
+        is_rewindfs: has(dash + 1, FS_TYPE.as_bytes()),
+        allows_other: has(dash + 3, b"allow_other"),
+    })
 }
 
 /// Undoes the `\ooo` escapes of the kernel's tables.
@@ -115,9 +156,10 @@ mod tests {
     #[test]
     fn escaped_paths_are_read_back() {
         let line = br"40 22 0:51 / /home/a/my\040project rw shared:7 - fuse.rewindfs /s/a\134b rw,user_id=0";
-        let mount = parse_mount(line).unwrap();
+        let mount = parse_entry(line).unwrap();
         assert_eq!(mount.point, Path::new("/home/a/my project"));
-        assert_eq!(mount.store, Path::new("/s/a\\b"));
-        assert!(parse_mount(b"40 22 0:51 / /x rw - ext4 /dev/sda rw").is_none());
+        assert_eq!(mount.source, Path::new("/s/a\\b"));
+        assert!(mount.is_rewindfs && !mount.is_read_only);
+        assert!(!parse_entry(b"40 22 0:51 / /x rw - ext4 /dev/sda rw").unwrap().is_rewindfs);
     }
 }

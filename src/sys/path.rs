@@ -149,6 +149,28 @@ pub fn escape(text: impl AsRef<OsStr>) -> String {
     out
 }
 
+/// A name or path for a message. It is escaped when it is shown.
+#[derive(Debug, Clone)]
+pub struct Escaped(std::ffi::OsString);
+
+impl<T: AsRef<OsStr>> From<T> for Escaped {
+    fn from(text: T) -> Self {
+        Self(text.as_ref().to_owned())
+    }
+}
+
+impl fmt::Display for Escaped {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&escape(&self.0))
+    }
+}
+
+/// A word that a shell reads back as it is, and that is safe on a terminal.
+pub fn quoted(word: impl AsRef<OsStr>) -> String {
+    // No NUL is left after escaping, so quoting cannot fail.
+    shlex::try_quote(&escape(word)).unwrap_or_default().into_owned()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

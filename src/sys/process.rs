@@ -1,15 +1,9 @@
 //! What `/proc` says about other processes.
 
-use std::collections::BTreeMap;
-use std::ffi::CString;
 use std::fs;
 use std::io::Read;
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-
-use super::meta::{device, statx_raw};
 
 /// A process, told apart from a later one with the same pid by its start time.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -23,6 +17,8 @@ pub struct Stat {
     pub id: ProcessId,
     pub name: String,
     pub parent: u32,
+    /// The letter of proc(5): `T` is stopped, and `Z` has ended.
+    pub state: char,
     pub has_terminal: bool,
     /// It has forked but not called exec, so it still has its parent's command line.
     pub forked: bool,
@@ -50,6 +46,7 @@ pub fn stat(pid: u32) -> Option<Stat> {
         id: ProcessId { pid, started: field(22)?.parse().ok()? },
         name: String::from_utf8_lossy(&line[open + 1..close]).into_owned(),
         parent: field(4)?.parse().ok()?,
+        state: field(3)?.chars().next()?,
         has_terminal: field(7)? != "0",
         forked: field(9)?.parse::<u64>().ok()? & FORKED_WITHOUT_EXEC != 0,
         is_thread: field(38)? == "-1",
@@ -89,15 +86,6 @@ pub fn all() -> impl Iterator<Item = u32> {
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
-/// Follows a link in `/proc` without asking a FUSE daemon.
-fn stat_behind(link: &Path) -> Option<libc::statx> {
-    statx_raw(libc::AT_FDCWD, &CString::new(link.as_os_str().as_bytes()).ok()?, libc::AT_STATX_DONT_SYNC).ok()
-}
-
-pub fn inode_behind(link: &Path) -> Option<u64> {
-    stat_behind(link).map(|raw| raw.stx_ino)
-}
-
 /// The supplementary groups of a process.
 pub fn groups(pid: u32) -> Vec<u32> {
     let status = fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
@@ -108,54 +96,6 @@ pub fn groups(pid: u32) -> Vec<u32> {
         .flat_map(str::split_whitespace)
         .filter_map(|gid| gid.parse().ok())
         .collect()
-}
-
-/// How a process holds on to a directory tree.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Hold {
-    WorkingDirectory,
-    OpenForWriting,
-}
-
-/// The ways in which `pid` holds something below `dir` whose device passes `on_device`.
-pub fn holds(pid: u32, dir: &Path, on_device: impl Fn(u64) -> bool) -> Vec<Hold> {
-    let inside = |link: &Path| {
-        fs::read_link(link).is_ok_and(|path| path.starts_with(dir))
-            && stat_behind(link).is_some_and(|raw| on_device(device(&raw)))
-    };
-    let mut holds = Vec::new();
-    if inside(Path::new(&format!("/proc/{pid}/cwd"))) {
-        holds.push(Hold::WorkingDirectory);
-    }
-    if writable_descriptors(pid).any(|link| inside(&link)) {
-        holds.push(Hold::OpenForWriting);
-    }
-    holds
-}
-
-/// The links in `/proc` to the files that `pid` has open for writing.
-pub fn writable_descriptors(pid: u32) -> impl Iterator<Item = PathBuf> {
-    use std::os::unix::fs::PermissionsExt;
-    let links = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
-    links
-        .filter(|link| link.metadata().is_ok_and(|meta| meta.permissions().mode() & 0o200 != 0))
-        .map(|link| link.path())
-}
-
-/// The files on `device` that some process has in a shared mapping, by inode.
-pub fn shared_mappings(device: u64) -> BTreeMap<u64, PathBuf> {
-    let wanted = format!("{:02x}:{:02x}", libc::major(device), libc::minor(device));
-    let mut paths = BTreeMap::new();
-    for maps in all().filter_map(|pid| fs::read(format!("/proc/{pid}/maps")).ok()) {
-        for line in maps.split(|&byte| byte == b'\n') {
-            let mut fields = line.splitn(6, |&byte| byte == b' ');
-            if fields.nth(1).is_some_and(|perms| perms.ends_with(b"s")) && fields.nth(1) == Some(wanted.as_bytes()) {
-                let inode = fields.next().and_then(|inode| std::str::from_utf8(inode).ok()?.parse::<u64>().ok());
-                paths.extend(inode.zip(fields.next().map(|path| super::mount::unescape(path.trim_ascii_start()))));
-            }
-        }
-    }
-    paths
 }
 
 /// Starts a session without a terminal, and closes what was inherited beyond the standard streams.

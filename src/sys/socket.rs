@@ -8,16 +8,20 @@ use nix::errno::Errno;
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
 
 /// Sends one byte with descriptors attached.
-pub fn send_fds(socket: &UnixStream, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
+pub fn send_fds(socket: &UnixStream, byte: u8, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
     let raw: Vec<RawFd> = fds.iter().map(AsRawFd::as_raw_fd).collect();
     let rights = [ControlMessage::ScmRights(&raw)];
     let attached = if raw.is_empty() { &[][..] } else { &rights };
-    sendmsg::<()>(socket.as_raw_fd(), &[IoSlice::new(&[0])], attached, MsgFlags::MSG_NOSIGNAL, None)?;
+    sendmsg::<()>(socket.as_raw_fd(), &[IoSlice::new(&[byte])], attached, MsgFlags::MSG_NOSIGNAL, None)?;
     Ok(())
 }
 
 /// Receives what `send_fds`, or `fusermount3`, sent.
 pub fn receive_fds(socket: &UnixStream) -> io::Result<Vec<OwnedFd>> {
+    receive_byte_and_fds(socket).map(|(_, fds)| fds)
+}
+
+pub fn receive_byte_and_fds(socket: &UnixStream) -> io::Result<(u8, Vec<OwnedFd>)> {
     let mut space = nix::cmsg_space!([RawFd; 8]);
     let mut byte = [0];
     let mut data = [IoSliceMut::new(&mut byte)];
@@ -33,7 +37,8 @@ pub fn receive_fds(socket: &UnixStream) -> io::Result<Vec<OwnedFd>> {
             .cmsgs()?
             .flat_map(|part| if let ControlMessageOwned::ScmRights(fds) = part { fds } else { Vec::new() });
         // SAFETY: the kernel has just installed these descriptors, and nothing else owns them.
-        return Ok(raw.map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }).collect());
+        let fds = raw.map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }).collect();
+        return Ok((byte[0], fds));
     }
 }
 

@@ -66,3 +66,12 @@ pub fn trim_heap() {
         libc::malloc_trim(0);
     }
 }
+
+/// Starts a thread that no signal is delivered to, so that other threads decide what signals do.
+pub fn spawn_without_signals(work: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    use nix::sys::signal::{SigSet, SigmaskHow};
+    let usual = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
+    let spawned = std::thread::Builder::new().spawn(work);
+    usual.thread_set_mask()?;
+    spawned.map(drop)
+}

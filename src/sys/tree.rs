@@ -121,8 +121,8 @@ impl Cursor {
     }
 
     pub fn meta(&mut self, path: &RelPath) -> io::Result<Option<Meta>> {
-        let numbering = self.tree.numbering;
-        found(self.dir(&path.parent()).and_then(|dir| numbering.at(dir.0, path.name())))
+        let reached = self.dir(&path.parent()).map(drop);
+        found(reached.and_then(|()| self.tree.numbering.at(self.innermost().0, path.name())))
     }
 
     pub fn open(&mut self, path: &RelPath, access: Access) -> io::Result<File> {

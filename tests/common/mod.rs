@@ -1,7 +1,10 @@
 //! A scratch workspace behind a real mount, in a mount namespace of its own and under a time limit.
 #![allow(dead_code, unsafe_code)]
 
+pub mod differential;
+pub mod model;
 pub mod random;
+pub mod terminal;
 mod tree;
 
 use std::ffi::OsStr;
@@ -60,6 +63,11 @@ pub fn scale(variable: &str, usual: u64) -> u64 {
     std::env::var(variable).map_or(usual, |number| number.parse().expect(variable))
 }
 
+/// A time limit, made longer for an emulated machine.
+pub fn stretched(limit: Duration) -> Duration {
+    limit * scale("REWINDFS_PATIENCE", 1) as u32
+}
+
 pub fn isolated(as_user: bool, limit: Duration, test: impl FnOnce(&mut Workspace) + Send + 'static) {
     assert!(nix::unistd::geteuid().is_root(), "these tests mount, so they need root: run scripts/test");
     let name = std::thread::current().name().unwrap_or("test").to_owned();
@@ -80,7 +88,7 @@ pub fn isolated(as_user: bool, limit: Duration, test: impl FnOnce(&mut Workspace
             }
             test(&mut Workspace::new(place));
         });
-        let timed_out = waiting.recv_timeout(limit) == Err(RecvTimeoutError::Timeout);
+        let timed_out = waiting.recv_timeout(stretched(limit)) == Err(RecvTimeoutError::Timeout);
         end_processes();
         let result = body.unwrap().join();
         if result.is_err() {
@@ -189,7 +197,7 @@ pub fn now() -> String {
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let began = Instant::now();
     while !holds() {
-        assert!(began.elapsed() < Duration::from_secs(40), "this never came about: {what}");
+        assert!(began.elapsed() < stretched(Duration::from_secs(40)), "this never came about: {what}");
         std::thread::sleep(Duration::from_millis(20));
     }
 }

@@ -6,12 +6,11 @@ use std::time::Duration;
 
 pub use spelling::{Spelling, When, parse};
 
-use super::History;
+use super::{History, HistoryError};
 use crate::error::{Error, Result};
 use crate::store::{Instant, Seq};
-use crate::sys::{Timestamp, escape};
+use crate::sys::Timestamp;
 
-const FORMS: &str = "write a time (14:03, \"2026-12-25 14:03\", \"yesterday 17:00\"), an age (10m), a checkpoint, a step (s42) or start";
 /// A time that the clock has shown twice is ambiguous if something was recorded this near its first showing.
 const NEAR: Duration = Duration::from_secs(3600);
 
@@ -23,22 +22,36 @@ impl History {
     /// The beginning of a range of steps, for which a time before history means all of them.
     pub fn resolve_since(&self, text: &str) -> Result<Instant> {
         self.resolve(text).or_else(|err| match parse(text, &Timestamp::now().zoned()) {
-            Ok(When::Time { time, .. }) if time < self.base.start.time => Ok(self.base.start),
+            Ok(When::Time { time, .. } | When::Age(time)) if time < self.base.start.time => Ok(self.base.start),
             _ => Err(err),
         })
     }
 
+    /// For an instant from an earlier snapshot: a collection may have run since.
+    pub fn check_has(&self, at: Instant) -> Result<()> {
+        if at.seq < self.base.keep_start.seq { Err(too_early(at.time, self.base.keep_start)) } else { Ok(()) }
+    }
+
+    /// Whether `text` is an age that reaches back before `start`.
+    pub fn is_too_old(&self, text: &str, start: Instant) -> bool {
+        matches!(parse(text, &Timestamp::now().zoned()), Ok(When::Age(time)) if time < start.time)
+            && self.resolve_from(text, start).is_err()
+    }
+
     /// `start` is the earliest instant that may come out.
     pub fn resolve_from(&self, text: &str, start: Instant) -> Result<Instant> {
+        // A name that one release accepts for a checkpoint may be a time to a later one.
+        if let Some(at) = self.index.checkpoint(text)? {
+            return if at.seq < start.seq { Err(too_early(at.time, start)) } else { Ok(at) };
+        }
         let at = match parse(text, &Timestamp::now().zoned()) {
             Ok(When::Start) => start,
             Ok(When::Now) => Instant { seq: self.index.progress()?.last.seq, time: Timestamp::now() },
             Ok(When::Step(id)) => self.bounds(&self.step(id)?)?.0,
             Ok(When::Time { time, precision }) => self.at_time(time, precision, start)?,
-            Err(Spelling::Wrong(cause)) => return Err(Error::usage(cause, FORMS)),
-            Err(Spelling::Unknown) => self.index.checkpoint(text)?.ok_or_else(|| {
-                Error::usage(format!("\"{}\" is neither a time nor a checkpoint", escape(text)), FORMS)
-            })?,
+            Ok(When::Age(time)) => self.at_time(time, Duration::ZERO, start)?,
+            Err(Spelling::Wrong(cause)) => return Err(HistoryError::BadTime { cause }.into()),
+            Err(Spelling::Unknown) => return Err(HistoryError::UnknownTime { text: text.into() }.into()),
         };
         if at.seq < start.seq { Err(too_early(at.time, start)) } else { Ok(at) }
     }
@@ -63,21 +76,11 @@ impl History {
         candidates.dedup_by_key(|at| at.seq);
         let at = match (&candidates[..], earlier) {
             (&[at], _) | (&[], Some(at)) => at,
-            ([], None) if time > Timestamp::now() => {
-                return Err(Error::refused(
-                    format!("{time} is in the future"),
-                    "for an earlier day, add it: \"yesterday 17:00\" or \"2026-12-25 14:03\"",
-                ));
-            }
+            ([], None) if time > Timestamp::now() => return Err(HistoryError::InFuture { time }.into()),
             // `date`, run just after mounting, gives a second that began before history did.
             ([], None) if start.time.minus(precision) < time => return Ok(start),
             ([], None) => return Err(too_early(time, start)),
-            _ => {
-                return Err(Error::refused(
-                    format!("{time} is ambiguous: the clock was set back, and showed it twice"),
-                    "name a step or a checkpoint from `overlayctl log` instead",
-                ));
-            }
+            _ => return Err(HistoryError::ShownTwice { time }.into()),
         };
         if at.time < start.time && eras.len() == 1 {
             return if start.time.minus(precision) < time { Ok(start) } else { Err(too_early(time, start)) };
@@ -85,22 +88,14 @@ impl History {
         match self.base.thinned.iter().find(|(from, to)| {
             from.time < time && time < to.time && (from.seq.previous()..=to.seq).contains(&at.seq.max(from.seq))
         }) {
-            Some((from, to)) => Err(Error::refused(
-                format!("history around {time} has been thinned to whole steps"),
-                format!(
-                    "the nearest instants that it can restore exactly are {} and {}",
-                    from.time.exact(),
-                    to.time.exact()
-                ),
-            )),
+            Some((from, to)) => {
+                Err(HistoryError::Thinned { time, from: from.time.exact(), to: to.time.exact() }.into())
+            }
             None => Ok(at),
         }
     }
 }
 
 fn too_early(time: Timestamp, start: Instant) -> Error {
-    Error::refused(
-        format!("{time} is before history, which starts at {}", start.time),
-        "choose a later time, or `start`",
-    )
+    HistoryError::BeforeHistory { time, start: start.time }.into()
 }

@@ -6,7 +6,7 @@ use jiff::ZonedDateTime;
 use jiff::civil::{Date, DateTime, Time};
 use jiff::tz::{AmbiguousOffset, Offset};
 
-use crate::policy::units::parse_span;
+use crate::policy::units::{may_be_months, months_or_minutes, parse_span};
 use crate::store::StepId;
 use crate::sys::{Timestamp, escape};
 
@@ -35,6 +35,8 @@ pub enum When {
         time: Timestamp,
         precision: Duration,
     },
+    /// An age, as the time that it reaches back to.
+    Age(Timestamp),
     Step(StepId),
     Start,
     Now,
@@ -81,7 +83,10 @@ pub fn parse(text: &str, now: &ZonedDateTime) -> Result<When, Spelling> {
     }
     let age = lower.strip_suffix("ago").or(lower.strip_prefix('-')).or((!lower.contains(':')).then_some(&*lower));
     if let Some(age) = age.and_then(|age| parse_span(age).ok()) {
-        return Ok(instant(now.timestamp().as_nanosecond() - age.as_nanos() as i128, Duration::ZERO));
+        if may_be_months(text) {
+            return wrong(months_or_minutes(text));
+        }
+        return Ok(When::Age(Timestamp::saturating(now.timestamp().as_nanosecond() - age.as_nanos() as i128)));
     }
     Words::read(&lower).ok_or(Spelling::Unknown)?.instant(text, now)
 }
@@ -296,7 +301,9 @@ mod tests {
     #[test]
     fn every_spelling_names_its_instant() {
         for (text, wanted) in GOOD {
-            let Ok(When::Time { time, .. }) = parse(text, &now()) else { panic!("{text}: {:?}", parse(text, &now())) };
+            let Ok(When::Time { time, .. } | When::Age(time)) = parse(text, &now()) else {
+                panic!("{text}: {:?}", parse(text, &now()))
+            };
             assert_eq!(i128::from(time.0), wanted.parse::<jiff::Timestamp>().unwrap().as_nanosecond(), "{text}");
         }
         assert_eq!(parse("s42", &now()), Ok(When::Step(StepId(42))));
@@ -309,6 +316,7 @@ mod tests {
             ("2026-03-29 02:30", "did not exist"),
             ("01/02/2026", "year first"),
             ("10", "ambiguous"),
+            ("6M", "months"),
             ("25:00", "no such"),
             ("13:00pm", "no such"),
             ("2026-02-30", "no such"),

@@ -1,0 +1,1 @@
+"""Runs a program under one of Debian's kernels, in QEMU."""

@@ -1,0 +1,104 @@
+"""Usage: python3 -m kernel_vm SERIES PROGRAM [ARGUMENT...]
+
+The guest has no network. It sees this machine's files read-only, and has a disk
+of its own for /srv, /tmp and /run. The exit code is the program's.
+"""
+
+import lzma
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from .kernel import Kernel, fetch, output
+
+MODULES = "virtio_pci virtio_blk 9pnet_virtio 9p crc32c_generic ext4 fuse loop"
+FILE_SYSTEMS = "btrfs xfs overlay"
+LIMIT_SECONDS = 7200
+VERDICT = "the program exited with "
+
+INIT = """#!/busybox sh
+/busybox mkdir -p /bin /guest
+/busybox --install /bin
+export PATH=/bin
+for file in /*.ko; do insmod "$file"; done
+mount -t 9p -o ro,trans=virtio,msize=262144,cache=loose files /guest
+for pair in proc:proc sysfs:sys devtmpfs:dev; do
+    mount -t "${{pair%:*}}" none "/guest/${{pair#*:}}"
+done
+mount -t ext4 /guest/dev/vda /guest/srv
+for name in tmp run dev/shm; do
+    mkdir -p -m 1777 "/guest/srv/.$name" "/guest/$name"
+    mount --bind "/guest/srv/.$name" "/guest/$name"
+done
+mkdir /guest/dev/pts && mount -t devpts none /guest/dev/pts
+ln -s /proc/self/fd /guest/dev/fd
+ip link set lo up
+cp /busybox /guest/run/busybox
+exec switch_root /guest /bin/sh -c {job}
+"""
+
+
+def build_initramfs(kernel: Kernel, command: list[str], scratch: Path) -> Path:
+    kept = {k: v for k, v in os.environ.items() if k == "PATH" or "REWINDFS" in k}
+    kept["REWINDFS_PATIENCE"] = "15"
+    variables = [f"{name}={value}" for name, value in kept.items()]
+    program = shlex.join(["/usr/bin/env", "-C", os.getcwd(), *variables, *command])
+    job = f"{program} </dev/null; echo {VERDICT}$?; /run/busybox poweroff -f"
+
+    files = scratch / "initramfs"
+    files.mkdir()
+    shutil.copy("/bin/busybox", files)
+    modules = kernel.module_files(f"{MODULES} {FILE_SYSTEMS}".split())
+    for order, module in enumerate(modules):
+        data = module.read_bytes()
+        unpacked = lzma.decompress(data) if module.suffix == ".xz" else data
+        (files / f"{order:03}.ko").write_bytes(unpacked)
+    (files / "init").write_text(INIT.format(job=shlex.quote(job)))
+    (files / "init").chmod(0o755)
+
+    archive = scratch / "initramfs.cpio"
+    names = "\n".join(file.name for file in files.iterdir()).encode()
+    pack = ["cpio", "--create", "--format=newc", "--quiet", f"--file={archive}"]
+    subprocess.run(pack, input=names, cwd=files, check=True)
+    return archive
+
+
+def boot(kernel: Kernel, initramfs: Path, disk: Path) -> int:
+    share = "local,path=/,mount_tag=files,security_model=none,readonly=on"
+    qemu = [
+        *("timeout", str(LIMIT_SECONDS), "qemu-system-x86_64", "-nographic"),
+        *("-machine", "accel=kvm:tcg", "-cpu", "max", "-smp", "2", "-m", "3072"),
+        *("-nic", "none", "-no-reboot", "-virtfs", f"{share},multidevs=remap"),
+        *("-drive", f"if=virtio,format=raw,cache=unsafe,file={disk}"),
+        *("-kernel", str(kernel.image), "-initrd", str(initramfs)),
+        *("-append", "console=ttyS0 loglevel=3 panic=-1"),
+    ]
+    code = 1
+    with subprocess.Popen(
+        qemu, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, errors="replace"
+    ) as guest:
+        for line in guest.stdout or ():
+            print(line.replace("\x1bc", ""), end="", flush=True)
+            if line.startswith(VERDICT):
+                code = int(line.removeprefix(VERDICT))
+    return code
+
+
+def main() -> int:
+    if len(sys.argv) < 3:
+        sys.exit(__doc__)
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    kernel = fetch(sys.argv[1], cache / "rewindfs/kernels")
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as name:
+        scratch = Path(name)
+        output("/sbin/mkfs.ext4", "-q", "-F", scratch / "disk", "8G")
+        initramfs = build_initramfs(kernel, sys.argv[2:], scratch)
+        return boot(kernel, initramfs, scratch / "disk")
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,289 @@
+//! Expands a shell word as far as that can be done without running anything.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+
+use brush_parser::ast::{self, AndOr, Command, CommandPrefixOrSuffixItem as Item, CompoundListItem, Pipeline};
+use brush_parser::word::{
+    self, BraceExpressionMember, BraceExpressionOrText, Parameter, ParameterExpr, SubstringMatchKind, TildeExpr,
+    WordPiece, WordPieceWithSource,
+};
+use brush_parser::{Parser, ParserOptions};
+
+use super::invocation::Invocation;
+use super::output;
+
+/// A word expands to no more words than this.
+const MOST_WORDS: usize = 2000;
+/// A longer variable counts as unknown, and so does what a word takes from variables and commands beyond `MOST_ADDED`.
+pub const LONGEST_VALUE: usize = 16 << 10;
+const MOST_ADDED: usize = 1 << 20;
+
+/// What a script has set so far.
+#[derive(Debug, Clone)]
+pub struct Scope {
+    pub cwd: PathBuf,
+    pub variables: HashMap<String, String>,
+    /// The directories that `pushd` has left.
+    pub pushed: Vec<PathBuf>,
+}
+
+#[derive(Debug, Default)]
+pub struct Expanded {
+    pub words: Vec<String>,
+    /// Part of it is only known when the script runs.
+    pub is_opaque: bool,
+    /// The scripts of its command substitutions.
+    pub scripts: Vec<String>,
+    /// The bytes that expansions have added.
+    added: usize,
+}
+
+/// A word in the making: as text, and as a pattern in which only unquoted wildcards count.
+#[derive(Default)]
+struct Draft {
+    text: String,
+    pattern: String,
+    is_pattern: bool,
+    /// It has an unquoted variable, whose value is split at blanks.
+    splits: bool,
+}
+
+impl Draft {
+    fn push(&mut self, text: &str, quoted: bool) {
+        self.text.push_str(text);
+        self.pattern.push_str(&if quoted { glob::Pattern::escape(text) } else { text.to_owned() });
+        self.is_pattern |= !quoted && text.contains(['*', '?', '[']);
+    }
+}
+
+fn braces(parts: &[BraceExpressionOrText]) -> Vec<String> {
+    parts.iter().fold(vec![String::new()], |heads, part| {
+        let member = |member: &BraceExpressionMember| match member {
+            BraceExpressionMember::NumberSequence { start, end, .. } => {
+                (*start.min(end)..=*start.max(end)).take(MOST_WORDS).map(|number| number.to_string()).collect()
+            }
+            BraceExpressionMember::CharSequence { start, end, .. } => {
+                (*start.min(end)..=*start.max(end)).take(MOST_WORDS).map(String::from).collect()
+            }
+            BraceExpressionMember::Child(parts) => braces(parts),
+        };
+        let tails: Vec<String> = match part {
+            BraceExpressionOrText::Text(text) => vec![text.clone()],
+            BraceExpressionOrText::Expr(members) => members.iter().flat_map(member).collect(),
+        };
+        heads.iter().flat_map(|head| tails.iter().map(move |tail| format!("{head}{tail}"))).take(MOST_WORDS).collect()
+    })
+}
+
+impl Scope {
+    pub fn variable(&self, name: &str) -> Option<String> {
+        if name == "PWD" {
+            self.cwd.to_str().map(str::to_owned)
+        } else {
+            self.variables.get(name).cloned().or_else(|| std::env::var(name).ok())
+        }
+    }
+
+    pub fn expand(&self, word: &str) -> Expanded {
+        let alternatives = word
+            .contains('{')
+            .then(|| word::parse_brace_expansions(word, &ParserOptions::default()).ok())
+            .flatten()
+            .flatten();
+        let mut expanded = Expanded::default();
+        // Each alternative repeats the rest of the word.
+        let alternatives = alternatives.filter(|_| word.len() <= LONGEST_VALUE / 4);
+        for word in alternatives.map_or_else(|| vec![word.to_owned()], |parts| braces(&parts)) {
+            let draft = self.draft(&word, &mut expanded);
+            let options = glob::MatchOptions {
+                require_literal_leading_dot: !draft.pattern.contains("/.") && !draft.pattern.starts_with('.'),
+                ..glob::MatchOptions::new()
+            };
+            let anchored = if draft.pattern.starts_with('/') {
+                draft.pattern.clone()
+            } else {
+                format!("{}/{}", glob::Pattern::escape(&self.cwd.to_string_lossy()), draft.pattern)
+            };
+            // Without `globstar`, two stars are as one.
+            let matches = draft
+                .is_pattern
+                .then(|| glob::glob_with(&anchored.replace("**", "*"), options).ok())
+                .flatten()
+                .into_iter()
+                .flatten()
+                .flatten();
+            let matches: Vec<String> = matches
+                .take(MOST_WORDS)
+                .filter_map(|path| path.into_os_string().into_string().ok())
+                .filter(|path| !path.ends_with("/.") && !path.ends_with("/.."))
+                .collect();
+            match () {
+                () if !matches.is_empty() => expanded.words.extend(matches),
+                () if draft.splits => expanded.words.extend(draft.text.split_whitespace().map(str::to_owned)),
+                () => expanded.words.push(draft.text),
+            }
+        }
+        expanded
+    }
+
+    /// For an assignment, whose value is neither split nor matched.
+    pub fn expand_value(&self, word: &str) -> Expanded {
+        let mut expanded = Expanded::default();
+        let text = self.draft(word, &mut expanded).text;
+        Expanded { words: vec![text], ..expanded }
+    }
+
+    fn draft(&self, word: &str, expanded: &mut Expanded) -> Draft {
+        let mut draft = Draft::default();
+        match word::parse(word, &ParserOptions::default()) {
+            Ok(pieces) => self.pieces(&pieces, false, &mut draft, expanded),
+            Err(_) => (draft.text, expanded.is_opaque) = (word.to_owned(), true),
+        }
+        draft
+    }
+
+    fn pieces(&self, pieces: &[WordPieceWithSource], quoted: bool, draft: &mut Draft, expanded: &mut Expanded) {
+        for piece in pieces {
+            let known = match &piece.piece {
+                WordPiece::Text(text) => {
+                    draft.push(text, quoted);
+                    continue;
+                }
+                WordPiece::DoubleQuotedSequence(inner) | WordPiece::GettextDoubleQuotedSequence(inner) => {
+                    self.pieces(inner, true, draft, expanded);
+                    continue;
+                }
+                WordPiece::SingleQuotedText(text) | WordPiece::AnsiCQuotedText(text) => Some(text.clone()),
+                WordPiece::EscapeSequence(text) => Some(text.strip_prefix('\\').unwrap_or(text).to_owned()),
+                WordPiece::TildeExpansion(TildeExpr::Home) => self.variable("HOME"),
+                WordPiece::TildeExpansion(TildeExpr::WorkingDir) => self.variable("PWD"),
+                WordPiece::TildeExpansion(TildeExpr::UserHome(name)) => nix::unistd::User::from_name(name)
+                    .ok()
+                    .flatten()
+                    .and_then(|user| user.dir.to_str().map(str::to_owned)),
+                WordPiece::ParameterExpansion(expression) => {
+                    self.parameter(expression).inspect(|value| draft.splits |= !quoted && value.contains(' '))
+                }
+                WordPiece::CommandSubstitution(script) | WordPiece::BackquotedCommandSubstitution(script) => {
+                    expanded.scripts.push(script.clone());
+                    of_substitution(script, self)
+                        .inspect(|value| draft.splits |= !quoted && value.contains(char::is_whitespace))
+                }
+                _ => None,
+            };
+            let is_literal = !matches!(
+                piece.piece,
+                WordPiece::ParameterExpansion(_)
+                    | WordPiece::CommandSubstitution(_)
+                    | WordPiece::BackquotedCommandSubstitution(_)
+            );
+            expanded.added += known.as_ref().filter(|_| !is_literal).map_or(0, String::len);
+            let known = known.filter(|_| is_literal || expanded.added <= MOST_ADDED);
+            expanded.is_opaque |= known.is_none();
+            // An unknown part must not turn `$DIR/x` into `/x`.
+            draft.push(known.as_deref().unwrap_or("\u{fffd}"), true);
+        }
+    }
+
+    fn parameter(&self, expression: &ParameterExpr) -> Option<String> {
+        let value = |parameter: &Parameter| match parameter {
+            Parameter::Named(name) => self.variable(name),
+            Parameter::Positional(number) => self.variables.get(&number.to_string()).cloned(),
+            _ => None,
+        };
+        let literal = |word: &Option<String>| {
+            Some(self.expand_value(word.as_deref().unwrap_or_default()))
+                .filter(|it| !it.is_opaque)
+                .map(|it| it.words.concat())
+        };
+        let trim = |parameter: &Parameter, pattern: &Option<String>, from_end: bool, largest: bool| {
+            let (value, pattern) = (value(parameter)?, glob::Pattern::new(&literal(pattern)?).ok()?);
+            // Each cut as what goes and what stays.
+            let mut cuts = (0..=value.len())
+                .filter_map(|at| value.split_at_checked(at))
+                .map(|(head, tail)| if from_end { (tail, head) } else { (head, tail) })
+                .filter(|(gone, _)| pattern.matches(gone));
+            let cut = if from_end == largest { cuts.next() } else { cuts.next_back() };
+            Some(cut.map_or(&*value, |(_, kept)| kept).to_owned())
+        };
+        match expression {
+            ParameterExpr::Parameter { parameter, indirect: false }
+            | ParameterExpr::IndicateErrorIfNullOrUnset { parameter, indirect: false, .. } => value(parameter),
+            ParameterExpr::UseDefaultValues { parameter, default_value, .. } => {
+                value(parameter).filter(|value| !value.is_empty()).or_else(|| literal(default_value))
+            }
+            ParameterExpr::RemoveSmallestSuffixPattern { parameter, pattern, .. } => {
+                trim(parameter, pattern, true, false)
+            }
+            ParameterExpr::RemoveLargestSuffixPattern { parameter, pattern, .. } => {
+                trim(parameter, pattern, true, true)
+            }
+            ParameterExpr::RemoveSmallestPrefixPattern { parameter, pattern, .. } => {
+                trim(parameter, pattern, false, false)
+            }
+            ParameterExpr::RemoveLargestPrefixPattern { parameter, pattern, .. } => {
+                trim(parameter, pattern, false, true)
+            }
+            ParameterExpr::ReplaceSubstring { parameter, pattern, replacement, match_kind, .. } => {
+                let old =
+                    literal(&Some(pattern.clone())).filter(|old| !old.is_empty() && !old.contains(['*', '?', '[']))?;
+                let (value, new) = (value(parameter)?, literal(replacement)?);
+                if value.matches(&old).count() * new.len() > MOST_ADDED {
+                    return None;
+                }
+                Some(match match_kind {
+                    SubstringMatchKind::FirstOccurrence => value.replacen(&old, &new, 1),
+                    SubstringMatchKind::Anywhere => value.replace(&old, &new),
+                    SubstringMatchKind::Prefix => {
+                        value.strip_prefix(&old).map_or(value.clone(), |rest| format!("{new}{rest}"))
+                    }
+                    SubstringMatchKind::Suffix => {
+                        value.strip_suffix(&old).map_or(value.clone(), |rest| format!("{rest}{new}"))
+                    }
+                })
+            }
+            _ => None,
+        }
+    }
+}
+
+pub fn parse(text: &str) -> Option<ast::Program> {
+    // The parser backtracks, so deep nesting would take it for ever.
+    let depths = text.bytes().scan(0i32, |depth, byte| {
+        *depth += i32::from(byte == b'(') - i32::from(byte == b')');
+        Some(*depth)
+    });
+    (depths.max() <= Some(12)).then(|| Parser::new(text.as_bytes(), &ParserOptions::default()).parse_program().ok())?
+}
+
+/// The value of `$(script)`, if that is one such command, perhaps after a `cd`.
+fn of_substitution(script: &str, scope: &Scope) -> Option<String> {
+    let program = parse(script)?;
+    let [list] = &program.complete_commands[..] else { return None };
+    let [CompoundListItem(chain, _)] = &list.0[..] else { return None };
+    let call = match &chain.additional[..] {
+        [] => plain_call(&chain.first, scope)?,
+        [AndOr::And(then)] => {
+            let first = plain_call(&chain.first, scope).filter(|first| first.program() == "cd" && !first.is_opaque)?;
+            let cwd = scope.cwd.join(first.words[1..].last()?).canonicalize().ok()?;
+            plain_call(then, &Scope { cwd, ..scope.clone() })?
+        }
+        _ => return None,
+    };
+    Some(output::of_command(&call, None)?.trim_end_matches('\n').to_owned())
+}
+
+/// A command that is only words.
+fn plain_call(pipeline: &Pipeline, scope: &Scope) -> Option<Invocation> {
+    let [Command::Simple(simple)] = &pipeline.seq[..] else { return None };
+    let mut call = Invocation { cwd: scope.cwd.clone(), ..Invocation::default() };
+    let name = Item::Word(simple.word_or_name.clone()?);
+    for item in [&name].into_iter().chain(simple.suffix.iter().flat_map(|suffix| &suffix.0)) {
+        let Item::Word(word) = item else { return None };
+        let expanded = scope.expand(&word.value);
+        call.is_opaque |= expanded.is_opaque;
+        call.words.extend(expanded.words);
+    }
+    Some(call)
+}

@@ -1,0 +1,103 @@
+//! What stops working because a mount is the edge of a disk to other programs.
+
+use std::path::Path;
+
+use serde::Serialize;
+
+use crate::location::Location;
+use crate::sys::{self, escape, mount, quoted};
+
+/// Files that say that a project is used from containers.
+const CONTAINER_FILES: &[&str] = &[
+    "Dockerfile",
+    "Containerfile",
+    "compose.yaml",
+    "compose.yml",
+    "docker-compose.yaml",
+    "docker-compose.yml",
+    ".devcontainer",
+];
+
+#[derive(Debug, Clone, Serialize)]
+pub struct EdgeNote {
+    /// `git`, `pnpm`, `trash`, `other users` or `renaming`.
+    pub topic: &'static str,
+    pub problem: String,
+    pub fix: String,
+    /// This project is sure to run into it.
+    #[serde(skip)]
+    pub is_pressing: bool,
+}
+
+/// Whether pnpm has linked `node_modules` to a store outside `place`.
+fn has_outside_pnpm_store(project: &Path, place: &Path) -> bool {
+    let text = std::fs::read_to_string(project.join("node_modules/.modules.yaml")).unwrap_or_default();
+    let store =
+        text.lines().find_map(|line| Some(line.split_once("storeDir")?.1.trim_matches(['"', '\'', ':', ' ', ','])));
+    store.is_some_and(|store| !Path::new(store).starts_with(place))
+}
+
+pub(super) fn edge_notes(location: &Location) -> Vec<EdgeNote> {
+    let (place, mut notes) = (location.place(), Vec::new());
+    let mut note =
+        |topic, is_pressing, problem: String, fix: String| notes.push(EdgeNote { topic, problem, fix, is_pressing });
+    let quoted_place = quoted(place);
+
+    if let Some(top) = location.root.ancestors().skip(1).find(|above| above.join(".git").exists())
+        && !place.join(".git").exists()
+    {
+        note(
+            "git",
+            true,
+            format!("git stops at a mount point, so in here it does not find the repository at {}", escape(top)),
+            format!(
+                "unmount this and run `overlayctl mount {}`, or set GIT_DISCOVERY_ACROSS_FILESYSTEM=1",
+                quoted(top)
+            ),
+        );
+    }
+    let children = std::fs::read_dir(place).into_iter().flatten().flatten().take(200).map(|entry| entry.path());
+    let projects: Vec<_> =
+        std::iter::once(place.to_owned()).chain(children.filter(|_| !place.join(".git").exists())).collect();
+    for project in projects.iter().filter(|project| has_outside_pnpm_store(project, place)) {
+        note(
+            "pnpm",
+            true,
+            format!("`pnpm add` fails in {}, because pnpm's store is now on another disk", escape(project)),
+            "run `pnpm install --force` there once; to keep using one store, first run `pnpm config set store-dir \"$(cd ~ && pnpm store path)/..\"`".into(),
+        );
+    }
+    let trash = format!(".Trash-{}", nix::unistd::geteuid());
+    if sys::xdg_dir("XDG_DATA_HOME", ".local/share").join("Trash").exists() || place.join(&trash).exists() {
+        note(
+            "trash",
+            true,
+            format!("what you move to the trash from here lands in {trash} inside, where `git add` picks it up"),
+            "add the line `.Trash-*/` to ~/.config/git/ignore".into(),
+        );
+    }
+    let table = mount::table("thread-self").unwrap_or_default();
+    if table.iter().any(|entry| entry.is_rewindfs && entry.point == place && !entry.allows_other) {
+        let is_root = nix::unistd::geteuid().is_root();
+        note(
+            "other users",
+            projects.iter().any(|project| CONTAINER_FILES.iter().any(|name| project.join(name).exists())),
+            if is_root {
+                "other users, also in containers, cannot enter"
+            } else {
+                "root, sudo and Docker cannot enter"
+            }
+            .into(),
+            format!(
+                "unmount it and run `overlayctl mount --allow-other {quoted_place}`, or use `sudo overlayctl service enable --system {quoted_place}`"
+            ),
+        );
+    }
+    note(
+        "renaming",
+        false,
+        "the directory cannot be renamed or removed while it is mounted".into(),
+        "unmount it, rename it and mount it again; its history follows".into(),
+    );
+    notes
+}

@@ -1,0 +1,207 @@
+//! Writes the tree of an instant into another directory, to keep or to rehearse a restore.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde::Serialize;
+
+use super::{Completion, PathName, Progress, Report, Time, Unrestored, UseError, Workspace, locate, names, show_size};
+use crate::error::{Context, Result};
+use crate::history::{Difference, Doubt, History};
+use crate::protocol::{Drill, Request};
+use crate::rewind::export::{Exported, export};
+use crate::store::{Instant, Loss};
+use crate::sys::{self, Dir, RelPath, Timestamp, escape};
+
+const USUAL_DRILL_AGE: Duration = Duration::from_secs(86_400);
+
+#[derive(Debug, Serialize)]
+pub struct ExportReport {
+    pub time: Time,
+    pub directory: PathName,
+    pub files: u64,
+    pub bytes: u64,
+    pub unrestored: Vec<Unrestored>,
+    pub skipped: Vec<PathName>,
+    /// An age reached further back than history, and `time` is its start.
+    #[serde(skip)]
+    pub is_cut_short: bool,
+}
+
+impl Report for ExportReport {
+    fn completion(&self) -> Completion {
+        Completion::whole_if(self.unrestored.is_empty())
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct DrillOptions {
+    /// The default is a day ago, or the start of history if that is later.
+    pub when: Option<String>,
+    /// Restore the whole tree, not only what differs from now.
+    pub is_full: bool,
+    pub scratch: Option<PathBuf>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct DrillSummary {
+    pub ran: Time,
+    pub restored: Time,
+    pub ok: bool,
+    pub files: u64,
+    pub bytes: u64,
+    pub seconds: f64,
+    pub failures: u64,
+}
+
+impl From<&Drill> for DrillSummary {
+    fn from(&Drill { ran, restored, files, bytes, seconds, failures }: &Drill) -> Self {
+        Self { ran: Time(ran), restored: Time(restored), ok: failures == 0, files, bytes, seconds, failures }
+    }
+}
+
+#[derive(Debug, Serialize)]
+pub struct DrillReport {
+    #[serde(flatten)]
+    pub summary: DrillSummary,
+    pub unrestored: Vec<Unrestored>,
+    /// Paths that history is known not to have, and that were not tried.
+    pub not_in_history: usize,
+    #[serde(skip)]
+    pub workspace: PathName,
+}
+
+impl Report for DrillReport {
+    fn completion(&self) -> Completion {
+        Completion::whole_if(self.summary.ok)
+    }
+}
+
+/// A private directory that is deleted afterwards, whatever the modes inside.
+pub(super) struct Scratch(tempfile::TempDir);
+
+impl Scratch {
+    /// One level down, because a restored root brings its own mode.
+    pub fn path(&self) -> PathBuf {
+        self.0.path().join("tree")
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        _ = sys::remove_tree(&self.path());
+    }
+}
+
+fn usual_drill_instant(history: &History) -> Result<Instant> {
+    let day_ago = Timestamp::now().minus(USUAL_DRILL_AGE);
+    // Inside thinned history, only the end of a stretch can be restored.
+    let thinned =
+        history.base.thinned.iter().find(|(from, to)| from.time < day_ago && day_ago < to.time).map(|(_, to)| *to);
+    Ok(thinned.or(history.index.instant_at(day_ago)?).map_or(history.base.start, |at| at.max(history.base.start)))
+}
+
+impl Workspace {
+    fn locate_outside(&self, dir: &Path) -> Result<PathBuf> {
+        let dir = locate(&self.dir, dir)?;
+        if self.location().relative(&dir).is_some() {
+            Err(UseError::InsideWorkspace { dir: dir.into() }.into())
+        } else {
+            Ok(dir)
+        }
+    }
+
+    /// In `parent`, or else `$TMPDIR`, or else `/var/tmp`, which unlike `/tmp` is seldom in memory.
+    pub(super) fn scratch(&self, parent: Option<&Path>) -> Result<Scratch> {
+        let usual = std::env::var_os("TMPDIR").map_or_else(|| "/var/tmp".into(), PathBuf::from);
+        let parent = &self.locate_outside(parent.unwrap_or(&usual))?;
+        let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
+        let outer = tempfile::Builder::new().prefix("rewindfs-").permissions(private).tempdir_in(parent);
+        outer
+            .and_then(|outer| std::fs::create_dir(outer.path().join("tree")).map(|()| Scratch(outer)))
+            .context(format_args!("cannot create a directory in {}", escape(parent)))
+    }
+
+    /// Exports, and if files change while they are being read, does so again.
+    pub(super) fn write_tree(
+        &self,
+        mut history: History,
+        at: Instant,
+        dir: &Path,
+        progress: Progress<'_>,
+    ) -> Result<Exported> {
+        let mut tries = 0;
+        loop {
+            let exported = export(&history, at, &[RelPath::root()], dir, progress)?;
+            if tries == 2 || !exported.outcome.left.values().any(|doubt| *doubt == Doubt::Changing) {
+                return Ok(exported);
+            }
+            sys::remove_tree(dir)
+                .and_then(|()| std::fs::create_dir(dir))
+                .context(format_args!("cannot clear {}", escape(dir)))?;
+            (history, tries) = (self.snapshot()?, tries + 1);
+            history.check_has(at)?;
+        }
+    }
+
+    /// `dir` must not exist, or be empty.
+    pub fn export(&self, when: &str, dir: &Path, progress: Progress<'_>) -> Result<ExportReport> {
+        let dir = self.locate_outside(dir)?;
+        self.client.flush_mappings();
+        let history = self.snapshot()?;
+        let resolved = self.resolve_for(&history, when, &[])?;
+        if dir.exists() && !std::fs::read_dir(&dir).is_ok_and(|mut entries| entries.next().is_none()) {
+            return Err(UseError::NotEmpty { dir: dir.into() }.into());
+        }
+        std::fs::create_dir_all(&dir).context(format_args!("cannot create {}", escape(&dir)))?;
+        let Exported { outcome, files, bytes } = self.write_tree(history, resolved.at, &dir, progress)?;
+        Ok(ExportReport {
+            time: Time(resolved.at.time),
+            directory: PathName(dir),
+            files,
+            bytes,
+            unrestored: Unrestored::list(&outcome.left),
+            skipped: names(&outcome.skipped),
+            is_cut_short: resolved.is_cut_short,
+        })
+    }
+
+    /// Rehearses a restore in a scratch directory, and records how it went.
+    pub fn drill(&self, options: &DrillOptions, progress: Progress<'_>) -> Result<DrillReport> {
+        let (began, history) = (std::time::Instant::now(), self.snapshot()?);
+        let at = options.when.as_deref().map_or_else(|| usual_drill_instant(&history), |when| history.resolve(when))?;
+        let changes = history.changes(at, History::NOW, &[RelPath::root()])?;
+        let differing = changes.iter().filter(|change| !change.is_dir()).filter_map(|change| change.before.as_ref());
+        let needed: u64 = differing.clone().map(|node| node.meta.size.min(node.meta.blocks * 512)).sum();
+        let unknown = changes.iter().filter(
+            |change| matches!(&change.difference, Difference::Unknown(doubt) if !matches!(doubt, Doubt::Entries(_))),
+        );
+        let paths: Vec<RelPath> = if options.is_full {
+            vec![RelPath::root()]
+        } else {
+            differing.map(|node| node.path.clone()).chain(unknown.map(|change| change.path.clone())).collect()
+        };
+
+        let scratch = self.scratch(options.scratch.as_deref())?;
+        if Dir::open_path(&scratch.path()).and_then(sys::space).context("cannot use the scratch directory")?.free / 2
+            < needed
+        {
+            return Err(UseError::NoRoomForDrill { dir: scratch.path().into(), size: show_size(needed) }.into());
+        }
+        let Exported { mut outcome, files, bytes } = export(&history, at, &paths, &scratch.path(), progress)?;
+        // History is known to be blind in gaps and after expiry. A drill fails where it should have delivered.
+        let blind = outcome
+            .left
+            .extract_if(.., |_, doubt| !matches!(doubt, Doubt::Failed(_) | Doubt::Lost(Loss::Damaged)))
+            .count();
+        let (seconds, failures) = (began.elapsed().as_secs_f64(), outcome.left.len() as u64);
+        let drill = Drill { ran: Timestamp::now(), restored: at.time, files, bytes, seconds, failures };
+        self.client.call(Request::Drilled(drill.clone()))?;
+        Ok(DrillReport {
+            summary: (&drill).into(),
+            unrestored: Unrestored::list(&outcome.left),
+            not_in_history: blind,
+            workspace: self.place().into(),
+        })
+    }
+}

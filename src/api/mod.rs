@@ -1,0 +1,138 @@
+//! Every use case, once. A method takes options, and returns a report or an error.
+//!
+//! Invariant: nothing here prints or asks. A report is what `--json` prints; its fields that are
+//! skipped there are for the other renderers.
+
+mod bisect;
+mod diff;
+mod doctor;
+mod edge;
+mod error;
+mod export;
+mod hooks;
+mod log;
+mod maintenance;
+mod mount;
+mod outside;
+mod paths;
+mod restore;
+mod revert;
+mod rewind;
+mod rules;
+mod run;
+mod service;
+mod show;
+mod status;
+mod values;
+
+use std::path::{Path, PathBuf};
+
+pub use bisect::*;
+pub use diff::*;
+pub use doctor::*;
+pub use edge::*;
+pub use error::UseError;
+pub use export::*;
+pub use hooks::*;
+pub use log::*;
+pub use maintenance::*;
+pub use mount::*;
+pub use restore::*;
+pub use revert::*;
+pub use rewind::*;
+pub use rules::*;
+pub use run::*;
+pub use service::*;
+pub use status::*;
+pub use values::*;
+
+pub use crate::agent::uncommitted::GuardKind;
+pub use crate::agent::{Product, Tool};
+pub use crate::daemon::MountOptions;
+pub use crate::history::patch::{Omission, Rendered};
+pub use crate::history::text::Hunk;
+pub use crate::policy::Action;
+pub use crate::policy::units::show_size;
+pub use crate::rewind::merge::OnConflict;
+pub use crate::rewind::revert::Cure;
+
+use crate::client::Session;
+use crate::error::Result;
+use crate::location::{Location, absolute};
+
+/// A workspace, as seen from one directory in it.
+pub struct Workspace {
+    client: Session,
+    /// Relative paths start here, and it decides which repository is meant.
+    dir: PathBuf,
+}
+
+/// Hears how many of how many parts of a long job are done.
+pub type Progress<'a> = &'a dyn Fn(usize, usize);
+
+/// How a use case that did not fail ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Completion {
+    Done,
+    /// There were conflicts, damage, or paths that history cannot give. The report lists them.
+    Incomplete,
+    /// A check that was asked for did not pass.
+    Failed,
+    /// As the command that was run for the user did.
+    Child(u8),
+}
+
+impl Completion {
+    fn whole_if(is_whole: bool) -> Self {
+        if is_whole { Self::Done } else { Self::Incomplete }
+    }
+
+    pub fn exit_code(self) -> u8 {
+        match self {
+            Self::Done => 0,
+            Self::Failed => 1,
+            Self::Incomplete => 3,
+            Self::Child(code) => code,
+        }
+    }
+}
+
+pub trait Report: serde::Serialize {
+    fn completion(&self) -> Completion {
+        Completion::Done
+    }
+}
+
+/// `path` as seen from `dir`, with its symlinks resolved.
+pub fn locate(dir: &Path, path: &Path) -> Result<PathBuf> {
+    absolute(&dir.join(path))
+}
+
+impl Workspace {
+    /// Finds the workspace that holds `dir`.
+    pub fn open(dir: &Path) -> Result<Self> {
+        let dir = absolute(dir)?;
+        Ok(Self { client: Session::open(Location::find(&dir)?)?, dir })
+    }
+
+    fn location(&self) -> &Location {
+        &self.client.workspace
+    }
+
+    /// Where programs find the tree.
+    pub fn place(&self) -> &Path {
+        self.location().place()
+    }
+
+    /// A snapshot for reading, which holds no lock however long it is kept.
+    fn snapshot(&self) -> Result<crate::history::History> {
+        let history = self.client.history();
+        self.client.release();
+        history
+    }
+}
+
+/// The pids of daemons that have been stopped. Whatever uses their mounts waits until they go on.
+pub fn stopped_daemons() -> Vec<u32> {
+    crate::client::stopped_daemons().map(|stat| stat.id.pid).collect()
+}

@@ -1,0 +1,116 @@
+//! Has systemd keep a workspace mounted.
+
+use std::path::Path;
+
+use serde::Serialize;
+
+use super::mount::{check_unused, located, stop};
+use super::{MountOptions, MountReport, PathName, Report, UseError, Workspace};
+use crate::client::Session;
+use crate::daemon::preflight;
+pub use crate::daemon::systemd::Manager;
+use crate::daemon::systemd::services;
+use crate::error::Result;
+use crate::location::Location;
+use crate::protocol::Config;
+
+/// Why a directory that was mounted had to be mounted anew.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Remount {
+    HadOtherOptions,
+    WasMountedByHand,
+}
+
+#[derive(Debug, Serialize)]
+pub struct EnableReport {
+    #[serde(flatten)]
+    pub mount: MountReport,
+    pub unit: String,
+    #[serde(skip)]
+    pub manager: Manager,
+    #[serde(skip)]
+    pub remount: Option<Remount>,
+}
+
+impl Report for EnableReport {}
+
+#[derive(Debug, Serialize)]
+pub struct DisableReport {
+    pub workspace: PathName,
+    pub unit: String,
+}
+
+impl Report for DisableReport {}
+
+#[derive(Debug, Serialize)]
+pub struct ListedService {
+    pub workspace: PathName,
+    pub unit: String,
+    pub manager: Manager,
+    /// As `systemctl is-active` says it.
+    pub state: String,
+}
+
+impl Report for Vec<ListedService> {}
+
+pub fn enable_service(here: &Path, options: MountOptions, manager: Manager) -> Result<EnableReport> {
+    let options = located(here, options)?;
+    let dir = options.dir.clone().unwrap_or_default();
+    _ = std::env::set_current_dir("/");
+    preflight::clear_dead_mount(&dir)?;
+    preflight::check_directory(&dir)?;
+    manager.check(&dir)?;
+    let existing = services().into_iter().find(|service| service.dir == dir);
+    if existing.as_ref().is_some_and(|service| service.manager != manager) {
+        return Err(UseError::OtherKindOfService { dir: dir.into() }.into());
+    }
+    let mounted = Location::find(&dir).ok().filter(|location| location.root == dir && location.mount.is_some());
+    // The daemon would only log these, and here there is someone to tell.
+    Config::read(&Location::settings_of(&dir, manager == Manager::System))?;
+    let is_active = existing.is_some_and(|service| service.state == "active");
+    let is_as_wanted = is_active && manager.has_options(&dir, &options);
+    if !is_as_wanted {
+        preflight::check_no_locks(&dir)?;
+    }
+
+    let mut remount = None;
+    if let Some(location) = mounted.filter(|_| !is_as_wanted) {
+        check_unused(&location)?;
+        remount = Some(if is_active {
+            Session::open(location)?.authorize("unmount the workspace")?;
+            manager.stop(&dir).map(|()| Remount::HadOtherOptions)?
+        } else {
+            stop(location).map(|()| Remount::WasMountedByHand)?
+        });
+    }
+    let place = options.at.as_ref().unwrap_or(&dir);
+    let unit = manager.enable(&dir, &options).map_err(|err| match Location::mounted_at(place) {
+        Some(_) => err,
+        None => {
+            let failure = err.into_refusal();
+            UseError::LeftUncovered { cause: failure.cause, hint: failure.hint }.into()
+        }
+    })?;
+    Ok(EnableReport { mount: Workspace::open(place)?.describe_mount()?, unit, manager, remount })
+}
+
+/// Unmounts the workspace that holds `dir`, for good. Its history stays.
+pub fn disable_service(dir: &Path) -> Result<DisableReport> {
+    let service = services().into_iter().rfind(|service| dir.starts_with(&service.dir));
+    let service = service.ok_or_else(|| UseError::NoService { dir: dir.into() })?;
+    service.manager.check(&service.dir)?;
+    if let Ok(client) = Location::find(&service.dir).and_then(Session::open)
+        && client.is_served()
+    {
+        client.authorize("unmount the workspace")?;
+        check_unused(&client.workspace)?;
+    }
+    service.manager.disable(&service.dir)?;
+    Ok(DisableReport { workspace: PathName(service.dir), unit: service.unit })
+}
+
+pub fn list_services() -> Vec<ListedService> {
+    let all = services().into_iter();
+    all.map(|it| ListedService { workspace: PathName(it.dir), unit: it.unit, manager: it.manager, state: it.state })
+        .collect()
+}

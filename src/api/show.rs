@@ -1,0 +1,105 @@
+//! One file as it was.
+
+use std::io::Write;
+use std::path::Path;
+
+use serde::Serialize;
+
+use super::{PathName, Report, Time, UseError, Workspace};
+use crate::error::{Context, Result};
+use crate::history::{Doubt, History, Look, Miss, Node, Split};
+use crate::sys::{Kind, quoted};
+
+const WINDOW: u64 = 1 << 20;
+/// A report holds the contents in memory, so it is for files up to this size.
+const LONGEST_REPORTED: u64 = 64 << 20;
+
+/// A version of a file or symlink. All of its bytes have been checked.
+pub struct Version {
+    /// An age reached further back than history, which starts at this time.
+    pub cut_short_at: Option<Time>,
+    path: PathName,
+    history: History,
+    node: Node,
+}
+
+#[derive(Debug, Serialize)]
+pub struct VersionReport {
+    pub path: PathName,
+    pub time: Time,
+    /// In octal, with the type.
+    pub mode: String,
+    pub size: usize,
+    /// One of these two has the contents.
+    pub text: Option<String>,
+    pub hex: Option<String>,
+}
+
+impl Report for VersionReport {}
+
+impl Version {
+    /// Writes the contents, or a symlink's target.
+    pub fn write_to(&self, out: &mut dyn Write) -> Result<()> {
+        self.copy(out).or_refuse(&self.node.path)
+    }
+
+    fn copy(&self, out: &mut dyn Write) -> Look<()> {
+        let mut write =
+            |bytes: &[u8]| out.write_all(bytes).and_then(|()| out.flush()).context("cannot write the output");
+        if !self.node.meta.is_file() {
+            return Ok(write(&self.history.extras_of(&self.node)?.link.unwrap_or_default())?);
+        }
+        let recipe = self.history.recipe(&self.node, None)?;
+        let (mut contents, mut buffer) = (self.history.contents(&recipe), Vec::new());
+        for offset in (0..recipe.size).step_by(WINDOW as usize) {
+            buffer.resize(WINDOW.min(recipe.size - offset) as usize, 0);
+            contents.read(offset, &mut buffer)?;
+            write(&buffer)?;
+        }
+        Ok(())
+    }
+
+    pub fn report(&self) -> Result<VersionReport> {
+        if self.node.meta.size > LONGEST_REPORTED {
+            return Err(UseError::TooLargeForJson { path: self.path.clone() }.into());
+        }
+        let mut bytes = Vec::new();
+        self.write_to(&mut bytes)?;
+        let (size, text) = (bytes.len(), String::from_utf8(bytes));
+        let hex = text.as_ref().err().map(|err| err.as_bytes().iter().map(|byte| format!("{byte:02x}")).collect());
+        let mode = format!("{:06o}", self.node.meta.mode);
+        Ok(VersionReport { path: self.path.clone(), time: Time(self.node.at.time), mode, size, text: text.ok(), hex })
+    }
+}
+
+/// Nothing is given unless all of it can be.
+fn check(history: &History, node: Node) -> Look<Node> {
+    if node.meta.is_file() {
+        let recipe = history.recipe(&node, None)?;
+        history.contents(&recipe).stream(0..recipe.size, |_, _| Ok(()))?;
+    }
+    Ok(node)
+}
+
+impl Workspace {
+    pub fn show(&self, when: &str, typed: &Path) -> Result<Version> {
+        let (path, mut history) = (self.path(typed)?, self.snapshot()?);
+        let resolved = self.resolve_for(&history, when, std::slice::from_ref(&path))?;
+        let (then, time) = (self.name_at(&history, &path, resolved.at)?, Time(resolved.at.time));
+        let mut tries = 0;
+        let node = loop {
+            match history.node(&then, resolved.at).and_then(|node| node.map(|node| check(&history, node)).transpose()) {
+                Err(Miss::Doubt(Doubt::Changing)) if tries < 5 => (history, tries) = (self.snapshot()?, tries + 1),
+                found => break found.or_refuse(&path)?,
+            }
+        };
+        let path = PathName::from(&path);
+        match node {
+            None => Err(UseError::NotThereThen { path, time, quoted: quoted(typed) }.into()),
+            Some(node) if !matches!(node.meta.kind(), Kind::File | Kind::Symlink) => {
+                Err(UseError::NotAFile { path, time }.into())
+            }
+            Some(node) => Ok(Version { cut_short_at: resolved.is_cut_short.then_some(time), path, history, node }),
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! Whether a workspace is covered, and what its history holds.
+
+use std::time::Duration;
+
+use serde::Serialize;
+
+use super::mount::processes;
+use super::{DrillSummary, PathName, ProcessInside, Report, Time, Workspace, joined};
+use crate::error::Result;
+use crate::history::{History, Ignores, Usage};
+use crate::policy::Durability;
+use crate::protocol::{Config, Info};
+pub use crate::store::GapCause;
+use crate::sys::{Timestamp, escape, quoted};
+
+const WARN_FROM_PERCENT: u64 = 80;
+/// After this long, the index as it is will do.
+const INDEXING_PATIENCE: Duration = Duration::from_millis(500);
+
+/// A time when changes could go unseen.
+#[derive(Debug, Serialize)]
+pub struct GapReport {
+    pub from: Time,
+    /// `None` while it lasts.
+    pub to: Option<Time>,
+    pub cause: GapCause,
+}
+
+#[derive(Debug, Serialize)]
+pub struct UsageReport {
+    pub path: PathName,
+    pub bytes: u64,
+}
+
+#[derive(Debug, Serialize)]
+pub struct StatusReport {
+    pub workspace: PathName,
+    pub mountpoint: Option<PathName>,
+    pub mounted: bool,
+    pub dead_mount: bool,
+    pub daemon_pid: Option<u32>,
+    pub store: PathName,
+    pub store_bytes: u64,
+    pub quota_bytes: Option<u64>,
+    pub durability: Option<Durability>,
+    pub history_start: Time,
+    pub thinned_until: Option<Time>,
+    pub gaps: Vec<GapReport>,
+    pub bypassing: Vec<ProcessInside>,
+    /// What takes the most room, if room is short.
+    pub largest: Vec<UsageReport>,
+    pub last_drill: Option<DrillSummary>,
+    pub warnings: Vec<String>,
+    /// If the quota is nearly used up, a command that makes room and drops no history of source files.
+    pub make_room: Option<String>,
+}
+
+impl Report for StatusReport {}
+
+pub(super) fn is_near_quota(info: &Info) -> bool {
+    info.store_bytes >= info.quota / 100 * WARN_FROM_PERCENT
+}
+
+impl Workspace {
+    pub fn status(&self) -> Result<StatusReport> {
+        let (client, location) = (&self.client, self.location());
+        let mounted = client.is_served();
+        let info = match client.info() {
+            Err(err) if mounted => return Err(err),
+            info => info,
+        };
+        client.patience.set(mounted.then_some(INDEXING_PATIENCE));
+        let history = client.history();
+        client.patience.set(None);
+        // The index may not be possible to bring up to date, which is when this matters most.
+        let history =
+            history.or_else(|err| History::open(&location.layout, client.tree(), Timestamp::now()).map_err(|_| err));
+        let (history, info, mut warnings) = match (history, info) {
+            (Err(_), Err(err)) | (Err(err), _) => return Err(err),
+            (Ok(history), Ok(info)) => (history, Some(info), Vec::new()),
+            (Ok(history), Err(err)) => {
+                let failure = err.into_refusal();
+                (history, None, vec![format!("{}; {}", failure.cause, failure.hint)])
+            }
+        };
+        let info = info.as_ref();
+
+        // One large change can be refused while the store is far from full.
+        let is_short = |info: &&Info| is_near_quota(info) || location.layout.has_refused_for_quota();
+        let is_tight = info.is_some_and(|info| is_short(&info) || info.above_floor < 0);
+        let largest = if is_tight { history.usage(5)? } else { Vec::new() };
+        let make_room =
+            info.filter(is_short).map(|info| self.way_to_make_room(&history, info, &largest)).transpose()?;
+        warnings.extend(info.into_iter().flat_map(|info| self.warnings(info, mounted, make_room.as_deref())));
+        let gaps = history.gaps.iter().map(|gap| GapReport {
+            from: Time(gap.from),
+            to: (gap.to != Timestamp::MAX).then_some(Time(gap.to)),
+            cause: gap.cause,
+        });
+        Ok(StatusReport {
+            workspace: (&location.root).into(),
+            mountpoint: location.mount.as_ref().map(|mount| (&mount.point).into()),
+            mounted,
+            dead_mount: !mounted && location.mount.is_some(),
+            daemon_pid: info.filter(|_| mounted).map(|info| info.pid),
+            store: (&location.layout.dir).into(),
+            store_bytes: info.map_or_else(|| location.layout.disk_use(), |info| info.store_bytes),
+            quota_bytes: info.map(|info| info.quota),
+            durability: info.map(|info| if info.strict { Durability::Strict } else { Durability::Default }),
+            history_start: Time(history.base.start.time),
+            thinned_until: history.base.thinned.last().map(|(_, end)| Time(end.time)),
+            gaps: gaps.collect(),
+            bypassing: info.map_or(Vec::new(), |info| processes(&info.bystanders)),
+            largest: largest
+                .iter()
+                .map(|usage| UsageReport { path: (&usage.path).into(), bytes: usage.bytes })
+                .collect(),
+            last_drill: info.and_then(|info| info.drill.as_ref()).map(DrillSummary::from),
+            warnings,
+            make_room,
+        })
+    }
+
+    /// Skipping an ignored tree if that frees a good part of the store, and else a larger quota.
+    fn way_to_make_room(&self, history: &History, info: &Info, largest: &[Usage]) -> Result<String> {
+        let (rules, ignores) = (info.config.settings()?.path_rules()?, Ignores::new(history, History::NOW));
+        let is_large = |usage: &&Usage| usage.bytes >= info.store_bytes / 3;
+        let skippable =
+            largest.iter().filter(is_large).find_map(|usage| super::rules::skippable_tree(usage, &rules, &ignores));
+        Ok(match skippable {
+            Some(pattern) => format!("overlayctl rules add skip {}", quoted(pattern)),
+            None => format!("overlayctl reload --quota {}M", (2 * info.quota.max(info.store_bytes)).div_ceil(1 << 20)),
+        })
+    }
+
+    fn warnings(&self, info: &Info, mounted: bool, make_room: Option<&str>) -> Vec<String> {
+        let mut warnings = Vec::new();
+        if !info.bystanders.is_empty() {
+            warnings.push(format!(
+                "these bypass capture, because they are in the bare directory: {}. Restart them, or in a shell run: cd \"$PWD\"",
+                joined(&processes(&info.bystanders))
+            ));
+        }
+        if let Some(command) = make_room {
+            let percent = info.store_bytes * 100 / info.quota.max(1);
+            warnings.push(format!(
+                "the store is at {percent}% of its quota, and changes fail with ENOSPC once the last day alone fills it. \
+                 To make room and keep the history of your source files, run: {command}"
+            ));
+        }
+        if info.above_floor < 0 {
+            warnings.push(
+                "the store's disk is nearly full, so overwriting files fails with ENOSPC, and a deleted file keeps its space while history has it. \
+                 `overlayctl gc --before WHEN` drops older history, and `overlayctl rules suggest` finds what need not be saved"
+                    .into(),
+            );
+        }
+        warnings.extend(info.trouble.iter().map(|(time, what)| format!("at {time}, {what}")));
+        warnings.extend(info.braked.iter().map(|agent| {
+            format!("the brake has stopped {} from deleting; `overlayctl release` lets it go on", escape(agent))
+        }));
+        if mounted && !info.watches {
+            warnings.push("changes from beneath the mount cannot be watched, so the kernel caches for one second only; `overlayctl doctor` says why".into());
+        }
+        match Config::of(self.location()) {
+            Ok(config) if mounted && !config.same_files(&info.config) => {
+                warnings.push("the settings have changed since the daemon read them; run `overlayctl reload`".into())
+            }
+            Ok(_) => {}
+            Err(err) => warnings.push(err.to_string()),
+        }
+        if mounted && (info.version != env!("CARGO_PKG_VERSION") || self.client.is_outdated()) {
+            warnings.push(format!(
+                "the daemon is still release {}; `overlayctl reload --restart` replaces it without unmounting",
+                info.version
+            ));
+        }
+        warnings
+    }
+}

@@ -1,0 +1,89 @@
+//! `gc`, `purge`, `verify` and `drill`.
+
+use std::path::PathBuf;
+
+use super::terminal::{confirm, with_progress};
+use super::{Cli, CliError};
+use crate::api::{Completion, DrillOptions};
+use crate::error::Result;
+use crate::sys::escape;
+
+/// Apply retention and the quota now, and drop the history of skipped paths
+#[derive(Debug, clap::Args)]
+pub struct GcArgs {
+    /// Also drop all history before this, for good. With `now`, all of it
+    #[arg(long, value_name = "WHEN")]
+    before: Option<String>,
+    /// Do not ask first
+    #[arg(long, short)]
+    yes: bool,
+}
+
+pub fn gc(cli: &Cli, args: GcArgs) -> Result<Completion> {
+    let workspace = cli.workspace()?;
+    let before = args.before.map(|when| workspace.gc_cutoff(&when)).transpose()?;
+    if let Some(time) = before.filter(|_| !args.yes && cli.can_ask())
+        && !confirm(&format!("Drop all history before {time}? This cannot be undone."))?
+    {
+        return Err(CliError::Cancelled { nothing_was: "dropped" }.into());
+    }
+    cli.show(&workspace.gc(before)?)
+}
+
+/// Erase every saved version of some paths, such as a leaked secret
+#[derive(Debug, clap::Args)]
+#[command(
+    after_help = "The files in the workspace are not touched. Change or delete them first, or the secret is saved again when you do."
+)]
+pub struct PurgeArgs {
+    /// Files or directories, in the workspace or saved from outside it
+    #[arg(required = true, value_name = "PATH")]
+    paths: Vec<PathBuf>,
+    /// Do not ask first
+    #[arg(long, short)]
+    yes: bool,
+}
+
+pub fn purge(cli: &Cli, args: PurgeArgs) -> Result<Completion> {
+    let workspace = cli.workspace()?;
+    let prepared = workspace.prepare_purge(&args.paths)?;
+    let names = args.paths.iter().map(escape).collect::<Vec<_>>().join(", ");
+    if !args.yes && !cli.can_ask() {
+        return Err(CliError::CannotAsk.into());
+    }
+    if !args.yes && !confirm(&format!("Erase all saved versions of {names}? This cannot be undone."))? {
+        return Err(CliError::Cancelled { nothing_was: "erased" }.into());
+    }
+    cli.show(&workspace.purge(prepared)?)
+}
+
+/// Check every record and every saved byte in the store
+#[derive(Debug, clap::Args)]
+pub struct VerifyArgs {
+    /// Rebuild a damaged index from the ledger, or a damaged ledger from the index
+    #[arg(long)]
+    repair: bool,
+}
+
+pub fn verify(cli: &Cli, args: VerifyArgs) -> Result<Completion> {
+    cli.show(&cli.workspace()?.verify(args.repair)?)
+}
+
+/// Rehearse a restore in a scratch directory, and check it against the recorded hashes
+#[derive(Debug, clap::Args)]
+pub struct DrillArgs {
+    /// The instant to restore [default: a day ago, or the start of history if that is later]
+    when: Option<String>,
+    /// Restore the whole tree, not only what differs from now
+    #[arg(long)]
+    full: bool,
+    /// Make the scratch directory here [default: in $TMPDIR, or else /var/tmp]
+    #[arg(long, value_name = "DIR")]
+    scratch: Option<PathBuf>,
+}
+
+pub fn drill(cli: &Cli, DrillArgs { when, full, scratch }: DrillArgs) -> Result<Completion> {
+    cli.show(&with_progress(|progress| {
+        cli.workspace()?.drill(&DrillOptions { when, is_full: full, scratch }, progress)
+    })?)
+}

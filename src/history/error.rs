@@ -1,0 +1,26 @@
+use super::Doubt;
+use crate::error::causes;
+use crate::store::StepId;
+use crate::sys::{Escaped, RelPath, Timestamp};
+
+const FORMS: &str = "write a time (14:03, \"2026-12-25 14:03\", \"yesterday 17:00\"), an age (10m), a checkpoint, a step (s42) or start";
+
+causes! {
+    pub enum HistoryError {
+        BadTime { cause: String } => "{cause}", "{FORMS}", usage;
+        UnknownTime { text: Escaped } => "\"{text}\" is neither a time nor a checkpoint", "{FORMS}", usage;
+        InFuture { time: Timestamp } =>
+            "{time} is in the future", "for an earlier day, add it: \"yesterday 17:00\" or \"2026-12-25 14:03\"";
+        ShownTwice { time: Timestamp } =>
+            "{time} is ambiguous: the clock was set back, and showed it twice",
+            "name a step or a checkpoint from `overlayctl log` instead";
+        Thinned { time: Timestamp, from: String, to: String } =>
+            "history around {time} has been thinned to whole steps",
+            "the nearest instants that it can restore exactly are {from} and {to}";
+        BeforeHistory { time: Timestamp, start: Timestamp } =>
+            "{time} is before history, which starts at {start}", "choose a later time, or `start`";
+        NoSuchStep { id: StepId } => "there is no step {id} in history", "`overlayctl log` lists the steps";
+        CannotGive { path: RelPath, doubt: Doubt } =>
+            "history cannot give {path}: {doubt}", "`overlayctl log {path}` shows which versions it has";
+    }
+}

@@ -1,0 +1,69 @@
+//! Compares two versions of one file by the records between them, so that the cost follows what
+//! was written and not how much history the file has.
+
+use std::ops::{ControlFlow, Range};
+
+use super::contents::join;
+use super::{History, Look, Node};
+use crate::error::Result;
+use crate::store::Op;
+
+/// Telling whether a write put the same bytes back means finding the bytes that it left, which
+/// takes every later record of the file. Beyond this many, the write counts as a change.
+const MOST_LATER_RECORDS: usize = 64;
+
+/// What the records between two versions of one file say.
+pub(super) struct Between {
+    /// The only parts that can differ, in order.
+    written: Vec<Range<u64>>,
+    /// How many records there are.
+    records: usize,
+    pub may_change_xattrs: bool,
+}
+
+impl History {
+    /// `None` unless the two are one file, all of whose changes between them were seen.
+    pub(super) fn between(&self, one: &Node, other: &Node) -> Result<Option<Between>> {
+        if !one.meta.is_file() || !one.meta.same_inode(&other.meta) {
+            return Ok(None);
+        }
+        let (early, late) = if one.at <= other.at { (one, other) } else { (other, one) };
+        let (mut ctime, mut is_whole, mut ranges) = (early.meta.ctime, true, Vec::new());
+        let mut between = Between { written: Vec::new(), records: 0, may_change_xattrs: false };
+        let mut shortest = early.meta.size.min(late.meta.size);
+        self.follow(early, |seq, change| {
+            if seq > late.at.seq {
+                return ControlFlow::Break(());
+            }
+            is_whole &= change.meta.ctime == ctime && !change.is_death();
+            (ctime, shortest) = (change.ctime_after, shortest.min(change.meta.size));
+            ranges.extend(change.saved.as_ref().filter(|_| change.op == Op::Data).map(|saved| saved.range.clone()));
+            between.records += 1;
+            between.may_change_xattrs |= change.xattrs.is_some();
+            ControlFlow::Continue(())
+        })?;
+        // Appends save nothing.
+        ranges.push(shortest..u64::MAX);
+        ranges.sort_by_key(|range| range.start);
+        ranges.into_iter().for_each(|range| join(&mut between.written, range));
+        Ok((is_whole && ctime == late.meta.ctime).then_some(between))
+    }
+
+    /// Whether `after` has all the bytes of `before`, in the same places. It may be longer.
+    pub fn keeps_bytes(&self, before: &Node, after: &Node) -> Look<bool> {
+        self.keeps_bytes_given(before, after, self.between(before, after)?.as_ref())
+    }
+
+    pub(super) fn keeps_bytes_given(&self, before: &Node, after: &Node, between: Option<&Between>) -> Look<bool> {
+        let recipe = |node| match between {
+            Some(between) => {
+                let inside = between.written.iter().map(|range| range.start..range.end.min(before.meta.size));
+                self.recipe_of(node, &inside.collect::<Vec<_>>(), between.records + MOST_LATER_RECORDS)
+            }
+            None => self.recipe(node, None).map(Some),
+        };
+        let Some(new) = recipe(after)? else { return Ok(false) };
+        let Some(old) = recipe(before)? else { return Ok(false) };
+        Ok(self.contents(&old).differences(&mut self.contents(&new), false, 1)?.is_empty())
+    }
+}

@@ -1,0 +1,180 @@
+//! Finds a workspace and its store, mounted or not, moved or deleted.
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path, PathBuf};
+
+use crate::error::{Context, Result, causes};
+use crate::policy::{config_dir, settings_files};
+use crate::store::{Identity, Layout};
+use crate::sys::mount::{self, Mount};
+use crate::sys::{self, Escaped, RelPath, Tree};
+
+causes! {
+    pub enum LocationError {
+        NoWorkspace { dir: Escaped } =>
+            "{dir} is not in a workspace", "start one with `overlayctl mount DIR`; `overlayctl list` shows those that have history";
+    }
+}
+
+pub const SYSTEM_STATE: &str = "/var/lib/overlayctl";
+
+#[derive(Debug, Clone)]
+pub struct Location {
+    /// The real directory.
+    pub root: PathBuf,
+    pub layout: Layout,
+    pub mount: Option<Mount>,
+}
+
+pub fn state_dir() -> PathBuf {
+    sys::xdg_dir("XDG_STATE_HOME", ".local/state").join("overlayctl")
+}
+
+/// Resolves symlinks as far as the path exists. It works inside a dead mount or a deleted directory too.
+pub fn absolute(path: &Path) -> Result<PathBuf> {
+    let here = || {
+        std::env::current_dir()
+            .or_else(|err| std::env::var_os("PWD").map(PathBuf::from).filter(|dir| dir.is_absolute()).ok_or(err))
+    };
+    let whole = if path.is_absolute() {
+        path.to_owned()
+    } else {
+        here().context("cannot tell the current directory")?.join(path)
+    };
+    let mut resolved = PathBuf::new();
+    for part in whole.components() {
+        match part {
+            Component::ParentDir => _ = resolved.pop(),
+            Component::Normal(name) => {
+                resolved.push(name);
+                resolved = crate::wait::during("the mount to answer", || resolved.canonicalize()).unwrap_or(resolved);
+            }
+            Component::RootDir => resolved.push("/"),
+            _ => {}
+        }
+    }
+    Ok(resolved)
+}
+
+impl Location {
+    /// The name of a workspace's store and settings: readable, and unique to its path.
+    pub fn name_of(root: &Path) -> String {
+        let readable = root.file_name().unwrap_or_default().to_string_lossy();
+        let readable: String =
+            readable.chars().map(|c| if c.is_ascii_alphanumeric() || c == '_' { c } else { '-' }).take(40).collect();
+        format!("{}-{}", readable.trim_matches('-'), &blake3::hash(root.as_os_str().as_bytes()).to_hex()[..12])
+            .trim_start_matches('-')
+            .to_owned()
+    }
+
+    /// The settings of all workspaces, and those of this one. A system service uses those of the directory's owner.
+    pub fn settings_of(root: &Path, is_system: bool) -> [PathBuf; 2] {
+        use std::os::unix::fs::MetadataExt;
+        let owner = || {
+            nix::unistd::User::from_uid(root.metadata().ok()?.uid().into())
+                .ok()?
+                .filter(|user| user.uid != nix::unistd::geteuid())
+        };
+        let dir = is_system.then(owner).flatten().map_or_else(config_dir, |user| user.dir.join(".config/overlayctl"));
+        settings_files(&dir, &Self::name_of(root))
+    }
+
+    pub fn settings_files(&self) -> [PathBuf; 2] {
+        Self::settings_of(&self.root, self.layout.dir.starts_with(SYSTEM_STATE))
+    }
+
+    /// The symlink that leads to a store which is kept elsewhere.
+    pub fn pointer(root: &Path) -> PathBuf {
+        state_dir().join(format!("{}.store", Self::name_of(root)))
+    }
+
+    /// Where the store of `root` is, or will be.
+    pub fn usual_store(root: &Path) -> Layout {
+        Layout::new(std::fs::read_link(Self::pointer(root)).unwrap_or_else(|_| state_dir().join(Self::name_of(root))))
+    }
+
+    pub fn system_store(root: &Path) -> Layout {
+        Layout::new(Path::new(SYSTEM_STATE).join(Self::name_of(root)))
+    }
+
+    /// Every workspace that has a store which this user can read.
+    pub fn all() -> Vec<Self> {
+        let dirs = [state_dir(), SYSTEM_STATE.into()]
+            .into_iter()
+            .flat_map(|dir| std::fs::read_dir(dir).into_iter().flatten().flatten());
+        let mounts = mount::mounts().unwrap_or_default();
+        let mut stores: Vec<PathBuf> = dirs
+            .filter_map(|entry| entry.path().canonicalize().ok())
+            .chain(mounts.iter().map(|mount| mount.store.clone()))
+            .collect();
+        stores.sort();
+        stores.dedup();
+        stores
+            .into_iter()
+            .map(Layout::new)
+            .filter_map(|layout| Some(Self::with(layout.identity()?.path, layout, &mounts)))
+            .collect()
+    }
+
+    fn with(root: PathBuf, layout: Layout, mounts: &[Mount]) -> Self {
+        let store = layout.dir.canonicalize().unwrap_or(layout.dir);
+        Self { root, mount: mounts.iter().find(|mount| mount.store == store).cloned(), layout: Layout::new(store) }
+    }
+
+    /// The workspace whose directory has been moved to `root`.
+    pub fn moved_to(root: &Path) -> Option<Self> {
+        let here = Identity::of(root, &Tree::open(root).ok()?).ok()?;
+        Self::all().into_iter().find(|known| {
+            known.mount.is_none()
+                && known.root != root
+                && known.layout.identity().is_some_and(|identity| identity.same_directory(&here))
+        })
+    }
+
+    /// The workspace whose mount holds `dir`.
+    pub fn mounted_at(dir: &Path) -> Option<Self> {
+        let dir = absolute(dir).ok()?;
+        let mount = mount::mounts()
+            .ok()?
+            .into_iter()
+            .filter(|mount| dir.starts_with(&mount.point))
+            .max_by_key(|mount| mount.point.as_os_str().len())?;
+        let layout = Layout::new(&mount.store);
+        Some(Self {
+            root: layout.identity().map_or_else(|| mount.point.clone(), |identity| identity.path),
+            layout,
+            mount: Some(mount),
+        })
+    }
+
+    /// Looks upward from `start`, as git looks for a repository.
+    pub fn find(start: &Path) -> Result<Self> {
+        let start = absolute(start)?;
+        if let Some(mounted) = Self::mounted_at(&start) {
+            return Ok(mounted);
+        }
+        let mounts = mount::mounts().context("cannot read the mount table")?;
+        let by_path = |dir: &Path| {
+            [Self::usual_store(dir), Self::system_store(dir)]
+                .into_iter()
+                .find(Layout::exists)
+                .map(|layout| Self::with(dir.to_owned(), layout, &mounts))
+        };
+        let moved = |dir: &Path| Self::moved_to(dir).map(|known| Self { root: dir.to_owned(), ..known });
+        start
+            .ancestors()
+            .find_map(by_path)
+            .or_else(|| start.ancestors().find_map(moved))
+            .ok_or_else(|| LocationError::NoWorkspace { dir: (&start).into() }.into())
+    }
+
+    /// Where programs find the tree.
+    pub fn place(&self) -> &Path {
+        self.mount.as_ref().map_or(&self.root, |mount| &mount.point)
+    }
+
+    /// `path` as the workspace calls it, if it lies inside.
+    pub fn relative(&self, path: &Path) -> Option<RelPath> {
+        RelPath::from_path(path.strip_prefix(self.place()).or_else(|_| path.strip_prefix(&self.root)).ok()?)
+    }
+}

@@ -1,0 +1,212 @@
+//! An MCP server on standard input and output.
+//!
+//! It runs as a descendant of the agent, so the daemon holds it to the same limits as the agent's shell.
+
+use std::path::PathBuf;
+
+use rmcp::handler::server::common::schema_for_output;
+use rmcp::handler::server::wrapper::Parameters;
+use rmcp::model::{CallToolResult, ContentBlock};
+use rmcp::{ServerHandler, ServiceExt, tool, tool_handler, tool_router};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::api::{
+    CheckpointReport, Completion, Detail, DiffOptions, DiffReport, LogItem, LogOptions, Report, RestoreReport,
+    RevertOptions, StepChoice, StepReport, Workspace,
+};
+use crate::error::{self, Context, causes};
+use crate::render::{self, Out, Render};
+use crate::sys::{Escaped, quoted};
+
+/// An answer is cut to this many bytes, to spare the model's context.
+const LONGEST_ANSWER: usize = 60_000;
+
+causes! {
+    enum McpError {
+        Connection { cause: String } => "the MCP connection failed: {cause}", "this command is meant to be started by an agent";
+        NotAStep { text: Escaped } => "{text} is not a name of a step", "a step looks like s42", usage;
+    }
+}
+
+/// Models give one string where a list is asked for.
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum OneOrMany<T> {
+    One(T),
+    Many(Vec<T>),
+}
+
+fn one_or_many<'de, D: serde::Deserializer<'de>, T: Deserialize<'de>>(input: D) -> Result<Vec<T>, D::Error> {
+    Ok(match Option::<OneOrMany<T>>::deserialize(input)? {
+        None => Vec::new(),
+        Some(OneOrMany::One(one)) => vec![one],
+        Some(OneOrMany::Many(many)) => many,
+    })
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct CheckpointInput {
+    /// Such as before-refactor
+    name: Option<String>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct LogInput {
+    /// At most this many steps; 20 if left out
+    limit: Option<usize>,
+    /// Only this agent's steps, or user
+    actor: Option<String>,
+    /// A checkpoint, a step or an age such as 10m
+    since: Option<String>,
+    /// Only these files or directories
+    #[serde(default, deserialize_with = "one_or_many")]
+    paths: Vec<PathBuf>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct DiffInput {
+    /// A step such as s42, a checkpoint, or an age such as 10m
+    from: String,
+    /// Now, if left out
+    to: Option<String>,
+    /// Only these files or directories
+    #[serde(default, deserialize_with = "one_or_many")]
+    paths: Vec<PathBuf>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct RevertInput {
+    /// Such as s42
+    #[serde(deserialize_with = "one_or_many")]
+    steps: Vec<String>,
+    /// Only these files or directories
+    #[serde(default, deserialize_with = "one_or_many")]
+    paths: Vec<PathBuf>,
+    /// Only say what would change
+    dry_run: Option<bool>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Steps {
+    /// Newest first.
+    steps: Vec<StepReport>,
+}
+
+impl Report for Steps {}
+
+struct Server {
+    dir: PathBuf,
+}
+
+impl Server {
+    /// `work` writes the text, and returns the report that is the structured result.
+    fn answer<R: Report>(&self, work: impl FnOnce(&Workspace, &mut Out<'_>) -> error::Result<R>) -> CallToolResult {
+        let mut bytes = Vec::new();
+        let report =
+            match Workspace::open(&self.dir).and_then(|workspace| work(&workspace, &mut Out::plain(&mut bytes))) {
+                Ok(report) => report,
+                Err(err) => {
+                    let failure = err.into_refusal();
+                    return CallToolResult::error(vec![ContentBlock::text(format!(
+                        "error: {}\nhint: {}",
+                        failure.cause, failure.hint
+                    ))]);
+                }
+            };
+        let mut text =
+            if bytes.is_empty() { "No difference.".into() } else { String::from_utf8_lossy(&bytes).into_owned() };
+        if text.len() > LONGEST_ANSWER {
+            text.truncate(text.floor_char_boundary(LONGEST_ANSWER));
+            text.push_str("\n(cut short; ask for fewer paths)");
+        }
+        let content = vec![ContentBlock::text(text)];
+        let mut result = if report.completion() == Completion::Done {
+            CallToolResult::success(content)
+        } else {
+            CallToolResult::error(content)
+        };
+        result.structured_content = serde_json::to_value(report).ok();
+        result
+    }
+}
+
+fn rendered<R: Render>(out: &mut Out<'_>, report: R) -> R {
+    report.render(out);
+    report.remark(out);
+    report
+}
+
+#[tool_router]
+impl Server {
+    /// Name the present state of the working directory, to compare with it later.
+    #[tool(output_schema = schema_for_output::<CheckpointReport>(), annotations(read_only_hint = false, destructive_hint = false, open_world_hint = false))]
+    fn checkpoint(&self, Parameters(input): Parameters<CheckpointInput>) -> CallToolResult {
+        self.answer(|workspace, out| Ok(rendered(out, workspace.checkpoint(input.name)?)))
+    }
+
+    /// List the steps that changed files, newest first, with who made each. Shell commands are included.
+    #[tool(output_schema = schema_for_output::<Steps>(), annotations(read_only_hint = true, open_world_hint = false))]
+    fn log(&self, Parameters(LogInput { limit, actor, since, paths }): Parameters<LogInput>) -> CallToolResult {
+        let options =
+            LogOptions { paths, actor, since, limit: limit.or(Some(20)), is_brief: true, ..LogOptions::default() };
+        self.answer(|workspace, out| {
+            let mut steps = Vec::new();
+            workspace.log(&options)?.for_each(|item| {
+                render::log::item(out, &item, false);
+                steps.extend(if let LogItem::Step(step) = item { Some(step.abridged()) } else { None });
+                Ok(())
+            })?;
+            Ok(Steps { steps })
+        })
+    }
+
+    /// Show as a patch what one step did, or what changed since a checkpoint or time.
+    #[tool(output_schema = schema_for_output::<DiffReport>(), annotations(read_only_hint = true, open_world_hint = false))]
+    fn diff(&self, Parameters(DiffInput { from, to, paths }): Parameters<DiffInput>) -> CallToolResult {
+        self.answer(|workspace, out| {
+            let diff = workspace.diff(&DiffOptions { from, to, paths, ..DiffOptions::default() })?;
+            render::note_start(out, diff.cut_short_at);
+            render::diff::diff(out, &diff, Detail::Patches)?;
+            Ok(diff.report(Detail::Patches)?.abridged(LONGEST_ANSWER))
+        })
+    }
+
+    /// Take back steps of your own and keep later work. On a conflict nothing changes.
+    #[tool(output_schema = schema_for_output::<RestoreReport>(), annotations(read_only_hint = false, destructive_hint = true, open_world_hint = false))]
+    fn revert(&self, Parameters(input): Parameters<RevertInput>) -> CallToolResult {
+        self.answer(|workspace, out| {
+            let steps =
+                input.steps.iter().map(|text| text.parse().map_err(|_| McpError::NotAStep { text: text.into() }));
+            let words = input.steps.iter().map(quoted).chain(["--".into()]).chain(input.paths.iter().map(quoted));
+            let command = format!("overlayctl revert {}", words.collect::<Vec<_>>().join(" "));
+            let mut options = RevertOptions::new(StepChoice::Named(steps.collect::<Result<_, _>>()?), command);
+            options.paths = input.paths;
+            let prepared = workspace.prepare_revert(&options)?;
+            Ok(rendered(
+                out,
+                if input.dry_run == Some(true) {
+                    prepared.into_preview()
+                } else {
+                    workspace.commit(prepared, &|_, _| ())?
+                },
+            ))
+        })
+    }
+}
+
+#[tool_handler(name = "rewindfs")]
+impl ServerHandler for Server {}
+
+/// Serves until the client closes the connection.
+pub fn serve(dir: PathBuf) -> error::Result<()> {
+    let failed = |cause: String| McpError::Connection { cause };
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_time().build().context("cannot start the server")?;
+    let served = runtime.block_on(async {
+        let running = Server { dir }.serve(rmcp::transport::stdio()).await.map_err(|err| failed(err.to_string()))?;
+        running.waiting().await.map(drop).map_err(|err| failed(err.to_string()))
+    });
+    runtime.shutdown_background();
+    Ok(served?)
+}

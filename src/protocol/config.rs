@@ -1,0 +1,96 @@
+//! The settings as a daemon gets them. It never reads the files itself: they may lie under its own
+//! mount, and an agent that edits them must not thereby lift a rule.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Context, Result};
+use crate::location::Location;
+use crate::policy::{Action, Durability, Rules, Settings};
+use crate::store::{Layout, Policy, SharedPathTest};
+use crate::sys::{self, Dir};
+
+const FILE: &str = "settings";
+
+#[derive(Debug, Default, Clone, Serialize, Deserialize)]
+pub struct Config {
+    /// Each file's name, for messages, and its text.
+    files: Vec<(String, String)>,
+    /// From the command line, which overrides the files.
+    quota: Option<u64>,
+    durability: Option<Durability>,
+}
+
+impl Config {
+    /// The workspace's settings, as its files have them now.
+    pub fn of(location: &Location) -> Result<Self> {
+        Self::read(&location.settings_files())
+    }
+
+    pub fn read(files: &[PathBuf]) -> Result<Self> {
+        let files = files.iter().map(|file| {
+            let text = Settings::read(file)?;
+            Settings::parse(&text, file).map(|_| (sys::escape(file), text))
+        });
+        let config = Self { files: files.collect::<Result<_>>()?, ..Self::default() };
+        config.settings().map(|_| config)
+    }
+
+    /// These files, with the command line of `earlier` where this has none.
+    pub fn with_options_of(self, earlier: &Self) -> Self {
+        let quota = self.quota.or(earlier.quota);
+        self.with_options(quota, earlier.durability)
+    }
+
+    pub fn with_options(self, quota: Option<u64>, durability: Option<Durability>) -> Self {
+        Self { quota, durability, ..self }
+    }
+
+    /// Whether the command line has set the quota.
+    pub fn overrides_quota(&self) -> bool {
+        self.quota.is_some()
+    }
+
+    pub fn same_files(&self, other: &Self) -> bool {
+        self.files.iter().map(|(_, text)| text).eq(other.files.iter().map(|(_, text)| text))
+    }
+
+    /// What the store was last run with.
+    pub fn last_used(layout: &Layout) -> Self {
+        std::fs::read(layout.file(FILE)).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default()
+    }
+
+    pub fn remember(&self, layout: &Layout) -> Result<()> {
+        let bytes = serde_json::to_vec(self).context("cannot encode the settings")?;
+        if std::fs::read(layout.file(FILE)).is_ok_and(|old| old == bytes) {
+            Ok(())
+        } else {
+            layout.publish(FILE, &bytes).context("cannot write to the store")
+        }
+    }
+
+    pub fn settings(&self) -> Result<Settings> {
+        let mut settings = self.files.iter().try_fold(Settings::default(), |below, (name, text)| {
+            Settings::parse_accepted(text, &PathBuf::from(name)).map(|top| below.under(top))
+        })?;
+        (settings.quota, settings.durability) =
+            (self.quota.or(settings.quota), self.durability.or(settings.durability));
+        Ok(settings)
+    }
+}
+
+pub fn store_policy(settings: &Settings, rules: &Arc<Rules>, layout: &Layout) -> Result<Policy> {
+    let disk = Dir::open_path(&layout.dir).and_then(sys::space).context("cannot open the store")?;
+    let test = |action| -> SharedPathTest {
+        let rules = rules.clone();
+        Arc::new(move |path, is_dir| rules.find(action, path, is_dir).is_some())
+    };
+    Ok(Policy {
+        limits: settings.limits(disk.total),
+        strict: settings.durability == Some(Durability::Strict),
+        is_kept: test(Action::Keep),
+        is_skipped: rules.has(Action::Skip).then(|| test(Action::Skip)),
+    })
+}

@@ -1,0 +1,266 @@
+//! What commands, the worker and the supervisor say to each other, and leave for each other in the store.
+//!
+//! On the control socket, each connection carries one request and one answer. Ahead of the answer
+//! comes a byte with the worker's `LEVEL`, and attached to it the descriptor of the real directory.
+//!
+//! Invariant: programs of different releases work together. A message that has been released never
+//! changes. New variants go at the end and raise `LEVEL`, and a command sends them only to a worker
+//! that has that level.
+
+mod config;
+pub mod handshake;
+pub mod pending;
+mod wire;
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+pub use config::{Config, store_policy};
+pub use pending::{Job, Pending};
+pub use wire::{connect, listen, receive, send};
+
+use crate::error::Refusal;
+use crate::overlay::{Edit, ToolCall};
+use crate::store::{Instant, Outside, Purged, Run, StepId, Verdict};
+use crate::sys::{RelPath, Timestamp};
+
+/// The first release has level 0.
+pub const LEVEL: u8 = 1;
+
+pub type Answer<T> = Result<T, Refusal>;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    Ping,
+    /// Index all that has happened.
+    Sync,
+    Info,
+    Checkpoint {
+        name: Option<String>,
+    },
+    /// Fails for an agent. `action` is what it would be refused.
+    Authorize {
+        action: String,
+    },
+    Reload(Config),
+    BeginRewind(Job),
+    /// Take over the rewind that was interrupted, if there is one.
+    ResumeRewind,
+    EndRewind,
+    Collect {
+        before: Option<Timestamp>,
+    },
+    Purge {
+        paths: Vec<RelPath>,
+        outside: Vec<RelPath>,
+    },
+    Verify {
+        repair: bool,
+    },
+    Drilled(Drill),
+    Unmount,
+    /// Replace the worker by one from the installed program.
+    Restart,
+    BeginRun(Run),
+    ReleaseBrake,
+    /// An agent got a new prompt, which ends its tool calls.
+    Prompt {
+        conversation: String,
+        prompt: String,
+    },
+    BeginCall(ToolCall),
+    /// End one call, or with `None` all of the agent's.
+    EndCalls {
+        id: Option<String>,
+    },
+    /// Record paths outside the mount, for a tool call or else for the rewind in progress. Their bytes are inline.
+    SaveOutside {
+        call: Option<String>,
+        paths: Vec<Outside>,
+        irreversible: Vec<String>,
+    },
+    /// As `BeginRewind`, but the job may destroy nothing that is newer than its process's last `Sync`.
+    /// `seen` is the instant that it was planned at.
+    BeginRestore {
+        job: Job,
+        seen: Instant,
+    },
+    /// Have the next truncation of `path` by the restore make these edits too, all in one step. With
+    /// `None`, the restore makes them itself, and others may not write to the file meanwhile.
+    StagePatch {
+        path: RelPath,
+        edits: Option<Vec<Edit>>,
+    },
+}
+
+impl Request {
+    /// The level of the first worker that knew this request.
+    pub fn level(&self) -> u8 {
+        match self {
+            Self::BeginRestore { .. } | Self::StagePatch { .. } => 1,
+            _ => 0,
+        }
+    }
+
+    pub fn only_looks(&self) -> bool {
+        matches!(self, Self::Ping | Self::Sync | Self::Info | Self::Authorize { .. })
+    }
+
+    /// Whether it may be sent again if a worker died before it answered.
+    pub fn is_repeatable(&self) -> bool {
+        !matches!(
+            self,
+            Self::BeginRewind(_)
+                | Self::BeginRestore { .. }
+                | Self::Unmount
+                | Self::Restart
+                | Self::Checkpoint { .. }
+                | Self::SaveOutside { .. }
+        )
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Bystander {
+    pub pid: u32,
+    pub name: String,
+    /// It has a file open for writing, rather than only its working directory there.
+    pub writes: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Reply {
+    Done,
+    Synced(Timestamp),
+    Info(Box<Info>),
+    Checkpoint {
+        name: String,
+        at: Instant,
+        /// What the name meant until now.
+        was: Option<Timestamp>,
+    },
+    At(Instant),
+    Rewind(Option<Begun>),
+    Purged(Purged),
+    Verdict(Verdict),
+    Released(BTreeSet<String>),
+    /// False for a tool call that has been announced before.
+    IsNew(bool),
+    /// The position of the conversation's last prompt, if something has been taken back since.
+    RewoundSince(Option<crate::store::Seq>),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Begun {
+    pub step: StepId,
+    pub job: Job,
+    /// Whether directories may be built in the store.
+    pub may_stage: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Info {
+    pub pid: u32,
+    pub version: String,
+    pub store_bytes: u64,
+    pub quota: u64,
+    /// How far the disk's free space is above the floor.
+    pub above_floor: i64,
+    pub strict: bool,
+    pub watches: bool,
+    pub trouble: Option<(Timestamp, String)>,
+    pub bystanders: Vec<Bystander>,
+    pub braked: BTreeSet<String>,
+    /// The agent that the asking process belongs to.
+    pub agent: Option<String>,
+    pub config: Config,
+    pub hits: Vec<Hits>,
+    pub drill: Option<Drill>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Hits {
+    pub action: crate::policy::Action,
+    pub pattern: String,
+    pub count: u64,
+    pub last: Timestamp,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Drill {
+    pub ran: Timestamp,
+    pub restored: Timestamp,
+    pub files: u64,
+    pub bytes: u64,
+    pub seconds: f64,
+    pub failures: u64,
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{self, Read};
+
+    use super::*;
+    use crate::rewind::Goal;
+
+    #[test]
+    fn fuzzed_requests_never_panic_and_never_name_a_path_outside() {
+        let path = RelPath::root().join("src").join("a.b");
+        let job = Job {
+            goal: Goal::rewind(std::slice::from_ref(&path), Instant::default()),
+            command: "rewind".into(),
+            kind: crate::store::StepKind::Rewind,
+            reverts: vec![StepId(3)],
+        };
+        let samples = [
+            Request::BeginRewind(job),
+            Request::Purge { paths: vec![path], outside: Vec::new() },
+            Request::Checkpoint { name: Some("x".into()) },
+        ];
+        let (mut dice, mut accepted) = (fastrand::Rng::with_seed(4), 0);
+        for round in 0..crate::fuzz::rounds(60_000) {
+            let mut bytes = Vec::new();
+            send(&mut bytes, &samples[round % samples.len()]).unwrap();
+            let body = crate::fuzz::mutate(&mut dice, &bytes[5..]);
+            let framed = if round % 4 == 0 {
+                crate::fuzz::mutate(&mut dice, &bytes)
+            } else {
+                [&[wire::FRAMING][..], &(body.len() as u32).to_le_bytes(), &body].concat()
+            };
+            if let Ok(Request::Purge { paths, .. }) = receive(&framed[..]) {
+                accepted += 1;
+                assert!(
+                    paths.iter().all(|path| RelPath::from_path(path.as_path()).as_ref() == Some(path)),
+                    "{paths:?}"
+                );
+            }
+        }
+        assert!(accepted > 0);
+    }
+
+    /// These bytes are what the first release sends and expects.
+    #[test]
+    fn released_messages_keep_their_bytes() {
+        fn bytes(message: &impl Serialize) -> Vec<u8> {
+            let mut bytes = Vec::new();
+            send(&mut bytes, message).map(|()| bytes).unwrap()
+        }
+        assert_eq!(bytes(&Request::Ping), [1, 1, 0, 0, 0, 0]);
+        assert_eq!(bytes(&Request::Restart), [1, 1, 0, 0, 0, 14]);
+        assert_eq!(bytes(&Request::EndCalls { id: None }), [1, 2, 0, 0, 0, 19, 0]);
+        assert_eq!(bytes(&Answer::Ok(Reply::IsNew(true))), [1, 3, 0, 0, 0, 0, 9, 1]);
+        assert_eq!(bytes(&Answer::Ok(())), [1, 1, 0, 0, 0, 0]);
+        let failure = Refusal { cause: "a".into(), hint: "b".into(), usage: true };
+        assert_eq!(bytes(&Answer::<()>::Err(failure)), [1, 6, 0, 0, 0, 1, 1, b'a', 1, b'b', 1]);
+        let brief =
+            handshake::Brief { root: "r".into(), point: "p".into(), store: "s".into(), owner: 7, is_takeover: true };
+        assert_eq!(bytes(&brief), [1, 11, 0, 0, 0, 0, 1, b'r', 0, 1, b'p', 0, 1, b's', 7, 1]);
+    }
+
+    #[test]
+    fn an_overlong_message_is_refused_before_it_is_read() {
+        let err = receive::<Request>([wire::FRAMING, 0xff, 0xff, 0xff, 0xff].chain(io::repeat(0))).unwrap_err();
+        assert_eq!(err.to_string(), "the message is too long");
+    }
+}

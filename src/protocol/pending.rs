@@ -1,0 +1,78 @@
+//! The rewind in progress. Its goal is on disk before its first change, and whoever applies it
+//! holds a lock, so a goal with a free lock is one that must be finished.
+
+use std::fs::File;
+
+use serde::{Deserialize, Serialize};
+
+use super::wire;
+use crate::error::{Context, Result};
+use crate::rewind::Goal;
+use crate::store::layout::{remove_if_present, sync_dir};
+use crate::store::{Instant, Layout, StepId, StepKind};
+use crate::sys::process::ProcessId;
+
+const FILE: &str = "rewind";
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Job {
+    pub goal: Goal,
+    pub command: String,
+    pub kind: StepKind,
+    /// The steps that a revert takes back.
+    pub reverts: Vec<StepId>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Pending {
+    pub job: Job,
+    pub step: StepId,
+    pub applier: ProcessId,
+    /// Whose rights it is applied with.
+    pub user: (u32, u32),
+    pub by_agent: bool,
+    /// The instant that it was planned at. The file has it as a second message, which the first release did not write.
+    #[serde(skip)]
+    pub seen: Option<Instant>,
+}
+
+impl Pending {
+    pub fn exists(layout: &Layout) -> bool {
+        layout.file(FILE).exists()
+    }
+
+    pub fn load(layout: &Layout) -> Option<Self> {
+        let file = File::open(layout.file(FILE)).ok()?;
+        let pending = wire::receive(&file).ok()?;
+        Some(Self { seen: wire::receive(&file).ok().flatten(), ..pending })
+    }
+
+    pub fn save(&self, layout: &Layout) -> std::io::Result<()> {
+        let mut bytes = Vec::new();
+        wire::send(&mut bytes, self)?;
+        wire::send(&mut bytes, &self.seen)?;
+        layout.publish(FILE, &bytes)
+    }
+
+    pub fn clear(layout: &Layout) -> Result<()> {
+        remove_if_present(&layout.file(FILE)).and_then(|()| sync_dir(&layout.dir)).context("cannot write to the store")
+    }
+}
+
+/// Waits until no other rewind is being applied.
+pub fn lock(layout: &Layout) -> Result<File> {
+    layout
+        .lock_file("rewind.lock")
+        .and_then(|file| crate::wait::during("another rewind to end", || file.lock()).map(|()| file))
+        .context("cannot lock the store for a rewind")
+}
+
+/// Waits for a rewind that is being applied to end. A command of the first release also holds the
+/// lock while it asks its question, and is not waited for long.
+pub fn await_end(layout: &Layout) -> Option<File> {
+    let (file, began) = (layout.lock_file("rewind.lock").ok()?, std::time::Instant::now());
+    while file.try_lock().is_err() && (Pending::exists(layout) || began.elapsed().as_secs() < 5) {
+        std::thread::sleep(std::time::Duration::from_millis(10));
+    }
+    Some(file)
+}

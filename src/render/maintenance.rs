@@ -1,0 +1,93 @@
+//! Exports, drills, and the care of the store.
+
+use super::{Out, Render, count, note_start};
+use crate::api::{
+    DrillReport, DrillSummary, ExportReport, GcReport, Part, ProblemReport, PurgeReport, VerifyReport, show_size,
+};
+
+impl Render for ExportReport {
+    fn render(&self, out: &mut Out<'_>) {
+        let (files, size) = (count(self.files, "file"), show_size(self.bytes));
+        out.line(format_args!("Wrote the tree of {} to {}: {files}, {size}.", self.time, self.directory));
+        out.unrestored(&self.unrestored, &self.skipped);
+    }
+
+    fn remark(&self, err: &mut Out<'_>) {
+        note_start(err, self.is_cut_short.then_some(self.time));
+    }
+}
+
+pub fn drill_result(drill: &DrillSummary) -> String {
+    let verdict = if drill.ok { "passed".into() } else { format!("FAILED for {}", count(drill.failures, "path")) };
+    let (files, size) = (count(drill.files, "file"), show_size(drill.bytes));
+    format!("{verdict}; restored {files} ({size}) as of {} in {:.2} s", drill.restored, drill.seconds)
+}
+
+impl Render for DrillReport {
+    fn render(&self, out: &mut Out<'_>) {
+        out.line(format_args!("Drill of {}: {}.", self.workspace, drill_result(&self.summary)));
+        out.unrestored(&self.unrestored, &[]);
+        if self.not_in_history > 0 {
+            out.line(format_args!(
+                "Not rehearsed: {} that history is known not to have; `overlayctl rewind {} --dry-run` lists them.",
+                count(self.not_in_history, "path"),
+                self.summary.restored.exact()
+            ));
+        }
+    }
+}
+
+impl Render for GcReport {
+    fn render(&self, out: &mut Out<'_>) {
+        let (before, after) = (show_size(self.store_bytes_before), show_size(self.store_bytes));
+        out.line(format_args!("The store went from {before} to {after}. History starts at {}.", self.history_start));
+    }
+}
+
+impl Render for PurgeReport {
+    fn render(&self, out: &mut Out<'_>) {
+        let (versions, names) =
+            (count(self.versions, "saved version"), self.paths.iter().map(ToString::to_string).collect::<Vec<_>>());
+        out.line(format_args!(
+            "Erased {versions} of {}, and the command lines of the steps that changed them.",
+            names.join(", ")
+        ));
+        for path in &self.still_in_workspace {
+            out.line(format_args!(
+                "{path} is still in the workspace. Its present contents will be saved at its next change."
+            ));
+        }
+        if !self.copies.is_empty() {
+            out.line("The history of these paths has some of the same bytes. Purge them too, to be rid of those:");
+            out.list(self.copies.iter().map(ToString::to_string));
+        }
+    }
+}
+
+fn problem_line(problem: &ProblemReport) -> String {
+    let path = problem.path.as_ref().map_or(String::new(), |path| format!(" {path}"));
+    let time = problem.time.map_or(String::new(), |time| format!(" at {time}"));
+    format!("{}{path}{time}: {}", format!("{:?}", problem.part).to_lowercase(), problem.problem)
+}
+
+impl Render for VerifyReport {
+    fn render(&self, out: &mut Out<'_>) {
+        let found = if self.problems.is_empty() {
+            "no damage".into()
+        } else {
+            count(self.problems.len() as u64 + self.unlisted, "problem")
+        };
+        out.line(format_args!("Checked {} and {}: {found}.", count(self.entries, "entry"), count(self.blobs, "blob")));
+        out.list(self.problems.iter().map(problem_line));
+        if self.repaired {
+            out.line("Rebuilt the damaged one of ledger and index.");
+        } else if self.is_repairable {
+            out.line("Run `overlayctl verify --repair`: ledger and index can each be rebuilt from the other.");
+        } else if !self.tried_repair && self.problems.iter().any(|problem| problem.part == Part::Blob) {
+            out.line("Run `overlayctl verify --repair` first: the index may only have lost track of these bytes.");
+        }
+        if self.has_losses() {
+            out.line("A rewind will leave the lost versions out and say so. `overlayctl gc --before WHEN` drops them for good.");
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! Reports as text. The command line and MCP share these.
+
+mod agents;
+pub mod diff;
+pub mod log;
+mod maintenance;
+mod mount;
+pub mod restore;
+mod rules;
+mod status;
+
+use std::fmt::Display;
+use std::io::{self, IsTerminal, Write};
+
+use anstyle::{AnsiColor, Style};
+
+use crate::api::{PathName, StepRef, Unrestored};
+use crate::error::{Context, Result};
+use crate::sys::escape;
+
+/// A list on a terminal ends after this many lines.
+pub const LISTED: usize = 40;
+
+pub const BOLD: Style = Style::new().bold();
+pub const DIM: Style = Style::new().dimmed();
+pub const RED: Style = AnsiColor::Red.on_default();
+pub const GREEN: Style = AnsiColor::Green.on_default();
+pub const YELLOW: Style = AnsiColor::Yellow.on_default();
+pub const CYAN: Style = AnsiColor::Cyan.on_default();
+
+pub trait Render {
+    fn render(&self, out: &mut Out<'_>);
+
+    /// What goes to standard error, also beside JSON.
+    fn remark(&self, _err: &mut Out<'_>) {}
+}
+
+/// Where text goes, and what that can show.
+pub struct Out<'a> {
+    sink: Box<dyn Write + 'a>,
+    pub is_terminal: bool,
+    pub is_coloured: bool,
+    failure: Option<io::Error>,
+}
+
+impl<'a> Out<'a> {
+    pub fn plain(sink: impl Write + 'a) -> Self {
+        Self { sink: Box::new(sink), is_terminal: false, is_coloured: false, failure: None }
+    }
+
+    /// `sink` ends up on `stream`.
+    pub fn shown_on(stream: &impl IsTerminal, sink: impl Write + 'a) -> Self {
+        let is_coloured = stream.is_terminal()
+            && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
+            && std::env::var_os("TERM").is_none_or(|term| term != "dumb");
+        Self { is_terminal: stream.is_terminal(), is_coloured, ..Self::plain(sink) }
+    }
+
+    pub fn stdout() -> Self {
+        Self::shown_on(&io::stdout(), io::stdout())
+    }
+
+    pub fn stderr() -> Self {
+        Self::shown_on(&io::stderr(), io::stderr())
+    }
+
+    pub fn paint(&self, style: Style, text: impl Display) -> String {
+        if self.is_coloured { format!("{style}{text}{style:#}") } else { text.to_string() }
+    }
+
+    /// A failure is kept for `check`.
+    pub fn bytes(&mut self, bytes: &[u8]) {
+        self.failure = self.failure.take().or_else(|| self.sink.write_all(bytes).err());
+    }
+
+    pub fn line(&mut self, line: impl Display) {
+        self.bytes(format!("{line}\n").as_bytes());
+    }
+
+    pub fn styled(&mut self, style: Style, line: impl Display) {
+        self.line(self.paint(style, line));
+    }
+
+    pub fn warn(&mut self, text: impl Display) {
+        self.line(format_args!("{} {text}", self.paint(YELLOW, "warning:")));
+    }
+
+    /// At most `most` lines, indented, and how many more there are.
+    pub fn list_up_to(&mut self, most: usize, lines: impl IntoIterator<Item = String>) {
+        let mut lines = lines.into_iter();
+        lines.by_ref().take(most).for_each(|line| self.line(format_args!("  {line}")));
+        if let more @ 1.. = lines.count() {
+            self.line(format_args!("  … and {} more", indicatif::HumanCount(more as u64)));
+        }
+    }
+
+    /// A list is cut short for a person, never for a pipe.
+    pub fn list(&mut self, lines: impl IntoIterator<Item = String>) {
+        self.list_up_to(if self.is_terminal { LISTED } else { usize::MAX }, lines);
+    }
+
+    pub fn unrestored(&mut self, unrestored: &[Unrestored], skipped: &[PathName]) {
+        if !skipped.is_empty() {
+            self.line("Left alone by a skip rule:");
+            self.list(skipped.iter().map(ToString::to_string));
+        }
+        if !unrestored.is_empty() {
+            self.styled(RED, format_args!("History cannot restore {}:", count(unrestored.len(), "path")));
+            self.list(unrestored.iter().map(|left| format!("{}: {}", left.path, left.reason)));
+        }
+    }
+
+    /// Fails if anything could not be written.
+    pub fn check(&mut self) -> Result<()> {
+        self.failure.take().map_or(Ok(()), Err).context("cannot write the output")
+    }
+
+    pub fn flush(&mut self) -> Result<()> {
+        self.failure = self.failure.take().or_else(|| self.sink.flush().err());
+        self.check()
+    }
+}
+
+pub fn count(number: impl TryInto<u64>, noun: &str) -> String {
+    let number = number.try_into().unwrap_or(u64::MAX);
+    let plural = noun
+        .strip_suffix('y')
+        .map_or_else(|| format!("{noun}{}", if noun.ends_with('s') { "es" } else { "s" }), |stem| format!("{stem}ies"));
+    format!("{} {}", indicatif::HumanCount(number), if number == 1 { noun } else { &plural })
+}
+
+/// Text from a user or a program, safe for a terminal and no longer than `most` characters.
+pub fn shortened(text: &str, most: usize) -> String {
+    let text = escape(text);
+    text.char_indices().nth(most).map_or(text.clone(), |(at, _)| format!("{}…", &text[..at]))
+}
+
+/// A step in a few words.
+pub fn label(step: &StepRef) -> String {
+    format!("{} ({})", step.id, shortened(&step.command, 60))
+}
+
+/// The first few of some items.
+pub fn few(items: impl ExactSizeIterator<Item = String>) -> String {
+    let more = if items.len() > 5 { ", …" } else { "" };
+    items.take(5).collect::<Vec<_>>().join(", ") + more
+}
+
+/// For an age that reaches further back than history.
+pub fn note_start(err: &mut Out<'_>, start: Option<crate::api::Time>) {
+    start.inspect(|start| {
+        err.warn(format_args!("history does not reach that far back, so this is from its start, {start}"))
+    });
+}

@@ -1,0 +1,137 @@
+//! Mounts and their services.
+
+use super::{LISTED, Out, Render, count};
+use crate::api::{
+    DisableReport, EnableReport, ListedService, ListedWorkspace, Manager, MountReport, MountState, ReloadReport,
+    Remount, UnmountReport, joined, show_size,
+};
+use crate::sys::quoted;
+
+pub fn warn_of_bypassing(err: &mut Out<'_>, mount: &MountReport) {
+    if mount.bypassing.is_empty() {
+        return;
+    }
+    let parent = std::os::unix::process::parent_id();
+    let who = if mount.bypassing.iter().any(|process| process.pid == parent) {
+        "THIS SHELL IS NOT PROTECTED YET".into()
+    } else {
+        format!("{} NOT PROTECTED YET", count(mount.bypassing.len(), "process").to_uppercase())
+    };
+    err.line("");
+    err.warn(format_args!("{who}. These are still in the bare directory, where changes bypass capture:"));
+    err.list_up_to(
+        LISTED,
+        mount.bypassing.iter().map(|it| format!("{it}{}", if it.pid == parent { "  <- this shell" } else { "" })),
+    );
+    let place = if mount.mountpoint == mount.workspace { "\"$PWD\"".into() } else { quoted(&mount.mountpoint.0) };
+    err.line(format_args!(
+        "Restart the editors, agents and containers among them. In each shell, run:\n\n    cd {place}\n"
+    ));
+}
+
+impl Render for MountReport {
+    fn render(&self, out: &mut Out<'_>) {
+        out.line(format_args!("Mounted {}. Its history is kept in {}.", self.mountpoint, self.store));
+    }
+
+    fn remark(&self, err: &mut Out<'_>) {
+        if !self.unfinished.is_empty() {
+            err.warn("a rewind had been interrupted, and could not be finished in whole.");
+            err.unrestored(&self.unfinished, &[]);
+        }
+        let (pressing, others): (Vec<_>, Vec<_>) = self.notes.iter().partition(|note| note.is_pressing);
+        pressing.iter().for_each(|note| err.warn(format_args!("{}.\n  To fix that, {}.", note.problem, note.fix)));
+        if err.is_terminal && !others.is_empty() {
+            let problems: Vec<&str> = others.iter().map(|note| &*note.problem).collect();
+            err.line(format_args!("Note that {}. `overlayctl doctor` has the fixes.", problems.join(", and ")));
+        }
+        warn_of_bypassing(err, self);
+    }
+}
+
+impl Render for UnmountReport {
+    fn render(&self, out: &mut Out<'_>) {
+        out.line(format_args!("Unmounted {}. Changes to it are no longer saved.", self.unmounted));
+    }
+
+    fn remark(&self, err: &mut Out<'_>) {
+        if !self.left_inside.is_empty() {
+            err.warn(format_args!(
+                "still inside the old mount: {}. In each shell, run: cd \"$PWD\"",
+                joined(&self.left_inside)
+            ));
+        }
+    }
+}
+
+impl Render for Vec<ListedWorkspace> {
+    fn render(&self, out: &mut Out<'_>) {
+        for ListedWorkspace { workspace, state, store, store_bytes } in self {
+            out.line(format_args!(
+                "{:9} {:>11}  {workspace}  (store: {store})",
+                format!("{state:?}").to_lowercase(),
+                show_size(*store_bytes)
+            ));
+        }
+        if self.is_empty() {
+            out.line("No workspace has history yet. Start one with `overlayctl mount DIR`.");
+        }
+        if self.iter().any(|listed| listed.state == MountState::Missing) {
+            out.line("\nIf a missing workspace was moved, mount it at its new place, and its history follows.");
+            out.line("If it was deleted, `overlayctl -C OLD_PATH log` and `export` still work.");
+        }
+    }
+}
+
+impl Render for ReloadReport {
+    fn render(&self, out: &mut Out<'_>) {
+        let worker =
+            if self.has_restarted { format!(", in a new worker of release {}", self.version) } else { String::new() };
+        out.line(format_args!("The settings are in force{worker}."));
+    }
+}
+
+impl Render for EnableReport {
+    fn render(&self, out: &mut Out<'_>) {
+        let start = if self.manager == Manager::System { "boot" } else { "login" };
+        out.line(format_args!(
+            "Mounted {}, now and at every {start}. Its unit is {}.",
+            self.mount.workspace, self.unit
+        ));
+    }
+
+    fn remark(&self, err: &mut Out<'_>) {
+        if let Some(remount) = self.remount {
+            let reason = if remount == Remount::HadOtherOptions { "had other options" } else { "was mounted by hand" };
+            err.warn(format_args!(
+                "the directory {reason} and is now mounted anew. In each shell that was inside, run: cd \"$PWD\""
+            ));
+        }
+        self.mount.remark(err);
+    }
+}
+
+impl Render for DisableReport {
+    fn render(&self, out: &mut Out<'_>) {
+        out.line(format_args!(
+            "Unmounted {} and disabled its service. Its history stays. In each shell that was inside, run: cd \"$PWD\"",
+            self.workspace
+        ));
+    }
+}
+
+impl Render for Vec<ListedService> {
+    fn render(&self, out: &mut Out<'_>) {
+        for service in self {
+            out.line(format_args!(
+                "{:6} {:10} {}",
+                format!("{:?}", service.manager).to_lowercase(),
+                service.state,
+                service.workspace
+            ));
+        }
+        if self.is_empty() {
+            out.line("No workspace has a service. `overlayctl service enable DIR` sets one up.");
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! Path rules.
+
+use super::log::clock;
+use super::{Out, Render, count};
+use crate::api::{
+    AddedRule, Explanation, ListedRule, PathTreatment, ProposedRule, RemovedRule, SuggestedRule, show_size,
+};
+use crate::sys::{escape, quoted};
+
+impl Render for AddedRule {
+    fn render(&self, out: &mut Out<'_>) {
+        out.line(format_args!("Added: {} {}", self.action.word(), escape(&self.pattern)));
+        if let Some(freed) = self.freed {
+            out.line(format_args!(
+                "Room was short, so the history of skipped paths was dropped. That freed {}.",
+                show_size(freed)
+            ));
+        }
+    }
+}
+
+impl Render for Vec<RemovedRule> {
+    fn render(&self, out: &mut Out<'_>) {
+        self.iter()
+            .for_each(|rule| out.line(format_args!("Removed: {} {}", rule.action.word(), escape(&rule.pattern))));
+    }
+}
+
+impl Render for Vec<ListedRule> {
+    fn render(&self, out: &mut Out<'_>) {
+        for rule in self {
+            let used = rule
+                .last_used
+                .map_or("never used".into(), |last| format!("{}, last at {}", count(rule.hits, "hit"), clock(last)));
+            out.line(format_args!("{:8} {:30} {used}", rule.action.word(), escape(&rule.pattern)));
+        }
+        if self.is_empty() {
+            out.line("There are no rules, so everything is captured.");
+        }
+    }
+}
+
+impl Render for Explanation {
+    fn render(&self, out: &mut Out<'_>) {
+        let rule = escape(self.rule.as_deref().unwrap_or_default());
+        let meaning = match (self.treatment, &self.tree) {
+            (PathTreatment::Skip, _) => format!("is not captured, and no rewind touches it, by the rule: skip {rule}"),
+            (PathTreatment::Keep, _) => format!("is captured, and its history expires last, by the rule: keep {rule}"),
+            (_, Some(tree)) => {
+                format!("is captured, and its history expires first, because tools can make {tree}/ again")
+            }
+            (_, None) => "is captured; no skip or keep rule applies".into(),
+        };
+        out.line(format_args!("{} {meaning}", self.path));
+        if let Some(pattern) = &self.protected_by {
+            out.line(format_args!("Agents may not change it, by the rule: protect {}", escape(pattern)));
+        }
+    }
+}
+
+impl Render for Vec<SuggestedRule> {
+    fn render(&self, out: &mut Out<'_>) {
+        for rule in self {
+            out.line(format_args!(
+                "# {} saved in {}; {}",
+                show_size(rule.bytes),
+                count(rule.changes, "change"),
+                rule.reason
+            ));
+            out.line(format_args!("overlayctl rules add skip {}", quoted(&rule.pattern)));
+        }
+        if self.is_empty() {
+            out.line("Nothing that could be made again takes much room.");
+        }
+    }
+}
+
+impl std::fmt::Display for ProposedRule {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(
+            f,
+            "{} {}",
+            if self.action == "never" { "never save, outside the mount," } else { self.action },
+            escape(&self.pattern)
+        )
+    }
+}
+
+impl Render for Vec<ProposedRule> {
+    fn render(&self, out: &mut Out<'_>) {
+        self.iter().for_each(|rule| {
+            out.line(format_args!("{}: {rule}", if rule.added { "Added" } else { "Proposed (--yes adds it)" }))
+        });
+        if self.is_empty() {
+            out.line("The judge found no rule in that.");
+        }
+    }
+}

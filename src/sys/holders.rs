@@ -1,0 +1,88 @@
+//! Which files other processes hold on to, by `/proc`. Nothing here asks a FUSE daemon.
+
+use std::collections::BTreeMap;
+use std::ffi::CString;
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use super::meta::{device, statx_raw};
+use super::process;
+
+/// A working directory or an open file.
+#[derive(Debug, Clone)]
+pub struct Held {
+    /// The link in `/proc`, and the path that it names for that process.
+    pub link: PathBuf,
+    pub path: PathBuf,
+    pub is_writable: bool,
+    pub device: u64,
+    /// `None` before Linux 5.8.
+    pub mount: Option<u64>,
+    pub inode: u64,
+    pub is_file: bool,
+}
+
+impl Held {
+    fn behind(link: PathBuf, is_writable: bool, is_wanted: impl Fn(&Path) -> bool) -> Option<Self> {
+        let path = fs::read_link(&link).ok().filter(|path| is_wanted(path))?;
+        let raw = statx_raw(libc::AT_FDCWD, &CString::new(link.as_os_str().as_bytes()).ok()?, libc::AT_STATX_DONT_SYNC)
+            .ok()?;
+        let mount = (raw.stx_mask & libc::STATX_MNT_ID != 0).then_some(raw.stx_mnt_id);
+        let is_file = u32::from(raw.stx_mode) & libc::S_IFMT == libc::S_IFREG;
+        Some(Self { link, path, is_writable, device: device(&raw), mount, inode: raw.stx_ino, is_file })
+    }
+
+    /// Whether the process holds a lock through this descriptor.
+    pub fn is_locked(&self) -> bool {
+        let info = self.link.parent().zip(self.link.file_name()).map(|(dir, fd)| dir.with_file_name("fdinfo").join(fd));
+        info.and_then(|info| fs::read_to_string(info).ok())
+            .is_some_and(|info| info.lines().any(|line| line.starts_with("lock:")))
+    }
+}
+
+pub fn working_directory(pid: u32, is_wanted: impl Fn(&Path) -> bool) -> Option<Held> {
+    Held::behind(format!("/proc/{pid}/cwd").into(), false, is_wanted)
+}
+
+/// The files that `pid` has open for writing, or with `all` in any way, at the paths that are wanted.
+pub fn open_files(pid: u32, all: bool, is_wanted: impl Fn(&Path) -> bool) -> impl Iterator<Item = Held> {
+    fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten().filter_map(move |link| {
+        let is_writable = link.metadata().ok()?.permissions().mode() & 0o200 != 0;
+        (all || is_writable).then(|| Held::behind(link.path(), is_writable, &is_wanted))?
+    })
+}
+
+#[derive(Debug, Clone)]
+pub struct Mapping {
+    pub path: PathBuf,
+    pub device: u64,
+    pub inode: u64,
+    pub is_shared: bool,
+    pub is_writable: bool,
+}
+
+/// The files that `pid` has mapped.
+pub fn mappings(pid: u32) -> Vec<Mapping> {
+    let parse = |line: &[u8]| {
+        let [_, perms, _, device, inode, path] =
+            line.splitn(6, |&byte| byte == b' ').collect::<Vec<_>>().try_into().ok()?;
+        let inode = std::str::from_utf8(inode).ok()?.parse().ok().filter(|&inode| inode != 0)?;
+        let (major, minor) = std::str::from_utf8(device).ok()?.split_once(':')?;
+        Some(Mapping {
+            path: super::mount::unescape(path.trim_ascii_start()),
+            device: libc::makedev(u32::from_str_radix(major, 16).ok()?, u32::from_str_radix(minor, 16).ok()?),
+            inode,
+            is_shared: perms.ends_with(b"s"),
+            is_writable: perms.contains(&b'w'),
+        })
+    };
+    fs::read(format!("/proc/{pid}/maps")).unwrap_or_default().split(|&byte| byte == b'\n').filter_map(parse).collect()
+}
+
+/// The files on `device` that some process has in a shared mapping, by inode.
+pub fn shared_mappings(device: u64) -> BTreeMap<u64, PathBuf> {
+    let shared = process::all().flat_map(mappings).filter(|mapping| mapping.is_shared && mapping.device == device);
+    shared.map(|mapping| (mapping.inode, mapping.path)).collect()
+}

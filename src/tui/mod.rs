@@ -1,0 +1,238 @@
+//! `review`: the timeline, the files of a step and their diff, with keys to reject any of them.
+
+mod draw;
+
+use std::collections::BTreeSet;
+
+use ratatui::crossterm::event::{self, Event, KeyCode, KeyEventKind, KeyModifiers};
+
+use crate::api::{
+    ChangeReport, Diff, DiffOptions, LogOptions, Pick, Purpose, Rendered, RevertOptions, StepChoice, StepName,
+    StepReport, Workspace,
+};
+use crate::error::{Context, Result};
+
+/// Steps are loaded this many at a time.
+const PAGE: usize = 50;
+/// No more files of one step are listed than about this.
+const MOST_FILES: usize = 2000;
+
+/// A file of the selected step.
+struct File {
+    change: ChangeReport,
+    is_edit: bool,
+    /// Its position among the entries of the step's diff.
+    entry: usize,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Pane {
+    Steps,
+    Files,
+    Hunks,
+}
+
+struct Review<'a> {
+    workspace: &'a Workspace,
+    options: LogOptions,
+    steps: Vec<StepReport>,
+    /// What the selected step did.
+    changes: Option<(StepName, Diff)>,
+    /// The changes of the selected step, those inside `.git` last.
+    files: Vec<File>,
+    diff: Rendered,
+    focus: Pane,
+    /// The selected row of each pane.
+    selected: [usize; 3],
+    /// Lines scrolled past the start of the selected hunk.
+    scroll: usize,
+    message: Option<String>,
+    is_asking: bool,
+    /// The reverts made here, for `u`.
+    made: Vec<StepName>,
+}
+
+pub fn review(workspace: &Workspace, options: LogOptions) -> Result<()> {
+    let mut review = Review {
+        workspace,
+        options: LogOptions { is_brief: true, ..options },
+        steps: Vec::new(),
+        changes: None,
+        files: Vec::new(),
+        diff: Rendered::default(),
+        focus: Pane::Steps,
+        selected: [0; 3],
+        scroll: 0,
+        message: None,
+        is_asking: false,
+        made: Vec::new(),
+    };
+    review.reload()?;
+    let mut terminal = ratatui::try_init().context("cannot use the terminal")?;
+    let ended = review.interact(&mut terminal);
+    ratatui::restore();
+    ended
+}
+
+impl Review<'_> {
+    fn interact(&mut self, terminal: &mut ratatui::DefaultTerminal) -> Result<()> {
+        loop {
+            self.workspace.pause();
+            terminal.draw(|frame| draw::draw(frame, self)).context("cannot use the terminal")?;
+            let Event::Key(key) = event::read().context("cannot read the keyboard")? else { continue };
+            if key.kind == KeyEventKind::Release {
+                continue;
+            }
+            if key.code == KeyCode::Char('q')
+                || (key.code == KeyCode::Char('c') && key.modifiers == KeyModifiers::CONTROL)
+            {
+                return Ok(());
+            }
+            self.message = None;
+            if let Err(err) = self.press(key.code) {
+                self.message = Some(err.to_string());
+            }
+        }
+    }
+
+    fn press(&mut self, key: KeyCode) -> Result<()> {
+        if std::mem::take(&mut self.is_asking) {
+            return if key == KeyCode::Char('y') { self.reject() } else { Ok(()) };
+        }
+        match key {
+            KeyCode::Down | KeyCode::Char('j') => return self.select(1),
+            KeyCode::Up | KeyCode::Char('k') => return self.select(-1),
+            KeyCode::Tab | KeyCode::Enter | KeyCode::Right | KeyCode::Char('l') => {
+                self.focus = if self.focus == Pane::Steps { Pane::Files } else { Pane::Hunks }
+            }
+            KeyCode::BackTab | KeyCode::Esc | KeyCode::Left | KeyCode::Char('h') => {
+                self.focus = if self.focus == Pane::Hunks { Pane::Files } else { Pane::Steps }
+            }
+            KeyCode::PageDown | KeyCode::Char(' ') => {
+                let hunks = self.diff.hunks().skip(self.selected[2]);
+                if self.scroll + 10 < hunks.map(|hunk| hunk.lines().len() + 1).sum() {
+                    self.scroll += 10;
+                }
+            }
+            KeyCode::PageUp | KeyCode::Char('b') => self.scroll = self.scroll.saturating_sub(10),
+            KeyCode::Char('x') if self.focus != Pane::Steps && self.is_in_git() => {
+                self.message = Some("Git's files depend on each other: reject the whole step instead.".into())
+            }
+            KeyCode::Char('x') => self.is_asking = self.rows(self.focus) > 0,
+            KeyCode::Char('r') => return self.reload(),
+            KeyCode::Char('u') => {
+                let Some(step) = self.made.pop() else {
+                    self.message = Some("Nothing has been rejected here.".into());
+                    return Ok(());
+                };
+                self.workspace.roll_back(step, "taken back in review")?;
+                self.message = Some("Put back what was last rejected.".into());
+                return self.reload();
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn is_in_git(&self) -> bool {
+        self.files.get(self.selected[1]).is_some_and(|file| file.change.paths().any(|path| path.in_git_dir()))
+    }
+
+    fn rows(&self, pane: Pane) -> usize {
+        match pane {
+            Pane::Steps => self.steps.len(),
+            Pane::Files => self.files.len(),
+            Pane::Hunks => self.diff.hunks().count(),
+        }
+    }
+
+    fn select(&mut self, by: isize) -> Result<()> {
+        let pane = self.focus as usize;
+        self.selected[pane] =
+            self.selected[pane].saturating_add_signed(by).min(self.rows(self.focus).saturating_sub(1));
+        self.selected[pane + 1..].fill(0);
+        self.scroll = 0;
+        match self.focus {
+            Pane::Hunks => Ok(()),
+            Pane::Steps if self.selected[0] + 1 >= self.steps.len() && self.steps.len().is_multiple_of(PAGE) => {
+                self.reload()
+            }
+            _ => self.load(),
+        }
+    }
+
+    fn step(&self) -> Option<StepName> {
+        self.steps.get(self.selected[0]).map(|step| step.id)
+    }
+
+    /// Loads what the selection needs.
+    fn load(&mut self) -> Result<()> {
+        let Some(step) = self.step() else { return Ok(()) };
+        let options = DiffOptions {
+            from: step.to_string(),
+            includes_git: true,
+            limit: Some(MOST_FILES),
+            ..DiffOptions::default()
+        };
+        let known = self.changes.take().filter(|(known, _)| *known == step).map(|(_, diff)| diff);
+        let (_, diff) = self.changes.insert((step, known.map_or_else(|| self.workspace.diff(&options), Ok)?));
+        let files = diff.entries().enumerate().map(|(at, entry)| File {
+            change: entry.report(),
+            is_edit: entry.is_edit(),
+            entry: at,
+        });
+        self.files = files.filter(|file| !file.change.is_dir).collect();
+        self.files.sort_by_key(|file| file.change.path.in_git_dir());
+        let entry = self.files.get(self.selected[1]).and_then(|file| diff.entries().nth(file.entry));
+        self.diff = entry.map(|entry| entry.patch()).transpose()?.unwrap_or_default();
+        Ok(())
+    }
+
+    /// Reads history again, with a page more of it, and stays on the same step.
+    fn reload(&mut self) -> Result<()> {
+        let current = self.step();
+        self.options.limit = Some((self.steps.len() / PAGE + 1) * PAGE);
+        (self.steps, self.changes) = (self.workspace.log(&self.options)?.steps()?, None);
+        match self.steps.iter().position(|step| Some(step.id) == current) {
+            Some(at) => self.selected[0] = at,
+            None => self.selected = [0; 3],
+        }
+        self.load()
+    }
+
+    /// What `x` would reject, in words.
+    fn subject(&self) -> String {
+        let id = self.step().unwrap_or_default();
+        match (self.focus, self.files.get(self.selected[1])) {
+            (Pane::Files, Some(file)) => format!("what {id} did to {}", file.change.path),
+            (Pane::Hunks, Some(file)) => format!("hunk {} of {} in {id}", self.selected[2] + 1, file.change.path),
+            _ => format!("all of step {id}"),
+        }
+    }
+
+    fn reject(&mut self) -> Result<()> {
+        let Some(step) = self.step() else { return Ok(()) };
+        let mut options = RevertOptions::new(
+            StepChoice::Named(vec![step]),
+            format!("overlayctl review (rejected {})", self.subject()),
+        );
+        options.picks = self.files.get(self.selected[1]).filter(|_| self.focus != Pane::Steps).map(|file| {
+            // A file that was created or deleted is one hunk.
+            let hunks = (self.focus == Pane::Hunks && file.is_edit).then(|| BTreeSet::from([self.selected[2]]));
+            vec![Pick { step, path: file.change.path.clone(), hunks }]
+        });
+        let report = self.workspace.commit(self.workspace.prepare_revert(&options)?, &|_, _| ())?;
+        let conflict = if let Purpose::Revert { conflicts, .. } = &report.purpose { conflicts.first() } else { None };
+        let obstacle =
+            conflict.map(|it| (&it.path, &it.reason)).or(report.unrestored.first().map(|it| (&it.path, &it.reason)));
+        self.message = Some(match (obstacle, report.step.filter(|_| !report.changes.is_empty())) {
+            (Some((path, reason)), _) => format!("Nothing was changed. {path}: {reason}"),
+            (None, None) => "That has already been taken back.".into(),
+            (None, Some(made)) => {
+                self.made.push(made);
+                format!("Rejected {}. Press u to put it back.", self.subject())
+            }
+        });
+        self.reload()
+    }
+}
