@@ -3,7 +3,7 @@
 mod common;
 mod mishap;
 
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -51,12 +51,15 @@ fn a_directory_with_a_locked_or_mapped_file_is_not_mounted() {
 fn a_lock_taken_beneath_the_mount_keeps_the_mount_away_from_the_file() {
     run_as_user(|w| {
         w.write("f", "text");
-        let beneath = std::fs::File::open(w.path("f")).unwrap();
+        let script = "read -r _; exec 3< f; flock 3; echo; read -r _ || true";
+        let mut command = w.command("bash");
+        let mut beneath = command.args(["-ec", script]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         w.mount(&[]);
-        beneath.lock().unwrap();
-        assert_ne!(w.try_sh("flock -n f true").code, 0);
-        beneath.unlock().unwrap();
-        eventually("the lock is free", || w.try_sh("flock -n f true").code == 0);
+        writeln!(beneath.stdin.as_ref().unwrap()).unwrap();
+        BufReader::new(beneath.stdout.take().unwrap()).lines().next();
+        w.try_sh("cat f").exits(1).says("busy");
+        release(beneath);
+        w.sh("flock -n f true");
     });
 }
 
@@ -67,7 +70,6 @@ fn a_revert_never_overwrites_a_save() {
         let (is_over, mut reverted) = (AtomicBool::new(false), 0);
         let saves = std::thread::scope(|scope| {
             let saver = scope.spawn(|| {
-                use std::io::Write;
                 let mut saves = 0;
                 while !is_over.load(Ordering::Relaxed) {
                     let mut file = std::fs::File::options().append(true).open(w.path("f")).unwrap();
@@ -80,8 +82,7 @@ fn a_revert_never_overwrites_a_save() {
             for round in 0..10 {
                 // In place and of the same length, so that the edit itself loses no save.
                 let edit = format!("printf X | dd of=f bs=1 seek={} conv=notrunc status=none", 27 + 9 * round);
-                let step = w.agent(&[], &edit).exits(0);
-                drop(step);
+                w.agent(&[], &edit).exits(0);
                 let steps = w.json(&["log", "--actor", "bot", "-n", "1"]);
                 let ran = w.try_ctl(&["revert", steps[0]["id"].as_str().unwrap()]);
                 reverted += usize::from(ran.code == 0);
@@ -112,9 +113,9 @@ fn work_that_arrives_while_the_question_is_open_is_kept_and_named() {
         // The open question holds up no other command.
         w.sh("timeout 20 overlayctl checkpoint; timeout 20 overlayctl gc; timeout 20 overlayctl rewind start -n");
         terminal.press(&["y", "Enter"]);
-        let screen = terminal.shows("exit=");
+        let screen = terminal.shows("exit=3");
         let (_, named) = screen.split_once("changed after the plan was made").expect(&screen);
-        assert!(named.contains("  b") && named.contains("  c"), "{screen}");
+        assert!(screen.contains("b: it was changed after") && named.contains("  c"), "{screen}");
         assert_eq!(w.sh("cat a b c"), "old\nnewer\nnewer\n");
     });
 }

@@ -48,6 +48,8 @@ fn model_and_differential(kind: Kind) {
         });
         run(move |w| {
             move_to(w, kind);
+            // A directory of overlayfs that has a lower part counts its links differently.
+            outside(w, "cd home; rmdir my*; mkdir 'my work-tree,1'");
             differential::random_calls_agree(w, seed, false);
         });
     }

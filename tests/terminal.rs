@@ -3,7 +3,7 @@
 mod common;
 
 use common::terminal::Terminal;
-use common::{Workspace, eventually, run};
+use common::{Workspace, run};
 
 /// Has `bot` make a step and opens `review` on it. Returns the step's id too.
 fn review<'a>(ws: &'a Workspace, setup: &str, script: &str) -> (Terminal<'a>, String) {

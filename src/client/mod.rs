@@ -31,7 +31,7 @@ causes! {
         Unexpected => "the daemon gave an unexpected answer", "run `overlayctl reload --restart` if RewindFS was upgraded";
         StoreErased { store: Escaped, place: String } =>
             "the store at {store} has been erased. Its history is gone, and the mount refuses every change",
-            "run `overlayctl mount {place}` to start a new history";
+            "run `overlayctl mount {place}` to start a new history. In a sandbox, the store may only be hidden: use the RewindFS tools over MCP";
         DaemonDied { point: Escaped, root: String } =>
             "the daemon for {point} has died", "run `overlayctl mount {root}`; no history is lost";
         DaemonStopped { pid: u32 } => "the daemon, pid {pid}, is stopped", "`kill -CONT {pid}` lets it go on";

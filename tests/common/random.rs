@@ -157,7 +157,15 @@ impl Chaos {
 
     fn copy(&mut self, offset: u64, len: u64) -> io::Result<()> {
         let (from, to) = (self.file()?, self.file()?);
-        Ok(nix::fcntl::copy_file_range(&from, Some(&mut 0), &to, Some(&mut (offset as i64)), len as usize).map(drop)?)
+        let (mut read, mut written) = (0, offset as i64);
+        // A file system that shares blocks may stop early, at the last whole one.
+        let end = len.min(from.metadata()?.len()) as i64;
+        loop {
+            let left = (end - read) as usize;
+            if nix::fcntl::copy_file_range(&from, Some(&mut read), &to, Some(&mut written), left)? == 0 || read == end {
+                return Ok(());
+            }
+        }
     }
 
     fn tmpfile(&mut self, path: &Path, bytes: &[u8]) -> io::Result<()> {
