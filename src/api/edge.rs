@@ -64,7 +64,7 @@ pub(super) fn edge_notes(location: &Location) -> Vec<EdgeNote> {
             "pnpm",
             true,
             format!("`pnpm add` fails in {}, because pnpm's store is now on another disk", escape(project)),
-            "run `pnpm install --force` there once; to keep using one store, first run `pnpm config set store-dir \"$(cd ~ && pnpm store path)/..\"`".into(),
+            "run `pnpm install --force` there once".into(),
         );
     }
     let trash = format!(".Trash-{}", nix::unistd::geteuid());

@@ -154,9 +154,9 @@ fn describe(pid: u32, writes: bool) -> Option<Bystander> {
 pub fn track(overlay: &Overlay, root: &Path, since: Timestamp, is_reachable: bool) -> std::io::Result<()> {
     let mut inside = Views::of_bare(root).users();
     if inside.is_empty() && !is_reachable {
+        overlay.set_exposed(false);
         return Ok(());
     }
-    overlay.set_exposed(true);
     overlay.store.note(&[Event::Exposed { since }])?;
     if is_reachable {
         return Ok(());

@@ -125,6 +125,8 @@ impl Worker {
         self.service.begin_capture()?;
         store.start_background().context("cannot start a thread")?;
         let end = self.end.clone();
+        // Until the first search for processes beneath the mount has ended, there may be some.
+        overlay.set_exposed(true);
         let served = fuse::serve(device, start, overlay.clone(), stale, Arc::new(move || _ = end.send(End::Gone)));
         _ = self.connection.set(served.context("cannot serve the FUSE connection")?);
         self.spawn("takeover", |worker| worker.connection.wait().fail_lost_requests(|| worker.knock()))?;

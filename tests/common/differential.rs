@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use super::random::Chaos;
 use super::{Workspace, assert_same, snapshot};
 use nix::fcntl::{AT_FDCWD, FallocateFlags, RenameFlags};
+use nix::sys::statfs::{XFS_SUPER_MAGIC, statfs};
 use nix::unistd::{AccessFlags, Whence};
 
 /// Calls that mostly look or fail, on paths that need not make sense.
@@ -108,13 +109,16 @@ pub fn bare_dir(w: &Workspace) -> PathBuf {
 
 /// A store to a mapping fills as much of a hole as the kernel keeps in one piece, which is more on
 /// most disks than on the mount. So the bytes must be equal, and the disk's holes must be holes.
+/// On xfs, a hole that was allocated ahead counts as data once it has been read.
 #[track_caller]
 fn assert_alike(got: &Path, wanted: &Path, when: &str) {
     let (mut got_tree, wanted_tree) = (snapshot(got), snapshot(wanted));
     for (name, item) in &mut got_tree {
         let Some(other) = wanted_tree.get(name).filter(|other| other.extents != item.extents) else { continue };
         let within = |inner: &(u64, u64)| other.extents.iter().any(|outer| outer.0 <= inner.0 && inner.1 <= outer.1);
-        if item.extents.iter().all(within) && fs::read(got.join(name)).unwrap() == fs::read(wanted.join(name)).unwrap()
+        let is_xfs = statfs(wanted).unwrap().filesystem_type() == XFS_SUPER_MAGIC;
+        if (is_xfs || item.extents.iter().all(within))
+            && fs::read(got.join(name)).unwrap() == fs::read(wanted.join(name)).unwrap()
         {
             (item.extents, item.hash) = (other.extents.clone(), other.hash.clone());
         }
