@@ -1,17 +1,15 @@
 //! Operations on one name in an open directory.
 
-use std::ffi::{CStr, OsStr, OsString};
+use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 
-use nix::fcntl::{self, AT_FDCWD, AtFlags, OFlag, RenameFlags};
-use nix::sys::stat::{self, Mode, SFlag};
-use nix::unistd::{self, UnlinkatFlags};
+use rustix::fs::{self, AtFlags, CWD, FileType, Mode, OFlags, RawDir, RenameFlags, SeekFrom};
 
-use super::{check, fd_path};
+use super::fd_path;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Access {
@@ -22,20 +20,20 @@ pub enum Access {
 }
 
 impl Access {
-    fn flags(self) -> OFlag {
+    fn flags(self) -> OFlags {
         // Non-blocking, in case a FIFO has taken the place of the file.
-        OFlag::O_CLOEXEC
+        OFlags::CLOEXEC
             | match self {
-                Self::Path => OFlag::O_PATH,
-                Self::Read => OFlag::O_RDONLY | OFlag::O_NONBLOCK,
-                Self::ReadWrite => OFlag::O_RDWR | OFlag::O_NONBLOCK,
+                Self::Path => OFlags::PATH,
+                Self::Read => OFlags::RDONLY | OFlags::NONBLOCK,
+                Self::ReadWrite => OFlags::RDWR | OFlags::NONBLOCK,
             }
     }
 }
 
 /// Opens the inode behind `fd` again, whether or not it still has a name.
 pub fn reopen(fd: impl AsFd, access: Access) -> io::Result<File> {
-    Ok(fcntl::open(&fd_path(fd.as_fd()), access.flags(), Mode::empty())?.into())
+    Ok(fs::open(fd_path(fd.as_fd()), access.flags(), Mode::empty())?.into())
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -66,7 +64,7 @@ impl<'a> Dir<'a> {
     }
 
     pub fn open_path(path: &Path) -> io::Result<OwnedFd> {
-        Ok(fcntl::open(path, OFlag::O_DIRECTORY | OFlag::O_RDONLY | OFlag::O_CLOEXEC, Mode::empty())?)
+        Ok(fs::open(path, OFlags::DIRECTORY | OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?)
     }
 
     pub fn open(self, name: impl AsRef<OsStr>, access: Access) -> io::Result<File> {
@@ -74,39 +72,38 @@ impl<'a> Dir<'a> {
     }
 
     pub fn subdir(self, name: impl AsRef<OsStr>) -> io::Result<File> {
-        self.open_with(name.as_ref(), Access::Path.flags() | OFlag::O_DIRECTORY, 0)
+        self.open_with(name.as_ref(), Access::Path.flags() | OFlags::DIRECTORY, 0)
     }
 
     pub fn create(self, name: impl AsRef<OsStr>, perm: u32) -> io::Result<File> {
-        self.open_with(name.as_ref(), OFlag::O_RDWR | OFlag::O_CREAT | OFlag::O_EXCL, perm)
+        self.open_with(name.as_ref(), OFlags::RDWR | OFlags::CREATE | OFlags::EXCL, perm)
     }
 
     pub fn tmpfile(self, perm: u32) -> io::Result<File> {
-        self.open_with(".".as_ref(), OFlag::O_RDWR | OFlag::O_TMPFILE, perm)
+        self.open_with(".".as_ref(), OFlags::RDWR | OFlags::TMPFILE, perm)
     }
 
-    fn open_with(self, name: &OsStr, flags: OFlag, perm: u32) -> io::Result<File> {
-        let flags = flags | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
-        Ok(fcntl::openat(self.0, name, flags, Mode::from_bits_truncate(perm))?.into())
+    fn open_with(self, name: &OsStr, flags: OFlags, perm: u32) -> io::Result<File> {
+        let flags = flags | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        Ok(fs::openat(self.0, name, flags, Mode::from_bits_truncate(perm))?.into())
     }
 
     /// Creates a node. A regular file comes back open.
     pub fn make(self, name: &OsStr, node: NewNode<'_>) -> io::Result<Option<File>> {
         match node {
             NewNode::File { perm } => return self.create(name, perm).map(Some),
-            NewNode::Dir { perm } => stat::mkdirat(self.0, name, Mode::from_bits_truncate(perm))?,
-            NewNode::Symlink { target } => unistd::symlinkat(target, self.0, name)?,
+            NewNode::Dir { perm } => fs::mkdirat(self.0, name, Mode::from_bits_truncate(perm))?,
+            NewNode::Symlink { target } => fs::symlinkat(target, self.0, name)?,
             NewNode::Special { mode, rdev } => {
-                let kind = SFlag::from_bits_truncate(mode & libc::S_IFMT);
-                stat::mknodat(self.0, name, kind, Mode::from_bits_truncate(mode), rdev)?;
+                fs::mknodat(self.0, name, FileType::from_raw_mode(mode), Mode::from_raw_mode(mode), rdev)?;
             }
         }
         Ok(None)
     }
 
     pub fn remove(self, name: impl AsRef<OsStr>, is_dir: bool) -> io::Result<()> {
-        let flag = if is_dir { UnlinkatFlags::RemoveDir } else { UnlinkatFlags::NoRemoveDir };
-        Ok(unistd::unlinkat(self.0, name.as_ref(), flag)?)
+        let flag = if is_dir { AtFlags::REMOVEDIR } else { AtFlags::empty() };
+        Ok(fs::unlinkat(self.0, name.as_ref(), flag)?)
     }
 
     pub fn rename(
@@ -116,17 +113,17 @@ impl<'a> Dir<'a> {
         new_name: impl AsRef<OsStr>,
         flags: u32,
     ) -> io::Result<()> {
-        Ok(fcntl::renameat2(self.0, name.as_ref(), to.0, new_name.as_ref(), RenameFlags::from_bits_retain(flags))?)
+        Ok(fs::renameat_with(self.0, name.as_ref(), to.0, new_name.as_ref(), RenameFlags::from_bits_retain(flags))?)
     }
 
     /// Gives the inode behind `source` another name here.
     pub fn link(self, name: impl AsRef<OsStr>, source: impl AsFd) -> io::Result<()> {
-        Ok(unistd::linkat(AT_FDCWD, &fd_path(source.as_fd()), self.0, name.as_ref(), AtFlags::AT_SYMLINK_FOLLOW)?)
+        Ok(fs::linkat(CWD, fd_path(source.as_fd()), self.0, name.as_ref(), AtFlags::SYMLINK_FOLLOW)?)
     }
 
     /// With an empty name, reads the link that the descriptor itself is open on.
     pub fn read_link(self, name: impl AsRef<OsStr>) -> io::Result<OsString> {
-        Ok(fcntl::readlinkat(self.0, name.as_ref())?)
+        Ok(OsString::from_vec(fs::readlinkat(self.0, name.as_ref(), Vec::new())?.into_bytes()))
     }
 
     /// Feeds entries from `offset` on to `each` until it returns false. This moves the
@@ -137,28 +134,17 @@ impl<'a> Dir<'a> {
         batch: usize,
         mut each: impl FnMut(DirEntry<'_>) -> io::Result<bool>,
     ) -> io::Result<()> {
-        unistd::lseek(self.0, offset as i64, unistd::Whence::SeekSet)?;
-        let mut buffer = vec![0u8; batch.max(1024)];
-        loop {
-            // SAFETY: the kernel writes at most `buffer.len()` bytes to `buffer`.
-            let filled = check(unsafe {
-                libc::syscall(libc::SYS_getdents64, self.0.as_raw_fd(), buffer.as_mut_ptr(), buffer.len())
-            })?;
-            if filled == 0 {
-                return Ok(());
-            }
-            // Each record is: inode (8 bytes), next offset (8), length (2), type (1), name.
-            let mut records = &buffer[..filled as usize];
-            while let Some((head, rest)) = records.split_first_chunk::<19>() {
-                let [inode, next] = [0, 8].map(|at| u64::from_ne_bytes(std::array::from_fn(|i| head[at + i])));
-                let format = u32::from(head[18]) << 12;
-                let name = CStr::from_bytes_until_nul(rest).map_err(io::Error::other)?;
-                if !each(DirEntry { name: OsStr::from_bytes(name.to_bytes()), inode, format, next })? {
-                    return Ok(());
-                }
-                records = &records[u16::from_ne_bytes([head[16], head[17]]).into()..];
+        fs::seek(self.0, SeekFrom::Start(offset))?;
+        let mut buffer = Vec::with_capacity(batch.max(1024));
+        let mut entries = RawDir::new(self.0, buffer.spare_capacity_mut());
+        while let Some(entry) = entries.next().transpose()? {
+            let (name, kind) = (OsStr::from_bytes(entry.file_name().to_bytes()), entry.file_type());
+            let format = if kind == FileType::Unknown { 0 } else { kind.as_raw_mode() };
+            if !each(DirEntry { name, inode: entry.ino(), format, next: entry.next_entry_cookie() })? {
+                break;
             }
         }
+        Ok(())
     }
 
     /// Every name but `.` and `..`, sorted.

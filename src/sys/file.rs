@@ -5,16 +5,14 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::AsFd;
-use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::os::unix::fs::FileExt;
 
-use nix::errno::Errno;
-use nix::fcntl::{self, AT_FDCWD, AtFlags, FallocateFlags};
-use nix::sys::stat::{self, UtimensatFlags};
-use nix::sys::time::TimeSpec;
-use nix::unistd::{self, Gid, Uid};
+use nix::fcntl;
+use rustix::fs::{self, Advice, AtFlags, CWD, FallocateFlags, Gid, Mode, SeekFrom, Timespec, Timestamps, Uid};
+use rustix::io::Errno;
 
 use super::clock::SECOND;
-use super::{check, fd_path, xattr};
+use super::{check, errno, or_by_path, xattr};
 
 /// The unit in which holes are tracked.
 pub const BLOCK: u64 = 4096;
@@ -27,14 +25,13 @@ pub enum SetTime {
 }
 
 impl SetTime {
-    fn spec(self) -> TimeSpec {
-        match self {
-            Self::Keep => TimeSpec::UTIME_OMIT,
-            Self::Now => TimeSpec::UTIME_NOW,
-            Self::At(nanos) => {
-                TimeSpec::new(nanos.div_euclid(SECOND.into()) as i64, nanos.rem_euclid(SECOND.into()) as i64)
-            }
-        }
+    fn spec(self) -> Timespec {
+        let (tv_sec, tv_nsec) = match self {
+            Self::Keep => (0, fs::UTIME_OMIT),
+            Self::Now => (0, fs::UTIME_NOW),
+            Self::At(nanos) => (nanos.div_euclid(SECOND.into()) as i64, nanos.rem_euclid(SECOND.into()) as i64),
+        };
+        Timespec { tv_sec, tv_nsec }
     }
 }
 
@@ -75,35 +72,26 @@ impl Alter<'_> {
     /// Makes the change and returns the bytes written, which may fall short as `write(2)` does.
     /// Changes to contents need a writable descriptor; for the others `O_PATH` will do.
     pub fn apply(&self, file: &File) -> io::Result<u64> {
-        let path_only = |err: &io::Error| err.raw_os_error() == Some(libc::EBADF);
         match *self {
             Self::Write { offset, data } => return file.write_at(data, offset).map(|written| written as u64),
             Self::Copy { from, from_offset, offset, len } => return copy_range(from, from_offset, file, offset, len),
             Self::Truncate { size } => file.set_len(size)?,
             Self::Allocate { offset, len, mode } => {
-                fcntl::fallocate(file, FallocateFlags::from_bits_retain(mode), offset as i64, len as i64)?;
+                fs::fallocate(file, FallocateFlags::from_bits_retain(mode as u32), offset, len)?;
             }
-            Self::Chmod { perm } => match file.set_permissions(PermissionsExt::from_mode(perm)) {
-                Err(err) if path_only(&err) => {
-                    std::fs::set_permissions(fd_path(file.as_fd()), PermissionsExt::from_mode(perm))?
-                }
-                done => done?,
-            },
+            Self::Chmod { perm } => {
+                let mode = Mode::from_raw_mode(perm);
+                or_by_path(file.as_fd(), fs::fchmod(file, mode), |path| fs::chmod(path, mode))?;
+            }
             Self::Chown { uid, gid } => {
-                unistd::fchownat(file, "", uid.map(Uid::from_raw), gid.map(Gid::from_raw), AtFlags::AT_EMPTY_PATH)?;
+                fs::chownat(file, "", uid.map(Uid::from_raw), gid.map(Gid::from_raw), AtFlags::EMPTY_PATH)?;
             }
-            Self::Times { atime, mtime } => match stat::futimens(file, &atime.spec(), &mtime.spec()) {
-                Err(Errno::EBADF) => {
-                    stat::utimensat(
-                        AT_FDCWD,
-                        &fd_path(file.as_fd()),
-                        &atime.spec(),
-                        &mtime.spec(),
-                        UtimensatFlags::FollowSymlink,
-                    )?;
-                }
-                done => done?,
-            },
+            Self::Times { atime, mtime } => {
+                let times = Timestamps { last_access: atime.spec(), last_modification: mtime.spec() };
+                or_by_path(file.as_fd(), fs::futimens(file, &times), |path| {
+                    fs::utimensat(CWD, path, &times, AtFlags::empty())
+                })?;
+            }
             Self::SetXattr { name, value, flags } => xattr::set(file.as_fd(), name, value, flags)?,
             Self::RemoveXattr { name } => xattr::remove(file.as_fd(), name)?,
         }
@@ -130,10 +118,10 @@ pub fn copy_range(from: &File, from_offset: u64, to: &File, offset: u64, len: u6
     let mut done = 0;
     let mut buffer = Vec::new();
     while done < len {
-        let (mut source, mut target) = ((from_offset + done) as i64, (offset + done) as i64);
+        let (mut source, mut target) = (from_offset + done, offset + done);
         let want = (len - done).min(1 << 30) as usize;
-        let copied = match fcntl::copy_file_range(from, Some(&mut source), to, Some(&mut target), want) {
-            Err(Errno::EXDEV | Errno::EINVAL | Errno::EOPNOTSUPP | Errno::ENOSYS) => {
+        let copied = match fs::copy_file_range(from, Some(&mut source), to, Some(&mut target), want) {
+            Err(Errno::XDEV | Errno::INVAL | Errno::OPNOTSUPP | Errno::NOSYS) => {
                 buffer.resize(want.min(1 << 20), 0);
                 let read = read_up_to(from, &mut buffer, from_offset + done)?;
                 to.write_all_at(&buffer[..read], offset + done)?;
@@ -149,10 +137,13 @@ pub fn copy_range(from: &File, from_offset: u64, to: &File, offset: u64, len: u6
     Ok(done)
 }
 
+/// `whence` is `SEEK_DATA` or `SEEK_HOLE`. The kernel answers the others without asking the daemon.
 pub fn seek(file: &File, offset: u64, whence: i32) -> io::Result<u64> {
-    use std::os::fd::AsRawFd;
-    // SAFETY: the call takes no pointers.
-    check(unsafe { libc::lseek(file.as_raw_fd(), offset as i64, whence) }).map(|at| at as u64)
+    match whence {
+        libc::SEEK_DATA => Ok(fs::seek(file, SeekFrom::Data(offset))?),
+        libc::SEEK_HOLE => Ok(fs::seek(file, SeekFrom::Hole(offset))?),
+        _ => Err(errno(libc::EINVAL)),
+    }
 }
 
 fn next_data(file: &File, offset: u64) -> io::Result<u64> {
@@ -209,5 +200,5 @@ pub fn is_locked(file: &File) -> bool {
 
 /// Has the kernel forget the pages of `file` that it has cached.
 pub fn drop_cache(file: &File) {
-    _ = fcntl::posix_fadvise(file, 0, 0, fcntl::PosixFadviseAdvice::POSIX_FADV_DONTNEED);
+    _ = fs::fadvise(file, 0, None, Advice::DontNeed);
 }

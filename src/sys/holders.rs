@@ -1,13 +1,13 @@
 //! Which files other processes hold on to, by `/proc`. Nothing here asks a FUSE daemon.
 
 use std::collections::BTreeMap;
-use std::ffi::CString;
 use std::fs;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use super::meta::{device, statx_raw};
+use rustix::fs::{AtFlags, CWD};
+
+use super::meta::{device, statx_with};
 use super::process;
 
 /// A working directory or an open file.
@@ -27,8 +27,7 @@ pub struct Held {
 impl Held {
     fn behind(link: PathBuf, is_writable: bool, is_wanted: impl Fn(&Path) -> bool) -> Option<Self> {
         let path = fs::read_link(&link).ok().filter(|path| is_wanted(path))?;
-        let raw = statx_raw(libc::AT_FDCWD, &CString::new(link.as_os_str().as_bytes()).ok()?, libc::AT_STATX_DONT_SYNC)
-            .ok()?;
+        let raw = statx_with(CWD, &link, AtFlags::STATX_DONT_SYNC).ok()?;
         let mount = (raw.stx_mask & libc::STATX_MNT_ID != 0).then_some(raw.stx_mnt_id);
         let is_file = u32::from(raw.stx_mode) & libc::S_IFMT == libc::S_IFREG;
         Some(Self { link, path, is_writable, device: device(&raw), mount, inode: raw.stx_ino, is_file })

@@ -1,19 +1,17 @@
 //! What `statx` says about an inode, under inode numbers that are unique in one tree.
 
-use std::ffi::{CStr, OsStr};
+use std::ffi::OsStr;
 use std::io;
-use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
-use nix::NixPath;
 use nix::sys::statfs::{BTRFS_SUPER_MAGIC, FsType, OVERLAYFS_SUPER_MAGIC, fstatfs};
+use rustix::fs::{AtFlags, Statx, StatxFlags, StatxTimestamp, fstatvfs, makedev};
 use serde::{Deserialize, Serialize};
 
 use super::clock::SECOND;
 use super::subvolumes::{MOST_TAG, Subvolumes};
-use super::{Access, Dir, Timestamp, check};
+use super::{Access, Dir, Timestamp};
 
 /// An inode number as the mount shows it. It is also the FUSE node id.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -141,7 +139,7 @@ impl Numbering {
             let opened = (!name.is_empty()).then(|| Dir(dir).open(name, Access::Path)).transpose().ok()?;
             let file = opened.as_ref().map_or(dir, AsFd::as_fd);
             fstatfs(file).ok().filter(|disk| disk.filesystem_type() == BTRFS_SUPER_MAGIC)?;
-            Some(nix::sys::statvfs::fstatvfs(file).ok()?.filesystem_id())
+            Some(fstatvfs(file).ok()?.f_fsid)
         };
         let usual = dev % MOST_TAG + 1;
         Ino(ino ^ (self.subvolumes.as_ref().map_or(usual, |known| known.tag(dev, usual, id)) << 48))
@@ -152,7 +150,7 @@ impl Numbering {
     }
 
     pub fn at(&self, dir: impl AsFd, name: &OsStr) -> io::Result<Meta> {
-        let raw = name.with_nix_path(|name| statx(dir.as_fd(), name))??;
+        let raw = statx(dir.as_fd(), name)?;
         Ok(self.convert(&raw, self.number(device(&raw), raw.stx_ino, dir.as_fd(), name)))
     }
 
@@ -161,17 +159,16 @@ impl Numbering {
         statx(dir.as_fd(), c"").map(|raw| self.number(device(&raw), inode, dir.as_fd(), "".as_ref()))
     }
 
-    fn convert(&self, raw: &libc::statx, ino: Ino) -> Meta {
-        let nanos =
-            |time: libc::statx_timestamp| i128::from(time.tv_sec) * i128::from(SECOND) + i128::from(time.tv_nsec);
-        let born = raw.stx_mask & libc::STATX_BTIME != 0 && self.kind != OVERLAYFS_SUPER_MAGIC;
+    fn convert(&self, raw: &Statx, ino: Ino) -> Meta {
+        let nanos = |time: StatxTimestamp| i128::from(time.tv_sec) * i128::from(SECOND) + i128::from(time.tv_nsec);
+        let born = raw.stx_mask & StatxFlags::BTIME.bits() != 0 && self.kind != OVERLAYFS_SUPER_MAGIC;
         Meta {
             ino,
             mode: raw.stx_mode.into(),
             uid: raw.stx_uid,
             gid: raw.stx_gid,
             nlink: raw.stx_nlink,
-            rdev: libc::makedev(raw.stx_rdev_major, raw.stx_rdev_minor),
+            rdev: makedev(raw.stx_rdev_major, raw.stx_rdev_minor),
             size: raw.stx_size,
             blocks: raw.stx_blocks,
             atime: nanos(raw.stx_atime),
@@ -182,30 +179,23 @@ impl Numbering {
     }
 }
 
-pub(super) fn device(raw: &libc::statx) -> u64 {
-    libc::makedev(raw.stx_dev_major, raw.stx_dev_minor)
+pub(super) fn device(raw: &Statx) -> u64 {
+    makedev(raw.stx_dev_major, raw.stx_dev_minor)
 }
 
-fn statx(dir: BorrowedFd<'_>, name: &CStr) -> io::Result<libc::statx> {
-    statx_raw(dir.as_raw_fd(), name, libc::AT_EMPTY_PATH | libc::AT_SYMLINK_NOFOLLOW)
+fn statx(dir: BorrowedFd<'_>, name: impl rustix::path::Arg) -> io::Result<Statx> {
+    statx_with(dir, name, AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW)
 }
 
-pub(super) fn statx_raw(dir: i32, name: &CStr, flags: i32) -> io::Result<libc::statx> {
-    statx_masked(dir, name, flags, libc::STATX_BASIC_STATS | libc::STATX_BTIME | libc::STATX_MNT_ID)
-}
-
-fn statx_masked(dir: i32, name: &CStr, flags: i32, mask: u32) -> io::Result<libc::statx> {
-    let mut raw = MaybeUninit::<libc::statx>::uninit();
-    // SAFETY: `name` is NUL-terminated and `raw` has room for the result.
-    check(unsafe { libc::statx(dir, name.as_ptr(), flags | libc::AT_NO_AUTOMOUNT, mask, raw.as_mut_ptr()) })?;
-    // SAFETY: a successful call fills the whole struct.
-    Ok(unsafe { raw.assume_init() })
+pub(super) fn statx_with(dir: BorrowedFd<'_>, name: impl rustix::path::Arg, flags: AtFlags) -> io::Result<Statx> {
+    let mask = StatxFlags::BASIC_STATS | StatxFlags::BTIME | StatxFlags::MNT_ID;
+    Ok(rustix::fs::statx(dir, name, flags | AtFlags::NO_AUTOMOUNT, mask)?)
 }
 
 /// Asks for nothing else. Once a file's times have been read, the kernel stamps its next write
 /// precisely, which costs the disk a journal entry of its own.
 pub fn link_count(file: impl AsFd) -> io::Result<u32> {
-    statx_masked(file.as_fd().as_raw_fd(), c"", libc::AT_EMPTY_PATH, libc::STATX_NLINK).map(|raw| raw.stx_nlink)
+    Ok(rustix::fs::statx(file, c"", AtFlags::EMPTY_PATH, StatxFlags::NLINK)?.stx_nlink)
 }
 
 /// Whether two directories are on one mount, which `rename` and `link` require.
@@ -222,6 +212,6 @@ pub struct Space {
 }
 
 pub fn space(fd: impl AsFd) -> io::Result<Space> {
-    let disk = nix::sys::statvfs::fstatvfs(fd)?;
-    Ok(Space { total: disk.blocks() * disk.fragment_size(), free: disk.blocks_available() * disk.fragment_size() })
+    let disk = fstatvfs(fd)?;
+    Ok(Space { total: disk.f_blocks * disk.f_frsize, free: disk.f_bavail * disk.f_frsize })
 }

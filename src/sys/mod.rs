@@ -52,6 +52,15 @@ pub fn fd_path(fd: BorrowedFd<'_>) -> PathBuf {
     format!("/proc/self/fd/{}", fd.as_raw_fd()).into()
 }
 
+/// The result of a call on `fd`, or if that is an `O_PATH` descriptor, of the same call on its path.
+fn or_by_path<T>(
+    fd: BorrowedFd<'_>,
+    by_fd: rustix::io::Result<T>,
+    by_path: impl FnOnce(PathBuf) -> rustix::io::Result<T>,
+) -> io::Result<T> {
+    Ok(by_fd.or_else(|err| if err == rustix::io::Errno::BADF { by_path(fd_path(fd)) } else { Err(err) })?)
+}
+
 /// The first two numbers of the kernel's version.
 pub fn kernel_version() -> (u32, u32) {
     let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();

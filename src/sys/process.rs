@@ -3,6 +3,7 @@
 use std::fs;
 use std::io::Read;
 
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 
 /// A process, told apart from a later one with the same pid by its start time.
@@ -101,7 +102,7 @@ pub fn groups(pid: u32) -> Vec<u32> {
 /// Starts a session without a terminal, and closes what was inherited beyond the standard streams.
 /// Call it before anything is opened.
 pub fn leave_terminal() {
-    _ = nix::unistd::setsid();
+    _ = rustix::process::setsid();
     // SAFETY: nothing in this process owns a descriptor above 2 yet.
     unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
 }
@@ -121,9 +122,9 @@ pub fn die_on_broken_pipe() {
 
 /// Raises the limit on open descriptors as far as it goes, and returns it.
 pub fn raise_descriptor_limit() -> u64 {
-    use nix::sys::resource::{Resource, getrlimit, setrlimit};
-    let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) else { return 1024 };
-    setrlimit(Resource::RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard)
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    let raised = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    raised.map_or(current, |()| maximum).unwrap_or(u64::MAX)
 }
 
 /// A number that a process passes on to all its descendants, however they detach.
@@ -143,7 +144,7 @@ impl Mark {
     }
 
     pub fn wear(self) -> std::io::Result<()> {
-        Ok(nix::sys::resource::setrlimit(nix::sys::resource::Resource::RLIMIT_LOCKS, self.0, self.0)?)
+        Ok(setrlimit(Resource::Locks, Rlimit { current: Some(self.0), maximum: Some(self.0) })?)
     }
 
     pub fn of(pid: u32) -> Option<Self> {

@@ -1,18 +1,25 @@
 //! Passing descriptors: over Unix sockets, and to child processes.
 
 use std::io::{self, IoSlice, IoSliceMut};
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
-use nix::errno::Errno;
-use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
+    recvmsg, sendmsg,
+};
 
-/// Sends one byte with descriptors attached.
+const SPACE: usize = rustix::cmsg_space!(ScmRights(8));
+
+/// Sends one byte with up to eight descriptors attached.
 pub fn send_fds(socket: &UnixStream, byte: u8, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
-    let raw: Vec<RawFd> = fds.iter().map(AsRawFd::as_raw_fd).collect();
-    let rights = [ControlMessage::ScmRights(&raw)];
-    let attached = if raw.is_empty() { &[][..] } else { &rights };
-    sendmsg::<()>(socket.as_raw_fd(), &[IoSlice::new(&[byte])], attached, MsgFlags::MSG_NOSIGNAL, None)?;
+    let mut space = [MaybeUninit::uninit(); SPACE];
+    let mut attached = SendAncillaryBuffer::new(&mut space);
+    if !fds.is_empty() && !attached.push(SendAncillaryMessage::ScmRights(fds)) {
+        return Err(super::errno(libc::EMSGSIZE));
+    }
+    sendmsg(socket, &[IoSlice::new(&[byte])], &mut attached, SendFlags::NOSIGNAL)?;
     Ok(())
 }
 
@@ -22,24 +29,16 @@ pub fn receive_fds(socket: &UnixStream) -> io::Result<Vec<OwnedFd>> {
 }
 
 pub fn receive_byte_and_fds(socket: &UnixStream) -> io::Result<(u8, Vec<OwnedFd>)> {
-    let mut space = nix::cmsg_space!([RawFd; 8]);
-    let mut byte = [0];
-    let mut data = [IoSliceMut::new(&mut byte)];
-    loop {
-        let message = match recvmsg::<()>(socket.as_raw_fd(), &mut data, Some(&mut space), MsgFlags::MSG_CMSG_CLOEXEC) {
-            Err(Errno::EINTR) => continue,
-            message => message?,
-        };
-        if message.bytes == 0 {
-            return Err(io::ErrorKind::UnexpectedEof.into());
-        }
-        let raw = message
-            .cmsgs()?
-            .flat_map(|part| if let ControlMessageOwned::ScmRights(fds) = part { fds } else { Vec::new() });
-        // SAFETY: the kernel has just installed these descriptors, and nothing else owns them.
-        let fds = raw.map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }).collect();
-        return Ok((byte[0], fds));
+    let (mut space, mut byte) = ([MaybeUninit::uninit(); SPACE], [0]);
+    let mut attached = RecvAncillaryBuffer::new(&mut space);
+    let receive = || recvmsg(socket, &mut [IoSliceMut::new(&mut byte)], &mut attached, RecvFlags::CMSG_CLOEXEC);
+    if rustix::io::retry_on_intr(receive)?.bytes == 0 {
+        return Err(io::ErrorKind::UnexpectedEof.into());
     }
+    let rights = attached
+        .drain()
+        .filter_map(|part| if let RecvAncillaryMessage::ScmRights(fds) = part { Some(fds) } else { None });
+    Ok((byte[0], rights.flatten().collect()))
 }
 
 /// Makes the descriptor `target` lead to what `source` is open on.

@@ -4,10 +4,12 @@ use std::cell::Cell;
 use std::io;
 
 use nix::sched::{CloneFlags, unshare};
-use nix::sys::stat::{Mode, umask};
+
 use nix::unistd::{Gid, Uid, setfsgid, setfsuid};
 
-use super::check;
+use rustix::fs::Mode;
+use rustix::process::{setpriority_process, umask};
+use rustix::thread::{CapabilitiesSecureBits, set_capabilities_secure_bits};
 
 thread_local! {
     static UMASK: Cell<Option<u32>> = const { Cell::new(None) };
@@ -30,8 +32,7 @@ pub fn set_umask(mask: u32) -> io::Result<()> {
 /// its capabilities, since the kernel has already checked the caller's permissions on the mount.
 pub fn creating_as<T>(uid: u32, gid: u32, create: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
     if !KEEPS_CAPABILITIES.get() {
-        // SAFETY: the call takes no pointers.
-        check(unsafe { libc::prctl(libc::PR_SET_SECUREBITS, libc::SECBIT_NO_SETUID_FIXUP) })?;
+        set_capabilities_secure_bits(CapabilitiesSecureBits::NO_SETUID_FIXUP)?;
         KEEPS_CAPABILITIES.set(true);
     }
     let (own_gid, own_uid) = (setfsgid(Gid::from_raw(gid)), setfsuid(Uid::from_raw(uid)));
@@ -43,8 +44,8 @@ pub fn creating_as<T>(uid: u32, gid: u32, create: impl FnOnce() -> io::Result<T>
 
 /// Lets this thread give way to the programs that the user is waiting for.
 pub fn lower_priority() {
-    // SAFETY: the call takes no pointers. On Linux it affects the calling thread only.
-    unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, 10) };
+    // On Linux this affects the calling thread only.
+    _ = setpriority_process(None, 10);
 }
 
 /// Keeps huge buffers off the heap, where the allocator would touch every page to clear it. `fuser`
