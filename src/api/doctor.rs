@@ -149,7 +149,7 @@ fn fanotify(dir: &Path) -> Result<String> {
 
 fn helper() -> Result<String> {
     preflight::check_helper()?;
-    if nix::unistd::geteuid().is_root() {
+    if rustix::process::geteuid().is_root() {
         return Ok("root does not need it".into());
     }
     let dirs = std::env::var_os("PATH").unwrap_or_default();

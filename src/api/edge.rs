@@ -67,7 +67,7 @@ pub(super) fn edge_notes(location: &Location) -> Vec<EdgeNote> {
             "run `pnpm install --force` there once".into(),
         );
     }
-    let trash = format!(".Trash-{}", nix::unistd::geteuid());
+    let trash = format!(".Trash-{}", rustix::process::geteuid());
     if sys::xdg_dir("XDG_DATA_HOME", ".local/share").join("Trash").exists() || place.join(&trash).exists() {
         note(
             "trash",
@@ -78,7 +78,7 @@ pub(super) fn edge_notes(location: &Location) -> Vec<EdgeNote> {
     }
     let table = mount::table("thread-self").unwrap_or_default();
     if table.iter().any(|entry| entry.is_rewindfs && entry.point == place && !entry.allows_other) {
-        let is_root = nix::unistd::geteuid().is_root();
+        let is_root = rustix::process::geteuid().is_root();
         note(
             "other users",
             projects.iter().any(|project| CONTAINER_FILES.iter().any(|name| project.join(name).exists())),

@@ -154,7 +154,7 @@ fn describe(pid: u32, writes: bool) -> Option<Bystander> {
 pub fn track(overlay: &Overlay, root: &Path, since: Timestamp, is_reachable: bool) -> std::io::Result<()> {
     let mut inside = Views::of_bare(root).users();
     if inside.is_empty() && !is_reachable {
-        overlay.set_exposed(false);
+        overlay.beneath.set_exposed(false);
         return Ok(());
     }
     overlay.store.note(&[Event::Exposed { since }])?;
@@ -170,6 +170,6 @@ pub fn track(overlay: &Overlay, root: &Path, since: Timestamp, is_reachable: boo
             inside = views.users();
         }
     }
-    overlay.set_exposed(false);
+    overlay.beneath.set_exposed(false);
     overlay.store.note(&[Event::Gap(Gap { from: since, to: Timestamp::now(), cause: GapCause::Beneath })]).map(drop)
 }

@@ -35,13 +35,13 @@ pub fn check_device() -> Result<()> {
 }
 
 pub fn check_helper() -> Result<()> {
-    let installed = nix::unistd::geteuid().is_root()
+    let installed = rustix::process::geteuid().is_root()
         || std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).any(|dir| dir.join(HELPER).exists());
     if installed { Ok(()) } else { Err(MountError::HelperMissing.into()) }
 }
 
 pub fn check_allow_other() -> Result<()> {
-    let allowed = nix::unistd::geteuid().is_root()
+    let allowed = rustix::process::geteuid().is_root()
         || std::fs::read_to_string("/etc/fuse.conf")
             .is_ok_and(|text| text.lines().any(|line| line.trim() == "user_allow_other"));
     if allowed { Ok(()) } else { Err(MountError::AllowOtherForbidden.into()) }
@@ -145,9 +145,9 @@ pub fn prepare(options: &MountOptions, system: bool) -> Result<Prepared> {
     let owner = if system {
         root.metadata().context(format_args!("cannot use {}", escape(&root)))?.uid()
     } else {
-        nix::unistd::geteuid().as_raw()
+        rustix::process::geteuid().as_raw()
     };
-    if system && !nix::unistd::geteuid().is_root() {
+    if system && !rustix::process::geteuid().is_root() {
         return Err(MountError::SystemNeedsRoot.into());
     }
 

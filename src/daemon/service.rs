@@ -56,8 +56,7 @@ impl Service {
         // Nothing is changed in a deleted workspace, so any directory will do.
         let tree = tree.map_or_else(|| Tree::open(&layout.journal()), Ok).context("cannot open the store")?;
         let (overlay, stale) = Overlay::new(tree, store, is_mounted)?;
-        *overlay.rules.write() = rules;
-        overlay.brake.lock().limit = settings.agents.brake;
+        overlay.guards.configure(rules, settings.agents.brake);
         if let Some(pending) = Pending::load(layout) {
             overlay.actors.set_rewinder(Some((pending.applier, pending.step)));
             overlay.restore.switch(pending.seen.is_some());
@@ -92,7 +91,7 @@ impl Service {
 
     /// History must know which paths were skipped when, or it would take them for unchanged.
     fn note_skips(&self) -> Result<()> {
-        let patterns = self.overlay.rules.read().patterns(Action::Skip);
+        let patterns = self.overlay.guards.rules().patterns(Action::Skip);
         let last = self
             .store()
             .read(|index| index.last_of_kind(EntryKind::Skips, Seq::END))?
@@ -173,7 +172,7 @@ impl Service {
             Request::BeginRun(run) => {
                 let agent = overlay.actors.agent_of(peer.pid);
                 // The brake goes by name, so a run under another name would be free of it.
-                if agent.as_ref().is_some_and(|agent| overlay.brake.lock().stopped.contains(&agent.name)) {
+                if agent.as_ref().is_some_and(|agent| overlay.guards.stopped().contains(&agent.name)) {
                     self.authorize(peer, "start another run while the brake holds it")?;
                 }
                 if agent.is_some_and(|agent| agent.is_guarded()) {
@@ -182,9 +181,7 @@ impl Service {
                 return overlay.actors.begin_run(store, identify(peer)?, run).map(Reply::At).context(WRITING);
             }
             Request::ReleaseBrake => {
-                return self
-                    .authorize(peer, "release the brake")
-                    .map(|()| Reply::Released(overlay.brake.lock().release()));
+                return self.authorize(peer, "release the brake").map(|()| Reply::Released(overlay.guards.release()));
             }
             Request::Prompt { conversation, prompt } => {
                 overlay.actors.end_calls(store, peer.pid, None);
@@ -215,7 +212,7 @@ impl Service {
             watches: self.overlay.is_watched(crate::sys::Ino::ROOT),
             trouble: store.trouble(),
             bystanders: if self.is_mounted { Views::of_bare(&self.root).users() } else { Vec::new() },
-            braked: self.overlay.brake.lock().stopped.clone(),
+            braked: self.overlay.guards.stopped(),
             agent: self.overlay.actors.agent_of(peer.pid).map(|agent| agent.name.clone()),
             config: self.config.lock().0.clone(),
             hits: self.count_hits(),
@@ -238,7 +235,7 @@ impl Service {
     fn count_hits(&self) -> Vec<Hits> {
         let _one_at_a_time = self.counting.lock();
         let (known, rules): (Vec<Hits>, _) =
-            (self.read_json("rule-hits").unwrap_or_default(), self.overlay.rules.read().clone());
+            (self.read_json("rule-hits").unwrap_or_default(), self.overlay.guards.rules().clone());
         let mut any = false;
         let sum = |rule: &crate::policy::Rule| {
             let (count, last) = rule.take_hits();
@@ -298,8 +295,7 @@ impl Service {
         config.remember(&store.layout)?;
         self.count_hits();
         store.set_policy(store_policy(&settings, &rules, &store.layout)?);
-        self.overlay.brake.lock().limit = settings.agents.brake;
-        *self.overlay.rules.write() = rules;
+        self.overlay.guards.configure(rules, settings.agents.brake);
         *current = (config, settings);
         if self.is_mounted { self.note_skips() } else { Ok(()) }
     }

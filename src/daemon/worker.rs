@@ -126,7 +126,7 @@ impl Worker {
         store.start_background().context("cannot start a thread")?;
         let end = self.end.clone();
         // Until the first search for processes beneath the mount has ended, there may be some.
-        overlay.set_exposed(true);
+        overlay.beneath.set_exposed(true);
         let served = fuse::serve(device, start, overlay.clone(), stale, Arc::new(move || _ = end.send(End::Gone)));
         _ = self.connection.set(served.context("cannot serve the FUSE connection")?);
         self.spawn("takeover", |worker| worker.connection.wait().fail_lost_requests(|| worker.knock()))?;
@@ -168,7 +168,7 @@ impl Worker {
     fn answer(self: &Arc<Self>, stream: &UnixStream) -> std::io::Result<()> {
         let credentials = getsockopt(stream, PeerCredentials)?;
         let peer = Peer { pid: credentials.pid() as u32, uid: credentials.uid(), gid: credentials.gid() };
-        if ![0, self.owner, nix::unistd::geteuid().as_raw()].contains(&peer.uid) {
+        if ![0, self.owner, rustix::process::geteuid().as_raw()].contains(&peer.uid) {
             return Ok(());
         }
         stream.set_read_timeout(Some(Duration::from_secs(30)))?;
@@ -205,7 +205,7 @@ impl Worker {
         for _ in 0..3 {
             let Some(pending) = pending::lock(layout).ok().and_then(|_turn| Pending::load(layout)) else { return };
             let mut command = own_program("finish");
-            if nix::unistd::geteuid().is_root() && pending.user.0 != 0 {
+            if rustix::process::geteuid().is_root() && pending.user.0 != 0 {
                 command.uid(pending.user.0).gid(pending.user.1);
             }
             _ = command
@@ -229,19 +229,19 @@ impl Worker {
         if uncovers {
             run_helper("flush");
             // Those who are inside could go on writing to the old mount, and their changes would seem to lie in the gap.
-            overlay.set_read_only(true);
+            overlay.locks.set_read_only(true);
         }
         let at = Timestamp::now();
         sys::clock::wait_for_file_clock(at);
         if uncovers && !run_helper("uncover") && is_mounted() {
-            overlay.set_read_only(false);
+            overlay.locks.set_read_only(false);
             return Err(MountError::CannotUnmount { point: (&self.point).into() }.into());
         }
         if end == End::Restart {
             self.connection.wait().pause(|| self.knock());
         }
         _ = overlay.look_beneath();
-        overlay.close();
+        overlay.locks.close_gate();
         // The journal keeps whatever cannot be indexed now.
         _ = self
             .service
@@ -253,7 +253,7 @@ impl Worker {
 }
 
 fn watch_beneath(overlay: &Overlay) {
-    let Some(events) = overlay.beneath_events() else { return };
+    let Some(events) = overlay.beneath.events() else { return };
     loop {
         _ = poll(&mut [PollFd::new(events, PollFlags::POLLIN)], PollTimeout::NONE);
         thread::sleep(BETWEEN_LOOKS);

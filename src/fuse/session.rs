@@ -47,7 +47,7 @@ fn wait_until(holds: impl Fn() -> bool) -> bool {
 impl Connection {
     /// Answers the requests that have been read and reads no more, so that the next worker misses none.
     pub fn pause<T>(&self, knock: impl FnOnce() -> T) {
-        self.overlay.end_invalidations(PATIENCE);
+        self.overlay.beneath.end_invalidations(PATIENCE);
         self.crew.retire();
         let _knocking = knock();
         wait_until(|| self.crew.has_retired());

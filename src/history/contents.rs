@@ -1,13 +1,11 @@
 //! The bytes of a file at an instant: saved ranges laid over a later whole version or the live file.
 
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::ops::{ControlFlow, Range};
-use std::os::unix::fs::MetadataExt;
 
-use super::{Doubt, History, Live, Look, Miss, Node};
+use super::{Doubt, History, Live, LiveFile, Look, Miss, Node};
 use crate::store::{BlobFault, BlobId, Body, Change, HeldId, Loss, Op, Piece, Saved};
-use crate::sys::{self, Access, Meta, Timestamp};
+use crate::sys::{Meta, Timestamp};
 
 /// How much is read at a time.
 const WINDOW: u64 = 1 << 20;
@@ -168,7 +166,7 @@ impl History {
         for (_, source) in &recipe.spans {
             // Regenerable bytes expire without their records, and a plan should say so beforehand.
             if let Source::Blob { piece, loose, may_expire: true } = source
-                && !self.blobs.borrow().has(&self.index, piece, *loose)?
+                && !self.has_blob(piece, *loose)?
             {
                 return Err(Doubt::Lost(Loss::Expired).into());
             }
@@ -196,33 +194,30 @@ impl History {
 pub struct Contents<'a> {
     history: &'a History,
     recipe: &'a Recipe,
-    file: Option<File>,
+    file: Option<Box<dyn LiveFile>>,
     blob: Option<(BlobId, Vec<u8>)>,
 }
 
 impl Contents<'_> {
-    fn with_base<T>(&mut self, read: impl FnOnce(&File) -> std::io::Result<T>) -> Look<T> {
+    fn with_base<T>(&mut self, read: impl FnOnce(&dyn LiveFile) -> std::io::Result<T>) -> Look<T> {
         let base = self.recipe.base.as_ref().ok_or(Doubt::Changing)?;
         let file = match &mut self.file {
             Some(file) => file,
-            closed => closed.insert(
-                self.history
-                    .live(&base.path, |cursor| cursor.open(&base.path, Access::Read))?
-                    .ok_or(Doubt::Changing)?,
-            ),
+            closed => {
+                closed.insert(self.history.live(&base.path, |tree| tree.open(&base.path))?.ok_or(Doubt::Changing)?)
+            }
         };
-        let (value, now) =
-            read(file).and_then(|value| Ok((value, file.metadata()?))).map_err(|err| Miss::reading(&base.path, err))?;
-        let unchanged =
-            now.len() == base.meta.size && now.ctime() * sys::clock::SECOND + now.ctime_nsec() == base.meta.ctime.0;
-        if unchanged { Ok(value) } else { Err(Doubt::Changing.into()) }
+        let (value, now) = read(&**file)
+            .and_then(|value| Ok((value, file.size_and_ctime()?)))
+            .map_err(|err| Miss::reading(&base.path, err))?;
+        if now == (base.meta.size, base.meta.ctime) { Ok(value) } else { Err(Doubt::Changing.into()) }
     }
 
     fn blob(&mut self, piece: &Piece, loose: Option<HeldId>, may_expire: bool) -> Look<&[u8]> {
         let (_, bytes) = match self.blob.take().filter(|(id, _)| *id == piece.blob) {
             Some(same) => self.blob.insert(same),
             None => {
-                let read = self.history.blobs.borrow_mut().read(&self.history.index, piece, loose)?;
+                let read = self.history.read_blob(piece, loose)?;
                 if read.is_err() && !may_expire {
                     self.history.check_current()?;
                 }
@@ -241,7 +236,7 @@ impl Contents<'_> {
             let part = &mut buffer[(span.start - offset) as usize..(span.end - offset) as usize];
             match source {
                 Source::Hole => part.fill(0),
-                Source::Live => _ = self.with_base(|file| sys::read_up_to(file, part, span.start))?,
+                Source::Live => _ = self.with_base(|file| file.read_up_to(part, span.start))?,
                 Source::Blob { piece, loose, may_expire } => {
                     let skip = (span.start - piece.offset) as usize;
                     part.copy_from_slice(
@@ -262,7 +257,7 @@ impl Contents<'_> {
             match source {
                 Source::Hole => {}
                 Source::Live => self
-                    .with_base(|file| sys::data_extents(file, span))?
+                    .with_base(|file| file.data_extents(span))?
                     .into_iter()
                     .for_each(|extent| join(&mut data, extent)),
                 Source::Blob { .. } => join(&mut data, span),

@@ -1,8 +1,8 @@
 //! Where history is blind, and whether something changed there.
 
-use std::cell::OnceCell;
 use std::collections::{BTreeSet, HashMap};
 use std::ops::ControlFlow;
+use std::sync::OnceLock;
 
 use super::{Doubt, History, Live, Node};
 use crate::error::Result;
@@ -14,11 +14,11 @@ use crate::sys::{Meta, RelPath, Timestamp};
 #[derive(Default)]
 pub struct Memo {
     /// For each path, the last time that it went blind, by cause.
-    spots: OnceCell<HashMap<RelPath, [Seq; 2]>>,
+    spots: OnceLock<HashMap<RelPath, [Seq; 2]>>,
     /// Directories whose mtime, as a record found it, lies in a gap.
-    changed_dirs: OnceCell<HashMap<RelPath, Vec<Timestamp>>>,
+    changed_dirs: OnceLock<HashMap<RelPath, Vec<Timestamp>>>,
     /// For each gap, the entry at which the clock was last set back before its end.
-    clock_steps: OnceCell<Vec<Seq>>,
+    clock_steps: OnceLock<Vec<Seq>>,
 }
 
 pub fn load(index: &Index, base: &Base) -> Result<Vec<Gap>> {

@@ -1,11 +1,13 @@
 //! Which paths git ignored at an instant, by the ignore files and the index of that instant.
 
-use std::cell::{OnceCell, RefCell};
 use std::collections::HashMap;
 use std::path::PathBuf;
-use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::OnceLock;
 
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
+
+use parking_lot::Mutex;
 
 use super::{History, Node};
 use crate::policy::git_index::{self, Staging};
@@ -26,19 +28,19 @@ struct Repository {
     git: Node,
     /// Where the index is now, if `.git` only points to it.
     index_elsewhere: Option<PathBuf>,
-    tracked: OnceCell<Vec<Staging>>,
+    tracked: OnceLock<Vec<Staging>>,
 }
 
 pub struct Ignores<'a> {
     history: &'a History,
     at: Instant,
     global: Gitignore,
-    levels: RefCell<HashMap<RelPath, Rc<Level>>>,
+    levels: Mutex<HashMap<RelPath, Arc<Level>>>,
 }
 
 impl<'a> Ignores<'a> {
     pub fn new(history: &'a History, at: Instant) -> Self {
-        Self { history, at, global: GitignoreBuilder::new(".").build_global().0, levels: RefCell::default() }
+        Self { history, at, global: GitignoreBuilder::new(".").build_global().0, levels: Mutex::default() }
     }
 
     /// What git tracks is not ignored, whatever the patterns say, and neither is a directory that
@@ -90,8 +92,8 @@ impl<'a> Ignores<'a> {
         self.history.child(dir.filter(|dir| dir.meta.is_dir())?, name.as_ref()).ok()?
     }
 
-    fn level(&self, path: &RelPath) -> Rc<Level> {
-        if let Some(level) = self.levels.borrow().get(path) {
+    fn level(&self, path: &RelPath) -> Arc<Level> {
+        if let Some(level) = self.levels.lock().get(path) {
             return level.clone();
         }
         let dir = if path.is_root() {
@@ -121,17 +123,17 @@ impl<'a> Ignores<'a> {
                 .lines()
                 .for_each(|line| _ = builder.add_line(None, line));
         }
-        let level = Rc::new(Level {
+        let level = Arc::new(Level {
             dir,
             patterns: builder.build().unwrap_or_else(|_| Gitignore::empty()),
             repository: git.map(|git| Repository {
                 git,
                 index_elsewhere: elsewhere.map(|[_, index]| index),
-                tracked: OnceCell::new(),
+                tracked: OnceLock::new(),
             }),
             is_matched,
         });
-        self.levels.borrow_mut().insert(path.clone(), level.clone());
+        self.levels.lock().insert(path.clone(), level.clone());
         level
     }
 }

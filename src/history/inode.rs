@@ -1,16 +1,14 @@
 //! What became of an inode after an instant: its records, and whether and where it still lives.
 
-use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ops::ControlFlow;
-use std::os::fd::AsFd;
-use std::os::unix::ffi::OsStringExt;
 
-use super::{Doubt, History, Look, Node};
+use parking_lot::Mutex;
+
+use super::{Doubt, Extras, History, Look, Node};
 use crate::error::{Context, Result};
 use crate::store::{Change, Instant, Op, Seq};
-use crate::sys::xattr::{self, Xattrs};
-use crate::sys::{Access, Dir, Ino, Kind, Meta, RelPath, Timestamp, clock};
+use crate::sys::{Ino, Kind, Meta, RelPath, Timestamp, clock};
 
 /// Something in the tree as it is now.
 #[derive(Debug, Clone, PartialEq)]
@@ -20,7 +18,7 @@ pub struct Live {
 }
 
 #[derive(Default)]
-pub struct Memo(RefCell<Option<Scan>>);
+pub struct Memo(Mutex<Option<Scan>>);
 
 /// What a scan of the tree found.
 struct Scan {
@@ -29,13 +27,6 @@ struct Scan {
     paths: HashMap<Ino, RelPath>,
     /// A directory of the user's own whose mode kept the scan out.
     shut: Option<RelPath>,
-}
-
-/// What a `Meta` does not hold.
-#[derive(Debug, Default, Clone, PartialEq)]
-pub struct Extras {
-    pub xattrs: Xattrs,
-    pub link: Option<Vec<u8>>,
 }
 
 impl History {
@@ -102,22 +93,22 @@ impl History {
     /// Nothing lists the hard links that were made before history began, so the tree is searched
     /// for them, once. Losing a name has given the inode a new ctime.
     fn search(&self, node: &Node) -> Look<Option<RelPath>> {
-        let Some(cursor) = self.live.as_ref().filter(|_| node.first.is_some()) else { return Ok(None) };
+        let Some(tree) = self.live.as_ref().filter(|_| node.first.is_some()) else { return Ok(None) };
         let since =
             node.at.time.min(node.first.as_ref().map_or(Timestamp::MAX, |entry| entry.time)).plus(-clock::SECOND);
-        let mut memo = self.strays.0.borrow_mut();
+        let mut memo = self.strays.0.lock();
         if memo.as_ref().is_none_or(|scan| scan.since > since) {
             // A second search takes in all of history, so that there is no third.
             let since = if memo.is_some() { self.base.keep_start.time.min(since) } else { since };
-            let (mut paths, mut shut, user) = (HashMap::new(), None, nix::unistd::geteuid().as_raw());
-            let note = |path: &RelPath, meta: &Meta| {
+            let (mut paths, mut shut, user) = (HashMap::new(), None, rustix::process::geteuid().as_raw());
+            let mut note = |path: &RelPath, meta: &Meta| {
                 paths.extend((!meta.is_dir() && meta.ctime >= since).then(|| (meta.ino, path.clone())));
                 if meta.is_dir() && user != 0 && meta.uid == user && meta.mode & 0o500 != 0o500 {
                     shut.get_or_insert_with(|| path.clone());
                 }
                 true
             };
-            cursor.borrow().tree().scan(&RelPath::root(), note).context("cannot search the tree for hard links")?;
+            tree.lock().scan(&mut note).context("cannot search the tree for hard links")?;
             *memo = Some(Scan { since, paths, shut });
         }
         match memo.as_ref().map(|scan| (scan.paths.get(&node.meta.ino), &scan.shut)) {
@@ -154,11 +145,7 @@ impl History {
     }
 
     pub fn live_extras(&self, live: &Live) -> Look<Extras> {
-        let extras = self.live(&live.path, |cursor| {
-            let file = cursor.open(&live.path, Access::Path)?;
-            let link = (live.meta.kind() == Kind::Symlink).then(|| Dir::of(&file).read_link("")).transpose()?;
-            Ok(Extras { xattrs: xattr::all(file.as_fd())?, link: link.map(OsStringExt::into_vec) })
-        })?;
+        let extras = self.live(&live.path, |tree| tree.extras(&live.path, live.meta.kind()))?;
         Ok(extras.ok_or(Doubt::Changing)?)
     }
 

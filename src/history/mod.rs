@@ -2,6 +2,9 @@
 //!
 //! The rule throughout: a thing was at an instant as its first later record says, or if there is
 //! none, as it is now. Invariant: where that may be untrue, the answer is a `Doubt`, not a guess.
+//!
+//! Several threads may share one `History`. A lock that is held while the index is asked is taken
+//! after the index's own.
 
 mod changes;
 mod contents;
@@ -12,6 +15,7 @@ mod gaps;
 mod git;
 mod ignores;
 mod inode;
+mod live;
 mod node;
 mod origin;
 pub mod patch;
@@ -24,23 +28,25 @@ mod undone;
 mod usage;
 pub mod when;
 
-use std::cell::RefCell;
 use std::io;
+
+use parking_lot::Mutex;
 
 pub use changes::{Difference, PathChange};
 pub use contents::Recipe;
 pub use doubt::{Doubt, Look, Miss, Split};
 pub use error::HistoryError;
 pub use ignores::Ignores;
-pub use inode::{Extras, Live};
+pub use inode::Live;
+pub use live::{Extras, LiveFile, LiveTree};
 pub use node::Node;
 pub use origin::FormerNames;
 pub use steps::Reach;
 pub use usage::Usage;
 
 use crate::error::{Context, Result};
-use crate::store::{Base, BlobReader, Gap, Index, Instant, Layout, Lease, Seq, StoreError};
-use crate::sys::{self, Cursor, Meta, RelPath, Timestamp, Tree};
+use crate::store::{Base, BlobFault, BlobReader, Gap, HeldId, Index, Instant, Layout, Lease, Piece, Seq, StoreError};
+use crate::sys::{self, Meta, RelPath, Timestamp, Tree};
 
 pub struct History {
     pub index: Index,
@@ -53,8 +59,8 @@ pub struct History {
     /// Everything up to this time is in the index.
     synced: Timestamp,
     /// `None` if the workspace has been deleted.
-    live: Option<RefCell<Cursor>>,
-    blobs: RefCell<BlobReader>,
+    live: Option<Mutex<Box<dyn LiveTree>>>,
+    blobs: Mutex<BlobReader>,
     trails: trail::Memo,
     blind: gaps::Memo,
     strays: inode::Memo,
@@ -66,13 +72,18 @@ impl History {
     pub const NOW: Instant = Instant { seq: Seq::END, time: Timestamp::MAX };
 
     pub fn open(layout: &Layout, tree: Option<&Tree>, synced: Timestamp) -> Result<Self> {
+        Self::over(layout, tree.map(|tree| Box::new(tree.cursor()) as Box<dyn LiveTree>), synced)
+    }
+
+    /// History as the store has it now. Everything up to `synced` must have been indexed.
+    pub fn over(layout: &Layout, tree: Option<Box<dyn LiveTree>>, synced: Timestamp) -> Result<Self> {
         let lease = layout.lease();
         let generation = layout.generation().context("cannot read the store")?.ok_or(StoreError::Empty)?;
         let index = Index::snapshot(&layout.index(generation))?;
         let base = index.base()?;
         Ok(Self {
             gaps: gaps::load(&index, &base)?,
-            live: tree.map(|tree| tree.cursor().into()),
+            live: tree.map(Mutex::new),
             blobs: BlobReader::with_lease(layout, &lease)?.into(),
             layout: layout.clone(),
             generation,
@@ -98,17 +109,27 @@ impl History {
         if is_current { Ok(()) } else { Err(StoreError::Rewritten.into()) }
     }
 
+    fn has_blob(&self, piece: &Piece, loose: Option<HeldId>) -> Result<bool> {
+        let _index_first = self.index.lock();
+        self.blobs.lock().has(&self.index, piece, loose)
+    }
+
+    fn read_blob(&self, piece: &Piece, loose: Option<HeldId>) -> Result<std::result::Result<Vec<u8>, BlobFault>> {
+        let _index_first = self.index.lock();
+        self.blobs.lock().read(&self.index, piece, loose)
+    }
+
     /// Asks the live tree about `path`. `None` if there is no such thing.
-    fn live<T>(&self, path: &RelPath, ask: impl FnOnce(&mut Cursor) -> io::Result<T>) -> Look<Option<T>> {
-        let Some(cursor) = &self.live else { return Ok(None) };
-        sys::found(ask(&mut cursor.borrow_mut())).map_err(|err| Miss::reading(path, err))
+    fn live<T>(&self, path: &RelPath, ask: impl FnOnce(&mut dyn LiveTree) -> io::Result<T>) -> Look<Option<T>> {
+        let Some(tree) = &self.live else { return Ok(None) };
+        sys::found(ask(&mut **tree.lock())).map_err(|err| Miss::reading(path, err))
     }
 
     pub fn live_meta(&self, path: &RelPath) -> Look<Option<Meta>> {
-        Ok(self.live(path, |cursor| cursor.meta(path))?.flatten())
+        Ok(self.live(path, |tree| tree.meta(path))?.flatten())
     }
 
     pub fn live_names(&self, path: &RelPath) -> Look<Vec<std::ffi::OsString>> {
-        Ok(self.live(path, |cursor| cursor.list(path))?.unwrap_or_default())
+        Ok(self.live(path, |tree| tree.list(path))?.unwrap_or_default())
     }
 }

@@ -1,10 +1,10 @@
 //! What was at a path at an instant.
 
-use std::cell::OnceCell;
 use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::ops::ControlFlow;
-use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::OnceLock;
 
 use super::trail::Trail;
 use super::{Doubt, History, Look};
@@ -19,13 +19,13 @@ pub struct Node {
     pub at: Instant,
     pub meta: Meta,
     /// The inode's first record after `at`.
-    pub(super) first: Option<Rc<Entry>>,
+    pub(super) first: Option<Arc<Entry>>,
     /// Where it is now, if no record mentions the name.
     pub(super) seen_at: Option<RelPath>,
     /// A directory that was deleted unseen, and is known only from records below it.
     pub is_implied: bool,
     pub(super) changed_beneath: bool,
-    trail: OnceCell<Rc<Trail>>,
+    trail: OnceLock<Arc<Trail>>,
 }
 
 /// The first evidence about a name after an instant.
@@ -50,12 +50,12 @@ impl Node {
             seen_at: None,
             is_implied: false,
             changed_beneath: false,
-            trail: OnceCell::new(),
+            trail: OnceLock::new(),
         }
     }
 
     fn implied(path: RelPath, at: Instant) -> Self {
-        let (uid, gid) = (nix::unistd::geteuid().as_raw(), nix::unistd::getegid().as_raw());
+        let (uid, gid) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
         let meta = Meta { mode: libc::S_IFDIR | 0o755, uid, gid, mtime: at.time.0.into(), ..Meta::default() };
         Self { is_implied: true, ..Self::new(path, at, meta) }
     }
@@ -63,7 +63,7 @@ impl Node {
 
 impl History {
     pub(super) fn trail_of<'a>(&self, dir: &'a Node) -> Result<&'a Trail> {
-        let trail = dir.trail.get().cloned().map_or_else(|| self.trail(&dir.path, dir.at.seq).map(Rc::new), Ok)?;
+        let trail = dir.trail.get().cloned().map_or_else(|| self.trail(&dir.path, dir.at.seq).map(Arc::new), Ok)?;
         Ok(dir.trail.get_or_init(|| trail))
     }
 
@@ -158,7 +158,7 @@ impl History {
                 Ok(if first.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
             })?;
         }
-        node.first = first.or(at_path).map(Rc::new);
+        node.first = first.or(at_path).map(Arc::new);
         match node.first.as_deref().and_then(Entry::change) {
             // It was made later, and came to this path unseen.
             Some(change) if change.op == Op::Born && !node.meta.is_dir() => return Err(Doubt::Unseen.into()),

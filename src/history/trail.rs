@@ -1,8 +1,9 @@
 //! Follows a directory forward in time, through its own renames and those above it.
 
-use std::cell::RefCell;
 use std::collections::HashMap;
-use std::rc::Rc;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
 
 use super::History;
 use crate::error::Result;
@@ -34,16 +35,16 @@ impl Trail {
 /// When a directory left a path, and if it moved, where to and when it arrived.
 type Departure = (Seq, Option<(RelPath, Seq)>);
 
-type Recorded = Option<(PathId, Rc<[Departure]>)>;
+type Recorded = Option<(PathId, Arc<[Departure]>)>;
 
 #[derive(Default)]
 pub struct Memo {
-    dirs: RefCell<HashMap<RelPath, Recorded>>,
+    dirs: Mutex<HashMap<RelPath, Recorded>>,
 }
 
 impl History {
     fn recorded_dir(&self, path: &RelPath, parent: PathId) -> Result<Recorded> {
-        if let Some(known) = self.trails.dirs.borrow().get(path) {
+        if let Some(known) = self.trails.dirs.lock().get(path) {
             return Ok(known.clone());
         }
         let departures = |id| {
@@ -57,7 +58,7 @@ impl History {
             Ok::<_, crate::error::Error>((id, departures.collect()))
         };
         let found = self.index.child_id(parent, path.name())?.map(departures).transpose()?;
-        self.trails.dirs.borrow_mut().insert(path.clone(), found.clone());
+        self.trails.dirs.lock().insert(path.clone(), found.clone());
         Ok(found)
     }
 

@@ -1,7 +1,8 @@
 //! Finds the steps that cancel out: one that was undone, and its undo.
 
-use std::cell::RefCell;
 use std::collections::HashMap;
+
+use parking_lot::Mutex;
 
 use super::History;
 use crate::error::Result;
@@ -10,7 +11,7 @@ use crate::sys::RelPath;
 
 /// What has been learnt by going back through the steps.
 #[derive(Default)]
-pub struct Memo(RefCell<Known>);
+pub struct Memo(Mutex<Known>);
 
 #[derive(Default)]
 struct Known {
@@ -25,7 +26,8 @@ struct Known {
 impl History {
     /// Whether what `step` did to `path` is half of a pair that lies wholly after `since`.
     pub(super) fn cancels_out(&self, step: StepId, path: &RelPath, since: Seq) -> Result<bool> {
-        let known = &mut *self.undone.0.borrow_mut();
+        let _index_first = self.index.lock();
+        let known = &mut *self.undone.0.lock();
         while known.reached.is_none_or(|reached| reached > since) {
             let Some(span) = self.index.step_ending_before(known.reached.unwrap_or(Seq::END))? else {
                 known.reached = Some(Seq(0));

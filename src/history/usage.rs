@@ -32,8 +32,7 @@ impl History {
                 change.saved.iter().flat_map(|saved| saved.body.pieces().iter().map(|piece| (piece, &saved.body)))
             {
                 let is_new = seen.insert(piece.blob.0.first_chunk::<8>().copied());
-                let is_there =
-                    !change.class.is_regenerable() || self.blobs.borrow().has(&self.index, piece, body.loose_file())?;
+                let is_there = !change.class.is_regenerable() || self.has_blob(piece, body.loose_file())?;
                 bytes += if is_new && is_there { piece.len.into() } else { 0 };
             }
             let depth = if let Class::Regenerable { depth } = change.class { depth as usize } else { usize::MAX };

@@ -8,11 +8,11 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
-use super::alter::seconds_up;
 use super::lineage::{Genealogist, Lineage, Role, shortened};
 use super::{Caller, Overlay};
 use crate::policy::guard::Agent;
 use crate::store::{Author, Class, Event, Need, Run, Seq, Step, StepId, StepKind, Store, USER};
+use crate::sys::clock::seconds_up;
 use crate::sys::clock::{self, SECOND};
 use crate::sys::process::{self, Mark, ProcessId};
 use crate::sys::{Ino, Timestamp};

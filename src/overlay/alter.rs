@@ -11,15 +11,12 @@ use super::nodes::{Name, stamp};
 use super::place::Place;
 use super::{Caller, Found, Overlay};
 use crate::store::{Blind, Body, Change, Class, INLINE_BYTES, Loss, Op, Outcome, Saved};
-use crate::sys::{Access, Alter, BLOCK, Ino, Meta, clock, xattr};
+use crate::sys::clock::seconds_up;
+use crate::sys::{Access, Alter, BLOCK, Ino, Meta, xattr};
 
 /// A small file is saved whole at its first change and again after this many seconds, so that its
 /// versions do not depend on the live file, which may change unseen.
 const WHOLE_EVERY: u32 = 60;
-
-pub fn seconds_up() -> u32 {
-    (clock::uptime() / clock::SECOND) as u32
-}
 
 impl Overlay {
     /// Returns the bytes written and the inode afterwards.
@@ -28,13 +25,13 @@ impl Overlay {
         // The kernel puts the bytes into its cache before it asks, and keeps them if refused.
         if matches!(change, Alter::Write { data, .. } if !altered.as_ref().is_ok_and(|(written, _)| *written == data.len() as u64))
         {
-            _ = self.stale.try_send(super::Stale::Inode(ino));
+            self.beneath.invalidate(super::Stale::Inode(ino));
         }
         altered
     }
 
     fn capture_and_alter(&self, caller: &Caller, ino: Ino, change: Alter<'_>) -> io::Result<(u64, Found)> {
-        let _open = self.pass_gate()?;
+        let _open = self.locks.pass_gate()?;
         let who = self.who(caller, Some(ino))?;
         let locked = self.locks.lock(ino);
         let Alter::Truncate { size } = change else { return self.alter_locked(caller, &who, &locked, ino, change) };
@@ -47,7 +44,7 @@ impl Overlay {
             })
         });
         if !edits.is_empty() {
-            _ = self.stale.try_send(super::Stale::Inode(ino));
+            self.beneath.invalidate(super::Stale::Inode(ino));
         }
         patched.map(|()| altered)
     }
@@ -92,7 +89,7 @@ impl Overlay {
                     None => self.store.admit(who.need(0, class)).map(|_| None)?,
                 };
                 let op = if change.destroys().is_some() { Op::Data } else { Op::Attr };
-                let _no_moves = self.topology.read();
+                let _no_moves = self.locks.topology.read();
                 let entry =
                     Change { saved, xattrs, ..Change::new(op, who.author, self.current_path(place)?, class, meta) };
                 let whole = entry.op == Op::Data && (meta.size == 0 || entry.saves_whole_file());
@@ -147,7 +144,7 @@ impl Overlay {
                 (node.stamp, node.saved_whole_at) = (stamp(meta), None);
             }
             self.restore.note(None, meta.ino);
-            _ = self.stale.try_send(super::Stale::Inode(meta.ino));
+            self.beneath.invalidate(super::Stale::Inode(meta.ino));
         }
         Ok(())
     }
@@ -212,7 +209,7 @@ impl Overlay {
                 return Ok(false);
             }
             self.alter(caller, ino, Alter::Chmod { perm })?;
-            _ = self.stale.try_send(super::Stale::Attributes(ino));
+            self.beneath.invalidate(super::Stale::Attributes(ino));
         }
         Ok(true)
     }

@@ -5,17 +5,17 @@ use std::fs::File;
 use std::io;
 
 use super::actors::Who;
-use super::alter::seconds_up;
 use super::handles::{Handle, Orphan};
 use super::nodes::generation;
 use super::place::Place;
 use super::{Caller, Found, Overlay};
 use crate::store::{Change, Event, Op, Outcome};
+use crate::sys::clock::seconds_up;
 use crate::sys::{self, Access, Dir, Ino, Meta, NewNode};
 
 impl Overlay {
     pub fn make(&self, caller: &Caller, parent: Ino, name: &OsStr, new: NewNode<'_>) -> io::Result<Found> {
-        let _open = self.pass_gate()?;
+        let _open = self.locks.pass_gate()?;
         let who = self.who(caller, None)?;
         let dir = self.dir(parent)?;
         let is_dir = matches!(new, NewNode::Dir { .. });
@@ -23,7 +23,7 @@ impl Overlay {
         let is_mount_point = self.permit_creation(&who, &place.path, new)?;
         place.treatment.map(|class| self.store.admit(who.need(0, class))).transpose()?;
 
-        let no_moves = self.topology.read();
+        let no_moves = self.locks.topology.read();
         let record = self
             .arrival(Op::Born, &who, &place, &dir, Meta::default())?
             .map(|event| self.store.begin(&[event]))
@@ -49,7 +49,7 @@ impl Overlay {
         let (meta, file) = made?;
         let found = self.enter_new(&who, &meta, Some(&place))?;
         self.restore.note_birth(&who, meta.ino);
-        self.note_creation(meta.ino, is_mount_point);
+        self.guards.note_creation(meta.ino, is_mount_point);
         drop(no_moves);
         if let Some(file) = file {
             self.cache(meta.ino, file, Access::ReadWrite);
@@ -87,7 +87,7 @@ impl Overlay {
     }
 
     pub fn link(&self, caller: &Caller, ino: Ino, parent: Ino, name: &OsStr) -> io::Result<Found> {
-        let _open = self.pass_gate()?;
+        let _open = self.locks.pass_gate()?;
         let who = self.who(caller, None)?;
         let dir = self.dir(parent)?;
         let locked = self.locks.lock(ino);
@@ -106,7 +106,7 @@ impl Overlay {
         let adopted = source.is_some_and(|source| super::rename::is_demotion(source.treatment, place.treatment));
         place.treatment = place.treatment.max(source.and_then(|source| source.treatment));
         place.treatment.map(|class| self.store.admit(who.need(0, class))).transpose()?;
-        let _no_moves = self.topology.read();
+        let _no_moves = self.locks.topology.read();
         let mut events = Vec::new();
         if let Some((source, class)) = source.zip(place.treatment) {
             // A later write through the new name changes the old one too, so a rewind must look there.

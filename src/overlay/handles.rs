@@ -38,6 +38,8 @@ pub struct Handles {
     young: FxHashMap<Ino, Handle>,
     old: FxHashMap<Ino, Handle>,
     pub orphans: FxHashMap<Ino, Orphan>,
+    /// Of inodes that the kernel has forgotten. They wait for a quiet moment to be closed.
+    pub forgotten: Vec<Arc<File>>,
     descriptor_limit: usize,
 }
 
@@ -116,7 +118,7 @@ impl Overlay {
         if let Some(dir) = known(ino) {
             return Ok(dir);
         }
-        let mut no_moves = self.topology.read();
+        let mut no_moves = self.locks.topology.read();
         let (mut way, mut at) = (Vec::new(), ino);
         let mut dir = loop {
             if let Some(dir) = known(at) {
@@ -235,7 +237,7 @@ impl Overlay {
         if meta.uid != self.owner.0 {
             return Err(denied);
         }
-        let _no_moves = self.topology.read();
+        let _no_moves = self.locks.topology.read();
         let record = self
             .path_of(meta.ino)
             .map(|path| {
@@ -248,7 +250,7 @@ impl Overlay {
             self.store.finish(Outcome::new(seq, true, vec![self.ctime_of(file)]));
         }
         // A `stat` meanwhile may have left the lifted mode in the kernel's cache.
-        _ = self.stale.try_send(Stale::Attributes(meta.ino));
+        self.beneath.invalidate(Stale::Attributes(meta.ino));
         restored.and(done)
     }
 }

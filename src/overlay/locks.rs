@@ -1,25 +1,49 @@
-//! One lock for each inode, so that a slow capture holds up nobody but users of that file.
+//! The locks that a change takes, in this order: the gate, its inodes, the topology. The tables of
+//! inodes and descriptors come after them, and the store's locks last.
+//!
+//! There is one lock for each inode, so that a slow capture holds up only the users of that file.
 
+use std::io;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, RwLock, RwLockReadGuard};
 
-use crate::sys::Ino;
+use crate::sys::{self, Ino};
 
 #[derive(Debug, Default)]
-pub struct InodeLocks {
+pub struct Locks {
+    /// Read-locked by every change, and write-locked for good when capture ends. It says whether changes are refused.
+    pub(super) gate: RwLock<bool>,
     held: Mutex<Vec<Ino>>,
     released: Condvar,
+    /// Write-locked while a directory moves.
+    pub(super) topology: RwLock<()>,
+    pub(super) dir_moves: AtomicU64,
 }
 
 /// Proof that the holder may change these inodes.
 #[derive(Debug)]
 pub struct Locked<'a> {
-    locks: &'a InodeLocks,
+    locks: &'a Locks,
     inodes: [Ino; 2],
 }
 
-impl InodeLocks {
+impl Locks {
+    /// Waits for the changes in progress. Later ones fail with EROFS, or pass again.
+    pub fn set_read_only(&self, is_read_only: bool) {
+        *self.gate.write() = is_read_only;
+    }
+
+    /// Waits for the changes in progress. Later ones wait for ever, so the process must end.
+    pub fn close_gate(&self) {
+        std::mem::forget(self.gate.write());
+    }
+
+    pub(super) fn pass_gate(&self) -> io::Result<RwLockReadGuard<'_, bool>> {
+        Some(self.gate.read()).filter(|is_read_only| !**is_read_only).ok_or_else(|| sys::errno(libc::EROFS))
+    }
+
     pub fn lock(&self, ino: Ino) -> Locked<'_> {
         self.lock_both(ino, ino)
     }

@@ -1,6 +1,5 @@
-//! Enforces guards, `protect` rules and the brake on the changes of agents.
+//! Asks the guards about each kind of change, and records what they refuse.
 
-use std::collections::{BTreeSet, HashMap};
 use std::io;
 use std::os::fd::AsFd;
 
@@ -8,46 +7,10 @@ use super::actors::Who;
 use super::place::Place;
 use super::rename::Move;
 use super::{Caller, Overlay};
-use crate::policy::guard::{Agent, Objection};
+use crate::policy::guard::Objection;
 use crate::policy::{Action, git_index};
-use crate::store::{Class, Event, StepId};
-use crate::sys::{self, Ino, Meta, NewNode, RelPath, process};
-
-/// Stops an agent that deletes too much at once.
-#[derive(Debug, Default)]
-pub struct Brake {
-    pub limit: Option<u64>,
-    deleted: HashMap<StepId, u64>,
-    /// The agents that may delete nothing until the user says so.
-    pub stopped: BTreeSet<String>,
-    /// Steps that the user has let go on.
-    released: BTreeSet<StepId>,
-    /// The empty files and directories that a sandbox was let make, and may remove again.
-    mount_points: BTreeSet<Ino>,
-}
-
-impl Brake {
-    pub fn release(&mut self) -> BTreeSet<String> {
-        let limit = self.limit.unwrap_or(0);
-        self.released.extend(self.deleted.drain().filter(|(_, count)| *count >= limit).map(|(step, _)| step));
-        std::mem::take(&mut self.stopped)
-    }
-
-    fn objection(&mut self, agent: &Agent, step: StepId) -> Option<Objection> {
-        let limit = self.limit.filter(|_| !self.released.contains(&step))?;
-        if self.deleted.len() > 1024 {
-            self.deleted.retain(|known, _| known.0 + 256 > step.0);
-        }
-        let deleted = self.deleted.entry(step).or_default();
-        if *deleted >= limit {
-            self.stopped.insert(agent.name.clone());
-        }
-        *deleted += 1;
-        self.stopped
-            .contains(&agent.name)
-            .then(|| Objection::new(format!("brake (more than {limit} deletions in one step)")))
-    }
-}
+use crate::store::{Class, Event};
+use crate::sys::{self, Meta, NewNode, RelPath, process};
 
 impl Overlay {
     fn refuse(&self, who: &Who, path: &RelPath, action: &str, objection: Option<Objection>) -> io::Result<()> {
@@ -65,12 +28,8 @@ impl Overlay {
         }
     }
 
-    fn restricted<'a>(&self, who: &'a Who) -> Option<&'a Agent> {
-        who.agent.as_deref().filter(|agent| agent.is_guarded() || self.rules.read().has(Action::Protect))
-    }
-
     pub(super) fn permit(&self, who: &Who, path: &RelPath, is_dir: bool, action: &str) -> io::Result<()> {
-        let objection = self.restricted(who).and_then(|agent| agent.objection(&self.rules.read(), path, is_dir, false));
+        let objection = self.guards.objection(who, path, is_dir);
         self.refuse(who, path, action, objection)
     }
 
@@ -78,20 +37,11 @@ impl Overlay {
     /// Returns whether this is one, and passes only for that reason.
     pub(super) fn permit_creation(&self, who: &Who, path: &RelPath, new: NewNode<'_>) -> io::Result<bool> {
         let is_dir = matches!(new, NewNode::Dir { .. });
-        let objection = self.restricted(who).and_then(|agent| agent.objection(&self.rules.read(), path, is_dir, false));
+        let objection = self.guards.objection(who, path, is_dir);
         if objection.is_some() && who.is_sandbox && (is_dir || matches!(new, NewNode::File { .. })) {
             return Ok(true);
         }
         self.refuse(who, path, "create", objection).map(|()| false)
-    }
-
-    pub(super) fn note_creation(&self, ino: Ino, is_mount_point: bool) {
-        let mount_points = &mut self.brake.lock().mount_points;
-        if is_mount_point {
-            mount_points.insert(ino)
-        } else {
-            mount_points.remove(&ino)
-        };
     }
 
     pub(super) fn permit_alter(&self, caller: &Caller, who: &Who, meta: &Meta, places: &[Place<'_>]) -> io::Result<()> {
@@ -99,7 +49,7 @@ impl Overlay {
             return self.permit_writeback(meta, places);
         }
         places.iter().try_for_each(|place| self.permit(who, &place.path, meta.is_dir(), "change"))?;
-        if self.restricted(who).is_some() && meta.has_other_names() && places.len() < meta.nlink as usize {
+        if self.guards.restricted(who).is_some() && meta.has_other_names() && places.len() < meta.nlink as usize {
             // A name that nobody has looked up may be the guarded one.
             self.find_other_names(meta.ino)?;
             for name in self.names_of(meta.ino)? {
@@ -113,7 +63,7 @@ impl Overlay {
     /// change the file has it open for writing. In doubt it passes, and is captured.
     fn permit_writeback(&self, meta: &Meta, places: &[Place<'_>]) -> io::Result<()> {
         let protected =
-            places.iter().any(|place| self.rules.read().find(Action::Protect, &place.path, false).is_some());
+            places.iter().any(|place| self.guards.rules().find(Action::Protect, &place.path, false).is_some());
         if !protected && !self.actors.any_guarded() {
             return Ok(());
         }
@@ -124,7 +74,7 @@ impl Overlay {
         {
             let Some(agent) = self.actors.agent_of(pid) else { continue };
             for place in places {
-                if let Some(objection) = agent.objection(&self.rules.read(), &place.path, false, false) {
+                if let Some(objection) = agent.objection(&self.guards.rules(), &place.path, false, false) {
                     return self.refuse(
                         &self.who(&Caller { pid, ..Caller::own() }, None)?,
                         &place.path,
@@ -138,7 +88,7 @@ impl Overlay {
     }
 
     pub(super) fn permit_removal(&self, who: &Who, place: &Place<'_>, meta: &Meta) -> io::Result<()> {
-        if (meta.is_dir() || meta.size == 0) && self.brake.lock().mount_points.contains(&meta.ino) {
+        if (meta.is_dir() || meta.size == 0) && self.guards.is_mount_point(meta.ino) {
             return Ok(());
         }
         self.permit(who, &place.path, meta.is_dir(), "delete")?;
@@ -147,7 +97,7 @@ impl Overlay {
         let is_older = born.plus(sys::clock::SECOND / 50) < who.step_began;
         let counts = is_older && !meta.is_dir() && place.treatment >= Some(Class::Source);
         let objection =
-            who.agent.as_ref().filter(|_| counts).and_then(|agent| self.brake.lock().objection(agent, who.author.step));
+            who.agent.as_ref().filter(|_| counts).and_then(|agent| self.guards.count_deletion(agent, who.author.step));
         self.refuse(who, &place.path, "delete", objection)
     }
 
@@ -157,8 +107,8 @@ impl Overlay {
         moves: &[Move<'_>],
         replaced: Option<(&Place<'_>, &Meta)>,
     ) -> io::Result<()> {
-        let Some(agent) = self.restricted(who) else { return Ok(()) };
-        let rules = self.rules.read().clone();
+        let Some(agent) = self.guards.restricted(who) else { return Ok(()) };
+        let rules = self.guards.rules().clone();
         for moved in moves {
             let is_dir = moved.meta.is_dir();
             self.refuse(who, &moved.from.path, "move", agent.objection(&rules, &moved.from.path, is_dir, is_dir))?;

@@ -29,7 +29,7 @@ impl Overlay {
         ino: Option<Ino>,
         is_dir: bool,
     ) -> io::Result<Place<'a>> {
-        let moves = self.dir_moves.load(SeqCst);
+        let moves = self.locks.dir_moves.load(SeqCst);
         let mut route = self.nodes.lock().route(parent, name, ino)?;
         if !route.unchecked.is_empty() {
             for &dir in &route.unchecked {
@@ -38,7 +38,7 @@ impl Overlay {
             }
             route = self.nodes.lock().route(parent, name, ino)?;
         }
-        let rules = self.rules.read();
+        let rules = self.guards.rules();
         let (treatment, rule) = rules.treatment(&route.path, is_dir, route.outermost_tag);
         rule.inspect(|rule| rule.hit());
         let treatment = match (treatment, route.innermost_adopted) {
@@ -51,7 +51,7 @@ impl Overlay {
 
     /// The path for a record. The caller holds `topology`, so it stays true until that is written.
     pub(super) fn current_path(&self, place: &Place<'_>) -> io::Result<RelPath> {
-        if place.moves == self.dir_moves.load(SeqCst) {
+        if place.moves == self.locks.dir_moves.load(SeqCst) {
             Ok(place.path.clone())
         } else {
             Ok(self.nodes.lock().route(place.parent, place.name, None)?.path)

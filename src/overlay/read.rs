@@ -57,7 +57,7 @@ impl Overlay {
                 drop(self.handles.lock().remove(meta.ino));
             }
             if changed {
-                _ = self.stale.try_send(Stale::Suspect(meta.ino));
+                self.beneath.invalidate(Stale::Suspect(meta.ino));
             }
             return Ok(Found { meta, generation: generation(&meta), watched });
         }
@@ -80,15 +80,17 @@ impl Overlay {
         let closing = nodes.forget(ino, lookups).then(|| self.handles.lock().remove(ino));
         drop(nodes);
         // Closing a deleted file is what frees its blocks, and the next request should not wait for that.
-        let mut forgotten = self.forgotten.lock();
-        if forgotten.len() < MOST_FORGOTTEN {
-            forgotten.extend(closing.into_iter().flatten().flatten().map(|handle| handle.file));
+        if let Some(closing) = closing {
+            let forgotten = &mut self.handles.lock().forgotten;
+            if forgotten.len() < MOST_FORGOTTEN {
+                forgotten.extend(closing.iter().flatten().map(|handle| handle.file.clone()));
+            }
         }
     }
 
     /// Call often while requests come.
     pub fn close_forgotten(&self) {
-        let closing = std::mem::take(&mut *self.forgotten.lock());
+        let closing = std::mem::take(&mut self.handles.lock().forgotten);
         drop(closing);
     }
 
@@ -105,7 +107,7 @@ impl Overlay {
         let watched = nodes.get(parent.unwrap_or(Ino::ROOT))?.watched == Some(true);
         drop(nodes);
         if changed {
-            _ = self.stale.try_send(Stale::Suspect(meta.ino));
+            self.beneath.invalidate(Stale::Suspect(meta.ino));
         }
         if parent.is_none() && self.handles.lock().orphans.get(&meta.ino).is_some_and(|orphan| orphan.held.is_some()) {
             meta.nlink = 0;

@@ -30,7 +30,7 @@ pub struct Victim {
 
 impl Overlay {
     pub fn remove(&self, caller: &Caller, parent: Ino, name: &OsStr, is_dir: bool) -> io::Result<()> {
-        let _open = self.pass_gate()?;
+        let _open = self.locks.pass_gate()?;
         let who = self.who(caller, None)?;
         let dir = self.dir(parent)?;
         let seen = self.observe(parent, &dir, name, 0)?.meta;
@@ -39,7 +39,7 @@ impl Overlay {
         self.permit_removal(&who, &place, &seen)?;
         let mut victim = self.save_victim(&locked, &who, &place, &seen)?;
 
-        let _no_moves = self.topology.read();
+        let _no_moves = self.locks.topology.read();
         let record = self.removal(&mut victim, &place, &dir)?.map(|event| self.store.begin(&[event])).transpose()?;
         self.restore.note(Some(&who), seen.ino);
         let removed = match victim.hold {

@@ -38,7 +38,7 @@ impl Overlay {
         if flags & !(libc::RENAME_NOREPLACE | libc::RENAME_EXCHANGE) != 0 {
             return Err(sys::errno(libc::EINVAL));
         }
-        let _open = self.pass_gate()?;
+        let _open = self.locks.pass_gate()?;
         let who = self.who(caller, None)?;
         let (from_dir, to_dir) = (self.dir(from.0)?, self.dir(to.0)?);
         let source = self.observe(from.0, &from_dir, from.1, 0)?.meta;
@@ -65,8 +65,11 @@ impl Overlay {
 
         // Moving a directory changes the path of every record below it, so it runs alone.
         let moves_dir = moves.iter().any(|moved| moved.meta.is_dir());
-        let _topology =
-            if moves_dir { (Some(self.topology.write()), None) } else { (None, Some(self.topology.read())) };
+        let _topology = if moves_dir {
+            (Some(self.locks.topology.write()), None)
+        } else {
+            (None, Some(self.locks.topology.read()))
+        };
         let mut events: Vec<Event> = victim
             .as_mut()
             .map(|(place, victim)| self.removal(victim, place, &to_dir))
@@ -106,7 +109,7 @@ impl Overlay {
             }));
         }
         if done {
-            self.dir_moves.fetch_add(moves_dir.into(), SeqCst);
+            self.locks.dir_moves.fetch_add(moves_dir.into(), SeqCst);
             moves.iter().for_each(|moved| self.rename_node(moved));
         }
         if let Some(seq) = record {
@@ -126,7 +129,8 @@ impl Overlay {
         let (from, to) =
             (self.place(from.0, from.1, Some(meta.ino), meta.is_dir())?, self.place(to.0, to.1, None, meta.is_dir())?);
         // A pattern with a slash inside can skip a directory's children under its new name only.
-        let may_hide = meta.is_dir() && from.treatment >= Some(Class::Source) && self.rules.read().skips_by_position();
+        let may_hide =
+            meta.is_dir() && from.treatment >= Some(Class::Source) && self.guards.rules().skips_by_position();
         if from.treatment.is_some() {
             self.note_unseen(&from, &meta)?;
         }

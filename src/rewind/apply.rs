@@ -1,53 +1,30 @@
 //! Carries out a plan. A path that fails is noted, and the rest goes on.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::ffi::OsStr;
-use std::io;
-use std::ops::Range;
-use std::os::unix::ffi::OsStrExt;
 
-use super::plan::{Action, Bytes, LABEL, Mtime, Plan, STASH, Stash, Wanted};
+use super::executor::{Executor, failed};
+use super::plan::{Action, Bytes, Plan, STASH, Stash};
 use super::{Surface, stage};
-use crate::error::{Context, Error, Result, describe};
-use crate::history::{Doubt, Extras, History, Look, Miss, Split};
-use crate::overlay::{Edit, OUTDATED};
+use crate::error::Result;
+use crate::history::{Doubt, History, Look, Split};
 use crate::store::Layout;
-use crate::sys::{self, Alter, Ino, Kind, Meta, NewNode, RelPath, SetTime};
+use crate::sys::{self, Alter, NewNode, RelPath};
 
 /// A new directory with at least this many actions in it is built in the store and moved in whole.
 const WORTH_STAGING: usize = 8;
-/// A file up to this size is read into memory once, instead of being checked and then read again.
-pub const IN_MEMORY: u64 = 8 << 20;
 /// A path that has failed this often is given up.
 const TRIES: u32 = 2;
 
 pub struct Applier<'a> {
-    pub surface: &'a mut dyn Surface,
+    pub executor: Executor<'a>,
     stage: Option<&'a Layout>,
     progress: &'a dyn Fn(usize, usize),
     pub built: stage::Built,
-    /// Inodes whose mode was opened up to get at them, with their path and old mode.
-    pub lifted: HashMap<Ino, (RelPath, u32)>,
     failures: BTreeMap<RelPath, (Doubt, u32)>,
     /// The paths that failed, or were not tried, in the latest `apply`.
     pub failed_last: HashSet<RelPath>,
-    /// Setting an SELinux label has failed.
-    pub cannot_label: bool,
-    /// Names in the stash start with this, which no earlier attempt has used.
-    batch: i64,
     /// All that has been put into the stash, with the path of what was moved there.
     stash_log: Vec<(Option<RelPath>, RelPath)>,
-}
-
-fn failed(source: io::Error) -> Miss {
-    match source.raw_os_error() {
-        // The mount has gone, so every other path would fail too.
-        Some(libc::ENOTCONN | libc::ECONNABORTED) => {
-            Error::Io { doing: "the mount went away during the rewind".into(), source }.into()
-        }
-        Some(OUTDATED) => Doubt::Changing.into(),
-        _ => Doubt::Failed(describe(&source)).into(),
-    }
 }
 
 impl<'a> Applier<'a> {
@@ -56,17 +33,13 @@ impl<'a> Applier<'a> {
         stage: Option<&'a Layout>,
         progress: &'a dyn Fn(usize, usize),
     ) -> Result<Self> {
-        sys::thread::set_umask(0).context("cannot set the umask")?;
         Ok(Self {
-            surface,
+            executor: Executor::new(surface)?,
             stage,
             progress,
             built: HashMap::new(),
-            lifted: HashMap::new(),
             failures: BTreeMap::new(),
             failed_last: HashSet::new(),
-            cannot_label: false,
-            batch: 0,
             stash_log: Vec::new(),
         })
     }
@@ -79,58 +52,16 @@ impl<'a> Applier<'a> {
     pub fn unlock(&mut self, plan: &Plan) -> bool {
         let locked =
             plan.left.values().filter_map(|doubt| if let Doubt::Unreadable(path) = doubt { Some(path) } else { None });
-        locked.fold(false, |any, path| self.lift(path, 0o400) | any)
+        locked.fold(false, |any, path| self.executor.lift(path, 0o400) | any)
     }
 
-    /// Gives the owner `bits` on `path`, and full access to the directories down to it.
-    fn lift(&mut self, path: &RelPath, bits: u32) -> bool {
-        let mut lifted = false;
-        let down: Vec<RelPath> = path.ancestors().chain([RelPath::root()]).collect();
-        for (up, step) in down.into_iter().enumerate().rev() {
-            let Ok(Some(meta)) = self.surface.meta(&step) else { break };
-            let needed = if !meta.is_dir() {
-                bits
-            } else if up <= 1 {
-                0o500 | bits
-            } else {
-                0o500
-            };
-            if meta.mode & needed != needed
-                && meta.kind() != Kind::Symlink
-                && self.surface.alter(&step, Alter::Chmod { perm: meta.perm() | needed }).is_ok()
-            {
-                self.lifted.entry(meta.ino).or_insert((step, meta.perm()));
-                lifted = true;
+    fn perform(&mut self, history: &History, action: &Action, path: &RelPath) -> Look<()> {
+        match action {
+            Action::Link { to, .. } if self.failed_last.contains(to) => {
+                Err(self.failures.get(to).map_or(Doubt::Changing, |(doubt, _)| doubt.clone()).into())
             }
+            _ => self.executor.perform(history, action, path),
         }
-        lifted
-    }
-
-    /// Runs `change`, and once more with modes lifted if those on `paths` stand in its way.
-    fn insist<T>(&mut self, paths: &[&RelPath], change: impl Fn(&mut dyn Surface) -> io::Result<T>) -> io::Result<T> {
-        match change(self.surface) {
-            Err(err) if sys::is_denied(&err) && paths.iter().fold(false, |any, path| self.lift(path, 0o600) | any) => {
-                change(self.surface)
-            }
-            done => done,
-        }
-    }
-
-    fn alter(&mut self, path: &RelPath, change: Alter<'_>) -> Look<u64> {
-        self.insist(&[path], |surface| surface.alter(path, change)).map_err(failed)
-    }
-
-    fn remove(&mut self, path: &RelPath, is_dir: bool) -> Look<()> {
-        sys::found(self.insist(&[&path.parent()], |surface| surface.remove(path, is_dir))).map(drop).map_err(failed)
-    }
-
-    fn rename(&mut self, from: &RelPath, to: &RelPath) -> Look<()> {
-        // A directory that moves must be writable itself, for its `..`.
-        let is_dir = self.surface.meta(from).is_ok_and(|meta| meta.is_some_and(|meta| meta.is_dir()));
-        self.insist(&[&if is_dir { from.clone() } else { from.parent() }, &to.parent()], |surface| {
-            surface.rename(from, to)
-        })
-        .map_err(failed)
     }
 
     fn note(&mut self, path: &RelPath, done: Look<()>) -> Result<bool> {
@@ -141,13 +72,9 @@ impl<'a> Applier<'a> {
         Ok(false)
     }
 
-    fn stashed(&self, number: usize) -> RelPath {
-        RelPath::root().join(STASH).join(format!("{}-{number}", self.batch))
-    }
-
     pub fn apply(&mut self, history: &History, plan: &Plan) -> Result<()> {
-        self.surface.rest();
-        self.batch = sys::Timestamp::now().0;
+        self.executor.surface.rest();
+        self.executor.batch = sys::Timestamp::now().0;
         self.failed_last.clear();
         let unfilled = self.fill_stash(history, plan)?;
         // What lies below a directory that could not be put in place must not land in whatever is there.
@@ -195,11 +122,11 @@ impl<'a> Applier<'a> {
             }
         }
         let stash = RelPath::root().join(STASH);
-        if self.surface.meta(&stash).is_ok_and(|meta| meta.is_some()) {
+        if self.executor.surface.meta(&stash).is_ok_and(|meta| meta.is_some()) {
             // If something is still in it, the next plan deals with that.
-            _ = self.remove(&stash, true);
+            _ = self.executor.remove(&stash, true);
         }
-        self.surface.rest();
+        self.executor.surface.rest();
         Ok(())
     }
 
@@ -210,7 +137,7 @@ impl<'a> Applier<'a> {
             return Ok(unfilled);
         }
         let stash = RelPath::root().join(STASH);
-        _ = self.insist(&[&RelPath::root()], |surface| surface.make(&stash, NewNode::Dir { perm: 0o700 }));
+        _ = self.executor.insist(&[&RelPath::root()], |surface| surface.make(&stash, NewNode::Dir { perm: 0o700 }));
         // Copies read files that links and moves touch, and a move must come before that of its directory.
         let mut order: Vec<(usize, &Stash)> = plan.stash.iter().enumerate().collect();
         order.sort_by_key(|(_, stash)| match stash {
@@ -219,11 +146,13 @@ impl<'a> Applier<'a> {
             Stash::Move(from) => (2, Some(std::cmp::Reverse(from))),
         });
         for (number, entry) in order {
-            let to = self.stashed(number);
+            let to = self.executor.stashed(number);
             let done = match entry {
-                Stash::Copy(wanted, recipe) => self.create(history, &to, wanted, &Bytes::Recipe(recipe.clone()), false),
-                Stash::Link(from) => self.insist(&[from], |surface| surface.link(from, &to)).map_err(failed),
-                Stash::Move(from) => self.rename(from, &to),
+                Stash::Copy(wanted, recipe) => {
+                    self.executor.create(history, &to, wanted, &Bytes::Recipe(recipe.clone()), false)
+                }
+                Stash::Link(from) => self.executor.insist(&[from], |surface| surface.link(from, &to)).map_err(failed),
+                Stash::Move(from) => self.executor.rename(from, &to),
             };
             unfilled.extend(done.split()?.err().map(|doubt| (number, doubt)));
             self.stash_log.push((if let Stash::Move(from) = entry { Some(from.clone()) } else { None }, to));
@@ -234,18 +163,20 @@ impl<'a> Applier<'a> {
     /// What could not be put in its place goes back to where it came from, if that is still free.
     fn empty_stash(&mut self) {
         let (stash, mut log) = (RelPath::root().join(STASH), std::mem::take(&mut self.stash_log));
-        if log.is_empty() || !matches!(self.surface.meta(&stash), Ok(Some(_))) {
+        if log.is_empty() || !matches!(self.executor.surface.meta(&stash), Ok(Some(_))) {
             return;
         }
         log.sort();
         for (from, stashed) in log {
             match from {
-                Some(from) if matches!(self.surface.meta(&from), Ok(None)) => _ = self.rename(&stashed, &from),
+                Some(from) if matches!(self.executor.surface.meta(&from), Ok(None)) => {
+                    _ = self.executor.rename(&stashed, &from)
+                }
                 Some(_) => {}
-                None => _ = self.remove(&stashed, false),
+                None => _ = self.executor.remove(&stashed, false),
             }
         }
-        _ = self.remove(&stash, true);
+        _ = self.executor.remove(&stash, true);
     }
 
     /// Builds a directory in the store, and has the daemon move it in when asked to make it.
@@ -263,9 +194,11 @@ impl<'a> Applier<'a> {
         let staged =
             self.stage.map(|layout| stage::build(history, layout, top, inside, &progress)).transpose()?.flatten();
         if replace {
-            self.remove(top, false)?;
+            self.executor.remove(top, false)?;
         }
-        self.insist(&[&top.parent()], |surface| surface.make(top, NewNode::Dir { perm: 0o700 })).map_err(failed)?;
+        self.executor
+            .insist(&[&top.parent()], |surface| surface.make(top, NewNode::Dir { perm: 0o700 }))
+            .map_err(failed)?;
         let later = match staged.filter(|staged| !staged.place.exists()) {
             Some(staged) => {
                 self.built.extend(staged.built);
@@ -288,195 +221,13 @@ impl<'a> Applier<'a> {
         Ok(())
     }
 
-    /// Does `action` at `path`, which is its own unless it is being staged.
-    pub fn perform(&mut self, history: &History, action: &Action, path: &RelPath) -> Look<()> {
-        match action {
-            Action::Remove { is_dir, .. } => self.remove(path, *is_dir),
-            Action::Create { wanted, bytes, replace, .. } => self.create(history, path, wanted, bytes, *replace),
-            Action::Place { stashed, replace, .. } => {
-                if *replace {
-                    self.remove(path, false)?;
-                }
-                self.rename(&self.stashed(*stashed), path)
-            }
-            Action::Link { to, replace, .. } => {
-                self.surface
-                    .meta(to)
-                    .map_err(failed)?
-                    .filter(|_| !self.failed_last.contains(to))
-                    .ok_or_else(|| self.failures.get(to).map_or(Doubt::Changing, |(doubt, _)| doubt.clone()))?;
-                if *replace {
-                    self.remove(path, false)?;
-                }
-                self.insist(&[&path.parent(), to], |surface| surface.link(to, path)).map_err(failed)
-            }
-            Action::Patch { wanted, bytes, ranges, size_now, .. } => {
-                self.patch(history, path, wanted, bytes, ranges, *size_now)
-            }
-            Action::Settle { wanted, now, .. } => self.settle(path, wanted, now.as_deref()),
-        }
-    }
-
-    fn create(&mut self, history: &History, path: &RelPath, wanted: &Wanted, bytes: &Bytes, replace: bool) -> Look<()> {
-        let meta = &wanted.meta;
-        let size = if meta.is_file() { meta.size } else { 0 };
-        let whole = [Range { start: 0, end: size }];
-        let loaded = load(history, bytes, &whole, replace)?;
-        if replace {
-            self.remove(path, false)?;
-        }
-        let new = match meta.kind() {
-            // Setuid and setgid come after the owner, and xattrs need write permission.
-            Kind::File => {
-                NewNode::File { perm: meta.perm() & 0o777 | if wanted.extras.xattrs.is_empty() { 0 } else { 0o200 } }
-            }
-            Kind::Dir => NewNode::Dir { perm: 0o700 },
-            Kind::Symlink => {
-                NewNode::Symlink { target: OsStr::from_bytes(wanted.extras.link.as_deref().unwrap_or_default()) }
-            }
-            _ => NewNode::Special { mode: meta.mode & !0o7000, rdev: meta.rdev },
-        };
-        self.insist(&[&path.parent()], |surface| surface.make(path, new)).map_err(failed)?;
-        if meta.is_dir() {
-            return Ok(());
-        }
-        let filled = self
-            .write(history, path, bytes, &whole, loaded)
-            .and_then(|end| if end < size { self.alter(path, Alter::Truncate { size: meta.size }) } else { Ok(0) });
-        // Half a file would be a version that never existed.
-        filled.inspect_err(|_| _ = self.remove(path, false))?;
-        let mode = if let NewNode::File { perm } = new { libc::S_IFREG | perm } else { meta.mode & !0o7000 };
-        let made = Meta { mode, uid: nix::unistd::geteuid().as_raw(), gid: nix::unistd::getegid().as_raw(), ..*meta };
-        self.settle(path, wanted, Some(&(made, Extras::default())))
-    }
-
-    fn patch(
-        &mut self,
-        history: &History,
-        path: &RelPath,
-        wanted: &Wanted,
-        bytes: &Bytes,
-        ranges: &[Range<u64>],
-        size_now: u64,
-    ) -> Look<()> {
-        let (loaded, size) = (load(history, bytes, ranges, true)?, wanted.meta.size);
-        let mut edits = Vec::new();
-        if let Bytes::Recipe(recipe) = bytes {
-            for range in ranges.iter().filter(|range| range.start < size_now) {
-                let edges =
-                    history.contents(recipe).data(range.clone())?.into_iter().flat_map(|data| [data.start, data.end]);
-                let edges: Vec<u64> = [range.start].into_iter().chain(edges).chain([range.end]).collect();
-                edits.extend(
-                    edges
-                        .as_chunks()
-                        .0
-                        .iter()
-                        .filter(|[start, end]| start < end)
-                        .map(|&[start, end]| Edit::Hole(start..end)),
-                );
-            }
-        }
-        let loaded = if let Bytes::Literal(data) = bytes { Some(vec![(0, data.clone())]) } else { loaded };
-        let is_loaded = loaded.is_some();
-        edits.extend(loaded.into_iter().flatten().map(|(offset, bytes)| Edit::Write { offset, bytes }));
-        let is_staged = self.surface.stage(path, is_loaded.then_some(&edits)).map_err(failed)? && is_loaded;
-        match self.insist(&[path], |surface| surface.alter(path, Alter::Truncate { size })) {
-            // A program that is running, or another user's file, cannot be changed but can be replaced.
-            Err(err) if matches!(err.raw_os_error(), Some(libc::ETXTBSY | libc::EACCES)) => {
-                let draft = path.parent().join(format!("{STASH}-{}", self.batch));
-                return self.create(history, &draft, wanted, bytes, false).and_then(|()| self.rename(&draft, path));
-            }
-            resized => resized.map_err(failed)?,
-        };
-        if is_staged {
-            self.surface.drop_cache();
-            return Ok(());
-        }
-        for edit in edits {
-            edit.apply(size, |change| self.insist(&[path], |surface| surface.alter(path, change))).map_err(failed)?;
-        }
-        if is_loaded { Ok(()) } else { self.write(history, path, bytes, ranges, None).map(drop) }
-    }
-
-    /// Returns where the last data ends.
-    fn write(
-        &mut self,
-        history: &History,
-        path: &RelPath,
-        bytes: &Bytes,
-        ranges: &[Range<u64>],
-        loaded: Option<Loaded>,
-    ) -> Look<u64> {
-        let mut end = 0;
-        let mut put = |offset: u64, data: &[u8]| {
-            end = offset + data.len() as u64;
-            crate::overlay::write_all(offset, data, |change| {
-                self.insist(&[path], |surface| surface.alter(path, change))
-            })
-            .map_err(failed)
-        };
-        match (bytes, loaded) {
-            (Bytes::Literal(data), _) => put(0, data)?,
-            (_, Some(loaded)) => loaded.iter().try_for_each(|(offset, data)| put(*offset, data))?,
-            (Bytes::Recipe(recipe), None) => {
-                let mut contents = history.contents(recipe);
-                ranges.iter().try_for_each(|range| contents.stream(range.clone(), &mut put))?;
-            }
-        }
-        Ok(end)
-    }
-
-    /// Sets what it can, and reports the first thing that it could not.
-    fn settle(&mut self, path: &RelPath, wanted: &Wanted, now: Option<&(Meta, Extras)>) -> Look<()> {
-        let (meta, xattrs) = (&wanted.meta, &wanted.extras.xattrs);
-        let made = (
-            Meta { mode: 0, uid: nix::unistd::geteuid().as_raw(), gid: nix::unistd::getegid().as_raw(), ..*meta },
-            Extras::default(),
-        );
-        let (have, Extras { xattrs: had, .. }) = now.unwrap_or(&made);
-        let mut changes = Vec::new();
-        // A change of owner clears setuid and file capabilities, so it comes first.
-        let chowns = (meta.uid, meta.gid) != (have.uid, have.gid);
-        changes.extend(
-            chowns.then_some(Alter::Chown { uid: (meta.uid != have.uid).then_some(meta.uid), gid: Some(meta.gid) }),
-        );
-        changes.extend(
-            had.keys()
-                .filter(|name| !xattrs.contains_key(*name))
-                .map(|name| Alter::RemoveXattr { name: OsStr::from_bytes(name) }),
-        );
-        let stale = xattrs.iter().filter(|(name, value)| chowns || had.get(*name) != Some(value));
-        changes.extend(stale.map(|(name, value)| Alter::SetXattr { name: OsStr::from_bytes(name), value, flags: 0 }));
-        if meta.kind() != Kind::Symlink
-            && (meta.mode != have.mode || !changes.is_empty() && (meta.mode & 0o6000 != 0 || !xattrs.is_empty()))
-        {
-            changes.push(Alter::Chmod { perm: meta.perm() });
-        }
-        if let Mtime::Exactly(mtime) = wanted.mtime {
-            let atime = if mtime == meta.mtime { SetTime::At(meta.atime) } else { SetTime::Keep };
-            changes.push(Alter::Times { atime, mtime: SetTime::At(mtime) });
-        }
-        let mut first_failure = Ok(());
-        for change in changes {
-            let done = self.alter(path, change).map(drop);
-            let is_label =
-                matches!(change, Alter::SetXattr { name, .. } | Alter::RemoveXattr { name } if name == LABEL);
-            if is_label && matches!(done, Err(Miss::Doubt(Doubt::Failed(_)))) {
-                self.cannot_label = true;
-            } else {
-                first_failure = first_failure.and(done);
-            }
-        }
-        first_failure
-    }
-
     /// Sets the modes that had to wait, and puts lifted ones back, innermost first.
     pub fn finish(&mut self, plan: &Plan) -> Result<()> {
         self.empty_stash();
         let mut modes = plan.finally.clone();
-        for (ino, (path, perm)) in std::mem::take(&mut self.lifted) {
+        for (ino, (path, perm)) in std::mem::take(&mut self.executor.lifted) {
             if !plan.owned.contains(&ino)
-                && self.surface.meta(&path).is_ok_and(|meta| meta.is_some_and(|meta| meta.ino == ino))
+                && self.executor.surface.meta(&path).is_ok_and(|meta| meta.is_some_and(|meta| meta.ino == ino))
             {
                 modes.push((path, perm));
             }
@@ -484,10 +235,10 @@ impl<'a> Applier<'a> {
         modes.sort();
         self.failures.retain(|path, _| plan.actions.iter().any(|action| action.path() == path));
         for (path, perm) in modes.into_iter().rev() {
-            let set = self.surface.alter(&path, Alter::Chmod { perm }).map(drop).map_err(failed);
+            let set = self.executor.surface.alter(&path, Alter::Chmod { perm }).map(drop).map_err(failed);
             self.note(&path, set)?;
         }
-        self.surface.rest();
+        self.executor.surface.rest();
         self.stage.iter().for_each(|layout| _ = sys::remove_tree(&layout.stage()));
         Ok(())
     }
@@ -506,28 +257,4 @@ impl<'a> Applier<'a> {
     pub fn failures(&self) -> impl Iterator<Item = (RelPath, Doubt)> {
         self.failures.iter().map(|(path, (doubt, _))| (path.clone(), doubt.clone()))
     }
-}
-
-impl Drop for Applier<'_> {
-    fn drop(&mut self) {
-        _ = sys::thread::set_umask(crate::overlay::OWN_UMASK);
-    }
-}
-
-type Loaded = Vec<(u64, Vec<u8>)>;
-
-/// Reads `ranges` before anything is touched. Large ones are only checked, and only if `must_check`.
-fn load(history: &History, bytes: &Bytes, ranges: &[Range<u64>], must_check: bool) -> Look<Option<Loaded>> {
-    let Bytes::Recipe(recipe) = bytes else { return Ok(None) };
-    let mut loaded = (ranges.iter().map(|range| range.end - range.start).sum::<u64>() <= IN_MEMORY).then(Vec::new);
-    if loaded.is_some() || must_check {
-        let mut contents = history.contents(recipe);
-        for range in ranges {
-            contents.stream(range.clone(), |offset, data| {
-                loaded.iter_mut().for_each(|loaded| loaded.push((offset, data.to_vec())));
-                Ok(())
-            })?;
-        }
-    }
-    Ok(loaded)
 }

@@ -121,7 +121,7 @@ impl Planner<'_> {
     /// Whether `have`, which has replaced the wanted file, may be patched into it. Programs and
     /// git's own files are mapped by whoever uses them, so those are replaced again.
     fn can_take_bytes(&self, have: &Live, want: &Node, recipe: &Recipe) -> Look<bool> {
-        let is_plain = |meta: &Meta| meta.is_file() && meta.nlink == 1 && meta.size <= super::apply::IN_MEMORY;
+        let is_plain = |meta: &Meta| meta.is_file() && meta.nlink == 1 && meta.size <= super::executor::IN_MEMORY;
         let (new, old) = (&have.meta, &want.meta);
         let is_program = || {
             let mut magic = [0; 4];

@@ -5,6 +5,7 @@
 
 mod apply;
 pub mod calls;
+mod executor;
 pub mod export;
 mod files;
 mod goal;
@@ -106,9 +107,9 @@ pub fn carry_out(attempt: &Attempt<'_>, site: Site<'_>, mut shown: Option<Plan>)
     let plan = loop {
         let history = (site.history)()?;
         goal.targets.iter().try_for_each(|target| history.check_has(target.want.at()))?;
-        round.lifted = applier.lifted.keys().copied().collect();
+        round.lifted = applier.executor.lifted.keys().copied().collect();
         round.newer = Newer::since(&history, attempt, &owed)?;
-        round.ignores_labels = applier.cannot_label;
+        round.ignores_labels = applier.executor.cannot_label;
         let plan = match shown.take() {
             Some(shown) if attempt.is_current(&history, &shown, &round.newer)? => shown,
             _ => plan(&history, goal, &round)?,

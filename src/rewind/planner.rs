@@ -436,7 +436,7 @@ impl Planner<'_> {
         };
         let is_set = now.is_some_and(|now| now.meta.mode == meta.mode);
         self.plan.owned.extend(now.map(|now| now.meta.ino).filter(|ino| self.round.lifted.contains(ino)));
-        if meta.mode & needed != needed && !is_set && !nix::unistd::geteuid().is_root() {
+        if meta.mode & needed != needed && !is_set && !rustix::process::geteuid().is_root() {
             self.plan.finally.push((path.clone(), meta.perm()));
             self.plan.summary.entry(path.clone()).or_insert(Verb::Attributes);
             meta.mode |= needed;

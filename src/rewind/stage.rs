@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use super::apply::Applier;
+use super::executor::Executor;
 use super::plan::Action;
 use super::{Direct, Surface};
 use crate::error::{Context, Result};
@@ -47,7 +47,7 @@ impl Site<'_> {
         actions: impl Iterator<Item = &'a Action>,
     ) -> Result<Vec<(&'a Action, Option<Meta>)>> {
         let mut direct = Direct::new(&self.tree);
-        let mut builder = Applier::new(&mut direct, None, &|_, _| ())?;
+        let mut builder = Executor::new(&mut direct)?;
         let mut done = Vec::new();
         for action in actions {
             let path = action.path().rebased(self.top, &self.name).unwrap_or_default();

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
+use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 use rusqlite::{Connection, OpenFlags, OptionalExtension, params};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -82,7 +83,7 @@ pub struct Progress {
 
 #[derive(Debug)]
 pub struct Index {
-    pub(super) db: Connection,
+    db: ReentrantMutex<Connection>,
 }
 
 /// `postcard`, then a CRC: SQLite itself would not notice a flipped bit in a value.
@@ -104,8 +105,8 @@ pub(super) fn damaged() -> Error {
 impl Index {
     pub fn open(path: &Path) -> Result<Self> {
         let index = Self::prepare(Connection::open(path)?)?;
-        index.db.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA journal_size_limit = 262144; PRAGMA cache_size = -6000")?;
-        index.db.execute_batch(&format!("BEGIN; {SCHEMA} COMMIT"))?;
+        index.lock().execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA journal_size_limit = 262144; PRAGMA cache_size = -6000")?;
+        index.lock().execute_batch(&format!("BEGIN; {SCHEMA} COMMIT"))?;
         Ok(index)
     }
 
@@ -115,7 +116,7 @@ impl Index {
             path,
             OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX,
         )?)?;
-        index.db.execute_batch("PRAGMA cache_size = -32000; BEGIN")?;
+        index.lock().execute_batch("PRAGMA cache_size = -32000; BEGIN")?;
         index.progress()?;
         Ok(index)
     }
@@ -123,23 +124,28 @@ impl Index {
     fn prepare(db: Connection) -> Result<Self> {
         db.busy_timeout(Duration::from_secs(10))?;
         db.set_prepared_statement_cache_capacity(48);
-        Ok(Self { db })
+        Ok(Self { db: ReentrantMutex::new(db) })
+    }
+
+    /// The connection. Threads take turns, and one query may start another.
+    pub fn lock(&self) -> ReentrantMutexGuard<'_, Connection> {
+        self.db.lock()
     }
 
     pub(super) fn run(&self, sql: &str, values: impl rusqlite::Params) -> Result<usize> {
-        Ok(self.db.prepare_cached(sql)?.execute(values)?)
+        Ok(self.lock().prepare_cached(sql)?.execute(values)?)
     }
 
     /// Starts a transaction, unless one is open.
     pub(super) fn begin(&self) -> Result<()> {
-        if self.db.is_autocommit() {
+        if self.lock().is_autocommit() {
             self.run("BEGIN", [])?;
         }
         Ok(())
     }
 
     pub(super) fn commit(&self) -> Result<()> {
-        if !self.db.is_autocommit() {
+        if !self.lock().is_autocommit() {
             self.run("COMMIT", [])?;
         }
         Ok(())
@@ -147,15 +153,15 @@ impl Index {
 
     /// Folds the write-ahead log back in and gives up cached pages. A reader may prevent the first.
     pub(super) fn rest(&self) -> Result<()> {
-        self.db.busy_timeout(Duration::ZERO)?;
-        let rested = self.db.execute_batch("PRAGMA wal_checkpoint(TRUNCATE); PRAGMA shrink_memory");
-        self.db.busy_timeout(Duration::from_secs(10))?;
+        self.lock().busy_timeout(Duration::ZERO)?;
+        let rested = self.lock().execute_batch("PRAGMA wal_checkpoint(TRUNCATE); PRAGMA shrink_memory");
+        self.lock().busy_timeout(Duration::from_secs(10))?;
         Ok(rested?)
     }
 
     pub(super) fn fact<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
         let body: Option<Vec<u8>> = self
-            .db
+            .lock()
             .prepare_cached("SELECT body FROM facts WHERE name = ?")?
             .query_row([name], |row| row.get(0))
             .optional()?;
@@ -185,8 +191,9 @@ impl Index {
         let paths = self.add_paths(entries)?;
         let mut spans: BTreeMap<StepId, (i64, i64)> = BTreeMap::new();
         let mut any_adopted: bool =
-            self.db.prepare_cached("SELECT EXISTS (SELECT 1 FROM adopted)")?.query_row([], |row| row.get(0))?;
-        let mut insert = self.db.prepare_cached("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?)")?;
+            self.lock().prepare_cached("SELECT EXISTS (SELECT 1 FROM adopted)")?.query_row([], |row| row.get(0))?;
+        let db = self.lock();
+        let mut insert = db.prepare_cached("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?)")?;
         for entry in entries {
             let (seq, kind, step, change) =
                 (entry.seq.0 as i64, EntryKind::of(&entry.event), entry.event.step(), entry.change());
@@ -245,7 +252,7 @@ impl Index {
                     "INSERT INTO paths (parent, name, last) VALUES (?, ?, ?)",
                     params![parent.0, name.as_encoded_bytes(), last],
                 )?;
-                self.db.last_insert_rowid()
+                self.lock().last_insert_rowid()
             };
             ids.insert(path, id);
         }

@@ -55,7 +55,7 @@ impl Index {
             })
         };
         Ok(self
-            .db
+            .lock()
             .prepare_cached("SELECT pack, offset, size FROM blobs WHERE hash = ?")?
             .query_row([&blob.0], read)
             .optional()?)
@@ -81,7 +81,7 @@ impl Index {
     pub(super) fn forget_packs(&self, packs: &[PackId]) -> Result<()> {
         if !packs.is_empty() {
             let list = packs.iter().map(|pack| pack.0.to_string()).collect::<Vec<_>>().join(",");
-            self.db.execute_batch(&format!(
+            self.lock().execute_batch(&format!(
                 "DELETE FROM blobs WHERE pack IN ({list}); DELETE FROM packs WHERE id IN ({list})"
             ))?;
         }

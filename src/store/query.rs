@@ -30,7 +30,8 @@ impl Index {
         values: impl Params,
         mut each: impl FnMut(Entry) -> Result<ControlFlow<()>>,
     ) -> Result<()> {
-        let mut statement = self.db.prepare_cached(query)?;
+        let db = self.lock();
+        let mut statement = db.prepare_cached(query)?;
         let mut rows = statement.query(values)?;
         while let Some(row) = rows.next()? {
             let entry: Entry = unseal(row.get_ref(1)?.as_blob().map_err(|_| damaged())?)?;
@@ -113,14 +114,16 @@ impl Index {
     }
 
     pub fn child_id(&self, parent: PathId, name: &OsStr) -> Result<Option<PathId>> {
-        let mut statement = self.db.prepare_cached("SELECT id FROM paths WHERE parent = ? AND name = ?")?;
+        let db = self.lock();
+        let mut statement = db.prepare_cached("SELECT id FROM paths WHERE parent = ? AND name = ?")?;
         Ok(statement.query_row(params![parent.0, name.as_encoded_bytes()], |row| row.get(0)).optional()?.map(PathId))
     }
 
     /// The names in `parent` with an entry at or below them after `after`.
     pub fn touched_children(&self, parent: PathId, after: Seq) -> Result<Vec<(OsString, PathId)>> {
+        let db = self.lock();
         let mut statement =
-            self.db.prepare_cached("SELECT name, id FROM paths INDEXED BY by_recency WHERE parent = ? AND last > ?")?;
+            db.prepare_cached("SELECT name, id FROM paths INDEXED BY by_recency WHERE parent = ? AND last > ?")?;
         let rows = statement
             .query_map([parent.0, sql(after)], |row| Ok((OsString::from_vec(row.get(0)?), PathId(row.get(1)?))))?;
         Ok(rows.collect::<rusqlite::Result<_>>()?)
@@ -176,8 +179,9 @@ impl Index {
 
     /// Whether another step changed something while this one was going on.
     pub fn is_interleaved(&self, span: &StepSpan) -> Result<bool> {
+        let db = self.lock();
         let mut statement =
-            self.db.prepare_cached("SELECT EXISTS (SELECT 1 FROM entries WHERE seq BETWEEN ? AND ? AND step != ?)")?;
+            db.prepare_cached("SELECT EXISTS (SELECT 1 FROM entries WHERE seq BETWEEN ? AND ? AND step != ?)")?;
         Ok(statement.query_row([sql(span.first), sql(span.last), span.step.id.0 as i64], |row| row.get(0))?)
     }
 
@@ -197,7 +201,8 @@ impl Index {
 
     fn step_where(&self, query: &str, value: i64) -> Result<Option<StepSpan>> {
         let read = |row: &rusqlite::Row<'_>| <(i64, Option<i64>, i64, i64)>::try_from(row);
-        let Some((id, info, first, last)) = self.db.prepare_cached(query)?.query_row([value], read).optional()? else {
+        let Some((id, info, first, last)) = self.lock().prepare_cached(query)?.query_row([value], read).optional()?
+        else {
             return Ok(None);
         };
         let step = match info.map(|seq| self.entry(Seq(seq as u64))).transpose()?.flatten().map(|entry| entry.event) {
@@ -219,7 +224,8 @@ impl Index {
     }
 
     pub(super) fn numbers(&self, query: &str) -> Result<Vec<u64>> {
-        let mut statement = self.db.prepare_cached(query)?;
+        let db = self.lock();
+        let mut statement = db.prepare_cached(query)?;
         let rows = statement.query_map([], |row| row.get::<_, i64>(0).map(|number| number as u64))?;
         Ok(rows.collect::<rusqlite::Result<_>>()?)
     }

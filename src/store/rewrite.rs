@@ -193,11 +193,13 @@ impl Store {
     fn sweep(&self, mut packs: Vec<(PackId, u64)>, sweep: Sweep) -> Result<()> {
         const SMALL: u64 = 1 << 20;
         let (index, _) = self.snapshot()?;
-        let mut statement = index.db.prepare("SELECT pack, sum(size) FROM blobs GROUP BY pack")?;
+        let db = index.lock();
+        let mut statement = db.prepare("SELECT pack, sum(size) FROM blobs GROUP BY pack")?;
         let sums =
             statement.query_map([], |row| Ok((PackId(row.get::<_, i64>(0)? as u64), row.get::<_, i64>(1)? as u64)))?;
         let used: HashMap<PackId, u64> = sums.collect::<rusqlite::Result<_>>()?;
         drop(statement);
+        drop(db);
         // The dead ones go first, because their room may be what copying needs.
         packs.sort_by_key(|(pack, _)| used.contains_key(pack));
         // Every mount starts a pack, so small ones pile up unless they are joined.
@@ -228,8 +230,8 @@ impl Store {
 }
 
 fn blobs_in(index: &Index, pack: PackId) -> Result<Vec<(BlobId, Place)>> {
-    let mut statement =
-        index.db.prepare_cached("SELECT hash, offset, size FROM blobs WHERE pack = ? ORDER BY offset")?;
+    let db = index.lock();
+    let mut statement = db.prepare_cached("SELECT hash, offset, size FROM blobs WHERE pack = ? ORDER BY offset")?;
     let read = |row: &rusqlite::Row<'_>| {
         Ok((BlobId(row.get(0)?), Place { pack, offset: row.get::<_, i64>(1)? as u64, size: row.get(2)? }))
     };

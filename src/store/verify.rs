@@ -112,7 +112,7 @@ impl Subject {
             checked: HashMap::new(),
             verdict: Verdict::default(),
         };
-        match index.db.query_row("PRAGMA integrity_check(1)", [], |row| row.get::<_, String>(0)) {
+        match index.lock().query_row("PRAGMA integrity_check(1)", [], |row| row.get::<_, String>(0)) {
             Ok(answer) if answer == "ok" && index.base().is_ok() => {}
             _ => check.verdict.report(Part::Index, None, "its structure is damaged"),
         }
@@ -161,7 +161,8 @@ impl Check<'_> {
     /// Whether every way of finding `entry` in the index leads to it.
     fn is_indexed(&self, entry: &Entry) -> Result<bool> {
         let (index, seq) = (self.index, entry.seq.0 as i64);
-        let mut columns = index.db.prepare_cached("SELECT kind, ino, step FROM entries WHERE seq = ?")?;
+        let db = index.lock();
+        let mut columns = db.prepare_cached("SELECT kind, ino, step FROM entries WHERE seq = ?")?;
         let (kind, ino, step): (i64, Option<i64>, Option<i64>) = columns.query_row([seq], |row| row.try_into())?;
         let mut sound = index.entry(entry.seq)?.as_ref() == Some(entry) && kind == EntryKind::of(&entry.event) as i64;
         sound &= step == entry.event.step().map(|step| step.0 as i64);
@@ -170,8 +171,8 @@ impl Check<'_> {
                 index.step(id)?.is_some_and(|span| (span.first..=span.last).contains(&entry.seq) && span.step.id == id);
         }
         if let Some(change) = entry.change() {
-            let mut child =
-                index.db.prepare_cached("SELECT id FROM paths WHERE parent = ? AND name = ? AND last >= ?")?;
+            let db = index.lock();
+            let mut child = db.prepare_cached("SELECT id FROM paths WHERE parent = ? AND name = ? AND last >= ?")?;
             let path = change.path.names().try_fold(0, |parent: i64, name| {
                 child.query_row((parent, name.as_encoded_bytes(), seq), |row| row.get(0))
             })?;

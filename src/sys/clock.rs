@@ -69,3 +69,7 @@ impl fmt::Display for Timestamp {
         self.zoned().strftime("%Y-%m-%d %H:%M:%S%.3f %:z").fmt(f)
     }
 }
+
+pub fn seconds_up() -> u32 {
+    (uptime() / SECOND) as u32
+}

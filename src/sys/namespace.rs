@@ -9,7 +9,7 @@ use rustix::mount::{MountPropagationFlags, MoveMountFlags, OpenTreeFlags, mount_
 
 /// Moves this process, which must have one thread, into such a namespace. Needs Linux 5.12.
 pub fn enter_read_only(writable: &[PathBuf]) -> io::Result<()> {
-    let (uid, gid, dir) = (nix::unistd::geteuid(), nix::unistd::getegid(), std::env::current_dir()?);
+    let (uid, gid, dir) = (rustix::process::geteuid(), rustix::process::getegid(), std::env::current_dir()?);
     if !uid.is_root() || unshare(CloneFlags::CLONE_NEWNS).is_err() {
         unshare(CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNS)?;
         std::fs::write("/proc/self/setgroups", "deny")?;

@@ -1,0 +1,123 @@
+//! Watches the real directory beneath the mount, and queues what the kernel must forget.
+
+use std::collections::HashSet;
+use std::ffi::OsString;
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use crossbeam_channel::{Receiver, Sender};
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use super::nodes::Nodes;
+use crate::sys::watch::{Notice, WatchId, Watcher};
+use crate::sys::{Ino, Timestamp};
+
+/// Directories beyond this many are cached for a second only, which bounds the daemon's memory.
+const MOST_WATCHES: usize = 100_000;
+
+/// Something that the kernel may have cached wrongly. Telling it can wait on a request, so no
+/// request handler may do that itself.
+#[derive(Debug)]
+pub enum Stale {
+    Entry(Ino, OsString),
+    Inode(Ino),
+    Attributes(Ino),
+    /// It looks changed, but that may be a change in progress. Pass it to `check_suspect`.
+    Suspect(Ino),
+    Everything,
+    /// Nothing more is to be told. The sender is dropped once all before it has been.
+    End(#[expect(dead_code, reason = "only its drop matters")] crossbeam_channel::Sender<()>),
+}
+
+#[derive(Debug)]
+struct Watches {
+    watcher: Watcher,
+    dirs: Mutex<FxHashMap<WatchId, Ino>>,
+    /// When events were last read. Held while they are dealt with.
+    last_look: Mutex<Timestamp>,
+}
+
+pub struct Beneath {
+    /// `None` with nothing mounted, or without fanotify.
+    watches: Option<Watches>,
+    is_exposed: AtomicBool,
+    stale: Sender<Stale>,
+}
+
+impl Beneath {
+    /// The receiver hears what the kernel must forget.
+    pub(super) fn new(watch: bool) -> (Self, Receiver<Stale>) {
+        let warn = |err: &io::Error| {
+            tracing::warn!(%err, "cannot watch for changes from beneath; the kernel will cache for one second only");
+        };
+        let watcher = watch.then(|| Watcher::new().inspect_err(warn).ok()).flatten();
+        let watches =
+            watcher.map(|watcher| Watches { watcher, dirs: Mutex::default(), last_look: Timestamp::now().into() });
+        let (stale, receiver) = crossbeam_channel::unbounded();
+        (Self { watches, is_exposed: AtomicBool::new(false), stale }, receiver)
+    }
+
+    /// Says whether some process can reach the bare directory.
+    pub fn set_exposed(&self, is_exposed: bool) {
+        self.is_exposed.store(is_exposed, Relaxed);
+    }
+
+    pub(super) fn is_exposed(&self) -> bool {
+        self.is_exposed.load(Relaxed)
+    }
+
+    pub(super) fn invalidate(&self, stale: Stale) {
+        _ = self.stale.send(stale);
+    }
+
+    /// Returns once the kernel has been told all that is waiting, or after `patience`.
+    pub fn end_invalidations(&self, patience: Duration) {
+        let (end, ended) = crossbeam_channel::bounded(0);
+        self.invalidate(Stale::End(end));
+        _ = ended.recv_timeout(patience);
+    }
+
+    pub(super) fn watch(&self, nodes: &Mutex<Nodes>, ino: Ino, dir: &File) {
+        let Some(watches) = &self.watches else { return };
+        if !nodes.lock().get(ino).is_ok_and(|node| node.watched.is_none()) {
+            return;
+        }
+        let mut dirs = watches.dirs.lock();
+        if dirs.len() >= MOST_WATCHES && dirs.len() == dirs.capacity() {
+            let mut nodes = nodes.lock();
+            dirs.retain(|_, ino| nodes.get(*ino).is_ok_and(|node| node.watched == Some(true)));
+        }
+        let id =
+            (dirs.len() < dirs.capacity().max(MOST_WATCHES)).then(|| watches.watcher.add(dir.as_fd()).ok()).flatten();
+        dirs.extend(id.map(|id| (id, ino)));
+        if let Ok(node) = nodes.lock().get(ino) {
+            node.watched = Some(id.is_some());
+        }
+    }
+
+    /// Becomes readable when there may be something for `Overlay::look_beneath`.
+    pub fn events(&self) -> Option<BorrowedFd<'_>> {
+        self.watches.as_ref().map(|watches| watches.watcher.as_fd())
+    }
+
+    pub(super) fn directory(&self, id: WatchId) -> Option<Ino> {
+        self.watches.as_ref()?.dirs.lock().get(&id).copied()
+    }
+
+    /// Gives `handle` the waiting events, if any, and the time of the look before. Callers take turns.
+    pub(super) fn with_notices(
+        &self,
+        handle: impl FnOnce(Timestamp, HashSet<Notice>) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let Some(watches) = &self.watches else { return Ok(()) };
+        let mut last_look = watches.last_look.lock();
+        let (since, now) = (*last_look, Timestamp::now());
+        let notices: HashSet<Notice> = watches.watcher.drain()?.into_iter().collect();
+        *last_look = now;
+        if notices.is_empty() { Ok(()) } else { handle(since, notices) }
+    }
+}
