@@ -50,16 +50,18 @@ fn a_directory_with_a_locked_or_mapped_file_is_not_mounted() {
 #[test]
 fn a_lock_taken_beneath_the_mount_keeps_the_mount_away_from_the_file() {
     run_as_user(|w| {
-        w.write("f", "text");
-        let script = "read -r _; exec 3< f; flock 3; echo; read -r _ || true";
+        w.sh("touch f app.lock");
+        let script = "read -r _; exec 3< f 4< app.lock; flock 3; flock 4; echo; read -r _ || true";
         let mut command = w.command("bash");
         let mut beneath = command.args(["-ec", script]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         w.mount(&[]);
         writeln!(beneath.stdin.as_ref().unwrap()).unwrap();
         BufReader::new(beneath.stdout.take().unwrap()).lines().next();
-        w.try_sh("cat f").exits(1).says("busy");
+        w.try_sh("echo more >> f").exits(1).says("busy");
+        w.try_sh("rm f").exits(1).says("busy");
+        eventually("the lock file is refused", || w.try_sh("flock -n app.lock true").code != 0);
         release(beneath);
-        w.sh("flock -n f true");
+        w.sh("flock -n app.lock true; echo more >> f");
     });
 }
 

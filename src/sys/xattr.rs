@@ -14,11 +14,17 @@ pub type Xattrs = BTreeMap<Vec<u8>, Vec<u8>>;
 
 /// With an empty buffer, returns the size of the value.
 pub fn get(fd: BorrowedFd<'_>, name: &OsStr, buffer: &mut [u8]) -> io::Result<usize> {
+    if buffer.is_empty() {
+        return or_by_path(fd, fs::fgetxattr_query(fd, name), |path| fs::getxattr_query(path, name));
+    }
     or_by_path(fd, fs::fgetxattr(fd, name, &mut *buffer), |path| fs::getxattr(path, name, buffer))
 }
 
 /// With an empty buffer, returns the size of the list.
 pub fn list(fd: BorrowedFd<'_>, buffer: &mut [u8]) -> io::Result<usize> {
+    if buffer.is_empty() {
+        return or_by_path(fd, fs::flistxattr_query(fd), fs::listxattr_query);
+    }
     or_by_path(fd, fs::flistxattr(fd, &mut *buffer), |path| fs::listxattr(path, buffer))
 }
 
