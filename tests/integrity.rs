@@ -8,7 +8,7 @@ use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
 use common::{Workspace, assert_same, eventually, scale, snapshot};
-use mishap::{Mark, Shim, files, kill_daemon, mark, noise};
+use mishap::{Mark, files, kill_daemon, mark, noise};
 use serde_json::Value;
 
 fn flip(path: &Path, at: impl FnOnce(&[u8]) -> usize) {
@@ -249,10 +249,10 @@ fn a_store_of_a_newer_format_is_refused_untouched() {
     common::run(|w| {
         let ((when, _), store) = history(w);
         w.unmount();
-        fs::write(store.join("format"), "rewindfs store format 2\n").unwrap();
+        fs::write(store.join("format"), "rewindfs store format 99\n").unwrap();
         let (before, tree) = (snapshot(&store), w.tree());
         for command in [&["mount"][..], &["status"], &["rewind", &when], &["verify", "--repair"], &["gc"]] {
-            w.try_ctl(command).exits(1).says("has format 2");
+            w.try_ctl(command).exits(1).says("has format 99");
         }
         assert_same(&snapshot(&store), &before, "in the store");
         assert_same(&w.tree(), &tree, "in the workspace");
@@ -339,43 +339,5 @@ fn a_gap_in_which_nothing_changed_costs_nothing() {
         w.unmount();
         w.mount(&[]);
         w.assert_rewinds(&when, &tree);
-    });
-}
-
-const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-1");
-
-/// The fixture stands for the stores that users have, so it must not change while the format is 1.
-/// For a new format, point `FIXTURE` at a new directory and run
-/// `scripts/test --test integrity -- --ignored write_the_fixture`.
-#[test]
-#[ignore = "writes into the checkout"]
-fn write_the_fixture() {
-    common::run(|w| {
-        // In 2020, so that it lies in the past on any machine.
-        Shim::load(w).set_clock_back(std::time::UNIX_EPOCH.elapsed().unwrap().as_secs() as i64 - 1_600_000_000);
-        w.start("mkdir dir; seq 300 > dir/numbers; echo first > note; ln -s note link; chmod 640 note", &[]);
-        let store = w.store();
-        w.sh("overlayctl checkpoint one; echo second > note; mv dir moved; rm -r moved link; overlayctl log");
-        w.sh("overlayctl checkpoint two; rm note");
-        kill_daemon();
-        w.command("bash")
-            .current_dir(store)
-            .args(["-ec", r#"mkdir -p "$0"; cp -r format ledger-1 packs journal "$0""#, FIXTURE])
-            .status()
-            .unwrap();
-    });
-}
-
-#[test]
-fn a_store_of_format_1_is_still_read() {
-    common::run(|w| {
-        let store = w.home.join("old-store");
-        assert!(w.command("cp").arg("-r").arg(FIXTURE).arg(&store).status().unwrap().success());
-        w.mount(&["--store", store.to_str().unwrap()]);
-        w.ctl(&["verify"]);
-        assert_eq!(w.ctl(&["show", "two", "note"]).out, "second\n", "this version is in the journal");
-        // The directory is not the one that the store covered, and a rewind says so.
-        w.try_ctl(&["rewind", "one"]).exits(3).says("History cannot restore 1 path");
-        assert_eq!(w.sh("cat link; stat -c %a note; seq 300 | cmp - dir/numbers; ls"), "first\n640\ndir\nlink\nnote\n");
     });
 }

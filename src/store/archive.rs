@@ -58,7 +58,7 @@ pub struct Archive {
 impl Archive {
     pub fn open(layout: &Layout) -> Result<Self> {
         const DOING: &str = "cannot open the store";
-        layout.check_format()?;
+        layout.upgrade_format()?;
         layout.create_directories().context(DOING)?;
         let volume = match layout.generation().context(DOING)? {
             Some(generation) => Volume::open(layout, generation)?,

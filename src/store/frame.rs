@@ -36,11 +36,6 @@ pub fn push(
     Ok(())
 }
 
-/// Appends the `postcard` encoding of `value`.
-pub fn encode(buffer: &mut Vec<u8>, value: &impl serde::Serialize) -> io::Result<()> {
-    postcard::to_io(value, buffer).map(drop).map_err(io::Error::other)
-}
-
 fn header_crc(header: &[u8], offset: u64) -> u32 {
     let mut covered = [0; 20];
     covered[..12].copy_from_slice(&header[..12]);

@@ -6,9 +6,11 @@ use std::time::Duration;
 
 use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 use rusqlite::{Connection, OpenFlags, OptionalExtension, params};
-use serde::de::DeserializeOwned;
+
+use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
+use super::codec::{self, Stored};
 use super::{Base, Entry, Event, Instant, Op, StepId};
 use crate::error::{Error, Result};
 use crate::sys::RelPath;
@@ -59,7 +61,11 @@ impl EntryKind {
             Event::Skips { .. } => Self::Skips,
             Event::Run(_) => Self::Run,
             Event::Outside(_) | Event::CallEnded { .. } => Self::Outside,
-            Event::Step(_) | Event::Process { .. } | Event::Refused { .. } | Event::Irreversible { .. } => Self::Other,
+            Event::Step(_)
+            | Event::Process { .. }
+            | Event::Refused { .. }
+            | Event::Irreversible { .. }
+            | Event::Unknown(_) => Self::Other,
         }
     }
 }
@@ -73,11 +79,14 @@ impl PathId {
 }
 
 /// How far the index has got.
-#[derive(Debug, Default, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Default, Clone, Copy, PartialEq, Serialize, Deserialize, Encode, Decode)]
 pub struct Progress {
+    #[n(0)]
     pub ledger_len: u64,
     /// The last journal entry dealt with, and the time by which its change had ended.
+    #[n(1)]
     pub last: Instant,
+    #[n(2)]
     pub last_step: StepId,
 }
 
@@ -86,16 +95,12 @@ pub struct Index {
     db: ReentrantMutex<Connection>,
 }
 
-/// `postcard`, then a CRC: SQLite itself would not notice a flipped bit in a value.
-pub(super) fn seal(value: &impl Serialize) -> Result<Vec<u8>> {
-    let mut bytes = postcard::to_stdvec(value).map_err(|_| damaged())?;
-    bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
-    Ok(bytes)
+fn seal(value: &impl Encode<()>) -> Result<Vec<u8>> {
+    codec::seal(value).ok_or_else(damaged)
 }
 
-pub(super) fn unseal<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
-    let sound = bytes.split_last_chunk().filter(|(body, crc)| crc32fast::hash(body).to_le_bytes() == **crc);
-    sound.and_then(|(body, _)| postcard::from_bytes(body).ok()).ok_or_else(damaged)
+pub(super) fn unseal<T: Stored>(bytes: &[u8]) -> Result<T> {
+    codec::unseal(bytes).ok_or_else(damaged)
 }
 
 pub(super) fn damaged() -> Error {
@@ -159,7 +164,7 @@ impl Index {
         Ok(rested?)
     }
 
-    pub(super) fn fact<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
+    pub(super) fn fact<T: Stored>(&self, name: &str) -> Result<Option<T>> {
         let body: Option<Vec<u8>> = self
             .lock()
             .prepare_cached("SELECT body FROM facts WHERE name = ?")?
@@ -168,7 +173,7 @@ impl Index {
         body.map(|body| unseal(&body)).transpose()
     }
 
-    pub(super) fn set_fact(&self, name: &str, value: &impl Serialize) -> Result<()> {
+    pub(super) fn set_fact(&self, name: &str, value: &impl Encode<()>) -> Result<()> {
         self.run("INSERT OR REPLACE INTO facts VALUES (?, ?)", params![name, seal(value)?]).map(drop)
     }
 

@@ -11,34 +11,46 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use crossbeam_channel::Sender;
+use minicbor::{Decode, Encode};
 use parking_lot::{Condvar, Mutex};
 use serde::{Deserialize, Serialize};
 
 use super::layout::{Layout, ensure_linked};
-use super::{Event, Instant, Seq, frame};
+use super::{Event, Instant, Seq, codec, frame};
 use crate::sys::{self, Dir, Meta, Timestamp, clock};
 
 const SEGMENT_BYTES: u64 = 16 << 20;
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, Encode, Decode)]
+#[cbor(flat)]
 pub enum Record<Events> {
     /// Entries with consecutive numbers from `seq` on, which happen together or not at all.
+    #[n(0)]
     Intent {
+        #[n(0)]
         seq: Seq,
+        #[n(1)]
         time: Timestamp,
+        #[n(2)]
         events: Events,
     },
-    Outcome(Outcome),
+    #[n(1)]
+    Outcome(#[n(0)] Outcome),
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, Encode, Decode)]
 pub struct Outcome {
+    #[n(0)]
     pub seq: Seq,
+    #[n(1)]
     pub done: bool,
+    #[n(2)]
     pub time: Timestamp,
     /// For each entry of the intent, the ctime of its inode afterwards.
+    #[n(3)]
     pub ctimes: Vec<Timestamp>,
     /// The inode that a `Born` entry made.
+    #[n(4)]
     pub born: Option<Meta>,
 }
 
@@ -252,7 +264,7 @@ impl Segment {
         }
         buffer.clear();
         for record in self.unwritten.iter().cloned().map(Record::Outcome).chain(intent) {
-            frame::push(buffer, self.len, |out| frame::encode(out, &record))?;
+            frame::push(buffer, self.len, |out| codec::encode(out, &record))?;
         }
         ensure_linked(&self.file)?;
         self.file.write_all_at(buffer, self.len).inspect_err(|_| _ = self.file.set_len(self.len))?;

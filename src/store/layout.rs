@@ -11,7 +11,7 @@ use super::{HeldId, StoreError};
 use crate::error::{Context, Result};
 use crate::sys::{self, Timestamp, Tree, escape};
 
-pub const FORMAT: u32 = 1;
+pub const FORMAT: u32 = 2;
 const FORMAT_PREFIX: &str = "rewindfs store format ";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -95,21 +95,34 @@ impl Layout {
         self.file("format").exists()
     }
 
-    /// Refuses, before anything is written, what this release cannot read.
-    pub fn check_format(&self) -> Result<()> {
+    /// Refuses, before anything is written, what this release cannot read. Returns the store's format.
+    pub fn check_format(&self) -> Result<u32> {
         let place = escape(&self.dir);
         let text = fs::read(self.file("format")).context(format_args!("cannot read the store at {place}"))?;
         match String::from_utf8_lossy(&text)
             .strip_prefix(FORMAT_PREFIX)
             .and_then(|version| version.trim().parse::<u32>().ok())
         {
-            Some(FORMAT) => Ok(()),
+            Some(found @ 1..=FORMAT) => Ok(found),
             Some(found) if found > FORMAT => {
                 Err(StoreError::NewerFormat { store: (&self.dir).into(), found, own: FORMAT }.into())
             }
             _ => Err(StoreError::DamagedFormat { store: (&self.dir).into(), line: format!("{FORMAT_PREFIX}{FORMAT}") }
                 .into()),
         }
+    }
+
+    /// Call with the store's lock, before anything else is written. One rename is the whole
+    /// migration, since values of every format stay readable. It keeps older releases out.
+    pub(super) fn upgrade_format(&self) -> Result<()> {
+        if self.check_format()? < FORMAT {
+            self.publish_format().context(format_args!("cannot upgrade the store at {}", escape(&self.dir)))?;
+        }
+        Ok(())
+    }
+
+    fn publish_format(&self) -> io::Result<()> {
+        self.publish("format", format!("{FORMAT_PREFIX}{FORMAT}\n").as_bytes())
     }
 
     /// Makes an empty store, unless one is there.
@@ -125,10 +138,10 @@ impl Layout {
                 return Err(StoreError::NotAStore { dir: (&self.dir).into() }.into());
             }
             fs::set_permissions(&self.dir, PermissionsExt::from_mode(0o700)).context(&doing)?;
-            self.publish("format", format!("{FORMAT_PREFIX}{FORMAT}\n").as_bytes()).context(&doing)?;
+            self.publish_format().context(&doing)?;
             self.dir.parent().map_or(Ok(()), sync_dir).context(&doing)?;
         }
-        self.check_format()
+        self.check_format().map(drop)
     }
 
     pub(super) fn create_directories(&self) -> io::Result<()> {

@@ -5,6 +5,7 @@
 
 mod archive;
 mod background;
+mod codec;
 mod entry;
 mod error;
 mod frame;

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io;
 
+use super::codec::{self, AnyEvent, Unread};
 use super::journal::{Outcome, Record};
 use super::{Body, Entry, Event, Gap, GapCause, HeldId, Instant, Op, Seq, frame};
 use crate::error::{Context, Result};
@@ -15,10 +16,6 @@ pub struct Group {
     pub unused: Vec<HeldId>,
     /// The intent's last number, and the time by which all changes so far had ended.
     pub end: Instant,
-}
-
-fn parse(payload: &[u8]) -> Option<Record<Vec<Event>>> {
-    postcard::from_bytes(payload).ok()
 }
 
 /// Whether the file has lost bytes in a way that a kill cannot cause: that ends a write between two pages.
@@ -46,14 +43,17 @@ pub fn read(
     let mut reader = frame::Reader::new(file, 0).context(DOING)?;
     while let Some(frame) = reader.next().context(DOING)? {
         // Reading the events as nothing skips the cost of their bytes.
-        if let Ok(Record::<()>::Outcome(outcome)) = postcard::from_bytes(frame.payload) {
+        if let Some(Record::<Unread>::Outcome(outcome)) = codec::decode(frame.payload) {
             outcomes.insert(outcome.seq, outcome);
         }
     }
     let mut reader = frame::Reader::new(file, 0).context(DOING)?;
     let mut began = done.time;
     while let Some(frame) = reader.next().context(DOING)? {
-        let Some(Record::Intent { seq, time, events }) = parse(frame.payload) else { continue };
+        let Some(Record::<Vec<AnyEvent>>::Intent { seq, time, events }) = codec::decode(frame.payload) else {
+            continue;
+        };
+        let events: Vec<Event> = events.into_iter().map(|any| any.0).collect();
         if seq <= done.seq || seq >= Seq::END || events.is_empty() {
             continue;
         }
@@ -124,7 +124,7 @@ mod tests {
             Change::new(Op::Data, Author::default(), RelPath::root().join("f"), Class::Source, Meta::default());
         change.saved =
             Some(Saved { range: 0..3, body: Body::Inline(vec![Extent { offset: 0, bytes: b"old".to_vec() }]) });
-        postcard::to_stdvec(&Record::Intent {
+        minicbor::to_vec(&Record::Intent {
             seq: Seq(seq),
             time: Timestamp(seq as i64),
             events: vec![Event::from(change)],
@@ -159,7 +159,7 @@ mod tests {
     #[test]
     fn capture_lasts_until_the_slowest_change_has_ended() {
         let slow = Outcome { time: Timestamp(9), ..Outcome::new(Seq(1), true, Vec::new()) };
-        let outcome = postcard::to_stdvec(&Record::<()>::Outcome(slow)).unwrap();
+        let outcome = minicbor::to_vec(Record::<()>::Outcome(slow)).unwrap();
         assert_eq!(groups(&[intent(1), intent(2), outcome], None)[1].end.time, Timestamp(9));
     }
 

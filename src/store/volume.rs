@@ -5,11 +5,12 @@ use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
+use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
 use super::index::Progress;
 use super::layout::{Layout, ensure_linked, numbered, remove_if_present, sync_dir};
-use super::{Base, Entry, Event, Gap, GapCause, Index, Instant, frame};
+use super::{Base, Entry, Event, Gap, GapCause, Index, Instant, codec, frame};
 use crate::error::{Context, Error, Result};
 use crate::sys::Timestamp;
 
@@ -17,12 +18,17 @@ const WRITING: &str = "cannot write the ledger";
 const READING: &str = "cannot read the ledger";
 
 /// A frame of the ledger, before zstd.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, Encode, Decode)]
+#[cbor(flat)]
 pub enum Page<Entries> {
-    Base(Base),
+    #[n(0)]
+    Base(#[n(0)] Base),
     /// `last` is as in `Progress`.
+    #[n(1)]
     Entries {
+        #[n(0)]
         entries: Entries,
+        #[n(1)]
         last: Instant,
     },
 }
@@ -30,7 +36,7 @@ pub enum Page<Entries> {
 pub fn parse_page(payload: &[u8]) -> Option<Page<Vec<Entry>>> {
     let mut bytes = Vec::new();
     zstd::Decoder::new(payload).ok()?.take(2 * frame::MAX_PAYLOAD as u64).read_to_end(&mut bytes).ok()?;
-    postcard::from_bytes(&bytes).ok()
+    codec::decode(&bytes)
 }
 
 pub struct Volume {
@@ -122,7 +128,7 @@ impl Volume {
         let at = self.progress.ledger_len;
         let write = || {
             let (mut plain, mut bytes) = (Vec::new(), Vec::new());
-            frame::encode(&mut plain, page)?;
+            codec::encode(&mut plain, page)?;
             frame::push(&mut bytes, at, |out| zstd::bulk::compress(&plain, 1).map(|packed| out.extend(packed)))?;
             self.ledger.write_all_at(&bytes, at)?;
             if self.draft.is_none() {

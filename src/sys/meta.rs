@@ -5,6 +5,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
+use minicbor::{Decode, Encode};
 use nix::sys::statfs::{BTRFS_SUPER_MAGIC, FsType, OVERLAYFS_SUPER_MAGIC, fstatfs};
 use rustix::fs::{AtFlags, Statx, StatxFlags, StatxTimestamp, fstatvfs, makedev};
 use serde::{Deserialize, Serialize};
@@ -14,7 +15,8 @@ use super::subvolumes::{MOST_TAG, Subvolumes};
 use super::{Access, Dir, Timestamp};
 
 /// An inode number as the mount shows it. It is also the FUSE node id.
-#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Encode, Decode)]
+#[cbor(transparent)]
 pub struct Ino(pub u64);
 
 impl Ino {
@@ -46,21 +48,33 @@ impl Kind {
     }
 }
 
-#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, Encode, Decode)]
 pub struct Meta {
+    #[n(0)]
     pub ino: Ino,
+    #[n(1)]
     pub mode: u32,
+    #[n(2)]
     pub uid: u32,
+    #[n(3)]
     pub gid: u32,
+    #[n(4)]
     pub nlink: u32,
+    #[n(5)]
     pub rdev: u64,
+    #[n(6)]
     pub size: u64,
+    #[n(7)]
     pub blocks: u64,
     /// Programs can set atime and mtime to any year, so these two are wider than a `Timestamp`.
+    #[n(8)]
     pub atime: i128,
+    #[n(9)]
     pub mtime: i128,
+    #[n(10)]
     pub ctime: Timestamp,
     /// Zero where the disk keeps no birth time, or as overlayfs does, changes it.
+    #[n(11)]
     pub btime: Timestamp,
 }
 

@@ -5,6 +5,7 @@ use std::fmt::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path};
 
+use minicbor::{Decoder, Encoder, decode, encode};
 use serde::{Deserialize, Serialize};
 
 /// Names joined by `/`, with no `.` or `..`. The root is empty. A parent sorts before its children.
@@ -109,6 +110,18 @@ impl TryFrom<serde_bytes::ByteBuf> for RelPath {
             return Err("not a path inside the workspace");
         }
         Ok(Self(bytes.into_vec()))
+    }
+}
+
+impl<C> minicbor::Encode<C> for RelPath {
+    fn encode<W: encode::Write>(&self, out: &mut Encoder<W>, _: &mut C) -> Result<(), encode::Error<W::Error>> {
+        out.bytes(&self.0)?.ok()
+    }
+}
+
+impl<C> minicbor::Decode<'_, C> for RelPath {
+    fn decode(input: &mut Decoder<'_>, _: &mut C) -> Result<Self, decode::Error> {
+        Self::try_from(serde_bytes::ByteBuf::from(input.bytes()?)).map_err(decode::Error::message)
     }
 }
 

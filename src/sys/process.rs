@@ -3,6 +3,7 @@
 use std::fs;
 use std::io::Read;
 
+use minicbor::{Decode, Encode};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 
@@ -132,7 +133,8 @@ pub fn raise_descriptor_limit() -> u64 {
 /// It is kept as the hard limit on file locks, which Linux has not enforced since 2.4. Unlike the
 /// environment, that survives `env -i` and can be read without waiting for the process. A hard
 /// limit can only go down, so later marks are smaller.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, Encode, Decode)]
+#[cbor(transparent)]
 pub struct Mark(u64);
 
 impl Mark {
