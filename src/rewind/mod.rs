@@ -19,6 +19,8 @@ pub mod revert;
 pub mod review;
 mod stage;
 mod surface;
+#[cfg(test)]
+mod tests;
 pub mod undo;
 
 use std::collections::BTreeMap;
