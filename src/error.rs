@@ -15,7 +15,7 @@ pub enum Error {
     #[error("the history index failed: {0}")]
     Index(#[from] rusqlite::Error),
     #[error("{}", .0.cause)]
-    Refused(Refusal),
+    Refused(ErrorMessage),
     /// One of the errors that a module declares with `causes!`.
     #[error("{0}")]
     Cause(Box<dyn Cause>),
@@ -81,7 +81,7 @@ pub(crate) use causes;
 
 /// A request that cannot be carried out. It crosses the control socket unchanged.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Refusal {
+pub struct ErrorMessage {
     pub cause: String,
     pub hint: String,
     /// The command line was wrong, rather than the state of things.
@@ -103,11 +103,11 @@ impl Error {
         }
     }
 
-    pub fn into_refusal(self) -> Refusal {
+    pub fn into_message(self) -> ErrorMessage {
         let hint = match (&self, self.errno()) {
             (Self::Refused(refusal), _) => return refusal.clone(),
             (Self::Cause(cause), _) => {
-                return Refusal { cause: cause.to_string(), hint: cause.hint(), usage: cause.is_usage() };
+                return ErrorMessage { cause: cause.to_string(), hint: cause.hint(), usage: cause.is_usage() };
             }
             (_, Some(libc::ENOSPC | libc::EDQUOT)) => {
                 "free some disk space, or drop old history with `overlayctl gc --before WHEN`"
@@ -117,7 +117,7 @@ impl Error {
             (Self::Index(_), _) => "run `overlayctl verify --repair`",
             _ => "",
         };
-        Refusal { cause: self.to_string(), hint: hint.into(), usage: false }
+        ErrorMessage { cause: self.to_string(), hint: hint.into(), usage: false }
     }
 }
 

@@ -107,7 +107,7 @@ impl Server {
             match Workspace::open(&self.dir).and_then(|workspace| work(&workspace, &mut Out::plain(&mut bytes))) {
                 Ok(report) => report,
                 Err(err) => {
-                    let failure = err.into_refusal();
+                    let failure = err.into_message();
                     return CallToolResult::error(vec![ContentBlock::text(format!(
                         "error: {}\nhint: {}",
                         failure.cause, failure.hint

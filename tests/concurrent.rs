@@ -1,7 +1,7 @@
 //! Restores while other programs write, lock or hold the same files.
 
 mod common;
-mod mishap;
+mod fault_injection;
 
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, Stdio};

@@ -2,7 +2,7 @@
 //! load, and `REWINDFS_FIRST_SEED` chooses others.
 
 mod common;
-mod mishap;
+mod fault_injection;
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use common::random::Chaos;
 use common::{Ran, Workspace, assert_same, eventually, now, scale, snapshot};
-use mishap::{Mark, Shim, in_role, kill_daemon, kill_worker, mark, noise};
+use fault_injection::{Mark, Shim, in_role, kill_daemon, kill_worker, mark, noise};
 use nix::sys::signal::{Signal, kill};
 use parking_lot::RwLock;
 

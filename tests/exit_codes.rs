@@ -1,7 +1,7 @@
 //! No command exits 0 unless it did what it was asked.
 
 mod common;
-mod mishap;
+mod fault_injection;
 
 use common::{run, run_as_user};
 
@@ -33,7 +33,7 @@ fn whatever_needs_missing_bytes_says_so() {
         w.sh("echo other > f");
         let (step, store) = (w.steps().remove(0), w.store());
         w.unmount();
-        mishap::files(&store.join("packs"), "").iter().for_each(|pack| std::fs::write(pack, "").unwrap());
+        fault_injection::files(&store.join("packs"), "").iter().for_each(|pack| std::fs::write(pack, "").unwrap());
         for args in [
             &["diff", "start"][..],
             &["diff", "start", "--stat"],

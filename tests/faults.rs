@@ -2,14 +2,14 @@
 //! tests that fail every call in turn leave some out.
 
 mod common;
-mod mishap;
+mod fault_injection;
 
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::FileExt;
 
 use common::{Tree, Workspace, assert_same, eventually, scale};
-use mishap::{Disk, Mark, Shim, files, kill_daemon, mark, noise};
+use fault_injection::{Disk, Mark, Shim, files, kill_daemon, mark, noise};
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 
 fn overwrite(w: &Workspace, name: &str, offset: u64, bytes: &[u8]) -> io::Result<()> {
@@ -378,7 +378,7 @@ fn a_journal_that_ends_after_any_record_yields_no_version_that_did_not_exist() {
                 fs::write(segment, &bytes[..end.unwrap_or(bytes.len())]).unwrap();
                 done.send(end.is_none()).unwrap();
             }
-            mishap::reboot(w);
+            fault_injection::reboot(w);
             w.mount(&[]);
             assert_honest(w, &marks[0], &marks);
         });

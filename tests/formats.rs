@@ -1,10 +1,10 @@
 //! Stores of every released format open whole. `tests/fixtures` has one of each, which must never change.
 
 mod common;
-mod mishap;
+mod fault_injection;
 
 use common::Workspace;
-use mishap::{Shim, kill_daemon};
+use fault_injection::{Shim, kill_daemon};
 
 const NEWEST: u32 = 2;
 

@@ -1,7 +1,7 @@
 //! Dropping history takes only what was asked for, and gets in nobody's way.
 
 mod common;
-mod mishap;
+mod fault_injection;
 
 use std::io::Read;
 use std::process::Stdio;

@@ -61,13 +61,13 @@ pub fn matches(rule: &ToolRule, call: &Invocation) -> bool {
 }
 
 /// A command's arguments, as one rule reads them.
-struct Arguments<'a> {
+struct ToolArguments<'a> {
     call: &'a Invocation,
     operands: Vec<&'a str>,
     options: Vec<(String, &'a str)>,
 }
 
-impl<'a> Arguments<'a> {
+impl<'a> ToolArguments<'a> {
     fn new(call: &'a Invocation, takes_value: &[String]) -> Self {
         let (mut operands, mut options) = (Vec::new(), Vec::new());
         let mut words = call.words.iter().skip(1).map(String::as_str);
@@ -180,7 +180,7 @@ impl<'a> Arguments<'a> {
 }
 
 pub fn paths(rule: &ToolRule, call: &Invocation) -> Vec<PathBuf> {
-    let arguments = Arguments::new(call, &rule.takes_value);
+    let arguments = ToolArguments::new(call, &rule.takes_value);
     let filled = rule.saves.iter().flat_map(|template| arguments.fill(template));
     filled
         .filter(|path| !path.is_empty() && !path.contains('\u{fffd}'))

@@ -10,7 +10,7 @@ use super::mount::processes;
 use super::status::is_near_quota;
 use super::{Completion, Report, edge_notes, joined, show_size};
 use crate::agent::confine;
-use crate::client::Session;
+use crate::client::Client;
 use crate::daemon::preflight;
 use crate::error::{Result, causes};
 use crate::location::{Location, state_dir};
@@ -19,7 +19,7 @@ use crate::protocol::Config;
 use crate::sys::{self, Dir, Escaped, escape, mount, quoted};
 
 causes! {
-    enum Ailment {
+    enum Diagnosis {
         NoFanotify => "fanotify is not available, so the mount caches for one second only",
             "use Linux 5.13 or later; in a container, allow the call";
         NoMarks { dir: Escaped } =>
@@ -93,7 +93,7 @@ impl Report for Vec<Finding> {
 }
 
 fn finding(check: &str, if_failed: Severity, result: Result<String>) -> Finding {
-    match result.map_err(crate::error::Error::into_refusal) {
+    match result.map_err(crate::error::Error::into_message) {
         Ok(detail) => Finding { check: check.into(), status: Severity::Ok, detail, fix: None },
         Err(failure) => {
             Finding { check: check.into(), status: if_failed, detail: failure.cause, fix: Some(failure.hint) }
@@ -101,7 +101,7 @@ fn finding(check: &str, if_failed: Severity, result: Result<String>) -> Finding 
     }
 }
 
-fn fine_if(is_fine: bool, detail: &str, ailment: Ailment) -> Result<String> {
+fn fine_if(is_fine: bool, detail: &str, ailment: Diagnosis) -> Result<String> {
     if is_fine { Ok(detail.into()) } else { Err(ailment.into()) }
 }
 
@@ -117,12 +117,12 @@ fn machine(dir: &Path) -> Vec<Finding> {
         finding(
             "priority",
             Note,
-            fine_if(sys::cores::can_leave_idle(), "a program can be served on its own core", Ailment::NoPriority),
+            fine_if(sys::cores::can_leave_idle(), "a program can be served on its own core", Diagnosis::NoPriority),
         ),
         finding(
             "--confine",
             Note,
-            fine_if(confine::can_use_namespace(), "works, also with an agent's own sandbox", Ailment::NoNamespaces),
+            fine_if(confine::can_use_namespace(), "works, also with an agent's own sandbox", Diagnosis::NoNamespaces),
         ),
         finding("settings", Problem, Config::read(&[settings]).map(|_| "no mistakes".into())),
         finding("free space", Problem, free_space(&state_dir())),
@@ -131,7 +131,7 @@ fn machine(dir: &Path) -> Vec<Finding> {
         finding(
             name,
             Note,
-            fine_if(sys::kernel_version() >= (major, minor), works, Ailment::OldKernel { instead, major, minor }),
+            fine_if(sys::kernel_version() >= (major, minor), works, Diagnosis::OldKernel { instead, major, minor }),
         )
     }));
     findings
@@ -139,12 +139,12 @@ fn machine(dir: &Path) -> Vec<Finding> {
 
 /// Only setting a mark tells, because it depends on the file system. Inside a mount, the daemon is asked.
 fn fanotify(dir: &Path) -> Result<String> {
-    let watcher = sys::watch::Watcher::new().map_err(|_| Ailment::NoFanotify)?;
-    let holds = match Location::mounted_at(dir).map(|location| Session::open(location)?.info()) {
+    let watcher = sys::watch::Watcher::new().map_err(|_| Diagnosis::NoFanotify)?;
+    let holds = match Location::mounted_at(dir).map(|location| Client::open(location)?.info()) {
         Some(info) => info.map_or(true, |info| info.watches),
         None => Dir::open_path(dir).map_or(true, |dir| watcher.add(dir.as_fd()).is_ok()),
     };
-    fine_if(holds, "changes from beneath a mount can be watched", Ailment::NoMarks { dir: dir.into() })
+    fine_if(holds, "changes from beneath a mount can be watched", Diagnosis::NoMarks { dir: dir.into() })
 }
 
 fn helper() -> Result<String> {
@@ -156,12 +156,12 @@ fn helper() -> Result<String> {
     let path =
         std::env::split_paths(&dirs).map(|dir| dir.join(mount::HELPER)).find(|path| path.exists()).unwrap_or_default();
     if !path.metadata().is_ok_and(|meta| meta.uid() == 0 && meta.mode() & libc::S_ISUID != 0) {
-        return Err(Ailment::HelperNotSetuid { path: path.into() }.into());
+        return Err(Diagnosis::HelperNotSetuid { path: path.into() }.into());
     }
     fine_if(
         nix::sys::prctl::get_no_new_privs() != Ok(true),
         &format!("{} is setuid root", escape(&path)),
-        Ailment::NoNewPrivileges,
+        Diagnosis::NoNewPrivileges,
     )
 }
 
@@ -171,7 +171,7 @@ fn apparmor() -> Result<String> {
     fine_if(
         !enabled || !Path::new("/etc/apparmor.d/fusermount3").exists(),
         "does not restrict fusermount3",
-        Ailment::AppArmor,
+        Diagnosis::AppArmor,
     )
 }
 
@@ -180,25 +180,29 @@ fn free_space(store: &Path) -> Result<String> {
         return Ok("unknown".into());
     };
     let text = format!("{} free for {}", show_size(disk.free), escape(store));
-    fine_if(disk.free > 2 * Settings::default().limits(disk.total).floor, &text.clone(), Ailment::LittleSpace { text })
+    fine_if(
+        disk.free > 2 * Settings::default().limits(disk.total).floor,
+        &text.clone(),
+        Diagnosis::LittleSpace { text },
+    )
 }
 
 fn workspace(location: &Location) -> Result<String> {
     let place = quoted(location.place());
     if location.mount.as_ref().is_some_and(mount::Mount::is_dead) {
-        return Err(Ailment::DeadMount { place }.into());
+        return Err(Diagnosis::DeadMount { place }.into());
     }
     Config::of(location)?;
     free_space(&location.layout.dir)?;
-    let info = Session::open(location.clone())?.info()?;
-    if !info.bystanders.is_empty() {
-        return Err(Ailment::Bypassed { processes: joined(&processes(&info.bystanders)) }.into());
+    let info = Client::open(location.clone())?.info()?;
+    if !info.bypassing.is_empty() {
+        return Err(Diagnosis::Bypassed { processes: joined(&processes(&info.bypassing)) }.into());
     }
     let (used, quota) = (show_size(info.store_bytes), show_size(info.quota));
     fine_if(
         !is_near_quota(&info),
         &format!("mounted, with {used} of history"),
-        Ailment::NearQuota { used, quota, place },
+        Diagnosis::NearQuota { used, quota, place },
     )
 }
 

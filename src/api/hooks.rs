@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::{PathName, Product, Report, Tool, Workspace};
 use crate::agent::{judge, risk};
-use crate::client::Session;
+use crate::client::Client;
 use crate::error::Result;
 use crate::history::summary::Filter;
 use crate::location::Location;
@@ -43,7 +43,7 @@ impl Workspace {
         let started_in =
             ["CLAUDE_PROJECT_DIR", "GEMINI_PROJECT_DIR", "CURSOR_PROJECT_DIR"].into_iter().filter_map(std::env::var_os);
         let mut dirs = [cwd.to_owned()].into_iter().chain(started_in.map(PathBuf::from)).chain(std::env::current_dir());
-        let client = Session::open(dirs.find_map(|dir| Location::mounted_at(&dir))?).ok()?;
+        let client = Client::open(dirs.find_map(|dir| Location::mounted_at(&dir))?).ok()?;
         client.patience.set(Some(DAEMON_PATIENCE));
         Some(Self { client, dir: cwd.to_owned() })
     }

@@ -56,13 +56,13 @@ pub use crate::policy::units::show_size;
 pub use crate::rewind::merge::OnConflict;
 pub use crate::rewind::revert::Cure;
 
-use crate::client::Session;
+use crate::client::Client;
 use crate::error::Result;
 use crate::location::{Location, absolute};
 
 /// A workspace, as seen from one directory in it.
 pub struct Workspace {
-    client: Session,
+    client: Client,
     /// Relative paths start here, and it decides which repository is meant.
     dir: PathBuf,
 }
@@ -112,7 +112,7 @@ impl Workspace {
     /// Finds the workspace that holds `dir`.
     pub fn open(dir: &Path) -> Result<Self> {
         let dir = absolute(dir)?;
-        Ok(Self { client: Session::open(Location::find(&dir)?)?, dir })
+        Ok(Self { client: Client::open(Location::find(&dir)?)?, dir })
     }
 
     fn location(&self) -> &Location {

@@ -5,13 +5,13 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 
 use super::{EdgeNote, MountOptions, PathName, Report, Unrestored, UseError, Workspace, edge_notes, locate};
-use crate::client::{ClientError, Session};
+use crate::client::{Client, ClientError};
 use crate::daemon::exposure::Views;
 use crate::daemon::{self, preflight};
 use crate::error::{Context, Error, Result};
 use crate::location::Location;
 use crate::policy::{Settings, edit};
-use crate::protocol::{self, Bystander, Config, Reply, Request};
+use crate::protocol::{self, BypassingProcess, Config, Reply, Request};
 use crate::sys::{escape, mount, quoted};
 
 /// A process that is inside a directory, or can write to it.
@@ -35,8 +35,8 @@ impl std::fmt::Display for ProcessInside {
     }
 }
 
-pub(super) fn processes(bystanders: &[Bystander]) -> Vec<ProcessInside> {
-    bystanders.iter().map(|it| ProcessInside { pid: it.pid, name: it.name.clone(), writing: it.writes }).collect()
+pub(super) fn processes(bypassing: &[BypassingProcess]) -> Vec<ProcessInside> {
+    bypassing.iter().map(|it| ProcessInside { pid: it.pid, name: it.name.clone(), writing: it.writes }).collect()
 }
 
 pub fn joined(processes: &[ProcessInside]) -> String {
@@ -149,7 +149,7 @@ pub fn unmount(dir: &Path, force: bool) -> Result<UnmountReport> {
     let inside = Views::of_mount(mount).users();
     if !preflight::clear_dead_mount(&place)? {
         if location.layout.exists() {
-            Session::open(location.clone())?.authorize("unmount the workspace")?;
+            Client::open(location.clone())?.authorize("unmount the workspace")?;
         }
         if !force {
             check_unused(&location)?;
@@ -177,7 +177,7 @@ pub(super) fn check_unused(location: &Location) -> Result<()> {
 }
 
 /// Sends a request that the worker answers by ending.
-fn ask_to_end(client: &Session, request: Request) -> Result<()> {
+fn ask_to_end(client: &Client, request: Request) -> Result<()> {
     match client.call(request) {
         Err(Error::Io { .. }) | Ok(_) => Ok(()),
         Err(refused) => Err(refused),
@@ -191,7 +191,7 @@ pub(super) fn stop(location: Location) -> Result<()> {
         // The store has been erased, and the socket with it. The daemon ends when the mount does.
         return mount::detach(&place).context(format_args!("cannot unmount {}", escape(&place)));
     }
-    ask_to_end(&Session::open(location)?, Request::Unmount)?;
+    ask_to_end(&Client::open(location)?, Request::Unmount)?;
     preflight::lock_store(&layout)?;
     preflight::clear_dead_mount(&place).map(drop)
 }
@@ -223,7 +223,7 @@ impl Workspace {
             mountpoint: self.place().into(),
             store: (&location.layout.dir).into(),
             daemon_pid: info.pid,
-            bypassing: processes(&info.bystanders),
+            bypassing: processes(&info.bypassing),
             notes: edge_notes(location),
             unfinished: Unrestored::list(finished.iter().flat_map(|outcome| &outcome.left)),
         })

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::client::Session;
+use crate::client::Client;
 use crate::error::{Context, Result};
 use crate::history::{Doubt, History};
 use crate::location::{absolute, state_dir};
@@ -10,12 +10,12 @@ use crate::protocol::Config;
 use crate::rewind::calls::Calls;
 use crate::rewind::outside::{Snapshots, apply};
 use crate::rewind::revert::{Conflict, Cure};
-use crate::rewind::{Outcome, Plan};
+use crate::rewind::{Plan, RestoreOutcome};
 use crate::store::{Entry, EntryKind, Event, Instant, StepSpan};
 use crate::sys::{RelPath, Timestamp, Tree, mount};
 
 #[derive(Debug, Default)]
-pub struct Outside {
+pub struct OutsideRestore {
     snapshots: Snapshots,
     calls: Calls,
     /// These files stay as they are.
@@ -24,25 +24,25 @@ pub struct Outside {
     pub is_wanted: bool,
 }
 
-pub fn since(history: &History, at: Instant, is_wanted: bool) -> Result<Outside> {
+pub fn since(history: &History, at: Instant, is_wanted: bool) -> Result<OutsideRestore> {
     let snapshots = Snapshots::new(history.index.of_kind(EntryKind::Outside, at.seq)?);
-    Ok(Outside { snapshots, is_wanted, ..Outside::default() })
+    Ok(OutsideRestore { snapshots, is_wanted, ..OutsideRestore::default() })
 }
 
-pub fn of_steps(history: &History, spans: &[StepSpan], is_wanted: bool) -> Result<Outside> {
-    let Some(first) = spans.iter().map(|span| span.first).min() else { return Ok(Outside::default()) };
+pub fn of_steps(history: &History, spans: &[StepSpan], is_wanted: bool) -> Result<OutsideRestore> {
+    let Some(first) = spans.iter().map(|span| span.first).min() else { return Ok(OutsideRestore::default()) };
     let is_theirs = |entry: &Entry| {
         let step = if let Event::CallEnded { step } = entry.event { Some(step) } else { entry.event.step() };
         spans.iter().any(|span| Some(span.step.id) == step)
     };
     let mut entries = history.index.of_kind(EntryKind::Outside, first.previous())?;
     entries.retain(is_theirs);
-    Ok(Outside { calls: Calls::new(&entries), snapshots: Snapshots::new(entries), kept: Vec::new(), is_wanted })
+    Ok(OutsideRestore { calls: Calls::new(&entries), snapshots: Snapshots::new(entries), kept: Vec::new(), is_wanted })
 }
 
-impl Outside {
+impl OutsideRestore {
     /// The files that a revert would replace although somebody has changed them since the step.
-    pub fn conflicts(&self, session: &Session) -> Result<Vec<Conflict>> {
+    pub fn conflicts(&self, session: &Client) -> Result<Vec<Conflict>> {
         let planned = if self.is_wanted { self.plan(session)? } else { None };
         let Some((history, plan)) = planned else { return Ok(Vec::new()) };
         let conflict = |path: RelPath| {
@@ -58,7 +58,7 @@ impl Outside {
         self.kept.extend(conflicts.iter().map(|conflict| conflict.path.clone()));
     }
     /// Paths in the plan are relative to `/`.
-    pub fn plan(&self, session: &Session) -> Result<Option<(History, Plan)>> {
+    pub fn plan(&self, session: &Client) -> Result<Option<(History, Plan)>> {
         if self.snapshots.is_empty() {
             return Ok(None);
         }
@@ -81,8 +81,8 @@ impl Outside {
     }
 
     /// Saves what is there now as part of the rewind in progress, restores, and verifies.
-    pub fn restore(&self, session: &Session) -> Result<Outcome> {
-        let Some((history, mut plan)) = self.plan(session)? else { return Ok(Outcome::default()) };
+    pub fn restore(&self, session: &Client) -> Result<RestoreOutcome> {
+        let Some((history, mut plan)) = self.plan(session)? else { return Ok(RestoreOutcome::default()) };
         let paths: Vec<_> = plan.summary.keys().map(RelPath::absolute).collect();
         let unsaved = session.save_outside(None, &paths, &Config::last_used(&session.workspace.layout).settings()?)?;
         let unsaved: BTreeMap<RelPath, Doubt> = unsaved

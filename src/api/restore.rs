@@ -10,7 +10,7 @@ use std::path::Path;
 use schemars::JsonSchema;
 use serde::{Serialize, Serializer};
 
-use super::outside::Outside;
+use super::outside::OutsideRestore;
 use super::{
     Completion, ConflictReport, PathName, Progress, Report, RevertOptions, StepName, StepRef, Time, Unrestored,
     Workspace, names,
@@ -19,7 +19,7 @@ use crate::error::Result;
 use crate::history::{Doubt, History};
 use crate::protocol::Job;
 use crate::rewind::review::cautions;
-use crate::rewind::{self, Outcome, Plan, Round, Verb};
+use crate::rewind::{self, Plan, RestoreOutcome, Round, Verb};
 use crate::store::Instant;
 use crate::sys::{RelPath, holders, process};
 
@@ -66,7 +66,7 @@ pub struct HolderReport {
 
 /// What a restore covers.
 #[derive(Debug, Clone)]
-pub enum Extent {
+pub enum RestoreScope {
     Workspace(PathName),
     /// A repository below the workspace's root, and the name that it had, if another.
     Repository(PathName, Option<PathName>),
@@ -81,7 +81,7 @@ pub enum Purpose {
         time: Time,
         scope: Vec<PathName>,
         #[serde(skip)]
-        extent: Extent,
+        extent: RestoreScope,
     },
     Undo {
         target: StepRef,
@@ -90,7 +90,7 @@ pub enum Purpose {
         #[serde(skip)]
         is_redo: bool,
         #[serde(skip)]
-        extent: Extent,
+        extent: RestoreScope,
     },
     Revert {
         steps: Vec<StepRef>,
@@ -162,13 +162,13 @@ fn restored_paths(changed: &BTreeMap<RelPath, Verb>, name: impl Fn(&RelPath) -> 
 }
 
 impl RestoreReport {
-    fn set_inside(&mut self, outcome: &Outcome) {
+    fn set_inside(&mut self, outcome: &RestoreOutcome) {
         self.changes = restored_paths(&outcome.changed, |path| path.into());
         (self.unrestored, self.skipped) = (Unrestored::list(&outcome.left), names(&outcome.skipped));
         (self.newer_work, self.unlabelled) = (names(&outcome.spared), names(&outcome.unlabelled));
     }
 
-    fn set_outside(&mut self, outcome: &Outcome) {
+    fn set_outside(&mut self, outcome: &RestoreOutcome) {
         let name = |path: &RelPath| PathName(path.absolute());
         self.outside.changes = restored_paths(&outcome.changed, name);
         self.outside.unrestored = outcome
@@ -195,7 +195,7 @@ pub struct Prepared {
     job: Job,
     seen: Instant,
     pub(super) plan: Plan,
-    outside: Outside,
+    outside: OutsideRestore,
 }
 
 impl Prepared {
@@ -222,7 +222,13 @@ impl Workspace {
         self.client.history()
     }
 
-    pub(super) fn prepare(&self, history: &History, job: Job, outside: Outside, purpose: Purpose) -> Result<Prepared> {
+    pub(super) fn prepare(
+        &self,
+        history: &History,
+        job: Job,
+        outside: OutsideRestore,
+        purpose: Purpose,
+    ) -> Result<Prepared> {
         let plan = rewind::plan(history, &job.goal, &Round::first(&job.goal, &job.kind))?;
         let cautions = cautions(history, &job.goal, &plan)?;
         let mut report = RestoreReport {
@@ -245,8 +251,10 @@ impl Workspace {
             unlabelled: Vec::new(),
             rolled_back: false,
         };
-        report.set_inside(&Outcome::of(&plan));
-        report.set_outside(&outside.plan(&self.client)?.map_or_else(Outcome::default, |(_, plan)| Outcome::of(&plan)));
+        report.set_inside(&RestoreOutcome::of(&plan));
+        report.set_outside(
+            &outside.plan(&self.client)?.map_or_else(RestoreOutcome::default, |(_, plan)| RestoreOutcome::of(&plan)),
+        );
         let has_work = !plan.actions.is_empty()
             || !plan.finally.is_empty()
             || (outside.is_wanted && !report.outside.changes.is_empty())
@@ -286,11 +294,12 @@ impl Workspace {
         if !plan.is_fresh() {
             report.held_open = self.holders(&plan);
         }
-        let is_outdated =
-            |outcome: &Outcome| outcome.left.values().any(|doubt| matches!(doubt, Doubt::Newer | Doubt::Changing));
+        let is_outdated = |outcome: &RestoreOutcome| {
+            outcome.left.values().any(|doubt| matches!(doubt, Doubt::Newer | Doubt::Changing))
+        };
         let goes_on = revert.is_none() && matches!(report.purpose, Purpose::Rewind { .. });
         let mut reaches_outside = outside.is_wanted && !report.outside.changes.is_empty();
-        let also = &mut |inside: &Outcome| {
+        let also = &mut |inside: &RestoreOutcome| {
             reaches_outside &= goes_on || !is_outdated(inside);
             if reaches_outside { outside.restore(&self.client).map(|done| report.set_outside(&done)) } else { Ok(()) }
         };

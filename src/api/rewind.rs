@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::paths::Repository;
-use super::{Extent, Prepared, Purpose, StepRef, Time, UseError, Workspace, names, outside};
+use super::{Prepared, Purpose, RestoreScope, StepRef, Time, UseError, Workspace, names, outside};
 use crate::error::Result;
 use crate::history::History;
 use crate::protocol::Job;
@@ -35,11 +35,11 @@ pub struct UndoOptions {
 }
 
 impl Workspace {
-    fn extent(&self, Repository { now, then }: &Repository) -> Extent {
+    fn extent(&self, Repository { now, then }: &Repository) -> RestoreScope {
         if now.is_root() {
-            Extent::Workspace(self.place().into())
+            RestoreScope::Workspace(self.place().into())
         } else {
-            Extent::Repository(now.into(), (then != now).then(|| then.into()))
+            RestoreScope::Repository(now.into(), (then != now).then(|| then.into()))
         }
     }
 
@@ -88,10 +88,10 @@ impl Workspace {
         let purpose = Purpose::Rewind {
             time: Time(at.time),
             scope: if is_whole { names([&repository.now]) } else { names(&paths) },
-            extent: if is_whole { self.extent(&repository) } else { Extent::Paths },
+            extent: if is_whole { self.extent(&repository) } else { RestoreScope::Paths },
         };
         let outside =
-            if is_whole { outside::since(&history, at, options.outside)? } else { outside::Outside::default() };
+            if is_whole { outside::since(&history, at, options.outside)? } else { outside::OutsideRestore::default() };
         let job = Job { goal, command: options.command.clone(), kind: StepKind::Rewind, reverts: Vec::new() };
         let mut prepared = self.prepare(&history, job, outside, purpose)?;
         prepared.needs_confirmation = true;

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::agent::confine::{self, Confinement};
 use crate::agent::{launch, uncommitted};
-use crate::client::Session;
+use crate::client::Client;
 use crate::daemon::preflight;
 use crate::error::Result;
 use crate::history::summary::{Filter, leaves};
@@ -100,7 +100,7 @@ impl Report for RunReport {
 /// Mounts the workspace that holds `dir`, else its repository, else `dir` itself. Says whether it had to.
 fn cover(dir: &Path) -> Result<(Workspace, bool)> {
     let known = Location::find(dir).ok();
-    if let Some(client) = known.clone().and_then(|location| Session::open(location).ok()).filter(Session::is_served) {
+    if let Some(client) = known.clone().and_then(|location| Client::open(location).ok()).filter(Client::is_served) {
         return Ok((Workspace { client, dir: dir.to_owned() }, false));
     }
     known.iter().try_for_each(|location| preflight::clear_dead_mount(location.place()).map(drop))?;

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::mount::{check_unused, located, stop};
 use super::{MountOptions, MountReport, PathName, Report, UseError, Workspace};
-use crate::client::Session;
+use crate::client::Client;
 use crate::daemon::preflight;
 pub use crate::daemon::systemd::Manager;
 use crate::daemon::systemd::services;
@@ -77,7 +77,7 @@ pub fn enable_service(here: &Path, options: MountOptions, manager: Manager) -> R
     if let Some(location) = mounted.filter(|_| !is_as_wanted) {
         check_unused(&location)?;
         remount = Some(if is_active {
-            Session::open(location)?.authorize("unmount the workspace")?;
+            Client::open(location)?.authorize("unmount the workspace")?;
             manager.stop(&dir).map(|()| Remount::HadOtherOptions)?
         } else {
             stop(location).map(|()| Remount::WasMountedByHand)?
@@ -87,7 +87,7 @@ pub fn enable_service(here: &Path, options: MountOptions, manager: Manager) -> R
     let unit = manager.enable(&dir, &options).map_err(|err| match Location::mounted_at(place) {
         Some(_) => err,
         None => {
-            let failure = err.into_refusal();
+            let failure = err.into_message();
             UseError::LeftUncovered { cause: failure.cause, hint: failure.hint }.into()
         }
     })?;
@@ -99,7 +99,7 @@ pub fn disable_service(dir: &Path) -> Result<DisableReport> {
     let service = services().into_iter().rfind(|service| dir.starts_with(&service.dir));
     let service = service.ok_or_else(|| UseError::NoService { dir: dir.into() })?;
     service.manager.check(&service.dir)?;
-    if let Ok(client) = Location::find(&service.dir).and_then(Session::open)
+    if let Ok(client) = Location::find(&service.dir).and_then(Client::open)
         && client.is_served()
     {
         client.authorize("unmount the workspace")?;

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::{PathName, Report, Time, UseError, Workspace};
 use crate::error::{Context, Result};
-use crate::history::{Doubt, History, Look, Miss, Node, Split};
+use crate::history::{Doubt, DoubtOrError, History, Node, OrDoubt, Split};
 use crate::sys::{Kind, quoted};
 
 const WINDOW: u64 = 1 << 20;
@@ -43,7 +43,7 @@ impl Version {
         self.copy(out).or_refuse(&self.node.path)
     }
 
-    fn copy(&self, out: &mut dyn Write) -> Look<()> {
+    fn copy(&self, out: &mut dyn Write) -> OrDoubt<()> {
         let mut write =
             |bytes: &[u8]| out.write_all(bytes).and_then(|()| out.flush()).context("cannot write the output");
         if !self.node.meta.is_file() {
@@ -73,7 +73,7 @@ impl Version {
 }
 
 /// Nothing is given unless all of it can be.
-fn check(history: &History, node: Node) -> Look<Node> {
+fn check(history: &History, node: Node) -> OrDoubt<Node> {
     if node.meta.is_file() {
         let recipe = history.recipe(&node, None)?;
         history.contents(&recipe).stream(0..recipe.size, |_, _| Ok(()))?;
@@ -89,7 +89,9 @@ impl Workspace {
         let mut tries = 0;
         let node = loop {
             match history.node(&then, resolved.at).and_then(|node| node.map(|node| check(&history, node)).transpose()) {
-                Err(Miss::Doubt(Doubt::Changing)) if tries < 5 => (history, tries) = (self.snapshot()?, tries + 1),
+                Err(DoubtOrError::Doubt(Doubt::Changing)) if tries < 5 => {
+                    (history, tries) = (self.snapshot()?, tries + 1)
+                }
                 found => break found.or_refuse(&path)?,
             }
         };

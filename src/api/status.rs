@@ -79,7 +79,7 @@ impl Workspace {
             (Err(_), Err(err)) | (Err(err), _) => return Err(err),
             (Ok(history), Ok(info)) => (history, Some(info), Vec::new()),
             (Ok(history), Err(err)) => {
-                let failure = err.into_refusal();
+                let failure = err.into_message();
                 (history, None, vec![format!("{}; {}", failure.cause, failure.hint)])
             }
         };
@@ -110,7 +110,7 @@ impl Workspace {
             history_start: Time(history.base.start.time),
             thinned_until: history.base.thinned.last().map(|(_, end)| Time(end.time)),
             gaps: gaps.collect(),
-            bypassing: info.map_or(Vec::new(), |info| processes(&info.bystanders)),
+            bypassing: info.map_or(Vec::new(), |info| processes(&info.bypassing)),
             largest: largest
                 .iter()
                 .map(|usage| UsageReport { path: (&usage.path).into(), bytes: usage.bytes })
@@ -135,10 +135,10 @@ impl Workspace {
 
     fn warnings(&self, info: &Info, mounted: bool, make_room: Option<&str>) -> Vec<String> {
         let mut warnings = Vec::new();
-        if !info.bystanders.is_empty() {
+        if !info.bypassing.is_empty() {
             warnings.push(format!(
                 "these bypass capture, because they are in the bare directory: {}. Restart them, or in a shell run: cd \"$PWD\"",
-                joined(&processes(&info.bystanders))
+                joined(&processes(&info.bypassing))
             ));
         }
         if let Some(command) = make_room {

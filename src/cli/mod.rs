@@ -55,7 +55,7 @@ enum Command {
     Diff(history::DiffArgs),
     /// Take back the latest step; again for the one before
     Undo(restore::UndoArgs),
-    Revert(revert::Args),
+    Revert(revert::RevertArgs),
     Rewind(restore::RewindArgs),
     Checkpoint(history::CheckpointArgs),
     /// Say whether the workspace is covered, and what its history holds
@@ -71,7 +71,7 @@ enum Command {
     Service(mount::ServiceArgs),
     /// List the workspaces that have history, also moved and deleted ones
     List,
-    PromptHook(shell::HookArgs),
+    PromptHook(shell::PromptHookArgs),
     Run(agents::RunArgs),
     Setup(agents::SetupArgs),
     /// Let agents that the brake has stopped delete files again
@@ -79,7 +79,7 @@ enum Command {
     /// Serve checkpoint, log, diff and revert to an agent over MCP, on standard input and output
     Mcp,
     Hook(agents::HookArgs),
-    Rules(rules::Args),
+    Rules(rules::RulesArgs),
     Reload(mount::ReloadArgs),
     Gc(maintenance::GcArgs),
     Purge(maintenance::PurgeArgs),
@@ -208,7 +208,7 @@ fn usage_error(err: &clap::Error) -> ExitCode {
 
 fn fail(err: Error, as_json: bool) -> ExitCode {
     let shell_code = err.cause::<CannotStart>().map(CannotStart::exit_code);
-    let (failure, mut out) = (err.into_refusal(), Out::stderr());
+    let (failure, mut out) = (err.into_message(), Out::stderr());
     out.line(format_args!("{} {}", out.paint(RED, "error:"), failure.cause));
     if !failure.hint.is_empty() {
         out.line(format_args!("hint: {}", failure.hint));

@@ -18,7 +18,7 @@ use crate::render::{BOLD, Out, Render, YELLOW, diff, label};
 #[command(
     after_help = "All or nothing: on a conflict nothing changes, the conflicts are listed, and the exit code is 3."
 )]
-pub struct Args {
+pub struct RevertArgs {
     /// Steps, as `overlayctl log` lists them
     #[arg(value_name = "STEP", required_unless_present = "actor", conflicts_with = "actor")]
     steps: Vec<StepName>,
@@ -56,7 +56,7 @@ pub struct Args {
     flags: Flags,
 }
 
-pub fn run(cli: &Cli, args: Args) -> Result<Completion> {
+pub fn run(cli: &Cli, args: RevertArgs) -> Result<Completion> {
     if args.patch && cli.json {
         return Err(CliError::PatchWithJson.into());
     }

@@ -9,7 +9,7 @@ use crate::error::Result;
 
 /// Say which paths to skip, to keep longer, or to protect from agents
 #[derive(Debug, clap::Args)]
-pub struct Args {
+pub struct RulesArgs {
     #[command(subcommand)]
     action: Option<Subcommand>,
 }
@@ -45,7 +45,7 @@ enum Subcommand {
     },
 }
 
-pub fn run(cli: &Cli, args: Args) -> Result<Completion> {
+pub fn run(cli: &Cli, args: RulesArgs) -> Result<Completion> {
     let workspace = cli.workspace()?;
     match args.action.unwrap_or(Subcommand::List) {
         Subcommand::List => cli.show(&workspace.list_rules()?),

@@ -20,7 +20,7 @@ pub enum Shell {
 #[command(
     after_help = "Add to ~/.bashrc:     eval \"$(overlayctl prompt-hook bash)\"\nor ~/.zshrc:          eval \"$(overlayctl prompt-hook zsh)\"\nor config.fish:       overlayctl prompt-hook fish | source"
 )]
-pub struct HookArgs {
+pub struct PromptHookArgs {
     shell: Shell,
 }
 
@@ -54,7 +54,7 @@ const FISH: &str = r#"function __overlayctl_reenter --on-event fish_prompt --on-
     end
 end"#;
 
-pub fn prompt_hook(args: &HookArgs) -> Completion {
+pub fn prompt_hook(args: &PromptHookArgs) -> Completion {
     match args.shell {
         Shell::Bash => println!("{POSIX_FUNCTION}\n{BASH}"),
         Shell::Zsh => println!("{POSIX_FUNCTION}\n{ZSH}"),
@@ -66,7 +66,7 @@ pub fn prompt_hook(args: &HookArgs) -> Completion {
 pub fn manuals(args: &ManualArgs) -> Result<Completion> {
     let write = |dir: &Path| {
         std::fs::create_dir_all(dir)?;
-        for mut command in [super::help::command(), crate::daemon::Arguments::command()] {
+        for mut command in [super::help::command(), crate::daemon::DaemonArguments::command()] {
             let name = command.get_name().to_owned();
             for dialect in [Dialect::Bash, Dialect::Zsh, Dialect::Fish] {
                 clap_complete::generate_to(dialect, &mut command.clone(), &name, dir)?;

@@ -47,7 +47,7 @@ causes! {
     }
 }
 
-pub struct Session {
+pub struct Client {
     pub workspace: Location,
     /// The real directory. `None` inside if it has been deleted.
     tree: OnceCell<Option<Tree>>,
@@ -73,7 +73,7 @@ fn subject(request: &Request) -> &'static str {
     }
 }
 
-impl Session {
+impl Client {
     pub fn open(workspace: Location) -> Result<Self> {
         let format = std::fs::metadata(workspace.layout.file("format"));
         if workspace.mount.is_some() && format.is_err_and(|err| err.kind() == io::ErrorKind::NotFound) {

@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
-use super::Session;
+use super::Client;
 use crate::error::{Context, Result, describe};
 use crate::location::{SYSTEM_STATE, absolute, state_dir};
 use crate::policy::units::show_size;
@@ -25,7 +25,7 @@ const PATH_BYTES: u64 = 4096;
 pub type LeftOut = Vec<(PathBuf, String)>;
 
 struct Saver<'a> {
-    session: &'a Session,
+    session: &'a Client,
     call: Option<&'a str>,
     cursor: Cursor,
     /// Mounts, stores and the kernel's trees.
@@ -62,7 +62,7 @@ fn attributes_only(path: &RelPath, meta: Option<Meta>) -> Outside {
     }
 }
 
-impl Session {
+impl Client {
     /// Saves `paths` for a tool call, or with `None` for the rewind in progress.
     pub fn save_outside(&self, call: Option<&str>, paths: &[PathBuf], settings: &Settings) -> Result<LeftOut> {
         if paths.is_empty() {

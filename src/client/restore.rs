@@ -3,28 +3,28 @@
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 
-use super::{ClientError, Session};
+use super::{Client, ClientError};
 use crate::error::{Context, Result};
 use crate::overlay::{Edit, OUTDATED};
-use crate::protocol::{Begun, Job, Pending, Reply, Request, pending};
-use crate::rewind::{self, Attempt, Captured, Direct, Outcome, Plan, Site};
+use crate::protocol::{Begun, Job, Reply, Request, RestoreIntent, intent};
+use crate::rewind::{self, Attempt, Captured, Direct, Plan, RestoreContext, RestoreOutcome};
 use crate::store::{Instant, StepId};
 use crate::sys::{self, Dir, RelPath, Tree, quoted};
 
 /// Whatever else belongs to the step of a restore. It is done after the paths in the workspace.
-pub type Also<'a> = &'a mut dyn FnMut(&Outcome) -> Result<()>;
+pub type Also<'a> = &'a mut dyn FnMut(&RestoreOutcome) -> Result<()>;
 
-impl Session {
+impl Client {
     /// Keeps other restores out until the result is dropped, and finishes one that was interrupted.
-    fn take_turn(&self) -> Result<(File, Option<Outcome>)> {
+    fn take_turn(&self) -> Result<(File, Option<RestoreOutcome>)> {
         // The store's lock comes before the restore's, as it does for a daemon.
         self.call(Request::Ping)?;
         let layout = &self.workspace.layout;
-        let turn = pending::lock(layout)?;
-        if !Pending::exists(layout) || self.tree().is_none() {
+        let turn = intent::lock(layout)?;
+        if !RestoreIntent::exists(layout) || self.tree().is_none() {
             return Ok((turn, None));
         }
-        let seen = Pending::load(layout).and_then(|pending| pending.seen);
+        let seen = RestoreIntent::load(layout).and_then(|pending| pending.seen);
         let Reply::Rewind(Some(begun)) = self.call(Request::ResumeRewind)? else { return Ok((turn, None)) };
         let seen = seen.map_or_else(|| self.history()?.announcement_of(begun.step), Ok)?;
         let outcome = self.apply(&begun, seen, None, &|_, _| (), &mut |_| Ok(()))?;
@@ -33,8 +33,8 @@ impl Session {
     }
 
     /// Returns once no restore is half done. If this process had to finish one, says how that went.
-    pub fn finish_pending(&self) -> Result<Option<Outcome>> {
-        if Pending::exists(&self.workspace.layout) { Ok(self.take_turn()?.1) } else { Ok(None) }
+    pub fn finish_pending(&self) -> Result<Option<RestoreOutcome>> {
+        if RestoreIntent::exists(&self.workspace.layout) { Ok(self.take_turn()?.1) } else { Ok(None) }
     }
 
     /// Carries out a job, whose plan was made at the instant `seen`.
@@ -44,7 +44,7 @@ impl Session {
         (seen, plan): (Instant, Plan),
         progress: &dyn Fn(usize, usize),
         also: Also<'_>,
-    ) -> Result<(StepId, Outcome)> {
+    ) -> Result<(StepId, RestoreOutcome)> {
         let _turn = self.take_turn()?;
         let root = &self.workspace.root;
         if self.tree().is_none() {
@@ -63,14 +63,14 @@ impl Session {
         plan: Option<Plan>,
         progress: &dyn Fn(usize, usize),
         also: Also<'_>,
-    ) -> Result<Outcome> {
+    ) -> Result<RestoreOutcome> {
         let layout = &self.workspace.layout;
         let stage = (begun.may_stage && nix::unistd::access(&layout.dir, nix::unistd::AccessFlags::W_OK).is_ok())
             .then_some(layout);
         let history = || self.history();
         let attempt = Attempt { goal: &begun.job.goal, step: begun.step, kind: &begun.job.kind, seen };
-        let carry_out = |surface: &mut dyn rewind::Surface| {
-            rewind::carry_out(&attempt, Site { history: &history, surface, stage, progress }, plan)
+        let carry_out = |writer: &mut dyn rewind::WritableTree| {
+            rewind::carry_out(&attempt, RestoreContext { history: &history, writer, stage, progress }, plan)
         };
         let stager = |path: &RelPath, edits: Option<&[Edit]>| {
             let request = Request::StagePatch { path: path.clone(), edits: edits.map(<[Edit]>::to_vec) };

@@ -6,9 +6,9 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use crate::overlay::Overlay;
-use crate::protocol::Bystander;
+use crate::protocol::BypassingProcess;
 use crate::store::{Event, Gap, GapCause};
-use crate::sys::holders::{self, Held};
+use crate::sys::holders::{self, OpenPath};
 use crate::sys::mount::{self, Mount, TableEntry};
 use crate::sys::{self, Timestamp, process};
 
@@ -27,7 +27,7 @@ struct View {
 }
 
 impl View {
-    fn shows(&self, held: &Held) -> bool {
+    fn shows(&self, held: &OpenPath) -> bool {
         let on_mount = self.mount.zip(held.mount).map_or(self.device == held.device, |(own, theirs)| own == theirs);
         on_mount && held.path.starts_with(&self.path)
     }
@@ -98,15 +98,15 @@ impl Views {
     }
 
     /// The processes that are inside, have a file open for writing there, or have it bound.
-    pub fn users(&mut self) -> Vec<Bystander> {
+    pub fn users(&mut self) -> Vec<BypassingProcess> {
         self.users_among(process::all())
     }
 
-    fn users_among(&mut self, pids: impl Iterator<Item = u32>) -> Vec<Bystander> {
+    fn users_among(&mut self, pids: impl Iterator<Item = u32>) -> Vec<BypassingProcess> {
         let inspect = |pid: u32| {
             let views = self.of_process(pid);
             let is_below = |path: &Path| views.iter().any(|view| path.starts_with(&view.path));
-            let is_shown = |held: Held| views.iter().any(|view| view.shows(&held));
+            let is_shown = |held: OpenPath| views.iter().any(|view| view.shows(&held));
             let writes = !views.is_empty() && holders::open_files(pid, false, is_below).any(is_shown);
             let is_inside = holders::working_directory(pid, is_below).is_some_and(is_shown);
             (writes || is_inside || views.iter().any(|view| view.is_bound)).then(|| describe(pid, writes))?
@@ -115,9 +115,9 @@ impl Views {
     }
 
     /// The processes that rely on a lock or a shared mapping of a file there, each with one such file.
-    pub fn lock_holders(&mut self) -> Vec<(Bystander, PathBuf)> {
+    pub fn lock_holders(&mut self) -> Vec<(BypassingProcess, PathBuf)> {
         // Between two transactions, SQLite holds no lock unless it has a write-ahead log.
-        let is_database = |held: &Held| {
+        let is_database = |held: &OpenPath| {
             let mut header = [0; SQLITE_HEADER.len()];
             let file = (held.is_file && held.is_writable).then(|| std::fs::File::open(&held.link).ok()).flatten();
             file.is_some_and(|file| sys::read_up_to(&file, &mut header, 0).is_ok()) && header == *SQLITE_HEADER
@@ -143,9 +143,13 @@ impl Views {
 }
 
 /// `None` for RewindFS itself.
-fn describe(pid: u32, writes: bool) -> Option<Bystander> {
+fn describe(pid: u32, writes: bool) -> Option<BypassingProcess> {
     let name = process::stat(pid).filter(|stat| stat.state != 'Z')?.name;
-    (pid != std::process::id() && name != "overlayctl" && name != "overlayd").then_some(Bystander { pid, name, writes })
+    (pid != std::process::id() && name != "overlayctl" && name != "overlayd").then_some(BypassingProcess {
+        pid,
+        name,
+        writes,
+    })
 }
 
 /// Only directories that the kernel has looked at are watched. So while anyone is beneath the
@@ -164,7 +168,7 @@ pub fn track(overlay: &Overlay, root: &Path, since: Timestamp, is_reachable: boo
     while !inside.is_empty() {
         std::thread::sleep(RECHECK);
         let mut views = Views::of_bare(root);
-        inside = views.users_among(inside.iter().map(|bystander| bystander.pid));
+        inside = views.users_among(inside.iter().map(|process| process.pid));
         if inside.is_empty() {
             // They may have left children behind.
             inside = views.users();

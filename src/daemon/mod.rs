@@ -50,7 +50,7 @@ pub struct MountOptions {
 /// Covers a directory and saves what each change destroys. `overlayctl mount` starts it for you.
 #[derive(Debug, Parser)]
 #[command(name = "overlayd", version)]
-pub struct Arguments {
+pub struct DaemonArguments {
     #[command(flatten)]
     mount: MountOptions,
     /// Serve the directory's owner as root, from a store under /var/lib that only root can change
@@ -74,14 +74,14 @@ enum Role {
     Flush,
     Uncover,
     /// Asks a mount for its size over and over, so that its daemon has requests to read.
-    Knock,
+    Probe,
     /// Finishes a rewind whose process has died.
     Finish,
 }
 
 /// `finish_restore` is given the mount point.
 pub fn main(finish_restore: fn(&Path) -> Result<()>) -> ExitCode {
-    let arguments = Arguments::parse();
+    let arguments = DaemonArguments::parse();
     init_logging();
     // A thread that dies alone could leave a request unanswered. The supervisor starts a new worker instead.
     std::panic::set_hook(Box::new(|panic| {
@@ -101,7 +101,7 @@ pub fn main(finish_restore: fn(&Path) -> Result<()>) -> ExitCode {
         Some(Role::Uncover) => {
             mount::detach(&dir).context(format_args!("cannot unmount {}", escape(&dir))).map(|()| ExitCode::SUCCESS)
         }
-        Some(Role::Knock) => {
+        Some(Role::Probe) => {
             let worker = std::os::unix::process::parent_id();
             while std::os::unix::process::parent_id() == worker && nix::sys::statfs::statfs(&dir).is_ok() {}
             Ok(ExitCode::SUCCESS)
@@ -110,7 +110,7 @@ pub fn main(finish_restore: fn(&Path) -> Result<()>) -> ExitCode {
         background => supervisor::run(&arguments.mount, arguments.system, background.is_some()),
     };
     done.unwrap_or_else(|err| {
-        let refusal = err.into_refusal();
+        let refusal = err.into_message();
         tracing::error!(hint = refusal.hint, "{}", refusal.cause);
         ExitCode::FAILURE
     })

@@ -17,7 +17,7 @@ use crate::sys::{self, Dir, Tree, escape, quoted};
 /// How long to wait for a command, or a daemon that is ending, to let go of the store.
 const LOCK_PATIENCE: Duration = Duration::from_secs(15);
 
-pub struct Prepared {
+pub struct PreparedMount {
     pub root: PathBuf,
     pub point: PathBuf,
     pub layout: Layout,
@@ -128,7 +128,7 @@ fn wait_for_store(layout: &Layout) -> Result<File> {
     }
 }
 
-pub fn prepare(options: &MountOptions, system: bool) -> Result<Prepared> {
+pub fn prepare(options: &MountOptions, system: bool) -> Result<PreparedMount> {
     let root = absolute(options.dir.as_deref().unwrap_or(".".as_ref()))?;
     let point = options.at.as_deref().map_or(Ok(root.clone()), absolute)?;
     clear_dead_mount(&point)?;
@@ -193,7 +193,7 @@ pub fn prepare(options: &MountOptions, system: bool) -> Result<Prepared> {
     } else if layout.dir != absolute(&usual.dir)? {
         point_to(&root, &layout)?;
     }
-    Ok(Prepared { root, point, layout, tree, lock, owner })
+    Ok(PreparedMount { root, point, layout, tree, lock, owner })
 }
 
 /// Gives a moved workspace its history and its settings back.

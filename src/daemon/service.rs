@@ -12,7 +12,7 @@ use crate::error::{Context, Result};
 use crate::history::when;
 use crate::overlay::{Overlay, Stale};
 use crate::policy::{Action, Settings};
-use crate::protocol::{Begun, Config, Hits, Info, Job, Pending, Reply, Request, store_policy};
+use crate::protocol::{Begun, Config, Hits, Info, Job, Reply, Request, RestoreIntent, store_policy};
 use crate::store::{
     Body, Class, EntryKind, Event, Instant, Layout, Need, Outside, Seq, StepKind, Store, StoreError, USER,
 };
@@ -57,7 +57,7 @@ impl Service {
         let tree = tree.map_or_else(|| Tree::open(&layout.journal()), Ok).context("cannot open the store")?;
         let (overlay, stale) = Overlay::new(tree, store, is_mounted)?;
         overlay.guards.configure(rules, settings.agents.brake);
-        if let Some(pending) = Pending::load(layout) {
+        if let Some(pending) = RestoreIntent::load(layout) {
             overlay.actors.set_rewinder(Some((pending.applier, pending.step)));
             overlay.restore.switch(pending.seen.is_some());
             overlay.store.pin(true);
@@ -110,7 +110,7 @@ impl Service {
     }
 
     fn unpinned(&self) -> Result<()> {
-        if Pending::exists(&self.store().layout) { Err(StoreError::RestoreInProgress.into()) } else { Ok(()) }
+        if RestoreIntent::exists(&self.store().layout) { Err(StoreError::RestoreInProgress.into()) } else { Ok(()) }
     }
 
     fn mounted(&self, so: &'static str) -> Result<()> {
@@ -144,7 +144,7 @@ impl Service {
                 overlay.restore.stage(overlay.resolve(&path).context("cannot find the file")?, edits)
             }
             Request::ResumeRewind => {
-                return Pending::load(&store.layout).map_or_else(
+                return RestoreIntent::load(&store.layout).map_or_else(
                     || self.end_rewind().map(|()| Reply::Rewind(None)),
                     |pending| self.adopt(peer, pending),
                 );
@@ -211,7 +211,7 @@ impl Service {
             strict: store.is_strict(),
             watches: self.overlay.is_watched(crate::sys::Ino::ROOT),
             trouble: store.trouble(),
-            bystanders: if self.is_mounted { Views::of_bare(&self.root).users() } else { Vec::new() },
+            bypassing: if self.is_mounted { Views::of_bare(&self.root).users() } else { Vec::new() },
             braked: self.overlay.guards.stopped(),
             agent: self.overlay.actors.agent_of(peer.pid).map(|agent| agent.name.clone()),
             config: self.config.lock().0.clone(),
@@ -325,7 +325,7 @@ impl Service {
             .begin_rewind(store, agent.as_ref().map_or(USER, |agent| &agent.name), &job.command, job.kind.clone())
             .context(WRITING)?;
         store.sync().context(WRITING)?;
-        self.apply_as(Pending {
+        self.apply_as(RestoreIntent {
             job,
             step,
             applier: identify(peer)?,
@@ -335,14 +335,14 @@ impl Service {
         })
     }
 
-    fn adopt(&self, peer: Peer, pending: Pending) -> Result<Reply> {
+    fn adopt(&self, peer: Peer, pending: RestoreIntent) -> Result<Reply> {
         if !self.is_mounted {
             self.begin_capture()?;
         }
-        self.apply_as(Pending { applier: identify(peer)?, ..pending })
+        self.apply_as(RestoreIntent { applier: identify(peer)?, ..pending })
     }
 
-    fn apply_as(&self, pending: Pending) -> Result<Reply> {
+    fn apply_as(&self, pending: RestoreIntent) -> Result<Reply> {
         let store = self.store();
         store.with_reserve(|| pending.save(&store.layout)).context("cannot record the rewind in the store")?;
         store.pin(true);
@@ -357,8 +357,8 @@ impl Service {
     }
 
     fn end_rewind(&self) -> Result<()> {
-        let was_pending = Pending::exists(&self.store().layout);
-        Pending::clear(&self.store().layout)?;
+        let was_pending = RestoreIntent::exists(&self.store().layout);
+        RestoreIntent::clear(&self.store().layout)?;
         self.overlay.restore.switch(false);
         self.overlay.actors.set_rewinder(None);
         self.store().pin(false);

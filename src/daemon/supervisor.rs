@@ -15,10 +15,10 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use sd_notify::NotifyState;
 
-use super::preflight::{Prepared, prepare};
+use super::preflight::{PreparedMount, prepare};
 use super::{MountError, MountOptions, own_program};
 use crate::error::{Context, Error, Result};
-use crate::protocol::handshake::{Brief, RESTART, signals};
+use crate::protocol::handshake::{RESTART, WorkerSetup, signals};
 use crate::protocol::{self, Answer, Request};
 use crate::sys::{self, escape, mount};
 
@@ -28,7 +28,7 @@ const AT_ONCE: Duration = Duration::from_millis(20);
 const LONGEST_LOG: u64 = 1 << 20;
 
 struct Supervisor {
-    prepared: Prepared,
+    prepared: PreparedMount,
     listener: UnixListener,
     allow_other: bool,
     /// The installed program, which an upgrade replaces.
@@ -53,7 +53,7 @@ pub fn run(options: &MountOptions, system: bool, background: bool) -> Result<Exi
         .and_then(|mut supervisor| Ok((supervisor.start_worker()?, supervisor)));
     let (worker, mut supervisor) = match started {
         Err(err) if background => {
-            return Ok(protocol::send(std::io::stdout(), &Answer::<()>::Err(err.into_refusal()))
+            return Ok(protocol::send(std::io::stdout(), &Answer::<()>::Err(err.into_message()))
                 .map_or(ExitCode::FAILURE, |()| ExitCode::FAILURE));
         }
         started => started?,
@@ -110,7 +110,7 @@ impl Supervisor {
             command.stdin(OwnedFd::from(theirs)).process_group(0).spawn().context("cannot start the worker")?;
         drop(command);
         let was_mounted = self.device.is_some();
-        if let Err(err) = self.brief(&ours) {
+        if let Err(err) = self.setup(&ours) {
             _ = (child.kill(), child.wait());
             if !was_mounted {
                 self.give_up();
@@ -125,11 +125,11 @@ impl Supervisor {
     }
 
     /// The worker recovers the store before anything is mounted, so a failure leaves no trace.
-    fn brief(&mut self, socket: &UnixStream) -> Result<()> {
+    fn setup(&mut self, socket: &UnixStream) -> Result<()> {
         const DOING: &str = "the worker ended before it served";
-        let Prepared { root, point, layout, tree, lock, owner } = &self.prepared;
+        let PreparedMount { root, point, layout, tree, lock, owner } = &self.prepared;
         let report = || protocol::receive::<Answer<()>>(socket).context(DOING)?.map_err(Error::Refused);
-        let brief = Brief {
+        let setup = WorkerSetup {
             root: root.clone().into(),
             point: point.clone().into(),
             store: layout.dir.clone().into(),
@@ -137,7 +137,7 @@ impl Supervisor {
             is_takeover: self.device.is_some(),
         };
         sys::socket::send_fds(socket, 0, &[tree.as_fd(), lock.as_fd(), self.listener.as_fd()])
-            .and_then(|()| protocol::send(socket, &brief))
+            .and_then(|()| protocol::send(socket, &setup))
             .context(DOING)?;
         report()?;
         let device =

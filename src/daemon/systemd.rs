@@ -24,7 +24,7 @@ pub enum Manager {
 }
 
 #[derive(Debug)]
-pub struct Service {
+pub struct ServiceUnit {
     pub manager: Manager,
     pub dir: PathBuf,
     pub unit: String,
@@ -214,7 +214,7 @@ impl Manager {
 }
 
 /// The services that are enabled, for this user and for the system.
-pub fn services() -> Vec<Service> {
+pub fn services() -> Vec<ServiceUnit> {
     let of = |(manager, target): (Manager, &str)| {
         let links = std::fs::read_dir(manager.unit_dir().join(target)).into_iter().flatten().flatten();
         links.filter_map(move |link| {
@@ -225,10 +225,10 @@ pub fn services() -> Vec<Service> {
                 .ok()
                 .filter(|state| !state.is_empty())
                 .unwrap_or_else(|| "unknown".into());
-            Some(Service { manager, dir, unit, state })
+            Some(ServiceUnit { manager, dir, unit, state })
         })
     };
-    let mut services: Vec<Service> =
+    let mut services: Vec<ServiceUnit> =
         [(Manager::User, "default.target.wants"), (Manager::System, "multi-user.target.wants")]
             .into_iter()
             .flat_map(of)

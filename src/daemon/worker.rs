@@ -14,8 +14,8 @@ use super::{MountError, exposure, own_program};
 use crate::error::{Context, Error, Result};
 use crate::fuse::{self, Start};
 use crate::overlay::Overlay;
-use crate::protocol::handshake::{Brief, RESTART, signals};
-use crate::protocol::{self, Answer, Config, Pending, Reply, Request, pending};
+use crate::protocol::handshake::{RESTART, WorkerSetup, signals};
+use crate::protocol::{self, Answer, Config, Reply, Request, RestoreIntent, intent};
 use crate::store::Layout;
 use crate::sys::{self, Timestamp, Tree, mount};
 use crossbeam_channel::Sender;
@@ -27,9 +27,9 @@ use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 const BETWEEN_LOOKS: Duration = Duration::from_millis(25);
 
 /// A helper process that keeps asking the mount something, until it is dropped.
-struct Knocker(Option<std::process::Child>);
+struct Prober(Option<std::process::Child>);
 
-impl Drop for Knocker {
+impl Drop for Prober {
     fn drop(&mut self) {
         if let Some(mut child) = self.0.take() {
             _ = child.kill();
@@ -63,17 +63,17 @@ pub fn run() -> Result<ExitCode> {
     let socket = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned().context(DOING)?);
     let [tree, _lock, listener]: [OwnedFd; 3] =
         sys::socket::receive_fds(&socket).context(DOING)?.try_into().map_err(|_| MountError::NoSupervisor)?;
-    let brief: Brief = protocol::receive(&socket).context(DOING)?;
+    let setup: WorkerSetup = protocol::receive(&socket).context(DOING)?;
     let report = |result: Result<()>| {
-        let answer: Answer<()> = result.map_err(Error::into_refusal);
+        let answer: Answer<()> = result.map_err(Error::into_message);
         protocol::send(&socket, &answer).context(DOING).and(answer.map_err(Error::Refused))
     };
 
-    let layout = Layout::new(&brief.store);
+    let layout = Layout::new(&setup.store);
     let opened = Tree::new(tree).context("cannot open the workspace").and_then(|tree| {
         Service::open(
             &layout,
-            brief.root.clone().into(),
+            setup.root.clone().into(),
             Some(layout.numbered_tree(tree, true)),
             Config::last_used(&layout),
             true,
@@ -87,10 +87,10 @@ pub fn run() -> Result<ExitCode> {
     let device = sys::socket::receive_fds(&socket).context(DOING)?.pop().ok_or(MountError::NoSupervisor)?;
     let (end, ended) = crossbeam_channel::unbounded();
     let worker =
-        Arc::new(Worker { service, point: brief.point.into(), owner: brief.owner, end, connection: OnceLock::new() });
+        Arc::new(Worker { service, point: setup.point.into(), owner: setup.owner, end, connection: OnceLock::new() });
     report(worker.start(
         device,
-        if brief.is_takeover { Start::Takeover } else { Start::Fresh },
+        if setup.is_takeover { Start::Takeover } else { Start::Fresh },
         stale,
         listener.into(),
     ))?;
@@ -129,7 +129,7 @@ impl Worker {
         overlay.beneath.set_exposed(true);
         let served = fuse::serve(device, start, overlay.clone(), stale, Arc::new(move || _ = end.send(End::Gone)));
         _ = self.connection.set(served.context("cannot serve the FUSE connection")?);
-        self.spawn("takeover", |worker| worker.connection.wait().fail_lost_requests(|| worker.knock()))?;
+        self.spawn("takeover", |worker| worker.connection.wait().fail_lost_requests(|| worker.probe()))?;
 
         self.spawn("beneath", |worker| watch_beneath(&worker.service.overlay))?;
         self.spawn("exposure", move |worker| {
@@ -154,15 +154,15 @@ impl Worker {
                 _ = answering.inspect_err(|_| thread::sleep(Duration::from_millis(100)));
             }
         })?;
-        if Pending::exists(&store.layout) {
+        if RestoreIntent::exists(&store.layout) {
             self.spawn("finisher", |worker| worker.see_rewind_through())
         } else {
             Ok(())
         }
     }
 
-    fn knock(&self) -> Knocker {
-        Knocker(own_program("knock").arg(&self.point).spawn().ok())
+    fn probe(&self) -> Prober {
+        Prober(own_program("probe").arg(&self.point).spawn().ok())
     }
 
     fn answer(self: &Arc<Self>, stream: &UnixStream) -> std::io::Result<()> {
@@ -177,7 +177,7 @@ impl Worker {
             request => self.handle(peer, request?),
         };
         sys::socket::send_fds(stream, protocol::LEVEL, &[self.service.overlay.tree.as_fd()])?;
-        protocol::send(stream, &reply.map_err(Error::into_refusal))
+        protocol::send(stream, &reply.map_err(Error::into_message))
     }
 
     fn handle(self: &Arc<Self>, peer: Peer, request: Request) -> Result<Reply> {
@@ -203,7 +203,7 @@ impl Worker {
     fn see_rewind_through(&self) {
         let layout = &self.service.store().layout;
         for _ in 0..3 {
-            let Some(pending) = pending::lock(layout).ok().and_then(|_turn| Pending::load(layout)) else { return };
+            let Some(pending) = intent::lock(layout).ok().and_then(|_turn| RestoreIntent::load(layout)) else { return };
             let mut command = own_program("finish");
             if rustix::process::geteuid().is_root() && pending.user.0 != 0 {
                 command.uid(pending.user.0).gid(pending.user.1);
@@ -223,7 +223,7 @@ impl Worker {
             mount::mounts()
                 .is_ok_and(|mounts| mounts.iter().any(|mount| mount.point == self.point && mount.store == layout.dir))
         };
-        let turn = (end == End::Unmount).then(|| pending::await_end(layout));
+        let turn = (end == End::Unmount).then(|| intent::await_end(layout));
         let uncovers = end == End::Unmount && is_mounted();
         let run_helper = |role| own_program(role).arg(&self.point).status().is_ok_and(|status| status.success());
         if uncovers {
@@ -238,7 +238,7 @@ impl Worker {
             return Err(MountError::CannotUnmount { point: (&self.point).into() }.into());
         }
         if end == End::Restart {
-            self.connection.wait().pause(|| self.knock());
+            self.connection.wait().pause(|| self.probe());
         }
         _ = overlay.look_beneath();
         overlay.locks.close_gate();

@@ -19,7 +19,7 @@ use fuser::{
 };
 
 use super::attr::{attr, errno, set_time, ttl};
-use super::crew::{Crew, Shift};
+use super::pool::{RequestGuard, ThreadPool};
 use crate::overlay::{Caller, Found, Overlay};
 use crate::sys::{self, Alter, Ino, Kind, Meta, NewNode, SetTime};
 
@@ -29,7 +29,7 @@ const RESENT: u64 = 1 << 63;
 
 pub struct Callbacks {
     overlay: Arc<Overlay>,
-    crew: Arc<Crew>,
+    pool: Arc<ThreadPool>,
     ended: Arc<dyn Fn() + Send + Sync>,
     /// The kernel is too old to do without `open` and `opendir`.
     needs_open: bool,
@@ -103,19 +103,19 @@ fn reply_xattr(reply: ReplyXattr, size: u32, read: impl FnOnce(&mut [u8]) -> io:
 }
 
 impl Callbacks {
-    pub fn new(overlay: Arc<Overlay>, crew: Arc<Crew>, ended: Arc<dyn Fn() + Send + Sync>) -> Self {
-        Self { overlay, crew, ended, needs_open: false }
+    pub fn new(overlay: Arc<Overlay>, pool: Arc<ThreadPool>, ended: Arc<dyn Fn() + Send + Sync>) -> Self {
+        Self { overlay, pool, ended, needs_open: false }
     }
 
-    fn shift(&self, req: &Request) -> Shift<'_> {
-        self.crew.first_request.note(req.request_id().0);
-        self.unordered_shift(req)
+    fn begin_request(&self, req: &Request) -> RequestGuard<'_> {
+        self.pool.first_request.note(req.request_id().0);
+        self.unordered_request(req)
     }
 
     /// For a `forget`, which gets its id when it is read, ahead of requests that have waited longer.
-    fn unordered_shift(&self, req: &Request) -> Shift<'_> {
-        Crew::on_exit(&self.ended);
-        self.crew.begin(req.pid())
+    fn unordered_request(&self, req: &Request) -> RequestGuard<'_> {
+        ThreadPool::on_exit(&self.ended);
+        self.pool.begin(req.pid())
     }
 
     fn make(
@@ -127,7 +127,7 @@ impl Callbacks {
         new: NewNode<'_>,
         reply: ReplyEntry,
     ) {
-        let _shift = self.shift(req);
+        let _request = self.begin_request(req);
         let made = self.overlay.make(
             &Caller { uid: owner.uid, gid: owner.gid, umask, ..caller(req) },
             Ino(parent.0),
@@ -141,7 +141,7 @@ impl Callbacks {
     }
 
     fn remove(&self, req: &Request, parent: INodeNo, name: &OsStr, is_dir: bool, reply: ReplyEmpty) {
-        let _shift = self.shift(req);
+        let _request = self.begin_request(req);
         let removed = self.overlay.remove(&caller(req), Ino(parent.0), name, is_dir);
         reply_empty(reply, if is_repeat(req, &removed, libc::ENOENT) { Ok(()) } else { removed });
     }
@@ -179,7 +179,7 @@ impl Filesystem for Callbacks {
     }
 
     fn lookup(&self, req: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        let _shift = self.shift(req);
+        let _request = self.begin_request(req);
         let found = match self.overlay.lookup(Ino(parent.0), name) {
             // Inode 0 has the kernel remember that there is no such name.
             Err(err) if err.raw_os_error() == Some(libc::ENOENT) => {
@@ -191,17 +191,17 @@ impl Filesystem for Callbacks {
     }
 
     fn forget(&self, req: &Request, ino: INodeNo, lookups: u64) {
-        let _shift = self.unordered_shift(req);
+        let _request = self.unordered_request(req);
         self.overlay.forget(Ino(ino.0), lookups);
     }
 
     fn batch_forget(&self, req: &Request, nodes: &[Forget]) {
-        let _shift = self.unordered_shift(req);
+        let _request = self.unordered_request(req);
         nodes.iter().for_each(|node| self.overlay.forget(Ino(node.ino().0), node.nlookup()));
     }
 
     fn getattr(&self, req: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        let _shift = self.shift(req);
+        let _request = self.begin_request(req);
         reply_attr(reply, self.overlay.getattr(Ino(ino.0)));
     }
 
@@ -214,7 +214,7 @@ impl Filesystem for Callbacks {
         _: fuser::StatxMask,
         reply: fuser::ReplyStatx,
     ) {
-        let _shift = self.shift(req);
+        let _request = self.begin_request(req);
         match self.overlay.getattr(Ino(ino.0)) {
             Ok(found) => {
                 let attr = attr(&found.meta);
@@ -246,7 +246,7 @@ impl Filesystem for Callbacks {
         kill_suid_gid: bool,
         reply: ReplyAttr,
     ) {
-        let _shift = self.shift(req);
+        let _request = self.begin_request(req);
         let (atime, mtime) = (set_time(atime), set_time(mtime));
         // Truncating sets the mtime by itself.
         let sets_times =
@@ -269,7 +269,7 @@ impl Filesystem for Callbacks {
     }
 
     fn readlink(&self, req: &Request, ino: INodeNo, reply: ReplyData) {
-        let _shift = self.shift(req);
+        let _request = self.begin_request(req);
         match self.overlay.read_link(Ino(ino.0)) {
             Ok(target) => reply.data(target.as_bytes()),
             Err(err) => reply.error(errno(&err)),
@@ -330,7 +330,7 @@ impl Filesystem for Callbacks {
         owner: Owner,
         reply: ReplyCreate,
     ) {
-        let _shift = self.shift(req);
+        let _request = self.begin_request(req);
         match self.overlay.tmpfile(
             &Caller { uid: owner.uid, gid: owner.gid, umask, ..caller(req) },
             Ino(parent.0),
@@ -366,7 +366,7 @@ impl Filesystem for Callbacks {
         _: Option<Owner>,
         reply: ReplyEmpty,
     ) {
-        let _shift = self.shift(req);
+        let _request = self.begin_request(req);
         let (from, to) = ((Ino(parent.0), name), (Ino(new_parent.0), new_name));
         if flags.bits() == libc::RENAME_EXCHANGE && req.request_id().0 & RESENT != 0 {
             // Doing it twice would undo it, and the disk cannot say whether it was done.
@@ -378,7 +378,7 @@ impl Filesystem for Callbacks {
     }
 
     fn link(&self, req: &Request, ino: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        let _shift = self.shift(req);
+        let _request = self.begin_request(req);
         let linked = self.overlay.link(&caller(req), Ino(ino.0), Ino(parent.0), name);
         reply_entry(
             reply,
@@ -405,7 +405,7 @@ impl Filesystem for Callbacks {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        let _shift = self.shift(req);
+        let _request = self.begin_request(req);
         with_buffer(size, |buffer| match self.overlay.read(Ino(ino.0), offset, buffer) {
             Ok(len) => reply.data(&buffer[..len]),
             Err(err) => reply.error(errno(&err)),
@@ -424,7 +424,7 @@ impl Filesystem for Callbacks {
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
-        let _shift = self.shift(req);
+        let _request = self.begin_request(req);
         let caller = Caller { is_writeback: how.contains(WriteFlags::FUSE_WRITE_CACHE), ..caller(req) };
         let write = || {
             if how.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID) {
@@ -438,8 +438,8 @@ impl Filesystem for Callbacks {
     }
 
     fn fsync(&self, req: &Request, ino: INodeNo, _: FileHandle, data_only: bool, reply: ReplyEmpty) {
-        let _shift = self.shift(req);
-        self.crew.hand_over();
+        let _request = self.begin_request(req);
+        self.pool.hand_over();
         reply_empty(reply, self.overlay.fsync(Ino(ino.0), data_only));
     }
 
@@ -449,7 +449,7 @@ impl Filesystem for Callbacks {
 
     fn readdirplus(&self, req: &Request, ino: INodeNo, _: FileHandle, offset: u64, mut reply: ReplyDirectoryPlus) {
         const ENTRY_BYTES: usize = 160;
-        let _shift = self.shift(req);
+        let _request = self.begin_request(req);
         let mut any = false;
         let listed = self.overlay.list(Ino(ino.0), offset, reply.remaining_capacity() / ENTRY_BYTES, |entry| {
             let Found { mut meta, generation, watched } = entry.found;
@@ -478,7 +478,7 @@ impl Filesystem for Callbacks {
     }
 
     fn statfs(&self, req: &Request, ino: INodeNo, reply: ReplyStatfs) {
-        let _shift = self.shift(req);
+        let _request = self.begin_request(req);
         match self.overlay.statfs(Ino(ino.0)) {
             Ok(disk) => {
                 let (block, name, fragment) =
@@ -499,7 +499,7 @@ impl Filesystem for Callbacks {
     }
 
     fn setxattr(&self, req: &Request, ino: INodeNo, name: &OsStr, value: &[u8], flags: i32, _: u32, reply: ReplyEmpty) {
-        let _shift = self.shift(req);
+        let _request = self.begin_request(req);
         let set = self.alter(req, ino, Alter::SetXattr { name, value, flags }).and_then(|after| {
             // An ACL sets the mode, and like chmod clears setgid for a caller outside the file's group.
             let (caller, meta) = (caller(req), after.meta);
@@ -512,17 +512,17 @@ impl Filesystem for Callbacks {
     }
 
     fn getxattr(&self, req: &Request, ino: INodeNo, name: &OsStr, size: u32, reply: ReplyXattr) {
-        let _shift = self.shift(req);
+        let _request = self.begin_request(req);
         reply_xattr(reply, size, |buffer| self.overlay.get_xattr(Ino(ino.0), name, buffer));
     }
 
     fn listxattr(&self, req: &Request, ino: INodeNo, size: u32, reply: ReplyXattr) {
-        let _shift = self.shift(req);
+        let _request = self.begin_request(req);
         reply_xattr(reply, size, |buffer| self.overlay.list_xattrs(Ino(ino.0), buffer));
     }
 
     fn removexattr(&self, req: &Request, ino: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        let _shift = self.shift(req);
+        let _request = self.begin_request(req);
         reply_empty(reply, self.alter(req, ino, Alter::RemoveXattr { name }));
     }
 
@@ -536,7 +536,7 @@ impl Filesystem for Callbacks {
         mode: i32,
         reply: ReplyEmpty,
     ) {
-        let _shift = self.shift(req);
+        let _request = self.begin_request(req);
         // Collapsing or inserting a range would shift bytes in a way that no record describes.
         if mode & !(libc::FALLOC_FL_KEEP_SIZE | libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_ZERO_RANGE) != 0 {
             return reply.error(Errno::from_i32(libc::EOPNOTSUPP));
@@ -545,7 +545,7 @@ impl Filesystem for Callbacks {
     }
 
     fn lseek(&self, req: &Request, ino: INodeNo, _: FileHandle, offset: i64, whence: i32, reply: ReplyLseek) {
-        let _shift = self.shift(req);
+        let _request = self.begin_request(req);
         match self.overlay.seek(req.pid(), Ino(ino.0), offset as u64, whence) {
             Ok(at) => reply.offset(at as i64),
             Err(err) => reply.error(errno(&err)),
@@ -563,7 +563,7 @@ impl Filesystem for Callbacks {
         _: u32,
         reply: fuser::ReplyIoctl,
     ) {
-        let _shift = self.shift(req);
+        let _request = self.begin_request(req);
         reply.error(Errno::from_i32(libc::ENOTTY));
     }
 
@@ -580,7 +580,7 @@ impl Filesystem for Callbacks {
         _: CopyFileRangeFlags,
         reply: ReplyWrite,
     ) {
-        let _shift = self.shift(req);
+        let _request = self.begin_request(req);
         reply_written(reply, self.overlay.copy(&caller(req), Ino(from.0), from_offset, Ino(to.0), offset, len));
     }
 }

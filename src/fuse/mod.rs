@@ -1,11 +1,11 @@
 //! The FUSE side: callbacks that translate and reply, and the threads that run them.
 
+mod affinity;
 mod attr;
 mod callbacks;
-mod crew;
-mod escort;
-mod race;
+mod pool;
 mod session;
+mod trial;
 
 mod takeover;
 

@@ -11,7 +11,7 @@ use fuser::{Config, INodeNo, Notifier, Session, SessionACL};
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, socketpair};
 
 use super::callbacks::Callbacks;
-use super::crew::Crew;
+use super::pool::ThreadPool;
 use super::takeover;
 use crate::overlay::{Overlay, Stale};
 use crate::sys;
@@ -29,7 +29,7 @@ const PATIENCE: Duration = Duration::from_secs(10);
 
 /// A connection that is being served.
 pub struct Connection {
-    crew: Arc<Crew>,
+    pool: Arc<ThreadPool>,
     overlay: Arc<Overlay>,
     /// The device, if the last worker may have left requests that the kernel cannot send again.
     unanswered: Option<File>,
@@ -43,22 +43,22 @@ fn wait_until(holds: impl Fn() -> bool) -> bool {
     holds()
 }
 
-/// Both need requests to come. `knock` starts something that makes them until it is dropped.
+/// Both need requests to come. `probe` starts something that makes them until it is dropped.
 impl Connection {
     /// Answers the requests that have been read and reads no more, so that the next worker misses none.
-    pub fn pause<T>(&self, knock: impl FnOnce() -> T) {
+    pub fn pause<T>(&self, probe: impl FnOnce() -> T) {
         self.overlay.beneath.end_invalidations(PATIENCE);
-        self.crew.retire();
-        let _knocking = knock();
-        wait_until(|| self.crew.has_retired());
+        self.pool.retire();
+        let _knocking = probe();
+        wait_until(|| self.pool.has_retired());
     }
 
-    pub fn fail_lost_requests<T>(&self, knock: impl FnOnce() -> T) {
+    pub fn fail_lost_requests<T>(&self, probe: impl FnOnce() -> T) {
         let Some(device) = &self.unanswered else { return };
-        let knocking = knock();
-        if wait_until(|| self.crew.first_request.has_come()) {
+        let knocking = probe();
+        if wait_until(|| self.pool.first_request.has_come()) {
             drop(knocking);
-            self.crew.first_request.fail_all_before(device);
+            self.pool.first_request.fail_all_before(device);
         }
     }
 }
@@ -72,11 +72,11 @@ pub fn serve(
     ended: Arc<dyn Fn() + Send + Sync>,
 ) -> io::Result<Connection> {
     let mut unanswered = None;
-    let crew = Crew::start(device.try_clone()?, overlay.clone())?;
+    let pool = ThreadPool::start(device.try_clone()?, overlay.clone())?;
     let mut config = Config::default();
     // The threads share one descriptor: requests read from a clone could not be sent again after a crash.
-    config.n_threads = Some(crew.threads());
-    let callbacks = Callbacks::new(overlay.clone(), crew.clone(), ended.clone());
+    config.n_threads = Some(pool.threads());
+    let callbacks = Callbacks::new(overlay.clone(), pool.clone(), ended.clone());
     // The kernel keeps other users out unless the mount has `allow_other`.
     let session = match start {
         Start::Fresh => Session::from_fd(callbacks, device, SessionACL::All, config)?,
@@ -91,7 +91,7 @@ pub fn serve(
             session
         }
     };
-    let (notifier, connection) = (session.notifier(), Connection { crew, overlay: overlay.clone(), unanswered });
+    let (notifier, connection) = (session.notifier(), Connection { pool, overlay: overlay.clone(), unanswered });
     std::thread::Builder::new().name("invalidator".into()).spawn(move || {
         stale
             .iter()

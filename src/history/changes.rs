@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::{Doubt, History, Look, Node, Split};
+use super::{Doubt, History, Node, OrDoubt, Split};
 use crate::error::Result;
 use crate::store::Instant;
 use crate::sys::{Kind, RelPath};
@@ -70,7 +70,7 @@ impl<'a> Walk<'a> {
         self.visit(path, before, after, deep)
     }
 
-    fn lookup(&mut self, side: usize, path: &RelPath, at: Instant) -> Look<Option<Node>> {
+    fn lookup(&mut self, side: usize, path: &RelPath, at: Instant) -> OrDoubt<Option<Node>> {
         if path.is_root() {
             return self.history.node(path, at);
         }
@@ -86,8 +86,8 @@ impl<'a> Walk<'a> {
     fn visit(
         &mut self,
         path: &RelPath,
-        before: Look<Option<Node>>,
-        after: Look<Option<Node>>,
+        before: OrDoubt<Option<Node>>,
+        after: OrDoubt<Option<Node>>,
         deep: bool,
     ) -> Result<()> {
         let (before, after) = match (before.split()?, after.split()?) {
@@ -141,7 +141,7 @@ impl<'a> Walk<'a> {
         Ok(doubt.filter(|doubt| matches!(doubt, Doubt::Entries(gap) if gap.from < late.at.time)))
     }
 
-    fn names(&self, dirs: &[Option<Node>; 2]) -> Look<std::collections::BTreeSet<std::ffi::OsString>> {
+    fn names(&self, dirs: &[Option<Node>; 2]) -> OrDoubt<std::collections::BTreeSet<std::ffi::OsString>> {
         let history = self.history;
         if let [Some(one), Some(other)] = dirs {
             let (early, late) = if one.at <= other.at { (one, other) } else { (other, one) };
@@ -258,7 +258,7 @@ impl History {
     }
 
     /// How two nodes differ. Times do not count, and neither does writing the same bytes again.
-    pub fn difference(&self, before: &Node, after: &Node) -> Look<Option<Difference>> {
+    pub fn difference(&self, before: &Node, after: &Node) -> OrDoubt<Option<Difference>> {
         let (old, new) = (&before.meta, &after.meta);
         if old.same_inode(new)
             && old.ctime == new.ctime

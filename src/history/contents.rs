@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::{ControlFlow, Range};
 
-use super::{Doubt, History, Live, LiveFile, Look, Miss, Node};
+use super::{Doubt, DoubtOrError, History, Live, LiveFile, Node, OrDoubt};
 use crate::store::{BlobFault, BlobId, Body, Change, HeldId, Loss, Op, Piece, Saved};
 use crate::sys::{Meta, Timestamp};
 
@@ -38,8 +38,8 @@ impl Recipe {
     }
 
     /// For a whole file that was saved outside the mount.
-    pub fn of_saved(size: u64, saved: Option<&Saved>) -> Look<Self> {
-        let mut draft = Draft::new(size);
+    pub fn of_saved(size: u64, saved: Option<&Saved>) -> OrDoubt<Self> {
+        let mut draft = RecipeBuilder::new(size);
         saved.map(|saved| draft.lay(saved, false)).transpose()?;
         if draft.open.is_empty() { Ok(draft.finish(None)) } else { Err(Doubt::Lost(Loss::Damaged).into()) }
     }
@@ -52,14 +52,14 @@ impl Recipe {
 }
 
 /// A recipe in the making. The first record to cover a byte has the version that is wanted.
-struct Draft {
+struct RecipeBuilder {
     size: u64,
     /// The ranges that are still unknown, by start.
     open: BTreeMap<u64, u64>,
     spans: Vec<(Range<u64>, Source)>,
 }
 
-impl Draft {
+impl RecipeBuilder {
     fn new(size: u64) -> Self {
         Self::of_ranges(size, std::slice::from_ref(&(0..size)))
     }
@@ -103,22 +103,22 @@ impl Draft {
 
 impl History {
     /// `likely` is where the file may still live.
-    pub fn recipe(&self, node: &Node, likely: Option<&Live>) -> Look<Recipe> {
-        Ok(self.complete(Draft::new(node.meta.size), node, likely, usize::MAX)?.unwrap_or_default())
+    pub fn recipe(&self, node: &Node, likely: Option<&Live>) -> OrDoubt<Recipe> {
+        Ok(self.complete(RecipeBuilder::new(node.meta.size), node, likely, usize::MAX)?.unwrap_or_default())
     }
 
     /// A recipe for some ranges only. `None` if that would take more than `most_records` later records.
-    pub(super) fn recipe_of(&self, node: &Node, ranges: &[Range<u64>], most_records: usize) -> Look<Option<Recipe>> {
-        self.complete(Draft::of_ranges(node.meta.size, ranges), node, None, most_records)
+    pub(super) fn recipe_of(&self, node: &Node, ranges: &[Range<u64>], most_records: usize) -> OrDoubt<Option<Recipe>> {
+        self.complete(RecipeBuilder::of_ranges(node.meta.size, ranges), node, None, most_records)
     }
 
     fn complete(
         &self,
-        mut draft: Draft,
+        mut draft: RecipeBuilder,
         node: &Node,
         likely: Option<&Live>,
         most_records: usize,
-    ) -> Look<Option<Recipe>> {
+    ) -> OrDoubt<Option<Recipe>> {
         let (mut ctime, mut edited, mut failure) = (node.meta.ctime, false, None);
         // A saved range only means something against the version that it was cut from. Before any
         // range, a ctime that moved alone does no harm: a link was made or dropped elsewhere.
@@ -179,7 +179,7 @@ impl History {
     }
 
     /// The whole of a file, or `None` if it is longer than `limit`.
-    pub fn bytes(&self, node: &Node, limit: u64) -> Look<Option<Vec<u8>>> {
+    pub fn bytes(&self, node: &Node, limit: u64) -> OrDoubt<Option<Vec<u8>>> {
         if node.meta.size > limit {
             return Ok(None);
         }
@@ -199,7 +199,7 @@ pub struct Contents<'a> {
 }
 
 impl Contents<'_> {
-    fn with_base<T>(&mut self, read: impl FnOnce(&dyn LiveFile) -> std::io::Result<T>) -> Look<T> {
+    fn with_base<T>(&mut self, read: impl FnOnce(&dyn LiveFile) -> std::io::Result<T>) -> OrDoubt<T> {
         let base = self.recipe.base.as_ref().ok_or(Doubt::Changing)?;
         let file = match &mut self.file {
             Some(file) => file,
@@ -209,11 +209,11 @@ impl Contents<'_> {
         };
         let (value, now) = read(&**file)
             .and_then(|value| Ok((value, file.size_and_ctime()?)))
-            .map_err(|err| Miss::reading(&base.path, err))?;
+            .map_err(|err| DoubtOrError::reading(&base.path, err))?;
         if now == (base.meta.size, base.meta.ctime) { Ok(value) } else { Err(Doubt::Changing.into()) }
     }
 
-    fn blob(&mut self, piece: &Piece, loose: Option<HeldId>, may_expire: bool) -> Look<&[u8]> {
+    fn blob(&mut self, piece: &Piece, loose: Option<HeldId>, may_expire: bool) -> OrDoubt<&[u8]> {
         let (_, bytes) = match self.blob.take().filter(|(id, _)| *id == piece.blob) {
             Some(same) => self.blob.insert(same),
             None => {
@@ -231,7 +231,7 @@ impl Contents<'_> {
     }
 
     /// Fills `buffer` from `offset` on, which must lie within the size. Holes read as zeros.
-    pub fn read(&mut self, offset: u64, buffer: &mut [u8]) -> Look<()> {
+    pub fn read(&mut self, offset: u64, buffer: &mut [u8]) -> OrDoubt<()> {
         for (span, source) in self.recipe.within(offset..offset + buffer.len() as u64) {
             let part = &mut buffer[(span.start - offset) as usize..(span.end - offset) as usize];
             match source {
@@ -251,7 +251,7 @@ impl Contents<'_> {
     }
 
     /// The parts of `range` that are not holes.
-    pub fn data(&mut self, range: Range<u64>) -> Look<Vec<Range<u64>>> {
+    pub fn data(&mut self, range: Range<u64>) -> OrDoubt<Vec<Range<u64>>> {
         let mut data = Vec::new();
         for (span, source) in self.recipe.within(range) {
             match source {
@@ -267,7 +267,7 @@ impl Contents<'_> {
     }
 
     /// Calls `each` with the data of `range`, a window at a time.
-    pub fn stream(&mut self, range: Range<u64>, mut each: impl FnMut(u64, &[u8]) -> Look<()>) -> Look<()> {
+    pub fn stream(&mut self, range: Range<u64>, mut each: impl FnMut(u64, &[u8]) -> OrDoubt<()>) -> OrDoubt<()> {
         let mut buffer = Vec::new();
         for window in self.data(range)?.into_iter().flat_map(windows) {
             buffer.resize((window.end - window.start) as usize, 0);
@@ -279,7 +279,7 @@ impl Contents<'_> {
 
     /// The ranges of this version in which `other` has other bytes or none, or with `holes`, other
     /// holes. Stops after `most` ranges. What the two share by construction is not read.
-    pub fn differences(&mut self, other: &mut Contents<'_>, holes: bool, most: usize) -> Look<Vec<Range<u64>>> {
+    pub fn differences(&mut self, other: &mut Contents<'_>, holes: bool, most: usize) -> OrDoubt<Vec<Range<u64>>> {
         let (mine, theirs) = (self.recipe, other.recipe);
         let same_base = mine.base.as_ref().zip(theirs.base.as_ref()).is_some_and(|(a, b)| a.meta.same_inode(&b.meta));
         let shared = mine.size.min(theirs.size);

@@ -53,14 +53,14 @@ impl fmt::Display for Doubt {
 
 /// A doubt concerns one path and the work goes on; an error ends it.
 #[derive(Debug)]
-pub enum Miss {
+pub enum DoubtOrError {
     Doubt(Doubt),
     Error(Error),
 }
 
-pub type Look<T> = std::result::Result<T, Miss>;
+pub type OrDoubt<T> = std::result::Result<T, DoubtOrError>;
 
-impl Miss {
+impl DoubtOrError {
     pub fn reading(path: &RelPath, source: io::Error) -> Self {
         if sys::is_denied(&source) {
             Doubt::Unreadable(path.clone()).into()
@@ -70,13 +70,13 @@ impl Miss {
     }
 }
 
-impl From<Doubt> for Miss {
+impl From<Doubt> for DoubtOrError {
     fn from(doubt: Doubt) -> Self {
         Self::Doubt(doubt)
     }
 }
 
-impl From<Error> for Miss {
+impl From<Error> for DoubtOrError {
     fn from(err: Error) -> Self {
         Self::Error(err)
     }
@@ -92,12 +92,12 @@ pub trait Split<T>: Sized {
     }
 }
 
-impl<T> Split<T> for Look<T> {
+impl<T> Split<T> for OrDoubt<T> {
     fn split(self) -> Result<std::result::Result<T, Doubt>> {
         match self {
             Ok(value) => Ok(Ok(value)),
-            Err(Miss::Doubt(doubt)) => Ok(Err(doubt)),
-            Err(Miss::Error(err)) => Err(err),
+            Err(DoubtOrError::Doubt(doubt)) => Ok(Err(doubt)),
+            Err(DoubtOrError::Error(err)) => Err(err),
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 
-use super::{History, Look};
+use super::{History, OrDoubt};
 use crate::error::Result;
 use crate::store::{Change, Entry, Instant, Op, Seq, StepId, StepKind};
 use crate::sys::RelPath;
@@ -102,7 +102,7 @@ impl History {
 
     /// Where `path`, as of `at`, belongs once the live directories in `moves` have gone to their new
     /// places. A directory that took one of its names later has no say.
-    pub fn place_after(&self, path: &RelPath, at: Instant, moves: &BTreeMap<RelPath, RelPath>) -> Look<RelPath> {
+    pub fn place_after(&self, path: &RelPath, at: Instant, moves: &BTreeMap<RelPath, RelPath>) -> OrDoubt<RelPath> {
         for dir in path.ancestors().skip(1) {
             if self.node(&dir, at)?.is_some_and(|node| node.meta.is_dir())
                 && let Some(home) = self.trail(&dir, at.seq)?.home()

@@ -12,7 +12,7 @@ use crate::sys::clock::{FILE_CLOCK_LAG, SECOND};
 use crate::sys::{Meta, RelPath, Timestamp};
 
 #[derive(Default)]
-pub struct Memo {
+pub struct GapCache {
     /// For each path, the last time that it went blind, by cause.
     spots: OnceLock<HashMap<RelPath, [Seq; 2]>>,
     /// Directories whose mtime, as a record found it, lies in a gap.

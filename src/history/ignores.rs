@@ -19,11 +19,11 @@ const LONGEST_FILE: u64 = 1 << 20;
 struct Level {
     dir: Option<Node>,
     patterns: Gitignore,
-    repository: Option<Repository>,
+    repository: Option<GitRepository>,
     is_matched: bool,
 }
 
-struct Repository {
+struct GitRepository {
     /// Its `.git`.
     git: Node,
     /// Where the index is now, if `.git` only points to it.
@@ -126,7 +126,7 @@ impl<'a> Ignores<'a> {
         let level = Arc::new(Level {
             dir,
             patterns: builder.build().unwrap_or_else(|_| Gitignore::empty()),
-            repository: git.map(|git| Repository {
+            repository: git.map(|git| GitRepository {
                 git,
                 index_elsewhere: elsewhere.map(|[_, index]| index),
                 tracked: OnceLock::new(),

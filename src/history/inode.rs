@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 
 use parking_lot::Mutex;
 
-use super::{Doubt, Extras, History, Look, Node};
+use super::{Doubt, Extras, History, Node, OrDoubt};
 use crate::error::{Context, Result};
 use crate::store::{Change, Instant, Op, Seq};
 use crate::sys::{Ino, Kind, Meta, RelPath, Timestamp, clock};
@@ -18,7 +18,7 @@ pub struct Live {
 }
 
 #[derive(Default)]
-pub struct Memo(Mutex<Option<Scan>>);
+pub struct ScanCache(Mutex<Option<Scan>>);
 
 /// What a scan of the tree found.
 struct Scan {
@@ -57,7 +57,7 @@ impl History {
     }
 
     /// A name that the inode has now, if it lives. `likely` is tried first.
-    pub fn home(&self, node: &Node, likely: Option<&Live>) -> Look<Option<Live>> {
+    pub fn home(&self, node: &Node, likely: Option<&Live>) -> OrDoubt<Option<Live>> {
         let mut names: HashMap<RelPath, Seq> = HashMap::new();
         let note_name = |seq, change: &Change| {
             match names.get_mut(&change.path) {
@@ -73,7 +73,7 @@ impl History {
         if let Some(likely) = likely.filter(|live| live.meta.same_inode(&node.meta)) {
             return Ok(Some(likely.clone()));
         }
-        let check = |path: Option<RelPath>| -> Look<Option<Live>> {
+        let check = |path: Option<RelPath>| -> OrDoubt<Option<Live>> {
             let meta = path.as_ref().map(|path| self.live_meta(path)).transpose()?.flatten();
             Ok(path.zip(meta).filter(|(_, meta)| meta.same_inode(&node.meta)).map(|(path, meta)| Live { path, meta }))
         };
@@ -92,7 +92,7 @@ impl History {
 
     /// Nothing lists the hard links that were made before history began, so the tree is searched
     /// for them, once. Losing a name has given the inode a new ctime.
-    fn search(&self, node: &Node) -> Look<Option<RelPath>> {
+    fn search(&self, node: &Node) -> OrDoubt<Option<RelPath>> {
         let Some(tree) = self.live.as_ref().filter(|_| node.first.is_some()) else { return Ok(None) };
         let since =
             node.at.time.min(node.first.as_ref().map_or(Timestamp::MAX, |entry| entry.time)).plus(-clock::SECOND);
@@ -119,11 +119,11 @@ impl History {
     }
 
     /// `home` is where the inode lives now. It is only read if no record has the answer.
-    pub fn extras(&self, node: &Node, home: Option<&Live>) -> Look<Extras> {
+    pub fn extras(&self, node: &Node, home: Option<&Live>) -> OrDoubt<Extras> {
         self.extras_from(node, || Ok(home.cloned()))
     }
 
-    fn extras_from(&self, node: &Node, home: impl FnOnce() -> Look<Option<Live>>) -> Look<Extras> {
+    fn extras_from(&self, node: &Node, home: impl FnOnce() -> OrDoubt<Option<Live>>) -> OrDoubt<Extras> {
         let (mut xattrs, mut link) = (None, None);
         let is_link = node.meta.kind() == Kind::Symlink;
         self.follow(node, |_, change| {
@@ -144,13 +144,13 @@ impl History {
         Ok(Extras { xattrs: xattrs.unwrap_or(live.xattrs), link: link.or(live.link) })
     }
 
-    pub fn live_extras(&self, live: &Live) -> Look<Extras> {
+    pub fn live_extras(&self, live: &Live) -> OrDoubt<Extras> {
         let extras = self.live(&live.path, |tree| tree.extras(&live.path, live.meta.kind()))?;
         Ok(extras.ok_or(Doubt::Changing)?)
     }
 
     /// The extras of a node, wherever it lives now.
-    pub fn extras_of(&self, node: &Node) -> Look<Extras> {
+    pub fn extras_of(&self, node: &Node) -> OrDoubt<Extras> {
         self.extras_from(node, || {
             if !node.meta.is_dir() {
                 return self.home(node, None);

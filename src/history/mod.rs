@@ -34,7 +34,7 @@ use parking_lot::Mutex;
 
 pub use changes::{Difference, PathChange};
 pub use contents::Recipe;
-pub use doubt::{Doubt, Look, Miss, Split};
+pub use doubt::{Doubt, DoubtOrError, OrDoubt, Split};
 pub use error::HistoryError;
 pub use ignores::Ignores;
 pub use inode::Live;
@@ -61,10 +61,10 @@ pub struct History {
     /// `None` if the workspace has been deleted.
     live: Option<Mutex<Box<dyn LiveTree>>>,
     blobs: Mutex<BlobReader>,
-    trails: trail::Memo,
-    blind: gaps::Memo,
-    strays: inode::Memo,
-    undone: undone::Memo,
+    trails: trail::TrailCache,
+    blind: gaps::GapCache,
+    strays: inode::ScanCache,
+    undone: undone::UndoneCache,
 }
 
 impl History {
@@ -88,10 +88,10 @@ impl History {
             layout: layout.clone(),
             generation,
             _lease: lease,
-            trails: trail::Memo::default(),
-            blind: gaps::Memo::default(),
-            strays: inode::Memo::default(),
-            undone: undone::Memo::default(),
+            trails: trail::TrailCache::default(),
+            blind: gaps::GapCache::default(),
+            strays: inode::ScanCache::default(),
+            undone: undone::UndoneCache::default(),
             index,
             base,
             synced,
@@ -120,16 +120,16 @@ impl History {
     }
 
     /// Asks the live tree about `path`. `None` if there is no such thing.
-    fn live<T>(&self, path: &RelPath, ask: impl FnOnce(&mut dyn LiveTree) -> io::Result<T>) -> Look<Option<T>> {
+    fn live<T>(&self, path: &RelPath, ask: impl FnOnce(&mut dyn LiveTree) -> io::Result<T>) -> OrDoubt<Option<T>> {
         let Some(tree) = &self.live else { return Ok(None) };
-        sys::found(ask(&mut **tree.lock())).map_err(|err| Miss::reading(path, err))
+        sys::found(ask(&mut **tree.lock())).map_err(|err| DoubtOrError::reading(path, err))
     }
 
-    pub fn live_meta(&self, path: &RelPath) -> Look<Option<Meta>> {
+    pub fn live_meta(&self, path: &RelPath) -> OrDoubt<Option<Meta>> {
         Ok(self.live(path, |tree| tree.meta(path))?.flatten())
     }
 
-    pub fn live_names(&self, path: &RelPath) -> Look<Vec<std::ffi::OsString>> {
+    pub fn live_names(&self, path: &RelPath) -> OrDoubt<Vec<std::ffi::OsString>> {
         Ok(self.live(path, |tree| tree.list(path))?.unwrap_or_default())
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::OnceLock;
 
 use super::trail::Trail;
-use super::{Doubt, History, Look};
+use super::{Doubt, History, OrDoubt};
 use crate::error::Result;
 use crate::store::{Blind, Entry, Instant, Loss, Op, PathId, Seq};
 use crate::sys::{Meta, RelPath, Timestamp};
@@ -29,7 +29,7 @@ pub struct Node {
 }
 
 /// The first evidence about a name after an instant.
-enum Sight {
+enum Evidence {
     Record(Entry),
     Live(RelPath, Meta),
     /// The name was free, up to this entry if any.
@@ -67,7 +67,7 @@ impl History {
         Ok(dir.trail.get_or_init(|| trail))
     }
 
-    pub fn root(&self, at: Instant) -> Look<Node> {
+    pub fn root(&self, at: Instant) -> OrDoubt<Node> {
         let root = RelPath::root();
         let Some(meta) = self.live_meta(&root)? else { return Ok(Node::implied(root, at)) };
         let mut node =
@@ -77,7 +77,7 @@ impl History {
     }
 
     /// What was at `path`, if anything.
-    pub fn node(&self, path: &RelPath, at: Instant) -> Look<Option<Node>> {
+    pub fn node(&self, path: &RelPath, at: Instant) -> OrDoubt<Option<Node>> {
         let mut node = self.root(at)?;
         for name in path.names() {
             let Some(child) = (if node.meta.is_dir() { self.child(&node, name)? } else { None }) else {
@@ -88,23 +88,23 @@ impl History {
         Ok(Some(node))
     }
 
-    pub fn child(&self, dir: &Node, name: &OsStr) -> Look<Option<Node>> {
+    pub fn child(&self, dir: &Node, name: &OsStr) -> OrDoubt<Option<Node>> {
         let (path, at) = (dir.path.join(name), dir.at);
-        let (sight, blind) = self.sight(dir, name)?;
+        let (sight, blind) = self.first_evidence(dir, name)?;
         let mut node = match sight {
-            Sight::Record(entry) => match entry.change().map(|change| change.meta) {
+            Evidence::Record(entry) => match entry.change().map(|change| change.meta) {
                 Some(meta) => self.with_first_record(Node::new(path, at, meta), Some(entry))?,
                 None => return Ok(None),
             },
-            Sight::Live(home, meta) => {
+            Evidence::Live(home, meta) => {
                 self.with_first_record(Node { seen_at: Some(home), ..Node::new(path, at, meta) }, None)?
             }
-            Sight::Free(until)
+            Evidence::Free(until)
                 if (blind.is_some() || self.has_gap_after(at)) && self.was_directory(dir, name, until)? =>
             {
                 return Ok(Some(Node::implied(path, at)));
             }
-            Sight::Free(_) => return blind.map_or(Ok(None), |cause| Err(doubt_of(cause).into())),
+            Evidence::Free(_) => return blind.map_or(Ok(None), |cause| Err(doubt_of(cause).into())),
         };
         if node.meta.is_dir() {
             for stay in &self.trail_of(&node)?.stays {
@@ -129,7 +129,7 @@ impl History {
         }
     }
 
-    fn sight(&self, dir: &Node, name: &OsStr) -> Look<(Sight, Option<Blind>)> {
+    fn first_evidence(&self, dir: &Node, name: &OsStr) -> OrDoubt<(Evidence, Option<Blind>)> {
         let trail = self.trail_of(dir)?;
         let mut blind = None;
         for stay in trail.stays.iter().filter(|_| dir.at != Self::NOW) {
@@ -138,18 +138,18 @@ impl History {
             while let Some(entry) = self.index.first_at_path(id, after, stay.before)? {
                 match entry.change().map(|change| &change.op) {
                     Some(Op::Blind(cause)) => (blind, after) = (Some(*cause), entry.seq),
-                    Some(op) if op.is_arrival() => return Ok((Sight::Free(entry.seq), blind)),
-                    _ => return Ok((Sight::Record(entry), blind)),
+                    Some(op) if op.is_arrival() => return Ok((Evidence::Free(entry.seq), blind)),
+                    _ => return Ok((Evidence::Record(entry), blind)),
                 }
             }
         }
         let home = trail.home().map(|home| home.join(name));
         let live = home.as_ref().map(|home| self.live_meta(home)).transpose()?.flatten();
-        Ok((home.zip(live).map_or(Sight::Free(Seq::END), |(home, meta)| Sight::Live(home, meta)), blind))
+        Ok((home.zip(live).map_or(Evidence::Free(Seq::END), |(home, meta)| Evidence::Live(home, meta)), blind))
     }
 
     /// Takes the attributes from the inode's first record, which may be under another of its names.
-    fn with_first_record(&self, mut node: Node, at_path: Option<Entry>) -> Look<Node> {
+    fn with_first_record(&self, mut node: Node, at_path: Option<Entry>) -> OrDoubt<Node> {
         let mut first = None;
         if node.at != Self::NOW {
             self.index.of_inode(node.meta.ino, node.at.seq, |entry| {
@@ -203,7 +203,7 @@ impl History {
     }
 
     /// Every name that `dir` may have held. `child` says which it did.
-    pub fn candidates(&self, dir: &Node) -> Look<BTreeSet<OsString>> {
+    pub fn candidates(&self, dir: &Node) -> OrDoubt<BTreeSet<OsString>> {
         let mut names = self.touched(dir)?;
         if let Some(home) = self.trail_of(dir)?.home() {
             names.extend(self.live_names(home)?);

@@ -4,7 +4,7 @@
 use std::ops::{ControlFlow, Range};
 
 use super::contents::join;
-use super::{History, Look, Node};
+use super::{History, Node, OrDoubt};
 use crate::error::Result;
 use crate::store::Op;
 
@@ -50,11 +50,11 @@ impl History {
     }
 
     /// Whether `after` has all the bytes of `before`, in the same places. It may be longer.
-    pub fn keeps_bytes(&self, before: &Node, after: &Node) -> Look<bool> {
+    pub fn keeps_bytes(&self, before: &Node, after: &Node) -> OrDoubt<bool> {
         self.keeps_bytes_given(before, after, self.between(before, after)?.as_ref())
     }
 
-    pub(super) fn keeps_bytes_given(&self, before: &Node, after: &Node, between: Option<&Between>) -> Look<bool> {
+    pub(super) fn keeps_bytes_given(&self, before: &Node, after: &Node, between: Option<&Between>) -> OrDoubt<bool> {
         let recipe = |node| match between {
             Some(between) => {
                 let inside = between.written.iter().map(|range| range.start..range.end.min(before.meta.size));

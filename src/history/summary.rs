@@ -32,7 +32,7 @@ impl Default for Filter {
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub struct Refusal {
+pub struct GuardRefusal {
     pub path: RelPath,
     pub action: String,
     pub rule: String,
@@ -48,7 +48,7 @@ pub struct Summary {
     /// There are more changes than the filter allowed.
     pub is_partial: bool,
     pub processes: Vec<(u32, String)>,
-    pub refusals: Vec<Refusal>,
+    pub refusals: Vec<GuardRefusal>,
     /// The outermost paths that were saved outside the mount, relative to `/`.
     pub outside: Vec<RelPath>,
     pub irreversible: Vec<String>,
@@ -96,7 +96,7 @@ impl History {
             match entry.event {
                 Event::Change(change) if processes.len() < MOST_PROCESSES => _ = processes.insert(change.by.process),
                 Event::Refused { by, path, action, rule } if scope.iter().any(|scope| path.within(scope)) => {
-                    refusals.push(Refusal {
+                    refusals.push(GuardRefusal {
                         path,
                         action,
                         rule,

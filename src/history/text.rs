@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use similar::{Algorithm, DiffTag};
 
-use super::{History, Look, Node};
+use super::{History, Node, OrDoubt};
 use crate::sys::Kind;
 
 /// A longer file is summarised, not compared line by line.
@@ -150,7 +150,7 @@ pub fn without<'a>(new: &[u8], rejected: impl Iterator<Item = &'a Hunk>) -> Vec<
 impl History {
     /// A file's text or a symlink's target, which is empty for no node. `None` for anything else,
     /// and for what is binary or too long.
-    pub fn text(&self, node: Option<&Node>) -> Look<Option<Vec<u8>>> {
+    pub fn text(&self, node: Option<&Node>) -> OrDoubt<Option<Vec<u8>>> {
         Ok(match node {
             None => Some(Vec::new()),
             Some(node) if node.meta.is_file() => self.bytes(node, LONGEST_TEXT)?.filter(|bytes| is_text(bytes)),
@@ -160,7 +160,7 @@ impl History {
     }
 
     /// `None` unless both sides are text.
-    pub fn hunks(&self, before: Option<&Node>, after: Option<&Node>) -> Look<Option<Vec<Hunk>>> {
+    pub fn hunks(&self, before: Option<&Node>, after: Option<&Node>) -> OrDoubt<Option<Vec<Hunk>>> {
         if [before, after].into_iter().flatten().any(|node| node.meta.size > LONGEST_TEXT) {
             return Ok(None);
         }

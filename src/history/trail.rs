@@ -38,7 +38,7 @@ type Departure = (Seq, Option<(RelPath, Seq)>);
 type Recorded = Option<(PathId, Arc<[Departure]>)>;
 
 #[derive(Default)]
-pub struct Memo {
+pub struct TrailCache {
     dirs: Mutex<HashMap<RelPath, Recorded>>,
 }
 

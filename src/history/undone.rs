@@ -11,10 +11,10 @@ use crate::sys::RelPath;
 
 /// What has been learnt by going back through the steps.
 #[derive(Default)]
-pub struct Memo(Mutex<Known>);
+pub struct UndoneCache(Mutex<UndonePairs>);
 
 #[derive(Default)]
-struct Known {
+struct UndonePairs {
     /// The end of the oldest step seen.
     reached: Option<Seq>,
     /// Undos whose step is still to come, by that step.

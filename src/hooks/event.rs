@@ -7,7 +7,7 @@ use serde_json::Value;
 use crate::api::{Product, Tool};
 
 #[derive(Debug, Clone, PartialEq)]
-pub enum Happening {
+pub enum HookEventKind {
     Prompt(String),
     BeforeTool(Tool),
     AfterTool(Tool),
@@ -17,16 +17,16 @@ pub enum Happening {
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub struct Event {
+pub struct HookEvent {
     pub product: Product,
     /// As the agent spells it.
     pub name: String,
     pub conversation: String,
     pub cwd: Option<PathBuf>,
-    pub happening: Happening,
+    pub kind: HookEventKind,
 }
 
-pub fn parse(product: Product, bytes: &[u8]) -> Option<Event> {
+pub fn parse(product: Product, bytes: &[u8]) -> Option<HookEvent> {
     let payload: Value = serde_json::from_slice(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes)).ok()?;
     let text = |keys: &[&str]| {
         keys.iter().find_map(|key| payload.get(key)?.as_str().filter(|text| !text.is_empty())).map(str::to_owned)
@@ -40,19 +40,19 @@ pub fn parse(product: Product, bytes: &[u8]) -> Option<Event> {
             .unwrap_or_else(|| blake3::hash(format!("{conversation}{name}{input}").as_bytes()).to_hex().to_string());
         Tool { id, name, input }
     };
-    let happening = match &*name {
-        "PreToolUse" | "BeforeTool" | "preToolUse" => Happening::BeforeTool(tool()),
+    let kind = match &*name {
+        "PreToolUse" | "BeforeTool" | "preToolUse" => HookEventKind::BeforeTool(tool()),
         "PostToolUse" | "PostToolUseFailure" | "AfterTool" | "postToolUse" | "postToolUseFailure" => {
-            Happening::AfterTool(tool())
+            HookEventKind::AfterTool(tool())
         }
         "UserPromptSubmit" | "BeforeAgent" | "beforeSubmitPrompt" => {
-            Happening::Prompt(text(&["prompt"]).unwrap_or_default())
+            HookEventKind::Prompt(text(&["prompt"]).unwrap_or_default())
         }
-        "Stop" | "AfterAgent" | "stop" => Happening::Stop,
-        _ => Happening::Other,
+        "Stop" | "AfterAgent" | "stop" => HookEventKind::Stop,
+        _ => HookEventKind::Other,
     };
     // Cursor also runs the hooks that were installed for Claude Code.
     let product = if payload.get("cursor_version").is_some() { Product::Cursor } else { product };
     let cwd = text(&["cwd"]).or_else(|| payload["workspace_roots"][0].as_str().map(str::to_owned)).map(PathBuf::from);
-    Some(Event { product, name, conversation, cwd, happening })
+    Some(HookEvent { product, name, conversation, cwd, kind })
 }

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use self::event::{Event, Happening};
+use self::event::{HookEvent, HookEventKind};
 use crate::api::{PathName, Product, Workspace};
 use crate::error::Result;
 
@@ -59,17 +59,17 @@ pub fn run(product: Product, here: &Path) -> ! {
     answer_and_exit()
 }
 
-fn handle(event: &Event, cwd: &Path) -> Result<()> {
+fn handle(event: &HookEvent, cwd: &Path) -> Result<()> {
     let Some(workspace) = Workspace::of_agent(cwd) else { return Ok(()) };
-    match &event.happening {
-        Happening::BeforeTool(tool) => {
+    match &event.kind {
+        HookEventKind::BeforeTool(tool) => {
             EXTRA_TIME.store(workspace.judge_timeout().as_secs(), SeqCst);
             let warnings = workspace.begin_tool_call(event.product, &event.conversation, tool)?;
             warnings.iter().for_each(|warning| eprintln!("overlayctl hook: {warning}"));
         }
-        Happening::AfterTool(tool) => workspace.end_tool_calls(Some(&tool.id))?,
-        Happening::Stop => workspace.end_tool_calls(None)?,
-        Happening::Prompt(prompt) => {
+        HookEventKind::AfterTool(tool) => workspace.end_tool_calls(Some(&tool.id))?,
+        HookEventKind::Stop => workspace.end_tool_calls(None)?,
+        HookEventKind::Prompt(prompt) => {
             let taken_back = workspace.begin_prompt(&event.conversation, prompt)?;
             if !taken_back.is_empty() {
                 let notice = notice(workspace.place(), &taken_back);
@@ -80,7 +80,7 @@ fn handle(event: &Event, cwd: &Path) -> Result<()> {
                 });
             }
         }
-        Happening::Other => {}
+        HookEventKind::Other => {}
     }
     Ok(())
 }

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
-use super::lineage::{Genealogist, Lineage, Role, shortened};
+use super::lineage::{Lineage, ProcessRole, ProcessTree, shortened};
 use super::{Caller, Overlay};
 use crate::policy::guard::Agent;
 use crate::store::{Author, Class, Event, Need, Run, Seq, Step, StepId, StepKind, Store, USER};
@@ -30,7 +30,7 @@ const TICK: i64 = SECOND / 100;
 const NOBODY: ProcessId = ProcessId { pid: 0, started: 0 };
 
 #[derive(Debug, Default, Clone)]
-pub struct Who {
+pub struct Attribution {
     pub author: Author,
     /// `None` for the user.
     pub agent: Option<Arc<Agent>>,
@@ -40,7 +40,7 @@ pub struct Who {
     pub step_began: Timestamp,
 }
 
-impl Who {
+impl Attribution {
     pub fn need(&self, bytes: u64, class: Class) -> Need {
         Need { bytes, class, is_removal: false, is_rewind: self.is_rewind }
     }
@@ -88,7 +88,7 @@ struct OpenStep {
 }
 
 #[derive(Default)]
-struct State {
+struct ActorTables {
     writers: FxHashMap<u32, Writer>,
     steps: FxHashMap<ProcessId, OpenStep>,
     last_step: StepId,
@@ -103,11 +103,11 @@ struct State {
 }
 
 pub struct Actors {
-    genealogist: Genealogist,
-    state: Mutex<State>,
+    process_tree: ProcessTree,
+    state: Mutex<ActorTables>,
 }
 
-impl State {
+impl ActorTables {
     fn agent(&self, lineage: &Lineage) -> Option<Arc<Agent>> {
         let launched = || lineage.chain[1..].iter().find_map(|process| self.launchers.get(&process.stat.id));
         let run = lineage.mark.and_then(|mark| self.runs.get(&mark)).or_else(launched).cloned();
@@ -174,8 +174,9 @@ impl State {
             });
         let provisional = leader.as_ref().is_some_and(|leader| leader.stat.forked);
         // What a shell or an agent writes itself, before and after a command, is two steps.
-        let gives_commands =
-            leader.as_ref().is_some_and(|leader| matches!(leader.role, Role::Agent(_) | Role::InteractiveShell));
+        let gives_commands = leader
+            .as_ref()
+            .is_some_and(|leader| matches!(leader.role, ProcessRole::Agent(_) | ProcessRole::InteractiveShell));
         let oldest =
             if gives_commands { self.last_step.max(StepId(self.closed.0 + 1)) } else { StepId(self.closed.0 + 1) };
         if let Some(step) = self.steps.get_mut(&key).filter(|step| step.id >= oldest && now - step.last_change < IDLE) {
@@ -204,8 +205,8 @@ impl Actors {
     pub fn new(last_step: StepId, runs: impl Iterator<Item = Run>) -> io::Result<Self> {
         let runs = runs.map(|run| (run.mark, Arc::new(Agent::new(&run.actor, run.guard.as_ref())))).collect();
         Ok(Self {
-            genealogist: Genealogist::new()?,
-            state: Mutex::new(State { last_step, closed: last_step, runs, ..State::default() }),
+            process_tree: ProcessTree::new()?,
+            state: Mutex::new(ActorTables { last_step, closed: last_step, runs, ..ActorTables::default() }),
         })
     }
 
@@ -214,7 +215,7 @@ impl Actors {
         if let Some((lineage, checked)) = known {
             let own = lineage.process();
             // A shell opens a redirection between fork and exec.
-            if now - checked < TRUSTED && !(own.stat.forked && own.role == Role::Script) {
+            if now - checked < TRUSTED && !(own.stat.forked && own.role == ProcessRole::Script) {
                 return Some(lineage);
             }
             if process::process_of(thread).is_some_and(|stat| {
@@ -224,7 +225,7 @@ impl Actors {
                 return Some(lineage);
             }
         }
-        let lineage = Arc::new(self.genealogist.trace(thread)?);
+        let lineage = Arc::new(self.process_tree.trace(thread)?);
         let mut state = self.state.lock();
         if state.writers.len() >= 512 {
             state.writers.retain(|_, writer| now - writer.checked < IDLE);
@@ -233,11 +234,12 @@ impl Actors {
         Some(lineage)
     }
 
-    fn identify(&self, store: &Store, thread: u32) -> io::Result<Who> {
+    fn identify(&self, store: &Store, thread: u32) -> io::Result<Attribution> {
         let now = clock::uptime();
         let lineage = if thread == 0 { None } else { self.lineage(thread, now) };
         let state = &mut *self.state.lock();
-        let mut who = Who { agent: lineage.as_ref().and_then(|lineage| state.agent(lineage)), ..Who::default() };
+        let mut who =
+            Attribution { agent: lineage.as_ref().and_then(|lineage| state.agent(lineage)), ..Attribution::default() };
         let rewinding =
             state.rewinder.filter(|(id, _)| lineage.as_ref().is_some_and(|lineage| lineage.process().stat.id == *id));
         (who.author.step, who.step_began) =
@@ -270,11 +272,14 @@ impl Actors {
 
     /// The agent that a process belongs to, if any.
     pub fn agent_of(&self, pid: u32) -> Option<Arc<Agent>> {
-        let lineage = self.genealogist.trace(pid)?;
+        let lineage = self.process_tree.trace(pid)?;
         let state = self.state.lock();
         // Somebody who tries a hook by hand must not lose their shell's rights by it.
         let is_typed = |open: &&OpenCall| {
-            lineage.chain.iter().any(|process| process.stat.id == open.host && process.role == Role::InteractiveShell)
+            lineage
+                .chain
+                .iter()
+                .any(|process| process.stat.id == open.host && process.role == ProcessRole::InteractiveShell)
         };
         let call = state.call(&lineage, clock::uptime()).map(|at| &state.calls[at]).filter(|open| !is_typed(open));
         state.agent(&lineage).or_else(|| call.map(|open| open.agent.clone()))
@@ -325,10 +330,10 @@ impl Actors {
 
     /// The agent process on whose behalf the hook `pid` runs, and what it is to the daemon.
     fn host_of(&self, pid: u32) -> Option<(ProcessId, Lineage)> {
-        let lineage = self.genealogist.trace(pid)?;
+        let lineage = self.process_tree.trace(pid)?;
         // Agents start a hook through a shell that does nothing else.
         let only_wraps = |process: &super::lineage::Process| {
-            process.role == Role::Script && process.command.contains(" hook ") && !process.command.contains(';')
+            process.role == ProcessRole::Script && process.command.contains(" hook ") && !process.command.contains(';')
         };
         let parent = || lineage.chain[1..].iter().find(|process| !only_wraps(process)).map(|process| process.stat.id);
         Some((lineage.known_agent().map(|(_, id)| id).or_else(parent)?, lineage))
@@ -386,12 +391,12 @@ impl Actors {
 
 impl Overlay {
     /// `ino` is the inode that is about to change, if it exists.
-    pub(super) fn who(&self, caller: &Caller, ino: Option<Ino>) -> io::Result<Who> {
+    pub(super) fn attribute(&self, caller: &Caller, ino: Option<Ino>) -> io::Result<Attribution> {
         if let (true, Some(ino)) = (caller.is_writeback, ino) {
             // Writeback has no process. A linker that fills a file it has just made is the usual cause.
-            let (step, at) = self.nodes.lock().get(ino).map(|node| (node.step, node.changed_at))?;
+            let (step, at) = self.inodes.lock().get(ino).map(|node| (node.step, node.changed_at))?;
             if step > self.actors.state.lock().closed && seconds_up() <= at + WRITEBACK_WITHIN {
-                return Ok(Who { author: Author { step, process: Seq(0) }, ..Who::default() });
+                return Ok(Attribution { author: Author { step, process: Seq(0) }, ..Attribution::default() });
             }
         }
         self.actors

@@ -5,9 +5,9 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::AsFd;
 
-use super::actors::Who;
+use super::actors::Attribution;
+use super::inodes::{Name, stamp};
 use super::locks::Locked;
-use super::nodes::{Name, stamp};
 use super::place::Place;
 use super::{Caller, Found, Overlay};
 use crate::store::{Blind, Body, Change, Class, INLINE_BYTES, Loss, Op, Outcome, Saved};
@@ -32,7 +32,7 @@ impl Overlay {
 
     fn capture_and_alter(&self, caller: &Caller, ino: Ino, change: Alter<'_>) -> io::Result<(u64, Found)> {
         let _open = self.locks.pass_gate()?;
-        let who = self.who(caller, Some(ino))?;
+        let who = self.attribute(caller, Some(ino))?;
         let locked = self.locks.lock(ino);
         let Alter::Truncate { size } = change else { return self.alter_locked(caller, &who, &locked, ino, change) };
         let (edits, mut altered) =
@@ -52,7 +52,7 @@ impl Overlay {
     fn alter_locked(
         &self,
         caller: &Caller,
-        who: &Who,
+        who: &Attribution,
         locked: &Locked<'_>,
         ino: Ino,
         change: Alter<'_>,
@@ -63,7 +63,8 @@ impl Overlay {
             change,
             Alter::Chmod { .. } | Alter::Chown { .. } | Alter::SetXattr { .. } | Alter::RemoveXattr { .. }
         );
-        let xattrs = may_lose_xattrs.then(|| self.insisting(locked, &file, || xattr::all(file.as_fd()))).transpose()?;
+        let xattrs =
+            may_lose_xattrs.then(|| self.with_owner_access(locked, &file, || xattr::all(file.as_fd()))).transpose()?;
         let meta = self.tree.numbering.of(&file)?;
 
         let names = self.names_to_alter(locked, &meta)?;
@@ -111,7 +112,7 @@ impl Overlay {
             self.store.finish(Outcome::new(seq, done, after.iter().map(|after| after.ctime).collect()));
         }
         let after = after?;
-        if let Ok(node) = self.nodes.lock().get(ino) {
+        if let Ok(node) = self.inodes.lock().get(ino) {
             (node.stamp, node.step, node.changed_at) = (stamp(&after), who.author.step, seconds_up());
             node.saved_whole_at = record.filter(|(_, whole)| *whole).map(|_| node.changed_at).or(node.saved_whole_at);
         }
@@ -135,12 +136,12 @@ impl Overlay {
 
     /// Records that the file is not as the daemon left it, ahead of a record that builds on it.
     pub(super) fn note_unseen(&self, place: &Place<'_>, meta: &Meta) -> io::Result<()> {
-        let unseen = meta.is_file() && self.nodes.lock().get(meta.ino).is_ok_and(|node| node.stamp != stamp(meta));
+        let unseen = meta.is_file() && self.inodes.lock().get(meta.ino).is_ok_and(|node| node.stamp != stamp(meta));
         if unseen {
             self.store
                 .note(&[Change::blind(Blind::Beneath, place.path.clone()).into()])
                 .map_err(|err| self.store.failure(err))?;
-            if let Ok(node) = self.nodes.lock().get(meta.ino) {
+            if let Ok(node) = self.inodes.lock().get(meta.ino) {
                 (node.stamp, node.saved_whole_at) = (stamp(meta), None);
             }
             self.restore.note(None, meta.ino);
@@ -151,13 +152,13 @@ impl Overlay {
 
     fn save_overwritten(
         &self,
-        who: &Who,
+        who: &Attribution,
         file: &File,
         meta: &Meta,
         class: Class,
         range: Range<u64>,
     ) -> io::Result<Option<Saved>> {
-        let saved_whole_at = self.nodes.lock().get(meta.ino)?.saved_whole_at;
+        let saved_whole_at = self.inodes.lock().get(meta.ino)?.saved_whole_at;
         let whole = meta.size <= INLINE_BYTES
             && !class.is_regenerable()
             && saved_whole_at.is_none_or(|at| seconds_up() > at + WHOLE_EVERY);

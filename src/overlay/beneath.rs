@@ -12,7 +12,7 @@ use crossbeam_channel::{Receiver, Sender};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use super::nodes::Nodes;
+use super::inodes::InodeTable;
 use crate::sys::watch::{Notice, WatchId, Watcher};
 use crate::sys::{Ino, Timestamp};
 
@@ -81,20 +81,20 @@ impl Beneath {
         _ = ended.recv_timeout(patience);
     }
 
-    pub(super) fn watch(&self, nodes: &Mutex<Nodes>, ino: Ino, dir: &File) {
+    pub(super) fn watch(&self, inodes: &Mutex<InodeTable>, ino: Ino, dir: &File) {
         let Some(watches) = &self.watches else { return };
-        if !nodes.lock().get(ino).is_ok_and(|node| node.watched.is_none()) {
+        if !inodes.lock().get(ino).is_ok_and(|node| node.watched.is_none()) {
             return;
         }
         let mut dirs = watches.dirs.lock();
         if dirs.len() >= MOST_WATCHES && dirs.len() == dirs.capacity() {
-            let mut nodes = nodes.lock();
-            dirs.retain(|_, ino| nodes.get(*ino).is_ok_and(|node| node.watched == Some(true)));
+            let mut inodes = inodes.lock();
+            dirs.retain(|_, ino| inodes.get(*ino).is_ok_and(|node| node.watched == Some(true)));
         }
         let id =
             (dirs.len() < dirs.capacity().max(MOST_WATCHES)).then(|| watches.watcher.add(dir.as_fd()).ok()).flatten();
         dirs.extend(id.map(|id| (id, ino)));
-        if let Ok(node) = nodes.lock().get(ino) {
+        if let Ok(node) = inodes.lock().get(ino) {
             node.watched = Some(id.is_some());
         }
     }

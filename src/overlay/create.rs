@@ -4,9 +4,9 @@ use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
 
-use super::actors::Who;
+use super::actors::Attribution;
 use super::handles::{Handle, Orphan};
-use super::nodes::generation;
+use super::inodes::generation;
 use super::place::Place;
 use super::{Caller, Found, Overlay};
 use crate::store::{Change, Event, Op, Outcome};
@@ -16,7 +16,7 @@ use crate::sys::{self, Access, Dir, Ino, Meta, NewNode};
 impl Overlay {
     pub fn make(&self, caller: &Caller, parent: Ino, name: &OsStr, new: NewNode<'_>) -> io::Result<Found> {
         let _open = self.locks.pass_gate()?;
-        let who = self.who(caller, None)?;
+        let who = self.attribute(caller, None)?;
         let dir = self.dir(parent)?;
         let is_dir = matches!(new, NewNode::Dir { .. });
         let place = self.place(parent, name, None, is_dir)?;
@@ -28,7 +28,7 @@ impl Overlay {
             .arrival(Op::Born, &who, &place, &dir, Meta::default())?
             .map(|event| self.store.begin(&[event]))
             .transpose()?;
-        let made = match self.graft(&who, &place, &dir, is_dir) {
+        let made = match self.build_and_move_in(&who, &place, &dir, is_dir) {
             true => Ok(None),
             false => self.creating(caller, || Dir::of(&dir).make(name, new)),
         };
@@ -59,7 +59,7 @@ impl Overlay {
 
     /// A rewind builds a large directory in the store and has its `mkdir` move that into place:
     /// one record and one round trip instead of several for each file.
-    fn graft(&self, who: &Who, place: &Place<'_>, dir: &File, is_dir: bool) -> bool {
+    fn build_and_move_in(&self, who: &Attribution, place: &Place<'_>, dir: &File, is_dir: bool) -> bool {
         let move_in = |stage| {
             Dir::of(&stage).rename(
                 self.store.layout.staged_name(&place.path),
@@ -78,7 +78,7 @@ impl Overlay {
         let dir = self.dir(parent)?;
         let file = self.creating(caller, || Dir::of(&dir).tmpfile(perm))?;
         let meta = self.tree.numbering.of(&file)?;
-        let found = self.enter_new(&Who::default(), &meta, None)?;
+        let found = self.enter_new(&Attribution::default(), &meta, None)?;
         self.handles
             .lock()
             .orphans
@@ -88,7 +88,7 @@ impl Overlay {
 
     pub fn link(&self, caller: &Caller, ino: Ino, parent: Ino, name: &OsStr) -> io::Result<Found> {
         let _open = self.locks.pass_gate()?;
-        let who = self.who(caller, None)?;
+        let who = self.attribute(caller, None)?;
         let dir = self.dir(parent)?;
         let locked = self.locks.lock(ino);
         let file = self.open(&locked, ino, Access::Path)?.file;
@@ -130,16 +130,23 @@ impl Overlay {
         }
         linked?;
         let after = after?;
-        let mut nodes = self.nodes.lock();
-        nodes.enter(&after, 1);
-        nodes.add_name(&after, parent, name);
-        nodes.adopted.extend(adopted.then_some(ino));
-        drop(nodes);
+        let mut inodes = self.inodes.lock();
+        inodes.enter(&after, 1);
+        inodes.add_name(&after, parent, name);
+        inodes.adopted.extend(adopted.then_some(ino));
+        drop(inodes);
         self.handles.lock().orphans.remove(&ino);
         self.describe(after)
     }
 
-    fn arrival(&self, op: Op, who: &Who, place: &Place<'_>, dir: &File, meta: Meta) -> io::Result<Option<Event>> {
+    fn arrival(
+        &self,
+        op: Op,
+        who: &Attribution,
+        place: &Place<'_>,
+        dir: &File,
+        meta: Meta,
+    ) -> io::Result<Option<Event>> {
         let Some(class) = place.treatment else { return Ok(None) };
         let dir_mtime = Some(self.tree.numbering.of(dir)?.mtime);
         Ok(Some(Change { dir_mtime, ..Change::new(op, who.author, self.current_path(place)?, class, meta) }.into()))
@@ -153,17 +160,17 @@ impl Overlay {
         created
     }
 
-    fn enter_new(&self, who: &Who, meta: &Meta, place: Option<&Place<'_>>) -> io::Result<Found> {
-        let mut nodes = self.nodes.lock();
+    fn enter_new(&self, who: &Attribution, meta: &Meta, place: Option<&Place<'_>>) -> io::Result<Found> {
+        let mut inodes = self.inodes.lock();
         // The number may have belonged to an inode that was deleted from beneath.
-        nodes.enter(meta, 1);
-        nodes.adopted.remove(&meta.ino);
+        inodes.enter(meta, 1);
+        inodes.adopted.remove(&meta.ino);
         let closing = self.handles.lock().remove(meta.ino);
-        let node = nodes.get(meta.ino)?;
+        let node = inodes.get(meta.ino)?;
         (node.step, node.changed_at, node.saved_whole_at) = (who.author.step, seconds_up(), Some(seconds_up()));
-        place.inspect(|place| nodes.add_name(meta, place.parent, place.name));
-        let watched = nodes.get(place.map_or(Ino::ROOT, |place| place.parent))?.watched == Some(true);
-        drop(nodes);
+        place.inspect(|place| inodes.add_name(meta, place.parent, place.name));
+        let watched = inodes.get(place.map_or(Ino::ROOT, |place| place.parent))?.watched == Some(true);
+        drop(inodes);
         drop(closing);
         Ok(Found { meta: *meta, generation: generation(meta), watched })
     }

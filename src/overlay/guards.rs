@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
-use super::actors::Who;
+use super::actors::Attribution;
 use crate::policy::guard::{Agent, Objection};
 use crate::policy::{Action, Rules};
 use crate::store::StepId;
@@ -74,11 +74,11 @@ impl Guards {
     }
 
     /// The agent behind a change, if a guard or a rule could apply to it.
-    pub(super) fn restricted<'a>(&self, who: &'a Who) -> Option<&'a Agent> {
+    pub(super) fn restricted<'a>(&self, who: &'a Attribution) -> Option<&'a Agent> {
         who.agent.as_deref().filter(|agent| agent.is_guarded() || self.rules().has(Action::Protect))
     }
 
-    pub(super) fn objection(&self, who: &Who, path: &RelPath, is_dir: bool) -> Option<Objection> {
+    pub(super) fn objection(&self, who: &Attribution, path: &RelPath, is_dir: bool) -> Option<Objection> {
         self.restricted(who).and_then(|agent| agent.objection(&self.rules(), path, is_dir, false))
     }
 

@@ -9,8 +9,8 @@ use std::time::Duration;
 use parking_lot::RwLockReadGuard;
 use rustc_hash::FxHashMap;
 
+use super::inodes::generation;
 use super::locks::Locked;
-use super::nodes::generation;
 use super::{Overlay, Stale};
 use crate::store::{Author, Change, Class, HeldId, Op, Outcome};
 use crate::sys::{self, Access, Alter, Dir, Ino};
@@ -124,8 +124,8 @@ impl Overlay {
             if let Some(dir) = known(at) {
                 break dir;
             }
-            let mut nodes = self.nodes.lock();
-            let node = nodes.get(at)?;
+            let mut inodes = self.inodes.lock();
+            let node = inodes.get(at)?;
             let name = node
                 .names
                 .first()
@@ -183,7 +183,7 @@ impl Overlay {
         let weaker = match self.cached(ino) {
             Some(handle) if handle.access >= access => return Ok(handle),
             Some(handle) => handle.file,
-            None if self.nodes.lock().get(ino)?.is_dir => self.dir(ino)?,
+            None if self.inodes.lock().get(ino)?.is_dir => self.dir(ino)?,
             None => match self.open_by_name(ino, access) {
                 Err(err) if sys::is_denied(&err) && access > Access::Path => {
                     Arc::new(self.open_by_name(ino, Access::Path)?)
@@ -194,7 +194,7 @@ impl Overlay {
         if access == Access::Path {
             return Ok(Handle { file: weaker, access });
         }
-        Ok(self.cache(ino, self.insisting(locked, &weaker, || sys::reopen(&weaker, access))?, access))
+        Ok(self.cache(ino, self.with_owner_access(locked, &weaker, || sys::reopen(&weaker, access))?, access))
     }
 
     fn open_by_name(&self, ino: Ino, access: Access) -> io::Result<File> {
@@ -202,7 +202,7 @@ impl Overlay {
             if search {
                 self.find_other_names(ino)?;
             }
-            let (names, generation) = self.nodes.lock().get(ino).map(|node| (node.names.clone(), node.generation))?;
+            let (names, generation) = self.inodes.lock().get(ino).map(|node| (node.names.clone(), node.generation))?;
             for name in names {
                 let open_in = |dir: &File| self.passing(name.parent, dir, || Dir::of(&dir).open(&*name.name, access));
                 match self.dir(name.parent).and_then(|dir| self.checked(open_in(&dir), ino, generation)) {
@@ -219,7 +219,7 @@ impl Overlay {
     /// The kernel has checked the caller's rights, which can outlast the mode: a file created
     /// read-only is writable through the descriptor that made it, and anyone may unlink an
     /// unreadable file. A daemon that is not root has no other way to open it.
-    pub(super) fn insisting<T>(
+    pub(super) fn with_owner_access<T>(
         &self,
         locked: &Locked<'_>,
         file: &File,

@@ -32,7 +32,7 @@ const MOST_COMMAND_CHARS: usize = 600;
 const PATIENCE: Duration = Duration::from_millis(50);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Role {
+pub enum ProcessRole {
     Agent(&'static str),
     InteractiveShell,
     Script,
@@ -42,7 +42,7 @@ pub enum Role {
 #[derive(Debug)]
 pub struct Process {
     pub stat: Stat,
-    pub role: Role,
+    pub role: ProcessRole,
     pub command: String,
 }
 
@@ -57,7 +57,7 @@ fn base_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path).trim_start_matches('-')
 }
 
-fn role(stat: &Stat, words: &[String]) -> Role {
+fn role(stat: &Stat, words: &[String]) -> ProcessRole {
     let program = words.first().map_or(&*stat.name, |word| base_name(word));
     let rest = words.get(1..).unwrap_or_default();
     let is_interpreter = INTERPRETERS.contains(&program.trim_end_matches(|c: char| c == '.' || c.is_ascii_digit()))
@@ -70,10 +70,10 @@ fn role(stat: &Stat, words: &[String]) -> Role {
     };
     // A child that has not yet called exec only looks like its parent.
     if let Some((name, ..)) = AGENTS.iter().find(is_agent).filter(|_| !stat.forked) {
-        return Role::Agent(name);
+        return ProcessRole::Agent(name);
     }
     if !SHELLS.contains(&program) {
-        return Role::Other;
+        return ProcessRole::Other;
     }
     let has_flag =
         |letter| rest.iter().any(|word| word.starts_with('-') && !word.starts_with("--") && word.contains(letter));
@@ -82,7 +82,7 @@ fn role(stat: &Stat, words: &[String]) -> Role {
     let has_script =
         rest.iter().enumerate().any(|(at, word)| !word.starts_with('-') && (at == 0 || !takes_value(&rest[at - 1])));
     let interactive = !stat.forked && !has_flag('c') && !has_script && (stat.has_terminal || has_flag('i'));
-    if interactive { Role::InteractiveShell } else { Role::Script }
+    if interactive { ProcessRole::InteractiveShell } else { ProcessRole::Script }
 }
 
 /// The words as they would be typed, with the program's directory left out.
@@ -120,16 +120,16 @@ impl Lineage {
     }
 
     pub fn known_agent(&self) -> Option<(&'static str, ProcessId)> {
-        self.chain
-            .iter()
-            .find_map(|process| if let Role::Agent(name) = process.role { Some((name, process.stat.id)) } else { None })
+        self.chain.iter().find_map(|process| {
+            if let ProcessRole::Agent(name) = process.role { Some((name, process.stat.id)) } else { None }
+        })
     }
 
     /// The process whose command this is a part of. `is_launcher` knows `overlayctl run`.
     pub fn leader(&self, is_launcher: impl Fn(ProcessId) -> bool) -> &Arc<Process> {
         let chain = &self.chain;
         let gives_commands = |at: usize| {
-            matches!(chain[at].role, Role::Agent(_) | Role::InteractiveShell)
+            matches!(chain[at].role, ProcessRole::Agent(_) | ProcessRole::InteractiveShell)
                 || chain.get(at + 1).is_some_and(|parent| is_launcher(parent.stat.id))
         };
         if let Some(boss) = (0..chain.len()).find(|&at| gives_commands(at)) {
@@ -137,7 +137,8 @@ impl Lineage {
         }
         // Nobody is typing: a service, an editor or a test. A shell script counts as one command,
         // and so does a program with its helpers of the same name.
-        let outermost_script = chain.iter().rfind(|process| process.role == Role::Script && process.stat.id.pid != 1);
+        let outermost_script =
+            chain.iter().rfind(|process| process.role == ProcessRole::Script && process.stat.id.pid != 1);
         outermost_script
             .or(chain.iter().take_while(|process| process.stat.name == chain[0].stat.name).last())
             .unwrap_or(&chain[0])
@@ -148,13 +149,13 @@ type Question = (u32, Sender<Option<Vec<String>>>);
 
 /// Reads lineages, and remembers the processes that it has met.
 #[derive(Debug)]
-pub struct Genealogist {
+pub struct ProcessTree {
     known: Mutex<HashMap<ProcessId, Arc<Process>>>,
     /// Reading a command line can wait on a process that waits on the daemon, so a helper does it.
     helper: Sender<Question>,
 }
 
-impl Genealogist {
+impl ProcessTree {
     pub fn new() -> std::io::Result<Self> {
         let (helper, questions): (_, Receiver<Question>) = crossbeam_channel::bounded(4);
         std::thread::Builder::new()
@@ -200,7 +201,7 @@ impl Genealogist {
 mod tests {
     use super::*;
 
-    fn role_of(line: &str, has_terminal: bool) -> Role {
+    fn role_of(line: &str, has_terminal: bool) -> ProcessRole {
         let words: Vec<String> = line.split(' ').map(String::from).collect();
         let stat = Stat {
             id: ProcessId { pid: 2, started: 0 },
@@ -217,16 +218,16 @@ mod tests {
 
     #[test]
     fn shells_and_agents_are_told_from_other_programs() {
-        assert_eq!(role_of("-zsh", true), Role::InteractiveShell);
-        assert_eq!(role_of("/bin/bash --init-file /opt/editor/rc.sh", true), Role::InteractiveShell);
-        assert_eq!(role_of("bash -lc make", true), Role::Script);
-        assert_eq!(role_of("bash build.sh", true), Role::Script);
-        assert_eq!(role_of("bash", false), Role::Script);
+        assert_eq!(role_of("-zsh", true), ProcessRole::InteractiveShell);
+        assert_eq!(role_of("/bin/bash --init-file /opt/editor/rc.sh", true), ProcessRole::InteractiveShell);
+        assert_eq!(role_of("bash -lc make", true), ProcessRole::Script);
+        assert_eq!(role_of("bash build.sh", true), ProcessRole::Script);
+        assert_eq!(role_of("bash", false), ProcessRole::Script);
         assert_eq!(
             role_of("node --no-warnings /usr/lib/node_modules/@google/gemini-cli/dist/index.js", true),
-            Role::Agent("gemini")
+            ProcessRole::Agent("gemini")
         );
-        assert_eq!(role_of("python3.12 /home/a/.local/bin/aider", true), Role::Agent("aider"));
-        assert_eq!(role_of("vim claude", true), Role::Other);
+        assert_eq!(role_of("python3.12 /home/a/.local/bin/aider", true), ProcessRole::Agent("aider"));
+        assert_eq!(role_of("vim claude", true), ProcessRole::Other);
     }
 }

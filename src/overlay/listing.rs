@@ -90,7 +90,7 @@ impl Overlay {
                     Ok(None) => return Ok(true),
                     Err(_) => {
                         let unknown = self.tree.numbering.listed(&dir, entry.inode)?;
-                        self.nodes.lock().enter_unknown(unknown);
+                        self.inodes.lock().enter_unknown(unknown);
                         (outline(unknown, entry.format), false)
                     }
                 },

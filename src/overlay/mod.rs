@@ -10,10 +10,10 @@ mod create;
 mod foreign_locks;
 mod guards;
 mod handles;
+mod inodes;
 mod lineage;
 mod listing;
 mod locks;
-mod nodes;
 mod permit;
 mod place;
 mod read;
@@ -77,7 +77,7 @@ pub struct Overlay {
     pub beneath: beneath::Beneath,
     pub restore: restore::RestoreGuard,
     pub locks: locks::Locks,
-    nodes: Mutex<nodes::Nodes>,
+    inodes: Mutex<inodes::InodeTable>,
     handles: Mutex<handles::Handles>,
     last_mapped: Mutex<Option<read::MappedCheck>>,
     /// The daemon's user and group.
@@ -102,7 +102,7 @@ impl Overlay {
             guards: guards::Guards::default(),
             locks: locks::Locks::default(),
             beneath,
-            nodes: Mutex::new(nodes::Nodes::new(adopted)),
+            inodes: Mutex::new(inodes::InodeTable::new(adopted)),
             handles: Mutex::new(handles::Handles::new(sys::process::raise_descriptor_limit())),
             last_mapped: Mutex::default(),
             tree,

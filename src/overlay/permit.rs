@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::AsFd;
 
-use super::actors::Who;
+use super::actors::Attribution;
 use super::place::Place;
 use super::rename::Move;
 use super::{Caller, Overlay};
@@ -13,7 +13,7 @@ use crate::store::{Class, Event};
 use crate::sys::{self, Meta, NewNode, RelPath, process};
 
 impl Overlay {
-    fn refuse(&self, who: &Who, path: &RelPath, action: &str, objection: Option<Objection>) -> io::Result<()> {
+    fn refuse(&self, who: &Attribution, path: &RelPath, action: &str, objection: Option<Objection>) -> io::Result<()> {
         let Some(Objection { rule, errno }) = objection else { return Ok(()) };
         if self.store.admit(who.need(0, Class::Source)).is_ok() {
             _ = self.store.note(&[Event::Refused { by: who.author, path: path.clone(), action: action.into(), rule }]);
@@ -23,19 +23,19 @@ impl Overlay {
 
     /// Logs that an agent asked `overlayctl` for something that only the user may.
     pub fn log_refused_request(&self, pid: u32, action: &str) {
-        if let Ok(who) = self.who(&Caller { pid, ..Caller::own() }, None) {
+        if let Ok(who) = self.attribute(&Caller { pid, ..Caller::own() }, None) {
             _ = self.refuse(&who, &RelPath::root(), action, Some(Objection::new("only the user may")));
         }
     }
 
-    pub(super) fn permit(&self, who: &Who, path: &RelPath, is_dir: bool, action: &str) -> io::Result<()> {
+    pub(super) fn permit(&self, who: &Attribution, path: &RelPath, is_dir: bool, action: &str) -> io::Result<()> {
         let objection = self.guards.objection(who, path, is_dir);
         self.refuse(who, path, action, objection)
     }
 
     /// A sandbox needs a mount point for each path that it hides, even one that does not exist.
     /// Returns whether this is one, and passes only for that reason.
-    pub(super) fn permit_creation(&self, who: &Who, path: &RelPath, new: NewNode<'_>) -> io::Result<bool> {
+    pub(super) fn permit_creation(&self, who: &Attribution, path: &RelPath, new: NewNode<'_>) -> io::Result<bool> {
         let is_dir = matches!(new, NewNode::Dir { .. });
         let objection = self.guards.objection(who, path, is_dir);
         if objection.is_some() && who.is_sandbox && (is_dir || matches!(new, NewNode::File { .. })) {
@@ -44,7 +44,13 @@ impl Overlay {
         self.refuse(who, path, "create", objection).map(|()| false)
     }
 
-    pub(super) fn permit_alter(&self, caller: &Caller, who: &Who, meta: &Meta, places: &[Place<'_>]) -> io::Result<()> {
+    pub(super) fn permit_alter(
+        &self,
+        caller: &Caller,
+        who: &Attribution,
+        meta: &Meta,
+        places: &[Place<'_>],
+    ) -> io::Result<()> {
         if caller.is_writeback {
             return self.permit_writeback(meta, places);
         }
@@ -76,7 +82,7 @@ impl Overlay {
             for place in places {
                 if let Some(objection) = agent.objection(&self.guards.rules(), &place.path, false, false) {
                     return self.refuse(
-                        &self.who(&Caller { pid, ..Caller::own() }, None)?,
+                        &self.attribute(&Caller { pid, ..Caller::own() }, None)?,
                         &place.path,
                         "change through a mapping",
                         Some(objection),
@@ -87,7 +93,7 @@ impl Overlay {
         Ok(())
     }
 
-    pub(super) fn permit_removal(&self, who: &Who, place: &Place<'_>, meta: &Meta) -> io::Result<()> {
+    pub(super) fn permit_removal(&self, who: &Attribution, place: &Place<'_>, meta: &Meta) -> io::Result<()> {
         if (meta.is_dir() || meta.size == 0) && self.guards.is_mount_point(meta.ino) {
             return Ok(());
         }
@@ -103,7 +109,7 @@ impl Overlay {
 
     pub(super) fn permit_moves(
         &self,
-        who: &Who,
+        who: &Attribution,
         moves: &[Move<'_>],
         replaced: Option<(&Place<'_>, &Meta)>,
     ) -> io::Result<()> {

@@ -5,7 +5,7 @@ use std::io;
 use std::sync::atomic::Ordering::SeqCst;
 
 use super::Overlay;
-use super::nodes::Name;
+use super::inodes::Name;
 use crate::policy::{CACHE_TAG, Treatment, has_cache_tag};
 use crate::store::Class;
 use crate::sys::{Dir, Ino, RelPath};
@@ -30,13 +30,13 @@ impl Overlay {
         is_dir: bool,
     ) -> io::Result<Place<'a>> {
         let moves = self.locks.dir_moves.load(SeqCst);
-        let mut route = self.nodes.lock().route(parent, name, ino)?;
+        let mut route = self.inodes.lock().route(parent, name, ino)?;
         if !route.unchecked.is_empty() {
             for &dir in &route.unchecked {
                 let tagged = self.dir(dir).is_ok_and(|dir| has_cache_tag(Dir::of(&dir)));
-                self.nodes.lock().get(dir)?.tagged = Some(tagged);
+                self.inodes.lock().get(dir)?.tagged = Some(tagged);
             }
-            route = self.nodes.lock().route(parent, name, ino)?;
+            route = self.inodes.lock().route(parent, name, ino)?;
         }
         let rules = self.guards.rules();
         let (treatment, rule) = rules.treatment(&route.path, is_dir, route.outermost_tag);
@@ -54,7 +54,7 @@ impl Overlay {
         if place.moves == self.locks.dir_moves.load(SeqCst) {
             Ok(place.path.clone())
         } else {
-            Ok(self.nodes.lock().route(place.parent, place.name, None)?.path)
+            Ok(self.inodes.lock().route(place.parent, place.name, None)?.path)
         }
     }
 
@@ -63,7 +63,7 @@ impl Overlay {
     pub(super) fn recheck_tag(&self, place: &Place<'_>) {
         if place.name == CACHE_TAG
             && place.parent != Ino::ROOT
-            && let Ok(dir) = self.nodes.lock().get(place.parent)
+            && let Ok(dir) = self.inodes.lock().get(place.parent)
         {
             dir.tagged = dir.tagged.filter(|&tagged| tagged);
         }
@@ -74,19 +74,19 @@ impl Overlay {
         if ino == Ino::ROOT {
             Ok(vec![Name { parent: ino, name: OsStr::new("").into() }])
         } else {
-            Ok(self.nodes.lock().get(ino)?.names.clone())
+            Ok(self.inodes.lock().get(ino)?.names.clone())
         }
     }
 
     pub(super) fn path_of(&self, ino: Ino) -> Option<RelPath> {
         let name = self.names_of(ino).ok()?.into_iter().next()?;
-        self.nodes.lock().route(name.parent, &name.name, None).ok().map(|route| route.path)
+        self.inodes.lock().route(name.parent, &name.name, None).ok().map(|route| route.path)
     }
 
     /// Searches the tree, once, for names of `ino` that nobody has looked up. That is only needed
     /// for a file with hard links that is used after its known names are gone, or under a guard.
     pub(super) fn find_other_names(&self, ino: Ino) -> io::Result<()> {
-        if self.nodes.lock().get(ino).map(|node| std::mem::replace(&mut node.searched, true))? {
+        if self.inodes.lock().get(ino).map(|node| std::mem::replace(&mut node.searched, true))? {
             return Ok(());
         }
         let mut paths = Vec::new();

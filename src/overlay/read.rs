@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
 
-use super::nodes::{generation, stamp};
+use super::inodes::{generation, stamp};
 use super::{Overlay, Stale};
 use crate::sys::{self, Access, Dir, Ino, Meta, xattr};
 
@@ -37,22 +37,22 @@ impl Overlay {
         let mut epoch = None;
         loop {
             let meta = self.tree.numbering.at(dir, name)?;
-            let mut nodes = self.nodes.lock();
+            let mut inodes = self.inodes.lock();
             // The kernel revalidates without locking the directory. A name that is news may
             // therefore have been renamed away since the `statx`, unless no name has changed.
-            if epoch.is_none_or(|epoch| epoch != nodes.epoch)
-                && nodes.get(meta.ino).is_ok()
-                && !nodes.has_name(&meta, parent, name)
+            if epoch.is_none_or(|epoch| epoch != inodes.epoch)
+                && inodes.get(meta.ino).is_ok()
+                && !inodes.has_name(&meta, parent, name)
                 && meta.ino != Ino::ROOT
             {
-                epoch = Some(nodes.epoch);
+                epoch = Some(inodes.epoch);
                 continue;
             }
-            let replaced = nodes.enter(&meta, lookups);
-            nodes.add_name(&meta, parent, name);
-            let changed = meta.is_file() && nodes.get(meta.ino)?.stamp != stamp(&meta);
-            let watched = nodes.get(parent)?.watched == Some(true);
-            drop(nodes);
+            let replaced = inodes.enter(&meta, lookups);
+            inodes.add_name(&meta, parent, name);
+            let changed = meta.is_file() && inodes.get(meta.ino)?.stamp != stamp(&meta);
+            let watched = inodes.get(parent)?.watched == Some(true);
+            drop(inodes);
             if replaced {
                 drop(self.handles.lock().remove(meta.ino));
             }
@@ -71,14 +71,14 @@ impl Overlay {
     }
 
     pub fn is_watched(&self, dir: Ino) -> bool {
-        self.nodes.lock().get(dir).is_ok_and(|node| node.watched == Some(true))
+        self.inodes.lock().get(dir).is_ok_and(|node| node.watched == Some(true))
     }
 
     pub fn forget(&self, ino: Ino, lookups: u64) {
-        let mut nodes = self.nodes.lock();
+        let mut inodes = self.inodes.lock();
         // Under the table's lock, because the number is free for a new inode once this closes.
-        let closing = nodes.forget(ino, lookups).then(|| self.handles.lock().remove(ino));
-        drop(nodes);
+        let closing = inodes.forget(ino, lookups).then(|| self.handles.lock().remove(ino));
+        drop(inodes);
         // Closing a deleted file is what frees its blocks, and the next request should not wait for that.
         if let Some(closing) = closing {
             let forgotten = &mut self.handles.lock().forgotten;
@@ -100,12 +100,12 @@ impl Overlay {
     }
 
     pub(super) fn describe(&self, mut meta: Meta) -> io::Result<Found> {
-        let mut nodes = self.nodes.lock();
-        let node = nodes.get(meta.ino)?;
+        let mut inodes = self.inodes.lock();
+        let node = inodes.get(meta.ino)?;
         let (parent, changed) =
             (node.names.first().map(|name| name.parent), meta.is_file() && node.stamp != stamp(&meta));
-        let watched = nodes.get(parent.unwrap_or(Ino::ROOT))?.watched == Some(true);
-        drop(nodes);
+        let watched = inodes.get(parent.unwrap_or(Ino::ROOT))?.watched == Some(true);
+        drop(inodes);
         if changed {
             self.beneath.invalidate(Stale::Suspect(meta.ino));
         }

@@ -6,7 +6,7 @@ use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStringExt;
 
-use super::actors::Who;
+use super::actors::Attribution;
 use super::handles::{Handle, Orphan};
 use super::locks::Locked;
 use super::place::Place;
@@ -31,7 +31,7 @@ pub struct Victim {
 impl Overlay {
     pub fn remove(&self, caller: &Caller, parent: Ino, name: &OsStr, is_dir: bool) -> io::Result<()> {
         let _open = self.locks.pass_gate()?;
-        let who = self.who(caller, None)?;
+        let who = self.attribute(caller, None)?;
         let dir = self.dir(parent)?;
         let seen = self.observe(parent, &dir, name, 0)?.meta;
         let locked = self.locks.lock(seen.ino);
@@ -59,7 +59,7 @@ impl Overlay {
     pub(super) fn save_victim(
         &self,
         locked: &Locked<'_>,
-        who: &Who,
+        who: &Attribution,
         place: &Place<'_>,
         seen: &Meta,
     ) -> io::Result<Victim> {
@@ -71,7 +71,7 @@ impl Overlay {
         let Some(class) = place.treatment else {
             return Ok(Victim { meta: *seen, handle, change: None, hold: None, is_held: false });
         };
-        let xattrs = Some(self.insisting(locked, &handle.file, || xattr::all(handle.file.as_fd()))?);
+        let xattrs = Some(self.with_owner_access(locked, &handle.file, || xattr::all(handle.file.as_fd()))?);
         let mut meta = self.tree.numbering.of(&handle.file)?;
         if meta.is_file() && meta.size > 0 && !has_bytes {
             handle = self.open(locked, seen.ino, Access::Read)?;
@@ -91,7 +91,7 @@ impl Overlay {
 
     fn save_contents(
         &self,
-        who: &Who,
+        who: &Attribution,
         file: &File,
         meta: &Meta,
         class: Class,
@@ -147,12 +147,12 @@ impl Overlay {
         }
         let ctime = if removed && !meta.has_other_names() { meta.ctime } else { self.ctime_of(&handle.file) };
         if removed {
-            let mut nodes = self.nodes.lock();
-            nodes.remove_name(meta.ino, place.parent, place.name);
+            let mut inodes = self.inodes.lock();
+            inodes.remove_name(meta.ino, place.parent, place.name);
             if !meta.has_other_names() {
-                nodes.adopted.remove(&meta.ino);
+                inodes.adopted.remove(&meta.ino);
             }
-            if nodes.get(meta.ino).is_ok_and(|node| node.names.is_empty()) {
+            if inodes.get(meta.ino).is_ok_and(|node| node.names.is_empty()) {
                 self.handles.lock().orphans.insert(meta.ino, Orphan { handle, held: hold.filter(|_| is_held) });
             }
         }

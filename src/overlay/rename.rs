@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io;
 use std::sync::atomic::Ordering::SeqCst;
 
-use super::actors::Who;
+use super::actors::Attribution;
 use super::place::Place;
 use super::{Caller, Overlay};
 use crate::policy::Treatment;
@@ -39,7 +39,7 @@ impl Overlay {
             return Err(sys::errno(libc::EINVAL));
         }
         let _open = self.locks.pass_gate()?;
-        let who = self.who(caller, None)?;
+        let who = self.attribute(caller, None)?;
         let (from_dir, to_dir) = (self.dir(from.0)?, self.dir(to.0)?);
         let source = self.observe(from.0, &from_dir, from.1, 0)?.meta;
         let target = sys::found(self.observe(to.0, &to_dir, to.1, 0))?.map(|found| found.meta);
@@ -138,7 +138,7 @@ impl Overlay {
     }
 
     /// All departures, then all arrivals. Returns false if the moves are not captured.
-    fn push_moves(&self, who: &Who, moves: &[Move<'_>], events: &mut Vec<Event>) -> io::Result<bool> {
+    fn push_moves(&self, who: &Attribution, moves: &[Move<'_>], events: &mut Vec<Event>) -> io::Result<bool> {
         let Some(class) = moves.iter().filter_map(Move::class).max() else { return Ok(false) };
         let mut arrivals = Vec::new();
         for moved in moves {
@@ -160,11 +160,11 @@ impl Overlay {
     }
 
     fn rename_node(&self, moved: &Move<'_>) {
-        let mut nodes = self.nodes.lock();
-        nodes.add_name(&moved.meta, moved.to.parent, moved.to.name);
-        nodes.remove_name(moved.meta.ino, moved.from.parent, moved.from.name);
-        nodes.adopted.extend(moved.adopted.then_some(moved.meta.ino));
-        drop(nodes);
+        let mut inodes = self.inodes.lock();
+        inodes.add_name(&moved.meta, moved.to.parent, moved.to.name);
+        inodes.remove_name(moved.meta.ino, moved.from.parent, moved.from.name);
+        inodes.adopted.extend(moved.adopted.then_some(moved.meta.ino));
+        drop(inodes);
         self.recheck_tag(&moved.to);
     }
 }

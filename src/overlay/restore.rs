@@ -17,7 +17,7 @@ use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 
 use super::Overlay;
-use super::actors::Who;
+use super::actors::Attribution;
 use crate::sys::{self, Alter, BLOCK, Ino};
 
 /// The error that a restore gets for an inode that has changed since its snapshot.
@@ -71,11 +71,11 @@ pub fn write_all(
 #[derive(Debug, Default)]
 pub struct RestoreGuard {
     is_on: AtomicBool,
-    state: Mutex<State>,
+    state: Mutex<GuardState>,
 }
 
 #[derive(Debug, Default)]
-struct State {
+struct GuardState {
     /// Until the restore takes a snapshot from this worker, any inode may have changed.
     has_snapshot: bool,
     newer: FxHashSet<Ino>,
@@ -89,13 +89,13 @@ struct State {
 
 impl RestoreGuard {
     pub fn switch(&self, is_on: bool) {
-        *self.state.lock() = State::default();
+        *self.state.lock() = GuardState::default();
         self.is_on.store(is_on, SeqCst);
     }
 
     /// Call before the restore's snapshot is brought up to date. Whatever was noted until now is in the journal.
     pub fn forget_newer(&self) {
-        *self.state.lock() = State { has_snapshot: true, ..State::default() };
+        *self.state.lock() = GuardState { has_snapshot: true, ..GuardState::default() };
     }
 
     pub fn stage(&self, ino: Ino, edits: Option<Vec<Edit>>) {
@@ -103,26 +103,26 @@ impl RestoreGuard {
         (state.reserved, state.staged) = (edits.is_none().then_some(ino), edits.map(|edits| (ino, edits)));
     }
 
-    pub(super) fn take_staged(&self, who: &Who, ino: Ino) -> Vec<Edit> {
+    pub(super) fn take_staged(&self, who: &Attribution, ino: Ino) -> Vec<Edit> {
         let staged = who.is_rewind.then(|| self.state.lock().staged.take_if(|(staged, _)| *staged == ino));
         staged.flatten().map_or(Vec::new(), |(_, edits)| edits)
     }
 
     /// Call after the change's record is in the journal, and before the inode's lock is let go.
-    pub(super) fn note(&self, who: Option<&Who>, ino: Ino) {
+    pub(super) fn note(&self, who: Option<&Attribution>, ino: Ino) {
         if self.is_on.load(SeqCst) && !who.is_some_and(|who| who.is_rewind) {
             self.state.lock().newer.insert(ino);
         }
     }
 
-    pub(super) fn note_moved_dir(&self, who: &Who, ino: Ino) {
+    pub(super) fn note_moved_dir(&self, who: &Attribution, ino: Ino) {
         if self.is_on.load(SeqCst) && !who.is_rewind {
             self.state.lock().moved_dirs.insert(ino);
         }
     }
 
     /// A new inode may have the number of one that is gone.
-    pub(super) fn note_birth(&self, who: &Who, ino: Ino) {
+    pub(super) fn note_birth(&self, who: &Attribution, ino: Ino) {
         if who.is_rewind {
             self.state.lock().newer.remove(&ino);
         }
@@ -132,22 +132,22 @@ impl RestoreGuard {
 
 impl Overlay {
     /// Fails if `who` is a restore and may not change or remove `ino`. The caller holds the inode's lock.
-    pub(super) fn check_seen(&self, who: &Who, ino: Ino) -> io::Result<()> {
+    pub(super) fn check_seen(&self, who: &Attribution, ino: Ino) -> io::Result<()> {
         if !who.is_rewind || !self.restore.is_on.load(SeqCst) {
             return Ok(());
         }
         let mut state = self.restore.state.lock();
         state.reserved.take_if(|reserved| *reserved != ino);
         // In a directory that somebody has moved, a path leads to another file than was planned.
-        let has_moved =
-            !state.moved_dirs.is_empty() && self.nodes.lock().ancestors(ino).any(|dir| state.moved_dirs.contains(&dir));
+        let has_moved = !state.moved_dirs.is_empty()
+            && self.inodes.lock().ancestors(ino).any(|dir| state.moved_dirs.contains(&dir));
         if !state.has_snapshot || state.newer.contains(&ino) || has_moved { Err(sys::errno(OUTDATED)) } else { Ok(()) }
     }
 
     /// The same for a change to an inode, by anybody. Returns false if it is to be left out.
     pub(super) fn check_seen_for(
         &self,
-        who: &Who,
+        who: &Attribution,
         ino: Ino,
         change: &Alter<'_>,
         is_writeback: bool,

@@ -13,7 +13,7 @@ use crate::sys::{self, Access, Dir, Ino, Timestamp};
 
 impl Overlay {
     pub(super) fn watch(&self, ino: Ino, dir: &File) {
-        self.beneath.watch(&self.nodes, ino, dir);
+        self.beneath.watch(&self.inodes, ino, dir);
     }
 
     /// Records what has changed beneath the mount since the last call.
@@ -48,12 +48,12 @@ impl Overlay {
         let now = self.dir(parent).and_then(|dir| self.tree.numbering.at(&dir, &name)).ok();
         let is_same_directory = now.is_some_and(|meta| self.is_known_directory(&meta, parent, &name));
         now.inspect(|meta| self.restore.note(None, meta.ino));
-        if let Some(meta) = now.filter(|meta| self.nodes.lock().get(meta.ino).is_ok()) {
+        if let Some(meta) = now.filter(|meta| self.inodes.lock().get(meta.ino).is_ok()) {
             // It may have been moved here, and be open or a working directory.
             let _locked = self.locks.lock(meta.ino);
             let found = self.dir(parent).and_then(|dir| self.observe(parent, &dir, &name, 0));
-            if let (Ok(found), Ok(node)) = (found, self.nodes.lock().get(meta.ino)) {
-                (node.stamp, node.saved_whole_at) = (super::nodes::stamp(&found.meta), None);
+            if let (Ok(found), Ok(node)) = (found, self.inodes.lock().get(meta.ino)) {
+                (node.stamp, node.saved_whole_at) = (super::inodes::stamp(&found.meta), None);
             }
             self.beneath.invalidate(Stale::Inode(meta.ino));
         }
@@ -68,7 +68,7 @@ impl Overlay {
     /// The name of such a directory is never invalidated. Before Linux 6.2 that would cut it off
     /// from its parent, so that `getcwd` fails inside it.
     fn is_known_directory(&self, meta: &sys::Meta, parent: Ino, name: &std::ffi::OsStr) -> bool {
-        meta.is_dir() && self.nodes.lock().has_name(meta, parent, name)
+        meta.is_dir() && self.inodes.lock().has_name(meta, parent, name)
     }
 
     /// Finds changes that no event reports: in a directory that is not watched, or through a
@@ -88,7 +88,7 @@ impl Overlay {
 
     /// Every inode that the kernel may have cached, with its names.
     pub fn everything(&self) -> impl Iterator<Item = Stale> {
-        let inodes = self.nodes.lock().all();
+        let inodes = self.inodes.lock().all();
         inodes.into_iter().flat_map(move |ino| {
             let names = self.names_of(ino).unwrap_or_default().into_iter().filter(move |name| {
                 let now = self.dir(name.parent).and_then(|dir| self.tree.numbering.at(&dir, &name.name));
@@ -109,7 +109,7 @@ impl Overlay {
             let dir_changed = self.ctime_of(&dir) > since;
             for name in names {
                 let Some(found) = sys::found(self.observe(ino, &dir, &name, 0)).ok().flatten() else { continue };
-                let seen_before = std::mem::replace(&mut self.nodes.lock().get(found.meta.ino)?.inherited, true);
+                let seen_before = std::mem::replace(&mut self.inodes.lock().get(found.meta.ino)?.inherited, true);
                 dirs.extend((found.meta.is_dir() && !seen_before).then_some(found.meta.ino));
                 // A write that the death cut short has failed, yet its bytes are in the kernel's cache.
                 if found.meta.ctime > since || found.meta.is_file() {

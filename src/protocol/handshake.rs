@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 pub const RESTART: u8 = 75;
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Brief {
+pub struct WorkerSetup {
     pub root: OsString,
     pub point: OsString,
     pub store: OsString,

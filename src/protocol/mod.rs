@@ -9,7 +9,7 @@
 
 mod config;
 pub mod handshake;
-pub mod pending;
+pub mod intent;
 mod wire;
 
 use std::collections::BTreeSet;
@@ -17,10 +17,10 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 pub use config::{Config, store_policy};
-pub use pending::{Job, Pending};
+pub use intent::{Job, RestoreIntent};
 pub use wire::{connect, listen, receive, send};
 
-use crate::error::Refusal;
+use crate::error::ErrorMessage;
 use crate::overlay::{Edit, ToolCall};
 use crate::store::{Instant, Outside, Purged, Run, StepId, Verdict};
 use crate::sys::{RelPath, Timestamp};
@@ -28,7 +28,7 @@ use crate::sys::{RelPath, Timestamp};
 /// The first release has level 0.
 pub const LEVEL: u8 = 1;
 
-pub type Answer<T> = Result<T, Refusal>;
+pub type Answer<T> = Result<T, ErrorMessage>;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
@@ -122,7 +122,7 @@ impl Request {
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Bystander {
+pub struct BypassingProcess {
     pub pid: u32,
     pub name: String,
     /// It has a file open for writing, rather than only its working directory there.
@@ -170,7 +170,7 @@ pub struct Info {
     pub strict: bool,
     pub watches: bool,
     pub trouble: Option<(Timestamp, String)>,
-    pub bystanders: Vec<Bystander>,
+    pub bypassing: Vec<BypassingProcess>,
     pub braked: BTreeSet<String>,
     /// The agent that the asking process belongs to.
     pub agent: Option<String>,
@@ -251,11 +251,16 @@ mod tests {
         assert_eq!(bytes(&Request::EndCalls { id: None }), [1, 2, 0, 0, 0, 19, 0]);
         assert_eq!(bytes(&Answer::Ok(Reply::IsNew(true))), [1, 3, 0, 0, 0, 0, 9, 1]);
         assert_eq!(bytes(&Answer::Ok(())), [1, 1, 0, 0, 0, 0]);
-        let failure = Refusal { cause: "a".into(), hint: "b".into(), usage: true };
+        let failure = ErrorMessage { cause: "a".into(), hint: "b".into(), usage: true };
         assert_eq!(bytes(&Answer::<()>::Err(failure)), [1, 6, 0, 0, 0, 1, 1, b'a', 1, b'b', 1]);
-        let brief =
-            handshake::Brief { root: "r".into(), point: "p".into(), store: "s".into(), owner: 7, is_takeover: true };
-        assert_eq!(bytes(&brief), [1, 11, 0, 0, 0, 0, 1, b'r', 0, 1, b'p', 0, 1, b's', 7, 1]);
+        let setup = handshake::WorkerSetup {
+            root: "r".into(),
+            point: "p".into(),
+            store: "s".into(),
+            owner: 7,
+            is_takeover: true,
+        };
+        assert_eq!(bytes(&setup), [1, 11, 0, 0, 0, 0, 1, b'r', 0, 1, b'p', 0, 1, b's', 7, 1]);
     }
 
     #[test]

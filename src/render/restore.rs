@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anstyle::Style;
 
 use super::{CYAN, DIM, GREEN, LISTED, Out, RED, Render, YELLOW, count, few, label};
-use crate::api::{CheckReport, ConflictReport, Cure, Extent, PathAction, Purpose, RestoreReport, RestoredPath};
+use crate::api::{CheckReport, ConflictReport, Cure, PathAction, Purpose, RestoreReport, RestoreScope, RestoredPath};
 use crate::sys::escape;
 
 fn word(action: PathAction) -> (&'static str, Style) {
@@ -68,15 +68,15 @@ fn object(purpose: &Purpose) -> String {
     let repository = |name| format!("the repository {name} (--all covers the whole workspace)");
     match purpose {
         Purpose::Rewind { time, scope, extent } => match (extent, &scope[..]) {
-            (Extent::Workspace(place), _) => format!("{place} to {time}"),
-            (Extent::Repository(now, None), _) => format!("{} to {time}", repository(now.to_string())),
-            (Extent::Repository(now, Some(then)), _) => {
+            (RestoreScope::Workspace(place), _) => format!("{place} to {time}"),
+            (RestoreScope::Repository(now, None), _) => format!("{} to {time}", repository(now.to_string())),
+            (RestoreScope::Repository(now, Some(then)), _) => {
                 format!("{} to {time}", repository(format!("{now}, then called {then}")))
             }
-            (Extent::Paths, [only]) => format!("{only} to {time}"),
-            (Extent::Paths, _) => format!("{} to {time}", count(scope.len(), "path")),
+            (RestoreScope::Paths, [only]) => format!("{only} to {time}"),
+            (RestoreScope::Paths, _) => format!("{} to {time}", count(scope.len(), "path")),
         },
-        Purpose::Undo { target, extent: Extent::Repository(now, _), .. } => {
+        Purpose::Undo { target, extent: RestoreScope::Repository(now, _), .. } => {
             format!("{} in {}", label(target), repository(now.to_string()))
         }
         Purpose::Undo { target, .. } => label(target),

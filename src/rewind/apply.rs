@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::executor::{Executor, failed};
-use super::plan::{Action, Bytes, Plan, STASH, Stash};
-use super::{Surface, stage};
+use super::plan::{Bytes, Plan, PlanAction, STASH, Stash};
+use super::{WritableTree, stage};
 use crate::error::Result;
-use crate::history::{Doubt, History, Look, Split};
+use crate::history::{Doubt, History, OrDoubt, Split};
 use crate::store::Layout;
 use crate::sys::{self, Alter, NewNode, RelPath};
 
@@ -29,12 +29,12 @@ pub struct Applier<'a> {
 
 impl<'a> Applier<'a> {
     pub fn new(
-        surface: &'a mut dyn Surface,
+        writer: &'a mut dyn WritableTree,
         stage: Option<&'a Layout>,
         progress: &'a dyn Fn(usize, usize),
     ) -> Result<Self> {
         Ok(Self {
-            executor: Executor::new(surface)?,
+            executor: Executor::new(writer)?,
             stage,
             progress,
             built: HashMap::new(),
@@ -55,16 +55,16 @@ impl<'a> Applier<'a> {
         locked.fold(false, |any, path| self.executor.lift(path, 0o400) | any)
     }
 
-    fn perform(&mut self, history: &History, action: &Action, path: &RelPath) -> Look<()> {
+    fn perform(&mut self, history: &History, action: &PlanAction, path: &RelPath) -> OrDoubt<()> {
         match action {
-            Action::Link { to, .. } if self.failed_last.contains(to) => {
+            PlanAction::Link { to, .. } if self.failed_last.contains(to) => {
                 Err(self.failures.get(to).map_or(Doubt::Changing, |(doubt, _)| doubt.clone()).into())
             }
             _ => self.executor.perform(history, action, path),
         }
     }
 
-    fn note(&mut self, path: &RelPath, done: Look<()>) -> Result<bool> {
+    fn note(&mut self, path: &RelPath, done: OrDoubt<()>) -> Result<bool> {
         let Err(doubt) = done.split()? else { return Ok(true) };
         let tries = self.failures.get(path).map_or(0, |(_, tries)| *tries) + u32::from(doubt != Doubt::Changing);
         self.failures.insert(path.clone(), (doubt, tries));
@@ -73,7 +73,7 @@ impl<'a> Applier<'a> {
     }
 
     pub fn apply(&mut self, history: &History, plan: &Plan) -> Result<()> {
-        self.executor.surface.rest();
+        self.executor.writer.rest();
         self.executor.batch = sys::Timestamp::now().0;
         self.failed_last.clear();
         let unfilled = self.fill_stash(history, plan)?;
@@ -90,7 +90,7 @@ impl<'a> Applier<'a> {
             {
                 blocked = blocked.filter(|blocked| path.within(blocked)).or(matches!(
                     action,
-                    Action::Create { .. } | Action::Place { .. }
+                    PlanAction::Create { .. } | PlanAction::Place { .. }
                 )
                 .then_some(path));
                 self.failed_last.insert(path.clone());
@@ -98,15 +98,15 @@ impl<'a> Applier<'a> {
             }
             let inside = plan.actions[at..].iter().take_while(|next| next.path().within(path));
             let done = match action {
-                Action::Place { stashed, .. } if unfilled.contains_key(stashed) => {
+                PlanAction::Place { stashed, .. } if unfilled.contains_key(stashed) => {
                     Err(unfilled[stashed].clone().into())
                 }
-                Action::Create { wanted, replace, .. }
+                PlanAction::Create { wanted, replace, .. }
                     if wanted.meta.is_dir() && self.stage.is_some() && inside.clone().nth(WORTH_STAGING).is_some() =>
                 {
                     let count = inside.count();
                     at += count;
-                    self.graft(
+                    self.build_and_move_in(
                         history,
                         action,
                         *replace,
@@ -117,16 +117,16 @@ impl<'a> Applier<'a> {
                 }
                 _ => self.perform(history, action, path),
             };
-            if !self.note(path, done)? && !matches!(action, Action::Remove { .. } | Action::Settle { .. }) {
+            if !self.note(path, done)? && !matches!(action, PlanAction::Remove { .. } | PlanAction::Settle { .. }) {
                 blocked = Some(path);
             }
         }
         let stash = RelPath::root().join(STASH);
-        if self.executor.surface.meta(&stash).is_ok_and(|meta| meta.is_some()) {
+        if self.executor.writer.meta(&stash).is_ok_and(|meta| meta.is_some()) {
             // If something is still in it, the next plan deals with that.
             _ = self.executor.remove(&stash, true);
         }
-        self.executor.surface.rest();
+        self.executor.writer.rest();
         Ok(())
     }
 
@@ -137,7 +137,9 @@ impl<'a> Applier<'a> {
             return Ok(unfilled);
         }
         let stash = RelPath::root().join(STASH);
-        _ = self.executor.insist(&[&RelPath::root()], |surface| surface.make(&stash, NewNode::Dir { perm: 0o700 }));
+        _ = self
+            .executor
+            .with_owner_access(&[&RelPath::root()], |writer| writer.make(&stash, NewNode::Dir { perm: 0o700 }));
         // Copies read files that links and moves touch, and a move must come before that of its directory.
         let mut order: Vec<(usize, &Stash)> = plan.stash.iter().enumerate().collect();
         order.sort_by_key(|(_, stash)| match stash {
@@ -151,7 +153,9 @@ impl<'a> Applier<'a> {
                 Stash::Copy(wanted, recipe) => {
                     self.executor.create(history, &to, wanted, &Bytes::Recipe(recipe.clone()), false)
                 }
-                Stash::Link(from) => self.executor.insist(&[from], |surface| surface.link(from, &to)).map_err(failed),
+                Stash::Link(from) => {
+                    self.executor.with_owner_access(&[from], |writer| writer.link(from, &to)).map_err(failed)
+                }
                 Stash::Move(from) => self.executor.rename(from, &to),
             };
             unfilled.extend(done.split()?.err().map(|doubt| (number, doubt)));
@@ -163,13 +167,13 @@ impl<'a> Applier<'a> {
     /// What could not be put in its place goes back to where it came from, if that is still free.
     fn empty_stash(&mut self) {
         let (stash, mut log) = (RelPath::root().join(STASH), std::mem::take(&mut self.stash_log));
-        if log.is_empty() || !matches!(self.executor.surface.meta(&stash), Ok(Some(_))) {
+        if log.is_empty() || !matches!(self.executor.writer.meta(&stash), Ok(Some(_))) {
             return;
         }
         log.sort();
         for (from, stashed) in log {
             match from {
-                Some(from) if matches!(self.executor.surface.meta(&from), Ok(None)) => {
+                Some(from) if matches!(self.executor.writer.meta(&from), Ok(None)) => {
                     _ = self.executor.rename(&stashed, &from)
                 }
                 Some(_) => {}
@@ -180,15 +184,15 @@ impl<'a> Applier<'a> {
     }
 
     /// Builds a directory in the store, and has the daemon move it in when asked to make it.
-    fn graft(
+    fn build_and_move_in(
         &mut self,
         history: &History,
-        make: &Action,
+        make: &PlanAction,
         replace: bool,
-        inside: &[Action],
+        inside: &[PlanAction],
         (done, all): (usize, usize),
         unfilled: &HashMap<usize, Doubt>,
-    ) -> Look<()> {
+    ) -> OrDoubt<()> {
         let top = make.path();
         let progress = |count: usize| (self.progress)(done + count.min(inside.len()), all);
         let staged =
@@ -197,7 +201,7 @@ impl<'a> Applier<'a> {
             self.executor.remove(top, false)?;
         }
         self.executor
-            .insist(&[&top.parent()], |surface| surface.make(top, NewNode::Dir { perm: 0o700 }))
+            .with_owner_access(&[&top.parent()], |writer| writer.make(top, NewNode::Dir { perm: 0o700 }))
             .map_err(failed)?;
         let later = match staged.filter(|staged| !staged.place.exists()) {
             Some(staged) => {
@@ -211,7 +215,7 @@ impl<'a> Applier<'a> {
         };
         for action in later {
             let done = match action {
-                Action::Place { stashed, .. } if unfilled.contains_key(stashed) => {
+                PlanAction::Place { stashed, .. } if unfilled.contains_key(stashed) => {
                     Err(unfilled[stashed].clone().into())
                 }
                 _ => self.perform(history, action, action.path()),
@@ -227,7 +231,7 @@ impl<'a> Applier<'a> {
         let mut modes = plan.finally.clone();
         for (ino, (path, perm)) in std::mem::take(&mut self.executor.lifted) {
             if !plan.owned.contains(&ino)
-                && self.executor.surface.meta(&path).is_ok_and(|meta| meta.is_some_and(|meta| meta.ino == ino))
+                && self.executor.writer.meta(&path).is_ok_and(|meta| meta.is_some_and(|meta| meta.ino == ino))
             {
                 modes.push((path, perm));
             }
@@ -235,10 +239,10 @@ impl<'a> Applier<'a> {
         modes.sort();
         self.failures.retain(|path, _| plan.actions.iter().any(|action| action.path() == path));
         for (path, perm) in modes.into_iter().rev() {
-            let set = self.executor.surface.alter(&path, Alter::Chmod { perm }).map(drop).map_err(failed);
+            let set = self.executor.writer.alter(&path, Alter::Chmod { perm }).map(drop).map_err(failed);
             self.note(&path, set)?;
         }
-        self.executor.surface.rest();
+        self.executor.writer.rest();
         self.stage.iter().for_each(|layout| _ = sys::remove_tree(&layout.stage()));
         Ok(())
     }
@@ -246,7 +250,7 @@ impl<'a> Applier<'a> {
     /// What failed, and what `plan`, the last one, would still have to do.
     pub fn unfinished(&self, plan: &Plan) -> BTreeMap<RelPath, Doubt> {
         let mut left: BTreeMap<RelPath, Doubt> = self.failures().collect();
-        for path in plan.actions.iter().map(Action::path) {
+        for path in plan.actions.iter().map(PlanAction::path) {
             if !path.ancestors().any(|above| self.failures.contains_key(&above)) {
                 left.entry(path.clone()).or_insert(Doubt::Changing);
             }

@@ -6,10 +6,10 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 
-use super::Surface;
-use super::plan::{Action, Bytes, LABEL, Mtime, STASH, Wanted};
+use super::WritableTree;
+use super::plan::{Bytes, LABEL, Mtime, PlanAction, STASH, Wanted};
 use crate::error::{Context, Error, Result, describe};
-use crate::history::{Doubt, Extras, History, Look, Miss};
+use crate::history::{Doubt, DoubtOrError, Extras, History, OrDoubt};
 use crate::overlay::{Edit, OUTDATED};
 use crate::sys::{self, Alter, Ino, Kind, Meta, NewNode, RelPath, SetTime};
 
@@ -18,7 +18,7 @@ pub const IN_MEMORY: u64 = 8 << 20;
 
 /// While one exists, its thread has no umask.
 pub struct Executor<'a> {
-    pub surface: &'a mut dyn Surface,
+    pub writer: &'a mut dyn WritableTree,
     /// Inodes whose mode was opened up to get at them, with their path and old mode.
     pub lifted: HashMap<Ino, (RelPath, u32)>,
     /// Setting an SELinux label has failed.
@@ -27,7 +27,7 @@ pub struct Executor<'a> {
     pub batch: i64,
 }
 
-pub fn failed(source: io::Error) -> Miss {
+pub fn failed(source: io::Error) -> DoubtOrError {
     match source.raw_os_error() {
         // The mount has gone, so every other path would fail too.
         Some(libc::ENOTCONN | libc::ECONNABORTED) => {
@@ -39,9 +39,9 @@ pub fn failed(source: io::Error) -> Miss {
 }
 
 impl<'a> Executor<'a> {
-    pub fn new(surface: &'a mut dyn Surface) -> Result<Self> {
+    pub fn new(writer: &'a mut dyn WritableTree) -> Result<Self> {
         sys::thread::set_umask(0).context("cannot set the umask")?;
-        Ok(Self { surface, lifted: HashMap::new(), cannot_label: false, batch: 0 })
+        Ok(Self { writer, lifted: HashMap::new(), cannot_label: false, batch: 0 })
     }
 
     /// Gives the owner `bits` on `path`, and full access to the directories down to it.
@@ -49,7 +49,7 @@ impl<'a> Executor<'a> {
         let mut lifted = false;
         let down: Vec<RelPath> = path.ancestors().chain([RelPath::root()]).collect();
         for (up, step) in down.into_iter().enumerate().rev() {
-            let Ok(Some(meta)) = self.surface.meta(&step) else { break };
+            let Ok(Some(meta)) = self.writer.meta(&step) else { break };
             let needed = if !meta.is_dir() {
                 bits
             } else if up <= 1 {
@@ -59,7 +59,7 @@ impl<'a> Executor<'a> {
             };
             if meta.mode & needed != needed
                 && meta.kind() != Kind::Symlink
-                && self.surface.alter(&step, Alter::Chmod { perm: meta.perm() | needed }).is_ok()
+                && self.writer.alter(&step, Alter::Chmod { perm: meta.perm() | needed }).is_ok()
             {
                 self.lifted.entry(meta.ino).or_insert((step, meta.perm()));
                 lifted = true;
@@ -69,32 +69,34 @@ impl<'a> Executor<'a> {
     }
 
     /// Runs `change`, and once more with modes lifted if those on `paths` stand in its way.
-    pub fn insist<T>(
+    pub fn with_owner_access<T>(
         &mut self,
         paths: &[&RelPath],
-        change: impl Fn(&mut dyn Surface) -> io::Result<T>,
+        change: impl Fn(&mut dyn WritableTree) -> io::Result<T>,
     ) -> io::Result<T> {
-        match change(self.surface) {
+        match change(self.writer) {
             Err(err) if sys::is_denied(&err) && paths.iter().fold(false, |any, path| self.lift(path, 0o600) | any) => {
-                change(self.surface)
+                change(self.writer)
             }
             done => done,
         }
     }
 
-    fn alter(&mut self, path: &RelPath, change: Alter<'_>) -> Look<u64> {
-        self.insist(&[path], |surface| surface.alter(path, change)).map_err(failed)
+    fn alter(&mut self, path: &RelPath, change: Alter<'_>) -> OrDoubt<u64> {
+        self.with_owner_access(&[path], |writer| writer.alter(path, change)).map_err(failed)
     }
 
-    pub fn remove(&mut self, path: &RelPath, is_dir: bool) -> Look<()> {
-        sys::found(self.insist(&[&path.parent()], |surface| surface.remove(path, is_dir))).map(drop).map_err(failed)
+    pub fn remove(&mut self, path: &RelPath, is_dir: bool) -> OrDoubt<()> {
+        sys::found(self.with_owner_access(&[&path.parent()], |writer| writer.remove(path, is_dir)))
+            .map(drop)
+            .map_err(failed)
     }
 
-    pub fn rename(&mut self, from: &RelPath, to: &RelPath) -> Look<()> {
+    pub fn rename(&mut self, from: &RelPath, to: &RelPath) -> OrDoubt<()> {
         // A directory that moves must be writable itself, for its `..`.
-        let is_dir = self.surface.meta(from).is_ok_and(|meta| meta.is_some_and(|meta| meta.is_dir()));
-        self.insist(&[&if is_dir { from.clone() } else { from.parent() }, &to.parent()], |surface| {
-            surface.rename(from, to)
+        let is_dir = self.writer.meta(from).is_ok_and(|meta| meta.is_some_and(|meta| meta.is_dir()));
+        self.with_owner_access(&[&if is_dir { from.clone() } else { from.parent() }, &to.parent()], |writer| {
+            writer.rename(from, to)
         })
         .map_err(failed)
     }
@@ -104,27 +106,27 @@ impl<'a> Executor<'a> {
     }
 
     /// Does `action` at `path`, which is its own unless it is being staged.
-    pub fn perform(&mut self, history: &History, action: &Action, path: &RelPath) -> Look<()> {
+    pub fn perform(&mut self, history: &History, action: &PlanAction, path: &RelPath) -> OrDoubt<()> {
         match action {
-            Action::Remove { is_dir, .. } => self.remove(path, *is_dir),
-            Action::Create { wanted, bytes, replace, .. } => self.create(history, path, wanted, bytes, *replace),
-            Action::Place { stashed, replace, .. } => {
+            PlanAction::Remove { is_dir, .. } => self.remove(path, *is_dir),
+            PlanAction::Create { wanted, bytes, replace, .. } => self.create(history, path, wanted, bytes, *replace),
+            PlanAction::Place { stashed, replace, .. } => {
                 if *replace {
                     self.remove(path, false)?;
                 }
                 self.rename(&self.stashed(*stashed), path)
             }
-            Action::Link { to, replace, .. } => {
-                self.surface.meta(to).map_err(failed)?.ok_or(Doubt::Changing)?;
+            PlanAction::Link { to, replace, .. } => {
+                self.writer.meta(to).map_err(failed)?.ok_or(Doubt::Changing)?;
                 if *replace {
                     self.remove(path, false)?;
                 }
-                self.insist(&[&path.parent(), to], |surface| surface.link(to, path)).map_err(failed)
+                self.with_owner_access(&[&path.parent(), to], |writer| writer.link(to, path)).map_err(failed)
             }
-            Action::Patch { wanted, bytes, ranges, size_now, .. } => {
+            PlanAction::Patch { wanted, bytes, ranges, size_now, .. } => {
                 self.patch(history, path, wanted, bytes, ranges, *size_now)
             }
-            Action::Settle { wanted, now, .. } => self.settle(path, wanted, now.as_deref()),
+            PlanAction::Settle { wanted, now, .. } => self.settle(path, wanted, now.as_deref()),
         }
     }
 
@@ -135,7 +137,7 @@ impl<'a> Executor<'a> {
         wanted: &Wanted,
         bytes: &Bytes,
         replace: bool,
-    ) -> Look<()> {
+    ) -> OrDoubt<()> {
         let meta = &wanted.meta;
         let size = if meta.is_file() { meta.size } else { 0 };
         let whole = [Range { start: 0, end: size }];
@@ -154,7 +156,7 @@ impl<'a> Executor<'a> {
             }
             _ => NewNode::Special { mode: meta.mode & !0o7000, rdev: meta.rdev },
         };
-        self.insist(&[&path.parent()], |surface| surface.make(path, new)).map_err(failed)?;
+        self.with_owner_access(&[&path.parent()], |writer| writer.make(path, new)).map_err(failed)?;
         if meta.is_dir() {
             return Ok(());
         }
@@ -177,7 +179,7 @@ impl<'a> Executor<'a> {
         bytes: &Bytes,
         ranges: &[Range<u64>],
         size_now: u64,
-    ) -> Look<()> {
+    ) -> OrDoubt<()> {
         let (loaded, size) = (load(history, bytes, ranges, true)?, wanted.meta.size);
         let mut edits = Vec::new();
         if let Bytes::Recipe(recipe) = bytes {
@@ -198,8 +200,8 @@ impl<'a> Executor<'a> {
         let loaded = if let Bytes::Literal(data) = bytes { Some(vec![(0, data.clone())]) } else { loaded };
         let is_loaded = loaded.is_some();
         edits.extend(loaded.into_iter().flatten().map(|(offset, bytes)| Edit::Write { offset, bytes }));
-        let is_staged = self.surface.stage(path, is_loaded.then_some(&edits)).map_err(failed)? && is_loaded;
-        match self.insist(&[path], |surface| surface.alter(path, Alter::Truncate { size })) {
+        let is_staged = self.writer.stage(path, is_loaded.then_some(&edits)).map_err(failed)? && is_loaded;
+        match self.with_owner_access(&[path], |writer| writer.alter(path, Alter::Truncate { size })) {
             // A program that is running, or another user's file, cannot be changed but can be replaced.
             Err(err) if matches!(err.raw_os_error(), Some(libc::ETXTBSY | libc::EACCES)) => {
                 let draft = path.parent().join(format!("{STASH}-{}", self.batch));
@@ -208,11 +210,12 @@ impl<'a> Executor<'a> {
             resized => resized.map_err(failed)?,
         };
         if is_staged {
-            self.surface.drop_cache();
+            self.writer.drop_cache();
             return Ok(());
         }
         for edit in edits {
-            edit.apply(size, |change| self.insist(&[path], |surface| surface.alter(path, change))).map_err(failed)?;
+            edit.apply(size, |change| self.with_owner_access(&[path], |writer| writer.alter(path, change)))
+                .map_err(failed)?;
         }
         if is_loaded { Ok(()) } else { self.write(history, path, bytes, ranges, None).map(drop) }
     }
@@ -225,12 +228,12 @@ impl<'a> Executor<'a> {
         bytes: &Bytes,
         ranges: &[Range<u64>],
         loaded: Option<Loaded>,
-    ) -> Look<u64> {
+    ) -> OrDoubt<u64> {
         let mut end = 0;
         let mut put = |offset: u64, data: &[u8]| {
             end = offset + data.len() as u64;
             crate::overlay::write_all(offset, data, |change| {
-                self.insist(&[path], |surface| surface.alter(path, change))
+                self.with_owner_access(&[path], |writer| writer.alter(path, change))
             })
             .map_err(failed)
         };
@@ -246,7 +249,7 @@ impl<'a> Executor<'a> {
     }
 
     /// Sets what it can, and reports the first thing that it could not.
-    fn settle(&mut self, path: &RelPath, wanted: &Wanted, now: Option<&(Meta, Extras)>) -> Look<()> {
+    fn settle(&mut self, path: &RelPath, wanted: &Wanted, now: Option<&(Meta, Extras)>) -> OrDoubt<()> {
         let (meta, xattrs) = (&wanted.meta, &wanted.extras.xattrs);
         let made = (
             Meta {
@@ -285,7 +288,7 @@ impl<'a> Executor<'a> {
             let done = self.alter(path, change).map(drop);
             let is_label =
                 matches!(change, Alter::SetXattr { name, .. } | Alter::RemoveXattr { name } if name == LABEL);
-            if is_label && matches!(done, Err(Miss::Doubt(Doubt::Failed(_)))) {
+            if is_label && matches!(done, Err(DoubtOrError::Doubt(Doubt::Failed(_)))) {
                 self.cannot_label = true;
             } else {
                 first_failure = first_failure.and(done);
@@ -304,7 +307,7 @@ impl Drop for Executor<'_> {
 type Loaded = Vec<(u64, Vec<u8>)>;
 
 /// Reads `ranges` before anything is touched. Large ones are only checked, and only if `must_check`.
-fn load(history: &History, bytes: &Bytes, ranges: &[Range<u64>], must_check: bool) -> Look<Option<Loaded>> {
+fn load(history: &History, bytes: &Bytes, ranges: &[Range<u64>], must_check: bool) -> OrDoubt<Option<Loaded>> {
     let Bytes::Recipe(recipe) = bytes else { return Ok(None) };
     let mut loaded = (ranges.iter().map(|range| range.end - range.start).sum::<u64>() <= IN_MEMORY).then(Vec::new);
     if loaded.is_some() || must_check {

@@ -4,16 +4,16 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use super::apply::Applier;
-use super::plan::{Action, Bytes};
-use super::{Direct, Goal, Outcome, Round, Times, plan};
+use super::plan::{Bytes, PlanAction};
+use super::{Direct, Goal, RestoreOutcome, Round, Times, plan};
 use crate::error::{Context, Result};
-use crate::history::{Doubt, History, Look, Miss, Split};
+use crate::history::{Doubt, DoubtOrError, History, OrDoubt, Split};
 use crate::store::Instant;
 use crate::sys::{self, Access, Cursor, RelPath, Tree, escape};
 
 #[derive(Debug, Default)]
 pub struct Exported {
-    pub outcome: Outcome,
+    pub outcome: RestoreOutcome,
     pub files: u64,
     pub bytes: u64,
 }
@@ -30,13 +30,13 @@ pub fn export(
     let goal = Goal { times: Times::Preserve, ..Goal::rewind(paths, at) };
     let mut plan =
         plan(history, &goal, &Round { detached: true, ..Round::first(&goal, &crate::store::StepKind::Rewind) })?;
-    let mut surface = Direct::new(&tree);
-    let mut applier = Applier::new(&mut surface, None, progress)?;
+    let mut writer = Direct::new(&tree);
+    let mut applier = Applier::new(&mut writer, None, progress)?;
     applier.apply(history, &plan)?;
     let mut left: BTreeMap<RelPath, Doubt> = applier.failures().collect();
     let (mut exported, mut cursor) = (Exported::default(), tree.cursor());
     for action in plan.actions.iter().filter(|action| !left.contains_key(action.path())).collect::<Vec<_>>() {
-        if let Action::Create { path, wanted, bytes: Bytes::Recipe(recipe), .. } = action
+        if let PlanAction::Create { path, wanted, bytes: Bytes::Recipe(recipe), .. } = action
             && wanted.meta.is_file()
         {
             left.extend(
@@ -47,13 +47,14 @@ pub fn export(
     }
     applier.finish(&plan)?;
     left.extend(applier.failures().chain(std::mem::take(&mut plan.left)));
-    exported.outcome = Outcome { changed: plan.summary, left, skipped: plan.skipped, ..Outcome::default() };
+    exported.outcome =
+        RestoreOutcome { changed: plan.summary, left, skipped: plan.skipped, ..RestoreOutcome::default() };
     Ok(exported)
 }
 
 /// Saved bytes are checked against their recorded hashes as they are read.
-fn read_back(history: &History, cursor: &mut Cursor, path: &RelPath, recipe: &crate::history::Recipe) -> Look<()> {
-    let differs = || Miss::from(Doubt::Failed("the copy differs from what was saved".into()));
+fn read_back(history: &History, cursor: &mut Cursor, path: &RelPath, recipe: &crate::history::Recipe) -> OrDoubt<()> {
+    let differs = || DoubtOrError::from(Doubt::Failed("the copy differs from what was saved".into()));
     let file = cursor.open(path, Access::Read).map_err(|_| differs())?;
     let mut copy = Vec::new();
     history.contents(recipe).stream(0..recipe.size, |offset, bytes| {

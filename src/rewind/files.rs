@@ -3,19 +3,19 @@
 //! An inode that still lives is reused, moved back and patched, so that hard links and open
 //! descriptors hold. A dead one is made anew, unless an equal one is already in its place.
 
-use super::plan::{Action, Bytes, Mtime, Stash, Verb};
+use super::plan::{Bytes, Mtime, PlanAction, Stash, Verb};
 use super::planner::{Planner, Visit};
-use crate::history::{Extras, Live, Look, Node, Recipe};
+use crate::history::{Extras, Live, Node, OrDoubt, Recipe};
 use crate::sys::{Ino, Meta, RelPath};
 
 impl Planner<'_> {
-    pub fn file(&mut self, path: &RelPath, want: &Node, have: Option<Live>, visit: Visit) -> Look<()> {
+    pub fn file(&mut self, path: &RelPath, want: &Node, have: Option<Live>, visit: Visit) -> OrDoubt<()> {
         let key = (want.meta.ino, want.at);
         if let Some((first, inode)) = self.homes.get(&key).cloned() {
             if have.as_ref().is_none_or(|have| Some(have.meta.ino) != inode) {
                 let replace = self.displace(path, have.as_ref(), visit.at)?;
                 self.plan.summary.insert(path.clone(), if replace { Verb::Modify } else { Verb::Create });
-                self.plan.actions.push(Action::Link { path: path.clone(), to: first, replace });
+                self.plan.actions.push(PlanAction::Link { path: path.clone(), to: first, replace });
             }
             return Ok(());
         }
@@ -27,7 +27,7 @@ impl Planner<'_> {
     }
 
     /// Returns the live inode that will be at `path`, or `None` for a new one.
-    fn first_name(&mut self, path: &RelPath, want: &Node, have: Option<Live>, visit: Visit) -> Look<Option<Ino>> {
+    fn first_name(&mut self, path: &RelPath, want: &Node, have: Option<Live>, visit: Visit) -> OrDoubt<Option<Ino>> {
         let history = self.history;
         if want.is_unchanged() && have.as_ref().is_some_and(|have| have.meta == want.meta) && !visit.carried {
             return Ok(Some(want.meta.ino));
@@ -80,7 +80,7 @@ impl Planner<'_> {
             self.bring(path, Stash::Copy(wanted, recipe), replace);
         } else {
             self.plan.summary.insert(path.clone(), if replace { Verb::Modify } else { Verb::Create });
-            self.plan.actions.push(Action::Create {
+            self.plan.actions.push(PlanAction::Create {
                 path: path.clone(),
                 wanted,
                 bytes: Bytes::Recipe(recipe),
@@ -98,7 +98,7 @@ impl Planner<'_> {
         (recipe, ranges): (Recipe, Vec<std::ops::Range<u64>>),
         live: &Live,
         is_new_here: bool,
-    ) -> Look<Option<Ino>> {
+    ) -> OrDoubt<Option<Ino>> {
         let patches = want.meta.is_file() && (!ranges.is_empty() || recipe.size != live.meta.size);
         let mtime = self.mtime(want, patches || is_new_here);
         let wanted = self.wanted(path, want.meta, extras, mtime, Some(live));
@@ -107,7 +107,7 @@ impl Planner<'_> {
             if *verb == Verb::Attributes {
                 *verb = Verb::Modify;
             }
-            self.plan.actions.push(Action::Patch {
+            self.plan.actions.push(PlanAction::Patch {
                 path: path.clone(),
                 wanted: wanted.clone(),
                 bytes: Bytes::Recipe(recipe),
@@ -120,7 +120,7 @@ impl Planner<'_> {
 
     /// Whether `have`, which has replaced the wanted file, may be patched into it. Programs and
     /// git's own files are mapped by whoever uses them, so those are replaced again.
-    fn can_take_bytes(&self, have: &Live, want: &Node, recipe: &Recipe) -> Look<bool> {
+    fn can_take_bytes(&self, have: &Live, want: &Node, recipe: &Recipe) -> OrDoubt<bool> {
         let is_plain = |meta: &Meta| meta.is_file() && meta.nlink == 1 && meta.size <= super::executor::IN_MEMORY;
         let (new, old) = (&have.meta, &want.meta);
         let is_program = || {
@@ -140,19 +140,19 @@ impl Planner<'_> {
     }
 
     /// How the inode gets from where it lives to `path`. `None` if it must stay there as it is.
-    fn fetch(&mut self, path: &RelPath, want: &Node, home: &Live) -> Look<Option<Stash>> {
+    fn fetch(&mut self, path: &RelPath, want: &Node, home: &Live) -> OrDoubt<Option<Stash>> {
         if !want.meta.has_other_names() {
             return Ok(self.claim(home, path).then(|| Stash::Move(home.path.clone())));
         }
         let was_there = || {
-            Ok::<_, crate::history::Miss>(
+            Ok::<_, crate::history::DoubtOrError>(
                 self.history.node(&home.path, want.at)?.is_some_and(|node| node.meta.same_inode(&want.meta)),
             )
         };
         Ok((self.covers(home) || was_there()?).then(|| Stash::Link(home.path.clone())))
     }
 
-    fn differences(&self, recipe: &Recipe, live: &Live, most: usize) -> Look<Vec<std::ops::Range<u64>>> {
+    fn differences(&self, recipe: &Recipe, live: &Live, most: usize) -> OrDoubt<Vec<std::ops::Range<u64>>> {
         if !live.meta.is_file() {
             return Ok(Vec::new());
         }
@@ -163,7 +163,7 @@ impl Planner<'_> {
         )
     }
 
-    fn can_stand_in(&self, have: &Live, want: &Node, recipe: &Recipe, extras: &Extras) -> Look<bool> {
+    fn can_stand_in(&self, have: &Live, want: &Node, recipe: &Recipe, extras: &Extras) -> OrDoubt<bool> {
         let (new, old) = (&have.meta, &want.meta);
         if (new.kind(), new.rdev) != (old.kind(), old.rdev) || (old.is_file() && new.size != old.size) {
             return Ok(false);
@@ -194,7 +194,7 @@ impl Planner<'_> {
         perm: u32,
         bytes: &[u8],
         have: Option<Live>,
-    ) -> Look<()> {
+    ) -> OrDoubt<()> {
         let (history, size) = (self.history, bytes.len() as u64);
         let (fresh, literal) = (Mtime::Fresh(model.meta.mtime), || Bytes::Literal(bytes.to_vec()));
         let Some(have) = have.clone().filter(|have| have.meta.is_file()) else {
@@ -207,7 +207,7 @@ impl Planner<'_> {
                 None,
             );
             self.plan.summary.insert(path.clone(), Verb::Create);
-            self.plan.actions.push(Action::Create { path: path.clone(), wanted, bytes: literal(), replace });
+            self.plan.actions.push(PlanAction::Create { path: path.clone(), wanted, bytes: literal(), replace });
             return Ok(());
         };
         let mut now = vec![0; have.meta.size.min(size + 1) as usize];
@@ -223,7 +223,7 @@ impl Planner<'_> {
         );
         if patches {
             self.plan.summary.insert(path.clone(), Verb::Modify);
-            self.plan.actions.push(Action::Patch {
+            self.plan.actions.push(PlanAction::Patch {
                 path: path.clone(),
                 wanted: wanted.clone(),
                 bytes: literal(),

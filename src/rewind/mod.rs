@@ -18,19 +18,19 @@ pub mod rejection;
 pub mod revert;
 pub mod review;
 mod stage;
-mod surface;
 #[cfg(test)]
 mod tests;
 pub mod undo;
+mod writer;
 
 use std::collections::BTreeMap;
 
 pub use goal::{Goal, Target, Times, Want};
 pub use plan::{Plan, Verb};
 pub use planner::{Round, plan};
-pub use surface::{Captured, Direct, Surface};
+pub use writer::{Captured, Direct, WritableTree};
 
-use self::newer::{Newer, Owed};
+use self::newer::{Newer, Outstanding};
 use crate::error::Result;
 use crate::history::{Doubt, History};
 use crate::store::{EntryKind, Instant, Layout, StepId, StepKind};
@@ -40,10 +40,10 @@ use crate::sys::RelPath;
 const ROUNDS: usize = 5;
 
 /// Where a goal is carried out.
-pub struct Site<'a> {
+pub struct RestoreContext<'a> {
     /// History, with everything up to this moment in it.
     pub history: &'a dyn Fn() -> Result<History>,
-    pub surface: &'a mut dyn Surface,
+    pub writer: &'a mut dyn WritableTree,
     /// The store, if new directories can be built there and moved into the tree.
     pub stage: Option<&'a Layout>,
     /// Hears how many of how many actions are done.
@@ -51,7 +51,7 @@ pub struct Site<'a> {
 }
 
 #[derive(Debug, Default)]
-pub struct Outcome {
+pub struct RestoreOutcome {
     pub changed: BTreeMap<RelPath, Verb>,
     /// What is not as the goal wants it, and why.
     pub left: BTreeMap<RelPath, Doubt>,
@@ -62,7 +62,7 @@ pub struct Outcome {
     pub unlabelled: Vec<RelPath>,
 }
 
-impl Outcome {
+impl RestoreOutcome {
     /// What carrying out `plan` should give.
     pub fn of(plan: &Plan) -> Self {
         Self {
@@ -95,31 +95,36 @@ impl Attempt<'_> {
 
 /// `shown` is the plan that was made at `attempt.seen`. There is none after a crash. Only a rewind
 /// goes ahead where newer work is in the way of some of that plan.
-pub fn carry_out(attempt: &Attempt<'_>, site: Site<'_>, mut shown: Option<Plan>) -> Result<Outcome> {
-    let mut applier = apply::Applier::new(site.surface, site.stage, site.progress)?;
-    let (goal, mut outcome) = (attempt.goal, Outcome::default());
+pub fn carry_out(
+    attempt: &Attempt<'_>,
+    context: RestoreContext<'_>,
+    mut shown: Option<Plan>,
+) -> Result<RestoreOutcome> {
+    let mut applier = apply::Applier::new(context.writer, context.stage, context.progress)?;
+    let (goal, mut outcome) = (attempt.goal, RestoreOutcome::default());
     let mut round = Round::first(goal, attempt.kind);
-    let mut owed = match &shown {
-        Some(shown) => Owed::of(shown),
-        None => Owed::of(&plan(&(site.history)()?, goal, &round)?),
+    let mut outstanding = match &shown {
+        Some(shown) => Outstanding::of(shown),
+        None => Outstanding::of(&plan(&(context.history)()?, goal, &round)?),
     };
     let stops_if_outdated = shown.is_some() && *attempt.kind != StepKind::Rewind;
     round.seen = Some(attempt.seen);
     let mut rounds = 0;
     let plan = loop {
-        let history = (site.history)()?;
+        let history = (context.history)()?;
         goal.targets.iter().try_for_each(|target| history.check_has(target.want.at()))?;
         round.lifted = applier.executor.lifted.keys().copied().collect();
-        round.newer = Newer::since(&history, attempt, &owed)?;
+        round.newer = Newer::since(&history, attempt, &outstanding)?;
         round.ignores_labels = applier.executor.cannot_label;
         let plan = match shown.take() {
             Some(shown) if attempt.is_current(&history, &shown, &round.newer)? => shown,
             _ => plan(&history, goal, &round)?,
         };
-        if rounds == 0 && stops_if_outdated && plan.spared.iter().any(|path| owed.is_blocked_by(path)) {
-            let left = plan.spared.into_iter().filter(|path| owed.is_blocked_by(path)).map(|path| (path, Doubt::Newer));
+        if rounds == 0 && stops_if_outdated && plan.spared.iter().any(|path| outstanding.is_blocked_by(path)) {
+            let left =
+                plan.spared.into_iter().filter(|path| outstanding.is_blocked_by(path)).map(|path| (path, Doubt::Newer));
             applier.finish(&Plan::new(goal.times))?;
-            return Ok(Outcome { left: left.collect(), ..outcome });
+            return Ok(RestoreOutcome { left: left.collect(), ..outcome });
         }
         if applier.unlock(&plan) {
             continue;
@@ -130,7 +135,7 @@ pub fn carry_out(attempt: &Attempt<'_>, site: Site<'_>, mut shown: Option<Plan>)
             break plan;
         }
         applier.apply(&history, &plan)?;
-        owed.settle(&plan, &applier.failed_last);
+        outstanding.settle(&plan, &applier.failed_last);
         round.built.extend(applier.built.drain());
         // The last plan must come across every mode that is still to be set.
         plan.finally.iter().for_each(|(path, _)| _ = round.built.remove(path));
@@ -149,7 +154,7 @@ pub fn carry_out(attempt: &Attempt<'_>, site: Site<'_>, mut shown: Option<Plan>)
     outcome.left = applier.unfinished(&plan);
     outcome.left.extend(plan.left);
     for path in plan.spared {
-        if owed.is_blocked_by(&path) {
+        if outstanding.is_blocked_by(&path) {
             outcome.left.insert(path, Doubt::Newer);
         } else if round.newer.is_work(&path) {
             outcome.spared.push(path);

@@ -24,7 +24,7 @@ impl Newer {
     /// What other steps have done since `attempt` was planned. A cache or a growing log that is still
     /// `owed` is not spared, or a dev server would keep every rewind from being whole. Nor does one
     /// rewind spare another, which would mix two trees.
-    pub fn since(history: &History, attempt: &Attempt<'_>, owed: &Owed) -> Result<Self> {
+    pub fn since(history: &History, attempt: &Attempt<'_>, outstanding: &Outstanding) -> Result<Self> {
         let (mut newer, mut steps, mut rewinds) = (Self::default(), HashMap::new(), HashMap::new());
         history.index.of_other_steps(attempt.seen.seq, attempt.step, |entry| {
             let Some(change) = entry.change() else { return Ok(()) };
@@ -48,7 +48,7 @@ impl Newer {
             if change.is_death() {
                 newer.files.remove(&change.meta.ino);
             }
-            if (is_work || !owed.covers(&change.path)) && (!change.meta.is_dir() || change.op.changes_name()) {
+            if (is_work || !outstanding.covers(&change.path)) && (!change.meta.is_dir() || change.op.changes_name()) {
                 *newer.paths.entry(change.path.clone()).or_default() |= is_work;
                 newer.files.extend((!change.meta.is_dir() && !change.is_death()).then_some(change.meta.ino));
             }
@@ -73,7 +73,7 @@ impl Newer {
 
 /// The paths of the plan that was shown which have not been restored yet.
 #[derive(Debug, Default)]
-pub struct Owed(BTreeSet<RelPath>);
+pub struct Outstanding(BTreeSet<RelPath>);
 
 fn paths_of(plan: &Plan) -> impl Iterator<Item = &RelPath> {
     let moved_from =
@@ -81,7 +81,7 @@ fn paths_of(plan: &Plan) -> impl Iterator<Item = &RelPath> {
     plan.summary.keys().chain(moved_from)
 }
 
-impl Owed {
+impl Outstanding {
     pub fn of(plan: &Plan) -> Self {
         Self(paths_of(plan).chain(plan.left.keys()).cloned().collect())
     }

@@ -6,10 +6,10 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 
 use super::apply::Applier;
-use super::plan::{Action, Bytes, Mtime, Plan, Verb, Wanted};
-use super::{Direct, Outcome, Times};
+use super::plan::{Bytes, Mtime, Plan, PlanAction, Verb, Wanted};
+use super::{Direct, RestoreOutcome, Times};
 use crate::error::{Context, Result};
-use crate::history::{Doubt, Extras, History, Live, Look, Recipe, Split};
+use crate::history::{Doubt, Extras, History, Live, OrDoubt, Recipe, Split};
 use crate::store::{Entry, Event, Outside};
 use crate::sys::{Ino, RelPath, Timestamp, Tree};
 
@@ -42,7 +42,7 @@ impl Snapshots {
 
     /// `history` must have `/` as its live tree. `spared` is never removed, nor anything that holds it.
     pub fn plan(&self, history: &History, spared: &[RelPath]) -> Result<Plan> {
-        let mut planner = Planner {
+        let mut planner = OutsidePlanner {
             history,
             spared,
             plan: Plan::new(Times::Preserve),
@@ -72,7 +72,7 @@ impl Snapshots {
     }
 }
 
-struct Planner<'a> {
+struct OutsidePlanner<'a> {
     history: &'a History,
     spared: &'a [RelPath],
     plan: Plan,
@@ -80,16 +80,16 @@ struct Planner<'a> {
     /// The first path of each inode with several names.
     homes: BTreeMap<(Ino, i128), RelPath>,
     /// Directories get their attributes last, innermost first.
-    settles: Vec<Action>,
+    settles: Vec<PlanAction>,
 }
 
-impl Planner<'_> {
-    fn live(&self, path: &RelPath) -> Look<Option<Live>> {
+impl OutsidePlanner<'_> {
+    fn live(&self, path: &RelPath) -> OrDoubt<Option<Live>> {
         let is_new = self.made.iter().any(|made| path.within(made));
         Ok(if is_new { None } else { self.history.live_meta(path)? }.map(|meta| Live { path: path.clone(), meta }))
     }
 
-    fn remove(&mut self, live: &Live) -> Look<()> {
+    fn remove(&mut self, live: &Live) -> OrDoubt<()> {
         if self.spared.iter().any(|spared| spared.within(&live.path)) {
             return Err(Doubt::Failed(format!("/{} holds a workspace or its store", live.path)).into());
         }
@@ -97,11 +97,11 @@ impl Planner<'_> {
             self.live(&live.path.join(name))?.map(|child| self.remove(&child)).transpose()?;
         }
         self.plan.summary.insert(live.path.clone(), Verb::Remove);
-        self.plan.actions.push(Action::Remove { path: live.path.clone(), is_dir: live.meta.is_dir() });
+        self.plan.actions.push(PlanAction::Remove { path: live.path.clone(), is_dir: live.meta.is_dir() });
         Ok(())
     }
 
-    fn path(&mut self, path: &RelPath, saved: &Outside) -> Look<()> {
+    fn path(&mut self, path: &RelPath, saved: &Outside) -> OrDoubt<()> {
         let (history, have) = (self.history, self.live(path)?);
         let Some(meta) = saved.meta else { return have.map_or(Ok(()), |have| self.remove(&have)) };
         if saved.lacks_bytes() {
@@ -133,11 +133,11 @@ impl Planner<'_> {
             self.plan.summary.insert(path.clone(), if replace { Verb::Modify } else { Verb::Create });
             if meta.is_dir() {
                 self.made.push(path.clone());
-                self.settles.push(Action::Settle { path: path.clone(), wanted: wanted.clone(), now: None });
+                self.settles.push(PlanAction::Settle { path: path.clone(), wanted: wanted.clone(), now: None });
             }
             self.plan.actions.push(first_name.map_or_else(
-                || Action::Create { path: path.clone(), wanted, bytes: Bytes::Recipe(recipe), replace },
-                |to| Action::Link { path: path.clone(), to, replace },
+                || PlanAction::Create { path: path.clone(), wanted, bytes: Bytes::Recipe(recipe), replace },
+                |to| PlanAction::Link { path: path.clone(), to, replace },
             ));
             return Ok(());
         };
@@ -160,7 +160,7 @@ impl Planner<'_> {
         let patches = meta.is_file() && (!ranges.is_empty() || meta.size != have.meta.size);
         if patches {
             self.plan.summary.insert(path.clone(), Verb::Modify);
-            self.plan.actions.push(Action::Patch {
+            self.plan.actions.push(PlanAction::Patch {
                 path: path.clone(),
                 wanted: wanted.clone(),
                 bytes: Bytes::Recipe(recipe),
@@ -175,24 +175,26 @@ impl Planner<'_> {
             || now.xattrs != saved.xattrs
         {
             self.plan.summary.entry(path.clone()).or_insert(Verb::Attributes);
-            self.settles.push(Action::Settle { path: path.clone(), wanted, now: Some(Box::new((have.meta, now))) });
+            self.settles.push(PlanAction::Settle { path: path.clone(), wanted, now: Some(Box::new((have.meta, now))) });
         }
         Ok(())
     }
 }
 
 /// Applies a plan from `Snapshots::plan`. The caller has saved what it replaces, and plans again to verify.
-pub fn apply(history: &History, plan: Plan) -> Result<Outcome> {
-    let mut surface = Direct::new(&Tree::open("/".as_ref()).context("cannot open /")?);
-    let mut applier = Applier::new(&mut surface, None, &|_, _| ())?;
+pub fn apply(history: &History, plan: Plan) -> Result<RestoreOutcome> {
+    let mut writer = Direct::new(&Tree::open("/".as_ref()).context("cannot open /")?);
+    let mut applier = Applier::new(&mut writer, None, &|_, _| ())?;
     applier.apply(history, &plan)?;
     // Lifted modes go back, unless the plan has set another.
     let mut plan = plan;
-    plan.owned.extend(
-        plan.actions.iter().filter_map(|action| {
-            if let Action::Settle { now: Some(now), .. } = action { Some(now.0.ino) } else { None }
-        }),
-    );
+    plan.owned.extend(plan.actions.iter().filter_map(|action| {
+        if let PlanAction::Settle { now: Some(now), .. } = action { Some(now.0.ino) } else { None }
+    }));
     applier.finish(&plan)?;
-    Ok(Outcome { left: applier.failures().chain(plan.left).collect(), changed: plan.summary, ..Outcome::default() })
+    Ok(RestoreOutcome {
+        left: applier.failures().chain(plan.left).collect(),
+        changed: plan.summary,
+        ..RestoreOutcome::default()
+    })
 }

@@ -55,7 +55,7 @@ pub enum Stash {
 
 /// Paths here are those of the tree as the earlier actions leave it.
 #[derive(Debug)]
-pub enum Action {
+pub enum PlanAction {
     Remove {
         path: RelPath,
         is_dir: bool,
@@ -94,7 +94,7 @@ pub enum Action {
     },
 }
 
-impl Action {
+impl PlanAction {
     pub fn path(&self) -> &RelPath {
         let (Self::Remove { path, .. }
         | Self::Create { path, .. }
@@ -109,7 +109,7 @@ impl Action {
 #[derive(Debug)]
 pub struct Plan {
     pub stash: Vec<Stash>,
-    pub actions: Vec<Action>,
+    pub actions: Vec<PlanAction>,
     /// Modes that lock the owner out, set once all has been verified.
     pub finally: Vec<(RelPath, u32)>,
     /// The inodes whose mode was lifted and that the plan itself will put right.
@@ -156,9 +156,9 @@ impl Plan {
             .iter_mut()
             .filter_map(|stash| if let Stash::Copy(wanted, _) = stash { Some(wanted) } else { None });
         let wanted = self.actions.iter_mut().filter_map(|action| match action {
-            Action::Create { wanted, .. } | Action::Patch { wanted, .. } | Action::Settle { wanted, .. } => {
-                Some(wanted)
-            }
+            PlanAction::Create { wanted, .. }
+            | PlanAction::Patch { wanted, .. }
+            | PlanAction::Settle { wanted, .. } => Some(wanted),
             _ => None,
         });
         let mut fresh: Vec<(i128, &mut Mtime)> = stashed

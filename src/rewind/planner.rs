@@ -3,10 +3,10 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ffi::OsString;
 
-use super::plan::{Action, Bytes, LABEL, Mtime, Plan, STASH, Stash, Verb, Wanted};
+use super::plan::{Bytes, LABEL, Mtime, Plan, PlanAction, STASH, Stash, Verb, Wanted};
 use super::{Goal, Target, Times, Want};
 use crate::error::Result;
-use crate::history::{Doubt, Extras, History, Ignores, Live, Look, Node, Recipe, Split};
+use crate::history::{Doubt, Extras, History, Ignores, Live, Node, OrDoubt, Recipe, Split};
 use crate::policy::{self, Rules};
 use crate::store::{Instant, StepKind};
 use crate::sys::{Ino, Meta, RelPath};
@@ -152,7 +152,7 @@ impl Planner<'_> {
         }
     }
 
-    fn wanted_node(&mut self, path: &RelPath, at: Instant) -> Look<Option<Node>> {
+    fn wanted_node(&mut self, path: &RelPath, at: Instant) -> OrDoubt<Option<Node>> {
         if path.is_root() {
             return self.history.node(path, at);
         }
@@ -168,7 +168,7 @@ impl Planner<'_> {
     }
 
     /// Makes the directories that `path` needs. Returns whether its parent is a new one.
-    fn make_parents(&mut self, path: &RelPath, node: &Node) -> Look<bool> {
+    fn make_parents(&mut self, path: &RelPath, node: &Node) -> OrDoubt<bool> {
         if self.made.contains(&path.parent()) {
             return Ok(true);
         }
@@ -190,7 +190,7 @@ impl Planner<'_> {
             let model = self.history.node(&model, node.at)?.ok_or(Doubt::Unseen)?;
             let wanted = self.wanted(&dir, model.meta, self.history.extras_of(&model)?, Mtime::Leave, None);
             self.make_dir(&dir, &wanted, have.is_some());
-            self.plan.actions.push(Action::Settle { path: dir.clone(), wanted, now: None });
+            self.plan.actions.push(PlanAction::Settle { path: dir.clone(), wanted, now: None });
             self.made.insert(dir);
             fresh = true;
         }
@@ -198,7 +198,7 @@ impl Planner<'_> {
     }
 
     /// What is at a live path, unless the plan moves it away.
-    pub fn live(&self, path: &RelPath) -> Look<Option<Live>> {
+    pub fn live(&self, path: &RelPath) -> OrDoubt<Option<Live>> {
         if self.round.detached {
             return Ok(None);
         }
@@ -209,7 +209,7 @@ impl Planner<'_> {
             .filter(|_| !self.vacated.contains_key(path)))
     }
 
-    fn note(&mut self, path: &RelPath, planned: Look<()>) -> Result<()> {
+    fn note(&mut self, path: &RelPath, planned: OrDoubt<()>) -> Result<()> {
         if let Err(doubt) = planned.split()? {
             self.plan.left.insert(path.clone(), doubt);
         }
@@ -234,8 +234,8 @@ impl Planner<'_> {
     fn visit(
         &mut self,
         path: &RelPath,
-        want: Look<Option<Node>>,
-        have: Look<Option<Live>>,
+        want: OrDoubt<Option<Node>>,
+        have: OrDoubt<Option<Live>>,
         visit: Visit,
     ) -> Result<()> {
         let is_dir = matches!(&want, Ok(Some(node)) if node.meta.is_dir())
@@ -283,7 +283,7 @@ impl Planner<'_> {
     }
 
     /// Clears the way at `path`. Returns whether a non-directory is left for the next action to replace.
-    pub fn displace(&mut self, path: &RelPath, have: Option<&Live>, at: Instant) -> Look<bool> {
+    pub fn displace(&mut self, path: &RelPath, have: Option<&Live>, at: Instant) -> OrDoubt<bool> {
         match have {
             Some(have) if have.meta.is_dir() && !self.remove(path, have, at)? => {
                 Err(Doubt::Failed("a directory is in the way, with things in it that must stay".into()).into())
@@ -293,7 +293,7 @@ impl Planner<'_> {
     }
 
     /// Returns false if something below stays, and so the directory must too.
-    fn remove(&mut self, path: &RelPath, have: &Live, at: Instant) -> Look<bool> {
+    fn remove(&mut self, path: &RelPath, have: &Live, at: Instant) -> OrDoubt<bool> {
         let mut emptied = true;
         for name in if have.meta.is_dir() { self.history.live_names(&have.path)? } else { Vec::new() } {
             let (inner, Some(child)) = (path.join(&name), self.live(&have.path.join(&name))?) else { continue };
@@ -315,14 +315,14 @@ impl Planner<'_> {
             self.note(&inner, removed.map(drop))?;
         }
         if emptied {
-            self.plan.actions.push(Action::Remove { path: path.clone(), is_dir: have.meta.is_dir() });
+            self.plan.actions.push(PlanAction::Remove { path: path.clone(), is_dir: have.meta.is_dir() });
             self.plan.summary.insert(path.clone(), Verb::Remove);
         }
         Ok(emptied)
     }
 
     fn make_dir(&mut self, path: &RelPath, wanted: &Wanted, replace: bool) {
-        self.plan.actions.push(Action::Create {
+        self.plan.actions.push(PlanAction::Create {
             path: path.clone(),
             wanted: Box::new(wanted.clone()),
             bytes: Bytes::Recipe(Recipe::default()),
@@ -331,11 +331,13 @@ impl Planner<'_> {
         self.plan.summary.insert(path.clone(), Verb::Create);
     }
 
-    fn directory(&mut self, path: &RelPath, want: &Node, have: Option<Live>, mut visit: Visit) -> Look<()> {
+    fn directory(&mut self, path: &RelPath, want: &Node, have: Option<Live>, mut visit: Visit) -> OrDoubt<()> {
         let history = self.history;
         let home = history
             .home_of_dir(want)?
-            .map(|path| Ok::<_, crate::history::Miss>(history.live_meta(&path)?.map(|meta| Live { path, meta })))
+            .map(|path| {
+                Ok::<_, crate::history::DoubtOrError>(history.live_meta(&path)?.map(|meta| Live { path, meta }))
+            })
             .transpose()?;
         let home = home.flatten().filter(|home| home.meta.is_dir());
         let extras = history.extras(want, home.as_ref())?;
@@ -390,7 +392,7 @@ impl Planner<'_> {
             Some(_) if want.is_implied => Ok(()),
             Some(now) => self.settle(path, wanted, now, mtime != Mtime::Leave && self.plan.actions.len() > before),
             None => {
-                self.plan.actions.push(Action::Settle { path: path.clone(), wanted, now: None });
+                self.plan.actions.push(PlanAction::Settle { path: path.clone(), wanted, now: None });
                 Ok(())
             }
         }
@@ -403,7 +405,7 @@ impl Planner<'_> {
             _ => Verb::Create,
         };
         self.plan.summary.insert(path.clone(), verb);
-        self.plan.actions.push(Action::Place { path: path.clone(), stashed: self.plan.stash.len(), replace });
+        self.plan.actions.push(PlanAction::Place { path: path.clone(), stashed: self.plan.stash.len(), replace });
         self.plan.stash.push(stash);
     }
 
@@ -445,7 +447,7 @@ impl Planner<'_> {
     }
 
     /// Gives the inode `now`, which will be at `path`, the wanted attributes if it lacks them.
-    pub fn settle(&mut self, path: &RelPath, mut wanted: Box<Wanted>, now: &Live, time_moves: bool) -> Look<()> {
+    pub fn settle(&mut self, path: &RelPath, mut wanted: Box<Wanted>, now: &Live, time_moves: bool) -> OrDoubt<()> {
         let mut extras = self.history.live_extras(now)?;
         if self.round.ignores_labels
             && wanted.extras.xattrs.remove(LABEL.as_bytes()) != extras.xattrs.remove(LABEL.as_bytes())
@@ -463,7 +465,7 @@ impl Planner<'_> {
             if differs || (!time_moves && matches!(wanted.mtime, Mtime::Exactly(_))) {
                 self.plan.summary.entry(path.clone()).or_insert(Verb::Attributes);
             }
-            self.plan.actions.push(Action::Settle {
+            self.plan.actions.push(PlanAction::Settle {
                 path: path.clone(),
                 wanted,
                 now: Some(Box::new((now.meta, extras))),

@@ -11,7 +11,7 @@ use super::rejection::Rejection;
 use super::undo::refreshes_index;
 use super::{Goal, Target, Want};
 use crate::error::Result;
-use crate::history::{Difference, Doubt, History, Look, Node, PathChange, Split, text};
+use crate::history::{Difference, Doubt, History, Node, OrDoubt, PathChange, Split, text};
 use crate::store::{Instant, Seq, StepId, StepSpan};
 use crate::sys::RelPath;
 
@@ -59,13 +59,13 @@ pub struct Revert {
 }
 
 #[derive(Debug, Clone)]
-struct Version {
+struct FileVersion {
     node: Node,
     /// Other bytes and mode than the node's own.
     edit: Option<(Vec<u8>, u32)>,
 }
 
-impl Version {
+impl FileVersion {
     fn of(node: Option<&Node>) -> Option<Self> {
         node.map(|node| Self { node: node.clone(), edit: None })
     }
@@ -79,13 +79,13 @@ impl Version {
 #[derive(Debug)]
 struct Item {
     place: RelPath,
-    version: Option<Version>,
+    version: Option<FileVersion>,
     is_there_now: bool,
     is_changed: bool,
     step: StepId,
 }
 
-struct Draft<'a> {
+struct RevertDraft<'a> {
     history: &'a History,
     present: Instant,
     rejected: &'a [StepId],
@@ -113,7 +113,7 @@ pub fn revert(
     keep_git: bool,
 ) -> Result<Revert> {
     rejections.sort_by_key(|rejection| std::cmp::Reverse(rejection.span.last));
-    let mut draft = Draft {
+    let mut draft = RevertDraft {
         history,
         present: history.resolve("now")?,
         rejected,
@@ -156,12 +156,12 @@ pub fn revert(
     Ok(Revert { goal: Goal::partial(targets), conflicts: draft.conflicts, overlaps })
 }
 
-impl Draft<'_> {
+impl RevertDraft<'_> {
     fn conflict(&mut self, path: &RelPath, step: StepId, reason: impl Into<String>, cure: Cure) {
         self.conflicts.push(Conflict { path: path.clone(), is_outside: false, step, reason: reason.into(), cure });
     }
 
-    fn text(&self, version: &Version) -> Look<Option<Vec<u8>>> {
+    fn text(&self, version: &FileVersion) -> OrDoubt<Option<Vec<u8>>> {
         match &version.edit {
             Some((bytes, _)) => Ok(Some(bytes.clone())),
             None if version.node.meta.is_file() => self.history.text(Some(&version.node)),
@@ -169,7 +169,7 @@ impl Draft<'_> {
         }
     }
 
-    fn same_contents(&self, one: Option<&Version>, other: Option<&Version>) -> Look<bool> {
+    fn same_contents(&self, one: Option<&FileVersion>, other: Option<&FileVersion>) -> OrDoubt<bool> {
         Ok(match (one, other) {
             (Some(one), Some(other)) if one.edit.is_some() || other.edit.is_some() => {
                 self.text(one)? == self.text(other)?
@@ -201,7 +201,7 @@ impl Draft<'_> {
 
     /// The key for a deleted file: that of what has its name in the draft, or else a vacant one. A file
     /// that had the name for a while and has moved on is no concern of it.
-    fn key_of_deleted(&self, path: &RelPath, at: Instant, step: StepId) -> Look<RelPath> {
+    fn key_of_deleted(&self, path: &RelPath, at: Instant, step: StepId) -> OrDoubt<RelPath> {
         let (name, place) = (self.history.place_now(path, at.seq)?, self.history.place_after(path, at, &self.moves)?);
         let is_at_place = |key: &RelPath| self.files.get(key).map_or(*key == name, |item| item.place == place);
         let found = [self.key(path, at.seq)?, name.clone()].into_iter().find(is_at_place);
@@ -210,19 +210,19 @@ impl Draft<'_> {
     }
 
     /// The later step, if one is kept, by whose doing the file at the new name of a rename is another file.
-    fn replacer(&self, old: &Node, rename: &PathChange, at: Instant, key: &RelPath) -> Look<Option<StepId>> {
+    fn replacer(&self, old: &Node, rename: &PathChange, at: Instant, key: &RelPath) -> OrDoubt<Option<StepId>> {
         let history = self.history;
         let replacers = history.replacers(&rename.path, at.seq)?;
         let Some(replacer) = replacers.into_iter().find(|step| !self.rejected.contains(step)) else { return Ok(None) };
         let now = match self.files.get(key) {
             Some(item) => item.version.clone(),
-            None => Version::of(history.node(key, self.present)?.filter(|node| !node.meta.is_dir()).as_ref()),
+            None => FileVersion::of(history.node(key, self.present)?.filter(|node| !node.meta.is_dir()).as_ref()),
         };
         // Whatever has the name in a directory that moved goes back with that directory.
         let moved_along = history.place_now(&old.path, old.at.seq)? == history.place_now(&rename.path, at.seq)?;
         let is_harmless = moved_along
             || now.is_none()
-            || self.same_contents(now.as_ref(), Version::of(rename.after.as_ref()).as_ref())?;
+            || self.same_contents(now.as_ref(), FileVersion::of(rename.after.as_ref()).as_ref())?;
         Ok((!is_harmless).then_some(replacer))
     }
 
@@ -232,7 +232,7 @@ impl Draft<'_> {
         ended: Instant,
         change: &PathChange,
         hunks: Option<&BTreeSet<usize>>,
-    ) -> Look<()> {
+    ) -> OrDoubt<()> {
         let history = self.history;
         if let Difference::Unknown(doubt) = &change.difference {
             return Err(doubt.clone().into());
@@ -270,20 +270,20 @@ impl Draft<'_> {
                         _ => key.clone(),
                     },
                     is_there_now: now.is_some(),
-                    version: Version::of(now.as_ref()),
+                    version: FileVersion::of(now.as_ref()),
                     is_changed: false,
                     step,
                 }
             }
         };
-        let (mut before, after) = (Version::of(change.before.as_ref()), Version::of(change.after.as_ref()));
+        let (mut before, after) = (FileVersion::of(change.before.as_ref()), FileVersion::of(change.after.as_ref()));
         if let (Some(chosen), Some(after)) = (hunks, &after) {
             let all = history.hunks(change.before.as_ref(), Some(&after.node))?.ok_or(Doubt::Changing)?;
             let bytes = text::without(
                 &self.text(after)?.unwrap_or_default(),
                 chosen.iter().filter_map(|&number| all.get(number)),
             );
-            before = Some(Version { node: after.node.clone(), edit: Some((bytes, after.perm())) });
+            before = Some(FileVersion { node: after.node.clone(), edit: Some((bytes, after.perm())) });
         } else if let (Difference::Renamed { .. }, Some(old)) = (&change.difference, &change.before)
             // If somebody has renamed it since, their name stays.
             && item.place == history.place_after(&change.path, at, &self.moves)?
@@ -301,11 +301,11 @@ impl Draft<'_> {
         path: &RelPath,
         step: StepId,
         item: &mut Item,
-        before: Option<Version>,
-        after: Option<Version>,
-    ) -> Look<()> {
+        before: Option<FileVersion>,
+        after: Option<FileVersion>,
+    ) -> OrDoubt<()> {
         let now = item.version.clone();
-        let same_mode = now.as_ref().map(Version::perm) == after.as_ref().map(Version::perm);
+        let same_mode = now.as_ref().map(FileVersion::perm) == after.as_ref().map(FileVersion::perm);
         let only_attributes = self.same_contents(before.as_ref(), after.as_ref())?;
         if only_attributes
             && before
@@ -330,7 +330,7 @@ impl Draft<'_> {
                 (Some(theirs), Some(base), Some(ours)) => {
                     let (bytes, lines) = merge(&base, &ours, &theirs, self.on_conflict, &format!("before {step}"));
                     (item.version, item.is_changed) = (
-                        Some(Version {
+                        Some(FileVersion {
                             node: now.node.clone(),
                             edit: Some((bytes, if same_mode { old.perm() } else { now.perm() })),
                         }),
@@ -360,7 +360,7 @@ impl Draft<'_> {
         Ok(())
     }
 
-    fn take_back_dir(&mut self, change: &PathChange, ended: Instant) -> Look<()> {
+    fn take_back_dir(&mut self, change: &PathChange, ended: Instant) -> OrDoubt<()> {
         let history = self.history;
         let live = change.after.as_ref().map(|after| history.home_of_dir(after)).transpose()?.flatten();
         let home = live.as_ref().map(|live| self.moves.get(live).unwrap_or(live));
@@ -420,7 +420,7 @@ impl Draft<'_> {
     }
 
     /// Whether the draft leaves nothing in the live directory `dir`.
-    fn is_emptied(&self, dir: &RelPath) -> Look<bool> {
+    fn is_emptied(&self, dir: &RelPath) -> OrDoubt<bool> {
         for path in self.history.live_names(dir)?.into_iter().map(|name| dir.join(name)) {
             let leaves = self.files.get(&path).is_some_and(|item| item.version.is_none() || item.place != path);
             if !(leaves
@@ -439,7 +439,7 @@ impl Draft<'_> {
         let mut wants: BTreeMap<RelPath, Want> = BTreeMap::new();
         let mut taken = Vec::new();
         for (key, item) in self.files.iter().filter(|(_, item)| item.is_changed) {
-            let Some(Version { node, edit }) = item.version.clone() else { continue };
+            let Some(FileVersion { node, edit }) = item.version.clone() else { continue };
             let is_free = |path: &RelPath| match history.live_meta(path).ok().flatten() {
                 Some(meta) if meta.is_dir() => {
                     *path != item.place

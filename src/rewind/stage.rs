@@ -7,8 +7,8 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::executor::Executor;
-use super::plan::Action;
-use super::{Direct, Surface};
+use super::plan::PlanAction;
+use super::{Direct, WritableTree};
 use crate::error::{Context, Result};
 use crate::history::{History, Split};
 use crate::store::Layout;
@@ -22,15 +22,15 @@ const MOST_THREADS: usize = 8;
 /// While one's inode stays exactly so, verifying it needs no second reading.
 pub type Built = HashMap<RelPath, Meta>;
 
-pub struct Staged<'a> {
+pub struct StagedDir<'a> {
     /// Where the directory waits. It is gone from there once the daemon has taken it.
     pub place: PathBuf,
     /// The actions that are still to be done, in the tree.
-    pub rest: Vec<&'a Action>,
+    pub rest: Vec<&'a PlanAction>,
     pub built: Built,
 }
 
-struct Site<'a> {
+struct StagingArea<'a> {
     layout: &'a Layout,
     tree: Tree,
     top: &'a RelPath,
@@ -39,13 +39,13 @@ struct Site<'a> {
     has_xattrs: bool,
 }
 
-impl Site<'_> {
+impl StagingArea<'_> {
     /// Performs `actions`. Returns those that were done, each with its inode if that needs no more verifying.
     fn perform<'a>(
         &self,
         history: &History,
-        actions: impl Iterator<Item = &'a Action>,
-    ) -> Result<Vec<(&'a Action, Option<Meta>)>> {
+        actions: impl Iterator<Item = &'a PlanAction>,
+    ) -> Result<Vec<(&'a PlanAction, Option<Meta>)>> {
         let mut direct = Direct::new(&self.tree);
         let mut builder = Executor::new(&mut direct)?;
         let mut done = Vec::new();
@@ -54,7 +54,7 @@ impl Site<'_> {
             if builder.perform(history, action, &path).split()?.is_err() {
                 continue;
             }
-            let Action::Create { wanted, .. } = action else {
+            let PlanAction::Create { wanted, .. } = action else {
                 done.push((action, None));
                 continue;
             };
@@ -62,7 +62,7 @@ impl Site<'_> {
             let is_right =
                 |now: &Meta| (now.mode, now.uid, now.gid, now.size) == (meta.mode, meta.uid, meta.gid, meta.size);
             let inode = (is_plain && meta.is_file() && meta.nlink == 1)
-                .then(|| builder.surface.meta(&path).ok().flatten())
+                .then(|| builder.writer.meta(&path).ok().flatten())
                 .flatten();
             done.push((action, inode.filter(is_right)));
         }
@@ -76,9 +76,9 @@ pub fn build<'a>(
     history: &History,
     layout: &Layout,
     top: &RelPath,
-    inside: &'a [Action],
+    inside: &'a [PlanAction],
     progress: &dyn Fn(usize),
-) -> Result<Option<Staged<'a>>> {
+) -> Result<Option<StagedDir<'a>>> {
     let (stage, name) = (layout.stage(), RelPath::root().join(layout.staged_name(top)));
     _ = sys::remove_tree(&stage);
     let prepared = std::fs::create_dir(&stage).and_then(|()| Tree::open(&stage)).and_then(|tree| {
@@ -86,14 +86,14 @@ pub fn build<'a>(
         Ok((!sys::xattr::all(tree.as_fd())?.is_empty(), tree))
     });
     let Ok((has_xattrs, tree)) = prepared else { return Ok(None) };
-    let site = Site { layout, tree, top, name, has_xattrs };
+    let area = StagingArea { layout, tree, top, name, has_xattrs };
 
     // What lies in a directory that is moved in later has no parent here, and simply fails.
     let creates = |dirs: bool| {
-        inside.iter().filter(move |action| matches!(action, Action::Create { wanted, replace: false, .. } if wanted.meta.is_dir() == dirs))
+        inside.iter().filter(move |action| matches!(action, PlanAction::Create { wanted, replace: false, .. } if wanted.meta.is_dir() == dirs))
     };
-    let mut done = site.perform(history, creates(true))?;
-    let files: Vec<&Action> = creates(false).collect();
+    let mut done = area.perform(history, creates(true))?;
+    let files: Vec<&PlanAction> = creates(false).collect();
     let next = AtomicUsize::new(0);
     let shares = || std::iter::from_fn(|| files.chunks(SHARE).nth(next.fetch_add(1, Relaxed)));
     let helpers = std::thread::available_parallelism()
@@ -103,10 +103,10 @@ pub fn build<'a>(
         .saturating_sub(1);
     std::thread::scope(|scope| {
         // New files need only saved bytes, so these threads have no use for the live tree.
-        let help = || site.perform(&History::open(site.layout, None, Timestamp::MAX)?, shares().flatten().copied());
+        let help = || area.perform(&History::open(area.layout, None, Timestamp::MAX)?, shares().flatten().copied());
         let helpers: Vec<_> = (0..helpers).map(|_| scope.spawn(help)).collect();
         done.extend(
-            site.perform(history, shares().inspect(|_| progress(next.load(Relaxed) * SHARE)).flatten().copied())?,
+            area.perform(history, shares().inspect(|_| progress(next.load(Relaxed) * SHARE)).flatten().copied())?,
         );
         helpers.into_iter().try_for_each(|helper| {
             helper
@@ -118,8 +118,8 @@ pub fn build<'a>(
     })?;
 
     // A directory gets its attributes here only if nothing is left to be done inside it.
-    let mut finished: HashSet<*const Action> = done.iter().map(|(action, _)| std::ptr::from_ref(*action)).collect();
-    let is_settle = |action: &&Action| matches!(action, Action::Settle { now: None, .. });
+    let mut finished: HashSet<*const PlanAction> = done.iter().map(|(action, _)| std::ptr::from_ref(*action)).collect();
+    let is_settle = |action: &&PlanAction| matches!(action, PlanAction::Settle { now: None, .. });
     let open: HashSet<RelPath> = inside
         .iter()
         .filter(|action| !is_settle(action) && !finished.contains(&std::ptr::from_ref(*action)))
@@ -127,10 +127,10 @@ pub fn build<'a>(
         .collect();
     let settles =
         inside.iter().filter(is_settle).filter(|action| action.path() != top && !open.contains(action.path()));
-    finished.extend(site.perform(history, settles)?.into_iter().map(|(action, _)| std::ptr::from_ref(action)));
+    finished.extend(area.perform(history, settles)?.into_iter().map(|(action, _)| std::ptr::from_ref(action)));
 
-    Ok(Some(Staged {
-        place: stage.join(site.name.as_path()),
+    Ok(Some(StagedDir {
+        place: stage.join(area.name.as_path()),
         rest: inside.iter().filter(|action| !finished.contains(&std::ptr::from_ref(*action))).collect(),
         built: done.into_iter().filter_map(|(action, inode)| Some((action.path().clone(), inode?))).collect(),
     }))

@@ -6,11 +6,11 @@
 use std::fs::File;
 use std::io;
 
+use super::generation::Generation;
 use super::ingest::Ingest;
 use super::journal::Outcome;
 use super::layout::{Layout, numbered, remove_if_present};
 use super::packs::PackWriter;
-use super::volume::Volume;
 use super::{Base, Body, Class, Entry, Event, HeldId, Index, Instant, Loss, Seq, segment};
 use crate::error::{Context, Result};
 use crate::sys::{self, Timestamp};
@@ -20,7 +20,7 @@ const BATCH_WEIGHT: usize = 2 << 20;
 
 /// What the indexer may do when room is short.
 #[derive(Debug, Clone, Copy)]
-pub struct Thrift {
+pub struct SpacePolicy {
     /// Keep this many bytes of the disk free, leaving held files unpacked if need be.
     pub floor: u64,
     /// History up to this time is about to be dropped, so its bytes need no saving.
@@ -51,7 +51,7 @@ impl Batch {
 
 pub struct Archive {
     pub layout: Layout,
-    pub volume: Volume,
+    pub generation: Generation,
     pub packs: PackWriter,
 }
 
@@ -60,19 +60,20 @@ impl Archive {
         const DOING: &str = "cannot open the store";
         layout.upgrade_format()?;
         layout.create_directories().context(DOING)?;
-        let volume = match layout.generation().context(DOING)? {
-            Some(generation) => Volume::open(layout, generation)?,
+        let generation = match layout.generation().context(DOING)? {
+            Some(generation) => Generation::open(layout, generation)?,
             None => {
                 let start = Instant { seq: Seq(0), time: Timestamp::now() };
-                let mut volume = Volume::draft(layout, 1, Base { start, keep_start: start, ..Base::default() })?;
-                volume.publish(layout)?;
-                volume
+                let mut generation =
+                    Generation::draft(layout, 1, Base { start, keep_start: start, ..Base::default() })?;
+                generation.publish(layout)?;
+                generation
             }
         };
-        volume.remove_others(layout).context(DOING)?;
-        let packs = PackWriter::open(layout, &volume.index)?;
-        let mut archive = Self { layout: layout.clone(), volume, packs };
-        if archive.volume.ledger_is_short()? {
+        generation.remove_others(layout).context(DOING)?;
+        let packs = PackWriter::open(layout, &generation.index)?;
+        let mut archive = Self { layout: layout.clone(), generation, packs };
+        if archive.generation.ledger_is_short()? {
             tracing::warn!("the ledger is cut short; writing it again from the index");
             archive.rewrite_unchanged()?;
         }
@@ -80,9 +81,9 @@ impl Archive {
     }
 
     pub fn snapshot(&mut self) -> Result<Index> {
-        self.packs.sync(&self.volume.index)?;
-        self.volume.index.commit()?;
-        Index::snapshot(&self.layout.index(self.volume.generation))
+        self.packs.sync(&self.generation.index)?;
+        self.generation.index.commit()?;
+        Index::snapshot(&self.layout.index(self.generation.number))
     }
 
     /// Indexes what a segment has beyond the ledger. The caller deletes it.
@@ -90,41 +91,45 @@ impl Archive {
         &mut self,
         file: &File,
         unwritten: Vec<Outcome>,
-        thrift: Thrift,
+        space_policy: SpacePolicy,
         settle: impl FnMut(Instant, &[Event]) -> io::Result<Outcome>,
     ) -> Result<()> {
         let mut batch = Batch::default();
-        let mut last = self.volume.progress.last;
+        let mut last = self.generation.progress.last;
         segment::read(file, unwritten, last, settle, |group| {
             batch.held.extend(group.unused);
             last = group.end;
             for mut entry in group.entries {
-                self.ingest(&mut entry, file, thrift, &mut batch.held)?;
+                self.ingest(&mut entry, file, space_policy, &mut batch.held)?;
                 batch.push(entry);
             }
             if batch.is_full() { self.commit(std::mem::take(&mut batch), last) } else { Ok(()) }
         })?;
-        if last.seq > self.volume.progress.last.seq { self.commit(batch, last) } else { Ok(()) }
+        if last.seq > self.generation.progress.last.seq { self.commit(batch, last) } else { Ok(()) }
     }
 
-    fn ingest(&mut self, entry: &mut Entry, on_disk: &File, thrift: Thrift, spent: &mut Vec<HeldId>) -> Result<()> {
+    fn ingest(
+        &mut self,
+        entry: &mut Entry,
+        on_disk: &File,
+        space_policy: SpacePolicy,
+        spent: &mut Vec<HeldId>,
+    ) -> Result<()> {
         let (class, meta) = entry.change().map_or((Class::Source, None), |change| (change.class, Some(change.meta)));
-        let doomed = thrift.discard_up_to.is_some_and(|limit| entry.time <= limit);
+        let doomed = space_policy.discard_up_to.is_some_and(|limit| entry.time <= limit);
         let Some(saved) = entry.event.saved_mut() else { return Ok(()) };
-        let has_room = |bytes: u64| sys::space(on_disk).is_ok_and(|space| space.free > bytes + thrift.floor);
-        let body = match saved.body {
-            Body::Held { id, .. } if doomed => {
-                // Its room may be what the ledger needs to go on.
-                remove_if_present(&self.layout.held_file(id)).context("cannot delete a held file")?;
-                Body::Lost(Loss::Expired)
-            }
-            _ if doomed => Body::Lost(Loss::Expired),
-            _ => Ingest { layout: &self.layout, index: &self.volume.index, packs: &mut self.packs, class }.body(
-                saved,
-                meta.as_ref(),
-                has_room,
-            )?,
-        };
+        let has_room = |bytes: u64| sys::space(on_disk).is_ok_and(|space| space.free > bytes + space_policy.floor);
+        let body =
+            match saved.body {
+                Body::Held { id, .. } if doomed => {
+                    // Its room may be what the ledger needs to go on.
+                    remove_if_present(&self.layout.held_file(id)).context("cannot delete a held file")?;
+                    Body::Lost(Loss::Expired)
+                }
+                _ if doomed => Body::Lost(Loss::Expired),
+                _ => Ingest { layout: &self.layout, index: &self.generation.index, packs: &mut self.packs, class }
+                    .body(saved, meta.as_ref(), has_room)?,
+            };
         if let (Body::Held { id, .. }, Body::Packed(_) | Body::Lost(_)) = (&saved.body, &body) {
             spent.push(*id);
         }
@@ -133,8 +138,8 @@ impl Archive {
     }
 
     fn commit(&mut self, batch: Batch, last: Instant) -> Result<()> {
-        self.packs.sync(&self.volume.index)?;
-        self.volume.append(&batch.entries, last)?;
+        self.packs.sync(&self.generation.index)?;
+        self.generation.append(&batch.entries, last)?;
         for id in batch.held {
             _ = remove_if_present(&self.layout.held_file(id));
         }
@@ -144,7 +149,7 @@ impl Archive {
     /// Deletes held files that nothing names. Only safe while the journal is empty and closed.
     pub fn remove_strays(&self) -> Result<()> {
         const DOING: &str = "cannot tidy the held files";
-        let loose = self.volume.index.numbers("SELECT id FROM loose ORDER BY id")?;
+        let loose = self.generation.index.numbers("SELECT id FROM loose ORDER BY id")?;
         let mut strays =
             numbered(&self.layout.held(), "").context(DOING)?.into_iter().filter(|id| loose.binary_search(id).is_err());
         strays.try_for_each(|id| remove_if_present(&self.layout.held_file(HeldId(id)))).context(DOING)

@@ -80,6 +80,6 @@ impl Store {
             self.make_room(&is_enough, if is_over_quota { Eviction::OldHistory } else { Eviction::RegenerableBytes })?;
         }
         self.delete_retired(false)?;
-        self.with_archive(|archive| archive.volume.index.rest())
+        self.with_archive(|archive| archive.generation.index.rest())
     }
 }

@@ -80,7 +80,7 @@ impl PathId {
 
 /// How far the index has got.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Serialize, Deserialize, Encode, Decode)]
-pub struct Progress {
+pub struct IndexProgress {
     #[n(0)]
     pub ledger_len: u64,
     /// The last journal entry dealt with, and the time by which its change had ended.
@@ -177,7 +177,7 @@ impl Index {
         self.run("INSERT OR REPLACE INTO facts VALUES (?, ?)", params![name, seal(value)?]).map(drop)
     }
 
-    pub fn progress(&self) -> Result<Progress> {
+    pub fn progress(&self) -> Result<IndexProgress> {
         Ok(self.fact("progress")?.unwrap_or_default())
     }
 

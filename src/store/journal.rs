@@ -74,7 +74,7 @@ struct Segment {
 }
 
 #[derive(Debug, Default)]
-struct State {
+struct JournalState {
     next: Seq,
     last_number: u64,
     last_time: Timestamp,
@@ -92,7 +92,7 @@ struct State {
 #[derive(Debug)]
 pub struct Journal {
     dir: Arc<File>,
-    state: Mutex<State>,
+    state: Mutex<JournalState>,
     finished: Condvar,
     syncing: Mutex<()>,
     wake: Sender<()>,
@@ -108,12 +108,12 @@ pub struct Backlog {
 impl Journal {
     pub fn new(layout: &Layout, last: Instant, wake: Sender<()>) -> io::Result<Self> {
         let dir: OwnedFd = Dir::open_path(&layout.journal())?;
-        let state = State {
+        let state = JournalState {
             next: last.seq.plus(1),
             last_number: last.seq.0,
             last_time: last.time,
             last_uptime: clock::uptime(),
-            ..State::default()
+            ..JournalState::default()
         };
         Ok(Self {
             dir: Arc::new(dir.into()),
@@ -146,7 +146,7 @@ impl Journal {
         Ok(Instant { seq, time })
     }
 
-    fn write(&self, state: &mut State, events: &[Event], time: Timestamp) -> io::Result<Seq> {
+    fn write(&self, state: &mut JournalState, events: &[Event], time: Timestamp) -> io::Result<Seq> {
         let seq = state.next;
         if state.segments.back().is_none_or(|segment| segment.sealed) {
             state.last_number += 1;

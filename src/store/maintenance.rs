@@ -2,7 +2,7 @@
 
 use super::archive::Archive;
 use super::rewrite::{Sweep, unchanged};
-use super::{Purged, Store, Verdict, purge, remove_index, room, verify};
+use super::{Purged, Store, Verdict, purge, quota, remove_index, verify};
 use crate::error::Result;
 use crate::sys::{RelPath, Timestamp};
 
@@ -11,7 +11,7 @@ impl Store {
     /// `drops_skipped`, the history of paths that are now skipped goes as well.
     pub fn collect(&self, before: Option<Timestamp>, drops_skipped: bool) -> Result<()> {
         let _alone = self.maintenance.lock();
-        while self.is_below_floor() && room::spend_reserve(&self.layout, 0) {}
+        while self.is_below_floor() && quota::spend_reserve(&self.layout, 0) {}
         let collected = self.drop_history(before, drops_skipped);
         self.refill_reserve();
         self.forget_allowance();
@@ -55,14 +55,14 @@ impl Store {
             return Ok(verdict);
         }
         if verdict.ledger_damaged && !verdict.index_damaged {
-            self.rewrite(unchanged, Sweep::Thrifty)?;
+            self.rewrite(unchanged, Sweep::Lazy)?;
         }
         // A blob also seems damaged when the index has its place wrong, so only a second look tells what is lost.
         self.rebuild_index()?;
         self.drain()?;
         let after = self.check()?;
         if after.ledger_damaged {
-            self.rewrite(unchanged, Sweep::Thrifty)?;
+            self.rewrite(unchanged, Sweep::Lazy)?;
         }
         Ok(verdict.with_losses_of(after))
     }
@@ -73,7 +73,7 @@ impl Store {
             let verdict = subject.verify()?;
             // A purge honours no lease, so what seems missing may only have moved.
             if verdict.problems.is_empty()
-                || self.with_archive(|archive| Ok(archive.volume.generation))? == subject.generation
+                || self.with_archive(|archive| Ok(archive.generation.number))? == subject.generation
             {
                 return Ok(verdict);
             }

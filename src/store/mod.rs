@@ -9,6 +9,7 @@ mod codec;
 mod entry;
 mod error;
 mod frame;
+mod generation;
 mod held;
 mod index;
 mod ingest;
@@ -20,16 +21,15 @@ mod packs;
 mod prune;
 mod purge;
 mod query;
+mod quota;
 mod retention;
 mod rewrite;
-mod room;
 mod segment;
 mod settle;
 mod skipped;
 mod thin;
 mod timeline;
 mod verify;
-mod volume;
 
 use std::fs::File;
 use std::io;
@@ -40,9 +40,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use crossbeam_channel::Receiver;
 use parking_lot::{Mutex, RwLock};
 
-use archive::{Archive, Thrift};
+use archive::{Archive, SpacePolicy};
 pub use entry::*;
 pub use error::StoreError;
+pub use generation::is_damage;
 pub use held::{Held, INLINE_BYTES};
 pub use index::{EntryKind, Index, PathId};
 use journal::Journal;
@@ -52,10 +53,9 @@ pub use lease::Lease;
 pub use packs::{BlobFault, BlobReader};
 pub use purge::Purged;
 pub use query::StepSpan;
+pub use quota::Need;
 pub use retention::Limits;
-pub use room::Need;
 pub use verify::{Part, Verdict};
-pub use volume::is_damage;
 
 use crate::error::{Context, Error, Result, describe};
 use crate::sys::{self, RelPath, Timestamp, Tree};
@@ -84,7 +84,7 @@ pub struct Store {
     /// Held while history is written again, and taken before `archive`. Only a change that waits for room needs it.
     maintenance: Mutex<()>,
     policy: RwLock<Policy>,
-    room: room::Room,
+    quota: quota::Quota,
     /// A rewind is reading history, so none may go.
     pinned: AtomicBool,
     trouble: Mutex<Option<(Timestamp, String)>>,
@@ -99,16 +99,17 @@ impl Store {
         policy: Policy,
         discard_up_to: Option<Timestamp>,
     ) -> Result<Self> {
-        let recover = || recover(layout, tree, Thrift { floor: policy.limits.floor, discard_up_to });
+        let recover = || recover(layout, tree, SpacePolicy { floor: policy.limits.floor, discard_up_to });
         let (archive, held) = loop {
             match recover() {
-                Err(err) if is_full(&err) && room::spend_reserve(layout, 0) => {}
+                Err(err) if is_full(&err) && quota::spend_reserve(layout, 0) => {}
                 recovered => break recovered?,
             }
         };
         settle::note_durability(layout, policy.strict);
         let (wake, changes) = crossbeam_channel::bounded(1);
-        let journal = Journal::new(layout, archive.volume.progress.last, wake).context("cannot open the journal")?;
+        let journal =
+            Journal::new(layout, archive.generation.progress.last, wake).context("cannot open the journal")?;
         let (archive, policy) = (Mutex::new(Some(archive)), RwLock::new(policy));
         let store = Self {
             layout: layout.clone(),
@@ -118,7 +119,7 @@ impl Store {
             archive,
             policy,
             maintenance: Mutex::default(),
-            room: room::Room::default(),
+            quota: quota::Quota::default(),
             pinned: false.into(),
             trouble: None.into(),
         };
@@ -161,7 +162,7 @@ impl Store {
         self.note(&[Event::Closed { at, crashed: false }]).context("cannot write the journal")?;
         self.drain().inspect_err(|_| _ = self.sync())?;
         sys::clock::wait_for_file_clock(at);
-        self.with_archive(|archive| archive.volume.index.rest())
+        self.with_archive(|archive| archive.generation.index.rest())
     }
 
     pub fn limits(&self) -> Limits {
@@ -274,7 +275,7 @@ impl Store {
     pub fn with_reserve<T>(&self, write: impl Fn() -> io::Result<T>) -> io::Result<T> {
         loop {
             match write() {
-                Err(err) if err.raw_os_error() == Some(libc::ENOSPC) && room::spend_reserve(&self.layout, 0) => {}
+                Err(err) if err.raw_os_error() == Some(libc::ENOSPC) && quota::spend_reserve(&self.layout, 0) => {}
                 written => return written,
             }
         }
@@ -307,7 +308,7 @@ impl Store {
         let mut slot = self.archive.lock();
         // Files that were deleted under the daemon are made again from the others.
         let open = slot.take().filter(|archive| {
-            [Layout::index, Layout::ledger].iter().all(|file| file(&self.layout, archive.volume.generation).exists())
+            [Layout::index, Layout::ledger].iter().all(|file| file(&self.layout, archive.generation.number).exists())
         });
         let mut archive = open.map_or_else(|| Archive::open(&self.layout), Ok)?;
         let done = work(&mut archive)?;
@@ -319,7 +320,7 @@ impl Store {
 
     /// Asks the index as it is, without waiting for the journal.
     pub fn read<T>(&self, ask: impl Fn(&Index) -> Result<T>) -> Result<T> {
-        self.with_archive(|archive| ask(&archive.volume.index))
+        self.with_archive(|archive| ask(&archive.generation.index))
     }
 
     /// Indexes every record written so far.
@@ -334,11 +335,11 @@ impl Store {
     }
 
     fn index_oldest(&self, limit: Seq, discard_up_to: Option<Timestamp>) -> Result<bool> {
-        let thrift = Thrift { floor: self.limits().floor, discard_up_to };
+        let space_policy = SpacePolicy { floor: self.limits().floor, discard_up_to };
         self.with_archive(|archive| {
             let Some((file, unwritten)) = self.journal.take_oldest(limit) else { return Ok(false) };
             // Every change has ended, so an outcome can only be missing through damage.
-            archive.index_segment(&file, unwritten, thrift, |at, events| {
+            archive.index_segment(&file, unwritten, space_policy, |at, events| {
                 settle::settle(None, &self.held, false, at, events)
             })?;
             self.journal.retire_oldest();
@@ -351,14 +352,14 @@ impl Store {
 pub fn remove_index(layout: &Layout) -> Result<()> {
     const DOING: &str = "cannot remove the index";
     let generation = layout.generation().context(DOING)?.filter(|&generation| layout.ledger(generation).exists());
-    generation.map_or(Ok(()), |generation| volume::remove_index(&layout.index(generation)).context(DOING))
+    generation.map_or(Ok(()), |generation| generation::remove_index(&layout.index(generation)).context(DOING))
 }
 
 fn is_full(err: &Error) -> bool {
     matches!(err.errno(), Some(libc::ENOSPC | libc::EDQUOT))
 }
 
-fn recover(layout: &Layout, tree: Option<&Tree>, thrift: Thrift) -> Result<(Archive, Held)> {
+fn recover(layout: &Layout, tree: Option<&Tree>, space_policy: SpacePolicy) -> Result<(Archive, Held)> {
     const DOING: &str = "cannot recover the journal";
     let mut archive = Archive::open(layout)?;
     let held = Held::open(layout).context(DOING)?;
@@ -367,7 +368,7 @@ fn recover(layout: &Layout, tree: Option<&Tree>, thrift: Thrift) -> Result<(Arch
         let path = layout.journal().join(number.to_string());
         let file = File::open(&path).context(DOING)?;
         let is_whole = !settle::may_have_lost_records(layout) && !segment::is_damaged(&file).context(DOING)?;
-        archive.index_segment(&file, Vec::new(), thrift, |at, events| {
+        archive.index_segment(&file, Vec::new(), space_policy, |at, events| {
             settle::settle(cursor.as_mut(), &held, is_whole, at, events)
         })?;
         std::fs::remove_file(path).context(DOING)?;

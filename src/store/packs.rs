@@ -39,16 +39,16 @@ impl PackId {
 
 /// Where a blob's frame is.
 #[derive(Debug, Clone, Copy)]
-pub struct Place {
+pub struct BlobLocation {
     pub pack: PackId,
     pub offset: u64,
     pub size: u32,
 }
 
 impl Index {
-    pub(super) fn place(&self, blob: &BlobId) -> Result<Option<Place>> {
+    pub(super) fn place(&self, blob: &BlobId) -> Result<Option<BlobLocation>> {
         let read = |row: &rusqlite::Row<'_>| {
-            Ok(Place {
+            Ok(BlobLocation {
                 pack: PackId(row.get::<_, i64>(0)? as u64),
                 offset: row.get::<_, i64>(1)? as u64,
                 size: row.get(2)?,
@@ -61,7 +61,7 @@ impl Index {
             .optional()?)
     }
 
-    pub(super) fn set_place(&self, blob: &BlobId, place: Place) -> Result<()> {
+    pub(super) fn set_place(&self, blob: &BlobId, place: BlobLocation) -> Result<()> {
         self.run(
             "INSERT OR REPLACE INTO blobs VALUES (?, ?, ?, ?)",
             params![&blob.0, place.pack.0 as i64, place.offset as i64, place.size],
@@ -153,7 +153,11 @@ impl PackWriter {
                 if !pack.is_regenerable() || index.place(&blob)?.is_none() {
                     index.set_place(
                         &blob,
-                        Place { pack, offset: frame.span.start, size: (frame.span.end - frame.span.start) as u32 },
+                        BlobLocation {
+                            pack,
+                            offset: frame.span.start,
+                            size: (frame.span.end - frame.span.start) as u32,
+                        },
                     )?;
                 }
             }
@@ -197,7 +201,7 @@ impl PackWriter {
         Ok(blob)
     }
 
-    fn is_sound(&mut self, blob: &BlobId, place: Place) -> bool {
+    fn is_sound(&mut self, blob: &BlobId, place: BlobLocation) -> bool {
         let is_new = self.open.iter().flatten().any(|pack| pack.id == place.pack && place.offset >= pack.committed);
         is_new || self.reader.payload(place).is_ok_and(|payload| payload.starts_with(&blob.0))
     }
@@ -226,7 +230,11 @@ impl PackWriter {
         .context(WRITING)?;
         index.set_place(
             blob,
-            Place { pack: pack.id, offset: pack.written + start as u64, size: (pack.buffer.len() - start) as u32 },
+            BlobLocation {
+                pack: pack.id,
+                offset: pack.written + start as u64,
+                size: (pack.buffer.len() - start) as u32,
+            },
         )?;
         if pack.buffer.len() >= FLUSH_BYTES {
             pack.flush().context(WRITING)?;
@@ -336,14 +344,14 @@ impl BlobReader {
     }
 
     /// The payload of the frame at `place`, still compressed.
-    pub(super) fn payload(&mut self, place: Place) -> std::result::Result<Vec<u8>, BlobFault> {
+    pub(super) fn payload(&mut self, place: BlobLocation) -> std::result::Result<Vec<u8>, BlobFault> {
         let mut bytes = self.bytes(place.pack.path(&self.layout), place.offset, place.size)?;
         frame::payload(&bytes, place.offset).ok_or(BlobFault::Corrupt)?;
         bytes.drain(..frame::HEADER);
         Ok(bytes)
     }
 
-    fn unpack(&mut self, place: Place, len: u32) -> std::result::Result<Vec<u8>, BlobFault> {
+    fn unpack(&mut self, place: BlobLocation, len: u32) -> std::result::Result<Vec<u8>, BlobFault> {
         match self.payload(place)?.get(32..) {
             Some([RAW, data @ ..]) => Ok(data.to_vec()),
             Some([ZSTD, data @ ..]) => {

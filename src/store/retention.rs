@@ -41,7 +41,7 @@ pub enum Eviction {
 impl Archive {
     /// Deletes regenerable bytes, least recently used first, while `goes` says so.
     fn drop_regenerable(&mut self, mut goes: impl FnMut(SystemTime) -> bool) -> Result<()> {
-        let index = &self.volume.index;
+        let index = &self.generation.index;
         self.packs.sync(index)?;
         index.commit()?;
         let packs = index
@@ -82,7 +82,7 @@ impl Store {
                 is_skipped.as_deref().filter(|_| drops_skipped).map(|test| Skipped::find(index, test)).transpose()?;
             Prune { cutoffs, is_kept: &*is_kept, skipped }.run(index, sink)
         };
-        self.rewrite(produce, Sweep::Thrifty)
+        self.rewrite(produce, Sweep::Lazy)
     }
 
     /// Applies the age limits, and drops everything up to `before` too.

@@ -9,8 +9,8 @@
 use std::collections::HashMap;
 
 use super::archive::{Archive, Batch};
-use super::packs::{BlobReader, PackId, Place};
-use super::volume::Volume;
+use super::generation::Generation;
+use super::packs::{BlobLocation, BlobReader, PackId};
 use super::{Base, BlobId, Entry, HeldId, Index, Layout, Seq, Store, StoreError, is_full};
 use crate::error::{Context, Result};
 
@@ -26,13 +26,13 @@ const MOST_PASSES: usize = 8;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Sweep {
     /// Copy a pack only when a good part of it is dead.
-    Thrifty,
+    Lazy,
     /// Leave no dead blob, not even for a reader with a lease.
     Thorough,
 }
 
 struct Draft {
-    volume: Volume,
+    generation: Generation,
     base: Base,
     /// The last entry of the old generation that has been dealt with.
     copied: Seq,
@@ -47,15 +47,15 @@ impl Draft {
         generation: u64,
         produce: impl FnOnce(&Index, Sink<'_>) -> Result<Base>,
     ) -> Result<Self> {
-        let volume = Volume::draft(layout, generation + 1, old.base()?)?;
-        let mut draft = Self { volume, base: Base::default(), copied: Seq(0), packs: Vec::new() };
+        let generation = Generation::draft(layout, generation + 1, old.base()?)?;
+        let mut draft = Self { generation, base: Base::default(), copied: Seq(0), packs: Vec::new() };
         draft.base = draft.fill(old, |sink| produce(old, sink))?;
         Ok(draft)
     }
 
     fn fill<T>(&mut self, old: &Index, produce: impl FnOnce(Sink<'_>) -> Result<T>) -> Result<T> {
         let mut batch = Batch::default();
-        let flush = |batch: Batch, new: &mut Volume| {
+        let flush = |batch: Batch, new: &mut Generation| {
             let Some(last) = batch.entries.last() else { return Ok(()) };
             new.index.begin()?;
             for piece in
@@ -69,9 +69,9 @@ impl Draft {
         };
         let produced = produce(&mut |entry| {
             batch.push(entry);
-            if batch.is_full() { flush(std::mem::take(&mut batch), &mut self.volume) } else { Ok(()) }
+            if batch.is_full() { flush(std::mem::take(&mut batch), &mut self.generation) } else { Ok(()) }
         })?;
-        flush(batch, &mut self.volume)?;
+        flush(batch, &mut self.generation)?;
         self.copied = old.progress()?.last.seq;
         self.packs.extend(old.packs()?.into_iter().map(|(pack, _)| pack));
         Ok(produced)
@@ -91,20 +91,20 @@ pub fn unchanged(index: &Index, sink: Sink<'_>) -> Result<Base> {
 
 impl Archive {
     pub fn rewrite_unchanged(&mut self) -> Result<()> {
-        let mut draft = Draft::new(&self.layout, &self.volume.index, self.volume.generation, unchanged)?;
+        let mut draft = Draft::new(&self.layout, &self.generation.index, self.generation.number, unchanged)?;
         self.switch_to(&mut draft).map(drop)
     }
 
     /// Leaves the old generation in `draft`. Returns the packs there are, to which nothing will be added.
     fn switch_to(&mut self, draft: &mut Draft) -> Result<Vec<(PackId, u64)>> {
-        if draft.volume.generation != self.volume.generation + 1 {
+        if draft.generation.number != self.generation.number + 1 {
             return Err(StoreError::Rewritten.into());
         }
-        let (old, progress) = (&self.volume.index, self.volume.progress);
+        let (old, progress) = (&self.generation.index, self.generation.progress);
         self.packs.close(old)?;
         old.commit()?;
         draft.catch_up(old)?;
-        let (new, packs) = (&mut draft.volume, old.packs()?);
+        let (new, packs) = (&mut draft.generation, old.packs()?);
         new.set_base(Base {
             adopted: old.adopted()?,
             last_seq: progress.last.seq,
@@ -119,20 +119,20 @@ impl Archive {
         new.index.forget_packs(&draft.packs)?;
         new.publish(&self.layout)?;
 
-        std::mem::swap(&mut self.volume, new);
-        let still_loose = self.volume.index.numbers("SELECT id FROM loose ORDER BY id")?;
+        std::mem::swap(&mut self.generation, new);
+        let still_loose = self.generation.index.numbers("SELECT id FROM loose ORDER BY id")?;
         for id in new.index.numbers("SELECT id FROM loose")? {
             if still_loose.binary_search(&id).is_err() {
                 self.layout.retire(&self.layout.held_file(HeldId(id))).context("cannot delete a held file")?;
             }
         }
-        self.volume.remove_others(&self.layout).context("cannot delete the old ledger")?;
+        self.generation.remove_others(&self.layout).context("cannot delete the old ledger")?;
         Ok(packs)
     }
 
     /// Copies the blobs that are still in `pack` to a new one, and retires it.
-    fn evacuate(&mut self, pack: PackId, blobs: &[(BlobId, Place)], reader: &mut BlobReader) -> Result<()> {
-        let index = &self.volume.index;
+    fn evacuate(&mut self, pack: PackId, blobs: &[(BlobId, BlobLocation)], reader: &mut BlobReader) -> Result<()> {
+        let index = &self.generation.index;
         for (blob, place) in blobs {
             // A corrupt blob is not carried over, and reads as missing from now on.
             if index.place(blob)?.is_some_and(|now| now.pack == pack)
@@ -148,7 +148,7 @@ impl Archive {
 impl Store {
     /// The index as it is now, to be read without the archive's lock, and its generation.
     pub(super) fn snapshot(&self) -> Result<(Index, u64)> {
-        self.with_archive(|archive| archive.snapshot().map(|index| (index, archive.volume.generation)))
+        self.with_archive(|archive| archive.snapshot().map(|index| (index, archive.generation.number)))
     }
 
     /// `produce` reads the old index, feeds the sink and returns the new base. The caller holds `maintenance`.
@@ -162,7 +162,7 @@ impl Store {
                 Ok(packs) => break packs,
                 Err(err) => {
                     _ = self.with_archive(|archive| {
-                        archive.volume.remove_others(&self.layout).context("cannot delete a draft")
+                        archive.generation.remove_others(&self.layout).context("cannot delete a draft")
                     });
                     if !(is_full(&err) && self.spend_reserve_on_indexing()) {
                         return Err(err);
@@ -178,7 +178,7 @@ impl Store {
         let mut draft = Draft::new(&self.layout, &old, generation, produce)?;
         drop(old);
         for _ in 0..MOST_PASSES {
-            draft.volume.sync_draft()?;
+            draft.generation.sync_draft()?;
             if draft.catch_up(&self.snapshot()?.0)? <= FEW_ENTRIES {
                 break;
             }
@@ -220,7 +220,7 @@ impl Store {
         }
         drop(index);
         self.delete_retired(sweep == Sweep::Thorough)?;
-        self.with_archive(|archive| archive.volume.index.rest())
+        self.with_archive(|archive| archive.generation.index.rest())
     }
 
     /// No lease may keep the disk below its floor.
@@ -229,11 +229,11 @@ impl Store {
     }
 }
 
-fn blobs_in(index: &Index, pack: PackId) -> Result<Vec<(BlobId, Place)>> {
+fn blobs_in(index: &Index, pack: PackId) -> Result<Vec<(BlobId, BlobLocation)>> {
     let db = index.lock();
     let mut statement = db.prepare_cached("SELECT hash, offset, size FROM blobs WHERE pack = ? ORDER BY offset")?;
     let read = |row: &rusqlite::Row<'_>| {
-        Ok((BlobId(row.get(0)?), Place { pack, offset: row.get::<_, i64>(1)? as u64, size: row.get(2)? }))
+        Ok((BlobId(row.get(0)?), BlobLocation { pack, offset: row.get::<_, i64>(1)? as u64, size: row.get(2)? }))
     };
     Ok(statement.query_map([pack.0 as i64], read)?.collect::<rusqlite::Result<_>>()?)
 }

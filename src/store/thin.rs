@@ -24,7 +24,7 @@ pub struct Thinner {
 
 /// What a stretch has done to one inode so far.
 #[derive(Default)]
-struct Life {
+struct InodeSummary {
     /// Positions in the stretch of the entries that stay.
     kept: Vec<usize>,
     born: bool,
@@ -34,7 +34,7 @@ struct Life {
     saved: Option<(u64, Vec<Range<u64>>)>,
 }
 
-impl Life {
+impl InodeSummary {
     fn makes_needless(&self, change: &Change) -> bool {
         let covered = |(size, ranges): &(u64, Vec<Range<u64>>)| {
             let range = change.saved.as_ref().map_or(0..0, |saved| saved.range.start..saved.range.end.min(*size));
@@ -97,13 +97,13 @@ impl Thinner {
         let (Some(first), Some(last)) = (self.stretch.first(), self.stretch.last()) else { return Ok(()) };
         let span = (first.just_before(), last.instant());
         let mut entries: Vec<Option<Entry>> = self.stretch.drain(..).map(Some).collect();
-        let mut lives: HashMap<Ino, Life> = HashMap::new();
+        let mut lives: HashMap<Ino, InodeSummary> = HashMap::new();
         for position in 0..entries.len() {
             let (earlier, rest) = entries.split_at_mut(position);
             let Some(change) = rest[0].as_ref().and_then(Entry::change) else { continue };
             let ino = change.meta.ino;
             if change.op == Op::Born {
-                lives.insert(ino, Life { born: !change.meta.is_dir(), ..Life::default() });
+                lives.insert(ino, InodeSummary { born: !change.meta.is_dir(), ..InodeSummary::default() });
             }
             let life = lives.entry(ino).or_default();
             let previous = life.kept.last().and_then(|&at| earlier[at].as_mut());

@@ -6,8 +6,8 @@ use std::fs::File;
 use serde::{Deserialize, Serialize};
 
 use super::archive::Archive;
+use super::generation::{Page, parse_page};
 use super::packs::{BlobFault, BlobReader};
-use super::volume::{Page, parse_page};
 use super::{BlobId, Body, Entry, EntryKind, Event, Gap, GapCause, Index, Layout, Lease, Loss, Seq, frame};
 use crate::error::{Context, Result};
 use crate::sys::{RelPath, Timestamp};
@@ -90,15 +90,15 @@ const DOING: &str = "cannot read the ledger";
 
 impl Subject {
     pub fn of(archive: &mut Archive) -> Result<Self> {
-        archive.volume.index.rest()?;
-        let (layout, generation) = (archive.layout.clone(), archive.volume.generation);
+        archive.generation.index.rest()?;
+        let (layout, generation) = (archive.layout.clone(), archive.generation.number);
         let ledger = File::open(layout.ledger(generation)).context(DOING)?;
         Ok(Self {
             generation,
             lease: layout.lease(),
             index: archive.snapshot()?,
             len: ledger.metadata().context(DOING)?.len(),
-            indexed_len: archive.volume.progress.ledger_len,
+            indexed_len: archive.generation.progress.ledger_len,
             ledger,
             layout,
         })

@@ -25,7 +25,7 @@ pub fn can_leave_idle() -> bool {
 
 /// How this process's threads normally run.
 #[derive(Debug)]
-pub struct Usual {
+pub struct ThreadDefaults {
     cores: CpuSet,
     io_priority: libc::c_long,
 }
@@ -34,7 +34,7 @@ const IOPRIO_WHO_THREAD: libc::c_long = 1;
 /// The best-effort class at its middle level, which is what an ordinary thread has.
 const ORDINARY_IO: libc::c_long = 2 << 13 | 4;
 
-impl Usual {
+impl ThreadDefaults {
     /// `None` on a single core, under a policy that somebody has chosen, or if there is no way back.
     pub fn of_this_thread() -> Option<Self> {
         let cores = sched_getaffinity(Pid::from_raw(0)).ok()?;

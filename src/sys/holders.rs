@@ -12,7 +12,7 @@ use super::process;
 
 /// A working directory or an open file.
 #[derive(Debug, Clone)]
-pub struct Held {
+pub struct OpenPath {
     /// The link in `/proc`, and the path that it names for that process.
     pub link: PathBuf,
     pub path: PathBuf,
@@ -24,7 +24,7 @@ pub struct Held {
     pub is_file: bool,
 }
 
-impl Held {
+impl OpenPath {
     fn behind(link: PathBuf, is_writable: bool, is_wanted: impl Fn(&Path) -> bool) -> Option<Self> {
         let path = fs::read_link(&link).ok().filter(|path| is_wanted(path))?;
         let raw = statx_with(CWD, &link, AtFlags::STATX_DONT_SYNC).ok()?;
@@ -41,15 +41,15 @@ impl Held {
     }
 }
 
-pub fn working_directory(pid: u32, is_wanted: impl Fn(&Path) -> bool) -> Option<Held> {
-    Held::behind(format!("/proc/{pid}/cwd").into(), false, is_wanted)
+pub fn working_directory(pid: u32, is_wanted: impl Fn(&Path) -> bool) -> Option<OpenPath> {
+    OpenPath::behind(format!("/proc/{pid}/cwd").into(), false, is_wanted)
 }
 
 /// The files that `pid` has open for writing, or with `all` in any way, at the paths that are wanted.
-pub fn open_files(pid: u32, all: bool, is_wanted: impl Fn(&Path) -> bool) -> impl Iterator<Item = Held> {
+pub fn open_files(pid: u32, all: bool, is_wanted: impl Fn(&Path) -> bool) -> impl Iterator<Item = OpenPath> {
     fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten().filter_map(move |link| {
         let is_writable = link.metadata().ok()?.permissions().mode() & 0o200 != 0;
-        (all || is_writable).then(|| Held::behind(link.path(), is_writable, &is_wanted))?
+        (all || is_writable).then(|| OpenPath::behind(link.path(), is_writable, &is_wanted))?
     })
 }
 

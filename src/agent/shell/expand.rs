@@ -21,7 +21,7 @@ const MOST_ADDED: usize = 1 << 20;
 
 /// What a script has set so far.
 #[derive(Debug, Clone)]
-pub struct Scope {
+pub struct ShellScope {
     pub cwd: PathBuf,
     pub variables: HashMap<String, String>,
     /// The directories that `pushd` has left.
@@ -41,7 +41,7 @@ pub struct Expanded {
 
 /// A word in the making: as text, and as a pattern in which only unquoted wildcards count.
 #[derive(Default)]
-struct Draft {
+struct WordBuilder {
     text: String,
     pattern: String,
     is_pattern: bool,
@@ -49,7 +49,7 @@ struct Draft {
     splits: bool,
 }
 
-impl Draft {
+impl WordBuilder {
     fn push(&mut self, text: &str, quoted: bool) {
         self.text.push_str(text);
         self.pattern.push_str(&if quoted { glob::Pattern::escape(text) } else { text.to_owned() });
@@ -76,7 +76,7 @@ fn braces(parts: &[BraceExpressionOrText]) -> Vec<String> {
     })
 }
 
-impl Scope {
+impl ShellScope {
     pub fn variable(&self, name: &str) -> Option<String> {
         if name == "PWD" {
             self.cwd.to_str().map(str::to_owned)
@@ -134,8 +134,8 @@ impl Scope {
         Expanded { words: vec![text], ..expanded }
     }
 
-    fn draft(&self, word: &str, expanded: &mut Expanded) -> Draft {
-        let mut draft = Draft::default();
+    fn draft(&self, word: &str, expanded: &mut Expanded) -> WordBuilder {
+        let mut draft = WordBuilder::default();
         match word::parse(word, &ParserOptions::default()) {
             Ok(pieces) => self.pieces(&pieces, false, &mut draft, expanded),
             Err(_) => (draft.text, expanded.is_opaque) = (word.to_owned(), true),
@@ -143,7 +143,7 @@ impl Scope {
         draft
     }
 
-    fn pieces(&self, pieces: &[WordPieceWithSource], quoted: bool, draft: &mut Draft, expanded: &mut Expanded) {
+    fn pieces(&self, pieces: &[WordPieceWithSource], quoted: bool, draft: &mut WordBuilder, expanded: &mut Expanded) {
         for piece in pieces {
             let known = match &piece.piece {
                 WordPiece::Text(text) => {
@@ -258,7 +258,7 @@ pub fn parse(text: &str) -> Option<ast::Program> {
 }
 
 /// The value of `$(script)`, if that is one such command, perhaps after a `cd`.
-fn of_substitution(script: &str, scope: &Scope) -> Option<String> {
+fn of_substitution(script: &str, scope: &ShellScope) -> Option<String> {
     let program = parse(script)?;
     let [list] = &program.complete_commands[..] else { return None };
     let [CompoundListItem(chain, _)] = &list.0[..] else { return None };
@@ -267,7 +267,7 @@ fn of_substitution(script: &str, scope: &Scope) -> Option<String> {
         [AndOr::And(then)] => {
             let first = plain_call(&chain.first, scope).filter(|first| first.program() == "cd" && !first.is_opaque)?;
             let cwd = scope.cwd.join(first.words[1..].last()?).canonicalize().ok()?;
-            plain_call(then, &Scope { cwd, ..scope.clone() })?
+            plain_call(then, &ShellScope { cwd, ..scope.clone() })?
         }
         _ => return None,
     };
@@ -275,7 +275,7 @@ fn of_substitution(script: &str, scope: &Scope) -> Option<String> {
 }
 
 /// A command that is only words.
-fn plain_call(pipeline: &Pipeline, scope: &Scope) -> Option<Invocation> {
+fn plain_call(pipeline: &Pipeline, scope: &ShellScope) -> Option<Invocation> {
     let [Command::Simple(simple)] = &pipeline.seq[..] else { return None };
     let mut call = Invocation { cwd: scope.cwd.clone(), ..Invocation::default() };
     let name = Item::Word(simple.word_or_name.clone()?);

@@ -9,7 +9,7 @@ use brush_parser::ast::{
     IoFileRedirectKind, IoFileRedirectTarget, IoRedirect,
 };
 
-use super::expand::{LONGEST_VALUE, Scope, parse};
+use super::expand::{LONGEST_VALUE, ShellScope, parse};
 use super::invocation::Invocation;
 use super::output;
 
@@ -42,7 +42,7 @@ pub struct Script {
 
 pub fn read(text: &str, cwd: &Path) -> Script {
     let mut script = Script::default();
-    script.text(text, &mut Scope { cwd: cwd.to_owned(), variables: HashMap::new(), pushed: Vec::new() });
+    script.text(text, &mut ShellScope { cwd: cwd.to_owned(), variables: HashMap::new(), pushed: Vec::new() });
     script
 }
 
@@ -62,7 +62,7 @@ impl Script {
         self.depth -= 1;
     }
 
-    fn text(&mut self, text: &str, scope: &mut Scope) {
+    fn text(&mut self, text: &str, scope: &mut ShellScope) {
         match parse(text) {
             Some(program) => {
                 self.nested(|script| program.complete_commands.iter().for_each(|list| script.list(list, scope)))
@@ -71,7 +71,7 @@ impl Script {
         }
     }
 
-    fn list(&mut self, list: &ast::CompoundList, scope: &mut Scope) {
+    fn list(&mut self, list: &ast::CompoundList, scope: &mut ShellScope) {
         for ast::CompoundListItem(chain, _) in &list.0 {
             for pipeline in [&chain.first]
                 .into_iter()
@@ -92,7 +92,7 @@ impl Script {
         }
     }
 
-    fn command(&mut self, command: &ast::Command, scope: &mut Scope) {
+    fn command(&mut self, command: &ast::Command, scope: &mut ShellScope) {
         if self.spent > MOST_BYTES {
             self.is_opaque = true;
             return;
@@ -113,7 +113,7 @@ impl Script {
         }
     }
 
-    fn compound(&mut self, compound: &CompoundCommand, scope: &mut Scope) {
+    fn compound(&mut self, compound: &CompoundCommand, scope: &mut ShellScope) {
         let lists: Vec<&ast::CompoundList> = match compound {
             CompoundCommand::Subshell(subshell) => return self.list(&subshell.list, &mut scope.clone()),
             CompoundCommand::Coprocess(coprocess) => return self.command(&coprocess.body, &mut scope.clone()),
@@ -145,7 +145,7 @@ impl Script {
         lists.into_iter().for_each(|list| self.list(list, scope));
     }
 
-    fn word(&mut self, word: &str, scope: &Scope, into: &mut Invocation) {
+    fn word(&mut self, word: &str, scope: &ShellScope, into: &mut Invocation) {
         let expanded = scope.expand(word);
         expanded.scripts.iter().for_each(|text| self.text(text, &mut scope.clone()));
         self.spent += expanded.words.iter().map(String::len).sum::<usize>();
@@ -153,7 +153,7 @@ impl Script {
         into.words.extend(expanded.words.into_iter().filter(|_| self.spent <= MOST_BYTES));
     }
 
-    fn redirect(&mut self, redirect: &IoRedirect, scope: &Scope, input: &mut String) {
+    fn redirect(&mut self, redirect: &IoRedirect, scope: &ShellScope, input: &mut String) {
         let word = match redirect {
             IoRedirect::HereDocument(_, here) => return input.push_str(&here.doc.value),
             IoRedirect::HereString(_, word) => return input.push_str(&scope.expand_value(&word.value).words.concat()),
@@ -181,7 +181,7 @@ impl Script {
         self.redirected.extend(target.words.iter().filter(|_| !target.is_opaque).map(|file| scope.cwd.join(file)));
     }
 
-    fn simple(&mut self, simple: &ast::SimpleCommand, scope: &mut Scope) {
+    fn simple(&mut self, simple: &ast::SimpleCommand, scope: &mut ShellScope) {
         let mut call = Invocation { cwd: scope.cwd.clone(), ..Invocation::default() };
         let (piped, mut target) = (self.piped.take(), None);
         let name = simple.word_or_name.clone().map(Item::Word);
@@ -258,15 +258,15 @@ impl Script {
         ))
     }
 
-    fn invoke(&mut self, mut call: Invocation, input: Option<String>, scope: &mut Scope) {
+    fn invoke(&mut self, mut call: Invocation, input: Option<String>, scope: &mut ShellScope) {
         call.unwrap();
         self.spent += call.words.iter().chain(scope.variables.values()).map(|word| word.len() + 64).sum::<usize>();
         if let Some(text) = self.package_script(&call) {
-            self.text(&text, &mut Scope { cwd: call.cwd.clone(), ..scope.clone() });
+            self.text(&text, &mut ShellScope { cwd: call.cwd.clone(), ..scope.clone() });
         }
         let program = call.program().to_owned();
         let operand = call.words.iter().skip(1).position(|word| !word.starts_with('-')).map(|at| at + 1);
-        let with_arguments = |scope: &Scope, from: usize| {
+        let with_arguments = |scope: &ShellScope, from: usize| {
             let mut inner = scope.clone();
             inner.variables.extend(
                 call.words.iter().skip(from).enumerate().map(|(number, word)| (number.to_string(), word.clone())),

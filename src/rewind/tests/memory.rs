@@ -9,7 +9,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use crate::history::{Extras, LiveFile, LiveTree};
-use crate::rewind::Surface;
+use crate::rewind::WritableTree;
 use crate::store::{Author, Body, Change, Class, Event, Extent, Op, Outcome, Saved, Store};
 use crate::sys::{Alter, Ino, Kind, Meta, NewNode, RelPath, SetTime, Timestamp, errno};
 
@@ -117,7 +117,7 @@ impl MemoryTree {
     }
 }
 
-impl Surface for MemoryTree {
+impl WritableTree for MemoryTree {
     fn meta(&mut self, path: &RelPath) -> io::Result<Option<Meta>> {
         LiveTree::meta(self, path)
     }

@@ -9,7 +9,7 @@ use world::{World, for_seeds, path};
 use super::merge::{OnConflict, merge};
 use super::rejection::Rejection;
 use super::revert::{Revert, revert};
-use super::{Goal, Round, Surface, plan};
+use super::{Goal, Round, WritableTree, plan};
 use crate::history::Doubt;
 use crate::store::{Instant, StepId, StepKind};
 use crate::sys::RelPath;

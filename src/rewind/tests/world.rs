@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::memory::{MemoryTree, Snapshot};
 use crate::history::History;
-use crate::rewind::{self, Attempt, Goal, Outcome, Round, Site, Surface};
+use crate::rewind::{self, Attempt, Goal, RestoreContext, RestoreOutcome, Round, WritableTree};
 use crate::store::{Author, Event, Instant, Layout, Limits, Policy, Seq, Step, StepId, StepKind, Store};
 use crate::sys::{Alter, NewNode, RelPath, Timestamp};
 
@@ -112,15 +112,19 @@ impl World {
     }
 
     /// Plans `goal`, lets `meanwhile` happen, and carries the plan out.
-    pub fn restore(&mut self, goal: &Goal, kind: StepKind, meanwhile: impl FnOnce(&mut Self)) -> Outcome {
+    pub fn restore(&mut self, goal: &Goal, kind: StepKind, meanwhile: impl FnOnce(&mut Self)) -> RestoreOutcome {
         let history = self.history();
         let (plan, seen) =
             (rewind::plan(&history, goal, &Round::first(goal, &kind)).unwrap(), history.latest().unwrap());
         meanwhile(self);
         let attempt = Attempt { goal, step: self.begin_step(kind.clone()), kind: &kind, seen };
-        let (surface, history) = (&mut self.tree.clone(), || Ok(self.history()));
-        rewind::carry_out(&attempt, Site { history: &history, surface, stage: None, progress: &|_, _| () }, Some(plan))
-            .unwrap()
+        let (writer, history) = (&mut self.tree.clone(), || Ok(self.history()));
+        rewind::carry_out(
+            &attempt,
+            RestoreContext { history: &history, writer, stage: None, progress: &|_, _| () },
+            Some(plan),
+        )
+        .unwrap()
     }
 
     #[track_caller]

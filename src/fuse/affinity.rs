@@ -12,8 +12,8 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 
-use super::race::Race;
-use crate::sys::cores::{self, Usual};
+use super::trial::StrategyTrial;
+use crate::sys::cores::{self, ThreadDefaults};
 use crate::sys::process;
 
 /// A caller is worth following if it made this many requests between two looks.
@@ -24,28 +24,33 @@ const WARY_LOOKS: u32 = 4;
 const NOBODY: u64 = 0;
 const SEVERAL: u64 = u64::MAX;
 
-pub struct Escort {
+pub struct CoreAffinity {
     /// `None` if a thread could not get its priority back.
-    usual: Option<Usual>,
+    usual: Option<ThreadDefaults>,
     /// The thread ids of the caller and of the server, in all requests since the last look.
     pair: AtomicU64,
     is_on: AtomicBool,
-    state: Mutex<State>,
+    state: Mutex<AffinityState>,
 }
 
 #[derive(Default)]
-struct State {
+struct AffinityState {
     /// The thread that is pinned, and its core.
     pinned: Option<(u32, usize)>,
     wary: u32,
-    race: Race,
-    /// When the lap began, unless something other than the race has decided how it is run.
+    trial: StrategyTrial,
+    /// When the lap began, unless something other than the trial has decided how it is run.
     lap_began: Option<Instant>,
 }
 
-impl Escort {
+impl CoreAffinity {
     pub fn new() -> Self {
-        Self { usual: Usual::of_this_thread(), pair: NOBODY.into(), is_on: false.into(), state: Mutex::default() }
+        Self {
+            usual: ThreadDefaults::of_this_thread(),
+            pair: NOBODY.into(),
+            is_on: false.into(),
+            state: Mutex::default(),
+        }
     }
 
     pub fn is_on(&self) -> bool {
@@ -69,7 +74,7 @@ impl Escort {
         let may_follow = state.wary == 0 && pair != NOBODY && is_busy;
         let began = std::mem::replace(&mut state.lap_began, may_follow.then(Instant::now));
         let pace = began.filter(|_| may_follow).map(|began| requests as f64 / began.elapsed().as_secs_f64());
-        let wanted = (state.race.lap(pace) && may_follow)
+        let wanted = (state.trial.lap(pace) && may_follow)
             .then(|| process::stat((pair >> 32) as u32))
             .flatten()
             .map(|caller| (pair as u32, caller.core));
@@ -86,7 +91,7 @@ impl Escort {
         }
     }
 
-    fn pin(&self, usual: &Usual, state: &mut State, wanted: Option<(u32, usize)>) {
+    fn pin(&self, usual: &ThreadDefaults, state: &mut AffinityState, wanted: Option<(u32, usize)>) {
         if state.pinned == wanted {
             return;
         }
@@ -114,22 +119,22 @@ mod tests {
 
     #[test]
     fn the_serving_thread_is_set_free_by_a_stall_a_crowd_and_a_second_caller() {
-        let (escort, own) = (Escort::new(), cores::thread_id());
+        let (affinity, own) = (CoreAffinity::new(), cores::thread_id());
         let ((tell, told), (_stay, leave)) = (channel(), channel::<()>());
         std::thread::spawn(move || (tell.send(cores::thread_id()), leave.recv()));
         let server = told.recv().unwrap();
         let usual = standing(server);
-        let serve = |pair| escort.pair.store(pair, Relaxed);
+        let serve = |pair| affinity.pair.store(pair, Relaxed);
         let lone = u64::from(own) << 32 | u64::from(server);
         for (pair, requests, is_crowded) in [(NOBODY, 0, false), (lone, 9, true), (SEVERAL, 9, false)] {
             for _ in 0..WARY_LOOKS {
                 serve(lone);
-                escort.state.lock().race = Race::default();
-                escort.look(9, false);
+                affinity.state.lock().trial = StrategyTrial::default();
+                affinity.look(9, false);
             }
-            assert_eq!(standing(server).0 == libc::SCHED_IDLE.to_string(), escort.usual.is_some());
+            assert_eq!(standing(server).0 == libc::SCHED_IDLE.to_string(), affinity.usual.is_some());
             serve(pair);
-            escort.look(requests, is_crowded);
+            affinity.look(requests, is_crowded);
             assert_eq!(standing(server), usual);
         }
     }

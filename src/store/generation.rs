@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
-use super::index::Progress;
+use super::index::IndexProgress;
 use super::layout::{Layout, ensure_linked, numbered, remove_if_present, sync_dir};
 use super::{Base, Entry, Event, Gap, GapCause, Index, Instant, codec, frame};
 use crate::error::{Context, Error, Result};
@@ -23,7 +23,7 @@ const READING: &str = "cannot read the ledger";
 pub enum Page<Entries> {
     #[n(0)]
     Base(#[n(0)] Base),
-    /// `last` is as in `Progress`.
+    /// `last` is as in `IndexProgress`.
     #[n(1)]
     Entries {
         #[n(0)]
@@ -39,50 +39,50 @@ pub fn parse_page(payload: &[u8]) -> Option<Page<Vec<Entry>>> {
     codec::decode(&bytes)
 }
 
-pub struct Volume {
-    pub generation: u64,
+pub struct Generation {
+    pub number: u64,
     pub index: Index,
-    pub progress: Progress,
+    pub progress: IndexProgress,
     ledger: File,
     /// A draft is synced once, when it is published.
     draft: Option<PathBuf>,
 }
 
-impl Volume {
+impl Generation {
     /// Opens a generation, and gives the index what the ledger has beyond it.
-    pub fn open(layout: &Layout, generation: u64) -> Result<Self> {
+    pub fn open(layout: &Layout, number: u64) -> Result<Self> {
         let ledger = File::options()
             .read(true)
             .write(true)
             .create(true)
             .truncate(false)
-            .open(layout.ledger(generation))
+            .open(layout.ledger(number))
             .context(READING)?;
-        let open_index = || Index::open(&layout.index(generation)).and_then(|index| Ok((index.progress()?, index)));
+        let open_index = || Index::open(&layout.index(number)).and_then(|index| Ok((index.progress()?, index)));
         let (progress, index) = match open_index() {
             Err(err) if is_damage(&err) => {
                 tracing::warn!(%err, "rebuilding the index");
-                remove_index(&layout.index(generation)).context("cannot remove the damaged index")?;
+                remove_index(&layout.index(number)).context("cannot remove the damaged index")?;
                 open_index()?
             }
             opened => opened?,
         };
-        let mut volume = Self { generation, index, progress, ledger, draft: None };
-        if !volume.ledger_is_short()? {
-            volume.replay()?;
+        let mut generation = Self { number, index, progress, ledger, draft: None };
+        if !generation.ledger_is_short()? {
+            generation.replay()?;
         }
-        Ok(volume)
+        Ok(generation)
     }
 
     /// Starts a generation that counts only once it is published.
-    pub fn draft(layout: &Layout, generation: u64, base: Base) -> Result<Self> {
+    pub fn draft(layout: &Layout, number: u64, base: Base) -> Result<Self> {
         let path = layout.file("ledger.draft");
-        remove_index(&layout.index(generation)).context(WRITING)?;
+        remove_index(&layout.index(number)).context(WRITING)?;
         let ledger = File::options().read(true).write(true).create(true).truncate(true).open(&path).context(WRITING)?;
-        let index = Index::open(&layout.index(generation))?;
-        let mut volume = Self { generation, index, progress: Progress::default(), ledger, draft: Some(path) };
-        volume.write(&Page::Base(base))?;
-        Ok(volume)
+        let index = Index::open(&layout.index(number))?;
+        let mut generation = Self { number, index, progress: IndexProgress::default(), ledger, draft: Some(path) };
+        generation.write(&Page::Base(base))?;
+        Ok(generation)
     }
 
     /// Syncs what a draft has so far, so that publishing it is quick.
@@ -93,8 +93,7 @@ impl Volume {
     pub fn publish(&mut self, layout: &Layout) -> Result<()> {
         self.index.commit()?;
         if let Some(draft) = self.draft.take() {
-            let published =
-                self.ledger.sync_all().and_then(|()| std::fs::rename(draft, layout.ledger(self.generation)));
+            let published = self.ledger.sync_all().and_then(|()| std::fs::rename(draft, layout.ledger(self.number)));
             published.and_then(|()| sync_dir(&layout.dir)).context(WRITING)?;
         }
         Ok(())
@@ -103,7 +102,7 @@ impl Volume {
     /// Deletes the files of every other generation.
     pub fn remove_others(&self, layout: &Layout) -> io::Result<()> {
         let generations = [numbered(&layout.dir, "ledger-")?, numbered(&layout.dir, "index-")?].concat();
-        for other in generations.into_iter().filter(|&other| other != self.generation) {
+        for other in generations.into_iter().filter(|&other| other != self.number) {
             remove_index(&layout.index(other))?;
             remove_if_present(&layout.ledger(other))?;
         }

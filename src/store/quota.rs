@@ -30,7 +30,7 @@ const REFUSED: &str = "over-quota";
 const BETWEEN_REWRITES: Duration = Duration::from_secs(600);
 
 #[derive(Debug, Default)]
-pub struct Room {
+pub struct Quota {
     /// Bytes that may be taken, of the quota and of the disk, before looking again.
     quota: AtomicI64,
     disk: AtomicI64,
@@ -82,18 +82,18 @@ impl Store {
 
     /// Makes the next change look at the disk again.
     pub(super) fn forget_allowance(&self) {
-        self.room.quota.store(0, Relaxed);
-        *self.room.attempts.lock() = Attempts::default();
+        self.quota.quota.store(0, Relaxed);
+        *self.quota.attempts.lock() = Attempts::default();
     }
 
     /// Whether to save the bytes. `false` is only for regenerable ones, which then expire at once.
     pub fn admit(&self, need: Need) -> io::Result<bool> {
         let (cost, disk) = ((need.bytes + RECORD_BYTES) as i64, need.disk_bytes() as i64);
         if need.class.is_regenerable() {
-            self.room.churn.fetch_add(1, Relaxed);
+            self.quota.churn.fetch_add(1, Relaxed);
         }
-        let in_allowance = self.room.quota.fetch_sub(cost, Relaxed) >= cost
-            && (disk == 0 || self.room.disk.fetch_sub(disk, Relaxed) >= disk);
+        let in_allowance = self.quota.quota.fetch_sub(cost, Relaxed) >= cost
+            && (disk == 0 || self.quota.disk.fetch_sub(disk, Relaxed) >= disk);
         if in_allowance {
             return Ok(true);
         }
@@ -102,14 +102,14 @@ impl Store {
         }
         let fits = |slack: i64| {
             let (quota, free) = self.spare();
-            self.room.quota.store((quota - cost).min(ALLOWANCE), Relaxed);
-            self.room.disk.store((free - disk).min(ALLOWANCE), Relaxed);
+            self.quota.quota.store((quota - cost).min(ALLOWANCE), Relaxed);
+            self.quota.disk.store((free - disk).min(ALLOWANCE), Relaxed);
             quota - slack >= cost && (disk == 0 || free - slack >= disk)
         };
         if need.is_rewind {
             fits(0);
-            self.room.quota.fetch_max(1 << 20, Relaxed);
-            self.room.disk.fetch_max(1 << 20, Relaxed);
+            self.quota.quota.fetch_max(1 << 20, Relaxed);
+            self.quota.disk.fetch_max(1 << 20, Relaxed);
             return Ok(true);
         }
         if fits(0) {
@@ -122,7 +122,7 @@ impl Store {
         let needs_record = self.spare().0 < 16 * RECORD_BYTES as i64;
         let is_optional = need.class.is_regenerable() && need.bytes > 0 && !needs_record;
         let eviction = if is_optional { Eviction::RegenerableBytes } else { Eviction::OldHistory };
-        let failed = self.room.attempts.lock().failed[eviction as usize];
+        let failed = self.quota.attempts.lock().failed[eviction as usize];
         if !hopeless
             && failed.is_none_or(|at| at.elapsed() > Duration::from_secs(1) || (!is_optional && self.has_churned()))
         {
@@ -132,7 +132,7 @@ impl Store {
             if fits(0) {
                 return Ok(true);
             }
-            self.room.attempts.lock().failed[eviction as usize] = Some(Instant::now());
+            self.quota.attempts.lock().failed[eviction as usize] = Some(Instant::now());
         }
         if need.class.is_regenerable() && self.spare().0 >= RECORD_BYTES as i64 {
             return Ok(false);
@@ -151,7 +151,7 @@ impl Store {
 
     /// Whether enough regenerable records have come that writing the ledger again would free some room.
     fn has_churned(&self) -> bool {
-        self.room.churn.load(Relaxed) * RECORD_BYTES >= self.limits().quota / 100
+        self.quota.churn.load(Relaxed) * RECORD_BYTES >= self.limits().quota / 100
     }
 
     /// Indexes what is waiting, which compresses it, and then lets history go until `is_enough`.
@@ -165,11 +165,11 @@ impl Store {
             return Ok(());
         }
         let _alone = self.maintenance.lock();
-        let rewrote = self.room.attempts.lock().rewrote;
+        let rewrote = self.quota.attempts.lock().rewrote;
         if !is_enough() && (self.has_churned() || rewrote.is_none_or(|at| at.elapsed() > BETWEEN_REWRITES)) {
-            self.room.churn.store(0, Relaxed);
+            self.quota.churn.store(0, Relaxed);
             self.evict_history(is_enough)?;
-            self.room.attempts.lock().rewrote = Some(Instant::now());
+            self.quota.attempts.lock().rewrote = Some(Instant::now());
         }
         Ok(())
     }

@@ -6,7 +6,7 @@ use std::io;
 use crate::overlay::{Caller, Edit, Overlay};
 use crate::sys::{self, Access, Alter, Cursor, Ino, Meta, NewNode, RelPath, Tree};
 
-pub trait Surface {
+pub trait WritableTree {
     fn meta(&mut self, path: &RelPath) -> io::Result<Option<Meta>>;
     fn make(&mut self, path: &RelPath, new: NewNode<'_>) -> io::Result<()>;
     fn remove(&mut self, path: &RelPath, is_dir: bool) -> io::Result<()>;
@@ -46,7 +46,7 @@ impl<'a> Direct<'a> {
     }
 }
 
-impl Surface for Direct<'_> {
+impl WritableTree for Direct<'_> {
     fn stage(&mut self, path: &RelPath, edits: Option<&[Edit]>) -> io::Result<bool> {
         self.stager.map_or(Ok(false), |stage| stage(path, edits).map(|()| true))
     }
@@ -116,7 +116,7 @@ impl Captured<'_> {
     }
 }
 
-impl Surface for Captured<'_> {
+impl WritableTree for Captured<'_> {
     fn meta(&mut self, path: &RelPath) -> io::Result<Option<Meta>> {
         self.0.tree.cursor().meta(path)
     }

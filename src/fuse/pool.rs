@@ -13,19 +13,19 @@ use std::time::{Duration, Instant};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use parking_lot::{Condvar, Mutex};
 
-use super::escort::Escort;
+use super::affinity::CoreAffinity;
 use crate::overlay::Overlay;
 
 /// How long to poll for the next request.
 const SPIN: Duration = Duration::from_micros(100);
-/// How often the lookout checks for a handler that blocks, while there is work.
+/// How often the watchdog checks for a handler that blocks, while there is work.
 const TICK: Duration = Duration::from_millis(2);
 /// After this many requests in a row that were already waiting, another thread joins in.
 const BACKLOG: u32 = 8;
 /// How long an unused descriptor stays cached.
 const REST: Duration = Duration::from_secs(5);
 
-pub struct Crew {
+pub struct ThreadPool {
     device: OwnedFd,
     overlay: Arc<Overlay>,
     /// How many threads may serve at once without taking the cores that their callers need.
@@ -33,7 +33,7 @@ pub struct Crew {
     cores: usize,
     /// Whether a core is free to poll on. When all are busy, polling only takes time from the callers.
     spins: AtomicBool,
-    escort: Escort,
+    affinity: CoreAffinity,
     /// Threads that are not parked, and those of them that are inside a handler.
     awake: AtomicUsize,
     busy: AtomicUsize,
@@ -41,8 +41,8 @@ pub struct Crew {
     /// How many parked threads may go.
     passes: Mutex<usize>,
     released: Condvar,
-    lookout_asleep: AtomicBool,
-    lookout: std::sync::OnceLock<std::thread::Thread>,
+    watchdog_asleep: AtomicBool,
+    watchdog: std::sync::OnceLock<std::thread::Thread>,
     threads: usize,
     /// Each thread stops for good after its next request.
     is_retiring: AtomicBool,
@@ -50,12 +50,12 @@ pub struct Crew {
 }
 
 /// Held by a handler. Dropping it, after the reply, is when the thread polls or parks.
-pub struct Shift<'a>(&'a Crew);
+pub struct RequestGuard<'a>(&'a ThreadPool);
 
 /// Tells the daemon when a serving thread ends, which is when the mount has gone.
-struct Farewell(Box<dyn Fn()>);
+struct OnThreadExit(Box<dyn Fn()>);
 
-impl Drop for Farewell {
+impl Drop for OnThreadExit {
     fn drop(&mut self) {
         (self.0)();
     }
@@ -63,36 +63,36 @@ impl Drop for Farewell {
 
 thread_local! {
     static STREAK: std::cell::Cell<u32> = const { std::cell::Cell::new(0) };
-    static FAREWELL: RefCell<Option<Farewell>> = const { RefCell::new(None) };
+    static ON_EXIT: RefCell<Option<OnThreadExit>> = const { RefCell::new(None) };
 }
 
-impl Crew {
+impl ThreadPool {
     pub fn start(device: OwnedFd, overlay: Arc<Overlay>) -> std::io::Result<Arc<Self>> {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let most_serving = (cores / 2).clamp(1, 6);
         let threads = most_serving + 7;
-        let crew = Arc::new(Self {
+        let pool = Arc::new(Self {
             device,
             overlay,
             most_serving,
             cores,
             spins: (cores > 1).into(),
-            escort: Escort::new(),
+            affinity: CoreAffinity::new(),
             awake: threads.into(),
             busy: 0.into(),
             handled: 0.into(),
             passes: 0.into(),
             released: Condvar::new(),
-            lookout_asleep: false.into(),
-            lookout: std::sync::OnceLock::new(),
+            watchdog_asleep: false.into(),
+            watchdog: std::sync::OnceLock::new(),
             is_retiring: false.into(),
             first_request: super::takeover::FirstRequest::new(),
             threads,
         });
-        let lookout = crew.clone();
-        let thread = std::thread::Builder::new().name("lookout".into()).spawn(move || lookout.look_out())?;
-        _ = crew.lookout.set(thread.thread().clone());
-        Ok(crew)
+        let watchdog = pool.clone();
+        let thread = std::thread::Builder::new().name("watchdog".into()).spawn(move || watchdog.look_out())?;
+        _ = pool.watchdog.set(thread.thread().clone());
+        Ok(pool)
     }
 
     pub fn threads(&self) -> usize {
@@ -111,27 +111,27 @@ impl Crew {
 
     /// Has `ended` called when the current thread ends.
     pub fn on_exit(ended: &Arc<dyn Fn() + Send + Sync>) {
-        FAREWELL.with_borrow_mut(|farewell| {
-            farewell.get_or_insert_with(|| {
+        ON_EXIT.with_borrow_mut(|on_exit| {
+            on_exit.get_or_insert_with(|| {
                 let ended = ended.clone();
-                Farewell(Box::new(move || ended()))
+                OnThreadExit(Box::new(move || ended()))
             });
         });
     }
 
-    pub fn begin(&self, caller: u32) -> Shift<'_> {
-        self.escort.note(caller);
+    pub fn begin(&self, caller: u32) -> RequestGuard<'_> {
+        self.affinity.note(caller);
         self.busy.fetch_add(1, SeqCst);
         self.handled.fetch_add(1, SeqCst);
-        if self.lookout_asleep.load(SeqCst) && self.lookout_asleep.swap(false, SeqCst) {
-            self.lookout.get().inspect(|lookout| lookout.unpark());
+        if self.watchdog_asleep.load(SeqCst) && self.watchdog_asleep.swap(false, SeqCst) {
+            self.watchdog.get().inspect(|watchdog| watchdog.unpark());
         }
-        Shift(self)
+        RequestGuard(self)
     }
 
     /// Makes sure that some thread is free to read, because this one is about to block.
     pub fn hand_over(&self) {
-        self.escort.end();
+        self.affinity.end();
         if self.awake.load(SeqCst) <= self.busy.load(SeqCst) {
             self.release();
         }
@@ -176,16 +176,16 @@ impl Crew {
             self.spins.store(self.cores > 1 && !is_crowded, SeqCst);
             let handled = self.handled.load(SeqCst);
             let requests = handled - std::mem::replace(&mut seen, handled);
-            // An escort that seems to be inside a handler has usually replied, and waits for its core.
-            let (stalled, was_escorting) = (requests == 0, self.escort.is_on());
-            self.escort.look(requests, is_crowded);
+            // A pinned thread that seems to be inside a handler has usually replied, and waits for its core.
+            let (stalled, was_escorting) = (requests == 0, self.affinity.is_on());
+            self.affinity.look(requests, is_crowded);
             if stalled && !was_escorting && self.busy.load(SeqCst) > 0 {
                 self.hand_over();
             }
             quiet = if stalled && self.busy.load(SeqCst) == 0 { quiet + 1 } else { 0 };
             if quiet >= 10 {
                 self.overlay.store.idle();
-                self.lookout_asleep.store(true, SeqCst);
+                self.watchdog_asleep.store(true, SeqCst);
                 while self.handled.load(SeqCst) == seen {
                     std::thread::park_timeout(REST);
                     if self.handled.load(SeqCst) == seen && !self.overlay.close_unused() {
@@ -198,41 +198,41 @@ impl Crew {
     }
 }
 
-impl Drop for Shift<'_> {
+impl Drop for RequestGuard<'_> {
     fn drop(&mut self) {
-        let crew = self.0;
-        crew.busy.fetch_sub(1, SeqCst);
-        if crew.is_retiring.load(SeqCst) {
-            crew.awake.fetch_sub(1, SeqCst);
+        let pool = self.0;
+        pool.busy.fetch_sub(1, SeqCst);
+        if pool.is_retiring.load(SeqCst) {
+            pool.awake.fetch_sub(1, SeqCst);
             loop {
                 std::thread::park();
             }
         }
-        if crew.awake.load(SeqCst) > crew.most_serving && crew.park_if_spare(crew.most_serving) {
+        if pool.awake.load(SeqCst) > pool.most_serving && pool.park_if_spare(pool.most_serving) {
             return;
         }
         // A caller on the same core has made its next request by the time this thread runs again.
-        if crew.escort.is_on() {
+        if pool.affinity.is_on() {
             return;
         }
-        if crew.request_waits() {
+        if pool.request_waits() {
             STREAK.set(STREAK.get() + 1);
-            if STREAK.get() >= BACKLOG && crew.awake.load(SeqCst) < crew.most_serving {
+            if STREAK.get() >= BACKLOG && pool.awake.load(SeqCst) < pool.most_serving {
                 STREAK.set(0);
-                crew.release();
+                pool.release();
             }
             return;
         }
         STREAK.set(0);
-        if crew.awake.load(SeqCst) > 1 && crew.park_if_spare(1) {
+        if pool.awake.load(SeqCst) > 1 && pool.park_if_spare(1) {
             return;
         }
         let began = Instant::now();
-        while crew.spins.load(SeqCst) && began.elapsed() < SPIN {
-            if crew.request_waits() {
+        while pool.spins.load(SeqCst) && began.elapsed() < SPIN {
+            if pool.request_waits() {
                 return;
             }
         }
-        crew.overlay.store.idle();
+        pool.overlay.store.idle();
     }
 }

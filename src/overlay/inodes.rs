@@ -26,7 +26,7 @@ impl Name {
 }
 
 #[derive(Debug, Default)]
-pub struct Node {
+pub struct Inode {
     lookups: u64,
     children: u32,
     pub generation: u32,
@@ -70,36 +70,36 @@ pub struct Route {
 }
 
 #[derive(Debug)]
-pub struct Nodes {
-    nodes: FxHashMap<Ino, Node>,
+pub struct InodeTable {
+    inodes: FxHashMap<Ino, Inode>,
     /// Inodes that were moved to where less is kept. They, and all in them, are kept as before.
     pub adopted: FxHashSet<Ino>,
     /// Counts the changes to names.
     pub epoch: u64,
 }
 
-impl Nodes {
+impl InodeTable {
     pub fn new(adopted: Vec<Ino>) -> Self {
         // A tag in the root is ignored, or one small file would make everything expire early.
-        let root = Node { is_dir: true, inherited: true, tagged: Some(false), ..Node::default() };
-        Self { nodes: FxHashMap::from_iter([(Ino::ROOT, root)]), adopted: adopted.into_iter().collect(), epoch: 0 }
+        let root = Inode { is_dir: true, inherited: true, tagged: Some(false), ..Inode::default() };
+        Self { inodes: FxHashMap::from_iter([(Ino::ROOT, root)]), adopted: adopted.into_iter().collect(), epoch: 0 }
     }
 
-    pub fn get(&mut self, ino: Ino) -> io::Result<&mut Node> {
-        self.nodes.get_mut(&ino).ok_or_else(|| sys::errno(libc::ESTALE))
+    pub fn get(&mut self, ino: Ino) -> io::Result<&mut Inode> {
+        self.inodes.get_mut(&ino).ok_or_else(|| sys::errno(libc::ESTALE))
     }
 
     pub fn all(&self) -> Vec<Ino> {
-        self.nodes.keys().copied().collect()
+        self.inodes.keys().copied().collect()
     }
 
     /// The inode itself, and the directories above its first name.
     pub fn ancestors(&self, ino: Ino) -> impl Iterator<Item = Ino> {
-        std::iter::successors(Some(ino), |ino| Some(self.nodes.get(ino)?.names.first()?.parent)).take(MOST_DEPTH)
+        std::iter::successors(Some(ino), |ino| Some(self.inodes.get(ino)?.names.first()?.parent)).take(MOST_DEPTH)
     }
 
     pub fn has_name(&self, meta: &Meta, parent: Ino, name: &OsStr) -> bool {
-        self.nodes.get(&meta.ino).is_some_and(|node| {
+        self.inodes.get(&meta.ino).is_some_and(|node| {
             node.generation == generation(meta) && node.names.iter().any(|known| known.is(parent, name))
         })
     }
@@ -107,8 +107,8 @@ impl Nodes {
     /// Makes sure that there is a node for `meta`. Returns true if it replaces another inode's.
     pub fn enter(&mut self, meta: &Meta, lookups: u64) -> bool {
         let fresh =
-            || Node { generation: generation(meta), stamp: stamp(meta), is_dir: meta.is_dir(), ..Node::default() };
-        let node = self.nodes.entry(meta.ino).or_insert_with(fresh);
+            || Inode { generation: generation(meta), stamp: stamp(meta), is_dir: meta.is_dir(), ..Inode::default() };
+        let node = self.inodes.entry(meta.ino).or_insert_with(fresh);
         node.lookups += lookups;
         if node.generation == generation(meta) {
             return false;
@@ -116,7 +116,7 @@ impl Nodes {
         // The kernel counts lookups by number, so the count carries over.
         let old = std::mem::replace(
             node,
-            Node { lookups: node.lookups, children: node.children, inherited: node.inherited, ..fresh() },
+            Inode { lookups: node.lookups, children: node.children, inherited: node.inherited, ..fresh() },
         );
         old.names.iter().for_each(|name| self.release(name.parent, 1));
         true
@@ -124,16 +124,16 @@ impl Nodes {
 
     /// Counts a lookup of an inode that could not be examined. `enter` replaces the stand-in.
     pub fn enter_unknown(&mut self, ino: Ino) {
-        self.nodes.entry(ino).or_default().lookups += 1;
+        self.inodes.entry(ino).or_default().lookups += 1;
     }
 
     pub fn add_name(&mut self, meta: &Meta, parent: Ino, name: &OsStr) {
-        if meta.ino == Ino::ROOT || self.has_name(meta, parent, name) || !self.nodes.contains_key(&meta.ino) {
+        if meta.ino == Ino::ROOT || self.has_name(meta, parent, name) || !self.inodes.contains_key(&meta.ino) {
             return;
         }
-        let Some(dir) = self.nodes.get_mut(&parent) else { return };
+        let Some(dir) = self.inodes.get_mut(&parent) else { return };
         dir.children += 1;
-        let Some(node) = self.nodes.get_mut(&meta.ino) else { return };
+        let Some(node) = self.inodes.get_mut(&meta.ino) else { return };
         let outdated = if meta.has_other_names() { Vec::new() } else { std::mem::take(&mut node.names) };
         node.names.reserve_exact(1);
         node.names.insert(0, Name { parent, name: name.into() });
@@ -142,34 +142,34 @@ impl Nodes {
 
     pub fn remove_name(&mut self, ino: Ino, parent: Ino, name: &OsStr) {
         self.epoch += 1;
-        let Some(node) = self.nodes.get_mut(&ino) else { return };
+        let Some(node) = self.inodes.get_mut(&ino) else { return };
         let removed = node.names.extract_if(.., |known| known.is(parent, name)).count();
         self.release(parent, removed as u32);
     }
 
     /// Returns whether the node has left the table.
     pub fn forget(&mut self, ino: Ino, lookups: u64) -> bool {
-        if let Some(node) = self.nodes.get_mut(&ino) {
+        if let Some(node) = self.inodes.get_mut(&ino) {
             node.lookups = node.lookups.saturating_sub(lookups);
         }
         self.release(ino, 0);
-        if self.nodes.capacity() > 4 * self.nodes.len() + 4096 {
-            self.nodes.shrink_to(2 * self.nodes.len());
+        if self.inodes.capacity() > 4 * self.inodes.len() + 4096 {
+            self.inodes.shrink_to(2 * self.inodes.len());
         }
-        !self.nodes.contains_key(&ino)
+        !self.inodes.contains_key(&ino)
     }
 
     /// Takes `children` off a node, and drops it and its parents if nothing needs them.
     fn release(&mut self, ino: Ino, children: u32) {
         let (mut next, mut later) = (Some((ino, children)), Vec::new());
         while let Some((ino, children)) = next.take().or_else(|| later.pop()) {
-            let Some(node) = self.nodes.get_mut(&ino) else { continue };
+            let Some(node) = self.inodes.get_mut(&ino) else { continue };
             node.children -= children;
             // A watched directory stays, so that its events can be given a path.
             let stays = (node.inherited || node.watched == Some(true)) && !node.names.is_empty();
             if node.lookups == 0 && node.children == 0 && !stays && ino != Ino::ROOT {
                 later.extend(
-                    self.nodes.remove(&ino).into_iter().flat_map(|node| node.names).map(|name| (name.parent, 1)),
+                    self.inodes.remove(&ino).into_iter().flat_map(|node| node.names).map(|name| (name.parent, 1)),
                 );
             }
         }
@@ -181,7 +181,7 @@ impl Nodes {
         let mut at = dir;
         while at != Ino::ROOT {
             let node =
-                self.nodes.get(&at).filter(|_| chain.len() < MOST_DEPTH).ok_or_else(|| sys::errno(libc::ESTALE))?;
+                self.inodes.get(&at).filter(|_| chain.len() < MOST_DEPTH).ok_or_else(|| sys::errno(libc::ESTALE))?;
             let own = node.names.first().ok_or_else(|| sys::errno(libc::ENOENT))?;
             chain.push((Some(at), &*own.name));
             at = own.parent;
@@ -193,7 +193,7 @@ impl Nodes {
             if self.adopted.contains(&ino) {
                 route.innermost_adopted = Some(depth);
             }
-            match self.nodes.get(&ino).filter(|node| node.is_dir).map(|node| node.tagged) {
+            match self.inodes.get(&ino).filter(|node| node.is_dir).map(|node| node.tagged) {
                 Some(Some(true)) => _ = route.outermost_tag.get_or_insert(depth),
                 Some(None) => route.unchecked.push(ino),
                 _ => {}

@@ -1,4 +1,4 @@
-//! Finds out whether a caller gets on faster with an escort or without.
+//! Finds out whether a caller gets on faster with a pinned serving thread or without.
 //!
 //! Where waking a core is cheap, two cores beat one, and the difference between machines is large.
 //! So the way that is behind gets a lap now and then, and is compared with the laps around it.
@@ -7,33 +7,33 @@
 const MOST_LEAD: i32 = 6;
 
 #[derive(Debug, Default)]
-pub struct Race {
-    /// By how many comparisons the escort is ahead.
+pub struct StrategyTrial {
+    /// By how many comparisons pinning is ahead.
     lead: i32,
     laps_since_trial: u32,
-    is_escorted: bool,
-    /// Whether the lap before this one was escorted, and its pace.
+    is_pinned: bool,
+    /// Whether the lap before this one was pinned, and its pace.
     last: Option<(bool, f64)>,
 }
 
-impl Race {
-    /// Returns whether to escort the next lap. `pace` is that of the lap which has ended, if it was
+impl StrategyTrial {
+    /// Returns whether to pin the next lap. `pace` is that of the lap which has ended, if it was
     /// run as the last call chose.
     pub fn lap(&mut self, pace: Option<f64>) -> bool {
-        if let Some(((was_escorted, before), now)) = self.last.zip(pace)
-            && was_escorted != self.is_escorted
+        if let Some(((was_pinned, before), now)) = self.last.zip(pace)
+            && was_pinned != self.is_pinned
         {
-            let point = if (now > before) == self.is_escorted { 1 } else { -1 };
+            let point = if (now > before) == self.is_pinned { 1 } else { -1 };
             self.lead = (self.lead + point).clamp(-MOST_LEAD, MOST_LEAD);
         }
-        self.last = pace.map(|pace| (self.is_escorted, pace));
+        self.last = pace.map(|pace| (self.is_pinned, pace));
         self.laps_since_trial += u32::from(pace.is_some());
         let is_trial = pace.is_some() && self.laps_since_trial >= 2 << self.lead.abs();
         if is_trial {
             self.laps_since_trial = 0;
         }
-        self.is_escorted = (self.lead >= 0) != is_trial;
-        self.is_escorted
+        self.is_pinned = (self.lead >= 0) != is_trial;
+        self.is_pinned
     }
 }
 
@@ -43,14 +43,14 @@ mod tests {
 
     #[test]
     fn the_faster_way_gets_most_laps_despite_noise_and_when_the_work_changes() {
-        let (mut race, mut noise) = (Race::default(), fastrand::Rng::with_seed(1));
-        let mut is_escorted = race.lap(None);
+        let (mut trial, mut noise) = (StrategyTrial::default(), fastrand::Rng::with_seed(1));
+        let mut is_pinned = trial.lap(None);
         for gain in [1.5, 0.8, 1.5, 0.8] {
             let mut on_faster = 0;
             for _ in 0..5000 {
-                on_faster += u32::from(is_escorted == (gain > 1.0));
-                let pace = if is_escorted { gain } else { 1.0 } * (0.8 + 0.4 * noise.f64());
-                is_escorted = race.lap(Some(pace));
+                on_faster += u32::from(is_pinned == (gain > 1.0));
+                let pace = if is_pinned { gain } else { 1.0 } * (0.8 + 0.4 * noise.f64());
+                is_pinned = trial.lap(Some(pace));
             }
             assert!((4500..5000).contains(&on_faster), "{on_faster} laps at a gain of {gain}");
         }

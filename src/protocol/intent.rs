@@ -24,7 +24,7 @@ pub struct Job {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Pending {
+pub struct RestoreIntent {
     pub job: Job,
     pub step: StepId,
     pub applier: ProcessId,
@@ -36,7 +36,7 @@ pub struct Pending {
     pub seen: Option<Instant>,
 }
 
-impl Pending {
+impl RestoreIntent {
     pub fn exists(layout: &Layout) -> bool {
         layout.file(FILE).exists()
     }
@@ -71,7 +71,7 @@ pub fn lock(layout: &Layout) -> Result<File> {
 /// lock while it asks its question, and is not waited for long.
 pub fn await_end(layout: &Layout) -> Option<File> {
     let (file, began) = (layout.lock_file("rewind.lock").ok()?, std::time::Instant::now());
-    while file.try_lock().is_err() && (Pending::exists(layout) || began.elapsed().as_secs() < 5) {
+    while file.try_lock().is_err() && (RestoreIntent::exists(layout) || began.elapsed().as_secs() < 5) {
         std::thread::sleep(std::time::Duration::from_millis(10));
     }
     Some(file)
