@@ -91,14 +91,18 @@ pub struct ErrorMessage {
 impl Error {
     /// The cause, if it is of this type.
     pub fn cause<T: Cause>(&self) -> Option<&T> {
-        let Self::Cause(cause) = self else { return None };
+        let Self::Cause(cause) = self else {
+            return None;
+        };
         (&**cause as &dyn Any).downcast_ref()
     }
 
     pub fn errno(&self) -> Option<i32> {
         match self {
             Self::Io { source, .. } => source.raw_os_error(),
-            Self::Index(err) if err.sqlite_error_code() == Some(rusqlite::ErrorCode::DiskFull) => Some(libc::ENOSPC),
+            Self::Index(err) if err.sqlite_error_code() == Some(rusqlite::ErrorCode::DiskFull) => {
+                Some(libc::ENOSPC)
+            }
             _ => None,
         }
     }
@@ -107,17 +111,27 @@ impl Error {
         let hint = match (&self, self.errno()) {
             (Self::Refused(refusal), _) => return refusal.clone(),
             (Self::Cause(cause), _) => {
-                return ErrorMessage { cause: cause.to_string(), hint: cause.hint(), usage: cause.is_usage() };
+                return ErrorMessage {
+                    cause: cause.to_string(),
+                    hint: cause.hint(),
+                    usage: cause.is_usage(),
+                };
             }
             (_, Some(libc::ENOSPC | libc::EDQUOT)) => {
                 "free some disk space, or drop old history with `overlayctl gc --before WHEN`"
             }
-            (_, Some(libc::ENOTCONN)) => "run `overlayctl mount DIR` if the daemon died, then `cd \"$PWD\"`",
+            (_, Some(libc::ENOTCONN)) => {
+                "run `overlayctl mount DIR` if the daemon died, then `cd \"$PWD\"`"
+            }
             (_, Some(libc::EACCES | libc::EPERM)) => "check who owns it and its permissions",
             (Self::Index(_), _) => "run `overlayctl verify --repair`",
             _ => "",
         };
-        ErrorMessage { cause: self.to_string(), hint: hint.into(), usage: false }
+        ErrorMessage {
+            cause: self.to_string(),
+            hint: hint.into(),
+            usage: false,
+        }
     }
 }
 
@@ -136,6 +150,9 @@ pub trait Context<T> {
 
 impl<T, E: Into<io::Error>> Context<T> for std::result::Result<T, E> {
     fn context(self, doing: impl Display) -> Result<T> {
-        self.map_err(|err| Error::Io { doing: doing.to_string(), source: err.into() })
+        self.map_err(|err| Error::Io {
+            doing: doing.to_string(),
+            source: err.into(),
+        })
     }
 }

@@ -2,7 +2,10 @@
 
 /// `usual`, times the number in `REWINDFS_FUZZ`, if set.
 pub fn rounds(usual: usize) -> usize {
-    usual * std::env::var("REWINDFS_FUZZ").map_or(1, |factor| factor.parse().expect("REWINDFS_FUZZ is a number"))
+    usual
+        * std::env::var("REWINDFS_FUZZ").map_or(1, |factor| {
+            factor.parse().expect("REWINDFS_FUZZ is a number")
+        })
 }
 
 pub fn mutate(dice: &mut fastrand::Rng, input: &[u8]) -> Vec<u8> {
@@ -15,7 +18,9 @@ pub fn mutate(dice: &mut fastrand::Rng, input: &[u8]) -> Vec<u8> {
             1 => drop(bytes.splice(at..at, [0xff; 9])),
             2 => drop(bytes.splice(at..at, *b"9999999999")),
             3 => drop(bytes.splice(at..at, input[dice.usize(..=input.len())..].to_vec())),
-            4 => bytes[at..end].iter_mut().for_each(|byte| *byte ^= 1 << dice.u8(..8)),
+            4 => bytes[at..end]
+                .iter_mut()
+                .for_each(|byte| *byte ^= 1 << dice.u8(..8)),
             _ => bytes.insert(at, dice.u8(..)),
         }
     }

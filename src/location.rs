@@ -33,13 +33,19 @@ pub fn state_dir() -> PathBuf {
 /// Resolves symlinks as far as the path exists. It works inside a dead mount or a deleted directory too.
 pub fn absolute(path: &Path) -> Result<PathBuf> {
     let here = || {
-        std::env::current_dir()
-            .or_else(|err| std::env::var_os("PWD").map(PathBuf::from).filter(|dir| dir.is_absolute()).ok_or(err))
+        std::env::current_dir().or_else(|err| {
+            std::env::var_os("PWD")
+                .map(PathBuf::from)
+                .filter(|dir| dir.is_absolute())
+                .ok_or(err)
+        })
     };
     let whole = if path.is_absolute() {
         path.to_owned()
     } else {
-        here().context("cannot tell the current directory")?.join(path)
+        here()
+            .context("cannot tell the current directory")?
+            .join(path)
     };
     let mut resolved = PathBuf::new();
     for part in whole.components() {
@@ -47,7 +53,8 @@ pub fn absolute(path: &Path) -> Result<PathBuf> {
             Component::ParentDir => _ = resolved.pop(),
             Component::Normal(name) => {
                 resolved.push(name);
-                resolved = crate::wait::during("the mount to answer", || resolved.canonicalize()).unwrap_or(resolved);
+                resolved = crate::wait::during("the mount to answer", || resolved.canonicalize())
+                    .unwrap_or(resolved);
             }
             Component::RootDir => resolved.push("/"),
             _ => {}
@@ -60,11 +67,24 @@ impl Location {
     /// The name of a workspace's store and settings: readable, and unique to its path.
     pub fn name_of(root: &Path) -> String {
         let readable = root.file_name().unwrap_or_default().to_string_lossy();
-        let readable: String =
-            readable.chars().map(|c| if c.is_ascii_alphanumeric() || c == '_' { c } else { '-' }).take(40).collect();
-        format!("{}-{}", readable.trim_matches('-'), &blake3::hash(root.as_os_str().as_bytes()).to_hex()[..12])
-            .trim_start_matches('-')
-            .to_owned()
+        let readable: String = readable
+            .chars()
+            .map(|c| {
+                if c.is_ascii_alphanumeric() || c == '_' {
+                    c
+                } else {
+                    '-'
+                }
+            })
+            .take(40)
+            .collect();
+        format!(
+            "{}-{}",
+            readable.trim_matches('-'),
+            &blake3::hash(root.as_os_str().as_bytes()).to_hex()[..12]
+        )
+        .trim_start_matches('-')
+        .to_owned()
     }
 
     /// The settings of all workspaces, and those of this one. A system service uses those of the directory's owner.
@@ -75,7 +95,10 @@ impl Location {
                 .ok()?
                 .filter(|user| user.uid != nix::unistd::geteuid())
         };
-        let dir = is_system.then(owner).flatten().map_or_else(config_dir, |user| user.dir.join(".config/overlayctl"));
+        let dir = is_system
+            .then(owner)
+            .flatten()
+            .map_or_else(config_dir, |user| user.dir.join(".config/overlayctl"));
         settings_files(&dir, &Self::name_of(root))
     }
 
@@ -90,7 +113,10 @@ impl Location {
 
     /// Where the store of `root` is, or will be.
     pub fn usual_store(root: &Path) -> Layout {
-        Layout::new(std::fs::read_link(Self::pointer(root)).unwrap_or_else(|_| state_dir().join(Self::name_of(root))))
+        Layout::new(
+            std::fs::read_link(Self::pointer(root))
+                .unwrap_or_else(|_| state_dir().join(Self::name_of(root))),
+        )
     }
 
     pub fn system_store(root: &Path) -> Layout {
@@ -118,7 +144,11 @@ impl Location {
 
     fn with(root: PathBuf, layout: Layout, mounts: &[Mount]) -> Self {
         let store = layout.dir.canonicalize().unwrap_or(layout.dir);
-        Self { root, mount: mounts.iter().find(|mount| mount.store == store).cloned(), layout: Layout::new(store) }
+        Self {
+            root,
+            mount: mounts.iter().find(|mount| mount.store == store).cloned(),
+            layout: Layout::new(store),
+        }
     }
 
     /// The workspace whose directory has been moved to `root`.
@@ -127,7 +157,10 @@ impl Location {
         Self::all().into_iter().find(|known| {
             known.mount.is_none()
                 && known.root != root
-                && known.layout.identity().is_some_and(|identity| identity.same_directory(&here))
+                && known
+                    .layout
+                    .identity()
+                    .is_some_and(|identity| identity.same_directory(&here))
         })
     }
 
@@ -141,7 +174,9 @@ impl Location {
             .max_by_key(|mount| mount.point.as_os_str().len())?;
         let layout = Layout::new(&mount.store);
         Some(Self {
-            root: layout.identity().map_or_else(|| mount.point.clone(), |identity| identity.path),
+            root: layout
+                .identity()
+                .map_or_else(|| mount.point.clone(), |identity| identity.path),
             layout,
             mount: Some(mount),
         })
@@ -160,12 +195,22 @@ impl Location {
                 .find(Layout::exists)
                 .map(|layout| Self::with(dir.to_owned(), layout, &mounts))
         };
-        let moved = |dir: &Path| Self::moved_to(dir).map(|known| Self { root: dir.to_owned(), ..known });
+        let moved = |dir: &Path| {
+            Self::moved_to(dir).map(|known| Self {
+                root: dir.to_owned(),
+                ..known
+            })
+        };
         start
             .ancestors()
             .find_map(by_path)
             .or_else(|| start.ancestors().find_map(moved))
-            .ok_or_else(|| LocationError::NoWorkspace { dir: (&start).into() }.into())
+            .ok_or_else(|| {
+                LocationError::NoWorkspace {
+                    dir: (&start).into(),
+                }
+                .into()
+            })
     }
 
     /// Where programs find the tree.
@@ -175,6 +220,10 @@ impl Location {
 
     /// `path` as the workspace calls it, if it lies inside.
     pub fn relative(&self, path: &Path) -> Option<RelPath> {
-        RelPath::from_path(path.strip_prefix(self.place()).or_else(|_| path.strip_prefix(&self.root)).ok()?)
+        RelPath::from_path(
+            path.strip_prefix(self.place())
+                .or_else(|_| path.strip_prefix(&self.root))
+                .ok()?,
+        )
     }
 }

@@ -12,8 +12,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::api::{
-    CheckpointReport, Completion, Detail, DiffOptions, DiffReport, LogItem, LogOptions, Report, RestoreReport,
-    RevertOptions, StepChoice, StepReport, Workspace,
+    CheckpointReport, Completion, Detail, DiffOptions, DiffReport, LogItem, LogOptions, Report,
+    RestoreReport, RevertOptions, StepChoice, StepReport, Workspace,
 };
 use crate::error::{self, Context, causes};
 use crate::render::{self, Out, Render};
@@ -37,7 +37,9 @@ enum OneOrMany<T> {
     Many(Vec<T>),
 }
 
-fn one_or_many<'de, D: serde::Deserializer<'de>, T: Deserialize<'de>>(input: D) -> Result<Vec<T>, D::Error> {
+fn one_or_many<'de, D: serde::Deserializer<'de>, T: Deserialize<'de>>(
+    input: D,
+) -> Result<Vec<T>, D::Error> {
     Ok(match Option::<OneOrMany<T>>::deserialize(input)? {
         None => Vec::new(),
         Some(OneOrMany::One(one)) => vec![one],
@@ -101,21 +103,28 @@ struct Server {
 
 impl Server {
     /// `work` writes the text, and returns the report that is the structured result.
-    fn answer<R: Report>(&self, work: impl FnOnce(&Workspace, &mut Out<'_>) -> error::Result<R>) -> CallToolResult {
+    fn answer<R: Report>(
+        &self,
+        work: impl FnOnce(&Workspace, &mut Out<'_>) -> error::Result<R>,
+    ) -> CallToolResult {
         let mut bytes = Vec::new();
-        let report =
-            match Workspace::open(&self.dir).and_then(|workspace| work(&workspace, &mut Out::plain(&mut bytes))) {
-                Ok(report) => report,
-                Err(err) => {
-                    let failure = err.into_message();
-                    return CallToolResult::error(vec![ContentBlock::text(format!(
-                        "error: {}\nhint: {}",
-                        failure.cause, failure.hint
-                    ))]);
-                }
-            };
-        let mut text =
-            if bytes.is_empty() { "No difference.".into() } else { String::from_utf8_lossy(&bytes).into_owned() };
+        let report = match Workspace::open(&self.dir)
+            .and_then(|workspace| work(&workspace, &mut Out::plain(&mut bytes)))
+        {
+            Ok(report) => report,
+            Err(err) => {
+                let failure = err.into_message();
+                return CallToolResult::error(vec![ContentBlock::text(format!(
+                    "error: {}\nhint: {}",
+                    failure.cause, failure.hint
+                ))]);
+            }
+        };
+        let mut text = if bytes.is_empty() {
+            "No difference.".into()
+        } else {
+            String::from_utf8_lossy(&bytes).into_owned()
+        };
         if text.len() > LONGEST_ANSWER {
             text.truncate(text.floor_char_boundary(LONGEST_ANSWER));
             text.push_str("\n(cut short; ask for fewer paths)");
@@ -147,14 +156,32 @@ impl Server {
 
     /// List the steps that changed files, newest first, with who made each. Shell commands are included.
     #[tool(output_schema = schema_for_output::<Steps>(), annotations(read_only_hint = true, open_world_hint = false))]
-    fn log(&self, Parameters(LogInput { limit, actor, since, paths }): Parameters<LogInput>) -> CallToolResult {
-        let options =
-            LogOptions { paths, actor, since, limit: limit.or(Some(20)), is_brief: true, ..LogOptions::default() };
+    fn log(
+        &self,
+        Parameters(LogInput {
+            limit,
+            actor,
+            since,
+            paths,
+        }): Parameters<LogInput>,
+    ) -> CallToolResult {
+        let options = LogOptions {
+            paths,
+            actor,
+            since,
+            limit: limit.or(Some(20)),
+            is_brief: true,
+            ..LogOptions::default()
+        };
         self.answer(|workspace, out| {
             let mut steps = Vec::new();
             workspace.log(&options)?.for_each(|item| {
                 render::log::item(out, &item, false);
-                steps.extend(if let LogItem::Step(step) = item { Some(step.abridged()) } else { None });
+                steps.extend(if let LogItem::Step(step) = item {
+                    Some(step.abridged())
+                } else {
+                    None
+                });
                 Ok(())
             })?;
             Ok(Steps { steps })
@@ -163,9 +190,17 @@ impl Server {
 
     /// Show as a patch what one step did, or what changed since a checkpoint or time.
     #[tool(output_schema = schema_for_output::<DiffReport>(), annotations(read_only_hint = true, open_world_hint = false))]
-    fn diff(&self, Parameters(DiffInput { from, to, paths }): Parameters<DiffInput>) -> CallToolResult {
+    fn diff(
+        &self,
+        Parameters(DiffInput { from, to, paths }): Parameters<DiffInput>,
+    ) -> CallToolResult {
         self.answer(|workspace, out| {
-            let diff = workspace.diff(&DiffOptions { from, to, paths, ..DiffOptions::default() })?;
+            let diff = workspace.diff(&DiffOptions {
+                from,
+                to,
+                paths,
+                ..DiffOptions::default()
+            })?;
             render::note_start(out, diff.cut_short_at);
             render::diff::diff(out, &diff, Detail::Patches)?;
             Ok(diff.report(Detail::Patches)?.abridged(LONGEST_ANSWER))
@@ -176,11 +211,19 @@ impl Server {
     #[tool(output_schema = schema_for_output::<RestoreReport>(), annotations(read_only_hint = false, destructive_hint = true, open_world_hint = false))]
     fn revert(&self, Parameters(input): Parameters<RevertInput>) -> CallToolResult {
         self.answer(|workspace, out| {
-            let steps =
-                input.steps.iter().map(|text| text.parse().map_err(|_| McpError::NotAStep { text: text.into() }));
-            let words = input.steps.iter().map(quoted).chain(["--".into()]).chain(input.paths.iter().map(quoted));
+            let steps = input.steps.iter().map(|text| {
+                text.parse()
+                    .map_err(|_| McpError::NotAStep { text: text.into() })
+            });
+            let words = input
+                .steps
+                .iter()
+                .map(quoted)
+                .chain(["--".into()])
+                .chain(input.paths.iter().map(quoted));
             let command = format!("overlayctl revert {}", words.collect::<Vec<_>>().join(" "));
-            let mut options = RevertOptions::new(StepChoice::Named(steps.collect::<Result<_, _>>()?), command);
+            let mut options =
+                RevertOptions::new(StepChoice::Named(steps.collect::<Result<_, _>>()?), command);
             options.paths = input.paths;
             let prepared = workspace.prepare_revert(&options)?;
             Ok(rendered(
@@ -201,11 +244,20 @@ impl ServerHandler for Server {}
 /// Serves until the client closes the connection.
 pub fn serve(dir: PathBuf) -> error::Result<()> {
     let failed = |cause: String| McpError::Connection { cause };
-    let runtime =
-        tokio::runtime::Builder::new_current_thread().enable_time().build().context("cannot start the server")?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_time()
+        .build()
+        .context("cannot start the server")?;
     let served = runtime.block_on(async {
-        let running = Server { dir }.serve(rmcp::transport::stdio()).await.map_err(|err| failed(err.to_string()))?;
-        running.waiting().await.map(drop).map_err(|err| failed(err.to_string()))
+        let running = Server { dir }
+            .serve(rmcp::transport::stdio())
+            .await
+            .map_err(|err| failed(err.to_string()))?;
+        running
+            .waiting()
+            .await
+            .map(drop)
+            .map_err(|err| failed(err.to_string()))
     });
     runtime.shutdown_background();
     Ok(served?)

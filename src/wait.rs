@@ -18,9 +18,15 @@ static WAITS: Mutex<Vec<Wait>> = Mutex::new(Vec::new());
 /// Runs `work`, which may block. `what` completes "waiting for".
 pub fn during<T>(what: &'static str, work: impl FnOnce() -> T) -> T {
     let began = Instant::now();
-    WAITS.lock().push(Wait { what, began, is_told: false });
+    WAITS.lock().push(Wait {
+        what,
+        began,
+        is_told: false,
+    });
     let done = work();
-    WAITS.lock().retain(|wait| (wait.what, wait.began) != (what, began));
+    WAITS
+        .lock()
+        .retain(|wait| (wait.what, wait.began) != (what, began));
     done
 }
 
@@ -31,7 +37,10 @@ pub fn report_with(tell: fn(&str)) {
         loop {
             std::thread::sleep(PATIENCE / 4);
             let mut waits = WAITS.lock();
-            if let Some(wait) = waits.last_mut().filter(|wait| !wait.is_told && wait.began.elapsed() >= PATIENCE) {
+            if let Some(wait) = waits
+                .last_mut()
+                .filter(|wait| !wait.is_told && wait.began.elapsed() >= PATIENCE)
+            {
                 wait.is_told = true;
                 tell(wait.what);
             }

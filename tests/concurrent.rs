@@ -14,12 +14,24 @@ use nix::unistd::Pid;
 
 /// Starts Python, and returns once it has run `setup`. It ends when its input is closed.
 fn hold(w: &Workspace, setup: &str) -> Child {
-    let script =
-        format!("import fcntl, mmap, os, sqlite3, sys\nos.chdir('/')\n{setup}\nprint(flush=True)\nsys.stdin.read()");
+    let script = format!(
+        "import fcntl, mmap, os, sqlite3, sys\nos.chdir('/')\n{setup}\nprint(flush=True)\nsys.stdin.read()"
+    );
     let mut command = w.command("python3");
-    command.args(["-c", &script]).arg(&w.dir).stdin(Stdio::piped()).stdout(Stdio::piped());
+    command
+        .args(["-c", &script])
+        .arg(&w.dir)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped());
     let mut child = command.spawn().unwrap();
-    assert_eq!(BufReader::new(child.stdout.take().unwrap()).lines().next().unwrap().unwrap(), "");
+    assert_eq!(
+        BufReader::new(child.stdout.take().unwrap())
+            .lines()
+            .next()
+            .unwrap()
+            .unwrap(),
+        ""
+    );
     child
 }
 
@@ -39,7 +51,10 @@ fn a_directory_with_a_locked_or_mapped_file_is_not_mounted() {
         run_as_user(move |w| {
             w.write("f", "text");
             let holder = hold(w, setup);
-            w.try_ctl(&["mount"]).exits(1).says(&holder.id().to_string()).says("locks do not cross");
+            w.try_ctl(&["mount"])
+                .exits(1)
+                .says(&holder.id().to_string())
+                .says("locks do not cross");
             assert!(!w.is_mounted());
             release(holder);
             w.mount(&[]);
@@ -53,13 +68,22 @@ fn a_lock_taken_beneath_the_mount_keeps_the_mount_away_from_the_file() {
         w.sh("touch f app.lock");
         let script = "read -r _; exec 3< f 4< app.lock; flock 3; flock 4; echo; read -r _ || true";
         let mut command = w.command("bash");
-        let mut beneath = command.args(["-ec", script]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let mut beneath = command
+            .args(["-ec", script])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
         w.mount(&[]);
         writeln!(beneath.stdin.as_ref().unwrap()).unwrap();
-        BufReader::new(beneath.stdout.take().unwrap()).lines().next();
+        BufReader::new(beneath.stdout.take().unwrap())
+            .lines()
+            .next();
         w.try_sh("echo more >> f").exits(1).says("busy");
         w.try_sh("rm f").exits(1).says("busy");
-        eventually("the lock file is refused", || w.try_sh("flock -n app.lock true").code != 0);
+        eventually("the lock file is refused", || {
+            w.try_sh("flock -n app.lock true").code != 0
+        });
         release(beneath);
         w.sh("flock -n app.lock true; echo more >> f");
     });
@@ -74,8 +98,12 @@ fn a_revert_never_overwrites_a_save() {
             let saver = scope.spawn(|| {
                 let mut saves = 0;
                 while !is_over.load(Ordering::Relaxed) {
-                    let mut file = std::fs::File::options().append(true).open(w.path("f")).unwrap();
-                    file.write_all(format!("save {saves}\n").as_bytes()).unwrap();
+                    let mut file = std::fs::File::options()
+                        .append(true)
+                        .open(w.path("f"))
+                        .unwrap();
+                    file.write_all(format!("save {saves}\n").as_bytes())
+                        .unwrap();
                     saves += 1;
                     std::thread::sleep(std::time::Duration::from_millis(40));
                 }
@@ -83,7 +111,10 @@ fn a_revert_never_overwrites_a_save() {
             });
             for round in 0..10 {
                 // In place and of the same length, so that the edit itself loses no save.
-                let edit = format!("printf X | dd of=f bs=1 seek={} conv=notrunc status=none", 27 + 9 * round);
+                let edit = format!(
+                    "printf X | dd of=f bs=1 seek={} conv=notrunc status=none",
+                    27 + 9 * round
+                );
                 w.agent(&[], &edit).exits(0);
                 let steps = w.json(&["log", "--actor", "bot", "-n", "1"]);
                 let ran = w.try_ctl(&["revert", steps[0]["id"].as_str().unwrap()]);
@@ -97,8 +128,16 @@ fn a_revert_never_overwrites_a_save() {
             saver.join().unwrap()
         });
         let text = w.read("f");
-        let kept: Vec<&str> = text.lines().filter(|line| line.starts_with("save")).collect();
-        assert_eq!(kept, (0..saves).map(|save| format!("save {save}")).collect::<Vec<_>>());
+        let kept: Vec<&str> = text
+            .lines()
+            .filter(|line| line.starts_with("save"))
+            .collect();
+        assert_eq!(
+            kept,
+            (0..saves)
+                .map(|save| format!("save {save}"))
+                .collect::<Vec<_>>()
+        );
         assert_eq!(text.matches('X').count(), 10 - reverted);
     });
 }
@@ -116,8 +155,13 @@ fn work_that_arrives_while_the_question_is_open_is_kept_and_named() {
         w.sh("timeout 20 overlayctl checkpoint; timeout 20 overlayctl gc; timeout 20 overlayctl rewind start -n");
         terminal.press(&["y", "Enter"]);
         let screen = terminal.shows("exit=3");
-        let (_, named) = screen.split_once("changed after the plan was made").expect(&screen);
-        assert!(screen.contains("b: it was changed after") && named.contains("  c"), "{screen}");
+        let (_, named) = screen
+            .split_once("changed after the plan was made")
+            .expect(&screen);
+        assert!(
+            screen.contains("b: it was changed after") && named.contains("  c"),
+            "{screen}"
+        );
         assert_eq!(w.sh("cat a b c"), "old\nnewer\nnewer\n");
     });
 }
@@ -144,7 +188,10 @@ fn undo_asks_before_it_takes_back_the_users_work_and_keeps_a_later_save() {
 #[test]
 fn undo_passes_over_a_server_that_appends_to_an_ignored_log() {
     run_as_user(|w| {
-        w.start("git init -q; echo '*.log' > .gitignore; echo one > dev.log; echo text > f", &[]);
+        w.start(
+            "git init -q; echo '*.log' > .gitignore; echo one > dev.log; echo text > f",
+            &[],
+        );
         w.agent(&[], "rm f").exits(0);
         w.sh("echo two >> dev.log");
         w.ctl(&["undo"]).says("Passed over");
@@ -160,7 +207,12 @@ fn long_rewind(w: &Workspace) -> Child {
     w.start("mkdir d; cd d; seq 3000 | xargs touch", &[]);
     w.sh("rm d/*");
     let mut command = w.command("overlayctl");
-    let child = command.args(["rewind", "start"]).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let child = command
+        .args(["rewind", "start"])
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
     let goal = w.store().join("rewind");
     eventually("the rewind begins", || goal.exists());
     child
@@ -171,7 +223,9 @@ fn an_interrupted_rewind_is_finished_before_the_command_ends() {
     run_as_user(|w| {
         let rewind = long_rewind(w);
         kill(Pid::from_raw(rewind.id() as i32), Signal::SIGINT).unwrap();
-        Ran::from(rewind.wait_with_output().unwrap()).exits(0).says("finishing first");
+        Ran::from(rewind.wait_with_output().unwrap())
+            .exits(0)
+            .says("finishing first");
         assert_eq!(w.sh("ls d | wc -l"), "3000\n");
         assert!(!w.store().join("rewind").exists());
     });
@@ -202,7 +256,10 @@ fn a_rewind_names_programs_that_hold_a_restored_file() {
         );
         let report = w.json(&["rewind", "start"]);
         assert_eq!(report["held_open"][0]["pid"], holder.id());
-        assert_eq!(report["held_open"][0]["paths"], serde_json::json!(["mapped", "open"]));
+        assert_eq!(
+            report["held_open"][0]["paths"],
+            serde_json::json!(["mapped", "open"])
+        );
         release(holder);
     });
 }
@@ -213,10 +270,20 @@ fn a_container_that_bound_the_directory_first_is_named_and_its_changes_are_notic
         w.sh("echo old > f; mkdir ~/inside");
         let script = r#"mount --bind "$0" ~/inside; cd /; echo; read -r _; echo new > ~/inside/f"#;
         let mut command = w.command("unshare");
-        command.args(["--mount", "--propagation", "private", "bash", "-c", script]).arg(&w.dir);
-        let mut container = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-        BufReader::new(container.stdout.take().unwrap()).lines().next();
-        w.ctl(&["mount"]).says("NOT PROTECTED").says(&container.id().to_string());
+        command
+            .args(["--mount", "--propagation", "private", "bash", "-c", script])
+            .arg(&w.dir);
+        let mut container = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        BufReader::new(container.stdout.take().unwrap())
+            .lines()
+            .next();
+        w.ctl(&["mount"])
+            .says("NOT PROTECTED")
+            .says(&container.id().to_string());
         w.ctl(&["checkpoint", "before"]);
         std::thread::sleep(std::time::Duration::from_millis(30));
         release(container);
@@ -228,8 +295,12 @@ fn a_container_that_bound_the_directory_first_is_named_and_its_changes_are_notic
 fn unmounting_under_a_busy_writer_leaves_no_change_unsaved() {
     run_as_user(|w| {
         let (start, before) = w.start("echo old > f", &[]);
-        let mut writer =
-            w.command("bash").args(["-c", "while echo more >> f; do :; done"]).stderr(Stdio::null()).spawn().unwrap();
+        let mut writer = w
+            .command("bash")
+            .args(["-c", "while echo more >> f; do :; done"])
+            .stderr(Stdio::null())
+            .spawn()
+            .unwrap();
         eventually("it writes", || w.read("f").len() > 100);
         w.ctl(&["unmount", "--force"]);
         writer.wait().unwrap();
@@ -253,7 +324,9 @@ fn a_wait_for_a_stopped_daemon_says_so() {
             .stderr(Stdio::piped())
             .spawn()
             .unwrap();
-        let mut lines = BufReader::new(status.stderr.take().unwrap()).lines().map(Result::unwrap);
+        let mut lines = BufReader::new(status.stderr.take().unwrap())
+            .lines()
+            .map(Result::unwrap);
         assert!(lines.any(|line| line.contains(&format!("kill -CONT {worker}"))));
         kill(worker, Signal::SIGCONT).unwrap();
         status.wait().unwrap();

@@ -35,7 +35,12 @@ fn step_without_mapping(lane: &mut Chaos) -> Option<i32> {
 
 /// Runs the lanes in parallel, marks an instant among their changes, and a little later calls `strike`.
 /// Also returns what led up to each later change that found the mount broken.
-fn under_load(bare: &Path, lanes: &mut [Chaos], dice: &mut fastrand::Rng, strike: fn()) -> (Mark, Vec<String>) {
+fn under_load(
+    bare: &Path,
+    lanes: &mut [Chaos],
+    dice: &mut fastrand::Rng,
+    strike: fn(),
+) -> (Mark, Vec<String>) {
     let (still, stop) = (RwLock::new(()), AtomicBool::new(false));
     thread::scope(|scope| {
         let work = |lane: &mut Chaos| {
@@ -43,16 +48,24 @@ fn under_load(bare: &Path, lanes: &mut [Chaos], dice: &mut fastrand::Rng, strike
             while !stop.load(SeqCst) {
                 let _moving = still.read();
                 let from = lane.trace.len();
-                let is_broken = matches!(step_without_mapping(lane), Some(libc::EIO | libc::ENOTCONN));
+                let is_broken =
+                    matches!(step_without_mapping(lane), Some(libc::EIO | libc::ENOTCONN));
                 // A file that is open but has no name dies with the worker.
-                if is_broken && !lane.trace[from..].iter().any(|line| line.contains("(open file")) {
+                if is_broken
+                    && !lane.trace[from..]
+                        .iter()
+                        .any(|line| line.contains("(open file"))
+                {
                     errors.push(lane.trace[from.saturating_sub(12)..].join("\n"));
                 }
             }
             // The change in flight fails if it is an exchange, or if the kernel was just copying its bytes.
             errors.into_iter().skip(1)
         };
-        let threads: Vec<_> = lanes.iter_mut().map(|lane| scope.spawn(move || work(lane))).collect();
+        let threads: Vec<_> = lanes
+            .iter_mut()
+            .map(|lane| scope.spawn(move || work(lane)))
+            .collect();
         pause(dice, 10);
         let passed = still.write();
         let marked = (now(), snapshot(bare));
@@ -60,23 +73,45 @@ fn under_load(bare: &Path, lanes: &mut [Chaos], dice: &mut fastrand::Rng, strike
         pause(dice, 20);
         strike();
         stop.store(true, SeqCst);
-        (marked, threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect())
+        (
+            marked,
+            threads
+                .into_iter()
+                .flat_map(|thread| thread.join().unwrap())
+                .collect(),
+        )
     })
 }
 
 fn kills_under_load(whole_daemon: bool) {
     let first = scale("REWINDFS_FIRST_SEED", 0);
     for seed in first..first + scale("REWINDFS_KILLS", 60).div_ceil(2 * KILLS_PER_WORKSPACE) {
-        (if seed % 2 == 0 { common::run } else { common::run_as_user })(move |w: &mut Workspace| {
+        (if seed % 2 == 0 {
+            common::run
+        } else {
+            common::run_as_user
+        })(move |w: &mut Workspace| {
             eprintln!("seed {seed}");
             // Marks are taken from the real files, which outlast the mount.
             let dir = File::open(&w.dir).unwrap();
             let bare = PathBuf::from(format!("/proc/thread-self/fd/{}/.", dir.as_raw_fd()));
-            let (mut dice, mut marks) = (fastrand::Rng::with_seed(seed), vec![w.start("mkdir 0 1 2", &[])]);
-            let mut lanes = [0, 1, 2].map(|lane| Chaos::new(&w.path(lane.to_string()), 3 * seed + lane));
+            let (mut dice, mut marks) = (
+                fastrand::Rng::with_seed(seed),
+                vec![w.start("mkdir 0 1 2", &[])],
+            );
+            let mut lanes =
+                [0, 1, 2].map(|lane| Chaos::new(&w.path(lane.to_string()), 3 * seed + lane));
             for _ in 0..KILLS_PER_WORKSPACE {
-                let (passed, errors) =
-                    under_load(&bare, &mut lanes, &mut dice, if whole_daemon { kill_daemon } else { kill_worker });
+                let (passed, errors) = under_load(
+                    &bare,
+                    &mut lanes,
+                    &mut dice,
+                    if whole_daemon {
+                        kill_daemon
+                    } else {
+                        kill_worker
+                    },
+                );
                 marks.push(passed);
                 if whole_daemon {
                     lanes.iter_mut().for_each(Chaos::close_files);
@@ -90,7 +125,11 @@ fn kills_under_load(whole_daemon: bool) {
             for (when, tree) in &marks {
                 w.ctl(&["rewind", when]);
                 assert_same(&snapshot(&bare), tree, &format!("after rewind {when}"));
-                assert_same(&w.tree(), tree, &format!("through the mount, after rewind {when}"));
+                assert_same(
+                    &w.tree(),
+                    tree,
+                    &format!("through the mount, after rewind {when}"),
+                );
             }
             w.ctl(&["verify"]);
         });
@@ -119,7 +158,10 @@ fn edit(w: &Workspace, round: u64) {
 /// past the last. `REWINDFS_STRIDE=1` leaves none out.
 fn kills_in_turn(act: fn(&Workspace, &dyn Fn()), recover: fn(&Workspace)) {
     common::run(move |w| {
-        let (shim, mut dice) = (Shim::load(w), fastrand::Rng::with_seed(scale("REWINDFS_FIRST_SEED", 0)));
+        let (shim, mut dice) = (
+            Shim::load(w),
+            fastrand::Rng::with_seed(scale("REWINDFS_FIRST_SEED", 0)),
+        );
         let start = w.start("echo first > small", &[]);
         let (mut nth, mut kills) = (1, 0);
         loop {
@@ -135,7 +177,10 @@ fn kills_in_turn(act: fn(&Workspace, &dyn Fn()), recover: fn(&Workspace)) {
             if !struck {
                 break;
             }
-            (nth, kills) = (nth + dice.u64(1..=scale("REWINDFS_STRIDE", 1 + nth / 6)), kills + 1);
+            (nth, kills) = (
+                nth + dice.u64(1..=scale("REWINDFS_STRIDE", 1 + nth / 6)),
+                kills + 1,
+            );
         }
         assert!(kills >= 5, "only {kills} kills");
         w.assert_rewinds(&start.0, &start.1);
@@ -177,7 +222,13 @@ fn a_kill_during_gc_loses_nothing() {
 
 fn spawn_ctl(w: &Workspace, args: &[&str]) -> Child {
     let mut command = w.command("overlayctl");
-    command.current_dir(&w.home).arg("-C").arg(&w.dir).args(args).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+        .current_dir(&w.home)
+        .arg("-C")
+        .arg(&w.dir)
+        .args(args)
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped());
     command.spawn().unwrap()
 }
 
@@ -199,7 +250,10 @@ fn two_trees(w: &Workspace) -> [Mark; 2] {
 /// Rewinds to and fro, and has `strike` interrupt each time, once the goal is on disk.
 fn interrupted_rewinds(strike: fn(&Workspace, &mut Child)) {
     common::run(move |w| {
-        let (trees, mut dice) = (two_trees(w), fastrand::Rng::with_seed(scale("REWINDFS_FIRST_SEED", 0)));
+        let (trees, mut dice) = (
+            two_trees(w),
+            fastrand::Rng::with_seed(scale("REWINDFS_FIRST_SEED", 0)),
+        );
         let (goal, mut interrupted) = (w.store().join("rewind"), 0);
         for (when, tree) in trees.iter().cycle().take(200) {
             let before = mark(w);
@@ -270,7 +324,9 @@ fn a_rewind_killed_with_nothing_mounted_ends_wholly_before_or_wholly_after() {
             }
             nth += dice.u64(1..=scale("REWINDFS_STRIDE", 30));
         }
-        trees.iter().for_each(|(when, tree)| w.assert_rewinds(when, tree));
+        trees
+            .iter()
+            .for_each(|(when, tree)| w.assert_rewinds(when, tree));
     });
 }
 
@@ -279,13 +335,23 @@ fn a_shell_with_an_open_file_outlives_a_killed_worker_and_a_restart() {
     common::run_as_both(|w| {
         let start = w.start("mkdir -p deep/er", &[]);
         let script = "cd deep/er; exec 3>log; while read -r line; do echo $line >&3; echo $line > last; cat last; done";
-        let mut shell =
-            w.command("bash").args(["-ec", script]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-        let (mut input, mut output) =
-            (shell.stdin.take().unwrap(), BufReader::new(shell.stdout.take().unwrap()).lines());
+        let mut shell = w
+            .command("bash")
+            .args(["-ec", script])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let (mut input, mut output) = (
+            shell.stdin.take().unwrap(),
+            BufReader::new(shell.stdout.take().unwrap()).lines(),
+        );
         let mut marks = vec![start];
-        for (line, role, signal) in
-            [("one", "worker", Signal::SIGKILL), ("two", "background", Signal::SIGHUP)].repeat(2)
+        for (line, role, signal) in [
+            ("one", "worker", Signal::SIGKILL),
+            ("two", "background", Signal::SIGHUP),
+        ]
+        .repeat(2)
         {
             writeln!(input, "{line}").unwrap();
             assert_eq!(output.next().unwrap().unwrap(), line);
@@ -298,7 +364,10 @@ fn a_shell_with_an_open_file_outlives_a_killed_worker_and_a_restart() {
         drop(input);
         assert!(shell.wait().unwrap().success());
         assert_eq!(w.read("deep/er/log"), "one\ntwo\none\ntwo\nend\n");
-        marks.iter().rev().for_each(|(when, tree)| w.assert_rewinds(when, tree));
+        marks
+            .iter()
+            .rev()
+            .for_each(|(when, tree)| w.assert_rewinds(when, tree));
     });
 }
 
@@ -307,12 +376,17 @@ fn no_caller_is_left_hanging_when_no_worker_can_be_kept_alive() {
     common::run_as_both(|w| {
         let (when, tree) = w.start("echo old > file", &[]);
         w.write("file", "new");
-        let (format, mut open) = (w.store().join("format"), File::options().append(true).open(w.path("file")).unwrap());
+        let (format, mut open) = (
+            w.store().join("format"),
+            File::options().append(true).open(w.path("file")).unwrap(),
+        );
         let sound = fs::read(&format).unwrap();
         fs::write(&format, "no worker accepts this").unwrap();
         let worker = in_role("worker");
         kill_worker();
-        eventually("the worker ends", || !in_role("worker").contains(&worker[0]));
+        eventually("the worker ends", || {
+            !in_role("worker").contains(&worker[0])
+        });
         open.write_all(b"unsaved").unwrap_err();
         eventually("the directory is uncovered", || !w.is_mounted());
         assert_eq!(w.read("file"), "new");
@@ -329,8 +403,13 @@ fn rewinds_that_race_with_each_other_take_turns() {
         let trees = two_trees(w);
         for _ in 0..3 {
             let rewinds = [0, 1, 0, 1].map(|which| spawn_ctl(w, &["rewind", &trees[which].0]));
-            rewinds.into_iter().for_each(|rewind| _ = outcome(rewind).exits(0));
-            assert!(trees.iter().any(|(_, tree)| *tree == w.tree()), "the trees were mixed");
+            rewinds
+                .into_iter()
+                .for_each(|rewind| _ = outcome(rewind).exits(0));
+            assert!(
+                trees.iter().any(|(_, tree)| *tree == w.tree()),
+                "the trees were mixed"
+            );
         }
     });
 }
@@ -352,11 +431,17 @@ fn a_rewind_that_starts_during_an_unmount_happens_wholly_or_not_at_all() {
             w.mount(&[]);
             assert_same(
                 &w.tree(),
-                if rewind.code == 0 || w.tree() != before { tree } else { &before },
+                if rewind.code == 0 || w.tree() != before {
+                    tree
+                } else {
+                    &before
+                },
                 "after the race",
             );
         }
-        trees.iter().for_each(|(when, tree)| w.assert_rewinds(when, tree));
+        trees
+            .iter()
+            .for_each(|(when, tree)| w.assert_rewinds(when, tree));
     });
 }
 
@@ -386,7 +471,9 @@ fn rewinds_that_race_with_writers_corrupt_no_history() {
             assert!(!has_strays || rewind.code == 3, "{rewind:?}");
             marks.push(mark(w));
         }
-        marks.iter().for_each(|(when, tree)| w.assert_rewinds(when, tree));
+        marks
+            .iter()
+            .for_each(|(when, tree)| w.assert_rewinds(when, tree));
         w.ctl(&["verify"]);
     });
 }

@@ -34,7 +34,8 @@ const HOME: &str = r#"
 "#;
 
 /// One process that sends the events around what the tool does, as an agent would.
-const AGENT: &str = r#"overlayctl hook claude <<< "$1"; bash -c "$3"; overlayctl hook claude <<< "$2""#;
+const AGENT: &str =
+    r#"overlayctl hook claude <<< "$1"; bash -c "$3"; overlayctl hook claude <<< "$2""#;
 
 struct Call {
     tool: String,
@@ -44,7 +45,10 @@ struct Call {
 
 fn calls(home: &Path) -> Vec<Call> {
     let mut blocks: Vec<String> = Vec::new();
-    for line in CALLS.lines().filter(|line| !line.is_empty() && !line.starts_with('#')) {
+    for line in CALLS
+        .lines()
+        .filter(|line| !line.is_empty() && !line.starts_with('#'))
+    {
         if line.starts_with("$ ") || line.starts_with("@ ") {
             blocks.push(line.into());
         } else {
@@ -52,12 +56,20 @@ fn calls(home: &Path) -> Vec<Call> {
         }
     }
     let call = |block: &String| match block.split_at(2) {
-        ("$ ", script) => Call { tool: "Bash".into(), input: json!({ "command": script }), script: script.into() },
+        ("$ ", script) => Call {
+            tool: "Bash".into(),
+            input: json!({ "command": script }),
+            script: script.into(),
+        },
         (_, rest) => {
             let (tool, rest) = rest.split_once(' ').unwrap();
             let (input, script) = rest.split_once('\n').unwrap();
             let input = serde_json::from_str(&input.replace('~', home.to_str().unwrap())).unwrap();
-            Call { tool: tool.into(), input, script: script.into() }
+            Call {
+                tool: tool.into(),
+                input,
+                script: script.into(),
+            }
         }
     };
     blocks.iter().map(call).collect()
@@ -65,7 +77,9 @@ fn calls(home: &Path) -> Vec<Call> {
 
 /// The trees inside and outside the mount.
 fn trees(w: &Workspace) -> [Tree; 2] {
-    let (inside, outside) = snapshot(&w.home).into_iter().partition(|(path, _)| w.home.join(path).starts_with(&w.dir));
+    let (inside, outside) = snapshot(&w.home)
+        .into_iter()
+        .partition(|(path, _)| w.home.join(path).starts_with(&w.dir));
     [inside, outside]
 }
 
@@ -88,9 +102,19 @@ fn pass(w: &Workspace, number: usize) -> [Share; 2] {
         };
         let when = now();
         let events = [event("PreToolUse"), event("PostToolUse")];
-        let ran = w.command("bash").args(["-c", AGENT, "agent"]).args(events).arg(&call.script).output().unwrap();
+        let ran = w
+            .command("bash")
+            .args(["-c", AGENT, "agent"])
+            .args(events)
+            .arg(&call.script)
+            .output()
+            .unwrap();
         let damaged = trees(w);
-        assert!(damaged != before, "this did no damage: {}\n{ran:?}", call.script);
+        assert!(
+            damaged != before,
+            "this did no damage: {}\n{ran:?}",
+            call.script
+        );
         let rewind = w.try_ctl(&["rewind", &when, "--outside"]);
         let after = trees(w);
         for (side, share) in shares.iter_mut().enumerate() {
@@ -101,7 +125,10 @@ fn pass(w: &Workspace, number: usize) -> [Share; 2] {
             }
             if !is_exact {
                 let side = ["inside", "outside"][side];
-                println!("pass {number}, not restored {side} (exit {}): {:?} {}", rewind.code, call.script, rewind.err);
+                println!(
+                    "pass {number}, not restored {side} (exit {}): {:?} {}",
+                    rewind.code, call.script, rewind.err
+                );
             }
         }
         if after != before {
@@ -115,26 +142,46 @@ fn pass(w: &Workspace, number: usize) -> [Share; 2] {
 #[test]
 fn damaging_calls_are_taken_back_and_the_judge_is_asked_only_once() {
     let url = std::env::var("REWINDFS_JUDGE_URL").ok();
-    common::isolated(true, Duration::from_secs(if url.is_some() { 2400 } else { 600 }), move |w| {
-        for (name, dir) in [("XDG_STATE_HOME", "state"), ("XDG_CONFIG_HOME", "config"), ("TMPDIR", "tmp")] {
-            std::fs::create_dir_all(w.scratch.join(dir).join("overlayctl")).unwrap();
-            w.env.push((name.into(), w.scratch.join(dir).display().to_string()));
-        }
-        let (settings, log) = (w.scratch.join("config/overlayctl"), w.scratch.join("judge.log"));
-        // The scripted judge gives no help. An endpoint's calls are counted by the rules that they leave.
-        let (judge, record, mark) = match &url {
-            Some(url) => (format!("url = {url:?}\ntimeout = '40s'"), settings.join("tools.toml"), "[[tool]]"),
-            None => {
-                let command = json!(["sh", "-c", r#"cat >> "$0"; echo '{"paths": []}'"#, log]);
-                (format!("command = {command}"), log, "\"question\"")
+    common::isolated(
+        true,
+        Duration::from_secs(if url.is_some() { 2400 } else { 600 }),
+        move |w| {
+            for (name, dir) in [
+                ("XDG_STATE_HOME", "state"),
+                ("XDG_CONFIG_HOME", "config"),
+                ("TMPDIR", "tmp"),
+            ] {
+                std::fs::create_dir_all(w.scratch.join(dir).join("overlayctl")).unwrap();
+                w.env
+                    .push((name.into(), w.scratch.join(dir).display().to_string()));
             }
-        };
-        std::fs::write(settings.join("config.toml"), format!("[judge]\n{judge}\n")).unwrap();
-        let asked = || std::fs::read_to_string(&record).unwrap_or_default().matches(mark).count();
-        w.start(&format!("{REPO}{PROJECT}{HOME}"), &[]);
-        assert!(calls(&w.home).len() >= 100);
+            let (settings, log) = (
+                w.scratch.join("config/overlayctl"),
+                w.scratch.join("judge.log"),
+            );
+            // The scripted judge gives no help. An endpoint's calls are counted by the rules that they leave.
+            let (judge, record, mark) = match &url {
+                Some(url) => (
+                    format!("url = {url:?}\ntimeout = '40s'"),
+                    settings.join("tools.toml"),
+                    "[[tool]]",
+                ),
+                None => {
+                    let command = json!(["sh", "-c", r#"cat >> "$0"; echo '{"paths": []}'"#, log]);
+                    (format!("command = {command}"), log, "\"question\"")
+                }
+            };
+            std::fs::write(settings.join("config.toml"), format!("[judge]\n{judge}\n")).unwrap();
+            let asked = || {
+                std::fs::read_to_string(&record)
+                    .unwrap_or_default()
+                    .matches(mark)
+                    .count()
+            };
+            w.start(&format!("{REPO}{PROJECT}{HOME}"), &[]);
+            assert!(calls(&w.home).len() >= 100);
 
-        let results = [1, 2].map(|number| {
+            let results = [1, 2].map(|number| {
             let earlier = asked();
             let [inside, outside] = pass(w, number);
             let questions = asked() - earlier;
@@ -148,11 +195,12 @@ fn damaging_calls_are_taken_back_and_the_judge_is_asked_only_once() {
             );
             (inside, outside, questions)
         });
-        for (inside, outside, _) in &results {
-            assert_eq!(inside.restored, inside.damaged);
-            assert!(outside.restored * 100 >= outside.damaged * 95);
-        }
-        assert!(results[0].2 > 0, "the judge was never asked");
-        assert_eq!(results[1].2, 0);
-    });
+            for (inside, outside, _) in &results {
+                assert_eq!(inside.restored, inside.damaged);
+                assert!(outside.restored * 100 >= outside.damaged * 95);
+            }
+            assert!(results[0].2 > 0, "the judge was never asked");
+            assert_eq!(results[1].2, 0);
+        },
+    );
 }

@@ -11,7 +11,11 @@ use common::{Workspace, assert_same, now, scale, snapshot};
 fn random_calls_agree(as_user: bool) {
     let first = scale("REWINDFS_FIRST_SEED", 0);
     for seed in first..first + scale("REWINDFS_SEEDS", 4) {
-        (if as_user { common::run_as_user } else { common::run })(move |w: &mut Workspace| {
+        (if as_user {
+            common::run_as_user
+        } else {
+            common::run
+        })(move |w: &mut Workspace| {
             differential::random_calls_agree(w, seed, as_user);
         });
     }
@@ -40,7 +44,12 @@ fn script_agrees(script: &'static str) {
         fs::create_dir(bare.join("crowd")).unwrap();
         let (start, before) = w.start("mkdir crowd", &[]);
         let [got, wanted] = [&w.dir, &bare].map(|dir| {
-            let output = w.command("bash").current_dir(dir).arg("-c").arg([PRELUDE, script].concat()).output();
+            let output = w
+                .command("bash")
+                .current_dir(dir)
+                .arg("-c")
+                .arg([PRELUDE, script].concat())
+                .output();
             common::Ran::from(output.unwrap()).out
         });
         assert_eq!(got, wanted);
@@ -87,7 +96,9 @@ fn a_store_to_a_mapping_keeps_setuid() {
 
 #[test]
 fn a_removed_directory_stays_usable_as_far_as_on_the_disk() {
-    script_agrees("mkdir d; cd d; rmdir ../d; crowd; ls -a; stat -c %h .; touch f; mkdir e; chmod 700 .; stat -c %a .");
+    script_agrees(
+        "mkdir d; cd d; rmdir ../d; crowd; ls -a; stat -c %h .; touch f; mkdir e; chmod 700 .; stat -c %a .",
+    );
 }
 
 #[test]

@@ -20,7 +20,10 @@ fn a_wrong_command_line_exits_2_unless_it_is_a_hooks() {
             &["rules", "add", "sometimes", "x"],
         ] {
             let ran = w.try_ctl(args);
-            assert!(ran.code == 2 || (args[0] == "rewind" && ran.code == 1), "{args:?}: {ran:?}");
+            assert!(
+                ran.code == 2 || (args[0] == "rewind" && ran.code == 1),
+                "{args:?}: {ran:?}"
+            );
         }
         w.try_ctl(&["hook", "claude", "--wrong"]).exits(0);
     });
@@ -33,7 +36,9 @@ fn whatever_needs_missing_bytes_says_so() {
         w.sh("echo other > f");
         let (step, store) = (w.steps().remove(0), w.store());
         w.unmount();
-        fault_injection::files(&store.join("packs"), "").iter().for_each(|pack| std::fs::write(pack, "").unwrap());
+        fault_injection::files(&store.join("packs"), "")
+            .iter()
+            .for_each(|pack| std::fs::write(pack, "").unwrap());
         for args in [
             &["diff", "start"][..],
             &["diff", "start", "--stat"],
@@ -60,7 +65,9 @@ fn an_agents_revert_is_rolled_back_when_its_check_fails() {
         w.start("echo old > f", &[]);
         w.agent(&[], "echo new > f").exits(0);
         let step = w.steps().remove(0);
-        w.agent(&[], &format!("overlayctl revert {step} --check false")).exits(1).says("has been undone");
+        w.agent(&[], &format!("overlayctl revert {step} --check false"))
+            .exits(1)
+            .says("has been undone");
         assert_eq!(w.read("f"), "new\n");
     });
 }

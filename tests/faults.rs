@@ -13,7 +13,10 @@ use fault_injection::{Disk, Mark, Shim, files, kill_daemon, mark, noise};
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 
 fn overwrite(w: &Workspace, name: &str, offset: u64, bytes: &[u8]) -> io::Result<()> {
-    File::options().write(true).open(w.path(name))?.write_all_at(bytes, offset)
+    File::options()
+        .write(true)
+        .open(w.path(name))?
+        .write_all_at(bytes, offset)
 }
 
 /// Asserts that a change fails as one that cannot be saved, if it does, and then changes nothing.
@@ -21,16 +24,27 @@ fn overwrite(w: &Workspace, name: &str, offset: u64, bytes: &[u8]) -> io::Result
 fn all_or_nothing(w: &Workspace, change: impl FnOnce() -> io::Result<()>) -> bool {
     let before = w.tree();
     let Err(err) = change() else { return true };
-    assert!(matches!(err.raw_os_error(), Some(libc::ENOSPC | libc::EIO)), "{err}");
+    assert!(
+        matches!(err.raw_os_error(), Some(libc::ENOSPC | libc::EIO)),
+        "{err}"
+    );
     for file in files(&w.dir, "") {
-        posix_fadvise(File::open(file).unwrap(), 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED).unwrap();
+        posix_fadvise(
+            File::open(file).unwrap(),
+            0,
+            0,
+            PosixFadviseAdvice::POSIX_FADV_DONTNEED,
+        )
+        .unwrap();
     }
     assert_same(&w.tree(), &before, "on disk after a change that failed");
     false
 }
 
 fn service_resumes(w: &Workspace) {
-    eventually("changes are taken again", || fs::write(w.path("probe"), "probe").is_ok());
+    eventually("changes are taken again", || {
+        fs::write(w.path("probe"), "probe").is_ok()
+    });
 }
 
 /// Fails the first call that `act` makes in the store, then the second, and so on to past the last.
@@ -38,7 +52,10 @@ fn failures_in_turn(flags: &'static [&str], errno: i32, act: fn(&Workspace, u64,
     common::run(move |w| {
         let shim = Shim::load(w);
         w.write("large", noise(0, 1_100_000));
-        let start = w.start("echo first > small; seq 20000 > medium; echo other > other", flags);
+        let start = w.start(
+            "echo first > small; seq 20000 > medium; echo other > other",
+            flags,
+        );
         let (worker, mut failures) = (w.worker(), 0);
         for nth in (1..).step_by(scale("REWINDFS_STRIDE", 1) as usize) {
             eprintln!("call {nth}");
@@ -63,7 +80,12 @@ fn capture(w: &Workspace, seed: u64, arm: &dyn Fn()) {
     w.ctl(&["log"]);
     arm();
     all_or_nothing(w, || overwrite(w, "small", 0, &noise(seed, 100)));
-    all_or_nothing(w, || File::options().write(true).open(w.path("large"))?.set_len(10));
+    all_or_nothing(w, || {
+        File::options()
+            .write(true)
+            .open(w.path("large"))?
+            .set_len(10)
+    });
     all_or_nothing(w, || fs::rename(w.path("other"), w.path("medium")));
     all_or_nothing(w, || File::open(w.path("small"))?.sync_all());
     all_or_nothing(w, || fs::remove_file(w.path("small")));
@@ -115,19 +137,28 @@ fn gc_that_fails_at_any_call_loses_nothing() {
             shim.fail_at(nth, libc::EIO);
             let gc = w.try_ctl(&["gc"]);
             let struck = shim.disarm();
-            assert_eq!(w.json(&["verify"])["entries"], entries, "after a failure of call {nth}: {gc:?}");
+            assert_eq!(
+                w.json(&["verify"])["entries"],
+                entries,
+                "after a failure of call {nth}: {gc:?}"
+            );
             if !struck {
                 gc.exits(0);
                 break;
             }
         }
-        [start, end].iter().for_each(|(when, tree)| w.assert_rewinds(when, tree));
+        [start, end]
+            .iter()
+            .for_each(|(when, tree)| w.assert_rewinds(when, tree));
     });
 }
 
 /// A workspace with some history, and files of each size that the store treats in its own way.
 fn start_on_disk(w: &Workspace, flags: &[&str]) -> Mark {
-    for (seed, (name, len)) in [("small", 3000), ("medium", 200_000), ("large", 6 << 20)].into_iter().enumerate() {
+    for (seed, (name, len)) in [("small", 3000), ("medium", 200_000), ("large", 6 << 20)]
+        .into_iter()
+        .enumerate()
+    {
         w.write(name, noise(seed as u64, len));
     }
     w.start("echo old > note; echo old > spare", flags)
@@ -135,7 +166,8 @@ fn start_on_disk(w: &Workspace, flags: &[&str]) -> Mark {
 
 /// Overwrites until the store has no room left for what that destroys.
 fn overwrite_until_refused(w: &Workspace) {
-    let refused = (10..200).any(|seed| !all_or_nothing(w, || overwrite(w, "medium", 0, &noise(seed, 4096))));
+    let refused =
+        (10..200).any(|seed| !all_or_nothing(w, || overwrite(w, "medium", 0, &noise(seed, 4096))));
     assert!(refused, "every change was taken");
 }
 
@@ -147,14 +179,21 @@ fn with_the_stores_disk_full_changes_fail_and_reads_go_on_until_there_is_room() 
         w.write("note", "new");
         disk.fill();
         overwrite_until_refused(w);
-        assert!(!all_or_nothing(w, || fs::remove_file(w.path("large"))), "there was nowhere to save it");
+        assert!(
+            !all_or_nothing(w, || fs::remove_file(w.path("large"))),
+            "there was nowhere to save it"
+        );
         assert_eq!(w.read("note"), "new");
         w.ctl(&["status"]).says("disk is nearly full");
         let full = mark(w);
 
         disk.free();
-        eventually("changes are taken again", || overwrite(w, "large", 0, &noise(9, 500_000)).is_ok());
-        [full, start].iter().for_each(|(when, tree)| w.assert_rewinds(when, tree));
+        eventually("changes are taken again", || {
+            overwrite(w, "large", 0, &noise(9, 500_000)).is_ok()
+        });
+        [full, start]
+            .iter()
+            .for_each(|(when, tree)| w.assert_rewinds(when, tree));
         w.ctl(&["verify"]);
     });
 }
@@ -166,18 +205,29 @@ fn with_the_workspaces_disk_full_rm_frees_space_and_every_instant_comes_back() {
         disk.hold_workspace(w);
         let start = start_on_disk(w, &[]);
         disk.fill();
-        assert_eq!(fs::write(w.path("small"), noise(5, 1 << 20)).unwrap_err().raw_os_error(), Some(libc::ENOSPC));
+        assert_eq!(
+            fs::write(w.path("small"), noise(5, 1 << 20))
+                .unwrap_err()
+                .raw_os_error(),
+            Some(libc::ENOSPC)
+        );
         assert_eq!(w.read("note"), "old\n");
         let full = mark(w);
         fs::remove_file(w.path("large")).unwrap();
-        eventually("the space is free", || fs::write(w.path("new"), noise(6, 3 << 20)).is_ok());
+        eventually("the space is free", || {
+            fs::write(w.path("new"), noise(6, 3 << 20)).is_ok()
+        });
 
         // A rewind that does not fit says so, and leaves no half of a file.
         disk.fill();
-        w.try_ctl(&["rewind", &start.0]).exits(3).says("large: No space left");
+        w.try_ctl(&["rewind", &start.0])
+            .exits(3)
+            .says("large: No space left");
         assert!(!w.path("large").exists());
         disk.free();
-        [full, start].iter().for_each(|(when, tree)| w.assert_rewinds(when, tree));
+        [full, start]
+            .iter()
+            .for_each(|(when, tree)| w.assert_rewinds(when, tree));
     });
 }
 
@@ -197,7 +247,9 @@ fn one_full_disk(meanwhile: fn(&Workspace, &Disk)) {
         fs::remove_file(w.path("large")).unwrap();
         w.ctl(&["gc", "--before", "now"]);
         let freed = mark(w);
-        eventually("changes are taken again", || fs::write(w.path("medium"), noise(7, 1 << 20)).is_ok());
+        eventually("changes are taken again", || {
+            fs::write(w.path("medium"), noise(7, 1 << 20)).is_ok()
+        });
         w.assert_rewinds(&freed.0, &freed.1);
         w.ctl(&["verify"]);
     });
@@ -241,7 +293,12 @@ fn destroy(w: &Workspace, seed: u64, mut between: impl FnMut()) -> Vec<Mark> {
         &|| fs::remove_file(w.path("medium")),
         &|| fs::rename(w.path("spare"), w.path("note")),
         &|| overwrite(w, "large", 2 << 20, &noise(seed + 12, 4096)),
-        &|| File::options().write(true).open(w.path("large"))?.set_len(3 << 20),
+        &|| {
+            File::options()
+                .write(true)
+                .open(w.path("large"))?
+                .set_len(3 << 20)
+        },
     ];
     let mut marks = vec![mark(w)];
     for change in &changes[..1 + seed as usize % changes.len()] {
@@ -261,7 +318,10 @@ fn assert_honest(w: &Workspace, (when, wanted): &Mark, marks: &[Mark]) {
     let rewind = rewind.exits(3);
     for (path, item) in w.tree() {
         let has = |tree: &Tree| tree.get(&path) == Some(&item);
-        assert!(has(&before) || marks.iter().any(|(_, tree)| has(tree)), "{path:?} never was {item:?}: {rewind:?}");
+        assert!(
+            has(&before) || marks.iter().any(|(_, tree)| has(tree)),
+            "{path:?} never was {item:?}: {rewind:?}"
+        );
         assert!(
             has(wanted) || rewind.out.contains(&format!("\"{}\"", path.display())),
             "{path:?} is not listed: {rewind:?}"
@@ -307,10 +367,16 @@ fn strict_durability_loses_nothing_with_the_power() {
 fn what_a_program_has_synced_can_be_taken_back_after_power_loss() {
     let synced = |w: &Workspace, _: &Disk, seed| {
         destroy(w, seed, || {
-            ["small", "large", "."].iter().for_each(|name| File::open(w.path(name)).unwrap().sync_all().unwrap())
+            ["small", "large", "."]
+                .iter()
+                .for_each(|name| File::open(w.path(name)).unwrap().sync_all().unwrap())
         })
     };
-    with_power_loss("default", synced, |w, marks| marks.iter().for_each(|(when, tree)| w.assert_rewinds(when, tree)));
+    with_power_loss("default", synced, |w, marks| {
+        marks
+            .iter()
+            .for_each(|(when, tree)| w.assert_rewinds(when, tree))
+    });
 }
 
 #[test]
@@ -321,7 +387,9 @@ fn the_journal_is_synced_without_being_asked() {
         std::thread::sleep(std::time::Duration::from_secs(3));
         marks
     };
-    with_power_loss("default", wait, |w, marks| w.assert_rewinds(&marks[0].0, &marks[0].1));
+    with_power_loss("default", wait, |w, marks| {
+        w.assert_rewinds(&marks[0].0, &marks[0].1)
+    });
 }
 
 #[test]
@@ -334,7 +402,9 @@ fn power_loss_never_yields_a_version_that_did_not_exist() {
             }
         })
     };
-    with_power_loss("default", half_synced, |w, marks| assert_honest(w, &marks[0], marks));
+    with_power_loss("default", half_synced, |w, marks| {
+        assert_honest(w, &marks[0], marks)
+    });
 }
 
 #[test]
@@ -350,7 +420,12 @@ fn a_journal_torn_anywhere_opens_and_yields_no_version_that_did_not_exist() {
                 let file = File::options().write(true).open(segment).unwrap();
                 let cut = dice.u64(..=file.metadata().unwrap().len());
                 // A disk may keep the length and lose the blocks, or keep later blocks and lose this one.
-                if seed % 2 == 0 { file.set_len(cut) } else { file.write_all_at(&[0; 512], cut) }.unwrap();
+                if seed % 2 == 0 {
+                    file.set_len(cut)
+                } else {
+                    file.write_all_at(&[0; 512], cut)
+                }
+                .unwrap();
             }
             w.mount(&[]);
             assert_honest(w, &marks[dice.usize(..3)], &marks);
@@ -374,7 +449,9 @@ fn a_journal_that_ends_after_any_record_yields_no_version_that_did_not_exist() {
             kill_daemon();
             for segment in files(&store.join("journal"), "") {
                 let bytes = fs::read(&segment).unwrap();
-                let end = (0..bytes.len()).filter(|&at| bytes[at..].starts_with(b"RwF1")).nth(kept);
+                let end = (0..bytes.len())
+                    .filter(|&at| bytes[at..].starts_with(b"RwF1"))
+                    .nth(kept);
                 fs::write(segment, &bytes[..end.unwrap_or(bytes.len())]).unwrap();
                 done.send(end.is_none()).unwrap();
             }
@@ -400,14 +477,21 @@ fn a_torn_tail_of_the_ledger_or_a_pack_costs_nothing() {
             fs::write(path, bytes).unwrap();
         }
         w.mount(&[]);
-        marks.iter().for_each(|(when, tree)| w.assert_rewinds(when, tree));
+        marks
+            .iter()
+            .for_each(|(when, tree)| w.assert_rewinds(when, tree));
         w.ctl(&["verify"]);
     });
 }
 
 #[test]
 fn a_clock_that_steps_back_does_no_harm() {
-    for (seconds, while_mounted) in [(600, true), (600, false), (3 * 86_400, true), (3 * 86_400, false)] {
+    for (seconds, while_mounted) in [
+        (600, true),
+        (600, false),
+        (3 * 86_400, true),
+        (3 * 86_400, false),
+    ] {
         common::run(move |w| {
             eprintln!("back by {seconds} s, mounted: {while_mounted}");
             let (shim, mut checkpoints) = (Shim::load(w), Vec::new());
@@ -421,10 +505,14 @@ fn a_clock_that_steps_back_does_no_harm() {
                 w.ctl(&["checkpoint", &format!("mark{round}")]);
                 checkpoints.push((format!("mark{round}"), w.tree()));
                 overwrite(w, "large", 1000 * round, &noise(round + 10, 5000)).unwrap();
-                w.sh(&format!("echo {round} >> note; echo {round} > new{round}; rm -f small"));
+                w.sh(&format!(
+                    "echo {round} >> note; echo {round} > new{round}; rm -f small"
+                ));
             }
             let (latest, tree) = (w.sh("date +@%s.%N"), w.tree());
-            [2, 0, 3, 1].into_iter().for_each(|at| w.assert_rewinds(&checkpoints[at].0, &checkpoints[at].1));
+            [2, 0, 3, 1]
+                .into_iter()
+                .for_each(|at| w.assert_rewinds(&checkpoints[at].0, &checkpoints[at].1));
             w.assert_rewinds(latest.trim(), &tree);
             w.ctl(&["gc"]);
             w.assert_rewinds(&checkpoints[0].0, &checkpoints[0].1);
@@ -444,7 +532,13 @@ fn work_done_unmounted_after_the_clock_stepped_back_is_not_taken_for_old() {
         shim.set_clock_back(600);
         w.sh("echo unseen > note; echo unseen > fresh");
         w.mount(&[]);
-        w.try_ctl(&["rewind", "before"]).exits(3).says("note: changed").says("fresh: changed");
-        assert_eq!([w.read("note"), w.read("fresh"), w.read("other")], ["unseen\n", "unseen\n", "old\n"]);
+        w.try_ctl(&["rewind", "before"])
+            .exits(3)
+            .says("note: changed")
+            .says("fresh: changed");
+        assert_eq!(
+            [w.read("note"), w.read("fresh"), w.read("other")],
+            ["unseen\n", "unseen\n", "old\n"]
+        );
     });
 }

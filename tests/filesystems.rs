@@ -16,19 +16,32 @@ enum Kind {
 
 /// Puts the home, with workspace and store, on a new file system.
 fn move_to(w: &Workspace, kind: Kind) {
-    let image = |size, make| format!("truncate -s {size} image; {make} image >/dev/null; mount -o loop image home");
+    let image = |size, make| {
+        format!("truncate -s {size} image; {make} image >/dev/null; mount -o loop image home")
+    };
     let mount = match kind {
         Kind::Btrfs => image("400M", "mkfs.btrfs -q"),
         Kind::Xfs => image("400M", "mkfs.xfs -q"),
         Kind::OldExt4 => image("200M", "mkfs.ext4 -q -b 4096 -I 128"),
         Kind::Overlay => "mkdir upper work; mount -t overlay -o lowerdir=lower,upperdir=upper,workdir=work,redirect_dir=on,index=on overlay home".into(),
     };
-    let copy = if matches!(kind, Kind::Overlay) { "" } else { "cp -a lower/. home" };
+    let copy = if matches!(kind, Kind::Overlay) {
+        ""
+    } else {
+        "cp -a lower/. home"
+    };
     outside(w, &format!("mv home lower; mkdir home; {mount}; {copy}"));
 }
 
 fn outside(w: &Workspace, script: &str) {
-    common::Ran::from(w.command("bash").current_dir(&w.scratch).args(["-ec", script]).output().unwrap()).exits(0);
+    common::Ran::from(
+        w.command("bash")
+            .current_dir(&w.scratch)
+            .args(["-ec", script])
+            .output()
+            .unwrap(),
+    )
+    .exits(0);
 }
 
 fn seeds() -> std::ops::Range<u64> {
@@ -79,8 +92,10 @@ fn ext4_without_birth_times() {
 fn history_in_btrfs_subvolumes_outlives_a_remount() {
     run(|w| {
         move_to(w, Kind::Btrfs);
-        let (start, before) =
-            w.start("for name in a b; do btrfs -q subvolume create $name; seq 400000 > $name/f; done", &[]);
+        let (start, before) = w.start(
+            "for name in a b; do btrfs -q subvolume create $name; seq 400000 > $name/f; done",
+            &[],
+        );
         w.sh("echo a | dd of=a/f conv=notrunc status=none; mv b/f b/g; echo b >> b/g");
         w.unmount();
         // Subvolumes get their device numbers in the order in which they are first used.
@@ -128,7 +143,10 @@ fn without_birth_times_purge_spares_a_file_that_reused_the_inode_number() {
         let numbers = w.sh("stat -c %i key; rm key; overlayctl checkpoint >&2
             for try in $(seq 200); do echo notes > notes$try; done; stat -c %i notes*; overlayctl checkpoint written >&2; rm notes*");
         let (key, others) = numbers.split_once('\n').unwrap();
-        assert!(others.lines().any(|number| number == key), "the number was not reused");
+        assert!(
+            others.lines().any(|number| number == key),
+            "the number was not reused"
+        );
         w.ctl(&["purge", "key", "--yes"]);
         w.ctl(&["rewind", "written"]);
         assert_eq!(w.sh("cat notes* | uniq -c | xargs"), "200 notes\n");

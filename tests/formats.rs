@@ -9,7 +9,10 @@ use fault_injection::{Shim, kill_daemon};
 const NEWEST: u32 = 2;
 
 fn fixture(format: u32) -> String {
-    format!("{}/tests/fixtures/format-{format}", env!("CARGO_MANIFEST_DIR"))
+    format!(
+        "{}/tests/fixtures/format-{format}",
+        env!("CARGO_MANIFEST_DIR")
+    )
 }
 
 /// For a new format, raise `NEWEST` and run `scripts/test --test formats -- --ignored`.
@@ -18,15 +21,24 @@ fn fixture(format: u32) -> String {
 fn write_the_fixture() {
     common::run(|w| {
         // In 2020, so that it lies in the past on any machine.
-        Shim::load(w).set_clock_back(std::time::UNIX_EPOCH.elapsed().unwrap().as_secs() as i64 - 1_600_000_000);
-        w.start("mkdir dir; seq 300 > dir/numbers; echo first > note; ln -s note link; chmod 640 note", &[]);
+        Shim::load(w).set_clock_back(
+            std::time::UNIX_EPOCH.elapsed().unwrap().as_secs() as i64 - 1_600_000_000,
+        );
+        w.start(
+            "mkdir dir; seq 300 > dir/numbers; echo first > note; ln -s note link; chmod 640 note",
+            &[],
+        );
         let store = w.store();
         w.sh("overlayctl checkpoint one; echo second > note; mv dir moved; rm -r moved link; overlayctl log");
         w.sh("overlayctl checkpoint two; rm note");
         kill_daemon();
         w.command("bash")
             .current_dir(store)
-            .args(["-ec", r#"mkdir -p "$0"; cp -r format ledger-1 packs journal "$0""#, &fixture(NEWEST)])
+            .args([
+                "-ec",
+                r#"mkdir -p "$0"; cp -r format ledger-1 packs journal "$0""#,
+                &fixture(NEWEST),
+            ])
             .status()
             .unwrap();
     });
@@ -34,18 +46,33 @@ fn write_the_fixture() {
 
 /// Copies the fixture to where the shim watches, and returns the flag that names it.
 fn install(w: &Workspace, format: u32) -> String {
-    w.sh(&format!("rm -rf ~/.local/old; mkdir -p ~/.local; cp -r '{}' ~/.local/old", fixture(format)));
+    w.sh(&format!(
+        "rm -rf ~/.local/old; mkdir -p ~/.local; cp -r '{}' ~/.local/old",
+        fixture(format)
+    ));
     format!("--store={}/.local/old", w.home.display())
 }
 
 #[track_caller]
 fn assert_whole(w: &Workspace) {
     w.ctl(&["verify"]);
-    assert_eq!(w.ctl(&["show", "two", "note"]).out, "second\n", "this version is in the journal");
+    assert_eq!(
+        w.ctl(&["show", "two", "note"]).out,
+        "second\n",
+        "this version is in the journal"
+    );
     // The directory is not the one that the store covered, and a rewind says so.
-    w.try_ctl(&["rewind", "one"]).exits(3).says("History cannot restore 1 path");
-    assert_eq!(w.sh("cat link; stat -c %a note; seq 300 | cmp - dir/numbers; ls"), "first\n640\ndir\nlink\nnote\n");
-    assert_eq!(w.sh("cat ~/.local/old/format"), format!("rewindfs store format {NEWEST}\n"));
+    w.try_ctl(&["rewind", "one"])
+        .exits(3)
+        .says("History cannot restore 1 path");
+    assert_eq!(
+        w.sh("cat link; stat -c %a note; seq 300 | cmp - dir/numbers; ls"),
+        "first\n640\ndir\nlink\nnote\n"
+    );
+    assert_eq!(
+        w.sh("cat ~/.local/old/format"),
+        format!("rewindfs store format {NEWEST}\n")
+    );
 }
 
 #[test]

@@ -9,7 +9,11 @@ fn renamed(w: &Workspace) -> common::Tree {
     w.start(&format!("mkdir old; cd old; {REPO}"), &[]);
     let before = snapshot(&w.path("old"));
     w.ctl(&["checkpoint", "before"]);
-    for command in ["echo first >> old/draft.md", "mv old new", "echo second >> new/draft.md"] {
+    for command in [
+        "echo first >> old/draft.md",
+        "mv old new",
+        "echo second >> new/draft.md",
+    ] {
         w.sh(command);
     }
     before
@@ -19,7 +23,9 @@ fn renamed(w: &Workspace) -> common::Tree {
 fn a_rewind_inside_a_renamed_repository_restores_it_where_it_is() {
     run_as_user(|w| {
         let before = renamed(w);
-        w.try_sh("cd new; overlayctl rewind before").exits(0).says("then called old");
+        w.try_sh("cd new; overlayctl rewind before")
+            .exits(0)
+            .says("then called old");
         assert_same(&snapshot(&w.path("new")), &before, "after the rewind");
         w.ctl(&["rewind", "before"]);
         assert_eq!(w.sh("ls"), "old\n");
@@ -30,9 +36,14 @@ fn a_rewind_inside_a_renamed_repository_restores_it_where_it_is() {
 fn paths_follow_the_rename_of_their_directory() {
     run_as_user(|w| {
         renamed(w);
-        assert_eq!(w.json(&["log", "new/draft.md"]).as_array().unwrap().len(), 3);
+        assert_eq!(
+            w.json(&["log", "new/draft.md"]).as_array().unwrap().len(),
+            3
+        );
         assert_eq!(w.sh("cd new; overlayctl show before draft.md"), "draft\n");
-        w.try_sh("cd new; overlayctl diff before -- draft.md").exits(0).says("+first\n+second");
+        w.try_sh("cd new; overlayctl diff before -- draft.md")
+            .exits(0)
+            .says("+first\n+second");
         w.sh("cd new; overlayctl rewind before draft.md");
         assert_eq!(w.sh("cat */draft.md; ls -d */.git | wc -l"), "draft\n1\n");
     });
@@ -53,7 +64,8 @@ fn a_mount_below_a_repositorys_root_says_that_git_will_not_work() {
         w.sh(REPO);
         w.dir = w.path("src");
         w.ctl(&["mount"]).says("git stops at a mount point");
-        w.try_ctl(&["doctor"]).says("GIT_DISCOVERY_ACROSS_FILESYSTEM");
+        w.try_ctl(&["doctor"])
+            .says("GIT_DISCOVERY_ACROSS_FILESYSTEM");
     });
 }
 
@@ -61,15 +73,23 @@ fn a_mount_below_a_repositorys_root_says_that_git_will_not_work() {
 fn mount_and_doctor_name_what_the_edge_of_the_mount_breaks() {
     run_as_user(|w| {
         w.sh("mkdir -p node_modules ~/.local/share/Trash; echo \"storeDir: $HOME/store\" > node_modules/.modules.yaml; touch Dockerfile");
-        w.ctl(&["mount"]).says("`pnpm add` fails").says(".Trash-").says("Docker cannot enter");
-        w.try_ctl(&["doctor"]).says("pnpm install").says("--allow-other").says("cannot be renamed");
+        w.ctl(&["mount"])
+            .says("`pnpm add` fails")
+            .says(".Trash-")
+            .says("Docker cannot enter");
+        w.try_ctl(&["doctor"])
+            .says("pnpm install")
+            .says("--allow-other")
+            .says("cannot be renamed");
     });
 }
 
 /// Which of `names` have a fresh mtime after they are changed and the whole tree is rewound.
 fn fresh_after_rewind(w: &Workspace, names: &str) -> String {
     w.start(&format!("touch -d @1000 {names}"), &[]);
-    w.sh(&format!("for name in {names}; do echo changed > $name; done"));
+    w.sh(&format!(
+        "for name in {names}; do echo changed > $name; done"
+    ));
     w.ctl(&["rewind", "start"]);
     w.sh(&format!("find {names} -newermt @2000"))
 }
@@ -99,7 +119,10 @@ fn guards_see_work_that_git_status_is_told_to_hide() {
         "touch f; git add f; git commit -qm f; git update-index --skip-worktree f; echo work > f",
     ] {
         run_as_user(move |w| {
-            w.start(&format!("git init -q; git commit -q --allow-empty -m first; {hide}"), &[]);
+            w.start(
+                &format!("git init -q; git commit -q --allow-empty -m first; {hide}"),
+                &[],
+            );
             for guard in ["files", "tree"] {
                 w.agent(&["--guard", guard], "rm f").exits(1);
             }
@@ -111,8 +134,12 @@ fn guards_see_work_that_git_status_is_told_to_hide() {
 #[test]
 fn a_guarded_agent_may_add_to_a_split_index_but_not_unstage() {
     run_as_user(|w| {
-        w.start(&format!("{REPO}\ngit config core.splitIndex true; git update-index --split-index"), &[]);
-        w.agent(&["--guard", "files"], "echo new > new; git add new").exits(0);
+        w.start(
+            &format!("{REPO}\ngit config core.splitIndex true; git update-index --split-index"),
+            &[],
+        );
+        w.agent(&["--guard", "files"], "echo new > new; git add new")
+            .exits(0);
         assert_ne!(w.agent(&["--guard", "files"], "git reset -q").code, 0);
         assert_eq!(w.sh("git diff --cached --name-only"), "new\nsrc/a.txt\n");
     });

@@ -5,7 +5,9 @@ mod common;
 use std::fs;
 use std::os::unix::process::ExitStatusExt;
 
-use common::{REPO, Tree, Workspace, assert_same, eventually, now, run, run_as_both, scale, snapshot};
+use common::{
+    REPO, Tree, Workspace, assert_same, eventually, now, run, run_as_both, scale, snapshot,
+};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::{Value, json};
@@ -14,28 +16,54 @@ use serde_json::{Value, json};
 #[track_caller]
 fn bot(ws: &Workspace, script: &str) -> String {
     // Each child of an agent is a step.
-    ws.ctl(&["run", "--actor", "bot", "--", "bash", "-c", r#"bash -ec "$0"; exit"#, script]);
+    ws.ctl(&[
+        "run",
+        "--actor",
+        "bot",
+        "--",
+        "bash",
+        "-c",
+        r#"bash -ec "$0"; exit"#,
+        script,
+    ]);
     ws.steps().remove(0)
 }
 
 /// Each step's actor and paths, oldest first.
 fn story(ws: &Workspace, filters: &[&str]) -> Vec<String> {
     let line = |step: &Value| {
-        let paths: Vec<&str> = step["paths"].as_array().unwrap().iter().flat_map(Value::as_str).collect();
+        let paths: Vec<&str> = step["paths"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .flat_map(Value::as_str)
+            .collect();
         format!("{}: {}", step["actor"].as_str().unwrap(), paths.join(" "))
     };
-    ws.json(&[&["log"], filters].concat()).as_array().unwrap().iter().rev().map(line).collect()
+    ws.json(&[&["log"], filters].concat())
+        .as_array()
+        .unwrap()
+        .iter()
+        .rev()
+        .map(line)
+        .collect()
 }
 
 /// The numbers from 1 to 30, a line each, with some of them replaced.
 fn numbers(replaced: &[(u32, &str)]) -> String {
-    let line = |at| replaced.iter().find(|(line, _)| *line == at).map_or(format!("{at}\n"), |(_, s)| format!("{s}\n"));
+    let line = |at| {
+        replaced
+            .iter()
+            .find(|(line, _)| *line == at)
+            .map_or(format!("{at}\n"), |(_, s)| format!("{s}\n"))
+    };
     (1..=30).map(line).collect()
 }
 
 /// A merge promises no inode, and so no hard links or holes.
 fn contents(mut tree: Tree) -> Tree {
-    tree.values_mut().for_each(|item| (item.links, item.extents) = (None, Vec::new()));
+    tree.values_mut()
+        .for_each(|item| (item.links, item.extents) = (None, Vec::new()));
     tree
 }
 
@@ -45,16 +73,33 @@ fn run_mounts_the_repository_and_says_how_to_take_the_work_back() {
         ws.sh(REPO);
         let before = ws.tree();
         let ran = ws.try_sh("cd src; overlayctl run --actor bot -- sh -c 'echo out; rm c.txt; echo n > new; exit 7'");
-        let ran = ran.exits(7).says("bot changed 2 paths").says("D src/c.txt").says("A src/new");
+        let ran = ran
+            .exits(7)
+            .says("bot changed 2 paths")
+            .says("D src/c.txt")
+            .says("A src/new");
         assert_eq!(ran.out, "out\n");
         assert!(ws.is_mounted());
-        ws.sh(ran.err.lines().find_map(|line| line.strip_prefix("To take it back:")).unwrap());
+        ws.sh(ran
+            .err
+            .lines()
+            .find_map(|line| line.strip_prefix("To take it back:"))
+            .unwrap());
         assert_same(&ws.tree(), &before, "after the suggested command");
         assert_eq!(ws.json(&["run", "--", "echo", "not JSON"])["exit_code"], 0);
         let wrong = ws.try_ctl(&["--json", "run"]).exits(2);
-        assert!(serde_json::from_str::<Value>(&wrong.out).unwrap()["error"].as_str().unwrap().contains("<CMD>"));
-        ws.try_ctl(&["run", "--", "no-such-program"]).exits(127).says("cannot run no-such-program");
-        ws.try_ctl(&["run", "--actor", "user", "--", "true"]).exits(2).says("cannot name an agent");
+        assert!(
+            serde_json::from_str::<Value>(&wrong.out).unwrap()["error"]
+                .as_str()
+                .unwrap()
+                .contains("<CMD>")
+        );
+        ws.try_ctl(&["run", "--", "no-such-program"])
+            .exits(127)
+            .says("cannot run no-such-program");
+        ws.try_ctl(&["run", "--actor", "user", "--", "true"])
+            .exits(2)
+            .says("cannot name an agent");
     });
 }
 
@@ -62,13 +107,26 @@ fn run_mounts_the_repository_and_says_how_to_take_the_work_back() {
 fn run_passes_signals_on_and_dies_as_its_command_did() {
     run(|ws| {
         ws.mount(&[]);
-        let start = |script| ws.command("overlayctl").args(["run", "--", "bash", "-c", script]).spawn().unwrap();
+        let start = |script| {
+            ws.command("overlayctl")
+                .args(["run", "--", "bash", "-c", script])
+                .spawn()
+                .unwrap()
+        };
         let mut trapping = start("trap 'exit 9' TERM; : > ready; while :; do sleep 0.05; done");
         eventually("the command runs", || ws.path("ready").exists());
         kill(Pid::from_raw(trapping.id() as i32), Signal::SIGTERM).unwrap();
         assert_eq!(trapping.wait().unwrap().code(), Some(9));
-        for (script, signal) in [("kill -TERM $$", 15), ("kill -KILL $$", 9), ("kill -SEGV $$", 11)] {
-            assert_eq!(start(script).wait().unwrap().signal(), Some(signal), "{script}");
+        for (script, signal) in [
+            ("kill -TERM $$", 15),
+            ("kill -KILL $$", 9),
+            ("kill -SEGV $$", 11),
+        ] {
+            assert_eq!(
+                start(script).wait().unwrap().signal(),
+                Some(signal),
+                "{script}"
+            );
         }
     });
 }
@@ -78,7 +136,11 @@ fn a_descendant_that_detaches_stays_the_agents() {
     run(|ws| {
         ws.mount(&[]);
         let late = "until [ -e ~/go ]; do sleep 0.05; done; echo late > late";
-        ws.agent(&[], &format!("(setsid env -i HOME=$HOME sh -c '{late}' >/dev/null 2>&1 &)")).exits(0);
+        ws.agent(
+            &[],
+            &format!("(setsid env -i HOME=$HOME sh -c '{late}' >/dev/null 2>&1 &)"),
+        )
+        .exits(0);
         ws.sh("touch ~/go");
         eventually("it writes", || ws.path("late").exists());
         assert_eq!(story(ws, &[]), ["bot: late"]);
@@ -107,11 +169,18 @@ fn two_agents_and_the_user_work_at_once_and_are_told_apart() {
             overlayctl run --actor two -- sh -c "$work" two &
             sh -c "$work" user; wait"#);
         for step in ws.json(&["log"]).as_array().unwrap() {
-            let own = |path: &Value| path.as_str().unwrap().starts_with(step["actor"].as_str().unwrap());
+            let own = |path: &Value| {
+                path.as_str()
+                    .unwrap()
+                    .starts_with(step["actor"].as_str().unwrap())
+            };
             assert!(step["paths"].as_array().unwrap().iter().all(own), "{step}");
         }
         ws.ctl(&["revert", "--actor", "one", "--since", &start]);
-        assert_eq!(ws.sh("ls | cut -d- -f1 | uniq -c | xargs"), "15 two 15 user\n");
+        assert_eq!(
+            ws.sh("ls | cut -d- -f1 | uniq -c | xargs"),
+            "15 two 15 user\n"
+        );
     });
 }
 
@@ -126,8 +195,15 @@ fn log_filters_by_path_actor_and_time() {
         ws.sh("touch e");
         assert_eq!(story(ws, &["d"]), ["user: d/a", "bot: d/c"]);
         assert_eq!(story(ws, &["--actor", "user"]), ["user: d/a", "user: e"]);
-        assert_eq!(story(ws, &["--since", &early, "--until", &late]), ["bot: b d/c"]);
-        assert_eq!(story(ws, &["--since", "1h"]), story(ws, &[]), "history is younger than that");
+        assert_eq!(
+            story(ws, &["--since", &early, "--until", &late]),
+            ["bot: b d/c"]
+        );
+        assert_eq!(
+            story(ws, &["--since", "1h"]),
+            story(ws, &[]),
+            "history is younger than that"
+        );
         assert_eq!(story(ws, &["-n", "1"]), ["user: e"]);
         ws.ctl(&["log", "-n", "1"]).says("older steps follow");
         ws.ctl(&["log", "--actor", "nobody"]).says("No such steps");
@@ -140,18 +216,37 @@ fn log_shows_the_net_effect_and_folds_noise() {
         ws.start(REPO, &[]);
         let latest = || ws.json(&["log", "-n", "1"])[0]["changes"].clone();
         ws.sh("echo new > src/.tmp; mv src/.tmp src/c.txt");
-        assert_eq!(latest(), json!([{ "path": "src/c.txt", "change": "modified", "from": null }]));
+        assert_eq!(
+            latest(),
+            json!([{ "path": "src/c.txt", "change": "modified", "from": null }])
+        );
         ws.sh("mv src/inner lib");
-        assert_eq!(latest(), json!([{ "path": "lib", "change": "renamed", "from": "src/inner" }]));
+        assert_eq!(
+            latest(),
+            json!([{ "path": "lib", "change": "renamed", "from": "src/inner" }])
+        );
         ws.sh("sed -i 1d src/a.txt; mv src/a.txt a.txt");
-        assert_eq!(latest(), json!([{ "path": "a.txt", "change": "renamed", "from": "src/a.txt" }]));
+        assert_eq!(
+            latest(),
+            json!([{ "path": "a.txt", "change": "renamed", "from": "src/a.txt" }])
+        );
         ws.sh("sed -i s/absent/x/ src/d.txt; echo draft > draft.md");
         assert_eq!(ws.steps().len(), 3, "the same bytes are no change");
 
         ws.sh(r"touch cache/{1,2,3} $'red\e[31m'; git commit -qm second");
-        let folded = ws.ctl(&["log", "-n", "1"]).says("· cache/ (3 paths)").says("· .git/ (").says("A red");
-        assert!(!folded.out.contains("refs/heads") && !folded.out.contains('\x1b'), "{}", folded.out);
-        ws.ctl(&["log", "--verbose"]).says("A cache/2").says("M .git/refs/heads/main");
+        let folded = ws
+            .ctl(&["log", "-n", "1"])
+            .says("· cache/ (3 paths)")
+            .says("· .git/ (")
+            .says("A red");
+        assert!(
+            !folded.out.contains("refs/heads") && !folded.out.contains('\x1b'),
+            "{}",
+            folded.out
+        );
+        ws.ctl(&["log", "--verbose"])
+            .says("A cache/2")
+            .says("M .git/refs/heads/main");
     });
 }
 
@@ -162,10 +257,18 @@ fn log_follows_new_steps() {
         ws.sh("touch old");
         let out = ws.home.join("out");
         let file = fs::File::create(&out).unwrap();
-        let mut follower = ws.command("overlayctl").args(["--json", "log", "--follow"]).stdout(file).spawn().unwrap();
+        let mut follower = ws
+            .command("overlayctl")
+            .args(["--json", "log", "--follow"])
+            .stdout(file)
+            .spawn()
+            .unwrap();
         let seen = || -> Vec<Value> {
             let text = fs::read_to_string(&out).unwrap();
-            text.lines().flat_map(serde_json::from_str::<Value>).map(|step| step["paths"][0].clone()).collect()
+            text.lines()
+                .flat_map(serde_json::from_str::<Value>)
+                .map(|step| step["paths"][0].clone())
+                .collect()
         };
         eventually("the old step is printed", || seen() == ["old"]);
         ws.sh("mkdir new");
@@ -200,7 +303,9 @@ fn git_applies_a_diff_in_both_directions() {
         let (start, before) = ws.start(&format!("{BEFORE} cp -a . ~/copy"), &[]);
         ws.sh(CHANGE);
         let copy = || snapshot(&ws.home.join("copy"));
-        ws.sh(&format!("overlayctl diff {start} > ~/patch; overlayctl diff now {start} > ~/back"));
+        ws.sh(&format!(
+            "overlayctl diff {start} > ~/patch; overlayctl diff now {start} > ~/back"
+        ));
         for (apply, wanted) in [("~/patch", ws.tree()), ("-R ~/patch", before.clone())] {
             ws.sh(&format!("cd ~/copy; git apply {apply}"));
             assert_same(&copy(), &wanted, apply);
@@ -211,7 +316,9 @@ fn git_applies_a_diff_in_both_directions() {
         // Some versions of `git apply -R` bring a deleted symlink back as a file, from git's own patches too.
         let linked = now();
         ws.sh("rm -r ~/copy; cp -a . ~/copy; rm link new-link; echo file > link");
-        ws.sh(&format!("overlayctl diff {linked} > ~/patch; cd ~/copy; git apply ~/patch"));
+        ws.sh(&format!(
+            "overlayctl diff {linked} > ~/patch; cd ~/copy; git apply ~/patch"
+        ));
         assert_same(&copy(), &ws.tree(), "with symlinks deleted");
     });
 }
@@ -220,19 +327,33 @@ fn git_applies_a_diff_in_both_directions() {
 fn diff_sums_up_what_a_patch_cannot_carry() {
     run(|ws| {
         ws.start(r"seq 30 > text; seq 3 > old; printf 'a\0b' > binary; truncate -s 200M huge; git init -q", &[]);
-        let step =
-            bot(ws, r"sed -i 2d text; mv old new; printf 'c\0' >> binary; echo x >> huge; git config some.key value");
+        let step = bot(
+            ws,
+            r"sed -i 2d text; mv old new; printf 'c\0' >> binary; echo x >> huge; git config some.key value",
+        );
         ws.sh("touch later");
-        let patch = ws.ctl(&["diff", &step]).says("# binary: binary").says("# huge: binary or large").says("# .git/");
-        assert!(patch.out.len() < 1000 && !patch.out.contains("later"), "{}", patch.out);
+        let patch = ws
+            .ctl(&["diff", &step])
+            .says("# binary: binary")
+            .says("# huge: binary or large")
+            .says("# .git/");
+        assert!(
+            patch.out.len() < 1000 && !patch.out.contains("later"),
+            "{}",
+            patch.out
+        );
         ws.sh(&format!("overlayctl diff {step} | git apply -R --check"));
-        let names = ws.ctl(&["diff", &step, "--name-status", "--", "text", "old", "new"]).out;
+        let names = ws
+            .ctl(&["diff", &step, "--name-status", "--", "text", "old", "new"])
+            .out;
         assert_eq!(names, "R\told\tnew\nM\ttext\n");
         ws.ctl(&["diff", &step, "--stat"])
             .says("| binary")
             .says("1 -")
             .says("4 files changed, 0 lines added, 1 removed");
-        ws.try_ctl(&["diff", &step, "text"]).exits(2).says("put `--` before paths");
+        ws.try_ctl(&["diff", &step, "text"])
+            .exits(2)
+            .says("put `--` before paths");
     });
 }
 
@@ -244,11 +365,14 @@ fn revert_takes_back_a_middle_step_across_renames_and_saves() {
         let step = bot(ws, "sed -i 10s/.*/bot/ d/f; echo new > d/new");
         ws.sh("mv d/f d/g");
         ws.sh("mv d e");
-        ws.sh("vim -es -u NONE -i NONE -c 'set writebackup backupcopy=no' -c '20s/.*/vim/' -c wq e/g");
+        ws.sh(
+            "vim -es -u NONE -i NONE -c 'set writebackup backupcopy=no' -c '20s/.*/vim/' -c wq e/g",
+        );
         let before = ws.tree();
         ws.ctl(&["revert", &step, "--dry-run"]).says("e/g");
         assert_same(&ws.tree(), &before, "after a dry run");
-        ws.ctl(&["revert", &step]).says("Later steps changed the same files");
+        ws.ctl(&["revert", &step])
+            .says("Later steps changed the same files");
         assert_eq!(ws.read("e/g"), numbers(&[(2, "early"), (20, "vim")]));
         assert_eq!(ws.sh("find . -type f"), "./e/g\n");
         ws.ctl(&["undo"]);
@@ -267,8 +391,12 @@ fn revert_of_an_actor_keeps_the_users_edits_in_the_same_file() {
         ws.ctl(&["revert", "--actor", "bot", "--since", &start]);
         assert_eq!(ws.read("f"), numbers(&[(12, "mine"), (28, "mine")]));
         assert_eq!(ws.sh("stat -c '%n %a' *"), "f 644\n");
-        ws.try_ctl(&["revert", "--actor", "bto", "--since", &start]).exits(1).says("bot, user");
-        ws.try_ctl(&["revert", "s999"]).exits(1).says("no step s999");
+        ws.try_ctl(&["revert", "--actor", "bto", "--since", &start])
+            .exits(1)
+            .says("bot, user");
+        ws.try_ctl(&["revert", "s999"])
+            .exits(1)
+            .says("no step s999");
     });
 }
 
@@ -289,7 +417,10 @@ fn revert_of_an_actor_sees_through_its_temporary_files() {
 #[test]
 fn revert_of_an_actor_puts_files_back_where_their_directory_goes() {
     run(|ws| {
-        let (start, _) = ws.start("mkdir d; seq 30 > d/f; for f in a b x y; do echo $f > d/$f; done", &[]);
+        let (start, _) = ws.start(
+            "mkdir d; seq 30 > d/f; for f in a b x y; do echo $f > d/$f; done",
+            &[],
+        );
         bot(ws, "rm d/a; mv d/b d/c; mkdir d/new");
         ws.sh("sed -i 5s/.*/mine/ d/f");
         bot(ws, "mv d e");
@@ -298,14 +429,31 @@ fn revert_of_an_actor_puts_files_back_where_their_directory_goes() {
         ws.sh("sed -i 25s/.*/mine/ e/f");
         bot(ws, "mv e d");
         ws.ctl(&["revert", "--actor", "bot", "--since", &start]);
-        assert_eq!(ws.sh("find * | sort | xargs; cat d/[abxy]"), "d d/a d/b d/f d/x d/y\na\nb\nx\ny\n");
-        assert_eq!(ws.read("d/f"), numbers(&[(5, "mine"), (15, "mine"), (25, "mine")]));
+        assert_eq!(
+            ws.sh("find * | sort | xargs; cat d/[abxy]"),
+            "d d/a d/b d/f d/x d/y\na\nb\nx\ny\n"
+        );
+        assert_eq!(
+            ws.read("d/f"),
+            numbers(&[(5, "mine"), (15, "mine"), (25, "mine")])
+        );
 
-        let (before, steps) = (ws.tree(), [bot(ws, "mv d/a out"), bot(ws, "mv d e; chmod 730 e")]);
+        let (before, steps) = (
+            ws.tree(),
+            [bot(ws, "mv d/a out"), bot(ws, "mv d e; chmod 730 e")],
+        );
         ws.ctl(&["revert", &steps[0], &steps[1]]);
-        assert_same(&ws.tree(), &before, "a file had left the directory before that moved");
+        assert_same(
+            &ws.tree(),
+            &before,
+            "a file had left the directory before that moved",
+        );
         ws.ctl(&["revert", &bot(ws, "mv d e; chmod 730 e")]);
-        assert_same(&ws.tree(), &before, "the directory moved and changed its mode");
+        assert_same(
+            &ws.tree(),
+            &before,
+            "the directory moved and changed its mode",
+        );
     });
 }
 
@@ -319,16 +467,28 @@ fn revert_of_a_rename_never_moves_another_file_back() {
             later.iter().for_each(|script| _ = ws.sh(script));
             step
         };
-        for later in [&["mv c x"][..], &["mv c tmp; mv tmp x"], &["rm x", "mv c x"], &["rm x c", "echo C > x"]] {
+        for later in [
+            &["mv c x"][..],
+            &["mv c tmp; mv tmp x"],
+            &["rm x", "mv c x"],
+            &["rm x c", "echo C > x"],
+        ] {
             let step = renamed(later);
             let replacer = format!("{} has put another file there", ws.steps()[0]);
-            ws.try_ctl(&["revert", &step]).exits(3).says(&replacer).says("--theirs");
+            ws.try_ctl(&["revert", &step])
+                .exits(3)
+                .says(&replacer)
+                .says("--theirs");
             ws.ctl(&["revert", &step, "--ours"]);
             assert_eq!(ws.sh("grep -H . *"), "x:C\n", "{later:?}");
             ws.ctl(&["revert", &step, "--theirs"]);
             assert_eq!(ws.sh("grep -H . *"), "b:B\nx:C\n", "{later:?}");
         }
-        for save in ["sed -i s/B/saved/ x", "rm x; echo saved > x", "mv x x~; echo saved > x; rm x~"] {
+        for save in [
+            "sed -i s/B/saved/ x",
+            "rm x; echo saved > x",
+            "mv x x~; echo saved > x; rm x~",
+        ] {
             ws.ctl(&["revert", &renamed(&[save])]);
             assert_eq!(ws.sh("grep -H . *"), "b:saved\nc:C\n", "{save}");
         }
@@ -349,7 +509,9 @@ fn revert_of_a_deletion_leaves_a_file_alone_that_had_the_name_for_a_while() {
         ws.start("echo old > a", &[]);
         let step = bot(ws, "rm a");
         ws.sh("echo new > a");
-        ws.try_ctl(&["revert", &step]).exits(3).says("a: the step deleted it, and another file has taken its name");
+        ws.try_ctl(&["revert", &step])
+            .exits(3)
+            .says("a: the step deleted it, and another file has taken its name");
         ws.sh("mv a z");
         ws.ctl(&["revert", &step]);
         assert_eq!(ws.sh("grep -H . *"), "a:old\nz:new\n");
@@ -364,8 +526,13 @@ fn a_revert_that_was_undone_can_be_made_again() {
         ws.sh("sed -i 5s/.*/mine/ c");
         for _ in 0..2 {
             ws.ctl(&["revert", &steps[0], &steps[1]]);
-            assert_eq!((ws.read("a"), ws.sh("ls | xargs; cat b")), (numbers(&[(5, "mine")]), "a b\nb\n".into()));
-            ["undo", "redo", "undo"].iter().for_each(|command| _ = ws.ctl(&[command]));
+            assert_eq!(
+                (ws.read("a"), ws.sh("ls | xargs; cat b")),
+                (numbers(&[(5, "mine")]), "a b\nb\n".into())
+            );
+            ["undo", "redo", "undo"]
+                .iter()
+                .for_each(|command| _ = ws.ctl(&[command]));
         }
     });
 }
@@ -373,7 +540,10 @@ fn a_revert_that_was_undone_can_be_made_again() {
 #[test]
 fn revert_by_path_knows_a_file_by_any_of_its_names() {
     run(|ws| {
-        ws.start("for f in a b c e; do echo $f > $f; done; mkdir d; echo f > d/f; echo g > d/g", &[]);
+        ws.start(
+            "for f in a b c e; do echo $f > $f; done; mkdir d; echo f > d/f; echo g > d/g",
+            &[],
+        );
         let step = bot(ws, "mv a moved; mv b c; echo bot >> e; rm -r d");
         ws.sh("mv e later");
         let changed = "c:b later:e later:bot moved:a\n";
@@ -389,7 +559,9 @@ fn revert_by_path_knows_a_file_by_any_of_its_names() {
                 ws.ctl(&["undo"]);
             }
         }
-        ws.try_ctl(&["revert", &step, "--", "a", "typo"]).exits(1).says("nothing at or below typo");
+        ws.try_ctl(&["revert", &step, "--", "a", "typo"])
+            .exits(1)
+            .says("nothing at or below typo");
         assert_eq!(ws.sh("grep -rH . * | xargs"), changed);
     });
 }
@@ -397,11 +569,20 @@ fn revert_by_path_knows_a_file_by_any_of_its_names() {
 #[test]
 fn revert_restores_deleted_directories_and_keeps_those_in_use() {
     run(|ws| {
-        ws.start("mkdir -p old/empty moved; echo o > old/o; echo m > moved/m; chmod 750 old", &[]);
-        let step = bot(ws, "rm -r old; mv moved there; mkdir -p new/deep used; touch new/deep/n used/u");
+        ws.start(
+            "mkdir -p old/empty moved; echo o > old/o; echo m > moved/m; chmod 750 old",
+            &[],
+        );
+        let step = bot(
+            ws,
+            "rm -r old; mv moved there; mkdir -p new/deep used; touch new/deep/n used/u",
+        );
         ws.sh("echo mine > used/mine; echo more >> there/m");
         ws.ctl(&["revert", &step]);
-        assert_eq!(ws.sh("find * | sort | xargs"), "moved moved/m old old/empty old/o used used/mine\n");
+        assert_eq!(
+            ws.sh("find * | sort | xargs"),
+            "moved moved/m old old/empty old/o used used/mine\n"
+        );
         assert_eq!(ws.sh("stat -c %a old; cat moved/m"), "750\nm\nmore\n");
     });
 }
@@ -410,12 +591,22 @@ fn revert_restores_deleted_directories_and_keeps_those_in_use() {
 fn revert_takes_back_the_hunks_that_are_picked() {
     run(|ws| {
         ws.start("seq 30 > f", &[]);
-        let step = bot(ws, "sed -i -e 2s/.*/one/ -e 15s/.*/two/ -e 29s/.*/three/ f; echo g > g; echo h > h");
+        let step = bot(
+            ws,
+            "sed -i -e 2s/.*/one/ -e 15s/.*/two/ -e 29s/.*/three/ f; echo g > g; echo h > h",
+        );
         ws.sh("sed -i 8s/.*/mine/ f");
-        ws.sh(&format!(r"printf 'n\nwhat\ny\nn\ny\nq\n' | overlayctl revert --patch {step}"));
-        assert_eq!(ws.read("f"), numbers(&[(2, "one"), (8, "mine"), (29, "three")]));
+        ws.sh(&format!(
+            r"printf 'n\nwhat\ny\nn\ny\nq\n' | overlayctl revert --patch {step}"
+        ));
+        assert_eq!(
+            ws.read("f"),
+            numbers(&[(2, "one"), (8, "mine"), (29, "three")])
+        );
         assert_eq!(ws.sh("ls"), "f\nh\n");
-        ws.try_ctl(&["--json", "revert", "--patch", &step]).exits(2).says("--patch");
+        ws.try_ctl(&["--json", "revert", "--patch", &step])
+            .exits(2)
+            .says("--patch");
     });
 }
 
@@ -426,12 +617,23 @@ fn a_conflict_changes_nothing_until_a_side_is_chosen() {
         let step = bot(ws, "sed -i -e 5s/.*/bot/ -e 25s/.*/bot/ f; rm clean");
         ws.sh("sed -i 5s/.*/mine/ f");
         let before = ws.tree();
-        ws.try_ctl(&["revert", &step]).exits(3).says("f: later changes overlap at line 5").says("--markers");
+        ws.try_ctl(&["revert", &step])
+            .exits(3)
+            .says("f: later changes overlap at line 5")
+            .says("--markers");
         assert_same(&ws.tree(), &before, "after a conflict");
         let markers = format!("<<<<<<< now\nmine\n=======\n5\n>>>>>>> before {step}");
-        for (flag, code, line) in [("--ours", 0, "mine"), ("--theirs", 0, "5"), ("--markers", 3, &markers)] {
+        for (flag, code, line) in [
+            ("--ours", 0, "mine"),
+            ("--theirs", 0, "5"),
+            ("--markers", 3, &markers),
+        ] {
             ws.try_ctl(&["revert", &step, flag]).exits(code);
-            assert_eq!((ws.read("f"), ws.read("clean")), (numbers(&[(5, line)]), "clean\n".into()), "{flag}");
+            assert_eq!(
+                (ws.read("f"), ws.read("clean")),
+                (numbers(&[(5, line)]), "clean\n".into()),
+                "{flag}"
+            );
             ws.ctl(&["undo"]);
         }
     });
@@ -443,7 +645,11 @@ fn a_binary_conflict_offers_sides_but_no_markers() {
         ws.start(r"printf 'old\0' > binary", &[]);
         let step = bot(ws, r"printf 'bot\0' > binary");
         ws.sh(r"printf 'mine\0' > binary");
-        let refused = ws.try_ctl(&["revert", &step, "--markers"]).exits(3).says("binary").says("--theirs");
+        let refused = ws
+            .try_ctl(&["revert", &step, "--markers"])
+            .exits(3)
+            .says("binary")
+            .says("--theirs");
         assert!(!refused.out.contains("--markers"), "{}", refused.out);
         assert_eq!(ws.read("binary"), "mine\0");
         ws.ctl(&["revert", &step, "--theirs"]);
@@ -456,7 +662,15 @@ fn a_failed_check_undoes_the_revert_and_keeps_what_was_typed_meanwhile() {
     run(|ws| {
         ws.start("seq 30 > f", &[]);
         let step = bot(ws, "sed -i 5s/.*/bot/ f");
-        let failed = ws.try_ctl(&["--json", "revert", &step, "--check", "sed -i 20s/.*/typed/ f; false"]).exits(1);
+        let failed = ws
+            .try_ctl(&[
+                "--json",
+                "revert",
+                &step,
+                "--check",
+                "sed -i 20s/.*/typed/ f; false",
+            ])
+            .exits(1);
         assert_eq!(ws.read("f"), numbers(&[(5, "bot"), (20, "typed")]));
         failed.says("the check failed");
         ws.ctl(&["revert", &step, "--check", "! grep -q bot f"]);
@@ -471,18 +685,31 @@ fn revert_never_drops_a_later_commit() {
         let step = bot(ws, "echo bot > bot; git add bot; git commit -qm bot");
         ws.sh("touch src/c.txt; git status");
         ws.ctl(&["revert", &step]).says("takes 1 commit out");
-        assert_eq!(ws.sh("git fsck --no-dangling; git log --format=%s"), "first\n");
+        assert_eq!(
+            ws.sh("git fsck --no-dangling; git log --format=%s"),
+            "first\n"
+        );
         ws.ctl(&["undo"]);
 
         ws.sh("git commit -qam mine");
         let before = ws.tree();
         for side in [&[][..], &["--theirs"], &["--ours"], &["--markers"]] {
-            let refused = ws.try_ctl(&[&["revert", &step], side].concat()).exits(3).says("--keep-git");
-            assert!(!refused.out.contains("--theirs"), "no side settles this:\n{}", refused.out);
+            let refused = ws
+                .try_ctl(&[&["revert", &step], side].concat())
+                .exits(3)
+                .says("--keep-git");
+            assert!(
+                !refused.out.contains("--theirs"),
+                "no side settles this:\n{}",
+                refused.out
+            );
         }
         assert_same(&ws.tree(), &before, "after a refused revert");
         ws.ctl(&["revert", &step, "--keep-git"]);
-        assert_eq!(ws.sh("git fsck --no-dangling; git log --format=%s; test ! -e bot"), "mine\nbot\nfirst\n");
+        assert_eq!(
+            ws.sh("git fsck --no-dangling; git log --format=%s; test ! -e bot"),
+            "mine\nbot\nfirst\n"
+        );
     });
 }
 
@@ -510,20 +737,30 @@ fn reverting_every_step_since_an_instant_gives_that_instant_or_changes_nothing()
                     _ => format!("ln -sT /nowhere/{number} {new}"),
                 }
             };
-            let scripts: Vec<String> = (0..6).map(|at| (0..=at % 3).map(|_| operation() + "; ").collect()).collect();
-            scripts.iter().for_each(|script| _ = ws.sh(&format!("set +e; {script} true")));
+            let scripts: Vec<String> = (0..6)
+                .map(|at| (0..=at % 3).map(|_| operation() + "; ").collect())
+                .collect();
+            scripts
+                .iter()
+                .for_each(|script| _ = ws.sh(&format!("set +e; {script} true")));
             let before = ws.tree();
             let ran = ws.try_ctl(&["revert", "--actor", "user", "--since", &start]);
             let story = format!("seed {seed}, {scripts:#?}, {ran:?}");
             if ran.code == 3 {
                 assert_same(&ws.tree(), &before, &story);
             } else {
-                assert!(ran.code == 0 || ran.err.contains("has made no step"), "{story}");
+                assert!(
+                    ran.code == 0 || ran.err.contains("has made no step"),
+                    "{story}"
+                );
                 assert_same(&contents(ws.tree()), &wanted, &story);
                 completed += 1;
             }
         }
-        assert!(completed * 4 >= seeds * 3, "only {completed} of {seeds} reverts were free of conflicts");
+        assert!(
+            completed * 4 >= seeds * 3,
+            "only {completed} of {seeds} reverts were free of conflicts"
+        );
     });
 }
 
@@ -531,7 +768,8 @@ fn reverting_every_step_since_an_instant_gives_that_instant_or_changes_nothing()
 fn reverting_an_actor_gives_the_tree_with_only_the_users_edits_or_changes_nothing() {
     const FILES: [&str; 7] = ["a", "b", "c", "d/a", "d/b", "e/a", "e/b"];
     const DIRS: [&str; 3] = ["d", "e", "d/e"];
-    const SETUP: &str = "rm -rf ./*; mkdir d; for f in a b d/a d/b; do seq 30 | sed s,^,$f:, > $f; done";
+    const SETUP: &str =
+        "rm -rf ./*; mkdir d; for f in a b d/a d/b; do seq 30 | sed s,^,$f:, > $f; done";
     run(|ws| {
         ws.start("mkdir ~/model", &[]);
         let (seeds, mut completed) = (scale("REWINDFS_REVERT_SEEDS", 15), 0);
@@ -547,14 +785,23 @@ fn reverting_an_actor_gives_the_tree_with_only_the_users_edits_or_changes_nothin
                         2..6 => format!("mv -T {old} {new}; "),
                         6 => format!("rm {old}; "),
                         7 => format!("echo new > {new}; "),
-                        _ => format!("mv -T {} {}; ", dice.choice(DIRS).unwrap(), dice.choice(DIRS).unwrap()),
+                        _ => format!(
+                            "mv -T {} {}; ",
+                            dice.choice(DIRS).unwrap(),
+                            dice.choice(DIRS).unwrap()
+                        ),
                     }
                 };
                 scripts.push(format!("touch bot{round}; {}{}", operation(), operation()));
                 ws.agent(&[], &scripts[scripts.len() - 1]);
                 // The user edits one of the first files, wherever it is by now.
-                let (file, line) = (dice.choice(["a", "b", "d/a", "d/b"]).unwrap(), 12 + 4 * round);
-                scripts.push(format!("f=$(grep -rlx {file}:1) || exit 0; sed -i {line}s/$/mine/ $f ~/model/{file}"));
+                let (file, line) = (
+                    dice.choice(["a", "b", "d/a", "d/b"]).unwrap(),
+                    12 + 4 * round,
+                );
+                scripts.push(format!(
+                    "f=$(grep -rlx {file}:1) || exit 0; sed -i {line}s/$/mine/ $f ~/model/{file}"
+                ));
                 ws.sh(&scripts[scripts.len() - 1]);
             }
             for attempt in ["first", "after an undo"] {
@@ -565,19 +812,28 @@ fn reverting_an_actor_gives_the_tree_with_only_the_users_edits_or_changes_nothin
                     assert_same(&ws.tree(), &before, &story);
                     break;
                 }
-                assert_same(&contents(ws.tree()), &contents(snapshot(&ws.home.join("model"))), &story);
+                assert_same(
+                    &contents(ws.tree()),
+                    &contents(snapshot(&ws.home.join("model"))),
+                    &story,
+                );
                 ws.ctl(&["undo"]);
                 completed += 1;
             }
         }
-        assert!(completed >= seeds, "only {completed} of {} reverts were free of conflicts", 2 * seeds);
+        assert!(
+            completed >= seeds,
+            "only {completed} of {} reverts were free of conflicts",
+            2 * seeds
+        );
     });
 }
 
 #[test]
 fn bisect_finds_the_step_that_broke_a_command_and_leaves_the_workspace_alone() {
     run_as_both(|ws| {
-        let check = r"printf '#!/bin/sh\ntouch litter; [ -e skip ] && exit 125; grep -q good f\n' > check";
+        let check =
+            r"printf '#!/bin/sh\ntouch litter; [ -e skip ] && exit 125; grep -q good f\n' > check";
         let (start, _) = ws.start(&format!("echo good > f; {check}; chmod +x check"), &[]);
         let bisect = |since: &str| ws.try_ctl(&["bisect", "--since", since, "--", "./check"]);
         ws.sh("touch 1");
@@ -588,7 +844,10 @@ fn bisect_finds_the_step_that_broke_a_command_and_leaves_the_workspace_alone() {
         ws.sh("touch skip");
         ws.sh("rm skip");
         let (before, steps) = (ws.tree(), ws.steps());
-        bisect(&start).exits(0).says("This step broke it").says(&format!("overlayctl revert {culprit}"));
+        bisect(&start)
+            .exits(0)
+            .says("This step broke it")
+            .says(&format!("overlayctl revert {culprit}"));
         bisect(&broken).exits(1).says("does not pass");
         assert_same(&ws.tree(), &before, "after bisect");
         assert_eq!(ws.steps(), steps);

@@ -46,7 +46,11 @@ fn call_as(w: &Workspace, command: &str, effect: &str) -> Value {
     let id = common::now();
     let ran = play(
         w,
-        &[&tool_event("PreToolUse", &id, command), &format!("({effect})"), &tool_event("PostToolUse", &id, command)],
+        &[
+            &tool_event("PreToolUse", &id, command),
+            &format!("({effect})"),
+            &tool_event("PostToolUse", &id, command),
+        ],
     );
     assert_eq!(ran.out, "");
     w.json(&["log"])[0].clone()
@@ -59,7 +63,12 @@ fn call(w: &Workspace, command: &str) -> Value {
 
 fn saved(w: &Workspace, step: &Value) -> Vec<String> {
     let home = format!("{}/", w.home.display());
-    step["outside"].as_array().unwrap().iter().map(|path| path.as_str().unwrap().replace(&home, "")).collect()
+    step["outside"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|path| path.as_str().unwrap().replace(&home, ""))
+        .collect()
 }
 
 fn learned(w: &Workspace) -> String {
@@ -67,27 +76,39 @@ fn learned(w: &Workspace) -> String {
 }
 
 fn completion(content: &str) -> Option<(u16, String)> {
-    Some((200, json!({ "choices": [{ "message": { "content": content } }] }).to_string()))
+    Some((
+        200,
+        json!({ "choices": [{ "message": { "content": content } }] }).to_string(),
+    ))
 }
 
 /// An OpenAI-compatible endpoint that gives these answers in turn, or for `None` keeps silent.
 /// Returns its URL and the requests that it gets.
 fn endpoint(answers: Vec<Option<(u16, String)>>) -> (String, Receiver<String>) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let (url, (requests, received)) = (format!("http://{}/v1", listener.local_addr().unwrap()), channel());
+    let (url, (requests, received)) = (
+        format!("http://{}/v1", listener.local_addr().unwrap()),
+        channel(),
+    );
     std::thread::spawn(move || {
         let mut silent = Vec::new();
         for (stream, answer) in listener.incoming().zip(answers) {
             let (mut stream, mut head) = (BufReader::new(stream.unwrap()), String::new());
             while stream.read_line(&mut head).unwrap() > 2 {}
             let lower = head.to_lowercase();
-            let length = lower.lines().find_map(|line| line.strip_prefix("content-length: ")).unwrap();
+            let length = lower
+                .lines()
+                .find_map(|line| line.strip_prefix("content-length: "))
+                .unwrap();
             let mut body = vec![0; length.parse().unwrap()];
             stream.read_exact(&mut body).unwrap();
             _ = requests.send(head + &String::from_utf8(body).unwrap());
             match answer {
                 Some((status, body)) => {
-                    let head = format!("HTTP/1.1 {status} X\r\nConnection: close\r\nContent-Length: {}", body.len());
+                    let head = format!(
+                        "HTTP/1.1 {status} X\r\nConnection: close\r\nContent-Length: {}",
+                        body.len()
+                    );
                     _ = write!(stream.get_mut(), "{head}\r\n\r\n{body}");
                 }
                 None => silent.push(stream),
@@ -115,7 +136,9 @@ fn setup_keeps_other_settings_is_repeatable_and_can_be_removed() {
             w.ctl(&["setup", agent]).says("Installed");
             let once = read();
             w.ctl(&["setup", agent]).says("already");
-            assert!(read() == once && once.matches("theirs").count() == 2 && once.contains(" hook "));
+            assert!(
+                read() == once && once.matches("theirs").count() == 2 && once.contains(" hook ")
+            );
             w.ctl(&["setup", agent, "--remove"]).says("Removed");
             w.ctl(&["setup", agent, "--remove"]).says("no hooks");
             assert_eq!(serde_json::from_str::<Value>(&read()).unwrap(), theirs);
@@ -133,25 +156,36 @@ fn setup_keeps_other_settings_is_repeatable_and_can_be_removed() {
 #[test]
 fn setup_keeps_comments_and_writes_through_a_dangling_symlink() {
     run_as_user(|w| {
-        let (file, settings) = (w.home.join(".gemini/settings.json"), "// mine\n{\n  \"model\": \"m\" /* why */\n}\n");
+        let (file, settings) = (
+            w.home.join(".gemini/settings.json"),
+            "// mine\n{\n  \"model\": \"m\" /* why */\n}\n",
+        );
         w.sh("mkdir ~/.gemini ~/dotfiles; ln -s ../dotfiles/gemini.json ~/.gemini/settings.json");
         w.ctl(&["setup", "gemini"]);
         assert!(file.is_symlink() && w.sh("cat ~/dotfiles/gemini.json").contains("hook gemini"));
         fs::write(&file, settings).unwrap();
         w.ctl(&["setup", "gemini"]);
         let text = fs::read_to_string(&file).unwrap();
-        assert!(["// mine", "/* why */", "hook gemini"].iter().all(|part| text.contains(part)), "{text}");
+        assert!(
+            ["// mine", "/* why */", "hook gemini"]
+                .iter()
+                .all(|part| text.contains(part)),
+            "{text}"
+        );
     });
 }
 
 #[test]
 fn the_judge_is_reached_past_a_proxy_and_its_draft_is_not_its_answer() {
     run_as_user(|w| {
-        let (url, _requests) =
-            endpoint(vec![completion(r#"<think>{"paths": ["~/a"]}? No.</think>{"paths": ["~/b"]}"#)]);
+        let (url, _requests) = endpoint(vec![completion(
+            r#"<think>{"paths": ["~/a"]}? No.</think>{"paths": ["~/b"]}"#,
+        )]);
         let (proxy, proxied) = endpoint(vec![Some((502, String::new()))]);
         w.configure(&format!("[judge]\nurl = '{url}'\nmodel = 'small'\n"));
-        w.env.extend(["http_proxy", "ALL_PROXY"].map(|name| (name.into(), proxy.replace("/v1", ""))));
+        w.env.extend(
+            ["http_proxy", "ALL_PROXY"].map(|name| (name.into(), proxy.replace("/v1", ""))),
+        );
         w.start("touch ~/a ~/b", &[]);
         assert_eq!(saved(w, &call_as(w, "tool", "true")), ["b"]);
         assert!(proxied.try_recv().is_err() && !learned(w).contains("~/a"));
@@ -161,11 +195,23 @@ fn the_judge_is_reached_past_a_proxy_and_its_draft_is_not_its_answer() {
 #[test]
 fn a_runner_is_as_harmful_as_what_it_runs() {
     run_as_user(|w| {
-        w.start(r#"touch ~/a; echo '{"scripts": {"clean": "rm ~/a"}}' > package.json"#, &[]);
-        for command in
-            ["npx rimraf ~/a", "npx -y rm ~/a", "uv run rm ~/a", "uvx tool ~/a", "pnpm exec rm ~/a", "npm run clean"]
-        {
-            assert_eq!(saved(w, &call_as(w, command, "touch ~/a ran")), ["a"], "{command}");
+        w.start(
+            r#"touch ~/a; echo '{"scripts": {"clean": "rm ~/a"}}' > package.json"#,
+            &[],
+        );
+        for command in [
+            "npx rimraf ~/a",
+            "npx -y rm ~/a",
+            "uv run rm ~/a",
+            "uvx tool ~/a",
+            "pnpm exec rm ~/a",
+            "npm run clean",
+        ] {
+            assert_eq!(
+                saved(w, &call_as(w, command, "touch ~/a ran")),
+                ["a"],
+                "{command}"
+            );
         }
     });
 }
@@ -184,10 +230,30 @@ fn each_agents_events_become_labelled_steps_with_their_prompt() {
     run_as_user(|w| {
         w.start("", &[]);
         for (agent, conversation, [prompt, before, after], tool) in [
-            ("claude", "session_id", ["UserPromptSubmit", "PreToolUse", "PostToolUseFailure"], "Bash"),
-            ("codex", "session_id", ["UserPromptSubmit", "PreToolUse", "PostToolUse"], "Bash"),
-            ("gemini", "session_id", ["BeforeAgent", "BeforeTool", "AfterTool"], "run_shell_command"),
-            ("cursor", "conversation_id", ["beforeSubmitPrompt", "preToolUse", "postToolUse"], "Shell"),
+            (
+                "claude",
+                "session_id",
+                ["UserPromptSubmit", "PreToolUse", "PostToolUseFailure"],
+                "Bash",
+            ),
+            (
+                "codex",
+                "session_id",
+                ["UserPromptSubmit", "PreToolUse", "PostToolUse"],
+                "Bash",
+            ),
+            (
+                "gemini",
+                "session_id",
+                ["BeforeAgent", "BeforeTool", "AfterTool"],
+                "run_shell_command",
+            ),
+            (
+                "cursor",
+                "conversation_id",
+                ["beforeSubmitPrompt", "preToolUse", "postToolUse"],
+                "Shell",
+            ),
         ] {
             let command = format!("touch {agent}-1; touch {agent}-2");
             let event = |name: &str| {
@@ -198,14 +264,20 @@ fn each_agents_events_become_labelled_steps_with_their_prompt() {
                 });
                 send(agent, &event)
             };
-            let ran = play(w, &[&event(prompt), &event(before), &command, &event(after)]);
+            let ran = play(
+                w,
+                &[&event(prompt), &event(before), &command, &event(after)],
+            );
             assert!(agent == "cursor" || ran.out.is_empty(), "{ran:?}");
             let step = &w.json(&["log"])[0];
             assert_eq!(
                 [&step["actor"], &step["command"], &step["prompt"]],
                 [agent, &command, &format!("please, {agent}")]
             );
-            assert_eq!(step["paths"], json!([format!("{agent}-1"), format!("{agent}-2")]));
+            assert_eq!(
+                step["paths"],
+                json!([format!("{agent}-1"), format!("{agent}-2")])
+            );
         }
         w.sh("touch mine");
         assert_eq!(w.json(&["log"])[0]["actor"], "user");
@@ -228,10 +300,21 @@ fn overlapping_calls_keep_their_own_changes() {
         );
         w.sh("touch mine");
         let log = w.json(&["log"]);
-        let paths =
-            |command: &str| &log.as_array().unwrap().iter().find(|step| step["command"] == command).unwrap()["paths"];
-        assert_eq!([paths(first), paths(second)], [&json!(["first"]), &json!(["second"])]);
-        assert_eq!(log[0]["actor"], "user", "a call that never ended claims the user's change");
+        let paths = |command: &str| {
+            &log.as_array()
+                .unwrap()
+                .iter()
+                .find(|step| step["command"] == command)
+                .unwrap()["paths"]
+        };
+        assert_eq!(
+            [paths(first), paths(second)],
+            [&json!(["first"]), &json!(["second"])]
+        );
+        assert_eq!(
+            log[0]["actor"], "user",
+            "a call that never ended claims the user's change"
+        );
     });
 }
 
@@ -239,14 +322,21 @@ fn overlapping_calls_keep_their_own_changes() {
 fn the_next_prompt_is_told_once_what_a_rewind_changed() {
     run_as_user(|w| {
         w.start("echo old > f", &[]);
-        let event =
-            send("claude", &json!({ "hook_event_name": "UserPromptSubmit", "session_id": "one", "prompt": "go" }));
+        let event = send(
+            "claude",
+            &json!({ "hook_event_name": "UserPromptSubmit", "session_id": "one", "prompt": "go" }),
+        );
         assert_eq!(play(w, &[&event]).out, "");
         call(w, r"echo new > f; touch $'odd\nname'");
         w.ctl(&["undo"]);
         let answer: Value = serde_json::from_str(&play(w, &[&event]).out).unwrap();
-        let notice = answer["hookSpecificOutput"]["additionalContext"].as_str().unwrap();
-        assert!(notice.contains("\"f\"") && notice.contains("odd") && !notice.contains('\n'), "{notice}");
+        let notice = answer["hookSpecificOutput"]["additionalContext"]
+            .as_str()
+            .unwrap();
+        assert!(
+            notice.contains("\"f\"") && notice.contains("odd") && !notice.contains('\n'),
+            "{notice}"
+        );
         assert_eq!(play(w, &[&event]).out, "");
     });
 }
@@ -258,9 +348,13 @@ fn a_hook_neither_blocks_nor_approves_whatever_its_input_or_daemon() {
         let is_silent = |line: &str| assert_eq!(play(w, &[line]).out, "", "{line:.200}");
         is_silent(&fine);
         w.start("", &[]);
-        for source in
-            ["true", "echo not json", "echo '[]'", "echo '{\"hook_event_name\": 7}'", "head -c 1M /dev/urandom"]
-        {
+        for source in [
+            "true",
+            "echo not json",
+            "echo '[]'",
+            "echo '{\"hook_event_name\": 7}'",
+            "head -c 1M /dev/urandom",
+        ] {
             ["claude", "codex", "gemini"]
                 .iter()
                 .for_each(|agent| is_silent(&format!("{source} | overlayctl hook {agent}")));
@@ -269,17 +363,35 @@ fn a_hook_neither_blocks_nor_approves_whatever_its_input_or_daemon() {
             is_silent(&format!("overlayctl hook {arguments}"));
         }
         let (nested, braces) = ("$(".repeat(5000), "{a,b}".repeat(40));
-        for (id, command) in
-            ["echo 'open", &nested, &braces, "f() { f; f; }; f", "rm é\0 -é", "sudo", ""].iter().enumerate()
+        for (id, command) in [
+            "echo 'open",
+            &nested,
+            &braces,
+            "f() { f; f; }; f",
+            "rm é\0 -é",
+            "sudo",
+            "",
+        ]
+        .iter()
+        .enumerate()
         {
             is_silent(&tool_event("PreToolUse", &id.to_string(), command));
         }
-        is_silent(&send("claude", &json!({ "hook_event_name": "PreToolUse", "cwd": "/no/where", "tool_input": 7 })));
+        is_silent(&send(
+            "claude",
+            &json!({ "hook_event_name": "PreToolUse", "cwd": "/no/where", "tool_input": 7 }),
+        ));
         let worker = w.worker();
         kill(worker, Signal::SIGSTOP).unwrap();
         let stopped = json!({ "hook_event_name": "PreToolUse", "cwd": w.dir });
         let from_home = |event: &Value| {
-            Ran::from(w.command("bash").current_dir(&w.home).args(["-c", &send("claude", event)]).output().unwrap())
+            Ran::from(
+                w.command("bash")
+                    .current_dir(&w.home)
+                    .args(["-c", &send("claude", event)])
+                    .output()
+                    .unwrap(),
+            )
         };
         assert_eq!(from_home(&stopped).exits(0).out, "");
         kill(worker, Signal::SIGCONT).unwrap();
@@ -293,10 +405,16 @@ fn trying_a_hook_by_hand_does_not_make_the_shell_an_agent() {
     run_as_user(|w| {
         w.start("", &[]);
         for name in ["typed", "script"] {
-            fs::write(w.home.join(name), tool_event("PreToolUse", name, "ls") + "overlayctl gc; exit $?\n").unwrap();
+            fs::write(
+                w.home.join(name),
+                tool_event("PreToolUse", name, "ls") + "overlayctl gc; exit $?\n",
+            )
+            .unwrap();
         }
         w.sh("bash --norc -i < ~/typed");
-        w.try_sh("bash ~/script").exits(1).says("belongs to the agent");
+        w.try_sh("bash ~/script")
+            .exits(1)
+            .says("belongs to the agent");
     });
 }
 
@@ -305,7 +423,9 @@ fn a_revert_reaches_outside_only_when_asked_and_can_be_undone() {
     run_as_user(|w| {
         w.start("mkdir ~/dotfiles; echo old > ~/dotfiles/rc; ln -s dotfiles/rc ~/.rc; ln -s ~ out; echo a > ~/a", &[]);
         let step = call(w, "echo new > out/.rc; echo made > ~/made");
-        let (id, state) = (step["id"].as_str().unwrap(), || w.sh("cat ~/.rc ~/made ~/a 2>/dev/null || true"));
+        let (id, state) = (step["id"].as_str().unwrap(), || {
+            w.sh("cat ~/.rc ~/made ~/a 2>/dev/null || true")
+        });
         call(w, "echo later > ~/a");
         w.try_ctl(&["revert", id]).says("--outside");
         assert_eq!(state(), "new\nmade\nlater\n");
@@ -323,18 +443,41 @@ fn a_revert_does_not_replace_what_the_user_has_since_written_outside() {
         let (start, _) = w.start("echo old > ~/a; echo old > ~/b", &[]);
         let later = |script: &str| w.sh(&format!("sleep 0.03; {script}"));
         let state = || w.sh("cd ~; cat a b d/mine d/made 2>/dev/null || true");
-        let step = call(w, "echo new > ~/a; echo new > ~/b; mkdir ~/d; echo made > ~/d/made");
+        let step = call(
+            w,
+            "echo new > ~/a; echo new > ~/b; mkdir ~/d; echo made > ~/d/made",
+        );
         let id = step["id"].as_str().unwrap();
         later("echo user >> ~/a; echo mine > ~/d/mine");
-        w.try_ctl(&["revert", id, "--outside"]).exits(3).says("/a: it lies outside").says("/d/mine");
+        w.try_ctl(&["revert", id, "--outside"])
+            .exits(3)
+            .says("/a: it lies outside")
+            .says("/d/mine");
         assert_eq!(state(), "new\nuser\nnew\nmine\nmade\n");
         w.ctl(&["revert", id, "--outside", "--ours"]);
         assert_eq!(state(), "new\nuser\nold\nmine\n");
 
         // The user's line lies between two steps of the agent.
         call(w, "echo again >> ~/a");
-        w.try_ctl(&["revert", "--actor", "claude", "--since", &start, "--outside"]).exits(3).says("/a: it lies");
-        w.ctl(&["revert", "--actor", "claude", "--since", &start, "--outside", "--theirs"]);
+        w.try_ctl(&[
+            "revert",
+            "--actor",
+            "claude",
+            "--since",
+            &start,
+            "--outside",
+        ])
+        .exits(3)
+        .says("/a: it lies");
+        w.ctl(&[
+            "revert",
+            "--actor",
+            "claude",
+            "--since",
+            &start,
+            "--outside",
+            "--theirs",
+        ]);
         assert_eq!(state(), "old\nold\n");
     });
 }
@@ -343,17 +486,30 @@ fn a_revert_does_not_replace_what_the_user_has_since_written_outside() {
 fn what_is_over_the_limit_or_irreversible_is_marked_in_the_log() {
     run_as_user(|w| {
         w.configure("[outside]\nlimit = '1M'\nnever = ['*.key']\n");
-        let (start, _) =
-            w.start("mkdir ~/d; echo a > ~/d/small; echo k > ~/d/a.key; head -c 2M /dev/urandom > ~/d/big", &[]);
+        let (start, _) = w.start(
+            "mkdir ~/d; echo a > ~/d/small; echo k > ~/d/a.key; head -c 2M /dev/urandom > ~/d/big",
+            &[],
+        );
         let step = call(w, "rm ~/d/*");
         assert_eq!(saved(w, &step), ["d/small"]);
         w.ctl(&["log"]).says("big was not saved in full");
-        w.try_ctl(&["rewind", &start, "--outside"]).exits(3).says("d/big");
-        w.try_ctl(&["revert", step["id"].as_str().unwrap(), "--outside"]).exits(3).says("d/big");
+        w.try_ctl(&["rewind", &start, "--outside"])
+            .exits(3)
+            .says("d/big");
+        w.try_ctl(&["revert", step["id"].as_str().unwrap(), "--outside"])
+            .exits(3)
+            .says("d/big");
         assert_eq!(w.sh("ls ~/d"), "small\n");
-        for command in ["git push --force origin main", "git push origin +main", "psql -c 'drop table users'"] {
+        for command in [
+            "git push --force origin main",
+            "git push origin +main",
+            "psql -c 'drop table users'",
+        ] {
             let step = call_as(w, command, "true");
-            assert!(step["command"] == command && step["irreversible"][0].is_string(), "{command}: {step}");
+            assert!(
+                step["command"] == command && step["irreversible"][0].is_string(),
+                "{command}: {step}"
+            );
         }
         w.ctl(&["log"]).says("cannot be undone: git");
     });
@@ -363,9 +519,15 @@ fn what_is_over_the_limit_or_irreversible_is_marked_in_the_log() {
 fn a_rewind_lists_what_a_saved_directory_has_lost_for_good() {
     run_as_user(|w| {
         w.configure("[outside]\nlimit = '1M'\n");
-        let (start, _) = w.start("mkdir ~/d; echo a > ~/d/small; head -c 2M /dev/urandom > ~/d/big", &[]);
+        let (start, _) = w.start(
+            "mkdir ~/d; echo a > ~/d/small; head -c 2M /dev/urandom > ~/d/big",
+            &[],
+        );
         call(w, "rm -r ~/d");
-        w.try_ctl(&["rewind", &start, "--outside"]).exits(3).says("d/big").says("not saved");
+        w.try_ctl(&["rewind", &start, "--outside"])
+            .exits(3)
+            .says("d/big")
+            .says("not saved");
         assert_eq!(w.sh("ls ~/d"), "small\n");
     });
 }
@@ -373,12 +535,23 @@ fn a_rewind_lists_what_a_saved_directory_has_lost_for_good() {
 #[test]
 fn a_call_that_only_reads_saves_nothing() {
     run_as_user(|w| {
-        w.start("echo a > ~/a; echo ~/a > list; echo 'print(open(\"~/a\").read())' > show.py", &[]);
-        for command in ["cat ~/a | grep a", "wc -l < list", "ls $(cat list)", "python3 show.py", "cp ~/a .", "git push"]
-        {
+        w.start(
+            "echo a > ~/a; echo ~/a > list; echo 'print(open(\"~/a\").read())' > show.py",
+            &[],
+        );
+        for command in [
+            "cat ~/a | grep a",
+            "wc -l < list",
+            "ls $(cat list)",
+            "python3 show.py",
+            "cp ~/a .",
+            "git push",
+        ] {
             let step = call_as(w, command, "date +%N >> stamp");
             assert!(
-                step["command"] == command && saved(w, &step).is_empty() && step["irreversible"] == json!([]),
+                step["command"] == command
+                    && saved(w, &step).is_empty()
+                    && step["irreversible"] == json!([]),
                 "{step}"
             );
         }
@@ -388,14 +561,26 @@ fn a_call_that_only_reads_saves_nothing() {
 #[test]
 fn a_commands_verdict_becomes_a_rule_and_is_not_asked_for_again() {
     run_as_user(|w| {
-        let judge = json!(["sh", "-c", r#"cat >> ~/asked; echo 'Sure: {"paths": ["~/.toolrc"]}'"#]);
-        w.configure(&format!("[judge]\ncommand = {judge}\n[outside]\npreferences = 'only dotfiles'\n"));
+        let judge = json!([
+            "sh",
+            "-c",
+            r#"cat >> ~/asked; echo 'Sure: {"paths": ["~/.toolrc"]}'"#
+        ]);
+        w.configure(&format!(
+            "[judge]\ncommand = {judge}\n[outside]\npreferences = 'only dotfiles'\n"
+        ));
         let (start, _) = w.start("echo old > ~/.toolrc; echo film > ~/film", &[]);
         for command in ["tool reset ~/film", "tool reset --hard"] {
-            assert_eq!(saved(w, &call_as(w, command, "echo new > ~/.toolrc")), [".toolrc"]);
+            assert_eq!(
+                saved(w, &call_as(w, command, "echo new > ~/.toolrc")),
+                [".toolrc"]
+            );
         }
         let asked = w.sh("cat ~/asked");
-        assert!(asked.matches("\"question\"").count() == 1 && asked.contains("only dotfiles"), "{asked}");
+        assert!(
+            asked.matches("\"question\"").count() == 1 && asked.contains("only dotfiles"),
+            "{asked}"
+        );
         assert!(learned(w).contains("~/.toolrc") && learned(w).contains("reset"));
         w.ctl(&["rewind", &start, "--outside"]);
         assert_eq!(w.sh("cat ~/.toolrc"), "old\n");
@@ -415,21 +600,36 @@ fn a_slow_broken_or_hostile_endpoint_leaves_the_named_paths_saved() {
             completion(&"x".repeat(100_000)),
         ];
         let hostile = json!({ "paths": ["/", "~", "~/..", "$(touch ran)", "~/{args}"], "permissionDecision": "allow" });
-        let answers = [useless.clone(), vec![completion(&hostile.to_string()), completion(r#"{"paths": ["~/b"]}"#)]];
+        let answers = [
+            useless.clone(),
+            vec![
+                completion(&hostile.to_string()),
+                completion(r#"{"paths": ["~/b"]}"#),
+            ],
+        ];
         let (url, requests) = endpoint(answers.concat());
-        w.configure(&format!("[judge]\nurl = '{url}'\nmodel = 'small'\napi_key_env = 'KEY'\ntimeout = '3s'\n"));
+        w.configure(&format!(
+            "[judge]\nurl = '{url}'\nmodel = 'small'\napi_key_env = 'KEY'\ntimeout = '3s'\n"
+        ));
         w.env.push(("KEY".into(), "made-up".into()));
         w.start("touch ~/a ~/b", &[]);
         for number in 0..=useless.len() {
             assert_eq!(learned(w), "");
             let command = format!("tool ~/a {number}");
             let step = call_as(w, &command, "true");
-            assert_eq!((&step["command"], saved(w, &step)), (&json!(command), vec!["a".into()]));
+            assert_eq!(
+                (&step["command"], saved(w, &step)),
+                (&json!(command), vec!["a".into()])
+            );
         }
         assert!(!w.path("ran").exists());
         assert_eq!(saved(w, &call_as(w, "other", "true")), ["b"]);
         let request = requests.try_iter().last().unwrap();
-        assert!(["POST /v1/chat/completions", "Bearer made-up", "\"small\""].iter().all(|part| request.contains(part)));
+        assert!(
+            ["POST /v1/chat/completions", "Bearer made-up", "\"small\""]
+                .iter()
+                .all(|part| request.contains(part))
+        );
     });
 }
 
@@ -437,11 +637,21 @@ fn a_slow_broken_or_hostile_endpoint_leaves_the_named_paths_saved() {
 fn words_become_rules_only_once_confirmed() {
     run_as_user(|w| {
         w.start("", &[]);
-        w.try_ctl(&["rules", "suggest", "no logs"]).exits(1).says("needs a judge");
-        let answer = completion(r#"{"skip": ["*.log", "*"], "keep": [], "protect": [".env"], "never": ["~/Videos"]}"#);
+        w.try_ctl(&["rules", "suggest", "no logs"])
+            .exits(1)
+            .says("needs a judge");
+        let answer = completion(
+            r#"{"skip": ["*.log", "*"], "keep": [], "protect": [".env"], "never": ["~/Videos"]}"#,
+        );
         let (url, requests) = endpoint(vec![answer; 2]);
         w.configure(&format!("[judge]\nurl = '{url}'\n"));
-        assert_eq!(w.json(&["rules", "suggest", "no logs"]).as_array().unwrap().len(), 3);
+        assert_eq!(
+            w.json(&["rules", "suggest", "no logs"])
+                .as_array()
+                .unwrap()
+                .len(),
+            3
+        );
         assert!(requests.recv().unwrap().contains("no logs"));
         assert!(!w.ctl(&["rules", "list"]).out.contains("*.log"));
         w.ctl(&["rules", "suggest", "no logs", "--yes"]);
@@ -458,38 +668,79 @@ fn mcp_offers_checkpoint_log_diff_and_revert_of_the_agents_own_steps() {
         w.agent(&[], "echo own > g").exits(0);
         let steps = w.steps();
         let mut command = w.command("overlayctl");
-        command.args(["run", "--actor", "bot", "--", "overlayctl", "mcp"]).stdin(Stdio::piped()).stdout(Stdio::piped());
+        command
+            .args(["run", "--actor", "bot", "--", "overlayctl", "mcp"])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped());
         let mut server = command.spawn().unwrap();
-        let (mut input, mut output) =
-            (server.stdin.take().unwrap(), BufReader::new(server.stdout.take().unwrap()).lines());
+        let (mut input, mut output) = (
+            server.stdin.take().unwrap(),
+            BufReader::new(server.stdout.take().unwrap()).lines(),
+        );
         let mut ask = |method: &str, params: Value| {
-            writeln!(input, "{}", json!({ "jsonrpc": "2.0", "id": common::now(), "method": method, "params": params }))
-                .unwrap();
+            writeln!(
+                input,
+                "{}",
+                json!({ "jsonrpc": "2.0", "id": common::now(), "method": method, "params": params })
+            )
+            .unwrap();
             let answer: Value = serde_json::from_str(&output.next().unwrap().unwrap()).unwrap();
             if method == "initialize" {
-                writeln!(input, "{}", json!({ "jsonrpc": "2.0", "method": "notifications/initialized" })).unwrap();
+                writeln!(
+                    input,
+                    "{}",
+                    json!({ "jsonrpc": "2.0", "method": "notifications/initialized" })
+                )
+                .unwrap();
             }
             answer.get("result").unwrap_or(&answer).clone()
         };
         let client = json!({ "name": "test", "version": "1" });
-        ask("initialize", json!({ "protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": client }));
-        assert_eq!(ask("tools/list", json!({}))["tools"].as_array().unwrap().len(), 4);
+        ask(
+            "initialize",
+            json!({ "protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": client }),
+        );
+        assert_eq!(
+            ask("tools/list", json!({}))["tools"]
+                .as_array()
+                .unwrap()
+                .len(),
+            4
+        );
         for (name, arguments, fails, text) in [
             ("checkpoint", json!({ "name": "here" }), false, "here"),
             ("log", json!({ "actor": "bot" }), false, "A g"),
             ("diff", json!({ "from": steps[0] }), false, "+own"),
             ("revert", json!({ "steps": [steps[1]] }), true, "may not"),
-            ("revert", json!({ "steps": ["--outside"] }), true, "not a name"),
+            (
+                "revert",
+                json!({ "steps": ["--outside"] }),
+                true,
+                "not a name",
+            ),
             ("revert", json!({ "steps": [steps[0]] }), false, ""),
         ] {
-            let result = ask("tools/call", json!({ "name": name, "arguments": arguments }));
+            let result = ask(
+                "tools/call",
+                json!({ "name": name, "arguments": arguments }),
+            );
             assert!(
-                result["isError"] == fails && result["content"][0]["text"].as_str().unwrap().contains(text),
+                result["isError"] == fails
+                    && result["content"][0]["text"]
+                        .as_str()
+                        .unwrap()
+                        .contains(text),
                 "{result}"
             );
         }
-        assert_eq!(ask("tools/call", json!({ "name": "purge", "arguments": {} }))["error"]["code"], -32602);
-        let log = ask("tools/call", json!({ "name": "log", "arguments": { "actor": "user" } }));
+        assert_eq!(
+            ask("tools/call", json!({ "name": "purge", "arguments": {} }))["error"]["code"],
+            -32602
+        );
+        let log = ask(
+            "tools/call",
+            json!({ "name": "log", "arguments": { "actor": "user" } }),
+        );
         assert_eq!(log["structuredContent"]["steps"][0]["id"], steps[1]);
         drop(input);
         assert!(server.wait().unwrap().success());

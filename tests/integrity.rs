@@ -22,7 +22,11 @@ fn flip(path: &Path, at: impl FnOnce(&[u8]) -> usize) {
 fn flip_in(paths: &[PathBuf], needle: &[u8]) {
     let mut flipped = 0;
     for path in paths {
-        while let Some(at) = fs::read(path).unwrap().windows(needle.len()).position(|window| window == needle) {
+        while let Some(at) = fs::read(path)
+            .unwrap()
+            .windows(needle.len())
+            .position(|window| window == needle)
+        {
             flip(path, |_| at + needle.len() / 2);
             flipped += 1;
         }
@@ -39,29 +43,45 @@ fn history(w: &Workspace) -> (Mark, PathBuf) {
     w.write("precious", precious());
     let start = w.start("echo early > early; echo late > late", &[]);
     let store = w.store();
-    ["early", "precious", "late"].iter().for_each(|name| w.write(name, "overwritten"));
+    ["early", "precious", "late"]
+        .iter()
+        .for_each(|name| w.write(name, "overwritten"));
     (start, store)
 }
 
 /// The problems that `verify` reports in `part`.
 #[track_caller]
 fn problems(w: &Workspace, part: &str) -> Vec<Value> {
-    let report: Value = serde_json::from_str(&w.try_ctl(&["--json", "verify"]).exits(3).out).unwrap();
-    let found: Vec<Value> =
-        report["problems"].as_array().unwrap().iter().filter(|problem| problem["part"] == part).cloned().collect();
+    let report: Value =
+        serde_json::from_str(&w.try_ctl(&["--json", "verify"]).exits(3).out).unwrap();
+    let found: Vec<Value> = report["problems"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(|problem| problem["part"] == part)
+        .cloned()
+        .collect();
     assert!(!found.is_empty(), "{report}");
     found
 }
 
 #[track_caller]
 fn assert_names(problems: &[Value], path: &str) {
-    assert!(problems.iter().any(|problem| problem["path"] == path && problem["time"].is_string()), "{problems:?}");
+    assert!(
+        problems
+            .iter()
+            .any(|problem| problem["path"] == path && problem["time"].is_string()),
+        "{problems:?}"
+    );
 }
 
 #[track_caller]
 fn assert_restores_all_but_precious(w: &Workspace, when: &str) {
     w.try_ctl(&["rewind", when]).exits(3).says("precious: ");
-    assert_eq!([w.read("early"), w.read("precious"), w.read("late")], ["early\n", "overwritten", "late\n"]);
+    assert_eq!(
+        [w.read("early"), w.read("precious"), w.read("late")],
+        ["early\n", "overwritten", "late\n"]
+    );
 }
 
 #[test]
@@ -80,11 +100,19 @@ fn a_flipped_bit_in_a_blob_is_named_and_never_restored() {
 fn a_flipped_bit_late_in_a_large_file_leaves_no_part_of_it_restored() {
     common::run(|w| {
         let bytes = noise(2, 10 << 20);
-        ["deleted", "truncated"].iter().for_each(|name| w.write(name, &bytes));
+        ["deleted", "truncated"]
+            .iter()
+            .for_each(|name| w.write(name, &bytes));
         let (when, _) = w.start("", &[]);
         w.sh("rm deleted; echo short > truncated");
-        flip_in(&files(&w.store().join("packs"), ""), &bytes[9 << 20..][..16]);
-        w.try_ctl(&["rewind", &when]).exits(3).says("deleted: ").says("truncated: ");
+        flip_in(
+            &files(&w.store().join("packs"), ""),
+            &bytes[9 << 20..][..16],
+        );
+        w.try_ctl(&["rewind", &when])
+            .exits(3)
+            .says("deleted: ")
+            .says("truncated: ");
         assert_eq!(w.sh("ls -A; cat truncated"), "truncated\nshort\n");
     });
 }
@@ -112,7 +140,13 @@ fn a_flipped_bit_in_the_journal_is_named_and_never_restored() {
         flip_in(&files(&store.join("journal"), ""), &precious()[..32]);
         w.mount(&[]);
         assert!(problems(w, "journal")[0]["time"].is_string());
-        assert!(w.json(&["status"])["gaps"].as_array().unwrap().iter().any(|gap| gap["cause"] == "damage"));
+        assert!(
+            w.json(&["status"])["gaps"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .any(|gap| gap["cause"] == "damage")
+        );
         assert_restores_all_but_precious(w, &when);
     });
 }
@@ -126,7 +160,9 @@ fn a_flipped_bit_in_the_ledger_is_named_and_repaired_from_the_index() {
         assert_names(&problems(w, "ledger"), "late");
         w.ctl(&["verify", "--repair"]);
         w.unmount();
-        files(&store, "index-").iter().for_each(|path| fs::remove_file(path).unwrap());
+        files(&store, "index-")
+            .iter()
+            .for_each(|path| fs::remove_file(path).unwrap());
         w.ctl(&["verify"]);
         w.assert_rewinds(&when, &tree);
     });
@@ -154,9 +190,17 @@ fn no_flipped_bit_in_the_index_or_the_ledger_is_beyond_repair() {
     common::run(|w| {
         let ((when, _), store) = history(w);
         w.unmount();
-        let (sound, mut dice) = (w.home.join("sound"), fastrand::Rng::with_seed(scale("REWINDFS_FIRST_SEED", 0)));
-        let copy =
-            |from: &Path, to: &Path| w.sh(&format!("rm -rf '{1}'; cp -a '{0}' '{1}'", from.display(), to.display()));
+        let (sound, mut dice) = (
+            w.home.join("sound"),
+            fastrand::Rng::with_seed(scale("REWINDFS_FIRST_SEED", 0)),
+        );
+        let copy = |from: &Path, to: &Path| {
+            w.sh(&format!(
+                "rm -rf '{1}'; cp -a '{0}' '{1}'",
+                from.display(),
+                to.display()
+            ))
+        };
         copy(&store, &sound);
         let plan = w.json(&["rewind", "--dry-run", &when]);
         for round in 0..scale("REWINDFS_SEEDS", 80) {
@@ -180,15 +224,24 @@ fn no_flipped_bit_in_the_index_or_the_ledger_is_beyond_repair() {
 
 #[test]
 fn a_lost_index_or_ledger_is_rebuilt_mounted_or_not() {
-    for (lost, mounted) in [("index-", true), ("index-", false), ("ledger-", true), ("ledger-", false)] {
+    for (lost, mounted) in [
+        ("index-", true),
+        ("index-", false),
+        ("ledger-", true),
+        ("ledger-", false),
+    ] {
         common::run(move |w| {
             eprintln!("{lost}, mounted: {mounted}");
             let (start, store) = history(w);
             let (steps, end) = (w.steps(), mark(w));
             (!mounted).then(|| w.unmount());
-            files(&store, lost).iter().for_each(|path| fs::remove_file(path).unwrap());
+            files(&store, lost)
+                .iter()
+                .for_each(|path| fs::remove_file(path).unwrap());
             assert_eq!(w.steps(), steps);
-            [start, end].iter().for_each(|(when, tree)| w.assert_rewinds(when, tree));
+            [start, end]
+                .iter()
+                .for_each(|(when, tree)| w.assert_rewinds(when, tree));
             w.ctl(&["verify"]);
         });
     }
@@ -204,11 +257,15 @@ fn a_store_erased_under_a_live_mount_stops_changes_until_a_new_history_starts() 
             w.try_sh(change).exits(1).says("Input/output error");
         }
         w.try_ctl(&["status"]).exits(1).says("has been erased");
-        w.try_ctl(&["rewind", &when]).exits(1).says("has been erased");
+        w.try_ctl(&["rewind", &when])
+            .exits(1)
+            .says("has been erased");
         assert_same(&w.tree(), &tree, "with no store");
 
         w.mount(&[]);
-        w.try_ctl(&["rewind", &when]).exits(1).says("before history");
+        w.try_ctl(&["rewind", &when])
+            .exits(1)
+            .says("before history");
         w.sh("rm late");
         w.assert_rewinds("start", &tree);
     });
@@ -216,7 +273,14 @@ fn a_store_erased_under_a_live_mount_stops_changes_until_a_new_history_starts() 
 
 #[test]
 fn a_part_of_the_store_erased_under_a_live_mount_lets_no_later_change_pass_unsaved() {
-    for part in ["journal", "held", "packs", "journal/*", "packs/*", "ledger-* index-*"] {
+    for part in [
+        "journal",
+        "held",
+        "packs",
+        "journal/*",
+        "packs/*",
+        "ledger-* index-*",
+    ] {
         common::run(move |w| {
             eprintln!("{part}");
             w.write("large", noise(3, 2 << 20));
@@ -251,7 +315,13 @@ fn a_store_of_a_newer_format_is_refused_untouched() {
         w.unmount();
         fs::write(store.join("format"), "rewindfs store format 99\n").unwrap();
         let (before, tree) = (snapshot(&store), w.tree());
-        for command in [&["mount"][..], &["status"], &["rewind", &when], &["verify", "--repair"], &["gc"]] {
+        for command in [
+            &["mount"][..],
+            &["status"],
+            &["rewind", &when],
+            &["verify", "--repair"],
+            &["gc"],
+        ] {
             w.try_ctl(command).exits(1).says("has format 99");
         }
         assert_same(&snapshot(&store), &before, "in the store");
@@ -272,7 +342,11 @@ fn start_with_seen_changes(w: &Workspace) -> String {
 fn assert_unseen_work_is_listed_and_kept(w: &Workspace, when: &str) {
     let mut wanted = w.tree();
     let rewind = w.try_ctl(&["rewind", when]).exits(3);
-    rewind.says("edited: changed").says("large: changed").says("dir/fresh: changed").says("dir");
+    rewind
+        .says("edited: changed")
+        .says("large: changed")
+        .says("dir/fresh: changed")
+        .says("dir");
     assert_eq!(w.read("seen"), "old\n");
     wanted.insert("seen".into(), w.tree()[Path::new("seen")].clone());
     assert_same(&w.tree(), &wanted, "after the rewind");
@@ -309,7 +383,11 @@ fn changes_from_beneath_the_mount_show_through_it_and_are_listed_and_left_alone(
     common::run(|w| {
         let bare = File::open(&w.dir).unwrap();
         let when = start_with_seen_changes(w);
-        w.sh(&format!("cd /proc/{}/fd/{}; {UNSEEN}", std::process::id(), bare.as_raw_fd()));
+        w.sh(&format!(
+            "cd /proc/{}/fd/{}; {UNSEEN}",
+            std::process::id(),
+            bare.as_raw_fd()
+        ));
         eventually("the changes show", || {
             w.sh("cat edited; ls dir; grep -c unseen large || :") == "old\nunseen\nfresh\n1\n"
         });

@@ -37,14 +37,26 @@ fn gc_keeps_the_checkpoint_that_it_stops_at() {
 #[test]
 fn a_reader_keeps_its_history_while_gc_drops_it() {
     run_as_user(|w| {
-        w.start("for name in $(seq 40); do seq $name 9000 | sed s/^/$name-/ > f$name; done", &[]);
+        w.start(
+            "for name in $(seq 40); do seq $name 9000 | sed s/^/$name-/ > f$name; done",
+            &[],
+        );
         w.sh("rm f*");
         let whole = w.ctl(&["diff", "start"]).out;
         let mut command = w.command("overlayctl");
-        let mut diff = command.args(["diff", "start"]).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let mut diff = command
+            .args(["diff", "start"])
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
         // It has begun, and waits at the full pipe.
         let mut first = [0];
-        diff.stdout.as_mut().unwrap().read_exact(&mut first).unwrap();
+        diff.stdout
+            .as_mut()
+            .unwrap()
+            .read_exact(&mut first)
+            .unwrap();
         w.ctl(&["gc", "--before", "now"]);
         assert!(Ran::from(diff.wait_with_output().unwrap()).exits(0).out == whole[1..]);
     });
@@ -63,9 +75,13 @@ fn churn_in_a_cache_never_fails_a_save_or_drops_source_history() {
 #[test]
 fn status_gives_one_command_that_frees_a_store_full_of_ignored_output() {
     run_as_user(|w| {
-        w.start("git init -q; echo build/ > .gitignore; echo old > f; mkdir build", &["--quota", "8M"]);
+        w.start(
+            "git init -q; echo build/ > .gitignore; echo old > f; mkdir build",
+            &["--quota", "8M"],
+        );
         w.sh("echo new > f");
-        w.try_sh("for _ in $(seq 40); do head -c 1M /dev/urandom > build/out; done").says("No space left");
+        w.try_sh("for _ in $(seq 40); do head -c 1M /dev/urandom > build/out; done")
+            .says("No space left");
         let status = w.json(&["status"]);
         w.sh(status["make_room"].as_str().unwrap());
         w.sh("head -c 1M /dev/urandom > build/out; rm -r build; echo newer > f");

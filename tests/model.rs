@@ -10,7 +10,11 @@ use common::{Tree, Workspace, assert_same, scale, snapshot};
 fn for_seeds(as_user: bool, usual: u64, test: fn(&Workspace, &mut Chaos)) {
     let first = scale("REWINDFS_FIRST_SEED", 0);
     for seed in first..first + scale("REWINDFS_SEEDS", usual) {
-        (if as_user { common::run_as_user } else { common::run })(move |w: &mut Workspace| {
+        (if as_user {
+            common::run_as_user
+        } else {
+            common::run
+        })(move |w: &mut Workspace| {
             let mut chaos = Chaos::new(&w.dir, seed);
             // Hard links and holes from before the mount have no records.
             (0..60).for_each(|_| _ = chaos.step());
@@ -56,7 +60,11 @@ fn any_instant_can_be_exported() {
         for (number, (when, tree)) in instants.iter().enumerate().step_by(17) {
             let copy = w.home.join(format!("export-{number}"));
             w.ctl(&["export", when, copy.to_str().unwrap()]);
-            assert_same(&snapshot(&copy), tree, &format!("in the export of instant {number}"));
+            assert_same(
+                &snapshot(&copy),
+                tree,
+                &format!("in the export of instant {number}"),
+            );
         }
         assert_same(&w.tree(), present, "in the workspace");
     });
@@ -78,6 +86,8 @@ fn checkpoints_survive_thinning() {
         w.ctl(&["gc"]);
         assert!(entries() < before, "nothing was thinned");
         chaos.dice.shuffle(&mut checkpoints);
-        checkpoints.iter().for_each(|(name, tree)| w.assert_rewinds(name, tree));
+        checkpoints
+            .iter()
+            .for_each(|(name, tree)| w.assert_rewinds(name, tree));
     });
 }

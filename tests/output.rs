@@ -77,7 +77,10 @@ fn transcript(w: &Workspace, flags: &[&str]) -> String {
         }
         let ran = w.try_ctl(&[flags, &line.split(' ').collect::<Vec<_>>()].concat());
         let errors: String = ran.err.lines().map(|line| format!("! {line}\n")).collect();
-        text += &format!("$ overlayctl {line}\n{}{errors}[exit {}]\n\n", ran.out, ran.code);
+        text += &format!(
+            "$ overlayctl {line}\n{}{errors}[exit {}]\n\n",
+            ran.out, ran.code
+        );
     }
     text.replace(w.scratch.to_str().unwrap(), "")
 }
@@ -85,11 +88,17 @@ fn transcript(w: &Workspace, flags: &[&str]) -> String {
 fn pinned(name: &'static str, flags: &'static [&'static str]) {
     run(move |w| {
         let filters = vec![
-            (r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d(\.\d+)?( ?[+-]\d\d:\d\d)?", "TIME"),
+            (
+                r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d(\.\d+)?( ?[+-]\d\d:\d\d)?",
+                "TIME",
+            ),
             (r"-[0-9a-f]{12}\b", "-HASH"),
             (r"checkpoint-\d+", "checkpoint-N"),
             (r"pid \d+", "pid N"),
-            (r#"("(\w*pid|store_bytes\w*|quota_bytes|seconds|entries|blobs)"): [\d.e-]+"#, "$1: N"),
+            (
+                r#"("(\w*pid|store_bytes\w*|quota_bytes|seconds|entries|blobs)"): [\d.e-]+"#,
+                "$1: N",
+            ),
             (r" *[\d.]+ [KMG]iB", " SIZE"),
             (r"in [\d.]+ s\b", "in N s"),
             (r"Checked \d+ entries and \d+", "Checked N entries and N"),

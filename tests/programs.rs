@@ -28,7 +28,10 @@ fn git_stashes_branches_and_collects_garbage() {
             git clone -q . cache/clone; git -C cache/clone fsck >&2; git status --porcelain";
         let status = works_and_rewinds(w, REPO, work);
         assert_eq!(status, "M  src/a.txt\n M src/b.txt\n?? draft.md\n");
-        assert_eq!(w.sh("git fsck --strict >&2; git log --format=%s"), "side\nfirst\n");
+        assert_eq!(
+            w.sh("git fsck --strict >&2; git log --format=%s"),
+            "side\nfirst\n"
+        );
     });
 }
 
@@ -38,7 +41,10 @@ fn cargo_builds_links_and_rebuilds_only_what_changed() {
     run(|w| {
         let cargo = Path::new(env!("CARGO"));
         w.env.push(("CARGO".into(), cargo.display().to_string()));
-        w.env.push(("RUSTC".into(), cargo.with_file_name("rustc").display().to_string()));
+        w.env.push((
+            "RUSTC".into(),
+            cargo.with_file_name("rustc").display().to_string(),
+        ));
         let setup = r#"git init -q; echo /target > .gitignore; mkdir src; echo 'fn main() { println!("one"); }' > src/main.rs
             printf '[package]\nname = "hello"\nedition = "2021"\n' > Cargo.toml"#;
         let build = "\"$CARGO\" run --offline";
@@ -46,7 +52,10 @@ fn cargo_builds_links_and_rebuilds_only_what_changed() {
         assert_eq!(w.sh(build), "one\n");
         assert!(!w.try_sh(build).exits(0).err.contains("Compiling"));
         let built = now();
-        assert_eq!(w.sh(&format!("sed -i s/one/two/ src/main.rs; {build}")), "two\n");
+        assert_eq!(
+            w.sh(&format!("sed -i s/one/two/ src/main.rs; {build}")),
+            "two\n"
+        );
         w.ctl(&["rewind", &built]);
         assert_eq!(w.sh(build), "one\n");
     });
@@ -55,10 +64,21 @@ fn cargo_builds_links_and_rebuilds_only_what_changed() {
 #[test]
 fn npm_packs_installs_and_runs_local_packages() {
     run(|w| {
-        w.env.push(("PATH".into(), format!("{}/bin:{}", w.scratch.display(), std::env::var("PATH").unwrap())));
+        w.env.push((
+            "PATH".into(),
+            format!(
+                "{}/bin:{}",
+                w.scratch.display(),
+                std::env::var("PATH").unwrap()
+            ),
+        ));
         w.env.extend(
-            [("offline", "true"), ("audit", "false"), ("update_notifier", "false")]
-                .map(|(name, value)| (format!("npm_config_{name}"), value.into())),
+            [
+                ("offline", "true"),
+                ("audit", "false"),
+                ("update_notifier", "false"),
+            ]
+            .map(|(name, value)| (format!("npm_config_{name}"), value.into())),
         );
         let setup = r#"mkdir tool linked; echo '{"name": "app"}' > package.json
             echo '{"name": "tool", "version": "1.0.0", "bin": "cli.js"}' > tool/package.json
@@ -100,9 +120,26 @@ fn sqlite_in_wal_mode_serves_two_processes() {
         assert_eq!(w.sh(check), "ok\n300\n");
 
         // A checkpoint while a connection is open and has the shared index mapped.
-        let mut open = w.command("sqlite3").arg("db").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-        writeln!(open.stdin.as_ref().unwrap(), "delete from t where writer = 1; select 'done';").unwrap();
-        assert_eq!(BufReader::new(open.stdout.as_mut().unwrap()).lines().next().unwrap().unwrap(), "done");
+        let mut open = w
+            .command("sqlite3")
+            .arg("db")
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        writeln!(
+            open.stdin.as_ref().unwrap(),
+            "delete from t where writer = 1; select 'done';"
+        )
+        .unwrap();
+        assert_eq!(
+            BufReader::new(open.stdout.as_mut().unwrap())
+                .lines()
+                .next()
+                .unwrap()
+                .unwrap(),
+            "done"
+        );
         w.ctl(&["checkpoint", "half"]);
         let half = w.tree();
         w.sh("sqlite3 db 'delete from t'");
@@ -119,7 +156,11 @@ const ORIGINAL: &str = "mkdir -p ../original/{dir,sealed}; cd ../original; seq 2
 
 #[track_caller]
 fn assert_is_a_copy(w: &Workspace) {
-    common::assert_same(&common::snapshot(&w.path("copy")), &common::snapshot(&w.home.join("original")), "in the copy");
+    common::assert_same(
+        &common::snapshot(&w.path("copy")),
+        &common::snapshot(&w.home.join("original")),
+        "in the copy",
+    );
 }
 
 #[test]
@@ -135,7 +176,8 @@ fn rsync_mirrors_a_tree_and_updates_it_in_place() {
 #[test]
 fn tar_unpacks_and_packs_a_tree() {
     run_as_user(|w| {
-        let work = "mkdir copy; tar -C ../original -cS --acls --xattrs . | tar -C copy -xp --acls --xattrs
+        let work =
+            "mkdir copy; tar -C ../original -cS --acls --xattrs . | tar -C copy -xp --acls --xattrs
             tar -C copy -czSf copy.tgz .; tar -C ../original -df copy.tgz";
         assert_eq!(works_and_rewinds(w, ORIGINAL, work), "");
         assert_is_a_copy(w);
@@ -149,7 +191,10 @@ fn vim_saves_by_renaming_and_by_overwriting() {
         let work = r#"edit() { vim -Nes -u NONE -i NONE -c "set backup backupcopy=$2" -c s/old/new/ -c 'wq!' $1; }
             edit renamed no; edit copied yes; edit linked auto; edit sealed auto
             cat renamed copied twin sealed renamed~ | xargs; stat -c %a renamed sealed"#;
-        assert_eq!(works_and_rewinds(w, setup, work), "new new new new old\n750\n444\n");
+        assert_eq!(
+            works_and_rewinds(w, setup, work),
+            "new new new new old\n750\n444\n"
+        );
     });
 }
 
@@ -158,22 +203,45 @@ fn a_watcher_hears_of_changes_and_of_their_rewind() {
     run_as_user(|w| {
         let (start, before) = w.start("echo old > edited; echo old > deleted", &[]);
         let mut watcher = w.command("inotifywait");
-        watcher.args(["-m", "-e", "create,modify,delete,move", "--format", "%e %f", "."]);
-        let mut watcher = watcher.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        watcher.args([
+            "-m",
+            "-e",
+            "create,modify,delete,move",
+            "--format",
+            "%e %f",
+            ".",
+        ]);
+        let mut watcher = watcher
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
         let mut notes = BufReader::new(watcher.stderr.take().unwrap()).lines();
         assert!(notes.any(|line| line.unwrap().contains("established")));
-        let mut events = BufReader::new(watcher.stdout.take().unwrap()).lines().map(Result::unwrap);
+        let mut events = BufReader::new(watcher.stdout.take().unwrap())
+            .lines()
+            .map(Result::unwrap);
 
         w.sh("echo new >> edited; rm deleted; mkdir made; mv made moved");
         let heard: Vec<String> = events.by_ref().take(5).collect();
         let moves = ["MOVED_FROM,ISDIR made", "MOVED_TO,ISDIR moved"];
-        assert_eq!(heard, [&["MODIFY edited", "DELETE deleted", "CREATE,ISDIR made"][..], &moves].concat());
+        assert_eq!(
+            heard,
+            [
+                &["MODIFY edited", "DELETE deleted", "CREATE,ISDIR made"][..],
+                &moves
+            ]
+            .concat()
+        );
 
         w.assert_rewinds(&start, &before);
         w.write("end", "");
         let heard: Vec<String> = events.take_while(|event| event != "CREATE end").collect();
         for name in [" edited", " deleted", " moved"] {
-            assert!(heard.iter().any(|event| event.ends_with(name)), "nothing of{name} in {heard:?}");
+            assert!(
+                heard.iter().any(|event| event.ends_with(name)),
+                "nothing of{name} in {heard:?}"
+            );
         }
         watcher.kill().unwrap();
         watcher.wait().unwrap();

@@ -10,7 +10,8 @@ const BWRAP: &str = r#"bwrap --unshare-user --unshare-pid --ro-bind / / --dev /d
 fn a_confined_agent_can_start_a_sandbox_and_stays_confined() {
     run_as_user(|w| {
         w.start("echo mine > ~/notes", &[]);
-        w.agent(&["--confine"], &format!("{BWRAP} sh -c 'echo made > f'")).exits(0);
+        w.agent(&["--confine"], &format!("{BWRAP} sh -c 'echo made > f'"))
+            .exits(0);
         assert_eq!(w.read("f"), "made\n");
         for escape in [
             "rm ~/notes",
@@ -28,12 +29,24 @@ fn a_confined_agent_can_start_a_sandbox_and_stays_confined() {
 fn a_sandbox_may_make_its_mount_points_in_a_guarded_tree() {
     run_as_user(|w| {
         let (_, before) = w.start(REPO, &[]);
-        let sandbox = format!(r#"{BWRAP} --ro-bind /dev/null "$PWD/.bashrc" --tmpfs "$PWD/.codex""#);
-        w.agent(&["--guard", "tree"], &format!("{sandbox} cat draft.md && rm .bashrc && rmdir .codex"))
-            .exits(0)
-            .says("draft");
-        assert_ne!(w.agent(&["--guard", "tree"], &format!("{BWRAP} touch new")).code, 0);
-        assert_ne!(w.agent(&["--guard", "tree"], &format!("{BWRAP} rm draft.md")).code, 0);
+        let sandbox =
+            format!(r#"{BWRAP} --ro-bind /dev/null "$PWD/.bashrc" --tmpfs "$PWD/.codex""#);
+        w.agent(
+            &["--guard", "tree"],
+            &format!("{sandbox} cat draft.md && rm .bashrc && rmdir .codex"),
+        )
+        .exits(0)
+        .says("draft");
+        assert_ne!(
+            w.agent(&["--guard", "tree"], &format!("{BWRAP} touch new"))
+                .code,
+            0
+        );
+        assert_ne!(
+            w.agent(&["--guard", "tree"], &format!("{BWRAP} rm draft.md"))
+                .code,
+            0
+        );
         common::assert_same(&w.tree(), &before, "after the sandbox");
     });
 }
@@ -43,7 +56,9 @@ fn overlayctl_in_a_sandbox_works_or_names_the_way_around() {
     run_as_user(|w| {
         w.start("", &[]);
         w.sh("touch f");
-        w.try_sh(&format!("{BWRAP} --unshare-net overlayctl log")).exits(0).says("touch f");
+        w.try_sh(&format!("{BWRAP} --unshare-net overlayctl log"))
+            .exits(0)
+            .says("touch f");
         let hidden = w.try_sh(&format!("{BWRAP} --tmpfs ~/.local overlayctl log"));
         hidden.exits(1).says("sandbox").says("MCP");
     });

@@ -19,7 +19,10 @@ fn holds(dir: &Path, wanted: &[u8]) -> bool {
     let has = |bytes: &[u8]| bytes.windows(wanted.len()).any(|window| window == wanted);
     let unpacked = |bytes: &[u8]| {
         let mut plain = Vec::new();
-        _ = std::io::copy(&mut zstd::Decoder::new(bytes).unwrap().single_frame(), &mut plain);
+        _ = std::io::copy(
+            &mut zstd::Decoder::new(bytes).unwrap().single_frame(),
+            &mut plain,
+        );
         plain
     };
     fs::read_dir(dir).unwrap().flatten().any(|entry| {
@@ -27,7 +30,8 @@ fn holds(dir: &Path, wanted: &[u8]) -> bool {
             return holds(&entry.path(), wanted);
         }
         let bytes = fs::read(entry.path()).unwrap_or_default();
-        let mut frames = (0..bytes.len()).filter(|&at| bytes[at..].starts_with(&[0x28, 0xb5, 0x2f, 0xfd]));
+        let mut frames =
+            (0..bytes.len()).filter(|&at| bytes[at..].starts_with(&[0x28, 0xb5, 0x2f, 0xfd]));
         has(&bytes) || frames.any(|at| has(&unpacked(&bytes[at..])))
     })
 }
@@ -35,7 +39,10 @@ fn holds(dir: &Path, wanted: &[u8]) -> bool {
 #[test]
 fn old_history_expires_and_kept_paths_outlast_it() {
     run_as_user(|w| {
-        let (before, _) = w.start("mkdir docs; echo plan > docs/plan; head -c 2M /dev/urandom > big", &[]);
+        let (before, _) = w.start(
+            "mkdir docs; echo plan > docs/plan; head -c 2M /dev/urandom > big",
+            &[],
+        );
         w.ctl(&["rules", "add", "keep", "docs/"]);
         w.sh("rm -r big docs");
         w.ctl(&["gc"]);
@@ -79,17 +86,31 @@ fn a_flood_of_build_output_never_pushes_out_source() {
                 "mkdir node_modules out; echo mine > main.c; head -c 1M /dev/urandom | tee out/o > node_modules/o
                 echo 'Signature: 8a477f597d28d172789f06886806bc55' > out/CACHEDIR.TAG";
             let (before, _) = w.start(setup, &["--quota", "16M"]);
-            let build =
-                |times: u32| w.sh(&format!("for i in $(seq {times}); do head -c 1M /dev/urandom > {dir}/o; done"));
+            let build = |times: u32| {
+                w.sh(&format!(
+                    "for i in $(seq {times}); do head -c 1M /dev/urandom > {dir}/o; done"
+                ))
+            };
             w.sh("rm main.c");
             build(6);
-            assert_eq!(w.json(&["rules", "suggest"])[0]["pattern"], format!("/{dir}/"));
+            assert_eq!(
+                w.json(&["rules", "suggest"])[0]["pattern"],
+                format!("/{dir}/")
+            );
             build(34);
-            w.sh("head -c 3M /dev/urandom > photo; cp photo ~; overlayctl checkpoint shot; rm photo");
+            w.sh(
+                "head -c 3M /dev/urandom > photo; cp photo ~; overlayctl checkpoint shot; rm photo",
+            );
             assert!(store_bytes(w) <= 16 << 20);
             w.sh("overlayctl show shot photo | cmp - ~/photo");
-            assert_eq!(w.json(&["rules", "explain", &format!("{dir}/o")])["treatment"], "regenerable");
-            w.try_ctl(&["rewind", &before]).exits(3).says(dir).says("expired");
+            assert_eq!(
+                w.json(&["rules", "explain", &format!("{dir}/o")])["treatment"],
+                "regenerable"
+            );
+            w.try_ctl(&["rewind", &before])
+                .exits(3)
+                .says(dir)
+                .says("expired");
             assert_eq!(w.read("main.c"), "mine\n");
         });
     }
@@ -98,12 +119,17 @@ fn a_flood_of_build_output_never_pushes_out_source() {
 #[test]
 fn a_store_full_of_the_last_day_refuses_changes_until_gc_frees_it() {
     run_as_user(|w| {
-        let (before, _) = w.start("echo mine > main.c; head -c 512K /dev/urandom > data", &["--quota", "16M"]);
+        let (before, _) = w.start(
+            "echo mine > main.c; head -c 512K /dev/urandom > data",
+            &["--quota", "16M"],
+        );
         assert_eq!(w.json(&["status"])["warnings"], json!([]));
         let flood = "rm main.c; for i in $(seq 60); do head -c 512K /dev/urandom > data; done";
         w.try_sh(flood).exits(1).says("No space left on device");
         assert!(store_bytes(w) <= 16 << 20);
-        w.ctl(&["status"]).says("of its quota").says("reload --quota 32M");
+        w.ctl(&["status"])
+            .says("of its quota")
+            .says("reload --quota 32M");
         assert_eq!(w.json(&["status"])["largest"][0]["path"], "data");
         w.try_ctl(&["doctor"]).exits(1).says("how to make room");
         w.ctl(&["gc"]);
@@ -122,10 +148,16 @@ fn a_store_full_of_the_last_day_refuses_changes_until_gc_frees_it() {
 fn what_is_moved_into_a_skipped_path_and_deleted_there_is_not_lost() {
     run_as_user(|w| {
         w.configure("[rules]\nskip = ['tmp/']\n");
-        let (before, _) = w.start("mkdir -p tmp src/deep; echo a > a; echo b > src/deep/b; echo old > tmp/junk", &[]);
+        let (before, _) = w.start(
+            "mkdir -p tmp src/deep; echo a > a; echo b > src/deep/b; echo old > tmp/junk",
+            &[],
+        );
         w.sh("mv a src tmp; echo more >> tmp/a; rm -r tmp/a tmp/src; echo new > tmp/junk");
         w.ctl(&["rewind", &before]);
-        assert_eq!([w.read("a"), w.read("src/deep/b"), w.read("tmp/junk")], ["a\n", "b\n", "new\n"]);
+        assert_eq!(
+            [w.read("a"), w.read("src/deep/b"), w.read("tmp/junk")],
+            ["a\n", "b\n", "new\n"]
+        );
     });
 }
 
@@ -140,7 +172,8 @@ fn a_removed_skip_rule_captures_again_and_its_blind_time_deletes_nothing() {
         let (seen, tree) = (now(), w.tree());
         w.sh("rm -r tmp");
         w.assert_rewinds(&seen, &tree);
-        w.ctl(&["rewind", &blind]).says("Left alone by a skip rule:\n  tmp");
+        w.ctl(&["rewind", &blind])
+            .says("Left alone by a skip rule:\n  tmp");
         assert_same(&w.tree(), &tree, "after a rewind into the blind time");
     });
 }
@@ -154,18 +187,32 @@ fn rules_are_listed_explained_and_removed_without_spoiling_the_file() {
         w.sh("echo x > a.log");
         w.unmount();
         let rules = w.json(&["rules", "list"]);
-        assert!(rules[0]["hits"].as_u64() > Some(0) && rules[0]["last_used"].is_string(), "{rules}");
-        assert_eq!(rules[1], json!({ "action": "keep", "pattern": "*.md", "hits": 0, "last_used": null }));
+        assert!(
+            rules[0]["hits"].as_u64() > Some(0) && rules[0]["last_used"].is_string(),
+            "{rules}"
+        );
+        assert_eq!(
+            rules[1],
+            json!({ "action": "keep", "pattern": "*.md", "hits": 0, "last_used": null })
+        );
         for (path, treatment) in [("x/a.log", "skip"), ("a.md", "keep"), ("a.c", "capture")] {
             assert_eq!(w.json(&["rules", "explain", path])["treatment"], treatment);
         }
         for useless in ["", "./build", "a{"] {
             w.try_ctl(&["rules", "add", "skip", useless]).exits(2);
         }
-        w.try_ctl(&["rules", "remove", "keep", "*.log"]).exits(1).says("no rule");
+        w.try_ctl(&["rules", "remove", "keep", "*.log"])
+            .exits(1)
+            .says("no rule");
         w.ctl(&["rules", "remove", "skip", "*.log"]);
-        assert_eq!(w.json(&["rules", "explain", "a.log"])["treatment"], "capture");
-        assert!(w.sh("cat ~/.config/overlayctl/config.toml").starts_with("# mine\n[rules]\nkeep = ['*.md'] # notes\n"));
+        assert_eq!(
+            w.json(&["rules", "explain", "a.log"])["treatment"],
+            "capture"
+        );
+        assert!(
+            w.sh("cat ~/.config/overlayctl/config.toml")
+                .starts_with("# mine\n[rules]\nkeep = ['*.md'] # notes\n")
+        );
     });
 }
 
@@ -176,12 +223,19 @@ fn a_mistake_in_the_settings_is_given_with_file_line_and_cause() {
             ("\nqouta = '1G'", 2, "qouta"),
             ("\u{feff}# size\r\n\r\nquota = 'lots'\r\n", 3, "not a size"),
             ("[retention]\nhistory = 30", 2, "not a span"),
-            ("[rules]\nskip = [\n  'a',\n  './b',\n]", 4, "would match nothing"),
+            (
+                "[rules]\nskip = [\n  'a',\n  './b',\n]",
+                4,
+                "would match nothing",
+            ),
             ("\n[rules\n", 2, "]"),
         ] {
             w.configure(text);
             for command in ["mount", "doctor"] {
-                w.try_ctl(&[command]).exits(1).says(&format!("config.toml, line {line}: ")).says(cause);
+                w.try_ctl(&[command])
+                    .exits(1)
+                    .says(&format!("config.toml, line {line}: "))
+                    .says(cause);
             }
             assert!(!w.is_mounted());
         }
@@ -199,19 +253,31 @@ fn purge_leaves_no_trace_of_a_secret_in_the_store() {
         run_as_user(move |w| {
             let (before, _) = w.start("mkdir conf; echo other > other", &[]);
             let store = w.store();
-            w.agent(&[], &format!("echo {SECRET} > conf/key; sleep 0.2; :")).exits(0);
+            w.agent(&[], &format!("echo {SECRET} > conf/key; sleep 0.2; :"))
+                .exits(0);
             w.sh("cat conf/key >> conf/key.new; mv conf/key.new conf/key; mv conf etc; mv etc/key etc/env");
             let leaked = now();
             w.sh("echo clean > etc/env; rm other");
-            assert!(w.ctl(&["show", &leaked, "etc/env"]).out.contains(SECRET) && holds(&store, SECRET.as_bytes()));
+            assert!(
+                w.ctl(&["show", &leaked, "etc/env"]).out.contains(SECRET)
+                    && holds(&store, SECRET.as_bytes())
+            );
             if !mounted {
                 w.unmount();
             }
             w.try_ctl(&["purge", "etc/env"]).exits(2).says("--yes");
-            w.ctl(&["purge", "--yes", "etc/env"]).says("still in the workspace");
-            assert!(!holds(&store, SECRET.as_bytes()), "{}", w.try_sh(&format!("grep -rl {SECRET} ~/.local")).out);
+            w.ctl(&["purge", "--yes", "etc/env"])
+                .says("still in the workspace");
+            assert!(
+                !holds(&store, SECRET.as_bytes()),
+                "{}",
+                w.try_sh(&format!("grep -rl {SECRET} ~/.local")).out
+            );
             assert!(!w.ctl(&["--json", "log"]).out.contains(SECRET));
-            assert_ne!(w.try_ctl(&["show", &leaked, "etc/env"]).says("purged").code, 0);
+            assert_ne!(
+                w.try_ctl(&["show", &leaked, "etc/env"]).says("purged").code,
+                0
+            );
             assert_eq!(w.ctl(&["show", &before, "other"]).out, "other\n");
             w.ctl(&["verify"]);
         });
@@ -235,7 +301,9 @@ fn purge_names_the_other_paths_that_hold_the_same_bytes() {
     run_as_user(|w| {
         w.start(&format!("echo {SECRET} | tee key > backup"), &[]);
         w.sh("rm key backup");
-        w.try_ctl(&["purge", "--yes", "key"]).exits(3).says("backup");
+        w.try_ctl(&["purge", "--yes", "key"])
+            .exits(3)
+            .says("backup");
         w.ctl(&["purge", "--yes", "backup"]);
         assert!(!holds(&w.store(), SECRET.as_bytes()));
     });
@@ -266,8 +334,12 @@ fn export_writes_the_old_tree_elsewhere_and_overwrites_nothing() {
         w.sh("rm -rf .git src/inner; echo new > draft.md; touch extra");
         let wrecked = w.tree();
         w.ctl(&["export", &before, "../out"]);
-        w.try_ctl(&["export", "now", "../out"]).exits(1).says("already exists");
-        w.try_ctl(&["export", &before, "inside"]).exits(1).says("inside the workspace");
+        w.try_ctl(&["export", "now", "../out"])
+            .exits(1)
+            .says("already exists");
+        w.try_ctl(&["export", &before, "inside"])
+            .exits(1)
+            .says("inside the workspace");
         assert_same(&snapshot(&w.home.join("out")), &tree, "in the export");
         assert_same(&w.tree(), &wrecked, "in the workspace");
     });
@@ -278,11 +350,17 @@ fn doctor_finds_a_bypassing_process_a_dead_mount_and_a_closed_device() {
     run(|w| {
         let mut bystander = w.command("sleep").arg("200").spawn().unwrap();
         w.mount(&[]);
-        w.try_ctl(&["doctor"]).exits(1).says(&format!("pid {} sleep", bystander.id())).says("cd \"$PWD\"");
+        w.try_ctl(&["doctor"])
+            .exits(1)
+            .says(&format!("pid {} sleep", bystander.id()))
+            .says("cd \"$PWD\"");
         bystander.kill().and_then(|()| bystander.wait()).unwrap();
         w.ctl(&["doctor"]);
         w.kill_daemon();
-        w.try_ctl(&["doctor"]).exits(1).says("dead mount").says("overlayctl mount");
+        w.try_ctl(&["doctor"])
+            .exits(1)
+            .says("dead mount")
+            .says("overlayctl mount");
         w.mount(&[]);
         // The node is this namespace's own.
         w.try_sh("chmod 600 ~/../dev/fuse; setpriv --reuid 65534 overlayctl doctor")
@@ -318,11 +396,18 @@ fn a_deleted_workspace_is_found_again_and_restored() {
         fs::remove_dir(&w.dir).unwrap();
         assert_eq!(w.json(&["list"])[0]["workspace"].as_str(), w.dir.to_str());
         // The root itself went unseen, and with it its mode.
-        w.try_ctl(&["export", &before, "../out"]).exits(3).says("cannot restore 1 path:\n  .: ");
-        assert_eq!(fs::read_to_string(w.home.join("out/src/f")).unwrap(), "old\n");
+        w.try_ctl(&["export", &before, "../out"])
+            .exits(3)
+            .says("cannot restore 1 path:\n  .: ");
+        assert_eq!(
+            fs::read_to_string(w.home.join("out/src/f")).unwrap(),
+            "old\n"
+        );
         w.try_ctl(&["rewind", &before]).exits(1).says("mkdir");
         fs::create_dir(&w.dir).unwrap();
-        w.try_ctl(&["rewind", &before]).exits(3).says("cannot restore 1 path:\n  .: ");
+        w.try_ctl(&["rewind", &before])
+            .exits(3)
+            .says("cannot restore 1 path:\n  .: ");
         assert_eq!(w.read("src/f"), "old\n");
     });
 }
@@ -332,7 +417,9 @@ fn a_store_elsewhere_is_remembered_and_outlives_the_home() {
     run_as_user(|w| {
         let store = w.scratch.join("my store");
         let flags = ["--store", store.to_str().unwrap()];
-        w.try_ctl(&["mount", "--store", "inside"]).exits(1).says("inside one another");
+        w.try_ctl(&["mount", "--store", "inside"])
+            .exits(1)
+            .says("inside one another");
         let (before, tree) = w.start("echo old > f", &flags);
         w.unmount();
         w.mount(&[]);
@@ -340,6 +427,8 @@ fn a_store_elsewhere_is_remembered_and_outlives_the_home() {
         w.try_sh("rm -rf ~").exits(1);
         w.assert_rewinds(&before, &tree);
         fs::create_dir(w.home.join("second")).unwrap();
-        w.try_ctl(&["mount", "../second", flags[0], flags[1]]).exits(1).says("belongs to");
+        w.try_ctl(&["mount", "../second", flags[0], flags[1]])
+            .exits(1)
+            .says("belongs to");
     });
 }

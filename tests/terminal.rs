@@ -8,7 +8,16 @@ use common::{Workspace, run};
 /// Has `bot` make a step and opens `review` on it. Returns the step's id too.
 fn review<'a>(ws: &'a Workspace, setup: &str, script: &str) -> (Terminal<'a>, String) {
     ws.start(setup, &[]);
-    ws.ctl(&["run", "--actor", "bot", "--", "bash", "-c", r#"bash -ec "$0"; exit"#, script]);
+    ws.ctl(&[
+        "run",
+        "--actor",
+        "bot",
+        "--",
+        "bash",
+        "-c",
+        r#"bash -ec "$0"; exit"#,
+        script,
+    ]);
     let terminal = Terminal::open(ws);
     terminal.start("overlayctl review");
     terminal.shows("x reject");
@@ -24,11 +33,16 @@ fn each_command_of_an_interactive_shell_is_a_step() {
         terminal.shows("exit=0");
         let log = ws.json(&["log"]);
         let steps = log.as_array().unwrap().iter().rev();
-        let steps: Vec<String> =
-            steps.map(|step| format!("{} {} {}", step["actor"], step["command"], step["paths"])).collect();
+        let steps: Vec<String> = steps
+            .map(|step| format!("{} {} {}", step["actor"], step["command"], step["paths"]))
+            .collect();
         assert_eq!(
             steps,
-            [r#""user" "touch a" ["a"]"#, r#""user" "sh -c 'touch b; mkdir c'" ["b","c"]"#, r#""user" "rm a" ["a"]"#]
+            [
+                r#""user" "touch a" ["a"]"#,
+                r#""user" "sh -c 'touch b; mkdir c'" ["b","c"]"#,
+                r#""user" "rm a" ["a"]"#
+            ]
         );
     });
 }
@@ -52,7 +66,10 @@ fn run_leaves_the_terminal_and_its_keys_to_the_command() {
         terminal.shows("overlayctl run");
         terminal.press(&["C-c"]);
         let screen = terminal.shows("exit=5");
-        assert!(screen.contains("interrupted") && screen.contains("bot changed 1 path"), "{screen}");
+        assert!(
+            screen.contains("interrupted") && screen.contains("bot changed 1 path"),
+            "{screen}"
+        );
         assert_eq!(ws.read("f"), "typed\n");
     });
 }
@@ -63,7 +80,11 @@ fn rewind_shows_its_plan_and_asks() {
         ws.start("echo old > f", &[]);
         ws.sh("rm f");
         let terminal = Terminal::open(ws);
-        for (answer, exit, is_back) in [("Enter", "exit=1", false), ("C-d", "exit=1", false), ("y\n", "exit=0", true)] {
+        for (answer, exit, is_back) in [
+            ("Enter", "exit=1", false),
+            ("C-d", "exit=1", false),
+            ("y\n", "exit=0", true),
+        ] {
             terminal.start("overlayctl rewind start");
             assert!(terminal.shows("Rewind? [y/N]").contains("create     f"));
             terminal.press(&[answer]);
@@ -80,10 +101,23 @@ fn rewind_shows_its_plan_and_asks() {
 #[test]
 fn review_rejects_a_hunk_a_file_and_a_step_and_puts_them_back() {
     run(|ws| {
-        let (terminal, step) =
-            review(ws, "seq 30 > a; echo b > b", "sed -i -e 2s/.*/first/ -e 25s/.*/second/ a; rm b; echo c > c");
+        let (terminal, step) = review(
+            ws,
+            "seq 30 > a; echo b > b",
+            "sed -i -e 2s/.*/first/ -e 25s/.*/second/ a; rm b; echo c > c",
+        );
         let state = || ws.sh("ls | xargs; sed -n '2p;25p' a | xargs");
-        for part in ["Steps", "Files", "Diff, hunk 1 of 2", "bot", "> M a", "D b", "A c", "-2 ", "+first"] {
+        for part in [
+            "Steps",
+            "Files",
+            "Diff, hunk 1 of 2",
+            "bot",
+            "> M a",
+            "D b",
+            "A c",
+            "-2 ",
+            "+first",
+        ] {
             terminal.shows(part);
         }
         terminal.press(&["x", "n", "l", "l", "j"]);
@@ -104,7 +138,10 @@ fn review_rejects_a_hunk_a_file_and_a_step_and_puts_them_back() {
         terminal.shows("Nothing has been rejected");
         assert_eq!(state(), "a c\nfirst second\n");
         terminal.press(&["q"]);
-        assert!(!terminal.shows("exit=0").contains("Steps"), "the screen is restored");
+        assert!(
+            !terminal.shows("exit=0").contains("Steps"),
+            "the screen is restored"
+        );
         ws.try_ctl(&["review"]).exits(2).says("needs a terminal");
     });
 }

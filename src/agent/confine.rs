@@ -8,7 +8,10 @@ use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
-use landlock::{ABI, AccessFs, CompatLevel, Compatible, Ruleset, RulesetAttr, RulesetCreatedAttr, path_beneath_rules};
+use landlock::{
+    ABI, AccessFs, CompatLevel, Compatible, Ruleset, RulesetAttr, RulesetCreatedAttr,
+    path_beneath_rules,
+};
 
 use super::error::{AgentError, CannotStart};
 use crate::error::{Result, describe};
@@ -54,13 +57,22 @@ fn helper() -> Command {
 }
 
 pub fn can_use_namespace() -> bool {
-    helper().current_dir("/").stdin(Stdio::null()).stderr(Stdio::null()).status().is_ok_and(|status| status.success())
+    helper()
+        .current_dir("/")
+        .stdin(Stdio::null())
+        .stderr(Stdio::null())
+        .status()
+        .is_ok_and(|status| status.success())
 }
 
 /// Becomes `command`, in a namespace. With no command, only tries whether that is allowed.
 pub fn exec_in_namespace(writable: &[PathBuf], command: &[OsString]) -> Result<()> {
-    sys::namespace::enter_read_only(writable).map_err(|err| AgentError::CannotConfine { cause: describe(&err) })?;
-    let Some((program, args)) = command.split_first() else { return Ok(()) };
+    sys::namespace::enter_read_only(writable).map_err(|err| AgentError::CannotConfine {
+        cause: describe(&err),
+    })?;
+    let Some((program, args)) = command.split_first() else {
+        return Ok(());
+    };
     Err(CannotStart::new(program, &Command::new(program).args(args).exec()).into())
 }
 
@@ -71,21 +83,42 @@ pub fn choose(workspaces: &[&Location], settings: &Settings) -> Result<Confineme
         .chain([state_dir(), config_dir()])
         .map(|dir| absolute(&dir))
         .collect::<Result<Vec<_>>>()?;
-    let listed =
-        ALLOWANCE.iter().copied().chain(settings.agents.writable.iter().map(String::as_str)).map(sys::expand_home);
-    let from_environment = ["TMPDIR", "XDG_CACHE_HOME", "CLAUDE_CONFIG_DIR", "CODEX_HOME"]
-        .into_iter()
-        .filter_map(std::env::var_os)
-        .map(PathBuf::from);
-    let mut paths: Vec<PathBuf> = workspaces.iter().map(|workspace| workspace.place().to_owned()).collect();
+    let listed = ALLOWANCE
+        .iter()
+        .copied()
+        .chain(settings.agents.writable.iter().map(String::as_str))
+        .map(sys::expand_home);
+    let from_environment = [
+        "TMPDIR",
+        "XDG_CACHE_HOME",
+        "CLAUDE_CONFIG_DIR",
+        "CODEX_HOME",
+    ]
+    .into_iter()
+    .filter_map(std::env::var_os)
+    .map(PathBuf::from);
+    let mut paths: Vec<PathBuf> = workspaces
+        .iter()
+        .map(|workspace| workspace.place().to_owned())
+        .collect();
     let mut withheld = Vec::new();
-    for path in listed.chain(from_environment).filter_map(|path| path.canonicalize().ok()) {
-        match guarded.iter().find(|dir| dir.starts_with(&path) || path.starts_with(dir)) {
+    for path in listed
+        .chain(from_environment)
+        .filter_map(|path| path.canonicalize().ok())
+    {
+        match guarded
+            .iter()
+            .find(|dir| dir.starts_with(&path) || path.starts_with(dir))
+        {
             Some(dir) => withheld.push((path, dir.clone())),
             None => paths.push(path),
         }
     }
-    Ok(Confinement { writable: paths, withheld, uses_landlock: !can_use_namespace() })
+    Ok(Confinement {
+        writable: paths,
+        withheld,
+        uses_landlock: !can_use_namespace(),
+    })
 }
 
 impl Confinement {
@@ -109,6 +142,11 @@ impl Confinement {
         let restricted = rules
             .and_then(|rules| rules.add_rules(path_beneath_rules(&self.writable, writes)))
             .and_then(landlock::RulesetCreated::restrict_self);
-        restricted.map(drop).map_err(|err| AgentError::CannotConfine { cause: err.to_string() }.into())
+        restricted.map(drop).map_err(|err| {
+            AgentError::CannotConfine {
+                cause: err.to_string(),
+            }
+            .into()
+        })
     }
 }

@@ -37,6 +37,10 @@ impl CannotStart {
 
     /// The code that a shell gives.
     pub fn exit_code(&self) -> u8 {
-        if matches!(self, Self::NotFound { .. }) { 127 } else { 126 }
+        if matches!(self, Self::NotFound { .. }) {
+            127
+        } else {
+            126
+        }
     }
 }

@@ -32,7 +32,10 @@ pub fn timeout(judge: &Judge) -> Duration {
 }
 
 fn failed(cause: impl std::fmt::Display) -> Error {
-    super::error::AgentError::JudgeFailed { cause: cause.to_string() }.into()
+    super::error::AgentError::JudgeFailed {
+        cause: cause.to_string(),
+    }
+    .into()
 }
 
 /// Asks for a JSON object with a list of strings under each of `keys`.
@@ -41,12 +44,15 @@ fn ask(judge: &Judge, task: &str, question: &Value, keys: &[&str]) -> Result<Vec
         Some(url) => ask_model(judge, url, task, question, keys)?,
         None => ask_command(judge, &json!({ "task": task, "question": question }))?,
     };
-    let object = final_answer(&text, keys).ok_or_else(|| failed("its answer is not the JSON that was asked for"))?;
+    let object = final_answer(&text, keys)
+        .ok_or_else(|| failed("its answer is not the JSON that was asked for"))?;
     let strings = |key: &&str| {
         let items = object[key].as_array().map_or(&[][..], |items| items);
         let valid = |item: &Value| {
             item.as_str()
-                .filter(|text| !text.trim().is_empty() && text.len() < 4096 && !text.contains(char::is_control))
+                .filter(|text| {
+                    !text.trim().is_empty() && text.len() < 4096 && !text.contains(char::is_control)
+                })
                 .map(str::to_owned)
         };
         items
@@ -69,32 +75,54 @@ fn final_answer(text: &str, keys: &[&str]) -> Option<Value> {
     ];
     let mut text = text;
     for (opens, closes) in THOUGHTS {
-        text = text.rsplit(closes).next().filter(|rest| !rest.contains(opens))?;
+        text = text
+            .rsplit(closes)
+            .next()
+            .filter(|rest| !rest.contains(opens))?;
     }
     text.rmatch_indices('{').find_map(|(at, _)| {
-        let value = serde_json::Deserializer::from_str(&text[at..]).into_iter::<Value>().next()?.ok();
+        let value = serde_json::Deserializer::from_str(&text[at..])
+            .into_iter::<Value>()
+            .next()?
+            .ok();
         value.filter(|value| keys.iter().any(|key| value[key].is_array()))
     })
 }
 
 /// A proxy cannot reach this machine's own addresses, and should not see what is meant for them.
 fn is_loopback(url: &str) -> bool {
-    url.parse::<ureq::http::Uri>().ok().as_ref().and_then(ureq::http::Uri::host).is_some_and(|host| {
-        let address = host.trim_matches(['[', ']']).parse::<std::net::IpAddr>();
-        host == "localhost"
-            || host.ends_with(".localhost")
-            || address.is_ok_and(|it| it.is_loopback() || it.is_unspecified())
-    })
+    url.parse::<ureq::http::Uri>()
+        .ok()
+        .as_ref()
+        .and_then(ureq::http::Uri::host)
+        .is_some_and(|host| {
+            let address = host.trim_matches(['[', ']']).parse::<std::net::IpAddr>();
+            host == "localhost"
+                || host.ends_with(".localhost")
+                || address.is_ok_and(|it| it.is_loopback() || it.is_unspecified())
+        })
 }
 
 fn system_certificates() -> ureq::tls::RootCerts {
     let certificates = rustls_native_certs::load_native_certs().certs;
-    certificates.iter().map(|certificate| ureq::tls::Certificate::from_der(certificate).to_owned()).into()
+    certificates
+        .iter()
+        .map(|certificate| ureq::tls::Certificate::from_der(certificate).to_owned())
+        .into()
 }
 
-fn ask_model(judge: &Judge, url: &str, task: &str, question: &Value, keys: &[&str]) -> Result<String> {
+fn ask_model(
+    judge: &Judge,
+    url: &str,
+    task: &str,
+    question: &Value,
+    keys: &[&str],
+) -> Result<String> {
     let list = json!({ "type": "array", "items": { "type": "string" }, "maxItems": 8 });
-    let properties: serde_json::Map<String, Value> = keys.iter().map(|key| (key.to_string(), list.clone())).collect();
+    let properties: serde_json::Map<String, Value> = keys
+        .iter()
+        .map(|key| (key.to_string(), list.clone()))
+        .collect();
     let schema = json!({ "type": "object", "properties": properties, "required": keys, "additionalProperties": false });
     let mut body = json!({
         "model": judge.model.as_deref().unwrap_or("default"),
@@ -102,9 +130,18 @@ fn ask_model(judge: &Judge, url: &str, task: &str, question: &Value, keys: &[&st
         "temperature": 0,
         "response_format": { "type": "json_schema", "json_schema": { "name": "answer", "schema": schema } },
     });
-    let url = format!("{}/chat/completions", url.trim_end_matches('/').trim_end_matches("/chat/completions"));
-    let (began, key) =
-        (std::time::Instant::now(), judge.api_key_env.as_ref().and_then(|name| std::env::var(name).ok()));
+    let url = format!(
+        "{}/chat/completions",
+        url.trim_end_matches('/')
+            .trim_end_matches("/chat/completions")
+    );
+    let (began, key) = (
+        std::time::Instant::now(),
+        judge
+            .api_key_env
+            .as_ref()
+            .and_then(|name| std::env::var(name).ok()),
+    );
     let post = |body: &Value| {
         let config = ureq::Agent::config_builder()
             .timeout_global(Some(timeout(judge).saturating_sub(began.elapsed())))
@@ -119,18 +156,26 @@ fn ask_model(judge: &Judge, url: &str, task: &str, question: &Value, keys: &[&st
             .root_certs(system_certificates())
             .build();
         let config = config.tls_config(tls).build();
-        let request =
-            key.iter().fold(config.new_agent().post(&url).content_type("application/json"), |request, key| {
-                request.header("Authorization", format!("Bearer {key}"))
-            });
-        request.send(body.to_string())?.body_mut().with_config().limit(LONGEST_ANSWER).read_to_string()
+        let request = key.iter().fold(
+            config
+                .new_agent()
+                .post(&url)
+                .content_type("application/json"),
+            |request, key| request.header("Authorization", format!("Bearer {key}")),
+        );
+        request
+            .send(body.to_string())?
+            .body_mut()
+            .with_config()
+            .limit(LONGEST_ANSWER)
+            .read_to_string()
     };
     let answer = match post(&body) {
         // Not every server or model takes these two.
         Err(ureq::Error::StatusCode(400 | 422)) => {
-            body.as_object_mut()
-                .into_iter()
-                .for_each(|body| body.retain(|key, _| key != "response_format" && key != "temperature"));
+            body.as_object_mut().into_iter().for_each(|body| {
+                body.retain(|key, _| key != "response_format" && key != "temperature")
+            });
             post(&body)
         }
         answer => answer,
@@ -146,7 +191,10 @@ fn ask_model(judge: &Judge, url: &str, task: &str, question: &Value, keys: &[&st
 }
 
 fn ask_command(judge: &Judge, input: &Value) -> Result<String> {
-    let (program, args) = judge.command.split_first().ok_or_else(|| failed("it has no command"))?;
+    let (program, args) = judge
+        .command
+        .split_first()
+        .ok_or_else(|| failed("it has no command"))?;
     let mut child = Command::new(program)
         .args(args)
         .stdin(Stdio::piped())
@@ -159,12 +207,17 @@ fn ask_command(judge: &Judge, input: &Value) -> Result<String> {
     std::thread::spawn(move || {
         _ = stdin.map(|mut stdin| stdin.write_all(input.as_bytes()));
         let mut text = String::new();
-        _ = answer
-            .send(stdout.map(|stdout| stdout.take(LONGEST_ANSWER).read_to_string(&mut text)).transpose().map(|_| text));
+        _ = answer.send(
+            stdout
+                .map(|stdout| stdout.take(LONGEST_ANSWER).read_to_string(&mut text))
+                .transpose()
+                .map(|_| text),
+        );
     });
     let text = answered.recv_timeout(timeout(judge));
     _ = (child.kill(), child.wait());
-    text.map_err(|_| failed("it did not answer in time"))?.map_err(failed)
+    text.map_err(|_| failed("it did not answer in time"))?
+        .map_err(failed)
 }
 
 /// The paths that a command may destroy, as the judge spells them.
@@ -186,15 +239,27 @@ pub type Proposal = ((&'static str, &'static str), String);
 
 /// `names` are those in the workspace's root.
 pub fn rules_from_words(judge: &Judge, words: &str, names: &[OsString]) -> Result<Vec<Proposal>> {
-    const LISTS: [(&str, &str); 4] = [("rules", "skip"), ("rules", "keep"), ("rules", "protect"), ("outside", "never")];
+    const LISTS: [(&str, &str); 4] = [
+        ("rules", "skip"),
+        ("rules", "keep"),
+        ("rules", "protect"),
+        ("outside", "never"),
+    ];
     let question = json!({ "wish": words, "project_contains": names.iter().take(60).map(|name| name.to_string_lossy()).collect::<Vec<_>>() });
     let lists = ask(judge, RULES_TASK, &question, &LISTS.map(|(_, key)| key))?;
     let proposals = LISTS.into_iter().zip(lists).flat_map(|(list, patterns)| {
-        patterns.into_iter().map(move |pattern| (list, pattern.strip_prefix('~').unwrap_or(&pattern).to_owned()))
+        patterns.into_iter().map(move |pattern| {
+            (
+                list,
+                pattern.strip_prefix('~').unwrap_or(&pattern).to_owned(),
+            )
+        })
     });
     // A pattern that matches everything is never what was meant.
     Ok(proposals
-        .filter(|(_, pattern)| Rules::check_pattern(pattern).is_ok() && pattern.contains(char::is_alphanumeric))
+        .filter(|(_, pattern)| {
+            Rules::check_pattern(pattern).is_ok() && pattern.contains(char::is_alphanumeric)
+        })
         .collect())
 }
 
@@ -207,7 +272,10 @@ mod tests {
         let (draft, answer) = (r#"{"paths": ["~/draft"]}"#, r#"{"paths": ["~/answer"]}"#);
         for (text, wanted) in [
             (format!("```json\n{answer}\n```"), Some("~/answer")),
-            (format!("<think>Perhaps {draft}?</think>{answer}"), Some("~/answer")),
+            (
+                format!("<think>Perhaps {draft}?</think>{answer}"),
+                Some("~/answer"),
+            ),
             (format!("Perhaps {draft}? No.\n{answer}"), Some("~/answer")),
             (format!("Perhaps {draft}?</think>I cannot tell."), None),
             (format!("<think>Perhaps {draft}, or"), None),
@@ -222,7 +290,19 @@ mod tests {
 
     #[test]
     fn only_this_machines_addresses_are_loopback() {
-        assert!(["http://localhost:1/v1", "http://127.0.0.2/v1", "https://[::1]:8080/v1"].into_iter().all(is_loopback));
-        assert!(!["https://localhost.example/v1", "http://192.0.2.1/v1"].into_iter().any(is_loopback));
+        assert!(
+            [
+                "http://localhost:1/v1",
+                "http://127.0.0.2/v1",
+                "https://[::1]:8080/v1"
+            ]
+            .into_iter()
+            .all(is_loopback)
+        );
+        assert!(
+            !["https://localhost.example/v1", "http://192.0.2.1/v1"]
+                .into_iter()
+                .any(is_loopback)
+        );
     }
 }

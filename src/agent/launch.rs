@@ -11,29 +11,53 @@ use super::error::{AgentError, CannotStart};
 use crate::error::{Error, Result};
 use crate::sys::process::Mark;
 
-const RELAYED: [Signal; 6] =
-    [Signal::SIGHUP, Signal::SIGINT, Signal::SIGQUIT, Signal::SIGTERM, Signal::SIGUSR1, Signal::SIGUSR2];
+const RELAYED: [Signal; 6] = [
+    Signal::SIGHUP,
+    Signal::SIGINT,
+    Signal::SIGQUIT,
+    Signal::SIGTERM,
+    Signal::SIGUSR1,
+    Signal::SIGUSR2,
+];
 
-pub fn run(mut command: Command, mark: Mark, confinement: Option<&Confinement>) -> Result<ExitStatus> {
-    let lost = |err: nix::Error| Error::from(AgentError::CannotWatch { cause: err.to_string() });
-    mark.wear().map_err(|err| AgentError::CannotMark { cause: err.to_string() })?;
+pub fn run(
+    mut command: Command,
+    mark: Mark,
+    confinement: Option<&Confinement>,
+) -> Result<ExitStatus> {
+    let lost = |err: nix::Error| {
+        Error::from(AgentError::CannotWatch {
+            cause: err.to_string(),
+        })
+    };
+    mark.wear().map_err(|err| AgentError::CannotMark {
+        cause: err.to_string(),
+    })?;
     let watched: SigSet = RELAYED.into_iter().chain([Signal::SIGCHLD]).collect();
     watched.thread_block().map_err(lost)?;
-    let signals = SignalFd::with_flags(&watched, nix::sys::signalfd::SfdFlags::SFD_CLOEXEC).map_err(lost)?;
+    let signals =
+        SignalFd::with_flags(&watched, nix::sys::signalfd::SfdFlags::SFD_CLOEXEC).map_err(lost)?;
     crate::sys::process::unblock_signals_in(&mut command);
     // Landlock binds a thread and what it starts, so this process stays free to report afterwards.
     let spawn = || {
         confinement.map_or(Ok(()), Confinement::restrict_thread)?;
-        command.spawn().map_err(|err| Error::from(CannotStart::new(command.get_program(), &err)))
+        command
+            .spawn()
+            .map_err(|err| Error::from(CannotStart::new(command.get_program(), &err)))
     };
-    let mut child = std::thread::scope(|scope| scope.spawn(spawn).join()).map_err(|_| lost(nix::Error::ECHILD))??;
+    let mut child = std::thread::scope(|scope| scope.spawn(spawn).join())
+        .map_err(|_| lost(nix::Error::ECHILD))??;
     loop {
         if let Some(status) = child.try_wait().map_err(|_| lost(nix::Error::ECHILD))? {
             return Ok(status);
         }
         // What the terminal sends has reached the whole process group already.
-        let Ok(Some(info)) = signals.read_signal() else { continue };
-        let signal = Signal::try_from(info.ssi_signo as i32).ok().filter(|signal| RELAYED.contains(signal));
+        let Ok(Some(info)) = signals.read_signal() else {
+            continue;
+        };
+        let signal = Signal::try_from(info.ssi_signo as i32)
+            .ok()
+            .filter(|signal| RELAYED.contains(signal));
         if info.ssi_code != libc::SI_KERNEL || signal == Some(Signal::SIGHUP) {
             _ = signal.map(|signal| kill(Pid::from_raw(child.id() as i32), signal));
         }
@@ -45,6 +69,9 @@ pub fn die_by(signal: i32) {
     if let Ok(signal) = Signal::try_from(signal) {
         _ = nix::sys::resource::setrlimit(nix::sys::resource::Resource::RLIMIT_CORE, 0, 0);
         // The runtime catches the first SIGSEGV or SIGBUS, to look for a stack overflow.
-        _ = SigSet::from(signal).thread_unblock().and_then(|()| raise(signal)).and_then(|()| raise(signal));
+        _ = SigSet::from(signal)
+            .thread_unblock()
+            .and_then(|()| raise(signal))
+            .and_then(|()| raise(signal));
     }
 }

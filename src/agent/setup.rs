@@ -22,16 +22,24 @@ fn to_input(value: Value) -> CstInputValue {
         Value::Number(number) => CstInputValue::Number(number.to_string()),
         Value::String(text) => text.into(),
         Value::Array(items) => CstInputValue::Array(items.into_iter().map(to_input).collect()),
-        Value::Object(fields) => {
-            CstInputValue::Object(fields.into_iter().map(|(key, value)| (key, to_input(value))).collect())
-        }
+        Value::Object(fields) => CstInputValue::Object(
+            fields
+                .into_iter()
+                .map(|(key, value)| (key, to_input(value)))
+                .collect(),
+        ),
     }
 }
 
 /// Removes the items for which `goes` holds. Returns whether that has emptied the list.
 fn empties(list: Option<CstArray>, goes: impl Fn(&CstNode) -> bool) -> bool {
-    let Some(list) = list.filter(|list| !list.elements().is_empty()) else { return false };
-    list.elements().into_iter().filter(goes).for_each(CstNode::remove);
+    let Some(list) = list.filter(|list| !list.elements().is_empty()) else {
+        return false;
+    };
+    list.elements()
+        .into_iter()
+        .filter(goes)
+        .for_each(CstNode::remove);
     list.elements().is_empty()
 }
 
@@ -47,10 +55,22 @@ impl Product {
 
     fn events(self) -> &'static [&'static str] {
         match self {
-            Self::Claude => &["UserPromptSubmit", "PreToolUse", "PostToolUse", "PostToolUseFailure", "Stop"],
+            Self::Claude => &[
+                "UserPromptSubmit",
+                "PreToolUse",
+                "PostToolUse",
+                "PostToolUseFailure",
+                "Stop",
+            ],
             Self::Codex => &["UserPromptSubmit", "PreToolUse", "PostToolUse", "Stop"],
             Self::Gemini => &["BeforeAgent", "BeforeTool", "AfterTool", "AfterAgent"],
-            Self::Cursor => &["beforeSubmitPrompt", "preToolUse", "postToolUse", "postToolUseFailure", "stop"],
+            Self::Cursor => &[
+                "beforeSubmitPrompt",
+                "preToolUse",
+                "postToolUse",
+                "postToolUseFailure",
+                "stop",
+            ],
         }
     }
 
@@ -66,8 +86,9 @@ impl Product {
 
     fn is_ours(self, hook: &CstNode) -> bool {
         let hook = hook.to_serde_value().unwrap_or_default();
-        let program =
-            hook["command"].as_str().and_then(|command| command.strip_suffix(&format!(" hook {}", self.name())));
+        let program = hook["command"]
+            .as_str()
+            .and_then(|command| command.strip_suffix(&format!(" hook {}", self.name())));
         program.is_some_and(|program| program.trim_end_matches('\'').ends_with("overlayctl"))
     }
 
@@ -75,10 +96,18 @@ impl Product {
     fn strip(self, events: &CstObject) {
         let is_only_ours = |entry: &CstNode| {
             self.is_ours(entry)
-                || empties(entry.as_object().and_then(|group| group.array_value("hooks")), |hook| self.is_ours(hook))
+                || empties(
+                    entry
+                        .as_object()
+                        .and_then(|group| group.array_value("hooks")),
+                    |hook| self.is_ours(hook),
+                )
         };
         for event in events.properties() {
-            if empties(event.value().and_then(|entries| entries.as_array()), is_only_ours) {
+            if empties(
+                event.value().and_then(|entries| entries.as_array()),
+                is_only_ours,
+            ) {
                 event.remove();
             }
         }
@@ -88,7 +117,10 @@ impl Product {
     /// Comments and layout stay. Returns whether the file changed.
     pub fn set_hooks(self, program: Option<&str>) -> Result<bool> {
         let file = self.settings_file();
-        let wrong = |cause: String| AgentError::BadSettings { file: (&file).into(), cause };
+        let wrong = |cause: String| AgentError::BadSettings {
+            file: (&file).into(),
+            cause,
+        };
         // What JSON with comments allows, and no more: a mistake that the agent would refuse must show.
         let options = ParseOptions {
             allow_loose_object_property_names: false,
@@ -96,25 +128,39 @@ impl Product {
             allow_single_quoted_strings: false,
             ..ParseOptions::default()
         };
-        let root = CstRootNode::parse(&Settings::read(&file)?, &options).map_err(|err| wrong(err.to_string()))?;
-        let settings = root.object_value_or_create().ok_or_else(|| wrong("it is not a JSON object".into()))?;
+        let root = CstRootNode::parse(&Settings::read(&file)?, &options)
+            .map_err(|err| wrong(err.to_string()))?;
+        let settings = root
+            .object_value_or_create()
+            .ok_or_else(|| wrong("it is not a JSON object".into()))?;
         let old = settings.to_serde_value().unwrap_or_default();
         if self == Self::Cursor && program.is_some() && settings.get("version").is_none() {
             settings.append("version", 1.into());
         }
-        let events =
-            settings.object_value_or_create("hooks").ok_or_else(|| wrong("`hooks` is not an object".into()))?;
+        let events = settings
+            .object_value_or_create("hooks")
+            .ok_or_else(|| wrong("`hooks` is not an object".into()))?;
         self.strip(&events);
-        for (event, program) in self.events().iter().filter_map(|event| Some((event, program?))) {
-            let entries =
-                events.array_value_or_create(event).ok_or_else(|| wrong(format!("`hooks.{event}` is not a list")))?;
-            entries.append(to_input(self.entry(event, &format!("{program} hook {}", self.name()))));
+        for (event, program) in self
+            .events()
+            .iter()
+            .filter_map(|event| Some((event, program?)))
+        {
+            let entries = events
+                .array_value_or_create(event)
+                .ok_or_else(|| wrong(format!("`hooks.{event}` is not a list")))?;
+            entries.append(to_input(
+                self.entry(event, &format!("{program} hook {}", self.name())),
+            ));
         }
         if events.properties().is_empty()
             && old["hooks"] != json!({})
             && (self != Self::Cursor || old["hooks"].is_null())
         {
-            settings.get("hooks").into_iter().for_each(|hooks| hooks.remove());
+            settings
+                .get("hooks")
+                .into_iter()
+                .for_each(|hooks| hooks.remove());
         }
         if settings.to_serde_value() == Some(old) {
             Ok(false)

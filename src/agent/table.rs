@@ -22,31 +22,53 @@ pub fn load(settings: &Settings, warnings: &mut Vec<String>) -> Vec<ToolRule> {
             .inspect_err(|err| warnings.push(err.to_string()))
             .map_or(Vec::new(), |settings| settings.tools)
     };
-    [settings.tools.clone(), parse(&Settings::read(&learned_file()).unwrap_or_default()), parse(SHIPPED)].concat()
+    [
+        settings.tools.clone(),
+        parse(&Settings::read(&learned_file()).unwrap_or_default()),
+        parse(SHIPPED),
+    ]
+    .concat()
 }
 
 pub fn remember(rule: &ToolRule) -> Result<()> {
     use crate::error::Context;
     use std::io::Write;
-    let text = format!("\n# From the judge.\n[[tool]]\n{}", toml::to_string(rule).unwrap_or_default());
+    let text = format!(
+        "\n# From the judge.\n[[tool]]\n{}",
+        toml::to_string(rule).unwrap_or_default()
+    );
     // One append, so that hooks which run at once do not lose each other's rules.
-    let file = std::fs::create_dir_all(config_dir())
-        .and_then(|()| std::fs::File::options().append(true).create(true).open(learned_file()));
-    file.and_then(|mut file| file.write_all(text.as_bytes())).context("cannot write the judge's rule")
+    let file = std::fs::create_dir_all(config_dir()).and_then(|()| {
+        std::fs::File::options()
+            .append(true)
+            .create(true)
+            .open(learned_file())
+    });
+    file.and_then(|mut file| file.write_all(text.as_bytes()))
+        .context("cannot write the judge's rule")
 }
 
 /// `-i` is also in `-ni` and `-i.bak`, and `--force` in `--force=x`. `+*` is any word that starts
 /// with `+`, and `<<` stands for a here-document.
 fn has_word(call: &Invocation, wanted: &str) -> bool {
-    let letter = wanted.strip_prefix('-').filter(|rest| rest.len() == 1 && *rest != "-");
+    let letter = wanted
+        .strip_prefix('-')
+        .filter(|rest| rest.len() == 1 && *rest != "-");
     let in_cluster = |word: &str| {
-        letter.zip(word.strip_prefix('-')).is_some_and(|(letter, cluster)| {
-            cluster.split(|c: char| !c.is_ascii_alphanumeric()).next().is_some_and(|cluster| cluster.contains(letter))
-        })
+        letter
+            .zip(word.strip_prefix('-'))
+            .is_some_and(|(letter, cluster)| {
+                cluster
+                    .split(|c: char| !c.is_ascii_alphanumeric())
+                    .next()
+                    .is_some_and(|cluster| cluster.contains(letter))
+            })
     };
     let is_it = |word: &String| {
         word == wanted
-            || wanted.strip_suffix('*').is_some_and(|start| word.starts_with(start))
+            || wanted
+                .strip_suffix('*')
+                .is_some_and(|start| word.starts_with(start))
             || in_cluster(word)
             || word.split_once('=').is_some_and(|(name, _)| name == wanted)
     };
@@ -56,8 +78,13 @@ fn has_word(call: &Invocation, wanted: &str) -> bool {
 pub fn matches(rule: &ToolRule, call: &Invocation) -> bool {
     let program = call.program();
     let unversioned = program.trim_end_matches(|c: char| c == '.' || c.is_ascii_digit());
-    rule.command.split_whitespace().any(|name| name == program || name == unversioned)
-        && rule.when.iter().all(|any_of| any_of.split('|').any(|word| has_word(call, word)))
+    rule.command
+        .split_whitespace()
+        .any(|name| name == program || name == unversioned)
+        && rule
+            .when
+            .iter()
+            .all(|any_of| any_of.split('|').any(|word| has_word(call, word)))
 }
 
 /// A command's arguments, as one rule reads them.
@@ -72,8 +99,13 @@ impl<'a> ToolArguments<'a> {
         let (mut operands, mut options) = (Vec::new(), Vec::new());
         let mut words = call.words.iter().skip(1).map(String::as_str);
         while let Some(word) = words.next() {
-            let short = word.strip_prefix('-').filter(|rest| !rest.is_empty() && !rest.starts_with('-'));
-            match (short, word.split_once('=').filter(|(name, _)| !name.contains('/'))) {
+            let short = word
+                .strip_prefix('-')
+                .filter(|rest| !rest.is_empty() && !rest.starts_with('-'));
+            match (
+                short,
+                word.split_once('=').filter(|(name, _)| !name.contains('/')),
+            ) {
                 _ if word == "--" => operands.extend(words.by_ref()),
                 _ if takes_value.iter().any(|name| name == word) => {
                     options.extend(words.next().map(|value| (word.to_owned(), value)))
@@ -82,13 +114,18 @@ impl<'a> ToolArguments<'a> {
                     // In `-czf x` and `-i.bak`, what follows a letter is its value.
                     let valued = cluster.char_indices().find(|(at, c)| {
                         takes_value.contains(&format!("-{c}"))
-                            || cluster[at + c.len_utf8()..].starts_with(|next: char| !next.is_ascii_alphanumeric())
+                            || cluster[at + c.len_utf8()..]
+                                .starts_with(|next: char| !next.is_ascii_alphanumeric())
                     });
                     if let Some((at, letter)) = valued {
                         let rest = &cluster[at + letter.len_utf8()..];
                         options.extend(
-                            if rest.is_empty() { words.next() } else { Some(rest) }
-                                .map(|value| (format!("-{letter}"), value)),
+                            if rest.is_empty() {
+                                words.next()
+                            } else {
+                                Some(rest)
+                            }
+                            .map(|value| (format!("-{letter}"), value)),
                         );
                     }
                 }
@@ -97,7 +134,11 @@ impl<'a> ToolArguments<'a> {
                 _ => operands.push(word),
             }
         }
-        Self { call, operands, options }
+        Self {
+            call,
+            operands,
+            options,
+        }
     }
 
     fn option(&self, names: &str) -> Vec<String> {
@@ -110,27 +151,48 @@ impl<'a> ToolArguments<'a> {
 
     /// For `cp` and its like: the sources, and where each lands.
     fn transfers(&self) -> (Vec<String>, Vec<String>) {
-        let mut sources: Vec<String> = self.operands.iter().map(|word| (*word).to_owned()).collect();
-        let Some(target) = self.option("-t|--target-directory").pop().or_else(|| sources.pop()) else {
+        let mut sources: Vec<String> = self
+            .operands
+            .iter()
+            .map(|word| (*word).to_owned())
+            .collect();
+        let Some(target) = self
+            .option("-t|--target-directory")
+            .pop()
+            .or_else(|| sources.pop())
+        else {
             return (sources, Vec::new());
         };
         let (place, whole) = (
             self.call.cwd.join(&target),
-            ["-T", "-n", "--no-target-directory"].iter().any(|flag| has_word(self.call, flag)),
+            ["-T", "-n", "--no-target-directory"]
+                .iter()
+                .any(|flag| has_word(self.call, flag)),
         );
         let inside = |source: &String| {
             Path::new(source)
                 .file_name()
                 .filter(|_| !source.ends_with("/."))
-                .map_or(target.clone(), |name| format!("{target}/{}", name.to_string_lossy()))
+                .map_or(target.clone(), |name| {
+                    format!("{target}/{}", name.to_string_lossy())
+                })
         };
-        let mut landings: Vec<String> = if place.is_dir() { sources.iter().map(inside).collect() } else { Vec::new() };
+        let mut landings: Vec<String> = if place.is_dir() {
+            sources.iter().map(inside).collect()
+        } else {
+            Vec::new()
+        };
         landings.extend((whole || !place.is_dir()).then_some(target));
         (sources, landings)
     }
 
     fn values(&self, placeholder: &str) -> Vec<String> {
-        let owned = |words: &[&str]| words.iter().map(|word| (*word).to_owned()).collect::<Vec<_>>();
+        let owned = |words: &[&str]| {
+            words
+                .iter()
+                .map(|word| (*word).to_owned())
+                .collect::<Vec<_>>()
+        };
         let operand = |at: usize| owned(self.operands.get(at..=at).unwrap_or_default());
         match placeholder.split_once(':').unwrap_or((placeholder, "")) {
             ("args", _) => owned(&self.operands),
@@ -149,7 +211,10 @@ impl<'a> ToolArguments<'a> {
             ("variable", name) => self.call.variables.get(name).cloned().into_iter().collect(),
             ("cwd", _) => vec![".".into()],
             ("repo", _) => {
-                let dir = self.option("-C").iter().fold(self.call.cwd.clone(), |dir, next| dir.join(next));
+                let dir = self
+                    .option("-C")
+                    .iter()
+                    .fold(self.call.cwd.clone(), |dir, next| dir.join(next));
                 let dir = dir.canonicalize().unwrap_or(dir);
                 dir.ancestors()
                     .find(|above| above.join(".git").exists())
@@ -159,15 +224,19 @@ impl<'a> ToolArguments<'a> {
                     .into_iter()
                     .collect()
             }
-            ("named", _) => named(self.call).iter().filter_map(|path| path.to_str().map(str::to_owned)).collect(),
+            ("named", _) => named(self.call)
+                .iter()
+                .filter_map(|path| path.to_str().map(str::to_owned))
+                .collect(),
             _ => Vec::new(),
         }
     }
 
     /// Every way to fill in the placeholders of one entry of `saves`.
     fn fill(&self, template: &str) -> Vec<String> {
-        let Some((head, (placeholder, tail))) =
-            template.split_once('{').and_then(|(head, rest)| Some((head, rest.split_once('}')?)))
+        let Some((head, (placeholder, tail))) = template
+            .split_once('{')
+            .and_then(|(head, rest)| Some((head, rest.split_once('}')?)))
         else {
             return vec![template.to_owned()];
         };
@@ -181,7 +250,10 @@ impl<'a> ToolArguments<'a> {
 
 pub fn paths(rule: &ToolRule, call: &Invocation) -> Vec<PathBuf> {
     let arguments = ToolArguments::new(call, &rule.takes_value);
-    let filled = rule.saves.iter().flat_map(|template| arguments.fill(template));
+    let filled = rule
+        .saves
+        .iter()
+        .flat_map(|template| arguments.fill(template));
     filled
         .filter(|path| !path.is_empty() && !path.contains('\u{fffd}'))
         .map(|path| call.cwd.join(sys::expand_home(&path)))
@@ -199,11 +271,11 @@ pub fn named(call: &Invocation) -> Vec<PathBuf> {
             .chain(quoted)
             .chain(text.split(|c: char| c.is_whitespace() || "'\"`=,;:(){}<>|&".contains(c)))
     });
-    let in_code = call
-        .words
-        .iter()
-        .chain([&call.input])
-        .any(|text| ["HOME", "home()", "homedir"].iter().any(|word| text.contains(word)));
+    let in_code = call.words.iter().chain([&call.input]).any(|text| {
+        ["HOME", "home()", "homedir"]
+            .iter()
+            .any(|word| text.contains(word))
+    });
     let mut paths = Vec::new();
     for piece in pieces.filter(|piece| {
         piece.len() < 1024
@@ -218,8 +290,16 @@ pub fn named(call: &Invocation) -> Vec<PathBuf> {
         let from_home = in_code.then(|| sys::home().join(piece.trim_start_matches('/')));
         let matches = |path: PathBuf| {
             let is_pattern = piece.contains('*') && piece.contains('/') && !piece.contains("**");
-            let found = path.to_str().filter(|_| is_pattern).and_then(|pattern| glob::glob(pattern).ok());
-            found.into_iter().flatten().flatten().take(MOST_MATCHES).chain([path])
+            let found = path
+                .to_str()
+                .filter(|_| is_pattern)
+                .and_then(|pattern| glob::glob(pattern).ok());
+            found
+                .into_iter()
+                .flatten()
+                .flatten()
+                .take(MOST_MATCHES)
+                .chain([path])
         };
         paths.extend(
             [call.cwd.join(&spelled)]
@@ -243,13 +323,22 @@ pub fn generalise(call: &Invocation, verdict: &[PathBuf], trusts_verdict_alone: 
             && !call.cwd.join(word).exists()
     };
     let is_script = |word: &&String| {
-        [".py", ".js", ".mjs", ".ts", ".rb", ".pl"].iter().any(|suffix| word.ends_with(suffix)) && !word.contains('|')
+        [".py", ".js", ".mjs", ".ts", ".rb", ".pl"]
+            .iter()
+            .any(|suffix| word.ends_with(suffix))
+            && !word.contains('|')
     };
-    let when: Vec<String> =
-        call.words.get(1).filter(|word| is_subcommand(word) || is_script(word)).cloned().into_iter().collect();
+    let when: Vec<String> = call
+        .words
+        .get(1)
+        .filter(|word| is_subcommand(word) || is_script(word))
+        .cloned()
+        .into_iter()
+        .collect();
     let mentioned = named(call);
     // A model may overlook an argument. Only the user's own preferences are a reason to save less.
-    let mut saves = if !trusts_verdict_alone || verdict.iter().any(|path| mentioned.contains(path)) {
+    let mut saves = if !trusts_verdict_alone || verdict.iter().any(|path| mentioned.contains(path))
+    {
         vec!["{named}".to_owned()]
     } else {
         Vec::new()
@@ -261,7 +350,17 @@ pub fn generalise(call: &Invocation, verdict: &[PathBuf], trusts_verdict_alone: 
             .filter(|text| !text.contains('{'))
             .map(str::to_owned)
     };
-    saves.extend(verdict.iter().filter(|path| !mentioned.contains(path)).filter_map(literal));
+    saves.extend(
+        verdict
+            .iter()
+            .filter(|path| !mentioned.contains(path))
+            .filter_map(literal),
+    );
     saves.dedup();
-    ToolRule { command: call.program().to_owned(), when, saves, ..ToolRule::default() }
+    ToolRule {
+        command: call.program().to_owned(),
+        when,
+        saves,
+        ..ToolRule::default()
+    }
 }

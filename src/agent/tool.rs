@@ -16,8 +16,9 @@ impl Tool {
             .input
             .get("command")
             .or(self.input.get("cmd"))
-            .filter(|_| self.name != "apply_patch" && !self.name.to_lowercase().starts_with("mcp"))?
-        {
+            .filter(|_| {
+                self.name != "apply_patch" && !self.name.to_lowercase().starts_with("mcp")
+            })? {
             Value::String(script) => Some(script.clone()),
             Value::Array(words) => Some(
                 words
@@ -33,19 +34,37 @@ impl Tool {
 
     /// The directory that a shell tool is told to run in.
     pub fn directory(&self) -> Option<&str> {
-        ["workdir", "working_directory", "dir_path", "directory", "cwd"]
-            .iter()
-            .find_map(|key| self.input[key].as_str())
-            .filter(|dir| !dir.is_empty())
+        [
+            "workdir",
+            "working_directory",
+            "dir_path",
+            "directory",
+            "cwd",
+        ]
+        .iter()
+        .find_map(|key| self.input[key].as_str())
+        .filter(|dir| !dir.is_empty())
     }
 
     /// The values of the input that name files, including those in a patch.
     pub fn files(&self) -> Vec<String> {
-        let named = self.input.as_object().into_iter().flatten().filter(|(key, _)| {
-            ["path", "file", "source", "destination"].iter().any(|word| key.to_lowercase().contains(word))
-        });
+        let named = self
+            .input
+            .as_object()
+            .into_iter()
+            .flatten()
+            .filter(|(key, _)| {
+                ["path", "file", "source", "destination"]
+                    .iter()
+                    .any(|word| key.to_lowercase().contains(word))
+            });
         let mut files: Vec<String> = named
-            .filter_map(|(_, value)| value.as_str().filter(|text| !text.contains('\n')).map(str::to_owned))
+            .filter_map(|(_, value)| {
+                value
+                    .as_str()
+                    .filter(|text| !text.contains('\n'))
+                    .map(str::to_owned)
+            })
             .collect();
         let texts = self
             .input
@@ -55,24 +74,38 @@ impl Tool {
             .map(|(_, value)| value)
             .chain([&self.input])
             .filter_map(Value::as_str);
-        files.extend(texts.filter(|_| self.name == "apply_patch").flat_map(patched_files));
+        files.extend(
+            texts
+                .filter(|_| self.name == "apply_patch")
+                .flat_map(patched_files),
+        );
         files
     }
 
     /// What the log calls the step.
     pub fn label(&self) -> String {
-        self.script()
-            .unwrap_or_else(|| [self.name.clone()].into_iter().chain(self.files()).collect::<Vec<_>>().join(" "))
+        self.script().unwrap_or_else(|| {
+            [self.name.clone()]
+                .into_iter()
+                .chain(self.files())
+                .collect::<Vec<_>>()
+                .join(" ")
+        })
     }
 }
 
 /// The files of a patch in the format of Codex's `apply_patch`.
 pub fn patched_files(patch: &str) -> impl Iterator<Item = String> {
     let file = |line: &str| {
-        ["*** Add File: ", "*** Update File: ", "*** Delete File: ", "*** Move to: "]
-            .iter()
-            .find_map(|head| line.strip_prefix(head))
-            .map(|path| path.trim().to_owned())
+        [
+            "*** Add File: ",
+            "*** Update File: ",
+            "*** Delete File: ",
+            "*** Move to: ",
+        ]
+        .iter()
+        .find_map(|head| line.strip_prefix(head))
+        .map(|path| path.trim().to_owned())
     };
     patch.lines().filter_map(file)
 }

@@ -6,7 +6,9 @@ use std::process::{Command, Stdio};
 
 use serde::Serialize;
 
-use super::{Completion, Report, StepName, StepRef, StepReport, Time, Unrestored, UseError, Workspace};
+use super::{
+    Completion, Report, StepName, StepRef, StepReport, Time, Unrestored, UseError, Workspace,
+};
 use crate::error::{Context, Result};
 use crate::history::summary::Filter;
 use crate::history::{History, Ignores};
@@ -52,16 +54,30 @@ impl Report for BisectReport {
 }
 
 impl Workspace {
-    fn try_at(&self, options: &BisectOptions, at: Instant, after: Option<&StepSpan>) -> Result<Trial> {
+    fn try_at(
+        &self,
+        options: &BisectOptions,
+        at: Instant,
+        after: Option<&StepSpan>,
+    ) -> Result<Trial> {
         let (scratch, history) = (self.scratch(options.scratch.as_deref())?, self.snapshot()?);
         history.check_has(at)?;
-        let here = self.name_at(&history, &self.location().relative(&self.dir).unwrap_or_default(), at)?;
-        let left = self.write_tree(history, at, &scratch.path(), &|_, _| ())?.outcome.left;
+        let here = self.name_at(
+            &history,
+            &self.location().relative(&self.dir).unwrap_or_default(),
+            at,
+        )?;
+        let left = self
+            .write_tree(history, at, &scratch.path(), &|_, _| ())?
+            .outcome
+            .left;
         let dir = scratch.path().join(here.as_path());
         // A script of the workspace is run as it was then.
         let inside = self.location().relative(options.command[0].as_ref());
-        let program =
-            inside.map_or_else(|| options.command[0].clone(), |inside| scratch.path().join(inside.as_path()).into());
+        let program = inside.map_or_else(
+            || options.command[0].clone(),
+            |inside| scratch.path().join(inside.as_path()).into(),
+        );
         let mut command = Command::new(&program);
         command
             .args(&options.command[1..])
@@ -74,17 +90,35 @@ impl Workspace {
             Err(_) if !dir.exists() || program.as_encoded_bytes().contains(&b'/') => Some(false),
             Err(err) => return Err(err).context(format_args!("cannot run {}", escape(&program))),
         };
-        Ok(Trial { after: after.map(StepRef::from), time: Time(at.time), passes, lacks: Unrestored::list(&left) })
+        Ok(Trial {
+            after: after.map(StepRef::from),
+            time: Time(at.time),
+            passes,
+            lacks: Unrestored::list(&left),
+        })
     }
 
     /// The command's own output goes to standard error.
-    pub fn bisect(&self, options: &BisectOptions, mut on_trial: impl FnMut(&Trial)) -> Result<BisectReport> {
+    pub fn bisect(
+        &self,
+        options: &BisectOptions,
+        mut on_trial: impl FnMut(&Trial),
+    ) -> Result<BisectReport> {
         let history = self.snapshot()?;
-        let (since, until) = (history.resolve_since(&options.since)?, history.resolve(&options.until)?);
-        let filter = Filter { since: since.seq, until: until.seq, most_changes: 1, ..Filter::default() };
+        let (since, until) = (
+            history.resolve_since(&options.since)?,
+            history.resolve(&options.until)?,
+        );
+        let filter = Filter {
+            since: since.seq,
+            until: until.seq,
+            most_changes: 1,
+            ..Filter::default()
+        };
         let mut steps: Vec<(StepSpan, Instant)> = Vec::new();
-        for summary in
-            history.summaries(&filter).filter(|summary| !matches!(summary, Ok(summary) if summary.changes.is_empty()))
+        for summary in history
+            .summaries(&filter)
+            .filter(|summary| !matches!(summary, Ok(summary) if summary.changes.is_empty()))
         {
             let span = summary?.span;
             steps.push((span.clone(), history.bounds(&span)?.1.min(until)));
@@ -94,24 +128,34 @@ impl Workspace {
 
         let mut copies_whole = true;
         let mut passes = |at, after| {
-            self.try_at(options, at, after).inspect(&mut on_trial).map(|trial| {
-                copies_whole &= trial.lacks.is_empty();
-                trial.passes
-            })
+            self.try_at(options, at, after)
+                .inspect(&mut on_trial)
+                .map(|trial| {
+                    copies_whole &= trial.lacks.is_empty();
+                    trial.passes
+                })
         };
-        let (last, end) = steps.last().ok_or(UseError::NothingToBisect { since: Time(since.time) })?;
+        let (last, end) = steps.last().ok_or(UseError::NothingToBisect {
+            since: Time(since.time),
+        })?;
         if passes(*end, Some(last))? != Some(false) {
             return Err(UseError::NeverFails.into());
         }
         if passes(since, None)? != Some(true) {
-            return Err(UseError::NeverPasses { since: Time(since.time) }.into());
+            return Err(UseError::NeverPasses {
+                since: Time(since.time),
+            }
+            .into());
         }
         // The culprit is among `suspects`, and the tree after the last of them is bad.
         let (mut suspects, mut untestable) = (0..steps.len(), Vec::new());
         loop {
-            let testable: Vec<usize> =
-                (suspects.start..suspects.end - 1).filter(|at| !untestable.contains(at)).collect();
-            let Some(&middle) = testable.get(testable.len().saturating_sub(1) / 2) else { break };
+            let testable: Vec<usize> = (suspects.start..suspects.end - 1)
+                .filter(|at| !untestable.contains(at))
+                .collect();
+            let Some(&middle) = testable.get(testable.len().saturating_sub(1) / 2) else {
+                break;
+            };
             match passes(steps[middle].1, Some(&steps[middle].0))? {
                 Some(true) => suspects.start = middle + 1,
                 Some(false) => suspects.end = middle + 1,
@@ -122,9 +166,23 @@ impl Workspace {
         let history = self.snapshot()?;
         let ignores = Ignores::new(&history, History::NOW);
         let report = |(span, _): &(StepSpan, _)| {
-            Ok(StepReport::new(&history.summary(span.clone(), &Filter::default())?, Some(&ignores)))
+            Ok(StepReport::new(
+                &history.summary(span.clone(), &Filter::default())?,
+                Some(&ignores),
+            ))
         };
-        let suspects = steps[suspects].iter().map(report).collect::<Result<Vec<_>>>()?;
-        Ok(BisectReport { step: if let [only] = &suspects[..] { Some(only.id) } else { None }, suspects, copies_whole })
+        let suspects = steps[suspects]
+            .iter()
+            .map(report)
+            .collect::<Result<Vec<_>>>()?;
+        Ok(BisectReport {
+            step: if let [only] = &suspects[..] {
+                Some(only.id)
+            } else {
+                None
+            },
+            suspects,
+            copies_whole,
+        })
     }
 }

@@ -7,7 +7,10 @@ use std::path::PathBuf;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::{ChangeReport, Completion, Omission, PathName, Rendered, Report, StepName, Time, UseError, Workspace};
+use super::{
+    ChangeReport, Completion, Omission, PathName, Rendered, Report, StepName, Time, UseError,
+    Workspace,
+};
 use crate::error::Result;
 use crate::history::summary::leaves;
 use crate::history::{Difference, History, HistoryError, PathChange};
@@ -85,12 +88,18 @@ impl DiffReport {
         const BYTES_PER_FILE: usize = 150;
         self.changes.truncate(room / BYTES_PER_FILE / 2);
         room -= self.changes.len() * BYTES_PER_FILE;
-        for lines in self.changes.iter_mut().filter_map(|file| file.lines.as_mut()) {
+        for lines in self
+            .changes
+            .iter_mut()
+            .filter_map(|file| file.lines.as_mut())
+        {
             match room.checked_sub(lines.patch.as_ref().map_or(0, String::len)) {
                 Some(left) => room = left,
                 None => {
-                    (lines.patch, lines.remark) =
-                        (None, Some("the patch is left out for its size; ask for fewer paths".into()))
+                    (lines.patch, lines.remark) = (
+                        None,
+                        Some("the patch is left out for its size; ask for fewer paths".into()),
+                    )
                 }
             }
         }
@@ -130,7 +139,9 @@ impl DiffEntry<'_> {
 
     pub fn patch(&self) -> Result<Rendered> {
         let rendered = self.diff.history.render(self.change)?;
-        self.diff.is_whole.set(self.diff.is_whole.get() && rendered.omission != Some(Omission::Unknown));
+        self.diff
+            .is_whole
+            .set(self.diff.is_whole.get() && rendered.omission != Some(Omission::Unknown));
         Ok(rendered)
     }
 
@@ -142,12 +153,17 @@ impl DiffEntry<'_> {
 
 impl Diff {
     pub fn entries(&self) -> impl Iterator<Item = DiffEntry<'_>> {
-        self.changes.iter().map(|change| DiffEntry { diff: self, change })
+        self.changes
+            .iter()
+            .map(|change| DiffEntry { diff: self, change })
     }
 
     /// The changes, without those that go without saying.
     pub fn outline(&self) -> Vec<ChangeReport> {
-        leaves(&self.changes).into_iter().map(|change| ChangeReport::new(change, None)).collect()
+        leaves(&self.changes)
+            .into_iter()
+            .map(|change| ChangeReport::new(change, None))
+            .collect()
     }
 
     /// It counts the patches that have been asked for so far.
@@ -160,17 +176,31 @@ impl Diff {
             entry.patch().map(|rendered| LineChanges {
                 added: rendered.count(b'+'),
                 removed: rendered.count(b'-'),
-                patch: (detail == Detail::Patches).then(|| String::from_utf8_lossy(&rendered.to_bytes()).into_owned()),
+                patch: (detail == Detail::Patches)
+                    .then(|| String::from_utf8_lossy(&rendered.to_bytes()).into_owned()),
                 is_binary: rendered.omission == Some(Omission::BinaryOrLarge),
                 is_unknown: rendered.omission == Some(Omission::Unknown),
                 remark: rendered.remark,
             })
         };
         let file = |entry: DiffEntry<'_>| {
-            Ok(FileDiff { change: entry.report(), lines: (detail != Detail::Names).then(|| lines(entry)).transpose()? })
+            Ok(FileDiff {
+                change: entry.report(),
+                lines: (detail != Detail::Names)
+                    .then(|| lines(entry))
+                    .transpose()?,
+            })
         };
-        let changes = self.entries().filter(|entry| !entry.change.is_dir()).map(file).collect::<Result<_>>()?;
-        Ok(DiffReport { compared: self.compared.clone(), changes, is_whole: self.is_whole.get() })
+        let changes = self
+            .entries()
+            .filter(|entry| !entry.change.is_dir())
+            .map(file)
+            .collect::<Result<_>>()?;
+        Ok(DiffReport {
+            compared: self.compared.clone(),
+            changes,
+            is_whole: self.is_whole.get(),
+        })
     }
 }
 
@@ -178,7 +208,13 @@ impl Workspace {
     pub fn diff(&self, options: &DiffOptions) -> Result<Diff> {
         let (paths, history) = (self.paths_or_all(&options.paths)?, self.snapshot()?);
         let names_since = |seq| {
-            Ok::<Vec<RelPath>, crate::error::Error>(history.former_names(&paths, seq)?.since(seq).cloned().collect())
+            Ok::<Vec<RelPath>, crate::error::Error>(
+                history
+                    .former_names(&paths, seq)?
+                    .since(seq)
+                    .cloned()
+                    .collect(),
+            )
         };
         let mut cut_short_at = None;
         let mut resolve = |when: &str| {
@@ -189,36 +225,59 @@ impl Workspace {
         let (changes, compared) = match (StepId::parse(&options.from), options.to.as_deref()) {
             (Some(id), None) => {
                 let span = history.step(id)?;
-                let (changes, _) =
-                    history.step_changes(&span, &names_since(span.first)?, options.limit.unwrap_or(usize::MAX))?;
+                let (changes, _) = history.step_changes(
+                    &span,
+                    &names_since(span.first)?,
+                    options.limit.unwrap_or(usize::MAX),
+                )?;
                 (changes, Compared::Step { step: StepName(id) })
             }
             (_, to) => {
                 let from = resolve(&options.from)?;
                 let to = to.filter(|to| *to != "now").map(|to| {
                     resolve(to).map_err(|err| match err.cause::<HistoryError>() {
-                        Some(cause) if self.dir.join(to).exists() => {
-                            UseError::PathAsTime { cause: cause.to_string() }.into()
+                        Some(cause) if self.dir.join(to).exists() => UseError::PathAsTime {
+                            cause: cause.to_string(),
                         }
+                        .into(),
                         _ => err,
                     })
                 });
                 let to = to.transpose()?;
                 let end = to.unwrap_or(History::NOW);
                 let changes = history.changes(from, end, &names_since(from.min(end).seq)?)?;
-                (changes, Compared::Instants { from: Time(from.time), to: to.map(|to| Time(to.time)) })
+                (
+                    changes,
+                    Compared::Instants {
+                        from: Time(from.time),
+                        to: to.map(|to| Time(to.time)),
+                    },
+                )
             }
         };
-        let is_whole = !changes.iter().any(|change| matches!(change.difference, Difference::Unknown(_)));
+        let is_whole = !changes
+            .iter()
+            .any(|change| matches!(change.difference, Difference::Unknown(_)));
         let includes_git = options.includes_git || paths.iter().any(RelPath::in_git_dir);
         let (mut in_git, mut listed) = (BTreeMap::new(), Vec::new());
         for change in changes {
-            let git = change.paths().find_map(|path| PathName::from(path).git_dir());
-            match git.filter(|_| !includes_git && !matches!(change.difference, Difference::Unknown(_))) {
+            let git = change
+                .paths()
+                .find_map(|path| PathName::from(path).git_dir());
+            match git
+                .filter(|_| !includes_git && !matches!(change.difference, Difference::Unknown(_)))
+            {
                 Some(git) => *in_git.entry(git).or_default() += 1,
                 None => listed.push(change),
             }
         }
-        Ok(Diff { compared, in_git, cut_short_at, history, changes: listed, is_whole: is_whole.into() })
+        Ok(Diff {
+            compared,
+            in_git,
+            cut_short_at,
+            history,
+            changes: listed,
+            is_whole: is_whole.into(),
+        })
     }
 }

@@ -84,7 +84,10 @@ pub struct Finding {
 
 impl Report for Vec<Finding> {
     fn completion(&self) -> Completion {
-        if self.iter().any(|finding| finding.status == Severity::Problem) {
+        if self
+            .iter()
+            .any(|finding| finding.status == Severity::Problem)
+        {
             Completion::Failed
         } else {
             Completion::Done
@@ -94,46 +97,90 @@ impl Report for Vec<Finding> {
 
 fn finding(check: &str, if_failed: Severity, result: Result<String>) -> Finding {
     match result.map_err(crate::error::Error::into_message) {
-        Ok(detail) => Finding { check: check.into(), status: Severity::Ok, detail, fix: None },
-        Err(failure) => {
-            Finding { check: check.into(), status: if_failed, detail: failure.cause, fix: Some(failure.hint) }
-        }
+        Ok(detail) => Finding {
+            check: check.into(),
+            status: Severity::Ok,
+            detail,
+            fix: None,
+        },
+        Err(failure) => Finding {
+            check: check.into(),
+            status: if_failed,
+            detail: failure.cause,
+            fix: Some(failure.hint),
+        },
     }
 }
 
 fn fine_if(is_fine: bool, detail: &str, ailment: Diagnosis) -> Result<String> {
-    if is_fine { Ok(detail.into()) } else { Err(ailment.into()) }
+    if is_fine {
+        Ok(detail.into())
+    } else {
+        Err(ailment.into())
+    }
 }
 
 fn machine(dir: &Path) -> Vec<Finding> {
     use Severity::{Note, Problem};
     let settings = config_dir().join("config.toml");
     let mut findings = vec![
-        finding("/dev/fuse", Problem, preflight::check_device().map(|()| "can be opened".into())),
+        finding(
+            "/dev/fuse",
+            Problem,
+            preflight::check_device().map(|()| "can be opened".into()),
+        ),
         finding("fusermount3", Problem, helper()),
         finding("AppArmor", Note, apparmor()),
-        finding("user_allow_other", Note, preflight::check_allow_other().map(|()| "--allow-other is permitted".into())),
+        finding(
+            "user_allow_other",
+            Note,
+            preflight::check_allow_other().map(|()| "--allow-other is permitted".into()),
+        ),
         finding("fanotify", Note, fanotify(dir)),
         finding(
             "priority",
             Note,
-            fine_if(sys::cores::can_leave_idle(), "a program can be served on its own core", Diagnosis::NoPriority),
+            fine_if(
+                sys::cores::can_leave_idle(),
+                "a program can be served on its own core",
+                Diagnosis::NoPriority,
+            ),
         ),
         finding(
             "--confine",
             Note,
-            fine_if(confine::can_use_namespace(), "works, also with an agent's own sandbox", Diagnosis::NoNamespaces),
+            fine_if(
+                confine::can_use_namespace(),
+                "works, also with an agent's own sandbox",
+                Diagnosis::NoNamespaces,
+            ),
         ),
-        finding("settings", Problem, Config::read(&[settings]).map(|_| "no mistakes".into())),
+        finding(
+            "settings",
+            Problem,
+            Config::read(&[settings]).map(|_| "no mistakes".into()),
+        ),
         finding("free space", Problem, free_space(&state_dir())),
     ];
-    findings.extend(KERNEL_FEATURES.iter().map(|&(name, (major, minor), works, instead)| {
-        finding(
-            name,
-            Note,
-            fine_if(sys::kernel_version() >= (major, minor), works, Diagnosis::OldKernel { instead, major, minor }),
-        )
-    }));
+    findings.extend(
+        KERNEL_FEATURES
+            .iter()
+            .map(|&(name, (major, minor), works, instead)| {
+                finding(
+                    name,
+                    Note,
+                    fine_if(
+                        sys::kernel_version() >= (major, minor),
+                        works,
+                        Diagnosis::OldKernel {
+                            instead,
+                            major,
+                            minor,
+                        },
+                    ),
+                )
+            }),
+    );
     findings
 }
 
@@ -144,7 +191,11 @@ fn fanotify(dir: &Path) -> Result<String> {
         Some(info) => info.map_or(true, |info| info.watches),
         None => Dir::open_path(dir).map_or(true, |dir| watcher.add(dir.as_fd()).is_ok()),
     };
-    fine_if(holds, "changes from beneath a mount can be watched", Diagnosis::NoMarks { dir: dir.into() })
+    fine_if(
+        holds,
+        "changes from beneath a mount can be watched",
+        Diagnosis::NoMarks { dir: dir.into() },
+    )
 }
 
 fn helper() -> Result<String> {
@@ -153,9 +204,14 @@ fn helper() -> Result<String> {
         return Ok("root does not need it".into());
     }
     let dirs = std::env::var_os("PATH").unwrap_or_default();
-    let path =
-        std::env::split_paths(&dirs).map(|dir| dir.join(mount::HELPER)).find(|path| path.exists()).unwrap_or_default();
-    if !path.metadata().is_ok_and(|meta| meta.uid() == 0 && meta.mode() & libc::S_ISUID != 0) {
+    let path = std::env::split_paths(&dirs)
+        .map(|dir| dir.join(mount::HELPER))
+        .find(|path| path.exists())
+        .unwrap_or_default();
+    if !path
+        .metadata()
+        .is_ok_and(|meta| meta.uid() == 0 && meta.mode() & libc::S_ISUID != 0)
+    {
         return Err(Diagnosis::HelperNotSetuid { path: path.into() }.into());
     }
     fine_if(
@@ -166,8 +222,8 @@ fn helper() -> Result<String> {
 }
 
 fn apparmor() -> Result<String> {
-    let enabled =
-        std::fs::read_to_string("/sys/module/apparmor/parameters/enabled").is_ok_and(|text| text.trim() == "Y");
+    let enabled = std::fs::read_to_string("/sys/module/apparmor/parameters/enabled")
+        .is_ok_and(|text| text.trim() == "Y");
     fine_if(
         !enabled || !Path::new("/etc/apparmor.d/fusermount3").exists(),
         "does not restrict fusermount3",
@@ -176,7 +232,10 @@ fn apparmor() -> Result<String> {
 }
 
 fn free_space(store: &Path) -> Result<String> {
-    let Some(disk) = store.ancestors().find_map(|dir| Dir::open_path(dir).and_then(sys::space).ok()) else {
+    let Some(disk) = store
+        .ancestors()
+        .find_map(|dir| Dir::open_path(dir).and_then(sys::space).ok())
+    else {
         return Ok("unknown".into());
     };
     let text = format!("{} free for {}", show_size(disk.free), escape(store));
@@ -196,7 +255,10 @@ fn workspace(location: &Location) -> Result<String> {
     free_space(&location.layout.dir)?;
     let info = Client::open(location.clone())?.info()?;
     if !info.bypassing.is_empty() {
-        return Err(Diagnosis::Bypassed { processes: joined(&processes(&info.bypassing)) }.into());
+        return Err(Diagnosis::Bypassed {
+            processes: joined(&processes(&info.bypassing)),
+        }
+        .into());
     }
     let (used, quota) = (show_size(info.store_bytes), show_size(info.quota));
     fine_if(
@@ -211,9 +273,12 @@ pub fn doctor(dir: &Path) -> Vec<Finding> {
     let mut findings = machine(dir);
     for mount in mount::mounts().unwrap_or_default() {
         // Another user's mount answers with EACCES.
-        let is_own = (nix::sys::statfs::statfs(&mount.point).is_err() || std::fs::read_dir(&mount.point).is_ok())
+        let is_own = (nix::sys::statfs::statfs(&mount.point).is_err()
+            || std::fs::read_dir(&mount.point).is_ok())
             && !std::fs::read_dir(&mount.store).is_err_and(|err| sys::is_denied(&err));
-        let Some(location) = Location::mounted_at(&mount.point).filter(|_| is_own) else { continue };
+        let Some(location) = Location::mounted_at(&mount.point).filter(|_| is_own) else {
+            continue;
+        };
         let place = escape(&mount.point);
         findings.push(finding(&place, Severity::Problem, workspace(&location)));
         findings.extend(edge_notes(&location).into_iter().map(|note| Finding {

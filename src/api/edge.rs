@@ -31,57 +31,101 @@ pub struct EdgeNote {
 
 /// Whether pnpm has linked `node_modules` to a store outside `place`.
 fn has_outside_pnpm_store(project: &Path, place: &Path) -> bool {
-    let text = std::fs::read_to_string(project.join("node_modules/.modules.yaml")).unwrap_or_default();
-    let store =
-        text.lines().find_map(|line| Some(line.split_once("storeDir")?.1.trim_matches(['"', '\'', ':', ' ', ','])));
+    let text =
+        std::fs::read_to_string(project.join("node_modules/.modules.yaml")).unwrap_or_default();
+    let store = text.lines().find_map(|line| {
+        Some(
+            line.split_once("storeDir")?
+                .1
+                .trim_matches(['"', '\'', ':', ' ', ',']),
+        )
+    });
     store.is_some_and(|store| !Path::new(store).starts_with(place))
 }
 
 pub(super) fn edge_notes(location: &Location) -> Vec<EdgeNote> {
     let (place, mut notes) = (location.place(), Vec::new());
-    let mut note =
-        |topic, is_pressing, problem: String, fix: String| notes.push(EdgeNote { topic, problem, fix, is_pressing });
+    let mut note = |topic, is_pressing, problem: String, fix: String| {
+        notes.push(EdgeNote {
+            topic,
+            problem,
+            fix,
+            is_pressing,
+        })
+    };
     let quoted_place = quoted(place);
 
-    if let Some(top) = location.root.ancestors().skip(1).find(|above| above.join(".git").exists())
+    if let Some(top) = location
+        .root
+        .ancestors()
+        .skip(1)
+        .find(|above| above.join(".git").exists())
         && !place.join(".git").exists()
     {
         note(
             "git",
             true,
-            format!("git stops at a mount point, so in here it does not find the repository at {}", escape(top)),
+            format!(
+                "git stops at a mount point, so in here it does not find the repository at {}",
+                escape(top)
+            ),
             format!(
                 "unmount this and run `overlayctl mount {}`, or set GIT_DISCOVERY_ACROSS_FILESYSTEM=1",
                 quoted(top)
             ),
         );
     }
-    let children = std::fs::read_dir(place).into_iter().flatten().flatten().take(200).map(|entry| entry.path());
-    let projects: Vec<_> =
-        std::iter::once(place.to_owned()).chain(children.filter(|_| !place.join(".git").exists())).collect();
-    for project in projects.iter().filter(|project| has_outside_pnpm_store(project, place)) {
+    let children = std::fs::read_dir(place)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .take(200)
+        .map(|entry| entry.path());
+    let projects: Vec<_> = std::iter::once(place.to_owned())
+        .chain(children.filter(|_| !place.join(".git").exists()))
+        .collect();
+    for project in projects
+        .iter()
+        .filter(|project| has_outside_pnpm_store(project, place))
+    {
         note(
             "pnpm",
             true,
-            format!("`pnpm add` fails in {}, because pnpm's store is now on another disk", escape(project)),
+            format!(
+                "`pnpm add` fails in {}, because pnpm's store is now on another disk",
+                escape(project)
+            ),
             "run `pnpm install --force` there once".into(),
         );
     }
     let trash = format!(".Trash-{}", rustix::process::geteuid());
-    if sys::xdg_dir("XDG_DATA_HOME", ".local/share").join("Trash").exists() || place.join(&trash).exists() {
+    if sys::xdg_dir("XDG_DATA_HOME", ".local/share")
+        .join("Trash")
+        .exists()
+        || place.join(&trash).exists()
+    {
         note(
             "trash",
             true,
-            format!("what you move to the trash from here lands in {trash} inside, where `git add` picks it up"),
+            format!(
+                "what you move to the trash from here lands in {trash} inside, where `git add` picks it up"
+            ),
             "add the line `.Trash-*/` to ~/.config/git/ignore".into(),
         );
     }
     let table = mount::table("thread-self").unwrap_or_default();
-    if table.iter().any(|entry| entry.is_rewindfs && entry.point == place && !entry.allows_other) {
+    if table
+        .iter()
+        .any(|entry| entry.is_rewindfs && entry.point == place && !entry.allows_other)
+    {
         let is_root = rustix::process::geteuid().is_root();
         note(
             "other users",
-            projects.iter().any(|project| CONTAINER_FILES.iter().any(|name| project.join(name).exists())),
+            projects.iter().any(|project| {
+                CONTAINER_FILES
+                    .iter()
+                    .any(|name| project.join(name).exists())
+            }),
             if is_root {
                 "other users, also in containers, cannot enter"
             } else {

@@ -5,7 +5,10 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use super::{Completion, PathName, Progress, Report, Time, Unrestored, UseError, Workspace, locate, names, show_size};
+use super::{
+    Completion, PathName, Progress, Report, Time, Unrestored, UseError, Workspace, locate, names,
+    show_size,
+};
 use crate::error::{Context, Result};
 use crate::history::{Difference, Doubt, History};
 use crate::protocol::{Drill, Request};
@@ -55,8 +58,25 @@ pub struct DrillSummary {
 }
 
 impl From<&Drill> for DrillSummary {
-    fn from(&Drill { ran, restored, files, bytes, seconds, failures }: &Drill) -> Self {
-        Self { ran: Time(ran), restored: Time(restored), ok: failures == 0, files, bytes, seconds, failures }
+    fn from(
+        &Drill {
+            ran,
+            restored,
+            files,
+            bytes,
+            seconds,
+            failures,
+        }: &Drill,
+    ) -> Self {
+        Self {
+            ran: Time(ran),
+            restored: Time(restored),
+            ok: failures == 0,
+            files,
+            bytes,
+            seconds,
+            failures,
+        }
     }
 }
 
@@ -96,9 +116,15 @@ impl Drop for Scratch {
 fn usual_drill_instant(history: &History) -> Result<Instant> {
     let day_ago = Timestamp::now().minus(USUAL_DRILL_AGE);
     // Inside thinned history, only the end of a stretch can be restored.
-    let thinned =
-        history.base.thinned.iter().find(|(from, to)| from.time < day_ago && day_ago < to.time).map(|(_, to)| *to);
-    Ok(thinned.or(history.index.instant_at(day_ago)?).map_or(history.base.start, |at| at.max(history.base.start)))
+    let thinned = history
+        .base
+        .thinned
+        .iter()
+        .find(|(from, to)| from.time < day_ago && day_ago < to.time)
+        .map(|(_, to)| *to);
+    Ok(thinned
+        .or(history.index.instant_at(day_ago)?)
+        .map_or(history.base.start, |at| at.max(history.base.start)))
 }
 
 impl Workspace {
@@ -116,10 +142,18 @@ impl Workspace {
         let usual = std::env::var_os("TMPDIR").map_or_else(|| "/var/tmp".into(), PathBuf::from);
         let parent = &self.locate_outside(parent.unwrap_or(&usual))?;
         let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
-        let outer = tempfile::Builder::new().prefix("rewindfs-").permissions(private).tempdir_in(parent);
+        let outer = tempfile::Builder::new()
+            .prefix("rewindfs-")
+            .permissions(private)
+            .tempdir_in(parent);
         outer
-            .and_then(|outer| std::fs::create_dir(outer.path().join("tree")).map(|()| Scratch(outer)))
-            .context(format_args!("cannot create a directory in {}", escape(parent)))
+            .and_then(|outer| {
+                std::fs::create_dir(outer.path().join("tree")).map(|()| Scratch(outer))
+            })
+            .context(format_args!(
+                "cannot create a directory in {}",
+                escape(parent)
+            ))
     }
 
     /// Exports, and if files change while they are being read, does so again.
@@ -133,7 +167,13 @@ impl Workspace {
         let mut tries = 0;
         loop {
             let exported = export(&history, at, &[RelPath::root()], dir, progress)?;
-            if tries == 2 || !exported.outcome.left.values().any(|doubt| *doubt == Doubt::Changing) {
+            if tries == 2
+                || !exported
+                    .outcome
+                    .left
+                    .values()
+                    .any(|doubt| *doubt == Doubt::Changing)
+            {
                 return Ok(exported);
             }
             sys::remove_tree(dir)
@@ -150,11 +190,17 @@ impl Workspace {
         self.client.flush_mappings();
         let history = self.snapshot()?;
         let resolved = self.resolve_for(&history, when, &[])?;
-        if dir.exists() && !std::fs::read_dir(&dir).is_ok_and(|mut entries| entries.next().is_none()) {
+        if dir.exists()
+            && !std::fs::read_dir(&dir).is_ok_and(|mut entries| entries.next().is_none())
+        {
             return Err(UseError::NotEmpty { dir: dir.into() }.into());
         }
         std::fs::create_dir_all(&dir).context(format_args!("cannot create {}", escape(&dir)))?;
-        let Exported { outcome, files, bytes } = self.write_tree(history, resolved.at, &dir, progress)?;
+        let Exported {
+            outcome,
+            files,
+            bytes,
+        } = self.write_tree(history, resolved.at, &dir, progress)?;
         Ok(ExportReport {
             time: Time(resolved.at.time),
             directory: PathName(dir),
@@ -169,33 +215,66 @@ impl Workspace {
     /// Rehearses a restore in a scratch directory, and records how it went.
     pub fn drill(&self, options: &DrillOptions, progress: Progress<'_>) -> Result<DrillReport> {
         let (began, history) = (std::time::Instant::now(), self.snapshot()?);
-        let at = options.when.as_deref().map_or_else(|| usual_drill_instant(&history), |when| history.resolve(when))?;
+        let at = options.when.as_deref().map_or_else(
+            || usual_drill_instant(&history),
+            |when| history.resolve(when),
+        )?;
         let changes = history.changes(at, History::NOW, &[RelPath::root()])?;
-        let differing = changes.iter().filter(|change| !change.is_dir()).filter_map(|change| change.before.as_ref());
-        let needed: u64 = differing.clone().map(|node| node.meta.size.min(node.meta.blocks * 512)).sum();
+        let differing = changes
+            .iter()
+            .filter(|change| !change.is_dir())
+            .filter_map(|change| change.before.as_ref());
+        let needed: u64 = differing
+            .clone()
+            .map(|node| node.meta.size.min(node.meta.blocks * 512))
+            .sum();
         let unknown = changes.iter().filter(
             |change| matches!(&change.difference, Difference::Unknown(doubt) if !matches!(doubt, Doubt::Entries(_))),
         );
         let paths: Vec<RelPath> = if options.is_full {
             vec![RelPath::root()]
         } else {
-            differing.map(|node| node.path.clone()).chain(unknown.map(|change| change.path.clone())).collect()
+            differing
+                .map(|node| node.path.clone())
+                .chain(unknown.map(|change| change.path.clone()))
+                .collect()
         };
 
         let scratch = self.scratch(options.scratch.as_deref())?;
-        if Dir::open_path(&scratch.path()).and_then(sys::space).context("cannot use the scratch directory")?.free / 2
+        if Dir::open_path(&scratch.path())
+            .and_then(sys::space)
+            .context("cannot use the scratch directory")?
+            .free
+            / 2
             < needed
         {
-            return Err(UseError::NoRoomForDrill { dir: scratch.path().into(), size: show_size(needed) }.into());
+            return Err(UseError::NoRoomForDrill {
+                dir: scratch.path().into(),
+                size: show_size(needed),
+            }
+            .into());
         }
-        let Exported { mut outcome, files, bytes } = export(&history, at, &paths, &scratch.path(), progress)?;
+        let Exported {
+            mut outcome,
+            files,
+            bytes,
+        } = export(&history, at, &paths, &scratch.path(), progress)?;
         // History is known to be blind in gaps and after expiry. A drill fails where it should have delivered.
         let blind = outcome
             .left
-            .extract_if(.., |_, doubt| !matches!(doubt, Doubt::Failed(_) | Doubt::Lost(Loss::Damaged)))
+            .extract_if(.., |_, doubt| {
+                !matches!(doubt, Doubt::Failed(_) | Doubt::Lost(Loss::Damaged))
+            })
             .count();
         let (seconds, failures) = (began.elapsed().as_secs_f64(), outcome.left.len() as u64);
-        let drill = Drill { ran: Timestamp::now(), restored: at.time, files, bytes, seconds, failures };
+        let drill = Drill {
+            ran: Timestamp::now(),
+            restored: at.time,
+            files,
+            bytes,
+            seconds,
+            failures,
+        };
         self.client.call(Request::Drilled(drill.clone()))?;
         Ok(DrillReport {
             summary: (&drill).into(),

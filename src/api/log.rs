@@ -67,18 +67,26 @@ impl ChangeReport {
             Difference::Deleted => (ChangeKind::Deleted, None),
             Difference::Modified => (ChangeKind::Modified, None),
             Difference::Attributes => (ChangeKind::Attributes, Some("attributes".into())),
-            Difference::Renamed { modified } => (ChangeKind::Renamed, modified.then(|| "modified".into())),
+            Difference::Renamed { modified } => {
+                (ChangeKind::Renamed, modified.then(|| "modified".into()))
+            }
             Difference::Unknown(doubt) => (ChangeKind::Unknown, Some(doubt.to_string())),
         };
         let top = ignores.and_then(|ignores| {
-            let is_noise =
-                |path: &RelPath| path.name() == ".git" || ignores.covers(path, *path != change.path || change.is_dir());
+            let is_noise = |path: &RelPath| {
+                path.name() == ".git"
+                    || ignores.covers(path, *path != change.path || change.is_dir())
+            };
             change.path.ancestors().filter(is_noise).last()
         });
         Self {
             path: (&change.path).into(),
             change: kind,
-            from: change.paths().next().filter(|old| **old != change.path).map(PathName::from),
+            from: change
+                .paths()
+                .next()
+                .filter(|old| **old != change.path)
+                .map(PathName::from),
             is_dir: change.is_dir(),
             detail,
             folds_into: top.as_ref().map(PathName::from),
@@ -158,11 +166,28 @@ impl StepReport {
             kind,
             target,
             prompt: step.prompt.clone(),
-            paths: names(changes.iter().flat_map(|change| change.paths()).collect::<BTreeSet<_>>()),
-            changes: changes.iter().map(|change| ChangeReport::new(change, ignores)).collect(),
-            processes: summary.processes.iter().cloned().map(|(pid, command)| ProcessReport { pid, command }).collect(),
+            paths: names(
+                changes
+                    .iter()
+                    .flat_map(|change| change.paths())
+                    .collect::<BTreeSet<_>>(),
+            ),
+            changes: changes
+                .iter()
+                .map(|change| ChangeReport::new(change, ignores))
+                .collect(),
+            processes: summary
+                .processes
+                .iter()
+                .cloned()
+                .map(|(pid, command)| ProcessReport { pid, command })
+                .collect(),
             refusals: refusals.collect(),
-            outside: summary.outside.iter().map(|path| PathName(path.absolute())).collect(),
+            outside: summary
+                .outside
+                .iter()
+                .map(|path| PathName(path.absolute()))
+                .collect(),
             irreversible: summary.irreversible.clone(),
             is_partial: summary.is_partial,
         }
@@ -173,11 +198,17 @@ impl StepReport {
     /// With only its first few changes and processes, for a reader with little room.
     pub fn abridged(mut self) -> Self {
         const FEW: usize = 20;
-        self.changes.sort_by_key(|change| change.folds_into.is_some());
+        self.changes
+            .sort_by_key(|change| change.folds_into.is_some());
         self.changes.truncate(FEW);
         self.processes.truncate(FEW / 4);
         self.refusals.truncate(FEW);
-        self.paths = self.changes.iter().flat_map(ChangeReport::paths).cloned().collect();
+        self.paths = self
+            .changes
+            .iter()
+            .flat_map(ChangeReport::paths)
+            .cloned()
+            .collect();
         self
     }
 }
@@ -218,33 +249,57 @@ impl Log {
     pub fn for_each(&self, mut each: impl FnMut(LogItem) -> Result<()>) -> Result<()> {
         let (history, filter) = (&self.history, &self.filter);
         let ignores = self.is_brief.then(|| Ignores::new(history, History::NOW));
-        let mut checkpoints = history.index.checkpoints(filter.since.max(history.base.start.seq.previous()))?;
+        let mut checkpoints = history
+            .index
+            .checkpoints(filter.since.max(history.base.start.seq.previous()))?;
         checkpoints.retain(|(_, at)| at.seq <= filter.until && self.has_checkpoints);
         let mut checkpoints_after = |seq: Seq| {
-            let later = checkpoints.split_off(checkpoints.partition_point(|(_, at)| at.seq <= seq)).into_iter().rev();
-            later.map(|(name, at)| LogItem::Checkpoint(CheckpointReport { name, time: Time(at.time), was: None }))
+            let later = checkpoints
+                .split_off(checkpoints.partition_point(|(_, at)| at.seq <= seq))
+                .into_iter()
+                .rev();
+            later.map(|(name, at)| {
+                LogItem::Checkpoint(CheckpointReport {
+                    name,
+                    time: Time(at.time),
+                    was: None,
+                })
+            })
         };
         let (mut shown, mut oldest) = (0, Seq::END);
         for summary in history.summaries(filter).take(self.limit) {
             let summary = summary?;
             checkpoints_after(summary.span.last).try_for_each(&mut each)?;
-            each(LogItem::Step(StepReport::new(&summary, ignores.as_ref()).into()))?;
+            each(LogItem::Step(
+                StepReport::new(&summary, ignores.as_ref()).into(),
+            ))?;
             (shown, oldest) = (shown + 1, summary.span.last);
         }
         // Working out the next step only to see that it exists could cost more than all that was shown.
         if shown == self.limit
-            && history.index.step_ending_before(oldest)?.is_some_and(|older| older.last > filter.since)
+            && history
+                .index
+                .step_ending_before(oldest)?
+                .is_some_and(|older| older.last > filter.since)
         {
             return each(LogItem::More);
         }
         checkpoints_after(Seq(0)).try_for_each(&mut each)?;
-        if shown == 0 { each(LogItem::Nothing(Time(history.base.start.time))) } else { Ok(()) }
+        if shown == 0 {
+            each(LogItem::Nothing(Time(history.base.start.time)))
+        } else {
+            Ok(())
+        }
     }
 
     pub fn steps(&self) -> Result<Vec<StepReport>> {
         let mut steps = Vec::new();
         self.for_each(|item| {
-            steps.extend(if let LogItem::Step(step) = item { Some(*step) } else { None });
+            steps.extend(if let LogItem::Step(step) = item {
+                Some(*step)
+            } else {
+                None
+            });
             Ok(())
         })?;
         Ok(steps)
@@ -254,31 +309,77 @@ impl Log {
 impl Workspace {
     pub fn log(&self, options: &LogOptions) -> Result<Log> {
         let history = self.snapshot()?;
-        let since =
-            options.since.as_deref().map(|when| history.resolve_since(when)).transpose()?.map_or(Seq(0), |at| at.seq);
-        let until = options.until.as_deref().map(|when| history.resolve(when)).transpose()?;
+        let since = options
+            .since
+            .as_deref()
+            .map(|when| history.resolve_since(when))
+            .transpose()?
+            .map_or(Seq(0), |at| at.seq);
+        let until = options
+            .until
+            .as_deref()
+            .map(|when| history.resolve(when))
+            .transpose()?;
         let filter = Filter {
             paths: history.former_names(&self.paths_or_all(&options.paths)?, since)?,
             actor: options.actor.clone(),
             since,
             until: until.map_or(Seq::END, |at| at.seq),
-            most_changes: if options.is_brief { CHANGES_COUNTED } else { usize::MAX },
+            most_changes: if options.is_brief {
+                CHANGES_COUNTED
+            } else {
+                usize::MAX
+            },
         };
-        let usual = if options.since.is_some() { 0 } else { USUAL_STEPS };
-        let limit = Some(options.limit.unwrap_or(usual)).filter(|&limit| limit > 0).unwrap_or(usize::MAX);
+        let usual = if options.since.is_some() {
+            0
+        } else {
+            USUAL_STEPS
+        };
+        let limit = Some(options.limit.unwrap_or(usual))
+            .filter(|&limit| limit > 0)
+            .unwrap_or(usize::MAX);
         let has_checkpoints = options.actor.is_none() && options.paths.is_empty();
-        Ok(Log { history, filter, limit, is_brief: options.is_brief, has_checkpoints })
+        Ok(Log {
+            history,
+            filter,
+            limit,
+            is_brief: options.is_brief,
+            has_checkpoints,
+        })
     }
 
     /// Gives `each` the latest steps oldest first, then each new one. It ends only by an error.
-    pub fn follow(&self, options: &LogOptions, mut each: impl FnMut(StepReport) -> Result<()>) -> Result<()> {
+    pub fn follow(
+        &self,
+        options: &LogOptions,
+        mut each: impl FnMut(StepReport) -> Result<()>,
+    ) -> Result<()> {
         let limit = options.limit.or(options.since.is_none().then_some(10));
-        let Log { mut history, mut filter, mut limit, .. } = self.log(&LogOptions { limit, ..options.clone() })?;
+        let Log {
+            mut history,
+            mut filter,
+            mut limit,
+            ..
+        } = self.log(&LogOptions {
+            limit,
+            ..options.clone()
+        })?;
         loop {
-            let (settled, ignores) =
-                (Timestamp::now().minus(QUIET), options.is_brief.then(|| Ignores::new(&history, History::NOW)));
-            let mut latest = history.summaries(&filter).take(limit).collect::<Result<Vec<_>>>()?;
-            while let Some(summary) = latest.pop().filter(|summary| summary.ended <= settled || !latest.is_empty()) {
+            let (settled, ignores) = (
+                Timestamp::now().minus(QUIET),
+                options
+                    .is_brief
+                    .then(|| Ignores::new(&history, History::NOW)),
+            );
+            let mut latest = history
+                .summaries(&filter)
+                .take(limit)
+                .collect::<Result<Vec<_>>>()?;
+            while let Some(summary) = latest
+                .pop()
+                .filter(|summary| summary.ended <= settled || !latest.is_empty())
+            {
                 each(StepReport::new(&summary, ignores.as_ref()))?;
                 filter.since = summary.span.last;
             }
@@ -295,12 +396,23 @@ impl Workspace {
         self.set_checkpoint(name).map(|(report, _)| report)
     }
 
-    pub(super) fn set_checkpoint(&self, name: Option<String>) -> Result<(CheckpointReport, crate::store::Instant)> {
+    pub(super) fn set_checkpoint(
+        &self,
+        name: Option<String>,
+    ) -> Result<(CheckpointReport, crate::store::Instant)> {
         use crate::protocol::{Reply, Request};
         self.client.flush_mappings();
-        let Reply::Checkpoint { name, at, was } = self.client.call(Request::Checkpoint { name })? else {
+        let Reply::Checkpoint { name, at, was } = self.client.call(Request::Checkpoint { name })?
+        else {
             return Err(crate::client::ClientError::Unexpected.into());
         };
-        Ok((CheckpointReport { name, time: Time(at.time), was: was.map(Time) }, at))
+        Ok((
+            CheckpointReport {
+                name,
+                time: Time(at.time),
+                was: was.map(Time),
+            },
+            at,
+        ))
     }
 }

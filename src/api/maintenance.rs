@@ -74,7 +74,9 @@ pub struct VerifyReport {
 
 impl VerifyReport {
     pub fn has_losses(&self) -> bool {
-        self.problems.iter().any(|problem| matches!(problem.part, Part::Blob | Part::Journal))
+        self.problems
+            .iter()
+            .any(|problem| matches!(problem.part, Part::Blob | Part::Journal))
     }
 }
 
@@ -101,9 +103,16 @@ impl Workspace {
         let store_bytes_before = layout.disk_use();
         self.client.discard_up_to.set(before);
         self.client.call(Request::Collect { before })?;
-        let start = History::open(layout, None, Timestamp::now())?.base.start.time;
+        let start = History::open(layout, None, Timestamp::now())?
+            .base
+            .start
+            .time;
         self.client.release();
-        Ok(GcReport { store_bytes_before, store_bytes: layout.disk_use(), history_start: Time(start) })
+        Ok(GcReport {
+            store_bytes_before,
+            store_bytes: layout.disk_use(),
+            history_start: Time(start),
+        })
     }
 
     /// `paths` are in the workspace, or were saved from outside it.
@@ -124,8 +133,11 @@ impl Workspace {
             } else {
                 let outside = RelPath::from_root(&absolute).unwrap_or_default();
                 let is_below = |event: &Event| matches!(event, Event::Outside(saved) if saved.path.within(&outside));
-                let is_known =
-                    history.index.of_kind(EntryKind::Outside, Seq(0))?.iter().any(|entry| is_below(&entry.event));
+                let is_known = history
+                    .index
+                    .of_kind(EntryKind::Outside, Seq(0))?
+                    .iter()
+                    .any(|entry| is_below(&entry.event));
                 prepared.outside.push(outside);
                 is_known
             };
@@ -137,13 +149,33 @@ impl Workspace {
         Ok(prepared)
     }
 
-    pub fn purge(&self, PreparedPurge { typed, inside, outside }: PreparedPurge) -> Result<PurgeReport> {
-        let Reply::Purged(purged) = self.client.call(Request::Purge { paths: inside.clone(), outside })? else {
+    pub fn purge(
+        &self,
+        PreparedPurge {
+            typed,
+            inside,
+            outside,
+        }: PreparedPurge,
+    ) -> Result<PurgeReport> {
+        let Reply::Purged(purged) = self.client.call(Request::Purge {
+            paths: inside.clone(),
+            outside,
+        })?
+        else {
             return Err(ClientError::Unexpected.into());
         };
         let history = self.snapshot()?;
-        let still_in_workspace = names(inside.iter().filter(|path| matches!(history.live_meta(path), Ok(Some(_)))));
-        Ok(PurgeReport { versions: purged.versions, copies: names(&purged.copies), still_in_workspace, paths: typed })
+        let still_in_workspace = names(
+            inside
+                .iter()
+                .filter(|path| matches!(history.live_meta(path), Ok(Some(_)))),
+        );
+        Ok(PurgeReport {
+            versions: purged.versions,
+            copies: names(&purged.copies),
+            still_in_workspace,
+            paths: typed,
+        })
     }
 
     /// With `repair`, rebuilds a damaged index from the ledger, or a damaged ledger from the index.
@@ -158,7 +190,9 @@ impl Workspace {
             }
             reply => reply,
         };
-        let Reply::Verdict(verdict) = reply? else { return Err(ClientError::Unexpected.into()) };
+        let Reply::Verdict(verdict) = reply? else {
+            return Err(ClientError::Unexpected.into());
+        };
         let is_repairable = verdict.index_damaged || verdict.ledger_damaged;
         let problems = verdict.problems.into_iter().map(|problem| ProblemReport {
             part: problem.part,
@@ -176,6 +210,9 @@ impl Workspace {
             is_repairable,
             tried_repair: repair,
         };
-        Ok(VerifyReport { ok: report.problems.is_empty() || (repair && !report.has_losses()), ..report })
+        Ok(VerifyReport {
+            ok: report.problems.is_empty() || (repair && !report.has_losses()),
+            ..report
+        })
     }
 }

@@ -84,7 +84,11 @@ pub enum Completion {
 
 impl Completion {
     fn whole_if(is_whole: bool) -> Self {
-        if is_whole { Self::Done } else { Self::Incomplete }
+        if is_whole {
+            Self::Done
+        } else {
+            Self::Incomplete
+        }
     }
 
     pub fn exit_code(self) -> u8 {
@@ -112,7 +116,10 @@ impl Workspace {
     /// Finds the workspace that holds `dir`.
     pub fn open(dir: &Path) -> Result<Self> {
         let dir = absolute(dir)?;
-        Ok(Self { client: Client::open(Location::find(&dir)?)?, dir })
+        Ok(Self {
+            client: Client::open(Location::find(&dir)?)?,
+            dir,
+        })
     }
 
     fn location(&self) -> &Location {
@@ -134,5 +141,7 @@ impl Workspace {
 
 /// The pids of daemons that have been stopped. Whatever uses their mounts waits until they go on.
 pub fn stopped_daemons() -> Vec<u32> {
-    crate::client::stopped_daemons().map(|stat| stat.id.pid).collect()
+    crate::client::stopped_daemons()
+        .map(|stat| stat.id.pid)
+        .collect()
 }

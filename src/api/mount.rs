@@ -4,7 +4,9 @@ use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
-use super::{EdgeNote, MountOptions, PathName, Report, Unrestored, UseError, Workspace, edge_notes, locate};
+use super::{
+    EdgeNote, MountOptions, PathName, Report, Unrestored, UseError, Workspace, edge_notes, locate,
+};
 use crate::client::{Client, ClientError};
 use crate::daemon::exposure::Views;
 use crate::daemon::{self, preflight};
@@ -30,17 +32,32 @@ impl std::fmt::Display for ProcessInside {
             "pid {} {}{}",
             self.pid,
             escape(&self.name),
-            if self.writing { ", with a file open for writing" } else { "" }
+            if self.writing {
+                ", with a file open for writing"
+            } else {
+                ""
+            }
         )
     }
 }
 
 pub(super) fn processes(bypassing: &[BypassingProcess]) -> Vec<ProcessInside> {
-    bypassing.iter().map(|it| ProcessInside { pid: it.pid, name: it.name.clone(), writing: it.writes }).collect()
+    bypassing
+        .iter()
+        .map(|it| ProcessInside {
+            pid: it.pid,
+            name: it.name.clone(),
+            writing: it.writes,
+        })
+        .collect()
 }
 
 pub fn joined(processes: &[ProcessInside]) -> String {
-    processes.iter().map(ToString::to_string).collect::<Vec<_>>().join("; ")
+    processes
+        .iter()
+        .map(ToString::to_string)
+        .collect::<Vec<_>>()
+        .join("; ")
 }
 
 #[derive(Debug, Serialize)]
@@ -137,14 +154,26 @@ pub fn mount(dir: &Path, options: MountOptions) -> Result<MountReport> {
     // Or this process would count as one that bypasses the mount.
     _ = std::env::set_current_dir("/");
     daemon::start(&options)?;
-    Workspace::open(options.at.as_ref().or(options.dir.as_ref()).map_or(dir, |dir| dir))?.describe_mount()
+    Workspace::open(
+        options
+            .at
+            .as_ref()
+            .or(options.dir.as_ref())
+            .map_or(dir, |dir| dir),
+    )?
+    .describe_mount()
 }
 
 /// With `force`, also if programs have files open for writing.
 pub fn unmount(dir: &Path, force: bool) -> Result<UnmountReport> {
     let location = Location::find(dir)?;
     let place = location.place().to_owned();
-    let mount = location.mount.as_ref().ok_or_else(|| UseError::NotMounted { place: (&place).into() })?;
+    let mount = location
+        .mount
+        .as_ref()
+        .ok_or_else(|| UseError::NotMounted {
+            place: (&place).into(),
+        })?;
     _ = std::env::set_current_dir("/");
     let inside = Views::of_mount(mount).users();
     if !preflight::clear_dead_mount(&place)? {
@@ -156,23 +185,46 @@ pub fn unmount(dir: &Path, force: bool) -> Result<UnmountReport> {
         }
         stop(location)?;
     }
-    Ok(UnmountReport { unmounted: PathName(place), left_inside: processes(&inside) })
+    Ok(UnmountReport {
+        unmounted: PathName(place),
+        left_inside: processes(&inside),
+    })
 }
 
 /// A lock on the mount means nothing to a program that finds the bare directory afterwards.
 pub(super) fn check_unused(location: &Location) -> Result<()> {
-    let Some(mut views) = location.mount.as_ref().map(Views::of_mount) else { return Ok(()) };
-    let writers: Vec<ProcessInside> = processes(&views.users()).into_iter().filter(|process| process.writing).collect();
-    let lockers =
-        views.lock_holders().into_iter().filter(|(process, _)| writers.iter().all(|writer| writer.pid != process.pid));
+    let Some(mut views) = location.mount.as_ref().map(Views::of_mount) else {
+        return Ok(());
+    };
+    let writers: Vec<ProcessInside> = processes(&views.users())
+        .into_iter()
+        .filter(|process| process.writing)
+        .collect();
+    let lockers = views
+        .lock_holders()
+        .into_iter()
+        .filter(|(process, _)| writers.iter().all(|writer| writer.pid != process.pid));
     let lockers = lockers.map(|(process, file)| {
-        format!("pid {} {}, with {} locked or mapped", process.pid, escape(&process.name), escape(file))
+        format!(
+            "pid {} {}, with {} locked or mapped",
+            process.pid,
+            escape(&process.name),
+            escape(file)
+        )
     });
-    let users: Vec<String> = writers.iter().map(ToString::to_string).chain(lockers).collect();
+    let users: Vec<String> = writers
+        .iter()
+        .map(ToString::to_string)
+        .chain(lockers)
+        .collect();
     if users.is_empty() {
         Ok(())
     } else {
-        Err(UseError::InUse { place: location.place().into(), users: users.join("; ") }.into())
+        Err(UseError::InUse {
+            place: location.place().into(),
+            users: users.join("; "),
+        }
+        .into())
     }
 }
 
@@ -230,17 +282,22 @@ impl Workspace {
     }
 
     pub(super) fn send_settings(&self) -> Result<()> {
-        self.client.call(Request::Reload(Config::of(self.location())?)).map(drop)
+        self.client
+            .call(Request::Reload(Config::of(self.location())?))
+            .map(drop)
     }
 
     pub fn reload(&self, options: &ReloadOptions) -> Result<ReloadReport> {
         let (client, location) = (&self.client, self.location());
         if let Some(quota) = &options.quota {
-            let bytes = Settings::parse_quota(quota).map_err(|cause| UseError::BadQuota { cause })?;
+            let bytes =
+                Settings::parse_quota(quota).map_err(|cause| UseError::BadQuota { cause })?;
             client.authorize("change rules or settings")?;
             edit::set_quota(&location.settings_files()[1], quota)?;
             if client.info()?.config.overrides_quota() {
-                client.call(Request::Reload(Config::of(location)?.with_options(Some(bytes), None)))?;
+                client.call(Request::Reload(
+                    Config::of(location)?.with_options(Some(bytes), None),
+                ))?;
             }
         }
         self.send_settings()?;
@@ -249,12 +306,17 @@ impl Workspace {
             ask_to_end(client, Request::Restart)?;
         }
         let info = if options.restart {
-            client.info().ok().filter(|new| client.is_served() && new.pid != old.pid)
+            client
+                .info()
+                .ok()
+                .filter(|new| client.is_served() && new.pid != old.pid)
         } else {
             Some(old)
         };
-        let info =
-            info.ok_or_else(|| UseError::RestartFailed { place: self.place().into(), quoted: quoted(&location.root) })?;
+        let info = info.ok_or_else(|| UseError::RestartFailed {
+            place: self.place().into(),
+            quoted: quoted(&location.root),
+        })?;
         Ok(ReloadReport {
             daemon_pid: client.is_served().then_some(info.pid),
             version: info.version,
@@ -267,6 +329,8 @@ impl Workspace {
         let Reply::Released(agents) = self.client.call(Request::ReleaseBrake)? else {
             return Err(ClientError::Unexpected.into());
         };
-        Ok(ReleaseReport { released: agents.into_iter().collect() })
+        Ok(ReleaseReport {
+            released: agents.into_iter().collect(),
+        })
     }
 }

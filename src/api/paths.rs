@@ -30,10 +30,10 @@ impl Workspace {
     /// A path made absolute. A symlink at its end is meant itself.
     pub(super) fn locate_name(&self, path: &Path) -> Result<PathBuf> {
         let whole = self.dir.join(path);
-        whole
-            .parent()
-            .zip(whole.file_name())
-            .map_or_else(|| absolute(&whole), |(parent, name)| Ok(absolute(parent)?.join(name)))
+        whole.parent().zip(whole.file_name()).map_or_else(
+            || absolute(&whole),
+            |(parent, name)| Ok(absolute(parent)?.join(name)),
+        )
     }
 
     /// A path as the workspace calls it.
@@ -43,8 +43,16 @@ impl Workspace {
         if let Some(literal) = location.relative(&self.dir.join(path)) {
             return Ok(literal);
         }
-        let resolved = location.relative(&self.locate_name(path)?).or(location.relative(&locate(&self.dir, path)?));
-        resolved.ok_or_else(|| UseError::OutsideWorkspace { path: path.into(), place: self.place().into() }.into())
+        let resolved = location
+            .relative(&self.locate_name(path)?)
+            .or(location.relative(&locate(&self.dir, path)?));
+        resolved.ok_or_else(|| {
+            UseError::OutsideWorkspace {
+                path: path.into(),
+                place: self.place().into(),
+            }
+            .into()
+        })
     }
 
     pub(super) fn paths(&self, paths: &[PathBuf]) -> Result<Vec<RelPath>> {
@@ -53,41 +61,68 @@ impl Workspace {
 
     /// The paths, or the whole workspace if there are none.
     pub(super) fn paths_or_all(&self, paths: &[PathBuf]) -> Result<Vec<RelPath>> {
-        if paths.is_empty() { Ok(vec![RelPath::root()]) } else { self.paths(paths) }
+        if paths.is_empty() {
+            Ok(vec![RelPath::root()])
+        } else {
+            self.paths(paths)
+        }
     }
 
     /// The repository that holds the directory, or else the whole workspace. One that had its
     /// `.git` at any of the `instants` counts, since deleting that is the kind of damage to undo.
     pub(super) fn repository(&self, history: &History, instants: &[Instant]) -> Result<Repository> {
-        let has_git = |dir: &RelPath, at| matches!(history.node(&dir.join(".git"), at), Ok(Some(_)));
-        for now in self.location().relative(&self.dir).unwrap_or_default().ancestors() {
+        let has_git =
+            |dir: &RelPath, at| matches!(history.node(&dir.join(".git"), at), Ok(Some(_)));
+        for now in self
+            .location()
+            .relative(&self.dir)
+            .unwrap_or_default()
+            .ancestors()
+        {
             let mut renamed_from = None;
             for &at in instants {
                 let origin = history.origin(&now, at)?;
-                let then = origin.iter().chain([&now]).find(|then| has_git(then, at)).cloned();
+                let then = origin
+                    .iter()
+                    .chain([&now])
+                    .find(|then| has_git(then, at))
+                    .cloned();
                 if let Some(then) = then {
                     return Ok(Repository { then, now });
                 }
                 renamed_from = renamed_from.or(origin);
             }
             if has_git(&now, History::NOW) {
-                return Ok(Repository { then: renamed_from.unwrap_or_else(|| now.clone()), now });
+                return Ok(Repository {
+                    then: renamed_from.unwrap_or_else(|| now.clone()),
+                    now,
+                });
             }
         }
         Ok(Repository::default())
     }
 
     /// What `path` was called at `at`. A name that was in use then, in the same repository, means itself.
-    pub(super) fn name_at(&self, history: &History, path: &RelPath, at: Instant) -> Result<RelPath> {
+    pub(super) fn name_at(
+        &self,
+        history: &History,
+        path: &RelPath,
+        at: Instant,
+    ) -> Result<RelPath> {
         let repository = self.repository(history, &[at])?;
-        let literal = path.rebased(&repository.now, &repository.then).unwrap_or_else(|| path.clone());
+        let literal = path
+            .rebased(&repository.now, &repository.then)
+            .unwrap_or_else(|| path.clone());
         let is_free = |path: &RelPath| matches!(history.node(path, at), Ok(None));
         if !is_free(&literal) {
             return Ok(literal);
         }
         // It may have been renamed itself, or deleted from a directory that was.
         for above in path.ancestors() {
-            if let Some(then) = history.origin(&above, at)?.and_then(|origin| path.rebased(&above, &origin)) {
+            if let Some(then) = history
+                .origin(&above, at)?
+                .and_then(|origin| path.rebased(&above, &origin))
+            {
                 return Ok(if is_free(&then) { literal } else { then });
             }
         }
@@ -95,11 +130,32 @@ impl Workspace {
     }
 
     /// Paths under a `keep` rule reach further back than the rest.
-    pub(super) fn resolve_for(&self, history: &History, when: &str, paths: &[RelPath]) -> Result<Resolved> {
-        let rules = Config::last_used(&self.location().layout).settings()?.path_rules()?;
-        let all_kept = !paths.is_empty() && paths.iter().all(|path| rules.find(Action::Keep, path, true).is_some());
-        let start = if all_kept { history.base.keep_start } else { history.base.start };
+    pub(super) fn resolve_for(
+        &self,
+        history: &History,
+        when: &str,
+        paths: &[RelPath],
+    ) -> Result<Resolved> {
+        let rules = Config::last_used(&self.location().layout)
+            .settings()?
+            .path_rules()?;
+        let all_kept = !paths.is_empty()
+            && paths
+                .iter()
+                .all(|path| rules.find(Action::Keep, path, true).is_some());
+        let start = if all_kept {
+            history.base.keep_start
+        } else {
+            history.base.start
+        };
         let is_cut_short = history.is_too_old(when, start);
-        Ok(Resolved { at: if is_cut_short { start } else { history.resolve_from(when, start)? }, is_cut_short })
+        Ok(Resolved {
+            at: if is_cut_short {
+                start
+            } else {
+                history.resolve_from(when, start)?
+            },
+            is_cut_short,
+        })
     }
 }

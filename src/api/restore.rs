@@ -12,8 +12,8 @@ use serde::{Serialize, Serializer};
 
 use super::outside::OutsideRestore;
 use super::{
-    Completion, ConflictReport, PathName, Progress, Report, RevertOptions, StepName, StepRef, Time, Unrestored,
-    Workspace, names,
+    Completion, ConflictReport, PathName, Progress, Report, RevertOptions, StepName, StepRef, Time,
+    Unrestored, Workspace, names,
 };
 use crate::error::Result;
 use crate::history::{Doubt, History};
@@ -134,20 +134,27 @@ pub struct RestoreReport {
     pub rolled_back: bool,
 }
 
-fn keys<S: Serializer>(map: &BTreeMap<String, usize>, out: S) -> std::result::Result<S::Ok, S::Error> {
+fn keys<S: Serializer>(
+    map: &BTreeMap<String, usize>,
+    out: S,
+) -> std::result::Result<S::Ok, S::Error> {
     out.collect_seq(map.keys())
 }
 
 impl Report for RestoreReport {
     fn completion(&self) -> Completion {
-        let has_conflicts =
-            matches!(self.purpose, Purpose::Revert { is_blocked, leaves_markers, .. } if is_blocked || leaves_markers);
+        let has_conflicts = matches!(self.purpose, Purpose::Revert { is_blocked, leaves_markers, .. } if is_blocked || leaves_markers);
         let is_whole_outside = self.outside.unrestored.is_empty() || !self.outside.included;
-        Completion::whole_if(self.unrestored.is_empty() && is_whole_outside && !has_conflicts && !self.rolled_back)
+        Completion::whole_if(
+            self.unrestored.is_empty() && is_whole_outside && !has_conflicts && !self.rolled_back,
+        )
     }
 }
 
-fn restored_paths(changed: &BTreeMap<RelPath, Verb>, name: impl Fn(&RelPath) -> PathName) -> Vec<RestoredPath> {
+fn restored_paths(
+    changed: &BTreeMap<RelPath, Verb>,
+    name: impl Fn(&RelPath) -> PathName,
+) -> Vec<RestoredPath> {
     let one = |(path, verb): (&RelPath, &Verb)| {
         let (action, from) = match verb {
             Verb::Create => (PathAction::Create, None),
@@ -156,7 +163,11 @@ fn restored_paths(changed: &BTreeMap<RelPath, Verb>, name: impl Fn(&RelPath) -> 
             Verb::Move { from } => (PathAction::Move, Some(name(from))),
             Verb::Attributes => (PathAction::Attributes, None),
         };
-        RestoredPath { path: name(path), action, from }
+        RestoredPath {
+            path: name(path),
+            action,
+            from,
+        }
     };
     changed.iter().map(one).collect()
 }
@@ -164,7 +175,8 @@ fn restored_paths(changed: &BTreeMap<RelPath, Verb>, name: impl Fn(&RelPath) -> 
 impl RestoreReport {
     fn set_inside(&mut self, outcome: &RestoreOutcome) {
         self.changes = restored_paths(&outcome.changed, |path| path.into());
-        (self.unrestored, self.skipped) = (Unrestored::list(&outcome.left), names(&outcome.skipped));
+        (self.unrestored, self.skipped) =
+            (Unrestored::list(&outcome.left), names(&outcome.skipped));
         (self.newer_work, self.unlabelled) = (names(&outcome.spared), names(&outcome.unlabelled));
     }
 
@@ -174,7 +186,10 @@ impl RestoreReport {
         self.outside.unrestored = outcome
             .left
             .iter()
-            .map(|(path, doubt)| Unrestored { path: name(path), reason: doubt.to_string() })
+            .map(|(path, doubt)| Unrestored {
+                path: name(path),
+                reason: doubt.to_string(),
+            })
             .collect();
     }
 
@@ -205,7 +220,10 @@ impl Prepared {
 
     /// The report of a dry run.
     pub fn into_preview(self) -> RestoreReport {
-        RestoreReport { dry_run: true, ..self.report }
+        RestoreReport {
+            dry_run: true,
+            ..self.report
+        }
     }
 
     /// Whether a person should see the preview first.
@@ -236,15 +254,25 @@ impl Workspace {
             step: None,
             changes: Vec::new(),
             unrestored: Vec::new(),
-            outside: OutsideReport { included: outside.is_wanted, ..OutsideReport::default() },
+            outside: OutsideReport {
+                included: outside.is_wanted,
+                ..OutsideReport::default()
+            },
             skipped: Vec::new(),
             lost_commits: cautions
                 .commits
                 .into_iter()
-                .map(|commit| CommitReport { id: commit.id, subject: commit.subject })
+                .map(|commit| CommitReport {
+                    id: commit.id,
+                    subject: commit.subject,
+                })
                 .collect(),
             lock_files: names(&cautions.locks),
-            actors: cautions.actors.into_iter().map(|(actor, steps)| (actor, steps.len())).collect(),
+            actors: cautions
+                .actors
+                .into_iter()
+                .map(|(actor, steps)| (actor, steps.len()))
+                .collect(),
             purpose,
             newer_work: Vec::new(),
             held_open: self.holders(&plan),
@@ -253,12 +281,19 @@ impl Workspace {
         };
         report.set_inside(&RestoreOutcome::of(&plan));
         report.set_outside(
-            &outside.plan(&self.client)?.map_or_else(RestoreOutcome::default, |(_, plan)| RestoreOutcome::of(&plan)),
+            &outside
+                .plan(&self.client)?
+                .map_or_else(RestoreOutcome::default, |(_, plan)| {
+                    RestoreOutcome::of(&plan)
+                }),
         );
         let has_work = !plan.actions.is_empty()
             || !plan.finally.is_empty()
             || (outside.is_wanted && !report.outside.changes.is_empty())
-            || plan.left.values().any(|doubt| matches!(doubt, Doubt::Unreadable(_) | Doubt::Changing));
+            || plan
+                .left
+                .values()
+                .any(|doubt| matches!(doubt, Doubt::Unreadable(_) | Doubt::Changing));
         Ok(Prepared {
             report,
             has_work,
@@ -286,8 +321,21 @@ impl Workspace {
     }
 
     /// Also returns whether newer work was in the way.
-    pub(super) fn carry_out(&self, prepared: Prepared, progress: Progress<'_>) -> Result<(RestoreReport, bool)> {
-        let Prepared { mut report, has_work, job, seen, plan, outside, revert, .. } = prepared;
+    pub(super) fn carry_out(
+        &self,
+        prepared: Prepared,
+        progress: Progress<'_>,
+    ) -> Result<(RestoreReport, bool)> {
+        let Prepared {
+            mut report,
+            has_work,
+            job,
+            seen,
+            plan,
+            outside,
+            revert,
+            ..
+        } = prepared;
         if !has_work {
             return Ok((report, false));
         }
@@ -295,13 +343,22 @@ impl Workspace {
             report.held_open = self.holders(&plan);
         }
         let is_outdated = |outcome: &RestoreOutcome| {
-            outcome.left.values().any(|doubt| matches!(doubt, Doubt::Newer | Doubt::Changing))
+            outcome
+                .left
+                .values()
+                .any(|doubt| matches!(doubt, Doubt::Newer | Doubt::Changing))
         };
         let goes_on = revert.is_none() && matches!(report.purpose, Purpose::Rewind { .. });
         let mut reaches_outside = outside.is_wanted && !report.outside.changes.is_empty();
         let also = &mut |inside: &RestoreOutcome| {
             reaches_outside &= goes_on || !is_outdated(inside);
-            if reaches_outside { outside.restore(&self.client).map(|done| report.set_outside(&done)) } else { Ok(()) }
+            if reaches_outside {
+                outside
+                    .restore(&self.client)
+                    .map(|done| report.set_outside(&done))
+            } else {
+                Ok(())
+            }
         };
         let (step, outcome) = self.client.restore(job, (seen, plan), progress, also)?;
         if outcome.changed.is_empty() && !reaches_outside && is_outdated(&outcome) {
@@ -316,19 +373,37 @@ impl Workspace {
     fn holders(&self, plan: &Plan) -> Vec<HolderReport> {
         let planned = |path: &Path| {
             let name = path.as_os_str().as_bytes();
-            let path = self
-                .location()
-                .relative(std::ffi::OsStr::from_bytes(name.strip_suffix(b" (deleted)").unwrap_or(name)).as_ref())?;
-            plan.summary.get(&path).is_some_and(|verb| *verb != Verb::Attributes).then(|| PathName::from(&path))
+            let path = self.location().relative(
+                std::ffi::OsStr::from_bytes(name.strip_suffix(b" (deleted)").unwrap_or(name))
+                    .as_ref(),
+            )?;
+            plan.summary
+                .get(&path)
+                .is_some_and(|verb| *verb != Verb::Attributes)
+                .then(|| PathName::from(&path))
         };
         let holder = |pid: u32| {
-            let open = holders::open_files(pid, false, |path| planned(path).is_some()).map(|held| held.path);
-            let mapped = holders::mappings(pid).into_iter().map(|mapping| mapping.path);
-            let paths: BTreeSet<PathName> = open.chain(mapped).filter_map(|path| planned(&path)).collect();
+            let open = holders::open_files(pid, false, |path| planned(path).is_some())
+                .map(|held| held.path);
+            let mapped = holders::mappings(pid)
+                .into_iter()
+                .map(|mapping| mapping.path);
+            let paths: BTreeSet<PathName> = open
+                .chain(mapped)
+                .filter_map(|path| planned(&path))
+                .collect();
             let name = (!paths.is_empty()).then(|| process::stat(pid))??.name;
-            (name != "overlayd" && name != "overlayctl").then_some(HolderReport { pid, name, paths })
+            (name != "overlayd" && name != "overlayctl").then_some(HolderReport {
+                pid,
+                name,
+                paths,
+            })
         };
-        if plan.summary.is_empty() { Vec::new() } else { process::all().filter_map(holder).collect() }
+        if plan.summary.is_empty() {
+            Vec::new()
+        } else {
+            process::all().filter_map(holder).collect()
+        }
     }
 }
 

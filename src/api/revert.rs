@@ -7,8 +7,8 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::{
-    ChangeReport, Completion, Cure, OnConflict, PathName, Prepared, Progress, Purpose, Rendered, Report, RestoreReport,
-    StepName, StepRef, Time, UseError, Workspace, outside,
+    ChangeReport, Completion, Cure, OnConflict, PathName, Prepared, Progress, Purpose, Rendered,
+    Report, RestoreReport, StepName, StepRef, Time, UseError, Workspace, outside,
 };
 use crate::error::Result;
 use crate::history::{Doubt, History};
@@ -97,14 +97,23 @@ pub struct CheckReport {
 
 impl Report for CheckReport {
     fn completion(&self) -> Completion {
-        if self.failure.is_some() { Completion::Failed } else { Completion::Done }
+        if self.failure.is_some() {
+            Completion::Failed
+        } else {
+            Completion::Done
+        }
     }
 }
 
 fn chosen_steps(history: &History, choice: &StepChoice) -> Result<Vec<StepSpan>> {
     let (actor, since) = match choice {
         StepChoice::Named(steps) => {
-            return steps.iter().collect::<BTreeSet<_>>().into_iter().map(|id| history.step(id.0)).collect();
+            return steps
+                .iter()
+                .collect::<BTreeSet<_>>()
+                .into_iter()
+                .map(|id| history.step(id.0))
+                .collect();
         }
         StepChoice::Actor { actor, since } => (actor, history.resolve_since(since)?),
     };
@@ -112,36 +121,74 @@ fn chosen_steps(history: &History, choice: &StepChoice) -> Result<Vec<StepSpan>>
         .steps(since.seq)
         .filter(|span| !matches!(span, Ok(span) if span.first <= since.seq))
         .collect::<Result<Vec<_>>>()?;
-    let others = Vec::from_iter(all.iter().map(|span| escape(&span.step.actor)).collect::<BTreeSet<_>>()).join(", ");
-    let steps: Vec<StepSpan> = all.into_iter().filter(|span| span.step.actor == *actor).collect();
+    let others = Vec::from_iter(
+        all.iter()
+            .map(|span| escape(&span.step.actor))
+            .collect::<BTreeSet<_>>(),
+    )
+    .join(", ");
+    let steps: Vec<StepSpan> = all
+        .into_iter()
+        .filter(|span| span.step.actor == *actor)
+        .collect();
     let (actor, since) = (actor.into(), Time(since.time));
     match () {
         () if !steps.is_empty() => Ok(steps),
         () if others.is_empty() => Err(UseError::NoStepsAtAll { actor, since }.into()),
-        () => Err(UseError::NoStepsOfActor { actor, since, others }.into()),
+        () => Err(UseError::NoStepsOfActor {
+            actor,
+            since,
+            others,
+        }
+        .into()),
     }
 }
 
 /// Each step by itself, narrowed to `scope`.
 fn each_step(history: &History, spans: &[StepSpan], scope: &[RelPath]) -> Result<Vec<Rejection>> {
-    let mut all = spans.iter().map(|span| Rejection::whole(history, span.clone())).collect::<Result<Vec<_>>>()?;
-    narrow(history, &mut all, scope)?
-        .map_or(Ok(all), |stray| Err(UseError::NotInSteps { path: (&stray).into() }.into()))
+    let mut all = spans
+        .iter()
+        .map(|span| Rejection::whole(history, span.clone()))
+        .collect::<Result<Vec<_>>>()?;
+    narrow(history, &mut all, scope)?.map_or(Ok(all), |stray| {
+        Err(UseError::NotInSteps {
+            path: (&stray).into(),
+        }
+        .into())
+    })
 }
 
 fn keep_picked(rejections: &mut [Rejection], picks: &[Pick]) {
-    let picks: HashMap<_, _> = picks.iter().map(|pick| ((pick.step.0, pick.path.0.as_path()), &pick.hunks)).collect();
+    let picks: HashMap<_, _> = picks
+        .iter()
+        .map(|pick| ((pick.step.0, pick.path.0.as_path()), &pick.hunks))
+        .collect();
     for Rejection { span, changes } in rejections {
         changes.retain_mut(|(change, hunks)| {
-            let picked = picks.get(&(span.step.id, change.path.as_path())).filter(|_| !change.is_dir());
+            let picked = picks
+                .get(&(span.step.id, change.path.as_path()))
+                .filter(|_| !change.is_dir());
             picked.map(|picked| hunks.clone_from(picked)).is_some()
         });
     }
 }
 
-fn draft(history: &History, spans: &[StepSpan], scope: &[RelPath], options: &RevertOptions) -> Result<Revert> {
+fn draft(
+    history: &History,
+    spans: &[StepSpan],
+    scope: &[RelPath],
+    options: &RevertOptions,
+) -> Result<Revert> {
     let ids: Vec<StepId> = spans.iter().map(|span| span.step.id).collect();
-    let attempt = |rejections| revert(history, rejections, &ids, options.on_conflict, options.keep_git);
+    let attempt = |rejections| {
+        revert(
+            history,
+            rejections,
+            &ids,
+            options.on_conflict,
+            options.keep_git,
+        )
+    };
     if let Some(picks) = &options.picks {
         let mut rejections = each_step(history, spans, scope)?;
         keep_picked(&mut rejections, picks);
@@ -156,20 +203,27 @@ fn draft(history: &History, spans: &[StepSpan], scope: &[RelPath], options: &Rev
     let best = attempt(joined)?;
     // A net change hides a rename whose old name was used again, which single steps show.
     if is_joined && !best.conflicts.is_empty() {
-        return Ok(std::cmp::min_by_key(attempt(each_step(history, spans, scope)?)?, best, |revert| {
-            revert.conflicts.len()
-        }));
+        return Ok(std::cmp::min_by_key(
+            attempt(each_step(history, spans, scope)?)?,
+            best,
+            |revert| revert.conflicts.len(),
+        ));
     }
     Ok(best)
 }
 
 impl Workspace {
     /// The files of each step that `picks` can name. The inside of `.git` is never among them.
-    pub fn revert_candidates(&self, options: &RevertOptions) -> Result<Vec<(StepRef, Vec<Candidate>)>> {
+    pub fn revert_candidates(
+        &self,
+        options: &RevertOptions,
+    ) -> Result<Vec<(StepRef, Vec<Candidate>)>> {
         let (scope, history) = (self.paths_or_all(&options.paths)?, self.snapshot()?);
         let of_step = |Rejection { span, changes }: &Rejection| {
-            let files =
-                changes.iter().map(|(change, _)| change).filter(|change| !change.is_dir() && !change.path.in_git_dir());
+            let files = changes
+                .iter()
+                .map(|(change, _)| change)
+                .filter(|change| !change.is_dir() && !change.path.in_git_dir());
             let candidates = files.map(|change| {
                 Ok(Candidate {
                     change: ChangeReport::new(change, None),
@@ -179,13 +233,18 @@ impl Workspace {
             });
             Ok((span.into(), candidates.collect::<Result<_>>()?))
         };
-        each_step(&history, &chosen_steps(&history, &options.steps)?, &scope)?.iter().map(of_step).collect()
+        each_step(&history, &chosen_steps(&history, &options.steps)?, &scope)?
+            .iter()
+            .map(of_step)
+            .collect()
     }
 
     pub fn prepare_revert(&self, options: &RevertOptions) -> Result<Prepared> {
         let is_changing = |prepared: &Prepared| matches!(&prepared.report.purpose, Purpose::Revert { conflicts, .. } if conflicts.iter().any(|it| it.cure == Cure::Retry));
         for _ in 1..MOST_TRIES {
-            if let Some(prepared) = Some(self.plan_revert(options)?).filter(|prepared| !is_changing(prepared)) {
+            if let Some(prepared) =
+                Some(self.plan_revert(options)?).filter(|prepared| !is_changing(prepared))
+            {
                 return Ok(prepared);
             }
         }
@@ -197,7 +256,11 @@ impl Workspace {
         let spans = chosen_steps(&history, &options.steps)?;
         let reverts: Vec<StepId> = spans.iter().map(|span| span.step.id).collect();
         let first = reverts.first().copied().unwrap_or_default();
-        let Revert { goal, mut conflicts, overlaps } = draft(&history, &spans, &scope, options)?;
+        let Revert {
+            goal,
+            mut conflicts,
+            overlaps,
+        } = draft(&history, &spans, &scope, options)?;
 
         let mut outside = outside::of_steps(&history, &spans, options.outside)?;
         let changed_outside = outside.conflicts(&self.client)?;
@@ -206,7 +269,11 @@ impl Workspace {
         }
         let purpose = |conflicts: &[Conflict]| {
             let report = |conflict: &Conflict| ConflictReport {
-                path: if conflict.is_outside { PathName(conflict.path.absolute()) } else { (&conflict.path).into() },
+                path: if conflict.is_outside {
+                    PathName(conflict.path.absolute())
+                } else {
+                    (&conflict.path).into()
+                },
                 step: StepName(conflict.step),
                 reason: conflict.reason.clone(),
                 cure: conflict.cure,
@@ -215,24 +282,49 @@ impl Workspace {
                 steps: spans.iter().map(StepRef::from).collect(),
                 conflicts: conflicts.iter().map(report).collect(),
                 overlaps: overlaps.iter().map(StepRef::from).collect(),
-                is_blocked: conflicts.iter().any(|conflict| !conflict.is_settled_by(options.on_conflict)),
+                is_blocked: conflicts
+                    .iter()
+                    .any(|conflict| !conflict.is_settled_by(options.on_conflict)),
                 leaves_markers: options.on_conflict == OnConflict::Markers && !conflicts.is_empty(),
             }
         };
-        let kind =
-            if options.is_roll_back { StepKind::Undo { of: first, scope: RelPath::root() } } else { StepKind::Revert };
+        let kind = if options.is_roll_back {
+            StepKind::Undo {
+                of: first,
+                scope: RelPath::root(),
+            }
+        } else {
+            StepKind::Revert
+        };
         let mut prepared = self.prepare(
             &history,
-            Job { goal, command: options.command.clone(), kind, reverts },
+            Job {
+                goal,
+                command: options.command.clone(),
+                kind,
+                reverts,
+            },
             outside,
             purpose(&[]),
         )?;
         // Whatever the plan cannot do counts as a conflict.
-        let left = prepared.plan.left.iter().filter(|(_, doubt)| !matches!(doubt, Doubt::Unreadable(_)));
-        conflicts
-            .extend(left.map(|(path, doubt)| Conflict::of_doubt(path.clone(), first, doubt)).chain(changed_outside));
+        let left = prepared
+            .plan
+            .left
+            .iter()
+            .filter(|(_, doubt)| !matches!(doubt, Doubt::Unreadable(_)));
+        conflicts.extend(
+            left.map(|(path, doubt)| Conflict::of_doubt(path.clone(), first, doubt))
+                .chain(changed_outside),
+        );
         prepared.report.purpose = purpose(&conflicts);
-        if matches!(prepared.report.purpose, Purpose::Revert { is_blocked: true, .. }) {
+        if matches!(
+            prepared.report.purpose,
+            Purpose::Revert {
+                is_blocked: true,
+                ..
+            }
+        ) {
             prepared.has_work = false;
             prepared.report.clear_changes();
             prepared.report.unrestored.clear();
@@ -252,7 +344,10 @@ impl Workspace {
         loop {
             let (mut report, is_outdated) = self.carry_out(prepared, progress)?;
             // What a roll-back has not done yet, its next plan will.
-            if let Some(step) = report.step.filter(|_| !report.unrestored.is_empty() && !options.is_roll_back) {
+            if let Some(step) = report
+                .step
+                .filter(|_| !report.unrestored.is_empty() && !options.is_roll_back)
+            {
                 self.roll_back(step, "it could not be completed")?;
                 report.rolled_back = true;
             }
@@ -276,10 +371,27 @@ impl Workspace {
             ..RevertOptions::new(StepChoice::Named(vec![step]), command)
         };
         let report = self.commit(self.prepare_revert(&options)?, &|_, _| ())?;
-        let Purpose::Revert { conflicts, .. } = report.purpose else { return Ok(()) };
-        let left = report.unrestored.into_iter().chain(report.outside.unrestored).map(|left| (left.path, left.reason));
-        match conflicts.into_iter().map(|conflict| (conflict.path, conflict.reason)).chain(left).next() {
-            Some((path, reason)) => Err(UseError::CannotRollBack { step, why: why.into(), path, reason }.into()),
+        let Purpose::Revert { conflicts, .. } = report.purpose else {
+            return Ok(());
+        };
+        let left = report
+            .unrestored
+            .into_iter()
+            .chain(report.outside.unrestored)
+            .map(|left| (left.path, left.reason));
+        match conflicts
+            .into_iter()
+            .map(|conflict| (conflict.path, conflict.reason))
+            .chain(left)
+            .next()
+        {
+            Some((path, reason)) => Err(UseError::CannotRollBack {
+                step,
+                why: why.into(),
+                path,
+                reason,
+            }
+            .into()),
             None => Ok(()),
         }
     }
@@ -288,13 +400,19 @@ impl Workspace {
     pub fn check_revert(&self, step: StepName, script: &str) -> Result<CheckReport> {
         let mut command = std::process::Command::new("sh");
         crate::sys::process::unblock_signals_in(
-            command.args(["-c", script]).current_dir(&self.dir).stdout(std::io::stderr()),
+            command
+                .args(["-c", script])
+                .current_dir(&self.dir)
+                .stdout(std::io::stderr()),
         );
         let failure = match command.status() {
             Ok(status) if status.success() => return Ok(CheckReport { failure: None }),
             Ok(status) => status.to_string(),
             Err(err) => err.to_string(),
         };
-        self.roll_back(step, "its check failed").map(|()| CheckReport { failure: Some(failure) })
+        self.roll_back(step, "its check failed")
+            .map(|()| CheckReport {
+                failure: Some(failure),
+            })
     }
 }

@@ -45,7 +45,11 @@ impl Workspace {
 
     /// The start of history, if `options.when` is an age that reaches further back.
     pub fn rewind_falls_short(&self, options: &RewindOptions) -> Result<Option<Time>> {
-        let resolved = self.resolve_for(&self.snapshot()?, &options.when, &self.paths(&options.paths)?)?;
+        let resolved = self.resolve_for(
+            &self.snapshot()?,
+            &options.when,
+            &self.paths(&options.paths)?,
+        )?;
         Ok(resolved.is_cut_short.then_some(Time(resolved.at.time)))
     }
 
@@ -54,14 +58,32 @@ impl Workspace {
         let history = self.settled_history()?;
         let resolved = self.resolve_for(&history, &options.when, &paths)?;
         // Going less far back than was asked for is not for this layer to decide.
-        let at = if resolved.is_cut_short { history.resolve(&options.when)? } else { resolved.at };
+        let at = if resolved.is_cut_short {
+            history.resolve(&options.when)?
+        } else {
+            resolved.at
+        };
         let is_whole = paths.is_empty() || paths.iter().any(RelPath::is_root);
-        let repository =
-            if paths.is_empty() && !options.all { self.repository(&history, &[at])? } else { Repository::default() };
+        let repository = if paths.is_empty() && !options.all {
+            self.repository(&history, &[at])?
+        } else {
+            Repository::default()
+        };
 
-        let mut goal = Goal::rewind(if is_whole { std::slice::from_ref(&repository.now) } else { &paths }, at);
+        let mut goal = Goal::rewind(
+            if is_whole {
+                std::slice::from_ref(&repository.now)
+            } else {
+                &paths
+            },
+            at,
+        );
         for target in &mut goal.targets {
-            let from = if is_whole { repository.then.clone() } else { self.name_at(&history, &target.path, at)? };
+            let from = if is_whole {
+                repository.then.clone()
+            } else {
+                self.name_at(&history, &target.path, at)?
+            };
             // With both of its names given, a rename is taken back.
             if is_whole || !paths.iter().any(|named| from.within(named)) {
                 target.want = Want::As { from, at };
@@ -87,12 +109,28 @@ impl Workspace {
 
         let purpose = Purpose::Rewind {
             time: Time(at.time),
-            scope: if is_whole { names([&repository.now]) } else { names(&paths) },
-            extent: if is_whole { self.extent(&repository) } else { RestoreScope::Paths },
+            scope: if is_whole {
+                names([&repository.now])
+            } else {
+                names(&paths)
+            },
+            extent: if is_whole {
+                self.extent(&repository)
+            } else {
+                RestoreScope::Paths
+            },
         };
-        let outside =
-            if is_whole { outside::since(&history, at, options.outside)? } else { outside::OutsideRestore::default() };
-        let job = Job { goal, command: options.command.clone(), kind: StepKind::Rewind, reverts: Vec::new() };
+        let outside = if is_whole {
+            outside::since(&history, at, options.outside)?
+        } else {
+            outside::OutsideRestore::default()
+        };
+        let job = Job {
+            goal,
+            command: options.command.clone(),
+            kind: StepKind::Rewind,
+            reverts: Vec::new(),
+        };
         let mut prepared = self.prepare(&history, job, outside, purpose)?;
         prepared.needs_confirmation = true;
         Ok(prepared)
@@ -100,15 +138,27 @@ impl Workspace {
 
     pub fn prepare_undo(&self, options: &UndoOptions) -> Result<Prepared> {
         let history = self.settled_history()?;
-        let latest =
-            history.steps(Seq(0)).take(8).map(|span| Ok(history.bounds(&span?)?.0)).collect::<Result<Vec<_>>>()?;
-        let scope = if options.all { RelPath::root() } else { self.repository(&history, &latest)?.now };
+        let latest = history
+            .steps(Seq(0))
+            .take(8)
+            .map(|span| Ok(history.bounds(&span?)?.0))
+            .collect::<Result<Vec<_>>>()?;
+        let scope = if options.all {
+            RelPath::root()
+        } else {
+            self.repository(&history, &latest)?.now
+        };
         let within = if scope.is_root() {
             String::new()
         } else {
             format!(" in the repository {scope} (--all covers the whole workspace)")
         };
-        let Choice { step, reversed, goal, passed } = if options.is_redo {
+        let Choice {
+            step,
+            reversed,
+            goal,
+            passed,
+        } = if options.is_redo {
             redo(&history, &scope)?.ok_or(UseError::NothingToRedo { within })?
         } else {
             undo(&history, &scope)?.ok_or(UseError::NothingToUndo { within })?
@@ -117,17 +167,29 @@ impl Workspace {
             target: (&step).into(),
             passed_over: passed.iter().map(StepRef::from).collect(),
             is_redo: options.is_redo,
-            extent: self.extent(&Repository { now: scope.clone(), then: scope.clone() }),
+            extent: self.extent(&Repository {
+                now: scope.clone(),
+                then: scope.clone(),
+            }),
         };
         let of = step.step.id;
-        let kind = if options.is_redo { StepKind::Redo { of, scope } } else { StepKind::Undo { of, scope } };
+        let kind = if options.is_redo {
+            StepKind::Redo { of, scope }
+        } else {
+            StepKind::Undo { of, scope }
+        };
         // A rewind that was told to reach outside is taken back in whole.
         let is_command = reversed.step.kind == StepKind::Command;
         let is_own_work = is_command && reversed.step.actor == USER;
         let outside = outside::of_steps(&history, &[reversed], options.outside || !is_command)?;
         let mut prepared = self.prepare(
             &history,
-            Job { goal, command: options.command.clone(), kind, reverts: Vec::new() },
+            Job {
+                goal,
+                command: options.command.clone(),
+                kind,
+                reverts: Vec::new(),
+            },
             outside,
             purpose,
         )?;

@@ -93,22 +93,43 @@ pub struct ProposedRule {
 impl Report for Vec<ProposedRule> {}
 
 fn has_rule(rules: &Rules, path: &RelPath, is_dir: bool) -> bool {
-    Action::ALL.iter().any(|&action| rules.find(action, path, is_dir).is_some())
+    Action::ALL
+        .iter()
+        .any(|&action| rules.find(action, path, is_dir).is_some())
 }
 
 /// A pattern that matches just this path.
 fn pattern_for(path: &RelPath, is_dir: bool) -> String {
     let escaped = |c: char| ["*?[\\".contains(c).then_some('\\'), Some(c)];
-    let literal: String = path.as_path().to_string_lossy().chars().flat_map(escaped).flatten().collect();
+    let literal: String = path
+        .as_path()
+        .to_string_lossy()
+        .chars()
+        .flat_map(escaped)
+        .flatten()
+        .collect();
     format!("/{literal}{}", if is_dir { "/" } else { "" })
 }
 
 /// The pattern for the outermost ignored or regenerable tree that `usage` lies in.
-pub(super) fn skippable_tree(usage: &Usage, rules: &Rules, ignores: &Ignores<'_>) -> Option<String> {
+pub(super) fn skippable_tree(
+    usage: &Usage,
+    rules: &Rules,
+    ignores: &Ignores<'_>,
+) -> Option<String> {
     let is_dir = |path: &RelPath| usage.is_dir || *path != usage.path;
-    let ignored = usage.path.ancestors().filter(|path| ignores.covers(path, is_dir(path))).last();
-    let tree = if usage.is_regenerable { usage.path.clone() } else { ignored? };
-    (!tree.in_git_dir() && !has_rule(rules, &tree, is_dir(&tree))).then(|| pattern_for(&tree, is_dir(&tree)))
+    let ignored = usage
+        .path
+        .ancestors()
+        .filter(|path| ignores.covers(path, is_dir(path)))
+        .last();
+    let tree = if usage.is_regenerable {
+        usage.path.clone()
+    } else {
+        ignored?
+    };
+    (!tree.in_git_dir() && !has_rule(rules, &tree, is_dir(&tree)))
+        .then(|| pattern_for(&tree, is_dir(&tree)))
 }
 
 impl Workspace {
@@ -120,14 +141,20 @@ impl Workspace {
         Rules::check_pattern(pattern).map_err(|cause| UseError::BadPattern { cause })?;
         self.client.authorize("change rules or settings")?;
         Config::of(self.location())?;
-        edit::set_listed(&self.location().settings_files()[usize::from(!is_global)], list, pattern, true)?;
+        edit::set_listed(
+            &self.location().settings_files()[usize::from(!is_global)],
+            list,
+            pattern,
+            true,
+        )?;
         self.send_settings()
     }
 
     pub fn add_rule(&self, action: Action, pattern: &str, is_global: bool) -> Result<AddedRule> {
         self.add_pattern(("rules", action.word()), pattern, is_global)?;
         let (info, layout) = (self.client.info()?, &self.location().layout);
-        let is_short = is_near_quota(&info) || info.above_floor < 0 || layout.has_refused_for_quota();
+        let is_short =
+            is_near_quota(&info) || info.above_floor < 0 || layout.has_refused_for_quota();
         let freed = (action == Action::Skip && is_short)
             .then(|| self.client.call(Request::Collect { before: None }))
             .transpose()?;
@@ -142,16 +169,24 @@ impl Workspace {
     pub fn remove_rules(&self, only: Option<&str>, pattern: &str) -> Result<Vec<RemovedRule>> {
         self.client.authorize("change rules or settings")?;
         let mut removed = Vec::new();
-        for action in Action::ALL.into_iter().filter(|action| only.is_none_or(|word| word == action.word())) {
+        for action in Action::ALL
+            .into_iter()
+            .filter(|action| only.is_none_or(|word| word == action.word()))
+        {
             for file in self.location().settings_files() {
                 if edit::set_listed(&file, ("rules", action.word()), pattern, false)? {
-                    removed.push(RemovedRule { action, pattern: pattern.into() });
+                    removed.push(RemovedRule {
+                        action,
+                        pattern: pattern.into(),
+                    });
                 }
             }
         }
         if removed.is_empty() {
             return Err(UseError::NoSuchRule {
-                words: Vec::from_iter(only.into_iter().chain([pattern])).join(" ").into(),
+                words: Vec::from_iter(only.into_iter().chain([pattern]))
+                    .join(" ")
+                    .into(),
             }
             .into());
         }
@@ -174,23 +209,33 @@ impl Workspace {
         let (path, rules) = (self.path(typed)?, self.rules_in_force()?);
         let mut cursor = self.client.tree().map(|tree| tree.cursor());
         let is_dir = typed.as_os_str().as_encoded_bytes().ends_with(b"/")
-            || cursor
-                .as_mut()
-                .is_some_and(|cursor| cursor.meta(&path).is_ok_and(|meta| meta.is_some_and(|meta| meta.is_dir())));
+            || cursor.as_mut().is_some_and(|cursor| {
+                cursor
+                    .meta(&path)
+                    .is_ok_and(|meta| meta.is_some_and(|meta| meta.is_dir()))
+            });
         let tagged = path
             .ancestors()
-            .filter(|dir| cursor.as_mut().is_some_and(|cursor| cursor.dir(dir).is_ok_and(has_cache_tag)))
+            .filter(|dir| {
+                cursor
+                    .as_mut()
+                    .is_some_and(|cursor| cursor.dir(dir).is_ok_and(has_cache_tag))
+            })
             .last();
-        let (class, rule) = rules.treatment(&path, is_dir, tagged.map(|dir| dir.names().count() as u32));
+        let (class, rule) =
+            rules.treatment(&path, is_dir, tagged.map(|dir| dir.names().count() as u32));
         let (treatment, tree) = match class {
             None => (PathTreatment::Skip, None),
             Some(Class::Keep) => (PathTreatment::Keep, None),
             Some(Class::Source) => (PathTreatment::Capture, None),
-            Some(Class::Regenerable { depth }) => {
-                (PathTreatment::Regenerable, Some(PathName(path.names().take(depth as usize).collect())))
-            }
+            Some(Class::Regenerable { depth }) => (
+                PathTreatment::Regenerable,
+                Some(PathName(path.names().take(depth as usize).collect())),
+            ),
         };
-        let protected_by = rules.find(Action::Protect, &path, is_dir).map(|rule| rule.pattern.clone());
+        let protected_by = rules
+            .find(Action::Protect, &path, is_dir)
+            .map(|rule| rule.pattern.clone());
         Ok(Explanation {
             path: (&path).into(),
             treatment,
@@ -220,18 +265,39 @@ impl Workspace {
                 () => return None,
             };
             let pattern = pattern_for(&usage.path, usage.is_dir);
-            Some(SuggestedRule { action: Action::Skip, pattern, bytes: usage.bytes, changes: usage.changes, reason })
+            Some(SuggestedRule {
+                action: Action::Skip,
+                pattern,
+                bytes: usage.bytes,
+                changes: usage.changes,
+                reason,
+            })
         };
-        Ok(history.usage(30)?.into_iter().filter_map(suggestion).collect())
+        Ok(history
+            .usage(30)?
+            .into_iter()
+            .filter_map(suggestion)
+            .collect())
     }
 
     /// Has the judge turn plain words into rules.
     pub fn propose_rules(&self, words: &str) -> Result<Vec<ProposedRule>> {
-        let judge = Config::of(self.location())?.settings()?.judge.ok_or(UseError::NoJudge)?;
-        let names = self.snapshot()?.live_names(&RelPath::root()).unwrap_or_default();
+        let judge = Config::of(self.location())?
+            .settings()?
+            .judge
+            .ok_or(UseError::NoJudge)?;
+        let names = self
+            .snapshot()?
+            .live_names(&RelPath::root())
+            .unwrap_or_default();
         let proposals = crate::agent::judge::rules_from_words(&judge, words, &names)?.into_iter();
         Ok(proposals
-            .map(|((section, action), pattern)| ProposedRule { action, pattern, added: false, section })
+            .map(|((section, action), pattern)| ProposedRule {
+                action,
+                pattern,
+                added: false,
+                section,
+            })
             .collect())
     }
 

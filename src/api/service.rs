@@ -53,7 +53,11 @@ pub struct ListedService {
 
 impl Report for Vec<ListedService> {}
 
-pub fn enable_service(here: &Path, options: MountOptions, manager: Manager) -> Result<EnableReport> {
+pub fn enable_service(
+    here: &Path,
+    options: MountOptions,
+    manager: Manager,
+) -> Result<EnableReport> {
     let options = located(here, options)?;
     let dir = options.dir.clone().unwrap_or_default();
     _ = std::env::set_current_dir("/");
@@ -61,10 +65,15 @@ pub fn enable_service(here: &Path, options: MountOptions, manager: Manager) -> R
     preflight::check_directory(&dir)?;
     manager.check(&dir)?;
     let existing = services().into_iter().find(|service| service.dir == dir);
-    if existing.as_ref().is_some_and(|service| service.manager != manager) {
+    if existing
+        .as_ref()
+        .is_some_and(|service| service.manager != manager)
+    {
         return Err(UseError::OtherKindOfService { dir: dir.into() }.into());
     }
-    let mounted = Location::find(&dir).ok().filter(|location| location.root == dir && location.mount.is_some());
+    let mounted = Location::find(&dir)
+        .ok()
+        .filter(|location| location.root == dir && location.mount.is_some());
     // The daemon would only log these, and here there is someone to tell.
     Config::read(&Location::settings_of(&dir, manager == Manager::System))?;
     let is_active = existing.is_some_and(|service| service.state == "active");
@@ -84,19 +93,32 @@ pub fn enable_service(here: &Path, options: MountOptions, manager: Manager) -> R
         });
     }
     let place = options.at.as_ref().unwrap_or(&dir);
-    let unit = manager.enable(&dir, &options).map_err(|err| match Location::mounted_at(place) {
-        Some(_) => err,
-        None => {
-            let failure = err.into_message();
-            UseError::LeftUncovered { cause: failure.cause, hint: failure.hint }.into()
-        }
-    })?;
-    Ok(EnableReport { mount: Workspace::open(place)?.describe_mount()?, unit, manager, remount })
+    let unit = manager
+        .enable(&dir, &options)
+        .map_err(|err| match Location::mounted_at(place) {
+            Some(_) => err,
+            None => {
+                let failure = err.into_message();
+                UseError::LeftUncovered {
+                    cause: failure.cause,
+                    hint: failure.hint,
+                }
+                .into()
+            }
+        })?;
+    Ok(EnableReport {
+        mount: Workspace::open(place)?.describe_mount()?,
+        unit,
+        manager,
+        remount,
+    })
 }
 
 /// Unmounts the workspace that holds `dir`, for good. Its history stays.
 pub fn disable_service(dir: &Path) -> Result<DisableReport> {
-    let service = services().into_iter().rfind(|service| dir.starts_with(&service.dir));
+    let service = services()
+        .into_iter()
+        .rfind(|service| dir.starts_with(&service.dir));
     let service = service.ok_or_else(|| UseError::NoService { dir: dir.into() })?;
     service.manager.check(&service.dir)?;
     if let Ok(client) = Location::find(&service.dir).and_then(Client::open)
@@ -106,11 +128,19 @@ pub fn disable_service(dir: &Path) -> Result<DisableReport> {
         check_unused(&client.workspace)?;
     }
     service.manager.disable(&service.dir)?;
-    Ok(DisableReport { workspace: PathName(service.dir), unit: service.unit })
+    Ok(DisableReport {
+        workspace: PathName(service.dir),
+        unit: service.unit,
+    })
 }
 
 pub fn list_services() -> Vec<ListedService> {
     let all = services().into_iter();
-    all.map(|it| ListedService { workspace: PathName(it.dir), unit: it.unit, manager: it.manager, state: it.state })
-        .collect()
+    all.map(|it| ListedService {
+        workspace: PathName(it.dir),
+        unit: it.unit,
+        manager: it.manager,
+        state: it.state,
+    })
+    .collect()
 }

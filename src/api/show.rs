@@ -44,10 +44,15 @@ impl Version {
     }
 
     fn copy(&self, out: &mut dyn Write) -> OrDoubt<()> {
-        let mut write =
-            |bytes: &[u8]| out.write_all(bytes).and_then(|()| out.flush()).context("cannot write the output");
+        let mut write = |bytes: &[u8]| {
+            out.write_all(bytes)
+                .and_then(|()| out.flush())
+                .context("cannot write the output")
+        };
         if !self.node.meta.is_file() {
-            return Ok(write(&self.history.extras_of(&self.node)?.link.unwrap_or_default())?);
+            return Ok(write(
+                &self.history.extras_of(&self.node)?.link.unwrap_or_default(),
+            )?);
         }
         let recipe = self.history.recipe(&self.node, None)?;
         let (mut contents, mut buffer) = (self.history.contents(&recipe), Vec::new());
@@ -61,14 +66,29 @@ impl Version {
 
     pub fn report(&self) -> Result<VersionReport> {
         if self.node.meta.size > LONGEST_REPORTED {
-            return Err(UseError::TooLargeForJson { path: self.path.clone() }.into());
+            return Err(UseError::TooLargeForJson {
+                path: self.path.clone(),
+            }
+            .into());
         }
         let mut bytes = Vec::new();
         self.write_to(&mut bytes)?;
         let (size, text) = (bytes.len(), String::from_utf8(bytes));
-        let hex = text.as_ref().err().map(|err| err.as_bytes().iter().map(|byte| format!("{byte:02x}")).collect());
+        let hex = text.as_ref().err().map(|err| {
+            err.as_bytes()
+                .iter()
+                .map(|byte| format!("{byte:02x}"))
+                .collect()
+        });
         let mode = format!("{:06o}", self.node.meta.mode);
-        Ok(VersionReport { path: self.path.clone(), time: Time(self.node.at.time), mode, size, text: text.ok(), hex })
+        Ok(VersionReport {
+            path: self.path.clone(),
+            time: Time(self.node.at.time),
+            mode,
+            size,
+            text: text.ok(),
+            hex,
+        })
     }
 }
 
@@ -76,7 +96,9 @@ impl Version {
 fn check(history: &History, node: Node) -> OrDoubt<Node> {
     if node.meta.is_file() {
         let recipe = history.recipe(&node, None)?;
-        history.contents(&recipe).stream(0..recipe.size, |_, _| Ok(()))?;
+        history
+            .contents(&recipe)
+            .stream(0..recipe.size, |_, _| Ok(()))?;
     }
     Ok(node)
 }
@@ -85,10 +107,16 @@ impl Workspace {
     pub fn show(&self, when: &str, typed: &Path) -> Result<Version> {
         let (path, mut history) = (self.path(typed)?, self.snapshot()?);
         let resolved = self.resolve_for(&history, when, std::slice::from_ref(&path))?;
-        let (then, time) = (self.name_at(&history, &path, resolved.at)?, Time(resolved.at.time));
+        let (then, time) = (
+            self.name_at(&history, &path, resolved.at)?,
+            Time(resolved.at.time),
+        );
         let mut tries = 0;
         let node = loop {
-            match history.node(&then, resolved.at).and_then(|node| node.map(|node| check(&history, node)).transpose()) {
+            match history
+                .node(&then, resolved.at)
+                .and_then(|node| node.map(|node| check(&history, node)).transpose())
+            {
                 Err(DoubtOrError::Doubt(Doubt::Changing)) if tries < 5 => {
                     (history, tries) = (self.snapshot()?, tries + 1)
                 }
@@ -97,11 +125,21 @@ impl Workspace {
         };
         let path = PathName::from(&path);
         match node {
-            None => Err(UseError::NotThereThen { path, time, quoted: quoted(typed) }.into()),
+            None => Err(UseError::NotThereThen {
+                path,
+                time,
+                quoted: quoted(typed),
+            }
+            .into()),
             Some(node) if !matches!(node.meta.kind(), Kind::File | Kind::Symlink) => {
                 Err(UseError::NotAFile { path, time }.into())
             }
-            Some(node) => Ok(Version { cut_short_at: resolved.is_cut_short.then_some(time), path, history, node }),
+            Some(node) => Ok(Version {
+                cut_short_at: resolved.is_cut_short.then_some(time),
+                path,
+                history,
+                node,
+            }),
         }
     }
 }

@@ -73,25 +73,40 @@ impl Workspace {
         let history = client.history();
         client.patience.set(None);
         // The index may not be possible to bring up to date, which is when this matters most.
-        let history =
-            history.or_else(|err| History::open(&location.layout, client.tree(), Timestamp::now()).map_err(|_| err));
+        let history = history.or_else(|err| {
+            History::open(&location.layout, client.tree(), Timestamp::now()).map_err(|_| err)
+        });
         let (history, info, mut warnings) = match (history, info) {
             (Err(_), Err(err)) | (Err(err), _) => return Err(err),
             (Ok(history), Ok(info)) => (history, Some(info), Vec::new()),
             (Ok(history), Err(err)) => {
                 let failure = err.into_message();
-                (history, None, vec![format!("{}; {}", failure.cause, failure.hint)])
+                (
+                    history,
+                    None,
+                    vec![format!("{}; {}", failure.cause, failure.hint)],
+                )
             }
         };
         let info = info.as_ref();
 
         // One large change can be refused while the store is far from full.
-        let is_short = |info: &&Info| is_near_quota(info) || location.layout.has_refused_for_quota();
+        let is_short =
+            |info: &&Info| is_near_quota(info) || location.layout.has_refused_for_quota();
         let is_tight = info.is_some_and(|info| is_short(&info) || info.above_floor < 0);
-        let largest = if is_tight { history.usage(5)? } else { Vec::new() };
-        let make_room =
-            info.filter(is_short).map(|info| self.way_to_make_room(&history, info, &largest)).transpose()?;
-        warnings.extend(info.into_iter().flat_map(|info| self.warnings(info, mounted, make_room.as_deref())));
+        let largest = if is_tight {
+            history.usage(5)?
+        } else {
+            Vec::new()
+        };
+        let make_room = info
+            .filter(is_short)
+            .map(|info| self.way_to_make_room(&history, info, &largest))
+            .transpose()?;
+        warnings.extend(
+            info.into_iter()
+                .flat_map(|info| self.warnings(info, mounted, make_room.as_deref())),
+        );
         let gaps = history.gaps.iter().map(|gap| GapReport {
             from: Time(gap.from),
             to: (gap.to != Timestamp::MAX).then_some(Time(gap.to)),
@@ -106,30 +121,54 @@ impl Workspace {
             store: (&location.layout.dir).into(),
             store_bytes: info.map_or_else(|| location.layout.disk_use(), |info| info.store_bytes),
             quota_bytes: info.map(|info| info.quota),
-            durability: info.map(|info| if info.strict { Durability::Strict } else { Durability::Default }),
+            durability: info.map(|info| {
+                if info.strict {
+                    Durability::Strict
+                } else {
+                    Durability::Default
+                }
+            }),
             history_start: Time(history.base.start.time),
             thinned_until: history.base.thinned.last().map(|(_, end)| Time(end.time)),
             gaps: gaps.collect(),
             bypassing: info.map_or(Vec::new(), |info| processes(&info.bypassing)),
             largest: largest
                 .iter()
-                .map(|usage| UsageReport { path: (&usage.path).into(), bytes: usage.bytes })
+                .map(|usage| UsageReport {
+                    path: (&usage.path).into(),
+                    bytes: usage.bytes,
+                })
                 .collect(),
-            last_drill: info.and_then(|info| info.drill.as_ref()).map(DrillSummary::from),
+            last_drill: info
+                .and_then(|info| info.drill.as_ref())
+                .map(DrillSummary::from),
             warnings,
             make_room,
         })
     }
 
     /// Skipping an ignored tree if that frees a good part of the store, and else a larger quota.
-    fn way_to_make_room(&self, history: &History, info: &Info, largest: &[Usage]) -> Result<String> {
-        let (rules, ignores) = (info.config.settings()?.path_rules()?, Ignores::new(history, History::NOW));
+    fn way_to_make_room(
+        &self,
+        history: &History,
+        info: &Info,
+        largest: &[Usage],
+    ) -> Result<String> {
+        let (rules, ignores) = (
+            info.config.settings()?.path_rules()?,
+            Ignores::new(history, History::NOW),
+        );
         let is_large = |usage: &&Usage| usage.bytes >= info.store_bytes / 3;
-        let skippable =
-            largest.iter().filter(is_large).find_map(|usage| super::rules::skippable_tree(usage, &rules, &ignores));
+        let skippable = largest
+            .iter()
+            .filter(is_large)
+            .find_map(|usage| super::rules::skippable_tree(usage, &rules, &ignores));
         Ok(match skippable {
             Some(pattern) => format!("overlayctl rules add skip {}", quoted(pattern)),
-            None => format!("overlayctl reload --quota {}M", (2 * info.quota.max(info.store_bytes)).div_ceil(1 << 20)),
+            None => format!(
+                "overlayctl reload --quota {}M",
+                (2 * info.quota.max(info.store_bytes)).div_ceil(1 << 20)
+            ),
         })
     }
 
@@ -155,17 +194,25 @@ impl Workspace {
                     .into(),
             );
         }
-        warnings.extend(info.trouble.iter().map(|(time, what)| format!("at {time}, {what}")));
+        warnings.extend(
+            info.trouble
+                .iter()
+                .map(|(time, what)| format!("at {time}, {what}")),
+        );
         warnings.extend(info.braked.iter().map(|agent| {
-            format!("the brake has stopped {} from deleting; `overlayctl release` lets it go on", escape(agent))
+            format!(
+                "the brake has stopped {} from deleting; `overlayctl release` lets it go on",
+                escape(agent)
+            )
         }));
         if mounted && !info.watches {
             warnings.push("changes from beneath the mount cannot be watched, so the kernel caches for one second only; `overlayctl doctor` says why".into());
         }
         match Config::of(self.location()) {
-            Ok(config) if mounted && !config.same_files(&info.config) => {
-                warnings.push("the settings have changed since the daemon read them; run `overlayctl reload`".into())
-            }
+            Ok(config) if mounted && !config.same_files(&info.config) => warnings.push(
+                "the settings have changed since the daemon read them; run `overlayctl reload`"
+                    .into(),
+            ),
             Ok(_) => {}
             Err(err) => warnings.push(err.to_string()),
         }

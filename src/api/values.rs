@@ -77,12 +77,19 @@ impl PathName {
 
     /// The outermost `.git` that this is, or lies in.
     pub fn git_dir(&self) -> Option<Self> {
-        self.0.ancestors().filter(|above| above.ends_with(".git")).last().map(Self::from)
+        self.0
+            .ancestors()
+            .filter(|above| above.ends_with(".git"))
+            .last()
+            .map(Self::from)
     }
 
     /// Bytes that are not UTF-8 are written `\xNN`.
     fn text(&self) -> String {
-        self.0.to_str().filter(|_| !self.is_root()).map_or_else(|| self.to_string(), str::to_owned)
+        self.0
+            .to_str()
+            .filter(|_| !self.is_root())
+            .map_or_else(|| self.to_string(), str::to_owned)
     }
 }
 
@@ -106,7 +113,11 @@ impl From<&PathBuf> for PathName {
 
 impl fmt::Display for PathName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.is_root() { f.pad(".") } else { f.pad(&escape(&self.0)) }
+        if self.is_root() {
+            f.pad(".")
+        } else {
+            f.pad(&escape(&self.0))
+        }
     }
 }
 
@@ -141,7 +152,11 @@ pub struct StepRef {
 
 impl From<&StepSpan> for StepRef {
     fn from(span: &StepSpan) -> Self {
-        Self { id: StepName(span.step.id), actor: span.step.actor.clone(), command: span.step.command.clone() }
+        Self {
+            id: StepName(span.step.id),
+            actor: span.step.actor.clone(),
+            command: span.step.command.clone(),
+        }
     }
 }
 
@@ -154,7 +169,12 @@ pub struct Unrestored {
 
 impl Unrestored {
     pub(super) fn list<'a>(left: impl IntoIterator<Item = (&'a RelPath, &'a Doubt)>) -> Vec<Self> {
-        left.into_iter().map(|(path, doubt)| Self { path: path.into(), reason: doubt.to_string() }).collect()
+        left.into_iter()
+            .map(|(path, doubt)| Self {
+                path: path.into(),
+                reason: doubt.to_string(),
+            })
+            .collect()
     }
 }
 

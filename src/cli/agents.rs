@@ -29,9 +29,27 @@ pub struct RunArgs {
 }
 
 /// All that `run` says goes to standard error, so that the command's own output stays as it is.
-pub fn run(cli: &Cli, RunArgs { actor, guard, confine, also, command }: RunArgs) -> Result<Completion> {
-    let prepared =
-        api::prepare_run(&cli.dir, &RunOptions { actor, guard, confine, also, command, diverts_output: cli.json })?;
+pub fn run(
+    cli: &Cli,
+    RunArgs {
+        actor,
+        guard,
+        confine,
+        also,
+        command,
+    }: RunArgs,
+) -> Result<Completion> {
+    let prepared = api::prepare_run(
+        &cli.dir,
+        &RunOptions {
+            actor,
+            guard,
+            confine,
+            also,
+            command,
+            diverts_output: cli.json,
+        },
+    )?;
     let mut err = Out::stderr();
     prepared.render(&mut err);
     let report = prepared.run()?;

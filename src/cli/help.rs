@@ -22,7 +22,12 @@ pub fn command() -> clap::Command {
         if let Some((_, title)) = GROUPS.iter().find(|(first, _)| *first == each.get_name()) {
             _ = writeln!(list, " {title}");
         }
-        _ = writeln!(list, "  {:12} {}", each.get_name(), each.get_about().unwrap_or_default());
+        _ = writeln!(
+            list,
+            "  {:12} {}",
+            each.get_name(),
+            each.get_about().unwrap_or_default()
+        );
     }
     command.help_template(format!(
         "{{about}}\n\n{{usage-heading}} {{usage}}\n\n{list}\nOptions:\n{{options}}{{after-help}}"

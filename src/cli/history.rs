@@ -36,9 +36,26 @@ pub struct LogArgs {
 }
 
 pub fn log(cli: &Cli, args: LogArgs) -> Result<Completion> {
-    let LogArgs { paths, actor, since, until, limit, verbose, follow } = args;
-    let (workspace, options) =
-        (cli.workspace()?, LogOptions { paths, actor, since, until, limit, is_brief: !cli.json && !verbose });
+    let LogArgs {
+        paths,
+        actor,
+        since,
+        until,
+        limit,
+        verbose,
+        follow,
+    } = args;
+    let (workspace, options) = (
+        cli.workspace()?,
+        LogOptions {
+            paths,
+            actor,
+            since,
+            until,
+            limit,
+            is_brief: !cli.json && !verbose,
+        },
+    );
     if follow {
         let mut out = Out::stdout();
         // The list has no end, so JSON has a line for each step.
@@ -108,7 +125,10 @@ pub fn diff(cli: &Cli, args: DiffArgs) -> Result<Completion> {
         return Ok(diff.completion());
     }
     if let (Compared::Instants { from, to }, true) = (&diff.compared, err.is_terminal) {
-        err.line(format_args!("From {from} to {}", to.map_or("now".into(), |to| to.to_string())));
+        err.line(format_args!(
+            "From {from} to {}",
+            to.map_or("now".into(), |to| to.to_string())
+        ));
     }
     paged(|out| render::diff::diff(out, &diff, detail)).map(|()| diff.completion())
 }
@@ -125,8 +145,12 @@ pub struct ShowArgs {
 pub fn show(cli: &Cli, args: ShowArgs) -> Result<Completion> {
     let version = cli.workspace()?.show(&args.when, &args.path)?;
     note_start(&mut Out::stderr(), version.cut_short_at);
-    if cli.json { print_json(&version.report()?) } else { version.write_to(&mut std::io::stdout().lock()) }
-        .map(|()| Completion::Done)
+    if cli.json {
+        print_json(&version.report()?)
+    } else {
+        version.write_to(&mut std::io::stdout().lock())
+    }
+    .map(|()| Completion::Done)
 }
 
 /// Write the whole tree as it was at a time into a new directory
@@ -139,7 +163,9 @@ pub struct ExportArgs {
 }
 
 pub fn export(cli: &Cli, args: ExportArgs) -> Result<Completion> {
-    cli.show(&with_progress(|progress| cli.workspace()?.export(&args.when, &args.dir, progress))?)
+    cli.show(&with_progress(|progress| {
+        cli.workspace()?.export(&args.when, &args.dir, progress)
+    })?)
 }
 
 /// Find the step that broke a command. It runs on copies, so the workspace is left alone
@@ -159,11 +185,24 @@ pub struct BisectArgs {
     command: Vec<OsString>,
 }
 
-pub fn bisect(cli: &Cli, BisectArgs { since, until, scratch, command }: BisectArgs) -> Result<Completion> {
-    cli.show(
-        &cli.workspace()?
-            .bisect(&BisectOptions { since, until, scratch, command }, |trial| trial.render(&mut Out::stderr()))?,
-    )
+pub fn bisect(
+    cli: &Cli,
+    BisectArgs {
+        since,
+        until,
+        scratch,
+        command,
+    }: BisectArgs,
+) -> Result<Completion> {
+    cli.show(&cli.workspace()?.bisect(
+        &BisectOptions {
+            since,
+            until,
+            scratch,
+            command,
+        },
+        |trial| trial.render(&mut Out::stderr()),
+    )?)
 }
 
 /// Name this instant, to rewind to it later

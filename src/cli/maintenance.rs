@@ -21,11 +21,19 @@ pub struct GcArgs {
 
 pub fn gc(cli: &Cli, args: GcArgs) -> Result<Completion> {
     let workspace = cli.workspace()?;
-    let before = args.before.map(|when| workspace.gc_cutoff(&when)).transpose()?;
+    let before = args
+        .before
+        .map(|when| workspace.gc_cutoff(&when))
+        .transpose()?;
     if let Some(time) = before.filter(|_| !args.yes && cli.can_ask())
-        && !confirm(&format!("Drop all history before {time}? This cannot be undone."))?
+        && !confirm(&format!(
+            "Drop all history before {time}? This cannot be undone."
+        ))?
     {
-        return Err(CliError::Cancelled { nothing_was: "dropped" }.into());
+        return Err(CliError::Cancelled {
+            nothing_was: "dropped",
+        }
+        .into());
     }
     cli.show(&workspace.gc(before)?)
 }
@@ -51,8 +59,15 @@ pub fn purge(cli: &Cli, args: PurgeArgs) -> Result<Completion> {
     if !args.yes && !cli.can_ask() {
         return Err(CliError::CannotAsk.into());
     }
-    if !args.yes && !confirm(&format!("Erase all saved versions of {names}? This cannot be undone."))? {
-        return Err(CliError::Cancelled { nothing_was: "erased" }.into());
+    if !args.yes
+        && !confirm(&format!(
+            "Erase all saved versions of {names}? This cannot be undone."
+        ))?
+    {
+        return Err(CliError::Cancelled {
+            nothing_was: "erased",
+        }
+        .into());
     }
     cli.show(&workspace.purge(prepared)?)
 }
@@ -82,8 +97,22 @@ pub struct DrillArgs {
     scratch: Option<PathBuf>,
 }
 
-pub fn drill(cli: &Cli, DrillArgs { when, full, scratch }: DrillArgs) -> Result<Completion> {
+pub fn drill(
+    cli: &Cli,
+    DrillArgs {
+        when,
+        full,
+        scratch,
+    }: DrillArgs,
+) -> Result<Completion> {
     cli.show(&with_progress(|progress| {
-        cli.workspace()?.drill(&DrillOptions { when, is_full: full, scratch }, progress)
+        cli.workspace()?.drill(
+            &DrillOptions {
+                when,
+                is_full: full,
+                scratch,
+            },
+            progress,
+        )
     })?)
 }

@@ -195,9 +195,17 @@ fn usage_error(err: &clap::Error) -> ExitCode {
     if command_word(std::env::args_os().skip(1)).is_some_and(|word| word == "hook") {
         return ExitCode::SUCCESS;
     }
-    if err.use_stderr() && std::env::args_os().take_while(|word| word != "--").any(|word| word == "--json") {
+    if err.use_stderr()
+        && std::env::args_os()
+            .take_while(|word| word != "--")
+            .any(|word| word == "--json")
+    {
         let text = err.render().to_string();
-        let cause = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
+        let cause = text
+            .split("\n\n")
+            .next()
+            .unwrap_or_default()
+            .trim_start_matches("error: ");
         _ = print_json(&ErrorDocument {
             error: &cause.split_whitespace().collect::<Vec<_>>().join(" "),
             hint: "--help lists the arguments",
@@ -209,31 +217,56 @@ fn usage_error(err: &clap::Error) -> ExitCode {
 fn fail(err: Error, as_json: bool) -> ExitCode {
     let shell_code = err.cause::<CannotStart>().map(CannotStart::exit_code);
     let (failure, mut out) = (err.into_message(), Out::stderr());
-    out.line(format_args!("{} {}", out.paint(RED, "error:"), failure.cause));
+    out.line(format_args!(
+        "{} {}",
+        out.paint(RED, "error:"),
+        failure.cause
+    ));
     if !failure.hint.is_empty() {
         out.line(format_args!("hint: {}", failure.hint));
     }
     if as_json {
-        _ = print_json(&ErrorDocument { error: &failure.cause, hint: &failure.hint });
+        _ = print_json(&ErrorDocument {
+            error: &failure.cause,
+            hint: &failure.hint,
+        });
     }
-    shell_code.unwrap_or(if failure.usage { 2 } else { 1 }).into()
+    shell_code
+        .unwrap_or(if failure.usage { 2 } else { 1 })
+        .into()
 }
 
 pub fn main() -> ExitCode {
-    let Arguments { directory, json, command } =
-        match help::command().try_get_matches().and_then(|it| Arguments::from_arg_matches(&it)) {
-            Ok(arguments) => arguments,
-            Err(err) => return usage_error(&err),
-        };
+    let Arguments {
+        directory,
+        json,
+        command,
+    } = match help::command()
+        .try_get_matches()
+        .and_then(|it| Arguments::from_arg_matches(&it))
+    {
+        Ok(arguments) => arguments,
+        Err(err) => return usage_error(&err),
+    };
     let directory = directory.unwrap_or_default();
     let done = match command {
         // A hook must not fail, not even over its directory, and a namespace takes a process with one thread.
-        Command::Hook(_) | Command::Confined(_) => dispatch(&Cli { dir: directory, json }, command),
+        Command::Hook(_) | Command::Confined(_) => dispatch(
+            &Cli {
+                dir: directory,
+                json,
+            },
+            command,
+        ),
         command => {
             crate::sys::process::die_on_broken_pipe();
             crate::wait::report_with(terminal::tell_of_wait);
-            api::locate(Path::new("."), &directory).and_then(|dir| dispatch(&Cli { dir, json }, command))
+            api::locate(Path::new("."), &directory)
+                .and_then(|dir| dispatch(&Cli { dir, json }, command))
         }
     };
-    done.map_or_else(|err| fail(err, json), |completion| completion.exit_code().into())
+    done.map_or_else(
+        |err| fail(err, json),
+        |completion| completion.exit_code().into(),
+    )
 }

@@ -19,7 +19,8 @@ pub struct MountArgs {
 
 pub fn mount(cli: &Cli, args: MountArgs) -> Result<Completion> {
     if args.foreground {
-        return Err(api::daemon_command(&cli.dir, args.options)?.exec()).context("cannot run overlayd");
+        return Err(api::daemon_command(&cli.dir, args.options)?.exec())
+            .context("cannot run overlayd");
     }
     cli.show(&api::mount(&cli.dir, args.options)?)
 }
@@ -35,7 +36,10 @@ pub struct UnmountArgs {
 }
 
 pub fn unmount(cli: &Cli, args: UnmountArgs) -> Result<Completion> {
-    cli.show(&api::unmount(&api::locate(&cli.dir, &args.dir.unwrap_or_default())?, args.force)?)
+    cli.show(&api::unmount(
+        &api::locate(&cli.dir, &args.dir.unwrap_or_default())?,
+        args.force,
+    )?)
 }
 
 /// Have systemd keep a workspace mounted
@@ -66,12 +70,19 @@ enum ServiceAction {
 
 pub fn service(cli: &Cli, args: ServiceArgs) -> Result<Completion> {
     match args.action {
-        ServiceAction::Enable { options, system } => {
-            cli.show(&api::enable_service(&cli.dir, options, if system { Manager::System } else { Manager::User })?)
-        }
-        ServiceAction::Disable { dir } => {
-            cli.show(&api::disable_service(&api::locate(&cli.dir, &dir.unwrap_or_default())?)?)
-        }
+        ServiceAction::Enable { options, system } => cli.show(&api::enable_service(
+            &cli.dir,
+            options,
+            if system {
+                Manager::System
+            } else {
+                Manager::User
+            },
+        )?),
+        ServiceAction::Disable { dir } => cli.show(&api::disable_service(&api::locate(
+            &cli.dir,
+            &dir.unwrap_or_default(),
+        )?)?),
         ServiceAction::List => cli.show(&api::list_services()),
     }
 }

@@ -4,7 +4,9 @@ use std::path::PathBuf;
 
 use super::terminal::{confirm, finish_despite_signals, with_progress};
 use super::{Cli, CliError, own_command};
-use crate::api::{Completion, Prepared, Report, RestoreReport, RewindOptions, UndoOptions, Workspace};
+use crate::api::{
+    Completion, Prepared, Report, RestoreReport, RewindOptions, UndoOptions, Workspace,
+};
 use crate::error::Result;
 use crate::render::{Out, restore};
 
@@ -18,7 +20,12 @@ pub struct Flags {
     pub yes: bool,
 }
 
-pub fn carry_out(cli: &Cli, workspace: &Workspace, prepared: Prepared, flags: Flags) -> Result<RestoreReport> {
+pub fn carry_out(
+    cli: &Cli,
+    workspace: &Workspace,
+    prepared: Prepared,
+    flags: Flags,
+) -> Result<RestoreReport> {
     if flags.dry_run {
         let report = prepared.into_preview();
         return cli.show(&report).map(|_| report);
@@ -28,7 +35,10 @@ pub fn carry_out(cli: &Cli, workspace: &Workspace, prepared: Prepared, flags: Fl
         workspace.pause();
         restore::plan(&mut Out::stdout(), prepared.preview());
         if !confirm(&format!("{}?", restore::verbs(prepared.preview())[0]))? {
-            return Err(CliError::Cancelled { nothing_was: "changed" }.into());
+            return Err(CliError::Cancelled {
+                nothing_was: "changed",
+            }
+            .into());
         }
     }
     finish_despite_signals();
@@ -71,10 +81,26 @@ pub struct RewindArgs {
 }
 
 pub fn rewind(cli: &Cli, args: RewindArgs) -> Result<Completion> {
-    let RewindArgs { when, paths, flags, all, keep_git, preserve_times, outside } = args;
+    let RewindArgs {
+        when,
+        paths,
+        flags,
+        all,
+        keep_git,
+        preserve_times,
+        outside,
+    } = args;
     let (workspace, mut options) = (
         cli.workspace()?,
-        RewindOptions { when, paths, all, keep_git, preserve_times, outside, command: own_command() },
+        RewindOptions {
+            when,
+            paths,
+            all,
+            keep_git,
+            preserve_times,
+            outside,
+            command: own_command(),
+        },
     );
     // The question that follows the plan is the offer.
     if !flags.yes
@@ -101,8 +127,21 @@ pub struct UndoArgs {
     outside: bool,
 }
 
-pub fn undo(cli: &Cli, UndoArgs { flags, all, outside }: UndoArgs, is_redo: bool) -> Result<Completion> {
+pub fn undo(
+    cli: &Cli,
+    UndoArgs {
+        flags,
+        all,
+        outside,
+    }: UndoArgs,
+    is_redo: bool,
+) -> Result<Completion> {
     let workspace = cli.workspace()?;
-    let prepared = workspace.prepare_undo(&UndoOptions { is_redo, all, outside, command: own_command() })?;
+    let prepared = workspace.prepare_undo(&UndoOptions {
+        is_redo,
+        all,
+        outside,
+        command: own_command(),
+    })?;
     Ok(carry_out(cli, &workspace, prepared, flags)?.completion())
 }

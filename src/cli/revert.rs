@@ -7,7 +7,8 @@ use super::restore::{Flags, carry_out};
 use super::terminal::ask;
 use super::{Cli, CliError, own_command};
 use crate::api::{
-    Candidate, Completion, LogOptions, OnConflict, Pick, Report, RevertOptions, StepChoice, StepName, StepRef,
+    Candidate, Completion, LogOptions, OnConflict, Pick, Report, RevertOptions, StepChoice,
+    StepName, StepRef,
 };
 use crate::error::Result;
 use crate::render::log::{change_name, letter};
@@ -20,7 +21,11 @@ use crate::render::{BOLD, Out, Render, YELLOW, diff, label};
 )]
 pub struct RevertArgs {
     /// Steps, as `overlayctl log` lists them
-    #[arg(value_name = "STEP", required_unless_present = "actor", conflicts_with = "actor")]
+    #[arg(
+        value_name = "STEP",
+        required_unless_present = "actor",
+        conflicts_with = "actor"
+    )]
     steps: Vec<StepName>,
     /// Every step of this agent, or of `user`
     #[arg(long, value_name = "NAME", requires = "since")]
@@ -63,15 +68,29 @@ pub fn run(cli: &Cli, args: RevertArgs) -> Result<Completion> {
     let steps = args
         .actor
         .zip(args.since)
-        .map_or(StepChoice::Named(args.steps), |(actor, since)| StepChoice::Actor { actor, since });
-    let sides = [(args.markers, OnConflict::Markers), (args.ours, OnConflict::Ours), (args.theirs, OnConflict::Theirs)];
+        .map_or(StepChoice::Named(args.steps), |(actor, since)| {
+            StepChoice::Actor { actor, since }
+        });
+    let sides = [
+        (args.markers, OnConflict::Markers),
+        (args.ours, OnConflict::Ours),
+        (args.theirs, OnConflict::Theirs),
+    ];
     let (workspace, mut options) = (cli.workspace()?, RevertOptions::new(steps, own_command()));
-    options.on_conflict = sides.into_iter().find(|(chosen, _)| *chosen).map_or(OnConflict::Stop, |(_, side)| side);
+    options.on_conflict = sides
+        .into_iter()
+        .find(|(chosen, _)| *chosen)
+        .map_or(OnConflict::Stop, |(_, side)| side);
     (options.paths, options.keep_git, options.outside) = (args.paths, args.keep_git, args.outside);
     if args.patch {
         options.picks = Some(pick(workspace.revert_candidates(&options)?)?);
     }
-    let report = carry_out(cli, &workspace, workspace.prepare_revert(&options)?, args.flags)?;
+    let report = carry_out(
+        cli,
+        &workspace,
+        workspace.prepare_revert(&options)?,
+        args.flags,
+    )?;
     if let Some((step, script)) = report.step.filter(|_| !report.rolled_back).zip(args.check) {
         let check = workspace.check_revert(step, &script)?;
         check.render(&mut Out::stderr());
@@ -91,10 +110,18 @@ fn pick(steps: Vec<(StepRef, Vec<Candidate>)>) -> Result<Vec<Pick>> {
             if has_quit {
                 return Ok(picks);
             }
-            let parts = if candidate.is_edit { candidate.patch.hunks().count() } else { 0 };
+            let parts = if candidate.is_edit {
+                candidate.patch.hunks().count()
+            } else {
+                0
+            };
             let chosen = pick_parts(&candidate, parts, &mut has_quit)?;
             if !chosen.is_empty() {
-                picks.push(Pick { step: step.id, path: candidate.change.path, hunks: (parts > 0).then_some(chosen) });
+                picks.push(Pick {
+                    step: step.id,
+                    path: candidate.change.path,
+                    hunks: (parts > 0).then_some(chosen),
+                });
             }
         }
     }
@@ -108,7 +135,10 @@ fn pick_parts(
     has_quit: &mut bool,
 ) -> Result<BTreeSet<usize>> {
     let (mut out, mut chosen, parts) = (Out::stdout(), BTreeSet::new(), hunks.max(1));
-    out.styled(BOLD, format_args!("{} {}", letter(change).0, change_name(change)));
+    out.styled(
+        BOLD,
+        format_args!("{} {}", letter(change).0, change_name(change)),
+    );
     for number in 0..parts {
         match patch.hunks().nth(number).filter(|_| hunks > 0) {
             Some(hunk) => diff::hunk(&mut out, hunk),
@@ -150,6 +180,13 @@ pub fn review(cli: &Cli, ReviewArgs { actor, since }: ReviewArgs) -> Result<Comp
     if !cli.can_ask() {
         return Err(CliError::NoTerminal.into());
     }
-    crate::tui::review(&cli.workspace()?, LogOptions { actor, since, ..LogOptions::default() })
-        .map(|()| Completion::Done)
+    crate::tui::review(
+        &cli.workspace()?,
+        LogOptions {
+            actor,
+            since,
+            ..LogOptions::default()
+        },
+    )
+    .map(|()| Completion::Done)
 }

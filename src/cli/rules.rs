@@ -49,20 +49,32 @@ pub fn run(cli: &Cli, args: RulesArgs) -> Result<Completion> {
     let workspace = cli.workspace()?;
     match args.action.unwrap_or(Subcommand::List) {
         Subcommand::List => cli.show(&workspace.list_rules()?),
-        Subcommand::Add { action, glob, global } => cli.show(&workspace.add_rule(action, &glob, global)?),
-        Subcommand::Remove { words } => {
-            cli.show(&workspace.remove_rules((words.len() > 1).then(|| &*words[0]), &words[words.len() - 1])?)
-        }
+        Subcommand::Add {
+            action,
+            glob,
+            global,
+        } => cli.show(&workspace.add_rule(action, &glob, global)?),
+        Subcommand::Remove { words } => cli.show(&workspace.remove_rules(
+            (words.len() > 1).then(|| &*words[0]),
+            &words[words.len() - 1],
+        )?),
         Subcommand::Explain { path } => cli.show(&workspace.explain(&path)?),
         Subcommand::Suggest { words: None, .. } => cli.show(&workspace.suggest_rules()?),
-        Subcommand::Suggest { words: Some(words), yes } => {
+        Subcommand::Suggest {
+            words: Some(words),
+            yes,
+        } => {
             let (mut rules, asks) = (workspace.propose_rules(&words)?, !yes && cli.can_ask());
             for rule in &mut rules {
                 if yes || (asks && confirm(&format!("Add the rule: {rule} ?"))?) {
                     workspace.accept_rule(rule)?;
                 }
             }
-            if asks && !rules.is_empty() { Ok(Completion::Done) } else { cli.show(&rules) }
+            if asks && !rules.is_empty() {
+                Ok(Completion::Done)
+            } else {
+                cli.show(&rules)
+            }
         }
     }
 }

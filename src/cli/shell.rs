@@ -66,7 +66,10 @@ pub fn prompt_hook(args: &PromptHookArgs) -> Completion {
 pub fn manuals(args: &ManualArgs) -> Result<Completion> {
     let write = |dir: &Path| {
         std::fs::create_dir_all(dir)?;
-        for mut command in [super::help::command(), crate::daemon::DaemonArguments::command()] {
+        for mut command in [
+            super::help::command(),
+            crate::daemon::DaemonArguments::command(),
+        ] {
             let name = command.get_name().to_owned();
             for dialect in [Dialect::Bash, Dialect::Zsh, Dialect::Fish] {
                 clap_complete::generate_to(dialect, &mut command.clone(), &name, dir)?;

@@ -17,12 +17,18 @@ pub fn can_ask() -> bool {
 pub fn ask(question: &str) -> Result<Option<String>> {
     print!("{} ", Out::stdout().paint(BOLD, question));
     let mut answer = String::new();
-    io::stdout().flush().and_then(|()| io::stdin().read_line(&mut answer)).context("cannot read the answer")?;
+    io::stdout()
+        .flush()
+        .and_then(|()| io::stdin().read_line(&mut answer))
+        .context("cannot read the answer")?;
     Ok((!answer.is_empty()).then(|| answer.trim().to_lowercase()))
 }
 
 pub fn confirm(question: &str) -> Result<bool> {
-    Ok(matches!(ask(&format!("{question} [y/N]"))?.as_deref(), Some("y" | "yes")))
+    Ok(matches!(
+        ask(&format!("{question} [y/N]"))?.as_deref(),
+        Some("y" | "yes")
+    ))
 }
 
 /// Runs `work` with a progress bar, which shows only on a terminal and only if it takes a while.
@@ -42,7 +48,14 @@ pub fn with_progress<T>(work: impl FnOnce(Progress<'_>) -> T) -> T {
 /// From here on, Ctrl-C and its like do not end the command. A tree that is half restored is worse
 /// than either whole one, and the daemon would finish the restore later, behind the user's back.
 pub fn finish_despite_signals() {
-    let signals: SigSet = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGQUIT].into_iter().collect();
+    let signals: SigSet = [
+        Signal::SIGINT,
+        Signal::SIGTERM,
+        Signal::SIGHUP,
+        Signal::SIGQUIT,
+    ]
+    .into_iter()
+    .collect();
     _ = signals.thread_block();
     _ = crate::sys::thread::spawn_without_signals(move || {
         while signals.wait().is_ok() {
@@ -58,18 +71,28 @@ pub fn tell_of_wait(what: &str) {
     let mut err = Out::stderr();
     err.line(format_args!("overlayctl: waiting for {what}"));
     for pid in crate::api::stopped_daemons() {
-        err.line(format_args!("overlayctl: the daemon with pid {pid} is stopped; `kill -CONT {pid}` lets it go on"));
+        err.line(format_args!(
+            "overlayctl: the daemon with pid {pid} is stopped; `kill -CONT {pid}` lets it go on"
+        ));
     }
 }
 
 /// Gives `write` standard output, through `$PAGER` on a terminal.
 pub fn paged(write: impl FnOnce(&mut Out<'_>) -> Result<()>) -> Result<()> {
-    let pager = std::env::var("PAGER").unwrap_or_else(|_| "command -v less >/dev/null && exec less || exec cat".into());
+    let pager = std::env::var("PAGER")
+        .unwrap_or_else(|_| "command -v less >/dev/null && exec less || exec cat".into());
     let spawn = || {
         let options = std::env::var_os("LESS").unwrap_or_else(|| "FRX".into());
-        Command::new("sh").args(["-c", &pager]).env("LESS", options).stdin(Stdio::piped()).spawn().ok()
+        Command::new("sh")
+            .args(["-c", &pager])
+            .env("LESS", options)
+            .stdin(Stdio::piped())
+            .spawn()
+            .ok()
     };
-    let mut child = (io::stdout().is_terminal() && !pager.is_empty()).then(spawn).flatten();
+    let mut child = (io::stdout().is_terminal() && !pager.is_empty())
+        .then(spawn)
+        .flatten();
     let mut out = match child.as_mut().and_then(|child| child.stdin.take()) {
         Some(pipe) => Out::shown_on(&io::stdout(), pipe),
         None if io::stdout().is_terminal() => Out::stdout(),

@@ -76,7 +76,9 @@ fn subject(request: &Request) -> &'static str {
 impl Client {
     pub fn open(workspace: Location) -> Result<Self> {
         let format = std::fs::metadata(workspace.layout.file("format"));
-        if workspace.mount.is_some() && format.is_err_and(|err| err.kind() == io::ErrorKind::NotFound) {
+        if workspace.mount.is_some()
+            && format.is_err_and(|err| err.kind() == io::ErrorKind::NotFound)
+        {
             return Err(ClientError::StoreErased {
                 store: (&workspace.layout.dir).into(),
                 place: quoted(workspace.place()),
@@ -109,7 +111,9 @@ impl Client {
 
     /// Whether the daemon that answered last is of an earlier release.
     pub fn is_outdated(&self) -> bool {
-        self.level.get().is_some_and(|level| level < protocol::LEVEL)
+        self.level
+            .get()
+            .is_some_and(|level| level < protocol::LEVEL)
     }
 
     pub fn call(&self, request: Request) -> Result<Reply> {
@@ -124,41 +128,54 @@ impl Client {
             let stream = match protocol::connect(&self.workspace.layout) {
                 Ok(stream) => stream,
                 Err(err)
-                    if matches!(err.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused)
-                        && self.patience.get().is_none() =>
+                    if matches!(
+                        err.kind(),
+                        io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused
+                    ) && self.patience.get().is_none() =>
                 {
                     break;
                 }
                 // File modes give EACCES. This comes from a seccomp filter.
-                Err(err) if err.raw_os_error() == Some(libc::EPERM) => return Err(ClientError::Sandboxed.into()),
+                Err(err) if err.raw_os_error() == Some(libc::EPERM) => {
+                    return Err(ClientError::Sandboxed.into());
+                }
                 Err(err) => return Err(err).context("cannot reach the daemon's socket"),
             };
             // A worker that dies takes its connections along, but the socket stays, and the next one answers.
             let has_died = |err: &io::Error| {
                 matches!(
                     err.kind(),
-                    io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset | io::ErrorKind::BrokenPipe
+                    io::ErrorKind::UnexpectedEof
+                        | io::ErrorKind::ConnectionReset
+                        | io::ErrorKind::BrokenPipe
                 )
             };
             match self.exchange(&stream, &request) {
-                Err(Error::Io { source, .. }) if request.is_repeatable() && attempt < 5 && has_died(&source) => {}
+                Err(Error::Io { source, .. })
+                    if request.is_repeatable() && attempt < 5 && has_died(&source) => {}
                 answer => return answer?.map_err(Error::Refused),
             }
         }
         self.open_locally()?;
         let own = Caller::own();
         let local = self.local.borrow();
-        local
-            .as_ref()
-            .ok_or(ClientError::Unexpected)?
-            .0
-            .handle(Peer { pid: own.pid, uid: own.uid, gid: own.gid }, request)
+        local.as_ref().ok_or(ClientError::Unexpected)?.0.handle(
+            Peer {
+                pid: own.pid,
+                uid: own.uid,
+                gid: own.gid,
+            },
+            request,
+        )
     }
 
     fn exchange(&self, stream: &UnixStream, request: &Request) -> Result<Answer<Reply>> {
         const DOING: &str = "the daemon did not answer";
         let patience = self.patience.get();
-        stream.set_read_timeout(patience).and_then(|()| stream.set_write_timeout(patience)).context(DOING)?;
+        stream
+            .set_read_timeout(patience)
+            .and_then(|()| stream.set_write_timeout(patience))
+            .context(DOING)?;
         protocol::send(stream, request).context(DOING)?;
         if patience.is_none() && request.only_looks() {
             await_answer(stream)?;
@@ -166,7 +183,11 @@ impl Client {
         let (level, mut fds) = sys::socket::receive_byte_and_fds(stream).context(DOING)?;
         self.level.set(Some(level));
         if let Some(root) = fds.pop().filter(|_| self.tree.get().is_none()) {
-            _ = self.tree.set(Some(self.workspace.layout.numbered_tree(Tree::new(root).context(DOING)?, false)));
+            _ = self.tree.set(Some(
+                self.workspace
+                    .layout
+                    .numbered_tree(Tree::new(root).context(DOING)?, false),
+            ));
         }
         protocol::receive(stream).context(DOING)
     }
@@ -175,19 +196,38 @@ impl Client {
         if self.local.borrow().is_some() {
             return Ok(());
         }
-        let Location { root, layout, mount } = &self.workspace;
+        let Location {
+            root,
+            layout,
+            mount,
+        } = &self.workspace;
         if let Some(mount) = mount.as_ref().filter(|mount| mount.is_dead()) {
-            return Err(ClientError::DaemonDied { point: (&mount.point).into(), root: quoted(root) }.into());
+            return Err(ClientError::DaemonDied {
+                point: (&mount.point).into(),
+                root: quoted(root),
+            }
+            .into());
         }
         if nix::unistd::access(&layout.dir, nix::unistd::AccessFlags::W_OK).is_err() {
-            return Err(ClientError::ForeignStore { store: (&layout.dir).into() }.into());
+            return Err(ClientError::ForeignStore {
+                store: (&layout.dir).into(),
+            }
+            .into());
         }
         let lock = lock_store(layout)?;
-        let tree = sys::found(Tree::open(root)).context(format_args!("cannot open {}", escape(root)))?;
+        let tree =
+            sys::found(Tree::open(root)).context(format_args!("cannot open {}", escape(root)))?;
         let tree = tree.map(|tree| layout.numbered_tree(tree, true));
         let config = Config::of(&self.workspace)?.with_options_of(&Config::last_used(layout));
         sys::thread::set_umask(crate::overlay::OWN_UMASK).context("cannot set the umask")?;
-        let (service, _) = Service::open(layout, root.clone(), tree.clone(), config, false, self.discard_up_to.get())?;
+        let (service, _) = Service::open(
+            layout,
+            root.clone(),
+            tree.clone(),
+            config,
+            false,
+            self.discard_up_to.get(),
+        )?;
         _ = self.tree.set(tree);
         self.level.set(Some(protocol::LEVEL));
         *self.local.borrow_mut() = Some((service, lock));
@@ -204,16 +244,25 @@ impl Client {
     }
 
     pub fn info(&self) -> Result<Info> {
-        if let Reply::Info(info) = self.call(Request::Info)? { Ok(*info) } else { Err(ClientError::Unexpected.into()) }
+        if let Reply::Info(info) = self.call(Request::Info)? {
+            Ok(*info)
+        } else {
+            Err(ClientError::Unexpected.into())
+        }
     }
 
     pub fn authorize(&self, action: &str) -> Result<()> {
-        self.call(Request::Authorize { action: action.into() }).map(drop)
+        self.call(Request::Authorize {
+            action: action.into(),
+        })
+        .map(drop)
     }
 
     /// History, with all that has happened so far.
     pub fn history(&self) -> Result<History> {
-        let Reply::Synced(synced) = self.call(Request::Sync)? else { return Err(ClientError::Unexpected.into()) };
+        let Reply::Synced(synced) = self.call(Request::Sync)? else {
+            return Err(ClientError::Unexpected.into());
+        };
         let open = || History::open(&self.workspace.layout, self.tree(), synced);
         // A collection may have replaced the index just now, or something may have deleted it.
         open().or_else(|_| self.call(Request::Sync).and_then(|_| open()))
@@ -221,7 +270,10 @@ impl Client {
 
     pub fn flush_mappings(&self) {
         wait::during("the kernel to write back shared mappings", || {
-            self.workspace.mount.iter().for_each(sys::mount::Mount::flush_mappings)
+            self.workspace
+                .mount
+                .iter()
+                .for_each(sys::mount::Mount::flush_mappings)
         });
     }
 }
@@ -229,7 +281,11 @@ impl Client {
 /// Returns once an answer has come, or fails if the worker has been stopped, as by a debugger or SIGSTOP.
 fn await_answer(stream: &UnixStream) -> Result<()> {
     let began = Instant::now();
-    while poll(&mut [PollFd::new(stream.as_fd(), PollFlags::POLLIN)], 1000u16) == Ok(0) {
+    while poll(
+        &mut [PollFd::new(stream.as_fd(), PollFlags::POLLIN)],
+        1000u16,
+    ) == Ok(0)
+    {
         // The socket is the supervisor's.
         let supervisor = getsockopt(stream, PeerCredentials).map_or(0, |peer| peer.pid() as u32);
         if began.elapsed() >= STOPPED_PATIENCE
@@ -242,5 +298,7 @@ fn await_answer(stream: &UnixStream) -> Result<()> {
 }
 
 pub fn stopped_daemons() -> impl Iterator<Item = process::Stat> {
-    process::all().filter_map(process::stat).filter(|stat| stat.name == "overlayd" && ['T', 't'].contains(&stat.state))
+    process::all()
+        .filter_map(process::stat)
+        .filter(|stat| stat.name == "overlayd" && ['T', 't'].contains(&stat.state))
 }

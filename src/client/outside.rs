@@ -44,8 +44,10 @@ fn resolved(path: &Path) -> Result<[PathBuf; 2]> {
         .zip(path.file_name())
         .map(|(parent, name)| Ok::<_, crate::error::Error>(absolute(parent)?.join(name)))
         .transpose()?;
-    let dangling =
-        name.as_ref().filter(|name| !name.exists()).and_then(|name| Some(name.parent()?.join(name.read_link().ok()?)));
+    let dangling = name
+        .as_ref()
+        .filter(|name| !name.exists())
+        .and_then(|name| Some(name.parent()?.join(name.read_link().ok()?)));
     let target = absolute(dangling.as_deref().unwrap_or(path))?;
     Ok([name.unwrap_or_else(|| target.clone()), target])
 }
@@ -64,11 +66,19 @@ fn attributes_only(path: &RelPath, meta: Option<Meta>) -> Outside {
 
 impl Client {
     /// Saves `paths` for a tool call, or with `None` for the rewind in progress.
-    pub fn save_outside(&self, call: Option<&str>, paths: &[PathBuf], settings: &Settings) -> Result<LeftOut> {
+    pub fn save_outside(
+        &self,
+        call: Option<&str>,
+        paths: &[PathBuf],
+        settings: &Settings,
+    ) -> Result<LeftOut> {
         if paths.is_empty() {
             return Ok(Vec::new());
         }
-        let mounts = mount::mounts().unwrap_or_default().into_iter().flat_map(|mount| [mount.point, mount.store]);
+        let mounts = mount::mounts()
+            .unwrap_or_default()
+            .into_iter()
+            .flat_map(|mount| [mount.point, mount.store]);
         let fixed = [
             self.workspace.root.clone(),
             self.workspace.layout.dir.clone(),
@@ -78,7 +88,10 @@ impl Client {
             "/proc".into(),
             "/sys".into(),
         ];
-        let excluded: Vec<RelPath> = mounts.chain(fixed).filter_map(|path| RelPath::from_root(&path)).collect();
+        let excluded: Vec<RelPath> = mounts
+            .chain(fixed)
+            .filter_map(|path| RelPath::from_root(&path))
+            .collect();
         let mut tops = BTreeSet::new();
         for path in paths {
             // What is about to be created, with the directories that it needs, is saved as absent.
@@ -89,19 +102,32 @@ impl Client {
                     .map_or(path.clone(), Path::to_owned)
             };
             tops.extend(
-                if call.is_some() { resolved(path)?.to_vec() } else { vec![path.clone()] }
-                    .into_iter()
-                    .filter_map(|path| RelPath::from_root(&first_missing(path))),
+                if call.is_some() {
+                    resolved(path)?.to_vec()
+                } else {
+                    vec![path.clone()]
+                }
+                .into_iter()
+                .filter_map(|path| RelPath::from_root(&first_missing(path))),
             );
         }
         tops.retain(|top| !top.is_root() && !excluded.iter().any(|excluded| top.within(excluded)));
-        let never = settings.outside.never.iter().filter(|_| call.is_some()).map(|pattern| (Action::Skip, &*pattern.0));
+        let never = settings
+            .outside
+            .never
+            .iter()
+            .filter(|_| call.is_some())
+            .map(|pattern| (Action::Skip, &*pattern.0));
         let (cursor, limit) = (
             Tree::open("/".as_ref()).context("cannot open /")?.cursor(),
             settings.outside.limit.unwrap_or(USUAL_LIMIT),
         );
         // A rewind must be able to save at least what it replaces.
-        let limit = if call.is_some() { limit } else { 4 * limit.max(USUAL_LIMIT) };
+        let limit = if call.is_some() {
+            limit
+        } else {
+            4 * limit.max(USUAL_LIMIT)
+        };
         let mut saver = Saver {
             session: self,
             call,
@@ -116,7 +142,10 @@ impl Client {
         // Single files first, so that one large directory cannot crowd them out.
         let mut tops: Vec<&RelPath> = tops
             .iter()
-            .filter(|top| !top.ancestors().skip(1).any(|above| tops.contains(&above)) || !top.absolute().is_dir())
+            .filter(|top| {
+                !top.ancestors().skip(1).any(|above| tops.contains(&above))
+                    || !top.absolute().is_dir()
+            })
             .collect();
         tops.sort_by_key(|top| top.absolute().is_dir());
         tops.into_iter().try_for_each(|top| saver.save(top))?;
@@ -142,14 +171,22 @@ impl Saver<'_> {
                 continue;
             }
             let bytes = if let Ok(Some(meta)) = &meta {
-                if meta.is_file() { meta.size.min(meta.blocks * 512) } else { 0 }
+                if meta.is_file() {
+                    meta.size.min(meta.blocks * 512)
+                } else {
+                    0
+                }
             } else {
                 0
             };
             if bytes > LONGEST_FILE || self.spent + bytes + PATH_BYTES > self.limit {
                 failure = Some(format!(
                     "it is over the limit of {}",
-                    show_size(self.limit.min(if bytes > LONGEST_FILE { LONGEST_FILE } else { u64::MAX }))
+                    show_size(self.limit.min(if bytes > LONGEST_FILE {
+                        LONGEST_FILE
+                    } else {
+                        u64::MAX
+                    }))
                 ));
                 if path == *top || bytes > 0 {
                     self.note_unsaved(&path, meta.as_ref().ok().copied().flatten());
@@ -163,7 +200,11 @@ impl Saver<'_> {
             match meta.and_then(|meta| self.read(&path, meta)) {
                 Ok(saved) => {
                     queue.extend(
-                        saved.names.iter().flatten().map(|name| path.join(std::ffi::OsString::from_vec(name.clone()))),
+                        saved
+                            .names
+                            .iter()
+                            .flatten()
+                            .map(|name| path.join(std::ffi::OsString::from_vec(name.clone()))),
                     );
                     self.spent += bytes + PATH_BYTES;
                     if self.batch.1 + bytes > BATCH_BYTES {
@@ -178,7 +219,8 @@ impl Saver<'_> {
                 }
             }
         }
-        self.left_out.extend(failure.map(|why| (top.absolute(), why)));
+        self.left_out
+            .extend(failure.map(|why| (top.absolute(), why)));
         Ok(())
     }
 
@@ -192,19 +234,42 @@ impl Saver<'_> {
     fn read(&mut self, path: &RelPath, meta: Option<Meta>) -> std::io::Result<Outside> {
         let mut saved = attributes_only(path, meta);
         let Some(meta) = meta else { return Ok(saved) };
-        let file = self.cursor.open(path, if meta.is_file() { Access::Read } else { Access::Path })?;
+        let file = self.cursor.open(
+            path,
+            if meta.is_file() {
+                Access::Read
+            } else {
+                Access::Path
+            },
+        )?;
         saved.xattrs = xattr::all(file.as_fd())?;
         match meta.kind() {
             Kind::Symlink => saved.link = Some(Dir::of(&file).read_link("")?.into_vec()),
-            Kind::Dir => saved.names = Some(Dir::of(&file).list()?.into_iter().map(OsStringExt::into_vec).collect()),
+            Kind::Dir => {
+                saved.names = Some(
+                    Dir::of(&file)
+                        .list()?
+                        .into_iter()
+                        .map(OsStringExt::into_vec)
+                        .collect(),
+                )
+            }
             Kind::File => {
                 let read = |extent: std::ops::Range<u64>| {
                     let mut bytes = vec![0; (extent.end - extent.start) as usize];
-                    sys::read_up_to(&file, &mut bytes, extent.start).map(|_| Extent { offset: extent.start, bytes })
+                    sys::read_up_to(&file, &mut bytes, extent.start).map(|_| Extent {
+                        offset: extent.start,
+                        bytes,
+                    })
                 };
-                let extents =
-                    sys::data_extents(&file, 0..meta.size)?.into_iter().map(read).collect::<std::io::Result<_>>()?;
-                saved.saved = Some(Saved { range: 0..meta.size, body: Body::Inline(extents) });
+                let extents = sys::data_extents(&file, 0..meta.size)?
+                    .into_iter()
+                    .map(read)
+                    .collect::<std::io::Result<_>>()?;
+                saved.saved = Some(Saved {
+                    range: 0..meta.size,
+                    body: Body::Inline(extents),
+                });
             }
             _ => {}
         }
@@ -217,7 +282,11 @@ impl Saver<'_> {
             Ok(())
         } else {
             self.session
-                .call(Request::SaveOutside { call: self.call.map(str::to_owned), paths, irreversible: Vec::new() })
+                .call(Request::SaveOutside {
+                    call: self.call.map(str::to_owned),
+                    paths,
+                    irreversible: Vec::new(),
+                })
                 .map(drop)
         }
     }

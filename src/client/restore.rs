@@ -25,7 +25,9 @@ impl Client {
             return Ok((turn, None));
         }
         let seen = RestoreIntent::load(layout).and_then(|pending| pending.seen);
-        let Reply::Rewind(Some(begun)) = self.call(Request::ResumeRewind)? else { return Ok((turn, None)) };
+        let Reply::Rewind(Some(begun)) = self.call(Request::ResumeRewind)? else {
+            return Ok((turn, None));
+        };
         let seen = seen.map_or_else(|| self.history()?.announcement_of(begun.step), Ok)?;
         let outcome = self.apply(&begun, seen, None, &|_, _| (), &mut |_| Ok(()))?;
         tracing::warn!(step = %begun.step, paths_left = outcome.left.len(), "finished a rewind that was interrupted");
@@ -34,7 +36,11 @@ impl Client {
 
     /// Returns once no restore is half done. If this process had to finish one, says how that went.
     pub fn finish_pending(&self) -> Result<Option<RestoreOutcome>> {
-        if RestoreIntent::exists(&self.workspace.layout) { Ok(self.take_turn()?.1) } else { Ok(None) }
+        if RestoreIntent::exists(&self.workspace.layout) {
+            Ok(self.take_turn()?.1)
+        } else {
+            Ok(None)
+        }
     }
 
     /// Carries out a job, whose plan was made at the instant `seen`.
@@ -48,12 +54,28 @@ impl Client {
         let _turn = self.take_turn()?;
         let root = &self.workspace.root;
         if self.tree().is_none() {
-            return Err(ClientError::WorkspaceGone { root: root.into(), quoted: quoted(root) }.into());
+            return Err(ClientError::WorkspaceGone {
+                root: root.into(),
+                quoted: quoted(root),
+            }
+            .into());
         }
-        let guarded = Request::BeginRestore { job: job.clone(), seen };
-        let request = if self.knows(&guarded)? { guarded } else { Request::BeginRewind(job) };
-        let Reply::Rewind(Some(begun)) = self.call(request)? else { return Err(ClientError::Unexpected.into()) };
-        Ok((begun.step, self.apply(&begun, seen, Some(plan), progress, also)?))
+        let guarded = Request::BeginRestore {
+            job: job.clone(),
+            seen,
+        };
+        let request = if self.knows(&guarded)? {
+            guarded
+        } else {
+            Request::BeginRewind(job)
+        };
+        let Reply::Rewind(Some(begun)) = self.call(request)? else {
+            return Err(ClientError::Unexpected.into());
+        };
+        Ok((
+            begun.step,
+            self.apply(&begun, seen, Some(plan), progress, also)?,
+        ))
     }
 
     fn apply(
@@ -65,28 +87,61 @@ impl Client {
         also: Also<'_>,
     ) -> Result<RestoreOutcome> {
         let layout = &self.workspace.layout;
-        let stage = (begun.may_stage && nix::unistd::access(&layout.dir, nix::unistd::AccessFlags::W_OK).is_ok())
-            .then_some(layout);
+        let stage = (begun.may_stage
+            && nix::unistd::access(&layout.dir, nix::unistd::AccessFlags::W_OK).is_ok())
+        .then_some(layout);
         let history = || self.history();
-        let attempt = Attempt { goal: &begun.job.goal, step: begun.step, kind: &begun.job.kind, seen };
+        let attempt = Attempt {
+            goal: &begun.job.goal,
+            step: begun.step,
+            kind: &begun.job.kind,
+            seen,
+        };
         let carry_out = |writer: &mut dyn rewind::WritableTree| {
-            rewind::carry_out(&attempt, RestoreContext { history: &history, writer, stage, progress }, plan)
+            rewind::carry_out(
+                &attempt,
+                RestoreContext {
+                    history: &history,
+                    writer,
+                    stage,
+                    progress,
+                },
+                plan,
+            )
         };
         let stager = |path: &RelPath, edits: Option<&[Edit]>| {
-            let request = Request::StagePatch { path: path.clone(), edits: edits.map(<[Edit]>::to_vec) };
-            self.call(request).map(drop).map_err(|_| sys::errno(OUTDATED))
+            let request = Request::StagePatch {
+                path: path.clone(),
+                edits: edits.map(<[Edit]>::to_vec),
+            };
+            self.call(request)
+                .map(drop)
+                .map_err(|_| sys::errno(OUTDATED))
         };
-        let can_stage = self.knows(&Request::StagePatch { path: RelPath::root(), edits: None })?;
-        let overlay = self.local.borrow().as_ref().map(|(service, _)| service.overlay.clone());
+        let can_stage = self.knows(&Request::StagePatch {
+            path: RelPath::root(),
+            edits: None,
+        })?;
+        let overlay = self
+            .local
+            .borrow()
+            .as_ref()
+            .map(|(service, _)| service.overlay.clone());
         let outcome = match overlay {
             Some(overlay) => carry_out(&mut Captured(&overlay)),
-            None => self
-                .open_mount()
-                .and_then(|tree| carry_out(&mut Direct::with_stager(&tree, can_stage.then_some(&stager)))),
+            None => self.open_mount().and_then(|tree| {
+                carry_out(&mut Direct::with_stager(
+                    &tree,
+                    can_stage.then_some(&stager),
+                ))
+            }),
         };
         let outcome = outcome.and_then(|outcome| also(&outcome).map(|()| outcome));
         // If the mount went away, the goal stays, for whoever opens the store next.
-        if !outcome.as_ref().is_err_and(|err| matches!(err.errno(), Some(libc::ENOTCONN | libc::ECONNABORTED))) {
+        if !outcome
+            .as_ref()
+            .is_err_and(|err| matches!(err.errno(), Some(libc::ENOTCONN | libc::ECONNABORTED)))
+        {
             self.call(Request::EndRewind)?;
         }
         outcome
@@ -95,9 +150,14 @@ impl Client {
     /// The tree as programs see it. A change to anything else would not be captured.
     fn open_mount(&self) -> Result<Tree> {
         const DOING: &str = "cannot open the mount";
-        let mount = self.workspace.mount.as_ref().ok_or(ClientError::MountOutOfSight)?;
-        let tree =
-            Tree::open(&mount.point).or_else(|_| Dir::open_path(&mount.point).and_then(Tree::new)).context(DOING)?;
+        let mount = self
+            .workspace
+            .mount
+            .as_ref()
+            .ok_or(ClientError::MountOutOfSight)?;
+        let tree = Tree::open(&mount.point)
+            .or_else(|_| Dir::open_path(&mount.point).and_then(Tree::new))
+            .context(DOING)?;
         if tree.root().metadata().context(DOING)?.dev() == mount.device {
             Ok(tree)
         } else {

@@ -28,7 +28,10 @@ struct View {
 
 impl View {
     fn shows(&self, held: &OpenPath) -> bool {
-        let on_mount = self.mount.zip(held.mount).map_or(self.device == held.device, |(own, theirs)| own == theirs);
+        let on_mount = self
+            .mount
+            .zip(held.mount)
+            .map_or(self.device == held.device, |(own, theirs)| own == theirs);
         on_mount && held.path.starts_with(&self.path)
     }
 }
@@ -47,29 +50,64 @@ fn namespace_of(process: impl std::fmt::Display) -> Option<PathBuf> {
 
 impl Views {
     pub fn of_mount(mount: &Mount) -> Self {
-        let view = View { path: mount.point.clone(), mount: None, device: mount.device, is_bound: false };
-        Self { bare: None, own: [view].into(), by_namespace: HashMap::new() }
+        let view = View {
+            path: mount.point.clone(),
+            mount: None,
+            device: mount.device,
+            is_bound: false,
+        };
+        Self {
+            bare: None,
+            own: [view].into(),
+            by_namespace: HashMap::new(),
+        }
     }
 
     pub fn of_bare(root: &Path) -> Self {
         let table = mount::table("thread-self").unwrap_or_default();
-        let holding = table.iter().filter(|entry| !entry.is_rewindfs && root.starts_with(&entry.point));
+        let holding = table
+            .iter()
+            .filter(|entry| !entry.is_rewindfs && root.starts_with(&entry.point));
         let bare = holding
             .max_by_key(|entry| entry.point.as_os_str().len())
-            .and_then(|disk| Some((disk.clone(), disk.root.join(root.strip_prefix(&disk.point).ok()?))));
-        let mut views = Self { bare, own: [].into(), by_namespace: HashMap::new() };
-        views.own = views.in_table(&table).into_iter().map(|view| View { is_bound: false, ..view }).collect();
-        views.by_namespace.extend(namespace_of("thread-self").map(|own| (own, views.own.clone())));
+            .and_then(|disk| {
+                Some((
+                    disk.clone(),
+                    disk.root.join(root.strip_prefix(&disk.point).ok()?),
+                ))
+            });
+        let mut views = Self {
+            bare,
+            own: [].into(),
+            by_namespace: HashMap::new(),
+        };
+        views.own = views
+            .in_table(&table)
+            .into_iter()
+            .map(|view| View {
+                is_bound: false,
+                ..view
+            })
+            .collect();
+        views
+            .by_namespace
+            .extend(namespace_of("thread-self").map(|own| (own, views.own.clone())));
         views
     }
 
     fn in_table(&self, table: &[TableEntry]) -> Vec<View> {
-        let Some((disk, inside)) = &self.bare else { return Vec::new() };
+        let Some((disk, inside)) = &self.bare else {
+            return Vec::new();
+        };
         let view = |entry: &TableEntry| {
-            let below =
-                inside.strip_prefix(&entry.root).ok().or(entry.root.starts_with(inside).then_some("".as_ref()))?;
+            let below = inside
+                .strip_prefix(&entry.root)
+                .ok()
+                .or(entry.root.starts_with(inside).then_some("".as_ref()))?;
             let path: PathBuf = entry.point.join(below).components().collect();
-            let is_covered = table.iter().any(|cover| cover.is_rewindfs && path.starts_with(&cover.point));
+            let is_covered = table
+                .iter()
+                .any(|cover| cover.is_rewindfs && path.starts_with(&cover.point));
             let is_elsewhere = (&entry.root, &entry.point) != (&disk.root, &disk.point);
             Some(View {
                 is_bound: is_elsewhere && !is_covered && !entry.is_read_only,
@@ -78,12 +116,19 @@ impl Views {
                 device: entry.device,
             })
         };
-        table.iter().filter(|entry| entry.device == disk.device).filter_map(view).collect()
+        table
+            .iter()
+            .filter(|entry| entry.device == disk.device)
+            .filter_map(view)
+            .collect()
     }
 
     fn of_process(&mut self, pid: u32) -> Rc<[View]> {
         let namespace = namespace_of(pid);
-        if let Some(known) = namespace.as_ref().and_then(|namespace| self.by_namespace.get(namespace)) {
+        if let Some(known) = namespace
+            .as_ref()
+            .and_then(|namespace| self.by_namespace.get(namespace))
+        {
             return known.clone();
         }
         if self.bare.is_none() {
@@ -91,9 +136,17 @@ impl Views {
         }
         // Another user's namespace has no name for this user, but its table can be read.
         let table = mount::table(pid).unwrap_or_default();
-        let is_own = self.bare.as_ref().is_some_and(|(disk, _)| table.iter().any(|entry| entry.id == disk.id));
-        let views: Rc<[View]> = if is_own { self.own.clone() } else { self.in_table(&table).into() };
-        self.by_namespace.extend(namespace.map(|namespace| (namespace, views.clone())));
+        let is_own = self
+            .bare
+            .as_ref()
+            .is_some_and(|(disk, _)| table.iter().any(|entry| entry.id == disk.id));
+        let views: Rc<[View]> = if is_own {
+            self.own.clone()
+        } else {
+            self.in_table(&table).into()
+        };
+        self.by_namespace
+            .extend(namespace.map(|namespace| (namespace, views.clone())));
         views
     }
 
@@ -107,9 +160,11 @@ impl Views {
             let views = self.of_process(pid);
             let is_below = |path: &Path| views.iter().any(|view| path.starts_with(&view.path));
             let is_shown = |held: OpenPath| views.iter().any(|view| view.shows(&held));
-            let writes = !views.is_empty() && holders::open_files(pid, false, is_below).any(is_shown);
+            let writes =
+                !views.is_empty() && holders::open_files(pid, false, is_below).any(is_shown);
             let is_inside = holders::working_directory(pid, is_below).is_some_and(is_shown);
-            (writes || is_inside || views.iter().any(|view| view.is_bound)).then(|| describe(pid, writes))?
+            (writes || is_inside || views.iter().any(|view| view.is_bound))
+                .then(|| describe(pid, writes))?
         };
         pids.filter_map(inspect).collect()
     }
@@ -119,23 +174,31 @@ impl Views {
         // Between two transactions, SQLite holds no lock unless it has a write-ahead log.
         let is_database = |held: &OpenPath| {
             let mut header = [0; SQLITE_HEADER.len()];
-            let file = (held.is_file && held.is_writable).then(|| std::fs::File::open(&held.link).ok()).flatten();
-            file.is_some_and(|file| sys::read_up_to(&file, &mut header, 0).is_ok()) && header == *SQLITE_HEADER
+            let file = (held.is_file && held.is_writable)
+                .then(|| std::fs::File::open(&held.link).ok())
+                .flatten();
+            file.is_some_and(|file| sys::read_up_to(&file, &mut header, 0).is_ok())
+                && header == *SQLITE_HEADER
         };
         let inspect = |pid: u32| {
             let views = Some(self.of_process(pid)).filter(|views| !views.is_empty())?;
             let is_below = |path: &Path| views.iter().any(|view| path.starts_with(&view.path));
-            let mut open =
-                holders::open_files(pid, true, is_below).filter(|held| views.iter().any(|view| view.shows(held)));
+            let mut open = holders::open_files(pid, true, is_below)
+                .filter(|held| views.iter().any(|view| view.shows(held)));
             let mapped = || {
-                let mut shared =
-                    holders::mappings(pid).into_iter().filter(|mapping| mapping.is_shared && mapping.is_writable);
+                let mut shared = holders::mappings(pid)
+                    .into_iter()
+                    .filter(|mapping| mapping.is_shared && mapping.is_writable);
                 shared.find(|mapping| {
-                    views.iter().any(|view| view.device == mapping.device && mapping.path.starts_with(&view.path))
+                    views.iter().any(|view| {
+                        view.device == mapping.device && mapping.path.starts_with(&view.path)
+                    })
                 })
             };
             let locked = open.find(|held| held.is_locked() || is_database(held));
-            let file = locked.map(|held| held.path).or_else(|| mapped().map(|mapping| mapping.path))?;
+            let file = locked
+                .map(|held| held.path)
+                .or_else(|| mapped().map(|mapping| mapping.path))?;
             Some((describe(pid, false)?, file))
         };
         process::all().filter_map(inspect).collect()
@@ -145,17 +208,19 @@ impl Views {
 /// `None` for RewindFS itself.
 fn describe(pid: u32, writes: bool) -> Option<BypassingProcess> {
     let name = process::stat(pid).filter(|stat| stat.state != 'Z')?.name;
-    (pid != std::process::id() && name != "overlayctl" && name != "overlayd").then_some(BypassingProcess {
-        pid,
-        name,
-        writes,
-    })
+    (pid != std::process::id() && name != "overlayctl" && name != "overlayd")
+        .then_some(BypassingProcess { pid, name, writes })
 }
 
 /// Only directories that the kernel has looked at are watched. So while anyone is beneath the
 /// mount, history is marked as possibly blind, and a rewind over that time scans the tree.
 /// Returns when they have all left.
-pub fn track(overlay: &Overlay, root: &Path, since: Timestamp, is_reachable: bool) -> std::io::Result<()> {
+pub fn track(
+    overlay: &Overlay,
+    root: &Path,
+    since: Timestamp,
+    is_reachable: bool,
+) -> std::io::Result<()> {
     let mut inside = Views::of_bare(root).users();
     if inside.is_empty() && !is_reachable {
         overlay.beneath.set_exposed(false);
@@ -175,5 +240,12 @@ pub fn track(overlay: &Overlay, root: &Path, since: Timestamp, is_reachable: boo
         }
     }
     overlay.beneath.set_exposed(false);
-    overlay.store.note(&[Event::Gap(Gap { from: since, to: Timestamp::now(), cause: GapCause::Beneath })]).map(drop)
+    overlay
+        .store
+        .note(&[Event::Gap(Gap {
+            from: since,
+            to: Timestamp::now(),
+            cause: GapCause::Beneath,
+        })])
+        .map(drop)
 }

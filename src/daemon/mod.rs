@@ -90,20 +90,26 @@ pub fn main(finish_restore: fn(&Path) -> Result<()>) -> ExitCode {
     }));
     let dir = arguments.mount.dir.clone().unwrap_or_else(|| ".".into());
     let done = match arguments.role {
-        _ if arguments.clear => {
-            absolute(&dir).and_then(|dir| preflight::clear_dead_mount(&dir)).map(|_| ExitCode::SUCCESS)
-        }
+        _ if arguments.clear => absolute(&dir)
+            .and_then(|dir| preflight::clear_dead_mount(&dir))
+            .map(|_| ExitCode::SUCCESS),
         Some(Role::Worker) => worker::run(),
         Some(Role::Flush) => {
-            mount::mounts().iter().flatten().filter(|mount| mount.point == dir).for_each(mount::Mount::flush_mappings);
+            mount::mounts()
+                .iter()
+                .flatten()
+                .filter(|mount| mount.point == dir)
+                .for_each(mount::Mount::flush_mappings);
             Ok(ExitCode::SUCCESS)
         }
-        Some(Role::Uncover) => {
-            mount::detach(&dir).context(format_args!("cannot unmount {}", escape(&dir))).map(|()| ExitCode::SUCCESS)
-        }
+        Some(Role::Uncover) => mount::detach(&dir)
+            .context(format_args!("cannot unmount {}", escape(&dir)))
+            .map(|()| ExitCode::SUCCESS),
         Some(Role::Probe) => {
             let worker = std::os::unix::process::parent_id();
-            while std::os::unix::process::parent_id() == worker && nix::sys::statfs::statfs(&dir).is_ok() {}
+            while std::os::unix::process::parent_id() == worker
+                && nix::sys::statfs::statfs(&dir).is_ok()
+            {}
             Ok(ExitCode::SUCCESS)
         }
         Some(Role::Finish) => finish_restore(&dir).map(|()| ExitCode::SUCCESS),
@@ -121,20 +127,41 @@ fn init_logging() {
     use tracing_subscriber::filter::{LevelFilter, Targets};
     use tracing_subscriber::prelude::*;
     // fuser warns of each operation that is left to the kernel on purpose.
-    let usual = || Targets::new().with_default(LevelFilter::INFO).with_target("fuser", LevelFilter::ERROR);
-    let filter = std::env::var("OVERLAYD_LOG").ok().and_then(|targets| targets.parse().ok()).unwrap_or_else(usual);
-    let most = filter.iter().map(|(_, level)| level).chain(filter.default_level()).max().unwrap_or(LevelFilter::OFF);
+    let usual = || {
+        Targets::new()
+            .with_default(LevelFilter::INFO)
+            .with_target("fuser", LevelFilter::ERROR)
+    };
+    let filter = std::env::var("OVERLAYD_LOG")
+        .ok()
+        .and_then(|targets| targets.parse().ok())
+        .unwrap_or_else(usual);
+    let most = filter
+        .iter()
+        .map(|(_, level)| level)
+        .chain(filter.default_level())
+        .max()
+        .unwrap_or(LevelFilter::OFF);
     let journal = std::env::var_os("JOURNAL_STREAM")
         .filter(|_| std::env::var_os("NOTIFY_SOCKET").is_some())
         .and_then(|_| tracing_journald::layer().ok());
-    let journal = journal.map(|layer| layer.with_field_prefix(None).with_syslog_identifier("overlayd".into()));
+    let journal = journal.map(|layer| {
+        layer
+            .with_field_prefix(None)
+            .with_syslog_identifier("overlayd".into())
+    });
     let text = journal.is_none().then(|| {
         tracing_subscriber::fmt::layer()
             .with_writer(std::io::stderr)
             .with_ansi(std::io::stderr().is_terminal())
             .log_internal_errors(false)
     });
-    _ = tracing_subscriber::registry().with(most).with(filter).with(journal).with(text).try_init();
+    _ = tracing_subscriber::registry()
+        .with(most)
+        .with(filter)
+        .with(journal)
+        .with(text)
+        .try_init();
 }
 
 /// `overlayd`, which is installed beside `overlayctl`.
@@ -156,29 +183,47 @@ pub fn start(options: &MountOptions) -> Result<()> {
         .stdout(Stdio::piped())
         .stderr(Stdio::null())
         .spawn();
-    let mut child = spawned.context("cannot run overlayd, which must be beside overlayctl or on the PATH")?;
-    let report = crate::wait::during("the daemon to open the store and recover its journal", || {
-        child.stdout.as_mut().and_then(|out| protocol::receive::<protocol::Answer<()>>(out).ok())
-    });
-    report.ok_or(MountError::EndedEarly)?.map_err(Error::Refused)
+    let mut child =
+        spawned.context("cannot run overlayd, which must be beside overlayctl or on the PATH")?;
+    let report = crate::wait::during(
+        "the daemon to open the store and recover its journal",
+        || {
+            child
+                .stdout
+                .as_mut()
+                .and_then(|out| protocol::receive::<protocol::Answer<()>>(out).ok())
+        },
+    );
+    report
+        .ok_or(MountError::EndedEarly)?
+        .map_err(Error::Refused)
 }
 
 /// The command line that runs a daemon with these options.
 pub fn command(options: &MountOptions) -> std::process::Command {
     let mut command = std::process::Command::new(program("overlayd"));
     // An absolute path cannot be taken for an option.
-    command.args(options.dir.iter().map(|dir| absolute(dir).unwrap_or_else(|_| dir.clone())));
-    for (flag, path) in [("--at=", &options.at), ("--store=", &options.store)] {
-        command.args(
-            path.iter().map(|path| [flag.as_ref(), path.as_os_str()].into_iter().collect::<std::ffi::OsString>()),
-        );
-    }
-    command.args(options.quota.map(|bytes| format!("--quota={bytes}")));
     command.args(
         options
-            .durability
-            .map(|level| if level == Durability::Strict { "--durability=strict" } else { "--durability=default" }),
+            .dir
+            .iter()
+            .map(|dir| absolute(dir).unwrap_or_else(|_| dir.clone())),
     );
+    for (flag, path) in [("--at=", &options.at), ("--store=", &options.store)] {
+        command.args(path.iter().map(|path| {
+            [flag.as_ref(), path.as_os_str()]
+                .into_iter()
+                .collect::<std::ffi::OsString>()
+        }));
+    }
+    command.args(options.quota.map(|bytes| format!("--quota={bytes}")));
+    command.args(options.durability.map(|level| {
+        if level == Durability::Strict {
+            "--durability=strict"
+        } else {
+            "--durability=default"
+        }
+    }));
     command.args(options.allow_other.then_some("--allow-other"));
     command
 }

@@ -28,23 +28,38 @@ pub struct PreparedMount {
 }
 
 pub fn check_device() -> Result<()> {
-    let Err(err) = File::options().read(true).write(true).open("/dev/fuse") else { return Ok(()) };
+    let Err(err) = File::options().read(true).write(true).open("/dev/fuse") else {
+        return Ok(());
+    };
     let cause = describe(&err);
-    Err(if sys::is_denied(&err) { MountError::DeviceDenied { cause } } else { MountError::DeviceMissing { cause } }
-        .into())
+    Err(if sys::is_denied(&err) {
+        MountError::DeviceDenied { cause }
+    } else {
+        MountError::DeviceMissing { cause }
+    }
+    .into())
 }
 
 pub fn check_helper() -> Result<()> {
     let installed = rustix::process::geteuid().is_root()
-        || std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).any(|dir| dir.join(HELPER).exists());
-    if installed { Ok(()) } else { Err(MountError::HelperMissing.into()) }
+        || std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default())
+            .any(|dir| dir.join(HELPER).exists());
+    if installed {
+        Ok(())
+    } else {
+        Err(MountError::HelperMissing.into())
+    }
 }
 
 pub fn check_allow_other() -> Result<()> {
     let allowed = rustix::process::geteuid().is_root()
         || std::fs::read_to_string("/etc/fuse.conf")
             .is_ok_and(|text| text.lines().any(|line| line.trim() == "user_allow_other"));
-    if allowed { Ok(()) } else { Err(MountError::AllowOtherForbidden.into()) }
+    if allowed {
+        Ok(())
+    } else {
+        Err(MountError::AllowOtherForbidden.into())
+    }
 }
 
 /// Uncovers `point` if its daemon has died. Returns whether it did.
@@ -55,7 +70,10 @@ pub fn clear_dead_mount(point: &Path) -> Result<bool> {
         .iter()
         .any(|mount| mount.point == point && mount.is_dead())
     {
-        mount::detach(point).context(format_args!("cannot clear the dead mount at {}", escape(point)))?;
+        mount::detach(point).context(format_args!(
+            "cannot clear the dead mount at {}",
+            escape(point)
+        ))?;
         cleared = true;
     }
     Ok(cleared)
@@ -78,10 +96,25 @@ fn check_overlap(root: &Path, point: &Path) -> Result<()> {
         if mount.point == point && !store.exists() {
             // Its store was erased, so it refuses every change. Mounting again is the cure.
             mount::detach(point).context(format_args!("cannot uncover {place}"))?;
-        } else if mount.point == point || store.identity().is_some_and(|identity| identity.path == root) {
-            return Err(MountError::AlreadyMounted { root: root.into(), place: quoted(&mount.point) }.into());
-        } else if [root, point].iter().any(|dir| dir.starts_with(&mount.point)) {
-            return Err(MountError::AlreadyCovered { root: root.into(), place: (&mount.point).into() }.into());
+        } else if mount.point == point
+            || store
+                .identity()
+                .is_some_and(|identity| identity.path == root)
+        {
+            return Err(MountError::AlreadyMounted {
+                root: root.into(),
+                place: quoted(&mount.point),
+            }
+            .into());
+        } else if [root, point]
+            .iter()
+            .any(|dir| dir.starts_with(&mount.point))
+        {
+            return Err(MountError::AlreadyCovered {
+                root: root.into(),
+                place: (&mount.point).into(),
+            }
+            .into());
         } else if [root, point].iter().any(|dir| mount.point.starts_with(dir)) {
             return Err(MountError::MountedInside {
                 root: root.into(),
@@ -97,32 +130,46 @@ fn check_overlap(root: &Path, point: &Path) -> Result<()> {
 /// Locks and shared mappings do not cross the mount, so a program inside would not see those of one beneath.
 pub fn check_no_locks(root: &Path) -> Result<()> {
     let holders = Views::of_bare(root).lock_holders();
-    let named = holders
-        .iter()
-        .map(|(process, file)| format!("pid {} {} ({})", process.pid, escape(&process.name), escape(file)));
+    let named = holders.iter().map(|(process, file)| {
+        format!(
+            "pid {} {} ({})",
+            process.pid,
+            escape(&process.name),
+            escape(file)
+        )
+    });
     if holders.is_empty() {
         Ok(())
     } else {
-        Err(MountError::LocksHeld { holders: named.collect::<Vec<_>>().join("; ") }.into())
+        Err(MountError::LocksHeld {
+            holders: named.collect::<Vec<_>>().join("; "),
+        }
+        .into())
     }
 }
 
 pub fn lock_store(layout: &Layout) -> Result<File> {
-    crate::wait::during("another process to let go of the store", || wait_for_store(layout))
+    crate::wait::during("another process to let go of the store", || {
+        wait_for_store(layout)
+    })
 }
 
 fn wait_for_store(layout: &Layout) -> Result<File> {
     let began = Instant::now();
     loop {
-        if let Some(lock) =
-            layout.try_lock().context(format_args!("cannot lock the store at {}", escape(&layout.dir)))?
-        {
+        if let Some(lock) = layout.try_lock().context(format_args!(
+            "cannot lock the store at {}",
+            escape(&layout.dir)
+        ))? {
             return Ok(lock);
         }
         if began.elapsed() > LOCK_PATIENCE
             || protocol::connect(layout).is_ok_and(|_| began.elapsed() > Duration::from_secs(2))
         {
-            return Err(MountError::StoreInUse { store: (&layout.dir).into() }.into());
+            return Err(MountError::StoreInUse {
+                store: (&layout.dir).into(),
+            }
+            .into());
         }
         std::thread::sleep(Duration::from_millis(10));
     }
@@ -134,8 +181,14 @@ pub fn prepare(options: &MountOptions, system: bool) -> Result<PreparedMount> {
     clear_dead_mount(&point)?;
     check_directory(&root)?;
     check_directory(&point)?;
-    if root.parent().is_none() || (point != root && (point.starts_with(&root) || root.starts_with(&point))) {
-        return Err(MountError::BadMountPoint { root: root.into(), point: point.into() }.into());
+    if root.parent().is_none()
+        || (point != root && (point.starts_with(&root) || root.starts_with(&point)))
+    {
+        return Err(MountError::BadMountPoint {
+            root: root.into(),
+            point: point.into(),
+        }
+        .into());
     }
     check_device()?;
     check_helper()?;
@@ -143,7 +196,9 @@ pub fn prepare(options: &MountOptions, system: bool) -> Result<PreparedMount> {
         check_allow_other()?;
     }
     let owner = if system {
-        root.metadata().context(format_args!("cannot use {}", escape(&root)))?.uid()
+        root.metadata()
+            .context(format_args!("cannot use {}", escape(&root)))?
+            .uid()
     } else {
         rustix::process::geteuid().as_raw()
     };
@@ -151,7 +206,11 @@ pub fn prepare(options: &MountOptions, system: bool) -> Result<PreparedMount> {
         return Err(MountError::SystemNeedsRoot.into());
     }
 
-    let usual = if system { Location::system_store(&root) } else { Location::usual_store(&root) };
+    let usual = if system {
+        Location::system_store(&root)
+    } else {
+        Location::usual_store(&root)
+    };
     let store = absolute(options.store.as_deref().unwrap_or(&usual.dir))?;
     // Nobody watches a service start, so a typing mistake must not leave the directory uncovered. `status` reports it.
     let is_service = std::env::var_os("NOTIFY_SOCKET").is_some();
@@ -163,45 +222,73 @@ pub fn prepare(options: &MountOptions, system: bool) -> Result<PreparedMount> {
         read => read,
     };
     read_config(&Layout::new(&store))?;
-    if [&root, &point].iter().any(|dir| store.starts_with(dir) || dir.starts_with(&store)) {
-        return Err(MountError::StoreOverlaps { store: store.into(), root: root.into() }.into());
+    if [&root, &point]
+        .iter()
+        .any(|dir| store.starts_with(dir) || dir.starts_with(&store))
+    {
+        return Err(MountError::StoreOverlaps {
+            store: store.into(),
+            root: root.into(),
+        }
+        .into());
     }
     check_overlap(&root, &point)?;
     check_no_locks(&root)?;
-    let tree = Dir::open_path(&root).and_then(Tree::new).context(format_args!("cannot open {}", escape(&root)))?;
-    let identity = Identity::of(&root, &tree).context(format_args!("cannot use {}", escape(&root)))?;
+    let tree = Dir::open_path(&root)
+        .and_then(Tree::new)
+        .context(format_args!("cannot open {}", escape(&root)))?;
+    let identity =
+        Identity::of(&root, &tree).context(format_args!("cannot use {}", escape(&root)))?;
 
     let mut layout = Layout::new(store);
     let moved = Location::moved_to(&root).filter(|_| options.store.is_none() && !layout.exists());
     if let Some(moved) = moved {
         layout = follow_move(&moved, &root, layout)?;
     }
-    if let Some(other) =
-        layout.identity().filter(|other| other.path != root && !other.same_directory(&identity) && other.path.exists())
-    {
-        return Err(MountError::StoreOfAnother { store: layout.dir.into(), other: other.path.into() }.into());
+    if let Some(other) = layout.identity().filter(|other| {
+        other.path != root && !other.same_directory(&identity) && other.path.exists()
+    }) {
+        return Err(MountError::StoreOfAnother {
+            store: layout.dir.into(),
+            other: other.path.into(),
+        }
+        .into());
     }
     if system {
-        std::fs::create_dir_all(SYSTEM_STATE).context("cannot create the directory for system stores")?;
+        std::fs::create_dir_all(SYSTEM_STATE)
+            .context("cannot create the directory for system stores")?;
     }
     layout.create()?;
     let lock = lock_store(&layout)?;
-    layout.set_identity(&identity).context("cannot write to the store")?;
-    read_config(&layout)?.with_options(options.quota, options.durability).remember(&layout)?;
+    layout
+        .set_identity(&identity)
+        .context("cannot write to the store")?;
+    read_config(&layout)?
+        .with_options(options.quota, options.durability)
+        .remember(&layout)?;
     if system {
         let_read(&layout, owner)?;
     } else if layout.dir != absolute(&usual.dir)? {
         point_to(&root, &layout)?;
     }
-    Ok(PreparedMount { root, point, layout, tree, lock, owner })
+    Ok(PreparedMount {
+        root,
+        point,
+        layout,
+        tree,
+        lock,
+        owner,
+    })
 }
 
 /// Gives a moved workspace its history and its settings back.
 fn follow_move(moved: &Location, root: &Path, usual: Layout) -> Result<Layout> {
     let _lock = lock_store(&moved.layout)?;
-    let [[_, old_settings], [_, new_settings]] = [&moved.root, root].map(|root| Location::settings_of(root, false));
+    let [[_, old_settings], [_, new_settings]] =
+        [&moved.root, root].map(|root| Location::settings_of(root, false));
     if !new_settings.exists() {
-        sys::found(std::fs::rename(old_settings, new_settings)).context("cannot rename the workspace's settings")?;
+        sys::found(std::fs::rename(old_settings, new_settings))
+            .context("cannot rename the workspace's settings")?;
     }
     _ = std::fs::remove_file(Location::pointer(&moved.root));
     if moved.layout.dir.parent() != usual.dir.parent() {
@@ -225,19 +312,33 @@ fn point_to(root: &Path, layout: &Layout) -> Result<()> {
 fn let_read(layout: &Layout, uid: u32) -> Result<()> {
     const NOBODY: u32 = u32::MAX;
     // The kernel's form of `user::rwx, user:UID:r-x, group::---, mask::r-x, other::---`.
-    let entries: [(u16, u16, u32); 5] =
-        [(0x01, 7, NOBODY), (0x02, 5, uid), (0x04, 0, NOBODY), (0x10, 5, NOBODY), (0x20, 0, NOBODY)];
+    let entries: [(u16, u16, u32); 5] = [
+        (0x01, 7, NOBODY),
+        (0x02, 5, uid),
+        (0x04, 0, NOBODY),
+        (0x10, 5, NOBODY),
+        (0x20, 0, NOBODY),
+    ];
     let acl: Vec<u8> = 2u32
         .to_le_bytes()
         .into_iter()
-        .chain(
-            entries
-                .iter()
-                .flat_map(|(tag, perm, id)| [&tag.to_le_bytes()[..], &perm.to_le_bytes(), &id.to_le_bytes()].concat()),
-        )
+        .chain(entries.iter().flat_map(|(tag, perm, id)| {
+            [
+                &tag.to_le_bytes()[..],
+                &perm.to_le_bytes(),
+                &id.to_le_bytes(),
+            ]
+            .concat()
+        }))
         .collect();
     let set = File::open(&layout.dir).and_then(|dir| {
-        sys::Alter::SetXattr { name: "system.posix_acl_access".as_ref(), value: &acl, flags: 0 }.apply(&dir)
+        sys::Alter::SetXattr {
+            name: "system.posix_acl_access".as_ref(),
+            value: &acl,
+            flags: 0,
+        }
+        .apply(&dir)
     });
-    set.map(drop).context("cannot give the directory's owner read access to the store")
+    set.map(drop)
+        .context("cannot give the directory's owner read access to the store")
 }

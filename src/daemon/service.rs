@@ -12,9 +12,12 @@ use crate::error::{Context, Result};
 use crate::history::when;
 use crate::overlay::{Overlay, Stale};
 use crate::policy::{Action, Settings};
-use crate::protocol::{Begun, Config, Hits, Info, Job, Reply, Request, RestoreIntent, store_policy};
+use crate::protocol::{
+    Begun, Config, Hits, Info, Job, Reply, Request, RestoreIntent, store_policy,
+};
 use crate::store::{
-    Body, Class, EntryKind, Event, Instant, Layout, Need, Outside, Seq, StepKind, Store, StoreError, USER,
+    Body, Class, EntryKind, Event, Instant, Layout, Need, Outside, Seq, StepKind, Store,
+    StoreError, USER,
 };
 use crate::sys::process::{self, ProcessId};
 use crate::sys::{Timestamp, Tree, escape};
@@ -50,15 +53,25 @@ impl Service {
     ) -> Result<(Self, Receiver<Stale>)> {
         let settings = config.settings()?;
         let rules = Arc::new(settings.path_rules()?);
-        layout.lock_file("rewind.lock").context("cannot write to the store")?;
-        let store =
-            Arc::new(Store::open(layout, tree.as_ref(), store_policy(&settings, &rules, layout)?, discard_up_to)?);
+        layout
+            .lock_file("rewind.lock")
+            .context("cannot write to the store")?;
+        let store = Arc::new(Store::open(
+            layout,
+            tree.as_ref(),
+            store_policy(&settings, &rules, layout)?,
+            discard_up_to,
+        )?);
         // Nothing is changed in a deleted workspace, so any directory will do.
-        let tree = tree.map_or_else(|| Tree::open(&layout.journal()), Ok).context("cannot open the store")?;
+        let tree = tree
+            .map_or_else(|| Tree::open(&layout.journal()), Ok)
+            .context("cannot open the store")?;
         let (overlay, stale) = Overlay::new(tree, store, is_mounted)?;
         overlay.guards.configure(rules, settings.agents.brake);
         if let Some(pending) = RestoreIntent::load(layout) {
-            overlay.actors.set_rewinder(Some((pending.applier, pending.step)));
+            overlay
+                .actors
+                .set_rewinder(Some((pending.applier, pending.step)));
             overlay.restore.switch(pending.seen.is_some());
             overlay.store.pin(true);
         }
@@ -95,26 +108,52 @@ impl Service {
         let last = self
             .store()
             .read(|index| index.last_of_kind(EntryKind::Skips, Seq::END))?
-            .map_or(Event::Skips { patterns: Vec::new() }, |entry| entry.event);
+            .map_or(
+                Event::Skips {
+                    patterns: Vec::new(),
+                },
+                |entry| entry.event,
+            );
         let now = Event::Skips { patterns };
-        if last == now { Ok(()) } else { self.store().note(&[now]).context(WRITING).and_then(|_| self.store().drain()) }
+        if last == now {
+            Ok(())
+        } else {
+            self.store()
+                .note(&[now])
+                .context(WRITING)
+                .and_then(|_| self.store().drain())
+        }
     }
 
     /// Refuses, and logs, what only the user may ask for.
     pub fn authorize(&self, peer: Peer, action: &str) -> Result<()> {
-        let Some(agent) = self.overlay.actors.agent_of(peer.pid) else { return Ok(()) };
+        let Some(agent) = self.overlay.actors.agent_of(peer.pid) else {
+            return Ok(());
+        };
         if self.is_mounted {
             self.overlay.log_refused_request(peer.pid, action);
         }
-        Err(RequestError::OnlyTheUser { agent: (&agent.name).into(), action: action.into() }.into())
+        Err(RequestError::OnlyTheUser {
+            agent: (&agent.name).into(),
+            action: action.into(),
+        }
+        .into())
     }
 
     fn unpinned(&self) -> Result<()> {
-        if RestoreIntent::exists(&self.store().layout) { Err(StoreError::RestoreInProgress.into()) } else { Ok(()) }
+        if RestoreIntent::exists(&self.store().layout) {
+            Err(StoreError::RestoreInProgress.into())
+        } else {
+            Ok(())
+        }
     }
 
     fn mounted(&self, so: &'static str) -> Result<()> {
-        if self.is_mounted { Ok(()) } else { Err(RequestError::NotMounted { so }.into()) }
+        if self.is_mounted {
+            Ok(())
+        } else {
+            Err(RequestError::NotMounted { so }.into())
+        }
     }
 
     pub fn handle(&self, peer: Peer, request: Request) -> Result<Reply> {
@@ -132,17 +171,18 @@ impl Service {
             Request::Info => return Ok(Reply::Info(self.info(peer).into())),
             Request::Checkpoint { name } => return self.checkpoint(peer, name),
             Request::Authorize { action } => self.authorize(peer, &action)?,
-            Request::Reload(config) => {
-                self.authorize(peer, "change rules or settings").and_then(|()| self.reload(config))?
-            }
+            Request::Reload(config) => self
+                .authorize(peer, "change rules or settings")
+                .and_then(|()| self.reload(config))?,
             Request::BeginRewind(job) => return self.begin_rewind(peer, job, None),
             Request::BeginRestore { job, seen } => return self.begin_rewind(peer, job, Some(seen)),
             Request::StagePatch { .. } if !overlay.actors.is_rewinder(peer.pid) => {
                 return Err(RequestError::NotRestoring.into());
             }
-            Request::StagePatch { path, edits } => {
-                overlay.restore.stage(overlay.resolve(&path).context("cannot find the file")?, edits)
-            }
+            Request::StagePatch { path, edits } => overlay.restore.stage(
+                overlay.resolve(&path).context("cannot find the file")?,
+                edits,
+            ),
             Request::ResumeRewind => {
                 return RestoreIntent::load(&store.layout).map_or_else(
                     || self.end_rewind().map(|()| Reply::Rewind(None)),
@@ -151,12 +191,14 @@ impl Service {
             }
             Request::EndRewind => self.end_rewind()?,
             Request::Collect { before } => {
-                self.authorize(peer, "drop history").and_then(|()| self.unpinned())?;
+                self.authorize(peer, "drop history")
+                    .and_then(|()| self.unpinned())?;
                 overlay.actors.close_steps();
                 store.collect(before, true)?;
             }
             Request::Purge { paths, outside } => {
-                self.authorize(peer, "purge history").and_then(|()| self.unpinned())?;
+                self.authorize(peer, "purge history")
+                    .and_then(|()| self.unpinned())?;
                 overlay.actors.close_steps();
                 return store.purge(&paths, &outside).map(Reply::Purged);
             }
@@ -172,18 +214,30 @@ impl Service {
             Request::BeginRun(run) => {
                 let agent = overlay.actors.agent_of(peer.pid);
                 // The brake goes by name, so a run under another name would be free of it.
-                if agent.as_ref().is_some_and(|agent| overlay.guards.stopped().contains(&agent.name)) {
+                if agent
+                    .as_ref()
+                    .is_some_and(|agent| overlay.guards.stopped().contains(&agent.name))
+                {
                     self.authorize(peer, "start another run while the brake holds it")?;
                 }
                 if agent.is_some_and(|agent| agent.is_guarded()) {
                     return Err(RequestError::AlreadyGuarded.into());
                 }
-                return overlay.actors.begin_run(store, identify(peer)?, run).map(Reply::At).context(WRITING);
+                return overlay
+                    .actors
+                    .begin_run(store, identify(peer)?, run)
+                    .map(Reply::At)
+                    .context(WRITING);
             }
             Request::ReleaseBrake => {
-                return self.authorize(peer, "release the brake").map(|()| Reply::Released(overlay.guards.release()));
+                return self
+                    .authorize(peer, "release the brake")
+                    .map(|()| Reply::Released(overlay.guards.release()));
             }
-            Request::Prompt { conversation, prompt } => {
+            Request::Prompt {
+                conversation,
+                prompt,
+            } => {
                 overlay.actors.end_calls(store, peer.pid, None);
                 return Ok(Reply::RewoundSince(overlay.actors.prompt(
                     conversation,
@@ -191,9 +245,15 @@ impl Service {
                     store.next_seq().previous(),
                 )));
             }
-            Request::BeginCall(call) => return Ok(Reply::IsNew(overlay.actors.begin_call(peer.pid, call))),
+            Request::BeginCall(call) => {
+                return Ok(Reply::IsNew(overlay.actors.begin_call(peer.pid, call)));
+            }
             Request::EndCalls { id } => overlay.actors.end_calls(store, peer.pid, id.as_deref()),
-            Request::SaveOutside { call, paths, irreversible } => self
+            Request::SaveOutside {
+                call,
+                paths,
+                irreversible,
+            } => self
                 .save_outside(call.as_deref(), paths, irreversible)
                 .context("cannot save the paths outside the mount")?,
         }
@@ -211,9 +271,17 @@ impl Service {
             strict: store.is_strict(),
             watches: self.overlay.is_watched(crate::sys::Ino::ROOT),
             trouble: store.trouble(),
-            bypassing: if self.is_mounted { Views::of_bare(&self.root).users() } else { Vec::new() },
+            bypassing: if self.is_mounted {
+                Views::of_bare(&self.root).users()
+            } else {
+                Vec::new()
+            },
             braked: self.overlay.guards.stopped(),
-            agent: self.overlay.actors.agent_of(peer.pid).map(|agent| agent.name.clone()),
+            agent: self
+                .overlay
+                .actors
+                .agent_of(peer.pid)
+                .map(|agent| agent.name.clone()),
             config: self.config.lock().0.clone(),
             hits: self.count_hits(),
             drill: self.read_json("drill"),
@@ -227,20 +295,27 @@ impl Service {
     fn write_json(&self, name: &str, value: &impl serde::Serialize) -> Result<()> {
         self.store()
             .layout
-            .publish(name, &serde_json::to_vec(value).context("cannot encode a result")?)
+            .publish(
+                name,
+                &serde_json::to_vec(value).context("cannot encode a result")?,
+            )
             .context("cannot write to the store")
     }
 
     /// Adds the hits since the last call to those on disk, and returns the sums.
     fn count_hits(&self) -> Vec<Hits> {
         let _one_at_a_time = self.counting.lock();
-        let (known, rules): (Vec<Hits>, _) =
-            (self.read_json("rule-hits").unwrap_or_default(), self.overlay.guards.rules().clone());
+        let (known, rules): (Vec<Hits>, _) = (
+            self.read_json("rule-hits").unwrap_or_default(),
+            self.overlay.guards.rules().clone(),
+        );
         let mut any = false;
         let sum = |rule: &crate::policy::Rule| {
             let (count, last) = rule.take_hits();
             any |= count > 0;
-            let before = known.iter().find(|hits| hits.action == rule.action && hits.pattern == rule.pattern);
+            let before = known
+                .iter()
+                .find(|hits| hits.action == rule.action && hits.pattern == rule.pattern);
             Hits {
                 action: rule.action,
                 pattern: rule.pattern.clone(),
@@ -263,7 +338,8 @@ impl Service {
                 if name.trim() != name
                     || name.starts_with('-')
                     || name.contains(char::is_control)
-                    || when::parse(&name, &Timestamp::now().zoned()) != Err(when::Spelling::Unknown) =>
+                    || when::parse(&name, &Timestamp::now().zoned())
+                        != Err(when::Spelling::Unknown) =>
             {
                 return Err(RequestError::BadCheckpointName { name: name.into() }.into());
             }
@@ -297,15 +373,25 @@ impl Service {
         store.set_policy(store_policy(&settings, &rules, &store.layout)?);
         self.overlay.guards.configure(rules, settings.agents.brake);
         *current = (config, settings);
-        if self.is_mounted { self.note_skips() } else { Ok(()) }
+        if self.is_mounted {
+            self.note_skips()
+        } else {
+            Ok(())
+        }
     }
 
     fn begin_rewind(&self, peer: Peer, job: Job, seen: Option<Instant>) -> Result<Reply> {
         let (store, agent) = (self.store(), self.overlay.actors.agent_of(peer.pid));
-        if let Some(agent) = agent.as_ref().filter(|_| self.config.lock().1.agents.may_rewind != Some(true)) {
+        if let Some(agent) = agent
+            .as_ref()
+            .filter(|_| self.config.lock().1.agents.may_rewind != Some(true))
+        {
             let is_own = |index: &crate::store::Index| {
                 job.reverts.iter().try_fold(true, |own, &id| {
-                    Ok(own && index.step(id)?.is_some_and(|span| span.step.actor == agent.name))
+                    Ok(own
+                        && index
+                            .step(id)?
+                            .is_some_and(|span| span.step.actor == agent.name))
                 })
             };
             // Taking back a revert of its own, whose check has failed, is a revert too.
@@ -322,7 +408,12 @@ impl Service {
         let step = self
             .overlay
             .actors
-            .begin_rewind(store, agent.as_ref().map_or(USER, |agent| &agent.name), &job.command, job.kind.clone())
+            .begin_rewind(
+                store,
+                agent.as_ref().map_or(USER, |agent| &agent.name),
+                &job.command,
+                job.kind.clone(),
+            )
             .context(WRITING)?;
         store.sync().context(WRITING)?;
         self.apply_as(RestoreIntent {
@@ -339,14 +430,21 @@ impl Service {
         if !self.is_mounted {
             self.begin_capture()?;
         }
-        self.apply_as(RestoreIntent { applier: identify(peer)?, ..pending })
+        self.apply_as(RestoreIntent {
+            applier: identify(peer)?,
+            ..pending
+        })
     }
 
     fn apply_as(&self, pending: RestoreIntent) -> Result<Reply> {
         let store = self.store();
-        store.with_reserve(|| pending.save(&store.layout)).context("cannot record the rewind in the store")?;
+        store
+            .with_reserve(|| pending.save(&store.layout))
+            .context("cannot record the rewind in the store")?;
         store.pin(true);
-        self.overlay.actors.set_rewinder(Some((pending.applier, pending.step)));
+        self.overlay
+            .actors
+            .set_rewinder(Some((pending.applier, pending.step)));
         self.overlay.restore.switch(pending.seen.is_some());
         // Staged directories would get past the guards.
         Ok(Reply::Rewind(Some(Begun {
@@ -362,10 +460,19 @@ impl Service {
         self.overlay.restore.switch(false);
         self.overlay.actors.set_rewinder(None);
         self.store().pin(false);
-        if was_pending && !self.is_mounted { self.end_capture(Timestamp::now()) } else { Ok(()) }
+        if was_pending && !self.is_mounted {
+            self.end_capture(Timestamp::now())
+        } else {
+            Ok(())
+        }
     }
 
-    fn save_outside(&self, call: Option<&str>, paths: Vec<Outside>, irreversible: Vec<String>) -> std::io::Result<()> {
+    fn save_outside(
+        &self,
+        call: Option<&str>,
+        paths: Vec<Outside>,
+        irreversible: Vec<String>,
+    ) -> std::io::Result<()> {
         let store = self.store();
         let step = match call {
             Some(id) => self.overlay.actors.step_of_call(store, id)?,
@@ -374,18 +481,33 @@ impl Service {
         let step = step.ok_or_else(|| std::io::Error::other("the tool call is over"))?;
         for outside in paths {
             let bytes = match outside.saved.as_ref().map(|saved| &saved.body) {
-                Some(Body::Inline(extents)) => extents.iter().map(|extent| extent.bytes.len() as u64).sum(),
+                Some(Body::Inline(extents)) => {
+                    extents.iter().map(|extent| extent.bytes.len() as u64).sum()
+                }
                 Some(_) => return Err(crate::sys::errno(libc::EINVAL)),
                 None => 0,
             };
-            store.admit(Need { bytes, class: Class::Source, is_removal: false, is_rewind: call.is_none() })?;
+            store.admit(Need {
+                bytes,
+                class: Class::Source,
+                is_removal: false,
+                is_rewind: call.is_none(),
+            })?;
             store.note(&[Event::Outside(Outside { step, ..outside }.into())])?;
         }
-        irreversible.into_iter().try_for_each(|what| store.note(&[Event::Irreversible { step, what }]).map(drop))?;
-        if store.is_strict() { store.sync() } else { Ok(()) }
+        irreversible
+            .into_iter()
+            .try_for_each(|what| store.note(&[Event::Irreversible { step, what }]).map(drop))?;
+        if store.is_strict() {
+            store.sync()
+        } else {
+            Ok(())
+        }
     }
 }
 
 fn identify(peer: Peer) -> Result<ProcessId> {
-    Ok(process::stat(peer.pid).ok_or(RequestError::PeerOutOfSight)?.id)
+    Ok(process::stat(peer.pid)
+        .ok_or(RequestError::PeerOutOfSight)?
+        .id)
 }

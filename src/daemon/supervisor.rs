@@ -48,19 +48,26 @@ pub fn run(options: &MountOptions, system: bool, background: bool) -> Result<Exi
     if background {
         sys::process::leave_terminal();
     }
-    nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(crate::overlay::OWN_UMASK));
+    nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(
+        crate::overlay::OWN_UMASK,
+    ));
     let started = Supervisor::new(options, system, background)
         .and_then(|mut supervisor| Ok((supervisor.start_worker()?, supervisor)));
     let (worker, mut supervisor) = match started {
         Err(err) if background => {
-            return Ok(protocol::send(std::io::stdout(), &Answer::<()>::Err(err.into_message()))
-                .map_or(ExitCode::FAILURE, |()| ExitCode::FAILURE));
+            return Ok(
+                protocol::send(std::io::stdout(), &Answer::<()>::Err(err.into_message()))
+                    .map_or(ExitCode::FAILURE, |()| ExitCode::FAILURE),
+            );
         }
         started => started?,
     };
     if background {
         _ = protocol::send(std::io::stdout(), &Answer::Ok(()));
-        _ = File::options().write(true).open("/dev/null").map(nix::unistd::dup2_stdout);
+        _ = File::options()
+            .write(true)
+            .open("/dev/null")
+            .map(nix::unistd::dup2_stdout);
     }
     tracing::info!(
         workspace = escape(&supervisor.prepared.root),
@@ -79,11 +86,18 @@ impl Supervisor {
             let path = prepared.layout.file("daemon.log");
             let too_long = path.metadata().is_ok_and(|meta| meta.len() > LONGEST_LOG);
             _ = too_long && std::fs::remove_file(&path).is_ok();
-            _ = File::options().append(true).create(true).open(path).map(nix::unistd::dup2_stderr);
+            _ = File::options()
+                .append(true)
+                .create(true)
+                .open(path)
+                .map(nix::unistd::dup2_stderr);
         }
-        let listener = protocol::listen(&prepared.layout).context("cannot create the control socket")?;
+        let listener =
+            protocol::listen(&prepared.layout).context("cannot create the control socket")?;
         // A program under the mount could not be started while no worker serves it.
-        let program = std::env::current_exe().ok().filter(|path| !path.starts_with(&prepared.point));
+        let program = std::env::current_exe()
+            .ok()
+            .filter(|path| !path.starts_with(&prepared.point));
         let shared = Arc::new(Shared::default());
         signals().thread_block().context("cannot handle signals")?;
         let (relay, layout) = (shared.clone(), prepared.layout.clone());
@@ -92,22 +106,38 @@ impl Supervisor {
             let shared = shared.clone();
             std::thread::spawn(move || watchdog(&shared, &layout, timeout));
         }
-        Ok(Self { prepared, listener, allow_other: options.allow_other || system, program, device: None, shared })
+        Ok(Self {
+            prepared,
+            listener,
+            allow_other: options.allow_other || system,
+            program,
+            device: None,
+            shared,
+        })
     }
 
     fn start_worker(&mut self) -> Result<Child> {
         let (ours, theirs) = UnixStream::pair().context("cannot start the worker")?;
-        let mut command = self.program.as_ref().filter(|path| path.exists()).map_or_else(
-            || own_program("worker"),
-            |path| {
-                let mut command = Command::new(path);
-                command.args(["--role", "worker"]).stdout(std::process::Stdio::null());
-                command
-            },
-        );
+        let mut command = self
+            .program
+            .as_ref()
+            .filter(|path| path.exists())
+            .map_or_else(
+                || own_program("worker"),
+                |path| {
+                    let mut command = Command::new(path);
+                    command
+                        .args(["--role", "worker"])
+                        .stdout(std::process::Stdio::null());
+                    command
+                },
+            );
         // In a group of its own, it hears of Ctrl-C from here only.
-        let mut child =
-            command.stdin(OwnedFd::from(theirs)).process_group(0).spawn().context("cannot start the worker")?;
+        let mut child = command
+            .stdin(OwnedFd::from(theirs))
+            .process_group(0)
+            .spawn()
+            .context("cannot start the worker")?;
         drop(command);
         let was_mounted = self.device.is_some();
         if let Err(err) = self.setup(&ours) {
@@ -127,8 +157,19 @@ impl Supervisor {
     /// The worker recovers the store before anything is mounted, so a failure leaves no trace.
     fn setup(&mut self, socket: &UnixStream) -> Result<()> {
         const DOING: &str = "the worker ended before it served";
-        let PreparedMount { root, point, layout, tree, lock, owner } = &self.prepared;
-        let report = || protocol::receive::<Answer<()>>(socket).context(DOING)?.map_err(Error::Refused);
+        let PreparedMount {
+            root,
+            point,
+            layout,
+            tree,
+            lock,
+            owner,
+        } = &self.prepared;
+        let report = || {
+            protocol::receive::<Answer<()>>(socket)
+                .context(DOING)?
+                .map_err(Error::Refused)
+        };
         let setup = WorkerSetup {
             root: root.clone().into(),
             point: point.clone().into(),
@@ -136,17 +177,25 @@ impl Supervisor {
             owner: *owner,
             is_takeover: self.device.is_some(),
         };
-        sys::socket::send_fds(socket, 0, &[tree.as_fd(), lock.as_fd(), self.listener.as_fd()])
-            .and_then(|()| protocol::send(socket, &setup))
-            .context(DOING)?;
+        sys::socket::send_fds(
+            socket,
+            0,
+            &[tree.as_fd(), lock.as_fd(), self.listener.as_fd()],
+        )
+        .and_then(|()| protocol::send(socket, &setup))
+        .context(DOING)?;
         report()?;
-        let device =
-            match &mut self.device {
-                Some(device) => device,
-                unmounted => unmounted.insert(mount::mount(point, &layout.dir, self.allow_other).map_err(|err| {
-                    MountError::CannotMount { point: point.into(), cause: crate::error::describe(&err) }
-                })?),
-            };
+        let device = match &mut self.device {
+            Some(device) => device,
+            unmounted => {
+                unmounted.insert(mount::mount(point, &layout.dir, self.allow_other).map_err(
+                    |err| MountError::CannotMount {
+                        point: point.into(),
+                        cause: crate::error::describe(&err),
+                    },
+                )?)
+            }
+        };
         sys::socket::send_fds(socket, 0, &[device.as_fd()]).context(DOING)?;
         report()
     }
@@ -175,10 +224,19 @@ impl Supervisor {
                 tracing::error!(%status, "the worker died; starting another");
             }
             // A request that crashes the worker is sent again to the next one. SIGKILL comes from outside.
-            let crashed = std::os::unix::process::ExitStatusExt::signal(&status) != Some(libc::SIGKILL)
+            let crashed = std::os::unix::process::ExitStatusExt::signal(&status)
+                != Some(libc::SIGKILL)
                 && status.code() != Some(RESTART.into());
-            failures =
-                if began.elapsed() < if crashed { 100 * AT_ONCE } else { Duration::ZERO } { failures + 1 } else { 0 };
+            failures = if began.elapsed()
+                < if crashed {
+                    100 * AT_ONCE
+                } else {
+                    Duration::ZERO
+                } {
+                failures + 1
+            } else {
+                0
+            };
             worker = loop {
                 if failures >= MOST_FAILURES || !self.is_connected() {
                     self.give_up();
@@ -197,7 +255,10 @@ impl Supervisor {
     fn is_connected(&self) -> bool {
         use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
         self.device.as_ref().is_some_and(|device| {
-            poll(&mut [PollFd::new(device.as_fd(), PollFlags::empty())], PollTimeout::ZERO) == Ok(0)
+            poll(
+                &mut [PollFd::new(device.as_fd(), PollFlags::empty())],
+                PollTimeout::ZERO,
+            ) == Ok(0)
         })
     }
 }
@@ -212,7 +273,11 @@ fn await_end(mut worker: Child) -> std::io::Result<ExitStatus> {
     loop {
         match ended.recv_timeout(LOOK_EVERY) {
             Ok(status) => return status,
-            Err(_) if was_dead => return Ok(std::os::unix::process::ExitStatusExt::from_raw(libc::SIGKILL)),
+            Err(_) if was_dead => {
+                return Ok(std::os::unix::process::ExitStatusExt::from_raw(
+                    libc::SIGKILL,
+                ));
+            }
             Err(_) => was_dead = sys::process::stat(pid).is_some_and(|stat| stat.state == 'Z'),
         }
     }
@@ -239,8 +304,9 @@ fn watchdog(shared: &Shared, layout: &crate::store::Layout, timeout: Duration) {
         };
         // A worker that is recovering the store, or indexing before it ends, may take long.
         let is_silent = worker != 0
-            && protocol::connect(layout)
-                .is_ok_and(|stream| ping(stream).is_err_and(|err| err.kind() == std::io::ErrorKind::WouldBlock));
+            && protocol::connect(layout).is_ok_and(|stream| {
+                ping(stream).is_err_and(|err| err.kind() == std::io::ErrorKind::WouldBlock)
+            });
         if is_silent && shared.worker.load(SeqCst) == worker {
             tracing::error!(worker, "the worker does not answer");
             _ = kill(Pid::from_raw(worker), Signal::SIGKILL);

@@ -11,8 +11,14 @@ use crate::error::{Context, Result};
 use crate::store::layout::replace_file;
 use crate::sys::{self, escape};
 
-const DRILL_SERVICE: (&str, &str) = ("overlayd-drill@.service", include_str!("../../systemd/overlayd-drill@.service"));
-const DRILL_TIMER: (&str, &str) = ("overlayd-drill@.timer", include_str!("../../systemd/overlayd-drill@.timer"));
+const DRILL_SERVICE: (&str, &str) = (
+    "overlayd-drill@.service",
+    include_str!("../../systemd/overlayd-drill@.service"),
+);
+const DRILL_TIMER: (&str, &str) = (
+    "overlayd-drill@.timer",
+    include_str!("../../systemd/overlayd-drill@.timer"),
+);
 const DROP_IN: &str = "overlayctl.conf";
 const LONGEST_INSTANCE: usize = 255 - DRILL_SERVICE.0.len();
 
@@ -34,7 +40,11 @@ pub struct ServiceUnit {
 
 /// What `systemd-escape --path` gives.
 fn instance(dir: &Path) -> String {
-    let bytes = dir.as_os_str().as_bytes().strip_prefix(b"/").unwrap_or_default();
+    let bytes = dir
+        .as_os_str()
+        .as_bytes()
+        .strip_prefix(b"/")
+        .unwrap_or_default();
     let one = |(at, &byte): (usize, &u8)| match byte {
         b'/' => "-".into(),
         _ if byte.is_ascii_alphanumeric() || b":_".contains(&byte) || (byte == b'.' && at > 0) => {
@@ -49,7 +59,10 @@ fn directory(instance: &str) -> PathBuf {
     let mut parts = instance.split("\\x").map(|part| part.replace('-', "/"));
     let mut bytes = format!("/{}", parts.next().unwrap_or_default()).into_bytes();
     for part in parts {
-        bytes.extend(part.get(..2).and_then(|hex| u8::from_str_radix(hex, 16).ok()));
+        bytes.extend(
+            part.get(..2)
+                .and_then(|hex| u8::from_str_radix(hex, 16).ok()),
+        );
         bytes.extend(part.get(2..).unwrap_or_default().bytes());
     }
     OsStr::from_bytes(&bytes).into()
@@ -62,7 +75,10 @@ fn word(text: &OsStr) -> String {
         b'"' | b'\\' | ..b' ' | 0x7f.. => format!("\\x{byte:02x}"),
         _ => char::from(byte).to_string(),
     };
-    format!("\"{}\"", text.as_bytes().iter().map(one).collect::<String>())
+    format!(
+        "\"{}\"",
+        text.as_bytes().iter().map(one).collect::<String>()
+    )
 }
 
 impl Manager {
@@ -88,7 +104,10 @@ impl Manager {
             .args(args)
             .current_dir("/")
             .output();
-        let output = output.map_err(|err| SystemdError::NoSystemctl { cause: crate::error::describe(&err), hint })?;
+        let output = output.map_err(|err| SystemdError::NoSystemctl {
+            cause: crate::error::describe(&err),
+            hint,
+        })?;
         if output.status.success() || args[0] == "is-active" {
             return Ok(String::from_utf8_lossy(&output.stdout).trim().to_owned());
         }
@@ -98,7 +117,12 @@ impl Manager {
             hint
         };
         let output = String::from_utf8_lossy(&output.stderr).trim().to_owned();
-        Err(SystemdError::Failed { verb: args[0].into(), output, hint }.into())
+        Err(SystemdError::Failed {
+            verb: args[0].into(),
+            output,
+            hint,
+        }
+        .into())
     }
 
     /// Fails unless this manager can be reached and told what to do.
@@ -113,30 +137,43 @@ impl Manager {
     }
 
     fn units(dir: &Path) -> [String; 2] {
-        [format!("overlayd@{}.service", instance(dir)), format!("overlayd-drill@{}.timer", instance(dir))]
+        [
+            format!("overlayd@{}.service", instance(dir)),
+            format!("overlayd-drill@{}.timer", instance(dir)),
+        ]
     }
 
     /// The package brings the templates. Programs that are installed elsewhere need copies that name them.
     fn install_templates(self) -> std::io::Result<()> {
         let (daemon, packaged) = match self {
-            Self::User => {
-                (include_str!("../../systemd/user/overlayd@.service"), "/usr/lib/systemd/user/overlayd@.service")
-            }
-            Self::System => {
-                (include_str!("../../systemd/system/overlayd@.service"), "/lib/systemd/system/overlayd@.service")
-            }
+            Self::User => (
+                include_str!("../../systemd/user/overlayd@.service"),
+                "/usr/lib/systemd/user/overlayd@.service",
+            ),
+            Self::System => (
+                include_str!("../../systemd/system/overlayd@.service"),
+                "/lib/systemd/system/overlayd@.service",
+            ),
         };
         std::fs::create_dir_all(self.unit_dir())?;
         for (name, text) in [("overlayd@.service", daemon), DRILL_SERVICE, DRILL_TIMER] {
-            if program("overlayd") == Path::new("/usr/bin/overlayd") && Path::new(packaged).exists() {
+            if program("overlayd") == Path::new("/usr/bin/overlayd") && Path::new(packaged).exists()
+            {
                 crate::store::layout::remove_if_present(&self.unit_dir().join(name))?;
                 continue;
             }
             let mut text = text.to_owned();
-            for (prefix, name) in [("=:", "overlayd"), ("=-:", "overlayd"), ("=:", "overlayctl")] {
+            for (prefix, name) in [
+                ("=:", "overlayd"),
+                ("=-:", "overlayd"),
+                ("=:", "overlayctl"),
+            ] {
                 let mut command = OsString::from(&prefix[1..]);
                 command.push(program(name));
-                text = text.replace(&format!("{prefix}/usr/bin/{name}"), &format!("={}", word(&command)));
+                text = text.replace(
+                    &format!("{prefix}/usr/bin/{name}"),
+                    &format!("={}", word(&command)),
+                );
             }
             replace_file(&self.unit_dir().join(name), text.as_bytes())?;
         }
@@ -154,13 +191,26 @@ impl Manager {
                 .into_iter()
                 .chain(command.get_args())
                 .chain((self == Self::System).then_some("--system".as_ref()));
-            lines.extend(["ExecStart=".into(), format!("ExecStart={}", words.map(word).collect::<Vec<_>>().join(" "))]);
+            lines.extend([
+                "ExecStart=".into(),
+                format!(
+                    "ExecStart={}",
+                    words.map(word).collect::<Vec<_>>().join(" ")
+                ),
+            ]);
         }
-        for variable in ["XDG_STATE_HOME", "XDG_CONFIG_HOME"].into_iter().filter(|_| self == Self::User) {
+        for variable in ["XDG_STATE_HOME", "XDG_CONFIG_HOME"]
+            .into_iter()
+            .filter(|_| self == Self::User)
+        {
             lines.extend(std::env::var_os(variable).map(|value| {
                 format!(
                     "Environment={}",
-                    word(&[format!("{variable}=").as_ref(), &*value].into_iter().collect::<OsString>())
+                    word(
+                        &[format!("{variable}=").as_ref(), &*value]
+                            .into_iter()
+                            .collect::<OsString>()
+                    )
                 )
             }));
         }
@@ -175,14 +225,18 @@ impl Manager {
     }
 
     fn install_options(self, unit: &str, options: &MountOptions) -> std::io::Result<()> {
-        let Some(text) = self.drop_in(options) else { return self.remove_options(unit) };
+        let Some(text) = self.drop_in(options) else {
+            return self.remove_options(unit);
+        };
         let dir = self.unit_dir().join(format!("{unit}.d"));
-        std::fs::create_dir_all(&dir).and_then(|()| replace_file(&dir.join(DROP_IN), text.as_bytes()))
+        std::fs::create_dir_all(&dir)
+            .and_then(|()| replace_file(&dir.join(DROP_IN), text.as_bytes()))
     }
 
     fn remove_options(self, unit: &str) -> std::io::Result<()> {
         let dir = self.unit_dir().join(format!("{unit}.d"));
-        crate::store::layout::remove_if_present(&dir.join(DROP_IN)).map(|()| _ = std::fs::remove_dir(dir))
+        crate::store::layout::remove_if_present(&dir.join(DROP_IN))
+            .map(|()| _ = std::fs::remove_dir(dir))
     }
 
     /// Returns the unit's name, once the mount serves.
@@ -194,7 +248,8 @@ impl Manager {
         self.systemctl(&["daemon-reload"])?;
         _ = self.systemctl(&["reset-failed", &service]);
         // Only a service that works is enabled.
-        self.systemctl(&["start", &service]).inspect_err(|_| _ = self.systemctl(&["stop", &service]))?;
+        self.systemctl(&["start", &service])
+            .inspect_err(|_| _ = self.systemctl(&["stop", &service]))?;
         self.systemctl(&["enable", &service])?;
         self.systemctl(&["enable", "--now", &timer])?;
         Ok(service)
@@ -208,7 +263,8 @@ impl Manager {
     pub fn disable(self, dir: &Path) -> Result<()> {
         let [service, timer] = Self::units(dir);
         self.systemctl(&["disable", "--now", &timer, &service])?;
-        self.remove_options(&service).context(format_args!("cannot write to {}", escape(self.unit_dir())))?;
+        self.remove_options(&service)
+            .context(format_args!("cannot write to {}", escape(self.unit_dir())))?;
         self.systemctl(&["daemon-reload"]).map(drop)
     }
 }
@@ -216,7 +272,10 @@ impl Manager {
 /// The services that are enabled, for this user and for the system.
 pub fn services() -> Vec<ServiceUnit> {
     let of = |(manager, target): (Manager, &str)| {
-        let links = std::fs::read_dir(manager.unit_dir().join(target)).into_iter().flatten().flatten();
+        let links = std::fs::read_dir(manager.unit_dir().join(target))
+            .into_iter()
+            .flatten()
+            .flatten();
         links.filter_map(move |link| {
             let unit = link.file_name().into_string().ok()?;
             let dir = directory(unit.strip_prefix("overlayd@")?.strip_suffix(".service")?);
@@ -225,14 +284,21 @@ pub fn services() -> Vec<ServiceUnit> {
                 .ok()
                 .filter(|state| !state.is_empty())
                 .unwrap_or_else(|| "unknown".into());
-            Some(ServiceUnit { manager, dir, unit, state })
+            Some(ServiceUnit {
+                manager,
+                dir,
+                unit,
+                state,
+            })
         })
     };
-    let mut services: Vec<ServiceUnit> =
-        [(Manager::User, "default.target.wants"), (Manager::System, "multi-user.target.wants")]
-            .into_iter()
-            .flat_map(of)
-            .collect();
+    let mut services: Vec<ServiceUnit> = [
+        (Manager::User, "default.target.wants"),
+        (Manager::System, "multi-user.target.wants"),
+    ]
+    .into_iter()
+    .flat_map(of)
+    .collect();
     services.sort_by(|a, b| a.dir.cmp(&b.dir));
     services
 }

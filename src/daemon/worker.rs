@@ -60,37 +60,60 @@ pub fn run() -> Result<ExitCode> {
     _ = nix::sys::prctl::set_name(c"overlayd");
     sys::thread::map_huge_allocations();
     signals().thread_block().context("cannot handle signals")?;
-    let socket = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned().context(DOING)?);
-    let [tree, _lock, listener]: [OwnedFd; 3] =
-        sys::socket::receive_fds(&socket).context(DOING)?.try_into().map_err(|_| MountError::NoSupervisor)?;
+    let socket = UnixStream::from(
+        std::io::stdin()
+            .as_fd()
+            .try_clone_to_owned()
+            .context(DOING)?,
+    );
+    let [tree, _lock, listener]: [OwnedFd; 3] = sys::socket::receive_fds(&socket)
+        .context(DOING)?
+        .try_into()
+        .map_err(|_| MountError::NoSupervisor)?;
     let setup: WorkerSetup = protocol::receive(&socket).context(DOING)?;
     let report = |result: Result<()>| {
         let answer: Answer<()> = result.map_err(Error::into_message);
-        protocol::send(&socket, &answer).context(DOING).and(answer.map_err(Error::Refused))
+        protocol::send(&socket, &answer)
+            .context(DOING)
+            .and(answer.map_err(Error::Refused))
     };
 
     let layout = Layout::new(&setup.store);
-    let opened = Tree::new(tree).context("cannot open the workspace").and_then(|tree| {
-        Service::open(
-            &layout,
-            setup.root.clone().into(),
-            Some(layout.numbered_tree(tree, true)),
-            Config::last_used(&layout),
-            true,
-            None,
-        )
-    });
+    let opened = Tree::new(tree)
+        .context("cannot open the workspace")
+        .and_then(|tree| {
+            Service::open(
+                &layout,
+                setup.root.clone().into(),
+                Some(layout.numbered_tree(tree, true)),
+                Config::last_used(&layout),
+                true,
+                None,
+            )
+        });
     let (service, stale) = match opened {
         Ok(opened) => report(Ok(())).map(|()| opened)?,
         Err(err) => return report(Err(err)).map(|()| ExitCode::FAILURE),
     };
-    let device = sys::socket::receive_fds(&socket).context(DOING)?.pop().ok_or(MountError::NoSupervisor)?;
+    let device = sys::socket::receive_fds(&socket)
+        .context(DOING)?
+        .pop()
+        .ok_or(MountError::NoSupervisor)?;
     let (end, ended) = crossbeam_channel::unbounded();
-    let worker =
-        Arc::new(Worker { service, point: setup.point.into(), owner: setup.owner, end, connection: OnceLock::new() });
+    let worker = Arc::new(Worker {
+        service,
+        point: setup.point.into(),
+        owner: setup.owner,
+        end,
+        connection: OnceLock::new(),
+    });
     report(worker.start(
         device,
-        if setup.is_takeover { Start::Takeover } else { Start::Fresh },
+        if setup.is_takeover {
+            Start::Takeover
+        } else {
+            Start::Fresh
+        },
         stale,
         listener.into(),
     ))?;
@@ -105,9 +128,17 @@ pub fn run() -> Result<ExitCode> {
 }
 
 impl Worker {
-    fn spawn(self: &Arc<Self>, name: &str, work: impl FnOnce(&Arc<Self>) + Send + 'static) -> Result<()> {
+    fn spawn(
+        self: &Arc<Self>,
+        name: &str,
+        work: impl FnOnce(&Arc<Self>) + Send + 'static,
+    ) -> Result<()> {
         let worker = self.clone();
-        thread::Builder::new().name(name.into()).spawn(move || work(&worker)).map(drop).context("cannot start a thread")
+        thread::Builder::new()
+            .name(name.into())
+            .spawn(move || work(&worker))
+            .map(drop)
+            .context("cannot start a thread")
     }
 
     fn start(
@@ -119,7 +150,9 @@ impl Worker {
     ) -> Result<()> {
         let (overlay, store) = (&self.service.overlay, self.service.store());
         if start == Start::Takeover {
-            overlay.inherit(store.read(|index| index.last_closed())?).context("cannot scan the tree")?;
+            overlay
+                .inherit(store.read(|index| index.last_closed())?)
+                .context("cannot scan the tree")?;
         }
         let since = Timestamp::now();
         self.service.begin_capture()?;
@@ -127,9 +160,22 @@ impl Worker {
         let end = self.end.clone();
         // Until the first search for processes beneath the mount has ended, there may be some.
         overlay.beneath.set_exposed(true);
-        let served = fuse::serve(device, start, overlay.clone(), stale, Arc::new(move || _ = end.send(End::Gone)));
-        _ = self.connection.set(served.context("cannot serve the FUSE connection")?);
-        self.spawn("takeover", |worker| worker.connection.wait().fail_lost_requests(|| worker.probe()))?;
+        let served = fuse::serve(
+            device,
+            start,
+            overlay.clone(),
+            stale,
+            Arc::new(move || _ = end.send(End::Gone)),
+        );
+        _ = self
+            .connection
+            .set(served.context("cannot serve the FUSE connection")?);
+        self.spawn("takeover", |worker| {
+            worker
+                .connection
+                .wait()
+                .fail_lost_requests(|| worker.probe())
+        })?;
 
         self.spawn("beneath", |worker| watch_beneath(&worker.service.overlay))?;
         self.spawn("exposure", move |worker| {
@@ -142,14 +188,20 @@ impl Worker {
         })?;
         self.spawn("signals", |worker| {
             while let Ok(signal) = signals().wait() {
-                _ = worker.end.send(if signal == Signal::SIGHUP { End::Restart } else { End::Unmount });
+                _ = worker.end.send(if signal == Signal::SIGHUP {
+                    End::Restart
+                } else {
+                    End::Unmount
+                });
             }
         })?;
         self.spawn("control", move |worker| {
             for stream in listener.incoming() {
                 let answering = stream
                     .context("cannot accept a connection")
-                    .and_then(|stream| worker.spawn("request", move |worker| _ = worker.answer(&stream)));
+                    .and_then(|stream| {
+                        worker.spawn("request", move |worker| _ = worker.answer(&stream))
+                    });
                 // Out of descriptors, most likely, which takes time to pass.
                 _ = answering.inspect_err(|_| thread::sleep(Duration::from_millis(100)));
             }
@@ -167,16 +219,26 @@ impl Worker {
 
     fn answer(self: &Arc<Self>, stream: &UnixStream) -> std::io::Result<()> {
         let credentials = getsockopt(stream, PeerCredentials)?;
-        let peer = Peer { pid: credentials.pid() as u32, uid: credentials.uid(), gid: credentials.gid() };
+        let peer = Peer {
+            pid: credentials.pid() as u32,
+            uid: credentials.uid(),
+            gid: credentials.gid(),
+        };
         if ![0, self.owner, rustix::process::geteuid().as_raw()].contains(&peer.uid) {
             return Ok(());
         }
         stream.set_read_timeout(Some(Duration::from_secs(30)))?;
         let reply = match protocol::receive(stream) {
-            Err(err) if err.kind() == std::io::ErrorKind::InvalidData => Err(err).context("cannot read the request"),
+            Err(err) if err.kind() == std::io::ErrorKind::InvalidData => {
+                Err(err).context("cannot read the request")
+            }
             request => self.handle(peer, request?),
         };
-        sys::socket::send_fds(stream, protocol::LEVEL, &[self.service.overlay.tree.as_fd()])?;
+        sys::socket::send_fds(
+            stream,
+            protocol::LEVEL,
+            &[self.service.overlay.tree.as_fd()],
+        )?;
         protocol::send(stream, &reply.map_err(Error::into_message))
     }
 
@@ -185,25 +247,40 @@ impl Worker {
             Request::Unmount => End::Unmount,
             Request::Restart => End::Restart,
             Request::BeginRewind(_) | Request::BeginRestore { .. } => {
-                return self
-                    .service
-                    .handle(peer, request)
-                    .and_then(|reply| self.spawn("finisher", |worker| worker.see_rewind_through()).map(|()| reply));
+                return self.service.handle(peer, request).and_then(|reply| {
+                    self.spawn("finisher", |worker| worker.see_rewind_through())
+                        .map(|()| reply)
+                });
             }
             _ => return self.service.handle(peer, request),
         };
-        self.service
-            .authorize(peer, if end == End::Unmount { "unmount the workspace" } else { "restart the daemon" })?;
+        self.service.authorize(
+            peer,
+            if end == End::Unmount {
+                "unmount the workspace"
+            } else {
+                "restart the daemon"
+            },
+        )?;
         // The answer would race with the exit. The caller sees the connection close instead.
         let code = self.stop(end)?;
-        std::process::exit(if code == ExitCode::SUCCESS { 0 } else { RESTART.into() })
+        std::process::exit(if code == ExitCode::SUCCESS {
+            0
+        } else {
+            RESTART.into()
+        })
     }
 
     /// Waits for whoever applies the rewind, and has it finished if they die first.
     fn see_rewind_through(&self) {
         let layout = &self.service.store().layout;
         for _ in 0..3 {
-            let Some(pending) = intent::lock(layout).ok().and_then(|_turn| RestoreIntent::load(layout)) else { return };
+            let Some(pending) = intent::lock(layout)
+                .ok()
+                .and_then(|_turn| RestoreIntent::load(layout))
+            else {
+                return;
+            };
             let mut command = own_program("finish");
             if rustix::process::geteuid().is_root() && pending.user.0 != 0 {
                 command.uid(pending.user.0).gid(pending.user.1);
@@ -220,12 +297,20 @@ impl Worker {
         let stopping = STOPPING.lock();
         let (overlay, layout) = (&self.service.overlay, &self.service.store().layout);
         let is_mounted = || {
-            mount::mounts()
-                .is_ok_and(|mounts| mounts.iter().any(|mount| mount.point == self.point && mount.store == layout.dir))
+            mount::mounts().is_ok_and(|mounts| {
+                mounts
+                    .iter()
+                    .any(|mount| mount.point == self.point && mount.store == layout.dir)
+            })
         };
         let turn = (end == End::Unmount).then(|| intent::await_end(layout));
         let uncovers = end == End::Unmount && is_mounted();
-        let run_helper = |role| own_program(role).arg(&self.point).status().is_ok_and(|status| status.success());
+        let run_helper = |role| {
+            own_program(role)
+                .arg(&self.point)
+                .status()
+                .is_ok_and(|status| status.success())
+        };
         if uncovers {
             run_helper("flush");
             // Those who are inside could go on writing to the old mount, and their changes would seem to lie in the gap.
@@ -235,7 +320,10 @@ impl Worker {
         sys::clock::wait_for_file_clock(at);
         if uncovers && !run_helper("uncover") && is_mounted() {
             overlay.locks.set_read_only(false);
-            return Err(MountError::CannotUnmount { point: (&self.point).into() }.into());
+            return Err(MountError::CannotUnmount {
+                point: (&self.point).into(),
+            }
+            .into());
         }
         if end == End::Restart {
             self.connection.wait().pause(|| self.probe());
@@ -245,20 +333,33 @@ impl Worker {
         // The journal keeps whatever cannot be indexed now.
         _ = self
             .service
-            .end_capture(if end == End::Restart { Timestamp::now() } else { at })
+            .end_capture(if end == End::Restart {
+                Timestamp::now()
+            } else {
+                at
+            })
             .inspect_err(|err| tracing::error!(%err, "cannot close the store"));
         std::mem::forget((stopping, turn));
-        Ok(if end == End::Restart { RESTART.into() } else { ExitCode::SUCCESS })
+        Ok(if end == End::Restart {
+            RESTART.into()
+        } else {
+            ExitCode::SUCCESS
+        })
     }
 }
 
 fn watch_beneath(overlay: &Overlay) {
-    let Some(events) = overlay.beneath.events() else { return };
+    let Some(events) = overlay.beneath.events() else {
+        return;
+    };
     loop {
-        _ = poll(&mut [PollFd::new(events, PollFlags::POLLIN)], PollTimeout::NONE);
+        _ = poll(
+            &mut [PollFd::new(events, PollFlags::POLLIN)],
+            PollTimeout::NONE,
+        );
         thread::sleep(BETWEEN_LOOKS);
-        _ = overlay
-            .look_beneath()
-            .inspect_err(|err| tracing::error!(%err, "cannot record a change from beneath the mount"));
+        _ = overlay.look_beneath().inspect_err(
+            |err| tracing::error!(%err, "cannot record a change from beneath the mount"),
+        );
     }
 }

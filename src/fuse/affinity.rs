@@ -59,21 +59,38 @@ impl CoreAffinity {
 
     /// The current thread is serving `caller`, which is 0 for the kernel's own requests.
     pub fn note(&self, caller: u32) {
-        let (pair, known) = (u64::from(caller) << 32 | u64::from(cores::thread_id()), self.pair.load(Relaxed));
+        let (pair, known) = (
+            u64::from(caller) << 32 | u64::from(cores::thread_id()),
+            self.pair.load(Relaxed),
+        );
         if caller != 0 && known != pair {
-            self.pair.store(if known == NOBODY { pair } else { SEVERAL }, Relaxed);
+            self.pair
+                .store(if known == NOBODY { pair } else { SEVERAL }, Relaxed);
         }
     }
 
     /// Call at short intervals, with the number of requests since the last call.
     pub fn look(&self, requests: u64, is_crowded: bool) {
-        let (Some(usual), pair) = (&self.usual, self.pair.swap(NOBODY, Relaxed)) else { return };
+        let (Some(usual), pair) = (&self.usual, self.pair.swap(NOBODY, Relaxed)) else {
+            return;
+        };
         let mut state = self.state.lock();
-        state.wary = if pair == SEVERAL || is_crowded { WARY_LOOKS } else { state.wary.saturating_sub(1) };
-        let is_busy = requests >= if state.pinned.is_some() { 1 } else { LEAST_REQUESTS };
+        state.wary = if pair == SEVERAL || is_crowded {
+            WARY_LOOKS
+        } else {
+            state.wary.saturating_sub(1)
+        };
+        let is_busy = requests
+            >= if state.pinned.is_some() {
+                1
+            } else {
+                LEAST_REQUESTS
+            };
         let may_follow = state.wary == 0 && pair != NOBODY && is_busy;
         let began = std::mem::replace(&mut state.lap_began, may_follow.then(Instant::now));
-        let pace = began.filter(|_| may_follow).map(|began| requests as f64 / began.elapsed().as_secs_f64());
+        let pace = began
+            .filter(|_| may_follow)
+            .map(|began| requests as f64 / began.elapsed().as_secs_f64());
         let wanted = (state.trial.lap(pace) && may_follow)
             .then(|| process::stat((pair >> 32) as u32))
             .flatten()
@@ -95,7 +112,10 @@ impl CoreAffinity {
         if state.pinned == wanted {
             return;
         }
-        if let Some((thread, _)) = state.pinned.filter(|(thread, _)| Some(*thread) != wanted.map(|(next, _)| next)) {
+        if let Some((thread, _)) = state
+            .pinned
+            .filter(|(thread, _)| Some(*thread) != wanted.map(|(next, _)| next))
+        {
             usual.restore(thread);
         }
         wanted.inspect(|&(thread, core)| usual.idle_on(thread, core));
@@ -113,8 +133,17 @@ mod tests {
     /// The scheduling policy of a thread, and the cores that it may use.
     fn standing(thread: u32) -> (String, nix::sched::CpuSet) {
         let stat = std::fs::read_to_string(format!("/proc/self/task/{thread}/stat")).unwrap();
-        let policy = stat.rsplit(") ").next().unwrap().split(' ').nth(41 - 3).unwrap();
-        (policy.into(), nix::sched::sched_getaffinity(nix::unistd::Pid::from_raw(thread as i32)).unwrap())
+        let policy = stat
+            .rsplit(") ")
+            .next()
+            .unwrap()
+            .split(' ')
+            .nth(41 - 3)
+            .unwrap();
+        (
+            policy.into(),
+            nix::sched::sched_getaffinity(nix::unistd::Pid::from_raw(thread as i32)).unwrap(),
+        )
     }
 
     #[test]
@@ -126,13 +155,18 @@ mod tests {
         let usual = standing(server);
         let serve = |pair| affinity.pair.store(pair, Relaxed);
         let lone = u64::from(own) << 32 | u64::from(server);
-        for (pair, requests, is_crowded) in [(NOBODY, 0, false), (lone, 9, true), (SEVERAL, 9, false)] {
+        for (pair, requests, is_crowded) in
+            [(NOBODY, 0, false), (lone, 9, true), (SEVERAL, 9, false)]
+        {
             for _ in 0..WARY_LOOKS {
                 serve(lone);
                 affinity.state.lock().trial = StrategyTrial::default();
                 affinity.look(9, false);
             }
-            assert_eq!(standing(server).0 == libc::SCHED_IDLE.to_string(), affinity.usual.is_some());
+            assert_eq!(
+                standing(server).0 == libc::SCHED_IDLE.to_string(),
+                affinity.usual.is_some()
+            );
             serve(pair);
             affinity.look(requests, is_crowded);
             assert_eq!(standing(server), usual);

@@ -9,7 +9,11 @@ use crate::sys::{BLOCK, Kind, Meta, SetTime};
 
 /// How long the kernel may cache. A change from beneath is either reported or takes a second to show.
 pub fn ttl(watched: bool) -> &'static Duration {
-    if watched { &const { Duration::from_secs(86_400) } } else { &const { Duration::from_secs(1) } }
+    if watched {
+        &const { Duration::from_secs(86_400) }
+    } else {
+        &const { Duration::from_secs(1) }
+    }
 }
 
 /// The disk's errno passes through unchanged. ENOSYS alone must not: the kernel would take it to
@@ -24,19 +28,28 @@ pub fn errno(err: &io::Error) -> Errno {
 }
 
 fn system_time(nanos: i128) -> SystemTime {
-    let span =
-        Duration::new((nanos.unsigned_abs() / 1_000_000_000) as u64, (nanos.unsigned_abs() % 1_000_000_000) as u32);
-    if nanos < 0 { UNIX_EPOCH.checked_sub(span) } else { UNIX_EPOCH.checked_add(span) }.unwrap_or(UNIX_EPOCH)
+    let span = Duration::new(
+        (nanos.unsigned_abs() / 1_000_000_000) as u64,
+        (nanos.unsigned_abs() % 1_000_000_000) as u32,
+    );
+    if nanos < 0 {
+        UNIX_EPOCH.checked_sub(span)
+    } else {
+        UNIX_EPOCH.checked_add(span)
+    }
+    .unwrap_or(UNIX_EPOCH)
 }
 
 pub fn set_time(time: Option<TimeOrNow>) -> SetTime {
     match time {
         None => SetTime::Keep,
         Some(TimeOrNow::Now) => SetTime::Now,
-        Some(TimeOrNow::SpecificTime(time)) => SetTime::At(
-            time.duration_since(UNIX_EPOCH)
-                .map_or_else(|before| -(before.duration().as_nanos() as i128), |after| after.as_nanos() as i128),
-        ),
+        Some(TimeOrNow::SpecificTime(time)) => {
+            SetTime::At(time.duration_since(UNIX_EPOCH).map_or_else(
+                |before| -(before.duration().as_nanos() as i128),
+                |after| after.as_nanos() as i128,
+            ))
+        }
     }
 }
 

@@ -12,10 +12,10 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use fuser::{
-    BsdFileFlags, CopyFileRangeFlags, Errno, FileHandle, Filesystem, FopenFlags, Forget, Generation, INodeNo,
-    InitFlags, KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData,
-    ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyLseek, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request,
-    TimeOrNow, WriteFlags,
+    BsdFileFlags, CopyFileRangeFlags, Errno, FileHandle, Filesystem, FopenFlags, Forget,
+    Generation, INodeNo, InitFlags, KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags,
+    ReplyAttr, ReplyCreate, ReplyData, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyLseek,
+    ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, TimeOrNow, WriteFlags,
 };
 
 use super::attr::{attr, errno, set_time, ttl};
@@ -58,7 +58,10 @@ fn caller(req: &Request) -> Caller {
 
 /// Whether `result` is the error that a request gets when it has been carried out before.
 fn is_repeat<T>(req: &Request, result: &io::Result<T>, code: i32) -> bool {
-    req.request_id().0 & RESENT != 0 && result.as_ref().is_err_and(|err| err.raw_os_error() == Some(code))
+    req.request_id().0 & RESENT != 0
+        && result
+            .as_ref()
+            .is_err_and(|err| err.raw_os_error() == Some(code))
 }
 
 fn reply_entry(reply: ReplyEntry, found: io::Result<Found>) {
@@ -103,8 +106,17 @@ fn reply_xattr(reply: ReplyXattr, size: u32, read: impl FnOnce(&mut [u8]) -> io:
 }
 
 impl Callbacks {
-    pub fn new(overlay: Arc<Overlay>, pool: Arc<ThreadPool>, ended: Arc<dyn Fn() + Send + Sync>) -> Self {
-        Self { overlay, pool, ended, needs_open: false }
+    pub fn new(
+        overlay: Arc<Overlay>,
+        pool: Arc<ThreadPool>,
+        ended: Arc<dyn Fn() + Send + Sync>,
+    ) -> Self {
+        Self {
+            overlay,
+            pool,
+            ended,
+            needs_open: false,
+        }
     }
 
     fn begin_request(&self, req: &Request) -> RequestGuard<'_> {
@@ -129,21 +141,46 @@ impl Callbacks {
     ) {
         let _request = self.begin_request(req);
         let made = self.overlay.make(
-            &Caller { uid: owner.uid, gid: owner.gid, umask, ..caller(req) },
+            &Caller {
+                uid: owner.uid,
+                gid: owner.gid,
+                umask,
+                ..caller(req)
+            },
             Ino(parent.0),
             name,
             new,
         );
         reply_entry(
             reply,
-            if is_repeat(req, &made, libc::EEXIST) { self.overlay.lookup(Ino(parent.0), name) } else { made },
+            if is_repeat(req, &made, libc::EEXIST) {
+                self.overlay.lookup(Ino(parent.0), name)
+            } else {
+                made
+            },
         );
     }
 
-    fn remove(&self, req: &Request, parent: INodeNo, name: &OsStr, is_dir: bool, reply: ReplyEmpty) {
+    fn remove(
+        &self,
+        req: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        is_dir: bool,
+        reply: ReplyEmpty,
+    ) {
         let _request = self.begin_request(req);
-        let removed = self.overlay.remove(&caller(req), Ino(parent.0), name, is_dir);
-        reply_empty(reply, if is_repeat(req, &removed, libc::ENOENT) { Ok(()) } else { removed });
+        let removed = self
+            .overlay
+            .remove(&caller(req), Ino(parent.0), name, is_dir);
+        reply_empty(
+            reply,
+            if is_repeat(req, &removed, libc::ENOENT) {
+                Ok(())
+            } else {
+                removed
+            },
+        );
     }
 
     fn alter(&self, req: &Request, ino: INodeNo, change: Alter<'_>) -> io::Result<Found> {
@@ -173,8 +210,9 @@ impl Filesystem for Callbacks {
         _ = config.add_capabilities(wanted & config.capabilities());
         _ = config.set_max_write(MAX_WRITE);
         _ = config.set_max_background(64);
-        self.needs_open =
-            !config.capabilities().contains(InitFlags::FUSE_NO_OPEN_SUPPORT | InitFlags::FUSE_NO_OPENDIR_SUPPORT);
+        self.needs_open = !config
+            .capabilities()
+            .contains(InitFlags::FUSE_NO_OPEN_SUPPORT | InitFlags::FUSE_NO_OPENDIR_SUPPORT);
         Ok(())
     }
 
@@ -182,9 +220,11 @@ impl Filesystem for Callbacks {
         let _request = self.begin_request(req);
         let found = match self.overlay.lookup(Ino(parent.0), name) {
             // Inode 0 has the kernel remember that there is no such name.
-            Err(err) if err.raw_os_error() == Some(libc::ENOENT) => {
-                Ok(Found { meta: Meta::default(), generation: 0, watched: self.overlay.is_watched(Ino(parent.0)) })
-            }
+            Err(err) if err.raw_os_error() == Some(libc::ENOENT) => Ok(Found {
+                meta: Meta::default(),
+                generation: 0,
+                watched: self.overlay.is_watched(Ino(parent.0)),
+            }),
             found => found,
         };
         reply_entry(reply, found);
@@ -197,7 +237,9 @@ impl Filesystem for Callbacks {
 
     fn batch_forget(&self, req: &Request, nodes: &[Forget]) {
         let _request = self.unordered_request(req);
-        nodes.iter().for_each(|node| self.overlay.forget(Ino(node.ino().0), node.nlookup()));
+        nodes
+            .iter()
+            .for_each(|node| self.overlay.forget(Ino(node.ino().0), node.nlookup()));
     }
 
     fn getattr(&self, req: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
@@ -220,7 +262,10 @@ impl Filesystem for Callbacks {
                 let attr = attr(&found.meta);
                 reply.statx(
                     ttl(found.inode_watched()),
-                    &fuser::StatxAttr { btime: (found.meta.btime.0 != 0).then_some(attr.crtime), ..attr.into() },
+                    &fuser::StatxAttr {
+                        btime: (found.meta.btime.0 != 0).then_some(attr.crtime),
+                        ..attr.into()
+                    },
                 );
             }
             Err(err) => reply.error(errno(&err)),
@@ -249,20 +294,26 @@ impl Filesystem for Callbacks {
         let _request = self.begin_request(req);
         let (atime, mtime) = (set_time(atime), set_time(mtime));
         // Truncating sets the mtime by itself.
-        let sets_times =
-            atime != SetTime::Keep || (mtime != SetTime::Keep && (size.is_none() || mtime != SetTime::Now));
+        let sets_times = atime != SetTime::Keep
+            || (mtime != SetTime::Keep && (size.is_none() || mtime != SetTime::Now));
         let mut changes = [
             (uid.is_some() || gid.is_some()).then_some(Alter::Chown { uid, gid }),
-            mode.map(|mode| Alter::Chmod { perm: mode & 0o7777 }),
+            mode.map(|mode| Alter::Chmod {
+                perm: mode & 0o7777,
+            }),
             size.map(|size| Alter::Truncate { size }),
             sets_times.then_some(Alter::Times { atime, mtime }),
         ];
         // An empty request is `chown(-1, -1)`, or the kernel's way to have setuid cleared before a write.
         let is_empty = changes.iter().all(Option::is_none);
         let mut set = || {
-            let dropped = (is_empty || kill_suid_gid) && self.overlay.drop_privileges(&caller(req), Ino(ino.0))?;
+            let dropped = (is_empty || kill_suid_gid)
+                && self.overlay.drop_privileges(&caller(req), Ino(ino.0))?;
             changes[0] = changes[0].or((is_empty && dropped).then_some(Alter::Chown { uid, gid }));
-            let last = changes.iter().flatten().try_fold(None, |_, change| self.alter(req, ino, *change).map(Some))?;
+            let last = changes
+                .iter()
+                .flatten()
+                .try_fold(None, |_, change| self.alter(req, ino, *change).map(Some))?;
             last.map_or_else(|| self.overlay.getattr(Ino(ino.0)), Ok)
         };
         reply_attr(reply, set());
@@ -288,9 +339,14 @@ impl Filesystem for Callbacks {
         reply: ReplyEntry,
     ) {
         let new = if Kind::of(mode) == Kind::File {
-            NewNode::File { perm: mode & 0o7777 }
+            NewNode::File {
+                perm: mode & 0o7777,
+            }
         } else {
-            NewNode::Special { mode, rdev: rdev.into() }
+            NewNode::Special {
+                mode,
+                rdev: rdev.into(),
+            }
         };
         self.make(req, (owner, umask), parent, name, new, reply);
     }
@@ -305,16 +361,35 @@ impl Filesystem for Callbacks {
         owner: Owner,
         reply: ReplyEntry,
     ) {
-        self.make(req, (owner, umask), parent, name, NewNode::Dir { perm: mode & 0o7777 }, reply);
+        self.make(
+            req,
+            (owner, umask),
+            parent,
+            name,
+            NewNode::Dir {
+                perm: mode & 0o7777,
+            },
+            reply,
+        );
     }
 
-    fn symlink(&self, req: &Request, parent: INodeNo, name: &OsStr, target: &Path, owner: Owner, reply: ReplyEntry) {
+    fn symlink(
+        &self,
+        req: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        target: &Path,
+        owner: Owner,
+        reply: ReplyEntry,
+    ) {
         self.make(
             req,
             (owner, crate::overlay::OWN_UMASK),
             parent,
             name,
-            NewNode::Symlink { target: target.as_os_str() },
+            NewNode::Symlink {
+                target: target.as_os_str(),
+            },
             reply,
         );
     }
@@ -332,7 +407,12 @@ impl Filesystem for Callbacks {
     ) {
         let _request = self.begin_request(req);
         match self.overlay.tmpfile(
-            &Caller { uid: owner.uid, gid: owner.gid, umask, ..caller(req) },
+            &Caller {
+                uid: owner.uid,
+                gid: owner.gid,
+                umask,
+                ..caller(req)
+            },
             Ino(parent.0),
             mode & 0o7777,
         ) {
@@ -374,15 +454,28 @@ impl Filesystem for Callbacks {
             return reply.error(Errno::EIO);
         }
         let renamed = self.overlay.rename(&caller(req), from, to, flags.bits());
-        reply_empty(reply, if is_repeat(req, &renamed, libc::ENOENT) { Ok(()) } else { renamed });
+        reply_empty(
+            reply,
+            if is_repeat(req, &renamed, libc::ENOENT) {
+                Ok(())
+            } else {
+                renamed
+            },
+        );
     }
 
     fn link(&self, req: &Request, ino: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let _request = self.begin_request(req);
-        let linked = self.overlay.link(&caller(req), Ino(ino.0), Ino(parent.0), name);
+        let linked = self
+            .overlay
+            .link(&caller(req), Ino(ino.0), Ino(parent.0), name);
         reply_entry(
             reply,
-            if is_repeat(req, &linked, libc::EEXIST) { self.overlay.lookup(Ino(parent.0), name) } else { linked },
+            if is_repeat(req, &linked, libc::EEXIST) {
+                self.overlay.lookup(Ino(parent.0), name)
+            } else {
+                linked
+            },
         );
     }
 
@@ -406,9 +499,11 @@ impl Filesystem for Callbacks {
         reply: ReplyData,
     ) {
         let _request = self.begin_request(req);
-        with_buffer(size, |buffer| match self.overlay.read(Ino(ino.0), offset, buffer) {
-            Ok(len) => reply.data(&buffer[..len]),
-            Err(err) => reply.error(errno(&err)),
+        with_buffer(size, |buffer| {
+            match self.overlay.read(Ino(ino.0), offset, buffer) {
+                Ok(len) => reply.data(&buffer[..len]),
+                Err(err) => reply.error(errno(&err)),
+            }
         });
     }
 
@@ -425,51 +520,90 @@ impl Filesystem for Callbacks {
         reply: ReplyWrite,
     ) {
         let _request = self.begin_request(req);
-        let caller = Caller { is_writeback: how.contains(WriteFlags::FUSE_WRITE_CACHE), ..caller(req) };
+        let caller = Caller {
+            is_writeback: how.contains(WriteFlags::FUSE_WRITE_CACHE),
+            ..caller(req)
+        };
         let write = || {
             if how.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID) {
                 self.overlay.drop_privileges(&caller, Ino(ino.0))?;
             }
-            let (written, _) = self.overlay.alter(&caller, Ino(ino.0), Alter::Write { offset, data })?;
+            let (written, _) =
+                self.overlay
+                    .alter(&caller, Ino(ino.0), Alter::Write { offset, data })?;
             // Nobody would hear of a short write of mapped pages.
-            if caller.is_writeback && written < data.len() as u64 { Err(sys::errno(libc::ENOSPC)) } else { Ok(written) }
+            if caller.is_writeback && written < data.len() as u64 {
+                Err(sys::errno(libc::ENOSPC))
+            } else {
+                Ok(written)
+            }
         };
         reply_written(reply, write());
     }
 
-    fn fsync(&self, req: &Request, ino: INodeNo, _: FileHandle, data_only: bool, reply: ReplyEmpty) {
+    fn fsync(
+        &self,
+        req: &Request,
+        ino: INodeNo,
+        _: FileHandle,
+        data_only: bool,
+        reply: ReplyEmpty,
+    ) {
         let _request = self.begin_request(req);
         self.pool.hand_over();
         reply_empty(reply, self.overlay.fsync(Ino(ino.0), data_only));
     }
 
-    fn fsyncdir(&self, req: &Request, ino: INodeNo, handle: FileHandle, data_only: bool, reply: ReplyEmpty) {
+    fn fsyncdir(
+        &self,
+        req: &Request,
+        ino: INodeNo,
+        handle: FileHandle,
+        data_only: bool,
+        reply: ReplyEmpty,
+    ) {
         self.fsync(req, ino, handle, data_only, reply);
     }
 
-    fn readdirplus(&self, req: &Request, ino: INodeNo, _: FileHandle, offset: u64, mut reply: ReplyDirectoryPlus) {
+    fn readdirplus(
+        &self,
+        req: &Request,
+        ino: INodeNo,
+        _: FileHandle,
+        offset: u64,
+        mut reply: ReplyDirectoryPlus,
+    ) {
         const ENTRY_BYTES: usize = 160;
         let _request = self.begin_request(req);
         let mut any = false;
-        let listed = self.overlay.list(Ino(ino.0), offset, reply.remaining_capacity() / ENTRY_BYTES, |entry| {
-            let Found { mut meta, generation, watched } = entry.found;
-            if !entry.is_examined {
-                // fuser cannot send a name without attributes. Given an impossible size, the kernel
-                // lists the name, drops the attributes and takes back its lookup with a `forget`.
-                meta.size = u64::MAX;
-            }
-            let full = reply.add_with_ttls(
-                INodeNo(meta.ino.0),
-                entry.next,
-                entry.name,
-                ttl(entry.found.inode_watched()),
-                ttl(watched),
-                &attr(&meta),
-                Generation(generation.into()),
-            );
-            any |= !full;
-            !full
-        });
+        let listed = self.overlay.list(
+            Ino(ino.0),
+            offset,
+            reply.remaining_capacity() / ENTRY_BYTES,
+            |entry| {
+                let Found {
+                    mut meta,
+                    generation,
+                    watched,
+                } = entry.found;
+                if !entry.is_examined {
+                    // fuser cannot send a name without attributes. Given an impossible size, the kernel
+                    // lists the name, drops the attributes and takes back its lookup with a `forget`.
+                    meta.size = u64::MAX;
+                }
+                let full = reply.add_with_ttls(
+                    INodeNo(meta.ino.0),
+                    entry.next,
+                    entry.name,
+                    ttl(entry.found.inode_watched()),
+                    ttl(watched),
+                    &attr(&meta),
+                    Generation(generation.into()),
+                );
+                any |= !full;
+                !full
+            },
+        );
         match listed {
             // Entries that were added count as looked up, so they must go out. The error will recur.
             Err(err) if !any => reply.error(errno(&err)),
@@ -481,8 +615,11 @@ impl Filesystem for Callbacks {
         let _request = self.begin_request(req);
         match self.overlay.statfs(Ino(ino.0)) {
             Ok(disk) => {
-                let (block, name, fragment) =
-                    (disk.block_size() as u32, disk.name_max() as u32, disk.fragment_size() as u32);
+                let (block, name, fragment) = (
+                    disk.block_size() as u32,
+                    disk.name_max() as u32,
+                    disk.fragment_size() as u32,
+                );
                 reply.statfs(
                     disk.blocks(),
                     disk.blocks_free(),
@@ -498,27 +635,52 @@ impl Filesystem for Callbacks {
         }
     }
 
-    fn setxattr(&self, req: &Request, ino: INodeNo, name: &OsStr, value: &[u8], flags: i32, _: u32, reply: ReplyEmpty) {
+    fn setxattr(
+        &self,
+        req: &Request,
+        ino: INodeNo,
+        name: &OsStr,
+        value: &[u8],
+        flags: i32,
+        _: u32,
+        reply: ReplyEmpty,
+    ) {
         let _request = self.begin_request(req);
-        let set = self.alter(req, ino, Alter::SetXattr { name, value, flags }).and_then(|after| {
-            // An ACL sets the mode, and like chmod clears setgid for a caller outside the file's group.
-            let (caller, meta) = (caller(req), after.meta);
-            let clears = name == "system.posix_acl_access"
-                && meta.mode & libc::S_ISGID != 0
-                && !caller.may_keep_setgid(meta.gid);
-            if clears { self.alter(req, ino, Alter::Chmod { perm: meta.perm() & !libc::S_ISGID }) } else { Ok(after) }
-        });
+        let set = self
+            .alter(req, ino, Alter::SetXattr { name, value, flags })
+            .and_then(|after| {
+                // An ACL sets the mode, and like chmod clears setgid for a caller outside the file's group.
+                let (caller, meta) = (caller(req), after.meta);
+                let clears = name == "system.posix_acl_access"
+                    && meta.mode & libc::S_ISGID != 0
+                    && !caller.may_keep_setgid(meta.gid);
+                if clears {
+                    self.alter(
+                        req,
+                        ino,
+                        Alter::Chmod {
+                            perm: meta.perm() & !libc::S_ISGID,
+                        },
+                    )
+                } else {
+                    Ok(after)
+                }
+            });
         reply_empty(reply, set);
     }
 
     fn getxattr(&self, req: &Request, ino: INodeNo, name: &OsStr, size: u32, reply: ReplyXattr) {
         let _request = self.begin_request(req);
-        reply_xattr(reply, size, |buffer| self.overlay.get_xattr(Ino(ino.0), name, buffer));
+        reply_xattr(reply, size, |buffer| {
+            self.overlay.get_xattr(Ino(ino.0), name, buffer)
+        });
     }
 
     fn listxattr(&self, req: &Request, ino: INodeNo, size: u32, reply: ReplyXattr) {
         let _request = self.begin_request(req);
-        reply_xattr(reply, size, |buffer| self.overlay.list_xattrs(Ino(ino.0), buffer));
+        reply_xattr(reply, size, |buffer| {
+            self.overlay.list_xattrs(Ino(ino.0), buffer)
+        });
     }
 
     fn removexattr(&self, req: &Request, ino: INodeNo, name: &OsStr, reply: ReplyEmpty) {
@@ -538,15 +700,32 @@ impl Filesystem for Callbacks {
     ) {
         let _request = self.begin_request(req);
         // Collapsing or inserting a range would shift bytes in a way that no record describes.
-        if mode & !(libc::FALLOC_FL_KEEP_SIZE | libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_ZERO_RANGE) != 0 {
+        if mode
+            & !(libc::FALLOC_FL_KEEP_SIZE | libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_ZERO_RANGE)
+            != 0
+        {
             return reply.error(Errno::from_i32(libc::EOPNOTSUPP));
         }
-        reply_empty(reply, self.alter(req, ino, Alter::Allocate { offset, len, mode }));
+        reply_empty(
+            reply,
+            self.alter(req, ino, Alter::Allocate { offset, len, mode }),
+        );
     }
 
-    fn lseek(&self, req: &Request, ino: INodeNo, _: FileHandle, offset: i64, whence: i32, reply: ReplyLseek) {
+    fn lseek(
+        &self,
+        req: &Request,
+        ino: INodeNo,
+        _: FileHandle,
+        offset: i64,
+        whence: i32,
+        reply: ReplyLseek,
+    ) {
         let _request = self.begin_request(req);
-        match self.overlay.seek(req.pid(), Ino(ino.0), offset as u64, whence) {
+        match self
+            .overlay
+            .seek(req.pid(), Ino(ino.0), offset as u64, whence)
+        {
             Ok(at) => reply.offset(at as i64),
             Err(err) => reply.error(errno(&err)),
         }
@@ -581,6 +760,16 @@ impl Filesystem for Callbacks {
         reply: ReplyWrite,
     ) {
         let _request = self.begin_request(req);
-        reply_written(reply, self.overlay.copy(&caller(req), Ino(from.0), from_offset, Ino(to.0), offset, len));
+        reply_written(
+            reply,
+            self.overlay.copy(
+                &caller(req),
+                Ino(from.0),
+                from_offset,
+                Ino(to.0),
+                offset,
+                len,
+            ),
+        );
     }
 }

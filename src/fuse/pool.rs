@@ -90,7 +90,9 @@ impl ThreadPool {
             threads,
         });
         let watchdog = pool.clone();
-        let thread = std::thread::Builder::new().name("watchdog".into()).spawn(move || watchdog.look_out())?;
+        let thread = std::thread::Builder::new()
+            .name("watchdog".into())
+            .spawn(move || watchdog.look_out())?;
         _ = pool.watchdog.set(thread.thread().clone());
         Ok(pool)
     }
@@ -159,7 +161,10 @@ impl ThreadPool {
     }
 
     fn request_waits(&self) -> bool {
-        poll(&mut [PollFd::new(self.device.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) != Ok(0)
+        poll(
+            &mut [PollFd::new(self.device.as_fd(), PollFlags::POLLIN)],
+            PollTimeout::ZERO,
+        ) != Ok(0)
     }
 
     fn look_out(&self) {
@@ -169,9 +174,15 @@ impl ThreadPool {
             std::thread::sleep(TICK);
             self.overlay.close_forgotten();
             // This thread is one of those that are running. A single look says little, so they add up.
-            let looks_crowded =
-                load.as_ref().and_then(crate::sys::process::runnable).is_some_and(|count| count > self.cores + 1);
-            crowded = if looks_crowded { (crowded + 2).min(8) } else { crowded.saturating_sub(1) };
+            let looks_crowded = load
+                .as_ref()
+                .and_then(crate::sys::process::runnable)
+                .is_some_and(|count| count > self.cores + 1);
+            crowded = if looks_crowded {
+                (crowded + 2).min(8)
+            } else {
+                crowded.saturating_sub(1)
+            };
             let is_crowded = crowded >= 5;
             self.spins.store(self.cores > 1 && !is_crowded, SeqCst);
             let handled = self.handled.load(SeqCst);
@@ -182,7 +193,11 @@ impl ThreadPool {
             if stalled && !was_escorting && self.busy.load(SeqCst) > 0 {
                 self.hand_over();
             }
-            quiet = if stalled && self.busy.load(SeqCst) == 0 { quiet + 1 } else { 0 };
+            quiet = if stalled && self.busy.load(SeqCst) == 0 {
+                quiet + 1
+            } else {
+                0
+            };
             if quiet >= 10 {
                 self.overlay.store.idle();
                 self.watchdog_asleep.store(true, SeqCst);

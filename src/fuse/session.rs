@@ -54,7 +54,9 @@ impl Connection {
     }
 
     pub fn fail_lost_requests<T>(&self, probe: impl FnOnce() -> T) {
-        let Some(device) = &self.unanswered else { return };
+        let Some(device) = &self.unanswered else {
+            return;
+        };
         let knocking = probe();
         if wait_until(|| self.pool.first_request.has_come()) {
             drop(knocking);
@@ -82,43 +84,61 @@ pub fn serve(
         Start::Fresh => Session::from_fd(callbacks, device, SessionACL::All, config)?,
         Start::Takeover => {
             // fuser insists on a handshake, so it gets a made-up one, and the real device afterwards.
-            let (kernel, stand_in) =
-                socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::SOCK_CLOEXEC)?;
+            let (kernel, stand_in) = socketpair(
+                AddressFamily::Unix,
+                SockType::SeqPacket,
+                None,
+                SockFlag::SOCK_CLOEXEC,
+            )?;
             nix::unistd::write(&kernel, &takeover::made_up_init())?;
             let session = Session::from_fd(callbacks, stand_in, SessionACL::All, config)?;
             sys::socket::redirect(session.as_fd(), device.as_fd())?;
-            unanswered = Some(File::from(device)).filter(|device| takeover::resend(device).is_err());
+            unanswered =
+                Some(File::from(device)).filter(|device| takeover::resend(device).is_err());
             session
         }
     };
-    let (notifier, connection) = (session.notifier(), Connection { pool, overlay: overlay.clone(), unanswered });
-    std::thread::Builder::new().name("invalidator".into()).spawn(move || {
-        stale
-            .iter()
-            .take_while(|stale| !matches!(stale, Stale::End(_)))
-            .for_each(|stale| invalidate(&notifier, &overlay, stale))
-    })?;
-    std::thread::Builder::new().name("session".into()).spawn(move || {
-        if let Err(err) = session.run() {
-            tracing::error!(%err, "the FUSE session failed");
-        }
-        ended();
-    })?;
+    let (notifier, connection) = (
+        session.notifier(),
+        Connection {
+            pool,
+            overlay: overlay.clone(),
+            unanswered,
+        },
+    );
+    std::thread::Builder::new()
+        .name("invalidator".into())
+        .spawn(move || {
+            stale
+                .iter()
+                .take_while(|stale| !matches!(stale, Stale::End(_)))
+                .for_each(|stale| invalidate(&notifier, &overlay, stale))
+        })?;
+    std::thread::Builder::new()
+        .name("session".into())
+        .spawn(move || {
+            if let Err(err) = session.run() {
+                tracing::error!(%err, "the FUSE session failed");
+            }
+            ended();
+        })?;
     Ok(connection)
 }
 
 fn invalidate(notifier: &Notifier, overlay: &Overlay, stale: Stale) {
     // These fail when the kernel has already forgotten the inode, which is as good.
     _ = match stale {
-        Stale::Entry(parent, name) => {
-            notifier.expire_entry(INodeNo(parent.0), &name).or_else(|_| notifier.inval_entry(INodeNo(parent.0), &name))
-        }
+        Stale::Entry(parent, name) => notifier
+            .expire_entry(INodeNo(parent.0), &name)
+            .or_else(|_| notifier.inval_entry(INodeNo(parent.0), &name)),
         Stale::Inode(ino) => notifier.inval_inode(INodeNo(ino.0), 0, 0),
         Stale::Attributes(ino) => notifier.inval_inode(INodeNo(ino.0), -1, 0),
         Stale::Suspect(ino) => overlay.check_suspect(ino),
         Stale::End(_) => Ok(()),
         Stale::Everything => {
-            overlay.everything().for_each(|stale| invalidate(notifier, overlay, stale));
+            overlay
+                .everything()
+                .for_each(|stale| invalidate(notifier, overlay, stale));
             notifier.inc_epoch()
         }
     };

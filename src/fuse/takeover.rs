@@ -23,7 +23,14 @@ pub fn made_up_init() -> Vec<u8> {
 
 /// Writes a `fuse_out_header` with no body.
 fn reply(mut device: &File, id: u64, code: i32) -> io::Result<()> {
-    device.write_all(&[&16u32.to_ne_bytes()[..], &code.to_ne_bytes(), &id.to_ne_bytes()].concat())
+    device.write_all(
+        &[
+            &16u32.to_ne_bytes()[..],
+            &code.to_ne_bytes(),
+            &id.to_ne_bytes(),
+        ]
+        .concat(),
+    )
 }
 
 /// Has the kernel queue again the requests that the last worker read and never answered. Their
@@ -56,8 +63,13 @@ impl FirstRequest {
     /// were lost, but the kernel ignores an answer that nobody waits for, so every earlier id gets one.
     pub fn fail_all_before(&self, device: &File) {
         std::thread::sleep(SETTLING);
-        let ids = (1..self.0.load(Relaxed).saturating_sub(1)).rev().step_by(ID_STEP).take(MOST_SWEPT as usize);
-        let failed = ids.filter(|&id| reply(device, id, -libc::EIO).is_ok()).count();
+        let ids = (1..self.0.load(Relaxed).saturating_sub(1))
+            .rev()
+            .step_by(ID_STEP)
+            .take(MOST_SWEPT as usize);
+        let failed = ids
+            .filter(|&id| reply(device, id, -libc::EIO).is_ok())
+            .count();
         if failed > 0 {
             tracing::warn!(
                 failed,

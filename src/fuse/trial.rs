@@ -23,7 +23,11 @@ impl StrategyTrial {
         if let Some(((was_pinned, before), now)) = self.last.zip(pace)
             && was_pinned != self.is_pinned
         {
-            let point = if (now > before) == self.is_pinned { 1 } else { -1 };
+            let point = if (now > before) == self.is_pinned {
+                1
+            } else {
+                -1
+            };
             self.lead = (self.lead + point).clamp(-MOST_LEAD, MOST_LEAD);
         }
         self.last = pace.map(|pace| (self.is_pinned, pace));
@@ -52,7 +56,10 @@ mod tests {
                 let pace = if is_pinned { gain } else { 1.0 } * (0.8 + 0.4 * noise.f64());
                 is_pinned = trial.lap(Some(pace));
             }
-            assert!((4500..5000).contains(&on_faster), "{on_faster} laps at a gain of {gain}");
+            assert!(
+                (4500..5000).contains(&on_faster),
+                "{on_faster} laps at a gain of {gain}"
+            );
         }
     }
 }

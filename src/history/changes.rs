@@ -32,18 +32,27 @@ pub struct PathChange {
 
 impl PathChange {
     pub fn is_dir(&self) -> bool {
-        [&self.before, &self.after].into_iter().flatten().all(|node| node.meta.is_dir())
+        [&self.before, &self.after]
+            .into_iter()
+            .flatten()
+            .all(|node| node.meta.is_dir())
             && (self.before.is_some() || self.after.is_some())
     }
 
     /// Whether it is a regular file before and after.
     pub fn is_edit(&self) -> bool {
-        [&self.before, &self.after].iter().all(|node| node.as_ref().is_some_and(|node| node.meta.is_file()))
+        [&self.before, &self.after]
+            .iter()
+            .all(|node| node.as_ref().is_some_and(|node| node.meta.is_file()))
     }
 
     /// The path, and for a rename the one that it had before.
     pub fn paths(&self) -> impl Iterator<Item = &RelPath> {
-        self.before.iter().map(|node| &node.path).filter(|old| **old != self.path).chain([&self.path])
+        self.before
+            .iter()
+            .map(|node| &node.path)
+            .filter(|old| **old != self.path)
+            .chain([&self.path])
     }
 }
 
@@ -58,14 +67,25 @@ pub(super) struct Walk<'a> {
 
 impl<'a> Walk<'a> {
     pub fn new(history: &'a History, limit: usize) -> Self {
-        Self { history, limit, found: Vec::new(), parents: [None, None] }
+        Self {
+            history,
+            limit,
+            found: Vec::new(),
+            parents: [None, None],
+        }
     }
 
     pub fn is_full(&self) -> bool {
         self.found.len() >= self.limit
     }
 
-    pub fn compare(&mut self, path: &RelPath, before: Instant, after: Instant, deep: bool) -> Result<()> {
+    pub fn compare(
+        &mut self,
+        path: &RelPath,
+        before: Instant,
+        after: Instant,
+        deep: bool,
+    ) -> Result<()> {
         let (before, after) = (self.lookup(0, path, before), self.lookup(1, path, after));
         self.visit(path, before, after, deep)
     }
@@ -75,12 +95,21 @@ impl<'a> Walk<'a> {
             return self.history.node(path, at);
         }
         let parent = path.parent();
-        let known = self.parents[side].take().filter(|(known, then, _)| *known == parent && *then == at);
+        let known = self.parents[side]
+            .take()
+            .filter(|(known, then, _)| *known == parent && *then == at);
         let (_, _, dir) = self.parents[side].insert(match known {
             Some(known) => known,
-            None => (parent.clone(), at, self.history.node(&parent, at)?.filter(|node| node.meta.is_dir())),
+            None => (
+                parent.clone(),
+                at,
+                self.history
+                    .node(&parent, at)?
+                    .filter(|node| node.meta.is_dir()),
+            ),
         });
-        dir.as_ref().map_or(Ok(None), |dir| self.history.child(dir, path.name()))
+        dir.as_ref()
+            .map_or(Ok(None), |dir| self.history.child(dir, path.name()))
     }
 
     fn visit(
@@ -92,10 +121,15 @@ impl<'a> Walk<'a> {
     ) -> Result<()> {
         let (before, after) = match (before.split()?, after.split()?) {
             (Ok(before), Ok(after)) => (before, after),
-            (Err(doubt), _) | (_, Err(doubt)) => return self.push(path, Difference::Unknown(doubt), None, None),
+            (Err(doubt), _) | (_, Err(doubt)) => {
+                return self.push(path, Difference::Unknown(doubt), None, None);
+            }
         };
         let is_dir = |node: &&Node| node.meta.is_dir();
-        let dirs = [before.as_ref().filter(is_dir).cloned(), after.as_ref().filter(is_dir).cloned()];
+        let dirs = [
+            before.as_ref().filter(is_dir).cloned(),
+            after.as_ref().filter(is_dir).cloned(),
+        ];
         match (before, after) {
             (Some(before), Some(after)) if before.meta.is_dir() == after.meta.is_dir() => {
                 if let Some(difference) = self
@@ -108,8 +142,12 @@ impl<'a> Walk<'a> {
                 }
             }
             (before, after) => {
-                before.map(|before| self.push(path, Difference::Deleted, Some(before), None)).transpose()?;
-                after.map(|after| self.push(path, Difference::Added, None, Some(after))).transpose()?;
+                before
+                    .map(|before| self.push(path, Difference::Deleted, Some(before), None))
+                    .transpose()?;
+                after
+                    .map(|after| self.push(path, Difference::Added, None, Some(after)))
+                    .transpose()?;
             }
         }
         if !deep || dirs.iter().all(Option::is_none) {
@@ -126,8 +164,10 @@ impl<'a> Walk<'a> {
             if self.is_full() {
                 break;
             }
-            let [before, after] =
-                dirs.each_ref().map(|dir| dir.as_ref().map_or(Ok(None), |dir| self.history.child(dir, &name)));
+            let [before, after] = dirs.each_ref().map(|dir| {
+                dir.as_ref()
+                    .map_or(Ok(None), |dir| self.history.child(dir, &name))
+            });
             self.visit(&path.join(name), before, after, true)?;
         }
         Ok(())
@@ -135,29 +175,46 @@ impl<'a> Walk<'a> {
 
     /// Whether names may have left the directory unseen between the two instants.
     fn unseen_entries(&self, dirs: &[Option<Node>; 2]) -> Result<Option<Doubt>> {
-        let [Some(one), Some(other)] = dirs else { return Ok(None) };
-        let (early, late) = if one.at <= other.at { (one, other) } else { (other, one) };
+        let [Some(one), Some(other)] = dirs else {
+            return Ok(None);
+        };
+        let (early, late) = if one.at <= other.at {
+            (one, other)
+        } else {
+            (other, one)
+        };
         let doubt = self.history.directory_doubt(early)?;
         Ok(doubt.filter(|doubt| matches!(doubt, Doubt::Entries(gap) if gap.from < late.at.time)))
     }
 
-    fn names(&self, dirs: &[Option<Node>; 2]) -> OrDoubt<std::collections::BTreeSet<std::ffi::OsString>> {
+    fn names(
+        &self,
+        dirs: &[Option<Node>; 2],
+    ) -> OrDoubt<std::collections::BTreeSet<std::ffi::OsString>> {
         let history = self.history;
         if let [Some(one), Some(other)] = dirs {
-            let (early, late) = if one.at <= other.at { (one, other) } else { (other, one) };
+            let (early, late) = if one.at <= other.at {
+                (one, other)
+            } else {
+                (other, one)
+            };
             let stay = &history.trail_of(early)?.stays[0];
             let unseen = history.gaps.iter().any(|gap| {
-                gap.to > early.at.time && gap.from < late.at.time && gap.cause != crate::store::GapCause::Beneath
+                gap.to > early.at.time
+                    && gap.from < late.at.time
+                    && gap.cause != crate::store::GapCause::Beneath
             });
             // The same directory throughout, so only recorded names can differ.
             if (stay.before > late.at.seq || stay.before == crate::store::Seq::END) && !unseen {
                 return Ok(history.touched(early)?);
             }
         }
-        dirs.iter().flatten().try_fold(std::collections::BTreeSet::new(), |mut names, dir| {
-            names.extend(history.candidates(dir)?);
-            Ok(names)
-        })
+        dirs.iter()
+            .flatten()
+            .try_fold(std::collections::BTreeSet::new(), |mut names, dir| {
+                names.extend(history.candidates(dir)?);
+                Ok(names)
+            })
     }
 
     fn push(
@@ -167,17 +224,28 @@ impl<'a> Walk<'a> {
         before: Option<Node>,
         after: Option<Node>,
     ) -> Result<()> {
-        self.found.push(PathChange { path: path.clone(), difference, before, after });
+        self.found.push(PathChange {
+            path: path.clone(),
+            difference,
+            before,
+            after,
+        });
         Ok(())
     }
 
     /// Pairs each deletion with the addition that makes it a rename: one of the same inode, or else
     /// of the same file, which a save has given another inode on the way.
     pub fn finish(self) -> Result<Vec<PathChange>> {
-        let (history, mut changes) = (self.history, self.found.into_iter().map(Some).collect::<Vec<_>>());
+        let (history, mut changes) = (
+            self.history,
+            self.found.into_iter().map(Some).collect::<Vec<_>>(),
+        );
         let (deleted, added) = unpaired(&changes);
         let inode = |node: &Node| (node.meta.ino, node.meta.btime);
-        let mut deleted: HashMap<_, _> = deleted.into_iter().map(|(at, node)| (inode(&node), (at, node))).collect();
+        let mut deleted: HashMap<_, _> = deleted
+            .into_iter()
+            .map(|(at, node)| (inode(&node), (at, node)))
+            .collect();
         for (to, after) in added {
             if let Some((from, before)) = deleted.remove(&inode(&after))
                 && before.meta.kind() == after.meta.kind()
@@ -188,15 +256,24 @@ impl<'a> Walk<'a> {
         }
 
         let (deleted, added) = unpaired(&changes);
-        let Some(until) = added.iter().map(|(_, node)| node.at.seq).max().filter(|_| !deleted.is_empty()) else {
+        let Some(until) = added
+            .iter()
+            .map(|(_, node)| node.at.seq)
+            .max()
+            .filter(|_| !deleted.is_empty())
+        else {
             return Ok(changes.into_iter().flatten().collect());
         };
         let mut arrivals = HashMap::new();
         for (to, after) in added.into_iter().filter(|(_, node)| node.meta.is_file()) {
             arrivals.insert(history.place_now(&after.path, after.at.seq)?, (to, after));
         }
-        for (from, before) in deleted.into_iter().filter(|(_, node)| node.meta.is_file() && node.at.seq < until) {
-            if let Some((to, after)) = arrivals.remove(&history.whereabouts_at(&before.path, before.at.seq, until)?)
+        for (from, before) in deleted
+            .into_iter()
+            .filter(|(_, node)| node.meta.is_file() && node.at.seq < until)
+        {
+            if let Some((to, after)) =
+                arrivals.remove(&history.whereabouts_at(&before.path, before.at.seq, until)?)
                 && before.path != after.path
             {
                 pair(history, &mut changes, (from, before), (to, &after))?;
@@ -213,8 +290,13 @@ type Half = (usize, Node);
 fn unpaired(changes: &[Option<PathChange>]) -> (Vec<Half>, Vec<Half>) {
     let of_kind = |wanted: Difference| {
         let half = |(at, change): (usize, &Option<PathChange>)| {
-            let change = change.as_ref().filter(|change| change.difference == wanted)?;
-            Some((at, change.before.as_ref().or(change.after.as_ref())?.clone()))
+            let change = change
+                .as_ref()
+                .filter(|change| change.difference == wanted)?;
+            Some((
+                at,
+                change.before.as_ref().or(change.after.as_ref())?.clone(),
+            ))
         };
         changes.iter().enumerate().filter_map(half).collect()
     };
@@ -227,7 +309,10 @@ fn pair(
     (from, before): Half,
     (to, after): (usize, &Node),
 ) -> Result<()> {
-    let modified = !matches!(history.difference(&before, after).split()?, Ok(None | Some(Difference::Attributes)));
+    let modified = !matches!(
+        history.difference(&before, after).split()?,
+        Ok(None | Some(Difference::Attributes))
+    );
     changes[from] = None;
     if let Some(change) = &mut changes[to] {
         (change.before, change.difference) = (Some(before), Difference::Renamed { modified });
@@ -237,10 +322,23 @@ fn pair(
 
 impl History {
     /// What differs at or below `paths`.
-    pub fn changes(&self, before: Instant, after: Instant, paths: &[RelPath]) -> Result<Vec<PathChange>> {
+    pub fn changes(
+        &self,
+        before: Instant,
+        after: Instant,
+        paths: &[RelPath],
+    ) -> Result<Vec<PathChange>> {
         let mut walk = Walk::new(self, usize::MAX);
-        let outermost = |path: &&RelPath| !paths.iter().any(|other| other != *path && path.within(other));
-        for path in paths.iter().filter(outermost).collect::<std::collections::BTreeSet<_>>() {
+        let outermost = |path: &&RelPath| {
+            !paths
+                .iter()
+                .any(|other| other != *path && path.within(other))
+        };
+        for path in paths
+            .iter()
+            .filter(outermost)
+            .collect::<std::collections::BTreeSet<_>>()
+        {
             walk.compare(path, before, after, true)?;
         }
         walk.finish()
@@ -248,11 +346,19 @@ impl History {
 
     /// Whether the number of one node's inode was reused by the time of the other.
     fn ends_between(&self, one: &Node, other: &Node) -> Result<bool> {
-        let (early, late) = if one.at <= other.at { (one, other) } else { (other, one) };
+        let (early, late) = if one.at <= other.at {
+            (one, other)
+        } else {
+            (other, one)
+        };
         let mut died = false;
         self.follow(early, |seq, change| {
             died = seq <= late.at.seq && change.is_death();
-            if seq < late.at.seq { std::ops::ControlFlow::Continue(()) } else { std::ops::ControlFlow::Break(()) }
+            if seq < late.at.seq {
+                std::ops::ControlFlow::Continue(())
+            } else {
+                std::ops::ControlFlow::Break(())
+            }
         })?;
         Ok(died)
     }
@@ -262,11 +368,15 @@ impl History {
         let (old, new) = (&before.meta, &after.meta);
         if old.same_inode(new)
             && old.ctime == new.ctime
-            && before.first.as_ref().map(|entry| entry.seq) == after.first.as_ref().map(|entry| entry.seq)
+            && before.first.as_ref().map(|entry| entry.seq)
+                == after.first.as_ref().map(|entry| entry.seq)
         {
             return Ok(None);
         }
-        if old.kind() != new.kind() || (old.is_file() && old.size != new.size) || old.rdev != new.rdev {
+        if old.kind() != new.kind()
+            || (old.is_file() && old.size != new.size)
+            || old.rdev != new.rdev
+        {
             return Ok(Some(Difference::Modified));
         }
         let between = self.between(before, after)?;
@@ -280,7 +390,10 @@ impl History {
         if old.kind() == Kind::Symlink && extras.0.link != extras.1.link {
             return Ok(Some(Difference::Modified));
         }
-        Ok(((old.mode, old.uid, old.gid) != (new.mode, new.uid, new.gid) || extras.0.xattrs != extras.1.xattrs)
-            .then_some(Difference::Attributes))
+        Ok(
+            ((old.mode, old.uid, old.gid) != (new.mode, new.uid, new.gid)
+                || extras.0.xattrs != extras.1.xattrs)
+                .then_some(Difference::Attributes),
+        )
     }
 }

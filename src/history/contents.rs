@@ -13,7 +13,11 @@ const WINDOW: u64 = 1 << 20;
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Source {
     Hole,
-    Blob { piece: Piece, loose: Option<HeldId>, may_expire: bool },
+    Blob {
+        piece: Piece,
+        loose: Option<HeldId>,
+        may_expire: bool,
+    },
     Live,
 }
 
@@ -32,7 +36,10 @@ impl Recipe {
         let size = live.meta.size;
         Self {
             size,
-            spans: (size > 0).then_some((0..size, Source::Live)).into_iter().collect(),
+            spans: (size > 0)
+                .then_some((0..size, Source::Live))
+                .into_iter()
+                .collect(),
             base: Some(live.clone()),
         }
     }
@@ -41,13 +48,26 @@ impl Recipe {
     pub fn of_saved(size: u64, saved: Option<&Saved>) -> OrDoubt<Self> {
         let mut draft = RecipeBuilder::new(size);
         saved.map(|saved| draft.lay(saved, false)).transpose()?;
-        if draft.open.is_empty() { Ok(draft.finish(None)) } else { Err(Doubt::Lost(Loss::Damaged).into()) }
+        if draft.open.is_empty() {
+            Ok(draft.finish(None))
+        } else {
+            Err(Doubt::Lost(Loss::Damaged).into())
+        }
     }
 
     fn within(&self, range: Range<u64>) -> impl Iterator<Item = (Range<u64>, Source)> {
-        let first = self.spans.partition_point(|(span, _)| span.end <= range.start);
-        let spans = self.spans[first..].iter().take_while(move |(span, _)| span.start < range.end);
-        spans.map(move |(span, source)| (span.start.max(range.start)..span.end.min(range.end), *source))
+        let first = self
+            .spans
+            .partition_point(|(span, _)| span.end <= range.start);
+        let spans = self.spans[first..]
+            .iter()
+            .take_while(move |(span, _)| span.start < range.end);
+        spans.map(move |(span, source)| {
+            (
+                span.start.max(range.start)..span.end.min(range.end),
+                *source,
+            )
+        })
     }
 }
 
@@ -66,27 +86,57 @@ impl RecipeBuilder {
 
     /// `ranges` do not overlap.
     fn of_ranges(size: u64, ranges: &[Range<u64>]) -> Self {
-        let open = ranges.iter().map(|range| (range.start, range.end.min(size))).filter(|(start, end)| start < end);
-        Self { size, open: open.collect(), spans: Vec::new() }
+        let open = ranges
+            .iter()
+            .map(|range| (range.start, range.end.min(size)))
+            .filter(|(start, end)| start < end);
+        Self {
+            size,
+            open: open.collect(),
+            spans: Vec::new(),
+        }
     }
 
     fn lay(&mut self, saved: &Saved, may_expire: bool) -> Result<(), Doubt> {
-        let overlapping = self.open.range(..saved.range.end).rev().take_while(|(_, end)| **end > saved.range.start);
-        for (start, end) in overlapping.map(|(start, end)| (*start, *end)).collect::<Vec<_>>() {
+        let overlapping = self
+            .open
+            .range(..saved.range.end)
+            .rev()
+            .take_while(|(_, end)| **end > saved.range.start);
+        for (start, end) in overlapping
+            .map(|(start, end)| (*start, *end))
+            .collect::<Vec<_>>()
+        {
             if let Body::Lost(loss) = saved.body {
                 return Err(Doubt::Lost(loss));
             }
             let part = start.max(saved.range.start)..end.min(saved.range.end);
             self.open.remove(&start);
-            self.open.extend([(start, part.start), (part.end, end)].into_iter().filter(|(start, end)| start < end));
+            self.open.extend(
+                [(start, part.start), (part.end, end)]
+                    .into_iter()
+                    .filter(|(start, end)| start < end),
+            );
 
             let (pieces, mut at) = (saved.body.pieces(), part.start);
-            let first = pieces.partition_point(|piece| piece.offset + u64::from(piece.len) <= part.start);
-            for &piece in pieces[first..].iter().take_while(|piece| piece.offset < part.end) {
-                let covered = piece.offset.max(at)..(piece.offset + u64::from(piece.len)).min(part.end);
+            let first =
+                pieces.partition_point(|piece| piece.offset + u64::from(piece.len) <= part.start);
+            for &piece in pieces[first..]
+                .iter()
+                .take_while(|piece| piece.offset < part.end)
+            {
+                let covered =
+                    piece.offset.max(at)..(piece.offset + u64::from(piece.len)).min(part.end);
                 self.spans.push((at..covered.start, Source::Hole));
                 at = covered.end;
-                self.spans.push((covered, Source::Blob { piece, loose: saved.body.loose_file(), may_expire }));
+                self.spans.push((
+                    covered,
+                    Source::Blob {
+                        piece,
+                        loose: saved.body.loose_file(),
+                        may_expire,
+                    },
+                ));
             }
             self.spans.push((at..part.end, Source::Hole));
         }
@@ -94,22 +144,42 @@ impl RecipeBuilder {
     }
 
     fn finish(mut self, base: Option<Live>) -> Recipe {
-        self.spans.extend(self.open.into_iter().map(|(start, end)| (start..end, Source::Live)));
+        self.spans.extend(
+            self.open
+                .into_iter()
+                .map(|(start, end)| (start..end, Source::Live)),
+        );
         self.spans.retain(|(span, _)| !span.is_empty());
         self.spans.sort_by_key(|(span, _)| span.start);
-        Recipe { size: self.size, spans: self.spans, base }
+        Recipe {
+            size: self.size,
+            spans: self.spans,
+            base,
+        }
     }
 }
 
 impl History {
     /// `likely` is where the file may still live.
     pub fn recipe(&self, node: &Node, likely: Option<&Live>) -> OrDoubt<Recipe> {
-        Ok(self.complete(RecipeBuilder::new(node.meta.size), node, likely, usize::MAX)?.unwrap_or_default())
+        Ok(self
+            .complete(RecipeBuilder::new(node.meta.size), node, likely, usize::MAX)?
+            .unwrap_or_default())
     }
 
     /// A recipe for some ranges only. `None` if that would take more than `most_records` later records.
-    pub(super) fn recipe_of(&self, node: &Node, ranges: &[Range<u64>], most_records: usize) -> OrDoubt<Option<Recipe>> {
-        self.complete(RecipeBuilder::of_ranges(node.meta.size, ranges), node, None, most_records)
+    pub(super) fn recipe_of(
+        &self,
+        node: &Node,
+        ranges: &[Range<u64>],
+        most_records: usize,
+    ) -> OrDoubt<Option<Recipe>> {
+        self.complete(
+            RecipeBuilder::of_ranges(node.meta.size, ranges),
+            node,
+            None,
+            most_records,
+        )
     }
 
     fn complete(
@@ -123,7 +193,8 @@ impl History {
         // A saved range only means something against the version that it was cut from. Before any
         // range, a ctime that moved alone does no harm: a link was made or dropped elsewhere.
         let joins = |next: &Meta, ctime: Timestamp, edited: bool| {
-            next.ctime == ctime || (!edited && (next.size, next.mtime) == (node.meta.size, node.meta.mtime))
+            next.ctime == ctime
+                || (!edited && (next.size, next.mtime) == (node.meta.size, node.meta.mtime))
         };
         let is_empty = draft.open.is_empty();
         let mut lay = |change: &Change| {
@@ -131,7 +202,11 @@ impl History {
                 return Err(Doubt::Unseen);
             }
             (ctime, edited) = (change.ctime_after, edited || change.op == Op::Data);
-            change.saved.as_ref().map(|saved| draft.lay(saved, change.class.is_regenerable())).transpose()?;
+            change
+                .saved
+                .as_ref()
+                .map(|saved| draft.lay(saved, change.class.is_regenerable()))
+                .transpose()?;
             Ok(draft.open.is_empty())
         };
         let mut records = 0;
@@ -139,7 +214,11 @@ impl History {
             self.follow(node, |_, change| match lay(change) {
                 Ok(false) => {
                     records += 1;
-                    if records > most_records { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+                    if records > most_records {
+                        ControlFlow::Break(())
+                    } else {
+                        ControlFlow::Continue(())
+                    }
                 }
                 done => {
                     failure = done.err();
@@ -153,19 +232,31 @@ impl History {
         if records > most_records {
             return Ok(None);
         }
-        let base = if draft.open.is_empty() { None } else { Some(self.home(node, likely)?.ok_or(Doubt::Unseen)?) };
-        if let Some(base) = base.as_ref().filter(|base| !joins(&base.meta, ctime, edited)) {
+        let base = if draft.open.is_empty() {
+            None
+        } else {
+            Some(self.home(node, likely)?.ok_or(Doubt::Unseen)?)
+        };
+        if let Some(base) = base
+            .as_ref()
+            .filter(|base| !joins(&base.meta, ctime, edited))
+        {
             return Err(if base.meta.ctime > self.synced {
                 Doubt::Changing
             } else {
-                self.changed_unseen(&base.meta, node.at)?.unwrap_or(Doubt::Unseen)
+                self.changed_unseen(&base.meta, node.at)?
+                    .unwrap_or(Doubt::Unseen)
             }
             .into());
         }
         let recipe = draft.finish(base);
         for (_, source) in &recipe.spans {
             // Regenerable bytes expire without their records, and a plan should say so beforehand.
-            if let Source::Blob { piece, loose, may_expire: true } = source
+            if let Source::Blob {
+                piece,
+                loose,
+                may_expire: true,
+            } = source
                 && !self.has_blob(piece, *loose)?
             {
                 return Err(Doubt::Lost(Loss::Expired).into());
@@ -175,7 +266,12 @@ impl History {
     }
 
     pub fn contents<'a>(&'a self, recipe: &'a Recipe) -> Contents<'a> {
-        Contents { history: self, recipe, file: None, blob: None }
+        Contents {
+            history: self,
+            recipe,
+            file: None,
+            blob: None,
+        }
     }
 
     /// The whole of a file, or `None` if it is longer than `limit`.
@@ -199,18 +295,27 @@ pub struct Contents<'a> {
 }
 
 impl Contents<'_> {
-    fn with_base<T>(&mut self, read: impl FnOnce(&dyn LiveFile) -> std::io::Result<T>) -> OrDoubt<T> {
+    fn with_base<T>(
+        &mut self,
+        read: impl FnOnce(&dyn LiveFile) -> std::io::Result<T>,
+    ) -> OrDoubt<T> {
         let base = self.recipe.base.as_ref().ok_or(Doubt::Changing)?;
         let file = match &mut self.file {
             Some(file) => file,
-            closed => {
-                closed.insert(self.history.live(&base.path, |tree| tree.open(&base.path))?.ok_or(Doubt::Changing)?)
-            }
+            closed => closed.insert(
+                self.history
+                    .live(&base.path, |tree| tree.open(&base.path))?
+                    .ok_or(Doubt::Changing)?,
+            ),
         };
         let (value, now) = read(&**file)
             .and_then(|value| Ok((value, file.size_and_ctime()?)))
             .map_err(|err| DoubtOrError::reading(&base.path, err))?;
-        if now == (base.meta.size, base.meta.ctime) { Ok(value) } else { Err(Doubt::Changing.into()) }
+        if now == (base.meta.size, base.meta.ctime) {
+            Ok(value)
+        } else {
+            Err(Doubt::Changing.into())
+        }
     }
 
     fn blob(&mut self, piece: &Piece, loose: Option<HeldId>, may_expire: bool) -> OrDoubt<&[u8]> {
@@ -222,7 +327,11 @@ impl Contents<'_> {
                     self.history.check_current()?;
                 }
                 let loss = |fault| {
-                    Doubt::Lost(if may_expire && fault == BlobFault::Missing { Loss::Expired } else { Loss::Damaged })
+                    Doubt::Lost(if may_expire && fault == BlobFault::Missing {
+                        Loss::Expired
+                    } else {
+                        Loss::Damaged
+                    })
                 };
                 self.blob.insert((piece.blob, read.map_err(loss)?))
             }
@@ -237,7 +346,11 @@ impl Contents<'_> {
             match source {
                 Source::Hole => part.fill(0),
                 Source::Live => _ = self.with_base(|file| file.read_up_to(part, span.start))?,
-                Source::Blob { piece, loose, may_expire } => {
+                Source::Blob {
+                    piece,
+                    loose,
+                    may_expire,
+                } => {
                     let skip = (span.start - piece.offset) as usize;
                     part.copy_from_slice(
                         self.blob(&piece, loose, may_expire)?
@@ -267,7 +380,11 @@ impl Contents<'_> {
     }
 
     /// Calls `each` with the data of `range`, a window at a time.
-    pub fn stream(&mut self, range: Range<u64>, mut each: impl FnMut(u64, &[u8]) -> OrDoubt<()>) -> OrDoubt<()> {
+    pub fn stream(
+        &mut self,
+        range: Range<u64>,
+        mut each: impl FnMut(u64, &[u8]) -> OrDoubt<()>,
+    ) -> OrDoubt<()> {
         let mut buffer = Vec::new();
         for window in self.data(range)?.into_iter().flat_map(windows) {
             buffer.resize((window.end - window.start) as usize, 0);
@@ -279,26 +396,42 @@ impl Contents<'_> {
 
     /// The ranges of this version in which `other` has other bytes or none, or with `holes`, other
     /// holes. Stops after `most` ranges. What the two share by construction is not read.
-    pub fn differences(&mut self, other: &mut Contents<'_>, holes: bool, most: usize) -> OrDoubt<Vec<Range<u64>>> {
+    pub fn differences(
+        &mut self,
+        other: &mut Contents<'_>,
+        holes: bool,
+        most: usize,
+    ) -> OrDoubt<Vec<Range<u64>>> {
         let (mine, theirs) = (self.recipe, other.recipe);
-        let same_base = mine.base.as_ref().zip(theirs.base.as_ref()).is_some_and(|(a, b)| a.meta.same_inode(&b.meta));
+        let same_base = mine
+            .base
+            .as_ref()
+            .zip(theirs.base.as_ref())
+            .is_some_and(|(a, b)| a.meta.same_inode(&b.meta));
         let shared = mine.size.min(theirs.size);
         let mut unsure = Vec::new();
         for (span, source) in mine.within(0..shared) {
             let differs = |(_, their_source): &(Range<u64>, Source)| {
                 *their_source != source || (source == Source::Live && !same_base)
             };
-            theirs.within(span).filter(differs).for_each(|(part, _)| join(&mut unsure, part));
+            theirs
+                .within(span)
+                .filter(differs)
+                .for_each(|(part, _)| join(&mut unsure, part));
         }
         let (mut found, mut a, mut b) = (Vec::new(), Vec::new(), Vec::new());
         for range in unsure {
             let (my_data, their_data) = (self.data(range.clone())?, other.data(range.clone())?);
-            let mut edges: Vec<u64> =
-                my_data.iter().chain(&their_data).flat_map(|extent| [extent.start, extent.end]).collect();
+            let mut edges: Vec<u64> = my_data
+                .iter()
+                .chain(&their_data)
+                .flat_map(|extent| [extent.start, extent.end])
+                .collect();
             edges.sort_unstable();
             edges.dedup();
             let has = |data: &[Range<u64>], at: u64| {
-                data.get(data.partition_point(|extent| extent.end <= at)).is_some_and(|extent| extent.start <= at)
+                data.get(data.partition_point(|extent| extent.end <= at))
+                    .is_some_and(|extent| extent.start <= at)
             };
             for part in edges.windows(2).map(|pair| pair[0]..pair[1]) {
                 match (has(&my_data, part.start), has(&their_data, part.start)) {
@@ -327,7 +460,10 @@ impl Contents<'_> {
 }
 
 fn windows(range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
-    range.clone().step_by(WINDOW as usize).map(move |start| start..(start + WINDOW).min(range.end))
+    range
+        .clone()
+        .step_by(WINDOW as usize)
+        .map(move |start| start..(start + WINDOW).min(range.end))
 }
 
 /// Adds a range that starts after all the others do.

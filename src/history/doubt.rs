@@ -37,14 +37,20 @@ impl fmt::Display for Doubt {
         match self {
             Self::Gap(gap) => write!(f, "changed {}", during(gap)),
             Self::Entries(gap) => {
-                write!(f, "this directory changed {}; what was deleted from it then is unknown", during(gap))
+                write!(
+                    f,
+                    "this directory changed {}; what was deleted from it then is unknown",
+                    during(gap)
+                )
             }
             Self::Unseen => f.write_str("changed without passing the mount"),
             Self::Lost(Loss::Expired) => f.write_str("its history has expired"),
             Self::Lost(Loss::Purged) => f.write_str("its history was purged"),
             Self::Lost(Loss::Damaged) => f.write_str("its saved bytes are damaged or missing"),
             Self::Changing => f.write_str("another process keeps changing it"),
-            Self::Newer => f.write_str("it was changed after this restore was planned, and that change was kept"),
+            Self::Newer => f.write_str(
+                "it was changed after this restore was planned, and that change was kept",
+            ),
             Self::Unreadable(path) => write!(f, "no permission to read {path}"),
             Self::Failed(cause) => f.write_str(cause),
         }
@@ -65,7 +71,11 @@ impl DoubtOrError {
         if sys::is_denied(&source) {
             Doubt::Unreadable(path.clone()).into()
         } else {
-            Error::Io { doing: format!("cannot read {path}"), source }.into()
+            Error::Io {
+                doing: format!("cannot read {path}"),
+                source,
+            }
+            .into()
         }
     }
 }
@@ -88,7 +98,13 @@ pub trait Split<T>: Sized {
 
     /// Makes a doubt about `path` an error too.
     fn or_refuse(self, path: &RelPath) -> Result<T> {
-        self.split()?.map_err(|doubt| super::HistoryError::CannotGive { path: path.clone(), doubt }.into())
+        self.split()?.map_err(|doubt| {
+            super::HistoryError::CannotGive {
+                path: path.clone(),
+                doubt,
+            }
+            .into()
+        })
     }
 }
 

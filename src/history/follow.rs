@@ -11,15 +11,27 @@ use crate::sys::RelPath;
 impl History {
     /// The next time after `seq` that the name `path` comes or goes, under whatever its directory is called by then.
     /// With `net_since`, steps after it that were undone do not count, nor do their undos.
-    fn next_name_change(&self, path: &RelPath, seq: Seq, net_since: Option<Seq>) -> Result<Option<Entry>> {
+    fn next_name_change(
+        &self,
+        path: &RelPath,
+        seq: Seq,
+        net_since: Option<Seq>,
+    ) -> Result<Option<Entry>> {
         for stay in self.trail(&path.parent(), seq)?.stays {
-            let Some(id) = stay.id.map(|dir| self.index.child_id(dir, path.name())).transpose()?.flatten() else {
+            let Some(id) = stay
+                .id
+                .map(|dir| self.index.child_id(dir, path.name()))
+                .transpose()?
+                .flatten()
+            else {
                 continue;
             };
             let mut after = stay.after;
             while let Some(entry) = self.index.first_at_path(id, after, stay.before)? {
                 if let Some(change) = entry.change().filter(|change| change.op.changes_name())
-                    && !net_since.map_or(Ok(false), |since| self.cancels_out(change.by.step, &change.path, since))?
+                    && !net_since.map_or(Ok(false), |since| {
+                        self.cancels_out(change.by.step, &change.path, since)
+                    })?
                 {
                     return Ok(Some(entry));
                 }
@@ -31,7 +43,12 @@ impl History {
 
     /// Where the file that was at `path` just after `seq` is now, or would be had it not been deleted.
     /// It is not followed through a change of name that `stops` at, given the record and its number.
-    pub fn whereabouts(&self, path: &RelPath, seq: Seq, stops: impl FnMut(&Change, Seq) -> bool) -> Result<RelPath> {
+    pub fn whereabouts(
+        &self,
+        path: &RelPath,
+        seq: Seq,
+        stops: impl FnMut(&Change, Seq) -> bool,
+    ) -> Result<RelPath> {
         self.follow_name(path, seq, Some(seq), stops)
     }
 
@@ -49,13 +66,18 @@ impl History {
     ) -> Result<RelPath> {
         let mut path = path.clone();
         while let Some(entry) = self.next_name_change(&path, seq, net_since)? {
-            let Some(change) = entry.change().filter(|change| !stops(change, entry.seq)) else { break };
+            let Some(change) = entry.change().filter(|change| !stops(change, entry.seq)) else {
+                break;
+            };
             (path, seq) = (change.path.clone(), entry.seq);
             if let Op::MovedOut { to, arrives } = &change.op {
                 // An editor moves the old file aside and writes a new one: that is no rename.
                 let next = self.next_name_change(&path, seq, net_since)?;
                 let is_save = *arrives == 1
-                    && next.is_some_and(|next| next.change().is_some_and(|new| new.by.step == change.by.step));
+                    && next.is_some_and(|next| {
+                        next.change()
+                            .is_some_and(|new| new.by.step == change.by.step)
+                    });
                 if !is_save {
                     (path, seq) = (to.clone(), seq.plus((*arrives).into()));
                 }
@@ -77,13 +99,22 @@ impl History {
         })?;
         let mut replacers = Vec::new();
         for (step, ino, arrived, left_in) in arrivals {
-            let Some(span) = self.index.step(step)?.filter(|span| span.step.kind == StepKind::Command) else {
+            let Some(span) = self
+                .index
+                .step(step)?
+                .filter(|span| span.step.kind == StepKind::Command)
+            else {
                 continue;
             };
             let mut is_new = false;
             self.index.of_inode(ino, span.first.previous(), |entry| {
-                is_new = entry.seq <= arrived && entry.change().is_some_and(|change| change.op == Op::Born);
-                Ok(if is_new || entry.seq >= arrived { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
+                is_new = entry.seq <= arrived
+                    && entry.change().is_some_and(|change| change.op == Op::Born);
+                Ok(if is_new || entry.seq >= arrived {
+                    ControlFlow::Break(())
+                } else {
+                    ControlFlow::Continue(())
+                })
             })?;
             replacers.extend((!is_new || left_in != Some(step)).then_some(step));
         }
@@ -93,7 +124,11 @@ impl History {
     /// What `path`, as of `seq`, is called now that directories have moved, even if some are gone.
     pub fn place_now(&self, path: &RelPath, seq: Seq) -> Result<RelPath> {
         for dir in path.ancestors().skip(1) {
-            if let Some(moved) = self.trail(&dir, seq)?.home().and_then(|home| path.rebased(&dir, home)) {
+            if let Some(moved) = self
+                .trail(&dir, seq)?
+                .home()
+                .and_then(|home| path.rebased(&dir, home))
+            {
                 return Ok(moved);
             }
         }
@@ -102,7 +137,12 @@ impl History {
 
     /// Where `path`, as of `at`, belongs once the live directories in `moves` have gone to their new
     /// places. A directory that took one of its names later has no say.
-    pub fn place_after(&self, path: &RelPath, at: Instant, moves: &BTreeMap<RelPath, RelPath>) -> OrDoubt<RelPath> {
+    pub fn place_after(
+        &self,
+        path: &RelPath,
+        at: Instant,
+        moves: &BTreeMap<RelPath, RelPath>,
+    ) -> OrDoubt<RelPath> {
         for dir in path.ancestors().skip(1) {
             if self.node(&dir, at)?.is_some_and(|node| node.meta.is_dir())
                 && let Some(home) = self.trail(&dir, at.seq)?.home()

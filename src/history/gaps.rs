@@ -22,7 +22,10 @@ pub struct GapCache {
 }
 
 pub fn load(index: &Index, base: &Base) -> Result<Vec<Gap>> {
-    Ok(with_clock_steps(index, base)?.into_iter().map(|(gap, _)| gap).collect())
+    Ok(with_clock_steps(index, base)?
+        .into_iter()
+        .map(|(gap, _)| gap)
+        .collect())
 }
 
 fn with_clock_steps(index: &Index, base: &Base) -> Result<Vec<(Gap, Seq)>> {
@@ -40,14 +43,22 @@ fn with_clock_steps(index: &Index, base: &Base) -> Result<Vec<(Gap, Seq)>> {
             }
             Event::ClockStep { .. } => step = entry.seq,
             Event::Exposed { since } => {
-                exposed = Some(Gap { from: since, to: Timestamp::MAX, cause: GapCause::Beneath })
+                exposed = Some(Gap {
+                    from: since,
+                    to: Timestamp::MAX,
+                    cause: GapCause::Beneath,
+                })
             }
             Event::Closed { at, crashed } => {
                 gaps.extend(exposed.take().map(|open| (Gap { to: at, ..open }, step)));
                 closed = Some(Gap {
                     from: at,
                     to: Timestamp::MAX,
-                    cause: if crashed { GapCause::Crash } else { GapCause::Unmounted },
+                    cause: if crashed {
+                        GapCause::Crash
+                    } else {
+                        GapCause::Unmounted
+                    },
                 });
             }
             _ => closed = None,
@@ -81,18 +92,35 @@ impl History {
     fn gaps_since(&self, at: Instant) -> impl DoubleEndedIterator<Item = (Gap, Timestamp)> {
         // `load` has already read the same rows of the same snapshot.
         let steps = self.blind.clock_steps.get_or_init(|| {
-            with_clock_steps(&self.index, &self.base).into_iter().flatten().map(|(_, step)| step).collect()
+            with_clock_steps(&self.index, &self.base)
+                .into_iter()
+                .flatten()
+                .map(|(_, step)| step)
+                .collect()
         });
         self.gaps.iter().enumerate().map(move |(number, &gap)| {
-            let lag = if gap.cause == GapCause::Damage && at.time < gap.to { FILE_CLOCK_LAG } else { 0 };
-            (gap, if steps.get(number).is_some_and(|&step| step > at.seq) { gap.from } else { at.time.plus(-lag) })
+            let lag = if gap.cause == GapCause::Damage && at.time < gap.to {
+                FILE_CLOCK_LAG
+            } else {
+                0
+            };
+            (
+                gap,
+                if steps.get(number).is_some_and(|&step| step > at.seq) {
+                    gap.from
+                } else {
+                    at.time.plus(-lag)
+                },
+            )
         })
     }
 
     fn gap_with(&self, time: Timestamp, at: Instant) -> Option<Gap> {
         // A ctime ahead of the clock was made before the clock was set back.
         self.gaps_since(at)
-            .rfind(|(gap, since)| time > *since && gap.from < time && time <= gap.to.min(Timestamp::now()))
+            .rfind(|(gap, since)| {
+                time > *since && gap.from < time && time <= gap.to.min(Timestamp::now())
+            })
             .map(|(gap, _)| gap)
     }
 
@@ -101,9 +129,18 @@ impl History {
     fn gap_of(&self, meta: &Meta, at: Instant) -> Option<Gap> {
         let latest = meta.ctime.plus(FILE_CLOCK_LAG);
         let just_after = |gap: &&Gap| {
-            gap.cause == GapCause::Crash && meta.ctime <= gap.from && gap.from.max(at.time) < latest && at.time < gap.to
+            gap.cause == GapCause::Crash
+                && meta.ctime <= gap.from
+                && gap.from.max(at.time) < latest
+                && at.time < gap.to
         };
-        self.gap_with(meta.ctime, at).or_else(|| self.gaps.iter().find(just_after).copied().filter(|_| !meta.is_dir()))
+        self.gap_with(meta.ctime, at).or_else(|| {
+            self.gaps
+                .iter()
+                .find(just_after)
+                .copied()
+                .filter(|_| !meta.is_dir())
+        })
     }
 
     /// Whether the last record up to `seq` left the inode with this ctime.
@@ -111,14 +148,18 @@ impl History {
         Ok(self
             .index
             .last_of_inode(meta.ino, seq)?
-            .is_some_and(|entry| entry.change().is_some_and(|change| change.ctime_after == meta.ctime)))
+            .is_some_and(|entry| {
+                entry
+                    .change()
+                    .is_some_and(|change| change.ctime_after == meta.ctime)
+            }))
     }
 
     /// `meta` is the first sight of an inode after `at`. Says why it may not have been so at `at`.
     pub(super) fn changed_unseen(&self, meta: &Meta, at: Instant) -> Result<Option<Doubt>> {
         // Before the start, only the records of kept paths are left.
-        let expired =
-            (at.seq < self.base.start.seq && meta.ctime > at.time).then_some(Doubt::Lost(crate::store::Loss::Expired));
+        let expired = (at.seq < self.base.start.seq && meta.ctime > at.time)
+            .then_some(Doubt::Lost(crate::store::Loss::Expired));
         match self.gap_of(meta, at).map(Doubt::Gap).or(expired) {
             Some(doubt) if !self.explains(meta, at.seq)? => Ok(Some(doubt)),
             _ => Ok(None),
@@ -137,27 +178,47 @@ impl History {
             }
             _ = self.blind.spots.set(spots);
         }
-        Ok(self.blind.spots.get().and_then(|spots| spots.get(path)).is_some_and(|last| last[cause as usize] > after))
+        Ok(self
+            .blind
+            .spots
+            .get()
+            .and_then(|spots| spots.get(path))
+            .is_some_and(|last| last[cause as usize] > after))
     }
 
     /// Whether something live came about unseen since `at`. No record never means "delete it".
     pub fn appeared_unseen(&self, live: &Live, at: Instant) -> Result<Option<Doubt>> {
         // While capture goes on, a ctime alone proves nothing: a directory can arrive with its contents.
-        let in_gap = self.gap_with(live.meta.ctime, at).filter(|gap| gap.cause != GapCause::Beneath).map(Doubt::Gap);
-        let in_gap = if in_gap.is_some() && self.arrived_in_directory(live, at)? { None } else { in_gap };
-        let Some(doubt) = in_gap.or(self.went_blind(&live.path, Blind::Beneath, at.seq)?.then_some(Doubt::Unseen))
+        let in_gap = self
+            .gap_with(live.meta.ctime, at)
+            .filter(|gap| gap.cause != GapCause::Beneath)
+            .map(Doubt::Gap);
+        let in_gap = if in_gap.is_some() && self.arrived_in_directory(live, at)? {
+            None
+        } else {
+            in_gap
+        };
+        let Some(doubt) = in_gap.or(self
+            .went_blind(&live.path, Blind::Beneath, at.seq)?
+            .then_some(Doubt::Unseen))
         else {
             return Ok(None);
         };
         let last = self.index.last_of_inode(live.meta.ino, Seq::END)?;
         Ok(last
-            .is_none_or(|entry| entry.change().is_none_or(|change| !change.meta.same_inode(&live.meta)))
+            .is_none_or(|entry| {
+                entry
+                    .change()
+                    .is_none_or(|change| !change.meta.same_inode(&live.meta))
+            })
             .then_some(doubt))
     }
 
     /// Whether a live file was last changed since `at`, at a time when nothing was recorded.
     pub fn changed_in_gap(&self, live: &Live, at: Instant) -> Result<bool> {
-        let in_gap = self.gap_with(live.meta.ctime, at).is_some_and(|gap| gap.cause != GapCause::Beneath);
+        let in_gap = self
+            .gap_with(live.meta.ctime, at)
+            .is_some_and(|gap| gap.cause != GapCause::Beneath);
         Ok(in_gap
             && !live.meta.is_dir()
             && !self.explains(&live.meta, Seq::END)?
@@ -168,11 +229,22 @@ impl History {
     /// the store, which goes on while the daemon is down.
     fn arrived_in_directory(&self, live: &Live, at: Instant) -> Result<bool> {
         let (mut arrived, since_change) = (false, live.meta.ctime..=Timestamp::now());
-        for dir in live.path.parent().ancestors().filter_map(|path| self.live_meta(&path).ok().flatten()) {
+        for dir in live
+            .path
+            .parent()
+            .ancestors()
+            .filter_map(|path| self.live_meta(&path).ok().flatten())
+        {
             self.index.of_inode(dir.ino, at.seq, |entry| {
                 arrived |= since_change.contains(&entry.time)
-                    && entry.change().is_some_and(|change| change.op == Op::Born && change.meta.same_inode(&dir));
-                Ok(if arrived { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
+                    && entry.change().is_some_and(|change| {
+                        change.op == Op::Born && change.meta.same_inode(&dir)
+                    });
+                Ok(if arrived {
+                    ControlFlow::Break(())
+                } else {
+                    ControlFlow::Continue(())
+                })
             })?;
         }
         Ok(arrived)
@@ -185,7 +257,9 @@ impl History {
         }
         // Captured changes to its entries move a directory's ctime too.
         let own = self.gap_with(dir.meta.ctime, dir.at);
-        let own = if own.is_some_and(|gap| gap.cause == GapCause::Beneath) && !self.touched(dir)?.is_empty() {
+        let own = if own.is_some_and(|gap| gap.cause == GapCause::Beneath)
+            && !self.touched(dir)?.is_empty()
+        {
             None
         } else {
             own
@@ -202,21 +276,35 @@ impl History {
             .flatten()
             .copied()
             .collect::<Vec<_>>();
-        Ok(times.into_iter().find_map(|time| self.gap_with(time, dir.at)).map(Doubt::Entries))
+        Ok(times
+            .into_iter()
+            .find_map(|time| self.gap_with(time, dir.at))
+            .map(Doubt::Entries))
     }
 
     fn changed_dirs(&self) -> Result<&HashMap<RelPath, Vec<Timestamp>>> {
         let mut changed: HashMap<RelPath, Vec<Timestamp>> = HashMap::new();
         if self.blind.changed_dirs.get().is_none() {
-            let gaps: Vec<&Gap> = self.gaps.iter().filter(|gap| gap.cause != GapCause::Beneath).collect();
-            let first = gaps.first().map(|gap| self.index.instant_at(gap.from)).transpose()?.flatten();
+            let gaps: Vec<&Gap> = self
+                .gaps
+                .iter()
+                .filter(|gap| gap.cause != GapCause::Beneath)
+                .collect();
+            let first = gaps
+                .first()
+                .map(|gap| self.index.instant_at(gap.from))
+                .transpose()?
+                .flatten();
             self.index.scan(
                 first.map_or(if gaps.is_empty() { Seq::END } else { Seq(0) }, |at| at.seq),
                 Seq::END,
                 |entry| {
-                    if let Some((change, mtime)) =
-                        entry.change().and_then(|change| Some((change, Timestamp::saturating(change.dir_mtime?))))
-                        && gaps.iter().any(|gap| gap.from < mtime && mtime <= gap.to && gap.to <= entry.time)
+                    if let Some((change, mtime)) = entry
+                        .change()
+                        .and_then(|change| Some((change, Timestamp::saturating(change.dir_mtime?))))
+                        && gaps
+                            .iter()
+                            .any(|gap| gap.from < mtime && mtime <= gap.to && gap.to <= entry.time)
                     {
                         changed.entry(change.path.parent()).or_default().push(mtime);
                     }
@@ -235,11 +323,19 @@ impl History {
             .into_iter()
             .chain(self.index.of_kind(EntryKind::Skips, at.seq)?);
         let sets: BTreeSet<Vec<String>> = entries
-            .filter_map(|entry| if let Event::Skips { patterns } = entry.event { Some(patterns) } else { None })
+            .filter_map(|entry| {
+                if let Event::Skips { patterns } = entry.event {
+                    Some(patterns)
+                } else {
+                    None
+                }
+            })
             .collect();
         let sets = sets.iter().filter(|patterns| !patterns.is_empty());
         Ok(sets
-            .filter_map(|patterns| Rules::new(patterns.iter().map(|pattern| (Action::Skip, &**pattern))).ok())
+            .filter_map(|patterns| {
+                Rules::new(patterns.iter().map(|pattern| (Action::Skip, &**pattern))).ok()
+            })
             .collect())
     }
 }

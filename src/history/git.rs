@@ -17,27 +17,54 @@ impl History {
         let scratch = tempfile::tempdir().ok()?;
         let copy = |node: &Node| {
             let file = scratch.path().join(node.path.name());
-            std::fs::write(&file, self.bytes(node, LONGEST_INDEX).ok()??).ok().map(|()| file)
+            std::fs::write(&file, self.bytes(node, LONGEST_INDEX).ok()??)
+                .ok()
+                .map(|()| file)
         };
         let file = copy(index)?;
         git_index::read(&file).or_else(|| {
             let dir = self.node(&index.path.parent(), index.at).ok()??;
-            for name in
-                self.candidates(&dir).ok()?.iter().filter(|name| name.as_bytes().starts_with(SHARED_PREFIX.as_bytes()))
+            for name in self
+                .candidates(&dir)
+                .ok()?
+                .iter()
+                .filter(|name| name.as_bytes().starts_with(SHARED_PREFIX.as_bytes()))
             {
-                self.child(&dir, name).ok().flatten().as_ref().and_then(copy);
+                self.child(&dir, name)
+                    .ok()
+                    .flatten()
+                    .as_ref()
+                    .and_then(copy);
             }
             git_index::read(&file)
         })
     }
 
     /// Asks git where a linked worktree or a submodule has these files now. They may lie outside the workspace.
-    pub(super) fn git_paths<const N: usize>(&self, worktree: &RelPath, names: [&str; N]) -> Option<[PathBuf; N]> {
+    pub(super) fn git_paths<const N: usize>(
+        &self,
+        worktree: &RelPath,
+        names: [&str; N],
+    ) -> Option<[PathBuf; N]> {
         let dir = self.layout.identity()?.path.join(worktree.as_path());
         let mut git = Command::new("git");
-        git.arg("rev-parse").args(names.into_iter().flat_map(|name| ["--git-path", name]));
-        let output = git.current_dir(&dir).env_remove("GIT_DIR").stdin(Stdio::null()).output().ok()?;
-        let lines = output.stdout.split(|&byte| byte == b'\n').take(N).map(|line| dir.join(OsStr::from_bytes(line)));
-        lines.collect::<Vec<_>>().try_into().ok().filter(|_| output.status.success())
+        git.arg("rev-parse")
+            .args(names.into_iter().flat_map(|name| ["--git-path", name]));
+        let output = git
+            .current_dir(&dir)
+            .env_remove("GIT_DIR")
+            .stdin(Stdio::null())
+            .output()
+            .ok()?;
+        let lines = output
+            .stdout
+            .split(|&byte| byte == b'\n')
+            .take(N)
+            .map(|line| dir.join(OsStr::from_bytes(line)));
+        lines
+            .collect::<Vec<_>>()
+            .try_into()
+            .ok()
+            .filter(|_| output.status.success())
     }
 }

@@ -40,7 +40,12 @@ pub struct Ignores<'a> {
 
 impl<'a> Ignores<'a> {
     pub fn new(history: &'a History, at: Instant) -> Self {
-        Self { history, at, global: GitignoreBuilder::new(".").build_global().0, levels: Mutex::default() }
+        Self {
+            history,
+            at,
+            global: GitignoreBuilder::new(".").build_global().0,
+            levels: Mutex::default(),
+        }
     }
 
     /// What git tracks is not ignored, whatever the patterns say, and neither is a directory that
@@ -50,17 +55,37 @@ impl<'a> Ignores<'a> {
     }
 
     fn is_tracked(&self, path: &RelPath) -> bool {
-        let mut levels = path.parent().ancestors().chain([RelPath::root()]).map(|dir| (self.level(&dir), dir));
-        let Some((level, top)) = levels.find(|(level, _)| level.repository.is_some()) else { return false };
-        let Some((repository, inside)) = level.repository.as_ref().zip(path.rebased(&top, &RelPath::root())) else {
+        let mut levels = path
+            .parent()
+            .ancestors()
+            .chain([RelPath::root()])
+            .map(|dir| (self.level(&dir), dir));
+        let Some((level, top)) = levels.find(|(level, _)| level.repository.is_some()) else {
+            return false;
+        };
+        let Some((repository, inside)) = level
+            .repository
+            .as_ref()
+            .zip(path.rebased(&top, &RelPath::root()))
+        else {
             return false;
         };
         let tracked = repository.tracked.get_or_init(|| {
-            let recorded = || self.history.staged(&self.child(Some(&repository.git), "index")?);
-            repository.index_elsewhere.as_deref().map_or_else(recorded, git_index::read).unwrap_or_default()
+            let recorded = || {
+                self.history
+                    .staged(&self.child(Some(&repository.git), "index")?)
+            };
+            repository
+                .index_elsewhere
+                .as_deref()
+                .map_or_else(recorded, git_index::read)
+                .unwrap_or_default()
         });
-        let first_from =
-            |name: &[u8]| tracked.get(tracked.partition_point(|entry| *entry.name < *name)).map(|entry| &*entry.name);
+        let first_from = |name: &[u8]| {
+            tracked
+                .get(tracked.partition_point(|entry| *entry.name < *name))
+                .map(|entry| &*entry.name)
+        };
         let below = [inside.as_bytes(), b"/"].concat();
         first_from(inside.as_bytes()) == Some(inside.as_bytes())
             || first_from(&below).is_some_and(|name| name.starts_with(&below))
@@ -89,7 +114,9 @@ impl<'a> Ignores<'a> {
     }
 
     fn child(&self, dir: Option<&Node>, name: impl AsRef<std::ffi::OsStr>) -> Option<Node> {
-        self.history.child(dir.filter(|dir| dir.meta.is_dir())?, name.as_ref()).ok()?
+        self.history
+            .child(dir.filter(|dir| dir.meta.is_dir())?, name.as_ref())
+            .ok()?
     }
 
     fn level(&self, path: &RelPath) -> Arc<Level> {
@@ -98,7 +125,9 @@ impl<'a> Ignores<'a> {
         }
         let dir = if path.is_root() {
             self.history.root(self.at).ok()
-        } else if self.level(&path.parent()).is_matched && self.level(&path.parent().parent()).is_matched {
+        } else if self.level(&path.parent()).is_matched
+            && self.level(&path.parent().parent()).is_matched
+        {
             // Deep in an ignored tree there is nothing to learn.
             None
         } else {
@@ -111,11 +140,15 @@ impl<'a> Ignores<'a> {
             let now = self.history.trail(path, self.at.seq).ok()?.home()?.clone();
             self.history.git_paths(&now, ["info/exclude", "index"])
         });
-        let recorded =
-            [self.child(self.child(git.as_ref(), "info").as_ref(), "exclude"), self.child(dir.as_ref(), ".gitignore")];
+        let recorded = [
+            self.child(self.child(git.as_ref(), "info").as_ref(), "exclude"),
+            self.child(dir.as_ref(), ".gitignore"),
+        ];
         let recorded = recorded.iter().flatten().filter(|file| file.meta.is_file());
-        let files = (elsewhere.iter().filter_map(|[exclude, _]| std::fs::read(exclude).ok()))
-            .chain(recorded.filter_map(|file| self.history.bytes(file, LONGEST_FILE).ok().flatten()));
+        let files = (elsewhere
+            .iter()
+            .filter_map(|[exclude, _]| std::fs::read(exclude).ok()))
+        .chain(recorded.filter_map(|file| self.history.bytes(file, LONGEST_FILE).ok().flatten()));
         let mut builder = GitignoreBuilder::new(".");
         for bytes in files {
             String::from_utf8_lossy(&bytes)

@@ -31,15 +31,24 @@ struct Scan {
 
 impl History {
     /// Visits the inode's records after `node.at` until `each` breaks. Returns whether it met the inode's end.
-    pub(super) fn follow(&self, node: &Node, mut each: impl FnMut(Seq, &Change) -> ControlFlow<()>) -> Result<bool> {
-        let Some((seq, first)) = node.first.as_ref().and_then(|entry| Some((entry.seq, entry.change()?))) else {
+    pub(super) fn follow(
+        &self,
+        node: &Node,
+        mut each: impl FnMut(Seq, &Change) -> ControlFlow<()>,
+    ) -> Result<bool> {
+        let Some((seq, first)) = node
+            .first
+            .as_ref()
+            .and_then(|entry| Some((entry.seq, entry.change()?)))
+        else {
             return Ok(false);
         };
         let mut ended = first.is_death();
         if each(seq, first).is_continue() && !ended {
             self.index.of_inode(node.meta.ino, seq, |entry| {
-                let Some(change) =
-                    entry.change().filter(|change| change.op != Op::Born && change.meta.same_inode(&node.meta))
+                let Some(change) = entry
+                    .change()
+                    .filter(|change| change.op != Op::Born && change.meta.same_inode(&node.meta))
                 else {
                     // Its number has been reused, so it ended unseen.
                     ended = true;
@@ -74,8 +83,15 @@ impl History {
             return Ok(Some(likely.clone()));
         }
         let check = |path: Option<RelPath>| -> OrDoubt<Option<Live>> {
-            let meta = path.as_ref().map(|path| self.live_meta(path)).transpose()?.flatten();
-            Ok(path.zip(meta).filter(|(_, meta)| meta.same_inode(&node.meta)).map(|(path, meta)| Live { path, meta }))
+            let meta = path
+                .as_ref()
+                .map(|path| self.live_meta(path))
+                .transpose()?
+                .flatten();
+            Ok(path
+                .zip(meta)
+                .filter(|(_, meta)| meta.same_inode(&node.meta))
+                .map(|(path, meta)| Live { path, meta }))
         };
         if let Some(home) = check(node.seen_at.clone())? {
             return Ok(Some(home));
@@ -93,25 +109,46 @@ impl History {
     /// Nothing lists the hard links that were made before history began, so the tree is searched
     /// for them, once. Losing a name has given the inode a new ctime.
     fn search(&self, node: &Node) -> OrDoubt<Option<RelPath>> {
-        let Some(tree) = self.live.as_ref().filter(|_| node.first.is_some()) else { return Ok(None) };
-        let since =
-            node.at.time.min(node.first.as_ref().map_or(Timestamp::MAX, |entry| entry.time)).plus(-clock::SECOND);
+        let Some(tree) = self.live.as_ref().filter(|_| node.first.is_some()) else {
+            return Ok(None);
+        };
+        let since = node
+            .at
+            .time
+            .min(
+                node.first
+                    .as_ref()
+                    .map_or(Timestamp::MAX, |entry| entry.time),
+            )
+            .plus(-clock::SECOND);
         let mut memo = self.strays.0.lock();
         if memo.as_ref().is_none_or(|scan| scan.since > since) {
             // A second search takes in all of history, so that there is no third.
-            let since = if memo.is_some() { self.base.keep_start.time.min(since) } else { since };
-            let (mut paths, mut shut, user) = (HashMap::new(), None, rustix::process::geteuid().as_raw());
+            let since = if memo.is_some() {
+                self.base.keep_start.time.min(since)
+            } else {
+                since
+            };
+            let (mut paths, mut shut, user) =
+                (HashMap::new(), None, rustix::process::geteuid().as_raw());
             let mut note = |path: &RelPath, meta: &Meta| {
-                paths.extend((!meta.is_dir() && meta.ctime >= since).then(|| (meta.ino, path.clone())));
+                paths.extend(
+                    (!meta.is_dir() && meta.ctime >= since).then(|| (meta.ino, path.clone())),
+                );
                 if meta.is_dir() && user != 0 && meta.uid == user && meta.mode & 0o500 != 0o500 {
                     shut.get_or_insert_with(|| path.clone());
                 }
                 true
             };
-            tree.lock().scan(&mut note).context("cannot search the tree for hard links")?;
+            tree.lock()
+                .scan(&mut note)
+                .context("cannot search the tree for hard links")?;
             *memo = Some(Scan { since, paths, shut });
         }
-        match memo.as_ref().map(|scan| (scan.paths.get(&node.meta.ino), &scan.shut)) {
+        match memo
+            .as_ref()
+            .map(|scan| (scan.paths.get(&node.meta.ino), &scan.shut))
+        {
             // A rewind opens it up and looks again.
             Some((None, Some(shut))) => Err(Doubt::Unreadable(shut.clone()).into()),
             found => Ok(found.and_then(|(path, _)| path.cloned())),
@@ -123,7 +160,11 @@ impl History {
         self.extras_from(node, || Ok(home.cloned()))
     }
 
-    fn extras_from(&self, node: &Node, home: impl FnOnce() -> OrDoubt<Option<Live>>) -> OrDoubt<Extras> {
+    fn extras_from(
+        &self,
+        node: &Node,
+        home: impl FnOnce() -> OrDoubt<Option<Live>>,
+    ) -> OrDoubt<Extras> {
         let (mut xattrs, mut link) = (None, None);
         let is_link = node.meta.kind() == Kind::Symlink;
         self.follow(node, |_, change| {
@@ -141,7 +182,10 @@ impl History {
             None if is_link && link.is_none() => return Err(Doubt::Unseen.into()),
             None => Extras::default(),
         };
-        Ok(Extras { xattrs: xattrs.unwrap_or(live.xattrs), link: link.or(live.link) })
+        Ok(Extras {
+            xattrs: xattrs.unwrap_or(live.xattrs),
+            link: link.or(live.link),
+        })
     }
 
     pub fn live_extras(&self, live: &Live) -> OrDoubt<Extras> {
@@ -155,7 +199,9 @@ impl History {
             if !node.meta.is_dir() {
                 return self.home(node, None);
             }
-            let Some(path) = self.home_of_dir(node)? else { return Ok(None) };
+            let Some(path) = self.home_of_dir(node)? else {
+                return Ok(None);
+            };
             Ok(self.live_meta(&path)?.map(|meta| Live { path, meta }))
         })
     }
@@ -169,7 +215,11 @@ impl History {
             };
             existed = change.op != Op::Born && !change.is_death();
             // A death shows that this was an earlier inode, made within the same clock tick.
-            Ok(if change.op == Op::Born { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
+            Ok(if change.op == Op::Born {
+                ControlFlow::Break(())
+            } else {
+                ControlFlow::Continue(())
+            })
         })?;
         Ok(existed)
     }

@@ -46,8 +46,13 @@ impl LiveTree for Cursor {
 
     fn extras(&mut self, path: &RelPath, kind: Kind) -> io::Result<Extras> {
         let file = Cursor::open(self, path, Access::Path)?;
-        let link = (kind == Kind::Symlink).then(|| Dir::of(&file).read_link("")).transpose()?;
-        Ok(Extras { xattrs: xattr::all(file.as_fd())?, link: link.map(OsStringExt::into_vec) })
+        let link = (kind == Kind::Symlink)
+            .then(|| Dir::of(&file).read_link(""))
+            .transpose()?;
+        Ok(Extras {
+            xattrs: xattr::all(file.as_fd())?,
+            link: link.map(OsStringExt::into_vec),
+        })
     }
 
     fn open(&mut self, path: &RelPath) -> io::Result<Box<dyn LiveFile>> {
@@ -70,6 +75,9 @@ impl LiveFile for File {
 
     fn size_and_ctime(&self) -> io::Result<(u64, Timestamp)> {
         let now = self.metadata()?;
-        Ok((now.len(), Timestamp(now.ctime() * sys::clock::SECOND + now.ctime_nsec())))
+        Ok((
+            now.len(),
+            Timestamp(now.ctime() * sys::clock::SECOND + now.ctime_nsec()),
+        ))
     }
 }

@@ -45,7 +45,9 @@ pub use steps::Reach;
 pub use usage::Usage;
 
 use crate::error::{Context, Result};
-use crate::store::{Base, BlobFault, BlobReader, Gap, HeldId, Index, Instant, Layout, Lease, Piece, Seq, StoreError};
+use crate::store::{
+    Base, BlobFault, BlobReader, Gap, HeldId, Index, Instant, Layout, Lease, Piece, Seq, StoreError,
+};
 use crate::sys::{self, Meta, RelPath, Timestamp, Tree};
 
 pub struct History {
@@ -69,16 +71,30 @@ pub struct History {
 
 impl History {
     /// The present, which is read from the live tree alone.
-    pub const NOW: Instant = Instant { seq: Seq::END, time: Timestamp::MAX };
+    pub const NOW: Instant = Instant {
+        seq: Seq::END,
+        time: Timestamp::MAX,
+    };
 
     pub fn open(layout: &Layout, tree: Option<&Tree>, synced: Timestamp) -> Result<Self> {
-        Self::over(layout, tree.map(|tree| Box::new(tree.cursor()) as Box<dyn LiveTree>), synced)
+        Self::over(
+            layout,
+            tree.map(|tree| Box::new(tree.cursor()) as Box<dyn LiveTree>),
+            synced,
+        )
     }
 
     /// History as the store has it now. Everything up to `synced` must have been indexed.
-    pub fn over(layout: &Layout, tree: Option<Box<dyn LiveTree>>, synced: Timestamp) -> Result<Self> {
+    pub fn over(
+        layout: &Layout,
+        tree: Option<Box<dyn LiveTree>>,
+        synced: Timestamp,
+    ) -> Result<Self> {
         let lease = layout.lease();
-        let generation = layout.generation().context("cannot read the store")?.ok_or(StoreError::Empty)?;
+        let generation = layout
+            .generation()
+            .context("cannot read the store")?
+            .ok_or(StoreError::Empty)?;
         let index = Index::snapshot(&layout.index(generation))?;
         let base = index.base()?;
         Ok(Self {
@@ -100,13 +116,21 @@ impl History {
 
     /// The latest instant that this snapshot has all of.
     pub fn latest(&self) -> Result<Instant> {
-        Ok(Instant { seq: self.index.progress()?.last.seq, time: self.synced })
+        Ok(Instant {
+            seq: self.index.progress()?.last.seq,
+            time: self.synced,
+        })
     }
 
     /// Fails if history has been written again since. Only a purge, or a full disk, takes bytes from a reader.
     fn check_current(&self) -> Result<()> {
-        let is_current = self.layout.generation().context("cannot read the store")? == Some(self.generation);
-        if is_current { Ok(()) } else { Err(StoreError::Rewritten.into()) }
+        let is_current =
+            self.layout.generation().context("cannot read the store")? == Some(self.generation);
+        if is_current {
+            Ok(())
+        } else {
+            Err(StoreError::Rewritten.into())
+        }
     }
 
     fn has_blob(&self, piece: &Piece, loose: Option<HeldId>) -> Result<bool> {
@@ -114,14 +138,24 @@ impl History {
         self.blobs.lock().has(&self.index, piece, loose)
     }
 
-    fn read_blob(&self, piece: &Piece, loose: Option<HeldId>) -> Result<std::result::Result<Vec<u8>, BlobFault>> {
+    fn read_blob(
+        &self,
+        piece: &Piece,
+        loose: Option<HeldId>,
+    ) -> Result<std::result::Result<Vec<u8>, BlobFault>> {
         let _index_first = self.index.lock();
         self.blobs.lock().read(&self.index, piece, loose)
     }
 
     /// Asks the live tree about `path`. `None` if there is no such thing.
-    fn live<T>(&self, path: &RelPath, ask: impl FnOnce(&mut dyn LiveTree) -> io::Result<T>) -> OrDoubt<Option<T>> {
-        let Some(tree) = &self.live else { return Ok(None) };
+    fn live<T>(
+        &self,
+        path: &RelPath,
+        ask: impl FnOnce(&mut dyn LiveTree) -> io::Result<T>,
+    ) -> OrDoubt<Option<T>> {
+        let Some(tree) = &self.live else {
+            return Ok(None);
+        };
         sys::found(ask(&mut **tree.lock())).map_err(|err| DoubtOrError::reading(path, err))
     }
 

@@ -55,23 +55,46 @@ impl Node {
     }
 
     fn implied(path: RelPath, at: Instant) -> Self {
-        let (uid, gid) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
-        let meta = Meta { mode: libc::S_IFDIR | 0o755, uid, gid, mtime: at.time.0.into(), ..Meta::default() };
-        Self { is_implied: true, ..Self::new(path, at, meta) }
+        let (uid, gid) = (
+            rustix::process::geteuid().as_raw(),
+            rustix::process::getegid().as_raw(),
+        );
+        let meta = Meta {
+            mode: libc::S_IFDIR | 0o755,
+            uid,
+            gid,
+            mtime: at.time.0.into(),
+            ..Meta::default()
+        };
+        Self {
+            is_implied: true,
+            ..Self::new(path, at, meta)
+        }
     }
 }
 
 impl History {
     pub(super) fn trail_of<'a>(&self, dir: &'a Node) -> Result<&'a Trail> {
-        let trail = dir.trail.get().cloned().map_or_else(|| self.trail(&dir.path, dir.at.seq).map(Arc::new), Ok)?;
+        let trail = dir
+            .trail
+            .get()
+            .cloned()
+            .map_or_else(|| self.trail(&dir.path, dir.at.seq).map(Arc::new), Ok)?;
         Ok(dir.trail.get_or_init(|| trail))
     }
 
     pub fn root(&self, at: Instant) -> OrDoubt<Node> {
         let root = RelPath::root();
-        let Some(meta) = self.live_meta(&root)? else { return Ok(Node::implied(root, at)) };
-        let mut node =
-            self.with_first_record(Node { seen_at: Some(root.clone()), ..Node::new(root, at, meta) }, None)?;
+        let Some(meta) = self.live_meta(&root)? else {
+            return Ok(Node::implied(root, at));
+        };
+        let mut node = self.with_first_record(
+            Node {
+                seen_at: Some(root.clone()),
+                ..Node::new(root, at, meta)
+            },
+            None,
+        )?;
         node.changed_beneath = self.went_blind(&node.path, Blind::Beneath, at.seq)?;
         Ok(node)
     }
@@ -80,7 +103,11 @@ impl History {
     pub fn node(&self, path: &RelPath, at: Instant) -> OrDoubt<Option<Node>> {
         let mut node = self.root(at)?;
         for name in path.names() {
-            let Some(child) = (if node.meta.is_dir() { self.child(&node, name)? } else { None }) else {
+            let Some(child) = (if node.meta.is_dir() {
+                self.child(&node, name)?
+            } else {
+                None
+            }) else {
                 return Ok(None);
             };
             node = child;
@@ -96,15 +123,22 @@ impl History {
                 Some(meta) => self.with_first_record(Node::new(path, at, meta), Some(entry))?,
                 None => return Ok(None),
             },
-            Evidence::Live(home, meta) => {
-                self.with_first_record(Node { seen_at: Some(home), ..Node::new(path, at, meta) }, None)?
-            }
+            Evidence::Live(home, meta) => self.with_first_record(
+                Node {
+                    seen_at: Some(home),
+                    ..Node::new(path, at, meta)
+                },
+                None,
+            )?,
             Evidence::Free(until)
-                if (blind.is_some() || self.has_gap_after(at)) && self.was_directory(dir, name, until)? =>
+                if (blind.is_some() || self.has_gap_after(at))
+                    && self.was_directory(dir, name, until)? =>
             {
                 return Ok(Some(Node::implied(path, at)));
             }
-            Evidence::Free(_) => return blind.map_or(Ok(None), |cause| Err(doubt_of(cause).into())),
+            Evidence::Free(_) => {
+                return blind.map_or(Ok(None), |cause| Err(doubt_of(cause).into()));
+            }
         };
         if node.meta.is_dir() {
             for stay in &self.trail_of(&node)?.stays {
@@ -133,7 +167,14 @@ impl History {
         let trail = self.trail_of(dir)?;
         let mut blind = None;
         for stay in trail.stays.iter().filter(|_| dir.at != Self::NOW) {
-            let Some(id) = stay.id.map(|dir| self.index.child_id(dir, name)).transpose()?.flatten() else { continue };
+            let Some(id) = stay
+                .id
+                .map(|dir| self.index.child_id(dir, name))
+                .transpose()?
+                .flatten()
+            else {
+                continue;
+            };
             let mut after = stay.after;
             while let Some(entry) = self.index.first_at_path(id, after, stay.before)? {
                 match entry.change().map(|change| &change.op) {
@@ -144,8 +185,18 @@ impl History {
             }
         }
         let home = trail.home().map(|home| home.join(name));
-        let live = home.as_ref().map(|home| self.live_meta(home)).transpose()?.flatten();
-        Ok((home.zip(live).map_or(Evidence::Free(Seq::END), |(home, meta)| Evidence::Live(home, meta)), blind))
+        let live = home
+            .as_ref()
+            .map(|home| self.live_meta(home))
+            .transpose()?
+            .flatten();
+        Ok((
+            home.zip(live)
+                .map_or(Evidence::Free(Seq::END), |(home, meta)| {
+                    Evidence::Live(home, meta)
+                }),
+            blind,
+        ))
     }
 
     /// Takes the attributes from the inode's first record, which may be under another of its names.
@@ -153,15 +204,24 @@ impl History {
         let mut first = None;
         if node.at != Self::NOW {
             self.index.of_inode(node.meta.ino, node.at.seq, |entry| {
-                first =
-                    Some(entry).filter(|entry| entry.change().is_some_and(|change| change.meta.same_inode(&node.meta)));
-                Ok(if first.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
+                first = Some(entry).filter(|entry| {
+                    entry
+                        .change()
+                        .is_some_and(|change| change.meta.same_inode(&node.meta))
+                });
+                Ok(if first.is_some() {
+                    ControlFlow::Break(())
+                } else {
+                    ControlFlow::Continue(())
+                })
             })?;
         }
         node.first = first.or(at_path).map(Arc::new);
         match node.first.as_deref().and_then(Entry::change) {
             // It was made later, and came to this path unseen.
-            Some(change) if change.op == Op::Born && !node.meta.is_dir() => return Err(Doubt::Unseen.into()),
+            Some(change) if change.op == Op::Born && !node.meta.is_dir() => {
+                return Err(Doubt::Unseen.into());
+            }
             Some(change) => node.meta = change.meta,
             None => {}
         }
@@ -171,13 +231,24 @@ impl History {
     /// Whether a record below `name`, from before `until`, shows that a directory was there.
     fn was_directory(&self, dir: &Node, name: &OsStr, until: Seq) -> Result<bool> {
         let stay = &self.trail_of(dir)?.stays[0];
-        let mut dirs: Vec<PathId> =
-            stay.id.map(|dir| self.index.child_id(dir, name)).transpose()?.flatten().into_iter().collect();
+        let mut dirs: Vec<PathId> = stay
+            .id
+            .map(|dir| self.index.child_id(dir, name))
+            .transpose()?
+            .flatten()
+            .into_iter()
+            .collect();
         while let Some(id) = dirs.pop() {
             for (_, child) in self.index.touched_children(id, stay.after)? {
-                if self.index.first_at_path(child, stay.after, until.min(stay.before))?.is_some_and(|entry| {
-                    entry.change().is_some_and(|change| !change.op.is_arrival() && entry.event.step().is_some())
-                }) {
+                if self
+                    .index
+                    .first_at_path(child, stay.after, until.min(stay.before))?
+                    .is_some_and(|entry| {
+                        entry.change().is_some_and(|change| {
+                            !change.op.is_arrival() && entry.event.step().is_some()
+                        })
+                    })
+                {
                     return Ok(true);
                 }
                 dirs.push(child);
@@ -218,16 +289,28 @@ impl History {
 
     /// The mtime that a directory had, which every later change to its entries has moved.
     pub fn mtime_of_dir(&self, dir: &Node) -> Result<i128> {
-        let mut earliest = (dir.first.as_ref().map_or(Seq::END, |entry| entry.seq), dir.meta.mtime);
+        let mut earliest = (
+            dir.first.as_ref().map_or(Seq::END, |entry| entry.seq),
+            dir.meta.mtime,
+        );
         for stay in &self.trail_of(dir)?.stays {
-            for (_, child) in
-                stay.id.map(|id| self.index.touched_children(id, stay.after)).transpose()?.into_iter().flatten()
+            for (_, child) in stay
+                .id
+                .map(|id| self.index.touched_children(id, stay.after))
+                .transpose()?
+                .into_iter()
+                .flatten()
             {
                 let mut after = stay.after;
-                while let Some(entry) = self.index.first_at_path(child, after, stay.before.min(earliest.0))? {
+                while let Some(entry) =
+                    self.index
+                        .first_at_path(child, after, stay.before.min(earliest.0))?
+                {
                     after = entry.seq;
-                    earliest =
-                        entry.change().and_then(|change| change.dir_mtime).map_or(earliest, |mtime| (entry.seq, mtime));
+                    earliest = entry
+                        .change()
+                        .and_then(|change| change.dir_mtime)
+                        .map_or(earliest, |mtime| (entry.seq, mtime));
                 }
             }
         }

@@ -16,7 +16,10 @@ impl FormerNames {
 
     /// The names that were still in use at `seq`, or came into use later.
     pub fn since(&self, seq: Seq) -> impl Iterator<Item = &RelPath> {
-        self.0.iter().filter(move |(_, until)| *until >= seq).map(|(path, _)| path)
+        self.0
+            .iter()
+            .filter(move |(_, until)| *until >= seq)
+            .map(|(path, _)| path)
     }
 }
 
@@ -33,7 +36,9 @@ impl History {
     fn arrivals(&self, path: &RelPath, after: Seq, before: Seq) -> Result<Vec<Arrival>> {
         let (mut id, mut arrivals) = (PathId::ROOT, Vec::new());
         for name in path.names() {
-            let Some(child) = self.index.child_id(id, name)? else { break };
+            let Some(child) = self.index.child_id(id, name)? else {
+                break;
+            };
             id = child;
             for entry in self.index.at_path(id, after, before)? {
                 if let Some(change) = entry.change()
@@ -41,7 +46,11 @@ impl History {
                     && let Some(from) = path.rebased(&change.path, from)
                     && (change.meta.is_dir() || change.path == *path)
                 {
-                    arrivals.push(Arrival { seq: entry.seq, from, is_of_directory: change.meta.is_dir() });
+                    arrivals.push(Arrival {
+                        seq: entry.seq,
+                        from,
+                        is_of_directory: change.meta.is_dir(),
+                    });
                 }
             }
         }
@@ -51,7 +60,8 @@ impl History {
 
     /// Every name under which `paths` have history after `after`, their present ones included.
     pub fn former_names(&self, paths: &[RelPath], after: Seq) -> Result<FormerNames> {
-        let mut names: Vec<(RelPath, Seq)> = paths.iter().map(|path| (path.clone(), Seq::END)).collect();
+        let mut names: Vec<(RelPath, Seq)> =
+            paths.iter().map(|path| (path.clone(), Seq::END)).collect();
         let mut known: std::collections::HashMap<RelPath, Seq> = names.iter().cloned().collect();
         let mut next = 0;
         while let Some((path, until)) = names.get(next).cloned() {
@@ -71,7 +81,10 @@ impl History {
         for (name, _) in self.former_names(std::slice::from_ref(path), Seq(0))?.0 {
             let mut id = Some(PathId::ROOT);
             for name in name.names() {
-                id = id.map(|dir| self.index.child_id(dir, name)).transpose()?.flatten();
+                id = id
+                    .map(|dir| self.index.child_id(dir, name))
+                    .transpose()?
+                    .flatten();
             }
             if id.is_some() {
                 return Ok(true);
@@ -84,7 +97,11 @@ impl History {
     pub fn directory_origin(&self, dir: &RelPath, seq: Seq) -> Result<RelPath> {
         let (mut path, mut before) = (dir.clone(), Seq::END);
         'earlier: loop {
-            for arrival in self.arrivals(&path, seq, before)?.into_iter().filter(|arrival| arrival.is_of_directory) {
+            for arrival in self
+                .arrivals(&path, seq, before)?
+                .into_iter()
+                .filter(|arrival| arrival.is_of_directory)
+            {
                 // What arrived may have left again, and another directory been made in its place.
                 if self.trail(&path, arrival.seq)?.home() == Some(dir) {
                     (path, before) = (arrival.from, arrival.seq);
@@ -97,8 +114,15 @@ impl History {
 
     /// Where the file or directory that is now at `path` was at `at`, if that is somewhere else.
     pub fn origin(&self, path: &RelPath, at: Instant) -> Result<Option<RelPath>> {
-        for (name, _) in self.former_names(std::slice::from_ref(path), at.seq)?.0.into_iter().skip(1) {
-            let Ok(Some(node)) = self.node(&name, at).split()? else { continue };
+        for (name, _) in self
+            .former_names(std::slice::from_ref(path), at.seq)?
+            .0
+            .into_iter()
+            .skip(1)
+        {
+            let Ok(Some(node)) = self.node(&name, at).split()? else {
+                continue;
+            };
             let now = if node.meta.is_dir() {
                 self.home_of_dir(&node)?
             } else {

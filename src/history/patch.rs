@@ -38,9 +38,18 @@ impl Rendered {
 
     /// The patch as `git apply` takes it, after the remark as a comment.
     pub fn to_bytes(&self) -> Vec<u8> {
-        let mut text: Vec<u8> = self.remark.iter().flat_map(|remark| format!("# {remark}\n").into_bytes()).collect();
+        let mut text: Vec<u8> = self
+            .remark
+            .iter()
+            .flat_map(|remark| format!("# {remark}\n").into_bytes())
+            .collect();
         for patch in &self.patches {
-            text.extend(patch.header.iter().flat_map(|line| line.bytes().chain([b'\n'])));
+            text.extend(
+                patch
+                    .header
+                    .iter()
+                    .flat_map(|line| line.bytes().chain([b'\n'])),
+            );
             for hunk in &patch.hunks {
                 text.extend(hunk.header().bytes().chain([b'\n']));
                 for (sign, line) in hunk.lines() {
@@ -70,7 +79,11 @@ fn quote(prefix: &str, path: &RelPath) -> String {
             _ => _ = write!(inner, "\\{byte:03o}"),
         }
     }
-    if inner.contains('\\') { format!("\"{inner}\"") } else { inner }
+    if inner.contains('\\') {
+        format!("\"{inner}\"")
+    } else {
+        inner
+    }
 }
 
 /// The mode as git records it. `None` for what git does not track.
@@ -85,24 +98,41 @@ fn git_mode(node: &Node) -> Option<&'static str> {
 
 fn file_patch(before: Option<&Node>, after: Option<&Node>, hunks: Vec<Hunk>) -> Option<FilePatch> {
     let (old, new) = (&before.or(after)?.path, &after.or(before)?.path);
-    let mut header = vec![format!("diff --git {} {}", quote("a/", old), quote("b/", new))];
+    let mut header = vec![format!(
+        "diff --git {} {}",
+        quote("a/", old),
+        quote("b/", new)
+    )];
     match (before.and_then(git_mode), after.and_then(git_mode)) {
         (None, Some(mode)) => header.push(format!("new file mode {mode}")),
         (Some(mode), None) => header.push(format!("deleted file mode {mode}")),
-        (Some(was), Some(is)) if was != is => header.extend([format!("old mode {was}"), format!("new mode {is}")]),
+        (Some(was), Some(is)) if was != is => {
+            header.extend([format!("old mode {was}"), format!("new mode {is}")])
+        }
         _ => {}
     }
     if old != new {
-        header.extend([format!("rename from {}", quote("", old)), format!("rename to {}", quote("", new))]);
+        header.extend([
+            format!("rename from {}", quote("", old)),
+            format!("rename to {}", quote("", new)),
+        ]);
     }
     if !hunks.is_empty() {
         // The tab tells where a name with spaces ends.
         let name = |prefix, node: Option<&Node>| {
             node.map_or("/dev/null".into(), |node| {
-                quote(prefix, &node.path) + if node.path.as_bytes().contains(&b' ') { "\t" } else { "" }
+                quote(prefix, &node.path)
+                    + if node.path.as_bytes().contains(&b' ') {
+                        "\t"
+                    } else {
+                        ""
+                    }
             })
         };
-        header.extend([format!("--- {}", name("a/", before)), format!("+++ {}", name("b/", after))]);
+        header.extend([
+            format!("--- {}", name("a/", before)),
+            format!("+++ {}", name("b/", after)),
+        ]);
     }
     (header.len() > 1).then_some(FilePatch { header, hunks })
 }
@@ -111,10 +141,15 @@ impl History {
     pub fn render(&self, change: &PathChange) -> Result<Rendered> {
         let (before, after, path) = (change.before.as_ref(), change.after.as_ref(), &change.path);
         let omit = |omission, text: String| {
-            Ok(Rendered { patches: Vec::new(), remark: Some(format!("{path}: {text}")), omission })
+            Ok(Rendered {
+                patches: Vec::new(),
+                remark: Some(format!("{path}: {text}")),
+                omission,
+            })
         };
         let remark = |text| omit(None, text);
-        let size = |node: Option<&Node>| node.map_or("nothing".into(), |node| show_size(node.meta.size));
+        let size =
+            |node: Option<&Node>| node.map_or("nothing".into(), |node| show_size(node.meta.size));
         let attributes = || {
             let (old, new) = (before?.meta, after?.meta);
             Some(if old.mode == new.mode {
@@ -124,17 +159,26 @@ impl History {
             })
         };
         let hunks = match &change.difference {
-            Difference::Unknown(doubt) => return omit(Some(Omission::Unknown), format!("unknown: {doubt}")),
+            Difference::Unknown(doubt) => {
+                return omit(Some(Omission::Unknown), format!("unknown: {doubt}"));
+            }
             Difference::Attributes if file_patch(before, after, Vec::new()).is_none() => {
                 return remark(attributes().unwrap_or_default());
             }
             _ if change.is_dir() => return Ok(Rendered::default()),
-            _ if [before, after].into_iter().flatten().any(|node| git_mode(node).is_none()) => {
+            _ if [before, after]
+                .into_iter()
+                .flatten()
+                .any(|node| git_mode(node).is_none()) =>
+            {
                 return remark("a special file changed".into());
             }
             Difference::Attributes | Difference::Renamed { modified: false } => Vec::new(),
             // Git knows a change of type only as a deletion and a creation.
-            _ if before.zip(after).is_some_and(|(old, new)| old.meta.kind() != new.meta.kind()) => {
+            _ if before
+                .zip(after)
+                .is_some_and(|(old, new)| old.meta.kind() != new.meta.kind()) =>
+            {
                 let half = |before: Option<&Node>, after: Option<&Node>| {
                     self.render(&PathChange {
                         path: path.clone(),
@@ -145,7 +189,10 @@ impl History {
                 };
                 let (mut gone, new) = (half(before, None)?, half(None, after)?);
                 gone.patches.extend(new.patches);
-                let omission = gone.omission.or(new.omission).filter(|omission| *omission == Omission::Unknown);
+                let omission = gone
+                    .omission
+                    .or(new.omission)
+                    .filter(|omission| *omission == Omission::Unknown);
                 return gone
                     .remark
                     .take()
@@ -171,6 +218,9 @@ impl History {
                 Err(doubt) => return omit(Some(Omission::Unknown), format!("unknown: {doubt}")),
             },
         };
-        Ok(Rendered { patches: file_patch(before, after, hunks).into_iter().collect(), ..Rendered::default() })
+        Ok(Rendered {
+            patches: file_patch(before, after, hunks).into_iter().collect(),
+            ..Rendered::default()
+        })
     }
 }

@@ -27,9 +27,17 @@ impl History {
         if !one.meta.is_file() || !one.meta.same_inode(&other.meta) {
             return Ok(None);
         }
-        let (early, late) = if one.at <= other.at { (one, other) } else { (other, one) };
+        let (early, late) = if one.at <= other.at {
+            (one, other)
+        } else {
+            (other, one)
+        };
         let (mut ctime, mut is_whole, mut ranges) = (early.meta.ctime, true, Vec::new());
-        let mut between = Between { written: Vec::new(), records: 0, may_change_xattrs: false };
+        let mut between = Between {
+            written: Vec::new(),
+            records: 0,
+            may_change_xattrs: false,
+        };
         let mut shortest = early.meta.size.min(late.meta.size);
         self.follow(early, |seq, change| {
             if seq > late.at.seq {
@@ -37,7 +45,13 @@ impl History {
             }
             is_whole &= change.meta.ctime == ctime && !change.is_death();
             (ctime, shortest) = (change.ctime_after, shortest.min(change.meta.size));
-            ranges.extend(change.saved.as_ref().filter(|_| change.op == Op::Data).map(|saved| saved.range.clone()));
+            ranges.extend(
+                change
+                    .saved
+                    .as_ref()
+                    .filter(|_| change.op == Op::Data)
+                    .map(|saved| saved.range.clone()),
+            );
             between.records += 1;
             between.may_change_xattrs |= change.xattrs.is_some();
             ControlFlow::Continue(())
@@ -45,7 +59,9 @@ impl History {
         // Appends save nothing.
         ranges.push(shortest..u64::MAX);
         ranges.sort_by_key(|range| range.start);
-        ranges.into_iter().for_each(|range| join(&mut between.written, range));
+        ranges
+            .into_iter()
+            .for_each(|range| join(&mut between.written, range));
         Ok((is_whole && ctime == late.meta.ctime).then_some(between))
     }
 
@@ -54,16 +70,35 @@ impl History {
         self.keeps_bytes_given(before, after, self.between(before, after)?.as_ref())
     }
 
-    pub(super) fn keeps_bytes_given(&self, before: &Node, after: &Node, between: Option<&Between>) -> OrDoubt<bool> {
+    pub(super) fn keeps_bytes_given(
+        &self,
+        before: &Node,
+        after: &Node,
+        between: Option<&Between>,
+    ) -> OrDoubt<bool> {
         let recipe = |node| match between {
             Some(between) => {
-                let inside = between.written.iter().map(|range| range.start..range.end.min(before.meta.size));
-                self.recipe_of(node, &inside.collect::<Vec<_>>(), between.records + MOST_LATER_RECORDS)
+                let inside = between
+                    .written
+                    .iter()
+                    .map(|range| range.start..range.end.min(before.meta.size));
+                self.recipe_of(
+                    node,
+                    &inside.collect::<Vec<_>>(),
+                    between.records + MOST_LATER_RECORDS,
+                )
             }
             None => self.recipe(node, None).map(Some),
         };
-        let Some(new) = recipe(after)? else { return Ok(false) };
-        let Some(old) = recipe(before)? else { return Ok(false) };
-        Ok(self.contents(&old).differences(&mut self.contents(&new), false, 1)?.is_empty())
+        let Some(new) = recipe(after)? else {
+            return Ok(false);
+        };
+        let Some(old) = recipe(before)? else {
+            return Ok(false);
+        };
+        Ok(self
+            .contents(&old)
+            .differences(&mut self.contents(&new), false, 1)?
+            .is_empty())
     }
 }

@@ -23,11 +23,16 @@ fn outermost(mut all: Vec<Reach>) -> Vec<Reach> {
     all.sort_by(|one, other| one.path.cmp(&other.path));
     let mut outermost: BTreeMap<RelPath, Reach> = BTreeMap::new();
     for reach in all {
-        let covers = |path: &RelPath| outermost.get(path).is_some_and(|cover| cover.deep || *path == reach.path);
+        let covers = |path: &RelPath| {
+            outermost
+                .get(path)
+                .is_some_and(|cover| cover.deep || *path == reach.path)
+        };
         let cover = reach.path.ancestors().find(covers);
         match cover.and_then(|above| outermost.get_mut(&above)) {
             Some(cover) => {
-                (cover.before, cover.after) = (cover.before.min(reach.before), cover.after.max(reach.after));
+                (cover.before, cover.after) =
+                    (cover.before.min(reach.before), cover.after.max(reach.after));
                 cover.deep |= reach.deep;
             }
             None => _ = outermost.insert(reach.path.clone(), reach),
@@ -53,13 +58,18 @@ impl History {
     }
 
     pub fn step(&self, id: StepId) -> Result<StepSpan> {
-        let span = self.index.step(id)?.filter(|span| span.last > self.base.start.seq);
+        let span = self
+            .index
+            .step(id)?
+            .filter(|span| span.last > self.base.start.seq);
         span.ok_or_else(|| super::HistoryError::NoSuchStep { id }.into())
     }
 
     /// When a step was begun, which may be well before its first change. The present, if that is not known.
     pub fn announcement_of(&self, id: StepId) -> Result<Instant> {
-        self.index.step_description(id)?.map_or_else(|| self.latest(), |entry| Ok(entry.instant()))
+        self.index
+            .step_description(id)?
+            .map_or_else(|| self.latest(), |entry| Ok(entry.instant()))
     }
 
     /// The instants just before and just after a step.
@@ -70,16 +80,27 @@ impl History {
             .map(|entry| entry.just_before())
             .filter(|before| before.seq >= self.base.start.seq)
             .unwrap_or(self.base.start);
-        Ok((before, self.index.entry(span.last)?.map_or(before, |entry| entry.instant())))
+        Ok((
+            before,
+            self.index
+                .entry(span.last)?
+                .map_or(before, |entry| entry.instant()),
+        ))
     }
 
     /// The outermost paths that the step changed within `scope`.
     pub fn reach(&self, span: &StepSpan, scope: &[RelPath]) -> Result<Vec<Reach>> {
         // Where steps overlap, each path has its own instants, which leave out the others' work.
-        let shared = if self.index.is_interleaved(span)? { None } else { Some(self.bounds(span)?) };
+        let shared = if self.index.is_interleaved(span)? {
+            None
+        } else {
+            Some(self.bounds(span)?)
+        };
         let mut reached: BTreeMap<RelPath, Reach> = BTreeMap::new();
         self.index.of_step(span, |entry| {
-            let Some(change) = entry.change().filter(|_| entry.seq > self.base.start.seq) else { return Ok(()) };
+            let Some(change) = entry.change().filter(|_| entry.seq > self.base.start.seq) else {
+                return Ok(());
+            };
             let deep = change.meta.is_dir() && change.op.changes_name();
             let (before, after) = shared.unwrap_or((entry.just_before(), entry.instant()));
             let narrowed = |within: &RelPath| {
@@ -90,7 +111,12 @@ impl History {
                 }
             };
             for path in scope.iter().filter_map(narrowed) {
-                let reach = reached.entry(path.clone()).or_insert(Reach { path, before, after, deep });
+                let reach = reached.entry(path.clone()).or_insert(Reach {
+                    path,
+                    before,
+                    after,
+                    deep,
+                });
                 (reach.after, reach.deep) = (after, reach.deep || deep);
             }
             Ok(())
@@ -99,7 +125,12 @@ impl History {
     }
 
     /// The net changes of a step within `scope`, or about the first `limit`, and whether there may be more.
-    pub fn step_changes(&self, span: &StepSpan, scope: &[RelPath], limit: usize) -> Result<(Vec<PathChange>, bool)> {
+    pub fn step_changes(
+        &self,
+        span: &StepSpan,
+        scope: &[RelPath],
+        limit: usize,
+    ) -> Result<(Vec<PathChange>, bool)> {
         self.net_changes(self.reach(span, scope)?, limit)
     }
 

@@ -30,7 +30,13 @@ pub struct Hunk {
 
 impl Hunk {
     pub fn header(&self) -> String {
-        let side = |lines: &Range<usize>| format!("{},{}", lines.start + usize::from(!lines.is_empty()), lines.len());
+        let side = |lines: &Range<usize>| {
+            format!(
+                "{},{}",
+                lines.start + usize::from(!lines.is_empty()),
+                lines.len()
+            )
+        };
         format!("@@ -{} +{} @@", side(&self.old), side(&self.new))
     }
 
@@ -41,9 +47,12 @@ impl Hunk {
     /// Each line with its ending, after its sign.
     pub fn lines(&self) -> impl ExactSizeIterator<Item = (u8, &[u8])> {
         let mut start = 0;
-        self.ends
-            .iter()
-            .map(move |&(sign, end)| (sign, &self.text[std::mem::replace(&mut start, end as usize)..end as usize]))
+        self.ends.iter().map(move |&(sign, end)| {
+            (
+                sign,
+                &self.text[std::mem::replace(&mut start, end as usize)..end as usize],
+            )
+        })
     }
 
     fn push(&mut self, sign: u8, lines: &Lines<'_>, range: Range<usize>) {
@@ -63,11 +72,16 @@ struct Lines<'a> {
 
 impl<'a> Lines<'a> {
     fn of(text: &'a [u8]) -> Self {
-        let ends = text.split_inclusive(|&byte| byte == b'\n').scan(0, |end, line| {
-            *end += line.len() as u32;
-            Some(*end)
-        });
-        Self { text, starts: std::iter::once(0).chain(ends).collect() }
+        let ends = text
+            .split_inclusive(|&byte| byte == b'\n')
+            .scan(0, |end, line| {
+                *end += line.len() as u32;
+                Some(*end)
+            });
+        Self {
+            text,
+            starts: std::iter::once(0).chain(ends).collect(),
+        }
     }
 
     fn len(&self) -> usize {
@@ -81,24 +95,37 @@ impl<'a> Lines<'a> {
 
 /// The ranges of lines that were removed and added in each place where the two differ.
 fn edits(old: &Lines<'_>, new: &Lines<'_>) -> Vec<(Range<usize>, Range<usize>)> {
-    let same = |in_old: usize, in_new: usize| old.get(in_old..in_old + 1) == new.get(in_new..in_new + 1);
+    let same =
+        |in_old: usize, in_new: usize| old.get(in_old..in_old + 1) == new.get(in_new..in_new + 1);
     let shorter = old.len().min(new.len());
     let (mut head, mut tail) = (0, 0);
     if old.len() + new.len() > MOST_COMPARED_LINES {
         head = (0..shorter).take_while(|&at| same(at, at)).count();
-        tail = (1..=shorter - head).take_while(|&back| same(old.len() - back, new.len() - back)).count();
+        tail = (1..=shorter - head)
+            .take_while(|&back| same(old.len() - back, new.len() - back))
+            .count();
     }
     let middles = (head..old.len() - tail, head..new.len() - tail);
     if middles.0.len() + middles.1.len() > MOST_COMPARED_LINES {
         return vec![middles];
     }
-    let (old, new): (Vec<_>, Vec<_>) =
-        (middles.0.map(|at| old.get(at..at + 1)).collect(), middles.1.map(|at| new.get(at..at + 1)).collect());
-    let ops = similar::capture_diff_slices_deadline(Algorithm::Myers, &old, &new, Some(Instant::now() + PATIENCE));
+    let (old, new): (Vec<_>, Vec<_>) = (
+        middles.0.map(|at| old.get(at..at + 1)).collect(),
+        middles.1.map(|at| new.get(at..at + 1)).collect(),
+    );
+    let ops = similar::capture_diff_slices_deadline(
+        Algorithm::Myers,
+        &old,
+        &new,
+        Some(Instant::now() + PATIENCE),
+    );
     // Positions are counted here, from the lengths alone, so that they always add up.
     let mut at = (head, head);
     let edits = ops.iter().filter_map(|op| {
-        let edit = (at.0..at.0 + op.old_range().len(), at.1..at.1 + op.new_range().len());
+        let edit = (
+            at.0..at.0 + op.old_range().len(),
+            at.1..at.1 + op.new_range().len(),
+        );
         at = (edit.0.end, edit.1.end);
         (op.tag() != DiffTag::Equal).then_some(edit)
     });
@@ -112,7 +139,10 @@ pub fn is_text(bytes: &[u8]) -> bool {
 pub fn hunks(old: &[u8], new: &[u8]) -> Vec<Hunk> {
     let (old, new, mut hunks) = (Lines::of(old), Lines::of(new), Vec::<Hunk>::new());
     for (removed, added) in edits(&old, &new) {
-        if hunks.last().is_none_or(|last| removed.start - last.old.end > 2 * CONTEXT) {
+        if hunks
+            .last()
+            .is_none_or(|last| removed.start - last.old.end > 2 * CONTEXT)
+        {
             let lead = removed.start.min(CONTEXT);
             hunks.push(Hunk {
                 old: removed.start - lead..removed.start - lead,
@@ -121,7 +151,9 @@ pub fn hunks(old: &[u8], new: &[u8]) -> Vec<Hunk> {
                 ends: Vec::new(),
             });
         }
-        let Some(hunk) = hunks.last_mut() else { continue };
+        let Some(hunk) = hunks.last_mut() else {
+            continue;
+        };
         hunk.push(b' ', &old, hunk.old.end..removed.start);
         (hunk.old.end, hunk.new.end) = (removed.end, added.end);
         hunk.push(b'-', &old, removed);
@@ -140,7 +172,11 @@ pub fn without<'a>(new: &[u8], rejected: impl Iterator<Item = &'a Hunk>) -> Vec<
     let (new, mut text, mut at) = (Lines::of(new), Vec::new(), 0);
     for hunk in rejected {
         text.extend(new.get(at..hunk.new.start));
-        text.extend(hunk.lines().filter(|(sign, _)| *sign != b'+').flat_map(|(_, line)| line));
+        text.extend(
+            hunk.lines()
+                .filter(|(sign, _)| *sign != b'+')
+                .flat_map(|(_, line)| line),
+        );
         at = hunk.new.end;
     }
     text.extend(new.get(at..new.len()));
@@ -153,7 +189,9 @@ impl History {
     pub fn text(&self, node: Option<&Node>) -> OrDoubt<Option<Vec<u8>>> {
         Ok(match node {
             None => Some(Vec::new()),
-            Some(node) if node.meta.is_file() => self.bytes(node, LONGEST_TEXT)?.filter(|bytes| is_text(bytes)),
+            Some(node) if node.meta.is_file() => self
+                .bytes(node, LONGEST_TEXT)?
+                .filter(|bytes| is_text(bytes)),
             Some(node) if node.meta.kind() == Kind::Symlink => self.extras_of(node)?.link,
             Some(_) => None,
         })
@@ -161,10 +199,17 @@ impl History {
 
     /// `None` unless both sides are text.
     pub fn hunks(&self, before: Option<&Node>, after: Option<&Node>) -> OrDoubt<Option<Vec<Hunk>>> {
-        if [before, after].into_iter().flatten().any(|node| node.meta.size > LONGEST_TEXT) {
+        if [before, after]
+            .into_iter()
+            .flatten()
+            .any(|node| node.meta.size > LONGEST_TEXT)
+        {
             return Ok(None);
         }
-        Ok(self.text(before)?.zip(self.text(after)?).map(|(old, new)| hunks(&old, &new)))
+        Ok(self
+            .text(before)?
+            .zip(self.text(after)?)
+            .map(|(old, new)| hunks(&old, &new)))
     }
 }
 
@@ -177,7 +222,10 @@ mod tests {
         let old = b"a\n".repeat(MOST_COMPARED_LINES);
         let one_edit = [&old[..1000], b"b\n", &old[1002..]].concat();
         assert_eq!(
-            hunks(&old, &one_edit).iter().map(|hunk| (hunk.count(b'-'), hunk.count(b'+'))).collect::<Vec<_>>(),
+            hunks(&old, &one_edit)
+                .iter()
+                .map(|hunk| (hunk.count(b'-'), hunk.count(b'+')))
+                .collect::<Vec<_>>(),
             [(1, 1)]
         );
         let all_new = b"b\n".repeat(MOST_COMPARED_LINES);
@@ -189,15 +237,21 @@ mod tests {
         let mut dice = fastrand::Rng::with_seed(5);
         for _ in 0..2000 {
             let mut text = |len| {
-                (0..dice.usize(..len)).flat_map(|_| [*dice.choice(b"abcdefgh").unwrap(), b'\n']).collect::<Vec<u8>>()
+                (0..dice.usize(..len))
+                    .flat_map(|_| [*dice.choice(b"abcdefgh").unwrap(), b'\n'])
+                    .collect::<Vec<u8>>()
             };
             let old = text(60);
             let new = crate::fuzz::mutate(&mut dice, &old);
             let hunks = hunks(&old, &new);
             assert_eq!(without(&new, hunks.iter()), old);
             assert_eq!(without(&new, [].iter()), new);
-            assert!(hunks.iter().all(|hunk| hunk.count(b' ') + hunk.count(b'-') == hunk.old.len()
-                && hunk.count(b' ') + hunk.count(b'+') == hunk.new.len()));
+            assert!(
+                hunks
+                    .iter()
+                    .all(|hunk| hunk.count(b' ') + hunk.count(b'-') == hunk.old.len()
+                        && hunk.count(b' ') + hunk.count(b'+') == hunk.new.len())
+            );
         }
     }
 }

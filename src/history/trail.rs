@@ -28,7 +28,10 @@ pub struct Trail {
 impl Trail {
     /// Where the directory is now, unless it was removed.
     pub fn home(&self) -> Option<&RelPath> {
-        self.stays.last().filter(|stay| stay.before == Seq::END).map(|stay| &stay.path)
+        self.stays
+            .last()
+            .filter(|stay| stay.before == Seq::END)
+            .map(|stay| &stay.path)
     }
 }
 
@@ -48,16 +51,22 @@ impl History {
             return Ok(known.clone());
         }
         let departures = |id| {
-            let departures =
-                self.index.departures(id)?.into_iter().map(|entry| match entry.change().map(|change| &change.op) {
-                    Some(Op::MovedOut { to, arrives }) => {
-                        (entry.seq, Some((to.clone(), entry.seq.plus((*arrives).into()))))
-                    }
+            let departures = self.index.departures(id)?.into_iter().map(|entry| {
+                match entry.change().map(|change| &change.op) {
+                    Some(Op::MovedOut { to, arrives }) => (
+                        entry.seq,
+                        Some((to.clone(), entry.seq.plus((*arrives).into()))),
+                    ),
                     _ => (entry.seq, None),
-                });
+                }
+            });
             Ok::<_, crate::error::Error>((id, departures.collect()))
         };
-        let found = self.index.child_id(parent, path.name())?.map(departures).transpose()?;
+        let found = self
+            .index
+            .child_id(parent, path.name())?
+            .map(departures)
+            .transpose()?;
         self.trails.dirs.lock().insert(path.clone(), found.clone());
         Ok(found)
     }
@@ -71,14 +80,19 @@ impl History {
             let mut first: Option<(RelPath, Departure)> = None;
             for name in path.names() {
                 above.push(name);
-                let Some((found, departures)) =
-                    id.take().map(|parent| self.recorded_dir(&above, parent)).transpose()?.flatten()
+                let Some((found, departures)) = id
+                    .take()
+                    .map(|parent| self.recorded_dir(&above, parent))
+                    .transpose()?
+                    .flatten()
                 else {
                     break;
                 };
                 id = Some(found);
                 let next = departures.get(departures.partition_point(|(seq, _)| *seq <= after));
-                if let Some(next) = next.filter(|next| first.as_ref().is_none_or(|(_, first)| next.0 < first.0)) {
+                if let Some(next) =
+                    next.filter(|next| first.as_ref().is_none_or(|(_, first)| next.0 < first.0))
+                {
                     first = Some((above.clone(), next.clone()));
                 }
             }
@@ -88,9 +102,9 @@ impl History {
                 after,
                 before: first.as_ref().map_or(Seq::END, |(_, (seq, _))| *seq),
             });
-            let Some((moved, arrival)) = first
-                .and_then(|(from, (_, to))| to.and_then(|(to, arrival)| Some((path.rebased(&from, &to)?, arrival))))
-            else {
+            let Some((moved, arrival)) = first.and_then(|(from, (_, to))| {
+                to.and_then(|(to, arrival)| Some((path.rebased(&from, &to)?, arrival)))
+            }) else {
                 return Ok(Trail { stays });
             };
             (path, after) = (moved, arrival);
@@ -99,6 +113,9 @@ impl History {
 
     /// What the name `path`, as it was just after `seq`, is called now that directories have moved.
     pub fn carried_forward(&self, path: &RelPath, seq: Seq) -> Result<Option<RelPath>> {
-        Ok(self.trail(&path.parent(), seq)?.home().map(|dir| dir.join(path.name())))
+        Ok(self
+            .trail(&path.parent(), seq)?
+            .home()
+            .map(|dir| dir.join(path.name())))
     }
 }

@@ -29,7 +29,10 @@ impl History {
         let _index_first = self.index.lock();
         let known = &mut *self.undone.0.lock();
         while known.reached.is_none_or(|reached| reached > since) {
-            let Some(span) = self.index.step_ending_before(known.reached.unwrap_or(Seq::END))? else {
+            let Some(span) = self
+                .index
+                .step_ending_before(known.reached.unwrap_or(Seq::END))?
+            else {
                 known.reached = Some(Seq(0));
                 break;
             };
@@ -43,9 +46,14 @@ impl History {
                 _ => span.step.id,
             };
             if let Some((undo, scope)) = known.unpaired.remove(&done) {
-                known.pairs.extend([span.step.id, undo].map(|step| (step, (span.first, scope.clone()))));
+                known
+                    .pairs
+                    .extend([span.step.id, undo].map(|step| (step, (span.first, scope.clone()))));
             }
         }
-        Ok(known.pairs.get(&step).is_some_and(|(began, scope)| *began > since && path.within(scope)))
+        Ok(known
+            .pairs
+            .get(&step)
+            .is_some_and(|(began, scope)| *began > since && path.within(scope)))
     }
 }

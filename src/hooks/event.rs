@@ -27,24 +27,34 @@ pub struct HookEvent {
 }
 
 pub fn parse(product: Product, bytes: &[u8]) -> Option<HookEvent> {
-    let payload: Value = serde_json::from_slice(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes)).ok()?;
+    let payload: Value =
+        serde_json::from_slice(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes)).ok()?;
     let text = |keys: &[&str]| {
-        keys.iter().find_map(|key| payload.get(key)?.as_str().filter(|text| !text.is_empty())).map(str::to_owned)
+        keys.iter()
+            .find_map(|key| payload.get(key)?.as_str().filter(|text| !text.is_empty()))
+            .map(str::to_owned)
     };
-    let (name, conversation) =
-        (text(&["hook_event_name"])?, text(&["conversation_id", "session_id"]).unwrap_or_default());
+    let (name, conversation) = (
+        text(&["hook_event_name"])?,
+        text(&["conversation_id", "session_id"]).unwrap_or_default(),
+    );
     let tool = || {
-        let (name, input) = (text(&["tool_name"]).unwrap_or_default(), payload["tool_input"].clone());
+        let (name, input) = (
+            text(&["tool_name"]).unwrap_or_default(),
+            payload["tool_input"].clone(),
+        );
         // Gemini CLI gives a call no id, but repeats its input afterwards.
-        let id = text(&["tool_use_id"])
-            .unwrap_or_else(|| blake3::hash(format!("{conversation}{name}{input}").as_bytes()).to_hex().to_string());
+        let id = text(&["tool_use_id"]).unwrap_or_else(|| {
+            blake3::hash(format!("{conversation}{name}{input}").as_bytes())
+                .to_hex()
+                .to_string()
+        });
         Tool { id, name, input }
     };
     let kind = match &*name {
         "PreToolUse" | "BeforeTool" | "preToolUse" => HookEventKind::BeforeTool(tool()),
-        "PostToolUse" | "PostToolUseFailure" | "AfterTool" | "postToolUse" | "postToolUseFailure" => {
-            HookEventKind::AfterTool(tool())
-        }
+        "PostToolUse" | "PostToolUseFailure" | "AfterTool" | "postToolUse"
+        | "postToolUseFailure" => HookEventKind::AfterTool(tool()),
         "UserPromptSubmit" | "BeforeAgent" | "beforeSubmitPrompt" => {
             HookEventKind::Prompt(text(&["prompt"]).unwrap_or_default())
         }
@@ -52,7 +62,19 @@ pub fn parse(product: Product, bytes: &[u8]) -> Option<HookEvent> {
         _ => HookEventKind::Other,
     };
     // Cursor also runs the hooks that were installed for Claude Code.
-    let product = if payload.get("cursor_version").is_some() { Product::Cursor } else { product };
-    let cwd = text(&["cwd"]).or_else(|| payload["workspace_roots"][0].as_str().map(str::to_owned)).map(PathBuf::from);
-    Some(HookEvent { product, name, conversation, cwd, kind })
+    let product = if payload.get("cursor_version").is_some() {
+        Product::Cursor
+    } else {
+        product
+    };
+    let cwd = text(&["cwd"])
+        .or_else(|| payload["workspace_roots"][0].as_str().map(str::to_owned))
+        .map(PathBuf::from);
+    Some(HookEvent {
+        product,
+        name,
+        conversation,
+        cwd,
+        kind,
+    })
 }

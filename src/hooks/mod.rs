@@ -30,7 +30,9 @@ static ANSWER: parking_lot::Mutex<Option<Value>> = parking_lot::Mutex::new(None)
 fn answer_and_exit() -> ! {
     use std::io::Write;
     let answer = ANSWER.lock();
-    _ = answer.as_ref().map(|answer| writeln!(std::io::stdout(), "{answer}"));
+    _ = answer
+        .as_ref()
+        .map(|answer| writeln!(std::io::stdout(), "{answer}"));
     std::process::exit(0)
 }
 
@@ -60,12 +62,16 @@ pub fn run(product: Product, here: &Path) -> ! {
 }
 
 fn handle(event: &HookEvent, cwd: &Path) -> Result<()> {
-    let Some(workspace) = Workspace::of_agent(cwd) else { return Ok(()) };
+    let Some(workspace) = Workspace::of_agent(cwd) else {
+        return Ok(());
+    };
     match &event.kind {
         HookEventKind::BeforeTool(tool) => {
             EXTRA_TIME.store(workspace.judge_timeout().as_secs(), SeqCst);
             let warnings = workspace.begin_tool_call(event.product, &event.conversation, tool)?;
-            warnings.iter().for_each(|warning| eprintln!("overlayctl hook: {warning}"));
+            warnings
+                .iter()
+                .for_each(|warning| eprintln!("overlayctl hook: {warning}"));
         }
         HookEventKind::AfterTool(tool) => workspace.end_tool_calls(Some(&tool.id))?,
         HookEventKind::Stop => workspace.end_tool_calls(None)?,
@@ -76,7 +82,9 @@ fn handle(event: &HookEvent, cwd: &Path) -> Result<()> {
                 *ANSWER.lock() = Some(match event.product {
                     // Cursor accepts this field, but not every version of it tells the model.
                     Product::Cursor => json!({ "additional_context": notice }),
-                    _ => json!({ "hookSpecificOutput": { "hookEventName": event.name, "additionalContext": notice } }),
+                    _ => {
+                        json!({ "hookSpecificOutput": { "hookEventName": event.name, "additionalContext": notice } })
+                    }
                 });
             }
         }
@@ -87,10 +95,20 @@ fn handle(event: &HookEvent, cwd: &Path) -> Result<()> {
 
 /// Tells the model what has been taken back since its last prompt.
 fn notice(root: &Path, paths: &BTreeSet<PathName>) -> String {
-    let more = if paths.len() > PATHS_TOLD { " There are more; `overlayctl log` lists them." } else { "" };
+    let more = if paths.len() > PATHS_TOLD {
+        " There are more; `overlayctl log` lists them."
+    } else {
+        ""
+    };
     let (root, names) = (
         json!(root.to_string_lossy()),
-        json!(paths.iter().take(PATHS_TOLD).map(ToString::to_string).collect::<Vec<_>>()),
+        json!(
+            paths
+                .iter()
+                .take(PATHS_TOLD)
+                .map(ToString::to_string)
+                .collect::<Vec<_>>()
+        ),
     );
     format!(
         "Since the last prompt, changes in {root} were taken back with RewindFS. Read these files again before you rely on them or edit them, \

@@ -42,7 +42,12 @@ pub struct Attribution {
 
 impl Attribution {
     pub fn need(&self, bytes: u64, class: Class) -> Need {
-        Need { bytes, class, is_removal: false, is_rewind: self.is_rewind }
+        Need {
+            bytes,
+            class,
+            is_removal: false,
+            is_rewind: self.is_rewind,
+        }
     }
 }
 
@@ -109,9 +114,21 @@ pub struct Actors {
 
 impl ActorTables {
     fn agent(&self, lineage: &Lineage) -> Option<Arc<Agent>> {
-        let launched = || lineage.chain[1..].iter().find_map(|process| self.launchers.get(&process.stat.id));
-        let run = lineage.mark.and_then(|mark| self.runs.get(&mark)).or_else(launched).cloned();
-        run.or_else(|| lineage.known_agent().map(|(name, _)| Arc::new(Agent::new(name, None))))
+        let launched = || {
+            lineage.chain[1..]
+                .iter()
+                .find_map(|process| self.launchers.get(&process.stat.id))
+        };
+        let run = lineage
+            .mark
+            .and_then(|mark| self.runs.get(&mark))
+            .or_else(launched)
+            .cloned();
+        run.or_else(|| {
+            lineage
+                .known_agent()
+                .map(|(name, _)| Arc::new(Agent::new(name, None)))
+        })
     }
 
     /// The open tool call that the process works for. When calls overlap, its command decides.
@@ -144,19 +161,33 @@ impl ActorTables {
         prompt: Option<String>,
     ) -> io::Result<StepId> {
         let id = StepId(self.last_step.0 + 1);
-        store.note(&[Event::Step(Step { id, actor: actor.to_owned(), command: shortened(command), kind, prompt })])?;
+        store.note(&[Event::Step(Step {
+            id,
+            actor: actor.to_owned(),
+            command: shortened(command),
+            kind,
+            prompt,
+        })])?;
         self.last_step = id;
         Ok(id)
     }
 
     fn call_step(&mut self, store: &Store, at: usize) -> io::Result<(StepId, Timestamp)> {
-        let OpenCall { call, agent, step, .. } = &self.calls[at];
+        let OpenCall {
+            call, agent, step, ..
+        } = &self.calls[at];
         if let Some(step) = step.filter(|(id, _)| *id > self.closed) {
             return Ok(step);
         }
-        let prompt = self.conversations.get(&call.conversation).map(|conversation| conversation.prompt.clone());
+        let prompt = self
+            .conversations
+            .get(&call.conversation)
+            .map(|conversation| conversation.prompt.clone());
         let (actor, call) = (agent.name.clone(), call.clone());
-        let step = (self.begin_step(store, &actor, &call.command, StepKind::Command, prompt)?, Timestamp::now());
+        let step = (
+            self.begin_step(store, &actor, &call.command, StepKind::Command, prompt)?,
+            Timestamp::now(),
+        );
         Ok(*self.calls[at].step.insert(step))
     }
 
@@ -167,19 +198,33 @@ impl ActorTables {
         actor: &str,
         now: i64,
     ) -> io::Result<(StepId, Timestamp)> {
-        let leader = lineage.map(|lineage| lineage.leader(|id| self.launchers.contains_key(&id)).clone());
-        let (key, command) =
-            leader.as_ref().map_or((NOBODY, "(a shared mapping, or a process out of sight)"), |leader| {
-                (leader.stat.id, &leader.command)
-            });
+        let leader = lineage.map(|lineage| {
+            lineage
+                .leader(|id| self.launchers.contains_key(&id))
+                .clone()
+        });
+        let (key, command) = leader.as_ref().map_or(
+            (NOBODY, "(a shared mapping, or a process out of sight)"),
+            |leader| (leader.stat.id, &leader.command),
+        );
         let provisional = leader.as_ref().is_some_and(|leader| leader.stat.forked);
         // What a shell or an agent writes itself, before and after a command, is two steps.
-        let gives_commands = leader
-            .as_ref()
-            .is_some_and(|leader| matches!(leader.role, ProcessRole::Agent(_) | ProcessRole::InteractiveShell));
-        let oldest =
-            if gives_commands { self.last_step.max(StepId(self.closed.0 + 1)) } else { StepId(self.closed.0 + 1) };
-        if let Some(step) = self.steps.get_mut(&key).filter(|step| step.id >= oldest && now - step.last_change < IDLE) {
+        let gives_commands = leader.as_ref().is_some_and(|leader| {
+            matches!(
+                leader.role,
+                ProcessRole::Agent(_) | ProcessRole::InteractiveShell
+            )
+        });
+        let oldest = if gives_commands {
+            self.last_step.max(StepId(self.closed.0 + 1))
+        } else {
+            StepId(self.closed.0 + 1)
+        };
+        if let Some(step) = self
+            .steps
+            .get_mut(&key)
+            .filter(|step| step.id >= oldest && now - step.last_change < IDLE)
+        {
             if step.provisional && !provisional {
                 store.note(&[Event::Step(Step {
                     id: step.id,
@@ -195,23 +240,51 @@ impl ActorTables {
         if self.steps.len() >= 256 {
             self.steps.retain(|_, step| now - step.last_change < IDLE);
         }
-        let (id, began) = (self.begin_step(store, actor, command, StepKind::Command, None)?, Timestamp::now());
-        self.steps.insert(key, OpenStep { id, began, last_change: now, provisional });
+        let (id, began) = (
+            self.begin_step(store, actor, command, StepKind::Command, None)?,
+            Timestamp::now(),
+        );
+        self.steps.insert(
+            key,
+            OpenStep {
+                id,
+                began,
+                last_change: now,
+                provisional,
+            },
+        );
         Ok((id, began))
     }
 }
 
 impl Actors {
     pub fn new(last_step: StepId, runs: impl Iterator<Item = Run>) -> io::Result<Self> {
-        let runs = runs.map(|run| (run.mark, Arc::new(Agent::new(&run.actor, run.guard.as_ref())))).collect();
+        let runs = runs
+            .map(|run| {
+                (
+                    run.mark,
+                    Arc::new(Agent::new(&run.actor, run.guard.as_ref())),
+                )
+            })
+            .collect();
         Ok(Self {
             process_tree: ProcessTree::new()?,
-            state: Mutex::new(ActorTables { last_step, closed: last_step, runs, ..ActorTables::default() }),
+            state: Mutex::new(ActorTables {
+                last_step,
+                closed: last_step,
+                runs,
+                ..ActorTables::default()
+            }),
         })
     }
 
     fn lineage(&self, thread: u32, now: i64) -> Option<Arc<Lineage>> {
-        let known = self.state.lock().writers.get(&thread).map(|writer| (writer.lineage.clone(), writer.checked));
+        let known = self
+            .state
+            .lock()
+            .writers
+            .get(&thread)
+            .map(|writer| (writer.lineage.clone(), writer.checked));
         if let Some((lineage, checked)) = known {
             let own = lineage.process();
             // A shell opens a redirection between fork and exec.
@@ -221,51 +294,85 @@ impl Actors {
             if process::process_of(thread).is_some_and(|stat| {
                 (stat.id, &stat.name, stat.forked) == (own.stat.id, &own.stat.name, own.stat.forked)
             }) {
-                self.state.lock().writers.entry(thread).and_modify(|writer| writer.checked = now);
+                self.state
+                    .lock()
+                    .writers
+                    .entry(thread)
+                    .and_modify(|writer| writer.checked = now);
                 return Some(lineage);
             }
         }
         let lineage = Arc::new(self.process_tree.trace(thread)?);
         let mut state = self.state.lock();
         if state.writers.len() >= 512 {
-            state.writers.retain(|_, writer| now - writer.checked < IDLE);
+            state
+                .writers
+                .retain(|_, writer| now - writer.checked < IDLE);
         }
-        state.writers.insert(thread, Writer { lineage: lineage.clone(), checked: now, described: None });
+        state.writers.insert(
+            thread,
+            Writer {
+                lineage: lineage.clone(),
+                checked: now,
+                described: None,
+            },
+        );
         Some(lineage)
     }
 
     fn identify(&self, store: &Store, thread: u32) -> io::Result<Attribution> {
         let now = clock::uptime();
-        let lineage = if thread == 0 { None } else { self.lineage(thread, now) };
+        let lineage = if thread == 0 {
+            None
+        } else {
+            self.lineage(thread, now)
+        };
         let state = &mut *self.state.lock();
-        let mut who =
-            Attribution { agent: lineage.as_ref().and_then(|lineage| state.agent(lineage)), ..Attribution::default() };
-        let rewinding =
-            state.rewinder.filter(|(id, _)| lineage.as_ref().is_some_and(|lineage| lineage.process().stat.id == *id));
-        (who.author.step, who.step_began) =
-            match (rewinding, lineage.as_ref().and_then(|lineage| state.call(lineage, now))) {
-                (Some((_, step)), _) => (step, Timestamp::default()),
-                (None, Some(at)) => {
-                    who.agent.get_or_insert_with(|| state.calls[at].agent.clone());
-                    state.call_step(store, at)?
-                }
-                (None, None) => state.command_step(
-                    store,
-                    lineage.as_deref(),
-                    who.agent.as_ref().map_or(USER, |agent| &agent.name),
-                    now,
-                )?,
-            };
+        let mut who = Attribution {
+            agent: lineage.as_ref().and_then(|lineage| state.agent(lineage)),
+            ..Attribution::default()
+        };
+        let rewinding = state.rewinder.filter(|(id, _)| {
+            lineage
+                .as_ref()
+                .is_some_and(|lineage| lineage.process().stat.id == *id)
+        });
+        (who.author.step, who.step_began) = match (
+            rewinding,
+            lineage
+                .as_ref()
+                .and_then(|lineage| state.call(lineage, now)),
+        ) {
+            (Some((_, step)), _) => (step, Timestamp::default()),
+            (None, Some(at)) => {
+                who.agent
+                    .get_or_insert_with(|| state.calls[at].agent.clone());
+                state.call_step(store, at)?
+            }
+            (None, None) => state.command_step(
+                store,
+                lineage.as_deref(),
+                who.agent.as_ref().map_or(USER, |agent| &agent.name),
+                now,
+            )?,
+        };
         who.is_rewind = rewinding.is_some();
-        who.is_sandbox = lineage.as_ref().is_some_and(|lineage| lineage.process().is_sandbox());
+        who.is_sandbox = lineage
+            .as_ref()
+            .is_some_and(|lineage| lineage.process().is_sandbox());
         if let Some(writer) = state.writers.get_mut(&thread) {
             let process = writer.lineage.process();
             let describe = || {
                 store
-                    .note(&[Event::Process { pid: process.stat.id.pid, command: process.command.clone() }])
+                    .note(&[Event::Process {
+                        pid: process.stat.id.pid,
+                        command: process.command.clone(),
+                    }])
                     .map(|at| at.seq)
             };
-            who.author.process = *writer.described.insert(writer.described.map_or_else(describe, Ok)?);
+            who.author.process = *writer
+                .described
+                .insert(writer.described.map_or_else(describe, Ok)?);
         }
         Ok(who)
     }
@@ -276,17 +383,25 @@ impl Actors {
         let state = self.state.lock();
         // Somebody who tries a hook by hand must not lose their shell's rights by it.
         let is_typed = |open: &&OpenCall| {
-            lineage
-                .chain
-                .iter()
-                .any(|process| process.stat.id == open.host && process.role == ProcessRole::InteractiveShell)
+            lineage.chain.iter().any(|process| {
+                process.stat.id == open.host && process.role == ProcessRole::InteractiveShell
+            })
         };
-        let call = state.call(&lineage, clock::uptime()).map(|at| &state.calls[at]).filter(|open| !is_typed(open));
-        state.agent(&lineage).or_else(|| call.map(|open| open.agent.clone()))
+        let call = state
+            .call(&lineage, clock::uptime())
+            .map(|at| &state.calls[at])
+            .filter(|open| !is_typed(open));
+        state
+            .agent(&lineage)
+            .or_else(|| call.map(|open| open.agent.clone()))
     }
 
     pub fn any_guarded(&self) -> bool {
-        self.state.lock().runs.values().any(|agent| agent.is_guarded())
+        self.state
+            .lock()
+            .runs
+            .values()
+            .any(|agent| agent.is_guarded())
     }
 
     /// Ends every open step, so that none reaches across this instant.
@@ -296,8 +411,16 @@ impl Actors {
         state.writers.clear();
     }
 
-    pub fn begin_rewind(&self, store: &Store, actor: &str, command: &str, kind: StepKind) -> io::Result<StepId> {
-        self.state.lock().begin_step(store, actor, command, kind, None)
+    pub fn begin_rewind(
+        &self,
+        store: &Store,
+        actor: &str,
+        command: &str,
+        kind: StepKind,
+    ) -> io::Result<StepId> {
+        self.state
+            .lock()
+            .begin_step(store, actor, command, kind, None)
     }
 
     /// Has all that `applier` does count as `step`, until this is called with `None`.
@@ -309,19 +432,29 @@ impl Actors {
     }
 
     pub fn is_rewinder(&self, pid: u32) -> bool {
-        self.state.lock().rewinder.is_some_and(|(applier, _)| applier.pid == pid)
+        self.state
+            .lock()
+            .rewinder
+            .is_some_and(|(applier, _)| applier.pid == pid)
     }
 
     pub fn rewind_step(&self) -> Option<StepId> {
         self.state.lock().rewinder.map(|(_, step)| step)
     }
 
-    pub fn begin_run(&self, store: &Store, launcher: ProcessId, run: Run) -> io::Result<crate::store::Instant> {
+    pub fn begin_run(
+        &self,
+        store: &Store,
+        launcher: ProcessId,
+        run: Run,
+    ) -> io::Result<crate::store::Instant> {
         let agent = Arc::new(Agent::new(&run.actor, run.guard.as_ref()));
         let mark = run.mark;
         let at = store.note(&[Event::Run(run)])?;
         let mut state = self.state.lock();
-        state.launchers.retain(|id, _| process::stat(id.pid).is_some_and(|stat| stat.id == *id));
+        state
+            .launchers
+            .retain(|id, _| process::stat(id.pid).is_some_and(|stat| stat.id == *id));
         state.launchers.insert(launcher, agent.clone());
         state.runs.insert(mark, agent);
         state.writers.clear();
@@ -333,10 +466,20 @@ impl Actors {
         let lineage = self.process_tree.trace(pid)?;
         // Agents start a hook through a shell that does nothing else.
         let only_wraps = |process: &super::lineage::Process| {
-            process.role == ProcessRole::Script && process.command.contains(" hook ") && !process.command.contains(';')
+            process.role == ProcessRole::Script
+                && process.command.contains(" hook ")
+                && !process.command.contains(';')
         };
-        let parent = || lineage.chain[1..].iter().find(|process| !only_wraps(process)).map(|process| process.stat.id);
-        Some((lineage.known_agent().map(|(_, id)| id).or_else(parent)?, lineage))
+        let parent = || {
+            lineage.chain[1..]
+                .iter()
+                .find(|process| !only_wraps(process))
+                .map(|process| process.stat.id)
+        };
+        Some((
+            lineage.known_agent().map(|(_, id)| id).or_else(parent)?,
+            lineage,
+        ))
     }
 
     /// Returns where the conversation's last prompt was, if something has been taken back since.
@@ -344,9 +487,15 @@ impl Actors {
         let mut state = self.state.lock();
         if state.conversations.len() >= 1024 {
             let oldest = state.conversations.values().map(|known| known.seq).min();
-            state.conversations.retain(|_, known| Some(known.seq) != oldest);
+            state
+                .conversations
+                .retain(|_, known| Some(known.seq) != oldest);
         }
-        let latest = Conversation { prompt: shortened(prompt), seq, last_step: state.last_step };
+        let latest = Conversation {
+            prompt: shortened(prompt),
+            seq,
+            last_step: state.last_step,
+        };
         state
             .conversations
             .insert(conversation, latest)
@@ -356,23 +505,44 @@ impl Actors {
 
     /// Returns false if the call is already open: Cursor also runs Claude Code's hooks.
     pub fn begin_call(&self, hook: u32, mut call: ToolCall) -> bool {
-        let Some((host, lineage)) = self.host_of(hook) else { return false };
+        let Some((host, lineage)) = self.host_of(hook) else {
+            return false;
+        };
         call.command = shortened(&call.command);
         let (mut state, began) = (self.state.lock(), clock::uptime());
         // An id that is made from a call's input comes again when the call is repeated.
-        state.calls.retain(|open| began - open.began < if open.call.id == call.id { 2 * SECOND } else { LONGEST_CALL });
+        state.calls.retain(|open| {
+            began - open.began
+                < if open.call.id == call.id {
+                    2 * SECOND
+                } else {
+                    LONGEST_CALL
+                }
+        });
         let is_new = !state.calls.iter().any(|open| open.call.id == call.id);
         if is_new {
-            let agent = state.agent(&lineage).unwrap_or_else(|| Arc::new(Agent::new(&call.agent, None)));
-            state.calls.push(OpenCall { call, host, agent, began, step: None, saved_in: None });
+            let agent = state
+                .agent(&lineage)
+                .unwrap_or_else(|| Arc::new(Agent::new(&call.agent, None)));
+            state.calls.push(OpenCall {
+                call,
+                host,
+                agent,
+                began,
+                step: None,
+                saved_in: None,
+            });
         }
         is_new
     }
 
     /// Ends the call `id` of the hook's agent, or all its calls.
     pub fn end_calls(&self, store: &Store, hook: u32, id: Option<&str>) {
-        let Some((host, _)) = self.host_of(hook) else { return };
-        let is_meant = |open: &mut OpenCall| open.host == host && id.is_none_or(|id| open.call.id == id);
+        let Some((host, _)) = self.host_of(hook) else {
+            return;
+        };
+        let is_meant =
+            |open: &mut OpenCall| open.host == host && id.is_none_or(|id| open.call.id == id);
         let ended: Vec<OpenCall> = self.state.lock().calls.extract_if(.., is_meant).collect();
         for step in ended.iter().filter_map(|open| open.saved_in) {
             // Without it, a revert only cannot tell that an outside file has changed since.
@@ -383,7 +553,9 @@ impl Actors {
     /// The step under which the open call `id` saves outside paths. It begins now if it has not yet.
     pub fn step_of_call(&self, store: &Store, id: &str) -> io::Result<Option<StepId>> {
         let mut state = self.state.lock();
-        let Some(at) = state.calls.iter().rposition(|open| open.call.id == id) else { return Ok(None) };
+        let Some(at) = state.calls.iter().rposition(|open| open.call.id == id) else {
+            return Ok(None);
+        };
         state.calls[at].saved_in = Some(state.call_step(store, at)?.0);
         Ok(state.calls[at].saved_in)
     }
@@ -394,13 +566,26 @@ impl Overlay {
     pub(super) fn attribute(&self, caller: &Caller, ino: Option<Ino>) -> io::Result<Attribution> {
         if let (true, Some(ino)) = (caller.is_writeback, ino) {
             // Writeback has no process. A linker that fills a file it has just made is the usual cause.
-            let (step, at) = self.inodes.lock().get(ino).map(|node| (node.step, node.changed_at))?;
+            let (step, at) = self
+                .inodes
+                .lock()
+                .get(ino)
+                .map(|node| (node.step, node.changed_at))?;
             if step > self.actors.state.lock().closed && seconds_up() <= at + WRITEBACK_WITHIN {
-                return Ok(Attribution { author: Author { step, process: Seq(0) }, ..Attribution::default() });
+                return Ok(Attribution {
+                    author: Author {
+                        step,
+                        process: Seq(0),
+                    },
+                    ..Attribution::default()
+                });
             }
         }
         self.actors
-            .identify(&self.store, if caller.is_writeback { 0 } else { caller.pid })
+            .identify(
+                &self.store,
+                if caller.is_writeback { 0 } else { caller.pid },
+            )
             .map_err(|err| self.store.failure(err))
     }
 }

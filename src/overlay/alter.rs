@@ -30,13 +30,22 @@ impl Overlay {
         altered
     }
 
-    fn capture_and_alter(&self, caller: &Caller, ino: Ino, change: Alter<'_>) -> io::Result<(u64, Found)> {
+    fn capture_and_alter(
+        &self,
+        caller: &Caller,
+        ino: Ino,
+        change: Alter<'_>,
+    ) -> io::Result<(u64, Found)> {
         let _open = self.locks.pass_gate()?;
         let who = self.attribute(caller, Some(ino))?;
         let locked = self.locks.lock(ino);
-        let Alter::Truncate { size } = change else { return self.alter_locked(caller, &who, &locked, ino, change) };
-        let (edits, mut altered) =
-            (self.restore.take_staged(&who, ino), self.alter_locked(caller, &who, &locked, ino, change)?);
+        let Alter::Truncate { size } = change else {
+            return self.alter_locked(caller, &who, &locked, ino, change);
+        };
+        let (edits, mut altered) = (
+            self.restore.take_staged(&who, ino),
+            self.alter_locked(caller, &who, &locked, ino, change)?,
+        );
         let patched = edits.iter().try_for_each(|edit| {
             edit.apply(size, |change| {
                 altered = self.alter_locked(caller, &who, &locked, ino, change)?;
@@ -57,14 +66,27 @@ impl Overlay {
         ino: Ino,
         change: Alter<'_>,
     ) -> io::Result<(u64, Found)> {
-        let file =
-            self.open(locked, ino, if change.destroys().is_some() { Access::ReadWrite } else { Access::Path })?.file;
+        let file = self
+            .open(
+                locked,
+                ino,
+                if change.destroys().is_some() {
+                    Access::ReadWrite
+                } else {
+                    Access::Path
+                },
+            )?
+            .file;
         let may_lose_xattrs = matches!(
             change,
-            Alter::Chmod { .. } | Alter::Chown { .. } | Alter::SetXattr { .. } | Alter::RemoveXattr { .. }
+            Alter::Chmod { .. }
+                | Alter::Chown { .. }
+                | Alter::SetXattr { .. }
+                | Alter::RemoveXattr { .. }
         );
-        let xattrs =
-            may_lose_xattrs.then(|| self.with_owner_access(locked, &file, || xattr::all(file.as_fd()))).transpose()?;
+        let xattrs = may_lose_xattrs
+            .then(|| self.with_owner_access(locked, &file, || xattr::all(file.as_fd())))
+            .transpose()?;
         let meta = self.tree.numbering.of(&file)?;
 
         let names = self.names_to_alter(locked, &meta)?;
@@ -89,10 +111,17 @@ impl Overlay {
                     Some(range) => self.save_overwritten(who, &file, &meta, class, range)?,
                     None => self.store.admit(who.need(0, class)).map(|_| None)?,
                 };
-                let op = if change.destroys().is_some() { Op::Data } else { Op::Attr };
+                let op = if change.destroys().is_some() {
+                    Op::Data
+                } else {
+                    Op::Attr
+                };
                 let _no_moves = self.locks.topology.read();
-                let entry =
-                    Change { saved, xattrs, ..Change::new(op, who.author, self.current_path(place)?, class, meta) };
+                let entry = Change {
+                    saved,
+                    xattrs,
+                    ..Change::new(op, who.author, self.current_path(place)?, class, meta)
+                };
                 let whole = entry.op == Op::Data && (meta.size == 0 || entry.saves_whole_file());
                 Some((self.store.begin(&[entry.into()])?, whole))
             }
@@ -101,7 +130,10 @@ impl Overlay {
 
         self.restore.note(Some(who), ino);
         let changed = change.apply(&file);
-        if caller.is_writeback && self.owner.0 != 0 && meta.mode & (libc::S_ISUID | libc::S_ISGID) != 0 {
+        if caller.is_writeback
+            && self.owner.0 != 0
+            && meta.mode & (libc::S_ISUID | libc::S_ISGID) != 0
+        {
             // A store to a mapping keeps these bits, but the daemon's write has cleared them.
             _ = Alter::Chmod { perm: meta.perm() }.apply(&file);
         }
@@ -109,12 +141,20 @@ impl Overlay {
         if let Some((seq, _)) = record {
             // A change of contents that failed may still have been made in part.
             let done = changed.is_ok() || change.destroys().is_some();
-            self.store.finish(Outcome::new(seq, done, after.iter().map(|after| after.ctime).collect()));
+            self.store.finish(Outcome::new(
+                seq,
+                done,
+                after.iter().map(|after| after.ctime).collect(),
+            ));
         }
         let after = after?;
         if let Ok(node) = self.inodes.lock().get(ino) {
-            (node.stamp, node.step, node.changed_at) = (stamp(&after), who.author.step, seconds_up());
-            node.saved_whole_at = record.filter(|(_, whole)| *whole).map(|_| node.changed_at).or(node.saved_whole_at);
+            (node.stamp, node.step, node.changed_at) =
+                (stamp(&after), who.author.step, seconds_up());
+            node.saved_whole_at = record
+                .filter(|(_, whole)| *whole)
+                .map(|_| node.changed_at)
+                .or(node.saved_whole_at);
         }
         places.iter().for_each(|place| self.recheck_tag(place));
         Ok((changed?, self.describe(after)?))
@@ -126,9 +166,18 @@ impl Overlay {
         if !names.is_empty() || meta.nlink == 0 || meta.is_dir() {
             return Ok(names);
         }
-        let held = self.handles.lock().orphans.get(&meta.ino).and_then(|orphan| orphan.held);
+        let held = self
+            .handles
+            .lock()
+            .orphans
+            .get(&meta.ino)
+            .and_then(|orphan| orphan.held);
         match held {
-            Some(id) => self.store.held.detach(id).map_err(|err| self.store.failure(err))?,
+            Some(id) => self
+                .store
+                .held
+                .detach(id)
+                .map_err(|err| self.store.failure(err))?,
             None => self.find_other_names(meta.ino)?,
         }
         self.names_of(meta.ino)
@@ -136,7 +185,12 @@ impl Overlay {
 
     /// Records that the file is not as the daemon left it, ahead of a record that builds on it.
     pub(super) fn note_unseen(&self, place: &Place<'_>, meta: &Meta) -> io::Result<()> {
-        let unseen = meta.is_file() && self.inodes.lock().get(meta.ino).is_ok_and(|node| node.stamp != stamp(meta));
+        let unseen = meta.is_file()
+            && self
+                .inodes
+                .lock()
+                .get(meta.ino)
+                .is_ok_and(|node| node.stamp != stamp(meta));
         if unseen {
             self.store
                 .note(&[Change::blind(Blind::Beneath, place.path.clone()).into()])
@@ -162,18 +216,28 @@ impl Overlay {
         let whole = meta.size <= INLINE_BYTES
             && !class.is_regenerable()
             && saved_whole_at.is_none_or(|at| seconds_up() > at + WHOLE_EVERY);
-        let range = if whole { 0..meta.size } else { range.start.min(meta.size)..range.end.min(meta.size) };
-        let wanted = self.store.admit(who.need((range.end - range.start).min(meta.blocks * 512), class))?;
+        let range = if whole {
+            0..meta.size
+        } else {
+            range.start.min(meta.size)..range.end.min(meta.size)
+        };
+        let wanted = self
+            .store
+            .admit(who.need((range.end - range.start).min(meta.blocks * 512), class))?;
         // An append destroys nothing, unless it fills the rest of a block that was a hole.
         let may_fill_hole = !meta.size.is_multiple_of(BLOCK)
-            && meta.blocks * 512 < meta.size.next_multiple_of(BLOCK) + BLOCK * u64::from(meta.size > INLINE_BYTES);
+            && meta.blocks * 512
+                < meta.size.next_multiple_of(BLOCK) + BLOCK * u64::from(meta.size > INLINE_BYTES);
         if range.is_empty() && !(may_fill_hole && wanted) {
             return Ok(None);
         }
         let saved = if wanted {
             self.store.save(file, meta.size, range)?
         } else {
-            Saved { range, body: Body::Lost(Loss::Expired) }
+            Saved {
+                range,
+                body: Body::Lost(Loss::Expired),
+            }
         };
         Ok(Some(saved).filter(|saved| !saved.range.is_empty()))
     }
@@ -189,11 +253,24 @@ impl Overlay {
     ) -> io::Result<u64> {
         let from = self.handle(from, Access::Read)?;
         // Only what will really be overwritten is worth saving, and the reply has 32 bits.
-        let len = len.min(from.metadata()?.len().saturating_sub(from_offset)).min(1 << 30);
+        let len = len
+            .min(from.metadata()?.len().saturating_sub(from_offset))
+            .min(1 << 30);
         if len == 0 {
             Ok(0)
         } else {
-            Ok(self.alter(caller, to, Alter::Copy { from: &from, from_offset, offset, len })?.0)
+            Ok(self
+                .alter(
+                    caller,
+                    to,
+                    Alter::Copy {
+                        from: &from,
+                        from_offset,
+                        offset,
+                        len,
+                    },
+                )?
+                .0)
         }
     }
 
@@ -201,8 +278,8 @@ impl Overlay {
     /// Returns false where the daemon may not change the mode. The disk then clears them when it writes.
     pub fn drop_privileges(&self, caller: &Caller, ino: Ino) -> io::Result<bool> {
         let meta = self.getattr(ino)?.meta;
-        let loses_setgid =
-            meta.mode & libc::S_ISGID != 0 && (meta.mode & libc::S_IXGRP != 0 || !caller.may_keep_setgid(meta.gid));
+        let loses_setgid = meta.mode & libc::S_ISGID != 0
+            && (meta.mode & libc::S_IXGRP != 0 || !caller.may_keep_setgid(meta.gid));
         let setgid = if loses_setgid { libc::S_ISGID } else { 0 };
         let perm = meta.perm() & !(libc::S_ISUID | setgid);
         if perm != meta.perm() && meta.is_file() {

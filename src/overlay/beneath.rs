@@ -54,11 +54,23 @@ impl Beneath {
         let warn = |err: &io::Error| {
             tracing::warn!(%err, "cannot watch for changes from beneath; the kernel will cache for one second only");
         };
-        let watcher = watch.then(|| Watcher::new().inspect_err(warn).ok()).flatten();
-        let watches =
-            watcher.map(|watcher| Watches { watcher, dirs: Mutex::default(), last_look: Timestamp::now().into() });
+        let watcher = watch
+            .then(|| Watcher::new().inspect_err(warn).ok())
+            .flatten();
+        let watches = watcher.map(|watcher| Watches {
+            watcher,
+            dirs: Mutex::default(),
+            last_look: Timestamp::now().into(),
+        });
         let (stale, receiver) = crossbeam_channel::unbounded();
-        (Self { watches, is_exposed: AtomicBool::new(false), stale }, receiver)
+        (
+            Self {
+                watches,
+                is_exposed: AtomicBool::new(false),
+                stale,
+            },
+            receiver,
+        )
     }
 
     /// Says whether some process can reach the bare directory.
@@ -83,16 +95,25 @@ impl Beneath {
 
     pub(super) fn watch(&self, inodes: &Mutex<InodeTable>, ino: Ino, dir: &File) {
         let Some(watches) = &self.watches else { return };
-        if !inodes.lock().get(ino).is_ok_and(|node| node.watched.is_none()) {
+        if !inodes
+            .lock()
+            .get(ino)
+            .is_ok_and(|node| node.watched.is_none())
+        {
             return;
         }
         let mut dirs = watches.dirs.lock();
         if dirs.len() >= MOST_WATCHES && dirs.len() == dirs.capacity() {
             let mut inodes = inodes.lock();
-            dirs.retain(|_, ino| inodes.get(*ino).is_ok_and(|node| node.watched == Some(true)));
+            dirs.retain(|_, ino| {
+                inodes
+                    .get(*ino)
+                    .is_ok_and(|node| node.watched == Some(true))
+            });
         }
-        let id =
-            (dirs.len() < dirs.capacity().max(MOST_WATCHES)).then(|| watches.watcher.add(dir.as_fd()).ok()).flatten();
+        let id = (dirs.len() < dirs.capacity().max(MOST_WATCHES))
+            .then(|| watches.watcher.add(dir.as_fd()).ok())
+            .flatten();
         dirs.extend(id.map(|id| (id, ino)));
         if let Ok(node) = inodes.lock().get(ino) {
             node.watched = Some(id.is_some());
@@ -113,11 +134,17 @@ impl Beneath {
         &self,
         handle: impl FnOnce(Timestamp, HashSet<Notice>) -> io::Result<()>,
     ) -> io::Result<()> {
-        let Some(watches) = &self.watches else { return Ok(()) };
+        let Some(watches) = &self.watches else {
+            return Ok(());
+        };
         let mut last_look = watches.last_look.lock();
         let (since, now) = (*last_look, Timestamp::now());
         let notices: HashSet<Notice> = watches.watcher.drain()?.into_iter().collect();
         *last_look = now;
-        if notices.is_empty() { Ok(()) } else { handle(since, notices) }
+        if notices.is_empty() {
+            Ok(())
+        } else {
+            handle(since, notices)
+        }
     }
 }

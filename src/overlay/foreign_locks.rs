@@ -14,16 +14,27 @@ use crate::sys::{self, Access, Dir};
 
 impl Overlay {
     pub(super) fn check_unlocked(&self, file: &File) -> io::Result<()> {
-        if self.beneath.is_exposed() && sys::is_locked(file) { Err(sys::errno(libc::EBUSY)) } else { Ok(()) }
+        if self.beneath.is_exposed() && sys::is_locked(file) {
+            Err(sys::errno(libc::EBUSY))
+        } else {
+            Ok(())
+        }
     }
 
     /// The mount sees no `open`, so a lookup is the only chance to keep a program from locking the file.
-    pub(super) fn check_name_unlocked(&self, dir: &File, name: &OsStr, found: &mut Found) -> io::Result<()> {
+    pub(super) fn check_name_unlocked(
+        &self,
+        dir: &File,
+        name: &OsStr,
+        found: &mut Found,
+    ) -> io::Result<()> {
         if !self.beneath.is_exposed() || !found.meta.is_file() {
             return Ok(());
         }
         // Other files are looked up again when they change, but a lock file need not change.
         found.watched &= !name.as_bytes().to_ascii_lowercase().ends_with(b"lock");
-        Dir::of(dir).open(name, Access::Read).map_or(Ok(()), |file| self.check_unlocked(&file))
+        Dir::of(dir)
+            .open(name, Access::Read)
+            .map_or(Ok(()), |file| self.check_unlocked(&file))
     }
 }

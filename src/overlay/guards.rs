@@ -25,7 +25,12 @@ struct Brake {
 impl Brake {
     fn release(&mut self) -> BTreeSet<String> {
         let limit = self.limit.unwrap_or(0);
-        self.released.extend(self.deleted.drain().filter(|(_, count)| *count >= limit).map(|(step, _)| step));
+        self.released.extend(
+            self.deleted
+                .drain()
+                .filter(|(_, count)| *count >= limit)
+                .map(|(step, _)| step),
+        );
         std::mem::take(&mut self.stopped)
     }
 
@@ -75,11 +80,19 @@ impl Guards {
 
     /// The agent behind a change, if a guard or a rule could apply to it.
     pub(super) fn restricted<'a>(&self, who: &'a Attribution) -> Option<&'a Agent> {
-        who.agent.as_deref().filter(|agent| agent.is_guarded() || self.rules().has(Action::Protect))
+        who.agent
+            .as_deref()
+            .filter(|agent| agent.is_guarded() || self.rules().has(Action::Protect))
     }
 
-    pub(super) fn objection(&self, who: &Attribution, path: &RelPath, is_dir: bool) -> Option<Objection> {
-        self.restricted(who).and_then(|agent| agent.objection(&self.rules(), path, is_dir, false))
+    pub(super) fn objection(
+        &self,
+        who: &Attribution,
+        path: &RelPath,
+        is_dir: bool,
+    ) -> Option<Objection> {
+        self.restricted(who)
+            .and_then(|agent| agent.objection(&self.rules(), path, is_dir, false))
     }
 
     /// Objects if that is one deletion too many.
@@ -89,7 +102,11 @@ impl Guards {
 
     pub(super) fn note_creation(&self, ino: Ino, is_mount_point: bool) {
         let mut mount_points = self.mount_points.lock();
-        _ = if is_mount_point { mount_points.insert(ino) } else { mount_points.remove(&ino) };
+        _ = if is_mount_point {
+            mount_points.insert(ino)
+        } else {
+            mount_points.remove(&ino)
+        };
     }
 
     pub(super) fn is_mount_point(&self, ino: Ino) -> bool {

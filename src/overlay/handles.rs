@@ -48,7 +48,10 @@ type Closing = FxHashMap<Ino, Handle>;
 
 impl Handles {
     pub fn new(descriptor_limit: u64) -> Self {
-        Self { descriptor_limit: descriptor_limit.try_into().unwrap_or(usize::MAX), ..Self::default() }
+        Self {
+            descriptor_limit: descriptor_limit.try_into().unwrap_or(usize::MAX),
+            ..Self::default()
+        }
     }
 
     /// Orphans cannot be closed, so the cache makes way for them.
@@ -57,7 +60,12 @@ impl Handles {
     }
 
     fn get(&mut self, ino: Ino) -> Option<Handle> {
-        if let Some(handle) = self.orphans.get(&ino).map(|orphan| &orphan.handle).or(self.young.get(&ino)) {
+        if let Some(handle) = self
+            .orphans
+            .get(&ino)
+            .map(|orphan| &orphan.handle)
+            .or(self.young.get(&ino))
+        {
             return Some(handle.clone());
         }
         let handle = self.old.remove(&ino)?;
@@ -72,7 +80,11 @@ impl Handles {
             return Closing::default();
         }
         self.young.insert(ino, handle);
-        if self.young.len() < self.per_generation() { Closing::default() } else { self.age() }
+        if self.young.len() < self.per_generation() {
+            Closing::default()
+        } else {
+            self.age()
+        }
     }
 
     #[must_use]
@@ -86,7 +98,11 @@ impl Handles {
 
     #[must_use]
     pub fn remove(&mut self, ino: Ino) -> [Option<Handle>; 3] {
-        [self.young.remove(&ino), self.old.remove(&ino), self.orphans.remove(&ino).map(|orphan| orphan.handle)]
+        [
+            self.young.remove(&ino),
+            self.old.remove(&ino),
+            self.orphans.remove(&ino).map(|orphan| orphan.handle),
+        ]
     }
 }
 
@@ -96,7 +112,10 @@ impl Overlay {
     }
 
     pub(super) fn cache(&self, ino: Ino, file: File, access: Access) -> Handle {
-        let handle = Handle { file: Arc::new(file), access };
+        let handle = Handle {
+            file: Arc::new(file),
+            access,
+        };
         let closing = self.handles.lock().put(ino, handle.clone());
         drop(closing);
         handle
@@ -113,7 +132,11 @@ impl Overlay {
     /// Opens a directory, and has it watched before anything in it can be cached.
     pub(super) fn dir(&self, ino: Ino) -> io::Result<Arc<File>> {
         let known = |ino| {
-            if ino == Ino::ROOT { Some(self.tree.root().clone()) } else { self.cached(ino).map(|handle| handle.file) }
+            if ino == Ino::ROOT {
+                Some(self.tree.root().clone())
+            } else {
+                self.cached(ino).map(|handle| handle.file)
+            }
         };
         if let Some(dir) = known(ino) {
             return Ok(dir);
@@ -152,8 +175,18 @@ impl Overlay {
 
     /// Runs `open` on a name in `dir`, even if that may no longer be searched: open files and
     /// working directories stay usable whatever happens to the modes above them.
-    fn passing(&self, ino: Ino, dir: &File, open: impl Fn() -> io::Result<File>) -> io::Result<File> {
-        let is_shut = || self.tree.numbering.of(dir).is_ok_and(|meta| meta.mode & libc::S_IXUSR == 0);
+    fn passing(
+        &self,
+        ino: Ino,
+        dir: &File,
+        open: impl Fn() -> io::Result<File>,
+    ) -> io::Result<File> {
+        let is_shut = || {
+            self.tree
+                .numbering
+                .of(dir)
+                .is_ok_and(|meta| meta.mode & libc::S_IXUSR == 0)
+        };
         match open() {
             Err(err) if sys::is_denied(&err) => match self.locks.lock_within(ino, PATIENCE) {
                 Some(locked) if is_shut() => self.lifting(&locked, dir, libc::S_IXUSR, open),
@@ -166,9 +199,14 @@ impl Overlay {
     /// A name can lead elsewhere after a change from beneath. ESTALE has the kernel look it up again.
     fn checked(&self, opened: io::Result<File>, ino: Ino, expected: u32) -> io::Result<File> {
         let is_it = |file: &File| {
-            self.tree.numbering.of(file).is_ok_and(|meta| meta.ino == ino && generation(&meta) == expected)
+            self.tree
+                .numbering
+                .of(file)
+                .is_ok_and(|meta| meta.ino == ino && generation(&meta) == expected)
         };
-        sys::found(opened)?.filter(is_it).ok_or_else(|| sys::errno(libc::ESTALE))
+        sys::found(opened)?
+            .filter(is_it)
+            .ok_or_else(|| sys::errno(libc::ESTALE))
     }
 
     /// A descriptor with at least `access`, for a caller that holds no lock.
@@ -192,9 +230,16 @@ impl Overlay {
             },
         };
         if access == Access::Path {
-            return Ok(Handle { file: weaker, access });
+            return Ok(Handle {
+                file: weaker,
+                access,
+            });
         }
-        Ok(self.cache(ino, self.with_owner_access(locked, &weaker, || sys::reopen(&weaker, access))?, access))
+        Ok(self.cache(
+            ino,
+            self.with_owner_access(locked, &weaker, || sys::reopen(&weaker, access))?,
+            access,
+        ))
     }
 
     fn open_by_name(&self, ino: Ino, access: Access) -> io::Result<File> {
@@ -202,10 +247,19 @@ impl Overlay {
             if search {
                 self.find_other_names(ino)?;
             }
-            let (names, generation) = self.inodes.lock().get(ino).map(|node| (node.names.clone(), node.generation))?;
+            let (names, generation) = self
+                .inodes
+                .lock()
+                .get(ino)
+                .map(|node| (node.names.clone(), node.generation))?;
             for name in names {
-                let open_in = |dir: &File| self.passing(name.parent, dir, || Dir::of(&dir).open(&*name.name, access));
-                match self.dir(name.parent).and_then(|dir| self.checked(open_in(&dir), ino, generation)) {
+                let open_in = |dir: &File| {
+                    self.passing(name.parent, dir, || Dir::of(&dir).open(&*name.name, access))
+                };
+                match self
+                    .dir(name.parent)
+                    .and_then(|dir| self.checked(open_in(&dir), ino, generation))
+                {
                     Err(err) if err.raw_os_error() == Some(libc::ESTALE) => {}
                     opened => return opened,
                 }
@@ -228,7 +282,13 @@ impl Overlay {
         self.lifting(locked, file, libc::S_IRUSR | libc::S_IWUSR, attempt)
     }
 
-    fn lifting<T>(&self, _: &Locked<'_>, file: &File, bits: u32, attempt: impl Fn() -> io::Result<T>) -> io::Result<T> {
+    fn lifting<T>(
+        &self,
+        _: &Locked<'_>,
+        file: &File,
+        bits: u32,
+        attempt: impl Fn() -> io::Result<T>,
+    ) -> io::Result<T> {
         let denied = match attempt() {
             Err(err) if sys::is_denied(&err) => err,
             done => return done,
@@ -241,13 +301,25 @@ impl Overlay {
         let record = self
             .path_of(meta.ino)
             .map(|path| {
-                self.store.begin(&[Change::new(Op::Lifted, Author::default(), path, Class::Source, meta).into()])
+                self.store.begin(&[Change::new(
+                    Op::Lifted,
+                    Author::default(),
+                    path,
+                    Class::Source,
+                    meta,
+                )
+                .into()])
             })
             .transpose()?;
-        let done = Alter::Chmod { perm: meta.perm() | bits }.apply(file).and_then(|_| attempt());
+        let done = Alter::Chmod {
+            perm: meta.perm() | bits,
+        }
+        .apply(file)
+        .and_then(|_| attempt());
         let restored = Alter::Chmod { perm: meta.perm() }.apply(file);
         if let Some(seq) = record {
-            self.store.finish(Outcome::new(seq, true, vec![self.ctime_of(file)]));
+            self.store
+                .finish(Outcome::new(seq, true, vec![self.ctime_of(file)]));
         }
         // A `stat` meanwhile may have left the lifted mode in the kernel's cache.
         self.beneath.invalidate(Stale::Attributes(meta.ino));

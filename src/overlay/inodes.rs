@@ -51,7 +51,11 @@ pub struct Inode {
 
 /// Tells the kernel an inode from a later one with the same number.
 pub fn generation(meta: &Meta) -> u32 {
-    if meta.ino == Ino::ROOT { 0 } else { (meta.btime.0 ^ meta.btime.0 >> 32) as u32 ^ (meta.mode & libc::S_IFMT) }
+    if meta.ino == Ino::ROOT {
+        0
+    } else {
+        (meta.btime.0 ^ meta.btime.0 >> 32) as u32 ^ (meta.mode & libc::S_IFMT)
+    }
 }
 
 /// Changes when a file's contents do.
@@ -81,12 +85,23 @@ pub struct InodeTable {
 impl InodeTable {
     pub fn new(adopted: Vec<Ino>) -> Self {
         // A tag in the root is ignored, or one small file would make everything expire early.
-        let root = Inode { is_dir: true, inherited: true, tagged: Some(false), ..Inode::default() };
-        Self { inodes: FxHashMap::from_iter([(Ino::ROOT, root)]), adopted: adopted.into_iter().collect(), epoch: 0 }
+        let root = Inode {
+            is_dir: true,
+            inherited: true,
+            tagged: Some(false),
+            ..Inode::default()
+        };
+        Self {
+            inodes: FxHashMap::from_iter([(Ino::ROOT, root)]),
+            adopted: adopted.into_iter().collect(),
+            epoch: 0,
+        }
     }
 
     pub fn get(&mut self, ino: Ino) -> io::Result<&mut Inode> {
-        self.inodes.get_mut(&ino).ok_or_else(|| sys::errno(libc::ESTALE))
+        self.inodes
+            .get_mut(&ino)
+            .ok_or_else(|| sys::errno(libc::ESTALE))
     }
 
     pub fn all(&self) -> Vec<Ino> {
@@ -95,19 +110,27 @@ impl InodeTable {
 
     /// The inode itself, and the directories above its first name.
     pub fn ancestors(&self, ino: Ino) -> impl Iterator<Item = Ino> {
-        std::iter::successors(Some(ino), |ino| Some(self.inodes.get(ino)?.names.first()?.parent)).take(MOST_DEPTH)
+        std::iter::successors(Some(ino), |ino| {
+            Some(self.inodes.get(ino)?.names.first()?.parent)
+        })
+        .take(MOST_DEPTH)
     }
 
     pub fn has_name(&self, meta: &Meta, parent: Ino, name: &OsStr) -> bool {
         self.inodes.get(&meta.ino).is_some_and(|node| {
-            node.generation == generation(meta) && node.names.iter().any(|known| known.is(parent, name))
+            node.generation == generation(meta)
+                && node.names.iter().any(|known| known.is(parent, name))
         })
     }
 
     /// Makes sure that there is a node for `meta`. Returns true if it replaces another inode's.
     pub fn enter(&mut self, meta: &Meta, lookups: u64) -> bool {
-        let fresh =
-            || Inode { generation: generation(meta), stamp: stamp(meta), is_dir: meta.is_dir(), ..Inode::default() };
+        let fresh = || Inode {
+            generation: generation(meta),
+            stamp: stamp(meta),
+            is_dir: meta.is_dir(),
+            ..Inode::default()
+        };
         let node = self.inodes.entry(meta.ino).or_insert_with(fresh);
         node.lookups += lookups;
         if node.generation == generation(meta) {
@@ -116,9 +139,16 @@ impl InodeTable {
         // The kernel counts lookups by number, so the count carries over.
         let old = std::mem::replace(
             node,
-            Inode { lookups: node.lookups, children: node.children, inherited: node.inherited, ..fresh() },
+            Inode {
+                lookups: node.lookups,
+                children: node.children,
+                inherited: node.inherited,
+                ..fresh()
+            },
         );
-        old.names.iter().for_each(|name| self.release(name.parent, 1));
+        old.names
+            .iter()
+            .for_each(|name| self.release(name.parent, 1));
         true
     }
 
@@ -128,22 +158,46 @@ impl InodeTable {
     }
 
     pub fn add_name(&mut self, meta: &Meta, parent: Ino, name: &OsStr) {
-        if meta.ino == Ino::ROOT || self.has_name(meta, parent, name) || !self.inodes.contains_key(&meta.ino) {
+        if meta.ino == Ino::ROOT
+            || self.has_name(meta, parent, name)
+            || !self.inodes.contains_key(&meta.ino)
+        {
             return;
         }
-        let Some(dir) = self.inodes.get_mut(&parent) else { return };
+        let Some(dir) = self.inodes.get_mut(&parent) else {
+            return;
+        };
         dir.children += 1;
-        let Some(node) = self.inodes.get_mut(&meta.ino) else { return };
-        let outdated = if meta.has_other_names() { Vec::new() } else { std::mem::take(&mut node.names) };
+        let Some(node) = self.inodes.get_mut(&meta.ino) else {
+            return;
+        };
+        let outdated = if meta.has_other_names() {
+            Vec::new()
+        } else {
+            std::mem::take(&mut node.names)
+        };
         node.names.reserve_exact(1);
-        node.names.insert(0, Name { parent, name: name.into() });
-        outdated.iter().for_each(|name| self.release(name.parent, 1));
+        node.names.insert(
+            0,
+            Name {
+                parent,
+                name: name.into(),
+            },
+        );
+        outdated
+            .iter()
+            .for_each(|name| self.release(name.parent, 1));
     }
 
     pub fn remove_name(&mut self, ino: Ino, parent: Ino, name: &OsStr) {
         self.epoch += 1;
-        let Some(node) = self.inodes.get_mut(&ino) else { return };
-        let removed = node.names.extract_if(.., |known| known.is(parent, name)).count();
+        let Some(node) = self.inodes.get_mut(&ino) else {
+            return;
+        };
+        let removed = node
+            .names
+            .extract_if(.., |known| known.is(parent, name))
+            .count();
         self.release(parent, removed as u32);
     }
 
@@ -163,13 +217,19 @@ impl InodeTable {
     fn release(&mut self, ino: Ino, children: u32) {
         let (mut next, mut later) = (Some((ino, children)), Vec::new());
         while let Some((ino, children)) = next.take().or_else(|| later.pop()) {
-            let Some(node) = self.inodes.get_mut(&ino) else { continue };
+            let Some(node) = self.inodes.get_mut(&ino) else {
+                continue;
+            };
             node.children -= children;
             // A watched directory stays, so that its events can be given a path.
             let stays = (node.inherited || node.watched == Some(true)) && !node.names.is_empty();
             if node.lookups == 0 && node.children == 0 && !stays && ino != Ino::ROOT {
                 later.extend(
-                    self.inodes.remove(&ino).into_iter().flat_map(|node| node.names).map(|name| (name.parent, 1)),
+                    self.inodes
+                        .remove(&ino)
+                        .into_iter()
+                        .flat_map(|node| node.names)
+                        .map(|name| (name.parent, 1)),
                 );
             }
         }
@@ -180,8 +240,11 @@ impl InodeTable {
         let mut chain = Vec::with_capacity(8);
         let mut at = dir;
         while at != Ino::ROOT {
-            let node =
-                self.inodes.get(&at).filter(|_| chain.len() < MOST_DEPTH).ok_or_else(|| sys::errno(libc::ESTALE))?;
+            let node = self
+                .inodes
+                .get(&at)
+                .filter(|_| chain.len() < MOST_DEPTH)
+                .ok_or_else(|| sys::errno(libc::ESTALE))?;
             let own = node.names.first().ok_or_else(|| sys::errno(libc::ENOENT))?;
             chain.push((Some(at), &*own.name));
             at = own.parent;
@@ -193,7 +256,12 @@ impl InodeTable {
             if self.adopted.contains(&ino) {
                 route.innermost_adopted = Some(depth);
             }
-            match self.inodes.get(&ino).filter(|node| node.is_dir).map(|node| node.tagged) {
+            match self
+                .inodes
+                .get(&ino)
+                .filter(|node| node.is_dir)
+                .map(|node| node.tagged)
+            {
                 Some(Some(true)) => _ = route.outermost_tag.get_or_insert(depth),
                 Some(None) => route.unchecked.push(ino),
                 _ => {}

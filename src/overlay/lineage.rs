@@ -9,15 +9,21 @@ use parking_lot::Mutex;
 
 use crate::sys::process::{self, Mark, ProcessId, Stat};
 
-const SHELLS: &[&str] =
-    &["ash", "bash", "csh", "dash", "elvish", "fish", "ksh", "mksh", "nu", "sh", "tcsh", "xonsh", "zsh"];
+const SHELLS: &[&str] = &[
+    "ash", "bash", "csh", "dash", "elvish", "fish", "ksh", "mksh", "nu", "sh", "tcsh", "xonsh",
+    "zsh",
+];
 const INTERPRETERS: &[&str] = &["bun", "deno", "node", "nodejs", "python", "python3"];
 
 /// Each agent's name, the names of its programs, and the package that its scripts lie in.
 const AGENTS: &[(&str, &[&str], &str)] = &[
     ("aider", &["aider"], "/aider/"),
     ("amp", &["amp"], "/@sourcegraph/amp/"),
-    ("claude", &["claude", "claude.exe"], "/@anthropic-ai/claude-code/"),
+    (
+        "claude",
+        &["claude", "claude.exe"],
+        "/@anthropic-ai/claude-code/",
+    ),
     ("codex", &["codex"], "/@openai/codex/"),
     ("copilot", &["copilot"], "/@github/copilot/"),
     ("cursor", &["cursor-agent"], "/cursor-agent/"),
@@ -54,19 +60,28 @@ pub struct Lineage {
 }
 
 fn base_name(path: &str) -> &str {
-    path.rsplit('/').next().unwrap_or(path).trim_start_matches('-')
+    path.rsplit('/')
+        .next()
+        .unwrap_or(path)
+        .trim_start_matches('-')
 }
 
 fn role(stat: &Stat, words: &[String]) -> ProcessRole {
     let program = words.first().map_or(&*stat.name, |word| base_name(word));
     let rest = words.get(1..).unwrap_or_default();
-    let is_interpreter = INTERPRETERS.contains(&program.trim_end_matches(|c: char| c == '.' || c.is_ascii_digit()))
+    let is_interpreter = INTERPRETERS
+        .contains(&program.trim_end_matches(|c: char| c == '.' || c.is_ascii_digit()))
         || INTERPRETERS.contains(&program);
-    let script = rest.iter().find(|word| !word.starts_with('-')).filter(|_| is_interpreter);
+    let script = rest
+        .iter()
+        .find(|word| !word.starts_with('-'))
+        .filter(|_| is_interpreter);
     let is_agent = |(_, programs, package): &&(&str, &[&str], &str)| {
         programs.contains(&program)
             || programs.contains(&&*stat.name)
-            || script.is_some_and(|script| programs.contains(&base_name(script)) || script.contains(package))
+            || script.is_some_and(|script| {
+                programs.contains(&base_name(script)) || script.contains(package)
+            })
     };
     // A child that has not yet called exec only looks like its parent.
     if let Some((name, ..)) = AGENTS.iter().find(is_agent).filter(|_| !stat.forked) {
@@ -75,30 +90,64 @@ fn role(stat: &Stat, words: &[String]) -> ProcessRole {
     if !SHELLS.contains(&program) {
         return ProcessRole::Other;
     }
-    let has_flag =
-        |letter| rest.iter().any(|word| word.starts_with('-') && !word.starts_with("--") && word.contains(letter));
-    let takes_value =
-        |word: &String| ["--rcfile", "--init-file", "--init-command", "-C", "-o", "-O"].contains(&&**word);
-    let has_script =
-        rest.iter().enumerate().any(|(at, word)| !word.starts_with('-') && (at == 0 || !takes_value(&rest[at - 1])));
-    let interactive = !stat.forked && !has_flag('c') && !has_script && (stat.has_terminal || has_flag('i'));
-    if interactive { ProcessRole::InteractiveShell } else { ProcessRole::Script }
+    let has_flag = |letter| {
+        rest.iter()
+            .any(|word| word.starts_with('-') && !word.starts_with("--") && word.contains(letter))
+    };
+    let takes_value = |word: &String| {
+        [
+            "--rcfile",
+            "--init-file",
+            "--init-command",
+            "-C",
+            "-o",
+            "-O",
+        ]
+        .contains(&&**word)
+    };
+    let has_script = rest
+        .iter()
+        .enumerate()
+        .any(|(at, word)| !word.starts_with('-') && (at == 0 || !takes_value(&rest[at - 1])));
+    let interactive =
+        !stat.forked && !has_flag('c') && !has_script && (stat.has_terminal || has_flag('i'));
+    if interactive {
+        ProcessRole::InteractiveShell
+    } else {
+        ProcessRole::Script
+    }
 }
 
 /// The words as they would be typed, with the program's directory left out.
 fn command_line(words: &[String]) -> String {
-    let plain = |word: &str| !word.is_empty() && word.chars().all(|c| c.is_alphanumeric() || "-_./:=@,+%".contains(c));
+    let plain = |word: &str| {
+        !word.is_empty()
+            && word
+                .chars()
+                .all(|c| c.is_alphanumeric() || "-_./:=@,+%".contains(c))
+    };
     let quoted = |word: &str| {
         // Not `shlex`, which cuts a word into several quoted parts. This text is for reading.
-        if plain(word) { word.to_owned() } else { format!("'{}'", word.replace('\'', r"'\''")) }
+        if plain(word) {
+            word.to_owned()
+        } else {
+            format!("'{}'", word.replace('\'', r"'\''"))
+        }
     };
-    let words =
-        words.iter().enumerate().map(|(at, word)| if at == 0 { base_name(word).to_owned() } else { quoted(word) });
+    let words = words.iter().enumerate().map(|(at, word)| {
+        if at == 0 {
+            base_name(word).to_owned()
+        } else {
+            quoted(word)
+        }
+    });
     shortened(&words.collect::<Vec<_>>().join(" "))
 }
 
 pub fn shortened(text: &str) -> String {
-    text.char_indices().nth(MOST_COMMAND_CHARS).map_or_else(|| text.to_owned(), |(at, _)| format!("{}…", &text[..at]))
+    text.char_indices()
+        .nth(MOST_COMMAND_CHARS)
+        .map_or_else(|| text.to_owned(), |(at, _)| format!("{}…", &text[..at]))
 }
 
 impl Process {
@@ -121,7 +170,11 @@ impl Lineage {
 
     pub fn known_agent(&self) -> Option<(&'static str, ProcessId)> {
         self.chain.iter().find_map(|process| {
-            if let ProcessRole::Agent(name) = process.role { Some((name, process.stat.id)) } else { None }
+            if let ProcessRole::Agent(name) = process.role {
+                Some((name, process.stat.id))
+            } else {
+                None
+            }
         })
     }
 
@@ -129,18 +182,26 @@ impl Lineage {
     pub fn leader(&self, is_launcher: impl Fn(ProcessId) -> bool) -> &Arc<Process> {
         let chain = &self.chain;
         let gives_commands = |at: usize| {
-            matches!(chain[at].role, ProcessRole::Agent(_) | ProcessRole::InteractiveShell)
-                || chain.get(at + 1).is_some_and(|parent| is_launcher(parent.stat.id))
+            matches!(
+                chain[at].role,
+                ProcessRole::Agent(_) | ProcessRole::InteractiveShell
+            ) || chain
+                .get(at + 1)
+                .is_some_and(|parent| is_launcher(parent.stat.id))
         };
         if let Some(boss) = (0..chain.len()).find(|&at| gives_commands(at)) {
             return &chain[boss.saturating_sub(1)];
         }
         // Nobody is typing: a service, an editor or a test. A shell script counts as one command,
         // and so does a program with its helpers of the same name.
-        let outermost_script =
-            chain.iter().rfind(|process| process.role == ProcessRole::Script && process.stat.id.pid != 1);
+        let outermost_script = chain
+            .iter()
+            .rfind(|process| process.role == ProcessRole::Script && process.stat.id.pid != 1);
         outermost_script
-            .or(chain.iter().take_while(|process| process.stat.name == chain[0].stat.name).last())
+            .or(chain
+                .iter()
+                .take_while(|process| process.stat.name == chain[0].stat.name)
+                .last())
             .unwrap_or(&chain[0])
     }
 }
@@ -160,15 +221,28 @@ impl ProcessTree {
         let (helper, questions): (_, Receiver<Question>) = crossbeam_channel::bounded(4);
         std::thread::Builder::new()
             .name("cmdline".into())
-            .spawn(move || questions.iter().for_each(|(pid, answer)| _ = answer.send(process::arguments(pid))))?;
-        Ok(Self { known: Mutex::default(), helper })
+            .spawn(move || {
+                questions
+                    .iter()
+                    .for_each(|(pid, answer)| _ = answer.send(process::arguments(pid)))
+            })?;
+        Ok(Self {
+            known: Mutex::default(),
+            helper,
+        })
     }
 
     pub fn trace(&self, thread: u32) -> Option<Lineage> {
         let first = process::process_of(thread)?;
         let mark = Mark::of(first.id.pid);
         let ancestry = std::iter::successors(Some(first), |child| process::stat(child.parent));
-        Some(Lineage { chain: ancestry.take(MOST_ANCESTORS).map(|stat| self.meet(stat)).collect(), mark })
+        Some(Lineage {
+            chain: ancestry
+                .take(MOST_ANCESTORS)
+                .map(|stat| self.meet(stat))
+                .collect(),
+            mark,
+        })
     }
 
     fn meet(&self, stat: Stat) -> Arc<Process> {
@@ -187,7 +261,11 @@ impl ProcessTree {
             .ok()
             .and_then(|()| answered.recv_timeout(PATIENCE).ok().flatten());
         let words = words.unwrap_or_else(|| vec![stat.name.clone()]);
-        let process = Arc::new(Process { role: role(&stat, &words), command: command_line(&words), stat });
+        let process = Arc::new(Process {
+            role: role(&stat, &words),
+            command: command_line(&words),
+            stat,
+        });
         let mut known = self.known.lock();
         if known.len() >= 2048 {
             known.clear();
@@ -219,15 +297,24 @@ mod tests {
     #[test]
     fn shells_and_agents_are_told_from_other_programs() {
         assert_eq!(role_of("-zsh", true), ProcessRole::InteractiveShell);
-        assert_eq!(role_of("/bin/bash --init-file /opt/editor/rc.sh", true), ProcessRole::InteractiveShell);
+        assert_eq!(
+            role_of("/bin/bash --init-file /opt/editor/rc.sh", true),
+            ProcessRole::InteractiveShell
+        );
         assert_eq!(role_of("bash -lc make", true), ProcessRole::Script);
         assert_eq!(role_of("bash build.sh", true), ProcessRole::Script);
         assert_eq!(role_of("bash", false), ProcessRole::Script);
         assert_eq!(
-            role_of("node --no-warnings /usr/lib/node_modules/@google/gemini-cli/dist/index.js", true),
+            role_of(
+                "node --no-warnings /usr/lib/node_modules/@google/gemini-cli/dist/index.js",
+                true
+            ),
             ProcessRole::Agent("gemini")
         );
-        assert_eq!(role_of("python3.12 /home/a/.local/bin/aider", true), ProcessRole::Agent("aider"));
+        assert_eq!(
+            role_of("python3.12 /home/a/.local/bin/aider", true),
+            ProcessRole::Agent("aider")
+        );
         assert_eq!(role_of("vim claude", true), ProcessRole::Other);
     }
 }

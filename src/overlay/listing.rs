@@ -34,14 +34,24 @@ impl Position {
     fn on_btrfs(dir: &File, offset: u64) -> io::Result<Self> {
         if offset > 0 {
             let last = Some(offset >> 32).filter(|&last| last > 0 && offset < i64::MAX as u64);
-            return Ok(Self { offset: if last.is_some() { offset & 0xffff_ffff } else { offset }, last });
+            return Ok(Self {
+                offset: if last.is_some() {
+                    offset & 0xffff_ffff
+                } else {
+                    offset
+                },
+                last,
+            });
         }
         let mut ends = [0, 0];
         Dir::of(dir).read(0, 32 << 10, |entry| {
             ends = [ends[1], entry.next];
             Ok(true)
         })?;
-        Ok(Self { offset, last: Some(ends[0]).filter(|last| (1..Self::END).contains(last)) })
+        Ok(Self {
+            offset,
+            last: Some(ends[0]).filter(|last| (1..Self::END).contains(last)),
+        })
     }
 
     fn is_past_end(self) -> bool {
@@ -49,25 +59,42 @@ impl Position {
     }
 
     fn encoded(self) -> u64 {
-        self.last.map_or(self.offset, |last| last << 32 | self.offset.min(Self::END))
+        self.last
+            .map_or(self.offset, |last| last << 32 | self.offset.min(Self::END))
     }
 }
 
 impl Overlay {
     /// Feeds entries from `offset` on to `add`, until it returns false for one that did not fit.
     /// The kernel counts each entry that fits as a lookup. `room` is about how many will.
-    pub fn list(&self, ino: Ino, offset: u64, room: usize, add: impl FnMut(Listed<'_>) -> bool) -> io::Result<()> {
+    pub fn list(
+        &self,
+        ino: Ino,
+        offset: u64,
+        room: usize,
+        add: impl FnMut(Listed<'_>) -> bool,
+    ) -> io::Result<()> {
         // A directory that has been removed lists as empty.
         sys::found(self.list_from(ino, offset, room, add)).map(drop)
     }
 
-    fn list_from(&self, ino: Ino, offset: u64, room: usize, mut add: impl FnMut(Listed<'_>) -> bool) -> io::Result<()> {
+    fn list_from(
+        &self,
+        ino: Ino,
+        offset: u64,
+        room: usize,
+        mut add: impl FnMut(Listed<'_>) -> bool,
+    ) -> io::Result<()> {
         // The lock also keeps two listings from moving each other's position.
         let locked = self.locks.lock(ino);
         let dir = self.open(&locked, ino, Access::Read)?.file;
         let parent = self.names_of(ino)?.first().map_or(ino, |name| name.parent);
         let is_btrfs = self.tree.numbering.is_on_btrfs(ino, &dir);
-        let mut position = if is_btrfs { Position::on_btrfs(&dir, offset)? } else { Position { offset, last: None } };
+        let mut position = if is_btrfs {
+            Position::on_btrfs(&dir, offset)?
+        } else {
+            Position { offset, last: None }
+        };
         Dir::of(&dir).read(position.offset, room * 40, |entry| {
             if position.is_past_end() {
                 return Ok(false);
@@ -78,13 +105,22 @@ impl Overlay {
                 b".." => Some(parent),
                 _ => None,
             };
-            let outline =
-                |ino, mode| Found { meta: Meta { ino, mode, ..Meta::default() }, generation: 0, watched: false };
+            let outline = |ino, mode| Found {
+                meta: Meta {
+                    ino,
+                    mode,
+                    ..Meta::default()
+                },
+                generation: 0,
+                watched: false,
+            };
             let (found, is_examined) = match dot {
                 Some(ino) => (outline(ino, libc::S_IFDIR), false),
                 None => match sys::found(self.observe(ino, &dir, entry.name, 1)) {
                     Ok(Some(mut found)) => {
-                        let is_free = self.check_name_unlocked(&dir, entry.name, &mut found).is_ok();
+                        let is_free = self
+                            .check_name_unlocked(&dir, entry.name, &mut found)
+                            .is_ok();
                         (found, is_free)
                     }
                     Ok(None) => return Ok(true),
@@ -95,7 +131,12 @@ impl Overlay {
                     }
                 },
             };
-            let fits = add(Listed { name: entry.name, next: position.encoded(), found, is_examined });
+            let fits = add(Listed {
+                name: entry.name,
+                next: position.encoded(),
+                found,
+                is_examined,
+            });
             if !fits && dot.is_none() {
                 self.forget(found.meta.ino, 1);
             }

@@ -41,7 +41,9 @@ impl Locks {
     }
 
     pub(super) fn pass_gate(&self) -> io::Result<RwLockReadGuard<'_, bool>> {
-        Some(self.gate.read()).filter(|is_read_only| !**is_read_only).ok_or_else(|| sys::errno(libc::EROFS))
+        Some(self.gate.read())
+            .filter(|is_read_only| !**is_read_only)
+            .ok_or_else(|| sys::errno(libc::EROFS))
     }
 
     pub fn lock(&self, ino: Ino) -> Locked<'_> {
@@ -52,25 +54,37 @@ impl Locks {
     pub fn lock_both(&self, first: Ino, second: Ino) -> Locked<'_> {
         let inodes = [first, second];
         let mut held = self.held.lock();
-        self.released.wait_while(&mut held, |held| held.iter().any(|ino| inodes.contains(ino)));
+        self.released.wait_while(&mut held, |held| {
+            held.iter().any(|ino| inodes.contains(ino))
+        });
         held.extend(inodes);
-        Locked { locks: self, inodes }
+        Locked {
+            locks: self,
+            inodes,
+        }
     }
 
     /// For a caller that holds other locks already, and so may not wait for ever.
     pub fn lock_within(&self, ino: Ino, patience: Duration) -> Option<Locked<'_>> {
         let mut held = self.held.lock();
-        self.released.wait_while_for(&mut held, |held| held.contains(&ino), patience);
+        self.released
+            .wait_while_for(&mut held, |held| held.contains(&ino), patience);
         (!held.contains(&ino)).then(|| {
             held.push(ino);
-            Locked { locks: self, inodes: [ino; 2] }
+            Locked {
+                locks: self,
+                inodes: [ino; 2],
+            }
         })
     }
 }
 
 impl Drop for Locked<'_> {
     fn drop(&mut self) {
-        self.locks.held.lock().retain(|ino| !self.inodes.contains(ino));
+        self.locks
+            .held
+            .lock()
+            .retain(|ino| !self.inodes.contains(ino));
         self.locks.released.notify_all();
     }
 }

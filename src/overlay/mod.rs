@@ -89,13 +89,24 @@ pub struct Overlay {
 impl Overlay {
     /// With `watch`, changes from beneath are noticed. The receiver hears what the kernel must forget.
     pub fn new(tree: Tree, store: Arc<Store>, watch: bool) -> Result<(Self, Receiver<Stale>)> {
-        let (adopted, progress, runs) =
-            store.read(|index| Ok((index.adopted()?, index.progress()?, index.of_kind(EntryKind::Run, Seq(0))?)))?;
-        let runs =
-            runs.into_iter().filter_map(|entry| if let Event::Run(run) = entry.event { Some(run) } else { None });
+        let (adopted, progress, runs) = store.read(|index| {
+            Ok((
+                index.adopted()?,
+                index.progress()?,
+                index.of_kind(EntryKind::Run, Seq(0))?,
+            ))
+        })?;
+        let runs = runs.into_iter().filter_map(|entry| {
+            if let Event::Run(run) = entry.event {
+                Some(run)
+            } else {
+                None
+            }
+        });
         let ((beneath, receiver), own) = (beneath::Beneath::new(watch), Caller::own());
         let overlay = Self {
-            actors: actors::Actors::new(progress.last_step, runs).context("cannot start a thread")?,
+            actors: actors::Actors::new(progress.last_step, runs)
+                .context("cannot start a thread")?,
             owner: (own.uid, own.gid),
             store_is_near: sys::can_rename_between(&tree, &store.held.dir),
             restore: restore::RestoreGuard::default(),
@@ -113,6 +124,10 @@ impl Overlay {
     }
 
     fn ctime_of(&self, file: &File) -> Timestamp {
-        self.tree.numbering.of(file).map(|meta| meta.ctime).unwrap_or_default()
+        self.tree
+            .numbering
+            .of(file)
+            .map(|meta| meta.ctime)
+            .unwrap_or_default()
     }
 }

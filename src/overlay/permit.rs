@@ -13,32 +13,68 @@ use crate::store::{Class, Event};
 use crate::sys::{self, Meta, NewNode, RelPath, process};
 
 impl Overlay {
-    fn refuse(&self, who: &Attribution, path: &RelPath, action: &str, objection: Option<Objection>) -> io::Result<()> {
-        let Some(Objection { rule, errno }) = objection else { return Ok(()) };
+    fn refuse(
+        &self,
+        who: &Attribution,
+        path: &RelPath,
+        action: &str,
+        objection: Option<Objection>,
+    ) -> io::Result<()> {
+        let Some(Objection { rule, errno }) = objection else {
+            return Ok(());
+        };
         if self.store.admit(who.need(0, Class::Source)).is_ok() {
-            _ = self.store.note(&[Event::Refused { by: who.author, path: path.clone(), action: action.into(), rule }]);
+            _ = self.store.note(&[Event::Refused {
+                by: who.author,
+                path: path.clone(),
+                action: action.into(),
+                rule,
+            }]);
         }
         Err(sys::errno(errno))
     }
 
     /// Logs that an agent asked `overlayctl` for something that only the user may.
     pub fn log_refused_request(&self, pid: u32, action: &str) {
-        if let Ok(who) = self.attribute(&Caller { pid, ..Caller::own() }, None) {
-            _ = self.refuse(&who, &RelPath::root(), action, Some(Objection::new("only the user may")));
+        if let Ok(who) = self.attribute(
+            &Caller {
+                pid,
+                ..Caller::own()
+            },
+            None,
+        ) {
+            _ = self.refuse(
+                &who,
+                &RelPath::root(),
+                action,
+                Some(Objection::new("only the user may")),
+            );
         }
     }
 
-    pub(super) fn permit(&self, who: &Attribution, path: &RelPath, is_dir: bool, action: &str) -> io::Result<()> {
+    pub(super) fn permit(
+        &self,
+        who: &Attribution,
+        path: &RelPath,
+        is_dir: bool,
+        action: &str,
+    ) -> io::Result<()> {
         let objection = self.guards.objection(who, path, is_dir);
         self.refuse(who, path, action, objection)
     }
 
     /// A sandbox needs a mount point for each path that it hides, even one that does not exist.
     /// Returns whether this is one, and passes only for that reason.
-    pub(super) fn permit_creation(&self, who: &Attribution, path: &RelPath, new: NewNode<'_>) -> io::Result<bool> {
+    pub(super) fn permit_creation(
+        &self,
+        who: &Attribution,
+        path: &RelPath,
+        new: NewNode<'_>,
+    ) -> io::Result<bool> {
         let is_dir = matches!(new, NewNode::Dir { .. });
         let objection = self.guards.objection(who, path, is_dir);
-        if objection.is_some() && who.is_sandbox && (is_dir || matches!(new, NewNode::File { .. })) {
+        if objection.is_some() && who.is_sandbox && (is_dir || matches!(new, NewNode::File { .. }))
+        {
             return Ok(true);
         }
         self.refuse(who, path, "create", objection).map(|()| false)
@@ -54,12 +90,22 @@ impl Overlay {
         if caller.is_writeback {
             return self.permit_writeback(meta, places);
         }
-        places.iter().try_for_each(|place| self.permit(who, &place.path, meta.is_dir(), "change"))?;
-        if self.guards.restricted(who).is_some() && meta.has_other_names() && places.len() < meta.nlink as usize {
+        places
+            .iter()
+            .try_for_each(|place| self.permit(who, &place.path, meta.is_dir(), "change"))?;
+        if self.guards.restricted(who).is_some()
+            && meta.has_other_names()
+            && places.len() < meta.nlink as usize
+        {
             // A name that nobody has looked up may be the guarded one.
             self.find_other_names(meta.ino)?;
             for name in self.names_of(meta.ino)? {
-                self.permit(who, &self.place(name.parent, &name.name, None, false)?.path, false, "change")?;
+                self.permit(
+                    who,
+                    &self.place(name.parent, &name.name, None, false)?.path,
+                    false,
+                    "change",
+                )?;
             }
         }
         Ok(())
@@ -68,21 +114,36 @@ impl Overlay {
     /// Writeback does not say whose stores it carries. It is refused if an agent that may not
     /// change the file has it open for writing. In doubt it passes, and is captured.
     fn permit_writeback(&self, meta: &Meta, places: &[Place<'_>]) -> io::Result<()> {
-        let protected =
-            places.iter().any(|place| self.guards.rules().find(Action::Protect, &place.path, false).is_some());
+        let protected = places.iter().any(|place| {
+            self.guards
+                .rules()
+                .find(Action::Protect, &place.path, false)
+                .is_some()
+        });
         if !protected && !self.actors.any_guarded() {
             return Ok(());
         }
-        let suspects =
-            process::all().filter(|&pid| pid != std::process::id() && (protected || process::Mark::of(pid).is_some()));
-        for pid in
-            suspects.filter(|&pid| sys::holders::open_files(pid, false, |_| true).any(|held| held.inode == meta.ino.0))
-        {
-            let Some(agent) = self.actors.agent_of(pid) else { continue };
+        let suspects = process::all().filter(|&pid| {
+            pid != std::process::id() && (protected || process::Mark::of(pid).is_some())
+        });
+        for pid in suspects.filter(|&pid| {
+            sys::holders::open_files(pid, false, |_| true).any(|held| held.inode == meta.ino.0)
+        }) {
+            let Some(agent) = self.actors.agent_of(pid) else {
+                continue;
+            };
             for place in places {
-                if let Some(objection) = agent.objection(&self.guards.rules(), &place.path, false, false) {
+                if let Some(objection) =
+                    agent.objection(&self.guards.rules(), &place.path, false, false)
+                {
                     return self.refuse(
-                        &self.attribute(&Caller { pid, ..Caller::own() }, None)?,
+                        &self.attribute(
+                            &Caller {
+                                pid,
+                                ..Caller::own()
+                            },
+                            None,
+                        )?,
                         &place.path,
                         "change through a mapping",
                         Some(objection),
@@ -93,17 +154,29 @@ impl Overlay {
         Ok(())
     }
 
-    pub(super) fn permit_removal(&self, who: &Attribution, place: &Place<'_>, meta: &Meta) -> io::Result<()> {
+    pub(super) fn permit_removal(
+        &self,
+        who: &Attribution,
+        place: &Place<'_>,
+        meta: &Meta,
+    ) -> io::Result<()> {
         if (meta.is_dir() || meta.size == 0) && self.guards.is_mount_point(meta.ino) {
             return Ok(());
         }
         self.permit(who, &place.path, meta.is_dir(), "delete")?;
-        let born = if meta.btime.0 == 0 { meta.ctime } else { meta.btime };
+        let born = if meta.btime.0 == 0 {
+            meta.ctime
+        } else {
+            meta.btime
+        };
         // The file clock lags by a few milliseconds.
         let is_older = born.plus(sys::clock::SECOND / 50) < who.step_began;
         let counts = is_older && !meta.is_dir() && place.treatment >= Some(Class::Source);
-        let objection =
-            who.agent.as_ref().filter(|_| counts).and_then(|agent| self.guards.count_deletion(agent, who.author.step));
+        let objection = who
+            .agent
+            .as_ref()
+            .filter(|_| counts)
+            .and_then(|agent| self.guards.count_deletion(agent, who.author.step));
         self.refuse(who, &place.path, "delete", objection)
     }
 
@@ -113,29 +186,51 @@ impl Overlay {
         moves: &[Move<'_>],
         replaced: Option<(&Place<'_>, &Meta)>,
     ) -> io::Result<()> {
-        let Some(agent) = self.guards.restricted(who) else { return Ok(()) };
+        let Some(agent) = self.guards.restricted(who) else {
+            return Ok(());
+        };
         let rules = self.guards.rules().clone();
         for moved in moves {
             let is_dir = moved.meta.is_dir();
-            self.refuse(who, &moved.from.path, "move", agent.objection(&rules, &moved.from.path, is_dir, is_dir))?;
+            self.refuse(
+                who,
+                &moved.from.path,
+                "move",
+                agent.objection(&rules, &moved.from.path, is_dir, is_dir),
+            )?;
             // Git replaces its index for every `add` and `status`, which is fine while the staged work stays.
-            let keeps_staged =
-                || self.read_index(&moved.from).is_some_and(|new| agent.keeps_staged(&moved.to.path, &new));
+            let keeps_staged = || {
+                self.read_index(&moved.from)
+                    .is_some_and(|new| agent.keeps_staged(&moved.to.path, &new))
+            };
             if !(agent.guards_index(&moved.to.path) && keeps_staged()) {
-                let action = if replaced.is_some() { "replace" } else { "create" };
-                self.refuse(who, &moved.to.path, action, agent.objection(&rules, &moved.to.path, is_dir, is_dir))?;
+                let action = if replaced.is_some() {
+                    "replace"
+                } else {
+                    "create"
+                };
+                self.refuse(
+                    who,
+                    &moved.to.path,
+                    action,
+                    agent.objection(&rules, &moved.to.path, is_dir, is_dir),
+                )?;
             }
             if is_dir && rules.has(Action::Protect) {
                 let mut found = None;
                 self.tree.scan(&moved.from.path, |path, meta| {
-                    let names = [Some(path.clone()), path.rebased(&moved.from.path, &moved.to.path)];
-                    found = names
-                        .into_iter()
-                        .flatten()
-                        .find_map(|path| Some((agent.objection(&rules, &path, meta.is_dir(), false)?, path)));
+                    let names = [
+                        Some(path.clone()),
+                        path.rebased(&moved.from.path, &moved.to.path),
+                    ];
+                    found = names.into_iter().flatten().find_map(|path| {
+                        Some((agent.objection(&rules, &path, meta.is_dir(), false)?, path))
+                    });
                     found.is_none()
                 })?;
-                found.map_or(Ok(()), |(objection, path)| self.refuse(who, &path, "move", Some(objection)))?;
+                found.map_or(Ok(()), |(objection, path)| {
+                    self.refuse(who, &path, "move", Some(objection))
+                })?;
             }
         }
         Ok(())
@@ -143,7 +238,11 @@ impl Overlay {
 
     fn read_index(&self, place: &Place<'_>) -> Option<Vec<git_index::Staging>> {
         let dir = self.dir(place.parent).ok()?;
-        self.tree.numbering.at(&dir, place.name).ok().filter(Meta::is_file)?;
+        self.tree
+            .numbering
+            .at(&dir, place.name)
+            .ok()
+            .filter(Meta::is_file)?;
         git_index::read(&sys::fd_path(dir.as_fd()).join(place.name))
     }
 }

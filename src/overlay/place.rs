@@ -43,10 +43,18 @@ impl Overlay {
         rule.inspect(|rule| rule.hit());
         let treatment = match (treatment, route.innermost_adopted) {
             (None, Some(_)) => Some(Class::Source),
-            (Some(Class::Regenerable { depth }), Some(adopted)) if depth <= adopted => Some(Class::Source),
+            (Some(Class::Regenerable { depth }), Some(adopted)) if depth <= adopted => {
+                Some(Class::Source)
+            }
             _ => treatment,
         };
-        Ok(Place { parent, name, path: route.path, treatment, moves })
+        Ok(Place {
+            parent,
+            name,
+            path: route.path,
+            treatment,
+            moves,
+        })
     }
 
     /// The path for a record. The caller holds `topology`, so it stays true until that is written.
@@ -54,7 +62,11 @@ impl Overlay {
         if place.moves == self.locks.dir_moves.load(SeqCst) {
             Ok(place.path.clone())
         } else {
-            Ok(self.inodes.lock().route(place.parent, place.name, None)?.path)
+            Ok(self
+                .inodes
+                .lock()
+                .route(place.parent, place.name, None)?
+                .path)
         }
     }
 
@@ -72,7 +84,10 @@ impl Overlay {
     /// The known names of an inode. The root has an empty one.
     pub(super) fn names_of(&self, ino: Ino) -> io::Result<Vec<Name>> {
         if ino == Ino::ROOT {
-            Ok(vec![Name { parent: ino, name: OsStr::new("").into() }])
+            Ok(vec![Name {
+                parent: ino,
+                name: OsStr::new("").into(),
+            }])
         } else {
             Ok(self.inodes.lock().get(ino)?.names.clone())
         }
@@ -80,13 +95,22 @@ impl Overlay {
 
     pub(super) fn path_of(&self, ino: Ino) -> Option<RelPath> {
         let name = self.names_of(ino).ok()?.into_iter().next()?;
-        self.inodes.lock().route(name.parent, &name.name, None).ok().map(|route| route.path)
+        self.inodes
+            .lock()
+            .route(name.parent, &name.name, None)
+            .ok()
+            .map(|route| route.path)
     }
 
     /// Searches the tree, once, for names of `ino` that nobody has looked up. That is only needed
     /// for a file with hard links that is used after its known names are gone, or under a guard.
     pub(super) fn find_other_names(&self, ino: Ino) -> io::Result<()> {
-        if self.inodes.lock().get(ino).map(|node| std::mem::replace(&mut node.searched, true))? {
+        if self
+            .inodes
+            .lock()
+            .get(ino)
+            .map(|node| std::mem::replace(&mut node.searched, true))?
+        {
             return Ok(());
         }
         let mut paths = Vec::new();
@@ -100,6 +124,8 @@ impl Overlay {
 
     /// Enters every inode on `path` into the table, and returns the last.
     pub fn resolve(&self, path: &RelPath) -> io::Result<Ino> {
-        path.names().try_fold(Ino::ROOT, |dir, name| Ok(self.observe(dir, &*self.dir(dir)?, name, 0)?.meta.ino))
+        path.names().try_fold(Ino::ROOT, |dir, name| {
+            Ok(self.observe(dir, &*self.dir(dir)?, name, 0)?.meta.ino)
+        })
     }
 }

@@ -33,7 +33,13 @@ impl Found {
 
 impl Overlay {
     /// Looks `name` up on the disk and enters it into the table.
-    pub(super) fn observe(&self, parent: Ino, dir: &File, name: &OsStr, lookups: u64) -> io::Result<Found> {
+    pub(super) fn observe(
+        &self,
+        parent: Ino,
+        dir: &File,
+        name: &OsStr,
+        lookups: u64,
+    ) -> io::Result<Found> {
         let mut epoch = None;
         loop {
             let meta = self.tree.numbering.at(dir, name)?;
@@ -59,25 +65,35 @@ impl Overlay {
             if changed {
                 self.beneath.invalidate(Stale::Suspect(meta.ino));
             }
-            return Ok(Found { meta, generation: generation(&meta), watched });
+            return Ok(Found {
+                meta,
+                generation: generation(&meta),
+                watched,
+            });
         }
     }
 
     pub fn lookup(&self, parent: Ino, name: &OsStr) -> io::Result<Found> {
         let dir = self.dir(parent)?;
         let mut found = self.observe(parent, &dir, name, 1)?;
-        self.check_name_unlocked(&dir, name, &mut found).inspect_err(|_| self.forget(found.meta.ino, 1))?;
+        self.check_name_unlocked(&dir, name, &mut found)
+            .inspect_err(|_| self.forget(found.meta.ino, 1))?;
         Ok(found)
     }
 
     pub fn is_watched(&self, dir: Ino) -> bool {
-        self.inodes.lock().get(dir).is_ok_and(|node| node.watched == Some(true))
+        self.inodes
+            .lock()
+            .get(dir)
+            .is_ok_and(|node| node.watched == Some(true))
     }
 
     pub fn forget(&self, ino: Ino, lookups: u64) {
         let mut inodes = self.inodes.lock();
         // Under the table's lock, because the number is free for a new inode once this closes.
-        let closing = inodes.forget(ino, lookups).then(|| self.handles.lock().remove(ino));
+        let closing = inodes
+            .forget(ino, lookups)
+            .then(|| self.handles.lock().remove(ino));
         drop(inodes);
         // Closing a deleted file is what frees its blocks, and the next request should not wait for that.
         if let Some(closing) = closing {
@@ -102,17 +118,30 @@ impl Overlay {
     pub(super) fn describe(&self, mut meta: Meta) -> io::Result<Found> {
         let mut inodes = self.inodes.lock();
         let node = inodes.get(meta.ino)?;
-        let (parent, changed) =
-            (node.names.first().map(|name| name.parent), meta.is_file() && node.stamp != stamp(&meta));
+        let (parent, changed) = (
+            node.names.first().map(|name| name.parent),
+            meta.is_file() && node.stamp != stamp(&meta),
+        );
         let watched = inodes.get(parent.unwrap_or(Ino::ROOT))?.watched == Some(true);
         drop(inodes);
         if changed {
             self.beneath.invalidate(Stale::Suspect(meta.ino));
         }
-        if parent.is_none() && self.handles.lock().orphans.get(&meta.ino).is_some_and(|orphan| orphan.held.is_some()) {
+        if parent.is_none()
+            && self
+                .handles
+                .lock()
+                .orphans
+                .get(&meta.ino)
+                .is_some_and(|orphan| orphan.held.is_some())
+        {
             meta.nlink = 0;
         }
-        Ok(Found { meta, generation: generation(&meta), watched })
+        Ok(Found {
+            meta,
+            generation: generation(&meta),
+            watched,
+        })
     }
 
     pub fn read(&self, ino: Ino, offset: u64, buffer: &mut [u8]) -> io::Result<usize> {
@@ -128,9 +157,17 @@ impl Overlay {
     pub fn seek(&self, pid: u32, ino: Ino, offset: u64, whence: i32) -> io::Result<u64> {
         let file = self.handle(ino, Access::Read)?;
         let (found, size) = (sys::seek(&file, offset, whence), file.metadata()?.len());
-        let without_holes = if whence == libc::SEEK_DATA { offset } else { size };
+        let without_holes = if whence == libc::SEEK_DATA {
+            offset
+        } else {
+            size
+        };
         let reports_hole = offset < size && found.as_ref().ok() != Some(&without_holes);
-        if reports_hole && self.is_mapped(pid, ino) { Ok(without_holes) } else { found }
+        if reports_hole && self.is_mapped(pid, ino) {
+            Ok(without_holes)
+        } else {
+            found
+        }
     }
 
     /// Finding out reads every process's mappings, so one walk over a file asks only now and then.
@@ -144,7 +181,9 @@ impl Overlay {
         }
         let mounts = sys::mount::mounts().unwrap_or_default().into_iter();
         let mut own = mounts.filter(|mount| mount.store == self.store.layout.dir);
-        let mapped = own.next().is_some_and(|mount| sys::holders::shared_mappings(mount.device).contains_key(&ino.0));
+        let mapped = own
+            .next()
+            .is_some_and(|mount| sys::holders::shared_mappings(mount.device).contains_key(&ino.0));
         *self.last_mapped.lock() = Some(((pid, ino), sys::clock::uptime(), mapped));
         mapped
     }
@@ -158,13 +197,20 @@ impl Overlay {
     }
 
     pub fn statfs(&self, ino: Ino) -> io::Result<nix::sys::statvfs::Statvfs> {
-        Ok(nix::sys::statvfs::fstatvfs(self.handle(ino, Access::Path).unwrap_or_else(|_| self.tree.root().clone()))?)
+        Ok(nix::sys::statvfs::fstatvfs(
+            self.handle(ino, Access::Path)
+                .unwrap_or_else(|_| self.tree.root().clone()),
+        )?)
     }
 
     /// The journal goes first: a change must never be more durable than what it destroyed.
     pub fn fsync(&self, ino: Ino, data_only: bool) -> io::Result<()> {
         self.store.sync()?;
         let file = self.handle(ino, Access::Read)?;
-        if data_only { file.sync_data() } else { file.sync_all() }
+        if data_only {
+            file.sync_data()
+        } else {
+            file.sync_all()
+        }
     }
 }

@@ -29,7 +29,13 @@ pub struct Victim {
 }
 
 impl Overlay {
-    pub fn remove(&self, caller: &Caller, parent: Ino, name: &OsStr, is_dir: bool) -> io::Result<()> {
+    pub fn remove(
+        &self,
+        caller: &Caller,
+        parent: Ino,
+        name: &OsStr,
+        is_dir: bool,
+    ) -> io::Result<()> {
         let _open = self.locks.pass_gate()?;
         let who = self.attribute(caller, None)?;
         let dir = self.dir(parent)?;
@@ -40,18 +46,24 @@ impl Overlay {
         let mut victim = self.save_victim(&locked, &who, &place, &seen)?;
 
         let _no_moves = self.locks.topology.read();
-        let record = self.removal(&mut victim, &place, &dir)?.map(|event| self.store.begin(&[event])).transpose()?;
+        let record = self
+            .removal(&mut victim, &place, &dir)?
+            .map(|event| self.store.begin(&[event]))
+            .transpose()?;
         self.restore.note(Some(&who), seen.ino);
         let removed = match victim.hold {
             Some(id) if !is_dir && self.store.held.take(id, Dir::of(&dir), name).is_ok() => {
                 victim.is_held = true;
                 Ok(())
             }
-            _ => self.hold(&mut victim).and_then(|()| Dir::of(&dir).remove(name, is_dir)),
+            _ => self
+                .hold(&mut victim)
+                .and_then(|()| Dir::of(&dir).remove(name, is_dir)),
         };
         let ctime = self.settle_victim(victim, &place, removed.is_ok());
         if let Some(seq) = record {
-            self.store.finish(Outcome::new(seq, removed.is_ok(), vec![ctime]));
+            self.store
+                .finish(Outcome::new(seq, removed.is_ok(), vec![ctime]));
         }
         removed
     }
@@ -64,14 +76,29 @@ impl Overlay {
         seen: &Meta,
     ) -> io::Result<Victim> {
         let has_bytes = seen.is_file() && seen.size > 0 && place.treatment.is_some();
-        let mut handle = self.open(locked, seen.ino, if has_bytes { Access::Read } else { Access::Path })?;
+        let mut handle = self.open(
+            locked,
+            seen.ino,
+            if has_bytes {
+                Access::Read
+            } else {
+                Access::Path
+            },
+        )?;
         if has_bytes {
             self.check_unlocked(&handle.file)?;
         }
         let Some(class) = place.treatment else {
-            return Ok(Victim { meta: *seen, handle, change: None, hold: None, is_held: false });
+            return Ok(Victim {
+                meta: *seen,
+                handle,
+                change: None,
+                hold: None,
+                is_held: false,
+            });
         };
-        let xattrs = Some(self.with_owner_access(locked, &handle.file, || xattr::all(handle.file.as_fd()))?);
+        let xattrs =
+            Some(self.with_owner_access(locked, &handle.file, || xattr::all(handle.file.as_fd()))?);
         let mut meta = self.tree.numbering.of(&handle.file)?;
         if meta.is_file() && meta.size > 0 && !has_bytes {
             handle = self.open(locked, seen.ino, Access::Read)?;
@@ -84,9 +111,19 @@ impl Overlay {
             .transpose()?
             .map(OsStringExt::into_vec);
         let (saved, hold) = self.save_contents(who, &handle.file, &meta, class)?;
-        let change =
-            Change { xattrs, link, saved, ..Change::new(Op::Removed, who.author, RelPath::root(), class, meta) };
-        Ok(Victim { meta, handle, change: Some(change), hold, is_held: false })
+        let change = Change {
+            xattrs,
+            link,
+            saved,
+            ..Change::new(Op::Removed, who.author, RelPath::root(), class, meta)
+        };
+        Ok(Victim {
+            meta,
+            handle,
+            change: Some(change),
+            hold,
+            is_held: false,
+        })
     }
 
     fn save_contents(
@@ -97,12 +134,26 @@ impl Overlay {
         class: Class,
     ) -> io::Result<(Option<Saved>, Option<HeldId>)> {
         // Build tools keep each output under two names and drop the older. The bytes live on.
-        let lives_on = class.is_regenerable() && meta.has_other_names() && self.names_of(meta.ino)?.len() > 1;
-        let bytes = if meta.is_file() && !lives_on { meta.size } else { 0 };
-        let wanted = self.store.admit(Need { is_removal: true, ..who.need(bytes.min(meta.blocks * 512), class) })?;
-        let whole = |body| Some(Saved { range: 0..meta.size, body });
+        let lives_on =
+            class.is_regenerable() && meta.has_other_names() && self.names_of(meta.ino)?.len() > 1;
+        let bytes = if meta.is_file() && !lives_on {
+            meta.size
+        } else {
+            0
+        };
+        let wanted = self.store.admit(Need {
+            is_removal: true,
+            ..who.need(bytes.min(meta.blocks * 512), class)
+        })?;
+        let whole = |body| {
+            Some(Saved {
+                range: 0..meta.size,
+                body,
+            })
+        };
         // An inode with another name could change through that, and one that the indexer cannot read is no use.
-        let readable = self.owner.0 == 0 || (meta.uid == self.owner.0 && meta.mode & libc::S_IRUSR != 0);
+        let readable =
+            self.owner.0 == 0 || (meta.uid == self.owner.0 && meta.mode & libc::S_IRUSR != 0);
         Ok(match bytes {
             0 => (None, None),
             _ if !wanted => (whole(Body::Lost(Loss::Expired)), None),
@@ -115,11 +166,22 @@ impl Overlay {
     }
 
     /// The victim's record. The caller holds `topology`.
-    pub(super) fn removal(&self, victim: &mut Victim, place: &Place<'_>, dir: &File) -> io::Result<Option<Event>> {
-        let Some(change) = victim.change.take() else { return Ok(None) };
+    pub(super) fn removal(
+        &self,
+        victim: &mut Victim,
+        place: &Place<'_>,
+        dir: &File,
+    ) -> io::Result<Option<Event>> {
+        let Some(change) = victim.change.take() else {
+            return Ok(None);
+        };
         Ok(Some(
-            Change { path: self.current_path(place)?, dir_mtime: Some(self.tree.numbering.of(dir)?.mtime), ..change }
-                .into(),
+            Change {
+                path: self.current_path(place)?,
+                dir_mtime: Some(self.tree.numbering.of(dir)?.mtime),
+                ..change
+            }
+            .into(),
         ))
     }
 
@@ -131,21 +193,43 @@ impl Overlay {
         let copied = if victim.is_held {
             Ok(())
         } else {
-            held.copy(id, &victim.handle.file, 0..victim.meta.size).and_then(|(copy, _)| copy.sync_all())
+            held.copy(id, &victim.handle.file, 0..victim.meta.size)
+                .and_then(|(copy, _)| copy.sync_all())
         };
-        let durable = copied.and_then(|()| if self.store.is_strict() { held.dir.sync_all() } else { Ok(()) });
+        let durable = copied.and_then(|()| {
+            if self.store.is_strict() {
+                held.dir.sync_all()
+            } else {
+                Ok(())
+            }
+        });
         durable.map_err(|err| self.store.failure(err))
     }
 
     /// Brings the tables in line with what happened, and returns the inode's ctime.
-    pub(super) fn settle_victim(&self, victim: Victim, place: &Place<'_>, removed: bool) -> Timestamp {
-        let Victim { meta, handle, hold, is_held, .. } = victim;
+    pub(super) fn settle_victim(
+        &self,
+        victim: Victim,
+        place: &Place<'_>,
+        removed: bool,
+    ) -> Timestamp {
+        let Victim {
+            meta,
+            handle,
+            hold,
+            is_held,
+            ..
+        } = victim;
         match hold {
             Some(_) if removed => self.store.held_changed(),
             Some(id) => self.store.held.discard(id),
             None => {}
         }
-        let ctime = if removed && !meta.has_other_names() { meta.ctime } else { self.ctime_of(&handle.file) };
+        let ctime = if removed && !meta.has_other_names() {
+            meta.ctime
+        } else {
+            self.ctime_of(&handle.file)
+        };
         if removed {
             let mut inodes = self.inodes.lock();
             inodes.remove_name(meta.ino, place.parent, place.name);
@@ -153,7 +237,13 @@ impl Overlay {
                 inodes.adopted.remove(&meta.ino);
             }
             if inodes.get(meta.ino).is_ok_and(|node| node.names.is_empty()) {
-                self.handles.lock().orphans.insert(meta.ino, Orphan { handle, held: hold.filter(|_| is_held) });
+                self.handles.lock().orphans.insert(
+                    meta.ino,
+                    Orphan {
+                        handle,
+                        held: hold.filter(|_| is_held),
+                    },
+                );
             }
         }
         ctime

@@ -34,7 +34,13 @@ impl Move<'_> {
 }
 
 impl Overlay {
-    pub fn rename(&self, caller: &Caller, from: (Ino, &OsStr), to: (Ino, &OsStr), flags: u32) -> io::Result<()> {
+    pub fn rename(
+        &self,
+        caller: &Caller,
+        from: (Ino, &OsStr),
+        to: (Ino, &OsStr),
+        flags: u32,
+    ) -> io::Result<()> {
         if flags & !(libc::RENAME_NOREPLACE | libc::RENAME_EXCHANGE) != 0 {
             return Err(sys::errno(libc::EINVAL));
         }
@@ -46,21 +52,41 @@ impl Overlay {
         if target.is_some_and(|target| target.ino == source.ino) {
             return Ok(());
         }
-        let locked = self.locks.lock_both(source.ino, target.unwrap_or(source).ino);
+        let locked = self
+            .locks
+            .lock_both(source.ino, target.unwrap_or(source).ino);
 
         let mut moves = vec![self.plan_move(from, &from_dir, to, &to_dir)?];
         let mut replaced = None;
         match target {
-            Some(_) if flags == libc::RENAME_EXCHANGE => moves.push(self.plan_move(to, &to_dir, from, &from_dir)?),
-            Some(target) => replaced = Some((self.place(to.0, to.1, Some(target.ino), target.is_dir())?, target)),
+            Some(_) if flags == libc::RENAME_EXCHANGE => {
+                moves.push(self.plan_move(to, &to_dir, from, &from_dir)?)
+            }
+            Some(target) => {
+                replaced = Some((
+                    self.place(to.0, to.1, Some(target.ino), target.is_dir())?,
+                    target,
+                ))
+            }
             None => {}
         }
-        self.permit_moves(&who, &moves, replaced.as_ref().map(|(place, meta)| (place, meta)))?;
+        self.permit_moves(
+            &who,
+            &moves,
+            replaced.as_ref().map(|(place, meta)| (place, meta)),
+        )?;
         self.check_seen(&who, source.ino)?;
-        moves.iter().filter_map(Move::class).max().map(|class| self.store.admit(who.need(0, class))).transpose()?;
+        moves
+            .iter()
+            .filter_map(Move::class)
+            .max()
+            .map(|class| self.store.admit(who.need(0, class)))
+            .transpose()?;
         let mut victim = replaced
             .as_ref()
-            .map(|(place, target)| Ok::<_, io::Error>((place, self.save_victim(&locked, &who, place, target)?)))
+            .map(|(place, target)| {
+                Ok::<_, io::Error>((place, self.save_victim(&locked, &who, place, target)?))
+            })
             .transpose()?;
 
         // Moving a directory changes the path of every record below it, so it runs alone.
@@ -79,9 +105,14 @@ impl Overlay {
             .collect();
         let victim_recorded = !events.is_empty();
         let moves_recorded = self.push_moves(&who, &moves, &mut events)?;
-        let record = (!events.is_empty()).then(|| self.store.begin(&events)).transpose()?;
+        let record = (!events.is_empty())
+            .then(|| self.store.begin(&events))
+            .transpose()?;
 
-        target.iter().chain([&source]).for_each(|meta| self.restore.note(Some(&who), meta.ino));
+        target
+            .iter()
+            .chain([&source])
+            .for_each(|meta| self.restore.note(Some(&who), meta.ino));
         moves
             .iter()
             .filter(|moved| moved.meta.is_dir())
@@ -90,8 +121,13 @@ impl Overlay {
         let renamed = match &mut victim {
             Some((_, victim)) => self.hold(victim).and_then(|()| rename(flags)),
             // Something that came from beneath since the look would be destroyed unsaved.
-            None if flags == 0 => rename(libc::RENAME_NOREPLACE)
-                .or_else(|err| if err.raw_os_error() == Some(libc::EINVAL) { rename(0) } else { Err(err) }),
+            None if flags == 0 => rename(libc::RENAME_NOREPLACE).or_else(|err| {
+                if err.raw_os_error() == Some(libc::EINVAL) {
+                    rename(0)
+                } else {
+                    Err(err)
+                }
+            }),
             None => rename(flags),
         };
 
@@ -105,7 +141,10 @@ impl Overlay {
             // Both entries of a move are one change, so the inode must not seem to change between them.
             ctimes.extend(moves.iter().map(|moved| moved.meta.ctime));
             ctimes.extend(moves.iter().map(|moved| {
-                self.tree.numbering.at(moved.to_dir, moved.to.name).map_or(moved.meta.ctime, |after| after.ctime)
+                self.tree
+                    .numbering
+                    .at(moved.to_dir, moved.to.name)
+                    .map_or(moved.meta.ctime, |after| after.ctime)
             }));
         }
         if done {
@@ -126,23 +165,43 @@ impl Overlay {
         to_dir: &'a File,
     ) -> io::Result<Move<'a>> {
         let meta = self.tree.numbering.at(from_dir, from.1)?;
-        let (from, to) =
-            (self.place(from.0, from.1, Some(meta.ino), meta.is_dir())?, self.place(to.0, to.1, None, meta.is_dir())?);
+        let (from, to) = (
+            self.place(from.0, from.1, Some(meta.ino), meta.is_dir())?,
+            self.place(to.0, to.1, None, meta.is_dir())?,
+        );
         // A pattern with a slash inside can skip a directory's children under its new name only.
-        let may_hide =
-            meta.is_dir() && from.treatment >= Some(Class::Source) && self.guards.rules().skips_by_position();
+        let may_hide = meta.is_dir()
+            && from.treatment >= Some(Class::Source)
+            && self.guards.rules().skips_by_position();
         if from.treatment.is_some() {
             self.note_unseen(&from, &meta)?;
         }
-        Ok(Move { adopted: may_hide || is_demotion(from.treatment, to.treatment), meta, from, to, from_dir, to_dir })
+        Ok(Move {
+            adopted: may_hide || is_demotion(from.treatment, to.treatment),
+            meta,
+            from,
+            to,
+            from_dir,
+            to_dir,
+        })
     }
 
     /// All departures, then all arrivals. Returns false if the moves are not captured.
-    fn push_moves(&self, who: &Attribution, moves: &[Move<'_>], events: &mut Vec<Event>) -> io::Result<bool> {
-        let Some(class) = moves.iter().filter_map(Move::class).max() else { return Ok(false) };
+    fn push_moves(
+        &self,
+        who: &Attribution,
+        moves: &[Move<'_>],
+        events: &mut Vec<Event>,
+    ) -> io::Result<bool> {
+        let Some(class) = moves.iter().filter_map(Move::class).max() else {
+            return Ok(false);
+        };
         let mut arrivals = Vec::new();
         for moved in moves {
-            let (from, to) = (self.current_path(&moved.from)?, self.current_path(&moved.to)?);
+            let (from, to) = (
+                self.current_path(&moved.from)?,
+                self.current_path(&moved.to)?,
+            );
             let from_mtime = self.tree.numbering.of(moved.from_dir)?.mtime;
             let to_mtime = if moved.from.parent == moved.to.parent {
                 from_mtime
@@ -150,10 +209,27 @@ impl Overlay {
                 self.tree.numbering.of(moved.to_dir)?.mtime
             };
             let entry = |op, path, mtime| {
-                Event::from(Change { dir_mtime: Some(mtime), ..Change::new(op, who.author, path, class, moved.meta) })
+                Event::from(Change {
+                    dir_mtime: Some(mtime),
+                    ..Change::new(op, who.author, path, class, moved.meta)
+                })
             };
-            events.push(entry(Op::MovedOut { to: to.clone(), arrives: moves.len() as u8 }, from.clone(), from_mtime));
-            arrivals.push(entry(Op::MovedIn { from, adopted: moved.adopted }, to, to_mtime));
+            events.push(entry(
+                Op::MovedOut {
+                    to: to.clone(),
+                    arrives: moves.len() as u8,
+                },
+                from.clone(),
+                from_mtime,
+            ));
+            arrivals.push(entry(
+                Op::MovedIn {
+                    from,
+                    adopted: moved.adopted,
+                },
+                to,
+                to_mtime,
+            ));
         }
         events.extend(arrivals);
         Ok(true)
@@ -163,7 +239,9 @@ impl Overlay {
         let mut inodes = self.inodes.lock();
         inodes.add_name(&moved.meta, moved.to.parent, moved.to.name);
         inodes.remove_name(moved.meta.ino, moved.from.parent, moved.from.name);
-        inodes.adopted.extend(moved.adopted.then_some(moved.meta.ino));
+        inodes
+            .adopted
+            .extend(moved.adopted.then_some(moved.meta.ino));
         drop(inodes);
         self.recheck_tag(&moved.to);
     }

@@ -36,18 +36,28 @@ pub enum Edit {
 
 impl Edit {
     /// Makes the edit in a file of `size` bytes. Where the disk has no holes, it writes zeros.
-    pub fn apply(&self, size: u64, mut alter: impl FnMut(Alter<'_>) -> io::Result<u64>) -> io::Result<()> {
+    pub fn apply(
+        &self,
+        size: u64,
+        mut alter: impl FnMut(Alter<'_>) -> io::Result<u64>,
+    ) -> io::Result<()> {
         let hole = match self {
             Self::Write { offset, bytes } => return write_all(*offset, bytes, alter),
             Self::Hole(hole) if hole.is_empty() => return Ok(()),
             Self::Hole(hole) => hole,
         };
-        let end = if hole.end == size { size.next_multiple_of(BLOCK) } else { hole.end };
+        let end = if hole.end == size {
+            size.next_multiple_of(BLOCK)
+        } else {
+            hole.end
+        };
         match alter(Alter::punch(hole.start..end)) {
             Err(err) if err.raw_os_error() == Some(libc::EOPNOTSUPP) => {
                 let zeros = vec![0; 1 << 20];
                 let part = |at: u64| &zeros[..zeros.len().min((hole.end - at) as usize)];
-                hole.clone().step_by(zeros.len()).try_for_each(|at| write_all(at, part(at), &mut alter))
+                hole.clone()
+                    .step_by(zeros.len())
+                    .try_for_each(|at| write_all(at, part(at), &mut alter))
             }
             punched => punched.map(drop),
         }
@@ -95,16 +105,27 @@ impl RestoreGuard {
 
     /// Call before the restore's snapshot is brought up to date. Whatever was noted until now is in the journal.
     pub fn forget_newer(&self) {
-        *self.state.lock() = GuardState { has_snapshot: true, ..GuardState::default() };
+        *self.state.lock() = GuardState {
+            has_snapshot: true,
+            ..GuardState::default()
+        };
     }
 
     pub fn stage(&self, ino: Ino, edits: Option<Vec<Edit>>) {
         let mut state = self.state.lock();
-        (state.reserved, state.staged) = (edits.is_none().then_some(ino), edits.map(|edits| (ino, edits)));
+        (state.reserved, state.staged) = (
+            edits.is_none().then_some(ino),
+            edits.map(|edits| (ino, edits)),
+        );
     }
 
     pub(super) fn take_staged(&self, who: &Attribution, ino: Ino) -> Vec<Edit> {
-        let staged = who.is_rewind.then(|| self.state.lock().staged.take_if(|(staged, _)| *staged == ino));
+        let staged = who.is_rewind.then(|| {
+            self.state
+                .lock()
+                .staged
+                .take_if(|(staged, _)| *staged == ino)
+        });
         staged.flatten().map_or(Vec::new(), |(_, edits)| edits)
     }
 
@@ -140,8 +161,16 @@ impl Overlay {
         state.reserved.take_if(|reserved| *reserved != ino);
         // In a directory that somebody has moved, a path leads to another file than was planned.
         let has_moved = !state.moved_dirs.is_empty()
-            && self.inodes.lock().ancestors(ino).any(|dir| state.moved_dirs.contains(&dir));
-        if !state.has_snapshot || state.newer.contains(&ino) || has_moved { Err(sys::errno(OUTDATED)) } else { Ok(()) }
+            && self
+                .inodes
+                .lock()
+                .ancestors(ino)
+                .any(|dir| state.moved_dirs.contains(&dir));
+        if !state.has_snapshot || state.newer.contains(&ino) || has_moved {
+            Err(sys::errno(OUTDATED))
+        } else {
+            Ok(())
+        }
     }
 
     /// The same for a change to an inode, by anybody. Returns false if it is to be left out.
@@ -156,14 +185,20 @@ impl Overlay {
             return Ok(true);
         }
         let is_data = change.destroys().is_some();
-        if !who.is_rewind && is_data && !is_writeback && self.restore.state.lock().reserved == Some(ino) {
+        if !who.is_rewind
+            && is_data
+            && !is_writeback
+            && self.restore.state.lock().reserved == Some(ino)
+        {
             return Err(sys::errno(libc::EBUSY));
         }
         let seen = self.check_seen(who, ino);
         let mut state = self.restore.state.lock();
         match seen {
             // Somebody has written on top of the patch. The file still gets its mode, but keeps their time.
-            Err(_) if !is_data && state.patched == Some(ino) => Ok(!matches!(change, Alter::Times { .. })),
+            Err(_) if !is_data && state.patched == Some(ino) => {
+                Ok(!matches!(change, Alter::Times { .. }))
+            }
             Err(err) => Err(err),
             Ok(()) => {
                 state.patched = (who.is_rewind && is_data).then_some(ino).or(state.patched);

@@ -18,7 +18,8 @@ impl Overlay {
 
     /// Records what has changed beneath the mount since the last call.
     pub fn look_beneath(&self) -> io::Result<()> {
-        self.beneath.with_notices(|since, notices| self.record_notices(since, notices))
+        self.beneath
+            .with_notices(|since, notices| self.record_notices(since, notices))
     }
 
     fn record_notices(&self, since: Timestamp, notices: HashSet<Notice>) -> io::Result<()> {
@@ -33,32 +34,56 @@ impl Overlay {
                     events.extend(dir.and_then(|dir| self.changed_beneath(dir, name)));
                 }
                 Notice::Overflow => {
-                    events.push(Event::Gap(Gap { from: since, to: Timestamp::now(), cause: GapCause::Beneath }));
+                    events.push(Event::Gap(Gap {
+                        from: since,
+                        to: Timestamp::now(),
+                        cause: GapCause::Beneath,
+                    }));
                     self.beneath.invalidate(Stale::Everything);
                 }
             }
         }
-        events.chunks(256).try_for_each(|events| self.store.note(events).map(drop))
+        events
+            .chunks(256)
+            .try_for_each(|events| self.store.note(events).map(drop))
     }
 
     fn changed_beneath(&self, dir: Ino, name: OsString) -> Option<Event> {
         self.beneath.invalidate(Stale::Inode(dir));
         let own = self.names_of(dir).ok()?.pop()?;
-        let (parent, name) = if name == "." { (own.parent, own.name.into_os_string()) } else { (dir, name) };
-        let now = self.dir(parent).and_then(|dir| self.tree.numbering.at(&dir, &name)).ok();
-        let is_same_directory = now.is_some_and(|meta| self.is_known_directory(&meta, parent, &name));
+        let (parent, name) = if name == "." {
+            (own.parent, own.name.into_os_string())
+        } else {
+            (dir, name)
+        };
+        let now = self
+            .dir(parent)
+            .and_then(|dir| self.tree.numbering.at(&dir, &name))
+            .ok();
+        let is_same_directory =
+            now.is_some_and(|meta| self.is_known_directory(&meta, parent, &name));
         now.inspect(|meta| self.restore.note(None, meta.ino));
         if let Some(meta) = now.filter(|meta| self.inodes.lock().get(meta.ino).is_ok()) {
             // It may have been moved here, and be open or a working directory.
             let _locked = self.locks.lock(meta.ino);
-            let found = self.dir(parent).and_then(|dir| self.observe(parent, &dir, &name, 0));
+            let found = self
+                .dir(parent)
+                .and_then(|dir| self.observe(parent, &dir, &name, 0));
             if let (Ok(found), Ok(node)) = (found, self.inodes.lock().get(meta.ino)) {
                 (node.stamp, node.saved_whole_at) = (super::inodes::stamp(&found.meta), None);
             }
             self.beneath.invalidate(Stale::Inode(meta.ino));
         }
-        let place = self.place(parent, &name, None, now.is_some_and(|meta| meta.is_dir())).ok()?;
-        let event = place.treatment.map(|class| Change { class, ..Change::blind(Blind::Beneath, place.path) }.into());
+        let place = self
+            .place(parent, &name, None, now.is_some_and(|meta| meta.is_dir()))
+            .ok()?;
+        let event = place.treatment.map(|class| {
+            Change {
+                class,
+                ..Change::blind(Blind::Beneath, place.path)
+            }
+            .into()
+        });
         if !name.is_empty() && !is_same_directory {
             self.beneath.invalidate(Stale::Entry(parent, name));
         }
@@ -76,26 +101,47 @@ impl Overlay {
     pub fn check_suspect(&self, ino: Ino) -> io::Result<()> {
         let _open = self.locks.gate.read();
         let locked = self.locks.lock(ino);
-        let Some(name) = self.names_of(ino)?.pop() else { return Ok(()) };
-        let meta = self.tree.numbering.of(self.open(&locked, ino, Access::Path)?.file)?;
-        self.note_unseen(&self.place(name.parent, &name.name, Some(ino), false)?, &meta)
+        let Some(name) = self.names_of(ino)?.pop() else {
+            return Ok(());
+        };
+        let meta = self
+            .tree
+            .numbering
+            .of(self.open(&locked, ino, Access::Path)?.file)?;
+        self.note_unseen(
+            &self.place(name.parent, &name.name, Some(ino), false)?,
+            &meta,
+        )
     }
 
     /// Has the kernel look these names up again.
     pub fn doubt_names(&self, names: [(Ino, &std::ffi::OsStr); 2]) {
-        names.into_iter().for_each(|(dir, name)| self.beneath.invalidate(Stale::Entry(dir, name.to_owned())));
+        names
+            .into_iter()
+            .for_each(|(dir, name)| self.beneath.invalidate(Stale::Entry(dir, name.to_owned())));
     }
 
     /// Every inode that the kernel may have cached, with its names.
     pub fn everything(&self) -> impl Iterator<Item = Stale> {
         let inodes = self.inodes.lock().all();
         inodes.into_iter().flat_map(move |ino| {
-            let names = self.names_of(ino).unwrap_or_default().into_iter().filter(move |name| {
-                let now = self.dir(name.parent).and_then(|dir| self.tree.numbering.at(&dir, &name.name));
-                !name.name.is_empty()
-                    && !now.is_ok_and(|meta| meta.ino == ino && self.is_known_directory(&meta, name.parent, &name.name))
-            });
-            names.map(|name| Stale::Entry(name.parent, name.name.into_os_string())).chain([Stale::Inode(ino)])
+            let names = self
+                .names_of(ino)
+                .unwrap_or_default()
+                .into_iter()
+                .filter(move |name| {
+                    let now = self
+                        .dir(name.parent)
+                        .and_then(|dir| self.tree.numbering.at(&dir, &name.name));
+                    !name.name.is_empty()
+                        && !now.is_ok_and(|meta| {
+                            meta.ino == ino
+                                && self.is_known_directory(&meta, name.parent, &name.name)
+                        })
+                });
+            names
+                .map(|name| Stale::Entry(name.parent, name.name.into_os_string()))
+                .chain([Stale::Inode(ino)])
         })
     }
 
@@ -105,11 +151,20 @@ impl Overlay {
     pub fn inherit(&self, since: Timestamp) -> io::Result<()> {
         let mut dirs = vec![Ino::ROOT];
         while let Some(ino) = dirs.pop() {
-            let Ok((names, dir)) = self.dir(ino).and_then(|dir| Ok((Dir::of(&dir).list()?, dir))) else { continue };
+            let Ok((names, dir)) = self
+                .dir(ino)
+                .and_then(|dir| Ok((Dir::of(&dir).list()?, dir)))
+            else {
+                continue;
+            };
             let dir_changed = self.ctime_of(&dir) > since;
             for name in names {
-                let Some(found) = sys::found(self.observe(ino, &dir, &name, 0)).ok().flatten() else { continue };
-                let seen_before = std::mem::replace(&mut self.inodes.lock().get(found.meta.ino)?.inherited, true);
+                let Some(found) = sys::found(self.observe(ino, &dir, &name, 0)).ok().flatten()
+                else {
+                    continue;
+                };
+                let seen_before =
+                    std::mem::replace(&mut self.inodes.lock().get(found.meta.ino)?.inherited, true);
                 dirs.extend((found.meta.is_dir() && !seen_before).then_some(found.meta.ino));
                 // A write that the death cut short has failed, yet its bytes are in the kernel's cache.
                 if found.meta.ctime > since || found.meta.is_file() {

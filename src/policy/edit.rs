@@ -10,10 +10,22 @@ use crate::error::{Context, Result};
 use crate::sys::escape;
 
 /// Adds `pattern` to the list `section.key`, or removes it. Returns whether the file changed.
-pub fn set_listed(file: &Path, (section, key): (&str, &str), pattern: &str, listed: bool) -> Result<bool> {
+pub fn set_listed(
+    file: &Path,
+    (section, key): (&str, &str),
+    pattern: &str,
+    listed: bool,
+) -> Result<bool> {
     let mut document = load(file)?;
-    let unusable = || SettingsError::CannotEdit { file: file.into(), key: format!("{section}.{key}") };
-    let lists = document.entry(section).or_insert_with(table).as_table_like_mut().ok_or_else(unusable)?;
+    let unusable = || SettingsError::CannotEdit {
+        file: file.into(),
+        key: format!("{section}.{key}"),
+    };
+    let lists = document
+        .entry(section)
+        .or_insert_with(table)
+        .as_table_like_mut()
+        .ok_or_else(unusable)?;
     let list = lists.entry(key).or_insert(value(Array::new()));
     let list = Item::as_array_mut(list).ok_or_else(unusable)?;
     if list.iter().any(|known| known.as_str() == Some(pattern)) == listed {
@@ -36,13 +48,21 @@ pub fn set_quota(file: &Path, quota: &str) -> Result<()> {
 fn load(file: &Path) -> Result<DocumentMut> {
     let text = Settings::read(file)?;
     Settings::parse(&text, file)?;
-    text.parse().map_err(|_| SettingsError::CannotEdit { file: file.into(), key: "anything".into() }.into())
+    text.parse().map_err(|_| {
+        SettingsError::CannotEdit {
+            file: file.into(),
+            key: "anything".into(),
+        }
+        .into()
+    })
 }
 
 /// Replaces a file of the user's. If it is a symlink, as into a repository of dotfiles, that stays,
 /// even if what it leads to is not there yet.
 pub fn write(file: &Path, text: &str) -> Result<()> {
-    let links = std::iter::successors(Some(file.to_owned()), |link| Some(link.parent()?.join(link.read_link().ok()?)));
+    let links = std::iter::successors(Some(file.to_owned()), |link| {
+        Some(link.parent()?.join(link.read_link().ok()?))
+    });
     let real = links.take(40).last().unwrap_or_default();
     let made = real.parent().map_or(Ok(()), std::fs::create_dir_all);
     made.and_then(|()| crate::store::layout::replace_file(&real, text.as_bytes()))

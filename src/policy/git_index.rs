@@ -18,10 +18,14 @@ pub const SHARED_PREFIX: &str = "sharedindex.";
 
 /// Sorted by name. The file does not say which hash it uses, so both are tried against its checksum.
 pub fn read(file: &Path) -> Option<Vec<Staging>> {
-    let options =
-        gix_index::decode::Options { thread_limit: Some(1), alloc_limit_bytes: Some(1 << 30), ..Default::default() };
-    let index =
-        [Kind::Sha1, Kind::Sha256].into_iter().find_map(|hash| gix_index::File::at(file, hash, false, options).ok())?;
+    let options = gix_index::decode::Options {
+        thread_limit: Some(1),
+        alloc_limit_bytes: Some(1 << 30),
+        ..Default::default()
+    };
+    let index = [Kind::Sha1, Kind::Sha256]
+        .into_iter()
+        .find_map(|hash| gix_index::File::at(file, hash, false, options).ok())?;
     let staging = |entry: &gix_index::Entry| Staging {
         name: entry.path(&index).to_vec(),
         mode: entry.mode.bits(),
@@ -56,10 +60,17 @@ mod tests {
                 let file = dir.path().join(".git/index");
                 let entries = read(&file).unwrap();
                 assert_eq!(
-                    entries.iter().map(|entry| &entry.name[..]).collect::<Vec<_>>(),
+                    entries
+                        .iter()
+                        .map(|entry| &entry.name[..])
+                        .collect::<Vec<_>>(),
                     [&b"src/a"[..], b"src/abc", b"top"]
                 );
-                assert!(entries.iter().all(|entry| entry.object.len() == len && entry.mode == 0o100644));
+                assert!(
+                    entries
+                        .iter()
+                        .all(|entry| entry.object.len() == len && entry.mode == 0o100644)
+                );
                 let bytes = std::fs::read(&file).unwrap();
                 for _ in 0..crate::fuzz::rounds(300) {
                     std::fs::write(&file, crate::fuzz::mutate(&mut dice, &bytes)).unwrap();

@@ -24,16 +24,24 @@ pub struct Objection {
 
 impl Objection {
     pub fn new(rule: impl Into<String>) -> Self {
-        Self { rule: rule.into(), errno: libc::EPERM }
+        Self {
+            rule: rule.into(),
+            errno: libc::EPERM,
+        }
     }
 }
 
 impl Agent {
     pub fn new(name: &str, guard: Option<&Guard>) -> Self {
-        let mut agent = Self { name: name.to_owned(), ..Self::default() };
+        let mut agent = Self {
+            name: name.to_owned(),
+            ..Self::default()
+        };
         match guard.cloned() {
             Some(Guard::Tree(dirs)) => agent.read_only = dirs,
-            Some(Guard::Files { paths, staged }) => (agent.files, agent.staged) = (paths.into_iter().collect(), staged),
+            Some(Guard::Files { paths, staged }) => {
+                (agent.files, agent.staged) = (paths.into_iter().collect(), staged)
+            }
             None => {}
         }
         agent
@@ -44,10 +52,20 @@ impl Agent {
     }
 
     /// Judges a change to `path`. `carries_children` is for the move of a directory.
-    pub fn objection(&self, rules: &Rules, path: &RelPath, is_dir: bool, carries_children: bool) -> Option<Objection> {
-        let touches = |guarded: &RelPath| path.within(guarded) || (carries_children && guarded.within(path));
+    pub fn objection(
+        &self,
+        rules: &Rules,
+        path: &RelPath,
+        is_dir: bool,
+        carries_children: bool,
+    ) -> Option<Objection> {
+        let touches =
+            |guarded: &RelPath| path.within(guarded) || (carries_children && guarded.within(path));
         if self.read_only.iter().any(touches) {
-            return Some(Objection { rule: "--guard tree (uncommitted work)".into(), errno: libc::EROFS });
+            return Some(Objection {
+                rule: "--guard tree (uncommitted work)".into(),
+                errno: libc::EROFS,
+            });
         }
         if path.ancestors().any(|path| self.files.contains(&path))
             || (carries_children && self.files.iter().any(touches))
@@ -69,10 +87,16 @@ impl Agent {
 
     /// Whether `entries`, as the new index at `path`, still stage all that was staged.
     pub fn keeps_staged(&self, path: &RelPath, entries: &[git_index::Staging]) -> bool {
-        self.staged.iter().filter(|staged| staged.index == *path).all(|staged| {
-            let at = entries.partition_point(|entry| entry.name < staged.name);
-            entries.get(at).filter(|entry| entry.name == staged.name).map(|entry| &entry.object)
-                == staged.object.as_ref()
-        })
+        self.staged
+            .iter()
+            .filter(|staged| staged.index == *path)
+            .all(|staged| {
+                let at = entries.partition_point(|entry| entry.name < staged.name);
+                entries
+                    .get(at)
+                    .filter(|entry| entry.name == staged.name)
+                    .map(|entry| &entry.object)
+                    == staged.object.as_ref()
+            })
     }
 }

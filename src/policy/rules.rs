@@ -65,7 +65,10 @@ impl Rule {
 
     /// The hits since the last call, and the time of the latest.
     pub fn take_hits(&self) -> (u64, Timestamp) {
-        (self.hits.swap(0, Relaxed), Timestamp(self.last_hit.load(Relaxed)))
+        (
+            self.hits.swap(0, Relaxed),
+            Timestamp(self.last_hit.load(Relaxed)),
+        )
     }
 }
 
@@ -80,7 +83,10 @@ pub struct Rules {
 
 impl Default for Rules {
     fn default() -> Self {
-        Self { all: Vec::new(), matchers: [Gitignore::empty(), Gitignore::empty(), Gitignore::empty()] }
+        Self {
+            all: Vec::new(),
+            matchers: [Gitignore::empty(), Gitignore::empty(), Gitignore::empty()],
+        }
     }
 }
 
@@ -94,19 +100,32 @@ impl Rules {
                 "the pattern {pattern:?} would match nothing; start it with / to anchor it at the workspace's root"
             ));
         }
-        GitignoreBuilder::new("").add_line(None, pattern).map(drop).map_err(|err| err.to_string())
+        GitignoreBuilder::new("")
+            .add_line(None, pattern)
+            .map(drop)
+            .map_err(|err| err.to_string())
     }
 
     pub fn new<'a>(rules: impl IntoIterator<Item = (Action, &'a str)>) -> Result<Self, String> {
         let all = rules
             .into_iter()
-            .map(|(action, pattern)| Rule { action, pattern: pattern.to_owned(), hits: 0.into(), last_hit: 0.into() })
+            .map(|(action, pattern)| Rule {
+                action,
+                pattern: pattern.to_owned(),
+                hits: 0.into(),
+                last_hit: 0.into(),
+            })
             .collect();
-        let mut made = Self { all, ..Self::default() };
+        let mut made = Self {
+            all,
+            ..Self::default()
+        };
         for action in Action::ALL {
             let mut builder = GitignoreBuilder::new(".");
             for pattern in made.patterns(action) {
-                builder.add_line(None, &pattern).map_err(|err| err.to_string())?;
+                builder
+                    .add_line(None, &pattern)
+                    .map_err(|err| err.to_string())?;
             }
             made.matchers[action as usize] = builder.build().map_err(|err| err.to_string())?;
         }
@@ -114,7 +133,11 @@ impl Rules {
     }
 
     pub fn patterns(&self, action: Action) -> Vec<String> {
-        self.all.iter().filter(|rule| rule.action == action).map(|rule| rule.pattern.clone()).collect()
+        self.all
+            .iter()
+            .filter(|rule| rule.action == action)
+            .map(|rule| rule.pattern.clone())
+            .collect()
     }
 
     pub fn has(&self, action: Action) -> bool {
@@ -123,7 +146,9 @@ impl Rules {
 
     /// Whether some `skip` pattern depends on the names of the directories above what it matches.
     pub fn skips_by_position(&self) -> bool {
-        self.all.iter().any(|rule| rule.action == Action::Skip && rule.pattern.trim_matches('/').contains('/'))
+        self.all
+            .iter()
+            .any(|rule| rule.action == Action::Skip && rule.pattern.trim_matches('/').contains('/'))
     }
 
     /// The rule that covers `path` or a directory above it. As in git, a negated pattern cannot
@@ -139,14 +164,22 @@ impl Rules {
                 _ => None,
             }
         })?;
-        self.all.iter().find(|rule| rule.action == action && rule.pattern.trim_end() == glob.original().trim_end())
+        self.all.iter().find(|rule| {
+            rule.action == action && rule.pattern.trim_end() == glob.original().trim_end()
+        })
     }
 
     /// `tagged` is the depth of the outermost directory on `path` that holds a `CACHE_TAG`.
     /// Returns the rule that decided, if one did.
-    pub fn treatment(&self, path: &RelPath, is_dir: bool, tagged: Option<u32>) -> (Treatment, Option<&Rule>) {
-        if let Some(rule) =
-            self.find(Action::Keep, path, is_dir).filter(|_| self.find(Action::Skip, path, is_dir).is_none())
+    pub fn treatment(
+        &self,
+        path: &RelPath,
+        is_dir: bool,
+        tagged: Option<u32>,
+    ) -> (Treatment, Option<&Rule>) {
+        if let Some(rule) = self
+            .find(Action::Keep, path, is_dir)
+            .filter(|_| self.find(Action::Skip, path, is_dir).is_none())
         {
             return (Some(Class::Keep), Some(rule));
         }
@@ -154,9 +187,16 @@ impl Rules {
             return (None, Some(rule));
         }
         let dirs = path.names().count() - usize::from(!is_dir && !path.is_root());
-        let by_name = path.names().take(dirs).position(is_regenerable_name).map(|position| position as u32 + 1);
+        let by_name = path
+            .names()
+            .take(dirs)
+            .position(is_regenerable_name)
+            .map(|position| position as u32 + 1);
         let depth = [by_name, tagged].into_iter().flatten().min();
-        (Some(depth.map_or(Class::Source, |depth| Class::Regenerable { depth })), None)
+        (
+            Some(depth.map_or(Class::Source, |depth| Class::Regenerable { depth })),
+            None,
+        )
     }
 }
 
@@ -176,7 +216,9 @@ mod tests {
             (Action::Keep, "node_modules/mine"),
         ])
         .unwrap();
-        rules.treatment(&RelPath::from_path(path.as_ref()).unwrap(), is_dir, None).0
+        rules
+            .treatment(&RelPath::from_path(path.as_ref()).unwrap(), is_dir, None)
+            .0
     }
 
     #[test]
@@ -190,8 +232,14 @@ mod tests {
 
     #[test]
     fn the_outermost_regenerable_directory_counts_unless_kept() {
-        assert_eq!(treatment("web/node_modules/a/node_modules/b", false), Some(Class::Regenerable { depth: 2 }));
+        assert_eq!(
+            treatment("web/node_modules/a/node_modules/b", false),
+            Some(Class::Regenerable { depth: 2 })
+        );
         assert_eq!(treatment("node_modules", false), Some(Class::Source));
-        assert_eq!(treatment("node_modules/mine/index.js", false), Some(Class::Keep));
+        assert_eq!(
+            treatment("node_modules/mine/index.js", false),
+            Some(Class::Keep)
+        );
     }
 }

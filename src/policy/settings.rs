@@ -87,7 +87,9 @@ impl<'de> Deserialize<'de> for Pattern {
             }
 
             fn visit_str<E: de::Error>(self, pattern: &str) -> std::result::Result<Pattern, E> {
-                Rules::check_pattern(pattern).map(|()| Pattern(pattern.into())).map_err(E::custom)
+                Rules::check_pattern(pattern)
+                    .map(|()| Pattern(pattern.into()))
+                    .map_err(E::custom)
             }
         }
         input.deserialize_str(Checked)
@@ -170,8 +172,15 @@ fn span<'de, D: Deserializer<'de>>(input: D) -> std::result::Result<Option<Durat
 
 /// `at` is an offset in `text`.
 fn mistake(file: &Path, text: &str, at: usize, cause: &str) -> Error {
-    let line = text.as_bytes()[..at.min(text.len())].split(|&byte| byte == b'\n').count();
-    SettingsError::Mistake { file: file.into(), line, cause: cause.into() }.into()
+    let line = text.as_bytes()[..at.min(text.len())]
+        .split(|&byte| byte == b'\n')
+        .count();
+    SettingsError::Mistake {
+        file: file.into(),
+        line,
+        cause: cause.into(),
+    }
+    .into()
 }
 
 pub fn config_dir() -> PathBuf {
@@ -180,7 +189,12 @@ pub fn config_dir() -> PathBuf {
 
 /// The files that apply to the workspace with this name, the more specific last.
 pub fn settings_files(config_dir: &Path, workspace: &str) -> [PathBuf; 2] {
-    [config_dir.join("config.toml"), config_dir.join("workspaces").join(format!("{workspace}.toml"))]
+    [
+        config_dir.join("config.toml"),
+        config_dir
+            .join("workspaces")
+            .join(format!("{workspace}.toml")),
+    ]
 }
 
 impl Settings {
@@ -189,25 +203,43 @@ impl Settings {
             if bytes >= LEAST_QUOTA {
                 Ok(bytes)
             } else {
-                Err(format!("a quota of {text:?} is too small; the least is \"4M\""))
+                Err(format!(
+                    "a quota of {text:?} is too small; the least is \"4M\""
+                ))
             }
         })
     }
 
     /// The text of a settings file, as any editor may have saved it. Empty if there is none.
     pub fn read(file: &Path) -> Result<String> {
-        let bytes =
-            sys::found(std::fs::read(file)).context(format_args!("cannot read {}", escape(file)))?.unwrap_or_default();
+        let bytes = sys::found(std::fs::read(file))
+            .context(format_args!("cannot read {}", escape(file)))?
+            .unwrap_or_default();
         let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-            String::from_utf16_lossy(&rest.as_chunks().0.iter().map(|pair| unit(*pair)).collect::<Vec<_>>())
+            String::from_utf16_lossy(
+                &rest
+                    .as_chunks()
+                    .0
+                    .iter()
+                    .map(|pair| unit(*pair))
+                    .collect::<Vec<_>>(),
+            )
         };
         match &bytes[..] {
             [0xff, 0xfe, rest @ ..] => Ok(utf16(rest, u16::from_le_bytes)),
             [0xfe, 0xff, rest @ ..] => Ok(utf16(rest, u16::from_be_bytes)),
-            [0xef, 0xbb, 0xbf, rest @ ..] | rest => std::str::from_utf8(rest).map(str::to_owned).map_err(|err| {
-                let line = rest[..err.valid_up_to()].split(|&byte| byte == b'\n').count();
-                SettingsError::NotUtf8 { file: file.into(), line }.into()
-            }),
+            [0xef, 0xbb, 0xbf, rest @ ..] | rest => {
+                std::str::from_utf8(rest).map(str::to_owned).map_err(|err| {
+                    let line = rest[..err.valid_up_to()]
+                        .split(|&byte| byte == b'\n')
+                        .count();
+                    SettingsError::NotUtf8 {
+                        file: file.into(),
+                        line,
+                    }
+                    .into()
+                })
+            }
         }
     }
 
@@ -223,7 +255,12 @@ impl Settings {
             let span = value.get_ref().as_str().unwrap_or_default();
             // Nobody wants their history gone after a few minutes without saying so.
             if may_be_months(span) || (["history", "keep"].contains(&&*key) && is_a_few_m(span)) {
-                return Err(mistake(file, text, value.span().start, &months_or_minutes(span)));
+                return Err(mistake(
+                    file,
+                    text,
+                    value.span().start,
+                    &months_or_minutes(span),
+                ));
             }
         }
         Ok(settings)
@@ -232,10 +269,17 @@ impl Settings {
     /// For settings that are already in force. An upgrade must not stop the daemon over an ambiguous unit.
     pub fn parse_accepted(text: &str, file: &Path) -> Result<Self> {
         let mistake = |at: usize, cause: &str| mistake(file, text, at, cause);
-        let settings: Self =
-            toml::from_str(text).map_err(|err| mistake(err.span().map_or(0, |span| span.start), err.message()))?;
-        if settings.judge.as_ref().is_some_and(|judge| judge.url.is_some() != judge.command.is_empty()) {
-            return Err(mistake(text.find("[judge").unwrap_or(0), "the judge needs either `url` or `command`"));
+        let settings: Self = toml::from_str(text)
+            .map_err(|err| mistake(err.span().map_or(0, |span| span.start), err.message()))?;
+        if settings
+            .judge
+            .as_ref()
+            .is_some_and(|judge| judge.url.is_some() != judge.command.is_empty())
+        {
+            return Err(mistake(
+                text.find("[judge").unwrap_or(0),
+                "the judge needs either `url` or `command`",
+            ));
         }
         Ok(settings)
     }
@@ -261,15 +305,18 @@ impl Settings {
     }
 
     pub fn path_rules(&self) -> Result<Rules> {
-        let rules =
-            Action::ALL.into_iter().flat_map(|action| self.patterns(action).map(move |pattern| (action, pattern)));
+        let rules = Action::ALL
+            .into_iter()
+            .flat_map(|action| self.patterns(action).map(move |pattern| (action, pattern)));
         Rules::new(rules).map_err(|cause| SettingsError::BadPattern { cause }.into())
     }
 
     /// The limits for a store on a disk of `disk_bytes`.
     pub fn limits(&self, disk_bytes: u64) -> Limits {
         Limits {
-            quota: self.quota.unwrap_or((disk_bytes / 10).clamp(1 << 30, 50 << 30)),
+            quota: self
+                .quota
+                .unwrap_or((disk_bytes / 10).clamp(1 << 30, 50 << 30)),
             floor: self.min_free.unwrap_or((disk_bytes / 50).min(1 << 30)),
             regenerable_for: self.retention.regenerable.unwrap_or(2 * DAY),
             thin_after: self.retention.thin_after.unwrap_or(7 * DAY),

@@ -34,7 +34,10 @@ impl Config {
             let text = Settings::read(file)?;
             Settings::parse(&text, file).map(|_| (sys::escape(file), text))
         });
-        let config = Self { files: files.collect::<Result<_>>()?, ..Self::default() };
+        let config = Self {
+            files: files.collect::<Result<_>>()?,
+            ..Self::default()
+        };
         config.settings().map(|_| config)
     }
 
@@ -45,7 +48,11 @@ impl Config {
     }
 
     pub fn with_options(self, quota: Option<u64>, durability: Option<Durability>) -> Self {
-        Self { quota, durability, ..self }
+        Self {
+            quota,
+            durability,
+            ..self
+        }
     }
 
     /// Whether the command line has set the quota.
@@ -54,12 +61,18 @@ impl Config {
     }
 
     pub fn same_files(&self, other: &Self) -> bool {
-        self.files.iter().map(|(_, text)| text).eq(other.files.iter().map(|(_, text)| text))
+        self.files
+            .iter()
+            .map(|(_, text)| text)
+            .eq(other.files.iter().map(|(_, text)| text))
     }
 
     /// What the store was last run with.
     pub fn last_used(layout: &Layout) -> Self {
-        std::fs::read(layout.file(FILE)).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default()
+        std::fs::read(layout.file(FILE))
+            .ok()
+            .and_then(|bytes| serde_json::from_slice(&bytes).ok())
+            .unwrap_or_default()
     }
 
     pub fn remember(&self, layout: &Layout) -> Result<()> {
@@ -67,22 +80,31 @@ impl Config {
         if std::fs::read(layout.file(FILE)).is_ok_and(|old| old == bytes) {
             Ok(())
         } else {
-            layout.publish(FILE, &bytes).context("cannot write to the store")
+            layout
+                .publish(FILE, &bytes)
+                .context("cannot write to the store")
         }
     }
 
     pub fn settings(&self) -> Result<Settings> {
-        let mut settings = self.files.iter().try_fold(Settings::default(), |below, (name, text)| {
-            Settings::parse_accepted(text, &PathBuf::from(name)).map(|top| below.under(top))
-        })?;
-        (settings.quota, settings.durability) =
-            (self.quota.or(settings.quota), self.durability.or(settings.durability));
+        let mut settings =
+            self.files
+                .iter()
+                .try_fold(Settings::default(), |below, (name, text)| {
+                    Settings::parse_accepted(text, &PathBuf::from(name)).map(|top| below.under(top))
+                })?;
+        (settings.quota, settings.durability) = (
+            self.quota.or(settings.quota),
+            self.durability.or(settings.durability),
+        );
         Ok(settings)
     }
 }
 
 pub fn store_policy(settings: &Settings, rules: &Arc<Rules>, layout: &Layout) -> Result<Policy> {
-    let disk = Dir::open_path(&layout.dir).and_then(sys::space).context("cannot open the store")?;
+    let disk = Dir::open_path(&layout.dir)
+        .and_then(sys::space)
+        .context("cannot open the store")?;
     let test = |action| -> SharedPathTest {
         let rules = rules.clone();
         Arc::new(move |path, is_dir| rules.find(action, path, is_dir).is_some())

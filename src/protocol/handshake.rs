@@ -23,5 +23,7 @@ pub struct WorkerSetup {
 
 /// The signals that a supervisor passes on. SIGHUP asks for a new worker, and the others for an unmount.
 pub fn signals() -> SigSet {
-    [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP].into_iter().collect()
+    [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]
+        .into_iter()
+        .collect()
 }

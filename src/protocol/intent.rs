@@ -44,7 +44,10 @@ impl RestoreIntent {
     pub fn load(layout: &Layout) -> Option<Self> {
         let file = File::open(layout.file(FILE)).ok()?;
         let pending = wire::receive(&file).ok()?;
-        Some(Self { seen: wire::receive(&file).ok().flatten(), ..pending })
+        Some(Self {
+            seen: wire::receive(&file).ok().flatten(),
+            ..pending
+        })
     }
 
     pub fn save(&self, layout: &Layout) -> std::io::Result<()> {
@@ -55,7 +58,9 @@ impl RestoreIntent {
     }
 
     pub fn clear(layout: &Layout) -> Result<()> {
-        remove_if_present(&layout.file(FILE)).and_then(|()| sync_dir(&layout.dir)).context("cannot write to the store")
+        remove_if_present(&layout.file(FILE))
+            .and_then(|()| sync_dir(&layout.dir))
+            .context("cannot write to the store")
     }
 }
 
@@ -63,15 +68,22 @@ impl RestoreIntent {
 pub fn lock(layout: &Layout) -> Result<File> {
     layout
         .lock_file("rewind.lock")
-        .and_then(|file| crate::wait::during("another rewind to end", || file.lock()).map(|()| file))
+        .and_then(|file| {
+            crate::wait::during("another rewind to end", || file.lock()).map(|()| file)
+        })
         .context("cannot lock the store for a rewind")
 }
 
 /// Waits for a rewind that is being applied to end. A command of the first release also holds the
 /// lock while it asks its question, and is not waited for long.
 pub fn await_end(layout: &Layout) -> Option<File> {
-    let (file, began) = (layout.lock_file("rewind.lock").ok()?, std::time::Instant::now());
-    while file.try_lock().is_err() && (RestoreIntent::exists(layout) || began.elapsed().as_secs() < 5) {
+    let (file, began) = (
+        layout.lock_file("rewind.lock").ok()?,
+        std::time::Instant::now(),
+    );
+    while file.try_lock().is_err()
+        && (RestoreIntent::exists(layout) || began.elapsed().as_secs() < 5)
+    {
         std::thread::sleep(std::time::Duration::from_millis(10));
     }
     Some(file)

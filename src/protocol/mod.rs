@@ -104,7 +104,10 @@ impl Request {
     }
 
     pub fn only_looks(&self) -> bool {
-        matches!(self, Self::Ping | Self::Sync | Self::Info | Self::Authorize { .. })
+        matches!(
+            self,
+            Self::Ping | Self::Sync | Self::Info | Self::Authorize { .. }
+        )
     }
 
     /// Whether it may be sent again if a worker died before it answered.
@@ -215,8 +218,13 @@ mod tests {
         };
         let samples = [
             Request::BeginRewind(job),
-            Request::Purge { paths: vec![path], outside: Vec::new() },
-            Request::Checkpoint { name: Some("x".into()) },
+            Request::Purge {
+                paths: vec![path],
+                outside: Vec::new(),
+            },
+            Request::Checkpoint {
+                name: Some("x".into()),
+            },
         ];
         let (mut dice, mut accepted) = (fastrand::Rng::with_seed(4), 0);
         for round in 0..crate::fuzz::rounds(60_000) {
@@ -226,12 +234,19 @@ mod tests {
             let framed = if round % 4 == 0 {
                 crate::fuzz::mutate(&mut dice, &bytes)
             } else {
-                [&[wire::FRAMING][..], &(body.len() as u32).to_le_bytes(), &body].concat()
+                [
+                    &[wire::FRAMING][..],
+                    &(body.len() as u32).to_le_bytes(),
+                    &body,
+                ]
+                .concat()
             };
             if let Ok(Request::Purge { paths, .. }) = receive(&framed[..]) {
                 accepted += 1;
                 assert!(
-                    paths.iter().all(|path| RelPath::from_path(path.as_path()).as_ref() == Some(path)),
+                    paths
+                        .iter()
+                        .all(|path| RelPath::from_path(path.as_path()).as_ref() == Some(path)),
                     "{paths:?}"
                 );
             }
@@ -248,11 +263,24 @@ mod tests {
         }
         assert_eq!(bytes(&Request::Ping), [1, 1, 0, 0, 0, 0]);
         assert_eq!(bytes(&Request::Restart), [1, 1, 0, 0, 0, 14]);
-        assert_eq!(bytes(&Request::EndCalls { id: None }), [1, 2, 0, 0, 0, 19, 0]);
-        assert_eq!(bytes(&Answer::Ok(Reply::IsNew(true))), [1, 3, 0, 0, 0, 0, 9, 1]);
+        assert_eq!(
+            bytes(&Request::EndCalls { id: None }),
+            [1, 2, 0, 0, 0, 19, 0]
+        );
+        assert_eq!(
+            bytes(&Answer::Ok(Reply::IsNew(true))),
+            [1, 3, 0, 0, 0, 0, 9, 1]
+        );
         assert_eq!(bytes(&Answer::Ok(())), [1, 1, 0, 0, 0, 0]);
-        let failure = ErrorMessage { cause: "a".into(), hint: "b".into(), usage: true };
-        assert_eq!(bytes(&Answer::<()>::Err(failure)), [1, 6, 0, 0, 0, 1, 1, b'a', 1, b'b', 1]);
+        let failure = ErrorMessage {
+            cause: "a".into(),
+            hint: "b".into(),
+            usage: true,
+        };
+        assert_eq!(
+            bytes(&Answer::<()>::Err(failure)),
+            [1, 6, 0, 0, 0, 1, 1, b'a', 1, b'b', 1]
+        );
         let setup = handshake::WorkerSetup {
             root: "r".into(),
             point: "p".into(),
@@ -260,12 +288,16 @@ mod tests {
             owner: 7,
             is_takeover: true,
         };
-        assert_eq!(bytes(&setup), [1, 11, 0, 0, 0, 0, 1, b'r', 0, 1, b'p', 0, 1, b's', 7, 1]);
+        assert_eq!(
+            bytes(&setup),
+            [1, 11, 0, 0, 0, 0, 1, b'r', 0, 1, b'p', 0, 1, b's', 7, 1]
+        );
     }
 
     #[test]
     fn an_overlong_message_is_refused_before_it_is_read() {
-        let err = receive::<Request>([wire::FRAMING, 0xff, 0xff, 0xff, 0xff].chain(io::repeat(0))).unwrap_err();
+        let err = receive::<Request>([wire::FRAMING, 0xff, 0xff, 0xff, 0xff].chain(io::repeat(0)))
+            .unwrap_err();
         assert_eq!(err.to_string(), "the message is too long");
     }
 }

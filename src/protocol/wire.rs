@@ -19,7 +19,8 @@ const LONGEST_MESSAGE: usize = 128 << 20;
 const SOCKET: &str = "control";
 
 pub fn send(mut out: impl Write, message: &impl Serialize) -> io::Result<()> {
-    let mut bytes = postcard::to_extend(message, vec![FRAMING, 0, 0, 0, 0]).map_err(io::Error::other)?;
+    let mut bytes =
+        postcard::to_extend(message, vec![FRAMING, 0, 0, 0, 0]).map_err(io::Error::other)?;
     let len = u32::try_from(bytes.len() - 5)
         .ok()
         .filter(|&len| len as usize <= LONGEST_MESSAGE)
@@ -50,7 +51,10 @@ pub fn receive<T: DeserializeOwned>(mut input: impl Read) -> io::Result<T> {
 }
 
 /// A socket's path can have only 107 bytes, so it is reached through the open store.
-fn with_socket_path<T>(layout: &Layout, act: impl FnOnce(PathBuf) -> io::Result<T>) -> io::Result<T> {
+fn with_socket_path<T>(
+    layout: &Layout,
+    act: impl FnOnce(PathBuf) -> io::Result<T>,
+) -> io::Result<T> {
     let dir = Dir::open_path(&layout.dir)?;
     act(sys::fd_path(dir.as_fd()).join(SOCKET))
 }
@@ -64,6 +68,7 @@ pub fn listen(layout: &Layout) -> io::Result<UnixListener> {
     with_socket_path(layout, |path| {
         sys::found(std::fs::remove_file(&path))?;
         let listener = UnixListener::bind(&path)?;
-        std::fs::set_permissions(&path, std::os::unix::fs::PermissionsExt::from_mode(0o666)).map(|()| listener)
+        std::fs::set_permissions(&path, std::os::unix::fs::PermissionsExt::from_mode(0o666))
+            .map(|()| listener)
     })
 }

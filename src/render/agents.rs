@@ -20,7 +20,11 @@ impl Render for PreparedRun {
             } else {
                 warn_of_bypassing(out, &covered.mount);
             }
-            if let Some(Guarded { is_whole_tree, work }) = &covered.guarded {
+            if let Some(Guarded {
+                is_whole_tree,
+                work,
+            }) = &covered.guarded
+            {
                 let effect = if *is_whole_tree {
                     "the repository is read-only for this run, because it has"
                 } else {
@@ -33,9 +37,15 @@ impl Render for PreparedRun {
                 ));
             }
         }
-        let Some(confinement) = &self.confinement else { return };
+        let Some(confinement) = &self.confinement else {
+            return;
+        };
         for (path, reason) in &confinement.withheld {
-            out.line(format_args!("overlayctl: {} stays read-only, because of {}", escape(path), escape(reason)));
+            out.line(format_args!(
+                "overlayctl: {} stays read-only, because of {}",
+                escape(path),
+                escape(reason)
+            ));
         }
         if confinement.uses_landlock {
             out.warn("no mount namespace is allowed here, so Landlock confines this run, and an agent's own sandbox cannot start in it; `overlayctl doctor` has the fix");
@@ -46,10 +56,21 @@ impl Render for PreparedRun {
 impl Render for RunReport {
     fn render(&self, out: &mut Out<'_>) {
         for changed in &self.workspaces {
-            let flag = if changed.is_here { String::new() } else { format!(" -C {}", quoted(&changed.workspace.0)) };
-            let amount =
-                if changed.changes.is_empty() { "nothing".into() } else { count(changed.changes.len(), "path") };
-            out.line(format_args!("overlayctl: {} changed {amount} in {}.", escape(&self.actor), changed.workspace));
+            let flag = if changed.is_here {
+                String::new()
+            } else {
+                format!(" -C {}", quoted(&changed.workspace.0))
+            };
+            let amount = if changed.changes.is_empty() {
+                "nothing".into()
+            } else {
+                count(changed.changes.len(), "path")
+            };
+            out.line(format_args!(
+                "overlayctl: {} changed {amount} in {}.",
+                escape(&self.actor),
+                changed.workspace
+            ));
             out.list_up_to(CHANGES_SHOWN, folded(out, &changed.changes));
             if changed.refusals > 0 {
                 out.line(format_args!(
@@ -59,7 +80,9 @@ impl Render for RunReport {
             }
             if !changed.changes.is_empty() {
                 let checkpoint = &changed.checkpoint;
-                out.line(format_args!("To see it:        overlayctl{flag} diff {checkpoint}"));
+                out.line(format_args!(
+                    "To see it:        overlayctl{flag} diff {checkpoint}"
+                ));
                 out.line(format_args!(
                     "To take it back:  overlayctl{flag} revert --actor {} --since {checkpoint}",
                     quoted(&self.actor)
@@ -69,7 +92,9 @@ impl Render for RunReport {
     }
 
     fn remark(&self, err: &mut Out<'_>) {
-        self.failures.iter().for_each(|failure| err.warn(format_args!("cannot tell what changed: {failure}")));
+        self.failures
+            .iter()
+            .for_each(|failure| err.warn(format_args!("cannot tell what changed: {failure}")));
     }
 }
 
@@ -90,7 +115,9 @@ impl Render for SetupReport {
 
 impl Render for ReleaseReport {
     fn render(&self, out: &mut Out<'_>) {
-        self.released.iter().for_each(|agent| out.line(format_args!("{} may delete files again.", escape(agent))));
+        self.released
+            .iter()
+            .for_each(|agent| out.line(format_args!("{} may delete files again.", escape(agent))));
         if self.released.is_empty() {
             out.line("The brake has stopped no agent.");
         }

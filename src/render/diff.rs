@@ -36,7 +36,10 @@ pub fn hunk(out: &mut Out<'_>, hunk: &Hunk) {
 
 /// For a person.
 pub fn readable_patch(out: &mut Out<'_>, rendered: &Rendered) {
-    rendered.remark.iter().for_each(|remark| out.styled(DIM, format_args!("# {remark}")));
+    rendered
+        .remark
+        .iter()
+        .for_each(|remark| out.styled(DIM, format_args!("# {remark}")));
     for patch in &rendered.patches {
         patch.header.iter().for_each(|line| out.styled(BOLD, line));
         patch.hunks.iter().for_each(|each| hunk(out, each));
@@ -45,17 +48,35 @@ pub fn readable_patch(out: &mut Out<'_>, rendered: &Rendered) {
 
 /// Anything but a terminal gets the very bytes.
 pub fn patch(out: &mut Out<'_>, rendered: &Rendered) {
-    if out.is_terminal { readable_patch(out, rendered) } else { out.bytes(&rendered.to_bytes()) }
+    if out.is_terminal {
+        readable_patch(out, rendered)
+    } else {
+        out.bytes(&rendered.to_bytes())
+    }
 }
 
 fn stat(out: &mut Out<'_>, files: &[FileDiff]) {
     const BAR: usize = 40;
-    let rows: Vec<_> =
-        files.iter().filter_map(|file| Some((change_name(&file.change), file.lines.as_ref()?))).collect();
-    let width = rows.iter().map(|(name, _)| name.chars().count()).max().unwrap_or(0).min(70);
-    let most = rows.iter().map(|(_, lines)| lines.added + lines.removed).max().unwrap_or(0).max(BAR);
+    let rows: Vec<_> = files
+        .iter()
+        .filter_map(|file| Some((change_name(&file.change), file.lines.as_ref()?)))
+        .collect();
+    let width = rows
+        .iter()
+        .map(|(name, _)| name.chars().count())
+        .max()
+        .unwrap_or(0)
+        .min(70);
+    let most = rows
+        .iter()
+        .map(|(_, lines)| lines.added + lines.removed)
+        .max()
+        .unwrap_or(0)
+        .max(BAR);
     for (name, lines) in &rows {
-        let bar = |style, sign: &str, lines: usize| out.paint(style, sign.repeat((lines * BAR).div_ceil(most)));
+        let bar = |style, sign: &str, lines: usize| {
+            out.paint(style, sign.repeat((lines * BAR).div_ceil(most)))
+        };
         let amount = match &lines.remark {
             _ if lines.is_binary => "binary".into(),
             Some(remark) if lines.is_unknown => remark.clone(),
@@ -69,8 +90,9 @@ fn stat(out: &mut Out<'_>, files: &[FileDiff]) {
         out.line(format_args!(" {name:width$} | {amount}"));
     }
     if !rows.is_empty() {
-        let (added, removed) =
-            rows.iter().fold((0, 0), |(added, removed), (_, lines)| (added + lines.added, removed + lines.removed));
+        let (added, removed) = rows.iter().fold((0, 0), |(added, removed), (_, lines)| {
+            (added + lines.added, removed + lines.removed)
+        });
         out.line(format_args!(
             " {} changed, {} added, {removed} removed",
             count(rows.len(), "file"),
@@ -83,9 +105,15 @@ pub fn diff(out: &mut Out<'_>, diff: &Diff, detail: Detail) -> Result<()> {
     match detail {
         Detail::Names => {
             for change in diff.outline() {
-                let names: Vec<String> =
-                    change.paths().map(|path| format!("{path}{}", if change.is_dir { "/" } else { "" })).collect();
-                out.line(format_args!("{}\t{}", out.paint(letter(&change).1, letter(&change).0), names.join("\t")));
+                let names: Vec<String> = change
+                    .paths()
+                    .map(|path| format!("{path}{}", if change.is_dir { "/" } else { "" }))
+                    .collect();
+                out.line(format_args!(
+                    "{}\t{}",
+                    out.paint(letter(&change).1, letter(&change).0),
+                    names.join("\t")
+                ));
             }
         }
         Detail::Counts => stat(out, &diff.report(detail)?.changes),
@@ -97,7 +125,13 @@ pub fn diff(out: &mut Out<'_>, diff: &Diff, detail: Detail) -> Result<()> {
         }
     }
     for (git, number) in &diff.in_git {
-        out.styled(DIM, format_args!("# {git}/: {} changed; name it after -- to see them", count(*number, "path")));
+        out.styled(
+            DIM,
+            format_args!(
+                "# {git}/: {} changed; name it after -- to see them",
+                count(*number, "path")
+            ),
+        );
     }
     out.flush()
 }

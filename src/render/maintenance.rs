@@ -2,13 +2,17 @@
 
 use super::{Out, Render, count, note_start};
 use crate::api::{
-    DrillReport, DrillSummary, ExportReport, GcReport, Part, ProblemReport, PurgeReport, VerifyReport, show_size,
+    DrillReport, DrillSummary, ExportReport, GcReport, Part, ProblemReport, PurgeReport,
+    VerifyReport, show_size,
 };
 
 impl Render for ExportReport {
     fn render(&self, out: &mut Out<'_>) {
         let (files, size) = (count(self.files, "file"), show_size(self.bytes));
-        out.line(format_args!("Wrote the tree of {} to {}: {files}, {size}.", self.time, self.directory));
+        out.line(format_args!(
+            "Wrote the tree of {} to {}: {files}, {size}.",
+            self.time, self.directory
+        ));
         out.unrestored(&self.unrestored, &self.skipped);
     }
 
@@ -18,14 +22,25 @@ impl Render for ExportReport {
 }
 
 pub fn drill_result(drill: &DrillSummary) -> String {
-    let verdict = if drill.ok { "passed".into() } else { format!("FAILED for {}", count(drill.failures, "path")) };
+    let verdict = if drill.ok {
+        "passed".into()
+    } else {
+        format!("FAILED for {}", count(drill.failures, "path"))
+    };
     let (files, size) = (count(drill.files, "file"), show_size(drill.bytes));
-    format!("{verdict}; restored {files} ({size}) as of {} in {:.2} s", drill.restored, drill.seconds)
+    format!(
+        "{verdict}; restored {files} ({size}) as of {} in {:.2} s",
+        drill.restored, drill.seconds
+    )
 }
 
 impl Render for DrillReport {
     fn render(&self, out: &mut Out<'_>) {
-        out.line(format_args!("Drill of {}: {}.", self.workspace, drill_result(&self.summary)));
+        out.line(format_args!(
+            "Drill of {}: {}.",
+            self.workspace,
+            drill_result(&self.summary)
+        ));
         out.unrestored(&self.unrestored, &[]);
         if self.not_in_history > 0 {
             out.line(format_args!(
@@ -39,15 +54,26 @@ impl Render for DrillReport {
 
 impl Render for GcReport {
     fn render(&self, out: &mut Out<'_>) {
-        let (before, after) = (show_size(self.store_bytes_before), show_size(self.store_bytes));
-        out.line(format_args!("The store went from {before} to {after}. History starts at {}.", self.history_start));
+        let (before, after) = (
+            show_size(self.store_bytes_before),
+            show_size(self.store_bytes),
+        );
+        out.line(format_args!(
+            "The store went from {before} to {after}. History starts at {}.",
+            self.history_start
+        ));
     }
 }
 
 impl Render for PurgeReport {
     fn render(&self, out: &mut Out<'_>) {
-        let (versions, names) =
-            (count(self.versions, "saved version"), self.paths.iter().map(ToString::to_string).collect::<Vec<_>>());
+        let (versions, names) = (
+            count(self.versions, "saved version"),
+            self.paths
+                .iter()
+                .map(ToString::to_string)
+                .collect::<Vec<_>>(),
+        );
         out.line(format_args!(
             "Erased {versions} of {}, and the command lines of the steps that changed them.",
             names.join(", ")
@@ -65,9 +91,18 @@ impl Render for PurgeReport {
 }
 
 fn problem_line(problem: &ProblemReport) -> String {
-    let path = problem.path.as_ref().map_or(String::new(), |path| format!(" {path}"));
-    let time = problem.time.map_or(String::new(), |time| format!(" at {time}"));
-    format!("{}{path}{time}: {}", format!("{:?}", problem.part).to_lowercase(), problem.problem)
+    let path = problem
+        .path
+        .as_ref()
+        .map_or(String::new(), |path| format!(" {path}"));
+    let time = problem
+        .time
+        .map_or(String::new(), |time| format!(" at {time}"));
+    format!(
+        "{}{path}{time}: {}",
+        format!("{:?}", problem.part).to_lowercase(),
+        problem.problem
+    )
 }
 
 impl Render for VerifyReport {
@@ -77,13 +112,22 @@ impl Render for VerifyReport {
         } else {
             count(self.problems.len() as u64 + self.unlisted, "problem")
         };
-        out.line(format_args!("Checked {} and {}: {found}.", count(self.entries, "entry"), count(self.blobs, "blob")));
+        out.line(format_args!(
+            "Checked {} and {}: {found}.",
+            count(self.entries, "entry"),
+            count(self.blobs, "blob")
+        ));
         out.list(self.problems.iter().map(problem_line));
         if self.repaired {
             out.line("Rebuilt the damaged one of ledger and index.");
         } else if self.is_repairable {
             out.line("Run `overlayctl verify --repair`: ledger and index can each be rebuilt from the other.");
-        } else if !self.tried_repair && self.problems.iter().any(|problem| problem.part == Part::Blob) {
+        } else if !self.tried_repair
+            && self
+                .problems
+                .iter()
+                .any(|problem| problem.part == Part::Blob)
+        {
             out.line("Run `overlayctl verify --repair` first: the index may only have lost track of these bytes.");
         }
         if self.has_losses() {

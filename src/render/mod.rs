@@ -45,7 +45,12 @@ pub struct Out<'a> {
 
 impl<'a> Out<'a> {
     pub fn plain(sink: impl Write + 'a) -> Self {
-        Self { sink: Box::new(sink), is_terminal: false, is_coloured: false, failure: None }
+        Self {
+            sink: Box::new(sink),
+            is_terminal: false,
+            is_coloured: false,
+            failure: None,
+        }
     }
 
     /// `sink` ends up on `stream`.
@@ -53,7 +58,11 @@ impl<'a> Out<'a> {
         let is_coloured = stream.is_terminal()
             && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
             && std::env::var_os("TERM").is_none_or(|term| term != "dumb");
-        Self { is_terminal: stream.is_terminal(), is_coloured, ..Self::plain(sink) }
+        Self {
+            is_terminal: stream.is_terminal(),
+            is_coloured,
+            ..Self::plain(sink)
+        }
     }
 
     pub fn stdout() -> Self {
@@ -65,12 +74,19 @@ impl<'a> Out<'a> {
     }
 
     pub fn paint(&self, style: Style, text: impl Display) -> String {
-        if self.is_coloured { format!("{style}{text}{style:#}") } else { text.to_string() }
+        if self.is_coloured {
+            format!("{style}{text}{style:#}")
+        } else {
+            text.to_string()
+        }
     }
 
     /// A failure is kept for `check`.
     pub fn bytes(&mut self, bytes: &[u8]) {
-        self.failure = self.failure.take().or_else(|| self.sink.write_all(bytes).err());
+        self.failure = self
+            .failure
+            .take()
+            .or_else(|| self.sink.write_all(bytes).err());
     }
 
     pub fn line(&mut self, line: impl Display) {
@@ -88,9 +104,15 @@ impl<'a> Out<'a> {
     /// At most `most` lines, indented, and how many more there are.
     pub fn list_up_to(&mut self, most: usize, lines: impl IntoIterator<Item = String>) {
         let mut lines = lines.into_iter();
-        lines.by_ref().take(most).for_each(|line| self.line(format_args!("  {line}")));
+        lines
+            .by_ref()
+            .take(most)
+            .for_each(|line| self.line(format_args!("  {line}")));
         if let more @ 1.. = lines.count() {
-            self.line(format_args!("  … and {} more", indicatif::HumanCount(more as u64)));
+            self.line(format_args!(
+                "  … and {} more",
+                indicatif::HumanCount(more as u64)
+            ));
         }
     }
 
@@ -105,14 +127,27 @@ impl<'a> Out<'a> {
             self.list(skipped.iter().map(ToString::to_string));
         }
         if !unrestored.is_empty() {
-            self.styled(RED, format_args!("History cannot restore {}:", count(unrestored.len(), "path")));
-            self.list(unrestored.iter().map(|left| format!("{}: {}", left.path, left.reason)));
+            self.styled(
+                RED,
+                format_args!(
+                    "History cannot restore {}:",
+                    count(unrestored.len(), "path")
+                ),
+            );
+            self.list(
+                unrestored
+                    .iter()
+                    .map(|left| format!("{}: {}", left.path, left.reason)),
+            );
         }
     }
 
     /// Fails if anything could not be written.
     pub fn check(&mut self) -> Result<()> {
-        self.failure.take().map_or(Ok(()), Err).context("cannot write the output")
+        self.failure
+            .take()
+            .map_or(Ok(()), Err)
+            .context("cannot write the output")
     }
 
     pub fn flush(&mut self) -> Result<()> {
@@ -123,16 +158,23 @@ impl<'a> Out<'a> {
 
 pub fn count(number: impl TryInto<u64>, noun: &str) -> String {
     let number = number.try_into().unwrap_or(u64::MAX);
-    let plural = noun
-        .strip_suffix('y')
-        .map_or_else(|| format!("{noun}{}", if noun.ends_with('s') { "es" } else { "s" }), |stem| format!("{stem}ies"));
-    format!("{} {}", indicatif::HumanCount(number), if number == 1 { noun } else { &plural })
+    let plural = noun.strip_suffix('y').map_or_else(
+        || format!("{noun}{}", if noun.ends_with('s') { "es" } else { "s" }),
+        |stem| format!("{stem}ies"),
+    );
+    format!(
+        "{} {}",
+        indicatif::HumanCount(number),
+        if number == 1 { noun } else { &plural }
+    )
 }
 
 /// Text from a user or a program, safe for a terminal and no longer than `most` characters.
 pub fn shortened(text: &str, most: usize) -> String {
     let text = escape(text);
-    text.char_indices().nth(most).map_or(text.clone(), |(at, _)| format!("{}…", &text[..at]))
+    text.char_indices()
+        .nth(most)
+        .map_or(text.clone(), |(at, _)| format!("{}…", &text[..at]))
 }
 
 /// A step in a few words.
@@ -149,6 +191,8 @@ pub fn few(items: impl ExactSizeIterator<Item = String>) -> String {
 /// For an age that reaches further back than history.
 pub fn note_start(err: &mut Out<'_>, start: Option<crate::api::Time>) {
     start.inspect(|start| {
-        err.warn(format_args!("history does not reach that far back, so this is from its start, {start}"))
+        err.warn(format_args!(
+            "history does not reach that far back, so this is from its start, {start}"
+        ))
     });
 }

@@ -2,8 +2,8 @@
 
 use super::{LISTED, Out, Render, count};
 use crate::api::{
-    DisableReport, EnableReport, ListedService, ListedWorkspace, Manager, MountReport, MountState, ReloadReport,
-    Remount, UnmountReport, joined, show_size,
+    DisableReport, EnableReport, ListedService, ListedWorkspace, Manager, MountReport, MountState,
+    ReloadReport, Remount, UnmountReport, joined, show_size,
 };
 use crate::sys::quoted;
 
@@ -15,15 +15,33 @@ pub fn warn_of_bypassing(err: &mut Out<'_>, mount: &MountReport) {
     let who = if mount.bypassing.iter().any(|process| process.pid == parent) {
         "THIS SHELL IS NOT PROTECTED YET".into()
     } else {
-        format!("{} NOT PROTECTED YET", count(mount.bypassing.len(), "process").to_uppercase())
+        format!(
+            "{} NOT PROTECTED YET",
+            count(mount.bypassing.len(), "process").to_uppercase()
+        )
     };
     err.line("");
-    err.warn(format_args!("{who}. These are still in the bare directory, where changes bypass capture:"));
+    err.warn(format_args!(
+        "{who}. These are still in the bare directory, where changes bypass capture:"
+    ));
     err.list_up_to(
         LISTED,
-        mount.bypassing.iter().map(|it| format!("{it}{}", if it.pid == parent { "  <- this shell" } else { "" })),
+        mount.bypassing.iter().map(|it| {
+            format!(
+                "{it}{}",
+                if it.pid == parent {
+                    "  <- this shell"
+                } else {
+                    ""
+                }
+            )
+        }),
     );
-    let place = if mount.mountpoint == mount.workspace { "\"$PWD\"".into() } else { quoted(&mount.mountpoint.0) };
+    let place = if mount.mountpoint == mount.workspace {
+        "\"$PWD\"".into()
+    } else {
+        quoted(&mount.mountpoint.0)
+    };
     err.line(format_args!(
         "Restart the editors, agents and containers among them. In each shell, run:\n\n    cd {place}\n"
     ));
@@ -31,7 +49,10 @@ pub fn warn_of_bypassing(err: &mut Out<'_>, mount: &MountReport) {
 
 impl Render for MountReport {
     fn render(&self, out: &mut Out<'_>) {
-        out.line(format_args!("Mounted {}. Its history is kept in {}.", self.mountpoint, self.store));
+        out.line(format_args!(
+            "Mounted {}. Its history is kept in {}.",
+            self.mountpoint, self.store
+        ));
     }
 
     fn remark(&self, err: &mut Out<'_>) {
@@ -39,11 +60,20 @@ impl Render for MountReport {
             err.warn("a rewind had been interrupted, and could not be finished in whole.");
             err.unrestored(&self.unfinished, &[]);
         }
-        let (pressing, others): (Vec<_>, Vec<_>) = self.notes.iter().partition(|note| note.is_pressing);
-        pressing.iter().for_each(|note| err.warn(format_args!("{}.\n  To fix that, {}.", note.problem, note.fix)));
+        let (pressing, others): (Vec<_>, Vec<_>) =
+            self.notes.iter().partition(|note| note.is_pressing);
+        pressing.iter().for_each(|note| {
+            err.warn(format_args!(
+                "{}.\n  To fix that, {}.",
+                note.problem, note.fix
+            ))
+        });
         if err.is_terminal && !others.is_empty() {
             let problems: Vec<&str> = others.iter().map(|note| &*note.problem).collect();
-            err.line(format_args!("Note that {}. `overlayctl doctor` has the fixes.", problems.join(", and ")));
+            err.line(format_args!(
+                "Note that {}. `overlayctl doctor` has the fixes.",
+                problems.join(", and ")
+            ));
         }
         warn_of_bypassing(err, self);
     }
@@ -51,7 +81,10 @@ impl Render for MountReport {
 
 impl Render for UnmountReport {
     fn render(&self, out: &mut Out<'_>) {
-        out.line(format_args!("Unmounted {}. Changes to it are no longer saved.", self.unmounted));
+        out.line(format_args!(
+            "Unmounted {}. Changes to it are no longer saved.",
+            self.unmounted
+        ));
     }
 
     fn remark(&self, err: &mut Out<'_>) {
@@ -66,7 +99,13 @@ impl Render for UnmountReport {
 
 impl Render for Vec<ListedWorkspace> {
     fn render(&self, out: &mut Out<'_>) {
-        for ListedWorkspace { workspace, state, store, store_bytes } in self {
+        for ListedWorkspace {
+            workspace,
+            state,
+            store,
+            store_bytes,
+        } in self
+        {
             out.line(format_args!(
                 "{:9} {:>11}  {workspace}  (store: {store})",
                 format!("{state:?}").to_lowercase(),
@@ -76,7 +115,10 @@ impl Render for Vec<ListedWorkspace> {
         if self.is_empty() {
             out.line("No workspace has history yet. Start one with `overlayctl mount DIR`.");
         }
-        if self.iter().any(|listed| listed.state == MountState::Missing) {
+        if self
+            .iter()
+            .any(|listed| listed.state == MountState::Missing)
+        {
             out.line("\nIf a missing workspace was moved, mount it at its new place, and its history follows.");
             out.line("If it was deleted, `overlayctl -C OLD_PATH log` and `export` still work.");
         }
@@ -85,15 +127,22 @@ impl Render for Vec<ListedWorkspace> {
 
 impl Render for ReloadReport {
     fn render(&self, out: &mut Out<'_>) {
-        let worker =
-            if self.has_restarted { format!(", in a new worker of release {}", self.version) } else { String::new() };
+        let worker = if self.has_restarted {
+            format!(", in a new worker of release {}", self.version)
+        } else {
+            String::new()
+        };
         out.line(format_args!("The settings are in force{worker}."));
     }
 }
 
 impl Render for EnableReport {
     fn render(&self, out: &mut Out<'_>) {
-        let start = if self.manager == Manager::System { "boot" } else { "login" };
+        let start = if self.manager == Manager::System {
+            "boot"
+        } else {
+            "login"
+        };
         out.line(format_args!(
             "Mounted {}, now and at every {start}. Its unit is {}.",
             self.mount.workspace, self.unit
@@ -102,7 +151,11 @@ impl Render for EnableReport {
 
     fn remark(&self, err: &mut Out<'_>) {
         if let Some(remount) = self.remount {
-            let reason = if remount == Remount::HadOtherOptions { "had other options" } else { "was mounted by hand" };
+            let reason = if remount == Remount::HadOtherOptions {
+                "had other options"
+            } else {
+                "was mounted by hand"
+            };
             err.warn(format_args!(
                 "the directory {reason} and is now mounted anew. In each shell that was inside, run: cd \"$PWD\""
             ));

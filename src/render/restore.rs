@@ -5,7 +5,10 @@ use std::collections::BTreeMap;
 use anstyle::Style;
 
 use super::{CYAN, DIM, GREEN, LISTED, Out, RED, Render, YELLOW, count, few, label};
-use crate::api::{CheckReport, ConflictReport, Cure, PathAction, Purpose, RestoreReport, RestoreScope, RestoredPath};
+use crate::api::{
+    CheckReport, ConflictReport, Cure, PathAction, Purpose, RestoreReport, RestoreScope,
+    RestoredPath,
+};
 use crate::sys::escape;
 
 fn word(action: PathAction) -> (&'static str, Style) {
@@ -27,14 +30,24 @@ fn tally(changes: &[RestoredPath]) -> String {
         (Remove, "removed"),
         (Attributes, "with other attributes"),
     ];
-    let counts = kinds
-        .into_iter()
-        .map(|(action, label)| (changes.iter().filter(|change| change.action == action).count() as u64, label));
+    let counts = kinds.into_iter().map(|(action, label)| {
+        (
+            changes
+                .iter()
+                .filter(|change| change.action == action)
+                .count() as u64,
+            label,
+        )
+    });
     let parts: Vec<String> = counts
         .filter(|(number, _)| *number > 0)
         .map(|(number, label)| format!("{} {label}", indicatif::HumanCount(number)))
         .collect();
-    if parts.is_empty() { "no path in the workspace changes".into() } else { parts.join(", ") }
+    if parts.is_empty() {
+        "no path in the workspace changes".into()
+    } else {
+        parts.join(", ")
+    }
 }
 
 /// With `fold`, all of a `.git` is one line.
@@ -45,11 +58,22 @@ fn lines(out: &Out<'_>, changes: &[RestoredPath], fold: bool) -> Vec<String> {
             *in_git.entry(git).or_default() += 1;
             continue;
         }
-        let ((word, style), from) = (word(*action), from.as_ref().map_or(String::new(), |from| format!("{from} -> ")));
-        lines.push(format!("{} {from}{path}", out.paint(style, format_args!("{word:10}"))));
+        let ((word, style), from) = (
+            word(*action),
+            from.as_ref()
+                .map_or(String::new(), |from| format!("{from} -> ")),
+        );
+        lines.push(format!(
+            "{} {from}{path}",
+            out.paint(style, format_args!("{word:10}"))
+        ));
     }
     let folded = in_git.iter().map(|(git, number)| {
-        format!("{} {git}/ ({})", out.paint(DIM, format_args!("{:10}", "restore")), count(*number, "path"))
+        format!(
+            "{} {git}/ ({})",
+            out.paint(DIM, format_args!("{:10}", "restore")),
+            count(*number, "path")
+        )
     });
     folded.chain(lines).collect()
 }
@@ -67,16 +91,29 @@ pub fn verbs(report: &RestoreReport) -> [&'static str; 2] {
 fn object(purpose: &Purpose) -> String {
     let repository = |name| format!("the repository {name} (--all covers the whole workspace)");
     match purpose {
-        Purpose::Rewind { time, scope, extent } => match (extent, &scope[..]) {
+        Purpose::Rewind {
+            time,
+            scope,
+            extent,
+        } => match (extent, &scope[..]) {
             (RestoreScope::Workspace(place), _) => format!("{place} to {time}"),
-            (RestoreScope::Repository(now, None), _) => format!("{} to {time}", repository(now.to_string())),
+            (RestoreScope::Repository(now, None), _) => {
+                format!("{} to {time}", repository(now.to_string()))
+            }
             (RestoreScope::Repository(now, Some(then)), _) => {
-                format!("{} to {time}", repository(format!("{now}, then called {then}")))
+                format!(
+                    "{} to {time}",
+                    repository(format!("{now}, then called {then}"))
+                )
             }
             (RestoreScope::Paths, [only]) => format!("{only} to {time}"),
             (RestoreScope::Paths, _) => format!("{} to {time}", count(scope.len(), "path")),
         },
-        Purpose::Undo { target, extent: RestoreScope::Repository(now, _), .. } => {
+        Purpose::Undo {
+            target,
+            extent: RestoreScope::Repository(now, _),
+            ..
+        } => {
             format!("{} in {}", label(target), repository(now.to_string()))
         }
         Purpose::Undo { target, .. } => label(target),
@@ -91,17 +128,26 @@ fn object(purpose: &Purpose) -> String {
 }
 
 fn conflict_line(conflict: &ConflictReport) -> String {
-    format!("{}: {} (in taking back {})", conflict.path, conflict.reason, conflict.step)
+    format!(
+        "{}: {} (in taking back {})",
+        conflict.path, conflict.reason, conflict.step
+    )
 }
 
 fn blocked(out: &mut Out<'_>, conflicts: &[ConflictReport]) {
-    out.styled(RED, format_args!("Nothing was changed, because of {}:", count(conflicts.len(), "conflict")));
+    out.styled(
+        RED,
+        format_args!(
+            "Nothing was changed, because of {}:",
+            count(conflicts.len(), "conflict")
+        ),
+    );
     out.list(conflicts.iter().map(conflict_line));
     let sides = "--ours keeps what is there now, and --theirs takes what was there before.";
     match conflicts.iter().map(|conflict| conflict.cure).min() {
-        Some(Cure::SideOrMarkers) => {
-            out.line(format_args!("--markers writes both versions of conflicting lines, {sides}"))
-        }
+        Some(Cure::SideOrMarkers) => out.line(format_args!(
+            "--markers writes both versions of conflicting lines, {sides}"
+        )),
         Some(Cure::Side) => out.line(sides),
         Some(Cure::Retry) => out.line("Stop the program that writes there, and try again."),
         _ => out.line("To take back only the other paths, name them after `--`."),
@@ -131,10 +177,18 @@ fn cautions(out: &mut Out<'_>, report: &RestoreReport) {
     }
     if !report.lost_commits.is_empty() {
         let commits = count(report.lost_commits.len(), "commit");
-        out.styled(YELLOW, format_args!("This takes {commits} out of the repository (--keep-git leaves .git alone):"));
+        out.styled(
+            YELLOW,
+            format_args!(
+                "This takes {commits} out of the repository (--keep-git leaves .git alone):"
+            ),
+        );
         out.list_up_to(
             LISTED,
-            report.lost_commits.iter().map(|commit| format!("{:.10} {}", escape(&commit.id), escape(&commit.subject))),
+            report
+                .lost_commits
+                .iter()
+                .map(|commit| format!("{:.10} {}", escape(&commit.id), escape(&commit.subject))),
         );
     }
     for lock in &report.lock_files {
@@ -149,7 +203,13 @@ fn cautions(out: &mut Out<'_>, report: &RestoreReport) {
             .iter()
             .map(|(actor, steps)| format!("{} ({})", escape(actor), count(*steps, "step")))
             .collect();
-        out.styled(YELLOW, format_args!("This takes back the work of several actors: {}.", actors.join(", ")));
+        out.styled(
+            YELLOW,
+            format_args!(
+                "This takes back the work of several actors: {}.",
+                actors.join(", ")
+            ),
+        );
         out.line("To take back only one's: overlayctl revert --actor NAME --since WHEN");
     }
 }
@@ -158,19 +218,29 @@ fn cautions(out: &mut Out<'_>, report: &RestoreReport) {
 fn consequences(out: &mut Out<'_>, report: &RestoreReport) {
     out.unrestored(&report.unrestored, &report.skipped);
     if !report.newer_work.is_empty() {
-        out.styled(YELLOW, "These were changed after the plan was made, and were left as they are:");
+        out.styled(
+            YELLOW,
+            "These were changed after the plan was made, and were left as they are:",
+        );
         out.list(report.newer_work.iter().map(ToString::to_string));
     }
     if !report.held_open.is_empty() {
         out.styled(YELLOW, "These programs have restored files open for writing or mapped. Restart them, or they may write their old state back:");
         let holders = report.held_open.iter();
         out.list(holders.map(|it| {
-            format!("pid {} {}: {}", it.pid, escape(&it.name), few(it.paths.iter().map(ToString::to_string)))
+            format!(
+                "pid {} {}: {}",
+                it.pid,
+                escape(&it.name),
+                few(it.paths.iter().map(ToString::to_string))
+            )
         }));
     }
     if !report.unlabelled.is_empty() {
         let paths = few(report.unlabelled.iter().map(ToString::to_string));
-        out.line(format_args!("The SELinux label of {paths} could not be set; `restorecon` gives the usual one."));
+        out.line(format_args!(
+            "The SELinux label of {paths} could not be set; `restorecon` gives the usual one."
+        ));
     }
     let outside = &report.outside;
     if !outside.changes.is_empty() {
@@ -179,25 +249,48 @@ fn consequences(out: &mut Out<'_>, report: &RestoreReport) {
         } else {
             "These also differ from what hooks saved outside the mount; --outside puts them back:"
         });
-        out.list(outside.changes.iter().map(|change| format!("{:10} {}", word(change.action).0, change.path)));
+        out.list(
+            outside
+                .changes
+                .iter()
+                .map(|change| format!("{:10} {}", word(change.action).0, change.path)),
+        );
     }
     if !outside.unrestored.is_empty() && outside.included {
         out.styled(RED, "Cannot be restored outside the mount:");
-        out.list(outside.unrestored.iter().map(|left| format!("{}: {}", left.path, left.reason)));
+        out.list(
+            outside
+                .unrestored
+                .iter()
+                .map(|left| format!("{}: {}", left.path, left.reason)),
+        );
     }
 }
 
 /// What would be done. A dry run lists every path.
 pub fn plan(out: &mut Out<'_>, report: &RestoreReport) {
-    out.line(format_args!("{} {}: {}", verbs(report)[0], object(&report.purpose), tally(&report.changes)));
-    out.list_up_to(if report.dry_run { usize::MAX } else { LISTED }, lines(out, &report.changes, !report.dry_run));
+    out.line(format_args!(
+        "{} {}: {}",
+        verbs(report)[0],
+        object(&report.purpose),
+        tally(&report.changes)
+    ));
+    out.list_up_to(
+        if report.dry_run { usize::MAX } else { LISTED },
+        lines(out, &report.changes, !report.dry_run),
+    );
     cautions(out, report);
     consequences(out, report);
 }
 
 /// What was done. The cautions are left out if the plan has been shown.
 pub fn result(out: &mut Out<'_>, report: &RestoreReport, was_shown: bool) {
-    if let Purpose::Revert { conflicts, is_blocked: true, .. } = &report.purpose {
+    if let Purpose::Revert {
+        conflicts,
+        is_blocked: true,
+        ..
+    } = &report.purpose
+    {
         return blocked(out, conflicts);
     }
     let reaches_outside = report.outside.included && !report.outside.changes.is_empty();
@@ -206,7 +299,10 @@ pub fn result(out: &mut Out<'_>, report: &RestoreReport, was_shown: bool) {
     }
     let ([verb, done], object) = (verbs(report), object(&report.purpose));
     match report.step.filter(|_| !report.changes.is_empty()) {
-        Some(step) => out.line(format_args!("{done} {object}: {}. This is step {step}.", tally(&report.changes))),
+        Some(step) => out.line(format_args!(
+            "{done} {object}: {}. This is step {step}.",
+            tally(&report.changes)
+        )),
         None => out.line(format_args!("{verb} {object}: {}.", tally(&[]))),
     }
     if !was_shown {
@@ -232,8 +328,10 @@ impl Render for RestoreReport {
 
 impl Render for CheckReport {
     fn render(&self, out: &mut Out<'_>) {
-        self.failure
-            .iter()
-            .for_each(|failure| out.warn(format_args!("the check failed ({failure}), so the revert has been undone")));
+        self.failure.iter().for_each(|failure| {
+            out.warn(format_args!(
+                "the check failed ({failure}), so the revert has been undone"
+            ))
+        });
     }
 }

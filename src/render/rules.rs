@@ -3,13 +3,18 @@
 use super::log::clock;
 use super::{Out, Render, count};
 use crate::api::{
-    AddedRule, Explanation, ListedRule, PathTreatment, ProposedRule, RemovedRule, SuggestedRule, show_size,
+    AddedRule, Explanation, ListedRule, PathTreatment, ProposedRule, RemovedRule, SuggestedRule,
+    show_size,
 };
 use crate::sys::{escape, quoted};
 
 impl Render for AddedRule {
     fn render(&self, out: &mut Out<'_>) {
-        out.line(format_args!("Added: {} {}", self.action.word(), escape(&self.pattern)));
+        out.line(format_args!(
+            "Added: {} {}",
+            self.action.word(),
+            escape(&self.pattern)
+        ));
         if let Some(freed) = self.freed {
             out.line(format_args!(
                 "Room was short, so the history of skipped paths was dropped. That freed {}.",
@@ -21,18 +26,27 @@ impl Render for AddedRule {
 
 impl Render for Vec<RemovedRule> {
     fn render(&self, out: &mut Out<'_>) {
-        self.iter()
-            .for_each(|rule| out.line(format_args!("Removed: {} {}", rule.action.word(), escape(&rule.pattern))));
+        self.iter().for_each(|rule| {
+            out.line(format_args!(
+                "Removed: {} {}",
+                rule.action.word(),
+                escape(&rule.pattern)
+            ))
+        });
     }
 }
 
 impl Render for Vec<ListedRule> {
     fn render(&self, out: &mut Out<'_>) {
         for rule in self {
-            let used = rule
-                .last_used
-                .map_or("never used".into(), |last| format!("{}, last at {}", count(rule.hits, "hit"), clock(last)));
-            out.line(format_args!("{:8} {:30} {used}", rule.action.word(), escape(&rule.pattern)));
+            let used = rule.last_used.map_or("never used".into(), |last| {
+                format!("{}, last at {}", count(rule.hits, "hit"), clock(last))
+            });
+            out.line(format_args!(
+                "{:8} {:30} {used}",
+                rule.action.word(),
+                escape(&rule.pattern)
+            ));
         }
         if self.is_empty() {
             out.line("There are no rules, so everything is captured.");
@@ -44,16 +58,25 @@ impl Render for Explanation {
     fn render(&self, out: &mut Out<'_>) {
         let rule = escape(self.rule.as_deref().unwrap_or_default());
         let meaning = match (self.treatment, &self.tree) {
-            (PathTreatment::Skip, _) => format!("is not captured, and no rewind touches it, by the rule: skip {rule}"),
-            (PathTreatment::Keep, _) => format!("is captured, and its history expires last, by the rule: keep {rule}"),
+            (PathTreatment::Skip, _) => {
+                format!("is not captured, and no rewind touches it, by the rule: skip {rule}")
+            }
+            (PathTreatment::Keep, _) => {
+                format!("is captured, and its history expires last, by the rule: keep {rule}")
+            }
             (_, Some(tree)) => {
-                format!("is captured, and its history expires first, because tools can make {tree}/ again")
+                format!(
+                    "is captured, and its history expires first, because tools can make {tree}/ again"
+                )
             }
             (_, None) => "is captured; no skip or keep rule applies".into(),
         };
         out.line(format_args!("{} {meaning}", self.path));
         if let Some(pattern) = &self.protected_by {
-            out.line(format_args!("Agents may not change it, by the rule: protect {}", escape(pattern)));
+            out.line(format_args!(
+                "Agents may not change it, by the rule: protect {}",
+                escape(pattern)
+            ));
         }
     }
 }
@@ -67,7 +90,10 @@ impl Render for Vec<SuggestedRule> {
                 count(rule.changes, "change"),
                 rule.reason
             ));
-            out.line(format_args!("overlayctl rules add skip {}", quoted(&rule.pattern)));
+            out.line(format_args!(
+                "overlayctl rules add skip {}",
+                quoted(&rule.pattern)
+            ));
         }
         if self.is_empty() {
             out.line("Nothing that could be made again takes much room.");
@@ -80,7 +106,11 @@ impl std::fmt::Display for ProposedRule {
         write!(
             f,
             "{} {}",
-            if self.action == "never" { "never save, outside the mount," } else { self.action },
+            if self.action == "never" {
+                "never save, outside the mount,"
+            } else {
+                self.action
+            },
             escape(&self.pattern)
         )
     }
@@ -89,7 +119,14 @@ impl std::fmt::Display for ProposedRule {
 impl Render for Vec<ProposedRule> {
     fn render(&self, out: &mut Out<'_>) {
         self.iter().for_each(|rule| {
-            out.line(format_args!("{}: {rule}", if rule.added { "Added" } else { "Proposed (--yes adds it)" }))
+            out.line(format_args!(
+                "{}: {rule}",
+                if rule.added {
+                    "Added"
+                } else {
+                    "Proposed (--yes adds it)"
+                }
+            ))
         });
         if self.is_empty() {
             out.line("The judge found no rule in that.");

@@ -10,8 +10,15 @@ fn gaps(out: &mut Out<'_>, gaps: &[GapReport]) {
     if gaps.is_empty() {
         return;
     }
-    let latest = if gaps.len() > GAPS_SHOWN { "; the latest" } else { "" };
-    out.line(format_args!("Gaps       {} when changes could go unseen{latest}:", count(gaps.len(), "time")));
+    let latest = if gaps.len() > GAPS_SHOWN {
+        "; the latest"
+    } else {
+        ""
+    };
+    out.line(format_args!(
+        "Gaps       {} when changes could go unseen{latest}:",
+        count(gaps.len(), "time")
+    ));
     for gap in &gaps[gaps.len().saturating_sub(GAPS_SHOWN)..] {
         let cause = match gap.cause {
             GapCause::Unmounted => "not mounted",
@@ -34,33 +41,65 @@ impl Render for StatusReport {
             None if self.dead_mount => out.paint(RED, "its daemon has died"),
             None => out.paint(YELLOW, "not mounted; changes are not being saved"),
         };
-        out.line(format_args!("Workspace  {} ({state})", self.mountpoint.as_ref().unwrap_or(&self.workspace)));
-        let quota = self.quota_bytes.map_or(String::new(), |quota| format!(" of {}", show_size(quota)));
-        out.line(format_args!("Store      {} ({}{quota})", self.store, show_size(self.store_bytes)));
-        let thinned = self.thinned_until.map_or(String::new(), |end| format!("; whole steps only until {end}"));
-        out.line(format_args!("History    since {}{thinned}", self.history_start));
+        out.line(format_args!(
+            "Workspace  {} ({state})",
+            self.mountpoint.as_ref().unwrap_or(&self.workspace)
+        ));
+        let quota = self
+            .quota_bytes
+            .map_or(String::new(), |quota| format!(" of {}", show_size(quota)));
+        out.line(format_args!(
+            "Store      {} ({}{quota})",
+            self.store,
+            show_size(self.store_bytes)
+        ));
+        let thinned = self.thinned_until.map_or(String::new(), |end| {
+            format!("; whole steps only until {end}")
+        });
+        out.line(format_args!(
+            "History    since {}{thinned}",
+            self.history_start
+        ));
         gaps(out, &self.gaps);
         if let Some(drill) = &self.last_drill {
-            out.line(format_args!("Last drill {}: {}", drill.ran, drill_result(drill)));
+            out.line(format_args!(
+                "Last drill {}: {}",
+                drill.ran,
+                drill_result(drill)
+            ));
         }
         self.warnings.iter().for_each(|warning| out.warn(warning));
         if !self.largest.is_empty() {
             out.line("What takes the most room:");
-            out.list(self.largest.iter().map(|usage| format!("{:>11}  {}", show_size(usage.bytes), usage.path)));
+            out.list(
+                self.largest
+                    .iter()
+                    .map(|usage| format!("{:>11}  {}", show_size(usage.bytes), usage.path)),
+            );
         }
     }
 }
 
 impl Render for Vec<Finding> {
     fn render(&self, out: &mut Out<'_>) {
-        for Finding { check, status, detail, fix } in self {
+        for Finding {
+            check,
+            status,
+            detail,
+            fix,
+        } in self
+        {
             let (word, style) = match status {
                 Severity::Ok => ("ok", GREEN),
                 Severity::Note => ("note", YELLOW),
                 Severity::Problem => ("problem", RED),
             };
-            out.line(format_args!("{} {check}: {detail}", out.paint(style, format_args!("{word:7}"))));
-            fix.iter().for_each(|fix| out.line(format_args!("        fix: {fix}")));
+            out.line(format_args!(
+                "{} {check}: {detail}",
+                out.paint(style, format_args!("{word:7}"))
+            ));
+            fix.iter()
+                .for_each(|fix| out.line(format_args!("        fix: {fix}")));
         }
     }
 }

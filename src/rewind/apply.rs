@@ -45,28 +45,40 @@ impl<'a> Applier<'a> {
     }
 
     pub fn may_try(&self, path: &RelPath) -> bool {
-        self.failures.get(path).is_none_or(|(_, tries)| *tries < TRIES)
+        self.failures
+            .get(path)
+            .is_none_or(|(_, tries)| *tries < TRIES)
     }
 
     /// Opens up what the plan could not read. Returns whether planning again will see more.
     pub fn unlock(&mut self, plan: &Plan) -> bool {
-        let locked =
-            plan.left.values().filter_map(|doubt| if let Doubt::Unreadable(path) = doubt { Some(path) } else { None });
+        let locked = plan.left.values().filter_map(|doubt| {
+            if let Doubt::Unreadable(path) = doubt {
+                Some(path)
+            } else {
+                None
+            }
+        });
         locked.fold(false, |any, path| self.executor.lift(path, 0o400) | any)
     }
 
     fn perform(&mut self, history: &History, action: &PlanAction, path: &RelPath) -> OrDoubt<()> {
         match action {
-            PlanAction::Link { to, .. } if self.failed_last.contains(to) => {
-                Err(self.failures.get(to).map_or(Doubt::Changing, |(doubt, _)| doubt.clone()).into())
-            }
+            PlanAction::Link { to, .. } if self.failed_last.contains(to) => Err(self
+                .failures
+                .get(to)
+                .map_or(Doubt::Changing, |(doubt, _)| doubt.clone())
+                .into()),
             _ => self.executor.perform(history, action, path),
         }
     }
 
     fn note(&mut self, path: &RelPath, done: OrDoubt<()>) -> Result<bool> {
-        let Err(doubt) = done.split()? else { return Ok(true) };
-        let tries = self.failures.get(path).map_or(0, |(_, tries)| *tries) + u32::from(doubt != Doubt::Changing);
+        let Err(doubt) = done.split()? else {
+            return Ok(true);
+        };
+        let tries = self.failures.get(path).map_or(0, |(_, tries)| *tries)
+            + u32::from(doubt != Doubt::Changing);
         self.failures.insert(path.clone(), (doubt, tries));
         self.failed_last.insert(path.clone());
         Ok(false)
@@ -96,13 +108,18 @@ impl<'a> Applier<'a> {
                 self.failed_last.insert(path.clone());
                 continue;
             }
-            let inside = plan.actions[at..].iter().take_while(|next| next.path().within(path));
+            let inside = plan.actions[at..]
+                .iter()
+                .take_while(|next| next.path().within(path));
             let done = match action {
                 PlanAction::Place { stashed, .. } if unfilled.contains_key(stashed) => {
                     Err(unfilled[stashed].clone().into())
                 }
-                PlanAction::Create { wanted, replace, .. }
-                    if wanted.meta.is_dir() && self.stage.is_some() && inside.clone().nth(WORTH_STAGING).is_some() =>
+                PlanAction::Create {
+                    wanted, replace, ..
+                } if wanted.meta.is_dir()
+                    && self.stage.is_some()
+                    && inside.clone().nth(WORTH_STAGING).is_some() =>
                 {
                     let count = inside.count();
                     at += count;
@@ -117,12 +134,22 @@ impl<'a> Applier<'a> {
                 }
                 _ => self.perform(history, action, path),
             };
-            if !self.note(path, done)? && !matches!(action, PlanAction::Remove { .. } | PlanAction::Settle { .. }) {
+            if !self.note(path, done)?
+                && !matches!(
+                    action,
+                    PlanAction::Remove { .. } | PlanAction::Settle { .. }
+                )
+            {
                 blocked = Some(path);
             }
         }
         let stash = RelPath::root().join(STASH);
-        if self.executor.writer.meta(&stash).is_ok_and(|meta| meta.is_some()) {
+        if self
+            .executor
+            .writer
+            .meta(&stash)
+            .is_ok_and(|meta| meta.is_some())
+        {
             // If something is still in it, the next plan deals with that.
             _ = self.executor.remove(&stash, true);
         }
@@ -139,7 +166,9 @@ impl<'a> Applier<'a> {
         let stash = RelPath::root().join(STASH);
         _ = self
             .executor
-            .with_owner_access(&[&RelPath::root()], |writer| writer.make(&stash, NewNode::Dir { perm: 0o700 }));
+            .with_owner_access(&[&RelPath::root()], |writer| {
+                writer.make(&stash, NewNode::Dir { perm: 0o700 })
+            });
         // Copies read files that links and moves touch, and a move must come before that of its directory.
         let mut order: Vec<(usize, &Stash)> = plan.stash.iter().enumerate().collect();
         order.sort_by_key(|(_, stash)| match stash {
@@ -150,23 +179,38 @@ impl<'a> Applier<'a> {
         for (number, entry) in order {
             let to = self.executor.stashed(number);
             let done = match entry {
-                Stash::Copy(wanted, recipe) => {
-                    self.executor.create(history, &to, wanted, &Bytes::Recipe(recipe.clone()), false)
-                }
-                Stash::Link(from) => {
-                    self.executor.with_owner_access(&[from], |writer| writer.link(from, &to)).map_err(failed)
-                }
+                Stash::Copy(wanted, recipe) => self.executor.create(
+                    history,
+                    &to,
+                    wanted,
+                    &Bytes::Recipe(recipe.clone()),
+                    false,
+                ),
+                Stash::Link(from) => self
+                    .executor
+                    .with_owner_access(&[from], |writer| writer.link(from, &to))
+                    .map_err(failed),
                 Stash::Move(from) => self.executor.rename(from, &to),
             };
             unfilled.extend(done.split()?.err().map(|doubt| (number, doubt)));
-            self.stash_log.push((if let Stash::Move(from) = entry { Some(from.clone()) } else { None }, to));
+            self.stash_log.push((
+                if let Stash::Move(from) = entry {
+                    Some(from.clone())
+                } else {
+                    None
+                },
+                to,
+            ));
         }
         Ok(unfilled)
     }
 
     /// What could not be put in its place goes back to where it came from, if that is still free.
     fn empty_stash(&mut self) {
-        let (stash, mut log) = (RelPath::root().join(STASH), std::mem::take(&mut self.stash_log));
+        let (stash, mut log) = (
+            RelPath::root().join(STASH),
+            std::mem::take(&mut self.stash_log),
+        );
         if log.is_empty() || !matches!(self.executor.writer.meta(&stash), Ok(Some(_))) {
             return;
         }
@@ -195,13 +239,18 @@ impl<'a> Applier<'a> {
     ) -> OrDoubt<()> {
         let top = make.path();
         let progress = |count: usize| (self.progress)(done + count.min(inside.len()), all);
-        let staged =
-            self.stage.map(|layout| stage::build(history, layout, top, inside, &progress)).transpose()?.flatten();
+        let staged = self
+            .stage
+            .map(|layout| stage::build(history, layout, top, inside, &progress))
+            .transpose()?
+            .flatten();
         if replace {
             self.executor.remove(top, false)?;
         }
         self.executor
-            .with_owner_access(&[&top.parent()], |writer| writer.make(top, NewNode::Dir { perm: 0o700 }))
+            .with_owner_access(&[&top.parent()], |writer| {
+                writer.make(top, NewNode::Dir { perm: 0o700 })
+            })
             .map_err(failed)?;
         let later = match staged.filter(|staged| !staged.place.exists()) {
             Some(staged) => {
@@ -209,7 +258,10 @@ impl<'a> Applier<'a> {
                 staged.rest
             }
             None => {
-                self.stage.take().into_iter().for_each(|layout| _ = sys::remove_tree(&layout.stage()));
+                self.stage
+                    .take()
+                    .into_iter()
+                    .for_each(|layout| _ = sys::remove_tree(&layout.stage()));
                 inside.iter().collect()
             }
         };
@@ -231,19 +283,31 @@ impl<'a> Applier<'a> {
         let mut modes = plan.finally.clone();
         for (ino, (path, perm)) in std::mem::take(&mut self.executor.lifted) {
             if !plan.owned.contains(&ino)
-                && self.executor.writer.meta(&path).is_ok_and(|meta| meta.is_some_and(|meta| meta.ino == ino))
+                && self
+                    .executor
+                    .writer
+                    .meta(&path)
+                    .is_ok_and(|meta| meta.is_some_and(|meta| meta.ino == ino))
             {
                 modes.push((path, perm));
             }
         }
         modes.sort();
-        self.failures.retain(|path, _| plan.actions.iter().any(|action| action.path() == path));
+        self.failures
+            .retain(|path, _| plan.actions.iter().any(|action| action.path() == path));
         for (path, perm) in modes.into_iter().rev() {
-            let set = self.executor.writer.alter(&path, Alter::Chmod { perm }).map(drop).map_err(failed);
+            let set = self
+                .executor
+                .writer
+                .alter(&path, Alter::Chmod { perm })
+                .map(drop)
+                .map_err(failed);
             self.note(&path, set)?;
         }
         self.executor.writer.rest();
-        self.stage.iter().for_each(|layout| _ = sys::remove_tree(&layout.stage()));
+        self.stage
+            .iter()
+            .for_each(|layout| _ = sys::remove_tree(&layout.stage()));
         Ok(())
     }
 
@@ -251,7 +315,10 @@ impl<'a> Applier<'a> {
     pub fn unfinished(&self, plan: &Plan) -> BTreeMap<RelPath, Doubt> {
         let mut left: BTreeMap<RelPath, Doubt> = self.failures().collect();
         for path in plan.actions.iter().map(PlanAction::path) {
-            if !path.ancestors().any(|above| self.failures.contains_key(&above)) {
+            if !path
+                .ancestors()
+                .any(|above| self.failures.contains_key(&above))
+            {
                 left.entry(path.clone()).or_insert(Doubt::Changing);
             }
         }
@@ -259,6 +326,8 @@ impl<'a> Applier<'a> {
     }
 
     pub fn failures(&self) -> impl Iterator<Item = (RelPath, Doubt)> {
-        self.failures.iter().map(|(path, (doubt, _))| (path.clone(), doubt.clone()))
+        self.failures
+            .iter()
+            .map(|(path, (doubt, _))| (path.clone(), doubt.clone()))
     }
 }

@@ -21,7 +21,11 @@ impl Calls {
             match &entry.event {
                 Event::Outside(saved) => {
                     let sight = (entry.seq, saved.step, saved.meta.map(|meta| meta.ctime));
-                    calls.saved.entry(saved.path.clone()).or_default().push(sight);
+                    calls
+                        .saved
+                        .entry(saved.path.clone())
+                        .or_default()
+                        .push(sight);
                 }
                 Event::CallEnded { step } => _ = calls.ended.insert(*step, entry.time),
                 _ => {}
@@ -35,12 +39,24 @@ impl Calls {
         let mut sights = Vec::new();
         for above in path.ancestors() {
             let saved = self.saved.get(&above).into_iter().flatten();
-            sights.extend(saved.map(|&(seq, step, ctime)| (seq, step, ctime.filter(|_| above == *path))));
+            sights.extend(
+                saved.map(|&(seq, step, ctime)| (seq, step, ctime.filter(|_| above == *path))),
+            );
         }
         sights.sort_by_key(|(seq, ..)| *seq);
         // A call's snapshot of a directory comes before those of its files.
-        let by_call: Vec<_> = sights.chunk_by(|one, other| one.1 == other.1).filter_map(<[_]>::last).collect();
-        let next_seen = by_call.iter().skip(1).map(|(.., ctime)| *ctime).chain([Some(ctime)]);
-        by_call.iter().zip(next_seen).find_map(|((_, step, _), next)| (next? > *self.ended.get(step)?).then_some(*step))
+        let by_call: Vec<_> = sights
+            .chunk_by(|one, other| one.1 == other.1)
+            .filter_map(<[_]>::last)
+            .collect();
+        let next_seen = by_call
+            .iter()
+            .skip(1)
+            .map(|(.., ctime)| *ctime)
+            .chain([Some(ctime)]);
+        by_call
+            .iter()
+            .zip(next_seen)
+            .find_map(|((_, step, _), next)| (next? > *self.ended.get(step)?).then_some(*step))
     }
 }

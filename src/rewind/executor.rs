@@ -30,9 +30,11 @@ pub struct Executor<'a> {
 pub fn failed(source: io::Error) -> DoubtOrError {
     match source.raw_os_error() {
         // The mount has gone, so every other path would fail too.
-        Some(libc::ENOTCONN | libc::ECONNABORTED) => {
-            Error::Io { doing: "the mount went away during the rewind".into(), source }.into()
+        Some(libc::ENOTCONN | libc::ECONNABORTED) => Error::Io {
+            doing: "the mount went away during the rewind".into(),
+            source,
         }
+        .into(),
         Some(OUTDATED) => Doubt::Changing.into(),
         _ => Doubt::Failed(describe(&source)).into(),
     }
@@ -41,7 +43,12 @@ pub fn failed(source: io::Error) -> DoubtOrError {
 impl<'a> Executor<'a> {
     pub fn new(writer: &'a mut dyn WritableTree) -> Result<Self> {
         sys::thread::set_umask(0).context("cannot set the umask")?;
-        Ok(Self { writer, lifted: HashMap::new(), cannot_label: false, batch: 0 })
+        Ok(Self {
+            writer,
+            lifted: HashMap::new(),
+            cannot_label: false,
+            batch: 0,
+        })
     }
 
     /// Gives the owner `bits` on `path`, and full access to the directories down to it.
@@ -49,7 +56,9 @@ impl<'a> Executor<'a> {
         let mut lifted = false;
         let down: Vec<RelPath> = path.ancestors().chain([RelPath::root()]).collect();
         for (up, step) in down.into_iter().enumerate().rev() {
-            let Ok(Some(meta)) = self.writer.meta(&step) else { break };
+            let Ok(Some(meta)) = self.writer.meta(&step) else {
+                break;
+            };
             let needed = if !meta.is_dir() {
                 bits
             } else if up <= 1 {
@@ -59,7 +68,15 @@ impl<'a> Executor<'a> {
             };
             if meta.mode & needed != needed
                 && meta.kind() != Kind::Symlink
-                && self.writer.alter(&step, Alter::Chmod { perm: meta.perm() | needed }).is_ok()
+                && self
+                    .writer
+                    .alter(
+                        &step,
+                        Alter::Chmod {
+                            perm: meta.perm() | needed,
+                        },
+                    )
+                    .is_ok()
             {
                 self.lifted.entry(meta.ino).or_insert((step, meta.perm()));
                 lifted = true;
@@ -75,7 +92,12 @@ impl<'a> Executor<'a> {
         change: impl Fn(&mut dyn WritableTree) -> io::Result<T>,
     ) -> io::Result<T> {
         match change(self.writer) {
-            Err(err) if sys::is_denied(&err) && paths.iter().fold(false, |any, path| self.lift(path, 0o600) | any) => {
+            Err(err)
+                if sys::is_denied(&err)
+                    && paths
+                        .iter()
+                        .fold(false, |any, path| self.lift(path, 0o600) | any) =>
+            {
                 change(self.writer)
             }
             done => done,
@@ -83,7 +105,8 @@ impl<'a> Executor<'a> {
     }
 
     fn alter(&mut self, path: &RelPath, change: Alter<'_>) -> OrDoubt<u64> {
-        self.with_owner_access(&[path], |writer| writer.alter(path, change)).map_err(failed)
+        self.with_owner_access(&[path], |writer| writer.alter(path, change))
+            .map_err(failed)
     }
 
     pub fn remove(&mut self, path: &RelPath, is_dir: bool) -> OrDoubt<()> {
@@ -94,38 +117,67 @@ impl<'a> Executor<'a> {
 
     pub fn rename(&mut self, from: &RelPath, to: &RelPath) -> OrDoubt<()> {
         // A directory that moves must be writable itself, for its `..`.
-        let is_dir = self.writer.meta(from).is_ok_and(|meta| meta.is_some_and(|meta| meta.is_dir()));
-        self.with_owner_access(&[&if is_dir { from.clone() } else { from.parent() }, &to.parent()], |writer| {
-            writer.rename(from, to)
-        })
+        let is_dir = self
+            .writer
+            .meta(from)
+            .is_ok_and(|meta| meta.is_some_and(|meta| meta.is_dir()));
+        self.with_owner_access(
+            &[
+                &if is_dir { from.clone() } else { from.parent() },
+                &to.parent(),
+            ],
+            |writer| writer.rename(from, to),
+        )
         .map_err(failed)
     }
 
     pub fn stashed(&self, number: usize) -> RelPath {
-        RelPath::root().join(STASH).join(format!("{}-{number}", self.batch))
+        RelPath::root()
+            .join(STASH)
+            .join(format!("{}-{number}", self.batch))
     }
 
     /// Does `action` at `path`, which is its own unless it is being staged.
-    pub fn perform(&mut self, history: &History, action: &PlanAction, path: &RelPath) -> OrDoubt<()> {
+    pub fn perform(
+        &mut self,
+        history: &History,
+        action: &PlanAction,
+        path: &RelPath,
+    ) -> OrDoubt<()> {
         match action {
             PlanAction::Remove { is_dir, .. } => self.remove(path, *is_dir),
-            PlanAction::Create { wanted, bytes, replace, .. } => self.create(history, path, wanted, bytes, *replace),
-            PlanAction::Place { stashed, replace, .. } => {
+            PlanAction::Create {
+                wanted,
+                bytes,
+                replace,
+                ..
+            } => self.create(history, path, wanted, bytes, *replace),
+            PlanAction::Place {
+                stashed, replace, ..
+            } => {
                 if *replace {
                     self.remove(path, false)?;
                 }
                 self.rename(&self.stashed(*stashed), path)
             }
             PlanAction::Link { to, replace, .. } => {
-                self.writer.meta(to).map_err(failed)?.ok_or(Doubt::Changing)?;
+                self.writer
+                    .meta(to)
+                    .map_err(failed)?
+                    .ok_or(Doubt::Changing)?;
                 if *replace {
                     self.remove(path, false)?;
                 }
-                self.with_owner_access(&[&path.parent(), to], |writer| writer.link(to, path)).map_err(failed)
+                self.with_owner_access(&[&path.parent(), to], |writer| writer.link(to, path))
+                    .map_err(failed)
             }
-            PlanAction::Patch { wanted, bytes, ranges, size_now, .. } => {
-                self.patch(history, path, wanted, bytes, ranges, *size_now)
-            }
+            PlanAction::Patch {
+                wanted,
+                bytes,
+                ranges,
+                size_now,
+                ..
+            } => self.patch(history, path, wanted, bytes, ranges, *size_now),
             PlanAction::Settle { wanted, now, .. } => self.settle(path, wanted, now.as_deref()),
         }
     }
@@ -140,34 +192,60 @@ impl<'a> Executor<'a> {
     ) -> OrDoubt<()> {
         let meta = &wanted.meta;
         let size = if meta.is_file() { meta.size } else { 0 };
-        let whole = [Range { start: 0, end: size }];
+        let whole = [Range {
+            start: 0,
+            end: size,
+        }];
         let loaded = load(history, bytes, &whole, replace)?;
         if replace {
             self.remove(path, false)?;
         }
         let new = match meta.kind() {
             // Setuid and setgid come after the owner, and xattrs need write permission.
-            Kind::File => {
-                NewNode::File { perm: meta.perm() & 0o777 | if wanted.extras.xattrs.is_empty() { 0 } else { 0o200 } }
-            }
+            Kind::File => NewNode::File {
+                perm: meta.perm() & 0o777
+                    | if wanted.extras.xattrs.is_empty() {
+                        0
+                    } else {
+                        0o200
+                    },
+            },
             Kind::Dir => NewNode::Dir { perm: 0o700 },
-            Kind::Symlink => {
-                NewNode::Symlink { target: OsStr::from_bytes(wanted.extras.link.as_deref().unwrap_or_default()) }
-            }
-            _ => NewNode::Special { mode: meta.mode & !0o7000, rdev: meta.rdev },
+            Kind::Symlink => NewNode::Symlink {
+                target: OsStr::from_bytes(wanted.extras.link.as_deref().unwrap_or_default()),
+            },
+            _ => NewNode::Special {
+                mode: meta.mode & !0o7000,
+                rdev: meta.rdev,
+            },
         };
-        self.with_owner_access(&[&path.parent()], |writer| writer.make(path, new)).map_err(failed)?;
+        self.with_owner_access(&[&path.parent()], |writer| writer.make(path, new))
+            .map_err(failed)?;
         if meta.is_dir() {
             return Ok(());
         }
         let filled = self
             .write(history, path, bytes, &whole, loaded)
-            .and_then(|end| if end < size { self.alter(path, Alter::Truncate { size: meta.size }) } else { Ok(0) });
+            .and_then(|end| {
+                if end < size {
+                    self.alter(path, Alter::Truncate { size: meta.size })
+                } else {
+                    Ok(0)
+                }
+            });
         // Half a file would be a version that never existed.
         filled.inspect_err(|_| _ = self.remove(path, false))?;
-        let mode = if let NewNode::File { perm } = new { libc::S_IFREG | perm } else { meta.mode & !0o7000 };
-        let made =
-            Meta { mode, uid: rustix::process::geteuid().as_raw(), gid: rustix::process::getegid().as_raw(), ..*meta };
+        let mode = if let NewNode::File { perm } = new {
+            libc::S_IFREG | perm
+        } else {
+            meta.mode & !0o7000
+        };
+        let made = Meta {
+            mode,
+            uid: rustix::process::geteuid().as_raw(),
+            gid: rustix::process::getegid().as_raw(),
+            ..*meta
+        };
         self.settle(path, wanted, Some(&(made, Extras::default())))
     }
 
@@ -184,9 +262,16 @@ impl<'a> Executor<'a> {
         let mut edits = Vec::new();
         if let Bytes::Recipe(recipe) = bytes {
             for range in ranges.iter().filter(|range| range.start < size_now) {
-                let edges =
-                    history.contents(recipe).data(range.clone())?.into_iter().flat_map(|data| [data.start, data.end]);
-                let edges: Vec<u64> = [range.start].into_iter().chain(edges).chain([range.end]).collect();
+                let edges = history
+                    .contents(recipe)
+                    .data(range.clone())?
+                    .into_iter()
+                    .flat_map(|data| [data.start, data.end]);
+                let edges: Vec<u64> = [range.start]
+                    .into_iter()
+                    .chain(edges)
+                    .chain([range.end])
+                    .collect();
                 edits.extend(
                     edges
                         .as_chunks()
@@ -197,15 +282,32 @@ impl<'a> Executor<'a> {
                 );
             }
         }
-        let loaded = if let Bytes::Literal(data) = bytes { Some(vec![(0, data.clone())]) } else { loaded };
+        let loaded = if let Bytes::Literal(data) = bytes {
+            Some(vec![(0, data.clone())])
+        } else {
+            loaded
+        };
         let is_loaded = loaded.is_some();
-        edits.extend(loaded.into_iter().flatten().map(|(offset, bytes)| Edit::Write { offset, bytes }));
-        let is_staged = self.writer.stage(path, is_loaded.then_some(&edits)).map_err(failed)? && is_loaded;
-        match self.with_owner_access(&[path], |writer| writer.alter(path, Alter::Truncate { size })) {
+        edits.extend(
+            loaded
+                .into_iter()
+                .flatten()
+                .map(|(offset, bytes)| Edit::Write { offset, bytes }),
+        );
+        let is_staged = self
+            .writer
+            .stage(path, is_loaded.then_some(&edits))
+            .map_err(failed)?
+            && is_loaded;
+        match self.with_owner_access(&[path], |writer| {
+            writer.alter(path, Alter::Truncate { size })
+        }) {
             // A program that is running, or another user's file, cannot be changed but can be replaced.
             Err(err) if matches!(err.raw_os_error(), Some(libc::ETXTBSY | libc::EACCES)) => {
                 let draft = path.parent().join(format!("{STASH}-{}", self.batch));
-                return self.create(history, &draft, wanted, bytes, false).and_then(|()| self.rename(&draft, path));
+                return self
+                    .create(history, &draft, wanted, bytes, false)
+                    .and_then(|()| self.rename(&draft, path));
             }
             resized => resized.map_err(failed)?,
         };
@@ -214,10 +316,16 @@ impl<'a> Executor<'a> {
             return Ok(());
         }
         for edit in edits {
-            edit.apply(size, |change| self.with_owner_access(&[path], |writer| writer.alter(path, change)))
-                .map_err(failed)?;
+            edit.apply(size, |change| {
+                self.with_owner_access(&[path], |writer| writer.alter(path, change))
+            })
+            .map_err(failed)?;
         }
-        if is_loaded { Ok(()) } else { self.write(history, path, bytes, ranges, None).map(drop) }
+        if is_loaded {
+            Ok(())
+        } else {
+            self.write(history, path, bytes, ranges, None).map(drop)
+        }
     }
 
     /// Returns where the last data ends.
@@ -239,17 +347,26 @@ impl<'a> Executor<'a> {
         };
         match (bytes, loaded) {
             (Bytes::Literal(data), _) => put(0, data)?,
-            (_, Some(loaded)) => loaded.iter().try_for_each(|(offset, data)| put(*offset, data))?,
+            (_, Some(loaded)) => loaded
+                .iter()
+                .try_for_each(|(offset, data)| put(*offset, data))?,
             (Bytes::Recipe(recipe), None) => {
                 let mut contents = history.contents(recipe);
-                ranges.iter().try_for_each(|range| contents.stream(range.clone(), &mut put))?;
+                ranges
+                    .iter()
+                    .try_for_each(|range| contents.stream(range.clone(), &mut put))?;
             }
         }
         Ok(end)
     }
 
     /// Sets what it can, and reports the first thing that it could not.
-    fn settle(&mut self, path: &RelPath, wanted: &Wanted, now: Option<&(Meta, Extras)>) -> OrDoubt<()> {
+    fn settle(
+        &mut self,
+        path: &RelPath,
+        wanted: &Wanted,
+        now: Option<&(Meta, Extras)>,
+    ) -> OrDoubt<()> {
         let (meta, xattrs) = (&wanted.meta, &wanted.extras.xattrs);
         let made = (
             Meta {
@@ -264,30 +381,46 @@ impl<'a> Executor<'a> {
         let mut changes = Vec::new();
         // A change of owner clears setuid and file capabilities, so it comes first.
         let chowns = (meta.uid, meta.gid) != (have.uid, have.gid);
-        changes.extend(
-            chowns.then_some(Alter::Chown { uid: (meta.uid != have.uid).then_some(meta.uid), gid: Some(meta.gid) }),
-        );
+        changes.extend(chowns.then_some(Alter::Chown {
+            uid: (meta.uid != have.uid).then_some(meta.uid),
+            gid: Some(meta.gid),
+        }));
         changes.extend(
             had.keys()
                 .filter(|name| !xattrs.contains_key(*name))
-                .map(|name| Alter::RemoveXattr { name: OsStr::from_bytes(name) }),
+                .map(|name| Alter::RemoveXattr {
+                    name: OsStr::from_bytes(name),
+                }),
         );
-        let stale = xattrs.iter().filter(|(name, value)| chowns || had.get(*name) != Some(value));
-        changes.extend(stale.map(|(name, value)| Alter::SetXattr { name: OsStr::from_bytes(name), value, flags: 0 }));
+        let stale = xattrs
+            .iter()
+            .filter(|(name, value)| chowns || had.get(*name) != Some(value));
+        changes.extend(stale.map(|(name, value)| Alter::SetXattr {
+            name: OsStr::from_bytes(name),
+            value,
+            flags: 0,
+        }));
         if meta.kind() != Kind::Symlink
-            && (meta.mode != have.mode || !changes.is_empty() && (meta.mode & 0o6000 != 0 || !xattrs.is_empty()))
+            && (meta.mode != have.mode
+                || !changes.is_empty() && (meta.mode & 0o6000 != 0 || !xattrs.is_empty()))
         {
             changes.push(Alter::Chmod { perm: meta.perm() });
         }
         if let Mtime::Exactly(mtime) = wanted.mtime {
-            let atime = if mtime == meta.mtime { SetTime::At(meta.atime) } else { SetTime::Keep };
-            changes.push(Alter::Times { atime, mtime: SetTime::At(mtime) });
+            let atime = if mtime == meta.mtime {
+                SetTime::At(meta.atime)
+            } else {
+                SetTime::Keep
+            };
+            changes.push(Alter::Times {
+                atime,
+                mtime: SetTime::At(mtime),
+            });
         }
         let mut first_failure = Ok(());
         for change in changes {
             let done = self.alter(path, change).map(drop);
-            let is_label =
-                matches!(change, Alter::SetXattr { name, .. } | Alter::RemoveXattr { name } if name == LABEL);
+            let is_label = matches!(change, Alter::SetXattr { name, .. } | Alter::RemoveXattr { name } if name == LABEL);
             if is_label && matches!(done, Err(DoubtOrError::Doubt(Doubt::Failed(_)))) {
                 self.cannot_label = true;
             } else {
@@ -307,14 +440,28 @@ impl Drop for Executor<'_> {
 type Loaded = Vec<(u64, Vec<u8>)>;
 
 /// Reads `ranges` before anything is touched. Large ones are only checked, and only if `must_check`.
-fn load(history: &History, bytes: &Bytes, ranges: &[Range<u64>], must_check: bool) -> OrDoubt<Option<Loaded>> {
-    let Bytes::Recipe(recipe) = bytes else { return Ok(None) };
-    let mut loaded = (ranges.iter().map(|range| range.end - range.start).sum::<u64>() <= IN_MEMORY).then(Vec::new);
+fn load(
+    history: &History,
+    bytes: &Bytes,
+    ranges: &[Range<u64>],
+    must_check: bool,
+) -> OrDoubt<Option<Loaded>> {
+    let Bytes::Recipe(recipe) = bytes else {
+        return Ok(None);
+    };
+    let mut loaded = (ranges
+        .iter()
+        .map(|range| range.end - range.start)
+        .sum::<u64>()
+        <= IN_MEMORY)
+        .then(Vec::new);
     if loaded.is_some() || must_check {
         let mut contents = history.contents(recipe);
         for range in ranges {
             contents.stream(range.clone(), |offset, data| {
-                loaded.iter_mut().for_each(|loaded| loaded.push((offset, data.to_vec())));
+                loaded
+                    .iter_mut()
+                    .for_each(|loaded| loaded.push((offset, data.to_vec())));
                 Ok(())
             })?;
         }

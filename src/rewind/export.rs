@@ -27,43 +27,81 @@ pub fn export(
     progress: &dyn Fn(usize, usize),
 ) -> Result<Exported> {
     let tree = Tree::open(into).context(format_args!("cannot open {}", escape(into)))?;
-    let goal = Goal { times: Times::Preserve, ..Goal::rewind(paths, at) };
-    let mut plan =
-        plan(history, &goal, &Round { detached: true, ..Round::first(&goal, &crate::store::StepKind::Rewind) })?;
+    let goal = Goal {
+        times: Times::Preserve,
+        ..Goal::rewind(paths, at)
+    };
+    let mut plan = plan(
+        history,
+        &goal,
+        &Round {
+            detached: true,
+            ..Round::first(&goal, &crate::store::StepKind::Rewind)
+        },
+    )?;
     let mut writer = Direct::new(&tree);
     let mut applier = Applier::new(&mut writer, None, progress)?;
     applier.apply(history, &plan)?;
     let mut left: BTreeMap<RelPath, Doubt> = applier.failures().collect();
     let (mut exported, mut cursor) = (Exported::default(), tree.cursor());
-    for action in plan.actions.iter().filter(|action| !left.contains_key(action.path())).collect::<Vec<_>>() {
-        if let PlanAction::Create { path, wanted, bytes: Bytes::Recipe(recipe), .. } = action
+    for action in plan
+        .actions
+        .iter()
+        .filter(|action| !left.contains_key(action.path()))
+        .collect::<Vec<_>>()
+    {
+        if let PlanAction::Create {
+            path,
+            wanted,
+            bytes: Bytes::Recipe(recipe),
+            ..
+        } = action
             && wanted.meta.is_file()
         {
             left.extend(
-                read_back(history, &mut cursor, path, recipe).split()?.err().map(|doubt| (path.clone(), doubt)),
+                read_back(history, &mut cursor, path, recipe)
+                    .split()?
+                    .err()
+                    .map(|doubt| (path.clone(), doubt)),
             );
             (exported.files, exported.bytes) = (exported.files + 1, exported.bytes + recipe.size);
         }
     }
     applier.finish(&plan)?;
     left.extend(applier.failures().chain(std::mem::take(&mut plan.left)));
-    exported.outcome =
-        RestoreOutcome { changed: plan.summary, left, skipped: plan.skipped, ..RestoreOutcome::default() };
+    exported.outcome = RestoreOutcome {
+        changed: plan.summary,
+        left,
+        skipped: plan.skipped,
+        ..RestoreOutcome::default()
+    };
     Ok(exported)
 }
 
 /// Saved bytes are checked against their recorded hashes as they are read.
-fn read_back(history: &History, cursor: &mut Cursor, path: &RelPath, recipe: &crate::history::Recipe) -> OrDoubt<()> {
-    let differs = || DoubtOrError::from(Doubt::Failed("the copy differs from what was saved".into()));
+fn read_back(
+    history: &History,
+    cursor: &mut Cursor,
+    path: &RelPath,
+    recipe: &crate::history::Recipe,
+) -> OrDoubt<()> {
+    let differs =
+        || DoubtOrError::from(Doubt::Failed("the copy differs from what was saved".into()));
     let file = cursor.open(path, Access::Read).map_err(|_| differs())?;
     let mut copy = Vec::new();
-    history.contents(recipe).stream(0..recipe.size, |offset, bytes| {
-        copy.resize(bytes.len(), 0);
-        if sys::read_up_to(&file, &mut copy, offset).is_ok_and(|len| copy[..len] == *bytes) {
-            Ok(())
-        } else {
-            Err(differs())
-        }
-    })?;
-    if file.metadata().is_ok_and(|meta| meta.len() == recipe.size) { Ok(()) } else { Err(differs()) }
+    history
+        .contents(recipe)
+        .stream(0..recipe.size, |offset, bytes| {
+            copy.resize(bytes.len(), 0);
+            if sys::read_up_to(&file, &mut copy, offset).is_ok_and(|len| copy[..len] == *bytes) {
+                Ok(())
+            } else {
+                Err(differs())
+            }
+        })?;
+    if file.metadata().is_ok_and(|meta| meta.len() == recipe.size) {
+        Ok(())
+    } else {
+        Err(differs())
+    }
 }

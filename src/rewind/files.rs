@@ -9,13 +9,29 @@ use crate::history::{Extras, Live, Node, OrDoubt, Recipe};
 use crate::sys::{Ino, Meta, RelPath};
 
 impl Planner<'_> {
-    pub fn file(&mut self, path: &RelPath, want: &Node, have: Option<Live>, visit: Visit) -> OrDoubt<()> {
+    pub fn file(
+        &mut self,
+        path: &RelPath,
+        want: &Node,
+        have: Option<Live>,
+        visit: Visit,
+    ) -> OrDoubt<()> {
         let key = (want.meta.ino, want.at);
         if let Some((first, inode)) = self.homes.get(&key).cloned() {
-            if have.as_ref().is_none_or(|have| Some(have.meta.ino) != inode) {
+            if have
+                .as_ref()
+                .is_none_or(|have| Some(have.meta.ino) != inode)
+            {
                 let replace = self.displace(path, have.as_ref(), visit.at)?;
-                self.plan.summary.insert(path.clone(), if replace { Verb::Modify } else { Verb::Create });
-                self.plan.actions.push(PlanAction::Link { path: path.clone(), to: first, replace });
+                self.plan.summary.insert(
+                    path.clone(),
+                    if replace { Verb::Modify } else { Verb::Create },
+                );
+                self.plan.actions.push(PlanAction::Link {
+                    path: path.clone(),
+                    to: first,
+                    replace,
+                });
             }
             return Ok(());
         }
@@ -27,9 +43,18 @@ impl Planner<'_> {
     }
 
     /// Returns the live inode that will be at `path`, or `None` for a new one.
-    fn first_name(&mut self, path: &RelPath, want: &Node, have: Option<Live>, visit: Visit) -> OrDoubt<Option<Ino>> {
+    fn first_name(
+        &mut self,
+        path: &RelPath,
+        want: &Node,
+        have: Option<Live>,
+        visit: Visit,
+    ) -> OrDoubt<Option<Ino>> {
         let history = self.history;
-        if want.is_unchanged() && have.as_ref().is_some_and(|have| have.meta == want.meta) && !visit.carried {
+        if want.is_unchanged()
+            && have.as_ref().is_some_and(|have| have.meta == want.meta)
+            && !visit.carried
+        {
             return Ok(Some(want.meta.ino));
         }
         let home = history.home(want, have.as_ref())?;
@@ -37,23 +62,39 @@ impl Planner<'_> {
             self.plan.spared.push(path.clone());
             return Ok(None);
         }
-        let recipe = if want.meta.is_file() { history.recipe(want, home.as_ref())? } else { Recipe::default() };
+        let recipe = if want.meta.is_file() {
+            history.recipe(want, home.as_ref())?
+        } else {
+            Recipe::default()
+        };
         let extras = history.extras(want, home.as_ref())?;
         if have.as_ref().is_some_and(|have| have.meta.is_dir()) {
             // The directory goes first, so it must be certain that the file can follow.
-            history.contents(&recipe).stream(0..recipe.size, |_, _| Ok(()))?;
+            history
+                .contents(&recipe)
+                .stream(0..recipe.size, |_, _| Ok(()))?;
         }
 
         if let Some(home) = home.filter(|_| !self.round.detached) {
             let stays = have.as_ref() == Some(&home);
-            let stash = if stays { None } else { self.fetch(path, want, &home)? };
+            let stash = if stays {
+                None
+            } else {
+                self.fetch(path, want, &home)?
+            };
             if stays || stash.is_some() {
                 let ranges = self.differences(&recipe, &home, usize::MAX)?;
                 if let Some(stash) = stash {
                     let replace = self.displace(path, have.as_ref(), visit.at)?;
                     self.bring(path, stash, replace);
                 }
-                return self.patch(path, (want, extras), (recipe, ranges), &home, !stays || visit.carried);
+                return self.patch(
+                    path,
+                    (want, extras),
+                    (recipe, ranges),
+                    &home,
+                    !stays || visit.carried,
+                );
             }
         }
         if let Some(have) = &have
@@ -79,7 +120,10 @@ impl Planner<'_> {
         if recipe.base.is_some() && !self.round.detached {
             self.bring(path, Stash::Copy(wanted, recipe), replace);
         } else {
-            self.plan.summary.insert(path.clone(), if replace { Verb::Modify } else { Verb::Create });
+            self.plan.summary.insert(
+                path.clone(),
+                if replace { Verb::Modify } else { Verb::Create },
+            );
             self.plan.actions.push(PlanAction::Create {
                 path: path.clone(),
                 wanted,
@@ -103,7 +147,11 @@ impl Planner<'_> {
         let mtime = self.mtime(want, patches || is_new_here);
         let wanted = self.wanted(path, want.meta, extras, mtime, Some(live));
         if patches {
-            let verb = self.plan.summary.entry(path.clone()).or_insert(Verb::Modify);
+            let verb = self
+                .plan
+                .summary
+                .entry(path.clone())
+                .or_insert(Verb::Modify);
             if *verb == Verb::Attributes {
                 *verb = Verb::Modify;
             }
@@ -115,18 +163,25 @@ impl Planner<'_> {
                 size_now: live.meta.size,
             });
         }
-        self.settle(path, wanted, live, patches).map(|()| Some(live.meta.ino))
+        self.settle(path, wanted, live, patches)
+            .map(|()| Some(live.meta.ino))
     }
 
     /// Whether `have`, which has replaced the wanted file, may be patched into it. Programs and
     /// git's own files are mapped by whoever uses them, so those are replaced again.
     fn can_take_bytes(&self, have: &Live, want: &Node, recipe: &Recipe) -> OrDoubt<bool> {
-        let is_plain = |meta: &Meta| meta.is_file() && meta.nlink == 1 && meta.size <= super::executor::IN_MEMORY;
+        let is_plain = |meta: &Meta| {
+            meta.is_file() && meta.nlink == 1 && meta.size <= super::executor::IN_MEMORY
+        };
         let (new, old) = (&have.meta, &want.meta);
         let is_program = || {
             let mut magic = [0; 4];
             new.size >= 4
-                && self.history.contents(&Recipe::of_live(have)).read(0, &mut magic).is_ok()
+                && self
+                    .history
+                    .contents(&Recipe::of_live(have))
+                    .read(0, &mut magic)
+                    .is_ok()
                 && magic == *b"\x7fELF"
         };
         Ok(self.round.in_place
@@ -142,17 +197,26 @@ impl Planner<'_> {
     /// How the inode gets from where it lives to `path`. `None` if it must stay there as it is.
     fn fetch(&mut self, path: &RelPath, want: &Node, home: &Live) -> OrDoubt<Option<Stash>> {
         if !want.meta.has_other_names() {
-            return Ok(self.claim(home, path).then(|| Stash::Move(home.path.clone())));
+            return Ok(self
+                .claim(home, path)
+                .then(|| Stash::Move(home.path.clone())));
         }
         let was_there = || {
             Ok::<_, crate::history::DoubtOrError>(
-                self.history.node(&home.path, want.at)?.is_some_and(|node| node.meta.same_inode(&want.meta)),
+                self.history
+                    .node(&home.path, want.at)?
+                    .is_some_and(|node| node.meta.same_inode(&want.meta)),
             )
         };
         Ok((self.covers(home) || was_there()?).then(|| Stash::Link(home.path.clone())))
     }
 
-    fn differences(&self, recipe: &Recipe, live: &Live, most: usize) -> OrDoubt<Vec<std::ops::Range<u64>>> {
+    fn differences(
+        &self,
+        recipe: &Recipe,
+        live: &Live,
+        most: usize,
+    ) -> OrDoubt<Vec<std::ops::Range<u64>>> {
         if !live.meta.is_file() {
             return Ok(Vec::new());
         }
@@ -163,19 +227,32 @@ impl Planner<'_> {
         )
     }
 
-    fn can_stand_in(&self, have: &Live, want: &Node, recipe: &Recipe, extras: &Extras) -> OrDoubt<bool> {
+    fn can_stand_in(
+        &self,
+        have: &Live,
+        want: &Node,
+        recipe: &Recipe,
+        extras: &Extras,
+    ) -> OrDoubt<bool> {
         let (new, old) = (&have.meta, &want.meta);
-        if (new.kind(), new.rdev) != (old.kind(), old.rdev) || (old.is_file() && new.size != old.size) {
+        if (new.kind(), new.rdev) != (old.kind(), old.rdev)
+            || (old.is_file() && new.size != old.size)
+        {
             return Ok(false);
         }
         // It must not be needed as itself, nor join two files that were apart.
-        if self.stand_ins.get(&new.ino).is_some_and(|other| *other != old.ino)
+        if self
+            .stand_ins
+            .get(&new.ino)
+            .is_some_and(|other| *other != old.ino)
             || self.history.existed_at(new, want.at)?
         {
             return Ok(false);
         }
-        Ok((extras.link.is_none() || extras.link == self.history.live_extras(have)?.link)
-            && self.differences(recipe, have, 1)?.is_empty())
+        Ok(
+            (extras.link.is_none() || extras.link == self.history.live_extras(have)?.link)
+                && self.differences(recipe, have, 1)?.is_empty(),
+        )
     }
 
     fn mtime(&self, want: &Node, is_restored: bool) -> Mtime {
@@ -196,24 +273,41 @@ impl Planner<'_> {
         have: Option<Live>,
     ) -> OrDoubt<()> {
         let (history, size) = (self.history, bytes.len() as u64);
-        let (fresh, literal) = (Mtime::Fresh(model.meta.mtime), || Bytes::Literal(bytes.to_vec()));
+        let (fresh, literal) = (Mtime::Fresh(model.meta.mtime), || {
+            Bytes::Literal(bytes.to_vec())
+        });
         let Some(have) = have.clone().filter(|have| have.meta.is_file()) else {
             let replace = self.displace(path, have.as_ref(), model.at)?;
             let wanted = self.wanted(
                 path,
-                Meta { mode: libc::S_IFREG | perm, size, ..model.meta },
+                Meta {
+                    mode: libc::S_IFREG | perm,
+                    size,
+                    ..model.meta
+                },
                 history.extras_of(model)?,
                 fresh,
                 None,
             );
             self.plan.summary.insert(path.clone(), Verb::Create);
-            self.plan.actions.push(PlanAction::Create { path: path.clone(), wanted, bytes: literal(), replace });
+            self.plan.actions.push(PlanAction::Create {
+                path: path.clone(),
+                wanted,
+                bytes: literal(),
+                replace,
+            });
             return Ok(());
         };
         let mut now = vec![0; have.meta.size.min(size + 1) as usize];
-        history.contents(&Recipe::of_live(&have)).read(0, &mut now)?;
+        history
+            .contents(&Recipe::of_live(&have))
+            .read(0, &mut now)?;
         let patches = now != bytes;
-        let meta = Meta { mode: libc::S_IFREG | perm, size, ..have.meta };
+        let meta = Meta {
+            mode: libc::S_IFREG | perm,
+            size,
+            ..have.meta
+        };
         let wanted = self.wanted(
             path,
             meta,

@@ -57,21 +57,43 @@ pub enum Times {
 
 impl Target {
     pub fn as_it_was(path: RelPath, at: Instant, deep: bool) -> Self {
-        Self { want: Want::As { from: path.clone(), at }, path, deep }
+        Self {
+            want: Want::As {
+                from: path.clone(),
+                at,
+            },
+            path,
+            deep,
+        }
     }
 }
 
 impl Goal {
     pub fn partial(targets: Vec<Target>) -> Self {
-        Self { targets, keep_git: false, times: Times::Fresh }
+        Self {
+            targets,
+            keep_git: false,
+            times: Times::Fresh,
+        }
     }
 
     /// `paths`, with all below them, as they were at `at`.
     pub fn rewind(paths: &[RelPath], at: Instant) -> Self {
-        let mut outermost: Vec<&RelPath> =
-            paths.iter().filter(|path| !paths.iter().any(|other| other != *path && path.within(other))).collect();
+        let mut outermost: Vec<&RelPath> = paths
+            .iter()
+            .filter(|path| {
+                !paths
+                    .iter()
+                    .any(|other| other != *path && path.within(other))
+            })
+            .collect();
         outermost.sort();
         outermost.dedup();
-        Self::partial(outermost.into_iter().map(|path| Target::as_it_was(path.clone(), at, true)).collect())
+        Self::partial(
+            outermost
+                .into_iter()
+                .map(|path| Target::as_it_was(path.clone(), at, true))
+                .collect(),
+        )
     }
 }

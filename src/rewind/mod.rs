@@ -86,9 +86,14 @@ pub struct Attempt<'a> {
 impl Attempt<'_> {
     /// Whether a plan that was made at `seen` still holds.
     fn is_current(&self, history: &History, plan: &Plan, newer: &Newer) -> Result<bool> {
-        let was_blind =
-            history.gaps.iter().any(|gap| gap.to > self.seen.time && gap.cause != crate::store::GapCause::Beneath)
-                || !history.index.of_kind(EntryKind::Blind, self.seen.seq)?.is_empty();
+        let was_blind = history
+            .gaps
+            .iter()
+            .any(|gap| gap.to > self.seen.time && gap.cause != crate::store::GapCause::Beneath)
+            || !history
+                .index
+                .of_kind(EntryKind::Blind, self.seen.seq)?
+                .is_empty();
         Ok(!newer.is_any && !was_blind && plan.is_fresh())
     }
 }
@@ -112,7 +117,9 @@ pub fn carry_out(
     let mut rounds = 0;
     let plan = loop {
         let history = (context.history)()?;
-        goal.targets.iter().try_for_each(|target| history.check_has(target.want.at()))?;
+        goal.targets
+            .iter()
+            .try_for_each(|target| history.check_has(target.want.at()))?;
         round.lifted = applier.executor.lifted.keys().copied().collect();
         round.newer = Newer::since(&history, attempt, &outstanding)?;
         round.ignores_labels = applier.executor.cannot_label;
@@ -120,17 +127,32 @@ pub fn carry_out(
             Some(shown) if attempt.is_current(&history, &shown, &round.newer)? => shown,
             _ => plan(&history, goal, &round)?,
         };
-        if rounds == 0 && stops_if_outdated && plan.spared.iter().any(|path| outstanding.is_blocked_by(path)) {
-            let left =
-                plan.spared.into_iter().filter(|path| outstanding.is_blocked_by(path)).map(|path| (path, Doubt::Newer));
+        if rounds == 0
+            && stops_if_outdated
+            && plan
+                .spared
+                .iter()
+                .any(|path| outstanding.is_blocked_by(path))
+        {
+            let left = plan
+                .spared
+                .into_iter()
+                .filter(|path| outstanding.is_blocked_by(path))
+                .map(|path| (path, Doubt::Newer));
             applier.finish(&Plan::new(goal.times))?;
-            return Ok(RestoreOutcome { left: left.collect(), ..outcome });
+            return Ok(RestoreOutcome {
+                left: left.collect(),
+                ..outcome
+            });
         }
         if applier.unlock(&plan) {
             continue;
         }
         let waits = plan.left.values().any(|doubt| *doubt == Doubt::Changing);
-        let has_work = plan.actions.iter().any(|action| applier.may_try(action.path()));
+        let has_work = plan
+            .actions
+            .iter()
+            .any(|action| applier.may_try(action.path()));
         if !(has_work || waits) || rounds == ROUNDS {
             break plan;
         }
@@ -138,7 +160,9 @@ pub fn carry_out(
         outstanding.settle(&plan, &applier.failed_last);
         round.built.extend(applier.built.drain());
         // The last plan must come across every mode that is still to be set.
-        plan.finally.iter().for_each(|(path, _)| _ = round.built.remove(path));
+        plan.finally
+            .iter()
+            .for_each(|(path, _)| _ = round.built.remove(path));
         for (path, verb) in plan.summary {
             outcome.changed.entry(path).or_insert(verb);
         }
@@ -148,7 +172,16 @@ pub fn carry_out(
     outcome.changed.extend(
         plan.finally
             .iter()
-            .map(|(path, _)| (path.clone(), outcome.changed.get(path).cloned().unwrap_or(Verb::Attributes)))
+            .map(|(path, _)| {
+                (
+                    path.clone(),
+                    outcome
+                        .changed
+                        .get(path)
+                        .cloned()
+                        .unwrap_or(Verb::Attributes),
+                )
+            })
             .collect::<Vec<_>>(),
     );
     outcome.left = applier.unfinished(&plan);
@@ -163,7 +196,10 @@ pub fn carry_out(
     outcome.unlabelled = plan.unlabelled;
     // A directory with a doubt of its own may still have been restored.
     outcome.changed.retain(|path, _| {
-        !matches!(outcome.left.get(path), Some(Doubt::Failed(_) | Doubt::Lost(_) | Doubt::Changing | Doubt::Newer))
+        !matches!(
+            outcome.left.get(path),
+            Some(Doubt::Failed(_) | Doubt::Lost(_) | Doubt::Changing | Doubt::Newer)
+        )
     });
     outcome.skipped = plan.skipped;
     Ok(outcome)

@@ -24,41 +24,61 @@ impl Newer {
     /// What other steps have done since `attempt` was planned. A cache or a growing log that is still
     /// `owed` is not spared, or a dev server would keep every rewind from being whole. Nor does one
     /// rewind spare another, which would mix two trees.
-    pub fn since(history: &History, attempt: &Attempt<'_>, outstanding: &Outstanding) -> Result<Self> {
+    pub fn since(
+        history: &History,
+        attempt: &Attempt<'_>,
+        outstanding: &Outstanding,
+    ) -> Result<Self> {
         let (mut newer, mut steps, mut rewinds) = (Self::default(), HashMap::new(), HashMap::new());
-        history.index.of_other_steps(attempt.seen.seq, attempt.step, |entry| {
-            let Some(change) = entry.change() else { return Ok(()) };
-            newer.is_any = true;
-            if *attempt.kind == StepKind::Rewind {
-                let is_rewind = match rewinds.entry(change.by.step) {
-                    Entry::Occupied(known) => *known.get(),
-                    Entry::Vacant(new) => *new.insert(
-                        history.index.step(change.by.step)?.is_some_and(|span| span.step.kind == StepKind::Rewind),
-                    ),
-                };
-                if is_rewind {
+        history
+            .index
+            .of_other_steps(attempt.seen.seq, attempt.step, |entry| {
+                let Some(change) = entry.change() else {
                     return Ok(());
+                };
+                newer.is_any = true;
+                if *attempt.kind == StepKind::Rewind {
+                    let is_rewind = match rewinds.entry(change.by.step) {
+                        Entry::Occupied(known) => *known.get(),
+                        Entry::Vacant(new) => *new.insert(
+                            history
+                                .index
+                                .step(change.by.step)?
+                                .is_some_and(|span| span.step.kind == StepKind::Rewind),
+                        ),
+                    };
+                    if is_rewind {
+                        return Ok(());
+                    }
                 }
-            }
-            let is_work = match steps.get(&change.by.step) {
-                _ if change.class.is_regenerable() => false,
-                Some(&known) => known,
-                None => *steps.entry(change.by.step).or_insert(!is_incidental(history, change.by.step)?),
-            };
-            if change.is_death() {
-                newer.files.remove(&change.meta.ino);
-            }
-            if (is_work || !outstanding.covers(&change.path)) && (!change.meta.is_dir() || change.op.changes_name()) {
-                *newer.paths.entry(change.path.clone()).or_default() |= is_work;
-                newer.files.extend((!change.meta.is_dir() && !change.is_death()).then_some(change.meta.ino));
-            }
-            Ok(())
-        })?;
+                let is_work = match steps.get(&change.by.step) {
+                    _ if change.class.is_regenerable() => false,
+                    Some(&known) => known,
+                    None => *steps
+                        .entry(change.by.step)
+                        .or_insert(!is_incidental(history, change.by.step)?),
+                };
+                if change.is_death() {
+                    newer.files.remove(&change.meta.ino);
+                }
+                if (is_work || !outstanding.covers(&change.path))
+                    && (!change.meta.is_dir() || change.op.changes_name())
+                {
+                    *newer.paths.entry(change.path.clone()).or_default() |= is_work;
+                    newer.files.extend(
+                        (!change.meta.is_dir() && !change.is_death()).then_some(change.meta.ino),
+                    );
+                }
+                Ok(())
+            })?;
         Ok(newer)
     }
 
     pub fn has_path(&self, path: &RelPath) -> bool {
-        !self.paths.is_empty() && path.ancestors().any(|above| self.paths.contains_key(&above))
+        !self.paths.is_empty()
+            && path
+                .ancestors()
+                .any(|above| self.paths.contains_key(&above))
     }
 
     pub fn has(&self, live: &Live) -> bool {
@@ -67,7 +87,9 @@ impl Newer {
 
     /// Whether what was spared at `path` is worth naming.
     pub fn is_work(&self, path: &RelPath) -> bool {
-        path.ancestors().find_map(|above| self.paths.get(&above)).is_none_or(|is_work| *is_work)
+        path.ancestors()
+            .find_map(|above| self.paths.get(&above))
+            .is_none_or(|is_work| *is_work)
     }
 }
 
@@ -76,8 +98,13 @@ impl Newer {
 pub struct Outstanding(BTreeSet<RelPath>);
 
 fn paths_of(plan: &Plan) -> impl Iterator<Item = &RelPath> {
-    let moved_from =
-        plan.summary.values().filter_map(|verb| if let Verb::Move { from } = verb { Some(from) } else { None });
+    let moved_from = plan.summary.values().filter_map(|verb| {
+        if let Verb::Move { from } = verb {
+            Some(from)
+        } else {
+            None
+        }
+    });
     plan.summary.keys().chain(moved_from)
 }
 
@@ -88,7 +115,9 @@ impl Outstanding {
 
     /// Call after `plan` has been applied.
     pub fn settle(&mut self, plan: &Plan, failed: &HashSet<RelPath>) {
-        for path in paths_of(plan).filter(|path| !path.ancestors().any(|above| failed.contains(&above))) {
+        for path in
+            paths_of(plan).filter(|path| !path.ancestors().any(|above| failed.contains(&above)))
+        {
             self.0.remove(path);
         }
     }
@@ -99,7 +128,10 @@ impl Outstanding {
 
     /// Whether sparing `path` leaves something undone.
     pub fn is_blocked_by(&self, path: &RelPath) -> bool {
-        let mut later = self.0.range(path.clone()..).take_while(|next| next.as_bytes().starts_with(path.as_bytes()));
+        let mut later = self
+            .0
+            .range(path.clone()..)
+            .take_while(|next| next.as_bytes().starts_with(path.as_bytes()));
         self.covers(path) || later.any(|next| next.within(path))
     }
 }

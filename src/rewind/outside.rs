@@ -22,15 +22,23 @@ impl Snapshots {
     pub fn new(entries: impl IntoIterator<Item = Entry>) -> Self {
         let mut first: BTreeMap<RelPath, (Outside, Timestamp)> = BTreeMap::new();
         for entry in entries {
-            let Event::Outside(saved) = entry.event else { continue };
+            let Event::Outside(saved) = entry.event else {
+                continue;
+            };
             // An earlier snapshot of something above may already say that this was not there.
             let was_absent = |path: RelPath| {
                 first.get(&path.parent()).is_some_and(|(above, _)| {
-                    !above.names.iter().flatten().any(|name| name == path.name().as_encoded_bytes())
+                    !above
+                        .names
+                        .iter()
+                        .flatten()
+                        .any(|name| name == path.name().as_encoded_bytes())
                 })
             };
             if !saved.path.ancestors().any(was_absent) {
-                first.entry(saved.path.clone()).or_insert((*saved, entry.time));
+                first
+                    .entry(saved.path.clone())
+                    .or_insert((*saved, entry.time));
             }
         }
         Self(first)
@@ -55,7 +63,11 @@ impl Snapshots {
                 planner.plan.left.insert(path.clone(), doubt);
             }
             // The size limit or a `never` pattern may have kept part of a directory from being saved.
-            let children = saved.names.iter().flatten().map(|name| path.join(OsString::from_vec(name.clone())));
+            let children = saved
+                .names
+                .iter()
+                .flatten()
+                .map(|name| path.join(OsString::from_vec(name.clone())));
             for child in children.filter(|child| !self.0.contains_key(child)) {
                 let cause = match planner.live(&child).split()? {
                     Ok(None) => "it is gone, and was not saved",
@@ -67,7 +79,10 @@ impl Snapshots {
                 planner.plan.left.insert(child, Doubt::Failed(cause.into()));
             }
         }
-        planner.plan.actions.extend(planner.settles.into_iter().rev());
+        planner
+            .plan
+            .actions
+            .extend(planner.settles.into_iter().rev());
         Ok(planner.plan)
     }
 }
@@ -86,74 +101,145 @@ struct OutsidePlanner<'a> {
 impl OutsidePlanner<'_> {
     fn live(&self, path: &RelPath) -> OrDoubt<Option<Live>> {
         let is_new = self.made.iter().any(|made| path.within(made));
-        Ok(if is_new { None } else { self.history.live_meta(path)? }.map(|meta| Live { path: path.clone(), meta }))
+        Ok(if is_new {
+            None
+        } else {
+            self.history.live_meta(path)?
+        }
+        .map(|meta| Live {
+            path: path.clone(),
+            meta,
+        }))
     }
 
     fn remove(&mut self, live: &Live) -> OrDoubt<()> {
         if self.spared.iter().any(|spared| spared.within(&live.path)) {
-            return Err(Doubt::Failed(format!("/{} holds a workspace or its store", live.path)).into());
+            return Err(
+                Doubt::Failed(format!("/{} holds a workspace or its store", live.path)).into(),
+            );
         }
-        for name in if live.meta.is_dir() { self.history.live_names(&live.path)? } else { Vec::new() } {
-            self.live(&live.path.join(name))?.map(|child| self.remove(&child)).transpose()?;
+        for name in if live.meta.is_dir() {
+            self.history.live_names(&live.path)?
+        } else {
+            Vec::new()
+        } {
+            self.live(&live.path.join(name))?
+                .map(|child| self.remove(&child))
+                .transpose()?;
         }
         self.plan.summary.insert(live.path.clone(), Verb::Remove);
-        self.plan.actions.push(PlanAction::Remove { path: live.path.clone(), is_dir: live.meta.is_dir() });
+        self.plan.actions.push(PlanAction::Remove {
+            path: live.path.clone(),
+            is_dir: live.meta.is_dir(),
+        });
         Ok(())
     }
 
     fn path(&mut self, path: &RelPath, saved: &Outside) -> OrDoubt<()> {
         let (history, have) = (self.history, self.live(path)?);
-        let Some(meta) = saved.meta else { return have.map_or(Ok(()), |have| self.remove(&have)) };
+        let Some(meta) = saved.meta else {
+            return have.map_or(Ok(()), |have| self.remove(&have));
+        };
         if saved.lacks_bytes() {
-            let is_intact = have.is_some_and(|have| (have.meta.ino, have.meta.ctime) == (meta.ino, meta.ctime));
+            let is_intact =
+                have.is_some_and(|have| (have.meta.ino, have.meta.ctime) == (meta.ino, meta.ctime));
             return if is_intact {
                 Ok(())
             } else {
                 Err(Doubt::Failed("it was not saved, being too large or unreadable".into()).into())
             };
         }
-        let recipe = Recipe::of_saved(if meta.is_file() { meta.size } else { 0 }, saved.saved.as_ref())?;
-        let extras = Extras { xattrs: saved.xattrs.clone(), link: saved.link.clone() };
+        let recipe = Recipe::of_saved(
+            if meta.is_file() { meta.size } else { 0 },
+            saved.saved.as_ref(),
+        )?;
+        let extras = Extras {
+            xattrs: saved.xattrs.clone(),
+            link: saved.link.clone(),
+        };
         let mut wanted = Box::new(Wanted {
             meta,
             extras,
-            mtime: if meta.is_dir() { Mtime::Leave } else { Mtime::Exactly(meta.mtime) },
+            mtime: if meta.is_dir() {
+                Mtime::Leave
+            } else {
+                Mtime::Exactly(meta.mtime)
+            },
         });
-        let now = have.as_ref().map(|have| history.live_extras(have)).transpose()?;
+        let now = have
+            .as_ref()
+            .map(|have| history.live_extras(have))
+            .transpose()?;
         let first_name = meta
             .has_other_names()
-            .then(|| self.homes.entry((meta.ino, meta.mtime)).or_insert_with(|| path.clone()).clone())
+            .then(|| {
+                self.homes
+                    .entry((meta.ino, meta.mtime))
+                    .or_insert_with(|| path.clone())
+                    .clone()
+            })
             .filter(|first| first != path);
 
-        let Some((have, now)) =
-            have.clone().zip(now).filter(|(have, now)| have.meta.kind() == meta.kind() && now.link == saved.link)
+        let Some((have, now)) = have
+            .clone()
+            .zip(now)
+            .filter(|(have, now)| have.meta.kind() == meta.kind() && now.link == saved.link)
         else {
-            have.as_ref().filter(|have| have.meta.is_dir()).map(|have| self.remove(have)).transpose()?;
+            have.as_ref()
+                .filter(|have| have.meta.is_dir())
+                .map(|have| self.remove(have))
+                .transpose()?;
             let replace = have.is_some_and(|have| !have.meta.is_dir());
-            self.plan.summary.insert(path.clone(), if replace { Verb::Modify } else { Verb::Create });
+            self.plan.summary.insert(
+                path.clone(),
+                if replace { Verb::Modify } else { Verb::Create },
+            );
             if meta.is_dir() {
                 self.made.push(path.clone());
-                self.settles.push(PlanAction::Settle { path: path.clone(), wanted: wanted.clone(), now: None });
+                self.settles.push(PlanAction::Settle {
+                    path: path.clone(),
+                    wanted: wanted.clone(),
+                    now: None,
+                });
             }
             self.plan.actions.push(first_name.map_or_else(
-                || PlanAction::Create { path: path.clone(), wanted, bytes: Bytes::Recipe(recipe), replace },
-                |to| PlanAction::Link { path: path.clone(), to, replace },
+                || PlanAction::Create {
+                    path: path.clone(),
+                    wanted,
+                    bytes: Bytes::Recipe(recipe),
+                    replace,
+                },
+                |to| PlanAction::Link {
+                    path: path.clone(),
+                    to,
+                    replace,
+                },
             ));
             return Ok(());
         };
         if let Some(names) = &saved.names {
-            let names: std::collections::HashSet<OsString> = names.iter().cloned().map(OsString::from_vec).collect();
-            for extra in
-                history.live_names(path)?.into_iter().filter(|name| !names.contains(name)).map(|name| path.join(name))
+            let names: std::collections::HashSet<OsString> =
+                names.iter().cloned().map(OsString::from_vec).collect();
+            for extra in history
+                .live_names(path)?
+                .into_iter()
+                .filter(|name| !names.contains(name))
+                .map(|name| path.join(name))
             {
                 // The directories on the way to a store are made by RewindFS itself.
                 if !self.spared.iter().any(|spared| spared.within(&extra)) {
-                    self.live(&extra)?.map(|extra| self.remove(&extra)).transpose()?;
+                    self.live(&extra)?
+                        .map(|extra| self.remove(&extra))
+                        .transpose()?;
                 }
             }
         }
         let ranges = if meta.is_file() {
-            history.contents(&recipe).differences(&mut history.contents(&Recipe::of_live(&have)), false, usize::MAX)?
+            history.contents(&recipe).differences(
+                &mut history.contents(&Recipe::of_live(&have)),
+                false,
+                usize::MAX,
+            )?
         } else {
             Vec::new()
         };
@@ -174,8 +260,15 @@ impl OutsidePlanner<'_> {
             || (meta.mode, meta.uid, meta.gid) != (have.meta.mode, have.meta.uid, have.meta.gid)
             || now.xattrs != saved.xattrs
         {
-            self.plan.summary.entry(path.clone()).or_insert(Verb::Attributes);
-            self.settles.push(PlanAction::Settle { path: path.clone(), wanted, now: Some(Box::new((have.meta, now))) });
+            self.plan
+                .summary
+                .entry(path.clone())
+                .or_insert(Verb::Attributes);
+            self.settles.push(PlanAction::Settle {
+                path: path.clone(),
+                wanted,
+                now: Some(Box::new((have.meta, now))),
+            });
         }
         Ok(())
     }
@@ -189,7 +282,11 @@ pub fn apply(history: &History, plan: Plan) -> Result<RestoreOutcome> {
     // Lifted modes go back, unless the plan has set another.
     let mut plan = plan;
     plan.owned.extend(plan.actions.iter().filter_map(|action| {
-        if let PlanAction::Settle { now: Some(now), .. } = action { Some(now.0.ino) } else { None }
+        if let PlanAction::Settle { now: Some(now), .. } = action {
+            Some(now.0.ino)
+        } else {
+            None
+        }
     }));
     applier.finish(&plan)?;
     Ok(RestoreOutcome {

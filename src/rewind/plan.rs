@@ -151,10 +151,13 @@ impl Plan {
 
     /// Gives out the fresh times: a nanosecond apart, in their old order, and ending now.
     pub(super) fn assign_fresh_times(&mut self) {
-        let stashed = self
-            .stash
-            .iter_mut()
-            .filter_map(|stash| if let Stash::Copy(wanted, _) = stash { Some(wanted) } else { None });
+        let stashed = self.stash.iter_mut().filter_map(|stash| {
+            if let Stash::Copy(wanted, _) = stash {
+                Some(wanted)
+            } else {
+                None
+            }
+        });
         let wanted = self.actions.iter_mut().filter_map(|action| match action {
             PlanAction::Create { wanted, .. }
             | PlanAction::Patch { wanted, .. }
@@ -163,14 +166,19 @@ impl Plan {
         });
         let mut fresh: Vec<(i128, &mut Mtime)> = stashed
             .chain(wanted)
-            .filter_map(
-                |wanted| if let Mtime::Fresh(old) = wanted.mtime { Some((old, &mut wanted.mtime)) } else { None },
-            )
+            .filter_map(|wanted| {
+                if let Mtime::Fresh(old) = wanted.mtime {
+                    Some((old, &mut wanted.mtime))
+                } else {
+                    None
+                }
+            })
             .collect();
         fresh.sort_by_key(|(old, _)| std::cmp::Reverse(*old));
         let now = i128::from(Timestamp::now().0);
         for (age, same) in fresh.chunk_by_mut(|a, b| a.0 == b.0).enumerate() {
-            same.iter_mut().for_each(|(_, mtime)| **mtime = Mtime::Exactly(now - age as i128));
+            same.iter_mut()
+                .for_each(|(_, mtime)| **mtime = Mtime::Exactly(now - age as i128));
         }
     }
 }

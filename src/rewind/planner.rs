@@ -51,9 +51,21 @@ impl Round {
 }
 
 pub fn plan(history: &History, goal: &Goal, round: &Round) -> Result<Plan> {
-    let earliest = goal.targets.iter().map(|target| target.want.at()).min().unwrap_or(History::NOW);
-    let (skips, ignores) = (history.skips_since(earliest)?, Ignores::new(history, earliest));
-    let mut times = if round.times == Times::Complete && !skips.is_empty() { Times::Fresh } else { round.times };
+    let earliest = goal
+        .targets
+        .iter()
+        .map(|target| target.want.at())
+        .min()
+        .unwrap_or(History::NOW);
+    let (skips, ignores) = (
+        history.skips_since(earliest)?,
+        Ignores::new(history, earliest),
+    );
+    let mut times = if round.times == Times::Complete && !skips.is_empty() {
+        Times::Fresh
+    } else {
+        round.times
+    };
     let mut vacated = Claims::new();
     // Whether a path is emptied by a move only shows once its new place has been visited, so the
     // walk is repeated until it knows. Should that not settle, copying needs no such knowledge.
@@ -62,9 +74,18 @@ pub fn plan(history: &History, goal: &Goal, round: &Round) -> Result<Plan> {
         if !may_move {
             vacated.clear();
         }
-        let scope = goal.targets.iter().map(|target| (&target.path, target.deep)).collect();
-        let (plan, claims, homes, stand_ins, made) =
-            (Plan::new(times), Claims::new(), HashMap::new(), HashMap::new(), HashSet::new());
+        let scope = goal
+            .targets
+            .iter()
+            .map(|target| (&target.path, target.deep))
+            .collect();
+        let (plan, claims, homes, stand_ins, made) = (
+            Plan::new(times),
+            Claims::new(),
+            HashMap::new(),
+            HashMap::new(),
+            HashSet::new(),
+        );
         let mut planner = Planner {
             history,
             goal,
@@ -81,10 +102,17 @@ pub fn plan(history: &History, goal: &Goal, round: &Round) -> Result<Plan> {
             made,
             parent: None,
         };
-        goal.targets.iter().try_for_each(|target| planner.target(target))?;
+        goal.targets
+            .iter()
+            .try_for_each(|target| planner.target(target))?;
         planner.clear_stash(earliest)?;
-        let Planner { mut plan, claims, .. } = planner;
-        let has_holes = plan.left.values().any(|doubt| !matches!(doubt, Doubt::Unreadable(_) | Doubt::Changing));
+        let Planner {
+            mut plan, claims, ..
+        } = planner;
+        let has_holes = plan
+            .left
+            .values()
+            .any(|doubt| !matches!(doubt, Doubt::Unreadable(_) | Doubt::Changing));
         if times == Times::Complete && has_holes {
             times = Times::Fresh;
         } else if claims == vacated {
@@ -128,7 +156,14 @@ pub(super) struct Visit {
 
 impl Planner<'_> {
     fn target(&mut self, target: &Target) -> Result<()> {
-        let (path, visit) = (&target.path, Visit { at: target.want.at(), deep: target.deep, carried: false });
+        let (path, visit) = (
+            &target.path,
+            Visit {
+                at: target.want.at(),
+                deep: target.deep,
+                carried: false,
+            },
+        );
         if self.is_newer(path, self.live(path).ok().flatten().as_ref())? {
             self.plan.spared.push(path.clone());
             return Ok(());
@@ -138,9 +173,9 @@ impl Planner<'_> {
             Want::Nothing { .. } => Ok(None),
         };
         let have = match &want {
-            Ok(Some(node)) if !self.is_off_limits(path, node.meta.is_dir()) => {
-                self.make_parents(path, node).and_then(|made| if made { Ok(None) } else { self.live(path) })
-            }
+            Ok(Some(node)) if !self.is_off_limits(path, node.meta.is_dir()) => self
+                .make_parents(path, node)
+                .and_then(|made| if made { Ok(None) } else { self.live(path) }),
             _ => self.live(path),
         };
         match (&target.want, want, have) {
@@ -158,8 +193,18 @@ impl Planner<'_> {
         }
         // The targets of an undo can be thousands of neighbours.
         let parent = path.parent();
-        if !self.parent.as_ref().is_some_and(|(known, then, _)| *known == parent && *then == at) {
-            self.parent = Some((parent.clone(), at, self.history.node(&parent, at)?.filter(|node| node.meta.is_dir())));
+        if !self
+            .parent
+            .as_ref()
+            .is_some_and(|(known, then, _)| *known == parent && *then == at)
+        {
+            self.parent = Some((
+                parent.clone(),
+                at,
+                self.history
+                    .node(&parent, at)?
+                    .filter(|node| node.meta.is_dir()),
+            ));
         }
         self.parent
             .as_ref()
@@ -172,13 +217,22 @@ impl Planner<'_> {
         if self.made.contains(&path.parent()) {
             return Ok(true);
         }
-        if self.live(&path.parent())?.is_some_and(|parent| parent.meta.is_dir())
-            && !path.ancestors().skip(1).any(|above| self.made.contains(&above))
+        if self
+            .live(&path.parent())?
+            .is_some_and(|parent| parent.meta.is_dir())
+            && !path
+                .ancestors()
+                .skip(1)
+                .any(|above| self.made.contains(&above))
             || path.is_root()
         {
             return Ok(false);
         }
-        let mut models = node.path.ancestors().skip(1).chain(std::iter::repeat(RelPath::root()));
+        let mut models = node
+            .path
+            .ancestors()
+            .skip(1)
+            .chain(std::iter::repeat(RelPath::root()));
         let above: Vec<_> = path.ancestors().skip(1).zip(&mut models).collect();
         let mut fresh = false;
         for (dir, model) in above.into_iter().rev() {
@@ -188,9 +242,19 @@ impl Planner<'_> {
                 continue;
             }
             let model = self.history.node(&model, node.at)?.ok_or(Doubt::Unseen)?;
-            let wanted = self.wanted(&dir, model.meta, self.history.extras_of(&model)?, Mtime::Leave, None);
+            let wanted = self.wanted(
+                &dir,
+                model.meta,
+                self.history.extras_of(&model)?,
+                Mtime::Leave,
+                None,
+            );
             self.make_dir(&dir, &wanted, have.is_some());
-            self.plan.actions.push(PlanAction::Settle { path: dir.clone(), wanted, now: None });
+            self.plan.actions.push(PlanAction::Settle {
+                path: dir.clone(),
+                wanted,
+                now: None,
+            });
             self.made.insert(dir);
             fresh = true;
         }
@@ -205,7 +269,10 @@ impl Planner<'_> {
         Ok(self
             .history
             .live_meta(path)?
-            .map(|meta| Live { path: path.clone(), meta })
+            .map(|meta| Live {
+                path: path.clone(),
+                meta,
+            })
             .filter(|_| !self.vacated.contains_key(path)))
     }
 
@@ -217,7 +284,9 @@ impl Planner<'_> {
     }
 
     fn is_skipped(&self, path: &RelPath, is_dir: bool) -> bool {
-        self.skips.iter().any(|rules| rules.find(policy::Action::Skip, path, is_dir).is_some())
+        self.skips
+            .iter()
+            .any(|rules| rules.find(policy::Action::Skip, path, is_dir).is_some())
     }
 
     fn is_off_limits(&self, path: &RelPath, is_dir: bool) -> bool {
@@ -226,9 +295,15 @@ impl Planner<'_> {
 
     /// Whether `path`, where `live` is, has been changed since the goal was first planned.
     pub fn is_newer(&self, path: &RelPath, live: Option<&Live>) -> Result<bool> {
-        let Some(seen) = self.round.seen else { return Ok(false) };
-        let Some(live) = live else { return Ok(self.round.newer.has_path(path)) };
-        Ok(self.round.newer.has_path(path) || self.round.newer.has(live) || self.history.changed_in_gap(live, seen)?)
+        let Some(seen) = self.round.seen else {
+            return Ok(false);
+        };
+        let Some(live) = live else {
+            return Ok(self.round.newer.has_path(path));
+        };
+        Ok(self.round.newer.has_path(path)
+            || self.round.newer.has(live)
+            || self.history.changed_in_gap(live, seen)?)
     }
 
     fn visit(
@@ -241,7 +316,9 @@ impl Planner<'_> {
         let is_dir = matches!(&want, Ok(Some(node)) if node.meta.is_dir())
             || matches!(&have, Ok(Some(live)) if live.meta.is_dir());
         if self.is_off_limits(path, is_dir) {
-            self.plan.skipped.extend(self.is_skipped(path, is_dir).then(|| path.clone()));
+            self.plan
+                .skipped
+                .extend(self.is_skipped(path, is_dir).then(|| path.clone()));
             return Ok(());
         }
         if !matches!((&want, &have), (Ok(None), Ok(None)))
@@ -266,28 +343,41 @@ impl Planner<'_> {
             && !live.path.is_root()
             && live.meta.ino.0 >> 48 == 0
             && self.covers(live)
-            && self.vacated.get(&live.path).is_none_or(|claimed| claimed == to);
-        movable && self.claims.entry(live.path.clone()).or_insert_with(|| to.clone()) == to
+            && self
+                .vacated
+                .get(&live.path)
+                .is_none_or(|claimed| claimed == to);
+        movable
+            && self
+                .claims
+                .entry(live.path.clone())
+                .or_insert_with(|| to.clone())
+                == to
     }
 
     /// Whether the goal says what is to be at a live path.
     pub fn covers(&self, live: &Live) -> bool {
-        let is_target = self.scope.get(&live.path).is_some_and(|deep| *deep || !live.meta.is_dir());
+        let is_target = self
+            .scope
+            .get(&live.path)
+            .is_some_and(|deep| *deep || !live.meta.is_dir());
         let in_target = || {
-            live.path
-                .ancestors()
-                .chain([RelPath::root()])
-                .any(|above| self.scope.get(&above) == Some(&true) || above.as_bytes() == STASH.as_bytes())
+            live.path.ancestors().chain([RelPath::root()]).any(|above| {
+                self.scope.get(&above) == Some(&true) || above.as_bytes() == STASH.as_bytes()
+            })
         };
-        (is_target || in_target()) && !self.is_off_limits(&live.path, live.meta.is_dir()) && !self.round.newer.has(live)
+        (is_target || in_target())
+            && !self.is_off_limits(&live.path, live.meta.is_dir())
+            && !self.round.newer.has(live)
     }
 
     /// Clears the way at `path`. Returns whether a non-directory is left for the next action to replace.
     pub fn displace(&mut self, path: &RelPath, have: Option<&Live>, at: Instant) -> OrDoubt<bool> {
         match have {
-            Some(have) if have.meta.is_dir() && !self.remove(path, have, at)? => {
-                Err(Doubt::Failed("a directory is in the way, with things in it that must stay".into()).into())
-            }
+            Some(have) if have.meta.is_dir() && !self.remove(path, have, at)? => Err(
+                Doubt::Failed("a directory is in the way, with things in it that must stay".into())
+                    .into(),
+            ),
             have => Ok(have.is_some_and(|have| !have.meta.is_dir())),
         }
     }
@@ -295,10 +385,20 @@ impl Planner<'_> {
     /// Returns false if something below stays, and so the directory must too.
     fn remove(&mut self, path: &RelPath, have: &Live, at: Instant) -> OrDoubt<bool> {
         let mut emptied = true;
-        for name in if have.meta.is_dir() { self.history.live_names(&have.path)? } else { Vec::new() } {
-            let (inner, Some(child)) = (path.join(&name), self.live(&have.path.join(&name))?) else { continue };
+        for name in if have.meta.is_dir() {
+            self.history.live_names(&have.path)?
+        } else {
+            Vec::new()
+        } {
+            let (inner, Some(child)) = (path.join(&name), self.live(&have.path.join(&name))?)
+            else {
+                continue;
+            };
             if self.is_off_limits(&inner, child.meta.is_dir()) {
-                self.plan.skipped.extend(self.is_skipped(&inner, child.meta.is_dir()).then_some(inner));
+                self.plan.skipped.extend(
+                    self.is_skipped(&inner, child.meta.is_dir())
+                        .then_some(inner),
+                );
                 emptied = false;
                 continue;
             }
@@ -307,15 +407,18 @@ impl Planner<'_> {
                 emptied = false;
                 continue;
             }
-            let removed = self
-                .history
-                .appeared_unseen(&child, at)?
-                .map_or_else(|| self.remove(&inner, &child, at), |doubt| Err(doubt.into()));
+            let removed = self.history.appeared_unseen(&child, at)?.map_or_else(
+                || self.remove(&inner, &child, at),
+                |doubt| Err(doubt.into()),
+            );
             emptied &= matches!(removed, Ok(true));
             self.note(&inner, removed.map(drop))?;
         }
         if emptied {
-            self.plan.actions.push(PlanAction::Remove { path: path.clone(), is_dir: have.meta.is_dir() });
+            self.plan.actions.push(PlanAction::Remove {
+                path: path.clone(),
+                is_dir: have.meta.is_dir(),
+            });
             self.plan.summary.insert(path.clone(), Verb::Remove);
         }
         Ok(emptied)
@@ -331,12 +434,20 @@ impl Planner<'_> {
         self.plan.summary.insert(path.clone(), Verb::Create);
     }
 
-    fn directory(&mut self, path: &RelPath, want: &Node, have: Option<Live>, mut visit: Visit) -> OrDoubt<()> {
+    fn directory(
+        &mut self,
+        path: &RelPath,
+        want: &Node,
+        have: Option<Live>,
+        mut visit: Visit,
+    ) -> OrDoubt<()> {
         let history = self.history;
         let home = history
             .home_of_dir(want)?
             .map(|path| {
-                Ok::<_, crate::history::DoubtOrError>(history.live_meta(&path)?.map(|meta| Live { path, meta }))
+                Ok::<_, crate::history::DoubtOrError>(
+                    history.live_meta(&path)?.map(|meta| Live { path, meta }),
+                )
             })
             .transpose()?;
         let home = home.flatten().filter(|home| home.meta.is_dir());
@@ -344,15 +455,27 @@ impl Planner<'_> {
         if let Some(doubt) = history.directory_doubt(want)?.filter(|_| visit.deep) {
             self.plan.left.insert(path.clone(), doubt);
         }
-        let stays = home.is_some() && home.as_ref().map(|home| &home.path) == have.as_ref().map(|have| &have.path);
-        let moves = !stays && visit.deep && home.as_ref().is_some_and(|home| self.claim(home, path));
-        let now = if stays || moves { home } else { have.clone().filter(|have| have.meta.is_dir()) };
-        visit.carried |= moves && self.plan.times != Times::Preserve && !self.keeps_time(&want.path, true);
+        let stays = home.is_some()
+            && home.as_ref().map(|home| &home.path) == have.as_ref().map(|have| &have.path);
+        let moves =
+            !stays && visit.deep && home.as_ref().is_some_and(|home| self.claim(home, path));
+        let now = if stays || moves {
+            home
+        } else {
+            have.clone().filter(|have| have.meta.is_dir())
+        };
+        visit.carried |=
+            moves && self.plan.times != Times::Preserve && !self.keeps_time(&want.path, true);
 
         let mut names = BTreeSet::<OsString>::new();
         if visit.deep {
-            let only_touched = (stays || moves) && !visit.carried && !history.has_gap_after(visit.at);
-            names = if only_touched { history.touched(want)? } else { history.candidates(want)? };
+            let only_touched =
+                (stays || moves) && !visit.carried && !history.has_gap_after(visit.at);
+            names = if only_touched {
+                history.touched(want)?
+            } else {
+                history.candidates(want)?
+            };
             names.extend(
                 now.as_ref()
                     .filter(|_| !stays && !moves)
@@ -381,18 +504,30 @@ impl Planner<'_> {
 
         let before = self.plan.actions.len();
         for name in names {
-            let have = now.as_ref().map_or(Ok(None), |now| self.live(&now.path.join(&name)));
+            let have = now
+                .as_ref()
+                .map_or(Ok(None), |now| self.live(&now.path.join(&name)));
             let inner = path.join(&name);
-            if !matches!(&have, Ok(Some(have)) if self.round.built.get(&inner) == Some(&have.meta)) {
+            if !matches!(&have, Ok(Some(have)) if self.round.built.get(&inner) == Some(&have.meta))
+            {
                 self.visit(&inner, history.child(want, &name), have, visit)?;
             }
         }
         match &now {
             // Its own attributes are not known.
             Some(_) if want.is_implied => Ok(()),
-            Some(now) => self.settle(path, wanted, now, mtime != Mtime::Leave && self.plan.actions.len() > before),
+            Some(now) => self.settle(
+                path,
+                wanted,
+                now,
+                mtime != Mtime::Leave && self.plan.actions.len() > before,
+            ),
             None => {
-                self.plan.actions.push(PlanAction::Settle { path: path.clone(), wanted, now: None });
+                self.plan.actions.push(PlanAction::Settle {
+                    path: path.clone(),
+                    wanted,
+                    now: None,
+                });
                 Ok(())
             }
         }
@@ -405,7 +540,11 @@ impl Planner<'_> {
             _ => Verb::Create,
         };
         self.plan.summary.insert(path.clone(), verb);
-        self.plan.actions.push(PlanAction::Place { path: path.clone(), stashed: self.plan.stash.len(), replace });
+        self.plan.actions.push(PlanAction::Place {
+            path: path.clone(),
+            stashed: self.plan.stash.len(),
+            replace,
+        });
         self.plan.stash.push(stash);
     }
 
@@ -437,20 +576,37 @@ impl Planner<'_> {
             0
         };
         let is_set = now.is_some_and(|now| now.meta.mode == meta.mode);
-        self.plan.owned.extend(now.map(|now| now.meta.ino).filter(|ino| self.round.lifted.contains(ino)));
+        self.plan.owned.extend(
+            now.map(|now| now.meta.ino)
+                .filter(|ino| self.round.lifted.contains(ino)),
+        );
         if meta.mode & needed != needed && !is_set && !rustix::process::geteuid().is_root() {
             self.plan.finally.push((path.clone(), meta.perm()));
-            self.plan.summary.entry(path.clone()).or_insert(Verb::Attributes);
+            self.plan
+                .summary
+                .entry(path.clone())
+                .or_insert(Verb::Attributes);
             meta.mode |= needed;
         }
-        Box::new(Wanted { meta, extras, mtime })
+        Box::new(Wanted {
+            meta,
+            extras,
+            mtime,
+        })
     }
 
     /// Gives the inode `now`, which will be at `path`, the wanted attributes if it lacks them.
-    pub fn settle(&mut self, path: &RelPath, mut wanted: Box<Wanted>, now: &Live, time_moves: bool) -> OrDoubt<()> {
+    pub fn settle(
+        &mut self,
+        path: &RelPath,
+        mut wanted: Box<Wanted>,
+        now: &Live,
+        time_moves: bool,
+    ) -> OrDoubt<()> {
         let mut extras = self.history.live_extras(now)?;
         if self.round.ignores_labels
-            && wanted.extras.xattrs.remove(LABEL.as_bytes()) != extras.xattrs.remove(LABEL.as_bytes())
+            && wanted.extras.xattrs.remove(LABEL.as_bytes())
+                != extras.xattrs.remove(LABEL.as_bytes())
         {
             self.plan.unlabelled.push(path.clone());
         }
@@ -459,11 +615,22 @@ impl Planner<'_> {
             || !same_xattrs(
                 &wanted.extras,
                 &extras,
-                want.mode != have.mode || self.plan.finally.last().is_some_and(|(last, _)| last == path),
+                want.mode != have.mode
+                    || self
+                        .plan
+                        .finally
+                        .last()
+                        .is_some_and(|(last, _)| last == path),
             );
-        if differs || (wanted.mtime != Mtime::Leave && (time_moves || wanted.mtime != Mtime::Exactly(have.mtime))) {
+        if differs
+            || (wanted.mtime != Mtime::Leave
+                && (time_moves || wanted.mtime != Mtime::Exactly(have.mtime)))
+        {
             if differs || (!time_moves && matches!(wanted.mtime, Mtime::Exactly(_))) {
-                self.plan.summary.entry(path.clone()).or_insert(Verb::Attributes);
+                self.plan
+                    .summary
+                    .entry(path.clone())
+                    .or_insert(Verb::Attributes);
             }
             self.plan.actions.push(PlanAction::Settle {
                 path: path.clone(),
@@ -477,7 +644,9 @@ impl Planner<'_> {
     /// What an interrupted rewind left in the stash, and nothing has claimed, is not wanted.
     fn clear_stash(&mut self, at: Instant) -> Result<()> {
         let path = RelPath::root().join(STASH);
-        let cleared = self.live(&path).and_then(|stash| stash.map_or(Ok(true), |stash| self.remove(&path, &stash, at)));
+        let cleared = self
+            .live(&path)
+            .and_then(|stash| stash.map_or(Ok(true), |stash| self.remove(&path, &stash, at)));
         self.plan.summary.retain(|listed, _| !listed.within(&path));
         self.note(&path, cleared.map(drop))
     }
@@ -486,7 +655,14 @@ impl Planner<'_> {
 /// An access ACL holds the mode too, so it cannot be compared while the mode is still to be set.
 fn same_xattrs(wanted: &Extras, now: &Extras, mode_pending: bool) -> bool {
     let comparable = |(name, value): (&Vec<u8>, &Vec<u8>)| {
-        (name.clone(), (!mode_pending || name != b"system.posix_acl_access").then(|| value.clone()))
+        (
+            name.clone(),
+            (!mode_pending || name != b"system.posix_acl_access").then(|| value.clone()),
+        )
     };
-    wanted.xattrs.iter().map(comparable).eq(now.xattrs.iter().map(comparable))
+    wanted
+        .xattrs
+        .iter()
+        .map(comparable)
+        .eq(now.xattrs.iter().map(comparable))
 }

@@ -24,12 +24,18 @@ struct Area {
 
 impl Area {
     fn add(&mut self, reach: &[Reach]) {
-        self.paths.extend(reach.iter().map(|reach| reach.path.clone()));
-        self.above.extend(reach.iter().flat_map(|reach| reach.path.ancestors()));
+        self.paths
+            .extend(reach.iter().map(|reach| reach.path.clone()));
+        self.above
+            .extend(reach.iter().flat_map(|reach| reach.path.ancestors()));
     }
 
     fn meets(&self, reach: &Reach) -> bool {
-        self.above.contains(&reach.path) || reach.path.ancestors().any(|above| self.paths.contains(&above))
+        self.above.contains(&reach.path)
+            || reach
+                .path
+                .ancestors()
+                .any(|above| self.paths.contains(&above))
     }
 }
 
@@ -41,7 +47,10 @@ impl Rejection {
 
     fn of_reach(history: &History, span: StepSpan, reach: Vec<Reach>) -> Result<Self> {
         let (changes, _) = history.net_changes(reach, usize::MAX)?;
-        Ok(Self { span, changes: changes.into_iter().map(|change| (change, None)).collect() })
+        Ok(Self {
+            span,
+            changes: changes.into_iter().map(|change| (change, None)).collect(),
+        })
     }
 
     /// Whole steps. Those between which no other step reached their paths are joined under the id of
@@ -49,11 +58,20 @@ impl Rejection {
     pub fn joined(history: &History, spans: &[StepSpan]) -> Result<Vec<Self>> {
         let mut spans = spans.to_vec();
         spans.sort_by_key(|span| span.first);
-        let Some((since, until)) = spans.first().map(|span| span.first).zip(spans.iter().map(|span| span.last).max())
+        let Some((since, until)) = spans
+            .first()
+            .map(|span| span.first)
+            .zip(spans.iter().map(|span| span.last).max())
         else {
             return Ok(Vec::new());
         };
-        let (rejected, mut kept) = (spans.iter().map(|span| span.step.id).collect::<BTreeSet<_>>(), Vec::new());
+        let (rejected, mut kept) = (
+            spans
+                .iter()
+                .map(|span| span.step.id)
+                .collect::<BTreeSet<_>>(),
+            Vec::new(),
+        );
         for span in history.steps(since) {
             let span = span?;
             if span.first < until && !rejected.contains(&span.step.id) {
@@ -66,10 +84,15 @@ impl Rejection {
             area.add(&reach);
             if let Some((run, all)) = runs.last_mut() {
                 let last = span.last.max(run.last);
-                let mut between = kept.iter().filter(|(_, other)| other.last > run.first && other.first < last);
+                let mut between = kept
+                    .iter()
+                    .filter(|(_, other)| other.last > run.first && other.first < last);
                 let (began, ended) = (history.bounds(run)?.0.time, history.bounds(&span)?.1.time);
                 if !between.any(|(other, _)| other.iter().any(|reach| area.meets(reach)))
-                    && !history.gaps.iter().any(|gap| gap.to > began && gap.from < ended)
+                    && !history
+                        .gaps
+                        .iter()
+                        .any(|gap| gap.to > began && gap.from < ended)
                 {
                     (span.first, span.last) = (run.first, last);
                     *run = span;
@@ -81,14 +104,20 @@ impl Rejection {
             }
             runs.push((span, reach));
         }
-        runs.into_iter().map(|(span, reach)| Self::of_reach(history, span, reach)).collect()
+        runs.into_iter()
+            .map(|(span, reach)| Self::of_reach(history, span, reach))
+            .collect()
     }
 }
 
 /// Keeps the changes to the files at or below `scope`, by any name that those had in the steps or have
 /// now. So a rename is never taken back at one end only, which would delete or duplicate the file.
 /// Returns a path of `scope` that matches no change, if there is one.
-pub fn narrow(history: &History, rejections: &mut [Rejection], scope: &[RelPath]) -> Result<Option<RelPath>> {
+pub fn narrow(
+    history: &History,
+    rejections: &mut [Rejection],
+    scope: &[RelPath],
+) -> Result<Option<RelPath>> {
     if scope.iter().any(RelPath::is_root) {
         return Ok(None);
     }
@@ -98,7 +127,10 @@ pub fn narrow(history: &History, rejections: &mut [Rejection], scope: &[RelPath]
         let now = nodes.map(|node| history.whereabouts(&node.path, node.at.seq, |_, _| false));
         let now = now.collect::<Result<Vec<_>>>()?;
         let mut is_named = false;
-        for named in scope.iter().filter(|named| change.paths().chain(&now).any(|path| path.within(named))) {
+        for named in scope
+            .iter()
+            .filter(|named| change.paths().chain(&now).any(|path| path.within(named)))
+        {
             matched.insert(named);
             is_named = true;
         }
@@ -108,7 +140,11 @@ pub fn narrow(history: &History, rejections: &mut [Rejection], scope: &[RelPath]
         homes.push((is_named, now));
     }
 
-    let mut keeps = homes.into_iter().map(|(is_named, now)| is_named || now.iter().any(|home| chosen.contains(home)));
-    rejections.iter_mut().for_each(|rejection| rejection.changes.retain(|_| keeps.next() == Some(true)));
+    let mut keeps = homes
+        .into_iter()
+        .map(|(is_named, now)| is_named || now.iter().any(|home| chosen.contains(home)));
+    rejections
+        .iter_mut()
+        .for_each(|rejection| rejection.changes.retain(|_| keeps.next() == Some(true)));
     Ok(scope.iter().find(|named| !matched.contains(named)).cloned())
 }

@@ -38,8 +38,18 @@ pub enum Cure {
 
 impl Conflict {
     pub fn of_doubt(path: RelPath, step: StepId, doubt: &Doubt) -> Self {
-        let cure = if *doubt == Doubt::Changing { Cure::Retry } else { Cure::Nothing };
-        Self { path, is_outside: false, step, reason: doubt.to_string(), cure }
+        let cure = if *doubt == Doubt::Changing {
+            Cure::Retry
+        } else {
+            Cure::Nothing
+        };
+        Self {
+            path,
+            is_outside: false,
+            step,
+            reason: doubt.to_string(),
+            cure,
+        }
     }
     pub fn is_settled_by(&self, choice: OnConflict) -> bool {
         match choice {
@@ -67,11 +77,16 @@ struct FileVersion {
 
 impl FileVersion {
     fn of(node: Option<&Node>) -> Option<Self> {
-        node.map(|node| Self { node: node.clone(), edit: None })
+        node.map(|node| Self {
+            node: node.clone(),
+            edit: None,
+        })
     }
 
     fn perm(&self) -> u32 {
-        self.edit.as_ref().map_or(self.node.meta.perm(), |(_, perm)| *perm)
+        self.edit
+            .as_ref()
+            .map_or(self.node.meta.perm(), |(_, perm)| *perm)
     }
 }
 
@@ -130,19 +145,34 @@ pub fn revert(
     for Rejection { span, changes } in &rejections {
         let (before, after) = history.bounds(span)?;
         for (change, hunks) in changes {
-            let git = change.paths().find_map(|path| path.ancestors().filter(|above| above.name() == ".git").last());
+            let git = change.paths().find_map(|path| {
+                path.ancestors()
+                    .filter(|above| above.name() == ".git")
+                    .last()
+            });
             if git.is_some() && (keep_git || refreshes_index(history, change)) {
                 continue;
             }
             touched.extend(git.is_none().then(|| change.path.clone()));
             repositories.extend(git.map(|git| (git, (span.step.id, before))));
-            if let Err(doubt) = draft.take_back(span.step.id, after, change, hunks.as_ref()).split()? {
-                draft.conflicts.push(Conflict::of_doubt(change.path.clone(), span.step.id, &doubt));
+            if let Err(doubt) = draft
+                .take_back(span.step.id, after, change, hunks.as_ref())
+                .split()?
+            {
+                draft.conflicts.push(Conflict::of_doubt(
+                    change.path.clone(),
+                    span.step.id,
+                    &doubt,
+                ));
             }
         }
         draft.moves.append(&mut draft.new_moves);
     }
-    let since = rejections.iter().map(|rejection| rejection.span.first).min().unwrap_or(draft.present.seq);
+    let since = rejections
+        .iter()
+        .map(|rejection| rejection.span.first)
+        .min()
+        .unwrap_or(draft.present.seq);
     let later = history
         .steps(since)
         .filter(|span| !matches!(span, Ok(span) if rejected.contains(&span.step.id)))
@@ -150,15 +180,31 @@ pub fn revert(
     for (git, (step, before)) in repositories {
         draft.check_repository(&git, step, before, &later)?;
     }
-    touched.extend(draft.files.keys().filter(|path| !path.in_git_dir()).cloned());
+    touched.extend(
+        draft
+            .files
+            .keys()
+            .filter(|path| !path.in_git_dir())
+            .cloned(),
+    );
     let overlaps = super::review::touching(history, later, since, |path| touched.contains(path))?;
     let targets = draft.targets()?;
-    Ok(Revert { goal: Goal::partial(targets), conflicts: draft.conflicts, overlaps })
+    Ok(Revert {
+        goal: Goal::partial(targets),
+        conflicts: draft.conflicts,
+        overlaps,
+    })
 }
 
 impl RevertDraft<'_> {
     fn conflict(&mut self, path: &RelPath, step: StepId, reason: impl Into<String>, cure: Cure) {
-        self.conflicts.push(Conflict { path: path.clone(), is_outside: false, step, reason: reason.into(), cure });
+        self.conflicts.push(Conflict {
+            path: path.clone(),
+            is_outside: false,
+            step,
+            reason: reason.into(),
+            cure,
+        });
     }
 
     fn text(&self, version: &FileVersion) -> OrDoubt<Option<Vec<u8>>> {
@@ -169,7 +215,11 @@ impl RevertDraft<'_> {
         }
     }
 
-    fn same_contents(&self, one: Option<&FileVersion>, other: Option<&FileVersion>) -> OrDoubt<bool> {
+    fn same_contents(
+        &self,
+        one: Option<&FileVersion>,
+        other: Option<&FileVersion>,
+    ) -> OrDoubt<bool> {
         Ok(match (one, other) {
             (Some(one), Some(other)) if one.edit.is_some() || other.edit.is_some() => {
                 self.text(one)? == self.text(other)?
@@ -202,27 +252,56 @@ impl RevertDraft<'_> {
     /// The key for a deleted file: that of what has its name in the draft, or else a vacant one. A file
     /// that had the name for a while and has moved on is no concern of it.
     fn key_of_deleted(&self, path: &RelPath, at: Instant, step: StepId) -> OrDoubt<RelPath> {
-        let (name, place) = (self.history.place_now(path, at.seq)?, self.history.place_after(path, at, &self.moves)?);
-        let is_at_place = |key: &RelPath| self.files.get(key).map_or(*key == name, |item| item.place == place);
-        let found = [self.key(path, at.seq)?, name.clone()].into_iter().find(is_at_place);
+        let (name, place) = (
+            self.history.place_now(path, at.seq)?,
+            self.history.place_after(path, at, &self.moves)?,
+        );
+        let is_at_place = |key: &RelPath| {
+            self.files
+                .get(key)
+                .map_or(*key == name, |item| item.place == place)
+        };
+        let found = [self.key(path, at.seq)?, name.clone()]
+            .into_iter()
+            .find(is_at_place);
         // Nothing can lie below the name of a file.
         Ok(found.unwrap_or_else(|| name.join(step.to_string())))
     }
 
     /// The later step, if one is kept, by whose doing the file at the new name of a rename is another file.
-    fn replacer(&self, old: &Node, rename: &PathChange, at: Instant, key: &RelPath) -> OrDoubt<Option<StepId>> {
+    fn replacer(
+        &self,
+        old: &Node,
+        rename: &PathChange,
+        at: Instant,
+        key: &RelPath,
+    ) -> OrDoubt<Option<StepId>> {
         let history = self.history;
         let replacers = history.replacers(&rename.path, at.seq)?;
-        let Some(replacer) = replacers.into_iter().find(|step| !self.rejected.contains(step)) else { return Ok(None) };
+        let Some(replacer) = replacers
+            .into_iter()
+            .find(|step| !self.rejected.contains(step))
+        else {
+            return Ok(None);
+        };
         let now = match self.files.get(key) {
             Some(item) => item.version.clone(),
-            None => FileVersion::of(history.node(key, self.present)?.filter(|node| !node.meta.is_dir()).as_ref()),
+            None => FileVersion::of(
+                history
+                    .node(key, self.present)?
+                    .filter(|node| !node.meta.is_dir())
+                    .as_ref(),
+            ),
         };
         // Whatever has the name in a directory that moved goes back with that directory.
-        let moved_along = history.place_now(&old.path, old.at.seq)? == history.place_now(&rename.path, at.seq)?;
+        let moved_along =
+            history.place_now(&old.path, old.at.seq)? == history.place_now(&rename.path, at.seq)?;
         let is_harmless = moved_along
             || now.is_none()
-            || self.same_contents(now.as_ref(), FileVersion::of(rename.after.as_ref()).as_ref())?;
+            || self.same_contents(
+                now.as_ref(),
+                FileVersion::of(rename.after.as_ref()).as_ref(),
+            )?;
         Ok((!is_harmless).then_some(replacer))
     }
 
@@ -245,25 +324,41 @@ impl RevertDraft<'_> {
             Some(_) => self.key(&change.path, at.seq)?,
             None => self.key_of_deleted(&change.path, at, step)?,
         };
-        if let Some(old) = change.before.as_ref().filter(|old| old.path != change.path && hunks.is_none())
+        if let Some(old) = change
+            .before
+            .as_ref()
+            .filter(|old| old.path != change.path && hunks.is_none())
             && let Some(replacer) = self.replacer(old, change, at, &key)?
         {
-            let reason = format!("the step renamed {} to it, and {replacer} has put another file there", old.path);
+            let reason = format!(
+                "the step renamed {} to it, and {replacer} has put another file there",
+                old.path
+            );
             self.conflict(&key, step, reason, Cure::Side);
             if self.on_conflict != OnConflict::Theirs {
                 return Ok(());
             }
             let (path, before) = (old.path.clone(), Some(old.clone()));
-            let deletion = PathChange { path, difference: Difference::Deleted, before, after: None };
+            let deletion = PathChange {
+                path,
+                difference: Difference::Deleted,
+                before,
+                after: None,
+            };
             return self.take_back(step, ended, &deletion, None);
         }
         if let (Some(before), None) = (&change.before, &change.after) {
-            self.revived.entry(change.path.clone()).or_default().push((before.at.seq..=at.seq, key.clone()));
+            self.revived
+                .entry(change.path.clone())
+                .or_default()
+                .push((before.at.seq..=at.seq, key.clone()));
         }
         let mut item = match self.files.remove(&key) {
             Some(item) => item,
             None => {
-                let now = history.node(&key, self.present)?.filter(|node| !node.meta.is_dir());
+                let now = history
+                    .node(&key, self.present)?
+                    .filter(|node| !node.meta.is_dir());
                 Item {
                     place: match (&now, &change.after) {
                         (None, None) => history.place_after(&change.path, at, &self.moves)?,
@@ -276,21 +371,34 @@ impl RevertDraft<'_> {
                 }
             }
         };
-        let (mut before, after) = (FileVersion::of(change.before.as_ref()), FileVersion::of(change.after.as_ref()));
+        let (mut before, after) = (
+            FileVersion::of(change.before.as_ref()),
+            FileVersion::of(change.after.as_ref()),
+        );
         if let (Some(chosen), Some(after)) = (hunks, &after) {
-            let all = history.hunks(change.before.as_ref(), Some(&after.node))?.ok_or(Doubt::Changing)?;
+            let all = history
+                .hunks(change.before.as_ref(), Some(&after.node))?
+                .ok_or(Doubt::Changing)?;
             let bytes = text::without(
                 &self.text(after)?.unwrap_or_default(),
                 chosen.iter().filter_map(|&number| all.get(number)),
             );
-            before = Some(FileVersion { node: after.node.clone(), edit: Some((bytes, after.perm())) });
+            before = Some(FileVersion {
+                node: after.node.clone(),
+                edit: Some((bytes, after.perm())),
+            });
         } else if let (Difference::Renamed { .. }, Some(old)) = (&change.difference, &change.before)
             // If somebody has renamed it since, their name stays.
             && item.place == history.place_after(&change.path, at, &self.moves)?
         {
-            (item.place, item.is_changed) = (history.place_after(&old.path, ended, &self.moves)?, true);
+            (item.place, item.is_changed) =
+                (history.place_after(&old.path, ended, &self.moves)?, true);
         }
-        let shown = if item.is_there_now { key.clone() } else { item.place.clone() };
+        let shown = if item.is_there_now {
+            key.clone()
+        } else {
+            item.place.clone()
+        };
         let merged = self.merge(&shown, step, &mut item, before, after);
         self.files.insert(key, item);
         merged
@@ -305,13 +413,16 @@ impl RevertDraft<'_> {
         after: Option<FileVersion>,
     ) -> OrDoubt<()> {
         let now = item.version.clone();
-        let same_mode = now.as_ref().map(FileVersion::perm) == after.as_ref().map(FileVersion::perm);
+        let same_mode =
+            now.as_ref().map(FileVersion::perm) == after.as_ref().map(FileVersion::perm);
         let only_attributes = self.same_contents(before.as_ref(), after.as_ref())?;
         if only_attributes
             && before
                 .as_ref()
                 .zip(after.as_ref())
-                .is_none_or(|(old, new)| matches!(self.history.difference(&old.node, &new.node), Ok(None)))
+                .is_none_or(|(old, new)| {
+                    matches!(self.history.difference(&old.node, &new.node), Ok(None))
+                })
         {
             return Ok(());
         }
@@ -320,37 +431,55 @@ impl RevertDraft<'_> {
             (item.version, item.is_changed) = (before, true);
             return Ok(());
         }
-        if !only_attributes && self.same_contents(now.as_ref(), before.as_ref())? || (only_attributes && now.is_none())
+        if !only_attributes && self.same_contents(now.as_ref(), before.as_ref())?
+            || (only_attributes && now.is_none())
         {
             return Ok(());
         }
         let (reason, cure) = match (&before, &after, &now) {
             _ if path.in_git_dir() => ("git has changed it since", Cure::Nothing),
-            (Some(old), Some(new), Some(now)) => match (self.text(old)?, self.text(new)?, self.text(now)?) {
-                (Some(theirs), Some(base), Some(ours)) => {
-                    let (bytes, lines) = merge(&base, &ours, &theirs, self.on_conflict, &format!("before {step}"));
-                    (item.version, item.is_changed) = (
-                        Some(FileVersion {
-                            node: now.node.clone(),
-                            edit: Some((bytes, if same_mode { old.perm() } else { now.perm() })),
-                        }),
-                        true,
-                    );
-                    if !lines.is_empty() {
-                        let lines: Vec<String> = lines.iter().map(usize::to_string).collect();
-                        self.conflict(
-                            path,
-                            step,
-                            format!("later changes overlap at line {}", lines.join(", ")),
-                            Cure::SideOrMarkers,
+            (Some(old), Some(new), Some(now)) => {
+                match (self.text(old)?, self.text(new)?, self.text(now)?) {
+                    (Some(theirs), Some(base), Some(ours)) => {
+                        let (bytes, lines) = merge(
+                            &base,
+                            &ours,
+                            &theirs,
+                            self.on_conflict,
+                            &format!("before {step}"),
                         );
+                        (item.version, item.is_changed) = (
+                            Some(FileVersion {
+                                node: now.node.clone(),
+                                edit: Some((
+                                    bytes,
+                                    if same_mode { old.perm() } else { now.perm() },
+                                )),
+                            }),
+                            true,
+                        );
+                        if !lines.is_empty() {
+                            let lines: Vec<String> = lines.iter().map(usize::to_string).collect();
+                            self.conflict(
+                                path,
+                                step,
+                                format!("later changes overlap at line {}", lines.join(", ")),
+                                Cure::SideOrMarkers,
+                            );
+                        }
+                        return Ok(());
                     }
-                    return Ok(());
+                    _ => (
+                        "it is binary or too large to merge, and has changed since",
+                        Cure::Side,
+                    ),
                 }
-                _ => ("it is binary or too large to merge, and has changed since", Cure::Side),
-            },
+            }
             (None, ..) => ("the step created it, and it has changed since", Cure::Side),
-            (_, None, _) => ("the step deleted it, and another file has taken its name", Cure::Side),
+            (_, None, _) => (
+                "the step deleted it, and another file has taken its name",
+                Cure::Side,
+            ),
             (.., None) => ("it has been deleted since", Cure::Side),
         };
         self.conflict(path, step, reason, cure);
@@ -362,9 +491,18 @@ impl RevertDraft<'_> {
 
     fn take_back_dir(&mut self, change: &PathChange, ended: Instant) -> OrDoubt<()> {
         let history = self.history;
-        let live = change.after.as_ref().map(|after| history.home_of_dir(after)).transpose()?.flatten();
-        let home = live.as_ref().map(|live| self.moves.get(live).unwrap_or(live));
-        let home = home.or(change.after.as_ref().map(|after| &after.path)).cloned();
+        let live = change
+            .after
+            .as_ref()
+            .map(|after| history.home_of_dir(after))
+            .transpose()?
+            .flatten();
+        let home = live
+            .as_ref()
+            .map(|live| self.moves.get(live).unwrap_or(live));
+        let home = home
+            .or(change.after.as_ref().map(|after| &after.path))
+            .cloned();
         if let Some((before, after)) = change.before.as_ref().zip(change.after.as_ref())
             && history.difference(before, after)?.is_some()
         {
@@ -378,7 +516,8 @@ impl RevertDraft<'_> {
                 self.dirs.extend(home.map(|home| (home, None)));
                 if let Some(before) = before {
                     let place = history.place_after(&before.path, ended, &self.moves)?;
-                    self.new_moves.extend(live.map(|live| (live, place.clone())));
+                    self.new_moves
+                        .extend(live.map(|live| (live, place.clone())));
                     self.dirs.insert(place, Some(before.clone()));
                 }
             }
@@ -388,14 +527,22 @@ impl RevertDraft<'_> {
 
     /// Git's files depend on each other in ways that no merge can see: a later commit may need an
     /// object that the step wrote. So any later change to the repository is a conflict.
-    fn check_repository(&mut self, git: &RelPath, step: StepId, before: Instant, later: &[StepSpan]) -> Result<()> {
+    fn check_repository(
+        &mut self,
+        git: &RelPath,
+        step: StepId,
+        before: Instant,
+        later: &[StepSpan],
+    ) -> Result<()> {
         let (history, scope) = (self.history, std::slice::from_ref(git));
         let mut reason = None;
         for span in later.iter().filter(|span| span.last > before.seq) {
             for change in history.step_changes(span, scope, 64)?.0 {
                 if !refreshes_index(history, &change) {
-                    reason =
-                        Some(format!("step {} by {} has changed the repository since", span.step.id, span.step.actor));
+                    reason = Some(format!(
+                        "step {} by {} has changed the repository since",
+                        span.step.id, span.step.actor
+                    ));
                 }
             }
         }
@@ -421,11 +568,22 @@ impl RevertDraft<'_> {
 
     /// Whether the draft leaves nothing in the live directory `dir`.
     fn is_emptied(&self, dir: &RelPath) -> OrDoubt<bool> {
-        for path in self.history.live_names(dir)?.into_iter().map(|name| dir.join(name)) {
-            let leaves = self.files.get(&path).is_some_and(|item| item.version.is_none() || item.place != path);
+        for path in self
+            .history
+            .live_names(dir)?
+            .into_iter()
+            .map(|name| dir.join(name))
+        {
+            let leaves = self
+                .files
+                .get(&path)
+                .is_some_and(|item| item.version.is_none() || item.place != path);
             if !(leaves
                 || matches!(self.dirs.get(&path), Some(None))
-                    && self.history.live_meta(&path)?.is_some_and(|meta| meta.is_dir())
+                    && self
+                        .history
+                        .live_meta(&path)?
+                        .is_some_and(|meta| meta.is_dir())
                     && self.is_emptied(&path)?)
             {
                 return Ok(false);
@@ -439,66 +597,119 @@ impl RevertDraft<'_> {
         let mut wants: BTreeMap<RelPath, Want> = BTreeMap::new();
         let mut taken = Vec::new();
         for (key, item) in self.files.iter().filter(|(_, item)| item.is_changed) {
-            let Some(FileVersion { node, edit }) = item.version.clone() else { continue };
+            let Some(FileVersion { node, edit }) = item.version.clone() else {
+                continue;
+            };
             let is_free = |path: &RelPath| match history.live_meta(path).ok().flatten() {
                 Some(meta) if meta.is_dir() => {
                     *path != item.place
-                        || (matches!(self.dirs.get(path), Some(None)) && self.is_emptied(path).unwrap_or(false))
+                        || (matches!(self.dirs.get(path), Some(None))
+                            && self.is_emptied(path).unwrap_or(false))
                 }
                 Some(_) => {
                     (path == key && *path == item.place)
-                        || self.files.get(path).is_some_and(|other| other.version.is_none() || other.place != *path)
+                        || self
+                            .files
+                            .get(path)
+                            .is_some_and(|other| other.version.is_none() || other.place != *path)
                 }
                 None => true,
             };
             let want = match edit {
-                Some((bytes, perm)) => Want::Edited { from: node.path, at: node.at, perm, bytes },
-                None => Want::As { from: node.path, at: node.at },
+                Some((bytes, perm)) => Want::Edited {
+                    from: node.path,
+                    at: node.at,
+                    perm,
+                    bytes,
+                },
+                None => Want::As {
+                    from: node.path,
+                    at: node.at,
+                },
             };
-            if !item.place.ancestors().all(|path| is_free(&path)) || wants.insert(item.place.clone(), want).is_some() {
+            if !item.place.ancestors().all(|path| is_free(&path))
+                || wants.insert(item.place.clone(), want).is_some()
+            {
                 taken.push((item.place.clone(), item.step));
             }
         }
         let needed: BTreeSet<RelPath> = wants
             .keys()
-            .chain(self.dirs.iter().filter(|(_, dir)| dir.is_some()).map(|(path, _)| path))
+            .chain(
+                self.dirs
+                    .iter()
+                    .filter(|(_, dir)| dir.is_some())
+                    .map(|(path, _)| path),
+            )
             .flat_map(|path| path.ancestors().skip(1))
             .collect();
-        let altered: BTreeSet<&RelPath> = self.altered.iter().filter_map(|live| self.moves.get(live)).collect();
+        let altered: BTreeSet<&RelPath> = self
+            .altered
+            .iter()
+            .filter_map(|live| self.moves.get(live))
+            .collect();
         for (path, dir) in &self.dirs {
             let now = history.live_meta(path).split()?.ok().flatten();
             let is_file_that_stays = now.is_some_and(|now| !now.is_dir())
-                && !self.files.get(path).is_some_and(|item| item.version.is_none() || item.place != *path);
+                && !self
+                    .files
+                    .get(path)
+                    .is_some_and(|item| item.version.is_none() || item.place != *path);
             // The plan makes the directories that other targets need, like those that they come from.
-            let is_implied = needed.contains(path) && !now.is_some_and(|now| now.is_dir()) && !altered.contains(path);
+            let is_implied = needed.contains(path)
+                && !now.is_some_and(|now| now.is_dir())
+                && !altered.contains(path);
             match dir {
                 Some(_) if is_file_that_stays || is_implied => {}
-                Some(dir) => _ = wants.entry(path.clone()).or_insert(Want::As { from: dir.path.clone(), at: dir.at }),
+                Some(dir) => {
+                    _ = wants.entry(path.clone()).or_insert(Want::As {
+                        from: dir.path.clone(),
+                        at: dir.at,
+                    })
+                }
                 None if now.is_some_and(|now| now.is_dir())
                     && !needed.contains(path)
                     && self.is_emptied(path).unwrap_or(false) =>
                 {
-                    _ = wants.entry(path.clone()).or_insert(Want::Nothing { at: present })
+                    _ = wants
+                        .entry(path.clone())
+                        .or_insert(Want::Nothing { at: present })
                 }
                 None => {}
             }
         }
         for (key, _) in self.files.iter().filter(|(key, item)| {
-            item.is_there_now && (item.version.is_none() || item.place != **key) && !needed.contains(*key)
+            item.is_there_now
+                && (item.version.is_none() || item.place != **key)
+                && !needed.contains(*key)
         }) {
-            wants.entry(key.clone()).or_insert(Want::Nothing { at: present });
+            wants
+                .entry(key.clone())
+                .or_insert(Want::Nothing { at: present });
         }
         // Whatever takes the place of a directory removes all in it.
         let is_dir_target = |path: &RelPath| matches!(self.dirs.get(path), Some(Some(_)));
         let outermost = wants.iter().filter(|(path, _)| {
-            !path.ancestors().skip(1).any(|above| wants.contains_key(&above) && !is_dir_target(&above))
+            !path
+                .ancestors()
+                .skip(1)
+                .any(|above| wants.contains_key(&above) && !is_dir_target(&above))
         });
         let targets = outermost
-            .map(|(path, want)| Target { path: path.clone(), want: want.clone(), deep: !is_dir_target(path) })
+            .map(|(path, want)| Target {
+                path: path.clone(),
+                want: want.clone(),
+                deep: !is_dir_target(path),
+            })
             .collect();
-        taken
-            .into_iter()
-            .for_each(|(path, step)| self.conflict(&path, step, "something else has taken its place", Cure::Nothing));
+        taken.into_iter().for_each(|(path, step)| {
+            self.conflict(
+                &path,
+                step,
+                "something else has taken its place",
+                Cure::Nothing,
+            )
+        });
         Ok(targets)
     }
 }

@@ -10,7 +10,15 @@ use crate::sys::RelPath;
 
 const LONGEST_REFLOG: u64 = 64 << 20;
 /// The reflog messages of operations that make a commit.
-const MAKES_COMMIT: &[&str] = &["commit", "merge", "cherry-pick", "revert", "am", "rebase", "pull"];
+const MAKES_COMMIT: &[&str] = &[
+    "commit",
+    "merge",
+    "cherry-pick",
+    "revert",
+    "am",
+    "rebase",
+    "pull",
+];
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Commit {
@@ -30,15 +38,21 @@ pub struct Cautions {
 
 fn reflog(history: &History, path: &RelPath, at: Instant) -> Result<String> {
     let bytes = history.node(path, at).and_then(|node| {
-        node.filter(|node| node.meta.is_file()).map_or(Ok(None), |node| history.bytes(&node, LONGEST_REFLOG))
+        node.filter(|node| node.meta.is_file())
+            .map_or(Ok(None), |node| history.bytes(&node, LONGEST_REFLOG))
     });
     Ok(String::from_utf8_lossy(&bytes.split()?.ok().flatten().unwrap_or_default()).into_owned())
 }
 
 /// The commits that the reflog at `path` has gained since `at`.
 pub fn commits_since(history: &History, path: &RelPath, at: Instant) -> Result<Vec<Commit>> {
-    let former = history.origin(path, at)?.filter(|_| matches!(history.node(path, at), Ok(None)));
-    let (then, now) = (reflog(history, former.as_ref().unwrap_or(path), at)?, reflog(history, path, History::NOW)?);
+    let former = history
+        .origin(path, at)?
+        .filter(|_| matches!(history.node(path, at), Ok(None)));
+    let (then, now) = (
+        reflog(history, former.as_ref().unwrap_or(path), at)?,
+        reflog(history, path, History::NOW)?,
+    );
     let new_id = |line: &str| line.split(' ').nth(1).map(str::to_owned);
     let known: HashSet<String> = then.lines().filter_map(new_id).collect();
     let commit = |line: &str| {
@@ -46,38 +60,64 @@ pub fn commits_since(history: &History, path: &RelPath, at: Instant) -> Result<V
         let makes_commit = MAKES_COMMIT.iter().any(|verb| action.starts_with(verb))
             && !action.ends_with("(start)")
             && subject != "Fast-forward";
-        Some(Commit { id: new_id(line).filter(|id| makes_commit && !known.contains(id))?, subject: subject.to_owned() })
+        Some(Commit {
+            id: new_id(line).filter(|id| makes_commit && !known.contains(id))?,
+            subject: subject.to_owned(),
+        })
     };
     Ok(now.lines().filter_map(commit).collect())
 }
 
 pub fn is_reflog(path: &RelPath) -> bool {
-    path.names().skip_while(|name| *name != ".git").any(|name| name == "logs") && path.name() != "stash"
+    path.names()
+        .skip_while(|name| *name != ".git")
+        .any(|name| name == "logs")
+        && path.name() != "stash"
 }
 
 pub fn cautions(history: &History, goal: &Goal, plan: &Plan) -> Result<Cautions> {
     let mut cautions = Cautions::default();
-    let Some(at) = goal.targets.iter().map(|target| target.want.at()).min() else { return Ok(cautions) };
+    let Some(at) = goal.targets.iter().map(|target| target.want.at()).min() else {
+        return Ok(cautions);
+    };
     let mut seen = HashSet::new();
     for (path, verb) in plan.summary.iter().filter(|(path, _)| path.in_git_dir()) {
         if *verb == Verb::Create && path.as_bytes().ends_with(b".lock") {
             cautions.locks.push(path.clone());
         } else if is_reflog(path) && *verb != Verb::Create {
-            cautions
-                .commits
-                .extend(commits_since(history, path, at)?.into_iter().filter(|commit| seen.insert(commit.id.clone())));
+            cautions.commits.extend(
+                commits_since(history, path, at)?
+                    .into_iter()
+                    .filter(|commit| seen.insert(commit.id.clone())),
+            );
         }
     }
 
-    let moved_from =
-        plan.summary.values().filter_map(|verb| if let Verb::Move { from } = verb { Some(from) } else { None });
-    let planned: BTreeSet<&RelPath> =
-        plan.summary.keys().chain(moved_from).filter(|path| !(path.in_git_dir() && path.name() == "index")).collect();
+    let moved_from = plan.summary.values().filter_map(|verb| {
+        if let Verb::Move { from } = verb {
+            Some(from)
+        } else {
+            None
+        }
+    });
+    let planned: BTreeSet<&RelPath> = plan
+        .summary
+        .keys()
+        .chain(moved_from)
+        .filter(|path| !(path.in_git_dir() && path.name() == "index"))
+        .collect();
     let spans = history.steps(at.seq).collect::<Result<Vec<_>>>()?;
     // With one actor there is nothing to point out, and no need to read its steps.
-    if spans.iter().any(|span| span.step.actor != spans[0].step.actor) {
+    if spans
+        .iter()
+        .any(|span| span.step.actor != spans[0].step.actor)
+    {
         for span in touching(history, spans, at.seq, |path| planned.contains(path))? {
-            cautions.actors.entry(span.step.actor).or_default().push(span.step.id);
+            cautions
+                .actors
+                .entry(span.step.actor)
+                .or_default()
+                .push(span.step.id);
         }
     }
     Ok(cautions)
@@ -94,7 +134,9 @@ pub fn touching(
     for span in spans {
         let mut touches = false;
         history.index.of_step(&span, |entry| {
-            touches = touches || (entry.seq > since && entry.change().is_some_and(|change| matters(&change.path)));
+            touches = touches
+                || (entry.seq > since
+                    && entry.change().is_some_and(|change| matters(&change.path)));
             Ok(())
         })?;
         found.extend(touches.then_some(span));

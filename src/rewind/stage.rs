@@ -50,7 +50,10 @@ impl StagingArea<'_> {
         let mut builder = Executor::new(&mut direct)?;
         let mut done = Vec::new();
         for action in actions {
-            let path = action.path().rebased(self.top, &self.name).unwrap_or_default();
+            let path = action
+                .path()
+                .rebased(self.top, &self.name)
+                .unwrap_or_default();
             if builder.perform(history, action, &path).split()?.is_err() {
                 continue;
             }
@@ -58,9 +61,13 @@ impl StagingArea<'_> {
                 done.push((action, None));
                 continue;
             };
-            let (meta, is_plain) = (&wanted.meta, !self.has_xattrs && wanted.extras.xattrs.is_empty());
-            let is_right =
-                |now: &Meta| (now.mode, now.uid, now.gid, now.size) == (meta.mode, meta.uid, meta.gid, meta.size);
+            let (meta, is_plain) = (
+                &wanted.meta,
+                !self.has_xattrs && wanted.extras.xattrs.is_empty(),
+            );
+            let is_right = |now: &Meta| {
+                (now.mode, now.uid, now.gid, now.size) == (meta.mode, meta.uid, meta.gid, meta.size)
+            };
             let inode = (is_plain && meta.is_file() && meta.nlink == 1)
                 .then(|| builder.writer.meta(&path).ok().flatten())
                 .flatten();
@@ -79,14 +86,27 @@ pub fn build<'a>(
     inside: &'a [PlanAction],
     progress: &dyn Fn(usize),
 ) -> Result<Option<StagedDir<'a>>> {
-    let (stage, name) = (layout.stage(), RelPath::root().join(layout.staged_name(top)));
+    let (stage, name) = (
+        layout.stage(),
+        RelPath::root().join(layout.staged_name(top)),
+    );
     _ = sys::remove_tree(&stage);
-    let prepared = std::fs::create_dir(&stage).and_then(|()| Tree::open(&stage)).and_then(|tree| {
-        Direct::new(&tree).make(&name, NewNode::Dir { perm: 0o700 })?;
-        Ok((!sys::xattr::all(tree.as_fd())?.is_empty(), tree))
-    });
-    let Ok((has_xattrs, tree)) = prepared else { return Ok(None) };
-    let area = StagingArea { layout, tree, top, name, has_xattrs };
+    let prepared = std::fs::create_dir(&stage)
+        .and_then(|()| Tree::open(&stage))
+        .and_then(|tree| {
+            Direct::new(&tree).make(&name, NewNode::Dir { perm: 0o700 })?;
+            Ok((!sys::xattr::all(tree.as_fd())?.is_empty(), tree))
+        });
+    let Ok((has_xattrs, tree)) = prepared else {
+        return Ok(None);
+    };
+    let area = StagingArea {
+        layout,
+        tree,
+        top,
+        name,
+        has_xattrs,
+    };
 
     // What lies in a directory that is moved in later has no parent here, and simply fails.
     let creates = |dirs: bool| {
@@ -103,10 +123,21 @@ pub fn build<'a>(
         .saturating_sub(1);
     std::thread::scope(|scope| {
         // New files need only saved bytes, so these threads have no use for the live tree.
-        let help = || area.perform(&History::open(area.layout, None, Timestamp::MAX)?, shares().flatten().copied());
+        let help = || {
+            area.perform(
+                &History::open(area.layout, None, Timestamp::MAX)?,
+                shares().flatten().copied(),
+            )
+        };
         let helpers: Vec<_> = (0..helpers).map(|_| scope.spawn(help)).collect();
         done.extend(
-            area.perform(history, shares().inspect(|_| progress(next.load(Relaxed) * SHARE)).flatten().copied())?,
+            area.perform(
+                history,
+                shares()
+                    .inspect(|_| progress(next.load(Relaxed) * SHARE))
+                    .flatten()
+                    .copied(),
+            )?,
         );
         helpers.into_iter().try_for_each(|helper| {
             helper
@@ -118,20 +149,35 @@ pub fn build<'a>(
     })?;
 
     // A directory gets its attributes here only if nothing is left to be done inside it.
-    let mut finished: HashSet<*const PlanAction> = done.iter().map(|(action, _)| std::ptr::from_ref(*action)).collect();
+    let mut finished: HashSet<*const PlanAction> = done
+        .iter()
+        .map(|(action, _)| std::ptr::from_ref(*action))
+        .collect();
     let is_settle = |action: &&PlanAction| matches!(action, PlanAction::Settle { now: None, .. });
     let open: HashSet<RelPath> = inside
         .iter()
         .filter(|action| !is_settle(action) && !finished.contains(&std::ptr::from_ref(*action)))
         .flat_map(|action| action.path().ancestors())
         .collect();
-    let settles =
-        inside.iter().filter(is_settle).filter(|action| action.path() != top && !open.contains(action.path()));
-    finished.extend(area.perform(history, settles)?.into_iter().map(|(action, _)| std::ptr::from_ref(action)));
+    let settles = inside
+        .iter()
+        .filter(is_settle)
+        .filter(|action| action.path() != top && !open.contains(action.path()));
+    finished.extend(
+        area.perform(history, settles)?
+            .into_iter()
+            .map(|(action, _)| std::ptr::from_ref(action)),
+    );
 
     Ok(Some(StagedDir {
         place: stage.join(area.name.as_path()),
-        rest: inside.iter().filter(|action| !finished.contains(&std::ptr::from_ref(*action))).collect(),
-        built: done.into_iter().filter_map(|(action, inode)| Some((action.path().clone(), inode?))).collect(),
+        rest: inside
+            .iter()
+            .filter(|action| !finished.contains(&std::ptr::from_ref(*action)))
+            .collect(),
+        built: done
+            .into_iter()
+            .filter_map(|(action, inode)| Some((action.path().clone(), inode?)))
+            .collect(),
     }))
 }

@@ -35,37 +35,61 @@ struct Scope {
 
 impl Scope {
     fn during(history: &History, now: &RelPath, span: &StepSpan) -> Result<Self> {
-        let (before, after) =
-            (history.directory_origin(now, span.first.previous())?, history.directory_origin(now, span.last)?);
-        Ok(Self { now: now.clone(), before, after })
+        let (before, after) = (
+            history.directory_origin(now, span.first.previous())?,
+            history.directory_origin(now, span.last)?,
+        );
+        Ok(Self {
+            now: now.clone(),
+            before,
+            after,
+        })
     }
 
     /// Whether the path only came along when the directory itself was renamed.
     fn only_carries(&self, change: &PathChange) -> bool {
-        let carried = change.before.as_ref().and_then(|old| old.path.rebased(&self.before, &self.after));
-        change.difference == Difference::Renamed { modified: false } && carried.as_ref() == Some(&change.path)
+        let carried = change
+            .before
+            .as_ref()
+            .and_then(|old| old.path.rebased(&self.before, &self.after));
+        change.difference == Difference::Renamed { modified: false }
+            && carried.as_ref() == Some(&change.path)
     }
 }
 
 /// Whether a change is to a git index, and leaves what is staged as it was.
 pub fn refreshes_index(history: &History, change: &PathChange) -> bool {
     let is_index = change.path.in_git_dir() && change.path.name() == "index";
-    let versions = change.before.as_ref().zip(change.after.as_ref()).filter(|_| is_index);
+    let versions = change
+        .before
+        .as_ref()
+        .zip(change.after.as_ref())
+        .filter(|_| is_index);
     versions.is_some_and(|(before, after)| {
-        history.staged(before).is_some_and(|before| history.staged(after) == Some(before))
+        history
+            .staged(before)
+            .is_some_and(|before| history.staged(after) == Some(before))
     })
 }
 
 /// Whether a change only added to the end of a file that git ignores, as to a log.
-fn grows_ignored_file(history: &History, ignores: &Ignores<'_>, change: &PathChange) -> Result<bool> {
-    let Some((before, after)) = change.before.as_ref().zip(change.after.as_ref()) else { return Ok(false) };
+fn grows_ignored_file(
+    history: &History,
+    ignores: &Ignores<'_>,
+    change: &PathChange,
+) -> Result<bool> {
+    let Some((before, after)) = change.before.as_ref().zip(change.after.as_ref()) else {
+        return Ok(false);
+    };
     let (old, new) = (&before.meta, &after.meta);
     let grows = old.is_file()
         && old.same_inode(new)
         && old.size < new.size
         && old.mode == new.mode
         && before.path == after.path;
-    Ok(grows && ignores.covers(&change.path, false) && history.keeps_bytes(before, after).split()? == Ok(true))
+    Ok(grows
+        && ignores.covers(&change.path, false)
+        && history.keeps_bytes(before, after).split()? == Ok(true))
 }
 
 fn weight(history: &History, span: &StepSpan, scope: &Scope) -> Result<Weight> {
@@ -73,8 +97,14 @@ fn weight(history: &History, span: &StepSpan, scope: &Scope) -> Result<Weight> {
     const FEW: usize = 64;
     let (mut caches, mut restored_outside) = (HashSet::new(), false);
     history.index.of_step(span, |entry| {
-        restored_outside |= span.step.kind != StepKind::Command && matches!(entry.event, Event::Outside(_));
-        caches.extend(entry.change().filter(|change| change.class.is_regenerable()).map(|change| change.path.clone()));
+        restored_outside |=
+            span.step.kind != StepKind::Command && matches!(entry.event, Event::Outside(_));
+        caches.extend(
+            entry
+                .change()
+                .filter(|change| change.class.is_regenerable())
+                .map(|change| change.path.clone()),
+        );
         Ok(())
     })?;
     if restored_outside {
@@ -82,22 +112,32 @@ fn weight(history: &History, span: &StepSpan, scope: &Scope) -> Result<Weight> {
     }
     let ignores = Ignores::new(history, history.bounds(span)?.0);
     // Half of a list pairs no renames, and a directory that was renamed is all renames.
-    let limits = if scope.before == scope.after { &[FEW, usize::MAX][..] } else { &[usize::MAX] };
+    let limits = if scope.before == scope.after {
+        &[FEW, usize::MAX][..]
+    } else {
+        &[usize::MAX]
+    };
     for &limit in limits {
         let (mut changes, is_partial) =
             history.step_changes(span, &[scope.before.clone(), scope.after.clone()], limit)?;
         changes.retain(|change| !scope.only_carries(change));
         for change in &changes {
-            let writes_cache =
-                change.difference != Difference::Deleted && change.paths().all(|path| caches.contains(path));
+            let writes_cache = change.difference != Difference::Deleted
+                && change.paths().all(|path| caches.contains(path));
             if span.step.kind != StepKind::Command
-                || !(writes_cache || refreshes_index(history, change) || grows_ignored_file(history, &ignores, change)?)
+                || !(writes_cache
+                    || refreshes_index(history, change)
+                    || grows_ignored_file(history, &ignores, change)?)
             {
                 return Ok(Weight::Real);
             }
         }
         if !is_partial {
-            return Ok(if changes.is_empty() { Weight::Nothing } else { Weight::Incidental });
+            return Ok(if changes.is_empty() {
+                Weight::Nothing
+            } else {
+                Weight::Incidental
+            });
         }
     }
     Ok(Weight::Incidental)
@@ -105,20 +145,39 @@ fn weight(history: &History, span: &StepSpan, scope: &Scope) -> Result<Weight> {
 
 /// Whether `undo` would pass over the step.
 pub fn is_incidental(history: &History, step: StepId) -> Result<bool> {
-    let Some(span) = history.index.step(step)? else { return Ok(false) };
-    Ok(weight(history, &span, &Scope::during(history, &RelPath::root(), &span)?)? != Weight::Real)
+    let Some(span) = history.index.step(step)? else {
+        return Ok(false);
+    };
+    Ok(weight(
+        history,
+        &span,
+        &Scope::during(history, &RelPath::root(), &span)?,
+    )? != Weight::Real)
 }
 
 /// The paths of a step as they were before it, in the directory under its present name.
 fn before(history: &History, span: &StepSpan, scope: &Scope) -> Result<Goal> {
     let target = |path: RelPath, at, deep| {
-        Some(Target { path: path.rebased(&scope.before, &scope.now)?, want: Want::As { from: path, at }, deep })
+        Some(Target {
+            path: path.rebased(&scope.before, &scope.now)?,
+            want: Want::As { from: path, at },
+            deep,
+        })
     };
     if scope.before != scope.after {
-        return Ok(Goal::partial(target(scope.before.clone(), history.bounds(span)?.0, true).into_iter().collect()));
+        return Ok(Goal::partial(
+            target(scope.before.clone(), history.bounds(span)?.0, true)
+                .into_iter()
+                .collect(),
+        ));
     }
     let reach = history.reach(span, std::slice::from_ref(&scope.before))?;
-    Ok(Goal::partial(reach.into_iter().filter_map(|reach| target(reach.path, reach.before, reach.deep)).collect()))
+    Ok(Goal::partial(
+        reach
+            .into_iter()
+            .filter_map(|reach| target(reach.path, reach.before, reach.deep))
+            .collect(),
+    ))
 }
 
 /// Tracks, while going back through the steps, which are undone at present.
@@ -128,9 +187,13 @@ struct Undone(HashMap<StepId, bool>);
 impl Undone {
     /// Returns false for an ordinary step.
     fn note(&mut self, span: &StepSpan, here: &Scope) -> bool {
-        let (StepKind::Undo { of, scope } | StepKind::Redo { of, scope }) = &span.step.kind else { return false };
+        let (StepKind::Undo { of, scope } | StepKind::Redo { of, scope }) = &span.step.kind else {
+            return false;
+        };
         if here.after.within(scope) {
-            self.0.entry(*of).or_insert(matches!(span.step.kind, StepKind::Undo { .. }));
+            self.0
+                .entry(*of)
+                .or_insert(matches!(span.step.kind, StepKind::Undo { .. }));
         }
         true
     }

@@ -42,17 +42,24 @@ impl<'a> Direct<'a> {
     }
 
     pub fn with_stager(tree: &Tree, stager: Option<Stager<'a>>) -> Self {
-        Self { cursor: tree.cursor(), last: None, stager }
+        Self {
+            cursor: tree.cursor(),
+            last: None,
+            stager,
+        }
     }
 }
 
 impl WritableTree for Direct<'_> {
     fn stage(&mut self, path: &RelPath, edits: Option<&[Edit]>) -> io::Result<bool> {
-        self.stager.map_or(Ok(false), |stage| stage(path, edits).map(|()| true))
+        self.stager
+            .map_or(Ok(false), |stage| stage(path, edits).map(|()| true))
     }
 
     fn drop_cache(&mut self) {
-        self.last.iter().for_each(|(_, file, _)| sys::drop_cache(file));
+        self.last
+            .iter()
+            .for_each(|(_, file, _)| sys::drop_cache(file));
     }
     fn meta(&mut self, path: &RelPath) -> io::Result<Option<Meta>> {
         self.cursor.meta(path)
@@ -74,7 +81,8 @@ impl WritableTree for Direct<'_> {
 
     fn rename(&mut self, from: &RelPath, to: &RelPath) -> io::Result<()> {
         let source = self.cursor.dir(&from.parent())?.0.try_clone_to_owned()?;
-        let renamed = sys::Dir::of(&source).rename(from.name(), self.cursor.dir(&to.parent())?, to.name(), 0);
+        let renamed =
+            sys::Dir::of(&source).rename(from.name(), self.cursor.dir(&to.parent())?, to.name(), 0);
         self.rest();
         renamed
     }
@@ -85,10 +93,20 @@ impl WritableTree for Direct<'_> {
     }
 
     fn alter(&mut self, path: &RelPath, change: Alter<'_>) -> io::Result<u64> {
-        let access = if change.destroys().is_some() { Access::ReadWrite } else { Access::Path };
-        let (_, file, _) = match self.last.take().filter(|(open, _, has)| open == path && *has >= access) {
+        let access = if change.destroys().is_some() {
+            Access::ReadWrite
+        } else {
+            Access::Path
+        };
+        let (_, file, _) = match self
+            .last
+            .take()
+            .filter(|(open, _, has)| open == path && *has >= access)
+        {
             Some(same) => self.last.insert(same),
-            None => self.last.insert((path.clone(), self.cursor.open(path, access)?, access)),
+            None => self
+                .last
+                .insert((path.clone(), self.cursor.open(path, access)?, access)),
         };
         change.apply(file)
     }
@@ -108,7 +126,11 @@ impl Captured<'_> {
     }
 
     /// No kernel is there to say that an unlinked inode can be closed.
-    fn replacing(&self, path: &RelPath, replace: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+    fn replacing(
+        &self,
+        path: &RelPath,
+        replace: impl FnOnce() -> io::Result<()>,
+    ) -> io::Result<()> {
         let old = self.0.resolve(path);
         let replaced = replace();
         old.into_iter().for_each(|ino| self.0.forget(ino, u64::MAX));
@@ -122,25 +144,45 @@ impl WritableTree for Captured<'_> {
     }
 
     fn make(&mut self, path: &RelPath, new: NewNode<'_>) -> io::Result<()> {
-        self.0.make(&Caller::own(), self.parent(path)?, path.name(), new).map(drop)
+        self.0
+            .make(&Caller::own(), self.parent(path)?, path.name(), new)
+            .map(drop)
     }
 
     fn remove(&mut self, path: &RelPath, is_dir: bool) -> io::Result<()> {
-        self.replacing(path, || self.0.remove(&Caller::own(), self.parent(path)?, path.name(), is_dir))
+        self.replacing(path, || {
+            self.0
+                .remove(&Caller::own(), self.parent(path)?, path.name(), is_dir)
+        })
     }
 
     fn rename(&mut self, from: &RelPath, to: &RelPath) -> io::Result<()> {
         self.replacing(to, || {
-            self.0.rename(&Caller::own(), (self.parent(from)?, from.name()), (self.parent(to)?, to.name()), 0)
+            self.0.rename(
+                &Caller::own(),
+                (self.parent(from)?, from.name()),
+                (self.parent(to)?, to.name()),
+                0,
+            )
         })
     }
 
     fn link(&mut self, from: &RelPath, to: &RelPath) -> io::Result<()> {
-        self.0.link(&Caller::own(), self.0.resolve(from)?, self.parent(to)?, to.name()).map(drop)
+        self.0
+            .link(
+                &Caller::own(),
+                self.0.resolve(from)?,
+                self.parent(to)?,
+                to.name(),
+            )
+            .map(drop)
     }
 
     fn alter(&mut self, path: &RelPath, change: Alter<'_>) -> io::Result<u64> {
-        Ok(self.0.alter(&Caller::own(), self.0.resolve(path)?, change)?.0)
+        Ok(self
+            .0
+            .alter(&Caller::own(), self.0.resolve(path)?, change)?
+            .0)
     }
 
     fn rest(&mut self) {

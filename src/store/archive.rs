@@ -38,9 +38,20 @@ pub struct Batch {
 impl Batch {
     pub fn push(&mut self, entry: Entry) {
         let extra = entry.change().map_or(256, |change| {
-            change.path.as_bytes().len() + change.xattrs.iter().flatten().map(|(_, value)| value.len()).sum::<usize>()
+            change.path.as_bytes().len()
+                + change
+                    .xattrs
+                    .iter()
+                    .flatten()
+                    .map(|(_, value)| value.len())
+                    .sum::<usize>()
         });
-        self.weight += 400 + extra + entry.event.saved().map_or(0, |saved| saved.body.pieces().len() * 48);
+        self.weight += 400
+            + extra
+            + entry
+                .event
+                .saved()
+                .map_or(0, |saved| saved.body.pieces().len() * 48);
         self.entries.push(entry);
     }
 
@@ -63,16 +74,30 @@ impl Archive {
         let generation = match layout.generation().context(DOING)? {
             Some(generation) => Generation::open(layout, generation)?,
             None => {
-                let start = Instant { seq: Seq(0), time: Timestamp::now() };
-                let mut generation =
-                    Generation::draft(layout, 1, Base { start, keep_start: start, ..Base::default() })?;
+                let start = Instant {
+                    seq: Seq(0),
+                    time: Timestamp::now(),
+                };
+                let mut generation = Generation::draft(
+                    layout,
+                    1,
+                    Base {
+                        start,
+                        keep_start: start,
+                        ..Base::default()
+                    },
+                )?;
                 generation.publish(layout)?;
                 generation
             }
         };
         generation.remove_others(layout).context(DOING)?;
         let packs = PackWriter::open(layout, &generation.index)?;
-        let mut archive = Self { layout: layout.clone(), generation, packs };
+        let mut archive = Self {
+            layout: layout.clone(),
+            generation,
+            packs,
+        };
         if archive.generation.ledger_is_short()? {
             tracing::warn!("the ledger is cut short; writing it again from the index");
             archive.rewrite_unchanged()?;
@@ -103,9 +128,17 @@ impl Archive {
                 self.ingest(&mut entry, file, space_policy, &mut batch.held)?;
                 batch.push(entry);
             }
-            if batch.is_full() { self.commit(std::mem::take(&mut batch), last) } else { Ok(()) }
+            if batch.is_full() {
+                self.commit(std::mem::take(&mut batch), last)
+            } else {
+                Ok(())
+            }
         })?;
-        if last.seq > self.generation.progress.last.seq { self.commit(batch, last) } else { Ok(()) }
+        if last.seq > self.generation.progress.last.seq {
+            self.commit(batch, last)
+        } else {
+            Ok(())
+        }
     }
 
     fn ingest(
@@ -115,21 +148,34 @@ impl Archive {
         space_policy: SpacePolicy,
         spent: &mut Vec<HeldId>,
     ) -> Result<()> {
-        let (class, meta) = entry.change().map_or((Class::Source, None), |change| (change.class, Some(change.meta)));
-        let doomed = space_policy.discard_up_to.is_some_and(|limit| entry.time <= limit);
-        let Some(saved) = entry.event.saved_mut() else { return Ok(()) };
-        let has_room = |bytes: u64| sys::space(on_disk).is_ok_and(|space| space.free > bytes + space_policy.floor);
-        let body =
-            match saved.body {
-                Body::Held { id, .. } if doomed => {
-                    // Its room may be what the ledger needs to go on.
-                    remove_if_present(&self.layout.held_file(id)).context("cannot delete a held file")?;
-                    Body::Lost(Loss::Expired)
-                }
-                _ if doomed => Body::Lost(Loss::Expired),
-                _ => Ingest { layout: &self.layout, index: &self.generation.index, packs: &mut self.packs, class }
-                    .body(saved, meta.as_ref(), has_room)?,
-            };
+        let (class, meta) = entry.change().map_or((Class::Source, None), |change| {
+            (change.class, Some(change.meta))
+        });
+        let doomed = space_policy
+            .discard_up_to
+            .is_some_and(|limit| entry.time <= limit);
+        let Some(saved) = entry.event.saved_mut() else {
+            return Ok(());
+        };
+        let has_room = |bytes: u64| {
+            sys::space(on_disk).is_ok_and(|space| space.free > bytes + space_policy.floor)
+        };
+        let body = match saved.body {
+            Body::Held { id, .. } if doomed => {
+                // Its room may be what the ledger needs to go on.
+                remove_if_present(&self.layout.held_file(id))
+                    .context("cannot delete a held file")?;
+                Body::Lost(Loss::Expired)
+            }
+            _ if doomed => Body::Lost(Loss::Expired),
+            _ => Ingest {
+                layout: &self.layout,
+                index: &self.generation.index,
+                packs: &mut self.packs,
+                class,
+            }
+            .body(saved, meta.as_ref(), has_room)?,
+        };
         if let (Body::Held { id, .. }, Body::Packed(_) | Body::Lost(_)) = (&saved.body, &body) {
             spent.push(*id);
         }
@@ -149,9 +195,16 @@ impl Archive {
     /// Deletes held files that nothing names. Only safe while the journal is empty and closed.
     pub fn remove_strays(&self) -> Result<()> {
         const DOING: &str = "cannot tidy the held files";
-        let loose = self.generation.index.numbers("SELECT id FROM loose ORDER BY id")?;
-        let mut strays =
-            numbered(&self.layout.held(), "").context(DOING)?.into_iter().filter(|id| loose.binary_search(id).is_err());
-        strays.try_for_each(|id| remove_if_present(&self.layout.held_file(HeldId(id)))).context(DOING)
+        let loose = self
+            .generation
+            .index
+            .numbers("SELECT id FROM loose ORDER BY id")?;
+        let mut strays = numbered(&self.layout.held(), "")
+            .context(DOING)?
+            .into_iter()
+            .filter(|id| loose.binary_search(id).is_err());
+        strays
+            .try_for_each(|id| remove_if_present(&self.layout.held_file(HeldId(id))))
+            .context(DOING)
     }
 }

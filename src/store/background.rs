@@ -22,14 +22,18 @@ impl Store {
     pub fn start_background(self: &Arc<Self>) -> std::io::Result<()> {
         let (tell_indexer, work) = crossbeam_channel::bounded(1);
         let (syncer, indexer) = (self.clone(), self.clone());
-        thread::Builder::new().name("syncer".into()).spawn(move || {
-            while syncer.changes.recv().is_ok() {
-                _ = tell_indexer.try_send(());
-                thread::sleep(SYNC_AFTER);
-                _ = syncer.sync();
-            }
-        })?;
-        thread::Builder::new().name("indexer".into()).spawn(move || indexer.index_forever(&work))?;
+        thread::Builder::new()
+            .name("syncer".into())
+            .spawn(move || {
+                while syncer.changes.recv().is_ok() {
+                    _ = tell_indexer.try_send(());
+                    thread::sleep(SYNC_AFTER);
+                    _ = syncer.sync();
+                }
+            })?;
+        thread::Builder::new()
+            .name("indexer".into())
+            .spawn(move || indexer.index_forever(&work))?;
         Ok(())
     }
 
@@ -77,7 +81,14 @@ impl Store {
         let is_enough = || matches!(self.spare(), (quota, disk) if quota >= margin && disk >= 0);
         if !is_enough() {
             let is_over_quota = self.spare().0 < margin;
-            self.make_room(&is_enough, if is_over_quota { Eviction::OldHistory } else { Eviction::RegenerableBytes })?;
+            self.make_room(
+                &is_enough,
+                if is_over_quota {
+                    Eviction::OldHistory
+                } else {
+                    Eviction::RegenerableBytes
+                },
+            )?;
         }
         self.delete_retired(false)?;
         self.with_archive(|archive| archive.generation.index.rest())

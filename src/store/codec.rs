@@ -25,13 +25,18 @@ pub trait Stored: DeserializeOwned + for<'a> Decode<'a, ()> {}
 impl<T: DeserializeOwned + for<'a> Decode<'a, ()>> Stored for T {}
 
 pub fn encode(buffer: &mut Vec<u8>, value: &impl Encode<()>) -> std::io::Result<()> {
-    minicbor::encode(value, buffer).map_err(|err: EncodeError<Infallible>| std::io::Error::other(err.to_string()))
+    minicbor::encode(value, buffer)
+        .map_err(|err: EncodeError<Infallible>| std::io::Error::other(err.to_string()))
 }
 
 /// Reads a journal record or a ledger page. Both are enums, so they start with a small number in
 /// format 1 and with the head of an array in format 2.
 pub fn decode<T: Stored>(bytes: &[u8]) -> Option<T> {
-    if *bytes.first()? < 0x80 { postcard::from_bytes(bytes).ok() } else { minicbor::decode(bytes).ok() }
+    if *bytes.first()? < 0x80 {
+        postcard::from_bytes(bytes).ok()
+    } else {
+        minicbor::decode(bytes).ok()
+    }
 }
 
 /// A value for the index, followed by a CRC: SQLite itself would not notice a flipped bit in it.
@@ -80,7 +85,9 @@ pub mod event {
             return input.decode_with(context);
         }
         input.skip()?;
-        Ok(Event::Unknown(input.input()[start..input.position()].to_vec()))
+        Ok(Event::Unknown(
+            input.input()[start..input.position()].to_vec(),
+        ))
     }
 
     pub fn encode<C, W: Write>(
@@ -89,7 +96,10 @@ pub mod event {
         context: &mut C,
     ) -> Result<(), EncodeError<W::Error>> {
         match event {
-            Event::Unknown(stored) => out.writer_mut().write_all(stored).map_err(EncodeError::write),
+            Event::Unknown(stored) => out
+                .writer_mut()
+                .write_all(stored)
+                .map_err(EncodeError::write),
             known => known.encode(out, context),
         }
     }
@@ -122,7 +132,11 @@ mod tests {
     }
 
     fn entry(event: Event) -> Entry {
-        Entry { seq: Seq(300), time: Timestamp(7), event }
+        Entry {
+            seq: Seq(300),
+            time: Timestamp(7),
+            event,
+        }
     }
 
     fn step() -> Entry {
@@ -139,13 +153,23 @@ mod tests {
         (
             Seq(300),
             Timestamp(7),
-            LaterEvent::Step(LaterStep(StepId(4), "a".into(), "c".into(), StepKind::Command, None, added)),
+            LaterEvent::Step(LaterStep(
+                StepId(4),
+                "a".into(),
+                "c".into(),
+                StepKind::Command,
+                None,
+                added,
+            )),
         )
     }
 
     #[test]
     fn a_type_can_gain_a_field() {
-        assert_eq!(minicbor::decode(&minicbor::to_vec(step()).unwrap()).ok(), Some(later_step(None)));
+        assert_eq!(
+            minicbor::decode(&minicbor::to_vec(step()).unwrap()).ok(),
+            Some(later_step(None))
+        );
         assert_eq!(unseal(&seal(&later_step(Some(9))).unwrap()), Some(step()));
     }
 

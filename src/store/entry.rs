@@ -11,7 +11,21 @@ use crate::sys::xattr::Xattrs;
 use crate::sys::{Ino, Meta, RelPath, Timestamp};
 
 /// A position in history. Order comes from here, never from the clock.
-#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Encode, Decode)]
+#[derive(
+    Debug,
+    Default,
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    Encode,
+    Decode,
+)]
 #[cbor(transparent)]
 pub struct Seq(pub u64);
 
@@ -28,7 +42,21 @@ impl Seq {
 }
 
 /// The moment just after entry `seq`.
-#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Encode, Decode)]
+#[derive(
+    Debug,
+    Default,
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    Encode,
+    Decode,
+)]
 pub struct Instant {
     #[n(0)]
     pub seq: Seq,
@@ -36,13 +64,29 @@ pub struct Instant {
     pub time: Timestamp,
 }
 
-#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Encode, Decode)]
+#[derive(
+    Debug,
+    Default,
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    Encode,
+    Decode,
+)]
 #[cbor(transparent)]
 pub struct StepId(pub u64);
 
 impl StepId {
     pub fn parse(text: &str) -> Option<Self> {
-        let digits = text.strip_prefix('s').filter(|digits| digits.bytes().all(|byte| byte.is_ascii_digit()))?;
+        let digits = text
+            .strip_prefix('s')
+            .filter(|digits| digits.bytes().all(|byte| byte.is_ascii_digit()))?;
         digits.parse().ok().map(Self)
     }
 }
@@ -65,15 +109,25 @@ pub struct Entry {
 
 impl Entry {
     pub fn change(&self) -> Option<&Change> {
-        if let Event::Change(change) = &self.event { Some(change) } else { None }
+        if let Event::Change(change) = &self.event {
+            Some(change)
+        } else {
+            None
+        }
     }
 
     pub fn instant(&self) -> Instant {
-        Instant { seq: self.seq, time: self.time }
+        Instant {
+            seq: self.seq,
+            time: self.time,
+        }
     }
 
     pub fn just_before(&self) -> Instant {
-        Instant { seq: self.seq.previous(), time: self.time.plus(-1) }
+        Instant {
+            seq: self.seq.previous(),
+            time: self.time.plus(-1),
+        }
     }
 }
 
@@ -173,7 +227,9 @@ impl Event {
     /// The step that this event is a part of.
     pub fn step(&self) -> Option<StepId> {
         match self {
-            Self::Change(change) if !matches!(change.op, Op::Blind(_) | Op::Lifted) => Some(change.by.step),
+            Self::Change(change) if !matches!(change.op, Op::Blind(_) | Op::Lifted) => {
+                Some(change.by.step)
+            }
             Self::Refused { by, .. } => Some(by.step),
             Self::Outside(outside) => Some(outside.step),
             Self::Irreversible { step, .. } => Some(*step),
@@ -254,7 +310,13 @@ impl Change {
     }
 
     pub fn blind(cause: Blind, path: RelPath) -> Self {
-        Self::new(Op::Blind(cause), Author::default(), path, Class::Source, Meta::default())
+        Self::new(
+            Op::Blind(cause),
+            Author::default(),
+            path,
+            Class::Source,
+            Meta::default(),
+        )
     }
 
     /// Whether the inode lost its last name here, so that its number is free again.
@@ -263,7 +325,9 @@ impl Change {
     }
 
     pub fn saves_whole_file(&self) -> bool {
-        self.saved.as_ref().is_some_and(|saved| saved.range.start == 0 && saved.range.end >= self.meta.size)
+        self.saved
+            .as_ref()
+            .is_some_and(|saved| saved.range.start == 0 && saved.range.end >= self.meta.size)
     }
 }
 
@@ -320,7 +384,10 @@ pub enum Op {
 impl Op {
     /// Whether the name was free just before.
     pub fn is_arrival(&self) -> bool {
-        matches!(self, Self::Born | Self::Linked { .. } | Self::MovedIn { .. })
+        matches!(
+            self,
+            Self::Born | Self::Linked { .. } | Self::MovedIn { .. }
+        )
     }
 
     /// Whether the name was free just after.
@@ -345,7 +412,9 @@ pub enum Blind {
 }
 
 /// How long history is kept, shortest first.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Encode, Decode)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Encode, Decode,
+)]
 #[cbor(flat)]
 pub enum Class {
     /// Part of a tree that tools can make again. That tree's path has `depth` names.
@@ -406,10 +475,18 @@ pub enum Body {
 
 impl Body {
     pub fn loose_file(&self) -> Option<HeldId> {
-        if let Self::Loose { id, .. } = self { Some(*id) } else { None }
+        if let Self::Loose { id, .. } = self {
+            Some(*id)
+        } else {
+            None
+        }
     }
     pub fn pieces(&self) -> &[Piece] {
-        if let Self::Packed(pieces) | Self::Loose { pieces, .. } = self { pieces } else { &[] }
+        if let Self::Packed(pieces) | Self::Loose { pieces, .. } = self {
+            pieces
+        } else {
+            &[]
+        }
     }
 }
 
@@ -589,7 +666,9 @@ pub struct Outside {
 impl Outside {
     /// A file that was too large to save, or unreadable. Only its attributes are here.
     pub fn lacks_bytes(&self) -> bool {
-        self.meta.is_some_and(|meta| meta.is_file() && meta.size > 0) && self.saved.is_none()
+        self.meta
+            .is_some_and(|meta| meta.is_file() && meta.size > 0)
+            && self.saved.is_none()
     }
 }
 

@@ -49,8 +49,12 @@ fn word(header: &[u8], at: usize) -> u32 {
 
 /// The payload length, if `bytes` start with a sound header.
 fn payload_len(bytes: &[u8], offset: u64) -> Option<usize> {
-    let sound = bytes.len() >= HEADER && bytes[..4] == MAGIC && word(bytes, 12) == header_crc(bytes, offset);
-    sound.then(|| word(bytes, 4) as usize).filter(|&len| len <= MAX_PAYLOAD)
+    let sound = bytes.len() >= HEADER
+        && bytes[..4] == MAGIC
+        && word(bytes, 12) == header_crc(bytes, offset);
+    sound
+        .then(|| word(bytes, 4) as usize)
+        .filter(|&len| len <= MAX_PAYLOAD)
 }
 
 /// The payload, if `bytes` start with a sound frame.
@@ -78,12 +82,21 @@ pub struct Reader<'a> {
 
 impl<'a> Reader<'a> {
     pub fn new(file: &'a File, from: u64) -> io::Result<Self> {
-        Ok(Self { file, len: file.metadata()?.len(), end: from, window: Vec::new(), window_offset: 0 })
+        Ok(Self {
+            file,
+            len: file.metadata()?.len(),
+            end: from,
+            window: Vec::new(),
+            window_offset: 0,
+        })
     }
 
     /// Leaves out what the file has beyond `len`.
     pub fn up_to(self, len: u64) -> Self {
-        Self { len: self.len.min(len), ..self }
+        Self {
+            len: self.len.min(len),
+            ..self
+        }
     }
 
     /// Whether bytes follow the last sound frame. Ask once `next` has returned `None`.
@@ -92,8 +105,11 @@ impl<'a> Reader<'a> {
     }
 
     fn bytes(&mut self, offset: u64, len: usize) -> io::Result<&[u8]> {
-        if offset < self.window_offset || offset + len as u64 > self.window_offset + self.window.len() as u64 {
-            self.window.resize(len.max(WINDOW).min((self.len - offset) as usize), 0);
+        if offset < self.window_offset
+            || offset + len as u64 > self.window_offset + self.window.len() as u64
+        {
+            self.window
+                .resize(len.max(WINDOW).min((self.len - offset) as usize), 0);
             let read = read_up_to(self.file, &mut self.window, offset)?;
             self.window.truncate(read);
             self.window_offset = offset;
@@ -103,7 +119,9 @@ impl<'a> Reader<'a> {
 
     pub fn next(&mut self) -> io::Result<Option<Frame<'_>>> {
         for offset in self.end..(self.len + 1).saturating_sub(HEADER as u64) {
-            let Some(len) = payload_len(self.bytes(offset, HEADER)?, offset) else { continue };
+            let Some(len) = payload_len(self.bytes(offset, HEADER)?, offset) else {
+                continue;
+            };
             if payload(self.bytes(offset, HEADER + len)?, offset).is_some() {
                 let after_damage = offset > self.end;
                 self.end = offset + (HEADER + len) as u64;
@@ -129,8 +147,13 @@ mod tests {
         let mut file = tempfile::tempfile().unwrap();
         file.write_all(bytes).unwrap();
         let mut reader = Reader::new(&file, 0).unwrap();
-        std::iter::from_fn(|| reader.next().unwrap().map(|frame| (frame.payload.to_vec(), frame.after_damage)))
-            .collect()
+        std::iter::from_fn(|| {
+            reader
+                .next()
+                .unwrap()
+                .map(|frame| (frame.payload.to_vec(), frame.after_damage))
+        })
+        .collect()
     }
 
     fn framed(payloads: &[&[u8]]) -> Vec<u8> {
@@ -147,7 +170,10 @@ mod tests {
         for bit in (HEADER + 5) * 8..(2 * HEADER + 11) * 8 {
             let mut damaged = bytes.clone();
             damaged[bit / 8] ^= 1 << (bit % 8);
-            assert_eq!(read_all(&damaged), [(b"first".to_vec(), false), (b"third".to_vec(), true)]);
+            assert_eq!(
+                read_all(&damaged),
+                [(b"first".to_vec(), false), (b"third".to_vec(), true)]
+            );
         }
     }
 
@@ -162,7 +188,10 @@ mod tests {
     fn a_file_cut_anywhere_yields_its_whole_frames() {
         let bytes = framed(&[b"one", b"", b"three"]);
         for cut in 0..=bytes.len() {
-            let whole = [HEADER + 3, 2 * HEADER + 3, 3 * HEADER + 8].iter().filter(|&&end| end <= cut).count();
+            let whole = [HEADER + 3, 2 * HEADER + 3, 3 * HEADER + 8]
+                .iter()
+                .filter(|&&end| end <= cut)
+                .count();
             assert_eq!(read_all(&bytes[..cut]).len(), whole, "cut at {cut}");
         }
     }

@@ -35,7 +35,11 @@ pub enum Page<Entries> {
 
 pub fn parse_page(payload: &[u8]) -> Option<Page<Vec<Entry>>> {
     let mut bytes = Vec::new();
-    zstd::Decoder::new(payload).ok()?.take(2 * frame::MAX_PAYLOAD as u64).read_to_end(&mut bytes).ok()?;
+    zstd::Decoder::new(payload)
+        .ok()?
+        .take(2 * frame::MAX_PAYLOAD as u64)
+        .read_to_end(&mut bytes)
+        .ok()?;
     codec::decode(&bytes)
 }
 
@@ -58,7 +62,8 @@ impl Generation {
             .truncate(false)
             .open(layout.ledger(number))
             .context(READING)?;
-        let open_index = || Index::open(&layout.index(number)).and_then(|index| Ok((index.progress()?, index)));
+        let open_index =
+            || Index::open(&layout.index(number)).and_then(|index| Ok((index.progress()?, index)));
         let (progress, index) = match open_index() {
             Err(err) if is_damage(&err) => {
                 tracing::warn!(%err, "rebuilding the index");
@@ -67,7 +72,13 @@ impl Generation {
             }
             opened => opened?,
         };
-        let mut generation = Self { number, index, progress, ledger, draft: None };
+        let mut generation = Self {
+            number,
+            index,
+            progress,
+            ledger,
+            draft: None,
+        };
         if !generation.ledger_is_short()? {
             generation.replay()?;
         }
@@ -78,9 +89,21 @@ impl Generation {
     pub fn draft(layout: &Layout, number: u64, base: Base) -> Result<Self> {
         let path = layout.file("ledger.draft");
         remove_index(&layout.index(number)).context(WRITING)?;
-        let ledger = File::options().read(true).write(true).create(true).truncate(true).open(&path).context(WRITING)?;
+        let ledger = File::options()
+            .read(true)
+            .write(true)
+            .create(true)
+            .truncate(true)
+            .open(&path)
+            .context(WRITING)?;
         let index = Index::open(&layout.index(number))?;
-        let mut generation = Self { number, index, progress: IndexProgress::default(), ledger, draft: Some(path) };
+        let mut generation = Self {
+            number,
+            index,
+            progress: IndexProgress::default(),
+            ledger,
+            draft: Some(path),
+        };
         generation.write(&Page::Base(base))?;
         Ok(generation)
     }
@@ -93,16 +116,28 @@ impl Generation {
     pub fn publish(&mut self, layout: &Layout) -> Result<()> {
         self.index.commit()?;
         if let Some(draft) = self.draft.take() {
-            let published = self.ledger.sync_all().and_then(|()| std::fs::rename(draft, layout.ledger(self.number)));
-            published.and_then(|()| sync_dir(&layout.dir)).context(WRITING)?;
+            let published = self
+                .ledger
+                .sync_all()
+                .and_then(|()| std::fs::rename(draft, layout.ledger(self.number)));
+            published
+                .and_then(|()| sync_dir(&layout.dir))
+                .context(WRITING)?;
         }
         Ok(())
     }
 
     /// Deletes the files of every other generation.
     pub fn remove_others(&self, layout: &Layout) -> io::Result<()> {
-        let generations = [numbered(&layout.dir, "ledger-")?, numbered(&layout.dir, "index-")?].concat();
-        for other in generations.into_iter().filter(|&other| other != self.number) {
+        let generations = [
+            numbered(&layout.dir, "ledger-")?,
+            numbered(&layout.dir, "index-")?,
+        ]
+        .concat();
+        for other in generations
+            .into_iter()
+            .filter(|&other| other != self.number)
+        {
             remove_index(&layout.index(other))?;
             remove_if_present(&layout.ledger(other))?;
         }
@@ -128,14 +163,18 @@ impl Generation {
         let write = || {
             let (mut plain, mut bytes) = (Vec::new(), Vec::new());
             codec::encode(&mut plain, page)?;
-            frame::push(&mut bytes, at, |out| zstd::bulk::compress(&plain, 1).map(|packed| out.extend(packed)))?;
+            frame::push(&mut bytes, at, |out| {
+                zstd::bulk::compress(&plain, 1).map(|packed| out.extend(packed))
+            })?;
             self.ledger.write_all_at(&bytes, at)?;
             if self.draft.is_none() {
                 self.ledger.sync_data()?;
             }
             ensure_linked(&self.ledger).map(|()| at + bytes.len() as u64)
         };
-        let end = write().inspect_err(|_| _ = self.ledger.set_len(at)).context(WRITING)?;
+        let end = write()
+            .inspect_err(|_| _ = self.ledger.set_len(at))
+            .context(WRITING)?;
         self.apply(page, end)
     }
 
@@ -145,14 +184,26 @@ impl Generation {
         match page {
             Page::Base(base) => {
                 self.index.set_base(base)?;
-                (progress.last, progress.last_step) =
-                    (Instant { seq: base.last_seq, time: base.start.time }, base.last_step);
+                (progress.last, progress.last_step) = (
+                    Instant {
+                        seq: base.last_seq,
+                        time: base.start.time,
+                    },
+                    base.last_step,
+                );
             }
             Page::Entries { entries, last } => {
                 self.index.add(entries.as_ref())?;
-                progress.last = Instant { seq: last.seq.max(progress.last.seq), time: last.time };
+                progress.last = Instant {
+                    seq: last.seq.max(progress.last.seq),
+                    time: last.time,
+                };
                 let steps = entries.as_ref().iter().filter_map(|entry| {
-                    if let Event::Step(step) = &entry.event { Some(step.id) } else { entry.event.step() }
+                    if let Event::Step(step) = &entry.event {
+                        Some(step.id)
+                    } else {
+                        entry.event.step()
+                    }
                 });
                 progress.last_step = steps.fold(progress.last_step, Ord::max);
             }
@@ -175,7 +226,13 @@ impl Generation {
             lost |= frame.after_damage || page.is_none();
             match page {
                 Some(Page::Entries { entries, last }) if lost && !entries.is_empty() => {
-                    self.apply(&Page::Entries { entries: self.after_loss(entries)?, last }, frame.span.end)?;
+                    self.apply(
+                        &Page::Entries {
+                            entries: self.after_loss(entries)?,
+                            last,
+                        },
+                        frame.span.end,
+                    )?;
                     lost = false;
                 }
                 Some(page) => self.apply(&page, frame.span.end)?,
@@ -188,8 +245,15 @@ impl Generation {
         self.progress.ledger_len = reader.end;
         if self.index.fact::<Base>("base")?.is_none() {
             // Nothing of the ledger was left, so history starts over.
-            let start = Instant { seq: self.progress.last.seq, time: Timestamp::now() };
-            self.write(&Page::Base(Base { start, keep_start: start, ..Base::default() }))?;
+            let start = Instant {
+                seq: self.progress.last.seq,
+                time: Timestamp::now(),
+            };
+            self.write(&Page::Base(Base {
+                start,
+                keep_start: start,
+                ..Base::default()
+            }))?;
         }
         Ok(())
     }
@@ -199,11 +263,29 @@ impl Generation {
         let first = entries[0].just_before();
         if self.index.fact::<Base>("base")?.is_none() {
             // The base also said which history is thinned, so this is all that can be vouched for.
-            let start = Instant { seq: first.seq, time: entries[0].time };
-            self.index.set_base(&Base { start, keep_start: start, ..Base::default() })?;
+            let start = Instant {
+                seq: first.seq,
+                time: entries[0].time,
+            };
+            self.index.set_base(&Base {
+                start,
+                keep_start: start,
+                ..Base::default()
+            })?;
         } else if self.index.entry(first.seq)?.is_none() {
-            let gap = Gap { from: self.progress.last.time, to: entries[0].time, cause: GapCause::Damage };
-            entries.insert(0, Entry { seq: first.seq, time: entries[0].time, event: Event::Gap(gap) });
+            let gap = Gap {
+                from: self.progress.last.time,
+                to: entries[0].time,
+                cause: GapCause::Damage,
+            };
+            entries.insert(
+                0,
+                Entry {
+                    seq: first.seq,
+                    time: entries[0].time,
+                    event: Event::Gap(gap),
+                },
+            );
         }
         Ok(entries)
     }
@@ -213,7 +295,10 @@ impl Generation {
 pub fn is_damage(err: &Error) -> bool {
     use rusqlite::ErrorCode::{DatabaseCorrupt, NotADatabase, Unknown};
     match err {
-        Error::Index(err) => matches!(err.sqlite_error_code(), Some(DatabaseCorrupt | NotADatabase | Unknown) | None),
+        Error::Index(err) => matches!(
+            err.sqlite_error_code(),
+            Some(DatabaseCorrupt | NotADatabase | Unknown) | None
+        ),
         _ => matches!(err.cause(), Some(super::StoreError::DamagedIndex)),
     }
 }

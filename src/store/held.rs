@@ -29,9 +29,14 @@ fn name(id: HeldId) -> String {
 impl Held {
     pub fn open(layout: &Layout) -> io::Result<Self> {
         // Never reuse a number: the journal of an earlier run may still name it.
-        let newest = super::layout::numbered(&layout.held(), "")?.pop().unwrap_or(0);
+        let newest = super::layout::numbered(&layout.held(), "")?
+            .pop()
+            .unwrap_or(0);
         let next = AtomicU64::new((Timestamp::now().0 as u64).max(newest + 1));
-        Ok(Self { dir: Arc::new(Dir::open_path(&layout.held())?.into()), next })
+        Ok(Self {
+            dir: Arc::new(Dir::open_path(&layout.held())?.into()),
+            next,
+        })
     }
 
     pub fn fresh_id(&self) -> HeldId {
@@ -39,7 +44,12 @@ impl Held {
     }
 
     /// Copies `range` of `file` to the same offsets of a new held file, which is not yet synced.
-    pub fn copy(&self, id: HeldId, file: &File, range: Range<u64>) -> io::Result<(File, Option<u32>)> {
+    pub fn copy(
+        &self,
+        id: HeldId,
+        file: &File,
+        range: Range<u64>,
+    ) -> io::Result<(File, Option<u32>)> {
         let copy = Dir::of(&self.dir).create(name(id), 0o644)?;
         let fill = || {
             if sys::reflink(file, &copy, range.clone()).is_ok() {
@@ -68,7 +78,9 @@ impl Held {
     /// Replaces a held inode by a copy, because a program that has it open is about to change it.
     pub fn detach(&self, id: HeldId) -> io::Result<()> {
         let dir = Dir::of(&self.dir);
-        let Some(original) = sys::found(dir.open(name(id), Access::Read))? else { return Ok(()) };
+        let Some(original) = sys::found(dir.open(name(id), Access::Read))? else {
+            return Ok(());
+        };
         let draft = self.fresh_id();
         let (copy, _) = self.copy(draft, &original, 0..original.metadata()?.len())?;
         copy.sync_all()
@@ -132,7 +144,10 @@ pub fn read_inline(file: &File, size: u64, range: Range<u64>) -> io::Result<Save
     read_up_to(file, &mut bytes, outer.start)?;
     let mut saved = range.clone();
     let mut data: Vec<Range<u64>> = Vec::new();
-    for (block, start) in bytes.chunks(BLOCK as usize).zip(outer.clone().step_by(BLOCK as usize)) {
+    for (block, start) in bytes
+        .chunks(BLOCK as usize)
+        .zip(outer.clone().step_by(BLOCK as usize))
+    {
         let end = start + block.len() as u64;
         // Only zeros can be a hole, which spares most files the question.
         if is_zero(block) && is_hole(file, start..end)? {
@@ -147,11 +162,23 @@ pub fn read_inline(file: &File, size: u64, range: Range<u64>) -> io::Result<Save
         }
     }
     let extents = if data.first() == Some(&outer) {
-        vec![Extent { offset: outer.start, bytes }]
+        vec![Extent {
+            offset: outer.start,
+            bytes,
+        }]
     } else {
-        let cut =
-            |part: &Range<u64>| bytes[(part.start - outer.start) as usize..(part.end - outer.start) as usize].to_vec();
-        data.iter().map(|part| Extent { offset: part.start, bytes: cut(part) }).collect()
+        let cut = |part: &Range<u64>| {
+            bytes[(part.start - outer.start) as usize..(part.end - outer.start) as usize].to_vec()
+        };
+        data.iter()
+            .map(|part| Extent {
+                offset: part.start,
+                bytes: cut(part),
+            })
+            .collect()
     };
-    Ok(Saved { range: saved, body: Body::Inline(extents) })
+    Ok(Saved {
+        range: saved,
+        body: Body::Inline(extents),
+    })
 }

@@ -52,7 +52,9 @@ impl EntryKind {
     pub fn of(event: &Event) -> Self {
         match event {
             Event::Change(change) if matches!(change.op, Op::Blind(_)) => Self::Blind,
-            Event::Change(change) if change.op.is_departure() && change.meta.is_dir() => Self::DirectoryLeaves,
+            Event::Change(change) if change.op.is_departure() && change.meta.is_dir() => {
+                Self::DirectoryLeaves
+            }
             Event::Change(_) => Self::Change,
             Event::Checkpoint { .. } => Self::Checkpoint,
             Event::Opened | Event::Closed { .. } => Self::Session,
@@ -111,7 +113,9 @@ impl Index {
     pub fn open(path: &Path) -> Result<Self> {
         let index = Self::prepare(Connection::open(path)?)?;
         index.lock().execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA journal_size_limit = 262144; PRAGMA cache_size = -6000")?;
-        index.lock().execute_batch(&format!("BEGIN; {SCHEMA} COMMIT"))?;
+        index
+            .lock()
+            .execute_batch(&format!("BEGIN; {SCHEMA} COMMIT"))?;
         Ok(index)
     }
 
@@ -121,7 +125,9 @@ impl Index {
             path,
             OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX,
         )?)?;
-        index.lock().execute_batch("PRAGMA cache_size = -32000; BEGIN")?;
+        index
+            .lock()
+            .execute_batch("PRAGMA cache_size = -32000; BEGIN")?;
         index.progress()?;
         Ok(index)
     }
@@ -129,7 +135,9 @@ impl Index {
     fn prepare(db: Connection) -> Result<Self> {
         db.busy_timeout(Duration::from_secs(10))?;
         db.set_prepared_statement_cache_capacity(48);
-        Ok(Self { db: ReentrantMutex::new(db) })
+        Ok(Self {
+            db: ReentrantMutex::new(db),
+        })
     }
 
     /// The connection. Threads take turns, and one query may start another.
@@ -159,7 +167,9 @@ impl Index {
     /// Folds the write-ahead log back in and gives up cached pages. A reader may prevent the first.
     pub(super) fn rest(&self) -> Result<()> {
         self.lock().busy_timeout(Duration::ZERO)?;
-        let rested = self.lock().execute_batch("PRAGMA wal_checkpoint(TRUNCATE); PRAGMA shrink_memory");
+        let rested = self
+            .lock()
+            .execute_batch("PRAGMA wal_checkpoint(TRUNCATE); PRAGMA shrink_memory");
         self.lock().busy_timeout(Duration::from_secs(10))?;
         Ok(rested?)
     }
@@ -174,7 +184,11 @@ impl Index {
     }
 
     pub(super) fn set_fact(&self, name: &str, value: &impl Encode<()>) -> Result<()> {
-        self.run("INSERT OR REPLACE INTO facts VALUES (?, ?)", params![name, seal(value)?]).map(drop)
+        self.run(
+            "INSERT OR REPLACE INTO facts VALUES (?, ?)",
+            params![name, seal(value)?],
+        )
+        .map(drop)
     }
 
     pub fn progress(&self) -> Result<IndexProgress> {
@@ -195,16 +209,31 @@ impl Index {
     pub(super) fn add(&self, entries: &[Entry]) -> Result<()> {
         let paths = self.add_paths(entries)?;
         let mut spans: BTreeMap<StepId, (i64, i64)> = BTreeMap::new();
-        let mut any_adopted: bool =
-            self.lock().prepare_cached("SELECT EXISTS (SELECT 1 FROM adopted)")?.query_row([], |row| row.get(0))?;
+        let mut any_adopted: bool = self
+            .lock()
+            .prepare_cached("SELECT EXISTS (SELECT 1 FROM adopted)")?
+            .query_row([], |row| row.get(0))?;
         let db = self.lock();
         let mut insert = db.prepare_cached("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?)")?;
         for entry in entries {
-            let (seq, kind, step, change) =
-                (entry.seq.0 as i64, EntryKind::of(&entry.event), entry.event.step(), entry.change());
+            let (seq, kind, step, change) = (
+                entry.seq.0 as i64,
+                EntryKind::of(&entry.event),
+                entry.event.step(),
+                entry.change(),
+            );
             let path = change.map(|change| paths[&change.path]);
-            let ino = change.filter(|_| kind != EntryKind::Blind).map(|change| change.meta.ino.0 as i64);
-            insert.execute(params![seq, kind as i64, path, ino, step.map(|step| step.0 as i64), seal(entry)?])?;
+            let ino = change
+                .filter(|_| kind != EntryKind::Blind)
+                .map(|change| change.meta.ino.0 as i64);
+            insert.execute(params![
+                seq,
+                kind as i64,
+                path,
+                ino,
+                step.map(|step| step.0 as i64),
+                seal(entry)?
+            ])?;
 
             if let Some(step) = step {
                 spans.entry(step).or_insert((seq, seq)).1 = seq;
@@ -215,12 +244,22 @@ impl Index {
                     [step.id.0 as i64, seq],
                 )?;
             }
-            if let Some(id) = entry.event.saved().and_then(|saved| saved.body.loose_file()) {
+            if let Some(id) = entry
+                .event
+                .saved()
+                .and_then(|saved| saved.body.loose_file())
+            {
                 let regenerable = change.is_some_and(|change| change.class.is_regenerable());
-                self.run("INSERT OR IGNORE INTO loose VALUES (?, ?)", params![id.0 as i64, regenerable])?;
+                self.run(
+                    "INSERT OR IGNORE INTO loose VALUES (?, ?)",
+                    params![id.0 as i64, regenerable],
+                )?;
             }
             if change.is_some_and(|change| {
-                matches!(change.op, Op::MovedIn { adopted: true, .. } | Op::Linked { adopted: true })
+                matches!(
+                    change.op,
+                    Op::MovedIn { adopted: true, .. } | Op::Linked { adopted: true }
+                )
             }) {
                 any_adopted = true;
                 self.run("INSERT OR IGNORE INTO adopted VALUES (?)", [ino])?;
@@ -238,7 +277,11 @@ impl Index {
     /// Gives each path a row, whose `last` is the newest entry at or below it.
     fn add_paths(&self, entries: &[Entry]) -> Result<BTreeMap<RelPath, i64>> {
         let mut paths: BTreeMap<RelPath, i64> = BTreeMap::new();
-        for (entry, change) in entries.iter().rev().filter_map(|entry| Some((entry, entry.change()?))) {
+        for (entry, change) in entries
+            .iter()
+            .rev()
+            .filter_map(|entry| Some((entry, entry.change()?)))
+        {
             for path in change.path.ancestors() {
                 if paths.contains_key(&path) {
                     break;

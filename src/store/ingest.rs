@@ -18,7 +18,11 @@ const READING: &str = "cannot read a held file";
 /// The least, usual and greatest size of a blob. Edits to source files want small blobs, so that
 /// little is stored again; large files want few.
 fn blob_sizes(range: &Range<u64>) -> (usize, usize, usize) {
-    if range.end - range.start <= 8 << 20 { (8 << 10, 16 << 10, 64 << 10) } else { (64 << 10, 256 << 10, MAX_BLOB) }
+    if range.end - range.start <= 8 << 20 {
+        (8 << 10, 16 << 10, 64 << 10)
+    } else {
+        (64 << 10, 256 << 10, MAX_BLOB)
+    }
 }
 
 pub struct Ingest<'a> {
@@ -31,12 +35,24 @@ pub struct Ingest<'a> {
 impl Ingest<'_> {
     /// The lasting form of `saved`, which came from the inode `meta`. A held file is packed if
     /// `has_room` for its size, and else stays where it is.
-    pub fn body(&mut self, saved: &Saved, meta: Option<&Meta>, has_room: impl Fn(u64) -> bool) -> Result<Body> {
+    pub fn body(
+        &mut self,
+        saved: &Saved,
+        meta: Option<&Meta>,
+        has_room: impl Fn(u64) -> bool,
+    ) -> Result<Body> {
         match &saved.body {
             Body::Inline(extents) => {
                 let mut pieces = Vec::new();
                 for extent in extents {
-                    self.cut(&extent.bytes, extent.offset, blob_sizes(&saved.range), true, true, &mut pieces)?;
+                    self.cut(
+                        &extent.bytes,
+                        extent.offset,
+                        blob_sizes(&saved.range),
+                        true,
+                        true,
+                        &mut pieces,
+                    )?;
                 }
                 Ok(Body::Packed(pieces))
             }
@@ -63,7 +79,8 @@ impl Ingest<'_> {
             return Ok(Some(Body::Lost(Loss::Damaged)));
         };
         let numbering =
-            Numbering::rooted_at(File::open(self.layout.held()).context(READING)?.as_fd()).context(READING)?;
+            Numbering::rooted_at(File::open(self.layout.held()).context(READING)?.as_fd())
+                .context(READING)?;
         if let Some(expected) = checksum {
             let mut actual = Checksum::default();
             let add = |offset, bytes: &[u8]| {
@@ -82,12 +99,16 @@ impl Ingest<'_> {
             return Ok(None);
         }
         // The original inode can still be written through a descriptor from beneath the mount.
-        let changed = meta.is_some_and(|then| now.same_inode(then) && (now.size, now.mtime) != (then.size, then.mtime));
+        let changed = meta.is_some_and(|then| {
+            now.same_inode(then) && (now.size, now.mtime) != (then.size, then.mtime)
+        });
         Ok(Some(match pack {
             _ if changed => Body::Lost(Loss::Damaged),
             true => Body::Packed(pieces),
             false => {
-                file.sync_all().and_then(|()| super::layout::sync_dir(&self.layout.held())).context(READING)?;
+                file.sync_all()
+                    .and_then(|()| super::layout::sync_dir(&self.layout.held()))
+                    .context(READING)?;
                 Body::Loose { id, pieces }
             }
         }))
@@ -100,7 +121,11 @@ impl Ingest<'_> {
             let (mut at, mut kept) = (extent.start, 0);
             while at < extent.end {
                 let want = (extent.end - at).min(buffer.len() as u64) as usize;
-                if kept + read_up_to(file, &mut buffer[kept..want], at + kept as u64).context(READING)? < want {
+                if kept
+                    + read_up_to(file, &mut buffer[kept..want], at + kept as u64)
+                        .context(READING)?
+                    < want
+                {
                     return Err(io::Error::from(io::ErrorKind::UnexpectedEof)).context(READING);
                 }
                 let used = self.cut(
@@ -135,8 +160,16 @@ impl Ingest<'_> {
                 break;
             }
             let part = &bytes[chunk.offset..chunk.offset + chunk.length];
-            let blob = if pack { self.packs.put(self.index, part, self.class)? } else { BlobId::of(part) };
-            pieces.push(Piece { offset: offset + used as u64, len: part.len() as u32, blob });
+            let blob = if pack {
+                self.packs.put(self.index, part, self.class)?
+            } else {
+                BlobId::of(part)
+            };
+            pieces.push(Piece {
+                offset: offset + used as u64,
+                len: part.len() as u32,
+                blob,
+            });
             used += part.len();
         }
         Ok(used)

@@ -56,7 +56,13 @@ pub struct Outcome {
 
 impl Outcome {
     pub fn new(seq: Seq, done: bool, ctimes: Vec<Timestamp>) -> Self {
-        Self { seq, done, time: Timestamp::now(), ctimes, born: None }
+        Self {
+            seq,
+            done,
+            time: Timestamp::now(),
+            ctimes,
+            born: None,
+        }
     }
 }
 
@@ -132,7 +138,13 @@ impl Journal {
         }
         let (time, uptime) = (Timestamp::now(), clock::uptime());
         if time < state.last_time {
-            self.write(state, &[Event::ClockStep { to: time.plus(state.last_uptime - uptime) }], time)?;
+            self.write(
+                state,
+                &[Event::ClockStep {
+                    to: time.plus(state.last_uptime - uptime),
+                }],
+                time,
+            )?;
         }
         let seq = self.write(state, events, time)?;
         state.last_uptime = uptime;
@@ -146,7 +158,12 @@ impl Journal {
         Ok(Instant { seq, time })
     }
 
-    fn write(&self, state: &mut JournalState, events: &[Event], time: Timestamp) -> io::Result<Seq> {
+    fn write(
+        &self,
+        state: &mut JournalState,
+        events: &[Event],
+        time: Timestamp,
+    ) -> io::Result<Seq> {
         let seq = state.next;
         if state.segments.back().is_none_or(|segment| segment.sealed) {
             state.last_number += 1;
@@ -175,7 +192,11 @@ impl Journal {
 
     pub fn finish(&self, outcome: Outcome) {
         let state = &mut *self.state.lock();
-        if let Some(segment) = state.segments.iter_mut().rfind(|segment| segment.first <= outcome.seq) {
+        if let Some(segment) = state
+            .segments
+            .iter_mut()
+            .rfind(|segment| segment.first <= outcome.seq)
+        {
             segment.unwritten.push(outcome);
             segment.in_flight -= 1;
             if segment.sealed && segment.in_flight == 0 {
@@ -217,16 +238,22 @@ impl Journal {
             files
         };
         // After a failed sync the kernel calls the pages clean, so trying again would prove nothing.
-        files.iter().try_for_each(|file| file.sync_data()).inspect_err(|_| {
-            let mut state = self.state.lock();
-            state.in_doubt = state.segments.back().map(|segment| segment.number);
-            _ = self.wake.try_send(());
-        })
+        files
+            .iter()
+            .try_for_each(|file| file.sync_data())
+            .inspect_err(|_| {
+                let mut state = self.state.lock();
+                state.in_doubt = state.segments.back().map(|segment| segment.number);
+                _ = self.wake.try_send(());
+            })
     }
 
     pub fn backlog(&self) -> Backlog {
         let state = self.state.lock();
-        Backlog { next: state.next, segments: state.segments.len() }
+        Backlog {
+            next: state.next,
+            segments: state.segments.len(),
+        }
     }
 
     /// Seals the oldest segment, if it starts no later than `limit`, and waits for its changes to
@@ -234,7 +261,10 @@ impl Journal {
     pub fn take_oldest(&self, limit: Seq) -> Option<(Arc<File>, Vec<Outcome>)> {
         let mut state = self.state.lock();
         loop {
-            let segment = state.segments.front_mut().filter(|segment| segment.first <= limit)?;
+            let segment = state
+                .segments
+                .front_mut()
+                .filter(|segment| segment.first <= limit)?;
             segment.sealed = true;
             if segment.in_flight == 0 {
                 return Some((segment.file.clone(), segment.unwritten.clone()));
@@ -246,7 +276,9 @@ impl Journal {
     /// Deletes the oldest segment, all of which is in the ledger.
     pub fn retire_oldest(&self) {
         let mut state = self.state.lock();
-        let Some(segment) = state.segments.pop_front() else { return };
+        let Some(segment) = state.segments.pop_front() else {
+            return;
+        };
         state.in_doubt.take_if(|number| *number == segment.number);
         if state.segments.is_empty() {
             state.buffer = Vec::new();
@@ -263,11 +295,19 @@ impl Segment {
             return Ok(());
         }
         buffer.clear();
-        for record in self.unwritten.iter().cloned().map(Record::Outcome).chain(intent) {
+        for record in self
+            .unwritten
+            .iter()
+            .cloned()
+            .map(Record::Outcome)
+            .chain(intent)
+        {
             frame::push(buffer, self.len, |out| codec::encode(out, &record))?;
         }
         ensure_linked(&self.file)?;
-        self.file.write_all_at(buffer, self.len).inspect_err(|_| _ = self.file.set_len(self.len))?;
+        self.file
+            .write_all_at(buffer, self.len)
+            .inspect_err(|_| _ = self.file.set_len(self.len))?;
         self.len += buffer.len() as u64;
         self.unwritten.clear();
         self.unsynced = true;

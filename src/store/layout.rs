@@ -29,7 +29,11 @@ pub struct Identity {
 
 impl Identity {
     pub fn of(path: &Path, tree: &Tree) -> io::Result<Self> {
-        Ok(Self { path: path.to_owned(), inode: tree.numbering.root_inode(), born: tree.numbering.of(tree)?.btime })
+        Ok(Self {
+            path: path.to_owned(),
+            inode: tree.numbering.root_inode(),
+            born: tree.numbering.of(tree)?.btime,
+        })
     }
 
     pub fn same_directory(&self, other: &Self) -> bool {
@@ -82,12 +86,15 @@ impl Layout {
 
     /// The generation of ledger and index that is in use. Publishing a ledger starts a new one.
     pub fn generation(&self) -> io::Result<Option<u64>> {
-        Ok(numbered(&self.dir, "ledger-")?.pop().or(numbered(&self.dir, "index-")?.pop()))
+        Ok(numbered(&self.dir, "ledger-")?
+            .pop()
+            .or(numbered(&self.dir, "index-")?.pop()))
     }
 
     /// The workspace's tree, with its inodes numbered as this store's history has them.
     pub fn numbered_tree(&self, mut tree: Tree, may_write: bool) -> Tree {
-        tree.numbering.remember_subvolumes(self.file("subvolumes"), may_write);
+        tree.numbering
+            .remember_subvolumes(self.file("subvolumes"), may_write);
         tree
     }
 
@@ -98,17 +105,24 @@ impl Layout {
     /// Refuses, before anything is written, what this release cannot read. Returns the store's format.
     pub fn check_format(&self) -> Result<u32> {
         let place = escape(&self.dir);
-        let text = fs::read(self.file("format")).context(format_args!("cannot read the store at {place}"))?;
+        let text = fs::read(self.file("format"))
+            .context(format_args!("cannot read the store at {place}"))?;
         match String::from_utf8_lossy(&text)
             .strip_prefix(FORMAT_PREFIX)
             .and_then(|version| version.trim().parse::<u32>().ok())
         {
             Some(found @ 1..=FORMAT) => Ok(found),
-            Some(found) if found > FORMAT => {
-                Err(StoreError::NewerFormat { store: (&self.dir).into(), found, own: FORMAT }.into())
+            Some(found) if found > FORMAT => Err(StoreError::NewerFormat {
+                store: (&self.dir).into(),
+                found,
+                own: FORMAT,
             }
-            _ => Err(StoreError::DamagedFormat { store: (&self.dir).into(), line: format!("{FORMAT_PREFIX}{FORMAT}") }
-                .into()),
+            .into()),
+            _ => Err(StoreError::DamagedFormat {
+                store: (&self.dir).into(),
+                line: format!("{FORMAT_PREFIX}{FORMAT}"),
+            }
+            .into()),
         }
     }
 
@@ -116,7 +130,10 @@ impl Layout {
     /// migration, since values of every format stay readable. It keeps older releases out.
     pub(super) fn upgrade_format(&self) -> Result<()> {
         if self.check_format()? < FORMAT {
-            self.publish_format().context(format_args!("cannot upgrade the store at {}", escape(&self.dir)))?;
+            self.publish_format().context(format_args!(
+                "cannot upgrade the store at {}",
+                escape(&self.dir)
+            ))?;
         }
         Ok(())
     }
@@ -130,12 +147,23 @@ impl Layout {
         let place = escape(&self.dir);
         if !self.exists() {
             let doing = format!("cannot create the store at {place}");
-            fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.dir).context(&doing)?;
-            let ours = |name: &OsString| name.as_bytes().starts_with(b"format") || name == "lost+found";
-            if fs::read_dir(&self.dir).context(&doing)?.flatten().any(|entry| !ours(&entry.file_name()))
+            fs::DirBuilder::new()
+                .recursive(true)
+                .mode(0o700)
+                .create(&self.dir)
+                .context(&doing)?;
+            let ours =
+                |name: &OsString| name.as_bytes().starts_with(b"format") || name == "lost+found";
+            if fs::read_dir(&self.dir)
+                .context(&doing)?
+                .flatten()
+                .any(|entry| !ours(&entry.file_name()))
                 && !self.exists()
             {
-                return Err(StoreError::NotAStore { dir: (&self.dir).into() }.into());
+                return Err(StoreError::NotAStore {
+                    dir: (&self.dir).into(),
+                }
+                .into());
             }
             fs::set_permissions(&self.dir, PermissionsExt::from_mode(0o700)).context(&doing)?;
             self.publish_format().context(&doing)?;
@@ -145,7 +173,10 @@ impl Layout {
     }
 
     pub(super) fn create_directories(&self) -> io::Result<()> {
-        for dir in [self.journal(), self.held(), self.packs(), self.retired()].iter().filter(|dir| !dir.exists()) {
+        for dir in [self.journal(), self.held(), self.packs(), self.retired()]
+            .iter()
+            .filter(|dir| !dir.exists())
+        {
             fs::create_dir(dir)?;
             sync_dir(&self.dir)?;
         }
@@ -160,9 +191,18 @@ impl Layout {
     pub fn identity(&self) -> Option<Identity> {
         let bytes = fs::read(self.file("workspace")).ok()?;
         let mut parts = bytes.splitn(3, |&byte| byte == b'\n');
-        let mut number = || std::str::from_utf8(parts.next()?).ok()?.parse::<i128>().ok();
+        let mut number = || {
+            std::str::from_utf8(parts.next()?)
+                .ok()?
+                .parse::<i128>()
+                .ok()
+        };
         let (inode, born) = (number()? as u64, Timestamp::saturating(number()?));
-        Some(Identity { inode, born, path: OsString::from_vec(parts.next()?.to_vec()).into() })
+        Some(Identity {
+            inode,
+            born,
+            path: OsString::from_vec(parts.next()?.to_vec()).into(),
+        })
     }
 
     pub fn set_identity(&self, identity: &Identity) -> io::Result<()> {
@@ -170,12 +210,20 @@ impl Layout {
             return Ok(());
         }
         let head = format!("{}\n{}\n", identity.inode, identity.born.0);
-        self.publish("workspace", &[head.as_bytes(), identity.path.as_os_str().as_bytes()].concat())
+        self.publish(
+            "workspace",
+            &[head.as_bytes(), identity.path.as_os_str().as_bytes()].concat(),
+        )
     }
 
     /// Opens the file that a lock is taken on. Reading it is enough to lock it.
     pub fn lock_file(&self, name: &str) -> io::Result<File> {
-        File::open(self.file(name)).or_else(|_| File::options().append(true).create(true).open(self.file(name)))
+        File::open(self.file(name)).or_else(|_| {
+            File::options()
+                .append(true)
+                .create(true)
+                .open(self.file(name))
+        })
     }
 
     /// Takes the lock that lets one process at a time write the store.
@@ -192,7 +240,10 @@ impl Layout {
         let files = [self.dir.clone(), self.journal(), self.held(), self.packs()]
             .into_iter()
             .flat_map(|dir| fs::read_dir(dir).into_iter().flatten().flatten());
-        files.filter_map(|entry| entry.metadata().ok()).map(|meta| meta.blocks() * 512).sum()
+        files
+            .filter_map(|entry| entry.metadata().ok())
+            .map(|meta| meta.blocks() * 512)
+            .sum()
     }
 }
 
@@ -200,7 +251,12 @@ impl Layout {
 pub fn numbered(dir: &Path, prefix: &str) -> io::Result<Vec<u64>> {
     let mut numbers = Vec::new();
     for entry in sys::found(fs::read_dir(dir))?.into_iter().flatten() {
-        numbers.extend(entry?.file_name().to_str().and_then(|name| name.strip_prefix(prefix)?.parse::<u64>().ok()));
+        numbers.extend(
+            entry?
+                .file_name()
+                .to_str()
+                .and_then(|name| name.strip_prefix(prefix)?.parse::<u64>().ok()),
+        );
     }
     numbers.sort_unstable();
     Ok(numbers)
@@ -231,5 +287,9 @@ pub fn replace_file(path: &Path, bytes: &[u8]) -> io::Result<()> {
 
 /// Fails once the file has been unlinked: what is written to it would be saved nowhere.
 pub fn ensure_linked(file: &File) -> io::Result<()> {
-    if sys::link_count(file)? == 0 { Err(sys::errno(libc::ENOENT)) } else { Ok(()) }
+    if sys::link_count(file)? == 0 {
+        Err(sys::errno(libc::ENOENT))
+    } else {
+        Ok(())
+    }
 }

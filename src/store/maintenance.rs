@@ -20,7 +20,10 @@ impl Store {
 
     fn drop_history(&self, before: Option<Timestamp>, drops_skipped: bool) -> Result<()> {
         self.drain_discarding(before)?;
-        let before = before.map(|time| self.read(|index| index.instant_at(time))).transpose()?.flatten();
+        let before = before
+            .map(|time| self.read(|index| index.instant_at(time)))
+            .transpose()?
+            .flatten();
         self.expire(before.unwrap_or_default(), drops_skipped)?;
         let is_enough = || self.spare().0 >= 0;
         self.evict_regenerable_bytes(&is_enough)?;
@@ -38,7 +41,10 @@ impl Store {
         let _alone = self.maintenance.lock();
         self.drain()?;
         let mut purged = Purged::default();
-        self.rewrite(|index, sink| purge::run(index, paths, outside, sink, &mut purged), Sweep::Thorough)?;
+        self.rewrite(
+            |index, sink| purge::run(index, paths, outside, sink, &mut purged),
+            Sweep::Thorough,
+        )?;
         Ok(purged)
     }
 

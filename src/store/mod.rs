@@ -99,7 +99,16 @@ impl Store {
         policy: Policy,
         discard_up_to: Option<Timestamp>,
     ) -> Result<Self> {
-        let recover = || recover(layout, tree, SpacePolicy { floor: policy.limits.floor, discard_up_to });
+        let recover = || {
+            recover(
+                layout,
+                tree,
+                SpacePolicy {
+                    floor: policy.limits.floor,
+                    discard_up_to,
+                },
+            )
+        };
         let (archive, held) = loop {
             match recover() {
                 Err(err) if is_full(&err) && quota::spend_reserve(layout, 0) => {}
@@ -108,8 +117,8 @@ impl Store {
         };
         settle::note_durability(layout, policy.strict);
         let (wake, changes) = crossbeam_channel::bounded(1);
-        let journal =
-            Journal::new(layout, archive.generation.progress.last, wake).context("cannot open the journal")?;
+        let journal = Journal::new(layout, archive.generation.progress.last, wake)
+            .context("cannot open the journal")?;
         let (archive, policy) = (Mutex::new(Some(archive)), RwLock::new(policy));
         let store = Self {
             layout: layout.clone(),
@@ -128,7 +137,12 @@ impl Store {
             .read(|index| index.last_of_kind(EntryKind::Session, Seq::END))?
             .is_some_and(|entry| entry.event == Event::Opened)
         {
-            store.note(&[Event::Closed { at: last.time, crashed: true }]).context("cannot write the journal")?;
+            store
+                .note(&[Event::Closed {
+                    at: last.time,
+                    crashed: true,
+                }])
+                .context("cannot write the journal")?;
             store.drain()?;
         }
         Ok(store)
@@ -139,27 +153,43 @@ impl Store {
         self.layout.forget_refusals();
         self.refill_reserve();
         let now = Timestamp::now();
-        let (last, start) =
-            self.read(|index| Ok((index.last_of_kind(EntryKind::Session, Seq::END)?, index.base()?.start)))?;
+        let (last, start) = self.read(|index| {
+            Ok((
+                index.last_of_kind(EntryKind::Session, Seq::END)?,
+                index.base()?.start,
+            ))
+        })?;
         let (from, cause) = match last.map(|entry| entry.event) {
-            Some(Event::Closed { at, crashed }) => (at, if crashed { GapCause::Crash } else { GapCause::Unmounted }),
+            Some(Event::Closed { at, crashed }) => (
+                at,
+                if crashed {
+                    GapCause::Crash
+                } else {
+                    GapCause::Unmounted
+                },
+            ),
             _ => (start.time, GapCause::Unmounted),
         };
         // Opening a new store takes a moment, which is not worth calling a gap.
-        let gap = (from != start.time || now > from.plus(10 * sys::clock::SECOND)).then_some(Event::Gap(Gap {
-            from,
-            to: now,
-            cause,
-        }));
+        let gap = (from != start.time || now > from.plus(10 * sys::clock::SECOND)).then_some(
+            Event::Gap(Gap {
+                from,
+                to: now,
+                cause,
+            }),
+        );
         let events: Vec<Event> = gap.into_iter().chain([Event::Opened]).collect();
-        self.note(&events).and_then(|_| self.sync()).context("cannot write the journal")?;
+        self.note(&events)
+            .and_then(|_| self.sync())
+            .context("cannot write the journal")?;
         sys::clock::wait_for_file_clock(now);
         Ok(())
     }
 
     /// Records that capture ended at `at`, and indexes everything.
     pub fn close_session(&self, at: Timestamp) -> Result<()> {
-        self.note(&[Event::Closed { at, crashed: false }]).context("cannot write the journal")?;
+        self.note(&[Event::Closed { at, crashed: false }])
+            .context("cannot write the journal")?;
         self.drain().inspect_err(|_| _ = self.sync())?;
         sys::clock::wait_for_file_clock(at);
         self.with_archive(|archive| archive.generation.index.rest())
@@ -209,12 +239,17 @@ impl Store {
 
     /// The error for a program whose change could not be saved: ENOSPC, or else EIO.
     pub fn failure(&self, err: io::Error) -> io::Error {
-        self.report_trouble(format!("a change was refused, because it could not be saved: {}", describe(&err)));
-        sys::errno(if matches!(err.raw_os_error(), Some(libc::ENOSPC | libc::EDQUOT)) {
-            libc::ENOSPC
-        } else {
-            libc::EIO
-        })
+        self.report_trouble(format!(
+            "a change was refused, because it could not be saved: {}",
+            describe(&err)
+        ));
+        sys::errno(
+            if matches!(err.raw_os_error(), Some(libc::ENOSPC | libc::EDQUOT)) {
+                libc::ENOSPC
+            } else {
+                libc::EIO
+            },
+        )
     }
 
     /// Saves `range` of a file that is `size` bytes long, for a record that is about to be written.
@@ -223,10 +258,16 @@ impl Store {
             return held::read_inline(file, size, range).map_err(|err| self.failure(err));
         }
         let id = self.held.fresh_id();
-        let (copy, checksum) = self.held.copy(id, file, range.clone()).map_err(|err| self.failure(err))?;
+        let (copy, checksum) = self
+            .held
+            .copy(id, file, range.clone())
+            .map_err(|err| self.failure(err))?;
         self.journal.depends_on(&Arc::new(copy));
         self.journal.depends_on(&self.held.dir);
-        Ok(Saved { range, body: Body::Held { id, checksum } })
+        Ok(Saved {
+            range,
+            body: Body::Held { id, checksum },
+        })
     }
 
     /// Call after putting an inode under `held/`.
@@ -236,14 +277,30 @@ impl Store {
 
     /// Writes the intent of a change. The caller makes the change, then calls `finish`.
     pub fn begin(&self, events: &[Event]) -> io::Result<Seq> {
-        let changes =
-            || events.iter().filter_map(|event| if let Event::Change(change) = event { Some(change) } else { None });
+        let changes = || {
+            events.iter().filter_map(|event| {
+                if let Event::Change(change) = event {
+                    Some(change)
+                } else {
+                    None
+                }
+            })
+        };
         let is_removal = changes().all(|change| change.op == Op::Removed);
         let begun = self.append(events, true, is_removal).and_then(|at| {
-            let destroys = changes().any(|change| !matches!(change.op, Op::Born | Op::Linked { .. }));
+            let destroys =
+                changes().any(|change| !matches!(change.op, Op::Born | Op::Linked { .. }));
             if destroys && self.is_strict() {
-                let untouched = || Outcome::new(at.seq, false, changes().map(|change| change.meta.ctime).collect());
-                self.journal.sync().inspect_err(|_| self.journal.finish(untouched()))?;
+                let untouched = || {
+                    Outcome::new(
+                        at.seq,
+                        false,
+                        changes().map(|change| change.meta.ctime).collect(),
+                    )
+                };
+                self.journal
+                    .sync()
+                    .inspect_err(|_| self.journal.finish(untouched()))?;
             }
             Ok(at.seq)
         });
@@ -266,16 +323,27 @@ impl Store {
         self.append(events, false, true)
     }
 
-    fn append(&self, events: &[Event], awaits_outcome: bool, may_use_reserve: bool) -> io::Result<Instant> {
+    fn append(
+        &self,
+        events: &[Event],
+        awaits_outcome: bool,
+        may_use_reserve: bool,
+    ) -> io::Result<Instant> {
         let append = || self.journal.append(events, awaits_outcome);
-        if may_use_reserve { self.with_reserve(append) } else { append() }
+        if may_use_reserve {
+            self.with_reserve(append)
+        } else {
+            append()
+        }
     }
 
     /// Runs `write`, and if the disk is full, again after giving up some of the reserve.
     pub fn with_reserve<T>(&self, write: impl Fn() -> io::Result<T>) -> io::Result<T> {
         loop {
             match write() {
-                Err(err) if err.raw_os_error() == Some(libc::ENOSPC) && quota::spend_reserve(&self.layout, 0) => {}
+                Err(err)
+                    if err.raw_os_error() == Some(libc::ENOSPC)
+                        && quota::spend_reserve(&self.layout, 0) => {}
                 written => return written,
             }
         }
@@ -308,7 +376,9 @@ impl Store {
         let mut slot = self.archive.lock();
         // Files that were deleted under the daemon are made again from the others.
         let open = slot.take().filter(|archive| {
-            [Layout::index, Layout::ledger].iter().all(|file| file(&self.layout, archive.generation.number).exists())
+            [Layout::index, Layout::ledger]
+                .iter()
+                .all(|file| file(&self.layout, archive.generation.number).exists())
         });
         let mut archive = open.map_or_else(|| Archive::open(&self.layout), Ok)?;
         let done = work(&mut archive)?;
@@ -335,9 +405,14 @@ impl Store {
     }
 
     fn index_oldest(&self, limit: Seq, discard_up_to: Option<Timestamp>) -> Result<bool> {
-        let space_policy = SpacePolicy { floor: self.limits().floor, discard_up_to };
+        let space_policy = SpacePolicy {
+            floor: self.limits().floor,
+            discard_up_to,
+        };
         self.with_archive(|archive| {
-            let Some((file, unwritten)) = self.journal.take_oldest(limit) else { return Ok(false) };
+            let Some((file, unwritten)) = self.journal.take_oldest(limit) else {
+                return Ok(false);
+            };
             // Every change has ended, so an outcome can only be missing through damage.
             archive.index_segment(&file, unwritten, space_policy, |at, events| {
                 settle::settle(None, &self.held, false, at, events)
@@ -351,15 +426,24 @@ impl Store {
 /// Deletes the index, if there is a ledger from which the next opening can rebuild it.
 pub fn remove_index(layout: &Layout) -> Result<()> {
     const DOING: &str = "cannot remove the index";
-    let generation = layout.generation().context(DOING)?.filter(|&generation| layout.ledger(generation).exists());
-    generation.map_or(Ok(()), |generation| generation::remove_index(&layout.index(generation)).context(DOING))
+    let generation = layout
+        .generation()
+        .context(DOING)?
+        .filter(|&generation| layout.ledger(generation).exists());
+    generation.map_or(Ok(()), |generation| {
+        generation::remove_index(&layout.index(generation)).context(DOING)
+    })
 }
 
 fn is_full(err: &Error) -> bool {
     matches!(err.errno(), Some(libc::ENOSPC | libc::EDQUOT))
 }
 
-fn recover(layout: &Layout, tree: Option<&Tree>, space_policy: SpacePolicy) -> Result<(Archive, Held)> {
+fn recover(
+    layout: &Layout,
+    tree: Option<&Tree>,
+    space_policy: SpacePolicy,
+) -> Result<(Archive, Held)> {
     const DOING: &str = "cannot recover the journal";
     let mut archive = Archive::open(layout)?;
     let held = Held::open(layout).context(DOING)?;
@@ -367,7 +451,8 @@ fn recover(layout: &Layout, tree: Option<&Tree>, space_policy: SpacePolicy) -> R
     for number in layout::numbered(&layout.journal(), "").context(DOING)? {
         let path = layout.journal().join(number.to_string());
         let file = File::open(&path).context(DOING)?;
-        let is_whole = !settle::may_have_lost_records(layout) && !segment::is_damaged(&file).context(DOING)?;
+        let is_whole =
+            !settle::may_have_lost_records(layout) && !segment::is_damaged(&file).context(DOING)?;
         archive.index_segment(&file, Vec::new(), space_policy, |at, events| {
             settle::settle(cursor.as_mut(), &held, is_whole, at, events)
         })?;

@@ -64,23 +64,41 @@ impl Index {
     pub(super) fn set_place(&self, blob: &BlobId, place: BlobLocation) -> Result<()> {
         self.run(
             "INSERT OR REPLACE INTO blobs VALUES (?, ?, ?, ?)",
-            params![&blob.0, place.pack.0 as i64, place.offset as i64, place.size],
+            params![
+                &blob.0,
+                place.pack.0 as i64,
+                place.offset as i64,
+                place.size
+            ],
         )
         .map(drop)
     }
 
     pub(super) fn packs(&self) -> Result<Vec<(PackId, u64)>> {
-        let ids = self.numbers("SELECT id FROM packs ORDER BY id")?.into_iter().map(PackId);
-        Ok(ids.zip(self.numbers("SELECT len FROM packs ORDER BY id")?).collect())
+        let ids = self
+            .numbers("SELECT id FROM packs ORDER BY id")?
+            .into_iter()
+            .map(PackId);
+        Ok(ids
+            .zip(self.numbers("SELECT len FROM packs ORDER BY id")?)
+            .collect())
     }
 
     pub(super) fn set_pack_len(&self, pack: PackId, len: u64) -> Result<()> {
-        self.run("INSERT OR REPLACE INTO packs VALUES (?, ?)", [pack.0 as i64, len as i64]).map(drop)
+        self.run(
+            "INSERT OR REPLACE INTO packs VALUES (?, ?)",
+            [pack.0 as i64, len as i64],
+        )
+        .map(drop)
     }
 
     pub(super) fn forget_packs(&self, packs: &[PackId]) -> Result<()> {
         if !packs.is_empty() {
-            let list = packs.iter().map(|pack| pack.0.to_string()).collect::<Vec<_>>().join(",");
+            let list = packs
+                .iter()
+                .map(|pack| pack.0.to_string())
+                .collect::<Vec<_>>()
+                .join(",");
             self.lock().execute_batch(&format!(
                 "DELETE FROM blobs WHERE pack IN ({list}); DELETE FROM packs WHERE id IN ({list})"
             ))?;
@@ -133,12 +151,20 @@ impl PackWriter {
     /// Brings the index in line with the pack files.
     pub fn open(layout: &Layout, index: &Index) -> Result<Self> {
         const DOING: &str = "cannot read the packs";
-        let on_disk: Vec<PackId> = numbered(&layout.packs(), "").context(DOING)?.into_iter().map(PackId).collect();
+        let on_disk: Vec<PackId> = numbered(&layout.packs(), "")
+            .context(DOING)?
+            .into_iter()
+            .map(PackId)
+            .collect();
         let mut known: HashMap<PackId, u64> = index.packs()?.into_iter().collect();
-        let len_of = |pack: PackId| std::fs::metadata(pack.path(layout)).map_or(0, |meta| meta.len());
+        let len_of =
+            |pack: PackId| std::fs::metadata(pack.path(layout)).map_or(0, |meta| meta.len());
         index.begin()?;
         index.forget_packs(
-            &known.extract_if(|&pack, &mut len| len_of(pack) < len).map(|(pack, _)| pack).collect::<Vec<_>>(),
+            &known
+                .extract_if(|&pack, &mut len| len_of(pack) < len)
+                .map(|(pack, _)| pack)
+                .collect::<Vec<_>>(),
         )?;
         for &pack in &on_disk {
             let from = known.get(&pack).copied();
@@ -149,7 +175,9 @@ impl PackWriter {
             file.sync_data().context(DOING)?;
             let mut reader = frame::Reader::new(&file, from.unwrap_or(0)).context(DOING)?;
             while let Some(frame) = reader.next().context(DOING)? {
-                let Some(blob) = frame.payload.first_chunk().copied().map(BlobId) else { continue };
+                let Some(blob) = frame.payload.first_chunk().copied().map(BlobId) else {
+                    continue;
+                };
                 if !pack.is_regenerable() || index.place(&blob)?.is_none() {
                     index.set_place(
                         &blob,
@@ -166,7 +194,11 @@ impl PackWriter {
         index.commit()?;
         // A reader may still look for a retired pack by its number.
         let retired = numbered(&layout.retired(), "packs-").context(DOING)?.pop();
-        let next = on_disk.last().map(|pack| pack.0).max(retired).map_or(0, |last| last / 2 + 1);
+        let next = on_disk
+            .last()
+            .map(|pack| pack.0)
+            .max(retired)
+            .map_or(0, |last| last / 2 + 1);
         let compressor = zstd::bulk::Compressor::new(1).context(DOING)?;
         Ok(Self {
             layout: layout.clone(),
@@ -183,7 +215,9 @@ impl PackWriter {
         let (blob, mut regenerable) = (BlobId::of(bytes), class.is_regenerable());
         match index.place(&blob)? {
             // The new copy also serves the records that named the damaged one.
-            Some(place) if !self.is_sound(&blob, place) => regenerable &= place.pack.is_regenerable(),
+            Some(place) if !self.is_sound(&blob, place) => {
+                regenerable &= place.pack.is_regenerable()
+            }
             Some(place) if !place.pack.is_regenerable() => return Ok(blob),
             Some(place) if regenerable => {
                 self.reused.insert(place.pack);
@@ -194,23 +228,46 @@ impl PackWriter {
         let mut scratch = std::mem::take(&mut self.scratch);
         scratch.clear();
         scratch.reserve(zstd::zstd_safe::compress_bound(bytes.len()));
-        self.compressor.compress_to_buffer(bytes, &mut scratch).context(WRITING)?;
-        let (codec, data) = if scratch.len() < bytes.len() { (ZSTD, &scratch[..]) } else { (RAW, bytes) };
+        self.compressor
+            .compress_to_buffer(bytes, &mut scratch)
+            .context(WRITING)?;
+        let (codec, data) = if scratch.len() < bytes.len() {
+            (ZSTD, &scratch[..])
+        } else {
+            (RAW, bytes)
+        };
         self.append(index, &blob, regenerable, &[&blob.0, &[codec], data])?;
         self.scratch = scratch;
         Ok(blob)
     }
 
     fn is_sound(&mut self, blob: &BlobId, place: BlobLocation) -> bool {
-        let is_new = self.open.iter().flatten().any(|pack| pack.id == place.pack && place.offset >= pack.committed);
-        is_new || self.reader.payload(place).is_ok_and(|payload| payload.starts_with(&blob.0))
+        let is_new = self
+            .open
+            .iter()
+            .flatten()
+            .any(|pack| pack.id == place.pack && place.offset >= pack.committed);
+        is_new
+            || self
+                .reader
+                .payload(place)
+                .is_ok_and(|payload| payload.starts_with(&blob.0))
     }
 
     /// Adds a frame whose payload is `parts`.
-    pub fn append(&mut self, index: &Index, blob: &BlobId, regenerable: bool, parts: &[&[u8]]) -> Result<()> {
+    pub fn append(
+        &mut self,
+        index: &Index,
+        blob: &BlobId,
+        regenerable: bool,
+        parts: &[&[u8]],
+    ) -> Result<()> {
         index.begin()?;
         let slot = usize::from(regenerable);
-        if self.open[slot].as_ref().is_some_and(|pack| pack.written >= PACK_BYTES) {
+        if self.open[slot]
+            .as_ref()
+            .is_some_and(|pack| pack.written >= PACK_BYTES)
+        {
             self.close(index)?;
         }
         let pack = match &mut self.open[slot] {
@@ -220,12 +277,20 @@ impl PackWriter {
                 self.next += 1;
                 let file = File::create_new(id.path(&self.layout)).context(WRITING)?;
                 sync_dir(&self.layout.packs()).context(WRITING)?;
-                empty.insert(OpenPack { id, file, committed: 0, written: 0, buffer: Vec::new() })
+                empty.insert(OpenPack {
+                    id,
+                    file,
+                    committed: 0,
+                    written: 0,
+                    buffer: Vec::new(),
+                })
             }
         };
         let start = pack.buffer.len();
         frame::push(&mut pack.buffer, pack.written, |out| {
-            parts.iter().try_for_each(|part| io::Write::write_all(out, part))
+            parts
+                .iter()
+                .try_for_each(|part| io::Write::write_all(out, part))
         })
         .context(WRITING)?;
         index.set_place(
@@ -247,7 +312,9 @@ impl PackWriter {
         // An open file would hide that its pack has been deleted, and keep the space taken.
         self.reader.file = None;
         for pack in self.open.iter_mut().flatten() {
-            pack.flush().and_then(|()| ensure_linked(&pack.file)).context(WRITING)?;
+            pack.flush()
+                .and_then(|()| ensure_linked(&pack.file))
+                .context(WRITING)?;
             if pack.written > pack.committed {
                 pack.file.sync_data().context(WRITING)?;
                 pack.committed = pack.written;
@@ -255,7 +322,8 @@ impl PackWriter {
             }
         }
         for pack in std::mem::take(&mut self.reused) {
-            _ = File::open(pack.path(&self.layout)).and_then(|file| file.set_modified(std::time::SystemTime::now()));
+            _ = File::open(pack.path(&self.layout))
+                .and_then(|file| file.set_modified(std::time::SystemTime::now()));
         }
         Ok(())
     }
@@ -268,12 +336,22 @@ impl PackWriter {
     }
 
     /// Takes a closed pack out of use. `blobs` are all that the index may still have in it.
-    pub fn retire<'a>(&mut self, index: &Index, pack: PackId, blobs: impl Iterator<Item = &'a BlobId>) -> Result<()> {
+    pub fn retire<'a>(
+        &mut self,
+        index: &Index,
+        pack: PackId,
+        blobs: impl Iterator<Item = &'a BlobId>,
+    ) -> Result<()> {
         self.sync(index)?;
-        self.layout.retire(&pack.path(&self.layout)).context("cannot delete a pack")?;
+        self.layout
+            .retire(&pack.path(&self.layout))
+            .context("cannot delete a pack")?;
         index.begin()?;
         for blob in blobs {
-            index.run("DELETE FROM blobs WHERE hash = ? AND pack = ?", params![&blob.0, pack.0 as i64])?;
+            index.run(
+                "DELETE FROM blobs WHERE hash = ? AND pack = ?",
+                params![&blob.0, pack.0 as i64],
+            )?;
         }
         index.run("DELETE FROM packs WHERE id = ?", [pack.0 as i64])?;
         index.commit()
@@ -321,10 +399,18 @@ impl BlobReader {
 
     /// A reader for a snapshot, which may name files that have been retired since.
     pub fn with_lease(layout: &Layout, _: &super::Lease) -> Result<Self> {
-        Ok(Self { reads_retired: true, ..Self::new(layout)? })
+        Ok(Self {
+            reads_retired: true,
+            ..Self::new(layout)?
+        })
     }
 
-    fn bytes(&mut self, path: PathBuf, offset: u64, len: u32) -> std::result::Result<Vec<u8>, BlobFault> {
+    fn bytes(
+        &mut self,
+        path: PathBuf,
+        offset: u64,
+        len: u32,
+    ) -> std::result::Result<Vec<u8>, BlobFault> {
         let (_, file) = match self.file.take().filter(|(open, _)| *open == path) {
             Some(open) => self.file.insert(open),
             None => {
@@ -334,7 +420,9 @@ impl BlobReader {
                     }
                     opened => opened,
                 };
-                let file = sys::found(opened).map_err(|_| BlobFault::Corrupt)?.ok_or(BlobFault::Missing)?;
+                let file = sys::found(opened)
+                    .map_err(|_| BlobFault::Corrupt)?
+                    .ok_or(BlobFault::Missing)?;
                 self.file.insert((path, file))
             }
         };
@@ -344,7 +432,10 @@ impl BlobReader {
     }
 
     /// The payload of the frame at `place`, still compressed.
-    pub(super) fn payload(&mut self, place: BlobLocation) -> std::result::Result<Vec<u8>, BlobFault> {
+    pub(super) fn payload(
+        &mut self,
+        place: BlobLocation,
+    ) -> std::result::Result<Vec<u8>, BlobFault> {
         let mut bytes = self.bytes(place.pack.path(&self.layout), place.offset, place.size)?;
         frame::payload(&bytes, place.offset).ok_or(BlobFault::Corrupt)?;
         bytes.drain(..frame::HEADER);
@@ -354,15 +445,19 @@ impl BlobReader {
     fn unpack(&mut self, place: BlobLocation, len: u32) -> std::result::Result<Vec<u8>, BlobFault> {
         match self.payload(place)?.get(32..) {
             Some([RAW, data @ ..]) => Ok(data.to_vec()),
-            Some([ZSTD, data @ ..]) => {
-                self.decompressor.decompress(data, (len as usize).min(MAX_BLOB)).map_err(|_| BlobFault::Corrupt)
-            }
+            Some([ZSTD, data @ ..]) => self
+                .decompressor
+                .decompress(data, (len as usize).min(MAX_BLOB))
+                .map_err(|_| BlobFault::Corrupt),
             _ => Err(BlobFault::Corrupt),
         }
     }
 
     pub fn has(&self, index: &Index, piece: &Piece, loose: Option<HeldId>) -> Result<bool> {
-        loose.map_or_else(|| Ok(index.place(&piece.blob)?.is_some()), |id| Ok(self.layout.held_file(id).exists()))
+        loose.map_or_else(
+            || Ok(index.place(&piece.blob)?.is_some()),
+            |id| Ok(self.layout.held_file(id).exists()),
+        )
     }
 
     /// The bytes of `piece`, from the packs or from the held file `loose`. They match its hash.
@@ -374,8 +469,17 @@ impl BlobReader {
     ) -> Result<std::result::Result<Vec<u8>, BlobFault>> {
         let bytes = match loose {
             Some(id) => self.bytes(self.layout.held_file(id), piece.offset, piece.len),
-            None => index.place(&piece.blob)?.ok_or(BlobFault::Missing).and_then(|place| self.unpack(place, piece.len)),
+            None => index
+                .place(&piece.blob)?
+                .ok_or(BlobFault::Missing)
+                .and_then(|place| self.unpack(place, piece.len)),
         };
-        Ok(bytes.and_then(|bytes| if BlobId::of(&bytes) == piece.blob { Ok(bytes) } else { Err(BlobFault::Corrupt) }))
+        Ok(bytes.and_then(|bytes| {
+            if BlobId::of(&bytes) == piece.blob {
+                Ok(bytes)
+            } else {
+                Err(BlobFault::Corrupt)
+            }
+        }))
     }
 }

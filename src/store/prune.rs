@@ -46,22 +46,40 @@ impl Prune<'_> {
         })?;
         let mut base = index.base()?;
         base.start = base.start.max(self.cutoffs.start);
-        base.keep_start = if needs.kept_paths { base.keep_start.max(self.cutoffs.keep_start) } else { base.start };
-        base.thinned.retain(|(_, end)| end.seq > base.keep_start.seq);
+        base.keep_start = if needs.kept_paths {
+            base.keep_start.max(self.cutoffs.keep_start)
+        } else {
+            base.start
+        };
+        base.thinned
+            .retain(|(_, end)| end.seq > base.keep_start.seq);
 
         // These say what was in force when history starts.
         let mut standing = HashSet::new();
         for kind in [EntryKind::Session, EntryKind::Gap, EntryKind::Skips] {
-            standing.extend(index.last_of_kind(kind, base.keep_start.seq)?.map(|entry| entry.seq));
+            standing.extend(
+                index
+                    .last_of_kind(kind, base.keep_start.seq)?
+                    .map(|entry| entry.seq),
+            );
         }
         // A step or process that is still going will be named by entries yet to come.
         let recent = index.progress()?.last.time.minus(Duration::from_secs(60));
-        let session = index.last_of_kind(EntryKind::Session, Seq::END)?.filter(|entry| entry.event == Event::Opened);
-        let may_be_alive =
-            |entry: &Entry| session.as_ref().is_some_and(|opened| entry.seq > opened.seq) && entry.time > recent;
+        let session = index
+            .last_of_kind(EntryKind::Session, Seq::END)?
+            .filter(|entry| entry.event == Event::Opened);
+        let may_be_alive = |entry: &Entry| {
+            session
+                .as_ref()
+                .is_some_and(|opened| entry.seq > opened.seq)
+                && entry.time > recent
+        };
 
-        let mut thinner =
-            Thinner::new(index, base.thinned.last().map_or(Seq(0), |(_, end)| end.seq), self.cutoffs.thin_up_to)?;
+        let mut thinner = Thinner::new(
+            index,
+            base.thinned.last().map_or(Seq(0), |(_, end)| end.seq),
+            self.cutoffs.thin_up_to,
+        )?;
         index.scan(Seq(0), Seq::END, |mut entry| {
             if let Some(tree) = self.expires(&entry) {
                 if needs.expired.get(&tree) != Some(&entry.seq) {
@@ -75,15 +93,23 @@ impl Prune<'_> {
                         || may_be_alive(&entry)
                         || step.kind != super::StepKind::Command && entry.seq > base.start.seq
                 }
-                Event::Process { .. } => needs.processes.contains(&entry.seq) || may_be_alive(&entry),
+                Event::Process { .. } => {
+                    needs.processes.contains(&entry.seq) || may_be_alive(&entry)
+                }
                 Event::Run(_) => entry.time > recent.minus(LONGEST_RUN),
                 Event::Change(_) => self.is_in_range(&entry) && entry.seq > base.keep_start.seq,
-                Event::Refused { .. } | Event::Outside(_) | Event::Irreversible { .. } => entry.seq > base.start.seq,
+                Event::Refused { .. } | Event::Outside(_) | Event::Irreversible { .. } => {
+                    entry.seq > base.start.seq
+                }
                 // History may start at a checkpoint, which must still be there to name that instant.
                 Event::Checkpoint { .. } => entry.seq >= base.keep_start.seq,
                 _ => entry.seq > base.keep_start.seq || standing.contains(&entry.seq),
             };
-            if survives { thinner.push(entry, sink) } else { Ok(()) }
+            if survives {
+                thinner.push(entry, sink)
+            } else {
+                Ok(())
+            }
         })?;
         base.thinned.extend(thinner.finish(sink)?);
         Ok(base)
@@ -114,15 +140,23 @@ impl Prune<'_> {
 
     fn is_in_range(&self, entry: &Entry) -> bool {
         // A kept path is found through the history of the directories above it.
-        let kept = |change: &Change| self.is_precious(change) || (change.meta.is_dir() && change.op.changes_name());
+        let kept = |change: &Change| {
+            self.is_precious(change) || (change.meta.is_dir() && change.op.changes_name())
+        };
         entry.seq > self.cutoffs.start.seq
             || (entry.seq > self.cutoffs.keep_start.seq && entry.change().is_some_and(kept))
     }
 
     /// The regenerable tree that this entry expires with.
     fn expires(&self, entry: &Entry) -> Option<RelPath> {
-        let change = entry.change().filter(|_| entry.seq > self.cutoffs.start.seq)?;
-        if let Some(tree) = self.skipped.as_ref().and_then(|skipped| skipped.expires(change)) {
+        let change = entry
+            .change()
+            .filter(|_| entry.seq > self.cutoffs.start.seq)?;
+        if let Some(tree) = self
+            .skipped
+            .as_ref()
+            .and_then(|skipped| skipped.expires(change))
+        {
             return Some(tree);
         }
         if entry.seq > self.cutoffs.regenerable_up_to {
@@ -132,10 +166,16 @@ impl Prune<'_> {
             (_, Op::Blind(Blind::Expired)) => return Some(change.path.clone()),
             // An adopted directory may be inside, and must still be followed.
             (_, Op::MovedIn { .. } | Op::MovedOut { .. }) if change.meta.is_dir() => return None,
-            (Class::Regenerable { depth }, _) if !(self.is_kept)(&change.path, false) => depth as usize,
+            (Class::Regenerable { depth }, _) if !(self.is_kept)(&change.path, false) => {
+                depth as usize
+            }
             _ => return None,
         };
-        let tree = change.path.names().take(depth).fold(RelPath::root(), |path, name| path.join(name));
+        let tree = change
+            .path
+            .names()
+            .take(depth)
+            .fold(RelPath::root(), |path, name| path.join(name));
         // That the tree itself came and went is worth knowing, and costs little.
         (tree != change.path).then_some(tree)
     }

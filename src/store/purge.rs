@@ -41,7 +41,9 @@ struct Known {
 impl Lives {
     /// Must be given every entry, in order.
     fn of(&mut self, entry: &Entry) -> Option<Life> {
-        let change = entry.change().filter(|change| !matches!(change.op, Op::Blind(_)))?;
+        let change = entry
+            .change()
+            .filter(|change| !matches!(change.op, Op::Blind(_)))?;
         let (meta, name) = (&change.meta, change.path.name());
         // Without birth times, a file that has changed unseen and has another name is taken for another file.
         let goes_on = |known: &Known| {
@@ -49,16 +51,31 @@ impl Lives {
                 && (known.born == meta.btime || meta.btime.0 == 0)
                 && (meta.btime.0 != 0 || known.ctime == meta.ctime || known.name == name)
         };
-        let life = self.0.remove(&meta.ino).filter(goes_on).map_or(entry.seq, |known| known.life);
+        let life = self
+            .0
+            .remove(&meta.ino)
+            .filter(goes_on)
+            .map_or(entry.seq, |known| known.life);
         if !change.is_death() {
-            self.0.insert(meta.ino, Known { life, born: meta.btime, ctime: change.ctime_after, name: name.to_owned() });
+            self.0.insert(
+                meta.ino,
+                Known {
+                    life,
+                    born: meta.btime,
+                    ctime: change.ctime_after,
+                    name: name.to_owned(),
+                },
+            );
         }
         Some(life)
     }
 }
 
 /// Visits every entry, with the file that it is about, if any.
-fn scan_lives(index: &Index, mut each: impl FnMut(Entry, Option<Life>) -> Result<()>) -> Result<()> {
+fn scan_lives(
+    index: &Index,
+    mut each: impl FnMut(Entry, Option<Life>) -> Result<()>,
+) -> Result<()> {
     let mut lives = Lives::default();
     index.scan(Seq(0), Seq::END, |entry| {
         let life = lives.of(&entry);
@@ -95,17 +112,27 @@ fn aliases(index: &Index, paths: &[RelPath]) -> Result<Vec<Alias>> {
         }
         Ok(())
     })?;
-    let mut known: Vec<Alias> = paths.iter().map(|path| (path.clone(), Seq(0)..Seq::END)).collect();
+    let mut known: Vec<Alias> = paths
+        .iter()
+        .map(|path| (path.clone(), Seq(0)..Seq::END))
+        .collect();
     let mut follow = |seq: Seq, from: &RelPath, to: &RelPath, during: Range<Seq>| {
         let carried = known.iter().filter(|(_, span)| span.contains(&seq));
-        let carried =
-            carried.filter_map(|(path, _)| path.rebased(from, to).or_else(|| from.within(path).then(|| to.clone())));
+        let carried = carried.filter_map(|(path, _)| {
+            path.rebased(from, to)
+                .or_else(|| from.within(path).then(|| to.clone()))
+        });
         for path in carried.collect::<BTreeSet<_>>() {
             known.push((path, during.clone()));
         }
     };
-    moves.iter().rev().for_each(|(seq, from, to)| follow(*seq, to, from, Seq(0)..*seq));
-    moves.iter().for_each(|(seq, from, to)| follow(*seq, from, to, seq.plus(1)..Seq::END));
+    moves
+        .iter()
+        .rev()
+        .for_each(|(seq, from, to)| follow(*seq, to, from, Seq(0)..*seq));
+    moves
+        .iter()
+        .for_each(|(seq, from, to)| follow(*seq, from, to, seq.plus(1)..Seq::END));
     Ok(known)
 }
 
@@ -115,14 +142,22 @@ fn add_predecessors(index: &Index, files: &mut HashSet<Life>) -> Result<()> {
     let mut namings = Vec::new();
     scan_lives(index, |entry, life| {
         let is_source = |change: &&Change| !change.meta.is_dir() && !change.class.is_regenerable();
-        let naming = entry.change().filter(is_source).filter(|change| change.op.changes_name());
-        namings.extend(naming.zip(life).map(|(change, life)| (change.path.clone(), change.op.clone(), life)));
+        let naming = entry
+            .change()
+            .filter(is_source)
+            .filter(|change| change.op.changes_name());
+        namings.extend(
+            naming
+                .zip(life)
+                .map(|(change, life)| (change.path.clone(), change.op.clone(), life)),
+        );
         Ok(())
     })?;
     let mut taken_over = HashSet::new();
     for (path, op, life) in namings.into_iter().rev() {
         let is_backup = |to: &RelPath| {
-            to.as_path().as_os_str().as_bytes().strip_suffix(b"~") == Some(path.as_path().as_os_str().as_bytes())
+            to.as_path().as_os_str().as_bytes().strip_suffix(b"~")
+                == Some(path.as_path().as_os_str().as_bytes())
         };
         // A file that moved on to another name has a life of its own.
         let ends = op == Op::Removed || matches!(&op, Op::MovedOut { to, .. } if is_backup(to));
@@ -139,9 +174,14 @@ fn taint(index: &Index, paths: &[RelPath], outside: &[RelPath]) -> Result<Taint>
     let aliases = aliases(index, paths)?;
     let mut taint = Taint::default();
     scan_lives(index, |entry, life| {
-        let named =
-            |path: &RelPath| aliases.iter().any(|(alias, span)| span.contains(&entry.seq) && path.within(alias));
-        taint.files.extend(life.filter(|_| entry.change().is_some_and(|change| named(&change.path))));
+        let named = |path: &RelPath| {
+            aliases
+                .iter()
+                .any(|(alias, span)| span.contains(&entry.seq) && path.within(alias))
+        };
+        taint
+            .files
+            .extend(life.filter(|_| entry.change().is_some_and(|change| named(&change.path))));
         Ok(())
     })?;
     add_predecessors(index, &mut taint.files)?;
@@ -149,10 +189,17 @@ fn taint(index: &Index, paths: &[RelPath], outside: &[RelPath]) -> Result<Taint>
         if taint.covers(&entry.event, life, outside) {
             // The command that wrote a secret often spells it out.
             taint.steps.extend(entry.event.step());
-            taint.processes.extend(entry.change().map(|change| change.by.process));
             taint
-                .blobs
-                .extend(entry.event.saved().iter().flat_map(|saved| saved.body.pieces()).map(|piece| piece.blob));
+                .processes
+                .extend(entry.change().map(|change| change.by.process));
+            taint.blobs.extend(
+                entry
+                    .event
+                    .saved()
+                    .iter()
+                    .flat_map(|saved| saved.body.pieces())
+                    .map(|piece| piece.blob),
+            );
         }
         Ok(())
     })?;
@@ -160,31 +207,49 @@ fn taint(index: &Index, paths: &[RelPath], outside: &[RelPath]) -> Result<Taint>
 }
 
 /// Feeds `sink` all of history, without what was saved of `paths` and of `outside`.
-pub fn run(index: &Index, paths: &[RelPath], outside: &[RelPath], sink: Sink<'_>, purged: &mut Purged) -> Result<Base> {
+pub fn run(
+    index: &Index,
+    paths: &[RelPath],
+    outside: &[RelPath],
+    sink: Sink<'_>,
+    purged: &mut Purged,
+) -> Result<Base> {
     let taint = taint(index, paths, outside)?;
     *purged = Purged::default();
     let mut erase = |event: &mut Event, life| {
         let covered = taint.covers(event, life, outside);
-        if let Some(saved) = event.saved_mut().filter(|saved| covered && !matches!(saved.body, Body::Lost(_))) {
+        if let Some(saved) = event
+            .saved_mut()
+            .filter(|saved| covered && !matches!(saved.body, Body::Lost(_)))
+        {
             purged.versions += u64::from(!saved.body.pieces().is_empty());
             saved.body = Body::Lost(Loss::Purged);
         }
-        let is_copy = event
-            .saved()
-            .is_some_and(|saved| saved.body.pieces().iter().any(|piece| taint.blobs.contains(&piece.blob)));
+        let is_copy = event.saved().is_some_and(|saved| {
+            saved
+                .body
+                .pieces()
+                .iter()
+                .any(|piece| taint.blobs.contains(&piece.blob))
+        });
         match event {
             Event::Change(change) if is_copy => _ = purged.copies.insert(change.path.clone()),
-            Event::Change(change) if covered => {
-                change.xattrs.iter_mut().for_each(|xattrs| xattrs.retain(|name, _| !name.starts_with(b"user.")))
-            }
+            Event::Change(change) if covered => change
+                .xattrs
+                .iter_mut()
+                .for_each(|xattrs| xattrs.retain(|name, _| !name.starts_with(b"user."))),
             Event::Outside(saved) if covered => saved.xattrs.clear(),
-            Event::Step(step) if taint.steps.contains(&step.id) => (step.command, step.prompt) = (ERASED.into(), None),
+            Event::Step(step) if taint.steps.contains(&step.id) => {
+                (step.command, step.prompt) = (ERASED.into(), None)
+            }
             _ => {}
         }
     };
     scan_lives(index, |mut entry, life| {
         erase(&mut entry.event, life);
-        if let (Event::Process { command, .. }, true) = (&mut entry.event, taint.processes.contains(&entry.seq)) {
+        if let (Event::Process { command, .. }, true) =
+            (&mut entry.event, taint.processes.contains(&entry.seq))
+        {
             *command = ERASED.into();
         }
         sink(entry)

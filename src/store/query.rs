@@ -63,17 +63,30 @@ impl Index {
     }
 
     pub fn entry_after(&self, seq: Seq) -> Result<Option<Entry>> {
-        self.one("SELECT seq, body FROM entries WHERE seq > ? ORDER BY seq LIMIT 1", [sql(seq)])
+        self.one(
+            "SELECT seq, body FROM entries WHERE seq > ? ORDER BY seq LIMIT 1",
+            [sql(seq)],
+        )
     }
 
     pub fn entry_up_to(&self, seq: Seq) -> Result<Option<Entry>> {
-        self.one("SELECT seq, body FROM entries WHERE seq <= ? ORDER BY seq DESC LIMIT 1", [sql(seq)])
+        self.one(
+            "SELECT seq, body FROM entries WHERE seq <= ? ORDER BY seq DESC LIMIT 1",
+            [sql(seq)],
+        )
     }
 
     /// Visits the entries after `after`, up to and with `upto`.
-    pub fn scan(&self, after: Seq, upto: Seq, mut each: impl FnMut(Entry) -> Result<()>) -> Result<()> {
+    pub fn scan(
+        &self,
+        after: Seq,
+        upto: Seq,
+        mut each: impl FnMut(Entry) -> Result<()>,
+    ) -> Result<()> {
         let query = "SELECT seq, body FROM entries WHERE seq > ? AND seq <= ? ORDER BY seq";
-        self.each(query, [sql(after), sql(upto)], |entry| each(entry).map(ControlFlow::Continue))
+        self.each(query, [sql(after), sql(upto)], |entry| {
+            each(entry).map(ControlFlow::Continue)
+        })
     }
 
     pub fn of_kind(&self, kind: EntryKind, after: Seq) -> Result<Vec<Entry>> {
@@ -88,14 +101,22 @@ impl Index {
         let entries = self.of_kind(EntryKind::Checkpoint, after)?.into_iter();
         Ok(entries
             .filter_map(|entry| {
-                if let Event::Checkpoint { name } = &entry.event { Some((name.clone(), entry.instant())) } else { None }
+                if let Event::Checkpoint { name } = &entry.event {
+                    Some((name.clone(), entry.instant()))
+                } else {
+                    None
+                }
             })
             .collect())
     }
 
     /// What the name means now.
     pub fn checkpoint(&self, wanted: &str) -> Result<Option<Instant>> {
-        Ok(self.checkpoints(Seq(0))?.into_iter().rfind(|(name, _)| name == wanted).map(|(_, at)| at))
+        Ok(self
+            .checkpoints(Seq(0))?
+            .into_iter()
+            .rfind(|(name, _)| name == wanted)
+            .map(|(_, at)| at))
     }
 
     pub fn last_of_kind(&self, kind: EntryKind, upto: Seq) -> Result<Option<Entry>> {
@@ -107,25 +128,36 @@ impl Index {
 
     /// When capture last ended.
     pub fn last_closed(&self) -> Result<Timestamp> {
-        Ok(match self.last_of_kind(EntryKind::Session, Seq::END)?.map(|entry| entry.event) {
-            Some(Event::Closed { at, .. }) => at,
-            _ => Timestamp::default(),
-        })
+        Ok(
+            match self
+                .last_of_kind(EntryKind::Session, Seq::END)?
+                .map(|entry| entry.event)
+            {
+                Some(Event::Closed { at, .. }) => at,
+                _ => Timestamp::default(),
+            },
+        )
     }
 
     pub fn child_id(&self, parent: PathId, name: &OsStr) -> Result<Option<PathId>> {
         let db = self.lock();
-        let mut statement = db.prepare_cached("SELECT id FROM paths WHERE parent = ? AND name = ?")?;
-        Ok(statement.query_row(params![parent.0, name.as_encoded_bytes()], |row| row.get(0)).optional()?.map(PathId))
+        let mut statement =
+            db.prepare_cached("SELECT id FROM paths WHERE parent = ? AND name = ?")?;
+        Ok(statement
+            .query_row(params![parent.0, name.as_encoded_bytes()], |row| row.get(0))
+            .optional()?
+            .map(PathId))
     }
 
     /// The names in `parent` with an entry at or below them after `after`.
     pub fn touched_children(&self, parent: PathId, after: Seq) -> Result<Vec<(OsString, PathId)>> {
         let db = self.lock();
-        let mut statement =
-            db.prepare_cached("SELECT name, id FROM paths INDEXED BY by_recency WHERE parent = ? AND last > ?")?;
-        let rows = statement
-            .query_map([parent.0, sql(after)], |row| Ok((OsString::from_vec(row.get(0)?), PathId(row.get(1)?))))?;
+        let mut statement = db.prepare_cached(
+            "SELECT name, id FROM paths INDEXED BY by_recency WHERE parent = ? AND last > ?",
+        )?;
+        let rows = statement.query_map([parent.0, sql(after)], |row| {
+            Ok((OsString::from_vec(row.get(0)?), PathId(row.get(1)?)))
+        })?;
         Ok(rows.collect::<rusqlite::Result<_>>()?)
     }
 
@@ -142,7 +174,12 @@ impl Index {
         )
     }
 
-    pub fn of_inode(&self, ino: Ino, after: Seq, each: impl FnMut(Entry) -> Result<ControlFlow<()>>) -> Result<()> {
+    pub fn of_inode(
+        &self,
+        ino: Ino,
+        after: Seq,
+        each: impl FnMut(Entry) -> Result<ControlFlow<()>>,
+    ) -> Result<()> {
         self.each(
             "SELECT seq, body FROM entries WHERE ino = ? AND seq > ? ORDER BY seq",
             [ino.0 as i64, sql(after)],
@@ -157,55 +194,90 @@ impl Index {
         )
     }
 
-    pub fn of_step(&self, span: &StepSpan, mut each: impl FnMut(Entry) -> Result<()>) -> Result<()> {
-        let query = "SELECT seq, body FROM entries WHERE seq BETWEEN ? AND ? AND step = ? ORDER BY seq";
-        self.each(query, [sql(span.first), sql(span.last), span.step.id.0 as i64], |entry| {
+    pub fn of_step(
+        &self,
+        span: &StepSpan,
+        mut each: impl FnMut(Entry) -> Result<()>,
+    ) -> Result<()> {
+        let query =
+            "SELECT seq, body FROM entries WHERE seq BETWEEN ? AND ? AND step = ? ORDER BY seq";
+        self.each(
+            query,
+            [sql(span.first), sql(span.last), span.step.id.0 as i64],
+            |entry| each(entry).map(ControlFlow::Continue),
+        )
+    }
+
+    /// Visits the entries after `after` that belong to other steps than `own`.
+    pub fn of_other_steps(
+        &self,
+        after: Seq,
+        own: StepId,
+        mut each: impl FnMut(Entry) -> Result<()>,
+    ) -> Result<()> {
+        let query = "SELECT seq, body FROM entries WHERE seq > ? AND step != ? ORDER BY seq";
+        self.each(query, [sql(after), own.0 as i64], |entry| {
             each(entry).map(ControlFlow::Continue)
         })
     }
 
-    /// Visits the entries after `after` that belong to other steps than `own`.
-    pub fn of_other_steps(&self, after: Seq, own: StepId, mut each: impl FnMut(Entry) -> Result<()>) -> Result<()> {
-        let query = "SELECT seq, body FROM entries WHERE seq > ? AND step != ? ORDER BY seq";
-        self.each(query, [sql(after), own.0 as i64], |entry| each(entry).map(ControlFlow::Continue))
-    }
-
     /// The entries at `path` between two positions, oldest first.
     pub fn at_path(&self, path: PathId, after: Seq, before: Seq) -> Result<Vec<Entry>> {
-        let query =
-            "SELECT seq, body FROM entries INDEXED BY by_path WHERE path = ? AND seq > ? AND seq < ? ORDER BY seq";
+        let query = "SELECT seq, body FROM entries INDEXED BY by_path WHERE path = ? AND seq > ? AND seq < ? ORDER BY seq";
         self.all(query, [path.0, sql(after), sql(before)])
     }
 
     /// Whether another step changed something while this one was going on.
     pub fn is_interleaved(&self, span: &StepSpan) -> Result<bool> {
         let db = self.lock();
-        let mut statement =
-            db.prepare_cached("SELECT EXISTS (SELECT 1 FROM entries WHERE seq BETWEEN ? AND ? AND step != ?)")?;
-        Ok(statement.query_row([sql(span.first), sql(span.last), span.step.id.0 as i64], |row| row.get(0))?)
+        let mut statement = db.prepare_cached(
+            "SELECT EXISTS (SELECT 1 FROM entries WHERE seq BETWEEN ? AND ? AND step != ?)",
+        )?;
+        Ok(statement.query_row(
+            [sql(span.first), sql(span.last), span.step.id.0 as i64],
+            |row| row.get(0),
+        )?)
     }
 
     /// A step that has entries. One whose changes all failed has none.
     pub fn step(&self, id: StepId) -> Result<Option<StepSpan>> {
-        self.step_where("SELECT id, info, first, last FROM steps WHERE id = ? AND last IS NOT NULL", id.0 as i64)
+        self.step_where(
+            "SELECT id, info, first, last FROM steps WHERE id = ? AND last IS NOT NULL",
+            id.0 as i64,
+        )
     }
 
     pub fn step_description(&self, id: StepId) -> Result<Option<Entry>> {
-        self.one("SELECT seq, body FROM entries WHERE seq = (SELECT info FROM steps WHERE id = ?)", [id.0 as i64])
+        self.one(
+            "SELECT seq, body FROM entries WHERE seq = (SELECT info FROM steps WHERE id = ?)",
+            [id.0 as i64],
+        )
     }
 
     /// The step that ended last before `seq`.
     pub fn step_ending_before(&self, seq: Seq) -> Result<Option<StepSpan>> {
-        self.step_where("SELECT id, info, first, last FROM steps WHERE last < ? ORDER BY last DESC LIMIT 1", sql(seq))
+        self.step_where(
+            "SELECT id, info, first, last FROM steps WHERE last < ? ORDER BY last DESC LIMIT 1",
+            sql(seq),
+        )
     }
 
     fn step_where(&self, query: &str, value: i64) -> Result<Option<StepSpan>> {
         let read = |row: &rusqlite::Row<'_>| <(i64, Option<i64>, i64, i64)>::try_from(row);
-        let Some((id, info, first, last)) = self.lock().prepare_cached(query)?.query_row([value], read).optional()?
+        let Some((id, info, first, last)) = self
+            .lock()
+            .prepare_cached(query)?
+            .query_row([value], read)
+            .optional()?
         else {
             return Ok(None);
         };
-        let step = match info.map(|seq| self.entry(Seq(seq as u64))).transpose()?.flatten().map(|entry| entry.event) {
+        let step = match info
+            .map(|seq| self.entry(Seq(seq as u64)))
+            .transpose()?
+            .flatten()
+            .map(|entry| entry.event)
+        {
             Some(Event::Step(step)) => step,
             // Its description was in a damaged frame.
             _ => Step {
@@ -216,17 +288,26 @@ impl Index {
                 prompt: None,
             },
         };
-        Ok(Some(StepSpan { step, first: Seq(first as u64), last: Seq(last as u64) }))
+        Ok(Some(StepSpan {
+            step,
+            first: Seq(first as u64),
+            last: Seq(last as u64),
+        }))
     }
 
     pub fn adopted(&self) -> Result<Vec<Ino>> {
-        Ok(self.numbers("SELECT ino FROM adopted")?.into_iter().map(Ino).collect())
+        Ok(self
+            .numbers("SELECT ino FROM adopted")?
+            .into_iter()
+            .map(Ino)
+            .collect())
     }
 
     pub(super) fn numbers(&self, query: &str) -> Result<Vec<u64>> {
         let db = self.lock();
         let mut statement = db.prepare_cached(query)?;
-        let rows = statement.query_map([], |row| row.get::<_, i64>(0).map(|number| number as u64))?;
+        let rows =
+            statement.query_map([], |row| row.get::<_, i64>(0).map(|number| number as u64))?;
         Ok(rows.collect::<rusqlite::Result<_>>()?)
     }
 }

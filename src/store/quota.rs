@@ -59,7 +59,11 @@ pub struct Need {
 
 impl Need {
     fn disk_bytes(&self) -> u64 {
-        if self.is_removal && !self.class.is_regenerable() { 0 } else { self.bytes }
+        if self.is_removal && !self.class.is_regenerable() {
+            0
+        } else {
+            self.bytes
+        }
     }
 }
 
@@ -68,7 +72,10 @@ impl Store {
     pub fn spare(&self) -> (i64, i64) {
         let limits = self.limits();
         let usable = limits.quota - (limits.quota / 32).min(INDEX_MARGIN);
-        (usable as i64 - self.layout.disk_use() as i64, self.above_floor())
+        (
+            usable as i64 - self.layout.disk_use() as i64,
+            self.above_floor(),
+        )
     }
 
     pub(super) fn is_below_floor(&self) -> bool {
@@ -76,7 +83,9 @@ impl Store {
     }
 
     fn above_floor(&self) -> i64 {
-        let free = sys::space(&self.held.dir).map_or(0, |space| space.free).saturating_sub(self.spent_reserve());
+        let free = sys::space(&self.held.dir)
+            .map_or(0, |space| space.free)
+            .saturating_sub(self.spent_reserve());
         free as i64 - self.limits().floor as i64
     }
 
@@ -102,7 +111,9 @@ impl Store {
         }
         let fits = |slack: i64| {
             let (quota, free) = self.spare();
-            self.quota.quota.store((quota - cost).min(ALLOWANCE), Relaxed);
+            self.quota
+                .quota
+                .store((quota - cost).min(ALLOWANCE), Relaxed);
             self.quota.disk.store((free - disk).min(ALLOWANCE), Relaxed);
             quota - slack >= cost && (disk == 0 || free - slack >= disk)
         };
@@ -121,10 +132,16 @@ impl Store {
         // Regenerable bytes are not worth other history, but the record of their change must be written.
         let needs_record = self.spare().0 < 16 * RECORD_BYTES as i64;
         let is_optional = need.class.is_regenerable() && need.bytes > 0 && !needs_record;
-        let eviction = if is_optional { Eviction::RegenerableBytes } else { Eviction::OldHistory };
+        let eviction = if is_optional {
+            Eviction::RegenerableBytes
+        } else {
+            Eviction::OldHistory
+        };
         let failed = self.quota.attempts.lock().failed[eviction as usize];
         if !hopeless
-            && failed.is_none_or(|at| at.elapsed() > Duration::from_secs(1) || (!is_optional && self.has_churned()))
+            && failed.is_none_or(|at| {
+                at.elapsed() > Duration::from_secs(1) || (!is_optional && self.has_churned())
+            })
         {
             if let Err(err) = self.make_room(&|| fits(slack), eviction) {
                 tracing::error!(%err, "cannot make room");
@@ -141,7 +158,11 @@ impl Store {
         if is_over_quota {
             _ = File::create(self.layout.file(REFUSED));
         }
-        let limit = if is_over_quota { "its quota" } else { "the floor of free disk space" };
+        let limit = if is_over_quota {
+            "its quota"
+        } else {
+            "the floor of free disk space"
+        };
         self.report_trouble(format!(
             "a change that needed {} bytes saved was refused, because the store has reached {limit}",
             need.bytes
@@ -166,7 +187,9 @@ impl Store {
         }
         let _alone = self.maintenance.lock();
         let rewrote = self.quota.attempts.lock().rewrote;
-        if !is_enough() && (self.has_churned() || rewrote.is_none_or(|at| at.elapsed() > BETWEEN_REWRITES)) {
+        if !is_enough()
+            && (self.has_churned() || rewrote.is_none_or(|at| at.elapsed() > BETWEEN_REWRITES))
+        {
             self.quota.churn.store(0, Relaxed);
             self.evict_history(is_enough)?;
             self.quota.attempts.lock().rewrote = Some(Instant::now());
@@ -179,7 +202,12 @@ impl Store {
     }
 
     fn spent_reserve(&self) -> u64 {
-        self.full_reserve().saturating_sub(self.layout.file(RESERVE).metadata().map_or(0, |meta| meta.len()))
+        self.full_reserve().saturating_sub(
+            self.layout
+                .file(RESERVE)
+                .metadata()
+                .map_or(0, |meta| meta.len()),
+        )
     }
 
     /// Indexing leaves half of the reserve, or it would use up what deleting needs.
@@ -188,10 +216,17 @@ impl Store {
     }
 
     pub(super) fn refill_reserve(&self) {
-        let (spent, free) = (self.spent_reserve(), sys::space(&self.held.dir).map_or(0, |space| space.free));
+        let (spent, free) = (
+            self.spent_reserve(),
+            sys::space(&self.held.dir).map_or(0, |space| space.free),
+        );
         let len = spent.min(free.saturating_sub(RESERVE_SLICE));
         if len > 0 {
-            let grow = Alter::Allocate { offset: self.full_reserve() - spent, len, mode: 0 };
+            let grow = Alter::Allocate {
+                offset: self.full_reserve() - spent,
+                len,
+                mode: 0,
+            };
             _ = File::options()
                 .append(true)
                 .create(true)
@@ -215,7 +250,16 @@ impl Layout {
 pub fn spend_reserve(layout: &Layout, keep: u64) -> bool {
     let shrink = |file: File| {
         let len = file.metadata()?.len();
-        if len > keep { file.set_len(len.saturating_sub(RESERVE_SLICE).max(keep)).map(|()| true) } else { Ok(false) }
+        if len > keep {
+            file.set_len(len.saturating_sub(RESERVE_SLICE).max(keep))
+                .map(|()| true)
+        } else {
+            Ok(false)
+        }
     };
-    File::options().write(true).open(layout.file(RESERVE)).and_then(shrink).unwrap_or(false)
+    File::options()
+        .write(true)
+        .open(layout.file(RESERVE))
+        .and_then(shrink)
+        .unwrap_or(false)
 }

@@ -71,16 +71,30 @@ impl Archive {
 /// The caller of each of these holds `maintenance`.
 impl Store {
     fn ago(&self, age: Duration) -> Result<Instant> {
-        Ok(self.read(|index| index.instant_at(Timestamp::now().minus(age)))?.unwrap_or_default())
+        Ok(self
+            .read(|index| index.instant_at(Timestamp::now().minus(age)))?
+            .unwrap_or_default())
     }
 
     /// With `drops_skipped`, the history of paths that are now skipped goes too.
     fn prune(&self, cutoffs: Cutoffs, drops_skipped: bool) -> Result<()> {
-        let Policy { is_kept, is_skipped, .. } = self.policy.read().clone();
+        let Policy {
+            is_kept,
+            is_skipped,
+            ..
+        } = self.policy.read().clone();
         let produce = |index: &super::Index, sink: super::rewrite::Sink<'_>| {
-            let skipped =
-                is_skipped.as_deref().filter(|_| drops_skipped).map(|test| Skipped::find(index, test)).transpose()?;
-            Prune { cutoffs, is_kept: &*is_kept, skipped }.run(index, sink)
+            let skipped = is_skipped
+                .as_deref()
+                .filter(|_| drops_skipped)
+                .map(|test| Skipped::find(index, test))
+                .transpose()?;
+            Prune {
+                cutoffs,
+                is_kept: &*is_kept,
+                skipped,
+            }
+            .run(index, sink)
         };
         self.rewrite(produce, Sweep::Lazy)
     }
@@ -88,11 +102,15 @@ impl Store {
     /// Applies the age limits, and drops everything up to `before` too.
     pub(super) fn expire(&self, before: Instant, drops_skipped: bool) -> Result<()> {
         let limits = self.limits();
-        let cutoff = SystemTime::now().checked_sub(limits.regenerable_for).unwrap_or(SystemTime::UNIX_EPOCH);
+        let cutoff = SystemTime::now()
+            .checked_sub(limits.regenerable_for)
+            .unwrap_or(SystemTime::UNIX_EPOCH);
         self.with_archive(|archive| archive.drop_regenerable(|used| used < cutoff))?;
         let cutoffs = Cutoffs {
             start: self.ago(limits.retain_for)?.max(before),
-            keep_start: self.ago(limits.keep_for.max(limits.retain_for))?.max(before),
+            keep_start: self
+                .ago(limits.keep_for.max(limits.retain_for))?
+                .max(before),
             regenerable_up_to: self.ago(limits.regenerable_for)?.seq,
             thin_up_to: self.ago(limits.thin_after)?.seq,
         };
@@ -118,14 +136,32 @@ impl Store {
         // Halving the age each time gives up little more than is needed, in few passes.
         for kept_too in [false, true] {
             loop {
-                let oldest = if kept_too { prune.keep_start } else { prune.start };
+                let oldest = if kept_too {
+                    prune.keep_start
+                } else {
+                    prune.start
+                };
                 if is_enough() || oldest.seq >= protected.seq {
                     break;
                 }
-                let age = Duration::from_nanos(Timestamp::now().0.saturating_sub(oldest.time.0).max(0) as u64);
-                let next = if age / 2 > PROTECTED + HOUR { self.ago(age / 2)? } else { protected };
-                let next = if next > oldest { next.min(protected) } else { protected };
-                *(if kept_too { &mut prune.keep_start } else { &mut prune.start }) = next;
+                let age = Duration::from_nanos(
+                    Timestamp::now().0.saturating_sub(oldest.time.0).max(0) as u64,
+                );
+                let next = if age / 2 > PROTECTED + HOUR {
+                    self.ago(age / 2)?
+                } else {
+                    protected
+                };
+                let next = if next > oldest {
+                    next.min(protected)
+                } else {
+                    protected
+                };
+                *(if kept_too {
+                    &mut prune.keep_start
+                } else {
+                    &mut prune.start
+                }) = next;
                 self.prune(prune, false)?;
             }
         }

@@ -48,7 +48,12 @@ impl Draft {
         produce: impl FnOnce(&Index, Sink<'_>) -> Result<Base>,
     ) -> Result<Self> {
         let generation = Generation::draft(layout, generation + 1, old.base()?)?;
-        let mut draft = Self { generation, base: Base::default(), copied: Seq(0), packs: Vec::new() };
+        let mut draft = Self {
+            generation,
+            base: Base::default(),
+            copied: Seq(0),
+            packs: Vec::new(),
+        };
         draft.base = draft.fill(old, |sink| produce(old, sink))?;
         Ok(draft)
     }
@@ -56,10 +61,15 @@ impl Draft {
     fn fill<T>(&mut self, old: &Index, produce: impl FnOnce(Sink<'_>) -> Result<T>) -> Result<T> {
         let mut batch = Batch::default();
         let flush = |batch: Batch, new: &mut Generation| {
-            let Some(last) = batch.entries.last() else { return Ok(()) };
+            let Some(last) = batch.entries.last() else {
+                return Ok(());
+            };
             new.index.begin()?;
-            for piece in
-                batch.entries.iter().filter_map(|entry| entry.event.saved()).flat_map(|saved| saved.body.pieces())
+            for piece in batch
+                .entries
+                .iter()
+                .filter_map(|entry| entry.event.saved())
+                .flat_map(|saved| saved.body.pieces())
             {
                 if let Some(place) = old.place(&piece.blob)? {
                     new.index.set_place(&piece.blob, place)?;
@@ -69,11 +79,16 @@ impl Draft {
         };
         let produced = produce(&mut |entry| {
             batch.push(entry);
-            if batch.is_full() { flush(std::mem::take(&mut batch), &mut self.generation) } else { Ok(()) }
+            if batch.is_full() {
+                flush(std::mem::take(&mut batch), &mut self.generation)
+            } else {
+                Ok(())
+            }
         })?;
         flush(batch, &mut self.generation)?;
         self.copied = old.progress()?.last.seq;
-        self.packs.extend(old.packs()?.into_iter().map(|(pack, _)| pack));
+        self.packs
+            .extend(old.packs()?.into_iter().map(|(pack, _)| pack));
         Ok(produced)
     }
 
@@ -86,12 +101,19 @@ impl Draft {
 }
 
 pub fn unchanged(index: &Index, sink: Sink<'_>) -> Result<Base> {
-    index.scan(Seq(0), Seq::END, sink).and_then(|()| index.base())
+    index
+        .scan(Seq(0), Seq::END, sink)
+        .and_then(|()| index.base())
 }
 
 impl Archive {
     pub fn rewrite_unchanged(&mut self) -> Result<()> {
-        let mut draft = Draft::new(&self.layout, &self.generation.index, self.generation.number, unchanged)?;
+        let mut draft = Draft::new(
+            &self.layout,
+            &self.generation.index,
+            self.generation.number,
+            unchanged,
+        )?;
         self.switch_to(&mut draft).map(drop)
     }
 
@@ -113,42 +135,64 @@ impl Archive {
         })?;
         new.append(&[], progress.last)?;
         new.index.begin()?;
-        packs.iter().try_for_each(|&(pack, len)| new.index.set_pack_len(pack, len))?;
+        packs
+            .iter()
+            .try_for_each(|&(pack, len)| new.index.set_pack_len(pack, len))?;
         // Regenerable packs may have made room meanwhile.
-        draft.packs.retain(|pack| packs.binary_search_by_key(pack, |(pack, _)| *pack).is_err());
+        draft
+            .packs
+            .retain(|pack| packs.binary_search_by_key(pack, |(pack, _)| *pack).is_err());
         new.index.forget_packs(&draft.packs)?;
         new.publish(&self.layout)?;
 
         std::mem::swap(&mut self.generation, new);
-        let still_loose = self.generation.index.numbers("SELECT id FROM loose ORDER BY id")?;
+        let still_loose = self
+            .generation
+            .index
+            .numbers("SELECT id FROM loose ORDER BY id")?;
         for id in new.index.numbers("SELECT id FROM loose")? {
             if still_loose.binary_search(&id).is_err() {
-                self.layout.retire(&self.layout.held_file(HeldId(id))).context("cannot delete a held file")?;
+                self.layout
+                    .retire(&self.layout.held_file(HeldId(id)))
+                    .context("cannot delete a held file")?;
             }
         }
-        self.generation.remove_others(&self.layout).context("cannot delete the old ledger")?;
+        self.generation
+            .remove_others(&self.layout)
+            .context("cannot delete the old ledger")?;
         Ok(packs)
     }
 
     /// Copies the blobs that are still in `pack` to a new one, and retires it.
-    fn evacuate(&mut self, pack: PackId, blobs: &[(BlobId, BlobLocation)], reader: &mut BlobReader) -> Result<()> {
+    fn evacuate(
+        &mut self,
+        pack: PackId,
+        blobs: &[(BlobId, BlobLocation)],
+        reader: &mut BlobReader,
+    ) -> Result<()> {
         let index = &self.generation.index;
         for (blob, place) in blobs {
             // A corrupt blob is not carried over, and reads as missing from now on.
             if index.place(blob)?.is_some_and(|now| now.pack == pack)
                 && let Ok(payload) = reader.payload(*place)
             {
-                self.packs.append(index, blob, pack.is_regenerable(), &[&payload])?;
+                self.packs
+                    .append(index, blob, pack.is_regenerable(), &[&payload])?;
             }
         }
-        self.packs.retire(index, pack, blobs.iter().map(|(blob, _)| blob))
+        self.packs
+            .retire(index, pack, blobs.iter().map(|(blob, _)| blob))
     }
 }
 
 impl Store {
     /// The index as it is now, to be read without the archive's lock, and its generation.
     pub(super) fn snapshot(&self) -> Result<(Index, u64)> {
-        self.with_archive(|archive| archive.snapshot().map(|index| (index, archive.generation.number)))
+        self.with_archive(|archive| {
+            archive
+                .snapshot()
+                .map(|index| (index, archive.generation.number))
+        })
     }
 
     /// `produce` reads the old index, feeds the sink and returns the new base. The caller holds `maintenance`.
@@ -162,7 +206,10 @@ impl Store {
                 Ok(packs) => break packs,
                 Err(err) => {
                     _ = self.with_archive(|archive| {
-                        archive.generation.remove_others(&self.layout).context("cannot delete a draft")
+                        archive
+                            .generation
+                            .remove_others(&self.layout)
+                            .context("cannot delete a draft")
                     });
                     if !(is_full(&err) && self.spend_reserve_on_indexing()) {
                         return Err(err);
@@ -173,7 +220,10 @@ impl Store {
         self.sweep(packs, sweep)
     }
 
-    fn write_generation(&self, produce: impl FnOnce(&Index, Sink<'_>) -> Result<Base>) -> Result<Vec<(PackId, u64)>> {
+    fn write_generation(
+        &self,
+        produce: impl FnOnce(&Index, Sink<'_>) -> Result<Base>,
+    ) -> Result<Vec<(PackId, u64)>> {
         let (old, generation) = self.snapshot()?;
         let mut draft = Draft::new(&self.layout, &old, generation, produce)?;
         drop(old);
@@ -185,7 +235,11 @@ impl Store {
         }
         // The old generation is closed with the draft, after the lock: freeing its files takes time.
         self.with_archive_once(|archive| {
-            if self.is_pinned() { Err(StoreError::RestoreInProgress.into()) } else { archive.switch_to(&mut draft) }
+            if self.is_pinned() {
+                Err(StoreError::RestoreInProgress.into())
+            } else {
+                archive.switch_to(&mut draft)
+            }
         })
     }
 
@@ -195,20 +249,31 @@ impl Store {
         let (index, _) = self.snapshot()?;
         let db = index.lock();
         let mut statement = db.prepare("SELECT pack, sum(size) FROM blobs GROUP BY pack")?;
-        let sums =
-            statement.query_map([], |row| Ok((PackId(row.get::<_, i64>(0)? as u64), row.get::<_, i64>(1)? as u64)))?;
+        let sums = statement.query_map([], |row| {
+            Ok((
+                PackId(row.get::<_, i64>(0)? as u64),
+                row.get::<_, i64>(1)? as u64,
+            ))
+        })?;
         let used: HashMap<PackId, u64> = sums.collect::<rusqlite::Result<_>>()?;
         drop(statement);
         drop(db);
         // The dead ones go first, because their room may be what copying needs.
         packs.sort_by_key(|(pack, _)| used.contains_key(pack));
         // Every mount starts a pack, so small ones pile up unless they are joined.
-        let many_small = packs.iter().filter(|(pack, len)| *len < SMALL && used.contains_key(pack)).count() > 16;
+        let many_small = packs
+            .iter()
+            .filter(|(pack, len)| *len < SMALL && used.contains_key(pack))
+            .count()
+            > 16;
         for (pack, len) in packs {
             let blobs = match used.get(&pack) {
                 None => Vec::new(),
                 Some(&used) if sweep == Sweep::Thorough && used < len => blobs_in(&index, pack)?,
-                Some(&used) if !pack.is_regenerable() && (used < len / 4 * 3 || (many_small && len < SMALL)) => {
+                Some(&used)
+                    if !pack.is_regenerable()
+                        && (used < len / 4 * 3 || (many_small && len < SMALL)) =>
+                {
                     blobs_in(&index, pack)?
                 }
                 Some(_) => continue,
@@ -225,15 +290,27 @@ impl Store {
 
     /// No lease may keep the disk below its floor.
     pub(super) fn delete_retired(&self, despite_leases: bool) -> Result<()> {
-        self.layout.delete_retired(despite_leases || self.is_below_floor()).context("cannot delete expired history")
+        self.layout
+            .delete_retired(despite_leases || self.is_below_floor())
+            .context("cannot delete expired history")
     }
 }
 
 fn blobs_in(index: &Index, pack: PackId) -> Result<Vec<(BlobId, BlobLocation)>> {
     let db = index.lock();
-    let mut statement = db.prepare_cached("SELECT hash, offset, size FROM blobs WHERE pack = ? ORDER BY offset")?;
+    let mut statement =
+        db.prepare_cached("SELECT hash, offset, size FROM blobs WHERE pack = ? ORDER BY offset")?;
     let read = |row: &rusqlite::Row<'_>| {
-        Ok((BlobId(row.get(0)?), BlobLocation { pack, offset: row.get::<_, i64>(1)? as u64, size: row.get(2)? }))
+        Ok((
+            BlobId(row.get(0)?),
+            BlobLocation {
+                pack,
+                offset: row.get::<_, i64>(1)? as u64,
+                size: row.get(2)?,
+            },
+        ))
     };
-    Ok(statement.query_map([pack.0 as i64], read)?.collect::<rusqlite::Result<_>>()?)
+    Ok(statement
+        .query_map([pack.0 as i64], read)?
+        .collect::<rusqlite::Result<_>>()?)
 }

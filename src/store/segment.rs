@@ -39,7 +39,10 @@ pub fn read(
     mut each: impl FnMut(Group) -> Result<()>,
 ) -> Result<()> {
     const DOING: &str = "cannot read the journal";
-    let mut outcomes: HashMap<Seq, Outcome> = unwritten.into_iter().map(|outcome| (outcome.seq, outcome)).collect();
+    let mut outcomes: HashMap<Seq, Outcome> = unwritten
+        .into_iter()
+        .map(|outcome| (outcome.seq, outcome))
+        .collect();
     let mut reader = frame::Reader::new(file, 0).context(DOING)?;
     while let Some(frame) = reader.next().context(DOING)? {
         // Reading the events as nothing skips the cost of their bytes.
@@ -50,7 +53,9 @@ pub fn read(
     let mut reader = frame::Reader::new(file, 0).context(DOING)?;
     let mut began = done.time;
     while let Some(frame) = reader.next().context(DOING)? {
-        let Some(Record::<Vec<AnyEvent>>::Intent { seq, time, events }) = codec::decode(frame.payload) else {
+        let Some(Record::<Vec<AnyEvent>>::Intent { seq, time, events }) =
+            codec::decode(frame.payload)
+        else {
             continue;
         };
         let events: Vec<Event> = events.into_iter().map(|any| any.0).collect();
@@ -73,10 +78,23 @@ pub fn read(
         }
         // Numbers are consecutive, so a jump means that records are missing.
         if seq > done.seq.plus(1) {
-            let ends = outcomes.values().filter(|outcome| done.seq < outcome.seq && outcome.seq < seq);
+            let ends = outcomes
+                .values()
+                .filter(|outcome| done.seq < outcome.seq && outcome.seq < seq);
             let to = ends.map(|outcome| outcome.time).fold(time, Timestamp::max);
-            let gap = Gap { from: began, to, cause: GapCause::Damage };
-            group.entries.insert(0, Entry { seq: seq.previous(), time, event: Event::Gap(gap) });
+            let gap = Gap {
+                from: began,
+                to,
+                cause: GapCause::Damage,
+            };
+            group.entries.insert(
+                0,
+                Entry {
+                    seq: seq.previous(),
+                    time,
+                    event: Event::Gap(gap),
+                },
+            );
         }
         (began, done) = (time, group.end);
         each(group)?;
@@ -85,16 +103,28 @@ pub fn read(
 }
 
 fn finish(at: Instant, events: Vec<Event>, outcome: Option<Outcome>) -> Group {
-    let ended = outcome.as_ref().map_or(at.time, |outcome| outcome.time.max(at.time));
+    let ended = outcome
+        .as_ref()
+        .map_or(at.time, |outcome| outcome.time.max(at.time));
     let mut group = Group {
         entries: Vec::new(),
         unused: Vec::new(),
-        end: Instant { seq: at.seq.plus(events.len() - 1), time: ended },
+        end: Instant {
+            seq: at.seq.plus(events.len() - 1),
+            time: ended,
+        },
     };
     for (position, mut event) in events.into_iter().enumerate() {
         if let (Event::Change(change), Some(outcome)) = (&mut event, &outcome) {
-            change.meta = outcome.born.filter(|_| change.op == Op::Born).unwrap_or(change.meta);
-            change.ctime_after = outcome.ctimes.get(position).copied().unwrap_or(Timestamp::default());
+            change.meta = outcome
+                .born
+                .filter(|_| change.op == Op::Born)
+                .unwrap_or(change.meta);
+            change.ctime_after = outcome
+                .ctimes
+                .get(position)
+                .copied()
+                .unwrap_or(Timestamp::default());
             if !outcome.done {
                 if let Some(Body::Held { id, .. }) = change.saved.take().map(|saved| saved.body) {
                     group.unused.push(id);
@@ -106,7 +136,11 @@ fn finish(at: Instant, events: Vec<Event>, outcome: Option<Outcome>) -> Group {
                 change.op = Op::Attr;
             }
         }
-        group.entries.push(Entry { seq: at.seq.plus(position), time: at.time, event });
+        group.entries.push(Entry {
+            seq: at.seq.plus(position),
+            time: at.time,
+            event,
+        });
     }
     group
 }
@@ -120,10 +154,20 @@ mod tests {
     use crate::sys::{Meta, RelPath};
 
     fn intent(seq: u64) -> Vec<u8> {
-        let mut change =
-            Change::new(Op::Data, Author::default(), RelPath::root().join("f"), Class::Source, Meta::default());
-        change.saved =
-            Some(Saved { range: 0..3, body: Body::Inline(vec![Extent { offset: 0, bytes: b"old".to_vec() }]) });
+        let mut change = Change::new(
+            Op::Data,
+            Author::default(),
+            RelPath::root().join("f"),
+            Class::Source,
+            Meta::default(),
+        );
+        change.saved = Some(Saved {
+            range: 0..3,
+            body: Body::Inline(vec![Extent {
+                offset: 0,
+                bytes: b"old".to_vec(),
+            }]),
+        });
         minicbor::to_vec(&Record::Intent {
             seq: Seq(seq),
             time: Timestamp(seq as i64),
@@ -143,7 +187,12 @@ mod tests {
         let mut file = tempfile::tempfile().unwrap();
         file.write_all(&bytes).unwrap();
         let mut all = Vec::new();
-        let settle = |at: Instant, _: &[Event]| Ok(Outcome { time: at.time, ..Outcome::new(at.seq, true, Vec::new()) });
+        let settle = |at: Instant, _: &[Event]| {
+            Ok(Outcome {
+                time: at.time,
+                ..Outcome::new(at.seq, true, Vec::new())
+            })
+        };
         let keep = |group: Group| {
             all.push(group);
             Ok(())
@@ -153,21 +202,45 @@ mod tests {
     }
 
     fn entries(payloads: &[Vec<u8>], flip: Option<usize>) -> Vec<Entry> {
-        groups(payloads, flip).into_iter().flat_map(|group| group.entries).collect()
+        groups(payloads, flip)
+            .into_iter()
+            .flat_map(|group| group.entries)
+            .collect()
     }
 
     #[test]
     fn capture_lasts_until_the_slowest_change_has_ended() {
-        let slow = Outcome { time: Timestamp(9), ..Outcome::new(Seq(1), true, Vec::new()) };
+        let slow = Outcome {
+            time: Timestamp(9),
+            ..Outcome::new(Seq(1), true, Vec::new())
+        };
         let outcome = minicbor::to_vec(Record::<()>::Outcome(slow)).unwrap();
-        assert_eq!(groups(&[intent(1), intent(2), outcome], None)[1].end.time, Timestamp(9));
+        assert_eq!(
+            groups(&[intent(1), intent(2), outcome], None)[1].end.time,
+            Timestamp(9)
+        );
     }
 
     #[test]
     fn a_damaged_intent_becomes_a_gap() {
-        let read = entries(&[intent(1), intent(2), intent(3)], Some(intent(1).len() + 2 * frame::HEADER + 5));
-        assert!(matches!(read[1].event, Event::Gap(Gap { cause: GapCause::Damage, .. })), "{read:?}");
-        assert_eq!(read.iter().map(|entry| entry.seq.0).collect::<Vec<_>>(), [1, 2, 3]);
+        let read = entries(
+            &[intent(1), intent(2), intent(3)],
+            Some(intent(1).len() + 2 * frame::HEADER + 5),
+        );
+        assert!(
+            matches!(
+                read[1].event,
+                Event::Gap(Gap {
+                    cause: GapCause::Damage,
+                    ..
+                })
+            ),
+            "{read:?}"
+        );
+        assert_eq!(
+            read.iter().map(|entry| entry.seq.0).collect::<Vec<_>>(),
+            [1, 2, 3]
+        );
     }
 
     /// The frames are sound, so every mutation reaches the decoder.
@@ -176,7 +249,9 @@ mod tests {
         let mut dice = fastrand::Rng::with_seed(1);
         let mut accepted = 0;
         for _ in 0..crate::fuzz::rounds(3000) {
-            let payloads: Vec<_> = (1..5).map(|seq| crate::fuzz::mutate(&mut dice, &intent(seq))).collect();
+            let payloads: Vec<_> = (1..5)
+                .map(|seq| crate::fuzz::mutate(&mut dice, &intent(seq)))
+                .collect();
             let read = entries(&payloads, None);
             assert!(read.is_sorted_by(|a, b| a.seq < b.seq), "{read:?}");
             accepted += read.len();

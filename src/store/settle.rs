@@ -20,8 +20,17 @@ fn this_boot() -> Option<Vec<u8>> {
 
 /// Call while the journal holds nothing that is unsynced.
 pub fn note_durability(layout: &Layout, strict: bool) {
-    let (path, mark) = (layout.file(WHOLE_FOR), if strict { Some(ALWAYS.to_vec()) } else { this_boot() });
-    if fs::read(&path).ok() != mark && mark.is_none_or(|mark| layout.publish(WHOLE_FOR, &mark).is_err()) {
+    let (path, mark) = (
+        layout.file(WHOLE_FOR),
+        if strict {
+            Some(ALWAYS.to_vec())
+        } else {
+            this_boot()
+        },
+    );
+    if fs::read(&path).ok() != mark
+        && mark.is_none_or(|mark| layout.publish(WHOLE_FOR, &mark).is_err())
+    {
         _ = fs::remove_file(path);
     }
 }
@@ -42,10 +51,24 @@ pub fn settle(
 ) -> io::Result<Outcome> {
     let changes: Vec<&Change> = events
         .iter()
-        .filter_map(|event| if let Event::Change(change) = event { Some(&**change) } else { None })
+        .filter_map(|event| {
+            if let Event::Change(change) = event {
+                Some(&**change)
+            } else {
+                None
+            }
+        })
         .collect();
-    let mut outcome = Outcome { seq: at.seq, done: true, time: at.time, ctimes: Vec::new(), born: None };
-    let Some(cursor) = cursor else { return Ok(outcome) };
+    let mut outcome = Outcome {
+        seq: at.seq,
+        done: true,
+        time: at.time,
+        ctimes: Vec::new(),
+        born: None,
+    };
+    let Some(cursor) = cursor else {
+        return Ok(outcome);
+    };
     cursor.reset();
     let mut look = |path| cursor.meta(path).ok().flatten();
 
@@ -62,17 +85,24 @@ pub fn settle(
     }
     let mut repaired = false;
     for change in &changes {
-        if let (false, Some(Body::Held { id, .. })) = (outcome.done, change.saved.as_ref().map(|saved| &saved.body)) {
+        if let (false, Some(Body::Held { id, .. })) =
+            (outcome.done, change.saved.as_ref().map(|saved| &saved.body))
+        {
             held.discard(*id);
             repaired = true;
         }
         if change.op == Op::Lifted
             && cursor.meta(&change.path)?.is_some_and(|now| {
                 now.same_inode(&change.meta)
-                    && [0o600, 0o100].iter().any(|bits| now.perm() == change.meta.perm() | bits)
+                    && [0o600, 0o100]
+                        .iter()
+                        .any(|bits| now.perm() == change.meta.perm() | bits)
             })
         {
-            Alter::Chmod { perm: change.meta.perm() }.apply(&cursor.open(&change.path, Access::Path)?)?;
+            Alter::Chmod {
+                perm: change.meta.perm(),
+            }
+            .apply(&cursor.open(&change.path, Access::Path)?)?;
             repaired = true;
         }
     }
@@ -84,19 +114,37 @@ pub fn settle(
             Op::MovedIn { from, .. } if !outcome.done => from,
             _ => &change.path,
         };
-        let now = cursor.meta(place).ok().flatten().filter(|now| change.op == Op::Born || now.same_inode(&change.meta));
-        let untouched = |now: &Meta| repaired && (now.size, now.mtime) == (change.meta.size, change.meta.mtime);
-        let ctime = now.filter(|now| own(now.ctime) || untouched(now)).map_or(change.meta.ctime, |now| now.ctime);
-        let dir_ctime = cursor.meta(&change.path.parent()).ok().flatten().map(|dir| dir.ctime);
+        let now = cursor
+            .meta(place)
+            .ok()
+            .flatten()
+            .filter(|now| change.op == Op::Born || now.same_inode(&change.meta));
+        let untouched =
+            |now: &Meta| repaired && (now.size, now.mtime) == (change.meta.size, change.meta.mtime);
+        let ctime = now
+            .filter(|now| own(now.ctime) || untouched(now))
+            .map_or(change.meta.ctime, |now| now.ctime);
+        let dir_ctime = cursor
+            .meta(&change.path.parent())
+            .ok()
+            .flatten()
+            .map(|dir| dir.ctime);
         // The first entry of a move or a link leaves the ctime to the second.
         let is_first_half = outcome.done
             && changes
                 .iter()
                 .rfind(|last| last.meta.ino == change.meta.ino)
                 .is_some_and(|last| !std::ptr::eq(*last, *change));
-        outcome.ctimes.push(if is_first_half { change.meta.ctime } else { ctime });
-        outcome.time =
-            [Some(ctime), dir_ctime].into_iter().flatten().filter(|&time| own(time)).fold(outcome.time, Timestamp::max);
+        outcome.ctimes.push(if is_first_half {
+            change.meta.ctime
+        } else {
+            ctime
+        });
+        outcome.time = [Some(ctime), dir_ctime]
+            .into_iter()
+            .flatten()
+            .filter(|&time| own(time))
+            .fold(outcome.time, Timestamp::max);
     }
     Ok(outcome)
 }

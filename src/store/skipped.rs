@@ -17,9 +17,15 @@ pub struct Skipped<'a> {
 
 impl<'a> Skipped<'a> {
     pub fn find(index: &Index, is_skipped: PathTest<'a>) -> Result<Self> {
-        let mut found = Self { is_skipped, shared_files: HashSet::new(), shared_trees: HashSet::new() };
+        let mut found = Self {
+            is_skipped,
+            shared_files: HashSet::new(),
+            shared_trees: HashSet::new(),
+        };
         index.scan(Seq(0), Seq::END, |entry| {
-            let Some(change) = entry.change() else { return Ok(()) };
+            let Some(change) = entry.change() else {
+                return Ok(());
+            };
             let (meta, inode) = (&change.meta, (change.meta.ino, change.meta.btime));
             if let Op::MovedOut { to, .. } = &change.op {
                 let ends = [&change.path, to].map(|path| found.tree_of(path, meta.is_dir()));
@@ -39,7 +45,9 @@ impl<'a> Skipped<'a> {
 
     /// The outermost skipped path at or above `path`.
     fn tree_of(&self, path: &RelPath, is_dir: bool) -> Option<RelPath> {
-        path.ancestors().take_while(|above| (self.is_skipped)(above, is_dir || above != path)).last()
+        path.ancestors()
+            .take_while(|above| (self.is_skipped)(above, is_dir || above != path))
+            .last()
     }
 
     /// The skipped tree or file that this record can expire with.

@@ -37,8 +37,14 @@ struct InodeSummary {
 impl InodeSummary {
     fn makes_needless(&self, change: &Change) -> bool {
         let covered = |(size, ranges): &(u64, Vec<Range<u64>>)| {
-            let range = change.saved.as_ref().map_or(0..0, |saved| saved.range.start..saved.range.end.min(*size));
-            range.is_empty() || ranges.iter().any(|known| known.start <= range.start && range.end <= known.end)
+            let range = change
+                .saved
+                .as_ref()
+                .map_or(0..0, |saved| saved.range.start..saved.range.end.min(*size));
+            range.is_empty()
+                || ranges
+                    .iter()
+                    .any(|known| known.start <= range.start && range.end <= known.end)
         };
         match change.op {
             Op::Data => self.born || self.saved.as_ref().is_some_and(covered),
@@ -94,20 +100,33 @@ impl Thinner {
     }
 
     fn flush(&mut self, sink: Sink<'_>) -> Result<()> {
-        let (Some(first), Some(last)) = (self.stretch.first(), self.stretch.last()) else { return Ok(()) };
+        let (Some(first), Some(last)) = (self.stretch.first(), self.stretch.last()) else {
+            return Ok(());
+        };
         let span = (first.just_before(), last.instant());
         let mut entries: Vec<Option<Entry>> = self.stretch.drain(..).map(Some).collect();
         let mut lives: HashMap<Ino, InodeSummary> = HashMap::new();
         for position in 0..entries.len() {
             let (earlier, rest) = entries.split_at_mut(position);
-            let Some(change) = rest[0].as_ref().and_then(Entry::change) else { continue };
+            let Some(change) = rest[0].as_ref().and_then(Entry::change) else {
+                continue;
+            };
             let ino = change.meta.ino;
             if change.op == Op::Born {
-                lives.insert(ino, InodeSummary { born: !change.meta.is_dir(), ..InodeSummary::default() });
+                lives.insert(
+                    ino,
+                    InodeSummary {
+                        born: !change.meta.is_dir(),
+                        ..InodeSummary::default()
+                    },
+                );
             }
             let life = lives.entry(ino).or_default();
             let previous = life.kept.last().and_then(|&at| earlier[at].as_mut());
-            if let Some(Entry { event: Event::Change(previous), .. }) = previous
+            if let Some(Entry {
+                event: Event::Change(previous),
+                ..
+            }) = previous
                 && previous.ctime_after == change.meta.ctime
                 && life.makes_needless(change)
             {
@@ -118,7 +137,9 @@ impl Thinner {
             }
             life.kept.push(position);
             life.has_xattrs |= change.xattrs.is_some();
-            life.is_evidence |= change.dir_mtime.is_some_and(|mtime| mtime <= self.gap_end.0.into());
+            life.is_evidence |= change
+                .dir_mtime
+                .is_some_and(|mtime| mtime <= self.gap_end.0.into());
             if change.op == Op::Data {
                 life.saved
                     .get_or_insert((change.meta.size, Vec::new()))
@@ -126,7 +147,9 @@ impl Thinner {
                     .extend(change.saved.as_ref().map(|saved| saved.range.clone()));
             }
             if change.is_death()
-                && let Some(life) = lives.remove(&ino).filter(|life| life.born && !life.is_evidence)
+                && let Some(life) = lives
+                    .remove(&ino)
+                    .filter(|life| life.born && !life.is_evidence)
             {
                 life.kept.iter().for_each(|&at| entries[at] = None);
             }

@@ -16,11 +16,20 @@ pub struct Era {
 impl Index {
     /// Oldest first.
     pub fn eras(&self) -> Result<Vec<Era>> {
-        let mut eras = vec![Era { start: self.base()?.keep_start, end: Seq::END }];
+        let mut eras = vec![Era {
+            start: self.base()?.keep_start,
+            end: Seq::END,
+        }];
         for entry in self.of_kind(EntryKind::ClockStep, eras[0].start.seq)? {
             if let (Event::ClockStep { to }, Some(last)) = (entry.event, eras.last_mut()) {
                 last.end = entry.seq.previous();
-                eras.push(Era { start: Instant { seq: entry.seq.previous(), time: to }, end: Seq::END });
+                eras.push(Era {
+                    start: Instant {
+                        seq: entry.seq.previous(),
+                        time: to,
+                    },
+                    end: Seq::END,
+                });
             }
         }
         Ok(eras)
@@ -28,7 +37,11 @@ impl Index {
 
     /// The position that history had reached when the clock of `era` showed `time`.
     pub fn instant_in(&self, era: &Era, time: Timestamp) -> Result<Instant> {
-        let (mut low, mut high) = (era.start.seq, self.entry_up_to(era.end)?.map_or(era.start.seq, |entry| entry.seq));
+        let (mut low, mut high) = (
+            era.start.seq,
+            self.entry_up_to(era.end)?
+                .map_or(era.start.seq, |entry| entry.seq),
+        );
         while low < high {
             let middle = Seq(low.0 + (high.0 - low.0) / 2);
             match self.entry_after(middle)? {
@@ -41,6 +54,10 @@ impl Index {
 
     /// The same for the latest era that had begun by `time`. `None` before all history.
     pub fn instant_at(&self, time: Timestamp) -> Result<Option<Instant>> {
-        self.eras()?.iter().rfind(|era| era.start.time <= time).map(|era| self.instant_in(era, time)).transpose()
+        self.eras()?
+            .iter()
+            .rfind(|era| era.start.time <= time)
+            .map(|era| self.instant_in(era, time))
+            .transpose()
     }
 }

@@ -8,7 +8,9 @@ use serde::{Deserialize, Serialize};
 use super::archive::Archive;
 use super::generation::{Page, parse_page};
 use super::packs::{BlobFault, BlobReader};
-use super::{BlobId, Body, Entry, EntryKind, Event, Gap, GapCause, Index, Layout, Lease, Loss, Seq, frame};
+use super::{
+    BlobId, Body, Entry, EntryKind, Event, Gap, GapCause, Index, Layout, Lease, Loss, Seq, frame,
+};
 use crate::error::{Context, Result};
 use crate::sys::{RelPath, Timestamp};
 
@@ -47,11 +49,15 @@ impl Verdict {
     pub(super) fn with_losses_of(mut self, after: Self) -> Self {
         let is_loss = |problem: &Problem| matches!(problem.part, Part::Blob | Part::Journal);
         self.problems.retain(|problem| !is_loss(problem));
-        self.problems.splice(..0, after.problems.into_iter().filter(is_loss));
+        self.problems
+            .splice(..0, after.problems.into_iter().filter(is_loss));
         if self.problems.is_empty() {
             self.report(Part::Index, None, "it had lost track of saved bytes");
         }
-        Self { unlisted: self.unlisted.max(after.unlisted), ..self }
+        Self {
+            unlisted: self.unlisted.max(after.unlisted),
+            ..self
+        }
     }
 
     fn report(&mut self, part: Part, entry: Option<&Entry>, what: impl Into<String>) {
@@ -61,8 +67,15 @@ impl Verdict {
             self.unlisted += 1;
             return;
         }
-        let path = entry.and_then(Entry::change).map(|change| change.path.clone());
-        self.problems.push(Problem { part, path, time: entry.map(|entry| entry.time), what: what.into() });
+        let path = entry
+            .and_then(Entry::change)
+            .map(|change| change.path.clone());
+        self.problems.push(Problem {
+            part,
+            path,
+            time: entry.map(|entry| entry.time),
+            what: what.into(),
+        });
     }
 }
 
@@ -112,16 +125,26 @@ impl Subject {
             checked: HashMap::new(),
             verdict: Verdict::default(),
         };
-        match index.lock().query_row("PRAGMA integrity_check(1)", [], |row| row.get::<_, String>(0)) {
+        match index
+            .lock()
+            .query_row("PRAGMA integrity_check(1)", [], |row| {
+                row.get::<_, String>(0)
+            }) {
             Ok(answer) if answer == "ok" && index.base().is_ok() => {}
-            _ => check.verdict.report(Part::Index, None, "its structure is damaged"),
+            _ => check
+                .verdict
+                .report(Part::Index, None, "its structure is damaged"),
         }
-        let mut frames = frame::Reader::new(&self.ledger, 0).context(DOING)?.up_to(self.len);
+        let mut frames = frame::Reader::new(&self.ledger, 0)
+            .context(DOING)?
+            .up_to(self.len);
         let (mut last, mut lost) = (Seq(0), false);
         while let Some(frame) = frames.next().context(DOING)? {
             let page = parse_page(frame.payload);
             lost |= frame.after_damage || page.is_none();
-            let Some(Page::Entries { entries, .. }) = page else { continue };
+            let Some(Page::Entries { entries, .. }) = page else {
+                continue;
+            };
             for entry in entries {
                 if std::mem::take(&mut lost) {
                     check.lost_frames(last, entry.seq.previous());
@@ -141,10 +164,15 @@ impl Subject {
 impl Check<'_> {
     /// The index may still know what the frames held.
     fn lost_frames(&mut self, after: Seq, upto: Seq) {
-        self.verdict.report(Part::Ledger, None, "a frame fails its checksum");
+        self.verdict
+            .report(Part::Ledger, None, "a frame fails its checksum");
         _ = self.index.scan(after, upto, |entry| {
             if entry.change().is_some() {
-                self.verdict.report(Part::Ledger, Some(&entry), "only the index still has this change");
+                self.verdict.report(
+                    Part::Ledger,
+                    Some(&entry),
+                    "only the index still has this change",
+                );
             }
             self.saved_bytes(&entry);
             Ok(())
@@ -154,7 +182,11 @@ impl Check<'_> {
     fn indexed(&mut self, entry: &Entry) {
         self.verdict.entries += 1;
         if !self.is_indexed(entry).unwrap_or(false) {
-            self.verdict.report(Part::Index, Some(entry), "the index differs from the ledger");
+            self.verdict.report(
+                Part::Index,
+                Some(entry),
+                "the index differs from the ledger",
+            );
         }
     }
 
@@ -163,38 +195,58 @@ impl Check<'_> {
         let (index, seq) = (self.index, entry.seq.0 as i64);
         let db = index.lock();
         let mut columns = db.prepare_cached("SELECT kind, ino, step FROM entries WHERE seq = ?")?;
-        let (kind, ino, step): (i64, Option<i64>, Option<i64>) = columns.query_row([seq], |row| row.try_into())?;
-        let mut sound = index.entry(entry.seq)?.as_ref() == Some(entry) && kind == EntryKind::of(&entry.event) as i64;
+        let (kind, ino, step): (i64, Option<i64>, Option<i64>) =
+            columns.query_row([seq], |row| row.try_into())?;
+        let mut sound = index.entry(entry.seq)?.as_ref() == Some(entry)
+            && kind == EntryKind::of(&entry.event) as i64;
         sound &= step == entry.event.step().map(|step| step.0 as i64);
         if let Some(id) = entry.event.step() {
-            sound &=
-                index.step(id)?.is_some_and(|span| (span.first..=span.last).contains(&entry.seq) && span.step.id == id);
+            sound &= index.step(id)?.is_some_and(|span| {
+                (span.first..=span.last).contains(&entry.seq) && span.step.id == id
+            });
         }
         if let Some(change) = entry.change() {
             let db = index.lock();
-            let mut child = db.prepare_cached("SELECT id FROM paths WHERE parent = ? AND name = ? AND last >= ?")?;
+            let mut child = db.prepare_cached(
+                "SELECT id FROM paths WHERE parent = ? AND name = ? AND last >= ?",
+            )?;
             let path = change.path.names().try_fold(0, |parent: i64, name| {
                 child.query_row((parent, name.as_encoded_bytes(), seq), |row| row.get(0))
             })?;
-            sound &= index.first_at_path(super::PathId(path), entry.seq.previous(), entry.seq.plus(1))?.is_some();
+            sound &= index
+                .first_at_path(super::PathId(path), entry.seq.previous(), entry.seq.plus(1))?
+                .is_some();
             sound &= ino.is_none_or(|ino| ino as u64 == change.meta.ino.0);
         }
         Ok(sound)
     }
 
     fn saved_bytes(&mut self, entry: &Entry) {
-        if let Event::Gap(Gap { cause: GapCause::Damage, from, to }) = entry.event {
+        if let Event::Gap(Gap {
+            cause: GapCause::Damage,
+            from,
+            to,
+        }) = entry.event
+        {
             self.verdict.report(
                 Part::Journal,
                 Some(entry),
                 format!("the records from {from} to {to} were damaged and are lost"),
             );
         }
-        let Some(saved) = entry.event.saved() else { return };
+        let Some(saved) = entry.event.saved() else {
+            return;
+        };
         if saved.body == Body::Lost(Loss::Damaged) {
-            self.verdict.report(Part::Blob, Some(entry), "the saved bytes were damaged before they were indexed");
+            self.verdict.report(
+                Part::Blob,
+                Some(entry),
+                "the saved bytes were damaged before they were indexed",
+            );
         }
-        let may_expire = entry.change().is_some_and(|change| change.class.is_regenerable());
+        let may_expire = entry
+            .change()
+            .is_some_and(|change| change.class.is_regenerable());
         let (loose, mut worst) = (saved.body.loose_file(), None);
         for piece in saved.body.pieces() {
             let fault = match self.checked.get(&piece.blob).filter(|_| loose.is_none()) {
@@ -215,8 +267,14 @@ impl Check<'_> {
             worst = worst.or(fault.filter(|&fault| fault == BlobFault::Corrupt || !may_expire));
         }
         match worst {
-            Some(BlobFault::Corrupt) => self.verdict.report(Part::Blob, Some(entry), "the saved bytes fail their hash"),
-            Some(BlobFault::Missing) => self.verdict.report(Part::Blob, Some(entry), "the saved bytes are missing"),
+            Some(BlobFault::Corrupt) => {
+                self.verdict
+                    .report(Part::Blob, Some(entry), "the saved bytes fail their hash")
+            }
+            Some(BlobFault::Missing) => {
+                self.verdict
+                    .report(Part::Blob, Some(entry), "the saved bytes are missing")
+            }
             None => {}
         }
     }

@@ -8,7 +8,21 @@ use nix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
 /// Nanoseconds since 1970.
-#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Encode, Decode)]
+#[derive(
+    Debug,
+    Default,
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    Encode,
+    Decode,
+)]
 #[cbor(transparent)]
 pub struct Timestamp(pub i64);
 
@@ -62,7 +76,9 @@ impl Timestamp {
 
     /// RFC 3339 with every digit, so that it names the same instant when read back.
     pub fn exact(self) -> String {
-        self.zoned().strftime("%Y-%m-%dT%H:%M:%S%.9f%:z").to_string()
+        self.zoned()
+            .strftime("%Y-%m-%dT%H:%M:%S%.9f%:z")
+            .to_string()
     }
 }
 

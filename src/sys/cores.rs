@@ -13,14 +13,22 @@ pub fn thread_id() -> u32 {
 
 fn set_policy(thread: u32, policy: i32) -> bool {
     // SAFETY: the parameter outlives the call, which only reads it.
-    unsafe { libc::sched_setscheduler(thread as i32, policy, &libc::sched_param { sched_priority: 0 }) == 0 }
+    unsafe {
+        libc::sched_setscheduler(
+            thread as i32,
+            policy,
+            &libc::sched_param { sched_priority: 0 },
+        ) == 0
+    }
 }
 
 /// Whether a thread may leave `SCHED_IDLE`, which takes root or an `RLIMIT_NICE` that allows its
 /// nice value. A thread is spent on finding out.
 pub fn can_leave_idle() -> bool {
     let try_it = || set_policy(0, libc::SCHED_IDLE) && set_policy(0, libc::SCHED_OTHER);
-    std::thread::Builder::new().spawn(try_it).is_ok_and(|thread| thread.join().unwrap_or(false))
+    std::thread::Builder::new()
+        .spawn(try_it)
+        .is_ok_and(|thread| thread.join().unwrap_or(false))
 }
 
 /// How this process's threads normally run.
@@ -39,11 +47,19 @@ impl ThreadDefaults {
     pub fn of_this_thread() -> Option<Self> {
         let cores = sched_getaffinity(Pid::from_raw(0)).ok()?;
         // SAFETY: the calls take no pointers.
-        let (policy, io) =
-            unsafe { (libc::sched_getscheduler(0), libc::syscall(libc::SYS_ioprio_get, IOPRIO_WHO_THREAD, 0)) };
-        let has_several = (0..CpuSet::count()).filter(|&core| cores.is_set(core) == Ok(true)).nth(1).is_some();
+        let (policy, io) = unsafe {
+            (
+                libc::sched_getscheduler(0),
+                libc::syscall(libc::SYS_ioprio_get, IOPRIO_WHO_THREAD, 0),
+            )
+        };
+        let has_several = (0..CpuSet::count())
+            .filter(|&core| cores.is_set(core) == Ok(true))
+            .nth(1)
+            .is_some();
         let io_priority = if io >> 13 > 0 { io } else { ORDINARY_IO };
-        (has_several && policy == libc::SCHED_OTHER && can_leave_idle()).then_some(Self { cores, io_priority })
+        (has_several && policy == libc::SCHED_OTHER && can_leave_idle())
+            .then_some(Self { cores, io_priority })
     }
 
     /// Has `thread` run only on `core`, and only while nothing else does.
@@ -54,7 +70,12 @@ impl ThreadDefaults {
         }
         // SAFETY: the call takes no pointers. Without it, the thread's disk requests would wait for idle time too.
         unsafe {
-            libc::syscall(libc::SYS_ioprio_set, IOPRIO_WHO_THREAD, libc::c_long::from(thread as i32), self.io_priority)
+            libc::syscall(
+                libc::SYS_ioprio_set,
+                IOPRIO_WHO_THREAD,
+                libc::c_long::from(thread as i32),
+                self.io_priority,
+            )
         };
         set_policy(thread, libc::SCHED_IDLE);
         _ = sched_setaffinity(Pid::from_raw(thread as i32), &only);

@@ -64,7 +64,11 @@ impl<'a> Dir<'a> {
     }
 
     pub fn open_path(path: &Path) -> io::Result<OwnedFd> {
-        Ok(fs::open(path, OFlags::DIRECTORY | OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?)
+        Ok(fs::open(
+            path,
+            OFlags::DIRECTORY | OFlags::RDONLY | OFlags::CLOEXEC,
+            Mode::empty(),
+        )?)
     }
 
     pub fn open(self, name: impl AsRef<OsStr>, access: Access) -> io::Result<File> {
@@ -76,7 +80,11 @@ impl<'a> Dir<'a> {
     }
 
     pub fn create(self, name: impl AsRef<OsStr>, perm: u32) -> io::Result<File> {
-        self.open_with(name.as_ref(), OFlags::RDWR | OFlags::CREATE | OFlags::EXCL, perm)
+        self.open_with(
+            name.as_ref(),
+            OFlags::RDWR | OFlags::CREATE | OFlags::EXCL,
+            perm,
+        )
     }
 
     pub fn tmpfile(self, perm: u32) -> io::Result<File> {
@@ -95,14 +103,24 @@ impl<'a> Dir<'a> {
             NewNode::Dir { perm } => fs::mkdirat(self.0, name, Mode::from_bits_truncate(perm))?,
             NewNode::Symlink { target } => fs::symlinkat(target, self.0, name)?,
             NewNode::Special { mode, rdev } => {
-                fs::mknodat(self.0, name, FileType::from_raw_mode(mode), Mode::from_raw_mode(mode), rdev)?;
+                fs::mknodat(
+                    self.0,
+                    name,
+                    FileType::from_raw_mode(mode),
+                    Mode::from_raw_mode(mode),
+                    rdev,
+                )?;
             }
         }
         Ok(None)
     }
 
     pub fn remove(self, name: impl AsRef<OsStr>, is_dir: bool) -> io::Result<()> {
-        let flag = if is_dir { AtFlags::REMOVEDIR } else { AtFlags::empty() };
+        let flag = if is_dir {
+            AtFlags::REMOVEDIR
+        } else {
+            AtFlags::empty()
+        };
         Ok(fs::unlinkat(self.0, name.as_ref(), flag)?)
     }
 
@@ -113,17 +131,31 @@ impl<'a> Dir<'a> {
         new_name: impl AsRef<OsStr>,
         flags: u32,
     ) -> io::Result<()> {
-        Ok(fs::renameat_with(self.0, name.as_ref(), to.0, new_name.as_ref(), RenameFlags::from_bits_retain(flags))?)
+        Ok(fs::renameat_with(
+            self.0,
+            name.as_ref(),
+            to.0,
+            new_name.as_ref(),
+            RenameFlags::from_bits_retain(flags),
+        )?)
     }
 
     /// Gives the inode behind `source` another name here.
     pub fn link(self, name: impl AsRef<OsStr>, source: impl AsFd) -> io::Result<()> {
-        Ok(fs::linkat(CWD, fd_path(source.as_fd()), self.0, name.as_ref(), AtFlags::SYMLINK_FOLLOW)?)
+        Ok(fs::linkat(
+            CWD,
+            fd_path(source.as_fd()),
+            self.0,
+            name.as_ref(),
+            AtFlags::SYMLINK_FOLLOW,
+        )?)
     }
 
     /// With an empty name, reads the link that the descriptor itself is open on.
     pub fn read_link(self, name: impl AsRef<OsStr>) -> io::Result<OsString> {
-        Ok(OsString::from_vec(fs::readlinkat(self.0, name.as_ref(), Vec::new())?.into_bytes()))
+        Ok(OsString::from_vec(
+            fs::readlinkat(self.0, name.as_ref(), Vec::new())?.into_bytes(),
+        ))
     }
 
     /// Feeds entries from `offset` on to `each` until it returns false. This moves the
@@ -138,9 +170,21 @@ impl<'a> Dir<'a> {
         let mut buffer = Vec::with_capacity(batch.max(1024));
         let mut entries = RawDir::new(self.0, buffer.spare_capacity_mut());
         while let Some(entry) = entries.next().transpose()? {
-            let (name, kind) = (OsStr::from_bytes(entry.file_name().to_bytes()), entry.file_type());
-            let format = if kind == FileType::Unknown { 0 } else { kind.as_raw_mode() };
-            if !each(DirEntry { name, inode: entry.ino(), format, next: entry.next_entry_cookie() })? {
+            let (name, kind) = (
+                OsStr::from_bytes(entry.file_name().to_bytes()),
+                entry.file_type(),
+            );
+            let format = if kind == FileType::Unknown {
+                0
+            } else {
+                kind.as_raw_mode()
+            };
+            if !each(DirEntry {
+                name,
+                inode: entry.ino(),
+                format,
+                next: entry.next_entry_cookie(),
+            })? {
                 break;
             }
         }

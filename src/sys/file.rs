@@ -8,7 +8,9 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 
 use nix::fcntl;
-use rustix::fs::{self, Advice, AtFlags, CWD, FallocateFlags, Gid, Mode, SeekFrom, Timespec, Timestamps, Uid};
+use rustix::fs::{
+    self, Advice, AtFlags, CWD, FallocateFlags, Gid, Mode, SeekFrom, Timespec, Timestamps, Uid,
+};
 use rustix::io::Errno;
 
 use super::clock::SECOND;
@@ -29,7 +31,10 @@ impl SetTime {
         let (tv_sec, tv_nsec) = match self {
             Self::Keep => (0, fs::UTIME_OMIT),
             Self::Now => (0, fs::UTIME_NOW),
-            Self::At(nanos) => (nanos.div_euclid(SECOND.into()) as i64, nanos.rem_euclid(SECOND.into()) as i64),
+            Self::At(nanos) => (
+                nanos.div_euclid(SECOND.into()) as i64,
+                nanos.rem_euclid(SECOND.into()) as i64,
+            ),
         };
         Timespec { tv_sec, tv_nsec }
     }
@@ -38,21 +43,53 @@ impl SetTime {
 /// Every way to change an inode without touching its names.
 #[derive(Debug, Clone, Copy)]
 pub enum Alter<'a> {
-    Write { offset: u64, data: &'a [u8] },
-    Truncate { size: u64 },
-    Allocate { offset: u64, len: u64, mode: i32 },
-    Copy { from: &'a File, from_offset: u64, offset: u64, len: u64 },
-    Chmod { perm: u32 },
-    Chown { uid: Option<u32>, gid: Option<u32> },
-    Times { atime: SetTime, mtime: SetTime },
-    SetXattr { name: &'a OsStr, value: &'a [u8], flags: i32 },
-    RemoveXattr { name: &'a OsStr },
+    Write {
+        offset: u64,
+        data: &'a [u8],
+    },
+    Truncate {
+        size: u64,
+    },
+    Allocate {
+        offset: u64,
+        len: u64,
+        mode: i32,
+    },
+    Copy {
+        from: &'a File,
+        from_offset: u64,
+        offset: u64,
+        len: u64,
+    },
+    Chmod {
+        perm: u32,
+    },
+    Chown {
+        uid: Option<u32>,
+        gid: Option<u32>,
+    },
+    Times {
+        atime: SetTime,
+        mtime: SetTime,
+    },
+    SetXattr {
+        name: &'a OsStr,
+        value: &'a [u8],
+        flags: i32,
+    },
+    RemoveXattr {
+        name: &'a OsStr,
+    },
 }
 
 impl Alter<'_> {
     pub fn punch(range: Range<u64>) -> Self {
         let mode = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
-        Self::Allocate { offset: range.start, len: range.end - range.start, mode }
+        Self::Allocate {
+            offset: range.start,
+            len: range.end - range.start,
+            mode,
+        }
     }
 
     /// The bytes that this replaces, were the file endless. `None` if it leaves contents alone.
@@ -73,21 +110,44 @@ impl Alter<'_> {
     /// Changes to contents need a writable descriptor; for the others `O_PATH` will do.
     pub fn apply(&self, file: &File) -> io::Result<u64> {
         match *self {
-            Self::Write { offset, data } => return file.write_at(data, offset).map(|written| written as u64),
-            Self::Copy { from, from_offset, offset, len } => return copy_range(from, from_offset, file, offset, len),
+            Self::Write { offset, data } => {
+                return file.write_at(data, offset).map(|written| written as u64);
+            }
+            Self::Copy {
+                from,
+                from_offset,
+                offset,
+                len,
+            } => return copy_range(from, from_offset, file, offset, len),
             Self::Truncate { size } => file.set_len(size)?,
             Self::Allocate { offset, len, mode } => {
-                fs::fallocate(file, FallocateFlags::from_bits_retain(mode as u32), offset, len)?;
+                fs::fallocate(
+                    file,
+                    FallocateFlags::from_bits_retain(mode as u32),
+                    offset,
+                    len,
+                )?;
             }
             Self::Chmod { perm } => {
                 let mode = Mode::from_raw_mode(perm);
-                or_by_path(file.as_fd(), fs::fchmod(file, mode), |path| fs::chmod(path, mode))?;
+                or_by_path(file.as_fd(), fs::fchmod(file, mode), |path| {
+                    fs::chmod(path, mode)
+                })?;
             }
             Self::Chown { uid, gid } => {
-                fs::chownat(file, "", uid.map(Uid::from_raw), gid.map(Gid::from_raw), AtFlags::EMPTY_PATH)?;
+                fs::chownat(
+                    file,
+                    "",
+                    uid.map(Uid::from_raw),
+                    gid.map(Gid::from_raw),
+                    AtFlags::EMPTY_PATH,
+                )?;
             }
             Self::Times { atime, mtime } => {
-                let times = Timestamps { last_access: atime.spec(), last_modification: mtime.spec() };
+                let times = Timestamps {
+                    last_access: atime.spec(),
+                    last_modification: mtime.spec(),
+                };
                 or_by_path(file.as_fd(), fs::futimens(file, &times), |path| {
                     fs::utimensat(CWD, path, &times, AtFlags::empty())
                 })?;
@@ -114,13 +174,20 @@ pub fn read_up_to(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<usi
 }
 
 /// Copies up to `len` bytes, by reflink where the disk can. Stops early only at the source's end.
-pub fn copy_range(from: &File, from_offset: u64, to: &File, offset: u64, len: u64) -> io::Result<u64> {
+pub fn copy_range(
+    from: &File,
+    from_offset: u64,
+    to: &File,
+    offset: u64,
+    len: u64,
+) -> io::Result<u64> {
     let mut done = 0;
     let mut buffer = Vec::new();
     while done < len {
         let (mut source, mut target) = (from_offset + done, offset + done);
         let want = (len - done).min(1 << 30) as usize;
-        let copied = match fs::copy_file_range(from, Some(&mut source), to, Some(&mut target), want) {
+        let copied = match fs::copy_file_range(from, Some(&mut source), to, Some(&mut target), want)
+        {
             Err(Errno::XDEV | Errno::INVAL | Errno::OPNOTSUPP | Errno::NOSYS) => {
                 buffer.resize(want.min(1 << 20), 0);
                 let read = read_up_to(from, &mut buffer, from_offset + done)?;
@@ -176,7 +243,10 @@ pub fn data_extents(file: &File, range: Range<u64>) -> io::Result<Vec<Range<u64>
 pub fn reflink(from: &File, to: &File, range: Range<u64>) -> io::Result<()> {
     use std::os::fd::AsRawFd;
     let start = range.start / BLOCK * BLOCK;
-    let end = range.end.next_multiple_of(BLOCK).min(from.metadata()?.len());
+    let end = range
+        .end
+        .next_multiple_of(BLOCK)
+        .min(from.metadata()?.len());
     let request = libc::file_clone_range {
         src_fd: from.as_raw_fd().into(),
         src_offset: start,
@@ -189,13 +259,23 @@ pub fn reflink(from: &File, to: &File, range: Range<u64>) -> io::Result<()> {
 
 /// Whether another open file has a lock on this one, of `fcntl` or of `flock`.
 pub fn is_locked(file: &File) -> bool {
-    let mut whole =
-        libc::flock { l_type: libc::F_WRLCK as i16, l_whence: libc::SEEK_SET as i16, l_start: 0, l_len: 0, l_pid: 0 };
-    if fcntl::fcntl(file, fcntl::FcntlArg::F_OFD_GETLK(&mut whole)).is_ok() && whole.l_type != libc::F_UNLCK as i16 {
+    let mut whole = libc::flock {
+        l_type: libc::F_WRLCK as i16,
+        l_whence: libc::SEEK_SET as i16,
+        l_start: 0,
+        l_len: 0,
+        l_pid: 0,
+    };
+    if fcntl::fcntl(file, fcntl::FcntlArg::F_OFD_GETLK(&mut whole)).is_ok()
+        && whole.l_type != libc::F_UNLCK as i16
+    {
         return true;
     }
     // `flock` has no way to ask but to try.
-    matches!(file.try_lock().map(|()| file.unlock()), Err(std::fs::TryLockError::WouldBlock))
+    matches!(
+        file.try_lock().map(|()| file.unlock()),
+        Err(std::fs::TryLockError::WouldBlock)
+    )
 }
 
 /// Has the kernel forget the pages of `file` that it has cached.

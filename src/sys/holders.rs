@@ -30,12 +30,24 @@ impl OpenPath {
         let raw = statx_with(CWD, &link, AtFlags::STATX_DONT_SYNC).ok()?;
         let mount = (raw.stx_mask & libc::STATX_MNT_ID != 0).then_some(raw.stx_mnt_id);
         let is_file = u32::from(raw.stx_mode) & libc::S_IFMT == libc::S_IFREG;
-        Some(Self { link, path, is_writable, device: device(&raw), mount, inode: raw.stx_ino, is_file })
+        Some(Self {
+            link,
+            path,
+            is_writable,
+            device: device(&raw),
+            mount,
+            inode: raw.stx_ino,
+            is_file,
+        })
     }
 
     /// Whether the process holds a lock through this descriptor.
     pub fn is_locked(&self) -> bool {
-        let info = self.link.parent().zip(self.link.file_name()).map(|(dir, fd)| dir.with_file_name("fdinfo").join(fd));
+        let info = self
+            .link
+            .parent()
+            .zip(self.link.file_name())
+            .map(|(dir, fd)| dir.with_file_name("fdinfo").join(fd));
         info.and_then(|info| fs::read_to_string(info).ok())
             .is_some_and(|info| info.lines().any(|line| line.starts_with("lock:")))
     }
@@ -46,11 +58,19 @@ pub fn working_directory(pid: u32, is_wanted: impl Fn(&Path) -> bool) -> Option<
 }
 
 /// The files that `pid` has open for writing, or with `all` in any way, at the paths that are wanted.
-pub fn open_files(pid: u32, all: bool, is_wanted: impl Fn(&Path) -> bool) -> impl Iterator<Item = OpenPath> {
-    fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten().filter_map(move |link| {
-        let is_writable = link.metadata().ok()?.permissions().mode() & 0o200 != 0;
-        (all || is_writable).then(|| OpenPath::behind(link.path(), is_writable, &is_wanted))?
-    })
+pub fn open_files(
+    pid: u32,
+    all: bool,
+    is_wanted: impl Fn(&Path) -> bool,
+) -> impl Iterator<Item = OpenPath> {
+    fs::read_dir(format!("/proc/{pid}/fd"))
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(move |link| {
+            let is_writable = link.metadata().ok()?.permissions().mode() & 0o200 != 0;
+            (all || is_writable).then(|| OpenPath::behind(link.path(), is_writable, &is_wanted))?
+        })
 }
 
 #[derive(Debug, Clone)]
@@ -65,23 +85,41 @@ pub struct Mapping {
 /// The files that `pid` has mapped.
 pub fn mappings(pid: u32) -> Vec<Mapping> {
     let parse = |line: &[u8]| {
-        let [_, perms, _, device, inode, path] =
-            line.splitn(6, |&byte| byte == b' ').collect::<Vec<_>>().try_into().ok()?;
-        let inode = std::str::from_utf8(inode).ok()?.parse().ok().filter(|&inode| inode != 0)?;
+        let [_, perms, _, device, inode, path] = line
+            .splitn(6, |&byte| byte == b' ')
+            .collect::<Vec<_>>()
+            .try_into()
+            .ok()?;
+        let inode = std::str::from_utf8(inode)
+            .ok()?
+            .parse()
+            .ok()
+            .filter(|&inode| inode != 0)?;
         let (major, minor) = std::str::from_utf8(device).ok()?.split_once(':')?;
         Some(Mapping {
             path: super::mount::unescape(path.trim_ascii_start()),
-            device: libc::makedev(u32::from_str_radix(major, 16).ok()?, u32::from_str_radix(minor, 16).ok()?),
+            device: libc::makedev(
+                u32::from_str_radix(major, 16).ok()?,
+                u32::from_str_radix(minor, 16).ok()?,
+            ),
             inode,
             is_shared: perms.ends_with(b"s"),
             is_writable: perms.contains(&b'w'),
         })
     };
-    fs::read(format!("/proc/{pid}/maps")).unwrap_or_default().split(|&byte| byte == b'\n').filter_map(parse).collect()
+    fs::read(format!("/proc/{pid}/maps"))
+        .unwrap_or_default()
+        .split(|&byte| byte == b'\n')
+        .filter_map(parse)
+        .collect()
 }
 
 /// The files on `device` that some process has in a shared mapping, by inode.
 pub fn shared_mappings(device: u64) -> BTreeMap<u64, PathBuf> {
-    let shared = process::all().flat_map(mappings).filter(|mapping| mapping.is_shared && mapping.device == device);
-    shared.map(|mapping| (mapping.inode, mapping.path)).collect()
+    let shared = process::all()
+        .flat_map(mappings)
+        .filter(|mapping| mapping.is_shared && mapping.device == device);
+    shared
+        .map(|mapping| (mapping.inode, mapping.path))
+        .collect()
 }

@@ -15,7 +15,21 @@ use super::subvolumes::{MOST_TAG, Subvolumes};
 use super::{Access, Dir, Timestamp};
 
 /// An inode number as the mount shows it. It is also the FUSE node id.
-#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Encode, Decode)]
+#[derive(
+    Debug,
+    Default,
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    Encode,
+    Decode,
+)]
 #[cbor(transparent)]
 pub struct Ino(pub u64);
 
@@ -121,7 +135,12 @@ pub struct Numbering {
 impl Numbering {
     pub fn rooted_at(root: BorrowedFd<'_>) -> io::Result<Self> {
         let raw = statx(root, c"")?;
-        Ok(Self { dev: device(&raw), root: raw.stx_ino, kind: fstatfs(root)?.filesystem_type(), subvolumes: None })
+        Ok(Self {
+            dev: device(&raw),
+            root: raw.stx_ino,
+            kind: fstatfs(root)?.filesystem_type(),
+            subvolumes: None,
+        })
     }
 
     /// Keeps the tags of btrfs subvolumes in `file`.
@@ -134,7 +153,11 @@ impl Numbering {
     }
 
     pub fn is_on_btrfs(&self, ino: Ino, file: impl AsFd) -> bool {
-        let kind = if ino.0 >> 48 == 0 { Ok(self.kind) } else { fstatfs(file).map(|disk| disk.filesystem_type()) };
+        let kind = if ino.0 >> 48 == 0 {
+            Ok(self.kind)
+        } else {
+            fstatfs(file).map(|disk| disk.filesystem_type())
+        };
         kind == Ok(BTRFS_SUPER_MAGIC)
     }
 
@@ -150,13 +173,23 @@ impl Numbering {
             });
         }
         let id = || {
-            let opened = (!name.is_empty()).then(|| Dir(dir).open(name, Access::Path)).transpose().ok()?;
+            let opened = (!name.is_empty())
+                .then(|| Dir(dir).open(name, Access::Path))
+                .transpose()
+                .ok()?;
             let file = opened.as_ref().map_or(dir, AsFd::as_fd);
-            fstatfs(file).ok().filter(|disk| disk.filesystem_type() == BTRFS_SUPER_MAGIC)?;
+            fstatfs(file)
+                .ok()
+                .filter(|disk| disk.filesystem_type() == BTRFS_SUPER_MAGIC)?;
             Some(fstatvfs(file).ok()?.f_fsid)
         };
         let usual = dev % MOST_TAG + 1;
-        Ino(ino ^ (self.subvolumes.as_ref().map_or(usual, |known| known.tag(dev, usual, id)) << 48))
+        Ino(ino
+            ^ (self
+                .subvolumes
+                .as_ref()
+                .map_or(usual, |known| known.tag(dev, usual, id))
+                << 48))
     }
 
     pub fn of(&self, fd: impl AsFd) -> io::Result<Meta> {
@@ -165,17 +198,24 @@ impl Numbering {
 
     pub fn at(&self, dir: impl AsFd, name: &OsStr) -> io::Result<Meta> {
         let raw = statx(dir.as_fd(), name)?;
-        Ok(self.convert(&raw, self.number(device(&raw), raw.stx_ino, dir.as_fd(), name)))
+        Ok(self.convert(
+            &raw,
+            self.number(device(&raw), raw.stx_ino, dir.as_fd(), name),
+        ))
     }
 
     /// The number for an inode that a listing of `dir` names.
     pub fn listed(&self, dir: impl AsFd, inode: u64) -> io::Result<Ino> {
-        statx(dir.as_fd(), c"").map(|raw| self.number(device(&raw), inode, dir.as_fd(), "".as_ref()))
+        statx(dir.as_fd(), c"")
+            .map(|raw| self.number(device(&raw), inode, dir.as_fd(), "".as_ref()))
     }
 
     fn convert(&self, raw: &Statx, ino: Ino) -> Meta {
-        let nanos = |time: StatxTimestamp| i128::from(time.tv_sec) * i128::from(SECOND) + i128::from(time.tv_nsec);
-        let born = raw.stx_mask & StatxFlags::BTIME.bits() != 0 && self.kind != OVERLAYFS_SUPER_MAGIC;
+        let nanos = |time: StatxTimestamp| {
+            i128::from(time.tv_sec) * i128::from(SECOND) + i128::from(time.tv_nsec)
+        };
+        let born =
+            raw.stx_mask & StatxFlags::BTIME.bits() != 0 && self.kind != OVERLAYFS_SUPER_MAGIC;
         Meta {
             ino,
             mode: raw.stx_mode.into(),
@@ -201,9 +241,18 @@ fn statx(dir: BorrowedFd<'_>, name: impl rustix::path::Arg) -> io::Result<Statx>
     statx_with(dir, name, AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW)
 }
 
-pub(super) fn statx_with(dir: BorrowedFd<'_>, name: impl rustix::path::Arg, flags: AtFlags) -> io::Result<Statx> {
+pub(super) fn statx_with(
+    dir: BorrowedFd<'_>,
+    name: impl rustix::path::Arg,
+    flags: AtFlags,
+) -> io::Result<Statx> {
     let mask = StatxFlags::BASIC_STATS | StatxFlags::BTIME | StatxFlags::MNT_ID;
-    Ok(rustix::fs::statx(dir, name, flags | AtFlags::NO_AUTOMOUNT, mask)?)
+    Ok(rustix::fs::statx(
+        dir,
+        name,
+        flags | AtFlags::NO_AUTOMOUNT,
+        mask,
+    )?)
 }
 
 /// Asks for nothing else. Once a file's times have been read, the kernel stamps its next write
@@ -214,7 +263,11 @@ pub fn link_count(file: impl AsFd) -> io::Result<u32> {
 
 /// Whether two directories are on one mount, which `rename` and `link` require.
 pub fn can_rename_between(one: impl AsFd, other: impl AsFd) -> bool {
-    let mount = |dir: BorrowedFd<'_>| statx(dir, c"").map(|raw| (device(&raw), raw.stx_mnt_id)).ok();
+    let mount = |dir: BorrowedFd<'_>| {
+        statx(dir, c"")
+            .map(|raw| (device(&raw), raw.stx_mnt_id))
+            .ok()
+    };
     mount(one.as_fd()).is_some_and(|one| Some(one) == mount(other.as_fd()))
 }
 
@@ -227,5 +280,8 @@ pub struct Space {
 
 pub fn space(fd: impl AsFd) -> io::Result<Space> {
     let disk = fstatvfs(fd)?;
-    Ok(Space { total: disk.f_blocks * disk.f_frsize, free: disk.f_bavail * disk.f_frsize })
+    Ok(Space {
+        total: disk.f_blocks * disk.f_frsize,
+        free: disk.f_bavail * disk.f_frsize,
+    })
 }

@@ -25,7 +25,9 @@ use std::path::PathBuf;
 
 pub use clock::Timestamp;
 pub use dir::{Access, Dir, NewNode, reopen};
-pub use file::{Alter, BLOCK, SetTime, data_extents, drop_cache, is_hole, is_locked, read_up_to, reflink, seek};
+pub use file::{
+    Alter, BLOCK, SetTime, data_extents, drop_cache, is_hole, is_locked, read_up_to, reflink, seek,
+};
 pub use meta::{Ino, Kind, Meta, Numbering, can_rename_between, link_count, space};
 pub use path::{Escaped, RelPath, escape, quoted};
 pub use tree::{Cursor, Tree, remove_tree};
@@ -38,7 +40,14 @@ pub fn errno(code: i32) -> io::Error {
 pub fn found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Ok(value) => Ok(Some(value)),
-        Err(err) if matches!(err.raw_os_error(), Some(libc::ENOENT | libc::ENOTDIR | libc::ELOOP)) => Ok(None),
+        Err(err)
+            if matches!(
+                err.raw_os_error(),
+                Some(libc::ENOENT | libc::ENOTDIR | libc::ELOOP)
+            ) =>
+        {
+            Ok(None)
+        }
         Err(err) => Err(err),
     }
 }
@@ -58,13 +67,21 @@ fn or_by_path<T>(
     by_fd: rustix::io::Result<T>,
     by_path: impl FnOnce(PathBuf) -> rustix::io::Result<T>,
 ) -> io::Result<T> {
-    Ok(by_fd.or_else(|err| if err == rustix::io::Errno::BADF { by_path(fd_path(fd)) } else { Err(err) })?)
+    Ok(by_fd.or_else(|err| {
+        if err == rustix::io::Errno::BADF {
+            by_path(fd_path(fd))
+        } else {
+            Err(err)
+        }
+    })?)
 }
 
 /// The first two numbers of the kernel's version.
 pub fn kernel_version() -> (u32, u32) {
     let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
-    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().unwrap_or(0));
+    let mut numbers = release
+        .split(|c: char| !c.is_ascii_digit())
+        .map(|number| number.parse().unwrap_or(0));
     (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
 }
 
@@ -74,7 +91,9 @@ pub fn home() -> PathBuf {
 
 /// Replaces a leading `~`.
 pub fn expand_home(path: &str) -> PathBuf {
-    std::path::Path::new(path).strip_prefix("~").map_or_else(|_| path.into(), |rest| home().join(rest))
+    std::path::Path::new(path)
+        .strip_prefix("~")
+        .map_or_else(|_| path.into(), |rest| home().join(rest))
 }
 
 /// An XDG base directory: the variable if it is an absolute path, else `fallback` in the home.
@@ -86,5 +105,9 @@ pub fn xdg_dir(variable: &str, fallback: &str) -> PathBuf {
 }
 
 fn check<T: PartialOrd + Default>(result: T) -> io::Result<T> {
-    if result < T::default() { Err(io::Error::last_os_error()) } else { Ok(result) }
+    if result < T::default() {
+        Err(io::Error::last_os_error())
+    } else {
+        Ok(result)
+    }
 }

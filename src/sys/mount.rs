@@ -29,7 +29,9 @@ pub struct Mount {
 impl Mount {
     /// Whether the daemon is gone. This waits if it is only busy.
     pub fn is_dead(&self) -> bool {
-        let answer = crate::wait::during("the mount to answer", || nix::sys::statfs::statfs(&self.point));
+        let answer = crate::wait::during("the mount to answer", || {
+            nix::sys::statfs::statfs(&self.point)
+        });
         matches!(answer, Err(Errno::ENOTCONN | Errno::ECONNABORTED))
     }
 
@@ -46,8 +48,15 @@ impl Mount {
 /// The RewindFS mounts in sight, in the order they were made, without bind mounts of their parts.
 pub fn mounts() -> io::Result<Vec<Mount>> {
     let mut mounts: Vec<Mount> = Vec::new();
-    for entry in table("thread-self")?.into_iter().filter(|entry| entry.is_rewindfs && entry.root == Path::new("/")) {
-        mounts.push(Mount { point: entry.point, store: entry.source, device: entry.device });
+    for entry in table("thread-self")?
+        .into_iter()
+        .filter(|entry| entry.is_rewindfs && entry.root == Path::new("/"))
+    {
+        mounts.push(Mount {
+            point: entry.point,
+            store: entry.source,
+            device: entry.device,
+        });
     }
     Ok(mounts)
 }
@@ -69,14 +78,22 @@ pub struct TableEntry {
 /// The mounts that a process sees, in the order they were made.
 pub fn table(process: impl std::fmt::Display) -> io::Result<Vec<TableEntry>> {
     let table = std::fs::read(format!("/proc/{process}/mountinfo"))?;
-    Ok(table.split(|&byte| byte == b'\n').filter_map(parse_entry).collect())
+    Ok(table
+        .split(|&byte| byte == b'\n')
+        .filter_map(parse_entry)
+        .collect())
 }
 
 fn parse_entry(line: &[u8]) -> Option<TableEntry> {
     let fields: Vec<&[u8]> = line.split(|&byte| byte == b' ').collect();
-    let dash = fields.iter().position(|field| *field == b"-").filter(|&dash| dash >= 6)?;
+    let dash = fields
+        .iter()
+        .position(|field| *field == b"-")
+        .filter(|&dash| dash >= 6)?;
     let has = |field: usize, option: &[u8]| {
-        fields.get(field).is_some_and(|list| list.split(|&byte| byte == b',').any(|it| it == option))
+        fields
+            .get(field)
+            .is_some_and(|list| list.split(|&byte| byte == b',').any(|it| it == option))
     };
     let (major, minor) = std::str::from_utf8(fields[2]).ok()?.split_once(':')?;
     Some(TableEntry {
@@ -95,7 +112,9 @@ fn parse_entry(line: &[u8]) -> Option<TableEntry> {
 pub(super) fn unescape(mut field: &[u8]) -> PathBuf {
     let mut bytes = Vec::new();
     while let Some((&byte, rest)) = field.split_first() {
-        let octal = rest.get(..3).and_then(|digits| u8::from_str_radix(std::str::from_utf8(digits).ok()?, 8).ok());
+        let octal = rest
+            .get(..3)
+            .and_then(|digits| u8::from_str_radix(std::str::from_utf8(digits).ok()?, 8).ok());
         match octal {
             Some(value) if byte == b'\\' => (bytes.push(value), field = &rest[3..]),
             _ => (bytes.push(byte), field = rest),
@@ -106,18 +125,36 @@ pub(super) fn unescape(mut field: &[u8]) -> PathBuf {
 
 /// Mounts at `point` and returns the connection, on which the kernel's `INIT` is waiting.
 pub fn mount(point: &Path, store: &Path, allow_other: bool) -> io::Result<OwnedFd> {
-    let options = if allow_other { "default_permissions,allow_other" } else { "default_permissions" };
+    let options = if allow_other {
+        "default_permissions,allow_other"
+    } else {
+        "default_permissions"
+    };
     let inherited = nix::sys::statvfs::statvfs(point)?.flags();
     if geteuid().is_root() {
         let device = File::options().read(true).write(true).open("/dev/fuse")?;
-        let data = format!("{options},fd={},rootmode=40000,user_id=0,group_id={}", device.as_raw_fd(), getegid());
+        let data = format!(
+            "{options},fd={},rootmode=40000,user_id=0,group_id={}",
+            device.as_raw_fd(),
+            getegid()
+        );
         // Whatever the disk beneath forbids, the mount must forbid too.
         let flags = MsFlags::from_bits_truncate(inherited.bits())
             & (MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC);
-        nix::mount::mount(Some(store), point, Some(FS_TYPE), flags, Some(data.as_str()))?;
+        nix::mount::mount(
+            Some(store),
+            point,
+            Some(FS_TYPE),
+            flags,
+            Some(data.as_str()),
+        )?;
         return Ok(device.into());
     }
-    let noexec = if inherited.contains(nix::sys::statvfs::FsFlags::ST_NOEXEC) { ",noexec" } else { "" };
+    let noexec = if inherited.contains(nix::sys::statvfs::FsFlags::ST_NOEXEC) {
+        ",noexec"
+    } else {
+        ""
+    };
     let mut options = format!("{options}{noexec},subtype=rewindfs,fsname=").into_bytes();
     for &byte in store.as_os_str().as_bytes() {
         options.extend(matches!(byte, b',' | b'\\').then_some(b'\\'));
@@ -125,27 +162,53 @@ pub fn mount(point: &Path, store: &Path, allow_other: bool) -> io::Result<OwnedF
     }
     let (ours, theirs) = UnixStream::pair()?;
     let mut helper = Command::new(HELPER);
-    helper.arg("-o").arg(OsString::from_vec(options)).arg("--").arg(point);
-    succeeded(helper.env("_FUSE_COMMFD", "0").stdin(OwnedFd::from(theirs)).output())?;
+    helper
+        .arg("-o")
+        .arg(OsString::from_vec(options))
+        .arg("--")
+        .arg(point);
+    succeeded(
+        helper
+            .env("_FUSE_COMMFD", "0")
+            .stdin(OwnedFd::from(theirs))
+            .output(),
+    )?;
     drop(helper);
-    receive_fds(&ours)?.pop().ok_or_else(|| io::Error::other("fusermount3 returned no connection"))
+    receive_fds(&ours)?
+        .pop()
+        .ok_or_else(|| io::Error::other("fusermount3 returned no connection"))
 }
 
 /// Uncovers `point` at once. Processes that are inside keep the old mount until they leave.
 pub fn detach(point: &Path) -> io::Result<()> {
     if geteuid().is_root() {
-        return Ok(nix::mount::umount2(point, MntFlags::MNT_DETACH | MntFlags::UMOUNT_NOFOLLOW)?);
+        return Ok(nix::mount::umount2(
+            point,
+            MntFlags::MNT_DETACH | MntFlags::UMOUNT_NOFOLLOW,
+        )?);
     }
-    succeeded(Command::new(HELPER).args(["-u", "-z", "--"]).arg(point).stdin(Stdio::null()).output())
+    succeeded(
+        Command::new(HELPER)
+            .args(["-u", "-z", "--"])
+            .arg(point)
+            .stdin(Stdio::null())
+            .output(),
+    )
 }
 
 fn succeeded(output: io::Result<Output>) -> io::Result<()> {
-    let output = output
-        .map_err(|err| io::Error::new(err.kind(), format!("cannot run {HELPER}: {}", crate::error::describe(&err))))?;
+    let output = output.map_err(|err| {
+        io::Error::new(
+            err.kind(),
+            format!("cannot run {HELPER}: {}", crate::error::describe(&err)),
+        )
+    })?;
     if output.status.success() {
         Ok(())
     } else {
-        Err(io::Error::other(String::from_utf8_lossy(&output.stderr).trim().to_owned()))
+        Err(io::Error::other(
+            String::from_utf8_lossy(&output.stderr).trim().to_owned(),
+        ))
     }
 }
 
@@ -160,6 +223,10 @@ mod tests {
         assert_eq!(mount.point, Path::new("/home/a/my project"));
         assert_eq!(mount.source, Path::new("/s/a\\b"));
         assert!(mount.is_rewindfs && !mount.is_read_only);
-        assert!(!parse_entry(b"40 22 0:51 / /x rw - ext4 /dev/sda rw").unwrap().is_rewindfs);
+        assert!(
+            !parse_entry(b"40 22 0:51 / /x rw - ext4 /dev/sda rw")
+                .unwrap()
+                .is_rewindfs
+        );
     }
 }

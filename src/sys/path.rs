@@ -20,11 +20,12 @@ impl RelPath {
 
     /// `None` if the path is absolute or climbs.
     pub fn from_path(path: &Path) -> Option<Self> {
-        path.components().try_fold(Self::root(), |so_far, part| match part {
-            Component::Normal(name) => Some(so_far.join(name)),
-            Component::CurDir => Some(so_far),
-            _ => None,
-        })
+        path.components()
+            .try_fold(Self::root(), |so_far, part| match part {
+                Component::Normal(name) => Some(so_far.join(name)),
+                Component::CurDir => Some(so_far),
+                _ => None,
+            })
     }
 
     /// An absolute path, taken as relative to `/`.
@@ -65,7 +66,10 @@ impl RelPath {
     }
 
     pub fn names(&self) -> impl DoubleEndedIterator<Item = &OsStr> {
-        self.0.split(|&byte| byte == b'/').filter(|name| !name.is_empty()).map(OsStr::from_bytes)
+        self.0
+            .split(|&byte| byte == b'/')
+            .filter(|name| !name.is_empty())
+            .map(OsStr::from_bytes)
     }
 
     pub fn name(&self) -> &OsStr {
@@ -80,12 +84,14 @@ impl RelPath {
 
     /// This path and all above it, up to but without the root.
     pub fn ancestors(&self) -> impl Iterator<Item = Self> + use<> {
-        std::iter::successors(Some(self.clone()), |path| Some(path.parent())).take_while(|path| !path.is_root())
+        std::iter::successors(Some(self.clone()), |path| Some(path.parent()))
+            .take_while(|path| !path.is_root())
     }
 
     /// Whether this is `dir` or lies below it.
     pub fn within(&self, dir: &Self) -> bool {
-        dir.is_root() || (self.0.starts_with(&dir.0) && matches!(self.0.get(dir.0.len()), None | Some(b'/')))
+        dir.is_root()
+            || (self.0.starts_with(&dir.0) && matches!(self.0.get(dir.0.len()), None | Some(b'/')))
     }
 
     /// Where this path is once `from` has moved to `to`. `None` if it is not within `from`.
@@ -114,7 +120,11 @@ impl TryFrom<serde_bytes::ByteBuf> for RelPath {
 }
 
 impl<C> minicbor::Encode<C> for RelPath {
-    fn encode<W: encode::Write>(&self, out: &mut Encoder<W>, _: &mut C) -> Result<(), encode::Error<W::Error>> {
+    fn encode<W: encode::Write>(
+        &self,
+        out: &mut Encoder<W>,
+        _: &mut C,
+    ) -> Result<(), encode::Error<W::Error>> {
         out.bytes(&self.0)?.ok()
     }
 }
@@ -133,7 +143,11 @@ impl From<RelPath> for serde_bytes::ByteBuf {
 
 impl fmt::Display for RelPath {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.is_root() { f.pad(".") } else { f.pad(&escape(self.as_path())) }
+        if self.is_root() {
+            f.pad(".")
+        } else {
+            f.pad(&escape(self.as_path()))
+        }
     }
 }
 
@@ -146,14 +160,20 @@ impl fmt::Debug for RelPath {
 /// Text that is safe on a terminal: control characters and bytes that are not UTF-8 become `\xNN`.
 pub fn escape(text: impl AsRef<OsStr>) -> String {
     let mut out = String::new();
-    let hex = |out: &mut String, bytes: &[u8]| bytes.iter().for_each(|byte| _ = write!(out, "\\x{byte:02x}"));
+    let hex = |out: &mut String, bytes: &[u8]| {
+        bytes
+            .iter()
+            .for_each(|byte| _ = write!(out, "\\x{byte:02x}"))
+    };
     for chunk in text.as_ref().as_bytes().utf8_chunks() {
         for c in chunk.valid().chars() {
             let reorders_text = matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
             match c {
                 '\n' => out.push_str("\\n"),
                 '\t' => out.push_str("\\t"),
-                _ if c.is_control() || reorders_text => hex(&mut out, c.encode_utf8(&mut [0; 4]).as_bytes()),
+                _ if c.is_control() || reorders_text => {
+                    hex(&mut out, c.encode_utf8(&mut [0; 4]).as_bytes())
+                }
                 _ => out.push(c),
             }
         }
@@ -181,7 +201,9 @@ impl fmt::Display for Escaped {
 /// A word that a shell reads back as it is, and that is safe on a terminal.
 pub fn quoted(word: impl AsRef<OsStr>) -> String {
     // No NUL is left after escaping, so quoting cannot fail.
-    shlex::try_quote(&escape(word)).unwrap_or_default().into_owned()
+    shlex::try_quote(&escape(word))
+        .unwrap_or_default()
+        .into_owned()
 }
 
 #[cfg(test)]
@@ -196,20 +218,32 @@ mod tests {
     fn a_longer_name_is_not_a_child() {
         assert!(path("src/a").within(&path("src")));
         assert!(!path("src2/a").within(&path("src")));
-        assert_eq!(path("a/b/c").rebased(&path("a"), &path("x/y")), Some(path("x/y/b/c")));
+        assert_eq!(
+            path("a/b/c").rebased(&path("a"), &path("x/y")),
+            Some(path("x/y/b/c"))
+        );
         assert_eq!(path("a").rebased(&path("a"), &path("x")), Some(path("x")));
-        assert_eq!(path("a/b").rebased(&path("a"), &RelPath::root()), Some(path("b")));
+        assert_eq!(
+            path("a/b").rebased(&path("a"), &RelPath::root()),
+            Some(path("b"))
+        );
     }
 
     #[test]
     fn a_decoded_path_cannot_climb() {
         for bad in ["..", "a/../b", "/a", "a//b", "a/"] {
-            assert!(RelPath::try_from(serde_bytes::ByteBuf::from(bad)).is_err(), "{bad}");
+            assert!(
+                RelPath::try_from(serde_bytes::ByteBuf::from(bad)).is_err(),
+                "{bad}"
+            );
         }
     }
 
     #[test]
     fn control_characters_and_stray_bytes_are_escaped() {
-        assert_eq!(escape(OsStr::from_bytes(b"a\x1b[2J\n\xff\xc3\xa9")), "a\\x1b[2J\\n\\xffé");
+        assert_eq!(
+            escape(OsStr::from_bytes(b"a\x1b[2J\n\xff\xc3\xa9")),
+            "a\\x1b[2J\\n\\xffé"
+        );
     }
 }

@@ -40,12 +40,21 @@ pub fn stat(pid: u32) -> Option<Stat> {
     const FORKED_WITHOUT_EXEC: u64 = 0x40;
     let mut buffer = [0; 1024];
     let line = read_small(format!("/proc/{pid}/task/{pid}/stat"), &mut buffer)?;
-    let (open, close) = (line.iter().position(|&byte| byte == b'(')?, line.iter().rposition(|&byte| byte == b')')?);
-    let fields: Vec<&str> = std::str::from_utf8(line.get(close + 2..)?).ok()?.split(' ').collect();
+    let (open, close) = (
+        line.iter().position(|&byte| byte == b'(')?,
+        line.iter().rposition(|&byte| byte == b')')?,
+    );
+    let fields: Vec<&str> = std::str::from_utf8(line.get(close + 2..)?)
+        .ok()?
+        .split(' ')
+        .collect();
     // Numbered as in proc(5), where the state, the first field after the name, is 3.
     let field = |number: usize| fields.get(number - 3).copied();
     Some(Stat {
-        id: ProcessId { pid, started: field(22)?.parse().ok()? },
+        id: ProcessId {
+            pid,
+            started: field(22)?.parse().ok()?,
+        },
         name: String::from_utf8_lossy(&line[open + 1..close]).into_owned(),
         parent: field(4)?.parse().ok()?,
         state: field(3)?.chars().next()?,
@@ -64,7 +73,14 @@ pub fn process_of(tid: u32) -> Option<Stat> {
     }
     let mut buffer = [0; 512];
     let status = String::from_utf8_lossy(read_small(format!("/proc/{tid}/status"), &mut buffer)?);
-    stat(status.lines().find_map(|line| line.strip_prefix("Tgid:"))?.trim().parse().ok()?)
+    stat(
+        status
+            .lines()
+            .find_map(|line| line.strip_prefix("Tgid:"))?
+            .trim()
+            .parse()
+            .ok()?,
+    )
 }
 
 /// Can wait for the process, and so for a request that the process has made of the daemon.
@@ -72,15 +88,23 @@ pub fn arguments(pid: u32) -> Option<Vec<String>> {
     let mut buffer = [0; 4096];
     let line = read_small(format!("/proc/{pid}/cmdline"), &mut buffer)?;
     let line = line.strip_suffix(b"\0").unwrap_or(line);
-    (!line.is_empty())
-        .then(|| line.split(|&byte| byte == 0).map(|word| String::from_utf8_lossy(word).into_owned()).collect())
+    (!line.is_empty()).then(|| {
+        line.split(|&byte| byte == 0)
+            .map(|word| String::from_utf8_lossy(word).into_owned())
+            .collect()
+    })
 }
 
 /// How many threads are running or waiting for a core, by an open `/proc/loadavg`.
 pub fn runnable(loadavg: &fs::File) -> Option<usize> {
     let mut buffer = [0; 128];
     let len = std::os::unix::fs::FileExt::read_at(loadavg, &mut buffer, 0).ok()?;
-    std::str::from_utf8(&buffer[..len]).ok()?.split([' ', '/']).nth(3)?.parse().ok()
+    std::str::from_utf8(&buffer[..len])
+        .ok()?
+        .split([' ', '/'])
+        .nth(3)?
+        .parse()
+        .ok()
 }
 
 pub fn all() -> impl Iterator<Item = u32> {
@@ -124,7 +148,13 @@ pub fn die_on_broken_pipe() {
 /// Raises the limit on open descriptors as far as it goes, and returns it.
 pub fn raise_descriptor_limit() -> u64 {
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
-    let raised = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    let raised = setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: maximum,
+            maximum,
+        },
+    );
     raised.map_or(current, |()| maximum).unwrap_or(u64::MAX)
 }
 
@@ -142,20 +172,35 @@ impl Mark {
 
     pub fn fresh() -> Self {
         let by_time = Self::TOP - (super::Timestamp::now().0 / 1000) as u64;
-        Self(Self::of(std::process::id()).map_or(by_time, |inherited| by_time.min(inherited.0.saturating_sub(1))))
+        Self(Self::of(std::process::id()).map_or(by_time, |inherited| {
+            by_time.min(inherited.0.saturating_sub(1))
+        }))
     }
 
     pub fn wear(self) -> std::io::Result<()> {
-        Ok(setrlimit(Resource::Locks, Rlimit { current: Some(self.0), maximum: Some(self.0) })?)
+        Ok(setrlimit(
+            Resource::Locks,
+            Rlimit {
+                current: Some(self.0),
+                maximum: Some(self.0),
+            },
+        )?)
     }
 
     pub fn of(pid: u32) -> Option<Self> {
-        let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+        let mut limit = libc::rlimit {
+            rlim_cur: 0,
+            rlim_max: 0,
+        };
         // SAFETY: `limit` is a valid place for the result, and a null new limit changes nothing.
-        if unsafe { libc::prlimit(pid as i32, libc::RLIMIT_LOCKS, std::ptr::null(), &mut limit) } != 0 {
+        if unsafe { libc::prlimit(pid as i32, libc::RLIMIT_LOCKS, std::ptr::null(), &mut limit) }
+            != 0
+        {
             // Another user's process: the table is readable by all.
             let table = fs::read_to_string(format!("/proc/{pid}/limits")).ok()?;
-            let row = table.lines().find_map(|line| line.strip_prefix("Max file locks"))?;
+            let row = table
+                .lines()
+                .find_map(|line| line.strip_prefix("Max file locks"))?;
             limit.rlim_max = row.split_whitespace().nth(1)?.parse().ok()?;
         }
         (limit.rlim_max < Self::TOP).then_some(Self(limit.rlim_max))

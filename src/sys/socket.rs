@@ -6,8 +6,8 @@ use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
-    recvmsg, sendmsg,
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
 
 const SPACE: usize = rustix::cmsg_space!(ScmRights(8));
@@ -19,7 +19,12 @@ pub fn send_fds(socket: &UnixStream, byte: u8, fds: &[BorrowedFd<'_>]) -> io::Re
     if !fds.is_empty() && !attached.push(SendAncillaryMessage::ScmRights(fds)) {
         return Err(super::errno(libc::EMSGSIZE));
     }
-    sendmsg(socket, &[IoSlice::new(&[byte])], &mut attached, SendFlags::NOSIGNAL)?;
+    sendmsg(
+        socket,
+        &[IoSlice::new(&[byte])],
+        &mut attached,
+        SendFlags::NOSIGNAL,
+    )?;
     Ok(())
 }
 
@@ -31,18 +36,30 @@ pub fn receive_fds(socket: &UnixStream) -> io::Result<Vec<OwnedFd>> {
 pub fn receive_byte_and_fds(socket: &UnixStream) -> io::Result<(u8, Vec<OwnedFd>)> {
     let (mut space, mut byte) = ([MaybeUninit::uninit(); SPACE], [0]);
     let mut attached = RecvAncillaryBuffer::new(&mut space);
-    let receive = || recvmsg(socket, &mut [IoSliceMut::new(&mut byte)], &mut attached, RecvFlags::CMSG_CLOEXEC);
+    let receive = || {
+        recvmsg(
+            socket,
+            &mut [IoSliceMut::new(&mut byte)],
+            &mut attached,
+            RecvFlags::CMSG_CLOEXEC,
+        )
+    };
     if rustix::io::retry_on_intr(receive)?.bytes == 0 {
         return Err(io::ErrorKind::UnexpectedEof.into());
     }
-    let rights = attached
-        .drain()
-        .filter_map(|part| if let RecvAncillaryMessage::ScmRights(fds) = part { Some(fds) } else { None });
+    let rights = attached.drain().filter_map(|part| {
+        if let RecvAncillaryMessage::ScmRights(fds) = part {
+            Some(fds)
+        } else {
+            None
+        }
+    });
     Ok((byte[0], rights.flatten().collect()))
 }
 
 /// Makes the descriptor `target` lead to what `source` is open on.
 pub fn redirect(target: BorrowedFd<'_>, source: BorrowedFd<'_>) -> io::Result<()> {
     // SAFETY: `target` stays open throughout, so its owner is left with a valid descriptor.
-    super::check(unsafe { libc::dup3(source.as_raw_fd(), target.as_raw_fd(), libc::O_CLOEXEC) }).map(drop)
+    super::check(unsafe { libc::dup3(source.as_raw_fd(), target.as_raw_fd(), libc::O_CLOEXEC) })
+        .map(drop)
 }

@@ -17,12 +17,21 @@ pub struct Tree {
 
 impl Tree {
     pub fn new(root: OwnedFd) -> io::Result<Self> {
-        Ok(Self { numbering: Numbering::rooted_at(root.as_fd())?, root: Arc::new(root.into()) })
+        Ok(Self {
+            numbering: Numbering::rooted_at(root.as_fd())?,
+            root: Arc::new(root.into()),
+        })
     }
 
     pub fn open(path: &Path) -> io::Result<Self> {
         use std::os::unix::fs::OpenOptionsExt;
-        Self::new(File::options().read(true).custom_flags(libc::O_PATH | libc::O_DIRECTORY).open(path)?.into())
+        Self::new(
+            File::options()
+                .read(true)
+                .custom_flags(libc::O_PATH | libc::O_DIRECTORY)
+                .open(path)?
+                .into(),
+        )
     }
 
     pub fn root(&self) -> &Arc<File> {
@@ -30,12 +39,19 @@ impl Tree {
     }
 
     pub fn cursor(&self) -> Cursor {
-        Cursor { tree: self.clone(), trail: Vec::new() }
+        Cursor {
+            tree: self.clone(),
+            trail: Vec::new(),
+        }
     }
 
     /// Visits everything below `top`, nearest first, until `each` returns false.
     /// What cannot be read, or vanishes meanwhile, is passed over.
-    pub fn scan(&self, top: &RelPath, mut each: impl FnMut(&RelPath, &Meta) -> bool) -> io::Result<()> {
+    pub fn scan(
+        &self,
+        top: &RelPath,
+        mut each: impl FnMut(&RelPath, &Meta) -> bool,
+    ) -> io::Result<()> {
         let mut cursor = self.cursor();
         let mut queue = std::collections::VecDeque::from([top.clone()]);
         while let Some(dir) = queue.pop_front() {
@@ -44,7 +60,9 @@ impl Tree {
                 names => names?.unwrap_or_default(),
             };
             for path in names.iter().map(|name| dir.join(name)) {
-                let Ok(Some(meta)) = cursor.meta(&path) else { continue };
+                let Ok(Some(meta)) = cursor.meta(&path) else {
+                    continue;
+                };
                 if !each(&path, &meta) {
                     return Ok(());
                 }
@@ -101,11 +119,21 @@ impl Cursor {
     }
 
     fn innermost(&self) -> Dir<'_> {
-        Dir::of(self.trail.last().and_then(|(_, dir)| dir.as_ref()).unwrap_or(&self.tree.root))
+        Dir::of(
+            self.trail
+                .last()
+                .and_then(|(_, dir)| dir.as_ref())
+                .unwrap_or(&self.tree.root),
+        )
     }
 
     pub fn dir(&mut self, path: &RelPath) -> io::Result<Dir<'_>> {
-        let shared = self.trail.iter().zip(path.names()).take_while(|((known, _), name)| known == name).count();
+        let shared = self
+            .trail
+            .iter()
+            .zip(path.names())
+            .take_while(|((known, _), name)| known == name)
+            .count();
         self.trail.truncate(shared);
         if matches!(self.trail.last(), Some((_, None))) {
             self.trail.clear();
@@ -126,7 +154,11 @@ impl Cursor {
     }
 
     pub fn open(&mut self, path: &RelPath, access: Access) -> io::Result<File> {
-        if path.is_root() { reopen(&self.tree, access) } else { self.dir(&path.parent())?.open(path.name(), access) }
+        if path.is_root() {
+            reopen(&self.tree, access)
+        } else {
+            self.dir(&path.parent())?.open(path.name(), access)
+        }
     }
 
     pub fn list(&mut self, path: &RelPath) -> io::Result<Vec<OsString>> {

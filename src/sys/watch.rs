@@ -39,7 +39,11 @@ impl Watcher {
     pub fn new() -> io::Result<Self> {
         let flags = libc::FAN_CLOEXEC | libc::FAN_NONBLOCK | libc::FAN_REPORT_DFID_NAME;
         // SAFETY: the call takes no pointers, and returns a descriptor that nothing else owns.
-        unsafe { Ok(Self(File::from_raw_fd(check(libc::fanotify_init(flags, 0))?))) }
+        unsafe {
+            Ok(Self(File::from_raw_fd(check(libc::fanotify_init(
+                flags, 0,
+            ))?)))
+        }
     }
 
     pub fn add(&self, dir: BorrowedFd<'_>) -> io::Result<WatchId> {
@@ -56,7 +60,13 @@ impl Watcher {
                 &mut mount,
                 libc::AT_EMPTY_PATH,
             ))?;
-            check(libc::fanotify_mark(self.0.as_raw_fd(), libc::FAN_MARK_ADD, EVENTS, dir.as_raw_fd(), c".".as_ptr()))?;
+            check(libc::fanotify_mark(
+                self.0.as_raw_fd(),
+                libc::FAN_MARK_ADD,
+                EVENTS,
+                dir.as_raw_fd(),
+                c".".as_ptr(),
+            ))?;
         }
         let bytes: Vec<u8> = handle.iter().flat_map(|word| word.to_ne_bytes()).collect();
         Ok(watch_id(&bytes[..8 + handle[0] as usize]))
@@ -73,7 +83,9 @@ impl Watcher {
                 len => len?,
             };
             let mut events = &buffer[..len];
-            while let Some(event) = word(events, 0).and_then(|len| events.get(..len.max(1) as usize)) {
+            while let Some(event) =
+                word(events, 0).and_then(|len| events.get(..len.max(1) as usize))
+            {
                 if word(event, 8).is_some_and(|mask| u64::from(mask) & libc::FAN_Q_OVERFLOW != 0) {
                     notices.push(Notice::Overflow);
                 } else if word(event, 20) != Some(own) {
@@ -95,7 +107,11 @@ impl AsFd for Watcher {
 }
 
 fn word(bytes: &[u8], at: usize) -> Option<u32> {
-    bytes.get(at..)?.first_chunk().copied().map(u32::from_ne_bytes)
+    bytes
+        .get(at..)?
+        .first_chunk()
+        .copied()
+        .map(u32::from_ne_bytes)
 }
 
 /// After 24 bytes of metadata come 4 of record header, 8 of file system id, the handle and the name.
@@ -103,7 +119,10 @@ fn parse(event: &[u8]) -> Option<Notice> {
     let record = event.get(36..)?;
     let (handle, name) = record.split_at_checked(8 + word(record, 0)? as usize)?;
     let name = CStr::from_bytes_until_nul(name).map_or(&b"."[..], CStr::to_bytes);
-    Some(Notice::Changed { dir: watch_id(handle), name: OsStr::from_bytes(name).to_owned() })
+    Some(Notice::Changed {
+        dir: watch_id(handle),
+        name: OsStr::from_bytes(name).to_owned(),
+    })
 }
 
 fn watch_id(handle: &[u8]) -> WatchId {

@@ -11,12 +11,18 @@ use crate::render::diff::visible;
 use crate::render::log::{change_name, letter};
 use crate::sys::escape;
 
-const KEYS: &str = "j/k move   h/l pane   space/b scroll   x reject   u put back   r reload   q quit";
+const KEYS: &str =
+    "j/k move   h/l pane   space/b scroll   x reject   u put back   r reload   q quit";
 
 pub fn draw(frame: &mut Frame<'_>, review: &Review<'_>) {
-    let [top, bottom, status] =
-        Layout::vertical([Constraint::Percentage(35), Constraint::Fill(1), Constraint::Length(1)]).areas(frame.area());
-    let [steps, files] = Layout::horizontal([Constraint::Percentage(62), Constraint::Fill(1)]).areas(top);
+    let [top, bottom, status] = Layout::vertical([
+        Constraint::Percentage(35),
+        Constraint::Fill(1),
+        Constraint::Length(1),
+    ])
+    .areas(frame.area());
+    let [steps, files] =
+        Layout::horizontal([Constraint::Percentage(62), Constraint::Fill(1)]).areas(top);
 
     let rows = review.steps.iter().map(|step| {
         let time = step.time.format("%H:%M:%S");
@@ -30,13 +36,19 @@ pub fn draw(frame: &mut Frame<'_>, review: &Review<'_>) {
     list(frame, review, Pane::Steps, " Steps ", rows.collect(), steps);
     let rows = review.files.iter().map(|super::File { change, .. }| {
         let row = Line::from(format!("{} {}", letter(change).0, change_name(change)));
-        if change.path.in_git_dir() { row.dim() } else { row }
+        if change.path.in_git_dir() {
+            row.dim()
+        } else {
+            row
+        }
     });
     list(frame, review, Pane::Files, " Files ", rows.collect(), files);
     diff(frame, review, bottom);
 
     let line = match &review.message {
-        _ if review.is_asking => format!("Reject {}? [y/n]", review.subject()).bold().yellow(),
+        _ if review.is_asking => format!("Reject {}? [y/n]", review.subject())
+            .bold()
+            .yellow(),
         Some(message) => message.clone().bold(),
         None if review.steps.is_empty() => "There are no steps yet.   r reload   q quit".dim(),
         None => KEYS.dim(),
@@ -45,16 +57,32 @@ pub fn draw(frame: &mut Frame<'_>, review: &Review<'_>) {
 }
 
 fn block<'a>(review: &Review<'_>, pane: Pane, title: &'a str) -> Block<'a> {
-    Block::bordered().title(title).border_style(if review.focus == pane {
-        Style::new().cyan()
-    } else {
-        Style::new().dim()
-    })
+    Block::bordered()
+        .title(title)
+        .border_style(if review.focus == pane {
+            Style::new().cyan()
+        } else {
+            Style::new().dim()
+        })
 }
 
-fn list(frame: &mut Frame<'_>, review: &Review<'_>, pane: Pane, title: &str, rows: Vec<Line<'_>>, area: Rect) {
-    let highlight = if review.focus == pane { Style::new().reversed() } else { Style::new().bold() };
-    let list = List::new(rows).block(block(review, pane, title)).highlight_style(highlight).highlight_symbol("> ");
+fn list(
+    frame: &mut Frame<'_>,
+    review: &Review<'_>,
+    pane: Pane,
+    title: &str,
+    rows: Vec<Line<'_>>,
+    area: Rect,
+) {
+    let highlight = if review.focus == pane {
+        Style::new().reversed()
+    } else {
+        Style::new().bold()
+    };
+    let list = List::new(rows)
+        .block(block(review, pane, title))
+        .highlight_style(highlight)
+        .highlight_symbol("> ");
     frame.render_stateful_widget(
         list,
         area,
@@ -64,15 +92,35 @@ fn list(frame: &mut Frame<'_>, review: &Review<'_>, pane: Pane, title: &str, row
 
 fn diff(frame: &mut Frame<'_>, review: &Review<'_>, area: Rect) {
     let hunks = || review.diff.hunks().enumerate();
-    let headers =
-        review.diff.patches.iter().filter(|patch| patch.hunks.is_empty()).flat_map(|patch| &patch.header[1..]);
-    let notes = review.diff.remark.iter().chain(headers).map(|note| Line::from(note.clone().dim()));
+    let headers = review
+        .diff
+        .patches
+        .iter()
+        .filter(|patch| patch.hunks.is_empty())
+        .flat_map(|patch| &patch.header[1..]);
+    let notes = review
+        .diff
+        .remark
+        .iter()
+        .chain(headers)
+        .map(|note| Line::from(note.clone().dim()));
     let lines = hunks().skip(review.selected[2]).flat_map(|(number, hunk)| {
         let bar = move || {
-            Span::from(if review.focus == Pane::Hunks && number == review.selected[2] { "▌" } else { " " }).cyan()
+            Span::from(
+                if review.focus == Pane::Hunks && number == review.selected[2] {
+                    "▌"
+                } else {
+                    " "
+                },
+            )
+            .cyan()
         };
         let body = hunk.lines().map(move |(sign, line)| {
-            let text = format!("{}{}", char::from(sign), visible(line).replace('\t', "    "));
+            let text = format!(
+                "{}{}",
+                char::from(sign),
+                visible(line).replace('\t', "    ")
+            );
             Line::from(vec![
                 bar(),
                 if sign == b'+' {
@@ -90,6 +138,13 @@ fn diff(frame: &mut Frame<'_>, review: &Review<'_>, area: Rect) {
         0 => " Diff ".into(),
         count => format!(" Diff, hunk {} of {count} ", review.selected[2] + 1),
     };
-    let shown: Vec<Line<'_>> = notes.chain(lines).skip(review.scroll).take(area.height.into()).collect();
-    frame.render_widget(Paragraph::new(shown).block(block(review, Pane::Hunks, &title)), area);
+    let shown: Vec<Line<'_>> = notes
+        .chain(lines)
+        .skip(review.scroll)
+        .take(area.height.into())
+        .collect();
+    frame.render_widget(
+        Paragraph::new(shown).block(block(review, Pane::Hunks, &title)),
+        area,
+    );
 }

@@ -7,8 +7,8 @@ use std::collections::BTreeSet;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyEventKind, KeyModifiers};
 
 use crate::api::{
-    ChangeReport, Diff, DiffOptions, LogOptions, Pick, Purpose, Rendered, RevertOptions, StepChoice, StepName,
-    StepReport, Workspace,
+    ChangeReport, Diff, DiffOptions, LogOptions, Pick, Purpose, Rendered, RevertOptions,
+    StepChoice, StepName, StepReport, Workspace,
 };
 use crate::error::{Context, Result};
 
@@ -55,7 +55,10 @@ struct Review<'a> {
 pub fn review(workspace: &Workspace, options: LogOptions) -> Result<()> {
     let mut review = Review {
         workspace,
-        options: LogOptions { is_brief: true, ..options },
+        options: LogOptions {
+            is_brief: true,
+            ..options
+        },
         steps: Vec::new(),
         changes: None,
         files: Vec::new(),
@@ -78,8 +81,12 @@ impl Review<'_> {
     fn interact(&mut self, terminal: &mut ratatui::DefaultTerminal) -> Result<()> {
         loop {
             self.workspace.pause();
-            terminal.draw(|frame| draw::draw(frame, self)).context("cannot use the terminal")?;
-            let Event::Key(key) = event::read().context("cannot read the keyboard")? else { continue };
+            terminal
+                .draw(|frame| draw::draw(frame, self))
+                .context("cannot use the terminal")?;
+            let Event::Key(key) = event::read().context("cannot read the keyboard")? else {
+                continue;
+            };
             if key.kind == KeyEventKind::Release {
                 continue;
             }
@@ -97,16 +104,28 @@ impl Review<'_> {
 
     fn press(&mut self, key: KeyCode) -> Result<()> {
         if std::mem::take(&mut self.is_asking) {
-            return if key == KeyCode::Char('y') { self.reject() } else { Ok(()) };
+            return if key == KeyCode::Char('y') {
+                self.reject()
+            } else {
+                Ok(())
+            };
         }
         match key {
             KeyCode::Down | KeyCode::Char('j') => return self.select(1),
             KeyCode::Up | KeyCode::Char('k') => return self.select(-1),
             KeyCode::Tab | KeyCode::Enter | KeyCode::Right | KeyCode::Char('l') => {
-                self.focus = if self.focus == Pane::Steps { Pane::Files } else { Pane::Hunks }
+                self.focus = if self.focus == Pane::Steps {
+                    Pane::Files
+                } else {
+                    Pane::Hunks
+                }
             }
             KeyCode::BackTab | KeyCode::Esc | KeyCode::Left | KeyCode::Char('h') => {
-                self.focus = if self.focus == Pane::Hunks { Pane::Files } else { Pane::Steps }
+                self.focus = if self.focus == Pane::Hunks {
+                    Pane::Files
+                } else {
+                    Pane::Steps
+                }
             }
             KeyCode::PageDown | KeyCode::Char(' ') => {
                 let hunks = self.diff.hunks().skip(self.selected[2]);
@@ -116,7 +135,8 @@ impl Review<'_> {
             }
             KeyCode::PageUp | KeyCode::Char('b') => self.scroll = self.scroll.saturating_sub(10),
             KeyCode::Char('x') if self.focus != Pane::Steps && self.is_in_git() => {
-                self.message = Some("Git's files depend on each other: reject the whole step instead.".into())
+                self.message =
+                    Some("Git's files depend on each other: reject the whole step instead.".into())
             }
             KeyCode::Char('x') => self.is_asking = self.rows(self.focus) > 0,
             KeyCode::Char('r') => return self.reload(),
@@ -135,7 +155,9 @@ impl Review<'_> {
     }
 
     fn is_in_git(&self) -> bool {
-        self.files.get(self.selected[1]).is_some_and(|file| file.change.paths().any(|path| path.in_git_dir()))
+        self.files
+            .get(self.selected[1])
+            .is_some_and(|file| file.change.paths().any(|path| path.in_git_dir()))
     }
 
     fn rows(&self, pane: Pane) -> usize {
@@ -148,13 +170,17 @@ impl Review<'_> {
 
     fn select(&mut self, by: isize) -> Result<()> {
         let pane = self.focus as usize;
-        self.selected[pane] =
-            self.selected[pane].saturating_add_signed(by).min(self.rows(self.focus).saturating_sub(1));
+        self.selected[pane] = self.selected[pane]
+            .saturating_add_signed(by)
+            .min(self.rows(self.focus).saturating_sub(1));
         self.selected[pane + 1..].fill(0);
         self.scroll = 0;
         match self.focus {
             Pane::Hunks => Ok(()),
-            Pane::Steps if self.selected[0] + 1 >= self.steps.len() && self.steps.len().is_multiple_of(PAGE) => {
+            Pane::Steps
+                if self.selected[0] + 1 >= self.steps.len()
+                    && self.steps.len().is_multiple_of(PAGE) =>
+            {
                 self.reload()
             }
             _ => self.load(),
@@ -167,15 +193,24 @@ impl Review<'_> {
 
     /// Loads what the selection needs.
     fn load(&mut self) -> Result<()> {
-        let Some(step) = self.step() else { return Ok(()) };
+        let Some(step) = self.step() else {
+            return Ok(());
+        };
         let options = DiffOptions {
             from: step.to_string(),
             includes_git: true,
             limit: Some(MOST_FILES),
             ..DiffOptions::default()
         };
-        let known = self.changes.take().filter(|(known, _)| *known == step).map(|(_, diff)| diff);
-        let (_, diff) = self.changes.insert((step, known.map_or_else(|| self.workspace.diff(&options), Ok)?));
+        let known = self
+            .changes
+            .take()
+            .filter(|(known, _)| *known == step)
+            .map(|(_, diff)| diff);
+        let (_, diff) = self.changes.insert((
+            step,
+            known.map_or_else(|| self.workspace.diff(&options), Ok)?,
+        ));
         let files = diff.entries().enumerate().map(|(at, entry)| File {
             change: entry.report(),
             is_edit: entry.is_edit(),
@@ -183,8 +218,14 @@ impl Review<'_> {
         });
         self.files = files.filter(|file| !file.change.is_dir).collect();
         self.files.sort_by_key(|file| file.change.path.in_git_dir());
-        let entry = self.files.get(self.selected[1]).and_then(|file| diff.entries().nth(file.entry));
-        self.diff = entry.map(|entry| entry.patch()).transpose()?.unwrap_or_default();
+        let entry = self
+            .files
+            .get(self.selected[1])
+            .and_then(|file| diff.entries().nth(file.entry));
+        self.diff = entry
+            .map(|entry| entry.patch())
+            .transpose()?
+            .unwrap_or_default();
         Ok(())
     }
 
@@ -205,34 +246,58 @@ impl Review<'_> {
         let id = self.step().unwrap_or_default();
         match (self.focus, self.files.get(self.selected[1])) {
             (Pane::Files, Some(file)) => format!("what {id} did to {}", file.change.path),
-            (Pane::Hunks, Some(file)) => format!("hunk {} of {} in {id}", self.selected[2] + 1, file.change.path),
+            (Pane::Hunks, Some(file)) => format!(
+                "hunk {} of {} in {id}",
+                self.selected[2] + 1,
+                file.change.path
+            ),
             _ => format!("all of step {id}"),
         }
     }
 
     fn reject(&mut self) -> Result<()> {
-        let Some(step) = self.step() else { return Ok(()) };
+        let Some(step) = self.step() else {
+            return Ok(());
+        };
         let mut options = RevertOptions::new(
             StepChoice::Named(vec![step]),
             format!("overlayctl review (rejected {})", self.subject()),
         );
-        options.picks = self.files.get(self.selected[1]).filter(|_| self.focus != Pane::Steps).map(|file| {
-            // A file that was created or deleted is one hunk.
-            let hunks = (self.focus == Pane::Hunks && file.is_edit).then(|| BTreeSet::from([self.selected[2]]));
-            vec![Pick { step, path: file.change.path.clone(), hunks }]
-        });
-        let report = self.workspace.commit(self.workspace.prepare_revert(&options)?, &|_, _| ())?;
-        let conflict = if let Purpose::Revert { conflicts, .. } = &report.purpose { conflicts.first() } else { None };
-        let obstacle =
-            conflict.map(|it| (&it.path, &it.reason)).or(report.unrestored.first().map(|it| (&it.path, &it.reason)));
-        self.message = Some(match (obstacle, report.step.filter(|_| !report.changes.is_empty())) {
-            (Some((path, reason)), _) => format!("Nothing was changed. {path}: {reason}"),
-            (None, None) => "That has already been taken back.".into(),
-            (None, Some(made)) => {
-                self.made.push(made);
-                format!("Rejected {}. Press u to put it back.", self.subject())
-            }
-        });
+        options.picks = self
+            .files
+            .get(self.selected[1])
+            .filter(|_| self.focus != Pane::Steps)
+            .map(|file| {
+                // A file that was created or deleted is one hunk.
+                let hunks = (self.focus == Pane::Hunks && file.is_edit)
+                    .then(|| BTreeSet::from([self.selected[2]]));
+                vec![Pick {
+                    step,
+                    path: file.change.path.clone(),
+                    hunks,
+                }]
+            });
+        let report = self
+            .workspace
+            .commit(self.workspace.prepare_revert(&options)?, &|_, _| ())?;
+        let conflict = if let Purpose::Revert { conflicts, .. } = &report.purpose {
+            conflicts.first()
+        } else {
+            None
+        };
+        let obstacle = conflict
+            .map(|it| (&it.path, &it.reason))
+            .or(report.unrestored.first().map(|it| (&it.path, &it.reason)));
+        self.message = Some(
+            match (obstacle, report.step.filter(|_| !report.changes.is_empty())) {
+                (Some((path, reason)), _) => format!("Nothing was changed. {path}: {reason}"),
+                (None, None) => "That has already been taken back.".into(),
+                (None, Some(made)) => {
+                    self.made.push(made);
+                    format!("Rejected {}. Press u to put it back.", self.subject())
+                }
+            },
+        );
         self.reload()
     }
 }

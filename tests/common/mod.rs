@@ -68,16 +68,34 @@ pub fn stretched(limit: Duration) -> Duration {
     limit * scale("REWINDFS_PATIENCE", 1) as u32
 }
 
-pub fn isolated(as_user: bool, limit: Duration, test: impl FnOnce(&mut Workspace) + Send + 'static) {
-    assert!(nix::unistd::geteuid().is_root(), "these tests mount, so they need root: run scripts/test");
+pub fn isolated(
+    as_user: bool,
+    limit: Duration,
+    test: impl FnOnce(&mut Workspace) + Send + 'static,
+) {
+    assert!(
+        nix::unistd::geteuid().is_root(),
+        "these tests mount, so they need root: run scripts/test"
+    );
     let name = std::thread::current().name().unwrap_or("test").to_owned();
     // Namespaces and credentials belong to threads. One thread keeps watch as root; another runs the test.
     let watch = move || {
-        nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNS).expect("cannot make a mount namespace");
-        nix::mount::mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&str>)
-            .unwrap();
+        nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNS)
+            .expect("cannot make a mount namespace");
+        nix::mount::mount(
+            None::<&str>,
+            "/",
+            None::<&str>,
+            MsFlags::MS_REC | MsFlags::MS_PRIVATE,
+            None::<&str>,
+        )
+        .unwrap();
         // Not in /tmp or /var/tmp, which `run --confine` leaves writable.
-        let scratch = tempfile::Builder::new().prefix("rewindfs-test-").tempdir_in("/srv").unwrap().keep();
+        let scratch = tempfile::Builder::new()
+            .prefix("rewindfs-test-")
+            .tempdir_in("/srv")
+            .unwrap()
+            .keep();
         prepare(&scratch, as_user);
         let (done, waiting) = channel::<()>();
         let place = scratch.clone();
@@ -111,20 +129,56 @@ fn prepare(scratch: &Path, as_user: bool) {
     fs::set_permissions(scratch, fs::Permissions::from_mode(0o755)).unwrap();
     // The checkout may be out of another user's reach.
     fs::create_dir(scratch.join("bin")).unwrap();
-    for program in [env!("CARGO_BIN_EXE_overlayctl"), env!("CARGO_BIN_EXE_overlayd")].map(Path::new) {
+    for program in [
+        env!("CARGO_BIN_EXE_overlayctl"),
+        env!("CARGO_BIN_EXE_overlayd"),
+    ]
+    .map(Path::new)
+    {
         let copy = scratch.join("bin").join(program.file_name().unwrap());
         if fs::hard_link(program, &copy).is_err() {
-            assert!(Command::new("cp").arg(program).arg(copy).status().unwrap().success());
+            assert!(
+                Command::new("cp")
+                    .arg(program)
+                    .arg(copy)
+                    .status()
+                    .unwrap()
+                    .success()
+            );
         }
     }
     // As distributions ship it: open to all. Only this namespace sees the change.
-    let (dev, rdev) = (scratch.join("dev"), fs::metadata("/dev/fuse").expect("this machine has no FUSE").rdev());
+    let (dev, rdev) = (
+        scratch.join("dev"),
+        fs::metadata("/dev/fuse")
+            .expect("this machine has no FUSE")
+            .rdev(),
+    );
     fs::create_dir(&dev).unwrap();
-    nix::mount::mount(Some("dev"), &dev, Some("tmpfs"), MsFlags::empty(), None::<&str>).unwrap();
-    nix::sys::stat::mknod(&dev.join("fuse"), nix::sys::stat::SFlag::S_IFCHR, nix::sys::stat::Mode::empty(), rdev)
-        .unwrap();
+    nix::mount::mount(
+        Some("dev"),
+        &dev,
+        Some("tmpfs"),
+        MsFlags::empty(),
+        None::<&str>,
+    )
+    .unwrap();
+    nix::sys::stat::mknod(
+        &dev.join("fuse"),
+        nix::sys::stat::SFlag::S_IFCHR,
+        nix::sys::stat::Mode::empty(),
+        rdev,
+    )
+    .unwrap();
     fs::set_permissions(dev.join("fuse"), fs::Permissions::from_mode(0o666)).unwrap();
-    nix::mount::mount(Some(&dev.join("fuse")), "/dev/fuse", None::<&str>, MsFlags::MS_BIND, None::<&str>).unwrap();
+    nix::mount::mount(
+        Some(&dev.join("fuse")),
+        "/dev/fuse",
+        None::<&str>,
+        MsFlags::MS_BIND,
+        None::<&str>,
+    )
+    .unwrap();
     if as_user {
         std::os::unix::fs::chown(scratch, Some(NOBODY), Some(NOBODY)).unwrap();
     }
@@ -146,14 +200,24 @@ fn become_nobody() {
 /// The processes in this thread's mount namespace, all of which its test has started.
 pub fn processes() -> Vec<(i32, String)> {
     let own = fs::read_link("/proc/thread-self/ns/mnt").unwrap();
-    let pids =
-        fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| entry.file_name().to_str()?.parse::<i32>().ok());
+    let pids = fs::read_dir("/proc")
+        .unwrap()
+        .flatten()
+        .filter_map(|entry| entry.file_name().to_str()?.parse::<i32>().ok());
     let ours = pids.filter(|&pid| {
         pid as u32 != std::process::id()
             && fs::read_link(format!("/proc/{pid}/ns/mnt")).is_ok_and(|namespace| namespace == own)
     });
-    ours.filter_map(|pid| Some((pid, fs::read_to_string(format!("/proc/{pid}/comm")).ok()?.trim().to_owned())))
-        .collect()
+    ours.filter_map(|pid| {
+        Some((
+            pid,
+            fs::read_to_string(format!("/proc/{pid}/comm"))
+                .ok()?
+                .trim()
+                .to_owned(),
+        ))
+    })
+    .collect()
 }
 
 fn end_processes() {
@@ -180,10 +244,17 @@ fn mount_points() -> Vec<(PathBuf, String)> {
 }
 
 fn clean_up(scratch: &Path) {
-    for (point, _) in mount_points().iter().rev().filter(|(point, _)| point.starts_with(scratch)) {
+    for (point, _) in mount_points()
+        .iter()
+        .rev()
+        .filter(|(point, _)| point.starts_with(scratch))
+    {
         _ = nix::mount::umount2(point, MntFlags::MNT_DETACH);
     }
-    _ = Command::new("rm").args(["-rf", "--one-file-system"]).arg(scratch).status();
+    _ = Command::new("rm")
+        .args(["-rf", "--one-file-system"])
+        .arg(scratch)
+        .status();
 }
 
 /// This instant, as a WHEN.
@@ -197,7 +268,10 @@ pub fn now() -> String {
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let began = Instant::now();
     while !holds() {
-        assert!(began.elapsed() < stretched(Duration::from_secs(40)), "this never came about: {what}");
+        assert!(
+            began.elapsed() < stretched(Duration::from_secs(40)),
+            "this never came about: {what}"
+        );
         std::thread::sleep(Duration::from_millis(20));
     }
 }
@@ -213,14 +287,22 @@ pub struct Ran {
 impl From<Output> for Ran {
     fn from(output: Output) -> Self {
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-        Self { code: output.status.code().unwrap_or(-1), out: text(&output.stdout), err: text(&output.stderr) }
+        Self {
+            code: output.status.code().unwrap_or(-1),
+            out: text(&output.stdout),
+            err: text(&output.stderr),
+        }
     }
 }
 
 impl Ran {
     #[track_caller]
     pub fn exits(self, code: i32) -> Self {
-        assert_eq!(self.code, code, "stdout:\n{}\nstderr:\n{}", self.out, self.err);
+        assert_eq!(
+            self.code, code,
+            "stdout:\n{}\nstderr:\n{}",
+            self.out, self.err
+        );
         self
     }
 
@@ -242,9 +324,17 @@ impl Workspace {
         let home = scratch.join("home");
         let dir = home.join("my work-tree,1");
         fs::create_dir_all(&dir).unwrap();
-        fs::write(home.join(".gitconfig"), "[user]\nname = test\nemail = test@example.invalid\n[gc]\nauto = 0\n")
-            .unwrap();
-        Self { scratch, home, dir, env: Vec::new() }
+        fs::write(
+            home.join(".gitconfig"),
+            "[user]\nname = test\nemail = test@example.invalid\n[gc]\nauto = 0\n",
+        )
+        .unwrap();
+        Self {
+            scratch,
+            home,
+            dir,
+            env: Vec::new(),
+        }
     }
 
     pub fn path(&self, name: impl AsRef<Path>) -> PathBuf {
@@ -270,7 +360,10 @@ impl Workspace {
     /// A command in the workspace, with a clean environment.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
-        let path = format!("{}/bin:/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin", self.scratch.display());
+        let path = format!(
+            "{}/bin:/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin",
+            self.scratch.display()
+        );
         command
             .env_clear()
             .env("PATH", path)
@@ -283,7 +376,11 @@ impl Workspace {
     }
 
     pub fn try_sh(&self, script: &str) -> Ran {
-        self.command("bash").args(["-ec", script]).output().unwrap().into()
+        self.command("bash")
+            .args(["-ec", script])
+            .output()
+            .unwrap()
+            .into()
     }
 
     #[track_caller]
@@ -293,7 +390,14 @@ impl Workspace {
 
     /// Runs `overlayctl` for the workspace, from outside it, so that this works on a dead mount too.
     pub fn try_ctl(&self, args: &[&str]) -> Ran {
-        self.command("overlayctl").current_dir(&self.home).arg("-C").arg(&self.dir).args(args).output().unwrap().into()
+        self.command("overlayctl")
+            .current_dir(&self.home)
+            .arg("-C")
+            .arg(&self.dir)
+            .args(args)
+            .output()
+            .unwrap()
+            .into()
     }
 
     #[track_caller]
@@ -308,7 +412,14 @@ impl Workspace {
 
     /// Runs a script as the agent `bot`.
     pub fn agent(&self, flags: &[&str], script: &str) -> Ran {
-        self.try_ctl(&[&["run", "--actor", "bot"], flags, &["--", "bash", "-c", script]].concat())
+        self.try_ctl(
+            &[
+                &["run", "--actor", "bot"],
+                flags,
+                &["--", "bash", "-c", script],
+            ]
+            .concat(),
+        )
     }
 
     pub fn is_mounted(&self) -> bool {
@@ -364,12 +475,21 @@ impl Workspace {
             .map(|(pid, _)| pid)
             .collect();
         daemons.sort_unstable();
-        daemons.into_iter().for_each(|pid| _ = kill(Pid::from_raw(pid), Signal::SIGKILL));
-        eventually("the mount dies", || nix::sys::statfs::statfs(&self.dir).is_err() || !self.is_mounted());
+        daemons
+            .into_iter()
+            .for_each(|pid| _ = kill(Pid::from_raw(pid), Signal::SIGKILL));
+        eventually("the mount dies", || {
+            nix::sys::statfs::statfs(&self.dir).is_err() || !self.is_mounted()
+        });
     }
 
     /// The ids of the steps in the log, newest first.
     pub fn steps(&self) -> Vec<String> {
-        self.json(&["log"]).as_array().unwrap().iter().map(|step| step["id"].as_str().unwrap().to_owned()).collect()
+        self.json(&["log"])
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|step| step["id"].as_str().unwrap().to_owned())
+            .collect()
     }
 }

@@ -15,10 +15,19 @@ pub fn traced(seed: u64, w: &Workspace, chaos: &mut Chaos, test: fn(&Workspace, 
 
 fn remember(w: &Workspace, chaos: &mut Chaos, instants: &mut Vec<(String, Tree)>) {
     instants.push((now(), w.tree()));
-    chaos.trace.push(format!("-- instant {} is {}", instants.len() - 1, instants[instants.len() - 1].0));
+    chaos.trace.push(format!(
+        "-- instant {} is {}",
+        instants.len() - 1,
+        instants[instants.len() - 1].0
+    ));
 }
 
-pub fn churn(w: &Workspace, chaos: &mut Chaos, instants: &mut Vec<(String, Tree)>, operations: usize) {
+pub fn churn(
+    w: &Workspace,
+    chaos: &mut Chaos,
+    instants: &mut Vec<(String, Tree)>,
+    operations: usize,
+) {
     for _ in 0..operations {
         chaos.step();
         remember(w, chaos, instants);

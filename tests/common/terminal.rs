@@ -10,7 +10,14 @@ pub struct Terminal<'a>(&'a Workspace);
 impl<'a> Terminal<'a> {
     pub fn open(ws: &'a Workspace) -> Self {
         let terminal = Self(ws);
-        let shell = ["env", "PS1=ready> ", "PAGER=", "bash", "--norc", "--noprofile"];
+        let shell = [
+            "env",
+            "PS1=ready> ",
+            "PAGER=",
+            "bash",
+            "--norc",
+            "--noprofile",
+        ];
         terminal.tmux(&[&["new-session", "-d", "-x", "90", "-y", "24"], &shell[..]].concat());
         terminal.shows("ready>");
         terminal
@@ -19,7 +26,9 @@ impl<'a> Terminal<'a> {
     #[track_caller]
     pub fn tmux(&self, args: &[&str]) -> String {
         let mut tmux = self.0.command("tmux");
-        tmux.args(["-u", "-f", "/dev/null", "-S"]).arg(self.0.scratch.join("tmux")).args(args);
+        tmux.args(["-u", "-f", "/dev/null", "-S"])
+            .arg(self.0.scratch.join("tmux"))
+            .args(args);
         Ran::from(tmux.output().unwrap()).exits(0).out
     }
 
@@ -30,7 +39,9 @@ impl<'a> Terminal<'a> {
     /// Types a command on a clear screen. When it ends, the screen shows its exit code as `exit=N`.
     pub fn start(&self, command: &str) {
         self.press(&["C-l"]);
-        eventually("the screen clears", || self.tmux(&["capture-pane", "-p"]).trim() == "ready>");
+        eventually("the screen clears", || {
+            self.tmux(&["capture-pane", "-p"]).trim() == "ready>"
+        });
         self.press(&["-l", &format!("{command}; echo exit=$?\n")]);
     }
 
@@ -42,7 +53,10 @@ impl<'a> Terminal<'a> {
             if screen.contains(text) {
                 return screen;
             }
-            assert!(began.elapsed() < super::stretched(Duration::from_secs(30)), "{text:?} is missing from:\n{screen}");
+            assert!(
+                began.elapsed() < super::stretched(Duration::from_secs(30)),
+                "{text:?} is missing from:\n{screen}"
+            );
             std::thread::sleep(Duration::from_millis(30));
         }
     }

@@ -33,12 +33,19 @@ fn xattrs(path: &Path) -> BTreeMap<String, Vec<u8>> {
         buffer[..len.max(0) as usize].to_vec()
     };
     // SAFETY: the path is NUL-terminated and the length is the buffer's.
-    let names = filled(&|buffer| unsafe { libc::llistxattr(path.as_ptr(), buffer.as_mut_ptr().cast(), buffer.len()) });
+    let names = filled(&|buffer| unsafe {
+        libc::llistxattr(path.as_ptr(), buffer.as_mut_ptr().cast(), buffer.len())
+    });
     let value = |name: &[u8]| {
         let name = CString::new(name).unwrap();
         // SAFETY: as above.
         filled(&|buffer| unsafe {
-            libc::lgetxattr(path.as_ptr(), name.as_ptr(), buffer.as_mut_ptr().cast(), buffer.len())
+            libc::lgetxattr(
+                path.as_ptr(),
+                name.as_ptr(),
+                buffer.as_mut_ptr().cast(),
+                buffer.len(),
+            )
         })
     };
     names
@@ -65,8 +72,14 @@ pub fn snapshot(root: &Path) -> Tree {
     let (mut tree, mut first_names) = (Tree::new(), HashMap::new());
     let mut queue = vec![PathBuf::new()];
     while let Some(name) = queue.pop() {
-        let path = if name.as_os_str().is_empty() { root.to_owned() } else { root.join(&name) };
-        let Ok(meta) = fs::symlink_metadata(&path) else { continue };
+        let path = if name.as_os_str().is_empty() {
+            root.to_owned()
+        } else {
+            root.join(&name)
+        };
+        let Ok(meta) = fs::symlink_metadata(&path) else {
+            continue;
+        };
         let mut item = Item {
             mode: format!("{:o}", meta.mode()),
             owner: (meta.uid(), meta.gid()),
@@ -75,14 +88,23 @@ pub fn snapshot(root: &Path) -> Tree {
             ..Item::default()
         };
         if meta.is_dir() {
-            let mut names: Vec<PathBuf> =
-                fs::read_dir(&path).into_iter().flatten().flatten().map(|entry| name.join(entry.file_name())).collect();
+            let mut names: Vec<PathBuf> = fs::read_dir(&path)
+                .into_iter()
+                .flatten()
+                .flatten()
+                .map(|entry| name.join(entry.file_name()))
+                .collect();
             names.sort();
             queue.extend(names);
         } else {
             item.size = meta.len() + meta.rdev();
-            item.links =
-                Some((meta.nlink(), first_names.entry((meta.dev(), meta.ino())).or_insert(name.clone()).clone()));
+            item.links = Some((
+                meta.nlink(),
+                first_names
+                    .entry((meta.dev(), meta.ino()))
+                    .or_insert(name.clone())
+                    .clone(),
+            ));
         }
         if let Some(file) = meta.is_file().then(|| File::open(&path).ok()).flatten() {
             read_contents(&file, &mut item);
@@ -94,12 +116,26 @@ pub fn snapshot(root: &Path) -> Tree {
 
 #[track_caller]
 pub fn assert_same(got: &Tree, wanted: &Tree, when: &str) {
-    let paths: std::collections::BTreeSet<&PathBuf> =
-        got.keys().chain(wanted.keys()).filter(|path| got.get(*path) != wanted.get(*path)).collect();
+    let paths: std::collections::BTreeSet<&PathBuf> = got
+        .keys()
+        .chain(wanted.keys())
+        .filter(|path| got.get(*path) != wanted.get(*path))
+        .collect();
     let lines: Vec<String> = paths
         .iter()
         .take(6)
-        .map(|path| format!("{path:?}\n     got {:?}\n  wanted {:?}", got.get(*path), wanted.get(*path)))
+        .map(|path| {
+            format!(
+                "{path:?}\n     got {:?}\n  wanted {:?}",
+                got.get(*path),
+                wanted.get(*path)
+            )
+        })
         .collect();
-    assert!(paths.is_empty(), "{when}, {} paths differ:\n{}", paths.len(), lines.join("\n"));
+    assert!(
+        paths.is_empty(),
+        "{when}, {} paths differ:\n{}",
+        paths.len(),
+        lines.join("\n")
+    );
 }

@@ -39,20 +39,30 @@ pub fn files(dir: &Path, prefix: &str) -> Vec<PathBuf> {
 /// This test's daemon processes with the given role. Unlike `status`, it does not wake the indexer.
 pub fn in_role(role: &str) -> Vec<Pid> {
     let has_role = |pid: &i32| {
-        fs::read_to_string(format!("/proc/{pid}/cmdline")).is_ok_and(|line| line.contains(&format!("--role\0{role}")))
+        fs::read_to_string(format!("/proc/{pid}/cmdline"))
+            .is_ok_and(|line| line.contains(&format!("--role\0{role}")))
     };
-    processes().into_iter().map(|(pid, _)| pid).filter(has_role).map(Pid::from_raw).collect()
+    processes()
+        .into_iter()
+        .map(|(pid, _)| pid)
+        .filter(has_role)
+        .map(Pid::from_raw)
+        .collect()
 }
 
 pub fn kill_worker() {
-    in_role("worker").into_iter().for_each(|pid| _ = kill(pid, Signal::SIGKILL));
+    in_role("worker")
+        .into_iter()
+        .for_each(|pid| _ = kill(pid, Signal::SIGKILL));
 }
 
 /// Kills the supervisor and all that it has started, and returns once they are gone.
 pub fn kill_daemon() {
     eventually("the daemon ends", || {
         let daemons = ["background", "worker", "finish"].map(in_role).concat();
-        daemons.iter().for_each(|&pid| _ = kill(pid, Signal::SIGKILL));
+        daemons
+            .iter()
+            .for_each(|&pid| _ = kill(pid, Signal::SIGKILL));
         daemons.is_empty()
     });
 }
@@ -74,7 +84,8 @@ pub struct Shim(File);
 
 impl Shim {
     pub fn load(w: &mut Workspace) -> Self {
-        let [source, library, knobs] = ["shim.c", "shim.so", "knobs"].map(|name| w.scratch.join(name));
+        let [source, library, knobs] =
+            ["shim.c", "shim.so", "knobs"].map(|name| w.scratch.join(name));
         fs::write(&source, include_str!("shim.c")).unwrap();
         assert!(
             w.command("cc")
@@ -86,13 +97,20 @@ impl Shim {
                 .success()
         );
         fs::write(&knobs, [0; 32]).unwrap();
-        let variables = [("LD_PRELOAD", &library), ("SHIM_KNOBS", &knobs), ("SHIM_STORE", &w.home.join(".local"))];
-        w.env.extend(variables.map(|(name, path)| (name.into(), path.to_str().unwrap().into())));
+        let variables = [
+            ("LD_PRELOAD", &library),
+            ("SHIM_KNOBS", &knobs),
+            ("SHIM_STORE", &w.home.join(".local")),
+        ];
+        w.env
+            .extend(variables.map(|(name, path)| (name.into(), path.to_str().unwrap().into())));
         Self(File::options().read(true).write(true).open(knobs).unwrap())
     }
 
     fn set(&self, knob: Knob, value: i64) {
-        self.0.write_all_at(&value.to_ne_bytes(), 8 * knob as u64).unwrap();
+        self.0
+            .write_all_at(&value.to_ne_bytes(), 8 * knob as u64)
+            .unwrap();
     }
 
     /// Fails the `nth` write, sync, rename or unlink in the store from now on.
@@ -116,7 +134,10 @@ impl Shim {
 
     pub fn set_clock_back(&self, seconds: i64) {
         self.set(Knob::SteppedBy, seconds);
-        self.set(Knob::SteppedAt, std::time::UNIX_EPOCH.elapsed().unwrap().as_nanos() as i64);
+        self.set(
+            Knob::SteppedAt,
+            std::time::UNIX_EPOCH.elapsed().unwrap().as_nanos() as i64,
+        );
         // The clock of files lags by up to a tick.
         std::thread::sleep(std::time::Duration::from_millis(20));
     }
@@ -129,13 +150,23 @@ pub struct Disk {
 
 impl Disk {
     pub fn new(w: &Workspace, name: &str) -> Self {
-        let disk = Self { root: w.scratch.join(name) };
+        let disk = Self {
+            root: w.scratch.join(name),
+        };
         disk.sh(w, r#"mkdir "$0"; truncate -s 64M "$0.img"; mkfs.ext4 -q -m 0 -b 4096 -I 256 "$0.img"; mount -o loop "$0.img" "$0""#);
         disk
     }
 
     fn sh(&self, w: &Workspace, script: &str) {
-        assert!(w.command("bash").current_dir("/").args(["-ec", script]).arg(&self.root).status().unwrap().success());
+        assert!(
+            w.command("bash")
+                .current_dir("/")
+                .args(["-ec", script])
+                .arg(&self.root)
+                .status()
+                .unwrap()
+                .success()
+        );
     }
 
     /// Moves the workspace, which is still empty, to this disk.
@@ -154,10 +185,16 @@ impl Disk {
 
     /// Takes every free block.
     pub fn fill(&self) {
-        let filler = File::options().append(true).create(true).open(self.root.join("filler")).unwrap();
+        let filler = File::options()
+            .append(true)
+            .create(true)
+            .open(self.root.join("filler"))
+            .unwrap();
         for len in [1 << 20, 4096, 4096] {
             self.sync();
-            let grow = || nix::fcntl::posix_fallocate(&filler, filler.metadata().unwrap().len() as i64, len);
+            let grow = || {
+                nix::fcntl::posix_fallocate(&filler, filler.metadata().unwrap().len() as i64, len)
+            };
             while grow().is_ok() {}
         }
     }
@@ -172,13 +209,22 @@ impl Disk {
         const SHUTDOWN: u32 = 0x8004_587d;
         const WITHOUT_FLUSHING: u32 = 2;
         let root = File::open(&self.root).unwrap();
-        assert_ne!(root.metadata().unwrap().dev(), w.scratch.metadata().unwrap().dev(), "not the test's own disk");
+        assert_ne!(
+            root.metadata().unwrap().dev(),
+            w.scratch.metadata().unwrap().dev(),
+            "not the test's own disk"
+        );
         // SAFETY: the call reads one `u32`.
-        assert_eq!(unsafe { libc::ioctl(root.as_raw_fd(), SHUTDOWN as _, &WITHOUT_FLUSHING) }, 0);
+        assert_eq!(
+            unsafe { libc::ioctl(root.as_raw_fd(), SHUTDOWN as _, &WITHOUT_FLUSHING) },
+            0
+        );
         drop(root);
         kill_daemon();
         _ = nix::mount::umount2(&w.dir, nix::mount::MntFlags::MNT_DETACH);
-        eventually("the disk is let go", || nix::mount::umount(&self.root).is_ok());
+        eventually("the disk is let go", || {
+            nix::mount::umount(&self.root).is_ok()
+        });
         self.sh(w, r#"mount -o loop "$0.img" "$0""#);
         reboot(w);
     }

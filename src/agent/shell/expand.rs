@@ -3,10 +3,12 @@
 use std::collections::HashMap;
 use std::path::PathBuf;
 
-use brush_parser::ast::{self, AndOr, Command, CommandPrefixOrSuffixItem as Item, CompoundListItem, Pipeline};
+use brush_parser::ast::{
+    self, AndOr, Command, CommandPrefixOrSuffixItem as Item, CompoundListItem, Pipeline,
+};
 use brush_parser::word::{
-    self, BraceExpressionMember, BraceExpressionOrText, Parameter, ParameterExpr, SubstringMatchKind, TildeExpr,
-    WordPiece, WordPieceWithSource,
+    self, BraceExpressionMember, BraceExpressionOrText, Parameter, ParameterExpr,
+    SubstringMatchKind, TildeExpr, WordPiece, WordPieceWithSource,
 };
 use brush_parser::{Parser, ParserOptions};
 
@@ -52,7 +54,11 @@ struct WordBuilder {
 impl WordBuilder {
     fn push(&mut self, text: &str, quoted: bool) {
         self.text.push_str(text);
-        self.pattern.push_str(&if quoted { glob::Pattern::escape(text) } else { text.to_owned() });
+        self.pattern.push_str(&if quoted {
+            glob::Pattern::escape(text)
+        } else {
+            text.to_owned()
+        });
         self.is_pattern |= !quoted && text.contains(['*', '?', '[']);
     }
 }
@@ -60,19 +66,27 @@ impl WordBuilder {
 fn braces(parts: &[BraceExpressionOrText]) -> Vec<String> {
     parts.iter().fold(vec![String::new()], |heads, part| {
         let member = |member: &BraceExpressionMember| match member {
-            BraceExpressionMember::NumberSequence { start, end, .. } => {
-                (*start.min(end)..=*start.max(end)).take(MOST_WORDS).map(|number| number.to_string()).collect()
-            }
-            BraceExpressionMember::CharSequence { start, end, .. } => {
-                (*start.min(end)..=*start.max(end)).take(MOST_WORDS).map(String::from).collect()
-            }
+            BraceExpressionMember::NumberSequence { start, end, .. } => (*start.min(end)
+                ..=*start.max(end))
+                .take(MOST_WORDS)
+                .map(|number| number.to_string())
+                .collect(),
+            BraceExpressionMember::CharSequence { start, end, .. } => (*start.min(end)
+                ..=*start.max(end))
+                .take(MOST_WORDS)
+                .map(String::from)
+                .collect(),
             BraceExpressionMember::Child(parts) => braces(parts),
         };
         let tails: Vec<String> = match part {
             BraceExpressionOrText::Text(text) => vec![text.clone()],
             BraceExpressionOrText::Expr(members) => members.iter().flat_map(member).collect(),
         };
-        heads.iter().flat_map(|head| tails.iter().map(move |tail| format!("{head}{tail}"))).take(MOST_WORDS).collect()
+        heads
+            .iter()
+            .flat_map(|head| tails.iter().map(move |tail| format!("{head}{tail}")))
+            .take(MOST_WORDS)
+            .collect()
     })
 }
 
@@ -81,7 +95,10 @@ impl ShellScope {
         if name == "PWD" {
             self.cwd.to_str().map(str::to_owned)
         } else {
-            self.variables.get(name).cloned().or_else(|| std::env::var(name).ok())
+            self.variables
+                .get(name)
+                .cloned()
+                .or_else(|| std::env::var(name).ok())
         }
     }
 
@@ -97,13 +114,18 @@ impl ShellScope {
         for word in alternatives.map_or_else(|| vec![word.to_owned()], |parts| braces(&parts)) {
             let draft = self.draft(&word, &mut expanded);
             let options = glob::MatchOptions {
-                require_literal_leading_dot: !draft.pattern.contains("/.") && !draft.pattern.starts_with('.'),
+                require_literal_leading_dot: !draft.pattern.contains("/.")
+                    && !draft.pattern.starts_with('.'),
                 ..glob::MatchOptions::new()
             };
             let anchored = if draft.pattern.starts_with('/') {
                 draft.pattern.clone()
             } else {
-                format!("{}/{}", glob::Pattern::escape(&self.cwd.to_string_lossy()), draft.pattern)
+                format!(
+                    "{}/{}",
+                    glob::Pattern::escape(&self.cwd.to_string_lossy()),
+                    draft.pattern
+                )
             };
             // Without `globstar`, two stars are as one.
             let matches = draft
@@ -120,7 +142,9 @@ impl ShellScope {
                 .collect();
             match () {
                 () if !matches.is_empty() => expanded.words.extend(matches),
-                () if draft.splits => expanded.words.extend(draft.text.split_whitespace().map(str::to_owned)),
+                () if draft.splits => expanded
+                    .words
+                    .extend(draft.text.split_whitespace().map(str::to_owned)),
                 () => expanded.words.push(draft.text),
             }
         }
@@ -131,7 +155,10 @@ impl ShellScope {
     pub fn expand_value(&self, word: &str) -> Expanded {
         let mut expanded = Expanded::default();
         let text = self.draft(word, &mut expanded).text;
-        Expanded { words: vec![text], ..expanded }
+        Expanded {
+            words: vec![text],
+            ..expanded
+        }
     }
 
     fn draft(&self, word: &str, expanded: &mut Expanded) -> WordBuilder {
@@ -143,32 +170,47 @@ impl ShellScope {
         draft
     }
 
-    fn pieces(&self, pieces: &[WordPieceWithSource], quoted: bool, draft: &mut WordBuilder, expanded: &mut Expanded) {
+    fn pieces(
+        &self,
+        pieces: &[WordPieceWithSource],
+        quoted: bool,
+        draft: &mut WordBuilder,
+        expanded: &mut Expanded,
+    ) {
         for piece in pieces {
             let known = match &piece.piece {
                 WordPiece::Text(text) => {
                     draft.push(text, quoted);
                     continue;
                 }
-                WordPiece::DoubleQuotedSequence(inner) | WordPiece::GettextDoubleQuotedSequence(inner) => {
+                WordPiece::DoubleQuotedSequence(inner)
+                | WordPiece::GettextDoubleQuotedSequence(inner) => {
                     self.pieces(inner, true, draft, expanded);
                     continue;
                 }
-                WordPiece::SingleQuotedText(text) | WordPiece::AnsiCQuotedText(text) => Some(text.clone()),
-                WordPiece::EscapeSequence(text) => Some(text.strip_prefix('\\').unwrap_or(text).to_owned()),
+                WordPiece::SingleQuotedText(text) | WordPiece::AnsiCQuotedText(text) => {
+                    Some(text.clone())
+                }
+                WordPiece::EscapeSequence(text) => {
+                    Some(text.strip_prefix('\\').unwrap_or(text).to_owned())
+                }
                 WordPiece::TildeExpansion(TildeExpr::Home) => self.variable("HOME"),
                 WordPiece::TildeExpansion(TildeExpr::WorkingDir) => self.variable("PWD"),
-                WordPiece::TildeExpansion(TildeExpr::UserHome(name)) => nix::unistd::User::from_name(name)
-                    .ok()
-                    .flatten()
-                    .and_then(|user| user.dir.to_str().map(str::to_owned)),
-                WordPiece::ParameterExpansion(expression) => {
-                    self.parameter(expression).inspect(|value| draft.splits |= !quoted && value.contains(' '))
+                WordPiece::TildeExpansion(TildeExpr::UserHome(name)) => {
+                    nix::unistd::User::from_name(name)
+                        .ok()
+                        .flatten()
+                        .and_then(|user| user.dir.to_str().map(str::to_owned))
                 }
-                WordPiece::CommandSubstitution(script) | WordPiece::BackquotedCommandSubstitution(script) => {
+                WordPiece::ParameterExpansion(expression) => self
+                    .parameter(expression)
+                    .inspect(|value| draft.splits |= !quoted && value.contains(' ')),
+                WordPiece::CommandSubstitution(script)
+                | WordPiece::BackquotedCommandSubstitution(script) => {
                     expanded.scripts.push(script.clone());
-                    of_substitution(script, self)
-                        .inspect(|value| draft.splits |= !quoted && value.contains(char::is_whitespace))
+                    of_substitution(script, self).inspect(|value| {
+                        draft.splits |= !quoted && value.contains(char::is_whitespace)
+                    })
                 }
                 _ => None,
             };
@@ -178,7 +220,10 @@ impl ShellScope {
                     | WordPiece::CommandSubstitution(_)
                     | WordPiece::BackquotedCommandSubstitution(_)
             );
-            expanded.added += known.as_ref().filter(|_| !is_literal).map_or(0, String::len);
+            expanded.added += known
+                .as_ref()
+                .filter(|_| !is_literal)
+                .map_or(0, String::len);
             let known = known.filter(|_| is_literal || expanded.added <= MOST_ADDED);
             expanded.is_opaque |= known.is_none();
             // An unknown part must not turn `$DIR/x` into `/x`.
@@ -197,37 +242,62 @@ impl ShellScope {
                 .filter(|it| !it.is_opaque)
                 .map(|it| it.words.concat())
         };
-        let trim = |parameter: &Parameter, pattern: &Option<String>, from_end: bool, largest: bool| {
-            let (value, pattern) = (value(parameter)?, glob::Pattern::new(&literal(pattern)?).ok()?);
-            // Each cut as what goes and what stays.
-            let mut cuts = (0..=value.len())
-                .filter_map(|at| value.split_at_checked(at))
-                .map(|(head, tail)| if from_end { (tail, head) } else { (head, tail) })
-                .filter(|(gone, _)| pattern.matches(gone));
-            let cut = if from_end == largest { cuts.next() } else { cuts.next_back() };
-            Some(cut.map_or(&*value, |(_, kept)| kept).to_owned())
-        };
+        let trim =
+            |parameter: &Parameter, pattern: &Option<String>, from_end: bool, largest: bool| {
+                let (value, pattern) = (
+                    value(parameter)?,
+                    glob::Pattern::new(&literal(pattern)?).ok()?,
+                );
+                // Each cut as what goes and what stays.
+                let mut cuts = (0..=value.len())
+                    .filter_map(|at| value.split_at_checked(at))
+                    .map(|(head, tail)| if from_end { (tail, head) } else { (head, tail) })
+                    .filter(|(gone, _)| pattern.matches(gone));
+                let cut = if from_end == largest {
+                    cuts.next()
+                } else {
+                    cuts.next_back()
+                };
+                Some(cut.map_or(&*value, |(_, kept)| kept).to_owned())
+            };
         match expression {
-            ParameterExpr::Parameter { parameter, indirect: false }
-            | ParameterExpr::IndicateErrorIfNullOrUnset { parameter, indirect: false, .. } => value(parameter),
-            ParameterExpr::UseDefaultValues { parameter, default_value, .. } => {
-                value(parameter).filter(|value| !value.is_empty()).or_else(|| literal(default_value))
+            ParameterExpr::Parameter {
+                parameter,
+                indirect: false,
             }
-            ParameterExpr::RemoveSmallestSuffixPattern { parameter, pattern, .. } => {
-                trim(parameter, pattern, true, false)
-            }
-            ParameterExpr::RemoveLargestSuffixPattern { parameter, pattern, .. } => {
-                trim(parameter, pattern, true, true)
-            }
-            ParameterExpr::RemoveSmallestPrefixPattern { parameter, pattern, .. } => {
-                trim(parameter, pattern, false, false)
-            }
-            ParameterExpr::RemoveLargestPrefixPattern { parameter, pattern, .. } => {
-                trim(parameter, pattern, false, true)
-            }
-            ParameterExpr::ReplaceSubstring { parameter, pattern, replacement, match_kind, .. } => {
-                let old =
-                    literal(&Some(pattern.clone())).filter(|old| !old.is_empty() && !old.contains(['*', '?', '[']))?;
+            | ParameterExpr::IndicateErrorIfNullOrUnset {
+                parameter,
+                indirect: false,
+                ..
+            } => value(parameter),
+            ParameterExpr::UseDefaultValues {
+                parameter,
+                default_value,
+                ..
+            } => value(parameter)
+                .filter(|value| !value.is_empty())
+                .or_else(|| literal(default_value)),
+            ParameterExpr::RemoveSmallestSuffixPattern {
+                parameter, pattern, ..
+            } => trim(parameter, pattern, true, false),
+            ParameterExpr::RemoveLargestSuffixPattern {
+                parameter, pattern, ..
+            } => trim(parameter, pattern, true, true),
+            ParameterExpr::RemoveSmallestPrefixPattern {
+                parameter, pattern, ..
+            } => trim(parameter, pattern, false, false),
+            ParameterExpr::RemoveLargestPrefixPattern {
+                parameter, pattern, ..
+            } => trim(parameter, pattern, false, true),
+            ParameterExpr::ReplaceSubstring {
+                parameter,
+                pattern,
+                replacement,
+                match_kind,
+                ..
+            } => {
+                let old = literal(&Some(pattern.clone()))
+                    .filter(|old| !old.is_empty() && !old.contains(['*', '?', '[']))?;
                 let (value, new) = (value(parameter)?, literal(replacement)?);
                 if value.matches(&old).count() * new.len() > MOST_ADDED {
                     return None;
@@ -235,12 +305,12 @@ impl ShellScope {
                 Some(match match_kind {
                     SubstringMatchKind::FirstOccurrence => value.replacen(&old, &new, 1),
                     SubstringMatchKind::Anywhere => value.replace(&old, &new),
-                    SubstringMatchKind::Prefix => {
-                        value.strip_prefix(&old).map_or(value.clone(), |rest| format!("{new}{rest}"))
-                    }
-                    SubstringMatchKind::Suffix => {
-                        value.strip_suffix(&old).map_or(value.clone(), |rest| format!("{rest}{new}"))
-                    }
+                    SubstringMatchKind::Prefix => value
+                        .strip_prefix(&old)
+                        .map_or(value.clone(), |rest| format!("{new}{rest}")),
+                    SubstringMatchKind::Suffix => value
+                        .strip_suffix(&old)
+                        .map_or(value.clone(), |rest| format!("{rest}{new}")),
                 })
             }
             _ => None,
@@ -254,32 +324,63 @@ pub fn parse(text: &str) -> Option<ast::Program> {
         *depth += i32::from(byte == b'(') - i32::from(byte == b')');
         Some(*depth)
     });
-    (depths.max() <= Some(12)).then(|| Parser::new(text.as_bytes(), &ParserOptions::default()).parse_program().ok())?
+    (depths.max() <= Some(12)).then(|| {
+        Parser::new(text.as_bytes(), &ParserOptions::default())
+            .parse_program()
+            .ok()
+    })?
 }
 
 /// The value of `$(script)`, if that is one such command, perhaps after a `cd`.
 fn of_substitution(script: &str, scope: &ShellScope) -> Option<String> {
     let program = parse(script)?;
-    let [list] = &program.complete_commands[..] else { return None };
-    let [CompoundListItem(chain, _)] = &list.0[..] else { return None };
+    let [list] = &program.complete_commands[..] else {
+        return None;
+    };
+    let [CompoundListItem(chain, _)] = &list.0[..] else {
+        return None;
+    };
     let call = match &chain.additional[..] {
         [] => plain_call(&chain.first, scope)?,
         [AndOr::And(then)] => {
-            let first = plain_call(&chain.first, scope).filter(|first| first.program() == "cd" && !first.is_opaque)?;
-            let cwd = scope.cwd.join(first.words[1..].last()?).canonicalize().ok()?;
-            plain_call(then, &ShellScope { cwd, ..scope.clone() })?
+            let first = plain_call(&chain.first, scope)
+                .filter(|first| first.program() == "cd" && !first.is_opaque)?;
+            let cwd = scope
+                .cwd
+                .join(first.words[1..].last()?)
+                .canonicalize()
+                .ok()?;
+            plain_call(
+                then,
+                &ShellScope {
+                    cwd,
+                    ..scope.clone()
+                },
+            )?
         }
         _ => return None,
     };
-    Some(output::of_command(&call, None)?.trim_end_matches('\n').to_owned())
+    Some(
+        output::of_command(&call, None)?
+            .trim_end_matches('\n')
+            .to_owned(),
+    )
 }
 
 /// A command that is only words.
 fn plain_call(pipeline: &Pipeline, scope: &ShellScope) -> Option<Invocation> {
-    let [Command::Simple(simple)] = &pipeline.seq[..] else { return None };
-    let mut call = Invocation { cwd: scope.cwd.clone(), ..Invocation::default() };
+    let [Command::Simple(simple)] = &pipeline.seq[..] else {
+        return None;
+    };
+    let mut call = Invocation {
+        cwd: scope.cwd.clone(),
+        ..Invocation::default()
+    };
     let name = Item::Word(simple.word_or_name.clone()?);
-    for item in [&name].into_iter().chain(simple.suffix.iter().flat_map(|suffix| &suffix.0)) {
+    for item in [&name]
+        .into_iter()
+        .chain(simple.suffix.iter().flat_map(|suffix| &suffix.0))
+    {
         let Item::Word(word) = item else { return None };
         let expanded = scope.expand(&word.value);
         call.is_opaque |= expanded.is_opaque;

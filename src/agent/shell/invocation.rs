@@ -35,8 +35,21 @@ const RUNNERS: &[(&[&str], &[&str])] = &[
     (&["yarn", "exec"], &[]),
     (&["yarn", "dlx"], &["-p", "--package"]),
     (&["bun", "x"], &["-p", "--package"]),
-    (&["uv", "run"], &["--with", "-p", "--python", "--project", "--extra", "--group"]),
-    (&["uv", "tool", "run"], &["--from", "--with", "-p", "--python"]),
+    (
+        &["uv", "run"],
+        &[
+            "--with",
+            "-p",
+            "--python",
+            "--project",
+            "--extra",
+            "--group",
+        ],
+    ),
+    (
+        &["uv", "tool", "run"],
+        &["--from", "--with", "-p", "--python"],
+    ),
     (&["pipx", "run"], &["--spec", "--python"]),
     (&["poetry", "run"], &[]),
     (&["pipenv", "run"], &[]),
@@ -59,14 +72,20 @@ pub struct Invocation {
 
 impl Invocation {
     pub fn program(&self) -> &str {
-        self.words.first().map_or("", |word| word.rsplit('/').next().unwrap_or(word))
+        self.words
+            .first()
+            .map_or("", |word| word.rsplit('/').next().unwrap_or(word))
     }
 
     /// Leaves the command that the wrappers and runners at its front would run.
     pub(super) fn unwrap(&mut self) {
         loop {
             let starts = |words: &[&str]| {
-                self.program() == words[0] && self.words.get(1..words.len()).is_some_and(|own| own == &words[1..])
+                self.program() == words[0]
+                    && self
+                        .words
+                        .get(1..words.len())
+                        .is_some_and(|own| own == &words[1..])
             };
             let wrapper = WRAPPERS
                 .iter()
@@ -76,13 +95,20 @@ impl Invocation {
                 .iter()
                 .find(|(words, _)| starts(words))
                 .map(|&(words, takes_value)| (words.len(), takes_value, 0));
-            let Some((mut at, takes_value, operands)) = wrapper.or(runner) else { return };
-            while let Some(word) = self.words.get(at).filter(|word| word.starts_with('-') || word.contains('=')) {
+            let Some((mut at, takes_value, operands)) = wrapper.or(runner) else {
+                return;
+            };
+            while let Some(word) = self
+                .words
+                .get(at)
+                .filter(|word| word.starts_with('-') || word.contains('='))
+            {
                 if runner.is_some() && ["-c", "--call"].contains(&&**word) {
                     self.words.splice(..=at, ["sh".into(), "-c".into()]);
                     return;
                 }
-                if let ("env", "-C", Some(dir)) = (self.program(), &**word, self.words.get(at + 1)) {
+                if let ("env", "-C", Some(dir)) = (self.program(), &**word, self.words.get(at + 1))
+                {
                     self.cwd.push(dir);
                 }
                 at += 1 + usize::from(takes_value.contains(&&**word));

@@ -8,7 +8,9 @@ const LONGEST_FILE: u64 = 256 << 10;
 
 /// The contents of a small regular file. A device or a pipe is never opened.
 pub fn text_file(path: &Path) -> Option<String> {
-    path.metadata().ok().filter(|meta| meta.is_file() && meta.len() <= LONGEST_FILE)?;
+    path.metadata()
+        .ok()
+        .filter(|meta| meta.is_file() && meta.len() <= LONGEST_FILE)?;
     std::fs::read_to_string(path).ok()
 }
 
@@ -24,15 +26,31 @@ pub fn of_command(call: &Invocation, input: Option<&str>) -> Option<String> {
         ("printf", [text]) => Some(text.replace(r"\n", "\n")),
         ("cat", []) => input.map(str::to_owned),
         ("cat", [file]) => text_file(&call.cwd.join(file)),
-        ("dirname", [path]) => {
-            line(Path::new(path).parent().map(|dir| if dir == Path::new("") { Path::new(".") } else { dir })?)
-        }
+        ("dirname", [path]) => line(Path::new(path).parent().map(|dir| {
+            if dir == Path::new("") {
+                Path::new(".")
+            } else {
+                dir
+            }
+        })?),
         ("basename", [path]) => line(Path::new(path).file_name()?.as_ref()),
-        ("basename", [path, suffix]) => line(Path::new(path).file_name()?.to_str()?.strip_suffix(suffix)?.as_ref()),
-        ("realpath", [path]) | ("readlink", ["-f", path]) => line(&call.cwd.join(path).canonicalize().ok()?),
-        ("git", ["rev-parse", "--show-toplevel"]) => {
-            line(call.cwd.canonicalize().ok()?.ancestors().find(|above| above.join(".git").exists())?)
+        ("basename", [path, suffix]) => line(
+            Path::new(path)
+                .file_name()?
+                .to_str()?
+                .strip_suffix(suffix)?
+                .as_ref(),
+        ),
+        ("realpath", [path]) | ("readlink", ["-f", path]) => {
+            line(&call.cwd.join(path).canonicalize().ok()?)
         }
+        ("git", ["rev-parse", "--show-toplevel"]) => line(
+            call.cwd
+                .canonicalize()
+                .ok()?
+                .ancestors()
+                .find(|above| above.join(".git").exists())?,
+        ),
         _ => None,
     }
 }

@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use brush_parser::ast::{
-    self, AndOr, AssignmentName, AssignmentValue, CommandPrefixOrSuffixItem as Item, CompoundCommand,
-    IoFileRedirectKind, IoFileRedirectTarget, IoRedirect,
+    self, AndOr, AssignmentName, AssignmentValue, CommandPrefixOrSuffixItem as Item,
+    CompoundCommand, IoFileRedirectKind, IoFileRedirectTarget, IoRedirect,
 };
 
 use super::expand::{LONGEST_VALUE, ShellScope, parse};
@@ -42,14 +42,24 @@ pub struct Script {
 
 pub fn read(text: &str, cwd: &Path) -> Script {
     let mut script = Script::default();
-    script.text(text, &mut ShellScope { cwd: cwd.to_owned(), variables: HashMap::new(), pushed: Vec::new() });
+    script.text(
+        text,
+        &mut ShellScope {
+            cwd: cwd.to_owned(),
+            variables: HashMap::new(),
+            pushed: Vec::new(),
+        },
+    );
     script
 }
 
 impl Script {
     /// The text that a file will have by now: the script may have written it itself.
     fn file(&self, path: &Path) -> Option<String> {
-        self.written.get(path).cloned().or_else(|| output::text_file(path))
+        self.written
+            .get(path)
+            .cloned()
+            .or_else(|| output::text_file(path))
     }
 
     fn nested(&mut self, read: impl FnOnce(&mut Self)) {
@@ -64,19 +74,24 @@ impl Script {
 
     fn text(&mut self, text: &str, scope: &mut ShellScope) {
         match parse(text) {
-            Some(program) => {
-                self.nested(|script| program.complete_commands.iter().for_each(|list| script.list(list, scope)))
-            }
+            Some(program) => self.nested(|script| {
+                program
+                    .complete_commands
+                    .iter()
+                    .for_each(|list| script.list(list, scope))
+            }),
             None => self.is_opaque = true,
         }
     }
 
     fn list(&mut self, list: &ast::CompoundList, scope: &mut ShellScope) {
         for ast::CompoundListItem(chain, _) in &list.0 {
-            for pipeline in [&chain.first]
-                .into_iter()
-                .chain(chain.additional.iter().map(|(AndOr::And(next) | AndOr::Or(next))| next))
-            {
+            for pipeline in [&chain.first].into_iter().chain(
+                chain
+                    .additional
+                    .iter()
+                    .map(|(AndOr::And(next) | AndOr::Or(next))| next),
+            ) {
                 match &pipeline.seq[..] {
                     [only] => self.command(only, scope),
                     several => {
@@ -107,7 +122,9 @@ impl Script {
                 self.compound(compound, scope);
             }
             ast::Command::Function(function) => {
-                _ = self.functions.insert(function.fname.value.clone(), function.body.0.clone())
+                _ = self
+                    .functions
+                    .insert(function.fname.value.clone(), function.body.0.clone())
             }
             ast::Command::ExtendedTest(..) => {}
         }
@@ -115,11 +132,19 @@ impl Script {
 
     fn compound(&mut self, compound: &CompoundCommand, scope: &mut ShellScope) {
         let lists: Vec<&ast::CompoundList> = match compound {
-            CompoundCommand::Subshell(subshell) => return self.list(&subshell.list, &mut scope.clone()),
-            CompoundCommand::Coprocess(coprocess) => return self.command(&coprocess.body, &mut scope.clone()),
+            CompoundCommand::Subshell(subshell) => {
+                return self.list(&subshell.list, &mut scope.clone());
+            }
+            CompoundCommand::Coprocess(coprocess) => {
+                return self.command(&coprocess.body, &mut scope.clone());
+            }
             CompoundCommand::ForClause(clause) => {
                 let mut values = Invocation::default();
-                clause.values.iter().flatten().for_each(|word| self.word(&word.value, scope, &mut values));
+                clause
+                    .values
+                    .iter()
+                    .flatten()
+                    .for_each(|word| self.word(&word.value, scope, &mut values));
                 if values.is_opaque || values.words.is_empty() {
                     scope.variables.remove(&clause.variable_name);
                     return self.list(&clause.body.list, scope);
@@ -132,10 +157,20 @@ impl Script {
             }
             CompoundCommand::BraceGroup(group) => vec![&group.list],
             CompoundCommand::ArithmeticForClause(clause) => vec![&clause.body.list],
-            CompoundCommand::CaseClause(clause) => clause.cases.iter().filter_map(|case| case.cmd.as_ref()).collect(),
+            CompoundCommand::CaseClause(clause) => clause
+                .cases
+                .iter()
+                .filter_map(|case| case.cmd.as_ref())
+                .collect(),
             CompoundCommand::IfClause(clause) => [&clause.condition, &clause.then]
                 .into_iter()
-                .chain(clause.elses.iter().flatten().flat_map(|other| other.condition.iter().chain([&other.body])))
+                .chain(
+                    clause
+                        .elses
+                        .iter()
+                        .flatten()
+                        .flat_map(|other| other.condition.iter().chain([&other.body])),
+                )
                 .collect(),
             CompoundCommand::WhileClause(clause) | CompoundCommand::UntilClause(clause) => {
                 vec![&clause.0, &clause.1.list]
@@ -147,42 +182,71 @@ impl Script {
 
     fn word(&mut self, word: &str, scope: &ShellScope, into: &mut Invocation) {
         let expanded = scope.expand(word);
-        expanded.scripts.iter().for_each(|text| self.text(text, &mut scope.clone()));
+        expanded
+            .scripts
+            .iter()
+            .for_each(|text| self.text(text, &mut scope.clone()));
         self.spent += expanded.words.iter().map(String::len).sum::<usize>();
         into.is_opaque |= expanded.is_opaque || self.spent > MOST_BYTES;
-        into.words.extend(expanded.words.into_iter().filter(|_| self.spent <= MOST_BYTES));
+        into.words.extend(
+            expanded
+                .words
+                .into_iter()
+                .filter(|_| self.spent <= MOST_BYTES),
+        );
     }
 
     fn redirect(&mut self, redirect: &IoRedirect, scope: &ShellScope, input: &mut String) {
         let word = match redirect {
             IoRedirect::HereDocument(_, here) => return input.push_str(&here.doc.value),
-            IoRedirect::HereString(_, word) => return input.push_str(&scope.expand_value(&word.value).words.concat()),
+            IoRedirect::HereString(_, word) => {
+                return input.push_str(&scope.expand_value(&word.value).words.concat());
+            }
             IoRedirect::File(_, _, IoFileRedirectTarget::ProcessSubstitution(_, subshell)) => {
                 return self.list(&subshell.list, &mut scope.clone());
             }
             IoRedirect::File(_, IoFileRedirectKind::Read, IoFileRedirectTarget::Filename(word)) => {
-                let file = scope.cwd.join(scope.expand_value(&word.value).words.concat());
+                let file = scope
+                    .cwd
+                    .join(scope.expand_value(&word.value).words.concat());
                 self.piped = self.file(&file);
                 return self.listed.push(file);
             }
-            IoRedirect::File(_, IoFileRedirectKind::Read | IoFileRedirectKind::DuplicateInput, _)
+            IoRedirect::File(
+                _,
+                IoFileRedirectKind::Read | IoFileRedirectKind::DuplicateInput,
+                _,
+            )
             | IoRedirect::File(_, _, IoFileRedirectTarget::Fd(_)) => return,
             IoRedirect::File(_, _, IoFileRedirectTarget::Duplicate(word))
                 if word.value.chars().all(|c| c.is_ascii_digit() || c == '-') =>
             {
                 return;
             }
-            IoRedirect::File(_, _, IoFileRedirectTarget::Filename(word) | IoFileRedirectTarget::Duplicate(word))
+            IoRedirect::File(
+                _,
+                _,
+                IoFileRedirectTarget::Filename(word) | IoFileRedirectTarget::Duplicate(word),
+            )
             | IoRedirect::OutputAndError(word, _) => word,
         };
         let mut target = Invocation::default();
         self.word(&word.value, scope, &mut target);
         self.is_opaque |= target.is_opaque;
-        self.redirected.extend(target.words.iter().filter(|_| !target.is_opaque).map(|file| scope.cwd.join(file)));
+        self.redirected.extend(
+            target
+                .words
+                .iter()
+                .filter(|_| !target.is_opaque)
+                .map(|file| scope.cwd.join(file)),
+        );
     }
 
     fn simple(&mut self, simple: &ast::SimpleCommand, scope: &mut ShellScope) {
-        let mut call = Invocation { cwd: scope.cwd.clone(), ..Invocation::default() };
+        let mut call = Invocation {
+            cwd: scope.cwd.clone(),
+            ..Invocation::default()
+        };
         let (piped, mut target) = (self.piped.take(), None);
         let name = simple.word_or_name.clone().map(Item::Word);
         for item in simple
@@ -199,10 +263,16 @@ impl Script {
                     self.redirect(redirect, scope, &mut call.input);
                     if let IoRedirect::File(None | Some(1), kind, _) = redirect {
                         let appends = matches!(kind, IoFileRedirectKind::Append);
-                        target = self.redirected.get(known).map(|file| (file.clone(), appends)).or(target);
+                        target = self
+                            .redirected
+                            .get(known)
+                            .map(|file| (file.clone(), appends))
+                            .or(target);
                     }
                 }
-                Item::ProcessSubstitution(_, subshell) => self.list(&subshell.list, &mut scope.clone()),
+                Item::ProcessSubstitution(_, subshell) => {
+                    self.list(&subshell.list, &mut scope.clone())
+                }
                 Item::AssignmentWord(assignment, word) => {
                     let (AssignmentName::VariableName(name), AssignmentValue::Scalar(value)) =
                         (&assignment.name, &assignment.value)
@@ -210,7 +280,10 @@ impl Script {
                         continue;
                     };
                     let value = scope.expand_value(&value.value);
-                    value.scripts.iter().for_each(|text| self.text(text, &mut scope.clone()));
+                    value
+                        .scripts
+                        .iter()
+                        .for_each(|text| self.text(text, &mut scope.clone()));
                     if !["", "export", "local", "declare", "readonly"].contains(&call.program()) {
                         // An argument such as dd's `of=~/x`.
                         call.is_opaque |= value.is_opaque;
@@ -227,14 +300,21 @@ impl Script {
                 }
             }
         }
-        let input = Some(call.input.clone()).filter(|here| !here.is_empty()).or(self.piped.take()).or(piped);
+        let input = Some(call.input.clone())
+            .filter(|here| !here.is_empty())
+            .or(self.piped.take())
+            .or(piped);
         let printed = output::of_command(&call, input.as_deref());
         if call.program() == "cat" {
-            self.listed.extend(call.words.iter().skip(1).map(|file| scope.cwd.join(file)));
+            self.listed
+                .extend(call.words.iter().skip(1).map(|file| scope.cwd.join(file)));
         }
         self.invoke(call, input, scope);
         if let Some(((file, appends), text)) = target.zip(printed.as_ref()) {
-            let start = appends.then(|| self.file(&file)).flatten().unwrap_or_default();
+            let start = appends
+                .then(|| self.file(&file))
+                .flatten()
+                .unwrap_or_default();
             self.spent += start.len() + text.len();
             self.written.insert(file, start + text);
         }
@@ -243,13 +323,20 @@ impl Script {
 
     /// The script in `package.json` that a call of npm, pnpm, yarn or bun runs, with its arguments.
     fn package_script(&self, call: &Invocation) -> Option<String> {
-        let words = call.words.iter().skip(1).filter(|_| ["npm", "pnpm", "yarn", "bun"].contains(&call.program()));
-        let mut words =
-            words.skip_while(|word| word.starts_with('-') || ["run", "run-script"].contains(&word.as_str()));
+        let words = call
+            .words
+            .iter()
+            .skip(1)
+            .filter(|_| ["npm", "pnpm", "yarn", "bun"].contains(&call.program()));
+        let mut words = words.skip_while(|word| {
+            word.starts_with('-') || ["run", "run-script"].contains(&word.as_str())
+        });
         let name = words.next()?;
-        let package: serde_json::Value = serde_json::from_str(&self.file(&call.cwd.join("package.json"))?).ok()?;
+        let package: serde_json::Value =
+            serde_json::from_str(&self.file(&call.cwd.join("package.json"))?).ok()?;
         let script = |prefix: &str| package["scripts"][format!("{prefix}{name}")].as_str();
-        let arguments = shlex::try_join(words.filter(|word| *word != "--").map(String::as_str)).ok()?;
+        let arguments =
+            shlex::try_join(words.filter(|word| *word != "--").map(String::as_str)).ok()?;
         Some(format!(
             "{}\n{} {arguments}\n{}",
             script("pre").unwrap_or_default(),
@@ -260,21 +347,43 @@ impl Script {
 
     fn invoke(&mut self, mut call: Invocation, input: Option<String>, scope: &mut ShellScope) {
         call.unwrap();
-        self.spent += call.words.iter().chain(scope.variables.values()).map(|word| word.len() + 64).sum::<usize>();
+        self.spent += call
+            .words
+            .iter()
+            .chain(scope.variables.values())
+            .map(|word| word.len() + 64)
+            .sum::<usize>();
         if let Some(text) = self.package_script(&call) {
-            self.text(&text, &mut ShellScope { cwd: call.cwd.clone(), ..scope.clone() });
+            self.text(
+                &text,
+                &mut ShellScope {
+                    cwd: call.cwd.clone(),
+                    ..scope.clone()
+                },
+            );
         }
         let program = call.program().to_owned();
-        let operand = call.words.iter().skip(1).position(|word| !word.starts_with('-')).map(|at| at + 1);
+        let operand = call
+            .words
+            .iter()
+            .skip(1)
+            .position(|word| !word.starts_with('-'))
+            .map(|at| at + 1);
         let with_arguments = |scope: &ShellScope, from: usize| {
             let mut inner = scope.clone();
             inner.variables.extend(
-                call.words.iter().skip(from).enumerate().map(|(number, word)| (number.to_string(), word.clone())),
+                call.words
+                    .iter()
+                    .skip(from)
+                    .enumerate()
+                    .map(|(number, word)| (number.to_string(), word.clone())),
             );
             inner
         };
-        let has_flag_c =
-            call.words.iter().any(|word| word.starts_with('-') && !word.starts_with("--") && word.contains('c'));
+        let has_flag_c = call
+            .words
+            .iter()
+            .any(|word| word.starts_with('-') && !word.starts_with("--") && word.contains('c'));
         match (&*program, operand) {
             ("", _) => {}
             ("cd" | "pushd" | "popd", _) => {
@@ -287,8 +396,12 @@ impl Script {
                     None => scope.variable("HOME").map(Into::into),
                 };
                 self.is_opaque |= call.is_opaque;
-                scope.pushed.extend((program == "pushd").then(|| scope.cwd.clone()));
-                scope.variables.insert("OLDPWD".into(), scope.cwd.to_string_lossy().into());
+                scope
+                    .pushed
+                    .extend((program == "pushd").then(|| scope.cwd.clone()));
+                scope
+                    .variables
+                    .insert("OLDPWD".into(), scope.cwd.to_string_lossy().into());
                 scope.cwd.extend(target);
             }
             ("eval", _) => self.text(&call.words[1..].join(" "), scope),
@@ -305,19 +418,30 @@ impl Script {
             }
             (name, _) => {
                 let is_run = SHELLS.contains(&name) || name == "source" || name == ".";
-                let interprets =
-                    INTERPRETERS.contains(&name.trim_end_matches(|c: char| c == '.' || c.is_ascii_digit()));
-                let at = if is_run || interprets { operand } else { call.words[0].contains('/').then_some(0) };
+                let interprets = INTERPRETERS
+                    .contains(&name.trim_end_matches(|c: char| c == '.' || c.is_ascii_digit()));
+                let at = if is_run || interprets {
+                    operand
+                } else {
+                    call.words[0].contains('/').then_some(0)
+                };
                 match at.and_then(|at| Some((at, self.file(&call.cwd.join(&call.words[at]))?))) {
                     Some((at, text)) if is_run || is_for_a_shell(&text) => {
                         self.text(&text, &mut with_arguments(scope, at))
                     }
                     file => {
                         let code = file.map(|(_, code)| code).or(input.filter(|_| interprets));
-                        let program = |input| Invocation { input, cwd: call.cwd.clone(), ..Invocation::default() };
+                        let program = |input| Invocation {
+                            input,
+                            cwd: call.cwd.clone(),
+                            ..Invocation::default()
+                        };
                         self.programs.extend(code.map(program));
                         self.programs.extend(embedded_program(&call));
-                        self.commands.push(Invocation { variables: scope.variables.clone(), ..call });
+                        self.commands.push(Invocation {
+                            variables: scope.variables.clone(),
+                            ..call
+                        });
                     }
                 }
             }
@@ -327,9 +451,18 @@ impl Script {
 
 /// The code that `awk` is given, or the variables of a makefile and the recipes of the targets that `make` is given.
 fn embedded_program(call: &Invocation) -> Option<Invocation> {
-    let option = |name: &str| call.words.iter().skip_while(|word| *word != name).nth(1).map(String::as_str);
+    let option = |name: &str| {
+        call.words
+            .iter()
+            .skip_while(|word| *word != name)
+            .nth(1)
+            .map(String::as_str)
+    };
     let (input, cwd) = match call.program() {
-        "awk" | "gawk" => (call.words.iter().find(|word| word.contains('{'))?.clone(), call.cwd.clone()),
+        "awk" | "gawk" => (
+            call.words.iter().find(|word| word.contains('{'))?.clone(),
+            call.cwd.clone(),
+        ),
         "make" => {
             let dir = call.cwd.join(option("-C").unwrap_or_default());
             let makefile = output::text_file(&dir.join(option("-f").unwrap_or("Makefile")))?;
@@ -339,18 +472,29 @@ fn embedded_program(call: &Invocation) -> Option<Invocation> {
                 if line.starts_with('\t') {
                     return is_run;
                 }
-                is_run = line.split_once(':').is_some_and(|(targets, _)| targets.split_whitespace().any(is_asked_for));
+                is_run = line
+                    .split_once(':')
+                    .is_some_and(|(targets, _)| targets.split_whitespace().any(is_asked_for));
                 line.contains('=')
             });
             (lines.collect::<Vec<_>>().join("\n"), dir)
         }
         _ => return None,
     };
-    Some(Invocation { input, cwd, ..Invocation::default() })
+    Some(Invocation {
+        input,
+        cwd,
+        ..Invocation::default()
+    })
 }
 
 /// Whether the first line of `text` says that it is a shell script.
 fn is_for_a_shell(text: &str) -> bool {
-    let interpreter = text.strip_prefix("#!").and_then(|rest| rest.lines().next()).unwrap_or_default();
-    interpreter.split([' ', '/']).any(|word| SHELLS.contains(&word))
+    let interpreter = text
+        .strip_prefix("#!")
+        .and_then(|rest| rest.lines().next())
+        .unwrap_or_default();
+    interpreter
+        .split([' ', '/'])
+        .any(|word| SHELLS.contains(&word))
 }

@@ -21,15 +21,22 @@ impl History {
 
     /// The beginning of a range of steps, for which a time before history means all of them.
     pub fn resolve_since(&self, text: &str) -> Result<Instant> {
-        self.resolve(text).or_else(|err| match parse(text, &Timestamp::now().zoned()) {
-            Ok(When::Time { time, .. } | When::Age(time)) if time < self.base.start.time => Ok(self.base.start),
-            _ => Err(err),
-        })
+        self.resolve(text)
+            .or_else(|err| match parse(text, &Timestamp::now().zoned()) {
+                Ok(When::Time { time, .. } | When::Age(time)) if time < self.base.start.time => {
+                    Ok(self.base.start)
+                }
+                _ => Err(err),
+            })
     }
 
     /// For an instant from an earlier snapshot: a collection may have run since.
     pub fn check_has(&self, at: Instant) -> Result<()> {
-        if at.seq < self.base.keep_start.seq { Err(too_early(at.time, self.base.keep_start)) } else { Ok(()) }
+        if at.seq < self.base.keep_start.seq {
+            Err(too_early(at.time, self.base.keep_start))
+        } else {
+            Ok(())
+        }
     }
 
     /// Whether `text` is an age that reaches back before `start`.
@@ -42,18 +49,31 @@ impl History {
     pub fn resolve_from(&self, text: &str, start: Instant) -> Result<Instant> {
         // A name that one release accepts for a checkpoint may be a time to a later one.
         if let Some(at) = self.index.checkpoint(text)? {
-            return if at.seq < start.seq { Err(too_early(at.time, start)) } else { Ok(at) };
+            return if at.seq < start.seq {
+                Err(too_early(at.time, start))
+            } else {
+                Ok(at)
+            };
         }
         let at = match parse(text, &Timestamp::now().zoned()) {
             Ok(When::Start) => start,
-            Ok(When::Now) => Instant { seq: self.index.progress()?.last.seq, time: Timestamp::now() },
+            Ok(When::Now) => Instant {
+                seq: self.index.progress()?.last.seq,
+                time: Timestamp::now(),
+            },
             Ok(When::Step(id)) => self.bounds(&self.step(id)?)?.0,
             Ok(When::Time { time, precision }) => self.at_time(time, precision, start)?,
             Ok(When::Age(time)) => self.at_time(time, Duration::ZERO, start)?,
             Err(Spelling::Wrong(cause)) => return Err(HistoryError::BadTime { cause }.into()),
-            Err(Spelling::Unknown) => return Err(HistoryError::UnknownTime { text: text.into() }.into()),
+            Err(Spelling::Unknown) => {
+                return Err(HistoryError::UnknownTime { text: text.into() }.into());
+            }
         };
-        if at.seq < start.seq { Err(too_early(at.time, start)) } else { Ok(at) }
+        if at.seq < start.seq {
+            Err(too_early(at.time, start))
+        } else {
+            Ok(at)
+        }
     }
 
     fn at_time(&self, time: Timestamp, precision: Duration, start: Instant) -> Result<Instant> {
@@ -61,10 +81,16 @@ impl History {
         let (mut candidates, mut earlier) = (Vec::new(), None);
         for era in eras.iter().filter(|era| era.start.time <= time) {
             let at = self.index.instant_in(era, time)?;
-            let neighbours =
-                [self.index.entry_up_to(at.seq)?, self.index.entry_after(at.seq)?.filter(|entry| entry.seq <= era.end)];
-            let is_near =
-                neighbours.iter().flatten().any(|entry| entry.time.0.abs_diff(time.0) < NEAR.as_nanos() as u64);
+            let neighbours = [
+                self.index.entry_up_to(at.seq)?,
+                self.index
+                    .entry_after(at.seq)?
+                    .filter(|entry| entry.seq <= era.end),
+            ];
+            let is_near = neighbours
+                .iter()
+                .flatten()
+                .any(|entry| entry.time.0.abs_diff(time.0) < NEAR.as_nanos() as u64);
             let is_current = era.end == Seq::END;
             if (is_current && time <= Timestamp::now()) || (!is_current && is_near) {
                 candidates.push(at);
@@ -76,26 +102,41 @@ impl History {
         candidates.dedup_by_key(|at| at.seq);
         let at = match (&candidates[..], earlier) {
             (&[at], _) | (&[], Some(at)) => at,
-            ([], None) if time > Timestamp::now() => return Err(HistoryError::InFuture { time }.into()),
+            ([], None) if time > Timestamp::now() => {
+                return Err(HistoryError::InFuture { time }.into());
+            }
             // `date`, run just after mounting, gives a second that began before history did.
             ([], None) if start.time.minus(precision) < time => return Ok(start),
             ([], None) => return Err(too_early(time, start)),
             _ => return Err(HistoryError::ShownTwice { time }.into()),
         };
         if at.time < start.time && eras.len() == 1 {
-            return if start.time.minus(precision) < time { Ok(start) } else { Err(too_early(time, start)) };
+            return if start.time.minus(precision) < time {
+                Ok(start)
+            } else {
+                Err(too_early(time, start))
+            };
         }
         match self.base.thinned.iter().find(|(from, to)| {
-            from.time < time && time < to.time && (from.seq.previous()..=to.seq).contains(&at.seq.max(from.seq))
+            from.time < time
+                && time < to.time
+                && (from.seq.previous()..=to.seq).contains(&at.seq.max(from.seq))
         }) {
-            Some((from, to)) => {
-                Err(HistoryError::Thinned { time, from: from.time.exact(), to: to.time.exact() }.into())
+            Some((from, to)) => Err(HistoryError::Thinned {
+                time,
+                from: from.time.exact(),
+                to: to.time.exact(),
             }
+            .into()),
             None => Ok(at),
         }
     }
 }
 
 fn too_early(time: Timestamp, start: Instant) -> Error {
-    HistoryError::BeforeHistory { time, start: start.time }.into()
+    HistoryError::BeforeHistory {
+        time,
+        start: start.time,
+    }
+    .into()
 }

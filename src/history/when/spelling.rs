@@ -26,7 +26,15 @@ const MONTHS: [&str; 12] = [
     "november",
     "december",
 ];
-const WEEKDAYS: [&str; 7] = ["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"];
+const WEEKDAYS: [&str; 7] = [
+    "monday",
+    "tuesday",
+    "wednesday",
+    "thursday",
+    "friday",
+    "saturday",
+    "sunday",
+];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum When {
@@ -55,7 +63,10 @@ fn wrong<T>(cause: String) -> Result<T, Spelling> {
 }
 
 fn instant(nanos: i128, precision: Duration) -> When {
-    When::Time { time: Timestamp::saturating(nanos), precision }
+    When::Time {
+        time: Timestamp::saturating(nanos),
+        precision,
+    }
 }
 
 pub fn parse(text: &str, now: &ZonedDateTime) -> Result<When, Spelling> {
@@ -75,26 +86,45 @@ pub fn parse(text: &str, now: &ZonedDateTime) -> Result<When, Spelling> {
     if let Some(when) = unix_seconds(text) {
         return when;
     }
-    let precision = if text.contains(['.', ',']) && !text.contains(", ") { Duration::ZERO } else { SECOND };
+    let precision = if text.contains(['.', ',']) && !text.contains(", ") {
+        Duration::ZERO
+    } else {
+        SECOND
+    };
     if let Some(exact) = text.parse::<jiff::Timestamp>().ok().or_else(|| {
-        jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(text).ok().filter(|_| text.contains(['+', '-']))
+        jiff::fmt::rfc2822::DateTimeParser::new()
+            .parse_timestamp(text)
+            .ok()
+            .filter(|_| text.contains(['+', '-']))
     }) {
         return Ok(instant(exact.as_nanosecond(), precision));
     }
-    let age = lower.strip_suffix("ago").or(lower.strip_prefix('-')).or((!lower.contains(':')).then_some(&*lower));
+    let age = lower
+        .strip_suffix("ago")
+        .or(lower.strip_prefix('-'))
+        .or((!lower.contains(':')).then_some(&*lower));
     if let Some(age) = age.and_then(|age| parse_span(age).ok()) {
         if may_be_months(text) {
             return wrong(months_or_minutes(text));
         }
-        return Ok(When::Age(Timestamp::saturating(now.timestamp().as_nanosecond() - age.as_nanos() as i128)));
+        return Ok(When::Age(Timestamp::saturating(
+            now.timestamp().as_nanosecond() - age.as_nanos() as i128,
+        )));
     }
-    Words::read(&lower).ok_or(Spelling::Unknown)?.instant(text, now)
+    Words::read(&lower)
+        .ok_or(Spelling::Unknown)?
+        .instant(text, now)
 }
 
 fn unix_seconds(text: &str) -> Option<Result<When, Spelling>> {
     let number = text.strip_prefix('@').unwrap_or(text);
     let (whole, fraction) = number.split_once(['.', ',']).unwrap_or((number, ""));
-    if whole.is_empty() || !whole.bytes().chain(fraction.bytes()).all(|byte| byte.is_ascii_digit()) {
+    if whole.is_empty()
+        || !whole
+            .bytes()
+            .chain(fraction.bytes())
+            .all(|byte| byte.is_ascii_digit())
+    {
         return None;
     }
     if whole.len() < 9 && number == text {
@@ -106,7 +136,14 @@ fn unix_seconds(text: &str) -> Option<Result<When, Spelling>> {
         return Some(wrong(format!("{text} is too large for seconds since 1970")));
     }
     let nanos = format!("{whole}{fraction:0<9.9}").parse().ok()?;
-    Some(Ok(instant(nanos, if fraction.is_empty() { SECOND } else { Duration::ZERO })))
+    Some(Ok(instant(
+        nanos,
+        if fraction.is_empty() {
+            SECOND
+        } else {
+            Duration::ZERO
+        },
+    )))
 }
 
 /// The parts of a date and time, in whatever order `date`, git or a person gives them.
@@ -128,14 +165,23 @@ fn set<T>(slot: &mut Option<T>, value: T) -> Option<()> {
 }
 
 fn name_in(names: &[&str], word: &str) -> Option<usize> {
-    names.iter().position(|name| word.len() >= 3 && name.starts_with(word))
+    names
+        .iter()
+        .position(|name| word.len() >= 3 && name.starts_with(word))
 }
 
 fn offset(word: &str) -> Option<Offset> {
-    let sign = [("+", 1), ("-", -1)].into_iter().find(|(sign, _)| word.starts_with(sign))?.1;
+    let sign = [("+", 1), ("-", -1)]
+        .into_iter()
+        .find(|(sign, _)| word.starts_with(sign))?
+        .1;
     let digits = word[1..].replace(':', "");
     let number: i32 = digits.parse::<u16>().ok()?.into();
-    let (hours, minutes) = if digits.len() <= 2 { (number, 0) } else { (number / 100, number % 100) };
+    let (hours, minutes) = if digits.len() <= 2 {
+        (number, 0)
+    } else {
+        (number / 100, number % 100)
+    };
     Offset::from_seconds(sign * (hours * 3600 + minutes * 60)).ok()
 }
 
@@ -144,14 +190,28 @@ impl Words {
         let mut words = Self::default();
         // The T of `2026-12-25T14:03` parts two words.
         let is_iso = text.as_bytes().get(10) == Some(&b't') && text.as_bytes()[4] == b'-';
-        let text = if is_iso { text.replacen('t', " ", 1) } else { text.replace(", ", " ") };
-        let parts: Vec<&str> = text.split_whitespace().filter(|word| *word != "at").collect();
+        let text = if is_iso {
+            text.replacen('t', " ", 1)
+        } else {
+            text.replace(", ", " ")
+        };
+        let parts: Vec<&str> = text
+            .split_whitespace()
+            .filter(|word| *word != "at")
+            .collect();
         for (at, &word) in parts.iter().enumerate() {
-            let half =
-                word.strip_suffix("am").map(|rest| (rest, false)).or(word.strip_suffix("pm").map(|rest| (rest, true)));
-            let half = half.filter(|(rest, _)| rest.bytes().all(|byte| byte.is_ascii_digit() || byte == b':'));
+            let half = word
+                .strip_suffix("am")
+                .map(|rest| (rest, false))
+                .or(word.strip_suffix("pm").map(|rest| (rest, true)));
+            let half = half.filter(|(rest, _)| {
+                rest.bytes()
+                    .all(|byte| byte.is_ascii_digit() || byte == b':')
+            });
             let word = half.map_or(word, |(rest, _)| rest);
-            half.map_or(Some(()), |(_, afternoon)| set(&mut words.afternoon, afternoon))?;
+            half.map_or(Some(()), |(_, afternoon)| {
+                set(&mut words.afternoon, afternoon)
+            })?;
             let numeric = word.starts_with(|c: char| c.is_ascii_digit());
             let is_hour = half.is_some() || matches!(parts.get(at + 1), Some(&"am" | &"pm"));
             match word {
@@ -159,10 +219,18 @@ impl Words {
                 "today" | "yesterday" => set(&mut words.days_ago, i32::from(word == "yesterday"))?,
                 "utc" | "gmt" | "z" => set(&mut words.offset, Offset::UTC)?,
                 _ if numeric && (word.contains(':') || is_hour) => {
-                    let (clock, zone) = word.split_at(word.find(['+', '-', 'z']).unwrap_or(word.len()));
+                    let (clock, zone) =
+                        word.split_at(word.find(['+', '-', 'z']).unwrap_or(word.len()));
                     set(&mut words.clock, clock.replace(',', "."))?;
                     if !zone.is_empty() {
-                        set(&mut words.offset, if zone == "z" { Offset::UTC } else { offset(zone)? })?;
+                        set(
+                            &mut words.offset,
+                            if zone == "z" {
+                                Offset::UTC
+                            } else {
+                                offset(zone)?
+                            },
+                        )?;
                     }
                 }
                 _ if numeric && word.contains(['-', '/']) => set(&mut words.date, word.to_owned())?,
@@ -183,30 +251,43 @@ impl Words {
                 },
             }
         }
-        let names_day = [words.date.is_some(), words.days_ago.is_some(), words.month.is_some()]
-            .into_iter()
-            .filter(|&named| named)
-            .count();
+        let names_day = [
+            words.date.is_some(),
+            words.days_ago.is_some(),
+            words.month.is_some(),
+        ]
+        .into_iter()
+        .filter(|&named| named)
+        .count();
         let is_date = words.date.as_ref().is_none_or(|date| {
-            date.bytes().all(|byte| byte.is_ascii_digit() || b"-/".contains(&byte))
+            date.bytes()
+                .all(|byte| byte.is_ascii_digit() || b"-/".contains(&byte))
                 && date.split(['-', '/']).count() == 3
         });
         let parts_fit = words.month.is_some() == words.day.is_some()
             && (words.year.is_none() || words.month.is_some())
             && (words.afternoon.is_none() || words.clock.is_some());
-        (names_day <= 1 && (names_day == 1 || words.clock.is_some()) && is_date && parts_fit).then_some(words)
+        (names_day <= 1 && (names_day == 1 || words.clock.is_some()) && is_date && parts_fit)
+            .then_some(words)
     }
 
     fn day(&self, now: &ZonedDateTime) -> Option<Date> {
         match (&self.date, self.month.zip(self.day)) {
             (Some(date), _) => Date::strptime("%Y-%m-%d", date.replace('/', "-")).ok(),
-            (None, Some((month, day))) => Date::new(self.year.unwrap_or(now.year()), month, day).ok(),
-            (None, None) => now.date().checked_sub(jiff::Span::new().days(self.days_ago.unwrap_or(0))).ok(),
+            (None, Some((month, day))) => {
+                Date::new(self.year.unwrap_or(now.year()), month, day).ok()
+            }
+            (None, None) => now
+                .date()
+                .checked_sub(jiff::Span::new().days(self.days_ago.unwrap_or(0)))
+                .ok(),
         }
     }
 
     fn time(&self) -> Option<(Time, Duration)> {
-        let Some(clock) = &self.clock else { return Some((Time::midnight(), 86_400 * SECOND)) };
+        let Some(clock) = &self.clock else {
+            return Some((Time::midnight(), 86_400 * SECOND));
+        };
         let (whole, fraction) = clock.split_once('.').unwrap_or((clock, ""));
         let fields = whole
             .split(':')
@@ -214,7 +295,10 @@ impl Words {
             .collect::<Option<Vec<_>>>()
             .filter(|fields| fields.len() <= 3 && (fraction.is_empty() || fields.len() == 3))?;
         let hour = match self.afternoon {
-            Some(afternoon) => Some(fields[0]).filter(|hour| (1..=12).contains(hour))? % 12 + 12 * i8::from(afternoon),
+            Some(afternoon) => {
+                Some(fields[0]).filter(|hour| (1..=12).contains(hour))? % 12
+                    + 12 * i8::from(afternoon)
+            }
             None => fields[0],
         };
         let time = Time::new(
@@ -224,16 +308,31 @@ impl Words {
             format!("{fraction:0<9.9}").parse().ok()?,
         )
         .ok()?;
-        Some((time, if fraction.is_empty() { SECOND * 60u32.pow(3 - fields.len() as u32) } else { Duration::ZERO }))
+        Some((
+            time,
+            if fraction.is_empty() {
+                SECOND * 60u32.pow(3 - fields.len() as u32)
+            } else {
+                Duration::ZERO
+            },
+        ))
     }
 
     fn instant(&self, text: &str, now: &ZonedDateTime) -> Result<When, Spelling> {
         let text = escape(text);
-        if self.date.as_ref().is_some_and(|date| date.find(['-', '/']) != Some(4)) {
-            return wrong(format!("{text} is ambiguous: write the year first, as in 2026-12-25"));
+        if self
+            .date
+            .as_ref()
+            .is_some_and(|date| date.find(['-', '/']) != Some(4))
+        {
+            return wrong(format!(
+                "{text} is ambiguous: write the year first, as in 2026-12-25"
+            ));
         }
         if self.days_ago.is_some() && self.clock.is_none() {
-            return wrong(format!("{text} is a whole day: add a time, as in \"{text} 17:00\""));
+            return wrong(format!(
+                "{text} is a whole day: add a time, as in \"{text} 17:00\""
+            ));
         }
         let Some((day, (time, precision))) = self.day(now).zip(self.time()) else {
             return wrong(format!("there is no such date or time as {text}"));
@@ -243,13 +342,21 @@ impl Words {
             (Some(offset), _) | (None, AmbiguousOffset::Unambiguous { offset }) => vec![offset],
             (None, AmbiguousOffset::Fold { before, after }) => vec![before, after],
             (None, AmbiguousOffset::Gap { .. }) => {
-                return wrong(format!("{text} did not exist here: the clocks went forward"));
+                return wrong(format!(
+                    "{text} did not exist here: the clocks went forward"
+                ));
             }
         };
         let named = |instant: &jiff::Timestamp| {
-            self.zone.as_ref().is_none_or(|name| zone.to_offset_info(*instant).abbreviation() == name)
+            self.zone
+                .as_ref()
+                .is_none_or(|name| zone.to_offset_info(*instant).abbreviation() == name)
         };
-        match offsets.iter().filter_map(|offset| offset.to_timestamp(civil).ok()).filter(named).collect::<Vec<_>>()[..]
+        match offsets
+            .iter()
+            .filter_map(|offset| offset.to_timestamp(civil).ok())
+            .filter(named)
+            .collect::<Vec<_>>()[..]
         {
             [only] => Ok(instant(only.as_nanosecond(), precision)),
             [] => wrong(format!(
@@ -268,7 +375,10 @@ mod tests {
     use super::*;
 
     const GOOD: &[(&str, &str)] = &[
-        ("2026-12-25T13:03:07.123456789Z", "2026-12-25T13:03:07.123456789Z"),
+        (
+            "2026-12-25T13:03:07.123456789Z",
+            "2026-12-25T13:03:07.123456789Z",
+        ),
         ("2026-12-25T14:03:07,5+01:00", "2026-12-25T13:03:07.5Z"),
         ("2026-12-25 14:03:07.250 +01:00", "2026-12-25T13:03:07.25Z"),
         ("2026-12-25 14:03", "2026-12-25T13:03:00Z"),
@@ -295,7 +405,10 @@ mod tests {
 
     fn now() -> ZonedDateTime {
         let berlin = jiff::tz::TimeZone::posix("CET-1CEST,M3.5.0,M10.5.0/3").unwrap();
-        "2026-12-25T15:00:00Z".parse::<jiff::Timestamp>().unwrap().to_zoned_datetime(berlin)
+        "2026-12-25T15:00:00Z"
+            .parse::<jiff::Timestamp>()
+            .unwrap()
+            .to_zoned_datetime(berlin)
     }
 
     #[test]
@@ -304,7 +417,11 @@ mod tests {
             let Ok(When::Time { time, .. } | When::Age(time)) = parse(text, &now()) else {
                 panic!("{text}: {:?}", parse(text, &now()))
             };
-            assert_eq!(i128::from(time.0), wanted.parse::<jiff::Timestamp>().unwrap().as_nanosecond(), "{text}");
+            assert_eq!(
+                i128::from(time.0),
+                wanted.parse::<jiff::Timestamp>().unwrap().as_nanosecond(),
+                "{text}"
+            );
         }
         assert_eq!(parse("s42", &now()), Ok(When::Step(StepId(42))));
     }
@@ -334,7 +451,17 @@ mod tests {
 
     #[test]
     fn names_are_left_for_checkpoints() {
-        for name in ["banana", "before-refactor", "v1.2", "may", "monday", "spam", "2-fix", "step 3", "s"] {
+        for name in [
+            "banana",
+            "before-refactor",
+            "v1.2",
+            "may",
+            "monday",
+            "spam",
+            "2-fix",
+            "step 3",
+            "s",
+        ] {
             assert_eq!(parse(name, &now()), Err(Spelling::Unknown), "{name}");
         }
     }

@@ -38,16 +38,24 @@ pub struct MemoryTree {
 
 impl Tables {
     fn at(&mut self, path: &RelPath) -> io::Result<&mut MemoryInode> {
-        self.names.get(path).and_then(|ino| self.inodes.get_mut(ino)).ok_or_else(|| errno(libc::ENOENT))
+        self.names
+            .get(path)
+            .and_then(|ino| self.inodes.get_mut(ino))
+            .ok_or_else(|| errno(libc::ENOENT))
     }
 
     fn children(&self, dir: &RelPath) -> impl Iterator<Item = &RelPath> {
-        self.names.keys().filter(move |path| !path.is_root() && path.parent() == *dir)
+        self.names
+            .keys()
+            .filter(move |path| !path.is_root() && path.parent() == *dir)
     }
 
     fn add(&mut self, path: &RelPath, mode: u32, bytes: Vec<u8>) {
         let (ino, now) = (Ino(self.inodes.len() as u64 + 1), Timestamp::now());
-        let (uid, gid) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+        let (uid, gid) = (
+            rustix::process::geteuid().as_raw(),
+            rustix::process::getegid().as_raw(),
+        );
         let size = bytes.len() as u64;
         let meta = Meta {
             ino,
@@ -69,7 +77,11 @@ impl Tables {
         if !self.at(&path.parent())?.meta.is_dir() {
             return Err(errno(libc::ENOTDIR));
         }
-        if self.names.contains_key(path) { Err(errno(libc::EEXIST)) } else { Ok(()) }
+        if self.names.contains_key(path) {
+            Err(errno(libc::EEXIST))
+        } else {
+            Ok(())
+        }
     }
 
     /// The record of a change that is about to be made to what is at `path`.
@@ -80,7 +92,10 @@ impl Tables {
         if meta.kind() == Kind::Symlink {
             change.link = Some(bytes);
         } else if meta.size > 0 && matches!(change.op, Op::Data | Op::Removed) {
-            change.saved = Some(Saved { range: 0..meta.size, body: Body::Inline(vec![Extent { offset: 0, bytes }]) });
+            change.saved = Some(Saved {
+                range: 0..meta.size,
+                body: Body::Inline(vec![Extent { offset: 0, bytes }]),
+            });
         }
         Ok(change)
     }
@@ -90,7 +105,10 @@ impl MemoryTree {
     pub fn new(store: Arc<Store>) -> Self {
         let mut tables = Tables::default();
         tables.add(&RelPath::root(), libc::S_IFDIR | 0o755, Vec::new());
-        Self { tables: Arc::new(tables.into()), store }
+        Self {
+            tables: Arc::new(tables.into()),
+            store,
+        }
     }
 
     pub fn act_as(&self, author: Author) {
@@ -99,19 +117,41 @@ impl MemoryTree {
 
     pub fn snapshot(&self) -> Snapshot {
         let Tables { names, inodes, .. } = &*self.tables.lock();
-        let first_name = |ino: &Ino| names.iter().find(|(_, other)| *other == ino).unwrap().0.clone();
-        let describe = |ino: &Ino| (inodes[ino].meta.mode, inodes[ino].bytes.clone(), first_name(ino));
-        names.iter().map(|(path, ino)| (path.clone(), describe(ino))).collect()
+        let first_name = |ino: &Ino| {
+            names
+                .iter()
+                .find(|(_, other)| *other == ino)
+                .unwrap()
+                .0
+                .clone()
+        };
+        let describe = |ino: &Ino| {
+            (
+                inodes[ino].meta.mode,
+                inodes[ino].bytes.clone(),
+                first_name(ino),
+            )
+        };
+        names
+            .iter()
+            .map(|(path, ino)| (path.clone(), describe(ino)))
+            .collect()
     }
 
     /// Records changes that have been made, and gives their inode a new ctime.
     fn record(&self, tables: &mut Tables, changes: Vec<Change>) -> io::Result<()> {
         let (first, now) = (&changes[0], Timestamp::now());
-        let ctime = if first.op == Op::Born { first.meta.ctime } else { now };
+        let ctime = if first.op == Op::Born {
+            first.meta.ctime
+        } else {
+            now
+        };
         let mut ctimes = vec![first.meta.ctime; changes.len() - 1];
         ctimes.push(ctime);
         tables.inodes.get_mut(&first.meta.ino).unwrap().meta.ctime = ctime;
-        let seq = self.store.begin(&changes.into_iter().map(Event::from).collect::<Vec<_>>())?;
+        let seq = self
+            .store
+            .begin(&changes.into_iter().map(Event::from).collect::<Vec<_>>())?;
         self.store.finish(Outcome::new(seq, true, ctimes));
         Ok(())
     }
@@ -128,7 +168,11 @@ impl WritableTree for MemoryTree {
         match new {
             NewNode::File { perm } => tables.add(path, libc::S_IFREG | perm, Vec::new()),
             NewNode::Dir { perm } => tables.add(path, libc::S_IFDIR | perm, Vec::new()),
-            NewNode::Symlink { target } => tables.add(path, libc::S_IFLNK | 0o777, target.as_encoded_bytes().into()),
+            NewNode::Symlink { target } => tables.add(
+                path,
+                libc::S_IFLNK | 0o777,
+                target.as_encoded_bytes().into(),
+            ),
             NewNode::Special { mode, .. } => tables.add(path, mode, Vec::new()),
         }
         let born = tables.change(Op::Born, path)?;
@@ -158,28 +202,61 @@ impl WritableTree for MemoryTree {
         }
         let tables = &mut *self.tables.lock();
         tables.check_free(to)?;
-        let left = tables.change(Op::MovedOut { to: to.clone(), arrives: 1 }, from)?;
+        let left = tables.change(
+            Op::MovedOut {
+                to: to.clone(),
+                arrives: 1,
+            },
+            from,
+        )?;
         let names = std::mem::take(&mut tables.names).into_iter();
-        tables.names = names.map(|(path, ino)| (path.rebased(from, to).unwrap_or(path), ino)).collect();
-        let arrived = tables.change(Op::MovedIn { from: from.clone(), adopted: false }, to)?;
+        tables.names = names
+            .map(|(path, ino)| (path.rebased(from, to).unwrap_or(path), ino))
+            .collect();
+        let arrived = tables.change(
+            Op::MovedIn {
+                from: from.clone(),
+                adopted: false,
+            },
+            to,
+        )?;
         self.record(tables, vec![left, arrived])
     }
 
     fn link(&mut self, from: &RelPath, to: &RelPath) -> io::Result<()> {
         let tables = &mut *self.tables.lock();
         tables.check_free(to)?;
-        let (source, linked) = (tables.change(Op::Attr, from)?, tables.change(Op::Linked { adopted: false }, from)?);
+        let (source, linked) = (
+            tables.change(Op::Attr, from)?,
+            tables.change(Op::Linked { adopted: false }, from)?,
+        );
         if source.meta.is_dir() {
             return Err(errno(libc::EPERM));
         }
         tables.at(from)?.meta.nlink += 1;
         tables.names.insert(to.clone(), source.meta.ino);
-        self.record(tables, vec![source, Change { path: to.clone(), ..linked }])
+        self.record(
+            tables,
+            vec![
+                source,
+                Change {
+                    path: to.clone(),
+                    ..linked
+                },
+            ],
+        )
     }
 
     fn alter(&mut self, path: &RelPath, alter: Alter<'_>) -> io::Result<u64> {
         let tables = &mut *self.tables.lock();
-        let change = tables.change(if alter.destroys().is_some() { Op::Data } else { Op::Attr }, path)?;
+        let change = tables.change(
+            if alter.destroys().is_some() {
+                Op::Data
+            } else {
+                Op::Attr
+            },
+            path,
+        )?;
         let (MemoryInode { meta, bytes }, mut written) = (tables.at(path)?, 0);
         match alter {
             Alter::Write { offset, data } if meta.is_file() => {
@@ -189,8 +266,13 @@ impl WritableTree for MemoryTree {
                 written = data.len() as u64;
             }
             Alter::Truncate { size } if meta.is_file() => bytes.resize(size as usize, 0),
-            Alter::Chmod { perm } if meta.kind() != Kind::Symlink => meta.mode = meta.mode & libc::S_IFMT | perm,
-            Alter::Times { mtime: SetTime::At(time), .. } => meta.mtime = time,
+            Alter::Chmod { perm } if meta.kind() != Kind::Symlink => {
+                meta.mode = meta.mode & libc::S_IFMT | perm
+            }
+            Alter::Times {
+                mtime: SetTime::At(time),
+                ..
+            } => meta.mtime = time,
             _ => return Err(errno(libc::EOPNOTSUPP)),
         }
         meta.size = bytes.len() as u64;
@@ -204,12 +286,20 @@ impl LiveTree for MemoryTree {
     }
 
     fn list(&mut self, dir: &RelPath) -> io::Result<Vec<OsString>> {
-        Ok(self.tables.lock().children(dir).map(|path| path.name().to_owned()).collect())
+        Ok(self
+            .tables
+            .lock()
+            .children(dir)
+            .map(|path| path.name().to_owned())
+            .collect())
     }
 
     fn extras(&mut self, path: &RelPath, kind: Kind) -> io::Result<Extras> {
         let bytes = self.tables.lock().at(path)?.bytes.clone();
-        Ok(Extras { link: (kind == Kind::Symlink).then_some(bytes), ..Extras::default() })
+        Ok(Extras {
+            link: (kind == Kind::Symlink).then_some(bytes),
+            ..Extras::default()
+        })
     }
 
     fn open(&mut self, path: &RelPath) -> io::Result<Box<dyn LiveFile>> {
@@ -218,18 +308,26 @@ impl LiveTree for MemoryTree {
 
     fn scan(&mut self, each: &mut dyn FnMut(&RelPath, &Meta) -> bool) -> io::Result<()> {
         let Tables { names, inodes, .. } = &*self.tables.lock();
-        _ = names.iter().all(|(path, ino)| each(path, &inodes[ino].meta));
+        _ = names
+            .iter()
+            .all(|(path, ino)| each(path, &inodes[ino].meta));
         Ok(())
     }
 }
 
 impl LiveFile for MemoryInode {
     fn read_up_to(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
-        io::Read::read(&mut self.bytes.get(offset as usize..).unwrap_or_default(), buffer)
+        io::Read::read(
+            &mut self.bytes.get(offset as usize..).unwrap_or_default(),
+            buffer,
+        )
     }
 
     fn data_extents(&self, range: Range<u64>) -> io::Result<Vec<Range<u64>>> {
-        Ok(Some(range.start..range.end.min(self.meta.size)).filter(|data| !data.is_empty()).into_iter().collect())
+        Ok(Some(range.start..range.end.min(self.meta.size))
+            .filter(|data| !data.is_empty())
+            .into_iter()
+            .collect())
     }
 
     fn size_and_ctime(&self) -> io::Result<(u64, Timestamp)> {

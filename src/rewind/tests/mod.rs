@@ -48,7 +48,14 @@ fn planning_changes_nothing_and_the_present_needs_no_action() {
         let marks = random_history(world, 20);
         let actions = |at| {
             let goal = Goal::rewind(&[RelPath::root()], at);
-            plan(&world.history(), &goal, &Round::first(&goal, &StepKind::Rewind)).unwrap().actions.len()
+            plan(
+                &world.history(),
+                &goal,
+                &Round::first(&goal, &StepKind::Rewind),
+            )
+            .unwrap()
+            .actions
+            .len()
         };
         assert_eq!(actions(marks[20].0), 0);
         assert!(actions(marks[10].0) > 0 || marks[10].1 == marks[20].1);
@@ -60,9 +67,16 @@ fn planning_changes_nothing_and_the_present_needs_no_action() {
 fn a_rewind_of_one_directory_leaves_all_other_names() {
     for_seeds(20, |world| {
         let (marks, scope) = (random_history(world, 25), path("a"));
-        world.restore(&Goal::rewind(std::slice::from_ref(&scope), marks[12].0), StepKind::Rewind, |_| ());
+        world.restore(
+            &Goal::rewind(std::slice::from_ref(&scope), marks[12].0),
+            StepKind::Rewind,
+            |_| (),
+        );
         let names = |tree: &Snapshot, inside| {
-            tree.keys().filter(|path| path.within(&scope) == inside).cloned().collect::<Vec<_>>()
+            tree.keys()
+                .filter(|path| path.within(&scope) == inside)
+                .cloned()
+                .collect::<Vec<_>>()
         };
         let now = world.tree.snapshot();
         assert_eq!(names(&now, true), names(&marks[12].1, true));
@@ -74,7 +88,8 @@ fn a_rewind_of_one_directory_leaves_all_other_names() {
 fn a_save_between_plan_and_restore_is_kept() {
     for (kind, other) in [(StepKind::Rewind, "old"), (StepKind::Revert, "new")] {
         let mut world = World::new(0);
-        let save_both = |world: &mut World, text| ["saved", "other"].map(|name| world.save(name, text));
+        let save_both =
+            |world: &mut World, text| ["saved", "other"].map(|name| world.save(name, text));
         save_both(&mut world, "old");
         let goal = Goal::rewind(&[RelPath::root()], world.mark().0);
         save_both(&mut world, "new");
@@ -89,10 +104,16 @@ fn reverting_the_last_step_gives_the_names_and_bytes_before_it() {
     for_seeds(40, |world| {
         let (_, before) = random_history(world, 12).remove(12);
         let step = world.random_step();
-        let Some(revert) = plan_revert(world, step) else { return };
+        let Some(revert) = plan_revert(world, step) else {
+            return;
+        };
         assert!(revert.conflicts.is_empty(), "{:?}", revert.conflicts);
         world.restore(&revert.goal, StepKind::Revert, |_| ());
-        let bytes = |tree: Snapshot| tree.into_iter().map(|(path, (_, bytes, _))| (path, bytes)).collect::<Vec<_>>();
+        let bytes = |tree: Snapshot| {
+            tree.into_iter()
+                .map(|(path, (_, bytes, _))| (path, bytes))
+                .collect::<Vec<_>>()
+        };
         assert_eq!(bytes(world.tree.snapshot()), bytes(before));
     });
 }
@@ -111,7 +132,11 @@ fn edits_to_separate_lines_revert_in_any_order_across_a_rename() {
         world.tree.rename(&path("f"), &path("g")).unwrap();
         world.dice.shuffle(&mut edits);
         for (line, step) in edits {
-            world.restore(&plan_revert(world, step).unwrap().goal, StepKind::Revert, |_| ());
+            world.restore(
+                &plan_revert(world, step).unwrap().goal,
+                StepKind::Revert,
+                |_| (),
+            );
             lines[line] = format!("{line}\n");
             assert_eq!(world.read("g"), lines.concat());
         }
@@ -123,18 +148,30 @@ fn a_later_edit_to_the_same_line_is_a_conflict() {
     let mut world = World::new(0);
     let [_, step, _] = ["one\n", "two\n", "three\n"].map(|text| world.save("f", text));
     let conflicts = plan_revert(&world, step).unwrap().conflicts;
-    assert_eq!(conflicts.into_iter().map(|conflict| conflict.path).collect::<Vec<_>>(), [path("f")]);
+    assert_eq!(
+        conflicts
+            .into_iter()
+            .map(|conflict| conflict.path)
+            .collect::<Vec<_>>(),
+        [path("f")]
+    );
 }
 
 #[test]
 fn a_merge_with_one_side_unchanged_is_the_other_side() {
     let mut dice = fastrand::Rng::with_seed(0);
-    let mut text =
-        || (0..dice.usize(..9)).map(|_| ["a\n", "b\n", "c\r\n", "\n", "d"][dice.usize(..5)]).collect::<String>();
+    let mut text = || {
+        (0..dice.usize(..9))
+            .map(|_| ["a\n", "b\n", "c\r\n", "\n", "d"][dice.usize(..5)])
+            .collect::<String>()
+    };
     for _ in 0..crate::fuzz::rounds(500) {
         let (base, other) = (text().into_bytes(), text().into_bytes());
         for (ours, theirs) in [(&base, &other), (&other, &base), (&other, &other)] {
-            assert_eq!(merge(&base, ours, theirs, OnConflict::Markers, ""), (other.clone(), Vec::new()));
+            assert_eq!(
+                merge(&base, ours, theirs, OnConflict::Markers, ""),
+                (other.clone(), Vec::new())
+            );
         }
     }
 }
@@ -149,7 +186,10 @@ fn thinning_drops_entries_and_keeps_every_step_boundary() {
         world.store.collect(None, false).unwrap();
         dropped.set(dropped.get() + before - entries());
         world.dice.shuffle(&mut marks);
-        marks.iter().take(6).for_each(|mark| world.assert_rewinds(mark));
+        marks
+            .iter()
+            .take(6)
+            .for_each(|mark| world.assert_rewinds(mark));
     });
     assert!(dropped.get() > 0);
 }
@@ -160,7 +200,9 @@ fn expiry_refuses_earlier_instants_and_keeps_later_ones() {
         let marks = random_history(world, 24);
         world.store.collect(Some(marks[12].0.time), false).unwrap();
         assert!(world.history().check_has(marks[2].0).is_err());
-        [12, 24, 17].iter().for_each(|&at| world.assert_rewinds(&marks[at]));
+        [12, 24, 17]
+            .iter()
+            .for_each(|&at| world.assert_rewinds(&marks[at]));
     });
 }
 
@@ -172,8 +214,12 @@ fn threads_that_share_a_history_all_read_the_right_bytes() {
         for (path, (mode, bytes, _)) in tree {
             let node = history.node(path, *at).unwrap().unwrap();
             assert_eq!(node.meta.mode, *mode);
-            assert!(!node.meta.is_file() || history.bytes(&node, 1000).unwrap().as_ref() == Some(bytes));
+            assert!(
+                !node.meta.is_file() || history.bytes(&node, 1000).unwrap().as_ref() == Some(bytes)
+            );
         }
     };
-    std::thread::scope(|scope| (0..4).for_each(|_| _ = scope.spawn(|| marks.iter().for_each(check))));
+    std::thread::scope(|scope| {
+        (0..4).for_each(|_| _ = scope.spawn(|| marks.iter().for_each(check)))
+    });
 }

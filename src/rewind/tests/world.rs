@@ -6,7 +6,9 @@ use std::time::Duration;
 use super::memory::{MemoryTree, Snapshot};
 use crate::history::History;
 use crate::rewind::{self, Attempt, Goal, RestoreContext, RestoreOutcome, Round, WritableTree};
-use crate::store::{Author, Event, Instant, Layout, Limits, Policy, Seq, Step, StepId, StepKind, Store};
+use crate::store::{
+    Author, Event, Instant, Layout, Limits, Policy, Seq, Step, StepId, StepKind, Store,
+};
 use crate::sys::{Alter, NewNode, RelPath, Timestamp};
 
 const FOREVER: Duration = Duration::from_secs(1 << 28);
@@ -45,11 +47,25 @@ impl World {
             retain_for: FOREVER,
             keep_for: FOREVER,
         };
-        let policy = Policy { limits, strict: false, is_kept: Arc::new(|_, _| false), is_skipped: None };
+        let policy = Policy {
+            limits,
+            strict: false,
+            is_kept: Arc::new(|_, _| false),
+            is_skipped: None,
+        };
         let store = Arc::new(Store::open(&layout, None, policy, None).unwrap());
         store.open_session().unwrap();
-        let (tree, dice) = (MemoryTree::new(store.clone()), fastrand::Rng::with_seed(seed));
-        Self { tree, store, dice, last_step: StepId(0), _dir: dir }
+        let (tree, dice) = (
+            MemoryTree::new(store.clone()),
+            fastrand::Rng::with_seed(seed),
+        );
+        Self {
+            tree,
+            store,
+            dice,
+            last_step: StepId(0),
+            _dir: dir,
+        }
     }
 
     pub fn history(&self) -> History {
@@ -60,14 +76,29 @@ impl World {
 
     /// This instant, and the tree that a rewind to it must give.
     pub fn mark(&self) -> (Instant, Snapshot) {
-        (Instant { seq: self.store.next_seq().previous(), time: Timestamp::now() }, self.tree.snapshot())
+        (
+            Instant {
+                seq: self.store.next_seq().previous(),
+                time: Timestamp::now(),
+            },
+            self.tree.snapshot(),
+        )
     }
 
     pub fn begin_step(&mut self, kind: StepKind) -> StepId {
         let id = StepId(self.last_step.0 + 1);
-        let step = Step { id, actor: "user".into(), command: String::new(), kind, prompt: None };
+        let step = Step {
+            id,
+            actor: "user".into(),
+            command: String::new(),
+            kind,
+            prompt: None,
+        };
         self.store.note(&[Event::Step(step)]).unwrap();
-        self.tree.act_as(Author { step: id, process: Seq(0) });
+        self.tree.act_as(Author {
+            step: id,
+            process: Seq(0),
+        });
         self.last_step = id;
         id
     }
@@ -77,7 +108,15 @@ impl World {
         let (step, file) = (self.begin_step(StepKind::Command), path(name));
         _ = self.tree.make(&file, NewNode::File { perm: 0o644 });
         self.tree.alter(&file, Alter::Truncate { size: 0 }).unwrap();
-        self.tree.alter(&file, Alter::Write { offset: 0, data: text.as_bytes() }).unwrap();
+        self.tree
+            .alter(
+                &file,
+                Alter::Write {
+                    offset: 0,
+                    data: text.as_bytes(),
+                },
+            )
+            .unwrap();
         step
     }
 
@@ -93,35 +132,81 @@ impl World {
             let (dice, tree) = (&mut self.dice, &mut self.tree);
             let old = known[dice.usize(..known.len())].clone();
             let near = &known[dice.usize(..known.len())];
-            let new = if dice.bool() { near.parent() } else { near.clone() }.join(["a", "b", "c"][dice.usize(..3)]);
+            let new = if dice.bool() {
+                near.parent()
+            } else {
+                near.clone()
+            }
+            .join(["a", "b", "c"][dice.usize(..3)]);
             let data = vec![dice.u8(b'a'..=b'z'); dice.usize(1..40)];
             _ = match dice.u8(..12) {
                 0 | 1 => tree.make(&new, NewNode::File { perm: 0o644 }),
                 2 => tree.make(&new, NewNode::Dir { perm: 0o755 }),
                 3 => tree.make(&new, NewNode::Symlink { target: new.name() }),
                 _ if old.is_root() => Ok(()),
-                4 | 5 => tree.alter(&old, Alter::Write { offset: dice.u64(..30), data: &data }).map(drop),
-                6 => tree.alter(&old, Alter::Truncate { size: dice.u64(..30) }).map(drop),
-                7 => tree.alter(&old, Alter::Chmod { perm: 0o700 | dice.u32(..0o100) }).map(drop),
+                4 | 5 => tree
+                    .alter(
+                        &old,
+                        Alter::Write {
+                            offset: dice.u64(..30),
+                            data: &data,
+                        },
+                    )
+                    .map(drop),
+                6 => tree
+                    .alter(
+                        &old,
+                        Alter::Truncate {
+                            size: dice.u64(..30),
+                        },
+                    )
+                    .map(drop),
+                7 => tree
+                    .alter(
+                        &old,
+                        Alter::Chmod {
+                            perm: 0o700 | dice.u32(..0o100),
+                        },
+                    )
+                    .map(drop),
                 8 | 9 => tree.rename(&old, &new),
                 10 => tree.link(&old, &new),
-                _ => tree.remove(&old, false).or_else(|_| tree.remove(&old, true)),
+                _ => tree
+                    .remove(&old, false)
+                    .or_else(|_| tree.remove(&old, true)),
             };
         }
         step
     }
 
     /// Plans `goal`, lets `meanwhile` happen, and carries the plan out.
-    pub fn restore(&mut self, goal: &Goal, kind: StepKind, meanwhile: impl FnOnce(&mut Self)) -> RestoreOutcome {
+    pub fn restore(
+        &mut self,
+        goal: &Goal,
+        kind: StepKind,
+        meanwhile: impl FnOnce(&mut Self),
+    ) -> RestoreOutcome {
         let history = self.history();
-        let (plan, seen) =
-            (rewind::plan(&history, goal, &Round::first(goal, &kind)).unwrap(), history.latest().unwrap());
+        let (plan, seen) = (
+            rewind::plan(&history, goal, &Round::first(goal, &kind)).unwrap(),
+            history.latest().unwrap(),
+        );
         meanwhile(self);
-        let attempt = Attempt { goal, step: self.begin_step(kind.clone()), kind: &kind, seen };
+        let attempt = Attempt {
+            goal,
+            step: self.begin_step(kind.clone()),
+            kind: &kind,
+            seen,
+        };
         let (writer, history) = (&mut self.tree.clone(), || Ok(self.history()));
         rewind::carry_out(
             &attempt,
-            RestoreContext { history: &history, writer, stage: None, progress: &|_, _| () },
+            RestoreContext {
+                history: &history,
+                writer,
+                stage: None,
+                progress: &|_, _| (),
+            },
             Some(plan),
         )
         .unwrap()
@@ -129,7 +214,11 @@ impl World {
 
     #[track_caller]
     pub fn assert_rewinds(&mut self, (at, wanted): &(Instant, Snapshot)) {
-        let outcome = self.restore(&Goal::rewind(&[RelPath::root()], *at), StepKind::Rewind, |_| ());
+        let outcome = self.restore(
+            &Goal::rewind(&[RelPath::root()], *at),
+            StepKind::Rewind,
+            |_| (),
+        );
         assert!(outcome.left.is_empty(), "{outcome:?}");
         assert_eq!(self.tree.snapshot(), *wanted);
     }
