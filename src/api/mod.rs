@@ -48,7 +48,7 @@ pub use values::*;
 
 pub use crate::agent::uncommitted::GuardKind;
 pub use crate::agent::{Product, Tool};
-pub use crate::daemon::MountOptions;
+pub use crate::daemon::{DaemonArguments, MountOptions};
 pub use crate::history::patch::{Omission, Rendered};
 pub use crate::history::text::Hunk;
 pub use crate::policy::Action;

@@ -7,7 +7,6 @@ mod apply;
 pub mod calls;
 mod executor;
 pub mod export;
-mod files;
 mod goal;
 pub mod merge;
 mod newer;

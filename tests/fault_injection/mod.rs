@@ -215,10 +215,8 @@ impl Disk {
             "not the test's own disk"
         );
         // SAFETY: the call reads one `u32`.
-        assert_eq!(
-            unsafe { libc::ioctl(root.as_raw_fd(), SHUTDOWN as _, &WITHOUT_FLUSHING) },
-            0
-        );
+        let stopped = unsafe { libc::ioctl(root.as_raw_fd(), SHUTDOWN as _, &WITHOUT_FLUSHING) };
+        assert_eq!(stopped, 0);
         drop(root);
         kill_daemon();
         _ = nix::mount::umount2(&w.dir, nix::mount::MntFlags::MNT_DETACH);

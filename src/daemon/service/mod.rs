@@ -1,5 +1,7 @@
 //! Answers requests. A daemon runs this behind its socket; with nothing mounted, a command runs it itself.
 
+mod restore;
+
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -12,13 +14,8 @@ use crate::error::{Context, Result};
 use crate::history::when;
 use crate::overlay::{Overlay, Stale};
 use crate::policy::{Action, Settings};
-use crate::protocol::{
-    Begun, Config, Hits, Info, Job, Reply, Request, RestoreIntent, store_policy,
-};
-use crate::store::{
-    Body, Class, EntryKind, Event, Instant, Layout, Need, Outside, Seq, StepKind, Store,
-    StoreError, USER,
-};
+use crate::protocol::{Config, Hits, Info, Reply, Request, RestoreIntent, store_policy};
+use crate::store::{EntryKind, Event, Layout, Seq, Store, StoreError};
 use crate::sys::process::{self, ProcessId};
 use crate::sys::{Timestamp, Tree, escape};
 
@@ -375,131 +372,6 @@ impl Service {
         *current = (config, settings);
         if self.is_mounted {
             self.note_skips()
-        } else {
-            Ok(())
-        }
-    }
-
-    fn begin_rewind(&self, peer: Peer, job: Job, seen: Option<Instant>) -> Result<Reply> {
-        let (store, agent) = (self.store(), self.overlay.actors.agent_of(peer.pid));
-        if let Some(agent) = agent
-            .as_ref()
-            .filter(|_| self.config.lock().1.agents.may_rewind != Some(true))
-        {
-            let is_own = |index: &crate::store::Index| {
-                job.reverts.iter().try_fold(true, |own, &id| {
-                    Ok(own
-                        && index
-                            .step(id)?
-                            .is_some_and(|span| span.step.actor == agent.name))
-                })
-            };
-            // Taking back a revert of its own, whose check has failed, is a revert too.
-            let is_roll_back = matches!(job.kind, StepKind::Undo { of, .. } if job.reverts == [of]);
-            if job.kind != StepKind::Revert && !is_roll_back {
-                self.authorize(peer, "rewind, undo or redo")?;
-            } else if !store.read(is_own)? {
-                self.authorize(peer, "revert the steps of others")?;
-            }
-        }
-        if !self.is_mounted {
-            self.begin_capture()?;
-        }
-        let step = self
-            .overlay
-            .actors
-            .begin_rewind(
-                store,
-                agent.as_ref().map_or(USER, |agent| &agent.name),
-                &job.command,
-                job.kind.clone(),
-            )
-            .context(WRITING)?;
-        store.sync().context(WRITING)?;
-        self.apply_as(RestoreIntent {
-            job,
-            step,
-            applier: identify(peer)?,
-            user: (peer.uid, peer.gid),
-            by_agent: agent.is_some(),
-            seen,
-        })
-    }
-
-    fn adopt(&self, peer: Peer, pending: RestoreIntent) -> Result<Reply> {
-        if !self.is_mounted {
-            self.begin_capture()?;
-        }
-        self.apply_as(RestoreIntent {
-            applier: identify(peer)?,
-            ..pending
-        })
-    }
-
-    fn apply_as(&self, pending: RestoreIntent) -> Result<Reply> {
-        let store = self.store();
-        store
-            .with_reserve(|| pending.save(&store.layout))
-            .context("cannot record the rewind in the store")?;
-        store.pin(true);
-        self.overlay
-            .actors
-            .set_rewinder(Some((pending.applier, pending.step)));
-        self.overlay.restore.switch(pending.seen.is_some());
-        // Staged directories would get past the guards.
-        Ok(Reply::Rewind(Some(Begun {
-            step: pending.step,
-            may_stage: !pending.by_agent && self.overlay.store_is_near,
-            job: pending.job,
-        })))
-    }
-
-    fn end_rewind(&self) -> Result<()> {
-        let was_pending = RestoreIntent::exists(&self.store().layout);
-        RestoreIntent::clear(&self.store().layout)?;
-        self.overlay.restore.switch(false);
-        self.overlay.actors.set_rewinder(None);
-        self.store().pin(false);
-        if was_pending && !self.is_mounted {
-            self.end_capture(Timestamp::now())
-        } else {
-            Ok(())
-        }
-    }
-
-    fn save_outside(
-        &self,
-        call: Option<&str>,
-        paths: Vec<Outside>,
-        irreversible: Vec<String>,
-    ) -> std::io::Result<()> {
-        let store = self.store();
-        let step = match call {
-            Some(id) => self.overlay.actors.step_of_call(store, id)?,
-            None => self.overlay.actors.rewind_step(),
-        };
-        let step = step.ok_or_else(|| std::io::Error::other("the tool call is over"))?;
-        for outside in paths {
-            let bytes = match outside.saved.as_ref().map(|saved| &saved.body) {
-                Some(Body::Inline(extents)) => {
-                    extents.iter().map(|extent| extent.bytes.len() as u64).sum()
-                }
-                Some(_) => return Err(crate::sys::errno(libc::EINVAL)),
-                None => 0,
-            };
-            store.admit(Need {
-                bytes,
-                class: Class::Source,
-                is_removal: false,
-                is_rewind: call.is_none(),
-            })?;
-            store.note(&[Event::Outside(Outside { step, ..outside }.into())])?;
-        }
-        irreversible
-            .into_iter()
-            .try_for_each(|what| store.note(&[Event::Irreversible { step, what }]).map(drop))?;
-        if store.is_strict() {
-            store.sync()
         } else {
             Ok(())
         }

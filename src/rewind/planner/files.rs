@@ -3,9 +3,9 @@
 //! An inode that still lives is reused, moved back and patched, so that hard links and open
 //! descriptors hold. A dead one is made anew, unless an equal one is already in its place.
 
-use super::plan::{Bytes, Mtime, PlanAction, Stash, Verb};
-use super::planner::{Planner, Visit};
+use super::{Planner, Visit};
 use crate::history::{Extras, Live, Node, OrDoubt, Recipe};
+use crate::rewind::plan::{Bytes, Mtime, PlanAction, Stash, Verb};
 use crate::sys::{Ino, Meta, RelPath};
 
 impl Planner<'_> {
@@ -171,7 +171,7 @@ impl Planner<'_> {
     /// git's own files are mapped by whoever uses them, so those are replaced again.
     fn can_take_bytes(&self, have: &Live, want: &Node, recipe: &Recipe) -> OrDoubt<bool> {
         let is_plain = |meta: &Meta| {
-            meta.is_file() && meta.nlink == 1 && meta.size <= super::executor::IN_MEMORY
+            meta.is_file() && meta.nlink == 1 && meta.size <= crate::rewind::executor::IN_MEMORY
         };
         let (new, old) = (&have.meta, &want.meta);
         let is_program = || {

@@ -1,15 +1,18 @@
 //! Walks the wanted tree and the live one side by side, going only where history says they may differ.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
-use std::ffi::OsString;
+mod attributes;
+mod dirs;
+mod files;
 
-use super::plan::{Bytes, LABEL, Mtime, Plan, PlanAction, STASH, Stash, Verb, Wanted};
+use std::collections::{HashMap, HashSet};
+
+use super::plan::{Plan, PlanAction, STASH, Stash, Verb};
 use super::{Goal, Target, Times, Want};
 use crate::error::Result;
-use crate::history::{Doubt, Extras, History, Ignores, Live, Node, OrDoubt, Recipe, Split};
+use crate::history::{Doubt, History, Ignores, Live, Node, OrDoubt, Split};
 use crate::policy::{self, Rules};
 use crate::store::{Instant, StepKind};
-use crate::sys::{Ino, Meta, RelPath};
+use crate::sys::{Ino, RelPath};
 
 /// Which live paths move, and where to.
 type Claims = HashMap<RelPath, RelPath>;
@@ -212,55 +215,6 @@ impl Planner<'_> {
             .map_or(Ok(None), |dir| self.history.child(dir, path.name()))
     }
 
-    /// Makes the directories that `path` needs. Returns whether its parent is a new one.
-    fn make_parents(&mut self, path: &RelPath, node: &Node) -> OrDoubt<bool> {
-        if self.made.contains(&path.parent()) {
-            return Ok(true);
-        }
-        if self
-            .live(&path.parent())?
-            .is_some_and(|parent| parent.meta.is_dir())
-            && !path
-                .ancestors()
-                .skip(1)
-                .any(|above| self.made.contains(&above))
-            || path.is_root()
-        {
-            return Ok(false);
-        }
-        let mut models = node
-            .path
-            .ancestors()
-            .skip(1)
-            .chain(std::iter::repeat(RelPath::root()));
-        let above: Vec<_> = path.ancestors().skip(1).zip(&mut models).collect();
-        let mut fresh = false;
-        for (dir, model) in above.into_iter().rev() {
-            fresh |= self.made.contains(&dir);
-            let have = if fresh { None } else { self.live(&dir)? };
-            if self.made.contains(&dir) || have.as_ref().is_some_and(|have| have.meta.is_dir()) {
-                continue;
-            }
-            let model = self.history.node(&model, node.at)?.ok_or(Doubt::Unseen)?;
-            let wanted = self.wanted(
-                &dir,
-                model.meta,
-                self.history.extras_of(&model)?,
-                Mtime::Leave,
-                None,
-            );
-            self.make_dir(&dir, &wanted, have.is_some());
-            self.plan.actions.push(PlanAction::Settle {
-                path: dir.clone(),
-                wanted,
-                now: None,
-            });
-            self.made.insert(dir);
-            fresh = true;
-        }
-        Ok(fresh)
-    }
-
     /// What is at a live path, unless the plan moves it away.
     pub fn live(&self, path: &RelPath) -> OrDoubt<Option<Live>> {
         if self.round.detached {
@@ -424,115 +378,6 @@ impl Planner<'_> {
         Ok(emptied)
     }
 
-    fn make_dir(&mut self, path: &RelPath, wanted: &Wanted, replace: bool) {
-        self.plan.actions.push(PlanAction::Create {
-            path: path.clone(),
-            wanted: Box::new(wanted.clone()),
-            bytes: Bytes::Recipe(Recipe::default()),
-            replace,
-        });
-        self.plan.summary.insert(path.clone(), Verb::Create);
-    }
-
-    fn directory(
-        &mut self,
-        path: &RelPath,
-        want: &Node,
-        have: Option<Live>,
-        mut visit: Visit,
-    ) -> OrDoubt<()> {
-        let history = self.history;
-        let home = history
-            .home_of_dir(want)?
-            .map(|path| {
-                Ok::<_, crate::history::DoubtOrError>(
-                    history.live_meta(&path)?.map(|meta| Live { path, meta }),
-                )
-            })
-            .transpose()?;
-        let home = home.flatten().filter(|home| home.meta.is_dir());
-        let extras = history.extras(want, home.as_ref())?;
-        if let Some(doubt) = history.directory_doubt(want)?.filter(|_| visit.deep) {
-            self.plan.left.insert(path.clone(), doubt);
-        }
-        let stays = home.is_some()
-            && home.as_ref().map(|home| &home.path) == have.as_ref().map(|have| &have.path);
-        let moves =
-            !stays && visit.deep && home.as_ref().is_some_and(|home| self.claim(home, path));
-        let now = if stays || moves {
-            home
-        } else {
-            have.clone().filter(|have| have.meta.is_dir())
-        };
-        visit.carried |=
-            moves && self.plan.times != Times::Preserve && !self.keeps_time(&want.path, true);
-
-        let mut names = BTreeSet::<OsString>::new();
-        if visit.deep {
-            let only_touched =
-                (stays || moves) && !visit.carried && !history.has_gap_after(visit.at);
-            names = if only_touched {
-                history.touched(want)?
-            } else {
-                history.candidates(want)?
-            };
-            names.extend(
-                now.as_ref()
-                    .filter(|_| !stays && !moves)
-                    .map(|now| history.live_names(&now.path))
-                    .transpose()?
-                    .into_iter()
-                    .flatten(),
-            );
-            names.retain(|name| !path.is_root() || name != STASH);
-        }
-        let mtime = if self.plan.times == Times::Preserve && !want.is_implied {
-            Mtime::Exactly(history.mtime_of_dir(want)?)
-        } else {
-            Mtime::Leave
-        };
-        let wanted = self.wanted(path, want.meta, extras, mtime, now.as_ref());
-        match &now {
-            Some(home) if moves => {
-                let replace = self.displace(path, have.as_ref(), visit.at)?;
-                self.bring(path, Stash::Move(home.path.clone()), replace);
-            }
-            None if path.is_root() => {}
-            None => self.make_dir(path, &wanted, have.is_some()),
-            Some(_) => {}
-        }
-
-        let before = self.plan.actions.len();
-        for name in names {
-            let have = now
-                .as_ref()
-                .map_or(Ok(None), |now| self.live(&now.path.join(&name)));
-            let inner = path.join(&name);
-            if !matches!(&have, Ok(Some(have)) if self.round.built.get(&inner) == Some(&have.meta))
-            {
-                self.visit(&inner, history.child(want, &name), have, visit)?;
-            }
-        }
-        match &now {
-            // Its own attributes are not known.
-            Some(_) if want.is_implied => Ok(()),
-            Some(now) => self.settle(
-                path,
-                wanted,
-                now,
-                mtime != Mtime::Leave && self.plan.actions.len() > before,
-            ),
-            None => {
-                self.plan.actions.push(PlanAction::Settle {
-                    path: path.clone(),
-                    wanted,
-                    now: None,
-                });
-                Ok(())
-            }
-        }
-    }
-
     pub fn bring(&mut self, path: &RelPath, stash: Stash, replace: bool) {
         let verb = match &stash {
             Stash::Move(from) => Verb::Move { from: from.clone() },
@@ -548,99 +393,6 @@ impl Planner<'_> {
         self.plan.stash.push(stash);
     }
 
-    /// Whether a restored file gets its old mtime. `path` is the one that it had then.
-    pub fn keeps_time(&self, path: &RelPath, is_dir: bool) -> bool {
-        match self.plan.times {
-            Times::Preserve => true,
-            Times::Fresh => false,
-            // Git compares the time of its index with those of the files, to tell which it must read.
-            Times::Complete => path.in_git_dir() || self.ignores.covers(path, is_dir),
-        }
-    }
-
-    /// An ordinary user could not verify, or fill, what its mode locks them out of. Such a mode is
-    /// therefore set last. `now` is the inode that will be at `path`, if it exists.
-    pub fn wanted(
-        &mut self,
-        path: &RelPath,
-        mut meta: Meta,
-        extras: Extras,
-        mtime: Mtime,
-        now: Option<&Live>,
-    ) -> Box<Wanted> {
-        let needed = if meta.is_dir() {
-            0o700
-        } else if meta.is_file() {
-            0o400
-        } else {
-            0
-        };
-        let is_set = now.is_some_and(|now| now.meta.mode == meta.mode);
-        self.plan.owned.extend(
-            now.map(|now| now.meta.ino)
-                .filter(|ino| self.round.lifted.contains(ino)),
-        );
-        if meta.mode & needed != needed && !is_set && !rustix::process::geteuid().is_root() {
-            self.plan.finally.push((path.clone(), meta.perm()));
-            self.plan
-                .summary
-                .entry(path.clone())
-                .or_insert(Verb::Attributes);
-            meta.mode |= needed;
-        }
-        Box::new(Wanted {
-            meta,
-            extras,
-            mtime,
-        })
-    }
-
-    /// Gives the inode `now`, which will be at `path`, the wanted attributes if it lacks them.
-    pub fn settle(
-        &mut self,
-        path: &RelPath,
-        mut wanted: Box<Wanted>,
-        now: &Live,
-        time_moves: bool,
-    ) -> OrDoubt<()> {
-        let mut extras = self.history.live_extras(now)?;
-        if self.round.ignores_labels
-            && wanted.extras.xattrs.remove(LABEL.as_bytes())
-                != extras.xattrs.remove(LABEL.as_bytes())
-        {
-            self.plan.unlabelled.push(path.clone());
-        }
-        let (want, have) = (&wanted.meta, &now.meta);
-        let differs = (want.mode, want.uid, want.gid) != (have.mode, have.uid, have.gid)
-            || !same_xattrs(
-                &wanted.extras,
-                &extras,
-                want.mode != have.mode
-                    || self
-                        .plan
-                        .finally
-                        .last()
-                        .is_some_and(|(last, _)| last == path),
-            );
-        if differs
-            || (wanted.mtime != Mtime::Leave
-                && (time_moves || wanted.mtime != Mtime::Exactly(have.mtime)))
-        {
-            if differs || (!time_moves && matches!(wanted.mtime, Mtime::Exactly(_))) {
-                self.plan
-                    .summary
-                    .entry(path.clone())
-                    .or_insert(Verb::Attributes);
-            }
-            self.plan.actions.push(PlanAction::Settle {
-                path: path.clone(),
-                wanted,
-                now: Some(Box::new((now.meta, extras))),
-            });
-        }
-        Ok(())
-    }
-
     /// What an interrupted rewind left in the stash, and nothing has claimed, is not wanted.
     fn clear_stash(&mut self, at: Instant) -> Result<()> {
         let path = RelPath::root().join(STASH);
@@ -650,19 +402,4 @@ impl Planner<'_> {
         self.plan.summary.retain(|listed, _| !listed.within(&path));
         self.note(&path, cleared.map(drop))
     }
-}
-
-/// An access ACL holds the mode too, so it cannot be compared while the mode is still to be set.
-fn same_xattrs(wanted: &Extras, now: &Extras, mode_pending: bool) -> bool {
-    let comparable = |(name, value): (&Vec<u8>, &Vec<u8>)| {
-        (
-            name.clone(),
-            (!mode_pending || name != b"system.posix_acl_access").then(|| value.clone()),
-        )
-    };
-    wanted
-        .xattrs
-        .iter()
-        .map(comparable)
-        .eq(now.xattrs.iter().map(comparable))
 }

@@ -1,111 +1,22 @@
-//! Blobs in pack files: each stored once, compressed, and checked against its hash when read.
-//!
-//! Blobs of regenerable files have packs of their own, those with odd numbers. Nothing else
-//! depends on such a pack, so it can expire by being deleted.
+//! Appends blobs to packs.
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
 
-use rusqlite::{OptionalExtension, params};
+use rusqlite::params;
 
-use super::layout::{Layout, ensure_linked, numbered, remove_if_present, sync_dir};
-use super::{BlobId, Class, HeldId, Index, Piece, frame};
+use super::{BlobLocation, BlobReader, PackId, RAW, ZSTD};
 use crate::error::{Context, Result};
-use crate::sys::{self, read_up_to};
+use crate::store::layout::{Layout, ensure_linked, numbered, remove_if_present, sync_dir};
+use crate::store::{BlobId, Class, Index, frame};
 
 const PACK_BYTES: u64 = 16 << 20;
+
 const FLUSH_BYTES: usize = 512 << 10;
-/// No blob is longer.
-pub const MAX_BLOB: usize = 1 << 20;
-const RAW: u8 = 0;
-const ZSTD: u8 = 1;
+
 const WRITING: &str = "cannot write a pack";
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct PackId(pub u64);
-
-impl PackId {
-    pub fn is_regenerable(self) -> bool {
-        self.0 % 2 == 1
-    }
-
-    pub fn path(self, layout: &Layout) -> PathBuf {
-        layout.packs().join(self.0.to_string())
-    }
-}
-
-/// Where a blob's frame is.
-#[derive(Debug, Clone, Copy)]
-pub struct BlobLocation {
-    pub pack: PackId,
-    pub offset: u64,
-    pub size: u32,
-}
-
-impl Index {
-    pub(super) fn place(&self, blob: &BlobId) -> Result<Option<BlobLocation>> {
-        let read = |row: &rusqlite::Row<'_>| {
-            Ok(BlobLocation {
-                pack: PackId(row.get::<_, i64>(0)? as u64),
-                offset: row.get::<_, i64>(1)? as u64,
-                size: row.get(2)?,
-            })
-        };
-        Ok(self
-            .lock()
-            .prepare_cached("SELECT pack, offset, size FROM blobs WHERE hash = ?")?
-            .query_row([&blob.0], read)
-            .optional()?)
-    }
-
-    pub(super) fn set_place(&self, blob: &BlobId, place: BlobLocation) -> Result<()> {
-        self.run(
-            "INSERT OR REPLACE INTO blobs VALUES (?, ?, ?, ?)",
-            params![
-                &blob.0,
-                place.pack.0 as i64,
-                place.offset as i64,
-                place.size
-            ],
-        )
-        .map(drop)
-    }
-
-    pub(super) fn packs(&self) -> Result<Vec<(PackId, u64)>> {
-        let ids = self
-            .numbers("SELECT id FROM packs ORDER BY id")?
-            .into_iter()
-            .map(PackId);
-        Ok(ids
-            .zip(self.numbers("SELECT len FROM packs ORDER BY id")?)
-            .collect())
-    }
-
-    pub(super) fn set_pack_len(&self, pack: PackId, len: u64) -> Result<()> {
-        self.run(
-            "INSERT OR REPLACE INTO packs VALUES (?, ?)",
-            [pack.0 as i64, len as i64],
-        )
-        .map(drop)
-    }
-
-    pub(super) fn forget_packs(&self, packs: &[PackId]) -> Result<()> {
-        if !packs.is_empty() {
-            let list = packs
-                .iter()
-                .map(|pack| pack.0.to_string())
-                .collect::<Vec<_>>()
-                .join(",");
-            self.lock().execute_batch(&format!(
-                "DELETE FROM blobs WHERE pack IN ({list}); DELETE FROM packs WHERE id IN ({list})"
-            ))?;
-        }
-        Ok(())
-    }
-}
 
 struct OpenPack {
     id: PackId,
@@ -370,116 +281,5 @@ impl PackWriter {
         index.begin()?;
         index.forget_packs(packs)?;
         index.commit()
-    }
-}
-
-/// Why saved bytes cannot be given back.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum BlobFault {
-    Missing,
-    Corrupt,
-}
-
-pub struct BlobReader {
-    layout: Layout,
-    file: Option<(PathBuf, File)>,
-    decompressor: zstd::bulk::Decompressor<'static>,
-    reads_retired: bool,
-}
-
-impl BlobReader {
-    pub fn new(layout: &Layout) -> Result<Self> {
-        Ok(Self {
-            layout: layout.clone(),
-            file: None,
-            decompressor: zstd::bulk::Decompressor::new().context("cannot start zstd")?,
-            reads_retired: false,
-        })
-    }
-
-    /// A reader for a snapshot, which may name files that have been retired since.
-    pub fn with_lease(layout: &Layout, _: &super::Lease) -> Result<Self> {
-        Ok(Self {
-            reads_retired: true,
-            ..Self::new(layout)?
-        })
-    }
-
-    fn bytes(
-        &mut self,
-        path: PathBuf,
-        offset: u64,
-        len: u32,
-    ) -> std::result::Result<Vec<u8>, BlobFault> {
-        let (_, file) = match self.file.take().filter(|(open, _)| *open == path) {
-            Some(open) => self.file.insert(open),
-            None => {
-                let opened = match File::open(&path) {
-                    Err(err) if err.kind() == io::ErrorKind::NotFound && self.reads_retired => {
-                        File::open(self.layout.retired_path(&path))
-                    }
-                    opened => opened,
-                };
-                let file = sys::found(opened)
-                    .map_err(|_| BlobFault::Corrupt)?
-                    .ok_or(BlobFault::Missing)?;
-                self.file.insert((path, file))
-            }
-        };
-        let mut bytes = vec![0; (len as usize).min(2 * MAX_BLOB)];
-        read_up_to(file, &mut bytes, offset).map_err(|_| BlobFault::Corrupt)?;
-        Ok(bytes)
-    }
-
-    /// The payload of the frame at `place`, still compressed.
-    pub(super) fn payload(
-        &mut self,
-        place: BlobLocation,
-    ) -> std::result::Result<Vec<u8>, BlobFault> {
-        let mut bytes = self.bytes(place.pack.path(&self.layout), place.offset, place.size)?;
-        frame::payload(&bytes, place.offset).ok_or(BlobFault::Corrupt)?;
-        bytes.drain(..frame::HEADER);
-        Ok(bytes)
-    }
-
-    fn unpack(&mut self, place: BlobLocation, len: u32) -> std::result::Result<Vec<u8>, BlobFault> {
-        match self.payload(place)?.get(32..) {
-            Some([RAW, data @ ..]) => Ok(data.to_vec()),
-            Some([ZSTD, data @ ..]) => self
-                .decompressor
-                .decompress(data, (len as usize).min(MAX_BLOB))
-                .map_err(|_| BlobFault::Corrupt),
-            _ => Err(BlobFault::Corrupt),
-        }
-    }
-
-    pub fn has(&self, index: &Index, piece: &Piece, loose: Option<HeldId>) -> Result<bool> {
-        loose.map_or_else(
-            || Ok(index.place(&piece.blob)?.is_some()),
-            |id| Ok(self.layout.held_file(id).exists()),
-        )
-    }
-
-    /// The bytes of `piece`, from the packs or from the held file `loose`. They match its hash.
-    pub fn read(
-        &mut self,
-        index: &Index,
-        piece: &Piece,
-        loose: Option<HeldId>,
-    ) -> Result<std::result::Result<Vec<u8>, BlobFault>> {
-        let bytes = match loose {
-            Some(id) => self.bytes(self.layout.held_file(id), piece.offset, piece.len),
-            None => index
-                .place(&piece.blob)?
-                .ok_or(BlobFault::Missing)
-                .and_then(|place| self.unpack(place, piece.len)),
-        };
-        Ok(bytes.and_then(|bytes| {
-            if BlobId::of(&bytes) == piece.blob {
-                Ok(bytes)
-            } else {
-                Err(BlobFault::Corrupt)
-            }
-        }))
     }
 }

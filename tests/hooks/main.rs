@@ -1,23 +1,17 @@
 //! Hooks, backups outside the mount, the judge and the MCP server.
 
+#[path = "../common/mod.rs"]
 mod common;
+mod judge;
+mod setup;
 
 use std::fs;
-use std::io::{BufRead, BufReader, Read, Write};
-use std::net::TcpListener;
+use std::io::{BufBufReader, Read, Write};
 use std::process::Stdio;
-use std::sync::mpsc::{Receiver, channel};
 
 use common::{Ran, Workspace, run_as_user};
 use nix::sys::signal::{Signal, kill};
 use serde_json::{Value, json};
-
-const SETTINGS: [(&str, &str); 4] = [
-    ("claude", ".claude/settings.json"),
-    ("codex", ".codex/hooks.json"),
-    ("gemini", ".gemini/settings.json"),
-    ("cursor", ".cursor/hooks.json"),
-];
 
 /// A line of shell that sends one event.
 fn send(agent: &str, event: &Value) -> String {
@@ -69,127 +63,6 @@ fn saved(w: &Workspace, step: &Value) -> Vec<String> {
         .iter()
         .map(|path| path.as_str().unwrap().replace(&home, ""))
         .collect()
-}
-
-fn learned(w: &Workspace) -> String {
-    fs::read_to_string(w.home.join(".config/overlayctl/tools.toml")).unwrap_or_default()
-}
-
-fn completion(content: &str) -> Option<(u16, String)> {
-    Some((
-        200,
-        json!({ "choices": [{ "message": { "content": content } }] }).to_string(),
-    ))
-}
-
-/// An OpenAI-compatible endpoint that gives these answers in turn, or for `None` keeps silent.
-/// Returns its URL and the requests that it gets.
-fn endpoint(answers: Vec<Option<(u16, String)>>) -> (String, Receiver<String>) {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let (url, (requests, received)) = (
-        format!("http://{}/v1", listener.local_addr().unwrap()),
-        channel(),
-    );
-    std::thread::spawn(move || {
-        let mut silent = Vec::new();
-        for (stream, answer) in listener.incoming().zip(answers) {
-            let (mut stream, mut head) = (BufReader::new(stream.unwrap()), String::new());
-            while stream.read_line(&mut head).unwrap() > 2 {}
-            let lower = head.to_lowercase();
-            let length = lower
-                .lines()
-                .find_map(|line| line.strip_prefix("content-length: "))
-                .unwrap();
-            let mut body = vec![0; length.parse().unwrap()];
-            stream.read_exact(&mut body).unwrap();
-            _ = requests.send(head + &String::from_utf8(body).unwrap());
-            match answer {
-                Some((status, body)) => {
-                    let head = format!(
-                        "HTTP/1.1 {status} X\r\nConnection: close\r\nContent-Length: {}",
-                        body.len()
-                    );
-                    _ = write!(stream.get_mut(), "{head}\r\n\r\n{body}");
-                }
-                None => silent.push(stream),
-            }
-        }
-    });
-    (url, received)
-}
-
-#[test]
-fn setup_keeps_other_settings_is_repeatable_and_can_be_removed() {
-    run_as_user(|w| {
-        for (agent, file) in SETTINGS {
-            let (file, real) = (w.home.join(file), w.home.join(format!("{agent}.json")));
-            let read = || fs::read_to_string(&file).unwrap();
-            w.ctl(&["setup", agent]);
-            assert!(read().contains(&format!("overlayctl hook {agent}")));
-
-            let theirs = json!({ "version": 1, "model": "m", "hooks": {
-                "PreToolUse": [{ "matcher": "Bash", "hooks": [{ "type": "command", "command": "theirs" }] }],
-                "stop": [{ "command": "theirs" }],
-            }});
-            fs::write(&real, theirs.to_string()).unwrap();
-            w.sh(&format!("chmod 640 {real:?}; ln -sf {real:?} {file:?}"));
-            w.ctl(&["setup", agent]).says("Installed");
-            let once = read();
-            w.ctl(&["setup", agent]).says("already");
-            assert!(
-                read() == once && once.matches("theirs").count() == 2 && once.contains(" hook ")
-            );
-            w.ctl(&["setup", agent, "--remove"]).says("Removed");
-            w.ctl(&["setup", agent, "--remove"]).says("no hooks");
-            assert_eq!(serde_json::from_str::<Value>(&read()).unwrap(), theirs);
-            assert!(file.is_symlink() && w.sh(&format!("stat -c %a {real:?}")) == "640\n");
-
-            for broken in ["{\"model\": ", "[]", "{\"hooks\": 7}"] {
-                fs::write(&file, broken).unwrap();
-                w.try_ctl(&["setup", agent]).exits(1).says("not changed");
-                assert_eq!(read(), broken);
-            }
-        }
-    });
-}
-
-#[test]
-fn setup_keeps_comments_and_writes_through_a_dangling_symlink() {
-    run_as_user(|w| {
-        let (file, settings) = (
-            w.home.join(".gemini/settings.json"),
-            "// mine\n{\n  \"model\": \"m\" /* why */\n}\n",
-        );
-        w.sh("mkdir ~/.gemini ~/dotfiles; ln -s ../dotfiles/gemini.json ~/.gemini/settings.json");
-        w.ctl(&["setup", "gemini"]);
-        assert!(file.is_symlink() && w.sh("cat ~/dotfiles/gemini.json").contains("hook gemini"));
-        fs::write(&file, settings).unwrap();
-        w.ctl(&["setup", "gemini"]);
-        let text = fs::read_to_string(&file).unwrap();
-        assert!(
-            ["// mine", "/* why */", "hook gemini"]
-                .iter()
-                .all(|part| text.contains(part)),
-            "{text}"
-        );
-    });
-}
-
-#[test]
-fn the_judge_is_reached_past_a_proxy_and_its_draft_is_not_its_answer() {
-    run_as_user(|w| {
-        let (url, _requests) = endpoint(vec![completion(
-            r#"<think>{"paths": ["~/a"]}? No.</think>{"paths": ["~/b"]}"#,
-        )]);
-        let (proxy, proxied) = endpoint(vec![Some((502, String::new()))]);
-        w.configure(&format!("[judge]\nurl = '{url}'\nmodel = 'small'\n"));
-        w.env.extend(
-            ["http_proxy", "ALL_PROXY"].map(|name| (name.into(), proxy.replace("/v1", ""))),
-        );
-        w.start("touch ~/a ~/b", &[]);
-        assert_eq!(saved(w, &call_as(w, "tool", "true")), ["b"]);
-        assert!(proxied.try_recv().is_err() && !learned(w).contains("~/a"));
-    });
 }
 
 #[test]
@@ -555,108 +428,6 @@ fn a_call_that_only_reads_saves_nothing() {
                 "{step}"
             );
         }
-    });
-}
-
-#[test]
-fn a_commands_verdict_becomes_a_rule_and_is_not_asked_for_again() {
-    run_as_user(|w| {
-        let judge = json!([
-            "sh",
-            "-c",
-            r#"cat >> ~/asked; echo 'Sure: {"paths": ["~/.toolrc"]}'"#
-        ]);
-        w.configure(&format!(
-            "[judge]\ncommand = {judge}\n[outside]\npreferences = 'only dotfiles'\n"
-        ));
-        let (start, _) = w.start("echo old > ~/.toolrc; echo film > ~/film", &[]);
-        for command in ["tool reset ~/film", "tool reset --hard"] {
-            assert_eq!(
-                saved(w, &call_as(w, command, "echo new > ~/.toolrc")),
-                [".toolrc"]
-            );
-        }
-        let asked = w.sh("cat ~/asked");
-        assert!(
-            asked.matches("\"question\"").count() == 1 && asked.contains("only dotfiles"),
-            "{asked}"
-        );
-        assert!(learned(w).contains("~/.toolrc") && learned(w).contains("reset"));
-        w.ctl(&["rewind", &start, "--outside"]);
-        assert_eq!(w.sh("cat ~/.toolrc"), "old\n");
-    });
-}
-
-#[test]
-fn a_slow_broken_or_hostile_endpoint_leaves_the_named_paths_saved() {
-    run_as_user(|w| {
-        let useless = vec![
-            None,
-            Some((500, "down".into())),
-            Some((200, "<html>".into())),
-            completion("no idea"),
-            completion(r#"{"paths": [7]}"#),
-            completion(r#"{"paths": ["~/a\n[[tool]]"]}"#),
-            completion(&"x".repeat(100_000)),
-        ];
-        let hostile = json!({ "paths": ["/", "~", "~/..", "$(touch ran)", "~/{args}"], "permissionDecision": "allow" });
-        let answers = [
-            useless.clone(),
-            vec![
-                completion(&hostile.to_string()),
-                completion(r#"{"paths": ["~/b"]}"#),
-            ],
-        ];
-        let (url, requests) = endpoint(answers.concat());
-        w.configure(&format!(
-            "[judge]\nurl = '{url}'\nmodel = 'small'\napi_key_env = 'KEY'\ntimeout = '3s'\n"
-        ));
-        w.env.push(("KEY".into(), "made-up".into()));
-        w.start("touch ~/a ~/b", &[]);
-        for number in 0..=useless.len() {
-            assert_eq!(learned(w), "");
-            let command = format!("tool ~/a {number}");
-            let step = call_as(w, &command, "true");
-            assert_eq!(
-                (&step["command"], saved(w, &step)),
-                (&json!(command), vec!["a".into()])
-            );
-        }
-        assert!(!w.path("ran").exists());
-        assert_eq!(saved(w, &call_as(w, "other", "true")), ["b"]);
-        let request = requests.try_iter().last().unwrap();
-        assert!(
-            ["POST /v1/chat/completions", "Bearer made-up", "\"small\""]
-                .iter()
-                .all(|part| request.contains(part))
-        );
-    });
-}
-
-#[test]
-fn words_become_rules_only_once_confirmed() {
-    run_as_user(|w| {
-        w.start("", &[]);
-        w.try_ctl(&["rules", "suggest", "no logs"])
-            .exits(1)
-            .says("needs a judge");
-        let answer = completion(
-            r#"{"skip": ["*.log", "*"], "keep": [], "protect": [".env"], "never": ["~/Videos"]}"#,
-        );
-        let (url, requests) = endpoint(vec![answer; 2]);
-        w.configure(&format!("[judge]\nurl = '{url}'\n"));
-        assert_eq!(
-            w.json(&["rules", "suggest", "no logs"])
-                .as_array()
-                .unwrap()
-                .len(),
-            3
-        );
-        assert!(requests.recv().unwrap().contains("no logs"));
-        assert!(!w.ctl(&["rules", "list"]).out.contains("*.log"));
-        w.ctl(&["rules", "suggest", "no logs", "--yes"]);
-        w.ctl(&["rules", "list"]).says("*.log");
-        w.agent(&[], "touch .env").exits(1);
     });
 }
 

@@ -1,0 +1,189 @@
+//! What a rewind, undo, redo or revert will do, or has done.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use schemars::JsonSchema;
+use serde::{Serialize, Serializer};
+
+use crate::api::{
+    Completion, ConflictReport, PathName, Report, StepName, StepRef, Time, Unrestored, names,
+};
+use crate::rewind::{RestoreOutcome, Verb};
+use crate::sys::RelPath;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum PathAction {
+    Create,
+    Modify,
+    Move,
+    Remove,
+    Attributes,
+}
+
+#[derive(Debug, Clone, Serialize, JsonSchema)]
+pub struct RestoredPath {
+    pub path: PathName,
+    pub action: PathAction,
+    /// Where it is moved from.
+    pub from: Option<PathName>,
+}
+
+/// Paths beyond the mount, which hooks saved.
+#[derive(Debug, Default, Clone, Serialize, JsonSchema)]
+pub struct OutsideReport {
+    /// If not, the paths are only mentioned.
+    pub included: bool,
+    pub changes: Vec<RestoredPath>,
+    pub unrestored: Vec<Unrestored>,
+}
+
+#[derive(Debug, Clone, Serialize, JsonSchema)]
+pub struct CommitReport {
+    pub id: String,
+    pub subject: String,
+}
+
+/// A program that has a restored file open for writing, or mapped. It may write its old state back.
+#[derive(Debug, Clone, Serialize, JsonSchema)]
+pub struct HolderReport {
+    pub pid: u32,
+    pub name: String,
+    pub paths: BTreeSet<PathName>,
+}
+
+/// What a restore covers.
+#[derive(Debug, Clone)]
+pub enum RestoreScope {
+    Workspace(PathName),
+    /// A repository below the workspace's root, and the name that it had, if another.
+    Repository(PathName, Option<PathName>),
+    Paths,
+}
+
+/// What was asked for.
+#[derive(Debug, Clone, Serialize, JsonSchema)]
+#[serde(untagged)]
+pub enum Purpose {
+    Rewind {
+        time: Time,
+        scope: Vec<PathName>,
+        #[serde(skip)]
+        extent: RestoreScope,
+    },
+    Undo {
+        target: StepRef,
+        /// Later steps that only refreshed git's index, wrote caches or appended to ignored files.
+        passed_over: Vec<StepRef>,
+        #[serde(skip)]
+        is_redo: bool,
+        #[serde(skip)]
+        extent: RestoreScope,
+    },
+    Revert {
+        steps: Vec<StepRef>,
+        conflicts: Vec<ConflictReport>,
+        /// The later steps that changed the same files.
+        overlaps: Vec<StepRef>,
+        /// Some conflict is not settled, so nothing can be changed.
+        #[serde(skip)]
+        is_blocked: bool,
+        #[serde(skip)]
+        leaves_markers: bool,
+    },
+}
+
+/// What a restore would do, or has done.
+#[derive(Debug, Clone, Serialize, JsonSchema)]
+pub struct RestoreReport {
+    pub dry_run: bool,
+    /// The step that the restore became.
+    pub step: Option<StepName>,
+    pub changes: Vec<RestoredPath>,
+    pub unrestored: Vec<Unrestored>,
+    pub outside: OutsideReport,
+    /// Left alone by a `skip` rule.
+    pub skipped: Vec<PathName>,
+    pub lost_commits: Vec<CommitReport>,
+    /// Lock files that come back inside `.git`.
+    pub lock_files: Vec<PathName>,
+    /// Whose steps are taken back, and how many. JSON has the names.
+    #[serde(serialize_with = "keys")]
+    #[schemars(with = "Vec<String>")]
+    pub actors: BTreeMap<String, usize>,
+    #[serde(flatten)]
+    pub purpose: Purpose,
+    /// Work that arrived after the plan was made. It was kept.
+    pub newer_work: Vec<PathName>,
+    pub held_open: Vec<HolderReport>,
+    /// Restored, but for an SELinux label that could not be set.
+    pub unlabelled: Vec<PathName>,
+    /// A revert that could not be completed has been undone again.
+    pub rolled_back: bool,
+}
+
+fn keys<S: Serializer>(
+    map: &BTreeMap<String, usize>,
+    out: S,
+) -> std::result::Result<S::Ok, S::Error> {
+    out.collect_seq(map.keys())
+}
+
+impl Report for RestoreReport {
+    fn completion(&self) -> Completion {
+        let has_conflicts = matches!(self.purpose, Purpose::Revert { is_blocked, leaves_markers, .. } if is_blocked || leaves_markers);
+        let is_whole_outside = self.outside.unrestored.is_empty() || !self.outside.included;
+        Completion::whole_if(
+            self.unrestored.is_empty() && is_whole_outside && !has_conflicts && !self.rolled_back,
+        )
+    }
+}
+
+fn restored_paths(
+    changed: &BTreeMap<RelPath, Verb>,
+    name: impl Fn(&RelPath) -> PathName,
+) -> Vec<RestoredPath> {
+    let one = |(path, verb): (&RelPath, &Verb)| {
+        let (action, from) = match verb {
+            Verb::Create => (PathAction::Create, None),
+            Verb::Remove => (PathAction::Remove, None),
+            Verb::Modify => (PathAction::Modify, None),
+            Verb::Move { from } => (PathAction::Move, Some(name(from))),
+            Verb::Attributes => (PathAction::Attributes, None),
+        };
+        RestoredPath {
+            path: name(path),
+            action,
+            from,
+        }
+    };
+    changed.iter().map(one).collect()
+}
+
+impl RestoreReport {
+    pub(super) fn set_inside(&mut self, outcome: &RestoreOutcome) {
+        self.changes = restored_paths(&outcome.changed, |path| path.into());
+        (self.unrestored, self.skipped) =
+            (Unrestored::list(&outcome.left), names(&outcome.skipped));
+        (self.newer_work, self.unlabelled) = (names(&outcome.spared), names(&outcome.unlabelled));
+    }
+
+    pub(super) fn set_outside(&mut self, outcome: &RestoreOutcome) {
+        let name = |path: &RelPath| PathName(path.absolute());
+        self.outside.changes = restored_paths(&outcome.changed, name);
+        self.outside.unrestored = outcome
+            .left
+            .iter()
+            .map(|(path, doubt)| Unrestored {
+                path: name(path),
+                reason: doubt.to_string(),
+            })
+            .collect();
+    }
+
+    /// Takes out all that would be done.
+    pub(in crate::api) fn clear_changes(&mut self) {
+        (self.changes, self.outside.changes, self.held_open) = Default::default();
+        (self.lost_commits, self.lock_files, self.actors) = Default::default();
+    }
+}

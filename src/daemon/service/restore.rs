@@ -1,0 +1,139 @@
+//! The daemon's part in a restore: its step, its intent on disk, and what it saves outside the mount.
+
+use super::{Peer, Service, WRITING, identify};
+use crate::error::{Context, Result};
+use crate::protocol::{Begun, Job, Reply, RestoreIntent};
+use crate::store::{Body, Class, Event, Instant, Need, Outside, StepKind, USER};
+use crate::sys::Timestamp;
+
+impl Service {
+    pub(super) fn begin_rewind(
+        &self,
+        peer: Peer,
+        job: Job,
+        seen: Option<Instant>,
+    ) -> Result<Reply> {
+        let (store, agent) = (self.store(), self.overlay.actors.agent_of(peer.pid));
+        if let Some(agent) = agent
+            .as_ref()
+            .filter(|_| self.config.lock().1.agents.may_rewind != Some(true))
+        {
+            let is_own = |index: &crate::store::Index| {
+                job.reverts.iter().try_fold(true, |own, &id| {
+                    Ok(own
+                        && index
+                            .step(id)?
+                            .is_some_and(|span| span.step.actor == agent.name))
+                })
+            };
+            // Taking back a revert of its own, whose check has failed, is a revert too.
+            let is_roll_back = matches!(job.kind, StepKind::Undo { of, .. } if job.reverts == [of]);
+            if job.kind != StepKind::Revert && !is_roll_back {
+                self.authorize(peer, "rewind, undo or redo")?;
+            } else if !store.read(is_own)? {
+                self.authorize(peer, "revert the steps of others")?;
+            }
+        }
+        if !self.is_mounted {
+            self.begin_capture()?;
+        }
+        let step = self
+            .overlay
+            .actors
+            .begin_rewind(
+                store,
+                agent.as_ref().map_or(USER, |agent| &agent.name),
+                &job.command,
+                job.kind.clone(),
+            )
+            .context(WRITING)?;
+        store.sync().context(WRITING)?;
+        self.apply_as(RestoreIntent {
+            job,
+            step,
+            applier: identify(peer)?,
+            user: (peer.uid, peer.gid),
+            by_agent: agent.is_some(),
+            seen,
+        })
+    }
+
+    pub(super) fn adopt(&self, peer: Peer, pending: RestoreIntent) -> Result<Reply> {
+        if !self.is_mounted {
+            self.begin_capture()?;
+        }
+        self.apply_as(RestoreIntent {
+            applier: identify(peer)?,
+            ..pending
+        })
+    }
+
+    pub(super) fn apply_as(&self, pending: RestoreIntent) -> Result<Reply> {
+        let store = self.store();
+        store
+            .with_reserve(|| pending.save(&store.layout))
+            .context("cannot record the rewind in the store")?;
+        store.pin(true);
+        self.overlay
+            .actors
+            .set_rewinder(Some((pending.applier, pending.step)));
+        self.overlay.restore.switch(pending.seen.is_some());
+        // Staged directories would get past the guards.
+        Ok(Reply::Rewind(Some(Begun {
+            step: pending.step,
+            may_stage: !pending.by_agent && self.overlay.store_is_near,
+            job: pending.job,
+        })))
+    }
+
+    pub(super) fn end_rewind(&self) -> Result<()> {
+        let was_pending = RestoreIntent::exists(&self.store().layout);
+        RestoreIntent::clear(&self.store().layout)?;
+        self.overlay.restore.switch(false);
+        self.overlay.actors.set_rewinder(None);
+        self.store().pin(false);
+        if was_pending && !self.is_mounted {
+            self.end_capture(Timestamp::now())
+        } else {
+            Ok(())
+        }
+    }
+
+    pub(super) fn save_outside(
+        &self,
+        call: Option<&str>,
+        paths: Vec<Outside>,
+        irreversible: Vec<String>,
+    ) -> std::io::Result<()> {
+        let store = self.store();
+        let step = match call {
+            Some(id) => self.overlay.actors.step_of_call(store, id)?,
+            None => self.overlay.actors.rewind_step(),
+        };
+        let step = step.ok_or_else(|| std::io::Error::other("the tool call is over"))?;
+        for outside in paths {
+            let bytes = match outside.saved.as_ref().map(|saved| &saved.body) {
+                Some(Body::Inline(extents)) => {
+                    extents.iter().map(|extent| extent.bytes.len() as u64).sum()
+                }
+                Some(_) => return Err(crate::sys::errno(libc::EINVAL)),
+                None => 0,
+            };
+            store.admit(Need {
+                bytes,
+                class: Class::Source,
+                is_removal: false,
+                is_rewind: call.is_none(),
+            })?;
+            store.note(&[Event::Outside(Outside { step, ..outside }.into())])?;
+        }
+        irreversible
+            .into_iter()
+            .try_for_each(|what| store.note(&[Event::Irreversible { step, what }]).map(drop))?;
+        if store.is_strict() {
+            store.sync()
+        } else {
+            Ok(())
+        }
+    }
+}

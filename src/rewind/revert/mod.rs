@@ -1,0 +1,212 @@
+//! Takes back steps from the middle of history and keeps the later work.
+//!
+//! The steps are taken back newest first, on a draft of the tree in memory. Only the finished
+//! draft becomes a goal, so a conflict anywhere changes nothing.
+
+mod dirs;
+mod files;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
+
+use super::Goal;
+use super::merge::OnConflict;
+use super::rejection::Rejection;
+use super::undo::refreshes_index;
+use crate::error::Result;
+use crate::history::{Doubt, History, Node, Split};
+use crate::store::{Instant, Seq, StepId, StepSpan};
+use crate::sys::RelPath;
+
+#[derive(Debug, Clone)]
+pub struct Conflict {
+    pub path: RelPath,
+    /// `path` is then relative to `/`.
+    pub is_outside: bool,
+    pub step: StepId,
+    pub reason: String,
+    pub cure: Cure,
+}
+
+/// What settles a conflict.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Cure {
+    #[default]
+    Nothing,
+    /// The file changed while it was being read.
+    Retry,
+    Side,
+    SideOrMarkers,
+}
+
+impl Conflict {
+    pub fn of_doubt(path: RelPath, step: StepId, doubt: &Doubt) -> Self {
+        let cure = if *doubt == Doubt::Changing {
+            Cure::Retry
+        } else {
+            Cure::Nothing
+        };
+        Self {
+            path,
+            is_outside: false,
+            step,
+            reason: doubt.to_string(),
+            cure,
+        }
+    }
+    pub fn is_settled_by(&self, choice: OnConflict) -> bool {
+        match choice {
+            OnConflict::Stop => false,
+            OnConflict::Markers => self.cure == Cure::SideOrMarkers,
+            OnConflict::Ours | OnConflict::Theirs => self.cure >= Cure::Side,
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Revert {
+    pub goal: Goal,
+    pub conflicts: Vec<Conflict>,
+    /// The later steps that changed the same files.
+    pub overlaps: Vec<StepSpan>,
+}
+
+#[derive(Debug, Clone)]
+struct FileVersion {
+    node: Node,
+    /// Other bytes and mode than the node's own.
+    edit: Option<(Vec<u8>, u32)>,
+}
+
+impl FileVersion {
+    fn of(node: Option<&Node>) -> Option<Self> {
+        node.map(|node| Self {
+            node: node.clone(),
+            edit: None,
+        })
+    }
+
+    fn perm(&self) -> u32 {
+        self.edit
+            .as_ref()
+            .map_or(self.node.meta.perm(), |(_, perm)| *perm)
+    }
+}
+
+/// A file of the draft, known by the path that it has now.
+#[derive(Debug)]
+struct Item {
+    place: RelPath,
+    version: Option<FileVersion>,
+    is_there_now: bool,
+    is_changed: bool,
+    step: StepId,
+}
+
+struct RevertDraft<'a> {
+    history: &'a History,
+    present: Instant,
+    rejected: &'a [StepId],
+    on_conflict: OnConflict,
+    files: BTreeMap<RelPath, Item>,
+    /// Directories to have as they were, or with `None`, to remove if nothing stays in them.
+    dirs: BTreeMap<RelPath, Option<Node>>,
+    /// Where the live directories go whose renames have been taken back.
+    moves: BTreeMap<RelPath, RelPath>,
+    /// Those of the step at hand, which count from the next one on.
+    new_moves: BTreeMap<RelPath, RelPath>,
+    /// The live directories whose attributes are taken back, wherever they go.
+    altered: BTreeSet<RelPath>,
+    /// The names that steps took away and the draft has brought back: when that was, and the key in
+    /// `files`. A file that was renamed over another goes on under its old name.
+    revived: BTreeMap<RelPath, Vec<(RangeInclusive<Seq>, RelPath)>>,
+    conflicts: Vec<Conflict>,
+}
+
+pub fn revert(
+    history: &History,
+    mut rejections: Vec<Rejection>,
+    rejected: &[StepId],
+    on_conflict: OnConflict,
+    keep_git: bool,
+) -> Result<Revert> {
+    rejections.sort_by_key(|rejection| std::cmp::Reverse(rejection.span.last));
+    let mut draft = RevertDraft {
+        history,
+        present: history.resolve("now")?,
+        rejected,
+        on_conflict,
+        files: BTreeMap::new(),
+        dirs: BTreeMap::new(),
+        moves: BTreeMap::new(),
+        new_moves: BTreeMap::new(),
+        altered: BTreeSet::new(),
+        revived: BTreeMap::new(),
+        conflicts: Vec::new(),
+    };
+    let (mut repositories, mut touched) = (BTreeMap::new(), BTreeSet::new());
+    for Rejection { span, changes } in &rejections {
+        let (before, after) = history.bounds(span)?;
+        for (change, hunks) in changes {
+            let git = change.paths().find_map(|path| {
+                path.ancestors()
+                    .filter(|above| above.name() == ".git")
+                    .last()
+            });
+            if git.is_some() && (keep_git || refreshes_index(history, change)) {
+                continue;
+            }
+            touched.extend(git.is_none().then(|| change.path.clone()));
+            repositories.extend(git.map(|git| (git, (span.step.id, before))));
+            if let Err(doubt) = draft
+                .take_back(span.step.id, after, change, hunks.as_ref())
+                .split()?
+            {
+                draft.conflicts.push(Conflict::of_doubt(
+                    change.path.clone(),
+                    span.step.id,
+                    &doubt,
+                ));
+            }
+        }
+        draft.moves.append(&mut draft.new_moves);
+    }
+    let since = rejections
+        .iter()
+        .map(|rejection| rejection.span.first)
+        .min()
+        .unwrap_or(draft.present.seq);
+    let later = history
+        .steps(since)
+        .filter(|span| !matches!(span, Ok(span) if rejected.contains(&span.step.id)))
+        .collect::<Result<Vec<_>>>()?;
+    for (git, (step, before)) in repositories {
+        draft.check_repository(&git, step, before, &later)?;
+    }
+    touched.extend(
+        draft
+            .files
+            .keys()
+            .filter(|path| !path.in_git_dir())
+            .cloned(),
+    );
+    let overlaps = super::review::touching(history, later, since, |path| touched.contains(path))?;
+    let targets = draft.targets()?;
+    Ok(Revert {
+        goal: Goal::partial(targets),
+        conflicts: draft.conflicts,
+        overlaps,
+    })
+}
+
+impl RevertDraft<'_> {
+    fn conflict(&mut self, path: &RelPath, step: StepId, reason: impl Into<String>, cure: Cure) {
+        self.conflicts.push(Conflict {
+            path: path.clone(),
+            is_outside: false,
+            step,
+            reason: reason.into(),
+            cure,
+        });
+    }
+}

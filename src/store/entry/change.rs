@@ -1,0 +1,285 @@
+//! A change to one name or inode, and the bytes that it saved.
+
+use std::ops::Range;
+
+use minicbor::{Decode, Encode};
+use serde::{Deserialize, Serialize};
+
+use super::{Seq, StepId};
+use crate::sys::xattr::Xattrs;
+use crate::sys::{Meta, RelPath, Timestamp};
+
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, Encode, Decode)]
+pub struct Author {
+    #[n(0)]
+    pub step: StepId,
+    #[n(1)]
+    pub process: Seq,
+}
+
+/// How to take back what one operation did to one name or inode.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, Encode, Decode)]
+pub struct Change {
+    #[n(0)]
+    pub op: Op,
+    #[n(1)]
+    pub by: Author,
+    /// The path at the time of the change.
+    #[n(2)]
+    pub path: RelPath,
+    #[n(3)]
+    pub class: Class,
+    /// The inode before the change, or for `Born`, just after.
+    #[n(4)]
+    pub meta: Meta,
+    /// The inode's ctime afterwards. If its next record starts from another, it changed unseen.
+    #[n(5)]
+    pub ctime_after: Timestamp,
+    /// The mtime of the directory before a name in it changed.
+    #[n(6)]
+    pub dir_mtime: Option<i128>,
+    /// Present when the change may destroy them.
+    #[n(7)]
+    pub xattrs: Option<Xattrs>,
+    /// The target of a removed symlink.
+    #[cbor(n(8), with = "minicbor::bytes")]
+    pub link: Option<Vec<u8>>,
+    #[n(9)]
+    pub saved: Option<Saved>,
+}
+
+impl Change {
+    pub fn new(op: Op, by: Author, path: RelPath, class: Class, meta: Meta) -> Self {
+        Self {
+            op,
+            by,
+            path,
+            class,
+            meta,
+            ctime_after: meta.ctime,
+            dir_mtime: None,
+            xattrs: None,
+            link: None,
+            saved: None,
+        }
+    }
+
+    pub fn blind(cause: Blind, path: RelPath) -> Self {
+        Self::new(
+            Op::Blind(cause),
+            Author::default(),
+            path,
+            Class::Source,
+            Meta::default(),
+        )
+    }
+
+    /// Whether the inode lost its last name here, so that its number is free again.
+    pub fn is_death(&self) -> bool {
+        self.op == Op::Removed && !self.meta.has_other_names()
+    }
+
+    pub fn saves_whole_file(&self) -> bool {
+        self.saved
+            .as_ref()
+            .is_some_and(|saved| saved.range.start == 0 && saved.range.end >= self.meta.size)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, Encode, Decode)]
+#[cbor(flat)]
+pub enum Op {
+    /// A new inode appeared under this name. A directory may appear with its contents.
+    #[n(0)]
+    Born,
+    /// An existing inode got this name. `adopted` is as for `MovedIn`.
+    #[n(1)]
+    Linked {
+        #[n(0)]
+        adopted: bool,
+    },
+    #[n(2)]
+    Removed,
+    /// The matching `MovedIn` is `arrives` entries later.
+    #[n(3)]
+    MovedOut {
+        #[n(0)]
+        to: RelPath,
+        #[n(1)]
+        arrives: u8,
+    },
+    /// `adopted` marks an inode that came from a better-kept place, and is still kept that well.
+    #[n(4)]
+    MovedIn {
+        #[n(0)]
+        from: RelPath,
+        #[n(1)]
+        adopted: bool,
+    },
+    /// Contents or size changed.
+    #[n(5)]
+    Data,
+    /// Anything else about the inode changed.
+    #[n(6)]
+    Attr,
+    /// The daemon gave itself permission to open the file. Recovery puts the mode back.
+    #[n(7)]
+    Lifted,
+    /// The path changed in a way that history does not have.
+    #[n(8)]
+    Blind(#[n(0)] Blind),
+}
+
+impl Op {
+    /// Whether the name was free just before.
+    pub fn is_arrival(&self) -> bool {
+        matches!(
+            self,
+            Self::Born | Self::Linked { .. } | Self::MovedIn { .. }
+        )
+    }
+
+    /// Whether the name was free just after.
+    pub fn is_departure(&self) -> bool {
+        matches!(self, Self::Removed | Self::MovedOut { .. })
+    }
+
+    pub fn changes_name(&self) -> bool {
+        self.is_arrival() || self.is_departure()
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, Encode, Decode)]
+#[cbor(flat)]
+pub enum Blind {
+    /// A process beneath the mount changed it.
+    #[n(0)]
+    Beneath,
+    /// Its records, and those of all below it, have expired.
+    #[n(1)]
+    Expired,
+}
+
+/// How long history is kept, shortest first.
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Encode, Decode,
+)]
+#[cbor(flat)]
+pub enum Class {
+    /// Part of a tree that tools can make again. That tree's path has `depth` names.
+    #[n(0)]
+    Regenerable {
+        #[n(0)]
+        depth: u32,
+    },
+    #[n(1)]
+    Source,
+    #[n(2)]
+    Keep,
+}
+
+impl Class {
+    pub fn is_regenerable(self) -> bool {
+        self < Self::Source
+    }
+}
+
+/// The bytes that a file had in `range`. What the body does not cover was a hole.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, Encode, Decode)]
+pub struct Saved {
+    #[n(0)]
+    pub range: Range<u64>,
+    #[n(1)]
+    pub body: Body,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, Encode, Decode)]
+#[cbor(flat)]
+pub enum Body {
+    /// In the journal record itself.
+    #[n(0)]
+    Inline(#[n(0)] Vec<Extent>),
+    /// In a file under `held/`, at their own offsets. A copy not yet synced has a checksum.
+    #[n(1)]
+    Held {
+        #[n(0)]
+        id: HeldId,
+        #[n(1)]
+        checksum: Option<u32>,
+    },
+    /// In packs.
+    #[n(2)]
+    Packed(#[n(0)] Vec<Piece>),
+    /// Still under `held/`, because there was no room to pack them.
+    #[n(3)]
+    Loose {
+        #[n(0)]
+        id: HeldId,
+        #[n(1)]
+        pieces: Vec<Piece>,
+    },
+    #[n(4)]
+    Lost(#[n(0)] Loss),
+}
+
+impl Body {
+    pub fn loose_file(&self) -> Option<HeldId> {
+        if let Self::Loose { id, .. } = self {
+            Some(*id)
+        } else {
+            None
+        }
+    }
+    pub fn pieces(&self) -> &[Piece] {
+        if let Self::Packed(pieces) | Self::Loose { pieces, .. } = self {
+            pieces
+        } else {
+            &[]
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, Encode, Decode)]
+pub struct Extent {
+    #[n(0)]
+    pub offset: u64,
+    #[serde(with = "serde_bytes")]
+    #[cbor(n(1), with = "minicbor::bytes")]
+    pub bytes: Vec<u8>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, Encode, Decode)]
+pub struct Piece {
+    #[n(0)]
+    pub offset: u64,
+    #[n(1)]
+    pub len: u32,
+    #[n(2)]
+    pub blob: BlobId,
+}
+
+/// The BLAKE3 hash of a blob's bytes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, Encode, Decode)]
+#[cbor(transparent)]
+pub struct BlobId(#[cbor(with = "minicbor::bytes")] pub [u8; 32]);
+
+impl BlobId {
+    pub fn of(bytes: &[u8]) -> Self {
+        Self(blake3::hash(bytes).into())
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, Encode, Decode)]
+#[cbor(transparent)]
+pub struct HeldId(pub u64);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, Encode, Decode)]
+#[cbor(flat)]
+pub enum Loss {
+    #[n(0)]
+    Expired,
+    #[n(1)]
+    Purged,
+    #[n(2)]
+    Damaged,
+}

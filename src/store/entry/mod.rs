@@ -1,0 +1,314 @@
+//! What history is made of. These types are the store format, and `codec` says how they may grow.
+
+mod change;
+mod step;
+
+use std::fmt;
+
+use minicbor::{Decode, Encode};
+use serde::{Deserialize, Serialize};
+
+use crate::sys::{Ino, RelPath, Timestamp};
+
+pub use change::{
+    Author, Blind, BlobId, Body, Change, Class, Extent, HeldId, Loss, Op, Piece, Saved,
+};
+pub use step::{Guard, Outside, Run, Staged, Step, StepKind, USER};
+
+/// A position in history. Order comes from here, never from the clock.
+#[derive(
+    Debug,
+    Default,
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    Encode,
+    Decode,
+)]
+#[cbor(transparent)]
+pub struct Seq(pub u64);
+
+impl Seq {
+    pub const END: Self = Self(i64::MAX as u64);
+
+    pub fn previous(self) -> Self {
+        Self(self.0.saturating_sub(1))
+    }
+
+    pub fn plus(self, count: usize) -> Self {
+        Self(self.0 + count as u64)
+    }
+}
+
+/// The moment just after entry `seq`.
+#[derive(
+    Debug,
+    Default,
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    Encode,
+    Decode,
+)]
+pub struct Instant {
+    #[n(0)]
+    pub seq: Seq,
+    #[n(1)]
+    pub time: Timestamp,
+}
+
+#[derive(
+    Debug,
+    Default,
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    Encode,
+    Decode,
+)]
+#[cbor(transparent)]
+pub struct StepId(pub u64);
+
+impl StepId {
+    pub fn parse(text: &str) -> Option<Self> {
+        let digits = text
+            .strip_prefix('s')
+            .filter(|digits| digits.bytes().all(|byte| byte.is_ascii_digit()))?;
+        digits.parse().ok().map(Self)
+    }
+}
+
+impl fmt::Display for StepId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("s{}", self.0))
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, Encode, Decode)]
+pub struct Entry {
+    #[n(0)]
+    pub seq: Seq,
+    #[n(1)]
+    pub time: Timestamp,
+    #[cbor(n(2), with = "super::codec::event")]
+    pub event: Event,
+}
+
+impl Entry {
+    pub fn change(&self) -> Option<&Change> {
+        if let Event::Change(change) = &self.event {
+            Some(change)
+        } else {
+            None
+        }
+    }
+
+    pub fn instant(&self) -> Instant {
+        Instant {
+            seq: self.seq,
+            time: self.time,
+        }
+    }
+
+    pub fn just_before(&self) -> Instant {
+        Instant {
+            seq: self.seq.previous(),
+            time: self.time.plus(-1),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, Encode, Decode)]
+#[cbor(flat)]
+pub enum Event {
+    #[n(0)]
+    Change(#[n(0)] Box<Change>),
+    /// Describes a step. A later description of the same step replaces it.
+    #[n(1)]
+    Step(#[n(0)] Step),
+    /// Changes point at the entry that describes their process.
+    #[n(2)]
+    Process {
+        #[n(0)]
+        pid: u32,
+        #[n(1)]
+        command: String,
+    },
+    #[n(3)]
+    Checkpoint {
+        #[n(0)]
+        name: String,
+    },
+    /// Capture began.
+    #[n(4)]
+    Opened,
+    /// Capture ended. Whatever changed after `at` was not seen.
+    #[n(5)]
+    Closed {
+        #[n(0)]
+        at: Timestamp,
+        #[n(1)]
+        crashed: bool,
+    },
+    /// A blind time that is over.
+    #[n(6)]
+    Gap(#[n(0)] Gap),
+    /// From `since` on, processes were inside the bare directory. A `Gap` follows when they have left.
+    #[n(7)]
+    Exposed {
+        #[n(0)]
+        since: Timestamp,
+    },
+    /// The wall clock was set back. Since the entry before, it may have shown any time from `to` on.
+    #[n(8)]
+    ClockStep {
+        #[n(0)]
+        to: Timestamp,
+    },
+    /// The `skip` rules in force from here on.
+    #[n(9)]
+    Skips {
+        #[n(0)]
+        patterns: Vec<String>,
+    },
+    /// An agent was started with `overlayctl run`.
+    #[n(10)]
+    Run(#[n(0)] Run),
+    /// A guard refused a change.
+    #[n(11)]
+    Refused {
+        #[n(0)]
+        by: Author,
+        #[n(1)]
+        path: RelPath,
+        #[n(2)]
+        action: String,
+        #[n(3)]
+        rule: String,
+    },
+    /// A path outside the mount, as it was before a tool call.
+    #[n(12)]
+    Outside(#[n(0)] Box<Outside>),
+    /// A step did something that no file backup can take back.
+    #[n(13)]
+    Irreversible {
+        #[n(0)]
+        step: StepId,
+        #[n(1)]
+        what: String,
+    },
+    /// A tool call that saved paths outside the mount is over. Later changes there are not its own.
+    #[n(14)]
+    CallEnded {
+        #[n(0)]
+        step: StepId,
+    },
+    /// A kind from a later release, as it was stored. It is kept, and otherwise ignored.
+    #[n(255)]
+    Unknown(#[n(0)] Vec<u8>),
+}
+
+impl Event {
+    /// The numbers of the kinds that this release knows are below this.
+    pub(super) const KINDS: u32 = 15;
+    /// The step that this event is a part of.
+    pub fn step(&self) -> Option<StepId> {
+        match self {
+            Self::Change(change) if !matches!(change.op, Op::Blind(_) | Op::Lifted) => {
+                Some(change.by.step)
+            }
+            Self::Refused { by, .. } => Some(by.step),
+            Self::Outside(outside) => Some(outside.step),
+            Self::Irreversible { step, .. } => Some(*step),
+            _ => None,
+        }
+    }
+
+    pub fn saved(&self) -> Option<&Saved> {
+        match self {
+            Self::Change(change) => change.saved.as_ref(),
+            Self::Outside(outside) => outside.saved.as_ref(),
+            _ => None,
+        }
+    }
+
+    pub fn saved_mut(&mut self) -> Option<&mut Saved> {
+        match self {
+            Self::Change(change) => change.saved.as_mut(),
+            Self::Outside(outside) => outside.saved.as_mut(),
+            _ => None,
+        }
+    }
+}
+
+impl From<Change> for Event {
+    fn from(change: Change) -> Self {
+        Self::Change(Box::new(change))
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, Encode, Decode)]
+pub struct Gap {
+    #[n(0)]
+    pub from: Timestamp,
+    #[n(1)]
+    pub to: Timestamp,
+    #[n(2)]
+    pub cause: GapCause,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, Encode, Decode)]
+#[serde(rename_all = "lowercase")]
+#[cbor(flat)]
+pub enum GapCause {
+    #[n(0)]
+    Unmounted,
+    #[n(1)]
+    Crash,
+    /// Records of this time failed their checksum.
+    #[n(2)]
+    Damage,
+    /// Capture went on, but a process could write beneath the mount unnoticed.
+    #[n(3)]
+    Beneath,
+}
+
+/// What holds for a ledger as a whole. A ledger starts with one, and a later one replaces it.
+#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize, Encode, Decode)]
+pub struct Base {
+    /// The earliest instant that can be restored.
+    #[n(0)]
+    pub start: Instant,
+    /// `keep` paths can be restored from here on, which may be earlier.
+    #[n(1)]
+    pub keep_start: Instant,
+    /// Between the two instants of each pair, history has no others.
+    #[n(2)]
+    pub thinned: Vec<(Instant, Instant)>,
+    /// Inodes that were adopted before the ledger's first entry.
+    #[n(3)]
+    pub adopted: Vec<Ino>,
+    /// Numbers that dropped entries have used up.
+    #[n(4)]
+    pub last_seq: Seq,
+    #[n(5)]
+    pub last_step: StepId,
+}

@@ -1,0 +1,120 @@
+//! Steps, agents' runs, and what hooks save outside the mount.
+
+use minicbor::{Decode, Encode};
+use serde::{Deserialize, Serialize};
+
+use super::{Saved, StepId};
+use crate::sys::process::Mark;
+use crate::sys::xattr::Xattrs;
+use crate::sys::{Meta, RelPath};
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, Encode, Decode)]
+pub struct Step {
+    #[n(0)]
+    pub id: StepId,
+    #[n(1)]
+    pub actor: String,
+    #[n(2)]
+    pub command: String,
+    #[n(3)]
+    pub kind: StepKind,
+    /// The prompt that an agent was working on.
+    #[n(4)]
+    pub prompt: Option<String>,
+}
+
+/// The actor of every process that belongs to no agent.
+pub const USER: &str = "user";
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, Encode, Decode)]
+#[cbor(flat)]
+pub enum StepKind {
+    #[n(0)]
+    Command,
+    #[n(1)]
+    Rewind,
+    #[n(2)]
+    Revert,
+    #[n(3)]
+    Undo {
+        #[n(0)]
+        of: StepId,
+        #[n(1)]
+        scope: RelPath,
+    },
+    #[n(4)]
+    Redo {
+        #[n(0)]
+        of: StepId,
+        #[n(1)]
+        scope: RelPath,
+    },
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, Encode, Decode)]
+pub struct Run {
+    #[n(0)]
+    pub mark: Mark,
+    #[n(1)]
+    pub actor: String,
+    #[n(2)]
+    pub guard: Option<Guard>,
+}
+
+/// Uncommitted work that an agent must leave alone.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, Encode, Decode)]
+#[cbor(flat)]
+pub enum Guard {
+    /// Everything below these directories.
+    #[n(0)]
+    Tree(#[n(0)] Vec<RelPath>),
+    /// These paths, and what is staged in these git indexes.
+    #[n(1)]
+    Files {
+        #[n(0)]
+        paths: Vec<RelPath>,
+        #[n(1)]
+        staged: Vec<Staged>,
+    },
+}
+
+/// A path that is staged in the git index at `index`, with its object id, or none if as deleted.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, Encode, Decode)]
+pub struct Staged {
+    #[n(0)]
+    pub index: RelPath,
+    #[cbor(n(1), with = "minicbor::bytes")]
+    pub name: Vec<u8>,
+    #[cbor(n(2), with = "minicbor::bytes")]
+    pub object: Option<Vec<u8>>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, Encode, Decode)]
+pub struct Outside {
+    #[n(0)]
+    pub step: StepId,
+    /// Relative to `/`.
+    #[n(1)]
+    pub path: RelPath,
+    /// `None` if nothing was there.
+    #[n(2)]
+    pub meta: Option<Meta>,
+    #[n(3)]
+    pub xattrs: Xattrs,
+    #[cbor(n(4), with = "minicbor::bytes")]
+    pub link: Option<Vec<u8>>,
+    #[n(5)]
+    pub saved: Option<Saved>,
+    /// For a directory, every name in it, saved or not.
+    #[n(6)]
+    pub names: Option<Vec<Vec<u8>>>,
+}
+
+impl Outside {
+    /// A file that was too large to save, or unreadable. Only its attributes are here.
+    pub fn lacks_bytes(&self) -> bool {
+        self.meta
+            .is_some_and(|meta| meta.is_file() && meta.size > 0)
+            && self.saved.is_none()
+    }
+}

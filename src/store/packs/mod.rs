@@ -1,0 +1,106 @@
+//! Blobs in pack files: each stored once, compressed, and checked against its hash when read.
+//!
+//! Blobs of regenerable files have packs of their own, those with odd numbers. Nothing else
+//! depends on such a pack, so it can expire by being deleted.
+
+mod reader;
+mod writer;
+
+use std::path::PathBuf;
+
+use rusqlite::{OptionalExtension, params};
+
+use super::layout::Layout;
+use super::{BlobId, Index};
+use crate::error::Result;
+
+pub use reader::{BlobFault, BlobReader};
+pub use writer::PackWriter;
+
+/// No blob is longer.
+pub const MAX_BLOB: usize = 1 << 20;
+const RAW: u8 = 0;
+const ZSTD: u8 = 1;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PackId(pub u64);
+
+impl PackId {
+    pub fn is_regenerable(self) -> bool {
+        self.0 % 2 == 1
+    }
+
+    pub fn path(self, layout: &Layout) -> PathBuf {
+        layout.packs().join(self.0.to_string())
+    }
+}
+
+/// Where a blob's frame is.
+#[derive(Debug, Clone, Copy)]
+pub struct BlobLocation {
+    pub pack: PackId,
+    pub offset: u64,
+    pub size: u32,
+}
+
+impl Index {
+    pub(super) fn place(&self, blob: &BlobId) -> Result<Option<BlobLocation>> {
+        let read = |row: &rusqlite::Row<'_>| {
+            Ok(BlobLocation {
+                pack: PackId(row.get::<_, i64>(0)? as u64),
+                offset: row.get::<_, i64>(1)? as u64,
+                size: row.get(2)?,
+            })
+        };
+        Ok(self
+            .lock()
+            .prepare_cached("SELECT pack, offset, size FROM blobs WHERE hash = ?")?
+            .query_row([&blob.0], read)
+            .optional()?)
+    }
+
+    pub(super) fn set_place(&self, blob: &BlobId, place: BlobLocation) -> Result<()> {
+        self.run(
+            "INSERT OR REPLACE INTO blobs VALUES (?, ?, ?, ?)",
+            params![
+                &blob.0,
+                place.pack.0 as i64,
+                place.offset as i64,
+                place.size
+            ],
+        )
+        .map(drop)
+    }
+
+    pub(super) fn packs(&self) -> Result<Vec<(PackId, u64)>> {
+        let ids = self
+            .numbers("SELECT id FROM packs ORDER BY id")?
+            .into_iter()
+            .map(PackId);
+        Ok(ids
+            .zip(self.numbers("SELECT len FROM packs ORDER BY id")?)
+            .collect())
+    }
+
+    pub(super) fn set_pack_len(&self, pack: PackId, len: u64) -> Result<()> {
+        self.run(
+            "INSERT OR REPLACE INTO packs VALUES (?, ?)",
+            [pack.0 as i64, len as i64],
+        )
+        .map(drop)
+    }
+
+    pub(super) fn forget_packs(&self, packs: &[PackId]) -> Result<()> {
+        if !packs.is_empty() {
+            let list = packs
+                .iter()
+                .map(|pack| pack.0.to_string())
+                .collect::<Vec<_>>()
+                .join(",");
+            self.lock().execute_batch(&format!(
+                "DELETE FROM blobs WHERE pack IN ({list}); DELETE FROM packs WHERE id IN ({list})"
+            ))?;
+        }
+        Ok(())
+    }
+}
