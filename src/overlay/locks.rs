@@ -1,5 +1,5 @@
-//! The locks that a change takes, in this order: the gate, its inodes, the topology. The tables of
-//! inodes and descriptors come after them, and the store's locks last.
+//! The locks that a change takes, in this order: the gate, its inodes, the topology.
+//! `docs/architecture.md` has their place among the other locks.
 //!
 //! There is one lock for each inode, so that a slow capture holds up only the users of that file.
 

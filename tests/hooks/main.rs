@@ -6,7 +6,7 @@ mod judge;
 mod setup;
 
 use std::fs;
-use std::io::{BufBufReader, Read, Write};
+use std::io::{BufRead, BufReader, Write};
 use std::process::Stdio;
 
 use common::{Ran, Workspace, run_as_user};
