@@ -65,7 +65,7 @@ fn a_directory_with_a_locked_or_mapped_file_is_not_mounted() {
 #[test]
 fn a_lock_taken_beneath_the_mount_keeps_the_mount_away_from_the_file() {
     run_as_user(|w| {
-        w.sh("touch f app.lock");
+        w.sh("echo text > f; touch app.lock");
         let script = "read -r _; exec 3< f 4< app.lock; flock 3; flock 4; echo; read -r _ || true";
         let mut command = w.command("bash");
         let mut beneath = command

@@ -11,9 +11,9 @@ const CLAUDE: &str = "#!/bin/sh\necho TOKEN=2 > .env\n";
 
 fn type_examples(page: &'static str) {
     common::run_as_user(move |w| {
-        let agent = w.home.join("claude");
-        std::fs::write(&agent, CLAUDE).unwrap();
-        w.sh("install ~/claude ~/../bin/claude");
+        std::fs::write(w.home.join("claude"), CLAUDE).unwrap();
+        let path = w.sh(r#"chmod +x ~/claude; printf %s "$HOME:$PATH""#);
+        w.env.push(("PATH".into(), path));
         let terminal = Terminal::open(w);
         let blocks = page
             .split("```sh\n")

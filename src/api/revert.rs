@@ -342,7 +342,7 @@ impl Workspace {
     ) -> Result<RestoreReport> {
         let mut tries = 0;
         loop {
-            let (mut report, is_outdated) = self.carry_out(prepared, progress)?;
+            let (mut report, is_outdated) = self.apply(prepared, progress)?;
             // What a roll-back has not done yet, its next plan will.
             if let Some(step) = report
                 .step

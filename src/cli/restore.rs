@@ -20,7 +20,7 @@ pub struct Flags {
     pub yes: bool,
 }
 
-pub fn carry_out(
+pub fn confirm_and_commit(
     cli: &Cli,
     workspace: &Workspace,
     prepared: Prepared,
@@ -112,7 +112,10 @@ pub fn rewind(cli: &Cli, args: RewindArgs) -> Result<Completion> {
         ));
         options.when = "start".into();
     }
-    Ok(carry_out(cli, &workspace, workspace.prepare_rewind(&options)?, flags)?.completion())
+    Ok(
+        confirm_and_commit(cli, &workspace, workspace.prepare_rewind(&options)?, flags)?
+            .completion(),
+    )
 }
 
 #[derive(Debug, clap::Args)]
@@ -143,5 +146,5 @@ pub fn undo(
         outside,
         command: own_command(),
     })?;
-    Ok(carry_out(cli, &workspace, prepared, flags)?.completion())
+    Ok(confirm_and_commit(cli, &workspace, prepared, flags)?.completion())
 }

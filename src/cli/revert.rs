@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use super::restore::{Flags, carry_out};
+use super::restore::{Flags, confirm_and_commit};
 use super::terminal::ask;
 use super::{Cli, CliError, own_command};
 use crate::api::{
@@ -85,7 +85,7 @@ pub fn run(cli: &Cli, args: RevertArgs) -> Result<Completion> {
     if args.patch {
         options.picks = Some(pick(workspace.revert_candidates(&options)?)?);
     }
-    let report = carry_out(
+    let report = confirm_and_commit(
         cli,
         &workspace,
         workspace.prepare_revert(&options)?,

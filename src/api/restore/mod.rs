@@ -138,14 +138,14 @@ impl Workspace {
     pub fn commit(&self, prepared: Prepared, progress: Progress<'_>) -> Result<RestoreReport> {
         let committed = match prepared.revert.clone() {
             Some(options) => self.commit_revert(prepared, &options, progress),
-            None => self.carry_out(prepared, progress).map(|(report, _)| report),
+            None => self.apply(prepared, progress).map(|(report, _)| report),
         };
         self.client.release();
         committed
     }
 
     /// Also returns whether newer work was in the way.
-    pub(super) fn carry_out(
+    pub(super) fn apply(
         &self,
         prepared: Prepared,
         progress: Progress<'_>,
