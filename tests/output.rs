@@ -68,7 +68,10 @@ const STORY: &[&str] = &[
 ];
 
 fn transcript(w: &Workspace, flags: &[&str]) -> String {
-    w.sh(PROJECT);
+    // The size of a commit's object depends on its dates.
+    w.sh(&format!(
+        "export GIT_{{AUTHOR,COMMITTER}}_DATE='2020-01-01 00:00Z'\n{PROJECT}"
+    ));
     let mut text = String::new();
     for line in STORY {
         if *line == TOOL_CALL {
