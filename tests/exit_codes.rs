@@ -107,3 +107,15 @@ fn an_age_from_before_history_means_the_start_for_commands_that_only_look() {
         assert_eq!(w.read("f"), "old\n");
     });
 }
+
+#[test]
+fn a_label_that_cannot_be_set_is_only_a_note() {
+    run(|w| {
+        w.sh("echo text > f; setfattr -n security.selinux -v user_u:object_r:etc_t:s0 f");
+        fault_injection::Shim::load(w);
+        w.mount(&[]);
+        w.sh("rm f");
+        w.ctl(&["rewind", "start"]).says("SELinux label of f");
+        assert_eq!(w.read("f"), "text\n");
+    });
+}

@@ -12,6 +12,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/xattr.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -75,6 +76,17 @@ int ftruncate64(int fd, off64_t len) { return strikes(fd) ? strike() : REAL(ftru
 int rename(const char *from, const char *to) { return strikes_path(to) ? strike() : REAL(rename)(from, to); }
 int unlink(const char *path) { return strikes_path(path) ? strike() : REAL(unlink)(path); }
 int unlinkat(int dir, const char *name, int flags) { return strikes(dir) ? strike() : REAL(unlinkat)(dir, name, flags); }
+
+// Stands in for an SELinux policy that lets nobody set a label.
+static int is_label(const char *name) { return !strcmp(name, "security.selinux") && (errno = EACCES); }
+
+int setxattr(const char *path, const char *name, const void *value, size_t len, int flags) {
+    return is_label(name) ? -1 : REAL(setxattr)(path, name, value, len, flags);
+}
+
+int fsetxattr(int fd, const char *name, const void *value, size_t len, int flags) {
+    return is_label(name) ? -1 : REAL(fsetxattr)(fd, name, value, len, flags);
+}
 
 // The machine's clock stays as it is, so the times that the kernel puts on files are moved too.
 static int64_t shown(int64_t seconds, int64_t nanos) {

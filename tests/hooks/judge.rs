@@ -174,3 +174,49 @@ fn words_become_rules_only_once_confirmed() {
         w.agent(&[], "touch .env").exits(1);
     });
 }
+
+/// Prints its port, then answers one request over TLS.
+const TLS_JUDGE: &str = r#"
+import http.server, json, ssl
+class Judge(http.server.BaseHTTPRequestHandler):
+    def do_POST(self):
+        self.rfile.read(int(self.headers["Content-Length"]))
+        body = json.dumps({"choices": [{"message": {"content": '{"paths": ["~/b"]}'}}]}).encode()
+        self.send_response(200); self.send_header("Content-Length", len(body)); self.end_headers()
+        self.wfile.write(body)
+server, tls = http.server.HTTPServer(("127.0.0.1", 0), Judge), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+tls.load_cert_chain("cert", "key")
+server.socket = tls.wrap_socket(server.socket, server_side=True)
+print(server.server_port, flush=True)
+server.handle_request()
+"#;
+
+#[test]
+fn the_judge_trusts_the_systems_certificates() {
+    run_as_user(|w| {
+        w.sh("cd; touch b; openssl req -x509 -newkey ed25519 -nodes -keyout key -out cert -subj /CN=judge \
+            -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE");
+        let mut python = w.command("python3");
+        let mut server = python
+            .current_dir(&w.home)
+            .args(["-c", TLS_JUDGE])
+            .stdout(std::process::Stdio::piped())
+            .spawn()
+            .unwrap();
+        let port = BufReader::new(server.stdout.take().unwrap())
+            .lines()
+            .next()
+            .unwrap()
+            .unwrap();
+        w.configure(&format!(
+            "[judge]\nurl = 'https://127.0.0.1:{port}/v1'\nmodel = 'small'\n"
+        ));
+        w.env.push((
+            "SSL_CERT_FILE".into(),
+            w.home.join("cert").display().to_string(),
+        ));
+        w.start("", &[]);
+        assert_eq!(saved(w, &call_as(w, "tool", "true")), ["b"]);
+        server.wait().unwrap();
+    });
+}

@@ -12,11 +12,13 @@ from . import (
     edits,
     fio,
     idle,
+    longlog,
     npm,
     restore,
     stall,
     steps,
     trips,
+    upkeep,
 )
 
 
@@ -36,7 +38,9 @@ SECTIONS: dict[str, dict[str, Part]] = {
     "scaling": {
         "idle": idle,
         "edits": edits,
+        "longlog": longlog,
         "stall": stall,
+        "upkeep": upkeep,
         "bigfile": bigfile,
         "restore": restore,
         "bigtree": bigtree,
