@@ -202,6 +202,38 @@ fn undo_passes_over_a_server_that_appends_to_an_ignored_log() {
     });
 }
 
+#[test]
+fn undo_keeps_the_appends_that_it_passes_over_or_says_that_they_go() {
+    for (steps, said, left) in [
+        (
+            &["rm f; echo own >> a.log"][..],
+            "added to a.log stays",
+            "one\nown\nlater\n",
+        ),
+        (
+            &["rm a.log", "rm f", "echo new > a.log"],
+            "added to a.log stays",
+            "new\nlater\n",
+        ),
+        (
+            &["rm f; echo rewritten > a.log"],
+            "also takes back",
+            "one\n",
+        ),
+    ] {
+        run_as_user(move |w| {
+            w.start(
+                "git init -q; echo '*.log' > .gitignore; echo one > a.log; echo text > f",
+                &[],
+            );
+            steps.iter().for_each(|step| _ = w.sh(step));
+            w.sh("echo later >> a.log");
+            w.ctl(&["undo"]).says(said);
+            assert_eq!([w.read("f"), w.read("a.log")], ["text\n", left]);
+        });
+    }
+}
+
 /// Starts a rewind that has thousands of files to bring back, and returns once it is under way.
 fn long_rewind(w: &Workspace) -> Child {
     w.start("mkdir d; cd d; seq 3000 | xargs touch", &[]);

@@ -86,6 +86,8 @@ fn naming_what_is_not_there_fails() {
         ] {
             w.try_ctl(args).exits(1);
         }
+        w.ctl(&["diff", "start", "--", "nothing"])
+            .says("check the spelling");
     });
 }
 

@@ -11,7 +11,7 @@ use common::{Ran, run_as_user};
 #[test]
 fn a_retention_that_could_be_minutes_or_months_is_refused() {
     run_as_user(|w| {
-        for age in ["6M", "6m"] {
+        for age in ["6M", "6m", "6ms", "1y6m", "1 year 6m"] {
             w.configure(&format!("retention.history = \"{age}\""));
             w.try_ctl(&["mount"]).exits(1).says("6mo");
         }

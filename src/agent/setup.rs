@@ -43,7 +43,26 @@ fn empties(list: Option<CstArray>, goes: impl Fn(&CstNode) -> bool) -> bool {
     list.elements().is_empty()
 }
 
+/// An agent takes the last value of such a key, and an edit would go to the first.
+fn repeated_key(object: &CstObject) -> Option<String> {
+    let mut seen = std::collections::HashSet::new();
+    let keys = object
+        .properties()
+        .into_iter()
+        .filter_map(|property| property.name()?.decoded_value().ok());
+    keys.filter(|key| key == "hooks" || object.array_value(key).is_some())
+        .find(|key| !seen.insert(key.clone()))
+}
+
 impl Product {
+    /// Whether the agent's settings keep every hook from running.
+    pub fn has_hooks_switched_off(self) -> bool {
+        let text = Settings::read(&self.settings_file()).unwrap_or_default();
+        let settings = CstRootNode::parse(&text, &ParseOptions::default())
+            .ok()
+            .and_then(|root| root.to_serde_value());
+        settings.is_some_and(|settings| settings["disableAllHooks"] == true)
+    }
     pub fn settings_file(self) -> PathBuf {
         match self {
             Self::Claude => sys::xdg_dir("CLAUDE_CONFIG_DIR", ".claude").join("settings.json"),
@@ -140,6 +159,9 @@ impl Product {
         let events = settings
             .object_value_or_create("hooks")
             .ok_or_else(|| wrong("`hooks` is not an object".into()))?;
+        if let Some(key) = repeated_key(&settings).or_else(|| repeated_key(&events)) {
+            return Err(wrong(format!("the key {key:?} appears twice")).into());
+        }
         self.strip(&events);
         for (event, program) in self
             .events()

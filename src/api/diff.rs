@@ -120,6 +120,8 @@ pub struct Diff {
     pub in_git: BTreeMap<PathName, usize>,
     /// An age reached further back than history, which starts at this time.
     pub cut_short_at: Option<Time>,
+    /// The paths that were asked for, which neither exist nor have any history.
+    pub unknown: Vec<PathName>,
     history: History,
     changes: Vec<PathChange>,
     is_whole: Cell<bool>,
@@ -271,7 +273,15 @@ impl Workspace {
                 None => listed.push(change),
             }
         }
+        let is_unknown = |path: &&RelPath| {
+            !path.is_root()
+                && matches!(
+                    (history.live_meta(path), history.has_records_of(path)),
+                    (Ok(None), Ok(false))
+                )
+        };
         Ok(Diff {
+            unknown: paths.iter().filter(is_unknown).map(Into::into).collect(),
             compared,
             in_git,
             cut_short_at,

@@ -25,6 +25,8 @@ pub struct SetupReport {
     pub file: PathName,
     pub installed: bool,
     pub changed: bool,
+    /// The agent's settings keep every hook from running.
+    pub switched_off: bool,
 }
 
 impl Report for SetupReport {}
@@ -35,6 +37,7 @@ pub fn set_up_hooks(agent: Product, install: bool) -> Result<SetupReport> {
     let program = quoted(crate::daemon::program("overlayctl"));
     let changed = agent.set_hooks(install.then_some(&program))?;
     Ok(SetupReport {
+        switched_off: agent.has_hooks_switched_off(),
         agent,
         file: PathName(agent.settings_file()),
         installed: install,

@@ -158,6 +158,8 @@ impl Workspace {
             reversed,
             goal,
             passed,
+            appended,
+            included,
         } = if options.is_redo {
             redo(&history, &scope)?.ok_or(UseError::NothingToRedo { within })?
         } else {
@@ -166,6 +168,8 @@ impl Workspace {
         let purpose = Purpose::Undo {
             target: (&step).into(),
             passed_over: passed.iter().map(StepRef::from).collect(),
+            appended: appended.iter().map(Into::into).collect(),
+            also_taken_back: included.iter().map(StepRef::from).collect(),
             is_redo: options.is_redo,
             extent: self.extent(&Repository {
                 now: scope.clone(),
@@ -193,7 +197,8 @@ impl Workspace {
             outside,
             purpose,
         )?;
-        prepared.needs_confirmation = is_own_work || !prepared.report.lost_commits.is_empty();
+        prepared.needs_confirmation =
+            is_own_work || !included.is_empty() || !prepared.report.lost_commits.is_empty();
         Ok(prepared)
     }
 }

@@ -120,6 +120,11 @@ pub fn diff(cli: &Cli, args: DiffArgs) -> Result<Completion> {
         () => Detail::Patches,
     };
     note_start(&mut err, diff.cut_short_at);
+    for path in &diff.unknown {
+        err.warn(format_args!(
+            "{path} does not exist and has no history; check the spelling"
+        ));
+    }
     if cli.json {
         print_json(&diff.report(detail)?)?;
         return Ok(diff.completion());

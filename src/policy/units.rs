@@ -69,16 +69,23 @@ pub fn may_be_months(text: &str) -> bool {
 }
 
 pub fn months_or_minutes(text: &str) -> String {
-    let number = split(text).map_or(6.0, |(number, _)| number);
+    let number = split(text)
+        .filter(|(_, unit)| unit.starts_with('m'))
+        .map_or(6.0, |(number, _)| number);
     format!(
         "{:?} is ambiguous: write \"{number}mo\" for months or \"{number}min\" for minutes",
         text.trim()
     )
 }
 
-/// Whether it is a year or less if its `m` is taken for months.
+/// Whether its `m` or `ms` is a likely slip for months: a year's worth or less, alone or after years.
 pub fn is_a_few_m(text: &str) -> bool {
-    split(text).is_some_and(|(number, unit)| unit == "m" && number > 0.0 && number <= 12.0)
+    let after_years = text.split_once('y').map_or(text, |(_, rest)| {
+        rest.trim_start_matches(|c: char| !c.is_ascii_digit())
+    });
+    split(after_years).is_some_and(|(number, unit)| {
+        ["m", "ms"].contains(&&*unit) && number > 0.0 && number <= 12.0
+    })
 }
 
 fn parse_exact(text: &str) -> Option<Duration> {

@@ -107,6 +107,9 @@ impl Render for SetupReport {
             (false, false) => "There are no hooks to remove in",
         };
         out.line(format_args!("{said} {}.", self.file));
+        if self.installed && self.switched_off {
+            out.warn("they will not run until you take `disableAllHooks` out of that file");
+        }
         if self.installed && self.agent == Product::Codex {
             out.line("Codex runs them only once you have trusted them under /hooks.");
         }

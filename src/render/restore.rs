@@ -157,17 +157,49 @@ fn blocked(out: &mut Out<'_>, conflicts: &[ConflictReport]) {
 fn cautions(out: &mut Out<'_>, report: &RestoreReport) {
     match &report.purpose {
         Purpose::Rewind { .. } => {}
-        Purpose::Undo { passed_over, .. } => passed_over.iter().for_each(|step| {
-            out.line(format_args!(
-                "Passed over {}, which only refreshed git's index, wrote caches or added to an ignored log.",
-                label(step)
-            ))
-        }),
-        Purpose::Revert { conflicts, overlaps, leaves_markers, .. } => {
-            let settled = if *leaves_markers { "Left conflict markers in" } else { "Settled a conflict in" };
-            conflicts.iter().for_each(|conflict| out.line(format_args!("{settled} {}", conflict_line(conflict))));
+        Purpose::Undo {
+            passed_over,
+            appended,
+            also_taken_back,
+            ..
+        } => {
+            for step in passed_over.iter().map(label) {
+                let why =
+                    "which only refreshed git's index, wrote caches or appended to ignored files";
+                out.line(format_args!("Passed over {step}, {why}."));
+            }
+            if !appended.is_empty() {
+                let files = few(appended.iter().map(ToString::to_string));
+                out.line(format_args!(
+                    "What was added to {files} stays; `overlayctl revert STEP` takes it back."
+                ));
+            }
+            if !also_taken_back.is_empty() {
+                let steps = few(also_taken_back.iter().map(label));
+                out.styled(
+                    YELLOW,
+                    format_args!("This also takes back what was appended by {steps}."),
+                );
+            }
+        }
+        Purpose::Revert {
+            conflicts,
+            overlaps,
+            leaves_markers,
+            ..
+        } => {
+            let settled = if *leaves_markers {
+                "Left conflict markers in"
+            } else {
+                "Settled a conflict in"
+            };
+            conflicts.iter().for_each(|conflict| {
+                out.line(format_args!("{settled} {}", conflict_line(conflict)))
+            });
             if !overlaps.is_empty() {
-                let steps = few(overlaps.iter().map(|step| format!("{} by {}", label(step), escape(&step.actor))));
+                let steps = few(overlaps
+                    .iter()
+                    .map(|step| format!("{} by {}", label(step), escape(&step.actor))));
                 out.styled(
                     YELLOW,
                     format_args!("Later steps changed the same files, and may depend on what is taken back: {steps}"),

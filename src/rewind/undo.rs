@@ -1,6 +1,6 @@
 //! Chooses the step that `undo` takes back, and the one that `redo` puts back.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::{Goal, Target, Want};
 use crate::error::Result;
@@ -16,13 +16,71 @@ pub struct Choice {
     pub reversed: StepSpan,
     pub goal: Goal,
     pub passed: Vec<StepSpan>,
+    /// The ignored files that the passed steps appended to. They stay as they are.
+    pub appended: BTreeSet<RelPath>,
+    /// Later steps that appended to a file which must go back, so that their bytes go too.
+    pub included: Vec<StepSpan>,
+}
+
+/// The steps that have been passed over, each with the ignored files that it appended to.
+#[derive(Default)]
+struct Passed {
+    steps: Vec<(StepSpan, Vec<RelPath>)>,
+    growing: BTreeSet<RelPath>,
+}
+
+impl Passed {
+    fn add(&mut self, span: StepSpan, appended: Vec<RelPath>) {
+        self.growing.extend(appended.iter().cloned());
+        self.steps.push((span, appended));
+    }
+
+    /// Takes `reversed` back, but for the growing files that it only made or appended to itself.
+    fn choose(
+        mut self,
+        history: &History,
+        step: StepSpan,
+        reversed: StepSpan,
+        scope: &Scope,
+    ) -> Result<Choice> {
+        let mut goal = before(history, &reversed, scope)?;
+        let ignores = Ignores::new(history, history.bounds(&reversed)?.0);
+        for path in &self.growing {
+            let (changes, _) = history.step_changes(&reversed, std::slice::from_ref(path), 2)?;
+            if let [change] = &changes[..]
+                && (change.difference == Difference::Added
+                    || grows_ignored_file(history, &ignores, change)?)
+            {
+                goal.targets.retain(|target| target.path != *path);
+            }
+        }
+        let goes_back = |path: &RelPath| {
+            goal.targets
+                .iter()
+                .any(|target| target.path == *path || (target.deep && path.within(&target.path)))
+        };
+        self.growing.retain(|path| !goes_back(path));
+        let (passed, included): (Vec<_>, Vec<_>) = self
+            .steps
+            .into_iter()
+            .partition(|(_, paths)| paths.iter().all(|path| self.growing.contains(path)));
+        let spans = |steps: Vec<(StepSpan, _)>| steps.into_iter().map(|(span, _)| span).collect();
+        Ok(Choice {
+            step,
+            reversed,
+            goal,
+            passed: spans(passed),
+            appended: self.growing,
+            included: spans(included),
+        })
+    }
 }
 
 #[derive(Debug, PartialEq, Eq)]
 enum Weight {
     Nothing,
-    /// It only refreshed git's index, wrote caches or appended to ignored files.
-    Incidental,
+    /// It only refreshed git's index, wrote caches or appended to these ignored files.
+    Incidental(Vec<RelPath>),
     Real,
 }
 
@@ -92,7 +150,13 @@ fn grows_ignored_file(
         && history.keeps_bytes(before, after).split()? == Ok(true))
 }
 
-fn weight(history: &History, span: &StepSpan, scope: &Scope) -> Result<Weight> {
+/// Making one of the `growing` files is no more than appending to it: a server has begun its log.
+fn weight(
+    history: &History,
+    span: &StepSpan,
+    scope: &Scope,
+    growing: &BTreeSet<RelPath>,
+) -> Result<Weight> {
     // Most steps show what they are in their first few changes.
     const FEW: usize = 64;
     let (mut caches, mut restored_outside) = (HashSet::new(), false);
@@ -121,26 +185,32 @@ fn weight(history: &History, span: &StepSpan, scope: &Scope) -> Result<Weight> {
         let (mut changes, is_partial) =
             history.step_changes(span, &[scope.before.clone(), scope.after.clone()], limit)?;
         changes.retain(|change| !scope.only_carries(change));
+        let mut appended = Vec::new();
         for change in &changes {
-            let writes_cache = change.difference != Difference::Deleted
-                && change.paths().all(|path| caches.contains(path));
-            if span.step.kind != StepKind::Command
-                || !(writes_cache
-                    || refreshes_index(history, change)
-                    || grows_ignored_file(history, &ignores, change)?)
-            {
+            if span.step.kind != StepKind::Command {
                 return Ok(Weight::Real);
             }
+            let writes_cache = change.difference != Difference::Deleted
+                && change.paths().all(|path| caches.contains(path));
+            if writes_cache || refreshes_index(history, change) {
+                continue;
+            }
+            let begins_log =
+                change.difference == Difference::Added && growing.contains(&change.path);
+            if !begins_log && !grows_ignored_file(history, &ignores, change)? {
+                return Ok(Weight::Real);
+            }
+            appended.push(change.path.clone());
         }
         if !is_partial {
             return Ok(if changes.is_empty() {
                 Weight::Nothing
             } else {
-                Weight::Incidental
+                Weight::Incidental(appended)
             });
         }
     }
-    Ok(Weight::Incidental)
+    Ok(Weight::Incidental(Vec::new()))
 }
 
 /// Whether `undo` would pass over the step.
@@ -148,11 +218,8 @@ pub fn is_incidental(history: &History, step: StepId) -> Result<bool> {
     let Some(span) = history.index.step(step)? else {
         return Ok(false);
     };
-    Ok(weight(
-        history,
-        &span,
-        &Scope::during(history, &RelPath::root(), &span)?,
-    )? != Weight::Real)
+    let scope = Scope::during(history, &RelPath::root(), &span)?;
+    Ok(weight(history, &span, &scope, &BTreeSet::new())? != Weight::Real)
 }
 
 /// The paths of a step as they were before it, in the directory under its present name.
@@ -204,24 +271,17 @@ impl Undone {
 }
 
 pub fn undo(history: &History, dir: &RelPath) -> Result<Option<Choice>> {
-    let (mut undone, mut passed) = (Undone::default(), Vec::new());
+    let (mut undone, mut passed) = (Undone::default(), Passed::default());
     for span in history.steps(Seq(0)) {
         let span = span?;
         let scope = &Scope::during(history, dir, &span)?;
         if undone.note(&span, scope) || undone.has(span.step.id) {
             continue;
         }
-        match weight(history, &span, scope)? {
+        match weight(history, &span, scope, &passed.growing)? {
             Weight::Nothing => {}
-            Weight::Incidental => passed.push(span),
-            Weight::Real => {
-                return Ok(Some(Choice {
-                    goal: before(history, &span, scope)?,
-                    step: span.clone(),
-                    reversed: span,
-                    passed,
-                }));
-            }
+            Weight::Incidental(appended) => passed.add(span, appended),
+            Weight::Real => return passed.choose(history, span.clone(), span, scope).map(Some),
         }
     }
     Ok(None)
@@ -229,27 +289,24 @@ pub fn undo(history: &History, dir: &RelPath) -> Result<Option<Choice>> {
 
 /// The latest undo that still holds, unless real work has been done since.
 pub fn redo(history: &History, dir: &RelPath) -> Result<Option<Choice>> {
-    let (mut undone, mut passed) = (Undone::default(), Vec::new());
+    let (mut undone, mut passed) = (Undone::default(), Passed::default());
     for span in history.steps(Seq(0)) {
         let span = span?;
         let scope = &Scope::during(history, dir, &span)?;
         if let StepKind::Undo { of, .. } = span.step.kind
             && !undone.0.contains_key(&of)
-            && weight(history, &span, scope)? == Weight::Real
+            && weight(history, &span, scope, &passed.growing)? == Weight::Real
         {
-            return Ok(Some(Choice {
-                goal: before(history, &span, scope)?,
-                step: history.step(of)?,
-                reversed: span,
-                passed,
-            }));
+            return passed
+                .choose(history, history.step(of)?, span, scope)
+                .map(Some);
         }
         if undone.note(&span, scope) {
             continue;
         }
-        match weight(history, &span, scope)? {
+        match weight(history, &span, scope, &passed.growing)? {
             Weight::Nothing => {}
-            Weight::Incidental => passed.push(span),
+            Weight::Incidental(appended) => passed.add(span, appended),
             Weight::Real => break,
         }
     }

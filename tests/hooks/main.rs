@@ -79,6 +79,11 @@ fn a_runner_is_as_harmful_as_what_it_runs() {
             "uvx tool ~/a",
             "pnpm exec rm ~/a",
             "npm run clean",
+            "yarn rimraf ~/a",
+            "pnpm -C ~ exec rm a",
+            "uv run --directory ~ rm a",
+            "env --chdir=$HOME rm a",
+            "uvx ruff format ~/a",
         ] {
             assert_eq!(
                 saved(w, &call_as(w, command, "touch ~/a ran")),

@@ -38,7 +38,12 @@ fn setup_keeps_other_settings_is_repeatable_and_can_be_removed() {
             assert_eq!(serde_json::from_str::<Value>(&read()).unwrap(), theirs);
             assert!(file.is_symlink() && w.sh(&format!("stat -c %a {real:?}")) == "640\n");
 
-            for broken in ["{\"model\": ", "[]", "{\"hooks\": 7}"] {
+            for broken in [
+                "{\"model\": ",
+                "[]",
+                "{\"hooks\": 7}",
+                r#"{"hooks": {}, "hooks": {}}"#,
+            ] {
                 fs::write(&file, broken).unwrap();
                 w.try_ctl(&["setup", agent]).exits(1).says("not changed");
                 assert_eq!(read(), broken);
@@ -66,5 +71,13 @@ fn setup_keeps_comments_and_writes_through_a_dangling_symlink() {
                 .all(|part| text.contains(part)),
             "{text}"
         );
+    });
+}
+
+#[test]
+fn setup_warns_when_the_settings_switch_all_hooks_off() {
+    run_as_user(|w| {
+        w.sh(r#"mkdir ~/.claude; echo '{"disableAllHooks": true}' > ~/.claude/settings.json"#);
+        w.ctl(&["setup", "claude"]).says("will not run");
     });
 }

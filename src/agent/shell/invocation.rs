@@ -58,6 +58,18 @@ const RUNNERS: &[(&[&str], &[&str])] = &[
     (&["bundle", "exec"], &[]),
 ];
 
+/// The options with which those programs change the directory first.
+const DIRECTORY_OPTIONS: &[(&str, &[&str])] = &[
+    ("conda", &["--cwd"]),
+    ("env", &["-C", "--chdir"]),
+    ("pnpm", &["-C", "--dir"]),
+    ("poetry", &["-C", "--directory"]),
+    ("sudo", &["-D", "--chdir"]),
+    ("uv", &["--directory"]),
+    ("uvx", &["--directory"]),
+    ("yarn", &["--cwd"]),
+];
+
 #[derive(Debug, Default, Clone)]
 pub struct Invocation {
     pub words: Vec<String>,
@@ -77,9 +89,32 @@ impl Invocation {
             .map_or("", |word| word.rsplit('/').next().unwrap_or(word))
     }
 
+    /// If the word at `at` is an option that changes the directory, does so and takes it out.
+    fn take_directory(&mut self, at: usize) -> bool {
+        let Some(word) = self.words.get(at) else {
+            return false;
+        };
+        let (option, joined) = word
+            .split_once('=')
+            .map_or((&**word, None), |(option, dir)| (option, Some(dir)));
+        let is_one = DIRECTORY_OPTIONS
+            .iter()
+            .any(|(program, options)| *program == self.program() && options.contains(&option));
+        let Some(dir) = joined
+            .or(self.words.get(at + 1).map(String::as_str))
+            .filter(|_| is_one)
+        else {
+            return false;
+        };
+        self.cwd.push(dir);
+        self.words.drain(at..=at + usize::from(joined.is_none()));
+        true
+    }
+
     /// Leaves the command that the wrappers and runners at its front would run.
     pub(super) fn unwrap(&mut self) {
         loop {
+            self.take_directory(1);
             let starts = |words: &[&str]| {
                 self.program() == words[0]
                     && self
@@ -107,11 +142,10 @@ impl Invocation {
                     self.words.splice(..=at, ["sh".into(), "-c".into()]);
                     return;
                 }
-                if let ("env", "-C", Some(dir)) = (self.program(), &**word, self.words.get(at + 1))
-                {
-                    self.cwd.push(dir);
+                let length = 1 + usize::from(takes_value.contains(&&**word));
+                if !self.take_directory(at) {
+                    at += length;
                 }
-                at += 1 + usize::from(takes_value.contains(&&**word));
             }
             self.is_opaque |= self.program() == "xargs";
             self.words.drain(..(at + operands).min(self.words.len()));

@@ -75,6 +75,10 @@ pub enum Purpose {
         target: StepRef,
         /// Later steps that only refreshed git's index, wrote caches or appended to ignored files.
         passed_over: Vec<StepRef>,
+        /// The ignored files that those steps appended to. They stay as they are.
+        appended: Vec<PathName>,
+        /// Later steps that appended to a file which goes back.
+        also_taken_back: Vec<StepRef>,
         #[serde(skip)]
         is_redo: bool,
         #[serde(skip)]
