@@ -70,7 +70,8 @@ def build_initramfs(kernel: Kernel, command: list[str], scratch: Path) -> Path:
 def boot(kernel: Kernel, initramfs: Path, disk: Path) -> int:
     share = "local,path=/,mount_tag=files,security_model=none,readonly=on"
     qemu = [
-        *("timeout", str(LIMIT_SECONDS), "qemu-system-x86_64", "-nographic"),
+        *("timeout", "--foreground", str(LIMIT_SECONDS)),
+        *("qemu-system-x86_64", "-nographic"),
         *("-accel", "tcg,thread=multi", "-cpu", "max", "-smp", "2", "-m", "3072"),
         *("-nic", "none", "-no-reboot", "-virtfs", f"{share},multidevs=remap"),
         *("-drive", f"if=virtio,format=raw,cache=unsafe,file={disk}"),

@@ -49,7 +49,7 @@ impl Connection {
     pub fn pause<T>(&self, probe: impl FnOnce() -> T) {
         self.overlay.beneath.end_invalidations(PATIENCE);
         self.pool.retire();
-        let _knocking = probe();
+        let _probing = probe();
         wait_until(|| self.pool.has_retired());
     }
 
@@ -57,9 +57,9 @@ impl Connection {
         let Some(device) = &self.unanswered else {
             return;
         };
-        let knocking = probe();
+        let probing = probe();
         if wait_until(|| self.pool.first_request.has_come()) {
-            drop(knocking);
+            drop(probing);
             self.pool.first_request.fail_all_before(device);
         }
     }
