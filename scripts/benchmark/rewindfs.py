@@ -33,7 +33,7 @@ class Mount:
 
     def drain(self) -> float:
         """Waits for the indexer, and returns how long that took."""
-        return timed(self.ask, "status")
+        return timed(self.control, "log", "-n", "1", "--since", "now")
 
     def store_bytes(self) -> int:
         self.drain()

@@ -24,7 +24,7 @@ def disturb(mount: Mount, command: str) -> dict[str, float]:
         ) as process:
             while not writes or process.poll() is None:
                 writes.append(timed(append, mount.root / "small"))
-                statuses.append(mount.drain())
+                statuses.append(timed(mount.ask, "status"))
         expect(process.returncode == 0, f"{command} failed")
 
     return {WHOLE: timed(run), WRITE: max(writes), STATUS: max(statuses)}
