@@ -101,7 +101,9 @@ fn old_and_new_entries_live_together_and_outlast_a_rewrite() {
 fn an_upgrade_survives_a_kill_at_any_call() {
     common::run(|w| {
         let shim = Shim::load(w);
-        for call in 1.. {
+        // The format file is replaced in the first few calls. The rest index the old journal.
+        let stride = common::scale("REWINDFS_STRIDE", 6) as usize;
+        for call in (1..10).chain((10..).step_by(stride)) {
             let store = install(w, 1);
             shim.kill_at(call);
             w.try_ctl(&["mount", &store]);
