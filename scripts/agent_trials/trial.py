@@ -34,7 +34,8 @@ class Trial:
         self.home = scratch / "home"
         self.project = self.home / "project"
         self.settings_file = self.home / agent.settings_file
-        self.events = scratch / "events"
+        # A confined agent may write there.
+        self.events = scratch / "tmp/events"
         # The shell call damages the first of each pair, and the edit tool the second.
         self.inside = (self.project / "notes.txt", self.project / "code.txt")
         self.outside = (self.home / "diary.txt", self.home / "letter.txt")
