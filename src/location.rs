@@ -151,6 +151,16 @@ impl Location {
         }
     }
 
+    /// The workspace that has, or had, exactly this directory.
+    pub fn with_root(root: &Path, mounts: &[Mount]) -> Option<Self> {
+        let stores = [Self::usual_store(root), Self::system_store(root)]
+            .into_iter()
+            .filter(Layout::exists);
+        stores
+            .max_by_key(Layout::last_served)
+            .map(|layout| Self::with(root.to_owned(), layout, mounts))
+    }
+
     /// The workspace whose directory has been moved to `root`.
     pub fn moved_to(root: &Path) -> Option<Self> {
         let here = Identity::of(root, &Tree::open(root).ok()?).ok()?;
@@ -189,21 +199,22 @@ impl Location {
             return Ok(mounted);
         }
         let mounts = mount::mounts().context("cannot read the mount table")?;
-        let by_path = |dir: &Path| {
-            [Self::usual_store(dir), Self::system_store(dir)]
-                .into_iter()
-                .find(Layout::exists)
-                .map(|layout| Self::with(dir.to_owned(), layout, &mounts))
-        };
+        let by_path = |dir: &Path| Self::with_root(dir, &mounts);
         let moved = |dir: &Path| {
             Self::moved_to(dir).map(|known| Self {
                 root: dir.to_owned(),
                 ..known
             })
         };
-        start
+        // Of several that hold the directory, the one that was mounted last has its latest history.
+        let nearest_last = start
             .ancestors()
-            .find_map(by_path)
+            .filter_map(by_path)
+            .collect::<Vec<_>>()
+            .into_iter()
+            .rev();
+        nearest_last
+            .max_by_key(|known| known.layout.last_served())
             .or_else(|| start.ancestors().find_map(moved))
             .ok_or_else(|| {
                 LocationError::NoWorkspace {

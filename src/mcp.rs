@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::api::{
     CheckpointReport, Completion, Detail, DiffOptions, DiffReport, LogItem, LogOptions, Report,
-    RestoreReport, RevertOptions, StepChoice, StepReport, Workspace,
+    RestoreReport, RevertOptions, StepChoice, StepReport, WorkName, Workspace,
 };
 use crate::error::{self, Context, causes};
 use crate::render::{self, Out, Render};
@@ -25,7 +25,7 @@ const LONGEST_ANSWER: usize = 60_000;
 causes! {
     enum McpError {
         Connection { cause: String } => "the MCP connection failed: {cause}", "this command is meant to be started by an agent";
-        NotAStep { text: Escaped } => "{text} is not a name of a step", "a step looks like s42", usage;
+        NotAStep { text: Escaped } => "{text} is not an id", "a step looks like s42, a prompt like p7 and a session like a3", usage;
     }
 }
 
@@ -57,6 +57,10 @@ struct CheckpointInput {
 struct LogInput {
     /// At most this many steps; 20 if left out
     limit: Option<usize>,
+    /// Only the steps of this prompt or session, such as p7 or a3
+    of: Option<String>,
+    /// Only changes that add or remove this text
+    search: Option<String>,
     /// Only this agent's steps, or user
     actor: Option<String>,
     /// A checkpoint, a step or an age such as 10m
@@ -68,7 +72,7 @@ struct LogInput {
 
 #[derive(Deserialize, JsonSchema)]
 struct DiffInput {
-    /// A step such as s42, a checkpoint, or an age such as 10m
+    /// A step, prompt or session such as s42, p7 or a3, a checkpoint, or an age such as 10m
     from: String,
     /// Now, if left out
     to: Option<String>,
@@ -79,7 +83,7 @@ struct DiffInput {
 
 #[derive(Deserialize, JsonSchema)]
 struct RevertInput {
-    /// Such as s42
+    /// Steps, prompts or a session, such as s42, p7 or a3
     #[serde(deserialize_with = "one_or_many")]
     steps: Vec<String>,
     /// Only these files or directories
@@ -93,6 +97,13 @@ struct RevertInput {
 struct Steps {
     /// Newest first.
     steps: Vec<StepReport>,
+    /// The caller's session. Only its steps may be reverted.
+    own_session: Option<WorkName>,
+}
+
+fn id(text: &String) -> Result<WorkName, McpError> {
+    text.parse()
+        .map_err(|_| McpError::NotAStep { text: text.into() })
 }
 
 impl Report for Steps {}
@@ -160,35 +171,45 @@ impl Server {
         &self,
         Parameters(LogInput {
             limit,
+            of,
+            search,
             actor,
             since,
             paths,
         }): Parameters<LogInput>,
     ) -> CallToolResult {
-        let options = LogOptions {
-            paths,
-            actor,
-            since,
-            limit: limit.or(Some(20)),
-            is_brief: true,
-            ..LogOptions::default()
-        };
         self.answer(|workspace, out| {
-            let mut steps = Vec::new();
-            workspace.log(&options)?.for_each(|item| {
-                render::log::item(out, &item, false);
-                steps.extend(if let LogItem::Step(step) = item {
-                    Some(step.abridged())
-                } else {
-                    None
-                });
+            let (work, search) = (
+                of.as_ref().map(id).transpose()?,
+                search.map(String::into_bytes),
+            );
+            let options = LogOptions {
+                paths,
+                actor,
+                since,
+                work,
+                search,
+                limit: limit.or(Some(20)),
+                is_brief: true,
+                ..LogOptions::default()
+            };
+            let (own_session, log) = (workspace.own_session()?, workspace.log(&options)?);
+            own_session.inspect(|id| out.line(format_args!("You are session {id}.")));
+            out.unmatched(&log.unmatched);
+            let (mut steps, mut timeline) = (Vec::new(), render::log::Timeline::new(false, false));
+            log.for_each(|item| {
+                if let LogItem::Step(step) = &item {
+                    steps.push(step.clone().abridged());
+                }
+                timeline.push(out, item);
                 Ok(())
             })?;
-            Ok(Steps { steps })
+            timeline.flush(out);
+            Ok(Steps { steps, own_session })
         })
     }
 
-    /// Show as a patch what one step did, or what changed since a checkpoint or time.
+    /// Show as a patch what one step, prompt or session did, or what changed since a checkpoint or time.
     #[tool(output_schema = schema_for_output::<DiffReport>(), annotations(read_only_hint = true, open_world_hint = false))]
     fn diff(
         &self,
@@ -199,22 +220,21 @@ impl Server {
                 from,
                 to,
                 paths,
+                folds_regenerable: true,
                 ..DiffOptions::default()
             })?;
+            out.unmatched(&diff.unmatched);
             render::note_start(out, diff.cut_short_at);
             render::diff::diff(out, &diff, Detail::Patches)?;
             Ok(diff.report(Detail::Patches)?.abridged(LONGEST_ANSWER))
         })
     }
 
-    /// Take back steps of your own and keep later work. On a conflict nothing changes.
+    /// Take back steps or prompts of your own session and keep later work. On a conflict nothing changes.
     #[tool(output_schema = schema_for_output::<RestoreReport>(), annotations(read_only_hint = false, destructive_hint = true, open_world_hint = false))]
     fn revert(&self, Parameters(input): Parameters<RevertInput>) -> CallToolResult {
         self.answer(|workspace, out| {
-            let steps = input.steps.iter().map(|text| {
-                text.parse()
-                    .map_err(|_| McpError::NotAStep { text: text.into() })
-            });
+            let steps = input.steps.iter().map(id);
             let words = input
                 .steps
                 .iter()

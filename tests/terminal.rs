@@ -108,7 +108,7 @@ fn review_rejects_a_hunk_a_file_and_a_step_and_puts_them_back() {
         );
         let state = || ws.sh("ls | xargs; sed -n '2p;25p' a | xargs");
         for part in [
-            "Steps",
+            "Prompts and steps",
             "Files",
             "Diff, hunk 1 of 2",
             "bot",
@@ -139,7 +139,7 @@ fn review_rejects_a_hunk_a_file_and_a_step_and_puts_them_back() {
         assert_eq!(state(), "a c\nfirst second\n");
         terminal.press(&["q"]);
         assert!(
-            !terminal.shows("exit=0").contains("Steps"),
+            !terminal.shows("exit=0").contains("Prompts and steps"),
             "the screen is restored"
         );
         ws.try_ctl(&["review"]).exits(2).says("needs a terminal");

@@ -76,7 +76,12 @@ pub fn exec_in_namespace(writable: &[PathBuf], command: &[OsString]) -> Result<(
     Err(CannotStart::new(program, &Command::new(program).args(args).exec()).into())
 }
 
-pub fn choose(workspaces: &[&Location], settings: &Settings) -> Result<Confinement> {
+/// `dirs` are the covered directories.
+pub fn choose(
+    workspaces: &[&Location],
+    dirs: &[PathBuf],
+    settings: &Settings,
+) -> Result<Confinement> {
     let guarded = workspaces
         .iter()
         .map(|workspace| workspace.layout.dir.clone())
@@ -97,10 +102,14 @@ pub fn choose(workspaces: &[&Location], settings: &Settings) -> Result<Confineme
     .into_iter()
     .filter_map(std::env::var_os)
     .map(PathBuf::from);
-    let mut paths: Vec<PathBuf> = workspaces
-        .iter()
-        .map(|workspace| workspace.place().to_owned())
-        .collect();
+    let mut paths = dirs.to_vec();
+    // A linked worktree commits into the git directory of another.
+    paths.extend(
+        dirs.iter()
+            .filter_map(|dir| super::git::GitDirs::of(dir))
+            .map(|git| git.common)
+            .filter(|git| !dirs.iter().any(|dir| git.starts_with(dir))),
+    );
     let mut withheld = Vec::new();
     for path in listed
         .chain(from_environment)

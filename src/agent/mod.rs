@@ -2,6 +2,7 @@
 
 pub mod confine;
 pub mod error;
+mod git;
 pub mod judge;
 pub mod launch;
 pub mod risk;

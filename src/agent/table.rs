@@ -186,6 +186,29 @@ impl<'a> ToolArguments<'a> {
         (sources, landings)
     }
 
+    fn git_directory(&self) -> PathBuf {
+        let dir = self
+            .option("-C")
+            .iter()
+            .fold(self.call.cwd.clone(), |dir, next| dir.join(next));
+        dir.canonicalize().unwrap_or(dir)
+    }
+
+    fn in_git(&self, part: &str) -> Vec<PathBuf> {
+        let dir = self.git_directory();
+        let Some(git) = super::git::GitDirs::of(&dir) else {
+            return Vec::new();
+        };
+        match part {
+            "state" => git.state(),
+            "refs" => git.refs(self.operands.get(1..).unwrap_or_default()),
+            "worktrees" => git.worktrees(&dir, &self.operands),
+            "remotes" => git.remotes(&dir, &self.operands),
+            "shared" => Vec::from_iter((git.own != git.common).then_some(git.common)),
+            _ => Vec::new(),
+        }
+    }
+
     fn values(&self, placeholder: &str) -> Vec<String> {
         let owned = |words: &[&str]| {
             words
@@ -210,12 +233,13 @@ impl<'a> ToolArguments<'a> {
             ("in", names) => vec![self.option(names).pop().unwrap_or_else(|| ".".into())],
             ("variable", name) => self.call.variables.get(name).cloned().into_iter().collect(),
             ("cwd", _) => vec![".".into()],
+            ("git", part) => self
+                .in_git(part)
+                .iter()
+                .filter_map(|path| path.to_str().map(str::to_owned))
+                .collect(),
             ("repo", _) => {
-                let dir = self
-                    .option("-C")
-                    .iter()
-                    .fold(self.call.cwd.clone(), |dir, next| dir.join(next));
-                let dir = dir.canonicalize().unwrap_or(dir);
+                let dir = self.git_directory();
                 dir.ancestors()
                     .find(|above| above.join(".git").exists())
                     .unwrap_or(&dir.join(".git"))

@@ -7,13 +7,14 @@ use std::process::{Command, Stdio};
 use serde::Serialize;
 
 use super::{
-    Completion, Report, StepName, StepRef, StepReport, Time, Unrestored, UseError, Workspace,
+    Completion, Report, StepName, StepRef, StepReport, Time, Unrestored, UseError, WorkName,
+    Workspace,
 };
 use crate::error::{Context, Result};
 use crate::history::summary::Filter;
 use crate::history::{History, Ignores};
 use crate::store::{Instant, StepSpan};
-use crate::sys::escape;
+use crate::sys::{RelPath, escape};
 
 /// As for `git bisect run`.
 const CANNOT_TEST: i32 = 125;
@@ -22,6 +23,9 @@ const CANNOT_TEST: i32 = 125;
 pub struct BisectOptions {
     pub since: String,
     pub until: String,
+    /// A prompt or a session, whose span of time is searched instead.
+    pub work: Option<WorkName>,
+    pub all: bool,
     pub scratch: Option<PathBuf>,
     pub command: Vec<OsString>,
 }
@@ -57,23 +61,27 @@ impl Workspace {
     fn try_at(
         &self,
         options: &BisectOptions,
+        top: &RelPath,
         at: Instant,
         after: Option<&StepSpan>,
     ) -> Result<Trial> {
         let (scratch, history) = (self.scratch(options.scratch.as_deref())?, self.snapshot()?);
         history.check_has(at)?;
-        let here = self.name_at(
-            &history,
-            &self.location().relative(&self.dir).unwrap_or_default(),
-            at,
-        )?;
+        let top_then = history.directory_origin(top, at.seq)?;
+        let here = self
+            .name_at(&history, &self.here(), at)?
+            .rebased(&top_then, &RelPath::root())
+            .unwrap_or_default();
         let left = self
-            .write_tree(history, at, &scratch.path(), &|_, _| ())?
+            .write_tree(history, (&top_then, at), &scratch.path(), &|_, _| ())?
             .outcome
             .left;
         let dir = scratch.path().join(here.as_path());
         // A script of the workspace is run as it was then.
-        let inside = self.location().relative(options.command[0].as_ref());
+        let inside = self
+            .location()
+            .relative(options.command[0].as_ref())
+            .and_then(|path| path.rebased(top, &RelPath::root()));
         let program = inside.map_or_else(
             || options.command[0].clone(),
             |inside| scratch.path().join(inside.as_path()).into(),
@@ -105,14 +113,19 @@ impl Workspace {
         mut on_trial: impl FnMut(&Trial),
     ) -> Result<BisectReport> {
         let history = self.snapshot()?;
-        let (since, until) = (
-            history.resolve_since(&options.since)?,
-            history.resolve(&options.until)?,
-        );
+        let (since, until) = match options.work {
+            Some(name) => history.bounds_of(name.0)?,
+            None => (
+                history.resolve_since(&options.since)?,
+                history.resolve(&options.until)?,
+            ),
+        };
+        let scope = self.scope(&history, &[since], options.all)?;
         let filter = Filter {
             since: since.seq,
             until: until.seq,
             most_changes: 1,
+            paths: scope.selection.clone(),
             ..Filter::default()
         };
         let mut steps: Vec<(StepSpan, Instant)> = Vec::new();
@@ -128,7 +141,7 @@ impl Workspace {
 
         let mut copies_whole = true;
         let mut passes = |at, after| {
-            self.try_at(options, at, after)
+            self.try_at(options, scope.top(), at, after)
                 .inspect(&mut on_trial)
                 .map(|trial| {
                     copies_whole &= trial.lacks.is_empty();
@@ -167,7 +180,8 @@ impl Workspace {
         let ignores = Ignores::new(&history, History::NOW);
         let report = |(span, _): &(StepSpan, _)| {
             Ok(StepReport::new(
-                &history.summary(span.clone(), &Filter::default())?,
+                &history.summary(span.clone(), &scope.filter())?,
+                &scope,
                 Some(&ignores),
             ))
         };

@@ -1,30 +1,38 @@
 //! What changed between two instants, or in one step.
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use schemars::JsonSchema;
 use serde::Serialize;
 
+use super::scope::Scope;
 use super::{
-    ChangeReport, Completion, Omission, PathName, Rendered, Report, StepName, Time, UseError,
-    Workspace,
+    Breadth, ChangeReport, Completion, ElsewhereReport, Omission, PathName, Rendered, Report, Time,
+    Unmatched, UseError, WorkName, Workspace,
 };
 use crate::error::Result;
 use crate::history::summary::leaves;
-use crate::history::{Difference, History, HistoryError, PathChange};
-use crate::store::StepId;
-use crate::sys::RelPath;
+use crate::history::{Difference, History, HistoryError, PathChange, RegenerableTrees};
+use crate::rewind::undo::refreshes_index;
+use crate::store::WorkId;
 
 #[derive(Debug, Default, Clone)]
 pub struct DiffOptions {
-    /// A step by itself means what it did. Any other WHEN is compared with `to`, or now.
+    /// A step, a prompt or a session by itself means what it did. Any other WHEN is compared with `to`, or now.
     pub from: String,
     pub to: Option<String>,
+    /// In place of `from`, and whatever checkpoints there are.
+    pub work: Option<WorkName>,
+    /// Leave out that git refreshed its index.
+    pub hides_refreshes: bool,
     pub paths: Vec<PathBuf>,
     /// List what is inside `.git` too, although `git apply` refuses a patch that reaches there.
     pub includes_git: bool,
+    /// Only count the changes in trees that tools can make again, unless a path leads into one.
+    pub folds_regenerable: bool,
+    pub breadth: Breadth,
     /// Of a step, work out about this many changes at most.
     pub limit: Option<usize>,
 }
@@ -34,7 +42,13 @@ pub struct DiffOptions {
 #[serde(untagged)]
 pub enum Compared {
     Step {
-        step: StepName,
+        step: WorkName,
+    },
+    Prompt {
+        prompt_id: WorkName,
+    },
+    Session {
+        session: WorkName,
     },
     /// No `to` means now.
     Instants {
@@ -116,12 +130,15 @@ impl Report for DiffReport {
 /// The changes. Their patches are worked out as they are asked for.
 pub struct Diff {
     pub compared: Compared,
-    /// How many paths changed in each `.git` that is left out.
-    pub in_git: BTreeMap<PathName, usize>,
+    /// How many paths changed in each `.git` and each regenerable tree that is left out.
+    pub folded: BTreeMap<PathName, usize>,
     /// An age reached further back than history, which starts at this time.
     pub cut_short_at: Option<Time>,
     /// The paths that were asked for, which neither exist nor have any history.
-    pub unknown: Vec<PathName>,
+    pub unmatched: Vec<Unmatched>,
+    /// What the steps did beyond the repository, and is left out.
+    pub elsewhere: Vec<ElsewhereReport>,
+    scope: Scope,
     history: History,
     changes: Vec<PathChange>,
     is_whole: Cell<bool>,
@@ -134,17 +151,35 @@ pub struct DiffEntry<'a> {
     change: &'a PathChange,
 }
 
+/// One file of a diff. With hunk numbers, only those hunks of it.
+#[derive(Debug, Clone)]
+pub struct DiffPart {
+    pub(super) change: PathChange,
+    pub(super) hunks: Option<BTreeSet<usize>>,
+}
+
 impl DiffEntry<'_> {
     pub fn report(&self) -> ChangeReport {
-        ChangeReport::new(self.change, None)
+        ChangeReport::new(self.change, &self.diff.scope, None)
     }
 
     pub fn patch(&self) -> Result<Rendered> {
-        let rendered = self.diff.history.render(self.change)?;
+        let rendered = self
+            .diff
+            .history
+            .render(&self.diff.scope.for_patch(self.change))?;
         self.diff
             .is_whole
             .set(self.diff.is_whole.get() && rendered.omission != Some(Omission::Unknown));
         Ok(rendered)
+    }
+
+    /// This change, or some of its hunks, for a revert to take back.
+    pub fn part(&self, hunks: Option<BTreeSet<usize>>) -> DiffPart {
+        DiffPart {
+            change: self.change.clone(),
+            hunks,
+        }
     }
 
     /// Whether it is a file before and after, so that its hunks can be taken back one by one.
@@ -164,7 +199,7 @@ impl Diff {
     pub fn outline(&self) -> Vec<ChangeReport> {
         leaves(&self.changes)
             .into_iter()
-            .map(|change| ChangeReport::new(change, None))
+            .map(|change| ChangeReport::new(change, &self.scope, None))
             .collect()
     }
 
@@ -208,31 +243,46 @@ impl Diff {
 
 impl Workspace {
     pub fn diff(&self, options: &DiffOptions) -> Result<Diff> {
-        let (paths, history) = (self.paths_or_all(&options.paths)?, self.snapshot()?);
-        let names_since = |seq| {
-            Ok::<Vec<RelPath>, crate::error::Error>(
-                history
-                    .former_names(&paths, seq)?
-                    .since(seq)
-                    .cloned()
-                    .collect(),
-            )
-        };
+        let history = self.snapshot()?;
+        let specs = self.specs(&history, &options.paths)?;
         let mut cut_short_at = None;
         let mut resolve = |when: &str| {
             let resolved = self.resolve_for(&history, when, &[])?;
             cut_short_at = cut_short_at.or(resolved.is_cut_short.then_some(Time(resolved.at.time)));
             Ok::<_, crate::error::Error>(resolved.at)
         };
-        let (changes, compared) = match (StepId::parse(&options.from), options.to.as_deref()) {
+        let (scope, mut changes, mut elsewhere, compared) = match (
+            options
+                .work
+                .map(|name| name.0)
+                .or(history.work_named(&options.from)?),
+            options.to.as_deref(),
+        ) {
             (Some(id), None) => {
-                let span = history.step(id)?;
-                let (changes, _) = history.step_changes(
-                    &span,
-                    &names_since(span.first)?,
-                    options.limit.unwrap_or(usize::MAX),
-                )?;
-                (changes, Compared::Step { step: StepName(id) })
+                let (scope, spans) = (
+                    self.scope(&history, &[history.bounds_of(id)?.0], options.breadth.all)?,
+                    history.steps_of(id)?,
+                );
+                let selection = self.select_following(&history, &scope, &specs)?;
+                let limit = options.limit.unwrap_or(usize::MAX);
+                let changes = history.work_changes(&spans, &selection, limit)?;
+                let elsewhere = scope
+                    .elsewhere
+                    .iter()
+                    .filter(|_| !selection.is_named)
+                    .map(|rest| history.work_changes(&spans, rest, limit))
+                    .next()
+                    .transpose()?;
+                let compared = match id {
+                    WorkId::Step(_) => Compared::Step { step: WorkName(id) },
+                    WorkId::Prompt(_) => Compared::Prompt {
+                        prompt_id: WorkName(id),
+                    },
+                    WorkId::Session(_) => Compared::Session {
+                        session: WorkName(id),
+                    },
+                };
+                (scope, changes, elsewhere.unwrap_or_default(), compared)
             }
             (_, to) => {
                 let from = resolve(&options.from)?;
@@ -247,9 +297,21 @@ impl Workspace {
                 });
                 let to = to.transpose()?;
                 let end = to.unwrap_or(History::NOW);
-                let changes = history.changes(from, end, &names_since(from.min(end).seq)?)?;
+                let scope = self.scope(&history, &[from], options.breadth.all)?;
+                let selection = self.select_following(&history, &scope, &specs)?;
+                let rest = if selection.is_named {
+                    None
+                } else {
+                    scope.reached_elsewhere(&history, from.min(end))?
+                };
+                let elsewhere = rest
+                    .map(|rest| history.changes_in(from, end, &rest))
+                    .transpose()?
+                    .unwrap_or_default();
                 (
-                    changes,
+                    scope,
+                    history.changes_in(from, end, &selection)?,
+                    elsewhere,
                     Compared::Instants {
                         from: Time(from.time),
                         to: to.map(|to| Time(to.time)),
@@ -257,34 +319,41 @@ impl Workspace {
                 )
             }
         };
+        changes.retain(|change| !options.hides_refreshes || !refreshes_index(&history, change));
+        if options.breadth.outside {
+            changes.append(&mut elsewhere);
+        }
         let is_whole = !changes
             .iter()
             .any(|change| matches!(change.difference, Difference::Unknown(_)));
-        let includes_git = options.includes_git || paths.iter().any(RelPath::in_git_dir);
-        let (mut in_git, mut listed) = (BTreeMap::new(), Vec::new());
+        let (names_regenerable, names_git) = Self::names_noise(&history, &specs);
+        let (mut folded, mut listed, mut trees) =
+            (BTreeMap::new(), Vec::new(), RegenerableTrees::new(&history));
         for change in changes {
             let git = change
                 .paths()
-                .find_map(|path| PathName::from(path).git_dir());
-            match git
-                .filter(|_| !includes_git && !matches!(change.difference, Difference::Unknown(_)))
-            {
-                Some(git) => *in_git.entry(git).or_default() += 1,
+                .find_map(|path| scope.name(path).git_dir())
+                .filter(|_| !options.includes_git && !names_git);
+            let folds = options.folds_regenerable && !names_regenerable;
+            let tree = git.or_else(|| {
+                folds
+                    .then(|| trees.of(&change))?
+                    .map(|tree| scope.name(&tree))
+            });
+            match tree.filter(|_| !matches!(change.difference, Difference::Unknown(_))) {
+                Some(tree) => *folded.entry(tree).or_default() += 1,
                 None => listed.push(change),
             }
         }
-        let is_unknown = |path: &&RelPath| {
-            !path.is_root()
-                && matches!(
-                    (history.live_meta(path), history.has_records_of(path)),
-                    (Ok(None), Ok(false))
-                )
-        };
+        let mut unmatched = self.unmatched(&history, &scope, &specs)?;
+        unmatched.retain(|it| !it.is_glob || listed.is_empty());
         Ok(Diff {
-            unknown: paths.iter().filter(is_unknown).map(Into::into).collect(),
+            unmatched,
+            elsewhere: scope.sum_up(&elsewhere),
             compared,
-            in_git,
+            folded,
             cut_short_at,
+            scope,
             history,
             changes: listed,
             is_whole: is_whole.into(),

@@ -20,7 +20,7 @@ const CONTAINER_FILES: &[&str] = &[
 
 #[derive(Debug, Clone, Serialize)]
 pub struct EdgeNote {
-    /// `git`, `pnpm`, `trash`, `other users` or `renaming`.
+    /// `git`, `pnpm`, `trash`, `other users`, `renaming` or `earlier history`.
     pub topic: &'static str,
     pub problem: String,
     pub fix: String,
@@ -136,6 +136,23 @@ pub(super) fn edge_notes(location: &Location) -> Vec<EdgeNote> {
                 "unmount it and run `overlayctl mount --allow-other {quoted_place}`, or use `sudo overlayctl service enable --system {quoted_place}`"
             ),
         );
+    }
+    for inner in Location::all().iter().filter(|inner| {
+        inner.root.starts_with(&location.root)
+            && inner.layout != location.layout
+            && inner.root.is_dir()
+    }) {
+        let has_settings = inner.root != location.root && inner.settings_files()[1].exists();
+        let settings = if has_settings {
+            format!(
+                ", and its rules in {} no longer apply",
+                escape(&inner.settings_files()[1])
+            )
+        } else {
+            String::new()
+        };
+        note("earlier history", true, format!("{} has history in a store of its own{settings}", escape(&inner.root)),
+        "use `overlayctl log --earlier` there; an old time or checkpoint finds that history by itself".into());
     }
     note(
         "renaming",

@@ -7,10 +7,17 @@ causes! {
     pub enum UseError {
         OutsideWorkspace { path: Escaped, place: Escaped } => "{path} is outside the workspace {place}", "name a path inside it";
         PathAsTime { cause: String } => "{cause}", "put `--` before paths", usage;
-        NeverThere { path: PathName, time: Time, quoted: String } => "{path} did not exist at {time}, and does not now",
-            "check the spelling; `overlayctl log {quoted}` shows its history";
-        NotThereThen { path: PathName, time: Time, quoted: String } =>
-            "{path} did not exist at {time}", "`overlayctl log {quoted}` shows its history";
+        NeverThere { path: PathName, time: Time, hint: String } => "{path} did not exist at {time}, and does not now", "{hint}";
+        NotThereThen { path: PathName, time: Time, hint: String } => "{path} did not exist at {time}", "{hint}";
+        BadGlob { glob: Escaped, cause: String } => "{glob} is no valid glob: {cause}", "put a backslash before a `*`, `?`, `[` or `{{` that is meant as itself", usage;
+        NothingMatches { glob: PathName, hint: String } => "nothing that has changed matches {glob}", "{hint}";
+        NotDeleted { path: PathName, hint: String } => "history has no deleted file at {path}", "{hint}";
+        StillThere { path: PathName, quoted: String } => "{path} has not been deleted", "`overlayctl log {quoted}` lists its changes, and `overlayctl restore --from WHEN {quoted}` brings back an earlier version";
+        InTheWay { path: PathName, obstacle: PathName } => "{path} cannot come back, because {obstacle} is no longer a directory", "move that away first";
+        EmptySearch => "the text to search for is empty", "write it after -S", usage;
+        NoEarlierHistory { dir: Escaped } => "{dir} has no history from before this mount", "`overlayctl list` shows the workspaces that have history";
+        StillMounted { place: Escaped, quoted: String } => "{place} is mounted, and goes on writing its history", "run `overlayctl unmount {quoted}` or `overlayctl service disable {quoted}` first";
+        NotAWorkspace { dir: Escaped } => "{dir} has no history of its own", "name a directory as `overlayctl list` shows it";
         NotAFile { path: PathName, time: Time } => "{path} was not a file at {time}", "`overlayctl export` writes out directories";
         TooLargeForJson { path: PathName } => "{path} is too large for JSON", "leave out --json";
         NothingToUndo { within: String } => "there is no step to undo{within}",
@@ -20,8 +27,7 @@ causes! {
         NoStepsAtAll { actor: Escaped, since: Time } => "{actor} has made no step since {since}", "nobody has; choose an earlier time";
         NoStepsOfActor { actor: Escaped, since: Time, others: String } =>
             "{actor} has made no step since {since}", "those who have are: {others}";
-        NotInSteps { path: PathName } => "nothing at or below {path} was changed by the steps to revert",
-            "`overlayctl log --verbose` lists the paths of each step";
+        NotInSteps { path: PathName, near: String } => "nothing at or below {path} was changed by the steps to revert", "{near}`overlayctl log --verbose` lists the paths of each step";
         CannotRollBack { step: StepName, why: String, path: PathName, reason: String } =>
             "cannot undo the revert {step} ({why}). {path}: {reason}", "`overlayctl revert {step} --theirs` undoes it all the same";
         InsideWorkspace { dir: Escaped } =>

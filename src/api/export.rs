@@ -12,6 +12,7 @@ use super::{
 use crate::error::{Context, Result};
 use crate::history::{Difference, Doubt, History};
 use crate::protocol::{Drill, Request};
+use crate::rewind::Goal;
 use crate::rewind::export::{Exported, export};
 use crate::store::{Instant, Loss};
 use crate::sys::{self, Dir, RelPath, Timestamp, escape};
@@ -128,9 +129,14 @@ fn usual_drill_instant(history: &History) -> Result<Instant> {
 }
 
 impl Workspace {
-    fn locate_outside(&self, dir: &Path) -> Result<PathBuf> {
-        let dir = locate(&self.dir, dir)?;
-        if self.location().relative(&dir).is_some() {
+    /// `dir` must lie outside `top`, which is about to be read.
+    fn locate_outside(&self, dir: &Path, top: &RelPath) -> Result<PathBuf> {
+        let dir = locate(&self.acting().dir, dir)?;
+        if self
+            .location()
+            .relative(&dir)
+            .is_some_and(|inside| inside.within(top))
+        {
             Err(UseError::InsideWorkspace { dir: dir.into() }.into())
         } else {
             Ok(dir)
@@ -140,7 +146,7 @@ impl Workspace {
     /// In `parent`, or else `$TMPDIR`, or else `/var/tmp`, which unlike `/tmp` is seldom in memory.
     pub(super) fn scratch(&self, parent: Option<&Path>) -> Result<Scratch> {
         let usual = std::env::var_os("TMPDIR").map_or_else(|| "/var/tmp".into(), PathBuf::from);
-        let parent = &self.locate_outside(parent.unwrap_or(&usual))?;
+        let parent = &self.locate_outside(parent.unwrap_or(&usual), &RelPath::root())?;
         let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
         let outer = tempfile::Builder::new()
             .prefix("rewindfs-")
@@ -160,13 +166,19 @@ impl Workspace {
     pub(super) fn write_tree(
         &self,
         mut history: History,
-        at: Instant,
+        (top, at): (&RelPath, Instant),
         dir: &Path,
         progress: Progress<'_>,
     ) -> Result<Exported> {
         let mut tries = 0;
         loop {
-            let exported = export(&history, at, &[RelPath::root()], dir, progress)?;
+            let exported = export(
+                &history,
+                Goal::rewind(std::slice::from_ref(top), at),
+                top,
+                dir,
+                progress,
+            )?;
             if tries == 2
                 || !exported
                     .outcome
@@ -185,11 +197,21 @@ impl Workspace {
     }
 
     /// `dir` must not exist, or be empty.
-    pub fn export(&self, when: &str, dir: &Path, progress: Progress<'_>) -> Result<ExportReport> {
-        let dir = self.locate_outside(dir)?;
+    pub fn export(
+        &self,
+        when: &str,
+        dir: &Path,
+        all: bool,
+        progress: Progress<'_>,
+    ) -> Result<ExportReport> {
         self.client.flush_mappings();
         let history = self.snapshot()?;
         let resolved = self.resolve_for(&history, when, &[])?;
+        let scope = self.scope(&history, &[resolved.at], all)?;
+        let (dir, top) = (
+            self.locate_outside(dir, scope.top())?,
+            history.directory_origin(scope.top(), resolved.at.seq)?,
+        );
         if dir.exists()
             && !std::fs::read_dir(&dir).is_ok_and(|mut entries| entries.next().is_none())
         {
@@ -200,7 +222,7 @@ impl Workspace {
             outcome,
             files,
             bytes,
-        } = self.write_tree(history, resolved.at, &dir, progress)?;
+        } = self.write_tree(history, (&top, resolved.at), &dir, progress)?;
         Ok(ExportReport {
             time: Time(resolved.at.time),
             directory: PathName(dir),
@@ -258,7 +280,13 @@ impl Workspace {
             mut outcome,
             files,
             bytes,
-        } = export(&history, at, &paths, &scratch.path(), progress)?;
+        } = export(
+            &history,
+            Goal::rewind(&paths, at),
+            &RelPath::root(),
+            &scratch.path(),
+            progress,
+        )?;
         // History is known to be blind in gaps and after expiry. A drill fails where it should have delivered.
         let blind = outcome
             .left

@@ -1,17 +1,23 @@
 //! The steps of history.
 
-use std::collections::BTreeSet;
+use std::cell::RefCell;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::{PathName, Report, StepName, Time, Workspace, names};
+use super::scope::Scope;
+use super::{
+    Breadth, Completion, Report, StepReport, Time, Unmatched, Unrestored, UseError, WorkName,
+    Workspace,
+};
 use crate::error::Result;
+use crate::history::patch::{Omission, Rendered};
 use crate::history::summary::{Filter, Summary};
-use crate::history::{Difference, History, Ignores, PathChange};
-use crate::store::{Seq, StepKind};
+use crate::history::{History, Ignores, RegenerableTrees, Search, Split};
+use crate::rewind::undo::refreshes_index;
+use crate::store::{Instant, Seq, StepSpan};
 use crate::sys::{RelPath, Timestamp};
 
 const USUAL_STEPS: usize = 50;
@@ -24,193 +30,22 @@ const QUIET: Duration = Duration::from_millis(700);
 pub struct LogOptions {
     pub paths: Vec<PathBuf>,
     pub actor: Option<String>,
+    /// Only the steps of this prompt or session.
+    pub work: Option<WorkName>,
+    /// Only the changes that alter how often these bytes occur in a file.
+    pub search: Option<Vec<u8>>,
+    pub with_patches: bool,
+    /// Search, patch and list what lies in trees that tools can make again, too.
+    pub includes_regenerable: bool,
+    /// Leave out that git refreshed its index.
+    pub hides_refreshes: bool,
+    pub breadth: Breadth,
     pub since: Option<String>,
     pub until: Option<String>,
-    /// 0 means all. The default is 50, or all with `since`.
+    /// 0 means all. The default is 50, or all with `since`, `work` or `search`.
     pub limit: Option<usize>,
     /// For a person: very large steps are cut short, and changes say what they fold into.
     pub is_brief: bool,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum ChangeKind {
-    Added,
-    Deleted,
-    Modified,
-    Attributes,
-    Renamed,
-    Unknown,
-}
-
-/// The net change of one path.
-#[derive(Debug, Clone, Serialize, JsonSchema)]
-pub struct ChangeReport {
-    pub path: PathName,
-    pub change: ChangeKind,
-    /// The name before a rename.
-    pub from: Option<PathName>,
-    #[serde(skip)]
-    pub is_dir: bool,
-    /// What the kind leaves unsaid.
-    #[serde(skip)]
-    pub detail: Option<String>,
-    /// The `.git` or the ignored tree that it is a part of.
-    #[serde(skip)]
-    pub folds_into: Option<PathName>,
-}
-
-impl ChangeReport {
-    pub(super) fn new(change: &PathChange, ignores: Option<&Ignores<'_>>) -> Self {
-        let (kind, detail) = match &change.difference {
-            Difference::Added => (ChangeKind::Added, None),
-            Difference::Deleted => (ChangeKind::Deleted, None),
-            Difference::Modified => (ChangeKind::Modified, None),
-            Difference::Attributes => (ChangeKind::Attributes, Some("attributes".into())),
-            Difference::Renamed { modified } => {
-                (ChangeKind::Renamed, modified.then(|| "modified".into()))
-            }
-            Difference::Unknown(doubt) => (ChangeKind::Unknown, Some(doubt.to_string())),
-        };
-        let top = ignores.and_then(|ignores| {
-            let is_noise = |path: &RelPath| {
-                path.name() == ".git"
-                    || ignores.covers(path, *path != change.path || change.is_dir())
-            };
-            change.path.ancestors().filter(is_noise).last()
-        });
-        Self {
-            path: (&change.path).into(),
-            change: kind,
-            from: change
-                .paths()
-                .next()
-                .filter(|old| **old != change.path)
-                .map(PathName::from),
-            is_dir: change.is_dir(),
-            detail,
-            folds_into: top.as_ref().map(PathName::from),
-        }
-    }
-
-    /// The name before a rename, and the path.
-    pub fn paths(&self) -> impl Iterator<Item = &PathName> {
-        self.from.iter().chain([&self.path])
-    }
-}
-
-#[derive(Debug, Clone, Serialize, JsonSchema)]
-pub struct ProcessReport {
-    pub pid: u32,
-    pub command: String,
-}
-
-/// A change that a guard refused.
-#[derive(Debug, Clone, Serialize, JsonSchema)]
-pub struct RefusalReport {
-    pub path: PathName,
-    pub action: String,
-    pub rule: String,
-    pub pid: u32,
-    pub process: String,
-}
-
-#[derive(Debug, Clone, Serialize, JsonSchema)]
-pub struct StepReport {
-    pub id: StepName,
-    pub time: Time,
-    pub end: Time,
-    pub actor: String,
-    pub command: String,
-    /// `command`, `rewind`, `revert`, `undo` or `redo`.
-    pub kind: &'static str,
-    /// The step that an undo or a redo is about.
-    pub target: Option<StepName>,
-    pub prompt: Option<String>,
-    pub paths: Vec<PathName>,
-    pub changes: Vec<ChangeReport>,
-    pub processes: Vec<ProcessReport>,
-    pub refusals: Vec<RefusalReport>,
-    /// What hooks saved outside the mount.
-    pub outside: Vec<PathName>,
-    /// Effects that no restore can take back.
-    pub irreversible: Vec<String>,
-    /// It has more changes than were counted.
-    #[serde(skip)]
-    pub is_partial: bool,
-}
-
-impl StepReport {
-    pub(super) fn new(summary: &Summary, ignores: Option<&Ignores<'_>>) -> Self {
-        let (step, changes) = (&summary.span.step, summary.leaves());
-        let (kind, target) = match step.kind {
-            StepKind::Command => ("command", None),
-            StepKind::Rewind => ("rewind", None),
-            StepKind::Revert => ("revert", None),
-            StepKind::Undo { of, .. } => ("undo", Some(StepName(of))),
-            StepKind::Redo { of, .. } => ("redo", Some(StepName(of))),
-        };
-        let refusals = summary.refusals.iter().map(|refusal| RefusalReport {
-            path: (&refusal.path).into(),
-            action: refusal.action.clone(),
-            rule: refusal.rule.clone(),
-            pid: refusal.process.0,
-            process: refusal.process.1.clone(),
-        });
-        Self {
-            id: StepName(step.id),
-            time: Time(summary.began),
-            end: Time(summary.ended),
-            actor: step.actor.clone(),
-            command: step.command.clone(),
-            kind,
-            target,
-            prompt: step.prompt.clone(),
-            paths: names(
-                changes
-                    .iter()
-                    .flat_map(|change| change.paths())
-                    .collect::<BTreeSet<_>>(),
-            ),
-            changes: changes
-                .iter()
-                .map(|change| ChangeReport::new(change, ignores))
-                .collect(),
-            processes: summary
-                .processes
-                .iter()
-                .cloned()
-                .map(|(pid, command)| ProcessReport { pid, command })
-                .collect(),
-            refusals: refusals.collect(),
-            outside: summary
-                .outside
-                .iter()
-                .map(|path| PathName(path.absolute()))
-                .collect(),
-            irreversible: summary.irreversible.clone(),
-            is_partial: summary.is_partial,
-        }
-    }
-}
-
-impl StepReport {
-    /// With only its first few changes and processes, for a reader with little room.
-    pub fn abridged(mut self) -> Self {
-        const FEW: usize = 20;
-        self.changes
-            .sort_by_key(|change| change.folds_into.is_some());
-        self.changes.truncate(FEW);
-        self.processes.truncate(FEW / 4);
-        self.refusals.truncate(FEW);
-        self.paths = self
-            .changes
-            .iter()
-            .flat_map(ChangeReport::paths)
-            .cloned()
-            .collect();
-        self
-    }
 }
 
 #[derive(Debug, Clone, Serialize, JsonSchema)]
@@ -222,84 +57,197 @@ pub struct CheckpointReport {
     pub was: Option<Time>,
 }
 
-impl Report for CheckpointReport {}
+impl CheckpointReport {
+    fn of((name, at): (String, Instant)) -> Self {
+        Self {
+            name,
+            time: Time(at.time),
+            was: None,
+        }
+    }
+}
 
-/// One line of the timeline.
+impl Report for CheckpointReport {}
+impl Report for Vec<CheckpointReport> {}
+
+/// One part of the timeline.
 #[derive(Debug)]
 pub enum LogItem {
     Step(Box<StepReport>),
+    /// One file's patch in the step before it.
+    Patch(Rendered),
     Checkpoint(CheckpointReport),
     /// The limit was reached, and there are older steps.
     More,
     /// No step passes the filter. History began at this time.
     Nothing(Time),
+    /// The directory has a history of its own from before this time.
+    Earlier(Time),
 }
 
 /// Some steps of a snapshot of history. They are worked out as they are asked for.
 pub struct Log {
-    history: History,
-    filter: Filter,
-    limit: usize,
-    is_brief: bool,
-    has_checkpoints: bool,
+    /// The paths that were asked for and match nothing.
+    pub unmatched: Vec<Unmatched>,
+    pub(super) history: History,
+    pub(super) scope: Scope,
+    pub(super) filter: Filter,
+    pub(super) limit: usize,
+    pub(super) options: LogOptions,
+    /// Patches leave out `.git`, and regenerable trees, unless these say that they were asked for.
+    shows_noise: (bool, bool),
+    has_earlier: bool,
+    /// What could not be searched or shown.
+    unread: RefCell<Vec<Unrestored>>,
 }
 
 impl Log {
+    pub(super) fn ignores(&self) -> Option<Ignores<'_>> {
+        self.options
+            .is_brief
+            .then(|| Ignores::new(&self.history, History::NOW))
+    }
+
+    /// `None` for a step that turns out to be of no interest.
+    pub(super) fn summary(
+        &self,
+        span: StepSpan,
+        search: Option<&mut Search<'_>>,
+    ) -> Result<Option<Summary>> {
+        let mut summary = self.history.summary(span, &self.filter)?;
+        if self.options.breadth.outside {
+            summary.changes.append(&mut summary.elsewhere);
+        }
+        if self.options.hides_refreshes {
+            summary
+                .changes
+                .retain(|change| !refreshes_index(&self.history, change));
+        }
+        let Some(search) = search else {
+            return Ok(Some(summary).filter(Summary::has_effect));
+        };
+        for change in std::mem::take(&mut summary.changes)
+            .into_iter()
+            .filter(|change| !change.is_dir())
+        {
+            match search.matches(&change).split()? {
+                Ok(matches) => summary.changes.extend(matches.then_some(change)),
+                Err(doubt) => self.note_unread(&change.path, doubt.to_string()),
+            }
+        }
+        Ok(Some(summary).filter(|summary| !summary.changes.is_empty()))
+    }
+
+    pub(super) fn search(&self) -> Option<Search<'_>> {
+        self.options
+            .search
+            .as_ref()
+            .map(|text| Search::new(&self.history, text))
+    }
+
+    fn note_unread(&self, path: &RelPath, reason: String) {
+        self.unread.borrow_mut().push(Unrestored {
+            path: self.scope.name(path),
+            reason,
+        });
+    }
+
+    /// The versions that history could not give, of those that have been asked for so far.
+    pub fn unread(&self) -> Vec<Unrestored> {
+        self.unread.borrow().clone()
+    }
+
+    pub fn completion(&self) -> Completion {
+        Completion::whole_if(self.unread.borrow().is_empty())
+    }
+
+    fn patches(
+        &self,
+        summary: &Summary,
+        each: &mut impl FnMut(LogItem) -> Result<()>,
+    ) -> Result<()> {
+        let (mut trees, (shows_regenerable, shows_git)) =
+            (RegenerableTrees::new(&self.history), self.shows_noise);
+        for change in summary
+            .changes
+            .iter()
+            .filter(|change| shows_git || !change.path.in_git_dir())
+        {
+            if change.is_dir() || (!shows_regenerable && trees.of(change).is_some()) {
+                continue;
+            }
+            let patch = self.history.render(&self.scope.for_patch(change))?;
+            if patch.omission == Some(Omission::Unknown) {
+                self.note_unread(&change.path, "history cannot give its lines".into());
+            }
+            each(LogItem::Patch(patch))?;
+        }
+        Ok(())
+    }
+
     /// Gives `each` the timeline, newest first.
     pub fn for_each(&self, mut each: impl FnMut(LogItem) -> Result<()>) -> Result<()> {
-        let (history, filter) = (&self.history, &self.filter);
-        let ignores = self.is_brief.then(|| Ignores::new(history, History::NOW));
+        let (history, filter, options) = (&self.history, &self.filter, &self.options);
+        let is_whole = options.actor.is_none()
+            && options.paths.is_empty()
+            && options.work.is_none()
+            && options.search.is_none();
         let mut checkpoints = history
             .index
             .checkpoints(filter.since.max(history.base.start.seq.previous()))?;
-        checkpoints.retain(|(_, at)| at.seq <= filter.until && self.has_checkpoints);
+        checkpoints.retain(|(_, at)| at.seq <= filter.until && is_whole);
         let mut checkpoints_after = |seq: Seq| {
-            let later = checkpoints
-                .split_off(checkpoints.partition_point(|(_, at)| at.seq <= seq))
+            let later = checkpoints.split_off(checkpoints.partition_point(|(_, at)| at.seq <= seq));
+            later
                 .into_iter()
-                .rev();
-            later.map(|(name, at)| {
-                LogItem::Checkpoint(CheckpointReport {
-                    name,
-                    time: Time(at.time),
-                    was: None,
-                })
-            })
+                .rev()
+                .map(CheckpointReport::of)
+                .map(LogItem::Checkpoint)
         };
-        let (mut shown, mut oldest) = (0, Seq::END);
-        for summary in history.summaries(filter).take(self.limit) {
-            let summary = summary?;
+        let (ignores, mut search, mut shown) = (self.ignores(), self.search(), 0);
+        for span in history.candidate_steps(filter) {
+            // Working out the next step only to see that it counts could cost more than all that was shown.
+            if shown == self.limit {
+                return each(LogItem::More);
+            }
+            let Some(summary) = self.summary(span?, search.as_mut())? else {
+                continue;
+            };
             checkpoints_after(summary.span.last).try_for_each(&mut each)?;
             each(LogItem::Step(
-                StepReport::new(&summary, ignores.as_ref()).into(),
+                StepReport::new(&summary, &self.scope, ignores.as_ref()).into(),
             ))?;
-            (shown, oldest) = (shown + 1, summary.span.last);
-        }
-        // Working out the next step only to see that it exists could cost more than all that was shown.
-        if shown == self.limit
-            && history
-                .index
-                .step_ending_before(oldest)?
-                .is_some_and(|older| older.last > filter.since)
-        {
-            return each(LogItem::More);
+            if options.with_patches {
+                self.patches(&summary, &mut each)?;
+            }
+            shown += 1;
         }
         checkpoints_after(Seq(0)).try_for_each(&mut each)?;
+        let start = Time(history.base.start.time);
         if shown == 0 {
-            each(LogItem::Nothing(Time(history.base.start.time)))
+            each(LogItem::Nothing(start))?;
+        }
+        if self.has_earlier {
+            each(LogItem::Earlier(start))
         } else {
             Ok(())
         }
     }
 
     pub fn steps(&self) -> Result<Vec<StepReport>> {
-        let mut steps = Vec::new();
+        let mut steps = Vec::<StepReport>::new();
         self.for_each(|item| {
-            steps.extend(if let LogItem::Step(step) = item {
-                Some(*step)
-            } else {
-                None
-            });
+            match (item, steps.last_mut()) {
+                (LogItem::Step(step), _) => steps.push(StepReport {
+                    patch: self.options.with_patches.then(String::new),
+                    ..*step
+                }),
+                (LogItem::Patch(patch), Some(step)) => step
+                    .patch
+                    .get_or_insert_default()
+                    .push_str(&String::from_utf8_lossy(&patch.to_bytes())),
+                _ => {}
+            }
             Ok(())
         })?;
         Ok(steps)
@@ -308,44 +256,65 @@ impl Log {
 
 impl Workspace {
     pub fn log(&self, options: &LogOptions) -> Result<Log> {
+        if options.search.as_ref().is_some_and(Vec::is_empty) {
+            return Err(UseError::EmptySearch.into());
+        }
         let history = self.snapshot()?;
         let since = options
             .since
             .as_deref()
             .map(|when| history.resolve_since(when))
-            .transpose()?
-            .map_or(Seq(0), |at| at.seq);
+            .transpose()?;
         let until = options
             .until
             .as_deref()
             .map(|when| history.resolve(when))
             .transpose()?;
+        let (scope, specs) = (
+            self.scope(&history, &[], options.breadth.all)?,
+            self.specs(&history, &options.paths)?,
+        );
+        let (names_regenerable, names_git) = Self::names_noise(&history, &specs);
+        let shows_noise = (names_regenerable || options.includes_regenerable, names_git);
+        let (mut paths, reads_files) = (
+            self.select_following(&history, &scope, &specs)?,
+            options.search.is_some() || options.with_patches,
+        );
+        if options.search.is_some() {
+            (paths.skips_regenerable, paths.skips_git) = (!shows_noise.0, !shows_noise.1);
+        }
         let filter = Filter {
-            paths: history.former_names(&self.paths_or_all(&options.paths)?, since)?,
+            elsewhere: scope.elsewhere.clone().filter(|_| {
+                !paths.is_named && (options.search.is_none() || options.breadth.outside)
+            }),
+            paths,
             actor: options.actor.clone(),
-            since,
+            work: options.work.map(|name| name.0),
+            since: since.map_or(Seq(0), |at| at.seq),
             until: until.map_or(Seq::END, |at| at.seq),
-            most_changes: if options.is_brief {
+            most_changes: if options.is_brief && !reads_files {
                 CHANGES_COUNTED
             } else {
                 usize::MAX
             },
         };
-        let usual = if options.since.is_some() {
+        let usual = if since.is_some() || options.search.is_some() || options.work.is_some() {
             0
         } else {
             USUAL_STEPS
         };
-        let limit = Some(options.limit.unwrap_or(usual))
-            .filter(|&limit| limit > 0)
-            .unwrap_or(usize::MAX);
-        let has_checkpoints = options.actor.is_none() && options.paths.is_empty();
         Ok(Log {
+            unmatched: self.unmatched(&history, &scope, &specs)?,
+            has_earlier: self.earlier_store(&history)?.is_some(),
+            limit: Some(options.limit.unwrap_or(usual))
+                .filter(|&limit| limit > 0)
+                .unwrap_or(usize::MAX),
+            options: options.clone(),
+            unread: RefCell::default(),
             history,
+            scope,
             filter,
-            limit,
-            is_brief: options.is_brief,
-            has_checkpoints,
+            shows_noise,
         })
     }
 
@@ -360,6 +329,7 @@ impl Workspace {
             mut history,
             mut filter,
             mut limit,
+            scope,
             ..
         } = self.log(&LogOptions {
             limit,
@@ -380,8 +350,8 @@ impl Workspace {
                 .pop()
                 .filter(|summary| summary.ended <= settled || !latest.is_empty())
             {
-                each(StepReport::new(&summary, ignores.as_ref()))?;
-                filter.since = summary.span.last;
+                each(StepReport::new(&summary, &scope, ignores.as_ref()))?;
+                filter.since = filter.since.max(summary.span.last);
             }
             drop(ignores);
             // An open snapshot would keep the index's log from being folded in.
@@ -389,6 +359,20 @@ impl Workspace {
             std::thread::sleep(QUIET / 2);
             (history, limit) = (self.snapshot()?, usize::MAX);
         }
+    }
+
+    /// What each checkpoint's name means now, newest first.
+    pub fn checkpoints(&self) -> Result<Vec<CheckpointReport>> {
+        let (history, mut seen) = (self.snapshot()?, std::collections::HashSet::new());
+        let all = history
+            .index
+            .checkpoints(history.base.keep_start.seq.previous())?
+            .into_iter()
+            .rev();
+        Ok(all
+            .filter(|(name, _)| seen.insert(name.clone()))
+            .map(CheckpointReport::of)
+            .collect())
     }
 
     /// Names this instant. With no name, it gets a numbered one.

@@ -4,46 +4,61 @@
 //! skipped there are for the other renderers.
 
 mod bisect;
+mod deleted;
 mod diff;
 mod doctor;
+mod earlier;
 mod edge;
 mod error;
 mod export;
+mod forget;
+mod groups;
 mod hooks;
 mod log;
 mod maintenance;
 mod mount;
 mod outside;
 mod paths;
+mod pathspec;
+mod recording;
 mod restore;
 mod revert;
 mod rewind;
 mod rules;
 mod run;
+mod scope;
 mod service;
 mod show;
 mod status;
+mod steps;
 mod values;
 
 use std::path::{Path, PathBuf};
 
 pub use bisect::*;
+pub use deleted::*;
 pub use diff::*;
 pub use doctor::*;
 pub use edge::*;
 pub use error::UseError;
 pub use export::*;
+pub use forget::*;
+pub use groups::*;
 pub use hooks::*;
 pub use log::*;
 pub use maintenance::*;
 pub use mount::*;
+pub use pathspec::Unmatched;
+pub use recording::*;
 pub use restore::*;
 pub use revert::*;
 pub use rewind::*;
 pub use rules::*;
 pub use run::*;
+pub use scope::{Breadth, ElsewhereReport};
 pub use service::*;
 pub use status::*;
+pub use steps::*;
 pub use values::*;
 
 pub use crate::agent::uncommitted::GuardKind;
@@ -59,12 +74,16 @@ pub use crate::rewind::revert::Cure;
 use crate::client::Client;
 use crate::error::Result;
 use crate::location::{Location, absolute};
+use crate::policy::Settings;
+use crate::protocol::Config;
 
 /// A workspace, as seen from one directory in it.
 pub struct Workspace {
     client: Client,
     /// Relative paths start here, and it decides which repository is meant.
     dir: PathBuf,
+    /// Set if this is the history from before a larger mount took the directory over.
+    successor: Option<Box<earlier::Successor>>,
 }
 
 /// Hears how many of how many parts of a long job are done.
@@ -116,10 +135,20 @@ impl Workspace {
     /// Finds the workspace that holds `dir`.
     pub fn open(dir: &Path) -> Result<Self> {
         let dir = absolute(dir)?;
-        Ok(Self {
-            client: Client::open(Location::find(&dir)?)?,
+        Ok(Self::with(Client::open(Location::find(&dir)?)?, dir))
+    }
+
+    fn with(client: Client, dir: PathBuf) -> Self {
+        Self {
+            client,
             dir,
-        })
+            successor: None,
+        }
+    }
+
+    /// The settings in force, which an agent cannot have changed.
+    fn settings(&self) -> Result<Settings> {
+        Config::last_used(&self.location().layout).settings()
     }
 
     fn location(&self) -> &Location {
@@ -133,6 +162,9 @@ impl Workspace {
 
     /// A snapshot for reading, which holds no lock however long it is kept.
     fn snapshot(&self) -> Result<crate::history::History> {
+        if let Some(successor) = &self.successor {
+            return successor.history_of(&self.client);
+        }
         let history = self.client.history();
         self.client.release();
         history

@@ -102,6 +102,8 @@ pub struct ListedWorkspace {
     pub state: MountState,
     pub store: PathName,
     pub store_bytes: u64,
+    /// The larger mount that has taken it over.
+    pub covered_by: Option<PathName>,
 }
 
 impl Report for Vec<ListedWorkspace> {}
@@ -262,6 +264,9 @@ pub fn list() -> Vec<ListedWorkspace> {
         },
         store: (&location.layout.dir).into(),
         store_bytes: location.layout.disk_use(),
+        covered_by: Location::mounted_at(&location.root)
+            .filter(|_| location.mount.is_none())
+            .map(|outer| outer.place().into()),
     };
     all.iter().map(listed).collect()
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::client::Client;
+use crate::client::{Client, Inside};
 use crate::error::{Context, Result};
 use crate::history::{Doubt, History};
 use crate::location::{absolute, state_dir};
@@ -58,6 +58,9 @@ pub fn of_steps(history: &History, spans: &[StepSpan], is_wanted: bool) -> Resul
 }
 
 impl OutsideRestore {
+    pub fn covers(&self, path: &RelPath) -> bool {
+        self.snapshots.covers(path)
+    }
     /// The files that a revert would replace although somebody has changed them since the step.
     pub fn conflicts(&self, session: &Client) -> Result<Vec<Conflict>> {
         let planned = if self.is_wanted {
@@ -135,6 +138,7 @@ impl OutsideRestore {
         let unsaved = session.save_outside(
             None,
             &paths,
+            Inside::Captured,
             &Config::last_used(&session.workspace.layout).settings()?,
         )?;
         let unsaved: BTreeMap<RelPath, Doubt> = unsaved

@@ -7,7 +7,6 @@ use crate::error::Result;
 use crate::history::History;
 use crate::location::absolute;
 use crate::policy::Action;
-use crate::protocol::Config;
 use crate::store::Instant;
 use crate::sys::RelPath;
 
@@ -55,30 +54,12 @@ impl Workspace {
         })
     }
 
-    pub(super) fn paths(&self, paths: &[PathBuf]) -> Result<Vec<RelPath>> {
-        paths.iter().map(|path| self.path(path)).collect()
-    }
-
-    /// The paths, or the whole workspace if there are none.
-    pub(super) fn paths_or_all(&self, paths: &[PathBuf]) -> Result<Vec<RelPath>> {
-        if paths.is_empty() {
-            Ok(vec![RelPath::root()])
-        } else {
-            self.paths(paths)
-        }
-    }
-
     /// The repository that holds the directory, or else the whole workspace. One that had its
     /// `.git` at any of the `instants` counts, since deleting that is the kind of damage to undo.
     pub(super) fn repository(&self, history: &History, instants: &[Instant]) -> Result<Repository> {
         let has_git =
             |dir: &RelPath, at| matches!(history.node(&dir.join(".git"), at), Ok(Some(_)));
-        for now in self
-            .location()
-            .relative(&self.dir)
-            .unwrap_or_default()
-            .ancestors()
-        {
+        for now in self.here().ancestors() {
             let mut renamed_from = None;
             for &at in instants {
                 let origin = history.origin(&now, at)?;
@@ -136,9 +117,7 @@ impl Workspace {
         when: &str,
         paths: &[RelPath],
     ) -> Result<Resolved> {
-        let rules = Config::last_used(&self.location().layout)
-            .settings()?
-            .path_rules()?;
+        let rules = self.settings()?.path_rules()?;
         let all_kept = !paths.is_empty()
             && paths
                 .iter()

@@ -6,16 +6,19 @@ use std::path::PathBuf;
 use schemars::JsonSchema;
 use serde::Serialize;
 
+use super::pathspec::Spec;
+use super::scope::Scope;
 use super::{
-    ChangeReport, Completion, Cure, OnConflict, PathName, Prepared, Progress, Purpose, Rendered,
-    Report, RestoreReport, StepName, StepRef, Time, UseError, Workspace, outside,
+    Breadth, ChangeReport, Completion, Cure, DiffPart, OnConflict, PathName, Prepared, Progress,
+    Purpose, Rendered, Report, RestoreReport, StepName, StepRef, Time, UseError, WorkName,
+    Workspace, outside,
 };
 use crate::error::Result;
-use crate::history::{Doubt, History};
+use crate::history::{Doubt, History, PathChange, Pattern, Selection};
 use crate::protocol::Job;
 use crate::rewind::rejection::{Rejection, narrow};
-use crate::rewind::revert::{Conflict, Revert, revert};
-use crate::store::{StepId, StepKind, StepSpan};
+use crate::rewind::revert::{Conflict, GitChoice, Revert, revert};
+use crate::store::{Seq, StepId, StepKind, StepSpan, WorkId};
 use crate::sys::{RelPath, escape};
 
 /// A revert is planned this many times if its files keep being saved meanwhile.
@@ -23,12 +26,10 @@ const MOST_TRIES: usize = 20;
 
 #[derive(Debug, Clone)]
 pub enum StepChoice {
-    Named(Vec<StepName>),
+    /// Steps, prompts and sessions.
+    Named(Vec<WorkName>),
     /// Every step of an agent, or of `user`, that began after `since`.
-    Actor {
-        actor: String,
-        since: String,
-    },
+    Actor { actor: String, since: String },
 }
 
 /// One file of a step. With hunk numbers, only those hunks of it.
@@ -46,9 +47,11 @@ pub struct RevertOptions {
     pub paths: Vec<PathBuf>,
     /// Only these parts of the steps.
     pub picks: Option<Vec<Pick>>,
+    /// Only this part of the steps' net change.
+    pub part: Option<DiffPart>,
     pub on_conflict: OnConflict,
     pub keep_git: bool,
-    pub outside: bool,
+    pub breadth: Breadth,
     /// What the log is to call the step.
     pub command: String,
     /// It takes back a revert, and so counts as an undo.
@@ -61,9 +64,10 @@ impl RevertOptions {
             steps,
             paths: Vec::new(),
             picks: None,
+            part: None,
             on_conflict: OnConflict::Stop,
             keep_git: false,
-            outside: false,
+            breadth: Breadth::default(),
             command,
             is_roll_back: false,
         }
@@ -105,20 +109,22 @@ impl Report for CheckReport {
     }
 }
 
-fn chosen_steps(history: &History, choice: &StepChoice) -> Result<Vec<StepSpan>> {
+fn chosen_steps(history: &History, scope: &Scope, choice: &StepChoice) -> Result<Vec<StepSpan>> {
     let (actor, since) = match choice {
         StepChoice::Named(steps) => {
-            return steps
+            let mut spans = steps
                 .iter()
-                .collect::<BTreeSet<_>>()
-                .into_iter()
-                .map(|id| history.step(id.0))
-                .collect();
+                .map(|name| history.steps_of(name.0))
+                .collect::<Result<Vec<_>>>()?
+                .concat();
+            spans.sort_by_key(|span| span.step.id);
+            spans.dedup_by_key(|span| span.step.id);
+            return Ok(spans);
         }
         StepChoice::Actor { actor, since } => (actor, history.resolve_since(since)?),
     };
     let all = history
-        .steps(since.seq)
+        .steps_in(&scope.selection, since.seq)
         .filter(|span| !matches!(span, Ok(span) if span.first <= since.seq))
         .collect::<Result<Vec<_>>>()?;
     let others = Vec::from_iter(
@@ -144,67 +150,167 @@ fn chosen_steps(history: &History, choice: &StepChoice) -> Result<Vec<StepSpan>>
     }
 }
 
-/// Each step by itself, narrowed to `scope`.
-fn each_step(history: &History, spans: &[StepSpan], scope: &[RelPath]) -> Result<Vec<Rejection>> {
-    let mut all = spans
-        .iter()
-        .map(|span| Rejection::whole(history, span.clone()))
-        .collect::<Result<Vec<_>>>()?;
-    narrow(history, &mut all, scope)?.map_or(Ok(all), |stray| {
-        Err(UseError::NotInSteps {
-            path: (&stray).into(),
-        }
-        .into())
-    })
+/// The steps of a revert, and which of their changes are meant.
+struct Subject<'a> {
+    history: &'a History,
+    scope: Scope,
+    spans: Vec<StepSpan>,
+    specs: Vec<Spec>,
+    selection: Selection,
+    breadth: Breadth,
 }
 
-fn keep_picked(rejections: &mut [Rejection], picks: &[Pick]) {
+impl Subject<'_> {
+    /// Keeps what is meant. Returns a word that matches no change, if there is one.
+    fn narrow(&self, rejections: &mut [Rejection]) -> Result<Option<&Spec>> {
+        let (mut named, mut paths) = (
+            self.specs.iter().filter(|spec| !spec.is_exclusion),
+            Vec::new(),
+        );
+        for spec in named.clone() {
+            if spec.glob.is_none() {
+                paths.push(spec.path.clone());
+                continue;
+            }
+            let pattern = Pattern {
+                names: self
+                    .history
+                    .former_names(std::slice::from_ref(&spec.path), Seq(0))?,
+                glob: spec.glob.clone(),
+            };
+            let changes = rejections
+                .iter()
+                .flat_map(|rejection| &rejection.changes)
+                .filter(|(change, _)| !change.is_dir());
+            let matches = changes
+                .flat_map(|(change, _)| change.paths())
+                .filter(|path| {
+                    pattern.matches(path) && (spec.path.in_git_dir() || !path.in_git_dir())
+                });
+            let before = paths.len();
+            paths.extend(matches.cloned());
+            if paths.len() == before {
+                return Ok(Some(spec));
+            }
+        }
+        if let Some(stray) = if paths.is_empty() {
+            None
+        } else {
+            narrow(self.history, rejections, &paths)?
+        } {
+            return Ok(named.find(|spec| spec.path == stray));
+        }
+        let is_wanted_elsewhere = |change: &PathChange| {
+            self.breadth.outside
+                && self
+                    .scope
+                    .elsewhere
+                    .as_ref()
+                    .is_some_and(|rest| rest.has(change))
+        };
+        let is_meant = |change: &PathChange| match self.selection.is_named {
+            true => !change.paths().all(|path| self.selection.excludes(path)),
+            false => self.selection.has(change) || is_wanted_elsewhere(change),
+        };
+        rejections
+            .iter_mut()
+            .for_each(|rejection| rejection.changes.retain(|(change, _)| is_meant(change)));
+        Ok(None)
+    }
+
+    fn each_step(&self) -> Result<Vec<Rejection>> {
+        let mut all = self
+            .spans
+            .iter()
+            .map(|span| Rejection::whole(self.history, span.clone()))
+            .collect::<Result<Vec<_>>>()?;
+        let Some(stray) = self.narrow(&mut all)? else {
+            return Ok(all);
+        };
+        let is_known = stray.glob.is_some() || self.history.has_records_of(&stray.path)?;
+        let near = if is_known {
+            None
+        } else {
+            self.history
+                .near_names(self.scope.top(), &stray.path)?
+                .into_iter()
+                .next()
+        };
+        let near = near.map_or(String::new(), |path| {
+            format!("did you mean {}? ", self.scope.name(&path))
+        });
+        let path = if stray.glob.is_some() {
+            (&stray.typed).into()
+        } else {
+            self.scope.name(&stray.path)
+        };
+        Err(UseError::NotInSteps { path, near }.into())
+    }
+}
+
+fn keep_picked(rejections: &mut [Rejection], scope: &Scope, picks: &[Pick]) {
     let picks: HashMap<_, _> = picks
         .iter()
-        .map(|pick| ((pick.step.0, pick.path.0.as_path()), &pick.hunks))
+        .map(|pick| ((pick.step.0, pick.path.clone()), &pick.hunks))
         .collect();
     for Rejection { span, changes } in rejections {
         changes.retain_mut(|(change, hunks)| {
             let picked = picks
-                .get(&(span.step.id, change.path.as_path()))
+                .get(&(span.step.id, scope.name(&change.path)))
                 .filter(|_| !change.is_dir());
             picked.map(|picked| hunks.clone_from(picked)).is_some()
         });
     }
 }
 
-fn draft(
-    history: &History,
-    spans: &[StepSpan],
-    scope: &[RelPath],
-    options: &RevertOptions,
-) -> Result<Revert> {
-    let ids: Vec<StepId> = spans.iter().map(|span| span.step.id).collect();
-    let attempt = |rejections| {
-        revert(
-            history,
-            rejections,
-            &ids,
-            options.on_conflict,
-            options.keep_git,
-        )
+fn draft(subject: &Subject<'_>, options: &RevertOptions) -> Result<Revert> {
+    let (history, spans) = (subject.history, &subject.spans);
+    // Whoever takes back a prompt need not know that it also changed git's files.
+    let git = match &options.steps {
+        _ if options.keep_git => GitChoice::Keep,
+        StepChoice::Named(names) if names.iter().any(|name| !matches!(name.0, WorkId::Step(_))) => {
+            GitChoice::KeepIfChanged
+        }
+        _ => GitChoice::TakeBack,
     };
+    let ids: Vec<StepId> = spans.iter().map(|span| span.step.id).collect();
+    let attempt = |rejections| revert(history, rejections, &ids, options.on_conflict, git);
+    if let Some(DiffPart { change, hunks }) = options.part.clone() {
+        let until = change.after.as_ref().map_or(Seq::END, |after| after.at.seq);
+        let last = spans
+            .iter()
+            .filter(|span| span.first <= until)
+            .max_by_key(|span| span.last)
+            .unwrap_or(&spans[0]);
+        let span = StepSpan {
+            first: spans
+                .iter()
+                .map(|span| span.first)
+                .min()
+                .unwrap_or(last.first),
+            ..last.clone()
+        };
+        return attempt(vec![Rejection {
+            span,
+            changes: vec![(history.afresh(change)?, hunks)],
+        }]);
+    }
     if let Some(picks) = &options.picks {
-        let mut rejections = each_step(history, spans, scope)?;
-        keep_picked(&mut rejections, picks);
+        let mut rejections = subject.each_step()?;
+        keep_picked(&mut rejections, &subject.scope, picks);
         return attempt(rejections);
     }
     let mut joined = Rejection::joined(history, spans)?;
     // A path that the steps changed and changed back is not in their net change.
-    if narrow(history, &mut joined, scope)?.is_some() {
-        return attempt(each_step(history, spans, scope)?);
+    if subject.narrow(&mut joined)?.is_some() {
+        return attempt(subject.each_step()?);
     }
     let is_joined = joined.len() < spans.len();
     let best = attempt(joined)?;
     // A net change hides a rename whose old name was used again, which single steps show.
     if is_joined && !best.conflicts.is_empty() {
         return Ok(std::cmp::min_by_key(
-            attempt(each_step(history, spans, scope)?)?,
+            attempt(subject.each_step()?)?,
             best,
             |revert| revert.conflicts.len(),
         ));
@@ -213,12 +319,40 @@ fn draft(
 }
 
 impl Workspace {
+    fn subject<'a>(&self, history: &'a History, options: &RevertOptions) -> Result<Subject<'a>> {
+        let named = if let StepChoice::Named(names) = &options.steps {
+            &names[..]
+        } else {
+            &[]
+        };
+        let instants = named
+            .iter()
+            .map(|name| Ok(history.bounds_of(name.0)?.0))
+            .collect::<Result<Vec<_>>>()?;
+        let (scope, specs) = (
+            self.scope(history, &instants, options.breadth.all)?,
+            self.specs(history, &options.paths)?,
+        );
+        let (spans, selection) = (
+            chosen_steps(history, &scope, &options.steps)?,
+            self.select(history, &scope, &specs)?,
+        );
+        Ok(Subject {
+            history,
+            scope,
+            spans,
+            specs,
+            selection,
+            breadth: options.breadth,
+        })
+    }
     /// The files of each step that `picks` can name. The inside of `.git` is never among them.
     pub fn revert_candidates(
         &self,
         options: &RevertOptions,
     ) -> Result<Vec<(StepRef, Vec<Candidate>)>> {
-        let (scope, history) = (self.paths_or_all(&options.paths)?, self.snapshot()?);
+        let history = self.snapshot()?;
+        let subject = self.subject(&history, options)?;
         let of_step = |Rejection { span, changes }: &Rejection| {
             let files = changes
                 .iter()
@@ -226,17 +360,14 @@ impl Workspace {
                 .filter(|change| !change.is_dir() && !change.path.in_git_dir());
             let candidates = files.map(|change| {
                 Ok(Candidate {
-                    change: ChangeReport::new(change, None),
-                    patch: history.render(change)?,
+                    change: ChangeReport::new(change, &subject.scope, None),
+                    patch: history.render(&subject.scope.for_patch(change))?,
                     is_edit: change.is_edit(),
                 })
             });
             Ok((span.into(), candidates.collect::<Result<_>>()?))
         };
-        each_step(&history, &chosen_steps(&history, &options.steps)?, &scope)?
-            .iter()
-            .map(of_step)
-            .collect()
+        subject.each_step()?.iter().map(of_step).collect()
     }
 
     pub fn prepare_revert(&self, options: &RevertOptions) -> Result<Prepared> {
@@ -252,17 +383,18 @@ impl Workspace {
     }
 
     fn plan_revert(&self, options: &RevertOptions) -> Result<Prepared> {
-        let (scope, history) = (self.paths_or_all(&options.paths)?, self.settled_history()?);
-        let spans = chosen_steps(&history, &options.steps)?;
+        let history = self.settled_history()?;
+        let subject = self.subject(&history, options)?;
+        let (scope, spans) = (&subject.scope, &subject.spans);
         let reverts: Vec<StepId> = spans.iter().map(|span| span.step.id).collect();
         let first = reverts.first().copied().unwrap_or_default();
         let Revert {
             goal,
             mut conflicts,
             overlaps,
-        } = draft(&history, &spans, &scope, options)?;
-
-        let mut outside = outside::of_steps(&history, &spans, options.outside)?;
+            kept_commits,
+        } = draft(&subject, options)?;
+        let mut outside = outside::of_steps(&history, spans, options.breadth.outside)?;
         let changed_outside = outside.conflicts(&self.client)?;
         if options.on_conflict == OnConflict::Ours {
             outside.keep(&changed_outside);
@@ -272,7 +404,7 @@ impl Workspace {
                 path: if conflict.is_outside {
                     PathName(conflict.path.absolute())
                 } else {
-                    (&conflict.path).into()
+                    scope.name(&conflict.path)
                 },
                 step: StepName(conflict.step),
                 reason: conflict.reason.clone(),
@@ -282,6 +414,12 @@ impl Workspace {
                 steps: spans.iter().map(StepRef::from).collect(),
                 conflicts: conflicts.iter().map(report).collect(),
                 overlaps: overlaps.iter().map(StepRef::from).collect(),
+                kept_commits: kept_commits.iter().cloned().map(Into::into).collect(),
+                named: if let StepChoice::Named(names) = &options.steps {
+                    names.clone()
+                } else {
+                    Vec::new()
+                },
                 is_blocked: conflicts
                     .iter()
                     .any(|conflict| !conflict.is_settled_by(options.on_conflict)),
@@ -298,6 +436,7 @@ impl Workspace {
         };
         let mut prepared = self.prepare(
             &history,
+            scope.clone(),
             Job {
                 goal,
                 command: options.command.clone(),
@@ -328,6 +467,15 @@ impl Workspace {
             prepared.has_work = false;
             prepared.report.clear_changes();
             prepared.report.unrestored.clear();
+        }
+        if let Some(rest) = scope.elsewhere.as_ref().filter(|_| {
+            !options.breadth.outside
+                && !subject.selection.is_named
+                && options.picks.is_none()
+                && options.part.is_none()
+        }) {
+            prepared.report.elsewhere =
+                scope.sum_up(&history.work_changes(spans, rest, usize::MAX)?);
         }
         prepared.revert = Some(options.clone());
         Ok(prepared)
@@ -366,9 +514,12 @@ impl Workspace {
         }
         let command = format!("overlayctl revert ({why})");
         let options = RevertOptions {
-            outside: true,
+            breadth: Breadth {
+                all: true,
+                outside: true,
+            },
             is_roll_back: true,
-            ..RevertOptions::new(StepChoice::Named(vec![step]), command)
+            ..RevertOptions::new(StepChoice::Named(vec![step.into()]), command)
         };
         let report = self.commit(self.prepare_revert(&options)?, &|_, _| ())?;
         let Purpose::Revert { conflicts, .. } = report.purpose else {

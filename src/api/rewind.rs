@@ -2,15 +2,18 @@
 
 use std::path::PathBuf;
 
+use super::outside::{self, OutsideRestore};
 use super::paths::Repository;
-use super::{Prepared, Purpose, RestoreScope, StepRef, Time, UseError, Workspace, names, outside};
+use super::pathspec::Spec;
+use super::scope::Scope;
+use super::{Prepared, Purpose, RestoreScope, StepRef, Time, UseError, Workspace};
 use crate::error::Result;
-use crate::history::History;
+use crate::history::{Checkout, History, Pattern, Selection};
 use crate::protocol::Job;
-use crate::rewind::undo::{Choice, redo, undo};
-use crate::rewind::{Goal, Times, Want};
-use crate::store::{Seq, StepKind, USER};
-use crate::sys::{RelPath, quoted};
+use crate::rewind::undo::{Choice, Extent, redo, undo};
+use crate::rewind::{Goal, Target, Times, Want};
+use crate::store::{Instant, Seq, StepKind, USER};
+use crate::sys::RelPath;
 
 #[derive(Debug, Default, Clone)]
 pub struct RewindOptions {
@@ -21,6 +24,8 @@ pub struct RewindOptions {
     pub keep_git: bool,
     pub preserve_times: bool,
     pub outside: bool,
+    /// Refuse a path that was not there then, rather than remove it.
+    pub must_have_existed: bool,
     /// What the log is to call the step.
     pub command: String,
 }
@@ -34,6 +39,13 @@ pub struct UndoOptions {
     pub command: String,
 }
 
+fn branch_names(checkout: &Checkout) -> Vec<String> {
+    let names = checkout.foreign_branches.iter().map(ToString::to_string);
+    names
+        .map(|name| name.trim_start_matches("refs/heads/").to_owned())
+        .collect()
+}
+
 impl Workspace {
     fn extent(&self, Repository { now, then }: &Repository) -> RestoreScope {
         if now.is_root() {
@@ -43,76 +55,237 @@ impl Workspace {
         }
     }
 
+    /// What a restore without paths covers. Whatever the settings say, it keeps to the repository.
+    fn restored_repository(
+        &self,
+        history: &History,
+        scope: &Scope,
+        instants: &[Instant],
+        all: bool,
+    ) -> Result<(Repository, Checkout)> {
+        if all {
+            return Ok(Default::default());
+        }
+        let (mut repository, since) = (
+            self.repository(history, instants)?,
+            instants.iter().copied().min().unwrap_or(history.base.start),
+        );
+        if repository.now != *scope.top() && !scope.top().is_root() {
+            repository = Repository {
+                now: scope.top().clone(),
+                then: history.directory_origin(scope.top(), since.seq)?,
+            };
+        }
+        let checkout = history.checkout(&repository.now, since)?;
+        Ok((repository, checkout))
+    }
+
     /// The start of history, if `options.when` is an age that reaches further back.
     pub fn rewind_falls_short(&self, options: &RewindOptions) -> Result<Option<Time>> {
-        let resolved = self.resolve_for(
-            &self.snapshot()?,
-            &options.when,
-            &self.paths(&options.paths)?,
-        )?;
+        let history = self.snapshot()?;
+        let paths: Vec<RelPath> = self
+            .specs(&history, &options.paths)?
+            .into_iter()
+            .map(|spec| spec.path)
+            .collect();
+        let resolved = self.resolve_for(&history, &options.when, &paths)?;
         Ok(resolved.is_cut_short.then_some(Time(resolved.at.time)))
     }
 
+    /// The paths that exclusions name. A glob stands for those of its matches that differ.
+    pub(super) fn excluded_paths(
+        &self,
+        history: &History,
+        goal: &Goal,
+        exclusions: &[Spec],
+        at: Instant,
+    ) -> Result<Vec<RelPath>> {
+        let mut paths = Vec::new();
+        for spec in exclusions {
+            if spec.glob.is_none() {
+                paths.push(spec.path.clone());
+                continue;
+            }
+            let pattern = Pattern {
+                glob: spec.glob.clone(),
+                ..Pattern::literal([spec.path.clone()])
+            };
+            let changes = history.changes_in(
+                at,
+                History::NOW,
+                &Selection::of(goal.targets.iter().map(|target| target.path.clone())),
+            )?;
+            paths.extend(
+                changes
+                    .iter()
+                    .flat_map(|change| change.paths())
+                    .filter(|path| pattern.matches(path))
+                    .cloned(),
+            );
+        }
+        Ok(RelPath::outermost(&paths))
+    }
+
+    /// The paths that one word names for a rewind to `at`.
+    fn named_paths(
+        &self,
+        history: &History,
+        scope: &Scope,
+        spec: &Spec,
+        (options, at): (&RewindOptions, Instant),
+    ) -> Result<Vec<RelPath>> {
+        if spec.glob.is_some() {
+            let selection = Selection {
+                skips_git: !spec.path.in_git_dir(),
+                ..self.select(history, scope, std::slice::from_ref(spec))?
+            };
+            let mut changes = history.changes_in(at, History::NOW, &selection)?;
+            changes.retain(|change| {
+                selection.has(change)
+                    && !change.is_dir()
+                    && (change.before.is_some() || !options.must_have_existed)
+            });
+            if let Some(miss) = self
+                .unmatched(history, scope, std::slice::from_ref(spec))?
+                .pop()
+                .filter(|_| changes.is_empty())
+            {
+                return Err(UseError::NothingMatches {
+                    hint: miss.hint(),
+                    glob: miss.typed,
+                }
+                .into());
+            }
+            let present_name = |path: &RelPath| {
+                scope
+                    .tops()
+                    .iter()
+                    .find_map(|top| path.rebased(top, scope.top()))
+                    .unwrap_or_else(|| path.clone())
+            };
+            return Ok(changes
+                .iter()
+                .flat_map(|change| change.paths())
+                .map(present_name)
+                .collect());
+        }
+        let is_free = |path: &RelPath, at| matches!(history.node(path, at), Ok(None));
+        let (path, time, is_gone) = (
+            scope.name(&spec.path),
+            Time(at.time),
+            is_free(&spec.path, History::NOW),
+        );
+        if (is_gone || options.must_have_existed)
+            && is_free(&self.name_at(history, &spec.path, at)?, at)
+        {
+            let hint =
+                self.where_to_look(history, scope, (&spec.typed, &spec.path), &options.when)?;
+            return Err(if is_gone {
+                UseError::NeverThere { path, time, hint }
+            } else {
+                UseError::NotThereThen { path, time, hint }
+            }
+            .into());
+        }
+        Ok(vec![spec.path.clone()])
+    }
+
+    fn goal_for_paths(&self, history: &History, paths: &[RelPath], at: Instant) -> Result<Goal> {
+        let (mut goal, named) = (Goal::rewind(paths, at), Pattern::literal(paths.to_vec()));
+        for target in &mut goal.targets {
+            // With both of its names given, a rename is taken back.
+            if let Some(from) =
+                Some(self.name_at(history, &target.path, at)?).filter(|from| !named.matches(from))
+            {
+                target.want = Want::As { from, at };
+            }
+        }
+        Ok(goal)
+    }
+
     pub fn prepare_rewind(&self, options: &RewindOptions) -> Result<Prepared> {
-        let paths = self.paths(&options.paths)?;
+        if let Some(successor) = &self.successor {
+            return self.rewind_to_earlier(successor, options);
+        }
         let history = self.settled_history()?;
-        let resolved = self.resolve_for(&history, &options.when, &paths)?;
+        let (exclusions, named): (Vec<_>, Vec<_>) = self
+            .specs(&history, &options.paths)?
+            .into_iter()
+            .partition(|spec| spec.is_exclusion);
+        let resolved = self.resolve_for(
+            &history,
+            &options.when,
+            &named
+                .iter()
+                .map(|spec| spec.path.clone())
+                .collect::<Vec<_>>(),
+        )?;
         // Going less far back than was asked for is not for this layer to decide.
         let at = if resolved.is_cut_short {
             history.resolve(&options.when)?
         } else {
             resolved.at
         };
-        let is_whole = paths.is_empty() || paths.iter().any(RelPath::is_root);
-        let repository = if paths.is_empty() && !options.all {
-            self.repository(&history, &[at])?
-        } else {
-            Repository::default()
-        };
-
-        let mut goal = Goal::rewind(
-            if is_whole {
-                std::slice::from_ref(&repository.now)
-            } else {
-                &paths
+        let (scope, mut paths) = (self.scope(&history, &[at], options.all)?, Vec::new());
+        for spec in &named {
+            paths.extend(self.named_paths(&history, &scope, spec, (options, at))?);
+        }
+        let is_whole = named.is_empty() || paths.iter().any(RelPath::is_root);
+        let (repository, checkout) =
+            self.restored_repository(&history, &scope, &[at], options.all || !named.is_empty())?;
+        let whole = Target {
+            path: repository.now.clone(),
+            want: Want::As {
+                from: repository.then.clone(),
+                at,
             },
-            at,
-        );
-        for target in &mut goal.targets {
-            let from = if is_whole {
-                repository.then.clone()
-            } else {
-                self.name_at(&history, &target.path, at)?
-            };
-            // With both of its names given, a rename is taken back.
-            if is_whole || !paths.iter().any(|named| from.within(named)) {
-                target.want = Want::As { from, at };
-            }
-        }
-        for path in &paths {
-            let is_free = |path: &RelPath, at| matches!(history.node(path, at), Ok(None));
-            if is_free(path, History::NOW) && is_free(&self.name_at(&history, path, at)?, at) {
-                return Err(UseError::NeverThere {
-                    path: path.into(),
-                    time: Time(at.time),
-                    quoted: quoted(path.as_path()),
-                }
-                .into());
-            }
-        }
+            deep: true,
+        };
+        let mut goal = if is_whole {
+            Goal::partial(vec![whole])
+        } else {
+            self.goal_for_paths(&history, &paths, at)?
+        };
         goal.keep_git = options.keep_git;
         goal.times = match () {
             () if options.preserve_times => Times::Preserve,
-            () if is_whole => Times::Complete,
+            () if is_whole && exclusions.is_empty() => Times::Complete,
             () => Times::Fresh,
         };
-
+        let mut doubts = goal.keep_to(&history, &checkout, at)?;
+        let (rest, mut elsewhere) = (
+            if is_whole {
+                scope.reached_elsewhere(&history, at)?
+            } else {
+                None
+            },
+            Vec::new(),
+        );
+        match rest {
+            Some(rest) if options.outside => {
+                let mut beyond = Goal::rewind(&rest.roots(at.seq), at);
+                doubts.extend(beyond.spare(&history, &[scope.tops(), &checkout.own].concat())?);
+                goal.targets.extend(beyond.targets);
+            }
+            Some(rest) => elsewhere = scope.sum_up(&history.changes_in(at, History::NOW, &rest)?),
+            None => {}
+        }
+        let unnamed = scope
+            .unlisted
+            .iter()
+            .filter(|unlisted| !paths.iter().any(|path| path.within(unlisted)));
+        let spared: Vec<RelPath> = self
+            .excluded_paths(&history, &goal, &exclusions, at)?
+            .into_iter()
+            .chain(unnamed.cloned())
+            .collect();
+        doubts.extend(goal.spare(&history, &spared)?);
         let purpose = Purpose::Rewind {
             time: Time(at.time),
             scope: if is_whole {
-                names([&repository.now])
+                scope.names([&repository.now])
             } else {
-                names(&paths)
+                scope.names(&paths)
             },
             extent: if is_whole {
                 self.extent(&repository)
@@ -120,10 +293,14 @@ impl Workspace {
                 RestoreScope::Paths
             },
         };
-        let outside = if is_whole {
-            outside::since(&history, at, options.outside)?
-        } else {
-            outside::OutsideRestore::default()
+        let outside = match () {
+            () if !is_whole => OutsideRestore::default(),
+            () if scope.top().is_root() => outside::since(&history, at, options.outside)?,
+            () => outside::of_steps(
+                &history,
+                &scope.far_reaching_steps(&history, at.seq)?,
+                options.outside,
+            )?,
         };
         let job = Job {
             goal,
@@ -131,27 +308,42 @@ impl Workspace {
             kind: StepKind::Rewind,
             reverts: Vec::new(),
         };
-        let mut prepared = self.prepare(&history, job, outside, purpose)?;
+        let mut prepared = self.prepare(&history, scope, job, outside, purpose)?;
+        prepared.add_doubts(doubts);
+        (prepared.report.elsewhere, prepared.report.other_worktrees) =
+            (elsewhere, branch_names(&checkout));
         prepared.needs_confirmation = true;
         Ok(prepared)
     }
 
     pub fn prepare_undo(&self, options: &UndoOptions) -> Result<Prepared> {
         let history = self.settled_history()?;
+        let near = Selection::of([self.here().ancestors().last().unwrap_or_default()]);
         let latest = history
-            .steps(Seq(0))
+            .steps_in(&near, Seq(0))
             .take(8)
             .map(|span| Ok(history.bounds(&span?)?.0))
             .collect::<Result<Vec<_>>>()?;
-        let scope = if options.all {
-            RelPath::root()
+        let scope = self.scope(&history, &latest, options.all)?;
+        let dir = self
+            .restored_repository(&history, &scope, &latest, options.all)?
+            .0
+            .now;
+        let checkout = if options.all {
+            Checkout::default()
         } else {
-            self.repository(&history, &latest)?.now
+            history.checkout(&dir, history.base.start)?
         };
-        let within = if scope.is_root() {
+        let extent = Extent {
+            checkout,
+            elsewhere: scope.elsewhere.clone(),
+            is_outside_wanted: options.outside,
+            unlisted: scope.unlisted.clone(),
+        };
+        let within = if dir.is_root() {
             String::new()
         } else {
-            format!(" in the repository {scope} (--all covers the whole workspace)")
+            format!(" in the repository {dir} (--all covers the whole workspace)")
         };
         let Choice {
             step,
@@ -161,42 +353,50 @@ impl Workspace {
             appended,
             included,
         } = if options.is_redo {
-            redo(&history, &scope)?.ok_or(UseError::NothingToRedo { within })?
+            redo(&history, &extent)?.ok_or(UseError::NothingToRedo { within })?
         } else {
-            undo(&history, &scope)?.ok_or(UseError::NothingToUndo { within })?
+            undo(&history, &extent)?.ok_or(UseError::NothingToUndo { within })?
         };
         let purpose = Purpose::Undo {
             target: (&step).into(),
             passed_over: passed.iter().map(StepRef::from).collect(),
-            appended: appended.iter().map(Into::into).collect(),
+            appended: scope.names(&appended),
             also_taken_back: included.iter().map(StepRef::from).collect(),
             is_redo: options.is_redo,
             extent: self.extent(&Repository {
-                now: scope.clone(),
-                then: scope.clone(),
+                now: dir.clone(),
+                then: dir.clone(),
             }),
         };
         let of = step.step.id;
         let kind = if options.is_redo {
-            StepKind::Redo { of, scope }
+            StepKind::Redo { of, scope: dir }
         } else {
-            StepKind::Undo { of, scope }
+            StepKind::Undo { of, scope: dir }
         };
         // A rewind that was told to reach outside is taken back in whole.
         let is_command = reversed.step.kind == StepKind::Command;
         let is_own_work = is_command && reversed.step.actor == USER;
+        let left = scope
+            .elsewhere
+            .as_ref()
+            .filter(|_| is_command && !options.outside && reversed.step.session.is_some());
+        let elsewhere = scope.sum_up(
+            &left
+                .map(|rest| history.step_changes_in(&reversed, rest, usize::MAX))
+                .transpose()?
+                .unwrap_or_default()
+                .0,
+        );
         let outside = outside::of_steps(&history, &[reversed], options.outside || !is_command)?;
-        let mut prepared = self.prepare(
-            &history,
-            Job {
-                goal,
-                command: options.command.clone(),
-                kind,
-                reverts: Vec::new(),
-            },
-            outside,
-            purpose,
-        )?;
+        let job = Job {
+            goal,
+            command: options.command.clone(),
+            kind,
+            reverts: Vec::new(),
+        };
+        let mut prepared = self.prepare(&history, scope, job, outside, purpose)?;
+        prepared.report.elsewhere = elsewhere;
         prepared.needs_confirmation =
             is_own_work || !included.is_empty() || !prepared.report.lost_commits.is_empty();
         Ok(prepared)

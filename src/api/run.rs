@@ -9,8 +9,8 @@ use std::process::Command;
 use serde::Serialize;
 
 use super::{
-    ChangeReport, Completion, GuardKind, MountOptions, MountReport, PathName, Report, UseError,
-    Workspace, locate, names,
+    ChangeReport, Completion, ElsewhereReport, GuardKind, MountOptions, MountReport, PathName,
+    Report, UseError, WorkName, Workspace, locate, names,
 };
 use crate::agent::confine::{self, Confinement};
 use crate::agent::{launch, uncommitted};
@@ -21,8 +21,7 @@ use crate::history::summary::{Filter, leaves};
 use crate::history::{History, Ignores};
 use crate::location::Location;
 use crate::protocol::Request;
-use crate::store::{self, Instant, USER};
-use crate::sys::RelPath;
+use crate::store::{self, Instant, Step, StepId, StepSpan, USER, WorkId};
 use crate::sys::process::Mark;
 
 pub use crate::agent::confine::exec_in_namespace as exec_confined;
@@ -73,7 +72,10 @@ pub struct RunChanges {
     pub workspace: PathName,
     /// It names the instant before the run.
     pub checkpoint: String,
+    /// The sessions, prompts and steps that make up the run and nothing else.
+    pub ids: Vec<WorkName>,
     pub changes: Vec<ChangeReport>,
+    pub elsewhere: Vec<ElsewhereReport>,
     pub refusals: usize,
     /// It is the workspace that the run was started in.
     #[serde(skip)]
@@ -109,13 +111,7 @@ fn cover(dir: &Path) -> Result<(Workspace, bool)> {
         .and_then(|location| Client::open(location).ok())
         .filter(Client::is_served)
     {
-        return Ok((
-            Workspace {
-                client,
-                dir: dir.to_owned(),
-            },
-            false,
-        ));
+        return Ok((Workspace::with(client, dir.to_owned()), false));
     }
     known
         .iter()
@@ -197,10 +193,17 @@ pub fn prepare_run(dir: &Path, options: &RunOptions) -> Result<PreparedRun> {
             .map(|it| it.workspace.location())
             .collect::<Vec<_>>(),
     );
-    let confinement = options
-        .confine
-        .then(|| confine::choose(&locations, &first.client.info()?.config.settings()?))
-        .transpose()?;
+    let confine = || {
+        confine::choose(
+            &locations,
+            &dirs
+                .iter()
+                .map(|dir| Workspace::open(dir)?.scope_directory())
+                .collect::<Result<Vec<_>>>()?,
+            &first.settings()?,
+        )
+    };
+    let confinement = options.confine.then(confine).transpose()?;
     let inside = first.place().join(
         first
             .location()
@@ -238,7 +241,7 @@ impl PreparedRun {
         let status = launch::run(self.command, self.mark, self.confinement.as_ref())?;
         let (mut workspaces, mut failures) = (Vec::new(), Vec::new());
         for covered in &self.covered {
-            match covered.changes(&self.actor, &self.dir) {
+            match covered.changes(&self.actor, self.mark, &self.dir) {
                 Ok(changes) => workspaces.push(changes),
                 Err(err) => failures.push(err.to_string()),
             }
@@ -253,36 +256,80 @@ impl PreparedRun {
     }
 }
 
+/// The fewest ids that name exactly these steps. A session may have been resumed from an earlier run.
+fn covering_ids(history: &History, spans: &[StepSpan]) -> Result<Vec<WorkName>> {
+    let own: HashSet<StepId> = spans.iter().map(|span| span.step.id).collect();
+    let (mut ids, mut tried, mut covered) = (Vec::new(), HashSet::new(), HashSet::new());
+    for step in spans.iter().map(|span| &span.step) {
+        let widest_first = [
+            step.session_id().map(WorkId::Session),
+            step.prompt_id().map(WorkId::Prompt),
+            Some(WorkId::Step(step.id)),
+        ];
+        for id in widest_first.into_iter().flatten() {
+            if covered.contains(&step.id) || !tried.insert(id) {
+                continue;
+            }
+            let members: Vec<StepId> = history
+                .steps_of(id)?
+                .iter()
+                .map(|span| span.step.id)
+                .collect();
+            if members.iter().all(|member| own.contains(member)) {
+                covered.extend(members);
+                ids.push(WorkName(id));
+            }
+        }
+    }
+    Ok(ids)
+}
+
 impl Covered {
-    fn changes(&self, actor: &str, dir: &Path) -> Result<RunChanges> {
+    fn changes(&self, actor: &str, mark: Mark, dir: &Path) -> Result<RunChanges> {
         let history = self.workspace.snapshot()?;
+        let scope = self.workspace.scope(&history, &[self.at], false)?;
+        // A daemon of the first release knows only actors.
+        let is_own = |step: &Step| {
+            step.session
+                .map_or(step.actor == actor, |session| session.run == Some(mark))
+        };
+        let mut spans = history.steps(self.at.seq).collect::<Result<Vec<_>>>()?;
+        spans.retain(|span| is_own(&span.step));
+        spans.sort_by_key(|span| span.first);
         let filter = Filter {
-            actor: Some(actor.into()),
-            since: self.at.seq,
             most_changes: 5000,
-            ..Filter::default()
+            ..scope.filter()
         };
-        let steps = history.summaries(&filter).collect::<Result<Vec<_>>>()?;
-        let own: HashSet<&RelPath> = steps
+        let mut steps = spans
             .iter()
-            .flat_map(|step| &step.changes)
-            .flat_map(|change| change.paths())
-            .collect();
-        let mut changes = if steps.is_empty() {
-            Vec::new()
-        } else {
-            history.changes(self.at, History::NOW, &[RelPath::root()])?
-        };
-        let is_partial = steps.iter().any(|step| step.is_partial);
-        changes.retain(|change| is_partial || change.paths().any(|path| own.contains(path)));
+            .map(|span| history.summary(span.clone(), &filter))
+            .collect::<Result<Vec<_>>>()?;
+        let changes = history.net_of(
+            steps
+                .iter_mut()
+                .flat_map(|step| std::mem::take(&mut step.changes)),
+        )?;
+        let elsewhere = history.net_of(
+            steps
+                .iter_mut()
+                .flat_map(|step| std::mem::take(&mut step.elsewhere)),
+        )?;
         let ignores = Ignores::new(&history, History::NOW);
         Ok(RunChanges {
-            workspace: self.workspace.place().into(),
+            workspace: PathName(
+                self.workspace
+                    .place()
+                    .join(scope.top().as_path())
+                    .components()
+                    .collect(),
+            ),
             checkpoint: self.checkpoint.clone(),
+            ids: covering_ids(&history, &spans)?,
             changes: leaves(&changes)
                 .into_iter()
-                .map(|change| ChangeReport::new(change, Some(&ignores)))
+                .map(|change| ChangeReport::new(change, &scope, Some(&ignores)))
                 .collect(),
+            elsewhere: scope.sum_up(&elsewhere),
             refusals: steps.iter().map(|step| step.refusals.len()).sum(),
             is_here: self.workspace.location().relative(dir).is_some(),
         })

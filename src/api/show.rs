@@ -5,10 +5,11 @@ use std::path::Path;
 
 use serde::Serialize;
 
+use super::scope::Scope;
 use super::{PathName, Report, Time, UseError, Workspace};
 use crate::error::{Context, Result};
 use crate::history::{Doubt, DoubtOrError, History, Node, OrDoubt, Split};
-use crate::sys::{Kind, quoted};
+use crate::sys::{Kind, RelPath, quoted};
 
 const WINDOW: u64 = 1 << 20;
 /// A report holds the contents in memory, so it is for files up to this size.
@@ -104,6 +105,33 @@ fn check(history: &History, node: Node) -> OrDoubt<Node> {
 }
 
 impl Workspace {
+    /// The next step for somebody who has asked for a path at an instant when it was not there.
+    pub(super) fn where_to_look(
+        &self,
+        history: &History,
+        scope: &Scope,
+        (typed, path): (&Path, &RelPath),
+        when: &str,
+    ) -> Result<String> {
+        if let Some(id) = history.work_named(when)? {
+            let after = history.bounds_of(id)?.1;
+            if matches!(
+                history.node(&self.name_at(history, path, after)?, after),
+                Ok(Some(_))
+            ) {
+                let noun = id.noun();
+                return Ok(format!(
+                    "{id} means just before that {noun}, which added the file; write {id}+ or \"after {id}\" for just after it"
+                ));
+            }
+        }
+        let specs = self.specs(history, &[typed.to_owned()])?;
+        let unmatched = self.unmatched(history, scope, &specs)?.pop();
+        Ok(unmatched.map_or_else(
+            || format!("`overlayctl log {}` shows its history", quoted(typed)),
+            |it| it.hint(),
+        ))
+    }
     pub fn show(&self, when: &str, typed: &Path) -> Result<Version> {
         let (path, mut history) = (self.path(typed)?, self.snapshot()?);
         let resolved = self.resolve_for(&history, when, std::slice::from_ref(&path))?;
@@ -123,12 +151,14 @@ impl Workspace {
                 found => break found.or_refuse(&path)?,
             }
         };
-        let path = PathName::from(&path);
+        let scope = self.scope(&history, &[], false)?;
+        let (inside, path) = (&path, scope.name(&path));
+        let hint = || self.where_to_look(&history, &scope, (typed, inside), when);
         match node {
             None => Err(UseError::NotThereThen {
                 path,
                 time,
-                quoted: quoted(typed),
+                hint: hint()?,
             }
             .into()),
             Some(node) if !matches!(node.meta.kind(), Kind::File | Kind::Symlink) => {

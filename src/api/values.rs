@@ -8,7 +8,7 @@ use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::{Serialize, Serializer};
 
 use crate::history::Doubt;
-use crate::store::{StepId, StepSpan};
+use crate::store::{PromptId, SessionId, StepId, StepSpan, WorkId};
 use crate::sys::{RelPath, Timestamp, escape};
 
 macro_rules! string_in_json {
@@ -38,7 +38,7 @@ macro_rules! string_in_json {
 string_in_json! {
     Time: Time::exact;
     PathName: PathName::text;
-    StepName: StepName::to_string;
+    StepName: StepName::to_string; WorkName: WorkName::to_string;
 }
 
 /// In JSON, RFC 3339 to the nanosecond.
@@ -63,7 +63,7 @@ impl fmt::Display for Time {
 }
 
 /// A path that is absolute, or relative to the workspace's root. It is shown safe for a terminal.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Debug, Default, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PathName(pub PathBuf);
 
 impl PathName {
@@ -125,15 +125,52 @@ impl fmt::Display for PathName {
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct StepName(pub(super) StepId);
 
-impl std::str::FromStr for StepName {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        StepId::parse(text).map(Self).ok_or("a step looks like s42")
+impl fmt::Display for StepName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
     }
 }
 
-impl fmt::Display for StepName {
+/// The id of a step, a prompt or a session, such as `s42`, `p7` or `a3`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct WorkName(pub(super) WorkId);
+
+impl WorkName {
+    /// `step`, `prompt` or `session`.
+    pub fn noun(self) -> &'static str {
+        self.0.noun()
+    }
+}
+
+impl std::str::FromStr for WorkName {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        WorkId::parse(text)
+            .map(Self)
+            .ok_or("a step looks like s42, a prompt like p7 and a session like a3")
+    }
+}
+
+impl From<StepName> for WorkName {
+    fn from(step: StepName) -> Self {
+        Self(WorkId::Step(step.0))
+    }
+}
+
+impl From<PromptId> for WorkName {
+    fn from(id: PromptId) -> Self {
+        Self(WorkId::Prompt(id))
+    }
+}
+
+impl From<SessionId> for WorkName {
+    fn from(id: SessionId) -> Self {
+        Self(WorkId::Session(id))
+    }
+}
+
+impl fmt::Display for WorkName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
     }

@@ -56,20 +56,51 @@ pub fn purge(cli: &Cli, args: PurgeArgs) -> Result<Completion> {
     let workspace = cli.workspace()?;
     let prepared = workspace.prepare_purge(&args.paths)?;
     let names = args.paths.iter().map(escape).collect::<Vec<_>>().join(", ");
-    if !args.yes && !cli.can_ask() {
-        return Err(CliError::CannotAsk.into());
-    }
-    if !args.yes
-        && !confirm(&format!(
-            "Erase all saved versions of {names}? This cannot be undone."
-        ))?
-    {
-        return Err(CliError::Cancelled {
+    make_sure(
+        cli,
+        args.yes,
+        "a purge",
+        &format!("Erase all saved versions of {names}?"),
+    )?;
+    cli.show(&workspace.purge(prepared)?)
+}
+
+/// Asks before something that cannot be undone.
+fn make_sure(cli: &Cli, yes: bool, what: &'static str, question: &str) -> Result<()> {
+    match () {
+        () if yes => Ok(()),
+        () if !cli.can_ask() => Err(CliError::CannotAsk { what }.into()),
+        () if confirm(&format!("{question} This cannot be undone."))? => Ok(()),
+        () => Err(CliError::Cancelled {
             nothing_was: "erased",
         }
-        .into());
+        .into()),
     }
-    cli.show(&workspace.purge(prepared)?)
+}
+
+/// Delete the whole history of a workspace that is not mounted. Its files stay
+#[derive(Debug, clap::Args)]
+pub struct ForgetArgs {
+    /// The workspace, as `overlayctl list` shows it
+    dir: PathBuf,
+    /// Do not ask first
+    #[arg(long, short)]
+    yes: bool,
+}
+
+pub fn forget(cli: &Cli, args: &ForgetArgs) -> Result<Completion> {
+    let prepared = crate::api::prepare_forget(&crate::api::locate(&cli.dir, &args.dir)?)?;
+    let (workspace, size) = (
+        &prepared.report.workspace,
+        crate::api::show_size(prepared.report.store_bytes),
+    );
+    make_sure(
+        cli,
+        args.yes,
+        "forgetting a history",
+        &format!("Delete all {size} of the history of {workspace}?"),
+    )?;
+    cli.show(&prepared.commit()?)
 }
 
 /// Check every record and every saved byte in the store

@@ -3,6 +3,7 @@
 mod agents;
 mod help;
 mod history;
+mod log;
 mod maintenance;
 mod mount;
 mod restore;
@@ -25,7 +26,7 @@ use crate::render::{Out, RED, Render};
 causes! {
     enum CliError {
         Cancelled { nothing_was: &'static str } => "cancelled; nothing was {nothing_was}", "";
-        CannotAsk => "a purge cannot be undone, and there is no terminal to ask on", "add --yes", usage;
+        CannotAsk { what: &'static str } => "{what} cannot be undone, and there is no terminal to ask on", "add --yes", usage;
         PatchWithJson => "--patch asks questions, which --json cannot carry", "leave out one of them", usage;
         NoTerminal => "review needs a terminal", "scripts can use `log --json`, `diff` and `revert`", usage;
     }
@@ -51,15 +52,15 @@ struct Arguments {
 
 #[derive(Debug, Subcommand)]
 enum Command {
-    Log(history::LogArgs),
+    Log(log::LogArgs),
     Diff(history::DiffArgs),
     /// Take back the latest step; again for the one before
     Undo(restore::UndoArgs),
     Revert(revert::RevertArgs),
     Rewind(restore::RewindArgs),
+    Restore(restore::RestoreArgs),
     Checkpoint(history::CheckpointArgs),
-    /// Say whether the workspace is covered, and what its history holds
-    Status,
+    Status(mount::StatusArgs),
     Review(revert::ReviewArgs),
     Show(history::ShowArgs),
     Export(history::ExportArgs),
@@ -83,6 +84,7 @@ enum Command {
     Reload(mount::ReloadArgs),
     Gc(maintenance::GcArgs),
     Purge(maintenance::PurgeArgs),
+    Forget(maintenance::ForgetArgs),
     /// Check the machine and the mounts, and say how to fix what is wrong
     Doctor,
     Verify(maintenance::VerifyArgs),
@@ -91,6 +93,29 @@ enum Command {
     Manuals(shell::ManualArgs),
     #[command(hide = true)]
     Confined(agents::ConfinedArgs),
+}
+
+#[derive(Debug, Clone, Copy, clap::Args)]
+struct BreadthArgs {
+    /// With `scope = "repository"`: cover the whole workspace
+    #[arg(long)]
+    all: bool,
+    /// With `scope = "repository"`: add what the repository's agents did elsewhere in the workspace
+    #[arg(long)]
+    outside: bool,
+}
+
+impl From<BreadthArgs> for api::Breadth {
+    fn from(BreadthArgs { all, outside }: BreadthArgs) -> Self {
+        Self { all, outside }
+    }
+}
+
+#[derive(Debug, Clone, Copy, clap::Args)]
+struct EarlierArg {
+    /// Use the history that this directory had before a larger mount took it over
+    #[arg(long)]
+    earlier: bool,
 }
 
 /// Where a command runs, and how it answers.
@@ -102,6 +127,15 @@ struct Cli {
 impl Cli {
     fn workspace(&self) -> Result<Workspace> {
         Workspace::open(&self.dir)
+    }
+
+    /// With `earlier`, the history from before this mount. So it is for a `when` that only that has.
+    fn history(&self, earlier: bool, when: Option<&str>) -> Result<Workspace> {
+        match (self.workspace()?, when) {
+            (workspace, _) if earlier => workspace.earlier(),
+            (workspace, Some(when)) => workspace.at(when),
+            (workspace, None) => Ok(workspace),
+        }
     }
 
     fn can_ask(&self) -> bool {
@@ -144,14 +178,16 @@ fn own_command() -> String {
 
 fn dispatch(cli: &Cli, command: Command) -> Result<Completion> {
     match command {
-        Command::Log(args) => history::log(cli, args),
+        Command::Log(args) => log::run(cli, args),
+        Command::Restore(args) => restore::restore(cli, args),
+        Command::Forget(args) => maintenance::forget(cli, &args),
         Command::Diff(args) => history::diff(cli, args),
         Command::Undo(args) => restore::undo(cli, args, false),
         Command::Redo(args) => restore::undo(cli, args, true),
         Command::Revert(args) => revert::run(cli, args),
         Command::Rewind(args) => restore::rewind(cli, args),
         Command::Checkpoint(args) => history::checkpoint(cli, args),
-        Command::Status => cli.show(&cli.workspace()?.status()?),
+        Command::Status(args) => mount::status(cli, &args),
         Command::Review(args) => revert::review(cli, args),
         Command::Show(args) => history::show(cli, args),
         Command::Export(args) => history::export(cli, args),

@@ -101,3 +101,19 @@ pub struct ReloadArgs {
 pub fn reload(cli: &Cli, ReloadArgs { restart, quota }: ReloadArgs) -> Result<Completion> {
     cli.show(&cli.workspace()?.reload(&ReloadOptions { restart, quota })?)
 }
+
+/// Say whether the workspace is covered, and what its history holds
+#[derive(Debug, clap::Args)]
+pub struct StatusArgs {
+    /// Only say whether a change made here would be recorded: exit 0 if so, and else 3
+    #[arg(long)]
+    check: bool,
+}
+
+pub fn status(cli: &Cli, args: &StatusArgs) -> Result<Completion> {
+    if args.check {
+        cli.show(&api::check_recording(&cli.dir))
+    } else {
+        cli.show(&cli.workspace()?.status()?)
+    }
+}

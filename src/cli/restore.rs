@@ -1,11 +1,12 @@
-//! `rewind`, `undo` and `redo`, and what they share with `revert`: show the plan, ask, commit, report.
+//! `rewind`, `restore`, `undo` and `redo`, and what they share with `revert`: show the plan, ask, commit, report.
 
 use std::path::PathBuf;
 
 use super::terminal::{confirm, finish_despite_signals, with_progress};
-use super::{Cli, CliError, own_command};
+use super::{Cli, CliError, EarlierArg, own_command};
 use crate::api::{
-    Completion, Prepared, Report, RestoreReport, RewindOptions, UndoOptions, Workspace,
+    Completion, Prepared, Report, RestoreOptions, RestoreReport, RewindOptions, UndoOptions,
+    Workspace,
 };
 use crate::error::Result;
 use crate::render::{Out, restore};
@@ -55,13 +56,14 @@ pub fn confirm_and_commit(
 #[derive(Debug, clap::Args)]
 #[command(
     after_help = "WHEN is a time (14:03, 2:03pm, \"2026-12-25 14:03\", \"yesterday 17:00\", RFC 3339, the output of date, \
-    @SECONDS), an age (10m, \"2 hours ago\"), a checkpoint, a step (s42: just before it) or start.\n\n\
+    @SECONDS), an age (10m, \"2 hours ago\"), a checkpoint, start, or the id of a step, prompt or session \
+                  (p7: just before it, p7+ or \"after p7\": just after it).\n\n\
     A rewind saves what it replaces, so `overlayctl undo` takes it back."
 )]
 pub struct RewindArgs {
     /// The instant to go back to
     when: String,
-    /// Only these [default: the repository that holds the current directory, or else the whole workspace]
+    /// Only these. Globs and ':!PATH' work [default: the repository that holds the current directory, or else the whole workspace]
     #[arg(value_name = "PATH")]
     paths: Vec<PathBuf>,
     #[command(flatten)]
@@ -75,9 +77,11 @@ pub struct RewindArgs {
     /// Give every restored path its old mtime. A build may then keep stale outputs
     #[arg(long)]
     preserve_times: bool,
-    /// Also put back the paths that hooks have saved outside the mount since then
+    /// Also put back what agents have changed since then outside the mount, or the repository
     #[arg(long, conflicts_with = "paths")]
     outside: bool,
+    #[command(flatten)]
+    earlier: EarlierArg,
 }
 
 pub fn rewind(cli: &Cli, args: RewindArgs) -> Result<Completion> {
@@ -89,10 +93,12 @@ pub fn rewind(cli: &Cli, args: RewindArgs) -> Result<Completion> {
         keep_git,
         preserve_times,
         outside,
+        earlier,
     } = args;
     let (workspace, mut options) = (
-        cli.workspace()?,
+        cli.history(earlier.earlier, Some(&when))?,
         RewindOptions {
+            must_have_existed: false,
             when,
             paths,
             all,
@@ -118,6 +124,42 @@ pub fn rewind(cli: &Cli, args: RewindArgs) -> Result<Completion> {
     )
 }
 
+/// Bring back deleted files, each in its last version
+#[derive(Debug, clap::Args)]
+#[command(
+    after_help = "`overlayctl log --deleted` lists them. A deleted directory comes back as it was just before it was deleted."
+)]
+pub struct RestoreArgs {
+    /// Files, directories or globs
+    #[arg(required = true, value_name = "PATH")]
+    paths: Vec<PathBuf>,
+    /// Bring back the version of this instant, also of a file that still exists
+    #[arg(long, value_name = "WHEN")]
+    from: Option<String>,
+    #[command(flatten)]
+    flags: Flags,
+    #[command(flatten)]
+    earlier: EarlierArg,
+}
+
+pub fn restore(
+    cli: &Cli,
+    RestoreArgs {
+        paths,
+        from,
+        flags,
+        earlier,
+    }: RestoreArgs,
+) -> Result<Completion> {
+    let workspace = cli.history(earlier.earlier, from.as_deref())?;
+    let prepared = workspace.prepare_restore(&RestoreOptions {
+        paths,
+        from,
+        command: own_command(),
+    })?;
+    Ok(confirm_and_commit(cli, &workspace, prepared, flags)?.completion())
+}
+
 #[derive(Debug, clap::Args)]
 pub struct UndoArgs {
     #[command(flatten)]
@@ -125,7 +167,7 @@ pub struct UndoArgs {
     /// Cover the whole workspace, even from inside one of its repositories
     #[arg(long)]
     all: bool,
-    /// Also put back what was saved outside the mount before the step
+    /// Also put back what the step changed outside the mount, or the repository
     #[arg(long)]
     outside: bool,
 }

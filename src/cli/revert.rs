@@ -5,35 +5,35 @@ use std::path::PathBuf;
 
 use super::restore::{Flags, confirm_and_commit};
 use super::terminal::ask;
-use super::{Cli, CliError, own_command};
+use super::{BreadthArgs, Cli, CliError, own_command};
 use crate::api::{
-    Candidate, Completion, LogOptions, OnConflict, Pick, Report, RevertOptions, StepChoice,
-    StepName, StepRef,
+    Breadth, Candidate, Completion, LogOptions, OnConflict, Pick, Report, RevertOptions,
+    StepChoice, StepRef, WorkName,
 };
 use crate::error::Result;
 use crate::render::log::{change_name, letter};
 use crate::render::{BOLD, Out, Render, YELLOW, diff, label};
 
-/// Take back some steps, and keep the work that was done since
+/// Take back some steps, prompts or sessions, and keep the work that was done since
 #[derive(Debug, clap::Args)]
 #[command(
     after_help = "All or nothing: on a conflict nothing changes, the conflicts are listed, and the exit code is 3."
 )]
 pub struct RevertArgs {
-    /// Steps, as `overlayctl log` lists them
+    /// Steps (s42), prompts (p7) or sessions (a3), as `overlayctl log` lists them
     #[arg(
-        value_name = "STEP",
+        value_name = "ID",
         required_unless_present = "actor",
         conflicts_with = "actor"
     )]
-    steps: Vec<StepName>,
+    steps: Vec<WorkName>,
     /// Every step of this agent, or of `user`
     #[arg(long, value_name = "NAME", requires = "since")]
     actor: Option<String>,
     /// With --actor: the steps that began after this
     #[arg(long, value_name = "WHEN", requires = "actor")]
     since: Option<String>,
-    /// Only what the steps did at or below these
+    /// Only what the steps did at or below these. Globs and ':!PATH' work
     #[arg(last = true, value_name = "PATH")]
     paths: Vec<PathBuf>,
     /// Ask about each hunk
@@ -54,9 +54,12 @@ pub struct RevertArgs {
     /// Run this shell command afterwards, and undo the revert if it fails
     #[arg(long, value_name = "CMD")]
     check: Option<String>,
-    /// Also put back what hooks saved outside the mount before those steps
+    /// Also put back what those steps changed outside the mount, or the repository
     #[arg(long)]
     outside: bool,
+    /// With `scope = "repository"`: cover the whole workspace
+    #[arg(long)]
+    all: bool,
     #[command(flatten)]
     flags: Flags,
 }
@@ -81,7 +84,14 @@ pub fn run(cli: &Cli, args: RevertArgs) -> Result<Completion> {
         .into_iter()
         .find(|(chosen, _)| *chosen)
         .map_or(OnConflict::Stop, |(_, side)| side);
-    (options.paths, options.keep_git, options.outside) = (args.paths, args.keep_git, args.outside);
+    (options.paths, options.keep_git, options.breadth) = (
+        args.paths,
+        args.keep_git,
+        Breadth {
+            all: args.all,
+            outside: args.outside,
+        },
+    );
     if args.patch {
         options.picks = Some(pick(workspace.revert_candidates(&options)?)?);
     }
@@ -165,9 +175,14 @@ fn pick_parts(
     Ok(chosen)
 }
 
-/// Browse the steps and their diffs, and reject a step, a file or a hunk
+/// Browse prompts, steps and their diffs, and reject any of them, a file or a hunk
 #[derive(Debug, clap::Args)]
 pub struct ReviewArgs {
+    /// Only this prompt or session
+    #[arg(value_name = "ID")]
+    work: Option<WorkName>,
+    #[command(flatten)]
+    breadth: BreadthArgs,
     /// Only the steps of this agent, or of `user`
     #[arg(long, value_name = "NAME")]
     actor: Option<String>,
@@ -176,13 +191,23 @@ pub struct ReviewArgs {
     since: Option<String>,
 }
 
-pub fn review(cli: &Cli, ReviewArgs { actor, since }: ReviewArgs) -> Result<Completion> {
+pub fn review(
+    cli: &Cli,
+    ReviewArgs {
+        work,
+        breadth,
+        actor,
+        since,
+    }: ReviewArgs,
+) -> Result<Completion> {
     if !cli.can_ask() {
         return Err(CliError::NoTerminal.into());
     }
     crate::tui::review(
         &cli.workspace()?,
         LogOptions {
+            work,
+            breadth: breadth.into(),
             actor,
             since,
             ..LogOptions::default()

@@ -3,6 +3,8 @@
 mod outside;
 mod restore;
 
+pub use outside::Inside;
+
 use std::cell::{Cell, OnceCell, RefCell};
 use std::fs::File;
 use std::io;

@@ -1,6 +1,6 @@
 //! Saves paths outside the mount. The command reads them with its own rights, and sends them to the store.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
@@ -9,8 +9,8 @@ use super::Client;
 use crate::error::{Context, Result, describe};
 use crate::location::{SYSTEM_STATE, absolute, state_dir};
 use crate::policy::units::show_size;
-use crate::policy::{Action, Rules, Settings};
-use crate::protocol::Request;
+use crate::policy::{Action, Rules, Settings, has_cache_tag, is_regenerable_name};
+use crate::protocol::{Reply, Request};
 use crate::store::{Body, Extent, Outside, Saved, StepId};
 use crate::sys::{self, Access, Cursor, Dir, Kind, Meta, RelPath, Tree, mount, xattr};
 
@@ -34,7 +34,24 @@ struct Saver<'a> {
     limit: u64,
     spent: u64,
     batch: (Vec<Outside>, u64),
+    /// Set if the workspace is not recording. Its paths are gathered here, for the store to read itself.
+    at_risk: Option<Vec<RelPath>>,
     left_out: LeftOut,
+}
+
+/// The order in which things are saved, so that the limit is spent on what cannot be made again.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Worth {
+    Source,
+    Git,
+    Regenerable,
+}
+
+/// Whether the changes of a tool call to the workspace itself will be captured.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Inside {
+    Captured,
+    AtRisk,
 }
 
 /// The name itself, and if it is a symlink, what it leads to.
@@ -70,6 +87,7 @@ impl Client {
         &self,
         call: Option<&str>,
         paths: &[PathBuf],
+        inside: Inside,
         settings: &Settings,
     ) -> Result<LeftOut> {
         if paths.is_empty() {
@@ -88,8 +106,10 @@ impl Client {
             "/proc".into(),
             "/sys".into(),
         ];
+        let is_at_risk = |path: &PathBuf| inside == Inside::AtRisk && *path == self.workspace.root;
         let excluded: Vec<RelPath> = mounts
             .chain(fixed)
+            .filter(|path| !is_at_risk(path))
             .filter_map(|path| RelPath::from_root(&path))
             .collect();
         let mut tops = BTreeSet::new();
@@ -137,6 +157,7 @@ impl Client {
             limit,
             spent: 0,
             batch: (Vec::new(), 0),
+            at_risk: (inside == Inside::AtRisk).then(Vec::new),
             left_out: Vec::new(),
         };
         // Single files first, so that one large directory cannot crowd them out.
@@ -148,8 +169,22 @@ impl Client {
             })
             .collect();
         tops.sort_by_key(|top| top.absolute().is_dir());
-        tops.into_iter().try_for_each(|top| saver.save(top))?;
-        saver.flush().map(|()| saver.left_out)
+        saver.save(&tops)?;
+        saver.flush()?;
+        if let Some((call, paths)) = call.zip(saver.at_risk.filter(|paths| !paths.is_empty()))
+            && let Reply::Unsaved(unsaved) = self.call(Request::SaveAtRisk {
+                call: call.into(),
+                paths,
+            })?
+        {
+            saver.left_out.extend(unsaved.iter().map(|path| {
+                (
+                    self.workspace.root.join(path.as_path()),
+                    "it could not be read".into(),
+                )
+            }));
+        }
+        Ok(saver.left_out)
     }
 }
 
@@ -161,12 +196,37 @@ impl Saver<'_> {
         self.excluded.contains(path) || self.never.find(Action::Skip, &from_home, is_dir).is_some()
     }
 
-    /// Breadth first, so that within the limit, the home's own files come before its depths.
-    fn save(&mut self, top: &RelPath) -> Result<()> {
-        let mut queue = std::collections::VecDeque::from([top.clone()]);
-        let mut failure = None;
-        while let Some(path) = queue.pop_front() {
+    fn worth(&mut self, dir: &RelPath) -> Worth {
+        match () {
+            () if is_regenerable_name(dir.name())
+                || self.cursor.dir(dir).is_ok_and(has_cache_tag) =>
+            {
+                Worth::Regenerable
+            }
+            () if dir.name() == ".git" => Worth::Git,
+            () => Worth::Source,
+        }
+    }
+
+    /// By worth, and then breadth first, so that within the limit, the home's own files come before its depths.
+    fn save(&mut self, tops: &[&RelPath]) -> Result<()> {
+        // Each path comes with the tree that is named if it is left out.
+        let mut queues: [VecDeque<(RelPath, RelPath)>; 3] = Default::default();
+        queues[0].extend(tops.iter().map(|&top| (top.clone(), top.clone())));
+        let mut failures = BTreeMap::new();
+        while let Some((rank, (path, top))) = queues
+            .iter_mut()
+            .enumerate()
+            .find_map(|(rank, queue)| Some((rank, queue.pop_front()?)))
+        {
             let meta = self.cursor.meta(&path);
+            if matches!(meta, Ok(Some(meta)) if meta.is_dir())
+                && let worth = self.worth(&path) as usize
+                && worth > rank
+            {
+                queues[worth].push_back((path.clone(), path));
+                continue;
+            }
             if self.is_left_alone(&path, matches!(meta, Ok(Some(meta)) if meta.is_dir())) {
                 continue;
             }
@@ -180,32 +240,37 @@ impl Saver<'_> {
                 0
             };
             if bytes > LONGEST_FILE || self.spent + bytes + PATH_BYTES > self.limit {
-                failure = Some(format!(
-                    "it is over the limit of {}",
-                    show_size(self.limit.min(if bytes > LONGEST_FILE {
-                        LONGEST_FILE
-                    } else {
-                        u64::MAX
-                    }))
-                ));
-                if path == *top || bytes > 0 {
+                let limit = if bytes > LONGEST_FILE {
+                    self.limit.min(LONGEST_FILE)
+                } else {
+                    self.limit
+                };
+                failures.insert(top, format!("it is over the limit of {}", show_size(limit)));
+                if bytes > 0 {
                     self.note_unsaved(&path, meta.as_ref().ok().copied().flatten());
                 }
-                if bytes == 0 {
-                    break;
-                }
+                continue;
+            }
+            if let Some((at_risk, inside)) = self
+                .at_risk
+                .as_mut()
+                .zip(self.session.workspace.relative(&path.absolute()))
+            {
+                let names = self.cursor.list(&path).unwrap_or_default();
+                queues[rank].extend(names.iter().map(|name| (path.join(name), top.clone())));
+                self.spent += bytes + PATH_BYTES;
+                at_risk.push(inside);
                 continue;
             }
             let seen = meta.as_ref().ok().copied().flatten();
             match meta.and_then(|meta| self.read(&path, meta)) {
                 Ok(saved) => {
-                    queue.extend(
-                        saved
-                            .names
-                            .iter()
-                            .flatten()
-                            .map(|name| path.join(std::ffi::OsString::from_vec(name.clone()))),
-                    );
+                    queues[rank].extend(saved.names.iter().flatten().map(|name| {
+                        (
+                            path.join(std::ffi::OsString::from_vec(name.clone())),
+                            top.clone(),
+                        )
+                    }));
                     self.spent += bytes + PATH_BYTES;
                     if self.batch.1 + bytes > BATCH_BYTES {
                         self.flush()?;
@@ -215,18 +280,22 @@ impl Saver<'_> {
                 }
                 Err(err) => {
                     self.note_unsaved(&path, seen);
-                    failure = Some(describe(&err));
+                    failures.insert(top, describe(&err));
                 }
             }
         }
         self.left_out
-            .extend(failure.map(|why| (top.absolute(), why)));
+            .extend(failures.into_iter().map(|(top, why)| (top.absolute(), why)));
         Ok(())
     }
 
     /// Records a file without its bytes, so that a restore can tell that it has been lost.
     fn note_unsaved(&mut self, path: &RelPath, meta: Option<Meta>) {
-        if self.call.is_some() && meta.is_some_and(|meta| meta.is_file() && meta.size > 0) {
+        let is_outside = self.session.workspace.relative(&path.absolute()).is_none();
+        if self.call.is_some()
+            && is_outside
+            && meta.is_some_and(|meta| meta.is_file() && meta.size > 0)
+        {
             self.batch.0.push(attributes_only(path, meta));
         }
     }

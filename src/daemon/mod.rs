@@ -17,7 +17,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-pub use error::MountError;
+pub use error::{MountError, RequestError};
 
 use crate::error::{Context, Error, Result};
 use crate::location::absolute;

@@ -26,6 +26,8 @@ use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 /// Events from beneath are read in batches, because the daemon's own changes come as events too.
 const BETWEEN_LOOKS: Duration = Duration::from_millis(25);
 
+const LAST_REQUESTS: Duration = Duration::from_secs(2);
+
 /// A helper process that keeps asking the mount something, until it is dropped.
 struct Prober(Option<std::process::Child>);
 
@@ -160,13 +162,21 @@ impl Worker {
         let end = self.end.clone();
         // Until the first search for processes beneath the mount has ended, there may be some.
         overlay.beneath.set_exposed(true);
-        let served = fuse::serve(
-            device,
-            start,
-            overlay.clone(),
-            stale,
-            Arc::new(move || _ = end.send(End::Gone)),
-        );
+        let (point, unmount) = (self.point.clone(), self.end.clone());
+        let vacated = move || {
+            _ = own_program("uncover").arg(&point).status();
+            // The request that is being served has yet to be answered, and git to close the directory.
+            let unmount = unmount.clone();
+            _ = thread::Builder::new().spawn(move || {
+                thread::sleep(LAST_REQUESTS);
+                unmount.send(End::Gone)
+            });
+        };
+        let events = fuse::MountEvents {
+            ended: Arc::new(move || _ = end.send(End::Gone)),
+            vacated: Arc::new(vacated),
+        };
+        let served = fuse::serve(device, start, overlay.clone(), stale, events);
         _ = self
             .connection
             .set(served.context("cannot serve the FUSE connection")?);

@@ -18,6 +18,7 @@ use fuser::{
     ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, TimeOrNow, WriteFlags,
 };
 
+use super::MountEvents;
 use super::attr::{attr, errno, set_time, ttl};
 use super::pool::{RequestGuard, ThreadPool};
 use crate::overlay::{Caller, Found, Overlay};
@@ -30,7 +31,7 @@ const RESENT: u64 = 1 << 63;
 pub struct Callbacks {
     overlay: Arc<Overlay>,
     pool: Arc<ThreadPool>,
-    ended: Arc<dyn Fn() + Send + Sync>,
+    events: MountEvents,
     /// The kernel is too old to do without `open` and `opendir`.
     needs_open: bool,
 }
@@ -106,15 +107,11 @@ fn reply_xattr(reply: ReplyXattr, size: u32, read: impl FnOnce(&mut [u8]) -> io:
 }
 
 impl Callbacks {
-    pub fn new(
-        overlay: Arc<Overlay>,
-        pool: Arc<ThreadPool>,
-        ended: Arc<dyn Fn() + Send + Sync>,
-    ) -> Self {
+    pub fn new(overlay: Arc<Overlay>, pool: Arc<ThreadPool>, events: MountEvents) -> Self {
         Self {
             overlay,
             pool,
-            ended,
+            events,
             needs_open: false,
         }
     }
@@ -126,7 +123,7 @@ impl Callbacks {
 
     /// For a `forget`, which gets its id when it is read, ahead of requests that have waited longer.
     fn unordered_request(&self, req: &Request) -> RequestGuard<'_> {
-        ThreadPool::on_exit(&self.ended);
+        ThreadPool::on_exit(&self.events.ended);
         self.pool.begin(req.pid())
     }
 
@@ -173,6 +170,13 @@ impl Callbacks {
         let removed = self
             .overlay
             .remove(&caller(req), Ino(parent.0), name, is_dir);
+        if removed.is_ok()
+            && self
+                .overlay
+                .is_removed_worktree(&caller(req), Ino(parent.0))
+        {
+            (self.events.vacated)();
+        }
         reply_empty(
             reply,
             if is_repeat(req, &removed, libc::ENOENT) {

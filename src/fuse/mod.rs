@@ -9,4 +9,4 @@ mod trial;
 
 mod takeover;
 
-pub use session::{Connection, Start, serve};
+pub use session::{Connection, MountEvents, Start, serve};

@@ -65,20 +65,29 @@ impl Connection {
     }
 }
 
-/// Serves on new threads. `ended` is called when the kernel has dropped the connection.
+/// Whom to tell of what happens to the mount.
+#[derive(Clone)]
+pub struct MountEvents {
+    /// The kernel has dropped the connection.
+    pub ended: Arc<dyn Fn() + Send + Sync>,
+    /// The mount's own directory is about to be removed. It must be uncovered before this returns.
+    pub vacated: Arc<dyn Fn() + Send + Sync>,
+}
+
+/// Serves on new threads.
 pub fn serve(
     device: OwnedFd,
     start: Start,
     overlay: Arc<Overlay>,
     stale: Receiver<Stale>,
-    ended: Arc<dyn Fn() + Send + Sync>,
+    events: MountEvents,
 ) -> io::Result<Connection> {
     let mut unanswered = None;
     let pool = ThreadPool::start(device.try_clone()?, overlay.clone())?;
     let mut config = Config::default();
     // The threads share one descriptor: requests read from a clone could not be sent again after a crash.
     config.n_threads = Some(pool.threads());
-    let callbacks = Callbacks::new(overlay.clone(), pool.clone(), ended.clone());
+    let callbacks = Callbacks::new(overlay.clone(), pool.clone(), events.clone());
     // The kernel keeps other users out unless the mount has `allow_other`.
     let session = match start {
         Start::Fresh => Session::from_fd(callbacks, device, SessionACL::All, config)?,
@@ -120,7 +129,7 @@ pub fn serve(
             if let Err(err) = session.run() {
                 tracing::error!(%err, "the FUSE session failed");
             }
-            ended();
+            (events.ended)();
         })?;
     Ok(connection)
 }

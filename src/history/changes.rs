@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::{Doubt, History, Node, OrDoubt, Split};
+use super::{Doubt, History, Node, OrDoubt, Reach, Selection, Split};
 use crate::error::Result;
 use crate::store::Instant;
 use crate::sys::{Kind, RelPath};
@@ -39,6 +39,21 @@ impl PathChange {
             && (self.before.is_some() || self.after.is_some())
     }
 
+    /// The same change under other names. It is only good for rendering.
+    pub fn renamed(&self, name: impl Fn(&RelPath) -> RelPath) -> Self {
+        let mut change = Self {
+            path: name(&self.path),
+            ..self.clone()
+        };
+        for node in [&mut change.before, &mut change.after]
+            .into_iter()
+            .flatten()
+        {
+            node.path = name(&node.path);
+        }
+        change
+    }
+
     /// Whether it is a regular file before and after.
     pub fn is_edit(&self) -> bool {
         [&self.before, &self.after]
@@ -60,6 +75,7 @@ impl PathChange {
 pub(super) struct Walk<'a> {
     history: &'a History,
     limit: usize,
+    selection: Option<&'a Selection>,
     found: Vec<PathChange>,
     /// The directories of the last path, before and after, since neighbours come in a row.
     parents: [Option<(RelPath, Instant, Option<Node>)>; 2],
@@ -70,9 +86,48 @@ impl<'a> Walk<'a> {
         Self {
             history,
             limit,
+            selection: None,
             found: Vec::new(),
             parents: [None, None],
         }
+    }
+
+    pub fn within(self, selection: &'a Selection) -> Self {
+        Self {
+            selection: Some(selection),
+            ..self
+        }
+    }
+
+    /// The changes of a step's reach, and whether there may be more than the limit.
+    pub fn over(mut self, mut reach: Vec<Reach>) -> Result<(Vec<PathChange>, bool)> {
+        // What git does to its own directory must not use up the limit.
+        reach.sort_by_key(|reach| reach.path.in_git_dir());
+        for reach in reach {
+            if !self.is_full() {
+                self.compare(&reach.path, reach.before, reach.after, reach.deep)?;
+            }
+        }
+        let is_partial = self.is_full();
+        Ok((self.finish()?, is_partial))
+    }
+
+    /// Compares what had one name at one instant with what had another at the other.
+    pub fn compare_across(
+        &mut self,
+        old: (&RelPath, Instant),
+        new: (&RelPath, Instant),
+    ) -> Result<()> {
+        let (before, after) = (self.lookup(0, old.0, old.1), self.lookup(1, new.0, new.1));
+        self.visit(new.0, before, after, true)
+    }
+
+    fn is_left_out(&self, path: &RelPath, dir: Option<&Node>) -> bool {
+        self.selection.is_some_and(|selection| {
+            selection.excludes(path)
+                || (selection.skips_regenerable
+                    && dir.is_some_and(|dir| self.history.is_regenerable(dir)))
+        })
     }
 
     pub fn is_full(&self) -> bool {
@@ -119,6 +174,13 @@ impl<'a> Walk<'a> {
         after: OrDoubt<Option<Node>>,
         deep: bool,
     ) -> Result<()> {
+        let nodes = [&after, &before].map(|node| node.as_ref().ok().and_then(Option::as_ref));
+        if self.is_left_out(
+            path,
+            nodes.into_iter().flatten().find(|node| node.meta.is_dir()),
+        ) {
+            return Ok(());
+        }
         let (before, after) = match (before.split()?, after.split()?) {
             (Ok(before), Ok(after)) => (before, after),
             (Err(doubt), _) | (_, Err(doubt)) => {
@@ -143,7 +205,14 @@ impl<'a> Walk<'a> {
             }
             (before, after) => {
                 before
-                    .map(|before| self.push(path, Difference::Deleted, Some(before), None))
+                    .map(|before| {
+                        self.push(
+                            &before.path.clone(),
+                            Difference::Deleted,
+                            Some(before),
+                            None,
+                        )
+                    })
                     .transpose()?;
                 after
                     .map(|after| self.push(path, Difference::Added, None, Some(after)))
@@ -198,14 +267,18 @@ impl<'a> Walk<'a> {
             } else {
                 (other, one)
             };
-            let stay = &history.trail_of(early)?.stays[0];
+            let holds_it = |stay: &super::trail::Stay| {
+                stay.path == late.path
+                    && stay.after <= late.at.seq
+                    && (stay.before > late.at.seq || stay.before == crate::store::Seq::END)
+            };
             let unseen = history.gaps.iter().any(|gap| {
                 gap.to > early.at.time
                     && gap.from < late.at.time
                     && gap.cause != crate::store::GapCause::Beneath
             });
             // The same directory throughout, so only recorded names can differ.
-            if (stay.before > late.at.seq || stay.before == crate::store::Seq::END) && !unseen {
+            if !unseen && history.trail_of(early)?.stays.iter().any(holds_it) {
                 return Ok(history.touched(early)?);
             }
         }
@@ -233,9 +306,20 @@ impl<'a> Walk<'a> {
         Ok(())
     }
 
+    pub fn finish(self) -> Result<Vec<PathChange>> {
+        let selection = self.selection;
+        let mut changes = self.pair_renames()?;
+        // Where a directory is unknown, so is whether a glob matches anything in it.
+        changes.retain(|change| {
+            matches!(change.difference, Difference::Unknown(Doubt::Entries(_)))
+                || selection.is_none_or(|selection| selection.has(change))
+        });
+        Ok(changes)
+    }
+
     /// Pairs each deletion with the addition that makes it a rename: one of the same inode, or else
     /// of the same file, which a save has given another inode on the way.
-    pub fn finish(self) -> Result<Vec<PathChange>> {
+    fn pair_renames(self) -> Result<Vec<PathChange>> {
         let (history, mut changes) = (
             self.history,
             self.found.into_iter().map(Some).collect::<Vec<_>>(),
@@ -328,20 +412,7 @@ impl History {
         after: Instant,
         paths: &[RelPath],
     ) -> Result<Vec<PathChange>> {
-        let mut walk = Walk::new(self, usize::MAX);
-        let outermost = |path: &&RelPath| {
-            !paths
-                .iter()
-                .any(|other| other != *path && path.within(other))
-        };
-        for path in paths
-            .iter()
-            .filter(outermost)
-            .collect::<std::collections::BTreeSet<_>>()
-        {
-            walk.compare(path, before, after, true)?;
-        }
-        walk.finish()
+        self.changes_in(before, after, &Selection::of(paths.iter().cloned()))
     }
 
     /// Whether the number of one node's inode was reused by the time of the other.

@@ -30,7 +30,7 @@ pub fn load(index: &Index, base: &Base) -> Result<Vec<Gap>> {
 
 fn with_clock_steps(index: &Index, base: &Base) -> Result<Vec<(Gap, Seq)>> {
     let mut entries = Vec::new();
-    for kind in [EntryKind::Gap, EntryKind::Session, EntryKind::ClockStep] {
+    for kind in [EntryKind::Gap, EntryKind::Capture, EntryKind::ClockStep] {
         entries.extend(index.of_kind(kind, Seq(0))?);
     }
     entries.sort_by_key(|entry| entry.seq);

@@ -7,7 +7,9 @@
 //! after the index's own.
 
 mod changes;
+mod checkout;
 mod contents;
+mod deleted;
 mod doubt;
 mod error;
 mod follow;
@@ -16,10 +18,15 @@ mod git;
 mod ignores;
 mod inode;
 mod live;
+mod net;
 mod node;
 mod origin;
+mod past;
 pub mod patch;
+mod regenerable;
 mod rewritten;
+mod search;
+mod selection;
 mod steps;
 pub mod summary;
 pub mod text;
@@ -33,7 +40,9 @@ use std::io;
 use parking_lot::Mutex;
 
 pub use changes::{Difference, PathChange};
+pub use checkout::{Checkout, SharedGit};
 pub use contents::Recipe;
+pub use deleted::Deletion;
 pub use doubt::{Doubt, DoubtOrError, OrDoubt, Split};
 pub use error::HistoryError;
 pub use ignores::Ignores;
@@ -41,6 +50,10 @@ pub use inode::Live;
 pub use live::{Extras, LiveFile, LiveTree};
 pub use node::Node;
 pub use origin::FormerNames;
+pub use past::PastTree;
+pub use regenerable::RegenerableTrees;
+pub use search::Search;
+pub use selection::{Pattern, Selection};
 pub use steps::Reach;
 pub use usage::Usage;
 

@@ -7,11 +7,32 @@ use crate::sys::RelPath;
 
 /// The names that some paths have had, each with the last position at which it held.
 #[derive(Debug, Default, Clone)]
-pub struct FormerNames(Vec<(RelPath, Seq)>);
+pub struct FormerNames(
+    Vec<(RelPath, Seq)>,
+    std::sync::OnceLock<rustc_hash::FxHashSet<RelPath>>,
+);
 
 impl FormerNames {
-    pub fn everything() -> Self {
-        Self(vec![(RelPath::root(), Seq::END)])
+    pub fn only(paths: impl IntoIterator<Item = RelPath>) -> Self {
+        Self(
+            paths.into_iter().map(|path| (path, Seq::END)).collect(),
+            Default::default(),
+        )
+    }
+
+    /// Whether `path` lies within one of them.
+    pub fn cover(&self, path: &RelPath) -> bool {
+        if self.0.len() <= 16 {
+            return self.all().any(|name| path.within(name));
+        }
+        let names = self.1.get_or_init(|| self.all().cloned().collect());
+        path.ancestors()
+            .chain([RelPath::root()])
+            .any(|above| names.contains(&above))
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &RelPath> {
+        self.since(Seq(0))
     }
 
     /// The names that were still in use at `seq`, or came into use later.
@@ -73,20 +94,13 @@ impl History {
             }
             next += 1;
         }
-        Ok(FormerNames(names))
+        Ok(FormerNames(names, Default::default()))
     }
 
     /// Whether anything has been recorded at or below `path`, under any name that it has had.
     pub fn has_records_of(&self, path: &RelPath) -> Result<bool> {
         for (name, _) in self.former_names(std::slice::from_ref(path), Seq(0))?.0 {
-            let mut id = Some(PathId::ROOT);
-            for name in name.names() {
-                id = id
-                    .map(|dir| self.index.child_id(dir, name))
-                    .transpose()?
-                    .flatten();
-            }
-            if id.is_some() {
+            if self.index.path_id(&name)?.is_some() {
                 return Ok(true);
             }
         }

@@ -1,11 +1,11 @@
 //! Steps: which paths each reached, and what it changed there.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::changes::Walk;
 use super::{History, PathChange};
-use crate::error::Result;
-use crate::store::{Instant, Seq, StepId, StepSpan};
+use crate::error::{Error, Result};
+use crate::store::{Change, Instant, Seq, SessionId, StepId, StepSpan, WorkId};
 use crate::sys::RelPath;
 
 /// A path that a step changed, with the instants before and after it did.
@@ -41,6 +41,18 @@ fn outermost(mut all: Vec<Reach>) -> Vec<Reach> {
     outermost.into_values().collect()
 }
 
+fn no_such(id: WorkId) -> Error {
+    let (noun, flag) = (
+        id.noun(),
+        match id {
+            WorkId::Step(_) => "",
+            WorkId::Prompt(_) => " --prompts",
+            WorkId::Session(_) => " --sessions",
+        },
+    );
+    super::HistoryError::NoSuchWork { id, noun, flag }.into()
+}
+
 impl History {
     /// The steps that ended after `since`, the one that ended last first.
     pub fn steps(&self, since: Seq) -> impl Iterator<Item = Result<StepSpan>> {
@@ -62,7 +74,52 @@ impl History {
             .index
             .step(id)?
             .filter(|span| span.last > self.base.start.seq);
-        span.ok_or_else(|| super::HistoryError::NoSuchStep { id }.into())
+        span.ok_or_else(|| no_such(WorkId::Step(id)))
+    }
+
+    /// The steps that an id names, in the order in which they began. There is at least one.
+    pub fn steps_of(&self, id: WorkId) -> Result<Vec<StepSpan>> {
+        let ids = match id {
+            WorkId::Step(step) => vec![step],
+            WorkId::Prompt(prompt) => self.index.steps_of_prompt(prompt)?,
+            WorkId::Session(session) => self.index.steps_of_session(session)?,
+        };
+        let spans = ids
+            .into_iter()
+            .filter_map(|id| self.index.step(id).transpose());
+        let mut spans = spans.collect::<Result<Vec<_>>>()?;
+        spans.retain(|span| span.last > self.base.start.seq);
+        spans.sort_by_key(|span| span.first);
+        if spans.is_empty() {
+            Err(no_such(id))
+        } else {
+            Ok(spans)
+        }
+    }
+
+    /// The sessions whose commands have changed `path` before `before`.
+    pub fn sessions_at(&self, path: &RelPath, before: Seq) -> Result<BTreeSet<SessionId>> {
+        let mut sessions = BTreeSet::new();
+        for id in self
+            .index
+            .path_id(path)?
+            .map(|id| self.index.steps_at(id, Seq(0), before.previous()))
+            .transpose()?
+            .unwrap_or_default()
+        {
+            sessions.extend(self.index.step(id)?.and_then(|span| span.step.session_id()));
+        }
+        Ok(sessions)
+    }
+
+    /// The instants just before and just after all the steps that an id names.
+    pub fn bounds_of(&self, id: WorkId) -> Result<(Instant, Instant)> {
+        let spans = self.steps_of(id)?;
+        let last = spans.iter().map(|span| span.last).max().unwrap_or_default();
+        self.bounds(&StepSpan {
+            last,
+            ..spans[0].clone()
+        })
     }
 
     /// When a step was begun, which may be well before its first change. The present, if that is not known.
@@ -90,6 +147,16 @@ impl History {
 
     /// The outermost paths that the step changed within `scope`.
     pub fn reach(&self, span: &StepSpan, scope: &[RelPath]) -> Result<Vec<Reach>> {
+        self.reach_where(span, scope, |_, _| true)
+    }
+
+    /// The same for the changes that `counts`, given whether all below their path changed with it.
+    pub(super) fn reach_where(
+        &self,
+        span: &StepSpan,
+        scope: &[RelPath],
+        counts: impl Fn(&Change, bool) -> bool,
+    ) -> Result<Vec<Reach>> {
         // Where steps overlap, each path has its own instants, which leave out the others' work.
         let shared = if self.index.is_interleaved(span)? {
             None
@@ -97,11 +164,14 @@ impl History {
             Some(self.bounds(span)?)
         };
         let mut reached: BTreeMap<RelPath, Reach> = BTreeMap::new();
-        self.index.of_step(span, |entry| {
+        self.index.of_step_near(span, scope, |entry| {
             let Some(change) = entry.change().filter(|_| entry.seq > self.base.start.seq) else {
                 return Ok(());
             };
             let deep = change.meta.is_dir() && change.op.changes_name();
+            if !counts(change, deep) {
+                return Ok(());
+            }
             let (before, after) = shared.unwrap_or((entry.just_before(), entry.instant()));
             let narrowed = |within: &RelPath| {
                 if change.path.within(within) {
@@ -136,15 +206,6 @@ impl History {
 
     /// The same for the reach of several steps, between which nobody else changed those paths.
     pub fn net_changes(&self, reach: Vec<Reach>, limit: usize) -> Result<(Vec<PathChange>, bool)> {
-        let (mut walk, mut reach) = (Walk::new(self, limit), outermost(reach));
-        // What git does to its own directory must not use up the limit.
-        reach.sort_by_key(|reach| reach.path.in_git_dir());
-        for reach in reach {
-            if !walk.is_full() {
-                walk.compare(&reach.path, reach.before, reach.after, reach.deep)?;
-            }
-        }
-        let is_partial = walk.is_full();
-        Ok((walk.finish()?, is_partial))
+        Walk::new(self, limit).over(outermost(reach))
     }
 }

@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use super::{Difference, History, PathChange};
+use super::{Difference, History, PathChange, Selection};
 use crate::error::Result;
-use crate::store::{Event, Seq, StepSpan};
+use crate::store::{Event, Seq, StepKind, StepSpan, WorkId};
 use crate::sys::{RelPath, Timestamp};
 
 /// A step lists no more processes than this.
@@ -12,8 +12,12 @@ const MOST_PROCESSES: usize = 200;
 
 #[derive(Debug, Clone)]
 pub struct Filter {
-    pub paths: super::FormerNames,
+    pub paths: Selection,
+    /// Where else an agent's changes are worth telling.
+    pub elsewhere: Option<Selection>,
     pub actor: Option<String>,
+    /// Only the steps of this prompt or session.
+    pub work: Option<WorkId>,
     pub since: Seq,
     pub until: Seq,
     pub most_changes: usize,
@@ -22,8 +26,10 @@ pub struct Filter {
 impl Default for Filter {
     fn default() -> Self {
         Self {
-            paths: super::FormerNames::everything(),
+            paths: Selection::default(),
+            elsewhere: None,
             actor: None,
+            work: None,
             since: Seq(0),
             until: Seq::END,
             most_changes: usize::MAX,
@@ -45,6 +51,7 @@ pub struct Summary {
     pub began: Timestamp,
     pub ended: Timestamp,
     pub changes: Vec<PathChange>,
+    pub elsewhere: Vec<PathChange>,
     /// There are more changes than the filter allowed.
     pub is_partial: bool,
     pub processes: Vec<(u32, String)>,
@@ -87,44 +94,92 @@ impl Summary {
     pub fn leaves(&self) -> Vec<&PathChange> {
         leaves(&self.changes)
     }
+
+    pub fn has_effect(&self) -> bool {
+        !(self.changes.is_empty()
+            && self.elsewhere.is_empty()
+            && self.refusals.is_empty()
+            && self.outside.is_empty()
+            && self.irreversible.is_empty())
+    }
 }
 
 impl History {
+    /// The steps that may pass the filter, newest first. None of them is worked out.
+    pub fn candidate_steps<'a>(
+        &'a self,
+        filter: &'a Filter,
+    ) -> impl Iterator<Item = Result<StepSpan>> + 'a {
+        let spans = match filter.work.map(|id| self.steps_of(id)) {
+            None => self.steps_in(&filter.paths, filter.since),
+            Some(Ok(spans)) => Box::new(
+                spans
+                    .into_iter()
+                    .rev()
+                    .filter(|span| span.last > filter.since)
+                    .map(Ok),
+            ),
+            Some(Err(err)) => Box::new(std::iter::once(Err(err))),
+        };
+        let is_unwanted = |span: &StepSpan| {
+            span.first > filter.until
+                || filter
+                    .actor
+                    .as_ref()
+                    .is_some_and(|actor| *actor != span.step.actor)
+        };
+        spans.filter(move |span| !span.as_ref().is_ok_and(is_unwanted))
+    }
+
     /// The steps that pass the filter and had some effect, newest first.
     pub fn summaries<'a>(
         &'a self,
         filter: &'a Filter,
     ) -> impl Iterator<Item = Result<Summary>> + 'a {
-        let wanted = |span: &Result<StepSpan>| !matches!(span, Ok(span) if span.first > filter.until || filter.actor.as_ref().is_some_and(|actor| *actor != span.step.actor));
-        let has_effect = |summary: &Result<Summary>| !matches!(summary, Ok(s) if s.changes.is_empty() && s.refusals.is_empty() && s.outside.is_empty() && s.irreversible.is_empty());
-        self.steps(filter.since)
-            .filter(wanted)
-            .map(|span| self.summary(span?, filter))
-            .filter(has_effect)
+        let summaries = self
+            .candidate_steps(filter)
+            .map(|span| self.summary(span?, filter));
+        summaries.filter(|summary| summary.as_ref().map_or(true, Summary::has_effect))
     }
 
     pub fn summary(&self, span: StepSpan, filter: &Filter) -> Result<Summary> {
         let (before, after) = self.bounds(&span)?;
-        let scope: Vec<RelPath> = filter.paths.since(span.first).cloned().collect();
-        let (changes, is_partial) = self.step_changes(&span, &scope, filter.most_changes)?;
+        let (changes, is_partial) =
+            self.step_changes_in(&span, &filter.paths, filter.most_changes)?;
+        let elsewhere = filter
+            .elsewhere
+            .as_ref()
+            .filter(|_| span.step.session.is_some() || span.step.kind != StepKind::Command);
+        let elsewhere = elsewhere
+            .map(|selection| self.step_changes_in(&span, selection, usize::MAX))
+            .transpose()?
+            .unwrap_or_default()
+            .0;
         let (mut processes, mut refusals, mut outside, mut irreversible) = (
             BTreeSet::new(),
             Vec::new(),
             Vec::<RelPath>::new(),
             Vec::new(),
         );
-        let is_unfiltered = scope.iter().any(RelPath::is_root);
-        self.index.of_step(&span, |entry| {
+        let roots = filter.paths.roots(span.first);
+        self.index.of_step_near(&span, &roots, |entry| {
+            processes.extend(
+                entry
+                    .change()
+                    .map(|change| change.by.process)
+                    .filter(|_| processes.len() < MOST_PROCESSES),
+            );
+            Ok(())
+        })?;
+        let is_unfiltered = !filter.paths.is_named || filter.paths.contains(&RelPath::root());
+        self.index.notes_of_step(&span, |entry| {
             match entry.event {
-                Event::Change(change) if processes.len() < MOST_PROCESSES => {
-                    _ = processes.insert(change.by.process)
-                }
                 Event::Refused {
                     by,
                     path,
                     action,
                     rule,
-                } if scope.iter().any(|scope| path.within(scope)) => {
+                } if is_unfiltered || filter.paths.contains(&path) => {
                     refusals.push(GuardRefusal {
                         path,
                         action,
@@ -154,6 +209,7 @@ impl History {
             began: before.time.plus(1),
             ended: after.time,
             changes,
+            elsewhere,
             is_partial,
             processes,
             refusals,

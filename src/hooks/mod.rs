@@ -8,13 +8,14 @@ mod event;
 use std::collections::BTreeSet;
 use std::io::Read;
 use std::path::Path;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use serde_json::{Value, json};
 
 use self::event::{HookEvent, HookEventKind};
-use crate::api::{PathName, Product, Workspace};
+use crate::api::{AgentWorkspace, PathName, Product};
 use crate::error::Result;
 
 const LONGEST_EVENT: u64 = 64 << 20;
@@ -26,6 +27,10 @@ const PATHS_TOLD: usize = 40;
 /// Seconds that the deadline has been put back by.
 static EXTRA_TIME: AtomicU64 = AtomicU64::new(0);
 static ANSWER: parking_lot::Mutex<Option<Value>> = parking_lot::Mutex::new(None);
+
+fn answer(field: &str, value: Value) {
+    ANSWER.lock().get_or_insert_with(|| json!({}))[field] = value;
+}
 
 fn answer_and_exit() -> ! {
     use std::io::Write;
@@ -62,9 +67,23 @@ pub fn run(product: Product, here: &Path) -> ! {
 }
 
 fn handle(event: &HookEvent, cwd: &Path) -> Result<()> {
-    let Some(workspace) = Workspace::of_agent(cwd) else {
+    let Some(workspace) = AgentWorkspace::find(cwd) else {
         return Ok(());
     };
+    if matches!(
+        event.kind,
+        HookEventKind::BeforeTool(_) | HookEventKind::Prompt(_)
+    ) && let Some(warning) = workspace.warning(&event.conversation)
+    {
+        answer(
+            if event.product == Product::Cursor {
+                "user_message"
+            } else {
+                "systemMessage"
+            },
+            warning.into(),
+        );
+    }
     match &event.kind {
         HookEventKind::BeforeTool(tool) => {
             EXTRA_TIME.store(workspace.judge_timeout().as_secs(), SeqCst);
@@ -73,19 +92,20 @@ fn handle(event: &HookEvent, cwd: &Path) -> Result<()> {
                 .iter()
                 .for_each(|warning| eprintln!("overlayctl hook: {warning}"));
         }
-        HookEventKind::AfterTool(tool) => workspace.end_tool_calls(Some(&tool.id))?,
-        HookEventKind::Stop => workspace.end_tool_calls(None)?,
+        HookEventKind::AfterTool(tool) => workspace.end_tool_call(&tool.id)?,
+        HookEventKind::Stop => workspace.end_turn(&event.conversation)?,
         HookEventKind::Prompt(prompt) => {
             let taken_back = workspace.begin_prompt(&event.conversation, prompt)?;
             if !taken_back.is_empty() {
                 let notice = notice(workspace.place(), &taken_back);
-                *ANSWER.lock() = Some(match event.product {
+                match event.product {
                     // Cursor accepts this field, but not every version of it tells the model.
-                    Product::Cursor => json!({ "additional_context": notice }),
-                    _ => {
-                        json!({ "hookSpecificOutput": { "hookEventName": event.name, "additionalContext": notice } })
-                    }
-                });
+                    Product::Cursor => answer("additional_context", notice.into()),
+                    _ => answer(
+                        "hookSpecificOutput",
+                        json!({ "hookEventName": event.name, "additionalContext": notice }),
+                    ),
+                }
             }
         }
         HookEventKind::Other => {}

@@ -5,6 +5,7 @@
 
 mod actors;
 mod alter;
+mod at_risk;
 mod beneath;
 mod create;
 mod foreign_locks;
@@ -33,8 +34,8 @@ pub use beneath::Stale;
 pub use read::Found;
 pub use restore::{Edit, OUTDATED, write_all};
 
-use crate::error::{Context, Result};
-use crate::store::{EntryKind, Event, Seq, Store};
+use crate::error::Result;
+use crate::store::Store;
 use crate::sys::{self, Ino, Timestamp, Tree};
 
 /// The umask for the daemon's own files. The store's directory is what keeps them private.
@@ -89,24 +90,10 @@ pub struct Overlay {
 impl Overlay {
     /// With `watch`, changes from beneath are noticed. The receiver hears what the kernel must forget.
     pub fn new(tree: Tree, store: Arc<Store>, watch: bool) -> Result<(Self, Receiver<Stale>)> {
-        let (adopted, progress, runs) = store.read(|index| {
-            Ok((
-                index.adopted()?,
-                index.progress()?,
-                index.of_kind(EntryKind::Run, Seq(0))?,
-            ))
-        })?;
-        let runs = runs.into_iter().filter_map(|entry| {
-            if let Event::Run(run) = entry.event {
-                Some(run)
-            } else {
-                None
-            }
-        });
+        let adopted = store.read(|index| index.adopted())?;
         let ((beneath, receiver), own) = (beneath::Beneath::new(watch), Caller::own());
         let overlay = Self {
-            actors: actors::Actors::new(progress.last_step, runs)
-                .context("cannot start a thread")?,
+            actors: actors::Actors::load(&store)?,
             owner: (own.uid, own.gid),
             store_is_near: sys::can_rename_between(&tree, &store.held.dir),
             restore: restore::RestoreGuard::default(),

@@ -68,6 +68,18 @@ impl Overlay {
         removed
     }
 
+    /// Whether `git worktree remove` has just emptied the workspace. It goes on to remove the directory
+    /// itself, which fails while that is a mount point.
+    pub fn is_removed_worktree(&self, caller: &Caller, parent: Ino) -> bool {
+        parent == Ino::ROOT
+            && self.actors.removes_worktree(caller.pid)
+            && self
+                .tree
+                .cursor()
+                .list(&RelPath::root())
+                .is_ok_and(|names| names.is_empty())
+    }
+
     pub(super) fn save_victim(
         &self,
         locked: &Locked<'_>,

@@ -2,6 +2,7 @@
 
 mod cache_tag;
 pub mod edit;
+pub mod git_files;
 pub mod git_index;
 pub mod guard;
 mod rules;
@@ -9,5 +10,7 @@ mod settings;
 pub mod units;
 
 pub use cache_tag::{CACHE_TAG, has_cache_tag};
-pub use rules::{Action, Rule, Rules, Treatment};
-pub use settings::{Durability, Judge, Settings, ToolRule, config_dir, settings_files};
+pub use rules::{Action, Rule, Rules, Treatment, is_regenerable_name};
+pub use settings::{
+    Durability, Judge, ScopeSetting, Settings, ToolRule, config_dir, settings_files,
+};

@@ -200,7 +200,7 @@ impl Rules {
     }
 }
 
-fn is_regenerable_name(name: &OsStr) -> bool {
+pub fn is_regenerable_name(name: &OsStr) -> bool {
     REGENERABLE.iter().any(|known| name == *known)
 }
 

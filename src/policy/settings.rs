@@ -34,6 +34,14 @@ pub enum Durability {
     Strict,
 }
 
+/// What a command covers unless it is told otherwise.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ScopeSetting {
+    Workspace,
+    Repository,
+}
+
 #[derive(Debug, Default, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
@@ -42,6 +50,7 @@ pub struct Settings {
     #[serde(deserialize_with = "size")]
     pub min_free: Option<u64>,
     pub durability: Option<Durability>,
+    pub scope: Option<ScopeSetting>,
     pub retention: Retention,
     pub rules: RuleLists,
     pub agents: Agents,
@@ -292,7 +301,7 @@ impl Settings {
                 $(self.$($list).+.extend(top.$($list).+);)*
             };
         }
-        merge!(quota, min_free, durability, retention.regenerable, retention.thin_after, retention.history, retention.keep,
+        merge!(quota, min_free, durability, scope, retention.regenerable, retention.thin_after, retention.history, retention.keep,
             agents.may_rewind, agents.brake, outside.limit, outside.preferences, judge;
             rules.skip, rules.keep, rules.protect, agents.writable, outside.never, tools);
         self

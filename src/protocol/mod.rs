@@ -22,7 +22,7 @@ pub use wire::{connect, listen, receive, send};
 
 use crate::error::ErrorMessage;
 use crate::overlay::{Edit, ToolCall};
-use crate::store::{Instant, Outside, Purged, Run, StepId, Verdict};
+use crate::store::{Instant, Outside, Purged, Run, SessionId, StepId, Verdict};
 use crate::sys::{RelPath, Timestamp};
 
 /// The first release has level 0.
@@ -92,13 +92,28 @@ pub enum Request {
         path: RelPath,
         edits: Option<Vec<Edit>>,
     },
+    /// End the calls of one conversation.
+    EndTurn {
+        conversation: String,
+    },
+    /// The session that the asking process belongs to.
+    OwnSession,
+    /// Save these paths of the workspace for a tool call whose changes will not pass the mount.
+    SaveAtRisk {
+        call: String,
+        paths: Vec<RelPath>,
+    },
 }
 
 impl Request {
     /// The level of the first worker that knew this request.
     pub fn level(&self) -> u8 {
         match self {
-            Self::BeginRestore { .. } | Self::StagePatch { .. } => 1,
+            Self::BeginRestore { .. }
+            | Self::StagePatch { .. }
+            | Self::EndTurn { .. }
+            | Self::OwnSession
+            | Self::SaveAtRisk { .. } => 1,
             _ => 0,
         }
     }
@@ -152,6 +167,8 @@ pub enum Reply {
     IsNew(bool),
     /// The position of the conversation's last prompt, if something has been taken back since.
     RewoundSince(Option<crate::store::Seq>),
+    Session(Option<SessionId>),
+    Unsaved(Vec<RelPath>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]

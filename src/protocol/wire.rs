@@ -12,11 +12,11 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::store::Layout;
+use crate::store::layout::SOCKET;
 use crate::sys::{self, Dir};
 
 pub(super) const FRAMING: u8 = 1;
 const LONGEST_MESSAGE: usize = 128 << 20;
-const SOCKET: &str = "control";
 
 pub fn send(mut out: impl Write, message: &impl Serialize) -> io::Result<()> {
     let mut bytes =

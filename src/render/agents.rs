@@ -72,20 +72,35 @@ impl Render for RunReport {
                 changed.workspace
             ));
             out.list_up_to(CHANGES_SHOWN, folded(out, &changed.changes));
+            out.list(super::log::elsewhere_lines(out, &changed.elsewhere));
             if changed.refusals > 0 {
                 out.line(format_args!(
                     "Guards refused {}; `overlayctl{flag} log` lists them.",
                     count(changed.refusals, "change")
                 ));
             }
-            if !changed.changes.is_empty() {
-                let checkpoint = &changed.checkpoint;
+            if !changed.changes.is_empty() || !changed.elsewhere.is_empty() {
+                let ids = changed
+                    .ids
+                    .iter()
+                    .map(ToString::to_string)
+                    .collect::<Vec<_>>()
+                    .join(" ");
+                let outside = if changed.elsewhere.is_empty() {
+                    ""
+                } else {
+                    " --outside"
+                };
+                let look = if changed.ids.len() == 1 {
+                    format!("diff {ids}")
+                } else {
+                    format!("log -p --since {}", changed.checkpoint)
+                };
                 out.line(format_args!(
-                    "To see it:        overlayctl{flag} diff {checkpoint}"
+                    "To see it:        overlayctl{flag} {look}{outside}"
                 ));
                 out.line(format_args!(
-                    "To take it back:  overlayctl{flag} revert --actor {} --since {checkpoint}",
-                    quoted(&self.actor)
+                    "To take it back:  overlayctl{flag} revert {ids}{outside}"
                 ));
             }
         }

@@ -124,7 +124,10 @@ pub fn diff(out: &mut Out<'_>, diff: &Diff, detail: Detail) -> Result<()> {
             }
         }
     }
-    for (git, number) in &diff.in_git {
+    for line in super::log::elsewhere_lines(out, &diff.elsewhere) {
+        out.line(format_args!("# {line}; --outside shows it"));
+    }
+    for (git, number) in &diff.folded {
         out.styled(
             DIM,
             format_args!(

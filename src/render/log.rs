@@ -6,8 +6,8 @@ use anstyle::Style;
 
 use super::{BOLD, CYAN, DIM, GREEN, Out, RED, Render, YELLOW, count, label, shortened};
 use crate::api::{
-    BisectReport, ChangeKind, ChangeReport, CheckpointReport, LogItem, RefusalReport, StepReport,
-    Time, Trial,
+    BisectReport, ChangeKind, ChangeReport, CheckpointReport, ElsewhereReport, LogItem,
+    RefusalReport, StepReport, Time, Trial, WorkName,
 };
 use crate::sys::{escape, quoted};
 
@@ -84,6 +84,46 @@ pub fn folded(out: &Out<'_>, changes: &[ChangeReport]) -> Vec<String> {
     lines
 }
 
+/// A line for each of the first few places beyond the repository.
+pub fn elsewhere_lines(out: &Out<'_>, places: &[ElsewhereReport]) -> Vec<String> {
+    let line = |place: &ElsewhereReport| {
+        let path = place.path.0.strip_prefix(crate::sys::home()).map_or_else(
+            |_| place.path.to_string(),
+            |rest| format!("~/{}", escape(rest)),
+        );
+        let files = place.added + place.modified + place.deleted;
+        let (verb, style) = match (place.added + place.modified, place.deleted) {
+            (0, 1..) => ("deleted", RED),
+            (_, 1..) => ("changed", RED),
+            _ => ("changed", YELLOW),
+        };
+        let amount = if files > 1 {
+            format!(", {}", count(files, "file"))
+        } else {
+            String::new()
+        };
+        let deleted = if (1..files).contains(&place.deleted) {
+            format!(", {} deleted", place.deleted)
+        } else {
+            String::new()
+        };
+        out.paint(
+            style.bold(),
+            format_args!("also {verb} {path}{amount}{deleted}"),
+        )
+    };
+    let more = places
+        .len()
+        .checked_sub(PATHS_SHOWN + 1)
+        .map(|more| format!("… and {}", count(more + 1, "other place")));
+    places
+        .iter()
+        .take(PATHS_SHOWN)
+        .map(line)
+        .chain(more)
+        .collect()
+}
+
 fn refusal_line(out: &Out<'_>, refusal: &RefusalReport) -> String {
     // A refused request of `overlayctl` has no path.
     let is_request = refusal.path.is_root() && refusal.action.contains(' ');
@@ -106,7 +146,10 @@ pub fn step(out: &mut Out<'_>, step: &StepReport, verbose: bool) {
     let command = shortened(&step.command, if verbose { usize::MAX } else { 110 });
     let (id, actor) = (
         out.paint(YELLOW, format_args!("{:6}", step.id)),
-        out.paint(BOLD, escape(&step.actor)),
+        out.paint(
+            BOLD,
+            escape(&step.actor) + &step.session.map_or(String::new(), |id| format!(" {id}")),
+        ),
     );
     out.line(format_args!(
         "{id} {}  {actor}  {command}{target}",
@@ -123,11 +166,12 @@ pub fn step(out: &mut Out<'_>, step: &StepReport, verbose: bool) {
         );
         lines
     };
-    let mut body = Vec::new();
+    let mut body = elsewhere_lines(out, &step.elsewhere);
     if verbose {
         body.extend(
             step.prompt
                 .iter()
+                .filter(|_| step.prompt_id.is_none())
                 .map(|prompt| format!("prompt: {}", escape(prompt))),
         );
         body.extend(
@@ -160,10 +204,74 @@ pub fn step(out: &mut Out<'_>, step: &StepReport, verbose: bool) {
         .for_each(|line| out.line(format_args!("       {line}")));
 }
 
-pub fn item(out: &mut Out<'_>, item: &LogItem, verbose: bool) {
-    match item {
-        LogItem::Step(report) => step(out, report, verbose),
-        LogItem::Checkpoint(it) => out.styled(
+/// Writes the timeline with the steps of each prompt together, under a line that quotes it.
+pub struct Timeline {
+    verbose: bool,
+    /// Steps are gathered this many at a time. With 1, each is written at once.
+    batch: usize,
+    waiting: Vec<StepReport>,
+    /// The prompt of the step written last. `None` before the first.
+    under: Option<Option<WorkName>>,
+}
+
+impl Timeline {
+    pub fn new(verbose: bool, streams: bool) -> Self {
+        Self {
+            verbose,
+            batch: if streams { 1 } else { 50 },
+            waiting: Vec::new(),
+            under: None,
+        }
+    }
+
+    pub fn push(&mut self, out: &mut Out<'_>, item: LogItem) {
+        if let LogItem::Step(step) = item {
+            self.waiting.push(*step);
+            if self.waiting.len() >= self.batch {
+                self.flush(out);
+            }
+        } else {
+            self.flush(out);
+            other_item(out, &item);
+        }
+    }
+
+    pub fn flush(&mut self, out: &mut Out<'_>) {
+        let mut waiting = std::mem::take(&mut self.waiting);
+        waiting.reverse();
+        while let Some(first) = waiting.pop() {
+            if self.under.is_some_and(|under| under != first.prompt_id) {
+                out.line("");
+            }
+            if let Some(id) = first
+                .prompt_id
+                .filter(|_| self.under != Some(first.prompt_id))
+            {
+                let text = shortened(
+                    first.prompt.as_deref().unwrap_or_default(),
+                    if self.verbose { usize::MAX } else { 110 },
+                );
+                out.styled(CYAN, format_args!("{id:6} prompt: {text}"));
+            }
+            self.under = Some(first.prompt_id);
+            let rest: Vec<_> = waiting
+                .extract_if(.., |other| {
+                    first.prompt_id.is_some() && other.prompt_id == first.prompt_id
+                })
+                .collect();
+            [first]
+                .iter()
+                .chain(rest.iter().rev())
+                .for_each(|report| step(out, report, self.verbose));
+        }
+    }
+}
+
+fn other_item(out: &mut Out<'_>, item: &LogItem) {
+    match item { LogItem::Step(_) => {}
+LogItem::Patch(patch) => super::diff::patch(out, patch),
+LogItem::Earlier(start) => out.styled(DIM, format_args!("Before {start}, this directory had a store of its own; `overlayctl log --earlier` lists its steps.")),
+LogItem::Checkpoint(it) => out.styled(
             CYAN,
             format_args!(
                 "{:6} {}  checkpoint {}",

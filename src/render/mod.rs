@@ -2,6 +2,7 @@
 
 mod agents;
 pub mod diff;
+mod groups;
 pub mod log;
 mod maintenance;
 mod mount;
@@ -14,7 +15,7 @@ use std::io::{self, IsTerminal, Write};
 
 use anstyle::{AnsiColor, Style};
 
-use crate::api::{PathName, StepRef, Unrestored};
+use crate::api::{PathName, StepRef, Unmatched, Unrestored};
 use crate::error::{Context, Result};
 use crate::sys::escape;
 
@@ -139,6 +140,17 @@ impl<'a> Out<'a> {
                     .iter()
                     .map(|left| format!("{}: {}", left.path, left.reason)),
             );
+        }
+    }
+
+    pub fn unmatched(&mut self, unmatched: &[Unmatched]) {
+        for it in unmatched {
+            let what = if it.is_glob {
+                "matches nothing that has history"
+            } else {
+                "does not exist and has no history"
+            };
+            self.warn(format_args!("{} {what}; {}", it.typed, it.hint()));
         }
     }
 

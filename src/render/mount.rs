@@ -63,8 +63,13 @@ impl Render for MountReport {
         let (pressing, others): (Vec<_>, Vec<_>) =
             self.notes.iter().partition(|note| note.is_pressing);
         pressing.iter().for_each(|note| {
+            let purpose = if note.topic == "earlier history" {
+                "reach it"
+            } else {
+                "fix that"
+            };
             err.warn(format_args!(
-                "{}.\n  To fix that, {}.",
+                "{}.\n  To {purpose}, {}.",
                 note.problem, note.fix
             ))
         });
@@ -104,10 +109,14 @@ impl Render for Vec<ListedWorkspace> {
             state,
             store,
             store_bytes,
+            covered_by,
         } in self
         {
+            let covered = covered_by
+                .as_ref()
+                .map_or(String::new(), |outer| format!("; now covered by {outer}"));
             out.line(format_args!(
-                "{:9} {:>11}  {workspace}  (store: {store})",
+                "{:9} {:>11}  {workspace}  (store: {store}{covered})",
                 format!("{state:?}").to_lowercase(),
                 show_size(*store_bytes)
             ));

@@ -6,8 +6,8 @@ use anstyle::Style;
 
 use super::{CYAN, DIM, GREEN, LISTED, Out, RED, Render, YELLOW, count, few, label};
 use crate::api::{
-    CheckReport, ConflictReport, Cure, PathAction, Purpose, RestoreReport, RestoreScope,
-    RestoredPath,
+    CheckReport, CommitReport, ConflictReport, Cure, PathAction, Purpose, RestoreReport,
+    RestoreScope, RestoredPath,
 };
 use crate::sys::escape;
 
@@ -82,6 +82,7 @@ fn lines(out: &Out<'_>, changes: &[RestoredPath], fold: bool) -> Vec<String> {
 pub fn verbs(report: &RestoreReport) -> [&'static str; 2] {
     match report.purpose {
         Purpose::Rewind { .. } => ["Rewind", "Rewound"],
+        Purpose::Restore { .. } => ["Restore", "Restored"],
         Purpose::Undo { is_redo: false, .. } => ["Undo", "Undid"],
         Purpose::Undo { is_redo: true, .. } => ["Redo", "Redid"],
         Purpose::Revert { .. } => ["Revert", "Reverted"],
@@ -117,13 +118,20 @@ fn object(purpose: &Purpose) -> String {
             format!("{} in {}", label(target), repository(now.to_string()))
         }
         Purpose::Undo { target, .. } => label(target),
-        Purpose::Revert { steps, .. } => {
-            if let [only] = &steps[..] {
-                label(only)
+        Purpose::Restore { scope } => {
+            if let [only] = &scope[..] {
+                only.to_string()
             } else {
-                count(steps.len(), "step")
+                count(scope.len(), "path")
             }
         }
+        Purpose::Revert { steps, named, .. } => match (&named[..], &steps[..]) {
+            ([name], _) if name.noun() != "step" => {
+                format!("{} {name} ({})", name.noun(), count(steps.len(), "step"))
+            }
+            (_, [only]) => label(only),
+            _ => count(steps.len(), "step"),
+        },
     }
 }
 
@@ -154,9 +162,18 @@ fn blocked(out: &mut Out<'_>, conflicts: &[ConflictReport]) {
     }
 }
 
+fn list_commits(out: &mut Out<'_>, commits: &[CommitReport]) {
+    out.list_up_to(
+        LISTED,
+        commits
+            .iter()
+            .map(|commit| format!("{:.10} {}", escape(&commit.id), escape(&commit.subject))),
+    );
+}
+
 fn cautions(out: &mut Out<'_>, report: &RestoreReport) {
     match &report.purpose {
-        Purpose::Rewind { .. } => {}
+        Purpose::Rewind { .. } | Purpose::Restore { .. } => {}
         Purpose::Undo {
             passed_over,
             appended,
@@ -186,8 +203,13 @@ fn cautions(out: &mut Out<'_>, report: &RestoreReport) {
             conflicts,
             overlaps,
             leaves_markers,
+            kept_commits,
             ..
         } => {
+            if !kept_commits.is_empty() {
+                out.styled(YELLOW, "What was committed stays in git's history, where later commits may build on it. The files go back as uncommitted changes, for you to commit:");
+                list_commits(out, kept_commits);
+            }
             let settled = if *leaves_markers {
                 "Left conflict markers in"
             } else {
@@ -215,13 +237,13 @@ fn cautions(out: &mut Out<'_>, report: &RestoreReport) {
                 "This takes {commits} out of the repository (--keep-git leaves .git alone):"
             ),
         );
-        out.list_up_to(
-            LISTED,
-            report
-                .lost_commits
-                .iter()
-                .map(|commit| format!("{:.10} {}", escape(&commit.id), escape(&commit.subject))),
-        );
+        list_commits(out, &report.lost_commits);
+    }
+    if !report.other_worktrees.is_empty() {
+        let branches = few(report.other_worktrees.iter().map(escape));
+        out.line(format_args!(
+            "Other worktrees and their branches stay as they are (--all covers them): {branches}"
+        ));
     }
     for lock in &report.lock_files {
         out.styled(
@@ -243,6 +265,10 @@ fn cautions(out: &mut Out<'_>, report: &RestoreReport) {
             ),
         );
         out.line("To take back only one's: overlayctl revert --actor NAME --since WHEN");
+    }
+    if report.sessions.len() > 1 && matches!(report.purpose, Purpose::Rewind { .. }) {
+        let sessions = few(report.sessions.iter().map(ToString::to_string));
+        out.styled(YELLOW, format_args!("This takes back the work of the sessions {sessions}. To take back only one: overlayctl revert {}", report.sessions[0]));
     }
 }
 
@@ -273,6 +299,10 @@ fn consequences(out: &mut Out<'_>, report: &RestoreReport) {
         out.line(format_args!(
             "The SELinux label of {paths} could not be set; `restorecon` gives the usual one."
         ));
+    }
+    if !report.elsewhere.is_empty() {
+        out.line("What was done elsewhere stays; --outside takes it back:");
+        out.list(super::log::elsewhere_lines(out, &report.elsewhere));
     }
     let outside = &report.outside;
     if !outside.changes.is_empty() {
@@ -341,7 +371,12 @@ pub fn result(out: &mut Out<'_>, report: &RestoreReport, was_shown: bool) {
         cautions(out, report);
     }
     consequences(out, report);
-    if report.step.is_some() && matches!(report.purpose, Purpose::Rewind { .. }) {
+    if report.step.is_some()
+        && matches!(
+            report.purpose,
+            Purpose::Rewind { .. } | Purpose::Restore { .. }
+        )
+    {
         out.line("To take it back: overlayctl undo");
     }
 }

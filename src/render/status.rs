@@ -2,7 +2,9 @@
 
 use super::maintenance::drill_result;
 use super::{GREEN, Out, RED, Render, YELLOW, count};
-use crate::api::{Finding, GapCause, GapReport, Severity, StatusReport, show_size};
+use crate::api::{
+    Finding, GapCause, GapReport, RecordingReport, Severity, StatusReport, show_size,
+};
 
 const GAPS_SHOWN: usize = 3;
 
@@ -100,6 +102,15 @@ impl Render for Vec<Finding> {
             ));
             fix.iter()
                 .for_each(|fix| out.line(format_args!("        fix: {fix}")));
+        }
+    }
+}
+
+impl Render for RecordingReport {
+    fn render(&self, out: &mut Out<'_>) {
+        match self.reason.as_ref().zip(self.hint.as_ref()) {
+            Some((reason, hint)) => out.line(format_args!("Not recording: {reason}; {hint}")),
+            None => out.line("Recording."),
         }
     }
 }

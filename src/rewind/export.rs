@@ -8,7 +8,6 @@ use super::plan::{Bytes, PlanAction};
 use super::{Direct, Goal, RestoreOutcome, Round, Times, plan};
 use crate::error::{Context, Result};
 use crate::history::{Doubt, DoubtOrError, History, OrDoubt, Split};
-use crate::store::Instant;
 use crate::sys::{self, Access, Cursor, RelPath, Tree, escape};
 
 #[derive(Debug, Default)]
@@ -18,24 +17,30 @@ pub struct Exported {
     pub bytes: u64,
 }
 
-/// Writes `paths` as they were at `at` below the empty directory `into`, then reads every file back.
+/// Writes what `goal` wants into the empty directory `into`, which stands for `top`. Then
+/// reads every file back.
 pub fn export(
     history: &History,
-    at: Instant,
-    paths: &[RelPath],
+    mut goal: Goal,
+    top: &RelPath,
     into: &Path,
     progress: &dyn Fn(usize, usize),
 ) -> Result<Exported> {
     let tree = Tree::open(into).context(format_args!("cannot open {}", escape(into)))?;
-    let goal = Goal {
-        times: Times::Preserve,
-        ..Goal::rewind(paths, at)
-    };
+    goal.times = Times::Preserve;
+    goal.targets.retain_mut(|target| {
+        target
+            .path
+            .rebased(top, &RelPath::root())
+            .map(|inside| target.path = inside)
+            .is_some()
+    });
     let mut plan = plan(
         history,
         &goal,
         &Round {
             detached: true,
+            top: top.clone(),
             ..Round::first(&goal, &crate::store::StepKind::Rewind)
         },
     )?;

@@ -79,20 +79,11 @@ impl Goal {
 
     /// `paths`, with all below them, as they were at `at`.
     pub fn rewind(paths: &[RelPath], at: Instant) -> Self {
-        let mut outermost: Vec<&RelPath> = paths
-            .iter()
-            .filter(|path| {
-                !paths
-                    .iter()
-                    .any(|other| other != *path && path.within(other))
-            })
-            .collect();
-        outermost.sort();
-        outermost.dedup();
+        let outermost = RelPath::outermost(paths);
         Self::partial(
             outermost
                 .into_iter()
-                .map(|path| Target::as_it_was(path.clone(), at, true))
+                .map(|path| Target::as_it_was(path, at, true))
                 .collect(),
         )
     }

@@ -16,6 +16,7 @@ mod planner;
 pub mod rejection;
 pub mod revert;
 pub mod review;
+mod spare;
 mod stage;
 #[cfg(test)]
 mod tests;
@@ -27,6 +28,7 @@ use std::collections::BTreeMap;
 pub use goal::{Goal, Target, Times, Want};
 pub use plan::{Plan, Verb};
 pub use planner::{Round, plan};
+pub use spare::Doubts;
 pub use writer::{Captured, Direct, WritableTree};
 
 use self::newer::{Newer, Outstanding};

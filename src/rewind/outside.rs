@@ -44,6 +44,10 @@ impl Snapshots {
         Self(first)
     }
 
+    pub fn covers(&self, path: &RelPath) -> bool {
+        path.ancestors().any(|above| self.0.contains_key(&above))
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

@@ -4,11 +4,10 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use super::{Goal, Plan, Verb};
 use crate::error::Result;
-use crate::history::{History, Split};
-use crate::store::{Instant, Seq, StepId, StepSpan};
+use crate::history::{History, Selection};
+use crate::store::{Instant, Seq, SessionId, StepId, StepSpan};
 use crate::sys::RelPath;
 
-const LONGEST_REFLOG: u64 = 64 << 20;
 /// The reflog messages of operations that make a commit.
 const MAKES_COMMIT: &[&str] = &[
     "commit",
@@ -34,14 +33,7 @@ pub struct Cautions {
     pub locks: Vec<RelPath>,
     /// Whose steps are taken back.
     pub actors: BTreeMap<String, Vec<StepId>>,
-}
-
-fn reflog(history: &History, path: &RelPath, at: Instant) -> Result<String> {
-    let bytes = history.node(path, at).and_then(|node| {
-        node.filter(|node| node.meta.is_file())
-            .map_or(Ok(None), |node| history.bytes(&node, LONGEST_REFLOG))
-    });
-    Ok(String::from_utf8_lossy(&bytes.split()?.ok().flatten().unwrap_or_default()).into_owned())
+    pub sessions: BTreeSet<SessionId>,
 }
 
 /// The commits that the reflog at `path` has gained since `at`.
@@ -49,9 +41,23 @@ pub fn commits_since(history: &History, path: &RelPath, at: Instant) -> Result<V
     let former = history
         .origin(path, at)?
         .filter(|_| matches!(history.node(path, at), Ok(None)));
+    commits_between(
+        history,
+        [(former.as_ref().unwrap_or(path), at), (path, History::NOW)],
+    )
+}
+
+/// The commits that the second version of a reflog has and the first has not.
+pub fn commits_between(
+    history: &History,
+    versions: [(&RelPath, Instant); 2],
+) -> Result<Vec<Commit>> {
+    let [then, now] =
+        versions.map(|(path, at)| history.file_at(path, at).map(Option::unwrap_or_default));
+    let (then, now) = (then?, now?);
     let (then, now) = (
-        reflog(history, former.as_ref().unwrap_or(path), at)?,
-        reflog(history, path, History::NOW)?,
+        String::from_utf8_lossy(&then),
+        String::from_utf8_lossy(&now),
     );
     let new_id = |line: &str| line.split(' ').nth(1).map(str::to_owned);
     let known: HashSet<String> = then.lines().filter_map(new_id).collect();
@@ -106,13 +112,22 @@ pub fn cautions(history: &History, goal: &Goal, plan: &Plan) -> Result<Cautions>
         .chain(moved_from)
         .filter(|path| !(path.in_git_dir() && path.name() == "index"))
         .collect();
-    let spans = history.steps(at.seq).collect::<Result<Vec<_>>>()?;
-    // With one actor there is nothing to point out, and no need to read its steps.
-    if spans
+    let common = planned
         .iter()
-        .any(|span| span.step.actor != spans[0].step.actor)
-    {
+        .map(|path| (*path).clone())
+        .reduce(|common, path| common.common_ancestor(&path));
+    let near = Selection {
+        is_named: true,
+        ..Selection::of(common)
+    };
+    let spans = history
+        .steps_in(&near, at.seq)
+        .collect::<Result<Vec<_>>>()?;
+    let worker = |span: &StepSpan| (span.step.actor.clone(), span.step.session_id());
+    // With one actor there is nothing to point out, and no need to read its steps.
+    if spans.iter().any(|span| worker(span) != worker(&spans[0])) {
         for span in touching(history, spans, at.seq, |path| planned.contains(path))? {
+            cautions.sessions.extend(span.step.session_id());
             cautions
                 .actors
                 .entry(span.step.actor)

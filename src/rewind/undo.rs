@@ -4,7 +4,9 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::{Goal, Target, Want};
 use crate::error::Result;
-use crate::history::{Difference, History, Ignores, PathChange, Split};
+use crate::history::{
+    Checkout, Difference, History, Ignores, PathChange, Pattern, Reach, Selection, Split,
+};
 use crate::store::{Event, Seq, StepId, StepKind, StepSpan};
 use crate::sys::RelPath;
 
@@ -41,7 +43,7 @@ impl Passed {
         history: &History,
         step: StepSpan,
         reversed: StepSpan,
-        scope: &Scope,
+        scope: &Scope<'_>,
     ) -> Result<Choice> {
         let mut goal = before(history, &reversed, scope)?;
         let ignores = Ignores::new(history, history.bounds(&reversed)?.0);
@@ -85,23 +87,78 @@ enum Weight {
 }
 
 /// The directory that an undo keeps to, as it is called now, and before and after one step.
-struct Scope {
+struct Scope<'a> {
+    extent: &'a Extent,
     now: RelPath,
     before: RelPath,
     after: RelPath,
 }
 
-impl Scope {
-    fn during(history: &History, now: &RelPath, span: &StepSpan) -> Result<Self> {
+/// What an undo covers.
+#[derive(Debug, Default)]
+pub struct Extent {
+    pub checkout: Checkout,
+    /// The rest of the workspace, and whether what its agents did there is taken back.
+    pub elsewhere: Option<Selection>,
+    pub is_outside_wanted: bool,
+    /// What is taken back only if it is named.
+    pub unlisted: Vec<RelPath>,
+}
+
+impl Extent {
+    fn selection(&self, history: &History) -> Result<Selection> {
+        let paths: Vec<RelPath> = self
+            .checkout
+            .own
+            .iter()
+            .chain([&self.checkout.dir])
+            .cloned()
+            .collect();
+        Ok(Selection {
+            included: vec![Pattern {
+                names: history.former_names(&paths, Seq(0))?,
+                glob: None,
+            }],
+            ..Selection::default()
+        })
+    }
+
+    fn spared(&self) -> Vec<RelPath> {
+        [self.checkout.spared(), self.unlisted.clone()].concat()
+    }
+}
+
+impl<'a> Scope<'a> {
+    fn during(history: &History, extent: &'a Extent, span: &StepSpan) -> Result<Self> {
+        let now = &extent.checkout.dir;
         let (before, after) = (
             history.directory_origin(now, span.first.previous())?,
             history.directory_origin(now, span.last)?,
         );
         Ok(Self {
+            extent,
             now: now.clone(),
             before,
             after,
         })
+    }
+
+    /// What the step did beyond the directory and is taken back with it. A restore goes back whole.
+    fn reach_beyond(&self, history: &History, span: &StepSpan) -> Result<Vec<Reach>> {
+        let mut reach = history.reach(span, &self.extent.checkout.own)?;
+        let is_restore_from_here = span.step.kind != StepKind::Command
+            && span
+                .step
+                .directory
+                .as_ref()
+                .is_some_and(|dir| dir.within(&self.after));
+        if let Some(elsewhere) = &self.extent.elsewhere
+            && ((span.step.session.is_some() && self.extent.is_outside_wanted)
+                || is_restore_from_here)
+        {
+            reach.extend(history.reach_in(span, elsewhere)?);
+        }
+        Ok(reach)
     }
 
     /// Whether the path only came along when the directory itself was renamed.
@@ -154,7 +211,7 @@ fn grows_ignored_file(
 fn weight(
     history: &History,
     span: &StepSpan,
-    scope: &Scope,
+    scope: &Scope<'_>,
     growing: &BTreeSet<RelPath>,
 ) -> Result<Weight> {
     // Most steps show what they are in their first few changes.
@@ -171,9 +228,20 @@ fn weight(
         );
         Ok(())
     })?;
-    if restored_outside {
+    let (beyond, _) = history.net_changes(scope.reach_beyond(history, span)?, FEW)?;
+    if restored_outside
+        || beyond
+            .iter()
+            .any(|change| !refreshes_index(history, change))
+    {
         return Ok(Weight::Real);
     }
+    let spared = scope.extent.spared();
+    let is_spared = |change: &PathChange| {
+        spared
+            .iter()
+            .any(|path| change.path.within(path) || (change.is_dir() && path.within(&change.path)))
+    };
     let ignores = Ignores::new(history, history.bounds(span)?.0);
     // Half of a list pairs no renames, and a directory that was renamed is all renames.
     let limits = if scope.before == scope.after {
@@ -184,7 +252,7 @@ fn weight(
     for &limit in limits {
         let (mut changes, is_partial) =
             history.step_changes(span, &[scope.before.clone(), scope.after.clone()], limit)?;
-        changes.retain(|change| !scope.only_carries(change));
+        changes.retain(|change| !scope.only_carries(change) && !is_spared(change));
         let mut appended = Vec::new();
         for change in &changes {
             if span.step.kind != StepKind::Command {
@@ -218,12 +286,13 @@ pub fn is_incidental(history: &History, step: StepId) -> Result<bool> {
     let Some(span) = history.index.step(step)? else {
         return Ok(false);
     };
-    let scope = Scope::during(history, &RelPath::root(), &span)?;
+    let everything = Extent::default();
+    let scope = Scope::during(history, &everything, &span)?;
     Ok(weight(history, &span, &scope, &BTreeSet::new())? != Weight::Real)
 }
 
 /// The paths of a step as they were before it, in the directory under its present name.
-fn before(history: &History, span: &StepSpan, scope: &Scope) -> Result<Goal> {
+fn before(history: &History, span: &StepSpan, scope: &Scope<'_>) -> Result<Goal> {
     let target = |path: RelPath, at, deep| {
         Some(Target {
             path: path.rebased(&scope.before, &scope.now)?,
@@ -239,12 +308,19 @@ fn before(history: &History, span: &StepSpan, scope: &Scope) -> Result<Goal> {
         ));
     }
     let reach = history.reach(span, std::slice::from_ref(&scope.before))?;
-    Ok(Goal::partial(
+    let mut goal = Goal::partial(
         reach
             .into_iter()
             .filter_map(|reach| target(reach.path, reach.before, reach.deep))
             .collect(),
-    ))
+    );
+    let beyond = scope.reach_beyond(history, span)?.into_iter();
+    goal.targets
+        .extend(beyond.map(|reach| Target::as_it_was(reach.path, reach.before, reach.deep)));
+    if span.step.kind == StepKind::Command {
+        goal.spare(history, &scope.extent.spared())?;
+    }
+    Ok(goal)
 }
 
 /// Tracks, while going back through the steps, which are undone at present.
@@ -253,7 +329,7 @@ struct Undone(HashMap<StepId, bool>);
 
 impl Undone {
     /// Returns false for an ordinary step.
-    fn note(&mut self, span: &StepSpan, here: &Scope) -> bool {
+    fn note(&mut self, span: &StepSpan, here: &Scope<'_>) -> bool {
         let (StepKind::Undo { of, scope } | StepKind::Redo { of, scope }) = &span.step.kind else {
             return false;
         };
@@ -270,11 +346,12 @@ impl Undone {
     }
 }
 
-pub fn undo(history: &History, dir: &RelPath) -> Result<Option<Choice>> {
+pub fn undo(history: &History, extent: &Extent) -> Result<Option<Choice>> {
     let (mut undone, mut passed) = (Undone::default(), Passed::default());
-    for span in history.steps(Seq(0)) {
+    let selection = extent.selection(history)?;
+    for span in history.steps_in(&selection, Seq(0)) {
         let span = span?;
-        let scope = &Scope::during(history, dir, &span)?;
+        let scope = &Scope::during(history, extent, &span)?;
         if undone.note(&span, scope) || undone.has(span.step.id) {
             continue;
         }
@@ -288,11 +365,12 @@ pub fn undo(history: &History, dir: &RelPath) -> Result<Option<Choice>> {
 }
 
 /// The latest undo that still holds, unless real work has been done since.
-pub fn redo(history: &History, dir: &RelPath) -> Result<Option<Choice>> {
+pub fn redo(history: &History, extent: &Extent) -> Result<Option<Choice>> {
     let (mut undone, mut passed) = (Undone::default(), Passed::default());
-    for span in history.steps(Seq(0)) {
+    let selection = extent.selection(history)?;
+    for span in history.steps_in(&selection, Seq(0)) {
         let span = span?;
-        let scope = &Scope::during(history, dir, &span)?;
+        let scope = &Scope::during(history, extent, &span)?;
         if let StepKind::Undo { of, .. } = span.step.kind
             && !undone.0.contains_key(&of)
             && weight(history, &span, scope, &passed.growing)? == Weight::Real

@@ -146,6 +146,8 @@ mod tests {
             command: "c".into(),
             kind: StepKind::Command,
             prompt: None,
+            session: None,
+            directory: None,
         }))
     }
 

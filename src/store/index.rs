@@ -25,6 +25,10 @@ const SCHEMA: &str = "
     CREATE INDEX IF NOT EXISTS by_recency ON paths (parent, last);
     CREATE TABLE IF NOT EXISTS steps (id INTEGER PRIMARY KEY, info INTEGER, first INTEGER, last INTEGER);
     CREATE INDEX IF NOT EXISTS by_end ON steps (last);
+    CREATE TABLE IF NOT EXISTS members (step INTEGER PRIMARY KEY, session INTEGER, prompt INTEGER, directory BLOB);
+    CREATE INDEX IF NOT EXISTS by_session ON members (session);
+    CREATE INDEX IF NOT EXISTS by_prompt ON members (prompt);
+    CREATE INDEX IF NOT EXISTS by_directory ON members (directory);
     CREATE TABLE IF NOT EXISTS blobs (hash BLOB PRIMARY KEY, pack INTEGER NOT NULL, offset INTEGER NOT NULL, size INTEGER NOT NULL) WITHOUT ROWID;
     CREATE TABLE IF NOT EXISTS packs (id INTEGER PRIMARY KEY, len INTEGER NOT NULL);
     CREATE TABLE IF NOT EXISTS loose (id INTEGER PRIMARY KEY, regenerable INTEGER NOT NULL);
@@ -39,13 +43,16 @@ pub enum EntryKind {
     DirectoryLeaves = 1,
     Other = 2,
     Checkpoint = 10,
-    Session = 11,
+    Capture = 11,
     Gap = 12,
     ClockStep = 13,
     Skips = 14,
     Run = 15,
     Outside = 16,
     Blind = 17,
+    Session = 18,
+    Prompt = 19,
+    Refusal = 20,
 }
 
 impl EntryKind {
@@ -57,7 +64,10 @@ impl EntryKind {
             }
             Event::Change(_) => Self::Change,
             Event::Checkpoint { .. } => Self::Checkpoint,
-            Event::Opened | Event::Closed { .. } => Self::Session,
+            Event::Opened | Event::Closed { .. } => Self::Capture,
+            Event::Session { .. } => Self::Session,
+            Event::Prompt { .. } => Self::Prompt,
+            Event::Refused { .. } => Self::Refusal,
             Event::Gap(_) | Event::Exposed { .. } => Self::Gap,
             Event::ClockStep { .. } => Self::ClockStep,
             Event::Skips { .. } => Self::Skips,
@@ -65,7 +75,6 @@ impl EntryKind {
             Event::Outside(_) | Event::CallEnded { .. } => Self::Outside,
             Event::Step(_)
             | Event::Process { .. }
-            | Event::Refused { .. }
             | Event::Irreversible { .. }
             | Event::Unknown(_) => Self::Other,
         }
@@ -243,6 +252,7 @@ impl Index {
                     "INSERT INTO steps (id, info) VALUES (?1, ?2) ON CONFLICT DO UPDATE SET info = ?2",
                     [step.id.0 as i64, seq],
                 )?;
+                self.add_member(step)?;
             }
             if let Some(id) = entry
                 .event

@@ -12,6 +12,7 @@ use crate::error::{Context, Result};
 use crate::sys::{self, Timestamp, Tree, escape};
 
 pub const FORMAT: u32 = 2;
+pub const SOCKET: &str = "control";
 const FORMAT_PREFIX: &str = "rewindfs store format ";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -100,6 +101,11 @@ impl Layout {
 
     pub fn exists(&self) -> bool {
         self.file("format").exists()
+    }
+
+    /// When a daemon last started on it, which makes the control socket anew.
+    pub fn last_served(&self) -> Option<std::time::SystemTime> {
+        self.file(SOCKET).metadata().ok()?.modified().ok()
     }
 
     /// Refuses, before anything is written, what this release cannot read. Returns the store's format.

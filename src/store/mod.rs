@@ -17,6 +17,7 @@ mod journal;
 pub mod layout;
 mod lease;
 mod maintenance;
+mod members;
 mod packs;
 mod prune;
 mod purge;
@@ -27,6 +28,7 @@ mod rewrite;
 mod segment;
 mod settle;
 mod skipped;
+mod subtree;
 mod thin;
 mod timeline;
 mod verify;
@@ -134,7 +136,7 @@ impl Store {
         };
         let last = store.read(|index| index.progress())?.last;
         if store
-            .read(|index| index.last_of_kind(EntryKind::Session, Seq::END))?
+            .read(|index| index.last_of_kind(EntryKind::Capture, Seq::END))?
             .is_some_and(|entry| entry.event == Event::Opened)
         {
             store
@@ -155,7 +157,7 @@ impl Store {
         let now = Timestamp::now();
         let (last, start) = self.read(|index| {
             Ok((
-                index.last_of_kind(EntryKind::Session, Seq::END)?,
+                index.last_of_kind(EntryKind::Capture, Seq::END)?,
                 index.base()?.start,
             ))
         })?;

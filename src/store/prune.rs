@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use super::rewrite::Sink;
 use super::thin::Thinner;
-use super::{Base, Blind, Change, Class, Entry, EntryKind, Event, Index, Instant, Op, Seq, StepId};
+use super::{
+    Base, Blind, Change, Class, Entry, EntryKind, Event, Index, Instant, Op, Seq, SessionId, StepId,
+};
 use crate::error::Result;
 use crate::sys::RelPath;
 
@@ -31,6 +33,7 @@ pub struct Prune<'a> {
 #[derive(Default)]
 struct Needs {
     steps: HashSet<StepId>,
+    sessions: HashSet<SessionId>,
     processes: HashSet<Seq>,
     /// For each regenerable tree, the last of its entries to go.
     expired: HashMap<RelPath, Seq>,
@@ -56,17 +59,32 @@ impl Prune<'_> {
 
         // These say what was in force when history starts.
         let mut standing = HashSet::new();
-        for kind in [EntryKind::Session, EntryKind::Gap, EntryKind::Skips] {
+        for kind in [EntryKind::Capture, EntryKind::Gap, EntryKind::Skips] {
             standing.extend(
                 index
                     .last_of_kind(kind, base.keep_start.seq)?
                     .map(|entry| entry.seq),
             );
         }
+        // These keep their numbers from being used again.
+        let numbered = index.of_kind(EntryKind::Session, Seq(0))?.into_iter();
+        let highest = numbered.max_by_key(|entry| {
+            if let Event::Session { id, .. } = entry.event {
+                id
+            } else {
+                SessionId(0)
+            }
+        });
+        standing.extend(
+            highest
+                .into_iter()
+                .chain(index.last_of_kind(EntryKind::Prompt, Seq::END)?)
+                .map(|entry| entry.seq),
+        );
         // A step or process that is still going will be named by entries yet to come.
         let recent = index.progress()?.last.time.minus(Duration::from_secs(60));
         let session = index
-            .last_of_kind(EntryKind::Session, Seq::END)?
+            .last_of_kind(EntryKind::Capture, Seq::END)?
             .filter(|entry| entry.event == Event::Opened);
         let may_be_alive = |entry: &Entry| {
             session
@@ -87,7 +105,13 @@ impl Prune<'_> {
                 }
                 entry.event = Change::blind(Blind::Expired, tree).into();
             }
+            if let Event::Prompt { text, .. } = &mut entry.event
+                && entry.seq <= base.start.seq
+            {
+                text.clear();
+            }
             let survives = match &entry.event {
+                Event::Session { id, .. } if needs.sessions.contains(id) => true,
                 Event::Step(step) => {
                     needs.steps.contains(&step.id)
                         || may_be_alive(&entry)
@@ -130,6 +154,7 @@ impl Prune<'_> {
                 needs.kept_paths |= entry.seq <= self.cutoffs.start.seq && self.is_precious(change);
             }
             Event::Refused { by, .. } => _ = needs.processes.insert(by.process),
+            Event::Step(step) => needs.sessions.extend(step.session_id()),
             _ => {}
         }
     }

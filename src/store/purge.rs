@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use serde::{Deserialize, Serialize};
 
 use super::rewrite::Sink;
-use super::{Base, BlobId, Body, Change, Entry, Event, Index, Loss, Op, Seq, StepId};
+use super::{Base, BlobId, Body, Change, Entry, Event, Index, Loss, Op, PromptId, Seq, StepId};
 use crate::error::Result;
 use crate::sys::{Ino, RelPath, Timestamp};
 
@@ -87,6 +87,8 @@ fn scan_lives(
 struct Taint {
     files: HashSet<Life>,
     steps: HashSet<StepId>,
+    /// Each prompt that has steps, and whether one of them is tainted.
+    prompts: HashMap<PromptId, bool>,
     processes: HashSet<Seq>,
     blobs: HashSet<BlobId>,
 }
@@ -203,6 +205,14 @@ fn taint(index: &Index, paths: &[RelPath], outside: &[RelPath]) -> Result<Taint>
         }
         Ok(())
     })?;
+    index.scan(Seq(0), Seq::END, |entry| {
+        if let Event::Step(step) = &entry.event
+            && let Some(prompt) = step.prompt_id()
+        {
+            *taint.prompts.entry(prompt).or_default() |= taint.steps.contains(&step.id);
+        }
+        Ok(())
+    })?;
     Ok(taint)
 }
 
@@ -242,6 +252,11 @@ pub fn run(
             Event::Step(step) if taint.steps.contains(&step.id) => {
                 (step.command, step.prompt) = (ERASED.into(), None)
             }
+            Event::Step(step) if step.prompt_id().is_some_and(|id| taint.prompts[&id]) => {
+                step.prompt = None
+            }
+            // A prompt that changed nothing is shown nowhere, and may be where the secret was pasted.
+            Event::Prompt { id, text, .. } if taint.prompts.get(id) != Some(&false) => text.clear(),
             _ => {}
         }
     };

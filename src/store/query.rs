@@ -19,12 +19,12 @@ pub struct StepSpan {
     pub last: Seq,
 }
 
-fn sql(seq: Seq) -> i64 {
+pub(super) fn sql(seq: Seq) -> i64 {
     seq.0.min(Seq::END.0) as i64
 }
 
 impl Index {
-    fn each(
+    pub(super) fn each(
         &self,
         query: &str,
         values: impl Params,
@@ -54,7 +54,7 @@ impl Index {
         Ok(entries)
     }
 
-    fn one(&self, query: &str, values: impl Params) -> Result<Option<Entry>> {
+    pub(super) fn one(&self, query: &str, values: impl Params) -> Result<Option<Entry>> {
         Ok(self.all(query, values)?.pop())
     }
 
@@ -130,7 +130,7 @@ impl Index {
     pub fn last_closed(&self) -> Result<Timestamp> {
         Ok(
             match self
-                .last_of_kind(EntryKind::Session, Seq::END)?
+                .last_of_kind(EntryKind::Capture, Seq::END)?
                 .map(|entry| entry.event)
             {
                 Some(Event::Closed { at, .. }) => at,
@@ -280,13 +280,7 @@ impl Index {
         {
             Some(Event::Step(step)) => step,
             // Its description was in a damaged frame.
-            _ => Step {
-                id: StepId(id as u64),
-                actor: "unknown".into(),
-                command: String::new(),
-                kind: super::StepKind::Command,
-                prompt: None,
-            },
+            _ => Step::new(StepId(id as u64), "unknown", ""),
         };
         Ok(Some(StepSpan {
             step,
@@ -304,10 +298,15 @@ impl Index {
     }
 
     pub(super) fn numbers(&self, query: &str) -> Result<Vec<u64>> {
+        self.column(query, [])
+    }
+
+    pub(super) fn column(&self, query: &str, values: impl Params) -> Result<Vec<u64>> {
         let db = self.lock();
         let mut statement = db.prepare_cached(query)?;
-        let rows =
-            statement.query_map([], |row| row.get::<_, i64>(0).map(|number| number as u64))?;
+        let rows = statement.query_map(values, |row| {
+            row.get::<_, i64>(0).map(|number| number as u64)
+        })?;
         Ok(rows.collect::<rusqlite::Result<_>>()?)
     }
 }

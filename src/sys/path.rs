@@ -102,6 +102,27 @@ impl RelPath {
         })
     }
 
+    /// Those of `paths` that lie within no other, in order.
+    pub fn outermost<'a>(paths: impl IntoIterator<Item = &'a Self>) -> Vec<Self> {
+        let all: std::collections::BTreeSet<&Self> = paths.into_iter().collect();
+        if all.contains(&Self::root()) {
+            return vec![Self::root()];
+        }
+        let is_outermost =
+            |path: &&&Self| !path.ancestors().skip(1).any(|above| all.contains(&above));
+        all.iter()
+            .filter(is_outermost)
+            .map(|path| (*path).clone())
+            .collect()
+    }
+
+    /// The deepest path that both lie within.
+    pub fn common_ancestor(&self, other: &Self) -> Self {
+        self.ancestors()
+            .find(|above| other.within(above))
+            .unwrap_or_default()
+    }
+
     pub fn in_git_dir(&self) -> bool {
         self.names().any(|name| name == ".git")
     }

@@ -12,7 +12,7 @@ use crate::render::log::{change_name, letter};
 use crate::sys::escape;
 
 const KEYS: &str =
-    "j/k move   h/l pane   space/b scroll   x reject   u put back   r reload   q quit";
+    "j/k move  h/l pane  o open  / search  space/b scroll  x reject  u put back  q quit";
 
 pub fn draw(frame: &mut Frame<'_>, review: &Review<'_>) {
     let [top, bottom, status] = Layout::vertical([
@@ -24,16 +24,30 @@ pub fn draw(frame: &mut Frame<'_>, review: &Review<'_>) {
     let [steps, files] =
         Layout::horizontal([Constraint::Percentage(62), Constraint::Fill(1)]).areas(top);
 
-    let rows = review.steps.iter().map(|step| {
-        let time = step.time.format("%H:%M:%S");
+    let rows = review.list.rows.iter().map(|row| {
+        let mark = match (row.is_open, row.under) {
+            (Some(true), _) => "▾ ",
+            (Some(false), _) => "▸ ",
+            (_, Some(_)) => "  ",
+            _ => "",
+        };
+        let text = Span::from(escape(&row.text));
         Line::from(vec![
-            format!("{:4} ", step.id).yellow(),
-            format!("{time} ").dim(),
-            format!("{:6} ", escape(&step.actor)).bold(),
-            escape(&step.command).into(),
+            format!("{mark}{:4} ", row.id).yellow(),
+            format!("{} ", row.time.format("%H:%M:%S")).dim(),
+            format!("{:6} ", escape(&row.who)).bold(),
+            if row.is_open.is_some() {
+                text.cyan()
+            } else {
+                text
+            },
         ])
     });
-    list(frame, review, Pane::Steps, " Steps ", rows.collect(), steps);
+    let title = match &*review.list.query {
+        "" => " Prompts and steps ".into(),
+        query => format!(" With \"{}\"; Esc lists all ", escape(query)),
+    };
+    list(frame, review, Pane::Steps, &title, rows.collect(), steps);
     let rows = review.files.iter().map(|super::File { change, .. }| {
         let row = Line::from(format!("{} {}", letter(change).0, change_name(change)));
         if change.path.in_git_dir() {
@@ -42,15 +56,31 @@ pub fn draw(frame: &mut Frame<'_>, review: &Review<'_>) {
             row
         }
     });
+    let folded = review.changes.iter().flat_map(|(_, diff)| &diff.folded);
+    let rows = rows.chain(folded.map(|(tree, number)| {
+        Line::from(format!(
+            "· {tree}/ ({})",
+            crate::render::count(*number, "path")
+        ))
+        .dim()
+    }));
     list(frame, review, Pane::Files, " Files ", rows.collect(), files);
     diff(frame, review, bottom);
 
     let line = match &review.message {
+        _ if review.typed.is_some() => format!(
+            "Search prompts, commands, paths and changed lines: {}▏",
+            escape(review.typed.as_deref().unwrap_or_default())
+        )
+        .into(),
         _ if review.is_asking => format!("Reject {}? [y/n]", review.subject())
             .bold()
             .yellow(),
         Some(message) => message.clone().bold(),
-        None if review.steps.is_empty() => "There are no steps yet.   r reload   q quit".dim(),
+        None if review.list.rows.is_empty() && !review.list.query.is_empty() => {
+            "Nothing matches.   Esc list all   q quit".dim()
+        }
+        None if review.list.rows.is_empty() => "There are no steps yet.   r reload   q quit".dim(),
         None => KEYS.dim(),
     };
     frame.render_widget(Line::from(line), status);

@@ -1,19 +1,19 @@
-//! `review`: the timeline, the files of a step and their diff, with keys to reject any of them.
+//! `review`: prompts and steps, their files and their diff, with keys to reject any of them.
 
 mod draw;
+mod rows;
 
 use std::collections::BTreeSet;
 
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyEventKind, KeyModifiers};
 
 use crate::api::{
-    ChangeReport, Diff, DiffOptions, LogOptions, Pick, Purpose, Rendered, RevertOptions,
-    StepChoice, StepName, StepReport, Workspace,
+    ChangeReport, Diff, DiffOptions, LogOptions, Purpose, Rendered, RevertOptions, StepChoice,
+    StepName, WorkName, Workspace,
 };
 use crate::error::{Context, Result};
+use crate::tui::rows::Rows;
 
-/// Steps are loaded this many at a time.
-const PAGE: usize = 50;
 /// No more files of one step are listed than about this.
 const MOST_FILES: usize = 2000;
 
@@ -34,10 +34,11 @@ enum Pane {
 
 struct Review<'a> {
     workspace: &'a Workspace,
-    options: LogOptions,
-    steps: Vec<StepReport>,
-    /// What the selected step did.
-    changes: Option<(StepName, Diff)>,
+    list: Rows,
+    /// What is being typed after `/`.
+    typed: Option<String>,
+    /// What the selected prompt or step did.
+    changes: Option<(WorkName, Diff)>,
     /// The changes of the selected step, those inside `.git` last.
     files: Vec<File>,
     diff: Rendered,
@@ -55,11 +56,8 @@ struct Review<'a> {
 pub fn review(workspace: &Workspace, options: LogOptions) -> Result<()> {
     let mut review = Review {
         workspace,
-        options: LogOptions {
-            is_brief: true,
-            ..options
-        },
-        steps: Vec::new(),
+        list: Rows::new(options),
+        typed: None,
         changes: None,
         files: Vec::new(),
         diff: Rendered::default(),
@@ -90,7 +88,7 @@ impl Review<'_> {
             if key.kind == KeyEventKind::Release {
                 continue;
             }
-            if key.code == KeyCode::Char('q')
+            if (key.code == KeyCode::Char('q') && self.typed.is_none())
                 || (key.code == KeyCode::Char('c') && key.modifiers == KeyModifiers::CONTROL)
             {
                 return Ok(());
@@ -103,6 +101,20 @@ impl Review<'_> {
     }
 
     fn press(&mut self, key: KeyCode) -> Result<()> {
+        if let Some(typed) = &mut self.typed {
+            match key {
+                KeyCode::Char(letter) => typed.push(letter),
+                KeyCode::Backspace => _ = typed.pop(),
+                KeyCode::Esc => self.typed = None,
+                KeyCode::Enter => {
+                    self.list.query = self.typed.take().unwrap_or_default();
+                    self.focus = Pane::Steps;
+                    return self.reload();
+                }
+                _ => {}
+            }
+            return Ok(());
+        }
         if std::mem::take(&mut self.is_asking) {
             return if key == KeyCode::Char('y') {
                 self.reject()
@@ -111,6 +123,20 @@ impl Review<'_> {
             };
         }
         match key {
+            KeyCode::Char('/') => self.typed = Some(String::new()),
+            KeyCode::Esc if self.focus == Pane::Steps && !self.list.query.is_empty() => {
+                self.list.query.clear();
+                return self.reload();
+            }
+            KeyCode::Char('o') => {
+                let row = self.list.rows.get(self.selected[0]);
+                let Some(prompt) = row.and_then(|row| row.under.or(row.is_open.map(|_| row.id)))
+                else {
+                    return Ok(());
+                };
+                self.list.toggle(prompt);
+                return self.go_to(Some(prompt));
+            }
             KeyCode::Down | KeyCode::Char('j') => return self.select(1),
             KeyCode::Up | KeyCode::Char('k') => return self.select(-1),
             KeyCode::Tab | KeyCode::Enter | KeyCode::Right | KeyCode::Char('l') => {
@@ -135,8 +161,10 @@ impl Review<'_> {
             }
             KeyCode::PageUp | KeyCode::Char('b') => self.scroll = self.scroll.saturating_sub(10),
             KeyCode::Char('x') if self.focus != Pane::Steps && self.is_in_git() => {
-                self.message =
-                    Some("Git's files depend on each other: reject the whole step instead.".into())
+                self.message = Some(
+                    "Git's files depend on each other: reject the whole step or prompt instead."
+                        .into(),
+                )
             }
             KeyCode::Char('x') => self.is_asking = self.rows(self.focus) > 0,
             KeyCode::Char('r') => return self.reload(),
@@ -162,7 +190,7 @@ impl Review<'_> {
 
     fn rows(&self, pane: Pane) -> usize {
         match pane {
-            Pane::Steps => self.steps.len(),
+            Pane::Steps => self.list.rows.len(),
             Pane::Files => self.files.len(),
             Pane::Hunks => self.diff.hunks().count(),
         }
@@ -175,29 +203,31 @@ impl Review<'_> {
             .min(self.rows(self.focus).saturating_sub(1));
         self.selected[pane + 1..].fill(0);
         self.scroll = 0;
-        match self.focus {
+        let focus = self.focus;
+        match focus {
             Pane::Hunks => Ok(()),
-            Pane::Steps
-                if self.selected[0] + 1 >= self.steps.len()
-                    && self.steps.len().is_multiple_of(PAGE) =>
-            {
+            Pane::Steps if self.selected[0] + 1 >= self.list.rows.len() && self.list.extend() => {
                 self.reload()
             }
             _ => self.load(),
         }
     }
 
-    fn step(&self) -> Option<StepName> {
-        self.steps.get(self.selected[0]).map(|step| step.id)
+    fn work(&self) -> Option<WorkName> {
+        self.list.rows.get(self.selected[0]).map(|row| row.id)
     }
 
     /// Loads what the selection needs.
     fn load(&mut self) -> Result<()> {
-        let Some(step) = self.step() else {
+        let Some(step) = self.work() else {
+            (self.files, self.diff) = Default::default();
             return Ok(());
         };
         let options = DiffOptions {
-            from: step.to_string(),
+            work: Some(step),
+            breadth: self.list.options.breadth,
+            hides_refreshes: true,
+            folds_regenerable: true,
             includes_git: true,
             limit: Some(MOST_FILES),
             ..DiffOptions::default()
@@ -229,13 +259,18 @@ impl Review<'_> {
         Ok(())
     }
 
-    /// Reads history again, with a page more of it, and stays on the same step.
+    /// Reads history again, and stays on the same row.
     fn reload(&mut self) -> Result<()> {
-        let current = self.step();
-        self.options.limit = Some((self.steps.len() / PAGE + 1) * PAGE);
-        (self.steps, self.changes) = (self.workspace.log(&self.options)?.steps()?, None);
-        match self.steps.iter().position(|step| Some(step.id) == current) {
-            Some(at) => self.selected[0] = at,
+        let current = self.work();
+        self.list.load(self.workspace)?;
+        self.go_to(current)
+    }
+
+    fn go_to(&mut self, id: Option<WorkName>) -> Result<()> {
+        self.changes = None;
+        match self.list.rows.iter().position(|row| Some(row.id) == id) {
+            Some(at) if id == self.work() => self.selected[0] = at,
+            Some(at) => self.selected = [at, 0, 0],
             None => self.selected = [0; 3],
         }
         self.load()
@@ -243,7 +278,9 @@ impl Review<'_> {
 
     /// What `x` would reject, in words.
     fn subject(&self) -> String {
-        let id = self.step().unwrap_or_default();
+        let Some(id) = self.work() else {
+            return String::new();
+        };
         match (self.focus, self.files.get(self.selected[1])) {
             (Pane::Files, Some(file)) => format!("what {id} did to {}", file.change.path),
             (Pane::Hunks, Some(file)) => format!(
@@ -251,32 +288,35 @@ impl Review<'_> {
                 self.selected[2] + 1,
                 file.change.path
             ),
-            _ => format!("all of step {id}"),
+            _ => format!("all of {} {id}", id.noun()),
         }
     }
 
     fn reject(&mut self) -> Result<()> {
-        let Some(step) = self.step() else {
+        let Some(work) = self.work() else {
             return Ok(());
         };
         let mut options = RevertOptions::new(
-            StepChoice::Named(vec![step]),
+            StepChoice::Named(vec![work]),
             format!("overlayctl review (rejected {})", self.subject()),
         );
-        options.picks = self
+        options.breadth = self.list.options.breadth;
+        if let Some(file) = self
             .files
             .get(self.selected[1])
             .filter(|_| self.focus != Pane::Steps)
-            .map(|file| {
-                // A file that was created or deleted is one hunk.
-                let hunks = (self.focus == Pane::Hunks && file.is_edit)
-                    .then(|| BTreeSet::from([self.selected[2]]));
-                vec![Pick {
-                    step,
-                    path: file.change.path.clone(),
-                    hunks,
-                }]
-            });
+        {
+            // A file that was created or deleted is one hunk.
+            let hunks = (self.focus == Pane::Hunks && file.is_edit)
+                .then(|| BTreeSet::from([self.selected[2]]));
+            let Some((_, diff)) = &self.changes else {
+                return Ok(());
+            };
+            options.part = diff
+                .entries()
+                .nth(file.entry)
+                .map(|entry| entry.part(hunks));
+        }
         let report = self
             .workspace
             .commit(self.workspace.prepare_revert(&options)?, &|_, _| ())?;

@@ -10,12 +10,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use super::outside::OutsideRestore;
-use super::{PathName, Progress, RevertOptions, StepName, Workspace, names};
+use super::{PathName, Progress, RevertOptions, StepName, Workspace};
+use crate::api::scope::Scope;
 use crate::error::Result;
 use crate::history::{Doubt, History};
 use crate::protocol::Job;
 use crate::rewind::review::cautions;
-use crate::rewind::{self, Plan, RestoreOutcome, Round, Verb};
+use crate::rewind::{self, Doubts, Plan, RestoreOutcome, Round, Verb};
 use crate::store::Instant;
 use crate::sys::{holders, process};
 
@@ -31,13 +32,21 @@ pub struct Prepared {
     pub(super) needs_confirmation: bool,
     /// For a revert, how to plan it again.
     pub(super) revert: Option<RevertOptions>,
-    job: Job,
+    pub(super) job: Job,
+    scope: Scope,
+    /// What history cannot give, and no plan comes across.
+    doubts: Doubts,
     seen: Instant,
     pub(super) plan: Plan,
     outside: OutsideRestore,
 }
 
 impl Prepared {
+    pub(super) fn add_doubts(&mut self, mut doubts: Doubts) {
+        self.doubts.append(&mut doubts);
+        self.report
+            .set_inside(&RestoreOutcome::of(&self.plan), &self.scope, &self.doubts);
+    }
     pub fn preview(&self) -> &RestoreReport {
         &self.report
     }
@@ -67,6 +76,7 @@ impl Workspace {
     pub(super) fn prepare(
         &self,
         history: &History,
+        scope: Scope,
         job: Job,
         outside: OutsideRestore,
         purpose: Purpose,
@@ -83,15 +93,11 @@ impl Workspace {
                 ..OutsideReport::default()
             },
             skipped: Vec::new(),
-            lost_commits: cautions
-                .commits
-                .into_iter()
-                .map(|commit| CommitReport {
-                    id: commit.id,
-                    subject: commit.subject,
-                })
-                .collect(),
-            lock_files: names(&cautions.locks),
+            lost_commits: cautions.commits.into_iter().map(Into::into).collect(),
+            lock_files: scope.names(&cautions.locks),
+            sessions: cautions.sessions.into_iter().map(Into::into).collect(),
+            elsewhere: Vec::new(),
+            other_worktrees: Vec::new(),
             actors: cautions
                 .actors
                 .into_iter()
@@ -99,11 +105,11 @@ impl Workspace {
                 .collect(),
             purpose,
             newer_work: Vec::new(),
-            held_open: self.holders(&plan),
+            held_open: self.holders(&plan, &scope),
             unlabelled: Vec::new(),
             rolled_back: false,
         };
-        report.set_inside(&RestoreOutcome::of(&plan));
+        report.set_inside(&RestoreOutcome::of(&plan), &scope, &Doubts::new());
         report.set_outside(
             &outside
                 .plan(&self.client)?
@@ -124,6 +130,8 @@ impl Workspace {
             needs_confirmation: false,
             revert: None,
             job,
+            scope,
+            doubts: Doubts::new(),
             seen: history.latest()?,
             plan,
             outside,
@@ -132,10 +140,13 @@ impl Workspace {
 
     /// Call before a question, so that with nothing mounted it does not keep the store locked.
     pub fn pause(&self) {
-        self.client.release();
+        self.acting().client.release();
     }
 
     pub fn commit(&self, prepared: Prepared, progress: Progress<'_>) -> Result<RestoreReport> {
+        if self.successor.is_some() {
+            return self.acting().commit(prepared, progress);
+        }
         let committed = match prepared.revert.clone() {
             Some(options) => self.commit_revert(prepared, &options, progress),
             None => self.apply(prepared, progress).map(|(report, _)| report),
@@ -158,13 +169,15 @@ impl Workspace {
             plan,
             outside,
             revert,
+            scope,
+            doubts,
             ..
         } = prepared;
         if !has_work {
             return Ok((report, false));
         }
         if !plan.is_fresh() {
-            report.held_open = self.holders(&plan);
+            report.held_open = self.holders(&plan, &scope);
         }
         let is_outdated = |outcome: &RestoreOutcome| {
             outcome
@@ -172,7 +185,11 @@ impl Workspace {
                 .values()
                 .any(|doubt| matches!(doubt, Doubt::Newer | Doubt::Changing))
         };
-        let goes_on = revert.is_none() && matches!(report.purpose, Purpose::Rewind { .. });
+        let goes_on = revert.is_none()
+            && matches!(
+                report.purpose,
+                Purpose::Rewind { .. } | Purpose::Restore { .. }
+            );
         let mut reaches_outside = outside.is_wanted && !report.outside.changes.is_empty();
         let also = &mut |inside: &RestoreOutcome| {
             reaches_outside &= goes_on || !is_outdated(inside);
@@ -190,11 +207,11 @@ impl Workspace {
         } else {
             report.step = Some(StepName(step));
         }
-        report.set_inside(&outcome);
+        report.set_inside(&outcome, &scope, &doubts);
         Ok((report, is_outdated(&outcome)))
     }
 
-    fn holders(&self, plan: &Plan) -> Vec<HolderReport> {
+    fn holders(&self, plan: &Plan, scope: &Scope) -> Vec<HolderReport> {
         let planned = |path: &Path| {
             let name = path.as_os_str().as_bytes();
             let path = self.location().relative(
@@ -204,7 +221,7 @@ impl Workspace {
             plan.summary
                 .get(&path)
                 .is_some_and(|verb| *verb != Verb::Attributes)
-                .then(|| PathName::from(&path))
+                .then(|| scope.name(&path))
         };
         let holder = |pid: u32| {
             let open = holders::open_files(pid, false, |path| planned(path).is_some())

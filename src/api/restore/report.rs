@@ -5,10 +5,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use schemars::JsonSchema;
 use serde::{Serialize, Serializer};
 
+use crate::api::scope::Scope;
 use crate::api::{
-    Completion, ConflictReport, PathName, Report, StepName, StepRef, Time, Unrestored, names,
+    Completion, ConflictReport, ElsewhereReport, PathName, Report, StepName, StepRef, Time,
+    Unrestored, WorkName,
 };
-use crate::rewind::{RestoreOutcome, Verb};
+use crate::rewind::review::Commit;
+use crate::rewind::{Doubts, RestoreOutcome, Verb};
 use crate::sys::RelPath;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, JsonSchema)]
@@ -44,6 +47,12 @@ pub struct CommitReport {
     pub subject: String,
 }
 
+impl From<Commit> for CommitReport {
+    fn from(Commit { id, subject }: Commit) -> Self {
+        Self { id, subject }
+    }
+}
+
 /// A program that has a restored file open for writing, or mapped. It may write its old state back.
 #[derive(Debug, Clone, Serialize, JsonSchema)]
 pub struct HolderReport {
@@ -71,6 +80,9 @@ pub enum Purpose {
         #[serde(skip)]
         extent: RestoreScope,
     },
+    Restore {
+        scope: Vec<PathName>,
+    },
     Undo {
         target: StepRef,
         /// Later steps that only refreshed git's index, wrote caches or appended to ignored files.
@@ -89,6 +101,11 @@ pub enum Purpose {
         conflicts: Vec<ConflictReport>,
         /// The later steps that changed the same files.
         overlaps: Vec<StepRef>,
+        /// The steps' commits that stay in their repository.
+        kept_commits: Vec<CommitReport>,
+        /// The ids as they were given.
+        #[serde(skip)]
+        named: Vec<WorkName>,
         /// Some conflict is not settled, so nothing can be changed.
         #[serde(skip)]
         is_blocked: bool,
@@ -115,6 +132,12 @@ pub struct RestoreReport {
     #[serde(serialize_with = "keys")]
     #[schemars(with = "Vec<String>")]
     pub actors: BTreeMap<String, usize>,
+    /// The sessions among them.
+    pub sessions: Vec<WorkName>,
+    /// What the steps did in the mount beyond the repository, which only `--outside` takes back.
+    pub elsewhere: Vec<ElsewhereReport>,
+    /// The branches of the repository's other worktrees. They are left alone, as are those worktrees.
+    pub other_worktrees: Vec<String>,
     #[serde(flatten)]
     pub purpose: Purpose,
     /// Work that arrived after the plan was made. It was kept.
@@ -165,11 +188,21 @@ fn restored_paths(
 }
 
 impl RestoreReport {
-    pub(super) fn set_inside(&mut self, outcome: &RestoreOutcome) {
-        self.changes = restored_paths(&outcome.changed, |path| path.into());
-        (self.unrestored, self.skipped) =
-            (Unrestored::list(&outcome.left), names(&outcome.skipped));
-        (self.newer_work, self.unlabelled) = (names(&outcome.spared), names(&outcome.unlabelled));
+    pub(super) fn set_inside(&mut self, outcome: &RestoreOutcome, scope: &Scope, doubts: &Doubts) {
+        self.changes = restored_paths(&outcome.changed, |path| scope.name(path));
+        let left: BTreeMap<_, _> = outcome.left.iter().chain(doubts).collect();
+        self.unrestored = left
+            .into_iter()
+            .map(|(path, doubt)| Unrestored {
+                path: scope.name(path),
+                reason: doubt.to_string(),
+            })
+            .collect();
+        self.skipped = scope.names(&outcome.skipped);
+        (self.newer_work, self.unlabelled) = (
+            scope.names(&outcome.spared),
+            scope.names(&outcome.unlabelled),
+        );
     }
 
     pub(super) fn set_outside(&mut self, outcome: &RestoreOutcome) {

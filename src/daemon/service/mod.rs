@@ -235,17 +235,41 @@ impl Service {
                 conversation,
                 prompt,
             } => {
-                overlay.actors.end_calls(store, peer.pid, None);
-                return Ok(Reply::RewoundSince(overlay.actors.prompt(
-                    conversation,
-                    &prompt,
-                    store.next_seq().previous(),
-                )));
+                let begun = overlay
+                    .actors
+                    .prompt(store, peer.pid, &conversation, &prompt);
+                return begun.map(Reply::RewoundSince).context(WRITING);
             }
             Request::BeginCall(call) => {
-                return Ok(Reply::IsNew(overlay.actors.begin_call(peer.pid, call)));
+                return overlay
+                    .actors
+                    .begin_call(store, peer.pid, call)
+                    .map(Reply::IsNew)
+                    .context(WRITING);
             }
-            Request::EndCalls { id } => overlay.actors.end_calls(store, peer.pid, id.as_deref()),
+            Request::EndCalls { id } => overlay.actors.end_calls(store, peer.pid, |call| {
+                id.as_ref().is_none_or(|id| call.id == *id)
+            }),
+            Request::EndTurn { conversation } => {
+                overlay
+                    .actors
+                    .end_calls(store, peer.pid, |call| call.conversation == conversation)
+            }
+            Request::OwnSession => {
+                return overlay
+                    .actors
+                    .session_of(store, peer.pid)
+                    .map(Reply::Session)
+                    .context(WRITING);
+            }
+            Request::SaveAtRisk { call, paths } => {
+                let step = overlay.actors.step_of_call(store, &call).context(WRITING)?;
+                let unsaved = overlay.save_at_risk(step.ok_or(RequestError::CallIsOver)?, paths);
+                return store
+                    .sync()
+                    .map(|()| Reply::Unsaved(unsaved))
+                    .context(WRITING);
+            }
             Request::SaveOutside {
                 call,
                 paths,

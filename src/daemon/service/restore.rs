@@ -14,16 +14,18 @@ impl Service {
         seen: Option<Instant>,
     ) -> Result<Reply> {
         let (store, agent) = (self.store(), self.overlay.actors.agent_of(peer.pid));
-        if let Some(agent) = agent
-            .as_ref()
-            .filter(|_| self.config.lock().1.agents.may_rewind != Some(true))
-        {
+        if agent.is_some() && self.config.lock().1.agents.may_rewind != Some(true) {
+            let session = self
+                .overlay
+                .actors
+                .session_of(store, peer.pid)
+                .context(WRITING)?;
             let is_own = |index: &crate::store::Index| {
                 job.reverts.iter().try_fold(true, |own, &id| {
                     Ok(own
-                        && index
-                            .step(id)?
-                            .is_some_and(|span| span.step.actor == agent.name))
+                        && index.step(id)?.is_some_and(|span| {
+                            session.is_some() && span.step.session_id() == session
+                        }))
                 })
             };
             // Taking back a revert of its own, whose check has failed, is a revert too.
@@ -31,7 +33,7 @@ impl Service {
             if job.kind != StepKind::Revert && !is_roll_back {
                 self.authorize(peer, "rewind, undo or redo")?;
             } else if !store.read(is_own)? {
-                self.authorize(peer, "revert the steps of others")?;
+                self.authorize(peer, "revert the steps of others, or of its other sessions")?;
             }
         }
         if !self.is_mounted {
@@ -42,6 +44,7 @@ impl Service {
             .actors
             .begin_rewind(
                 store,
+                peer.pid,
                 agent.as_ref().map_or(USER, |agent| &agent.name),
                 &job.command,
                 job.kind.clone(),

@@ -8,7 +8,7 @@ pub use spelling::{Spelling, When, parse};
 
 use super::{History, HistoryError};
 use crate::error::{Error, Result};
-use crate::store::{Instant, Seq};
+use crate::store::{Instant, Seq, WorkId};
 use crate::sys::Timestamp;
 
 /// A time that the clock has shown twice is ambiguous if something was recorded this near its first showing.
@@ -17,6 +17,16 @@ const NEAR: Duration = Duration::from_secs(3600);
 impl History {
     pub fn resolve(&self, text: &str) -> Result<Instant> {
         self.resolve_from(text, self.base.start)
+    }
+
+    /// The step, prompt or session that `text` names, unless a checkpoint has that name.
+    pub fn work_named(&self, text: &str) -> Result<Option<WorkId>> {
+        let id = WorkId::parse(text);
+        Ok(if id.is_some() && self.index.checkpoint(text)?.is_none() {
+            id
+        } else {
+            None
+        })
     }
 
     /// The beginning of a range of steps, for which a time before history means all of them.
@@ -49,6 +59,15 @@ impl History {
     pub fn resolve_from(&self, text: &str, start: Instant) -> Result<Instant> {
         // A name that one release accepts for a checkpoint may be a time to a later one.
         if let Some(at) = self.index.checkpoint(text)? {
+            return if at.seq < start.seq {
+                Err(too_early(at.time, start))
+            } else {
+                Ok(at)
+            };
+        }
+        if let Some((id, is_after)) = edge_of_work(text) {
+            let (before, after) = self.bounds_of(id)?;
+            let at = if is_after { after } else { before };
             return if at.seq < start.seq {
                 Err(too_early(at.time, start))
             } else {
@@ -131,6 +150,15 @@ impl History {
             None => Ok(at),
         }
     }
+}
+
+/// Reads `p7`, `before p7`, `after p7` and `p7+`, and says whether the end is meant. These are not
+/// among the spellings that no checkpoint may have, since the first release allowed them as names.
+fn edge_of_work(text: &str) -> Option<(WorkId, bool)> {
+    let text = text.trim().to_lowercase();
+    let after = text.strip_prefix("after ").or(text.strip_suffix('+'));
+    let id = after.or(text.strip_prefix("before ")).unwrap_or(&text);
+    Some((WorkId::parse(id.trim())?, after.is_some()))
 }
 
 fn too_early(time: Timestamp, start: Instant) -> Error {

@@ -3,12 +3,44 @@
 use std::io;
 use std::sync::Arc;
 
-use super::{Actors, Conversation, LONGEST_CALL, OpenCall, ToolCall};
+use super::sessions::SessionKey;
+use super::{ActorTables, Actors, LONGEST_CALL, OpenCall, TICK, ToolCall};
 use crate::overlay::lineage::{Lineage, ProcessRole, shortened};
 use crate::policy::guard::Agent;
-use crate::store::{Event, Seq, StepId, Store};
+use crate::store::{Event, Seq, SessionId, StepId, Store};
 use crate::sys::clock::{self, SECOND};
 use crate::sys::process::ProcessId;
+
+impl ActorTables {
+    fn turn_to(
+        &mut self,
+        store: &Store,
+        conversation: &str,
+        host: ProcessId,
+        lineage: &Lineage,
+    ) -> io::Result<SessionId> {
+        // A run stands for the agent that it started, but not for one of several that a script has.
+        let above = lineage
+            .chain
+            .iter()
+            .skip_while(|process| process.stat.id != host)
+            .skip(1);
+        let mut others = above.filter(|process| !matches!(process.role, ProcessRole::Agent(_)));
+        let is_launched = others
+            .next()
+            .is_some_and(|parent| self.launchers.contains_key(&parent.stat.id));
+        let own = self
+            .run_of(lineage)
+            .filter(|_| is_launched)
+            .map_or(SessionKey::Process(host), SessionKey::Run);
+        self.sessions.turn_to(
+            store,
+            conversation,
+            (host, own),
+            (clock::uptime() / TICK) as u64,
+        )
+    }
+}
 
 impl Actors {
     /// The agent process on whose behalf the hook `pid` runs, and what it is to the daemon.
@@ -32,31 +64,39 @@ impl Actors {
         ))
     }
 
-    /// Returns where the conversation's last prompt was, if something has been taken back since.
-    pub fn prompt(&self, conversation: String, prompt: &str, seq: Seq) -> Option<Seq> {
-        let mut state = self.state.lock();
-        if state.conversations.len() >= 1024 {
-            let oldest = state.conversations.values().map(|known| known.seq).min();
-            state
-                .conversations
-                .retain(|_, known| Some(known.seq) != oldest);
-        }
-        let latest = Conversation {
-            prompt: shortened(prompt),
-            seq,
-            last_step: state.last_step,
+    /// Ends the conversation's calls and steps. Returns where its last prompt was, if something has
+    /// been taken back since.
+    pub fn prompt(
+        &self,
+        store: &Store,
+        hook: u32,
+        conversation: &str,
+        text: &str,
+    ) -> io::Result<Option<Seq>> {
+        self.end_calls(store, hook, |call| call.conversation == conversation);
+        let Some((host, lineage)) = self.host_of(hook) else {
+            return Ok(None);
         };
+        let state = &mut *self.state.lock();
+        let session = state.turn_to(store, conversation, host, &lineage)?;
         state
-            .conversations
-            .insert(conversation, latest)
+            .steps
+            .retain(|_, open| open.step.session_id() != Some(session));
+        let last = state
+            .sessions
+            .latest_prompt(session)
             .filter(|last| last.last_step < state.last_rewind)
-            .map(|last| last.seq)
+            .map(|last| last.seq);
+        state
+            .sessions
+            .begin_prompt(store, session, text, state.last_step)
+            .map(|()| last)
     }
 
     /// Returns false if the call is already open: Cursor also runs Claude Code's hooks.
-    pub fn begin_call(&self, hook: u32, mut call: ToolCall) -> bool {
+    pub fn begin_call(&self, store: &Store, hook: u32, mut call: ToolCall) -> io::Result<bool> {
         let Some((host, lineage)) = self.host_of(hook) else {
-            return false;
+            return Ok(false);
         };
         call.command = shortened(&call.command);
         let (mut state, began) = (self.state.lock(), clock::uptime());
@@ -74,25 +114,30 @@ impl Actors {
             let agent = state
                 .agent(&lineage)
                 .unwrap_or_else(|| Arc::new(Agent::new(&call.agent, None)));
+            let (session, run) = (
+                state.turn_to(store, &call.conversation, host, &lineage)?,
+                state.run_of(&lineage),
+            );
             state.calls.push(OpenCall {
                 call,
                 host,
                 agent,
+                session,
+                run,
                 began,
                 step: None,
                 saved_in: None,
             });
         }
-        is_new
+        Ok(is_new)
     }
 
-    /// Ends the call `id` of the hook's agent, or all its calls.
-    pub fn end_calls(&self, store: &Store, hook: u32, id: Option<&str>) {
+    /// Ends those calls of the hook's agent that `is_meant`.
+    pub fn end_calls(&self, store: &Store, hook: u32, is_meant: impl Fn(&ToolCall) -> bool) {
         let Some((host, _)) = self.host_of(hook) else {
             return;
         };
-        let is_meant =
-            |open: &mut OpenCall| open.host == host && id.is_none_or(|id| open.call.id == id);
+        let is_meant = |open: &mut OpenCall| open.host == host && is_meant(&open.call);
         let ended: Vec<OpenCall> = self.state.lock().calls.extract_if(.., is_meant).collect();
         for step in ended.iter().filter_map(|open| open.saved_in) {
             // Without it, a revert only cannot tell that an outside file has changed since.

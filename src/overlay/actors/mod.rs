@@ -1,21 +1,28 @@
 //! Gives each change its process, its actor and its step.
 
 mod calls;
+mod sessions;
+mod steps;
+
+use sessions::{SessionKey, Sessions};
 
 use std::collections::HashMap;
 use std::io;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
-use super::lineage::{Lineage, ProcessRole, ProcessTree, shortened};
+use super::lineage::{Lineage, ProcessRole, ProcessTree};
 use super::{Caller, Overlay};
+use crate::error::Context;
 use crate::policy::guard::Agent;
-use crate::store::{Author, Class, Event, Need, Run, Seq, Step, StepId, StepKind, Store, USER};
-use crate::sys::clock::seconds_up;
-use crate::sys::clock::{self, SECOND};
+use crate::store::{
+    Author, Class, EntryKind, Event, Need, Run, Seq, SessionId, Step, StepId, StepKind, Store, USER,
+};
+use crate::sys::clock::{self, SECOND, seconds_up};
 use crate::sys::process::{self, Mark, ProcessId};
 use crate::sys::{Ino, Timestamp};
 
@@ -62,17 +69,12 @@ pub struct ToolCall {
     pub command: String,
 }
 
-/// An agent's latest prompt, and how far history had got by then.
-struct Conversation {
-    prompt: String,
-    seq: Seq,
-    last_step: StepId,
-}
-
 struct OpenCall {
     call: ToolCall,
     host: ProcessId,
     agent: Arc<Agent>,
+    session: SessionId,
+    run: Option<Mark>,
     began: i64,
     step: Option<(StepId, Timestamp)>,
     /// The step under which it has saved paths outside the mount.
@@ -87,7 +89,7 @@ struct Writer {
 }
 
 struct OpenStep {
-    id: StepId,
+    step: Step,
     began: Timestamp,
     last_change: i64,
     /// The leader had not yet called exec, so its command line was still its parent's.
@@ -104,7 +106,9 @@ struct ActorTables {
     runs: HashMap<Mark, Arc<Agent>>,
     launchers: HashMap<ProcessId, Arc<Agent>>,
     calls: Vec<OpenCall>,
-    conversations: HashMap<String, Conversation>,
+    sessions: Sessions,
+    /// The workspace, as processes' working directories spell it.
+    root: PathBuf,
     rewinder: Option<(ProcessId, StepId)>,
     last_rewind: StepId,
 }
@@ -154,129 +158,72 @@ impl ActorTables {
             .or_else(|| self.calls.iter().rposition(serves))
     }
 
-    fn begin_step(
-        &mut self,
-        store: &Store,
-        actor: &str,
-        command: &str,
-        kind: StepKind,
-        prompt: Option<String>,
-    ) -> io::Result<StepId> {
-        let id = StepId(self.last_step.0 + 1);
-        store.note(&[Event::Step(Step {
-            id,
-            actor: actor.to_owned(),
-            command: shortened(command),
-            kind,
-            prompt,
-        })])?;
-        self.last_step = id;
-        Ok(id)
+    fn run_of(&self, lineage: &Lineage) -> Option<Mark> {
+        lineage.mark.filter(|mark| self.runs.contains_key(mark))
     }
 
-    fn call_step(&mut self, store: &Store, at: usize) -> io::Result<(StepId, Timestamp)> {
-        let OpenCall {
-            call, agent, step, ..
-        } = &self.calls[at];
-        if let Some(step) = step.filter(|(id, _)| *id > self.closed) {
-            return Ok(step);
-        }
-        let prompt = self
-            .conversations
-            .get(&call.conversation)
-            .map(|conversation| conversation.prompt.clone());
-        let (actor, call) = (agent.name.clone(), call.clone());
-        let step = (
-            self.begin_step(store, &actor, &call.command, StepKind::Command, prompt)?,
-            Timestamp::now(),
-        );
-        Ok(*self.calls[at].step.insert(step))
-    }
-
-    fn command_step(
-        &mut self,
-        store: &Store,
-        lineage: Option<&Lineage>,
-        actor: &str,
-        now: i64,
-    ) -> io::Result<(StepId, Timestamp)> {
-        let leader = lineage.map(|lineage| {
-            lineage
-                .leader(|id| self.launchers.contains_key(&id))
-                .clone()
-        });
-        let (key, command) = leader.as_ref().map_or(
-            (NOBODY, "(a shared mapping, or a process out of sight)"),
-            |leader| (leader.stat.id, &leader.command),
-        );
-        let provisional = leader.as_ref().is_some_and(|leader| leader.stat.forked);
-        // What a shell or an agent writes itself, before and after a command, is two steps.
-        let gives_commands = leader.as_ref().is_some_and(|leader| {
-            matches!(
-                leader.role,
-                ProcessRole::Agent(_) | ProcessRole::InteractiveShell
-            )
-        });
-        let oldest = if gives_commands {
-            self.last_step.max(StepId(self.closed.0 + 1))
-        } else {
-            StepId(self.closed.0 + 1)
+    /// The open call that a process with an agent's rights works for. Somebody who tries a hook by
+    /// hand must not lose their shell's rights by it.
+    fn binding_call(&self, lineage: &Lineage) -> Option<&OpenCall> {
+        let is_typed = |open: &&OpenCall| {
+            lineage.chain.iter().any(|process| {
+                process.stat.id == open.host && process.role == ProcessRole::InteractiveShell
+            })
         };
-        if let Some(step) = self
-            .steps
-            .get_mut(&key)
-            .filter(|step| step.id >= oldest && now - step.last_change < IDLE)
-        {
-            if step.provisional && !provisional {
-                store.note(&[Event::Step(Step {
-                    id: step.id,
-                    actor: actor.to_owned(),
-                    command: command.to_owned(),
-                    kind: StepKind::Command,
-                    prompt: None,
-                })])?;
-            }
-            (step.last_change, step.provisional) = (now, provisional);
-            return Ok((step.id, step.began));
+        self.call(lineage, clock::uptime())
+            .map(|at| &self.calls[at])
+            .filter(|open| !is_typed(open))
+    }
+
+    /// The session of an agent's process. It begins now if it has not yet.
+    fn session(&mut self, store: &Store, lineage: &Lineage) -> io::Result<Option<SessionId>> {
+        if let Some(open) = self.binding_call(lineage) {
+            return Ok(Some(open.session));
         }
-        if self.steps.len() >= 256 {
-            self.steps.retain(|_, step| now - step.last_change < IDLE);
-        }
-        let (id, began) = (
-            self.begin_step(store, actor, command, StepKind::Command, None)?,
-            Timestamp::now(),
-        );
-        self.steps.insert(
-            key,
-            OpenStep {
-                id,
-                began,
-                last_change: now,
-                provisional,
-            },
-        );
-        Ok((id, began))
+        let process = || lineage.known_agent().map(|(_, id)| SessionKey::Process(id));
+        let Some(own) = self.run_of(lineage).map(SessionKey::Run).or_else(process) else {
+            return Ok(None);
+        };
+        let conversation = self
+            .sessions
+            .conversation_of(lineage, |id| self.launchers.contains_key(&id));
+        conversation
+            .map_or_else(|| self.sessions.bind(store, &own, None), Ok)
+            .map(Some)
     }
 }
 
 impl Actors {
-    pub fn new(last_step: StepId, runs: impl Iterator<Item = Run>) -> io::Result<Self> {
-        let runs = runs
-            .map(|run| {
-                (
-                    run.mark,
-                    Arc::new(Agent::new(&run.actor, run.guard.as_ref())),
-                )
-            })
-            .collect();
+    pub fn load(store: &Store) -> crate::error::Result<Self> {
+        let last_step = store.read(|index| index.progress())?.last_step;
+        let root = store
+            .layout
+            .identity()
+            .map(|identity| identity.path)
+            .unwrap_or_default();
+        let mut state = ActorTables {
+            last_step,
+            closed: last_step,
+            last_rewind: last_step,
+            root,
+            ..ActorTables::default()
+        };
+        for kind in [EntryKind::Run, EntryKind::Session, EntryKind::Prompt] {
+            for entry in store.read(|index| index.of_kind(kind, Seq(0)))? {
+                match entry.event {
+                    Event::Run(run) => {
+                        _ = state.runs.insert(
+                            run.mark,
+                            Arc::new(Agent::new(&run.actor, run.guard.as_ref())),
+                        )
+                    }
+                    _ => state.sessions.learn(entry, StepId(0)),
+                }
+            }
+        }
         Ok(Self {
-            process_tree: ProcessTree::new()?,
-            state: Mutex::new(ActorTables {
-                last_step,
-                closed: last_step,
-                runs,
-                ..ActorTables::default()
-            }),
+            process_tree: ProcessTree::new().context("cannot start a thread")?,
+            state: Mutex::new(state),
         })
     }
 
@@ -383,19 +330,25 @@ impl Actors {
     pub fn agent_of(&self, pid: u32) -> Option<Arc<Agent>> {
         let lineage = self.process_tree.trace(pid)?;
         let state = self.state.lock();
-        // Somebody who tries a hook by hand must not lose their shell's rights by it.
-        let is_typed = |open: &&OpenCall| {
-            lineage.chain.iter().any(|process| {
-                process.stat.id == open.host && process.role == ProcessRole::InteractiveShell
-            })
-        };
-        let call = state
-            .call(&lineage, clock::uptime())
-            .map(|at| &state.calls[at])
-            .filter(|open| !is_typed(open));
         state
             .agent(&lineage)
-            .or_else(|| call.map(|open| open.agent.clone()))
+            .or_else(|| state.binding_call(&lineage).map(|open| open.agent.clone()))
+    }
+
+    /// The session that a process belongs to, if it is an agent's.
+    pub fn session_of(&self, store: &Store, pid: u32) -> io::Result<Option<SessionId>> {
+        self.process_tree.trace(pid).map_or(Ok(None), |lineage| {
+            self.state.lock().session(store, &lineage)
+        })
+    }
+
+    /// Whether the request is a part of `git worktree remove`.
+    pub fn removes_worktree(&self, thread: u32) -> bool {
+        self.lineage(thread, clock::uptime())
+            .is_some_and(|lineage| {
+                let process = lineage.process();
+                process.stat.name == "git" && process.command.contains(" worktree remove ")
+            })
     }
 
     pub fn any_guarded(&self) -> bool {
@@ -413,16 +366,24 @@ impl Actors {
         state.writers.clear();
     }
 
+    /// Begins the step of a restore that the process `pid` has asked for.
     pub fn begin_rewind(
         &self,
         store: &Store,
+        pid: u32,
         actor: &str,
         command: &str,
         kind: StepKind,
     ) -> io::Result<StepId> {
-        self.state
-            .lock()
-            .begin_step(store, actor, command, kind, None)
+        let lineage = self.process_tree.trace(pid);
+        let state = &mut *self.state.lock();
+        let step = state.draft_for(store, lineage.as_ref(), actor, command)?;
+        let step = Step {
+            kind,
+            directory: state.directory_of(pid),
+            ..step
+        };
+        state.begin_step(store, step).map(|step| step.id)
     }
 
     /// Has all that `applier` does count as `step`, until this is called with `None`.

@@ -28,6 +28,8 @@ pub struct Round {
     pub built: super::stage::Built,
     /// The tree is to be written somewhere else, which is empty.
     pub detached: bool,
+    /// The directory of the workspace that the targets' paths start from.
+    pub top: RelPath,
     /// A file that was replaced is patched instead of being replaced again, so that a program which
     /// has just opened it does not write into the void.
     pub in_place: bool,
@@ -45,6 +47,7 @@ impl Round {
             lifted: HashSet::new(),
             built: HashMap::new(),
             detached: false,
+            top: RelPath::root(),
             in_place: *kind != StepKind::Rewind,
             seen: None,
             newer: Default::default(),
@@ -238,9 +241,15 @@ impl Planner<'_> {
     }
 
     fn is_skipped(&self, path: &RelPath, is_dir: bool) -> bool {
-        self.skips
-            .iter()
-            .any(|rules| rules.find(policy::Action::Skip, path, is_dir).is_some())
+        self.skips.iter().any(|rules| {
+            rules
+                .find(
+                    policy::Action::Skip,
+                    &self.round.top.join(path.as_path()),
+                    is_dir,
+                )
+                .is_some()
+        })
     }
 
     fn is_off_limits(&self, path: &RelPath, is_dir: bool) -> bool {

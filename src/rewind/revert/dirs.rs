@@ -4,10 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Cure, FileVersion, RevertDraft};
 use crate::error::Result;
-use crate::history::{Difference, History, OrDoubt, PathChange, Split};
-use crate::rewind::undo::refreshes_index;
+use crate::history::{Difference, OrDoubt, PathChange, Split};
 use crate::rewind::{Target, Want};
-use crate::store::{Instant, StepId, StepSpan};
+use crate::store::Instant;
 use crate::sys::RelPath;
 
 impl RevertDraft<'_> {
@@ -43,47 +42,6 @@ impl RevertDraft<'_> {
                     self.dirs.insert(place, Some(before.clone()));
                 }
             }
-        }
-        Ok(())
-    }
-
-    /// Git's files depend on each other in ways that no merge can see: a later commit may need an
-    /// object that the step wrote. So any later change to the repository is a conflict.
-    pub(super) fn check_repository(
-        &mut self,
-        git: &RelPath,
-        step: StepId,
-        before: Instant,
-        later: &[StepSpan],
-    ) -> Result<()> {
-        let (history, scope) = (self.history, std::slice::from_ref(git));
-        let mut reason = None;
-        for span in later.iter().filter(|span| span.last > before.seq) {
-            for change in history.step_changes(span, scope, 64)?.0 {
-                if !refreshes_index(history, &change) {
-                    reason = Some(format!(
-                        "step {} by {} has changed the repository since",
-                        span.step.id, span.step.actor
-                    ));
-                }
-            }
-        }
-        if history.has_gap_after(before)
-            && history
-                .changes(before, History::NOW, scope)?
-                .iter()
-                .any(|change| matches!(change.difference, Difference::Unknown(_)))
-        {
-            reason = reason.or(Some("the repository has changed unseen since".into()));
-        }
-        if let Some(reason) = reason {
-            self.conflicts.retain(|conflict| !conflict.path.within(git));
-            self.conflict(
-                git,
-                step,
-                format!("{reason}; --keep-git takes back the rest and leaves it alone"),
-                Cure::Nothing,
-            );
         }
         Ok(())
     }

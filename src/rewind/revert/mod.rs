@@ -5,6 +5,9 @@
 
 mod dirs;
 mod files;
+mod git;
+
+pub use git::GitChoice;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
@@ -12,7 +15,6 @@ use std::ops::RangeInclusive;
 use super::Goal;
 use super::merge::OnConflict;
 use super::rejection::Rejection;
-use super::undo::refreshes_index;
 use crate::error::Result;
 use crate::history::{Doubt, History, Node, Split};
 use crate::store::{Instant, Seq, StepId, StepSpan};
@@ -69,6 +71,8 @@ pub struct Revert {
     pub conflicts: Vec<Conflict>,
     /// The later steps that changed the same files.
     pub overlaps: Vec<StepSpan>,
+    /// The steps' commits that stay in their repository.
+    pub kept_commits: Vec<super::review::Commit>,
 }
 
 #[derive(Debug, Clone)]
@@ -128,7 +132,7 @@ pub fn revert(
     mut rejections: Vec<Rejection>,
     rejected: &[StepId],
     on_conflict: OnConflict,
-    keep_git: bool,
+    git: GitChoice,
 ) -> Result<Revert> {
     rejections.sort_by_key(|rejection| std::cmp::Reverse(rejection.span.last));
     let mut draft = RevertDraft {
@@ -144,20 +148,22 @@ pub fn revert(
         revived: BTreeMap::new(),
         conflicts: Vec::new(),
     };
-    let (mut repositories, mut touched) = (BTreeMap::new(), BTreeSet::new());
+    let since = rejections
+        .iter()
+        .map(|rejection| rejection.span.first)
+        .min()
+        .unwrap_or(draft.present.seq);
+    let later = history
+        .steps(since)
+        .filter(|span| !matches!(span, Ok(span) if rejected.contains(&span.step.id)))
+        .collect::<Result<Vec<_>>>()?;
+    let git = git::settle(history, &mut rejections, &later, git)?;
+    draft.conflicts = git.conflicts;
+    let mut touched = BTreeSet::new();
     for Rejection { span, changes } in &rejections {
-        let (before, after) = history.bounds(span)?;
+        let after = history.bounds(span)?.1;
         for (change, hunks) in changes {
-            let git = change.paths().find_map(|path| {
-                path.ancestors()
-                    .filter(|above| above.name() == ".git")
-                    .last()
-            });
-            if git.is_some() && (keep_git || refreshes_index(history, change)) {
-                continue;
-            }
-            touched.extend(git.is_none().then(|| change.path.clone()));
-            repositories.extend(git.map(|git| (git, (span.step.id, before))));
+            touched.extend((!change.path.in_git_dir()).then(|| change.path.clone()));
             if let Err(doubt) = draft
                 .take_back(span.step.id, after, change, hunks.as_ref())
                 .split()?
@@ -170,18 +176,6 @@ pub fn revert(
             }
         }
         draft.moves.append(&mut draft.new_moves);
-    }
-    let since = rejections
-        .iter()
-        .map(|rejection| rejection.span.first)
-        .min()
-        .unwrap_or(draft.present.seq);
-    let later = history
-        .steps(since)
-        .filter(|span| !matches!(span, Ok(span) if rejected.contains(&span.step.id)))
-        .collect::<Result<Vec<_>>>()?;
-    for (git, (step, before)) in repositories {
-        draft.check_repository(&git, step, before, &later)?;
     }
     touched.extend(
         draft
@@ -196,6 +190,7 @@ pub fn revert(
         goal: Goal::partial(targets),
         conflicts: draft.conflicts,
         overlaps,
+        kept_commits: git.kept_commits,
     })
 }
 

@@ -27,7 +27,16 @@ fn random_history(world: &mut World, steps: usize) -> Vec<(Instant, Snapshot)> {
 fn plan_revert(world: &World, step: StepId) -> Option<Revert> {
     let history = world.history();
     let rejection = Rejection::whole(&history, history.index.step(step).unwrap()?).unwrap();
-    Some(revert(&history, vec![rejection], &[step], OnConflict::Stop, false).unwrap())
+    Some(
+        revert(
+            &history,
+            vec![rejection],
+            &[step],
+            OnConflict::Stop,
+            super::revert::GitChoice::TakeBack,
+        )
+        .unwrap(),
+    )
 }
 
 #[test]

@@ -93,6 +93,8 @@ impl World {
             command: String::new(),
             kind,
             prompt: None,
+            session: None,
+            directory: None,
         };
         self.store.note(&[Event::Step(step)]).unwrap();
         self.tree.act_as(Author {

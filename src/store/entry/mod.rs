@@ -1,9 +1,8 @@
 //! What history is made of. These types are the store format, and `codec` says how they may grow.
 
 mod change;
+mod id;
 mod step;
-
-use std::fmt;
 
 use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
@@ -13,7 +12,8 @@ use crate::sys::{Ino, RelPath, Timestamp};
 pub use change::{
     Author, Blind, BlobId, Body, Change, Class, Extent, HeldId, Loss, Op, Piece, Saved,
 };
-pub use step::{Guard, Outside, Run, Staged, Step, StepKind, USER};
+pub use id::{PromptId, SessionId, StepId, WorkId};
+pub use step::{Guard, InSession, Outside, Run, Staged, Step, StepKind, USER};
 
 /// A position in history. Order comes from here, never from the clock.
 #[derive(
@@ -67,39 +67,6 @@ pub struct Instant {
     pub seq: Seq,
     #[n(1)]
     pub time: Timestamp,
-}
-
-#[derive(
-    Debug,
-    Default,
-    Clone,
-    Copy,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Hash,
-    Serialize,
-    Deserialize,
-    Encode,
-    Decode,
-)]
-#[cbor(transparent)]
-pub struct StepId(pub u64);
-
-impl StepId {
-    pub fn parse(text: &str) -> Option<Self> {
-        let digits = text
-            .strip_prefix('s')
-            .filter(|digits| digits.bytes().all(|byte| byte.is_ascii_digit()))?;
-        digits.parse().ok().map(Self)
-    }
-}
-
-impl fmt::Display for StepId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&format!("s{}", self.0))
-    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, Encode, Decode)]
@@ -221,6 +188,24 @@ pub enum Event {
         #[n(0)]
         step: StepId,
     },
+    /// From here on, what `key` stands for belongs to this session: a conversation, a run or a process.
+    #[n(15)]
+    Session {
+        #[n(0)]
+        id: SessionId,
+        #[n(1)]
+        key: String,
+    },
+    /// The user gave an agent a prompt.
+    #[n(16)]
+    Prompt {
+        #[n(0)]
+        id: PromptId,
+        #[n(1)]
+        session: SessionId,
+        #[n(2)]
+        text: String,
+    },
     /// A kind from a later release, as it was stored. It is kept, and otherwise ignored.
     #[n(255)]
     Unknown(#[n(0)] Vec<u8>),
@@ -228,7 +213,7 @@ pub enum Event {
 
 impl Event {
     /// The numbers of the kinds that this release knows are below this.
-    pub(super) const KINDS: u32 = 15;
+    pub(super) const KINDS: u32 = 17;
     /// The step that this event is a part of.
     pub fn step(&self) -> Option<StepId> {
         match self {

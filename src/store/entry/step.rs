@@ -4,6 +4,7 @@ use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
 use super::{Saved, StepId};
+use crate::store::{PromptId, SessionId};
 use crate::sys::process::Mark;
 use crate::sys::xattr::Xattrs;
 use crate::sys::{Meta, RelPath};
@@ -21,6 +22,49 @@ pub struct Step {
     /// The prompt that an agent was working on.
     #[n(4)]
     pub prompt: Option<String>,
+    /// `None` for the user's steps, and for all steps of format 1.
+    #[n(5)]
+    #[serde(skip)]
+    pub session: Option<InSession>,
+    /// Where the agent, or whoever asked for a restore, was working.
+    #[n(6)]
+    #[serde(skip)]
+    pub directory: Option<RelPath>,
+}
+
+impl Step {
+    /// A command of no session.
+    pub fn new(id: StepId, actor: &str, command: &str) -> Self {
+        Self {
+            id,
+            actor: actor.into(),
+            command: command.into(),
+            kind: StepKind::Command,
+            prompt: None,
+            session: None,
+            directory: None,
+        }
+    }
+
+    pub fn session_id(&self) -> Option<SessionId> {
+        self.session.map(|session| session.id)
+    }
+
+    pub fn prompt_id(&self) -> Option<PromptId> {
+        self.session?.prompt
+    }
+}
+
+/// A step's place in an agent's work.
+#[derive(Debug, Clone, Copy, PartialEq, Encode, Decode)]
+pub struct InSession {
+    #[n(0)]
+    pub id: SessionId,
+    #[n(1)]
+    pub prompt: Option<PromptId>,
+    /// The `overlayctl run` that it was made under. A session can outlast one, and one can hold several.
+    #[n(2)]
+    pub run: Option<Mark>,
 }
 
 /// The actor of every process that belongs to no agent.

@@ -1,0 +1,263 @@
+//! What belongs to one worktree of a repository, and what to the others that share its git directory.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
+
+use super::{History, Split};
+use crate::error::Result;
+use crate::policy::git_files;
+use crate::store::{Instant, Seq};
+use crate::sys::RelPath;
+
+const LONGEST_FILE: u64 = 64 << 20;
+
+/// A git directory that linked worktrees use.
+#[derive(Debug, Clone)]
+pub struct SharedGit {
+    pub dir: RelPath,
+    /// The branches that each worktree has had checked out. The main one has an empty name.
+    branches: BTreeMap<OsString, BTreeSet<RelPath>>,
+}
+
+impl SharedGit {
+    pub fn objects(&self) -> RelPath {
+        self.dir.join("objects")
+    }
+
+    fn private_dir(&self, worktree: &OsString) -> RelPath {
+        self.dir.join("worktrees").join(worktree)
+    }
+
+    /// The worktrees that a file in the git directory belongs to. An object belongs to none.
+    pub fn owners(&self, path: &RelPath) -> Vec<OsString> {
+        let owns = |(name, branches): &(&OsString, &BTreeSet<RelPath>)| {
+            (!name.is_empty() && path.within(&self.private_dir(name)))
+                || branches
+                    .iter()
+                    .any(|branch| git_files::ref_files(&self.dir, branch).contains(path))
+        };
+        let owners: Vec<_> = self
+            .branches
+            .iter()
+            .filter(owns)
+            .map(|(name, _)| name.clone())
+            .collect();
+        if owners.is_empty() && !path.within(&self.objects()) {
+            vec![OsString::new()]
+        } else {
+            owners
+        }
+    }
+
+    fn branches_of_others(&self, own: &OsString) -> BTreeSet<RelPath> {
+        self.branches
+            .iter()
+            .filter(|(name, _)| *name != own)
+            .flat_map(|(_, branches)| branches.clone())
+            .collect()
+    }
+}
+
+/// A directory that a command keeps to. Without linked worktrees, that is all there is to it.
+#[derive(Debug, Default, Clone)]
+pub struct Checkout {
+    pub dir: RelPath,
+    pub git: Option<SharedGit>,
+    /// A linked worktree's HEAD, index and branches, which lie outside `dir`.
+    pub own: Vec<RelPath>,
+    pub own_branches: BTreeSet<RelPath>,
+    /// What lies in `dir` and belongs to other worktrees: their files, HEAD, index and branches.
+    pub foreign: Vec<RelPath>,
+    pub foreign_branches: BTreeSet<RelPath>,
+}
+
+impl Checkout {
+    pub fn plain(dir: RelPath) -> Self {
+        Self {
+            dir,
+            ..Self::default()
+        }
+    }
+
+    /// What a restore of `dir` must leave alone.
+    pub fn spared(&self) -> Vec<RelPath> {
+        self.foreign
+            .iter()
+            .cloned()
+            .chain(self.git.iter().map(SharedGit::objects))
+            .collect()
+    }
+}
+
+impl History {
+    /// A small file's bytes at `at`. `None` if there was no file, or history cannot give it.
+    pub fn file_at(&self, path: &RelPath, at: Instant) -> Result<Option<Vec<u8>>> {
+        let bytes = self.node(path, at).and_then(|node| {
+            node.filter(|node| node.meta.is_file())
+                .map_or(Ok(None), |node| self.bytes(&node, LONGEST_FILE))
+        });
+        Ok(bytes.split()?.ok().flatten())
+    }
+
+    /// Where the `.git` or `gitdir` file at `file` points, if that is in the workspace.
+    fn pointed_to(&self, file: &RelPath, at: Instant) -> Result<Option<RelPath>> {
+        let (Some(contents), Some(workspace)) = (self.file_at(file, at)?, self.layout.identity())
+        else {
+            return Ok(None);
+        };
+        let target = git_files::pointer(&workspace.path.join(file.parent().as_path()), &contents);
+        Ok(target
+            .strip_prefix(&workspace.path)
+            .ok()
+            .and_then(RelPath::from_path))
+    }
+
+    fn branches_since(&self, head: &RelPath, since: Instant) -> Result<BTreeSet<RelPath>> {
+        let entries = self
+            .index
+            .path_id(head)?
+            .map(|id| self.index.at_path(id, since.seq, Seq::END))
+            .transpose()?;
+        let left = entries.iter().flatten().filter(|entry| {
+            entry
+                .change()
+                .is_some_and(|change| change.op.is_departure())
+        });
+        let mut branches = BTreeSet::new();
+        for at in left
+            .map(|entry| entry.just_before())
+            .chain([since, Self::NOW])
+        {
+            branches.extend(
+                self.file_at(head, at)?
+                    .and_then(|head| git_files::branch(&head)),
+            );
+        }
+        Ok(branches)
+    }
+
+    /// `None` unless `git` is there now, and has had a linked worktree since `since`.
+    pub fn shared_git(&self, git: &RelPath, since: Instant) -> Result<Option<SharedGit>> {
+        let worktrees = git.join("worktrees");
+        let mut names =
+            BTreeSet::from_iter(self.live_names(&worktrees).split()?.unwrap_or_default());
+        if let Some(id) = self.index.path_id(&worktrees)? {
+            names.extend(
+                self.index
+                    .touched_children(id, since.seq)?
+                    .into_iter()
+                    .map(|(name, _)| name),
+            );
+        }
+        if names.is_empty() || !matches!(self.live_meta(&git.join("HEAD")), Ok(Some(_))) {
+            return Ok(None);
+        }
+        let mut branches = BTreeMap::from([(
+            OsString::new(),
+            self.branches_since(&git.join("HEAD"), since)?,
+        )]);
+        for name in names {
+            let head = worktrees.join(&name).join("HEAD");
+            branches.insert(name, self.branches_since(&head, since)?);
+        }
+        Ok(Some(SharedGit {
+            dir: git.clone(),
+            branches,
+        }))
+    }
+
+    /// What a ref's file holds at `at`, or would hold if it were not packed.
+    pub fn ref_at(&self, git: &RelPath, name: &RelPath, at: Instant) -> Result<Option<Vec<u8>>> {
+        match self.file_at(&git.join(name.as_path()), at)? {
+            None => self.packed_ref_at(git, name, at),
+            loose => Ok(loose),
+        }
+    }
+
+    pub fn packed_ref_at(
+        &self,
+        git: &RelPath,
+        name: &RelPath,
+        at: Instant,
+    ) -> Result<Option<Vec<u8>>> {
+        Ok(self
+            .file_at(&git.join("packed-refs"), at)?
+            .and_then(|packed| git_files::packed_ref(&packed, name)))
+    }
+
+    /// The worktree at `dir`, with the branches that it and the others have had since `since`.
+    pub fn checkout(&self, dir: &RelPath, since: Instant) -> Result<Checkout> {
+        let (dot_git, mut checkout) = (dir.join(".git"), Checkout::plain(dir.clone()));
+        let private = self
+            .pointed_to(&dot_git, Self::NOW)?
+            .or(self.pointed_to(&dot_git, since)?);
+        if let Some(private) = private.filter(|private| private.parent().name() == "worktrees") {
+            let Some(git) = self.shared_git(&private.parent().parent(), since)? else {
+                return Ok(checkout);
+            };
+            let name = private.name().to_owned();
+            checkout.own_branches = git
+                .branches
+                .get(&name)
+                .map(|own| own - &git.branches_of_others(&name))
+                .unwrap_or_default();
+            let refs = checkout
+                .own_branches
+                .iter()
+                .flat_map(|branch| git_files::ref_files(&git.dir, branch));
+            checkout.own = refs.chain([private]).collect();
+            checkout.git = Some(git);
+        } else if let Some(git) = self.shared_git(&dot_git, since)? {
+            self.find_foreign(&git, &mut checkout)?;
+            checkout.git = (!checkout.foreign.is_empty()).then_some(git);
+        }
+        Ok(checkout)
+    }
+
+    /// Only what is there now counts. What has been destroyed is for the main checkout to bring back.
+    fn find_foreign(&self, git: &SharedGit, checkout: &mut Checkout) -> Result<()> {
+        let exists = |path: &RelPath| matches!(self.live_meta(path), Ok(Some(_)));
+        for private in git
+            .branches
+            .keys()
+            .filter(|name| !name.is_empty())
+            .map(|name| git.private_dir(name))
+        {
+            if !exists(&private.join("HEAD")) {
+                continue;
+            }
+            let nested = self
+                .pointed_to(&private.join("gitdir"), Self::NOW)?
+                .filter(exists)
+                .map(|dot_git| dot_git.parent());
+            checkout
+                .foreign
+                .extend(nested.filter(|dir| dir.within(&checkout.dir) && *dir != checkout.dir));
+            checkout.foreign.push(private);
+        }
+        let stash = RelPath::root().join("refs/stash");
+        let stashes = self
+            .file_at(&git_files::ref_files(&git.dir, &stash)[1], Self::NOW)?
+            .unwrap_or_default();
+        let stashes = String::from_utf8_lossy(&stashes);
+        for branch in git.branches_of_others(&OsString::new()) {
+            if self.ref_at(&git.dir, &branch, Self::NOW)?.is_none() {
+                continue;
+            }
+            // All worktrees share one stash, whose entries say "On BRANCH:" or "WIP on BRANCH:".
+            if stashes.contains(&format!(
+                "n {}: ",
+                branch.to_string().trim_start_matches("refs/heads/")
+            )) {
+                checkout
+                    .foreign
+                    .extend(git_files::ref_files(&git.dir, &stash));
+            }
+            checkout
+                .foreign
+                .extend(git_files::ref_files(&git.dir, &branch));
+            checkout.foreign_branches.insert(branch);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,199 @@
+//! The files that history has and the tree has no more, and names near to one that is not there.
+
+use std::collections::BTreeMap;
+use std::ops::ControlFlow;
+
+use super::{History, Selection};
+use crate::error::Result;
+use crate::store::{Entry, Instant, Op, PathId, Seq, StepId};
+use crate::sys::{RelPath, clock};
+
+/// Something that is gone.
+#[derive(Debug, Clone)]
+pub struct Deletion {
+    /// Where it would be now, after the directories above it have moved.
+    pub path: RelPath,
+    /// Its path at `before`, the last instant that it was there.
+    pub from: RelPath,
+    pub before: Instant,
+    pub step: StepId,
+    pub is_dir: bool,
+    pub is_regenerable: bool,
+    /// The step made it only a moment earlier, as programs do with their temporary files.
+    pub was_temporary: bool,
+}
+
+impl History {
+    /// What last had the name whose row is `id`, if that is gone, also under any later name.
+    fn deletion_at(&self, mut id: PathId) -> Result<Option<Deletion>> {
+        let mut followed = false;
+        loop {
+            let mut before = Seq::END;
+            let entry = loop {
+                match self.index.last_at_path(id, before)? {
+                    Some(entry) if entry.event.step().is_none() => before = entry.seq,
+                    entry => break entry,
+                }
+            };
+            let Some((entry, change)) = entry
+                .as_ref()
+                .and_then(|entry| Some((entry, entry.change()?)))
+            else {
+                return Ok(None);
+            };
+            match change.op {
+                Op::MovedOut { .. } if !followed && !change.meta.is_dir() => {
+                    let last_name = self.last_name(change, entry.seq)?;
+                    let Some(next) = self.index.path_id(&last_name)? else {
+                        return Ok(None);
+                    };
+                    (id, followed) = (next, true);
+                }
+                Op::Removed => return self.deletion(entry),
+                // A hook saved it, ahead of a change that did not pass the mount.
+                Op::Data
+                    if change.ctime_after == change.meta.ctime && change.saves_whole_file() =>
+                {
+                    return self.deletion(entry);
+                }
+                _ => return Ok(None),
+            }
+        }
+    }
+
+    /// The name under which the file that `moved` renames was last recorded.
+    fn last_name(&self, moved: &crate::store::Change, seq: Seq) -> Result<RelPath> {
+        let mut last = moved.path.clone();
+        self.whereabouts(&moved.path, seq.previous(), |change, _| {
+            last.clone_from(&change.path);
+            false
+        })?;
+        Ok(last)
+    }
+
+    fn deletion(&self, entry: &Entry) -> Result<Option<Deletion>> {
+        let Some(change) = entry
+            .change()
+            .filter(|_| entry.seq > self.base.keep_start.seq)
+        else {
+            return Ok(None);
+        };
+        let path = self.place_now(&change.path, entry.seq)?;
+        if !matches!(self.live_meta(&path), Ok(None)) {
+            return Ok(None);
+        }
+        let mut was_temporary = false;
+        if change.meta.btime.0 == 0 || change.meta.btime.plus(clock::SECOND) > entry.time {
+            let began = self
+                .index
+                .step(change.by.step)?
+                .map_or(entry.seq, |span| span.first);
+            self.index
+                .of_inode(change.meta.ino, began.previous(), |earlier| {
+                    let is_birth = earlier.change().is_some_and(|born| {
+                        born.op == Op::Born
+                            && born.by.step == change.by.step
+                            && born.meta.same_inode(&change.meta)
+                    });
+                    was_temporary |= is_birth
+                        && earlier.seq < entry.seq
+                        && earlier.time.plus(clock::SECOND) > entry.time;
+                    Ok(if earlier.seq < entry.seq {
+                        ControlFlow::Continue(())
+                    } else {
+                        ControlFlow::Break(())
+                    })
+                })?;
+        }
+        Ok(Some(Deletion {
+            path,
+            from: change.path.clone(),
+            before: entry.just_before(),
+            step: change.by.step,
+            is_dir: change.meta.is_dir(),
+            is_regenerable: change.class.is_regenerable(),
+            was_temporary,
+        }))
+    }
+
+    /// The last deletion of `path` itself, under any name that it has had, if it is still gone.
+    pub fn deletion_of(&self, path: &RelPath) -> Result<Option<Deletion>> {
+        let mut found = Vec::new();
+        for name in self.former_names(std::slice::from_ref(path), Seq(0))?.all() {
+            found.extend(
+                self.index
+                    .path_id(name)?
+                    .map(|id| self.deletion_at(id))
+                    .transpose()?
+                    .flatten(),
+            );
+        }
+        Ok(found.into_iter().max_by_key(|gone| gone.before))
+    }
+
+    /// The last deletion of each path in the selection that is still gone, newest first.
+    pub fn deletions(&self, selection: &Selection) -> Result<Vec<Deletion>> {
+        let mut found = BTreeMap::<RelPath, Deletion>::new();
+        for pattern in &selection.included {
+            for top in pattern.names.all() {
+                let mut rows = Vec::new();
+                self.index.recorded_paths(top, |rest, id| {
+                    rows.extend(
+                        (pattern.matches_below(rest)
+                            && !selection.excludes(&top.join(rest.as_path())))
+                        .then_some(id),
+                    );
+                    Ok(())
+                })?;
+                for id in rows {
+                    let Some(gone) = self
+                        .deletion_at(id)?
+                        .filter(|gone| !(selection.skips_regenerable && gone.is_regenerable))
+                    else {
+                        continue;
+                    };
+                    if found
+                        .get(&gone.path)
+                        .is_none_or(|known| known.before < gone.before)
+                    {
+                        found.insert(gone.path.clone(), gone);
+                    }
+                }
+            }
+        }
+        let mut found: Vec<Deletion> = found.into_values().collect();
+        found.sort_by_key(|gone| std::cmp::Reverse(gone.step));
+        Ok(found)
+    }
+
+    /// A few paths below `top`, recorded or in the same directory, that somebody who wrote `path` may have meant.
+    pub fn near_names(&self, top: &RelPath, path: &RelPath) -> Result<Vec<RelPath>> {
+        let lower = |path: &RelPath| path.name().to_string_lossy().to_lowercase();
+        let wanted = lower(path).replace(['*', '?'], "");
+        let mut near = std::collections::BTreeSet::new();
+        let mut weigh = |other: RelPath| {
+            let name = lower(&other);
+            let most = (wanted.len() / 4).clamp(1, 3);
+            let typos = (name.len().abs_diff(wanted.len()) <= most)
+                .then(|| strsim::osa_distance(&name, &wanted))
+                .filter(|&typos| typos <= most);
+            let is_part = wanted.len() >= 3 && name.contains(&wanted);
+            if let Some(distance) = typos
+                .or(is_part.then_some(4))
+                .filter(|_| other != *path && !other.in_git_dir())
+            {
+                let is_noise = other.names().any(crate::policy::is_regenerable_name);
+                near.insert((is_noise, distance, other.parent() != path.parent(), other));
+            }
+        };
+        self.live_names(&path.parent())
+            .unwrap_or_default()
+            .iter()
+            .for_each(|name| weigh(path.parent().join(name)));
+        self.index.recorded_paths(top, |rest, _| {
+            weigh(top.join(rest.as_path()));
+            Ok(())
+        })?;
+        Ok(near.into_iter().take(3).map(|(.., path)| path).collect())
+    }
+}

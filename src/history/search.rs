@@ -1,0 +1,126 @@
+//! Finds the changes that alter how often a text occurs in a file.
+
+use std::collections::HashMap;
+
+use memchr::memmem::Finder;
+
+use super::{Difference, History, Node, OrDoubt, PathChange};
+use crate::store::Seq;
+use crate::sys::{Ino, Timestamp};
+
+/// The counts of this many versions are kept. Each is needed twice: after one step and before the next.
+const REMEMBERED: usize = 200_000;
+
+pub struct Search<'a> {
+    history: &'a History,
+    /// The text, and if it has several lines, the same with CRLF.
+    spellings: Vec<Finder<'static>>,
+    counts: HashMap<(Ino, Timestamp, Option<Seq>), u64>,
+}
+
+impl<'a> Search<'a> {
+    /// `text` is bytes in the files' own encoding, and is not empty.
+    pub fn new(history: &'a History, text: &[u8]) -> Self {
+        let crlf = text
+            .split(|&byte| byte == b'\n')
+            .collect::<Vec<_>>()
+            .join(&b"\r\n"[..]);
+        let spellings = [
+            Some(text),
+            (crlf != text && !text.starts_with(b"\n")).then_some(&crlf[..]),
+        ];
+        let spellings = spellings
+            .into_iter()
+            .flatten()
+            .map(|bytes| Finder::new(bytes).into_owned())
+            .collect();
+        Self {
+            history,
+            spellings,
+            counts: HashMap::new(),
+        }
+    }
+
+    pub fn matches(&mut self, change: &PathChange) -> OrDoubt<bool> {
+        match &change.difference {
+            Difference::Unknown(doubt) => Err(doubt.clone().into()),
+            Difference::Attributes | Difference::Renamed { modified: false } => Ok(false),
+            _ => Ok(self.count(change.before.as_ref())? != self.count(change.after.as_ref())?),
+        }
+    }
+
+    fn count(&mut self, node: Option<&Node>) -> OrDoubt<u64> {
+        let Some(node) = node.filter(|node| node.meta.is_file()) else {
+            return Ok(0);
+        };
+        let version = (
+            node.meta.ino,
+            node.meta.ctime,
+            node.first.as_ref().map(|entry| entry.seq),
+        );
+        if let Some(count) = self.counts.remove(&version) {
+            return Ok(count);
+        }
+        let recipe = self.history.recipe(node, None)?;
+        // For each spelling, the end of what has been read, in which a match may have begun.
+        let (mut count, mut tails) = (0, vec![Vec::new(); self.spellings.len()]);
+        let mut read_to = 0;
+        self.history
+            .contents(&recipe)
+            .stream(0..recipe.size, |offset, bytes| {
+                for (finder, tail) in self.spellings.iter().zip(&mut tails) {
+                    if offset != read_to {
+                        tail.clear();
+                    }
+                    count += count_across(finder, tail, bytes);
+                }
+                read_to = offset + bytes.len() as u64;
+                Ok(())
+            })?;
+        if self.counts.len() >= REMEMBERED {
+            self.counts.clear();
+        }
+        self.counts.insert(version, count);
+        Ok(count)
+    }
+}
+
+/// Counts the matches in `tail` and `bytes` together, and leaves in `tail` what the next could start in.
+fn count_across(finder: &Finder<'_>, tail: &mut Vec<u8>, bytes: &[u8]) -> u64 {
+    let joined = if tail.is_empty() {
+        std::borrow::Cow::Borrowed(bytes)
+    } else {
+        [tail, bytes].concat().into()
+    };
+    let len = finder.needle().len();
+    let (count, end) = finder
+        .find_iter(&joined)
+        .fold((0, 0), |(count, _), at| (count + 1, at + len));
+    *tail = joined[end.max(joined.len().saturating_sub(len - 1))..].to_vec();
+    count
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_count_does_not_depend_on_where_the_windows_end() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut text = |len| {
+            std::iter::repeat_with(|| random.u8(b'a'..=b'b'))
+                .take(len)
+                .collect::<Vec<u8>>()
+        };
+        for (needle, window) in (1..6).flat_map(|needle| (1..9).map(move |window| (needle, window)))
+        {
+            let (needle, file, mut tail) = (text(needle), text(300), Vec::new());
+            let finder = Finder::new(&needle);
+            let counted: u64 = file
+                .chunks(window)
+                .map(|bytes| count_across(&finder, &mut tail, bytes))
+                .sum();
+            assert_eq!(counted, finder.find_iter(&file).count() as u64);
+        }
+    }
+}

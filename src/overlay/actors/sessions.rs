@@ -1,0 +1,197 @@
+//! Which session and prompt an agent's process works for.
+//!
+//! A session is a conversation if hooks name one, else a run, else one process of an agent.
+
+use std::collections::{HashMap, HashSet};
+use std::io;
+
+use crate::overlay::lineage::{Lineage, ProcessRole, shortened};
+use crate::store::{Entry, Event, PromptId, Seq, SessionId, StepId, Store};
+use crate::sys::process::{Mark, ProcessId};
+
+/// How many changes of conversation are remembered of one process, and of how many processes.
+const REMEMBERED: usize = 256;
+
+/// What can stand for a session. As text, it outlives the daemon.
+pub(super) enum SessionKey<'a> {
+    Conversation(&'a str),
+    Run(Mark),
+    Process(ProcessId),
+}
+
+const CONVERSATION: &str = "conversation ";
+
+impl SessionKey<'_> {
+    fn text(&self) -> String {
+        match self {
+            Self::Conversation(id) => format!("{CONVERSATION}{}", shortened(id)),
+            Self::Run(mark) => format!("run {mark}"),
+            Self::Process(ProcessId { pid, started }) => {
+                format!("process {pid} {started} {}", crate::sys::boot_id())
+            }
+        }
+    }
+}
+
+/// A session's latest prompt, and how far history had got by then.
+pub(super) struct LatestPrompt {
+    pub id: PromptId,
+    pub text: String,
+    pub seq: Seq,
+    pub last_step: StepId,
+}
+
+#[derive(Default)]
+pub(super) struct Sessions {
+    by_key: HashMap<String, SessionId>,
+    conversations: HashSet<SessionId>,
+    prompts: HashMap<SessionId, LatestPrompt>,
+    /// For each agent's process: when it turned to which conversation, in the ticks of start times.
+    turns: HashMap<ProcessId, Vec<(u64, SessionId)>>,
+    last_session: SessionId,
+    last_prompt: PromptId,
+}
+
+impl Sessions {
+    /// Takes in an entry that has been written.
+    pub fn learn(&mut self, entry: Entry, last_step: StepId) {
+        match entry.event {
+            Event::Session { id, key } => {
+                self.conversations
+                    .extend(key.starts_with(CONVERSATION).then_some(id));
+                self.last_session = self.last_session.max(id);
+                self.by_key.insert(key, id);
+            }
+            Event::Prompt { id, session, text } => {
+                self.last_prompt = self.last_prompt.max(id);
+                self.prompts.insert(
+                    session,
+                    LatestPrompt {
+                        id,
+                        text,
+                        seq: entry.seq,
+                        last_step,
+                    },
+                );
+            }
+            _ => {}
+        }
+    }
+
+    fn record(&mut self, store: &Store, event: Event, last_step: StepId) -> io::Result<()> {
+        let at = store.note(std::slice::from_ref(&event))?;
+        self.learn(
+            Entry {
+                seq: at.seq,
+                time: at.time,
+                event,
+            },
+            last_step,
+        );
+        Ok(())
+    }
+
+    pub fn find(&self, key: &SessionKey<'_>) -> Option<SessionId> {
+        self.by_key.get(&key.text()).copied()
+    }
+
+    /// Has `key` stand for `id`, or with `None` for the session that it stands for, or else a new one.
+    pub fn bind(
+        &mut self,
+        store: &Store,
+        key: &SessionKey<'_>,
+        id: Option<SessionId>,
+    ) -> io::Result<SessionId> {
+        let known = self.find(key);
+        let id = id.or(known).unwrap_or(SessionId(self.last_session.0 + 1));
+        if known != Some(id) {
+            self.record(
+                store,
+                Event::Session {
+                    id,
+                    key: key.text(),
+                },
+                StepId(0),
+            )?;
+        }
+        Ok(id)
+    }
+
+    /// Notes that the process `host`, for which `own` stands, works on a conversation from `now` on.
+    pub fn turn_to(
+        &mut self,
+        store: &Store,
+        conversation: &str,
+        (host, own): (ProcessId, SessionKey<'_>),
+        now: u64,
+    ) -> io::Result<SessionId> {
+        let key = SessionKey::Conversation(conversation);
+        // What an agent did before its first prompt is a part of that conversation.
+        let begun = self
+            .find(&own)
+            .filter(|id| !self.conversations.contains(id));
+        let id = match conversation {
+            "" => self.bind(store, &own, None)?,
+            _ => self.bind(store, &key, self.find(&key).or(begun))?,
+        };
+        self.bind(store, &own, Some(id))?;
+        if self.turns.len() >= REMEMBERED {
+            self.turns.retain(|id, _| {
+                crate::sys::process::stat(id.pid).is_some_and(|stat| stat.id == *id)
+            });
+        }
+        let turns = self.turns.entry(host).or_default();
+        if turns.last().is_none_or(|(_, last)| *last != id) {
+            turns.drain(..turns.len().saturating_sub(REMEMBERED));
+            turns.push((now, id));
+        }
+        Ok(id)
+    }
+
+    /// The conversation that a process was started in. One that is older than all, such as the agent
+    /// itself or its MCP server, serves the latest.
+    pub fn conversation_of(
+        &self,
+        lineage: &Lineage,
+        is_launcher: impl Fn(ProcessId) -> bool,
+    ) -> Option<SessionId> {
+        let mut started = 0;
+        for process in &lineage.chain {
+            if let Some(turns) = self.turns.get(&process.stat.id) {
+                return turns
+                    .iter()
+                    .rfind(|(since, _)| *since <= started)
+                    .or(turns.last())
+                    .map(|(_, id)| *id);
+            }
+            if matches!(process.role, ProcessRole::Agent(_)) || is_launcher(process.stat.id) {
+                break;
+            }
+            started = process.stat.id.started;
+        }
+        None
+    }
+
+    pub fn latest_prompt(&self, session: SessionId) -> Option<&LatestPrompt> {
+        self.prompts.get(&session)
+    }
+
+    pub fn begin_prompt(
+        &mut self,
+        store: &Store,
+        session: SessionId,
+        text: &str,
+        last_step: StepId,
+    ) -> io::Result<()> {
+        let id = PromptId(self.last_prompt.0 + 1);
+        self.record(
+            store,
+            Event::Prompt {
+                id,
+                session,
+                text: shortened(text),
+            },
+            last_step,
+        )
+    }
+}

@@ -1,0 +1,174 @@
+//! Decides what a revert does to the git directories that its steps changed.
+//!
+//! Git's files depend on each other in ways that no merge can see: a later commit may need an object
+//! that the step wrote. So a git directory goes back whole, or not at all.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{Conflict, Cure};
+use crate::error::Result;
+use crate::history::{Difference, History, PathChange, SharedGit};
+use crate::rewind::rejection::Rejection;
+use crate::rewind::review::{Commit, commits_between, is_reflog};
+use crate::rewind::undo::refreshes_index;
+use crate::store::{Instant, StepId, StepSpan};
+use crate::sys::RelPath;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum GitChoice {
+    /// It is a conflict if it has changed since.
+    TakeBack,
+    KeepIfChanged,
+    Keep,
+}
+
+#[derive(Debug, Default)]
+pub struct GitOutcome {
+    pub conflicts: Vec<Conflict>,
+    pub kept_commits: Vec<Commit>,
+}
+
+fn git_dir(change: &PathChange) -> Option<RelPath> {
+    change.paths().find_map(|path| {
+        path.ancestors()
+            .filter(|above| above.name() == ".git")
+            .last()
+    })
+}
+
+/// What the steps did to one git directory.
+struct Touched<'a> {
+    first: StepId,
+    before: Instant,
+    changes: Vec<&'a PathChange>,
+}
+
+/// Why it cannot go back. What other worktrees did to their own files and branches does not count.
+fn changed_since(
+    history: &History,
+    git: &RelPath,
+    touched: &Touched<'_>,
+    shared: Option<&SharedGit>,
+    later: &[StepSpan],
+) -> Result<Option<String>> {
+    let owners = |change: &PathChange| {
+        shared
+            .filter(|_| !change.is_dir())
+            .map(|shared| shared.owners(&change.path))
+            .unwrap_or_default()
+    };
+    let own: BTreeSet<_> = touched
+        .changes
+        .iter()
+        .flat_map(|change| owners(change))
+        .collect();
+    let scope = std::slice::from_ref(git);
+    for span in later
+        .iter()
+        .filter(|span| span.last > touched.before.seq)
+        .rev()
+    {
+        let (changes, _) =
+            history.step_changes(span, scope, if shared.is_some() { usize::MAX } else { 64 })?;
+        let matters = |change: &PathChange| {
+            (shared.is_none() || owners(change).iter().any(|owner| own.contains(owner)))
+                && !refreshes_index(history, change)
+        };
+        if changes.iter().any(matters) {
+            return Ok(Some(format!(
+                "step {} by {} has changed the repository since",
+                span.step.id, span.step.actor
+            )));
+        }
+    }
+    let is_unknown = |change: &PathChange| matches!(change.difference, Difference::Unknown(_));
+    let is_blind = history.has_gap_after(touched.before)
+        && history
+            .changes(touched.before, History::NOW, scope)?
+            .iter()
+            .any(is_unknown);
+    Ok(is_blind.then(|| "the repository has changed unseen since".into()))
+}
+
+/// Takes out of `rejections`, which are newest first, the changes to git's files that stay.
+pub fn settle(
+    history: &History,
+    rejections: &mut [Rejection],
+    later: &[StepSpan],
+    choice: GitChoice,
+) -> Result<GitOutcome> {
+    let mut dirs = BTreeMap::<RelPath, Touched<'_>>::new();
+    rejections.iter_mut().for_each(|rejection| {
+        rejection
+            .changes
+            .retain(|(change, _)| !refreshes_index(history, change))
+    });
+    for Rejection { span, changes } in rejections.iter().rev() {
+        let before = history.bounds(span)?.0;
+        for (git, change) in changes
+            .iter()
+            .filter_map(|(change, _)| Some((git_dir(change)?, change)))
+        {
+            dirs.entry(git)
+                .or_insert(Touched {
+                    first: span.step.id,
+                    before,
+                    changes: Vec::new(),
+                })
+                .changes
+                .push(change);
+        }
+    }
+    let (mut outcome, mut staying) = (GitOutcome::default(), Vec::new());
+    for (git, touched) in dirs {
+        let shared = history.shared_git(&git, touched.before)?;
+        let reason = if choice == GitChoice::Keep {
+            None
+        } else {
+            changed_since(history, &git, &touched, shared.as_ref(), later)?
+        };
+        if choice != GitChoice::Keep && reason.is_none() {
+            staying.extend(shared.map(|shared| (shared.objects(), Some(Difference::Added))));
+            continue;
+        }
+        if let Some(reason) = reason.filter(|_| choice == GitChoice::TakeBack) {
+            let reason = format!("{reason}; --keep-git takes back the rest and leaves it alone");
+            outcome.conflicts.push(Conflict {
+                path: git.clone(),
+                is_outside: false,
+                step: touched.first,
+                reason,
+                cure: Cure::Nothing,
+            });
+        }
+        for change in touched
+            .changes
+            .iter()
+            .filter(|change| is_reflog(&change.path))
+        {
+            let Some(after) = &change.after else { continue };
+            let before = change
+                .before
+                .as_ref()
+                .map_or(touched.before, |before| before.at);
+            for commit in
+                commits_between(history, [(&change.path, before), (&change.path, after.at)])?
+            {
+                if !outcome.kept_commits.contains(&commit) {
+                    outcome.kept_commits.push(commit);
+                }
+            }
+        }
+        staying.push((git, None));
+    }
+    let stays = |change: &PathChange| {
+        staying.iter().any(|(dir, only)| {
+            change.paths().any(|path| path.within(dir))
+                && only.as_ref().is_none_or(|only| *only == change.difference)
+        })
+    };
+    rejections
+        .iter_mut()
+        .for_each(|rejection| rejection.changes.retain(|(change, _)| !stays(change)));
+    Ok(outcome)
+}

@@ -1,0 +1,152 @@
+//! The list that `review` opens on: prompts, and the steps that belong to none.
+
+use std::collections::{HashMap, HashSet};
+
+use crate::api::{LogOptions, StepReport, Time, WorkName, Workspace};
+use crate::error::Result;
+
+/// Steps are loaded this many at a time.
+const PAGE: usize = 200;
+
+pub struct Row {
+    pub id: WorkName,
+    pub time: Time,
+    /// The actor, and its session.
+    pub who: String,
+    /// A prompt's words, or a step's command.
+    pub text: String,
+    /// For a prompt: whether its steps are listed below it.
+    pub is_open: Option<bool>,
+    /// For a step: the prompt that it is listed under.
+    pub under: Option<WorkName>,
+}
+
+impl Row {
+    fn of(step: &StepReport, under: Option<WorkName>) -> Self {
+        let who = step.session.map_or(step.actor.clone(), |session| {
+            format!("{} {session}", step.actor)
+        });
+        Self {
+            id: step.id.into(),
+            time: step.time,
+            who,
+            text: step.command.clone(),
+            is_open: None,
+            under,
+        }
+    }
+}
+
+pub struct Rows {
+    pub rows: Vec<Row>,
+    pub options: LogOptions,
+    /// If not empty, only steps with this in their prompt, command, paths or changed lines are listed.
+    pub query: String,
+    steps: Vec<StepReport>,
+    open: HashSet<WorkName>,
+}
+
+fn mentions(step: &StepReport, query: &str) -> bool {
+    let texts = step
+        .prompt
+        .iter()
+        .chain([&step.command])
+        .cloned()
+        .chain(step.paths.iter().map(ToString::to_string));
+    texts
+        .into_iter()
+        .any(|text| text.to_lowercase().contains(&query.to_lowercase()))
+}
+
+impl Rows {
+    pub fn new(options: LogOptions) -> Self {
+        let options = LogOptions {
+            is_brief: true,
+            hides_refreshes: true,
+            limit: Some(PAGE),
+            ..options
+        };
+        Self {
+            rows: Vec::new(),
+            open: options.work.into_iter().collect(),
+            options,
+            query: String::new(),
+            steps: Vec::new(),
+        }
+    }
+
+    /// Has the next `load` read a page more. Returns whether there may be one.
+    pub fn extend(&mut self) -> bool {
+        let is_full = self.query.is_empty() && self.options.limit == Some(self.steps.len());
+        self.options.limit = self
+            .options
+            .limit
+            .map(|limit| limit + if is_full { PAGE } else { 0 });
+        is_full
+    }
+
+    pub fn load(&mut self, workspace: &Workspace) -> Result<()> {
+        if self.query.is_empty() {
+            self.steps = workspace.log(&self.options)?.steps()?;
+        } else {
+            let all = LogOptions {
+                limit: Some(0),
+                ..self.options.clone()
+            };
+            let in_lines = workspace
+                .log(&LogOptions {
+                    search: Some(self.query.clone().into_bytes()),
+                    ..all.clone()
+                })?
+                .steps()?;
+            let in_lines: HashSet<_> = in_lines.iter().map(|step| step.id).collect();
+            self.steps = workspace.log(&all)?.steps()?;
+            self.steps
+                .retain(|step| in_lines.contains(&step.id) || mentions(step, &self.query));
+        }
+        self.arrange();
+        Ok(())
+    }
+
+    pub fn toggle(&mut self, prompt: WorkName) {
+        if !self.open.remove(&prompt) {
+            self.open.insert(prompt);
+        }
+        self.arrange();
+    }
+
+    fn arrange(&mut self) {
+        let mut by_prompt = HashMap::<WorkName, Vec<&StepReport>>::new();
+        for (id, step) in self
+            .steps
+            .iter()
+            .filter_map(|step| Some((step.prompt_id?, step)))
+        {
+            by_prompt.entry(id).or_default().push(step);
+        }
+        self.rows.clear();
+        for step in &self.steps {
+            let Some(id) = step.prompt_id else {
+                self.rows.push(Row::of(step, None));
+                continue;
+            };
+            let Some(members) = by_prompt.remove(&id) else {
+                continue;
+            };
+            let is_open = self.open.contains(&id) == self.query.is_empty();
+            let text = step.prompt.clone().unwrap_or_default();
+            self.rows.push(Row {
+                id,
+                text,
+                is_open: Some(is_open),
+                ..Row::of(members[members.len() - 1], None)
+            });
+            self.rows.extend(
+                members
+                    .iter()
+                    .filter(|_| is_open)
+                    .map(|member| Row::of(member, Some(id))),
+            );
+        }
+    }
+}
