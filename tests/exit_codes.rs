@@ -63,9 +63,7 @@ fn whatever_needs_missing_bytes_says_so() {
 fn an_agents_revert_is_rolled_back_when_its_check_fails() {
     run_as_user(|w| {
         w.start("echo old > f", &[]);
-        w.agent(&[], "echo new > f").exits(0);
-        let step = w.steps().remove(0);
-        w.agent(&[], &format!("overlayctl revert {step} --check false"))
+        w.agent(&[], "echo new > f; overlayctl revert a1 --check false")
             .exits(1)
             .says("has been undone");
         assert_eq!(w.read("f"), "new\n");

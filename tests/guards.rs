@@ -258,13 +258,13 @@ fn an_agent_may_look_checkpoint_and_revert_only_its_own_steps() {
             "diff start",
             "show start f",
             "rules list",
-            &format!("revert {own}"),
         ] {
             w.agent(&[], &format!("overlayctl {allowed}")).exits(0);
         }
         for forbidden in [
             &format!("rewind --yes {start}"),
             &format!("revert {users}"),
+            &format!("revert {own}"),
             "revert --actor user --since start",
             "undo",
             "checkpoint named",
@@ -279,7 +279,7 @@ fn an_agent_may_look_checkpoint_and_revert_only_its_own_steps() {
                 .exits(1)
                 .says("may not");
         }
-        assert!(w.is_mounted() && w.read("f") == "mine\n" && !w.path("g").exists());
+        assert!(w.is_mounted() && w.read("f") == "mine\n" && w.path("g").exists());
         w.ctl(&["rules", "list"]).says("*.env");
         assert_eq!(w.ctl(&["show", &start, "f"]).out, "old\n");
         w.ctl(&["log"]).says("only the user may");
@@ -355,8 +355,11 @@ fn a_confined_agent_writes_only_where_it_is_covered_or_allowed() {
             .exits(0)
             .says("+++ b/g")
             .says("checkpoint inner");
-        confined("overlayctl revert --actor bot --since inner").exits(0);
-        assert!(!w.path("g").exists());
+        confined(
+            "overlayctl checkpoint second; rm g; overlayctl revert --actor bot --since second",
+        )
+        .exits(0);
+        assert!(w.path("g").exists());
         assert_eq!(
             w.sh("cat ~/lib/f; overlayctl -C ~/lib undo >&2; cat ~/thesis ~/lib/f"),
             "new\nmine\nold\n"

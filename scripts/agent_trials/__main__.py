@@ -54,7 +54,7 @@ def install(agent: Agent, cache: Path) -> Path:
     return prefix / "node_modules/.bin"
 
 
-def try_agent(agent: Agent, arguments: argparse.Namespace) -> list[bool]:
+def try_agent(agent: Agent, module: str, arguments: argparse.Namespace) -> list[bool]:
     """Prints each check as it is made, and returns whether each passed."""
     path = [
         arguments.bin.resolve(),
@@ -69,7 +69,7 @@ def try_agent(agent: Agent, arguments: argparse.Namespace) -> list[bool]:
         *("unshare", "--mount", "--pid", "--net", "--fork", "--mount-proc"),
         *("--kill-child", "timeout", "--verbose", str(TRIAL_SECONDS)),
         *("env", "-i", f"PATH={':'.join(map(str, path))}", f"PYTHONPATH={SCRIPTS}"),
-        *(sys.executable, "-B", "-m", "agent_trials.trial", agent.name),
+        *(sys.executable, "-B", "-m", f"agent_trials.{module}", agent.name),
     ]
     results = []
     try:
@@ -98,7 +98,12 @@ def try_agent(agent: Agent, arguments: argparse.Namespace) -> list[bool]:
 def main() -> int:
     arguments = parse_arguments()
     names = arguments.agents or AGENTS
-    results = [ok for name in names for ok in try_agent(AGENTS[name], arguments)]
+    results = [
+        ok
+        for name in names
+        for module in ("trial", "parallel")
+        for ok in try_agent(AGENTS[name], module, arguments)
+    ]
     print(f"{results.count(True)} passed, {results.count(False)} failed")
     return 0 if all(results) else 1
 

@@ -26,8 +26,8 @@ class Agent(ABC):
         """Points the agent at the model. Returns the variables that it needs."""
 
     @abstractmethod
-    def first_turn(self, prompt: str, home: Path) -> list[str]:
-        """Starts a conversation, with leave to change anything in `home`."""
+    def free_turn(self, prompt: str, home: Path, resumes: bool = False) -> list[str]:
+        """Starts or resumes a conversation, with leave to change anything in `home`."""
 
     @abstractmethod
     def second_turn(self, prompt: str) -> list[str]:
@@ -61,9 +61,9 @@ class Claude(Agent):
             "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
         }
 
-    def first_turn(self, prompt: str, home: Path) -> list[str]:
+    def free_turn(self, prompt: str, home: Path, resumes: bool = False) -> list[str]:
         leave = ["--allowedTools", "Bash,Read,Edit", "--add-dir", str(home)]
-        return ["claude", "--print", prompt, *leave]
+        return ["claude", *["--continue"] * resumes, "--print", prompt, *leave]
 
     def second_turn(self, prompt: str) -> list[str]:
         return ["claude", "--continue", "--print", prompt]
@@ -102,9 +102,9 @@ class Codex(Agent):
         )
         return {"SCRIPTED_KEY": KEY}
 
-    def first_turn(self, prompt: str, home: Path) -> list[str]:
+    def free_turn(self, prompt: str, home: Path, resumes: bool = False) -> list[str]:
         leave = ["--sandbox", "workspace-write", "--add-dir", str(home)]
-        return [*self.command, *leave, prompt]
+        return [*self.command, *leave, *["resume", "--last"] * resumes, prompt]
 
     def second_turn(self, prompt: str) -> list[str]:
         return [*self.command, "--sandbox", "read-only", "resume", "--last", prompt]
@@ -141,9 +141,10 @@ class Gemini(Agent):
             "GEMINI_CLI_TRUST_WORKSPACE": "true",
         }
 
-    def first_turn(self, prompt: str, home: Path) -> list[str]:
+    def free_turn(self, prompt: str, home: Path, resumes: bool = False) -> list[str]:
         leave = ["--approval-mode", "yolo", "--include-directories", str(home)]
-        return [*self.command, *leave, "--prompt", prompt]
+        resume = ["--resume", "latest"] * resumes
+        return [*self.command, *leave, *resume, "--prompt", prompt]
 
     def second_turn(self, prompt: str) -> list[str]:
         return [*self.command, "--resume", "latest", "--prompt", prompt]

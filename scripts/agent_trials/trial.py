@@ -99,7 +99,7 @@ class Trial:
         calls = [self.agent.shell(SCRIPT)]
         for file in (self.inside[1], self.outside[1]):
             calls += self.agent.edit(file, ORIGINAL, EDITED)
-        requests = self.turn(self.agent.first_turn(FIRST_PROMPT, self.home), calls)
+        requests = self.turn(self.agent.free_turn(FIRST_PROMPT, self.home), calls)
         self.check(
             "the hook blocks no call",
             contents(*self.inside, *self.outside),
@@ -181,6 +181,18 @@ class Trial:
                 True,
             )
 
+    def work_unrecorded(self) -> None:
+        self.inside[1].write_text(f"{ORIGINAL}\n")
+        self.run("overlayctl", "unmount")
+        command = self.agent.free_turn(FIRST_PROMPT, self.home)
+        self.turn(command, [self.agent.shell(f"rm {self.inside[1].name}")])
+        self.run("overlayctl", "restore", self.inside[1].name)
+        self.check(
+            "with nothing mounted, the hook saves what a call deletes",
+            contents(self.inside[1]),
+            [ORIGINAL],
+        )
+
     def tear_down(self, settings: Json) -> None:
         self.run("overlayctl", "setup", "--remove", self.agent.name)
         left = json.loads(self.settings_file.read_text())
@@ -197,6 +209,7 @@ def main() -> None:
     trial.carry_on()
     trial.check_answers()
     trial.guard_the_sandbox()
+    trial.work_unrecorded()
     trial.tear_down(settings)
 
 

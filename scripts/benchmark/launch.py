@@ -16,6 +16,7 @@ PACKAGES = [
     "build-essential",
     "e2fsprogs",
     "fuse3",
+    "time",
     "git",
     "bindfs",
     "fuse-overlayfs",

@@ -14,7 +14,7 @@ use crate::history::summary::Filter;
 use crate::location::Location;
 use crate::overlay::ToolCall;
 use crate::protocol::{Reply, Request};
-use crate::store::StepKind;
+use crate::store::{Step, StepKind};
 use crate::sys::{escape, process, quoted};
 
 const DAEMON_PATIENCE: Duration = Duration::from_secs(5);
@@ -83,7 +83,7 @@ impl AgentWorkspace {
             .chain(std::env::current_dir());
         let workspace = Workspace::with(
             Client::open(dirs.find_map(|dir| Location::find(&dir).ok())?).ok()?,
-            cwd.to_owned(),
+            crate::location::absolute(cwd).ok()?,
         );
         let lapse = workspace.lapse(&hook_and_host());
         workspace
@@ -104,8 +104,13 @@ impl AgentWorkspace {
                 .filter(|&lapse| self.workspace.is_news(conversation, lapse))?,
         );
         let cause = cause.replace("this process", "the agent");
+        let saved = if self.lapse == Some(Lapse::DeadMount) {
+            ""
+        } else {
+            " Only the files that a tool call names are saved."
+        };
         Some(format!(
-            "RewindFS is not recording: {cause}. Only the files that a tool call names are saved. To fix that, quit the agent, {cure}, and start it again."
+            "RewindFS is not recording: {cause}.{saved} To fix that, quit the agent, {cure}, and start it again."
         ))
     }
 
@@ -206,9 +211,13 @@ impl AgentWorkspace {
             most_changes: 1000,
             ..Filter::default()
         };
+        let is_no_news = |step: &Step| {
+            step.kind == StepKind::Command
+                || (session.is_some() && step.session_id().map(Into::into) == session)
+        };
         for span in history
             .steps(since)
-            .filter(|span| !matches!(span, Ok(span) if span.step.kind == StepKind::Command))
+            .filter(|span| !span.as_ref().is_ok_and(|span| is_no_news(&span.step)))
         {
             let summary = history.summary(span?, &filter)?;
             for path in summary

@@ -14,7 +14,7 @@ use super::{
     Workspace, outside,
 };
 use crate::error::Result;
-use crate::history::{Doubt, History, PathChange, Pattern, Selection};
+use crate::history::{Doubt, History, PathChange, Pattern, RegenerableTrees, Selection};
 use crate::protocol::Job;
 use crate::rewind::rejection::{Rejection, narrow};
 use crate::rewind::revert::{Conflict, GitChoice, Revert, revert};
@@ -157,7 +157,8 @@ struct Subject<'a> {
     spans: Vec<StepSpan>,
     specs: Vec<Spec>,
     selection: Selection,
-    breadth: Breadth,
+    /// What they reached beyond the repository, if that is meant too.
+    elsewhere: Option<Selection>,
 }
 
 impl Subject<'_> {
@@ -201,12 +202,9 @@ impl Subject<'_> {
             return Ok(named.find(|spec| spec.path == stray));
         }
         let is_wanted_elsewhere = |change: &PathChange| {
-            self.breadth.outside
-                && self
-                    .scope
-                    .elsewhere
-                    .as_ref()
-                    .is_some_and(|rest| rest.has(change))
+            self.elsewhere.as_ref().is_some_and(|rest| {
+                rest.has(change) && RegenerableTrees::new(self.history).of(change).is_none()
+            })
         };
         let is_meant = |change: &PathChange| match self.selection.is_named {
             true => !change.paths().all(|path| self.selection.excludes(path)),
@@ -337,13 +335,18 @@ impl Workspace {
             chosen_steps(history, &scope, &options.steps)?,
             self.select(history, &scope, &specs)?,
         );
+        let elsewhere = if options.breadth.outside {
+            scope.reached_by(history, &spans)?
+        } else {
+            None
+        };
         Ok(Subject {
             history,
             scope,
             spans,
             specs,
             selection,
-            breadth: options.breadth,
+            elsewhere,
         })
     }
     /// The files of each step that `picks` can name. The inside of `.git` is never among them.

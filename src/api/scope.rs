@@ -139,14 +139,21 @@ impl Scope {
         history: &History,
         since: Instant,
     ) -> Result<Option<Selection>> {
+        if self.elsewhere.is_none() {
+            return Ok(None);
+        }
+        self.reached_by(history, &self.far_reaching_steps(history, since.seq)?)
+    }
+
+    pub fn reached_by(&self, history: &History, spans: &[StepSpan]) -> Result<Option<Selection>> {
         let Some(elsewhere) = &self.elsewhere else {
             return Ok(None);
         };
         let mut paths = Vec::new();
-        for span in self.far_reaching_steps(history, since.seq)? {
+        for span in spans {
             paths.extend(
                 history
-                    .reach_in(&span, elsewhere)?
+                    .reach_in(span, elsewhere)?
                     .into_iter()
                     .map(|reach| reach.path),
             );

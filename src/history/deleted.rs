@@ -152,9 +152,10 @@ impl History {
                     else {
                         continue;
                     };
-                    if found
-                        .get(&gone.path)
-                        .is_none_or(|known| known.before < gone.before)
+                    if !selection.excludes(&gone.path)
+                        && found
+                            .get(&gone.path)
+                            .is_none_or(|known| known.before < gone.before)
                     {
                         found.insert(gone.path.clone(), gone);
                     }

@@ -39,11 +39,23 @@ impl PastTree {
 
 impl LiveTree for PastTree {
     fn meta(&mut self, path: &RelPath) -> io::Result<Option<Meta>> {
-        let meta = sys::found(self.node(path))?.map(|node| node.meta);
-        Ok(meta.map(|meta| Meta {
-            ino: if path.is_root() { Ino::ROOT } else { meta.ino },
-            ..meta
-        }))
+        let Some(node) = sys::found(self.node(path))? else {
+            return Ok(None);
+        };
+        let mut meta = Meta {
+            ino: if path.is_root() {
+                Ino::ROOT
+            } else {
+                node.meta.ino
+            },
+            ..node.meta
+        };
+        // Later changes to a directory's entries have moved its times, and left no record of its own.
+        if meta.is_dir() && meta.ctime > self.at.time {
+            meta.mtime = as_io(self.history.mtime_of_dir(&node).map_err(Into::into))?;
+            meta.ctime = Timestamp::saturating(meta.mtime);
+        }
+        Ok(Some(meta))
     }
 
     fn list(&mut self, dir: &RelPath) -> io::Result<Vec<OsString>> {

@@ -125,15 +125,18 @@ pub fn cautions(history: &History, goal: &Goal, plan: &Plan) -> Result<Cautions>
         .collect::<Result<Vec<_>>>()?;
     let worker = |span: &StepSpan| (span.step.actor.clone(), span.step.session_id());
     // With one actor there is nothing to point out, and no need to read its steps.
-    if spans.iter().any(|span| worker(span) != worker(&spans[0])) {
-        for span in touching(history, spans, at.seq, |path| planned.contains(path))? {
-            cautions.sessions.extend(span.step.session_id());
-            cautions
-                .actors
-                .entry(span.step.actor)
-                .or_default()
-                .push(span.step.id);
-        }
+    let is_alone = spans.iter().all(|span| worker(span) == worker(&spans[0]));
+    for span in if is_alone {
+        spans
+    } else {
+        touching(history, spans, at.seq, |path| planned.contains(path))?
+    } {
+        cautions.sessions.extend(span.step.session_id());
+        cautions
+            .actors
+            .entry(span.step.actor)
+            .or_default()
+            .push(span.step.id);
     }
     Ok(cautions)
 }

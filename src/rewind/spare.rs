@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Goal, Target, Want};
 use crate::error::Result;
-use crate::history::{Checkout, Difference, Doubt, History, Selection, Split};
+use crate::history::{Checkout, Difference, Doubt, History, Pattern, Selection, Split};
 use crate::store::Instant;
 use crate::sys::RelPath;
 
@@ -105,6 +105,9 @@ impl Goal {
         self.targets.extend(checkout.own.iter().map(as_it_was));
         let objects = Selection {
             top: git.dir.clone(),
+            excluded: vec![Pattern::literal(
+                [&git.dir, &git_then].map(|git| git.join("objects/info")),
+            )],
             ..Selection::of([git.objects()])
         };
         for change in history

@@ -119,7 +119,7 @@ mod tests {
         #[n(2)] String,
         #[n(3)] StepKind,
         #[n(4)] Option<String>,
-        #[n(5)] Option<u64>,
+        #[n(15)] Option<u64>,
     );
 
     #[derive(Debug, PartialEq, Encode, Decode)]

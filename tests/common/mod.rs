@@ -1,6 +1,7 @@
 //! A scratch workspace behind a real mount, in a mount namespace of its own and under a time limit.
 #![allow(dead_code, unsafe_code)]
 
+pub mod agent;
 pub mod differential;
 pub mod model;
 pub mod random;

@@ -274,7 +274,11 @@ fn a_hook_neither_blocks_nor_approves_whatever_its_input_or_daemon() {
         assert_eq!(from_home(&stopped).exits(0).out, "");
         kill(worker, Signal::SIGCONT).unwrap();
         w.kill_daemon();
-        assert_eq!(from_home(&stopped).exits(0).out, "");
+        let answer: Value = serde_json::from_str(&from_home(&stopped).exits(0).out).unwrap();
+        assert_eq!(
+            Vec::from_iter(answer.as_object().unwrap().keys()),
+            ["systemMessage"]
+        );
     });
 }
 
@@ -492,7 +496,7 @@ fn mcp_offers_checkpoint_log_diff_and_revert_of_the_agents_own_steps() {
                 "revert",
                 json!({ "steps": ["--outside"] }),
                 true,
-                "not a name",
+                "not an id",
             ),
             ("revert", json!({ "steps": [steps[0]] }), false, ""),
         ] {
