@@ -26,6 +26,73 @@ pub struct Location {
     pub mount: Option<Mount>,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum MountKind {
+    /// The daemon is the user's own.
+    Own,
+    /// Root serves the directory's owner.
+    System,
+    /// The same, for that user's whole home.
+    Home,
+}
+
+/// Where a workspace's settings are, and whose they are.
+#[derive(Debug, Clone)]
+pub struct SettingsSource {
+    /// Those of all workspaces, and those of this one.
+    pub files: [PathBuf; 2],
+    pub is_home: bool,
+    /// The user and group that they belong to, if this process is root and they are not.
+    owner: Option<(u32, u32)>,
+}
+
+impl SettingsSource {
+    pub fn of(root: &Path, kind: MountKind) -> Self {
+        use std::os::unix::fs::MetadataExt;
+        let own = nix::unistd::geteuid();
+        let owner = (kind != MountKind::Own)
+            .then(|| root.metadata().ok())
+            .flatten()
+            .filter(|meta| meta.uid() != own.as_raw());
+        let home = match kind {
+            MountKind::Home => Some(root.to_owned()),
+            _ => owner
+                .as_ref()
+                .and_then(|meta| Some(nix::unistd::User::from_uid(meta.uid().into()).ok()??.dir)),
+        };
+        let dir = home.map_or_else(config_dir, |home| home.join(".config/overlayctl"));
+        let owner = owner
+            .filter(|_| own.is_root())
+            .map(|meta| (meta.uid(), meta.gid()));
+        Self {
+            files: settings_files(&dir, &Location::name_of(root)),
+            is_home: kind == MountKind::Home,
+            owner,
+        }
+    }
+
+    pub fn without_files(&self) -> Self {
+        Self {
+            files: ["/dev/null".into(), "/dev/null".into()],
+            ..self.clone()
+        }
+    }
+
+    /// Whether this process is root, and an ordinary user can write the settings and the history.
+    pub fn is_anothers(&self) -> bool {
+        self.owner.is_some()
+    }
+
+    /// Runs `work` with no more rights than the owner's, who decides where each name in the home leads.
+    pub fn as_owner<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+        match self.owner {
+            Some(user) => sys::thread::as_user(user, work)
+                .context("cannot take on the rights of the workspace's owner")?,
+            None => work(),
+        }
+    }
+}
+
 pub fn state_dir() -> PathBuf {
     sys::xdg_dir("XDG_STATE_HOME", ".local/state").join("overlayctl")
 }
@@ -87,23 +154,13 @@ impl Location {
         .to_owned()
     }
 
-    /// The settings of all workspaces, and those of this one. A system service uses those of the directory's owner.
-    pub fn settings_of(root: &Path, is_system: bool) -> [PathBuf; 2] {
-        use std::os::unix::fs::MetadataExt;
-        let owner = || {
-            nix::unistd::User::from_uid(root.metadata().ok()?.uid().into())
-                .ok()?
-                .filter(|user| user.uid != nix::unistd::geteuid())
+    pub fn settings_source(&self) -> SettingsSource {
+        let kind = match () {
+            () if self.layout.is_home() => MountKind::Home,
+            () if self.layout.dir.starts_with(SYSTEM_STATE) => MountKind::System,
+            () => MountKind::Own,
         };
-        let dir = is_system
-            .then(owner)
-            .flatten()
-            .map_or_else(config_dir, |user| user.dir.join(".config/overlayctl"));
-        settings_files(&dir, &Self::name_of(root))
-    }
-
-    pub fn settings_files(&self) -> [PathBuf; 2] {
-        Self::settings_of(&self.root, self.layout.dir.starts_with(SYSTEM_STATE))
+        SettingsSource::of(&self.root, kind)
     }
 
     /// The symlink that leads to a store which is kept elsewhere.

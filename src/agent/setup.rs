@@ -187,7 +187,7 @@ impl Product {
         if settings.to_serde_value() == Some(old) {
             Ok(false)
         } else {
-            edit::write(&file, &root.to_string()).map(|()| true)
+            edit::write(&file, root.to_string()).map(|()| true)
         }
     }
 }

@@ -96,13 +96,12 @@ impl Workspace {
         );
         let client = Client::open(location)?;
         Ok(Self {
-            client,
-            dir,
             successor: Some(Box::new(Successor {
                 workspace: self,
                 now,
                 then,
             })),
+            ..Self::with(client, dir)
         })
     }
 

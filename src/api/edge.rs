@@ -53,6 +53,24 @@ pub(super) fn edge_notes(location: &Location) -> Vec<EdgeNote> {
             is_pressing,
         })
     };
+    for inner in Location::all().iter().filter(|inner| {
+        inner.root.starts_with(&location.root)
+            && inner.layout != location.layout
+            && inner.root.is_dir()
+    }) {
+        let settings = &inner.settings_source().files[1];
+        let settings = if inner.root != location.root && settings.exists() {
+            format!(", and its rules in {} no longer apply", escape(settings))
+        } else {
+            String::new()
+        };
+        note("earlier history", true, format!("{} has history in a store of its own{settings}", escape(&inner.root)),
+        "use `overlayctl log --earlier` there; an old time or checkpoint finds that history by itself".into());
+    }
+    // All else that matters lies within a home.
+    if location.layout.is_home() {
+        return notes;
+    }
     let quoted_place = quoted(place);
 
     if let Some(top) = location
@@ -136,23 +154,6 @@ pub(super) fn edge_notes(location: &Location) -> Vec<EdgeNote> {
                 "unmount it and run `overlayctl mount --allow-other {quoted_place}`, or use `sudo overlayctl service enable --system {quoted_place}`"
             ),
         );
-    }
-    for inner in Location::all().iter().filter(|inner| {
-        inner.root.starts_with(&location.root)
-            && inner.layout != location.layout
-            && inner.root.is_dir()
-    }) {
-        let has_settings = inner.root != location.root && inner.settings_files()[1].exists();
-        let settings = if has_settings {
-            format!(
-                ", and its rules in {} no longer apply",
-                escape(&inner.settings_files()[1])
-            )
-        } else {
-            String::new()
-        };
-        note("earlier history", true, format!("{} has history in a store of its own{settings}", escape(&inner.root)),
-        "use `overlayctl log --earlier` there; an old time or checkpoint finds that history by itself".into());
     }
     note(
         "renaming",

@@ -14,6 +14,12 @@ causes! {
         NotDeleted { path: PathName, hint: String } => "history has no deleted file at {path}", "{hint}";
         StillThere { path: PathName, quoted: String } => "{path} has not been deleted", "`overlayctl log {quoted}` lists its changes, and `overlayctl restore --from WHEN {quoted}` brings back an earlier version";
         InTheWay { path: PathName, obstacle: PathName } => "{path} cannot come back, because {obstacle} is no longer a directory", "move that away first";
+        OutsideAsRoot => "what hooks saved outside the mount was written by the workspace's owner, so root does not put it back", "run this command as that user";
+        WholeHome { place: Escaped } => "this would take back changes anywhere in {place}", "run it in a repository or a directory, name some paths, or add --all";
+        HomeAsProject { dir: Escaped } => "{dir} is your home", "run `overlayctl init --home`, or name a project's directory";
+        InitUnderSudo => "under sudo, this would set up root's agents and shell", "run it without sudo; it asks for that itself where it needs it";
+        SudoFailed { cause: String, hint: String } => "the system service could not be set up: {cause}", "{hint}";
+        DrillFailed { cause: String } => "the set-up is in place, but a file that was deleted for a test did not come back: {cause}", "`overlayctl doctor` checks the machine";
         EmptySearch => "the text to search for is empty", "write it after -S", usage;
         NoEarlierHistory { dir: Escaped } => "{dir} has no history from before this mount", "`overlayctl list` shows the workspaces that have history";
         StillMounted { place: Escaped, quoted: String } => "{place} is mounted, and goes on writing its history", "run `overlayctl unmount {quoted}` or `overlayctl service disable {quoted}` first";

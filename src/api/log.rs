@@ -192,9 +192,8 @@ impl Log {
             && options.paths.is_empty()
             && options.work.is_none()
             && options.search.is_none();
-        let mut checkpoints = history
-            .index
-            .checkpoints(filter.since.max(history.base.start.seq.previous()))?;
+        let mut checkpoints =
+            history.checkpoints(filter.since.max(history.base.start.seq.previous()))?;
         checkpoints.retain(|(_, at)| at.seq <= filter.until && is_whole);
         let mut checkpoints_after = |seq: Seq| {
             let later = checkpoints.split_off(checkpoints.partition_point(|(_, at)| at.seq <= seq));
@@ -365,7 +364,6 @@ impl Workspace {
     pub fn checkpoints(&self) -> Result<Vec<CheckpointReport>> {
         let (history, mut seen) = (self.snapshot()?, std::collections::HashSet::new());
         let all = history
-            .index
             .checkpoints(history.base.keep_start.seq.previous())?
             .into_iter()
             .rev();
@@ -385,6 +383,10 @@ impl Workspace {
         name: Option<String>,
     ) -> Result<(CheckpointReport, crate::store::Instant)> {
         use crate::protocol::{Reply, Request};
+        // The daemon takes the repository from where this process stands.
+        _ = self
+            .keeps_to_repository()?
+            .then(|| std::env::set_current_dir(&self.dir));
         self.client.flush_mappings();
         let Reply::Checkpoint { name, at, was } = self.client.call(Request::Checkpoint { name })?
         else {

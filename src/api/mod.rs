@@ -14,6 +14,7 @@ mod export;
 mod forget;
 mod groups;
 mod hooks;
+mod init;
 mod log;
 mod maintenance;
 mod mount;
@@ -45,6 +46,7 @@ pub use export::*;
 pub use forget::*;
 pub use groups::*;
 pub use hooks::*;
+pub use init::*;
 pub use log::*;
 pub use maintenance::*;
 pub use mount::*;
@@ -84,6 +86,7 @@ pub struct Workspace {
     dir: PathBuf,
     /// Set if this is the history from before a larger mount took the directory over.
     successor: Option<Box<earlier::Successor>>,
+    settings: std::cell::OnceCell<Settings>,
 }
 
 /// Hears how many of how many parts of a long job are done.
@@ -143,12 +146,20 @@ impl Workspace {
             client,
             dir,
             successor: None,
+            settings: Default::default(),
         }
     }
 
     /// The settings in force, which an agent cannot have changed.
     fn settings(&self) -> Result<Settings> {
-        Config::last_used(&self.location().layout).settings()
+        if let Some(known) = self.settings.get() {
+            return Ok(known.clone());
+        }
+        let mut settings = Config::last_used(&self.location().layout).settings()?;
+        if self.location().settings_source().is_anothers() {
+            settings.distrust();
+        }
+        Ok(self.settings.get_or_init(|| settings).clone())
     }
 
     fn location(&self) -> &Location {
@@ -165,9 +176,15 @@ impl Workspace {
         if let Some(successor) = &self.successor {
             return successor.history_of(&self.client);
         }
-        let history = self.client.history();
+        let history = self.history();
         self.client.release();
         history
+    }
+
+    fn history(&self) -> Result<crate::history::History> {
+        let mut history = self.client.history()?;
+        history.vantage = self.here();
+        Ok(history)
     }
 }
 

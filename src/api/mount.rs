@@ -138,7 +138,7 @@ impl Report for ReleaseReport {}
 pub(super) fn located(dir: &Path, options: MountOptions) -> Result<MountOptions> {
     let locate = |path: Option<PathBuf>| path.map(|path| locate(dir, &path)).transpose();
     Ok(MountOptions {
-        dir: locate(options.dir.or(Some(".".into())))?,
+        dir: locate(Some(options.directory()))?,
         at: locate(options.at)?,
         store: locate(options.store)?,
         ..options
@@ -298,7 +298,8 @@ impl Workspace {
             let bytes =
                 Settings::parse_quota(quota).map_err(|cause| UseError::BadQuota { cause })?;
             client.authorize("change rules or settings")?;
-            edit::set_quota(&location.settings_files()[1], quota)?;
+            let source = location.settings_source();
+            source.as_owner(|| edit::set_quota(&source.files[1], quota))?;
             if client.info()?.config.overrides_quota() {
                 client.call(Request::Reload(
                     Config::of(location)?.with_options(Some(bytes), None),

@@ -58,6 +58,10 @@ pub fn of_steps(history: &History, spans: &[StepSpan], is_wanted: bool) -> Resul
 }
 
 impl OutsideRestore {
+    pub fn is_empty(&self) -> bool {
+        self.snapshots.is_empty()
+    }
+
     pub fn covers(&self, path: &RelPath) -> bool {
         self.snapshots.covers(path)
     }

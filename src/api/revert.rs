@@ -164,6 +164,17 @@ struct Subject<'a> {
 impl Subject<'_> {
     /// Keeps what is meant. Returns a word that matches no change, if there is one.
     fn narrow(&self, rejections: &mut [Rejection]) -> Result<Option<&Spec>> {
+        if self.elsewhere.is_none() {
+            // Seen from inside, that the repository itself was moved is no change.
+            let only_moves = |change: &PathChange| {
+                change.paths().next().is_some_and(|old| {
+                    *old != change.path && self.scope.name(old) == self.scope.name(&change.path)
+                })
+            };
+            rejections
+                .iter_mut()
+                .for_each(|rejection| rejection.changes.retain(|(change, _)| !only_moves(change)));
+        }
         let (mut named, mut paths) = (
             self.specs.iter().filter(|spec| !spec.is_exclusion),
             Vec::new(),

@@ -80,6 +80,17 @@ impl Workspace {
         Ok((repository, checkout))
     }
 
+    fn check_not_whole_home(&self, top: &RelPath, all: bool) -> Result<()> {
+        if top.is_root() && !all && self.location().layout.is_home() {
+            Err(UseError::WholeHome {
+                place: self.place().into(),
+            }
+            .into())
+        } else {
+            Ok(())
+        }
+    }
+
     /// The start of history, if `options.when` is an age that reaches further back.
     pub fn rewind_falls_short(&self, options: &RewindOptions) -> Result<Option<Time>> {
         let history = self.snapshot()?;
@@ -233,6 +244,9 @@ impl Workspace {
         let is_whole = named.is_empty() || paths.iter().any(RelPath::is_root);
         let (repository, checkout) =
             self.restored_repository(&history, &scope, &[at], options.all || !named.is_empty())?;
+        if is_whole {
+            self.check_not_whole_home(&repository.now, options.all)?;
+        }
         let whole = Target {
             path: repository.now.clone(),
             want: Want::As {
@@ -329,6 +343,7 @@ impl Workspace {
             .restored_repository(&history, &scope, &latest, options.all)?
             .0
             .now;
+        self.check_not_whole_home(&dir, options.all)?;
         let checkout = if options.all {
             Checkout::default()
         } else {

@@ -93,7 +93,7 @@ pub struct ProposedRule {
 impl Report for Vec<ProposedRule> {}
 
 fn has_rule(rules: &Rules, path: &RelPath, is_dir: bool) -> bool {
-    Action::ALL
+    [Action::Skip, Action::Keep, Action::Protect]
         .iter()
         .any(|&action| rules.find(action, path, is_dir).is_some())
 }
@@ -138,15 +138,19 @@ impl Workspace {
     }
 
     fn add_pattern(&self, list: (&str, &str), pattern: &str, is_global: bool) -> Result<()> {
-        Rules::check_pattern(pattern).map_err(|cause| UseError::BadPattern { cause })?;
+        let action = Action::ALL
+            .into_iter()
+            .find(|action| action.word() == list.1)
+            .unwrap_or(Action::Skip);
+        action
+            .check(pattern)
+            .map_err(|cause| UseError::BadPattern { cause })?;
         self.client.authorize("change rules or settings")?;
         Config::of(self.location())?;
-        edit::set_listed(
-            &self.location().settings_files()[usize::from(!is_global)],
-            list,
-            pattern,
-            true,
-        )?;
+        let source = self.location().settings_source();
+        source.as_owner(|| {
+            edit::set_listed(&source.files[usize::from(!is_global)], list, pattern, true)
+        })?;
         self.send_settings()
     }
 
@@ -173,8 +177,11 @@ impl Workspace {
             .into_iter()
             .filter(|action| only.is_none_or(|word| word == action.word()))
         {
-            for file in self.location().settings_files() {
-                if edit::set_listed(&file, ("rules", action.word()), pattern, false)? {
+            let source = self.location().settings_source();
+            for file in &source.files {
+                if source
+                    .as_owner(|| edit::set_listed(file, ("rules", action.word()), pattern, false))?
+                {
                     removed.push(RemovedRule {
                         action,
                         pattern: pattern.into(),
@@ -285,6 +292,7 @@ impl Workspace {
         let judge = Config::of(self.location())?
             .settings()?
             .judge
+            .filter(|_| !self.location().settings_source().is_anothers())
             .ok_or(UseError::NoJudge)?;
         let names = self
             .snapshot()?

@@ -13,7 +13,7 @@ use super::{PathName, Workspace};
 use crate::error::Result;
 use crate::history::summary::Filter;
 use crate::history::{Checkout, Difference, History, PathChange, Pattern, Selection};
-use crate::policy::ScopeSetting;
+use crate::policy::{Action, ScopeSetting};
 use crate::store::{Instant, Seq, StepKind, StepSpan};
 use crate::sys::RelPath;
 
@@ -180,13 +180,41 @@ impl Workspace {
         if !repository.is_root() {
             return Ok(repository);
         }
-        for dir in self.here().ancestors().chain([RelPath::root()]) {
+        // A repository of dotfiles does not make the whole home one project.
+        let root = (!self.location().layout.is_home()).then(RelPath::root);
+        for dir in self.here().ancestors().chain(root) {
             let git = dir.join(".git");
             if matches!(history.live_meta(&git), Ok(Some(_))) || history.has_records_of(&git)? {
                 return Ok(dir);
             }
         }
         Ok(self.here())
+    }
+
+    /// What `spare` rules cover, as far as it exists or has history.
+    fn spared_paths(&self, history: &History) -> Result<Vec<RelPath>> {
+        let (settings, mut paths) = (self.settings()?, Vec::new());
+        for pattern in settings.patterns(Action::Spare) {
+            let Some(path) = RelPath::from_path(pattern.trim_matches('/').as_ref()) else {
+                continue;
+            };
+            let Some(start) = path.name().as_encoded_bytes().strip_suffix(b"*") else {
+                paths.push(path);
+                continue;
+            };
+            let recorded = history
+                .index
+                .path_id(&path.parent())?
+                .map(|dir| history.index.children_starting(dir, start))
+                .transpose()?;
+            paths.extend(
+                recorded
+                    .into_iter()
+                    .flatten()
+                    .map(|name| path.parent().join(name)),
+            );
+        }
+        Ok(paths)
     }
 
     /// Where programs find the top of the usual scope.
@@ -210,7 +238,8 @@ impl Workspace {
             &top,
             instants.iter().copied().min().unwrap_or(history.base.start),
         )?;
-        let unlisted: Vec<RelPath> = Vec::new();
+        let mut unlisted = self.spared_paths(history)?;
+        unlisted.retain(|path| !top.within(path));
         let tops = history.former_names(std::slice::from_ref(&top), Seq(0))?;
         let own = [
             Pattern {

@@ -11,7 +11,7 @@ use crate::daemon::preflight;
 pub use crate::daemon::systemd::Manager;
 use crate::daemon::systemd::services;
 use crate::error::Result;
-use crate::location::Location;
+use crate::location::{Location, SettingsSource};
 use crate::protocol::Config;
 
 /// Why a directory that was mounted had to be mounted anew.
@@ -22,9 +22,20 @@ pub enum Remount {
 }
 
 #[derive(Debug, Serialize)]
+#[serde(untagged)]
+pub enum Coverage {
+    Mounted(MountReport),
+    /// Programs that are running keep a home from being mounted now.
+    AtNextBoot {
+        workspace: PathName,
+        waits_for: String,
+    },
+}
+
+#[derive(Debug, Serialize)]
 pub struct EnableReport {
     #[serde(flatten)]
-    pub mount: MountReport,
+    pub state: Coverage,
     pub unit: String,
     #[serde(skip)]
     pub manager: Manager,
@@ -38,6 +49,8 @@ impl Report for EnableReport {}
 pub struct DisableReport {
     pub workspace: PathName,
     pub unit: String,
+    /// A home that is in use stays covered until the machine is shut down.
+    pub still_mounted: bool,
 }
 
 impl Report for DisableReport {}
@@ -58,6 +71,11 @@ pub fn enable_service(
     options: MountOptions,
     manager: Manager,
 ) -> Result<EnableReport> {
+    let manager = if options.home {
+        Manager::System
+    } else {
+        manager
+    };
     let options = located(here, options)?;
     let dir = options.dir.clone().unwrap_or_default();
     _ = std::env::set_current_dir("/");
@@ -75,16 +93,32 @@ pub fn enable_service(
         .ok()
         .filter(|location| location.root == dir && location.mount.is_some());
     // The daemon would only log these, and here there is someone to tell.
-    Config::read(&Location::settings_of(&dir, manager == Manager::System))?;
+    Config::from_source(&SettingsSource::of(
+        &dir,
+        options.kind(manager == Manager::System),
+    ))?;
     let is_active = existing.is_some_and(|service| service.state == "active");
     let is_as_wanted = is_active && manager.has_options(&dir, &options);
-    if !is_as_wanted {
-        preflight::check_no_locks(&dir)?;
+    let is_free =
+        || preflight::check_no_locks(&dir).and_then(|()| mounted.iter().try_for_each(check_unused));
+    match if is_as_wanted { Ok(()) } else { is_free() } {
+        Err(err) if options.home => {
+            let state = Coverage::AtNextBoot {
+                workspace: (&dir).into(),
+                waits_for: err.to_string(),
+            };
+            return Ok(EnableReport {
+                state,
+                unit: manager.enable(&dir, &options, false)?,
+                manager,
+                remount: None,
+            });
+        }
+        checked => checked?,
     }
 
     let mut remount = None;
     if let Some(location) = mounted.filter(|_| !is_as_wanted) {
-        check_unused(&location)?;
         remount = Some(if is_active {
             Client::open(location)?.authorize("unmount the workspace")?;
             manager.stop(&dir).map(|()| Remount::HadOtherOptions)?
@@ -93,21 +127,22 @@ pub fn enable_service(
         });
     }
     let place = options.at.as_ref().unwrap_or(&dir);
-    let unit = manager
-        .enable(&dir, &options)
-        .map_err(|err| match Location::mounted_at(place) {
-            Some(_) => err,
-            None => {
-                let failure = err.into_message();
-                UseError::LeftUncovered {
-                    cause: failure.cause,
-                    hint: failure.hint,
+    let unit =
+        manager
+            .enable(&dir, &options, true)
+            .map_err(|err| match Location::mounted_at(place) {
+                Some(_) => err,
+                None => {
+                    let failure = err.into_message();
+                    UseError::LeftUncovered {
+                        cause: failure.cause,
+                        hint: failure.hint,
+                    }
+                    .into()
                 }
-                .into()
-            }
-        })?;
+            })?;
     Ok(EnableReport {
-        mount: Workspace::open(place)?.describe_mount()?,
+        state: Coverage::Mounted(Workspace::open(place)?.describe_mount()?),
         unit,
         manager,
         remount,
@@ -121,16 +156,21 @@ pub fn disable_service(dir: &Path) -> Result<DisableReport> {
         .rfind(|service| dir.starts_with(&service.dir));
     let service = service.ok_or_else(|| UseError::NoService { dir: dir.into() })?;
     service.manager.check(&service.dir)?;
+    let mut still_mounted = false;
     if let Ok(client) = Location::find(&service.dir).and_then(Client::open)
         && client.is_served()
     {
         client.authorize("unmount the workspace")?;
-        check_unused(&client.workspace)?;
+        match check_unused(&client.workspace) {
+            Err(_) if client.workspace.layout.is_home() => still_mounted = true,
+            checked => checked?,
+        }
     }
-    service.manager.disable(&service.dir)?;
+    service.manager.disable(&service.dir, !still_mounted)?;
     Ok(DisableReport {
         workspace: PathName(service.dir),
         unit: service.unit,
+        still_mounted,
     })
 }
 

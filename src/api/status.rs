@@ -107,6 +107,14 @@ impl Workspace {
             info.into_iter()
                 .flat_map(|info| self.warnings(info, mounted, make_room.as_deref())),
         );
+        let day_ago = Timestamp::now().minus(Duration::from_secs(86_400));
+        if let Some(gap) = history
+            .gaps
+            .iter()
+            .rfind(|gap| gap.cause == GapCause::Full && gap.to > day_ago)
+        {
+            warnings.push(format!("until {}, changes outside your repositories passed unsaved, because the store was full or failing", gap.to));
+        }
         let gaps = history.gaps.iter().map(|gap| GapReport {
             from: Time(gap.from),
             to: (gap.to != Timestamp::MAX).then_some(Time(gap.to)),

@@ -8,7 +8,7 @@ use clap::CommandFactory;
 const GROUPS: &[(&str, &str)] = &[
     ("log", "Every day"),
     ("review", "Look closer"),
-    ("mount", "Cover a directory"),
+    ("init", "Cover a directory"),
     ("run", "Agents"),
     ("rules", "Settings and disk space"),
     ("doctor", "Checks"),

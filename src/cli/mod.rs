@@ -3,6 +3,7 @@
 mod agents;
 mod help;
 mod history;
+mod init;
 mod log;
 mod maintenance;
 mod mount;
@@ -27,6 +28,7 @@ causes! {
     enum CliError {
         Cancelled { nothing_was: &'static str } => "cancelled; nothing was {nothing_was}", "";
         CannotAsk { what: &'static str } => "{what} cannot be undone, and there is no terminal to ask on", "add --yes", usage;
+        NobodyToAsk => "this changes your settings, and there is no terminal to ask on", "add --yes", usage;
         PatchWithJson => "--patch asks questions, which --json cannot carry", "leave out one of them", usage;
         NoTerminal => "review needs a terminal", "scripts can use `log --json`, `diff` and `revert`", usage;
     }
@@ -67,6 +69,7 @@ enum Command {
     Bisect(history::BisectArgs),
     /// Put back what the last undo took
     Redo(restore::UndoArgs),
+    Init(init::InitArgs),
     Mount(mount::MountArgs),
     Unmount(mount::UnmountArgs),
     Service(mount::ServiceArgs),
@@ -192,6 +195,7 @@ fn dispatch(cli: &Cli, command: Command) -> Result<Completion> {
         Command::Show(args) => history::show(cli, args),
         Command::Export(args) => history::export(cli, args),
         Command::Bisect(args) => history::bisect(cli, args),
+        Command::Init(args) => init::run(cli, args),
         Command::Mount(args) => mount::mount(cli, args),
         Command::Unmount(args) => mount::unmount(cli, args),
         Command::Service(args) => mount::service(cli, args),

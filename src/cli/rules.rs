@@ -29,7 +29,7 @@ enum Subcommand {
     },
     /// Remove the rules with this pattern
     Remove {
-        /// The pattern, after `skip`, `keep` or `protect` if only that rule is meant
+        /// The pattern, after an action such as `skip` if only that rule is meant
         #[arg(required = true, num_args = 1..=2, value_name = "GLOB")]
         words: Vec<String>,
     },

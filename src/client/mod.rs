@@ -44,6 +44,7 @@ causes! {
             "start its service, or run this command with sudo";
         WorkspaceGone { root: Escaped, quoted: String } =>
             "{root} no longer exists", "run `mkdir {quoted}` and try again, or use `overlayctl export`";
+        AnothersRestore { uid: u32 } => "a rewind by the user {uid} was interrupted, and root does not finish it", "mount the workspace, which finishes it with that user's rights";
         MountOutOfSight => "the workspace is mounted, but not where this process can see it",
             "run the command outside the container or sandbox";
     }

@@ -20,7 +20,26 @@ impl Client {
         // The store's lock comes before the restore's, as it does for a daemon.
         self.call(Request::Ping)?;
         let layout = &self.workspace.layout;
-        let turn = intent::lock(layout)?;
+        let mut turn = intent::lock(layout)?;
+        let is_root = rustix::process::geteuid().is_root();
+        if let Some(pending) =
+            RestoreIntent::load(layout).filter(|pending| is_root && pending.user.0 != 0)
+        {
+            // It is finished with the rights of whoever began it.
+            if !self.is_served() {
+                return Err(ClientError::AnothersRestore {
+                    uid: pending.user.0,
+                }
+                .into());
+            }
+            drop(turn);
+            let location = self.workspace.clone();
+            sys::thread::as_user(pending.user, || {
+                Self::open(location)?.finish_pending().map(drop)
+            })
+            .context("cannot finish an interrupted rewind")??;
+            turn = intent::lock(layout)?;
+        }
         if !RestoreIntent::exists(layout) || self.tree().is_none() {
             return Ok((turn, None));
         }

@@ -27,6 +27,8 @@ causes! {
         BadMountPoint { root: Escaped, point: Escaped } => "cannot mount {root} at {point}",
             "cover a project's directory, in place or at a mount point outside it";
         SystemNeedsRoot => "--system needs root", "run `sudo overlayctl service enable --system DIR`";
+        HomeNeedsRoot => "a home is covered by root, so that sshd, sudo and containers can enter it", "run `overlayctl init --home`";
+        ShutsSshdOut { root: Escaped } => "{root} holds the keys for logging in, and sshd could not read them under this mount", "run `overlayctl init --home`, or add --allow-other";
         StoreOverlaps { store: Escaped, root: Escaped } => "the store {store} and the workspace {root} lie inside one another",
             "whatever wrecks the workspace would take its history too; choose another place with --store";
         StoreOfAnother { store: Escaped, other: Escaped } =>
@@ -51,6 +53,7 @@ causes! {
             "\"{name}\" cannot name a checkpoint: it would be read as a time, a step or an option",
             "choose a name such as before-refactor", usage;
         PeerOutOfSight => "the daemon cannot see this process", "run the command outside the container or sandbox";
+        AnothersRestore { uid: u32 } => "the interrupted rewind belongs to the user {uid}", "run this command as that user";
         CallIsOver => "the tool call is over", "";
         NotRestoring => "this process is not the one that is restoring", "";
     }

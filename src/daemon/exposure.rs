@@ -108,6 +108,14 @@ impl Views {
             let is_covered = table
                 .iter()
                 .any(|cover| cover.is_rewindfs && path.starts_with(&cover.point));
+            // It is bound back from beneath on purpose.
+            if table.iter().any(|cover| {
+                cover.is_rewindfs
+                    && entry.point.starts_with(&cover.point)
+                    && entry.point != cover.point
+            }) {
+                return None;
+            }
             let is_elsewhere = (&entry.root, &entry.point) != (&disk.root, &disk.point);
             Some(View {
                 is_bound: is_elsewhere && !is_covered && !entry.is_read_only,

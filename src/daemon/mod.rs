@@ -4,9 +4,12 @@
 //! socket, and does little else. The worker serves, and can die or be replaced without the
 //! programs inside the mount noticing.
 
+mod bypass;
 mod error;
 pub mod exposure;
+mod janitor;
 pub mod preflight;
+pub mod programs;
 pub mod service;
 mod supervisor;
 pub mod systemd;
@@ -20,9 +23,10 @@ use clap::Parser;
 pub use error::{MountError, RequestError};
 
 use crate::error::{Context, Error, Result};
-use crate::location::absolute;
+use crate::location::{MountKind, absolute};
 use crate::policy::{Durability, Settings};
 use crate::protocol;
+use crate::store::Layout;
 use crate::sys::{escape, mount};
 
 /// What `overlayd` and `overlayctl mount` both take.
@@ -45,6 +49,37 @@ pub struct MountOptions {
     /// Let other users and containers into the mount; the kernel checks their permissions
     #[arg(long)]
     pub allow_other: bool,
+    /// Cover a whole home, by default your own. It needs root, and keeps history under /var/lib/overlayctl
+    #[arg(long, conflicts_with = "at")]
+    pub home: bool,
+}
+
+impl MountOptions {
+    /// Under sudo, the home is that of whoever ran it.
+    pub fn directory(&self) -> PathBuf {
+        let invoker = || {
+            Some(
+                nix::unistd::User::from_name(&std::env::var("SUDO_USER").ok()?)
+                    .ok()??
+                    .dir,
+            )
+        };
+        self.dir.clone().unwrap_or_else(|| {
+            if self.home {
+                invoker().unwrap_or_else(crate::sys::home)
+            } else {
+                ".".into()
+            }
+        })
+    }
+
+    pub fn kind(&self, system: bool) -> MountKind {
+        match () {
+            () if self.home => MountKind::Home,
+            () if system => MountKind::System,
+            () => MountKind::Own,
+        }
+    }
 }
 
 /// Covers a directory and saves what each change destroys. `overlayctl mount` starts it for you.
@@ -61,6 +96,8 @@ pub struct DaemonArguments {
     clear: bool,
     #[arg(long, hide = true, value_enum)]
     role: Option<Role>,
+    #[arg(long, hide = true)]
+    bind: Vec<PathBuf>,
 }
 
 /// The ways in which RewindFS starts `overlayd` itself.
@@ -77,6 +114,10 @@ enum Role {
     Probe,
     /// Finishes a rewind whose process has died.
     Finish,
+    /// Uncovers a home whose daemon has died or been stopped.
+    Janitor,
+    /// Binds directories of the real tree, which is its standard input, over their places in the mount.
+    Bind,
 }
 
 /// `finish_restore` is given the mount point.
@@ -113,7 +154,16 @@ pub fn main(finish_restore: fn(&Path) -> Result<()>) -> ExitCode {
             Ok(ExitCode::SUCCESS)
         }
         Some(Role::Finish) => finish_restore(&dir).map(|()| ExitCode::SUCCESS),
-        background => supervisor::run(&arguments.mount, arguments.system, background.is_some()),
+        Some(Role::Janitor) => janitor::run(
+            &dir,
+            &Layout::new(arguments.mount.store.clone().unwrap_or_default()),
+        ),
+        Some(Role::Bind) => bypass::run(&dir, &arguments.bind),
+        background => supervisor::run(
+            &arguments.mount,
+            arguments.mount.kind(arguments.system),
+            background.is_some(),
+        ),
     };
     done.unwrap_or_else(|err| {
         let refusal = err.into_message();
@@ -225,6 +275,7 @@ pub fn command(options: &MountOptions) -> std::process::Command {
         }
     }));
     command.args(options.allow_other.then_some("--allow-other"));
+    command.args(options.home.then_some("--home"));
     command
 }
 

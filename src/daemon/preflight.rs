@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::exposure::Views;
 use super::{MountError, MountOptions};
 use crate::error::{Context, Result, describe};
-use crate::location::{Location, SYSTEM_STATE, absolute, state_dir};
+use crate::location::{Location, MountKind, SYSTEM_STATE, SettingsSource, absolute};
 use crate::protocol::{self, Config};
 use crate::store::{Identity, Layout};
 use crate::sys::mount::{self, HELPER};
@@ -175,8 +175,33 @@ fn wait_for_store(layout: &Layout) -> Result<File> {
     }
 }
 
-pub fn prepare(options: &MountOptions, system: bool) -> Result<PreparedMount> {
-    let root = absolute(options.dir.as_deref().unwrap_or(".".as_ref()))?;
+/// sshd reads a user's keys with root's real id, and the kernel lets that into a mount only with `allow_other`.
+fn check_sshd_can_enter(point: &Path, options: &MountOptions) -> Result<()> {
+    let own = nix::unistd::User::from_uid(nix::unistd::geteuid())
+        .ok()
+        .flatten()
+        .map(|user| user.dir);
+    let is_ones_own =
+        point.metadata().is_ok_and(|meta| meta.uid() == 0) && rustix::process::geteuid().is_root();
+    let is_key_inside = |home: PathBuf| {
+        home.join(".ssh/authorized_keys")
+            .canonicalize()
+            .is_ok_and(|keys| keys.starts_with(point))
+    };
+    let holds_keys = own.as_ref().is_some_and(|home| home.starts_with(point))
+        || own
+            .into_iter()
+            .chain([sys::home(), point.to_owned()])
+            .any(is_key_inside);
+    if holds_keys && !options.allow_other && !is_ones_own {
+        Err(MountError::ShutsSshdOut { root: point.into() }.into())
+    } else {
+        Ok(())
+    }
+}
+
+pub fn prepare(options: &MountOptions, kind: MountKind) -> Result<PreparedMount> {
+    let (root, system) = (absolute(&options.directory())?, kind != MountKind::Own);
     let point = options.at.as_deref().map_or(Ok(root.clone()), absolute)?;
     clear_dead_mount(&point)?;
     check_directory(&root)?;
@@ -203,8 +228,17 @@ pub fn prepare(options: &MountOptions, system: bool) -> Result<PreparedMount> {
         rustix::process::geteuid().as_raw()
     };
     if system && !rustix::process::geteuid().is_root() {
-        return Err(MountError::SystemNeedsRoot.into());
+        return Err(if options.home {
+            MountError::HomeNeedsRoot
+        } else {
+            MountError::SystemNeedsRoot
+        }
+        .into());
     }
+    if !system {
+        check_sshd_can_enter(&point, options)?;
+    }
+    let source = SettingsSource::of(&root, kind);
 
     let usual = if system {
         Location::system_store(&root)
@@ -214,7 +248,20 @@ pub fn prepare(options: &MountOptions, system: bool) -> Result<PreparedMount> {
     let store = absolute(options.store.as_deref().unwrap_or(&usual.dir))?;
     // Nobody watches a service start, so a typing mistake must not leave the directory uncovered. `status` reports it.
     let is_service = std::env::var_os("NOTIFY_SOCKET").is_some();
-    let read_config = |layout: &Layout| match Config::read(&Location::settings_of(&root, system)) {
+    let read_config = |layout: &Layout| match Config::from_source(&source) {
+        // They may have been deleted with the home, and their rules still hold until a `reload`.
+        Ok(config)
+            if options.home
+                && config.is_blank()
+                && !source.files.iter().any(|file| file.exists())
+                && !Config::last_used(layout).is_blank() =>
+        {
+            Ok(Config::last_used(layout))
+        }
+        Err(err) if is_service && options.home && !layout.exists() => {
+            tracing::warn!(%err, "using the usual settings");
+            Config::from_source(&source.without_files())
+        }
         Err(err) if is_service && layout.exists() => {
             tracing::warn!(%err, "using the settings that last worked");
             Ok(Config::last_used(layout))
@@ -241,7 +288,12 @@ pub fn prepare(options: &MountOptions, system: bool) -> Result<PreparedMount> {
         Identity::of(&root, &tree).context(format_args!("cannot use {}", escape(&root)))?;
 
     let mut layout = Layout::new(store);
-    let moved = Location::moved_to(&root).filter(|_| options.store.is_none() && !layout.exists());
+    // What root finds through a user's state directory is not root's to serve from.
+    let moved = Location::moved_to(&root).filter(|moved| {
+        options.store.is_none()
+            && !layout.exists()
+            && (!system || moved.layout.dir.starts_with(SYSTEM_STATE))
+    });
     if let Some(moved) = moved {
         layout = follow_move(&moved, &root, layout)?;
     }
@@ -254,7 +306,7 @@ pub fn prepare(options: &MountOptions, system: bool) -> Result<PreparedMount> {
         }
         .into());
     }
-    if system {
+    if layout.dir.starts_with(SYSTEM_STATE) {
         std::fs::create_dir_all(SYSTEM_STATE)
             .context("cannot create the directory for system stores")?;
     }
@@ -262,14 +314,30 @@ pub fn prepare(options: &MountOptions, system: bool) -> Result<PreparedMount> {
     let lock = lock_store(&layout)?;
     layout
         .set_identity(&identity)
+        .and_then(|()| layout.set_home(options.home))
         .context("cannot write to the store")?;
     read_config(&layout)?
         .with_options(options.quota, options.durability)
         .remember(&layout)?;
     if system {
         let_read(&layout, owner)?;
-    } else if layout.dir != absolute(&usual.dir)? {
-        point_to(&root, &layout)?;
+    }
+    if layout.dir != absolute(&usual.dir)? {
+        let pointer = Location::pointer(&root);
+        let in_home = || {
+            root.join(".local/state/overlayctl")
+                .join(pointer.file_name().unwrap_or_default())
+        };
+        source.as_owner(|| {
+            point_to(
+                &if options.home {
+                    in_home()
+                } else {
+                    pointer.clone()
+                },
+                &layout,
+            )
+        })?;
     }
     Ok(PreparedMount {
         root,
@@ -285,7 +353,7 @@ pub fn prepare(options: &MountOptions, system: bool) -> Result<PreparedMount> {
 fn follow_move(moved: &Location, root: &Path, usual: Layout) -> Result<Layout> {
     let _lock = lock_store(&moved.layout)?;
     let [[_, old_settings], [_, new_settings]] =
-        [&moved.root, root].map(|root| Location::settings_of(root, false));
+        [&moved.root, root].map(|root| SettingsSource::of(root, MountKind::Own).files);
     if !new_settings.exists() {
         sys::found(std::fs::rename(old_settings, new_settings))
             .context("cannot rename the workspace's settings")?;
@@ -300,12 +368,16 @@ fn follow_move(moved: &Location, root: &Path, usual: Layout) -> Result<Layout> {
 }
 
 /// Leaves a sign, so that the store is found again once the workspace is unmounted.
-fn point_to(root: &Path, layout: &Layout) -> Result<()> {
-    let pointer = Location::pointer(root);
-    _ = std::fs::remove_file(&pointer);
-    std::fs::create_dir_all(state_dir())
-        .and_then(|()| std::os::unix::fs::symlink(&layout.dir, &pointer))
-        .context(format_args!("cannot create {}", escape(&pointer)))
+fn point_to(pointer: &Path, layout: &Layout) -> Result<()> {
+    if pointer.read_link().is_ok_and(|store| store == layout.dir) {
+        return Ok(());
+    }
+    _ = std::fs::remove_file(pointer);
+    pointer
+        .parent()
+        .map_or(Ok(()), std::fs::create_dir_all)
+        .and_then(|()| std::os::unix::fs::symlink(&layout.dir, pointer))
+        .context(format_args!("cannot create {}", escape(pointer)))
 }
 
 /// Lets one user, and no other, read a store that belongs to root.

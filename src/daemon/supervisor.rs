@@ -8,7 +8,8 @@ use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitCode, ExitStatus};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicI32};
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
@@ -18,6 +19,7 @@ use sd_notify::NotifyState;
 use super::preflight::{PreparedMount, prepare};
 use super::{MountError, MountOptions, own_program};
 use crate::error::{Context, Error, Result};
+use crate::location::MountKind;
 use crate::protocol::handshake::{RESTART, WorkerSetup, signals};
 use crate::protocol::{self, Answer, Request};
 use crate::sys::{self, escape, mount};
@@ -25,6 +27,8 @@ use crate::sys::{self, escape, mount};
 /// This many workers in a row may fail to start, or die at once, before the mount is given up.
 const MOST_FAILURES: u32 = 5;
 const AT_ONCE: Duration = Duration::from_millis(20);
+/// While the worker of a home does not answer, nobody can log in. It gets a third of this.
+const HOME_WATCHDOG: Duration = Duration::from_secs(24);
 const LONGEST_LOG: u64 = 1 << 20;
 
 struct Supervisor {
@@ -44,14 +48,14 @@ struct Shared {
     stopping: AtomicBool,
 }
 
-pub fn run(options: &MountOptions, system: bool, background: bool) -> Result<ExitCode> {
+pub fn run(options: &MountOptions, kind: MountKind, background: bool) -> Result<ExitCode> {
     if background {
         sys::process::leave_terminal();
     }
     nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(
         crate::overlay::OWN_UMASK,
     ));
-    let started = Supervisor::new(options, system, background)
+    let started = Supervisor::new(options, kind, background)
         .and_then(|mut supervisor| Ok((supervisor.start_worker()?, supervisor)));
     let (worker, mut supervisor) = match started {
         Err(err) if background => {
@@ -74,13 +78,23 @@ pub fn run(options: &MountOptions, system: bool, background: bool) -> Result<Exi
         store = escape(&supervisor.prepared.layout.dir),
         "mounted"
     );
+    if kind == MountKind::Home {
+        let PreparedMount { point, layout, .. } = &supervisor.prepared;
+        _ = own_program("janitor")
+            .arg(point)
+            .arg("--store")
+            .arg(&layout.dir)
+            .process_group(0)
+            .spawn()
+            .inspect_err(|err| tracing::error!(%err, "cannot start the janitor"));
+    }
     _ = sd_notify::notify(&[NotifyState::Ready]);
     supervisor.watch(worker)
 }
 
 impl Supervisor {
-    fn new(options: &MountOptions, system: bool, background: bool) -> Result<Self> {
-        let prepared = prepare(options, system)?;
+    fn new(options: &MountOptions, kind: MountKind, background: bool) -> Result<Self> {
+        let prepared = prepare(options, kind)?;
         std::env::set_current_dir("/").context("cannot leave the current directory")?;
         if background {
             let path = prepared.layout.file("daemon.log");
@@ -95,21 +109,29 @@ impl Supervisor {
         let listener =
             protocol::listen(&prepared.layout).context("cannot create the control socket")?;
         // A program under the mount could not be started while no worker serves it.
-        let program = std::env::current_exe()
-            .ok()
-            .filter(|path| !path.starts_with(&prepared.point));
+        let program = std::env::current_exe().ok().filter(|path| {
+            !path.starts_with(&prepared.point)
+                && (kind == MountKind::Own
+                    || prepared.owner == 0
+                    || super::programs::is_roots_alone(path))
+        });
         let shared = Arc::new(Shared::default());
         signals().thread_block().context("cannot handle signals")?;
         let (relay, layout) = (shared.clone(), prepared.layout.clone());
         std::thread::spawn(move || relay_signals(&relay));
-        if let Some(timeout) = sd_notify::watchdog_enabled() {
+        let for_home = (kind == MountKind::Home).then_some(HOME_WATCHDOG);
+        if let Some(timeout) = sd_notify::watchdog_enabled()
+            .into_iter()
+            .chain(for_home)
+            .min()
+        {
             let shared = shared.clone();
             std::thread::spawn(move || watchdog(&shared, &layout, timeout));
         }
         Ok(Self {
             prepared,
             listener,
-            allow_other: options.allow_other || system,
+            allow_other: options.allow_other || kind != MountKind::Own,
             program,
             device: None,
             shared,

@@ -82,6 +82,14 @@ fn word(text: &OsStr) -> String {
 }
 
 impl Manager {
+    pub fn program(self, name: &str) -> PathBuf {
+        if self == Self::System {
+            super::programs::for_system(name)
+        } else {
+            program(name)
+        }
+    }
+
     fn unit_dir(self) -> PathBuf {
         if self == Self::User {
             sys::xdg_dir("XDG_CONFIG_HOME", ".config").join("systemd/user")
@@ -157,7 +165,8 @@ impl Manager {
         };
         std::fs::create_dir_all(self.unit_dir())?;
         for (name, text) in [("overlayd@.service", daemon), DRILL_SERVICE, DRILL_TIMER] {
-            if program("overlayd") == Path::new("/usr/bin/overlayd") && Path::new(packaged).exists()
+            if self.program("overlayd") == Path::new("/usr/bin/overlayd")
+                && Path::new(packaged).exists()
             {
                 crate::store::layout::remove_if_present(&self.unit_dir().join(name))?;
                 continue;
@@ -169,7 +178,7 @@ impl Manager {
                 ("=:", "overlayctl"),
             ] {
                 let mut command = OsString::from(&prefix[1..]);
-                command.push(program(name));
+                command.push(self.program(name));
                 text = text.replace(
                     &format!("{prefix}/usr/bin/{name}"),
                     &format!("={}", word(&command)),
@@ -186,11 +195,11 @@ impl Manager {
         let mut lines = Vec::new();
         if command.get_args().len() > 1 {
             let mut program = OsString::from(":");
-            program.push(command.get_program());
+            program.push(self.program("overlayd"));
             let words = [&*program]
                 .into_iter()
                 .chain(command.get_args())
-                .chain((self == Self::System).then_some("--system".as_ref()));
+                .chain((self == Self::System && !options.home).then_some("--system".as_ref()));
             lines.extend([
                 "ExecStart=".into(),
                 format!(
@@ -199,6 +208,8 @@ impl Manager {
                 ),
             ]);
         }
+        // Logins wait for a home's service, so it may not take long to fail.
+        lines.extend(options.home.then(|| "TimeoutStartSec=2min".into()));
         for variable in ["XDG_STATE_HOME", "XDG_CONFIG_HOME"]
             .into_iter()
             .filter(|_| self == Self::User)
@@ -224,29 +235,50 @@ impl Manager {
             == self.drop_in(options)
     }
 
-    fn install_options(self, unit: &str, options: &MountOptions) -> std::io::Result<()> {
-        let Some(text) = self.drop_in(options) else {
-            return self.remove_options(unit);
-        };
+    fn set_drop_in(self, unit: &str, text: Option<String>) -> std::io::Result<()> {
         let dir = self.unit_dir().join(format!("{unit}.d"));
-        std::fs::create_dir_all(&dir)
-            .and_then(|()| replace_file(&dir.join(DROP_IN), text.as_bytes()))
+        match text {
+            Some(text) => std::fs::create_dir_all(&dir)
+                .and_then(|()| replace_file(&dir.join(DROP_IN), text.as_bytes())),
+            None => crate::store::layout::remove_if_present(&dir.join(DROP_IN))
+                .map(|()| _ = std::fs::remove_dir(dir)),
+        }
     }
 
-    fn remove_options(self, unit: &str) -> std::io::Result<()> {
-        let dir = self.unit_dir().join(format!("{unit}.d"));
-        crate::store::layout::remove_if_present(&dir.join(DROP_IN))
-            .map(|()| _ = std::fs::remove_dir(dir))
-    }
-
-    /// Returns the unit's name, once the mount serves.
-    pub fn enable(self, dir: &Path, options: &MountOptions) -> Result<String> {
+    /// With no options, the drop-ins go. A drill restores what the directory's owner has written, so it runs as that user.
+    fn set_drop_ins(self, dir: &Path, options: Option<&MountOptions>) -> std::io::Result<()> {
+        use std::os::unix::fs::MetadataExt;
         let [service, timer] = Self::units(dir);
+        let owner = options
+            .filter(|_| self == Self::System)
+            .map(|_| dir.metadata())
+            .transpose()?;
+        self.set_drop_in(&service, options.and_then(|options| self.drop_in(options)))?;
+        self.set_drop_in(
+            &timer.replace(".timer", ".service"),
+            owner.map(|meta| format!("[Service]\nUser={}\nGroup={}\n", meta.uid(), meta.gid())),
+        )
+    }
+
+    /// Returns the unit's name, once the mount serves. Without `now`, it is left for the next boot.
+    pub fn enable(self, dir: &Path, options: &MountOptions, now: bool) -> Result<String> {
+        let [service, timer] = Self::units(dir);
+        let is_upgrade = self == Self::System
+            && super::programs::install()
+                .context("cannot copy the programs to where only root can change them")?;
         self.install_templates()
-            .and_then(|()| self.install_options(&service, options))
+            .and_then(|()| self.set_drop_ins(dir, Some(options)))
             .context(format_args!("cannot write to {}", escape(self.unit_dir())))?;
         self.systemctl(&["daemon-reload"])?;
         _ = self.systemctl(&["reset-failed", &service]);
+        if is_upgrade && self.systemctl(&["is-active", &service])? == "active" {
+            self.systemctl(&["reload", &service])?;
+        }
+        if !now {
+            return self
+                .systemctl(&["enable", &service, &timer])
+                .map(|_| service);
+        }
         // Only a service that works is enabled.
         self.systemctl(&["start", &service])
             .inspect_err(|_| _ = self.systemctl(&["stop", &service]))?;
@@ -260,11 +292,32 @@ impl Manager {
         self.systemctl(&["stop", &service]).map(drop)
     }
 
-    pub fn disable(self, dir: &Path) -> Result<()> {
+    /// Without `now`, the mount stays until the machine is shut down. What only the last service needs goes with it.
+    pub fn disable(self, dir: &Path, now: bool) -> Result<()> {
         let [service, timer] = Self::units(dir);
-        self.systemctl(&["disable", "--now", &timer, &service])?;
-        self.remove_options(&service)
-            .context(format_args!("cannot write to {}", escape(self.unit_dir())))?;
+        self.systemctl(&["disable", "--now", &timer])?;
+        self.systemctl(
+            &[
+                &["disable", &service][..],
+                if now { &["--now"] } else { &[] },
+            ]
+            .concat(),
+        )?;
+        let remove = || {
+            self.set_drop_ins(dir, None)?;
+            if now && services().iter().all(|other| other.manager != self) {
+                ["overlayd@.service", DRILL_SERVICE.0, DRILL_TIMER.0]
+                    .iter()
+                    .try_for_each(|name| {
+                        crate::store::layout::remove_if_present(&self.unit_dir().join(name))
+                    })?;
+                if self == Self::System {
+                    super::programs::uninstall()?;
+                }
+            }
+            std::io::Result::Ok(())
+        };
+        remove().context(format_args!("cannot write to {}", escape(self.unit_dir())))?;
         self.systemctl(&["daemon-reload"]).map(drop)
     }
 }

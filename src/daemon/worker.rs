@@ -216,10 +216,35 @@ impl Worker {
                 _ = answering.inspect_err(|_| thread::sleep(Duration::from_millis(100)));
             }
         })?;
+        self.bind_bypassed();
         if RestoreIntent::exists(&store.layout) {
             self.spawn("finisher", |worker| worker.see_rewind_through())
         } else {
             Ok(())
+        }
+    }
+
+    fn bind_bypassed(&self) {
+        let (tree, is_home) = (
+            &self.service.overlay.tree,
+            self.service.store().layout.is_home(),
+        );
+        let paths = if is_home {
+            super::bypass::unbound(tree, &self.point, self.service.bypassed())
+        } else {
+            Vec::new()
+        };
+        if let Some(root) = tree.root().try_clone().ok().filter(|_| !paths.is_empty()) {
+            let words = paths.iter().map(|path| {
+                [std::ffi::OsStr::new("--bind="), path.as_path().as_os_str()]
+                    .join("".as_ref() as &std::ffi::OsStr)
+            });
+            _ = own_program("bind")
+                .arg(&self.point)
+                .args(words)
+                .stdin(root)
+                .status()
+                .inspect_err(|err| tracing::error!(%err, "cannot start a helper"));
         }
     }
 
@@ -261,6 +286,12 @@ impl Worker {
                     self.spawn("finisher", |worker| worker.see_rewind_through())
                         .map(|()| reply)
                 });
+            }
+            Request::Reload(_) => {
+                return self
+                    .service
+                    .handle(peer, request)
+                    .inspect(|_| self.bind_bypassed());
             }
             _ => return self.service.handle(peer, request),
         };

@@ -49,6 +49,7 @@ fn with_buffer(len: u32, use_it: impl FnOnce(&mut [u8])) {
 
 fn caller(req: &Request) -> Caller {
     Caller {
+        is_unsaved: false,
         pid: req.pid(),
         uid: req.uid().unwrap_or(u32::MAX),
         gid: req.gid().unwrap_or(u32::MAX),

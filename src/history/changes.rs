@@ -273,9 +273,7 @@ impl<'a> Walk<'a> {
                     && (stay.before > late.at.seq || stay.before == crate::store::Seq::END)
             };
             let unseen = history.gaps.iter().any(|gap| {
-                gap.to > early.at.time
-                    && gap.from < late.at.time
-                    && gap.cause != crate::store::GapCause::Beneath
+                gap.to > early.at.time && gap.from < late.at.time && !gap.cause.is_partial()
             });
             // The same directory throughout, so only recorded names can differ.
             if !unseen && history.trail_of(early)?.stays.iter().any(holds_it) {

@@ -111,7 +111,7 @@ impl History {
             before: entry.just_before(),
             step: change.by.step,
             is_dir: change.meta.is_dir(),
-            is_regenerable: change.class.is_regenerable(),
+            is_regenerable: change.lies_in_regenerable_tree(),
             was_temporary,
         }))
     }

@@ -33,6 +33,7 @@ impl fmt::Display for Doubt {
             GapCause::Crash => "while the daemon was down",
             GapCause::Damage => "in a time whose records are damaged",
             GapCause::Beneath => "from beneath the mount",
+            GapCause::Full => "while the store could not save it",
         };
         match self {
             Self::Gap(gap) => write!(f, "changed {}", during(gap)),

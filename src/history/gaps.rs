@@ -15,8 +15,6 @@ use crate::sys::{Meta, RelPath, Timestamp};
 pub struct GapCache {
     /// For each path, the last time that it went blind, by cause.
     spots: OnceLock<HashMap<RelPath, [Seq; 2]>>,
-    /// Directories whose mtime, as a record found it, lies in a gap.
-    changed_dirs: OnceLock<HashMap<RelPath, Vec<Timestamp>>>,
     /// For each gap, the entry at which the clock was last set back before its end.
     clock_steps: OnceLock<Vec<Seq>>,
 }
@@ -191,7 +189,7 @@ impl History {
         // While capture goes on, a ctime alone proves nothing: a directory can arrive with its contents.
         let in_gap = self
             .gap_with(live.meta.ctime, at)
-            .filter(|gap| gap.cause != GapCause::Beneath)
+            .filter(|gap| !gap.cause.is_partial())
             .map(Doubt::Gap);
         let in_gap = if in_gap.is_some() && self.arrived_in_directory(live, at)? {
             None
@@ -218,7 +216,7 @@ impl History {
     pub fn changed_in_gap(&self, live: &Live, at: Instant) -> Result<bool> {
         let in_gap = self
             .gap_with(live.meta.ctime, at)
-            .is_some_and(|gap| gap.cause != GapCause::Beneath);
+            .is_some_and(|gap| !gap.cause.is_partial());
         Ok(in_gap
             && !live.meta.is_dir()
             && !self.explains(&live.meta, Seq::END)?
@@ -257,8 +255,7 @@ impl History {
         }
         // Captured changes to its entries move a directory's ctime too.
         let own = self.gap_with(dir.meta.ctime, dir.at);
-        let own = if own.is_some_and(|gap| gap.cause == GapCause::Beneath)
-            && !self.touched(dir)?.is_empty()
+        let own = if own.is_some_and(|gap| gap.cause.is_partial()) && !self.touched(dir)?.is_empty()
         {
             None
         } else {
@@ -267,52 +264,34 @@ impl History {
         if own.is_some() && !self.explains(&dir.meta, dir.at.seq)? {
             return Ok(own.map(Doubt::Entries));
         }
-        let changed = self.changed_dirs()?;
-        let times = self
+        // The first change to its entries after a gap found the mtime that the gap left.
+        let mut found = None;
+        for (id, stay) in self
             .trail_of(dir)?
             .stays
             .iter()
-            .filter_map(|stay| changed.get(&stay.path))
-            .flatten()
-            .copied()
-            .collect::<Vec<_>>();
-        Ok(times
-            .into_iter()
-            .find_map(|time| self.gap_with(time, dir.at))
-            .map(Doubt::Entries))
-    }
-
-    fn changed_dirs(&self) -> Result<&HashMap<RelPath, Vec<Timestamp>>> {
-        let mut changed: HashMap<RelPath, Vec<Timestamp>> = HashMap::new();
-        if self.blind.changed_dirs.get().is_none() {
-            let gaps: Vec<&Gap> = self
-                .gaps
-                .iter()
-                .filter(|gap| gap.cause != GapCause::Beneath)
-                .collect();
-            let first = gaps
-                .first()
-                .map(|gap| self.index.instant_at(gap.from))
-                .transpose()?
-                .flatten();
-            self.index.scan(
-                first.map_or(if gaps.is_empty() { Seq::END } else { Seq(0) }, |at| at.seq),
-                Seq::END,
-                |entry| {
-                    if let Some((change, mtime)) = entry
+            .filter_map(|stay| Some((stay.id?, stay)))
+        {
+            self.index
+                .of_children(id, stay.after, stay.before, |entry| {
+                    let mtime = entry
                         .change()
-                        .and_then(|change| Some((change, Timestamp::saturating(change.dir_mtime?))))
-                        && gaps
-                            .iter()
-                            .any(|gap| gap.from < mtime && mtime <= gap.to && gap.to <= entry.time)
-                    {
-                        changed.entry(change.path.parent()).or_default().push(mtime);
-                    }
-                    Ok(())
-                },
-            )?;
+                        .and_then(|change| change.dir_mtime)
+                        .map(Timestamp::saturating);
+                    found = mtime
+                        .and_then(|mtime| self.gap_with(mtime, dir.at))
+                        .filter(|gap| !gap.cause.is_partial() && gap.to <= entry.time);
+                    Ok(if found.is_some() {
+                        ControlFlow::Break(())
+                    } else {
+                        ControlFlow::Continue(())
+                    })
+                })?;
+            if found.is_some() {
+                break;
+            }
         }
-        Ok(self.blind.changed_dirs.get_or_init(|| changed))
+        Ok(found.map(Doubt::Entries))
     }
 
     /// Every set of `skip` rules that has been in force since `at`.

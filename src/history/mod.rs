@@ -68,6 +68,8 @@ pub struct History {
     pub base: Base,
     /// Oldest first. One that is still open ends at `Timestamp::MAX`.
     pub gaps: Vec<Gap>,
+    /// Where the reader stands. Checkpoints that were set in other repositories are not theirs.
+    pub vantage: RelPath,
     layout: Layout,
     generation: u64,
     _lease: Lease,
@@ -112,6 +114,7 @@ impl History {
         let base = index.base()?;
         Ok(Self {
             gaps: gaps::load(&index, &base)?,
+            vantage: RelPath::root(),
             live: tree.map(Mutex::new),
             blobs: BlobReader::with_lease(layout, &lease)?.into(),
             layout: layout.clone(),

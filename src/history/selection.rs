@@ -1,6 +1,6 @@
 //! The part of the tree that a question is about, and the steps and changes in it.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
 use globset::GlobMatcher;
 
@@ -115,6 +115,36 @@ impl Selection {
 }
 
 impl History {
+    /// At least the steps after `since` that changed one of `paths`, wherever it was then.
+    pub fn steps_around<'a>(
+        &self,
+        paths: impl IntoIterator<Item = &'a RelPath>,
+        since: Seq,
+    ) -> Result<Vec<StepSpan>> {
+        let tops: BTreeSet<RelPath> = paths
+            .into_iter()
+            .map(|path| path.ancestors().last().unwrap_or_default())
+            .collect();
+        let mut names = Vec::new();
+        for top in &tops {
+            names.extend(
+                self.trail(top, since)?
+                    .stays
+                    .into_iter()
+                    .map(|stay| stay.path),
+            );
+        }
+        // Beyond a few directories, asking for each costs more than reading all steps.
+        let near = if names.len() > 64 {
+            Selection::default()
+        } else {
+            Selection {
+                is_named: true,
+                ..Selection::of(names)
+            }
+        };
+        self.steps_in(&near, since).collect()
+    }
     /// At least the steps after `since` that concern the selection, newest first. Steps elsewhere cost nothing.
     pub fn steps_in<'a>(
         &'a self,
@@ -217,8 +247,26 @@ impl History {
         after: Instant,
         selection: &Selection,
     ) -> Result<Vec<PathChange>> {
-        let mut walk = Walk::new(self, usize::MAX).within(selection);
-        if let Some([old, new]) = self.move_of_top(selection, [before, after])? {
+        let (moved, mut under_either_name) = (
+            self.move_of_top(selection, [before, after])?,
+            selection.clone(),
+        );
+        for (top, pattern) in moved
+            .iter()
+            .flatten()
+            .flat_map(|top| selection.included.iter().map(move |pattern| (top, pattern)))
+        {
+            let names = pattern
+                .names
+                .all()
+                .filter_map(|name| name.rebased(&selection.top, top));
+            under_either_name.included.push(Pattern {
+                glob: pattern.glob.clone(),
+                ..Pattern::literal(names)
+            });
+        }
+        let mut walk = Walk::new(self, usize::MAX).within(&under_either_name);
+        if let Some([old, new]) = moved {
             for root in selection.roots(Seq::END) {
                 let [old, new] = [&old, &new].map(|top| {
                     root.rebased(&selection.top, top)

@@ -21,7 +21,7 @@ const WHOLE_EVERY: u32 = 60;
 impl Overlay {
     /// Returns the bytes written and the inode afterwards.
     pub fn alter(&self, caller: &Caller, ino: Ino, change: Alter<'_>) -> io::Result<(u64, Found)> {
-        let altered = self.capture_and_alter(caller, ino, change);
+        let altered = self.or_unsaved(caller, |caller| self.capture_and_alter(caller, ino, change));
         // The kernel puts the bytes into its cache before it asks, and keeps them if refused.
         if matches!(change, Alter::Write { data, .. } if !altered.as_ref().is_ok_and(|(written, _)| *written == data.len() as u64))
         {
@@ -92,7 +92,7 @@ impl Overlay {
         let names = self.names_to_alter(locked, &meta)?;
         let places = names
             .iter()
-            .map(|name| self.place(name.parent, &name.name, Some(ino), meta.is_dir()))
+            .map(|name| self.place_for(who, name.parent, &name.name, Some(ino), meta.is_dir()))
             .collect::<io::Result<Vec<_>>>()?;
         self.permit_alter(caller, who, &meta, &places)?;
         if change.destroys().is_some() {
@@ -100,7 +100,18 @@ impl Overlay {
         }
         // Of several names, the one that is kept best decides.
         let place = places.iter().rev().max_by_key(|place| place.treatment);
-        let captured = place.and_then(|place| Some((place, place.treatment?)));
+        let destroyed = change.destroys().map_or(0, |range| {
+            range.end.min(meta.size).saturating_sub(range.start)
+        });
+        place.filter(|_| destroyed > 0).map_or(Ok(()), |place| {
+            self.check_brake(who, place, &meta, "overwrite")
+        })?;
+        let captured = place.and_then(|place| {
+            Some((
+                place,
+                self.class_for(who, place, place.treatment?, &meta, destroyed),
+            ))
+        });
         captured.map_or(Ok(()), |(place, _)| self.note_unseen(place, &meta))?;
         if !self.check_seen_for(who, ino, &change, caller.is_writeback)? {
             return Ok((0, self.describe(meta)?));

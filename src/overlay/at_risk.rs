@@ -12,16 +12,23 @@ use crate::store::{Author, Change, Need, Op, StepId};
 use crate::sys::{Access, Cursor, Dir, Kind, RelPath, xattr};
 
 impl Overlay {
-    /// Returns the paths that could not be saved.
-    pub fn save_at_risk(&self, step: StepId, paths: Vec<RelPath>) -> Vec<RelPath> {
+    /// Returns the paths that could not be saved. `user` can read the store, so only their own files go there.
+    pub fn save_at_risk(&self, step: StepId, user: u32, paths: Vec<RelPath>) -> Vec<RelPath> {
         let mut cursor = self.tree.cursor();
         paths
             .into_iter()
-            .filter(|path| crate::sys::found(self.save_unchanged(&mut cursor, step, path)).is_err())
+            .filter(|path| {
+                crate::sys::found(self.save_unchanged(&mut cursor, (step, user), path)).is_err()
+            })
             .collect()
     }
 
-    fn save_unchanged(&self, cursor: &mut Cursor, step: StepId, path: &RelPath) -> io::Result<()> {
+    fn save_unchanged(
+        &self,
+        cursor: &mut Cursor,
+        (step, user): (StepId, u32),
+        path: &RelPath,
+    ) -> io::Result<()> {
         let _open = self.locks.pass_gate()?;
         let Some(seen) = cursor.meta(path)? else {
             return Ok(());
@@ -39,6 +46,9 @@ impl Overlay {
             },
         )?;
         let meta = self.tree.numbering.of(&file)?;
+        if ![meta.uid, self.owner.0].contains(&user) {
+            return Err(crate::sys::errno(libc::EACCES));
+        }
         let bytes = if meta.is_file() { meta.size } else { 0 };
         if !self.store.admit(Need {
             bytes,

@@ -21,11 +21,23 @@ impl Overlay {
         name: &OsStr,
         new: NewNode<'_>,
     ) -> io::Result<Found> {
+        self.or_unsaved(caller, |caller| {
+            self.capture_and_make(caller, parent, name, new)
+        })
+    }
+
+    fn capture_and_make(
+        &self,
+        caller: &Caller,
+        parent: Ino,
+        name: &OsStr,
+        new: NewNode<'_>,
+    ) -> io::Result<Found> {
         let _open = self.locks.pass_gate()?;
         let who = self.attribute(caller, None)?;
         let dir = self.dir(parent)?;
         let is_dir = matches!(new, NewNode::Dir { .. });
-        let place = self.place(parent, name, None, is_dir)?;
+        let place = self.place_for(&who, parent, name, None, is_dir)?;
         let is_mount_point = self.permit_creation(&who, &place.path, new)?;
         place
             .treatment
@@ -116,6 +128,18 @@ impl Overlay {
     }
 
     pub fn link(&self, caller: &Caller, ino: Ino, parent: Ino, name: &OsStr) -> io::Result<Found> {
+        self.or_unsaved(caller, |caller| {
+            self.capture_and_link(caller, ino, parent, name)
+        })
+    }
+
+    fn capture_and_link(
+        &self,
+        caller: &Caller,
+        ino: Ino,
+        parent: Ino,
+        name: &OsStr,
+    ) -> io::Result<Found> {
         let _open = self.locks.pass_gate()?;
         let who = self.attribute(caller, None)?;
         let dir = self.dir(parent)?;
@@ -125,9 +149,9 @@ impl Overlay {
         let names = self.names_of(ino)?;
         let sources = names
             .iter()
-            .map(|name| self.place(name.parent, &name.name, Some(ino), false))
+            .map(|name| self.place_for(&who, name.parent, &name.name, Some(ino), false))
             .collect::<io::Result<Vec<_>>>()?;
-        let mut place = self.place(parent, name, None, false)?;
+        let mut place = self.place_for(&who, parent, name, None, false)?;
         self.permit(&who, &place.path, false, "create")?;
         self.permit_alter(caller, &who, &meta, &sources)?;
 
@@ -246,10 +270,7 @@ impl Overlay {
         (node.step, node.changed_at, node.saved_whole_at) =
             (who.author.step, seconds_up(), Some(seconds_up()));
         place.inspect(|place| inodes.add_name(meta, place.parent, place.name));
-        let watched = inodes
-            .get(place.map_or(Ino::ROOT, |place| place.parent))?
-            .watched
-            == Some(true);
+        let watched = self.may_cache(inodes.get(place.map_or(Ino::ROOT, |place| place.parent))?);
         drop(inodes);
         drop(closing);
         Ok(Found {

@@ -1,6 +1,6 @@
 //! What agents may not do: the path rules in force, and the state of the brake.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
@@ -8,15 +8,18 @@ use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use super::actors::Attribution;
 use crate::policy::guard::{Agent, Objection};
 use crate::policy::{Action, Rules};
-use crate::store::StepId;
+use crate::store::{Layout, StepId};
 use crate::sys::{Ino, RelPath};
 
-/// Stops an agent that deletes too much at once.
+/// The store's file that names the agents which the brake has stopped.
+const STOPPED: &str = "brake";
+
+/// Stops an agent that deletes or overwrites too much at once.
 #[derive(Debug, Default)]
 struct Brake {
     limit: Option<u64>,
-    deleted: HashMap<StepId, u64>,
-    /// The agents that may delete nothing until the user says so.
+    lost: HashMap<StepId, HashSet<Ino>>,
+    /// The agents that may destroy nothing until the user says so.
     stopped: BTreeSet<String>,
     /// Steps that the user has let go on.
     released: BTreeSet<StepId>,
@@ -26,32 +29,38 @@ impl Brake {
     fn release(&mut self) -> BTreeSet<String> {
         let limit = self.limit.unwrap_or(0);
         self.released.extend(
-            self.deleted
+            self.lost
                 .drain()
-                .filter(|(_, count)| *count >= limit)
+                .filter(|(_, files)| files.len() as u64 >= limit)
                 .map(|(step, _)| step),
         );
         std::mem::take(&mut self.stopped)
     }
 
-    fn objection(&mut self, agent: &Agent, step: StepId) -> Option<Objection> {
+    fn objection(&mut self, agent: &Agent, step: StepId, file: Ino) -> Option<Objection> {
         let limit = self.limit.filter(|_| !self.released.contains(&step))?;
-        if self.deleted.len() > 1024 {
-            self.deleted.retain(|known, _| known.0 + 256 > step.0);
+        if self.lost.len() > 1024 {
+            self.lost.retain(|known, _| known.0 + 256 > step.0);
         }
-        let deleted = self.deleted.entry(step).or_default();
-        if *deleted >= limit {
+        let lost = self.lost.entry(step).or_default();
+        // A file that is half written is better finished.
+        if lost.contains(&file) {
+            return None;
+        }
+        if lost.len() as u64 >= limit {
             self.stopped.insert(agent.name.clone());
         }
-        *deleted += 1;
-        self.stopped
-            .contains(&agent.name)
-            .then(|| Objection::new(format!("brake (more than {limit} deletions in one step)")))
+        lost.extend((!self.stopped.contains(&agent.name)).then_some(file));
+        self.stopped.contains(&agent.name).then(|| {
+            Objection::new(format!(
+                "brake (more than {limit} files deleted or overwritten in one step)"
+            ))
+        })
     }
 }
 
-#[derive(Default)]
 pub struct Guards {
+    layout: Layout,
     rules: RwLock<Arc<Rules>>,
     brake: Mutex<Brake>,
     /// The empty files and directories that a sandbox was allowed to make, and may remove again.
@@ -59,6 +68,43 @@ pub struct Guards {
 }
 
 impl Guards {
+    pub fn load(layout: &Layout) -> Self {
+        let stopped = std::fs::read(layout.file(STOPPED))
+            .ok()
+            .and_then(|bytes| serde_json::from_slice(&bytes).ok());
+        let brake = Brake {
+            stopped: stopped.unwrap_or_default(),
+            ..Brake::default()
+        }
+        .into();
+        Self {
+            layout: layout.clone(),
+            rules: RwLock::default(),
+            brake,
+            mount_points: Mutex::default(),
+        }
+    }
+
+    /// Runs `change`, and has the next daemon know whom it stopped or let go.
+    fn with_brake<T>(&self, change: impl FnOnce(&mut Brake) -> T) -> T {
+        let mut brake = self.brake.lock();
+        let (before, changed) = (brake.stopped.len(), change(&mut brake));
+        if brake.stopped.len() != before {
+            _ = self
+                .layout
+                .publish(
+                    STOPPED,
+                    &serde_json::to_vec(&brake.stopped).unwrap_or_default(),
+                )
+                .inspect_err(|err| tracing::error!(%err, "cannot record the brake"));
+        }
+        changed
+    }
+
+    pub(super) fn has_brake(&self) -> bool {
+        self.brake.lock().limit.is_some()
+    }
+
     pub fn configure(&self, rules: Arc<Rules>, brake_limit: Option<u64>) {
         self.brake.lock().limit = brake_limit;
         *self.rules.write() = rules;
@@ -75,7 +121,7 @@ impl Guards {
 
     /// Lets the stopped agents go on, and returns them.
     pub fn release(&self) -> BTreeSet<String> {
-        self.brake.lock().release()
+        self.with_brake(Brake::release)
     }
 
     /// The agent behind a change, if a guard or a rule could apply to it.
@@ -95,9 +141,9 @@ impl Guards {
             .and_then(|agent| agent.objection(&self.rules(), path, is_dir, false))
     }
 
-    /// Objects if that is one deletion too many.
-    pub(super) fn count_deletion(&self, agent: &Agent, step: StepId) -> Option<Objection> {
-        self.brake.lock().objection(agent, step)
+    /// Objects if that is one file too many.
+    pub(super) fn count_loss(&self, agent: &Agent, step: StepId, file: Ino) -> Option<Objection> {
+        self.with_brake(|brake| brake.objection(agent, step, file))
     }
 
     pub(super) fn note_creation(&self, ino: Ino, is_mount_point: bool) {

@@ -41,6 +41,8 @@ pub struct Inode {
     pub is_dir: bool,
     /// Whether the directory holds a cache tag. `None` until someone needs to know.
     pub tagged: Option<bool>,
+    /// It has, or had, a `.git`. This is looked up along with the tag.
+    pub has_git: bool,
     /// Whether changes from beneath are reported. `None` until the directory is opened.
     pub watched: Option<bool>,
     /// An earlier daemon may have told the kernel of it, so its count of lookups is too low.
@@ -69,6 +71,7 @@ pub struct Route {
     pub path: RelPath,
     pub outermost_tag: Option<u32>,
     pub innermost_adopted: Option<u32>,
+    pub is_in_repository: bool,
     /// Directories that have not been checked for a cache tag.
     pub unchecked: Vec<Ino>,
 }
@@ -256,12 +259,9 @@ impl InodeTable {
             if self.adopted.contains(&ino) {
                 route.innermost_adopted = Some(depth);
             }
-            match self
-                .inodes
-                .get(&ino)
-                .filter(|node| node.is_dir)
-                .map(|node| node.tagged)
-            {
+            let dir = self.inodes.get(&ino).filter(|node| node.is_dir);
+            route.is_in_repository |= dir.is_some_and(|node| node.has_git);
+            match dir.map(|node| node.tagged) {
                 Some(Some(true)) => _ = route.outermost_tag.get_or_insert(depth),
                 Some(None) => route.unchecked.push(ino),
                 _ => {}

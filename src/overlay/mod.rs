@@ -11,6 +11,7 @@ mod create;
 mod foreign_locks;
 mod guards;
 mod handles;
+mod home;
 mod inodes;
 mod lineage;
 mod listing;
@@ -51,6 +52,8 @@ pub struct Caller {
     pub umask: u32,
     /// The kernel is writing back pages of a shared mapping.
     pub is_writeback: bool,
+    /// The store has refused the change, and it is being tried again without capture.
+    pub is_unsaved: bool,
 }
 
 impl Caller {
@@ -61,6 +64,7 @@ impl Caller {
             gid: rustix::process::getegid().as_raw(),
             umask: 0,
             is_writeback: false,
+            is_unsaved: false,
         }
     }
 
@@ -78,6 +82,7 @@ pub struct Overlay {
     pub beneath: beneath::Beneath,
     pub restore: restore::RestoreGuard,
     pub locks: locks::Locks,
+    home: Option<home::Home>,
     inodes: Mutex<inodes::InodeTable>,
     handles: Mutex<handles::Handles>,
     last_mapped: Mutex<Option<read::MappedCheck>>,
@@ -97,7 +102,8 @@ impl Overlay {
             owner: (own.uid, own.gid),
             store_is_near: sys::can_rename_between(&tree, &store.held.dir),
             restore: restore::RestoreGuard::default(),
-            guards: guards::Guards::default(),
+            guards: guards::Guards::load(&store.layout),
+            home: store.layout.is_home().then(home::Home::default),
             locks: locks::Locks::default(),
             beneath,
             inodes: Mutex::new(inodes::InodeTable::new(adopted)),

@@ -98,7 +98,27 @@ impl Overlay {
             && places.len() < meta.nlink as usize
         {
             // A name that nobody has looked up may be the guarded one.
-            self.find_other_names(meta.ino)?;
+            match places.first().filter(|_| self.home.is_some()) {
+                None => self.find_other_names(meta.ino)?,
+                // Package managers link thousands of files, and a link from a protected one is refused.
+                Some(place) if place.treatment < Some(Class::Source) || place.path.in_git_dir() => {
+                }
+                Some(place) => {
+                    let nearby = place.path.ancestors().last().unwrap_or_default();
+                    let areas: Vec<_> = self
+                        .guards
+                        .rules()
+                        .areas(Action::Protect)
+                        .map(|area| if area.is_root() { nearby.clone() } else { area })
+                        .collect();
+                    let guarded = who
+                        .agent
+                        .as_ref()
+                        .is_some_and(|agent| agent.is_guarded())
+                        .then_some(&nearby);
+                    self.find_names_in(meta.ino, &RelPath::outermost(areas.iter().chain(guarded)))?;
+                }
+            }
             for name in self.names_of(meta.ino)? {
                 self.permit(
                     who,
@@ -164,6 +184,20 @@ impl Overlay {
             return Ok(());
         }
         self.permit(who, &place.path, meta.is_dir(), "delete")?;
+        self.check_brake(who, place, meta, "delete")
+    }
+
+    /// Counts a file whose contents an agent is about to destroy, in whole or in part.
+    pub(super) fn check_brake(
+        &self,
+        who: &Attribution,
+        place: &Place<'_>,
+        meta: &Meta,
+        action: &str,
+    ) -> io::Result<()> {
+        let Some(agent) = who.agent.as_ref().filter(|_| self.guards.has_brake()) else {
+            return Ok(());
+        };
         let born = if meta.btime.0 == 0 {
             meta.ctime
         } else {
@@ -171,13 +205,25 @@ impl Overlay {
         };
         // The file clock lags by a few milliseconds.
         let is_older = born.plus(sys::clock::SECOND / 50) < who.step_began;
-        let counts = is_older && !meta.is_dir() && place.treatment >= Some(Class::Source);
-        let objection = who
-            .agent
-            .as_ref()
-            .filter(|_| counts)
-            .and_then(|agent| self.guards.count_deletion(agent, who.author.step));
-        self.refuse(who, &place.path, "delete", objection)
+        // Git replaces its own files all the time, and an agent that is stopped must still keep its state.
+        let is_routine = || {
+            (action != "delete" && place.path.in_git_dir())
+                || self
+                    .guards
+                    .rules()
+                    .find(Action::Spare, &place.path, false)
+                    .is_some()
+        };
+        let counts =
+            is_older && !meta.is_dir() && place.treatment >= Some(Class::Source) && !is_routine();
+        self.refuse(
+            who,
+            &place.path,
+            action,
+            counts
+                .then(|| self.guards.count_loss(agent, who.author.step, meta.ino))
+                .flatten(),
+        )
     }
 
     pub(super) fn permit_moves(
@@ -216,7 +262,11 @@ impl Overlay {
                     agent.objection(&rules, &moved.to.path, is_dir, is_dir),
                 )?;
             }
-            if is_dir && rules.has(Action::Protect) {
+            if is_dir
+                && [&moved.from, &moved.to]
+                    .iter()
+                    .any(|end| rules.may_match_within(Action::Protect, &end.path))
+            {
                 let mut found = None;
                 self.tree.scan(&moved.from.path, |path, meta| {
                     let names = [

@@ -16,6 +16,8 @@ pub struct Place<'a> {
     pub name: &'a OsStr,
     pub path: RelPath,
     pub treatment: Treatment,
+    /// Only known in a home.
+    pub is_in_repository: bool,
     /// How many directories had moved when `path` was worked out.
     moves: u64,
 }
@@ -30,11 +32,20 @@ impl Overlay {
         is_dir: bool,
     ) -> io::Result<Place<'a>> {
         let moves = self.locks.dir_moves.load(SeqCst);
+        if name == ".git" {
+            self.inodes.lock().get(parent)?.has_git = true;
+        }
         let mut route = self.inodes.lock().route(parent, name, ino)?;
         if !route.unchecked.is_empty() {
             for &dir in &route.unchecked {
                 let tagged = self.dir(dir).is_ok_and(|dir| has_cache_tag(Dir::of(&dir)));
-                self.inodes.lock().get(dir)?.tagged = Some(tagged);
+                let has_git = self.home.is_some()
+                    && self
+                        .dir(dir)
+                        .is_ok_and(|dir| self.tree.numbering.at(&dir, ".git".as_ref()).is_ok());
+                let mut inodes = self.inodes.lock();
+                let node = inodes.get(dir)?;
+                (node.tagged, node.has_git) = (Some(tagged), node.has_git || has_git);
             }
             route = self.inodes.lock().route(parent, name, ino)?;
         }
@@ -51,6 +62,7 @@ impl Overlay {
         Ok(Place {
             parent,
             name,
+            is_in_repository: route.is_in_repository,
             path: route.path,
             treatment,
             moves,
@@ -113,11 +125,24 @@ impl Overlay {
         {
             return Ok(());
         }
-        let mut paths = Vec::new();
-        self.tree.scan(&RelPath::root(), |path, meta| {
-            paths.extend((meta.ino == ino).then(|| path.clone()));
-            meta.ino != ino || paths.len() < meta.nlink as usize
-        })?;
+        self.find_names_in(ino, &[RelPath::root()])
+    }
+
+    /// The same at or below some paths only.
+    pub(super) fn find_names_in(&self, ino: Ino, tops: &[RelPath]) -> io::Result<()> {
+        let is_it = |top: &&RelPath| {
+            self.tree
+                .cursor()
+                .meta(top)
+                .is_ok_and(|meta| meta.is_some_and(|meta| meta.ino == ino))
+        };
+        let mut paths: Vec<RelPath> = tops.iter().filter(is_it).cloned().collect();
+        for top in tops {
+            self.tree.scan(top, |path, meta| {
+                paths.extend((meta.ino == ino).then(|| path.clone()));
+                meta.ino != ino || paths.len() < meta.nlink as usize
+            })?;
+        }
         paths.iter().for_each(|path| _ = self.resolve(path));
         Ok(())
     }

@@ -57,7 +57,7 @@ impl Overlay {
             let replaced = inodes.enter(&meta, lookups);
             inodes.add_name(&meta, parent, name);
             let changed = meta.is_file() && inodes.get(meta.ino)?.stamp != stamp(&meta);
-            let watched = inodes.get(parent)?.watched == Some(true);
+            let watched = self.may_cache(inodes.get(parent)?);
             drop(inodes);
             if replaced {
                 drop(self.handles.lock().remove(meta.ino));
@@ -85,7 +85,13 @@ impl Overlay {
         self.inodes
             .lock()
             .get(dir)
-            .is_ok_and(|node| node.watched == Some(true))
+            .is_ok_and(|node| self.may_cache(node))
+    }
+
+    /// Whether the kernel may cache a directory's entries for long. A home has more directories than
+    /// can be watched, but is mounted before any process can get beneath it.
+    pub(super) fn may_cache(&self, dir: &super::inodes::Inode) -> bool {
+        dir.watched == Some(true) || (self.home.is_some() && !self.beneath.is_exposed())
     }
 
     pub fn forget(&self, ino: Ino, lookups: u64) {
@@ -122,7 +128,7 @@ impl Overlay {
             node.names.first().map(|name| name.parent),
             meta.is_file() && node.stamp != stamp(&meta),
         );
-        let watched = inodes.get(parent.unwrap_or(Ino::ROOT))?.watched == Some(true);
+        let watched = self.may_cache(inodes.get(parent.unwrap_or(Ino::ROOT))?);
         drop(inodes);
         if changed {
             self.beneath.invalidate(Stale::Suspect(meta.ino));
@@ -203,9 +209,16 @@ impl Overlay {
         )?)
     }
 
-    /// The journal goes first: a change must never be more durable than what it destroyed.
+    /// The journal goes first: a change must never be more durable than what it destroyed. But a failing
+    /// store must not keep the owner of a home from saving files.
     pub fn fsync(&self, ino: Ino, data_only: bool) -> io::Result<()> {
-        self.store.sync()?;
+        self.store.sync().or_else(|err| {
+            if self.home.is_some() {
+                Ok(())
+            } else {
+                Err(err)
+            }
+        })?;
         let file = self.handle(ino, Access::Read)?;
         if data_only {
             file.sync_data()

@@ -36,12 +36,24 @@ impl Overlay {
         name: &OsStr,
         is_dir: bool,
     ) -> io::Result<()> {
+        self.or_unsaved(caller, |caller| {
+            self.capture_and_remove(caller, parent, name, is_dir)
+        })
+    }
+
+    fn capture_and_remove(
+        &self,
+        caller: &Caller,
+        parent: Ino,
+        name: &OsStr,
+        is_dir: bool,
+    ) -> io::Result<()> {
         let _open = self.locks.pass_gate()?;
         let who = self.attribute(caller, None)?;
         let dir = self.dir(parent)?;
         let seen = self.observe(parent, &dir, name, 0)?.meta;
         let locked = self.locks.lock(seen.ino);
-        let place = self.place(parent, name, Some(seen.ino), seen.is_dir())?;
+        let place = self.place_for(&who, parent, name, Some(seen.ino), seen.is_dir())?;
         self.permit_removal(&who, &place, &seen)?;
         let mut victim = self.save_victim(&locked, &who, &place, &seen)?;
 
@@ -122,6 +134,7 @@ impl Overlay {
             .then(|| Dir::of(&handle.file).read_link(""))
             .transpose()?
             .map(OsStringExt::into_vec);
+        let class = self.class_for(who, place, class, &meta, meta.size);
         let (saved, hold) = self.save_contents(who, &handle.file, &meta, class)?;
         let change = Change {
             xattrs,

@@ -41,6 +41,18 @@ impl Overlay {
         to: (Ino, &OsStr),
         flags: u32,
     ) -> io::Result<()> {
+        self.or_unsaved(caller, |caller| {
+            self.capture_and_rename(caller, from, to, flags)
+        })
+    }
+
+    fn capture_and_rename(
+        &self,
+        caller: &Caller,
+        from: (Ino, &OsStr),
+        to: (Ino, &OsStr),
+        flags: u32,
+    ) -> io::Result<()> {
         if flags & !(libc::RENAME_NOREPLACE | libc::RENAME_EXCHANGE) != 0 {
             return Err(sys::errno(libc::EINVAL));
         }
@@ -56,15 +68,15 @@ impl Overlay {
             .locks
             .lock_both(source.ino, target.unwrap_or(source).ino);
 
-        let mut moves = vec![self.plan_move(from, &from_dir, to, &to_dir)?];
+        let mut moves = vec![self.plan_move(&who, from, &from_dir, to, &to_dir)?];
         let mut replaced = None;
         match target {
             Some(_) if flags == libc::RENAME_EXCHANGE => {
-                moves.push(self.plan_move(to, &to_dir, from, &from_dir)?)
+                moves.push(self.plan_move(&who, to, &to_dir, from, &from_dir)?)
             }
             Some(target) => {
                 replaced = Some((
-                    self.place(to.0, to.1, Some(target.ino), target.is_dir())?,
+                    self.place_for(&who, to.0, to.1, Some(target.ino), target.is_dir())?,
                     target,
                 ))
             }
@@ -75,6 +87,9 @@ impl Overlay {
             &moves,
             replaced.as_ref().map(|(place, meta)| (place, meta)),
         )?;
+        replaced
+            .iter()
+            .try_for_each(|(place, meta)| self.check_brake(&who, place, meta, "replace"))?;
         self.check_seen(&who, source.ino)?;
         moves
             .iter()
@@ -159,6 +174,7 @@ impl Overlay {
 
     fn plan_move<'a>(
         &self,
+        who: &Attribution,
         from: (Ino, &'a OsStr),
         from_dir: &'a File,
         to: (Ino, &'a OsStr),
@@ -166,13 +182,13 @@ impl Overlay {
     ) -> io::Result<Move<'a>> {
         let meta = self.tree.numbering.at(from_dir, from.1)?;
         let (from, to) = (
-            self.place(from.0, from.1, Some(meta.ino), meta.is_dir())?,
-            self.place(to.0, to.1, None, meta.is_dir())?,
+            self.place_for(who, from.0, from.1, Some(meta.ino), meta.is_dir())?,
+            self.place_for(who, to.0, to.1, None, meta.is_dir())?,
         );
         // A pattern with a slash inside can skip a directory's children under its new name only.
         let may_hide = meta.is_dir()
             && from.treatment >= Some(Class::Source)
-            && self.guards.rules().skips_by_position();
+            && self.guards.rules().skips_by_position(&to.path);
         if from.treatment.is_some() {
             self.note_unseen(&from, &meta)?;
         }

@@ -36,13 +36,13 @@ pub fn set_listed(
     } else {
         list.retain(|known| known.as_str() != Some(pattern))
     }
-    write(file, &document.to_string()).map(|()| true)
+    write(file, document.to_string()).map(|()| true)
 }
 
 pub fn set_quota(file: &Path, quota: &str) -> Result<()> {
     let mut document = load(file)?;
     document["quota"] = value(quota);
-    write(file, &document.to_string())
+    write(file, document.to_string())
 }
 
 fn load(file: &Path) -> Result<DocumentMut> {
@@ -59,12 +59,12 @@ fn load(file: &Path) -> Result<DocumentMut> {
 
 /// Replaces a file of the user's. If it is a symlink, as into a repository of dotfiles, that stays,
 /// even if what it leads to is not there yet.
-pub fn write(file: &Path, text: &str) -> Result<()> {
+pub fn write(file: &Path, text: impl AsRef<[u8]>) -> Result<()> {
     let links = std::iter::successors(Some(file.to_owned()), |link| {
         Some(link.parent()?.join(link.read_link().ok()?))
     });
     let real = links.take(40).last().unwrap_or_default();
     let made = real.parent().map_or(Ok(()), std::fs::create_dir_all);
-    made.and_then(|()| crate::store::layout::replace_file(&real, text.as_bytes()))
+    made.and_then(|()| crate::store::layout::replace_file(&real, text.as_ref()))
         .context(format_args!("cannot write {}", escape(file)))
 }

@@ -10,7 +10,10 @@ mod settings;
 pub mod units;
 
 pub use cache_tag::{CACHE_TAG, has_cache_tag};
-pub use rules::{Action, Rule, Rules, Treatment, is_regenerable_name};
+pub use rules::{Action, Rule, Rules, Treatment, is_regenerable_name, literal_path};
 pub use settings::{
     Durability, Judge, ScopeSetting, Settings, ToolRule, config_dir, settings_files,
 };
+
+/// The settings that a home mount starts from.
+pub const HOME_SETTINGS: &str = include_str!("home.toml");

@@ -39,13 +39,42 @@ pub enum Action {
     Keep,
     /// Refuse an agent's changes
     Protect,
+    /// Expire its history first, because a tool can make it again
+    Regenerable,
+    /// With `scope = "repository"`: list it and take it back only with --all, or when it is named
+    Spare,
+    /// Under a home mount: skip the directory, and bind the real one over it
+    Bypass,
 }
 
 impl Action {
-    pub const ALL: [Self; 3] = [Self::Skip, Self::Keep, Self::Protect];
+    pub const ALL: [Self; 6] = [
+        Self::Skip,
+        Self::Keep,
+        Self::Protect,
+        Self::Regenerable,
+        Self::Spare,
+        Self::Bypass,
+    ];
 
     pub fn word(self) -> &'static str {
-        ["skip", "keep", "protect"][self as usize]
+        ["skip", "keep", "protect", "regenerable", "spare", "bypass"][self as usize]
+    }
+
+    /// `spare` and `bypass` name one place, and cannot be searched for.
+    pub fn check(self, pattern: &str) -> Result<(), String> {
+        let name = if self == Self::Spare {
+            pattern.trim_end_matches('*')
+        } else {
+            pattern
+        };
+        if matches!(self, Self::Spare | Self::Bypass) && literal_path(name).is_none() {
+            return Err(format!(
+                "the pattern {pattern:?} must start with / and have no wildcard, to serve for `{}`",
+                self.word()
+            ));
+        }
+        Rules::check_pattern(pattern)
     }
 }
 
@@ -53,6 +82,7 @@ impl Action {
 pub struct Rule {
     pub action: Action,
     pub pattern: String,
+    area: RelPath,
     hits: AtomicU64,
     last_hit: AtomicI64,
 }
@@ -78,14 +108,14 @@ pub type Treatment = Option<Class>;
 #[derive(Debug)]
 pub struct Rules {
     pub all: Vec<Rule>,
-    matchers: [Gitignore; 3],
+    matchers: [Gitignore; Action::ALL.len()],
 }
 
 impl Default for Rules {
     fn default() -> Self {
         Self {
             all: Vec::new(),
-            matchers: [Gitignore::empty(), Gitignore::empty(), Gitignore::empty()],
+            matchers: Action::ALL.map(|_| Gitignore::empty()),
         }
     }
 }
@@ -112,6 +142,7 @@ impl Rules {
             .map(|(action, pattern)| Rule {
                 action,
                 pattern: pattern.to_owned(),
+                area: area_of(pattern),
                 hits: 0.into(),
                 last_hit: 0.into(),
             })
@@ -144,29 +175,63 @@ impl Rules {
         !self.matchers[action as usize].is_empty()
     }
 
-    /// Whether some `skip` pattern depends on the names of the directories above what it matches.
-    pub fn skips_by_position(&self) -> bool {
+    /// The directories or files at or below which the rules of an action can match. The root stands for anywhere.
+    pub fn areas(&self, action: Action) -> impl Iterator<Item = RelPath> {
         self.all
             .iter()
-            .any(|rule| rule.action == Action::Skip && rule.pattern.trim_matches('/').contains('/'))
+            .filter(move |rule| rule.action == action)
+            .map(|rule| rule.area.clone())
+    }
+
+    pub fn may_match_within(&self, action: Action, dir: &RelPath) -> bool {
+        self.all
+            .iter()
+            .any(|rule| rule.action == action && (rule.area.within(dir) || dir.within(&rule.area)))
+    }
+
+    /// Whether what is in a directory may be skipped only because the directory is at `dir`.
+    pub fn skips_by_position(&self, dir: &RelPath) -> bool {
+        let is_positional = |rule: &&Rule| {
+            rule.action == Action::Skip && rule.pattern.trim_matches('/').contains('/')
+        };
+        self.all
+            .iter()
+            .filter(is_positional)
+            .any(|rule| rule.area.within(dir) || dir.within(&rule.area))
     }
 
     /// The rule that covers `path` or a directory above it. As in git, a negated pattern cannot
     /// bring back what lies in a covered directory.
     pub fn find(&self, action: Action, path: &RelPath, is_dir: bool) -> Option<&Rule> {
-        if !self.has(action) {
+        self.find_with_depth(action, path, is_dir)
+            .map(|(rule, _)| rule)
+    }
+
+    /// Also gives the number of names in the path that matched.
+    fn find_with_depth(
+        &self,
+        action: Action,
+        path: &RelPath,
+        is_dir: bool,
+    ) -> Option<(&Rule, u32)> {
+        if !self
+            .all
+            .iter()
+            .any(|rule| rule.action == action && path.within(&rule.area))
+        {
             return None;
         }
         let matcher = &self.matchers[action as usize];
-        let glob = path.ancestors().enumerate().find_map(|(up, path)| {
+        let (glob, depth) = path.ancestors().enumerate().find_map(|(up, path)| {
             match matcher.matched(path.as_path(), is_dir || up > 0) {
-                Match::Ignore(glob) => Some(glob),
+                Match::Ignore(glob) => Some((glob, path.names().count() as u32)),
                 _ => None,
             }
         })?;
-        self.all.iter().find(|rule| {
+        let rule = self.all.iter().find(|rule| {
             rule.action == action && rule.pattern.trim_end() == glob.original().trim_end()
-        })
+        });
+        rule.map(|rule| (rule, depth))
     }
 
     /// `tagged` is the depth of the outermost directory on `path` that holds a `CACHE_TAG`.
@@ -192,12 +257,41 @@ impl Rules {
             .take(dirs)
             .position(is_regenerable_name)
             .map(|position| position as u32 + 1);
-        let depth = [by_name, tagged].into_iter().flatten().min();
+        let (rule, by_rule) = self
+            .find_with_depth(Action::Regenerable, path, is_dir)
+            .unzip();
+        let depth = [by_name, tagged, by_rule].into_iter().flatten().min();
         (
             Some(depth.map_or(Class::Source, |depth| Class::Regenerable { depth })),
-            None,
+            rule,
         )
     }
+}
+
+const WILDCARDS: [char; 5] = ['*', '?', '[', '{', '\\'];
+
+/// The one path that an anchored pattern without wildcards names.
+pub fn literal_path(pattern: &str) -> Option<RelPath> {
+    RelPath::from_path(
+        pattern
+            .strip_prefix('/')
+            .filter(|rest| !rest.contains(WILDCARDS))?
+            .as_ref(),
+    )
+    .filter(|path| !path.is_root())
+}
+
+/// As in git, a pattern is anchored by a slash anywhere but at its end.
+fn area_of(pattern: &str) -> RelPath {
+    let pattern = pattern
+        .trim_end()
+        .trim_start_matches('!')
+        .trim_end_matches('/');
+    let names = pattern
+        .split('/')
+        .filter(|_| pattern.contains('/'))
+        .take_while(|name| !name.contains(WILDCARDS));
+    RelPath::from_path(&names.collect::<std::path::PathBuf>()).unwrap_or_default()
 }
 
 pub fn is_regenerable_name(name: &OsStr) -> bool {

@@ -22,6 +22,7 @@ causes! {
 }
 
 const DAY: Duration = Duration::from_secs(86_400);
+const LONGEST_FILE: u64 = 16 << 20;
 const LEAST_QUOTA: u64 = 4 << 20;
 
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
@@ -79,6 +80,9 @@ pub struct RuleLists {
     pub skip: Vec<Pattern>,
     pub keep: Vec<Pattern>,
     pub protect: Vec<Pattern>,
+    pub regenerable: Vec<Pattern>,
+    pub spare: Vec<Pattern>,
+    pub bypass: Vec<Pattern>,
 }
 
 #[derive(Debug, Clone)]
@@ -192,6 +196,20 @@ fn mistake(file: &Path, text: &str, at: usize, cause: &str) -> Error {
     .into()
 }
 
+/// A service must not wait on a FIFO, nor read a device without end.
+fn read_regular(file: &Path) -> std::io::Result<Vec<u8>> {
+    let meta = file.metadata()?;
+    // Linking a file to /dev/null is a common way to switch it off.
+    if meta.len() > LONGEST_FILE
+        || !(meta.is_file() || meta.is_dir() || file.canonicalize()? == Path::new("/dev/null"))
+    {
+        return Err(std::io::Error::other(
+            "it is not a regular file of up to 16 MiB",
+        ));
+    }
+    std::fs::read(file)
+}
+
 pub fn config_dir() -> PathBuf {
     sys::xdg_dir("XDG_CONFIG_HOME", ".config").join("overlayctl")
 }
@@ -221,7 +239,7 @@ impl Settings {
 
     /// The text of a settings file, as any editor may have saved it. Empty if there is none.
     pub fn read(file: &Path) -> Result<String> {
-        let bytes = sys::found(std::fs::read(file))
+        let bytes = sys::found(read_regular(file))
             .context(format_args!("cannot read {}", escape(file)))?
             .unwrap_or_default();
         let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
@@ -280,6 +298,14 @@ impl Settings {
         let mistake = |at: usize, cause: &str| mistake(file, text, at, cause);
         let settings: Self = toml::from_str(text)
             .map_err(|err| mistake(err.span().map_or(0, |span| span.start), err.message()))?;
+        for (action, pattern) in [Action::Spare, Action::Bypass]
+            .into_iter()
+            .flat_map(|action| settings.patterns(action).map(move |it| (action, it)))
+        {
+            action
+                .check(pattern)
+                .map_err(|cause| mistake(text.find(pattern).unwrap_or(0), &cause))?;
+        }
         if settings
             .judge
             .as_ref()
@@ -303,21 +329,38 @@ impl Settings {
         }
         merge!(quota, min_free, durability, scope, retention.regenerable, retention.thin_after, retention.history, retention.keep,
             agents.may_rewind, agents.brake, outside.limit, outside.preferences, judge;
-            rules.skip, rules.keep, rules.protect, agents.writable, outside.never, tools);
+            rules.skip, rules.keep, rules.protect, rules.regenerable, rules.spare, rules.bypass, agents.writable, outside.never, tools);
         self
     }
 
     pub fn patterns(&self, action: Action) -> impl Iterator<Item = &str> {
-        [&self.rules.skip, &self.rules.keep, &self.rules.protect][action as usize]
+        let RuleLists {
+            skip,
+            keep,
+            protect,
+            regenerable,
+            spare,
+            bypass,
+        } = &self.rules;
+        [skip, keep, protect, regenerable, spare, bypass][action as usize]
             .iter()
             .map(|pattern| pattern.0.as_str())
+    }
+
+    /// Takes out all that would have a command run something, or write somewhere, on another user's word.
+    pub fn distrust(&mut self) {
+        (self.judge, self.tools, self.agents.writable) = Default::default();
     }
 
     pub fn path_rules(&self) -> Result<Rules> {
         let rules = Action::ALL
             .into_iter()
             .flat_map(|action| self.patterns(action).map(move |pattern| (action, pattern)));
-        Rules::new(rules).map_err(|cause| SettingsError::BadPattern { cause }.into())
+        let bypassed = self
+            .patterns(Action::Bypass)
+            .map(|pattern| (Action::Skip, pattern));
+        Rules::new(rules.chain(bypassed))
+            .map_err(|cause| SettingsError::BadPattern { cause }.into())
     }
 
     /// The limits for a store on a disk of `disk_bytes`.

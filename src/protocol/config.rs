@@ -7,12 +7,13 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Context, Result};
-use crate::location::Location;
+use crate::location::{Location, SettingsSource};
 use crate::policy::{Action, Durability, Rules, Settings};
 use crate::store::{Layout, Policy, SharedPathTest};
 use crate::sys::{self, Dir};
 
 const FILE: &str = "settings";
+const SHIPPED: &str = "the settings of a home mount";
 
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
 pub struct Config {
@@ -26,7 +27,24 @@ pub struct Config {
 impl Config {
     /// The workspace's settings, as its files have them now.
     pub fn of(location: &Location) -> Result<Self> {
-        Self::read(&location.settings_files())
+        Self::from_source(&location.settings_source())
+    }
+
+    pub fn from_source(source: &SettingsSource) -> Result<Self> {
+        let mut config = source.as_owner(|| Self::read(&source.files))?;
+        if source.is_home {
+            config
+                .files
+                .insert(0, (SHIPPED.into(), crate::policy::HOME_SETTINGS.into()));
+        }
+        Ok(config)
+    }
+
+    /// Whether the user's own files say nothing, or are not there.
+    pub fn is_blank(&self) -> bool {
+        self.files
+            .iter()
+            .all(|(name, text)| name == SHIPPED || text.is_empty())
     }
 
     pub fn read(files: &[PathBuf]) -> Result<Self> {
@@ -109,8 +127,15 @@ pub fn store_policy(settings: &Settings, rules: &Arc<Rules>, layout: &Layout) ->
         let rules = rules.clone();
         Arc::new(move |path, is_dir| rules.find(action, path, is_dir).is_some())
     };
+    let mut limits = settings.limits(disk.total);
+    // The system's disk is not for one user's settings to fill.
+    if layout.dir.starts_with(crate::location::SYSTEM_STATE) {
+        limits.floor = limits
+            .floor
+            .max(Settings::default().limits(disk.total).floor);
+    }
     Ok(Policy {
-        limits: settings.limits(disk.total),
+        limits,
         strict: settings.durability == Some(Durability::Strict),
         is_kept: test(Action::Keep),
         is_skipped: rules.has(Action::Skip).then(|| test(Action::Skip)),

@@ -3,6 +3,7 @@
 mod agents;
 pub mod diff;
 mod groups;
+mod init;
 pub mod log;
 mod maintenance;
 mod mount;

@@ -2,8 +2,8 @@
 
 use super::{LISTED, Out, Render, count};
 use crate::api::{
-    DisableReport, EnableReport, ListedService, ListedWorkspace, Manager, MountReport, MountState,
-    ReloadReport, Remount, UnmountReport, joined, show_size,
+    Coverage, DisableReport, EnableReport, ListedService, ListedWorkspace, Manager, MountReport,
+    MountState, ReloadReport, Remount, UnmountReport, joined, show_size,
 };
 use crate::sys::quoted;
 
@@ -152,10 +152,10 @@ impl Render for EnableReport {
         } else {
             "login"
         };
-        out.line(format_args!(
-            "Mounted {}, now and at every {start}. Its unit is {}.",
-            self.mount.workspace, self.unit
-        ));
+        match &self.state {
+    Coverage::Mounted(mount) => out.line(format_args!("Mounted {}, now and at every {start}. Its unit is {}.", mount.workspace, self.unit)),
+    Coverage::AtNextBoot { workspace, waits_for } => out.line(format_args!("{workspace} will be covered from the next boot on. It is not yet, because {waits_for}.")),
+}
     }
 
     fn remark(&self, err: &mut Out<'_>) {
@@ -169,12 +169,17 @@ impl Render for EnableReport {
                 "the directory {reason} and is now mounted anew. In each shell that was inside, run: cd \"$PWD\""
             ));
         }
-        self.mount.remark(err);
+        if let Coverage::Mounted(mount) = &self.state {
+            mount.remark(err);
+        }
     }
 }
 
 impl Render for DisableReport {
     fn render(&self, out: &mut Out<'_>) {
+        if self.still_mounted {
+            return out.line(format_args!("Disabled the service of {}. Programs are using it, so it stays covered until the next boot. Its history stays.", self.workspace));
+        }
         out.line(format_args!(
             "Unmounted {} and disabled its service. Its history stays. In each shell that was inside, run: cd \"$PWD\"",
             self.workspace

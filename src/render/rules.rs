@@ -38,12 +38,18 @@ impl Render for Vec<RemovedRule> {
 
 impl Render for Vec<ListedRule> {
     fn render(&self, out: &mut Out<'_>) {
+        let width = self
+            .iter()
+            .map(|rule| rule.action.word().len())
+            .max()
+            .unwrap_or(0)
+            .max(8);
         for rule in self {
             let used = rule.last_used.map_or("never used".into(), |last| {
                 format!("{}, last at {}", count(rule.hits, "hit"), clock(last))
             });
             out.line(format_args!(
-                "{:8} {:30} {used}",
+                "{:width$} {:30} {used}",
                 rule.action.word(),
                 escape(&rule.pattern)
             ));

@@ -27,6 +27,7 @@ fn gaps(out: &mut Out<'_>, gaps: &[GapReport]) {
             GapCause::Crash => "daemon down",
             GapCause::Damage => "damaged records",
             GapCause::Beneath => "a process beneath the mount",
+            GapCause::Full => "the store was full or failing",
         };
         out.line(format_args!(
             "           {} to {} ({cause})",

@@ -90,7 +90,7 @@ impl Attempt<'_> {
         let was_blind = history
             .gaps
             .iter()
-            .any(|gap| gap.to > self.seen.time && gap.cause != crate::store::GapCause::Beneath)
+            .any(|gap| gap.to > self.seen.time && !gap.cause.is_partial())
             || !history
                 .index
                 .of_kind(EntryKind::Blind, self.seen.seq)?

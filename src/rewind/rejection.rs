@@ -72,15 +72,19 @@ impl Rejection {
                 .collect::<BTreeSet<_>>(),
             Vec::new(),
         );
-        for span in history.steps(since) {
-            let span = span?;
+        let reaches = spans
+            .iter()
+            .map(|span| history.reach(span, &[RelPath::root()]))
+            .collect::<Result<Vec<_>>>()?;
+        for span in
+            history.steps_around(reaches.iter().flatten().map(|reach| &reach.path), since)?
+        {
             if span.first < until && !rejected.contains(&span.step.id) {
                 kept.push((history.reach(&span, &[RelPath::root()])?, span));
             }
         }
         let (mut runs, mut area) = (Vec::<(StepSpan, Vec<Reach>)>::new(), Area::default());
-        for mut span in spans {
-            let reach = history.reach(&span, &[RelPath::root()])?;
+        for (mut span, reach) in spans.into_iter().zip(reaches) {
             area.add(&reach);
             if let Some((run, all)) = runs.last_mut() {
                 let last = span.last.max(run.last);

@@ -103,6 +103,19 @@ impl Layout {
         self.file("format").exists()
     }
 
+    /// Whether it covers a whole home.
+    pub fn is_home(&self) -> bool {
+        self.file("home").exists()
+    }
+
+    pub fn set_home(&self, is_home: bool) -> io::Result<()> {
+        match () {
+            () if is_home == self.is_home() => Ok(()),
+            () if is_home => self.publish("home", b""),
+            () => remove_if_present(&self.file("home")),
+        }
+    }
+
     /// When a daemon last started on it, which makes the control socket anew.
     pub fn last_served(&self) -> Option<std::time::SystemTime> {
         self.file(SOCKET).metadata().ok()?.modified().ok()

@@ -37,7 +37,7 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use crossbeam_channel::Receiver;
 use parking_lot::{Mutex, RwLock};
@@ -90,6 +90,7 @@ pub struct Store {
     /// A rewind is reading history, so none may go.
     pinned: AtomicBool,
     trouble: Mutex<Option<(Timestamp, String)>>,
+    refusals: AtomicU64,
 }
 
 impl Store {
@@ -133,6 +134,7 @@ impl Store {
             quota: quota::Quota::default(),
             pinned: false.into(),
             trouble: None.into(),
+            refusals: 0.into(),
         };
         let last = store.read(|index| index.progress())?.last;
         if store
@@ -230,7 +232,12 @@ impl Store {
         self.trouble.lock().clone()
     }
 
-    fn report_trouble(&self, what: String) {
+    /// How many changes it has failed to take.
+    pub fn refusals(&self) -> u64 {
+        self.refusals.load(Ordering::Relaxed)
+    }
+
+    pub fn report_trouble(&self, what: String) {
         let now = Timestamp::now();
         let earlier = self.trouble.lock().replace((now, what.clone()));
         // A program that keeps trying must not flood the log.
@@ -241,6 +248,7 @@ impl Store {
 
     /// The error for a program whose change could not be saved: ENOSPC, or else EIO.
     pub fn failure(&self, err: io::Error) -> io::Error {
+        self.refusals.fetch_add(1, Ordering::Relaxed);
         self.report_trouble(format!(
             "a change was refused, because it could not be saved: {}",
             describe(&err)

@@ -9,7 +9,7 @@ use rusqlite::{OptionalExtension, Params, params};
 use super::index::{EntryKind, Index, PathId, damaged, unseal};
 use super::{Entry, Event, Instant, Seq, Step, StepId};
 use crate::error::Result;
-use crate::sys::{Ino, Timestamp};
+use crate::sys::{Ino, RelPath, Timestamp};
 
 /// A step with the positions of its first and last entries.
 #[derive(Debug, Clone)]
@@ -96,24 +96,35 @@ impl Index {
         )
     }
 
-    /// Oldest first.
-    pub fn checkpoints(&self, after: Seq) -> Result<Vec<(String, Instant)>> {
-        let entries = self.of_kind(EntryKind::Checkpoint, after)?.into_iter();
-        Ok(entries
-            .filter_map(|entry| {
-                if let Event::Checkpoint { name } = &entry.event {
-                    Some((name.clone(), entry.instant()))
-                } else {
-                    None
-                }
-            })
+    /// Oldest first. `counts` is asked of those that were set in a repository, given its path then.
+    pub fn checkpoints(
+        &self,
+        after: Seq,
+        mut counts: impl FnMut(&RelPath, Seq) -> bool,
+    ) -> Result<Vec<(String, Instant)>> {
+        let named = |entry: Entry| match &entry.event {
+            Event::Checkpoint { name, repository }
+                if repository.as_ref().is_none_or(|top| counts(top, entry.seq)) =>
+            {
+                Some((name.clone(), entry.instant()))
+            }
+            _ => None,
+        };
+        Ok(self
+            .of_kind(EntryKind::Checkpoint, after)?
+            .into_iter()
+            .filter_map(named)
             .collect())
     }
 
     /// What the name means now.
-    pub fn checkpoint(&self, wanted: &str) -> Result<Option<Instant>> {
+    pub fn checkpoint(
+        &self,
+        wanted: &str,
+        counts: impl FnMut(&RelPath, Seq) -> bool,
+    ) -> Result<Option<Instant>> {
         Ok(self
-            .checkpoints(Seq(0))?
+            .checkpoints(Seq(0), counts)?
             .into_iter()
             .rfind(|(name, _)| name == wanted)
             .map(|(_, at)| at))

@@ -117,7 +117,8 @@ impl Store {
             self.quota.disk.store((free - disk).min(ALLOWANCE), Relaxed);
             quota - slack >= cost && (disk == 0 || free - slack >= disk)
         };
-        if need.is_rewind {
+        // What the disk keeps back for root is not for a rewind to use either.
+        if need.is_rewind && self.above_floor() + self.limits().floor as i64 >= disk {
             fits(0);
             self.quota.quota.fetch_max(1 << 20, Relaxed);
             self.quota.disk.fetch_max(1 << 20, Relaxed);
@@ -163,6 +164,7 @@ impl Store {
         } else {
             "the floor of free disk space"
         };
+        self.refusals.fetch_add(1, Relaxed);
         self.report_trouble(format!(
             "a change that needed {} bytes saved was refused, because the store has reached {limit}",
             need.bytes

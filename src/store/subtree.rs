@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::ops::ControlFlow;
-use std::os::unix::ffi::OsStrExt;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 use super::index::damaged;
 use super::query::sql;
@@ -151,6 +151,31 @@ impl Index {
             found.insert(id, path);
         }
         Ok(())
+    }
+
+    /// Visits the entries of the names in a directory between two positions, in no particular order.
+    pub fn of_children(
+        &self,
+        dir: PathId,
+        after: Seq,
+        before: Seq,
+        each: impl FnMut(Entry) -> Result<ControlFlow<()>>,
+    ) -> Result<()> {
+        let query = "SELECT seq, body FROM paths INDEXED BY by_recency CROSS JOIN entries INDEXED BY by_path ON path = id
+        WHERE parent = ?1 AND last > ?2 AND seq > ?2 AND seq < ?3";
+        self.each(query, [dir.0, sql(after), sql(before)], each)
+    }
+
+    /// The recorded names in a directory that begin with `start`.
+    pub fn children_starting(&self, dir: PathId, start: &[u8]) -> Result<Vec<std::ffi::OsString>> {
+        let db = self.lock();
+        let mut statement =
+            db.prepare_cached("SELECT name FROM paths WHERE parent = ? AND name BETWEEN ? AND ?")?;
+        let names = statement.query_map(
+            rusqlite::params![dir.0, start, [start, &[0xff; 256]].concat()],
+            |row| row.get(0).map(std::ffi::OsString::from_vec),
+        )?;
+        Ok(names.collect::<rusqlite::Result<_>>()?)
     }
 
     pub fn last_at_path(&self, path: PathId, before: Seq) -> Result<Option<Entry>> {

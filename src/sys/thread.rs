@@ -42,6 +42,20 @@ pub fn creating_as<T>(uid: u32, gid: u32, create: impl FnOnce() -> io::Result<T>
     created
 }
 
+/// Runs `work` on a thread that has only this user and group. The process must be root.
+pub fn as_user<T: Send>((uid, gid): (u32, u32), work: impl FnOnce() -> T + Send) -> io::Result<T> {
+    use rustix::thread::{Gid, Uid, set_thread_groups, set_thread_res_gid, set_thread_res_uid};
+    let (uid, gid) = (Uid::from_raw(uid), Gid::from_raw(gid));
+    let confined = || {
+        set_thread_groups(&[])?;
+        set_thread_res_gid(gid, gid, gid)?;
+        set_thread_res_uid(uid, uid, uid)?;
+        Ok(work())
+    };
+    std::thread::scope(|scope| scope.spawn(confined).join())
+        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
 /// Lets this thread give way to the programs that the user is waiting for.
 pub fn lower_priority() {
     // On Linux this affects the calling thread only.

@@ -445,14 +445,23 @@ fn mcp_offers_checkpoint_log_diff_and_revert_of_the_agents_own_steps() {
     run_as_user(|w| {
         w.start("", &[]);
         w.sh("echo mine > f");
-        w.agent(&[], "echo own > g").exits(0);
-        let steps = w.steps();
+
         let mut command = w.command("overlayctl");
         command
-            .args(["run", "--actor", "bot", "--", "overlayctl", "mcp"])
+            .args([
+                "run",
+                "--actor",
+                "bot",
+                "--",
+                "sh",
+                "-c",
+                "echo own > g; exec overlayctl mcp",
+            ])
             .stdin(Stdio::piped())
             .stdout(Stdio::piped());
         let mut server = command.spawn().unwrap();
+        common::eventually("the agent has made its step", || w.steps().len() == 2);
+        let steps = w.steps();
         let (mut input, mut output) = (
             server.stdin.take().unwrap(),
             BufReader::new(server.stdout.take().unwrap()).lines(),

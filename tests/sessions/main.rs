@@ -212,7 +212,8 @@ fn an_agent_reverts_and_hears_of_its_own_session_only() {
             ""
         );
         // What the user takes back of their own work concerns those who work in that repository.
-        w.sh("cd b; touch mine; overlayctl undo");
+        w.sh("touch b/mine");
+        w.sh("cd b; overlayctl undo");
         assert_eq!(w.turn_in("a", "two", "again", &[]).out, "");
         assert!(w.turn_in("b", "three", "again", &[]).out.contains("b/mine"));
     });

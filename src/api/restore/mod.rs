@@ -11,6 +11,7 @@ use std::path::Path;
 
 use super::outside::OutsideRestore;
 use super::{PathName, Progress, RevertOptions, StepName, Workspace};
+use crate::api::UseError;
 use crate::api::scope::Scope;
 use crate::error::Result;
 use crate::history::{Doubt, History};
@@ -70,7 +71,7 @@ impl Workspace {
     pub(super) fn settled_history(&self) -> Result<History> {
         self.client.finish_pending()?;
         self.client.flush_mappings();
-        self.client.history()
+        self.history()
     }
 
     pub(super) fn prepare(
@@ -81,6 +82,12 @@ impl Workspace {
         outside: OutsideRestore,
         purpose: Purpose,
     ) -> Result<Prepared> {
+        if outside.is_wanted
+            && !outside.is_empty()
+            && self.location().settings_source().is_anothers()
+        {
+            return Err(UseError::OutsideAsRoot.into());
+        }
         let plan = rewind::plan(history, &job.goal, &Round::first(&job.goal, &job.kind))?;
         let cautions = cautions(history, &job.goal, &plan)?;
         let mut report = RestoreReport {

@@ -17,7 +17,7 @@ use crate::policy::{Action, Settings};
 use crate::protocol::{Config, Hits, Info, Reply, Request, RestoreIntent, store_policy};
 use crate::store::{EntryKind, Event, Layout, Seq, Store, StoreError};
 use crate::sys::process::{self, ProcessId};
-use crate::sys::{Timestamp, Tree, escape};
+use crate::sys::{RelPath, Timestamp, Tree, escape};
 
 const WRITING: &str = "cannot write the journal";
 
@@ -84,6 +84,15 @@ impl Service {
         ))
     }
 
+    pub fn bypassed(&self) -> Vec<RelPath> {
+        self.config
+            .lock()
+            .1
+            .patterns(Action::Bypass)
+            .filter_map(crate::policy::literal_path)
+            .collect()
+    }
+
     pub fn store(&self) -> &Arc<Store> {
         &self.overlay.store
     }
@@ -95,6 +104,7 @@ impl Service {
 
     /// `at` is when changes could first go unseen.
     pub fn end_capture(&self, at: Timestamp) -> Result<()> {
+        self.overlay.record_unsaved();
         self.count_hits();
         self.store().close_session(at)
     }
@@ -162,6 +172,7 @@ impl Service {
                 if overlay.actors.is_rewinder(peer.pid) {
                     overlay.restore.forget_newer();
                 }
+                overlay.record_unsaved();
                 overlay.look_beneath().context(WRITING)?;
                 return store.drain().map(|()| Reply::Synced(synced));
             }
@@ -264,7 +275,8 @@ impl Service {
             }
             Request::SaveAtRisk { call, paths } => {
                 let step = overlay.actors.step_of_call(store, &call).context(WRITING)?;
-                let unsaved = overlay.save_at_risk(step.ok_or(RequestError::CallIsOver)?, paths);
+                let unsaved =
+                    overlay.save_at_risk(step.ok_or(RequestError::CallIsOver)?, peer.uid, paths);
                 return store
                     .sync()
                     .map(|()| Reply::Unsaved(unsaved))
@@ -351,9 +363,30 @@ impl Service {
         hits
     }
 
+    /// With `scope = "repository"`, the one that a process stands in.
+    fn repository_of(&self, peer: Peer) -> Option<RelPath> {
+        self.config
+            .lock()
+            .1
+            .scope
+            .filter(|scope| *scope == crate::policy::ScopeSetting::Repository)?;
+        let dir = RelPath::from_path(
+            process::directory(peer.pid)?
+                .strip_prefix(&self.root)
+                .ok()?,
+        )?;
+        dir.ancestors().find(|top| {
+            matches!(
+                self.overlay.tree.cursor().meta(&top.join(".git")),
+                Ok(Some(_))
+            )
+        })
+    }
+
     fn checkpoint(&self, peer: Peer, name: Option<String>) -> Result<Reply> {
         self.mounted("a checkpoint could not be restored")?;
         let store = self.store();
+        let repository = self.repository_of(peer);
         let (name, was) = match name {
             Some(name)
                 if name.trim() != name
@@ -366,7 +399,11 @@ impl Service {
             }
             Some(name) => {
                 store.drain()?;
-                let was = store.read(|index| index.checkpoint(&name))?;
+                let was = store.read(|index| {
+                    index.checkpoint(&name, |top, _| {
+                        repository.as_ref().is_none_or(|own| own == top)
+                    })
+                })?;
                 (name, was.map(|at| at.time))
             }
             None => (format!("checkpoint-{}", store.next_seq().0), None),
@@ -378,7 +415,10 @@ impl Service {
         self.overlay.look_beneath().context(WRITING)?;
         self.overlay.actors.close_steps();
         let at = store
-            .note(&[Event::Checkpoint { name: name.clone() }])
+            .note(&[Event::Checkpoint {
+                name: name.clone(),
+                repository,
+            }])
             .and_then(|at| store.sync().map(|()| at))
             .context(WRITING)?;
         Ok(Reply::Checkpoint { name, at, was })

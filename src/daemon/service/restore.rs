@@ -1,6 +1,7 @@
 //! The daemon's part in a restore: its step, its intent on disk, and what it saves outside the mount.
 
 use super::{Peer, Service, WRITING, identify};
+use crate::daemon::RequestError;
 use crate::error::{Context, Result};
 use crate::protocol::{Begun, Job, Reply, RestoreIntent};
 use crate::store::{Body, Class, Event, Instant, Need, Outside, StepKind, USER};
@@ -62,6 +63,13 @@ impl Service {
     }
 
     pub(super) fn adopt(&self, peer: Peer, pending: RestoreIntent) -> Result<Reply> {
+        // A goal can ask for any bytes with any owner and mode.
+        if peer.uid == 0 && pending.user.0 != 0 {
+            return Err(RequestError::AnothersRestore {
+                uid: pending.user.0,
+            }
+            .into());
+        }
         if !self.is_mounted {
             self.begin_capture()?;
         }

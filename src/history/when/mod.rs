@@ -9,12 +9,38 @@ pub use spelling::{Spelling, When, parse};
 use super::{History, HistoryError};
 use crate::error::{Error, Result};
 use crate::store::{Instant, Seq, WorkId};
-use crate::sys::Timestamp;
+use crate::sys::{RelPath, Timestamp};
 
 /// A time that the clock has shown twice is ambiguous if something was recorded this near its first showing.
 const NEAR: Duration = Duration::from_secs(3600);
 
 impl History {
+    fn is_near(&self, repository: &RelPath, seq: Seq) -> bool {
+        let now = self
+            .trail(repository, seq)
+            .ok()
+            .and_then(|trail| Some(trail.stays.last()?.path.clone()));
+        now.iter()
+            .chain([repository])
+            .any(|top| self.vantage.within(top) || top.within(&self.vantage))
+    }
+
+    /// Oldest first.
+    pub fn checkpoints(&self, after: Seq) -> Result<Vec<(String, Instant)>> {
+        self.index
+            .checkpoints(after, |top, seq| self.is_near(top, seq))
+    }
+
+    /// Another repository's name for an instant will do, if this one has not used it.
+    fn checkpoint(&self, name: &str) -> Result<Option<Instant>> {
+        let Some(any) = self.index.checkpoint(name, |_, _| true)? else {
+            return Ok(None);
+        };
+        Ok(self
+            .index
+            .checkpoint(name, |top, seq| self.is_near(top, seq))?
+            .or(Some(any)))
+    }
     pub fn resolve(&self, text: &str) -> Result<Instant> {
         self.resolve_from(text, self.base.start)
     }
@@ -22,7 +48,7 @@ impl History {
     /// The step, prompt or session that `text` names, unless a checkpoint has that name.
     pub fn work_named(&self, text: &str) -> Result<Option<WorkId>> {
         let id = WorkId::parse(text);
-        Ok(if id.is_some() && self.index.checkpoint(text)?.is_none() {
+        Ok(if id.is_some() && self.checkpoint(text)?.is_none() {
             id
         } else {
             None
@@ -58,7 +84,7 @@ impl History {
     /// `start` is the earliest instant that may come out.
     pub fn resolve_from(&self, text: &str, start: Instant) -> Result<Instant> {
         // A name that one release accepts for a checkpoint may be a time to a later one.
-        if let Some(at) = self.index.checkpoint(text)? {
+        if let Some(at) = self.checkpoint(text)? {
             return if at.seq < start.seq {
                 Err(too_early(at.time, start))
             } else {

@@ -44,6 +44,7 @@ pub struct Attribution {
     /// `None` for the user.
     pub agent: Option<Arc<Agent>>,
     pub is_rewind: bool,
+    pub is_unsaved: bool,
     /// The process is bubblewrap, setting up a sandbox.
     pub is_sandbox: bool,
     pub step_began: Timestamp,
@@ -428,6 +429,12 @@ impl Actors {
 impl Overlay {
     /// `ino` is the inode that is about to change, if it exists.
     pub(super) fn attribute(&self, caller: &Caller, ino: Option<Ino>) -> io::Result<Attribution> {
+        if caller.is_unsaved {
+            return Ok(Attribution {
+                is_unsaved: true,
+                ..Attribution::default()
+            });
+        }
         if let (true, Some(ino)) = (caller.is_writeback, ino) {
             // Writeback has no process. A linker that fills a file it has just made is the usual cause.
             let (step, at) = self

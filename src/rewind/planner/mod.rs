@@ -67,7 +67,12 @@ pub fn plan(history: &History, goal: &Goal, round: &Round) -> Result<Plan> {
         history.skips_since(earliest)?,
         Ignores::new(history, earliest),
     );
-    let mut times = if round.times == Times::Complete && !skips.is_empty() {
+    let mut times = if round.times == Times::Complete
+        && goal.targets.iter().any(|target| {
+            skips
+                .iter()
+                .any(|rules| rules.may_match_within(policy::Action::Skip, &target.path))
+        }) {
         Times::Fresh
     } else {
         round.times

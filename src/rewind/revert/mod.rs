@@ -153,10 +153,19 @@ pub fn revert(
         .map(|rejection| rejection.span.first)
         .min()
         .unwrap_or(draft.present.seq);
-    let later = history
-        .steps(since)
-        .filter(|span| !matches!(span, Ok(span) if rejected.contains(&span.step.id)))
-        .collect::<Result<Vec<_>>>()?;
+    let kept_around = |paths: &mut dyn Iterator<Item = &RelPath>| {
+        history.steps_around(paths, since).map(|spans| {
+            spans
+                .into_iter()
+                .filter(|span| !rejected.contains(&span.step.id))
+                .collect::<Vec<_>>()
+        })
+    };
+    let changed = rejections
+        .iter()
+        .flat_map(|rejection| &rejection.changes)
+        .map(|(change, _)| &change.path);
+    let later = kept_around(&mut changed.filter(|path| path.in_git_dir()))?;
     let git = git::settle(history, &mut rejections, &later, git)?;
     draft.conflicts = git.conflicts;
     let mut touched = BTreeSet::new();
@@ -184,7 +193,10 @@ pub fn revert(
             .filter(|path| !path.in_git_dir())
             .cloned(),
     );
-    let overlaps = super::review::touching(history, later, since, |path| touched.contains(path))?;
+    let overlaps =
+        super::review::touching(history, kept_around(&mut touched.iter())?, since, |path| {
+            touched.contains(path)
+        })?;
     let targets = draft.targets()?;
     Ok(Revert {
         goal: Goal::partial(targets),

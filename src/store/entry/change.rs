@@ -79,6 +79,11 @@ impl Change {
         self.op == Op::Removed && !self.meta.has_other_names()
     }
 
+    /// A single file counts as regenerable only because it churns, and no tool makes it again.
+    pub fn lies_in_regenerable_tree(&self) -> bool {
+        matches!(self.class, Class::Regenerable { depth } if self.meta.is_dir() || (depth as usize) < self.path.names().count())
+    }
+
     pub fn saves_whole_file(&self) -> bool {
         self.saved
             .as_ref()

@@ -123,6 +123,10 @@ pub enum Event {
     Checkpoint {
         #[n(0)]
         name: String,
+        /// With `scope = "repository"`, the one that it was set in.
+        #[n(1)]
+        #[serde(skip)]
+        repository: Option<RelPath>,
     },
     /// Capture began.
     #[n(4)]
@@ -274,6 +278,16 @@ pub enum GapCause {
     /// Capture went on, but a process could write beneath the mount unnoticed.
     #[n(3)]
     Beneath,
+    /// Capture went on, but the store could not take some changes to a home, which passed unsaved.
+    #[n(4)]
+    Full,
+}
+
+impl GapCause {
+    /// Whether most changes of that time have their records.
+    pub fn is_partial(self) -> bool {
+        matches!(self, Self::Beneath | Self::Full)
+    }
 }
 
 /// What holds for a ledger as a whole. A ledger starts with one, and a later one replaces it.

@@ -1,0 +1,397 @@
+//! All the set-up in one go, and its removal: the service, the agents' hooks and the shell hook.
+//!
+//! Every step can be taken again, and changes only what is not as it should be.
+
+mod shell;
+mod system;
+
+use std::path::{Path, PathBuf};
+
+use clap::ValueEnum;
+use serde::Serialize;
+
+use super::{
+    Completion, Manager, MountOptions, MountReport, PathName, ProcessInside, Product, Report,
+    RestoreOptions, UseError, Workspace, locate,
+};
+use crate::daemon::systemd::services;
+use crate::daemon::{preflight, program};
+use crate::error::{Context, Result};
+use crate::location::{Location, MountKind, SettingsSource};
+use crate::policy::edit;
+use crate::sys::{self, quoted};
+
+/// What agents have no business changing. Files that tools refresh by themselves are left out.
+const KEYS: &[&str] = &[
+    "/.ssh/id_*",
+    "/.ssh/*.pem",
+    "/.ssh/authorized_keys",
+    "/.ssh/config",
+    "/.gnupg/private-keys-v1.d/",
+    "/.password-store/",
+    "/.aws/credentials",
+    "/.aws/config",
+    "/.azure/service_principal_entries.json",
+    "/.config/gcloud/application_default_credentials.json",
+    "/.config/gcloud/legacy_credentials/",
+    "/.config/gh/hosts.yml",
+    "/.kube/config",
+    "/.docker/config.json",
+    "/.netrc",
+    "/.git-credentials",
+];
+
+#[derive(Debug, Default, Clone)]
+pub struct InitOptions {
+    /// The default is the repository that holds the current directory, or else that directory.
+    pub dir: Option<PathBuf>,
+    pub home: bool,
+    pub remove: bool,
+}
+
+/// One thing to set up, or with `remove`, to take out.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[serde(tag = "step", rename_all = "snake_case")]
+pub enum InitStep {
+    /// The system service of a home.
+    HomeService {
+        path: PathName,
+    },
+    /// A service of either manager. It is the system's only when it is taken out.
+    Service {
+        path: PathName,
+        manager: Manager,
+    },
+    /// A mount by hand, because no systemd runs for this user.
+    Mount {
+        path: PathName,
+    },
+    /// A project's own mount gives way to that of the home. Its history stays.
+    TakeOver {
+        path: PathName,
+    },
+    AgentHooks {
+        agent: Product,
+        path: PathName,
+    },
+    ShellHook {
+        shell: &'static str,
+        path: PathName,
+    },
+    ProtectKeys {
+        path: PathName,
+    },
+    Drill {
+        path: PathName,
+    },
+}
+
+#[derive(Debug, Default, Serialize)]
+pub struct InitReport {
+    pub dry_run: bool,
+    pub remove: bool,
+    pub steps: Vec<InitStep>,
+    /// Whether a file was written, deleted and restored. `None` if nothing is mounted yet.
+    pub drill_passed: Option<bool>,
+    /// Why it all takes effect only at the next boot.
+    pub needs_reboot: Option<String>,
+    /// The programs that are not covered until they are restarted.
+    pub restart: Vec<ProcessInside>,
+    #[serde(skip)]
+    pub mount: Option<MountReport>,
+}
+
+impl Report for InitReport {
+    fn completion(&self) -> Completion {
+        if self.drill_passed == Some(false) {
+            Completion::Failed
+        } else {
+            Completion::Done
+        }
+    }
+}
+
+fn is_installed(agent: Product) -> bool {
+    let command = if agent == Product::Cursor {
+        "cursor-agent"
+    } else {
+        agent.name()
+    };
+    let on_path = std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default())
+        .any(|dir| dir.join(command).is_file());
+    on_path || agent.settings_file().parent().is_some_and(Path::is_dir)
+}
+
+fn home_settings(home: &Path) -> PathName {
+    (&SettingsSource::of(home, MountKind::Home).files[1]).into()
+}
+
+fn cover_steps(dir: &Path, is_home: bool) -> Vec<InitStep> {
+    let path = PathName::from(dir);
+    if is_home {
+        let mounted = Location::all()
+            .into_iter()
+            .filter(|known| known.mount.is_some())
+            .map(|known| known.root);
+        let mut inner: Vec<PathBuf> = mounted
+            .chain(services().into_iter().map(|service| service.dir))
+            .filter(|root| root.starts_with(dir) && root != dir)
+            .collect();
+        inner.sort();
+        inner.dedup();
+        return inner
+            .iter()
+            .map(|root| InitStep::TakeOver { path: root.into() })
+            .chain([InitStep::HomeService { path }])
+            .collect();
+    }
+    let has_other_service = services().iter().any(|service| {
+        dir.starts_with(&service.dir) && (service.dir != dir || service.manager == Manager::System)
+    });
+    match Location::mounted_at(dir) {
+        Some(outer) if outer.root != dir || has_other_service => Vec::new(),
+        _ if Manager::User.check(dir).is_ok() => vec![InitStep::Service {
+            path,
+            manager: Manager::User,
+        }],
+        _ => vec![InitStep::Mount { path }],
+    }
+}
+
+/// Takes out the cover of `only`, or else every one of this user. Hooks go with the last.
+fn removal_steps(only: Option<&Path>, home: &Path) -> Vec<InitStep> {
+    use std::os::unix::fs::MetadataExt;
+    let is_own = |dir: &Path| {
+        dir.metadata()
+            .is_ok_and(|meta| meta.uid() == rustix::process::geteuid().as_raw())
+    };
+    let mut covers: Vec<(PathBuf, InitStep)> = Vec::new();
+    for service in services()
+        .into_iter()
+        .filter(|service| service.manager == Manager::User || is_own(&service.dir))
+    {
+        let path = PathName::from(&service.dir);
+        let step = if service.dir == home {
+            InitStep::HomeService { path }
+        } else {
+            InitStep::Service {
+                path,
+                manager: service.manager,
+            }
+        };
+        covers.push((service.dir, step));
+    }
+    for known in Location::all()
+        .into_iter()
+        .filter(|known| known.mount.is_some() && is_own(&known.root))
+    {
+        if covers.iter().all(|(dir, _)| *dir != known.root) {
+            covers.push((
+                known.root.clone(),
+                InitStep::Mount {
+                    path: (&known.root).into(),
+                },
+            ));
+        }
+    }
+    let (gone, staying): (Vec<_>, Vec<_>) = covers
+        .into_iter()
+        .partition(|(dir, _)| only.is_none_or(|only| only == dir));
+    let settings = home_settings(home);
+    let mut steps = Vec::from_iter(
+        (only.is_none_or(|only| only == home) && settings.0.exists())
+            .then_some(InitStep::ProtectKeys { path: settings }),
+    );
+    if staying.is_empty() {
+        steps.extend(agent_steps(|agent| agent.settings_file().exists()).chain(shell::installed()));
+    }
+    steps
+        .into_iter()
+        .chain(gone.into_iter().map(|(_, step)| step))
+        .collect()
+}
+
+fn agent_steps(is_meant: impl Fn(Product) -> bool) -> impl Iterator<Item = InitStep> {
+    let agents = Product::value_variants()
+        .iter()
+        .copied()
+        .filter(move |&agent| is_meant(agent));
+    agents.map(|agent| InitStep::AgentHooks {
+        agent,
+        path: PathName(agent.settings_file()),
+    })
+}
+
+/// The plan. It changes nothing.
+pub fn plan_init(here: &Path, options: &InitOptions) -> Result<InitReport> {
+    if rustix::process::geteuid().is_root()
+        && std::env::var_os("SUDO_USER").is_some_and(|user| user != "root")
+    {
+        return Err(UseError::InitUnderSudo.into());
+    }
+    let home = locate(here, &sys::home())?;
+    let named = if options.home {
+        Some(home.clone())
+    } else {
+        options
+            .dir
+            .as_ref()
+            .map(|dir| locate(here, dir))
+            .transpose()?
+    };
+    let steps = if options.remove {
+        removal_steps(named.as_deref(), &home)
+    } else {
+        let repository = || {
+            here.ancestors()
+                .find(|above| above.join(".git").exists() && *above != home)
+                .unwrap_or(here)
+                .to_owned()
+        };
+        let dir = named.unwrap_or_else(repository);
+        preflight::check_directory(&dir)?;
+        if home.starts_with(&dir) && !options.home {
+            return Err(UseError::HomeAsProject { dir: dir.into() }.into());
+        }
+        let keys = options.home.then(|| InitStep::ProtectKeys {
+            path: home_settings(&home),
+        });
+        let hooks = agent_steps(is_installed).chain(shell::in_use());
+        cover_steps(&dir, options.home)
+            .into_iter()
+            .chain(hooks)
+            .chain(keys)
+            .chain([InitStep::Drill {
+                path: PathName(dir),
+            }])
+            .collect()
+    };
+    Ok(InitReport {
+        dry_run: true,
+        remove: options.remove,
+        steps,
+        ..InitReport::default()
+    })
+}
+
+/// Writes a file, deletes it, and has history bring it back.
+fn drill(dir: &Path) -> Result<()> {
+    const DOING: &str = "cannot write a file to try the mount with";
+    let (workspace, contents) = (Workspace::open(dir)?, sys::Timestamp::now().exact());
+    let file = dir.join(format!(".rewindfs-drill-{}", std::process::id()));
+    std::fs::write(&file, &contents)
+        .and_then(|()| std::fs::remove_file(&file))
+        .context(DOING)?;
+    let options = RestoreOptions {
+        paths: vec![file.clone()],
+        from: None,
+        command: "overlayctl init (drill)".into(),
+    };
+    let restored = workspace
+        .prepare_restore(&options)
+        .and_then(|prepared| workspace.commit(prepared, &|_, _| ()));
+    let (found, _) = (
+        std::fs::read_to_string(&file).ok(),
+        std::fs::remove_file(&file),
+    );
+    let cause = match restored {
+        Err(err) => err.to_string(),
+        Ok(_) if found == Some(contents) => return Ok(()),
+        Ok(_) => "it has other contents".into(),
+    };
+    Err(UseError::DrillFailed { cause }.into())
+}
+
+impl InitReport {
+    fn uncover(&mut self, dir: &Path) -> Result<()> {
+        match services()
+            .into_iter()
+            .find(|service| service.dir == dir)
+            .map(|service| service.manager)
+        {
+            Some(Manager::System) => {
+                self.needs_reboot = system::disable(dir)?.or(self.needs_reboot.take())
+            }
+            Some(Manager::User) => _ = super::disable_service(dir)?,
+            None => _ = super::unmount(dir, false)?,
+        }
+        Ok(())
+    }
+
+    /// `overlayctl` is how hooks are to call the program.
+    fn take(&mut self, step: &InitStep, overlayctl: &str) -> Result<()> {
+        let (is_wanted, of) = (!self.remove, |path: &PathName| MountOptions {
+            dir: Some(path.0.clone()),
+            ..MountOptions::default()
+        });
+        match step {
+            InitStep::TakeOver { path } => self.uncover(&path.0)?,
+            InitStep::HomeService { path }
+            | InitStep::Service { path, .. }
+            | InitStep::Mount { path }
+                if self.remove =>
+            {
+                self.uncover(&path.0)?
+            }
+            InitStep::HomeService { path } => self.needs_reboot = system::enable_home(&path.0)?,
+            InitStep::Service { path, manager } => {
+                _ = super::enable_service(&path.0, of(path), *manager)?
+            }
+            InitStep::Mount { path }
+                if Location::mounted_at(&path.0)
+                    .is_some_and(|it| it.mount.is_some_and(|mount| !mount.is_dead())) => {}
+            InitStep::Mount { path } => _ = super::mount(&path.0, of(path))?,
+            InitStep::AgentHooks { agent, .. } => {
+                _ = agent.set_hooks(is_wanted.then_some(overlayctl))?
+            }
+            InitStep::ShellHook { shell, path } => {
+                shell::set_hook(shell, &path.0, is_wanted.then_some(overlayctl))?
+            }
+            InitStep::ProtectKeys { path } => {
+                KEYS.iter().try_for_each(|pattern| {
+                    edit::set_listed(&path.0, ("rules", "protect"), pattern, is_wanted).map(drop)
+                })?;
+                let home =
+                    Location::mounted_at(&sys::home()).filter(|mounted| mounted.layout.is_home());
+                home.map(|home| Workspace::open(&home.root)?.send_settings())
+                    .transpose()?;
+            }
+            InitStep::Drill { .. } if self.needs_reboot.is_some() => {}
+            InitStep::Drill { path } => {
+                drill(&path.0)?;
+                let mount = Workspace::open(&path.0)?.describe_mount()?;
+                (self.drill_passed, self.restart, self.mount) =
+                    (Some(true), mount.bypassing.clone(), Some(mount));
+            }
+        }
+        Ok(())
+    }
+
+    /// Carries the plan out.
+    pub fn apply(mut self) -> Result<Self> {
+        if let Some(mounted) = Location::mounted_at(Path::new("."))
+            .and_then(|it| crate::client::Client::open(it).ok())
+            .filter(|client| client.is_served())
+        {
+            mounted.authorize("change the set-up")?;
+        }
+        _ = std::env::set_current_dir("/");
+        let is_for_home = self
+            .steps
+            .iter()
+            .any(|step| matches!(step, InitStep::HomeService { .. }));
+        let overlayctl = quoted(if is_for_home {
+            Manager::System.program("overlayctl")
+        } else {
+            program("overlayctl")
+        });
+        self.steps
+            .clone()
+            .iter()
+            .try_for_each(|step| self.take(step, &overlayctl))?;
+        Ok(Self {
+            dry_run: false,
+            ..self
+        })
+    }
+}

@@ -1,0 +1,64 @@
+//! The part of the set-up that needs root. It is one `overlayctl service` command, run through sudo.
+
+use std::ffi::OsStr;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use serde_json::Value;
+
+use crate::api::UseError;
+use crate::daemon::program;
+use crate::error::{Result, describe};
+
+fn service(words: &[&str], dir: &Path) -> Result<Value> {
+    let own = program("overlayctl");
+    let launcher: &[&OsStr] = if rustix::process::geteuid().is_root() {
+        &[own.as_ref()]
+    } else {
+        &["sudo".as_ref(), own.as_ref()]
+    };
+    let mut command = Command::new(launcher[0]);
+    command
+        .args(&launcher[1..])
+        .args(["--json", "service"])
+        .args(words)
+        .arg(dir)
+        .stdin(Stdio::inherit());
+    let by_hand = || {
+        format!(
+            "as root, run: {} service {} {}",
+            crate::sys::quoted(&own),
+            words.join(" "),
+            crate::sys::quoted(dir)
+        )
+    };
+    let output = command.output().map_err(|err| UseError::SudoFailed {
+        cause: format!("cannot run sudo: {}", describe(&err)),
+        hint: by_hand(),
+    })?;
+    let answer: Value = serde_json::from_slice(&output.stdout).unwrap_or_default();
+    if output.status.success() {
+        return Ok(answer);
+    }
+    let text = |field: &str| answer[field].as_str().map(str::to_owned);
+    let cause = text("error")
+        .unwrap_or_else(|| crate::sys::escape(String::from_utf8_lossy(&output.stderr).trim()));
+    Err(UseError::SudoFailed {
+        cause,
+        hint: text("hint").unwrap_or_else(by_hand),
+    }
+    .into())
+}
+
+/// Returns why the home is covered only from the next boot on, if so.
+pub fn enable_home(home: &Path) -> Result<Option<String>> {
+    Ok(service(&["enable", "--home"], home)?["waits_for"]
+        .as_str()
+        .map(str::to_owned))
+}
+
+/// Returns why the directory stays covered until the next boot, if so.
+pub fn disable(dir: &Path) -> Result<Option<String>> {
+    Ok((service(&["disable"], dir)?["still_mounted"] == true)
+        .then(|| "programs are using the home".into()))
+}

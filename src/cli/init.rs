@@ -1,0 +1,69 @@
+//! `init`.
+
+use std::path::PathBuf;
+
+use super::terminal::confirm;
+use super::{Cli, CliError};
+use crate::api::{self, Completion, InitOptions, InitStep};
+use crate::error::Result;
+use crate::render::Out;
+
+/// Set everything up: the service, the hooks of your agents, and the shell hook
+#[derive(Debug, clap::Args)]
+#[command(
+    after_help = "It shows its plan and asks, and is safe to run again, as after an upgrade or a new agent."
+)]
+pub struct InitArgs {
+    /// The project to cover [default: the repository that holds the current directory]
+    dir: Option<PathBuf>,
+    /// Cover your whole home, which is the best choice on a dev box. It uses sudo once
+    #[arg(long, conflicts_with = "dir")]
+    home: bool,
+    /// With --home: do not protect keys and cloud credentials from agents
+    #[arg(long, requires = "home")]
+    no_protect: bool,
+    /// Take it all out again, or with DIR or --home, that cover. History stays
+    #[arg(long)]
+    remove: bool,
+    #[command(flatten)]
+    flags: super::restore::Flags,
+}
+
+pub fn run(
+    cli: &Cli,
+    InitArgs {
+        dir,
+        home,
+        no_protect,
+        remove,
+        flags,
+    }: InitArgs,
+) -> Result<Completion> {
+    let mut plan = api::plan_init(&cli.dir, &InitOptions { dir, home, remove })?;
+    let asks = !flags.yes && !flags.dry_run && cli.can_ask();
+    if no_protect
+        || (home
+            && !remove
+            && asks
+            && !confirm("Keep agents from changing or deleting your keys and cloud credentials?")?)
+    {
+        plan.steps
+            .retain(|step| !matches!(step, InitStep::ProtectKeys { .. }));
+    }
+    if flags.dry_run || plan.steps.is_empty() {
+        return cli.show(&plan);
+    }
+    if !cli.json {
+        plan.render_plan(&mut Out::stdout());
+    }
+    if asks && !confirm("Go ahead?")? {
+        return Err(CliError::Cancelled {
+            nothing_was: "changed",
+        }
+        .into());
+    }
+    if !asks && !flags.yes {
+        return Err(CliError::NobodyToAsk.into());
+    }
+    cli.show(&plan.apply()?)
+}

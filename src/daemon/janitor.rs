@@ -1,0 +1,65 @@
+//! A small process beside the daemon of a home. If the daemon is gone or stopped, it uncovers the
+//! home, since nobody could log in otherwise.
+
+use std::path::Path;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use crate::error::{Context, Result};
+use crate::store::Layout;
+use crate::sys::process;
+
+const LOOK_EVERY: Duration = Duration::from_secs(2);
+/// A supervisor that is stopped at this many looks in a row is ended.
+const MOST_LOOKS: u32 = 5;
+
+/// The supervisor is this process's parent. It and the worker hold the store's lock while they live.
+pub fn run(point: &Path, layout: &Layout) -> Result<ExitCode> {
+    _ = nix::sys::prctl::set_name(c"overlay-janitor");
+    let supervisor = process::stat(std::os::unix::process::parent_id()).map(|stat| stat.id);
+    let lock = layout.lock_file("lock").context("cannot open the store")?;
+    let (gone, has_gone) = crossbeam_channel::bounded::<()>(0);
+    std::thread::spawn(move || {
+        _ = lock.lock();
+        drop((lock, gone));
+    });
+    let (mut worker, mut stopped_for) = (None, 0);
+    let current = |id: process::ProcessId| {
+        process::stat(id.pid).filter(|stat| stat.id == id && stat.state != 'Z')
+    };
+    while has_gone
+        .recv_timeout(LOOK_EVERY)
+        .is_err_and(|err| err.is_timeout())
+    {
+        let parent = supervisor.and_then(current);
+        if let Some(parent) = &parent
+            && worker.and_then(current).is_none()
+        {
+            worker = process::all()
+                .filter_map(process::stat)
+                .find(|stat| stat.parent == parent.id.pid && stat.name == "overlayd")
+                .map(|stat| stat.id);
+        }
+        // A supervisor that runs replaces a stopped worker itself.
+        let is_stopped = |stat: &process::Stat| ['T', 't'].contains(&stat.state);
+        let can_serve = parent.as_ref().is_some_and(|stat| !is_stopped(stat))
+            || worker
+                .and_then(current)
+                .is_some_and(|stat| !is_stopped(&stat));
+        stopped_for = if can_serve { 0 } else { stopped_for + 1 };
+        if stopped_for >= MOST_LOOKS {
+            tracing::error!("the daemon is stopped; ending it, to uncover the home");
+            [supervisor, worker]
+                .into_iter()
+                .flatten()
+                .filter_map(current)
+                .for_each(|stat| _ = kill(Pid::from_raw(stat.id.pid as i32), Signal::SIGKILL));
+        }
+    }
+    // The lock may be let go a moment before the connection is.
+    std::thread::sleep(Duration::from_millis(50));
+    super::preflight::clear_dead_mount(point).map(|_| ExitCode::SUCCESS)
+}

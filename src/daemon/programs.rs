@@ -1,0 +1,66 @@
+//! The copies of the programs that root runs. Those that `cargo install` puts into a home are its
+//! owner's to replace, and go when the home is wiped.
+
+use std::io;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use crate::store::layout::remove_if_present;
+
+const SYSTEM_BIN: &str = "/usr/local/bin";
+/// This file says that the copies were made here, and so may be removed.
+const MARK: &str = "/var/lib/overlayctl/installed-programs";
+const NAMES: [&str; 2] = ["overlayd", "overlayctl"];
+
+/// Whether nobody but root can change what this path runs.
+pub fn is_roots_alone(program: &Path) -> bool {
+    let is_safe = |path: &Path| {
+        path.metadata().is_ok_and(|meta| {
+            meta.uid() == 0
+                && (meta.mode() & 0o022 == 0 || (meta.is_dir() && meta.mode() & libc::S_ISVTX != 0))
+        })
+    };
+    // Root's own home may be the one that is covered.
+    program
+        .canonicalize()
+        .is_ok_and(|path| path.ancestors().all(is_safe) && !path.starts_with("/root"))
+}
+
+/// The program for a system unit, once `install` has run.
+pub fn for_system(name: &str) -> PathBuf {
+    Some(super::program(name))
+        .filter(|own| is_roots_alone(own))
+        .unwrap_or_else(|| Path::new(SYSTEM_BIN).join(name))
+}
+
+/// Returns whether it had to copy anything.
+pub fn install() -> io::Result<bool> {
+    let mut has_copied = false;
+    for (own, copy) in NAMES
+        .map(|name| (super::program(name), for_system(name)))
+        .into_iter()
+        .filter(|(own, copy)| own != copy)
+    {
+        let bytes = std::fs::read(&own)?;
+        if std::fs::read(&copy).is_ok_and(|old| old == bytes) {
+            continue;
+        }
+        [SYSTEM_BIN, crate::location::SYSTEM_STATE]
+            .into_iter()
+            .try_for_each(std::fs::create_dir_all)?;
+        std::fs::write(MARK, "")?;
+        crate::store::layout::replace_file(&copy, &bytes)?;
+        std::fs::set_permissions(&copy, PermissionsExt::from_mode(0o755))?;
+        has_copied = true;
+    }
+    Ok(has_copied)
+}
+
+pub fn uninstall() -> io::Result<()> {
+    if Path::new(MARK).exists() {
+        NAMES
+            .iter()
+            .try_for_each(|name| remove_if_present(&Path::new(SYSTEM_BIN).join(name)))?;
+    }
+    remove_if_present(MARK.as_ref())
+}
