@@ -140,6 +140,26 @@ fn pass(w: &Workspace, number: usize) -> [Share; 2] {
 }
 
 #[test]
+fn under_a_home_mount_every_call_is_taken_back_without_hooks() {
+    common::isolated(false, Duration::from_secs(600), |w| {
+        w.sh(&format!("{REPO}{PROJECT}{HOME}"));
+        w.try_mount_home("").exits(0);
+        let before = snapshot(&w.home);
+        for call in calls(&w.home) {
+            let when = now();
+            w.agent(&[], &call.script);
+            assert!(
+                snapshot(&w.home) != before,
+                "this did no damage: {}",
+                call.script
+            );
+            w.sh(&format!("cd ~; overlayctl rewind {when} --all"));
+            common::assert_same(&snapshot(&w.home), &before, &call.script);
+        }
+    });
+}
+
+#[test]
 fn damaging_calls_are_taken_back_and_the_judge_is_asked_only_once() {
     let url = std::env::var("REWINDFS_JUDGE_URL").ok();
     common::isolated(

@@ -319,6 +319,76 @@ fn a_system_service_keeps_history_out_of_its_owners_reach_and_returns_at_boot() 
 }
 
 #[test]
+fn init_covers_a_home_before_logins_through_crashes_upgrades_and_boots() {
+    run(|w| {
+        w.sh("git init -q; echo precious > notes; mkdir ~/.ssh; echo key > ~/.ssh/id_test");
+        let mut m = Machine::new(w);
+        m.user(r#"cd /; overlayctl mount "$W"; echo second > "$W/notes""#);
+        m.try_user("cd /; overlayctl init --home --yes")
+            .exits(0)
+            .says("A deleted file came back");
+        m.user("cd /; overlayctl init --home --yes");
+        assert_eq!(m.mounts(), 1);
+        assert_eq!(
+            m.user("overlayctl show --earlier start notes"),
+            "precious\n"
+        );
+        m.try_user("overlayctl run -- rm ~/.ssh/id_test")
+            .says("not permitted");
+        let before = now();
+        let unit = r#"cd /; I=$(systemd-escape --path "${W%/*}"); UNIT=overlayd@$I.service DRILL=overlayd-drill@$I;"#;
+
+        let worker = m.await_worker(&Value::Null);
+        m.root(&format!("exec 3>notes; kill -9 {worker}; echo third >&3"));
+        let worker = m.await_worker(&worker);
+        // The upgrade.
+        m.root(&format!(r#"exec 3>>notes; {unit} cd /usr/local/bin; cp overlayd new; mv new overlayd; systemctl reload "$UNIT"; echo fourth >&3"#));
+        let worker = m.await_worker(&worker);
+        m.root(&format!(
+            r#"{unit} kill -9 "$(systemctl show -P MainPID "$UNIT")""#
+        ));
+        let worker = m.await_worker(&worker);
+        m.root(&format!(
+            r#"{unit} mkdir "/run/systemd/system/$UNIT.d"; printf '[Service]\nWatchdogSec=4\nTimeoutAbortSec=1\n' > "/run/systemd/system/$UNIT.d/soon.conf"
+            systemctl daemon-reload; systemctl restart "$UNIT"; kill -STOP "$(systemctl show -P MainPID "$UNIT")""#
+        ));
+        eventually("the watchdog bites", || {
+            m.root("cd /; journalctl").contains("Watchdog timeout")
+        });
+        m.await_worker(&worker);
+        eventually("the drill runs", || {
+            m.try_as(
+                0,
+                &format!(
+                    r#"{unit} systemctl is-active "$DRILL.timer" "$UNIT"; systemctl start "$DRILL""#
+                ),
+            )
+            .code
+                == 0
+        });
+        assert_eq!(m.json("status")["last_drill"]["ok"], true);
+
+        m.try_user("cd /; rm -rf ~");
+        m.root("cd /; systemctl start shutdown.target");
+        assert_eq!(m.mounts(), 0);
+        m.cut_power();
+        m.boot();
+        assert_eq!(m.root("cat /run/home-at-login"), "fuse.rewindfs\n");
+        m.user(&format!("cd ~; overlayctl rewind --all {before}"));
+        assert_eq!(m.user("cat notes ~/.ssh/id_test"), "second\nkey\n");
+
+        m.user("cd /; overlayctl init --remove --yes");
+        assert_eq!(
+            (
+                m.mounts(),
+                m.root("find /etc/systemd /usr/local/bin -name 'overlay*'")
+            ),
+            (0, String::new())
+        );
+    });
+}
+
+#[test]
 fn the_prompt_hook_follows_a_mount_as_it_comes_and_goes() {
     for (shell, hook) in [
         ("bash --norc -i", r#"eval "$(overlayctl prompt-hook bash)""#),

@@ -35,6 +35,10 @@ class Mount:
         """Waits for the indexer, and returns how long that took."""
         return timed(self.control, "log", "-n", "1", "--since", "now")
 
+    def await_baseline(self) -> None:
+        while not self.ask("status").get("baseline", {"complete": True})["complete"]:
+            time.sleep(0.2)
+
     def store_bytes(self) -> int:
         self.drain()
         return disk_use(self.store)

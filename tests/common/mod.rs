@@ -3,6 +3,7 @@
 
 pub mod agent;
 pub mod differential;
+pub mod home;
 pub mod model;
 pub mod random;
 pub mod terminal;

@@ -12,6 +12,7 @@ from . import (
     edits,
     finding,
     fio,
+    home,
     idle,
     longlog,
     npm,
@@ -46,6 +47,7 @@ SECTIONS: dict[str, dict[str, Part]] = {
         "bigfile": bigfile,
         "restore": restore,
         "bigtree": bigtree,
+        "home": home,
     },
 }
 PARTS = {name: part for parts in SECTIONS.values() for name, part in parts.items()}
