@@ -4,6 +4,8 @@
 
 mod agent;
 mod api;
+mod backup;
+mod baseline;
 mod cli;
 mod client;
 mod daemon;

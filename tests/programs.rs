@@ -14,8 +14,11 @@ fn works_and_rewinds(w: &Workspace, setup: &str, work: &str) -> String {
     let (start, before) = w.start(setup, &[]);
     let printed = w.sh(work);
     let (end, after) = (now(), w.tree());
-    w.assert_rewinds(&start, &before);
-    w.assert_rewinds(&end, &after);
+    // Without --all, a linked worktree would stay.
+    for (when, wanted) in [(start, before), (end, after)] {
+        w.ctl(&["rewind", "--all", &when]);
+        common::assert_same(&w.tree(), &wanted, &when);
+    }
     printed
 }
 

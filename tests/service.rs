@@ -342,7 +342,7 @@ fn init_covers_a_home_before_logins_through_crashes_upgrades_and_boots() {
         m.root(&format!("exec 3>notes; kill -9 {worker}; echo third >&3"));
         let worker = m.await_worker(&worker);
         // The upgrade.
-        m.root(&format!(r#"exec 3>>notes; {unit} cd /usr/local/bin; cp overlayd new; mv new overlayd; systemctl reload "$UNIT"; echo fourth >&3"#));
+        m.root(&format!(r#"exec 3>>notes; {unit} cd "$(dirname "$(command -v overlayd)")"; cp overlayd new; mv new overlayd; systemctl reload "$UNIT"; echo fourth >&3"#));
         let worker = m.await_worker(&worker);
         m.root(&format!(
             r#"{unit} kill -9 "$(systemctl show -P MainPID "$UNIT")""#

@@ -13,6 +13,7 @@ use super::{
     LogOptions, PathName, Prepared, Purpose, Report, RewindOptions, StepName, Time, Unmatched,
     UseError, WorkName, Workspace,
 };
+use crate::baseline::CatchUp;
 use crate::error::Result;
 use crate::history::{Deletion, History, Selection, Split};
 use crate::protocol::Job;
@@ -119,7 +120,7 @@ impl Workspace {
 
     /// The files that are gone, newest first. A word without a slash also matches a file's name at any depth.
     pub fn deleted(&self, options: &LogOptions) -> Result<DeletedReport> {
-        let history = self.snapshot()?;
+        let history = self.rechecked_snapshot(false)?;
         let (scope, typed) = (
             self.scope(&history, &[], options.breadth.all)?,
             self.specs(&history, &options.paths)?,
@@ -329,12 +330,14 @@ impl Workspace {
                 paths,
                 command,
                 must_have_existed: true,
+                unseen: true,
                 ..RewindOptions::default()
             });
         }
         if let Some(successor) = &self.successor {
             return self.restore_from_earlier(successor, options);
         }
+        self.client.catch_up(CatchUp::RecheckedIfBlind, None)?;
         let history = self.settled_history()?;
         let scope = self.scope(&history, &[], false)?;
         let goal = self.undeletion(&history, &scope, &paths)?;
@@ -346,6 +349,7 @@ impl Workspace {
             command,
             kind: StepKind::Rewind,
             reverts: Vec::new(),
+            unseen: true,
         };
         let mut prepared =
             self.prepare(&history, scope, job, OutsideRestore::default(), purpose)?;

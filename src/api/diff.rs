@@ -243,7 +243,7 @@ impl Diff {
 
 impl Workspace {
     pub fn diff(&self, options: &DiffOptions) -> Result<Diff> {
-        let history = self.snapshot()?;
+        let history = self.rechecked_snapshot(false)?;
         let specs = self.specs(&history, &options.paths)?;
         let mut cut_short_at = None;
         let mut resolve = |when: &str| {

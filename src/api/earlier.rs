@@ -267,6 +267,7 @@ impl Successor {
             command: command.into(),
             kind: StepKind::Rewind,
             reverts: Vec::new(),
+            unseen: false,
         };
         let mut prepared =
             workspace.prepare(&history, scope, job, OutsideRestore::default(), purpose)?;

@@ -38,6 +38,7 @@ causes! {
             "cannot undo the revert {step} ({why}). {path}: {reason}", "`overlayctl revert {step} --theirs` undoes it all the same";
         InsideWorkspace { dir: Escaped } =>
             "{dir} is inside the workspace", "choose a directory outside it; `overlayctl rewind` restores in place";
+        RecoveredButNotRewound { dir: Escaped, time: Time, cause: String } => "{dir} has been recovered as of {time}, but not taken back further: {cause}", "run `overlayctl log` there, and then `overlayctl rewind`";
         NotEmpty { dir: Escaped } => "{dir} already exists and is not an empty directory", "name a new one";
         NoRoomForDrill { dir: Escaped, size: String } =>
             "{dir} has too little room for a restore of {size}", "choose another place with --scratch, or a later time";

@@ -9,8 +9,10 @@ use super::{
     Completion, PathName, Progress, Report, Time, Unrestored, UseError, Workspace, locate, names,
     show_size,
 };
+use crate::backup::Tried;
 use crate::error::{Context, Result};
 use crate::history::{Difference, Doubt, History};
+use crate::protocol::Reply;
 use crate::protocol::{Drill, Request};
 use crate::rewind::Goal;
 use crate::rewind::export::{Exported, export};
@@ -88,8 +90,18 @@ pub struct DrillReport {
     pub unrestored: Vec<Unrestored>,
     /// Paths that history is known not to have, and that were not tried.
     pub not_in_history: usize,
+    pub backups: Vec<BackupDrill>,
     #[serde(skip)]
     pub workspace: PathName,
+}
+
+/// What was restored from the latest snapshot in a target.
+#[derive(Debug, Serialize)]
+pub struct BackupDrill {
+    pub target: PathName,
+    pub files: u64,
+    pub bytes: u64,
+    pub error: Option<String>,
 }
 
 impl Report for DrillReport {
@@ -205,7 +217,7 @@ impl Workspace {
         progress: Progress<'_>,
     ) -> Result<ExportReport> {
         self.client.flush_mappings();
-        let history = self.snapshot()?;
+        let history = self.rechecked_snapshot(true)?;
         let resolved = self.resolve_for(&history, when, &[])?;
         let scope = self.scope(&history, &[resolved.at], all)?;
         let (dir, top) = (
@@ -294,7 +306,41 @@ impl Workspace {
                 !matches!(doubt, Doubt::Failed(_) | Doubt::Lost(Loss::Damaged))
             })
             .count();
-        let (seconds, failures) = (began.elapsed().as_secs_f64(), outcome.left.len() as u64);
+        let damaged = || {
+            Doubt::Failed(
+                "its copy in the baseline is damaged; run `overlayctl verify --repair`".into(),
+            )
+        };
+        outcome.left.extend(
+            history
+                .damaged_copies(options.is_full)?
+                .into_iter()
+                .map(|path| (path, damaged())),
+        );
+        drop(history);
+        let mut backups = Vec::new();
+        if let Some(Reply::BackupsTried(all)) = self
+            .client
+            .knows(&Request::DrillBackups)?
+            .then(|| self.client.call(Request::DrillBackups))
+            .transpose()?
+        {
+            for (place, tried) in all {
+                let Tried { files, bytes } = tried.clone().unwrap_or_default();
+                backups.push(BackupDrill {
+                    target: PathName(place.into()),
+                    files,
+                    bytes,
+                    error: tried.err(),
+                });
+            }
+        }
+        let failures = outcome.left.len()
+            + backups
+                .iter()
+                .filter(|backup| backup.error.is_some())
+                .count();
+        let (seconds, failures) = (began.elapsed().as_secs_f64(), failures as u64);
         let drill = Drill {
             ran: Timestamp::now(),
             restored: at.time,
@@ -308,6 +354,7 @@ impl Workspace {
             summary: (&drill).into(),
             unrestored: Unrestored::list(&outcome.left),
             not_in_history: blind,
+            backups,
             workspace: self.place().into(),
         })
     }

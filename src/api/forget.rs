@@ -79,6 +79,8 @@ impl PreparedForget {
         sys::remove_tree(&layout.dir)
             .context(format_args!("cannot delete {}", escape(&layout.dir)))?;
         _ = std::fs::remove_file(Location::pointer(root));
+        _ = std::fs::remove_file(crate::location::state_dir().join(Location::name_of(root)));
+        crate::location::state::unshelter_if_empty();
         Ok(self.report)
     }
 }

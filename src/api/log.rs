@@ -258,7 +258,7 @@ impl Workspace {
         if options.search.as_ref().is_some_and(Vec::is_empty) {
             return Err(UseError::EmptySearch.into());
         }
-        let history = self.snapshot()?;
+        let history = self.rechecked_snapshot(false)?;
         let since = options
             .since
             .as_deref()

@@ -38,6 +38,8 @@ pub struct PurgeReport {
     /// Other paths whose history has some of the same bytes, which therefore remain.
     pub copies: Vec<PathName>,
     pub still_in_workspace: Vec<PathName>,
+    /// The targets whose snapshots were made before, and still have what was erased.
+    pub backups: Vec<PathName>,
     #[serde(skip)]
     pub paths: Vec<PathName>,
 }
@@ -174,6 +176,12 @@ impl Workspace {
             versions: purged.versions,
             copies: names(&purged.copies),
             still_in_workspace,
+            backups: self
+                .backups()?
+                .into_iter()
+                .filter(|backup| backup.snapshot.is_some() || backup.running)
+                .map(|backup| backup.target)
+                .collect(),
             paths: typed,
         })
     }
@@ -193,7 +201,12 @@ impl Workspace {
         let Reply::Verdict(verdict) = reply? else {
             return Err(ClientError::Unexpected.into());
         };
-        let is_repairable = verdict.index_damaged || verdict.ledger_damaged;
+        let is_repairable = verdict.index_damaged
+            || verdict.ledger_damaged
+            || verdict
+                .problems
+                .iter()
+                .any(|problem| problem.part == Part::Baseline);
         let problems = verdict.problems.into_iter().map(|problem| ProblemReport {
             part: problem.part,
             path: problem.path.as_ref().map(PathName::from),

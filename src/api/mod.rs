@@ -3,6 +3,7 @@
 //! Invariant: nothing here prints or asks. A report is what `--json` prints; its fields that are
 //! skipped there are for the other renderers.
 
+mod backup;
 mod bisect;
 mod deleted;
 mod diff;
@@ -36,6 +37,7 @@ mod values;
 
 use std::path::{Path, PathBuf};
 
+pub use backup::*;
 pub use bisect::*;
 pub use deleted::*;
 pub use diff::*;
@@ -72,12 +74,16 @@ pub use crate::policy::Action;
 pub use crate::policy::units::show_size;
 pub use crate::rewind::merge::OnConflict;
 pub use crate::rewind::revert::Cure;
+pub use crate::store::baseline::Omitted;
 
+use crate::baseline::CatchUp;
 use crate::client::Client;
 use crate::error::Result;
 use crate::location::{Location, absolute};
 use crate::policy::Settings;
 use crate::protocol::Config;
+
+const RECHECK_PATIENCE: std::time::Duration = std::time::Duration::from_millis(500);
 
 /// A workspace, as seen from one directory in it.
 pub struct Workspace {
@@ -179,6 +185,20 @@ impl Workspace {
         let history = self.history();
         self.client.release();
         history
+    }
+
+    /// A snapshot that also has what the baseline knows of changes that did not pass the mount.
+    /// Whoever only looks does not wait long for that.
+    fn rechecked_snapshot(&self, is_needed: bool) -> Result<crate::history::History> {
+        if self.successor.is_none() {
+            let (goal, patience) = if is_needed {
+                (CatchUp::RecheckedIfBlind, None)
+            } else {
+                (CatchUp::Rechecked, Some(RECHECK_PATIENCE))
+            };
+            self.client.catch_up(goal, patience)?;
+        }
+        self.snapshot()
     }
 
     fn history(&self) -> Result<crate::history::History> {

@@ -456,6 +456,7 @@ impl Workspace {
                 command: options.command.clone(),
                 kind,
                 reverts,
+                unseen: true,
             },
             outside,
             purpose(&[]),

@@ -1,5 +1,6 @@
 //! Prepares a rewind, an undo or a redo.
 
+use std::path::Path;
 use std::path::PathBuf;
 
 use super::outside::{self, OutsideRestore};
@@ -7,11 +8,14 @@ use super::paths::Repository;
 use super::pathspec::Spec;
 use super::scope::Scope;
 use super::{Prepared, Purpose, RestoreScope, StepRef, Time, UseError, Workspace};
+use crate::baseline::CatchUp;
 use crate::error::Result;
 use crate::history::{Checkout, History, Pattern, Selection};
 use crate::protocol::Job;
 use crate::rewind::undo::{Choice, Extent, redo, undo};
 use crate::rewind::{Goal, Target, Times, Want};
+use crate::store::EntryKind;
+use crate::store::Event;
 use crate::store::{Instant, Seq, StepKind, USER};
 use crate::sys::RelPath;
 
@@ -24,6 +28,8 @@ pub struct RewindOptions {
     pub keep_git: bool,
     pub preserve_times: bool,
     pub outside: bool,
+    /// Also restore, from the baseline, what changed without passing the mount.
+    pub unseen: bool,
     /// Refuse a path that was not there then, rather than remove it.
     pub must_have_existed: bool,
     /// What the log is to call the step.
@@ -78,6 +84,29 @@ impl Workspace {
         }
         let checkout = history.checkout(&repository.now, since)?;
         Ok((repository, checkout))
+    }
+
+    /// `--outside` removes the worktrees that agents have added since `at`, and so their branches go too.
+    fn checkout_after_outside(
+        &self,
+        history: &History,
+        scope: &Scope,
+        dir: &RelPath,
+        at: Instant,
+    ) -> Result<Checkout> {
+        let (rest, saved) = (
+            scope.reached_elsewhere(history, at)?,
+            history.index.of_kind(EntryKind::Outside, at.seq)?,
+        );
+        let goes = |worktree: &Path| {
+            match self.location().relative(worktree) {
+            Some(inside) => rest.as_ref().is_some_and(|rest| rest.contains(&inside)) && matches!(history.node(&inside, at), Ok(None)),
+            None => saved.iter().any(|entry| {
+                matches!(&entry.event, Event::Outside(saved) if saved.meta.is_none() && worktree.starts_with(saved.path.absolute()))
+            }),
+        }
+        };
+        history.checkout_without(dir, at, &goes)
     }
 
     fn check_not_whole_home(&self, top: &RelPath, all: bool) -> Result<()> {
@@ -218,13 +247,33 @@ impl Workspace {
         if let Some(successor) = &self.successor {
             return self.rewind_to_earlier(successor, options);
         }
+        if options.unseen {
+            let goal = if options.must_have_existed {
+                CatchUp::RecheckedIfBlind
+            } else {
+                CatchUp::Rescanned
+            };
+            self.client.catch_up(goal, None)?;
+        }
         let history = self.settled_history()?;
+        // A step that nobody saw names an instant all the same.
+        let names_step = !options.unseen
+            && options
+                .when
+                .split(['+', ' '])
+                .any(|word| crate::store::StepId::parse(word).is_some());
+        let resolved_by = names_step.then(|| self.history()).transpose()?;
+        let history = if options.unseen {
+            history
+        } else {
+            history.hiding_unseen()
+        };
         let (exclusions, named): (Vec<_>, Vec<_>) = self
             .specs(&history, &options.paths)?
             .into_iter()
             .partition(|spec| spec.is_exclusion);
         let resolved = self.resolve_for(
-            &history,
+            resolved_by.as_ref().unwrap_or(&history),
             &options.when,
             &named
                 .iter()
@@ -242,8 +291,11 @@ impl Workspace {
             paths.extend(self.named_paths(&history, &scope, spec, (options, at))?);
         }
         let is_whole = named.is_empty() || paths.iter().any(RelPath::is_root);
-        let (repository, checkout) =
+        let (repository, mut checkout) =
             self.restored_repository(&history, &scope, &[at], options.all || !named.is_empty())?;
+        if options.outside && !checkout.foreign.is_empty() {
+            checkout = self.checkout_after_outside(&history, &scope, &repository.now, at)?;
+        }
         if is_whole {
             self.check_not_whole_home(&repository.now, options.all)?;
         }
@@ -321,8 +373,10 @@ impl Workspace {
             command: options.command.clone(),
             kind: StepKind::Rewind,
             reverts: Vec::new(),
+            unseen: options.unseen,
         };
         let mut prepared = self.prepare(&history, scope, job, outside, purpose)?;
+        prepared.report.offers_unseen = !options.unseen && self.settings()?.baseline != Some(false);
         prepared.add_doubts(doubts);
         (prepared.report.elsewhere, prepared.report.other_worktrees) =
             (elsewhere, branch_names(&checkout));
@@ -331,7 +385,7 @@ impl Workspace {
     }
 
     pub fn prepare_undo(&self, options: &UndoOptions) -> Result<Prepared> {
-        let history = self.settled_history()?;
+        let history = self.settled_history()?.hiding_unseen();
         let near = Selection::of([self.here().ancestors().last().unwrap_or_default()]);
         let latest = history
             .steps_in(&near, Seq(0))
@@ -409,6 +463,7 @@ impl Workspace {
             command: options.command.clone(),
             kind,
             reverts: Vec::new(),
+            unseen: false,
         };
         let mut prepared = self.prepare(&history, scope, job, outside, purpose)?;
         prepared.report.elsewhere = elsewhere;

@@ -133,7 +133,10 @@ impl Workspace {
         ))
     }
     pub fn show(&self, when: &str, typed: &Path) -> Result<Version> {
-        let (path, mut history) = (self.path(typed)?, self.snapshot()?);
+        let (path, mut history) = (
+            self.path(typed)?,
+            self.rechecked_snapshot(!self.location().root.exists())?,
+        );
         let resolved = self.resolve_for(&history, when, std::slice::from_ref(&path))?;
         let (then, time) = (
             self.name_at(&history, &path, resolved.at)?,

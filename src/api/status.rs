@@ -6,6 +6,8 @@ use serde::Serialize;
 
 use super::mount::processes;
 use super::{DrillSummary, PathName, ProcessInside, Report, Time, Workspace, joined};
+use crate::api::BackupReport;
+use crate::api::BaselineReport;
 use crate::error::Result;
 use crate::history::{History, Ignores, Usage};
 use crate::policy::Durability;
@@ -50,6 +52,8 @@ pub struct StatusReport {
     /// What takes the most room, if room is short.
     pub largest: Vec<UsageReport>,
     pub last_drill: Option<DrillSummary>,
+    pub baseline: BaselineReport,
+    pub backups: Vec<BackupReport>,
     pub warnings: Vec<String>,
     /// If the quota is nearly used up, a command that makes room and drops no history of source files.
     pub make_room: Option<String>,
@@ -107,6 +111,21 @@ impl Workspace {
             info.into_iter()
                 .flat_map(|info| self.warnings(info, mounted, make_room.as_deref())),
         );
+        let (baseline, backups) = client.copies().unwrap_or_default();
+        warnings.extend(
+            baseline
+                .trouble
+                .iter()
+                .map(|trouble| format!("the baseline is not being kept: {trouble}")),
+        );
+        let backups: Vec<BackupReport> = backups.into_iter().map(Into::into).collect();
+        warnings.extend(backups.iter().filter_map(|backup| {
+            Some(format!(
+                "the last backup to {} failed: {}",
+                backup.target,
+                backup.error.as_ref()?
+            ))
+        }));
         let day_ago = Timestamp::now().minus(Duration::from_secs(86_400));
         if let Some(gap) = history
             .gaps
@@ -150,6 +169,8 @@ impl Workspace {
             last_drill: info
                 .and_then(|info| info.drill.as_ref())
                 .map(DrillSummary::from),
+            baseline: (&baseline).into(),
+            backups,
             warnings,
             make_room,
         })
@@ -209,7 +230,7 @@ impl Workspace {
         );
         warnings.extend(info.braked.iter().map(|agent| {
             format!(
-                "the brake has stopped {} from deleting; `overlayctl release` lets it go on",
+                "the brake has stopped {} from deleting and overwriting; `overlayctl release` lets it go on",
                 escape(agent)
             )
         }));

@@ -108,7 +108,7 @@ pub struct StepReport {
     pub end: Time,
     pub actor: String,
     pub command: String,
-    /// `command`, `rewind`, `revert`, `undo` or `redo`.
+    /// `command`, `rewind`, `revert`, `undo`, `redo`, or `unseen` for what did not pass the mount.
     pub kind: &'static str,
     /// The step that an undo or a redo is about.
     pub target: Option<StepName>,
@@ -139,6 +139,7 @@ impl StepReport {
         let (kind, target) = match step.kind {
             StepKind::Command => ("command", None),
             StepKind::Rewind => ("rewind", None),
+            StepKind::Unseen { .. } => ("unseen", None),
             StepKind::Revert => ("revert", None),
             StepKind::Undo { of, .. } => ("undo", Some(StepName(of))),
             StepKind::Redo { of, .. } => ("redo", Some(StepName(of))),

@@ -10,6 +10,7 @@ const GROUPS: &[(&str, &str)] = &[
     ("review", "Look closer"),
     ("init", "Cover a directory"),
     ("run", "Agents"),
+    ("backup", "Off this machine"),
     ("rules", "Settings and disk space"),
     ("doctor", "Checks"),
 ];

@@ -66,7 +66,7 @@ pub fn purge(cli: &Cli, args: PurgeArgs) -> Result<Completion> {
 }
 
 /// Asks before something that cannot be undone.
-fn make_sure(cli: &Cli, yes: bool, what: &'static str, question: &str) -> Result<()> {
+pub fn make_sure(cli: &Cli, yes: bool, what: &'static str, question: &str) -> Result<()> {
     match () {
         () if yes => Ok(()),
         () if !cli.can_ask() => Err(CliError::CannotAsk { what }.into()),

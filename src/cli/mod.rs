@@ -1,6 +1,7 @@
 //! `overlayctl`: parses a command, calls the API and shows its report.
 
 mod agents;
+mod backup;
 mod help;
 mod history;
 mod init;
@@ -78,11 +79,13 @@ enum Command {
     PromptHook(shell::PromptHookArgs),
     Run(agents::RunArgs),
     Setup(agents::SetupArgs),
-    /// Let agents that the brake has stopped delete files again
+    /// Let agents that the brake has stopped delete and overwrite files again
     Release,
     /// Serve checkpoint, log, diff and revert to an agent over MCP, on standard input and output
     Mcp,
     Hook(agents::HookArgs),
+    Backup(backup::BackupArgs),
+    Recover(backup::RecoverArgs),
     Rules(rules::RulesArgs),
     Reload(mount::ReloadArgs),
     Gc(maintenance::GcArgs),
@@ -206,6 +209,8 @@ fn dispatch(cli: &Cli, command: Command) -> Result<Completion> {
         Command::Release => cli.show(&cli.workspace()?.release_brake()?),
         Command::Mcp => crate::mcp::serve(cli.dir.clone()).map(|()| Completion::Done),
         Command::Hook(args) => crate::hooks::run(args.agent, &cli.dir),
+        Command::Backup(args) => backup::backup(cli, args),
+        Command::Recover(args) => backup::recover(cli, args),
         Command::Rules(args) => rules::run(cli, args),
         Command::Reload(args) => mount::reload(cli, args),
         Command::Gc(args) => maintenance::gc(cli, args),

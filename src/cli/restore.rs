@@ -46,6 +46,7 @@ pub fn confirm_and_commit(
     let report = with_progress(|progress| workspace.commit(prepared, progress))?;
     if asks {
         restore::result(&mut Out::stdout(), &report, true);
+        crate::render::Render::remark(&report, &mut Out::stderr());
     } else {
         cli.show(&report)?;
     }
@@ -77,6 +78,9 @@ pub struct RewindArgs {
     /// Give every restored path its old mtime. A build may then keep stale outputs
     #[arg(long)]
     preserve_times: bool,
+    /// Also restore what changed without passing the mount, as while nothing was mounted
+    #[arg(long)]
+    unseen: bool,
     /// Also put back what agents have changed since then outside the mount, or the repository
     #[arg(long, conflicts_with = "paths")]
     outside: bool,
@@ -92,6 +96,7 @@ pub fn rewind(cli: &Cli, args: RewindArgs) -> Result<Completion> {
         all,
         keep_git,
         preserve_times,
+        unseen,
         outside,
         earlier,
     } = args;
@@ -99,6 +104,7 @@ pub fn rewind(cli: &Cli, args: RewindArgs) -> Result<Completion> {
         cli.history(earlier.earlier, Some(&when))?,
         RewindOptions {
             must_have_existed: false,
+            unseen,
             when,
             paths,
             all,

@@ -15,6 +15,9 @@ use std::time::{Duration, Instant};
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 
+use crate::backup::BackupState;
+use crate::baseline::BaselineState;
+use crate::baseline::CatchUp;
 use crate::daemon::preflight::lock_store;
 use crate::daemon::service::{Peer, Service};
 use crate::error::{Context, Error, Result, causes};
@@ -31,6 +34,7 @@ const STOPPED_PATIENCE: Duration = Duration::from_secs(5);
 causes! {
     pub enum ClientError {
         Unexpected => "the daemon gave an unexpected answer", "run `overlayctl reload --restart` if RewindFS was upgraded";
+        Outdated => "the daemon is of an earlier release, which cannot do that", "run `overlayctl reload --restart`";
         StoreErased { store: Escaped, place: String } =>
             "the store at {store} has been erased. Its history is gone, and the mount refuses every change",
             "run `overlayctl mount {place}` to start a new history. In a sandbox, the store may only be hidden: use the RewindFS tools over MCP";
@@ -43,7 +47,7 @@ causes! {
             "the store at {store} is not this user's to open while nothing is mounted",
             "start its service, or run this command with sudo";
         WorkspaceGone { root: Escaped, quoted: String } =>
-            "{root} no longer exists", "run `mkdir {quoted}` and try again, or use `overlayctl export`";
+            "{root} no longer exists", "run `mkdir {quoted}` and try again with --unseen, or use `overlayctl export`";
         AnothersRestore { uid: u32 } => "a rewind by the user {uid} was interrupted, and root does not finish it", "mount the workspace, which finishes it with that user's rights";
         MountOutOfSight => "the workspace is mounted, but not where this process can see it",
             "run the command outside the container or sandbox";
@@ -71,6 +75,8 @@ fn subject(request: &Request) -> &'static str {
         Request::Collect { .. } => "the daemon to drop old history",
         Request::Purge { .. } => "the daemon to write history again",
         Request::Verify { .. } => "the daemon to check the store",
+        Request::CatchUp { .. } => "the workspace to be compared with the baseline",
+        Request::RunBackup { .. } | Request::DrillBackups => "restic",
         Request::Unmount | Request::Restart => "the daemon to finish its work and end",
         _ => "the daemon to answer",
     }
@@ -269,6 +275,36 @@ impl Client {
         let open = || History::open(&self.workspace.layout, self.tree(), synced);
         // A collection may have replaced the index just now, or something may have deleted it.
         open().or_else(|_| self.call(Request::Sync).and_then(|_| open()))
+    }
+
+    /// Has history learn from the baseline what changed unseen. An older daemon keeps none.
+    pub fn catch_up(&self, goal: CatchUp, patience: Option<Duration>) -> Result<()> {
+        let request = Request::CatchUp { goal, patience };
+        if self.knows(&request)? {
+            self.call(request).map(drop)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Refuses what a daemon of an earlier release cannot do.
+    pub fn call_newer(&self, request: Request) -> Result<Reply> {
+        if self.knows(&request)? {
+            self.call(request)
+        } else {
+            Err(ClientError::Outdated.into())
+        }
+    }
+
+    pub fn copies(&self) -> Result<(BaselineState, Vec<BackupState>)> {
+        match self
+            .knows(&Request::Copies)?
+            .then(|| self.call(Request::Copies))
+            .transpose()?
+        {
+            Some(Reply::Copies(baseline, backups)) => Ok((*baseline, backups)),
+            _ => Ok(Default::default()),
+        }
     }
 
     pub fn flush_mappings(&self) {

@@ -43,10 +43,13 @@ impl Client {
         if !RestoreIntent::exists(layout) || self.tree().is_none() {
             return Ok((turn, None));
         }
-        let seen = RestoreIntent::load(layout).and_then(|pending| pending.seen);
-        let Reply::Rewind(Some(begun)) = self.call(Request::ResumeRewind)? else {
+        let (seen, unseen) = RestoreIntent::load(layout)
+            .map(|pending| (pending.seen, pending.job.unseen))
+            .unwrap_or_default();
+        let Reply::Rewind(Some(mut begun)) = self.call(Request::ResumeRewind)? else {
             return Ok((turn, None));
         };
+        begun.job.unseen = unseen;
         let seen = seen.map_or_else(|| self.history()?.announcement_of(begun.step), Ok)?;
         let outcome = self.apply(&begun, seen, None, &|_, _| (), &mut |_| Ok(()))?;
         tracing::warn!(step = %begun.step, paths_left = outcome.left.len(), "finished a rewind that was interrupted");
@@ -79,18 +82,21 @@ impl Client {
             }
             .into());
         }
+        let unseen = job.unseen;
         let guarded = Request::BeginRestore {
             job: job.clone(),
             seen,
+            unseen,
         };
         let request = if self.knows(&guarded)? {
             guarded
         } else {
             Request::BeginRewind(job)
         };
-        let Reply::Rewind(Some(begun)) = self.call(request)? else {
+        let Reply::Rewind(Some(mut begun)) = self.call(request)? else {
             return Err(ClientError::Unexpected.into());
         };
+        begun.job.unseen = unseen;
         Ok((
             begun.step,
             self.apply(&begun, seen, Some(plan), progress, also)?,
@@ -109,7 +115,15 @@ impl Client {
         let stage = (begun.may_stage
             && nix::unistd::access(&layout.dir, nix::unistd::AccessFlags::W_OK).is_ok())
         .then_some(layout);
-        let history = || self.history();
+        let history = || {
+            self.history().map(|history| {
+                if begun.job.unseen {
+                    history
+                } else {
+                    history.hiding_unseen()
+                }
+            })
+        };
         let attempt = Attempt {
             goal: &begun.job.goal,
             step: begun.step,

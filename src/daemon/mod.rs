@@ -114,6 +114,8 @@ enum Role {
     Probe,
     /// Finishes a rewind whose process has died.
     Finish,
+    /// Makes the backups of one target.
+    Backup,
     /// Uncovers a home whose daemon has died or been stopped.
     Janitor,
     /// Binds directories of the real tree, which is its standard input, over their places in the mount.
@@ -158,6 +160,7 @@ pub fn main(finish_restore: fn(&Path) -> Result<()>) -> ExitCode {
             &dir,
             &Layout::new(arguments.mount.store.clone().unwrap_or_default()),
         ),
+        Some(Role::Backup) => crate::backup::serve().map(|()| ExitCode::SUCCESS),
         Some(Role::Bind) => bypass::run(&dir, &arguments.bind),
         background => supervisor::run(
             &arguments.mount,
@@ -276,6 +279,13 @@ pub fn command(options: &MountOptions) -> std::process::Command {
     }));
     command.args(options.allow_other.then_some("--allow-other"));
     command.args(options.home.then_some("--home"));
+    command
+}
+
+/// For a command that has opened the store itself.
+fn installed_backup_helper() -> std::process::Command {
+    let mut command = std::process::Command::new(program("overlayd"));
+    command.args(["--role", "backup"]);
     command
 }
 

@@ -1,6 +1,9 @@
 //! Checks a request to mount, and prepares its store. Nothing is changed until all checks pass.
 
 use std::fs::File;
+use std::os::unix::fs::DirBuilderExt;
+
+use crate::location::{state, state_dir};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -243,6 +246,7 @@ pub fn prepare(options: &MountOptions, kind: MountKind) -> Result<PreparedMount>
     let usual = if system {
         Location::system_store(&root)
     } else {
+        move_out_of_home(&root);
         Location::usual_store(&root)
     };
     let store = absolute(options.store.as_deref().unwrap_or(&usual.dir))?;
@@ -349,6 +353,25 @@ pub fn prepare(options: &MountOptions, kind: MountKind) -> Result<PreparedMount>
     })
 }
 
+/// Takes a store of root's from the home, where the first release put it, and leaves a symlink there.
+fn move_out_of_home(root: &Path) {
+    let (name, old) = (
+        Location::name_of(root),
+        Layout::new(state_dir().join(Location::name_of(root))),
+    );
+    let Some(dir) = state::roots_dir().filter(|_| old.exists() && !old.dir.is_symlink()) else {
+        return;
+    };
+    if let Ok(Some(_lock)) = old.try_lock() {
+        let moved = std::fs::DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(&dir)
+            .and_then(|()| std::fs::rename(&old.dir, dir.join(&name)));
+        _ = moved.and_then(|()| std::os::unix::fs::symlink(dir.join(&name), &old.dir));
+    }
+}
+
 /// Gives a moved workspace its history and its settings back.
 fn follow_move(moved: &Location, root: &Path, usual: Layout) -> Result<Layout> {
     let _lock = lock_store(&moved.layout)?;
@@ -377,6 +400,7 @@ fn point_to(pointer: &Path, layout: &Layout) -> Result<()> {
         .parent()
         .map_or(Ok(()), std::fs::create_dir_all)
         .and_then(|()| std::os::unix::fs::symlink(&layout.dir, pointer))
+        .and_then(|()| state::note(pointer))
         .context(format_args!("cannot create {}", escape(pointer)))
 }
 

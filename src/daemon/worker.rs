@@ -216,6 +216,10 @@ impl Worker {
                 _ = answering.inspect_err(|_| thread::sleep(Duration::from_millis(100)));
             }
         })?;
+        self.service
+            .keep_copies()
+            .context("cannot start a thread")?;
+        crate::location::state::shelter(&store.layout.dir);
         self.bind_bypassed();
         if RestoreIntent::exists(&store.layout) {
             self.spawn("finisher", |worker| worker.see_rewind_through())
@@ -380,6 +384,9 @@ impl Worker {
                 at
             })
             .inspect_err(|err| tracing::error!(%err, "cannot close the store"));
+        if end != End::Restart {
+            self.service.finish_baseline();
+        }
         std::mem::forget((stopping, turn));
         Ok(if end == End::Restart {
             RESTART.into()

@@ -9,4 +9,5 @@ mod trial;
 
 mod takeover;
 
+pub use attr::attr;
 pub use session::{Connection, MountEvents, Start, serve};

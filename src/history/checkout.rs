@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
+use std::path::Path;
 
 use super::{History, Split};
 use crate::error::Result;
@@ -187,6 +188,17 @@ impl History {
 
     /// The worktree at `dir`, with the branches that it and the others have had since `since`.
     pub fn checkout(&self, dir: &RelPath, since: Instant) -> Result<Checkout> {
+        self.checkout_without(dir, since, &|_| false)
+    }
+
+    /// The same for a restore that removes the linked worktrees of which `goes` says so, given their
+    /// absolute paths. What git keeps of them is then not spared.
+    pub fn checkout_without(
+        &self,
+        dir: &RelPath,
+        since: Instant,
+        goes: &dyn Fn(&Path) -> bool,
+    ) -> Result<Checkout> {
         let (dot_git, mut checkout) = (dir.join(".git"), Checkout::plain(dir.clone()));
         let private = self
             .pointed_to(&dot_git, Self::NOW)?
@@ -207,7 +219,18 @@ impl History {
                 .flat_map(|branch| git_files::ref_files(&git.dir, branch));
             checkout.own = refs.chain([private]).collect();
             checkout.git = Some(git);
-        } else if let Some(git) = self.shared_git(&dot_git, since)? {
+        } else if let Some(mut git) = self.shared_git(&dot_git, since)? {
+            let root = self.layout.identity().map(|it| it.path).unwrap_or_default();
+            for name in git.branches.keys().cloned().collect::<Vec<_>>() {
+                let private = git.private_dir(&name);
+                if let Some(contents) = self.file_at(&private.join("gitdir"), Self::NOW)?
+                    && git_files::pointer(&root.join(private.as_path()), &contents)
+                        .parent()
+                        .is_some_and(goes)
+                {
+                    git.branches.remove(&name);
+                }
+            }
             self.find_foreign(&git, &mut checkout)?;
             checkout.git = (!checkout.foreign.is_empty()).then_some(git);
         }

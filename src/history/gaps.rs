@@ -142,7 +142,7 @@ impl History {
     }
 
     /// Whether the last record up to `seq` left the inode with this ctime.
-    pub(super) fn explains(&self, meta: &Meta, seq: Seq) -> Result<bool> {
+    pub fn explains(&self, meta: &Meta, seq: Seq) -> Result<bool> {
         Ok(self
             .index
             .last_of_inode(meta.ino, seq)?
@@ -164,7 +164,12 @@ impl History {
         }
     }
 
-    pub(super) fn went_blind(&self, path: &RelPath, cause: Blind, after: Seq) -> Result<bool> {
+    pub fn went_blind(&self, path: &RelPath, cause: Blind, after: Seq) -> Result<bool> {
+        Ok(self.last_blind(path, cause)? > after)
+    }
+
+    /// Zero if it never did.
+    pub(super) fn last_blind(&self, path: &RelPath, cause: Blind) -> Result<Seq> {
         if self.blind.spots.get().is_none() {
             let mut spots: HashMap<RelPath, [Seq; 2]> = HashMap::new();
             for entry in self.index.of_kind(EntryKind::Blind, Seq(0))? {
@@ -181,7 +186,7 @@ impl History {
             .spots
             .get()
             .and_then(|spots| spots.get(path))
-            .is_some_and(|last| last[cause as usize] > after))
+            .map_or(Seq(0), |last| last[cause as usize]))
     }
 
     /// Whether something live came about unseen since `at`. No record never means "delete it".
@@ -281,6 +286,11 @@ impl History {
                     found = mtime
                         .and_then(|mtime| self.gap_with(mtime, dir.at))
                         .filter(|gap| !gap.cause.is_partial() && gap.to <= entry.time);
+                    if let Some(mtime) = mtime.filter(|_| found.is_some())
+                        && self.accounts_for_mtime(dir, mtime, entry.seq)?
+                    {
+                        found = None;
+                    }
                     Ok(if found.is_some() {
                         ControlFlow::Break(())
                     } else {

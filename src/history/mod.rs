@@ -32,6 +32,7 @@ pub mod summary;
 pub mod text;
 mod trail;
 mod undone;
+mod unseen;
 mod usage;
 pub mod when;
 
@@ -41,7 +42,7 @@ use parking_lot::Mutex;
 
 pub use changes::{Difference, PathChange};
 pub use checkout::{Checkout, SharedGit};
-pub use contents::Recipe;
+pub use contents::{Contents, Recipe, join};
 pub use deleted::Deletion;
 pub use doubt::{Doubt, DoubtOrError, OrDoubt, Split};
 pub use error::HistoryError;
@@ -154,7 +155,7 @@ impl History {
         self.blobs.lock().has(&self.index, piece, loose)
     }
 
-    fn read_blob(
+    pub fn read_blob(
         &self,
         piece: &Piece,
         loose: Option<HeldId>,

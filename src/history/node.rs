@@ -10,6 +10,7 @@ use super::trail::Trail;
 use super::{Doubt, History, OrDoubt};
 use crate::error::Result;
 use crate::store::{Blind, Entry, Instant, Loss, Op, PathId, Seq};
+use crate::sys::Ino;
 use crate::sys::{Meta, RelPath, Timestamp};
 
 /// An inode at a path, as it was at an instant.
@@ -86,7 +87,24 @@ impl History {
     pub fn root(&self, at: Instant) -> OrDoubt<Node> {
         let root = RelPath::root();
         let Some(meta) = self.live_meta(&root)? else {
-            return Ok(Node::implied(root, at));
+            // The workspace has been deleted. If the baseline had it, a record says what it was.
+            let implied = Node::implied(root.clone(), at);
+            let known = self.with_first_record(
+                Node::new(
+                    root,
+                    at,
+                    Meta {
+                        ino: Ino::ROOT,
+                        ..implied.meta
+                    },
+                ),
+                None,
+            )?;
+            let last = self.index.last_of_inode(Ino::ROOT, Seq::END)?;
+            let is_known = last.is_some_and(|entry| {
+                entry.seq > at.seq && entry.change().is_some_and(|change| change.unseen.is_some())
+            });
+            return Ok(if is_known { known } else { implied });
         };
         let mut node = self.with_first_record(
             Node {
@@ -95,7 +113,9 @@ impl History {
             },
             None,
         )?;
-        node.changed_beneath = self.went_blind(&node.path, Blind::Beneath, at.seq)?;
+        let marker = self.last_blind(&node.path, Blind::Beneath)?;
+        node.changed_beneath =
+            marker > at.seq && !self.was_rechecked(&node.meta, marker, Seq::END)?;
         Ok(node)
     }
 
@@ -163,6 +183,39 @@ impl History {
         }
     }
 
+    /// What the first evidence says was at a name, whether or not history was blind in between.
+    pub fn sighting(&self, dir: &Node, name: &OsStr) -> OrDoubt<Option<Node>> {
+        let (path, at) = (dir.path.join(name), dir.at);
+        let (node, record) = match self.first_evidence(dir, name)?.0 {
+            Evidence::Record(entry) => (
+                Node::new(
+                    path,
+                    at,
+                    entry.change().map(|change| change.meta).unwrap_or_default(),
+                ),
+                Some(entry),
+            ),
+            Evidence::Live(home, meta) => (
+                Node {
+                    seen_at: Some(home),
+                    ..Node::new(path, at, meta)
+                },
+                None,
+            ),
+            Evidence::Free(_) => return Ok(None),
+        };
+        self.with_first_record(node, record).map(Some)
+    }
+
+    /// The same for a whole path.
+    pub fn sighting_at(&self, path: &RelPath, at: Instant) -> OrDoubt<Option<Node>> {
+        let root = Some(self.root(at)?).filter(|_| self.live.is_some());
+        path.names().try_fold(root, |dir, name| {
+            dir.filter(|dir| dir.meta.is_dir())
+                .map_or(Ok(None), |dir| self.sighting(&dir, name))
+        })
+    }
+
     fn first_evidence(&self, dir: &Node, name: &OsStr) -> OrDoubt<(Evidence, Option<Blind>)> {
         let trail = self.trail_of(dir)?;
         let mut blind = None;
@@ -178,7 +231,16 @@ impl History {
             let mut after = stay.after;
             while let Some(entry) = self.index.first_at_path(id, after, stay.before)? {
                 match entry.change().map(|change| &change.op) {
-                    Some(Op::Blind(cause)) => (blind, after) = (Some(*cause), entry.seq),
+                    Some(Op::Blind(cause)) => {
+                        let may_be_settled = *cause == Blind::Beneath
+                            && entry.change().is_some_and(|change| change.unseen.is_none());
+                        if !(may_be_settled
+                            && self.was_rechecked(&dir.meta, entry.seq, Seq::END)?)
+                        {
+                            blind = Some(*cause);
+                        }
+                        after = entry.seq;
+                    }
                     Some(op) if op.is_arrival() => return Ok((Evidence::Free(entry.seq), blind)),
                     _ => return Ok((Evidence::Record(entry), blind)),
                 }

@@ -204,10 +204,14 @@ impl History {
             .into_iter()
             .filter_map(|seq| self.process(seq).transpose())
             .collect::<Result<_>>()?;
+        let (began, ended) = match span.step.kind {
+            StepKind::Unseen { from, to } => (from, to),
+            _ => (before.time.plus(1), after.time),
+        };
         Ok(Summary {
             span,
-            began: before.time.plus(1),
-            ended: after.time,
+            began,
+            ended,
             changes,
             elsewhere,
             is_partial,

@@ -78,7 +78,7 @@ impl Beneath {
         self.is_exposed.store(is_exposed, Relaxed);
     }
 
-    pub(super) fn is_exposed(&self) -> bool {
+    pub fn is_exposed(&self) -> bool {
         self.is_exposed.load(Relaxed)
     }
 

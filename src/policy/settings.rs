@@ -52,6 +52,11 @@ pub struct Settings {
     pub min_free: Option<u64>,
     pub durability: Option<Durability>,
     pub scope: Option<ScopeSetting>,
+    /// Whether the store keeps a copy of the current files.
+    pub baseline: Option<bool>,
+    /// The longest that a change waits for a backup.
+    #[serde(deserialize_with = "span")]
+    pub backup_every: Option<Duration>,
     pub retention: Retention,
     pub rules: RuleLists,
     pub agents: Agents,
@@ -327,7 +332,7 @@ impl Settings {
                 $(self.$($list).+.extend(top.$($list).+);)*
             };
         }
-        merge!(quota, min_free, durability, scope, retention.regenerable, retention.thin_after, retention.history, retention.keep,
+        merge!(quota, min_free, durability, scope, baseline, backup_every, retention.regenerable, retention.thin_after, retention.history, retention.keep,
             agents.may_rewind, agents.brake, outside.limit, outside.preferences, judge;
             rules.skip, rules.keep, rules.protect, rules.regenerable, rules.spare, rules.bypass, agents.writable, outside.never, tools);
         self

@@ -21,6 +21,10 @@ pub struct Job {
     pub kind: StepKind,
     /// The steps that a revert takes back.
     pub reverts: Vec<StepId>,
+    /// Whether it also restores what changed without passing the mount. The first release lacks the
+    /// field, so it travels beside the job.
+    #[serde(skip)]
+    pub unseen: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -43,17 +47,15 @@ impl RestoreIntent {
 
     pub fn load(layout: &Layout) -> Option<Self> {
         let file = File::open(layout.file(FILE)).ok()?;
-        let pending = wire::receive(&file).ok()?;
-        Some(Self {
-            seen: wire::receive(&file).ok().flatten(),
-            ..pending
-        })
+        let mut pending: Self = wire::receive(&file).ok()?;
+        (pending.seen, pending.job.unseen) = wire::receive(&file).unwrap_or_default();
+        Some(pending)
     }
 
     pub fn save(&self, layout: &Layout) -> std::io::Result<()> {
         let mut bytes = Vec::new();
         wire::send(&mut bytes, self)?;
-        wire::send(&mut bytes, &self.seen)?;
+        wire::send(&mut bytes, &(self.seen, self.job.unseen))?;
         layout.publish(FILE, &bytes)
     }
 

@@ -13,6 +13,7 @@ pub mod intent;
 mod wire;
 
 use std::collections::BTreeSet;
+use std::ffi::OsString;
 
 use serde::{Deserialize, Serialize};
 
@@ -20,6 +21,11 @@ pub use config::{Config, store_policy};
 pub use intent::{Job, RestoreIntent};
 pub use wire::{connect, listen, receive, send};
 
+use crate::backup::BackupState;
+use crate::backup::Target;
+use crate::backup::Tried;
+use crate::baseline::BaselineState;
+use crate::baseline::CatchUp;
 use crate::error::ErrorMessage;
 use crate::overlay::{Edit, ToolCall};
 use crate::store::{Instant, Outside, Purged, Run, SessionId, StepId, Verdict};
@@ -85,6 +91,8 @@ pub enum Request {
     BeginRestore {
         job: Job,
         seen: Instant,
+        /// The job's field of that name.
+        unseen: bool,
     },
     /// Have the next truncation of `path` by the restore make these edits too, all in one step. With
     /// `None`, the restore makes them itself, and others may not write to the file meanwhile.
@@ -103,6 +111,23 @@ pub enum Request {
         call: String,
         paths: Vec<RelPath>,
     },
+    /// Bring the baseline this far, or give up after `patience`.
+    CatchUp {
+        goal: CatchUp,
+        patience: Option<std::time::Duration>,
+    },
+    /// The state of the baseline and of the backups.
+    Copies,
+    AddBackup(Target),
+    RemoveBackup {
+        place: OsString,
+    },
+    /// Make a snapshot in one target, or in all.
+    RunBackup {
+        place: Option<OsString>,
+        forgets_older: bool,
+    },
+    DrillBackups,
 }
 
 impl Request {
@@ -113,7 +138,13 @@ impl Request {
             | Self::StagePatch { .. }
             | Self::EndTurn { .. }
             | Self::OwnSession
-            | Self::SaveAtRisk { .. } => 1,
+            | Self::SaveAtRisk { .. }
+            | Self::CatchUp { .. }
+            | Self::Copies
+            | Self::AddBackup(_)
+            | Self::RemoveBackup { .. }
+            | Self::RunBackup { .. }
+            | Self::DrillBackups => 1,
             _ => 0,
         }
     }
@@ -121,7 +152,12 @@ impl Request {
     pub fn only_looks(&self) -> bool {
         matches!(
             self,
-            Self::Ping | Self::Sync | Self::Info | Self::Authorize { .. }
+            Self::Ping
+                | Self::Sync
+                | Self::Info
+                | Self::Copies
+                | Self::CatchUp { .. }
+                | Self::Authorize { .. }
         )
     }
 
@@ -169,6 +205,8 @@ pub enum Reply {
     RewoundSince(Option<crate::store::Seq>),
     Session(Option<SessionId>),
     Unsaved(Vec<RelPath>),
+    Copies(Box<BaselineState>, Vec<BackupState>),
+    BackupsTried(Vec<(OsString, Result<Tried, String>)>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -231,6 +269,7 @@ mod tests {
             goal: Goal::rewind(std::slice::from_ref(&path), Instant::default()),
             command: "rewind".into(),
             kind: crate::store::StepKind::Rewind,
+            unseen: false,
             reverts: vec![StepId(3)],
         };
         let samples = [

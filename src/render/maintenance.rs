@@ -42,6 +42,21 @@ impl Render for DrillReport {
             drill_result(&self.summary)
         ));
         out.unrestored(&self.unrestored, &[]);
+        for backup in &self.backups {
+            let restored = format!(
+                "restored {} ({})",
+                count(backup.files, "file"),
+                show_size(backup.bytes)
+            );
+            out.line(format_args!(
+                "From the backup at {}: {}",
+                backup.target,
+                backup
+                    .error
+                    .as_ref()
+                    .map_or(restored, |error| format!("FAILED: {error}"))
+            ));
+        }
         if self.not_in_history > 0 {
             out.line(format_args!(
                 "Not rehearsed: {} that history is known not to have; `overlayctl rewind {} --dry-run` lists them.",
@@ -83,6 +98,10 @@ impl Render for PurgeReport {
                 "{path} is still in the workspace. Its present contents will be saved at its next change."
             ));
         }
+        if !self.backups.is_empty() {
+            out.line("These backups still have it. To replace all their snapshots by a new one, run: overlayctl backup run --forget-older");
+            out.list(self.backups.iter().map(ToString::to_string));
+        }
         if !self.copies.is_empty() {
             out.line("The history of these paths has some of the same bytes. Purge them too, to be rid of those:");
             out.list(self.copies.iter().map(ToString::to_string));
@@ -119,9 +138,9 @@ impl Render for VerifyReport {
         ));
         out.list(self.problems.iter().map(problem_line));
         if self.repaired {
-            out.line("Rebuilt the damaged one of ledger and index.");
+            out.line("Rebuilt what was damaged of ledger, index and baseline.");
         } else if self.is_repairable {
-            out.line("Run `overlayctl verify --repair`: ledger and index can each be rebuilt from the other.");
+            out.line("Run `overlayctl verify --repair`: ledger and index can each be rebuilt from the other, and the baseline from the workspace.");
         } else if !self.tried_repair
             && self
                 .problems

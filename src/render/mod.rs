@@ -1,6 +1,7 @@
 //! Reports as text. The command line and MCP share these.
 
 mod agents;
+mod backup;
 pub mod diff;
 mod groups;
 mod init;

@@ -387,6 +387,9 @@ impl Render for RestoreReport {
     }
 
     fn remark(&self, err: &mut Out<'_>) {
+        if self.offers_unseen && self.has_unseen {
+            err.line("hint: add --unseen to also restore, from the baseline, what changed without passing the mount");
+        }
         if self.rolled_back {
             err.warn("the revert could not be completed, so it has been undone");
         }

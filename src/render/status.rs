@@ -64,6 +64,13 @@ impl Render for StatusReport {
             self.history_start
         ));
         gaps(out, &self.gaps);
+        super::backup::baseline(out, &self.baseline);
+        self.backups.iter().for_each(|backup| {
+            out.line(format_args!(
+                "Backup     {}",
+                super::backup::backup_line(backup)
+            ))
+        });
         if let Some(drill) = &self.last_drill {
             out.line(format_args!(
                 "Last drill {}: {}",

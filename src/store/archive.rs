@@ -105,9 +105,18 @@ impl Archive {
         Ok(archive)
     }
 
-    pub fn snapshot(&mut self) -> Result<Index> {
+    /// Makes the blobs that have been added durable, and known to readers.
+    pub fn sync(&mut self) -> Result<()> {
         self.packs.sync(&self.generation.index)?;
-        self.generation.index.commit()?;
+        self.generation.index.commit()
+    }
+
+    pub fn rest(&mut self) -> Result<()> {
+        self.sync().and_then(|()| self.generation.index.rest())
+    }
+
+    pub fn snapshot(&mut self) -> Result<Index> {
+        self.sync()?;
         Index::snapshot(&self.layout.index(self.generation.number))
     }
 
@@ -195,10 +204,11 @@ impl Archive {
     /// Deletes held files that nothing names. Only safe while the journal is empty and closed.
     pub fn remove_strays(&self) -> Result<()> {
         const DOING: &str = "cannot tidy the held files";
-        let loose = self
-            .generation
-            .index
-            .numbers("SELECT id FROM loose ORDER BY id")?;
+        let mut loose = self.generation.index.numbers("SELECT id FROM loose")?;
+        super::baseline::read_if_sound(&self.layout, |table| {
+            table.held().map(|held| loose.extend(held))
+        })?;
+        loose.sort_unstable();
         let mut strays = numbered(&self.layout.held(), "")
             .context(DOING)?
             .into_iter()

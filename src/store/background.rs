@@ -91,6 +91,6 @@ impl Store {
             )?;
         }
         self.delete_retired(false)?;
-        self.with_archive(|archive| archive.generation.index.rest())
+        self.with_archive(super::archive::Archive::rest)
     }
 }

@@ -57,6 +57,14 @@ pub fn unseal<T: Stored>(bytes: &[u8]) -> Option<T> {
     }
 }
 
+/// For a type that format 1 does not have.
+pub fn unseal_new<T: for<'a> Decode<'a, ()>>(bytes: &[u8]) -> Option<T> {
+    let (body, crc) = bytes.split_last_chunk()?;
+    minicbor::decode(body)
+        .ok()
+        .filter(|_| !crc32fast::hash(body) == u32::from_le_bytes(*crc))
+}
+
 /// An event of any kind, known or not.
 #[derive(Deserialize, Decode)]
 #[serde(transparent)]

@@ -76,6 +76,7 @@ impl EntryKind {
             Event::Step(_)
             | Event::Process { .. }
             | Event::Irreversible { .. }
+            | Event::Recheck { .. }
             | Event::Unknown(_) => Self::Other,
         }
     }
@@ -104,6 +105,8 @@ pub struct IndexProgress {
 #[derive(Debug)]
 pub struct Index {
     db: ReentrantMutex<Connection>,
+    /// Whether to leave out the entries that the baseline has supplied.
+    pub hides_unseen: bool,
 }
 
 fn seal(value: &impl Encode<()>) -> Result<Vec<u8>> {
@@ -119,9 +122,14 @@ pub(super) fn damaged() -> Error {
 }
 
 impl Index {
-    pub fn open(path: &Path) -> Result<Self> {
+    pub(super) fn connect(path: &Path) -> Result<Self> {
         let index = Self::prepare(Connection::open(path)?)?;
         index.lock().execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA journal_size_limit = 262144; PRAGMA cache_size = -6000")?;
+        Ok(index)
+    }
+
+    pub fn open(path: &Path) -> Result<Self> {
+        let index = Self::connect(path)?;
         index
             .lock()
             .execute_batch(&format!("BEGIN; {SCHEMA} COMMIT"))?;
@@ -130,6 +138,12 @@ impl Index {
 
     /// Opens a snapshot: what the indexer adds later stays out of sight.
     pub fn snapshot(path: &Path) -> Result<Self> {
+        let index = Self::connect_to_snapshot(path)?;
+        index.progress().map(|_| index)
+    }
+
+    /// The snapshot begins with the first query.
+    pub(super) fn connect_to_snapshot(path: &Path) -> Result<Self> {
         let index = Self::prepare(Connection::open_with_flags(
             path,
             OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX,
@@ -137,7 +151,6 @@ impl Index {
         index
             .lock()
             .execute_batch("PRAGMA cache_size = -32000; BEGIN")?;
-        index.progress()?;
         Ok(index)
     }
 
@@ -146,6 +159,7 @@ impl Index {
         db.set_prepared_statement_cache_capacity(48);
         Ok(Self {
             db: ReentrantMutex::new(db),
+            hides_unseen: false,
         })
     }
 
@@ -303,7 +317,10 @@ impl Index {
         for (path, last) in paths {
             let (parent, name) = (PathId(ids[&path.parent()]), path.name());
             let id = if let Some(known) = self.child_id(parent, name)? {
-                self.run("UPDATE paths SET last = ? WHERE id = ?", [last, known.0])?;
+                self.run(
+                    "UPDATE paths SET last = max(last, ?) WHERE id = ?",
+                    [last, known.0],
+                )?;
                 known.0
             } else {
                 self.run(

@@ -17,7 +17,7 @@ const READING: &str = "cannot read a held file";
 
 /// The least, usual and greatest size of a blob. Edits to source files want small blobs, so that
 /// little is stored again; large files want few.
-fn blob_sizes(range: &Range<u64>) -> (usize, usize, usize) {
+pub fn blob_sizes(range: &Range<u64>) -> (usize, usize, usize) {
     if range.end - range.start <= 8 << 20 {
         (8 << 10, 16 << 10, 64 << 10)
     } else {
@@ -145,7 +145,7 @@ impl Ingest<'_> {
 
     /// Cuts `bytes` by content. Unless they are the `last`, the tail is left for the next call.
     /// Returns how many were used.
-    fn cut(
+    pub fn cut(
         &mut self,
         bytes: &[u8],
         offset: u64,

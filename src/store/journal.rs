@@ -164,7 +164,7 @@ impl Journal {
         events: &[Event],
         time: Timestamp,
     ) -> io::Result<Seq> {
-        let seq = state.next;
+        let seq = state.next.plus(events.first().map_or(0, Event::room));
         if state.segments.back().is_none_or(|segment| segment.sealed) {
             state.last_number += 1;
             let number = state.last_number;

@@ -254,6 +254,19 @@ impl Layout {
             Err(TryLockError::Error(err)) => Err(err),
         }
     }
+    /// The bytes of the packs that hold regenerable blobs.
+    pub(super) fn regenerable_use(&self) -> u64 {
+        let packs = numbered(&self.packs(), "")
+            .unwrap_or_default()
+            .into_iter()
+            .map(super::packs::PackId);
+        packs
+            .filter(|pack| pack.is_regenerable())
+            .filter_map(|pack| pack.path(self).metadata().ok())
+            .map(|meta| meta.blocks() * 512)
+            .sum()
+    }
+
     /// The bytes that the store takes on disk, without the retired files that only a reader keeps.
     pub fn disk_use(&self) -> u64 {
         let files = [self.dir.clone(), self.journal(), self.held(), self.packs()]
@@ -282,7 +295,11 @@ pub fn numbered(dir: &Path, prefix: &str) -> io::Result<Vec<u64>> {
 }
 
 pub fn sync_dir(dir: &Path) -> io::Result<()> {
-    File::open(dir)?.sync_all()
+    match File::open(dir) {
+        // The directory of the stores cannot be read. Syncing a new name's own file commits that name too.
+        Err(err) if sys::is_denied(&err) => Ok(()),
+        opened => opened?.sync_all(),
+    }
 }
 
 pub fn remove_if_present(path: &Path) -> io::Result<()> {

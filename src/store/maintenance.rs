@@ -27,6 +27,7 @@ impl Store {
         self.expire(before.unwrap_or_default(), drops_skipped)?;
         let is_enough = || self.spare().0 >= 0;
         self.evict_regenerable_bytes(&is_enough)?;
+        self.shed_baseline(&is_enough)?;
         if !is_enough() {
             self.evict_history(&is_enough)?;
         }
@@ -40,6 +41,7 @@ impl Store {
     pub fn purge(&self, paths: &[RelPath], outside: &[RelPath]) -> Result<Purged> {
         let _alone = self.maintenance.lock();
         self.drain()?;
+        self.purge_baseline(paths)?;
         let mut purged = Purged::default();
         self.rewrite(
             |index, sink| purge::run(index, paths, outside, sink, &mut purged),
@@ -66,6 +68,13 @@ impl Store {
         // A blob also seems damaged when the index has its place wrong, so only a second look tells what is lost.
         self.rebuild_index()?;
         self.drain()?;
+        if verdict
+            .problems
+            .iter()
+            .any(|problem| problem.part == verify::Part::Baseline)
+        {
+            self.repair_baseline()?;
+        }
         let after = self.check()?;
         if after.ledger_damaged {
             self.rewrite(unchanged, Sweep::Lazy)?;

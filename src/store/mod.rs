@@ -5,12 +5,14 @@
 
 mod archive;
 mod background;
+pub mod baseline;
 mod codec;
 mod entry;
 mod error;
 mod frame;
 mod generation;
 mod held;
+mod import;
 mod index;
 mod ingest;
 mod journal;
@@ -46,7 +48,8 @@ use archive::{Archive, SpacePolicy};
 pub use entry::*;
 pub use error::StoreError;
 pub use generation::is_damage;
-pub use held::{Held, INLINE_BYTES};
+pub use held::{Held, INLINE_BYTES, for_each_block};
+pub use import::Import;
 pub use index::{EntryKind, Index, PathId};
 use journal::Journal;
 pub use journal::Outcome;
@@ -80,6 +83,7 @@ pub struct Store {
     pub layout: Layout,
     pub held: Held,
     journal: Journal,
+    baseline: baseline::Baseline,
     changes: Receiver<()>,
     /// `None` after an error, until the next use opens it again from what is on disk.
     archive: Mutex<Option<Archive>>,
@@ -122,12 +126,14 @@ impl Store {
         let (wake, changes) = crossbeam_channel::bounded(1);
         let journal = Journal::new(layout, archive.generation.progress.last, wake)
             .context("cannot open the journal")?;
+        let baseline = baseline::Baseline::new(layout, archive.generation.progress.last.seq);
         let (archive, policy) = (Mutex::new(Some(archive)), RwLock::new(policy));
         let store = Self {
             layout: layout.clone(),
             held,
             journal,
             changes,
+            baseline,
             archive,
             policy,
             maintenance: Mutex::default(),
@@ -196,7 +202,7 @@ impl Store {
             .context("cannot write the journal")?;
         self.drain().inspect_err(|_| _ = self.sync())?;
         sys::clock::wait_for_file_clock(at);
-        self.with_archive(|archive| archive.generation.index.rest())
+        self.with_archive(Archive::rest)
     }
 
     pub fn limits(&self) -> Limits {
@@ -330,7 +336,7 @@ impl Store {
 
     /// Records events that are no change to the tree.
     pub fn note(&self, events: &[Event]) -> io::Result<Instant> {
-        self.append(events, false, true)
+        self.note_and_recheck(events)
     }
 
     fn append(
@@ -340,11 +346,12 @@ impl Store {
         may_use_reserve: bool,
     ) -> io::Result<Instant> {
         let append = || self.journal.append(events, awaits_outcome);
-        if may_use_reserve {
+        let written = if may_use_reserve {
             self.with_reserve(append)
         } else {
             append()
-        }
+        };
+        written.inspect(|at| self.baseline.hear_of(events, at.seq))
     }
 
     /// Runs `write`, and if the disk is full, again after giving up some of the reserve.

@@ -9,6 +9,7 @@ use rusqlite::{OptionalExtension, Params, params};
 use super::index::{EntryKind, Index, PathId, damaged, unseal};
 use super::{Entry, Event, Instant, Seq, Step, StepId};
 use crate::error::Result;
+use crate::store::StepKind;
 use crate::sys::{Ino, RelPath, Timestamp};
 
 /// A step with the positions of its first and last entries.
@@ -38,7 +39,9 @@ impl Index {
             if sql(entry.seq) != row.get::<_, i64>(0)? {
                 return Err(damaged());
             }
-            if each(entry)?.is_break() {
+            let is_hidden =
+                self.hides_unseen && entry.change().is_some_and(|change| change.unseen.is_some());
+            if !is_hidden && each(entry)?.is_break() {
                 break;
             }
         }
@@ -54,8 +57,14 @@ impl Index {
         Ok(entries)
     }
 
+    /// The first entry that the query gives. It must have no `LIMIT`, since some may be hidden.
     pub(super) fn one(&self, query: &str, values: impl Params) -> Result<Option<Entry>> {
-        Ok(self.all(query, values)?.pop())
+        let mut first = None;
+        self.each(query, values, |entry| {
+            first = Some(entry);
+            Ok(ControlFlow::Break(()))
+        })?;
+        Ok(first)
     }
 
     pub fn entry(&self, seq: Seq) -> Result<Option<Entry>> {
@@ -64,14 +73,14 @@ impl Index {
 
     pub fn entry_after(&self, seq: Seq) -> Result<Option<Entry>> {
         self.one(
-            "SELECT seq, body FROM entries WHERE seq > ? ORDER BY seq LIMIT 1",
+            "SELECT seq, body FROM entries WHERE seq > ? ORDER BY seq",
             [sql(seq)],
         )
     }
 
     pub fn entry_up_to(&self, seq: Seq) -> Result<Option<Entry>> {
         self.one(
-            "SELECT seq, body FROM entries WHERE seq <= ? ORDER BY seq DESC LIMIT 1",
+            "SELECT seq, body FROM entries WHERE seq <= ? ORDER BY seq DESC",
             [sql(seq)],
         )
     }
@@ -132,7 +141,7 @@ impl Index {
 
     pub fn last_of_kind(&self, kind: EntryKind, upto: Seq) -> Result<Option<Entry>> {
         self.one(
-            "SELECT seq, body FROM entries WHERE kind >= 10 AND kind = ? AND seq <= ? ORDER BY seq DESC LIMIT 1",
+            "SELECT seq, body FROM entries WHERE kind >= 10 AND kind = ? AND seq <= ? ORDER BY seq DESC",
             [kind as i64, sql(upto)],
         )
     }
@@ -173,7 +182,7 @@ impl Index {
     }
 
     pub fn first_at_path(&self, path: PathId, after: Seq, before: Seq) -> Result<Option<Entry>> {
-        let query = "SELECT seq, body FROM entries INDEXED BY by_path WHERE path = ? AND seq > ? AND seq < ? ORDER BY seq LIMIT 1";
+        let query = "SELECT seq, body FROM entries INDEXED BY by_path WHERE path = ? AND seq > ? AND seq < ? ORDER BY seq";
         self.one(query, [path.0, sql(after), sql(before)])
     }
 
@@ -200,7 +209,7 @@ impl Index {
 
     pub fn last_of_inode(&self, ino: Ino, upto: Seq) -> Result<Option<Entry>> {
         self.one(
-            "SELECT seq, body FROM entries WHERE ino = ? AND seq <= ? ORDER BY seq DESC LIMIT 1",
+            "SELECT seq, body FROM entries WHERE ino = ? AND seq <= ? ORDER BY seq DESC",
             [ino.0 as i64, sql(upto)],
         )
     }
@@ -267,10 +276,23 @@ impl Index {
 
     /// The step that ended last before `seq`.
     pub fn step_ending_before(&self, seq: Seq) -> Result<Option<StepSpan>> {
-        self.step_where(
-            "SELECT id, info, first, last FROM steps WHERE last < ? ORDER BY last DESC LIMIT 1",
-            sql(seq),
-        )
+        let mut before = sql(seq);
+        while let Some(&last) = self
+            .column(
+                "SELECT last FROM steps WHERE last < ? ORDER BY last DESC LIMIT 1",
+                [before],
+            )?
+            .first()
+        {
+            before = last as i64;
+            if let Some(span) = self.step_where(
+                "SELECT id, info, first, last FROM steps WHERE last = ?",
+                before,
+            )? {
+                return Ok(Some(span));
+            }
+        }
+        Ok(None)
     }
 
     fn step_where(&self, query: &str, value: i64) -> Result<Option<StepSpan>> {
@@ -293,11 +315,13 @@ impl Index {
             // Its description was in a damaged frame.
             _ => Step::new(StepId(id as u64), "unknown", ""),
         };
+        let is_hidden = self.hides_unseen && matches!(step.kind, StepKind::Unseen { .. });
         Ok(Some(StepSpan {
             step,
             first: Seq(first as u64),
             last: Seq(last as u64),
-        }))
+        })
+        .filter(|_| !is_hidden))
     }
 
     pub fn adopted(&self) -> Result<Vec<Ino>> {

@@ -188,6 +188,7 @@ impl Store {
             return Ok(());
         }
         let _alone = self.maintenance.lock();
+        self.shed_baseline(is_enough)?;
         let rewrote = self.quota.attempts.lock().rewrote;
         if !is_enough()
             && (self.has_churned() || rewrote.is_none_or(|at| at.elapsed() > BETWEEN_REWRITES))

@@ -13,6 +13,8 @@ use super::generation::Generation;
 use super::packs::{BlobLocation, BlobReader, PackId};
 use super::{Base, BlobId, Entry, HeldId, Index, Layout, Seq, Store, StoreError, is_full};
 use crate::error::{Context, Result};
+use crate::store::Body;
+use crate::store::Piece;
 
 /// Takes the entries of the new generation, in order.
 pub type Sink<'a> = &'a mut dyn FnMut(Entry) -> Result<()>;
@@ -27,6 +29,8 @@ const MOST_PASSES: usize = 8;
 pub enum Sweep {
     /// Copy a pack only when a good part of it is dead.
     Lazy,
+    /// Copy every pack that has a dead blob.
+    Tight,
     /// Leave no dead blob, not even for a reader with a lease.
     Thorough,
 }
@@ -38,6 +42,17 @@ struct Draft {
     copied: Seq,
     /// The packs that its blobs may lie in.
     packs: Vec<PackId>,
+}
+
+impl Index {
+    fn carry_over(&self, old: &Self, pieces: &[Piece]) -> Result<()> {
+        for piece in pieces {
+            if let Some(place) = old.place(&piece.blob)? {
+                self.set_place(&piece.blob, place)?;
+            }
+        }
+        Ok(())
+    }
 }
 
 impl Draft {
@@ -55,6 +70,15 @@ impl Draft {
             packs: Vec::new(),
         };
         draft.base = draft.fill(old, |sink| produce(old, sink))?;
+        let new = &draft.generation.index;
+        new.begin()?;
+        super::baseline::read_if_sound(layout, |table| {
+            table.copies(|item| match item.body() {
+                Some(Body::Packed(pieces)) => new.carry_over(old, pieces),
+                _ => Ok(()),
+            })
+        })?;
+        new.commit()?;
         Ok(draft)
     }
 
@@ -65,15 +89,8 @@ impl Draft {
                 return Ok(());
             };
             new.index.begin()?;
-            for piece in batch
-                .entries
-                .iter()
-                .filter_map(|entry| entry.event.saved())
-                .flat_map(|saved| saved.body.pieces())
-            {
-                if let Some(place) = old.place(&piece.blob)? {
-                    new.index.set_place(&piece.blob, place)?;
-                }
+            for saved in batch.entries.iter().filter_map(|entry| entry.event.saved()) {
+                new.index.carry_over(old, saved.body.pieces())?;
             }
             new.append(&batch.entries, last.instant())
         };
@@ -269,7 +286,7 @@ impl Store {
         for (pack, len) in packs {
             let blobs = match used.get(&pack) {
                 None => Vec::new(),
-                Some(&used) if sweep == Sweep::Thorough && used < len => blobs_in(&index, pack)?,
+                Some(&used) if sweep != Sweep::Lazy && used < len => blobs_in(&index, pack)?,
                 Some(&used)
                     if !pack.is_regenerable()
                         && (used < len / 4 * 3 || (many_small && len < SMALL)) =>
@@ -285,7 +302,7 @@ impl Store {
         }
         drop(index);
         self.delete_retired(sweep == Sweep::Thorough)?;
-        self.with_archive(|archive| archive.generation.index.rest())
+        self.with_archive(Archive::rest)
     }
 
     /// No lease may keep the disk below its floor.

@@ -70,6 +70,7 @@ pub fn read(
             }
             None => None,
         };
+        let expected = done.seq.plus(1 + events[0].room());
         let clock_stepped = matches!(events[0], Event::ClockStep { .. });
         let mut group = finish(at, events, outcome);
         // Changes overlap, so an earlier one may end last. The gap after a crash starts only then.
@@ -77,7 +78,7 @@ pub fn read(
             group.end.time = group.end.time.max(done.time);
         }
         // Numbers are consecutive, so a jump means that records are missing.
-        if seq > done.seq.plus(1) {
+        if seq > expected {
             let ends = outcomes
                 .values()
                 .filter(|outcome| done.seq < outcome.seq && outcome.seq < seq);
@@ -90,7 +91,7 @@ pub fn read(
             group.entries.insert(
                 0,
                 Entry {
-                    seq: seq.previous(),
+                    seq: Seq(done.seq.0 + (seq.0 - expected.0)),
                     time,
                     event: Event::Gap(gap),
                 },

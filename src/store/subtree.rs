@@ -179,7 +179,7 @@ impl Index {
     }
 
     pub fn last_at_path(&self, path: PathId, before: Seq) -> Result<Option<Entry>> {
-        self.one("SELECT seq, body FROM entries INDEXED BY by_path WHERE path = ? AND seq < ? ORDER BY seq DESC LIMIT 1", [path.0, sql(before)])
+        self.one("SELECT seq, body FROM entries INDEXED BY by_path WHERE path = ? AND seq < ? ORDER BY seq DESC", [path.0, sql(before)])
     }
 
     pub(super) fn step_ids(

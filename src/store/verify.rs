@@ -12,6 +12,8 @@ use super::{
     BlobId, Body, Entry, EntryKind, Event, Gap, GapCause, Index, Layout, Lease, Loss, Seq, frame,
 };
 use crate::error::{Context, Result};
+use crate::store::baseline::Table;
+use crate::store::baseline::is_intact;
 use crate::sys::{RelPath, Timestamp};
 
 /// A report lists no more problems than this, and counts the rest.
@@ -24,6 +26,7 @@ pub enum Part {
     Ledger,
     Index,
     Blob,
+    Baseline,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -61,20 +64,30 @@ impl Verdict {
     }
 
     fn report(&mut self, part: Part, entry: Option<&Entry>, what: impl Into<String>) {
+        let path = entry
+            .and_then(Entry::change)
+            .map(|change| change.path.clone());
+        self.report_at(part, path, entry.map(|entry| entry.time), what.into());
+    }
+
+    fn report_at(
+        &mut self,
+        part: Part,
+        path: Option<RelPath>,
+        time: Option<Timestamp>,
+        what: String,
+    ) {
         self.ledger_damaged |= part == Part::Ledger;
         self.index_damaged |= part == Part::Index;
         if self.problems.len() >= LISTED {
             self.unlisted += 1;
             return;
         }
-        let path = entry
-            .and_then(Entry::change)
-            .map(|change| change.path.clone());
         self.problems.push(Problem {
             part,
             path,
-            time: entry.map(|entry| entry.time),
-            what: what.into(),
+            time,
+            what,
         });
     }
 }
@@ -94,6 +107,7 @@ pub struct Subject {
     lease: Lease,
     index: Index,
     ledger: File,
+    baseline: Result<Option<Table>>,
     /// The length of the ledger's file, and how much of it the index has.
     len: u64,
     indexed_len: u64,
@@ -103,12 +117,14 @@ const DOING: &str = "cannot read the ledger";
 
 impl Subject {
     pub fn of(archive: &mut Archive) -> Result<Self> {
-        archive.generation.index.rest()?;
+        archive.rest()?;
         let (layout, generation) = (archive.layout.clone(), archive.generation.number);
         let ledger = File::open(layout.ledger(generation)).context(DOING)?;
         Ok(Self {
             generation,
             lease: layout.lease(),
+            // Its blobs are committed before it is, so it is opened first.
+            baseline: Table::snapshot(&layout),
             index: archive.snapshot()?,
             len: ledger.metadata().context(DOING)?.len(),
             indexed_len: archive.generation.progress.ledger_len,
@@ -156,6 +172,26 @@ impl Subject {
         }
         if lost || frames.has_tail() || frames.end < self.indexed_len {
             check.lost_frames(last, Seq::END);
+        }
+        let mut each = |path, item| {
+            if !is_intact(&item, index, &mut check.reader) {
+                check.verdict.report_at(
+                    Part::Baseline,
+                    Some(path),
+                    None,
+                    "its copy is damaged or missing".into(),
+                );
+            }
+            Ok(true)
+        };
+        if !self.baseline.as_ref().is_ok_and(|table| {
+            table
+                .as_ref()
+                .is_none_or(|table| table.scan(&mut each).is_ok())
+        }) {
+            check
+                .verdict
+                .report(Part::Baseline, None, "its list of files is damaged");
         }
         Ok(check.verdict)
     }

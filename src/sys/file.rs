@@ -278,6 +278,11 @@ pub fn is_locked(file: &File) -> bool {
     )
 }
 
+/// Has reads through `file` leave its atime alone. Only its owner and root can.
+pub fn keep_atime(file: &File) {
+    _ = fs::fcntl_setfl(file, fs::OFlags::NOATIME);
+}
+
 /// Has the kernel forget the pages of `file` that it has cached.
 pub fn drop_cache(file: &File) {
     _ = fs::fadvise(file, 0, None, Advice::DontNeed);

@@ -26,7 +26,8 @@ use std::path::PathBuf;
 pub use clock::Timestamp;
 pub use dir::{Access, Dir, NewNode, reopen};
 pub use file::{
-    Alter, BLOCK, SetTime, data_extents, drop_cache, is_hole, is_locked, read_up_to, reflink, seek,
+    Alter, BLOCK, SetTime, data_extents, drop_cache, is_hole, is_locked, keep_atime, read_up_to,
+    reflink, seek,
 };
 pub use meta::{Ino, Kind, Meta, Numbering, can_rename_between, link_count, space};
 pub use path::{Escaped, RelPath, escape, quoted};

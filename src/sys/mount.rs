@@ -130,6 +130,15 @@ pub fn mount(point: &Path, store: &Path, allow_other: bool) -> io::Result<OwnedF
     } else {
         "default_permissions"
     };
+    mount_with(point, store, "rewindfs", options)
+}
+
+/// Mounts a file system that only this user can enter, and in which modes keep nobody out.
+pub fn mount_view(point: &Path) -> io::Result<OwnedFd> {
+    mount_with(point, "backup".as_ref(), "rewindfs-backup", "ro")
+}
+
+fn mount_with(point: &Path, store: &Path, subtype: &str, options: &str) -> io::Result<OwnedFd> {
     let inherited = nix::sys::statvfs::statvfs(point)?.flags();
     if geteuid().is_root() {
         let device = File::options().read(true).write(true).open("/dev/fuse")?;
@@ -144,7 +153,7 @@ pub fn mount(point: &Path, store: &Path, allow_other: bool) -> io::Result<OwnedF
         nix::mount::mount(
             Some(store),
             point,
-            Some(FS_TYPE),
+            Some(format!("fuse.{subtype}").as_str()),
             flags,
             Some(data.as_str()),
         )?;
@@ -155,7 +164,7 @@ pub fn mount(point: &Path, store: &Path, allow_other: bool) -> io::Result<OwnedF
     } else {
         ""
     };
-    let mut options = format!("{options}{noexec},subtype=rewindfs,fsname=").into_bytes();
+    let mut options = format!("{options}{noexec},subtype={subtype},fsname=").into_bytes();
     for &byte in store.as_os_str().as_bytes() {
         options.extend(matches!(byte, b',' | b'\\').then_some(b'\\'));
         options.push(byte);

@@ -144,6 +144,19 @@ pub fn unblock_signals_in(command: &mut std::process::Command) {
     unsafe { command.pre_exec(|| Ok(nix::sys::signal::SigSet::empty().thread_set_mask()?)) };
 }
 
+/// Has the command killed when the thread that starts it ends.
+pub fn end_with_this_thread(command: &mut std::process::Command) {
+    use std::os::unix::process::CommandExt;
+    // SAFETY: the closure makes one system call and allocates nothing, so it may run after a fork.
+    unsafe {
+        command.pre_exec(|| {
+            Ok(nix::sys::prctl::set_pdeathsig(
+                nix::sys::signal::Signal::SIGKILL,
+            )?)
+        })
+    };
+}
+
 /// Ends the process quietly when its reader has gone, as other commands do.
 pub fn die_on_broken_pipe() {
     // SAFETY: the default action runs no code of this process.

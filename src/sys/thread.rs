@@ -62,6 +62,15 @@ pub fn lower_priority() {
     _ = setpriority_process(None, 10);
 }
 
+/// How long this thread has run, and how long it has waited for a core.
+pub fn times() -> [std::time::Duration; 2] {
+    let text = std::fs::read_to_string("/proc/thread-self/schedstat").unwrap_or_default();
+    let mut numbers = text
+        .split_whitespace()
+        .map(|number| number.parse().unwrap_or(0));
+    [(); 2].map(|()| std::time::Duration::from_nanos(numbers.next().unwrap_or(0)))
+}
+
 /// Keeps huge buffers off the heap, where the allocator would touch every page to clear it. `fuser`
 /// gives each thread 16 MiB, of which little is ever used.
 pub fn map_huge_allocations() {

@@ -19,9 +19,14 @@ impl Workspace {
     }
 
     pub fn try_mount_home(&self, flags: &str) -> Ran {
-        self.try_sh(&format!(
-            "cd ~/..; overlayctl mount --home ~ --store store {flags}"
-        ))
+        let script = format!("overlayctl mount --home ~ --store store {flags}");
+        let mut shell = self.command("bash");
+        shell
+            .current_dir(&self.scratch)
+            .args(["-c", &script])
+            .output()
+            .unwrap()
+            .into()
     }
 
     /// Returns the instant after the mount.

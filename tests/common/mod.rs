@@ -114,7 +114,7 @@ pub fn isolated(
         if result.is_err() {
             _ = Command::new("sh")
                 .arg("-c")
-                .arg(r#"find "$0"/home/.local -name daemon.log -exec tail -n 20 {} + >&2"#)
+                .arg(r#"exec 3>&2; find "$0"/home/.local "$0"/overlayctl-home "$0"/store -name daemon.log -exec tail -n 20 {} + 2>&- >&3"#)
                 .arg(&scratch)
                 .status();
         }
@@ -482,6 +482,13 @@ impl Workspace {
             .for_each(|pid| _ = kill(Pid::from_raw(pid), Signal::SIGKILL));
         eventually("the mount dies", || {
             nix::sys::statfs::statfs(&self.dir).is_err() || !self.is_mounted()
+        });
+    }
+
+    /// Returns once the baseline has every file.
+    pub fn await_baseline(&self) {
+        eventually("the baseline is complete", || {
+            self.json(&["status"])["baseline"]["complete"] == true
         });
     }
 

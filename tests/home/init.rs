@@ -11,7 +11,7 @@ fn init_shows_its_plan_can_be_repeated_and_comes_out_whole() {
             .exits(0)
             .says(".bashrc")
             .says("settings.json");
-        w.try_sh("overlayctl init").exits(1).says("--yes");
+        w.try_sh("overlayctl init").exits(2).says("--yes");
         assert_same(&snapshot(&w.home), &before, "after the plan");
 
         w.try_sh("cd src; overlayctl init --yes")

@@ -115,6 +115,8 @@ impl Workspace {
             held_open: self.holders(&plan, &scope),
             unlabelled: Vec::new(),
             rolled_back: false,
+            offers_unseen: false,
+            has_unseen: false,
         };
         report.set_inside(&RestoreOutcome::of(&plan), &scope, &Doubts::new());
         report.set_outside(

@@ -10,6 +10,7 @@ use crate::api::{
     Completion, ConflictReport, ElsewhereReport, PathName, Report, StepName, StepRef, Time,
     Unrestored, WorkName,
 };
+use crate::history::Doubt;
 use crate::rewind::review::Commit;
 use crate::rewind::{Doubts, RestoreOutcome, Verb};
 use crate::sys::RelPath;
@@ -147,6 +148,11 @@ pub struct RestoreReport {
     pub unlabelled: Vec<PathName>,
     /// A revert that could not be completed has been undone again.
     pub rolled_back: bool,
+    /// It is a rewind that `--unseen` could take further, and it has left paths that changed unseen.
+    #[serde(skip)]
+    pub offers_unseen: bool,
+    #[serde(skip)]
+    pub has_unseen: bool,
 }
 
 fn keys<S: Serializer>(
@@ -191,6 +197,9 @@ impl RestoreReport {
     pub(super) fn set_inside(&mut self, outcome: &RestoreOutcome, scope: &Scope, doubts: &Doubts) {
         self.changes = restored_paths(&outcome.changed, |path| scope.name(path));
         let left: BTreeMap<_, _> = outcome.left.iter().chain(doubts).collect();
+        self.has_unseen = left
+            .values()
+            .any(|doubt| matches!(doubt, Doubt::Gap(_) | Doubt::Entries(_) | Doubt::Unseen));
         self.unrestored = left
             .into_iter()
             .map(|(path, doubt)| Unrestored {

@@ -1,5 +1,6 @@
 //! Answers requests. A daemon runs this behind its socket; with nothing mounted, a command runs it itself.
 
+mod copies;
 mod restore;
 
 use std::path::PathBuf;
@@ -10,10 +11,14 @@ use parking_lot::Mutex;
 
 use super::error::RequestError;
 use super::exposure::Views;
+use crate::backup::Backups;
+use crate::backup::Launcher;
+use crate::baseline::Keeper;
 use crate::error::{Context, Result};
 use crate::history::when;
 use crate::overlay::{Overlay, Stale};
 use crate::policy::{Action, Settings};
+use crate::protocol::Job;
 use crate::protocol::{Config, Hits, Info, Reply, Request, RestoreIntent, store_policy};
 use crate::store::{EntryKind, Event, Layout, Seq, Store, StoreError};
 use crate::sys::process::{self, ProcessId};
@@ -32,6 +37,8 @@ pub struct Peer {
 pub struct Service {
     pub overlay: Arc<Overlay>,
     pub root: PathBuf,
+    keeper: Arc<Keeper>,
+    backups: Arc<Backups>,
     is_mounted: bool,
     config: Mutex<(Config, Settings)>,
     /// Held while the file of rule hits is updated.
@@ -59,6 +66,7 @@ impl Service {
             store_policy(&settings, &rules, layout)?,
             discard_up_to,
         )?);
+        let has_tree = tree.is_some();
         // Nothing is changed in a deleted workspace, so any directory will do.
         let tree = tree
             .map_or_else(|| Tree::open(&layout.journal()), Ok)
@@ -72,9 +80,23 @@ impl Service {
             overlay.restore.switch(pending.seen.is_some());
             overlay.store.pin(true);
         }
+        let overlay = Arc::new(overlay);
+        let keeper = Arc::new(Keeper::new(
+            overlay.clone(),
+            has_tree,
+            is_mounted,
+            settings.baseline != Some(false),
+        ));
+        let launcher: Launcher = if is_mounted {
+            || super::own_program("backup")
+        } else {
+            super::installed_backup_helper
+        };
         Ok((
             Self {
-                overlay: overlay.into(),
+                backups: Backups::load(overlay.store.clone(), keeper.clone(), launcher),
+                keeper,
+                overlay,
                 root,
                 is_mounted,
                 config: Mutex::new((config, settings)),
@@ -107,6 +129,11 @@ impl Service {
         self.overlay.record_unsaved();
         self.count_hits();
         self.store().close_session(at)
+    }
+
+    /// Call after `end_capture`, unless another worker goes on at once.
+    pub fn finish_baseline(&self) {
+        self.keeper.finish(copies::LAST_PATIENCE);
     }
 
     /// History must know which paths were skipped when, or it would take them for unchanged.
@@ -183,7 +210,32 @@ impl Service {
                 .authorize(peer, "change rules or settings")
                 .and_then(|()| self.reload(config))?,
             Request::BeginRewind(job) => return self.begin_rewind(peer, job, None),
-            Request::BeginRestore { job, seen } => return self.begin_rewind(peer, job, Some(seen)),
+            Request::BeginRestore { job, seen, unseen } => {
+                return self.begin_rewind(peer, Job { unseen, ..job }, Some(seen));
+            }
+            Request::CatchUp { goal, patience } => self.catch_up(goal, patience)?,
+            Request::Copies => return self.copies(),
+            Request::AddBackup(target) => {
+                self.authorize(peer, "add a backup target")?;
+                if !self.keeper.is_on() {
+                    return Err(crate::baseline::BaselineError::SwitchedOff.into());
+                }
+                self.backups.add(target, (peer.uid, peer.gid))?;
+            }
+            Request::RemoveBackup { place } => self
+                .authorize(peer, "remove a backup target")
+                .and_then(|()| self.backups.remove(&place))?,
+            Request::RunBackup {
+                place,
+                forgets_older,
+            } => {
+                forgets_older
+                    .then(|| self.authorize(peer, "forget backups"))
+                    .transpose()?;
+                overlay.look_beneath().context(WRITING)?;
+                self.backups.run(place.as_deref(), forgets_older)?;
+            }
+            Request::DrillBackups => return Ok(Reply::BackupsTried(self.backups.drill())),
             Request::StagePatch { .. } if !overlay.actors.is_rewinder(peer.pid) => {
                 return Err(RequestError::NotRestoring.into());
             }
@@ -202,19 +254,26 @@ impl Service {
                 self.authorize(peer, "drop history")
                     .and_then(|()| self.unpinned())?;
                 overlay.actors.close_steps();
+                let _turn = self.baseline_for_dropping(before.is_some() && store.spare().1 < 0)?;
                 store.collect(before, true)?;
+                self.keeper.configure(self.keeper.is_on());
             }
             Request::Purge { paths, outside } => {
                 self.authorize(peer, "purge history")
                     .and_then(|()| self.unpinned())?;
                 overlay.actors.close_steps();
+                let _turn = self.baseline_for_dropping(false)?;
                 return store.purge(&paths, &outside).map(Reply::Purged);
             }
             Request::Verify { repair } => {
                 if repair {
                     self.authorize(peer, "repair the store")?;
                 }
-                return store.verify(repair).map(Reply::Verdict);
+                let verdict = store.verify(repair)?;
+                if repair {
+                    self.keeper.configure(self.keeper.is_on());
+                }
+                return Ok(Reply::Verdict(verdict));
             }
             Request::Drilled(drill) => self.write_json("drill", &drill)?,
             // The worker sees to these two itself.
@@ -264,7 +323,8 @@ impl Service {
             Request::EndTurn { conversation } => {
                 overlay
                     .actors
-                    .end_calls(store, peer.pid, |call| call.conversation == conversation)
+                    .end_calls(store, peer.pid, |call| call.conversation == conversation);
+                self.backups.hasten();
             }
             Request::OwnSession => {
                 return overlay
@@ -433,6 +493,10 @@ impl Service {
         self.count_hits();
         store.set_policy(store_policy(&settings, &rules, &store.layout)?);
         self.overlay.guards.configure(rules, settings.agents.brake);
+        self.keeper.configure(settings.baseline != Some(false));
+        if self.is_mounted {
+            self.backups.keep_current(settings.backup_every);
+        }
         *current = (config, settings);
         if self.is_mounted {
             self.note_skips()

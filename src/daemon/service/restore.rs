@@ -105,6 +105,7 @@ impl Service {
         self.store().pin(false);
         if was_pending && !self.is_mounted {
             self.end_capture(Timestamp::now())
+                .map(|()| self.finish_baseline())
         } else {
             Ok(())
         }

@@ -9,7 +9,7 @@ use super::{Doubt, History, Live, Node, OrDoubt};
 use crate::store::{Body, Change, HeldId, Loss, Op, Piece, Saved};
 use crate::sys::{Meta, Timestamp};
 
-pub use reader::join;
+pub use reader::{Contents, join};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Source {
@@ -183,6 +183,32 @@ impl History {
         )
     }
 
+    /// A recipe whose base is a copy of the file, made after `node.at` and before this snapshot,
+    /// while the file may have been written. `ctime` is the file's after the copying.
+    pub fn recipe_over_copy(&self, node: &Node, ctime: Option<Timestamp>) -> OrDoubt<Recipe> {
+        let (mut draft, mut last, mut failure) =
+            (RecipeBuilder::new(node.meta.size), node.meta.ctime, None);
+        let mut is_reached = ctime == Some(last);
+        self.follow(node, |_, change| {
+            let laid = match &change.saved {
+                _ if change.meta.ctime != last => Err(Doubt::Unseen),
+                Some(saved) => draft.lay(saved, false),
+                None => Ok(()),
+            };
+            (last, failure) = (change.ctime_after, laid.err());
+            is_reached |= ctime == Some(last);
+            if failure.is_some() || draft.open.is_empty() {
+                ControlFlow::Break(())
+            } else {
+                ControlFlow::Continue(())
+            }
+        })?;
+        match failure {
+            None if is_reached || draft.open.is_empty() => Ok(draft.finish(None)),
+            failure => Err(failure.unwrap_or(Doubt::Changing).into()),
+        }
+    }
+
     fn complete(
         &self,
         mut draft: RecipeBuilder,
@@ -199,7 +225,10 @@ impl History {
         };
         let is_empty = draft.open.is_empty();
         let mut lay = |change: &Change| {
-            if !joins(&change.meta, ctime, edited) {
+            // The baseline may have been behind. Its version still serves if it is no older than this one.
+            let is_on_the_way =
+                change.unseen.is_some() && (node.meta.ctime..=ctime).contains(&change.meta.ctime);
+            if !joins(&change.meta, ctime, edited) && !is_on_the_way {
                 return Err(Doubt::Unseen);
             }
             (ctime, edited) = (change.ctime_after, edited || change.op == Op::Data);

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::{Recipe, Source};
+use crate::error::Context;
 use crate::history::{Doubt, DoubtOrError, History, LiveFile, Node, OrDoubt};
 use crate::store::{BlobFault, BlobId, HeldId, Loss, Piece};
 
@@ -16,6 +17,14 @@ impl History {
             recipe,
             file: None,
             blob: None,
+        }
+    }
+
+    /// For a recipe from `recipe_over_copy`.
+    pub fn contents_over<'a>(&'a self, recipe: &'a Recipe, copy: std::fs::File) -> Contents<'a> {
+        Contents {
+            file: Some(Box::new(copy)),
+            ..self.contents(recipe)
         }
     }
 
@@ -44,7 +53,10 @@ impl Contents<'_> {
         &mut self,
         read: impl FnOnce(&dyn LiveFile) -> std::io::Result<T>,
     ) -> OrDoubt<T> {
-        let base = self.recipe.base.as_ref().ok_or(Doubt::Changing)?;
+        let Some(base) = &self.recipe.base else {
+            let copy = self.file.as_deref().ok_or(Doubt::Changing)?;
+            return Ok(read(copy).context("cannot read a copy of a file")?);
+        };
         let file = match &mut self.file {
             Some(file) => file,
             closed => closed.insert(

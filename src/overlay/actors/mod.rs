@@ -360,6 +360,13 @@ impl Actors {
             .any(|agent| agent.is_guarded())
     }
 
+    /// The number for a step that is written straight into the ledger.
+    pub fn take_step_id(&self) -> StepId {
+        let mut state = self.state.lock();
+        state.last_step = StepId(state.last_step.0 + 1);
+        state.last_step
+    }
+
     /// Ends every open step, so that none reaches across this instant.
     pub fn close_steps(&self) {
         let mut state = self.state.lock();

@@ -46,6 +46,11 @@ pub struct Change {
     pub link: Option<Vec<u8>>,
     #[n(9)]
     pub saved: Option<Saved>,
+    /// Set if the change did not pass the mount, and was found by comparing the tree with the
+    /// baseline. That had followed history up to this position.
+    #[n(10)]
+    #[serde(skip)]
+    pub unseen: Option<Seq>,
 }
 
 impl Change {
@@ -61,6 +66,7 @@ impl Change {
             xattrs: None,
             link: None,
             saved: None,
+            unseen: None,
         }
     }
 
@@ -82,6 +88,11 @@ impl Change {
     /// A single file counts as regenerable only because it churns, and no tool makes it again.
     pub fn lies_in_regenerable_tree(&self) -> bool {
         matches!(self.class, Class::Regenerable { depth } if self.meta.is_dir() || (depth as usize) < self.path.names().count())
+    }
+
+    /// Of a regenerable tree, the baseline knows only that it is there.
+    pub fn concerns_baseline(&self) -> bool {
+        !matches!(self.class, Class::Regenerable { depth } if (depth as usize) < self.path.names().count())
     }
 
     pub fn saves_whole_file(&self) -> bool {
@@ -287,4 +298,18 @@ pub enum Loss {
     Purged,
     #[n(2)]
     Damaged,
+}
+
+/// The parts of a file of `size` bytes that `pieces`, which are in order, do not cover.
+pub fn uncovered(pieces: &[Piece], size: u64) -> Vec<Range<u64>> {
+    let ends = pieces
+        .iter()
+        .map(|piece| piece.offset + u64::from(piece.len));
+    let starts = pieces.iter().map(|piece| piece.offset).chain([size]);
+    [0].into_iter()
+        .chain(ends)
+        .zip(starts)
+        .map(|(end, start)| end..start)
+        .filter(|range| !range.is_empty())
+        .collect()
 }

@@ -10,10 +10,10 @@ use serde::{Deserialize, Serialize};
 use crate::sys::{Ino, RelPath, Timestamp};
 
 pub use change::{
-    Author, Blind, BlobId, Body, Change, Class, Extent, HeldId, Loss, Op, Piece, Saved,
+    Author, Blind, BlobId, Body, Change, Class, Extent, HeldId, Loss, Op, Piece, Saved, uncovered,
 };
 pub use id::{PromptId, SessionId, StepId, WorkId};
-pub use step::{Guard, InSession, Outside, Run, Staged, Step, StepKind, USER};
+pub use step::{Guard, InSession, Outside, Run, Staged, Step, StepKind, UNKNOWN, USER};
 
 /// A position in history. Order comes from here, never from the clock.
 #[derive(
@@ -36,6 +36,8 @@ pub struct Seq(pub u64);
 
 impl Seq {
     pub const END: Self = Self(i64::MAX as u64);
+    /// This many numbers stay free before each `Recheck`.
+    pub const ROOM: u64 = 100_000_000;
 
     pub fn previous(self) -> Self {
         Self(self.0.saturating_sub(1))
@@ -210,6 +212,15 @@ pub enum Event {
         #[n(2)]
         text: String,
     },
+    /// These paths may have changed unseen, and are to be compared with the baseline as they are at
+    /// this position. That is done later, and what it finds goes into the free numbers just before.
+    #[n(17)]
+    Recheck {
+        #[n(0)]
+        paths: Vec<RelPath>,
+        #[n(1)]
+        gap: Option<Gap>,
+    },
     /// A kind from a later release, as it was stored. It is kept, and otherwise ignored.
     #[n(255)]
     Unknown(#[n(0)] Vec<u8>),
@@ -217,10 +228,21 @@ pub enum Event {
 
 impl Event {
     /// The numbers of the kinds that this release knows are below this.
-    pub(super) const KINDS: u32 = 17;
+    pub(super) const KINDS: u32 = 18;
+
+    /// How many numbers stay free before it.
+    pub(super) fn room(&self) -> usize {
+        if matches!(self, Self::Recheck { .. }) {
+            Seq::ROOM as usize
+        } else {
+            0
+        }
+    }
     /// The step that this event is a part of.
     pub fn step(&self) -> Option<StepId> {
         match self {
+            // Only to join an inode's records up.
+            Self::Change(change) if change.op == Op::Attr && change.by == Author::default() => None,
             Self::Change(change) if !matches!(change.op, Op::Blind(_) | Op::Lifted) => {
                 Some(change.by.step)
             }

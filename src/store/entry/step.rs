@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Saved, StepId};
 use crate::store::{PromptId, SessionId};
+use crate::sys::Timestamp;
 use crate::sys::process::Mark;
 use crate::sys::xattr::Xattrs;
 use crate::sys::{Meta, RelPath};
@@ -69,6 +70,8 @@ pub struct InSession {
 
 /// The actor of every process that belongs to no agent.
 pub const USER: &str = "user";
+/// The actor of a step that nobody saw.
+pub const UNKNOWN: &str = "unknown";
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, Encode, Decode)]
 #[cbor(flat)]
@@ -92,6 +95,14 @@ pub enum StepKind {
         of: StepId,
         #[n(1)]
         scope: RelPath,
+    },
+    /// What changed between two times without passing the mount.
+    #[n(5)]
+    Unseen {
+        #[n(0)]
+        from: Timestamp,
+        #[n(1)]
+        to: Timestamp,
     },
 }
 

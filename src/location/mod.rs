@@ -1,5 +1,9 @@
 //! Finds a workspace and its store, mounted or not, moved or deleted.
 
+pub mod state;
+
+pub use state::state_dir;
+
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
@@ -93,10 +97,6 @@ impl SettingsSource {
     }
 }
 
-pub fn state_dir() -> PathBuf {
-    sys::xdg_dir("XDG_STATE_HOME", ".local/state").join("overlayctl")
-}
-
 /// Resolves symlinks as far as the path exists. It works inside a dead mount or a deleted directory too.
 pub fn absolute(path: &Path) -> Result<PathBuf> {
     let here = || {
@@ -170,10 +170,13 @@ impl Location {
 
     /// Where the store of `root` is, or will be.
     pub fn usual_store(root: &Path) -> Layout {
-        Layout::new(
-            std::fs::read_link(Self::pointer(root))
-                .unwrap_or_else(|_| state_dir().join(Self::name_of(root))),
-        )
+        let (name, in_home) = (Self::name_of(root), state_dir().join(Self::name_of(root)));
+        let usual = || {
+            state::roots_dir()
+                .filter(|_| !in_home.exists())
+                .map_or(in_home.clone(), |dir| dir.join(name))
+        };
+        Layout::new(std::fs::read_link(Self::pointer(root)).unwrap_or_else(|_| usual()))
     }
 
     pub fn system_store(root: &Path) -> Layout {
@@ -184,10 +187,11 @@ impl Location {
     pub fn all() -> Vec<Self> {
         let dirs = [state_dir(), SYSTEM_STATE.into()]
             .into_iter()
-            .flat_map(|dir| std::fs::read_dir(dir).into_iter().flatten().flatten());
+            .chain(state::roots_dir())
+            .flat_map(|dir| state::entries(&dir));
         let mounts = mount::mounts().unwrap_or_default();
         let mut stores: Vec<PathBuf> = dirs
-            .filter_map(|entry| entry.path().canonicalize().ok())
+            .filter_map(|entry| entry.canonicalize().ok())
             .chain(mounts.iter().map(|mount| mount.store.clone()))
             .collect();
         stores.sort();

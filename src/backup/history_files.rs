@@ -1,0 +1,152 @@
+//! The files under `history/` in a snapshot. This is a format: `docs/backups.md` describes it.
+//!
+//! They are cut so that neither new history nor a `gc` changes more than a few of them, which is
+//! what keeps a backup small. The store's own files would not do for that.
+
+use minicbor::{Decode, Encode};
+
+use crate::error::{Context, Result};
+use crate::store::baseline::{Coverage, Holds, Item, Table};
+use crate::store::{Base, Entry, Index, Instant, Saved, Seq};
+use crate::sys::{Meta, RelPath};
+
+pub const FORMAT: u32 = 1;
+pub const ABOUT: &str = "about";
+pub const INODES: &str = "inodes";
+pub const CHANGES: &str = "changes";
+pub const ENTRIES: &str = "entries";
+const USUAL_PAGE: u32 = 512;
+const LONGEST_PAGE: u64 = 512 << 20;
+
+#[derive(Debug, Encode, Decode)]
+pub struct About {
+    #[n(0)]
+    pub format: u32,
+    #[n(1)]
+    pub at: Instant,
+    #[n(2)]
+    pub base: Base,
+}
+
+/// What history knew a path by, and what restic does not keep of it.
+#[derive(Debug, Encode, Decode)]
+pub struct Inode {
+    #[n(0)]
+    pub path: RelPath,
+    #[n(1)]
+    pub meta: Meta,
+    #[cbor(n(2), with = "minicbor::bytes")]
+    pub link: Option<Vec<u8>>,
+    #[n(3)]
+    pub holes: Vec<std::ops::Range<u64>>,
+    #[n(4)]
+    pub share: Share,
+}
+
+/// How much of a path is in the snapshot.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Encode, Decode)]
+#[cbor(flat)]
+pub enum Share {
+    #[n(0)]
+    Whole,
+    /// A directory, without some of its names.
+    #[n(1)]
+    Part,
+    #[n(2)]
+    Regenerable,
+    #[n(3)]
+    LeftOut,
+}
+
+impl Inode {
+    fn of(path: RelPath, item: Item) -> Self {
+        let share = match &item.holds {
+            Holds::Contents(_) | Holds::Directory(Coverage::All) => Share::Whole,
+            Holds::Directory(_) => Share::Part,
+            Holds::Nothing(crate::store::baseline::Omitted::Regenerable) => Share::Regenerable,
+            Holds::Nothing(_) => Share::LeftOut,
+        };
+        let pieces = item
+            .body()
+            .filter(|_| item.meta.is_file())
+            .map(|body| body.pieces());
+        let holes = pieces
+            .map(|pieces| crate::store::uncovered(pieces, item.meta.size))
+            .unwrap_or_default();
+        Self {
+            path,
+            meta: item.meta,
+            link: item.link,
+            holes,
+            share,
+        }
+    }
+}
+
+pub fn encode(value: &impl Encode<()>) -> Result<Vec<u8>> {
+    let plain = minicbor::to_vec(value).map_err(|err| std::io::Error::other(err.to_string()));
+    plain
+        .and_then(|plain| zstd::bulk::compress(&plain, 1))
+        .context("cannot encode history")
+}
+
+pub fn decode<T: for<'a> Decode<'a, ()>>(bytes: &[u8]) -> Option<T> {
+    use std::io::Read;
+    let mut plain = Vec::new();
+    zstd::Decoder::new(bytes)
+        .ok()?
+        .take(LONGEST_PAGE)
+        .read_to_end(&mut plain)
+        .ok()?;
+    minicbor::decode(&plain).ok()
+}
+
+/// The bytes of an entry that go into a backup. Regenerable ones do not.
+pub fn saved_bytes(entry: &Entry) -> Option<&Saved> {
+    let is_regenerable = entry
+        .change()
+        .is_some_and(|change| change.class.is_regenerable());
+    entry
+        .event
+        .saved()
+        .filter(|saved| !is_regenerable && !saved.body.pieces().is_empty())
+}
+
+/// Gives `each` the entries up to `upto`, a page at a time. Where a page starts depends only on its first number.
+pub fn pages_of_entries(
+    index: &Index,
+    upto: Seq,
+    mut each: impl FnMut(&[Entry]) -> Result<()>,
+) -> Result<()> {
+    let mut page = Vec::new();
+    index.scan(Seq(0), upto, |entry| {
+        let starts_page = blake3::hash(&entry.seq.0.to_le_bytes())
+            .as_bytes()
+            .first_chunk()
+            .is_some_and(|head| u32::from_le_bytes(*head) % USUAL_PAGE == 0);
+        if starts_page && !page.is_empty() {
+            each(&std::mem::take(&mut page))?;
+        }
+        page.push(entry);
+        Ok(())
+    })?;
+    if page.is_empty() { Ok(()) } else { each(&page) }
+}
+
+/// Gives `each` the items, in pages of neighbouring inode numbers, with the page's number.
+pub fn pages_of_inodes(
+    table: &Table,
+    mut each: impl FnMut(u64, &[Inode]) -> Result<()>,
+) -> Result<()> {
+    let (mut page, mut number) = (Vec::new(), 0);
+    table.scan(|path, item| {
+        let own = item.meta.ino.0 / u64::from(2 * USUAL_PAGE);
+        if own != number && !page.is_empty() {
+            each(number, &std::mem::take(&mut page))?;
+        }
+        number = own;
+        page.push(Inode::of(path, item));
+        Ok(true)
+    })?;
+    each(number, &page)
+}

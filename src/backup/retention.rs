@@ -1,0 +1,96 @@
+//! Which snapshots stay. Each holds all history up to its instant, so few are needed.
+
+use std::time::Duration;
+
+use super::Snapshot;
+use crate::sys::Timestamp;
+use crate::sys::clock::SECOND;
+
+const HOUR: i64 = 3600 * SECOND;
+
+/// Those of `snapshots`, which are oldest first, that can go. There stay the latest, one for each
+/// hour up to `thin_after`, and one for each day up to `history`. So does, at any age, the last one
+/// that had more than twice the files of the latest: the workspace may have been wiped since.
+pub fn expired(
+    snapshots: &[Snapshot],
+    now: Timestamp,
+    thin_after: Duration,
+    history: Duration,
+) -> Vec<&Snapshot> {
+    let Some(latest) = snapshots.last() else {
+        return Vec::new();
+    };
+    // A wipe takes time, and a snapshot may have caught it half done.
+    let mut peak = snapshots
+        .iter()
+        .rposition(|snapshot| snapshot.files > 2 * latest.files);
+    while let Some(at) = peak.filter(|&at| at > 0 && snapshots[at - 1].files > snapshots[at].files)
+    {
+        peak = Some(at - 1);
+    }
+    let period = |snapshot: &Snapshot| {
+        snapshot.time.0
+            / if snapshot.time < now.minus(thin_after) {
+                24 * HOUR
+            } else {
+                HOUR
+            }
+    };
+    let is_expired = |(at, pair): &(usize, &[Snapshot])| {
+        Some(*at) != peak
+            && (pair[0].time < now.minus(history) || period(&pair[0]) == period(&pair[1]))
+    };
+    snapshots
+        .windows(2)
+        .enumerate()
+        .filter(is_expired)
+        .map(|(_, pair)| &pair[0])
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const DAY: Duration = Duration::from_secs(86_400);
+
+    /// Each is an age in minutes and a number of files. Returns the ages of those that stay.
+    fn staying(all: &[(i64, u64)]) -> Vec<i64> {
+        let now = Timestamp(1000 * 24 * HOUR - 1);
+        let snapshot = |&(age, files): &(i64, u64)| Snapshot {
+            id: age.to_string(),
+            time: now.plus(-age * 60 * SECOND),
+            workspace: String::new(),
+            history: String::new(),
+            files,
+        };
+        let snapshots: Vec<Snapshot> = all.iter().map(snapshot).collect();
+        let gone = expired(&snapshots, now, 7 * DAY, 30 * DAY);
+        snapshots
+            .iter()
+            .filter(|it| !gone.contains(it))
+            .map(|it| it.id.parse().unwrap())
+            .collect()
+    }
+
+    #[test]
+    fn snapshots_thin_out_with_age() {
+        let ages = [50_000, 20_100, 20_000, 130, 125, 70, 10, 5];
+        assert_eq!(staying(&ages.map(|age| (age, 100))), [20_000, 125, 70, 5]);
+        assert_eq!(staying(&[(900_000, 100)]), [900_000]);
+    }
+
+    #[test]
+    fn the_last_snapshot_before_a_wipe_never_expires() {
+        assert_eq!(
+            staying(&[
+                (90_020, 90),
+                (90_010, 100),
+                (90_005, 40),
+                (90_000, 0),
+                (5, 3)
+            ]),
+            [90_010, 5]
+        );
+    }
+}

@@ -1,0 +1,106 @@
+//! Where a backup goes, and what it takes to get in there.
+
+use std::ffi::OsString;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::BackupError;
+use crate::error::{Context, Result};
+use crate::location::absolute;
+use crate::sys::escape;
+
+const LONGEST_PASSWORD: u64 = 4096;
+/// What restic gets of the environment, apart from the variables that start with `AWS_`.
+const VARIABLES: &[&str] = &[
+    "PATH",
+    "HOME",
+    "XDG_CACHE_HOME",
+    "TMPDIR",
+    "SSL_CERT_FILE",
+    "SSL_CERT_DIR",
+    "RESTIC_CACERT",
+    "HTTP_PROXY",
+    "HTTPS_PROXY",
+    "NO_PROXY",
+    "http_proxy",
+    "https_proxy",
+    "no_proxy",
+];
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Target {
+    /// As restic writes a repository.
+    pub place: OsString,
+    /// The password's file as it was. restic decodes and trims it.
+    pub(super) password: Vec<u8>,
+    pub(super) environment: Vec<(String, OsString)>,
+}
+
+/// Without the secrets.
+impl std::fmt::Debug for Target {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&escape(&self.place))
+    }
+}
+
+impl Target {
+    /// What `typed` means in the directory `here`.
+    pub fn place_of(here: &Path, typed: &Path) -> Result<OsString> {
+        let text = typed.to_string_lossy();
+        let scheme = text
+            .split_once(':')
+            .map(|(scheme, _)| scheme)
+            .filter(|scheme| !scheme.contains('/'));
+        match scheme {
+            Some("s3") if text.contains('@') => Err(BackupError::KeysInTarget.into()),
+            // This is how other tools write a bucket of Amazon's.
+            Some("s3") if text.starts_with("s3://") => {
+                Ok(format!("s3:s3.amazonaws.com/{}", text[5..].trim_end_matches('/')).into())
+            }
+            Some("s3") => Ok(text.trim_end_matches('/').into()),
+            Some(_) if !here.join(typed).exists() => Err(BackupError::BadTarget {
+                place: text.rsplit('@').next().unwrap_or_default().into(),
+            }
+            .into()),
+            _ => Ok(absolute(&here.join(typed))?.into()),
+        }
+    }
+
+    /// It takes the keys of a bucket from this process's environment.
+    pub fn new(place: OsString, password_file: &Path) -> Result<Self> {
+        let mut password = Vec::new();
+        let read = std::fs::File::open(password_file)
+            .and_then(|file| file.take(LONGEST_PASSWORD + 1).read_to_end(&mut password));
+        if read.context(format_args!("cannot read {}", escape(password_file)))? as u64
+            > LONGEST_PASSWORD
+        {
+            return Err(BackupError::LongPassword {
+                file: password_file.into(),
+            }
+            .into());
+        }
+        if password.trim_ascii().is_empty() {
+            return Err(BackupError::EmptyPassword {
+                file: password_file.into(),
+            }
+            .into());
+        }
+        let is_bucket = !Path::new(&place).is_absolute();
+        let variables =
+            std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value)));
+        let environment = variables.filter(|(name, _)| {
+            VARIABLES.contains(&&**name) || (is_bucket && name.starts_with("AWS_"))
+        });
+        Ok(Self {
+            place,
+            password,
+            environment: environment.collect(),
+        })
+    }
+
+    pub fn directory(&self) -> Option<PathBuf> {
+        Some(PathBuf::from(&self.place)).filter(|path| path.is_absolute())
+    }
+}

@@ -1,0 +1,70 @@
+//! The daemon's part in the baseline and the backups.
+
+use std::time::Duration;
+
+use super::{Service, WRITING};
+use crate::baseline::{BaselineError, CatchUp, Turn};
+use crate::error::{Context, Result};
+use crate::protocol::Reply;
+
+/// For `status`, which tells of a baseline that takes longer than this as being behind.
+const STATUS_PATIENCE: Duration = Duration::from_millis(400);
+/// For the last changes before an unmount.
+pub const LAST_PATIENCE: Duration = Duration::from_secs(5);
+
+impl Service {
+    /// Starts the threads that keep the baseline and the backups current.
+    pub fn keep_copies(&self) -> std::io::Result<()> {
+        let keeper = self.keeper.clone();
+        std::thread::Builder::new()
+            .name("baseline".into())
+            .spawn(move || keeper.run())?;
+        self.backups.keep_current(self.config.lock().1.backup_every);
+        Ok(())
+    }
+
+    /// With a patience, the caller makes do with history as it is, whatever keeps the baseline from catching up.
+    pub(super) fn catch_up(&self, goal: CatchUp, patience: Option<Duration>) -> Result<()> {
+        if goal == CatchUp::Rescanned && !self.keeper.is_on() {
+            return Err(BaselineError::SwitchedOff.into());
+        }
+        let looked = self.overlay.look_beneath().context(WRITING);
+        let done = looked.and_then(|()| {
+            self.keeper
+                .needs(goal)
+                .then(|| self.keeper.catch_up(goal, patience).map(drop))
+                .transpose()
+        });
+        if goal == CatchUp::Rescanned {
+            done.map(drop)
+        } else {
+            Ok(())
+        }
+    }
+
+    pub(super) fn copies(&self) -> Result<Reply> {
+        let is_current = !self.keeper.needs(CatchUp::Complete)
+            || self
+                .keeper
+                .catch_up(CatchUp::Complete, Some(STATUS_PATIENCE))
+                .is_ok();
+        Ok(Reply::Copies(
+            self.keeper.state(is_current).into(),
+            self.backups.states(),
+        ))
+    }
+
+    /// Call before history is dropped, or the baseline would keep the versions that are to go. If
+    /// it cannot catch up, it is deleted and made again.
+    pub(super) fn baseline_for_dropping(&self, needs_room: bool) -> Result<Option<Turn<'_>>> {
+        if !self.store().has_baseline() {
+            return Ok(None);
+        }
+        let followed = (!needs_room)
+            .then(|| self.keeper.catch_up(CatchUp::Followed, None).ok())
+            .flatten();
+        followed
+            .map_or_else(|| self.keeper.start_over(), Ok)
+            .map(Some)
+    }
+}
