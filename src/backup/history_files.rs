@@ -41,6 +41,8 @@ pub struct Inode {
     pub holes: Vec<std::ops::Range<u64>>,
     #[n(4)]
     pub share: Share,
+    #[n(5)]
+    pub xattrs: crate::sys::xattr::Xattrs,
 }
 
 /// How much of a path is in the snapshot.
@@ -79,6 +81,7 @@ impl Inode {
             link: item.link,
             holes,
             share,
+            xattrs: item.xattrs,
         }
     }
 }

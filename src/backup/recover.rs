@@ -6,7 +6,7 @@
 use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::io::{self, Read};
-use std::os::fd::AsFd;
+
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
@@ -137,14 +137,11 @@ pub fn recover(
     Ok(recovered)
 }
 
-/// Moves the names and the xattrs of `from` to `to`.
+/// Moves the names of `from` to `to`.
 fn move_up(from: &Path, to: &Path) -> io::Result<()> {
     use std::os::unix::fs::PermissionsExt;
     let open_up = |dir: &Path| fs::set_permissions(dir, PermissionsExt::from_mode(0o700));
-    let (xattrs, top) = (
-        sys::xattr::all(fs::File::open(from)?.as_fd())?,
-        fs::File::open(to)?,
-    );
+
     open_up(from)?;
     for entry in fs::read_dir(from)?.collect::<io::Result<Vec<_>>>()? {
         let (meta, new) = (entry.metadata()?, to.join(entry.file_name()));
@@ -156,19 +153,11 @@ fn move_up(from: &Path, to: &Path) -> io::Result<()> {
             .then(|| fs::set_permissions(&new, meta.permissions()))
             .transpose()?;
     }
-    for (name, value) in xattrs {
-        // As for restic, a label that cannot be set here is no reason to fail.
-        _ = Alter::SetXattr {
-            name: std::ffi::OsStr::from_bytes(&name),
-            value: &value,
-            flags: 0,
-        }
-        .apply(&top);
-    }
+
     Ok(())
 }
 
-/// Adds what restic does not restore: holes, sockets, and targets of symlinks that are not UTF-8.
+/// Adds what restic does not restore: holes, sockets, the xattrs of read-only files, and targets of symlinks that are not UTF-8.
 fn amend(
     cursor: &mut Cursor,
     Inode {
@@ -177,10 +166,11 @@ fn amend(
         link,
         holes,
         share,
+        xattrs,
     }: &Inode,
 ) -> io::Result<()> {
     let node = match (meta.kind(), link) {
-        _ if *share != Share::Whole => return Ok(()),
+        _ if !matches!(share, Share::Whole | Share::Part) => return Ok(()),
         (Kind::Socket, _) => Some(NewNode::Special {
             mode: meta.mode,
             rdev: 0,
@@ -190,7 +180,7 @@ fn amend(
                 target: std::ffi::OsStr::from_bytes(link),
             })
         }
-        _ if holes.is_empty() => return Ok(()),
+        _ if holes.is_empty() && xattrs.is_empty() => return Ok(()),
         _ => None,
     };
     if let Some(node) = node {
@@ -199,8 +189,14 @@ fn amend(
         dir.make(path.name(), node)?;
     }
     let file = cursor.open(path, Access::Path)?;
-    if node.is_none() {
-        Alter::Chmod { perm: 0o600 }.apply(&file)?;
+    let set_mode = |perm| {
+        (meta.kind() != Kind::Symlink)
+            .then(|| Alter::Chmod { perm }.apply(&file))
+            .transpose()
+            .map(drop)
+    };
+    set_mode(0o700)?;
+    if !holes.is_empty() {
         let writable = sys::reopen(&file, Access::ReadWrite)?;
         // A disk that has no holes keeps the zeros.
         _ = holes
@@ -212,11 +208,16 @@ fn amend(
         }
         .apply(&writable)?;
     }
-    if meta.kind() == Kind::Symlink {
-        Ok(())
-    } else {
-        Alter::Chmod { perm: meta.perm() }.apply(&file).map(drop)
+    for (name, value) in xattrs {
+        // As for restic, a label that cannot be set here is no reason to fail.
+        _ = Alter::SetXattr {
+            name: std::ffi::OsStr::from_bytes(name),
+            value,
+            flags: 0,
+        }
+        .apply(&file);
     }
+    set_mode(meta.perm())
 }
 
 /// From the old machine's numbers to this one's.

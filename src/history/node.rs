@@ -278,6 +278,15 @@ impl History {
                 })
             })?;
         }
+        // An unseen move can be found at its two ends by two rechecks, the new name first.
+        let is_older = |found: &Entry, first: &Entry| {
+            let changes = found.change().zip(first.change());
+            changes.is_some_and(|(found, first)| {
+                found.unseen.is_some()
+                    && (first.op == Op::Born || found.meta.ctime < first.meta.ctime)
+            })
+        };
+        first.take_if(|first| at_path.as_ref().is_some_and(|found| is_older(found, first)));
         node.first = first.or(at_path).map(Arc::new);
         match node.first.as_deref().and_then(Entry::change) {
             // It was made later, and came to this path unseen.

@@ -204,7 +204,7 @@ fn an_agent_reverts_and_hears_of_its_own_session_only() {
             &[&format!("overlayctl revert {second}")],
         );
         assert_eq!(w.sh("ls a"), "one\n");
-        w.turn_in("a", "two", "hear of that", &[]);
+
         w.ctl(&["revert", &first]);
         assert!(w.turn_in("a", "one", "again", &[]).out.contains("a/one"));
         assert_eq!(

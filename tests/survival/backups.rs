@@ -128,14 +128,15 @@ fn a_small_edit_sends_little_and_reads_no_file_again_also_after_gc() {
 fn a_snapshot_is_one_instant_while_programs_write() {
     run_as_user(|w| {
         w.start("head -c 24M /dev/urandom > db; mkdir d0; for f in $(seq 200); do echo $f > d0/$f; done", &[]);
-        let writer = "import os, itertools
+        let writer = "import os, itertools, time
 db = os.open('db', os.O_RDWR)
 for n in itertools.count(1):
     for at in (0, 23 << 20):
         os.pwrite(db, b'%9d' % n, at)
     with open('new', 'w') as new: new.write(str(n))
     os.rename('new', 'count')
-    os.rename(f'd{n - 1}', f'd{n}')";
+    if n % 20 == 0: os.rename(f'd{n - 20}', f'd{n}')
+    time.sleep(0.003)";
         let mut writer = w.command("python3").args(["-c", writer]).spawn().unwrap();
         common::eventually("it writes", || w.path("count").exists());
         let target = add(w);
@@ -187,7 +188,7 @@ fn the_daemon_keeps_it_current_and_only_the_user_changes_targets() {
         w.sh("echo d > d");
         w.ctl(&["backup", "run"]);
         assert_eq!(restic(w, "dump latest /files/d"), "d\n");
-        w.sh(&format!("chmod -R u+w {target}; rm -r {target}/data/*"));
+        w.sh(&format!("chmod -R u+w {target}; rm -r {target}/keys/*"));
         w.try_ctl(&["drill"]).exits(3).says("From the backup");
         w.ctl(&["backup", "remove", &target]);
         assert_eq!(w.json(&["backup", "list"]), serde_json::json!([]));

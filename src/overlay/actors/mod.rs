@@ -339,7 +339,12 @@ impl Actors {
     /// The session that a process belongs to, if it is an agent's.
     pub fn session_of(&self, store: &Store, pid: u32) -> io::Result<Option<SessionId>> {
         self.process_tree.trace(pid).map_or(Ok(None), |lineage| {
-            self.state.lock().session(store, &lineage)
+            let mut state = self.state.lock();
+            // Between its tool calls, only its hooks show that a program of an unknown name is an agent.
+            let conversation = state
+                .sessions
+                .conversation_of(&lineage, |id| state.launchers.contains_key(&id));
+            Ok(state.session(store, &lineage)?.or(conversation))
         })
     }
 
