@@ -26,6 +26,7 @@ mod store;
 mod sys;
 mod tui;
 mod wait;
+mod web;
 
 use std::process::ExitCode;
 

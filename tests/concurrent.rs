@@ -1,14 +1,11 @@
 //! Restores while other programs write, lock or hold the same files.
 
-mod common;
-mod fault_injection;
-
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use common::terminal::Terminal;
-use common::{Ran, Workspace, eventually, run, run_as_user};
+use crate::common::terminal::Terminal;
+use crate::common::{Ran, Workspace, eventually, run, run_as_user};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 

@@ -1,9 +1,6 @@
 //! Killing the daemon loses nothing, wherever it is. `REWINDFS_KILLS` is the number of kills under
 //! load, and `REWINDFS_FIRST_SEED` chooses others.
 
-mod common;
-mod fault_injection;
-
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
 use std::os::fd::AsRawFd;
@@ -13,9 +10,9 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
 use std::time::Duration;
 
-use common::random::Chaos;
-use common::{Ran, Workspace, assert_same, eventually, now, scale, snapshot};
-use fault_injection::{Mark, Shim, in_role, kill_daemon, kill_worker, mark, noise};
+use crate::common::random::Chaos;
+use crate::common::{self, Ran, Workspace, assert_same, eventually, now, scale, snapshot};
+use crate::fault_injection::{Mark, Shim, in_role, kill_daemon, kill_worker, mark, noise};
 use nix::sys::signal::{Signal, kill};
 use parking_lot::RwLock;
 

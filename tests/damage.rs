@@ -1,11 +1,9 @@
 //! Runs damaging tool calls between their hook events, and counts how many a rewind takes back exactly.
 
-mod common;
-
 use std::path::Path;
 use std::time::Duration;
 
-use common::{REPO, Tree, Workspace, now, snapshot};
+use crate::common::{self, REPO, Tree, Workspace, now, snapshot};
 use serde_json::{Value, json};
 
 const CALLS: &str = include_str!("damaging-calls.txt");

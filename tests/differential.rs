@@ -1,12 +1,10 @@
 //! The same calls on the mount and on a plain directory give the same results.
 //! `REWINDFS_SEEDS` runs more seeds, from `REWINDFS_FIRST_SEED` on.
 
-mod common;
-
 use std::fs;
 
-use common::differential::{self, bare_dir};
-use common::{Workspace, assert_same, now, scale, snapshot};
+use crate::common::differential::{self, bare_dir};
+use crate::common::{self, Workspace, assert_same, now, scale, snapshot};
 
 fn random_calls_agree(as_user: bool) {
     let first = scale("REWINDFS_FIRST_SEED", 0);

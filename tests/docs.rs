@@ -1,10 +1,9 @@
 //! The `sh` examples of the docs work when they are typed as they stand, and their links lead somewhere.
 
-mod common;
-
 use std::path::Path;
 
-use common::terminal::Terminal;
+use crate::common;
+use crate::common::terminal::Terminal;
 
 /// An agent that makes one edit.
 const CLAUDE: &str = "#!/bin/sh\necho TOKEN=2 > .env\n";

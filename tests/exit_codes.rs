@@ -1,9 +1,6 @@
 //! No command exits 0 unless it did what it was asked.
 
-mod common;
-mod fault_injection;
-
-use common::{run, run_as_user};
+use crate::common::{self, run, run_as_user};
 
 #[test]
 fn a_wrong_command_line_exits_2_unless_it_is_a_hooks() {
@@ -36,7 +33,7 @@ fn whatever_needs_missing_bytes_says_so() {
         w.sh("echo other > f");
         let (step, store) = (w.steps().remove(0), w.store());
         w.unmount();
-        fault_injection::files(&store.join("packs"), "")
+        crate::fault_injection::files(&store.join("packs"), "")
             .iter()
             .for_each(|pack| std::fs::write(pack, "").unwrap());
         for args in [
@@ -112,7 +109,7 @@ fn an_age_from_before_history_means_the_start_for_commands_that_only_look() {
 fn a_label_that_cannot_be_set_is_only_a_note() {
     run(|w| {
         w.sh("echo text > f; setfattr -n security.selinux -v user_u:object_r:etc_t:s0 f");
-        fault_injection::Shim::load(w);
+        crate::fault_injection::Shim::load(w);
         w.mount(&[]);
         w.sh("rm f");
         w.ctl(&["rewind", "start"]).says("SELinux label of f");

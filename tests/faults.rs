@@ -1,15 +1,13 @@
 //! Failing writes, full disks, power loss and a clock that steps back. `REWINDFS_STRIDE` makes the
 //! tests that fail every call in turn leave some out.
 
-mod common;
-mod fault_injection;
-
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::FileExt;
 
-use common::{Tree, Workspace, assert_same, eventually, scale};
-use fault_injection::{Disk, Mark, Shim, files, kill_daemon, mark, noise};
+use crate::common::{self, Tree, Workspace, assert_same, eventually, scale};
+use crate::fault_injection;
+use crate::fault_injection::{Disk, Mark, Shim, files, kill_daemon, mark, noise};
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 
 fn overwrite(w: &Workspace, name: &str, offset: u64, bytes: &[u8]) -> io::Result<()> {

@@ -1,9 +1,7 @@
 //! The model and differential tests, and what is particular to each, on file systems other than the usual ext4.
 
-mod common;
-
-use common::random::Chaos;
-use common::{Workspace, differential, model, run, scale};
+use crate::common::random::Chaos;
+use crate::common::{self, Workspace, differential, model, run, scale};
 
 #[derive(Clone, Copy)]
 enum Kind {

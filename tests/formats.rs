@@ -1,10 +1,8 @@
 //! Stores of every released format open whole. `tests/fixtures` has one of each, which must never change.
 
-mod common;
-mod fault_injection;
-
-use common::Workspace;
-use fault_injection::{Shim, kill_daemon};
+use crate::common;
+use crate::common::Workspace;
+use crate::fault_injection::{Shim, kill_daemon};
 
 const NEWEST: u32 = 2;
 
@@ -15,7 +13,7 @@ fn fixture(format: u32) -> String {
     )
 }
 
-/// For a new format, raise `NEWEST` and run `scripts/test --test formats -- --ignored`.
+/// For a new format, raise `NEWEST` and run `scripts/test formats:: -- --ignored`.
 #[test]
 #[ignore = "writes into the checkout"]
 fn write_the_fixture() {

@@ -1,8 +1,6 @@
 //! Repositories as people have them: renamed, linked, or with git's rarer settings.
 
-mod common;
-
-use common::{REPO, Workspace, assert_same, run_as_user, snapshot};
+use crate::common::{self, REPO, Workspace, assert_same, run_as_user, snapshot};
 
 /// A repository `old` that has an edit, is renamed to `new`, and has another edit.
 fn renamed(w: &Workspace) -> common::Tree {

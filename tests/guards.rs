@@ -1,10 +1,8 @@
 //! What an agent can and cannot do under guards, `protect` rules, the brake and `--confine`.
 
-mod common;
-
 use std::process::Child;
 
-use common::{REPO, Workspace, assert_same, eventually, run_as_both, run_as_user};
+use crate::common::{REPO, Workspace, assert_same, eventually, run_as_both, run_as_user};
 use nix::sys::signal::{Signal, kill};
 use serde_json::Value;
 

@@ -1,14 +1,11 @@
 //! Damage to the store is found and named, and what history did not see is never misreported.
 
-mod common;
-mod fault_injection;
-
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
-use common::{Workspace, assert_same, eventually, scale, snapshot};
-use fault_injection::{Mark, files, kill_daemon, mark, noise};
+use crate::common::{self, Workspace, assert_same, eventually, scale, snapshot};
+use crate::fault_injection::{Mark, files, kill_daemon, mark, noise};
 use serde_json::Value;
 
 fn flip(path: &Path, at: impl FnOnce(&[u8]) -> usize) {

@@ -1,12 +1,9 @@
 //! Dropping history takes only what was asked for, and gets in nobody's way.
 
-mod common;
-mod fault_injection;
-
 use std::io::Read;
 use std::process::Stdio;
 
-use common::{Ran, run_as_user};
+use crate::common::{Ran, run_as_user};
 
 #[test]
 fn a_retention_that_could_be_minutes_or_months_is_refused() {

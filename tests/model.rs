@@ -1,11 +1,9 @@
 //! Any instant of a random history comes back exactly.
 //! `REWINDFS_SEEDS` runs more seeds, from `REWINDFS_FIRST_SEED` on.
 
-mod common;
-
-use common::model::{any_instant_comes_back, churn, rewind_anywhere, traced};
-use common::random::Chaos;
-use common::{Tree, Workspace, assert_same, scale, snapshot};
+use crate::common::model::{any_instant_comes_back, churn, rewind_anywhere, traced};
+use crate::common::random::Chaos;
+use crate::common::{self, Tree, Workspace, assert_same, scale, snapshot};
 
 fn for_seeds(as_user: bool, usual: u64, test: fn(&Workspace, &mut Chaos)) {
     let first = scale("REWINDFS_FIRST_SEED", 0);

@@ -1,9 +1,7 @@
 //! The text, the JSON and the exit code of each command, pinned. After a change that is meant,
-//! `INSTA_UPDATE=always scripts/test --test output` writes the snapshots again.
+//! `INSTA_UPDATE=always scripts/test output::` writes the snapshots again.
 
-mod common;
-
-use common::{Workspace, run};
+use crate::common::{Workspace, run};
 
 const PROJECT: &str = "
 git init -q -b main; mkdir src; seq 20 > src/a.txt; echo b > src/b.txt; printf '.env\\nout/\\n' > .gitignore
@@ -104,10 +102,16 @@ fn pinned(name: &'static str, flags: &'static [&'static str]) {
             ),
             (r" *[\d.]+ [KMG]iB", " SIZE"),
             (r"in [\d.]+ s\b", "in N s"),
+            // Git's sample hooks differ from one version to the next.
+            (r"Baseline   \d+", "Baseline   N"),
+            (
+                r#"("complete": true,\s+"files"): \d+(,\s+"bytes"): \d+"#,
+                "$1: N$2: N",
+            ),
             (r"Checked \d+ entries and \d+", "Checked N entries and N"),
         ];
         let text = transcript(w, flags);
-        insta::with_settings!({ filters => filters, omit_expression => true }, { insta::assert_snapshot!(name, text) });
+        insta::with_settings!({ filters => filters, omit_expression => true, prepend_module_to_snapshot => false }, { insta::assert_snapshot!(name, text) });
     });
 }
 

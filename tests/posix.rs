@@ -1,8 +1,6 @@
 //! The corners of the file system interface that programs rely on.
 #![allow(unsafe_code)]
 
-mod common;
-
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{Read, Write};
@@ -11,8 +9,8 @@ use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::{Duration, UNIX_EPOCH};
 
-use common::{
-    NOBODY, Ran, Workspace, assert_same, now, run, run_as_both, run_as_user, scale, snapshot,
+use crate::common::{
+    self, NOBODY, Ran, Workspace, assert_same, now, run, run_as_both, run_as_user, scale, snapshot,
 };
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, AtFlags, FcntlArg, fcntl};

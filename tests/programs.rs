@@ -1,12 +1,10 @@
 //! Real programs work on the mount, and what they did rewinds exactly.
 
-mod common;
-
 use std::io::{BufRead, BufReader, Write};
 use std::path::Path;
 use std::process::Stdio;
 
-use common::{REPO, Workspace, now, run, run_as_user};
+use crate::common::{self, REPO, Workspace, now, run, run_as_user};
 
 /// Runs `work` on a mount, rewinds it, and rewinds that. Returns what `work` printed.
 #[track_caller]

@@ -1,10 +1,8 @@
 //! `rewind`, `undo`, `redo`, `checkpoint`, `show` and `mount`, as a person uses them.
 
-mod common;
-
 use std::time::SystemTime;
 
-use common::{REPO, Workspace, assert_same, eventually, now, run, run_as_both};
+use crate::common::{REPO, Workspace, assert_same, eventually, now, run, run_as_both};
 use serde_json::{Value, json};
 
 fn mtime(ws: &Workspace, name: &str) -> SystemTime {

@@ -1,8 +1,6 @@
 //! Agents that run their commands in a sandbox of their own, as Codex and Claude Code do with bubblewrap.
 
-mod common;
-
-use common::{REPO, run_as_user};
+use crate::common::{self, REPO, run_as_user};
 
 const BWRAP: &str = r#"bwrap --unshare-user --unshare-pid --ro-bind / / --dev /dev --proc /proc --bind "$PWD" "$PWD""#;
 

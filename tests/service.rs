@@ -1,12 +1,10 @@
 //! The units under a real systemd, and the prompt hook in real shells.
 
-mod common;
-
 use std::fs;
 use std::path::PathBuf;
 use std::process::{Child, Stdio};
 
-use common::{Ran, Workspace, eventually, now, run, run_as_user};
+use crate::common::{self, Ran, Workspace, eventually, now, run, run_as_user};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::Value;

@@ -1,11 +1,9 @@
 //! The store over a year of use: its bounds, rules and settings, and the commands that look after it.
 
-mod common;
-
 use std::fs;
 use std::path::Path;
 
-use common::{REPO, Workspace, assert_same, now, run, run_as_user, snapshot};
+use crate::common::{REPO, Workspace, assert_same, now, run, run_as_user, snapshot};
 use serde_json::{Value, json};
 
 const SECRET: &str = "hunter2-7f3a9c51e8d04b26";
@@ -395,16 +393,14 @@ fn a_deleted_workspace_is_found_again_and_restored() {
         w.unmount();
         fs::remove_dir(&w.dir).unwrap();
         assert_eq!(w.json(&["list"])[0]["workspace"].as_str(), w.dir.to_str());
-        // The root itself went unseen, and with it its mode.
-        w.try_ctl(&["export", &before, "../out"])
-            .exits(3)
-            .says("cannot restore 1 path:\n  .: ");
+        w.ctl(&["export", &before, "../out"]);
         assert_eq!(
             fs::read_to_string(w.home.join("out/src/f")).unwrap(),
             "old\n"
         );
         w.try_ctl(&["rewind", &before]).exits(1).says("mkdir");
         fs::create_dir(&w.dir).unwrap();
+        // The root itself went unseen, and with it its mode.
         w.try_ctl(&["rewind", &before])
             .exits(3)
             .says("cannot restore 1 path:\n  .: ");

@@ -1,9 +1,7 @@
 //! What needs a real terminal: `review`, prompts, and the steps of an interactive shell.
 
-mod common;
-
-use common::terminal::Terminal;
-use common::{Workspace, run};
+use crate::common::terminal::Terminal;
+use crate::common::{Workspace, run};
 
 /// Has `bot` make a step and opens `review` on it. Returns the step's id too.
 fn review<'a>(ws: &'a Workspace, setup: &str, script: &str) -> (Terminal<'a>, String) {

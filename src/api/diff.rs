@@ -144,6 +144,14 @@ pub struct Diff {
     is_whole: Cell<bool>,
 }
 
+/// A version of a file, as `show` finds it.
+#[derive(Debug, Clone)]
+pub struct Side {
+    pub path: PathName,
+    pub when: String,
+    pub size: u64,
+}
+
 /// One change of a `Diff`.
 #[derive(Clone, Copy)]
 pub struct DiffEntry<'a> {
@@ -172,6 +180,23 @@ impl DiffEntry<'_> {
             .is_whole
             .set(self.diff.is_whole.get() && rendered.omission != Some(Omission::Unknown));
         Ok(rendered)
+    }
+
+    /// The file before and after.
+    pub fn sides(&self) -> [Option<Side>; 2] {
+        [&self.change.before, &self.change.after].map(|node| {
+            let node = node.as_ref().filter(|node| node.meta.is_file())?;
+            let when = if node.at == History::NOW {
+                "now".into()
+            } else {
+                node.at.time.exact()
+            };
+            Some(Side {
+                path: self.diff.scope.name(&node.path),
+                when,
+                size: node.meta.size,
+            })
+        })
     }
 
     /// This change, or some of its hunks, for a revert to take back.

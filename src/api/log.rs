@@ -44,6 +44,8 @@ pub struct LogOptions {
     pub until: Option<String>,
     /// 0 means all. The default is 50, or all with `since`, `work` or `search`.
     pub limit: Option<usize>,
+    /// Stop after this long, as if the limit had been reached.
+    pub patience: Option<Duration>,
     /// For a person: very large steps are cut short, and changes say what they fold into.
     pub is_brief: bool,
 }
@@ -204,9 +206,14 @@ impl Log {
                 .map(LogItem::Checkpoint)
         };
         let (ignores, mut search, mut shown) = (self.ignores(), self.search(), 0);
+        let began = std::time::Instant::now();
         for span in history.candidate_steps(filter) {
             // Working out the next step only to see that it counts could cost more than all that was shown.
-            if shown == self.limit {
+            if shown == self.limit
+                || options
+                    .patience
+                    .is_some_and(|patience| began.elapsed() > patience)
+            {
                 return each(LogItem::More);
             }
             let Some(summary) = self.summary(span?, search.as_mut())? else {

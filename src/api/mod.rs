@@ -5,6 +5,7 @@
 
 mod backup;
 mod bisect;
+mod browse;
 mod deleted;
 mod diff;
 mod doctor;
@@ -33,12 +34,14 @@ mod service;
 mod show;
 mod status;
 mod steps;
+mod timeline;
 mod values;
 
 use std::path::{Path, PathBuf};
 
 pub use backup::*;
 pub use bisect::*;
+
 pub use deleted::*;
 pub use diff::*;
 pub use doctor::*;
@@ -61,8 +64,10 @@ pub use rules::*;
 pub use run::*;
 pub use scope::{Breadth, ElsewhereReport};
 pub use service::*;
+pub use show::Version;
 pub use status::*;
 pub use steps::*;
+pub use timeline::*;
 pub use values::*;
 
 pub use crate::agent::uncommitted::GuardKind;
@@ -206,6 +211,11 @@ impl Workspace {
         history.vantage = self.here();
         Ok(history)
     }
+}
+
+/// Whether a mount holds `dir`.
+pub fn is_covered(dir: &Path) -> bool {
+    Location::mounted_at(dir).is_some()
 }
 
 /// The pids of daemons that have been stopped. Whatever uses their mounts waits until they go on.

@@ -39,12 +39,28 @@ pub struct VersionReport {
 impl Report for VersionReport {}
 
 impl Version {
-    /// Writes the contents, or a symlink's target.
-    pub fn write_to(&self, out: &mut dyn Write) -> Result<()> {
-        self.copy(out).or_refuse(&self.node.path)
+    pub fn size(&self) -> u64 {
+        self.node.meta.size
     }
 
-    fn copy(&self, out: &mut dyn Write) -> OrDoubt<()> {
+    pub fn time(&self) -> Time {
+        Time(self.node.at.time)
+    }
+
+    /// Up to `most` of the first bytes.
+    pub fn head(&self, most: u64) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        self.copy(&mut bytes, most)
+            .or_refuse(&self.node.path)
+            .map(|()| bytes)
+    }
+
+    /// Writes the contents, or a symlink's target.
+    pub fn write_to(&self, out: &mut dyn Write) -> Result<()> {
+        self.copy(out, u64::MAX).or_refuse(&self.node.path)
+    }
+
+    fn copy(&self, out: &mut dyn Write, most: u64) -> OrDoubt<()> {
         let mut write = |bytes: &[u8]| {
             out.write_all(bytes)
                 .and_then(|()| out.flush())
@@ -57,8 +73,9 @@ impl Version {
         }
         let recipe = self.history.recipe(&self.node, None)?;
         let (mut contents, mut buffer) = (self.history.contents(&recipe), Vec::new());
-        for offset in (0..recipe.size).step_by(WINDOW as usize) {
-            buffer.resize(WINDOW.min(recipe.size - offset) as usize, 0);
+        let size = recipe.size.min(most);
+        for offset in (0..size).step_by(WINDOW as usize) {
+            buffer.resize(WINDOW.min(size - offset) as usize, 0);
             contents.read(offset, &mut buffer)?;
             write(&buffer)?;
         }

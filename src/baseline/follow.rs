@@ -60,7 +60,7 @@ impl Marks {
         history.index.scan(after, upto, |entry| {
             entry.change().map_or(Ok(()), |change| {
                 // Most records need no look at the items.
-                if change.meta.has_other_names() {
+                if change.meta.has_other_names() || matches!(change.op, Op::Linked { .. }) {
                     keeper
                         .store()
                         .with_baseline(|table| marks.add(change, Some(table)))

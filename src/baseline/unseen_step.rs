@@ -142,19 +142,28 @@ impl Recorder<'_> {
                 .keeper
                 .store()
                 .with_baseline(|table| table.of_inode(meta.ino))?;
-            let was_there = others
-                .iter()
-                .any(|(_, row)| row.item.meta.same_inode(&meta))
-                && !self.dead.contains(&meta.ino);
-            let is_link = meta.has_other_names() && (!self.born.insert(meta.ino) || was_there);
-            return Ok(new(
-                if is_link {
-                    Op::Linked { adopted: false }
-                } else {
-                    Op::Born
+            let other = others
+                .into_iter()
+                .map(|(_, row)| row.item)
+                .find(|item| item.meta.same_inode(&meta) && !self.dead.contains(&meta.ino));
+            let (is_known, link) = (!self.born.insert(meta.ino), Op::Linked { adopted: false });
+            return Ok(match other.filter(|_| meta.has_other_names()) {
+                // No event tells of the file under its old name, so this may be the first record of the change.
+                Some(item) if !is_known && item.body().is_some() => Change {
+                    ctime_after: meta.ctime,
+                    saved: self.saved(&item)?,
+                    xattrs: Some(item.xattrs),
+                    ..new(link, item.meta)
                 },
-                meta,
-            ));
+                other => new(
+                    if other.is_some() || (is_known && meta.has_other_names()) {
+                        link
+                    } else {
+                        Op::Born
+                    },
+                    meta,
+                ),
+            });
         }
         // Its copy may have had to make room since it was compared.
         let Some(item) = self.item(path)?.filter(|item| item.omitted().is_none()) else {

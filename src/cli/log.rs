@@ -78,6 +78,7 @@ fn show_paged(cli: &Cli, report: &(impl Report + Render)) -> Result<Completion> 
 pub fn run(cli: &Cli, args: LogArgs) -> Result<Completion> {
     let (workspace, verbose) = (cli.history(args.earlier.earlier, None)?, args.verbose);
     let options = LogOptions {
+        patience: None,
         paths: args.paths,
         actor: args.actor,
         work: args.of,

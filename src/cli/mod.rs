@@ -13,6 +13,7 @@ mod revert;
 mod rules;
 mod shell;
 mod terminal;
+mod ui;
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -64,6 +65,7 @@ enum Command {
     Restore(restore::RestoreArgs),
     Checkpoint(history::CheckpointArgs),
     Status(mount::StatusArgs),
+    Ui(ui::UiArgs),
     Review(revert::ReviewArgs),
     Show(history::ShowArgs),
     Export(history::ExportArgs),
@@ -194,6 +196,7 @@ fn dispatch(cli: &Cli, command: Command) -> Result<Completion> {
         Command::Rewind(args) => restore::rewind(cli, args),
         Command::Checkpoint(args) => history::checkpoint(cli, args),
         Command::Status(args) => mount::status(cli, &args),
+        Command::Ui(args) => ui::run(cli, &args),
         Command::Review(args) => revert::review(cli, args),
         Command::Show(args) => history::show(cli, args),
         Command::Export(args) => history::export(cli, args),

@@ -100,6 +100,13 @@ impl History {
         Ok(bytes.split()?.ok().flatten())
     }
 
+    /// The top of the repository that now holds `dir`. In none, it is the root.
+    pub fn repository_of(&self, dir: &RelPath) -> RelPath {
+        dir.ancestors()
+            .find(|top| matches!(self.live_meta(&top.join(".git")), Ok(Some(_))))
+            .unwrap_or_default()
+    }
+
     /// Where the `.git` or `gitdir` file at `file` points, if that is in the workspace.
     fn pointed_to(&self, file: &RelPath, at: Instant) -> Result<Option<RelPath>> {
         let (Some(contents), Some(workspace)) = (self.file_at(file, at)?, self.layout.identity())

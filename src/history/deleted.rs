@@ -23,6 +23,11 @@ pub struct Deletion {
     pub was_temporary: bool,
 }
 
+/// Whether a hook saved the file, ahead of a change that did not pass the mount.
+fn is_saved_by_hook(change: &crate::store::Change) -> bool {
+    change.op == Op::Data && change.ctime_after == change.meta.ctime && change.saves_whole_file()
+}
+
 impl History {
     /// What last had the name whose row is `id`, if that is gone, also under any later name.
     fn deletion_at(&self, mut id: PathId) -> Result<Option<Deletion>> {
@@ -49,11 +54,21 @@ impl History {
                     };
                     (id, followed) = (next, true);
                 }
-                Op::Removed => return self.deletion(entry),
-                // A hook saved it, ahead of a change that did not pass the mount.
-                Op::Data
-                    if change.ctime_after == change.meta.ctime && change.saves_whole_file() =>
-                {
+                Op::Removed => {
+                    // The step whose hook saved it says more than one by an unknown actor.
+                    let saved = change
+                        .unseen
+                        .map(|_| self.index.last_at_path(id, entry.seq))
+                        .transpose()?
+                        .flatten();
+                    return self.deletion(
+                        saved
+                            .as_ref()
+                            .filter(|saved| saved.change().is_some_and(is_saved_by_hook))
+                            .unwrap_or(entry),
+                    );
+                }
+                _ if is_saved_by_hook(change) => {
                     return self.deletion(entry);
                 }
                 _ => return Ok(None),

@@ -10,6 +10,7 @@ mod changes;
 mod checkout;
 mod contents;
 mod deleted;
+mod digest;
 mod doubt;
 mod error;
 mod follow;
@@ -44,6 +45,7 @@ pub use changes::{Difference, PathChange};
 pub use checkout::{Checkout, SharedGit};
 pub use contents::{Contents, Recipe, join};
 pub use deleted::Deletion;
+pub use digest::Digest;
 pub use doubt::{Doubt, DoubtOrError, OrDoubt, Split};
 pub use error::HistoryError;
 pub use ignores::Ignores;
@@ -72,7 +74,8 @@ pub struct History {
     /// Where the reader stands. Checkpoints that were set in other repositories are not theirs.
     pub vantage: RelPath,
     layout: Layout,
-    generation: u64,
+    /// It changes when history is written again.
+    pub generation: u64,
     _lease: Lease,
     /// Everything up to this time is in the index.
     synced: Timestamp,

@@ -21,7 +21,7 @@ fn word(action: PathAction) -> (&'static str, Style) {
     }
 }
 
-fn tally(changes: &[RestoredPath]) -> String {
+pub fn tally(changes: &[RestoredPath]) -> String {
     use PathAction::*;
     let kinds = [
         (Create, "created"),

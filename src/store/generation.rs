@@ -293,20 +293,23 @@ impl Generation {
 
 /// Whether the error comes from a damaged index.
 pub fn is_damage(err: &Error) -> bool {
-    use rusqlite::ErrorCode::{DatabaseCorrupt, NotADatabase, Unknown};
+    use rusqlite::ErrorCode::{DatabaseCorrupt, NotADatabase, ReadOnly, Unknown};
     match err {
         Error::Index(err) => matches!(
             err.sqlite_error_code(),
-            Some(DatabaseCorrupt | NotADatabase | Unknown) | None
+            // A flipped bit in its header can make it read-only, and so does a kill while it is being made.
+            Some(DatabaseCorrupt | NotADatabase | ReadOnly | Unknown) | None
         ),
         _ => matches!(err.cause(), Some(super::StoreError::DamagedIndex)),
     }
 }
 
 pub fn remove_index(path: &Path) -> io::Result<()> {
-    ["-wal", "-shm", ""].iter().try_for_each(|suffix| {
-        let mut name = path.as_os_str().to_owned();
-        name.push(suffix);
-        remove_if_present(name.as_ref())
-    })
+    ["-wal", "-shm", "-journal", ""]
+        .iter()
+        .try_for_each(|suffix| {
+            let mut name = path.as_os_str().to_owned();
+            name.push(suffix);
+            remove_if_present(name.as_ref())
+        })
 }

@@ -132,7 +132,7 @@ impl Index {
         let index = Self::connect(path)?;
         index
             .lock()
-            .execute_batch(&format!("BEGIN; {SCHEMA} COMMIT"))?;
+            .execute_batch(&format!("BEGIN IMMEDIATE; {SCHEMA} COMMIT"))?;
         Ok(index)
     }
 

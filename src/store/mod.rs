@@ -82,6 +82,8 @@ pub struct Policy {
 pub struct Store {
     pub layout: Layout,
     pub held: Held,
+    /// The store's own directory. If that is erased, another store may come to have its path.
+    dir: File,
     journal: Journal,
     baseline: baseline::Baseline,
     changes: Receiver<()>,
@@ -130,6 +132,7 @@ impl Store {
         let (archive, policy) = (Mutex::new(Some(archive)), RwLock::new(policy));
         let store = Self {
             layout: layout.clone(),
+            dir: File::open(&layout.dir).context("cannot open the store")?,
             held,
             journal,
             changes,
@@ -389,8 +392,13 @@ impl Store {
         }
     }
 
+    fn check_not_erased(&self) -> Result<()> {
+        layout::ensure_linked(&self.dir).context("cannot open the store")
+    }
+
     fn with_archive_once<T>(&self, work: impl FnOnce(&mut Archive) -> Result<T>) -> Result<T> {
         let mut slot = self.archive.lock();
+        self.check_not_erased()?;
         // Files that were deleted under the daemon are made again from the others.
         let open = slot.take().filter(|archive| {
             [Layout::index, Layout::ledger]

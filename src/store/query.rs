@@ -267,6 +267,17 @@ impl Index {
         )
     }
 
+    /// Each step that ends after `after`, with its last entry. The latest comes first.
+    pub fn step_ends(&self, after: Seq) -> Result<Vec<(StepId, Seq)>> {
+        let db = self.lock();
+        let mut statement =
+            db.prepare_cached("SELECT id, last FROM steps WHERE last > ? ORDER BY last DESC")?;
+        let rows = statement.query_map([sql(after)], |row| {
+            <(i64, i64)>::try_from(row).map(|(id, last)| (StepId(id as u64), Seq(last as u64)))
+        })?;
+        Ok(rows.collect::<rusqlite::Result<_>>()?)
+    }
+
     pub fn step_description(&self, id: StepId) -> Result<Option<Entry>> {
         self.one(
             "SELECT seq, body FROM entries WHERE seq = (SELECT info FROM steps WHERE id = ?)",

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::ODDITIES;
+use super::ODDITIES;
 use crate::common::agent::each;
 use crate::common::{
     self, REPO, Ran, Workspace, assert_same, now, run_as_both, run_as_user, snapshot,

@@ -6,7 +6,7 @@ use std::process::{Child, Stdio};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use crate::backups::{recover, write_password};
+use super::backups::{recover, write_password};
 use crate::common::{self, REPO, Tree, Workspace, assert_same, run, snapshot};
 
 const SECRET: &str = "the-secret-key";

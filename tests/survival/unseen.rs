@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::process::Stdio;
 
-use crate::ODDITIES;
+use super::ODDITIES;
 use crate::common::agent::each;
 use crate::common::{self, REPO, assert_same, now, run_as_both, run_as_user};
 

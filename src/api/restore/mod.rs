@@ -4,6 +4,9 @@
 //! path only if it is still as the plan found it.
 
 mod report;
+mod stale;
+
+pub use stale::Stamp;
 
 use std::collections::BTreeSet;
 use std::os::unix::ffi::OsStrExt;
@@ -58,6 +61,10 @@ impl Prepared {
             dry_run: true,
             ..self.report
         }
+    }
+
+    pub fn has_work(&self) -> bool {
+        self.has_work
     }
 
     /// Whether a person should see the preview first.

@@ -466,7 +466,10 @@ impl Service {
                 })?;
                 (name, was.map(|at| at.time))
             }
-            None => (format!("checkpoint-{}", store.next_seq().0), None),
+            None => (
+                format!("checkpoint-{}", store.next_seq().0 % Seq::ROOM),
+                None,
+            ),
         };
         if was.is_some() {
             // The user may count on that name to get back to before the agent's work.

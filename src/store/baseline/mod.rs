@@ -167,6 +167,7 @@ impl Store {
     /// Makes the table if there is none. A damaged one is deleted, so that it is made again.
     pub fn with_baseline<T>(&self, work: impl FnOnce(&Table) -> Result<T>) -> Result<T> {
         let mut slot = self.baseline.table.lock();
+        self.check_not_erased()?;
         let open = slot.take().filter(|_| self.layout.baseline().exists());
         self.baseline.is_begun.store(true, SeqCst);
         let done = open

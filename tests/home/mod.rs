@@ -1,14 +1,11 @@
 //! One mount over a whole home.
 
-#[path = "../common/mod.rs"]
-mod common;
-
 mod boundary;
 mod init;
 mod logins;
 mod programs;
 
-use common::{assert_same, eventually, now, run, snapshot};
+use crate::common::{assert_same, eventually, now, run, snapshot};
 use nix::sys::signal::{Signal, kill};
 
 const DOCUMENTS: &str = "mkdir ~/Documents ~/.claude; for n in 1 2 3; do echo $n > ~/Documents/$n; done; echo asked > ~/.claude/history.jsonl";

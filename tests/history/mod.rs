@@ -1,13 +1,13 @@
 //! Who changed what, and taking back only that: `run`, `log`, `diff`, `revert` and `bisect`.
 
-#[path = "../common/mod.rs"]
-mod common;
 mod revert;
 
 use std::fs;
 use std::os::unix::process::ExitStatusExt;
 
-use common::{REPO, Tree, Workspace, assert_same, eventually, now, run, run_as_both, snapshot};
+use crate::common::{
+    REPO, Tree, Workspace, assert_same, eventually, now, run, run_as_both, snapshot,
+};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::{Value, json};

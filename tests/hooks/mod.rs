@@ -1,7 +1,5 @@
 //! Hooks, backups outside the mount, the judge and the MCP server.
 
-#[path = "../common/mod.rs"]
-mod common;
 mod judge;
 mod setup;
 
@@ -9,7 +7,7 @@ use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::process::Stdio;
 
-use common::{Ran, Workspace, run_as_user};
+use crate::common::{self, Ran, Workspace, run_as_user};
 use nix::sys::signal::{Signal, kill};
 use serde_json::{Value, json};
 

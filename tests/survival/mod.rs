@@ -1,14 +1,11 @@
 //! History outlives changes that pass the mount by, a recursive delete of the home, and the machine.
 
-#[path = "../common/mod.rs"]
-mod common;
-
 mod backups;
 mod baseline;
 mod bucket;
 mod unseen;
 
-use common::{REPO, Workspace, assert_same, now, run, run_as_both, snapshot};
+use crate::common::{self, REPO, Workspace, assert_same, now, run, run_as_both, snapshot};
 
 /// Adds a file of every kind to a repository.
 const ODDITIES: &str = r"

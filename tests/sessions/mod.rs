@@ -1,16 +1,14 @@
 //! Sessions and prompts. The modules have worktrees, finding things, the repository scope, and
 //! agents that nothing records.
 
-#[path = "../common/mod.rs"]
-mod common;
 mod finding;
 mod scope;
 mod unrecorded;
 mod worktrees;
 
-use common::agent::{each, event, tool_call, turn_script};
-use common::terminal::Terminal;
-use common::{REPO, run, run_as_user};
+use crate::common::agent::{each, event, tool_call, turn_script};
+use crate::common::terminal::Terminal;
+use crate::common::{self, REPO, run, run_as_user};
 use serde_json::json;
 
 #[test]
@@ -272,7 +270,8 @@ fn ids_are_not_used_again_and_a_purge_erases_the_prompt() {
         let old = w.ids("the key is HUNTER2");
         w.ctl(&["purge", "--yes", ".env"]);
         w.unmount();
-        w.try_sh("grep -r HUNTER2 ~/.local").exits(1);
+        w.try_sh(&format!("grep -r HUNTER2 {:?}", w.store()))
+            .exits(1);
         w.ctl(&["gc", "--before", "now"]);
         w.mount(&[]);
         w.turn("two", "new", &["touch new"]);

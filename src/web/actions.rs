@@ -1,0 +1,326 @@
+//! Revert, restore and rewind: the preview, and the request that carries it out.
+
+use std::path::{Path, PathBuf};
+
+use maud::{Markup, html};
+
+use super::address::Address;
+use super::{Answer, Visit, WebError, page};
+use crate::api::{
+    Breadth, Completion, OnConflict, PathAction, Prepared, Purpose, Report, RestoreOptions,
+    RestoreReport, RevertOptions, RewindOptions, Stamp, StepChoice, WorkName, Workspace,
+};
+use crate::error::Result;
+use crate::render::{self, count};
+use crate::sys::quoted;
+
+const PATHS_LISTED: usize = 300;
+
+/// A restore that is ready, and the command that does the same.
+struct Action {
+    workspace: Workspace,
+    prepared: Prepared,
+    title: String,
+    command: String,
+}
+
+fn command_line(dir: &Path, words: &[&str], paths: &[PathBuf]) -> String {
+    let words = words.iter().filter(|word| !word.is_empty()).map(quoted);
+    let paths = (!paths.is_empty())
+        .then(|| "--".to_owned())
+        .into_iter()
+        .chain(paths.iter().map(quoted));
+    ["overlayctl".into(), "-C".into(), quoted(dir)]
+        .into_iter()
+        .chain(words)
+        .chain(paths)
+        .collect::<Vec<_>>()
+        .join(" ")
+}
+
+fn paths(report: &RestoreReport) -> Markup {
+    let outside = report
+        .outside
+        .changes
+        .iter()
+        .filter(|_| report.outside.included);
+    let (in_git, own): (Vec<_>, Vec<_>) = report
+        .changes
+        .iter()
+        .chain(outside)
+        .partition(|change| change.path.in_git_dir());
+    html! {
+        @if !own.is_empty() || !in_git.is_empty() {
+            div.subheading { h2 { (render::restore::tally(&report.changes)) } }
+            section.card {
+                @for change in own.iter().take(PATHS_LISTED) {
+                    @let (word, class) = match change.action {
+                        PathAction::Create => ("bring back", "added"),
+                        PathAction::Remove => ("remove", "deleted"),
+                        PathAction::Move => ("move", "renamed"),
+                        PathAction::Modify => ("change", "modified"),
+                        PathAction::Attributes => ("attributes", "modified"),
+                    };
+                    div.plain { span class={ "count verb " (class) } { (word) } span.what { @if let Some(from) = &change.from { (page::path(from)) " → " } (page::path(&change.path)) } }
+                }
+                @if own.len() > PATHS_LISTED { p.note { "and " (own.len() - PATHS_LISTED) " more" } }
+                @if !in_git.is_empty() { p.note { (count(in_git.len(), "path")) " inside .git" } }
+            }
+        }
+    }
+}
+
+impl Visit<'_> {
+    fn flag(&self, name: &'static str) -> bool {
+        self.query.text(name).is_some()
+    }
+
+    fn plan(&self) -> Result<Action> {
+        let dir = self
+            .query
+            .path("dir")
+            .unwrap_or_else(|| self.workspace.place().into());
+        let (workspace, paths) = (
+            Workspace::open(&dir)?,
+            Vec::from_iter(self.query.path("path")),
+        );
+        let word = |name, word| if self.flag(name) { word } else { "" };
+        let (outside, keep_git) = (
+            self.flag("outside") || self.flag("undo"),
+            self.flag("keep_git"),
+        );
+        let named = paths
+            .first()
+            .map(|path| crate::api::PathName(path.clone()).to_string());
+        let (title, command, prepared);
+        match self.query.text("do") {
+            Some("revert") => {
+                let (id, hunk): (WorkName, Option<usize>) =
+                    (self.query.required("id")?, self.query.parsed("hunk"));
+                let (on_conflict, settle) = match self.query.text("settle") {
+                    Some("ours") => (OnConflict::Ours, "--ours"),
+                    Some("theirs") => (OnConflict::Theirs, "--theirs"),
+                    Some("markers") => (OnConflict::Markers, "--markers"),
+                    _ => (OnConflict::Stop, ""),
+                };
+                let words = [
+                    "revert",
+                    &id.to_string(),
+                    "--all",
+                    word("hunk", "--patch"),
+                    settle,
+                    word("keep_git", "--keep-git"),
+                    if outside { "--outside" } else { "" },
+                ];
+                command = command_line(&dir, &words, &paths);
+                let mut options = RevertOptions::new(StepChoice::Named(vec![id]), command.clone());
+                (options.on_conflict, options.keep_git, options.breadth) =
+                    (on_conflict, keep_git, Breadth { all: true, outside });
+                match hunk {
+                    Some(hunk) => {
+                        options.part =
+                            Some(self.with_change(|entry| Ok(entry.part(Some([hunk].into()))))?)
+                    }
+                    None => options.paths = paths,
+                }
+                let part = named.map_or(String::new(), |path| {
+                    hunk.map_or(format!("{path} of "), |hunk| {
+                        format!("hunk {} in {path} of ", hunk + 1)
+                    })
+                });
+                (title, prepared) = (
+                    format!("Revert {part}{} {id}", id.noun()),
+                    workspace.prepare_revert(&options)?,
+                );
+            }
+            Some("restore") => {
+                let from = self.query.text("when");
+                command = command_line(
+                    &dir,
+                    &["restore", word("when", "--from"), from.unwrap_or_default()],
+                    &paths,
+                );
+                title = format!(
+                    "Restore {}",
+                    named.ok_or(WebError::BadParameter { name: "path" })?
+                );
+                prepared = workspace.prepare_restore(&RestoreOptions {
+                    paths,
+                    from: from.map(Into::into),
+                    command: command.clone(),
+                })?;
+            }
+            Some("rewind") => {
+                let (when, all): (String, _) = (
+                    self.query.required("when")?,
+                    paths.is_empty() && dir == self.workspace.place(),
+                );
+                let words = [
+                    "rewind",
+                    &when,
+                    if all { "--all" } else { "" },
+                    word("keep_git", "--keep-git"),
+                    word("unseen", "--unseen"),
+                    word("outside", "--outside"),
+                ];
+                (command, title) = (
+                    command_line(&dir, &words, &paths),
+                    format!("Rewind {}", named.unwrap_or_else(|| page::short(&dir))),
+                );
+                prepared = workspace.prepare_rewind(&RewindOptions {
+                    when,
+                    paths,
+                    all,
+                    keep_git,
+                    outside,
+                    unseen: self.flag("unseen"),
+                    command: command.clone(),
+                    ..RewindOptions::default()
+                })?;
+            }
+            _ => return Err(WebError::BadParameter { name: "do" }.into()),
+        }
+        Ok(Action {
+            workspace,
+            prepared,
+            title,
+            command,
+        })
+    }
+
+    /// What somebody should know of a restore, each with the choice that it leaves them.
+    fn cautions(&self, report: &RestoreReport) -> Markup {
+        let here = || {
+            Address::like("preview", self.query)
+                .without("stamp")
+                .without("undo")
+        };
+        let (conflicts, kept) = match &report.purpose {
+            Purpose::Revert {
+                conflicts,
+                kept_commits,
+                ..
+            } => (&conflicts[..], &kept_commits[..]),
+            _ => (&[][..], &[][..]),
+        };
+        html! {
+            @if !conflicts.is_empty() {
+                div.banner.bad.stacked {
+                    strong { (count(conflicts.len(), "conflict")) " with later work" }
+                    @for conflict in conflicts.iter().take(PATHS_LISTED) { span { (page::path(&conflict.path)) ": " (conflict.reason) } }
+                    div.actions {
+                        @for (settle, label) in [("ours", "Keep what is there now"), ("theirs", "Take what was there before"), ("markers", "Keep both, with markers")] {
+                            a.button.chosen[self.query.text("settle") == Some(settle)] href=(here().with("settle", settle)) { (label) }
+                        }
+                        @if conflicts.iter().any(|conflict| conflict.path.in_git_dir()) { a.button href=(here().with("keep_git", "1")) { "Leave .git alone" } }
+                    }
+                }
+            }
+            @if !report.unrestored.is_empty() {
+                div.banner.bad.stacked {
+                    strong { "History cannot restore " (count(report.unrestored.len(), "path")) }
+                    @for left in report.unrestored.iter().take(PATHS_LISTED) { span { (page::path(&left.path)) ": " (left.reason) } }
+                    @if report.offers_unseen && report.has_unseen { div.actions { a.button href=(here().with("unseen", "1")) { "Restore them from the baseline" } } }
+                }
+            }
+            @if !report.lost_commits.is_empty() {
+                div.banner.warn { span { "Commits that go: " @for commit in &report.lost_commits { q { (commit.subject) } " " } } a.button href=(here().with("keep_git", "1")) { "Keep them" } }
+            }
+            @if !kept.is_empty() { p.banner { span { "Commits that stay, while their files go back: " @for commit in kept { q { (commit.subject) } " " } } } }
+            @if !report.elsewhere.is_empty() || (!report.outside.included && !report.outside.changes.is_empty()) {
+                div.banner.warn {
+                    span { "This leaves what was changed outside: " @for path in report.elsewhere.iter().map(|it| &it.path).chain(report.outside.changes.iter().map(|it| &it.path)).take(5) { span.path { (page::short(&path.0)) } " " } }
+                    a.button href=(here().with("outside", "1")) { "Take that back too" }
+                }
+            }
+            @if report.actors.len() > 1 || report.sessions.len() > 1 {
+                p.banner.warn { span { "This takes back the work of several: " @for (actor, steps) in &report.actors { (page::actor(actor, None)) (count(*steps, "step")) " " } } }
+            }
+            @for holder in &report.held_open { p.banner.warn { (holder.name) " (pid " (holder.pid) ") has a file of these open, and may write its old state back. Stop it first." } }
+            @if !report.newer_work.is_empty() { p.banner { span { "Newer work that was left alone: " @for path in report.newer_work.iter().take(PATHS_LISTED) { (page::path(path)) " " } } } }
+        }
+    }
+
+    fn show_preview(
+        &self,
+        Action {
+            workspace,
+            prepared,
+            title,
+            command,
+        }: Action,
+        is_stale: bool,
+    ) -> Result<Answer> {
+        let (report, stamp) = (prepared.preview(), workspace.stamp(&prepared)?);
+        let main = html! {
+            @if is_stale { p.banner.bad role="alert" { "Nothing was changed, because these files changed after that preview. This is the new one." } }
+            div.heading {
+                div { p.eyebrow { "preview" @if let Purpose::Rewind { time, .. } = report.purpose { span { "back to " (page::time(time)) } } } h1 { (title) } }
+                form.actions method="post" action=(Address::like("preview", self.query).and("stamp", stamp)) {
+                    button type="button" data-back { "Cancel" }
+                    button.primary #confirm type="submit" disabled[!prepared.has_work()] { (title.split(' ').next().unwrap_or_default()) }
+                }
+            }
+            (self.cautions(report))
+            @if !prepared.has_work() && report.completion() == Completion::Done { p.banner { "There is nothing to do: those files already are as they would be." } }
+            (paths(report))
+            div.subheading { h2 { "The same in a terminal" } }
+            (page::command(&command))
+        };
+        Ok(Answer::Page { title, main })
+    }
+
+    pub fn preview(&self) -> Result<Answer> {
+        self.show_preview(self.plan()?, false)
+    }
+
+    /// An undo needs no preview: it is a revert, which keeps later work or changes nothing.
+    pub fn act(&self) -> Result<Answer> {
+        // A server that has outlived its agent's call would pass for the user.
+        if let Some(agent) = &self.app.agent
+            && self.workspace.own_agent()?.is_none()
+        {
+            return Err(WebError::NoLongerTheAgent {
+                agent: agent.into(),
+            }
+            .into());
+        }
+        let action = self.plan()?;
+        let is_undo = self.flag("undo") && self.query.text("do") == Some("revert");
+        let is_stale = match self.query.text("stamp").and_then(Stamp::parse) {
+            Some(shown) => action.workspace.is_stale(&action.prepared, &shown)?,
+            None => !is_undo,
+        };
+        if is_stale || !action.prepared.has_work() {
+            return self.show_preview(action, is_stale);
+        }
+        let report = action.workspace.commit(action.prepared, &|_, _| ())?;
+        let done = report
+            .step
+            .filter(|_| !report.rolled_back)
+            .map(|step| self.to("work").and("id", step).with("done", "1"));
+        if let Some(done) = done
+            .as_ref()
+            .filter(|_| report.completion() == Completion::Done && report.newer_work.is_empty())
+        {
+            return Ok(Answer::Redirect(done.to_string()));
+        }
+        let main = html! {
+            div.heading {
+                div { p.eyebrow { (action.title) } h1 { @if done.is_some() { "Done, but not all of it" } @else { "Nothing was changed" } } }
+                div.actions {
+                    a.button href=(Address::like("preview", self.query).without("stamp")) { "Try again" }
+                    @if let Some(step) = report.step.filter(|_| done.is_some()) {
+                        form method="post" action=(self.to("preview").with("do", "revert").and("id", step).with("undo", "1")) { button.primary { "Undo" } }
+                    }
+                }
+            }
+            (self.cautions(&report))
+            (paths(&report))
+        };
+        Ok(Answer::Page {
+            title: action.title,
+            main,
+        })
+    }
+}

@@ -1,0 +1,221 @@
+//! The latest steps, and the views of one step, prompt, session or span.
+
+use maud::{Markup, html};
+
+use super::{Answer, Visit, page};
+use crate::api::{
+    Breadth, ChangeKind, ChangeReport, LARGE_DELETION, LogItem, LogOptions, StepReport, WorkName,
+};
+use crate::error::Result;
+use crate::render::count;
+
+const STEPS_LISTED: usize = 40;
+const FILES_NAMED: usize = 3;
+pub const EVERYWHERE: Breadth = Breadth {
+    all: true,
+    outside: false,
+};
+
+fn work_of(step: &StepReport) -> WorkName {
+    step.prompt_id.unwrap_or(step.id.into())
+}
+
+/// What a step changed, in a line.
+fn outline(step: &StepReport) -> Markup {
+    let (own, folded): (Vec<&ChangeReport>, Vec<_>) = step
+        .changes
+        .iter()
+        .partition(|change| change.folds_into.is_none());
+    let folded: std::collections::BTreeSet<_> = folded
+        .iter()
+        .filter_map(|change| change.folds_into.as_ref())
+        .collect();
+    let deleted = own
+        .iter()
+        .filter(|change| change.change == ChangeKind::Deleted)
+        .count();
+    let more = if step.is_partial { "over " } else { "" };
+    html! {
+        span.outline {
+            @if deleted >= LARGE_DELETION as usize { span.tag.bad { "deleted " (more) (count(deleted, "file")) } }
+            @if !step.refusals.is_empty() { span.tag.bad { (count(step.refusals.len(), "change")) " refused" } }
+            @for change in own.iter().take(FILES_NAMED) { span.named { (page::letter(change.change)) (page::path(&change.path)) } }
+            @if own.len() > FILES_NAMED { span.dim { "and " (more) (own.len() - FILES_NAMED) " more" } }
+            @for tree in folded.iter().take(FILES_NAMED) { span.dim.path { (tree.to_string()) } }
+            @for path in step.outside.iter().take(FILES_NAMED) { span.tag.warn { "outside: " (page::short(&path.0)) } }
+            @for what in &step.irreversible { span.tag.warn { "cannot be taken back: " (what) } }
+        }
+    }
+}
+
+impl Visit<'_> {
+    /// Newest first, and whether there are more.
+    pub fn steps(&self, options: LogOptions) -> Result<(Vec<StepReport>, bool)> {
+        let (mut steps, mut has_more) = (Vec::new(), false);
+        let log = self.workspace.log(&LogOptions {
+            breadth: EVERYWHERE,
+            is_brief: true,
+            hides_refreshes: true,
+            ..options
+        })?;
+        log.for_each(|item| {
+            match item {
+                LogItem::Step(step) => steps.push(*step),
+                LogItem::More => has_more = true,
+                _ => {}
+            }
+            Ok(())
+        })?;
+        Ok((steps, has_more))
+    }
+
+    pub fn step_row(&self, step: &StepReport, names_actor: bool) -> Markup {
+        html! {
+            a.item.step href=(self.to("work").and("id", step.id)) {
+                span.id { (step.id.to_string()) }
+                span.what { @if names_actor { (page::actor(&step.actor, step.session)) } code { (step.command) } (outline(step)) }
+                (page::time(step.time))
+            }
+        }
+    }
+
+    /// Each prompt has its steps under it, wherever other work came between them.
+    fn step_list(&self, steps: &[StepReport]) -> Markup {
+        let mut groups: Vec<Vec<&StepReport>> = Vec::new();
+        for step in steps {
+            match groups
+                .iter_mut()
+                .find(|group| work_of(group[0]) == work_of(step))
+            {
+                Some(group) => group.push(step),
+                None => groups.push(vec![step]),
+            }
+        }
+        html! {
+            @for group in groups {
+                section.card {
+                    @if let Some(prompt) = group[0].prompt_id {
+                        a.item.prompt href=(self.to("work").and("id", prompt)) {
+                            span.id { (prompt.to_string()) }
+                            span.what { (page::actor(&group[0].actor, group[0].session)) strong { (group[0].prompt.as_deref().unwrap_or("(purged)")) } }
+                        }
+                    }
+                    @for step in group.iter().rev() { (self.step_row(step, step.prompt_id.is_none())) }
+                }
+            }
+        }
+    }
+
+    pub fn activity(&self) -> Result<Answer> {
+        let until = self.query.text("until").map(str::to_owned);
+        let (steps, has_more) = self.steps(LogOptions {
+            limit: Some(STEPS_LISTED),
+            until: until.clone(),
+            ..LogOptions::default()
+        })?;
+        let place = page::short(self.workspace.place());
+        let main = html! {
+            div.heading data-live[until.is_none()] { h1 { "Activity in " span.path { (place) } } }
+            @if steps.is_empty() {
+                div.empty {
+                    h2 { "Nothing has changed yet" }
+                    p { "Work in that directory, or start an agent there. Each change shows up here as it happens." }
+                    (page::command("overlayctl run -- claude"))
+                }
+            }
+            (self.step_list(&steps))
+            @if let Some(oldest) = steps.last().filter(|_| has_more) { nav.pager { a.button href=(self.to("").and("until", oldest.id)) { "Older" } } }
+        };
+        Ok(Answer::Page { title: place, main })
+    }
+
+    pub fn work(&self) -> Result<Answer> {
+        let id: WorkName = self.query.required("id")?;
+        let (mut steps, has_more) = self.steps(LogOptions {
+            work: Some(id),
+            limit: Some(STEPS_LISTED),
+            ..LogOptions::default()
+        })?;
+        steps.reverse();
+        let (first, place) = (steps.first(), self.workspace.place_of_work(id)?);
+        let title = match (id.noun(), first) {
+            ("step", Some(step)) => step.command.clone(),
+            ("prompt", Some(step)) => step.prompt.clone().unwrap_or_default(),
+            ("session", Some(step)) => format!("A session of {}", step.actor),
+            _ => "No net change".into(),
+        };
+        let revert = self.to("preview").with("do", "revert").and("id", id);
+        let main = html! {
+            @if self.query.text("done").is_some() {
+                form.banner.good method="post" action=(revert.clone().with("undo", "1")) role="status" {
+                    span { "Done, as step " (id.to_string()) "." }
+                    button.primary type="submit" { "Undo" }
+                }
+            }
+            div.heading data-selected=(id.to_string()) {
+                div {
+                    p.eyebrow {
+                        (id.noun()) " " (id.to_string())
+                        @if let Some(step) = first {
+                            (page::actor(&step.actor, step.session))
+                            @for above in [step.prompt_id.filter(|_| id.noun() == "step"), step.session.filter(|&session| session != id)].into_iter().flatten() {
+                                a href=(self.to("work").and("id", above)) { "in " (above.noun()) " " (above.to_string()) }
+                            }
+                            span { (page::time(step.time)) " to " (page::time(steps.iter().map(|step| step.end).max().unwrap_or(step.end))) }
+                        }
+                    }
+                    h1.mono[id.noun() == "step"] { (title) }
+                }
+                div.actions {
+                    a.button href=(self.to("files").with("at", format!("before {id}"))) { "Files before" }
+                    a.button href=(self.to("preview").with("do", "rewind").with("when", format!("before {id}")).with("dir", &place)) { "Rewind to before" }
+                    a.button.primary href=(revert) { "Revert this " (id.noun()) }
+                }
+            }
+            @if id.noun() == "session" { (self.step_list(&steps)) } @else if id.noun() == "prompt" {
+                section.card { @for step in &steps { (self.step_row(step, false)) } }
+            }
+            @if has_more { p.dim { "These are its last " (STEPS_LISTED) " steps. The changes below are those of all." } }
+            @for refusal in steps.iter().flat_map(|step| &step.refusals).take(STEPS_LISTED) {
+                p.banner.bad { span { "Refused: " (refusal.action) " " (page::path(&refusal.path)) " (" (refusal.rule) ")" } }
+            }
+            @for path in steps.iter().flat_map(|step| &step.outside).take(STEPS_LISTED) {
+                p.banner.warn { span { "Saved outside the mount before it could be changed: " span.path { (page::short(&path.0)) } } }
+            }
+            (self.changes("work", first.filter(|step| step.session.is_some()).map(|_| &*place))?)
+        };
+        Ok(Answer::Page {
+            title: format!("{id} {title}"),
+            main,
+        })
+    }
+
+    pub fn span(&self) -> Result<Answer> {
+        let (from, to): (String, String) =
+            (self.query.required("from")?, self.query.required("to")?);
+        let (steps, has_more) = self.steps(LogOptions {
+            since: Some(from.clone()),
+            until: Some(to.clone()),
+            limit: Some(STEPS_LISTED),
+            ..LogOptions::default()
+        })?;
+        let main = html! {
+            div.heading {
+                div {
+                    p.eyebrow { "span" @if let Some((newest, oldest)) = steps.first().zip(steps.last()) { span { (page::time(oldest.time)) " to " (page::time(newest.end)) } } }
+                    h1 { @if has_more { "Over " } (count(steps.len(), "step")) }
+                }
+                div.actions {
+                    a.button href=(self.to("files").with("at", &from)) { "Files at its start" }
+                    a.button.primary href=(self.to("preview").with("do", "rewind").with("when", &from)) { "Rewind to its start" }
+                }
+            }
+            (self.step_list(&steps))
+            (self.changes("span", None)?)
+        };
+        Ok(Answer::Page {
+            title: "A span of time".into(),
+            main,
+        })
+    }
+}

@@ -1,0 +1,168 @@
+//! The files that some work changed, and the diff of each. A diff is fetched when it is opened.
+
+use std::path::{Path, PathBuf};
+
+use maud::{Markup, html};
+
+use super::activity::EVERYWHERE;
+use super::address::Address;
+use super::{Answer, Visit, WebError, code, files, page};
+use crate::api::{ChangeKind, Diff, DiffEntry, DiffOptions, Omission, WorkName, show_size};
+use crate::error::Result;
+use crate::render::count;
+
+const FILES_PER_PAGE: usize = 200;
+/// The first few files are open from the start, unless there are many.
+const OPEN_FILES: usize = 12;
+const MOST_LINES: usize = 1500;
+
+impl Visit<'_> {
+    /// Of the work `id`, or between the instants `from` and `to`.
+    fn diff(&self, paths: Vec<PathBuf>) -> Result<Diff> {
+        let (work, text) = (self.query.parsed::<WorkName>("id"), |name| {
+            self.query.text(name).map(str::to_owned)
+        });
+        let (from, to) = if work.is_some() {
+            (String::new(), None)
+        } else {
+            (self.query.required("from")?, text("to"))
+        };
+        self.workspace.diff(&DiffOptions {
+            from,
+            to,
+            work,
+            paths,
+            hides_refreshes: true,
+            folds_regenerable: true,
+            breadth: EVERYWHERE,
+            ..DiffOptions::default()
+        })
+    }
+
+    /// The change that `path` names. Some work may have several to one file, and `nth` chooses.
+    pub fn with_change<T>(&self, work: impl FnOnce(DiffEntry<'_>) -> Result<T>) -> Result<T> {
+        let path = self.query.required_path("path")?;
+        let diff = self.diff(vec![path.clone()])?;
+        let mut of_path = diff.entries().filter(|entry| {
+            entry.report().paths().any(|own| own.0 == path) && !entry.report().is_dir
+        });
+        work(
+            of_path
+                .nth(self.query.parsed("nth").unwrap_or(0))
+                .ok_or(WebError::NoSuchChange {
+                    path: (&path).into(),
+                })?,
+        )
+    }
+
+    /// What lies beyond `own`, which is where an agent worked, is marked.
+    pub fn changes(&self, own_page: &'static str, own: Option<&Path>) -> Result<Markup> {
+        let (diff, first) = (
+            self.diff(self.query.path("within").into_iter().collect())?,
+            self.query.parsed("first").unwrap_or(0),
+        );
+        let mut reports: Vec<_> = diff
+            .entries()
+            .map(|entry| entry.report())
+            .filter(|report| !report.is_dir)
+            .collect();
+        let is_outside = |path: &Path| {
+            own.is_some_and(|own| !self.workspace.place().join(path).starts_with(own))
+        };
+        reports.sort_by_key(|report| !is_outside(&report.path.0));
+        let number_of = |kind| {
+            reports
+                .iter()
+                .filter(|report| report.change == kind)
+                .count()
+        };
+        let (here, work) = (
+            Address::like(own_page, self.query).without("done"),
+            self.query.parsed::<WorkName>("id"),
+        );
+        Ok(html! {
+            div.subheading {
+                h2 { (count(reports.len(), "file")) " changed" }
+                @for (kind, class) in [(ChangeKind::Added, "added"), (ChangeKind::Deleted, "deleted")] {
+                    @if number_of(kind) > 0 { span class={ "count " (class) } { (number_of(kind)) " " (class) } }
+                }
+                span.group.layouts { button type="button" data-view="split" { "Side by side" } button type="button" data-view="unified" { "Unified" } }
+            }
+            @for (at, report) in reports.iter().enumerate().skip(first).take(FILES_PER_PAGE) {
+                @let nth = reports[..at].iter().rev().take_while(|earlier| earlier.path == report.path).count();
+                @let address = Address::like("patch", self.query).with("w", self.workspace.place()).with("path", &report.path.0).and("nth", nth);
+                details.file open[at - first < OPEN_FILES && (report.change != ChangeKind::Deleted || reports.len() <= OPEN_FILES)] data-src=(address) {
+                    summary.item {
+                        (page::letter(report.change))
+                        span.what {
+                            @if let Some(from) = &report.from { (page::path(from)) " → " }
+                            (page::path(&report.path))
+                            @if is_outside(&report.path.0) { span.tag.warn { "outside its repository" } }
+                        }
+                        a.small href=(self.to("file").with("path", &report.path.0)) { "Versions" }
+                        @if let Some(id) = work { a.small href=(self.to("preview").with("do", "revert").and("id", id).with("path", &report.path.0)) { "Revert file" } }
+                    }
+                    div.body { p.note { "Reading…" } }
+                }
+            }
+            (page::pager(&here, first, FILES_PER_PAGE, reports.len()))
+            @for (tree, number) in &diff.folded {
+                a.item.folded href=(here.clone().without("first").with("within", &tree.0)) { span.path { (tree.to_string()) "/" } span.dim { (count(*number, "path")) ", folded" } }
+            }
+        })
+    }
+
+    pub fn patch(&self) -> Result<Answer> {
+        self.with_change(|entry| self.one_diff(entry))
+            .map(Answer::Fragment)
+    }
+
+    pub fn one_diff(&self, entry: DiffEntry<'_>) -> Result<Markup> {
+        let (patch, report, sides) = (entry.patch()?, entry.report(), entry.sides());
+        let raw = |side: &crate::api::Side| {
+            self.to("raw")
+                .with("path", &side.path.0)
+                .with("at", &side.when)
+        };
+        let revert = self
+            .query
+            .parsed::<WorkName>("id")
+            .filter(|_| entry.is_edit())
+            .map(|_| Address::like("preview", self.query).with("do", "revert"));
+        let (first, mut room) = (self.query.parsed("hunks_from").unwrap_or(0), MOST_LINES);
+        let mut hunks = patch.hunks().enumerate().skip(first).peekable();
+        let (mut shown, mut is_cut) = (Vec::new(), false);
+        while let Some((number, hunk)) =
+            hunks.next_if(|(_, hunk)| room == MOST_LINES || hunk.lines().len() <= room)
+        {
+            is_cut |= hunk.lines().len() > room;
+            shown.push((number, hunk, code::hunk(&report.path.0, hunk, room)));
+            room = room.saturating_sub(hunk.lines().len());
+        }
+        let is_picture = files::picture_type(&report.path.0).is_some();
+        Ok(html! {
+            @if is_picture && first == 0 {
+                div.pictures {
+                    @for (side, label) in sides.iter().zip(["Before", "After"]) {
+                        @if let Some(side) = side { figure { img src=(raw(side)) alt=(label); figcaption { (label) ", " (show_size(side.size)) } } }
+                    }
+                }
+            }
+            @for (number, hunk, lines) in &shown {
+                div.hunk {
+                    div.place { span { (hunk.header()) } @if let Some(revert) = &revert { a.small href=(revert.clone().and("hunk", number)) { "Revert hunk" } } }
+                    (lines)
+                }
+            }
+            @if let Some((next, _)) = hunks.peek() {
+                details.more data-src=(Address::like("patch", self.query).and("hunks_from", next)) { summary.note { "More changes" } div.body {} }
+            }
+            @if is_cut || (patch.omission == Some(Omission::BinaryOrLarge) && !is_picture) || (shown.is_empty() && !is_picture) {
+                p.note {
+                    @if is_cut { "The rest is too long to show." } @else { (patch.remark.as_deref().unwrap_or("No line has changed.")) }
+                    @for (side, label) in sides.iter().zip(["before", "after"]) { @if let Some(side) = side { a.small href=(raw(side)) download { "Download " (label) } } }
+                }
+            }
+        })
+    }
+}

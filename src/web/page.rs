@@ -1,0 +1,174 @@
+//! The frame around every view, and the small parts that views share. `html!` escapes all text.
+
+use std::path::Path;
+
+use maud::{DOCTYPE, Markup, html};
+
+use super::Answer;
+use super::address::{Address, Query};
+use crate::api::{ChangeKind, PathName, Time};
+use crate::error::ErrorMessage;
+use crate::sys::{self, escape};
+
+const KEYS: [(&str, &str); 8] = [
+    ("/", "Search"),
+    ("j k", "Next and previous item"),
+    ("Enter", "Open it"),
+    ("+ -", "Zoom the timeline; also Ctrl and the wheel"),
+    ("[ ]", "Move along it; also Shift and the wheel"),
+    ("0", "Show the latest work"),
+    ("v", "Diffs side by side, or unified"),
+    ("h l", "A file's older and newer version"),
+];
+
+/// A directory as people write it.
+pub fn short(path: &Path) -> String {
+    match path.strip_prefix(sys::home()) {
+        Ok(rest) if rest.as_os_str().is_empty() => "~".into(),
+        Ok(rest) => format!("~/{}", escape(rest)),
+        Err(_) => escape(path),
+    }
+}
+
+pub fn frame(title: &str, query: &Query, main: Markup) -> Markup {
+    let place = query.path("w");
+    let to = |page| {
+        place
+            .iter()
+            .fold(Address::of(page), |address, place| address.with("w", place))
+    };
+    html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta name="viewport" content="width=device-width, initial-scale=1";
+                title { (title) " · RewindFS" }
+                link rel="icon" href="icon.svg";
+                link rel="stylesheet" href="app.css";
+                script type="module" src="app.js" {}
+            }
+            body {
+                header #top {
+                    a.brand href=(to("")) { img src="icon.svg" alt=""; "RewindFS" }
+                    nav {
+                        a href=(to("")) { "Activity" }
+                        a href=(to("files")) { "Files" }
+                        a href=(to("deleted")) { "Deleted" }
+                    }
+                    form role="search" action=(to("search")) {
+                        input type="search" name="q" value=[query.text("q")] placeholder="Search prompts, paths, deleted files and text" aria-label="Search" required;
+                    }
+                    button.quiet #theme type="button" title="Light or dark" aria-label="Light or dark" { "◐" }
+                    button.quiet type="button" popovertarget="keys" title="Keys" aria-label="Keys" { "?" }
+                }
+                div #keys popover { h2 { "Keys" } dl { @for (keys, what) in KEYS { dt { @for key in keys.split(' ') { kbd { (key) } } } dd { (what) } } } }
+                p.banner.bad #offline hidden role="alert" { "The server has ended. Run " code { "overlayctl ui" } " again, and open the address that it prints." }
+                section #timeline aria-label="Timeline" {
+                    div.tools {
+                        span #range {}
+                        span.legend {
+                            span.key.deletion { "large deletion" } span.key.outside { "outside its repository" }
+                            span.key.commit { "commit" } span.key.refusal { "refused" } span.key.checkpoint { "checkpoint" } span.key.gap { "gap" }
+                        }
+                        span.group {
+                            button type="button" data-span="fit" { "Latest" }
+                            @for (seconds, label) in [(60, "Minute"), (3600, "Hour"), (86_400, "Day"), (604_800, "Week"), (2_592_000, "Month")] {
+                                button type="button" data-span=(seconds) { (label) }
+                            }
+                            button type="button" data-zoom="2" aria-label="Zoom out" { "−" }
+                            button type="button" data-zoom="0.5" aria-label="Zoom in" { "+" }
+                        }
+                    }
+                    div.row { div {} div #axis {} }
+                    div #lanes {}
+                }
+                main tabindex="-1" { (main) }
+            }
+        }
+    }
+}
+
+/// Shows the `code` in a message as such.
+pub fn prose(text: &str) -> Markup {
+    html! { @for (at, part) in text.split('`').enumerate() { @if at % 2 == 1 { code { (part) } } @else { (part) } } }
+}
+
+pub fn failure(failure: &ErrorMessage, query: &Query) -> Markup {
+    let back = query
+        .path("w")
+        .iter()
+        .fold(Address::of(""), |address, place| address.with("w", place));
+    html! {
+        div.empty #failure role="alert" {
+            h1 { "That did not work" }
+            p { (prose(&failure.cause)) }
+            @if !failure.hint.is_empty() { p { strong { "Next: " } (prose(&failure.hint)) } }
+            p { a.button href=(back) { "Back to the activity" } }
+        }
+    }
+}
+
+pub fn welcome() -> Answer {
+    let main = html! {
+        div.empty {
+            h1 { "Nothing is covered yet" }
+            p { "Cover your home, and every change in it shows up here:" }
+            (command("overlayctl init --home"))
+            p { "Or without root, one project: " code { "overlayctl init DIR" } }
+        }
+    };
+    Answer::Page {
+        title: "Welcome".into(),
+        main,
+    }
+}
+
+pub fn command(line: &str) -> Markup {
+    html! { div.command { code { (line) } button.quiet type="button" data-copy { "Copy" } } }
+}
+
+/// The script writes it again in the browser's zone.
+pub fn time(time: Time) -> Markup {
+    html! { time datetime=(time.exact()) { (time.format("%b %-d, %H:%M:%S")) } }
+}
+
+/// The directory recedes, so that the name stands out.
+pub fn path(path: &PathName) -> Markup {
+    let text = path.to_string();
+    let (dir, name) = text.split_at(text.rfind('/').map_or(0, |slash| slash + 1));
+    html! { span.path { span.dim { (dir) } (name) } }
+}
+
+pub fn letter(kind: ChangeKind) -> Markup {
+    let (letter, word) = match kind {
+        ChangeKind::Added => ("A", "added"),
+        ChangeKind::Deleted => ("D", "deleted"),
+        ChangeKind::Modified => ("M", "modified"),
+        ChangeKind::Attributes => ("M", "attributes"),
+        ChangeKind::Renamed => ("R", "renamed"),
+        ChangeKind::Unknown => ("?", "unknown"),
+    };
+    html! { abbr class={ "letter " (word) } title=(word) { (letter) } }
+}
+
+/// An actor in the colour of its lane.
+pub fn actor(name: &str, session: Option<crate::api::WorkName>) -> Markup {
+    let hue = session
+        .and_then(|session| session.to_string()[1..].parse::<u64>().ok())
+        .map_or("none".into(), |number| (number % 6).to_string());
+    html! { span class={ "actor hue-" (hue) } { (if name == "user" { "you".into() } else { escape(name) }) } }
+}
+
+/// Links to the pages of a long list.
+pub fn pager(address: &Address, first: usize, per_page: usize, all: usize) -> Markup {
+    html! {
+        @if all > per_page {
+            nav.pager {
+                @if first > 0 { a.button href=(address.clone().and("first", first.saturating_sub(per_page))) { "Previous" } }
+                span.dim { (first + 1) " to " (all.min(first.saturating_add(per_page))) " of " (all) }
+                @if first.saturating_add(per_page) < all { a.button href=(address.clone().and("first", first + per_page)) { "Next" } }
+            }
+        }
+    }
+}

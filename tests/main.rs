@@ -1,0 +1,32 @@
+//! The tests that mount. They are one program, which is much quicker to build than one for each file.
+
+mod common;
+mod concurrent;
+mod crashes;
+mod damage;
+mod differential;
+mod docs;
+mod exit_codes;
+mod fault_injection;
+mod faults;
+mod filesystems;
+mod formats;
+mod git;
+mod guards;
+mod history;
+mod home;
+mod hooks;
+mod integrity;
+mod maintenance;
+mod model;
+mod output;
+mod posix;
+mod programs;
+mod rewind;
+mod sandboxes;
+mod service;
+mod sessions;
+mod store;
+mod survival;
+mod terminal;
+mod web;

@@ -1,0 +1,216 @@
+//! `overlayctl ui`: who may ask it, and its main jobs in a real browser.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
+use std::process::{Command, Stdio};
+
+use crate::common::{self, Ran, Workspace, run, run_as_user};
+
+/// The server's address, in two parts.
+struct Ui {
+    host: String,
+    secret: String,
+}
+
+impl Ui {
+    /// The test's end ends it.
+    fn start(command: &mut Command) -> Self {
+        let output = command
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null())
+            .spawn()
+            .unwrap()
+            .stdout;
+        let url = BufReader::new(output.unwrap())
+            .lines()
+            .next()
+            .unwrap()
+            .unwrap();
+        let (host, secret) = url.trim_start_matches("http://").split_once('/').unwrap();
+        Self {
+            host: host.into(),
+            secret: format!("/{secret}"),
+        }
+    }
+
+    fn of(w: &Workspace) -> Self {
+        Self::start(w.command("overlayctl").args(["ui", "--no-open"]))
+    }
+
+    fn ask(&self, method: &str, path: &str, headers: &str) -> String {
+        let (mut stream, mut answer) = (TcpStream::connect(&self.host).unwrap(), Vec::new());
+        write!(
+            stream,
+            "{method} {path} HTTP/1.1\r\n{headers}\r\nConnection: close\r\n\r\n"
+        )
+        .unwrap();
+        stream.read_to_end(&mut answer).unwrap();
+        String::from_utf8_lossy(&answer).into()
+    }
+
+    fn get(&self, page: &str) -> String {
+        self.ask(
+            "GET",
+            &format!("{}{page}", self.secret),
+            &format!("Host: {}", self.host),
+        )
+    }
+
+    /// Presses the button of a preview.
+    fn confirm(&self, preview: &str) -> String {
+        let action = preview
+            .split("method=\"post\" action=\"./")
+            .nth(1)
+            .expect(preview)
+            .split('"')
+            .next()
+            .unwrap();
+        self.ask(
+            "POST",
+            &format!("{}{}", self.secret, action.replace("&amp;", "&")),
+            &format!("Host: {0}\r\nOrigin: http://{0}", self.host),
+        )
+    }
+}
+
+#[test]
+fn it_answers_only_its_own_page_on_this_machine() {
+    run_as_user(|w| {
+        w.start("echo old > f", &[]);
+        w.sh("echo new > f");
+        let ui = Ui::of(w);
+        assert!(ui.host.starts_with("127.0.0.1:"));
+        let (own, undo) = (
+            format!("Host: {}", ui.host),
+            format!("{}preview?do=revert&id=s1&undo=1", ui.secret),
+        );
+        for (method, path, headers, status) in [
+            ("GET", &*ui.secret, &*own, "200"),
+            // As through `ssh -L`.
+            ("GET", &ui.secret, "Host: localhost:9", "200"),
+            ("GET", "/", &own, "403"),
+            ("GET", "/0123456789abcdef0123456789abcdef/", &own, "403"),
+            ("GET", &ui.secret, "Host: 127.0.0.1.example.invalid", "403"),
+            (
+                "GET",
+                &ui.secret,
+                &format!("{own}\r\nOrigin: http://localhost:3000"),
+                "403",
+            ),
+            ("POST", &undo, &own, "403"),
+            ("POST", &undo, &format!("{own}\r\nOrigin: null"), "403"),
+            ("GET", &undo, &own, "200"),
+            (
+                "GET",
+                &format!("{}raw?path=../.gitconfig", ui.secret),
+                &own,
+                "40",
+            ),
+            (
+                "GET",
+                &format!("{}work?id=nonsense", ui.secret),
+                &own,
+                "404",
+            ),
+        ] {
+            let answer = ui.ask(method, path, headers);
+            assert!(
+                answer.starts_with(&format!("HTTP/1.1 {status}")),
+                "{method} {path} {headers}: {answer}"
+            );
+        }
+        assert_eq!(w.read("f"), "new\n");
+        w.try_ctl(&["ui", "--port", ui.host.split(':').nth(1).unwrap()])
+            .exits(1)
+            .says("is in use");
+    });
+}
+
+#[test]
+fn an_agents_server_has_only_the_agents_rights() {
+    run_as_user(|w| {
+        w.start("echo old > f", &[]);
+        w.sh("echo mine > f");
+        let ui = Ui::start(w.command("overlayctl").args([
+            "run",
+            "--actor",
+            "bot",
+            "--",
+            "setsid",
+            "--fork",
+            "overlayctl",
+            "ui",
+            "--no-open",
+        ]));
+        for action in ["do=revert&id=s1", "do=rewind&when=start"] {
+            let answer = ui.confirm(&ui.get(&format!("preview?{action}")));
+            assert!(
+                answer.starts_with("HTTP/1.1 409") && answer.contains("bot"),
+                "{answer}"
+            );
+        }
+        assert_eq!(w.read("f"), "mine\n");
+    });
+}
+
+#[test]
+fn a_preview_goes_stale_by_real_work_and_not_by_a_growing_log() {
+    run_as_user(|w| {
+        let (start, _) = w.start(
+            r"git init -q; echo '*.log' > .gitignore; echo old > $'f\xff'; touch dev.log",
+            &[],
+        );
+        w.sh(r"echo new > $'f\xff'; echo line >> dev.log");
+        let ui = Ui::of(w);
+        assert!(ui.get("raw?path=f%FF&at=start").contains("\r\nold\n"));
+        let preview = || ui.get(&format!("preview?do=rewind&when={start}"));
+        let shown = preview();
+        w.sh(r"echo newer > $'f\xff'");
+        assert!(ui.confirm(&shown).contains("Nothing was changed"));
+        let shown = preview();
+        w.sh("echo line >> dev.log");
+        assert!(ui.confirm(&shown).starts_with("HTTP/1.1 303"));
+        assert_eq!(w.sh("cat f*"), "old\n");
+    });
+}
+
+#[test]
+fn with_nothing_to_show_it_says_what_to_do() {
+    run_as_user(|w| {
+        let ui = Ui::of(w);
+        assert!(ui.get("").contains("overlayctl init"));
+        w.mount(&[]);
+        assert!(ui.get("").contains("Nothing has changed yet"));
+        w.kill_daemon();
+        for page in ["", "timeline"] {
+            common::eventually("it names the cure", || {
+                ui.get(page).contains("overlayctl mount")
+            });
+        }
+    });
+}
+
+#[test]
+fn the_main_jobs_work_in_chromium() {
+    run(|w| {
+        let root = env!("CARGO_MANIFEST_DIR");
+        w.sh(&format!("PAUSE=0.3 {root}/scripts/demo-history"));
+        w.dir = w.home.join("shop");
+        let ui = Ui::of(w);
+        let path = format!(
+            "{}/bin:{}",
+            w.scratch.display(),
+            std::env::var("PATH").unwrap()
+        );
+        let mut node = w.command("node");
+        node.arg(format!("{root}/tests/web/browser.js"))
+            .env("PATH", path)
+            .env("UI", format!("http://{}{}", ui.host, ui.secret));
+        Ran::from(
+            node.envs(std::env::var("REWINDFS_SCREENSHOTS").map(|dir| ("SCREENSHOTS", dir)))
+                .output()
+                .unwrap(),
+        )
+        .exits(0);
+    });
+}
