@@ -67,8 +67,8 @@ fn links_and_the_source_files_that_pages_name_exist() {
             } else {
                 page.with_file_name(file)
             };
-            let target =
-                std::fs::read_to_string(file).unwrap_or_else(|_| panic!("{link} in {page:?}"));
+            let target = std::fs::read(file).unwrap_or_else(|_| panic!("{link} in {page:?}"));
+            let target = String::from_utf8_lossy(&target);
             let mut anchors = target
                 .lines()
                 .filter(|line| line.starts_with('#'))

@@ -101,7 +101,7 @@ def main() -> int:
     results = [
         ok
         for name in names
-        for module in ("trial", "parallel")
+        for module in ("trial", "parallel", "home")
         for ok in try_agent(AGENTS[name], module, arguments)
     ]
     print(f"{results.count(True)} passed, {results.count(False)} failed")

@@ -83,7 +83,7 @@ class Trial:
             sys.exit(f"the agent stopped before {self.model.calls[0]}")
         return self.model.requests
 
-    def set_up(self) -> Json:
+    def set_up(self, *mount_options: str) -> Json:
         """Returns the user's own settings, whose hook records the tool calls."""
         record = f"(cat; echo) >> {shlex.quote(str(self.events))}"
         group = {"matcher": "*", "hooks": [{"type": "command", "command": record}]}
@@ -91,7 +91,7 @@ class Trial:
         self.settings_file.write_text(json.dumps(settings))
         self.run("git", "init", "--quiet")
         self.run("overlayctl", "setup", self.agent.name)
-        self.run("overlayctl", "mount")
+        self.run("overlayctl", "mount", *mount_options)
         self.run("overlayctl", "checkpoint", "before")
         return settings
 

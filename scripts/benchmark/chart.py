@@ -10,8 +10,9 @@ from statistics import median
 
 from .figures import compared_steps, to_bare
 from .results import Samples
-from .systems import MOUNTS
+from .systems import PEERS, REWINDFS
 
+MOUNTS = [REWINDFS, *PEERS]
 INK = "#767d86"
 COLOURS = dict(zip(MOUNTS, ("#2f81f7", "#c4812b", "#8a919b"), strict=True))
 WIDTH, LEFT, RIGHT, TOP, BOTTOM = 760, 100, 56, 76, 30

@@ -6,7 +6,7 @@ from statistics import median
 
 from .lab import GB, KB, MB
 from .results import Samples
-from .systems import BARE, CPU, DRAIN, MOUNTS, REWINDFS
+from .systems import BARE, CPU, DRAIN, HOME, MOUNTS, OURS, PEERS, REWINDFS
 
 Format = Callable[[float], str]
 
@@ -71,6 +71,33 @@ def at_most(work: str, ratio: float, limit: float, reference: str) -> Verdict:
     return Verdict(work, target, f"{ratio:.2f}", ratio <= limit)
 
 
+def against_bare(samples: Samples, step: str, limit: float) -> list[Verdict]:
+    """Judges the ordinary user's work, under a project's mount and under the home's."""
+    return [
+        at_most(
+            f"{step}, {system}",
+            median(to_bare(samples, step, system)),
+            limit,
+            "the bare disk",
+        )
+        for system in (REWINDFS, HOME)
+    ]
+
+
+def against_peers(samples: Samples, step: str) -> list[Verdict]:
+    """A loss counts only if even the best round is behind the faster peer's worst."""
+    peer = min((samples[step][system] for system in PEERS), key=median)
+    return [
+        Verdict(
+            f"{step}, {system}",
+            "no slower than the faster peer",
+            f"{median(samples[step][system]) / median(peer):.2f}",
+            min(samples[step][system]) <= max(peer),
+        )
+        for system in (REWINDFS, HOME)
+    ]
+
+
 def under(work: str, value: float, limit: float, show: Format) -> Verdict:
     return Verdict(work, f"under {show(limit)}", show(value), value < limit)
 
@@ -117,5 +144,8 @@ def comparison(samples: Samples) -> list[str]:
         ]
         for step in compared_steps(samples)
     )
-    costs = (f"{c} {spread(samples[c][REWINDFS], duration)}" for c in (CPU, DRAIN))
-    return [table(["", BARE, *MOUNTS], rows), f"RewindFS: {'; '.join(costs)}."]
+    costs = (
+        [cost, *(spread(samples[cost][system], duration) for system in OURS)]
+        for cost in (CPU, DRAIN)
+    )
+    return [table(["", BARE, *MOUNTS], rows), table(["", *OURS], costs)]

@@ -18,7 +18,6 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Lab:
-    scratch: Path
     inputs: Path
     rounds: int
     quick: bool
@@ -29,7 +28,8 @@ class Lab:
     @contextmanager
     def directory(self) -> Iterator[Path]:
         """A new directory on the bare disk, removed afterwards."""
-        path = Path(tempfile.mkdtemp(dir=self.scratch))
+        path = Path(tempfile.mkdtemp(dir=Path.home()))
+        path.chmod(0o755)
         yield path
         # After a failure something may still be mounted here, so `launch` removes it.
         output("rm", "-rf", "--one-file-system", path)
@@ -37,7 +37,7 @@ class Lab:
 
 def rotated(items: Sequence[T], turn: int) -> list[T]:
     """The order for one round, so that nothing always goes first."""
-    first = turn % len(items)
+    first = turn % max(len(items), 1)
     return [*items[first:], *items[:first]]
 
 

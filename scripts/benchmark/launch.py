@@ -27,7 +27,7 @@ TIMEOUT_PER_ROUND = 1200
 
 def install_and_build() -> Path:
     """Returns the directory of the release binaries."""
-    npm = [] if shutil.which("npm") else ["npm"]
+    npm = [] if shutil.which("npm", path="/usr/local/bin:/usr/bin") else ["npm"]
     subprocess.run([CHECKOUT / "scripts/install-deps", *PACKAGES, *npm], check=True)
     subprocess.run(
         ["cargo", "build", "--release", "--locked"], cwd=CHECKOUT, check=True
@@ -53,26 +53,27 @@ def run(
 
     # Downloads happen here, where the user's own registry settings apply.
     inputs = OUTPUT / ("inputs-quick" if quick else "inputs")
-    path = [str(binaries), os.environ["PATH"], "/usr/sbin", "/sbin"]
-    if "cargo" in parts:
+    inputs.mkdir(parents=True, exist_ok=True)
+    lent = {"binaries": str(binaries), "inputs": str(inputs)}
+    if {"cargo", "baseline"} & set(parts):
         projects.prepare_cargo(inputs / "cargo", CHECKOUT / "Cargo.lock", quick)
         # rustup's proxies would look for the toolchain in the scratch home.
         sysroot = subprocess.check_output(["rustc", "--print=sysroot"], text=True)
-        path.insert(1, f"{sysroot.strip()}/bin")
+        lent["rust"] = sysroot.strip()
     if "npm" in parts:
         projects.prepare_npm(inputs / "npm", quick)
 
     as_root = [] if os.geteuid() == 0 else ["sudo"]
     scratch = Path(tempfile.mkdtemp(prefix="rewindfs-bench-", dir=parent)).resolve()
     environment = {
-        "HOME": scratch / "home",
-        "PATH": ":".join(path),
+        "HOME": scratch / "disk" / "root",
+        "PATH": "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin",
         "PYTHONPATH": CHECKOUT / "scripts",
         "LANG": "C.UTF-8",
     }
     order = {
         "parts": parts,
-        "inputs": str(inputs),
+        "lent": lent,
         "rounds": rounds,
         "quick": quick,
         "disk": disk,

@@ -37,7 +37,7 @@ class Mount:
 
     def await_baseline(self) -> None:
         while not self.ask("status").get("baseline", {"complete": True})["complete"]:
-            time.sleep(0.2)
+            time.sleep(0.1)
 
     def store_bytes(self) -> int:
         self.drain()
@@ -52,6 +52,12 @@ class Mount:
         kinds = ("RssAnon", "RssFile")
         return sum(int(s[kind].split()[0]) * KB for s in statuses for kind in kinds)
 
+    def peak_memory(self) -> int:
+        return int(proc_fields(f"{self.pids[-1]}/status")["VmHWM"].split()[0]) * KB
+
+    def bytes_read(self) -> int:
+        return sum(int(proc_fields(f"{pid}/io")["rchar"]) for pid in self.pids)
+
     def bytes_written(self) -> int:
         return sum(int(proc_fields(f"{pid}/io")["wchar"]) for pid in self.pids)
 
@@ -59,6 +65,17 @@ class Mount:
         """Unmounts, and drops the history."""
         output("overlayctl", "unmount", self.root)
         shutil.rmtree(self.store)
+
+
+@contextmanager
+def home_mounted(home: Path) -> Iterator[Mount]:
+    """Needs root."""
+    output("overlayctl", "mount", "--home", home, "--store", home.with_name("store"))
+    mount = Mount(home)
+    try:
+        yield mount
+    finally:
+        mount.close()
 
 
 @contextmanager

@@ -6,32 +6,43 @@ import sys
 import time
 import traceback
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
-from . import disk, machine, results
-from .lab import Lab
-from .parts import PARTS
+from . import disk, machine, results, user
+from .lab import Lab, output
+from .parts import NEED_ROOT, PARTS
 
-# A detached repack would run on into the steps after the commit.
-GIT_CONFIG = "[user]\nname = Bench\nemail = bench@example.invalid\n[gc]\nauto = 0\n"
+
+def within_reach(directory: str, scratch: Path) -> Path:
+    """The same directory, under a path that the ordinary user can follow."""
+    point = scratch / "lent" / directory.lstrip("/")
+    point.mkdir(parents=True, exist_ok=True)
+    output("mount", "--bind", directory, point)
+    return point
 
 
 def main() -> None:
     order = json.loads(sys.argv[1])
     scratch = Path.cwd()
+    scratch.chmod(0o755)
     os.umask(0o022)
-    described = machine.describe(disk.prepare(Path.home(), order["disk"]))
-    (Path.home() / ".gitconfig").write_text(GIT_CONFIG)
+    lent = {name: within_reach(path, scratch) for name, path in order["lent"].items()}
+    path = [lent["binaries"], *([lent["rust"] / "bin"] if "rust" in lent else [])]
+    os.environ["PATH"] = ":".join([*map(str, path), os.environ["PATH"]])
+    described = machine.describe(disk.prepare(Path.home().parent, order["disk"]))
+    user.prepare(scratch)
     os.environ["GIT_OPTIONAL_LOCKS"] = "0"  # so that `git status` only reads
     del os.environ["PYTHONPATH"]
 
-    lab = Lab(Path.home(), Path(order["inputs"]), order["rounds"], order["quick"])
+    lab = Lab(lent["inputs"], order["rounds"], order["quick"])
     finished: results.Results = {}
     for name in order["parts"]:
         print(f"Measuring {name}", file=sys.stderr)
         start = time.monotonic()
         try:
-            samples = PARTS[name].measure(lab)
+            measure = partial(PARTS[name].measure, lab)
+            samples = measure() if name in NEED_ROOT else user.as_user(measure)
         except Exception:  # noqa: BLE001 (the other parts are still worth their time)
             traceback.print_exc()
             continue

@@ -27,8 +27,9 @@ causes! {
             "keep workspaces on ext4, xfs or the top level of btrfs; overlayfs needs Linux 6.6, and a btrfs subvolume 6.8";
         HelperNotSetuid { path: Escaped } => "{path} is not setuid root", "reinstall it: sudo apt-get install --reinstall fuse3";
         NoNewPrivileges => "this process runs with NoNewPrivileges, under which it cannot mount", "mount from outside the sandbox";
-        NoPriority => "the daemon may not take back a priority that it gave up, so writes may be slower than they could be",
-            "add the line `YOUR_NAME - nice 0` to /etc/security/limits.conf, and log in again";
+
+        NoPriority => "with one core, or under a scheduling policy that somebody has set, the daemon leaves scheduling to the kernel",
+            "start it without `chrt`, on two cores or more";
         AppArmor => "a profile limits fusermount3 to some places, such as home directories",
             "if a mount elsewhere is denied, add `mount fstype=fuse.rewindfs -> /DIR/,` and `umount /DIR/,` to /etc/apparmor.d/local/fusermount3, then run `sudo systemctl reload apparmor`";
         OldKernel { instead: &'static str, major: u32, minor: u32 } => "{instead}", "use Linux {major}.{minor} or later";
@@ -141,7 +142,7 @@ fn machine(dir: &Path) -> Vec<Finding> {
             "priority",
             Note,
             fine_if(
-                sys::cores::can_leave_idle(),
+                sys::cores::ThreadDefaults::of_this_thread().is_some(),
                 "a program can be served on its own core",
                 Diagnosis::NoPriority,
             ),

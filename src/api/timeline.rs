@@ -320,6 +320,8 @@ impl Workspace {
         let checkpoints = history.checkpoints(history.base.start.seq.previous())?;
         cache.checkpoints = checkpoints
             .into_iter()
+            // Each `run` sets one without a name, and the start of its lane says as much.
+            .filter(|(name, _)| !name.starts_with(crate::protocol::UNNAMED_CHECKPOINT))
             .map(|(name, at)| (name, at.time))
             .collect();
         (cache.gaps, cache.start, cache.is_partial) =

@@ -80,6 +80,7 @@ fn words(recheck: &Recheck) -> &'static str {
 /// Turns findings into records, one after the other.
 struct Recorder<'a> {
     keeper: &'a Keeper,
+    history: &'a History,
     since: Seq,
     by: Author,
     /// The inodes that have got a name, and those that have lost their last.
@@ -121,7 +122,18 @@ impl Recorder<'_> {
         }))
     }
 
-    fn change(&mut self, Finding { path, found, .. }: &Finding) -> Result<Change> {
+    /// A tool call whose hook saved the file is a better guess than an unknown actor.
+    fn change(&mut self, finding: &Finding) -> Result<Change> {
+        let mut change = self.change_by_unknown(finding)?;
+        if change.by == self.by
+            && let Some(by) = self.history.hook_that_saved(&finding.path, self.since)?
+        {
+            change.by = by;
+        }
+        Ok(change)
+    }
+
+    fn change_by_unknown(&mut self, Finding { path, found, .. }: &Finding) -> Result<Change> {
         let rules = self.keeper.overlay.guards.rules().clone();
         let new = |op, meta: Meta| {
             let class = rules
@@ -253,6 +265,7 @@ impl Keeper {
         }
         let mut recorder = Recorder {
             keeper: self,
+            history,
             since: since.seq,
             by: Author::default(),
             born: HashSet::new(),

@@ -176,7 +176,7 @@ impl Callbacks {
                 .overlay
                 .is_removed_worktree(&caller(req), Ino(parent.0))
         {
-            (self.events.vacated)();
+            sys::cores::at_full_priority(&*self.events.vacated);
         }
         reply_empty(
             reply,

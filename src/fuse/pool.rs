@@ -3,18 +3,22 @@
 //! Waking a sleeping thread costs more than most requests do. So one thread serves alone and polls
 //! briefly for the next request before it sleeps, while the others stay parked here, where the
 //! kernel does not wake them. One is let go when requests queue up or a handler takes long.
+//!
+//! While a lone caller is followed (see `affinity`), all of them are parked, and the follower serves.
+//! It is not counted among the threads that are awake or busy.
 
 use std::cell::RefCell;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use parking_lot::{Condvar, Mutex};
 
-use super::affinity::CoreAffinity;
+use super::affinity::{Callers, CoreAffinity};
 use crate::overlay::Overlay;
+use crate::sys::cores::{self, ThreadDefaults};
 
 /// How long to poll for the next request.
 const SPIN: Duration = Duration::from_micros(100);
@@ -33,7 +37,9 @@ pub struct ThreadPool {
     cores: usize,
     /// Whether a core is free to poll on. When all are busy, polling only takes time from the callers.
     spins: AtomicBool,
-    affinity: CoreAffinity,
+    may_spin: bool,
+    callers: Callers,
+    follower: Option<Follower>,
     /// Threads that are not parked, and those of them that are inside a handler.
     awake: AtomicUsize,
     busy: AtomicUsize,
@@ -47,6 +53,33 @@ pub struct ThreadPool {
     /// Each thread stops for good after its next request.
     is_retiring: AtomicBool,
     pub first_request: super::takeover::FirstRequest,
+}
+
+/// The thread that serves on a caller's core. The first one to be free when it is wanted becomes it for good.
+struct Follower {
+    usual: ThreadDefaults,
+    /// Its id, or 0.
+    thread: AtomicU32,
+    /// Where it is wanted, or `NOWHERE`.
+    core: AtomicUsize,
+    /// It is the one that reads. This changes under `passes`.
+    is_on_duty: AtomicBool,
+    is_parked: AtomicBool,
+    called: Condvar,
+}
+
+const NOWHERE: usize = usize::MAX;
+
+impl Follower {
+    fn core(&self) -> Option<usize> {
+        Some(self.core.load(SeqCst)).filter(|&core| core != NOWHERE)
+    }
+
+    fn pin(&self) {
+        if let thread @ 1.. = self.thread.load(SeqCst) {
+            self.usual.pin(thread, self.core());
+        }
+    }
 }
 
 /// Held by a handler. Dropping it, after the reply, is when the thread polls or parks.
@@ -70,14 +103,31 @@ impl ThreadPool {
     pub fn start(device: OwnedFd, overlay: Arc<Overlay>) -> std::io::Result<Arc<Self>> {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let most_serving = (cores / 2).clamp(1, 6);
-        let threads = most_serving + 7;
+        let threads = most_serving + 8;
+        // For measuring what each of the two gains.
+        let only = std::env::var("OVERLAYD_SCHEDULING").unwrap_or_default();
+        let [may_spin, may_follow] =
+            ["poll", "follow"].map(|way| cores > 1 && (only.is_empty() || only == way));
+        let follower = may_follow
+            .then(ThreadDefaults::of_this_thread)
+            .flatten()
+            .map(|usual| Follower {
+                usual,
+                thread: 0.into(),
+                core: NOWHERE.into(),
+                is_on_duty: false.into(),
+                is_parked: true.into(),
+                called: Condvar::new(),
+            });
         let pool = Arc::new(Self {
             device,
             overlay,
             most_serving,
             cores,
-            spins: (cores > 1).into(),
-            affinity: CoreAffinity::new(),
+            spins: may_spin.into(),
+            may_spin,
+            callers: Callers::default(),
+            follower,
             awake: threads.into(),
             busy: 0.into(),
             handled: 0.into(),
@@ -104,11 +154,18 @@ impl ThreadPool {
     pub fn retire(&self) {
         let _no_release = self.passes.lock();
         self.is_retiring.store(true, SeqCst);
+        self.follower
+            .iter()
+            .for_each(|follower| follower.is_on_duty.store(false, SeqCst));
     }
 
     /// Whether no thread will read another request.
     pub fn has_retired(&self) -> bool {
         self.awake.load(SeqCst) == 0
+            && self
+                .follower
+                .iter()
+                .all(|follower| follower.is_parked.load(SeqCst))
     }
 
     /// Has `ended` called when the current thread ends.
@@ -122,8 +179,8 @@ impl ThreadPool {
     }
 
     pub fn begin(&self, caller: u32) -> RequestGuard<'_> {
-        self.affinity.note(caller);
-        self.busy.fetch_add(1, SeqCst);
+        self.callers.note(caller);
+        self.busy.fetch_add(usize::from(!cores::is_idle()), SeqCst);
         self.handled.fetch_add(1, SeqCst);
         if self.watchdog_asleep.load(SeqCst) && self.watchdog_asleep.swap(false, SeqCst) {
             self.watchdog.get().inspect(|watchdog| watchdog.unpark());
@@ -133,18 +190,95 @@ impl ThreadPool {
 
     /// Makes sure that some thread is free to read, because this one is about to block.
     pub fn hand_over(&self) {
-        self.affinity.end();
+        self.follow(None);
         if self.awake.load(SeqCst) <= self.busy.load(SeqCst) {
-            self.release();
+            self.release(&mut self.passes.lock());
         }
     }
 
-    fn release(&self) {
-        let mut passes = self.passes.lock();
-        if self.awake.load(SeqCst) < self.threads && !self.is_retiring.load(SeqCst) {
+    fn release(&self, passes: &mut usize) {
+        let has_follower = self
+            .follower
+            .iter()
+            .any(|follower| follower.thread.load(SeqCst) != 0);
+        if self.awake.load(SeqCst) + usize::from(has_follower) < self.threads
+            && !self.is_retiring.load(SeqCst)
+        {
             self.awake.fetch_add(1, SeqCst);
             *passes += 1;
             self.released.notify_one();
+        }
+    }
+
+    fn is_following(&self) -> bool {
+        self.follower
+            .iter()
+            .any(|follower| follower.core().is_some())
+    }
+
+    /// Has the follower serve on `core` from the next request on, or with `None` relieves it at once.
+    fn follow(&self, core: Option<usize>) {
+        let Some(follower) = self
+            .follower
+            .as_ref()
+            .filter(|follower| follower.core() != core)
+        else {
+            return;
+        };
+        follower.core.store(core.unwrap_or(NOWHERE), SeqCst);
+        follower.pin();
+        if core.is_none() {
+            let mut passes = self.passes.lock();
+            if follower.is_on_duty.swap(false, SeqCst)
+                && self.awake.load(SeqCst) <= self.busy.load(SeqCst)
+            {
+                self.release(&mut passes);
+            }
+        }
+    }
+
+    /// If the follower is wanted, parks in its favour, or becomes it.
+    fn give_way(&self) -> bool {
+        let Some(follower) = self.follower.as_ref().filter(|_| self.is_following()) else {
+            return false;
+        };
+        let mut passes = self.passes.lock();
+        if !self.is_following() || self.is_retiring.load(SeqCst) {
+            return false;
+        }
+        follower.is_on_duty.store(true, SeqCst);
+        follower.is_parked.store(false, SeqCst);
+        self.awake.fetch_sub(1, SeqCst);
+        if follower
+            .thread
+            .compare_exchange(0, cores::thread_id(), SeqCst, SeqCst)
+            .is_ok()
+        {
+            drop(passes);
+            follower.usual.become_idle();
+            follower.pin();
+            self.await_request(follower);
+        } else {
+            follower.called.notify_one();
+            self.released.wait_while(&mut passes, |passes| *passes == 0);
+            *passes -= 1;
+        }
+        true
+    }
+
+    /// The follower waits here and not in `read`, where it could get a request after it has been relieved.
+    fn await_request(&self, follower: &Follower) {
+        loop {
+            if !follower.is_on_duty.load(SeqCst) {
+                follower.called.wait_while(&mut self.passes.lock(), |_| {
+                    let is_off = !follower.is_on_duty.load(SeqCst);
+                    follower.is_parked.store(is_off, SeqCst);
+                    is_off
+                });
+            }
+            if self.request_comes(PollTimeout::NONE) && follower.is_on_duty.load(SeqCst) {
+                return;
+            }
         }
     }
 
@@ -161,14 +295,19 @@ impl ThreadPool {
     }
 
     fn request_waits(&self) -> bool {
+        self.request_comes(PollTimeout::ZERO)
+    }
+
+    fn request_comes(&self, timeout: PollTimeout) -> bool {
         poll(
             &mut [PollFd::new(self.device.as_fd(), PollFlags::POLLIN)],
-            PollTimeout::ZERO,
+            timeout,
         ) != Ok(0)
     }
 
     fn look_out(&self) {
         let (mut seen, mut quiet, mut crowded) = (0, 0, 0u32);
+        let mut affinity = CoreAffinity::default();
         let load = std::fs::File::open("/proc/loadavg").ok();
         loop {
             std::thread::sleep(TICK);
@@ -184,13 +323,12 @@ impl ThreadPool {
                 crowded.saturating_sub(1)
             };
             let is_crowded = crowded >= 5;
-            self.spins.store(self.cores > 1 && !is_crowded, SeqCst);
+            self.spins.store(self.may_spin && !is_crowded, SeqCst);
             let handled = self.handled.load(SeqCst);
             let requests = handled - std::mem::replace(&mut seen, handled);
-            // A pinned thread that seems to be inside a handler has usually replied, and waits for its core.
-            let (stalled, was_escorting) = (requests == 0, self.affinity.is_on());
-            self.affinity.look(requests, is_crowded);
-            if stalled && !was_escorting && self.busy.load(SeqCst) > 0 {
+            let stalled = requests == 0;
+            self.follow(affinity.look(&self.callers, requests, self.is_following(), is_crowded));
+            if stalled && self.busy.load(SeqCst) > 0 {
                 self.hand_over();
             }
             quiet = if stalled && self.busy.load(SeqCst) == 0 {
@@ -216,6 +354,9 @@ impl ThreadPool {
 impl Drop for RequestGuard<'_> {
     fn drop(&mut self) {
         let pool = self.0;
+        if let Some(follower) = pool.follower.as_ref().filter(|_| cores::is_idle()) {
+            return pool.await_request(follower);
+        }
         pool.busy.fetch_sub(1, SeqCst);
         if pool.is_retiring.load(SeqCst) {
             pool.awake.fetch_sub(1, SeqCst);
@@ -226,15 +367,14 @@ impl Drop for RequestGuard<'_> {
         if pool.awake.load(SeqCst) > pool.most_serving && pool.park_if_spare(pool.most_serving) {
             return;
         }
-        // A caller on the same core has made its next request by the time this thread runs again.
-        if pool.affinity.is_on() {
+        if pool.give_way() {
             return;
         }
         if pool.request_waits() {
             STREAK.set(STREAK.get() + 1);
             if STREAK.get() >= BACKLOG && pool.awake.load(SeqCst) < pool.most_serving {
                 STREAK.set(0);
-                pool.release();
+                pool.release(&mut pool.passes.lock());
             }
             return;
         }

@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 
 use super::{History, Selection};
 use crate::error::Result;
-use crate::store::{Entry, Instant, Op, PathId, Seq, StepId};
+use crate::store::{Author, Entry, Instant, Op, PathId, Seq, StepId};
 use crate::sys::{RelPath, clock};
 
 /// Something that is gone.
@@ -29,6 +29,22 @@ fn is_saved_by_hook(change: &crate::store::Change) -> bool {
 }
 
 impl History {
+    /// Who saved `path` from a hook after `since`, if that is the last that history has of it.
+    pub fn hook_that_saved(&self, path: &RelPath, since: Seq) -> Result<Option<Author>> {
+        let Some(id) = self.index.path_id(path)? else {
+            return Ok(None);
+        };
+        let last = self
+            .index
+            .last_at_path(id, Seq::END)?
+            .filter(|entry| entry.seq > since);
+        Ok(last
+            .as_ref()
+            .and_then(Entry::change)
+            .filter(|change| is_saved_by_hook(change))
+            .map(|change| change.by))
+    }
+
     /// What last had the name whose row is `id`, if that is gone, also under any later name.
     fn deletion_at(&self, mut id: PathId) -> Result<Option<Deletion>> {
         let mut followed = false;
@@ -54,23 +70,8 @@ impl History {
                     };
                     (id, followed) = (next, true);
                 }
-                Op::Removed => {
-                    // The step whose hook saved it says more than one by an unknown actor.
-                    let saved = change
-                        .unseen
-                        .map(|_| self.index.last_at_path(id, entry.seq))
-                        .transpose()?
-                        .flatten();
-                    return self.deletion(
-                        saved
-                            .as_ref()
-                            .filter(|saved| saved.change().is_some_and(is_saved_by_hook))
-                            .unwrap_or(entry),
-                    );
-                }
-                _ if is_saved_by_hook(change) => {
-                    return self.deletion(entry);
-                }
+                Op::Removed => return self.deletion(entry),
+                _ if is_saved_by_hook(change) => return self.deletion(entry),
                 _ => return Ok(None),
             }
         }

@@ -125,7 +125,7 @@ impl Overlay {
         {
             return Ok(());
         }
-        self.find_names_in(ino, &[RelPath::root()])
+        crate::sys::cores::at_full_priority(|| self.find_names_in(ino, &[RelPath::root()]))
     }
 
     /// The same at or below some paths only.

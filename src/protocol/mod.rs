@@ -33,6 +33,8 @@ use crate::sys::{RelPath, Timestamp};
 
 /// The first release has level 0.
 pub const LEVEL: u8 = 1;
+/// How the name starts that the daemon makes up for a checkpoint.
+pub const UNNAMED_CHECKPOINT: &str = "checkpoint-";
 
 pub type Answer<T> = Result<T, ErrorMessage>;
 

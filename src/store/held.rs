@@ -62,7 +62,8 @@ impl Held {
             })?;
             Ok(Some(checksum.0.finalize()))
         };
-        let checksum = fill().inspect_err(|_: &io::Error| self.discard(id))?;
+        let checksum =
+            sys::cores::at_full_priority(fill).inspect_err(|_: &io::Error| self.discard(id))?;
         Ok((copy, checksum))
     }
 

@@ -106,6 +106,11 @@ impl Store {
         if in_allowance {
             return Ok(true);
         }
+        sys::cores::at_full_priority(|| self.admit_anew(need, cost, disk))
+    }
+
+    /// Looks at the disk, and makes room if need be.
+    fn admit_anew(&self, need: Need, cost: i64, disk: i64) -> io::Result<bool> {
         if self.journal.backlog().segments > MOST_SEGMENTS {
             _ = self.index_oldest(super::Seq::END, None);
         }

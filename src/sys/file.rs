@@ -118,7 +118,14 @@ impl Alter<'_> {
                 from_offset,
                 offset,
                 len,
-            } => return copy_range(from, from_offset, file, offset, len),
+            } => {
+                let copy = || copy_range(from, from_offset, file, offset, len);
+                return if len > 1 << 20 {
+                    super::cores::at_full_priority(copy)
+                } else {
+                    copy()
+                };
+            }
             Self::Truncate { size } => file.set_len(size)?,
             Self::Allocate { offset, len, mode } => {
                 fs::fallocate(

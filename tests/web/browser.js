@@ -143,7 +143,7 @@ test("the files of any instant can be browsed, stepped through, compared and dow
   await press("The oldest version");
   await sees("card once");
   const [download] = await Promise.all([page.waitForEvent("download"), press("Download")]);
-  assert.equal(read(await download.path()).trim(), sh("git show HEAD~2:src/payments.ts"));
+  assert.equal(read(await download.path()).trim(), sh("git show $(git rev-list --max-parents=0 HEAD):src/payments.ts"));
 });
 
 test("new work shows up by itself, and names, prompts and contents stay text", async () => {

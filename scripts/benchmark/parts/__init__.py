@@ -6,9 +6,11 @@ from ..figures import Findings
 from ..lab import Lab
 from ..results import Samples
 from . import (
+    baseline,
     bigfile,
     bigtree,
     cargo,
+    crowd,
     edits,
     finding,
     fio,
@@ -17,8 +19,10 @@ from . import (
     longlog,
     npm,
     restore,
+    scheduling,
     stall,
     steps,
+    timeline,
     trips,
     upkeep,
 )
@@ -34,6 +38,7 @@ class Part(Protocol):
 
 SECTIONS: dict[str, dict[str, Part]] = {
     "steps": {"steps": steps},
+    "cores": {"crowd": crowd, "scheduling": scheduling},
     "builds": {"cargo": cargo, "npm": npm, "fio": fio},
     "trips": {"trips": trips},
     # Last, because the disk stays busy for a while after a million files are removed.
@@ -42,6 +47,8 @@ SECTIONS: dict[str, dict[str, Part]] = {
         "edits": edits,
         "longlog": longlog,
         "finding": finding,
+        "timeline": timeline,
+        "baseline": baseline,
         "stall": stall,
         "upkeep": upkeep,
         "bigfile": bigfile,
@@ -51,6 +58,10 @@ SECTIONS: dict[str, dict[str, Part]] = {
     },
 }
 PARTS = {name: part for parts in SECTIONS.values() for name, part in parts.items()}
+
+
+# These choose who mounts and who works. The others run as the ordinary user throughout.
+NEED_ROOT = {"steps", "crowd", "cargo", "npm", "fio", "home"}
 
 
 def select(names: list[str]) -> list[str]:

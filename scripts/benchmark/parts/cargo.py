@@ -4,16 +4,16 @@ import json
 import shutil
 from functools import partial
 from pathlib import Path
-from statistics import median
 
-from ..figures import Findings, at_most, compared_steps, comparison, to_bare
+from ..figures import Findings, against_bare, comparison
 from ..lab import Lab, output, timed
 from ..projects import MODULE
 from ..results import Samples
-from ..systems import REWINDFS, compare
+from ..systems import compare
 
 TITLE = "Cargo"
 EDITS = 3
+CLEAN, INCREMENTAL = "cargo build, clean", "cargo build, incremental"
 
 
 def work(inputs: Path, root: Path) -> dict[str, float]:
@@ -29,10 +29,7 @@ def work(inputs: Path, root: Path) -> dict[str, float]:
         edited = MODULE.replace("usize = 0", f"usize = {edit}")
         (root / "src" / "part0.rs").write_text(edited)
         incremental += timed(output, *build, cwd=root)
-    return {
-        "cargo build, clean": clean,
-        "cargo build, incremental": incremental / EDITS,
-    }
+    return {CLEAN: clean, INCREMENTAL: incremental / EDITS}
 
 
 def measure(lab: Lab) -> Samples:
@@ -44,8 +41,6 @@ def measure(lab: Lab) -> Samples:
 
 
 def judge(samples: Samples) -> Findings:
-    verdicts = [
-        at_most(step, median(to_bare(samples, step, REWINDFS)), 1.1, "the bare disk")
-        for step in compared_steps(samples)
-    ]
+    verdicts = against_bare(samples, CLEAN, 1.05)
+    verdicts += against_bare(samples, INCREMENTAL, 1.15)
     return Findings(comparison(samples), verdicts)

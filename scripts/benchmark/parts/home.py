@@ -10,7 +10,7 @@ from statistics import median
 from ..figures import Findings, Format, Verdict, duration, size, size_table, under
 from ..lab import MB, Lab, output, shell, timed
 from ..results import Samples, record
-from ..rewindfs import Mount, mounted
+from ..rewindfs import home_mounted, mounted
 
 TITLE = "A whole home"
 NOTE = (
@@ -82,20 +82,18 @@ def measure(lab: Lab) -> Samples:
         with mounted(project) as own:
             own.await_baseline()
             time_commands(project, samples, OWN)
-        command = ["overlayctl", "mount", "--home", home, "--store", scratch / "store"]
+        command = ["mount", "--home", str(home), "--store", str(scratch / "store")]
         for _ in range(lab.rounds):
-            record(samples, MOUNT, HOME, timed(output, *map(str, command)))
+            record(samples, MOUNT, HOME, timed(output, "overlayctl", *command))
             output("overlayctl", "unmount", home)
-        output(*map(str, command))
-        mount = Mount(home)
-        mount.await_baseline()
-        time_status(project, samples, HOME)
-        with churning(home):
-            time_commands(project, samples, HOME)
-        shell("find . > /dev/null; sync; echo 2 > /proc/sys/vm/drop_caches", home)
-        time.sleep(15)
-        record(samples, MEMORY, HOME, mount.memory())
-        mount.close()
+        with home_mounted(home) as mount:
+            mount.await_baseline()
+            time_status(project, samples, HOME)
+            with churning(home):
+                time_commands(project, samples, HOME)
+            shell("find . > /dev/null; sync; echo 2 > /proc/sys/vm/drop_caches", home)
+            time.sleep(15)
+            record(samples, MEMORY, HOME, mount.memory())
     return samples
 
 

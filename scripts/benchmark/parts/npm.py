@@ -1,11 +1,12 @@
 """`npm ci` from a warm cache."""
 
 import json
+import os
 import shutil
 from functools import partial
 from pathlib import Path
 
-from ..figures import Findings, comparison
+from ..figures import Findings, against_bare, compared_steps, comparison
 from ..lab import Lab, output, timed
 from ..projects import NPM_FLAGS
 from ..results import Samples
@@ -14,7 +15,12 @@ from ..systems import compare
 TITLE = "npm"
 
 
-def work(project: Path, cache: Path, root: Path) -> dict[str, float]:
+def work(inputs: Path, root: Path) -> dict[str, float]:
+    project, cache = inputs / "project", Path.home() / "npm-cache"
+    # npm writes to its cache, so each user needs a copy.
+    if not cache.exists():
+        shutil.copytree(inputs / "cache", cache)
+        os.sync()
     shutil.copytree(project, root, dirs_exist_ok=True)
     locked = json.loads((project / "package-lock.json").read_text())["packages"]
     install = ["npm", "ci", "--offline", f"--cache={cache}", *NPM_FLAGS]
@@ -22,13 +28,10 @@ def work(project: Path, cache: Path, root: Path) -> dict[str, float]:
 
 
 def measure(lab: Lab) -> Samples:
-    inputs = lab.inputs / "npm"
-    with lab.directory() as base:
-        # npm writes to its cache, and the original belongs to the user.
-        shutil.copytree(inputs / "cache", base / "cache")
-        output("npm", "config", "list")  # reads npm itself into the page cache
-        return compare(lab, partial(work, inputs / "project", base / "cache"))
+    output("npm", "config", "list")  # reads npm itself into the page cache
+    return compare(lab, partial(work, lab.inputs / "npm"))
 
 
 def judge(samples: Samples) -> Findings:
-    return Findings(comparison(samples))
+    step = compared_steps(samples)[0]
+    return Findings(comparison(samples), against_bare(samples, step, 1.25))

@@ -10,10 +10,18 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from ..figures import Findings, Verdict, at_most, compared_steps, comparison, to_bare
+from ..figures import (
+    Findings,
+    against_bare,
+    against_peers,
+    at_most,
+    compared_steps,
+    comparison,
+    ratios,
+)
 from ..lab import MB, Lab, shell, timed
 from ..results import Samples
-from ..systems import MOUNTS, PEERS, REWINDFS, compare
+from ..systems import AS_ROOT, BARE, CPU, HOME, REWINDFS, compare
 
 TITLE = "Everyday steps"
 TOTAL = "total"
@@ -99,19 +107,16 @@ def measure(lab: Lab) -> Samples:
 
 
 def judge(samples: Samples) -> Findings:
-    verdicts = []
+    verdicts = against_bare(samples, TOTAL, 1.8)
+    for system in (REWINDFS, HOME):
+        to_root = median(ratios(samples[TOTAL][system], samples[TOTAL][AS_ROOT]))
+        cpu = median(ratios(samples[CPU][system], samples[TOTAL][BARE]))
+        verdicts += [
+            at_most(f"{TOTAL}, {system}", to_root, 1.15, "root's"),
+            at_most(f"{CPU}, {system}", cpu, 1, "the steps on the bare disk"),
+        ]
     for step in compared_steps(samples):
-        ratio = {system: median(to_bare(samples, step, system)) for system in MOUNTS}
-        ours = ratio[REWINDFS]
-        peer = min(ratio[system] for system in PEERS)
-        if step == TOTAL:
-            measured = f"{ours:.2f} against {peer:.2f}"
-            verdicts.append(at_most("All steps", ours, 2, "the bare disk"))
-            verdicts.append(
-                Verdict("All steps", "below both peers", measured, ours < peer)
-            )
-            continue
+        verdicts += against_peers(samples, step)
         if step in WARM_READS:
-            verdicts.append(at_most(step, ours, 1.15, "the bare disk"))
-        verdicts.append(at_most(step, ours / peer, 1.25, "the faster peer"))
+            verdicts += against_bare(samples, step, 1.1)
     return Findings(comparison(samples), verdicts)

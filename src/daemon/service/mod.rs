@@ -467,7 +467,11 @@ impl Service {
                 (name, was.map(|at| at.time))
             }
             None => (
-                format!("checkpoint-{}", store.next_seq().0 % Seq::ROOM),
+                format!(
+                    "{}{}",
+                    crate::protocol::UNNAMED_CHECKPOINT,
+                    store.next_seq().0 % Seq::ROOM
+                ),
                 None,
             ),
         };

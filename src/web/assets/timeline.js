@@ -102,7 +102,9 @@ export class Timeline {
    * @param {(isDown: boolean) => void} onContact
    */
   constructor(visit, onNews, onContact) {
-    [this.visit, this.onNews, this.onContact] = [visit, onNews, onContact];
+    this.visit = visit;
+    this.onNews = onNews;
+    this.onContact = onContact;
     const section = byId("timeline");
     section.addEventListener("wheel", (event) => this.onWheel(event), { passive: false });
     section.addEventListener("pointerdown", (event) => this.onPress(event));
@@ -280,7 +282,8 @@ export class Timeline {
 
   ticks() {
     const step = TICKS.find((tick) => (this.to - this.from) / tick < byId("axis").clientWidth / 90) ?? 90 * DAY;
-    const [zone, ticks] = [new Date(this.from).getTimezoneOffset() * MINUTE, []];
+    const zone = new Date(this.from).getTimezoneOffset() * MINUTE;
+    const ticks = [];
     for (let time = Math.ceil((this.from - zone) / step) * step + zone; time < this.to; time += step) {
       const date = new Date(time);
       const clock = date.toLocaleTimeString(undefined, {

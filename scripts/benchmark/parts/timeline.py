@@ -1,0 +1,73 @@
+"""How soon `overlayctl ui` shows a long history."""
+
+import json
+import os
+import subprocess
+import time
+from pathlib import Path
+from statistics import median
+from urllib.request import urlopen
+
+from ..figures import Findings, duration, size_table, under
+from ..lab import Lab, expect
+from ..results import Samples, record
+from ..rewindfs import mounted
+
+TITLE = "The timeline"
+NOTE = (
+    "From starting `overlayctl ui` until the page and its lanes have arrived. The first "
+    "lanes have the latest steps, and the page fills in the rest."
+)
+FIRST, WHOLE = "first view", "every step read"
+
+
+def make_steps(root: Path, count: int) -> None:
+    """Each is a process in a session of its own."""
+    for number in range(count):
+        file = root / f"file{number % 1000}"
+        append = (os.POSIX_SPAWN_OPEN, 1, file, os.O_WRONLY | os.O_CREAT, 0o644)
+        command = ["echo", str(number)]
+        child = os.posix_spawnp("echo", command, {}, file_actions=[append], setsid=True)
+        os.waitpid(child, 0)
+
+
+def open_page(root: Path) -> dict[str, float]:
+    began, seconds = time.perf_counter(), {}
+    command = ["overlayctl", "ui", "--no-open"]
+    with subprocess.Popen(
+        command, cwd=root, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+    ) as server:
+        try:
+            address = next(iter(server.stdout or ())).strip()
+            for part in ("", "app.css", "app.js", "timeline.js"):
+                urlopen(address + part).read()
+            while WHOLE not in seconds:
+                lanes = json.load(urlopen(f"{address}timeline"))
+                expect(bool(lanes["workspaces"][0]["timeline"]["lanes"]), "no lanes")
+                for figure in [FIRST] if lanes["is_partial"] else [FIRST, WHOLE]:
+                    seconds[figure] = seconds.get(figure, time.perf_counter() - began)
+        finally:
+            server.terminate()
+    return seconds
+
+
+def measure(lab: Lab) -> Samples:
+    samples: Samples = {}
+    count = lab.pick(100_000, 200)
+    with lab.directory() as root, mounted(root) as mount:
+        make_steps(root, count)
+        latest = mount.ask("log", "-n", "1")[0]["id"]
+        expect(int(latest[1:]) >= count, f"the latest step is {latest}")
+        for _ in range(lab.rounds):
+            for figure, seconds in open_page(root).items():
+                record(samples, figure, f"{count:,} steps", seconds)
+    return samples
+
+
+def judge(samples: Samples) -> Findings:
+    verdicts = [
+        under(f"{FIRST} of {label}", median(seconds), 1, duration)
+        for label, seconds in samples[FIRST].items()
+    ]
+    figures = size_table(samples, {FIRST: duration, WHOLE: duration})
+    return Findings([NOTE, figures], verdicts)
