@@ -67,7 +67,9 @@ def main() -> None:
             job.result()
 
     def state() -> str:
-        return trial.run("sh", "-c", f"(ls *[12]; grep '[a-z]' {SHARED}) | xargs").strip()
+        return trial.run(
+            "sh", "-c", f"(ls *[12]; grep '[a-z]' {SHARED}) | xargs"
+        ).strip()
 
     listed = json.loads(trial.run("overlayctl", "--json", "log", "--prompts"))
     prompts = {prompt["text"].split()[-1]: prompt for prompt in listed}

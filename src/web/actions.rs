@@ -44,13 +44,15 @@ fn paths(report: &RestoreReport) -> Markup {
         .changes
         .iter()
         .filter(|_| report.outside.included);
-    let (in_git, own): (Vec<_>, Vec<_>) = report
+    let (folded, own): (Vec<_>, Vec<_>) = report
         .changes
         .iter()
         .chain(outside)
-        .partition(|change| change.path.in_git_dir());
+        .partition(|change| {
+            change.path.in_git_dir() || change.path.parent().names().any(crate::policy::is_regenerable_name)
+        });
     html! {
-        @if !own.is_empty() || !in_git.is_empty() {
+        @if !own.is_empty() || !folded.is_empty() {
             div.subheading { h2 { (render::restore::tally(&report.changes)) } }
             section.card {
                 @for change in own.iter().take(PATHS_LISTED) {
@@ -64,7 +66,7 @@ fn paths(report: &RestoreReport) -> Markup {
                     div.plain { span class={ "count verb " (class) } { (word) } span.what { @if let Some(from) = &change.from { (page::path(from)) " → " } (page::path(&change.path)) } }
                 }
                 @if own.len() > PATHS_LISTED { p.note { "and " (own.len() - PATHS_LISTED) " more" } }
-                @if !in_git.is_empty() { p.note { (count(in_git.len(), "path")) " inside .git" } }
+                @if !folded.is_empty() { p.note { (count(folded.len(), "path")) " inside .git and regenerable directories" } }
             }
         }
     }

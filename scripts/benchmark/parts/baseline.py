@@ -81,6 +81,11 @@ def judge(samples: Samples) -> Findings:
         under(f"baseline, {MEMORY}", peak, 100 * MB, size),
         at_most(f"a build {COPYING}", slowed, 1.05, f"that {OFF}"),
     ]
-    formats: dict[str, Format] = {FILES: digits, BYTES: size, MEMORY: size, REREAD: size}
+    formats: dict[str, Format] = {
+        FILES: digits,
+        BYTES: size,
+        MEMORY: size,
+        REREAD: size,
+    }
     tables = [size_table(samples, formats), size_table(samples, {BUILD: digits})]
     return Findings([NOTE, *tables], verdicts)

@@ -101,7 +101,9 @@ def judge(samples: Samples) -> Findings:
     for label, rates in samples[RATE].items():
         rate, peak = median(rates), max(samples[MEMORY][label])
         verdicts += [
-            Verdict(f"{RATE}, {label}", "at least 200 MB", size(rate), rate >= 200 * MB),
+            Verdict(
+                f"{RATE}, {label}", "at least 200 MB", size(rate), rate >= 200 * MB
+            ),
             under(f"{MEMORY}, {label}", peak, 200 * MB, size),
         ]
     lookups: dict[str, Format] = dict.fromkeys((DELETED, PATCHES), duration)

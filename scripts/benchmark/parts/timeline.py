@@ -32,7 +32,8 @@ def make_steps(root: Path, count: int) -> None:
 
 
 def open_page(root: Path) -> dict[str, float]:
-    began, seconds = time.perf_counter(), {}
+    seconds: dict[str, float] = {}
+    began = time.perf_counter()
     command = ["overlayctl", "ui", "--no-open"]
     with subprocess.Popen(
         command, cwd=root, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
