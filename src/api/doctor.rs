@@ -204,11 +204,7 @@ fn helper() -> Result<String> {
     if rustix::process::geteuid().is_root() {
         return Ok("root does not need it".into());
     }
-    let dirs = std::env::var_os("PATH").unwrap_or_default();
-    let path = std::env::split_paths(&dirs)
-        .map(|dir| dir.join(mount::HELPER))
-        .find(|path| path.exists())
-        .unwrap_or_default();
+    let path = sys::process::find_program(mount::HELPER).unwrap_or_default();
     if !path
         .metadata()
         .is_ok_and(|meta| meta.uid() == 0 && meta.mode() & libc::S_ISUID != 0)

@@ -164,9 +164,13 @@ impl Helper {
             }
             (Task::ForgetOlder { latest }, _) => {
                 let all = restic.snapshots()?;
+                let own = all.iter().rfind(|it| it.history == order.history);
+                // Another machine may back up the same path to the same place.
+                let is_from_here = |it: &Snapshot| {
+                    own.is_some_and(|own| (&own.host, &own.workspace) == (&it.host, &it.workspace))
+                };
                 let older = all.iter().filter(|it| {
-                    (it.history == order.history || it.workspace == latest.workspace)
-                        && it.time < latest.time
+                    (it.history == order.history || is_from_here(it)) && it.time < latest.time
                 });
                 forget(older.collect(), &["prune", "--max-unused", "0"])
             }
@@ -193,6 +197,7 @@ impl Helper {
             time: at.time,
             workspace: Snapshot::name_of_workspace(&workspace),
             history: order.history.clone(),
+            host: String::new(),
             files,
         };
         self.last_use

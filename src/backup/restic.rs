@@ -26,6 +26,8 @@ pub struct Snapshot {
     pub workspace: String,
     /// Tells apart the stores that have backed one path up.
     pub history: String,
+    /// The machine that made it. Only a listing has that.
+    pub host: String,
     pub files: u64,
 }
 
@@ -76,7 +78,7 @@ impl<'a> Restic<'a> {
     }
 
     pub(super) fn command(&self, words: &[impl AsRef<OsStr>]) -> Command {
-        let mut command = Command::new("restic");
+        let mut command = Command::new(&self.target.restic);
         command
             .env_clear()
             .envs(self.target.environment.iter().cloned())
@@ -201,6 +203,8 @@ impl<'a> Restic<'a> {
         struct Listed {
             id: String,
             tags: Vec<String>,
+            #[serde(default)]
+            hostname: String,
         }
         let listed: Option<Vec<Listed>> = serde_json::from_slice(&self.run(&[
             "snapshots",
@@ -210,7 +214,7 @@ impl<'a> Restic<'a> {
             TAG,
         ])?)
         .context("cannot read restic's output")?;
-        let snapshot = |Listed { id, tags }| {
+        let snapshot = |Listed { id, tags, hostname }| {
             let tag = |name: &str| {
                 tags.iter()
                     .find_map(|tag| tag.strip_prefix(name)?.strip_prefix('='))
@@ -224,6 +228,7 @@ impl<'a> Restic<'a> {
                 time,
                 workspace: tag("workspace")?.into(),
                 history: tag("history")?.into(),
+                host: hostname,
                 files,
             })
         };

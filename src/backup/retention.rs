@@ -9,8 +9,8 @@ use crate::sys::clock::SECOND;
 const HOUR: i64 = 3600 * SECOND;
 
 /// Those of `snapshots`, which are oldest first, that can go. There stay the latest, one for each
-/// hour up to `thin_after`, and one for each day up to `history`. So does, at any age, the last one
-/// that had more than twice the files of the latest: the workspace may have been wiped since.
+/// hour up to `thin_after`, and one for each day up to `history`. So do, at any age, the last ones
+/// before the workspace lost half of its files for good: it may have been wiped.
 pub fn expired(
     snapshots: &[Snapshot],
     now: Timestamp,
@@ -20,13 +20,16 @@ pub fn expired(
     let Some(latest) = snapshots.last() else {
         return Vec::new();
     };
-    // A wipe takes time, and a snapshot may have caught it half done.
-    let mut peak = snapshots
-        .iter()
-        .rposition(|snapshot| snapshot.files > 2 * latest.files);
-    while let Some(at) = peak.filter(|&at| at > 0 && snapshots[at - 1].files > snapshots[at].files)
-    {
-        peak = Some(at - 1);
+    let (mut before_wipes, mut left) = (Vec::new(), latest.files);
+    let mut earlier = snapshots;
+    while let Some(mut at) = earlier.iter().rposition(|it| it.files > 2 * left) {
+        before_wipes.push(at);
+        // A wipe takes time, and a snapshot may have caught it half done.
+        while at > 0 && snapshots[at - 1].files > snapshots[at].files {
+            at -= 1;
+            before_wipes.push(at);
+        }
+        (earlier, left) = (&snapshots[..at], snapshots[at].files);
     }
     let period = |snapshot: &Snapshot| {
         snapshot.time.0
@@ -37,7 +40,7 @@ pub fn expired(
             }
     };
     let is_expired = |(at, pair): &(usize, &[Snapshot])| {
-        Some(*at) != peak
+        !before_wipes.contains(at)
             && (pair[0].time < now.minus(history) || period(&pair[0]) == period(&pair[1]))
     };
     snapshots
@@ -62,6 +65,7 @@ mod tests {
             time: now.plus(-age * 60 * SECOND),
             workspace: String::new(),
             history: String::new(),
+            host: String::new(),
             files,
         };
         let snapshots: Vec<Snapshot> = all.iter().map(snapshot).collect();
@@ -90,7 +94,15 @@ mod tests {
                 (90_000, 0),
                 (5, 3)
             ]),
-            [90_010, 5]
+            [90_010, 90_005, 5]
+        );
+        assert_eq!(
+            staying(&[(90_010, 101), (90_005, 100), (5, 0)]),
+            [90_010, 90_005, 5]
+        );
+        assert_eq!(
+            staying(&[(90_010, 1000), (90_005, 0), (90_000, 3), (5, 1)]),
+            [90_010, 90_000, 5]
         );
     }
 }

@@ -48,10 +48,15 @@ pub struct BackupState {
     pub failure: Option<String>,
 }
 
+struct Helper {
+    child: Child,
+    user: (u32, u32),
+}
+
 struct Copy {
     record: Mutex<Record>,
     /// Held for a whole task.
-    helper: Mutex<Option<Child>>,
+    helper: Mutex<Option<Helper>>,
     failure: Mutex<Option<String>>,
     is_wanted: AtomicBool,
     is_removed: AtomicBool,
@@ -244,7 +249,11 @@ impl Backups {
             is_running: copy.helper.is_locked(),
             failure: copy.failure.lock().clone(),
         };
-        self.copies.lock().clone().iter().map(state).collect()
+        self.all().iter().map(state).collect()
+    }
+
+    fn all(&self) -> Vec<Arc<Copy>> {
+        self.copies.lock().clone()
     }
 
     fn follow(&self, copy: &Copy) {
@@ -296,7 +305,7 @@ impl Backups {
     fn order<T>(
         &self,
         copy: &Copy,
-        helper: &mut Option<Child>,
+        helper: &mut Option<Helper>,
         task: Task,
         held: T,
     ) -> Result<Step> {
@@ -309,23 +318,26 @@ impl Backups {
         let start = || {
             let mut command = (self.launcher)();
             if rustix::process::geteuid().is_root() && user.0 != 0 {
-                command
-                    .uid(user.0)
-                    .gid(user.1)
-                    .env_clear()
-                    .envs(target.environment.iter().cloned());
+                command.uid(user.0).gid(user.1).env_clear().envs(
+                    target
+                        .environment
+                        .iter()
+                        .filter(|(name, _)| !name.starts_with("AWS_"))
+                        .cloned(),
+                );
             }
             command
                 .current_dir("/")
                 .stdin(Stdio::piped())
                 .stdout(Stdio::piped())
                 .spawn()
+                .map(|child| Helper { child, user })
                 .context("cannot start the process that makes backups")
         };
-        let running = helper
-            .take()
-            .and_then(|mut child| matches!(child.try_wait(), Ok(None)).then_some(child));
-        let (child, mut held) = (helper.insert(running.map_or_else(start, Ok)?), Some(held));
+        // Adding the target again may have changed whose settings and program it is given.
+        end(helper.take_if(|it| it.user != user || !matches!(it.child.try_wait(), Ok(None))));
+        let running = helper.take().map_or_else(start, Ok)?;
+        let (child, mut held) = (&mut helper.insert(running).child, Some(held));
         let order = Order {
             target,
             store: self.store.layout.dir.clone().into(),
@@ -352,7 +364,7 @@ impl Backups {
         answer?.map_err(Error::Refused)
     }
 
-    fn back_up(&self, copy: &Copy, helper: &mut Option<Child>, forgets_older: bool) -> Result<()> {
+    fn back_up(&self, copy: &Copy, helper: &mut Option<Helper>, forgets_older: bool) -> Result<()> {
         let mut back_up = || {
             // After a failure, the cause may be that the parent has been forgotten. restic then finds one itself.
             let parent = copy
@@ -394,7 +406,7 @@ impl Backups {
     /// Makes a snapshot now, in one target or in all. It tries each, and returns the first failure.
     pub fn run(&self, place: Option<&OsStr>, forgets_older: bool) -> Result<()> {
         let copies = place.map_or_else(
-            || Ok(self.copies.lock().clone()),
+            || Ok(self.all()),
             |place| self.find(place).map(|copy| vec![copy]),
         )?;
         let results: Vec<Result<()>> = copies
@@ -427,11 +439,11 @@ impl Backups {
             };
             (copy.place(), tried)
         };
-        self.copies.lock().clone().iter().map(drill).collect()
+        self.all().iter().map(drill).collect()
     }
 }
 
 /// Its input closes as it is waited for, which ends it.
-fn end(helper: Option<Child>) {
-    _ = helper.map(|mut child| child.wait());
+fn end(helper: Option<Helper>) {
+    _ = helper.map(|mut helper| helper.child.wait());
 }

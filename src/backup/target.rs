@@ -36,6 +36,8 @@ pub struct Target {
     /// The password's file as it was. restic decodes and trims it.
     pub(super) password: Vec<u8>,
     pub(super) environment: Vec<(String, OsString)>,
+    /// Chosen once, so that a program of that name which turns up later never gets the secrets.
+    pub(super) restic: OsString,
 }
 
 /// Without the secrets.
@@ -43,6 +45,11 @@ impl std::fmt::Debug for Target {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(&escape(&self.place))
     }
+}
+
+fn absolute_restic() -> Result<PathBuf> {
+    let found = crate::sys::process::find_program("restic").ok_or(BackupError::NoRestic)?;
+    std::path::absolute(found).context("cannot find restic")
 }
 
 impl Target {
@@ -97,6 +104,7 @@ impl Target {
             place,
             password,
             environment: environment.collect(),
+            restic: absolute_restic()?.into(),
         })
     }
 

@@ -44,9 +44,8 @@ pub fn check_device() -> Result<()> {
 }
 
 pub fn check_helper() -> Result<()> {
-    let installed = rustix::process::geteuid().is_root()
-        || std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default())
-            .any(|dir| dir.join(HELPER).exists());
+    let installed =
+        rustix::process::geteuid().is_root() || crate::sys::process::find_program(HELPER).is_some();
     if installed {
         Ok(())
     } else {

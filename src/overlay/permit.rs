@@ -268,15 +268,17 @@ impl Overlay {
                     .any(|end| rules.may_match_within(Action::Protect, &end.path))
             {
                 let mut found = None;
-                self.tree.scan(&moved.from.path, |path, meta| {
-                    let names = [
-                        Some(path.clone()),
-                        path.rebased(&moved.from.path, &moved.to.path),
-                    ];
-                    found = names.into_iter().flatten().find_map(|path| {
-                        Some((agent.objection(&rules, &path, meta.is_dir(), false)?, path))
-                    });
-                    found.is_none()
+                crate::sys::cores::at_full_priority(|| {
+                    self.tree.scan(&moved.from.path, |path, meta| {
+                        let names = [
+                            Some(path.clone()),
+                            path.rebased(&moved.from.path, &moved.to.path),
+                        ];
+                        found = names.into_iter().flatten().find_map(|path| {
+                            Some((agent.objection(&rules, &path, meta.is_dir(), false)?, path))
+                        });
+                        found.is_none()
+                    })
                 })?;
                 found.map_or(Ok(()), |(objection, path)| {
                     self.refuse(who, &path, "move", Some(objection))

@@ -125,7 +125,7 @@ impl Overlay {
         {
             return Ok(());
         }
-        crate::sys::cores::at_full_priority(|| self.find_names_in(ino, &[RelPath::root()]))
+        self.find_names_in(ino, &[RelPath::root()])
     }
 
     /// The same at or below some paths only.
@@ -138,9 +138,11 @@ impl Overlay {
         };
         let mut paths: Vec<RelPath> = tops.iter().filter(is_it).cloned().collect();
         for top in tops {
-            self.tree.scan(top, |path, meta| {
-                paths.extend((meta.ino == ino).then(|| path.clone()));
-                meta.ino != ino || paths.len() < meta.nlink as usize
+            crate::sys::cores::at_full_priority(|| {
+                self.tree.scan(top, |path, meta| {
+                    paths.extend((meta.ino == ino).then(|| path.clone()));
+                    meta.ino != ino || paths.len() < meta.nlink as usize
+                })
             })?;
         }
         paths.iter().for_each(|path| _ = self.resolve(path));

@@ -112,7 +112,11 @@ impl Overlay {
 
     /// Call often while requests come.
     pub fn close_forgotten(&self) {
-        let closing = std::mem::take(&mut self.handles.lock().forgotten);
+        // The caller must not wait for a thread that may be starving.
+        let closing = self
+            .handles
+            .try_lock()
+            .map(|mut handles| std::mem::take(&mut handles.forgotten));
         drop(closing);
     }
 

@@ -111,6 +111,22 @@ impl Overlay {
         } else {
             (None, Some(self.locks.topology.read()))
         };
+        if self.beneath.is_exposed() {
+            // The baseline drops what it has under the old name, where changes may have gone unwatched.
+            let dirs = moves.iter().filter(|moved| {
+                moved.meta.is_dir()
+                    && moved
+                        .from
+                        .treatment
+                        .is_some_and(|class| !class.is_regenerable())
+            });
+            let paths = dirs
+                .map(|moved| self.current_path(&moved.from))
+                .collect::<io::Result<_>>()?;
+            self.store
+                .recheck(paths, None)
+                .map_err(|err| self.store.failure(err))?;
+        }
         let mut events: Vec<Event> = victim
             .as_mut()
             .map(|(place, victim)| self.removal(victim, place, &to_dir))

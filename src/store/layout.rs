@@ -309,10 +309,16 @@ pub fn remove_if_present(path: &Path) -> io::Result<()> {
 /// Writes under another name, syncs, renames and syncs the directory. The mode is kept.
 pub fn replace_file(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let draft = path.with_added_extension(format!("new{}", std::process::id()));
-    let written = File::create(&draft).and_then(|mut file| {
-        if let Ok(old) = fs::metadata(path) {
-            file.set_permissions(old.permissions())?;
-        }
+    let old = fs::metadata(path).ok().map(|old| old.permissions());
+    // Whoever opened it under a wider mode could read what is written afterwards.
+    let mut options = File::options();
+    options.write(true).create(true).truncate(true);
+    std::os::unix::fs::OpenOptionsExt::mode(
+        &mut options,
+        if old.is_some() { 0o600 } else { 0o666 },
+    );
+    let written = options.open(&draft).and_then(|mut file| {
+        old.map_or(Ok(()), |old| file.set_permissions(old))?;
         file.write_all(bytes)?;
         file.sync_all()?;
         fs::rename(&draft, path)

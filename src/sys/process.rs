@@ -230,3 +230,10 @@ impl Mark {
         (limit.rlim_max < Self::TOP).then_some(Self(limit.rlim_max))
     }
 }
+
+/// Where `PATH` leads to a program.
+pub fn find_program(name: &str) -> Option<std::path::PathBuf> {
+    std::env::split_paths(&std::env::var_os("PATH")?)
+        .map(|dir| dir.join(name))
+        .find(|path| path.is_file())
+}

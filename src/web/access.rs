@@ -12,7 +12,8 @@ const HOSTS: [&str; 3] = ["127.0.0.1", "localhost", "[::1]"];
 
 pub struct Access {
     pub secret: String,
-    /// Leads to the secret once. It is what a browser's command line gets, which others can read.
+    port: u16,
+    /// Leads to the secret once, and only for this user. It is what a browser's command line gets, which others can read.
     ticket: Mutex<Option<String>>,
 }
 
@@ -36,9 +37,24 @@ fn is_same(one: &str, other: &str) -> bool {
     blake3::hash(one.as_bytes()) == blake3::hash(other.as_bytes())
 }
 
+/// Whether another user has a connection to `port`.
+fn has_strangers(port: u16) -> bool {
+    let (port, own) = (
+        format!(":{port:04X}"),
+        rustix::process::geteuid().as_raw().to_string(),
+    );
+    ["/proc/net/tcp", "/proc/net/tcp6"].iter().any(|table| {
+        std::fs::read_to_string(table).unwrap_or_default().lines().any(|line| {
+            let fields: Vec<&str> = line.split_whitespace().collect();
+            matches!(fields[..], [_, _, peer, _, _, _, _, user, ..] if peer.ends_with(&port) && ![&own, "0"].contains(&user))
+        })
+    })
+}
+
 impl Access {
-    pub fn new() -> Result<Self> {
+    pub fn new(port: u16) -> Result<Self> {
         Ok(Self {
+            port,
             secret: random()?,
             ticket: None.into(),
         })
@@ -79,7 +95,7 @@ impl Access {
             _ if self
                 .ticket
                 .lock()
-                .take_if(|ticket| is_same(secret, ticket))
+                .take_if(|ticket| is_same(secret, ticket) && !has_strangers(self.port))
                 .is_some() =>
             {
                 Admission::Ticket

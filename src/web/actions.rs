@@ -44,12 +44,15 @@ fn paths(report: &RestoreReport) -> Markup {
         .changes
         .iter()
         .filter(|_| report.outside.included);
-    let (folded, own): (Vec<_>, Vec<_>) = report
-        .changes
-        .iter()
-        .chain(outside)
-        .partition(|change| {
-            change.path.in_git_dir() || change.path.parent().names().any(crate::policy::is_regenerable_name)
+    let (folded, own): (Vec<_>, Vec<_>) =
+        report.changes.iter().chain(outside).partition(|change| {
+            change.path.in_git_dir()
+                || change
+                    .path
+                    .0
+                    .parent()
+                    .names()
+                    .any(crate::policy::is_regenerable_name)
         });
     html! {
         @if !own.is_empty() || !folded.is_empty() {

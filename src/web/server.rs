@@ -160,7 +160,7 @@ impl Server {
         Ok(Self {
             listener,
             port,
-            access: Access::new()?.into(),
+            access: Access::new(port)?.into(),
             app: App::new(dir).into(),
         })
     }

@@ -183,6 +183,9 @@ fn the_daemon_keeps_it_current_and_only_the_user_changes_targets() {
                 .exits(1)
                 .says("bot");
         }
+        w.sh(
+            "for n in 1 2; do echo $n > n; overlayctl backup run & overlayctl drill; wait $!; done",
+        );
         assert!(w.json(&["drill"])["backups"][0]["files"].as_u64().unwrap() > 0);
         w.unmount();
         w.sh("echo d > d");
@@ -192,6 +195,30 @@ fn the_daemon_keeps_it_current_and_only_the_user_changes_targets() {
         w.try_ctl(&["drill"]).exits(3).says("From the backup");
         w.ctl(&["backup", "remove", &target]);
         assert_eq!(w.json(&["backup", "list"]), serde_json::json!([]));
+    });
+}
+
+#[test]
+fn in_a_covered_home_restic_runs_as_whoever_added_the_target() {
+    common::run(|w| {
+        w.start_home("mkdir ~/bin", "");
+        let (password, target) = (
+            write_password(w),
+            w.scratch.join("target").display().to_string(),
+        );
+        let add = format!("overlayctl backup add {target} --password-file {password}");
+        w.sh(&format!(
+            "{add}; overlayctl backup run; chown -R nobody {target}"
+        ));
+        w.owner(&format!(
+            r#"printf '#!/bin/sh\nid -u >> {target}/ran\nexec %s "$@"\n' $(command -v restic) > ~/bin/restic; chmod +x ~/bin/restic
+            PATH=~/bin:$PATH {add}; echo new > new; overlayctl backup run"#
+        ));
+        assert_eq!(w.sh(&format!("sort -u {target}/ran")), w.owner("id -u"));
+        let dump = format!(
+            "restic --no-cache -r {target} -p {password} dump latest /files/$(realpath --relative-to ~ new)"
+        );
+        assert_eq!(w.owner(&dump), "new\n");
     });
 }
 

@@ -95,6 +95,32 @@ fn changes_from_beneath_are_found_while_captured_ones_go_on() {
 }
 
 #[test]
+fn a_loss_in_an_unwatched_directory_outlives_a_rename_above_it() {
+    run_as_user(|w| {
+        w.sh("mkdir -p top/a/b; echo only > top/a/b/file");
+        let mut beneath = w
+            .command("bash")
+            .args(["-ec", "read; rm top/a/b/file; read"])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .spawn()
+            .unwrap();
+        w.mount(&[]);
+        w.await_baseline();
+        let (start, mut input) = (now(), beneath.stdin.take().unwrap());
+        input.write_all(b"\n").unwrap();
+        let bare = format!("/proc/{}/cwd/top/a/b/file", beneath.id());
+        common::eventually("it is gone", || !std::path::Path::new(&bare).exists());
+        w.sh("mv top moved");
+        w.await_baseline();
+        drop(input);
+        beneath.wait().unwrap();
+        w.ctl(&["rewind", &start, "--unseen"]);
+        assert_eq!(w.read("top/a/b/file"), "only\n");
+    });
+}
+
+#[test]
 fn what_the_baseline_never_had_is_listed_and_not_passed_over() {
     run_as_user(|w| {
         let (start, _) = w.start("mkdir -p node_modules/x; echo 1 > node_modules/x/i.js; head -c 9M /dev/urandom > huge; echo kept > small", &["--quota", "8M"]);

@@ -117,8 +117,7 @@ fn is_installed(agent: Product) -> bool {
     } else {
         agent.name()
     };
-    let on_path = std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default())
-        .any(|dir| dir.join(command).is_file());
+    let on_path = crate::sys::process::find_program(command).is_some();
     on_path || agent.settings_file().parent().is_some_and(Path::is_dir)
 }
 
