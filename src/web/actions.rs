@@ -51,7 +51,8 @@ fn paths(report: &RestoreReport) -> Markup {
                     .path
                     .0
                     .parent()
-                    .names()
+                    .into_iter()
+                    .flatten()
                     .any(crate::policy::is_regenerable_name)
         });
     html! {
