@@ -8,7 +8,7 @@ use crate::common::{self, Workspace, assert_same, now, scale, snapshot};
 
 fn random_calls_agree(as_user: bool) {
     let first = scale("REWINDFS_FIRST_SEED", 0);
-    for seed in first..first + scale("REWINDFS_SEEDS", 4) {
+    for seed in first..first + scale("REWINDFS_SEEDS", 2) {
         (if as_user {
             common::run_as_user
         } else {

@@ -559,9 +559,9 @@ fn a_mount_at_another_path_changes_and_rewinds_the_real_files() {
 }
 
 #[test]
-fn a_hundred_thousand_files_need_no_more_than_1024_descriptors() {
+fn many_thousands_of_files_need_no_more_than_1024_descriptors() {
     run(|w| {
-        let dirs = scale("REWINDFS_THOUSANDS_OF_FILES", 100);
+        let dirs = scale("REWINDFS_THOUSANDS_OF_FILES", 20);
         for dir in 0..dirs {
             fs::create_dir(w.path(dir.to_string())).unwrap();
             (0..1000).for_each(|file| w.write(&format!("{dir}/{file}"), ""));

@@ -133,6 +133,10 @@ impl Index {
         index
             .lock()
             .execute_batch(&format!("BEGIN IMMEDIATE; {SCHEMA} COMMIT"))?;
+        // A flipped bit in the header would otherwise show only at the next write.
+        if index.lock().is_readonly(rusqlite::MAIN_DB)? {
+            return Err(super::StoreError::DamagedIndex.into());
+        }
         Ok(index)
     }
 

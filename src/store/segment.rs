@@ -19,6 +19,7 @@ pub struct Group {
 }
 
 /// Whether the file has lost bytes in a way that a kill cannot cause: that ends a write between two pages.
+/// Nor does a tail of zeros count, which is what power loss can make of an append that was not synced.
 pub fn is_damaged(file: &File) -> io::Result<bool> {
     let mut reader = frame::Reader::new(file, 0)?;
     while let Some(frame) = reader.next()? {
@@ -26,7 +27,10 @@ pub fn is_damaged(file: &File) -> io::Result<bool> {
             return Ok(true);
         }
     }
-    Ok(reader.has_tail() && !file.metadata()?.len().is_multiple_of(BLOCK))
+    let len = file.metadata()?.len();
+    let mut tail = vec![0; (len - reader.end).min(BLOCK) as usize];
+    crate::sys::read_up_to(file, &mut tail, reader.end)?;
+    Ok(tail.iter().any(|&byte| byte != 0) && !len.is_multiple_of(BLOCK))
 }
 
 /// Calls `each` with every intent in `file` that comes after `done`. `settle` is asked about
@@ -207,6 +211,16 @@ mod tests {
             .into_iter()
             .flat_map(|group| group.entries)
             .collect()
+    }
+
+    #[test]
+    fn a_tail_of_zeros_is_no_damage_and_any_other_is() {
+        for (tail, expected) in [(&[][..], false), (&[0; 40], false), (&[0, 1], true)] {
+            let (mut bytes, mut file) = (Vec::new(), tempfile::tempfile().unwrap());
+            frame::push(&mut bytes, 0, |out| out.write_all(&intent(1))).unwrap();
+            file.write_all(&[&bytes, tail].concat()).unwrap();
+            assert_eq!(is_damaged(&file).unwrap(), expected);
+        }
     }
 
     #[test]

@@ -216,7 +216,7 @@ fn in_a_covered_home_restic_runs_as_whoever_added_the_target() {
         ));
         assert_eq!(w.sh(&format!("sort -u {target}/ran")), w.owner("id -u"));
         let dump = format!(
-            "restic --no-cache -r {target} -p {password} dump latest /files/$(realpath --relative-to ~ new)"
+            "restic --no-cache -r {target} -p {password} dump latest \"/files/$(realpath --relative-to ~ new)\""
         );
         assert_eq!(w.owner(&dump), "new\n");
     });

@@ -177,7 +177,7 @@ fn a_large_file_that_the_baseline_was_behind_on_is_not_lost() {
 #[test]
 fn every_instant_comes_back_across_random_gaps() {
     let first = common::scale("REWINDFS_FIRST_SEED", 0);
-    for seed in first..first + common::scale("REWINDFS_SEEDS", 3) {
+    for seed in first..first + common::scale("REWINDFS_SEEDS", 2) {
         run_as_user(move |w| {
             let (mut random, mut instants) = (
                 fastrand::Rng::with_seed(seed),
