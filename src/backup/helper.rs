@@ -123,7 +123,8 @@ impl Helper {
             Contents::open(&layout).and_then(|contents| answer(Ok(Step::Opened)).map(|()| contents))
         });
         let contents = contents.transpose()?;
-        if self.may_be_locked {
+        // A killed restic's lock can arrive late, and would keep old snapshots from being deleted.
+        if self.may_be_locked || contents.is_none() {
             restic.run(&["unlock"])?;
         }
         let forget = |snapshots: Vec<&Snapshot>, prune: &[&str]| {
@@ -260,7 +261,7 @@ impl Helper {
 
 /// Checks the repository's structure, and restores some files. restic checks them against its hashes.
 fn drill(restic: &Restic<'_>, layout: &Layout, latest: &Snapshot) -> Result<Tried> {
-    restic.run(&["check"])?;
+    restic.run(&["check", "--no-lock"])?;
     let about = restic.run(&[
         "dump",
         "--no-lock",
