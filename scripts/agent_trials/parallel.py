@@ -73,9 +73,13 @@ def main() -> None:
 
     listed = json.loads(trial.run("overlayctl", "--json", "log", "--prompts"))
     prompts = {prompt["text"].split()[-1]: prompt for prompt in listed}
+    # Codex's sandbox makes mount points such as `.codex`, which the last to leave removes.
     trial.check(
         "in parallel, each prompt has its own files",
-        {name: [it["path"] for it in p["changes"]] for name, p in prompts.items()},
+        {
+            name: [it["path"] for it in prompt["changes"] if it["path"][0] != "."]
+            for name, prompt in prompts.items()
+        },
         {name: [name, SHARED] for name in ("left1", "left2", "right1", "right2")},
     )
     sessions = {name: prompt["session"] for name, prompt in prompts.items()}

@@ -156,7 +156,9 @@ class Trial:
     def check_answers(self) -> None:
         """An agent need not show what a hook said, so its events are sent again."""
         events = filter(None, self.events.read_text().splitlines())
-        hook = ("overlayctl", "hook", self.agent.name)
+        # Whoever starts a hook counts as the agent, so that must not be this process.
+        relay = "import subprocess, sys; sys.exit(subprocess.call(sys.argv[1:]))"
+        hook = (sys.executable, "-c", relay, "overlayctl", "hook", self.agent.name)
         answers = {self.run(*hook, stdin=event) for event in events}
         self.check("the hook gives no verdict on a call", answers, {""})
 
