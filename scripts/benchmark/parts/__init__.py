@@ -60,8 +60,9 @@ SECTIONS: dict[str, dict[str, Part]] = {
 PARTS = {name: part for parts in SECTIONS.values() for name, part in parts.items()}
 
 
-# These choose who mounts and who works. The others run as the ordinary user throughout.
-NEED_ROOT = {"steps", "crowd", "cargo", "npm", "fio", "home"}
+# These choose who mounts and who works, or ask the kernel about its caches. The others
+# run as the ordinary user throughout.
+NEED_ROOT = {"steps", "crowd", "cargo", "npm", "fio", "bigtree", "home"}
 
 
 def select(names: list[str]) -> list[str]:
