@@ -56,11 +56,11 @@ impl Grouping {
 impl Log {
     /// `None` if nothing that it did passes the filter.
     fn group(&self, id: WorkId, ignores: Option<&Ignores<'_>>) -> Result<Option<GroupReport>> {
-        let (history, mut search) = (&self.history, self.search());
+        let (history, search) = (&self.history, self.search());
         let summaries = history
             .steps_of(id)?
             .into_iter()
-            .filter_map(|span| self.summary(span, search.as_mut()).transpose());
+            .filter_map(|span| self.summary(span, search.as_ref()).transpose());
         let mut summaries = summaries.collect::<Result<Vec<Summary>>>()?;
         let changes = history.net_of(
             summaries

@@ -114,7 +114,7 @@ impl Log {
     pub(super) fn summary(
         &self,
         span: StepSpan,
-        search: Option<&mut Search<'_>>,
+        search: Option<&Search<'_>>,
     ) -> Result<Option<Summary>> {
         let mut summary = self.history.summary(span, &self.filter)?;
         if self.options.breadth.outside {
@@ -128,11 +128,10 @@ impl Log {
         let Some(search) = search else {
             return Ok(Some(summary).filter(Summary::has_effect));
         };
-        for change in std::mem::take(&mut summary.changes)
-            .into_iter()
-            .filter(|change| !change.is_dir())
-        {
-            match search.matches(&change).split()? {
+        let mut files = std::mem::take(&mut summary.changes);
+        files.retain(|change| !change.is_dir());
+        for (matches, change) in search.matches(&files).into_iter().zip(files) {
+            match matches.split()? {
                 Ok(matches) => summary.changes.extend(matches.then_some(change)),
                 Err(doubt) => self.note_unread(&change.path, doubt.to_string()),
             }
@@ -205,7 +204,7 @@ impl Log {
                 .map(CheckpointReport::of)
                 .map(LogItem::Checkpoint)
         };
-        let (ignores, mut search, mut shown) = (self.ignores(), self.search(), 0);
+        let (ignores, search, mut shown) = (self.ignores(), self.search(), 0);
         let began = std::time::Instant::now();
         for span in history.candidate_steps(filter) {
             // Working out the next step only to see that it counts could cost more than all that was shown.
@@ -216,7 +215,7 @@ impl Log {
             {
                 return each(LogItem::More);
             }
-            let Some(summary) = self.summary(span?, search.as_mut())? else {
+            let Some(summary) = self.summary(span?, search.as_ref())? else {
                 continue;
             };
             checkpoints_after(summary.span.last).try_for_each(&mut each)?;

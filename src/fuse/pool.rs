@@ -26,17 +26,16 @@ const SPIN: Duration = Duration::from_micros(100);
 const TICK: Duration = Duration::from_millis(2);
 /// After this many requests in a row that were already waiting, another thread joins in.
 const BACKLOG: u32 = 8;
+const MOST_SERVING: usize = 6;
 /// How long an unused descriptor stays cached.
 const REST: Duration = Duration::from_secs(5);
 
 pub struct ThreadPool {
     device: OwnedFd,
     overlay: Arc<Overlay>,
-    /// How many threads may serve at once without taking the cores that their callers need.
-    most_serving: usize,
     cores: usize,
-    /// Whether a core is free to poll on. When all are busy, polling only takes time from the callers.
-    spins: AtomicBool,
+    /// All cores are busy, so that polling would only take time from the callers.
+    is_crowded: AtomicBool,
     may_spin: bool,
     callers: Callers,
     follower: Option<Follower>,
@@ -102,8 +101,7 @@ thread_local! {
 impl ThreadPool {
     pub fn start(device: OwnedFd, overlay: Arc<Overlay>) -> std::io::Result<Arc<Self>> {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let most_serving = (cores / 2).clamp(1, 6);
-        let threads = most_serving + 8;
+        let threads = cores.min(MOST_SERVING) + 8;
         // For measuring what each of the two gains.
         let only = std::env::var("OVERLAYD_SCHEDULING").unwrap_or_default();
         let [may_spin, may_follow] =
@@ -122,9 +120,8 @@ impl ThreadPool {
         let pool = Arc::new(Self {
             device,
             overlay,
-            most_serving,
             cores,
-            spins: may_spin.into(),
+            is_crowded: false.into(),
             may_spin,
             callers: Callers::default(),
             follower,
@@ -149,6 +146,16 @@ impl ThreadPool {
 
     pub fn threads(&self) -> usize {
         self.threads
+    }
+
+    /// Half of the cores are left to the callers. On a crowded machine a thread gets only a share of its core.
+    fn most_serving(&self) -> usize {
+        let cores = if self.is_crowded.load(SeqCst) {
+            self.cores
+        } else {
+            self.cores / 2
+        };
+        cores.clamp(1, MOST_SERVING)
     }
 
     pub fn retire(&self) {
@@ -323,7 +330,7 @@ impl ThreadPool {
                 crowded.saturating_sub(1)
             };
             let is_crowded = crowded >= 5;
-            self.spins.store(self.may_spin && !is_crowded, SeqCst);
+            self.is_crowded.store(is_crowded, SeqCst);
             let handled = self.handled.load(SeqCst);
             let requests = handled - std::mem::replace(&mut seen, handled);
             let stalled = requests == 0;
@@ -364,7 +371,8 @@ impl Drop for RequestGuard<'_> {
                 std::thread::park();
             }
         }
-        if pool.awake.load(SeqCst) > pool.most_serving && pool.park_if_spare(pool.most_serving) {
+        let most_serving = pool.most_serving();
+        if pool.awake.load(SeqCst) > most_serving && pool.park_if_spare(most_serving) {
             return;
         }
         if pool.give_way() {
@@ -372,18 +380,23 @@ impl Drop for RequestGuard<'_> {
         }
         if pool.request_waits() {
             STREAK.set(STREAK.get() + 1);
-            if STREAK.get() >= BACKLOG && pool.awake.load(SeqCst) < pool.most_serving {
+            if STREAK.get() >= BACKLOG && pool.awake.load(SeqCst) < most_serving {
                 STREAK.set(0);
                 pool.release(&mut pool.passes.lock());
             }
             return;
         }
         STREAK.set(0);
-        if pool.awake.load(SeqCst) > 1 && pool.park_if_spare(1) {
+        let keep = if pool.is_crowded.load(SeqCst) {
+            most_serving
+        } else {
+            1
+        };
+        if pool.awake.load(SeqCst) > keep && pool.park_if_spare(keep) {
             return;
         }
         let began = Instant::now();
-        while pool.spins.load(SeqCst) && began.elapsed() < SPIN {
+        while pool.may_spin && !pool.is_crowded.load(SeqCst) && began.elapsed() < SPIN {
             if pool.request_waits() {
                 return;
             }

@@ -152,12 +152,11 @@ impl History {
         let mut found = BTreeMap::<RelPath, Deletion>::new();
         for pattern in &selection.included {
             for top in pattern.names.all() {
-                let mut rows = Vec::new();
+                let (mut rows, mut matches) = (Vec::new(), pattern.matcher_below());
                 self.index.recorded_paths(top, |rest, id| {
                     rows.extend(
-                        (pattern.matches_below(rest)
-                            && !selection.excludes(&top.join(rest.as_path())))
-                        .then_some(id),
+                        (matches(rest) && !selection.excludes(&top.join(rest.as_path())))
+                            .then_some(id),
                     );
                     Ok(())
                 })?;

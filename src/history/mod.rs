@@ -81,12 +81,17 @@ pub struct History {
     synced: Timestamp,
     /// `None` if the workspace has been deleted.
     live: Option<Mutex<Box<dyn LiveTree>>>,
-    blobs: Mutex<BlobReader>,
+    /// One for each thread that may read at once.
+    blobs: Vec<Mutex<BlobReader>>,
     trails: trail::TrailCache,
     blind: gaps::GapCache,
     strays: inode::ScanCache,
     undone: undone::UndoneCache,
 }
+
+static READERS: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| {
+    std::thread::available_parallelism().map_or(1, |cores| cores.get().min(4))
+});
 
 impl History {
     /// The present, which is read from the live tree alone.
@@ -120,7 +125,9 @@ impl History {
             gaps: gaps::load(&index, &base)?,
             vantage: RelPath::root(),
             live: tree.map(Mutex::new),
-            blobs: BlobReader::with_lease(layout, &lease)?.into(),
+            blobs: (0..*READERS)
+                .map(|_| BlobReader::with_lease(layout, &lease).map(Mutex::new))
+                .collect::<Result<_>>()?,
             layout: layout.clone(),
             generation,
             _lease: lease,
@@ -155,7 +162,7 @@ impl History {
 
     fn has_blob(&self, piece: &Piece, loose: Option<HeldId>) -> Result<bool> {
         let _index_first = self.index.lock();
-        self.blobs.lock().has(&self.index, piece, loose)
+        self.blob_reader().has(&self.index, piece, loose)
     }
 
     pub fn read_blob(
@@ -164,7 +171,14 @@ impl History {
         loose: Option<HeldId>,
     ) -> Result<std::result::Result<Vec<u8>, BlobFault>> {
         let _index_first = self.index.lock();
-        self.blobs.lock().read(&self.index, piece, loose)
+        self.blob_reader().read(&self.index, piece, loose)
+    }
+
+    fn blob_reader(&self) -> parking_lot::MutexGuard<'_, BlobReader> {
+        self.blobs
+            .iter()
+            .find_map(Mutex::try_lock)
+            .unwrap_or_else(|| self.blobs[0].lock())
     }
 
     /// Asks the live tree about `path`. `None` if there is no such thing.

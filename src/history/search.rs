@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use memchr::memmem::Finder;
+use parking_lot::Mutex;
 
 use super::{Difference, History, Node, OrDoubt, PathChange};
 use crate::store::Seq;
@@ -11,11 +12,16 @@ use crate::sys::{Ino, Timestamp};
 /// The counts of this many versions are kept. Each is needed twice: after one step and before the next.
 const REMEMBERED: usize = 200_000;
 
+/// Fewer files than this are not worth another thread.
+const LEAST_SHARE: usize = 8;
+
+type Version = (Ino, Timestamp, Option<Seq>);
+
 pub struct Search<'a> {
     history: &'a History,
     /// The text, and if it has several lines, the same with CRLF.
     spellings: Vec<Finder<'static>>,
-    counts: HashMap<(Ino, Timestamp, Option<Seq>), u64>,
+    counts: Mutex<HashMap<Version, u64>>,
 }
 
 impl<'a> Search<'a> {
@@ -37,11 +43,41 @@ impl<'a> Search<'a> {
         Self {
             history,
             spellings,
-            counts: HashMap::new(),
+            counts: Mutex::default(),
         }
     }
 
-    pub fn matches(&mut self, change: &PathChange) -> OrDoubt<bool> {
+    /// Whether each of the changes matches. Several threads share the work.
+    pub fn matches(&self, changes: &[PathChange]) -> Vec<OrDoubt<bool>> {
+        let search = |some: &[PathChange]| {
+            some.iter()
+                .map(|change| self.matches_one(change))
+                .collect::<Vec<_>>()
+        };
+        let mut shares = changes.chunks(
+            changes
+                .len()
+                .div_ceil(self.history.blobs.len())
+                .max(LEAST_SHARE),
+        );
+        let own = shares.next().unwrap_or_default();
+        std::thread::scope(|scope| {
+            let others: Vec<_> = shares
+                .map(|share| scope.spawn(move || search(share)))
+                .collect();
+            let join = |other: std::thread::ScopedJoinHandle<'_, _>| {
+                other
+                    .join()
+                    .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            };
+            search(own)
+                .into_iter()
+                .chain(others.into_iter().flat_map(join))
+                .collect()
+        })
+    }
+
+    fn matches_one(&self, change: &PathChange) -> OrDoubt<bool> {
         match &change.difference {
             Difference::Unknown(doubt) => Err(doubt.clone().into()),
             Difference::Attributes | Difference::Renamed { modified: false } => Ok(false),
@@ -49,7 +85,7 @@ impl<'a> Search<'a> {
         }
     }
 
-    fn count(&mut self, node: Option<&Node>) -> OrDoubt<u64> {
+    fn count(&self, node: Option<&Node>) -> OrDoubt<u64> {
         let Some(node) = node.filter(|node| node.meta.is_file()) else {
             return Ok(0);
         };
@@ -58,7 +94,7 @@ impl<'a> Search<'a> {
             node.meta.ctime,
             node.first.as_ref().map(|entry| entry.seq),
         );
-        if let Some(count) = self.counts.remove(&version) {
+        if let Some(count) = self.counts.lock().remove(&version) {
             return Ok(count);
         }
         let recipe = self.history.recipe(node, None)?;
@@ -77,10 +113,11 @@ impl<'a> Search<'a> {
                 read_to = offset + bytes.len() as u64;
                 Ok(())
             })?;
-        if self.counts.len() >= REMEMBERED {
-            self.counts.clear();
+        let mut counts = self.counts.lock();
+        if counts.len() >= REMEMBERED {
+            counts.clear();
         }
-        self.counts.insert(version, count);
+        counts.insert(version, count);
         Ok(count)
     }
 }

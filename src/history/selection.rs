@@ -37,6 +37,23 @@ impl Pattern {
         })
     }
 
+    /// The same for many paths, of which neighbours tend to share a directory.
+    pub fn matcher_below(&self) -> impl FnMut(&RelPath) -> bool {
+        let mut last = (RelPath::root(), self.glob.is_none());
+        move |rest| {
+            if rest
+                .as_path()
+                .parent()
+                .is_some_and(|dir| dir.as_os_str() != last.0.as_path().as_os_str())
+            {
+                last = (rest.parent(), self.matches_below(&rest.parent()));
+            }
+            self.glob
+                .as_ref()
+                .is_none_or(|glob| !rest.is_root() && (last.1 || glob.is_match(rest.as_path())))
+        }
+    }
+
     pub fn matches(&self, path: &RelPath) -> bool {
         if self.glob.is_none() {
             return self.names.cover(path);

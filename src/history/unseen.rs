@@ -74,7 +74,7 @@ impl History {
         let mut check = |path, item: Item| {
             bytes += item.meta.size;
             if (is_full || bytes <= SAMPLE.1)
-                && !is_intact(&item, &newer.index, &mut newer.blobs.lock())
+                && !is_intact(&item, &newer.index, &mut newer.blob_reader())
             {
                 damaged.push(path);
             }

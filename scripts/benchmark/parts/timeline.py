@@ -1,7 +1,6 @@
 """How soon `overlayctl ui` shows a long history."""
 
 import json
-import os
 import subprocess
 import time
 from pathlib import Path
@@ -22,13 +21,17 @@ FIRST, WHOLE = "first view", "every step read"
 
 
 def make_steps(root: Path, count: int) -> None:
-    """Each is a process in a session of its own."""
-    for number in range(count):
-        file = root / f"file{number % 1000}"
-        append = (os.POSIX_SPAWN_OPEN, 1, file, os.O_WRONLY | os.O_CREAT, 0o644)
-        command = ["echo", str(number)]
-        child = os.posix_spawnp("echo", command, {}, file_actions=[append], setsid=True)
-        os.waitpid(child, 0)
+    """Each command of an interactive shell is a step."""
+    loop = f"for n in $(seq {count}); do (echo $n >> file$((n % 1000))); done\n"
+    command = ["bash", "--norc", "-i"]
+    subprocess.run(
+        command,
+        cwd=root,
+        input=loop.encode(),
+        capture_output=True,
+        check=True,
+        start_new_session=True,
+    )
 
 
 def open_page(root: Path) -> dict[str, float]:
