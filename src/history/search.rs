@@ -12,8 +12,8 @@ use crate::sys::{Ino, Timestamp};
 /// The counts of this many versions are kept. Each is needed twice: after one step and before the next.
 const REMEMBERED: usize = 200_000;
 
-/// Fewer files than this are not worth another thread.
-const LEAST_SHARE: usize = 8;
+/// With smaller files than this on average, threads would mostly wait for the index.
+const LEAST_SHARED_BYTES: u64 = 64 << 10;
 
 type Version = (Ino, Timestamp, Option<Seq>);
 
@@ -54,12 +54,15 @@ impl<'a> Search<'a> {
                 .map(|change| self.matches_one(change))
                 .collect::<Vec<_>>()
         };
-        let mut shares = changes.chunks(
-            changes
-                .len()
-                .div_ceil(self.history.blobs.len())
-                .max(LEAST_SHARE),
-        );
+        let nodes = changes
+            .iter()
+            .filter_map(|change| change.before.as_ref().or(change.after.as_ref()));
+        if nodes.map(|node| node.meta.size).sum::<u64>()
+            <= LEAST_SHARED_BYTES * changes.len() as u64
+        {
+            return search(changes);
+        }
+        let mut shares = changes.chunks(changes.len().div_ceil(self.history.blobs.len()));
         let own = shares.next().unwrap_or_default();
         std::thread::scope(|scope| {
             let others: Vec<_> = shares
