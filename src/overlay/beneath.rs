@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender};
@@ -37,6 +37,8 @@ pub enum Stale {
 struct Watches {
     watcher: Watcher,
     dirs: Mutex<FxHashMap<WatchId, Ino>>,
+    /// How often `dirs` was found full.
+    turned_away: AtomicUsize,
     /// When events were last read. Held while they are dealt with.
     last_look: Mutex<Timestamp>,
 }
@@ -60,6 +62,7 @@ impl Beneath {
         let watches = watcher.map(|watcher| Watches {
             watcher,
             dirs: Mutex::default(),
+            turned_away: 0.into(),
             last_look: Timestamp::now().into(),
         });
         let (stale, receiver) = crossbeam_channel::unbounded();
@@ -103,7 +106,13 @@ impl Beneath {
             return;
         }
         let mut dirs = watches.dirs.lock();
-        if dirs.len() >= MOST_WATCHES && dirs.len() == dirs.capacity() {
+        // A sweep visits every watch, so a full table gets one only now and then.
+        if dirs.len() >= MOST_WATCHES
+            && watches
+                .turned_away
+                .fetch_add(1, Relaxed)
+                .is_multiple_of(MOST_WATCHES / 16)
+        {
             let mut inodes = inodes.lock();
             dirs.retain(|_, ino| {
                 inodes
@@ -111,7 +120,7 @@ impl Beneath {
                     .is_ok_and(|node| node.watched == Some(true))
             });
         }
-        let id = (dirs.len() < dirs.capacity().max(MOST_WATCHES))
+        let id = (dirs.len() < MOST_WATCHES)
             .then(|| watches.watcher.add(dir.as_fd()).ok())
             .flatten();
         dirs.extend(id.map(|id| (id, ino)));
