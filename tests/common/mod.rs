@@ -470,16 +470,16 @@ impl Workspace {
 
     /// Kills supervisor and worker at once, which leaves a dead mount.
     pub fn kill_daemon(&self) {
-        // Sorted by pid, the supervisor comes first.
-        let mut daemons: Vec<i32> = processes()
-            .into_iter()
-            .filter(|(_, name)| name == "overlayd" || name == "exe")
-            .map(|(pid, _)| pid)
-            .collect();
-        daemons.sort_unstable();
-        daemons
-            .into_iter()
-            .for_each(|pid| _ = kill(Pid::from_raw(pid), Signal::SIGKILL));
+        // The second pass is for a worker that the supervisor started during the first.
+        for _ in 0..2 {
+            let mut daemons = processes();
+            daemons.retain(|(_, name)| name == "overlayd" || name == "exe");
+            // Sorted by pid, the supervisor comes first.
+            daemons.sort_unstable();
+            for (pid, _) in daemons {
+                _ = kill(Pid::from_raw(pid), Signal::SIGKILL);
+            }
+        }
         eventually("the mount dies", || {
             nix::sys::statfs::statfs(&self.dir).is_err() || !self.is_mounted()
         });
