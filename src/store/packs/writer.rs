@@ -42,6 +42,10 @@ impl Drop for OpenPack {
         if self.written > self.committed || !self.buffer.is_empty() {
             _ = self.file.set_len(self.committed);
         }
+        // A pack fills up when much is saved at once, which must not push the user's files out of memory.
+        if self.committed >= PACK_BYTES {
+            crate::sys::drop_cache(&self.file);
+        }
     }
 }
 
