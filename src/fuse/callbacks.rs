@@ -1,9 +1,8 @@
 //! Translates each FUSE request into a call on the overlay, and its result into a reply.
 //!
-//! `open`, `opendir`, `create`, `flush` and the locks answer ENOSYS. The kernel then handles them
+//! `open`, `opendir`, `flush` and the locks answer ENOSYS. The kernel then handles them
 //! alone from there on, which saves most round trips of a warm read.
 
-use std::cell::RefCell;
 use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
@@ -20,31 +19,27 @@ use fuser::{
 
 use super::MountEvents;
 use super::attr::{attr, errno, set_time, ttl};
+use super::deferred::DeferredWrites;
 use super::pool::{RequestGuard, ThreadPool};
-use crate::overlay::{Caller, Found, Overlay};
+use super::reply::{
+    reply_attr, reply_created, reply_empty, reply_entry, reply_written, reply_xattr, with_buffer,
+};
+use crate::overlay::{Caller, Found, Io, OWN_UMASK, Overlay};
 use crate::sys::{self, Alter, Ino, Kind, Meta, NewNode, SetTime};
 
 const MAX_WRITE: u32 = 1 << 20;
+/// The handle of a descriptor that writes past the kernel's cache. All others have 0.
+const DIRECT: FileHandle = FileHandle(1);
 /// The kernel sets this bit in the id of a request that a dead daemon may already have carried out.
 const RESENT: u64 = 1 << 63;
 
 pub struct Callbacks {
     overlay: Arc<Overlay>,
     pool: Arc<ThreadPool>,
+    deferred: Arc<DeferredWrites>,
     events: MountEvents,
     /// The kernel is too old to do without `open` and `opendir`.
     needs_open: bool,
-}
-
-thread_local! {
-    static BUFFER: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
-}
-
-fn with_buffer(len: u32, use_it: impl FnOnce(&mut [u8])) {
-    BUFFER.with_borrow_mut(|buffer| {
-        buffer.resize(buffer.len().max(len as usize), 0);
-        use_it(&mut buffer[..len as usize]);
-    });
 }
 
 fn caller(req: &Request) -> Caller {
@@ -54,7 +49,17 @@ fn caller(req: &Request) -> Caller {
         uid: req.uid().unwrap_or(u32::MAX),
         gid: req.gid().unwrap_or(u32::MAX),
         umask: 0,
-        is_writeback: false,
+        io: Io::Buffered,
+        drops_privileges: false,
+    }
+}
+
+fn creator(req: &Request, owner: Owner, umask: u32) -> Caller {
+    Caller {
+        uid: owner.uid,
+        gid: owner.gid,
+        umask,
+        ..caller(req)
     }
 }
 
@@ -66,52 +71,17 @@ fn is_repeat<T>(req: &Request, result: &io::Result<T>, code: i32) -> bool {
             .is_err_and(|err| err.raw_os_error() == Some(code))
 }
 
-fn reply_entry(reply: ReplyEntry, found: io::Result<Found>) {
-    match found {
-        Ok(found) => reply.entry_with_ttls(
-            ttl(found.inode_watched()),
-            ttl(found.watched),
-            &attr(&found.meta),
-            Generation(found.generation.into()),
-        ),
-        Err(err) => reply.error(errno(&err)),
-    }
-}
-
-fn reply_attr(reply: ReplyAttr, found: io::Result<Found>) {
-    match found {
-        Ok(found) => reply.attr(ttl(found.inode_watched()), &attr(&found.meta)),
-        Err(err) => reply.error(errno(&err)),
-    }
-}
-
-fn reply_empty<T>(reply: ReplyEmpty, done: io::Result<T>) {
-    match done {
-        Ok(_) => reply.ok(),
-        Err(err) => reply.error(errno(&err)),
-    }
-}
-
-fn reply_written(reply: ReplyWrite, written: io::Result<u64>) {
-    match written {
-        Ok(len) => reply.written(len as u32),
-        Err(err) => reply.error(errno(&err)),
-    }
-}
-
-fn reply_xattr(reply: ReplyXattr, size: u32, read: impl FnOnce(&mut [u8]) -> io::Result<usize>) {
-    with_buffer(size, |buffer| match read(buffer) {
-        Ok(len) if size == 0 => reply.size(len as u32),
-        Ok(len) => reply.data(&buffer[..len]),
-        Err(err) => reply.error(errno(&err)),
-    });
-}
-
 impl Callbacks {
-    pub fn new(overlay: Arc<Overlay>, pool: Arc<ThreadPool>, events: MountEvents) -> Self {
+    pub fn new(
+        overlay: Arc<Overlay>,
+        pool: Arc<ThreadPool>,
+        deferred: Arc<DeferredWrites>,
+        events: MountEvents,
+    ) -> Self {
         Self {
             overlay,
             pool,
+            deferred,
             events,
             needs_open: false,
         }
@@ -135,28 +105,15 @@ impl Callbacks {
         parent: INodeNo,
         name: &OsStr,
         new: NewNode<'_>,
-        reply: ReplyEntry,
-    ) {
-        let _request = self.begin_request(req);
-        let made = self.overlay.make(
-            &Caller {
-                uid: owner.uid,
-                gid: owner.gid,
-                umask,
-                ..caller(req)
-            },
-            Ino(parent.0),
-            name,
-            new,
-        );
-        reply_entry(
-            reply,
-            if is_repeat(req, &made, libc::EEXIST) {
-                self.overlay.lookup(Ino(parent.0), name)
-            } else {
-                made
-            },
-        );
+    ) -> io::Result<Found> {
+        let made = self
+            .overlay
+            .make(&creator(req, owner, umask), Ino(parent.0), name, new);
+        if is_repeat(req, &made, libc::EEXIST) {
+            self.overlay.lookup(Ino(parent.0), name)
+        } else {
+            made
+        }
     }
 
     fn remove(
@@ -190,6 +147,11 @@ impl Callbacks {
 
     fn alter(&self, req: &Request, ino: INodeNo, change: Alter<'_>) -> io::Result<Found> {
         Ok(self.overlay.alter(&caller(req), Ino(ino.0), change)?.1)
+    }
+
+    fn sync(&self, ino: INodeNo, data_only: bool) -> io::Result<()> {
+        self.pool.hand_over();
+        self.overlay.fsync(Ino(ino.0), data_only)
     }
 
     fn reply_open(&self, reply: ReplyOpen) {
@@ -353,7 +315,8 @@ impl Filesystem for Callbacks {
                 rdev: rdev.into(),
             }
         };
-        self.make(req, (owner, umask), parent, name, new, reply);
+        let _request = self.begin_request(req);
+        reply_entry(reply, self.make(req, (owner, umask), parent, name, new));
     }
 
     fn mkdir(
@@ -366,16 +329,11 @@ impl Filesystem for Callbacks {
         owner: Owner,
         reply: ReplyEntry,
     ) {
-        self.make(
-            req,
-            (owner, umask),
-            parent,
-            name,
-            NewNode::Dir {
-                perm: mode & 0o7777,
-            },
-            reply,
-        );
+        let _request = self.begin_request(req);
+        let new = NewNode::Dir {
+            perm: mode & 0o7777,
+        };
+        reply_entry(reply, self.make(req, (owner, umask), parent, name, new));
     }
 
     fn symlink(
@@ -387,15 +345,42 @@ impl Filesystem for Callbacks {
         owner: Owner,
         reply: ReplyEntry,
     ) {
-        self.make(
-            req,
-            (owner, crate::overlay::OWN_UMASK),
-            parent,
-            name,
-            NewNode::Symlink {
-                target: target.as_os_str(),
-            },
+        let _request = self.begin_request(req);
+        let new = NewNode::Symlink {
+            target: target.as_os_str(),
+        };
+        reply_entry(reply, self.make(req, (owner, OWN_UMASK), parent, name, new));
+    }
+
+    fn create(
+        &self,
+        req: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        mode: u32,
+        umask: u32,
+        flags: i32,
+        _: bool,
+        owner: Owner,
+        reply: ReplyCreate,
+    ) {
+        let _request = self.begin_request(req);
+        let new = NewNode::File {
+            perm: mode & 0o7777,
+        };
+        // A descriptor that can read can be mapped, and both need the cache.
+        let opened = if flags & libc::O_ACCMODE == libc::O_WRONLY {
+            (
+                DIRECT,
+                FopenFlags::FOPEN_KEEP_CACHE | FopenFlags::FOPEN_DIRECT_IO,
+            )
+        } else {
+            (FileHandle(0), FopenFlags::FOPEN_KEEP_CACHE)
+        };
+        reply_created(
             reply,
+            self.make(req, (owner, umask), parent, name, new),
+            opened,
         );
     }
 
@@ -411,25 +396,10 @@ impl Filesystem for Callbacks {
         reply: ReplyCreate,
     ) {
         let _request = self.begin_request(req);
-        match self.overlay.tmpfile(
-            &Caller {
-                uid: owner.uid,
-                gid: owner.gid,
-                umask,
-                ..caller(req)
-            },
-            Ino(parent.0),
-            mode & 0o7777,
-        ) {
-            Ok(found) => reply.created(
-                ttl(found.watched),
-                &attr(&found.meta),
-                Generation(found.generation.into()),
-                FileHandle(0),
-                FopenFlags::FOPEN_KEEP_CACHE,
-            ),
-            Err(err) => reply.error(errno(&err)),
-        }
+        let made = self
+            .overlay
+            .tmpfile(&creator(req, owner, umask), Ino(parent.0), mode & 0o7777);
+        reply_created(reply, made, (FileHandle(0), FopenFlags::FOPEN_KEEP_CACHE));
     }
 
     fn unlink(&self, req: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
@@ -492,6 +462,21 @@ impl Filesystem for Callbacks {
         self.reply_open(reply);
     }
 
+    /// Some kernels send this for a file that was created, even though `open` is refused.
+    fn release(
+        &self,
+        req: &Request,
+        _: INodeNo,
+        _: FileHandle,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        _: bool,
+        reply: ReplyEmpty,
+    ) {
+        let _request = self.begin_request(req);
+        reply.ok();
+    }
+
     fn read(
         &self,
         req: &Request,
@@ -516,34 +501,40 @@ impl Filesystem for Callbacks {
         &self,
         req: &Request,
         ino: INodeNo,
-        _: FileHandle,
+        handle: FileHandle,
         offset: u64,
         data: &[u8],
         how: WriteFlags,
-        _: OpenFlags,
+        flags: OpenFlags,
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
         let _request = self.begin_request(req);
+        let io = match handle {
+            _ if how.contains(WriteFlags::FUSE_WRITE_CACHE) => Io::Writeback,
+            DIRECT => Io::Direct,
+            _ => Io::Buffered,
+        };
         let caller = Caller {
-            is_writeback: how.contains(WriteFlags::FUSE_WRITE_CACHE),
+            io,
+            drops_privileges: how.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID),
             ..caller(req)
         };
-        let write = || {
-            if how.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID) {
-                self.overlay.drop_privileges(&caller, Ino(ino.0))?;
-            }
-            let (written, _) =
-                self.overlay
-                    .alter(&caller, Ino(ino.0), Alter::Write { offset, data })?;
-            // Nobody would hear of a short write of mapped pages.
-            if caller.is_writeback && written < data.len() as u64 {
-                Err(sys::errno(libc::ENOSPC))
-            } else {
-                Ok(written)
-            }
+        let (len, stale) = match self.overlay.write(&caller, Ino(ino.0), offset, data) {
+            Ok(written) => written,
+            Err(err) => return reply.error(errno(&err)),
         };
-        reply_written(reply, write());
+        // Only a buffered write is followed by the `fsync` that these flags ask for.
+        let written = if io == Io::Direct && flags.0 & libc::O_DSYNC != 0 {
+            self.sync(ino, flags.0 & libc::O_SYNC != libc::O_SYNC)
+                .map(|()| len)
+        } else {
+            Ok(len)
+        };
+        match stale {
+            Some(stale) => self.deferred.push(stale, reply, written),
+            None => reply_written(reply, written),
+        }
     }
 
     fn fsync(
@@ -555,8 +546,7 @@ impl Filesystem for Callbacks {
         reply: ReplyEmpty,
     ) {
         let _request = self.begin_request(req);
-        self.pool.hand_over();
-        reply_empty(reply, self.overlay.fsync(Ino(ino.0), data_only));
+        reply_empty(reply, self.sync(ino, data_only));
     }
 
     fn fsyncdir(

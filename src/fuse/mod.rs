@@ -3,11 +3,14 @@
 mod affinity;
 mod attr;
 mod callbacks;
+mod deferred;
+mod follower;
 mod pool;
+mod reply;
 mod session;
-mod trial;
-
 mod takeover;
+mod trial;
+mod watchdog;
 
 pub use attr::attr;
 pub use session::{Connection, MountEvents, Start, serve};

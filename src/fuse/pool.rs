@@ -10,34 +10,33 @@
 use std::cell::RefCell;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use super::affinity::{Callers, CoreAffinity};
+use super::affinity::Callers;
+use super::follower::Follower;
+use super::watchdog;
 use crate::overlay::Overlay;
-use crate::sys::cores::{self, ThreadDefaults};
+use crate::sys::cores;
 
 /// How long to poll for the next request.
 const SPIN: Duration = Duration::from_micros(100);
-/// How often the watchdog checks for a handler that blocks, while there is work.
-const TICK: Duration = Duration::from_millis(2);
+
 /// After this many requests in a row that were already waiting, another thread joins in.
 const BACKLOG: u32 = 8;
 const MOST_SERVING: usize = 6;
-/// How long an unused descriptor stays cached.
-const REST: Duration = Duration::from_secs(5);
 
 pub struct ThreadPool {
     device: OwnedFd,
     overlay: Arc<Overlay>,
-    cores: usize,
+    pub cores: usize,
     /// All cores are busy, so that polling would only take time from the callers.
     is_crowded: AtomicBool,
     may_spin: bool,
-    callers: Callers,
+    pub callers: Callers,
     follower: Option<Follower>,
     /// Threads that are not parked, and those of them that are inside a handler.
     awake: AtomicUsize,
@@ -49,36 +48,9 @@ pub struct ThreadPool {
     watchdog_asleep: AtomicBool,
     watchdog: std::sync::OnceLock<std::thread::Thread>,
     threads: usize,
-    /// Each thread stops for good after its next request.
+    /// Each thread parks after its next request.
     is_retiring: AtomicBool,
     pub first_request: super::takeover::FirstRequest,
-}
-
-/// The thread that serves on a caller's core. The first one to be free when it is wanted becomes it for good.
-struct Follower {
-    usual: ThreadDefaults,
-    /// Its id, or 0.
-    thread: AtomicU32,
-    /// Where it is wanted, or `NOWHERE`.
-    core: AtomicUsize,
-    /// It is the one that reads. This changes under `passes`.
-    is_on_duty: AtomicBool,
-    is_parked: AtomicBool,
-    called: Condvar,
-}
-
-const NOWHERE: usize = usize::MAX;
-
-impl Follower {
-    fn core(&self) -> Option<usize> {
-        Some(self.core.load(SeqCst)).filter(|&core| core != NOWHERE)
-    }
-
-    fn pin(&self) {
-        if let thread @ 1.. = self.thread.load(SeqCst) {
-            self.usual.pin(thread, self.core());
-        }
-    }
 }
 
 /// Held by a handler. Dropping it, after the reply, is when the thread polls or parks.
@@ -106,25 +78,14 @@ impl ThreadPool {
         let only = std::env::var("OVERLAYD_SCHEDULING").unwrap_or_default();
         let [may_spin, may_follow] =
             ["poll", "follow"].map(|way| cores > 1 && (only.is_empty() || only == way));
-        let follower = may_follow
-            .then(ThreadDefaults::of_this_thread)
-            .flatten()
-            .map(|usual| Follower {
-                usual,
-                thread: 0.into(),
-                core: NOWHERE.into(),
-                is_on_duty: false.into(),
-                is_parked: true.into(),
-                called: Condvar::new(),
-            });
         let pool = Arc::new(Self {
             device,
-            overlay,
+            overlay: overlay.clone(),
             cores,
             is_crowded: false.into(),
             may_spin,
             callers: Callers::default(),
-            follower,
+            follower: may_follow.then(Follower::new).flatten(),
             awake: threads.into(),
             busy: 0.into(),
             handled: 0.into(),
@@ -136,11 +97,7 @@ impl ThreadPool {
             first_request: super::takeover::FirstRequest::new(),
             threads,
         });
-        let watchdog = pool.clone();
-        let thread = std::thread::Builder::new()
-            .name("watchdog".into())
-            .spawn(move || watchdog.look_out())?;
-        _ = pool.watchdog.set(thread.thread().clone());
+        _ = pool.watchdog.set(watchdog::start(pool.clone(), overlay)?);
         Ok(pool)
     }
 
@@ -161,18 +118,34 @@ impl ThreadPool {
     pub fn retire(&self) {
         let _no_release = self.passes.lock();
         self.is_retiring.store(true, SeqCst);
-        self.follower
-            .iter()
-            .for_each(|follower| follower.is_on_duty.store(false, SeqCst));
+        self.follower.as_ref().map(Follower::end_duty);
+    }
+
+    /// Has a thread that has retired serve one more request.
+    pub fn recall_one(&self) {
+        self.give_pass(&mut self.passes.lock());
     }
 
     /// Whether no thread will read another request.
     pub fn has_retired(&self) -> bool {
-        self.awake.load(SeqCst) == 0
-            && self
-                .follower
-                .iter()
-                .all(|follower| follower.is_parked.load(SeqCst))
+        self.awake.load(SeqCst) == 0 && self.follower.iter().all(Follower::is_parked)
+    }
+
+    pub fn handled(&self) -> u64 {
+        self.handled.load(SeqCst)
+    }
+
+    /// Whether a thread other than the follower is inside a handler.
+    pub fn is_busy(&self) -> bool {
+        self.busy.load(SeqCst) > 0
+    }
+
+    pub fn set_crowded(&self, is_crowded: bool) {
+        self.is_crowded.store(is_crowded, SeqCst);
+    }
+
+    pub fn wake_watchdog_at_next_request(&self) {
+        self.watchdog_asleep.store(true, SeqCst);
     }
 
     /// Has `ended` called when the current thread ends.
@@ -204,27 +177,32 @@ impl ThreadPool {
     }
 
     fn release(&self, passes: &mut usize) {
-        let has_follower = self
-            .follower
-            .iter()
-            .any(|follower| follower.thread.load(SeqCst) != 0);
+        let has_follower = self.follower.iter().any(Follower::has_thread);
         if self.awake.load(SeqCst) + usize::from(has_follower) < self.threads
             && !self.is_retiring.load(SeqCst)
         {
-            self.awake.fetch_add(1, SeqCst);
-            *passes += 1;
-            self.released.notify_one();
+            self.give_pass(passes);
         }
     }
 
-    fn is_following(&self) -> bool {
-        self.follower
-            .iter()
-            .any(|follower| follower.core().is_some())
+    fn give_pass(&self, passes: &mut usize) {
+        self.awake.fetch_add(1, SeqCst);
+        *passes += 1;
+        self.released.notify_one();
+    }
+
+    fn park(&self, mut passes: MutexGuard<'_, usize>) {
+        self.awake.fetch_sub(1, SeqCst);
+        self.released.wait_while(&mut passes, |passes| *passes == 0);
+        *passes -= 1;
+    }
+
+    pub fn is_following(&self) -> bool {
+        self.follower.as_ref().and_then(Follower::core).is_some()
     }
 
     /// Has the follower serve on `core` from the next request on, or with `None` relieves it at once.
-    fn follow(&self, core: Option<usize>) {
+    pub fn follow(&self, core: Option<usize>) {
         let Some(follower) = self
             .follower
             .as_ref()
@@ -232,13 +210,10 @@ impl ThreadPool {
         else {
             return;
         };
-        follower.core.store(core.unwrap_or(NOWHERE), SeqCst);
-        follower.pin();
+        follower.move_to(core);
         if core.is_none() {
             let mut passes = self.passes.lock();
-            if follower.is_on_duty.swap(false, SeqCst)
-                && self.awake.load(SeqCst) <= self.busy.load(SeqCst)
-            {
+            if follower.end_duty() && self.awake.load(SeqCst) <= self.busy.load(SeqCst) {
                 self.release(&mut passes);
             }
         }
@@ -249,26 +224,17 @@ impl ThreadPool {
         let Some(follower) = self.follower.as_ref().filter(|_| self.is_following()) else {
             return false;
         };
-        let mut passes = self.passes.lock();
+        let passes = self.passes.lock();
         if !self.is_following() || self.is_retiring.load(SeqCst) {
             return false;
         }
-        follower.is_on_duty.store(true, SeqCst);
-        follower.is_parked.store(false, SeqCst);
-        self.awake.fetch_sub(1, SeqCst);
-        if follower
-            .thread
-            .compare_exchange(0, cores::thread_id(), SeqCst, SeqCst)
-            .is_ok()
-        {
+        if follower.begin_duty() {
+            self.awake.fetch_sub(1, SeqCst);
             drop(passes);
-            follower.usual.become_idle();
-            follower.pin();
+            follower.become_idle();
             self.await_request(follower);
         } else {
-            follower.called.notify_one();
-            self.released.wait_while(&mut passes, |passes| *passes == 0);
-            *passes -= 1;
+            self.park(passes);
         }
         true
     }
@@ -276,14 +242,10 @@ impl ThreadPool {
     /// The follower waits here and not in `read`, where it could get a request after it has been relieved.
     fn await_request(&self, follower: &Follower) {
         loop {
-            if !follower.is_on_duty.load(SeqCst) {
-                follower.called.wait_while(&mut self.passes.lock(), |_| {
-                    let is_off = !follower.is_on_duty.load(SeqCst);
-                    follower.is_parked.store(is_off, SeqCst);
-                    is_off
-                });
-            }
-            if self.request_comes(PollTimeout::NONE) && follower.is_on_duty.load(SeqCst) {
+            follower.await_duty(&self.passes);
+            // Mostly one is there, and a `poll` that cannot sleep costs half as much.
+            let has_come = self.request_waits() || self.request_comes(PollTimeout::NONE);
+            if has_come && follower.is_on_duty() {
                 return;
             }
         }
@@ -291,17 +253,15 @@ impl ThreadPool {
 
     /// Parks, unless this is the last thread that is free to read.
     fn park_if_spare(&self, keep: usize) -> bool {
-        let mut passes = self.passes.lock();
+        let passes = self.passes.lock();
         if self.awake.load(SeqCst) <= self.busy.load(SeqCst) + keep {
             return false;
         }
-        self.awake.fetch_sub(1, SeqCst);
-        self.released.wait_while(&mut passes, |passes| *passes == 0);
-        *passes -= 1;
+        self.park(passes);
         true
     }
 
-    fn request_waits(&self) -> bool {
+    pub fn request_waits(&self) -> bool {
         self.request_comes(PollTimeout::ZERO)
     }
 
@@ -310,51 +270,6 @@ impl ThreadPool {
             &mut [PollFd::new(self.device.as_fd(), PollFlags::POLLIN)],
             timeout,
         ) != Ok(0)
-    }
-
-    fn look_out(&self) {
-        let (mut seen, mut quiet, mut crowded) = (0, 0, 0u32);
-        let mut affinity = CoreAffinity::default();
-        let load = std::fs::File::open("/proc/loadavg").ok();
-        loop {
-            std::thread::sleep(TICK);
-            self.overlay.close_forgotten();
-            // This thread is one of those that are running. A single look says little, so they add up.
-            let looks_crowded = load
-                .as_ref()
-                .and_then(crate::sys::process::runnable)
-                .is_some_and(|count| count > self.cores + 1);
-            crowded = if looks_crowded {
-                (crowded + 2).min(8)
-            } else {
-                crowded.saturating_sub(1)
-            };
-            let is_crowded = crowded >= 5;
-            self.is_crowded.store(is_crowded, SeqCst);
-            let handled = self.handled.load(SeqCst);
-            let requests = handled - std::mem::replace(&mut seen, handled);
-            let stalled = requests == 0;
-            self.follow(affinity.look(&self.callers, requests, self.is_following(), is_crowded));
-            if stalled && self.busy.load(SeqCst) > 0 {
-                self.hand_over();
-            }
-            quiet = if stalled && self.busy.load(SeqCst) == 0 {
-                quiet + 1
-            } else {
-                0
-            };
-            if quiet >= 10 {
-                self.overlay.store.idle();
-                self.watchdog_asleep.store(true, SeqCst);
-                while self.handled.load(SeqCst) == seen {
-                    std::thread::park_timeout(REST);
-                    if self.handled.load(SeqCst) == seen && !self.overlay.close_unused() {
-                        crate::sys::thread::trim_heap();
-                        std::thread::park();
-                    }
-                }
-            }
-        }
     }
 }
 
@@ -366,10 +281,7 @@ impl Drop for RequestGuard<'_> {
         }
         pool.busy.fetch_sub(1, SeqCst);
         if pool.is_retiring.load(SeqCst) {
-            pool.awake.fetch_sub(1, SeqCst);
-            loop {
-                std::thread::park();
-            }
+            return pool.park(pool.passes.lock());
         }
         let most_serving = pool.most_serving();
         if pool.awake.load(SeqCst) > most_serving && pool.park_if_spare(most_serving) {

@@ -9,7 +9,7 @@ use super::actors::Attribution;
 use super::inodes::{Name, stamp};
 use super::locks::Locked;
 use super::place::Place;
-use super::{Caller, Found, Overlay};
+use super::{Caller, Found, Io, Overlay};
 use crate::store::{Blind, Body, Change, Class, INLINE_BYTES, Loss, Op, Outcome, Saved};
 use crate::sys::clock::seconds_up;
 use crate::sys::{Access, Alter, BLOCK, Ino, Meta, xattr};
@@ -19,15 +19,9 @@ use crate::sys::{Access, Alter, BLOCK, Ino, Meta, xattr};
 const WHOLE_EVERY: u32 = 60;
 
 impl Overlay {
-    /// Returns the bytes written and the inode afterwards.
+    /// Makes any change but a write. Returns the bytes copied and the inode afterwards.
     pub fn alter(&self, caller: &Caller, ino: Ino, change: Alter<'_>) -> io::Result<(u64, Found)> {
-        let altered = self.or_unsaved(caller, |caller| self.capture_and_alter(caller, ino, change));
-        // The kernel puts the bytes into its cache before it asks, and keeps them if refused.
-        if matches!(change, Alter::Write { data, .. } if !altered.as_ref().is_ok_and(|(written, _)| *written == data.len() as u64))
-        {
-            self.beneath.invalidate(super::Stale::Inode(ino));
-        }
-        altered
+        self.or_unsaved(caller, |caller| self.capture_and_alter(caller, ino, change))
     }
 
     fn capture_and_alter(
@@ -58,7 +52,7 @@ impl Overlay {
         patched.map(|()| altered)
     }
 
-    fn alter_locked(
+    pub(super) fn alter_locked(
         &self,
         caller: &Caller,
         who: &Attribution,
@@ -83,11 +77,25 @@ impl Overlay {
                 | Alter::Chown { .. }
                 | Alter::SetXattr { .. }
                 | Alter::RemoveXattr { .. }
-        );
+        ) || (caller.io == Io::Direct
+            && !self.inodes.lock().get(ino)?.lacks_capabilities);
         let xattrs = may_lose_xattrs
             .then(|| self.with_owner_access(locked, &file, || xattr::all(file.as_fd())))
             .transpose()?;
         let meta = self.tree.numbering.of(&file)?;
+        if caller.drops_privileges
+            && let Some(perm) = caller
+                .perm_after_write(&meta)
+                .filter(|_| self.may_chmod(&meta))
+        {
+            let caller = &Caller {
+                drops_privileges: false,
+                ..*caller
+            };
+            self.alter_locked(caller, who, locked, ino, Alter::Chmod { perm })?;
+            self.beneath.invalidate(super::Stale::Attributes(ino));
+            return self.alter_locked(caller, who, locked, ino, change);
+        }
 
         let names = self.names_to_alter(locked, &meta)?;
         let places = names
@@ -113,7 +121,7 @@ impl Overlay {
             ))
         });
         captured.map_or(Ok(()), |(place, _)| self.note_unseen(place, &meta))?;
-        if !self.check_seen_for(who, ino, &change, caller.is_writeback)? {
+        if !self.check_seen_for(who, ino, &change, caller.is_writeback())? {
             return Ok((0, self.describe(meta)?));
         }
         let record = match captured {
@@ -141,7 +149,7 @@ impl Overlay {
 
         self.restore.note(Some(who), ino);
         let changed = change.apply(&file);
-        if caller.is_writeback
+        if caller.is_writeback()
             && self.owner.0 != 0
             && meta.mode & (libc::S_ISUID | libc::S_ISGID) != 0
         {
@@ -166,6 +174,7 @@ impl Overlay {
                 .filter(|(_, whole)| *whole)
                 .map(|_| node.changed_at)
                 .or(node.saved_whole_at);
+            node.lacks_capabilities &= !matches!(change, Alter::SetXattr { .. });
         }
         places.iter().for_each(|place| self.recheck_tag(place));
         Ok((changed?, self.describe(after)?))
@@ -285,16 +294,16 @@ impl Overlay {
         }
     }
 
-    /// Clears setuid, and setgid where it means that, as a write by an ordinary user does.
-    /// Returns false where the daemon may not change the mode. The disk then clears them when it writes.
+    fn may_chmod(&self, meta: &Meta) -> bool {
+        [0, meta.uid].contains(&self.owner.0)
+    }
+
+    /// Changes the mode as a write by an ordinary user does.
+    /// Returns false where the daemon may not. The disk then does it when it writes.
     pub fn drop_privileges(&self, caller: &Caller, ino: Ino) -> io::Result<bool> {
         let meta = self.getattr(ino)?.meta;
-        let loses_setgid = meta.mode & libc::S_ISGID != 0
-            && (meta.mode & libc::S_IXGRP != 0 || !caller.may_keep_setgid(meta.gid));
-        let setgid = if loses_setgid { libc::S_ISGID } else { 0 };
-        let perm = meta.perm() & !(libc::S_ISUID | setgid);
-        if perm != meta.perm() && meta.is_file() {
-            if ![0, meta.uid].contains(&self.owner.0) {
+        if let Some(perm) = caller.perm_after_write(&meta) {
+            if !self.may_chmod(&meta) {
                 return Ok(false);
             }
             self.alter(caller, ino, Alter::Chmod { perm })?;

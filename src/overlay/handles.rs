@@ -38,8 +38,8 @@ pub struct Handles {
     young: FxHashMap<Ino, Handle>,
     old: FxHashMap<Ino, Handle>,
     pub orphans: FxHashMap<Ino, Orphan>,
-    /// Of inodes that the kernel has forgotten. They wait for a quiet moment to be closed.
-    pub forgotten: Vec<Arc<File>>,
+    /// Of inodes that the kernel has forgotten. They wait for `close_forgotten`.
+    forgotten: Vec<Arc<File>>,
     descriptor_limit: usize,
 }
 
@@ -92,6 +92,14 @@ impl Handles {
         std::mem::replace(&mut self.old, std::mem::take(&mut self.young))
     }
 
+    /// Keeps them open, unless too many are waiting.
+    pub fn close_later(&mut self, handles: &[Option<Handle>]) {
+        if self.forgotten.len() < self.per_generation() / 2 {
+            let files = handles.iter().flatten().map(|handle| handle.file.clone());
+            self.forgotten.extend(files);
+        }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.young.is_empty() && self.old.is_empty()
     }
@@ -119,6 +127,18 @@ impl Overlay {
         let closing = self.handles.lock().put(ino, handle.clone());
         drop(closing);
         handle
+    }
+
+    /// Whether to call `close_forgotten`. It does not wait for a thread that may be starving.
+    pub fn has_forgotten(&self) -> bool {
+        self.handles
+            .try_lock()
+            .is_some_and(|handles| !handles.forgotten.is_empty())
+    }
+
+    pub fn close_forgotten(&self) {
+        let closing = std::mem::take(&mut self.handles.lock().forgotten);
+        drop(closing);
     }
 
     /// Closes the descriptors that have not been used since the last call. Returns whether any remain.

@@ -23,6 +23,7 @@ mod remove;
 mod rename;
 mod restore;
 mod unseen;
+mod write;
 
 use std::fs::File;
 use std::sync::Arc;
@@ -34,10 +35,11 @@ pub use actors::ToolCall;
 pub use beneath::Stale;
 pub use read::Found;
 pub use restore::{Edit, OUTDATED, write_all};
+pub use write::{Io, StalePages};
 
 use crate::error::Result;
 use crate::store::Store;
-use crate::sys::{self, Ino, Timestamp, Tree};
+use crate::sys::{self, Ino, Meta, Timestamp, Tree};
 
 /// The umask for the daemon's own files. The store's directory is what keeps them private.
 pub const OWN_UMASK: u32 = 0o022;
@@ -50,8 +52,9 @@ pub struct Caller {
     pub uid: u32,
     pub gid: u32,
     pub umask: u32,
-    /// The kernel is writing back pages of a shared mapping.
-    pub is_writeback: bool,
+    pub io: Io,
+    /// A write by this caller clears setuid and setgid.
+    pub drops_privileges: bool,
     /// The store has refused the change, and it is being tried again without capture.
     pub is_unsaved: bool,
 }
@@ -63,14 +66,28 @@ impl Caller {
             uid: rustix::process::geteuid().as_raw(),
             gid: rustix::process::getegid().as_raw(),
             umask: 0,
-            is_writeback: false,
+            io: Io::Buffered,
+            drops_privileges: false,
             is_unsaved: false,
         }
+    }
+
+    fn is_writeback(&self) -> bool {
+        self.io == Io::Writeback
     }
 
     /// Whether the caller is root or in the group, as it takes to leave setgid on a file of that group.
     pub fn may_keep_setgid(&self, gid: u32) -> bool {
         self.uid == 0 || self.gid == gid || sys::process::groups(self.pid).contains(&gid)
+    }
+
+    /// A file's permissions without setuid, and without setgid where it means that. `None` if it has neither.
+    fn perm_after_write(&self, meta: &Meta) -> Option<u32> {
+        let loses_setgid = meta.mode & libc::S_ISGID != 0
+            && (meta.mode & libc::S_IXGRP != 0 || !self.may_keep_setgid(meta.gid));
+        let setgid = if loses_setgid { libc::S_ISGID } else { 0 };
+        Some(meta.perm() & !(libc::S_ISUID | setgid))
+            .filter(|&perm| perm != meta.perm() && meta.is_file())
     }
 }
 
@@ -86,6 +103,7 @@ pub struct Overlay {
     inodes: Mutex<inodes::InodeTable>,
     handles: Mutex<handles::Handles>,
     last_mapped: Mutex<Option<read::MappedCheck>>,
+    unanswered: write::Unanswered,
     /// The daemon's user and group.
     owner: (u32, u32),
     /// Whether a file can move from the tree into the store without a copy.
@@ -109,6 +127,7 @@ impl Overlay {
             inodes: Mutex::new(inodes::InodeTable::new(adopted)),
             handles: Mutex::new(handles::Handles::new(sys::process::raise_descriptor_limit())),
             last_mapped: Mutex::default(),
+            unanswered: write::Unanswered::default(),
             tree,
             store,
         };

@@ -9,9 +9,6 @@ use super::inodes::{generation, stamp};
 use super::{Overlay, Stale};
 use crate::sys::{self, Access, Dir, Ino, Meta, xattr};
 
-/// Beyond this many descriptors that wait to be closed, a request closes its own.
-const MOST_FORGOTTEN: usize = 96;
-
 /// Who asked about which file, when, and whether it was mapped.
 pub type MappedCheck = ((u32, Ino), i64, bool);
 
@@ -103,21 +100,8 @@ impl Overlay {
         drop(inodes);
         // Closing a deleted file is what frees its blocks, and the next request should not wait for that.
         if let Some(closing) = closing {
-            let forgotten = &mut self.handles.lock().forgotten;
-            if forgotten.len() < MOST_FORGOTTEN {
-                forgotten.extend(closing.iter().flatten().map(|handle| handle.file.clone()));
-            }
+            self.handles.lock().close_later(&closing);
         }
-    }
-
-    /// Call often while requests come.
-    pub fn close_forgotten(&self) {
-        // The caller must not wait for a thread that may be starving.
-        let closing = self
-            .handles
-            .try_lock()
-            .map(|mut handles| std::mem::take(&mut handles.forgotten));
-        drop(closing);
     }
 
     pub fn getattr(&self, ino: Ino) -> io::Result<Found> {
@@ -155,6 +139,7 @@ impl Overlay {
     }
 
     pub fn read(&self, ino: Ino, offset: u64, buffer: &mut [u8]) -> io::Result<usize> {
+        self.note_cached(ino);
         sys::read_up_to(&*self.handle(ino, Access::Read)?, buffer, offset)
     }
 

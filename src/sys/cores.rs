@@ -26,6 +26,14 @@ pub fn is_idle() -> bool {
     IS_IDLE.get()
 }
 
+/// Call from an ordinary thread, before any other becomes idle.
+pub fn start_stand_in() -> Result<(), rayon_core::ThreadPoolBuildError> {
+    let stand_in = rayon_core::ThreadPoolBuilder::new()
+        .num_threads(1)
+        .thread_name(|_| "stand-in".into());
+    stand_in.build().map(|stand_in| _ = STAND_IN.set(stand_in))
+}
+
 /// For work that may take more than a millisecond, which an idle thread must leave to another.
 pub fn at_full_priority<T: Send>(work: impl FnOnce() -> T + Send) -> T {
     match STAND_IN.get().filter(|_| is_idle()) {
@@ -60,10 +68,6 @@ impl ThreadDefaults {
             .filter(|&core| cores.is_set(core) == Ok(true))
             .nth(1)
             .filter(|_| policy == libc::SCHED_OTHER)?;
-        let stand_in = rayon_core::ThreadPoolBuilder::new()
-            .num_threads(1)
-            .thread_name(|_| "stand-in".into());
-        _ = STAND_IN.set(stand_in.build().ok()?);
         let io_priority = if io >> 13 > 0 { io } else { ORDINARY_IO };
         Some(Self { cores, io_priority })
     }
@@ -104,6 +108,7 @@ mod tests {
         // SAFETY: the call takes no pointers.
         let policy = || unsafe { libc::sched_getscheduler(0) };
         let usual = ThreadDefaults::of_this_thread().expect("the tests need two cores");
+        start_stand_in().unwrap();
         assert_eq!(at_full_priority(thread_id), thread_id());
         let idle = std::thread::spawn(move || {
             usual.become_idle();

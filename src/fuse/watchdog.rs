@@ -1,0 +1,101 @@
+//! Looks at the serving threads every moment while there is work, and sleeps while there is none.
+
+use std::fs::File;
+use std::sync::Arc;
+use std::thread::{self, Thread};
+use std::time::Duration;
+
+use super::affinity::{CoreAffinity, Look};
+use super::pool::ThreadPool;
+use crate::overlay::Overlay;
+use crate::sys;
+
+const TICK: Duration = Duration::from_millis(2);
+/// It sleeps after this many looks without a request.
+const QUIET_LOOKS: u32 = 10;
+/// How long an unused descriptor stays cached.
+const REST: Duration = Duration::from_secs(5);
+
+/// Whether more threads want to run than there are cores.
+struct Crowding {
+    load: Option<File>,
+    cores: usize,
+    score: u32,
+}
+
+impl Crowding {
+    fn look(&mut self) -> bool {
+        // This thread is one of those that are running. A single look says little, so they add up.
+        let runnable = self.load.as_ref().and_then(sys::process::runnable);
+        self.score = if runnable.is_some_and(|count| count > self.cores + 1) {
+            (self.score + 2).min(8)
+        } else {
+            self.score.saturating_sub(1)
+        };
+        self.score >= 5
+    }
+}
+
+pub fn start(pool: Arc<ThreadPool>, overlay: Arc<Overlay>) -> std::io::Result<Thread> {
+    let files = overlay.clone();
+    // Closing a deleted file can wait for the disk, which the watchdog must not.
+    let closer = thread::Builder::new()
+        .name("closer".into())
+        .spawn(move || {
+            loop {
+                thread::park();
+                files.close_forgotten();
+            }
+        })?;
+    let watchdog = thread::Builder::new()
+        .name("watchdog".into())
+        .spawn(move || look_out(&pool, &overlay, closer.thread()))?;
+    Ok(watchdog.thread().clone())
+}
+
+fn look_out(pool: &ThreadPool, overlay: &Overlay, closer: &Thread) {
+    let (mut seen, mut quiet) = (0, 0);
+    let mut affinity = CoreAffinity::default();
+    let mut crowding = Crowding {
+        load: File::open("/proc/loadavg").ok(),
+        cores: pool.cores,
+        score: 0,
+    };
+    loop {
+        thread::sleep(TICK);
+        if overlay.has_forgotten() {
+            closer.unpark();
+        }
+        let is_crowded = crowding.look();
+        pool.set_crowded(is_crowded);
+        let handled = pool.handled();
+        let requests = handled - std::mem::replace(&mut seen, handled);
+        let look = Look {
+            requests,
+            is_following: pool.is_following(),
+            is_crowded,
+            request_waits: requests == 0 && pool.request_waits(),
+        };
+        pool.follow(affinity.look(&pool.callers, look));
+        let is_blocked = requests == 0 && pool.is_busy();
+        if is_blocked {
+            pool.hand_over();
+        }
+        quiet = if requests > 0 || is_blocked || pool.is_following() {
+            0
+        } else {
+            quiet + 1
+        };
+        if quiet >= QUIET_LOOKS {
+            overlay.store.idle();
+            pool.wake_watchdog_at_next_request();
+            while pool.handled() == seen {
+                thread::park_timeout(REST);
+                if pool.handled() == seen && !overlay.close_unused() {
+                    sys::thread::trim_heap();
+                    thread::park();
+                }
+            }
+        }
+    }
+}
