@@ -76,22 +76,18 @@ pub struct History {
     layout: Layout,
     /// It changes when history is written again.
     pub generation: u64,
-    _lease: Lease,
+    lease: Lease,
     /// Everything up to this time is in the index.
     synced: Timestamp,
     /// `None` if the workspace has been deleted.
     live: Option<Mutex<Box<dyn LiveTree>>>,
-    /// One for each thread that may read at once.
-    blobs: Vec<Mutex<BlobReader>>,
+    /// Those that no thread is using.
+    blob_readers: Mutex<Vec<BlobReader>>,
     trails: trail::TrailCache,
     blind: gaps::GapCache,
     strays: inode::ScanCache,
     undone: undone::UndoneCache,
 }
-
-static READERS: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| {
-    std::thread::available_parallelism().map_or(1, |cores| cores.get().min(4))
-});
 
 impl History {
     /// The present, which is read from the live tree alone.
@@ -125,12 +121,10 @@ impl History {
             gaps: gaps::load(&index, &base)?,
             vantage: RelPath::root(),
             live: tree.map(Mutex::new),
-            blobs: (0..*READERS)
-                .map(|_| BlobReader::with_lease(layout, &lease).map(Mutex::new))
-                .collect::<Result<_>>()?,
+            blob_readers: Mutex::default(),
             layout: layout.clone(),
             generation,
-            _lease: lease,
+            lease,
             trails: trail::TrailCache::default(),
             blind: gaps::GapCache::default(),
             strays: inode::ScanCache::default(),
@@ -161,8 +155,7 @@ impl History {
     }
 
     fn has_blob(&self, piece: &Piece, loose: Option<HeldId>) -> Result<bool> {
-        let _index_first = self.index.lock();
-        self.blob_reader().has(&self.index, piece, loose)
+        self.with_blob_reader(|reader| reader.has(&self.index, piece, loose))
     }
 
     pub fn read_blob(
@@ -170,15 +163,16 @@ impl History {
         piece: &Piece,
         loose: Option<HeldId>,
     ) -> Result<std::result::Result<Vec<u8>, BlobFault>> {
-        let _index_first = self.index.lock();
-        self.blob_reader().read(&self.index, piece, loose)
+        self.with_blob_reader(|reader| reader.read(&self.index, piece, loose))
     }
 
-    fn blob_reader(&self) -> parking_lot::MutexGuard<'_, BlobReader> {
-        self.blobs
-            .iter()
-            .find_map(Mutex::try_lock)
-            .unwrap_or_else(|| self.blobs[0].lock())
+    fn with_blob_reader<T>(&self, read: impl FnOnce(&mut BlobReader) -> Result<T>) -> Result<T> {
+        let spare = self.blob_readers.lock().pop();
+        let mut reader =
+            spare.map_or_else(|| BlobReader::with_lease(&self.layout, &self.lease), Ok)?;
+        let result = read(&mut reader);
+        self.blob_readers.lock().push(reader);
+        result
     }
 
     /// Asks the live tree about `path`. `None` if there is no such thing.

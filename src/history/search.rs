@@ -13,7 +13,8 @@ use crate::sys::{Ino, Timestamp};
 const REMEMBERED: usize = 200_000;
 
 /// With smaller files than this on average, threads would mostly wait for the index.
-const LEAST_SHARED_BYTES: u64 = 64 << 10;
+const LEAST_SHARED_BYTES: u64 = 8 << 10;
+const MOST_THREADS: usize = 4;
 
 type Version = (Ino, Timestamp, Option<Seq>);
 
@@ -62,7 +63,9 @@ impl<'a> Search<'a> {
         {
             return search(changes);
         }
-        let mut shares = changes.chunks(changes.len().div_ceil(self.history.blobs.len()));
+        let threads =
+            std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MOST_THREADS));
+        let mut shares = changes.chunks(changes.len().div_ceil(threads));
         let own = shares.next().unwrap_or_default();
         std::thread::scope(|scope| {
             let others: Vec<_> = shares

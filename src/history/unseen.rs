@@ -74,7 +74,7 @@ impl History {
         let mut check = |path, item: Item| {
             bytes += item.meta.size;
             if (is_full || bytes <= SAMPLE.1)
-                && !is_intact(&item, &newer.index, &mut newer.blob_reader())
+                && !newer.with_blob_reader(|reader| Ok(is_intact(&item, &newer.index, reader)))?
             {
                 damaged.push(path);
             }
