@@ -15,10 +15,10 @@ from .parts import NEED_ROOT, PARTS
 
 
 def within_reach(directory: str, scratch: Path) -> Path:
-    """The same directory, under a path that the ordinary user can follow."""
+    """The same directory, read-only, under a path that the ordinary user can follow."""
     point = scratch / "lent" / directory.lstrip("/")
     point.mkdir(parents=True, exist_ok=True)
-    output("mount", "--bind", directory, point)
+    output("mount", "--bind", "--read-only", directory, point)
     return point
 
 
