@@ -378,6 +378,18 @@ fn what_a_program_has_synced_can_be_taken_back_after_power_loss() {
 }
 
 #[test]
+fn a_new_file_written_with_o_dsync_outlasts_power_loss() {
+    common::run(|w| {
+        let disk = Disk::new(w, "disk");
+        disk.hold_workspace(w);
+        start_on_disk(w, &[&disk.store_flag()]);
+        w.sh("echo text | dd of=new oflag=dsync status=none");
+        disk.lose_power(w);
+        assert_eq!(w.read("new"), "text\n");
+    });
+}
+
+#[test]
 fn the_journal_is_synced_without_being_asked() {
     let wait = |w: &Workspace, _: &Disk, seed| {
         let marks = destroy(w, seed, || ());

@@ -5,6 +5,7 @@ mod concurrent;
 mod crashes;
 mod damage;
 mod differential;
+mod direct_writes;
 mod docs;
 mod exit_codes;
 mod fault_injection;
