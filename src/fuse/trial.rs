@@ -4,12 +4,17 @@
 //! So the way that is behind gets a lap now and then, and is compared with the laps around it.
 
 /// The lead is capped, so that a few trials can turn it when the work changes.
-const MOST_LEAD: i32 = 6;
+const MOST_LEAD: f64 = 6.0;
+/// A lap that is this much faster wins one point. One comparison wins no more than `MOST_POINTS`.
+const POINT: f64 = 1.25;
+const MOST_POINTS: f64 = 3.0;
+/// Pinning leaves a core to other programs, so it wins a tie.
+const HEAD_START: f64 = 0.3;
 
 #[derive(Debug, Default)]
 pub struct StrategyTrial {
-    /// By how many comparisons pinning is ahead.
-    lead: i32,
+    /// By how many points pinning is ahead.
+    lead: f64,
     laps_since_trial: u32,
     is_pinned: bool,
     /// Whether the lap before this one was pinned, and its pace.
@@ -23,20 +28,21 @@ impl StrategyTrial {
         if let Some(((was_pinned, before), now)) = self.last.zip(pace)
             && was_pinned != self.is_pinned
         {
-            let point = if (now > before) == self.is_pinned {
-                1
+            let gain = if self.is_pinned {
+                now / before
             } else {
-                -1
+                before / now
             };
-            self.lead = (self.lead + point).clamp(-MOST_LEAD, MOST_LEAD);
+            let points = gain.log(POINT).clamp(-MOST_POINTS, MOST_POINTS) + HEAD_START;
+            self.lead = (self.lead + points).clamp(-MOST_LEAD, MOST_LEAD);
         }
         self.last = pace.map(|pace| (self.is_pinned, pace));
         self.laps_since_trial += u32::from(pace.is_some());
-        let is_trial = pace.is_some() && self.laps_since_trial >= 2 << self.lead.abs();
+        let is_trial = pace.is_some() && self.laps_since_trial >= 2 << self.lead.abs() as u32;
         if is_trial {
             self.laps_since_trial = 0;
         }
-        self.is_pinned = (self.lead >= 0) != is_trial;
+        self.is_pinned = (self.lead >= 0.0) != is_trial;
         self.is_pinned
     }
 }

@@ -24,11 +24,13 @@ struct Crowding {
 }
 
 impl Crowding {
-    fn look(&mut self) -> bool {
-        // This thread is one of those that are running. A single look says little, so they add up.
+    fn look(&mut self, is_following: bool) -> bool {
+        // This thread is running. The follower is mostly waiting for its caller to sleep, and is in nobody's way.
+        let own = 1 + usize::from(is_following);
         let runnable = self.load.as_ref().and_then(sys::process::runnable);
-        self.score = if runnable.is_some_and(|count| count > self.cores + 1) {
-            (self.score + 2).min(8)
+        // A single look says little, so they add up.
+        self.score = if runnable.is_some_and(|count| count > self.cores + own) {
+            (self.score + 1).min(8)
         } else {
             self.score.saturating_sub(1)
         };
@@ -63,16 +65,14 @@ fn look_out(pool: &ThreadPool, overlay: &Overlay, closer: &Thread) {
     };
     loop {
         thread::sleep(TICK);
-        if overlay.has_forgotten() {
-            closer.unpark();
-        }
-        let is_crowded = crowding.look();
+        let is_following = pool.is_following();
+        let is_crowded = crowding.look(is_following);
         pool.set_crowded(is_crowded);
         let handled = pool.handled();
         let requests = handled - std::mem::replace(&mut seen, handled);
         let look = Look {
             requests,
-            is_following: pool.is_following(),
+            is_following,
             is_crowded,
             request_waits: requests == 0 && pool.request_waits(),
         };
@@ -80,6 +80,10 @@ fn look_out(pool: &ThreadPool, overlay: &Overlay, closer: &Thread) {
         let is_blocked = requests == 0 && pool.is_busy();
         if is_blocked {
             pool.hand_over();
+        }
+        // After the look, which would count it.
+        if overlay.has_forgotten() {
+            closer.unpark();
         }
         quiet = if requests > 0 || is_blocked || pool.is_following() {
             0
