@@ -6,16 +6,7 @@ use crate::common::{Workspace, run};
 /// Has `bot` make a step and opens `review` on it. Returns the step's id too.
 fn review<'a>(ws: &'a Workspace, setup: &str, script: &str) -> (Terminal<'a>, String) {
     ws.start(setup, &[]);
-    ws.ctl(&[
-        "run",
-        "--actor",
-        "bot",
-        "--",
-        "bash",
-        "-c",
-        r#"bash -ec "$0"; exit"#,
-        script,
-    ]);
+    ws.agent_step(script);
     let terminal = Terminal::open(ws);
     terminal.start("overlayctl review");
     terminal.shows("x reject");

@@ -35,6 +35,18 @@ causes! {
     }
 }
 
+/// Each one's name, media type and text.
+const ASSETS: [(&str, &str, &str); 4] = [
+    ("app.js", "text/javascript", include_str!("assets/app.js")),
+    (
+        "timeline.js",
+        "text/javascript",
+        include_str!("assets/timeline.js"),
+    ),
+    ("app.css", "text/css", include_str!("assets/app.css")),
+    ("icon.svg", "image/svg+xml", include_str!("assets/icon.svg")),
+];
+
 /// What a request is answered with.
 enum Answer {
     Page {
@@ -120,33 +132,13 @@ impl App {
         } else {
             (Some(self.turn.read()), None)
         };
-        match (page, is_post) {
-            ("app.js", false) => {
-                return Ok(Answer::Asset {
-                    kind: "text/javascript",
-                    text: include_str!("assets/app.js"),
-                });
+        if !is_post {
+            if let Some(&(_, kind, text)) = ASSETS.iter().find(|(name, ..)| *name == page) {
+                return Ok(Answer::Asset { kind, text });
             }
-            ("timeline.js", false) => {
-                return Ok(Answer::Asset {
-                    kind: "text/javascript",
-                    text: include_str!("assets/timeline.js"),
-                });
+            if page == "timeline" {
+                return Ok(Answer::Json(self.overview.lock().report(query)));
             }
-            ("app.css", false) => {
-                return Ok(Answer::Asset {
-                    kind: "text/css",
-                    text: include_str!("assets/app.css"),
-                });
-            }
-            ("icon.svg", false) => {
-                return Ok(Answer::Asset {
-                    kind: "image/svg+xml",
-                    text: include_str!("assets/icon.svg"),
-                });
-            }
-            ("timeline", false) => return Ok(Answer::Json(self.overview.lock().report(query))),
-            _ => {}
         }
         let Some(visit) = self.visit(query)? else {
             return Ok(page::welcome());

@@ -412,6 +412,13 @@ impl Workspace {
         serde_json::from_str(&self.ctl(&[&["--json"], args].concat()).out).unwrap()
     }
 
+    /// Runs a script as the agent `bot`, in one step. Each child of an agent is a step.
+    #[track_caller]
+    pub fn agent_step(&self, script: &str) {
+        let child = r#"bash -ec "$0"; exit"#;
+        self.ctl(&["run", "--actor", "bot", "--", "bash", "-c", child, script]);
+    }
+
     /// Runs a script as the agent `bot`.
     pub fn agent(&self, flags: &[&str], script: &str) -> Ran {
         self.try_ctl(

@@ -15,17 +15,7 @@ use serde_json::{Value, json};
 /// Runs a script as the agent `bot`, in one step. Returns its id.
 #[track_caller]
 fn bot(ws: &Workspace, script: &str) -> String {
-    // Each child of an agent is a step.
-    ws.ctl(&[
-        "run",
-        "--actor",
-        "bot",
-        "--",
-        "bash",
-        "-c",
-        r#"bash -ec "$0"; exit"#,
-        script,
-    ]);
+    ws.agent_step(script);
     ws.steps().remove(0)
 }
 
