@@ -19,24 +19,21 @@ use fuser::{
 
 use super::MountEvents;
 use super::attr::{attr, errno, set_time, ttl};
-use super::deferred::DeferredWrites;
 use super::pool::{RequestGuard, ThreadPool};
 use super::reply::{
     reply_attr, reply_created, reply_empty, reply_entry, reply_written, reply_xattr, with_buffer,
 };
-use crate::overlay::{Caller, Found, Io, OWN_UMASK, Overlay};
+use crate::overlay::{Caller, Found, OWN_UMASK, Overlay};
 use crate::sys::{self, Alter, Ino, Kind, Meta, NewNode, SetTime};
 
 const MAX_WRITE: u32 = 1 << 20;
-/// The handle of a descriptor that writes past the kernel's cache. All others have 0.
-const DIRECT: FileHandle = FileHandle(1);
 /// The kernel sets this bit in the id of a request that a dead daemon may already have carried out.
 const RESENT: u64 = 1 << 63;
 
 pub struct Callbacks {
     overlay: Arc<Overlay>,
     pool: Arc<ThreadPool>,
-    deferred: Arc<DeferredWrites>,
+
     events: MountEvents,
     /// The kernel is too old to do without `open` and `opendir`.
     needs_open: bool,
@@ -49,7 +46,7 @@ fn caller(req: &Request) -> Caller {
         uid: req.uid().unwrap_or(u32::MAX),
         gid: req.gid().unwrap_or(u32::MAX),
         umask: 0,
-        io: Io::Buffered,
+        is_writeback: false,
         drops_privileges: false,
     }
 }
@@ -72,16 +69,10 @@ fn is_repeat<T>(req: &Request, result: &io::Result<T>, code: i32) -> bool {
 }
 
 impl Callbacks {
-    pub fn new(
-        overlay: Arc<Overlay>,
-        pool: Arc<ThreadPool>,
-        deferred: Arc<DeferredWrites>,
-        events: MountEvents,
-    ) -> Self {
+    pub fn new(overlay: Arc<Overlay>, pool: Arc<ThreadPool>, events: MountEvents) -> Self {
         Self {
             overlay,
             pool,
-            deferred,
             events,
             needs_open: false,
         }
@@ -147,11 +138,6 @@ impl Callbacks {
 
     fn alter(&self, req: &Request, ino: INodeNo, change: Alter<'_>) -> io::Result<Found> {
         Ok(self.overlay.alter(&caller(req), Ino(ino.0), change)?.1)
-    }
-
-    fn sync(&self, ino: INodeNo, data_only: bool) -> io::Result<()> {
-        self.pool.hand_over();
-        self.overlay.fsync(Ino(ino.0), data_only)
     }
 
     fn reply_open(&self, reply: ReplyOpen) {
@@ -368,20 +354,19 @@ impl Filesystem for Callbacks {
         let new = NewNode::File {
             perm: mode & 0o7777,
         };
-        // A descriptor that can read can be mapped, and both need the cache.
-        let opened = if flags & libc::O_ACCMODE == libc::O_WRONLY {
-            (
-                DIRECT,
-                FopenFlags::FOPEN_KEEP_CACHE | FopenFlags::FOPEN_DIRECT_IO,
-            )
-        } else {
-            (FileHandle(0), FopenFlags::FOPEN_KEEP_CACHE)
-        };
-        reply_created(
-            reply,
-            self.make(req, (owner, umask), parent, name, new),
-            opened,
-        );
+        let made = self
+            .make(req, (owner, umask), parent, name, new)
+            .map_err(|err| {
+                // The name has appeared from beneath. This error has the kernel look it up and open that file.
+                let is_news =
+                    err.kind() == io::ErrorKind::AlreadyExists && flags & libc::O_EXCL == 0;
+                if is_news {
+                    sys::errno(libc::ESTALE)
+                } else {
+                    err
+                }
+            });
+        reply_created(reply, made);
     }
 
     fn tmpfile(
@@ -399,7 +384,7 @@ impl Filesystem for Callbacks {
         let made = self
             .overlay
             .tmpfile(&creator(req, owner, umask), Ino(parent.0), mode & 0o7777);
-        reply_created(reply, made, (FileHandle(0), FopenFlags::FOPEN_KEEP_CACHE));
+        reply_created(reply, made);
     }
 
     fn unlink(&self, req: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
@@ -501,40 +486,21 @@ impl Filesystem for Callbacks {
         &self,
         req: &Request,
         ino: INodeNo,
-        handle: FileHandle,
+        _: FileHandle,
         offset: u64,
         data: &[u8],
         how: WriteFlags,
-        flags: OpenFlags,
+        _: OpenFlags,
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
         let _request = self.begin_request(req);
-        let io = match handle {
-            _ if how.contains(WriteFlags::FUSE_WRITE_CACHE) => Io::Writeback,
-            DIRECT => Io::Direct,
-            _ => Io::Buffered,
-        };
         let caller = Caller {
-            io,
+            is_writeback: how.contains(WriteFlags::FUSE_WRITE_CACHE),
             drops_privileges: how.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID),
             ..caller(req)
         };
-        let (len, stale) = match self.overlay.write(&caller, Ino(ino.0), offset, data) {
-            Ok(written) => written,
-            Err(err) => return reply.error(errno(&err)),
-        };
-        // Only a buffered write is followed by the `fsync` that these flags ask for.
-        let written = if io == Io::Direct && flags.0 & libc::O_DSYNC != 0 {
-            self.sync(ino, flags.0 & libc::O_SYNC != libc::O_SYNC)
-                .map(|()| len)
-        } else {
-            Ok(len)
-        };
-        match stale {
-            Some(stale) => self.deferred.push(stale, reply, written),
-            None => reply_written(reply, written),
-        }
+        reply_written(reply, self.overlay.write(&caller, Ino(ino.0), offset, data));
     }
 
     fn fsync(
@@ -546,7 +512,8 @@ impl Filesystem for Callbacks {
         reply: ReplyEmpty,
     ) {
         let _request = self.begin_request(req);
-        reply_empty(reply, self.sync(ino, data_only));
+        self.pool.hand_over();
+        reply_empty(reply, self.overlay.fsync(Ino(ino.0), data_only));
     }
 
     fn fsyncdir(

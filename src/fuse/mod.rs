@@ -3,7 +3,6 @@
 mod affinity;
 mod attr;
 mod callbacks;
-mod deferred;
 mod follower;
 mod pool;
 mod reply;

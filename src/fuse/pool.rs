@@ -121,11 +121,6 @@ impl ThreadPool {
         self.follower.as_ref().map(Follower::end_duty);
     }
 
-    /// Has a thread that has retired serve one more request.
-    pub fn recall_one(&self) {
-        self.give_pass(&mut self.passes.lock());
-    }
-
     /// Whether no thread will read another request.
     pub fn has_retired(&self) -> bool {
         self.awake.load(SeqCst) == 0 && self.follower.iter().all(Follower::is_parked)
@@ -181,14 +176,10 @@ impl ThreadPool {
         if self.awake.load(SeqCst) + usize::from(has_follower) < self.threads
             && !self.is_retiring.load(SeqCst)
         {
-            self.give_pass(passes);
+            self.awake.fetch_add(1, SeqCst);
+            *passes += 1;
+            self.released.notify_one();
         }
-    }
-
-    fn give_pass(&self, passes: &mut usize) {
-        self.awake.fetch_add(1, SeqCst);
-        *passes += 1;
-        self.released.notify_one();
     }
 
     fn park(&self, mut passes: MutexGuard<'_, usize>) {

@@ -34,18 +34,14 @@ pub fn reply_entry(reply: ReplyEntry, found: io::Result<Found>) {
     }
 }
 
-pub fn reply_created(
-    reply: ReplyCreate,
-    made: io::Result<Found>,
-    (handle, flags): (FileHandle, FopenFlags),
-) {
+pub fn reply_created(reply: ReplyCreate, made: io::Result<Found>) {
     match made {
         Ok(found) => reply.created(
             ttl(found.watched),
             &attr(&found.meta),
             Generation(found.generation.into()),
-            handle,
-            flags,
+            FileHandle(0),
+            FopenFlags::FOPEN_KEEP_CACHE,
         ),
         Err(err) => reply.error(errno(&err)),
     }

@@ -11,7 +11,6 @@ use fuser::{Config, INodeNo, Notifier, Session, SessionACL};
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, socketpair};
 
 use super::callbacks::Callbacks;
-use super::deferred::DeferredWrites;
 use super::pool::ThreadPool;
 use super::takeover;
 use crate::overlay::{Overlay, Stale};
@@ -32,20 +31,16 @@ const PATIENCE: Duration = Duration::from_secs(10);
 pub struct Connection {
     pool: Arc<ThreadPool>,
     overlay: Arc<Overlay>,
-    deferred: Arc<DeferredWrites>,
     /// The device, if the last worker may have left requests that the kernel cannot send again.
     unanswered: Option<File>,
 }
 
 fn wait_until(holds: impl Fn() -> bool) -> bool {
     let began = Instant::now();
-    while !holds() {
-        if began.elapsed() >= PATIENCE {
-            return false;
-        }
+    while !holds() && began.elapsed() < PATIENCE {
         std::thread::sleep(Duration::from_millis(1));
     }
-    true
+    holds()
 }
 
 /// Both need requests to come. `probe` starts something that makes them until it is dropped.
@@ -55,16 +50,7 @@ impl Connection {
         self.overlay.beneath.end_invalidations(PATIENCE);
         self.pool.retire();
         let _probing = probe();
-        wait_until(
-            || match (self.pool.has_retired(), self.deferred.is_empty()) {
-                // The write may be waiting for a request that nobody has read.
-                (true, false) => {
-                    self.pool.recall_one();
-                    false
-                }
-                (has_retired, _) => has_retired,
-            },
-        );
+        wait_until(|| self.pool.has_retired());
     }
 
     pub fn fail_lost_requests<T>(&self, probe: impl FnOnce() -> T) {
@@ -101,13 +87,7 @@ pub fn serve(
     let mut config = Config::default();
     // The threads share one descriptor: requests read from a clone could not be sent again after a crash.
     config.n_threads = Some(pool.threads());
-    let deferred = Arc::new(DeferredWrites::new());
-    let callbacks = Callbacks::new(
-        overlay.clone(),
-        pool.clone(),
-        deferred.clone(),
-        events.clone(),
-    );
+    let callbacks = Callbacks::new(overlay.clone(), pool.clone(), events.clone());
     // The kernel keeps other users out unless the mount has `allow_other`.
     let session = match start {
         Start::Fresh => Session::from_fd(callbacks, device, SessionACL::All, config)?,
@@ -127,17 +107,14 @@ pub fn serve(
             session
         }
     };
-    let connection = Connection {
-        pool,
-        overlay: overlay.clone(),
-        deferred: deferred.clone(),
-        unanswered,
-    };
-    let notifier = session.notifier();
-    std::thread::Builder::new()
-        .name("deferred".into())
-        .spawn(move || deferred.answer_forever(&notifier))?;
-    let notifier = session.notifier();
+    let (notifier, connection) = (
+        session.notifier(),
+        Connection {
+            pool,
+            overlay: overlay.clone(),
+            unanswered,
+        },
+    );
     std::thread::Builder::new()
         .name("invalidator".into())
         .spawn(move || {
@@ -164,6 +141,11 @@ fn invalidate(notifier: &Notifier, overlay: &Overlay, stale: Stale) {
             .expire_entry(INodeNo(parent.0), &name)
             .or_else(|_| notifier.inval_entry(INodeNo(parent.0), &name)),
         Stale::Inode(ino) => notifier.inval_inode(INodeNo(ino.0), 0, 0),
+        Stale::Pages(ino, range) => notifier.inval_inode(
+            INodeNo(ino.0),
+            range.start as i64,
+            (range.end - range.start) as i64,
+        ),
         Stale::Attributes(ino) => notifier.inval_inode(INodeNo(ino.0), -1, 0),
         Stale::Suspect(ino) => overlay.check_suspect(ino),
         Stale::End(_) => Ok(()),

@@ -9,7 +9,7 @@ use super::actors::Attribution;
 use super::inodes::{Name, stamp};
 use super::locks::Locked;
 use super::place::Place;
-use super::{Caller, Found, Io, Overlay};
+use super::{Caller, Found, Overlay};
 use crate::store::{Blind, Body, Change, Class, INLINE_BYTES, Loss, Op, Outcome, Saved};
 use crate::sys::clock::seconds_up;
 use crate::sys::{Access, Alter, BLOCK, Ino, Meta, xattr};
@@ -19,7 +19,7 @@ use crate::sys::{Access, Alter, BLOCK, Ino, Meta, xattr};
 const WHOLE_EVERY: u32 = 60;
 
 impl Overlay {
-    /// Makes any change but a write. Returns the bytes copied and the inode afterwards.
+    /// Returns the bytes written and the inode afterwards. A program's writes go through `write`.
     pub fn alter(&self, caller: &Caller, ino: Ino, change: Alter<'_>) -> io::Result<(u64, Found)> {
         self.or_unsaved(caller, |caller| self.capture_and_alter(caller, ino, change))
     }
@@ -52,7 +52,7 @@ impl Overlay {
         patched.map(|()| altered)
     }
 
-    pub(super) fn alter_locked(
+    fn alter_locked(
         &self,
         caller: &Caller,
         who: &Attribution,
@@ -77,8 +77,7 @@ impl Overlay {
                 | Alter::Chown { .. }
                 | Alter::SetXattr { .. }
                 | Alter::RemoveXattr { .. }
-        ) || (caller.io == Io::Direct
-            && !self.inodes.lock().get(ino)?.lacks_capabilities);
+        );
         let xattrs = may_lose_xattrs
             .then(|| self.with_owner_access(locked, &file, || xattr::all(file.as_fd())))
             .transpose()?;
@@ -121,7 +120,7 @@ impl Overlay {
             ))
         });
         captured.map_or(Ok(()), |(place, _)| self.note_unseen(place, &meta))?;
-        if !self.check_seen_for(who, ino, &change, caller.is_writeback())? {
+        if !self.check_seen_for(who, ino, &change, caller.is_writeback)? {
             return Ok((0, self.describe(meta)?));
         }
         let record = match captured {
@@ -149,7 +148,7 @@ impl Overlay {
 
         self.restore.note(Some(who), ino);
         let changed = change.apply(&file);
-        if caller.is_writeback()
+        if caller.is_writeback
             && self.owner.0 != 0
             && meta.mode & (libc::S_ISUID | libc::S_ISGID) != 0
         {
@@ -174,7 +173,6 @@ impl Overlay {
                 .filter(|(_, whole)| *whole)
                 .map(|_| node.changed_at)
                 .or(node.saved_whole_at);
-            node.lacks_capabilities &= !matches!(change, Alter::SetXattr { .. });
         }
         places.iter().for_each(|place| self.recheck_tag(place));
         Ok((changed?, self.describe(after)?))

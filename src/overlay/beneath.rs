@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
@@ -26,6 +27,8 @@ pub enum Stale {
     Entry(Ino, OsString),
     Inode(Ino),
     Attributes(Ino),
+    /// They are not wrong, but are not worth their memory.
+    Pages(Ino, Range<u64>),
     /// It looks changed, but that may be a change in progress. Pass it to `check_suspect`.
     Suspect(Ino),
     Everything,

@@ -269,7 +269,6 @@ impl Overlay {
         let node = inodes.get(meta.ino)?;
         (node.step, node.changed_at, node.saved_whole_at) =
             (who.author.step, seconds_up(), Some(seconds_up()));
-        (node.uncached_from, node.lacks_capabilities) = (Some(0), true);
         place.inspect(|place| inodes.add_name(meta, place.parent, place.name));
         let watched = self.may_cache(inodes.get(place.map_or(Ino::ROOT, |place| place.parent))?);
         drop(inodes);

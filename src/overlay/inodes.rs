@@ -38,10 +38,6 @@ pub struct Inode {
     pub changed_at: u32,
     /// When all its bytes were last saved, in seconds since boot.
     pub saved_whole_at: Option<u32>,
-    /// The kernel's cache has no page of the file from this offset on.
-    pub uncached_from: Option<u64>,
-    /// It is known to have no file capabilities, which a write would strip.
-    pub lacks_capabilities: bool,
     pub is_dir: bool,
     /// Whether the directory holds a cache tag. `None` until someone needs to know.
     pub tagged: Option<bool>,

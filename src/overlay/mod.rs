@@ -35,7 +35,6 @@ pub use actors::ToolCall;
 pub use beneath::Stale;
 pub use read::Found;
 pub use restore::{Edit, OUTDATED, write_all};
-pub use write::{Io, StalePages};
 
 use crate::error::Result;
 use crate::store::Store;
@@ -52,7 +51,8 @@ pub struct Caller {
     pub uid: u32,
     pub gid: u32,
     pub umask: u32,
-    pub io: Io,
+    /// The kernel is writing back pages of a shared mapping.
+    pub is_writeback: bool,
     /// A write by this caller clears setuid and setgid.
     pub drops_privileges: bool,
     /// The store has refused the change, and it is being tried again without capture.
@@ -66,14 +66,10 @@ impl Caller {
             uid: rustix::process::geteuid().as_raw(),
             gid: rustix::process::getegid().as_raw(),
             umask: 0,
-            io: Io::Buffered,
+            is_writeback: false,
             drops_privileges: false,
             is_unsaved: false,
         }
-    }
-
-    fn is_writeback(&self) -> bool {
-        self.io == Io::Writeback
     }
 
     /// Whether the caller is root or in the group, as it takes to leave setgid on a file of that group.
@@ -103,7 +99,6 @@ pub struct Overlay {
     inodes: Mutex<inodes::InodeTable>,
     handles: Mutex<handles::Handles>,
     last_mapped: Mutex<Option<read::MappedCheck>>,
-    unanswered: write::Unanswered,
     /// The daemon's user and group.
     owner: (u32, u32),
     /// Whether a file can move from the tree into the store without a copy.
@@ -127,7 +122,6 @@ impl Overlay {
             inodes: Mutex::new(inodes::InodeTable::new(adopted)),
             handles: Mutex::new(handles::Handles::new(sys::process::raise_descriptor_limit())),
             last_mapped: Mutex::default(),
-            unanswered: write::Unanswered::default(),
             tree,
             store,
         };

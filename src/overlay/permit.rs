@@ -87,7 +87,7 @@ impl Overlay {
         meta: &Meta,
         places: &[Place<'_>],
     ) -> io::Result<()> {
-        if caller.is_writeback() {
+        if caller.is_writeback {
             return self.permit_writeback(meta, places);
         }
         places

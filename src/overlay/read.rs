@@ -139,7 +139,6 @@ impl Overlay {
     }
 
     pub fn read(&self, ino: Ino, offset: u64, buffer: &mut [u8]) -> io::Result<usize> {
-        self.note_cached(ino);
         sys::read_up_to(&*self.handle(ino, Access::Read)?, buffer, offset)
     }
 

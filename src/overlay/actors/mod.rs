@@ -447,7 +447,7 @@ impl Overlay {
                 ..Attribution::default()
             });
         }
-        if let (true, Some(ino)) = (caller.is_writeback(), ino) {
+        if let (true, Some(ino)) = (caller.is_writeback, ino) {
             // Writeback has no process. A linker that fills a file it has just made is the usual cause.
             let (step, at) = self
                 .inodes
@@ -467,7 +467,7 @@ impl Overlay {
         self.actors
             .identify(
                 &self.store,
-                if caller.is_writeback() { 0 } else { caller.pid },
+                if caller.is_writeback { 0 } else { caller.pid },
             )
             .map_err(|err| self.store.failure(err))
     }

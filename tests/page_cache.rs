@@ -1,0 +1,132 @@
+//! What the kernel caches of the mount agrees with what programs write.
+
+use std::fs::File;
+use std::io::{Read, Write};
+use std::os::fd::AsRawFd;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::thread;
+
+use nix::sys::signal::{Signal, kill};
+
+use crate::common::{Workspace, eventually, run_as_both, run_as_user};
+use crate::fault_injection::{in_role, noise};
+
+const COUNT_CACHED: &str = "
+import ctypes
+pages = mmap.mmap(os.open('large', os.O_RDWR), 0)
+cached = ctypes.create_string_buffer(len(pages) // mmap.PAGESIZE)
+assert ctypes.CDLL(None).mincore(ctypes.byref(ctypes.c_char.from_buffer(pages)), len(pages), cached) == 0
+print(cached.raw.count(1) * mmap.PAGESIZE)";
+
+fn python(w: &Workspace, script: &str) -> String {
+    w.sh(&format!(
+        "python3 - <<'END'\nimport mmap, os\n{script}\nEND"
+    ))
+}
+
+/// Appends in small pieces until `meanwhile` is over, while two readers follow as `tail -f` does.
+fn assert_followed(w: &Workspace, meanwhile: impl FnOnce() + Send) {
+    let (bytes, mut writer) = (noise(1, 1 << 20), File::create(w.path("log")).unwrap());
+    let has_ended = AtomicBool::new(false);
+    let follow = || {
+        let (mut reader, mut read) = (File::open(w.path("log")).unwrap(), Vec::new());
+        while !has_ended.load(SeqCst) {
+            reader.read_to_end(&mut read).unwrap();
+        }
+        reader.read_to_end(&mut read).unwrap();
+        read
+    };
+    thread::scope(|scope| {
+        let (readers, disturbing) = (
+            [scope.spawn(follow), scope.spawn(follow)],
+            scope.spawn(meanwhile),
+        );
+        let mut len = 0;
+        for piece in bytes.chunks(100) {
+            len += writer.write(piece).unwrap_or(0);
+            if len > 200_000 && disturbing.is_finished() {
+                break;
+            }
+        }
+        has_ended.store(true, SeqCst);
+        for reader in readers {
+            assert!(reader.join().unwrap() == bytes[..len] && len > 200_000);
+        }
+    });
+}
+
+#[test]
+fn a_reader_that_follows_a_new_log_gets_exactly_its_bytes() {
+    run_as_both(|w| {
+        w.start("", &[]);
+        assert_followed(w, || {});
+    });
+}
+
+#[test]
+fn a_new_log_and_its_reader_outlive_a_restart() {
+    run_as_user(|w| {
+        w.start("", &[]);
+        assert_followed(w, || {
+            for _ in 0..3 {
+                let old = w.worker();
+                kill(in_role("background")[0], Signal::SIGHUP).unwrap();
+                eventually("another worker serves", || w.worker() != old);
+            }
+        });
+    });
+}
+
+#[test]
+fn a_write_is_not_lost_to_a_mapping_that_is_stored_to_meanwhile() {
+    run_as_user(|w| {
+        w.start("", &[]);
+        let script = "
+creator = os.open('file', os.O_WRONLY | os.O_CREAT)
+os.write(creator, b'.' * 501)
+pages = mmap.mmap(os.open('file', os.O_RDWR), 501)
+storing = os.fork()
+while not storing:
+    pages[500] = ord('m')
+for at in range(500):
+    os.pwrite(creator, b'w', at)
+os.kill(storing, 9)
+os.wait()
+pages[500] = ord('m')
+pages.flush()";
+        python(w, script);
+        w.unmount();
+        assert_eq!(w.read("file"), "w".repeat(500) + "m");
+    });
+}
+
+#[test]
+fn only_the_start_of_a_large_new_file_is_cached_twice() {
+    run_as_user(|w| {
+        w.start("", &[]);
+        let bytes = noise(1, 41 << 20);
+        w.write("large", &bytes);
+        eventually("16 MiB and the unfinished piece are left", || {
+            python(w, COUNT_CACHED).trim().parse::<u64>().unwrap() <= 17 << 20
+        });
+        assert!(std::fs::read(w.path("large")).unwrap() == bytes);
+    });
+}
+
+#[test]
+fn creating_opens_a_file_that_has_just_appeared_from_beneath() {
+    run_as_both(|w| {
+        let bare = File::open(&w.dir).unwrap();
+        w.start("", &[]);
+        for name in (0..50).map(|number| number.to_string()) {
+            assert!(!w.path(&name).exists());
+            std::fs::write(
+                format!("/proc/thread-self/fd/{}/{name}", bare.as_raw_fd()),
+                "from beneath",
+            )
+            .unwrap();
+            w.write(&name, "new");
+            assert_eq!(w.read(&name), "new");
+        }
+    });
+}
