@@ -5,7 +5,7 @@
 //! `SCHED_IDLE` thread runs there, so the pool keeps one such thread, the *follower*, to pin there.
 //!
 //! Invariant: the follower starves beside any other thread, so it is relieved at the first look that
-//! finds somebody waiting for it, or finds a second caller or a crowded machine.
+//! finds it has served nobody, or finds a second caller or a crowded machine.
 
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Instant;
@@ -15,12 +15,8 @@ use crate::sys::process;
 
 /// With this many requests between two looks, a caller does little else.
 const MANY_REQUESTS: u64 = 3;
-/// A caller that computes between its requests is followed through this many looks without one.
-const MOST_PAUSE: u32 = 5;
 /// After a second caller has turned up, this many looks pass before one is followed again.
 const WARY_LOOKS: u32 = 4;
-/// After a request has had to wait for a caller that computes, only busy callers are followed for this many.
-const STRICT_LOOKS: u32 = 250;
 
 const NOBODY: u32 = 0;
 const SEVERAL: u32 = u32::MAX;
@@ -47,18 +43,12 @@ pub struct Look {
     pub requests: u64,
     pub is_following: bool,
     pub is_crowded: bool,
-    /// None was served, though one has come.
-    pub request_waits: bool,
 }
 
 #[derive(Default)]
 pub struct CoreAffinity {
-    caller: u32,
-    /// For how many looks there has been no request.
-    pause: u32,
-    /// How many more looks each of these lasts.
+    /// For how many more looks nobody is followed.
     wary: u32,
-    strict: u32,
     trial: StrategyTrial,
     /// When the lap began, unless something other than the trial has decided how it is run.
     lap_began: Option<Instant>,
@@ -73,25 +63,11 @@ impl CoreAffinity {
         } else {
             self.wary.saturating_sub(1)
         };
-        self.strict = self.strict.saturating_sub(1);
-        if look.requests == 0 && look.is_following {
-            self.pause += 1;
-        } else {
-            (self.caller, self.pause) = (caller, 0);
-        }
-        let caller = (self.wary == 0 && self.caller != NOBODY)
-            .then(|| process::stat(self.caller))
-            .flatten();
-        let is_running = caller.as_ref().is_some_and(|caller| caller.state == 'R');
-        if look.is_following && look.request_waits && is_running {
-            self.strict = STRICT_LOOKS;
-        }
         let is_busy = look.requests >= if look.is_following { 1 } else { MANY_REQUESTS };
-        let computes = is_running && self.strict == 0 && self.pause <= MOST_PAUSE;
-        let core = caller
-            .filter(|_| is_busy || computes)
-            .map(|caller| caller.core);
-        let is_wanted = self.end_lap(core.and(is_busy.then_some(look.requests)));
+        let core = (self.wary == 0 && is_busy && caller != NOBODY)
+            .then(|| Some(process::stat(caller)?.core))
+            .flatten();
+        let is_wanted = self.end_lap(core.map(|_| look.requests));
         core.filter(|_| is_wanted)
     }
 
@@ -109,7 +85,7 @@ impl CoreAffinity {
 mod tests {
     use super::*;
 
-    /// Whether this thread, which is running, is still followed after each look.
+    /// Whether this thread is followed after each look.
     fn followed(looks: &[(&[u32], Look)]) -> Vec<bool> {
         let (mut affinity, callers) = (CoreAffinity::default(), Callers::default());
         let mut is_following = false;
@@ -138,15 +114,9 @@ mod tests {
     }
 
     #[test]
-    fn a_waiting_request_a_crowd_and_a_second_caller_each_end_the_following() {
+    fn a_standstill_a_crowd_and_a_second_caller_each_end_the_following() {
         for second in [
-            (
-                &[][..],
-                Look {
-                    request_waits: true,
-                    ..served(0)
-                },
-            ),
+            (&[][..], served(0)),
             (
                 &[0],
                 Look {
@@ -161,22 +131,8 @@ mod tests {
     }
 
     #[test]
-    fn a_caller_that_computes_is_followed_for_a_while_unless_that_made_somebody_wait() {
-        let (one, none) = ((&[0][..], served(1)), (&[][..], served(0)));
-        assert_eq!(
-            followed(&[one, none, none, none, none, none, none]),
-            [true, true, true, true, true, true, false]
-        );
-        let waits = (
-            &[][..],
-            Look {
-                request_waits: true,
-                ..served(0)
-            },
-        );
-        assert_eq!(
-            followed(&[one, waits, one, (&[0], served(9)), none]),
-            [true, false, false, true, false]
-        );
+    fn it_takes_many_requests_to_begin_following_and_one_to_go_on() {
+        let (one, many) = ((&[0][..], served(1)), (&[0][..], served(9)));
+        assert_eq!(followed(&[one, many, one]), [false, true, true]);
     }
 }

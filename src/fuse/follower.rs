@@ -65,6 +65,11 @@ impl Follower {
         }
     }
 
+    /// Keeps the current thread off the follower's present core.
+    pub fn avoid(&self) {
+        self.usual.avoid(self.core());
+    }
+
     /// Returns true if there was no follower yet, and the current thread must `become_idle`.
     pub fn begin_duty(&self) -> bool {
         self.is_on_duty.store(true, SeqCst);

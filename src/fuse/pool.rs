@@ -192,6 +192,11 @@ impl ThreadPool {
         self.follower.as_ref().and_then(Follower::core).is_some()
     }
 
+    /// The kernel takes that core for idle. A thread that woke there would drive the caller to another.
+    pub fn avoid_followed_core(&self) {
+        self.follower.iter().for_each(Follower::avoid);
+    }
+
     /// Has the follower serve on `core` from the next request on, or with `None` relieves it at once.
     pub fn follow(&self, core: Option<usize>) {
         let Some(follower) = self
@@ -252,7 +257,7 @@ impl ThreadPool {
         true
     }
 
-    pub fn request_waits(&self) -> bool {
+    fn request_waits(&self) -> bool {
         self.request_comes(PollTimeout::ZERO)
     }
 

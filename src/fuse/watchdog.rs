@@ -39,13 +39,14 @@ impl Crowding {
 }
 
 pub fn start(pool: Arc<ThreadPool>, overlay: Arc<Overlay>) -> std::io::Result<Thread> {
-    let files = overlay.clone();
+    let (serving, files) = (pool.clone(), overlay.clone());
     // Closing a deleted file can wait for the disk, which the watchdog must not.
     let closer = thread::Builder::new()
         .name("closer".into())
         .spawn(move || {
             loop {
                 thread::park();
+                serving.avoid_followed_core();
                 files.close_forgotten();
             }
         })?;
@@ -74,9 +75,9 @@ fn look_out(pool: &ThreadPool, overlay: &Overlay, closer: &Thread) {
             requests,
             is_following,
             is_crowded,
-            request_waits: requests == 0 && pool.request_waits(),
         };
         pool.follow(affinity.look(&pool.callers, look));
+        pool.avoid_followed_core();
         let is_blocked = requests == 0 && pool.is_busy();
         if is_blocked {
             pool.hand_over();
@@ -85,7 +86,7 @@ fn look_out(pool: &ThreadPool, overlay: &Overlay, closer: &Thread) {
         if overlay.has_forgotten() {
             closer.unpark();
         }
-        quiet = if requests > 0 || is_blocked || pool.is_following() {
+        quiet = if requests > 0 || is_blocked {
             0
         } else {
             quiet + 1

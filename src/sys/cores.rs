@@ -12,6 +12,7 @@ use nix::unistd::Pid;
 thread_local! {
     static ID: u32 = nix::unistd::gettid().as_raw() as u32;
     static IS_IDLE: Cell<bool> = const { Cell::new(false) };
+    static AVOIDED: Cell<Option<usize>> = const { Cell::new(None) };
 }
 
 /// One ordinary thread. It is started ahead of need, since a new thread inherits its parent's priority.
@@ -84,6 +85,15 @@ impl ThreadDefaults {
                 libc::SCHED_IDLE,
                 &libc::sched_param { sched_priority: 0 },
             );
+        }
+    }
+
+    /// Keeps the current thread off one core, or with `None` gives it all of them back.
+    pub fn avoid(&self, core: Option<usize>) {
+        if AVOIDED.replace(core) != core {
+            let mut others = self.cores;
+            core.inspect(|&core| _ = others.unset(core));
+            _ = sched_setaffinity(Pid::from_raw(0), &others);
         }
     }
 

@@ -45,11 +45,14 @@ test("the timeline has a lane for each session, and what matters stands out", as
   for (const [mark, number] of [
     [".mark.commit", 2],
     [".mark.refusal", 1],
-    [".backdrop .checkpoint", 1],
-  ])
+    ])
     assert.equal(await page.locator(mark).count(), number, mark);
   await page.getByText("No backup").waitFor();
   await shoot("activity");
+  // It was set before the first step, which is where the usual span begins.
+  await page.getByRole("button", { name: "Zoom out" }).click();
+  await page.locator(".backdrop .checkpoint").waitFor();
+  await page.goto(address);
 });
 
 test("a prompt shows its diffs, with colour and changed words, at an address that lasts", async () => {
