@@ -1,10 +1,12 @@
 //! What the kernel caches of the mount agrees with what programs write.
 
-use std::fs::File;
+use std::fs::{File, Permissions};
 use std::io::{Read, Write};
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::PermissionsExt;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
+use std::time::Duration;
 
 use nix::sys::signal::{Signal, kill};
 
@@ -72,6 +74,22 @@ fn a_new_log_and_its_reader_outlive_a_restart() {
                 let old = w.worker();
                 kill(in_role("background")[0], Signal::SIGHUP).unwrap();
                 eventually("another worker serves", || w.worker() != old);
+            }
+        });
+    });
+}
+
+#[test]
+fn a_reader_gets_exactly_a_logs_bytes_while_its_cached_pages_are_dropped() {
+    run_as_both(|w| {
+        let bare = File::open(&w.dir).unwrap();
+        w.start("", &[]);
+        assert_followed(w, || {
+            // Each change from beneath has the daemon drop the file's pages.
+            let log = format!("/proc/thread-self/fd/{}/log", bare.as_raw_fd());
+            for mode in [0o600, 0o644].repeat(100) {
+                std::fs::set_permissions(&log, Permissions::from_mode(mode)).unwrap();
+                thread::sleep(Duration::from_millis(5));
             }
         });
     });

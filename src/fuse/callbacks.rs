@@ -5,6 +5,7 @@
 
 use std::ffi::OsStr;
 use std::io;
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -19,6 +20,7 @@ use fuser::{
 
 use super::MountEvents;
 use super::attr::{attr, errno, set_time, ttl};
+use super::invalidator::UrgentQueue;
 use super::pool::{RequestGuard, ThreadPool};
 use super::reply::{
     reply_attr, reply_created, reply_empty, reply_entry, reply_written, reply_xattr, with_buffer,
@@ -33,7 +35,7 @@ const RESENT: u64 = 1 << 63;
 pub struct Callbacks {
     overlay: Arc<Overlay>,
     pool: Arc<ThreadPool>,
-
+    urgent: UrgentQueue,
     events: MountEvents,
     /// The kernel is too old to do without `open` and `opendir`.
     needs_open: bool,
@@ -69,10 +71,16 @@ fn is_repeat<T>(req: &Request, result: &io::Result<T>, code: i32) -> bool {
 }
 
 impl Callbacks {
-    pub fn new(overlay: Arc<Overlay>, pool: Arc<ThreadPool>, events: MountEvents) -> Self {
+    pub fn new(
+        overlay: Arc<Overlay>,
+        pool: Arc<ThreadPool>,
+        urgent: UrgentQueue,
+        events: MountEvents,
+    ) -> Self {
         Self {
             overlay,
             pool,
+            urgent,
             events,
             needs_open: false,
         }
@@ -138,6 +146,19 @@ impl Callbacks {
 
     fn alter(&self, req: &Request, ino: INodeNo, change: Alter<'_>) -> io::Result<Found> {
         Ok(self.overlay.alter(&caller(req), Ino(ino.0), change)?.1)
+    }
+
+    /// `overlay/page_cache.rs` says why a write may have to wait for this.
+    fn drop_outdated(&self, ino: Ino, written: Range<u64>) {
+        let Some(outdated) = self.overlay.take_outdated(ino, &written) else {
+            return;
+        };
+        // A page stays locked until its reader is answered.
+        self.pool.hand_over();
+        if self.urgent.drop_pages(ino, outdated) {
+            // This drop came between two writes, so the next one need not mind it.
+            self.overlay.take_outdated(ino, &written);
+        }
     }
 
     fn reply_open(&self, reply: ReplyOpen) {
@@ -500,7 +521,11 @@ impl Filesystem for Callbacks {
             drops_privileges: how.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID),
             ..caller(req)
         };
-        reply_written(reply, self.overlay.write(&caller, Ino(ino.0), offset, data));
+        let written = self.overlay.write(&caller, Ino(ino.0), offset, data);
+        if !caller.is_writeback {
+            self.drop_outdated(Ino(ino.0), offset..offset + data.len() as u64);
+        }
+        reply_written(reply, written);
     }
 
     fn fsync(

@@ -4,6 +4,7 @@ mod affinity;
 mod attr;
 mod callbacks;
 mod follower;
+mod invalidator;
 mod pool;
 mod reply;
 mod session;

@@ -7,10 +7,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::Receiver;
-use fuser::{Config, INodeNo, Notifier, Session, SessionACL};
+use fuser::{Config, Session, SessionACL};
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, socketpair};
 
 use super::callbacks::Callbacks;
+use super::invalidator::{Invalidator, UrgentQueue};
 use super::pool::ThreadPool;
 use super::takeover;
 use crate::overlay::{Overlay, Stale};
@@ -87,7 +88,13 @@ pub fn serve(
     let mut config = Config::default();
     // The threads share one descriptor: requests read from a clone could not be sent again after a crash.
     config.n_threads = Some(pool.threads());
-    let callbacks = Callbacks::new(overlay.clone(), pool.clone(), events.clone());
+    let (urgent, jobs) = UrgentQueue::new();
+    let callbacks = Callbacks::new(
+        overlay.clone(),
+        pool.clone(),
+        urgent.clone(),
+        events.clone(),
+    );
     // The kernel keeps other users out unless the mount has `allow_other`.
     let session = match start {
         Start::Fresh => Session::from_fd(callbacks, device, SessionACL::All, config)?,
@@ -107,22 +114,11 @@ pub fn serve(
             session
         }
     };
-    let (notifier, connection) = (
-        session.notifier(),
-        Connection {
-            pool,
-            overlay: overlay.clone(),
-            unanswered,
-        },
-    );
-    std::thread::Builder::new()
-        .name("invalidator".into())
-        .spawn(move || {
-            stale
-                .iter()
-                .take_while(|stale| !matches!(stale, Stale::End(_)))
-                .for_each(|stale| invalidate(&notifier, &overlay, stale))
-        })?;
+    let invalidator = Invalidator {
+        notifier: session.notifier(),
+        overlay: overlay.clone(),
+    };
+    invalidator.start(stale, (urgent, jobs))?;
     std::thread::Builder::new()
         .name("session".into())
         .spawn(move || {
@@ -131,29 +127,9 @@ pub fn serve(
             }
             (events.ended)();
         })?;
-    Ok(connection)
-}
-
-fn invalidate(notifier: &Notifier, overlay: &Overlay, stale: Stale) {
-    // These fail when the kernel has already forgotten the inode, which is as good.
-    _ = match stale {
-        Stale::Entry(parent, name) => notifier
-            .expire_entry(INodeNo(parent.0), &name)
-            .or_else(|_| notifier.inval_entry(INodeNo(parent.0), &name)),
-        Stale::Inode(ino) => notifier.inval_inode(INodeNo(ino.0), 0, 0),
-        Stale::Pages(ino, range) => notifier.inval_inode(
-            INodeNo(ino.0),
-            range.start as i64,
-            (range.end - range.start) as i64,
-        ),
-        Stale::Attributes(ino) => notifier.inval_inode(INodeNo(ino.0), -1, 0),
-        Stale::Suspect(ino) => overlay.check_suspect(ino),
-        Stale::End(_) => Ok(()),
-        Stale::Everything => {
-            overlay
-                .everything()
-                .for_each(|stale| invalidate(notifier, overlay, stale));
-            notifier.inc_epoch()
-        }
-    };
+    Ok(Connection {
+        pool,
+        overlay,
+        unanswered,
+    })
 }

@@ -7,6 +7,7 @@ use std::io;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::page_cache::Dropped;
 use crate::store::StepId;
 use crate::sys::{self, Ino, Meta, RelPath};
 
@@ -38,6 +39,7 @@ pub struct Inode {
     pub changed_at: u32,
     /// When all its bytes were last saved, in seconds since boot.
     pub saved_whole_at: Option<u32>,
+    pub dropped: Option<Box<Dropped>>,
     pub is_dir: bool,
     /// Whether the directory holds a cache tag. `None` until someone needs to know.
     pub tagged: Option<bool>,

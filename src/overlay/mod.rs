@@ -16,6 +16,7 @@ mod inodes;
 mod lineage;
 mod listing;
 mod locks;
+mod page_cache;
 mod permit;
 mod place;
 mod read;

@@ -139,6 +139,7 @@ impl Overlay {
     }
 
     pub fn read(&self, ino: Ino, offset: u64, buffer: &mut [u8]) -> io::Result<usize> {
+        self.note_read(ino, offset..offset + buffer.len() as u64);
         sys::read_up_to(&*self.handle(ino, Access::Read)?, buffer, offset)
     }
 
