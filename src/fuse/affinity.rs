@@ -45,16 +45,24 @@ pub struct Look {
     pub is_crowded: bool,
 }
 
-#[derive(Default)]
 pub struct CoreAffinity {
     /// For how many more looks nobody is followed.
     wary: u32,
-    trial: StrategyTrial,
+    /// Without one, a lone caller is always followed.
+    trial: Option<StrategyTrial>,
     /// When the lap began, unless something other than the trial has decided how it is run.
     lap_began: Option<Instant>,
 }
 
 impl CoreAffinity {
+    pub fn new(has_trial: bool) -> Self {
+        Self {
+            wary: 0,
+            trial: has_trial.then(StrategyTrial::default),
+            lap_began: None,
+        }
+    }
+
     /// Returns the core to serve on.
     pub fn look(&mut self, callers: &Callers, look: Look) -> Option<usize> {
         let caller = callers.0.swap(NOBODY, Relaxed);
@@ -77,7 +85,7 @@ impl CoreAffinity {
         let pace = requests
             .zip(began)
             .map(|(requests, began)| requests as f64 / began.elapsed().as_secs_f64());
-        self.trial.lap(pace)
+        self.trial.as_mut().is_none_or(|trial| trial.lap(pace))
     }
 }
 
@@ -87,7 +95,7 @@ mod tests {
 
     /// Whether this thread is followed after each look.
     fn followed(looks: &[(&[u32], Look)]) -> Vec<bool> {
-        let (mut affinity, callers) = (CoreAffinity::default(), Callers::default());
+        let (mut affinity, callers) = (CoreAffinity::new(true), Callers::default());
         let mut is_following = false;
         let after = |(threads, look): &(&[u32], Look)| {
             let own = crate::sys::cores::thread_id();

@@ -161,6 +161,13 @@ impl Callbacks {
         }
     }
 
+    fn forget_inode(&self, ino: INodeNo, lookups: u64) {
+        self.overlay.forget(Ino(ino.0), lookups);
+        if !self.pool.scheduling.closer {
+            self.overlay.close_forgotten();
+        }
+    }
+
     fn reply_open(&self, reply: ReplyOpen) {
         if self.needs_open {
             reply.opened(FileHandle(0), FopenFlags::FOPEN_KEEP_CACHE)
@@ -206,14 +213,14 @@ impl Filesystem for Callbacks {
 
     fn forget(&self, req: &Request, ino: INodeNo, lookups: u64) {
         let _request = self.unordered_request(req);
-        self.overlay.forget(Ino(ino.0), lookups);
+        self.forget_inode(ino, lookups);
     }
 
     fn batch_forget(&self, req: &Request, nodes: &[Forget]) {
         let _request = self.unordered_request(req);
         nodes
             .iter()
-            .for_each(|node| self.overlay.forget(Ino(node.ino().0), node.nlookup()));
+            .for_each(|node| self.forget_inode(node.ino(), node.nlookup()));
     }
 
     fn getattr(&self, req: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {

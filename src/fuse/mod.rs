@@ -7,6 +7,7 @@ mod follower;
 mod invalidator;
 mod pool;
 mod reply;
+mod scheduling;
 mod session;
 mod takeover;
 mod trial;

@@ -18,6 +18,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::affinity::Callers;
 use super::follower::Follower;
+use super::scheduling::Scheduling;
 use super::watchdog;
 use crate::overlay::Overlay;
 use crate::sys::cores;
@@ -35,7 +36,7 @@ pub struct ThreadPool {
     pub cores: usize,
     /// All cores are busy, so that polling would only take time from the callers.
     is_crowded: AtomicBool,
-    may_spin: bool,
+    pub scheduling: Scheduling,
     pub callers: Callers,
     follower: Option<Follower>,
     /// Threads that are not parked, and those of them that are inside a handler.
@@ -74,18 +75,17 @@ impl ThreadPool {
     pub fn start(device: OwnedFd, overlay: Arc<Overlay>) -> std::io::Result<Arc<Self>> {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let threads = cores.min(MOST_SERVING) + 8;
-        // For measuring what each of the two gains.
-        let only = std::env::var("OVERLAYD_SCHEDULING").unwrap_or_default();
-        let [may_spin, may_follow] =
-            ["poll", "follow"].map(|way| cores > 1 && (only.is_empty() || only == way));
+        let scheduling = Scheduling::from_environment();
         let pool = Arc::new(Self {
             device,
             overlay: overlay.clone(),
             cores,
             is_crowded: false.into(),
-            may_spin,
+            scheduling,
             callers: Callers::default(),
-            follower: may_follow.then(Follower::new).flatten(),
+            follower: (scheduling.follow && cores > 1)
+                .then(Follower::new)
+                .flatten(),
             awake: threads.into(),
             busy: 0.into(),
             handled: 0.into(),
@@ -107,7 +107,7 @@ impl ThreadPool {
 
     /// Half of the cores are left to the callers. On a crowded machine a thread gets only a share of its core.
     fn most_serving(&self) -> usize {
-        let cores = if self.is_crowded.load(SeqCst) {
+        let cores = if self.scheduling.crowd && self.is_crowded.load(SeqCst) {
             self.cores
         } else {
             self.cores / 2
@@ -194,7 +194,9 @@ impl ThreadPool {
 
     /// The kernel takes that core for idle. A thread that woke there would drive the caller to another.
     pub fn avoid_followed_core(&self) {
-        self.follower.iter().for_each(Follower::avoid);
+        if self.scheduling.avoid {
+            self.follower.iter().for_each(Follower::avoid);
+        }
     }
 
     /// Has the follower serve on `core` from the next request on, or with `None` relieves it at once.
@@ -304,7 +306,8 @@ impl Drop for RequestGuard<'_> {
             return;
         }
         let began = Instant::now();
-        while pool.may_spin && !pool.is_crowded.load(SeqCst) && began.elapsed() < SPIN {
+        let may_spin = pool.scheduling.poll && pool.cores > 1;
+        while may_spin && !pool.is_crowded.load(SeqCst) && began.elapsed() < SPIN {
             if pool.request_waits() {
                 return;
             }

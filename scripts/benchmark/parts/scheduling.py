@@ -1,35 +1,43 @@
-"""The everyday steps, with each of the daemon's ways to save a wake-up on and off."""
+"""The everyday steps and the four writers, with each scheduling switch on and off."""
 
 import os
 from functools import partial
 
-from ..figures import Findings, duration, size_table
+from ..figures import Findings, duration, spread, table
 from ..lab import Lab, rotated
 from ..results import Samples, record
 from ..systems import CPU, REWINDFS, run_on
-from . import steps
+from . import crowd, steps
 
 TITLE = "Scheduling"
+SWITCHES = ["poll", "follow", "trial", "avoid", "closer", "crowd"]
 SETTINGS = {
-    "neither": "off",
-    "polling": "poll",
-    "the caller's core": "follow",
-    "both": "",
+    "all on": "",
+    **{f"no {off}": ",".join(on for on in SWITCHES if on != off) for off in SWITCHES},
+    "all off": "off",
 }
+FIGURES = ("sed -i", "git reset", "sqlite", "rm -rf", steps.TOTAL, CPU, crowd.ALL)
 
 
 def measure(lab: Lab) -> Samples:
+    writers = partial(crowd.work, lab.pick(1000, 20))
     samples: Samples = {}
     with lab.directory() as inputs:
-        workload = partial(steps.work, steps.prepare(lab, inputs))
+        everyday = partial(steps.work, steps.prepare(lab, inputs))
         for turn in range(lab.rounds):
             for label in rotated(list(SETTINGS), turn):
                 os.environ["OVERLAYD_SCHEDULING"] = SETTINGS[label]
-                for step, seconds in run_on(REWINDFS, lab, workload).items():
-                    record(samples, step, label, seconds)
+                # In this order, the CPU time is that of the steps.
+                seconds = run_on(REWINDFS, lab, writers)
+                seconds |= run_on(REWINDFS, lab, everyday)
+                for step, value in seconds.items():
+                    record(samples, step, label, value)
     return samples
 
 
 def judge(samples: Samples) -> Findings:
-    figures = ("untar", "sed -i", "sqlite", steps.TOTAL, CPU)
-    return Findings([size_table(samples, dict.fromkeys(figures, duration))])
+    rows = (
+        [label, *(spread(samples[figure][label], duration) for figure in FIGURES)]
+        for label in samples[steps.TOTAL]
+    )
+    return Findings([table(["", *FIGURES], rows)])
