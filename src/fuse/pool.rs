@@ -105,14 +105,9 @@ impl ThreadPool {
         self.threads
     }
 
-    /// Half of the cores are left to the callers. On a crowded machine a thread gets only a share of its core.
+    /// Half of the cores are left to the callers.
     fn most_serving(&self) -> usize {
-        let cores = if self.scheduling.crowd && self.is_crowded.load(SeqCst) {
-            self.cores
-        } else {
-            self.cores / 2
-        };
-        cores.clamp(1, MOST_SERVING)
+        (self.cores / 2).clamp(1, MOST_SERVING)
     }
 
     pub fn retire(&self) {
@@ -297,12 +292,7 @@ impl Drop for RequestGuard<'_> {
             return;
         }
         STREAK.set(0);
-        let keep = if pool.is_crowded.load(SeqCst) {
-            most_serving
-        } else {
-            1
-        };
-        if pool.awake.load(SeqCst) > keep && pool.park_if_spare(keep) {
+        if pool.awake.load(SeqCst) > 1 && pool.park_if_spare(1) {
             return;
         }
         let began = Instant::now();

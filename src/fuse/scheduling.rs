@@ -8,7 +8,6 @@ pub struct Scheduling {
     pub trial: bool,
     pub avoid: bool,
     pub closer: bool,
-    pub crowd: bool,
 }
 
 impl Scheduling {
@@ -22,7 +21,6 @@ impl Scheduling {
             trial: is_on("trial"),
             avoid: is_on("avoid"),
             closer: is_on("closer"),
-            crowd: is_on("crowd"),
         }
     }
 }
