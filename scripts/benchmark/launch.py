@@ -22,7 +22,7 @@ PACKAGES = [
     "fuse-overlayfs",
     "fio",
 ]
-TIMEOUT_PER_ROUND = 1500
+TIMEOUT_PER_ROUND = 1200
 
 
 def install_and_build() -> Path:
@@ -60,7 +60,7 @@ def run(
         # rustup's proxies would look for the toolchain in the scratch home.
         sysroot = subprocess.check_output(["rustc", "--print=sysroot"], text=True)
         lent["rust"] = sysroot.strip()
-    if {"npm", "scheduling"} & set(parts):
+    if "npm" in parts:
         projects.prepare_npm(inputs / "npm", quick)
 
     as_root = [] if os.geteuid() == 0 else ["sudo"]

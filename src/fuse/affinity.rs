@@ -8,9 +8,7 @@
 //! finds it has served nobody, or finds a second caller or a crowded machine.
 
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::time::Instant;
 
-use super::trial::StrategyTrial;
 use crate::sys::process;
 
 /// With this many requests between two looks, a caller does little else.
@@ -45,24 +43,13 @@ pub struct Look {
     pub is_crowded: bool,
 }
 
+#[derive(Default)]
 pub struct CoreAffinity {
     /// For how many more looks nobody is followed.
     wary: u32,
-    /// Without one, a lone caller is always followed.
-    trial: Option<StrategyTrial>,
-    /// When the lap began, unless something other than the trial has decided how it is run.
-    lap_began: Option<Instant>,
 }
 
 impl CoreAffinity {
-    pub fn new(has_trial: bool) -> Self {
-        Self {
-            wary: 0,
-            trial: has_trial.then(StrategyTrial::default),
-            lap_began: None,
-        }
-    }
-
     /// Returns the core to serve on.
     pub fn look(&mut self, callers: &Callers, look: Look) -> Option<usize> {
         let caller = callers.0.swap(NOBODY, Relaxed);
@@ -72,20 +59,9 @@ impl CoreAffinity {
             self.wary.saturating_sub(1)
         };
         let is_busy = look.requests >= if look.is_following { 1 } else { MANY_REQUESTS };
-        let core = (self.wary == 0 && is_busy && caller != NOBODY)
+        (self.wary == 0 && is_busy && caller != NOBODY)
             .then(|| Some(process::stat(caller)?.core))
-            .flatten();
-        let is_wanted = self.end_lap(core.map(|_| look.requests));
-        core.filter(|_| is_wanted)
-    }
-
-    /// Returns whether the trial wants the next lap pinned. Without `requests`, this one does not count.
-    fn end_lap(&mut self, requests: Option<u64>) -> bool {
-        let began = std::mem::replace(&mut self.lap_began, requests.map(|_| Instant::now()));
-        let pace = requests
-            .zip(began)
-            .map(|(requests, began)| requests as f64 / began.elapsed().as_secs_f64());
-        self.trial.as_mut().is_none_or(|trial| trial.lap(pace))
+            .flatten()
     }
 }
 
@@ -95,7 +71,7 @@ mod tests {
 
     /// Whether this thread is followed after each look.
     fn followed(looks: &[(&[u32], Look)]) -> Vec<bool> {
-        let (mut affinity, callers) = (CoreAffinity::new(true), Callers::default());
+        let (mut affinity, callers) = (CoreAffinity::default(), Callers::default());
         let mut is_following = false;
         let after = |(threads, look): &(&[u32], Look)| {
             let own = crate::sys::cores::thread_id();

@@ -10,7 +10,6 @@ mod reply;
 mod scheduling;
 mod session;
 mod takeover;
-mod trial;
 mod watchdog;
 
 pub use attr::attr;

@@ -5,7 +5,6 @@
 pub struct Scheduling {
     pub poll: bool,
     pub follow: bool,
-    pub trial: bool,
     pub avoid: bool,
     pub closer: bool,
 }
@@ -18,7 +17,6 @@ impl Scheduling {
         Self {
             poll: is_on("poll"),
             follow: is_on("follow"),
-            trial: is_on("trial"),
             avoid: is_on("avoid"),
             closer: is_on("closer"),
         }

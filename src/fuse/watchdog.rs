@@ -58,7 +58,7 @@ pub fn start(pool: Arc<ThreadPool>, overlay: Arc<Overlay>) -> std::io::Result<Th
 
 fn look_out(pool: &ThreadPool, overlay: &Overlay, closer: &Thread) {
     let (mut seen, mut quiet) = (0, 0);
-    let mut affinity = CoreAffinity::new(pool.scheduling.trial);
+    let mut affinity = CoreAffinity::default();
     let mut crowding = Crowding {
         load: File::open("/proc/loadavg").ok(),
         cores: pool.cores,
