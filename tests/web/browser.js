@@ -45,7 +45,7 @@ test("the timeline has a lane for each session, and what matters stands out", as
   for (const [mark, number] of [
     [".mark.commit", 2],
     [".mark.refusal", 1],
-    ])
+  ])
     assert.equal(await page.locator(mark).count(), number, mark);
   await page.getByText("No backup").waitFor();
   await shoot("activity");
