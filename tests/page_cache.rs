@@ -44,15 +44,24 @@ fn assert_followed(w: &Workspace, meanwhile: impl FnOnce() + Send) {
             scope.spawn(meanwhile),
         );
         let mut len = 0;
-        for piece in bytes.chunks(100) {
-            len += writer.write(piece).unwrap_or(0);
-            if len > 200_000 && disturbing.is_finished() {
-                break;
-            }
-        }
+        let written = bytes
+            .chunks(100)
+            .take_while(|piece| {
+                let goes_on = len <= 200_000 || !disturbing.is_finished();
+                len += if goes_on { piece.len() } else { 0 };
+                goes_on
+            })
+            .try_for_each(|piece| writer.write_all(piece));
         has_ended.store(true, SeqCst);
+        written.unwrap();
         for reader in readers {
-            assert!(reader.join().unwrap() == bytes[..len] && len > 200_000);
+            let read = reader.join().unwrap();
+            let wrong: Vec<_> = (0..read.len())
+                .filter(|&at| read[at] != bytes[at])
+                .map(|at| (at, read[at]))
+                .take(400)
+                .collect();
+            assert_eq!((read.len(), wrong), (len, vec![]));
         }
     });
 }
