@@ -206,9 +206,10 @@ impl Helper {
             .for_each(|last| std::thread::sleep(TTL.saturating_sub(last.elapsed())));
         *self.view.contents.lock() = Some(contents);
         let root = self.root.take().map_or_else(|| self.view.mount(), Ok)?;
+        // With the fraction, since restic's `latest` goes by this time alone.
         let time = jiff::Timestamp::from_nanosecond(at.time.0.into())
             .unwrap_or_default()
-            .strftime("%Y-%m-%d %H:%M:%S")
+            .strftime("%Y-%m-%d %H:%M:%S%.f")
             .to_string();
         let mut command = restic.command(&[
             "backup",
