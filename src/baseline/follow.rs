@@ -6,8 +6,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
+use super::exact::Visits;
 use super::pace::Pace;
-use super::{BaselineError, CatchUp, Keeper};
+use super::{CatchUp, Keeper};
 use crate::error::{Context, Result};
 use crate::history::{Doubt, History, Node, Split};
 use crate::policy::{Action, CACHE_TAG, Rules, has_cache_tag};
@@ -20,19 +21,18 @@ use crate::sys::{Meta, RelPath};
 const SLICE: Duration = Duration::from_secs(2);
 const DUE_AT_ONCE: u32 = 512;
 const EDITS_AT_ONCE: usize = 4000;
-const MOST_CORRECTIONS: usize = 6;
 
 /// What the records since the last position say of a path.
 #[derive(Debug, Default, Clone, Copy)]
 pub(super) struct Mark {
     /// A directory came or went there.
-    is_deep: bool,
+    pub is_deep: bool,
     /// The last record left something there, and the item has not gone into history since.
     is_guarded: bool,
 }
 
 #[derive(Default)]
-pub(super) struct Marks(BTreeMap<RelPath, Mark>);
+pub(super) struct Marks(pub BTreeMap<RelPath, Mark>);
 
 impl Marks {
     fn add(&mut self, change: &Change, table: Option<&Table>) -> Result<()> {
@@ -55,7 +55,7 @@ impl Marks {
         Ok(())
     }
 
-    fn between(keeper: &Keeper, history: &History, after: Seq, upto: Seq) -> Result<Self> {
+    pub fn between(keeper: &Keeper, history: &History, after: Seq, upto: Seq) -> Result<Self> {
         let mut marks = Self::default();
         history.index.scan(after, upto, |entry| {
             entry.change().map_or(Ok(()), |change| {
@@ -132,6 +132,8 @@ pub(super) struct Pass<'a, 'b> {
     pub room: i64,
     pub unsynced: u64,
     pub cursor: Cursor,
+    /// Only kept during a correction.
+    pub visits: Option<Visits>,
     rules: Arc<Rules>,
     edits: Vec<Edit>,
     /// Paths that are not as their records say.
@@ -187,6 +189,7 @@ impl Keeper {
             room: store.baseline_room(),
             unsynced: 0,
             cursor: self.overlay.tree.cursor(),
+            visits: None,
             rules,
             edits: Vec::new(),
             suspects: Vec::new(),
@@ -239,7 +242,7 @@ impl Pass<'_, '_> {
         self.keeper.store().with_baseline(|table| table.get(path))
     }
 
-    fn push(&mut self, edit: Edit) -> Result<()> {
+    pub fn push(&mut self, edit: Edit) -> Result<()> {
         self.edits.push(edit);
         if self.edits.len() >= EDITS_AT_ONCE {
             self.commit()
@@ -248,7 +251,7 @@ impl Pass<'_, '_> {
         }
     }
 
-    fn put(&mut self, path: &RelPath, item: Item, is_due: bool) -> Result<()> {
+    pub fn put(&mut self, path: &RelPath, item: Item, is_due: bool) -> Result<()> {
         self.push(Edit::Put(path.clone(), Row { item, is_due }.into()))
     }
 
@@ -281,6 +284,11 @@ impl Pass<'_, '_> {
         })
     }
 
+    fn describe_dir(&mut self, dir: &Node, holds: Holds) -> Result<Item> {
+        let item = self.describe(&self.history, dir, holds)?;
+        self.check_place(dir).map(|()| item)
+    }
+
     pub fn bare(&self, meta: Meta, why: Omitted) -> Item {
         Item {
             meta,
@@ -307,7 +315,7 @@ impl Pass<'_, '_> {
     }
 
     /// With `is_guarding`, an item stays if its path is not as the records say.
-    fn refresh(&mut self, marks: &Marks, is_guarding: bool) -> Result<()> {
+    pub fn refresh(&mut self, marks: &Marks, is_guarding: bool) -> Result<()> {
         let mut by_parent: BTreeMap<RelPath, Vec<(&RelPath, Mark)>> = BTreeMap::new();
         for (path, mark) in marks
             .0
@@ -330,12 +338,14 @@ impl Pass<'_, '_> {
             else {
                 continue;
             };
-            let Ok(Some(node)) = self
+            let node = self
                 .history
                 .sighting_at(&dir, self.at)
                 .split()?
-                .map(|node| node.filter(|node| node.meta.is_dir()))
-            else {
+                .ok()
+                .flatten();
+            self.visit(&dir, &row.item, node.as_ref());
+            let Some(node) = node.filter(|node| node.meta.is_dir()) else {
                 self.suspects
                     .extend((is_guarding && self.keeper.has_tree).then_some(dir));
                 continue;
@@ -344,11 +354,8 @@ impl Pass<'_, '_> {
                 path.name() == CACHE_TAG || (path.name() == ".git" && coverage != Coverage::All)
             });
             if coverage == Coverage::All || changes_coverage || marks.0.contains_key(&dir) {
-                self.put(
-                    &dir,
-                    self.describe(&self.history, &node, row.item.holds)?,
-                    row.is_due || changes_coverage,
-                )?;
+                let item = self.describe_dir(&node, row.item.holds)?;
+                self.put(&dir, item, row.is_due || changes_coverage)?;
             }
             for (path, mark) in paths {
                 self.pace.tick()?;
@@ -379,6 +386,7 @@ impl Pass<'_, '_> {
             .split()?
             .ok()
             .flatten();
+        self.check_place(dir)?;
         let is_as_recorded = match &node {
             Some(node) => {
                 node.meta.is_dir()
@@ -400,11 +408,9 @@ impl Pass<'_, '_> {
         match (node.zip(share), row) {
             (Some((node, _)), Some(row)) if stays_a_directory && row.item.meta.is_dir() => {
                 let is_due = row.is_due || row.item.omitted() == Some(Omitted::Unreadable);
-                self.put(
-                    path,
-                    self.describe(&self.history, &node, row.item.holds)?,
-                    is_due,
-                )
+                self.visit(path, &row.item, Some(&node));
+                let item = self.describe_dir(&node, row.item.holds)?;
+                self.put(path, item, is_due)
             }
             (Some((node, Share::Copied)), Some(row)) if !row.item.meta.is_dir() => {
                 self.put_file(&node, Some(row))
@@ -443,7 +449,14 @@ impl Pass<'_, '_> {
         if let Some(row) = old.as_ref().filter(|row| is_purged(row)) {
             return self.put(&node.path, row.item.clone(), false);
         }
-        match self.copy(node)? {
+        let copy = self.copy(node)?;
+        let is_found = |item: &Item| {
+            item.meta.same_inode(&node.meta) && item.omitted() != Some(Omitted::Changing)
+        };
+        if !copy.as_ref().is_some_and(is_found) {
+            self.note_miss(&node.path.parent());
+        }
+        match copy {
             // An older version is better than none, and the recheck needs it.
             Some(item)
                 if item.omitted() == Some(Omitted::Changing)
@@ -457,7 +470,7 @@ impl Pass<'_, '_> {
     }
 
     /// Works on what is due until there is nothing, or the time has come.
-    fn fill(&mut self, until: Option<std::time::Instant>) -> Result<()> {
+    pub fn fill(&mut self, until: Option<std::time::Instant>) -> Result<()> {
         loop {
             let due = self
                 .keeper
@@ -489,6 +502,7 @@ impl Pass<'_, '_> {
             .split()?
             .ok()
             .flatten();
+        self.visit(path, &row.item, node.as_ref());
         let parent = self
             .row(&path.parent())?
             .and_then(|parent| parent.item.coverage());
@@ -552,6 +566,9 @@ impl Pass<'_, '_> {
     /// Gives an item to each name that should have one and has none.
     fn list(&mut self, dir: &Node, coverage: Coverage) -> Result<()> {
         let history = self.history.clone();
+        // First, as it does not follow the directory if that moves.
+        let item = self.describe_dir(dir, Holds::Directory(coverage))?;
+        self.note_listing(&dir.path);
         let Ok(names) = history.candidates(dir).split()? else {
             return self.put(&dir.path, self.bare(dir.meta, Omitted::Unreadable), false);
         };
@@ -565,7 +582,9 @@ impl Pass<'_, '_> {
             .with_baseline(|table| table.names(&dir.path))?;
         for name in &names {
             self.pace.tick()?;
-            let node = match history.sighting(dir, name).split()? {
+            let sighting = history.sighting(dir, name).split()?;
+            self.check_place(dir)?;
+            let node = match sighting {
                 Ok(Some(node)) => node,
                 Err(Doubt::Unreadable(_)) => {
                     return self.put(&dir.path, self.bare(dir.meta, Omitted::Unreadable), false);
@@ -592,53 +611,7 @@ impl Pass<'_, '_> {
                 _ => {}
             }
         }
-        self.put(
-            &dir.path,
-            self.describe(&history, dir, Holds::Directory(coverage))?,
-            false,
-        )
-    }
-
-    /// The live tree was read while programs changed it. Their records say what those paths were at
-    /// `at`, so they are read again, until no directory has had to be listed.
-    fn make_exact(&mut self) -> Result<()> {
-        let (mut seen, mut relisted) = (self.at.seq, vec![RelPath::root()]);
-        for _ in 0..MOST_CORRECTIONS {
-            self.fill(None)?;
-            self.history = Arc::new(self.keeper.history()?);
-            let latest = self.history.latest()?.seq;
-            let mut marks = Marks::between(self.keeper, &self.history, seen, latest)?;
-            marks.0.retain(|path, _| {
-                relisted
-                    .iter()
-                    .any(|dir| path.within(dir) || dir.within(path))
-            });
-            if marks.0.is_empty() {
-                return Ok(());
-            }
-            // A name may have been recorded under a directory that has moved since `at`.
-            for (path, mark) in std::mem::take(&mut marks.0) {
-                let then = self
-                    .history
-                    .directory_origin(&path.parent(), self.at.seq)?
-                    .join(path.name());
-                marks.0.entry(then).or_default().is_deep |= mark.is_deep;
-            }
-            self.later = None;
-            self.refresh(&marks, false)?;
-            self.commit()?;
-            relisted = self
-                .keeper
-                .store()
-                .with_baseline(|table| table.due(u32::MAX))?
-                .into_iter()
-                .map(|(path, _)| path)
-                .collect();
-            if relisted.is_empty() {
-                return Ok(());
-            }
-            seen = latest;
-        }
-        Err(BaselineError::Restless.into())
+        let holds = Holds::Directory(coverage);
+        self.put(&dir.path, Item { holds, ..item }, false)
     }
 }

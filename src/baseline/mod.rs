@@ -4,6 +4,7 @@
 //! is first found by a recheck, which moves the item's copy into history.
 
 mod copy;
+mod exact;
 mod follow;
 mod pace;
 mod recheck;

@@ -21,6 +21,10 @@ pub struct Extras {
 /// No method follows a symlink.
 pub trait LiveTree: Send {
     fn meta(&mut self, path: &RelPath) -> io::Result<Option<Meta>>;
+    /// The directory in which names below `dir` are being looked up. It may have left that path.
+    fn entered(&mut self, dir: &RelPath) -> io::Result<Option<Meta>> {
+        self.meta(dir)
+    }
     fn list(&mut self, dir: &RelPath) -> io::Result<Vec<OsString>>;
     fn extras(&mut self, path: &RelPath, kind: Kind) -> io::Result<Extras>;
     fn open(&mut self, path: &RelPath) -> io::Result<Box<dyn LiveFile>>;
@@ -38,6 +42,10 @@ pub trait LiveFile {
 impl LiveTree for Cursor {
     fn meta(&mut self, path: &RelPath) -> io::Result<Option<Meta>> {
         Cursor::meta(self, path)
+    }
+
+    fn entered(&mut self, dir: &RelPath) -> io::Result<Option<Meta>> {
+        Cursor::meta(self, &dir.join("."))
     }
 
     fn list(&mut self, dir: &RelPath) -> io::Result<Vec<OsString>> {

@@ -358,6 +358,16 @@ impl History {
         Ok(self.trail_of(dir)?.home().cloned())
     }
 
+    /// Whether what is read below a directory's home comes from that directory. It does not if the
+    /// directory moved between this snapshot and the first such read.
+    pub fn is_at_home(&self, dir: &Node) -> OrDoubt<bool> {
+        let Some(home) = self.trail_of(dir)?.home().filter(|home| !home.is_root()) else {
+            return Ok(true);
+        };
+        let entered = self.live(home, |tree| tree.entered(home))?.flatten();
+        Ok(entered.is_some_and(|meta| meta.same_inode(&dir.meta)))
+    }
+
     /// The mtime that a directory had, which every later change to its entries has moved.
     pub fn mtime_of_dir(&self, dir: &Node) -> Result<i128> {
         let mut earliest = (

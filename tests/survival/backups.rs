@@ -76,6 +76,17 @@ fn another_machine_gets_the_files_and_a_history_that_goes_on_working() {
         ))
         .exits(1);
         restic(w, "check --read-data");
+        // To the nanosecond, or `latest` could be the first of two that were made in one second.
+        let listed: serde_json::Value =
+            serde_json::from_str(&restic(w, "snapshots --json")).unwrap();
+        for snapshot in listed.as_array().unwrap() {
+            let time: jiff::Timestamp = snapshot["time"].as_str().unwrap().parse().unwrap();
+            let tag = format!("at={}", time.as_nanosecond());
+            assert!(
+                snapshot["tags"].as_array().unwrap().contains(&tag.into()),
+                "{snapshot}"
+            );
+        }
         restic(w, "restore latest --target plain");
         assert_eq!(w.sh("cat ~/../plain/files/.env"), "SECRET_MARKER\n");
 
@@ -123,6 +134,35 @@ fn a_small_edit_sends_little_and_reads_no_file_again_also_after_gc() {
     });
 }
 
+/// Each snapshot that is made while the Python program `writer` runs must be as history has that instant.
+/// If one is refused, a byte is added to the file `slower`, above the home.
+fn assert_exact_under(w: &Workspace, writer: &str, snapshots: usize) {
+    let mut writer = w.command("python3").args(["-c", writer]).spawn().unwrap();
+    common::eventually("it writes", || w.path("count").exists());
+    let target = add(w);
+    let mut times = Vec::new();
+    for _ in 0..snapshots {
+        let mut refusals = 0;
+        while let ran = w.try_ctl(&["backup", "run"])
+            && ran.code != 0
+        {
+            ran.says("changes too fast");
+            refusals += 1;
+            assert!(refusals < 8, "it is never caught");
+            w.sh("printf . >> ~/../slower");
+        }
+        times.push(w.json(&["backup", "list"])[0]["time"].clone());
+    }
+    writer.kill().and_then(|()| writer.wait()).unwrap();
+    for time in times.iter().map(|time| time.as_str().unwrap()) {
+        let ((recovered, ran), exported) =
+            (recover(w, &target, &["--at", time]), w.home.join(now()));
+        ran.exits(0);
+        w.ctl(&["export", time, exported.to_str().unwrap()]);
+        assert_same(&snapshot(&recovered), &snapshot(&exported), time);
+    }
+}
+
 /// A writer keeps one number in three places, in a large file and in two that it renames.
 #[test]
 fn a_snapshot_is_one_instant_while_programs_write() {
@@ -137,23 +177,29 @@ for n in itertools.count(1):
     os.rename('new', 'count')
     if n % 20 == 0: os.rename(f'd{n - 20}', f'd{n}')
     time.sleep(0.003)";
-        let mut writer = w.command("python3").args(["-c", writer]).spawn().unwrap();
-        common::eventually("it writes", || w.path("count").exists());
-        let target = add(w);
-        let times = [(); 2].map(|()| {
-            w.json(&["backup", "run"])[0]["time"]
-                .as_str()
-                .unwrap()
-                .to_owned()
-        });
-        writer.kill().and_then(|()| writer.wait()).unwrap();
-        for time in times {
-            let ((recovered, ran), exported) =
-                (recover(w, &target, &["--at", &time]), w.home.join(now()));
-            ran.exits(0);
-            w.ctl(&["export", &time, exported.to_str().unwrap()]);
-            assert_same(&snapshot(&recovered), &snapshot(&exported), &time);
-        }
+        assert_exact_under(w, writer, 2);
+    });
+}
+
+/// One tree keeps getting a new name, and two others keep taking each other's.
+#[test]
+fn a_snapshot_is_one_instant_while_directories_move() {
+    run_as_user(|w| {
+        w.start(
+            "for d in d0 d0/sub d0/sub/deep a b; do mkdir $d; setfattr -n user.was -v $d $d
+                for f in $(seq 20); do echo $d $f > $d/$f; done; done",
+            &[],
+        );
+        let writer = "import os, itertools, time
+open('count', 'w').close()
+slower = open(os.path.expanduser('~/../slower'), 'a')
+for n in itertools.count(1):
+    os.rename(f'd{n - 1}', f'd{n}')
+    os.rename(f'd{n}/sub/{n}', f'd{n}/sub/{n + 20}')
+    with open(f'd{n}/1', 'a') as log: print(n, file=log)
+    for old, new in ('ac', 'ba', 'cb'): os.rename(old, new)
+    time.sleep(0.02 * 2 ** slower.seek(0, os.SEEK_END))";
+        assert_exact_under(w, writer, 4);
     });
 }
 

@@ -1,0 +1,125 @@
+//! Makes the items exactly the tree of a pass's instant, although programs changed it while it was read.
+//!
+//! Their records say what those paths were, so they are read again. That reads the live tree too, so
+//! each correction notes the directories that it has visited, and the next one corrects those.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use super::BaselineError;
+use super::follow::{Mark, Marks, Pass};
+use crate::error::Result;
+use crate::history::{Node, Split};
+use crate::store::Seq;
+use crate::store::baseline::{Edit, Item};
+use crate::sys::RelPath;
+
+const MOST_CORRECTIONS: usize = 30;
+
+pub(super) type Visits = BTreeMap<RelPath, Visit>;
+
+pub(super) struct Visit {
+    /// The directory's item before the visit.
+    item: Item,
+    is_listed: bool,
+    /// Something in it was not where history had it, as happens when the directory has moved since.
+    has_missed: bool,
+}
+
+impl Pass<'_, '_> {
+    /// `found` is what the live tree has in the place of `item`.
+    pub fn visit(&mut self, dir: &RelPath, item: &Item, found: Option<&Node>) {
+        if let Some(visits) = self.visits.as_mut().filter(|_| item.coverage().is_some()) {
+            let visit = visits.entry(dir.clone()).or_insert_with(|| Visit {
+                item: item.clone(),
+                is_listed: false,
+                has_missed: false,
+            });
+            visit.has_missed |= found.is_none_or(|found| !found.meta.same_inode(&item.meta));
+        }
+    }
+
+    fn visit_of(&mut self, dir: &RelPath) -> Option<&mut Visit> {
+        self.visits.as_mut()?.get_mut(dir)
+    }
+
+    pub fn note_listing(&mut self, dir: &RelPath) {
+        if let Some(visit) = self.visit_of(dir) {
+            visit.is_listed = true;
+        }
+    }
+
+    pub fn note_miss(&mut self, dir: &RelPath) {
+        if let Some(visit) = self.visit_of(dir) {
+            visit.has_missed = true;
+        }
+    }
+
+    /// Call right after reading something of `dir`.
+    pub fn check_place(&mut self, dir: &Node) -> Result<()> {
+        if self.visits.is_some() && self.history.is_at_home(dir).split()? == Ok(false) {
+            self.note_miss(&dir.path);
+        }
+        Ok(())
+    }
+
+    pub fn make_exact(&mut self) -> Result<()> {
+        self.fill(None)?;
+        let mut seen = self.renew_history()?;
+        let mut marks = Marks::between(self.keeper, &self.history, self.at.seq, seen)?;
+        for _ in 0..MOST_CORRECTIONS {
+            self.visits = Some(Visits::new());
+            self.refresh(&marks, false)?;
+            self.commit()?;
+            self.fill(None)?;
+            let visits = self.visits.take().unwrap_or_default();
+            if !visits.values().any(|it| it.is_listed || it.has_missed) {
+                return Ok(());
+            }
+            let latest = self.renew_history()?;
+            let changed = Marks::between(self.keeper, &self.history, seen, latest)?;
+            marks = self.plan_correction(visits, &changed, seen)?;
+            seen = latest;
+        }
+        Err(BaselineError::Restless.into())
+    }
+
+    fn renew_history(&mut self) -> Result<Seq> {
+        (self.history, self.later) = (Arc::new(self.keeper.history()?), None);
+        Ok(self.history.latest()?.seq)
+    }
+
+    /// Makes each directory due again that moved away from its reader. Returns those of the paths
+    /// that have `changed` since `seen` which a listing may have read, by their names at the instant.
+    fn plan_correction(&mut self, visits: Visits, changed: &Marks, seen: Seq) -> Result<Marks> {
+        let (mut marks, mut emptied) = (Marks::default(), BTreeSet::new());
+        let mut listed_as: BTreeMap<RelPath, Vec<RelPath>> = BTreeMap::new();
+        for (dir, visit) in visits {
+            if dir.ancestors().any(|above| emptied.contains(&above)) {
+                continue;
+            }
+            let mut stays = self.history.trail(&dir, self.at.seq)?.stays;
+            stays.retain(|stay| stay.before > seen);
+            if visit.has_missed && stays.iter().any(|stay| stay.before != Seq::END) {
+                self.push(Edit::Remove(dir.clone()))?;
+                self.put(&dir, visit.item, true)?;
+                emptied.insert(dir);
+            } else if visit.is_listed {
+                // The other names of a linked file are marked as the items have them.
+                for name in stays.into_iter().map(|stay| stay.path).chain([dir.clone()]) {
+                    if changed.0.get(&name).is_some_and(|mark| !mark.is_deep) {
+                        marks.0.entry(dir.clone()).or_default();
+                    }
+                    listed_as.entry(name).or_default().push(dir.clone());
+                }
+            }
+        }
+        for (path, Mark { is_deep, .. }) in changed.0.iter().filter(|(path, _)| !path.is_root()) {
+            for dir in listed_as.get(&path.parent()).into_iter().flatten() {
+                marks.0.entry(dir.join(path.name())).or_default().is_deep |= is_deep;
+            }
+        }
+        self.commit()?;
+        Ok(marks)
+    }
+}
