@@ -326,6 +326,35 @@ fn a_drill_passes_on_a_sound_store_and_fails_on_a_damaged_one() {
 }
 
 #[test]
+fn export_has_what_is_moved_or_deleted_while_it_runs() {
+    run_as_user(|w| {
+        let (start, tree) = w.start(
+            "mkdir first moved renamed; touch first/{1..1500}
+            for f in moved/a renamed/b removed rotated; do echo $f > $f; done",
+            &[],
+        );
+        w.sh("mv renamed earlier");
+        for (number, change) in [
+            "mv moved away",
+            "mkdir new",
+            "rm -r earlier",
+            "rm removed",
+            "mv rotated old",
+        ]
+        .iter()
+        .enumerate()
+        {
+            // It makes the directory once it has its snapshot of history.
+            w.sh(&format!(
+                "overlayctl export {start} ../{number} & until [ -d ../{number} ]; do kill -0 $!; done
+                kill -STOP $!; {change}; kill -CONT $!; wait $!"
+            ));
+            assert_same(&snapshot(&w.home.join(number.to_string())), &tree, change);
+        }
+    });
+}
+
+#[test]
 fn export_writes_the_old_tree_elsewhere_and_overwrites_nothing() {
     run_as_user(|w| {
         let (before, tree) = w.start(&format!("{REPO} ln draft.md hard; ln -s src soft"), &[]);

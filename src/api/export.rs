@@ -15,7 +15,7 @@ use crate::history::{Difference, Doubt, History};
 use crate::protocol::Reply;
 use crate::protocol::{Drill, Request};
 use crate::rewind::Goal;
-use crate::rewind::export::{Exported, export};
+use crate::rewind::export::{Exported, export, overtaken};
 use crate::store::{Instant, Loss};
 use crate::sys::{self, Dir, RelPath, Timestamp, escape};
 
@@ -184,13 +184,15 @@ impl Workspace {
     ) -> Result<Exported> {
         let mut tries = 0;
         loop {
-            let exported = export(
-                &history,
-                Goal::rewind(std::slice::from_ref(top), at),
-                top,
-                dir,
-                progress,
-            )?;
+            let goal = Goal::rewind(std::slice::from_ref(top), at);
+            let mut exported = export(&history, goal, top, dir, progress)?;
+            let seen = history.latest()?.seq;
+            history = self.snapshot()?;
+            let overtaken = overtaken(&history, seen, (top, at), dir)?;
+            exported
+                .outcome
+                .left
+                .extend(overtaken.into_iter().map(|path| (path, Doubt::Changing)));
             if tries == 2
                 || !exported
                     .outcome

@@ -1,6 +1,6 @@
 //! Writes the tree of an instant into another directory, and checks such a copy.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::Path;
 
 use super::apply::Applier;
@@ -8,6 +8,7 @@ use super::plan::{Bytes, PlanAction};
 use super::{Direct, Goal, RestoreOutcome, Round, Times, plan};
 use crate::error::{Context, Result};
 use crate::history::{Doubt, DoubtOrError, History, OrDoubt, Split};
+use crate::store::{Instant, Op, Seq, StepKind};
 use crate::sys::{self, Access, Cursor, RelPath, Tree, escape};
 
 #[derive(Debug, Default)]
@@ -41,7 +42,7 @@ pub fn export(
         &Round {
             detached: true,
             top: top.clone(),
-            ..Round::first(&goal, &crate::store::StepKind::Rewind)
+            ..Round::first(&goal, &StepKind::Rewind)
         },
     )?;
     let mut writer = Direct::new(&tree);
@@ -81,6 +82,45 @@ pub fn export(
         ..RestoreOutcome::default()
     };
     Ok(exported)
+}
+
+/// The paths that an export may have got wrong, because names came or went after `seen`, where its
+/// snapshot of history ended. `history` is a later snapshot.
+pub fn overtaken(
+    history: &History,
+    seen: Seq,
+    (top, at): (&RelPath, Instant),
+    into: &Path,
+) -> Result<Vec<RelPath>> {
+    let (mut paths, mut new_dirs, mut moved_dirs) =
+        (BTreeSet::new(), HashSet::new(), HashSet::new());
+    history.index.scan(seen, Seq::END, |entry| {
+        let Some(change) = entry.change().filter(|change| change.op.changes_name()) else {
+            return Ok(());
+        };
+        // A new tree, such as the export itself in a covered home, is checked at its top alone.
+        if !new_dirs.contains(&change.path.parent()) {
+            paths.insert(change.path.clone());
+        }
+        match change.op {
+            Op::Born if change.meta.is_dir() => _ = new_dirs.insert(change.path.clone()),
+            Op::MovedOut { .. } if change.meta.is_dir() => _ = moved_dirs.insert(change.meta.ino),
+            _ => {}
+        }
+        Ok(())
+    })?;
+    let mut wrong = Vec::new();
+    for path in history.former_names(&Vec::from_iter(paths), at.seq)?.all() {
+        let inside = path.rebased(top, &RelPath::root());
+        if let Some(inside) = inside.or_else(|| top.within(path).then(RelPath::root))
+            && let Ok(wanted) = history.node(path, at).split()?
+            && (wanted.is_some() != into.join(inside.as_path()).symlink_metadata().is_ok()
+                || wanted.is_some_and(|node| moved_dirs.contains(&node.meta.ino)))
+        {
+            wrong.push(inside);
+        }
+    }
+    Ok(wrong)
 }
 
 /// Saved bytes are checked against their recorded hashes as they are read.
