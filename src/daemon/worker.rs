@@ -28,6 +28,9 @@ const BETWEEN_LOOKS: Duration = Duration::from_millis(25);
 
 const LAST_REQUESTS: Duration = Duration::from_secs(2);
 
+/// More than the cache of descriptors and the deleted files of a large `rm -rf` take together.
+const USUAL_DESCRIPTORS: u64 = 8192;
+
 /// A helper process that keeps asking the mount something, until it is dropped.
 struct Prober(Option<std::process::Child>);
 
@@ -61,6 +64,7 @@ pub fn run() -> Result<ExitCode> {
     const DOING: &str = "cannot talk to the supervisor";
     _ = nix::sys::prctl::set_name(c"overlayd");
     sys::thread::map_huge_allocations();
+    sys::process::reserve_descriptors(USUAL_DESCRIPTORS);
     signals().thread_block().context("cannot handle signals")?;
     let socket = UnixStream::from(
         std::io::stdin()

@@ -176,6 +176,13 @@ pub fn raise_descriptor_limit() -> u64 {
     raised.map_or(current, |()| maximum).unwrap_or(u64::MAX)
 }
 
+/// Grows the table of descriptors to hold `count`. Call it before starting a thread: from then on, each
+/// doubling of the table stalls its caller for an RCU grace period, which takes several milliseconds.
+pub fn reserve_descriptors(count: u64) {
+    let last = raise_descriptor_limit().min(count) - 1;
+    _ = rustix::io::fcntl_dupfd_cloexec(std::io::stdin(), last as i32);
+}
+
 /// A number that a process passes on to all its descendants, however they detach.
 ///
 /// It is kept as the hard limit on file locks, which Linux has not enforced since 2.4. Unlike the
