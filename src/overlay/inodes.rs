@@ -80,7 +80,8 @@ pub struct Route {
 
 #[derive(Debug)]
 pub struct InodeTable {
-    inodes: FxHashMap<Ino, Inode>,
+    /// Boxed, because while the map grows it has over three slots for each inode.
+    inodes: FxHashMap<Ino, Box<Inode>>,
     /// Inodes that were moved to where less is kept. They, and all in them, are kept as before.
     pub adopted: FxHashSet<Ino>,
     /// Counts the changes to names.
@@ -97,7 +98,7 @@ impl InodeTable {
             ..Inode::default()
         };
         Self {
-            inodes: FxHashMap::from_iter([(Ino::ROOT, root)]),
+            inodes: FxHashMap::from_iter([(Ino::ROOT, root.into())]),
             adopted: adopted.into_iter().collect(),
             epoch: 0,
         }
@@ -106,6 +107,7 @@ impl InodeTable {
     pub fn get(&mut self, ino: Ino) -> io::Result<&mut Inode> {
         self.inodes
             .get_mut(&ino)
+            .map(Box::as_mut)
             .ok_or_else(|| sys::errno(libc::ESTALE))
     }
 
@@ -136,7 +138,10 @@ impl InodeTable {
             is_dir: meta.is_dir(),
             ..Inode::default()
         };
-        let node = self.inodes.entry(meta.ino).or_insert_with(fresh);
+        let node = &mut **self
+            .inodes
+            .entry(meta.ino)
+            .or_insert_with(|| fresh().into());
         node.lookups += lookups;
         if node.generation == generation(meta) {
             return false;
