@@ -1,7 +1,7 @@
 //! Makes the items exactly the tree of a pass's instant, although programs changed it while it was read.
 //!
 //! Their records say what those paths were, so they are read again. That reads the live tree too, so
-//! each correction notes the directories that it has visited, and the next one corrects those.
+//! each correction notes what it has read, and the next one corrects that.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -16,9 +16,15 @@ use crate::sys::RelPath;
 
 const MOST_CORRECTIONS: usize = 30;
 
-pub(super) type Visits = BTreeMap<RelPath, Visit>;
+/// What a correction has read of the live tree.
+#[derive(Default)]
+pub(super) struct Reads {
+    visits: BTreeMap<RelPath, Visit>,
+    /// Single paths that had no record, each with the mark that it gets if it has one later.
+    lookups: Marks,
+}
 
-pub(super) struct Visit {
+struct Visit {
     /// The directory's item before the visit.
     item: Item,
     is_listed: bool,
@@ -29,8 +35,8 @@ pub(super) struct Visit {
 impl Pass<'_, '_> {
     /// `found` is what the live tree has in the place of `item`.
     pub fn visit(&mut self, dir: &RelPath, item: &Item, found: Option<&Node>) {
-        if let Some(visits) = self.visits.as_mut().filter(|_| item.coverage().is_some()) {
-            let visit = visits.entry(dir.clone()).or_insert_with(|| Visit {
+        if let Some(reads) = self.reads.as_mut().filter(|_| item.coverage().is_some()) {
+            let visit = reads.visits.entry(dir.clone()).or_insert_with(|| Visit {
                 item: item.clone(),
                 is_listed: false,
                 has_missed: false,
@@ -40,13 +46,23 @@ impl Pass<'_, '_> {
     }
 
     fn visit_of(&mut self, dir: &RelPath) -> Option<&mut Visit> {
-        self.visits.as_mut()?.get_mut(dir)
+        self.reads.as_mut()?.visits.get_mut(dir)
     }
 
     pub fn note_listing(&mut self, dir: &RelPath) {
         if let Some(visit) = self.visit_of(dir) {
             visit.is_listed = true;
         }
+    }
+
+    /// Without `is_deep`, only the attributes of a directory were read.
+    pub fn note_lookup(&mut self, path: &RelPath, is_deep: bool) -> Result<()> {
+        if let Some(reads) = &mut self.reads
+            && !self.history.has_record_at(path, self.at.seq)?
+        {
+            reads.lookups.0.entry(path.clone()).or_default().is_deep |= is_deep;
+        }
+        Ok(())
     }
 
     pub fn note_miss(&mut self, dir: &RelPath) {
@@ -57,7 +73,7 @@ impl Pass<'_, '_> {
 
     /// Call right after reading something of `dir`.
     pub fn check_place(&mut self, dir: &Node) -> Result<()> {
-        if self.visits.is_some() && self.history.is_at_home(dir).split()? == Ok(false) {
+        if self.reads.is_some() && self.history.is_at_home(dir).split()? == Ok(false) {
             self.note_miss(&dir.path);
         }
         Ok(())
@@ -68,17 +84,22 @@ impl Pass<'_, '_> {
         let mut seen = self.renew_history()?;
         let mut marks = Marks::between(self.keeper, &self.history, self.at.seq, seen)?;
         for _ in 0..MOST_CORRECTIONS {
-            self.visits = Some(Visits::new());
+            self.reads = Some(Reads::default());
             self.refresh(&marks, false)?;
             self.commit()?;
             self.fill(None)?;
-            let visits = self.visits.take().unwrap_or_default();
-            if !visits.values().any(|it| it.is_listed || it.has_missed) {
+            let reads = self.reads.take().unwrap_or_default();
+            if reads.lookups.0.is_empty()
+                && !reads
+                    .visits
+                    .values()
+                    .any(|it| it.is_listed || it.has_missed)
+            {
                 return Ok(());
             }
             let latest = self.renew_history()?;
             let changed = Marks::between(self.keeper, &self.history, seen, latest)?;
-            marks = self.plan_correction(visits, &changed, seen)?;
+            marks = self.plan_correction(reads, &changed, seen)?;
             seen = latest;
         }
         Err(BaselineError::Restless.into())
@@ -90,11 +111,11 @@ impl Pass<'_, '_> {
     }
 
     /// Makes each directory due again that moved away from its reader. Returns those of the paths
-    /// that have `changed` since `seen` which a listing may have read, by their names at the instant.
-    fn plan_correction(&mut self, visits: Visits, changed: &Marks, seen: Seq) -> Result<Marks> {
+    /// that have `changed` since `seen` which were read, by their names at the instant.
+    fn plan_correction(&mut self, reads: Reads, changed: &Marks, seen: Seq) -> Result<Marks> {
         let (mut marks, mut emptied) = (Marks::default(), BTreeSet::new());
         let mut listed_as: BTreeMap<RelPath, Vec<RelPath>> = BTreeMap::new();
-        for (dir, visit) in visits {
+        for (dir, visit) in reads.visits {
             if dir.ancestors().any(|above| emptied.contains(&above)) {
                 continue;
             }
@@ -107,9 +128,6 @@ impl Pass<'_, '_> {
             } else if visit.is_listed {
                 // The other names of a linked file are marked as the items have them.
                 for name in stays.into_iter().map(|stay| stay.path).chain([dir.clone()]) {
-                    if changed.0.get(&name).is_some_and(|mark| !mark.is_deep) {
-                        marks.0.entry(dir.clone()).or_default();
-                    }
                     listed_as.entry(name).or_default().push(dir.clone());
                 }
             }
@@ -117,6 +135,11 @@ impl Pass<'_, '_> {
         for (path, Mark { is_deep, .. }) in changed.0.iter().filter(|(path, _)| !path.is_root()) {
             for dir in listed_as.get(&path.parent()).into_iter().flatten() {
                 marks.0.entry(dir.join(path.name())).or_default().is_deep |= is_deep;
+            }
+        }
+        for (path, mark) in reads.lookups.0 {
+            if self.history.has_record_at(&path, self.at.seq)? {
+                marks.0.entry(path).or_default().is_deep |= mark.is_deep;
             }
         }
         self.commit()?;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use super::exact::Visits;
+use super::exact::Reads;
 use super::pace::Pace;
 use super::{CatchUp, Keeper};
 use crate::error::{Context, Result};
@@ -133,7 +133,7 @@ pub(super) struct Pass<'a, 'b> {
     pub unsynced: u64,
     pub cursor: Cursor,
     /// Only kept during a correction.
-    pub visits: Option<Visits>,
+    pub reads: Option<Reads>,
     rules: Arc<Rules>,
     edits: Vec<Edit>,
     /// Paths that are not as their records say.
@@ -189,7 +189,7 @@ impl Keeper {
             room: store.baseline_room(),
             unsynced: 0,
             cursor: self.overlay.tree.cursor(),
-            visits: None,
+            reads: None,
             rules,
             edits: Vec::new(),
             suspects: Vec::new(),
@@ -286,7 +286,8 @@ impl Pass<'_, '_> {
 
     fn describe_dir(&mut self, dir: &Node, holds: Holds) -> Result<Item> {
         let item = self.describe(&self.history, dir, holds)?;
-        self.check_place(dir).map(|()| item)
+        self.check_place(dir)?;
+        self.note_lookup(&dir.path, false).map(|()| item)
     }
 
     pub fn bare(&self, meta: Meta, why: Omitted) -> Item {
@@ -386,6 +387,7 @@ impl Pass<'_, '_> {
             .split()?
             .ok()
             .flatten();
+        self.note_lookup(path, true)?;
         self.check_place(dir)?;
         let is_as_recorded = match &node {
             Some(node) => {

@@ -111,6 +111,22 @@ impl History {
         }
     }
 
+    /// Whether anything has been recorded since `seq` of the name that was `path` then.
+    pub fn has_record_at(&self, path: &RelPath, seq: Seq) -> Result<bool> {
+        for stay in self.trail(&path.parent(), seq)?.stays {
+            if let Some(dir) = stay.id
+                && let Some(id) = self.index.child_id(dir, path.name())?
+                && self
+                    .index
+                    .first_at_path(id, stay.after, stay.before)?
+                    .is_some()
+            {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
     /// What the name `path`, as it was just after `seq`, is called now that directories have moved.
     pub fn carried_forward(&self, path: &RelPath, seq: Seq) -> Result<Option<RelPath>> {
         Ok(self
