@@ -329,17 +329,21 @@ fn a_drill_passes_on_a_sound_store_and_fails_on_a_damaged_one() {
 fn export_has_what_is_moved_or_deleted_while_it_runs() {
     run_as_user(|w| {
         let (start, tree) = w.start(
-            "mkdir first moved renamed; touch first/{1..1500}
-            for f in moved/a renamed/b removed rotated; do echo $f > $f; done",
+            "mkdir first moved renamed boxed shut; touch first/{1..1500}
+            for f in moved/a renamed/b boxed/c removed rotated log log.1 swapped; do echo $f > $f; done",
             &[],
         );
-        w.sh("mv renamed earlier");
+        w.sh("mv renamed earlier; mkdir box; mv boxed box; echo later > log");
         for (number, change) in [
             "mv moved away",
             "mkdir new",
             "rm -r earlier",
             "rm removed",
             "mv rotated old",
+            "mv box crate",
+            "mv log log.1",
+            "rm swapped; mkdir swapped",
+            "chmod 700 shut",
         ]
         .iter()
         .enumerate()

@@ -15,7 +15,7 @@ use crate::history::{Difference, Doubt, History};
 use crate::protocol::Reply;
 use crate::protocol::{Drill, Request};
 use crate::rewind::Goal;
-use crate::rewind::export::{Exported, export, overtaken};
+use crate::rewind::export::{Exported, export};
 use crate::store::{Instant, Loss};
 use crate::sys::{self, Dir, RelPath, Timestamp, escape};
 
@@ -188,11 +188,7 @@ impl Workspace {
             let mut exported = export(&history, goal, top, dir, progress)?;
             let seen = history.latest()?.seq;
             history = self.snapshot()?;
-            let overtaken = overtaken(&history, seen, (top, at), dir)?;
-            exported
-                .outcome
-                .left
-                .extend(overtaken.into_iter().map(|path| (path, Doubt::Changing)));
+            exported.doubt_overtaken(&history, seen, (top, at))?;
             if tries == 2
                 || !exported
                     .outcome
@@ -236,6 +232,7 @@ impl Workspace {
             outcome,
             files,
             bytes,
+            ..
         } = self.write_tree(history, (&top, resolved.at), &dir, progress)?;
         Ok(ExportReport {
             time: Time(resolved.at.time),
@@ -294,6 +291,7 @@ impl Workspace {
             mut outcome,
             files,
             bytes,
+            ..
         } = export(
             &history,
             Goal::rewind(&paths, at),

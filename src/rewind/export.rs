@@ -9,13 +9,15 @@ use super::{Direct, Goal, RestoreOutcome, Round, Times, plan};
 use crate::error::{Context, Result};
 use crate::history::{Doubt, DoubtOrError, History, OrDoubt, Split};
 use crate::store::{Instant, Op, Seq, StepKind};
-use crate::sys::{self, Access, Cursor, RelPath, Tree, escape};
+use crate::sys::{self, Access, Cursor, Meta, RelPath, Tree, escape};
 
 #[derive(Debug, Default)]
 pub struct Exported {
     pub outcome: RestoreOutcome,
     pub files: u64,
     pub bytes: u64,
+    /// The inode that each path was planned from.
+    sources: BTreeMap<RelPath, Meta>,
 }
 
 /// Writes what `goal` wants into the empty directory `into`, which stands for `top`. Then
@@ -73,6 +75,16 @@ pub fn export(
             (exported.files, exported.bytes) = (exported.files + 1, exported.bytes + recipe.size);
         }
     }
+    for action in &plan.actions {
+        let source = match action {
+            PlanAction::Create { wanted, .. } => Some(wanted.meta),
+            PlanAction::Link { to, .. } => exported.sources.get(to).copied(),
+            _ => None,
+        };
+        exported
+            .sources
+            .extend(source.map(|meta| (action.path().clone(), meta)));
+    }
     applier.finish(&plan)?;
     left.extend(applier.failures().chain(std::mem::take(&mut plan.left)));
     exported.outcome = RestoreOutcome {
@@ -84,18 +96,68 @@ pub fn export(
     Ok(exported)
 }
 
-/// The paths that an export may have got wrong, because names came or went after `seen`, where its
-/// snapshot of history ended. `history` is a later snapshot.
-pub fn overtaken(
-    history: &History,
-    seen: Seq,
-    (top, at): (&RelPath, Instant),
-    into: &Path,
-) -> Result<Vec<RelPath>> {
-    let (mut paths, mut new_dirs, mut moved_dirs) =
-        (BTreeSet::new(), HashSet::new(), HashSet::new());
+impl Exported {
+    /// Puts those paths in doubt that it may have got wrong, because they changed after `seen`, where
+    /// its snapshot of history ended. `history` is a later snapshot.
+    pub fn doubt_overtaken(
+        &mut self,
+        history: &History,
+        seen: Seq,
+        (top, at): (&RelPath, Instant),
+    ) -> Result<()> {
+        let (changed, has_dir_moves) = changed_names(history, seen)?;
+        let mut wrong = Vec::new();
+        for path in history.former_names(&changed, at.seq)?.all() {
+            if let Some(inside) = path.rebased(top, &RelPath::root())
+                && !inside.is_root()
+                && let Ok(wanted) = history.node(path, at).split()?
+                && self.lacks(&inside, wanted.map(|node| node.meta))
+            {
+                wrong.push(inside);
+            }
+        }
+        let dirs = self
+            .sources
+            .iter()
+            .filter(|(_, meta)| meta.is_dir())
+            .map(|(dir, _)| dir.clone());
+        for dir in dirs.chain([RelPath::root()]).filter(|_| has_dir_moves) {
+            let stays = history.trail(&top.join(dir.as_path()), at.seq)?.stays;
+            if stays
+                .iter()
+                .any(|stay| stay.before > seen && stay.before != Seq::END)
+            {
+                wrong.push(dir);
+            }
+        }
+        self.outcome
+            .left
+            .extend(wrong.into_iter().map(|path| (path, Doubt::Changing)));
+        Ok(())
+    }
+
+    /// Whether `path` is not as `wanted`, for a reason that another try could remove.
+    fn lacks(&self, path: &RelPath, wanted: Option<Meta>) -> bool {
+        let RestoreOutcome { left, skipped, .. } = &self.outcome;
+        let identity = |meta: Option<Meta>| meta.map(|meta| (meta.ino, meta.btime, meta.mode));
+        match path.ancestors().find_map(|above| left.get(&above)) {
+            _ if skipped.iter().any(|above| path.within(above)) => false,
+            // Reading something that has just gone can give either.
+            Some(Doubt::Unseen | Doubt::Failed(_)) if left.contains_key(path) => true,
+            Some(doubt) if !matches!(doubt, Doubt::Entries(_)) => false,
+            _ => identity(wanted) != identity(self.sources.get(path).copied()),
+        }
+    }
+}
+
+/// The names that have come or gone since `seen` and the directories with new attributes. Also whether a directory has moved.
+fn changed_names(history: &History, seen: Seq) -> Result<(Vec<RelPath>, bool)> {
+    let (mut paths, mut new_dirs, mut has_dir_moves) = (BTreeSet::new(), HashSet::new(), false);
     history.index.scan(seen, Seq::END, |entry| {
-        let Some(change) = entry.change().filter(|change| change.op.changes_name()) else {
+        let Some(change) = entry
+            .change()
+            .filter(|change| change.op.changes_name() || change.meta.is_dir())
+        else {
             return Ok(());
         };
         // A new tree, such as the export itself in a covered home, is checked at its top alone.
@@ -104,23 +166,12 @@ pub fn overtaken(
         }
         match change.op {
             Op::Born if change.meta.is_dir() => _ = new_dirs.insert(change.path.clone()),
-            Op::MovedOut { .. } if change.meta.is_dir() => _ = moved_dirs.insert(change.meta.ino),
+            Op::MovedOut { .. } => has_dir_moves |= change.meta.is_dir(),
             _ => {}
         }
         Ok(())
     })?;
-    let mut wrong = Vec::new();
-    for path in history.former_names(&Vec::from_iter(paths), at.seq)?.all() {
-        let inside = path.rebased(top, &RelPath::root());
-        if let Some(inside) = inside.or_else(|| top.within(path).then(RelPath::root))
-            && let Ok(wanted) = history.node(path, at).split()?
-            && (wanted.is_some() != into.join(inside.as_path()).symlink_metadata().is_ok()
-                || wanted.is_some_and(|node| moved_dirs.contains(&node.meta.ino)))
-        {
-            wrong.push(inside);
-        }
-    }
-    Ok(wrong)
+    Ok((paths.into_iter().collect(), has_dir_moves))
 }
 
 /// Saved bytes are checked against their recorded hashes as they are read.
