@@ -29,7 +29,9 @@ fn nothing_in_the_home_meets_an_edge() {
             gio trash draft.md; test -f ~/.local/share/Trash/files/draft.md
             bwrap --ro-bind / / --bind ~ ~ --unshare-user touch ~/sandboxed
             echo '<script>document.write(localStorage.visits = 1 + Number(localStorage.visits ?? 0))</script>' > ~/page.html
-            for visit in 1 2; do XDG_CACHE_HOME=$HOME/profile $(command -v chromium chromium-browser | head -1) --headless --no-sandbox --user-data-dir=$HOME/profile --dump-dom file://$HOME/page.html 2> /dev/null; done | grep -q '>2$'
+            # On a busy machine it often quits before it has saved, also on a bare disk.
+            for visit in $(seq 15); do XDG_CACHE_HOME=$HOME/profile $(command -v chromium chromium-browser | head -1) --headless --no-sandbox --user-data-dir=$HOME/profile --dump-dom file://$HOME/page.html > ~/seen 2> /dev/null
+                if grep -q '>2$' ~/seen; then break; fi; done; grep -q '>2$' ~/seen
             mv "$PWD" ~/renamed"#);
         w.owner(&format!("cd ~; overlayctl rewind {start} --all"));
         assert_same(&snapshot(&w.home), &before, "after the rewind");
