@@ -222,6 +222,13 @@ pub fn processes() -> Vec<(i32, String)> {
     .collect()
 }
 
+/// Whether all of its threads are done. It may not have been reaped yet.
+fn has_ended(pid: i32) -> bool {
+    fs::read_to_string(format!("/proc/{pid}/status")).map_or(true, |status| {
+        status.contains("State:\tZ") && status.contains("Threads:\t1\n")
+    })
+}
+
 fn end_processes() {
     for _ in 0..200 {
         if processes()
@@ -477,6 +484,7 @@ impl Workspace {
 
     /// Kills supervisor and worker at once, which leaves a dead mount.
     pub fn kill_daemon(&self) {
+        let mut killed = Vec::new();
         // The second pass is for a worker that the supervisor started during the first.
         for _ in 0..2 {
             let mut daemons = processes();
@@ -485,8 +493,11 @@ impl Workspace {
             daemons.sort_unstable();
             for (pid, _) in daemons {
                 _ = kill(Pid::from_raw(pid), Signal::SIGKILL);
+                killed.push(pid);
             }
         }
+        // A dying process closes its files one by one, so its socket can outlast the mount.
+        eventually("the daemon ends", || killed.iter().copied().all(has_ended));
         eventually("the mount dies", || {
             nix::sys::statfs::statfs(&self.dir).is_err() || !self.is_mounted()
         });
