@@ -140,41 +140,37 @@ impl Checksum {
 /// Reads `range` of a file of `size` bytes. A write fills the whole of a block that was a hole,
 /// so the range grows to the edges of such a block.
 pub fn read_inline(file: &File, size: u64, range: Range<u64>) -> io::Result<Saved> {
-    let outer = range.start / BLOCK * BLOCK..range.end.next_multiple_of(BLOCK).min(size);
-    let mut bytes = vec![0; (outer.end - outer.start) as usize];
-    read_up_to(file, &mut bytes, outer.start)?;
+    let mut bytes = vec![0; (range.end - range.start) as usize];
+    read_up_to(file, &mut bytes, range.start)?;
+    let of = |part: &Range<u64>| {
+        &bytes[(part.start - range.start) as usize..(part.end - range.start) as usize]
+    };
     let mut saved = range.clone();
     let mut data: Vec<Range<u64>> = Vec::new();
-    for (block, start) in bytes
-        .chunks(BLOCK as usize)
-        .zip(outer.clone().step_by(BLOCK as usize))
-    {
-        let end = start + block.len() as u64;
+    for start in (range.start / BLOCK * BLOCK..range.end).step_by(BLOCK as usize) {
+        let end = (start + BLOCK).min(size);
+        let part = start.max(range.start)..end.min(range.end);
         // Only zeros can be a hole, which spares most files the question.
-        if is_zero(block) && is_hole(file, start..end)? {
+        if is_zero(of(&part)) && reads_as_zeros(file, start..end)? && is_hole(file, start..end)? {
             saved = saved.start.min(start)..saved.end.max(end);
             continue;
         }
-        let part = start.max(range.start)..end.min(range.end);
         match data.last_mut() {
             Some(last) if last.end == part.start => last.end = part.end,
             _ if part.is_empty() => {}
             _ => data.push(part),
         }
     }
-    let extents = if data.first() == Some(&outer) {
+    let extents = if data.first() == Some(&range) {
         vec![Extent {
-            offset: outer.start,
+            offset: range.start,
             bytes,
         }]
     } else {
-        let cut = |part: &Range<u64>| {
-            bytes[(part.start - outer.start) as usize..(part.end - outer.start) as usize].to_vec()
-        };
         data.iter()
             .map(|part| Extent {
                 offset: part.start,
-                bytes: cut(part),
+                bytes: of(part).to_vec(),
             })
             .collect()
     };
@@ -182,4 +178,10 @@ pub fn read_inline(file: &File, size: u64, range: Range<u64>) -> io::Result<Save
         range: saved,
         body: Body::Inline(extents),
     })
+}
+
+fn reads_as_zeros(file: &File, block: Range<u64>) -> io::Result<bool> {
+    let bytes = &mut [0; BLOCK as usize][..(block.end - block.start) as usize];
+    read_up_to(file, bytes, block.start)?;
+    Ok(is_zero(bytes))
 }
