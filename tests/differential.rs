@@ -120,6 +120,16 @@ fn calls_set_the_times_that_they_set_on_the_disk() {
 }
 
 #[test]
+fn saving_what_a_write_destroys_does_not_count_as_a_read() {
+    script_agrees(
+        r#"for call in 'echo >> $f' ': > $f' 'echo x 1<> $f' 'truncate -s 2 $f'; do
+            f=f$((++n)); head -c 70000 /dev/urandom > $f; touch -a -d @1000 $f
+            eval "$call"; stat -c "$call: %X" $f; rm $f
+        done"#,
+    );
+}
+
+#[test]
 fn limits_on_names_targets_and_attributes_are_those_of_the_disk() {
     script_agrees(
         r#"long() { head -c $1 /dev/zero | tr '\0' n; }

@@ -120,6 +120,10 @@ impl Overlay {
     }
 
     pub(super) fn cache(&self, ino: Ino, file: File, access: Access) -> Handle {
+        if access == Access::ReadWrite {
+            // Saving the old bytes is no read of the program's.
+            sys::keep_atime(&file);
+        }
         let handle = Handle {
             file: Arc::new(file),
             access,
