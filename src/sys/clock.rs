@@ -88,6 +88,7 @@ impl fmt::Display for Timestamp {
     }
 }
 
+/// Leaves out suspend, and is several times cheaper than `uptime`.
 pub fn seconds_up() -> u32 {
-    (uptime() / SECOND) as u32
+    (read(ClockId::CLOCK_MONOTONIC_COARSE) / SECOND) as u32
 }
