@@ -7,6 +7,7 @@ pub struct Scheduling {
     pub follow: bool,
     pub avoid: bool,
     pub closer: bool,
+    pub flush: bool,
 }
 
 impl Scheduling {
@@ -19,6 +20,7 @@ impl Scheduling {
             follow: is_on("follow"),
             avoid: is_on("avoid"),
             closer: is_on("closer"),
+            flush: is_on("flush"),
         }
     }
 }

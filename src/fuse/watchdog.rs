@@ -40,23 +40,26 @@ impl Crowding {
 
 pub fn start(pool: Arc<ThreadPool>, overlay: Arc<Overlay>) -> std::io::Result<Thread> {
     let (serving, files) = (pool.clone(), overlay.clone());
-    // Closing a deleted file can wait for the disk, which the watchdog must not.
-    let closer = thread::Builder::new()
-        .name("closer".into())
+    // These chores can wait for the disk, which the watchdog must not.
+    let chores = thread::Builder::new()
+        .name("chores".into())
         .spawn(move || {
             loop {
                 thread::park();
                 serving.avoid_followed_core();
                 files.close_forgotten();
+                if serving.scheduling.flush && files.wants_flush() {
+                    files.store.flush();
+                }
             }
         })?;
     let watchdog = thread::Builder::new()
         .name("watchdog".into())
-        .spawn(move || look_out(&pool, &overlay, closer.thread()))?;
+        .spawn(move || look_out(&pool, &overlay, chores.thread()))?;
     Ok(watchdog.thread().clone())
 }
 
-fn look_out(pool: &ThreadPool, overlay: &Overlay, closer: &Thread) {
+fn look_out(pool: &ThreadPool, overlay: &Overlay, chores: &Thread) {
     let (mut seen, mut quiet) = (0, 0);
     let mut affinity = CoreAffinity::default();
     let mut crowding = Crowding {
@@ -83,8 +86,8 @@ fn look_out(pool: &ThreadPool, overlay: &Overlay, closer: &Thread) {
             pool.hand_over();
         }
         // After the look, which would count it.
-        if overlay.has_forgotten() {
-            closer.unpark();
+        if overlay.has_forgotten() || (pool.scheduling.flush && overlay.wants_flush()) {
+            chores.unpark();
         }
         quiet = if requests > 0 || is_blocked {
             0

@@ -9,6 +9,7 @@ mod at_risk;
 mod beneath;
 mod create;
 mod foreign_locks;
+mod fsync;
 mod guards;
 mod handles;
 mod home;
@@ -28,6 +29,7 @@ mod write;
 
 use std::fs::File;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 
 use crossbeam_channel::Receiver;
 use parking_lot::Mutex;
@@ -100,6 +102,8 @@ pub struct Overlay {
     inodes: Mutex<inodes::InodeTable>,
     handles: Mutex<handles::Handles>,
     last_mapped: Mutex<Option<read::MappedCheck>>,
+    /// In `seconds_up`.
+    flush_until: AtomicU32,
     /// The daemon's user and group.
     owner: (u32, u32),
     /// Whether a file can move from the tree into the store without a copy.
@@ -123,6 +127,7 @@ impl Overlay {
             inodes: Mutex::new(inodes::InodeTable::new(adopted)),
             handles: Mutex::new(handles::Handles::new(sys::process::raise_descriptor_limit())),
             last_mapped: Mutex::default(),
+            flush_until: 0.into(),
             tree,
             store,
         };

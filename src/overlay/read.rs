@@ -197,22 +197,4 @@ impl Overlay {
                 .unwrap_or_else(|_| self.tree.root().clone()),
         )?)
     }
-
-    /// The journal goes first: a change must never be more durable than what it destroyed. But a failing
-    /// store must not keep the owner of a home from saving files.
-    pub fn fsync(&self, ino: Ino, data_only: bool) -> io::Result<()> {
-        self.store.sync().or_else(|err| {
-            if self.home.is_some() {
-                Ok(())
-            } else {
-                Err(err)
-            }
-        })?;
-        let file = self.handle(ino, Access::Read)?;
-        if data_only {
-            file.sync_data()
-        } else {
-            file.sync_all()
-        }
-    }
 }

@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
@@ -20,6 +21,8 @@ use super::{Event, Instant, Seq, codec, frame};
 use crate::sys::{self, Dir, Meta, Timestamp, clock};
 
 const SEGMENT_BYTES: u64 = 16 << 20;
+/// `flush` takes whole pieces of this size, and so leaves alone the page that is being appended to.
+const PIECE_BYTES: u64 = 256 << 10;
 
 #[derive(Debug, Serialize, Deserialize, Encode, Decode)]
 #[cbor(flat)]
@@ -73,6 +76,8 @@ struct Segment {
     first: Seq,
     file: Arc<File>,
     len: u64,
+    /// Up to here it is on its way to the disk.
+    flushed: u64,
     sealed: bool,
     in_flight: usize,
     unwritten: Vec<Outcome>,
@@ -174,6 +179,7 @@ impl Journal {
                 first: seq,
                 file,
                 len: 0,
+                flushed: 0,
                 sealed: false,
                 in_flight: 0,
                 unwritten: Vec::new(),
@@ -218,6 +224,26 @@ impl Journal {
         let mut state = self.state.lock();
         if !state.unsynced.iter().any(|known| Arc::ptr_eq(known, file)) {
             state.unsynced.push(file.clone());
+        }
+    }
+
+    /// Whether `flush` has work. It does not wait for a thread that may be starving.
+    pub fn has_unflushed(&self) -> bool {
+        self.state.try_lock().is_some_and(|state| {
+            let newest = state.segments.back();
+            newest.is_some_and(|segment| !segment.unflushed().is_empty())
+        })
+    }
+
+    /// Starts to write the pieces that are complete to the disk.
+    pub fn flush(&self) {
+        let pieces = self.state.lock().segments.back_mut().map(|segment| {
+            let pieces = segment.unflushed();
+            segment.flushed = pieces.end;
+            (segment.file.clone(), pieces)
+        });
+        if let Some((file, pieces)) = pieces.filter(|(_, pieces)| !pieces.is_empty()) {
+            sys::start_writeback(&file, pieces);
         }
     }
 
@@ -290,6 +316,9 @@ impl Journal {
 }
 
 impl Segment {
+    fn unflushed(&self) -> Range<u64> {
+        self.flushed..self.len / PIECE_BYTES * PIECE_BYTES
+    }
     fn write(&mut self, buffer: &mut Vec<u8>, intent: Option<Record<&[Event]>>) -> io::Result<()> {
         if intent.is_none() && self.unwritten.is_empty() {
             return Ok(());

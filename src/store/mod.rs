@@ -378,6 +378,15 @@ impl Store {
         self.journal.write_outcomes();
     }
 
+    pub fn has_unflushed(&self) -> bool {
+        self.journal.has_unflushed()
+    }
+
+    /// Does ahead of time what would hold up the next `sync`.
+    pub fn flush(&self) {
+        self.journal.flush();
+    }
+
     pub fn sync(&self) -> io::Result<()> {
         self.journal.sync().map_err(|err| self.failure(err))
     }

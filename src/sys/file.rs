@@ -290,6 +290,14 @@ pub fn keep_atime(file: &File) {
     _ = fs::fcntl_setfl(file, fs::OFlags::NOATIME);
 }
 
+/// Starts to write `range` to the disk. The next sync waits for that, and reports its errors.
+pub fn start_writeback(file: &File, range: Range<u64>) {
+    use std::os::fd::AsRawFd;
+    let (offset, len) = (range.start as i64, (range.end - range.start) as i64);
+    // SAFETY: the call takes no pointers.
+    unsafe { libc::sync_file_range(file.as_raw_fd(), offset, len, libc::SYNC_FILE_RANGE_WRITE) };
+}
+
 /// Has the kernel forget the pages of `file` that it has cached.
 pub fn drop_cache(file: &File) {
     _ = fs::fadvise(file, 0, None, Advice::DontNeed);

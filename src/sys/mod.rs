@@ -27,7 +27,7 @@ pub use clock::Timestamp;
 pub use dir::{Access, Dir, NewNode, reopen};
 pub use file::{
     Alter, BLOCK, SetTime, data_extents, drop_cache, is_hole, is_locked, keep_atime, read_up_to,
-    reflink, seek,
+    reflink, seek, start_writeback,
 };
 pub use meta::{Ino, Kind, Meta, Numbering, can_rename_between, link_count, space};
 pub use path::{Escaped, RelPath, escape, quoted};

@@ -10,11 +10,11 @@ from ..systems import CPU, REWINDFS, run_on
 from . import steps
 
 TITLE = "Scheduling"
-SWITCHES = ["poll", "follow", "avoid", "closer"]
+SWITCHES = ["poll", "follow", "avoid", "closer", "flush"]
 SETTINGS = {
     "all on": "",
     **{f"no {off}": ",".join(on for on in SWITCHES if on != off) for off in SWITCHES},
-    "no follow, no poll": "avoid,closer",
+    "no follow, no poll": "avoid,closer,flush",
 }
 FIGURES = ("sed -i", "git reset", "sqlite", "rm -rf", steps.TOTAL, CPU)
 
