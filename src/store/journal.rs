@@ -22,7 +22,8 @@ use crate::sys::{self, Dir, Meta, Timestamp, clock};
 
 const SEGMENT_BYTES: u64 = 16 << 20;
 /// `flush` takes whole pieces of this size, and so leaves alone the page that is being appended to.
-const PIECE_BYTES: u64 = 256 << 10;
+/// With smaller ones, waking the disk's own threads can cost more than a sync gains.
+const PIECE_BYTES: u64 = 2 << 20;
 
 #[derive(Debug, Serialize, Deserialize, Encode, Decode)]
 #[cbor(flat)]
