@@ -274,6 +274,31 @@ impl Comparison<'_, '_> {
         Ok(records)
     }
 
+    /// Whether a later recheck can still find what became of a path. It cannot once a captured change
+    /// has come between, whose record it would take for the whole story.
+    fn is_left_to_later(&self, path: &RelPath) -> Result<bool> {
+        let Some(later) = self.later.iter().find(|later| later.covers(path)) else {
+            return Ok(false);
+        };
+        let index = &self.history.index;
+        for above in path.ancestors() {
+            let Some(id) = index.path_id(&above)? else {
+                continue;
+            };
+            let mut after = self.recheck.at.seq;
+            while let Some(entry) = index.first_at_path(id, after, later.at.seq)? {
+                if entry.change().is_some_and(|change| {
+                    change.op.changes_name()
+                        || (above == *path && !matches!(change.op, Op::Blind(_)))
+                }) {
+                    return Ok(false);
+                }
+                after = entry.seq;
+            }
+        }
+        Ok(true)
+    }
+
     fn root(&mut self) -> Result<()> {
         let root = RelPath::root();
         let Some(row) = self.row(&root)? else {
@@ -463,9 +488,7 @@ impl Comparison<'_, '_> {
                 .directory(path, row, Some(now), time, false)
                 .map(|()| true);
         }
-        if time > self.recheck.at.time.plus(FILE_CLOCK_LAG)
-            && self.later.iter().any(|later| later.covers(path))
-        {
+        if time > self.recheck.at.time.plus(FILE_CLOCK_LAG) && self.is_left_to_later(path)? {
             return Ok(true);
         }
         let known = records

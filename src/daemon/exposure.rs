@@ -231,7 +231,7 @@ pub fn track(
 ) -> std::io::Result<()> {
     let mut inside = Views::of_bare(root).users();
     if inside.is_empty() && !is_reachable {
-        overlay.beneath.set_exposed(false);
+        overlay.beneath.set_exposed(None);
         return Ok(());
     }
     overlay.store.note(&[Event::Exposed { since }])?;
@@ -247,13 +247,12 @@ pub fn track(
             inside = views.users();
         }
     }
-    overlay.beneath.set_exposed(false);
-    overlay
-        .store
-        .note(&[Event::Gap(Gap {
-            from: since,
-            to: Timestamp::now(),
-            cause: GapCause::Beneath,
-        })])
-        .map(drop)
+    // First, since only the recheck of this gap makes it safe to stop looking before each change.
+    let noted = overlay.store.note(&[Event::Gap(Gap {
+        from: since,
+        to: Timestamp::now(),
+        cause: GapCause::Beneath,
+    })]);
+    overlay.beneath.set_exposed(None);
+    noted.map(drop)
 }

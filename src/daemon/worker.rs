@@ -165,7 +165,7 @@ impl Worker {
         store.start_background().context("cannot start a thread")?;
         let end = self.end.clone();
         // Until the first search for processes beneath the mount has ended, there may be some.
-        overlay.beneath.set_exposed(true);
+        overlay.beneath.set_exposed(Some(since));
         let (point, unmount) = (self.point.clone(), self.end.clone());
         let vacated = move || {
             _ = own_program("uncover").arg(&point).status();
@@ -410,8 +410,6 @@ fn watch_beneath(overlay: &Overlay) {
             PollTimeout::NONE,
         );
         thread::sleep(BETWEEN_LOOKS);
-        _ = overlay.look_beneath().inspect_err(
-            |err| tracing::error!(%err, "cannot record a change from beneath the mount"),
-        );
+        overlay.look_beneath_or_log();
     }
 }

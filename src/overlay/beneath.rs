@@ -6,7 +6,7 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicI64, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender};
@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::inodes::InodeTable;
+use crate::sys::clock::FILE_CLOCK_LAG;
 use crate::sys::watch::{Notice, WatchId, Watcher};
 use crate::sys::{Ino, Timestamp};
 
@@ -49,7 +50,8 @@ struct Watches {
 pub struct Beneath {
     /// `None` with nothing mounted, or without fanotify.
     watches: Option<Watches>,
-    is_exposed: AtomicBool,
+    /// The end of time if no process can reach the bare directory.
+    exposed_since: AtomicI64,
     stale: Sender<Stale>,
 }
 
@@ -72,20 +74,26 @@ impl Beneath {
         (
             Self {
                 watches,
-                is_exposed: AtomicBool::new(false),
+                exposed_since: Timestamp::MAX.0.into(),
                 stale,
             },
             receiver,
         )
     }
 
-    /// Says whether some process can reach the bare directory.
-    pub fn set_exposed(&self, is_exposed: bool) {
-        self.is_exposed.store(is_exposed, Relaxed);
+    /// Says since when some process can reach the bare directory, if any can.
+    pub fn set_exposed(&self, since: Option<Timestamp>) {
+        let since = since.map_or(Timestamp::MAX, |since| since.plus(-FILE_CLOCK_LAG));
+        self.exposed_since.store(since.0, Relaxed);
     }
 
     pub fn is_exposed(&self) -> bool {
-        self.is_exposed.load(Relaxed)
+        self.exposed_since.load(Relaxed) != Timestamp::MAX.0
+    }
+
+    /// Whether a change with this ctime may have come from a process that is still beneath.
+    pub(super) fn was_exposed_at(&self, ctime: Timestamp) -> bool {
+        ctime.0 > self.exposed_since.load(Relaxed)
     }
 
     pub(super) fn invalidate(&self, stale: Stale) {
@@ -99,14 +107,17 @@ impl Beneath {
         _ = ended.recv_timeout(patience);
     }
 
-    pub(super) fn watch(&self, inodes: &Mutex<InodeTable>, ino: Ino, dir: &File) {
-        let Some(watches) = &self.watches else { return };
+    /// Returns whether this call gave the directory a watch.
+    pub(super) fn watch(&self, inodes: &Mutex<InodeTable>, ino: Ino, dir: &File) -> bool {
+        let Some(watches) = &self.watches else {
+            return false;
+        };
         if !inodes
             .lock()
             .get(ino)
             .is_ok_and(|node| node.watched.is_none())
         {
-            return;
+            return false;
         }
         let mut dirs = watches.dirs.lock();
         // A sweep visits every watch, so a full table gets one only now and then.
@@ -130,6 +141,7 @@ impl Beneath {
         if let Ok(node) = inodes.lock().get(ino) {
             node.watched = Some(id.is_some());
         }
+        id.is_some()
     }
 
     /// Becomes readable when there may be something for `Overlay::look_beneath`.

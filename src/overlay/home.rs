@@ -48,6 +48,7 @@ impl Overlay {
         caller: &Caller,
         change: impl Fn(&Caller) -> io::Result<T>,
     ) -> io::Result<T> {
+        self.record_earlier_events();
         let Some(home) = &self.home else {
             return change(caller);
         };
@@ -96,7 +97,7 @@ impl Overlay {
             .as_ref()
             .filter(|_| who.is_unsaved && place.treatment.is_some())
         else {
-            return Ok(place);
+            return self.recheck_unwatched(&place, ino).map(|()| place);
         };
         if place.is_in_repository {
             return Err(sys::errno(libc::ENOSPC));

@@ -7,6 +7,7 @@ use std::io;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::order::BeforeWatch;
 use super::page_cache::Dropped;
 use crate::store::StepId;
 use crate::sys::{self, Ino, Meta, RelPath};
@@ -47,6 +48,7 @@ pub struct Inode {
     pub has_git: bool,
     /// Whether changes from beneath are reported. `None` until the directory is opened.
     pub watched: Option<bool>,
+    pub before_watch: BeforeWatch,
     /// An earlier daemon may have told the kernel of it, so its count of lookups is too low.
     pub inherited: bool,
     /// The tree has been searched for its other names.
@@ -95,6 +97,7 @@ impl InodeTable {
             is_dir: true,
             inherited: true,
             tagged: Some(false),
+            before_watch: BeforeWatch::Rechecked,
             ..Inode::default()
         };
         Self {

@@ -17,6 +17,7 @@ mod inodes;
 mod lineage;
 mod listing;
 mod locks;
+mod order;
 mod page_cache;
 mod permit;
 mod place;

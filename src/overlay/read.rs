@@ -51,8 +51,10 @@ impl Overlay {
                 epoch = Some(inodes.epoch);
                 continue;
             }
+            let was_known = inodes.get(meta.ino).is_ok();
             let replaced = inodes.enter(&meta, lookups);
             inodes.add_name(&meta, parent, name);
+            self.note_sight(&mut inodes, parent, &meta, replaced || !was_known)?;
             let changed = meta.is_file() && inodes.get(meta.ino)?.stamp != stamp(&meta);
             let watched = self.may_cache(inodes.get(parent)?);
             drop(inodes);

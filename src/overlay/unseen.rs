@@ -13,13 +13,26 @@ use crate::sys::{self, Access, Dir, Ino, Timestamp};
 
 impl Overlay {
     pub(super) fn watch(&self, ino: Ino, dir: &File) {
-        self.beneath.watch(&self.inodes, ino, dir);
+        if self.beneath.watch(&self.inodes, ino, dir)
+            && self.beneath.is_exposed()
+            && let Ok(meta) = self.tree.numbering.of(dir)
+            && let Ok(node) = self.inodes.lock().get(ino)
+        {
+            super::order::note_watch(node, &meta);
+        }
     }
 
     /// Records what has changed beneath the mount since the last call.
     pub fn look_beneath(&self) -> io::Result<()> {
         self.beneath
             .with_notices(|since, notices| self.record_notices(since, notices))
+    }
+
+    /// A failure need not stop anything: history has a gap while any process is beneath.
+    pub fn look_beneath_or_log(&self) {
+        _ = self.look_beneath().inspect_err(
+            |err| tracing::error!(%err, "cannot record a change from beneath the mount"),
+        );
     }
 
     fn record_notices(&self, since: Timestamp, notices: HashSet<Notice>) -> io::Result<()> {

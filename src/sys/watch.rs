@@ -76,7 +76,7 @@ impl Watcher {
     pub fn drain(&self) -> io::Result<Vec<Notice>> {
         let own = std::process::id();
         let mut notices = Vec::new();
-        let mut buffer = vec![0; 64 << 10];
+        let mut buffer = [0; 8 << 10];
         loop {
             let len = match (&self.0).read(&mut buffer) {
                 Err(err) if err.kind() == io::ErrorKind::WouldBlock => return Ok(notices),

@@ -2,6 +2,7 @@
 
 mod backups;
 mod baseline;
+mod both_sides;
 mod bucket;
 mod unseen;
 
@@ -13,6 +14,33 @@ const ODDITIES: &str = r"
     ln -s src/a.txt link; ln -s $'\xff' odd-link; mkfifo fifo; : > empty; echo x > $'name\xfe'; mkdir -m 555 shut
     echo x > readonly; setfattr -n user.note -v kept readonly src .; chmod 444 readonly
 ";
+
+/// A line of bash that changes a few short paths, or fails quietly.
+fn random_command(random: &mut fastrand::Rng) -> String {
+    const COMMANDS: [&str; 12] = [
+        "mkdir -p $1",
+        "mkdir -p $1",
+        "echo $RANDOM > $1",
+        "echo $RANDOM >> $1",
+        "rm -rf $1",
+        "mv -T $1 $2",
+        "ln $1 $2",
+        "ln -sT $2 $1",
+        "[ -L $1 ] || chmod g+w $1",
+        "[ -f $1 ] && sed -i 1d $1",
+        "seq 400000 > $1",
+        "[ -f $1 ] && echo x | dd of=$1 bs=1 seek=$RANDOM conv=notrunc",
+    ];
+    let mut path = || {
+        (0..random.usize(1..4))
+            .map(|_| ["a", "b", "c"][random.usize(..3)])
+            .collect::<Vec<_>>()
+            .join("/")
+    };
+    let (one, other) = (path(), path());
+    let command = COMMANDS[random.usize(..COMMANDS.len())];
+    format!("set -- {one} {other}; {command} || :")
+}
 
 #[test]
 fn the_store_outlives_every_way_of_deleting_the_home() {

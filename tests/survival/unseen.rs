@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::process::Stdio;
 
-use super::ODDITIES;
+use super::{ODDITIES, random_command};
 use crate::common::agent::each;
 use crate::common::{self, REPO, assert_same, now, run_as_both, run_as_user};
 
@@ -184,37 +184,8 @@ fn every_instant_comes_back_across_random_gaps() {
                 vec![w.start("mkdir a b; echo 1 > a/a", &[])],
             );
             let mut script = |count| {
-                let line = |_| {
-                    let mut path = || {
-                        (0..random.usize(1..4))
-                            .map(|_| ["a", "b", "c"][random.usize(..3)])
-                            .collect::<Vec<_>>()
-                            .join("/")
-                    };
-                    let (one, other) = (path(), path());
-                    let commands = [
-                        "mkdir -p $1",
-                        "mkdir -p $1",
-                        "echo $RANDOM > $1",
-                        "echo $RANDOM >> $1",
-                        "rm -rf $1",
-                        "mv -T $1 $2",
-                        "ln $1 $2",
-                        "ln -sT $2 $1",
-                        "[ -L $1 ] || chmod g+w $1",
-                        "[ -f $1 ] && sed -i 1d $1",
-                        "seq 400000 > $1",
-                        "[ -f $1 ] && echo x | dd of=$1 bs=1 seek=$RANDOM conv=notrunc",
-                    ];
-                    format!(
-                        "set -- {one} {other}; {} || :\n",
-                        commands[random.usize(..commands.len())]
-                    )
-                };
-                format!(
-                    "RANDOM={seed}\n{}",
-                    (0..count).map(line).collect::<String>()
-                )
+                let lines = (0..count).map(|_| random_command(&mut random) + "\n");
+                format!("RANDOM={seed}\n{}", lines.collect::<String>())
             };
             for round in 0..4 {
                 w.sh(&script(25));

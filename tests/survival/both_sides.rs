@@ -1,0 +1,85 @@
+//! A change from beneath the mount, and at once a captured one to the same path.
+
+use std::io::Write;
+use std::process::Stdio;
+
+use super::random_command;
+use crate::common::{self, Workspace, assert_same, now, run_as_user};
+
+/// Each runs beneath the mount, in a directory of its own. `$M` is that directory through the mount.
+const CASES: [&str; 14] = [
+    r#"echo new > born; rm "$M/born""#,
+    r#"echo new > born; echo more >> "$M/born""#,
+    r#"echo new > born; mv "$M/born" "$M/file""#,
+    r#"echo other > file; rm "$M/file""#,
+    r#"echo other > file; echo more >> "$M/file""#,
+    r#"echo other > file; mv "$M/file" "$M/moved""#,
+    r#"echo other > file; ln "$M/file" "$M/link""#,
+    r#"chmod 600 file; echo more >> "$M/file""#,
+    r#"mv file moved; rm "$M/moved""#,
+    r#"rm file; echo other > "$M/new"; mv "$M/new" "$M/file""#,
+    r#"mv dir moved; rm "$M/moved/deep/file""#,
+    r#"mkdir made; echo new > "$M/made/born""#,
+    r#"rm dir/deep/file; rm -r "$M/dir""#,
+    r#"chmod 700 dir; chmod 750 "$M/dir""#,
+];
+
+/// Runs `script` in a shell that is beneath the mount, and takes all of it back.
+fn assert_comes_back(w: &Workspace, script: &str, is_watched: bool) {
+    let before = w.tree();
+    let mut beneath = w
+        .command("bash")
+        .args(["-ec", &format!("read; {script}")])
+        .stdin(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn()
+        .unwrap();
+    w.mount(&[]);
+    w.await_baseline();
+    if is_watched {
+        w.sh("ls -R");
+    }
+    let start = now();
+    beneath.stdin.take().unwrap().write_all(b"\n").unwrap();
+    assert!(beneath.wait().unwrap().success(), "{script}");
+    let ran = w.try_ctl(&["rewind", &start, "--unseen"]);
+    assert_eq!(ran.code, 0, "{ran:?} after\n{script}");
+    assert_same(&w.tree(), &before, script);
+    w.ctl(&["verify"]);
+}
+
+#[test]
+fn they_are_recorded_in_order_whether_or_not_the_directory_is_watched() {
+    for is_watched in [true, false] {
+        run_as_user(move |w| {
+            let mut script = String::new();
+            for (number, case) in CASES.iter().enumerate() {
+                w.sh(&format!(
+                    "mkdir -p {number}/dir/deep; cd {number}; echo one > file; echo two > dir/deep/file"
+                ));
+                // `cd` would go by the whole path, and so through the mount.
+                script += &format!("M=$PWD/{number} env -C {number} sh -ec '{case}'\n");
+            }
+            assert_comes_back(w, &script, is_watched);
+        });
+    }
+}
+
+#[test]
+fn random_changes_from_both_sides_are_all_taken_back() {
+    let first = common::scale("REWINDFS_FIRST_SEED", 0);
+    for seed in first..first + common::scale("REWINDFS_SEEDS", 4) {
+        run_as_user(move |w| {
+            w.sh(
+                "mkdir -p {a,b}/{a,b}; for f in c {a,b}/c {a,b}/{a,b}/{a,b}; do echo $f > $f; done",
+            );
+            let mut random = fastrand::Rng::with_seed(seed);
+            let lines = (0..common::scale("N", 30)).map(|_| {
+                let side = if random.bool() { r#"cd "$PWD"; "# } else { "" };
+                format!("({side}{})\n", random_command(&mut random))
+            });
+            let script = format!("# seed {seed}\n{}", lines.collect::<String>());
+            assert_comes_back(w, &script, seed % 2 == 0);
+        });
+    }
+}
