@@ -176,8 +176,12 @@ test("it zooms from a month to a second, and works by keyboard", async () => {
 });
 
 test("a span that is dragged out can be rewound", async () => {
+  await page.goto(address);
   await block("Clean up").waitFor();
-  const { x, y, width } = await page.locator(".track").first().boundingBox();
+  // In one go, because the lanes can be drawn anew between finding one and measuring it.
+  const { x, y, width } = await page
+    .locator("#lanes")
+    .evaluate((lanes) => lanes.querySelector(".track").getBoundingClientRect().toJSON());
   await page.mouse.move(x + 2, y + 32);
   await page.mouse.down();
   await page.mouse.move(x + width / 2, y + 32);

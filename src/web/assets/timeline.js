@@ -92,7 +92,8 @@ export class Timeline {
   to = 1;
   requests = 0;
   timer = 0;
-  isDragging = false;
+  /** A span is being dragged out, so its lane must stay. */
+  isChoosing = false;
   /** What the lanes were drawn from. They are left alone while that holds, so that hover and focus stay. */
   drawn = "";
 
@@ -169,7 +170,7 @@ export class Timeline {
     const workspace = this.data?.workspaces.find((it) => it.query === track.dataset.query);
     const [start, band, ended] = [this.partAt(press), element("div", { className: "band" }), new AbortController()];
     let last = start;
-    this.isDragging = true;
+    this.isChoosing = workspace !== undefined;
     const move = (/** @type {PointerEvent} */ event) => {
       const now = this.partAt(event);
       if (workspace)
@@ -180,7 +181,7 @@ export class Timeline {
     const release = (/** @type {PointerEvent} */ event) => {
       ended.abort();
       band.remove();
-      this.isDragging = false;
+      this.isChoosing = false;
       if (!workspace || event.type !== "pointerup") return;
       const [from, to] = [this.timeAt(Math.min(start, last)), this.timeAt(Math.max(start, last))];
       this.visit(
@@ -269,7 +270,7 @@ export class Timeline {
       this.data.workspaces,
       Math.floor(this.data.now / (10 * SECOND)),
     ]);
-    if (this.isDragging && document.querySelector(".band")) return;
+    if (this.isChoosing) return;
     if (drawn !== this.drawn) {
       const [lanes, focused] = [byId("lanes"), document.activeElement?.closest("#lanes a")?.getAttribute("href")];
       lanes.replaceChildren(...this.data.workspaces.map((workspace) => this.workspace(workspace, selected)));
