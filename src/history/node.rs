@@ -55,7 +55,8 @@ impl Node {
         }
     }
 
-    fn implied(path: RelPath, at: Instant) -> Self {
+    /// A directory of which only the path is known.
+    pub fn implied(path: RelPath, at: Instant) -> Self {
         let (uid, gid) = (
             rustix::process::geteuid().as_raw(),
             rustix::process::getegid().as_raw(),
@@ -235,7 +236,8 @@ impl History {
                         let may_be_settled = *cause == Blind::Beneath
                             && entry.change().is_some_and(|change| change.unseen.is_none());
                         if !(may_be_settled
-                            && self.was_rechecked(&dir.meta, entry.seq, Seq::END)?)
+                            && (self.was_rechecked(&dir.meta, entry.seq, Seq::END)?
+                                || self.was_successor_rechecked(stay, entry.seq)?))
                         {
                             blind = Some(*cause);
                         }

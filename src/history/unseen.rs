@@ -2,6 +2,7 @@
 
 use std::ops::ControlFlow;
 
+use super::trail::Stay;
 use super::{History, Node};
 use crate::error::Result;
 use crate::store::baseline::Item;
@@ -36,6 +37,22 @@ impl History {
             })
         })?;
         Ok(was_rechecked)
+    }
+
+    /// The same for a directory that another has replaced unseen, so that its path has the record.
+    pub(super) fn was_successor_rechecked(&self, stay: &Stay, after: Seq) -> Result<bool> {
+        let (Some(id), mut seen) = (stay.id, after) else {
+            return Ok(false);
+        };
+        while let Some(entry) = self.index.first_at_path(id, seen, stay.before)? {
+            if entry.change().is_some_and(|change| {
+                change.op == Op::Attr && change.unseen.is_some_and(|since| since <= after)
+            }) {
+                return Ok(true);
+            }
+            seen = entry.seq;
+        }
+        Ok(false)
     }
 
     /// Whether a recheck after `dir.at` and before `before` has accounted for the directory's `mtime`.

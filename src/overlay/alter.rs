@@ -96,6 +96,7 @@ impl Overlay {
             return self.alter_locked(caller, who, locked, ino, change);
         }
 
+        self.note_attributes(&meta);
         let names = self.names_to_alter(locked, &meta)?;
         let places = names
             .iter()

@@ -33,7 +33,7 @@ pub struct Inode {
     children: u32,
     pub generation: u32,
     pub names: Vec<Name>,
-    /// The `stamp` of a file when the daemon last looked at it or changed it.
+    /// Its `stamp` when the daemon last looked at it or changed it.
     pub stamp: u64,
     /// The step that changed it last, and when, in seconds since boot.
     pub step: StepId,
@@ -64,9 +64,13 @@ pub fn generation(meta: &Meta) -> u32 {
     }
 }
 
-/// Changes when a file's contents do.
+/// Changes when a file's contents do, or anything about a directory.
 pub fn stamp(meta: &Meta) -> u64 {
-    (meta.mtime as u64).rotate_left(24) ^ meta.size
+    if meta.is_dir() {
+        meta.ctime.0 as u64
+    } else {
+        (meta.mtime as u64).rotate_left(24) ^ meta.size
+    }
 }
 
 /// What lies on the way from the root to an inode. Depths count names.

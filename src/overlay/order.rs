@@ -27,6 +27,11 @@ fn suspect(dir: &mut Inode) {
     }
 }
 
+/// The watch on its parent does not tell even of a directory's mode.
+fn has_changed_unwatched(node: &Inode, meta: &Meta) -> bool {
+    meta.is_dir() && node.watched.is_none() && node.stamp != stamp(meta)
+}
+
 /// Call when a directory has got its watch.
 pub fn note_watch(dir: &mut Inode, meta: &Meta) {
     if dir.before_watch == BeforeWatch::Rechecked {
@@ -57,10 +62,20 @@ impl Overlay {
             return Ok(());
         }
         let dir = inodes.get(if meta.is_dir() { meta.ino } else { parent })?;
-        if is_new || (meta.is_dir() && dir.watched.is_none() && dir.stamp != stamp(meta)) {
+        if is_new || has_changed_unwatched(dir, meta) {
             suspect(dir);
         }
         Ok(())
+    }
+
+    /// Call before changing an inode's attributes, for which the kernel looks up no name.
+    pub(super) fn note_attributes(&self, meta: &Meta) {
+        if self.beneath.was_exposed_at(meta.ctime)
+            && let Ok(node) = self.inodes.lock().get(meta.ino)
+            && has_changed_unwatched(node, meta)
+        {
+            suspect(node);
+        }
     }
 
     /// Call before recording a change at `place`, where `ino` is, if anything.

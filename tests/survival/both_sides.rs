@@ -4,10 +4,11 @@ use std::io::Write;
 use std::process::Stdio;
 
 use super::random_command;
+use crate::common::agent::each;
 use crate::common::{self, Workspace, assert_same, now, run_as_user};
 
 /// Each runs beneath the mount, in a directory of its own. `$M` is that directory through the mount.
-const CASES: [&str; 14] = [
+const CASES: [&str; 23] = [
     r#"echo new > born; rm "$M/born""#,
     r#"echo new > born; echo more >> "$M/born""#,
     r#"echo new > born; mv "$M/born" "$M/file""#,
@@ -22,11 +23,22 @@ const CASES: [&str; 14] = [
     r#"mkdir made; echo new > "$M/made/born""#,
     r#"rm dir/deep/file; rm -r "$M/dir""#,
     r#"chmod 700 dir; chmod 750 "$M/dir""#,
+    r#"test -d "$M/dir"; chmod 700 dir; chmod 750 "$M/dir""#,
+    r#"test -d "$M/dir"; chmod 700 dir; rm -r "$M/dir""#,
+    // These sleep for longer than file times lag, so that the last change is known to be a later one.
+    r#"rm file; echo other > "$M/new"; sleep .05; mv "$M/new" "$M/file""#,
+    r#"rm dir/deep/file; echo new > "$M/dir/deep/new"; mv "$M/dir/deep/new" "$M/dir/deep/file"; sleep .05; rm -r dir"#,
+    r#"echo other > dir/deep/file; chmod 600 "$M/dir/deep/file"; sleep .05; rm -r dir"#,
+    r#"rm -r dir; echo new > dir; echo more >> "$M/file"; sleep .05; touch born"#,
+    r#"rm -r dir/deep; mkdir "$M/dir/deep"; echo new > "$M/born"; sleep .05; rm -r dir; mv born dir"#,
+    r#"mkdir made; mv "$M/dir" "$M/made"; sleep .05; chmod 700 made"#,
+    r#"chmod 700 "$M/dir"; rm -r dir; mkdir dir"#,
 ];
 
-/// Runs `script` in a shell that is beneath the mount, and takes all of it back.
-fn assert_comes_back(w: &Workspace, script: &str, is_watched: bool) {
-    let before = w.tree();
+/// Runs `script` in a shell that is beneath the mount, and takes it back. All must then be as before
+/// but the paths that the rewind lists, which are returned.
+fn run_and_rewind(w: &Workspace, script: &str, is_watched: bool) -> Vec<String> {
+    let mut before = w.tree();
     let mut beneath = w
         .command("bash")
         .args(["-ec", &format!("read; {script}")])
@@ -42,10 +54,19 @@ fn assert_comes_back(w: &Workspace, script: &str, is_watched: bool) {
     let start = now();
     beneath.stdin.take().unwrap().write_all(b"\n").unwrap();
     assert!(beneath.wait().unwrap().success(), "{script}");
-    let ran = w.try_ctl(&["rewind", &start, "--unseen"]);
-    assert_eq!(ran.code, 0, "{ran:?} after\n{script}");
-    assert_same(&w.tree(), &before, script);
+    let ran = w.try_ctl(&["--json", "rewind", &start, "--unseen"]);
+    let report: serde_json::Value = serde_json::from_str(&ran.out).expect(script);
+    let listed = each(&report["unrestored"], "path");
+    assert_eq!(ran.code, if listed.is_empty() { 0 } else { 3 }, "{script}");
+    let mut after = w.tree();
+    if !listed.is_empty() {
+        before.retain(|path, _| !listed.iter().any(|top| path.starts_with(top)));
+        // What cannot move back to a listed path stays where it is.
+        after.retain(|path, _| before.contains_key(path));
+    }
+    assert_same(&after, &before, script);
     w.ctl(&["verify"]);
+    listed.into_iter().map(String::from).collect()
 }
 
 #[test]
@@ -60,13 +81,13 @@ fn they_are_recorded_in_order_whether_or_not_the_directory_is_watched() {
                 // `cd` would go by the whole path, and so through the mount.
                 script += &format!("M=$PWD/{number} env -C {number} sh -ec '{case}'\n");
             }
-            assert_comes_back(w, &script, is_watched);
+            assert_eq!(run_and_rewind(w, &script, is_watched), [""; 0]);
         });
     }
 }
 
 #[test]
-fn random_changes_from_both_sides_are_all_taken_back() {
+fn random_changes_from_both_sides_are_taken_back_or_listed() {
     let first = common::scale("REWINDFS_FIRST_SEED", 0);
     for seed in first..first + common::scale("REWINDFS_SEEDS", 4) {
         run_as_user(move |w| {
@@ -74,12 +95,12 @@ fn random_changes_from_both_sides_are_all_taken_back() {
                 "mkdir -p {a,b}/{a,b}; for f in c {a,b}/c {a,b}/{a,b}/{a,b}; do echo $f > $f; done",
             );
             let mut random = fastrand::Rng::with_seed(seed);
-            let lines = (0..common::scale("N", 30)).map(|_| {
+            let lines = (0..40).map(|_| {
                 let side = if random.bool() { r#"cd "$PWD"; "# } else { "" };
                 format!("({side}{})\n", random_command(&mut random))
             });
             let script = format!("# seed {seed}\n{}", lines.collect::<String>());
-            assert_comes_back(w, &script, seed % 2 == 0);
+            run_and_rewind(w, &script, seed % 2 == 0);
         });
     }
 }

@@ -1,5 +1,7 @@
 //! Compares the items with the tree as it was at a `Recheck` entry, to find what changed unseen.
 
+mod later;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
 use std::sync::Arc;
@@ -115,6 +117,8 @@ struct Parent<'a> {
     coverage: Coverage,
     /// Whether a name without an item was not there.
     is_listed: bool,
+    /// It has gone, but a later recheck is to record that.
+    goes_later: bool,
     /// Its names changed no later than this.
     time: Timestamp,
 }
@@ -274,29 +278,14 @@ impl Comparison<'_, '_> {
         Ok(records)
     }
 
-    /// Whether a later recheck can still find what became of a path. It cannot once a captured change
-    /// has come between, whose record it would take for the whole story.
-    fn is_left_to_later(&self, path: &RelPath) -> Result<bool> {
-        let Some(later) = self.later.iter().find(|later| later.covers(path)) else {
-            return Ok(false);
-        };
+    /// The names in a directory at or below which there are records since the items were made.
+    fn recorded_names(&self, dir: &RelPath) -> Result<BTreeSet<OsString>> {
         let index = &self.history.index;
-        for above in path.ancestors() {
-            let Some(id) = index.path_id(&above)? else {
-                continue;
-            };
-            let mut after = self.recheck.at.seq;
-            while let Some(entry) = index.first_at_path(id, after, later.at.seq)? {
-                if entry.change().is_some_and(|change| {
-                    change.op.changes_name()
-                        || (above == *path && !matches!(change.op, Op::Blind(_)))
-                }) {
-                    return Ok(false);
-                }
-                after = entry.seq;
-            }
-        }
-        Ok(true)
+        let Some(id) = index.path_id(dir)? else {
+            return Ok(BTreeSet::new());
+        };
+        let children = index.touched_children(id, self.since.seq)?;
+        Ok(children.into_iter().map(|(name, _)| name).collect())
     }
 
     fn root(&mut self) -> Result<()> {
@@ -337,17 +326,10 @@ impl Comparison<'_, '_> {
             node,
             coverage,
             is_listed: coverage == Coverage::All && !row.is_due,
+            goes_later: false,
             time,
         };
-        let recorded: BTreeSet<OsString> = match history.index.path_id(path)? {
-            Some(id) => history
-                .index
-                .touched_children(id, self.since.seq)?
-                .into_iter()
-                .map(|(name, _)| name)
-                .collect(),
-            None => BTreeSet::new(),
-        };
+        let recorded = self.recorded_names(path)?;
         let mut names = self.recheck.routes.get(path).cloned().unwrap_or_default();
         is_marked |= names
             .iter()
@@ -439,7 +421,8 @@ impl Comparison<'_, '_> {
             .map_or(Ok(None), |dir| self.history.sighting(dir, name))
             .split()?
         else {
-            return Ok(false);
+            // What is there now may have been made after this recheck.
+            return self.leave_to_later(path, row.as_ref(), None).map(|_| false);
         };
         if !has_records
             && row
@@ -488,7 +471,10 @@ impl Comparison<'_, '_> {
                 .directory(path, row, Some(now), time, false)
                 .map(|()| true);
         }
-        if time > self.recheck.at.time.plus(FILE_CLOCK_LAG) && self.is_left_to_later(path)? {
+        // What was in a directory cannot go later than the directory.
+        let seems_later = parent.goes_later
+            || (parent.node.is_some() && time > self.recheck.at.time.plus(FILE_CLOCK_LAG));
+        if seems_later && self.leave_to_later(path, row.as_ref(), now.as_ref())? {
             return Ok(true);
         }
         let known = records
