@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::store::baseline::Item;
 use crate::store::baseline::Table;
 use crate::store::baseline::is_intact;
-use crate::store::{Op, Seq};
+use crate::store::{Change, Op, Seq};
 use crate::sys::Meta;
 
 impl History {
@@ -39,18 +39,34 @@ impl History {
         Ok(was_rechecked)
     }
 
-    /// The same for a directory that another has replaced unseen, so that its path has the record.
+    /// The same for a directory that another has replaced unseen.
     pub(super) fn was_successor_rechecked(&self, stay: &Stay, after: Seq) -> Result<bool> {
-        let (Some(id), mut seen) = (stay.id, after) else {
-            return Ok(false);
-        };
-        while let Some(entry) = self.index.first_at_path(id, seen, stay.before)? {
-            if entry.change().is_some_and(|change| {
-                change.op == Op::Attr && change.unseen.is_some_and(|since| since <= after)
-            }) {
+        self.has_comparison(stay, after, Seq::END, |change| {
+            change.unseen.is_some_and(|since| since <= after)
+        })
+    }
+
+    /// Whether a recheck has compared the directory at a stay's path, whichever inode that was by then,
+    /// and left a record that `counts`.
+    fn has_comparison(
+        &self,
+        stay: &Stay,
+        mut after: Seq,
+        before: Seq,
+        counts: impl Fn(&Change) -> bool,
+    ) -> Result<bool> {
+        let Some(id) = stay.id else { return Ok(false) };
+        while let Some(entry) = self
+            .index
+            .first_at_path(id, after, before.min(stay.before))?
+        {
+            if entry
+                .change()
+                .is_some_and(|change| change.op == Op::Attr && counts(change))
+            {
                 return Ok(true);
             }
-            seen = entry.seq;
+            after = entry.seq;
         }
         Ok(false)
     }
@@ -62,14 +78,17 @@ impl History {
         mtime: crate::sys::Timestamp,
         before: Seq,
     ) -> Result<bool> {
+        let covers = |change: &Change| {
+            change.unseen.is_some() && change.meta.ctime < mtime && mtime <= change.ctime_after
+        };
+        for stay in &self.trail_of(dir)?.stays {
+            if self.has_comparison(stay, stay.after, before, covers)? {
+                return Ok(true);
+            }
+        }
         let mut accounts = false;
         self.index.of_inode(dir.meta.ino, dir.at.seq, |entry| {
-            accounts |= entry.seq < before
-                && entry.change().is_some_and(|change| {
-                    change.unseen.is_some()
-                        && change.meta.ctime < mtime
-                        && mtime <= change.ctime_after
-                });
+            accounts |= entry.seq < before && entry.change().is_some_and(covers);
             Ok(if accounts || entry.seq >= before {
                 ControlFlow::Break(())
             } else {
