@@ -281,11 +281,14 @@ impl History {
             })?;
         }
         // An unseen move can be found at its two ends by two rechecks, the new name first.
+        // A directory that took another's place also has that one's record.
         let is_older = |found: &Entry, first: &Entry| {
             let changes = found.change().zip(first.change());
             changes.is_some_and(|(found, first)| {
                 found.unseen.is_some()
-                    && (first.op == Op::Born || found.meta.ctime < first.meta.ctime)
+                    && (first.op == Op::Born
+                        || found.meta.is_dir()
+                        || found.meta.ctime < first.meta.ctime)
             })
         };
         first.take_if(|first| at_path.as_ref().is_some_and(|found| is_older(found, first)));

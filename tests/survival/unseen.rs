@@ -173,6 +173,23 @@ fn a_large_file_that_the_baseline_was_behind_on_is_not_lost() {
     });
 }
 
+#[test]
+fn a_directory_that_took_the_place_of_another_in_a_gap_is_told_from_it() {
+    run_as_user(|w| {
+        let (start, before) = w.start(
+            "mkdir -m 700 early; sleep 0.02; mkdir -m 750 one two remade; sleep 0.02; mkdir -m 711 late",
+            &[],
+        );
+        w.sh("chmod 755 remade");
+        w.unmount();
+        w.sh("mv -T early one; mv -T late two; mkdir new; echo x > new/f; mv -T new remade");
+        w.mount(&[]);
+        w.sh("echo x > remade/later");
+        w.ctl(&["rewind", &start, "--unseen"]);
+        assert_same(&w.tree(), &before, "after rewind --unseen");
+    });
+}
+
 /// Random changes, through the mount and past it, with a kill or an unmount between the two.
 #[test]
 fn every_instant_comes_back_across_random_gaps() {
