@@ -4,6 +4,7 @@ mod common;
 mod concurrent;
 mod crashes;
 mod damage;
+mod defaults;
 mod differential;
 mod docs;
 mod exit_codes;

@@ -1,0 +1,1 @@
+//! A guard stops the agent, and costs the user's own programs nothing.

@@ -1,0 +1,1 @@
+//! A covered home works as the bare one did.

@@ -1,0 +1,1 @@
+//! History shows nobody what they could not have read.

@@ -1,0 +1,1 @@
+//! A restore reaches no further than its plan, and misleads no build.

@@ -1,0 +1,1 @@
+//! What is kept when the quota or the disk is full, and for how long.
