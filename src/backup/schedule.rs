@@ -1,7 +1,6 @@
 //! The targets of one store, and when each gets its next snapshot.
 
 use std::ffi::{OsStr, OsString};
-use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -17,6 +16,7 @@ use crate::error::{Context, Error, Result};
 use crate::protocol::{self, Answer};
 use crate::store::{Seq, Store};
 use crate::sys::Timestamp;
+use crate::sys::thread::User;
 
 const FILE: &str = "backups";
 const DAY: Duration = Duration::from_secs(86_400);
@@ -32,6 +32,8 @@ struct Record {
     target: Target,
     /// Whoever added it. The helper has their rights.
     user: (u32, u32),
+    #[serde(default)]
+    session_groups: Vec<u32>,
     history: String,
     /// The latest snapshot, and the position in history that it has reached.
     last: Option<(Snapshot, Seq)>,
@@ -50,7 +52,7 @@ pub struct BackupState {
 
 struct Helper {
     child: Child,
-    user: (u32, u32),
+    user: User,
 }
 
 struct Copy {
@@ -167,10 +169,16 @@ impl Backups {
     }
 
     /// Adding one again gives it a new password or new keys.
-    pub fn add(self: &Arc<Self>, target: Target, user: (u32, u32)) -> Result<()> {
+    pub fn add(self: &Arc<Self>, target: Target, user: impl Into<User>) -> Result<()> {
+        let User {
+            uid,
+            gid,
+            session_groups,
+        } = user.into();
+        let user = (uid, gid);
         if let Ok(known) = self.find(&target.place) {
             let mut record = known.record.lock();
-            (record.target, record.user) = (target, user);
+            (record.target, record.user, record.session_groups) = (target, user, session_groups);
             known.is_wanted.store(true, SeqCst);
         } else {
             let history =
@@ -180,6 +188,7 @@ impl Backups {
             let copy = Copy::of(Record {
                 target,
                 user,
+                session_groups,
                 history,
                 last: None,
                 expired_at: Timestamp::now(),
@@ -311,14 +320,21 @@ impl Backups {
     ) -> Result<Step> {
         let Record {
             target,
-            user,
+            user: (uid, gid),
+            session_groups,
             history,
             ..
         } = copy.record.lock().clone();
+        let user = User {
+            uid,
+            gid,
+            session_groups,
+        };
         let start = || {
             let mut command = (self.launcher)();
-            if rustix::process::geteuid().is_root() && user.0 != 0 {
-                command.uid(user.0).gid(user.1).env_clear().envs(
+            if rustix::process::geteuid().is_root() && uid != 0 {
+                user.run(&mut command);
+                command.env_clear().envs(
                     target
                         .environment
                         .iter()
@@ -331,7 +347,10 @@ impl Backups {
                 .stdin(Stdio::piped())
                 .stdout(Stdio::piped())
                 .spawn()
-                .map(|child| Helper { child, user })
+                .map(|child| Helper {
+                    child,
+                    user: user.clone(),
+                })
                 .context("cannot start the process that makes backups")
         };
         // Adding the target again may have changed whose settings and program it is given.

@@ -28,6 +28,7 @@ pub struct PreparedMount {
     pub lock: File,
     /// The user who may use the control socket, besides the daemon's own and root.
     pub owner: u32,
+    pub config: Config,
 }
 
 pub fn check_device() -> Result<()> {
@@ -251,23 +252,14 @@ pub fn prepare(options: &MountOptions, kind: MountKind) -> Result<PreparedMount>
     let store = absolute(options.store.as_deref().unwrap_or(&usual.dir))?;
     // Nobody watches a service start, so a typing mistake must not leave the directory uncovered. `status` reports it.
     let is_service = std::env::var_os("NOTIFY_SOCKET").is_some();
-    let read_config = |layout: &Layout| match Config::from_source(&source) {
-        // They may have been deleted with the home, and their rules still hold until a `reload`.
-        Ok(config)
-            if options.home
-                && config.is_blank()
-                && !source.files.iter().any(|file| file.exists())
-                && !Config::last_used(layout).is_blank() =>
-        {
-            Ok(Config::last_used(layout))
-        }
+    let read_config = |layout: &Layout| match Config::for_mount(layout, &source) {
         Err(err) if is_service && options.home && !layout.exists() => {
             tracing::warn!(%err, "using the usual settings");
             Config::from_source(&source.without_files())
         }
         Err(err) if is_service && layout.exists() => {
             tracing::warn!(%err, "using the settings that last worked");
-            Ok(Config::last_used(layout))
+            Ok(Config::last_used_with(layout, &source))
         }
         read => read,
     };
@@ -319,11 +311,10 @@ pub fn prepare(options: &MountOptions, kind: MountKind) -> Result<PreparedMount>
         .set_identity(&identity)
         .and_then(|()| layout.set_home(options.home))
         .context("cannot write to the store")?;
-    read_config(&layout)?
-        .with_options(options.quota, options.durability)
-        .remember(&layout)?;
+    let config = read_config(&layout)?.with_options(options.quota, options.durability);
+    unless_full(config.remember(&layout))?;
     if system {
-        let_read(&layout, owner)?;
+        unless_full(let_read(&layout, owner))?;
     }
     if layout.dir != absolute(&usual.dir)? {
         let pointer = Location::pointer(&root);
@@ -331,7 +322,7 @@ pub fn prepare(options: &MountOptions, kind: MountKind) -> Result<PreparedMount>
             root.join(".local/state/overlayctl")
                 .join(pointer.file_name().unwrap_or_default())
         };
-        source.as_owner(|| {
+        unless_full(source.as_owner(|| {
             point_to(
                 &if options.home {
                     in_home()
@@ -340,7 +331,7 @@ pub fn prepare(options: &MountOptions, kind: MountKind) -> Result<PreparedMount>
                 },
                 &layout,
             )
-        })?;
+        }))?;
     }
     Ok(PreparedMount {
         root,
@@ -349,7 +340,19 @@ pub fn prepare(options: &MountOptions, kind: MountKind) -> Result<PreparedMount>
         tree,
         lock,
         owner,
+        config,
     })
+}
+
+/// For what a mount can do without. A full disk must not leave the directory uncovered.
+fn unless_full(written: Result<()>) -> Result<()> {
+    match written {
+        Err(err) if matches!(err.errno(), Some(libc::ENOSPC | libc::EDQUOT)) => {
+            tracing::warn!(%err, "mounting all the same");
+            Ok(())
+        }
+        written => written,
+    }
 }
 
 /// Takes a store of root's from the home, where the first release put it, and leaves a symlink there.

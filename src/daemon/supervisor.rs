@@ -34,6 +34,8 @@ const LONGEST_LOG: u64 = 1 << 20;
 struct Supervisor {
     prepared: PreparedMount,
     listener: UnixListener,
+    /// The settings in force, which no damage to the disk can reach. Workers keep them current.
+    settings: File,
     allow_other: bool,
     /// The installed program, which an upgrade replaces.
     program: Option<PathBuf>,
@@ -108,6 +110,10 @@ impl Supervisor {
         }
         let listener =
             protocol::listen(&prepared.layout).context("cannot create the control socket")?;
+        let settings = rustix::fs::memfd_create("settings", rustix::fs::MemfdFlags::CLOEXEC)
+            .map(File::from)
+            .context("cannot keep the settings in memory")?;
+        (prepared.config.write_copy(&settings)).context("cannot keep the settings in memory")?;
         // A program under the mount could not be started while no worker serves it.
         let program = std::env::current_exe().ok().filter(|path| {
             !path.starts_with(&prepared.point)
@@ -131,6 +137,7 @@ impl Supervisor {
         Ok(Self {
             prepared,
             listener,
+            settings,
             allow_other: options.allow_other || kind != MountKind::Own,
             program,
             device: None,
@@ -148,15 +155,18 @@ impl Supervisor {
                 || own_program("worker"),
                 |path| {
                     let mut command = Command::new(path);
-                    command
-                        .args(["--role", "worker"])
-                        .stdout(std::process::Stdio::null());
+                    command.args(["--role", "worker"]);
                     command
                 },
             );
         // In a group of its own, it hears of Ctrl-C from here only.
         let mut child = command
             .stdin(OwnedFd::from(theirs))
+            .stdout(
+                self.settings
+                    .try_clone()
+                    .context("cannot start the worker")?,
+            )
             .process_group(0)
             .spawn()
             .context("cannot start the worker")?;
@@ -186,6 +196,7 @@ impl Supervisor {
             tree,
             lock,
             owner,
+            ..
         } = &self.prepared;
         let report = || {
             protocol::receive::<Answer<()>>(socket)

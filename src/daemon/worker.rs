@@ -1,8 +1,8 @@
 //! The process that serves the mount and the control socket.
 
+use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::{Arc, OnceLock};
@@ -17,11 +17,13 @@ use crate::overlay::Overlay;
 use crate::protocol::handshake::{RESTART, WorkerSetup, signals};
 use crate::protocol::{self, Answer, Config, Reply, Request, RestoreIntent, intent};
 use crate::store::Layout;
+use crate::sys::thread::User;
 use crate::sys::{self, Timestamp, Tree, mount};
 use crossbeam_channel::Sender;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::Signal;
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+use parking_lot::Mutex;
 
 /// Events from beneath are read in batches, because the daemon's own changes come as events too.
 const BETWEEN_LOOKS: Duration = Duration::from_millis(25);
@@ -56,6 +58,8 @@ struct Worker {
     service: Service,
     point: PathBuf,
     owner: u32,
+    /// The supervisor's copy of the settings, for the next worker.
+    settings: Mutex<File>,
     end: Sender<End>,
     connection: OnceLock<fuse::Connection>,
 }
@@ -85,6 +89,18 @@ pub fn run() -> Result<ExitCode> {
     };
 
     let layout = Layout::new(&setup.store);
+    let settings = File::from(
+        std::io::stdout()
+            .as_fd()
+            .try_clone_to_owned()
+            .context(DOING)?,
+    );
+    let config = Config::read_copy(&settings).unwrap_or_else(|| Config::for_worker(&layout));
+    if let Some(loss) = config.loss() {
+        tracing::error!("{loss}");
+    }
+    // Commands read the store's copies, so this mends them.
+    _ = config.remember(&layout);
     let opened = Tree::new(tree)
         .context("cannot open the workspace")
         .and_then(|tree| {
@@ -92,7 +108,7 @@ pub fn run() -> Result<ExitCode> {
                 &layout,
                 setup.root.clone().into(),
                 Some(layout.numbered_tree(tree, true)),
-                Config::last_used(&layout),
+                config,
                 true,
                 None,
             )
@@ -110,6 +126,7 @@ pub fn run() -> Result<ExitCode> {
         service,
         point: setup.point.into(),
         owner: setup.owner,
+        settings: settings.into(),
         end,
         connection: OnceLock::new(),
     });
@@ -226,7 +243,7 @@ impl Worker {
         crate::location::state::shelter(&store.layout.dir);
         self.bind_bypassed();
         if RestoreIntent::exists(&store.layout) {
-            self.spawn("finisher", |worker| worker.see_rewind_through())
+            self.spawn("finisher", |worker| worker.see_rewind_through(None))
         } else {
             Ok(())
         }
@@ -290,16 +307,18 @@ impl Worker {
             Request::Unmount => End::Unmount,
             Request::Restart => End::Restart,
             Request::BeginRewind(_) | Request::BeginRestore { .. } => {
+                let user = User::of_process(peer.pid, peer.uid, peer.gid);
                 return self.service.handle(peer, request).and_then(|reply| {
-                    self.spawn("finisher", |worker| worker.see_rewind_through())
+                    self.spawn("finisher", |worker| worker.see_rewind_through(Some(user)))
                         .map(|()| reply)
                 });
             }
             Request::Reload(_) => {
-                return self
-                    .service
-                    .handle(peer, request)
-                    .inspect(|_| self.bind_bypassed());
+                let settings = self.settings.lock();
+                let reply = self.service.handle(peer, request);
+                // The settings may be in force although a later part of the reload has failed.
+                _ = self.service.config().write_copy(&settings);
+                return reply.inspect(|_| self.bind_bypassed());
             }
             _ => return self.service.handle(peer, request),
         };
@@ -321,7 +340,7 @@ impl Worker {
     }
 
     /// Waits for whoever applies the rewind, and has it finished if they die first.
-    fn see_rewind_through(&self) {
+    fn see_rewind_through(&self, begun_by: Option<User>) {
         let layout = &self.service.store().layout;
         for _ in 0..3 {
             let Some(pending) = intent::lock(layout)
@@ -332,7 +351,8 @@ impl Worker {
             };
             let mut command = own_program("finish");
             if rustix::process::geteuid().is_root() && pending.user.0 != 0 {
-                command.uid(pending.user.0).gid(pending.user.1);
+                let known = begun_by.clone().filter(|user| user.uid == pending.user.0);
+                known.unwrap_or(pending.user.into()).run(&mut command);
             }
             _ = command
                 .arg(&self.point)
@@ -342,7 +362,7 @@ impl Worker {
     }
 
     fn stop(&self, end: End) -> Result<ExitCode> {
-        static STOPPING: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
+        static STOPPING: Mutex<()> = Mutex::new(());
         let stopping = STOPPING.lock();
         let (overlay, layout) = (&self.service.overlay, &self.service.store().layout);
         let is_mounted = || {

@@ -3,6 +3,9 @@
 //! The worker is `overlayd --role worker`, with a socket as its standard input. It gets the real
 //! directory, the store's lock and the control socket, and then a `Brief`. It answers once the store is
 //! open, gets the FUSE connection, and answers again once it serves.
+//!
+//! Its standard output is a file in memory with the settings in force, which it rewrites at a reload.
+//! If that is empty, the store's copy holds.
 
 use std::ffi::OsString;
 

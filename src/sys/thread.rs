@@ -1,7 +1,10 @@
-//! Settings that belong to the calling thread: who owns its new files, its umask, its priority.
+//! Settings that belong to the calling thread: whose rights it has, its umask, its priority.
 
 use std::cell::Cell;
+use std::ffi::CString;
 use std::io;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 
 use nix::sched::{CloneFlags, unshare};
 
@@ -42,12 +45,69 @@ pub fn creating_as<T>(uid: u32, gid: u32, create: impl FnOnce() -> io::Result<T>
     created
 }
 
-/// Runs `work` on a thread that has only this user and group. The process must be root.
-pub fn as_user<T: Send>((uid, gid): (u32, u32), work: impl FnOnce() -> T + Send) -> io::Result<T> {
+/// Somebody for whom root does a piece of work, with their rights and no more.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct User {
+    pub uid: u32,
+    pub gid: u32,
+    /// The groups that their login has and the group database does not list, as from `pam_group`.
+    pub session_groups: Vec<u32>,
+}
+
+impl From<(u32, u32)> for User {
+    fn from((uid, gid): (u32, u32)) -> Self {
+        Self {
+            uid,
+            gid,
+            session_groups: Vec::new(),
+        }
+    }
+}
+
+impl User {
+    pub fn of_process(pid: u32, uid: u32, gid: u32) -> Self {
+        let mut user = Self::from((uid, gid));
+        // Only root takes on another's rights.
+        if uid != 0 && Uid::effective().is_root() {
+            let listed = user.groups();
+            user.session_groups = super::process::groups(pid);
+            user.session_groups
+                .retain(|&group| !listed.contains(&Gid::from_raw(group)));
+        }
+        user
+    }
+
+    /// The database is asked each time, so that whoever is taken out of a group loses it here too.
+    fn groups(&self) -> Vec<Gid> {
+        let listed = || {
+            let entry = nix::unistd::User::from_uid(Uid::from_raw(self.uid)).ok()??;
+            nix::unistd::getgrouplist(&CString::new(entry.name).ok()?, entry.gid).ok()
+        };
+        let session = self.session_groups.iter().copied().map(Gid::from_raw);
+        listed().into_iter().flatten().chain(session).collect()
+    }
+
+    /// Has the command run as this user. `Command::uid` would drop their supplementary groups.
+    pub fn run(&self, command: &mut Command) {
+        let (uid, gid, groups) = (self.uid.into(), self.gid.into(), self.groups());
+        let become_user = move || {
+            nix::unistd::setgroups(&groups)?;
+            nix::unistd::setgid(gid)?;
+            Ok(nix::unistd::setuid(uid)?)
+        };
+        // SAFETY: the closure makes system calls and allocates nothing, so it may run after a fork.
+        unsafe { command.pre_exec(become_user) };
+    }
+}
+
+/// Runs `work` on a thread that has only this user's rights. The process must be root.
+pub fn as_user<T: Send>(user: (u32, u32), work: impl FnOnce() -> T + Send) -> io::Result<T> {
     use rustix::thread::{Gid, Uid, set_thread_groups, set_thread_res_gid, set_thread_res_uid};
-    let (uid, gid) = (Uid::from_raw(uid), Gid::from_raw(gid));
+    let (uid, gid) = (Uid::from_raw(user.0), Gid::from_raw(user.1));
+    let groups = User::from(user).groups().into_iter();
+    let groups: Vec<Gid> = groups.map(|group| Gid::from_raw(group.as_raw())).collect();
     let confined = || {
-        set_thread_groups(&[])?;
+        set_thread_groups(&groups)?;
         set_thread_res_gid(gid, gid, gid)?;
         set_thread_res_uid(uid, uid, uid)?;
         Ok(work())

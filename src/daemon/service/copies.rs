@@ -1,11 +1,11 @@
-//! The daemon's part in the baseline and the backups.
+//! The daemon's part in the copies: of the settings, the baseline and the backups.
 
 use std::time::Duration;
 
 use super::{Service, WRITING};
 use crate::baseline::{BaselineError, CatchUp, Turn};
 use crate::error::{Context, Result};
-use crate::protocol::Reply;
+use crate::protocol::{Config, Reply};
 
 /// For `status`, which tells of a baseline that takes longer than this as being behind.
 const STATUS_PATIENCE: Duration = Duration::from_millis(400);
@@ -13,6 +13,11 @@ const STATUS_PATIENCE: Duration = Duration::from_millis(400);
 pub const LAST_PATIENCE: Duration = Duration::from_secs(5);
 
 impl Service {
+    /// The settings in force.
+    pub fn config(&self) -> Config {
+        self.config.lock().0.clone()
+    }
+
     /// Starts the threads that keep the baseline and the backups current.
     pub fn keep_copies(&self) -> std::io::Result<()> {
         let keeper = self.keeper.clone();

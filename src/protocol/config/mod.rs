@@ -1,6 +1,8 @@
 //! The settings as a daemon gets them. It never reads the files itself: they may lie under its own
 //! mount, and an agent that edits them must not thereby lift a rule.
 
+mod saved;
+
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -12,7 +14,6 @@ use crate::policy::{Action, Durability, Rules, Settings};
 use crate::store::{Layout, Policy, SharedPathTest};
 use crate::sys::{self, Dir};
 
-const FILE: &str = "settings";
 const SHIPPED: &str = "the settings of a home mount";
 
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
@@ -31,13 +32,17 @@ impl Config {
     }
 
     pub fn from_source(source: &SettingsSource) -> Result<Self> {
-        let mut config = source.as_owner(|| Self::read(&source.files))?;
-        if source.is_home {
-            config
-                .files
+        Ok(source
+            .as_owner(|| Self::read(&source.files))?
+            .with_shipped(source.is_home))
+    }
+
+    fn with_shipped(mut self, is_home: bool) -> Self {
+        if is_home {
+            self.files
                 .insert(0, (SHIPPED.into(), crate::policy::HOME_SETTINGS.into()));
         }
-        Ok(config)
+        self
     }
 
     /// Whether the user's own files say nothing, or are not there.
@@ -83,25 +88,6 @@ impl Config {
             .iter()
             .map(|(_, text)| text)
             .eq(other.files.iter().map(|(_, text)| text))
-    }
-
-    /// What the store was last run with.
-    pub fn last_used(layout: &Layout) -> Self {
-        std::fs::read(layout.file(FILE))
-            .ok()
-            .and_then(|bytes| serde_json::from_slice(&bytes).ok())
-            .unwrap_or_default()
-    }
-
-    pub fn remember(&self, layout: &Layout) -> Result<()> {
-        let bytes = serde_json::to_vec(self).context("cannot encode the settings")?;
-        if std::fs::read(layout.file(FILE)).is_ok_and(|old| old == bytes) {
-            Ok(())
-        } else {
-            layout
-                .publish(FILE, &bytes)
-                .context("cannot write to the store")
-        }
     }
 
     pub fn settings(&self) -> Result<Settings> {
