@@ -20,6 +20,8 @@ pub struct GcReport {
     pub store_bytes_before: u64,
     pub store_bytes: u64,
     pub history_start: Time,
+    #[serde(skip)]
+    pub settings_loss: Option<&'static str>,
 }
 
 impl Report for GcReport {}
@@ -109,8 +111,10 @@ impl Workspace {
             .base
             .start
             .time;
+        let settings_loss = self.client.info()?.config.loss();
         self.client.release();
         Ok(GcReport {
+            settings_loss,
             store_bytes_before,
             store_bytes: layout.disk_use(),
             history_start: Time(start),

@@ -202,7 +202,7 @@ impl Workspace {
     }
 
     fn warnings(&self, info: &Info, mounted: bool, make_room: Option<&str>) -> Vec<String> {
-        let mut warnings = Vec::new();
+        let mut warnings = Vec::from_iter(info.config.loss().map(String::from));
         if !info.bypassing.is_empty() {
             warnings.push(format!(
                 "these bypass capture, because they are in the bare directory: {}. Restart them, or in a shell run: cd \"$PWD\"",

@@ -227,7 +227,7 @@ impl Client {
         let tree =
             sys::found(Tree::open(root)).context(format_args!("cannot open {}", escape(root)))?;
         let tree = tree.map(|tree| layout.numbered_tree(tree, true));
-        let config = Config::of(&self.workspace)?.with_options_of(&Config::last_used(layout));
+        let config = Config::for_command(&self.workspace)?;
         sys::thread::set_umask(crate::overlay::OWN_UMASK).context("cannot set the umask")?;
         let (service, _) = Service::open(
             layout,

@@ -135,8 +135,10 @@ impl Overlay {
                 } else {
                     Op::Attr
                 };
+                let is_private = self.is_private(place, &file, &meta);
                 let _no_moves = self.locks.topology.read();
                 let entry = Change {
+                    is_private,
                     saved,
                     xattrs,
                     ..Change::new(op, who.author, self.current_path(place)?, class, meta)

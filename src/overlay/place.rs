@@ -1,6 +1,7 @@
 //! Where in the tree a change lands, and how well it is kept there.
 
 use std::ffi::OsStr;
+use std::fs::File;
 use std::io;
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -8,7 +9,7 @@ use super::Overlay;
 use super::inodes::Name;
 use crate::policy::{CACHE_TAG, Treatment, has_cache_tag};
 use crate::store::Class;
-use crate::sys::{Dir, Ino, RelPath};
+use crate::sys::{Dir, Ino, Meta, RelPath};
 
 #[derive(Debug)]
 pub struct Place<'a> {
@@ -80,6 +81,21 @@ impl Overlay {
                 .route(place.parent, place.name, None)?
                 .path)
         }
+    }
+
+    /// Whether the store's reader could not read the inode that is at `place`.
+    pub(super) fn is_private(&self, place: &Place<'_>, file: &File, meta: &Meta) -> bool {
+        let owner = self
+            .store
+            .owner
+            .as_ref()
+            .filter(|owner| owner.uid != meta.uid);
+        owner.is_some_and(|owner| {
+            let _no_moves = self.locks.topology.read();
+            !self
+                .current_path(place)
+                .is_ok_and(|path| owner.can_read(&mut self.tree.cursor(), &path, file, meta))
+        })
     }
 
     /// Call after a change. A directory stays tagged once it is, or `rm -rf` would make all that it

@@ -11,7 +11,7 @@ use super::handles::{Handle, Orphan};
 use super::locks::Locked;
 use super::place::Place;
 use super::{Caller, Overlay};
-use crate::store::{Body, Change, Class, Event, HeldId, Loss, Need, Op, Outcome, Saved};
+use crate::store::{Body, Change, Class, Event, HeldId, Loss, Need, Op, Outcome, Saved, conceal};
 use crate::sys::{Access, Dir, Ino, Kind, Meta, RelPath, Timestamp, xattr};
 
 /// A file up to this size goes into the journal record, which costs less than moving it.
@@ -26,6 +26,7 @@ pub struct Victim {
     /// The name under which the inode itself is to go into the store.
     hold: Option<HeldId>,
     is_held: bool,
+    is_private: bool,
 }
 
 impl Overlay {
@@ -118,6 +119,7 @@ impl Overlay {
                 handle,
                 change: None,
                 hold: None,
+                is_private: false,
                 is_held: false,
             });
         };
@@ -140,11 +142,13 @@ impl Overlay {
             xattrs,
             link,
             saved,
+            is_private: self.is_private(place, &handle.file, &meta),
             ..Change::new(Op::Removed, who.author, RelPath::root(), class, meta)
         };
         Ok(Victim {
             meta,
             handle,
+            is_private: change.is_private,
             change: Some(change),
             hold,
             is_held: false,
@@ -243,8 +247,13 @@ impl Overlay {
             handle,
             hold,
             is_held,
+            is_private,
             ..
         } = victim;
+        if removed && is_held && is_private {
+            // It may have been closed only by a directory above it. The indexer does this again.
+            _ = conceal(&handle.file);
+        }
         match hold {
             Some(_) if removed => self.store.held_changed(),
             Some(id) => self.store.held.discard(id),

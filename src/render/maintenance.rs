@@ -68,6 +68,10 @@ impl Render for DrillReport {
 }
 
 impl Render for GcReport {
+    fn remark(&self, err: &mut Out<'_>) {
+        self.settings_loss.iter().for_each(|loss| err.warn(loss));
+    }
+
     fn render(&self, out: &mut Out<'_>) {
         let (before, after) = (
             show_size(self.store_bytes_before),

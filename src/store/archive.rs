@@ -10,8 +10,8 @@ use super::generation::Generation;
 use super::ingest::Ingest;
 use super::journal::Outcome;
 use super::layout::{Layout, numbered, remove_if_present};
-use super::packs::PackWriter;
-use super::{Base, Body, Class, Entry, Event, HeldId, Index, Instant, Loss, Seq, segment};
+use super::packs::{PackKind, PackWriter};
+use super::{Base, Body, Entry, Event, HeldId, Index, Instant, Loss, Seq, segment};
 use crate::error::{Context, Result};
 use crate::sys::{self, Timestamp};
 
@@ -157,9 +157,10 @@ impl Archive {
         space_policy: SpacePolicy,
         spent: &mut Vec<HeldId>,
     ) -> Result<()> {
-        let (class, meta) = entry.change().map_or((Class::Source, None), |change| {
-            (change.class, Some(change.meta))
-        });
+        let (kind, meta) = (
+            PackKind::of(&entry.event),
+            entry.change().map(|change| change.meta),
+        );
         let doomed = space_policy
             .discard_up_to
             .is_some_and(|limit| entry.time <= limit);
@@ -181,7 +182,7 @@ impl Archive {
                 layout: &self.layout,
                 index: &self.generation.index,
                 packs: &mut self.packs,
-                class,
+                kind,
             }
             .body(saved, meta.as_ref(), has_room)?,
         };

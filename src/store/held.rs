@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::layout::Layout;
 use super::{Body, Extent, HeldId, Saved};
-use crate::sys::{self, Access, BLOCK, Dir, Timestamp, data_extents, is_hole, read_up_to};
+use crate::sys::{self, Access, Alter, BLOCK, Dir, Timestamp, data_extents, is_hole, read_up_to};
 
 /// Up to this many bytes go into the journal record.
 pub const INLINE_BYTES: u64 = 1 << 20;
@@ -44,13 +44,14 @@ impl Held {
     }
 
     /// Copies `range` of `file` to the same offsets of a new held file, which is not yet synced.
+    /// Only the daemon can read it until it is indexed.
     pub fn copy(
         &self,
         id: HeldId,
         file: &File,
         range: Range<u64>,
     ) -> io::Result<(File, Option<u32>)> {
-        let copy = Dir::of(&self.dir).create(name(id), 0o644)?;
+        let copy = Dir::of(&self.dir).create(name(id), 0o600)?;
         let fill = || {
             if sys::reflink(file, &copy, range.clone()).is_ok() {
                 return Ok(None);
@@ -84,7 +85,8 @@ impl Held {
         };
         let draft = self.fresh_id();
         let (copy, _) = self.copy(draft, &original, 0..original.metadata()?.len())?;
-        copy.sync_all()
+        copy.set_permissions(original.metadata()?.permissions())
+            .and_then(|()| copy.sync_all())
             .and_then(|()| dir.rename(name(draft), dir, name(id), 0))
             .inspect_err(|_| self.discard(draft))?;
         self.dir.sync_all()
@@ -94,6 +96,11 @@ impl Held {
     pub fn discard(&self, id: HeldId) {
         _ = Dir::of(&self.dir).remove(name(id), false);
     }
+}
+
+/// Closes a held file to all but root, whatever mode and ACL it came with.
+pub fn conceal(file: &File) -> io::Result<()> {
+    Alter::Chmod { perm: 0o600 }.apply(file).map(drop)
 }
 
 /// Calls `each` with the data of `range`, in pieces that end on block boundaries or at its end.

@@ -2,8 +2,8 @@
 
 use super::archive::{Archive, Batch};
 use super::generation::Generation;
-use super::packs::PackWriter;
-use super::{Base, BlobId, Class, Entry, Instant, Layout};
+use super::packs::{PackKind, PackWriter};
+use super::{Base, BlobId, Entry, Instant, Layout};
 use crate::error::{Context, Result};
 
 /// The store has no history until this is finished.
@@ -35,7 +35,7 @@ impl Import {
     pub fn add_blob(&mut self, bytes: &[u8]) -> Result<BlobId> {
         self.archive
             .packs
-            .put(&self.archive.generation.index, bytes, Class::Source)
+            .put(&self.archive.generation.index, bytes, PackKind::Source)
     }
 
     /// In order, and each after its blobs.

@@ -7,9 +7,9 @@ use std::os::fd::AsFd;
 
 use fastcdc::v2020::FastCDC;
 
-use super::held::{Checksum, for_each_block};
-use super::packs::{MAX_BLOB, PackWriter};
-use super::{BlobId, Body, Class, HeldId, Index, Layout, Loss, Piece, Saved};
+use super::held::{Checksum, conceal, for_each_block};
+use super::packs::{MAX_BLOB, PackKind, PackWriter};
+use super::{BlobId, Body, HeldId, Index, Layout, Loss, Piece, Saved};
 use crate::error::{Context, Result};
 use crate::sys::{self, Meta, Numbering, data_extents, read_up_to};
 
@@ -29,7 +29,7 @@ pub struct Ingest<'a> {
     pub layout: &'a Layout,
     pub index: &'a Index,
     pub packs: &'a mut PackWriter,
-    pub class: Class,
+    pub kind: PackKind,
 }
 
 impl Ingest<'_> {
@@ -78,6 +78,9 @@ impl Ingest<'_> {
         let Some(file) = sys::found(File::open(&path)).context(READING)? else {
             return Ok(Some(Body::Lost(Loss::Damaged)));
         };
+        if self.kind == PackKind::Private {
+            conceal(&file).context(READING)?;
+        }
         let numbering =
             Numbering::rooted_at(File::open(self.layout.held()).context(READING)?.as_fd())
                 .context(READING)?;
@@ -106,6 +109,10 @@ impl Ingest<'_> {
             _ if changed => Body::Lost(Loss::Damaged),
             true => Body::Packed(pieces),
             false => {
+                if self.kind != PackKind::Private {
+                    // Commands read it with the rights of their user, who need not own it.
+                    _ = sys::Alter::Chmod { perm: 0o644 }.apply(&file);
+                }
                 file.sync_all()
                     .and_then(|()| super::layout::sync_dir(&self.layout.held()))
                     .context(READING)?;
@@ -161,7 +168,7 @@ impl Ingest<'_> {
             }
             let part = &bytes[chunk.offset..chunk.offset + chunk.length];
             let blob = if pack {
-                self.packs.put(self.index, part, self.class)?
+                self.packs.put(self.index, part, self.kind)?
             } else {
                 BlobId::of(part)
             };

@@ -174,7 +174,7 @@ impl Journal {
         if state.segments.back().is_none_or(|segment| segment.sealed) {
             state.last_number += 1;
             let number = state.last_number;
-            let file = Arc::new(Dir::of(&self.dir).create(number.to_string(), 0o644)?);
+            let file = Arc::new(Dir::of(&self.dir).create(number.to_string(), 0o600)?);
             state.segments.push_back(Segment {
                 number,
                 first: seq,

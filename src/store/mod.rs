@@ -20,6 +20,7 @@ pub mod layout;
 mod lease;
 mod maintenance;
 mod members;
+pub mod owner;
 mod packs;
 mod prune;
 mod purge;
@@ -48,13 +49,14 @@ use archive::{Archive, SpacePolicy};
 pub use entry::*;
 pub use error::StoreError;
 pub use generation::is_damage;
-pub use held::{Held, INLINE_BYTES, for_each_block};
+pub use held::{Held, INLINE_BYTES, conceal, for_each_block};
 pub use import::Import;
 pub use index::{EntryKind, Index, PathId};
 use journal::Journal;
 pub use journal::Outcome;
 pub use layout::{Identity, Layout};
 pub use lease::Lease;
+pub use owner::Owner;
 pub use packs::{BlobFault, BlobReader};
 pub use purge::Purged;
 pub use query::StepSpan;
@@ -82,6 +84,8 @@ pub struct Policy {
 pub struct Store {
     pub layout: Layout,
     pub held: Held,
+    /// Set if the workspace's owner, who may read the store, has fewer rights than this process.
+    pub owner: Option<Owner>,
     /// The store's own directory. If that is erased, another store may come to have its path.
     dir: File,
     journal: Journal,
@@ -134,6 +138,7 @@ impl Store {
             layout: layout.clone(),
             dir: File::open(&layout.dir).context("cannot open the store")?,
             held,
+            owner: tree.and_then(Owner::of),
             journal,
             changes,
             baseline,

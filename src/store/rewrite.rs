@@ -193,8 +193,7 @@ impl Archive {
             if index.place(blob)?.is_some_and(|now| now.pack == pack)
                 && let Ok(payload) = reader.payload(*place)
             {
-                self.packs
-                    .append(index, blob, pack.is_regenerable(), &[&payload])?;
+                self.packs.append(index, blob, pack.kind(), &[&payload])?;
             }
         }
         self.packs

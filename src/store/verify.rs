@@ -311,7 +311,7 @@ impl Check<'_> {
                 self.verdict
                     .report(Part::Blob, Some(entry), "the saved bytes are missing")
             }
-            None => {}
+            Some(BlobFault::Private) | None => {}
         }
     }
 }

@@ -18,9 +18,7 @@ use super::generation::{is_damage, remove_index};
 use super::ingest::{Ingest, blob_sizes};
 use super::retention::Eviction;
 use super::rewrite::{Sweep, unchanged};
-use super::{
-    Blind, BlobReader, Body, Class, Entry, Event, Gap, Index, Layout, Op, Piece, Seq, Store,
-};
+use super::{Blind, BlobReader, Body, Entry, Event, Gap, Index, Layout, Op, Piece, Seq, Store};
 use crate::error::{Context, Result};
 use crate::sys::RelPath;
 
@@ -228,7 +226,7 @@ impl Store {
                 layout: &self.layout,
                 index: &archive.generation.index,
                 packs: &mut archive.packs,
-                class: Class::Source,
+                kind: super::packs::PackKind::Source,
             };
             ingest.cut(bytes, offset, blob_sizes(&(0..size)), is_last, pack, pieces)
         })

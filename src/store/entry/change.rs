@@ -51,6 +51,10 @@ pub struct Change {
     #[n(10)]
     #[serde(skip)]
     pub unseen: Option<Seq>,
+    /// The workspace's owner could not have read the file, so only root can read what it saved.
+    #[cbor(n(11), default)]
+    #[serde(skip)]
+    pub is_private: bool,
 }
 
 impl Change {
@@ -67,6 +71,7 @@ impl Change {
             link: None,
             saved: None,
             unseen: None,
+            is_private: false,
         }
     }
 
@@ -298,6 +303,16 @@ pub enum Loss {
     Purged,
     #[n(2)]
     Damaged,
+}
+
+impl std::fmt::Display for Loss {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::Expired => "its history has expired",
+            Self::Purged => "its history was purged",
+            Self::Damaged => "its saved bytes are damaged or missing",
+        })
+    }
 }
 
 /// The parts of a file of `size` bytes that `pieces`, which are in order, do not cover.

@@ -1,7 +1,8 @@
 //! Blobs in pack files: each stored once, compressed, and checked against its hash when read.
 //!
 //! Blobs of regenerable files have packs of their own, those with odd numbers. Nothing else
-//! depends on such a pack, so it can expire by being deleted.
+//! depends on such a pack, so it can expire by being deleted. So have private blobs, in packs that
+//! only root can read.
 
 mod reader;
 mod writer;
@@ -11,7 +12,7 @@ use std::path::PathBuf;
 use rusqlite::{OptionalExtension, params};
 
 use super::layout::Layout;
-use super::{BlobId, Index};
+use super::{BlobId, Event, Index};
 use crate::error::Result;
 
 pub use reader::{BlobFault, BlobReader};
@@ -19,13 +20,50 @@ pub use writer::PackWriter;
 
 /// No blob is longer.
 pub const MAX_BLOB: usize = 1 << 20;
+/// A private blob starts with this many random bytes, so that its hash cannot confirm a guess.
+const SALT: usize = 16;
+/// The bit in the number of a pack of private blobs.
+const PRIVATE: u64 = 1 << 40;
 const RAW: u8 = 0;
 const ZSTD: u8 = 1;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PackId(pub u64);
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum PackKind {
+    Source,
+    Regenerable,
+    Private,
+}
+
+impl PackKind {
+    pub fn of(event: &Event) -> Self {
+        match event {
+            Event::Change(change) if change.is_private => Self::Private,
+            Event::Change(change) if change.class.is_regenerable() => Self::Regenerable,
+            _ => Self::Source,
+        }
+    }
+}
+
 impl PackId {
+    fn new(number: u64, kind: PackKind) -> Self {
+        Self(number * 2 + [0, 1, PRIVATE][kind as usize])
+    }
+
+    fn number(self) -> u64 {
+        self.0 % PRIVATE / 2
+    }
+
+    pub fn kind(self) -> PackKind {
+        match () {
+            () if self.is_regenerable() => PackKind::Regenerable,
+            () if self.0 >= PRIVATE => PackKind::Private,
+            () => PackKind::Source,
+        }
+    }
+
     pub fn is_regenerable(self) -> bool {
         self.0 % 2 == 1
     }

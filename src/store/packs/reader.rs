@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io;
 use std::path::PathBuf;
 
-use super::{BlobLocation, MAX_BLOB, RAW, ZSTD};
+use super::{BlobLocation, MAX_BLOB, PackKind, RAW, SALT, ZSTD};
 use crate::error::{Context, Result};
 use crate::store::layout::Layout;
 use crate::store::{BlobId, HeldId, Index, Piece, frame};
@@ -15,6 +15,8 @@ use crate::sys::{self, read_up_to};
 pub enum BlobFault {
     Missing,
     Corrupt,
+    /// Only root may read them.
+    Private,
 }
 
 pub struct BlobReader {
@@ -58,7 +60,13 @@ impl BlobReader {
                     opened => opened,
                 };
                 let file = sys::found(opened)
-                    .map_err(|_| BlobFault::Corrupt)?
+                    .map_err(|err| {
+                        if sys::is_denied(&err) {
+                            BlobFault::Private
+                        } else {
+                            BlobFault::Corrupt
+                        }
+                    })?
                     .ok_or(BlobFault::Missing)?;
                 self.file.insert((path, file))
             }
@@ -84,7 +92,7 @@ impl BlobReader {
             Some([RAW, data @ ..]) => Ok(data.to_vec()),
             Some([ZSTD, data @ ..]) => self
                 .decompressor
-                .decompress(data, (len as usize).min(MAX_BLOB))
+                .decompress(data, (len as usize).min(MAX_BLOB) + SALT)
                 .map_err(|_| BlobFault::Corrupt),
             _ => Err(BlobFault::Corrupt),
         }
@@ -104,15 +112,20 @@ impl BlobReader {
         piece: &Piece,
         loose: Option<HeldId>,
     ) -> Result<std::result::Result<Vec<u8>, BlobFault>> {
+        let mut salt = 0;
         let bytes = match loose {
             Some(id) => self.bytes(self.layout.held_file(id), piece.offset, piece.len),
             None => index
                 .place(&piece.blob)?
                 .ok_or(BlobFault::Missing)
-                .and_then(|place| self.unpack(place, piece.len)),
+                .and_then(|place| {
+                    salt = SALT * usize::from(place.pack.kind() == PackKind::Private);
+                    self.unpack(place, piece.len)
+                }),
         };
-        Ok(bytes.and_then(|bytes| {
-            if BlobId::of(&bytes) == piece.blob {
+        Ok(bytes.and_then(|mut bytes| {
+            if BlobId::of(&bytes) == piece.blob && bytes.len() >= salt {
+                bytes.drain(..salt);
                 Ok(bytes)
             } else {
                 Err(BlobFault::Corrupt)

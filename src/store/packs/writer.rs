@@ -3,14 +3,14 @@
 use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 
 use rusqlite::params;
 
-use super::{BlobLocation, BlobReader, PackId, RAW, ZSTD};
+use super::{BlobLocation, BlobReader, PackId, PackKind, RAW, SALT, ZSTD};
 use crate::error::{Context, Result};
 use crate::store::layout::{Layout, ensure_linked, numbered, remove_if_present, sync_dir};
-use crate::store::{BlobId, Class, Index, frame};
+use crate::store::{BlobId, Index, frame};
 
 const PACK_BYTES: u64 = 16 << 20;
 
@@ -51,8 +51,8 @@ impl Drop for OpenPack {
 
 pub struct PackWriter {
     layout: Layout,
-    /// The pack being filled with other blobs, and that with regenerable ones.
-    open: [Option<OpenPack>; 2],
+    /// The pack of each kind that is being filled.
+    open: [Option<OpenPack>; 3],
     next: u64,
     compressor: zstd::bulk::Compressor<'static>,
     scratch: Vec<u8>,
@@ -108,16 +108,13 @@ impl PackWriter {
         }
         index.commit()?;
         // A reader may still look for a retired pack by its number.
-        let retired = numbered(&layout.retired(), "packs-").context(DOING)?.pop();
-        let next = on_disk
-            .last()
-            .map(|pack| pack.0)
-            .max(retired)
-            .map_or(0, |last| last / 2 + 1);
+        let retired = numbered(&layout.retired(), "packs-").context(DOING)?;
+        let all = on_disk.into_iter().chain(retired.into_iter().map(PackId));
+        let next = all.map(|pack| pack.number() + 1).max().unwrap_or(0);
         let compressor = zstd::bulk::Compressor::new(1).context(DOING)?;
         Ok(Self {
             layout: layout.clone(),
-            open: [None, None],
+            open: Default::default(),
             next,
             compressor,
             scratch: Vec::new(),
@@ -126,15 +123,28 @@ impl PackWriter {
         })
     }
 
-    pub fn put(&mut self, index: &Index, bytes: &[u8], class: Class) -> Result<BlobId> {
-        let (blob, mut regenerable) = (BlobId::of(bytes), class.is_regenerable());
+    pub fn put(&mut self, index: &Index, bytes: &[u8], mut kind: PackKind) -> Result<BlobId> {
+        let mut salted = Vec::new();
+        let bytes = if kind == PackKind::Private {
+            salted.resize(SALT, 0);
+            getrandom::fill(&mut salted)
+                .map_err(|_| crate::sys::errno(libc::EIO))
+                .context(WRITING)?;
+            salted.extend(bytes);
+            &salted
+        } else {
+            bytes
+        };
+        let blob = BlobId::of(bytes);
         match index.place(&blob)? {
             // The new copy also serves the records that named the damaged one.
             Some(place) if !self.is_sound(&blob, place) => {
-                regenerable &= place.pack.is_regenerable()
+                if !place.pack.is_regenerable() {
+                    kind = place.pack.kind();
+                }
             }
             Some(place) if !place.pack.is_regenerable() => return Ok(blob),
-            Some(place) if regenerable => {
+            Some(place) if kind == PackKind::Regenerable => {
                 self.reused.insert(place.pack);
                 return Ok(blob);
             }
@@ -151,7 +161,7 @@ impl PackWriter {
         } else {
             (RAW, bytes)
         };
-        self.append(index, &blob, regenerable, &[&blob.0, &[codec], data])?;
+        self.append(index, &blob, kind, &[&blob.0, &[codec], data])?;
         self.scratch = scratch;
         Ok(blob)
     }
@@ -174,11 +184,11 @@ impl PackWriter {
         &mut self,
         index: &Index,
         blob: &BlobId,
-        regenerable: bool,
+        kind: PackKind,
         parts: &[&[u8]],
     ) -> Result<()> {
         index.begin()?;
-        let slot = usize::from(regenerable);
+        let slot = kind as usize;
         if self.open[slot]
             .as_ref()
             .is_some_and(|pack| pack.written >= PACK_BYTES)
@@ -188,9 +198,18 @@ impl PackWriter {
         let pack = match &mut self.open[slot] {
             Some(pack) => pack,
             empty => {
-                let id = PackId(self.next * 2 + slot as u64);
+                let id = PackId::new(self.next, kind);
                 self.next += 1;
-                let file = File::create_new(id.path(&self.layout)).context(WRITING)?;
+                let file = File::options()
+                    .write(true)
+                    .create_new(true)
+                    .mode(if kind == PackKind::Private {
+                        0o600
+                    } else {
+                        0o644
+                    })
+                    .open(id.path(&self.layout))
+                    .context(WRITING)?;
                 sync_dir(&self.layout.packs()).context(WRITING)?;
                 empty.insert(OpenPack {
                     id,
@@ -246,7 +265,7 @@ impl PackWriter {
     /// Syncs, and has later blobs go to new packs.
     pub fn close(&mut self, index: &Index) -> Result<()> {
         self.sync(index)?;
-        self.open = [None, None];
+        self.open = Default::default();
         Ok(())
     }
 
