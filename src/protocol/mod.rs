@@ -32,7 +32,7 @@ use crate::store::{Instant, Outside, Purged, Run, SessionId, StepId, Verdict};
 use crate::sys::{RelPath, Timestamp};
 
 /// The first release has level 0.
-pub const LEVEL: u8 = 1;
+pub const LEVEL: u8 = 2;
 /// How the name starts that the daemon makes up for a checkpoint.
 pub const UNNAMED_CHECKPOINT: &str = "checkpoint-";
 
@@ -130,6 +130,11 @@ pub enum Request {
         forgets_older: bool,
     },
     DrillBackups,
+    /// Mark in the log that a hook gave up on this call. The hook may be gone by the time this is read.
+    NotSaved {
+        call: ToolCall,
+        what: String,
+    },
 }
 
 impl Request {
@@ -147,6 +152,7 @@ impl Request {
             | Self::RemoveBackup { .. }
             | Self::RunBackup { .. }
             | Self::DrillBackups => 1,
+            Self::NotSaved { .. } => 2,
             _ => 0,
         }
     }

@@ -10,12 +10,25 @@ use super::plan::{Bytes, Mtime, Plan, PlanAction, Verb, Wanted};
 use super::{Direct, RestoreOutcome, Times};
 use crate::error::{Context, Result};
 use crate::history::{Doubt, Extras, History, Live, OrDoubt, Recipe, Split};
-use crate::store::{Entry, Event, Outside};
+use crate::store::{Body, Entry, Event, Outside};
 use crate::sys::{Ino, RelPath, Timestamp, Tree};
 
 /// Snapshots by path, relative to `/`, each with the time that it was taken.
 #[derive(Debug, Default)]
 pub struct Snapshots(BTreeMap<RelPath, (Outside, Timestamp)>);
+
+/// A large file is saved in several records, so that no hook has to hold all of it.
+fn append_part(file: &mut Outside, next: &Outside) {
+    let version = |it: &Outside| it.meta.map(|meta| (meta.ino, meta.ctime));
+    if version(file) == version(next)
+        && let Some((whole, part)) = file.saved.as_mut().zip(next.saved.as_ref())
+        && whole.range.end == part.range.start
+        && let (Body::Packed(pieces), Body::Packed(more)) = (&mut whole.body, &part.body)
+    {
+        pieces.extend(more);
+        whole.range.end = part.range.end;
+    }
+}
 
 impl Snapshots {
     /// `entries` are in the order of history.
@@ -38,8 +51,14 @@ impl Snapshots {
             if !saved.path.ancestors().any(was_absent) {
                 first
                     .entry(saved.path.clone())
+                    .and_modify(|(known, _)| append_part(known, &saved))
                     .or_insert((*saved, entry.time));
             }
+        }
+        for (file, _) in first.values_mut() {
+            // A hook that runs out of time leaves the first parts of a file, which are no version of it.
+            let size = file.meta.map_or(0, |meta| meta.size);
+            file.saved.take_if(|saved| saved.range.end < size);
         }
         Self(first)
     }

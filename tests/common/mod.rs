@@ -379,6 +379,8 @@ impl Workspace {
             .env("HOME", &self.home)
             .env("LANG", "C.UTF-8")
             .env("TZ", "Europe/Berlin")
+            // What a hook saves must not depend on how slow this machine is.
+            .env("OVERLAYCTL_HOOK_SECONDS", "20")
             .envs(self.env.clone());
         command.current_dir(&self.dir).stdin(Stdio::null());
         command

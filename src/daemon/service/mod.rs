@@ -342,6 +342,10 @@ impl Service {
                     .map(|()| Reply::Unsaved(unsaved))
                     .context(WRITING);
             }
+            Request::NotSaved { call, what } => overlay
+                .actors
+                .note_not_saved(store, &call, what)
+                .context(WRITING)?,
             Request::SaveOutside {
                 call,
                 paths,

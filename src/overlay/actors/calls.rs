@@ -7,7 +7,7 @@ use super::sessions::SessionKey;
 use super::{ActorTables, Actors, LONGEST_CALL, OpenCall, TICK, ToolCall};
 use crate::overlay::lineage::{Lineage, ProcessRole, shortened};
 use crate::policy::guard::Agent;
-use crate::store::{Event, Seq, SessionId, StepId, Store};
+use crate::store::{Event, Seq, SessionId, Step, StepId, Store};
 use crate::sys::clock::{self, SECOND};
 use crate::sys::process::ProcessId;
 
@@ -143,6 +143,23 @@ impl Actors {
             // Without it, a revert only cannot tell that an outside file has changed since.
             _ = store.note(&[Event::CallEnded { step }]);
         }
+    }
+
+    /// Marks the step of a call. One that its hook could not open gets a step for the mark alone.
+    pub fn note_not_saved(&self, store: &Store, call: &ToolCall, what: String) -> io::Result<()> {
+        let step = match self.step_of_call(store, &call.id)? {
+            Some(step) => step,
+            None => {
+                let state = &mut *self.state.lock();
+                let key = SessionKey::Conversation(&call.conversation);
+                let draft = match state.sessions.find(&key) {
+                    Some(id) => state.draft_in((id, None), 0, &call.agent, &call.command),
+                    None => Step::new(StepId(0), &call.agent, &shortened(&call.command)),
+                };
+                state.begin_step(store, draft)?.id
+            }
+        };
+        store.note(&[Event::Irreversible { step, what }]).map(drop)
     }
 
     /// The step under which the open call `id` saves outside paths. It begins now if it has not yet.

@@ -14,7 +14,7 @@ impl ActorTables {
     }
 
     /// A step of the agent whose process is `host`. It has no number yet.
-    fn draft_in(
+    pub(super) fn draft_in(
         &self,
         (id, run): (SessionId, Option<Mark>),
         host: u32,
