@@ -1,15 +1,18 @@
 //! Runs an agent so that its terminal, its signals and its exit are as if it had been run directly.
 
+use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitStatus};
 
 use nix::sys::signal::{SigSet, Signal, kill, raise};
 use nix::sys::signalfd::SignalFd;
 use nix::unistd::Pid;
+use rustix::process::WaitOptions;
 
 use super::confine::Confinement;
 use super::error::{AgentError, CannotStart};
 use crate::error::{Error, Result};
 use crate::sys::process::Mark;
+use crate::sys::{open_call, open_relay};
 
 const RELAYED: [Signal; 6] = [
     Signal::SIGHUP,
@@ -37,6 +40,13 @@ pub fn run(
     watched.thread_block().map_err(lost)?;
     let signals =
         SignalFd::with_flags(&watched, nix::sys::signalfd::SfdFlags::SFD_CLOEXEC).map_err(lost)?;
+    // Only an ancestor may then tell the daemon what a process opens, so orphans must stay descendants.
+    if open_call::only_ancestors_may_trace() {
+        _ = nix::sys::prctl::set_child_subreaper(true);
+    }
+    open_relay::serve(mark).map_err(|err| AgentError::CannotWatch {
+        cause: err.to_string(),
+    })?;
     crate::sys::process::unblock_signals_in(&mut command);
     // Landlock binds a thread and what it starts, so this process stays free to report afterwards.
     let spawn = || {
@@ -45,11 +55,16 @@ pub fn run(
             .spawn()
             .map_err(|err| Error::from(CannotStart::new(command.get_program(), &err)))
     };
-    let mut child = std::thread::scope(|scope| scope.spawn(spawn).join())
+    let child = std::thread::scope(|scope| scope.spawn(spawn).join())
         .map_err(|_| lost(nix::Error::ECHILD))??;
     loop {
-        if let Some(status) = child.try_wait().map_err(|_| lost(nix::Error::ECHILD))? {
-            return Ok(status);
+        // Orphans that this process has adopted end here too.
+        while let Some((pid, status)) =
+            rustix::process::wait(WaitOptions::NOHANG).map_err(|_| lost(nix::Error::ECHILD))?
+        {
+            if pid.as_raw_pid() as u32 == child.id() {
+                return Ok(ExitStatus::from_raw(status.as_raw()));
+            }
         }
         // What the terminal sends has reached the whole process group already.
         let Ok(Some(info)) = signals.read_signal() else {

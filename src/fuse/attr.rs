@@ -5,6 +5,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use fuser::{Errno, FileAttr, FileType, INodeNo, TimeOrNow};
 
+use crate::overlay::{Found, Overlay};
 use crate::sys::{BLOCK, Kind, Meta, SetTime};
 
 /// How long the kernel may cache. A change from beneath is either reported or takes a second to show.
@@ -13,6 +14,15 @@ pub fn ttl(watched: bool) -> &'static Duration {
         &const { Duration::from_secs(86_400) }
     } else {
         &const { Duration::from_secs(1) }
+    }
+}
+
+/// How long the kernel may cache an inode's attributes. Not at all has it ask at each `open`.
+pub fn attr_ttl(overlay: &Overlay, found: &Found) -> &'static Duration {
+    if overlay.is_guarded(&found.meta) || overlay.may_be_locked_beneath(&found.meta) {
+        &Duration::ZERO
+    } else {
+        ttl(found.inode_watched())
     }
 }
 

@@ -19,13 +19,13 @@ use fuser::{
 };
 
 use super::MountEvents;
-use super::attr::{attr, errno, set_time, ttl};
+use super::attr::{attr, attr_ttl, errno, set_time, ttl};
 use super::invalidator::UrgentQueue;
 use super::pool::{RequestGuard, ThreadPool};
 use super::reply::{
     reply_attr, reply_created, reply_empty, reply_entry, reply_written, reply_xattr, with_buffer,
 };
-use crate::overlay::{Caller, Found, OWN_UMASK, Overlay};
+use crate::overlay::{CAPABILITIES, Caller, Found, OWN_UMASK, Overlay};
 use crate::sys::{self, Alter, Ino, Kind, Meta, NewNode, SetTime};
 
 const MAX_WRITE: u32 = 1 << 20;
@@ -208,7 +208,7 @@ impl Filesystem for Callbacks {
             }),
             found => found,
         };
-        reply_entry(reply, found);
+        reply_entry(&self.overlay, reply, found);
     }
 
     fn forget(&self, req: &Request, ino: INodeNo, lookups: u64) {
@@ -223,9 +223,15 @@ impl Filesystem for Callbacks {
             .for_each(|node| self.forget_inode(node.ino(), node.nlookup()));
     }
 
-    fn getattr(&self, req: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+    fn getattr(&self, req: &Request, ino: INodeNo, open: Option<FileHandle>, reply: ReplyAttr) {
         let _request = self.begin_request(req);
-        reply_attr(reply, self.overlay.getattr(Ino(ino.0)));
+        let found = self.overlay.getattr(Ino(ino.0)).and_then(|found| {
+            if open.is_none() {
+                self.overlay.permit_open(&caller(req), &found.meta)?;
+            }
+            Ok(found)
+        });
+        reply_attr(&self.overlay, reply, found);
     }
 
     fn statx(
@@ -242,7 +248,7 @@ impl Filesystem for Callbacks {
             Ok(found) => {
                 let attr = attr(&found.meta);
                 reply.statx(
-                    ttl(found.inode_watched()),
+                    attr_ttl(&self.overlay, &found),
                     &fuser::StatxAttr {
                         btime: (found.meta.btime.0 != 0).then_some(attr.crtime),
                         ..attr.into()
@@ -297,7 +303,7 @@ impl Filesystem for Callbacks {
                 .try_fold(None, |_, change| self.alter(req, ino, *change).map(Some))?;
             last.map_or_else(|| self.overlay.getattr(Ino(ino.0)), Ok)
         };
-        reply_attr(reply, set());
+        reply_attr(&self.overlay, reply, set());
     }
 
     fn readlink(&self, req: &Request, ino: INodeNo, reply: ReplyData) {
@@ -330,7 +336,11 @@ impl Filesystem for Callbacks {
             }
         };
         let _request = self.begin_request(req);
-        reply_entry(reply, self.make(req, (owner, umask), parent, name, new));
+        reply_entry(
+            &self.overlay,
+            reply,
+            self.make(req, (owner, umask), parent, name, new),
+        );
     }
 
     fn mkdir(
@@ -347,7 +357,11 @@ impl Filesystem for Callbacks {
         let new = NewNode::Dir {
             perm: mode & 0o7777,
         };
-        reply_entry(reply, self.make(req, (owner, umask), parent, name, new));
+        reply_entry(
+            &self.overlay,
+            reply,
+            self.make(req, (owner, umask), parent, name, new),
+        );
     }
 
     fn symlink(
@@ -363,7 +377,11 @@ impl Filesystem for Callbacks {
         let new = NewNode::Symlink {
             target: target.as_os_str(),
         };
-        reply_entry(reply, self.make(req, (owner, OWN_UMASK), parent, name, new));
+        reply_entry(
+            &self.overlay,
+            reply,
+            self.make(req, (owner, OWN_UMASK), parent, name, new),
+        );
     }
 
     fn create(
@@ -394,7 +412,7 @@ impl Filesystem for Callbacks {
                     err
                 }
             });
-        reply_created(reply, made);
+        reply_created(&self.overlay, reply, made);
     }
 
     fn tmpfile(
@@ -412,7 +430,7 @@ impl Filesystem for Callbacks {
         let made = self
             .overlay
             .tmpfile(&creator(req, owner, umask), Ino(parent.0), mode & 0o7777);
-        reply_created(reply, made);
+        reply_created(&self.overlay, reply, made);
     }
 
     fn unlink(&self, req: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
@@ -458,6 +476,7 @@ impl Filesystem for Callbacks {
             .overlay
             .link(&caller(req), Ino(ino.0), Ino(parent.0), name);
         reply_entry(
+            &self.overlay,
             reply,
             if is_repeat(req, &linked, libc::EEXIST) {
                 self.overlay.lookup(Ino(parent.0), name)
@@ -589,7 +608,7 @@ impl Filesystem for Callbacks {
                     INodeNo(meta.ino.0),
                     entry.next,
                     entry.name,
-                    ttl(entry.found.inode_watched()),
+                    attr_ttl(&self.overlay, &entry.found),
                     ttl(watched),
                     &attr(&meta),
                     Generation(generation.into()),
@@ -666,6 +685,11 @@ impl Filesystem for Callbacks {
     fn getxattr(&self, req: &Request, ino: INodeNo, name: &OsStr, size: u32, reply: ReplyXattr) {
         let _request = self.begin_request(req);
         reply_xattr(reply, size, |buffer| {
+            // The kernel asks only for the length. `overlay/ahead.rs` says why it may be made up.
+            let is_before_write = name == CAPABILITIES && size == 0;
+            if is_before_write && self.overlay.would_refuse_write(&caller(req), Ino(ino.0))? {
+                return Ok(1);
+            }
             self.overlay.get_xattr(Ino(ino.0), name, buffer)
         });
     }
@@ -679,7 +703,13 @@ impl Filesystem for Callbacks {
 
     fn removexattr(&self, req: &Request, ino: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let _request = self.begin_request(req);
-        reply_empty(reply, self.alter(req, ino, Alter::RemoveXattr { name }));
+        let remove = || {
+            if name == CAPABILITIES {
+                self.overlay.permit_write(&caller(req), Ino(ino.0))?;
+            }
+            self.alter(req, ino, Alter::RemoveXattr { name })
+        };
+        reply_empty(reply, remove());
     }
 
     fn fallocate(

@@ -49,6 +49,10 @@ impl Invalidator {
         stale: Receiver<Stale>,
         (queue, jobs): (UrgentQueue, Receiver<Job>),
     ) -> io::Result<()> {
+        let notifier = self.notifier.clone();
+        self.overlay
+            .beneath
+            .set_attribute_expiry(move |ino| _ = notifier.inval_inode(INodeNo(ino.0), -1, 0));
         let second = self.clone();
         let urgent = thread::Builder::new()
             .name("urgent".into())
@@ -93,6 +97,7 @@ impl Invalidator {
             Stale::Pages(ino, bytes) => self.drop_pages(ino, bytes),
             Stale::Attributes(ino) => notifier.inval_inode(INodeNo(ino.0), -1, 0),
             Stale::Suspect(ino) => self.overlay.check_suspect(ino),
+            Stale::Guarded => return self.overlay.uncache_guarded(),
             Stale::End(_) => Ok(()),
             Stale::Everything => {
                 self.overlay

@@ -8,8 +8,8 @@ use fuser::{
     ReplyXattr,
 };
 
-use super::attr::{attr, errno, ttl};
-use crate::overlay::Found;
+use super::attr::{attr, attr_ttl, errno, ttl};
+use crate::overlay::{Found, Overlay};
 
 thread_local! {
     static BUFFER: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
@@ -22,10 +22,10 @@ pub fn with_buffer(len: u32, use_it: impl FnOnce(&mut [u8])) {
     });
 }
 
-pub fn reply_entry(reply: ReplyEntry, found: io::Result<Found>) {
+pub fn reply_entry(overlay: &Overlay, reply: ReplyEntry, found: io::Result<Found>) {
     match found {
         Ok(found) => reply.entry_with_ttls(
-            ttl(found.inode_watched()),
+            attr_ttl(overlay, &found),
             ttl(found.watched),
             &attr(&found.meta),
             Generation(found.generation.into()),
@@ -34,10 +34,10 @@ pub fn reply_entry(reply: ReplyEntry, found: io::Result<Found>) {
     }
 }
 
-pub fn reply_created(reply: ReplyCreate, made: io::Result<Found>) {
+pub fn reply_created(overlay: &Overlay, reply: ReplyCreate, made: io::Result<Found>) {
     match made {
         Ok(found) => reply.created(
-            ttl(found.watched),
+            attr_ttl(overlay, &found),
             &attr(&found.meta),
             Generation(found.generation.into()),
             FileHandle(0),
@@ -47,9 +47,9 @@ pub fn reply_created(reply: ReplyCreate, made: io::Result<Found>) {
     }
 }
 
-pub fn reply_attr(reply: ReplyAttr, found: io::Result<Found>) {
+pub fn reply_attr(overlay: &Overlay, reply: ReplyAttr, found: io::Result<Found>) {
     match found {
-        Ok(found) => reply.attr(ttl(found.inode_watched()), &attr(&found.meta)),
+        Ok(found) => reply.attr(attr_ttl(overlay, &found), &attr(&found.meta)),
         Err(err) => reply.error(errno(&err)),
     }
 }

@@ -6,6 +6,7 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicI64, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -32,6 +33,8 @@ pub enum Stale {
     Pages(Ino, Range<u64>),
     /// It looks changed, but that may be a change in progress. Pass it to `check_suspect`.
     Suspect(Ino),
+    /// The attributes of the files that are guarded.
+    Guarded,
     Everything,
     /// Nothing more is to be told. The sender is dropped once all before it has been.
     End(#[expect(dead_code, reason = "only its drop matters")] crossbeam_channel::Sender<()>),
@@ -53,6 +56,7 @@ pub struct Beneath {
     /// The end of time if no process can reach the bare directory.
     exposed_since: AtomicI64,
     stale: Sender<Stale>,
+    expire_attributes: OnceLock<Box<dyn Fn(Ino) + Send + Sync>>,
 }
 
 impl Beneath {
@@ -76,6 +80,7 @@ impl Beneath {
                 watches,
                 exposed_since: Timestamp::MAX.0.into(),
                 stale,
+                expire_attributes: OnceLock::new(),
             },
             receiver,
         )
@@ -98,6 +103,17 @@ impl Beneath {
 
     pub(super) fn invalidate(&self, stale: Stale) {
         _ = self.stale.send(stale);
+    }
+
+    /// Says how `expire_attributes` reaches the kernel.
+    pub fn set_attribute_expiry(&self, expire: impl Fn(Ino) + Send + Sync + 'static) {
+        _ = self.expire_attributes.set(Box::new(expire));
+    }
+
+    /// Has the kernel ask for an inode's attributes at its next use, from the moment that this
+    /// returns. That takes no page's lock, so a request handler may call it if it holds none of its own.
+    pub(super) fn expire_attributes(&self, ino: Ino) {
+        self.expire_attributes.get().inspect(|expire| expire(ino));
     }
 
     /// Returns once the kernel has been told all that is waiting, or after `patience`.

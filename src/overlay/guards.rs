@@ -7,7 +7,7 @@ use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
 use super::actors::Attribution;
 use crate::policy::guard::{Agent, Objection};
-use crate::policy::{Action, Rules};
+use crate::policy::{Action, Rule, Rules};
 use crate::store::{Layout, StepId};
 use crate::sys::{Ino, RelPath};
 
@@ -35,6 +35,16 @@ impl Brake {
                 .map(|(step, _)| step),
         );
         std::mem::take(&mut self.stopped)
+    }
+
+    /// What `objection` would say, without counting the file.
+    fn would_object(&self, agent: &Agent, step: StepId, file: Ino) -> bool {
+        let Some(limit) = self.limit.filter(|_| !self.released.contains(&step)) else {
+            return false;
+        };
+        let lost = self.lost.get(&step);
+        !lost.is_some_and(|lost| lost.contains(&file))
+            && (self.stopped.contains(&agent.name) || lost.map_or(0, HashSet::len) as u64 >= limit)
     }
 
     fn objection(&mut self, agent: &Agent, step: StepId, file: Ino) -> Option<Objection> {
@@ -103,6 +113,39 @@ impl Guards {
 
     pub(super) fn has_brake(&self) -> bool {
         self.brake.lock().limit.is_some()
+    }
+
+    /// Whether the brake holds some agent.
+    pub(super) fn is_braking(&self) -> bool {
+        let brake = self.brake.lock();
+        brake.limit.is_some() && !brake.stopped.is_empty()
+    }
+
+    /// Whether it holds some agent, or would at one more file.
+    pub(super) fn is_near_brake(&self) -> bool {
+        let brake = self.brake.lock();
+        brake.limit.is_some_and(|limit| {
+            let most_lost = brake.lost.values().map(HashSet::len).max().unwrap_or(0);
+            !brake.stopped.is_empty() || most_lost as u64 >= limit
+        })
+    }
+
+    pub(super) fn has_stopped(&self, who: &Attribution) -> bool {
+        let is_stopped = |agent: &Arc<Agent>| self.brake.lock().stopped.contains(&agent.name);
+        who.agent.as_ref().is_some_and(is_stopped)
+    }
+
+    pub(super) fn is_one_too_many(&self, agent: &Agent, step: StepId, file: Ino) -> bool {
+        self.brake.lock().would_object(agent, step, file)
+    }
+
+    /// Whether what is in a directory may be protected, or not, only because the directory is at `dir`.
+    pub(super) fn protects_by_position(&self, dir: &RelPath) -> bool {
+        let rules = self.rules();
+        let is_positional = |rule: &Rule| {
+            rule.action == Action::Protect && rule.pattern.trim_end_matches('/').contains('/')
+        };
+        rules.all.iter().any(is_positional) && rules.may_match_within(Action::Protect, dir)
     }
 
     pub fn configure(&self, rules: Arc<Rules>, brake_limit: Option<u64>) {

@@ -42,6 +42,8 @@ pub struct Inode {
     pub saved_whole_at: Option<u32>,
     pub dropped: Option<Box<Dropped>>,
     pub is_dir: bool,
+    /// It had several names when it was last entered.
+    pub is_linked: bool,
     /// Whether the directory holds a cache tag. `None` until someone needs to know.
     pub tagged: Option<bool>,
     /// It has, or had, a `.git`. This is looked up along with the tag.
@@ -143,6 +145,7 @@ impl InodeTable {
             generation: generation(meta),
             stamp: stamp(meta),
             is_dir: meta.is_dir(),
+            is_linked: meta.has_other_names(),
             ..Inode::default()
         };
         let node = &mut **self
@@ -150,6 +153,7 @@ impl InodeTable {
             .entry(meta.ino)
             .or_insert_with(|| fresh().into());
         node.lookups += lookups;
+        node.is_linked = meta.has_other_names();
         if node.generation == generation(meta) {
             return false;
         }

@@ -117,12 +117,7 @@ impl Overlay {
             let (found, is_examined) = match dot {
                 Some(ino) => (outline(ino, libc::S_IFDIR), false),
                 None => match sys::found(self.observe(ino, &dir, entry.name, 1)) {
-                    Ok(Some(mut found)) => {
-                        let is_free = self
-                            .check_name_unlocked(&dir, entry.name, &mut found)
-                            .is_ok();
-                        (found, is_free)
-                    }
+                    Ok(Some(found)) => (found, true),
                     Ok(None) => return Ok(true),
                     Err(_) => {
                         let unknown = self.tree.numbering.listed(&dir, entry.inode)?;

@@ -4,6 +4,7 @@
 //! path in a record is the path at the record's place in history.
 
 mod actors;
+mod ahead;
 mod alter;
 mod at_risk;
 mod beneath;
@@ -16,6 +17,7 @@ mod home;
 mod inodes;
 mod lineage;
 mod listing;
+mod live_runs;
 mod locks;
 mod order;
 mod page_cache;
@@ -36,6 +38,7 @@ use crossbeam_channel::Receiver;
 use parking_lot::Mutex;
 
 pub use actors::ToolCall;
+pub use ahead::CAPABILITIES;
 pub use beneath::Stale;
 pub use read::Found;
 pub use restore::{Edit, OUTDATED, write_all};

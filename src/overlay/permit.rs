@@ -6,11 +6,11 @@ use std::os::fd::AsFd;
 use super::actors::Attribution;
 use super::place::Place;
 use super::rename::Move;
-use super::{Caller, Overlay};
+use super::{Caller, Overlay, Stale};
 use crate::policy::guard::Objection;
 use crate::policy::{Action, git_index};
 use crate::store::{Class, Event};
-use crate::sys::{self, Meta, NewNode, RelPath, process};
+use crate::sys::{self, Meta, NewNode, RelPath};
 
 impl Overlay {
     fn refuse(
@@ -80,6 +80,7 @@ impl Overlay {
         self.refuse(who, path, "create", objection).map(|()| false)
     }
 
+    /// Writeback always passes. One page holds the stores of every program that maps it.
     pub(super) fn permit_alter(
         &self,
         caller: &Caller,
@@ -88,90 +89,76 @@ impl Overlay {
         places: &[Place<'_>],
     ) -> io::Result<()> {
         if caller.is_writeback {
-            return self.permit_writeback(meta, places);
-        }
-        places
-            .iter()
-            .try_for_each(|place| self.permit(who, &place.path, meta.is_dir(), "change"))?;
-        if self.guards.restricted(who).is_some()
-            && meta.has_other_names()
-            && places.len() < meta.nlink as usize
-        {
-            // A name that nobody has looked up may be the guarded one.
-            match places.first().filter(|_| self.home.is_some()) {
-                None => self.find_other_names(meta.ino)?,
-                // Package managers link thousands of files, and a link from a protected one is refused.
-                Some(place) if place.treatment < Some(Class::Source) || place.path.in_git_dir() => {
-                }
-                Some(place) => {
-                    let nearby = place.path.ancestors().last().unwrap_or_default();
-                    let areas: Vec<_> = self
-                        .guards
-                        .rules()
-                        .areas(Action::Protect)
-                        .map(|area| if area.is_root() { nearby.clone() } else { area })
-                        .collect();
-                    let guarded = who
-                        .agent
-                        .as_ref()
-                        .is_some_and(|agent| agent.is_guarded())
-                        .then_some(&nearby);
-                    self.find_names_in(meta.ino, &RelPath::outermost(areas.iter().chain(guarded)))?;
-                }
-            }
-            for name in self.names_of(meta.ino)? {
-                self.permit(
-                    who,
-                    &self.place(name.parent, &name.name, None, false)?.path,
-                    false,
-                    "change",
-                )?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Writeback does not say whose stores it carries. It is refused if an agent that may not
-    /// change the file has it open for writing. In doubt it passes, and is captured.
-    fn permit_writeback(&self, meta: &Meta, places: &[Place<'_>]) -> io::Result<()> {
-        let protected = places.iter().any(|place| {
-            self.guards
-                .rules()
-                .find(Action::Protect, &place.path, false)
-                .is_some()
-        });
-        if !protected && !self.actors.any_guarded() {
             return Ok(());
         }
-        let suspects = process::all().filter(|&pid| {
-            pid != std::process::id() && (protected || process::Mark::of(pid).is_some())
-        });
-        for pid in suspects.filter(|&pid| {
-            sys::holders::open_files(pid, false, |_| true).any(|held| held.inode == meta.ino.0)
-        }) {
-            let Some(agent) = self.actors.agent_of(pid) else {
-                continue;
-            };
-            for place in places {
-                if let Some(objection) =
-                    agent.objection(&self.guards.rules(), &place.path, false, false)
-                {
-                    return self.refuse(
-                        &self.attribute(
-                            &Caller {
-                                pid,
-                                ..Caller::own()
-                            },
-                            None,
-                        )?,
-                        &place.path,
-                        "change through a mapping",
-                        Some(objection),
-                    );
-                }
+        self.permit_names(who, meta, places, "change")
+    }
+
+    /// Judges a change to an inode by each of its names. `places` are those that are known.
+    pub(super) fn permit_names(
+        &self,
+        who: &Attribution,
+        meta: &Meta,
+        places: &[Place<'_>],
+        action: &str,
+    ) -> io::Result<()> {
+        places
+            .iter()
+            .try_for_each(|place| self.permit(who, &place.path, meta.is_dir(), action))?;
+        self.other_paths(who, meta, places)?
+            .iter()
+            .try_for_each(|path| self.permit(who, path, false, action))
+    }
+
+    /// Whether `permit_names` would refuse a change to a file.
+    pub(super) fn forbids_any_name(
+        &self,
+        who: &Attribution,
+        meta: &Meta,
+        places: &[Place<'_>],
+    ) -> io::Result<bool> {
+        let Some(agent) = self.guards.restricted(who) else {
+            return Ok(false);
+        };
+        let forbids = |path: &RelPath| {
+            agent.guards(path, false)
+                || (self.guards.rules().find(Action::Protect, path, false)).is_some()
+        };
+        Ok(places.iter().any(|place| forbids(&place.path))
+            || self.other_paths(who, meta, places)?.iter().any(forbids))
+    }
+
+    /// A name that nobody has looked up may be the guarded one, so this searches for those.
+    fn other_paths(
+        &self,
+        who: &Attribution,
+        meta: &Meta,
+        places: &[Place<'_>],
+    ) -> io::Result<Vec<RelPath>> {
+        let is_in_doubt = meta.has_other_names() && places.len() < meta.nlink as usize;
+        let Some(agent) = self.guards.restricted(who).filter(|_| is_in_doubt) else {
+            return Ok(Vec::new());
+        };
+        match places.first().filter(|_| self.home.is_some()) {
+            None => self.find_other_names(meta.ino)?,
+            // Package managers link thousands of files, and a link from a protected one is refused.
+            Some(place) if place.treatment < Some(Class::Source) || place.path.in_git_dir() => {}
+            Some(place) => {
+                let nearby = place.path.ancestors().last().unwrap_or_default();
+                let areas: Vec<_> = self
+                    .guards
+                    .rules()
+                    .areas(Action::Protect)
+                    .map(|area| if area.is_root() { nearby.clone() } else { area })
+                    .collect();
+                let guarded = agent.is_guarded().then_some(&nearby);
+                self.find_names_in(meta.ino, &RelPath::outermost(areas.iter().chain(guarded)))?;
             }
         }
-        Ok(())
+        self.names_of(meta.ino)?
+            .iter()
+            .map(|name| Ok(self.place(name.parent, &name.name, None, false)?.path))
+            .collect()
     }
 
     pub(super) fn permit_removal(
@@ -198,6 +185,34 @@ impl Overlay {
         let Some(agent) = who.agent.as_ref().filter(|_| self.guards.has_brake()) else {
             return Ok(());
         };
+        if !self.counts_as_loss(who, place, meta, action) {
+            return Ok(());
+        }
+        let was_braking = self.guards.is_braking();
+        let objection = self.guards.count_loss(agent, who.author.step, meta.ino);
+        if objection.is_some() && !was_braking {
+            // From now on it guards nearly every file.
+            self.beneath.invalidate(Stale::Guarded);
+        }
+        self.refuse(who, &place.path, action, objection)
+    }
+
+    /// Whether `check_brake` would refuse to overwrite the file.
+    pub(super) fn would_brake(&self, who: &Attribution, place: &Place<'_>, meta: &Meta) -> bool {
+        who.agent.as_ref().is_some_and(|agent| {
+            self.guards
+                .is_one_too_many(agent, who.author.step, meta.ino)
+                && self.counts_as_loss(who, place, meta, "overwrite")
+        })
+    }
+
+    fn counts_as_loss(
+        &self,
+        who: &Attribution,
+        place: &Place<'_>,
+        meta: &Meta,
+        action: &str,
+    ) -> bool {
         let born = if meta.btime.0 == 0 {
             meta.ctime
         } else {
@@ -214,16 +229,7 @@ impl Overlay {
                     .find(Action::Spare, &place.path, false)
                     .is_some()
         };
-        let counts =
-            is_older && !meta.is_dir() && place.treatment >= Some(Class::Source) && !is_routine();
-        self.refuse(
-            who,
-            &place.path,
-            action,
-            counts
-                .then(|| self.guards.count_loss(agent, who.author.step, meta.ino))
-                .flatten(),
-        )
+        is_older && !meta.is_dir() && place.treatment >= Some(Class::Source) && !is_routine()
     }
 
     pub(super) fn permit_moves(

@@ -73,11 +73,7 @@ impl Overlay {
     }
 
     pub fn lookup(&self, parent: Ino, name: &OsStr) -> io::Result<Found> {
-        let dir = self.dir(parent)?;
-        let mut found = self.observe(parent, &dir, name, 1)?;
-        self.check_name_unlocked(&dir, name, &mut found)
-            .inspect_err(|_| self.forget(found.meta.ino, 1))?;
-        Ok(found)
+        self.observe(parent, &*self.dir(parent)?, name, 1)
     }
 
     pub fn is_watched(&self, dir: Ino) -> bool {

@@ -10,7 +10,7 @@ use super::place::Place;
 use super::{Caller, Overlay};
 use crate::policy::Treatment;
 use crate::store::{Change, Class, Event, Op, Outcome};
-use crate::sys::{self, Dir, Ino, Meta, Timestamp};
+use crate::sys::{self, Dir, Ino, Meta, NewNode, RelPath, Timestamp};
 
 /// Whether an inode that goes from one treatment to the other could be lost sooner.
 pub fn is_demotion(from: Treatment, to: Treatment) -> bool {
@@ -41,18 +41,33 @@ impl Overlay {
         to: (Ino, &OsStr),
         flags: u32,
     ) -> io::Result<()> {
-        self.or_unsaved(caller, |caller| {
-            self.capture_and_rename(caller, from, to, flags)
-        })
+        let moved = self.or_unsaved(caller, |caller| {
+            self.capture_and_rename(caller, from, to, flags & !libc::RENAME_WHITEOUT)
+        })?;
+        for (meta, from, to) in &moved {
+            self.uncache_moved(meta, from, to);
+        }
+        // overlayfs needs this of its upper layer. The kernel keeps the directory locked until both are done.
+        if flags & libc::RENAME_WHITEOUT != 0 {
+            let whiteout = NewNode::Special {
+                mode: libc::S_IFCHR,
+                rdev: 0,
+            };
+            let made = self.make(caller, from.0, from.1, whiteout)?;
+            // The kernel is not told of the new inode.
+            self.forget(made.meta.ino, 1);
+        }
+        Ok(())
     }
 
+    /// Returns each inode that has moved, with its old path and its new one.
     fn capture_and_rename(
         &self,
         caller: &Caller,
         from: (Ino, &OsStr),
         to: (Ino, &OsStr),
         flags: u32,
-    ) -> io::Result<()> {
+    ) -> io::Result<Vec<(Meta, RelPath, RelPath)>> {
         if flags & !(libc::RENAME_NOREPLACE | libc::RENAME_EXCHANGE) != 0 {
             return Err(sys::errno(libc::EINVAL));
         }
@@ -62,7 +77,7 @@ impl Overlay {
         let source = self.observe(from.0, &from_dir, from.1, 0)?.meta;
         let target = sys::found(self.observe(to.0, &to_dir, to.1, 0))?.map(|found| found.meta);
         if target.is_some_and(|target| target.ino == source.ino) {
-            return Ok(());
+            return Ok(Vec::new());
         }
         let locked = self
             .locks
@@ -185,7 +200,8 @@ impl Overlay {
         if let Some(seq) = record {
             self.store.finish(Outcome::new(seq, done, ctimes));
         }
-        renamed
+        let paths = |moved: Move<'_>| (moved.meta, moved.from.path, moved.to.path);
+        renamed.map(|()| moves.into_iter().map(paths).collect())
     }
 
     fn plan_move<'a>(

@@ -51,6 +51,11 @@ impl Agent {
         !(self.read_only.is_empty() && self.files.is_empty() && self.staged.is_empty())
     }
 
+    /// Whether the guard of its run covers `path`. `carries_children` is as for `objection`.
+    pub fn guards(&self, path: &RelPath, carries_children: bool) -> bool {
+        self.guard_objection(path, carries_children).is_some()
+    }
+
     /// Judges a change to `path`. `carries_children` is for the move of a directory.
     pub fn objection(
         &self,
@@ -59,6 +64,14 @@ impl Agent {
         is_dir: bool,
         carries_children: bool,
     ) -> Option<Objection> {
+        self.guard_objection(path, carries_children).or_else(|| {
+            let rule = rules.find(Action::Protect, path, is_dir)?;
+            rule.hit();
+            Some(Objection::new(format!("protect {}", rule.pattern)))
+        })
+    }
+
+    fn guard_objection(&self, path: &RelPath, carries_children: bool) -> Option<Objection> {
         let touches =
             |guarded: &RelPath| path.within(guarded) || (carries_children && guarded.within(path));
         if self.read_only.iter().any(touches) {
@@ -72,12 +85,10 @@ impl Agent {
         {
             return Some(Objection::new("--guard files (uncommitted work)"));
         }
-        if self.staged.iter().any(|staged| touches(&staged.index)) {
-            return Some(Objection::new("--guard files (staged work)"));
-        }
-        let rule = rules.find(Action::Protect, path, is_dir)?;
-        rule.hit();
-        Some(Objection::new(format!("protect {}", rule.pattern)))
+        self.staged
+            .iter()
+            .any(|staged| touches(&staged.index))
+            .then(|| Objection::new("--guard files (staged work)"))
     }
 
     /// Whether `path` is a git index with staged work that is guarded.

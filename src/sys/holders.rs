@@ -41,15 +41,27 @@ impl OpenPath {
         })
     }
 
-    /// Whether the process holds a lock through this descriptor.
-    pub fn is_locked(&self) -> bool {
+    fn info(&self) -> String {
         let info = self
             .link
             .parent()
             .zip(self.link.file_name())
             .map(|(dir, fd)| dir.with_file_name("fdinfo").join(fd));
         info.and_then(|info| fs::read_to_string(info).ok())
-            .is_some_and(|info| info.lines().any(|line| line.starts_with("lock:")))
+            .unwrap_or_default()
+    }
+
+    /// Whether the process holds a lock through this descriptor.
+    pub fn is_locked(&self) -> bool {
+        self.info().lines().any(|line| line.starts_with("lock:"))
+    }
+
+    /// Whether the descriptor has `O_APPEND`.
+    pub fn appends(&self) -> bool {
+        self.info()
+            .lines()
+            .filter_map(|line| i32::from_str_radix(line.strip_prefix("flags:")?.trim(), 8).ok())
+            .any(|flags| flags & libc::O_APPEND != 0)
     }
 }
 

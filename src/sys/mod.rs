@@ -10,6 +10,8 @@ pub mod holders;
 mod meta;
 pub mod mount;
 pub mod namespace;
+pub mod open_call;
+pub mod open_relay;
 mod path;
 pub mod process;
 pub mod socket;

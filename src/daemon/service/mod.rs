@@ -22,6 +22,7 @@ use crate::protocol::Job;
 use crate::protocol::{Config, Hits, Info, Reply, Request, RestoreIntent, store_policy};
 use crate::store::{EntryKind, Event, Layout, Seq, Store, StoreError};
 use crate::sys::process::{self, ProcessId};
+use crate::sys::thread::User;
 use crate::sys::{RelPath, Timestamp, Tree, escape};
 
 const WRITING: &str = "cannot write the journal";
@@ -220,7 +221,8 @@ impl Service {
                 if !self.keeper.is_on() {
                     return Err(crate::baseline::BaselineError::SwitchedOff.into());
                 }
-                self.backups.add(target, (peer.uid, peer.gid))?;
+                self.backups
+                    .add(target, User::of_process(peer.pid, peer.uid, peer.gid))?;
             }
             Request::RemoveBackup { place } => self
                 .authorize(peer, "remove a backup target")
@@ -290,11 +292,12 @@ impl Service {
                 if agent.is_some_and(|agent| agent.is_guarded()) {
                     return Err(RequestError::AlreadyGuarded.into());
                 }
-                return overlay
-                    .actors
-                    .begin_run(store, identify(peer)?, run)
-                    .map(Reply::At)
-                    .context(WRITING);
+                let is_guarded = run.guard.is_some();
+                let begun = overlay.actors.begin_run(store, identify(peer)?, run);
+                if is_guarded {
+                    overlay.uncache_guarded();
+                }
+                return begun.map(Reply::At).context(WRITING);
             }
             Request::ReleaseBrake => {
                 return self
@@ -504,6 +507,7 @@ impl Service {
         self.count_hits();
         store.set_policy(store_policy(&settings, &rules, &store.layout)?);
         self.overlay.guards.configure(rules, settings.agents.brake);
+        self.overlay.uncache_guarded();
         self.keeper.configure(settings.baseline != Some(false));
         if self.is_mounted {
             self.backups.keep_current(settings.backup_every);

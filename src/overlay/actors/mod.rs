@@ -16,6 +16,7 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use super::lineage::{Lineage, ProcessRole, ProcessTree};
+use super::live_runs::LiveRuns;
 use super::{Caller, Overlay};
 use crate::error::Context;
 use crate::policy::guard::Agent;
@@ -117,6 +118,7 @@ struct ActorTables {
 pub struct Actors {
     process_tree: ProcessTree,
     state: Mutex<ActorTables>,
+    pub(super) live_runs: LiveRuns,
 }
 
 impl ActorTables {
@@ -222,7 +224,12 @@ impl Actors {
                 }
             }
         }
+        let live_runs = LiveRuns::default();
+        for (mark, agent) in &state.runs {
+            live_runs.add(*mark, agent, None);
+        }
         Ok(Self {
+            live_runs,
             process_tree: ProcessTree::new().context("cannot start a thread")?,
             state: Mutex::new(state),
         })
@@ -357,12 +364,13 @@ impl Actors {
             })
     }
 
-    pub fn any_guarded(&self) -> bool {
-        self.state
-            .lock()
-            .runs
-            .values()
-            .any(|agent| agent.is_guarded())
+    /// Whether a change by this thread would be an agent's. Unlike `Overlay::attribute`, it begins no step.
+    pub(super) fn is_agent(&self, thread: u32) -> bool {
+        let now = clock::uptime();
+        self.lineage(thread, now).is_some_and(|lineage| {
+            let state = self.state.lock();
+            state.agent(&lineage).is_some() || state.call(&lineage, now).is_some()
+        })
     }
 
     /// The number for a step that is written straight into the ledger.
@@ -427,6 +435,7 @@ impl Actors {
         let agent = Arc::new(Agent::new(&run.actor, run.guard.as_ref()));
         let mark = run.mark;
         let at = store.note(&[Event::Run(run)])?;
+        self.live_runs.add(mark, &agent, Some(launcher));
         let mut state = self.state.lock();
         state
             .launchers

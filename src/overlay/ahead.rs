@@ -1,0 +1,199 @@
+//! Refuses an agent's write ahead of the kernel's cache.
+//!
+//! The kernel copies a write into its cache before it asks, and does not ask at all about a store to
+//! a mapping. The user's programs share those pages. The mount gets no `open`, so two other questions
+//! of the kernel stand in for it:
+//!
+//! 1. Each `open` asks for the attributes, unless they are cached. Those of a guarded file never are.
+//!    The question fails if its asker is opening the file for writing and may not write.
+//! 2. Before a write, the kernel asks whether the file has capabilities, and has them removed. An agent
+//!    that may not write is told that it has, and the removal fails. This is for a descriptor that
+//!    step 1 has missed. The kernel skips it if a write has passed since it last got the attributes.
+
+use std::io;
+
+use super::place::Place;
+use super::{Caller, Overlay};
+use crate::policy::{Action, is_regenerable_name};
+use crate::sys::{self, Ino, Meta, RelPath, open_relay};
+
+/// The extended attribute that holds a file's capabilities.
+pub const CAPABILITIES: &str = "security.capability";
+
+fn is_tool_made(path: &RelPath) -> bool {
+    path.in_git_dir() || path.names().any(is_regenerable_name)
+}
+
+impl Overlay {
+    fn has_guards(&self) -> bool {
+        self.guards.rules().has(Action::Protect) || self.actors.live_runs.any(|_| true)
+    }
+
+    fn is_guarded_path(&self, path: &RelPath, is_dir: bool) -> bool {
+        let is_protected = self
+            .guards
+            .rules()
+            .find(Action::Protect, path, is_dir)
+            .is_some();
+        is_protected
+            || self
+                .actors
+                .live_runs
+                .any(|agent| agent.guards(path, is_dir))
+    }
+
+    /// Whether some agent may be refused a write to this file.
+    pub fn is_guarded(&self, meta: &Meta) -> bool {
+        meta.is_file()
+            && (self.guards.is_braking() || self.has_guards())
+            && self.has_guarded_name(meta.ino, meta.nlink)
+    }
+
+    fn has_guarded_name(&self, ino: Ino, links: u32) -> bool {
+        let paths = self.known_paths(ino);
+        // A name that nobody has looked up may be the guarded one. Package managers link too many
+        // files to doubt them all.
+        let is_in_doubt = self.guards.is_braking() || paths.len() < links as usize;
+        paths
+            .iter()
+            .any(|path| (is_in_doubt && !is_tool_made(path)) || self.is_guarded_path(path, false))
+    }
+
+    fn known_paths(&self, ino: Ino) -> Vec<RelPath> {
+        let names = self.names_of(ino).unwrap_or_default();
+        let inodes = self.inodes.lock();
+        let routes = names
+            .iter()
+            .filter_map(|name| inodes.route(name.parent, &name.name, None).ok());
+        routes.map(|route| route.path).collect()
+    }
+
+    fn places_with<T>(
+        &self,
+        ino: Ino,
+        judge: impl FnOnce(&[Place<'_>]) -> io::Result<T>,
+    ) -> io::Result<T> {
+        let names = self.names_of(ino)?;
+        let places = names
+            .iter()
+            .filter_map(|name| self.place(name.parent, &name.name, Some(ino), false).ok());
+        judge(&places.collect::<Vec<_>>())
+    }
+
+    /// Judges a request for a file's attributes, which may be a part of an `open`.
+    pub fn permit_open(&self, caller: &Caller, meta: &Meta) -> io::Result<()> {
+        let is_guarded = self.is_guarded(meta);
+        if !is_guarded && !self.may_be_locked_beneath(meta) {
+            return Ok(());
+        }
+        let call = open_relay::call_of(caller.pid);
+        self.check_open_unlocked(meta, call)?;
+        let Some(flags) = call.and_then(|call| call.write_flags()) else {
+            return Ok(());
+        };
+        if !is_guarded || !self.actors.is_agent(caller.pid) {
+            return Ok(());
+        }
+        let who = self.attribute(caller, None)?;
+        if who.is_sandbox && self.guards.is_mount_point(meta.ino) {
+            return Ok(());
+        }
+        self.places_with(meta.ino, |places| {
+            self.permit_names(&who, meta, places, "open for writing")?;
+            // A program that opens a file may only read it, so an `open` never trips the brake.
+            let may_overwrite = meta.size > 0 && flags & libc::O_APPEND == 0;
+            match best_kept(places).filter(|_| may_overwrite && self.guards.has_stopped(&who)) {
+                Some(place) => self.check_brake(&who, place, meta, "open for writing"),
+                None => Ok(()),
+            }
+        })
+    }
+
+    /// Whether the caller's next write to the file is to be refused.
+    pub fn would_refuse_write(&self, caller: &Caller, ino: Ino) -> io::Result<bool> {
+        let is_near_brake = self.guards.is_near_brake();
+        if !is_near_brake && !self.has_guards() {
+            return Ok(false);
+        }
+        let meta = self.getattr(ino)?.meta;
+        let is_suspect = meta.is_file() && (is_near_brake || self.is_guarded(&meta));
+        if !is_suspect || !self.actors.is_agent(caller.pid) {
+            return Ok(false);
+        }
+        let who = self.attribute(caller, None)?;
+        self.places_with(ino, |places| {
+            let is_braked = best_kept(places).is_some_and(|place| {
+                self.would_brake(&who, place, &meta) && may_overwrite(caller, &meta)
+            });
+            Ok(is_braked || self.forbids_any_name(&who, &meta, places)?)
+        })
+    }
+
+    /// Refuses, and logs, the write that `would_refuse_write` has found.
+    pub fn permit_write(&self, caller: &Caller, ino: Ino) -> io::Result<()> {
+        if !self.would_refuse_write(caller, ino)? {
+            return Ok(());
+        }
+        let (who, meta) = (self.attribute(caller, None)?, self.getattr(ino)?.meta);
+        self.places_with(ino, |places| {
+            self.permit_names(&who, &meta, places, "change")?;
+            best_kept(places).map_or(Ok(()), |place| {
+                self.check_brake(&who, place, &meta, "overwrite")
+            })
+        })
+    }
+
+    /// Has the kernel ask again about each file that is guarded. Call it when a guard has been added.
+    pub fn uncache_guarded(&self) {
+        if !self.guards.is_braking() && !self.has_guards() {
+            return;
+        }
+        let known = self.inodes.lock().all();
+        known
+            .into_iter()
+            .for_each(|ino| self.uncache_if_guarded(ino));
+    }
+
+    /// The same for files that a move has brought to `to`.
+    pub(super) fn uncache_moved(&self, meta: &Meta, from: &RelPath, to: &RelPath) {
+        if !self.has_guards() {
+            return;
+        }
+        if !meta.is_dir() {
+            return self.uncache_if_guarded(meta.ino);
+        }
+        // A pattern without a slash inside matches the same children wherever their directory is.
+        let by_position = [from, to]
+            .iter()
+            .any(|end| self.guards.protects_by_position(end));
+        if by_position || self.is_guarded_path(to, true) {
+            _ = sys::cores::at_full_priority(|| {
+                self.tree.scan(to, |_, meta| {
+                    self.uncache_if_guarded(meta.ino);
+                    true
+                })
+            });
+        }
+    }
+
+    fn uncache_if_guarded(&self, ino: Ino) {
+        let kind = (self.inodes.lock().get(ino)).map(|node| (node.is_dir, node.is_linked));
+        if let Ok((false, is_linked)) = kind
+            && self.has_guarded_name(ino, if is_linked { u32::MAX } else { 1 })
+        {
+            self.beneath.expire_attributes(ino);
+        }
+    }
+}
+
+/// Of several names, the one that is kept best decides.
+fn best_kept<'a, 'b>(places: &'a [Place<'b>]) -> Option<&'a Place<'b>> {
+    places.iter().rev().max_by_key(|place| place.treatment)
+}
+
+/// Where a write will land is not yet known. Only one that must append is sure to destroy nothing.
+fn may_overwrite(caller: &Caller, meta: &Meta) -> bool {
+    let held = sys::holders::open_files(caller.pid, false, |_| true);
+    let mut own = held.filter(|held| held.inode == meta.ino.0);
+    meta.size > 0 && own.any(|held| !held.appends())
+}
