@@ -2,21 +2,18 @@
 //!
 //! That store is only read. Its live tree is the project as it was when the later history begins.
 
-use std::sync::Arc;
-
 use super::outside::OutsideRestore;
 use super::{
     Prepared, Purpose, RestoreOptions, RestoreScope, RewindOptions, Time, UseError, Workspace,
 };
 use crate::client::Client;
-use crate::error::{Context, Result};
-use crate::history::{Difference, History, PastTree, Selection};
+use crate::error::Result;
+use crate::history::{Difference, History, Selection};
 use crate::location::Location;
 use crate::protocol::{Job, Request};
-use crate::rewind::export::export;
-use crate::rewind::{Goal, Target, Want};
+use crate::rewind::{EarlierStore, Goal, Target, Want};
 use crate::store::StepKind;
-use crate::sys::{self, RelPath, Timestamp};
+use crate::sys::{self, RelPath};
 
 /// The workspace that has taken a project over.
 pub(super) struct Successor {
@@ -33,13 +30,7 @@ impl Successor {
             earlier.call(Request::Sync)?;
             earlier.release();
         }
-        let history = Arc::new(self.workspace.snapshot()?);
-        let tree = PastTree {
-            top: self.then.clone(),
-            at: history.base.start,
-            history,
-        };
-        History::over(layout, Some(Box::new(tree)), Timestamp::now())
+        self.workspace.snapshot()?.preceded_by(layout, &self.then)
     }
 }
 
@@ -153,8 +144,8 @@ impl Workspace {
             }
             .into());
         }
-        successor.prepare(&history, goal, &options.command, |scope| Purpose::Restore {
-            scope,
+        successor.prepare(&self.client, goal, &options.command, |scope| {
+            Purpose::Restore { scope }
         })
     }
 
@@ -194,7 +185,7 @@ impl Workspace {
         paths.extend(before.iter().flat_map(|change| change.paths()).cloned());
         paths.retain(|path| !path.is_root());
         let mut prepared = successor.prepare(
-            &history,
+            &self.client,
             Goal::rewind(&paths, at),
             &options.command,
             |scope| Purpose::Rewind {
@@ -217,49 +208,37 @@ impl Workspace {
 }
 
 impl Successor {
-    /// A goal can only want what its own history has. So the old versions are written into a directory
-    /// of the mount and deleted again, and the goal wants them as they were there.
+    /// Prepares, in the later workspace, what `goal` wants of the earlier history.
     fn prepare(
         &self,
-        earlier: &History,
+        earlier: &Client,
         goal: Goal,
         command: &str,
         purpose: impl FnOnce(Vec<super::PathName>) -> Purpose,
     ) -> Result<Prepared> {
         let workspace = &self.workspace;
-        workspace.client.authorize("rewind, undo or redo")?;
-        if !workspace.client.is_served() {
-            return Err(UseError::NotMounted {
-                place: workspace.place().into(),
-            }
-            .into());
-        }
-        let ferry = RelPath::root().join(format!(".rewindfs-earlier-{}", std::process::id()));
-        let dir = workspace.place().join(ferry.as_path());
-        std::fs::create_dir(&dir).context("cannot write to the workspace")?;
-        let written = export(earlier, goal.clone(), &RelPath::root(), &dir, &|_, _| ())
-            .and_then(|exported| Ok((exported.outcome, workspace.snapshot()?.resolve("now")?)));
-        sys::remove_tree(&dir).context("cannot write to the workspace")?;
-        let ((outcome, at), history) = (written?, workspace.settled_history()?);
-        let in_project = |path: &RelPath| self.now.join(path.as_path());
-        let target = |old: &Target| Target {
-            path: in_project(&old.path),
-            want: Want::As {
-                from: ferry.join(old.path.as_path()),
-                at,
-            },
-            deep: true,
+        let mut history = workspace.settled_history()?;
+        history.earlier = Some(Box::new(self.history_of(earlier)?));
+        let store = EarlierStore {
+            dir: earlier.workspace.layout.dir.clone().into(),
+            top: self.then.clone(),
         };
-        let mut goal = Goal::partial(goal.targets.iter().map(target).collect());
-        goal.spare(
-            &history,
-            &outcome
-                .left
-                .keys()
-                .chain(&outcome.skipped)
-                .map(in_project)
-                .collect::<Vec<_>>(),
-        )?;
+        let target = |old: Target| {
+            let Want::As { from, at } = old.want else {
+                return None;
+            };
+            Some(Target {
+                path: self.now.join(old.path.as_path()),
+                want: Want::Earlier {
+                    store: store.clone(),
+                    from,
+                    then: at,
+                    at: history.base.start,
+                },
+                deep: old.deep,
+            })
+        };
+        let goal = Goal::partial(goal.targets.into_iter().filter_map(target).collect());
         let scope = workspace.scope(&history, &[], false)?;
         let purpose = purpose(scope.names(goal.targets.iter().map(|target| &target.path)));
         let job = Job {
@@ -271,13 +250,6 @@ impl Successor {
         };
         let mut prepared =
             workspace.prepare(&history, scope, job, OutsideRestore::default(), purpose)?;
-        prepared.add_doubts(
-            outcome
-                .left
-                .into_iter()
-                .map(|(path, doubt)| (in_project(&path), doubt))
-                .collect(),
-        );
         prepared.needs_confirmation = true;
         Ok(prepared)
     }

@@ -10,7 +10,7 @@ use crate::store::baseline::{Coverage, Holds, Item, Table};
 use crate::store::{Base, Entry, Index, Instant, Saved, Seq};
 use crate::sys::{Meta, RelPath};
 
-pub const FORMAT: u32 = 1;
+pub const FORMAT: u32 = 2;
 pub const ABOUT: &str = "about";
 pub const INODES: &str = "inodes";
 pub const CHANGES: &str = "changes";

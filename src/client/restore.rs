@@ -5,10 +5,11 @@ use std::os::unix::fs::MetadataExt;
 
 use super::{Client, ClientError};
 use crate::error::{Context, Result};
+use crate::history::History;
 use crate::overlay::{Edit, OUTDATED};
 use crate::protocol::{Begun, Job, Reply, Request, RestoreIntent, intent};
-use crate::rewind::{self, Attempt, Captured, Direct, Plan, RestoreContext, RestoreOutcome};
-use crate::store::{Instant, StepId};
+use crate::rewind::{self, Attempt, Captured, Direct, Goal, Plan, RestoreContext, RestoreOutcome};
+use crate::store::{Instant, Layout, StepId};
 use crate::sys::{self, Dir, RelPath, Tree, quoted};
 
 /// Whatever else belongs to the step of a restore. It is done after the paths in the workspace.
@@ -65,6 +66,21 @@ impl Client {
         }
     }
 
+    /// History to plan `goal` on.
+    pub fn history_for(&self, goal: &Goal) -> Result<History> {
+        // It comes first, since the daemon guards what changes after the last snapshot.
+        let earlier = match goal.earlier_store() {
+            Some(store) => Some(
+                self.history()?
+                    .preceded_by(&Layout::new(&store.dir), &store.top)?,
+            ),
+            None => None,
+        };
+        let mut history = self.history()?;
+        history.earlier = earlier.map(Box::new);
+        Ok(history)
+    }
+
     /// Carries out a job, whose plan was made at the instant `seen`.
     pub fn restore(
         &self,
@@ -90,6 +106,8 @@ impl Client {
         };
         let request = if self.knows(&guarded)? {
             guarded
+        } else if job.goal.earlier_store().is_some() {
+            return Err(ClientError::Outdated.into());
         } else {
             Request::BeginRewind(job)
         };
@@ -112,11 +130,13 @@ impl Client {
         also: Also<'_>,
     ) -> Result<RestoreOutcome> {
         let layout = &self.workspace.layout;
+        // The threads that build in the store know no earlier history.
         let stage = (begun.may_stage
+            && begun.job.goal.earlier_store().is_none()
             && nix::unistd::access(&layout.dir, nix::unistd::AccessFlags::W_OK).is_ok())
         .then_some(layout);
         let history = || {
-            self.history().map(|history| {
+            self.history_for(&begun.job.goal).map(|history| {
                 if begun.job.unseen {
                     history
                 } else {

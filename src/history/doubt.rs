@@ -45,9 +45,7 @@ impl fmt::Display for Doubt {
                 )
             }
             Self::Unseen => f.write_str("changed without passing the mount"),
-            Self::Lost(Loss::Expired) => f.write_str("its history has expired"),
-            Self::Lost(Loss::Purged) => f.write_str("its history was purged"),
-            Self::Lost(Loss::Damaged) => f.write_str("its saved bytes are damaged or missing"),
+            Self::Lost(loss) => loss.fmt(f),
             Self::Changing => f.write_str("another process keeps changing it"),
             Self::Newer => f.write_str(
                 "it was changed after this restore was planned, and that change was kept",

@@ -54,7 +54,7 @@ impl<'a> Ignores<'a> {
         self.is_matched(path, is_dir) && !self.is_tracked(path)
     }
 
-    fn is_tracked(&self, path: &RelPath) -> bool {
+    pub fn is_tracked(&self, path: &RelPath) -> bool {
         let mut levels = path
             .parent()
             .ancestors()

@@ -18,6 +18,7 @@ mod gaps;
 mod git;
 mod ignores;
 mod inode;
+mod links;
 mod live;
 mod net;
 mod node;
@@ -50,10 +51,10 @@ pub use doubt::{Doubt, DoubtOrError, OrDoubt, Split};
 pub use error::HistoryError;
 pub use ignores::Ignores;
 pub use inode::Live;
+pub use links::Links;
 pub use live::{Extras, LiveFile, LiveTree};
 pub use node::Node;
 pub use origin::FormerNames;
-pub use past::PastTree;
 pub use regenerable::RegenerableTrees;
 pub use search::Search;
 pub use selection::{Pattern, Selection};
@@ -73,6 +74,8 @@ pub struct History {
     pub gaps: Vec<Gap>,
     /// Where the reader stands. Checkpoints that were set in other repositories are not theirs.
     pub vantage: RelPath,
+    /// For a restore from a project's earlier store, that store's history.
+    pub earlier: Option<Box<History>>,
     layout: Layout,
     /// It changes when history is written again.
     pub generation: u64,
@@ -120,6 +123,7 @@ impl History {
         Ok(Self {
             gaps: gaps::load(&index, &base)?,
             vantage: RelPath::root(),
+            earlier: None,
             live: tree.map(Mutex::new),
             blob_readers: Mutex::default(),
             layout: layout.clone(),

@@ -42,6 +42,12 @@ impl Node {
     pub fn is_unchanged(&self) -> bool {
         self.first.is_none()
     }
+
+    /// The position of the inode's first record since.
+    pub fn next_record(&self) -> Option<Seq> {
+        self.first.as_ref().map(|entry| entry.seq)
+    }
+
     fn new(path: RelPath, at: Instant, meta: Meta) -> Self {
         Self {
             path,

@@ -7,13 +7,26 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::{DoubtOrError, Extras, History, LiveFile, LiveTree, Node, OrDoubt, Recipe};
-use crate::store::Instant;
+use crate::error::Result;
+use crate::store::{Instant, Layout};
 use crate::sys::{self, Ino, Kind, Meta, RelPath, Timestamp};
 
-pub struct PastTree {
-    pub history: Arc<History>,
-    pub top: RelPath,
-    pub at: Instant,
+struct PastTree {
+    history: Arc<History>,
+    top: RelPath,
+    at: Instant,
+}
+
+impl History {
+    /// The history in the store that the directory `top` had before this history began.
+    pub fn preceded_by(self, store: &Layout, top: &RelPath) -> Result<Self> {
+        let tree = PastTree {
+            top: top.clone(),
+            at: self.base.start,
+            history: Arc::new(self),
+        };
+        Self::over(store, Some(Box::new(tree)), Timestamp::now())
+    }
 }
 
 struct PastFile {

@@ -19,7 +19,7 @@ pub struct Reach {
 }
 
 /// Joins each reach with those at its path, and a deep one with those below it.
-fn outermost(mut all: Vec<Reach>) -> Vec<Reach> {
+pub(super) fn outermost(mut all: Vec<Reach>) -> Vec<Reach> {
     all.sort_by(|one, other| one.path.cmp(&other.path));
     let mut outermost: BTreeMap<RelPath, Reach> = BTreeMap::new();
     for reach in all {

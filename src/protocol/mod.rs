@@ -141,6 +141,7 @@ impl Request {
     /// The level of the first worker that knew this request.
     pub fn level(&self) -> u8 {
         match self {
+            Self::BeginRestore { job, .. } if job.goal.earlier_store().is_some() => 2,
             Self::BeginRestore { .. }
             | Self::StagePatch { .. }
             | Self::EndTurn { .. }

@@ -1,5 +1,7 @@
 //! What a rewind is to bring about. The store keeps it until it has been carried out.
 
+use std::ffi::OsString;
+
 use serde::{Deserialize, Serialize};
 
 use crate::store::Instant;
@@ -35,23 +37,42 @@ pub enum Want {
     },
     /// Nothing. It counts as having been so since that instant.
     Nothing { at: Instant },
+    /// What was at `from` at the instant `then` of an earlier history. This one starts at `at`. A
+    /// goal that has one such target has no others.
+    Earlier {
+        store: EarlierStore,
+        from: RelPath,
+        then: Instant,
+        at: Instant,
+    },
+}
+
+/// The store that a project had before a larger mount took it over.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct EarlierStore {
+    pub dir: OsString,
+    /// Where the project was when that happened.
+    pub top: RelPath,
 }
 
 impl Want {
     pub fn at(&self) -> Instant {
-        let (Self::As { at, .. } | Self::Edited { at, .. } | Self::Nothing { at }) = self;
+        let (Self::As { at, .. }
+        | Self::Edited { at, .. }
+        | Self::Nothing { at }
+        | Self::Earlier { at, .. }) = self;
         *at
     }
 }
 
-/// Which mtime a restored file gets. A build must never keep a stale output.
+/// How the mtimes of restored files are chosen.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Times {
-    /// Everything is restored, outputs included. Ignored files get their old time and the others
-    /// a fresh one, so a build at worst does needless work.
+    /// As `Fresh`, but everything is restored, so git's own files get their old time.
     Complete,
-    /// Outputs may be left from later sources, so all that is restored must look newer.
+    /// So that no build keeps a stale output.
     Fresh,
+    /// Everything gets its old time.
     Preserve,
 }
 
@@ -69,6 +90,14 @@ impl Target {
 }
 
 impl Goal {
+    /// The store that it wants its versions from, if not the workspace's own.
+    pub fn earlier_store(&self) -> Option<&EarlierStore> {
+        match &self.targets.first()?.want {
+            Want::Earlier { store, .. } => Some(store),
+            _ => None,
+        }
+    }
+
     pub fn partial(targets: Vec<Target>) -> Self {
         Self {
             targets,

@@ -4,6 +4,7 @@
 //! verification, which must find nothing left to do, and the way to finish after a crash.
 
 mod apply;
+mod builds;
 pub mod calls;
 mod executor;
 pub mod export;
@@ -25,7 +26,7 @@ mod writer;
 
 use std::collections::BTreeMap;
 
-pub use goal::{Goal, Target, Times, Want};
+pub use goal::{EarlierStore, Goal, Target, Times, Want};
 pub use plan::{Plan, Verb};
 pub use planner::{Round, plan};
 pub use spare::Doubts;

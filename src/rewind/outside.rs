@@ -1,11 +1,12 @@
 //! Plans putting back paths outside the mount. History has only snapshots of those, each taken
 //! just before a tool call, so a path goes back to the first snapshot that covers it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 
 use super::apply::Applier;
+use super::builds::is_named_as_output;
 use super::plan::{Bytes, Mtime, Plan, PlanAction, Verb, Wanted};
 use super::{Direct, RestoreOutcome, Times};
 use crate::error::{Context, Result};
@@ -80,7 +81,13 @@ impl Snapshots {
             made: Vec::new(),
             homes: BTreeMap::new(),
             settles: Vec::new(),
+            names: HashMap::new(),
         };
+        for path in self.0.keys() {
+            if let Ok(Some(meta)) = history.live_meta(path).split()? {
+                *planner.names.entry(meta.ino).or_default() += 1;
+            }
+        }
         for (path, (saved, taken)) in &self.0 {
             if let Err(doubt) = planner.path(path, saved).split()? {
                 planner.plan.left.insert(path.clone(), doubt);
@@ -106,6 +113,7 @@ impl Snapshots {
             .plan
             .actions
             .extend(planner.settles.into_iter().rev());
+        planner.plan.assign_fresh_times();
         Ok(planner.plan)
     }
 }
@@ -119,6 +127,8 @@ struct OutsidePlanner<'a> {
     homes: BTreeMap<(Ino, i128), RelPath>,
     /// Directories get their attributes last, innermost first.
     settles: Vec<PlanAction>,
+    /// How many names of each live inode have a snapshot.
+    names: HashMap<Ino, u32>,
 }
 
 impl OutsidePlanner<'_> {
@@ -185,6 +195,9 @@ impl OutsidePlanner<'_> {
             extras,
             mtime: if meta.is_dir() {
                 Mtime::Leave
+            } else if have.is_some() && !is_named_as_output(path) {
+                // Something may have been built from the version that it replaces.
+                Mtime::Fresh(meta.mtime)
             } else {
                 Mtime::Exactly(meta.mtime)
             },
@@ -202,6 +215,19 @@ impl OutsidePlanner<'_> {
                     .clone()
             })
             .filter(|first| first != path);
+        let anew = |wanted, recipe, replace| match first_name {
+            Some(to) => PlanAction::Link {
+                path: path.clone(),
+                to,
+                replace,
+            },
+            None => PlanAction::Create {
+                path: path.clone(),
+                wanted,
+                bytes: Bytes::Recipe(recipe),
+                replace,
+            },
+        };
 
         let Some((have, now)) = have
             .clone()
@@ -225,19 +251,7 @@ impl OutsidePlanner<'_> {
                     now: None,
                 });
             }
-            self.plan.actions.push(first_name.map_or_else(
-                || PlanAction::Create {
-                    path: path.clone(),
-                    wanted,
-                    bytes: Bytes::Recipe(recipe),
-                    replace,
-                },
-                |to| PlanAction::Link {
-                    path: path.clone(),
-                    to,
-                    replace,
-                },
-            ));
+            self.plan.actions.push(anew(wanted, recipe, replace));
             return Ok(());
         };
         if let Some(names) = &saved.names {
@@ -267,6 +281,16 @@ impl OutsidePlanner<'_> {
             Vec::new()
         };
         let patches = meta.is_file() && (!ranges.is_empty() || meta.size != have.meta.size);
+        let differs = patches
+            || (meta.mode, meta.uid, meta.gid) != (have.meta.mode, have.meta.uid, have.meta.gid)
+            || now.xattrs != saved.xattrs;
+        // A change in place would also show under the names that have no snapshot.
+        let names = self.names.get(&have.meta.ino).copied().unwrap_or(0);
+        if differs && have.meta.has_other_names() && names < have.meta.nlink {
+            self.plan.summary.insert(path.clone(), Verb::Modify);
+            self.plan.actions.push(anew(wanted, recipe, true));
+            return Ok(());
+        }
         if patches {
             self.plan.summary.insert(path.clone(), Verb::Modify);
             self.plan.actions.push(PlanAction::Patch {
@@ -279,10 +303,7 @@ impl OutsidePlanner<'_> {
         } else {
             wanted.mtime = Mtime::Leave;
         }
-        if patches
-            || (meta.mode, meta.uid, meta.gid) != (have.meta.mode, have.meta.uid, have.meta.gid)
-            || now.xattrs != saved.xattrs
-        {
+        if differs {
             self.plan
                 .summary
                 .entry(path.clone())

@@ -41,7 +41,7 @@ impl Area {
 
 impl Rejection {
     pub fn whole(history: &History, span: StepSpan) -> Result<Self> {
-        let reach = history.reach(&span, &[RelPath::root()])?;
+        let reach = history.reach_through_links(&span, &[RelPath::root()])?;
         Self::of_reach(history, span, reach)
     }
 
@@ -74,7 +74,7 @@ impl Rejection {
         );
         let reaches = spans
             .iter()
-            .map(|span| history.reach(span, &[RelPath::root()]))
+            .map(|span| history.reach_through_links(span, &[RelPath::root()]))
             .collect::<Result<Vec<_>>>()?;
         for span in
             history.steps_around(reaches.iter().flatten().map(|reach| &reach.path), since)?

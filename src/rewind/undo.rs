@@ -307,7 +307,7 @@ fn before(history: &History, span: &StepSpan, scope: &Scope<'_>) -> Result<Goal>
                 .collect(),
         ));
     }
-    let reach = history.reach(span, std::slice::from_ref(&scope.before))?;
+    let reach = history.reach_through_links(span, std::slice::from_ref(&scope.before))?;
     let mut goal = Goal::partial(
         reach
             .into_iter()

@@ -30,6 +30,8 @@ pub struct Recipe {
     spans: Vec<(Range<u64>, Source)>,
     /// The live file that supplies what no record does.
     pub base: Option<Live>,
+    /// Its blobs and its base are those of `History::earlier`.
+    pub is_earlier: bool,
 }
 
 impl Recipe {
@@ -42,6 +44,7 @@ impl Recipe {
                 .into_iter()
                 .collect(),
             base: Some(live.clone()),
+            is_earlier: false,
         }
     }
 
@@ -156,6 +159,7 @@ impl RecipeBuilder {
             size: self.size,
             spans: self.spans,
             base,
+            is_earlier: false,
         }
     }
 }

@@ -12,8 +12,9 @@ const WINDOW: u64 = 1 << 20;
 
 impl History {
     pub fn contents<'a>(&'a self, recipe: &'a Recipe) -> Contents<'a> {
+        let earlier = self.earlier.as_deref().filter(|_| recipe.is_earlier);
         Contents {
-            history: self,
+            history: earlier.unwrap_or(self),
             recipe,
             file: None,
             blob: None,
@@ -164,7 +165,9 @@ impl Contents<'_> {
             .base
             .as_ref()
             .zip(theirs.base.as_ref())
-            .is_some_and(|(a, b)| a.meta.same_inode(&b.meta));
+            .is_some_and(|(a, b)| {
+                a.meta.same_inode(&b.meta) && mine.is_earlier == theirs.is_earlier
+            });
         let shared = mine.size.min(theirs.size);
         let mut unsure = Vec::new();
         for (span, source) in mine.within(0..shared) {

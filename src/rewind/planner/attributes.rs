@@ -2,21 +2,10 @@
 
 use super::Planner;
 use crate::history::{Extras, Live, OrDoubt};
-use crate::rewind::Times;
 use crate::rewind::plan::{LABEL, Mtime, PlanAction, Verb, Wanted};
 use crate::sys::{Meta, RelPath};
 
 impl Planner<'_> {
-    /// Whether a restored file gets its old mtime. `path` is the one that it had then.
-    pub fn keeps_time(&self, path: &RelPath, is_dir: bool) -> bool {
-        match self.plan.times {
-            Times::Preserve => true,
-            Times::Fresh => false,
-            // Git compares the time of its index with those of the files, to tell which it must read.
-            Times::Complete => path.in_git_dir() || self.ignores.covers(path, is_dir),
-        }
-    }
-
     /// An ordinary user could not verify, or fill, what its mode locks them out of. Such a mode is
     /// therefore set last. `now` is the inode that will be at `path`, if it exists.
     pub fn wanted(

@@ -39,11 +39,11 @@ impl Planner<'_> {
             if self.made.contains(&dir) || have.as_ref().is_some_and(|have| have.meta.is_dir()) {
                 continue;
             }
-            let model = self.history.node(&model, node.at)?.ok_or(Doubt::Unseen)?;
+            let model = self.source.node(&model, node.at)?.ok_or(Doubt::Unseen)?;
             let wanted = self.wanted(
                 &dir,
                 model.meta,
-                self.history.extras_of(&model)?,
+                self.source.extras_of(&model)?,
                 Mtime::Leave,
                 None,
             );
@@ -76,9 +76,10 @@ impl Planner<'_> {
         have: Option<Live>,
         mut visit: Visit,
     ) -> OrDoubt<()> {
-        let history = self.history;
-        let home = history
+        let (history, source) = (self.history, self.source);
+        let home = source
             .home_of_dir(want)?
+            .filter(|_| !self.is_from_earlier())
             .map(|path| {
                 Ok::<_, crate::history::DoubtOrError>(
                     history.live_meta(&path)?.map(|meta| Live { path, meta }),
@@ -86,8 +87,8 @@ impl Planner<'_> {
             })
             .transpose()?;
         let home = home.flatten().filter(|home| home.meta.is_dir());
-        let extras = history.extras(want, home.as_ref())?;
-        if let Some(doubt) = history.directory_doubt(want)?.filter(|_| visit.deep) {
+        let extras = self.extras(want, home.as_ref())?;
+        if let Some(doubt) = source.directory_doubt(want)?.filter(|_| visit.deep) {
             self.plan.left.insert(path.clone(), doubt);
         }
         let stays = home.is_some()
@@ -99,8 +100,7 @@ impl Planner<'_> {
         } else {
             have.clone().filter(|have| have.meta.is_dir())
         };
-        visit.carried |=
-            moves && self.plan.times != Times::Preserve && !self.keeps_time(&want.path, true);
+        visit.carried |= moves && !self.keeps_times_in(path, want);
 
         let mut names = BTreeSet::<OsString>::new();
         if visit.deep {
@@ -109,7 +109,7 @@ impl Planner<'_> {
             names = if only_touched {
                 history.touched(want)?
             } else {
-                history.candidates(want)?
+                source.candidates(want)?
             };
             names.extend(
                 now.as_ref()
@@ -119,10 +119,11 @@ impl Planner<'_> {
                     .into_iter()
                     .flatten(),
             );
+            names.extend(now.iter().flat_map(|now| self.parted_names(&now.path)));
             names.retain(|name| !path.is_root() || name != STASH);
         }
         let mtime = if self.plan.times == Times::Preserve && !want.is_implied {
-            Mtime::Exactly(history.mtime_of_dir(want)?)
+            Mtime::Exactly(source.mtime_of_dir(want)?)
         } else {
             Mtime::Leave
         };
@@ -145,7 +146,7 @@ impl Planner<'_> {
             let inner = path.join(&name);
             if !matches!(&have, Ok(Some(have)) if self.round.built.get(&inner) == Some(&have.meta))
             {
-                self.visit(&inner, history.child(want, &name), have, visit)?;
+                self.visit(&inner, source.child(want, &name), have, visit)?;
             }
         }
         match &now {

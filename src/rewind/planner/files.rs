@@ -3,6 +3,7 @@
 //! An inode that still lives is reused, moved back and patched, so that hard links and open
 //! descriptors hold. A dead one is made anew, unless an equal one is already in its place.
 
+use super::links::Reuse;
 use super::{Planner, Visit};
 use crate::history::{Extras, Live, Node, OrDoubt, Recipe};
 use crate::rewind::plan::{Bytes, Mtime, PlanAction, Stash, Verb};
@@ -57,17 +58,23 @@ impl Planner<'_> {
         {
             return Ok(Some(want.meta.ino));
         }
-        let home = history.home(want, have.as_ref())?;
+        let home = if self.is_from_earlier() {
+            None
+        } else {
+            history.home(want, have.as_ref())?
+        };
         if home.as_ref().is_some_and(|home| self.round.newer.has(home)) {
             self.plan.spared.push(path.clone());
             return Ok(None);
         }
         let recipe = if want.meta.is_file() {
-            history.recipe(want, home.as_ref())?
+            let mut recipe = self.source.recipe(want, home.as_ref())?;
+            recipe.is_earlier = self.is_from_earlier();
+            recipe
         } else {
             Recipe::default()
         };
-        let extras = history.extras(want, home.as_ref())?;
+        let extras = self.extras(want, home.as_ref())?;
         if have.as_ref().is_some_and(|have| have.meta.is_dir()) {
             // The directory goes first, so it must be certain that the file can follow.
             history
@@ -77,33 +84,43 @@ impl Planner<'_> {
 
         if let Some(home) = home.filter(|_| !self.round.detached) {
             let stays = have.as_ref() == Some(&home);
-            let stash = if stays {
+            let is_new_here = !stays || visit.carried;
+            let reuse = self.reuse(path, (want, &recipe, &extras), &home, is_new_here)?;
+            let stash = if stays || reuse == Reuse::Not {
                 None
             } else {
                 self.fetch(path, want, &home)?
             };
-            if stays || stash.is_some() {
+            if reuse != Reuse::Not && (stays || stash.is_some()) {
                 let ranges = self.differences(&recipe, &home, usize::MAX)?;
                 if let Some(stash) = stash {
                     let replace = self.displace(path, have.as_ref(), visit.at)?;
                     self.bring(path, stash, replace);
                 }
+                if reuse == Reuse::AsItIs {
+                    return Ok(Some(home.meta.ino));
+                }
+                let replaces = !stays && have.is_some();
                 return self.patch(
                     path,
                     (want, extras),
                     (recipe, ranges),
                     &home,
-                    !stays || visit.carried,
+                    (is_new_here, replaces),
                 );
             }
         }
         if let Some(have) = &have
             && self.can_stand_in(have, want, &recipe, &extras)?
+            && let reuse = self.reuse(path, (want, &recipe, &extras), have, visit.carried)?
+            && reuse != Reuse::Not
         {
             self.stand_ins.insert(have.meta.ino, want.meta.ino);
-            let mtime = self.mtime(want, visit.carried);
-            let wanted = self.wanted(path, want.meta, extras, mtime, Some(have));
-            self.settle(path, wanted, have, false)?;
+            if reuse == Reuse::Freely {
+                let mtime = self.mtime(path, want, Some(have), visit.carried, false)?;
+                let wanted = self.wanted(path, want.meta, extras, mtime, Some(have));
+                self.settle(path, wanted, have, false)?;
+            }
             return Ok(Some(have.meta.ino));
         }
 
@@ -112,10 +129,10 @@ impl Planner<'_> {
         {
             self.stand_ins.insert(have.meta.ino, want.meta.ino);
             let ranges = self.differences(&recipe, have, usize::MAX)?;
-            return self.patch(path, (want, extras), (recipe, ranges), have, true);
+            return self.patch(path, (want, extras), (recipe, ranges), have, (true, true));
         }
         let replace = self.displace(path, have.as_ref(), visit.at)?;
-        let mtime = self.mtime(want, true);
+        let mtime = self.mtime(path, want, None, true, replace)?;
         let wanted = self.wanted(path, want.meta, extras, mtime, None);
         if recipe.base.is_some() && !self.round.detached {
             self.bring(path, Stash::Copy(wanted, recipe), replace);
@@ -141,10 +158,16 @@ impl Planner<'_> {
         (want, extras): (&Node, Extras),
         (recipe, ranges): (Recipe, Vec<std::ops::Range<u64>>),
         live: &Live,
-        is_new_here: bool,
+        (is_new_here, replaces): (bool, bool),
     ) -> OrDoubt<Option<Ino>> {
         let patches = want.meta.is_file() && (!ranges.is_empty() || recipe.size != live.meta.size);
-        let mtime = self.mtime(want, patches || is_new_here);
+        let mtime = self.mtime(
+            path,
+            want,
+            Some(live),
+            patches || is_new_here,
+            patches || replaces,
+        )?;
         let wanted = self.wanted(path, want.meta, extras, mtime, Some(live));
         if patches {
             let verb = self
@@ -211,7 +234,7 @@ impl Planner<'_> {
         Ok((self.covers(home) || was_there()?).then(|| Stash::Link(home.path.clone())))
     }
 
-    fn differences(
+    pub(super) fn differences(
         &self,
         recipe: &Recipe,
         live: &Live,
@@ -245,7 +268,7 @@ impl Planner<'_> {
             .stand_ins
             .get(&new.ino)
             .is_some_and(|other| *other != old.ino)
-            || self.history.existed_at(new, want.at)?
+            || (!self.is_from_earlier() && self.history.existed_at(new, want.at)?)
         {
             return Ok(false);
         }
@@ -255,11 +278,12 @@ impl Planner<'_> {
         )
     }
 
-    fn mtime(&self, want: &Node, is_restored: bool) -> Mtime {
-        match self.keeps_time(&want.path, false) {
-            true => Mtime::Exactly(want.meta.mtime),
-            false if is_restored => Mtime::Fresh(want.meta.mtime),
-            false => Mtime::Leave,
+    /// `home` is where the wanted inode lives now.
+    pub(super) fn extras(&self, want: &Node, home: Option<&Live>) -> OrDoubt<Extras> {
+        if self.is_from_earlier() {
+            self.source.extras_of(want)
+        } else {
+            self.history.extras(want, home)
         }
     }
 
@@ -276,7 +300,21 @@ impl Planner<'_> {
         let (fresh, literal) = (Mtime::Fresh(model.meta.mtime), || {
             Bytes::Literal(bytes.to_vec())
         });
-        let Some(have) = have.clone().filter(|have| have.meta.is_file()) else {
+        let file = have.clone().filter(|have| have.meta.is_file());
+        let mut now = vec![
+            0;
+            file.as_ref()
+                .map_or(0, |file| file.meta.size.min(size + 1) as usize)
+        ];
+        if let Some(file) = &file {
+            history.contents(&Recipe::of_live(file)).read(0, &mut now)?;
+        }
+        let patches = now != bytes;
+        let is_shared = match &file {
+            Some(file) if patches || file.meta.perm() != perm => self.has_names_beyond(file)?,
+            _ => false,
+        };
+        let Some(have) = file.filter(|_| !is_shared) else {
             let replace = self.displace(path, have.as_ref(), model.at)?;
             let wanted = self.wanted(
                 path,
@@ -289,7 +327,12 @@ impl Planner<'_> {
                 fresh,
                 None,
             );
-            self.plan.summary.insert(path.clone(), Verb::Create);
+            let verb = if is_shared {
+                Verb::Modify
+            } else {
+                Verb::Create
+            };
+            self.plan.summary.insert(path.clone(), verb);
             self.plan.actions.push(PlanAction::Create {
                 path: path.clone(),
                 wanted,
@@ -298,11 +341,6 @@ impl Planner<'_> {
             });
             return Ok(());
         };
-        let mut now = vec![0; have.meta.size.min(size + 1) as usize];
-        history
-            .contents(&Recipe::of_live(&have))
-            .read(0, &mut now)?;
-        let patches = now != bytes;
         let meta = Meta {
             mode: libc::S_IFREG | perm,
             size,

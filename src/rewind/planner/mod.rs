@@ -3,13 +3,18 @@
 mod attributes;
 mod dirs;
 mod files;
+mod links;
+mod times;
 
-use std::collections::{HashMap, HashSet};
+use std::cell::{OnceCell, RefCell};
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::rc::Rc;
 
+use super::builds::Builds;
 use super::plan::{Plan, PlanAction, STASH, Stash, Verb};
 use super::{Goal, Target, Times, Want};
 use crate::error::Result;
-use crate::history::{Doubt, History, Ignores, Live, Node, OrDoubt, Split};
+use crate::history::{Doubt, History, Links, Live, Node, OrDoubt, Split};
 use crate::policy::{self, Rules};
 use crate::store::{Instant, StepKind};
 use crate::sys::{Ino, RelPath};
@@ -63,9 +68,9 @@ pub fn plan(history: &History, goal: &Goal, round: &Round) -> Result<Plan> {
         .map(|target| target.want.at())
         .min()
         .unwrap_or(History::NOW);
-    let (skips, ignores) = (
+    let (skips, builds) = (
         history.skips_since(earliest)?,
-        Ignores::new(history, earliest),
+        Builds::new(history, earliest),
     );
     let mut times = if round.times == Times::Complete
         && goal.targets.iter().any(|target| {
@@ -77,7 +82,7 @@ pub fn plan(history: &History, goal: &Goal, round: &Round) -> Result<Plan> {
     } else {
         round.times
     };
-    let mut vacated = Claims::new();
+    let (mut vacated, mut parted_before, links) = (Claims::new(), BTreeSet::new(), OnceCell::new());
     // Whether a path is emptied by a move only shows once its new place has been visited, so the
     // walk is repeated until it knows. Should that not settle, copying needs no such knowledge.
     for pass in 0.. {
@@ -102,7 +107,14 @@ pub fn plan(history: &History, goal: &Goal, round: &Round) -> Result<Plan> {
             goal,
             round,
             skips: &skips,
-            ignores: &ignores,
+            source: history.earlier.as_deref().unwrap_or(history),
+            earliest,
+            builds: &builds,
+            projects: RefCell::default(),
+            surveys: RefCell::default(),
+            links: &links,
+            parted_before: &parted_before,
+            parted: parted_before.clone(),
             scope,
             vacated: &vacated,
             may_move,
@@ -118,7 +130,10 @@ pub fn plan(history: &History, goal: &Goal, round: &Round) -> Result<Plan> {
             .try_for_each(|target| planner.target(target))?;
         planner.clear_stash(earliest)?;
         let Planner {
-            mut plan, claims, ..
+            mut plan,
+            claims,
+            parted,
+            ..
         } = planner;
         let has_holes = plan
             .left
@@ -126,11 +141,11 @@ pub fn plan(history: &History, goal: &Goal, round: &Round) -> Result<Plan> {
             .any(|doubt| !matches!(doubt, Doubt::Unreadable(_) | Doubt::Changing));
         if times == Times::Complete && has_holes {
             times = Times::Fresh;
-        } else if claims == vacated {
+        } else if claims == vacated && parted == parted_before {
             plan.assign_fresh_times();
             return Ok(plan);
         }
-        vacated = claims;
+        (vacated, parted_before) = (claims, parted);
     }
     unreachable!("a pass without moves claims nothing")
 }
@@ -140,7 +155,20 @@ pub(super) struct Planner<'a> {
     goal: &'a Goal,
     pub round: &'a Round,
     skips: &'a [Rules],
-    ignores: &'a Ignores<'a>,
+    /// The history that the wanted versions come from.
+    source: &'a History,
+    /// The earliest instant that a target wants.
+    earliest: Instant,
+    builds: &'a Builds<'a>,
+    /// The project of each directory, and what is known of each project.
+    projects: RefCell<HashMap<RelPath, RelPath>>,
+    surveys: RefCell<HashMap<RelPath, Rc<times::Survey>>>,
+    /// The hard-linked files that the goal covers.
+    links: &'a OnceCell<Links>,
+    /// The live paths that must leave an inode to its other names, with the directories above
+    /// them: as the passes before found them, and with those of this one.
+    parted_before: &'a BTreeSet<RelPath>,
+    parted: BTreeSet<RelPath>,
     scope: HashMap<&'a RelPath, bool>,
     /// The claims of the pass before.
     vacated: &'a Claims,
@@ -181,6 +209,7 @@ impl Planner<'_> {
         }
         let want = match &target.want {
             Want::As { from, at } | Want::Edited { from, at, .. } => self.wanted_node(from, *at),
+            Want::Earlier { from, then, .. } => self.wanted_node(from, *then),
             Want::Nothing { .. } => Ok(None),
         };
         let have = match &want {
@@ -200,7 +229,7 @@ impl Planner<'_> {
 
     fn wanted_node(&mut self, path: &RelPath, at: Instant) -> OrDoubt<Option<Node>> {
         if path.is_root() {
-            return self.history.node(path, at);
+            return self.source.node(path, at);
         }
         // The targets of an undo can be thousands of neighbours.
         let parent = path.parent();
@@ -212,7 +241,7 @@ impl Planner<'_> {
             self.parent = Some((
                 parent.clone(),
                 at,
-                self.history
+                self.source
                     .node(&parent, at)?
                     .filter(|node| node.meta.is_dir()),
             ));
@@ -220,7 +249,12 @@ impl Planner<'_> {
         self.parent
             .as_ref()
             .and_then(|(.., dir)| dir.as_ref())
-            .map_or(Ok(None), |dir| self.history.child(dir, path.name()))
+            .map_or(Ok(None), |dir| self.source.child(dir, path.name()))
+    }
+
+    /// Whether the wanted versions are those of another store, whose inodes are not the live ones.
+    fn is_from_earlier(&self) -> bool {
+        self.history.earlier.is_some()
     }
 
     /// What is at a live path, unless the plan moves it away.
@@ -323,18 +357,19 @@ impl Planner<'_> {
                 == to
     }
 
+    fn is_in_deep_target(&self, path: &RelPath) -> bool {
+        let mut above = path.ancestors().chain([RelPath::root()]);
+        above.any(|above| self.scope.get(&above) == Some(&true))
+    }
+
     /// Whether the goal says what is to be at a live path.
     pub fn covers(&self, live: &Live) -> bool {
         let is_target = self
             .scope
             .get(&live.path)
             .is_some_and(|deep| *deep || !live.meta.is_dir());
-        let in_target = || {
-            live.path.ancestors().chain([RelPath::root()]).any(|above| {
-                self.scope.get(&above) == Some(&true) || above.as_bytes() == STASH.as_bytes()
-            })
-        };
-        (is_target || in_target())
+        let is_stashed = || live.path.names().next().is_some_and(|top| top == STASH);
+        (is_target || self.is_in_deep_target(&live.path) || is_stashed())
             && !self.is_off_limits(&live.path, live.meta.is_dir())
             && !self.round.newer.has(live)
     }

@@ -1,0 +1,115 @@
+//! The names that hard-linked files have now. Nothing lists them, so directories are searched.
+
+use std::collections::{BTreeMap, HashMap};
+
+use super::steps::outermost;
+use super::{Doubt, History, Reach, Split};
+use crate::error::Result;
+use crate::store::{Op, StepSpan};
+use crate::sys::{Ino, Meta, RelPath};
+
+/// What a search has found.
+#[derive(Debug, Default)]
+pub struct Links {
+    names: HashMap<Ino, Vec<RelPath>>,
+    /// A directory of the user's own whose mode kept the search out.
+    pub shut: Option<RelPath>,
+}
+
+impl Links {
+    pub fn of(&self, ino: Ino) -> &[RelPath] {
+        self.names.get(&ino).map_or(&[], Vec::as_slice)
+    }
+}
+
+impl History {
+    /// Finds the files that `count` at `tops`, and below those that are marked as deep.
+    pub fn links(
+        &self,
+        tops: impl IntoIterator<Item = (RelPath, bool)>,
+        counts: impl Fn(&Meta) -> bool,
+    ) -> Result<Links> {
+        let (mut links, mut open) = (Links::default(), Vec::from_iter(tops));
+        let user = rustix::process::geteuid().as_raw();
+        while let Some((path, deep)) = open.pop() {
+            let Ok(Some(meta)) = self.live_meta(&path).split()? else {
+                continue;
+            };
+            if meta.is_dir() && deep {
+                if user != 0 && meta.uid == user && meta.mode & 0o500 != 0o500 {
+                    links.shut.get_or_insert_with(|| path.clone());
+                }
+                let names: std::result::Result<_, Doubt> = self.live_names(&path).split()?;
+                open.extend(names.iter().flatten().map(|name| (path.join(name), true)));
+            } else if !meta.is_dir() && counts(&meta) {
+                links.names.entry(meta.ino).or_default().push(path);
+            }
+        }
+        // One top may lie in another.
+        for names in links.names.values_mut() {
+            names.sort();
+            names.dedup();
+        }
+        Ok(links)
+    }
+
+    /// The repository that holds `path`. In none, it is the workspace, or one directory of a home.
+    pub fn project_of(&self, path: &RelPath) -> RelPath {
+        match self.repository_of(&path.parent()) {
+            top if top.is_root() && self.layout.is_home() => path.ancestors().last().unwrap_or(top),
+            top => top,
+        }
+    }
+
+    /// The step's reach, and the other names in the same project of the files that it wrote to. It
+    /// changed those too, although no record names them.
+    pub fn reach_through_links(&self, span: &StepSpan, scope: &[RelPath]) -> Result<Vec<Reach>> {
+        let mut reach = self.reach(span, scope)?;
+        let is_in_scope = |path: &RelPath| scope.iter().any(|top| path.within(top));
+        let mut written: BTreeMap<RelPath, Meta> = BTreeMap::new();
+        self.index.of_step_near(span, scope, |entry| {
+            let linked = entry.change().filter(|change| {
+                matches!(change.op, Op::Data | Op::Attr)
+                    && change.meta.has_other_names()
+                    && !change.class.is_regenerable()
+                    && is_in_scope(&change.path)
+            });
+            written.extend(linked.map(|change| (change.path.clone(), change.meta)));
+            Ok(())
+        })?;
+        if written.is_empty() {
+            return Ok(reach);
+        }
+        let by_path: HashMap<&RelPath, &Reach> = reach.iter().map(|it| (&it.path, it)).collect();
+        let mut projects: BTreeMap<RelPath, HashMap<Ino, (Meta, &Reach)>> = BTreeMap::new();
+        for (path, meta) in written {
+            if let Some(own) = path.ancestors().find_map(|above| by_path.get(&above)) {
+                let files = projects.entry(self.project_of(&path)).or_default();
+                files.insert(meta.ino, (meta, own));
+            }
+        }
+        let mut others = Vec::new();
+        for (project, files) in projects {
+            let links = self.links([(project.clone(), true)], |meta| {
+                files.contains_key(&meta.ino)
+            })?;
+            for (meta, own) in files.values() {
+                for name in links.of(meta.ino) {
+                    let then = self.node(name, own.before).split()?;
+                    if matches!(then, Ok(Some(node)) if node.meta.same_inode(meta))
+                        && is_in_scope(name)
+                        && self.project_of(name) == project
+                    {
+                        others.push(Reach {
+                            path: name.clone(),
+                            deep: false,
+                            ..(*own).clone()
+                        });
+                    }
+                }
+            }
+        }
+        reach.extend(others);
+        Ok(outermost(reach))
+    }
+}

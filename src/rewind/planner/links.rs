@@ -1,0 +1,99 @@
+//! Keeps a plan from reaching, through a hard link, a name that its goal does not cover.
+//!
+//! Such an inode is never changed. The names that the goal covers get a new one, which they share.
+
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+
+use super::Planner;
+use crate::error::Result;
+use crate::history::{Doubt, Extras, Links, Live, Node, OrDoubt, Recipe};
+use crate::rewind::plan::{Mtime, STASH};
+use crate::sys::RelPath;
+
+/// Whether a live inode may serve as a wanted one.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Reuse {
+    Freely,
+    /// It has the wanted bytes and attributes, and must keep its time.
+    AsItIs,
+    Not,
+}
+
+impl Planner<'_> {
+    fn links(&self) -> Result<&Links> {
+        if let Some(links) = self.links.get() {
+            return Ok(links);
+        }
+        let targets = self.goal.targets.iter();
+        let tops = targets.map(|target| (target.path.clone(), target.deep));
+        let found = self
+            .history
+            .links(tops.chain([(RelPath::root().join(STASH), true)]), |meta| {
+                meta.has_other_names()
+            })?;
+        Ok(self.links.get_or_init(|| found))
+    }
+
+    /// Whether a change to the inode would show under a name that the goal does not cover.
+    pub fn has_names_beyond(&self, live: &Live) -> OrDoubt<bool> {
+        if !live.meta.has_other_names() {
+            return Ok(!self.covers(live));
+        }
+        let links = self.links()?;
+        let covered = links.of(live.meta.ino).iter().filter(|&path| {
+            self.covers(&Live {
+                path: path.clone(),
+                meta: live.meta,
+            })
+        });
+        match &links.shut {
+            _ if covered.count() >= live.meta.nlink as usize => Ok(false),
+            // A rewind opens it up and looks again.
+            Some(shut) => Err(Doubt::Unreadable(shut.clone()).into()),
+            None => Ok(true),
+        }
+    }
+
+    /// `is_new_here` says that `live` is not at `path` yet, or not to a build.
+    pub fn reuse(
+        &mut self,
+        path: &RelPath,
+        (want, recipe, extras): (&Node, &Recipe, &Extras),
+        live: &Live,
+        is_new_here: bool,
+    ) -> OrDoubt<Reuse> {
+        if !live.meta.has_other_names() && self.covers(live) {
+            return Ok(Reuse::Freely);
+        }
+        let (old, new) = (&want.meta, &live.meta);
+        let differs = (old.mode, old.uid, old.gid) != (new.mode, new.uid, new.gid)
+            || (old.is_file() && old.size != new.size)
+            || extras.xattrs != self.history.live_extras(live)?.xattrs
+            || !self.differences(recipe, live, 1)?.is_empty();
+        let mtime = self.mtime(path, want, Some(live), is_new_here, false)?;
+        let stays_the_same = !differs && [Mtime::Leave, Mtime::Exactly(new.mtime)].contains(&mtime);
+        if stays_the_same || !self.has_names_beyond(live)? {
+            return Ok(Reuse::Freely);
+        }
+        // A link is worth more than a fresh time that no build is waiting for.
+        let needs_time = matches!(mtime, Mtime::Fresh(_)) && self.was_built_since(path, want)?;
+        if !differs && !needs_time {
+            return Ok(Reuse::AsItIs);
+        }
+        let names = self.links()?.of(new.ino).to_vec();
+        self.parted
+            .extend(names.iter().flat_map(RelPath::ancestors));
+        Ok(Reuse::Not)
+    }
+
+    /// The names in a live directory that lead to an inode which is to be replaced. They may have no record.
+    pub fn parted_names(&self, dir: &RelPath) -> BTreeSet<OsString> {
+        let later = self.parted_before.range(dir.clone()..);
+        later
+            .take_while(|path| path.as_bytes().starts_with(dir.as_bytes()))
+            .filter(|path| path.parent() == *dir)
+            .map(|path| path.name().to_owned())
+            .collect()
+    }
+}

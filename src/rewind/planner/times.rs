@@ -1,0 +1,264 @@
+//! Chooses the mtime of a restored file, so that no build keeps a stale output.
+//!
+//! An input gets a fresh time, which puts it after all that was built from another version. An output
+//! gets its old time, which leaves it before the sources that have changed. A file may be both, or
+//! its role may not be known. Then the rest of its project shows which of the two is needed.
+
+use std::rc::Rc;
+
+use super::Planner;
+use crate::error::Result;
+use crate::history::{History, Live, Node, Split};
+use crate::rewind::Times;
+use crate::rewind::builds::{Role, is_in_package_tree};
+use crate::rewind::plan::Mtime;
+use crate::store::{PathId, Seq};
+use crate::sys::RelPath;
+
+/// What has been recorded of a project's files, but for those that the plan restores.
+#[derive(Debug, Default)]
+pub struct Survey {
+    /// The plan restores an input.
+    restores_input: bool,
+    /// The newest mtime of an input.
+    newest_input: Option<i128>,
+    /// The last record of an output.
+    last_output: Seq,
+    unknown: Vec<UnknownFile>,
+}
+
+#[derive(Debug)]
+struct UnknownFile {
+    last: Seq,
+    mtime: i128,
+    /// Its mtime at the goal's instant.
+    mtime_then: Option<i128>,
+}
+
+impl UnknownFile {
+    /// Whether it may have been built while `want`, last seen at `left`, was away or had other bytes.
+    fn may_be_built_from(&self, want: &Node, left: Seq, is_rewritten: bool) -> bool {
+        self.last > left
+            && (is_rewritten || self.mtime_then.is_none_or(|then| then > want.meta.mtime))
+    }
+}
+
+impl Planner<'_> {
+    /// The time for `want`, which will be at `path`. `now` is the inode that will serve as it.
+    /// `is_restored` says that the path will look different, and `is_rewritten` that it has other bytes now.
+    pub fn mtime(
+        &self,
+        path: &RelPath,
+        want: &Node,
+        now: Option<&Live>,
+        is_restored: bool,
+        is_rewritten: bool,
+    ) -> Result<Mtime> {
+        let old = want.meta.mtime;
+        // Git compares the time of its index with those of the files, to tell which it must read.
+        let is_kept = self.plan.times == Times::Preserve
+            || (self.plan.times == Times::Complete && path.in_git_dir());
+        if is_kept {
+            return Ok(Mtime::Exactly(old));
+        }
+        if !is_restored && now.is_some_and(|now| now.meta.mtime == old) {
+            return Ok(Mtime::Leave);
+        }
+        let role = if path.in_git_dir() {
+            Role::Input
+        } else {
+            self.builds.role(self.name_then(path, want))
+        };
+        // An output that was only touched would look fresh too.
+        if !is_restored && !matches!(role, Role::Output { .. }) {
+            return Ok(Mtime::Leave);
+        }
+        let is_rewritten = is_rewritten || !is_restored;
+        Ok(match self.must_look_new(path, want, &role, is_rewritten)? {
+            true if is_restored => Mtime::Fresh(old),
+            true => Mtime::Leave,
+            false => Mtime::Exactly(old),
+        })
+    }
+
+    /// Whether the files in a directory that is moved back can be left with their times.
+    pub fn keeps_times_in(&self, path: &RelPath, dir: &Node) -> bool {
+        match self.plan.times {
+            Times::Preserve => true,
+            Times::Fresh => false,
+            Times::Complete => {
+                path.in_git_dir() || self.builds.ignores.covers(self.name_then(path, dir), true)
+            }
+        }
+    }
+
+    /// Whether something that the plan leaves may have been built since `want` was at its path.
+    pub fn was_built_since(&self, path: &RelPath, want: &Node) -> Result<bool> {
+        self.is_needed_by_others(path, want, false)
+    }
+
+    fn name_then<'a>(&self, path: &'a RelPath, want: &'a Node) -> &'a RelPath {
+        if self.is_from_earlier() {
+            path
+        } else {
+            &want.path
+        }
+    }
+
+    fn must_look_new(
+        &self,
+        path: &RelPath,
+        want: &Node,
+        role: &Role,
+        is_rewritten: bool,
+    ) -> Result<bool> {
+        let is_needed = || self.is_needed_by_others(path, want, is_rewritten);
+        let is_newer = |source: &RelPath| match self.history.live_meta(source) {
+            Ok(Some(meta)) => meta.mtime > want.meta.mtime,
+            _ => true,
+        };
+        let is_ignored = || {
+            self.builds
+                .ignores
+                .covers(self.name_then(path, want), false)
+        };
+        let is_outdated = |by_restored| self.has_newer_input(path, want, is_rewritten, by_restored);
+        Ok(match role {
+            Role::Input => true,
+            Role::Output { sources, .. } if sources.iter().any(is_newer) => false,
+            Role::Output {
+                is_complete: true, ..
+            } => is_rewritten || is_needed()?,
+            Role::Output { .. } => is_rewritten && is_needed()? && !is_outdated(true)?,
+            Role::Unknown if is_needed()? => {
+                // If it has both a newer input and a later output, its place and mode decide.
+                let is_built = want.meta.mode & 0o100 != 0
+                    || self.builds.ignores.covers(&want.path.parent(), true);
+                is_in_package_tree(path) || !is_built || !is_outdated(true)?
+            }
+            Role::Unknown if is_in_package_tree(path) || is_ignored() => {
+                is_rewritten && !is_outdated(true)?
+            }
+            // Inputs that are restored with it keep their order.
+            Role::Unknown => !is_outdated(false)?,
+        })
+    }
+
+    /// The record at which the path stopped being as `want`.
+    fn left_at(&self, want: &Node) -> Seq {
+        match want.next_record() {
+            _ if self.is_from_earlier() => Seq(0),
+            next => next.unwrap_or(want.at.seq),
+        }
+    }
+
+    fn is_needed_by_others(&self, path: &RelPath, want: &Node, is_rewritten: bool) -> Result<bool> {
+        let project = self.project(path);
+        if self.is_in_deep_target(&project) {
+            return Ok(false);
+        }
+        let (survey, left) = (self.survey(project)?, self.left_at(want));
+        let mut unknown = survey.unknown.iter();
+        Ok(survey.last_output > left
+            || unknown.any(|file| file.may_be_built_from(want, left, is_rewritten)))
+    }
+
+    /// With `by_restored`, an input that the plan restores counts too.
+    fn has_newer_input(
+        &self,
+        path: &RelPath,
+        want: &Node,
+        is_rewritten: bool,
+        by_restored: bool,
+    ) -> Result<bool> {
+        let (survey, left) = (self.survey(self.project(path))?, self.left_at(want));
+        let old = want.meta.mtime;
+        let mut unknown = survey.unknown.iter();
+        Ok((by_restored && survey.restores_input)
+            || survey.newest_input > Some(old)
+            || unknown
+                .any(|file| file.mtime > old && !file.may_be_built_from(want, left, is_rewritten)))
+    }
+
+    fn project(&self, path: &RelPath) -> RelPath {
+        let mut known = self.projects.borrow_mut();
+        let project = known.entry(path.parent());
+        project
+            .or_insert_with(|| self.history.project_of(path))
+            .clone()
+    }
+
+    fn survey(&self, project: RelPath) -> Result<Rc<Survey>> {
+        if let Some(known) = self.surveys.borrow().get(&project) {
+            return Ok(known.clone());
+        }
+        let (index, mut survey) = (&self.history.index, Survey::default());
+        let mut dirs = Vec::from_iter(index.path_id(&project)?.map(|id| (project.clone(), id)));
+        while let Some((dir, id)) = dirs.pop() {
+            for (name, id) in index.touched_children(id, Seq(0))? {
+                let path = dir.join(&name);
+                let now = self.history.live_meta(&path).split()?.ok().flatten();
+                if name == ".git" {
+                } else if now.is_some_and(|now| !now.is_dir()) {
+                    self.survey_file(&mut survey, &path, id, now.map(|now| now.mtime))?;
+                } else if self.builds.is_regenerable(&path)
+                    || self.builds.ignores.covers(&path, true)
+                {
+                    self.survey_outputs(&mut survey, &path, now.is_some())?;
+                } else {
+                    if now.is_none() {
+                        self.survey_file(&mut survey, &path, id, None)?;
+                    }
+                    dirs.push((path, id));
+                }
+            }
+        }
+        let survey = Rc::new(survey);
+        self.surveys.borrow_mut().insert(project, survey.clone());
+        Ok(survey)
+    }
+
+    /// A tree that tools fill counts as one output, so its size costs nothing.
+    fn survey_outputs(&self, survey: &mut Survey, top: &RelPath, is_there: bool) -> Result<()> {
+        if !is_there || self.is_in_deep_target(top) {
+            return Ok(());
+        }
+        let index = &self.history.index;
+        for step in index.steps_near(top, self.earliest.seq, Seq::END)? {
+            let last = index.step(step)?.map(|span| span.last);
+            survey.last_output = survey.last_output.max(last.unwrap_or_default());
+        }
+        Ok(())
+    }
+
+    fn survey_file(
+        &self,
+        survey: &mut Survey,
+        path: &RelPath,
+        id: PathId,
+        mtime: Option<i128>,
+    ) -> Result<()> {
+        let history: &History = self.history;
+        let Some(last) = history.index.last_at_path(id, Seq::END)? else {
+            return Ok(());
+        };
+        let is_restored = last.seq > self.earliest.seq
+            && (self.scope.contains_key(path) || self.is_in_deep_target(path));
+        let then = || history.node(path, self.earliest).ok().flatten();
+        let is_input = || self.builds.role(path) == Role::Input;
+        if is_restored {
+            survey.restores_input = survey.restores_input || (then().is_some() && is_input());
+        } else if let Some(mtime) = mtime {
+            match self.builds.role(path) {
+                Role::Input => survey.newest_input = survey.newest_input.max(Some(mtime)),
+                Role::Output { .. } => survey.last_output = survey.last_output.max(last.seq),
+                Role::Unknown => survey.unknown.push(UnknownFile {
+                    last: last.seq,
+                    mtime,
+                    mtime_then: then().map(|node| node.meta.mtime),
+                }),
+            }
+        }
+        Ok(())
+    }
+}
