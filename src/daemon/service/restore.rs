@@ -3,7 +3,7 @@
 use super::{Peer, Service, WRITING, identify};
 use crate::daemon::RequestError;
 use crate::error::{Context, Result};
-use crate::protocol::{Begun, Job, Reply, RestoreIntent};
+use crate::protocol::{Begun, Job, Reply, Request, RestoreIntent};
 use crate::store::{Body, Class, Event, Instant, Need, Outside, StepKind, USER};
 use crate::sys::Timestamp;
 
@@ -95,6 +95,19 @@ impl Service {
             may_stage: !pending.by_agent && self.overlay.store_is_near,
             job: pending.job,
         })))
+    }
+
+    /// Answers what only the process that is restoring may ask.
+    pub(super) fn answer_restorer(&self, peer: Peer, request: Request) -> Result<Reply> {
+        let overlay = &self.overlay;
+        match request {
+            Request::StagePatch { path, edits } if overlay.actors.is_rewinder(peer.pid) => {
+                let ino = overlay.resolve(&path).context("cannot find the file")?;
+                overlay.restore.stage(ino, edits);
+            }
+            _ => return Err(RequestError::NotRestoring.into()),
+        }
+        Ok(Reply::Done)
     }
 
     pub(super) fn end_rewind(&self) -> Result<()> {
