@@ -20,17 +20,21 @@ use fuser::{
 
 use super::MountEvents;
 use super::attr::{attr, attr_ttl, errno, set_time, ttl};
-use super::invalidator::UrgentQueue;
 use super::pool::{RequestGuard, ThreadPool};
 use super::reply::{
     reply_attr, reply_created, reply_empty, reply_entry, reply_written, reply_xattr, with_buffer,
 };
+use super::urgent::{Repair, UrgentQueue};
 use crate::overlay::{CAPABILITIES, Caller, Found, OWN_UMASK, Overlay};
 use crate::sys::{self, Alter, Ino, Kind, Meta, NewNode, SetTime};
 
 const MAX_WRITE: u32 = 1 << 20;
 /// The kernel sets this bit in the id of a request that a dead daemon may already have carried out.
 const RESENT: u64 = 1 << 63;
+/// For `UrgentQueue::repair`, where what blocks it is most likely a reader, which will let go.
+const PATIENT: u32 = 2000;
+/// The same where it is most likely the writer. A page that is locked for long is being read afresh, or will be.
+const BRIEF: u32 = 3;
 
 pub struct Callbacks {
     overlay: Arc<Overlay>,
@@ -155,9 +159,33 @@ impl Callbacks {
         };
         // A page stays locked until its reader is answered.
         self.pool.hand_over();
-        if self.urgent.drop_pages(ino, outdated) {
+        let repair = Repair {
+            ino,
+            bytes: outdated,
+            contents: Vec::new(),
+        };
+        if self.urgent.repair(repair, PATIENT) {
             // This drop came between two writes, so the next one need not mind it.
             self.overlay.take_outdated(ino, &written);
+        }
+    }
+
+    /// The kernel puts a write into its cache before it asks, and may keep it there if it fails.
+    fn drop_failed(&self, pid: u32, ino: Ino, failed: Range<u64>) {
+        self.pool.hand_over();
+        let page = sys::page_size();
+        // The writer can have no other page locked than the last, and that only if it does not fill it.
+        let last = (failed.end / page * page).max(failed.start);
+        let parts = [(failed.start..last, PATIENT), (last..failed.end, BRIEF)];
+        for (bytes, looks) in parts.into_iter().filter(|(bytes, _)| !bytes.is_empty()) {
+            let repair = Repair {
+                ino,
+                contents: self.overlay.mapped_contents(pid, ino, &bytes),
+                bytes: bytes.clone(),
+            };
+            if !self.urgent.repair(repair, looks) {
+                self.overlay.drop_later(ino, bytes);
+            }
         }
     }
 
@@ -547,9 +575,16 @@ impl Filesystem for Callbacks {
             drops_privileges: how.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID),
             ..caller(req)
         };
-        let written = self.overlay.write(&caller, Ino(ino.0), offset, data);
+        let (ino, end) = (Ino(ino.0), offset + data.len() as u64);
+        let written = self.overlay.write(&caller, ino, offset, data);
+        let reached = offset + written.as_ref().unwrap_or(&0);
         if !caller.is_writeback {
-            self.drop_outdated(Ino(ino.0), offset..offset + data.len() as u64);
+            self.drop_outdated(ino, offset..reached);
+        }
+        if reached < end && caller.is_writeback {
+            self.overlay.drop_later(ino, offset..end);
+        } else if reached < end {
+            self.drop_failed(caller.pid, ino, reached..end);
         }
         reply_written(reply, written);
     }

@@ -10,6 +10,7 @@ mod reply;
 mod scheduling;
 mod session;
 mod takeover;
+mod urgent;
 mod watchdog;
 
 pub use attr::attr;

@@ -11,9 +11,10 @@ use fuser::{Config, Session, SessionACL};
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, socketpair};
 
 use super::callbacks::Callbacks;
-use super::invalidator::{Invalidator, UrgentQueue};
+use super::invalidator::Invalidator;
 use super::pool::ThreadPool;
 use super::takeover;
+use super::urgent::UrgentQueue;
 use crate::overlay::{Overlay, Stale};
 use crate::sys;
 
@@ -48,10 +49,12 @@ fn wait_until(holds: impl Fn() -> bool) -> bool {
 impl Connection {
     /// Answers the requests that have been read and reads no more, so that the next worker misses none.
     pub fn pause<T>(&self, probe: impl FnOnce() -> T) {
-        self.overlay.beneath.end_invalidations(PATIENCE);
+        let is_told = self.overlay.beneath.end_invalidations(PATIENCE);
         self.pool.retire();
         let _probing = probe();
-        wait_until(|| self.pool.has_retired());
+        if wait_until(|| self.pool.has_retired()) && is_told {
+            self.overlay.hand_over_cache();
+        }
     }
 
     pub fn fail_lost_requests<T>(&self, probe: impl FnOnce() -> T) {

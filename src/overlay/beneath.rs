@@ -10,7 +10,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicI64, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use crossbeam_channel::{Receiver, Sender};
+use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
@@ -29,7 +29,6 @@ pub enum Stale {
     Entry(Ino, OsString),
     Inode(Ino),
     Attributes(Ino),
-    /// They are not wrong, but are not worth their memory.
     Pages(Ino, Range<u64>),
     /// It looks changed, but that may be a change in progress. Pass it to `check_suspect`.
     Suspect(Ino),
@@ -56,6 +55,7 @@ pub struct Beneath {
     /// The end of time if no process can reach the bare directory.
     exposed_since: AtomicI64,
     stale: Sender<Stale>,
+    untold: Mutex<Option<HashSet<Ino>>>,
     expire_attributes: OnceLock<Box<dyn Fn(Ino) + Send + Sync>>,
 }
 
@@ -80,6 +80,7 @@ impl Beneath {
                 watches,
                 exposed_since: Timestamp::MAX.0.into(),
                 stale,
+                untold: Mutex::default(),
                 expire_attributes: OnceLock::new(),
             },
             receiver,
@@ -102,7 +103,20 @@ impl Beneath {
     }
 
     pub(super) fn invalidate(&self, stale: Stale) {
+        let mut untold = self.untold.lock();
+        if let (Some(untold), Stale::Inode(ino) | Stale::Pages(ino, _)) = (&mut *untold, &stale) {
+            untold.insert(*ino);
+        }
+        if matches!(stale, Stale::End(_)) {
+            *untold = Some(HashSet::new());
+        }
         _ = self.stale.send(stale);
+    }
+
+    /// Whether the inode's pages were to be dropped after `end_invalidations`.
+    pub(super) fn is_untold(&self, ino: Ino) -> bool {
+        let untold = self.untold.lock();
+        untold.as_ref().is_some_and(|untold| untold.contains(&ino))
     }
 
     /// Says how `expire_attributes` reaches the kernel.
@@ -116,11 +130,11 @@ impl Beneath {
         self.expire_attributes.get().inspect(|expire| expire(ino));
     }
 
-    /// Returns once the kernel has been told all that is waiting, or after `patience`.
-    pub fn end_invalidations(&self, patience: Duration) {
+    /// Waits until the kernel has been told all that is waiting. Returns false if that outlasts `patience`.
+    pub fn end_invalidations(&self, patience: Duration) -> bool {
         let (end, ended) = crossbeam_channel::bounded(0);
         self.invalidate(Stale::End(end));
-        _ = ended.recv_timeout(patience);
+        ended.recv_timeout(patience) != Err(RecvTimeoutError::Timeout)
     }
 
     /// Returns whether this call gave the directory a watch.

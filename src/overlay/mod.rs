@@ -13,6 +13,7 @@ mod foreign_locks;
 mod fsync;
 mod guards;
 mod handles;
+mod handover;
 mod home;
 mod inodes;
 mod lineage;

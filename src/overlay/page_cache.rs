@@ -3,6 +3,10 @@
 //! The kernel copies a write into a cached page and unlocks it before it asks the daemon. If that page is
 //! dropped and read again before the write reaches the disk, the cache keeps the old bytes, or zeros
 //! after an append. So such a page has to be dropped once more, before the write is answered.
+//!
+//! One race is beyond any daemon: a reader takes hold of the last page and only then looks at the file's
+//! size. If that page is dropped and an append is made in between, it copies zeros. So a file's last
+//! page is dropped only when it may really be wrong.
 
 use std::ops::Range;
 
@@ -12,9 +16,10 @@ use crate::sys::Ino;
 /// What has happened to a file's cached pages since its last write. Each range may cover too much.
 #[derive(Debug, Default)]
 pub struct Dropped {
-    drops_under_way: u8,
+    drops_under_way: u32,
     bytes: Range<u64>,
     read_again: Range<u64>,
+    reads: u32,
 }
 
 fn overlap(one: &Range<u64>, other: &Range<u64>) -> Range<u64> {
@@ -32,14 +37,21 @@ fn widen(range: &mut Range<u64>, more: Range<u64>) {
 impl Overlay {
     /// `tell` has the kernel drop these bytes from its cache.
     pub fn drop_pages<T>(&self, ino: Ino, bytes: Range<u64>, tell: impl FnOnce() -> T) -> T {
+        let mut reads = 0;
         if let Ok(node) = self.inodes.lock().get(ino) {
             let dropped = node.dropped.get_or_insert_default();
             dropped.drops_under_way += 1;
-            widen(&mut dropped.bytes, bytes);
+            reads = dropped.reads;
+            widen(&mut dropped.bytes, bytes.clone());
         }
         let told = tell();
         self.with_dropped(ino, |dropped| {
-            dropped.drops_under_way = dropped.drops_under_way.saturating_sub(1)
+            dropped.drops_under_way = dropped.drops_under_way.saturating_sub(1);
+            // What was read before this drop began has gone with it.
+            if dropped.reads == reads && overlap(&dropped.read_again, &bytes) == dropped.read_again
+            {
+                dropped.read_again = 0..0;
+            }
         });
         told
     }
@@ -47,6 +59,7 @@ impl Overlay {
     /// Comes before the bytes are read.
     pub(super) fn note_read(&self, ino: Ino, bytes: Range<u64>) {
         self.with_dropped(ino, |dropped| {
+            dropped.reads = dropped.reads.wrapping_add(1);
             widen(&mut dropped.read_again, overlap(&dropped.bytes, &bytes))
         });
     }

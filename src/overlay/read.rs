@@ -164,7 +164,7 @@ impl Overlay {
     }
 
     /// Finding out reads every process's mappings, so one walk over a file asks only now and then.
-    fn is_mapped(&self, pid: u32, ino: Ino) -> bool {
+    pub(super) fn is_mapped(&self, pid: u32, ino: Ino) -> bool {
         let now = sys::clock::uptime();
         let known = *self.last_mapped.lock();
         if let Some((.., mapped)) =

@@ -6,6 +6,7 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::io;
 
+use super::inodes::stamp;
 use super::{Overlay, Stale};
 use crate::store::{Blind, Change, Event, Gap, GapCause};
 use crate::sys::watch::Notice;
@@ -42,9 +43,15 @@ impl Overlay {
         let mut events = Vec::new();
         for notice in notices {
             match notice {
-                Notice::Changed { dir, name } => {
+                Notice::Changed {
+                    dir,
+                    name,
+                    only_attributes,
+                } => {
                     let dir = self.beneath.directory(dir);
-                    events.extend(dir.and_then(|dir| self.changed_beneath(dir, name)));
+                    events.extend(
+                        dir.and_then(|dir| self.changed_beneath(dir, name, only_attributes)),
+                    );
                 }
                 Notice::Overflow => {
                     events.push(Event::Gap(Gap {
@@ -61,7 +68,7 @@ impl Overlay {
             .try_for_each(|events| self.store.note(events).map(drop))
     }
 
-    fn changed_beneath(&self, dir: Ino, name: OsString) -> Option<Event> {
+    fn changed_beneath(&self, dir: Ino, name: OsString, only_attributes: bool) -> Option<Event> {
         self.beneath.invalidate(Stale::Inode(dir));
         let own = self.names_of(dir).ok()?.pop()?;
         let (parent, name) = if name == "." {
@@ -82,10 +89,16 @@ impl Overlay {
             let found = self
                 .dir(parent)
                 .and_then(|dir| self.observe(parent, &dir, &name, 0));
+            let mut keeps_contents = false;
             if let (Ok(found), Ok(node)) = (found, self.inodes.lock().get(meta.ino)) {
-                (node.stamp, node.saved_whole_at) = (super::inodes::stamp(&found.meta), None);
+                keeps_contents = only_attributes && node.stamp == stamp(&found.meta);
+                (node.stamp, node.saved_whole_at) = (stamp(&found.meta), None);
             }
-            self.beneath.invalidate(Stale::Inode(meta.ino));
+            self.beneath.invalidate(if keeps_contents {
+                Stale::Attributes(meta.ino)
+            } else {
+                Stale::Inode(meta.ino)
+            });
         }
         let place = self
             .place(parent, &name, None, now.is_some_and(|meta| meta.is_dir()))
@@ -162,7 +175,7 @@ impl Overlay {
     /// the kernel goes on using the numbers that it was given, and a number does not say where its inode is.
     /// Whatever changed after `since` is marked stale.
     pub fn inherit(&self, since: Timestamp) -> io::Result<()> {
-        let mut dirs = vec![Ino::ROOT];
+        let (mut dirs, cached) = (vec![Ino::ROOT], self.take_over_cache());
         while let Some(ino) = dirs.pop() {
             let Ok((names, dir)) = self
                 .dir(ino)
@@ -181,7 +194,13 @@ impl Overlay {
                 dirs.extend((found.meta.is_dir() && !seen_before).then_some(found.meta.ino));
                 // A write that the death cut short has failed, yet its bytes are in the kernel's cache.
                 if found.meta.ctime > since || found.meta.is_file() {
-                    self.beneath.invalidate(Stale::Inode(found.meta.ino));
+                    let is_cached_right = cached.get(&found.meta.ino) == Some(&stamp(&found.meta));
+                    self.beneath
+                        .invalidate(if found.meta.is_file() && is_cached_right {
+                            Stale::Attributes(found.meta.ino)
+                        } else {
+                            Stale::Inode(found.meta.ino)
+                        });
                     // The entries of an older directory have moved its ctime, so that says nothing of its name.
                     let only_filled = found.meta.is_dir()
                         && found.meta.btime <= since

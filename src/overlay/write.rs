@@ -7,7 +7,7 @@ use std::io;
 use std::ops::Range;
 
 use super::{Caller, Overlay, Stale};
-use crate::sys::{self, Alter, Ino};
+use crate::sys::{self, Access, Alter, Ino};
 
 /// A file that is written from start to end stays in the mount's cache only this far. The disk's own
 /// cache has all of it, and two copies of a large file would push other files out of memory.
@@ -27,18 +27,29 @@ impl Overlay {
                 }
                 Ok(len)
             }
-            failed => {
-                // The kernel puts the bytes into its cache before it asks, and keeps them if refused.
-                self.beneath.invalidate(Stale::Inode(ino));
-                let (len, _) = failed?;
-                // Nobody would hear of a short write of mapped pages.
-                if caller.is_writeback {
-                    Err(sys::errno(libc::ENOSPC))
-                } else {
-                    Ok(len)
-                }
-            }
+            // Nobody would hear of a short write of mapped pages.
+            Ok(_) if caller.is_writeback => Err(sys::errno(libc::ENOSPC)),
+            short => Ok(short?.0),
         }
+    }
+
+    /// Has the kernel drop these bytes when it can.
+    pub fn drop_later(&self, ino: Ino, bytes: Range<u64>) {
+        self.beneath.invalidate(Stale::Pages(ino, bytes));
+    }
+
+    /// The bytes that a failed write has replaced in the cache, if some program has the file mapped.
+    /// That program's stores would carry the failed bytes to the disk. Otherwise none.
+    pub fn mapped_contents(&self, pid: u32, ino: Ino, bytes: &Range<u64>) -> Vec<u8> {
+        if !self.is_mapped(pid, ino) {
+            return Vec::new();
+        }
+        let mut contents = vec![0; (bytes.end - bytes.start) as usize];
+        let read = self
+            .handle(ino, Access::Read)
+            .and_then(|file| sys::read_up_to(&file, &mut contents, bytes.start));
+        contents.truncate(read.unwrap_or(0));
+        contents
     }
 }
 

@@ -94,6 +94,11 @@ pub fn boot_id() -> String {
     id.trim().to_owned()
 }
 
+pub fn page_size() -> u64 {
+    let size = nix::unistd::sysconf(nix::unistd::SysconfVar::PAGE_SIZE);
+    size.ok().flatten().map_or(BLOCK, |size| size as u64)
+}
+
 pub fn home() -> PathBuf {
     std::env::home_dir().unwrap_or_else(|| "/".into())
 }

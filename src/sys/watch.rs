@@ -19,7 +19,11 @@ pub struct WatchId(u64);
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub enum Notice {
     /// `name` is `.` when the directory's own attributes changed.
-    Changed { dir: WatchId, name: OsString },
+    Changed {
+        dir: WatchId,
+        name: OsString,
+        only_attributes: bool,
+    },
     /// Events came faster than they were read, and some were dropped.
     Overflow,
 }
@@ -122,6 +126,7 @@ fn parse(event: &[u8]) -> Option<Notice> {
     Some(Notice::Changed {
         dir: watch_id(handle),
         name: OsStr::from_bytes(name).to_owned(),
+        only_attributes: u64::from(word(event, 8)?) == libc::FAN_ATTRIB,
     })
 }
 
