@@ -66,7 +66,7 @@ impl Invalidator {
             Stale::Attributes(ino) => notifier.inval_inode(INodeNo(ino.0), -1, 0),
             Stale::Suspect(ino) => self.overlay.check_suspect(ino),
             Stale::Guarded => return self.overlay.uncache_guarded(),
-            Stale::End(_) => Ok(()),
+            Stale::Barrier(_) | Stale::End(_) => Ok(()),
             Stale::Everything => {
                 self.overlay
                     .everything()

@@ -35,6 +35,8 @@ pub enum Stale {
     /// The attributes of the files that are guarded.
     Guarded,
     Everything,
+    /// The sender is dropped once all before it has been told.
+    Barrier(#[expect(dead_code, reason = "only its drop matters")] crossbeam_channel::Sender<()>),
     /// Nothing more is to be told. The sender is dropped once all before it has been.
     End(#[expect(dead_code, reason = "only its drop matters")] crossbeam_channel::Sender<()>),
 }

@@ -238,13 +238,6 @@ impl Service {
                 self.backups.run(place.as_deref(), forgets_older)?;
             }
             Request::DrillBackups => return Ok(Reply::BackupsTried(self.backups.drill())),
-            Request::StagePatch { .. } if !overlay.actors.is_rewinder(peer.pid) => {
-                return Err(RequestError::NotRestoring.into());
-            }
-            Request::StagePatch { path, edits } => overlay.restore.stage(
-                overlay.resolve(&path).context("cannot find the file")?,
-                edits,
-            ),
             Request::ResumeRewind => {
                 return RestoreIntent::load(&store.layout).map_or_else(
                     || self.end_rewind().map(|()| Reply::Rewind(None)),
@@ -356,6 +349,7 @@ impl Service {
             } => self
                 .save_outside(call.as_deref(), paths, irreversible)
                 .context("cannot save the paths outside the mount")?,
+            request => return self.answer_restorer(peer, request),
         }
         Ok(Reply::Done)
     }
