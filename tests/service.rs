@@ -1,5 +1,7 @@
 //! The units under a real systemd, and the prompt hook in real shells.
 
+mod order;
+
 use std::fs;
 use std::path::PathBuf;
 use std::process::{Child, Stdio};

@@ -1,11 +1,13 @@
 //! Checks the machine and the mounts, and says how to fix what is wrong.
 
+use std::collections::BTreeSet;
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
+use super::init::{CoverSigns, check_covered, jobs_that_skip, own_home, refuse_jobs};
 use super::mount::processes;
 use super::status::is_near_quota;
 use super::{Completion, Report, edge_notes, joined, show_size};
@@ -16,6 +18,7 @@ use crate::error::{Result, causes};
 use crate::location::{Location, state_dir};
 use crate::policy::{Settings, config_dir};
 use crate::protocol::Config;
+use crate::store::Layout;
 use crate::sys::{self, Dir, Escaped, escape, mount, quoted};
 
 causes! {
@@ -265,9 +268,43 @@ fn workspace(location: &Location) -> Result<String> {
     )
 }
 
+/// The user's home, and for root, every covered one.
+fn homes() -> Vec<Finding> {
+    let is_root = rustix::process::geteuid().is_root();
+    let covered: Vec<PathBuf> = (mount::mounts().into_iter().flatten())
+        .filter(|mount| Layout::new(&mount.store).is_home())
+        .map(|mount| mount.point)
+        .collect();
+    let mut homes = BTreeSet::from([own_home()]);
+    homes.extend(covered.iter().filter(|_| is_root).cloned());
+    let mut findings = Vec::new();
+    for home in homes {
+        if let Err(err) = check_covered(&home) {
+            findings.push(finding("home", Severity::Problem, Err(err)));
+        }
+        let is_meant = covered.contains(&home) || CoverSigns::of(&home).is_promised();
+        let none = if is_root {
+            "none leaves a covered home out"
+        } else {
+            "none that you can read leaves a covered home out; `sudo overlayctl doctor` reads root's too"
+        };
+        findings.push(finding(
+            "backup jobs",
+            if is_meant {
+                Severity::Problem
+            } else {
+                Severity::Note
+            },
+            refuse_jobs(&home, &jobs_that_skip(&home), "").map(|()| none.into()),
+        ));
+    }
+    findings
+}
+
 /// `dir` is where the user stands, which is where they are likely to mount.
 pub fn doctor(dir: &Path) -> Vec<Finding> {
     let mut findings = machine(dir);
+    findings.extend(homes());
     for mount in mount::mounts().unwrap_or_default() {
         // Another user's mount answers with EACCES.
         let is_own = (nix::sys::statfs::statfs(&mount.point).is_err()

@@ -1,10 +1,13 @@
 //! What stops working because a mount is the edge of a disk to other programs.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
+use crate::daemon::boot_order::is_on_network;
 use crate::location::Location;
+use crate::policy::Action;
+use crate::protocol::Config;
 use crate::sys::{self, escape, mount, quoted};
 
 /// Files that say that a project is used from containers.
@@ -20,7 +23,7 @@ const CONTAINER_FILES: &[&str] = &[
 
 #[derive(Debug, Clone, Serialize)]
 pub struct EdgeNote {
-    /// `git`, `pnpm`, `trash`, `other users`, `renaming` or `earlier history`.
+    /// `git`, `pnpm`, `trash`, `other users`, `renaming`, `inner disk` or `earlier history`.
     pub topic: &'static str,
     pub problem: String,
     pub fix: String,
@@ -41,6 +44,26 @@ fn has_outside_pnpm_store(project: &Path, place: &Path) -> bool {
         )
     });
     store.is_some_and(|store| !Path::new(store).starts_with(place))
+}
+
+/// The local, writable file systems that lie over a home, other than the binds of `bypass` rules.
+fn uncovered_disks(home: &Location) -> Vec<PathBuf> {
+    let table = mount::table("thread-self").unwrap_or_default();
+    let rules = Config::last_used(&home.layout)
+        .settings()
+        .and_then(|it| it.path_rules());
+    let is_skipped = |disk: &Path| {
+        (rules.as_ref().ok().zip(home.relative(disk)))
+            .is_some_and(|(rules, path)| rules.find(Action::Skip, &path, true).is_some())
+    };
+    let is_covered = |disk: &Path| table.iter().any(|it| it.is_rewindfs && it.point == disk);
+    table
+        .iter()
+        .filter(|disk| disk.lies_below(home.place()) && disk.fs_type != "autofs")
+        .filter(|disk| !disk.is_read_only && !disk.is_fuse() && !is_on_network(disk))
+        .map(|disk| disk.point.clone())
+        .filter(|disk| !is_covered(disk) && !is_skipped(disk))
+        .collect()
 }
 
 pub(super) fn edge_notes(location: &Location) -> Vec<EdgeNote> {
@@ -69,6 +92,20 @@ pub(super) fn edge_notes(location: &Location) -> Vec<EdgeNote> {
     }
     // All else that matters lies within a home.
     if location.layout.is_home() {
+        for disk in uncovered_disks(location) {
+            note(
+                "inner disk",
+                true,
+                format!(
+                    "{} is a file system of its own, so changes there are not saved",
+                    escape(&disk)
+                ),
+                format!(
+                    "run `sudo overlayctl service enable --system {}`",
+                    quoted(&disk)
+                ),
+            );
+        }
         return notes;
     }
     let quoted_place = quoted(place);

@@ -14,7 +14,7 @@ use crate::error::{Context, Error, Result};
 use crate::location::Location;
 use crate::policy::{Settings, edit};
 use crate::protocol::{self, BypassingProcess, Config, Reply, Request};
-use crate::sys::{escape, mount, quoted};
+use crate::sys::{escape, quoted};
 
 /// A process that is inside a directory, or can write to it.
 #[derive(Debug, Clone, Serialize)]
@@ -73,6 +73,8 @@ pub struct MountReport {
     /// What a restore that a crash had interrupted could not finish.
     #[serde(skip)]
     pub unfinished: Vec<Unrestored>,
+    #[serde(skip)]
+    pub is_home: bool,
 }
 
 impl Report for MountReport {}
@@ -243,7 +245,8 @@ pub(super) fn stop(location: Location) -> Result<()> {
     let (layout, place) = (location.layout.clone(), location.place().to_owned());
     if protocol::connect(&layout).is_err() {
         // The store has been erased, and the socket with it. The daemon ends when the mount does.
-        return mount::detach(&place).context(format_args!("cannot unmount {}", escape(&place)));
+        return daemon::nested::uncover(&place)
+            .context(format_args!("cannot unmount {}", escape(&place)));
     }
     ask_to_end(&Client::open(location)?, Request::Unmount)?;
     preflight::lock_store(&layout)?;
@@ -282,6 +285,7 @@ impl Workspace {
             daemon_pid: info.pid,
             bypassing: processes(&info.bypassing),
             notes: edge_notes(location),
+            is_home: location.layout.is_home(),
             unfinished: Unrestored::list(finished.iter().flat_map(|outcome| &outcome.left)),
         })
     }

@@ -126,6 +126,16 @@ impl Workspace {
                 "`overlayctl rules remove` takes it away".into(),
             )));
         }
+        let device = self.dir.metadata().map(|meta| meta.dev());
+        if let (Some(mount), Ok(device)) = (&self.location().mount, device)
+            && self.dir.starts_with(&mount.point)
+            && device != mount.device
+        {
+            return Ok(Some((
+                "this directory is on a file system of its own, which lies over the mount".into(),
+                "`overlayctl doctor` says how to cover it".into(),
+            )));
+        }
         let is_full = self.location().layout.has_refused_for_quota();
         Ok(is_full.then(|| {
             (

@@ -7,9 +7,9 @@ use serde::Serialize;
 use super::mount::{check_unused, located, stop};
 use super::{MountOptions, MountReport, PathName, Report, UseError, Workspace};
 use crate::client::Client;
-use crate::daemon::preflight;
 pub use crate::daemon::systemd::Manager;
 use crate::daemon::systemd::services;
+use crate::daemon::{logins, preflight};
 use crate::error::Result;
 use crate::location::{Location, SettingsSource};
 use crate::protocol::Config;
@@ -81,6 +81,9 @@ pub fn enable_service(
     _ = std::env::set_current_dir("/");
     preflight::clear_dead_mount(&dir)?;
     preflight::check_directory(&dir)?;
+    if options.home {
+        logins::check_selinux(&dir)?;
+    }
     manager.check(&dir)?;
     let existing = services().into_iter().find(|service| service.dir == dir);
     if existing
@@ -172,6 +175,11 @@ pub fn disable_service(dir: &Path) -> Result<DisableReport> {
         unit: service.unit,
         still_mounted,
     })
+}
+
+/// What the package runs after an upgrade.
+pub fn refresh_services() -> Result<Vec<ListedService>> {
+    crate::daemon::systemd::refresh().map(|()| list_services())
 }
 
 pub fn list_services() -> Vec<ListedService> {

@@ -22,6 +22,9 @@ pub struct InitArgs {
     /// With --home: do not protect keys and cloud credentials from agents
     #[arg(long, requires = "home")]
     no_protect: bool,
+    /// With --home: go on although a backup job would leave the covered home out
+    #[arg(long, requires = "home")]
+    ignore_backup_jobs: bool,
     /// Take it all out again, or with DIR or --home, that cover. History stays
     #[arg(long)]
     remove: bool,
@@ -35,6 +38,7 @@ pub fn run(
         dir,
         home,
         no_protect,
+        ignore_backup_jobs,
         remove,
         flags,
     }: InitArgs,
@@ -64,6 +68,15 @@ pub fn run(
     }
     if !asks && !flags.yes {
         return Err(CliError::NobodyToAsk.into());
+    }
+    if !ignore_backup_jobs && let Err(err) = plan.check_backup_jobs() {
+        if !asks || plan.backup_jobs.is_empty() {
+            return Err(err);
+        }
+        Out::stderr().warn(&err);
+        if !confirm("Cover the home all the same?")? {
+            return Err(err);
+        }
     }
     cli.show(&plan.apply()?)
 }

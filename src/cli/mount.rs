@@ -4,8 +4,9 @@ use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 
 use super::Cli;
-use crate::api::{self, Completion, Manager, MountOptions, ReloadOptions};
+use crate::api::{self, Completion, Manager, MountOptions, MountReport, ReloadOptions};
 use crate::error::{Context, Result};
+use crate::render::Out;
 
 /// Cover a directory, and save what every change to it destroys
 #[derive(Debug, clap::Args)]
@@ -19,6 +20,9 @@ pub struct MountArgs {
 
 pub fn mount(cli: &Cli, args: MountArgs) -> Result<Completion> {
     if args.foreground {
+        if args.options.home {
+            MountReport::warn_of_backups(&mut Out::stderr());
+        }
         return Err(api::daemon_command(&cli.dir, args.options)?.exec())
             .context("cannot run overlayd");
     }
@@ -66,6 +70,12 @@ enum ServiceAction {
     },
     /// List the workspaces that have a service
     List,
+    /// Bring the units of the system services up to this release
+    #[command(hide = true)]
+    Refresh,
+    /// List the backup jobs that leave this home out while it is covered
+    #[command(hide = true)]
+    BackupJobs { home: PathBuf },
 }
 
 pub fn service(cli: &Cli, args: ServiceArgs) -> Result<Completion> {
@@ -83,6 +93,8 @@ pub fn service(cli: &Cli, args: ServiceArgs) -> Result<Completion> {
             &cli.dir,
             &dir.unwrap_or_default(),
         )?)?),
+        ServiceAction::Refresh => cli.show(&api::refresh_services()?),
+        ServiceAction::BackupJobs { home } => cli.show(&api::jobs_that_skip(&home)),
         ServiceAction::List => cli.show(&api::list_services()),
     }
 }

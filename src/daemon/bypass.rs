@@ -2,27 +2,103 @@
 //!
 //! The owner of the home chooses these paths, so neither end follows a symlink.
 
+use std::ffi::OsString;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use rustix::mount::{MoveMountFlags, OpenTreeFlags, move_mount, open_tree};
+use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
+use parking_lot::Mutex;
 
+use super::own_program;
 use crate::error::{Context, Result};
 use crate::sys::{self, RelPath, Tree, mount};
 
-/// Those of `paths` that are directories in `tree`, and are not bound yet.
-pub fn unbound(tree: &Tree, point: &Path, mut paths: Vec<RelPath>) -> Vec<RelPath> {
-    let table = mount::table("thread-self").unwrap_or_default();
-    let is_bound = |path: &RelPath| {
-        table
-            .iter()
-            .any(|entry| entry.point == point.join(path.as_path()))
-    };
-    paths.retain(|path| tree.cursor().dir(path).is_ok() && !is_bound(path));
-    paths
+/// The worker's side. It binds each directory as soon as that exists.
+pub struct Binder {
+    tree: Tree,
+    point: PathBuf,
+    /// It watches the nearest existing ancestor of each awaited path.
+    births: Option<Inotify>,
+    awaited: Mutex<Vec<RelPath>>,
 }
 
+impl Binder {
+    pub fn new(tree: Tree, point: PathBuf) -> Self {
+        Self {
+            tree,
+            point,
+            births: Inotify::init(InitFlags::IN_CLOEXEC).ok(),
+            awaited: Mutex::default(),
+        }
+    }
+
+    /// Binds those of `paths` that exist, and awaits the others.
+    pub fn set(&self, paths: Vec<RelPath>) {
+        let mut awaited = self.awaited.lock();
+        *awaited = paths;
+        self.bind_existing(&mut awaited);
+    }
+
+    /// Serves the awaited paths for as long as the process lives.
+    pub fn watch(&self) {
+        while let Some(Ok(events)) = self.births.as_ref().map(Inotify::read_events) {
+            let may_matter = AddWatchFlags::IN_ISDIR | AddWatchFlags::IN_Q_OVERFLOW;
+            if events.iter().any(|event| event.mask.intersects(may_matter)) {
+                self.bind_existing(&mut self.awaited.lock());
+            }
+        }
+    }
+
+    /// Each directory is watched before it is looked into, so that no birth is missed.
+    fn watch_way_to(&self, path: &RelPath) -> bool {
+        let (mut cursor, mut way) = (self.tree.cursor(), RelPath::root());
+        for name in path.names() {
+            let Ok(dir) = cursor.dir(&way) else {
+                return false;
+            };
+            if let Some(births) = &self.births {
+                let kinds = AddWatchFlags::IN_CREATE | AddWatchFlags::IN_MOVED_TO;
+                _ = births.add_watch(&sys::fd_path(dir.0), kinds);
+            }
+            way = way.join(name);
+        }
+        cursor.dir(path).is_ok()
+    }
+
+    fn bind_existing(&self, awaited: &mut Vec<RelPath>) {
+        let mut ready: Vec<RelPath> = awaited
+            .extract_if(.., |path| self.watch_way_to(path))
+            .collect();
+        if ready.is_empty() {
+            return;
+        }
+        // A bind would hide what is mounted there already.
+        let table = mount::table("thread-self").unwrap_or_default();
+        ready.retain(|path| {
+            let place = self.point.join(path.as_path());
+            !table.iter().any(|entry| entry.point.starts_with(&place))
+        });
+        if ready.is_empty() {
+            return;
+        }
+        let words = ready
+            .iter()
+            .map(|path| OsString::from_iter(["--bind=".as_ref(), path.as_path().as_os_str()]));
+        let helper = |root| {
+            own_program("bind")
+                .arg(&self.point)
+                .args(words)
+                .stdin(root)
+                .status()
+        };
+        if let Err(err) = self.tree.root().try_clone().and_then(helper) {
+            tracing::error!(%err, "cannot start a helper");
+        }
+    }
+}
+
+/// The helper's side. Its standard input is the real tree.
 pub fn run(point: &Path, paths: &[PathBuf]) -> Result<ExitCode> {
     const DOING: &str = "cannot bind a directory from beneath the mount";
     let real = std::io::stdin()
@@ -32,20 +108,7 @@ pub fn run(point: &Path, paths: &[PathBuf]) -> Result<ExitCode> {
         .context(DOING)?;
     let (mut real, mut covered) = (real.cursor(), Tree::open(point).context(DOING)?.cursor());
     for path in paths.iter().filter_map(|path| RelPath::from_path(path)) {
-        let mut bind = || {
-            let flags = OpenTreeFlags::OPEN_TREE_CLONE
-                | OpenTreeFlags::OPEN_TREE_CLOEXEC
-                | OpenTreeFlags::AT_EMPTY_PATH
-                | OpenTreeFlags::AT_RECURSIVE;
-            let copy = open_tree(real.dir(&path)?.0, "", flags)?;
-            Ok(move_mount(
-                copy,
-                "",
-                covered.dir(&path)?.0,
-                "",
-                MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH,
-            )?)
-        };
+        let mut bind = || mount::attach(mount::copy(real.dir(&path)?.0)?, covered.dir(&path)?.0);
         _ = sys::found(bind()).inspect_err(|err| tracing::error!(%err, %path, "{DOING}"));
     }
     Ok(ExitCode::SUCCESS)

@@ -29,6 +29,8 @@ causes! {
         SystemNeedsRoot => "--system needs root", "run `sudo overlayctl service enable --system DIR`";
         HomeNeedsRoot => "a home is covered by root, so that sshd, sudo and containers can enter it", "run `overlayctl init --home`";
         ShutsSshdOut { root: Escaped } => "{root} holds the keys for logging in, and sshd could not read them under this mount", "run `overlayctl init --home`, or add --allow-other";
+        SelinuxShutsSshdOut { root: Escaped } => "SELinux would keep sshd from reading the keys for logging in, once {root} is on FUSE",
+            "allow it with `sudo setsebool -P use_fusefs_home_dirs on`; if the policy has no such boolean, cover your projects instead";
         StoreOverlaps { store: Escaped, root: Escaped } => "the store {store} and the workspace {root} lie inside one another",
             "whatever wrecks the workspace would take its history too; choose another place with --store";
         StoreOfAnother { store: Escaped, other: Escaped } =>

@@ -1,5 +1,5 @@
-//! A small process beside the daemon of a home. If the daemon is gone or stopped, it uncovers the
-//! home, since nobody could log in otherwise.
+//! A small process beside the daemon of a home. If the daemon is gone or stopped, or SELinux begins to
+//! refuse FUSE, it uncovers the home, since nobody could log in otherwise.
 
 use std::path::Path;
 use std::process::ExitCode;
@@ -35,6 +35,10 @@ pub fn run(point: &Path, layout: &Layout) -> Result<ExitCode> {
         .is_err_and(|err| err.is_timeout())
     {
         let parent = supervisor.and_then(current);
+        if let (Some(parent), Err(err)) = (&parent, super::logins::check_selinux(point)) {
+            tracing::error!(%err, "uncovering the home");
+            _ = kill(Pid::from_raw(parent.id.pid as i32), Signal::SIGTERM);
+        }
         if let Some(parent) = &parent
             && worker.and_then(current).is_none()
         {

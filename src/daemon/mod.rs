@@ -4,12 +4,16 @@
 //! socket, and does little else. The worker serves, and can die or be replaced without the
 //! programs inside the mount noticing.
 
+pub mod boot_order;
 mod bypass;
 mod error;
 pub mod exposure;
 mod janitor;
+pub mod logins;
+pub mod nested;
 pub mod preflight;
 pub mod programs;
+mod sandboxes;
 pub mod service;
 mod supervisor;
 pub mod systemd;
@@ -23,7 +27,7 @@ use clap::Parser;
 pub use error::{MountError, RequestError};
 
 use crate::error::{Context, Error, Result};
-use crate::location::{MountKind, absolute};
+use crate::location::{Location, MountKind, absolute};
 use crate::policy::{Durability, Settings};
 use crate::protocol;
 use crate::store::Layout;
@@ -145,7 +149,7 @@ pub fn main(finish_restore: fn(&Path) -> Result<()>) -> ExitCode {
                 .for_each(mount::Mount::flush_mappings);
             Ok(ExitCode::SUCCESS)
         }
-        Some(Role::Uncover) => mount::detach(&dir)
+        Some(Role::Uncover) => nested::uncover(&dir)
             .context(format_args!("cannot unmount {}", escape(&dir)))
             .map(|()| ExitCode::SUCCESS),
         Some(Role::Probe) => {
@@ -215,6 +219,11 @@ fn init_logging() {
         .with(journal)
         .with(text)
         .try_init();
+}
+
+/// A file that exists from when a home is covered until its daemon ends in order, or the machine does.
+pub fn cover_mark(home: &Path) -> PathBuf {
+    Path::new("/run/overlayctl").join(Location::name_of(home))
 }
 
 /// `overlayd`, which is installed beside `overlayctl`.

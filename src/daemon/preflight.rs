@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use super::exposure::Views;
-use super::{MountError, MountOptions};
+use super::{MountError, MountOptions, logins, nested};
 use crate::error::{Context, Result, describe};
 use crate::location::{Location, MountKind, SYSTEM_STATE, SettingsSource, absolute};
 use crate::protocol::{self, Config};
@@ -73,7 +73,7 @@ pub fn clear_dead_mount(point: &Path) -> Result<bool> {
         .iter()
         .any(|mount| mount.point == point && mount.is_dead())
     {
-        mount::detach(point).context(format_args!(
+        nested::uncover(point).context(format_args!(
             "cannot clear the dead mount at {}",
             escape(point)
         ))?;
@@ -93,12 +93,12 @@ pub fn check_directory(dir: &Path) -> Result<()> {
     }
 }
 
-fn check_overlap(root: &Path, point: &Path) -> Result<()> {
+fn check_overlap(root: &Path, point: &Path, is_home: bool) -> Result<()> {
     for mount in mount::mounts().context("cannot read the mount table")? {
         let (place, store) = (escape(&mount.point), Layout::new(&mount.store));
         if mount.point == point && !store.exists() {
             // Its store was erased, so it refuses every change. Mounting again is the cure.
-            mount::detach(point).context(format_args!("cannot uncover {place}"))?;
+            nested::uncover(point).context(format_args!("cannot uncover {place}"))?;
         } else if mount.point == point
             || store
                 .identity()
@@ -109,10 +109,12 @@ fn check_overlap(root: &Path, point: &Path) -> Result<()> {
                 place: quoted(&mount.point),
             }
             .into());
-        } else if [root, point]
-            .iter()
-            .any(|dir| dir.starts_with(&mount.point))
-        {
+        } else if is_home && nested::lies_apart(root, &mount.point) {
+            continue;
+        } else if [root, point].iter().any(|dir| {
+            dir.starts_with(&mount.point)
+                && !(store.is_home() && nested::lies_apart(&mount.point, dir))
+        }) {
             return Err(MountError::AlreadyCovered {
                 root: root.into(),
                 place: (&mount.point).into(),
@@ -178,31 +180,6 @@ fn wait_for_store(layout: &Layout) -> Result<File> {
     }
 }
 
-/// sshd reads a user's keys with root's real id, and the kernel lets that into a mount only with `allow_other`.
-fn check_sshd_can_enter(point: &Path, options: &MountOptions) -> Result<()> {
-    let own = nix::unistd::User::from_uid(nix::unistd::geteuid())
-        .ok()
-        .flatten()
-        .map(|user| user.dir);
-    let is_ones_own =
-        point.metadata().is_ok_and(|meta| meta.uid() == 0) && rustix::process::geteuid().is_root();
-    let is_key_inside = |home: PathBuf| {
-        home.join(".ssh/authorized_keys")
-            .canonicalize()
-            .is_ok_and(|keys| keys.starts_with(point))
-    };
-    let holds_keys = own.as_ref().is_some_and(|home| home.starts_with(point))
-        || own
-            .into_iter()
-            .chain([sys::home(), point.to_owned()])
-            .any(is_key_inside);
-    if holds_keys && !options.allow_other && !is_ones_own {
-        Err(MountError::ShutsSshdOut { root: point.into() }.into())
-    } else {
-        Ok(())
-    }
-}
-
 pub fn prepare(options: &MountOptions, kind: MountKind) -> Result<PreparedMount> {
     let (root, system) = (absolute(&options.directory())?, kind != MountKind::Own);
     let point = options.at.as_deref().map_or(Ok(root.clone()), absolute)?;
@@ -238,8 +215,10 @@ pub fn prepare(options: &MountOptions, kind: MountKind) -> Result<PreparedMount>
         }
         .into());
     }
-    if !system {
-        check_sshd_can_enter(&point, options)?;
+    if options.home {
+        logins::check_selinux(&point)?;
+    } else {
+        logins::check_sshd_can_enter(&point, options.allow_other || system)?;
     }
     let source = SettingsSource::of(&root, kind);
 
@@ -274,7 +253,7 @@ pub fn prepare(options: &MountOptions, kind: MountKind) -> Result<PreparedMount>
         }
         .into());
     }
-    check_overlap(&root, &point)?;
+    check_overlap(&root, &point, options.home)?;
     check_no_locks(&root)?;
     let tree = Dir::open_path(&root)
         .and_then(Tree::new)

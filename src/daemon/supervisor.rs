@@ -16,6 +16,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use sd_notify::NotifyState;
 
+use super::nested::Lifted;
 use super::preflight::{PreparedMount, prepare};
 use super::{MountError, MountOptions, own_program};
 use crate::error::{Context, Error, Result};
@@ -39,7 +40,10 @@ struct Supervisor {
     allow_other: bool,
     /// The installed program, which an upgrade replaces.
     program: Option<PathBuf>,
+    is_home: bool,
     device: Option<OwnedFd>,
+    /// What was mounted inside, until the first worker serves or has failed.
+    lifted: Lifted,
     shared: Arc<Shared>,
 }
 
@@ -82,6 +86,11 @@ pub fn run(options: &MountOptions, kind: MountKind, background: bool) -> Result<
     );
     if kind == MountKind::Home {
         let PreparedMount { point, layout, .. } = &supervisor.prepared;
+        let mark = super::cover_mark(point);
+        _ = (
+            mark.parent().map(std::fs::create_dir_all),
+            File::create(&mark),
+        );
         _ = own_program("janitor")
             .arg(point)
             .arg("--store")
@@ -140,7 +149,9 @@ impl Supervisor {
             settings,
             allow_other: options.allow_other || kind != MountKind::Own,
             program,
+            is_home: kind == MountKind::Home,
             device: None,
+            lifted: Lifted::default(),
             shared,
         })
     }
@@ -177,7 +188,12 @@ impl Supervisor {
             if !was_mounted {
                 self.give_up();
             }
+            self.lifted = Lifted::default();
             return Err(err);
+        }
+        self.lifted = Lifted::default();
+        if !was_mounted && rustix::process::geteuid().is_root() {
+            super::sandboxes::keep_read_only(&self.prepared.point);
         }
         self.shared.worker.store(child.id() as i32, SeqCst);
         if self.shared.stopping.load(SeqCst) {
@@ -221,6 +237,10 @@ impl Supervisor {
         let device = match &mut self.device {
             Some(device) => device,
             unmounted => {
+                // A project keeps its inner disks beneath the cover, where their changes are saved.
+                self.lifted = Lifted::from_below(point, |inner| {
+                    self.is_home || (point == root && inner.is_fuse() && !inner.allows_other)
+                });
                 unmounted.insert(mount::mount(point, &layout.dir, self.allow_other).map_err(
                     |err| MountError::CannotMount {
                         point: point.into(),
@@ -250,6 +270,9 @@ impl Supervisor {
             if status.success() {
                 _ = sd_notify::notify(&[NotifyState::Stopping]);
                 self.give_up();
+                if self.is_home {
+                    _ = std::fs::remove_file(super::cover_mark(&self.prepared.point));
+                }
                 tracing::info!("unmounted");
                 return Ok(ExitCode::SUCCESS);
             }

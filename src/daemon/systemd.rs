@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use super::error::SystemdError;
-use super::{MountOptions, program};
+use super::{MountOptions, boot_order, program};
 use crate::error::{Context, Result};
 use crate::store::layout::replace_file;
 use crate::sys::{self, escape};
@@ -19,7 +19,9 @@ const DRILL_TIMER: (&str, &str) = (
     "overlayd-drill@.timer",
     include_str!("../../systemd/overlayd-drill@.timer"),
 );
+const BOOT_LINKS: &str = "multi-user.target.wants";
 const DROP_IN: &str = "overlayctl.conf";
+const ORDER_DROP_IN: &str = "overlayctl-order.conf";
 const LONGEST_INSTANCE: usize = 255 - DRILL_SERVICE.0.len();
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
@@ -39,7 +41,7 @@ pub struct ServiceUnit {
 }
 
 /// What `systemd-escape --path` gives.
-fn instance(dir: &Path) -> String {
+pub(super) fn instance(dir: &Path) -> String {
     let bytes = dir
         .as_os_str()
         .as_bytes()
@@ -98,7 +100,7 @@ impl Manager {
         }
     }
 
-    fn systemctl(self, args: &[&str]) -> Result<String> {
+    pub(super) fn systemctl(self, args: &[&str]) -> Result<String> {
         let hint = match self {
             Self::User => {
                 "this needs a systemd user session; without one, use `sudo overlayctl service enable --system DIR` or `overlayctl mount`"
@@ -235,12 +237,12 @@ impl Manager {
             == self.drop_in(options)
     }
 
-    fn set_drop_in(self, unit: &str, text: Option<String>) -> std::io::Result<()> {
+    fn set_drop_in(self, unit: &str, name: &str, text: Option<String>) -> std::io::Result<()> {
         let dir = self.unit_dir().join(format!("{unit}.d"));
         match text {
             Some(text) => std::fs::create_dir_all(&dir)
-                .and_then(|()| replace_file(&dir.join(DROP_IN), text.as_bytes())),
-            None => crate::store::layout::remove_if_present(&dir.join(DROP_IN))
+                .and_then(|()| replace_file(&dir.join(name), text.as_bytes())),
+            None => crate::store::layout::remove_if_present(&dir.join(name))
                 .map(|()| _ = std::fs::remove_dir(dir)),
         }
     }
@@ -253,9 +255,16 @@ impl Manager {
             .filter(|_| self == Self::System)
             .map(|_| dir.metadata())
             .transpose()?;
-        self.set_drop_in(&service, options.and_then(|options| self.drop_in(options)))?;
+        let order = owner.as_ref().map(|_| boot_order::drop_in(dir));
+        self.set_drop_in(&service, ORDER_DROP_IN, order)?;
+        self.set_drop_in(
+            &service,
+            DROP_IN,
+            options.and_then(|options| self.drop_in(options)),
+        )?;
         self.set_drop_in(
             &timer.replace(".timer", ".service"),
+            DROP_IN,
             owner.map(|meta| format!("[Service]\nUser={}\nGroup={}\n", meta.uid(), meta.gid())),
         )
     }
@@ -322,6 +331,35 @@ impl Manager {
     }
 }
 
+/// The symlink that exists while the system service of `dir` is enabled.
+pub fn boot_link(dir: &Path) -> PathBuf {
+    let [service, _] = Manager::units(dir);
+    Manager::System.unit_dir().join(BOOT_LINKS).join(service)
+}
+
+/// Brings the units of the system services up to this release. Mounts and their options stay as they are.
+pub fn refresh() -> Result<()> {
+    let manager = Manager::System;
+    let enabled = Vec::from_iter(services().into_iter().filter(|it| it.manager == manager));
+    if let Some(first) = enabled.first() {
+        manager.check(&first.dir)?;
+        let write = || {
+            super::programs::install()?;
+            manager.install_templates()?;
+            enabled.iter().try_for_each(|service| {
+                let order = boot_order::drop_in(&service.dir);
+                manager.set_drop_in(&service.unit, ORDER_DROP_IN, Some(order))
+            })
+        };
+        write().context(format_args!(
+            "cannot write to {}",
+            escape(manager.unit_dir())
+        ))?;
+        manager.systemctl(&["daemon-reload"])?;
+    }
+    Ok(())
+}
+
 /// The services that are enabled, for this user and for the system.
 pub fn services() -> Vec<ServiceUnit> {
     let of = |(manager, target): (Manager, &str)| {
@@ -347,7 +385,7 @@ pub fn services() -> Vec<ServiceUnit> {
     };
     let mut services: Vec<ServiceUnit> = [
         (Manager::User, "default.target.wants"),
-        (Manager::System, "multi-user.target.wants"),
+        (Manager::System, BOOT_LINKS),
     ]
     .into_iter()
     .flat_map(of)

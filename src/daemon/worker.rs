@@ -9,6 +9,7 @@ use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::Duration;
 
+use super::bypass::Binder;
 use super::service::{Peer, Service};
 use super::{MountError, exposure, own_program};
 use crate::error::{Context, Error, Result};
@@ -60,6 +61,8 @@ struct Worker {
     owner: u32,
     /// The supervisor's copy of the settings, for the next worker.
     settings: Mutex<File>,
+    /// Only for a home.
+    binder: Option<Binder>,
     end: Sender<End>,
     connection: OnceLock<fuse::Connection>,
 }
@@ -123,6 +126,8 @@ pub fn run() -> Result<ExitCode> {
         .ok_or(MountError::NoSupervisor)?;
     let (end, ended) = crossbeam_channel::unbounded();
     let worker = Arc::new(Worker {
+        binder: (layout.is_home())
+            .then(|| Binder::new(service.overlay.tree.clone(), setup.point.clone().into())),
         service,
         point: setup.point.into(),
         owner: setup.owner,
@@ -242,6 +247,9 @@ impl Worker {
             .context("cannot start a thread")?;
         crate::location::state::shelter(&store.layout.dir);
         self.bind_bypassed();
+        self.spawn("bypass", |worker| {
+            worker.binder.iter().for_each(Binder::watch)
+        })?;
         if RestoreIntent::exists(&store.layout) {
             self.spawn("finisher", |worker| worker.see_rewind_through(None))
         } else {
@@ -250,26 +258,8 @@ impl Worker {
     }
 
     fn bind_bypassed(&self) {
-        let (tree, is_home) = (
-            &self.service.overlay.tree,
-            self.service.store().layout.is_home(),
-        );
-        let paths = if is_home {
-            super::bypass::unbound(tree, &self.point, self.service.bypassed())
-        } else {
-            Vec::new()
-        };
-        if let Some(root) = tree.root().try_clone().ok().filter(|_| !paths.is_empty()) {
-            let words = paths.iter().map(|path| {
-                [std::ffi::OsStr::new("--bind="), path.as_path().as_os_str()]
-                    .join("".as_ref() as &std::ffi::OsStr)
-            });
-            _ = own_program("bind")
-                .arg(&self.point)
-                .args(words)
-                .stdin(root)
-                .status()
-                .inspect_err(|err| tracing::error!(%err, "cannot start a helper"));
+        if let Some(binder) = &self.binder {
+            binder.set(self.service.bypassed());
         }
     }
 

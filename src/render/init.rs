@@ -1,7 +1,7 @@
 //! The plan and the result of `init`.
 
 use super::{BOLD, GREEN, Out, Render, few};
-use crate::api::{InitReport, InitStep, Manager, Product};
+use crate::api::{BackupJob, InitReport, InitStep, Manager, Product};
 
 fn describe(step: &InitStep, remove: bool) -> String {
     match (step, remove) {
@@ -16,6 +16,15 @@ fn describe(step: &InitStep, remove: bool) -> String {
             },
             true,
         ) => format!("Disable the system service of {path} (uses sudo); its history stays"),
+        (
+            InitStep::Service {
+                path,
+                manager: Manager::System,
+            },
+            false,
+        ) => {
+            format!("Cover {path} now and at every boot, with a system service (uses sudo)")
+        }
         (InitStep::Service { path, .. }, false) => {
             format!("Cover {path} now and at every login, with a user service")
         }
@@ -65,6 +74,16 @@ impl InitReport {
             usize::MAX,
             self.steps.iter().map(|step| describe(step, self.remove)),
         );
+        self.backup_jobs.render(out);
+    }
+}
+
+impl Render for Vec<BackupJob> {
+    fn render(&self, out: &mut Out<'_>) {
+        if !self.is_empty() {
+            out.styled(BOLD, "These backup jobs stay on one file system, and leave a covered home out until they name it:");
+            out.list_up_to(usize::MAX, self.iter().map(ToString::to_string));
+        }
     }
 }
 

@@ -7,6 +7,12 @@ use crate::api::{
 };
 use crate::sys::quoted;
 
+impl MountReport {
+    pub fn warn_of_backups(err: &mut Out<'_>) {
+        err.warn("a backup with --one-file-system leaves a covered home out unless it names the home; `overlayctl doctor` looks for such jobs.");
+    }
+}
+
 pub fn warn_of_bypassing(err: &mut Out<'_>, mount: &MountReport) {
     if mount.bypassing.is_empty() {
         return;
@@ -56,6 +62,9 @@ impl Render for MountReport {
     }
 
     fn remark(&self, err: &mut Out<'_>) {
+        if self.is_home {
+            Self::warn_of_backups(err);
+        }
         if !self.unfinished.is_empty() {
             err.warn("a rewind had been interrupted, and could not be finished in whole.");
             err.unrestored(&self.unfinished, &[]);

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -12,6 +12,8 @@ use std::process::{Command, Output, Stdio};
 use nix::errno::Errno;
 use nix::mount::{MntFlags, MsFlags};
 use nix::unistd::{getegid, geteuid};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags, StatxFlags};
+use rustix::mount::{MoveMountFlags, OpenTreeFlags, move_mount, open_tree};
 
 use super::socket::receive_fds;
 
@@ -65,14 +67,27 @@ pub fn mounts() -> io::Result<Vec<Mount>> {
 #[derive(Debug, Clone)]
 pub struct TableEntry {
     pub id: u64,
+    /// The id of the mount that it is attached to.
+    pub parent: u64,
     pub device: u64,
     /// The directory of its file system that it shows.
     pub root: PathBuf,
     pub point: PathBuf,
     pub source: PathBuf,
+    pub fs_type: String,
     pub is_read_only: bool,
     pub is_rewindfs: bool,
     pub allows_other: bool,
+}
+
+impl TableEntry {
+    pub fn lies_below(&self, dir: &Path) -> bool {
+        self.point.starts_with(dir) && self.point != dir
+    }
+
+    pub fn is_fuse(&self) -> bool {
+        self.fs_type == "fuse" || self.fs_type.starts_with("fuse.")
+    }
 }
 
 /// The mounts that a process sees, in the order they were made.
@@ -98,10 +113,12 @@ fn parse_entry(line: &[u8]) -> Option<TableEntry> {
     let (major, minor) = std::str::from_utf8(fields[2]).ok()?.split_once(':')?;
     Some(TableEntry {
         id: std::str::from_utf8(fields[0]).ok()?.parse().ok()?,
+        parent: std::str::from_utf8(fields[1]).ok()?.parse().ok()?,
         device: libc::makedev(major.parse().ok()?, minor.parse().ok()?),
         root: unescape(fields[3]),
         point: unescape(fields[4]),
         source: unescape(fields.get(dash + 2)?),
+        fs_type: String::from_utf8_lossy(fields.get(dash + 1)?).into_owned(),
         is_read_only: has(5, b"ro"),
         is_rewindfs: has(dash + 1, FS_TYPE.as_bytes()),
         allows_other: has(dash + 3, b"allow_other"),
@@ -121,6 +138,94 @@ pub(super) fn unescape(mut field: &[u8]) -> PathBuf {
         };
     }
     OsString::from_vec(bytes).into()
+}
+
+/// What `/proc/self/mounts` has for a RewindFS mount at `point`, between its source and its options.
+pub fn listed(point: &Path) -> OsString {
+    let escaped = |&byte: &u8| match byte {
+        b' ' | b'\t' | b'\n' | b'\\' => format!("\\{byte:03o}").into_bytes(),
+        _ => vec![byte],
+    };
+    let point: Vec<u8> = point
+        .as_os_str()
+        .as_bytes()
+        .iter()
+        .flat_map(escaped)
+        .collect();
+    OsString::from_vec([b" ", &point[..], b" ", FS_TYPE.as_bytes(), b" "].concat())
+}
+
+/// Opens a mount point, or the topmost mount on it, without asking its file system anything.
+pub fn open_place(path: &Path) -> io::Result<OwnedFd> {
+    let (flags, mode) = (OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
+    Ok(rustix::fs::openat2(
+        CWD,
+        path,
+        flags,
+        mode,
+        ResolveFlags::NO_SYMLINKS,
+    )?)
+}
+
+pub struct Place {
+    /// As in the table of mounts.
+    pub mount: u64,
+    /// The device and the number.
+    pub inode: (u64, u64),
+    /// The user and the group.
+    pub owner: (u32, u32),
+}
+
+/// It waits for no server, so it works on a dead mount too.
+pub fn identify(place: impl AsFd) -> io::Result<Place> {
+    let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
+    let raw = rustix::fs::statx(
+        place,
+        c"",
+        flags,
+        StatxFlags::BASIC_STATS | StatxFlags::MNT_ID,
+    )?;
+    Ok(Place {
+        mount: raw.stx_mnt_id,
+        inode: (super::meta::device(&raw), raw.stx_ino),
+        owner: (raw.stx_uid, raw.stx_gid),
+    })
+}
+
+/// A bind mount of `place` and all that is mounted in it, which is not attached anywhere yet.
+pub fn copy(place: impl AsFd) -> io::Result<OwnedFd> {
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE
+        | OpenTreeFlags::OPEN_TREE_CLOEXEC
+        | OpenTreeFlags::AT_EMPTY_PATH
+        | OpenTreeFlags::AT_RECURSIVE;
+    Ok(open_tree(place, "", flags)?)
+}
+
+pub fn attach(copy: impl AsFd, place: impl AsFd) -> io::Result<()> {
+    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
+    Ok(move_mount(copy, "", place, "", flags)?)
+}
+
+/// Makes a mount read-only, with all that is mounted in it.
+pub fn set_read_only(mount: impl AsFd) -> io::Result<()> {
+    let read_only = libc::mount_attr {
+        attr_set: libc::MOUNT_ATTR_RDONLY,
+        attr_clr: 0,
+        propagation: 0,
+        userns_fd: 0,
+    };
+    // SAFETY: the path is NUL-terminated, and the struct outlives the call, which is told its size.
+    super::check(unsafe {
+        libc::syscall(
+            libc::SYS_mount_setattr,
+            mount.as_fd().as_raw_fd(),
+            c"".as_ptr(),
+            libc::AT_RECURSIVE | libc::AT_EMPTY_PATH,
+            &read_only,
+            size_of_val(&read_only),
+        )
+    })
+    .map(drop)
 }
 
 /// Mounts at `point` and returns the connection, on which the kernel's `INIT` is waiting.

@@ -18,8 +18,11 @@ install_machine() {
     cp /usr/lib/systemd/user/{basic,default,exit,paths,shutdown,sockets,timers}.target \
         /usr/lib/systemd/user/systemd-exit.service "$root/usr/lib/systemd/user"
     sed -i "s|^nobody:.*|nobody:x:65534:65534::$scratch/home:/bin/bash|" "$root/etc/passwd"
-    for target in sysinit basic timers shutdown; do unit $target.target; done
-    unit multi-user.target 'Wants=timers.target systemd-journald.service systemd-user-sessions.service'
+    for target in timers shutdown umount remote-fs-pre remote-fs; do unit $target.target; done
+    unit sysinit.target {Wants,After}=systemd-journald.service
+    unit basic.target {Requires,After}=sysinit.target {Conflicts,Before}=shutdown.target
+    unit network-online.target After=basic.target
+    unit multi-user.target {Requires,After}=basic.target 'Wants=timers.target remote-fs.target systemd-user-sessions.service'
     # Logins wait for this one. It notes what they would have found.
     unit systemd-user-sessions.service '[Service]' Type=oneshot RemainAfterExit=yes \
         "ExecStart=/bin/sh -c 'findmnt -no FSTYPE -T $scratch/home >/run/home-at-login'"

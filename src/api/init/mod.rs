@@ -2,6 +2,8 @@
 //!
 //! Every step can be taken again, and changes only what is not as it should be.
 
+mod backup_jobs;
+mod cover;
 mod shell;
 mod system;
 
@@ -10,12 +12,17 @@ use std::path::{Path, PathBuf};
 use clap::ValueEnum;
 use serde::Serialize;
 
+pub(super) use backup_jobs::refuse_jobs;
+pub use backup_jobs::{BackupJob, jobs_that_skip};
+pub(super) use cover::check_covered;
+pub use cover::{CoverSigns, own_home};
+
 use super::{
     Completion, Manager, MountOptions, MountReport, PathName, ProcessInside, Product, Report,
     RestoreOptions, UseError, Workspace, locate,
 };
 use crate::daemon::systemd::services;
-use crate::daemon::{preflight, program};
+use crate::daemon::{logins, nested, preflight, program};
 use crate::error::{Context, Result};
 use crate::location::{Location, MountKind, SettingsSource};
 use crate::policy::edit;
@@ -57,7 +64,7 @@ pub enum InitStep {
     HomeService {
         path: PathName,
     },
-    /// A service of either manager. It is the system's only when it is taken out.
+    /// A service of either manager. The system's covers a disk inside a covered home.
     Service {
         path: PathName,
         manager: Manager,
@@ -91,6 +98,8 @@ pub struct InitReport {
     pub dry_run: bool,
     pub remove: bool,
     pub steps: Vec<InitStep>,
+    /// The backup jobs that leave the home out once it is covered.
+    pub backup_jobs: Vec<BackupJob>,
     /// Whether a file was written, deleted and restored. `None` if nothing is mounted yet.
     pub drill_passed: Option<bool>,
     /// Why it all takes effect only at the next boot.
@@ -134,7 +143,7 @@ fn cover_steps(dir: &Path, is_home: bool) -> Vec<InitStep> {
             .map(|known| known.root);
         let mut inner: Vec<PathBuf> = mounted
             .chain(services().into_iter().map(|service| service.dir))
-            .filter(|root| root.starts_with(dir) && root != dir)
+            .filter(|root| root.starts_with(dir) && root != dir && !nested::lies_apart(dir, root))
             .collect();
         inner.sort();
         inner.dedup();
@@ -148,6 +157,12 @@ fn cover_steps(dir: &Path, is_home: bool) -> Vec<InitStep> {
         dir.starts_with(&service.dir) && (service.dir != dir || service.manager == Manager::System)
     });
     match Location::mounted_at(dir) {
+        Some(home) if home.layout.is_home() && nested::lies_apart(&home.root, dir) => {
+            vec![InitStep::Service {
+                path,
+                manager: Manager::System,
+            }]
+        }
         Some(outer) if outer.root != dir || has_other_service => Vec::new(),
         _ if Manager::User.check(dir).is_ok() => vec![InitStep::Service {
             path,
@@ -252,6 +267,9 @@ pub fn plan_init(here: &Path, options: &InitOptions) -> Result<InitReport> {
         if home.starts_with(&dir) && !options.home {
             return Err(UseError::HomeAsProject { dir: dir.into() }.into());
         }
+        if options.home {
+            logins::check_selinux(&home)?;
+        }
         let keys = options.home.then(|| InitStep::ProtectKeys {
             path: home_settings(&home),
         });
@@ -268,6 +286,11 @@ pub fn plan_init(here: &Path, options: &InitOptions) -> Result<InitReport> {
     Ok(InitReport {
         dry_run: true,
         remove: options.remove,
+        backup_jobs: if options.home && !options.remove {
+            jobs_that_skip(&home)
+        } else {
+            Vec::new()
+        },
         steps,
         ..InitReport::default()
     })
@@ -302,6 +325,28 @@ fn drill(dir: &Path) -> Result<()> {
 }
 
 impl InitReport {
+    /// Fails if a backup job would leave the home out. Root's own jobs are read through sudo.
+    pub fn check_backup_jobs(&mut self) -> Result<()> {
+        let Some(home) = self.steps.iter().find_map(|step| match step {
+            InitStep::HomeService { path } if !self.remove => Some(&path.0),
+            _ => None,
+        }) else {
+            return Ok(());
+        };
+        if !rustix::process::geteuid().is_root() {
+            match system::backup_jobs(home) {
+                Ok(all) if !all.is_empty() => self.backup_jobs = all,
+                Err(err) if self.backup_jobs.is_empty() => return Err(err),
+                _ => {}
+            }
+        }
+        refuse_jobs(
+            home,
+            &self.backup_jobs,
+            ", or go on all the same with --ignore-backup-jobs",
+        )
+    }
+
     fn uncover(&mut self, dir: &Path) -> Result<()> {
         match services()
             .into_iter()
@@ -333,6 +378,10 @@ impl InitReport {
                 self.uncover(&path.0)?
             }
             InitStep::HomeService { path } => self.needs_reboot = system::enable_home(&path.0)?,
+            InitStep::Service {
+                path,
+                manager: Manager::System,
+            } => system::enable(&path.0)?,
             InitStep::Service { path, manager } => {
                 _ = super::enable_service(&path.0, of(path), *manager)?
             }

@@ -1,4 +1,4 @@
-//! The part of the set-up that needs root. It is one `overlayctl service` command, run through sudo.
+//! The part of the set-up that needs root. It is `overlayctl service`, run through sudo.
 
 use std::ffi::OsStr;
 use std::path::Path;
@@ -6,9 +6,10 @@ use std::process::{Command, Stdio};
 
 use serde_json::Value;
 
+use super::BackupJob;
 use crate::api::UseError;
 use crate::daemon::program;
-use crate::error::{Result, describe};
+use crate::error::{Context, Result, describe};
 
 fn service(words: &[&str], dir: &Path) -> Result<Value> {
     let own = program("overlayctl");
@@ -55,6 +56,15 @@ pub fn enable_home(home: &Path) -> Result<Option<String>> {
     Ok(service(&["enable", "--home"], home)?["waits_for"]
         .as_str()
         .map(str::to_owned))
+}
+
+pub fn enable(dir: &Path) -> Result<()> {
+    service(&["enable", "--system"], dir).map(drop)
+}
+
+pub fn backup_jobs(home: &Path) -> Result<Vec<BackupJob>> {
+    serde_json::from_value(service(&["backup-jobs"], home)?)
+        .context("cannot read the list of backup jobs")
 }
 
 /// Returns why the directory stays covered until the next boot, if so.

@@ -1,0 +1,195 @@
+//! The command lines of backup programs.
+
+use std::path::{Path, PathBuf};
+
+use super::script::Shell;
+use super::{Backup, read_text};
+
+struct Tool {
+    name: &'static str,
+    /// The subcommand that makes a backup.
+    verb: Option<&'static str>,
+    /// Whether `-x` means one file system.
+    has_x: bool,
+    /// The short options that take a value.
+    with_value: &'static str,
+    /// Which of its operands is not a source, but where the backup goes.
+    target: Target,
+}
+
+#[derive(PartialEq)]
+enum Target {
+    None,
+    First,
+    Last,
+}
+
+const fn tool(
+    name: &'static str,
+    verb: Option<&'static str>,
+    has_x: bool,
+    with_value: &'static str,
+    target: Target,
+) -> Tool {
+    Tool {
+        name,
+        verb,
+        has_x,
+        with_value,
+        target,
+    }
+}
+
+const TOOLS: &[Tool] = &[
+    tool("restic", Some("backup"), true, "eHopr", Target::None),
+    tool("rustic", Some("backup"), true, "gpPr", Target::None),
+    tool("borg", Some("create"), true, "eCcr", Target::First),
+    tool("rsync", None, true, "eBfMT", Target::Last),
+    tool("rclone", None, true, "f", Target::Last),
+    tool("tar", None, false, "bCfgHIKLNTVX", Target::None),
+    tool("duplicity", None, false, "", Target::Last),
+    tool("rdiff-backup", None, false, "", Target::Last),
+];
+
+const ONE_DISK: &[&str] = &["--one-file-system", "--exclude-other-filesystems"];
+const LONG_WITH_VALUE: &[&str] = &[
+    "--backup-dir",
+    "--cache-dir",
+    "--compare-dest",
+    "--compression",
+    "--config",
+    "--directory",
+    "--exclude",
+    "--exclude-file",
+    "--exclude-from",
+    "--exclude-if-present",
+    "--file",
+    "--files-from",
+    "--files-from-verbatim",
+    "--filter",
+    "--host",
+    "--iexclude",
+    "--include",
+    "--link-dest",
+    "--log-file",
+    "--password-command",
+    "--password-file",
+    "--pattern",
+    "--patterns-from",
+    "--repo",
+    "--repository-file",
+    "--rsh",
+    "--tag",
+];
+
+/// The options, each with its value if it takes one, and then the operands, whose option is empty.
+fn parse<'a>(tool: &Tool, arguments: &'a [String]) -> Vec<(String, &'a str)> {
+    let (mut words, mut parsed) = (arguments.iter().map(String::as_str), Vec::new());
+    while let Some(word) = words.next() {
+        if word.starts_with("--") {
+            let (option, value) = word.split_once('=').unwrap_or_else(|| {
+                let value = LONG_WITH_VALUE.contains(&word).then(|| words.next());
+                (word, value.flatten().unwrap_or_default())
+            });
+            parsed.push((option.into(), value));
+        } else if let Some(letters) = word.strip_prefix('-') {
+            for (at, letter) in letters.char_indices() {
+                let value = tool
+                    .with_value
+                    .contains(letter)
+                    .then(|| match &letters[at + 1..] {
+                        "" => words.next().unwrap_or_default(),
+                        rest => rest,
+                    });
+                parsed.push((format!("-{letter}"), value.unwrap_or_default()));
+                if value.is_some() {
+                    break;
+                }
+            }
+        } else if tool.name == "tar" && parsed.is_empty() {
+            // Its first word may be options without a dash, whose values follow in order.
+            for letter in word.chars() {
+                let value = tool.with_value.contains(letter).then(|| words.next());
+                parsed.push((format!("-{letter}"), value.flatten().unwrap_or_default()));
+            }
+        } else {
+            parsed.push((String::new(), word));
+        }
+    }
+    parsed
+}
+
+/// `None` if `name` is no backup program.
+pub fn backups(
+    shell: &Shell<'_>,
+    name: &str,
+    arguments: &[String],
+    file: &Path,
+) -> Option<Vec<Backup>> {
+    let tool = TOOLS.iter().find(|tool| tool.name == name)?;
+    let mut parsed = parse(tool, arguments);
+    if let Some(verb) = tool.verb {
+        let Some(at) = parsed
+            .iter()
+            .position(|(option, word)| option.is_empty() && *word == verb)
+        else {
+            return Some(Vec::new());
+        };
+        parsed.remove(at);
+    }
+    let target = match tool.target {
+        Target::None => None,
+        Target::First => parsed.iter().position(|(option, _)| option.is_empty()),
+        Target::Last => parsed.iter().rposition(|(option, _)| option.is_empty()),
+    };
+    target.map(|at| parsed.remove(at));
+
+    let mut backup = Backup {
+        tool: tool.name,
+        file: file.into(),
+        ..Backup::default()
+    };
+    let (mut dir, mut is_known) = (PathBuf::new(), true);
+    for (option, value) in parsed {
+        let listed = || {
+            let text = shell.path(value).and_then(|list| read_text(&list));
+            text.unwrap_or("$unreadable".into())
+        };
+        let sources = match option.as_str() {
+            "" => value.into(),
+            "--files-from" | "--files-from-verbatim" => listed(),
+            "-T" if tool.name == "tar" => listed(),
+            "--pattern" => value.strip_prefix("R ").unwrap_or_default().into(),
+            "--patterns-from" => {
+                Vec::from_iter(listed().lines().filter_map(|line| line.strip_prefix("R ")))
+                    .join("\n")
+            }
+            option => {
+                match option {
+                    "-C" | "--directory" if tool.name == "tar" => dir.push(value),
+                    "--exclude" | "-e" if value.starts_with('/') => {
+                        backup.excluded.push(value.into())
+                    }
+                    "-x" if tool.has_x => backup.stays_on_one_disk = true,
+                    _ => backup.stays_on_one_disk |= ONE_DISK.contains(&option) && value != "false",
+                }
+                continue;
+            }
+        };
+        for source in sources
+            .lines()
+            .filter(|line| !line.is_empty() && !line.starts_with('#'))
+        {
+            let path = shell.path(&dir.join(source).to_string_lossy());
+            is_known &= path.is_some();
+            backup
+                .sources
+                .extend(path.map(|path| path.to_string_lossy().into_owned()));
+        }
+    }
+    // What cannot be worked out may lie above the home.
+    if !is_known {
+        backup.sources.push("/".into());
+    }
+    Some(vec![backup])
+}
