@@ -41,13 +41,15 @@ impl Snapshots {
             };
             // An earlier snapshot of something above may already say that this was not there.
             let was_absent = |path: RelPath| {
-                first.get(&path.parent()).is_some_and(|(above, _)| {
-                    !above
-                        .names
-                        .iter()
-                        .flatten()
-                        .any(|name| name == path.name().as_encoded_bytes())
-                })
+                first
+                    .get(&path.parent())
+                    .is_some_and(|(above, _)| match &above.names {
+                        Some(names) => names
+                            .binary_search_by(|name| name[..].cmp(path.name().as_encoded_bytes()))
+                            .is_err(),
+                        // A directory without names had too many to list.
+                        None => !above.meta.is_some_and(|meta| meta.is_dir()),
+                    })
             };
             if !saved.path.ancestors().any(was_absent) {
                 first
@@ -91,6 +93,13 @@ impl Snapshots {
         for (path, (saved, taken)) in &self.0 {
             if let Err(doubt) = planner.path(path, saved).split()? {
                 planner.plan.left.insert(path.clone(), doubt);
+            }
+            if saved.names.is_none() && saved.meta.is_some_and(|meta| meta.is_dir()) {
+                let cause = "it had too many files to list, and only some were saved";
+                planner
+                    .plan
+                    .left
+                    .insert(path.clone(), Doubt::Failed(cause.into()));
             }
             // The size limit or a `never` pattern may have kept part of a directory from being saved.
             let children = saved
