@@ -1,7 +1,7 @@
 //! Translates each FUSE request into a call on the overlay, and its result into a reply.
 //!
 //! `open`, `opendir`, `flush` and the locks answer ENOSYS. The kernel then handles them
-//! alone from there on, which saves most round trips of a warm read.
+//! alone from there on, which saves most round trips of a warm read. `Overlay::needs_open` is the exception.
 
 use std::ffi::OsStr;
 use std::io;
@@ -195,14 +195,6 @@ impl Callbacks {
             self.overlay.close_forgotten();
         }
     }
-
-    fn reply_open(&self, reply: ReplyOpen) {
-        if self.needs_open {
-            reply.opened(FileHandle(0), FopenFlags::FOPEN_KEEP_CACHE)
-        } else {
-            reply.error(Errno::ENOSYS)
-        }
-    }
 }
 
 impl Filesystem for Callbacks {
@@ -255,7 +247,7 @@ impl Filesystem for Callbacks {
         let _request = self.begin_request(req);
         let found = self.overlay.getattr(Ino(ino.0)).and_then(|found| {
             if open.is_none() {
-                self.overlay.permit_open(&caller(req), &found.meta)?;
+                self.overlay.permit_getattr(&caller(req), &found.meta)?;
             }
             Ok(found)
         });
@@ -514,12 +506,23 @@ impl Filesystem for Callbacks {
         );
     }
 
-    fn open(&self, _: &Request, _: INodeNo, _: OpenFlags, _: bool, reply: ReplyOpen) {
-        self.reply_open(reply);
+    fn open(&self, req: &Request, ino: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
+        let _request = self.begin_request(req);
+        if !self.needs_open && !self.overlay.needs_open() {
+            return reply.error(Errno::ENOSYS);
+        }
+        match self.overlay.permit_open(&caller(req), Ino(ino.0), flags.0) {
+            Ok(()) => reply.opened(FileHandle(0), FopenFlags::FOPEN_KEEP_CACHE),
+            Err(err) => reply.error(errno(&err)),
+        }
     }
 
     fn opendir(&self, _: &Request, _: INodeNo, _: OpenFlags, reply: ReplyOpen) {
-        self.reply_open(reply);
+        if self.needs_open {
+            reply.opened(FileHandle(0), FopenFlags::FOPEN_KEEP_CACHE)
+        } else {
+            reply.error(Errno::ENOSYS)
+        }
     }
 
     /// Some kernels send this for a file that was created, even though `open` is refused.

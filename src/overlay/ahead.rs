@@ -1,7 +1,7 @@
 //! Refuses an agent's write ahead of the kernel's cache.
 //!
 //! The kernel copies a write into its cache before it asks, and does not ask at all about a store to
-//! a mapping. The user's programs share those pages. The mount gets no `open`, so two other questions
+//! a mapping. The user's programs share those pages. The mount mostly gets no `open`, so two other questions
 //! of the kernel stand in for it:
 //!
 //! 1. Each `open` asks for the attributes, unless they are cached. Those of a guarded file never are.
@@ -15,6 +15,7 @@ use std::io;
 use super::place::Place;
 use super::{Caller, Overlay};
 use crate::policy::{Action, is_regenerable_name};
+use crate::sys::open_call::{self, Call};
 use crate::sys::{self, Ino, Meta, RelPath, open_relay};
 
 /// The extended attribute that holds a file's capabilities.
@@ -80,13 +81,38 @@ impl Overlay {
         judge(&places.collect::<Vec<_>>())
     }
 
+    /// Whether the kernel must go on sending each `open`, as nothing else would tell this daemon what
+    /// an agent outside a run opens. Once the kernel has been told to stop, it never starts again.
+    pub fn needs_open(&self) -> bool {
+        !open_call::may_trace_strangers()
+            && (self.guards.rules().has(Action::Protect) || self.guards.has_brake())
+    }
+
+    /// Judges an `open` that the kernel has sent.
+    pub fn permit_open(&self, caller: &Caller, ino: Ino, flags: i32) -> io::Result<()> {
+        let call = Call::Open { flags };
+        if call.write_flags().is_none() {
+            return Ok(());
+        }
+        self.permit_call(caller, &self.getattr(ino)?.meta, || Some(call))
+    }
+
     /// Judges a request for a file's attributes, which may be a part of an `open`.
-    pub fn permit_open(&self, caller: &Caller, meta: &Meta) -> io::Result<()> {
+    pub fn permit_getattr(&self, caller: &Caller, meta: &Meta) -> io::Result<()> {
+        self.permit_call(caller, meta, || open_relay::call_of(caller.pid))
+    }
+
+    fn permit_call(
+        &self,
+        caller: &Caller,
+        meta: &Meta,
+        call: impl FnOnce() -> Option<Call>,
+    ) -> io::Result<()> {
         let is_guarded = self.is_guarded(meta);
         if !is_guarded && !self.may_be_locked_beneath(meta) {
             return Ok(());
         }
-        let call = open_relay::call_of(caller.pid);
+        let call = call();
         self.check_open_unlocked(meta, call)?;
         let Some(flags) = call.and_then(|call| call.write_flags()) else {
             return Ok(());

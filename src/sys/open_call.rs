@@ -3,7 +3,10 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::FileExt;
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
+
+use rustix::thread::CapabilitySet;
 
 /// A thread that has made a request is asleep a moment later, or as soon as it gets a core.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -72,7 +75,33 @@ impl Call {
     }
 }
 
-/// Whether Yama lets an ordinary process trace its descendants and no others, as on Ubuntu.
+/// Yama's setting. At 1, as on Ubuntu, an ordinary process may trace only its descendants.
+static PTRACE_SCOPE: LazyLock<u8> = LazyLock::new(|| {
+    let scope = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
+    scope.trim().parse().unwrap_or(0)
+});
+
+static HAS_CAPABILITY: LazyLock<bool> = LazyLock::new(|| {
+    rustix::thread::capabilities(None)
+        .is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_PTRACE))
+});
+
 pub fn only_ancestors_may_trace() -> bool {
-    fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").is_ok_and(|scope| scope.trim() == "1")
+    *PTRACE_SCOPE == 1
+}
+
+fn is_held_by_yama() -> bool {
+    *PTRACE_SCOPE >= if *HAS_CAPABILITY { 3 } else { 1 }
+}
+
+/// Whether this process may look at the calls of those that it serves, whoever started them.
+pub fn may_trace_strangers() -> bool {
+    !is_held_by_yama() && (*HAS_CAPABILITY || !rustix::process::geteuid().is_root())
+}
+
+/// Yama logs each look that it refuses. It allows those into a user namespace, such as a sandbox's.
+pub fn is_worth_a_look(thread: u32) -> bool {
+    let namespace = |process: &str| fs::read_link(format!("/proc/{process}/ns/user")).ok();
+    !is_held_by_yama()
+        || namespace(&thread.to_string()).is_some_and(|theirs| Some(theirs) != namespace("self"))
 }

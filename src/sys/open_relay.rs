@@ -11,7 +11,7 @@ use std::time::Duration;
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
-use super::open_call::Call;
+use super::open_call::{Call, is_worth_a_look};
 use super::process::{self, Mark};
 
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -60,8 +60,9 @@ fn answer(mut stream: UnixStream, mark: Mark) -> io::Result<()> {
 
 /// The call that a thread waits in, by a look of this process or else of the run that started it.
 pub fn call_of(thread: u32) -> Option<Call> {
-    Call::of(thread)
-        .ok()
+    let own_look = is_worth_a_look(thread).then(|| Call::of(thread).ok());
+    own_look
+        .flatten()
         .or_else(|| ask(Mark::of(thread)?, thread).ok())
 }
 

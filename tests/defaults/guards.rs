@@ -50,6 +50,11 @@ fn try_all(w: &Workspace, names: &str) -> String {
     format!("python3 ~/try.py {names}")
 }
 
+/// Has a program that is known by its name run the command.
+fn recognised(command: &str) -> String {
+    format!("cp /bin/bash ~/claude; ~/claude -c '{command}; exit'")
+}
+
 /// A process that says when it is ready, and then waits to be told to go on.
 struct Paused(Child);
 
@@ -93,10 +98,9 @@ fn each_guard_refuses_each_way_to_write_a_file_that_is_cached() {
             .exits(0);
         w.ctl(&["rules", "add", "protect", ".env"]);
         w.agent(&[], &try_all(w, ".env")).exits(0);
-        w.sh(&format!(
-            "cp /bin/bash ~/claude; ~/claude -c '{}; exit'",
-            try_all(w, ".env")
-        ));
+        w.unmount();
+        w.mount(&[]);
+        w.sh(&recognised(&try_all(w, ".env")));
         w.ctl(&["log", "-v"])
             .says("refused: open for writing .env [protect .env");
         w.sh("echo mine >> .env");
@@ -120,7 +124,7 @@ fn a_cached_file_is_guarded_as_soon_as_it_gets_a_guarded_name() {
 
 #[test]
 fn a_new_worker_guards_the_files_of_a_run_that_has_left_a_process_behind() {
-    run_as_user(|w| {
+    run(|w| {
         w.start(REPO, &[]);
         let late = format!(
             "until [ -e ~/go ]; do sleep 0.05; done; {}; echo $? > ~/new; mv ~/new ~/code",
@@ -132,10 +136,7 @@ fn a_new_worker_guards_the_files_of_a_run_that_has_left_a_process_behind() {
         eventually("a new worker serves", || w.try_sh("touch probe").code == 0);
         w.sh("cat draft.md; touch ~/go");
         eventually("the process ends", || w.home.join("code").exists());
-        // Under Yama, nobody may look at a process whose run has ended. Its stores are captured.
-        let is_yama =
-            std::fs::read("/proc/sys/kernel/yama/ptrace_scope").is_ok_and(|scope| scope != b"0\n");
-        assert_eq!(w.sh("cat ~/code"), if is_yama { "1\n" } else { "0\n" });
+        assert_eq!(w.sh("cat ~/code"), "0\n");
     });
 }
 
@@ -146,6 +147,20 @@ fn a_run_looks_at_its_processes_for_a_daemon_that_may_not() {
         w.sh(r#"cd; setpriv --bounding-set -sys_ptrace overlayctl mount "$OLDPWD""#);
         w.agent(&["--guard", "files"], &try_all(w, "draft.md"))
             .exits(0);
+    });
+}
+
+#[test]
+fn a_daemon_that_may_not_look_asks_for_each_open_if_it_starts_with_a_rule() {
+    run(|w| {
+        w.configure("[rules]\nprotect = ['.env']\n");
+        w.sh(REPO);
+        w.sh(r#"cd; setpriv --bounding-set -sys_ptrace overlayctl mount "$OLDPWD""#);
+        w.sh(&recognised(&try_all(w, ".env")));
+        w.sh("echo mine >> .env; git commit -qam more");
+        w.ctl(&["reload", "--restart"]);
+        w.sh(&recognised(&try_all(w, ".env")));
+        assert_eq!(w.read(".env"), "TOKEN=1\nmine\n");
     });
 }
 
