@@ -17,6 +17,7 @@ use fuser::{
     ReplyAttr, ReplyCreate, ReplyData, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyLseek,
     ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, TimeOrNow, WriteFlags,
 };
+use parking_lot::RwLock;
 
 use super::MountEvents;
 use super::attr::{attr, attr_ttl, errno, set_time, ttl};
@@ -31,15 +32,19 @@ use crate::sys::{self, Alter, Ino, Kind, Meta, NewNode, SetTime};
 const MAX_WRITE: u32 = 1 << 20;
 /// The kernel sets this bit in the id of a request that a dead daemon may already have carried out.
 const RESENT: u64 = 1 << 63;
-/// For `UrgentQueue::repair`, where what blocks it is most likely a reader, which will let go.
-const PATIENT: u32 = 2000;
-/// The same where it is most likely the writer. A page that is locked for long is being read afresh, or will be.
-const BRIEF: u32 = 3;
+/// For `UrgentQueue::repair`, of pages that the writer cannot have locked.
+const PATIENT: u32 = 5000;
+/// The same for a page that it may have locked. Whoever else has will let go in an instant.
+const BRIEF: u32 = 20;
+/// The same after a failure. A page that stays locked is being read afresh, or will be.
+const HASTY: u32 = 3;
 
 pub struct Callbacks {
     overlay: Arc<Overlay>,
     pool: Arc<ThreadPool>,
     urgent: UrgentQueue,
+    /// Shared by each `read` until it has been answered.
+    reading: RwLock<()>,
     events: MountEvents,
     /// The kernel is too old to do without `open` and `opendir`.
     needs_open: bool,
@@ -85,6 +90,7 @@ impl Callbacks {
             overlay,
             pool,
             urgent,
+            reading: RwLock::default(),
             events,
             needs_open: false,
         }
@@ -159,12 +165,13 @@ impl Callbacks {
         };
         // A page stays locked until its reader is answered.
         self.pool.hand_over();
+        drop(self.reading.write());
         let repair = Repair {
             ino,
             bytes: outdated,
             contents: Vec::new(),
         };
-        if self.urgent.repair(repair, PATIENT) {
+        if self.urgent.repair(repair, BRIEF) {
             // This drop came between two writes, so the next one need not mind it.
             self.overlay.take_outdated(ino, &written);
         }
@@ -176,7 +183,7 @@ impl Callbacks {
         let page = sys::page_size();
         // The writer can have no other page locked than the last, and that only if it does not fill it.
         let last = (failed.end / page * page).max(failed.start);
-        let parts = [(failed.start..last, PATIENT), (last..failed.end, BRIEF)];
+        let parts = [(failed.start..last, PATIENT), (last..failed.end, HASTY)];
         for (bytes, looks) in parts.into_iter().filter(|(bytes, _)| !bytes.is_empty()) {
             let repair = Repair {
                 ino,
@@ -552,6 +559,7 @@ impl Filesystem for Callbacks {
         reply: ReplyData,
     ) {
         let _request = self.begin_request(req);
+        let _reading = self.reading.read();
         with_buffer(size, |buffer| {
             match self.overlay.read(Ino(ino.0), offset, buffer) {
                 Ok(len) => reply.data(&buffer[..len]),
