@@ -21,6 +21,7 @@ mod listing;
 mod live_runs;
 mod locks;
 mod order;
+mod orphans;
 mod page_cache;
 mod permit;
 mod place;
