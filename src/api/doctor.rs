@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
-use super::init::{CoverSigns, check_covered, jobs_that_skip, own_home, refuse_jobs};
+use super::init::{CoverSigns, check_covered, jobs_that_skip, refuse_jobs};
 use super::mount::processes;
 use super::status::is_near_quota;
-use super::{Completion, Report, edge_notes, joined, show_size};
+use super::{Completion, MountOptions, Report, edge_notes, joined, show_size};
 use crate::agent::confine;
 use crate::client::Client;
 use crate::daemon::preflight;
@@ -275,7 +275,13 @@ fn homes() -> Vec<Finding> {
         .filter(|mount| Layout::new(&mount.store).is_home())
         .map(|mount| mount.point)
         .collect();
-    let mut homes = BTreeSet::from([own_home()]);
+    // Under sudo, it is the home of whoever ran that.
+    let own = MountOptions {
+        home: true,
+        ..MountOptions::default()
+    }
+    .directory();
+    let mut homes = BTreeSet::from([own.canonicalize().unwrap_or(own)]);
     homes.extend(covered.iter().filter(|_| is_root).cloned());
     let mut findings = Vec::new();
     for home in homes {

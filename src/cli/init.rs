@@ -16,7 +16,7 @@ use crate::render::Out;
 pub struct InitArgs {
     /// The project to cover [default: the repository that holds the current directory]
     dir: Option<PathBuf>,
-    /// Cover your whole home, which is the best choice on a dev box. It uses sudo once
+    /// Cover your whole home, which is the best choice on a dev box. It uses sudo
     #[arg(long, conflicts_with = "dir")]
     home: bool,
     /// With --home: do not protect keys and cloud credentials from agents

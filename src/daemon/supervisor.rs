@@ -37,6 +37,8 @@ struct Supervisor {
     listener: UnixListener,
     /// The settings in force, which no damage to the disk can reach. Workers keep them current.
     settings: File,
+    /// Descriptors wait in this pair of sockets on their way from one worker to the next.
+    relay: [UnixStream; 2],
     allow_other: bool,
     /// The installed program, which an upgrade replaces.
     program: Option<PathBuf>,
@@ -132,8 +134,8 @@ impl Supervisor {
         });
         let shared = Arc::new(Shared::default());
         signals().thread_block().context("cannot handle signals")?;
-        let (relay, layout) = (shared.clone(), prepared.layout.clone());
-        std::thread::spawn(move || relay_signals(&relay));
+        let (for_signals, layout) = (shared.clone(), prepared.layout.clone());
+        std::thread::spawn(move || relay_signals(&for_signals));
         let for_home = (kind == MountKind::Home).then_some(HOME_WATCHDOG);
         if let Some(timeout) = sd_notify::watchdog_enabled()
             .into_iter()
@@ -147,6 +149,9 @@ impl Supervisor {
             prepared,
             listener,
             settings,
+            relay: UnixStream::pair()
+                .context("cannot start the worker")?
+                .into(),
             allow_other: options.allow_other || kind != MountKind::Own,
             program,
             is_home: kind == MountKind::Home,
@@ -249,7 +254,8 @@ impl Supervisor {
                 )?)
             }
         };
-        sys::socket::send_fds(socket, 0, &[device.as_fd()]).context(DOING)?;
+        let [to_next, from_last] = self.relay.each_ref().map(AsFd::as_fd);
+        sys::socket::send_fds(socket, 0, &[to_next, from_last, device.as_fd()]).context(DOING)?;
         report()
     }
 

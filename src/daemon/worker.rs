@@ -63,6 +63,8 @@ struct Worker {
     settings: Mutex<File>,
     /// Only for a home.
     binder: Option<Binder>,
+    /// Where descriptors go that the next worker needs.
+    to_next: Option<UnixStream>,
     end: Sender<End>,
     connection: OnceLock<fuse::Connection>,
 }
@@ -120,10 +122,14 @@ pub fn run() -> Result<ExitCode> {
         Ok(opened) => report(Ok(())).map(|()| opened)?,
         Err(err) => return report(Err(err)).map(|()| ExitCode::FAILURE),
     };
-    let device = sys::socket::receive_fds(&socket)
-        .context(DOING)?
-        .pop()
-        .ok_or(MountError::NoSupervisor)?;
+    let mut fds = sys::socket::receive_fds(&socket).context(DOING)?;
+    let device = fds.pop().ok_or(MountError::NoSupervisor)?;
+    let mut relay = fds
+        .into_iter()
+        .map(UnixStream::from)
+        .filter(|end| end.set_nonblocking(true).is_ok());
+    let (to_next, from_last) = (relay.next(), relay.next());
+    from_last.inspect(|socket| service.overlay.receive_orphans(socket));
     let (end, ended) = crossbeam_channel::unbounded();
     let worker = Arc::new(Worker {
         binder: (layout.is_home())
@@ -132,6 +138,7 @@ pub fn run() -> Result<ExitCode> {
         point: setup.point.into(),
         owner: setup.owner,
         settings: settings.into(),
+        to_next,
         end,
         connection: OnceLock::new(),
     });
@@ -389,6 +396,11 @@ impl Worker {
         }
         _ = overlay.look_beneath();
         overlay.locks.close_gate();
+        if let Some(socket) = self.to_next.as_ref().filter(|_| end == End::Restart)
+            && let Err(err) = overlay.send_orphans(socket)
+        {
+            tracing::error!(%err, "some files that are open but deleted do not reach the next worker");
+        }
         // The journal keeps whatever cannot be indexed now.
         _ = self
             .service

@@ -5,7 +5,8 @@
 //! open, gets the FUSE connection, and answers again once it serves.
 //!
 //! Its standard output is a file in memory with the settings in force, which it rewrites at a reload.
-//! If that is empty, the store's copy holds.
+//! If that is empty, the store's copy holds. The FUSE connection is the last descriptor of its message.
+//! Before it may come the two ends of a socket, through which workers pass descriptors on.
 
 use std::ffi::OsString;
 

@@ -4,7 +4,7 @@ mod backup_jobs;
 mod mounts;
 mod settings;
 
-use crate::common::{Ran, Workspace, eventually, now, run};
+use crate::common::{Ran, Workspace, eventually, now, run, run_as_both};
 
 /// Runs a script as root, from outside the home.
 #[track_caller]
@@ -177,5 +177,26 @@ fn an_interrupted_restore_is_finished_with_the_owners_supplementary_groups() {
             !w.scratch.join("store/rewind").exists()
         });
         assert_eq!(w.sh("ls team/login | wc -l"), "300\n");
+    });
+}
+
+#[test]
+fn files_that_are_open_but_deleted_outlive_an_upgrade() {
+    run_as_both(|w| {
+        let (start, before) = w.start(
+            "seq 100000 > large; for n in $(seq 10 29); do echo $n > $n; done",
+            &[],
+        );
+        let said = w.sh(
+            r#"exec 3<>large; for n in $(seq 10 29); do eval "exec $n<$n"; done; rm *
+            overlayctl reload --restart >&2; overlayctl reload --restart >&2
+            echo x >&3; head -n2 <&3; cat <&10; cat <&29; stat -Lc %h /dev/fd/3"#,
+        );
+        assert_eq!(said, "2\n3\n10\n29\n0\n");
+        eventually("the worker lets go of them", || {
+            !w.sh(&format!("ls -l /proc/{}/fd", w.worker()))
+                .contains("29 (deleted)")
+        });
+        w.assert_rewinds(&start, &before);
     });
 }
