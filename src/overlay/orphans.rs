@@ -11,19 +11,17 @@ use super::Overlay;
 use super::handles::{Handle, Orphan};
 use crate::store::HeldId;
 use crate::sys::Access;
-use crate::sys::socket::{receive_fds, send_fds};
+use crate::sys::socket::{MOST_FDS, receive_fds, send_fds};
 
-/// As many descriptors as one message takes.
-const BATCH: usize = 8;
-/// For each of them, its number among the held files, or 0.
-type HeldIds = [[u8; 8]; BATCH];
+/// For each descriptor of a message, its number among the held files, or 0.
+const NONE_HELD: [[u8; 8]; MOST_FDS] = [[0; 8]; MOST_FDS];
 
 impl Overlay {
     /// Call when the last request has been answered. The descriptors wait in the socket, which must not block.
     pub fn send_orphans(&self, mut socket: &UnixStream) -> io::Result<()> {
         let handles = self.handles.lock();
-        for batch in Vec::from_iter(handles.orphans.values()).chunks(BATCH) {
-            let mut held = HeldIds::default();
+        for batch in Vec::from_iter(handles.orphans.values()).chunks(MOST_FDS) {
+            let mut held = NONE_HELD;
             for (id, orphan) in held.iter_mut().zip(batch) {
                 *id = orphan.held.map_or(0, |id| id.0).to_le_bytes();
             }
@@ -36,7 +34,7 @@ impl Overlay {
 
     /// Takes all that waits in the socket. Call before the first request is read.
     pub fn receive_orphans(&self, mut socket: &UnixStream) {
-        let mut held = HeldIds::default();
+        let mut held = NONE_HELD;
         while let Ok(files) = receive_fds(socket)
             && io::Read::read_exact(&mut socket, held.as_flattened_mut()).is_ok()
         {

@@ -10,9 +10,11 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
 
-const SPACE: usize = rustix::cmsg_space!(ScmRights(8));
+/// The kernel takes no more descriptors in one message.
+pub const MOST_FDS: usize = 253;
+const SPACE: usize = rustix::cmsg_space!(ScmRights(MOST_FDS));
 
-/// Sends one byte with up to eight descriptors attached.
+/// Sends one byte with up to `MOST_FDS` descriptors attached.
 pub fn send_fds(socket: &UnixStream, byte: u8, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
     let mut space = [MaybeUninit::uninit(); SPACE];
     let mut attached = SendAncillaryBuffer::new(&mut space);
