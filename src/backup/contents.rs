@@ -5,9 +5,10 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::{OsStr, OsString};
+use std::sync::Arc;
 
 use super::BackupError;
-use super::history_files::{self, ABOUT, About, CHANGES, ENTRIES, FORMAT, INODES, encode};
+use super::history_files::{self, ABOUT, About, CHANGES, ENTRIES, FORMAT, INODES, Privacy, encode};
 use crate::error::{Context, Result};
 use crate::history::History;
 use crate::store::baseline::{Item, Table};
@@ -33,7 +34,7 @@ pub struct Contents {
     pub at: Instant,
     pub files: u64,
     layout: Layout,
-    table: Table,
+    table: Arc<Table>,
     /// For blobs and entries. It is let go of now and then, or the index's log would grow for as long as an upload takes.
     history: Option<History>,
     nodes: HashMap<Ino, Node>,
@@ -70,7 +71,7 @@ impl Contents {
             at,
             files: table.totals()?[0].0,
             layout: layout.clone(),
-            table,
+            table: Arc::new(table),
             history: Some(history),
             nodes,
             open: None,
@@ -117,7 +118,9 @@ impl Contents {
         for (number, bytes) in pages {
             self.add(inodes, &number.to_string(), Node::Bytes(bytes));
         }
-        history_files::pages_of_entries(&history.index, self.at.seq, |entries| {
+        let table = self.table.clone();
+        let privacy = Privacy::new(&self.layout, &table, &history.index)?;
+        history_files::pages_of_entries(&history.index, self.at.seq, &privacy, |entries| {
             let page = self.add(changes, &entries[0].seq.0.to_string(), directory());
             self.add(page, ENTRIES, Node::Bytes(encode(&entries)?));
             for (seq, saved) in entries

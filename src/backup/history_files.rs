@@ -3,11 +3,17 @@
 //! They are cut so that neither new history nor a `gc` changes more than a few of them, which is
 //! what keeps a backup small. The store's own files would not do for that.
 
+use std::collections::HashSet;
+use std::os::unix::fs::MetadataExt;
+
 use minicbor::{Decode, Encode};
 
 use crate::error::{Context, Result};
-use crate::store::baseline::{Coverage, Holds, Item, Table};
-use crate::store::{Base, Entry, Index, Instant, Saved, Seq};
+use crate::history::{ACL, is_open_to};
+use crate::store::baseline::{Coverage, Holds, Item, Omitted, Table};
+use crate::store::{
+    Base, Body, Change, Entry, Event, Index, Instant, Layout, Loss, Owner, Saved, Seq,
+};
 use crate::sys::{Meta, RelPath};
 
 pub const FORMAT: u32 = 2;
@@ -65,7 +71,7 @@ impl Inode {
         let share = match &item.holds {
             Holds::Contents(_) | Holds::Directory(Coverage::All) => Share::Whole,
             Holds::Directory(_) => Share::Part,
-            Holds::Nothing(crate::store::baseline::Omitted::Regenerable) => Share::Regenerable,
+            Holds::Nothing(Omitted::Regenerable) => Share::Regenerable,
             Holds::Nothing(_) => Share::LeftOut,
         };
         let pieces = item
@@ -115,14 +121,87 @@ pub fn saved_bytes(entry: &Entry) -> Option<&Saved> {
         .filter(|saved| !is_regenerable && !saved.body.pieces().is_empty())
 }
 
+/// Takes out of entries what the workspace's owner, who can read the backup, could not have read.
+pub struct Privacy<'a> {
+    /// `None` unless root keeps the store for another user.
+    owner: Option<Owner>,
+    table: &'a Table,
+    /// The paths at which a record shows a directory that was closed to them.
+    closed: HashSet<RelPath>,
+}
+
+impl<'a> Privacy<'a> {
+    pub fn new(layout: &Layout, table: &'a Table, index: &Index) -> Result<Self> {
+        let is_roots = layout.dir.metadata().is_ok_and(|dir| dir.uid() == 0);
+        let uid = table.get(&RelPath::root())?.map(|row| row.item.meta.uid);
+        let owner = uid.filter(|&uid| is_roots && uid != 0).map(Owner::with_id);
+        let mut closed = HashSet::new();
+        if let Some(owner) = &owner {
+            index.scan(Seq(0), Seq::END, |entry| {
+                let dir = entry.change().filter(|change| {
+                    change.meta.is_dir()
+                        && change.op.is_departure()
+                        && !is_open_to(owner, &change.meta, change.xattrs.as_ref())
+                });
+                closed.extend(dir.map(|change| change.path.clone()));
+                Ok(())
+            })?;
+        }
+        Ok(Self {
+            owner,
+            table,
+            closed,
+        })
+    }
+
+    /// Entries from before the mark are judged by their owner and mode, and those of the directories above.
+    fn is_private(&self, change: &Change) -> Result<bool> {
+        let Some(owner) = self
+            .owner
+            .as_ref()
+            .filter(|owner| owner.uid != change.meta.uid)
+        else {
+            return Ok(change.is_private);
+        };
+        let mut is_private = change.is_private
+            || (change.meta.is_file() && !is_open_to(owner, &change.meta, change.xattrs.as_ref()));
+        for dir in change.path.ancestors().skip(1) {
+            is_private = is_private
+                || self.closed.contains(&dir)
+                || self
+                    .table
+                    .get(&dir)?
+                    .is_some_and(|row| row.item.omitted() == Some(Omitted::Unreadable));
+        }
+        Ok(is_private)
+    }
+
+    pub fn conceal(&self, entry: &mut Entry) -> Result<()> {
+        if let Event::Change(change) = &mut entry.event
+            && self.is_private(change)?
+        {
+            change.link = None;
+            for xattrs in change.xattrs.iter_mut() {
+                xattrs.retain(|name, _| name == ACL);
+            }
+            for saved in change.saved.iter_mut() {
+                saved.body = Body::Lost(Loss::Purged);
+            }
+        }
+        Ok(())
+    }
+}
+
 /// Gives `each` the entries up to `upto`, a page at a time. Where a page starts depends only on its first number.
 pub fn pages_of_entries(
     index: &Index,
     upto: Seq,
+    privacy: &Privacy<'_>,
     mut each: impl FnMut(&[Entry]) -> Result<()>,
 ) -> Result<()> {
     let mut page = Vec::new();
-    index.scan(Seq(0), upto, |entry| {
+    index.scan(Seq(0), upto, |mut entry| {
+        privacy.conceal(&mut entry)?;
         let starts_page = blake3::hash(&entry.seq.0.to_le_bytes())
             .as_bytes()
             .first_chunk()

@@ -12,7 +12,7 @@ use crate::history::{Contents, Doubt, DoubtOrError, History, Node, OrDoubt, Spli
 use crate::store::baseline::{Holds, Item, Omitted};
 use crate::store::{Body, HeldId, Op, Piece, for_each_block, uncovered};
 use crate::sys::clock::FILE_CLOCK_LAG;
-use crate::sys::{self, Access, Dir, Meta};
+use crate::sys::{self, Access, Dir, Meta, RelPath};
 
 /// This much is cut into blobs at a time, under the archive's lock. It is twice the longest blob.
 const WINDOW: u64 = 2 << 20;
@@ -97,9 +97,23 @@ fn unchanged_pieces(history: &History, old: &Item, node: &Node) -> Result<Option
 }
 
 impl Pass<'_, '_> {
+    /// Whether the workspace's owner, who can read the baseline and its backups, could not read this.
+    pub(super) fn is_private(&self, node: &Node) -> bool {
+        let (history, owner) = (&self.history, self.keeper.store().owner.as_ref());
+        owner.filter(|owner| owner.uid != node.meta.uid).is_some_and(|owner| {
+            let is_open = |dir: RelPath| {
+                matches!(history.sighting_at(&dir, node.at), Ok(Some(dir)) if history.was_open_to(owner, &dir))
+            };
+            !history.was_open_to(owner, node) || !node.path.ancestors().skip(1).all(is_open)
+        })
+    }
+
     /// `None` if it turns out not to have been there at the pass's instant.
     pub(super) fn copy(&mut self, node: &Node) -> Result<Option<Item>> {
         let history = self.history.clone();
+        if self.is_private(node) {
+            return Ok(Some(self.bare(node.meta, Omitted::Unreadable)));
+        }
         if !node.meta.is_file() {
             return self
                 .describe(&history, node, Holds::Contents(Body::Packed(Vec::new())))

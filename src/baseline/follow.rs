@@ -174,9 +174,14 @@ impl Keeper {
         let reached = Position {
             at,
             rules: format!(
-                "{:?}",
+                "{:?}{}",
                 [Action::Skip, Action::Keep, Action::Regenerable]
-                    .map(|action| rules.patterns(action))
+                    .map(|action| rules.patterns(action)),
+                // What may be copied depends on who reads the copy.
+                store
+                    .owner
+                    .as_ref()
+                    .map_or(String::new(), |owner| format!("{owner:?}"))
             ),
         };
         let history = Arc::new(history);
@@ -409,7 +414,9 @@ impl Pass<'_, '_> {
             !mark.is_deep && node.as_ref().is_some_and(|node| node.meta.is_dir());
         match (node.zip(share), row) {
             (Some((node, _)), Some(row)) if stays_a_directory && row.item.meta.is_dir() => {
-                let is_due = row.is_due || row.item.omitted() == Some(Omitted::Unreadable);
+                let is_due = row.is_due
+                    || row.item.omitted() == Some(Omitted::Unreadable)
+                    || self.is_private(&node);
                 self.visit(path, &row.item, Some(&node));
                 let item = self.describe_dir(&node, row.item.holds)?;
                 self.put(path, item, is_due)
@@ -568,6 +575,10 @@ impl Pass<'_, '_> {
     /// Gives an item to each name that should have one and has none.
     fn list(&mut self, dir: &Node, coverage: Coverage) -> Result<()> {
         let history = self.history.clone();
+        if self.is_private(dir) {
+            self.push(Edit::Remove(dir.path.clone()))?;
+            return self.put(&dir.path, self.bare(dir.meta, Omitted::Unreadable), false);
+        }
         // First, as it does not follow the directory if that moves.
         let item = self.describe_dir(dir, Holds::Directory(coverage))?;
         self.note_listing(&dir.path);
@@ -604,6 +615,11 @@ impl Pass<'_, '_> {
                 (None, Some(_)) => self.push(Edit::Remove(node.path))?,
                 (Some(Share::Regenerable), Some(row)) if row.item.body().is_some() => {
                     self.add(&node, Share::Regenerable)?
+                }
+                (Some(Share::Copied), Some(row))
+                    if row.item.body().is_some() && self.is_private(&node) =>
+                {
+                    self.put_file(&node, None)?
                 }
                 (Some(Share::Listed(Coverage::All)), Some(row))
                     if row.item.coverage().is_some_and(|had| had != Coverage::All) =>

@@ -5,10 +5,12 @@ use std::os::unix::fs::MetadataExt;
 
 use super::{Client, ClientError};
 use crate::error::{Context, Result};
-use crate::history::History;
+use crate::history::{Doubt, History};
 use crate::overlay::{Edit, OUTDATED};
 use crate::protocol::{Begun, Job, Reply, Request, RestoreIntent, intent};
-use crate::rewind::{self, Attempt, Captured, Direct, Goal, Plan, RestoreContext, RestoreOutcome};
+use crate::rewind::{
+    self, Attempt, Captured, Direct, ForeignRestore, Goal, Plan, RestoreContext, RestoreOutcome,
+};
 use crate::store::{Instant, Layout, StepId};
 use crate::sys::{self, Dir, RelPath, Tree, quoted};
 
@@ -77,8 +79,27 @@ impl Client {
             None => None,
         };
         let mut history = self.history()?;
-        history.earlier = earlier.map(Box::new);
+        (history.earlier, history.overmounted) = (earlier.map(Box::new), self.overmounted()?);
         Ok(history)
+    }
+
+    /// Where other file systems lie over the mount. A restore would write into those, unsaved.
+    pub fn overmounted(&self) -> Result<Vec<RelPath>> {
+        let Some(mount) = &self.workspace.mount else {
+            return Ok(Vec::new());
+        };
+        let table = sys::mount::table("thread-self").context("cannot list the mounts")?;
+        let is_cover = |id| {
+            table
+                .iter()
+                .any(|it| it.id == id && it.device == mount.device)
+        };
+        let above = table
+            .iter()
+            .filter(|it| it.lies_below(&mount.point) && is_cover(it.parent));
+        Ok(above
+            .filter_map(|it| RelPath::from_path(it.point.strip_prefix(&mount.point).ok()?))
+            .collect())
     }
 
     /// Carries out a job, whose plan was made at the instant `seen`.
@@ -171,6 +192,16 @@ impl Client {
                 .map(drop)
                 .map_err(|_| sys::errno(OUTDATED))
         };
+        let delegate = |restore: &ForeignRestore| {
+            let (restore, unseen) = (restore.clone(), begun.job.unseen);
+            match self.call_newer(Request::RestoreForeign { restore, unseen }) {
+                Ok(Reply::NotRestored(why)) => {
+                    Err(why.map_or(Doubt::Changing, Doubt::Failed).into())
+                }
+                Ok(_) => Ok(()),
+                Err(err) => Err(Doubt::Failed(err.to_string()).into()),
+            }
+        };
         let can_stage = self.knows(&Request::StagePatch {
             path: RelPath::root(),
             edits: None,
@@ -183,9 +214,10 @@ impl Client {
         let outcome = match overlay {
             Some(overlay) => carry_out(&mut Captured(&overlay)),
             None => self.open_mount().and_then(|tree| {
-                carry_out(&mut Direct::with_stager(
+                carry_out(&mut Direct::with_daemon(
                     &tree,
                     can_stage.then_some(&stager),
+                    Some(&delegate),
                 ))
             }),
         };

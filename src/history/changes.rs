@@ -1,6 +1,6 @@
 //! The net difference between two instants.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use super::{Doubt, History, Node, OrDoubt, Reach, Selection, Split};
 use crate::error::Result;
@@ -77,6 +77,7 @@ pub(super) struct Walk<'a> {
     limit: usize,
     selection: Option<&'a Selection>,
     found: Vec<PathChange>,
+    closed: HashSet<RelPath>,
     /// The directories of the last path, before and after, since neighbours come in a row.
     parents: [Option<(RelPath, Instant, Option<Node>)>; 2],
 }
@@ -88,6 +89,7 @@ impl<'a> Walk<'a> {
             limit,
             selection: None,
             found: Vec::new(),
+            closed: HashSet::new(),
             parents: [None, None],
         }
     }
@@ -183,6 +185,9 @@ impl<'a> Walk<'a> {
         }
         let (before, after) = match (before.split()?, after.split()?) {
             (Ok(before), Ok(after)) => (before, after),
+            (Err(Doubt::Closed(dir)), _) | (_, Err(Doubt::Closed(dir))) => {
+                return self.push_closed(dir);
+            }
             (Err(doubt), _) | (_, Err(doubt)) => {
                 return self.push(path, Difference::Unknown(doubt), None, None);
             }
@@ -229,6 +234,15 @@ impl<'a> Walk<'a> {
             Ok(names) => names,
             Err(doubt) => return self.push(path, Difference::Unknown(doubt), None, None),
         };
+        let is_closed = |dir: &&Node| self.history.check_open(dir).is_err();
+        if let Some(dir) = dirs
+            .iter()
+            .flatten()
+            .find(is_closed)
+            .filter(|_| !names.is_empty())
+        {
+            return self.push_closed(dir.path.clone());
+        }
         for name in names {
             if self.is_full() {
                 break;
@@ -288,6 +302,20 @@ impl<'a> Walk<'a> {
             })
     }
 
+    /// All that has changed in a directory that the reader could not look into is one change.
+    fn push_closed(&mut self, dir: RelPath) -> Result<()> {
+        if self.closed.insert(dir.clone()) {
+            self.push(
+                &dir.clone(),
+                Difference::Unknown(Doubt::Closed(dir)),
+                None,
+                None,
+            )
+        } else {
+            Ok(())
+        }
+    }
+
     fn push(
         &mut self,
         path: &RelPath,
@@ -309,8 +337,10 @@ impl<'a> Walk<'a> {
         let mut changes = self.pair_renames()?;
         // Where a directory is unknown, so is whether a glob matches anything in it.
         changes.retain(|change| {
-            matches!(change.difference, Difference::Unknown(Doubt::Entries(_)))
-                || selection.is_none_or(|selection| selection.has(change))
+            matches!(
+                change.difference,
+                Difference::Unknown(Doubt::Entries(_) | Doubt::Closed(_))
+            ) || selection.is_none_or(|selection| selection.has(change))
         });
         Ok(changes)
     }

@@ -95,7 +95,9 @@ impl History {
             return Ok(None);
         };
         let path = self.place_now(&change.path, entry.seq)?;
-        if !matches!(self.live_meta(&path), Ok(None)) {
+        if !matches!(self.live_meta(&path), Ok(None))
+            || self.is_hidden(&change.path, entry.just_before())
+        {
             return Ok(None);
         }
         let mut was_temporary = false;
@@ -210,6 +212,12 @@ impl History {
             weigh(top.join(rest.as_path()));
             Ok(())
         })?;
-        Ok(near.into_iter().take(3).map(|(.., path)| path).collect())
+        let is_hidden = |path: &RelPath| {
+            [self.base.start, Self::NOW]
+                .iter()
+                .any(|&at| self.is_hidden(path, at))
+        };
+        let near = near.into_iter().map(|(.., path)| path);
+        Ok(near.filter(|path| !is_hidden(path)).take(3).collect())
     }
 }

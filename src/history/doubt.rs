@@ -20,6 +20,10 @@ pub enum Doubt {
     Changing,
     /// The live path cannot be read with this user's permissions.
     Unreadable(RelPath),
+    /// It was another user's file, which this one could not read.
+    Private,
+    /// It is, or lies in, another user's directory, which this one could not look into.
+    Closed(RelPath),
     /// Somebody changed it after the restore was planned.
     Newer,
     /// Putting it back failed.
@@ -51,6 +55,11 @@ impl fmt::Display for Doubt {
                 "it was changed after this restore was planned, and that change was kept",
             ),
             Self::Unreadable(path) => write!(f, "no permission to read {path}"),
+            Self::Private => f.write_str("it was another user's, and you could not read it"),
+            Self::Closed(dir) => write!(
+                f,
+                "{dir} was another user's, and you could not look into it"
+            ),
             Self::Failed(cause) => f.write_str(cause),
         }
     }

@@ -25,6 +25,7 @@ mod node;
 mod origin;
 mod past;
 pub mod patch;
+mod private;
 mod regenerable;
 mod rewritten;
 mod search;
@@ -55,6 +56,7 @@ pub use links::Links;
 pub use live::{Extras, LiveFile, LiveTree};
 pub use node::Node;
 pub use origin::FormerNames;
+pub use private::{ACL, is_open_to};
 pub use regenerable::RegenerableTrees;
 pub use search::Search;
 pub use selection::{Pattern, Selection};
@@ -63,7 +65,8 @@ pub use usage::Usage;
 
 use crate::error::{Context, Result};
 use crate::store::{
-    Base, BlobFault, BlobReader, Gap, HeldId, Index, Instant, Layout, Lease, Piece, Seq, StoreError,
+    Base, BlobFault, BlobReader, Gap, HeldId, Index, Instant, Layout, Lease, Owner, Piece, Seq,
+    StoreError,
 };
 use crate::sys::{self, Meta, RelPath, Timestamp, Tree};
 
@@ -76,6 +79,10 @@ pub struct History {
     pub vantage: RelPath,
     /// For a restore from a project's earlier store, that store's history.
     pub earlier: Option<Box<History>>,
+    /// For a restore, the paths at which another file system lies over the mount.
+    pub overmounted: Vec<RelPath>,
+    /// Who is reading, if they may not see all that the store has.
+    reader: Option<Owner>,
     layout: Layout,
     /// It changes when history is written again.
     pub generation: u64,
@@ -124,6 +131,8 @@ impl History {
             gaps: gaps::load(&index, &base)?,
             vantage: RelPath::root(),
             earlier: None,
+            overmounted: Vec::new(),
+            reader: private::reader_of(layout),
             live: tree.map(Mutex::new),
             blob_readers: Mutex::default(),
             layout: layout.clone(),

@@ -26,6 +26,8 @@ pub struct Node {
     /// A directory that was deleted unseen, and is known only from records below it.
     pub is_implied: bool,
     pub(super) changed_beneath: bool,
+    /// Whether history's reader could read it.
+    pub(super) is_open: OnceLock<bool>,
     trail: OnceLock<Arc<Trail>>,
 }
 
@@ -57,6 +59,7 @@ impl Node {
             seen_at: None,
             is_implied: false,
             changed_beneath: false,
+            is_open: OnceLock::new(),
             trail: OnceLock::new(),
         }
     }
@@ -224,6 +227,7 @@ impl History {
     }
 
     fn first_evidence(&self, dir: &Node, name: &OsStr) -> OrDoubt<(Evidence, Option<Blind>)> {
+        self.check_open(dir)?;
         let trail = self.trail_of(dir)?;
         let mut blind = None;
         for stay in trail.stays.iter().filter(|_| dir.at != Self::NOW) {
@@ -357,6 +361,7 @@ impl History {
 
     /// Every name that `dir` may have held. `child` says which it did.
     pub fn candidates(&self, dir: &Node) -> OrDoubt<BTreeSet<OsString>> {
+        self.check_open(dir)?;
         let mut names = self.touched(dir)?;
         if let Some(home) = self.trail_of(dir)?.home() {
             names.extend(self.live_names(home)?);

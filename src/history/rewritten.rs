@@ -22,6 +22,20 @@ pub(super) struct Between {
 }
 
 impl History {
+    /// Whether a record shows that the contents of the node's inode have changed since.
+    pub fn is_written_since(&self, node: &Node) -> Result<bool> {
+        let mut is_written = false;
+        self.follow(node, |_, change| {
+            is_written = change.op == Op::Data;
+            if is_written {
+                ControlFlow::Break(())
+            } else {
+                ControlFlow::Continue(())
+            }
+        })?;
+        Ok(is_written)
+    }
+
     /// `None` unless the two are one file, all of whose changes between them were seen.
     pub(super) fn between(&self, one: &Node, other: &Node) -> Result<Option<Between>> {
         if !one.meta.is_file() || !one.meta.same_inode(&other.meta) {

@@ -8,17 +8,21 @@
 //! A patch is several writes. So that no other write can fall between them, the restore stages
 //! them, and its one `ftruncate` makes them all while the kernel holds that same lock.
 
+use std::ffi::{OsStr, OsString};
 use std::io;
 use std::ops::Range;
+use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 
-use super::Overlay;
 use super::actors::Attribution;
-use crate::sys::{self, Alter, BLOCK, Ino};
+use super::{Overlay, Stale};
+use crate::sys::xattr::{self, Xattrs};
+use crate::sys::{self, Access, Alter, BLOCK, Dir, Ino};
 
 /// The error that a restore gets for an inode that has changed since its snapshot.
 pub const OUTDATED: i32 = libc::ECANCELED;
@@ -152,6 +156,27 @@ impl RestoreGuard {
 }
 
 impl Overlay {
+    pub fn names_in(&self, dir: Ino) -> io::Result<Vec<OsString>> {
+        Dir::of(&self.dir(dir)?).list()
+    }
+
+    pub fn xattrs(&self, ino: Ino) -> io::Result<Xattrs> {
+        xattr::all(self.handle(ino, Access::Path)?.as_fd())
+    }
+
+    /// Call after the daemon has changed a name by itself, which the kernel knows nothing of.
+    pub fn note_own_change(&self, dir: Ino, name: &OsStr) {
+        self.beneath.invalidate(Stale::Entry(dir, name.to_owned()));
+        self.beneath.invalidate(Stale::Inode(dir));
+    }
+
+    /// Returns once the kernel has been told of such changes. No request handler may call it.
+    pub fn await_invalidations(&self) {
+        let (barrier, passed) = crossbeam_channel::bounded(0);
+        self.beneath.invalidate(Stale::Barrier(barrier));
+        _ = passed.recv_timeout(Duration::from_secs(10));
+    }
+
     /// Fails if `who` is a restore and may not change or remove `ino`. The caller holds the inode's lock.
     pub(super) fn check_seen(&self, who: &Attribution, ino: Ino) -> io::Result<()> {
         if !who.is_rewind || !self.restore.is_on.load(SeqCst) {

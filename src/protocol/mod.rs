@@ -28,6 +28,7 @@ use crate::baseline::BaselineState;
 use crate::baseline::CatchUp;
 use crate::error::ErrorMessage;
 use crate::overlay::{Edit, ToolCall};
+use crate::rewind::ForeignRestore;
 use crate::store::{Instant, Outside, Purged, Run, SessionId, StepId, Verdict};
 use crate::sys::{RelPath, Timestamp};
 
@@ -135,6 +136,11 @@ pub enum Request {
         call: ToolCall,
         what: String,
     },
+    /// Have a root daemon put back a path of another user's. `unseen` is the job's field of that name.
+    RestoreForeign {
+        restore: ForeignRestore,
+        unseen: bool,
+    },
 }
 
 impl Request {
@@ -153,7 +159,7 @@ impl Request {
             | Self::RemoveBackup { .. }
             | Self::RunBackup { .. }
             | Self::DrillBackups => 1,
-            Self::NotSaved { .. } => 2,
+            Self::NotSaved { .. } | Self::RestoreForeign { .. } => 2,
             _ => 0,
         }
     }
@@ -216,6 +222,8 @@ pub enum Reply {
     Unsaved(Vec<RelPath>),
     Copies(Box<BaselineState>, Vec<BackupState>),
     BackupsTried(Vec<(OsString, Result<Tried, String>)>),
+    /// Why a path was not restored. `None` if it changed meanwhile.
+    NotRestored(Option<String>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -8,6 +8,7 @@ mod builds;
 pub mod calls;
 mod executor;
 pub mod export;
+mod foreign;
 mod goal;
 pub mod merge;
 mod newer;
@@ -26,6 +27,7 @@ mod writer;
 
 use std::collections::BTreeMap;
 
+pub use foreign::ForeignRestore;
 pub use goal::{EarlierStore, Goal, Target, Times, Want};
 pub use plan::{Plan, Verb};
 pub use planner::{Round, plan};
@@ -161,6 +163,7 @@ pub fn carry_out(
         applier.apply(&history, &plan)?;
         outstanding.settle(&plan, &applier.failed_last);
         round.built.extend(applier.built.drain());
+        round.delegated.extend(applier.executor.delegated.drain(..));
         // The last plan must come across every mode that is still to be set.
         plan.finally
             .iter()

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 
-use super::Times;
+use super::{ForeignRestore, Times};
 use crate::history::{Doubt, Extras, Recipe};
 use crate::sys::{Ino, Meta, RelPath, Timestamp};
 
@@ -92,6 +92,11 @@ pub enum PlanAction {
         wanted: Box<Wanted>,
         now: Option<Box<(Meta, Extras)>>,
     },
+    /// Has the daemon put back what is another user's, at or below `path`.
+    Delegate {
+        path: RelPath,
+        request: Box<ForeignRestore>,
+    },
 }
 
 impl PlanAction {
@@ -101,6 +106,7 @@ impl PlanAction {
         | Self::Place { path, .. }
         | Self::Link { path, .. }
         | Self::Patch { path, .. }
+        | Self::Delegate { path, .. }
         | Self::Settle { path, .. }) = self;
         path
     }

@@ -3,6 +3,8 @@
 use std::fs::File;
 use std::io;
 
+use super::ForeignRestore;
+use crate::history::{Doubt, OrDoubt};
 use crate::overlay::{Caller, Edit, Overlay};
 use crate::sys::{self, Access, Alter, Cursor, Ino, Meta, NewNode, RelPath, Tree};
 
@@ -20,32 +22,45 @@ pub trait WritableTree {
     fn stage(&mut self, _path: &RelPath, _edits: Option<&[Edit]>) -> io::Result<bool> {
         Ok(false)
     }
+    /// Has the daemon put back a path of another user's.
+    fn delegate(&mut self, _request: &ForeignRestore) -> OrDoubt<()> {
+        Err(Doubt::Private.into())
+    }
     /// Drops what is cached of the file that was altered last.
     fn drop_cache(&mut self) {}
     /// Lets go of descriptors. A program cannot be run while it is open for writing.
     fn rest(&mut self) {}
 }
 
-/// Does what `Surface::stage` says.
+/// Does what `WritableTree::stage` says.
 pub type Stager<'a> = &'a dyn Fn(&RelPath, Option<&[Edit]>) -> io::Result<()>;
+
+/// Does what `WritableTree::delegate` says.
+pub type Delegate<'a> = &'a dyn Fn(&ForeignRestore) -> OrDoubt<()>;
 
 /// Plain system calls: on the mount, where caches, open files and watchers all see them, or on an export.
 pub struct Direct<'a> {
     cursor: Cursor,
     last: Option<(RelPath, File, Access)>,
     stager: Option<Stager<'a>>,
+    delegate: Option<Delegate<'a>>,
 }
 
 impl<'a> Direct<'a> {
     pub fn new(tree: &Tree) -> Self {
-        Self::with_stager(tree, None)
+        Self::with_daemon(tree, None, None)
     }
 
-    pub fn with_stager(tree: &Tree, stager: Option<Stager<'a>>) -> Self {
+    pub fn with_daemon(
+        tree: &Tree,
+        stager: Option<Stager<'a>>,
+        delegate: Option<Delegate<'a>>,
+    ) -> Self {
         Self {
             cursor: tree.cursor(),
             last: None,
             stager,
+            delegate,
         }
     }
 }
@@ -54,6 +69,11 @@ impl WritableTree for Direct<'_> {
     fn stage(&mut self, path: &RelPath, edits: Option<&[Edit]>) -> io::Result<bool> {
         self.stager
             .map_or(Ok(false), |stage| stage(path, edits).map(|()| true))
+    }
+
+    fn delegate(&mut self, request: &ForeignRestore) -> OrDoubt<()> {
+        self.rest();
+        self.delegate.ok_or(Doubt::Private)?(request)
     }
 
     fn drop_cache(&mut self) {

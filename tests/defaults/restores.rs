@@ -75,6 +75,24 @@ fn the_names_that_a_restore_covers_stay_linked_and_an_excluded_one_stays_as_it_i
     });
 }
 
+#[test]
+fn no_restore_writes_into_a_file_system_that_lies_over_the_mount() {
+    run(|w| {
+        w.start("mkdir d quiet; echo 1 | tee d/f > g", &[]);
+        w.sh("echo 2 | tee d/f > g; mkdir new");
+        w.sh("for dir in d new quiet; do mount -t tmpfs t $dir; echo precious > $dir/f; done");
+        for words in ["rewind start", "rewind start d/f"] {
+            let ran = w.try_sh(&format!("overlayctl {words}")).exits(3);
+            assert!(
+                !ran.says("another file system is mounted there")
+                    .out
+                    .contains("quiet")
+            );
+        }
+        assert_eq!(w.sh("cat d/f new/f g | xargs"), "precious precious 1\n");
+    });
+}
+
 /// `app` is built from `gen` and `.env`, and `gen` from `main`.
 const RULES: &str = r"app: gen .env\n\tcat gen .env > app\ngen: main\n\tcp main gen\n";
 

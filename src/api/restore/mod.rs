@@ -78,7 +78,9 @@ impl Workspace {
     pub(super) fn settled_history(&self) -> Result<History> {
         self.client.finish_pending()?;
         self.client.flush_mappings();
-        self.history()
+        let mut history = self.history()?;
+        history.overmounted = self.client.overmounted()?;
+        Ok(history)
     }
 
     pub(super) fn prepare(

@@ -3,7 +3,10 @@
 use super::{Peer, Service, WRITING, identify};
 use crate::daemon::RequestError;
 use crate::error::{Context, Result};
+use crate::history::{Doubt, History, Split};
+use crate::overlay::Caller;
 use crate::protocol::{Begun, Job, Reply, Request, RestoreIntent};
+use crate::rewind::ForeignRestore;
 use crate::store::{Body, Class, Event, Instant, Need, Outside, StepKind, USER};
 use crate::sys::Timestamp;
 
@@ -101,13 +104,43 @@ impl Service {
     pub(super) fn answer_restorer(&self, peer: Peer, request: Request) -> Result<Reply> {
         let overlay = &self.overlay;
         match request {
-            Request::StagePatch { path, edits } if overlay.actors.is_rewinder(peer.pid) => {
+            _ if !overlay.actors.is_rewinder(peer.pid) => Err(RequestError::NotRestoring.into()),
+            Request::StagePatch { path, edits } => {
                 let ino = overlay.resolve(&path).context("cannot find the file")?;
                 overlay.restore.stage(ino, edits);
+                Ok(Reply::Done)
             }
-            _ => return Err(RequestError::NotRestoring.into()),
+            Request::RestoreForeign { restore, unseen } => {
+                self.restore_foreign(peer, &restore, unseen)
+            }
+            _ => Err(RequestError::NotRestoring.into()),
         }
-        Ok(Reply::Done)
+    }
+
+    fn restore_foreign(&self, peer: Peer, restore: &ForeignRestore, unseen: bool) -> Result<Reply> {
+        let (overlay, store, synced) = (&self.overlay, self.store(), Timestamp::now());
+        let Some(owner) = store.owner.as_ref().filter(|owner| owner.uid == peer.uid) else {
+            return Ok(Reply::NotRestored(Some(Doubt::Private.to_string())));
+        };
+        store.drain()?;
+        let history = History::open(&store.layout, Some(&overlay.tree), synced)?;
+        let history = if unseen {
+            history
+        } else {
+            history.hiding_unseen()
+        };
+        let caller = Caller {
+            pid: peer.pid,
+            ..Caller::own()
+        };
+        let done = restore.carry_out(&history, overlay, (caller, owner));
+        overlay.await_invalidations();
+        Ok(match done.split() {
+            Ok(Ok(())) => Reply::Done,
+            Ok(Err(Doubt::Changing)) => Reply::NotRestored(None),
+            Ok(Err(doubt)) => Reply::NotRestored(Some(doubt.to_string())),
+            Err(err) => return Err(err),
+        })
     }
 
     pub(super) fn end_rewind(&self) -> Result<()> {

@@ -220,6 +220,9 @@ impl History {
         likely: Option<&Live>,
         most_records: usize,
     ) -> OrDoubt<Option<Recipe>> {
+        if !draft.open.is_empty() {
+            self.check_open(node)?;
+        }
         let (mut ctime, mut edited, mut failure) = (node.meta.ctime, false, None);
         // A saved range only means something against the version that it was cut from. Before any
         // range, a ctime that moved alone does no harm: a link was made or dropped elsewhere.

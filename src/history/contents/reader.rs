@@ -81,6 +81,9 @@ impl Contents<'_> {
             Some(same) => self.blob.insert(same),
             None => {
                 let read = self.history.read_blob(piece, loose)?;
+                if read == Err(BlobFault::Private) {
+                    return Err(Doubt::Private.into());
+                }
                 if read.is_err() && !may_expire {
                     self.history.check_current()?;
                 }

@@ -5,8 +5,8 @@ use std::ffi::OsString;
 
 use super::{Planner, Visit};
 use crate::history::{Doubt, Live, Node, OrDoubt, Recipe};
-use crate::rewind::Times;
 use crate::rewind::plan::{Bytes, Mtime, PlanAction, STASH, Stash, Verb, Wanted};
+use crate::rewind::{ForeignRestore, Times};
 use crate::sys::RelPath;
 
 impl Planner<'_> {
@@ -40,6 +40,13 @@ impl Planner<'_> {
                 continue;
             }
             let model = self.source.node(&model, node.at)?.ok_or(Doubt::Unseen)?;
+            self.made.insert(dir.clone());
+            fresh = true;
+            if self.is_delegated(&model, None) {
+                let request = ForeignRestore::new(&dir, &model.path, model.at, false);
+                self.delegate(&dir, Verb::Create, request);
+                continue;
+            }
             let wanted = self.wanted(
                 &dir,
                 model.meta,
@@ -53,8 +60,6 @@ impl Planner<'_> {
                 wanted,
                 now: None,
             });
-            self.made.insert(dir);
-            fresh = true;
         }
         Ok(fresh)
     }
@@ -77,6 +82,7 @@ impl Planner<'_> {
         mut visit: Visit,
     ) -> OrDoubt<()> {
         let (history, source) = (self.history, self.source);
+        source.check_open(want)?;
         let home = source
             .home_of_dir(want)?
             .filter(|_| !self.is_from_earlier())

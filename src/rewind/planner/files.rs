@@ -219,6 +219,9 @@ impl Planner<'_> {
 
     /// How the inode gets from where it lives to `path`. `None` if it must stay there as it is.
     fn fetch(&mut self, path: &RelPath, want: &Node, home: &Live) -> OrDoubt<Option<Stash>> {
+        if self.is_overmounted(&home.path) {
+            return Ok(None);
+        }
         if !want.meta.has_other_names() {
             return Ok(self
                 .claim(home, path)

@@ -81,10 +81,16 @@ impl Planner<'_> {
         if !differs && !needs_time {
             return Ok(Reuse::AsItIs);
         }
-        let names = self.links()?.of(new.ino).to_vec();
+        self.part(live)?;
+        Ok(Reuse::Not)
+    }
+
+    /// Has the next pass visit all names of `live` that the goal covers.
+    pub fn part(&mut self, live: &Live) -> Result<()> {
+        let names = self.links()?.of(live.meta.ino).to_vec();
         self.parted
             .extend(names.iter().flat_map(RelPath::ancestors));
-        Ok(Reuse::Not)
+        Ok(())
     }
 
     /// The names in a live directory that lead to an inode which is to be replaced. They may have no record.

@@ -3,6 +3,7 @@
 mod attributes;
 mod dirs;
 mod files;
+mod foreign;
 mod links;
 mod times;
 
@@ -12,9 +13,9 @@ use std::rc::Rc;
 
 use super::builds::Builds;
 use super::plan::{Plan, PlanAction, STASH, Stash, Verb};
-use super::{Goal, Target, Times, Want};
+use super::{ForeignRestore, Goal, Target, Times, Want};
 use crate::error::Result;
-use crate::history::{Doubt, History, Links, Live, Node, OrDoubt, Split};
+use crate::history::{Doubt, DoubtOrError, History, Links, Live, Node, OrDoubt, Split};
 use crate::policy::{self, Rules};
 use crate::store::{Instant, StepKind};
 use crate::sys::{Ino, RelPath};
@@ -31,6 +32,8 @@ pub struct Round {
     /// Inodes whose mode has been opened up, to get at them.
     pub lifted: HashSet<Ino>,
     pub built: super::stage::Built,
+    /// The paths of other users that the daemon has put back, and so compared.
+    pub delegated: HashSet<RelPath>,
     /// The tree is to be written somewhere else, which is empty.
     pub detached: bool,
     /// The directory of the workspace that the targets' paths start from.
@@ -51,6 +54,7 @@ impl Round {
             times: goal.times,
             lifted: HashSet::new(),
             built: HashMap::new(),
+            delegated: HashSet::new(),
             detached: false,
             top: RelPath::root(),
             in_place: *kind != StepKind::Rewind,
@@ -207,6 +211,10 @@ impl Planner<'_> {
             self.plan.spared.push(path.clone());
             return Ok(());
         }
+        if self.is_overmounted(path) {
+            self.leave_overmounted(path, self.is_skipped(path, true));
+            return Ok(());
+        }
         let want = match &target.want {
             Want::As { from, at } | Want::Edited { from, at, .. } => self.wanted_node(from, *at),
             Want::Earlier { from, then, .. } => self.wanted_node(from, *then),
@@ -222,6 +230,12 @@ impl Planner<'_> {
             (Want::Edited { perm, bytes, .. }, Ok(Some(node)), Ok(have)) => {
                 let edited = self.edited_file(path, &node, *perm, bytes, have);
                 self.note(path, edited)
+            }
+            (Want::As { from, at }, Err(DoubtOrError::Doubt(Doubt::Closed(dir))), _)
+                if self.can_delegate() =>
+            {
+                self.delegate_within(&dir, ForeignRestore::new(path, from, *at, target.deep));
+                Ok(())
             }
             (_, want, have) => self.visit(path, want, have, visit),
         }
@@ -295,6 +309,18 @@ impl Planner<'_> {
         (self.goal.keep_git && path.in_git_dir()) || self.is_skipped(path, is_dir)
     }
 
+    fn is_overmounted(&self, path: &RelPath) -> bool {
+        self.history.overmounted.iter().any(|top| path.within(top))
+    }
+
+    /// Leaves a path that another file system hides. It is named unless nothing has happened there.
+    fn leave_overmounted(&mut self, path: &RelPath, is_unchanged: bool) {
+        if !is_unchanged {
+            let doubt = Doubt::Failed("another file system is mounted there".into());
+            self.plan.left.insert(path.clone(), doubt);
+        }
+    }
+
     /// Whether `path`, where `live` is, has been changed since the goal was first planned.
     pub fn is_newer(&self, path: &RelPath, live: Option<&Live>) -> Result<bool> {
         let Some(seen) = self.round.seen else {
@@ -323,15 +349,29 @@ impl Planner<'_> {
                 .extend(self.is_skipped(path, is_dir).then(|| path.clone()));
             return Ok(());
         }
+        if self.is_overmounted(path)
+            || matches!(&have, Ok(Some(live)) if self.is_overmounted(&live.path))
+        {
+            let is_unchanged = matches!((&want, &have), (Ok(Some(want)), Ok(Some(have)))
+                if want.is_unchanged() && want.meta == have.meta && self.source.touched(want)?.is_empty());
+            self.leave_overmounted(path, is_unchanged);
+            return Ok(());
+        }
         if !matches!((&want, &have), (Ok(None), Ok(None)))
             && self.is_newer(path, have.as_ref().ok().and_then(Option::as_ref))?
         {
             self.plan.spared.push(path.clone());
             return Ok(());
         }
+        if self.round.delegated.contains(path) {
+            return Ok(());
+        }
         let planned = want.and_then(|want| match (want, have?) {
             (None, None) => Ok(()),
             (None, Some(have)) => self.remove(path, &have, visit.at).map(drop),
+            (Some(want), have) if self.is_delegated(&want, have.as_ref()) => {
+                self.foreign(path, &want, have, visit)
+            }
             (Some(want), have) if want.meta.is_dir() => self.directory(path, &want, have, visit),
             (Some(want), have) => self.file(path, &want, have, visit),
         });
@@ -372,6 +412,7 @@ impl Planner<'_> {
         (is_target || self.is_in_deep_target(&live.path) || is_stashed())
             && !self.is_off_limits(&live.path, live.meta.is_dir())
             && !self.round.newer.has(live)
+            && !self.is_overmounted(&live.path)
     }
 
     /// Clears the way at `path`. Returns whether a non-directory is left for the next action to replace.
@@ -402,6 +443,11 @@ impl Planner<'_> {
                     self.is_skipped(&inner, child.meta.is_dir())
                         .then_some(inner),
                 );
+                emptied = false;
+                continue;
+            }
+            if self.is_overmounted(&child.path) {
+                self.leave_overmounted(&inner, false);
                 emptied = false;
                 continue;
             }
