@@ -1,10 +1,13 @@
 //! What RewindFS knows of agents: how to start and confine one, and what its tool calls may destroy.
 
+mod budget;
 pub mod confine;
 pub mod error;
 mod git;
 pub mod judge;
+pub mod known;
 pub mod launch;
+mod named;
 pub mod risk;
 pub mod setup;
 mod shell;
@@ -12,10 +15,13 @@ mod table;
 mod tool;
 pub mod uncommitted;
 
-pub use tool::Tool;
+pub use budget::Budget;
+pub use tool::{PATCH_HEADER, Tool};
 
 /// An agent whose hooks RewindFS understands.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum, serde::Serialize)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum, serde::Serialize, serde::Deserialize,
+)]
 #[serde(rename_all = "lowercase")]
 pub enum Product {
     /// Claude Code

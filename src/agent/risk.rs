@@ -2,9 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
+use super::named::Search;
 use super::shell::{self, Invocation, Script};
 use super::tool::{Tool, patched_files};
-use super::{judge, table};
+use super::{Budget, judge, table};
 use crate::policy::{Settings, ToolRule};
 use crate::sys;
 
@@ -14,20 +15,38 @@ const DESTRUCTIVE_WORDS: &[&str] = &[
     "dump(", "copy", "cp ", "install ", " > ",
 ];
 
+/// The judge is not sent a command with more words than this.
+const MOST_WORDS_ASKED: usize = 1000;
+
 #[derive(Debug, Default)]
 pub struct Risk {
     pub paths: Vec<PathBuf>,
+    /// The call may destroy more than that, but is too large to follow.
+    pub is_cut: bool,
     pub irreversible: Vec<String>,
     /// What went wrong with the rules or the judge.
     pub warnings: Vec<String>,
 }
 
-pub fn assess(tool: &Tool, cwd: &Path, settings: &Settings) -> Risk {
+/// Without `reads_script`, all that a script names counts.
+pub fn assess(
+    tool: &Tool,
+    cwd: &Path,
+    settings: &Settings,
+    budget: &Budget,
+    reads_script: bool,
+) -> Risk {
     let cwd = cwd.join(tool.directory().unwrap_or_default());
     let text = tool.script();
-    let mut script = text
-        .as_deref()
-        .map_or_else(Script::default, |text| shell::read(text, &cwd));
+    let mut script = match &text {
+        None => Script::default(),
+        Some(text) if reads_script => {
+            // The parser backtracks, and nothing can interrupt it.
+            let deadline = budget.third();
+            budget.hurry(deadline, || shell::read(text, &cwd, deadline))
+        }
+        Some(_) => Script::unread(),
+    };
     if text.is_none() {
         script.commands.push(Invocation {
             words: [vec![tool.name.clone(), "--".into()], tool.files()].concat(),
@@ -37,26 +56,45 @@ pub fn assess(tool: &Tool, cwd: &Path, settings: &Settings) -> Risk {
     }
     let mut risk = Risk {
         paths: std::mem::take(&mut script.redirected),
+        is_cut: script.is_cut || tool.is_cut,
         ..Risk::default()
     };
     let mut rules = table::load(settings, &mut risk.warnings);
     let (began, mut judge) = (std::time::Instant::now(), settings.judge.as_ref());
     let mut needs_all_names = script.is_opaque;
+    let search = Search::until(budget.third());
     for call in &script.commands {
+        if search.is_over() {
+            break;
+        }
         if !rules.iter().any(|rule| table::matches(rule, call)) {
             // All the questions of one call share one timeout, and a judge that fails is not asked again.
-            let has_name = !call.program().contains(['\u{fffd}', ' ']);
-            let rule = judge
-                .filter(|_| has_name)
-                .and_then(|judge| ask(judge, settings, call, began.elapsed(), &mut risk.warnings));
+            let has_name =
+                !call.program().contains(['\u{fffd}', ' ']) && call.words.len() <= MOST_WORDS_ASKED;
+            let rule = judge.filter(|_| has_name).and_then(|judge| {
+                let (mentioned, asked) = (search.named(call), std::time::Instant::now());
+                let rule = budget.pause(judge::timeout(judge), || {
+                    ask(
+                        judge,
+                        settings,
+                        (call, &mentioned),
+                        began.elapsed(),
+                        &mut risk.warnings,
+                    )
+                });
+                search.extend(asked.elapsed());
+                rule
+            });
             if rule.is_none() {
                 judge = judge.filter(|_| !has_name);
-                risk.paths.extend(table::named(call));
+                risk.paths.extend(search.named(call));
+                risk.is_cut |= call.is_cut;
             }
             rules.extend(rule);
         }
         for rule in rules.iter().filter(|rule| table::matches(rule, call)) {
-            risk.paths.extend(table::paths(rule, call));
+            risk.paths.extend(table::paths(rule, call, &search));
+            risk.is_cut |= call.is_cut && !rule.saves.is_empty();
             risk.irreversible.extend(
                 rule.irreversible
                     .iter()
@@ -78,14 +116,15 @@ pub fn assess(tool: &Tool, cwd: &Path, settings: &Settings) -> Risk {
     if needs_all_names {
         // As in `find ~/x | xargs rm`, what is destroyed comes from elsewhere in the script.
         risk.paths
-            .extend(script.commands.iter().flat_map(table::named));
-        for input in script
+            .extend(script.commands.iter().flat_map(|call| search.named(call)));
+        risk.is_cut |= script.has_long_value || script.commands.iter().any(|call| call.is_cut);
+        let lists = script
             .listed
             .iter()
-            .filter_map(|file| shell::text_file(file))
-            .chain(text)
-        {
-            risk.paths.extend(table::named(&Invocation {
+            .filter_map(|file| shell::first_lines(file));
+        for (input, has_more) in text.map(|text| (text, false)).into_iter().chain(lists) {
+            risk.is_cut |= has_more;
+            risk.paths.extend(search.named(&Invocation {
                 input,
                 cwd: cwd.clone(),
                 ..Invocation::default()
@@ -100,9 +139,11 @@ pub fn assess(tool: &Tool, cwd: &Path, settings: &Settings) -> Risk {
         .filter(|it| DESTRUCTIVE_WORDS.iter().any(|word| it.input.contains(word)));
     risk.paths.extend(
         destructive
-            .flat_map(table::named)
+            .flat_map(|program| search.named(program))
             .filter(|path| path.starts_with(&home) && *path != home),
     );
+    risk.is_cut |= search.was_cut();
+    risk.irreversible.sort();
     risk.irreversible.dedup();
     risk
 }
@@ -110,7 +151,7 @@ pub fn assess(tool: &Tool, cwd: &Path, settings: &Settings) -> Risk {
 fn ask(
     configured: &crate::policy::Judge,
     settings: &Settings,
-    call: &Invocation,
+    (call, mentioned): (&Invocation, &[PathBuf]),
     spent: std::time::Duration,
     warnings: &mut Vec<String>,
 ) -> Option<ToolRule> {
@@ -137,6 +178,7 @@ fn ask(
         .collect();
     let rule = table::generalise(
         call,
+        mentioned,
         &paths,
         preferences.is_some() && paths.len() == verdict.len(),
     );

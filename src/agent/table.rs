@@ -2,13 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
+use super::named::Search;
 use super::shell::Invocation;
 use crate::error::Result;
 use crate::policy::{Settings, ToolRule, config_dir};
 use crate::sys;
 
 const SHIPPED: &str = include_str!("tools.toml");
-const MOST_MATCHES: usize = 2000;
 
 /// Where the judge's verdicts are written. People may edit it too.
 fn learned_file() -> PathBuf {
@@ -90,12 +90,13 @@ pub fn matches(rule: &ToolRule, call: &Invocation) -> bool {
 /// A command's arguments, as one rule reads them.
 struct ToolArguments<'a> {
     call: &'a Invocation,
+    search: &'a Search,
     operands: Vec<&'a str>,
     options: Vec<(String, &'a str)>,
 }
 
 impl<'a> ToolArguments<'a> {
-    fn new(call: &'a Invocation, takes_value: &[String]) -> Self {
+    fn new(call: &'a Invocation, search: &'a Search, takes_value: &[String]) -> Self {
         let (mut operands, mut options) = (Vec::new(), Vec::new());
         let mut words = call.words.iter().skip(1).map(String::as_str);
         while let Some(word) = words.next() {
@@ -136,6 +137,7 @@ impl<'a> ToolArguments<'a> {
         }
         Self {
             call,
+            search,
             operands,
             options,
         }
@@ -248,7 +250,9 @@ impl<'a> ToolArguments<'a> {
                     .into_iter()
                     .collect()
             }
-            ("named", _) => named(self.call)
+            ("named", _) => self
+                .search
+                .named(self.call)
                 .iter()
                 .filter_map(|path| path.to_str().map(str::to_owned))
                 .collect(),
@@ -272,8 +276,8 @@ impl<'a> ToolArguments<'a> {
     }
 }
 
-pub fn paths(rule: &ToolRule, call: &Invocation) -> Vec<PathBuf> {
-    let arguments = ToolArguments::new(call, &rule.takes_value);
+pub fn paths(rule: &ToolRule, call: &Invocation, search: &Search) -> Vec<PathBuf> {
+    let arguments = ToolArguments::new(call, search, &rule.takes_value);
     let filled = rule
         .saves
         .iter()
@@ -284,63 +288,13 @@ pub fn paths(rule: &ToolRule, call: &Invocation) -> Vec<PathBuf> {
         .collect()
 }
 
-/// The paths that a command mentions anywhere, even inside its quoted code. Those that do not
-/// exist count only if they are spelled from the root or the home.
-pub fn named(call: &Invocation) -> Vec<PathBuf> {
-    let texts = call.words.iter().skip(1).chain([&call.input]);
-    let pieces = texts.flat_map(|text| {
-        let quoted = text.split(['\'', '"', '`', '\n']);
-        [&**text]
-            .into_iter()
-            .chain(quoted)
-            .chain(text.split(|c: char| c.is_whitespace() || "'\"`=,;:(){}<>|&".contains(c)))
-    });
-    let in_code = call.words.iter().chain([&call.input]).any(|text| {
-        ["HOME", "home()", "homedir"]
-            .iter()
-            .any(|word| text.contains(word))
-    });
-    let mut paths = Vec::new();
-    for piece in pieces.filter(|piece| {
-        piece.len() < 1024
-            && (piece.contains(char::is_alphanumeric)
-                || ["~", ".", ".."].contains(piece) && call.words.iter().any(|word| word == piece))
-    }) {
-        let spelled = sys::expand_home(&piece.replace("${HOME}", "~").replace("$HOME", "~"));
-        let is_new_file = spelled.starts_with(sys::home())
-            && spelled.parent().is_some_and(Path::is_dir)
-            && !piece.contains(char::is_whitespace);
-        // Code builds paths from the home directory and a string.
-        let from_home = in_code.then(|| sys::home().join(piece.trim_start_matches('/')));
-        let matches = |path: PathBuf| {
-            let is_pattern = piece.contains('*') && piece.contains('/') && !piece.contains("**");
-            let found = path
-                .to_str()
-                .filter(|_| is_pattern)
-                .and_then(|pattern| glob::glob(pattern).ok());
-            found
-                .into_iter()
-                .flatten()
-                .flatten()
-                .take(MOST_MATCHES)
-                .chain([path])
-        };
-        paths.extend(
-            [call.cwd.join(&spelled)]
-                .into_iter()
-                .chain(from_home)
-                .flat_map(matches)
-                .filter(|path| path.symlink_metadata().is_ok())
-                .chain(is_new_file.then_some(spelled)),
-        );
-    }
-    paths.sort();
-    paths.dedup();
-    paths
-}
-
 /// Makes a rule of the judge's verdict, for calls of the same kind: the same program and subcommand or script.
-pub fn generalise(call: &Invocation, verdict: &[PathBuf], trusts_verdict_alone: bool) -> ToolRule {
+pub fn generalise(
+    call: &Invocation,
+    mentioned: &[PathBuf],
+    verdict: &[PathBuf],
+    trusts_verdict_alone: bool,
+) -> ToolRule {
     let is_subcommand = |word: &&String| {
         word.chars().all(|c| c.is_ascii_lowercase() || c == '-')
             && !word.starts_with('-')
@@ -359,7 +313,6 @@ pub fn generalise(call: &Invocation, verdict: &[PathBuf], trusts_verdict_alone: 
         .cloned()
         .into_iter()
         .collect();
-    let mentioned = named(call);
     // A model may overlook an argument. Only the user's own preferences are a reason to save less.
     let mut saves = if !trusts_verdict_alone || verdict.iter().any(|path| mentioned.contains(path))
     {

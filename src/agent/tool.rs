@@ -2,14 +2,44 @@
 
 use serde_json::Value;
 
-#[derive(Debug, Clone, PartialEq)]
+/// How the lines of a patch start that name its files.
+pub const PATCH_HEADER: &str = "*** ";
+
+#[derive(Debug, Clone, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Tool {
     pub id: String,
     pub name: String,
     pub input: Value,
+    /// A part of the input that may name files was too long to keep.
+    pub is_cut: bool,
+}
+
+const DIRECTORY_KEYS: [&str; 5] = [
+    "workdir",
+    "working_directory",
+    "dir_path",
+    "directory",
+    "cwd",
+];
+
+fn names_a_file(key: &str) -> bool {
+    let key = key.to_lowercase();
+    ["path", "file", "source", "destination"]
+        .iter()
+        .any(|word| key.contains(word))
 }
 
 impl Tool {
+    /// Whether a field of the input can hold a script or a patch.
+    pub fn holds_script(key: &str) -> bool {
+        ["command", "cmd", "input", "patch"].contains(&key)
+    }
+
+    /// Whether a field of the input can hold a path.
+    pub fn holds_path(key: &str) -> bool {
+        DIRECTORY_KEYS.contains(&key) || names_a_file(key)
+    }
+
     /// The script of a shell tool.
     pub fn script(&self) -> Option<String> {
         match self
@@ -34,16 +64,10 @@ impl Tool {
 
     /// The directory that a shell tool is told to run in.
     pub fn directory(&self) -> Option<&str> {
-        [
-            "workdir",
-            "working_directory",
-            "dir_path",
-            "directory",
-            "cwd",
-        ]
-        .iter()
-        .find_map(|key| self.input[key].as_str())
-        .filter(|dir| !dir.is_empty())
+        DIRECTORY_KEYS
+            .iter()
+            .find_map(|key| self.input[key].as_str())
+            .filter(|dir| !dir.is_empty())
     }
 
     /// The values of the input that name files, including those in a patch.
@@ -53,11 +77,7 @@ impl Tool {
             .as_object()
             .into_iter()
             .flatten()
-            .filter(|(key, _)| {
-                ["path", "file", "source", "destination"]
-                    .iter()
-                    .any(|word| key.to_lowercase().contains(word))
-            });
+            .filter(|(key, _)| names_a_file(key));
         let mut files: Vec<String> = named
             .filter_map(|(_, value)| {
                 value

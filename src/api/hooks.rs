@@ -4,20 +4,29 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::{Lapse, PathName, Product, Report, Tool, WorkName, Workspace, outside};
-use crate::agent::{judge, risk};
+use crate::agent::risk;
+pub use crate::agent::{Budget, PATCH_HEADER};
 use crate::client::{Client, Inside};
 use crate::error::Result;
 use crate::history::summary::Filter;
 use crate::location::Location;
 use crate::overlay::ToolCall;
-use crate::protocol::{Reply, Request};
-use crate::store::{Step, StepKind};
-use crate::sys::{escape, process, quoted};
+use crate::protocol::{self, Reply, Request};
+use crate::store::{Layout, Seq, Step, StepKind};
+use crate::sys::{escape, mount, process, quoted};
 
-const DAEMON_PATIENCE: Duration = Duration::from_secs(5);
+/// The hook gives up sooner than this, unless it has been given more time.
+const DAEMON_PATIENCE: Duration = Duration::from_secs(20);
+/// A step lists no more paths than this as not saved.
+const MOST_MARKS: usize = 20;
+/// The log has less than this of a command.
+const LONGEST_LABEL: usize = 4096;
+
+/// An agent, one of its conversations, and a call in that.
+pub type AgentCall<'a> = (Product, &'a str, &'a Tool);
 
 #[derive(Debug, Serialize)]
 pub struct SetupReport {
@@ -52,7 +61,7 @@ pub struct AgentWorkspace {
 }
 
 /// The hook, and the agent that has started it, through a shell or not.
-fn hook_and_host() -> Vec<u32> {
+pub fn hook_and_host() -> Vec<u32> {
     let parent = std::os::unix::process::parent_id();
     let is_wrapper = process::arguments(parent).is_some_and(|words| {
         words.last().is_some_and(|script| script.contains(" hook ")) && words.len() <= 3
@@ -67,25 +76,91 @@ fn hook_and_host() -> Vec<u32> {
         .collect()
 }
 
-impl AgentWorkspace {
-    /// The agent may have wandered out of the one it started in.
-    pub fn find(cwd: &Path) -> Option<Self> {
-        let started_in = [
-            "CLAUDE_PROJECT_DIR",
-            "GEMINI_PROJECT_DIR",
-            "CURSOR_PROJECT_DIR",
-        ]
+/// Where to look for the workspace. The agent may have wandered out of the one it started in.
+fn directories(cwd: &Path) -> impl Iterator<Item = PathBuf> {
+    let started_in = [
+        "CLAUDE_PROJECT_DIR",
+        "GEMINI_PROJECT_DIR",
+        "CURSOR_PROJECT_DIR",
+    ]
+    .into_iter()
+    .filter_map(std::env::var_os);
+    [cwd.to_owned()]
         .into_iter()
-        .filter_map(std::env::var_os);
-        let mut dirs = [cwd.to_owned()]
-            .into_iter()
-            .chain(started_in.map(PathBuf::from))
-            .chain(std::env::current_dir());
+        .chain(started_in.map(PathBuf::from))
+        .chain(std::env::current_dir())
+}
+
+fn announced((agent, conversation, tool): AgentCall<'_>) -> ToolCall {
+    ToolCall {
+        agent: agent.name().into(),
+        conversation: conversation.into(),
+        id: tool.id.clone(),
+        command: tool.label().chars().take(LONGEST_LABEL).collect(),
+    }
+}
+
+fn not_saved(why: &str) -> String {
+    format!("what it may destroy outside the mount was not saved in full: {why}")
+}
+
+/// The mark in the log for a call that its hook has given up on.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct NotSaved {
+    call: ToolCall,
+    what: String,
+    cwd: PathBuf,
+}
+
+impl NotSaved {
+    pub fn new(cwd: &Path, call: AgentCall<'_>, why: &str) -> Self {
+        Self {
+            call: announced(call),
+            what: not_saved(why),
+            cwd: cwd.to_owned(),
+        }
+    }
+
+    /// Leaves it with the daemon, which writes it when it goes on if it is stalled. Says whether there is one.
+    pub fn send(self) -> bool {
+        // By the paths' spelling alone, since the mount may be what does not answer.
+        let mounts = mount::mounts().unwrap_or_default();
+        let holding = |dir: PathBuf| {
+            let above = mounts.iter().filter(|mount| dir.starts_with(&mount.point));
+            above.max_by_key(|mount| mount.point.as_os_str().len())
+        };
+        let Some(Ok(stream)) = directories(&self.cwd)
+            .find_map(holding)
+            .map(|mount| protocol::connect(&Layout::new(&mount.store)))
+        else {
+            return false;
+        };
+        let Self { call, what, .. } = self;
+        protocol::send(&stream, &Request::NotSaved { call, what }).is_ok()
+    }
+
+    /// Writes it in the usual way, which opens the store if nothing is mounted.
+    pub fn write(self) -> Result<()> {
+        let Self { call, what, cwd } = self;
+        AgentWorkspace::find(&cwd, &[]).map_or(Ok(()), |found| {
+            let written = found
+                .workspace
+                .client
+                .call(Request::NotSaved { call, what });
+            found.unless_warned(written.map(drop))
+        })
+    }
+}
+
+impl AgentWorkspace {
+    /// `callers` are the processes whose changes are meant.
+    pub fn find(cwd: &Path, callers: &[u32]) -> Option<Self> {
+        let mut dirs = directories(cwd);
         let workspace = Workspace::with(
             Client::open(dirs.find_map(|dir| Location::find(&dir).ok())?).ok()?,
             crate::location::absolute(cwd).ok()?,
         );
-        let lapse = workspace.lapse(&hook_and_host());
+        let lapse = workspace.lapse(callers);
         workspace
             .client
             .patience
@@ -104,7 +179,7 @@ impl AgentWorkspace {
                 .filter(|&lapse| self.workspace.is_news(conversation, lapse))?,
         );
         let cause = cause.replace("this process", "the agent");
-        let saved = if self.lapse == Some(Lapse::DeadMount) {
+        let saved = if self.saves_nothing() {
             ""
         } else {
             " Only the files that a tool call names are saved."
@@ -114,52 +189,78 @@ impl AgentWorkspace {
         ))
     }
 
-    /// How much longer than usual `begin_tool_call` may take, for the judge.
-    pub fn judge_timeout(&self) -> Duration {
-        let settings = self.workspace.settings().ok();
-        settings
-            .and_then(|settings| settings.judge)
-            .map_or(Duration::ZERO, |it| {
-                judge::timeout(&it) + Duration::from_secs(1)
-            })
+    /// The store cannot be reached: its daemon has died, or it is that of a system service which is stopped.
+    fn saves_nothing(&self) -> bool {
+        let store = &self.workspace.location().layout.dir;
+        match self.lapse {
+            Some(Lapse::DeadMount) => true,
+            Some(Lapse::Unmounted) => {
+                nix::unistd::access(store, nix::unistd::AccessFlags::W_OK).is_err()
+            }
+            _ => false,
+        }
+    }
+
+    /// The user who has been warned that nothing is saved need not hear it at each call.
+    fn unless_warned<T: Default>(&self, result: Result<T>) -> Result<T> {
+        result.or_else(|err| self.saves_nothing().then(T::default).ok_or(err))
     }
 
     /// Opens a step for the call, and saves what it may destroy where nothing captures it. Returns what went wrong on the way.
+    /// A retry finds the step open, and takes all that a script names to be at risk.
     pub fn begin_tool_call(
         &self,
-        agent: Product,
-        conversation: &str,
-        tool: &Tool,
+        call: AgentCall<'_>,
+        budget: &Budget,
+        is_retry: bool,
     ) -> Result<Vec<String>> {
-        let call = ToolCall {
-            agent: agent.name().into(),
-            conversation: conversation.into(),
-            id: tool.id.clone(),
-            command: tool.label(),
-        };
-        let Workspace { client, dir, .. } = &self.workspace;
-        let Reply::IsNew(true) = client.call(Request::BeginCall(call))? else {
+        let (Workspace { client, dir, .. }, tool) = (&self.workspace, call.2);
+        let begun = client.call(Request::BeginCall(announced(call)));
+        let is_new = begun.map(|reply| is_retry || matches!(reply, Reply::IsNew(true)));
+        if !self.unless_warned(is_new)? {
             return Ok(Vec::new());
-        };
+        }
         let settings = self.workspace.settings()?;
-        let risk = risk::assess(tool, dir, &settings);
-        let inside = if self.lapse.is_some() && !client.is_outdated() {
+        let risk = risk::assess(tool, dir, &settings, budget, !is_retry);
+        let at_risk = Request::SaveAtRisk {
+            call: tool.id.clone(),
+            paths: Vec::new(),
+        };
+        let inside = if self.lapse.is_some() && client.knows(&at_risk)? {
             Inside::AtRisk
         } else {
             Inside::Captured
         };
-        let left_out = client.save_outside(Some(&tool.id), &risk.paths, inside, &settings)?;
-        let too_large = left_out
+        let mark = |irreversible: Vec<String>| {
+            if irreversible.is_empty() {
+                return Ok(());
+            }
+            let (call, paths) = (Some(tool.id.clone()), Vec::new());
+            client
+                .call(Request::SaveOutside {
+                    call,
+                    paths,
+                    irreversible,
+                })
+                .map(drop)
+        };
+        let cut = risk
+            .is_cut
+            .then(|| not_saved("the call is too large or too involved for the hook to follow"));
+        mark(risk.irreversible.into_iter().chain(cut).collect())?;
+        let left_out = client.save_outside(
+            Some((&tool.id, budget.end())),
+            &risk.paths,
+            inside,
+            &settings,
+        )?;
+        let more = left_out.len().saturating_sub(MOST_MARKS);
+        let marks = left_out
             .iter()
-            .map(|(path, why)| format!("{} was not saved in full: {why}", escape(path)));
-        let irreversible: Vec<String> = risk.irreversible.into_iter().chain(too_large).collect();
-        if !irreversible.is_empty() {
-            client.call(Request::SaveOutside {
-                call: Some(tool.id.clone()),
-                paths: Vec::new(),
-                irreversible,
-            })?;
-        }
+            .take(MOST_MARKS)
+            .map(|(path, why)| format!("{} was not saved in full: {why}", escape(path)))
+            .chain((more > 0).then(|| format!("{more} more paths were not saved")));
+        mark(marks.collect())?;
         Ok(risk.warnings)
     }
 
@@ -190,17 +291,21 @@ impl AgentWorkspace {
         })
     }
 
-    /// Notes a new prompt. Returns the paths that have been taken back since the conversation's last
-    /// one, as far as they concern it.
-    pub fn begin_prompt(&self, conversation: &str, prompt: &str) -> Result<BTreeSet<PathName>> {
-        let workspace = &self.workspace;
+    /// Notes a new prompt. Returns where the conversation's last one was, if something has been taken back since.
+    pub fn begin_prompt(&self, conversation: &str, prompt: &str) -> Result<Option<Seq>> {
         let request = Request::Prompt {
             conversation: conversation.into(),
             prompt: prompt.into(),
         };
-        let Reply::RewoundSince(Some(since)) = workspace.client.call(request)? else {
-            return Ok(BTreeSet::new());
-        };
+        Ok(match self.workspace.client.call(request)? {
+            Reply::RewoundSince(since) => since,
+            _ => None,
+        })
+    }
+
+    /// The paths that have been taken back, as far as they concern the agent's conversation.
+    pub fn taken_back(&self, since: Seq) -> Result<BTreeSet<PathName>> {
+        let workspace = &self.workspace;
         let (session, history, mut paths) = (
             workspace.own_session()?,
             workspace.client.history()?,

@@ -78,7 +78,17 @@ pub fn confined(args: &ConfinedArgs) -> Result<Completion> {
 /// Receive one of an agent's hook events on standard input. `setup` installs this
 #[derive(Debug, clap::Args)]
 pub struct HookArgs {
-    pub agent: Product,
+    agent: Product,
+    /// Do the work of the hook that has started this
+    #[arg(long, hide = true)]
+    worker: bool,
+}
+
+pub fn hook(cli: &Cli, args: &HookArgs) -> ! {
+    if args.worker {
+        crate::hooks::run_worker()
+    }
+    crate::hooks::run(args.agent, &cli.dir)
 }
 
 /// Install an agent's hooks, which label its steps and save files outside the mount

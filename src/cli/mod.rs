@@ -211,7 +211,7 @@ fn dispatch(cli: &Cli, command: Command) -> Result<Completion> {
         Command::Setup(args) => agents::setup(cli, &args),
         Command::Release => cli.show(&cli.workspace()?.release_brake()?),
         Command::Mcp => crate::mcp::serve(cli.dir.clone()).map(|()| Completion::Done),
-        Command::Hook(args) => crate::hooks::run(args.agent, &cli.dir),
+        Command::Hook(args) => agents::hook(cli, &args),
         Command::Backup(args) => backup::backup(cli, args),
         Command::Recover(args) => backup::recover(cli, args),
         Command::Rules(args) => rules::run(cli, args),

@@ -1,22 +1,38 @@
 //! The hook events of four agents, read into one shape.
 
+use std::collections::HashMap;
+use std::io::BufRead;
 use std::path::PathBuf;
 
-use serde_json::Value;
+use serde::{Deserialize, Serialize};
 
+use super::input::{Input, LONGEST_PATH};
+use super::json::Scanner;
 use crate::api::{Product, Tool};
 
-#[derive(Debug, Clone, PartialEq)]
+/// The fields that are kept. The log has only the start of a prompt, so that is enough of it.
+const TEXTS: &[&str] = &[
+    "conversation_id",
+    "cursor_version",
+    "cwd",
+    "hook_event_name",
+    "prompt",
+    "session_id",
+    "tool_name",
+    "tool_use_id",
+];
+
+#[derive(Debug, Serialize, Deserialize)]
 pub enum HookEventKind {
     Prompt(String),
     BeforeTool(Tool),
-    AfterTool(Tool),
+    /// The id of the call.
+    AfterTool(String),
     /// The agent has finished its turn.
     Stop,
-    Other,
 }
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct HookEvent {
     pub product: Product,
     /// As the agent spells it.
@@ -26,55 +42,66 @@ pub struct HookEvent {
     pub kind: HookEventKind,
 }
 
-pub fn parse(product: Product, bytes: &[u8]) -> Option<HookEvent> {
-    let payload: Value =
-        serde_json::from_slice(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes)).ok()?;
+/// Reads no further than the end of the event. If the input ends first, what came until then counts.
+pub fn read(product: Product, bytes: impl BufRead) -> Option<HookEvent> {
+    let (mut texts, mut input, mut has_run) = (HashMap::new(), None::<Input>, false);
+    let end = Scanner(bytes).fields(|scanner, key| match &*key {
+        "tool_input" => input.insert(Input::default()).read(scanner),
+        "workspace_roots" => scanner.items(|scanner| {
+            let root = scanner.string(LONGEST_PATH)?;
+            texts.entry(key.clone()).or_insert(root);
+            Some(())
+        }),
+        _ if TEXTS.contains(&&*key) => scanner
+            .string(LONGEST_PATH)
+            .map(|text| _ = texts.insert(key, text)),
+        _ => {
+            has_run |= ["tool_response", "tool_output"].contains(&&*key);
+            scanner.skip_value()
+        }
+    });
     let text = |keys: &[&str]| {
         keys.iter()
-            .find_map(|key| payload.get(key)?.as_str().filter(|text| !text.is_empty()))
-            .map(str::to_owned)
+            .find_map(|key| texts.get(*key).filter(|text| !text.is_empty()))
+            .cloned()
     };
-    let (name, conversation) = (
-        text(&["hook_event_name"])?,
-        text(&["conversation_id", "session_id"]).unwrap_or_default(),
-    );
+    // The name may have been still to come.
+    let may_be_call = end.is_none() && input.is_some() && !has_run;
+    let name = text(&["hook_event_name"]).or(may_be_call.then(|| "PreToolUse".into()))?;
+    let conversation = text(&["conversation_id", "session_id"]).unwrap_or_default();
     let tool = || {
         let (name, input) = (
             text(&["tool_name"]).unwrap_or_default(),
-            payload["tool_input"].clone(),
+            input.unwrap_or_default(),
         );
         // Gemini CLI gives a call no id, but repeats its input afterwards.
         let id = text(&["tool_use_id"]).unwrap_or_else(|| {
-            blake3::hash(format!("{conversation}{name}{input}").as_bytes())
+            blake3::hash(format!("{conversation}{name}{}", input.value).as_bytes())
                 .to_hex()
                 .to_string()
         });
-        Tool { id, name, input }
+        input.into_tool(id, name, end.is_some())
     };
     let kind = match &*name {
         "PreToolUse" | "BeforeTool" | "preToolUse" => HookEventKind::BeforeTool(tool()),
         "PostToolUse" | "PostToolUseFailure" | "AfterTool" | "postToolUse"
-        | "postToolUseFailure" => HookEventKind::AfterTool(tool()),
+        | "postToolUseFailure" => HookEventKind::AfterTool(tool().id),
         "UserPromptSubmit" | "BeforeAgent" | "beforeSubmitPrompt" => {
             HookEventKind::Prompt(text(&["prompt"]).unwrap_or_default())
         }
         "Stop" | "AfterAgent" | "stop" => HookEventKind::Stop,
-        _ => HookEventKind::Other,
+        _ => return None,
     };
-    // Cursor also runs the hooks that were installed for Claude Code.
-    let product = if payload.get("cursor_version").is_some() {
-        Product::Cursor
-    } else {
-        product
-    };
-    let cwd = text(&["cwd"])
-        .or_else(|| payload["workspace_roots"][0].as_str().map(str::to_owned))
-        .map(PathBuf::from);
     Some(HookEvent {
-        product,
+        // Cursor also runs the hooks that were installed for Claude Code.
+        product: if texts.contains_key("cursor_version") {
+            Product::Cursor
+        } else {
+            product
+        },
+        cwd: text(&["cwd", "workspace_roots"]).map(PathBuf::from),
         name,
         conversation,
-        cwd,
         kind,
     })
 }

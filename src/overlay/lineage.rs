@@ -7,29 +7,12 @@ use std::time::Duration;
 use crossbeam_channel::{Receiver, Sender};
 use parking_lot::Mutex;
 
+use crate::agent::known::{self, base_name};
 use crate::sys::process::{self, Mark, ProcessId, Stat};
 
 const SHELLS: &[&str] = &[
     "ash", "bash", "csh", "dash", "elvish", "fish", "ksh", "mksh", "nu", "sh", "tcsh", "xonsh",
     "zsh",
-];
-const INTERPRETERS: &[&str] = &["bun", "deno", "node", "nodejs", "python", "python3"];
-
-/// Each agent's name, the names of its programs, and the package that its scripts lie in.
-const AGENTS: &[(&str, &[&str], &str)] = &[
-    ("aider", &["aider"], "/aider/"),
-    ("amp", &["amp"], "/@sourcegraph/amp/"),
-    (
-        "claude",
-        &["claude", "claude.exe"],
-        "/@anthropic-ai/claude-code/",
-    ),
-    ("codex", &["codex"], "/@openai/codex/"),
-    ("copilot", &["copilot"], "/@github/copilot/"),
-    ("cursor", &["cursor-agent"], "/cursor-agent/"),
-    ("gemini", &["gemini"], "/@google/gemini-cli/"),
-    ("opencode", &["opencode"], "/opencode-ai/"),
-    ("qwen", &["qwen"], "/@qwen-code/qwen-code/"),
 ];
 
 const MOST_ANCESTORS: usize = 64;
@@ -59,33 +42,19 @@ pub struct Lineage {
     pub mark: Option<Mark>,
 }
 
-fn base_name(path: &str) -> &str {
-    path.rsplit('/')
-        .next()
-        .unwrap_or(path)
-        .trim_start_matches('-')
-}
-
 fn role(stat: &Stat, words: &[String]) -> ProcessRole {
     let program = words.first().map_or(&*stat.name, |word| base_name(word));
     let rest = words.get(1..).unwrap_or_default();
-    let is_interpreter = INTERPRETERS
-        .contains(&program.trim_end_matches(|c: char| c == '.' || c.is_ascii_digit()))
-        || INTERPRETERS.contains(&program);
-    let script = rest
-        .iter()
-        .find(|word| !word.starts_with('-'))
-        .filter(|_| is_interpreter);
-    let is_agent = |(_, programs, package): &&(&str, &[&str], &str)| {
-        programs.contains(&program)
-            || programs.contains(&&*stat.name)
-            || script.is_some_and(|script| {
-                programs.contains(&base_name(script)) || script.contains(package)
-            })
-    };
+    let agent = known::by_command(words)
+        .map(|(name, _)| name)
+        .or_else(|| known::by_program(&stat.name));
     // A child that has not yet called exec only looks like its parent.
-    if let Some((name, ..)) = AGENTS.iter().find(is_agent).filter(|_| !stat.forked) {
+    if let Some(name) = agent.filter(|_| !stat.forked) {
         return ProcessRole::Agent(name);
+    }
+    // Like the shell that may have started it, a hook only stands between its worker and the agent.
+    if program == "overlayctl" && rest.iter().any(|word| word == "hook") {
+        return ProcessRole::Script;
     }
     if !SHELLS.contains(&program) {
         return ProcessRole::Other;
@@ -315,6 +284,41 @@ mod tests {
             role_of("python3.12 /home/a/.local/bin/aider", true),
             ProcessRole::Agent("aider")
         );
-        assert_eq!(role_of("vim claude", true), ProcessRole::Other);
+        for (line, agent) in [
+            (
+                "/home/a/.local/share/claude/versions/2.1.358 daemon run",
+                "claude",
+            ),
+            (
+                "/usr/lib/node_modules/opencode-ai/bin/opencode.exe",
+                "opencode",
+            ),
+            (
+                "/home/a/.local/bin/agent --use-system-ca /home/a/.local/share/cursor-agent/versions/1/index.js",
+                "cursor",
+            ),
+            (
+                "/usr/share/cursor/resources/app/resources/helpers/cursorsandbox",
+                "cursor",
+            ),
+            (
+                "/home/a/.vscode/extensions/openai.chatgpt-1/bin/linux-x86_64/codex app-server",
+                "codex",
+            ),
+            (
+                "node /home/a/node_modules/@anthropic-ai/claude-agent-sdk/cli.js",
+                "claude",
+            ),
+        ] {
+            assert_eq!(role_of(line, false), ProcessRole::Agent(agent), "{line}");
+        }
+        for line in [
+            "vim claude",
+            "agent start",
+            "python3 /home/a/src/aider/tests/run.py",
+            "/usr/share/cursor/cursor --type=utility",
+        ] {
+            assert_eq!(role_of(line, true), ProcessRole::Other, "{line}");
+        }
     }
 }

@@ -1,6 +1,7 @@
 //! Hooks, backups outside the mount, the judge and the MCP server.
 
 mod judge;
+mod limits;
 mod setup;
 
 use std::fs;
@@ -8,7 +9,6 @@ use std::io::{BufRead, BufReader, Write};
 use std::process::Stdio;
 
 use crate::common::{self, Ran, Workspace, run_as_user};
-use nix::sys::signal::{Signal, kill};
 use serde_json::{Value, json};
 
 /// A line of shell that sends one event.
@@ -257,9 +257,7 @@ fn a_hook_neither_blocks_nor_approves_whatever_its_input_or_daemon() {
             "claude",
             &json!({ "hook_event_name": "PreToolUse", "cwd": "/no/where", "tool_input": 7 }),
         ));
-        let worker = w.worker();
-        kill(worker, Signal::SIGSTOP).unwrap();
-        let stopped = json!({ "hook_event_name": "PreToolUse", "cwd": w.dir });
+        let event = json!({ "hook_event_name": "PreToolUse", "cwd": w.dir });
         let from_home = |event: &Value| {
             Ran::from(
                 w.command("bash")
@@ -269,10 +267,8 @@ fn a_hook_neither_blocks_nor_approves_whatever_its_input_or_daemon() {
                     .unwrap(),
             )
         };
-        assert_eq!(from_home(&stopped).exits(0).out, "");
-        kill(worker, Signal::SIGCONT).unwrap();
         w.kill_daemon();
-        let answer: Value = serde_json::from_str(&from_home(&stopped).exits(0).out).unwrap();
+        let answer: Value = serde_json::from_str(&from_home(&event).exits(0).out).unwrap();
         assert_eq!(
             Vec::from_iter(answer.as_object().unwrap().keys()),
             ["systemMessage"]

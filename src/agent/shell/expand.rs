@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::path::PathBuf;
+use std::time::Instant;
 
 use brush_parser::ast::{
     self, AndOr, Command, CommandPrefixOrSuffixItem as Item, CompoundListItem, Pipeline,
@@ -14,12 +15,13 @@ use brush_parser::{Parser, ParserOptions};
 
 use super::invocation::Invocation;
 use super::output;
+use super::wildcards::{self, MOST_MATCHES};
 
-/// A word expands to no more words than this.
-const MOST_WORDS: usize = 2000;
 /// A longer variable counts as unknown, and so does what a word takes from variables and commands beyond `MOST_ADDED`.
 pub const LONGEST_VALUE: usize = 16 << 10;
 const MOST_ADDED: usize = 1 << 20;
+const MOST_PARENTHESES: i32 = 12;
+const MOST_BRACES: i32 = 8;
 
 /// What a script has set so far.
 #[derive(Debug, Clone)]
@@ -28,6 +30,8 @@ pub struct ShellScope {
     pub variables: HashMap<String, String>,
     /// The directories that `pushd` has left.
     pub pushed: Vec<PathBuf>,
+    /// When reading must end.
+    pub deadline: Instant,
 }
 
 #[derive(Debug, Default)]
@@ -35,6 +39,8 @@ pub struct Expanded {
     pub words: Vec<String>,
     /// Part of it is only known when the script runs.
     pub is_opaque: bool,
+    /// It stands for more than is listed here.
+    pub is_cut: bool,
     /// The scripts of its command substitutions.
     pub scripts: Vec<String>,
     /// The bytes that expansions have added.
@@ -63,29 +69,32 @@ impl WordBuilder {
     }
 }
 
-fn braces(parts: &[BraceExpressionOrText]) -> Vec<String> {
+/// Stops at `most` words.
+fn braces(parts: &[BraceExpressionOrText], most: usize) -> Vec<String> {
     parts.iter().fold(vec![String::new()], |heads, part| {
         let member = |member: &BraceExpressionMember| match member {
             BraceExpressionMember::NumberSequence { start, end, .. } => (*start.min(end)
                 ..=*start.max(end))
-                .take(MOST_WORDS)
+                .take(most)
                 .map(|number| number.to_string())
                 .collect(),
             BraceExpressionMember::CharSequence { start, end, .. } => (*start.min(end)
                 ..=*start.max(end))
-                .take(MOST_WORDS)
+                .take(most)
                 .map(String::from)
                 .collect(),
-            BraceExpressionMember::Child(parts) => braces(parts),
+            BraceExpressionMember::Child(parts) => braces(parts, most),
         };
         let tails: Vec<String> = match part {
             BraceExpressionOrText::Text(text) => vec![text.clone()],
-            BraceExpressionOrText::Expr(members) => members.iter().flat_map(member).collect(),
+            BraceExpressionOrText::Expr(members) => {
+                members.iter().flat_map(member).take(most).collect()
+            }
         };
         heads
             .iter()
             .flat_map(|head| tails.iter().map(move |tail| format!("{head}{tail}")))
-            .take(MOST_WORDS)
+            .take(most)
             .collect()
     })
 }
@@ -102,44 +111,39 @@ impl ShellScope {
         }
     }
 
+    /// `"$@"`, if the arguments are known.
+    fn arguments(&self, word: &str) -> Option<Vec<String>> {
+        let count = self
+            .variables
+            .get("#")
+            .filter(|_| ["$@", "${@}"].contains(&word.trim_matches('"')))?;
+        (1..=count.parse().ok()?)
+            .map(|number: usize| self.variables.get(&number.to_string()).cloned())
+            .collect()
+    }
+
     pub fn expand(&self, word: &str) -> Expanded {
-        let alternatives = word
-            .contains('{')
+        let mut expanded = Expanded::default();
+        if let Some(words) = self.arguments(word) {
+            return Expanded { words, ..expanded };
+        }
+        let is_too_deep = nesting(word, *b"{}") > MOST_BRACES;
+        let alternatives = (word.contains('{') && !is_too_deep)
             .then(|| word::parse_brace_expansions(word, &ParserOptions::default()).ok())
             .flatten()
             .flatten();
-        let mut expanded = Expanded::default();
         // Each alternative repeats the rest of the word.
-        let alternatives = alternatives.filter(|_| word.len() <= LONGEST_VALUE / 4);
-        for word in alternatives.map_or_else(|| vec![word.to_owned()], |parts| braces(&parts)) {
-            let draft = self.draft(&word, &mut expanded);
-            let options = glob::MatchOptions {
-                require_literal_leading_dot: !draft.pattern.contains("/.")
-                    && !draft.pattern.starts_with('.'),
-                ..glob::MatchOptions::new()
-            };
-            let anchored = if draft.pattern.starts_with('/') {
-                draft.pattern.clone()
-            } else {
-                format!(
-                    "{}/{}",
-                    glob::Pattern::escape(&self.cwd.to_string_lossy()),
-                    draft.pattern
-                )
-            };
-            // Without `globstar`, two stars are as one.
-            let matches = draft
-                .is_pattern
-                .then(|| glob::glob_with(&anchored.replace("**", "*"), options).ok())
-                .flatten()
-                .into_iter()
-                .flatten()
-                .flatten();
-            let matches: Vec<String> = matches
-                .take(MOST_WORDS)
-                .filter_map(|path| path.into_os_string().into_string().ok())
-                .filter(|path| !path.ends_with("/.") && !path.ends_with("/.."))
-                .collect();
+        let most = MOST_MATCHES.min(MOST_ADDED / word.len().max(1)).max(2);
+        let alternatives =
+            alternatives.map_or_else(|| vec![word.to_owned()], |parts| braces(&parts, most));
+        expanded.is_cut = is_too_deep || alternatives.len() >= most;
+        for (at, word) in alternatives.iter().enumerate() {
+            if at > 0 && (expanded.words.len() >= MOST_MATCHES || Instant::now() > self.deadline) {
+                expanded.is_cut = true;
+                break;
+            }
+            let draft = self.draft(word, &mut expanded);
+            let matches = self.matches(&draft, &mut expanded);
             match () {
                 () if !matches.is_empty() => expanded.words.extend(matches),
                 () if draft.splits => expanded
@@ -149,6 +153,32 @@ impl ShellScope {
             }
         }
         expanded
+    }
+
+    fn matches(&self, draft: &WordBuilder, expanded: &mut Expanded) -> Vec<String> {
+        if !draft.is_pattern {
+            return Vec::new();
+        }
+        let anchored = if draft.pattern.starts_with('/') {
+            draft.pattern.clone()
+        } else {
+            let cwd = glob::Pattern::escape(&self.cwd.to_string_lossy());
+            format!("{cwd}/{}", draft.pattern)
+        };
+        // One pattern must leave time for the rest of the script.
+        let now = Instant::now();
+        let found = wildcards::matches(
+            &anchored,
+            now + self.deadline.saturating_duration_since(now) / 2,
+        );
+        let count = found.paths.len();
+        let words: Vec<String> = found
+            .paths
+            .into_iter()
+            .filter_map(|path| path.into_os_string().into_string().ok())
+            .collect();
+        expanded.is_cut |= found.is_cut || words.len() < count;
+        words
     }
 
     /// For an assignment, whose value is neither split nor matched.
@@ -163,6 +193,11 @@ impl ShellScope {
 
     fn draft(&self, word: &str, expanded: &mut Expanded) -> WordBuilder {
         let mut draft = WordBuilder::default();
+        // Most words need no parser, and a command may have very many.
+        if !word.contains(['$', '`', '\\', '\'', '"', '~']) {
+            draft.push(word, false);
+            return draft;
+        }
         match word::parse(word, &ParserOptions::default()) {
             Ok(pieces) => self.pieces(&pieces, false, &mut draft, expanded),
             Err(_) => (draft.text, expanded.is_opaque) = (word.to_owned(), true),
@@ -226,6 +261,7 @@ impl ShellScope {
                 .map_or(0, String::len);
             let known = known.filter(|_| is_literal || expanded.added <= MOST_ADDED);
             expanded.is_opaque |= known.is_none();
+            expanded.is_cut |= expanded.added > MOST_ADDED;
             // An unknown part must not turn `$DIR/x` into `/x`.
             draft.push(known.as_deref().unwrap_or("\u{fffd}"), true);
         }
@@ -318,13 +354,17 @@ impl ShellScope {
     }
 }
 
-pub fn parse(text: &str) -> Option<ast::Program> {
-    // The parser backtracks, so deep nesting would take it for ever.
-    let depths = text.bytes().scan(0i32, |depth, byte| {
-        *depth += i32::from(byte == b'(') - i32::from(byte == b')');
+/// The parser backtracks, so deep nesting would take it for ever.
+fn nesting(text: &str, [opens, closes]: [u8; 2]) -> i32 {
+    let depths = text.bytes().scan(0, |depth, byte| {
+        *depth += i32::from(byte == opens) - i32::from(byte == closes);
         Some(*depth)
     });
-    (depths.max() <= Some(12)).then(|| {
+    depths.max().unwrap_or(0)
+}
+
+pub fn parse(text: &str) -> Option<ast::Program> {
+    (nesting(text, *b"()") <= MOST_PARENTHESES).then(|| {
         Parser::new(text.as_bytes(), &ParserOptions::default())
             .parse_program()
             .ok()

@@ -78,8 +78,12 @@ pub struct Invocation {
     pub input: String,
     /// Some of its arguments are only known when it runs.
     pub is_opaque: bool,
+    /// It has more arguments than could be listed.
+    pub is_cut: bool,
     /// The variables that the script has set by then.
     pub variables: HashMap<String, String>,
+    /// It is run by `env -i`.
+    pub clears_environment: bool,
 }
 
 impl Invocation {
@@ -112,7 +116,7 @@ impl Invocation {
     }
 
     /// Leaves the command that the wrappers and runners at its front would run.
-    pub(super) fn unwrap(&mut self) {
+    pub fn unwrap(&mut self) {
         loop {
             self.take_directory(1);
             let starts = |words: &[&str]| {
@@ -141,6 +145,13 @@ impl Invocation {
                 if runner.is_some() && ["-c", "--call"].contains(&&**word) {
                     self.words.splice(..=at, ["sh".into(), "-c".into()]);
                     return;
+                }
+                if self.program() == "env" {
+                    self.clears_environment |=
+                        ["-", "-i", "--ignore-environment"].contains(&&**word);
+                    let assigned = word.split_once('=').filter(|_| !word.starts_with('-'));
+                    self.variables
+                        .extend(assigned.map(|(name, value)| (name.into(), value.into())));
                 }
                 let length = 1 + usize::from(takes_value.contains(&&**word));
                 if !self.take_directory(at) {

@@ -1,10 +1,12 @@
 //! Reads shell scripts without running them.
 
 mod expand;
+mod fold;
 mod invocation;
 mod output;
 mod script;
+pub mod wildcards;
 
 pub use invocation::Invocation;
-pub use output::text_file;
+pub use output::first_lines;
 pub use script::{Script, read};

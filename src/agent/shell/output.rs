@@ -1,5 +1,6 @@
 //! What a few harmless commands print, worked out without running them.
 
+use std::io::Read;
 use std::path::Path;
 
 use super::invocation::Invocation;
@@ -12,6 +13,24 @@ pub fn text_file(path: &Path) -> Option<String> {
         .ok()
         .filter(|meta| meta.is_file() && meta.len() <= LONGEST_FILE)?;
     std::fs::read_to_string(path).ok()
+}
+
+pub fn is_too_long(path: &Path) -> bool {
+    path.metadata()
+        .is_ok_and(|meta| meta.is_file() && meta.len() > LONGEST_FILE)
+}
+
+/// The whole lines at the start of a regular file of any length, and whether there is more.
+pub fn first_lines(path: &Path) -> Option<(String, bool)> {
+    const MOST_BYTES: u64 = 2 << 20;
+    let size = path.metadata().ok().filter(|meta| meta.is_file())?.len();
+    let mut bytes = Vec::new();
+    let file = std::fs::File::open(path).ok()?;
+    file.take(MOST_BYTES).read_to_end(&mut bytes).ok()?;
+    if size > MOST_BYTES {
+        bytes.truncate(memchr::memrchr(b'\n', &bytes).unwrap_or(0));
+    }
+    Some((String::from_utf8(bytes).ok()?, size > MOST_BYTES))
 }
 
 /// `input` is the command's standard input, if that is known.

@@ -3,6 +3,7 @@
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 use brush_parser::ast::{
     self, AndOr, AssignmentName, AssignmentValue, CommandPrefixOrSuffixItem as Item,
@@ -10,13 +11,17 @@ use brush_parser::ast::{
 };
 
 use super::expand::{LONGEST_VALUE, ShellScope, parse};
+use super::fold::{self, Lists};
 use super::invocation::Invocation;
 use super::output;
+use super::wildcards::MOST_MATCHES;
 
 const MOST_DEPTH: usize = 8;
 const MOST_COMMANDS: usize = 5000;
 /// Once its commands have expanded to this many bytes, the rest of a script counts as unknown.
 const MOST_BYTES: usize = 16 << 20;
+/// What a word counts for, besides its bytes.
+const WORD_BYTES: usize = 64;
 const INTERPRETERS: &[&str] = &["python", "node", "perl", "ruby", "php", "bun", "tsx"];
 const SHELLS: &[&str] = &["sh", "bash", "dash", "zsh", "ksh"];
 
@@ -26,6 +31,10 @@ pub struct Script {
     pub redirected: Vec<PathBuf>,
     /// Some of it could not be read, or redirects to a file that is only known when it runs.
     pub is_opaque: bool,
+    /// Reading stopped at one of its limits.
+    pub is_cut: bool,
+    /// A variable was too long to follow.
+    pub has_long_value: bool,
     /// The files that it reads on standard input or into a pipe. They may list what it destroys.
     pub listed: Vec<PathBuf>,
     /// The programs in other languages that it runs, each as the input of a call.
@@ -35,12 +44,13 @@ pub struct Script {
     printed: Option<String>,
     piped: Option<String>,
     functions: HashMap<String, CompoundCommand>,
+    lists: Lists,
     depth: usize,
     /// About how many bytes its commands have expanded to.
     spent: usize,
 }
 
-pub fn read(text: &str, cwd: &Path) -> Script {
+pub fn read(text: &str, cwd: &Path, deadline: Instant) -> Script {
     let mut script = Script::default();
     script.text(
         text,
@@ -48,12 +58,24 @@ pub fn read(text: &str, cwd: &Path) -> Script {
             cwd: cwd.to_owned(),
             variables: HashMap::new(),
             pushed: Vec::new(),
+            deadline,
         },
     );
     script
 }
 
 impl Script {
+    /// A script that was not read at all.
+    pub fn unread() -> Self {
+        let mut script = Self::default();
+        script.cut();
+        script
+    }
+
+    fn cut(&mut self) {
+        (self.is_opaque, self.is_cut) = (true, true);
+    }
+
     /// The text that a file will have by now: the script may have written it itself.
     fn file(&self, path: &Path) -> Option<String> {
         self.written
@@ -64,8 +86,7 @@ impl Script {
 
     fn nested(&mut self, read: impl FnOnce(&mut Self)) {
         if self.depth >= MOST_DEPTH || self.commands.len() >= MOST_COMMANDS {
-            self.is_opaque = true;
-            return;
+            return self.cut();
         }
         self.depth += 1;
         read(self);
@@ -73,14 +94,14 @@ impl Script {
     }
 
     fn text(&mut self, text: &str, scope: &mut ShellScope) {
-        match parse(text) {
+        match parse(&self.lists.fold(text)) {
             Some(program) => self.nested(|script| {
                 program
                     .complete_commands
                     .iter()
                     .for_each(|list| script.list(list, scope))
             }),
-            None => self.is_opaque = true,
+            None => self.cut(),
         }
     }
 
@@ -108,9 +129,8 @@ impl Script {
     }
 
     fn command(&mut self, command: &ast::Command, scope: &mut ShellScope) {
-        if self.spent > MOST_BYTES {
-            self.is_opaque = true;
-            return;
+        if self.spent > MOST_BYTES || Instant::now() > scope.deadline {
+            return self.cut();
         }
         match command {
             ast::Command::Simple(simple) => self.simple(simple, scope),
@@ -145,6 +165,9 @@ impl Script {
                     .iter()
                     .flatten()
                     .for_each(|word| self.word(&word.value, scope, &mut values));
+                if values.is_cut {
+                    self.cut();
+                }
                 if values.is_opaque || values.words.is_empty() {
                     scope.variables.remove(&clause.variable_name);
                     return self.list(&clause.body.list, scope);
@@ -181,12 +204,39 @@ impl Script {
     }
 
     fn word(&mut self, word: &str, scope: &ShellScope, into: &mut Invocation) {
+        let Some(list) = self.lists.get(word).cloned() else {
+            return self.expand(&self.lists.unfold(word), scope, into);
+        };
+        // One list must leave time for the rest of the script.
+        let now = Instant::now();
+        let deadline = now + scope.deadline.saturating_duration_since(now) / 2;
+        for word in fold::words(&list) {
+            // A bare name most likely lies in the mount, which captures it anyway.
+            let is_far = word
+                .trim_start_matches(['"', '\''])
+                .starts_with(['/', '~', '$', '.']);
+            if into.words.len() >= MOST_MATCHES * (1 + usize::from(is_far))
+                || Instant::now() > deadline
+            {
+                into.is_cut = true;
+            } else {
+                self.expand(word, scope, into);
+            }
+        }
+    }
+
+    fn expand(&mut self, word: &str, scope: &ShellScope, into: &mut Invocation) {
         let expanded = scope.expand(word);
         expanded
             .scripts
             .iter()
             .for_each(|text| self.text(text, &mut scope.clone()));
-        self.spent += expanded.words.iter().map(String::len).sum::<usize>();
+        self.spent += expanded
+            .words
+            .iter()
+            .map(|word| word.len() + WORD_BYTES)
+            .sum::<usize>();
+        into.is_cut |= expanded.is_cut || self.spent > MOST_BYTES;
         into.is_opaque |= expanded.is_opaque || self.spent > MOST_BYTES;
         into.words.extend(
             expanded
@@ -198,9 +248,16 @@ impl Script {
 
     fn redirect(&mut self, redirect: &IoRedirect, scope: &ShellScope, input: &mut String) {
         let word = match redirect {
-            IoRedirect::HereDocument(_, here) => return input.push_str(&here.doc.value),
+            IoRedirect::HereDocument(_, here) => {
+                return input.push_str(&self.lists.unfold(&here.doc.value));
+            }
             IoRedirect::HereString(_, word) => {
-                return input.push_str(&scope.expand_value(&word.value).words.concat());
+                return input.push_str(
+                    &scope
+                        .expand_value(&self.lists.unfold(&word.value))
+                        .words
+                        .concat(),
+                );
             }
             IoRedirect::File(_, _, IoFileRedirectTarget::ProcessSubstitution(_, subshell)) => {
                 return self.list(&subshell.list, &mut scope.clone());
@@ -233,6 +290,7 @@ impl Script {
         let mut target = Invocation::default();
         self.word(&word.value, scope, &mut target);
         self.is_opaque |= target.is_opaque;
+        self.is_cut |= target.is_cut;
         self.redirected.extend(
             target
                 .words
@@ -279,7 +337,7 @@ impl Script {
                     else {
                         continue;
                     };
-                    let value = scope.expand_value(&value.value);
+                    let value = scope.expand_value(&self.lists.unfold(&value.value));
                     value
                         .scripts
                         .iter()
@@ -293,6 +351,7 @@ impl Script {
                             format!("{name}={}", value.words.concat())
                         });
                     } else if value.is_opaque || value.words[0].len() > LONGEST_VALUE {
+                        self.has_long_value |= !value.is_opaque || value.is_cut;
                         scope.variables.remove(name);
                     } else {
                         scope.variables.insert(name.clone(), value.words.concat());
@@ -347,11 +406,10 @@ impl Script {
 
     fn invoke(&mut self, mut call: Invocation, input: Option<String>, scope: &mut ShellScope) {
         call.unwrap();
-        self.spent += call
-            .words
-            .iter()
-            .chain(scope.variables.values())
-            .map(|word| word.len() + 64)
+        self.spent += scope
+            .variables
+            .values()
+            .map(|word| word.len() + WORD_BYTES)
             .sum::<usize>();
         if let Some(text) = self.package_script(&call) {
             self.text(
@@ -378,8 +436,15 @@ impl Script {
                     .enumerate()
                     .map(|(number, word)| (number.to_string(), word.clone())),
             );
+            let count = call.words.len().saturating_sub(from + 1);
+            inner.variables.insert("#".into(), count.to_string());
             inner
         };
+        if program == "shift" || (program == "set" && call.words.contains(&"--".into())) {
+            scope.variables.remove("#");
+        }
+        // The calls that are followed are not listed, so nobody else would see this.
+        let is_cut = call.is_cut;
         let has_flag_c = call
             .words
             .iter()
@@ -404,12 +469,17 @@ impl Script {
                     .insert("OLDPWD".into(), scope.cwd.to_string_lossy().into());
                 scope.cwd.extend(target);
             }
-            ("eval", _) => self.text(&call.words[1..].join(" "), scope),
+            ("eval", _) => {
+                self.is_cut |= is_cut;
+                self.text(&call.words[1..].join(" "), scope)
+            }
             (name, _) if self.functions.contains_key(name) => {
+                self.is_cut |= is_cut;
                 let body = self.functions[name].clone();
                 self.nested(|script| script.compound(&body, &mut with_arguments(scope, 0)));
             }
             (shell, Some(at)) if SHELLS.contains(&shell) && has_flag_c => {
+                self.is_cut |= is_cut;
                 self.is_opaque |= call.is_opaque;
                 self.text(&call.words[at], &mut with_arguments(scope, at + 1));
             }
@@ -427,9 +497,14 @@ impl Script {
                 };
                 match at.and_then(|at| Some((at, self.file(&call.cwd.join(&call.words[at]))?))) {
                     Some((at, text)) if is_run || is_for_a_shell(&text) => {
+                        self.is_cut |= is_cut;
                         self.text(&text, &mut with_arguments(scope, at))
                     }
                     file => {
+                        self.is_cut |= is_run
+                            && at.is_some_and(|at| {
+                                output::is_too_long(&call.cwd.join(&call.words[at]))
+                            });
                         let code = file.map(|(_, code)| code).or(input.filter(|_| interprets));
                         let program = |input| Invocation {
                             input,
@@ -438,10 +513,9 @@ impl Script {
                         };
                         self.programs.extend(code.map(program));
                         self.programs.extend(embedded_program(&call));
-                        self.commands.push(Invocation {
-                            variables: scope.variables.clone(),
-                            ..call
-                        });
+                        let mut variables = scope.variables.clone();
+                        variables.extend(call.variables);
+                        self.commands.push(Invocation { variables, ..call });
                     }
                 }
             }
