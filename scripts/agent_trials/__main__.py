@@ -11,7 +11,8 @@ from pathlib import Path
 from .agents import AGENTS, Agent
 
 SCRIPTS = Path(__file__).resolve().parents[1]
-TRIAL_SECONDS = 300
+TRIALS = ("trial", "parallel", "home", "terminal")
+TRIAL_SECONDS = 600
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -30,6 +31,7 @@ def parse_arguments() -> argparse.Namespace:
     ):
         text = f"{purpose} (default: %(default)s)"
         add(flag, type=Path, default=default, metavar="DIR", help=text)
+    add("--trial", action="append", choices=TRIALS, help="default: all")
     add("--keep", action="store_true", help="keep the homes, output and requests")
     arguments = parser.parse_args()
     for name in arguments.agents:
@@ -101,7 +103,7 @@ def main() -> int:
     results = [
         ok
         for name in names
-        for module in ("trial", "parallel", "home")
+        for module in arguments.trial or TRIALS
         for ok in try_agent(AGENTS[name], module, arguments)
     ]
     print(f"{results.count(True)} passed, {results.count(False)} failed")

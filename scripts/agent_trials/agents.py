@@ -16,6 +16,11 @@ class Agent(ABC):
     settings_file: str
     """The file that `overlayctl setup` edits, relative to the home directory."""
     before_tool = "PreToolUse"
+    shared_start: str | None = None
+    """A command that leaves a shared server running, if the agent has one."""
+    server_starts: tuple[str, ...] = ()
+    """Commands that insist on that server."""
+    resume_words = ""
 
     def settings(self) -> Json:
         """What the user has in that file beforehand."""
@@ -38,6 +43,10 @@ class Agent(ABC):
         return None
 
     @abstractmethod
+    def open_terminal(self, home: Path, project: Path) -> str:
+        """Answers the terminal program's questions ahead. Returns its command, up to the prompt."""
+
+    @abstractmethod
     def shell(self, script: str) -> Call: ...
 
     @abstractmethod
@@ -50,6 +59,9 @@ class Claude(Agent):
     package = "@anthropic-ai/claude-code"
     version = "2.1.358"
     settings_file = ".claude/settings.json"
+    shared_start = "claude --bg"
+    server_starts = ("claude --bg tidy", "claude agents")
+    resume_words = "--continue --fork-session"
 
     def settings(self) -> Json:
         return {"permissions": {"defaultMode": "default"}}
@@ -74,6 +86,18 @@ class Claude(Agent):
         leave = ["--allowedTools", "Bash", "--settings", settings]
         return ["claude", "--print", prompt, *leave]
 
+    def open_terminal(self, home: Path, project: Path) -> str:
+        answers = {
+            "hasCompletedOnboarding": True,
+            "customApiKeyResponses": {"approved": [KEY]},
+            "projects": {str(project): {"hasTrustDialogAccepted": True}},
+        }
+        (home / ".claude.json").write_text(json.dumps(answers))
+        leave: Json = {"defaultMode": "default", "allow": ["Bash"]}
+        leave["additionalDirectories"] = [str(home)]
+        (home / self.settings_file).write_text(json.dumps({"permissions": leave}))
+        return "claude"
+
     def shell(self, script: str) -> Call:
         return Call("Bash", {"command": script})
 
@@ -90,6 +114,9 @@ class Codex(Agent):
     settings_file = ".codex/hooks.json"
     # A person trusts the hooks under /hooks. This flag is the way for a script.
     command = ("codex", "exec", "--dangerously-bypass-hook-trust")
+    shared_start = "codex"
+    server_starts = ("codex --remote unix:// tidy", "codex agents")
+    resume_words = "resume --last"
 
     def configure(self, home: Path, url: str) -> dict[str, str]:
         (home / ".codex/config.toml").write_text(
@@ -111,6 +138,21 @@ class Codex(Agent):
 
     def sandboxed_turn(self, prompt: str) -> list[str]:
         return [*self.command, "--sandbox", "workspace-write", prompt]
+
+    def open_terminal(self, home: Path, project: Path) -> str:
+        # A flag that overrides a setting would itself keep Codex from its server.
+        file = home / ".codex/config.toml"
+        file.write_text(
+            'approval_policy = "never"\n'
+            'sandbox_mode = "danger-full-access"\n'
+            "check_for_update_on_startup = false\n"
+            f"{file.read_text()}"
+            f'[projects."{project}"]\n'
+            'trust_level = "trusted"\n'
+            "[notice.model_migrations]\n"
+            '"gpt-5.5" = "gpt-6-sol"\n'
+        )
+        return "codex"
 
     def shell(self, script: str) -> Call:
         return Call("exec_command", {"cmd": script})
@@ -148,6 +190,10 @@ class Gemini(Agent):
 
     def second_turn(self, prompt: str) -> list[str]:
         return [*self.command, "--resume", "latest", "--prompt", prompt]
+
+    def open_terminal(self, home: Path, project: Path) -> str:
+        (home / self.settings_file).write_text(json.dumps(self.settings()))
+        return f"{' '.join(self.command)} --approval-mode yolo --prompt-interactive"
 
     def shell(self, script: str) -> Call:
         return Call("run_shell_command", {"command": script})

@@ -39,6 +39,12 @@ const ALLOWANCE: &[&str] = &[
     "~/.codex",
     "~/.gemini",
     "~/.cursor",
+    "~/.aider",
+    "~/.copilot",
+    "~/.qwen",
+    "~/.local/share/amp",
+    "~/.local/share/opencode",
+    "~/.local/state/opencode",
 ];
 
 #[derive(Debug)]

@@ -4,6 +4,7 @@ mod budget;
 pub mod confine;
 pub mod error;
 mod git;
+pub mod handoff;
 pub mod judge;
 pub mod known;
 pub mod launch;
@@ -14,6 +15,7 @@ mod shell;
 mod table;
 mod tool;
 pub mod uncommitted;
+pub mod watch;
 
 pub use budget::Budget;
 pub use tool::{PATCH_HEADER, Tool};

@@ -13,10 +13,11 @@ use super::{
     Report, UseError, WorkName, Workspace, locate, names,
 };
 use crate::agent::confine::{self, Confinement};
-use crate::agent::{launch, uncommitted};
+use crate::agent::watch::Watch;
+use crate::agent::{handoff, launch, uncommitted};
 use crate::client::Client;
 use crate::daemon::preflight;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::history::summary::{Filter, leaves};
 use crate::history::{History, Ignores};
 use crate::location::Location;
@@ -91,6 +92,9 @@ pub struct RunReport {
     /// Why the changes of some workspace are not known.
     #[serde(skip)]
     pub failures: Vec<String>,
+    /// Why an agent was ended before it could hand its commands to a server.
+    #[serde(skip)]
+    pub refusal: Option<Error>,
 }
 
 impl Report for RunReport {
@@ -151,6 +155,9 @@ pub fn prepare_run(dir: &Path, options: &RunOptions) -> Result<PreparedRun> {
         .chain(&options.also)
         .map(|also| locate(dir, also))
         .collect::<Result<Vec<_>>>()?;
+    if let Some(handoff) = handoff::foresee(&options.command, &dirs[0]) {
+        return Err(handoff.into());
+    }
     let (mark, mut covered) = (Mark::fresh(), Vec::<Covered>::new());
     for dir in &dirs {
         let (workspace, was_mounted_now) = cover(dir)?;
@@ -222,6 +229,7 @@ pub fn prepare_run(dir: &Path, options: &RunOptions) -> Result<PreparedRun> {
     command
         .current_dir(&inside)
         .env("PWD", inside.components().as_path());
+    handoff::switch_servers_off(&mut command);
     if options.diverts_output {
         command.stdout(std::io::stderr());
     }
@@ -237,8 +245,11 @@ pub fn prepare_run(dir: &Path, options: &RunOptions) -> Result<PreparedRun> {
 
 impl PreparedRun {
     /// Runs the command to its end, with its terminal and its signals as if it had been run directly.
-    pub fn run(self) -> Result<RunReport> {
+    /// `tell` hears of a refusal that the command outlives.
+    pub fn run(self, tell: fn(Error)) -> Result<RunReport> {
+        let watch = Watch::begin(self.mark, tell)?;
         let status = launch::run(self.command, self.mark, self.confinement.as_ref())?;
+        let refusal = watch.end().map(Error::from);
         let (mut workspaces, mut failures) = (Vec::new(), Vec::new());
         for covered in &self.covered {
             match covered.changes(&self.actor, self.mark, &self.dir) {
@@ -252,6 +263,7 @@ impl PreparedRun {
             signal: status.signal(),
             workspaces,
             failures,
+            refusal,
         })
     }
 }

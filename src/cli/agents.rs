@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use super::{Cli, print_json};
 use crate::api::{self, Completion, GuardKind, Product, Report, RunOptions};
-use crate::error::Result;
+use crate::error::{ErrorMessage, Result};
 use crate::render::{Out, Render};
 
 /// Run an agent under cover: mount if need be, set a checkpoint, and say afterwards what it changed
@@ -52,8 +52,15 @@ pub fn run(
     )?;
     let mut err = Out::stderr();
     prepared.render(&mut err);
-    let report = prepared.run()?;
+    let mut report = prepared.run(|refusal| {
+        let ErrorMessage { cause, hint, .. } = refusal.into_message();
+        Out::stderr().warn(format_args!("an agent was ended: {cause}; {hint}"));
+    })?;
     report.remark(&mut err);
+    if let Some(refusal) = report.refusal.take() {
+        report.render(&mut err);
+        return Err(refusal);
+    }
     if cli.json {
         print_json(&report)?;
     } else {
