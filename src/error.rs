@@ -103,6 +103,14 @@ impl Error {
             Self::Index(err) if err.sqlite_error_code() == Some(rusqlite::ErrorCode::DiskFull) => {
                 Some(libc::ENOSPC)
             }
+            // SQLite's word for a full disk, when it makes the shared memory of its log.
+            Self::Index(err)
+                if err.sqlite_error().is_some_and(|err| {
+                    err.extended_code.get() == rusqlite::ffi::SQLITE_IOERR_SHMSIZE
+                }) =>
+            {
+                Some(libc::ENOSPC)
+            }
             _ => None,
         }
     }
@@ -118,7 +126,7 @@ impl Error {
                 };
             }
             (_, Some(libc::ENOSPC | libc::EDQUOT)) => {
-                "free some disk space, or drop old history with `overlayctl gc --before WHEN`"
+                "the disk is full: delete or move a large file that no RewindFS mount covers, and try again"
             }
             (_, Some(libc::ENOTCONN)) => {
                 "run `overlayctl mount DIR` if the daemon died, then `cd \"$PWD\"`"

@@ -97,7 +97,7 @@ fn pinned(name: &'static str, flags: &'static [&'static str]) {
             (r"checkpoint-\d+", "checkpoint-N"),
             (r"pid \d+", "pid N"),
             (
-                r#"("(\w*pid|store_bytes\w*|quota_bytes|seconds|entries|blobs)"): [\d.e-]+"#,
+                r#"("(\w*pid|store_bytes\w*|deleted_bytes|quota_bytes|seconds|entries|blobs)"): [\d.e-]+"#,
                 "$1: N",
             ),
             (r" *[\d.]+ [KMG]iB", " SIZE"),

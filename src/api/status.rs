@@ -15,6 +15,7 @@ use crate::protocol::{Config, Info};
 pub use crate::store::GapCause;
 use crate::sys::{Timestamp, escape, quoted};
 
+const MOST_GIVEN_BACK: usize = 1000;
 const WARN_FROM_PERCENT: u64 = 80;
 /// After this long, the index as it is will do.
 const INDEXING_PATIENCE: Duration = Duration::from_millis(500);
@@ -43,6 +44,8 @@ pub struct StatusReport {
     pub daemon_pid: Option<u32>,
     pub store: PathName,
     pub store_bytes: u64,
+    /// The part of `store_bytes` that does not count against the quota: the last day's deletions.
+    pub deleted_bytes: u64,
     pub quota_bytes: Option<u64>,
     pub durability: Option<Durability>,
     pub history_start: Time,
@@ -51,6 +54,8 @@ pub struct StatusReport {
     pub bypassing: Vec<ProcessInside>,
     /// What takes the most room, if room is short.
     pub largest: Vec<UsageReport>,
+    /// The latest deleted files whose space was given back, the largest first.
+    pub given_back: Vec<UsageReport>,
     pub last_drill: Option<DrillSummary>,
     pub baseline: BaselineReport,
     pub backups: Vec<BackupReport>,
@@ -132,21 +137,34 @@ impl Workspace {
             .iter()
             .rfind(|gap| gap.cause == GapCause::Full && gap.to > day_ago)
         {
-            warnings.push(format!("until {}, changes outside your repositories passed unsaved, because the store was full or failing", gap.to));
+            warnings.push(format!("until {}, changes outside your repositories passed unsaved, because the disk was full or the store was failing", gap.to));
         }
         let gaps = history.gaps.iter().map(|gap| GapReport {
             from: Time(gap.from),
             to: (gap.to != Timestamp::MAX).then_some(Time(gap.to)),
             cause: gap.cause,
         });
+        let store_bytes = location.layout.disk_use();
+        let given_back = history.index.given_back(MOST_GIVEN_BACK)?;
+        let mut given_back: Vec<UsageReport> =
+            (given_back.iter().filter_map(|entry| entry.change()))
+                .map(|change| UsageReport {
+                    path: (&change.path).into(),
+                    bytes: change.meta.size,
+                })
+                .collect();
+        given_back.sort_by_key(|file| std::cmp::Reverse(file.bytes));
         Ok(StatusReport {
+            given_back,
             workspace: (&location.root).into(),
             mountpoint: location.mount.as_ref().map(|mount| (&mount.point).into()),
             mounted,
             dead_mount: !mounted && location.mount.is_some(),
             daemon_pid: info.filter(|_| mounted).map(|info| info.pid),
             store: (&location.layout.dir).into(),
-            store_bytes: info.map_or_else(|| location.layout.disk_use(), |info| info.store_bytes),
+            store_bytes,
+            // An index that an earlier release serves does not count them.
+            deleted_bytes: history.index.exempt_bytes().unwrap_or(0).min(store_bytes),
             quota_bytes: info.map(|info| info.quota),
             durability: info.map(|info| {
                 if info.strict {
@@ -219,7 +237,7 @@ impl Workspace {
         if info.above_floor < 0 {
             warnings.push(
                 "the store's disk is nearly full, so overwriting files fails with ENOSPC, and a deleted file keeps its space while history has it. \
-                 `overlayctl gc --before WHEN` drops older history, and `overlayctl rules suggest` finds what need not be saved"
+                 `overlayctl purge PATH` frees that of one path, `overlayctl gc --before WHEN` drops all older history, and `overlayctl rules suggest` finds what need not be saved"
                     .into(),
             );
         }
@@ -234,6 +252,11 @@ impl Workspace {
                 escape(agent)
             )
         }));
+        if mounted && self.location().layout.is_home() {
+            let notes = super::edge_notes(self.location()).into_iter();
+            let disks = notes.filter(|note| note.topic == "inner disk");
+            warnings.extend(disks.map(|note| format!("{}; {}", note.problem, note.fix)));
+        }
         if mounted && !info.watches {
             warnings.push("changes from beneath the mount cannot be watched, so the kernel caches for one second only; `overlayctl doctor` says why".into());
         }

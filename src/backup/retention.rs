@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::Snapshot;
+use crate::store::days::{count_back, midnight};
 use crate::sys::Timestamp;
 use crate::sys::clock::SECOND;
 
@@ -31,9 +32,19 @@ pub fn expired(
         }
         (earlier, left) = (&snapshots[..at], snapshots[at].files);
     }
+    // A snapshot follows a change, so the days that have one are those on which the workspace was in use.
+    let mut days: Vec<Timestamp> = snapshots
+        .iter()
+        .rev()
+        .filter(|it| it.time <= now)
+        .map(|it| midnight(it.time))
+        .collect();
+    days.dedup();
+    let [thin_before, drop_before] = [thin_after, history]
+        .map(|age| count_back(now, age, days.iter().copied()).map(|(time, _)| time));
     let period = |snapshot: &Snapshot| {
         snapshot.time.0
-            / if snapshot.time < now.minus(thin_after) {
+            / if Some(snapshot.time) < thin_before {
                 24 * HOUR
             } else {
                 HOUR
@@ -41,7 +52,7 @@ pub fn expired(
     };
     let is_expired = |(at, pair): &(usize, &[Snapshot])| {
         !before_wipes.contains(at)
-            && (pair[0].time < now.minus(history) || period(&pair[0]) == period(&pair[1]))
+            && (Some(pair[0].time) < drop_before || period(&pair[0]) == period(&pair[1]))
     };
     snapshots
         .windows(2)
@@ -79,9 +90,28 @@ mod tests {
 
     #[test]
     fn snapshots_thin_out_with_age() {
-        let ages = [50_000, 20_100, 20_000, 130, 125, 70, 10, 5];
-        assert_eq!(staying(&ages.map(|age| (age, 100))), [20_000, 125, 70, 5]);
+        let daily = (1..40).rev().map(|day| day * 1440);
+        let ages = daily
+            .flat_map(|age| [age + 100, age])
+            .chain([130, 125, 70, 10, 5]);
+        let staying_ages = staying(&ages.map(|age| (age, 100)).collect::<Vec<_>>());
+        let thinned = (7..=30).rev().map(|day| day * 1440);
+        let hourly = (1..7).rev().flat_map(|day| [day * 1440 + 100, day * 1440]);
+        assert_eq!(
+            staying_ages,
+            thinned
+                .chain(hourly)
+                .chain([125, 70, 5])
+                .collect::<Vec<_>>()
+        );
         assert_eq!(staying(&[(900_000, 100)]), [900_000]);
+    }
+
+    #[test]
+    fn neither_a_holiday_nor_a_wrong_clock_expires_a_snapshot() {
+        for ages in [[60_200, 60_100, 60_000, 5], [2_000, 100, 5, -2_000_000]] {
+            assert_eq!(staying(&ages.map(|age| (age, 100))), ages);
+        }
     }
 
     #[test]

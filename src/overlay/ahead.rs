@@ -12,7 +12,7 @@
 
 use std::io;
 
-use super::place::Place;
+use super::place::{Place, best_kept};
 use super::{Caller, Overlay};
 use crate::policy::{Action, is_regenerable_name};
 use crate::sys::open_call::{self, Call};
@@ -210,11 +210,6 @@ impl Overlay {
             self.beneath.expire_attributes(ino);
         }
     }
-}
-
-/// Of several names, the one that is kept best decides.
-fn best_kept<'a, 'b>(places: &'a [Place<'b>]) -> Option<&'a Place<'b>> {
-    places.iter().rev().max_by_key(|place| place.treatment)
 }
 
 /// Where a write will land is not yet known. Only one that must append is sure to destroy nothing.

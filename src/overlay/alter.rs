@@ -8,15 +8,29 @@ use std::os::fd::AsFd;
 use super::actors::Attribution;
 use super::inodes::{Name, stamp};
 use super::locks::Locked;
-use super::place::Place;
+use super::place::{Place, best_kept};
 use super::{Caller, Found, Overlay};
-use crate::store::{Blind, Body, Change, Class, INLINE_BYTES, Loss, Op, Outcome, Saved};
+use crate::store::{
+    Blind, Body, Change, Class, Exemption, INLINE_BYTES, Loss, Op, Outcome, Room, Saved,
+};
 use crate::sys::clock::seconds_up;
 use crate::sys::{Access, Alter, BLOCK, Ino, Meta, xattr};
 
 /// A small file is saved whole at its first change and again after this many seconds, so that its
 /// versions do not depend on the live file, which may change unseen.
 const WHOLE_EVERY: u32 = 60;
+
+/// About how much more of the disk the file takes afterwards.
+fn growth(change: &Alter<'_>, meta: &Meta) -> u64 {
+    let (offset, len) = match *change {
+        Alter::Write { offset, data } => (offset, data.len() as u64),
+        Alter::Copy { offset, len, .. } | Alter::Allocate { offset, len, .. } => (offset, len),
+        _ => return 0,
+    };
+    offset
+        .saturating_add(len)
+        .saturating_sub(meta.size.max(offset))
+}
 
 impl Overlay {
     /// Returns the bytes written and the inode afterwards. A program's writes go through `write`.
@@ -103,11 +117,11 @@ impl Overlay {
             .map(|name| self.place_for(who, name.parent, &name.name, Some(ino), meta.is_dir()))
             .collect::<io::Result<Vec<_>>>()?;
         self.permit_alter(caller, who, &meta, &places)?;
-        if change.destroys().is_some() {
+        // Refused writeback would lose the stores of every program that maps the page.
+        if change.destroys().is_some() && !caller.is_writeback {
             self.check_unlocked(&file)?;
         }
-        // Of several names, the one that is kept best decides.
-        let place = places.iter().rev().max_by_key(|place| place.treatment);
+        let place = best_kept(&places);
         let destroyed = change.destroys().map_or(0, |range| {
             range.end.min(meta.size).saturating_sub(range.start)
         });
@@ -126,9 +140,10 @@ impl Overlay {
         }
         let record = match captured {
             Some((place, class)) => {
-                let saved = match change.destroys() {
-                    Some(range) => self.save_overwritten(who, &file, &meta, class, range)?,
-                    None => self.store.admit(who.need(0, class)).map(|_| None)?,
+                self.admit_growth(who, place, growth(&change, &meta))?;
+                let (saved, room) = match change.destroys() {
+                    Some(range) => self.save_overwritten(who, place, &file, &meta, class, range)?,
+                    None => (None, self.admit(who, place, 0, class)?),
                 };
                 let op = if change.destroys().is_some() {
                     Op::Data
@@ -139,6 +154,7 @@ impl Overlay {
                 let _no_moves = self.locks.topology.read();
                 let entry = Change {
                     is_private,
+                    exemption: (room == Room::BeyondQuota).then_some(Exemption::Yielding),
                     saved,
                     xattrs,
                     ..Change::new(op, who.author, self.current_path(place)?, class, meta)
@@ -228,11 +244,20 @@ impl Overlay {
     fn save_overwritten(
         &self,
         who: &Attribution,
+        place: &Place<'_>,
         file: &File,
         meta: &Meta,
         class: Class,
         range: Range<u64>,
-    ) -> io::Result<Option<Saved>> {
+    ) -> io::Result<(Option<Saved>, Room)> {
+        // Emptying an image is no write of its machine's.
+        if self.is_disk_image(who, place, meta) && range.end < u64::MAX {
+            let lost = Saved {
+                range: 0..meta.size,
+                body: Body::Lost(Loss::DiskImage),
+            };
+            return Ok((Some(lost), self.admit(who, place, 0, class)?));
+        }
         let saved_whole_at = self.inodes.lock().get(meta.ino)?.saved_whole_at;
         let whole = meta.size <= INLINE_BYTES
             && !class.is_regenerable()
@@ -242,15 +267,19 @@ impl Overlay {
         } else {
             range.start.min(meta.size)..range.end.min(meta.size)
         };
-        let wanted = self
-            .store
-            .admit(who.need((range.end - range.start).min(meta.blocks * 512), class))?;
+        let room = self.admit(
+            who,
+            place,
+            (range.end - range.start).min(meta.blocks * 512),
+            class,
+        )?;
+        let wanted = room != Room::None;
         // An append destroys nothing, unless it fills the rest of a block that was a hole.
         let may_fill_hole = !meta.size.is_multiple_of(BLOCK)
             && meta.blocks * 512
                 < meta.size.next_multiple_of(BLOCK) + BLOCK * u64::from(meta.size > INLINE_BYTES);
         if range.is_empty() && !(may_fill_hole && wanted) {
-            return Ok(None);
+            return Ok((None, room));
         }
         let saved = if wanted {
             self.store.save(file, meta.size, range)?
@@ -260,7 +289,7 @@ impl Overlay {
                 body: Body::Lost(Loss::Expired),
             }
         };
-        Ok(Some(saved).filter(|saved| !saved.range.is_empty()))
+        Ok((Some(saved).filter(|saved| !saved.range.is_empty()), room))
     }
 
     pub fn copy(

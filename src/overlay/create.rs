@@ -41,7 +41,7 @@ impl Overlay {
         let is_mount_point = self.permit_creation(&who, &place.path, new)?;
         place
             .treatment
-            .map(|class| self.store.admit(who.need(0, class)))
+            .map(|class| self.admit(&who, &place, 0, class))
             .transpose()?;
 
         let no_moves = self.locks.topology.read();
@@ -163,7 +163,7 @@ impl Overlay {
             .max(source.and_then(|source| source.treatment));
         place
             .treatment
-            .map(|class| self.store.admit(who.need(0, class)))
+            .map(|class| self.admit(&who, &place, 0, class))
             .transpose()?;
         let _no_moves = self.locks.topology.read();
         let mut events = Vec::new();

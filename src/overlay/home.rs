@@ -1,7 +1,6 @@
-//! What differs when the mount is a whole home: its owner is never locked out, and no busy program
-//! uses up the room of the repositories.
+//! The owner of a home is never locked out of it, not by a full disk and not by a failing store.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::io;
 
@@ -9,35 +8,20 @@ use parking_lot::Mutex;
 
 use super::actors::Attribution;
 use super::place::Place;
+use super::room::Shares;
 use super::{Caller, Overlay};
-use crate::store::{Blind, Change, Class, Event, Gap, GapCause};
-use crate::sys::clock::{FILE_CLOCK_LAG, SECOND};
-use crate::sys::{self, Ino, Meta, RelPath, Timestamp};
+use crate::store::{Blind, Change, Event, Gap, GapCause};
+use crate::sys::clock::FILE_CLOCK_LAG;
+use crate::sys::{self, Ino, RelPath, Timestamp};
 
 /// Beyond this many paths, only the gap says that they passed unsaved.
 const MOST_MARKED: usize = 100_000;
-/// One place may save this part of the quota in a day, in versions that are less than an hour old.
-const CHURN_SHARE: u64 = 100;
-const HOUR: i64 = 3600 * SECOND;
 
 #[derive(Debug, Default)]
 pub struct Home {
     /// The time in which changes have passed unsaved, and the paths that have been marked in it.
     unsaved: Mutex<(Option<Gap>, HashSet<RelPath>)>,
-    /// For each place, when its day began and the bytes of young versions since.
-    churn: Mutex<HashMap<RelPath, (Timestamp, u64)>>,
-}
-
-/// Roughly, the directory of one program.
-fn place_of(path: &RelPath) -> RelPath {
-    let depth = match path.names().next().and_then(OsStr::to_str) {
-        Some(".local" | ".var") => 3,
-        Some(".config" | "snap") => 2,
-        _ => 1,
-    };
-    path.names()
-        .take(depth)
-        .fold(RelPath::root(), |place, name| place.join(name))
+    pub shares: Shares,
 }
 
 impl Overlay {
@@ -53,7 +37,12 @@ impl Overlay {
             return change(caller);
         };
         let refusals = self.store.refusals();
+        let is_full = |err: &io::Error| err.raw_os_error() == Some(libc::ENOSPC);
         let refusal = match change(caller) {
+            Err(err) if is_full(&err) && self.store.give_back(0) => change(caller),
+            done => done,
+        };
+        let refusal = match refusal {
             Err(err) if self.store.refusals() != refusals => err,
             done => return done,
         };
@@ -76,7 +65,7 @@ impl Overlay {
             })
             .to = Timestamp::now();
         self.store.report_trouble(
-            "the store was full or failing, so a change outside any repository passed unsaved"
+            "the disk was full or the store was failing, so a change outside any repository passed unsaved"
                 .into(),
         );
         Ok(done)
@@ -118,50 +107,6 @@ impl Overlay {
         let (gap, marked) = &mut *home.unsaved.lock();
         if gap.is_some_and(|gap| self.store.note(&[Event::Gap(gap)]).is_ok()) {
             (*gap, *marked) = Default::default();
-        }
-    }
-
-    /// The class in which to save `bytes` of a file. Once a place outside the repositories has had
-    /// its share for the day, the young versions that the user's programs replace there expire first.
-    pub(super) fn class_for(
-        &self,
-        who: &Attribution,
-        place: &Place<'_>,
-        class: Class,
-        meta: &Meta,
-        bytes: u64,
-    ) -> Class {
-        let is_exempt = class != Class::Source
-            || place.is_in_repository
-            || who.agent.is_some()
-            || who.is_rewind
-            || !meta.is_file();
-        let Some(home) = self.home.as_ref().filter(|_| !is_exempt) else {
-            return class;
-        };
-        let now = Timestamp::now();
-        if Timestamp::saturating(meta.mtime) < now.plus(-HOUR) {
-            return class;
-        }
-        let (mut churn, busy) = (home.churn.lock(), place_of(&place.path));
-        if churn.len() >= MOST_MARKED {
-            churn.clear();
-        }
-        let (began, saved) = churn.entry(busy.clone()).or_insert((now, 0));
-        if *began < now.plus(-24 * HOUR) {
-            (*began, *saved) = (now, 0);
-        }
-        let (before, share) = (
-            std::mem::replace(saved, *saved + bytes),
-            self.store.limits().quota / CHURN_SHARE,
-        );
-        // Whatever its size, the first version is no churn.
-        if before <= share {
-            return class;
-        }
-        self.store.report_trouble(format!("{busy} kept changing, so for a day its versions that are less than an hour old expire first; a `skip` or `keep` rule decides otherwise"));
-        Class::Regenerable {
-            depth: place.path.names().count() as u32,
         }
     }
 }

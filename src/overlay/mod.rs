@@ -29,6 +29,7 @@ mod read;
 mod remove;
 mod rename;
 mod restore;
+mod room;
 mod unseen;
 mod write;
 

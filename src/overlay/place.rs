@@ -23,6 +23,11 @@ pub struct Place<'a> {
     moves: u64,
 }
 
+/// Of several names, the one that is kept best decides.
+pub fn best_kept<'a, 'b>(places: &'a [Place<'b>]) -> Option<&'a Place<'b>> {
+    places.iter().rev().max_by_key(|place| place.treatment)
+}
+
 impl Overlay {
     /// The place of `name` in `parent`, where `ino` is, if anything.
     pub(super) fn place<'a>(

@@ -11,7 +11,9 @@ use super::handles::{Handle, Orphan};
 use super::locks::Locked;
 use super::place::Place;
 use super::{Caller, Overlay};
-use crate::store::{Body, Change, Class, Event, HeldId, Loss, Need, Op, Outcome, Saved, conceal};
+use crate::store::{
+    Body, Change, Event, Exemption, HeldId, Loss, Need, Op, Outcome, Room, Saved, conceal,
+};
 use crate::sys::{Access, Dir, Ino, Kind, Meta, RelPath, Timestamp, xattr};
 
 /// A file up to this size goes into the journal record, which costs less than moving it.
@@ -56,7 +58,7 @@ impl Overlay {
         let locked = self.locks.lock(seen.ino);
         let place = self.place_for(&who, parent, name, Some(seen.ino), seen.is_dir())?;
         self.permit_removal(&who, &place, &seen)?;
-        let mut victim = self.save_victim(&locked, &who, &place, &seen)?;
+        let mut victim = self.save_victim(&locked, &who, &place, &seen, false)?;
 
         let _no_moves = self.locks.topology.read();
         let record = self
@@ -99,6 +101,7 @@ impl Overlay {
         who: &Attribution,
         place: &Place<'_>,
         seen: &Meta,
+        is_replaced: bool,
     ) -> io::Result<Victim> {
         let has_bytes = seen.is_file() && seen.size > 0 && place.treatment.is_some();
         let mut handle = self.open(
@@ -136,15 +139,15 @@ impl Overlay {
             .then(|| Dir::of(&handle.file).read_link(""))
             .transpose()?
             .map(OsStringExt::into_vec);
-        let class = self.class_for(who, place, class, &meta, meta.size);
-        let (saved, hold) = self.save_contents(who, &handle.file, &meta, class)?;
-        let change = Change {
+        let (class, exemption) = self.terms_of_removal(who, place, class, &meta, is_replaced);
+        let mut change = Change {
             xattrs,
             link,
-            saved,
+            exemption,
             is_private: self.is_private(place, &handle.file, &meta),
             ..Change::new(Op::Removed, who.author, RelPath::root(), class, meta)
         };
+        let hold = self.save_contents(who, place, &handle.file, &mut change)?;
         Ok(Victim {
             meta,
             handle,
@@ -155,43 +158,69 @@ impl Overlay {
         })
     }
 
+    /// Returns the name under which the inode itself is to go into the store, if it is.
     fn save_contents(
         &self,
         who: &Attribution,
+        place: &Place<'_>,
         file: &File,
-        meta: &Meta,
-        class: Class,
-    ) -> io::Result<(Option<Saved>, Option<HeldId>)> {
+        change: &mut Change,
+    ) -> io::Result<Option<HeldId>> {
+        let (meta, class) = (change.meta, change.class);
         // Build tools keep each output under two names and drop the older. The bytes live on.
         let lives_on =
             class.is_regenerable() && meta.has_other_names() && self.names_of(meta.ino)?.len() > 1;
-        let bytes = if meta.is_file() && !lives_on {
+        let size = if meta.is_file() && !lives_on {
             meta.size
         } else {
             0
         };
-        let wanted = self.store.admit(Need {
-            is_removal: true,
-            ..who.need(bytes.min(meta.blocks * 512), class)
-        })?;
-        let whole = |body| {
-            Some(Saved {
-                range: 0..meta.size,
-                body,
-            })
-        };
+        let bytes = size.min(meta.blocks * 512);
         // An inode with another name could change through that, and one that the indexer cannot read is no use.
         let readable =
             self.owner.0 == 0 || (meta.uid == self.owner.0 && meta.mode & libc::S_IRUSR != 0);
-        Ok(match bytes {
-            0 => (None, None),
-            _ if !wanted => (whole(Body::Lost(Loss::Expired)), None),
-            _ if bytes > COPY_BYTES && meta.nlink == 1 && readable && self.store_is_near => {
-                let id = self.store.held.fresh_id();
-                (whole(Body::Held { id, checksum: None }), Some(id))
+        let is_moved = size > COPY_BYTES && meta.nlink == 1 && readable && self.store_is_near;
+        let copied = if is_moved || size <= COPY_BYTES {
+            0
+        } else {
+            bytes
+        };
+        let yields = change.exemption == Some(Exemption::Yielding);
+        let loss = if change.exemption.is_none() {
+            let need = Need {
+                is_removal: true,
+                ..who.need(bytes, class)
+            };
+            match self.find_room(who, place, need)? {
+                Room::None => Some(Loss::Expired),
+                room => {
+                    change.exemption = (room == Room::BeyondQuota).then_some(Exemption::Yielding);
+                    None
+                }
             }
-            _ => (Some(self.store.save(file, meta.size, 0..meta.size)?), None),
-        })
+        } else if yields && self.gives_space_back(who, place, bytes) {
+            Some(Loss::NoRoom)
+        } else if self.store.has_room_for_deletion(copied) || who.is_rewind {
+            None
+        } else if yields {
+            Some(Loss::NoRoom)
+        } else {
+            return Err(self.store.refuse(bytes, false));
+        };
+        let whole = |body| {
+            Some(Saved {
+                range: 0..size,
+                body,
+            })
+        };
+        let hold = (is_moved && loss.is_none()).then(|| self.store.held.fresh_id());
+        change.saved = match (loss, hold) {
+            _ if size == 0 => None,
+            (Some(loss), _) => whole(Body::Lost(loss)),
+            (None, Some(id)) => whole(Body::Held { id, checksum: None }),
+            (None, None) => Some(self.store.save(file, size, 0..size)?),
+        };
+        Ok(hold)
     }
 
     /// The victim's record. The caller holds `topology`.

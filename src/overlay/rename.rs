@@ -110,12 +110,12 @@ impl Overlay {
             .iter()
             .filter_map(Move::class)
             .max()
-            .map(|class| self.store.admit(who.need(0, class)))
+            .map(|class| self.admit(&who, &moves[0].to, 0, class))
             .transpose()?;
         let mut victim = replaced
             .as_ref()
             .map(|(place, target)| {
-                Ok::<_, io::Error>((place, self.save_victim(&locked, &who, place, target)?))
+                Ok::<_, io::Error>((place, self.save_victim(&locked, &who, place, target, true)?))
             })
             .transpose()?;
 

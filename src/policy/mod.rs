@@ -1,6 +1,7 @@
 //! Settings, path rules and guards. The decisions here are pure: callers bring the facts.
 
 mod cache_tag;
+mod disk_images;
 pub mod edit;
 pub mod git_files;
 pub mod git_index;
@@ -10,6 +11,7 @@ mod settings;
 pub mod units;
 
 pub use cache_tag::{CACHE_TAG, has_cache_tag};
+pub use disk_images::is_disk_image;
 pub use rules::{Action, Rule, Rules, Treatment, is_regenerable_name, literal_path};
 pub use settings::{
     Durability, Judge, ScopeSetting, Settings, ToolRule, config_dir, settings_files,

@@ -27,7 +27,7 @@ fn gaps(out: &mut Out<'_>, gaps: &[GapReport]) {
             GapCause::Crash => "daemon down",
             GapCause::Damage => "damaged records",
             GapCause::Beneath => "a process beneath the mount",
-            GapCause::Full => "the store was full or failing",
+            GapCause::Full => "the disk was full or the store was failing",
         };
         out.line(format_args!(
             "           {} to {} ({cause})",
@@ -51,10 +51,18 @@ impl Render for StatusReport {
         let quota = self
             .quota_bytes
             .map_or(String::new(), |quota| format!(" of {}", show_size(quota)));
+        // A few deleted files are not worth a figure of their own.
+        let deleted = Some(self.deleted_bytes).filter(|&bytes| bytes >= 1 << 20);
+        let beside = deleted.map_or(String::new(), |bytes| {
+            format!(
+                ", and {} of files deleted in the last day",
+                show_size(bytes)
+            )
+        });
         out.line(format_args!(
-            "Store      {} ({}{quota})",
+            "Store      {} ({}{quota}{beside})",
             self.store,
-            show_size(self.store_bytes)
+            show_size(self.store_bytes - deleted.unwrap_or(0))
         ));
         let thinned = self.thinned_until.map_or(String::new(), |end| {
             format!("; whole steps only until {end}")
@@ -79,13 +87,21 @@ impl Render for StatusReport {
             ));
         }
         self.warnings.iter().for_each(|warning| out.warn(warning));
-        if !self.largest.is_empty() {
-            out.line("What takes the most room:");
-            out.list(
-                self.largest
-                    .iter()
-                    .map(|usage| format!("{:>11}  {}", show_size(usage.bytes), usage.path)),
-            );
+        for (title, paths) in [
+            (
+                "These deleted files gave their space back, and cannot be restored:",
+                &self.given_back,
+            ),
+            ("What takes the most room:", &self.largest),
+        ] {
+            if !paths.is_empty() {
+                out.line(title);
+                out.list(
+                    paths
+                        .iter()
+                        .map(|usage| format!("{:>11}  {}", show_size(usage.bytes), usage.path)),
+                );
+            }
         }
     }
 }

@@ -3,6 +3,7 @@
 //! The order is what makes it safe to kill: blobs are durable before the ledger names them, the
 //! ledger before the index has its rows, and only then do held files and the segment go.
 
+use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io;
 
@@ -13,7 +14,7 @@ use super::layout::{Layout, numbered, remove_if_present};
 use super::packs::{PackKind, PackWriter};
 use super::{Base, Body, Entry, Event, HeldId, Index, Instant, Loss, Seq, segment};
 use crate::error::{Context, Result};
-use crate::sys::{self, Timestamp};
+use crate::sys::{self, Ino, Timestamp};
 
 /// Entries go to the ledger once they weigh this much, which keeps memory flat.
 const BATCH_WEIGHT: usize = 2 << 20;
@@ -33,6 +34,10 @@ pub struct Batch {
     pub entries: Vec<Entry>,
     weight: usize,
     held: Vec<HeldId>,
+    /// For each disk image, the position of its latest write.
+    image_writes: HashMap<Ino, usize>,
+    /// The entries that a later one stands for.
+    merged: HashSet<Seq>,
 }
 
 impl Batch {
@@ -53,6 +58,29 @@ impl Batch {
                 .saved()
                 .map_or(0, |saved| saved.body.pieces().len() * 48);
         self.entries.push(entry);
+    }
+
+    /// A write to a disk image saves nothing, so the last of a run of them can stand for all.
+    fn merge_or_push(&mut self, mut entry: Entry) {
+        if let Some(change) = entry
+            .change()
+            .filter(|change| !change.has_lost(Loss::DiskImage))
+        {
+            self.image_writes.remove(&change.meta.ino);
+        }
+        if let Event::Change(change) = &mut entry.event
+            && change.has_lost(Loss::DiskImage)
+            && let Some(position) = self
+                .image_writes
+                .insert(change.meta.ino, self.entries.len())
+            && let earlier = &mut self.entries[position].event
+            && let Event::Change(first) = earlier
+            && (first.ctime_after, first.by.step) == (change.meta.ctime, change.by.step)
+        {
+            (change.meta, change.saved) = (first.meta, first.saved.take());
+            self.merged.insert(self.entries[position].seq);
+        }
+        self.push(entry);
     }
 
     pub fn is_full(&self) -> bool {
@@ -135,7 +163,7 @@ impl Archive {
             last = group.end;
             for mut entry in group.entries {
                 self.ingest(&mut entry, file, space_policy, &mut batch.held)?;
-                batch.push(entry);
+                batch.merge_or_push(entry);
             }
             if batch.is_full() {
                 self.commit(std::mem::take(&mut batch), last)
@@ -170,6 +198,7 @@ impl Archive {
         let has_room = |bytes: u64| {
             sys::space(on_disk).is_ok_and(|space| space.free > bytes + space_policy.floor)
         };
+        let added = self.packs.added;
         let body = match saved.body {
             Body::Held { id, .. } if doomed => {
                 // Its room may be what the ledger needs to go on.
@@ -189,11 +218,25 @@ impl Archive {
         if let (Body::Held { id, .. }, Body::Packed(_) | Body::Lost(_)) = (&saved.body, &body) {
             spent.push(*id);
         }
+        let loose = body
+            .loose_file()
+            .iter()
+            .flat_map(|_| body.pieces())
+            .map(|piece| u64::from(piece.len))
+            .sum::<u64>();
         saved.body = body;
+        if let Event::Change(change) = &mut entry.event
+            && change.exemption.is_some()
+        {
+            change.stored = self.packs.added - added + loose;
+        }
         Ok(())
     }
 
-    fn commit(&mut self, batch: Batch, last: Instant) -> Result<()> {
+    fn commit(&mut self, mut batch: Batch, last: Instant) -> Result<()> {
+        batch
+            .entries
+            .retain(|entry| !batch.merged.contains(&entry.seq));
         self.packs.sync(&self.generation.index)?;
         self.generation.append(&batch.entries, last)?;
         for id in batch.held {

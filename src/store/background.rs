@@ -2,6 +2,7 @@
 //! without a timer that matters while nothing changes.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -16,6 +17,7 @@ const SYNC_AFTER: Duration = Duration::from_millis(800);
 const LULL: Duration = Duration::from_millis(400);
 /// ...but no longer than this.
 const MOST_DELAY: Duration = Duration::from_secs(20);
+const BETWEEN_LOOKS: Duration = Duration::from_secs(5);
 const HOUR: Duration = Duration::from_secs(3600);
 
 impl Store {
@@ -39,11 +41,12 @@ impl Store {
 
     fn index_forever(&self, work: &Receiver<()>) {
         sys::thread::lower_priority();
-        while work.recv_timeout(HOUR) != Err(RecvTimeoutError::Disconnected) {
+        while self.wait_for_work(work) {
             while self.journal.backlog().segments > 0 {
                 self.wait_for_lull();
                 if let Err(err) = self.drain() {
                     self.report_trouble(format!("indexing failed and will be tried again: {err}"));
+                    self.give_back(0);
                     thread::sleep(Duration::from_secs(1));
                 }
             }
@@ -51,6 +54,20 @@ impl Store {
                 self.report_trouble(format!("old history could not be expired: {err}"));
             }
             sys::thread::trim_heap();
+        }
+    }
+
+    /// Returns after an hour at the latest. `false` if no more work can come.
+    fn wait_for_work(&self, work: &Receiver<()>) -> bool {
+        let began = Instant::now();
+        // The disk can also be filled by programs that the mount never hears of.
+        let watches_disk = self.quota.can_give_back.load(Relaxed);
+        loop {
+            match work.recv_timeout(if watches_disk { BETWEEN_LOOKS } else { HOUR }) {
+                Err(RecvTimeoutError::Timeout)
+                    if began.elapsed() < HOUR && !self.is_below_floor() => {}
+                woken => return woken != Err(RecvTimeoutError::Disconnected),
+            }
         }
     }
 
@@ -69,9 +86,11 @@ impl Store {
     /// Applies the age limits once a day, and makes room before writers have to wait for it.
     fn tidy(&self) -> crate::error::Result<()> {
         self.refill_reserve();
+        self.read(|index| self.count_deletions(index))?;
         let stamp = self.layout.file("collected");
         match stamp.metadata().and_then(|meta| meta.modified()) {
-            Ok(last) if last.elapsed().is_ok_and(|age| age > 24 * HOUR) && !self.is_pinned() => {
+            // One in the future was made by a wrong clock.
+            Ok(last) if !last.elapsed().is_ok_and(|age| age <= 24 * HOUR) && !self.is_pinned() => {
                 self.collect(None, false)?
             }
             Ok(_) => {}
@@ -90,6 +109,7 @@ impl Store {
                 },
             )?;
         }
+        self.give_back(0);
         self.delete_retired(false)?;
         self.with_archive(super::archive::Archive::rest)
     }

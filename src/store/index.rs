@@ -11,7 +11,7 @@ use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
 use super::codec::{self, Stored};
-use super::{Base, Entry, Event, Instant, Op, StepId};
+use super::{Base, Entry, Event, Instant, Loss, Op, StepId};
 use crate::error::{Error, Result};
 use crate::sys::RelPath;
 
@@ -33,6 +33,8 @@ const SCHEMA: &str = "
     CREATE TABLE IF NOT EXISTS packs (id INTEGER PRIMARY KEY, len INTEGER NOT NULL);
     CREATE TABLE IF NOT EXISTS loose (id INTEGER PRIMARY KEY, regenerable INTEGER NOT NULL);
     CREATE TABLE IF NOT EXISTS adopted (ino INTEGER PRIMARY KEY);
+    CREATE TABLE IF NOT EXISTS days (first INTEGER PRIMARY KEY, midnight INTEGER NOT NULL);
+    CREATE TABLE IF NOT EXISTS deletions (step INTEGER, hour INTEGER, first INTEGER NOT NULL, last INTEGER NOT NULL, bytes INTEGER NOT NULL, yielding INTEGER NOT NULL, PRIMARY KEY (step, hour)) WITHOUT ROWID;
     CREATE TABLE IF NOT EXISTS facts (name TEXT PRIMARY KEY, body BLOB NOT NULL);
 ";
 
@@ -53,6 +55,7 @@ pub enum EntryKind {
     Session = 18,
     Prompt = 19,
     Refusal = 20,
+    GivenBack = 21,
 }
 
 impl EntryKind {
@@ -62,6 +65,7 @@ impl EntryKind {
             Event::Change(change) if change.op.is_departure() && change.meta.is_dir() => {
                 Self::DirectoryLeaves
             }
+            Event::Change(change) if change.has_lost(Loss::NoRoom) => Self::GivenBack,
             Event::Change(_) => Self::Change,
             Event::Checkpoint { .. } => Self::Checkpoint,
             Event::Opened | Event::Closed { .. } => Self::Capture,
@@ -137,6 +141,10 @@ impl Index {
         if index.lock().is_readonly(rusqlite::MAIN_DB)? {
             return Err(super::StoreError::DamagedIndex.into());
         }
+        index
+            .begin()
+            .and_then(|()| index.find_days())
+            .and_then(|()| index.commit())?;
         Ok(index)
     }
 
@@ -230,10 +238,13 @@ impl Index {
         for ino in &base.adopted {
             self.run("INSERT OR IGNORE INTO adopted VALUES (?)", [ino.0 as i64])?;
         }
+        self.set_days(&base.days)?;
         self.set_fact("base", base)
     }
 
     pub(super) fn add(&self, entries: &[Entry]) -> Result<()> {
+        self.add_days(entries.iter())?;
+        self.add_deletions(entries)?;
         let paths = self.add_paths(entries)?;
         let mut spans: BTreeMap<StepId, (i64, i64)> = BTreeMap::new();
         let mut any_adopted: bool = self

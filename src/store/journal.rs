@@ -83,6 +83,8 @@ struct Segment {
     in_flight: usize,
     unwritten: Vec<Outcome>,
     unsynced: bool,
+    /// About how much of it, and of its held files, does not count against the quota.
+    exempt: u64,
 }
 
 #[derive(Debug, Default)]
@@ -115,6 +117,7 @@ pub struct Journal {
 pub struct Backlog {
     pub next: Seq,
     pub segments: usize,
+    pub exempt: u64,
 }
 
 impl Journal {
@@ -156,6 +159,7 @@ impl Journal {
         state.last_uptime = uptime;
         if let Some(segment) = state.segments.back_mut() {
             segment.in_flight += usize::from(awaits_outcome);
+            segment.exempt += super::deletions::exempt_bytes(events);
             segment.sealed = segment.len >= SEGMENT_BYTES;
         }
         if !std::mem::replace(&mut state.announced, true) {
@@ -185,6 +189,7 @@ impl Journal {
                 in_flight: 0,
                 unwritten: Vec::new(),
                 unsynced: false,
+                exempt: 0,
             });
             state.unsynced.push(self.dir.clone());
         }
@@ -277,7 +282,15 @@ impl Journal {
 
     pub fn backlog(&self) -> Backlog {
         let state = self.state.lock();
+        // While a segment is being indexed, its bytes are in the packs too.
+        let being_indexed = state.segments.front().filter(|segment| segment.sealed);
         Backlog {
+            exempt: state
+                .segments
+                .iter()
+                .chain(being_indexed)
+                .map(|segment| segment.exempt)
+                .sum(),
             next: state.next,
             segments: state.segments.len(),
         }

@@ -1,8 +1,9 @@
 //! `gc`, `purge` and `verify`. They work on snapshots, so they hold up no change and no query.
 
 use super::archive::Archive;
+use super::reserve::Spender;
 use super::rewrite::{Sweep, unchanged};
-use super::{Purged, Store, Verdict, purge, quota, remove_index, verify};
+use super::{Purged, Store, Verdict, purge, remove_index, verify};
 use crate::error::Result;
 use crate::sys::{RelPath, Timestamp};
 
@@ -11,11 +12,17 @@ impl Store {
     /// `drops_skipped`, the history of paths that are now skipped goes as well.
     pub fn collect(&self, before: Option<Timestamp>, drops_skipped: bool) -> Result<()> {
         let _alone = self.maintenance.lock();
-        while self.is_below_floor() && quota::spend_reserve(&self.layout, 0) {}
-        let collected = self.drop_history(before, drops_skipped);
+        self.freeing(|| self.drop_history(before, drops_skipped))
+    }
+
+    /// Gives work that frees room all of the reserve, if the disk is full.
+    pub(super) fn freeing<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let mut reserve = Spender::of_all(&self.layout);
+        while self.is_below_floor() && reserve.spend() {}
+        let done = work();
         self.refill_reserve();
         self.forget_allowance();
-        collected
+        done
     }
 
     fn drop_history(&self, before: Option<Timestamp>, drops_skipped: bool) -> Result<()> {
@@ -27,6 +34,7 @@ impl Store {
         self.expire(before.unwrap_or_default(), drops_skipped)?;
         let is_enough = || self.spare().0 >= 0;
         self.evict_regenerable_bytes(&is_enough)?;
+        self.evict_deletions(&is_enough)?;
         self.shed_baseline(&is_enough)?;
         if !is_enough() {
             self.evict_history(&is_enough)?;
@@ -40,13 +48,15 @@ impl Store {
     /// `paths` are in the workspace; `outside` are relative to `/`.
     pub fn purge(&self, paths: &[RelPath], outside: &[RelPath]) -> Result<Purged> {
         let _alone = self.maintenance.lock();
-        self.drain()?;
-        self.purge_baseline(paths)?;
         let mut purged = Purged::default();
-        self.rewrite(
-            |index, sink| purge::run(index, paths, outside, sink, &mut purged),
-            Sweep::Thorough,
-        )?;
+        self.freeing(|| {
+            self.drain()?;
+            self.purge_baseline(paths)?;
+            self.rewrite(
+                |index, sink| purge::run(index, paths, outside, sink, &mut purged),
+                Sweep::Thorough,
+            )
+        })?;
         Ok(purged)
     }
 

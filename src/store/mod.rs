@@ -7,6 +7,8 @@ mod archive;
 mod background;
 pub mod baseline;
 mod codec;
+pub mod days;
+mod deletions;
 mod entry;
 mod error;
 mod frame;
@@ -26,6 +28,7 @@ mod prune;
 mod purge;
 mod query;
 mod quota;
+mod reserve;
 mod retention;
 mod rewrite;
 mod segment;
@@ -46,6 +49,7 @@ use crossbeam_channel::Receiver;
 use parking_lot::{Mutex, RwLock};
 
 use archive::{Archive, SpacePolicy};
+pub use deletions::LARGE_DELETION;
 pub use entry::*;
 pub use error::StoreError;
 pub use generation::is_damage;
@@ -60,7 +64,8 @@ pub use owner::Owner;
 pub use packs::{BlobFault, BlobReader};
 pub use purge::Purged;
 pub use query::StepSpan;
-pub use quota::Need;
+pub use quota::{Need, Room};
+use reserve::Spender;
 pub use retention::Limits;
 pub use verify::{Part, Verdict};
 
@@ -86,6 +91,7 @@ pub struct Store {
     pub held: Held,
     /// Set if the workspace's owner, who may read the store, has fewer rights than this process.
     pub owner: Option<Owner>,
+    pub opened: Timestamp,
     /// The store's own directory. If that is erased, another store may come to have its path.
     dir: File,
     journal: Journal,
@@ -122,9 +128,10 @@ impl Store {
                 },
             )
         };
+        let mut reserve = Spender::of_all(layout);
         let (archive, held) = loop {
             match recover() {
-                Err(err) if is_full(&err) && quota::spend_reserve(layout, 0) => {}
+                Err(err) if is_full(&err) && reserve.spend() => {}
                 recovered => break recovered?,
             }
         };
@@ -139,6 +146,7 @@ impl Store {
             dir: File::open(&layout.dir).context("cannot open the store")?,
             held,
             owner: tree.and_then(Owner::of),
+            opened: Timestamp::now(),
             journal,
             changes,
             baseline,
@@ -150,6 +158,7 @@ impl Store {
             trouble: None.into(),
             refusals: 0.into(),
         };
+        store.read(|index| store.count_deletions(index))?;
         let last = store.read(|index| index.progress())?.last;
         if store
             .read(|index| index.last_of_kind(EntryKind::Capture, Seq::END))?
@@ -364,11 +373,10 @@ impl Store {
 
     /// Runs `write`, and if the disk is full, again after giving up some of the reserve.
     pub fn with_reserve<T>(&self, write: impl Fn() -> io::Result<T>) -> io::Result<T> {
+        let mut reserve = Spender::of_all(&self.layout);
         loop {
             match write() {
-                Err(err)
-                    if err.raw_os_error() == Some(libc::ENOSPC)
-                        && quota::spend_reserve(&self.layout, 0) => {}
+                Err(err) if err.raw_os_error() == Some(libc::ENOSPC) && reserve.spend() => {}
                 written => return written,
             }
         }
@@ -398,12 +406,18 @@ impl Store {
 
     /// On a full disk, `work` is tried again with some of the reserve.
     fn with_archive<T>(&self, mut work: impl FnMut(&mut Archive) -> Result<T>) -> Result<T> {
-        loop {
+        let mut reserve = Spender::of_most(&self.layout);
+        let done = loop {
             match self.with_archive_once(&mut work) {
-                Err(err) if is_full(&err) && self.spend_reserve_on_indexing() => {}
-                done => return done,
+                Err(err) if is_full(&err) && reserve.spend() => {}
+                done => break done,
             }
+        };
+        if reserve.spent > 0 {
+            _ = self.with_archive_once(Archive::rest);
+            self.refill_reserve();
         }
+        done
     }
 
     fn check_not_erased(&self) -> Result<()> {
@@ -456,6 +470,7 @@ impl Store {
             archive.index_segment(&file, unwritten, space_policy, |at, events| {
                 settle::settle(None, &self.held, false, at, events)
             })?;
+            self.count_deletions(&archive.generation.index)?;
             self.journal.retire_oldest();
             Ok(true)
         })

@@ -6,7 +6,8 @@ use std::time::Duration;
 use super::rewrite::Sink;
 use super::thin::Thinner;
 use super::{
-    Base, Blind, Change, Class, Entry, EntryKind, Event, Index, Instant, Op, Seq, SessionId, StepId,
+    Base, Blind, Change, Class, Entry, EntryKind, Event, Exemption, Index, Instant, Op, Seq,
+    SessionId, StepId,
 };
 use crate::error::Result;
 use crate::sys::RelPath;
@@ -27,6 +28,8 @@ pub struct Prune<'a> {
     pub cutoffs: Cutoffs,
     pub is_kept: super::retention::PathTest<'a>,
     pub skipped: Option<super::skipped::Skipped<'a>>,
+    /// The paths at and above the deletions that outlast their regenerable trees. `run` finds them.
+    pub lasting: HashSet<RelPath>,
 }
 
 /// What the entries that survive depend on.
@@ -41,7 +44,18 @@ struct Needs {
 }
 
 impl Prune<'_> {
-    pub fn run(&self, index: &Index, sink: Sink<'_>) -> Result<Base> {
+    pub fn run(mut self, index: &Index, sink: Sink<'_>) -> Result<Base> {
+        index.scan(self.cutoffs.start.seq, Seq::END, |entry| {
+            let lasting = entry
+                .change()
+                .filter(|change| change.exemption == Some(Exemption::DeletionInCache));
+            self.lasting.extend(
+                lasting
+                    .into_iter()
+                    .flat_map(|change| change.path.ancestors()),
+            );
+            Ok(())
+        })?;
         let mut needs = Needs::default();
         index.scan(Seq(0), Seq::END, |entry| {
             self.note(&entry, &mut needs);
@@ -196,11 +210,11 @@ impl Prune<'_> {
             }
             _ => return None,
         };
-        let tree = change
-            .path
-            .names()
-            .take(depth)
-            .fold(RelPath::root(), |path, name| path.join(name));
+        // A marker hides all history below it, so it goes beside what lasts.
+        let below_top = change.path.names().count().saturating_sub(depth);
+        let tree = (change.path.ancestors().take(below_top + 1))
+            .take_while(|above| !self.lasting.contains(above))
+            .last()?;
         // That the tree itself came and went is worth knowing, and costs little.
         (tree != change.path).then_some(tree)
     }

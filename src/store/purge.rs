@@ -229,11 +229,11 @@ pub fn run(
     let mut erase = |event: &mut Event, life| {
         let covered = taint.covers(event, life, outside);
         if let Some(saved) = event
-            .saved_mut()
+            .saved()
             .filter(|saved| covered && !matches!(saved.body, Body::Lost(_)))
         {
             purged.versions += u64::from(!saved.body.pieces().is_empty());
-            saved.body = Body::Lost(Loss::Purged);
+            event.lose_bytes(Loss::Purged);
         }
         let is_copy = event.saved().is_some_and(|saved| {
             saved

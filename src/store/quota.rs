@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io;
-use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -10,21 +10,20 @@ use parking_lot::Mutex;
 use super::retention::Eviction;
 use super::{Class, Layout, Store};
 use crate::error::Result;
-use crate::sys::{self, Alter};
+use crate::sys;
 
 /// What a record is taken to cost, in journal and index, apart from the bytes that it saves.
-const RECORD_BYTES: u64 = 256;
+pub(super) const RECORD_BYTES: u64 = 256;
 /// The most that is handed out between two looks at the disk.
 const ALLOWANCE: i64 = 32 << 20;
 /// Kept back of the quota, because the index grows after a change has been let in.
 const INDEX_MARGIN: u64 = 16 << 20;
 /// Beyond this many journal segments, writers help the indexer.
 const MOST_SEGMENTS: usize = 32;
-/// Set aside so that deleting files, and `gc`, still work on a full disk.
-const RESERVE_BYTES: u64 = 1 << 20;
-/// It is spent a slice at a time, because whatever filled the disk may take what is left over.
-const RESERVE_SLICE: u64 = 128 << 10;
-const RESERVE: &str = "reserve";
+/// What a regenerable record may come to take, with its path in the index and its copy in a draft.
+const CHURN_BYTES: u64 = 4 * RECORD_BYTES;
+/// The most that passes between two looks at a store that has no room.
+const ALLOWANCE_BEYOND: i64 = 1 << 20;
 /// This empty file says that the quota has refused a change, and that nothing was done about it since.
 const REFUSED: &str = "over-quota";
 const BETWEEN_REWRITES: Duration = Duration::from_secs(600);
@@ -34,6 +33,13 @@ pub struct Quota {
     /// Bytes that may be taken, of the quota and of the disk, before looking again.
     quota: AtomicI64,
     disk: AtomicI64,
+    /// The same for changes that pass although the quota is full, and for files that grow.
+    beyond: AtomicI64,
+    growth: AtomicI64,
+    /// The indexed bytes that do not count against the quota.
+    pub(super) exempt: AtomicU64,
+    /// Whether history has a deletion that would give its space back.
+    pub(super) can_give_back: AtomicBool,
     /// The regenerable changes since the ledger was last written again to make room.
     churn: AtomicU64,
     attempts: Mutex<Attempts>,
@@ -67,53 +73,133 @@ impl Need {
     }
 }
 
+/// Where the bytes of a change go.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Room {
+    InQuota,
+    BeyondQuota,
+    /// They are regenerable, and expire at once.
+    None,
+}
+
+fn take(allowance: &AtomicI64, bytes: i64) -> bool {
+    bytes == 0 || allowance.fetch_sub(bytes, Relaxed) >= bytes
+}
+
 impl Store {
+    /// The bytes of the store that count against the quota.
+    pub fn quota_use(&self) -> u64 {
+        let exempt = self.journal.backlog().exempt + self.quota.exempt.load(Relaxed);
+        self.layout.disk_use().saturating_sub(exempt)
+    }
+
     /// How much is left of the quota, and of the disk above the floor.
     pub fn spare(&self) -> (i64, i64) {
         let limits = self.limits();
         let usable = limits.quota - (limits.quota / 32).min(INDEX_MARGIN);
-        (
-            usable as i64 - self.layout.disk_use() as i64,
-            self.above_floor(),
-        )
+        (usable as i64 - self.quota_use() as i64, self.above_floor())
     }
 
-    pub(super) fn is_below_floor(&self) -> bool {
+    pub fn is_below_floor(&self) -> bool {
         self.above_floor() < 0
     }
 
-    fn above_floor(&self) -> i64 {
-        let free = sys::space(&self.held.dir)
-            .map_or(0, |space| space.free)
-            .saturating_sub(self.spent_reserve());
-        free as i64 - self.limits().floor as i64
+    pub(super) fn above_floor(&self) -> i64 {
+        let (free, owed) = self.free_and_owed();
+        free.saturating_sub(owed) as i64 - self.limits().floor as i64
     }
 
     /// Makes the next change look at the disk again.
     pub(super) fn forget_allowance(&self) {
-        self.quota.quota.store(0, Relaxed);
+        let Quota {
+            quota,
+            disk,
+            beyond,
+            growth,
+            ..
+        } = &self.quota;
+        for allowance in [quota, disk, beyond, growth] {
+            allowance.store(0, Relaxed);
+        }
         *self.quota.attempts.lock() = Attempts::default();
     }
 
     /// Whether to save the bytes. `false` is only for regenerable ones, which then expire at once.
     pub fn admit(&self, need: Need) -> io::Result<bool> {
+        Ok(self.find_room(need, false)? != Room::None)
+    }
+
+    /// With `may_exceed`, only the disk's floor refuses the change.
+    pub fn find_room(&self, need: Need, may_exceed: bool) -> io::Result<Room> {
         let (cost, disk) = ((need.bytes + RECORD_BYTES) as i64, need.disk_bytes() as i64);
         if need.class.is_regenerable() {
             self.quota.churn.fetch_add(1, Relaxed);
         }
-        let in_allowance = self.quota.quota.fetch_sub(cost, Relaxed) >= cost
-            && (disk == 0 || self.quota.disk.fetch_sub(disk, Relaxed) >= disk);
-        if in_allowance {
-            return Ok(true);
+        if take(&self.quota.disk, disk) {
+            if take(&self.quota.quota, cost) {
+                return Ok(Room::InQuota);
+            }
+            if may_exceed && !need.class.is_regenerable() && take(&self.quota.beyond, cost) {
+                return Ok(Room::BeyondQuota);
+            }
         }
-        sys::cores::at_full_priority(|| self.admit_anew(need, cost, disk))
+        sys::cores::at_full_priority(|| self.look_for_room(need, may_exceed, cost, disk))
+    }
+
+    /// A deletion adds nothing to the disk, so the quota has no say. The floor has, if it must be `copied`.
+    pub fn has_room_for_deletion(&self, copied: u64) -> bool {
+        self.help_indexer();
+        take(&self.quota.disk, copied as i64)
+            || sys::cores::at_full_priority(|| self.has_disk_for(copied))
+    }
+
+    /// For a file that grows. Deleted files may take the store past its quota, but not the last of the disk:
+    /// that is refused, if it `may_refuse`.
+    pub fn admit_growth(&self, bytes: u64, may_refuse: bool) -> io::Result<()> {
+        if take(&self.quota.growth, bytes as i64) {
+            return Ok(());
+        }
+        sys::cores::at_full_priority(|| {
+            let is_to_blame = || self.layout.disk_use() > self.limits().quota;
+            if !self.has_disk_for(bytes) && may_refuse && is_to_blame() {
+                return Err(self.refuse(bytes, false));
+            }
+            let spare = self.above_floor() - bytes as i64;
+            self.quota
+                .growth
+                .store(spare.clamp(ALLOWANCE_BEYOND, ALLOWANCE), Relaxed);
+            Ok(())
+        })
+    }
+
+    /// Whether `bytes` fit above the floor, once all that gives way to a full disk has.
+    fn has_disk_for(&self, bytes: u64) -> bool {
+        let fits = || {
+            let spare = self.above_floor() - bytes as i64;
+            self.quota.disk.store(spare.min(ALLOWANCE), Relaxed);
+            spare >= 0
+        };
+        let is_worth_trying = || self.layout.regenerable_use() > 0 && !self.is_pinned();
+        fits()
+            || (is_worth_trying() && self.evict_regenerable_bytes(&fits).is_ok() && fits())
+            || (self.give_back(bytes) && fits())
+    }
+
+    fn help_indexer(&self) {
+        if self.journal.backlog().segments > MOST_SEGMENTS {
+            _ = sys::cores::at_full_priority(|| self.index_oldest(super::Seq::END, None));
+        }
     }
 
     /// Looks at the disk, and makes room if need be.
-    fn admit_anew(&self, need: Need, cost: i64, disk: i64) -> io::Result<bool> {
-        if self.journal.backlog().segments > MOST_SEGMENTS {
-            _ = self.index_oldest(super::Seq::END, None);
-        }
+    fn look_for_room(
+        &self,
+        need: Need,
+        may_exceed: bool,
+        cost: i64,
+        disk: i64,
+    ) -> io::Result<Room> {
+        self.help_indexer();
         let fits = |slack: i64| {
             let (quota, free) = self.spare();
             self.quota
@@ -122,22 +208,23 @@ impl Store {
             self.quota.disk.store((free - disk).min(ALLOWANCE), Relaxed);
             quota - slack >= cost && (disk == 0 || free - slack >= disk)
         };
+        let is_regenerable = need.class.is_regenerable();
         // What the disk keeps back for root is not for a rewind to use either.
         if need.is_rewind && self.above_floor() + self.limits().floor as i64 >= disk {
             fits(0);
-            self.quota.quota.fetch_max(1 << 20, Relaxed);
-            self.quota.disk.fetch_max(1 << 20, Relaxed);
-            return Ok(true);
+            self.quota.quota.fetch_max(ALLOWANCE_BEYOND, Relaxed);
+            self.quota.disk.fetch_max(ALLOWANCE_BEYOND, Relaxed);
+            return Ok(Room::InQuota);
         }
-        if fits(0) {
-            return Ok(true);
+        if fits(0) || (disk > 0 && !is_regenerable && self.has_disk_for(disk as u64) && fits(0)) {
+            return Ok(Room::InQuota);
         }
         // Freeing somewhat more than is needed spares the next changes the same work.
         let slack = (self.limits().quota / 20).min(256 << 20) as i64;
         let hopeless = cost as u64 > self.limits().quota;
         // Regenerable bytes are not worth other history, but the record of their change must be written.
         let needs_record = self.spare().0 < 16 * RECORD_BYTES as i64;
-        let is_optional = need.class.is_regenerable() && need.bytes > 0 && !needs_record;
+        let is_optional = is_regenerable && need.bytes > 0 && !needs_record;
         let eviction = if is_optional {
             Eviction::RegenerableBytes
         } else {
@@ -153,28 +240,39 @@ impl Store {
                 tracing::error!(%err, "cannot make room");
             }
             if fits(0) {
-                return Ok(true);
+                return Ok(Room::InQuota);
             }
             self.quota.attempts.lock().failed[eviction as usize] = Some(Instant::now());
         }
-        if need.class.is_regenerable() && self.spare().0 >= RECORD_BYTES as i64 {
-            return Ok(false);
+        // Regenerable records can go whenever there are enough of them, so they never fail a change: neither
+        // their own, nor one that finds them in the room that was just made.
+        let (quota, free) = self.spare();
+        let churned = (self.quota.churn.load(Relaxed) * CHURN_BYTES) as i64;
+        match () {
+            () if is_regenerable => Ok(Room::None),
+            () if disk > 0 && free < disk => Err(self.refuse(need.bytes, false)),
+            () if quota + churned >= cost => Ok(Room::InQuota),
+            () if may_exceed => {
+                self.quota.beyond.store(ALLOWANCE_BEYOND, Relaxed);
+                Ok(Room::BeyondQuota)
+            }
+            () => Err(self.refuse(need.bytes, true)),
         }
-        let is_over_quota = self.spare().0 < cost;
-        if is_over_quota {
-            _ = File::create(self.layout.file(REFUSED));
-        }
+    }
+
+    /// The error for a change that needed `bytes`.
+    pub fn refuse(&self, bytes: u64, is_over_quota: bool) -> io::Error {
         let limit = if is_over_quota {
+            _ = File::create(self.layout.file(REFUSED));
             "its quota"
         } else {
             "the floor of free disk space"
         };
         self.refusals.fetch_add(1, Relaxed);
         self.report_trouble(format!(
-            "a change that needed {} bytes saved was refused, because the store has reached {limit}",
-            need.bytes
+            "a change that needed {bytes} bytes was refused, because the store has reached {limit}"
         ));
-        Err(sys::errno(libc::ENOSPC))
+        sys::errno(libc::ENOSPC)
     }
 
     /// Whether enough regenerable records have come that writing the ledger again would free some room.
@@ -193,6 +291,7 @@ impl Store {
             return Ok(());
         }
         let _alone = self.maintenance.lock();
+        self.evict_deletions(is_enough)?;
         self.shed_baseline(is_enough)?;
         let rewrote = self.quota.attempts.lock().rewrote;
         if !is_enough()
@@ -204,44 +303,6 @@ impl Store {
         }
         Ok(())
     }
-
-    fn full_reserve(&self) -> u64 {
-        RESERVE_BYTES.min(self.limits().quota / 16)
-    }
-
-    fn spent_reserve(&self) -> u64 {
-        self.full_reserve().saturating_sub(
-            self.layout
-                .file(RESERVE)
-                .metadata()
-                .map_or(0, |meta| meta.len()),
-        )
-    }
-
-    /// Indexing leaves half of the reserve, or it would use up what deleting needs.
-    pub(super) fn spend_reserve_on_indexing(&self) -> bool {
-        spend_reserve(&self.layout, self.full_reserve() / 2)
-    }
-
-    pub(super) fn refill_reserve(&self) {
-        let (spent, free) = (
-            self.spent_reserve(),
-            sys::space(&self.held.dir).map_or(0, |space| space.free),
-        );
-        let len = spent.min(free.saturating_sub(RESERVE_SLICE));
-        if len > 0 {
-            let grow = Alter::Allocate {
-                offset: self.full_reserve() - spent,
-                len,
-                mode: 0,
-            };
-            _ = File::options()
-                .append(true)
-                .create(true)
-                .open(self.layout.file(RESERVE))
-                .and_then(|file| grow.apply(&file));
-        }
-    }
 }
 
 impl Layout {
@@ -252,22 +313,4 @@ impl Layout {
     pub(super) fn forget_refusals(&self) {
         _ = std::fs::remove_file(self.file(REFUSED));
     }
-}
-
-/// Frees a slice of what the reserve has beyond `keep`. Returns whether there was any.
-pub fn spend_reserve(layout: &Layout, keep: u64) -> bool {
-    let shrink = |file: File| {
-        let len = file.metadata()?.len();
-        if len > keep {
-            file.set_len(len.saturating_sub(RESERVE_SLICE).max(keep))
-                .map(|()| true)
-        } else {
-            Ok(false)
-        }
-    };
-    File::options()
-        .write(true)
-        .open(layout.file(RESERVE))
-        .and_then(shrink)
-        .unwrap_or(false)
 }

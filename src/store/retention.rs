@@ -3,6 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use super::archive::Archive;
+use super::days::DAY;
 use super::layout::remove_if_present;
 use super::prune::{Cutoffs, Prune};
 use super::rewrite::Sweep;
@@ -12,7 +13,7 @@ use crate::error::{Context, Result};
 use crate::sys::{RelPath, Timestamp};
 
 /// This much of history never makes room, unless it is regenerable.
-pub const PROTECTED: Duration = Duration::from_secs(86_400);
+pub const PROTECTED: Duration = DAY;
 const HOUR: Duration = Duration::from_secs(3600);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -71,9 +72,7 @@ impl Archive {
 /// The caller of each of these holds `maintenance`.
 impl Store {
     fn ago(&self, age: Duration) -> Result<Instant> {
-        Ok(self
-            .read(|index| index.instant_at(Timestamp::now().minus(age)))?
-            .unwrap_or_default())
+        self.read(|index| index.ago(age))
     }
 
     /// With `drops_skipped`, the history of paths that are now skipped goes too.
@@ -93,6 +92,7 @@ impl Store {
                 cutoffs,
                 is_kept: &*is_kept,
                 skipped,
+                lasting: Default::default(),
             }
             .run(index, sink)
         };
@@ -102,16 +102,18 @@ impl Store {
     /// Applies the age limits, and drops everything up to `before` too.
     pub(super) fn expire(&self, before: Instant, drops_skipped: bool) -> Result<()> {
         let limits = self.limits();
-        let cutoff = SystemTime::now()
-            .checked_sub(limits.regenerable_for)
-            .unwrap_or(SystemTime::UNIX_EPOCH);
+        let regenerable = self.ago(limits.regenerable_for)?;
+        let cutoff = regenerable
+            .time
+            .min(Timestamp::now().minus(limits.regenerable_for));
+        let cutoff = SystemTime::UNIX_EPOCH + Duration::from_nanos(cutoff.0.max(0) as u64);
         self.with_archive(|archive| archive.drop_regenerable(|used| used < cutoff))?;
         let cutoffs = Cutoffs {
             start: self.ago(limits.retain_for)?.max(before),
             keep_start: self
                 .ago(limits.keep_for.max(limits.retain_for))?
                 .max(before),
-            regenerable_up_to: self.ago(limits.regenerable_for)?.seq,
+            regenerable_up_to: regenerable.seq,
             thin_up_to: self.ago(limits.thin_after)?.seq,
         };
         self.prune(cutoffs, drops_skipped)
@@ -135,6 +137,7 @@ impl Store {
         self.prune(prune, true)?;
         // Halving the age each time gives up little more than is needed, in few passes.
         for kept_too in [false, true] {
+            let mut age = DAY * (self.read(super::Index::days)?.len() as u32 + 1);
             loop {
                 let oldest = if kept_too {
                     prune.keep_start
@@ -144,19 +147,15 @@ impl Store {
                 if is_enough() || oldest.seq >= protected.seq {
                     break;
                 }
-                let age = Duration::from_nanos(
-                    Timestamp::now().0.saturating_sub(oldest.time.0).max(0) as u64,
-                );
-                let next = if age / 2 > PROTECTED + HOUR {
-                    self.ago(age / 2)?
+                age /= 2;
+                let next = if age > PROTECTED + HOUR {
+                    self.ago(age)?.min(protected)
                 } else {
                     protected
                 };
-                let next = if next > oldest {
-                    next.min(protected)
-                } else {
-                    protected
-                };
+                if next <= oldest {
+                    continue;
+                }
                 *(if kept_too {
                     &mut prune.keep_start
                 } else {

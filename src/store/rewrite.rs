@@ -6,11 +6,13 @@
 //! Renaming the new ledger into place is the one step that counts. Killed before it, the draft is
 //! thrown away; killed after it, some space stays taken until the next collection.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use super::archive::{Archive, Batch};
 use super::generation::Generation;
+use super::layout::remove_if_present;
 use super::packs::{BlobLocation, BlobReader, PackId};
+use super::reserve::Spender;
 use super::{Base, BlobId, Entry, HeldId, Index, Layout, Seq, Store, StoreError, is_full};
 use crate::error::{Context, Result};
 use crate::store::Body;
@@ -42,6 +44,29 @@ struct Draft {
     copied: Seq,
     /// The packs that its blobs may lie in.
     packs: Vec<PackId>,
+}
+
+/// The files that some bodies lie in.
+#[derive(Default)]
+struct Needed {
+    packs: HashSet<PackId>,
+    loose: HashSet<HeldId>,
+}
+
+impl Needed {
+    fn add(&mut self, index: &Index, body: Option<&Body>) -> Result<()> {
+        match body {
+            Some(Body::Loose { id, .. }) => _ = self.loose.insert(*id),
+            Some(Body::Packed(pieces)) => {
+                for piece in pieces {
+                    self.packs
+                        .extend(index.place(&piece.blob)?.map(|place| place.pack));
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
 }
 
 impl Index {
@@ -148,6 +173,7 @@ impl Archive {
             adopted: old.adopted()?,
             last_seq: progress.last.seq,
             last_step: progress.last_step,
+            days: old.days()?,
             ..draft.base.clone()
         })?;
         new.append(&[], progress.last)?;
@@ -217,6 +243,7 @@ impl Store {
         mut produce: impl FnMut(&Index, Sink<'_>) -> Result<Base>,
         sweep: Sweep,
     ) -> Result<()> {
+        let (mut reserve, mut has_freed) = (Spender::of_most(&self.layout), false);
         let packs = loop {
             match self.write_generation(&mut produce) {
                 Ok(packs) => break packs,
@@ -227,13 +254,56 @@ impl Store {
                             .remove_others(&self.layout)
                             .context("cannot delete a draft")
                     });
-                    if !(is_full(&err) && self.spend_reserve_on_indexing()) {
+                    if !is_full(&err) || (has_freed && !reserve.spend()) {
                         return Err(err);
+                    }
+                    if !std::mem::replace(&mut has_freed, true) {
+                        self.free_ahead(&mut produce)?;
                     }
                 }
             }
         };
+        self.read(|index| self.count_deletions(index))?;
         self.sweep(packs, sweep)
+    }
+
+    /// Deletes the files that the next generation will not need, for a disk that has no room for its
+    /// draft. Until that is published, what they held reads as missing.
+    fn free_ahead(&self, produce: impl FnOnce(&Index, Sink<'_>) -> Result<Base>) -> Result<()> {
+        let (old, _) = self.snapshot()?;
+        let mut needed = Needed::default();
+        produce(&old, &mut |entry| {
+            needed.add(&old, entry.event.saved().map(|saved| &saved.body))
+        })?;
+        super::baseline::read_if_sound(&self.layout, |table| {
+            table.copies(|item| needed.add(&old, item.body()))
+        })?;
+        let (seen, loose) = (
+            old.progress()?.last.seq,
+            old.numbers("SELECT id FROM loose")?,
+        );
+        drop(old);
+        self.with_archive(|archive| {
+            if self.is_pinned() {
+                return Err(StoreError::RestoreInProgress.into());
+            }
+            let index = &archive.generation.index;
+            index.scan(seen, Seq::END, |entry| {
+                needed.add(index, entry.event.saved().map(|saved| &saved.body))
+            })?;
+            for id in loose
+                .iter()
+                .copied()
+                .map(HeldId)
+                .filter(|id| !needed.loose.contains(id))
+            {
+                remove_if_present(&self.layout.held_file(id))
+                    .context("cannot delete a held file")?;
+            }
+            let mut packs: Vec<PackId> = index.packs()?.into_iter().map(|(pack, _)| pack).collect();
+            packs.retain(|pack| !needed.packs.contains(pack));
+            archive.packs.delete(index, &packs)
+        })
     }
 
     fn write_generation(

@@ -63,11 +63,12 @@ fn a_wiped_home_comes_back_with_its_settings_which_stay_in_force_meanwhile() {
 }
 
 #[test]
-fn a_full_store_lets_only_the_user_pass_and_only_outside_repositories() {
+fn a_disk_at_its_floor_lets_only_the_user_pass_and_only_outside_repositories() {
     run(|w| {
+        w.configure("min_free = '500T'\n");
         let start = w.start_home(
             "head -c 25M /dev/urandom | tee ~/film ~/other > big; echo one > ~/.bashrc",
-            "--quota 20M",
+            "",
         );
         w.as_owner("overlayctl run -- dd if=/dev/zero of=$HOME/other bs=25M count=1 conv=notrunc")
             .says("No space left");

@@ -359,7 +359,7 @@ impl Service {
         Info {
             pid: std::process::id(),
             version: env!("CARGO_PKG_VERSION").into(),
-            store_bytes: store.layout.disk_use(),
+            store_bytes: store.quota_use(),
             quota: store.limits().quota,
             above_floor: store.spare().1,
             strict: store.is_strict(),

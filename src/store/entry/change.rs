@@ -55,6 +55,27 @@ pub struct Change {
     #[cbor(n(11), default)]
     #[serde(skip)]
     pub is_private: bool,
+    #[n(12)]
+    #[serde(skip)]
+    pub exemption: Option<Exemption>,
+    /// With an exemption, the bytes by which `saved` has made the store grow.
+    #[cbor(n(13), default)]
+    #[serde(skip)]
+    pub stored: u64,
+}
+
+/// Why a change does not count against the quota for its first day.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Encode, Decode)]
+#[cbor(index_only)]
+pub enum Exemption {
+    #[n(0)]
+    Deletion,
+    /// An agent's deletion in a regenerable tree. It outlasts the other history of that tree.
+    #[n(1)]
+    DeletionInCache,
+    /// The user's own, in a home and outside any repository. It gives its space back to a full disk.
+    #[n(2)]
+    Yielding,
 }
 
 impl Change {
@@ -72,6 +93,8 @@ impl Change {
             saved: None,
             unseen: None,
             is_private: false,
+            exemption: None,
+            stored: 0,
         }
     }
 
@@ -98,6 +121,12 @@ impl Change {
     /// Of a regenerable tree, the baseline knows only that it is there.
     pub fn concerns_baseline(&self) -> bool {
         !matches!(self.class, Class::Regenerable { depth } if (depth as usize) < self.path.names().count())
+    }
+
+    pub fn has_lost(&self, loss: Loss) -> bool {
+        self.saved
+            .as_ref()
+            .is_some_and(|saved| saved.body == Body::Lost(loss))
     }
 
     pub fn saves_whole_file(&self) -> bool {
@@ -303,6 +332,12 @@ pub enum Loss {
     Purged,
     #[n(2)]
     Damaged,
+    #[n(3)]
+    NoRoom,
+    #[n(4)]
+    DiskImage,
+    #[n(5)]
+    Private,
 }
 
 impl std::fmt::Display for Loss {
@@ -311,6 +346,9 @@ impl std::fmt::Display for Loss {
             Self::Expired => "its history has expired",
             Self::Purged => "its history was purged",
             Self::Damaged => "its saved bytes are damaged or missing",
+            Self::NoRoom => "its space was given back, because the disk or the quota was full",
+            Self::DiskImage => "it is a virtual machine's disk, and writes to those are not saved",
+            Self::Private => "only root may read it, so it was left out of the backup",
         })
     }
 }

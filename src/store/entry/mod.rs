@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 use crate::sys::{Ino, RelPath, Timestamp};
 
 pub use change::{
-    Author, Blind, BlobId, Body, Change, Class, Extent, HeldId, Loss, Op, Piece, Saved, uncovered,
+    Author, Blind, BlobId, Body, Change, Class, Exemption, Extent, HeldId, Loss, Op, Piece, Saved,
+    uncovered,
 };
 pub use id::{PromptId, SessionId, StepId, WorkId};
 pub use step::{Guard, InSession, Outside, Run, Staged, Step, StepKind, UNKNOWN, USER};
@@ -261,6 +262,16 @@ impl Event {
         }
     }
 
+    /// Lets go of the bytes that it saved.
+    pub fn lose_bytes(&mut self, loss: Loss) {
+        if let Self::Change(change) = self {
+            change.stored = 0;
+        }
+        if let Some(saved) = self.saved_mut() {
+            saved.body = Body::Lost(loss);
+        }
+    }
+
     pub fn saved_mut(&mut self) -> Option<&mut Saved> {
         match self {
             Self::Change(change) => change.saved.as_mut(),
@@ -332,4 +343,8 @@ pub struct Base {
     pub last_seq: Seq,
     #[n(5)]
     pub last_step: StepId,
+    /// The days in use up to when the ledger was written, those of dropped entries too.
+    #[cbor(n(6), default)]
+    #[serde(skip)]
+    pub days: Vec<super::days::DayInUse>,
 }

@@ -54,6 +54,8 @@ pub struct PackWriter {
     /// The pack of each kind that is being filled.
     open: [Option<OpenPack>; 3],
     next: u64,
+    /// The bytes that it has added since it was opened.
+    pub added: u64,
     compressor: zstd::bulk::Compressor<'static>,
     scratch: Vec<u8>,
     /// Checks a blob before a new record comes to depend on it.
@@ -116,6 +118,7 @@ impl PackWriter {
             layout: layout.clone(),
             open: Default::default(),
             next,
+            added: 0,
             compressor,
             scratch: Vec::new(),
             reader: BlobReader::new(layout)?,
@@ -139,9 +142,11 @@ impl PackWriter {
         match index.place(&blob)? {
             // The new copy also serves the records that named the damaged one.
             Some(place) if !self.is_sound(&blob, place) => {
-                if !place.pack.is_regenerable() {
-                    kind = place.pack.kind();
-                }
+                kind = if place.pack.is_regenerable() {
+                    kind
+                } else {
+                    place.pack.kind()
+                };
             }
             Some(place) if !place.pack.is_regenerable() => return Ok(blob),
             Some(place) if kind == PackKind::Regenerable => {
@@ -235,6 +240,7 @@ impl PackWriter {
                 size: (pack.buffer.len() - start) as u32,
             },
         )?;
+        self.added += (pack.buffer.len() - start) as u64;
         if pack.buffer.len() >= FLUSH_BYTES {
             pack.flush().context(WRITING)?;
         }
@@ -293,10 +299,10 @@ impl PackWriter {
 
     /// Files go first, so that this works on a full disk. If the rows stay, `open` drops them.
     pub fn delete(&mut self, index: &Index, packs: &[PackId]) -> Result<()> {
-        self.sync(index)?;
         for slot in &mut self.open {
             slot.take_if(|pack| packs.contains(&pack.id));
         }
+        self.sync(index)?;
         packs
             .iter()
             .try_for_each(|pack| remove_if_present(&pack.path(&self.layout)))

@@ -1,0 +1,208 @@
+//! What deleted files take in the store. For its first day none of it counts against the quota, since
+//! it adds nothing to the disk. When room is short, large deletions give it back and other history stays.
+
+use std::collections::{BTreeMap, HashSet};
+use std::ops::ControlFlow::{Break, Continue};
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::query::sql;
+use super::quota::RECORD_BYTES;
+use super::retention::PROTECTED;
+use super::rewrite::{Sink, Sweep};
+use super::{Body, Change, Class, Entry, EntryKind, Event, Exemption, Index, Loss, Seq, Store};
+use crate::error::Result;
+use crate::sys::clock::SECOND;
+
+/// A step that deletes less is never asked to give its space back.
+pub const LARGE_DELETION: u64 = 1 << 20;
+const HOUR: i64 = 3600 * SECOND;
+
+impl Index {
+    /// A row for each step and hour, since a step can go on for days.
+    pub(super) fn add_deletions(&self, entries: &[Entry]) -> Result<()> {
+        let mut rows: BTreeMap<[i64; 2], [i64; 4]> = BTreeMap::new();
+        for entry in entries {
+            let Some(change) = entry.change().filter(|change| change.exemption.is_some()) else {
+                continue;
+            };
+            let key = [change.by.step.0 as i64, entry.time.0 / HOUR];
+            let [_, last, bytes, yielding] = rows.entry(key).or_insert([sql(entry.seq), 0, 0, 0]);
+            *last = sql(entry.seq);
+            *bytes += (change.stored + RECORD_BYTES) as i64;
+            *yielding += if change.yields() {
+                change.stored as i64
+            } else {
+                0
+            };
+        }
+        rows.into_iter().try_for_each(|([step, hour], [first, last, bytes, yielding])| {
+            let insert = "INSERT INTO deletions VALUES (?1, ?2, ?3, ?4, ?5, ?6) ON CONFLICT DO UPDATE \
+                SET last = max(last, ?4), bytes = bytes + ?5, yielding = yielding + ?6";
+            self.run(insert, [step, hour, first, last, bytes, yielding]).map(drop)
+        })
+    }
+
+    /// The bytes of the store that do not count against the quota.
+    pub fn exempt_bytes(&self) -> Result<u64> {
+        let query = "SELECT coalesce(sum(bytes), 0) FROM deletions WHERE last > ?";
+        Ok(self.column(query, [sql(self.ago(PROTECTED)?.seq)])?[0])
+    }
+
+    /// The latest deletions whose bytes were let go for lack of room, newest first.
+    pub fn given_back(&self, most: usize) -> Result<Vec<Entry>> {
+        let mut found = Vec::new();
+        let query = "SELECT seq, body FROM entries WHERE kind >= 10 AND kind = ? ORDER BY seq DESC";
+        self.each(query, [EntryKind::GivenBack as i64], |entry| {
+            found.push(entry);
+            Ok(if found.len() < most {
+                Continue(())
+            } else {
+                Break(())
+            })
+        })?;
+        Ok(found)
+    }
+
+    /// The bytes and number of each entry that may go, in the rows of `deletions` that meet `condition`.
+    fn deletions(
+        &self,
+        condition: &str,
+        may_go: impl Fn(&Entry, &Change) -> bool,
+    ) -> Result<Vec<(u64, Seq)>> {
+        let query = format!(
+            "SELECT seq, body FROM deletions CROSS JOIN entries ON seq BETWEEN first AND last \
+             AND entries.step = deletions.step WHERE {condition}"
+        );
+        let mut found = Vec::new();
+        self.each(&query, [], |entry| {
+            let change = entry.change().filter(|change| {
+                change.stored > 0 && change.class != Class::Keep && may_go(&entry, change)
+            });
+            found.extend(change.map(|change| (change.stored, entry.seq)));
+            Ok(Continue(()))
+        })?;
+        Ok(found)
+    }
+}
+
+impl Store {
+    pub(super) fn count_deletions(&self, index: &Index) -> Result<()> {
+        let query = "SELECT EXISTS (SELECT 1 FROM deletions WHERE yielding >= ?)";
+        self.quota.can_give_back.store(
+            index.column(query, [LARGE_DELETION as i64])? == [1],
+            Relaxed,
+        );
+        self.quota.exempt.store(index.exempt_bytes()?, Relaxed);
+        Ok(())
+    }
+
+    /// If the disk lacks `wanted` bytes above its floor, lets go of the user's large deletions outside
+    /// repositories, as far as it takes. Returns whether any went.
+    pub fn give_back(&self, wanted: u64) -> bool {
+        let lacking = || wanted as i64 - self.above_floor();
+        let may_have_some =
+            self.quota.can_give_back.load(Relaxed) || self.journal.backlog().exempt > 0;
+        if lacking() <= 0 || !may_have_some || self.is_pinned() {
+            return false;
+        }
+        let _alone = self.maintenance.lock();
+        let give = || {
+            if lacking() <= 0 {
+                return Ok(true);
+            }
+            // The latest deletions may be the largest, but older ones serve if those cannot be indexed.
+            _ = self.drain();
+            let condition = format!("yielding >= {LARGE_DELETION}");
+            let found = self
+                .snapshot()?
+                .0
+                .deletions(&condition, |_, change| change.yields())?;
+            if found.iter().map(|(bytes, _)| *bytes as i64).sum::<i64>() < lacking()
+                && !self.is_below_floor()
+            {
+                return Ok(false);
+            }
+            // Writing history again takes a while, so it frees enough to last.
+            self.let_go(
+                found,
+                (lacking() + self.limits().floor as i64).max(1) as u64,
+            )
+        };
+        crate::sys::cores::at_full_priority(give)
+            .inspect_err(|err| tracing::error!(%err, "cannot give space back"))
+            .unwrap_or(false)
+    }
+
+    /// Past their first day, deletions count against the quota. The large ones, and what programs made and
+    /// deleted in passing, go before they can crowd out anything else. The caller holds `maintenance`.
+    pub(super) fn evict_deletions(&self, is_enough: &dyn Fn() -> bool) -> Result<()> {
+        let quota = self.limits().quota;
+        while !is_enough() && self.spare().0 < (quota / 10) as i64 {
+            let (index, _) = self.snapshot()?;
+            let is_old = format!("last <= {}", sql(index.ago(PROTECTED)?.seq));
+            let large = (quota / 100).max(LARGE_DELETION);
+            let mut found =
+                index.deletions(&format!("{is_old} AND bytes >= {large}"), |_, _| true)?;
+            found.extend(index.deletions(
+                &format!("{is_old} AND bytes < {large} AND yielding > 0"),
+                |entry, change| change.yields() && change.meta.btime > entry.time.plus(-HOUR),
+            )?);
+            drop(index);
+            if !self.let_go(found, ((quota / 10) as i64 - self.spare().0).max(1) as u64)? {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Drops the bytes of the largest of these, until they add up to `wanted`.
+    fn let_go(&self, mut found: Vec<(u64, Seq)>, mut wanted: u64) -> Result<bool> {
+        found.sort_unstable_by_key(|&(bytes, seq)| (std::cmp::Reverse(bytes), seq));
+        let is_needed = |(bytes, _): &(u64, Seq)| {
+            let before = wanted;
+            wanted = wanted.saturating_sub(*bytes);
+            before > 0
+        };
+        let going: HashSet<Seq> = found
+            .into_iter()
+            .take_while(is_needed)
+            .map(|(_, seq)| seq)
+            .collect();
+        if going.is_empty() {
+            return Ok(false);
+        }
+        let produce = |index: &Index, sink: Sink<'_>| {
+            index.scan(Seq(0), Seq::END, |mut entry| {
+                if going.contains(&entry.seq) {
+                    entry.event.lose_bytes(Loss::NoRoom);
+                }
+                sink(entry)
+            })?;
+            index.base()
+        };
+        self.freeing(|| self.rewrite(produce, Sweep::Lazy))?;
+        Ok(true)
+    }
+}
+
+/// About how many bytes these events bring into the store that do not count against the quota.
+pub(super) fn exempt_bytes(events: &[Event]) -> u64 {
+    let of = |event: &Event| match event {
+        Event::Change(change) if change.exemption.is_some() => {
+            let saved = change
+                .saved
+                .iter()
+                .filter(|saved| !matches!(saved.body, Body::Lost(_)));
+            let bytes: u64 = saved.map(|saved| saved.range.end - saved.range.start).sum();
+            RECORD_BYTES + bytes.min(change.meta.blocks * 512)
+        }
+        _ => 0,
+    };
+    events.iter().map(of).sum()
+}
+
+impl Change {
+    fn yields(&self) -> bool {
+        self.exemption == Some(Exemption::Yielding)
+    }
+}
