@@ -106,6 +106,9 @@ const RESTORES: &[&str] = &[
     "echo v2 > main\nbuild\noverlayctl rewind $start main app",
     "echo v2 > main\nbuild\noverlayctl undo",
     "echo B > .env\necho v2 > main\nbuild\noverlayctl rewind $start .env",
+    "echo B > .env\nbuild\noverlayctl rewind $start .env\nbuild\noverlayctl undo\noverlayctl undo",
+    "echo v2 > main\nbuild\nrm app gen main\noverlayctl rewind $start app gen\noverlayctl restore main",
+    "echo v2 > main\necho v3 > main; overlayctl checkpoint v$n\necho v4 > main\nbuild\noverlayctl rewind v$n main",
     "echo edited > gen\nbuild\noverlayctl rewind $start gen",
     "echo v2 > main\nbuild\noverlayctl rewind $start\nbuild\noverlayctl undo",
     "echo v2 > main; overlayctl checkpoint stale$n\nbuild\noverlayctl rewind stale$n .",
@@ -118,6 +121,7 @@ fn assert_builds_are_right(w: &Workspace, setup: &str) {
         RESTORES.len() - 1
     );
     w.start(&projects, &[]);
+    let mut stale = Vec::new();
     for (n, steps) in RESTORES.iter().enumerate() {
         let prefix = format!("cd {n}; n={n} start={}; build() {{ sh build.sh; }};", now());
         let steps: Vec<_> = steps
@@ -125,13 +129,10 @@ fn assert_builds_are_right(w: &Workspace, setup: &str) {
             .map(|step| format!("{prefix} {step}"))
             .collect();
         play(w, &steps.join("\n"));
-        assert_eq!(
-            w.sh(&format!("cd {n}; sh build.sh; cat app")),
-            w.sh(&format!("cd {n}; cat main .env")),
-            "after {}",
-            RESTORES[n]
-        );
+        let check = format!("cd {n}; sh build.sh; cat main .env | cmp - app");
+        stale.extend((w.try_sh(&check).code != 0).then_some(RESTORES[n]));
     }
+    assert!(stale.is_empty(), "a stale output was kept after {stale:#?}");
 }
 
 #[test]
@@ -150,6 +151,53 @@ fn a_build_script_is_right_after_any_restore_of_ignored_inputs_and_outputs() {
              printf 'app\\ngen\\n.env\\n' > .gitignore; git add -A"
         );
         assert_builds_are_right(w, &setup);
+    });
+}
+
+#[test]
+fn a_build_script_is_right_after_any_restore_with_nothing_to_tell_outputs_by() {
+    run(|w| {
+        let setup = format!("printf '{RULES}' > rules; echo make -sf rules > build.sh");
+        assert_builds_are_right(w, &setup);
+    });
+}
+
+#[test]
+fn an_output_beyond_the_mount_is_rebuilt_after_an_ignored_input_is_restored() {
+    run(|w| {
+        w.start(
+            r"git init -q; printf '.env\nsecrets\n' > .gitignore; echo A | tee .env secrets > main.c; git add -A
+              printf '../app: .env secrets main.c\n\tcat $^ > $@\n' > Makefile; make -s",
+            &[],
+        );
+        for restore in ["rewind start", "rewind start .env", "rewind start secrets"] {
+            play(
+                w,
+                &format!("echo B | tee .env secrets > main.c\nmake -s\noverlayctl {restore}"),
+            );
+            w.sh("make -s; cat .env secrets main.c | cmp - ../app");
+        }
+    });
+}
+
+#[test]
+fn a_directory_that_is_a_target_and_a_program_of_a_built_in_rule_stay_stale() {
+    run(|w| {
+        w.start(
+            r"git init -q; echo v1 > package.json; echo 'int main() { return 1; }' > app.c
+              printf 'check: app node_modules\nnode_modules: package.json\n\tmkdir -p $@; cp $< $@; touch $@\n' > Makefile
+              make -s; git add -A",
+            &[],
+        );
+        play(
+            w,
+            "rm -r app node_modules\nsed -i s/1/0/ app.c package.json",
+        );
+        play(w, "overlayctl restore app node_modules");
+        assert_eq!(
+            w.sh("make -s; ./app; cat node_modules/package.json"),
+            "v0\n"
+        );
     });
 }
 

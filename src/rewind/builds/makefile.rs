@@ -35,9 +35,12 @@ impl Makefile {
                 }
                 known.extend([if known.is_empty() { "" } else { " " }, value.trim()]);
             } else if let Some((targets, sources)) = expand(line, &variables).split_once(':') {
+                // `a.o b.o: %.o: %.c` is read as its pattern alone.
+                let sources = sources.trim_start_matches(':');
+                let (targets, sources) = sources.split_once(':').unwrap_or((targets, sources));
                 // Ninja writes `build TARGETS: RULE SOURCES`.
                 let skipped = usize::from(first == "build" && targets.trim() != first);
-                let sources = words(sources.trim_start_matches(':')).skip(skipped);
+                let sources = words(sources).skip(skipped);
                 let sources: Vec<String> =
                     sources.take_while(|word| !word.starts_with('|')).collect();
                 words(targets)
@@ -45,15 +48,26 @@ impl Makefile {
                     .for_each(|target| file.add(target, &sources));
             }
         }
+        // `all: app` and `run: app` ask for a file, and do not show that it is an input.
+        let phony = file.rules.remove(".PHONY").unwrap_or_default();
+        for name in phony.iter().map(String::as_str).chain(["all"]) {
+            file.rules.remove(name);
+        }
+        let patterns = file.patterns.iter().map(|(_, sources)| sources);
+        file.prerequisites = file
+            .rules
+            .values()
+            .chain(patterns)
+            .flatten()
+            .cloned()
+            .collect();
         file
     }
 
     fn add(&mut self, target: String, sources: &[String]) {
-        // `.PHONY` and its like list targets, and `all: app` asks for one.
-        if target == ".PHONY" || target == "all" || sources.is_empty() {
+        if sources.is_empty() {
             return;
         }
-        self.prerequisites.extend(sources.iter().cloned());
         if target.contains('%') {
             self.patterns.push((target, sources.to_vec()));
         } else {
@@ -114,7 +128,7 @@ mod tests {
     fn rules_are_found_through_variables_patterns_and_ninjas_syntax() {
         let file = Makefile::parse(
             "BIN := app\nOBJS = a.o\nOBJS += b.o\nall: $(BIN)\n$(BIN): $(OBJS) \\\n .env | dir\n\tcc x: y\n\
-             %.o: %.c\n%.c: %.y\nbuild out.txt: copy in.txt\n",
+             $(OBJS): %.o: %.c\n.PHONY: run\nrun: app\n%.c: %.y\nbuild out.txt: copy in.txt\n",
         );
         let sources = |name| file.sources_of(name, |source| source.ends_with(".c"));
         assert_eq!(sources("app"), ["a.o", "b.o", ".env"]);

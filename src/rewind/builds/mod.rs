@@ -56,6 +56,16 @@ const SOURCES: &[&str] = &[
     "proto", "py", "rb", "rs", "scss", "sh", "swift", "tex", "ts", "tsx", "vue", "zig",
 ];
 
+/// Extensions of files that tools make from a file of the same stem, and the extensions that it may have.
+const DERIVED: &[(&str, &[&str])] = &[
+    ("", &["c", "cc", "cpp", "go", "rs"]),
+    ("c", &["l", "pyx", "y"]),
+    ("css", &["less", "sass", "scss"]),
+    ("html", &["adoc", "md", "rst"]),
+    ("js", &["coffee", "ts", "tsx"]),
+    ("pdf", &["md", "tex"]),
+];
+
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Role {
     Input,
@@ -125,7 +135,11 @@ impl<'a> Builds<'a> {
             let is_package = is_in_package_tree(path) && !has_extension(path, COMPILED);
             return if is_package { Role::Unknown } else { output };
         }
-        if let Some(role) = self.role_by_rule(path) {
+        let by_rule = self.role_by_rule(path);
+        if let Some(role @ Role::Output { .. }) = by_rule {
+            return role;
+        }
+        if let Some(role) = self.role_by_stem(path).or(by_rule) {
             return role;
         }
         let is_setting =
@@ -139,8 +153,30 @@ impl<'a> Builds<'a> {
         }
     }
 
+    fn exists(&self, path: &RelPath) -> bool {
+        matches!(self.history.live_meta(path), Ok(Some(_)))
+            || matches!(self.history.node(path, self.at), Ok(Some(_)))
+    }
+
+    /// An output, if a source of the same stem lies beside it.
+    fn role_by_stem(&self, path: &RelPath) -> Option<Role> {
+        let own = path.as_path().extension().unwrap_or_default();
+        let (_, extensions) = DERIVED.iter().find(|(made, _)| own == *made)?;
+        let sources = extensions
+            .iter()
+            .map(|it| path.as_path().with_extension(it));
+        let source = sources
+            .filter_map(|source| RelPath::from_path(&source))
+            .find(|source| self.exists(source))?;
+        Some(Role::Output {
+            sources: vec![source],
+            // A program is also built from headers and libraries.
+            is_complete: !own.is_empty(),
+        })
+    }
+
     /// What the Makefiles beside and above `path` say of it.
-    fn role_by_rule(&self, path: &RelPath) -> Option<Role> {
+    pub fn role_by_rule(&self, path: &RelPath) -> Option<Role> {
         let mut is_read = false;
         for dir in path.parent().ancestors().chain([RelPath::root()]) {
             let Some(makefile) = self.makefile(&dir) else {
@@ -154,11 +190,7 @@ impl<'a> Builds<'a> {
                 inside.map(|inside| dir.join(inside.as_path()))
             };
             let named = makefile.sources_of(name, |source| {
-                place(source).is_some_and(|source| {
-                    [History::NOW, self.at]
-                        .iter()
-                        .any(|&at| matches!(self.history.node(&source, at), Ok(Some(_))))
-                })
+                place(source).is_some_and(|it| self.exists(&it))
             });
             if !named.is_empty() {
                 let sources: Vec<RelPath> = named.iter().filter_map(|name| place(name)).collect();

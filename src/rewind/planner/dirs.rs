@@ -133,7 +133,7 @@ impl Planner<'_> {
         } else {
             Mtime::Leave
         };
-        let wanted = self.wanted(path, want.meta, extras, mtime, now.as_ref());
+        let mut wanted = self.wanted(path, want.meta, extras, mtime, now.as_ref());
         match &now {
             Some(home) if moves => {
                 let replace = self.displace(path, have.as_ref(), visit.at)?;
@@ -155,15 +155,17 @@ impl Planner<'_> {
                 self.visit(&inner, source.child(want, &name), have, visit)?;
             }
         }
+        let is_filled = self.plan.actions.len() > before;
+        if is_filled && mtime == Mtime::Leave {
+            wanted.mtime = self
+                .time_of_stale_directory(path, want)?
+                .map_or(mtime, Mtime::Exactly);
+        }
+        let time_moves = is_filled && wanted.mtime != Mtime::Leave;
         match &now {
             // Its own attributes are not known.
             Some(_) if want.is_implied => Ok(()),
-            Some(now) => self.settle(
-                path,
-                wanted,
-                now,
-                mtime != Mtime::Leave && self.plan.actions.len() > before,
-            ),
+            Some(now) => self.settle(path, wanted, now, time_moves),
             None => {
                 self.plan.actions.push(PlanAction::Settle {
                     path: path.clone(),

@@ -81,6 +81,29 @@ impl Planner<'_> {
         })
     }
 
+    /// The old time of a directory that is a stale target, as with `node_modules: package.json`.
+    /// Restoring what is in it would make it look fresh.
+    pub fn time_of_stale_directory(&self, path: &RelPath, want: &Node) -> Result<Option<i128>> {
+        if want.is_implied || path.in_git_dir() || self.builds.is_regenerable(&want.path.parent()) {
+            return Ok(None);
+        }
+        let Some(Role::Output { sources, .. }) =
+            self.builds.role_by_rule(self.name_then(path, want))
+        else {
+            return Ok(None);
+        };
+        let old = self.source.mtime_of_dir(want)?;
+        Ok(sources
+            .iter()
+            .any(|source| self.is_newer_source(source, old))
+            .then_some(old))
+    }
+
+    /// One that is missing will be newer once it is back.
+    fn is_newer_source(&self, source: &RelPath, than: i128) -> bool {
+        !matches!(self.history.live_meta(source), Ok(Some(meta)) if meta.mtime <= than)
+    }
+
     /// Whether the files in a directory that is moved back can be left with their times.
     pub fn keeps_times_in(&self, path: &RelPath, dir: &Node) -> bool {
         match self.plan.times {
@@ -113,10 +136,7 @@ impl Planner<'_> {
         is_rewritten: bool,
     ) -> Result<bool> {
         let is_needed = || self.is_needed_by_others(path, want, is_rewritten);
-        let is_newer = |source: &RelPath| match self.history.live_meta(source) {
-            Ok(Some(meta)) => meta.mtime > want.meta.mtime,
-            _ => true,
-        };
+        let is_newer = |source| self.is_newer_source(source, want.meta.mtime);
         let is_ignored = || {
             self.builds
                 .ignores
