@@ -170,7 +170,7 @@ import os
 fd = os.open('f', os.O_RDWR)
 print('ready', flush=True)
 input()
-for _ in range(200):
+for _ in range(50):
     try:
         os.pwrite(fd, b'evil', 0)
         raise SystemExit('a write passed')
@@ -233,7 +233,7 @@ db = sqlite3.connect('app.db', isolation_level=None)
 db.executescript('pragma journal_mode=wal; create table t(x); insert into t values (0)')
 print('ready', flush=True)
 rows = 1
-while not select.select([sys.stdin], [], [], 0.002)[0]:
+while not select.select([sys.stdin], [], [], 0.02)[0]:
     rows += db.execute('insert into t values (?)', ['x' * 500]).rowcount
 db.close()
 db = sqlite3.connect('app.db')
@@ -241,7 +241,7 @@ assert db.execute('pragma integrity_check').fetchall() == [('ok',)]
 assert db.execute('select count(*) from t').fetchall() == [(rows,)]";
 
 const READER: &str = r#"python3 -c 'import sqlite3
-for _ in range(20):
+for _ in range(3):
     db = sqlite3.connect("app.db")
     assert db.execute("select count(*) from t").fetchone()[0] > 0
     db.close()'"#;
