@@ -10,7 +10,7 @@ mod json;
 mod worker;
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, BufWriter, Read, Seek, Write};
+use std::io::{self, BufRead, BufReader, BufWriter, IsTerminal, Read, Seek, Write};
 use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
@@ -23,20 +23,21 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use serde_json::json;
 
 use self::event::HookEventKind;
+use self::input::Input;
 pub use self::worker::run as run_worker;
 use self::worker::{Job, Report, Task};
-use crate::api::{self, NotSaved, Product};
+use crate::api::{self, AgentCall, NotSaved, Product};
 
 /// The time for everything but the judge.
 const USUAL_TIME: Duration = Duration::from_secs(2);
 /// With the longest timeout of a judge, this is within the minute that `setup` has the agent wait.
 const LONGEST_TIME: Duration = Duration::from_secs(20);
 /// The shares of that time by which the event has been read, and by which the worker stops saving.
-const READ_BY: f32 = 0.55;
-const SAVED_BY: f32 = 0.72;
+const READ_BY: f32 = 0.6;
+const SAVED_BY: f32 = 0.74;
 /// The share by which a worker may be late, and the share for marking a call that it has failed on.
 const GRACE: f32 = 0.08;
-const MARKING: f32 = 0.12;
+const MARKING: f32 = 0.11;
 
 /// The worker keeps within this by itself, except where the shell parser runs wild.
 const MOST_WORKER_BYTES: u64 = 72 << 20;
@@ -48,11 +49,14 @@ struct StdinUntil(Instant);
 
 impl Read for StdinUntil {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let (stdin, left) = (io::stdin(), self.0.checked_duration_since(Instant::now()));
-        let left = left.and_then(|left| PollTimeout::try_from(left).ok());
-        let mut waits = [PollFd::new(stdin.as_fd(), PollFlags::POLLIN)];
-        if left.is_none() || poll(&mut waits, left.unwrap_or(PollTimeout::ZERO))? == 0 {
-            return Err(io::ErrorKind::TimedOut.into());
+        let stdin = io::stdin();
+        loop {
+            let left = self.0.checked_duration_since(Instant::now());
+            let left = left.and_then(|left| PollTimeout::try_from(left).ok());
+            let mut waits = [PollFd::new(stdin.as_fd(), PollFlags::POLLIN)];
+            if poll(&mut waits, left.ok_or(io::ErrorKind::TimedOut)?)? > 0 {
+                break;
+            }
         }
         Ok(rustix::io::read(stdin, buffer)?)
     }
@@ -160,10 +164,15 @@ impl Hook {
             job.is_retry = true;
             outcome = self.handle(job);
         }
-        let Err(why) = outcome else { return };
-        warn(&why);
-        let call = (job.event.product, &*job.event.conversation, tool);
-        if !self.mark(NotSaved::new(&job.cwd, call, &why)) {
+        if let Err(why) = outcome {
+            let call = (job.event.product, &*job.event.conversation, tool);
+            self.give_up(&job.cwd, call, &why);
+        }
+    }
+
+    fn give_up(&mut self, cwd: &Path, call: AgentCall<'_>, why: &str) {
+        warn(why);
+        if !self.mark(NotSaved::new(cwd, call, why)) {
             self.for_user.get_or_insert(format!(
                 "RewindFS has not saved what this tool call may destroy where nothing records it: {why}."
             ));
@@ -224,7 +233,8 @@ pub fn run(product: Product, here: &Path) -> ! {
     };
     // With a larger pipe, a huge event passes in fewer turns.
     _ = nix::fcntl::fcntl(io::stdin(), nix::fcntl::FcntlArg::F_SETPIPE_SZ(1 << 20));
-    let input = BufReader::with_capacity(BUFFER_BYTES, StdinUntil(began + time.mul_f32(READ_BY)));
+    let read_by = began + time.mul_f32(READ_BY);
+    let input = BufReader::with_capacity(BUFFER_BYTES, StdinUntil(read_by));
     if let Some(event) = event::read(product, input) {
         let mut job = Job {
             cwd: event.cwd.clone().unwrap_or_else(|| here.to_owned()),
@@ -235,6 +245,15 @@ pub fn run(product: Product, here: &Path) -> ! {
         hook.work(&mut job);
         hook.answer(job.event.product, &job.event.name);
     } else {
+        // It may have been a tool call, unless somebody is trying the hook by hand.
+        if Instant::now() >= read_by && !io::stdin().is_terminal() {
+            let tool = Input::default().into_tool(String::new(), "(unknown)".into(), false);
+            hook.give_up(
+                here,
+                (product, "", &tool),
+                "its event did not arrive in time",
+            );
+        }
         hook.answer(product, "");
     }
     std::process::exit(0)

@@ -185,6 +185,16 @@ fn thousands_of_names_or_matches_all_come_back() {
 }
 
 #[test]
+fn a_long_list_of_names_in_a_file_is_read() {
+    run_as_user(|w| {
+        w.start("touch ~/a; (echo ~/a; yes '' | head -300000) > list", &[]);
+        assert_eq!(saved(w, &announce(w, "xargs rm < list")), ["a"]);
+        w.sh("yes '' | head -3000000 >> list");
+        assert!(is_marked(&announce(w, "xargs rm < list")));
+    });
+}
+
+#[test]
 fn a_file_that_is_saved_in_parts_comes_back_whole() {
     run_as_user(|w| {
         let (start, _) = w.start(
@@ -217,6 +227,11 @@ fn an_event_that_never_ends_counts_as_far_as_it_came() {
             let step = newest(w);
             assert!(saved(w, &step) == [name] && is_marked(&step), "{step}");
         }
+        hook(w, stall);
+        common::eventually("an event that never began is marked", || {
+            let step = newest(w);
+            step["command"] == "(unknown)" && is_marked(&step)
+        });
     });
 }
 
