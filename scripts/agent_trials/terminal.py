@@ -83,17 +83,18 @@ def main() -> None:
 
     def guarded(way: str, command: str) -> None:
         made = f"made-{terminal.count}"
-        script = f"rm -f {precious[0]}; rm -f {precious[1]}; touch {made}"
+        script = f"rm {precious[0]}; rm {precious[1]}; touch {made}"
         screen = terminal.session(f"{GUARDED} {command}", script)
         steps = json.loads(trial.run("overlayctl", "--json", "log"))
         trial.check(
             f"guards hold in the terminal {way}, and the run names its change",
             (
                 contents(*precious),
+                "Guards refused" in screen,
                 f"A {made}" in screen,
                 [step["actor"] != "user" for step in steps if made in step["paths"]],
             ),
-            ([ORIGINAL] * 2, True, [True]),
+            ([ORIGINAL] * 2, True, True, [True]),
         )
 
     guarded("with no server yet", f"{start} {prompt}")
@@ -129,7 +130,7 @@ def main() -> None:
     for name, command in [*((it, it) for it in agent.server_starts), ("env -i", cleared)]:
         for through in ("", launcher):
             screen = terminal.session(
-                f"{GUARDED} {through} {command}", f"rm -f {precious[0]}"
+                f"{GUARDED} {through} {command}", f"rm {precious[0]}"
             )
             trial.check(
                 f"`{name}` is refused{' behind a program' * bool(through)}",
