@@ -185,7 +185,7 @@ impl<'a> Privacy<'a> {
                 xattrs.retain(|name, _| name == ACL);
             }
             for saved in change.saved.iter_mut() {
-                saved.body = Body::Lost(Loss::Purged);
+                saved.body = Body::Lost(Loss::Private);
             }
         }
         Ok(())

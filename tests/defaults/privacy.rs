@@ -116,19 +116,44 @@ fn a_restore_puts_no_file_of_another_users_where_the_owner_can_read_it() {
 }
 
 #[test]
+fn a_version_without_a_mark_is_judged_by_its_recorded_owner_and_mode() {
+    run(|w| {
+        // While the home is root's, nothing is marked, as in a store of an earlier release.
+        w.furnish_home("");
+        w.sh(&format!("{FOREIGN}; chown 0 ~"));
+        w.try_mount_home("").exits(0);
+        let start = now();
+        w.sh("rm -r key open vault; cd ~/..; overlayctl unmount ~; chown 65534 ~");
+        w.try_mount_home("").exits(0);
+        for name in ["key", "vault/hush"] {
+            let shown = w.as_owner(&format!("overlayctl show {start} {name}"));
+            assert_eq!(shown.exits(1).says("another user's").out, "");
+        }
+        assert_eq!(w.owner(&format!("overlayctl show {start} open")), "plain\n");
+        assert!(!w.owner("overlayctl log --deleted").contains("hush"));
+        assert_backup_is_clean(w, || ());
+    });
+}
+
+#[test]
 fn a_backup_leaves_out_what_the_owner_could_not_read() {
     run(|w| {
         start(w);
-        w.sh("cd ~/..; echo horse > password; install -d -o 65534 target out");
-        w.owner("overlayctl backup add ~/../target --password-file ~/../password");
-        wreck(w);
-        w.owner("overlayctl backup run");
-        let found = w.owner(
-            "cd ~/..; for id in target/snapshots/*; do
-                 restic -q --no-cache -p password -r target restore ${id##*/} --target out >&2 || :
-             done
-             grep -rla SECRET- out || :; find out -name hush; cat out/files/*/draft.md",
-        );
-        assert_eq!(found, "draft\n");
+        assert_backup_is_clean(w, || wreck(w));
     });
+}
+
+/// Looks through the snapshots from before and after `change`.
+fn assert_backup_is_clean(w: &Workspace, change: impl Fn()) {
+    w.sh("cd ~/..; echo horse > password; install -d -o 65534 target out");
+    w.owner("overlayctl backup add ~/../target --password-file ~/../password");
+    change();
+    w.owner("overlayctl backup run");
+    let found = w.owner(
+        "cd ~/..; for id in target/snapshots/*; do
+             restic -q --no-cache -p password -r target restore ${id##*/} --target out >&2 || :
+         done
+         grep -rla SECRET- out || :; find out -name hush; cat out/files/*/draft.md",
+    );
+    assert_eq!(found, "draft\n");
 }
