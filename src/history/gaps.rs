@@ -15,8 +15,16 @@ use crate::sys::{Meta, RelPath, Timestamp};
 pub struct GapCache {
     /// For each path, the last time that it went blind, by cause.
     spots: OnceLock<HashMap<RelPath, [Seq; 2]>>,
-    /// For each gap, the entry at which the clock was last set back before its end.
-    clock_steps: OnceLock<Vec<Seq>>,
+    positions: OnceLock<Vec<GapPosition>>,
+}
+
+/// Where a gap lies among the entries, which its times do not tell once the clock has been wrong.
+#[derive(Debug, Default, Clone, Copy)]
+struct GapPosition {
+    /// It began after this entry.
+    after: Seq,
+    /// The entry at which the clock was last set back before its end.
+    clock_step: Seq,
 }
 
 pub fn load(index: &Index, base: &Base) -> Result<Vec<Gap>> {
@@ -26,18 +34,24 @@ pub fn load(index: &Index, base: &Base) -> Result<Vec<Gap>> {
         .collect())
 }
 
-fn with_clock_steps(index: &Index, base: &Base) -> Result<Vec<(Gap, Seq)>> {
+fn with_clock_steps(index: &Index, base: &Base) -> Result<Vec<(Gap, GapPosition)>> {
     let mut entries = Vec::new();
     for kind in [EntryKind::Gap, EntryKind::Capture, EntryKind::ClockStep] {
         entries.extend(index.of_kind(kind, Seq(0))?);
     }
     entries.sort_by_key(|entry| entry.seq);
     let (mut gaps, mut exposed, mut closed, mut step) = (Vec::new(), None, None, Seq(0));
+    let mut last_closed = Seq(0);
+    let placed = |gap: Gap, clock_step, last_closed| {
+        let is_closed = matches!(gap.cause, GapCause::Unmounted | GapCause::Crash);
+        let after = if is_closed { last_closed } else { Seq(0) };
+        (gap, GapPosition { after, clock_step })
+    };
     for entry in entries {
         match entry.event {
             Event::Gap(gap) => {
                 exposed.take_if(|open: &mut Gap| open.from == gap.from);
-                gaps.push((gap, step));
+                gaps.push(placed(gap, step, last_closed));
             }
             Event::ClockStep { .. } => step = entry.seq,
             Event::Exposed { since } => {
@@ -48,7 +62,12 @@ fn with_clock_steps(index: &Index, base: &Base) -> Result<Vec<(Gap, Seq)>> {
                 })
             }
             Event::Closed { at, crashed } => {
-                gaps.extend(exposed.take().map(|open| (Gap { to: at, ..open }, step)));
+                gaps.extend(
+                    exposed
+                        .take()
+                        .map(|open| placed(Gap { to: at, ..open }, step, last_closed)),
+                );
+                last_closed = entry.seq;
                 closed = Some(Gap {
                     from: at,
                     to: Timestamp::MAX,
@@ -62,9 +81,20 @@ fn with_clock_steps(index: &Index, base: &Base) -> Result<Vec<(Gap, Seq)>> {
             _ => closed = None,
         }
     }
-    gaps.extend(exposed.into_iter().chain(closed).map(|gap| (gap, step)));
+    gaps.extend(
+        exposed
+            .into_iter()
+            .chain(closed)
+            .map(|gap| placed(gap, step, last_closed)),
+    );
     // If the clock was set back meanwhile, a change may carry any time up to the end or from the start on.
-    for (gap, step) in &mut gaps {
+    for (
+        gap,
+        GapPosition {
+            clock_step: step, ..
+        },
+    ) in &mut gaps
+    {
         let is_open = gap.to == Timestamp::MAX;
         let end = if is_open { Timestamp::now() } else { gap.to };
         if end < gap.from {
@@ -75,47 +105,58 @@ fn with_clock_steps(index: &Index, base: &Base) -> Result<Vec<(Gap, Seq)>> {
             gap.from = gap.from.plus(-FILE_CLOCK_LAG);
         }
     }
-    gaps.retain(|(gap, step)| gap.to > base.keep_start.time || *step > base.keep_start.seq);
+    gaps.retain(|(gap, place)| {
+        gap.to > base.keep_start.time || place.clock_step > base.keep_start.seq
+    });
     Ok(gaps)
 }
 
 impl History {
     /// Whether anything may have changed unseen since `at`, so that only a scan can tell.
     pub fn has_gap_after(&self, at: Instant) -> bool {
-        self.gaps_since(at).any(|(gap, since)| gap.to > since)
+        self.gaps_since(at, Seq::END)
+            .any(|(gap, since)| gap.to > since)
     }
 
     /// Each gap, with the time after which a change in it came after `at`. Once the clock has been
-    /// set back, that is any time in the gap.
-    fn gaps_since(&self, at: Instant) -> impl DoubleEndedIterator<Item = (Gap, Timestamp)> {
+    /// set back, that is any time in the gap. One that began after the entry `seen` is left out.
+    fn gaps_since(
+        &self,
+        at: Instant,
+        seen: Seq,
+    ) -> impl DoubleEndedIterator<Item = (Gap, Timestamp)> {
         // `load` has already read the same rows of the same snapshot.
-        let steps = self.blind.clock_steps.get_or_init(|| {
+        let places = self.blind.positions.get_or_init(|| {
             with_clock_steps(&self.index, &self.base)
                 .into_iter()
                 .flatten()
-                .map(|(_, step)| step)
+                .map(|(_, place)| place)
                 .collect()
         });
-        self.gaps.iter().enumerate().map(move |(number, &gap)| {
-            let lag = if gap.cause == GapCause::Damage && at.time < gap.to {
-                FILE_CLOCK_LAG
-            } else {
-                0
-            };
-            (
-                gap,
-                if steps.get(number).is_some_and(|&step| step > at.seq) {
-                    gap.from
+        let place = |number: usize| places.get(number).copied().unwrap_or_default();
+        let gaps = self.gaps.iter().enumerate();
+        gaps.filter(move |(number, _)| place(*number).after < seen)
+            .map(move |(number, &gap)| {
+                let lag = if gap.cause == GapCause::Damage && at.time < gap.to {
+                    FILE_CLOCK_LAG
                 } else {
-                    at.time.plus(-lag)
-                },
-            )
-        })
+                    0
+                };
+                (
+                    gap,
+                    if place(number).clock_step > at.seq {
+                        gap.from
+                    } else {
+                        at.time.plus(-lag)
+                    },
+                )
+            })
     }
 
-    fn gap_with(&self, time: Timestamp, at: Instant) -> Option<Gap> {
+    /// `seen` is the entry that shows `time`.
+    fn gap_with(&self, time: Timestamp, at: Instant, seen: Seq) -> Option<Gap> {
         // A ctime ahead of the clock was made before the clock was set back.
-        self.gaps_since(at)
+        self.gaps_since(at, seen)
             .rfind(|(gap, since)| {
                 time > *since && gap.from < time && time <= gap.to.min(Timestamp::now())
             })
@@ -124,7 +165,7 @@ impl History {
 
     /// A change whose record went with the power can have a ctime from just before the crash. A
     /// directory's cannot be told from those that captured changes to its entries leave.
-    fn gap_of(&self, meta: &Meta, at: Instant) -> Option<Gap> {
+    fn gap_of(&self, meta: &Meta, at: Instant, seen: Seq) -> Option<Gap> {
         let latest = meta.ctime.plus(FILE_CLOCK_LAG);
         let just_after = |gap: &&Gap| {
             gap.cause == GapCause::Crash
@@ -132,7 +173,7 @@ impl History {
                 && gap.from.max(at.time) < latest
                 && at.time < gap.to
         };
-        self.gap_with(meta.ctime, at).or_else(|| {
+        self.gap_with(meta.ctime, at, seen).or_else(|| {
             self.gaps
                 .iter()
                 .find(just_after)
@@ -153,12 +194,18 @@ impl History {
             }))
     }
 
-    /// `meta` is the first sight of an inode after `at`. Says why it may not have been so at `at`.
-    pub(super) fn changed_unseen(&self, meta: &Meta, at: Instant) -> Result<Option<Doubt>> {
+    /// `meta` is the first sight of an inode after `at`, in the entry `seen`. Says why it may not have
+    /// been so at `at`.
+    pub(super) fn changed_unseen(
+        &self,
+        meta: &Meta,
+        at: Instant,
+        seen: Seq,
+    ) -> Result<Option<Doubt>> {
         // Before the start, only the records of kept paths are left.
         let expired = (at.seq < self.base.start.seq && meta.ctime > at.time)
             .then_some(Doubt::Lost(crate::store::Loss::Expired));
-        match self.gap_of(meta, at).map(Doubt::Gap).or(expired) {
+        match self.gap_of(meta, at, seen).map(Doubt::Gap).or(expired) {
             Some(doubt) if !self.explains(meta, at.seq)? => Ok(Some(doubt)),
             _ => Ok(None),
         }
@@ -193,7 +240,7 @@ impl History {
     pub fn appeared_unseen(&self, live: &Live, at: Instant) -> Result<Option<Doubt>> {
         // While capture goes on, a ctime alone proves nothing: a directory can arrive with its contents.
         let in_gap = self
-            .gap_with(live.meta.ctime, at)
+            .gap_with(live.meta.ctime, at, Seq::END)
             .filter(|gap| !gap.cause.is_partial())
             .map(Doubt::Gap);
         let in_gap = if in_gap.is_some() && self.arrived_in_directory(live, at)? {
@@ -220,7 +267,7 @@ impl History {
     /// Whether a live file was last changed since `at`, at a time when nothing was recorded.
     pub fn changed_in_gap(&self, live: &Live, at: Instant) -> Result<bool> {
         let in_gap = self
-            .gap_with(live.meta.ctime, at)
+            .gap_with(live.meta.ctime, at, Seq::END)
             .is_some_and(|gap| !gap.cause.is_partial());
         Ok(in_gap
             && !live.meta.is_dir()
@@ -259,7 +306,11 @@ impl History {
             return Ok((dir.is_implied || dir.changed_beneath).then_some(Doubt::Unseen));
         }
         // Captured changes to its entries move a directory's ctime too.
-        let own = self.gap_with(dir.meta.ctime, dir.at);
+        let own = self.gap_with(
+            dir.meta.ctime,
+            dir.at,
+            dir.next_record().unwrap_or(Seq::END),
+        );
         let own = if own.is_some_and(|gap| gap.cause.is_partial()) && !self.touched(dir)?.is_empty()
         {
             None
@@ -284,7 +335,7 @@ impl History {
                         .and_then(|change| change.dir_mtime)
                         .map(Timestamp::saturating);
                     found = mtime
-                        .and_then(|mtime| self.gap_with(mtime, dir.at))
+                        .and_then(|mtime| self.gap_with(mtime, dir.at, entry.seq))
                         .filter(|gap| !gap.cause.is_partial() && gap.to <= entry.time);
                     if let Some(mtime) = mtime.filter(|_| found.is_some())
                         && self.accounts_for_mtime(dir, mtime, entry.seq)?

@@ -179,7 +179,11 @@ impl History {
             node.changed_beneath = blind.is_some();
             return Ok(Some(node));
         }
-        if let Some(doubt) = blind.map(doubt_of).or(self.changed_unseen(&node.meta, at)?) {
+        let seen = node.next_record().unwrap_or(Seq::END);
+        if let Some(doubt) = blind
+            .map(doubt_of)
+            .or(self.changed_unseen(&node.meta, at, seen)?)
+        {
             return Err(doubt.into());
         }
         let changed_since_sync = node.first.is_none()

@@ -1,6 +1,7 @@
 //! A restore reaches no further than its plan, and misleads no build.
 
 use crate::common::{REPO, Workspace, now, run, run_as_user};
+use crate::fault_injection::Shim;
 
 /// Runs each line as a step. A file time has a grain of some milliseconds.
 fn play(w: &Workspace, steps: &str) {
@@ -90,6 +91,22 @@ fn no_restore_writes_into_a_file_system_that_lies_over_the_mount() {
             );
         }
         assert_eq!(w.sh("cat d/f new/f g | xargs"), "precious precious 1\n");
+    });
+}
+
+#[test]
+fn a_clock_that_was_behind_puts_no_earlier_deletion_in_doubt() {
+    run_as_user(|w| {
+        let shim = Shim::load(w);
+        w.start("echo thesis > old", &[]);
+        w.sh("rm old");
+        for seconds_behind in [2000 * 86_400, 0] {
+            w.unmount();
+            shim.set_clock_back(seconds_behind);
+            w.mount(&[]);
+        }
+        w.ctl(&["restore", "old"]);
+        assert_eq!(w.read("old"), "thesis\n");
     });
 }
 

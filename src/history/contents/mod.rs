@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::ops::{ControlFlow, Range};
 
 use super::{Doubt, History, Live, Node, OrDoubt};
-use crate::store::{Body, Change, HeldId, Loss, Op, Piece, Saved};
+use crate::store::{Body, Change, HeldId, Loss, Op, Piece, Saved, Seq};
 use crate::sys::{Meta, Timestamp};
 
 pub use reader::{Contents, join};
@@ -281,7 +281,7 @@ impl History {
             return Err(if base.meta.ctime > self.synced {
                 Doubt::Changing
             } else {
-                self.changed_unseen(&base.meta, node.at)?
+                self.changed_unseen(&base.meta, node.at, Seq::END)?
                     .unwrap_or(Doubt::Unseen)
             }
             .into());
