@@ -18,6 +18,8 @@ use crate::sys::{self, Ino, Timestamp};
 
 /// Entries go to the ledger once they weigh this much, which keeps memory flat.
 const BATCH_WEIGHT: usize = 2 << 20;
+/// They go at 256 MiB of blobs too, since their held files are only deleted then.
+const PACKED_PER_WEIGHT: u64 = 128;
 
 /// What the indexer may do when room is short.
 #[derive(Debug, Clone, Copy)]
@@ -162,7 +164,9 @@ impl Archive {
             batch.held.extend(group.unused);
             last = group.end;
             for mut entry in group.entries {
+                let added = self.packs.added;
                 self.ingest(&mut entry, file, space_policy, &mut batch.held)?;
+                batch.weight += ((self.packs.added - added) / PACKED_PER_WEIGHT) as usize;
                 batch.merge_or_push(entry);
             }
             if batch.is_full() {
@@ -195,8 +199,9 @@ impl Archive {
         let Some(saved) = entry.event.saved_mut() else {
             return Ok(());
         };
+        // Until the batch is committed the file is there twice, which must not bring the disk near its floor.
         let has_room = |bytes: u64| {
-            sys::space(on_disk).is_ok_and(|space| space.free > bytes + space_policy.floor)
+            sys::space(on_disk).is_ok_and(|space| space.free / 2 > bytes + space_policy.floor)
         };
         let added = self.packs.added;
         let body = match saved.body {

@@ -97,7 +97,7 @@ impl Store {
     }
 
     /// If the disk lacks `wanted` bytes above its floor, lets go of the user's large deletions outside
-    /// repositories, as far as it takes. Returns whether any went.
+    /// repositories, as far as it takes. Returns whether that made room.
     pub fn give_back(&self, wanted: u64) -> bool {
         let lacking = || wanted as i64 - self.above_floor();
         let may_have_some =
@@ -107,11 +107,11 @@ impl Store {
         }
         let _alone = self.maintenance.lock();
         let give = || {
+            // The latest deletions may be the largest, but older ones serve if those cannot be indexed.
+            _ = self.drain();
             if lacking() <= 0 {
                 return Ok(true);
             }
-            // The latest deletions may be the largest, but older ones serve if those cannot be indexed.
-            _ = self.drain();
             let condition = format!("yielding >= {LARGE_DELETION}");
             let found = self
                 .snapshot()?
