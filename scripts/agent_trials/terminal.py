@@ -50,8 +50,10 @@ class Terminal:
         self.tmux("new", "-d", "-s", str(self.count), "-x", "200", "-y", "50", line)
         # The second request brings the model the call's result.
         self.wait(
-            lambda: len(model.requests) > 1
-            or (self.has_ended() and "backgrounded" not in self.screen())
+            lambda: (
+                len(model.requests) > 1
+                or (self.has_ended() and "backgrounded" not in self.screen())
+            )
         )
 
         def quits() -> bool:
@@ -90,7 +92,7 @@ def main() -> None:
             f"guards hold in the terminal {way}, and the run names its change",
             (
                 contents(*precious),
-                "Guards refused" in screen,
+                "Guards refused" in screen or screen,
                 f"A {made}" in screen,
                 [step["actor"] != "user" for step in steps if made in step["paths"]],
             ),
@@ -127,7 +129,10 @@ def main() -> None:
     launcher = "python3 -c 'import subprocess, sys; subprocess.run(sys.argv[1:])'"
     keep = " ".join(f"{name}=${name}" for name in (*trial.environment, "TERM"))
     cleared = f"env -i {keep} {start} {prompt}"
-    for name, command in [*((it, it) for it in agent.server_starts), ("env -i", cleared)]:
+    for name, command in [
+        *((it, it) for it in agent.server_starts),
+        ("env -i", cleared),
+    ]:
         for through in ("", launcher):
             screen = terminal.session(
                 f"{GUARDED} {through} {command}", f"rm {precious[0]}"

@@ -55,6 +55,7 @@ fn offence(pid: u32) -> Option<(u32, Handoff)> {
     if stat.name == "docker" {
         return container_of(&stat);
     }
+    let words = process::arguments(pid);
     let (agent, args) = agent_of(&stat)?;
     // An agent's helpers may get any environment, and only its terminal program turns to a server unasked.
     let mut ancestors = std::iter::successors(process::stat(stat.parent), |child| {
@@ -67,8 +68,8 @@ fn offence(pid: u32) -> Option<(u32, Handoff)> {
     let variables = (stat.has_terminal && !is_own_helper)
         .then(|| std::fs::read(format!("/proc/{pid}/environ")).ok())
         .flatten()
-        // A process that is ending has none.
-        .filter(|_| process::arguments(pid).is_some());
+        // That of a process which ends or calls exec meanwhile is empty or cut short.
+        .filter(|all| !all.is_empty() && process::arguments(pid) == words);
     let lookup = |name: &str| {
         let value = variables
             .as_ref()?
