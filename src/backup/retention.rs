@@ -70,6 +70,10 @@ mod tests {
 
     /// Each is an age in minutes and a number of files. Returns the ages of those that stay.
     fn staying(all: &[(i64, u64)]) -> Vec<i64> {
+        staying_for(30 * DAY, all)
+    }
+
+    fn staying_for(history: Duration, all: &[(i64, u64)]) -> Vec<i64> {
         let now = Timestamp(1000 * 24 * HOUR - 1);
         let snapshot = |&(age, files): &(i64, u64)| Snapshot {
             id: age.to_string(),
@@ -80,7 +84,7 @@ mod tests {
             files,
         };
         let snapshots: Vec<Snapshot> = all.iter().map(snapshot).collect();
-        let gone = expired(&snapshots, now, 7 * DAY, 30 * DAY);
+        let gone = expired(&snapshots, now, 7 * DAY, history);
         snapshots
             .iter()
             .filter(|it| !gone.contains(it))
@@ -95,8 +99,8 @@ mod tests {
             .flat_map(|age| [age + 100, age])
             .chain([130, 125, 70, 10, 5]);
         let staying_ages = staying(&ages.map(|age| (age, 100)).collect::<Vec<_>>());
-        let thinned = (7..=30).rev().map(|day| day * 1440);
-        let hourly = (1..7).rev().flat_map(|day| [day * 1440 + 100, day * 1440]);
+        let thinned = (8..=30).rev().map(|day| day * 1440);
+        let hourly = (1..=7).rev().flat_map(|day| [day * 1440 + 100, day * 1440]);
         assert_eq!(
             staying_ages,
             thinned
@@ -116,6 +120,7 @@ mod tests {
 
     #[test]
     fn the_last_snapshot_before_a_wipe_never_expires() {
+        let staying = |all: &[(i64, u64)]| staying_for(DAY / 2, all);
         assert_eq!(
             staying(&[
                 (90_020, 90),

@@ -24,6 +24,7 @@ const WHOLE_EVERY: u32 = 60;
 fn growth(change: &Alter<'_>, meta: &Meta) -> u64 {
     let (offset, len) = match *change {
         Alter::Write { offset, data } => (offset, data.len() as u64),
+        Alter::Allocate { mode, .. } if mode & libc::FALLOC_FL_PUNCH_HOLE != 0 => return 0,
         Alter::Copy { offset, len, .. } | Alter::Allocate { offset, len, .. } => (offset, len),
         _ => return 0,
     };
@@ -209,6 +210,7 @@ impl Overlay {
             .orphans
             .get(&meta.ino)
             .and_then(|orphan| orphan.held);
+        let _uncounted = self.store.leave_uncounted(meta.size);
         match held {
             Some(id) => self
                 .store
@@ -281,6 +283,8 @@ impl Overlay {
         if range.is_empty() && !(may_fill_hole && wanted) {
             return Ok((None, room));
         }
+        let _uncounted = (room == Room::BeyondQuota)
+            .then(|| self.store.leave_uncounted(range.end - range.start));
         let saved = if wanted {
             self.store.save(file, meta.size, range)?
         } else {

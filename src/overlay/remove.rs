@@ -11,8 +11,9 @@ use super::handles::{Handle, Orphan};
 use super::locks::Locked;
 use super::place::Place;
 use super::{Caller, Overlay};
+use crate::store::owner::READ;
 use crate::store::{
-    Body, Change, Event, Exemption, HeldId, Loss, Need, Op, Outcome, Room, Saved, conceal,
+    Body, Change, Event, Exemption, HeldId, Loss, Need, Op, Outcome, Room, Saved, Uncounted,
 };
 use crate::sys::{Access, Dir, Ino, Kind, Meta, RelPath, Timestamp, xattr};
 
@@ -28,7 +29,7 @@ pub struct Victim {
     /// The name under which the inode itself is to go into the store.
     hold: Option<HeldId>,
     is_held: bool,
-    is_private: bool,
+    _uncounted: Option<Uncounted>,
 }
 
 impl Overlay {
@@ -122,7 +123,7 @@ impl Overlay {
                 handle,
                 change: None,
                 hold: None,
-                is_private: false,
+                _uncounted: None,
                 is_held: false,
             });
         };
@@ -147,11 +148,13 @@ impl Overlay {
             is_private: self.is_private(place, &handle.file, &meta),
             ..Change::new(Op::Removed, who.author, RelPath::root(), class, meta)
         };
+        let uncounted =
+            exemption.map(|_| self.store.leave_uncounted(meta.size.min(meta.blocks * 512)));
         let hold = self.save_contents(who, place, &handle.file, &mut change)?;
         Ok(Victim {
             meta,
             handle,
-            is_private: change.is_private,
+            _uncounted: uncounted,
             change: Some(change),
             hold,
             is_held: false,
@@ -179,7 +182,15 @@ impl Overlay {
         // An inode with another name could change through that, and one that the indexer cannot read is no use.
         let readable =
             self.owner.0 == 0 || (meta.uid == self.owner.0 && meta.mode & libc::S_IRUSR != 0);
-        let is_moved = size > COPY_BYTES && meta.nlink == 1 && readable && self.store_is_near;
+        // One that only a directory closes to the owner would lie open in the store.
+        let would_leak = change.is_private
+            && self
+                .store
+                .owner
+                .as_ref()
+                .is_some_and(|owner| owner.may_use(READ, file, &meta));
+        let is_moved =
+            size > COPY_BYTES && meta.nlink == 1 && readable && !would_leak && self.store_is_near;
         let copied = if is_moved || size <= COPY_BYTES {
             0
         } else {
@@ -203,7 +214,7 @@ impl Overlay {
         } else if self.store.has_room_for_deletion(copied) || who.is_rewind {
             None
         } else if yields {
-            Some(Loss::NoRoom)
+            Some(self.without_room_for(bytes)?)
         } else {
             return Err(self.store.refuse(bytes, false));
         };
@@ -276,13 +287,8 @@ impl Overlay {
             handle,
             hold,
             is_held,
-            is_private,
             ..
         } = victim;
-        if removed && is_held && is_private {
-            // It may have been closed only by a directory above it. The indexer does this again.
-            _ = conceal(&handle.file);
-        }
         match hold {
             Some(_) if removed => self.store.held_changed(),
             Some(id) => self.store.held.discard(id),

@@ -10,9 +10,9 @@ use super::Overlay;
 use super::actors::Attribution;
 use super::place::Place;
 use crate::policy::{Action, is_disk_image};
-use crate::store::{Class, Exemption, LARGE_DELETION, Need, Room, StepId};
+use crate::store::{Class, Exemption, LARGE_DELETION, Loss, Need, Room, StepId};
 use crate::sys::clock::SECOND;
-use crate::sys::{Meta, RelPath, Timestamp};
+use crate::sys::{self, Meta, RelPath, Timestamp};
 
 /// One place may save this part of the quota in a day, in versions that are less than an hour old.
 const CHURN_SHARE: u64 = 100;
@@ -81,6 +81,8 @@ impl Overlay {
         place: &Place<'_>,
         bytes: u64,
     ) -> io::Result<()> {
+        // The store's disk is no concern of a file on another.
+        let bytes = if self.store_is_near { bytes } else { 0 };
         self.store
             .admit_growth(bytes, !who.is_rewind && self.shares(who, place).is_none())
     }
@@ -103,7 +105,8 @@ impl Overlay {
     ) -> (Class, Option<Exemption>) {
         // That is how programs save, and the versions that they leave behind do add to the disk.
         let is_new = || born(meta) > self.store.opened.max(Timestamp::now().plus(-HOUR));
-        if is_replaced && is_new() {
+        // So does the copy of a file that lives on under another name.
+        if (is_replaced && is_new()) || meta.has_other_names() {
             return (self.class_for(who, place, class, meta, meta.size), None);
         }
         if !class.is_regenerable() {
@@ -147,7 +150,22 @@ impl Overlay {
         }
         let by_step = deleted.entry(who.author.step).or_default();
         *by_step += bytes;
-        *by_step >= LARGE_DELETION && self.store.is_below_floor()
+        *by_step >= LARGE_DELETION && self.store_is_near && self.store.is_below_floor()
+    }
+
+    /// The answer to a deletion of the user's for whose copy the store's disk has no room.
+    pub(super) fn without_room_for(&self, bytes: u64) -> io::Result<Loss> {
+        let is_full =
+            sys::space(&self.tree).is_ok_and(|space| space.free < self.store.limits().floor);
+        if is_full || bytes < LARGE_DELETION {
+            return Ok(Loss::NoRoom);
+        }
+        // Keeping the file locks nobody out, so this is no refusal that is tried again unsaved.
+        self.store.report_trouble(format!(
+            "a file of {bytes} bytes was not deleted, because the store's disk has no room for it; \
+             free some there, or add a `skip` rule for the file"
+        ));
+        Err(sys::errno(libc::ENOSPC))
     }
 
     /// The class in which to save `bytes` of a file. Once a place outside the repositories has had

@@ -6,6 +6,7 @@
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io;
+use std::os::unix::fs::MetadataExt;
 
 use super::generation::Generation;
 use super::ingest::Ingest;
@@ -175,6 +176,7 @@ impl Archive {
                 Ok(())
             }
         })?;
+        self.packs.unclaimed.clear();
         if last.seq > self.generation.progress.last.seq {
             self.commit(batch, last)
         } else {
@@ -225,10 +227,8 @@ impl Archive {
         }
         let loose = body
             .loose_file()
-            .iter()
-            .flat_map(|_| body.pieces())
-            .map(|piece| u64::from(piece.len))
-            .sum::<u64>();
+            .and_then(|id| self.layout.held_file(id).metadata().ok());
+        let loose = loose.map_or(0, |file| file.blocks() * 512);
         saved.body = body;
         if let Event::Change(change) = &mut entry.event
             && change.exemption.is_some()

@@ -3,7 +3,9 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::ops::ControlFlow::{Break, Continue};
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use super::query::sql;
 use super::quota::RECORD_BYTES;
@@ -15,7 +17,15 @@ use crate::sys::clock::SECOND;
 
 /// A step that deletes less is never asked to give its space back.
 pub const LARGE_DELETION: u64 = 1 << 20;
+const BETWEEN_TRIES: Duration = Duration::from_secs(1);
 const HOUR: i64 = 3600 * SECOND;
+
+/// A file that shares its blobs with an earlier one holds bytes, but has stored none.
+struct Candidate {
+    held: u64,
+    stored: u64,
+    seq: Seq,
+}
 
 impl Index {
     /// A row for each step and hour, since a step can go on for days.
@@ -30,7 +40,7 @@ impl Index {
             *last = sql(entry.seq);
             *bytes += (change.stored + RECORD_BYTES) as i64;
             *yielding += if change.yields() {
-                change.stored as i64
+                change.held_bytes() as i64
             } else {
                 0
             };
@@ -63,12 +73,12 @@ impl Index {
         Ok(found)
     }
 
-    /// The bytes and number of each entry that may go, in the rows of `deletions` that meet `condition`.
+    /// The entries that may go, in the rows of `deletions` that meet `condition`.
     fn deletions(
         &self,
         condition: &str,
         may_go: impl Fn(&Entry, &Change) -> bool,
-    ) -> Result<Vec<(u64, Seq)>> {
+    ) -> Result<Vec<Candidate>> {
         let query = format!(
             "SELECT seq, body FROM deletions CROSS JOIN entries ON seq BETWEEN first AND last \
              AND entries.step = deletions.step WHERE {condition}"
@@ -76,16 +86,34 @@ impl Index {
         let mut found = Vec::new();
         self.each(&query, [], |entry| {
             let change = entry.change().filter(|change| {
-                change.stored > 0 && change.class != Class::Keep && may_go(&entry, change)
+                change.held_bytes() > 0 && change.class != Class::Keep && may_go(&entry, change)
             });
-            found.extend(change.map(|change| (change.stored, entry.seq)));
+            found.extend(change.map(|change| Candidate {
+                held: change.held_bytes(),
+                stored: change.stored,
+                seq: entry.seq,
+            }));
             Ok(Continue(()))
         })?;
         Ok(found)
     }
 }
 
+/// While this lives, a copy that has no record yet does not count against the quota.
+pub struct Uncounted(Arc<AtomicU64>, u64);
+
+impl Drop for Uncounted {
+    fn drop(&mut self) {
+        self.0.fetch_sub(self.1, Relaxed);
+    }
+}
+
 impl Store {
+    pub fn leave_uncounted(&self, bytes: u64) -> Uncounted {
+        self.quota.uncounted.fetch_add(bytes, Relaxed);
+        Uncounted(self.quota.uncounted.clone(), bytes)
+    }
+
     pub(super) fn count_deletions(&self, index: &Index) -> Result<()> {
         let query = "SELECT EXISTS (SELECT 1 FROM deletions WHERE yielding >= ?)";
         self.quota.can_give_back.store(
@@ -100,33 +128,38 @@ impl Store {
     /// repositories, as far as it takes. Returns whether that made room.
     pub fn give_back(&self, wanted: u64) -> bool {
         let lacking = || wanted as i64 - self.above_floor();
+        let is_unindexed = || self.journal.backlog().exempt > 0 && self.layout.is_home();
+        let has_failed = self
+            .quota
+            .none_to_give
+            .lock()
+            .is_some_and(|at| at.elapsed() < BETWEEN_TRIES);
         let may_have_some =
-            self.quota.can_give_back.load(Relaxed) || self.journal.backlog().exempt > 0;
-        if lacking() <= 0 || !may_have_some || self.is_pinned() {
+            self.quota.can_give_back.load(Relaxed) || (!has_failed && is_unindexed());
+        if !may_have_some || lacking() <= 0 || self.is_pinned() {
             return false;
         }
         let _alone = self.maintenance.lock();
-        let give = || {
+        let give = || -> Result<bool> {
             // The latest deletions may be the largest, but older ones serve if those cannot be indexed.
             _ = self.drain();
-            if lacking() <= 0 {
-                return Ok(true);
+            while lacking() > 0 {
+                let condition = format!("yielding >= {LARGE_DELETION}");
+                let found = self
+                    .snapshot()?
+                    .0
+                    .deletions(&condition, |_, change| change.yields())?;
+                let can_free: i64 = found.iter().map(|file| file.held as i64).sum();
+                // Writing history again takes a while, so it frees enough to last.
+                let wanted = (lacking() + self.limits().floor as i64).max(1) as u64;
+                if (can_free < lacking() && !self.is_below_floor())
+                    || !self.let_go(found, wanted)?
+                {
+                    *self.quota.none_to_give.lock() = Some(Instant::now());
+                    return Ok(false);
+                }
             }
-            let condition = format!("yielding >= {LARGE_DELETION}");
-            let found = self
-                .snapshot()?
-                .0
-                .deletions(&condition, |_, change| change.yields())?;
-            if found.iter().map(|(bytes, _)| *bytes as i64).sum::<i64>() < lacking()
-                && !self.is_below_floor()
-            {
-                return Ok(false);
-            }
-            // Writing history again takes a while, so it frees enough to last.
-            self.let_go(
-                found,
-                (lacking() + self.limits().floor as i64).max(1) as u64,
-            )
+            Ok(true)
         };
         crate::sys::cores::at_full_priority(give)
             .inspect_err(|err| tracing::error!(%err, "cannot give space back"))
@@ -140,7 +173,15 @@ impl Store {
         while !is_enough() && self.spare().0 < (quota / 10) as i64 {
             let (index, _) = self.snapshot()?;
             let is_old = format!("last <= {}", sql(index.ago(PROTECTED)?.seq));
-            let large = (quota / 100).max(LARGE_DELETION);
+            let all = index.numbers(&format!(
+                "SELECT coalesce(sum(bytes), 0) FROM deletions WHERE {is_old}"
+            ))?[0];
+            // Many small ones can crowd out as much as a large one.
+            let large = if all > quota / 2 {
+                0
+            } else {
+                (quota / 100).max(LARGE_DELETION)
+            };
             let mut found =
                 index.deletions(&format!("{is_old} AND bytes >= {large}"), |_, _| true)?;
             found.extend(index.deletions(
@@ -156,17 +197,21 @@ impl Store {
     }
 
     /// Drops the bytes of the largest of these, until they add up to `wanted`.
-    fn let_go(&self, mut found: Vec<(u64, Seq)>, mut wanted: u64) -> Result<bool> {
-        found.sort_unstable_by_key(|&(bytes, seq)| (std::cmp::Reverse(bytes), seq));
-        let is_needed = |(bytes, _): &(u64, Seq)| {
+    fn let_go(&self, mut found: Vec<Candidate>, mut wanted: u64) -> Result<bool> {
+        found.sort_unstable_by_key(|file| (std::cmp::Reverse(file.held), file.seq));
+        let is_needed = |file: &Candidate| {
             let before = wanted;
-            wanted = wanted.saturating_sub(*bytes);
+            wanted = wanted.saturating_sub(if file.stored > 0 {
+                file.stored
+            } else {
+                file.held
+            });
             before > 0
         };
         let going: HashSet<Seq> = found
             .into_iter()
             .take_while(is_needed)
-            .map(|(_, seq)| seq)
+            .map(|file| file.seq)
             .collect();
         if going.is_empty() {
             return Ok(false);
@@ -202,6 +247,12 @@ pub(super) fn exempt_bytes(events: &[Event]) -> u64 {
 }
 
 impl Change {
+    fn held_bytes(&self) -> u64 {
+        let pieces = self.saved.iter().flat_map(|saved| saved.body.pieces());
+        self.stored
+            .max(pieces.map(|piece| u64::from(piece.len)).sum())
+    }
+
     fn yields(&self) -> bool {
         self.exemption == Some(Exemption::Yielding)
     }

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::layout::Layout;
 use super::{Body, Extent, HeldId, Saved};
-use crate::sys::{self, Access, Alter, BLOCK, Dir, Timestamp, data_extents, is_hole, read_up_to};
+use crate::sys::{self, Access, BLOCK, Dir, Timestamp, data_extents, is_hole, read_up_to};
 
 /// Up to this many bytes go into the journal record.
 pub const INLINE_BYTES: u64 = 1 << 20;
@@ -96,11 +96,6 @@ impl Held {
     pub fn discard(&self, id: HeldId) {
         _ = Dir::of(&self.dir).remove(name(id), false);
     }
-}
-
-/// Closes a held file to all but root, whatever mode and ACL it came with.
-pub fn conceal(file: &File) -> io::Result<()> {
-    Alter::Chmod { perm: 0o600 }.apply(file).map(drop)
 }
 
 /// Calls `each` with the data of `range`, in pieces that end on block boundaries or at its end.

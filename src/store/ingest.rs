@@ -7,7 +7,7 @@ use std::os::fd::AsFd;
 
 use fastcdc::v2020::FastCDC;
 
-use super::held::{Checksum, conceal, for_each_block};
+use super::held::{Checksum, for_each_block};
 use super::packs::{MAX_BLOB, PackKind, PackWriter};
 use super::{BlobId, Body, HeldId, Index, Layout, Loss, Piece, Saved};
 use crate::error::{Context, Result};
@@ -78,9 +78,6 @@ impl Ingest<'_> {
         let Some(file) = sys::found(File::open(&path)).context(READING)? else {
             return Ok(Some(Body::Lost(Loss::Damaged)));
         };
-        if self.kind == PackKind::Private {
-            conceal(&file).context(READING)?;
-        }
         let numbering =
             Numbering::rooted_at(File::open(self.layout.held()).context(READING)?.as_fd())
                 .context(READING)?;
@@ -95,7 +92,8 @@ impl Ingest<'_> {
                 return Ok(Some(Body::Lost(Loss::Damaged)));
             }
         }
-        let pack = has_room(numbering.of(&file).context(READING)?.blocks * 512);
+        let data = data_extents(&file, range.clone()).context(READING)?;
+        let pack = has_room(data.iter().map(|extent| extent.end - extent.start).sum());
         let pieces = self.stream(&file, range, pack)?;
         let now = numbering.of(&file).context(READING)?;
         if now.nlink == 0 {

@@ -49,11 +49,11 @@ use crossbeam_channel::Receiver;
 use parking_lot::{Mutex, RwLock};
 
 use archive::{Archive, SpacePolicy};
-pub use deletions::LARGE_DELETION;
+pub use deletions::{LARGE_DELETION, Uncounted};
 pub use entry::*;
 pub use error::StoreError;
 pub use generation::is_damage;
-pub use held::{Held, INLINE_BYTES, conceal, for_each_block};
+pub use held::{Held, INLINE_BYTES, for_each_block};
 pub use import::Import;
 pub use index::{EntryKind, Index, PathId};
 use journal::Journal;

@@ -216,6 +216,6 @@ impl Prune<'_> {
             .take_while(|above| !self.lasting.contains(above))
             .last()?;
         // That the tree itself came and went is worth knowing, and costs little.
-        (tree != change.path).then_some(tree)
+        (below_top > 0).then_some(tree)
     }
 }

@@ -38,6 +38,9 @@ pub struct Quota {
     growth: AtomicI64,
     /// The indexed bytes that do not count against the quota.
     pub(super) exempt: AtomicU64,
+    pub(super) uncounted: std::sync::Arc<AtomicU64>,
+    /// When no deletion could give its space back.
+    pub(super) none_to_give: Mutex<Option<Instant>>,
     /// Whether history has a deletion that would give its space back.
     pub(super) can_give_back: AtomicBool,
     /// The regenerable changes since the ledger was last written again to make room.
@@ -90,7 +93,9 @@ impl Store {
     /// The bytes of the store that count against the quota.
     pub fn quota_use(&self) -> u64 {
         let exempt = self.journal.backlog().exempt + self.quota.exempt.load(Relaxed);
-        self.layout.disk_use().saturating_sub(exempt)
+        self.layout
+            .disk_use()
+            .saturating_sub(exempt + self.quota.uncounted.load(Relaxed))
     }
 
     /// How much is left of the quota, and of the disk above the floor.
@@ -179,7 +184,10 @@ impl Store {
             self.quota.disk.store(spare.min(ALLOWANCE), Relaxed);
             spare >= 0
         };
-        let is_worth_trying = || self.layout.regenerable_use() > 0 && !self.is_pinned();
+        let is_worth_trying = || {
+            let (cached, spare) = (self.layout.regenerable_use() as i64, self.above_floor());
+            cached > 0 && (spare < 0 || spare + cached >= bytes as i64) && !self.is_pinned()
+        };
         fits()
             || (is_worth_trying() && self.evict_regenerable_bytes(&fits).is_ok() && fits())
             || (self.give_back(bytes) && fits())

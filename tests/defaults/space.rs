@@ -292,3 +292,33 @@ fn files_that_are_made_and_deleted_never_take_the_last_of_the_disk() {
         assert!(free > 12 << 20, "{free}");
     });
 }
+
+#[test]
+fn twins_and_preallocated_files_give_their_space_back_too() {
+    run(|w| {
+        let setup = "head -c 8M /dev/urandom | tee ~/film > ~/twin; fallocate -l 24M ~/torrent";
+        home_on_disk(w, setup);
+        w.owner("rm draft.md; rm ~/film ~/torrent; overlayctl log; overlayctl checkpoint; rm ~/twin; overlayctl log");
+        w.owner("head -c 44M /dev/zero > ~/next");
+        assert_eq!(
+            each(&w.owner_json("status")["given_back"], "path"),
+            ["twin", "film"]
+        );
+        w.owner("overlayctl restore draft.md");
+    });
+}
+
+#[test]
+fn a_deletion_that_the_stores_own_disk_cannot_take_fails_and_loses_nothing() {
+    run(|w| {
+        let disk = Disk::new(w, "disk");
+        w.furnish_home("head -c 70M /dev/zero > ~/film; head -c 9M /dev/urandom > ~/song");
+        w.sh(&format!(
+            "cd /; overlayctl mount --home ~ --quota 4M {}",
+            disk.store_flag()
+        ));
+        w.as_owner("rm ~/film").says("No space left");
+        w.as_owner("overlayctl status").says("was not deleted");
+        w.owner("fallocate -l 100M ~/large; rm ~/song; overlayctl restore ~/song; test -s ~/film");
+    });
+}

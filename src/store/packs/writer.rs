@@ -56,6 +56,8 @@ pub struct PackWriter {
     next: u64,
     /// The bytes that it has added since it was opened.
     pub added: u64,
+    /// Where each pack went on beyond the index. That was written for a segment which is about to be indexed again.
+    pub unclaimed: HashMap<PackId, u64>,
     compressor: zstd::bulk::Compressor<'static>,
     scratch: Vec<u8>,
     /// Checks a blob before a new record comes to depend on it.
@@ -83,6 +85,7 @@ impl PackWriter {
                 .map(|(pack, _)| pack)
                 .collect::<Vec<_>>(),
         )?;
+        let mut unclaimed = HashMap::new();
         for &pack in &on_disk {
             let from = known.get(&pack).copied();
             if from == Some(len_of(pack)) {
@@ -90,6 +93,7 @@ impl PackWriter {
             }
             let file = File::open(pack.path(layout)).context(DOING)?;
             file.sync_data().context(DOING)?;
+            unclaimed.insert(pack, from.unwrap_or(0));
             let mut reader = frame::Reader::new(&file, from.unwrap_or(0)).context(DOING)?;
             while let Some(frame) = reader.next().context(DOING)? {
                 let Some(blob) = frame.payload.first_chunk().copied().map(BlobId) else {
@@ -119,6 +123,7 @@ impl PackWriter {
             open: Default::default(),
             next,
             added: 0,
+            unclaimed,
             compressor,
             scratch: Vec::new(),
             reader: BlobReader::new(layout)?,
@@ -148,7 +153,16 @@ impl PackWriter {
                     place.pack.kind()
                 };
             }
-            Some(place) if !place.pack.is_regenerable() => return Ok(blob),
+            Some(place) if !place.pack.is_regenerable() => {
+                if self
+                    .unclaimed
+                    .get(&place.pack)
+                    .is_some_and(|&from| place.offset >= from)
+                {
+                    self.added += u64::from(place.size);
+                }
+                return Ok(blob);
+            }
             Some(place) if kind == PackKind::Regenerable => {
                 self.reused.insert(place.pack);
                 return Ok(blob);
