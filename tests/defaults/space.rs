@@ -217,7 +217,8 @@ fn a_disk_that_is_filled_from_elsewhere_gets_the_space_back_too() {
         disk.fill();
         let given_back = || w.owner_json("status")["given_back"].clone();
         eventually("space is given back", || given_back() != json!([]));
-        assert_eq!(each(&given_back(), "path").len(), 1);
+        // Space comes back by whole packs, and a file may end in the middle of one.
+        assert!(each(&given_back(), "path").len() <= 2, "{}", given_back());
         fs::write(disk.root.join("other"), vec![1; 1 << 20]).unwrap();
     });
 }
