@@ -76,6 +76,9 @@ fn transcript(w: &Workspace, flags: &[&str]) -> String {
             w.sh(line);
             continue;
         }
+        if *line == "status" {
+            w.await_baseline();
+        }
         let ran = w.try_ctl(&[flags, &line.split(' ').collect::<Vec<_>>()].concat());
         let errors: String = ran.err.lines().map(|line| format!("! {line}\n")).collect();
         text += &format!(

@@ -43,8 +43,21 @@ fn logs_in_after(trouble: fn(&Workspace)) {
 }
 
 #[test]
-fn with_a_store_that_is_too_full_for_the_change() {
+fn with_a_quota_that_is_too_small_for_the_change() {
     logs_in_after(|w| {
+        assert!(logs_in(w));
+        assert_eq!(
+            w.owner("overlayctl show start ~/film | wc -c"),
+            "26214400\n"
+        );
+    });
+}
+
+#[test]
+fn with_a_disk_at_its_floor() {
+    logs_in_after(|w| {
+        w.configure("min_free = '500T'\n");
+        w.owner("overlayctl reload");
         assert!(logs_in(w));
         w.as_owner("overlayctl status").says("passed unsaved");
     });
