@@ -59,7 +59,7 @@ impl Store {
         };
         let has = len(&self.layout);
         let wanted = if space.free + has < TIGHT {
-            MOST_BYTES.min(space.total / 16)
+            (space.total / 40).clamp(4 * USUAL_BYTES, MOST_BYTES)
         } else {
             USUAL_BYTES
         };
