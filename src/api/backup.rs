@@ -12,9 +12,9 @@ use super::{
 };
 use crate::backup::{self, BackupError, BackupState, Restic, Snapshot, Target};
 use crate::baseline::BaselineState;
-use crate::daemon::preflight;
 use crate::error::{Context, Result};
 use crate::history::when::{When, parse};
+use crate::host::preflight;
 use crate::location::{Location, state};
 use crate::protocol::Request;
 use crate::store::baseline::Omitted;

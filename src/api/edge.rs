@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
-use crate::daemon::boot_order::is_on_network;
+use crate::host::boot_order::is_on_network;
 use crate::location::Location;
 use crate::policy::Action;
 use crate::protocol::Config;

@@ -6,9 +6,9 @@ use serde::Serialize;
 
 use super::{PathName, Report, UseError};
 use crate::client::Client;
-use crate::daemon::preflight;
-use crate::daemon::systemd::services;
 use crate::error::{Context, Result};
+use crate::host::preflight;
+use crate::host::systemd::services;
 use crate::location::Location;
 use crate::sys::{self, escape, quoted};
 
@@ -57,7 +57,7 @@ pub fn prepare_forget(dir: &Path) -> Result<PreparedForget> {
         match authorize(asked) {
             Err(err)
                 if matches!(err, crate::error::Error::Refused(_))
-                    || err.cause::<crate::daemon::RequestError>().is_some() =>
+                    || err.cause::<crate::service::RequestError>().is_some() =>
             {
                 return Err(err);
             }

@@ -43,7 +43,7 @@ impl Report for SetupReport {}
 /// Installs an agent's hooks, or removes them.
 pub fn set_up_hooks(agent: Product, install: bool) -> Result<SetupReport> {
     // An agent that a desktop starts may not have this shell's PATH.
-    let program = quoted(crate::daemon::program("overlayctl"));
+    let program = quoted(crate::host::program("overlayctl"));
     let changed = agent.set_hooks(install.then_some(&program))?;
     Ok(SetupReport {
         switched_off: agent.has_hooks_switched_off(),

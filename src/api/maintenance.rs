@@ -6,10 +6,10 @@ use serde::Serialize;
 
 use super::{Completion, PathName, Report, Time, UseError, Workspace, names};
 use crate::client::ClientError;
-use crate::daemon::preflight;
 use crate::error::Result;
 use crate::history::History;
 use crate::history::when::{When, parse};
+use crate::host::preflight;
 use crate::protocol::{Reply, Request};
 pub use crate::store::Part;
 use crate::store::{self, EntryKind, Event, Seq};

@@ -72,9 +72,9 @@ pub use values::*;
 
 pub use crate::agent::uncommitted::GuardKind;
 pub use crate::agent::{Product, Tool};
-pub use crate::daemon::{DaemonArguments, MountOptions};
 pub use crate::history::patch::{Omission, Rendered};
 pub use crate::history::text::Hunk;
+pub use crate::host::MountOptions;
 pub use crate::policy::Action;
 pub use crate::policy::units::show_size;
 pub use crate::rewind::merge::OnConflict;

@@ -8,9 +8,9 @@ use super::{
     EdgeNote, MountOptions, PathName, Report, Unrestored, UseError, Workspace, edge_notes, locate,
 };
 use crate::client::{Client, ClientError};
-use crate::daemon::exposure::Views;
-use crate::daemon::{self, preflight};
 use crate::error::{Context, Error, Result};
+use crate::host::exposure::Views;
+use crate::host::{self, preflight};
 use crate::location::Location;
 use crate::policy::{Settings, edit};
 use crate::protocol::{self, BypassingProcess, Config, Reply, Request};
@@ -149,7 +149,7 @@ pub(super) fn located(dir: &Path, options: MountOptions) -> Result<MountOptions>
 
 /// The command that serves a mount in the foreground.
 pub fn daemon_command(dir: &Path, options: MountOptions) -> Result<std::process::Command> {
-    Ok(daemon::command(&located(dir, options)?))
+    Ok(host::command(&located(dir, options)?))
 }
 
 /// Mounts, and returns once the tree is in a settled state.
@@ -157,7 +157,7 @@ pub fn mount(dir: &Path, options: MountOptions) -> Result<MountReport> {
     let options = located(dir, options)?;
     // Or this process would count as one that bypasses the mount.
     _ = std::env::set_current_dir("/");
-    daemon::start(&options)?;
+    host::start(&options)?;
     Workspace::open(
         options
             .at
@@ -245,7 +245,7 @@ pub(super) fn stop(location: Location) -> Result<()> {
     let (layout, place) = (location.layout.clone(), location.place().to_owned());
     if protocol::connect(&layout).is_err() {
         // The store has been erased, and the socket with it. The daemon ends when the mount does.
-        return daemon::nested::uncover(&place)
+        return host::nested::uncover(&place)
             .context(format_args!("cannot unmount {}", escape(&place)));
     }
     ask_to_end(&Client::open(location)?, Request::Unmount)?;

@@ -7,10 +7,10 @@ use serde::Serialize;
 use super::mount::{check_unused, located, stop};
 use super::{MountOptions, MountReport, PathName, Report, UseError, Workspace};
 use crate::client::Client;
-pub use crate::daemon::systemd::Manager;
-use crate::daemon::systemd::services;
-use crate::daemon::{logins, preflight};
 use crate::error::Result;
+pub use crate::host::systemd::Manager;
+use crate::host::systemd::services;
+use crate::host::{logins, preflight};
 use crate::location::{Location, SettingsSource};
 use crate::protocol::Config;
 
@@ -179,7 +179,7 @@ pub fn disable_service(dir: &Path) -> Result<DisableReport> {
 
 /// What the package runs after an upgrade.
 pub fn refresh_services() -> Result<Vec<ListedService>> {
-    crate::daemon::systemd::refresh().map(|()| list_services())
+    crate::host::systemd::refresh().map(|()| list_services())
 }
 
 pub fn list_services() -> Vec<ListedService> {

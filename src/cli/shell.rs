@@ -104,7 +104,7 @@ pub fn manuals(args: &ManualArgs) -> Result<Completion> {
         std::fs::create_dir_all(dir)?;
         for mut command in [
             super::help::command(),
-            crate::api::DaemonArguments::command(),
+            crate::daemon::DaemonArguments::command(),
         ] {
             let name = command.get_name().to_owned();
             for dialect in [Dialect::Bash, Dialect::Zsh, Dialect::Fish] {

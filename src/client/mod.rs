@@ -18,13 +18,13 @@ use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use crate::backup::BackupState;
 use crate::baseline::BaselineState;
 use crate::baseline::CatchUp;
-use crate::daemon::preflight::lock_store;
-use crate::daemon::service::{Peer, Service};
 use crate::error::{Context, Error, Result, causes};
 use crate::history::History;
+use crate::host::preflight::lock_store;
 use crate::location::Location;
 use crate::overlay::Caller;
 use crate::protocol::{self, Answer, Config, Info, Reply, Request};
+use crate::service::{Peer, Service};
 use crate::sys::{self, Escaped, Timestamp, Tree, escape, process, quoted};
 use crate::wait;
 

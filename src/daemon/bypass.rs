@@ -10,8 +10,8 @@ use std::process::ExitCode;
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 use parking_lot::Mutex;
 
-use super::own_program;
 use crate::error::{Context, Result};
+use crate::host::own_program;
 use crate::sys::{self, RelPath, Tree, mount};
 
 /// The worker's side. It binds each directory as soon as that exists.

@@ -9,6 +9,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use crate::error::{Context, Result};
+use crate::host::{logins, preflight};
 use crate::store::Layout;
 use crate::sys::process;
 
@@ -35,7 +36,7 @@ pub fn run(point: &Path, layout: &Layout) -> Result<ExitCode> {
         .is_err_and(|err| err.is_timeout())
     {
         let parent = supervisor.and_then(current);
-        if let (Some(parent), Err(err)) = (&parent, super::logins::check_selinux(point)) {
+        if let (Some(parent), Err(err)) = (&parent, logins::check_selinux(point)) {
             tracing::error!(%err, "uncovering the home");
             _ = kill(Pid::from_raw(parent.id.pid as i32), Signal::SIGTERM);
         }
@@ -65,5 +66,5 @@ pub fn run(point: &Path, layout: &Layout) -> Result<ExitCode> {
     }
     // The lock may be let go a moment before the connection is.
     std::thread::sleep(Duration::from_millis(50));
-    super::preflight::clear_dead_mount(point).map(|_| ExitCode::SUCCESS)
+    preflight::clear_dead_mount(point).map(|_| ExitCode::SUCCESS)
 }

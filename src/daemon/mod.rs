@@ -4,19 +4,12 @@
 //! socket, and does little else. The worker serves, and can die or be replaced without the
 //! programs inside the mount noticing.
 
-pub mod boot_order;
+mod beneath;
 mod bypass;
-mod error;
-pub mod exposure;
 mod janitor;
-pub mod logins;
-pub mod nested;
-pub mod preflight;
-pub mod programs;
+mod prepare;
 mod sandboxes;
-pub mod service;
 mod supervisor;
-pub mod systemd;
 mod worker;
 
 use std::path::{Path, PathBuf};
@@ -24,67 +17,11 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-pub use error::{MountError, RequestError};
-
-use crate::error::{Context, Error, Result};
-use crate::location::{Location, MountKind, absolute};
-use crate::policy::{Durability, Settings};
-use crate::protocol;
+use crate::error::{Context, Result};
+use crate::host::{MountOptions, nested, preflight};
+use crate::location::absolute;
 use crate::store::Layout;
 use crate::sys::{escape, mount};
-
-/// What `overlayd` and `overlayctl mount` both take.
-#[derive(Debug, Default, Clone, clap::Args)]
-pub struct MountOptions {
-    /// The directory to cover [default: the current one]
-    pub dir: Option<PathBuf>,
-    /// Mount here instead of over DIR itself
-    #[arg(long, value_name = "MOUNTPOINT")]
-    pub at: Option<PathBuf>,
-    /// Keep history here instead of under $XDG_STATE_HOME/overlayctl
-    #[arg(long, value_name = "PATH")]
-    pub store: Option<PathBuf>,
-    /// The most that the store may take, such as 20G
-    #[arg(long, value_name = "SIZE", value_parser = Settings::parse_quota)]
-    pub quota: Option<u64>,
-    /// When the journal is synced to disk
-    #[arg(long, value_enum)]
-    pub durability: Option<Durability>,
-    /// Let other users and containers into the mount; the kernel checks their permissions
-    #[arg(long)]
-    pub allow_other: bool,
-    /// Cover a whole home, by default your own. It needs root, and keeps history under /var/lib/overlayctl
-    #[arg(long, conflicts_with = "at")]
-    pub home: bool,
-}
-
-impl MountOptions {
-    /// Under sudo, the home is that of whoever ran it.
-    pub fn directory(&self) -> PathBuf {
-        let invoker = || {
-            Some(
-                nix::unistd::User::from_name(&std::env::var("SUDO_USER").ok()?)
-                    .ok()??
-                    .dir,
-            )
-        };
-        self.dir.clone().unwrap_or_else(|| {
-            if self.home {
-                invoker().unwrap_or_else(crate::sys::home)
-            } else {
-                ".".into()
-            }
-        })
-    }
-
-    pub fn kind(&self, system: bool) -> MountKind {
-        match () {
-            () if self.home => MountKind::Home,
-            () if system => MountKind::System,
-            () => MountKind::Own,
-        }
-    }
-}
 
 /// Covers a directory and saves what each change destroys. `overlayctl mount` starts it for you.
 #[derive(Debug, Parser)]
@@ -219,93 +156,4 @@ fn init_logging() {
         .with(journal)
         .with(text)
         .try_init();
-}
-
-/// A file that exists from when a home is covered until its daemon ends in order, or the machine does.
-pub fn cover_mark(home: &Path) -> PathBuf {
-    Path::new("/run/overlayctl").join(Location::name_of(home))
-}
-
-/// `overlayd`, which is installed beside `overlayctl`.
-pub fn program(name: &str) -> PathBuf {
-    std::env::current_exe()
-        .ok()
-        .map(|own| own.with_file_name(name))
-        .filter(|path| path.exists())
-        .unwrap_or_else(|| name.into())
-}
-
-/// Starts a daemon in the background, and returns once it serves.
-pub fn start(options: &MountOptions) -> Result<()> {
-    use std::process::Stdio;
-    let mut command = command(options);
-    let spawned = command
-        .args(["--role", "background"])
-        .stdin(Stdio::null())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::null())
-        .spawn();
-    let mut child =
-        spawned.context("cannot run overlayd, which must be beside overlayctl or on the PATH")?;
-    let report = crate::wait::during(
-        "the daemon to open the store and recover its journal",
-        || {
-            child
-                .stdout
-                .as_mut()
-                .and_then(|out| protocol::receive::<protocol::Answer<()>>(out).ok())
-        },
-    );
-    report
-        .ok_or(MountError::EndedEarly)?
-        .map_err(Error::Refused)
-}
-
-/// The command line that runs a daemon with these options.
-pub fn command(options: &MountOptions) -> std::process::Command {
-    let mut command = std::process::Command::new(program("overlayd"));
-    // An absolute path cannot be taken for an option.
-    command.args(
-        options
-            .dir
-            .iter()
-            .map(|dir| absolute(dir).unwrap_or_else(|_| dir.clone())),
-    );
-    for (flag, path) in [("--at=", &options.at), ("--store=", &options.store)] {
-        command.args(path.iter().map(|path| {
-            [flag.as_ref(), path.as_os_str()]
-                .into_iter()
-                .collect::<std::ffi::OsString>()
-        }));
-    }
-    command.args(options.quota.map(|bytes| format!("--quota={bytes}")));
-    command.args(options.durability.map(|level| {
-        if level == Durability::Strict {
-            "--durability=strict"
-        } else {
-            "--durability=default"
-        }
-    }));
-    command.args(options.allow_other.then_some("--allow-other"));
-    command.args(options.home.then_some("--home"));
-    command
-}
-
-/// For a command that has opened the store itself.
-fn installed_backup_helper() -> std::process::Command {
-    let mut command = std::process::Command::new(program("overlayd"));
-    command.args(["--role", "backup"]);
-    command
-}
-
-/// This very program, even if its file has been replaced or lies under the mount.
-fn own_program(role: &str) -> std::process::Command {
-    use std::os::unix::process::CommandExt;
-    let mut command = std::process::Command::new("/proc/self/exe");
-    command
-        .arg0("overlayd")
-        .args(["--role", role])
-        .stdin(std::process::Stdio::null())
-        .stdout(std::process::Stdio::null());
-    command
 }

@@ -16,10 +16,10 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use sd_notify::NotifyState;
 
-use super::nested::Lifted;
-use super::preflight::{PreparedMount, prepare};
-use super::{MountError, MountOptions, own_program};
+use super::prepare::{PreparedMount, prepare};
 use crate::error::{Context, Error, Result};
+use crate::host::nested::Lifted;
+use crate::host::{MountError, MountOptions, cover_mark, own_program, preflight, programs};
 use crate::location::MountKind;
 use crate::protocol::handshake::{RESTART, WorkerSetup, signals};
 use crate::protocol::{self, Answer, Request};
@@ -88,7 +88,7 @@ pub fn run(options: &MountOptions, kind: MountKind, background: bool) -> Result<
     );
     if kind == MountKind::Home {
         let PreparedMount { point, layout, .. } = &supervisor.prepared;
-        let mark = super::cover_mark(point);
+        let mark = cover_mark(point);
         _ = (
             mark.parent().map(std::fs::create_dir_all),
             File::create(&mark),
@@ -128,9 +128,7 @@ impl Supervisor {
         // A program under the mount could not be started while no worker serves it.
         let program = std::env::current_exe().ok().filter(|path| {
             !path.starts_with(&prepared.point)
-                && (kind == MountKind::Own
-                    || prepared.owner == 0
-                    || super::programs::is_roots_alone(path))
+                && (kind == MountKind::Own || prepared.owner == 0 || programs::is_roots_alone(path))
         });
         let shared = Arc::new(Shared::default());
         signals().thread_block().context("cannot handle signals")?;
@@ -262,7 +260,7 @@ impl Supervisor {
     /// Closing the connection fails every waiting request, and uncovering gives the directory back.
     fn give_up(&mut self) {
         if self.device.take().is_some() {
-            _ = super::preflight::clear_dead_mount(&self.prepared.point)
+            _ = preflight::clear_dead_mount(&self.prepared.point)
                 .inspect_err(|err| tracing::error!(%err, "cannot uncover the directory"));
         }
     }
@@ -277,7 +275,7 @@ impl Supervisor {
                 _ = sd_notify::notify(&[NotifyState::Stopping]);
                 self.give_up();
                 if self.is_home {
-                    _ = std::fs::remove_file(super::cover_mark(&self.prepared.point));
+                    _ = std::fs::remove_file(cover_mark(&self.prepared.point));
                 }
                 tracing::info!("unmounted");
                 return Ok(ExitCode::SUCCESS);

@@ -9,25 +9,21 @@ use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::Duration;
 
+use super::beneath;
 use super::bypass::Binder;
-use super::service::{Peer, Service};
-use super::{MountError, exposure, own_program};
 use crate::error::{Context, Error, Result};
 use crate::fuse::{self, Start};
-use crate::overlay::Overlay;
+use crate::host::{MountError, own_program};
 use crate::protocol::handshake::{RESTART, WorkerSetup, signals};
 use crate::protocol::{self, Answer, Config, Reply, Request, RestoreIntent, intent};
+use crate::service::{Peer, Service};
 use crate::store::Layout;
 use crate::sys::thread::User;
 use crate::sys::{self, Timestamp, Tree, mount};
 use crossbeam_channel::Sender;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::Signal;
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use parking_lot::Mutex;
-
-/// Events from beneath are read in batches, because the daemon's own changes come as events too.
-const BETWEEN_LOOKS: Duration = Duration::from_millis(25);
 
 const LAST_REQUESTS: Duration = Duration::from_secs(2);
 
@@ -220,9 +216,11 @@ impl Worker {
                 .fail_lost_requests(|| worker.probe())
         })?;
 
-        self.spawn("beneath", |worker| watch_beneath(&worker.service.overlay))?;
+        self.spawn("beneath", |worker| {
+            beneath::watch_changes(&worker.service.overlay)
+        })?;
         self.spawn("exposure", move |worker| {
-            _ = exposure::track(
+            _ = beneath::track_processes(
                 &worker.service.overlay,
                 &worker.service.root,
                 since,
@@ -419,19 +417,5 @@ impl Worker {
         } else {
             ExitCode::SUCCESS
         })
-    }
-}
-
-fn watch_beneath(overlay: &Overlay) {
-    let Some(events) = overlay.beneath.events() else {
-        return;
-    };
-    loop {
-        _ = poll(
-            &mut [PollFd::new(events, PollFlags::POLLIN)],
-            PollTimeout::NONE,
-        );
-        thread::sleep(BETWEEN_LOOKS);
-        overlay.look_beneath_or_log();
     }
 }

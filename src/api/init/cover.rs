@@ -2,8 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::daemon::{self, logins, preflight, systemd};
 use crate::error::{Result, causes};
+use crate::host::{self, logins, preflight, systemd};
 use crate::sys::{self, Escaped, mount, quoted};
 
 causes! {
@@ -28,7 +28,7 @@ pub fn own_home() -> PathBuf {
 impl CoverSigns {
     pub fn of(home: &Path) -> Self {
         Self {
-            promises: [systemd::boot_link(home), daemon::cover_mark(home)],
+            promises: [systemd::boot_link(home), host::cover_mark(home)],
             mount_line: mount::listed(home).into(),
         }
     }

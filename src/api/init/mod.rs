@@ -21,9 +21,9 @@ use super::{
     Completion, Manager, MountOptions, MountReport, PathName, ProcessInside, Product, Report,
     RestoreOptions, UseError, Workspace, locate,
 };
-use crate::daemon::systemd::services;
-use crate::daemon::{logins, nested, preflight, program};
 use crate::error::{Context, Result};
+use crate::host::systemd::services;
+use crate::host::{logins, nested, preflight, program};
 use crate::location::{Location, MountKind, SettingsSource};
 use crate::policy::edit;
 use crate::sys::{self, quoted};

@@ -8,8 +8,8 @@ use serde_json::Value;
 
 use super::BackupJob;
 use crate::api::UseError;
-use crate::daemon::program;
 use crate::error::{Context, Result, describe};
+use crate::host::program;
 
 fn service(words: &[&str], dir: &Path) -> Result<Value> {
     let own = program("overlayctl");

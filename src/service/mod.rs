@@ -1,6 +1,7 @@
 //! Answers requests. A daemon runs this behind its socket; with nothing mounted, a command runs it itself.
 
 mod copies;
+mod error;
 mod restore;
 
 use std::path::PathBuf;
@@ -9,13 +10,15 @@ use std::sync::Arc;
 use crossbeam_channel::Receiver;
 use parking_lot::Mutex;
 
-use super::error::RequestError;
-use super::exposure::Views;
+pub use error::RequestError;
+
 use crate::backup::Backups;
 use crate::backup::Launcher;
 use crate::baseline::Keeper;
 use crate::error::{Context, Result};
 use crate::history::when;
+use crate::host::exposure::Views;
+use crate::host::{own_program, program};
 use crate::overlay::{Overlay, Stale};
 use crate::policy::{Action, Settings};
 use crate::protocol::Job;
@@ -89,9 +92,9 @@ impl Service {
             settings.baseline != Some(false),
         ));
         let launcher: Launcher = if is_mounted {
-            || super::own_program("backup")
+            || own_program("backup")
         } else {
-            super::installed_backup_helper
+            installed_backup_helper
         };
         Ok((
             Self {
@@ -519,4 +522,11 @@ fn identify(peer: Peer) -> Result<ProcessId> {
     Ok(process::stat(peer.pid)
         .ok_or(RequestError::PeerOutOfSight)?
         .id)
+}
+
+/// For a command that has opened the store itself.
+fn installed_backup_helper() -> std::process::Command {
+    let mut command = std::process::Command::new(program("overlayd"));
+    command.args(["--role", "backup"]);
+    command
 }

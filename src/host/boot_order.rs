@@ -5,7 +5,7 @@
 
 use std::path::Path;
 
-use super::systemd::{Manager, instance};
+use super::systemctl::{Manager, instance};
 use crate::location::SYSTEM_STATE;
 use crate::sys::mount::{self, TableEntry};
 

@@ -3,16 +3,12 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
-use std::time::Duration;
 
-use crate::overlay::Overlay;
 use crate::protocol::BypassingProcess;
-use crate::store::{Event, Gap, GapCause};
 use crate::sys::holders::{self, OpenPath};
 use crate::sys::mount::{self, Mount, TableEntry};
-use crate::sys::{self, Timestamp, process};
+use crate::sys::{self, process};
 
-const RECHECK: Duration = Duration::from_secs(2);
 const SQLITE_HEADER: &[u8; 16] = b"SQLite format 3\0";
 
 /// A place where some process finds a directory, or a part of it.
@@ -163,7 +159,7 @@ impl Views {
         self.users_among(process::all())
     }
 
-    fn users_among(&mut self, pids: impl Iterator<Item = u32>) -> Vec<BypassingProcess> {
+    pub fn users_among(&mut self, pids: impl Iterator<Item = u32>) -> Vec<BypassingProcess> {
         let inspect = |pid: u32| {
             let views = self.of_process(pid);
             let is_below = |path: &Path| views.iter().any(|view| path.starts_with(&view.path));
@@ -218,41 +214,4 @@ fn describe(pid: u32, writes: bool) -> Option<BypassingProcess> {
     let name = process::stat(pid).filter(|stat| stat.state != 'Z')?.name;
     (pid != std::process::id() && name != "overlayctl" && name != "overlayd")
         .then_some(BypassingProcess { pid, name, writes })
-}
-
-/// Only directories that the kernel has looked at are watched. So while anyone is beneath the
-/// mount, history is marked as possibly blind, and a rewind over that time scans the tree.
-/// Returns when they have all left.
-pub fn track(
-    overlay: &Overlay,
-    root: &Path,
-    since: Timestamp,
-    is_reachable: bool,
-) -> std::io::Result<()> {
-    let mut inside = Views::of_bare(root).users();
-    if inside.is_empty() && !is_reachable {
-        overlay.beneath.set_exposed(None);
-        return Ok(());
-    }
-    overlay.store.note(&[Event::Exposed { since }])?;
-    if is_reachable {
-        return Ok(());
-    }
-    while !inside.is_empty() {
-        std::thread::sleep(RECHECK);
-        let mut views = Views::of_bare(root);
-        inside = views.users_among(inside.iter().map(|process| process.pid));
-        if inside.is_empty() {
-            // They may have left children behind.
-            inside = views.users();
-        }
-    }
-    // First, since only the recheck of this gap makes it safe to stop looking before each change.
-    let noted = overlay.store.note(&[Event::Gap(Gap {
-        from: since,
-        to: Timestamp::now(),
-        cause: GapCause::Beneath,
-    })]);
-    overlay.beneath.set_exposed(None);
-    noted.map(drop)
 }

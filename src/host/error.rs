@@ -45,23 +45,6 @@ causes! {
 }
 
 causes! {
-    /// Why the daemon turns a request down.
-    pub enum RequestError {
-        OnlyTheUser { agent: Escaped, action: String } => "this process belongs to the agent {agent}, which may not {action}",
-            "an agent may look, set checkpoints under new names and revert the steps of its own session; ask the user to run this in a terminal of their own";
-        NotMounted { so: &'static str } => "the workspace is not mounted, so {so}", "run `overlayctl mount` first";
-        AlreadyGuarded => "this process already runs under a guard, which it cannot swap for another", "run the command directly";
-        BadCheckpointName { name: Escaped } =>
-            "\"{name}\" cannot name a checkpoint: it would be read as a time, a step or an option",
-            "choose a name such as before-refactor", usage;
-        PeerOutOfSight => "the daemon cannot see this process", "run the command outside the container or sandbox";
-        AnothersRestore { uid: u32 } => "the interrupted rewind belongs to the user {uid}", "run this command as that user";
-        CallIsOver => "the tool call is over", "";
-        NotRestoring => "this process is not the one that is restoring", "";
-    }
-}
-
-causes! {
     pub enum SystemdError {
         NoSystemctl { cause: String, hint: &'static str } => "cannot run systemctl: {cause}", "{hint}";
         Failed { verb: String, output: String, hint: &'static str } => "systemctl {verb} failed: {output}", "{hint}";

@@ -3,7 +3,7 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use super::MountError;
+use super::error::MountError;
 use crate::error::Result;
 use crate::sys;
 

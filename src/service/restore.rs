@@ -1,7 +1,7 @@
 //! The daemon's part in a restore: its step, its intent on disk, and what it saves outside the mount.
 
+use super::error::RequestError;
 use super::{Peer, Service, WRITING, identify};
-use crate::daemon::RequestError;
 use crate::error::{Context, Result};
 use crate::history::{Doubt, History, Split};
 use crate::overlay::Caller;

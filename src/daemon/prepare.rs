@@ -1,24 +1,18 @@
 //! Checks a request to mount, and prepares its store. Nothing is changed until all checks pass.
 
 use std::fs::File;
-use std::os::unix::fs::DirBuilderExt;
-
-use crate::location::{state, state_dir};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
 
-use super::exposure::Views;
-use super::{MountError, MountOptions, logins, nested};
-use crate::error::{Context, Result, describe};
-use crate::location::{Location, MountKind, SYSTEM_STATE, SettingsSource, absolute};
-use crate::protocol::{self, Config};
+use crate::error::{Context, Result};
+use crate::host::preflight::{self, check_directory, lock_store};
+use crate::host::{MountError, MountOptions, logins};
+use crate::location::{
+    Location, MountKind, SYSTEM_STATE, SettingsSource, absolute, state, state_dir,
+};
+use crate::protocol::Config;
 use crate::store::{Identity, Layout};
-use crate::sys::mount::{self, HELPER};
-use crate::sys::{self, Dir, Tree, escape, quoted};
-
-/// How long to wait for a command, or a daemon that is ending, to let go of the store.
-const LOCK_PATIENCE: Duration = Duration::from_secs(15);
+use crate::sys::{self, Dir, Tree, escape};
 
 pub struct PreparedMount {
     pub root: PathBuf,
@@ -31,159 +25,10 @@ pub struct PreparedMount {
     pub config: Config,
 }
 
-pub fn check_device() -> Result<()> {
-    let Err(err) = File::options().read(true).write(true).open("/dev/fuse") else {
-        return Ok(());
-    };
-    let cause = describe(&err);
-    Err(if sys::is_denied(&err) {
-        MountError::DeviceDenied { cause }
-    } else {
-        MountError::DeviceMissing { cause }
-    }
-    .into())
-}
-
-pub fn check_helper() -> Result<()> {
-    let installed =
-        rustix::process::geteuid().is_root() || crate::sys::process::find_program(HELPER).is_some();
-    if installed {
-        Ok(())
-    } else {
-        Err(MountError::HelperMissing.into())
-    }
-}
-
-pub fn check_allow_other() -> Result<()> {
-    let allowed = rustix::process::geteuid().is_root()
-        || std::fs::read_to_string("/etc/fuse.conf")
-            .is_ok_and(|text| text.lines().any(|line| line.trim() == "user_allow_other"));
-    if allowed {
-        Ok(())
-    } else {
-        Err(MountError::AllowOtherForbidden.into())
-    }
-}
-
-/// Uncovers `point` if its daemon has died. Returns whether it did.
-pub fn clear_dead_mount(point: &Path) -> Result<bool> {
-    let mut cleared = false;
-    while mount::mounts()
-        .context("cannot read the mount table")?
-        .iter()
-        .any(|mount| mount.point == point && mount.is_dead())
-    {
-        nested::uncover(point).context(format_args!(
-            "cannot clear the dead mount at {}",
-            escape(point)
-        ))?;
-        cleared = true;
-    }
-    Ok(cleared)
-}
-
-pub fn check_directory(dir: &Path) -> Result<()> {
-    match std::fs::metadata(dir) {
-        Ok(meta) if meta.is_dir() => Ok(()),
-        Ok(_) => Err(MountError::NotADirectory { path: dir.into() }.into()),
-        Err(err) if err.kind() == std::io::ErrorKind::NotFound => {
-            Err(MountError::NoDirectory { path: dir.into() }.into())
-        }
-        Err(err) => Err(err).context(format_args!("cannot use {}", escape(dir))),
-    }
-}
-
-fn check_overlap(root: &Path, point: &Path, is_home: bool) -> Result<()> {
-    for mount in mount::mounts().context("cannot read the mount table")? {
-        let (place, store) = (escape(&mount.point), Layout::new(&mount.store));
-        if mount.point == point && !store.exists() {
-            // Its store was erased, so it refuses every change. Mounting again is the cure.
-            nested::uncover(point).context(format_args!("cannot uncover {place}"))?;
-        } else if mount.point == point
-            || store
-                .identity()
-                .is_some_and(|identity| identity.path == root)
-        {
-            return Err(MountError::AlreadyMounted {
-                root: root.into(),
-                place: quoted(&mount.point),
-            }
-            .into());
-        } else if is_home && nested::lies_apart(root, &mount.point) {
-            continue;
-        } else if [root, point].iter().any(|dir| {
-            dir.starts_with(&mount.point)
-                && !(store.is_home() && nested::lies_apart(&mount.point, dir))
-        }) {
-            return Err(MountError::AlreadyCovered {
-                root: root.into(),
-                place: (&mount.point).into(),
-            }
-            .into());
-        } else if [root, point].iter().any(|dir| mount.point.starts_with(dir)) {
-            return Err(MountError::MountedInside {
-                root: root.into(),
-                quoted: quoted(&mount.point),
-                place: mount.point.into(),
-            }
-            .into());
-        }
-    }
-    Ok(())
-}
-
-/// Locks and shared mappings do not cross the mount, so a program inside would not see those of one beneath.
-pub fn check_no_locks(root: &Path) -> Result<()> {
-    let holders = Views::of_bare(root).lock_holders();
-    let named = holders.iter().map(|(process, file)| {
-        format!(
-            "pid {} {} ({})",
-            process.pid,
-            escape(&process.name),
-            escape(file)
-        )
-    });
-    if holders.is_empty() {
-        Ok(())
-    } else {
-        Err(MountError::LocksHeld {
-            holders: named.collect::<Vec<_>>().join("; "),
-        }
-        .into())
-    }
-}
-
-pub fn lock_store(layout: &Layout) -> Result<File> {
-    crate::wait::during("another process to let go of the store", || {
-        wait_for_store(layout)
-    })
-}
-
-fn wait_for_store(layout: &Layout) -> Result<File> {
-    let began = Instant::now();
-    loop {
-        if let Some(lock) = layout.try_lock().context(format_args!(
-            "cannot lock the store at {}",
-            escape(&layout.dir)
-        ))? {
-            return Ok(lock);
-        }
-        if began.elapsed() > LOCK_PATIENCE
-            || protocol::connect(layout).is_ok_and(|_| began.elapsed() > Duration::from_secs(2))
-        {
-            return Err(MountError::StoreInUse {
-                store: (&layout.dir).into(),
-            }
-            .into());
-        }
-        std::thread::sleep(Duration::from_millis(10));
-    }
-}
-
 pub fn prepare(options: &MountOptions, kind: MountKind) -> Result<PreparedMount> {
     let (root, system) = (absolute(&options.directory())?, kind != MountKind::Own);
     let point = options.at.as_deref().map_or(Ok(root.clone()), absolute)?;
-    clear_dead_mount(&point)?;
+    preflight::clear_dead_mount(&point)?;
     check_directory(&root)?;
     check_directory(&point)?;
     if root.parent().is_none()
@@ -195,10 +40,10 @@ pub fn prepare(options: &MountOptions, kind: MountKind) -> Result<PreparedMount>
         }
         .into());
     }
-    check_device()?;
-    check_helper()?;
+    preflight::check_device()?;
+    preflight::check_helper()?;
     if options.allow_other {
-        check_allow_other()?;
+        preflight::check_allow_other()?;
     }
     let owner = if system {
         root.metadata()
@@ -253,8 +98,8 @@ pub fn prepare(options: &MountOptions, kind: MountKind) -> Result<PreparedMount>
         }
         .into());
     }
-    check_overlap(&root, &point, options.home)?;
-    check_no_locks(&root)?;
+    preflight::check_overlap(&root, &point, options.home)?;
+    preflight::check_no_locks(&root)?;
     let tree = Dir::open_path(&root)
         .and_then(Tree::new)
         .context(format_args!("cannot open {}", escape(&root)))?;

@@ -3,12 +3,15 @@
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
+use super::boot_order;
 use super::error::SystemdError;
-use super::{MountOptions, boot_order, program};
+use super::launch::{self, MountOptions};
+use super::programs::{self, program};
+pub use super::systemctl::Manager;
+use super::systemctl::{directory, instance};
 use crate::error::{Context, Result};
-use crate::store::layout::replace_file;
+use crate::store::layout::{remove_if_present, replace_file};
 use crate::sys::{self, escape};
 
 const DRILL_SERVICE: (&str, &str) = (
@@ -24,13 +27,6 @@ const DROP_IN: &str = "overlayctl.conf";
 const ORDER_DROP_IN: &str = "overlayctl-order.conf";
 const LONGEST_INSTANCE: usize = 255 - DRILL_SERVICE.0.len();
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Manager {
-    User,
-    System,
-}
-
 #[derive(Debug)]
 pub struct ServiceUnit {
     pub manager: Manager,
@@ -38,36 +34,6 @@ pub struct ServiceUnit {
     pub unit: String,
     /// As `systemctl is-active` says it.
     pub state: String,
-}
-
-/// What `systemd-escape --path` gives.
-pub(super) fn instance(dir: &Path) -> String {
-    let bytes = dir
-        .as_os_str()
-        .as_bytes()
-        .strip_prefix(b"/")
-        .unwrap_or_default();
-    let one = |(at, &byte): (usize, &u8)| match byte {
-        b'/' => "-".into(),
-        _ if byte.is_ascii_alphanumeric() || b":_".contains(&byte) || (byte == b'.' && at > 0) => {
-            char::from(byte).to_string()
-        }
-        _ => format!("\\x{byte:02x}"),
-    };
-    bytes.iter().enumerate().map(one).collect()
-}
-
-fn directory(instance: &str) -> PathBuf {
-    let mut parts = instance.split("\\x").map(|part| part.replace('-', "/"));
-    let mut bytes = format!("/{}", parts.next().unwrap_or_default()).into_bytes();
-    for part in parts {
-        bytes.extend(
-            part.get(..2)
-                .and_then(|hex| u8::from_str_radix(hex, 16).ok()),
-        );
-        bytes.extend(part.get(2..).unwrap_or_default().bytes());
-    }
-    OsStr::from_bytes(&bytes).into()
 }
 
 /// One word of a unit file.
@@ -86,7 +52,7 @@ fn word(text: &OsStr) -> String {
 impl Manager {
     pub fn program(self, name: &str) -> PathBuf {
         if self == Self::System {
-            super::programs::for_system(name)
+            programs::for_system(name)
         } else {
             program(name)
         }
@@ -98,41 +64,6 @@ impl Manager {
         } else {
             "/etc/systemd/system".into()
         }
-    }
-
-    pub(super) fn systemctl(self, args: &[&str]) -> Result<String> {
-        let hint = match self {
-            Self::User => {
-                "this needs a systemd user session; without one, use `sudo overlayctl service enable --system DIR` or `overlayctl mount`"
-            }
-            Self::System => {
-                "this needs root and a running systemd; `journalctl -u 'overlayd@*'` has the daemon's messages"
-            }
-        };
-        let output = Command::new("systemctl")
-            .args((self == Self::User).then_some("--user"))
-            .args(args)
-            .current_dir("/")
-            .output();
-        let output = output.map_err(|err| SystemdError::NoSystemctl {
-            cause: crate::error::describe(&err),
-            hint,
-        })?;
-        if output.status.success() || args[0] == "is-active" {
-            return Ok(String::from_utf8_lossy(&output.stdout).trim().to_owned());
-        }
-        let hint = if self == Self::User && args[0] == "start" {
-            "`journalctl --user -u 'overlayd@*'` has the daemon's messages"
-        } else {
-            hint
-        };
-        let output = String::from_utf8_lossy(&output.stderr).trim().to_owned();
-        Err(SystemdError::Failed {
-            verb: args[0].into(),
-            output,
-            hint,
-        }
-        .into())
     }
 
     /// Fails unless this manager can be reached and told what to do.
@@ -170,7 +101,7 @@ impl Manager {
             if self.program("overlayd") == Path::new("/usr/bin/overlayd")
                 && Path::new(packaged).exists()
             {
-                crate::store::layout::remove_if_present(&self.unit_dir().join(name))?;
+                remove_if_present(&self.unit_dir().join(name))?;
                 continue;
             }
             let mut text = text.to_owned();
@@ -193,7 +124,7 @@ impl Manager {
 
     /// Options, and the places that this shell uses for stores and settings, go into a drop-in.
     fn drop_in(self, options: &MountOptions) -> Option<String> {
-        let command = super::command(options);
+        let command = launch::command(options);
         let mut lines = Vec::new();
         if command.get_args().len() > 1 {
             let mut program = OsString::from(":");
@@ -242,8 +173,7 @@ impl Manager {
         match text {
             Some(text) => std::fs::create_dir_all(&dir)
                 .and_then(|()| replace_file(&dir.join(name), text.as_bytes())),
-            None => crate::store::layout::remove_if_present(&dir.join(name))
-                .map(|()| _ = std::fs::remove_dir(dir)),
+            None => remove_if_present(&dir.join(name)).map(|()| _ = std::fs::remove_dir(dir)),
         }
     }
 
@@ -273,7 +203,7 @@ impl Manager {
     pub fn enable(self, dir: &Path, options: &MountOptions, now: bool) -> Result<String> {
         let [service, timer] = Self::units(dir);
         let is_upgrade = self == Self::System
-            && super::programs::install()
+            && programs::install()
                 .context("cannot copy the programs to where only root can change them")?;
         self.install_templates()
             .and_then(|()| self.set_drop_ins(dir, Some(options)))
@@ -317,11 +247,9 @@ impl Manager {
             if now && services().iter().all(|other| other.manager != self) {
                 ["overlayd@.service", DRILL_SERVICE.0, DRILL_TIMER.0]
                     .iter()
-                    .try_for_each(|name| {
-                        crate::store::layout::remove_if_present(&self.unit_dir().join(name))
-                    })?;
+                    .try_for_each(|name| remove_if_present(&self.unit_dir().join(name)))?;
                 if self == Self::System {
-                    super::programs::uninstall()?;
+                    programs::uninstall()?;
                 }
             }
             std::io::Result::Ok(())
@@ -344,7 +272,7 @@ pub fn refresh() -> Result<()> {
     if let Some(first) = enabled.first() {
         manager.check(&first.dir)?;
         let write = || {
-            super::programs::install()?;
+            programs::install()?;
             manager.install_templates()?;
             enabled.iter().try_for_each(|service| {
                 let order = boot_order::drop_in(&service.dir);
@@ -392,16 +320,4 @@ pub fn services() -> Vec<ServiceUnit> {
     .collect();
     services.sort_by(|a, b| a.dir.cmp(&b.dir));
     services
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn paths_are_escaped_as_systemd_does_and_read_back() {
-        let dir = Path::new("/home/a/my work-tree/.é$x");
-        assert_eq!(instance(dir), r"home-a-my\x20work\x2dtree-.\xc3\xa9\x24x");
-        assert_eq!(directory(&instance(dir)), dir);
-    }
 }

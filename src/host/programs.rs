@@ -1,4 +1,4 @@
-//! The copies of the programs that root runs. Those that `cargo install` puts into a home are its
+//! Where the two programs are. Root runs copies: those that `cargo install` puts into a home are its
 //! owner's to replace, and go when the home is wiped.
 
 use std::io;
@@ -11,6 +11,27 @@ const SYSTEM_BIN: &str = "/usr/local/bin";
 /// This file says that the copies were made here, and so may be removed.
 const MARK: &str = "/var/lib/overlayctl/installed-programs";
 const NAMES: [&str; 2] = ["overlayd", "overlayctl"];
+
+/// `overlayd` or `overlayctl`, which are installed side by side.
+pub fn program(name: &str) -> PathBuf {
+    std::env::current_exe()
+        .ok()
+        .map(|own| own.with_file_name(name))
+        .filter(|path| path.exists())
+        .unwrap_or_else(|| name.into())
+}
+
+/// This very program, even if its file has been replaced or lies under the mount.
+pub fn own_program(role: &str) -> std::process::Command {
+    use std::os::unix::process::CommandExt;
+    let mut command = std::process::Command::new("/proc/self/exe");
+    command
+        .arg0("overlayd")
+        .args(["--role", role])
+        .stdin(std::process::Stdio::null())
+        .stdout(std::process::Stdio::null());
+    command
+}
 
 /// Whether nobody but root can change what this path runs.
 pub fn is_roots_alone(program: &Path) -> bool {
@@ -28,7 +49,7 @@ pub fn is_roots_alone(program: &Path) -> bool {
 
 /// The program for a system unit, once `install` has run.
 pub fn for_system(name: &str) -> PathBuf {
-    Some(super::program(name))
+    Some(program(name))
         .filter(|own| is_roots_alone(own))
         .unwrap_or_else(|| Path::new(SYSTEM_BIN).join(name))
 }
@@ -37,7 +58,7 @@ pub fn for_system(name: &str) -> PathBuf {
 pub fn install() -> io::Result<bool> {
     let mut has_copied = false;
     for (own, copy) in NAMES
-        .map(|name| (super::program(name), for_system(name)))
+        .map(|name| (program(name), for_system(name)))
         .into_iter()
         .filter(|(own, copy)| own != copy)
     {

@@ -1,0 +1,124 @@
+//! The options of a mount, and starting a daemon with them.
+
+use std::path::{Path, PathBuf};
+
+use super::error::MountError;
+use super::programs::program;
+use crate::error::{Context, Error, Result};
+use crate::location::{Location, MountKind, absolute};
+use crate::policy::{Durability, Settings};
+use crate::protocol;
+
+/// What `overlayd` and `overlayctl mount` both take.
+#[derive(Debug, Default, Clone, clap::Args)]
+pub struct MountOptions {
+    /// The directory to cover [default: the current one]
+    pub dir: Option<PathBuf>,
+    /// Mount here instead of over DIR itself
+    #[arg(long, value_name = "MOUNTPOINT")]
+    pub at: Option<PathBuf>,
+    /// Keep history here instead of under $XDG_STATE_HOME/overlayctl
+    #[arg(long, value_name = "PATH")]
+    pub store: Option<PathBuf>,
+    /// The most that the store may take, such as 20G
+    #[arg(long, value_name = "SIZE", value_parser = Settings::parse_quota)]
+    pub quota: Option<u64>,
+    /// When the journal is synced to disk
+    #[arg(long, value_enum)]
+    pub durability: Option<Durability>,
+    /// Let other users and containers into the mount; the kernel checks their permissions
+    #[arg(long)]
+    pub allow_other: bool,
+    /// Cover a whole home, by default your own. It needs root, and keeps history under /var/lib/overlayctl
+    #[arg(long, conflicts_with = "at")]
+    pub home: bool,
+}
+
+impl MountOptions {
+    /// Under sudo, the home is that of whoever ran it.
+    pub fn directory(&self) -> PathBuf {
+        let invoker = || {
+            Some(
+                nix::unistd::User::from_name(&std::env::var("SUDO_USER").ok()?)
+                    .ok()??
+                    .dir,
+            )
+        };
+        self.dir.clone().unwrap_or_else(|| {
+            if self.home {
+                invoker().unwrap_or_else(crate::sys::home)
+            } else {
+                ".".into()
+            }
+        })
+    }
+
+    pub fn kind(&self, system: bool) -> MountKind {
+        match () {
+            () if self.home => MountKind::Home,
+            () if system => MountKind::System,
+            () => MountKind::Own,
+        }
+    }
+}
+
+/// Starts a daemon in the background, and returns once it serves.
+pub fn start(options: &MountOptions) -> Result<()> {
+    use std::process::Stdio;
+    let mut command = command(options);
+    let spawned = command
+        .args(["--role", "background"])
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn();
+    let mut child =
+        spawned.context("cannot run overlayd, which must be beside overlayctl or on the PATH")?;
+    let report = crate::wait::during(
+        "the daemon to open the store and recover its journal",
+        || {
+            child
+                .stdout
+                .as_mut()
+                .and_then(|out| protocol::receive::<protocol::Answer<()>>(out).ok())
+        },
+    );
+    report
+        .ok_or(MountError::EndedEarly)?
+        .map_err(Error::Refused)
+}
+
+/// The command line that runs a daemon with these options.
+pub fn command(options: &MountOptions) -> std::process::Command {
+    let mut command = std::process::Command::new(program("overlayd"));
+    // An absolute path cannot be taken for an option.
+    command.args(
+        options
+            .dir
+            .iter()
+            .map(|dir| absolute(dir).unwrap_or_else(|_| dir.clone())),
+    );
+    for (flag, path) in [("--at=", &options.at), ("--store=", &options.store)] {
+        command.args(path.iter().map(|path| {
+            [flag.as_ref(), path.as_os_str()]
+                .into_iter()
+                .collect::<std::ffi::OsString>()
+        }));
+    }
+    command.args(options.quota.map(|bytes| format!("--quota={bytes}")));
+    command.args(options.durability.map(|level| {
+        if level == Durability::Strict {
+            "--durability=strict"
+        } else {
+            "--durability=default"
+        }
+    }));
+    command.args(options.allow_other.then_some("--allow-other"));
+    command.args(options.home.then_some("--home"));
+    command
+}
+
+/// A file that exists from when a home is covered until its daemon ends in order, or the machine does.
+pub fn cover_mark(home: &Path) -> PathBuf {
+    Path::new("/run/overlayctl").join(Location::name_of(home))
+}
