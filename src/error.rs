@@ -6,6 +6,9 @@ use std::io;
 
 use serde::{Deserialize, Serialize};
 
+use crate::sys;
+pub use crate::sys::describe;
+
 pub type Result<T> = std::result::Result<T, Error>;
 
 #[derive(Debug, thiserror::Error)]
@@ -101,7 +104,7 @@ impl Error {
         match self {
             Self::Io { source, .. } => source.raw_os_error(),
             Self::Index(err) if err.sqlite_error_code() == Some(rusqlite::ErrorCode::DiskFull) => {
-                Some(libc::ENOSPC)
+                Some(sys::ENOSPC)
             }
             // SQLite's word for a full disk, when it makes the shared memory of its log.
             Self::Index(err)
@@ -109,7 +112,7 @@ impl Error {
                     err.extended_code.get() == rusqlite::ffi::SQLITE_IOERR_SHMSIZE
                 }) =>
             {
-                Some(libc::ENOSPC)
+                Some(sys::ENOSPC)
             }
             _ => None,
         }
@@ -125,13 +128,13 @@ impl Error {
                     usage: cause.is_usage(),
                 };
             }
-            (_, Some(libc::ENOSPC | libc::EDQUOT)) => {
+            (_, Some(sys::ENOSPC | sys::EDQUOT)) => {
                 "the disk is full: delete or move a large file that no RewindFS mount covers, and try again"
             }
-            (_, Some(libc::ENOTCONN)) => {
+            (_, Some(sys::ENOTCONN)) => {
                 "run `overlayctl mount DIR` if the daemon died, then `cd \"$PWD\"`"
             }
-            (_, Some(libc::EACCES | libc::EPERM)) => "check who owns it and its permissions",
+            (_, Some(sys::EACCES | sys::EPERM)) => "check who owns it and its permissions",
             (Self::Index(_), _) => "run `overlayctl verify --repair`",
             _ => "",
         };
@@ -140,14 +143,6 @@ impl Error {
             hint: hint.into(),
             usage: false,
         }
-    }
-}
-
-/// An I/O error in the system's words, without Rust's "(os error N)".
-pub fn describe(err: &io::Error) -> String {
-    match err.raw_os_error() {
-        Some(code) => nix::errno::Errno::from_raw(code).desc().to_owned(),
-        None => err.to_string(),
     }
 }
 

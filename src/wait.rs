@@ -30,20 +30,18 @@ pub fn during<T>(what: &'static str, work: impl FnOnce() -> T) -> T {
     done
 }
 
-/// Has `tell` called once for each long wait. It is called from a thread of its own, because
-/// the one that waits may be stuck in a system call.
-pub fn report_with(tell: fn(&str)) {
-    _ = crate::sys::thread::spawn_without_signals(move || {
-        loop {
-            std::thread::sleep(PATIENCE / 4);
-            let mut waits = WAITS.lock();
-            if let Some(wait) = waits
-                .last_mut()
-                .filter(|wait| !wait.is_told && wait.began.elapsed() >= PATIENCE)
-            {
-                wait.is_told = true;
-                tell(wait.what);
-            }
+/// Calls `tell` once for each long wait. Run it on a thread of its own, because the one that waits
+/// may be stuck in a system call.
+pub fn report_with(tell: fn(&str)) -> ! {
+    loop {
+        std::thread::sleep(PATIENCE / 4);
+        let mut waits = WAITS.lock();
+        if let Some(wait) = waits
+            .last_mut()
+            .filter(|wait| !wait.is_told && wait.began.elapsed() >= PATIENCE)
+        {
+            wait.is_told = true;
+            tell(wait.what);
         }
-    });
+    }
 }

@@ -5,14 +5,13 @@ use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
-use nix::sys::signal::{Signal, kill};
-use nix::sys::termios::{self, SetArg, Termios};
-use nix::unistd::Pid;
 
 use super::handoff::{Handoff, Start};
 use super::known;
 use crate::error::{Context, Error, Result};
 use crate::sys::process::{self, Mark, Stat};
+use crate::sys::signal::{self, Signal};
+use crate::sys::stream::TerminalModes;
 
 /// Rounds come faster while the command is starting.
 const STARTING: Duration = Duration::from_secs(3);
@@ -24,7 +23,7 @@ const SILENCE: Duration = Duration::from_millis(500);
 pub struct Watch {
     running: Sender<()>,
     verdict: Receiver<Option<Handoff>>,
-    terminal: Option<Termios>,
+    terminal: Option<TerminalModes>,
 }
 
 /// The agent that a process is, and its arguments. Its name alone will not do: agents start their own
@@ -94,7 +93,7 @@ fn round(mark: Mark, strangers: &mut HashSet<u32>) -> Option<Handoff> {
     for pid in own {
         if let Some((agent, handoff)) = offence(pid) {
             for pid in [agent, pid] {
-                _ = kill(Pid::from_raw(pid as i32), Signal::SIGKILL);
+                _ = signal::send(pid, Signal::SIGKILL);
             }
             reason = Some(handoff);
         }
@@ -133,7 +132,7 @@ impl Watch {
         Ok(Self {
             running,
             verdict,
-            terminal: termios::tcgetattr(std::io::stdin()).ok(),
+            terminal: TerminalModes::save(),
         })
     }
 
@@ -142,11 +141,7 @@ impl Watch {
         drop(self.running);
         let handoff = self.verdict.recv().ok()??;
         // It had no chance to leave raw mode.
-        if let Some(modes) = &self.terminal
-            && nix::unistd::tcgetpgrp(std::io::stdin()) == Ok(nix::unistd::getpgrp())
-        {
-            _ = termios::tcsetattr(std::io::stdin(), SetArg::TCSANOW, modes);
-        }
+        self.terminal.inspect(TerminalModes::restore);
         Some(handoff)
     }
 }

@@ -27,7 +27,7 @@ use crate::sys::process::Mark;
 
 pub use crate::agent::confine::exec_in_namespace as exec_confined;
 pub use crate::agent::error::CannotStart;
-pub use crate::agent::launch::die_by;
+pub use crate::sys::signal::die_by;
 
 #[derive(Debug, Default)]
 pub struct RunOptions {

@@ -81,7 +81,7 @@ fn answer(step: Result<Step>) -> Result<()> {
 
 pub fn serve() -> Result<()> {
     static HAS_ENDED: AtomicBool = AtomicBool::new(false);
-    _ = nix::sys::prctl::set_name(c"overlay-backup");
+    sys::thread::set_name(c"overlay-backup");
     sys::thread::lower_priority();
     let (send, orders) = crossbeam_channel::unbounded::<Order>();
     std::thread::spawn(move || {

@@ -124,7 +124,7 @@ pub fn recover(
     ] {
         alter.apply(&top).context(WRITING)?;
     }
-    nix::unistd::syncfs(&top).context(WRITING)?;
+    sys::sync_file_system(&top).context(WRITING)?;
     // Capture counts as having gone on until now, so that none of these new ctimes lies in a gap.
 
     let at = Timestamp::now();

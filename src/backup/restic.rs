@@ -100,9 +100,7 @@ impl<'a> Restic<'a> {
         read: impl FnOnce(&mut dyn Read) -> io::Result<T> + Send,
     ) -> Result<T> {
         const DOING: &str = "cannot run restic";
-        let mut errors = std::fs::File::from(
-            rustix::fs::memfd_create("errors", rustix::fs::MemfdFlags::CLOEXEC).context(DOING)?,
-        );
+        let mut errors = sys::stream::memory_file("errors").context(DOING)?;
         let spawned = command
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
@@ -132,10 +130,7 @@ impl<'a> Restic<'a> {
                     Some(at) if at.elapsed() > Duration::from_secs(5) => _ = child.kill(),
                     None if !(self.goes_on)() || progress.0.elapsed() > self.patience => {
                         // It takes its lock out of the repository then.
-                        _ = nix::sys::signal::kill(
-                            nix::unistd::Pid::from_raw(child.id() as i32),
-                            nix::sys::signal::Signal::SIGINT,
-                        );
+                        _ = sys::signal::send(child.id(), sys::signal::Signal::SIGINT);
                         interrupted = Some(Instant::now());
                     }
                     _ => {}

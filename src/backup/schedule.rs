@@ -15,8 +15,8 @@ use crate::baseline::{CatchUp, Keeper};
 use crate::error::{Context, Error, Result};
 use crate::protocol::{self, Answer};
 use crate::store::{Seq, Store};
-use crate::sys::Timestamp;
 use crate::sys::thread::User;
+use crate::sys::{self, Timestamp};
 
 const FILE: &str = "backups";
 const DAY: Duration = Duration::from_secs(86_400);
@@ -92,7 +92,7 @@ impl Copy {
 
 impl Backups {
     pub fn load(store: Arc<Store>, keeper: Arc<Keeper>, launcher: Launcher) -> Arc<Self> {
-        let records = crate::sys::found(std::fs::read(store.layout.file(FILE))).and_then(|bytes| {
+        let records = sys::found(std::fs::read(store.layout.file(FILE))).and_then(|bytes| {
             Ok(bytes
                 .map(|bytes| serde_json::from_slice::<Vec<Record>>(&bytes))
                 .transpose()?)
@@ -332,7 +332,7 @@ impl Backups {
         };
         let start = || {
             let mut command = (self.launcher)();
-            if rustix::process::geteuid().is_root() && uid != 0 {
+            if sys::is_root() && uid != 0 {
                 user.run(&mut command);
                 command.env_clear().envs(
                     target

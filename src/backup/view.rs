@@ -84,7 +84,7 @@ impl Filesystem for View {
                 &TTL,
                 &attr(&sys::Meta {
                     ino: Ino::ROOT,
-                    mode: libc::S_IFDIR | 0o700,
+                    mode: sys::S_IFDIR | 0o700,
                     nlink: 1,
                     ..Default::default()
                 }),

@@ -308,7 +308,9 @@ pub fn main() -> ExitCode {
         ),
         command => {
             crate::sys::process::die_on_broken_pipe();
-            crate::wait::report_with(terminal::tell_of_wait);
+            _ = crate::sys::thread::spawn_without_signals(|| {
+                crate::wait::report_with(terminal::tell_of_wait)
+            });
             api::locate(Path::new("."), &directory)
                 .and_then(|dir| dispatch(&Cli { dir, json }, command))
         }

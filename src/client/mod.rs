@@ -8,12 +8,8 @@ pub use outside::Inside;
 use std::cell::{Cell, OnceCell, RefCell};
 use std::fs::File;
 use std::io;
-use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
-
-use nix::poll::{PollFd, PollFlags, poll};
-use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 
 use crate::backup::BackupState;
 use crate::baseline::BaselineState;
@@ -145,7 +141,7 @@ impl Client {
                     break;
                 }
                 // File modes give EACCES. This comes from a seccomp filter.
-                Err(err) if err.raw_os_error() == Some(libc::EPERM) => {
+                Err(err) if err.raw_os_error() == Some(sys::EPERM) => {
                     return Err(ClientError::Sandboxed.into());
                 }
                 Err(err) => return Err(err).context("cannot reach the daemon's socket"),
@@ -217,7 +213,7 @@ impl Client {
             }
             .into());
         }
-        if nix::unistd::access(&layout.dir, nix::unistd::AccessFlags::W_OK).is_err() {
+        if !sys::may_write(&layout.dir) {
             return Err(ClientError::ForeignStore {
                 store: (&layout.dir).into(),
             }
@@ -320,13 +316,9 @@ impl Client {
 /// Returns once an answer has come, or fails if the worker has been stopped, as by a debugger or SIGSTOP.
 fn await_answer(stream: &UnixStream) -> Result<()> {
     let began = Instant::now();
-    while poll(
-        &mut [PollFd::new(stream.as_fd(), PollFlags::POLLIN)],
-        1000u16,
-    ) == Ok(0)
-    {
+    while !sys::stream::wait_readable(stream, Some(Duration::from_secs(1))).unwrap_or(true) {
         // The socket is the supervisor's.
-        let supervisor = getsockopt(stream, PeerCredentials).map_or(0, |peer| peer.pid() as u32);
+        let supervisor = Peer::of(stream).map_or(0, |peer| peer.pid);
         if began.elapsed() >= STOPPED_PATIENCE
             && let Some(worker) = stopped_daemons().find(|stat| stat.parent == supervisor)
         {

@@ -24,7 +24,7 @@ impl Client {
         self.call(Request::Ping)?;
         let layout = &self.workspace.layout;
         let mut turn = intent::lock(layout)?;
-        let is_root = rustix::process::geteuid().is_root();
+        let is_root = sys::is_root();
         if let Some(pending) =
             RestoreIntent::load(layout).filter(|pending| is_root && pending.user.0 != 0)
         {
@@ -154,7 +154,7 @@ impl Client {
         // The threads that build in the store know no earlier history.
         let stage = (begun.may_stage
             && begun.job.goal.earlier_store().is_none()
-            && nix::unistd::access(&layout.dir, nix::unistd::AccessFlags::W_OK).is_ok())
+            && sys::may_write(&layout.dir))
         .then_some(layout);
         let history = || {
             self.history_for(&begun.job.goal).map(|history| {
@@ -225,7 +225,7 @@ impl Client {
         // If the mount went away, the goal stays, for whoever opens the store next.
         if !outcome
             .as_ref()
-            .is_err_and(|err| matches!(err.errno(), Some(libc::ENOTCONN | libc::ECONNABORTED)))
+            .is_err_and(|err| matches!(err.errno(), Some(sys::ENOTCONN | sys::ECONNABORTED)))
         {
             self.call(Request::EndRewind)?;
         }

@@ -4,12 +4,10 @@ use std::path::Path;
 use std::thread;
 use std::time::Duration;
 
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-
 use crate::host::exposure::Views;
 use crate::overlay::Overlay;
 use crate::store::{Event, Gap, GapCause};
-use crate::sys::Timestamp;
+use crate::sys::{Timestamp, stream};
 
 /// Events from beneath are read in batches, because the daemon's own changes come as events too.
 const BETWEEN_LOOKS: Duration = Duration::from_millis(25);
@@ -20,10 +18,7 @@ pub fn watch_changes(overlay: &Overlay) {
         return;
     };
     loop {
-        _ = poll(
-            &mut [PollFd::new(events, PollFlags::POLLIN)],
-            PollTimeout::NONE,
-        );
+        _ = stream::wait_readable(events, None);
         thread::sleep(BETWEEN_LOOKS);
         overlay.look_beneath_or_log();
     }

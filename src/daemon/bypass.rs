@@ -7,11 +7,11 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 use parking_lot::Mutex;
 
 use crate::error::{Context, Result};
 use crate::host::own_program;
+use crate::sys::watch::NewDirectories;
 use crate::sys::{self, RelPath, Tree, mount};
 
 /// The worker's side. It binds each directory as soon as that exists.
@@ -19,7 +19,7 @@ pub struct Binder {
     tree: Tree,
     point: PathBuf,
     /// It watches the nearest existing ancestor of each awaited path.
-    births: Option<Inotify>,
+    births: Option<NewDirectories>,
     awaited: Mutex<Vec<RelPath>>,
 }
 
@@ -28,7 +28,7 @@ impl Binder {
         Self {
             tree,
             point,
-            births: Inotify::init(InitFlags::IN_CLOEXEC).ok(),
+            births: NewDirectories::new().ok(),
             awaited: Mutex::default(),
         }
     }
@@ -42,11 +42,8 @@ impl Binder {
 
     /// Serves the awaited paths for as long as the process lives.
     pub fn watch(&self) {
-        while let Some(Ok(events)) = self.births.as_ref().map(Inotify::read_events) {
-            let may_matter = AddWatchFlags::IN_ISDIR | AddWatchFlags::IN_Q_OVERFLOW;
-            if events.iter().any(|event| event.mask.intersects(may_matter)) {
-                self.bind_existing(&mut self.awaited.lock());
-            }
+        while let Some(Ok(())) = self.births.as_ref().map(NewDirectories::wait) {
+            self.bind_existing(&mut self.awaited.lock());
         }
     }
 
@@ -58,8 +55,7 @@ impl Binder {
                 return false;
             };
             if let Some(births) = &self.births {
-                let kinds = AddWatchFlags::IN_CREATE | AddWatchFlags::IN_MOVED_TO;
-                _ = births.add_watch(&sys::fd_path(dir.0), kinds);
+                _ = births.watch(dir.0);
             }
             way = way.join(name);
         }

@@ -5,13 +5,11 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
-
 use crate::error::{Context, Result};
 use crate::host::{logins, preflight};
 use crate::store::Layout;
-use crate::sys::process;
+use crate::sys::signal::{self, Signal};
+use crate::sys::{self, process};
 
 const LOOK_EVERY: Duration = Duration::from_secs(2);
 /// A supervisor that is stopped at this many looks in a row is ended.
@@ -19,7 +17,7 @@ const MOST_LOOKS: u32 = 5;
 
 /// The supervisor is this process's parent. It and the worker hold the store's lock while they live.
 pub fn run(point: &Path, layout: &Layout) -> Result<ExitCode> {
-    _ = nix::sys::prctl::set_name(c"overlay-janitor");
+    sys::thread::set_name(c"overlay-janitor");
     let supervisor = process::stat(std::os::unix::process::parent_id()).map(|stat| stat.id);
     let lock = layout.lock_file("lock").context("cannot open the store")?;
     let (gone, has_gone) = crossbeam_channel::bounded::<()>(0);
@@ -38,7 +36,7 @@ pub fn run(point: &Path, layout: &Layout) -> Result<ExitCode> {
         let parent = supervisor.and_then(current);
         if let (Some(parent), Err(err)) = (&parent, logins::check_selinux(point)) {
             tracing::error!(%err, "uncovering the home");
-            _ = kill(Pid::from_raw(parent.id.pid as i32), Signal::SIGTERM);
+            _ = signal::send(parent.id.pid, Signal::SIGTERM);
         }
         if let Some(parent) = &parent
             && worker.and_then(current).is_none()
@@ -61,7 +59,7 @@ pub fn run(point: &Path, layout: &Layout) -> Result<ExitCode> {
                 .into_iter()
                 .flatten()
                 .filter_map(current)
-                .for_each(|stat| _ = kill(Pid::from_raw(stat.id.pid as i32), Signal::SIGKILL));
+                .for_each(|stat| _ = signal::send(stat.id.pid, Signal::SIGKILL));
         }
     }
     // The lock may be let go a moment before the connection is.

@@ -21,7 +21,7 @@ use crate::error::{Context, Result};
 use crate::host::{MountOptions, nested, preflight};
 use crate::location::absolute;
 use crate::store::Layout;
-use crate::sys::{escape, mount};
+use crate::sys::{self, escape, mount};
 
 /// Covers a directory and saves what each change destroys. `overlayctl mount` starts it for you.
 #[derive(Debug, Parser)]
@@ -91,9 +91,7 @@ pub fn main(finish_restore: fn(&Path) -> Result<()>) -> ExitCode {
             .map(|()| ExitCode::SUCCESS),
         Some(Role::Probe) => {
             let worker = std::os::unix::process::parent_id();
-            while std::os::unix::process::parent_id() == worker
-                && nix::sys::statfs::statfs(&dir).is_ok()
-            {}
+            while std::os::unix::process::parent_id() == worker && sys::mount::ask(&dir).is_ok() {}
             Ok(ExitCode::SUCCESS)
         }
         Some(Role::Finish) => finish_restore(&dir).map(|()| ExitCode::SUCCESS),

@@ -50,9 +50,9 @@ pub fn prepare(options: &MountOptions, kind: MountKind) -> Result<PreparedMount>
             .context(format_args!("cannot use {}", escape(&root)))?
             .uid()
     } else {
-        rustix::process::geteuid().as_raw()
+        sys::uid()
     };
-    if system && !rustix::process::geteuid().is_root() {
+    if system && !sys::is_root() {
         return Err(if options.home {
             MountError::HomeNeedsRoot
         } else {
@@ -171,7 +171,7 @@ pub fn prepare(options: &MountOptions, kind: MountKind) -> Result<PreparedMount>
 /// For what a mount can do without. A full disk must not leave the directory uncovered.
 fn unless_full(written: Result<()>) -> Result<()> {
     match written {
-        Err(err) if matches!(err.errno(), Some(libc::ENOSPC | libc::EDQUOT)) => {
+        Err(err) if matches!(err.errno(), Some(sys::ENOSPC | sys::EDQUOT)) => {
             tracing::warn!(%err, "mounting all the same");
             Ok(())
         }

@@ -4,16 +4,14 @@
 use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::os::unix::process::CommandExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitCode, ExitStatus};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicI32};
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::{Duration, Instant};
 
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
 use sd_notify::NotifyState;
 
 use super::prepare::{PreparedMount, prepare};
@@ -23,7 +21,8 @@ use crate::host::{MountError, MountOptions, cover_mark, own_program, preflight, 
 use crate::location::MountKind;
 use crate::protocol::handshake::{RESTART, WorkerSetup, signals};
 use crate::protocol::{self, Answer, Request};
-use crate::sys::{self, escape, mount};
+use crate::sys::signal::{self, Signal};
+use crate::sys::{self, escape, mount, stream};
 
 /// This many workers in a row may fail to start, or die at once, before the mount is given up.
 const MOST_FAILURES: u32 = 5;
@@ -52,7 +51,7 @@ struct Supervisor {
 #[derive(Default)]
 struct Shared {
     /// 0 while no worker serves.
-    worker: AtomicI32,
+    worker: AtomicU32,
     stopping: AtomicBool,
 }
 
@@ -60,9 +59,7 @@ pub fn run(options: &MountOptions, kind: MountKind, background: bool) -> Result<
     if background {
         sys::process::leave_terminal();
     }
-    nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(
-        crate::overlay::OWN_UMASK,
-    ));
+    sys::process::set_umask(crate::overlay::OWN_UMASK);
     let started = Supervisor::new(options, kind, background)
         .and_then(|mut supervisor| Ok((supervisor.start_worker()?, supervisor)));
     let (worker, mut supervisor) = match started {
@@ -79,7 +76,7 @@ pub fn run(options: &MountOptions, kind: MountKind, background: bool) -> Result<
         _ = File::options()
             .write(true)
             .open("/dev/null")
-            .map(nix::unistd::dup2_stdout);
+            .map(stream::redirect_stdout);
     }
     tracing::info!(
         workspace = escape(&supervisor.prepared.root),
@@ -117,13 +114,12 @@ impl Supervisor {
                 .append(true)
                 .create(true)
                 .open(path)
-                .map(nix::unistd::dup2_stderr);
+                .map(stream::redirect_stderr);
         }
         let listener =
             protocol::listen(&prepared.layout).context("cannot create the control socket")?;
-        let settings = rustix::fs::memfd_create("settings", rustix::fs::MemfdFlags::CLOEXEC)
-            .map(File::from)
-            .context("cannot keep the settings in memory")?;
+        let settings =
+            stream::memory_file("settings").context("cannot keep the settings in memory")?;
         (prepared.config.write_copy(&settings)).context("cannot keep the settings in memory")?;
         // A program under the mount could not be started while no worker serves it.
         let program = std::env::current_exe().ok().filter(|path| {
@@ -195,12 +191,12 @@ impl Supervisor {
             return Err(err);
         }
         self.lifted = Lifted::default();
-        if !was_mounted && rustix::process::geteuid().is_root() {
+        if !was_mounted && sys::is_root() {
             super::sandboxes::keep_read_only(&self.prepared.point);
         }
-        self.shared.worker.store(child.id() as i32, SeqCst);
+        self.shared.worker.store(child.id(), SeqCst);
         if self.shared.stopping.load(SeqCst) {
-            _ = kill(Pid::from_raw(child.id() as i32), Signal::SIGTERM);
+            _ = signal::send(child.id(), Signal::SIGTERM);
         }
         Ok(child)
     }
@@ -284,8 +280,7 @@ impl Supervisor {
                 tracing::error!(%status, "the worker died; starting another");
             }
             // A request that crashes the worker is sent again to the next one. SIGKILL comes from outside.
-            let crashed = std::os::unix::process::ExitStatusExt::signal(&status)
-                != Some(libc::SIGKILL)
+            let crashed = status.signal() != Some(Signal::SIGKILL as i32)
                 && status.code() != Some(RESTART.into());
             failures = if began.elapsed()
                 < if crashed {
@@ -298,7 +293,9 @@ impl Supervisor {
                 0
             };
             worker = loop {
-                if failures >= MOST_FAILURES || !self.is_connected() {
+                if failures >= MOST_FAILURES
+                    || !self.device.as_ref().is_some_and(stream::is_connected)
+                {
                     self.give_up();
                     return Err(MountError::NoWorkerLives.into());
                 }
@@ -310,16 +307,6 @@ impl Supervisor {
                 std::thread::sleep(AT_ONCE * (1 << failures));
             };
         }
-    }
-
-    fn is_connected(&self) -> bool {
-        use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-        self.device.as_ref().is_some_and(|device| {
-            poll(
-                &mut [PollFd::new(device.as_fd(), PollFlags::empty())],
-                PollTimeout::ZERO,
-            ) == Ok(0)
-        })
     }
 }
 
@@ -334,9 +321,7 @@ fn await_end(mut worker: Child) -> std::io::Result<ExitStatus> {
         match ended.recv_timeout(LOOK_EVERY) {
             Ok(status) => return status,
             Err(_) if was_dead => {
-                return Ok(std::os::unix::process::ExitStatusExt::from_raw(
-                    libc::SIGKILL,
-                ));
+                return Ok(ExitStatus::from_raw(Signal::SIGKILL as i32));
             }
             Err(_) => was_dead = sys::process::stat(pid).is_some_and(|stat| stat.state == 'Z'),
         }
@@ -347,7 +332,7 @@ fn relay_signals(shared: &Shared) {
     while let Ok(signal) = signals().wait() {
         shared.stopping.fetch_or(signal != Signal::SIGHUP, SeqCst);
         if let worker @ 1.. = shared.worker.load(SeqCst) {
-            _ = kill(Pid::from_raw(worker), signal);
+            _ = signal::send(worker, signal);
         }
     }
 }
@@ -369,7 +354,7 @@ fn watchdog(shared: &Shared, layout: &crate::store::Layout, timeout: Duration) {
             });
         if is_silent && shared.worker.load(SeqCst) == worker {
             tracing::error!(worker, "the worker does not answer");
-            _ = kill(Pid::from_raw(worker), Signal::SIGKILL);
+            _ = signal::send(worker, Signal::SIGKILL);
         }
         _ = sd_notify::notify(&[NotifyState::Watchdog]);
         std::thread::sleep(timeout / 3);

@@ -18,11 +18,10 @@ use crate::protocol::handshake::{RESTART, WorkerSetup, signals};
 use crate::protocol::{self, Answer, Config, Reply, Request, RestoreIntent, intent};
 use crate::service::{Peer, Service};
 use crate::store::Layout;
+use crate::sys::signal::Signal;
 use crate::sys::thread::User;
 use crate::sys::{self, Timestamp, Tree, mount};
 use crossbeam_channel::Sender;
-use nix::sys::signal::Signal;
-use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use parking_lot::Mutex;
 
 const LAST_REQUESTS: Duration = Duration::from_secs(2);
@@ -67,7 +66,7 @@ struct Worker {
 
 pub fn run() -> Result<ExitCode> {
     const DOING: &str = "cannot talk to the supervisor";
-    _ = nix::sys::prctl::set_name(c"overlayd");
+    sys::thread::set_name(c"overlayd");
     sys::thread::map_huge_allocations();
     sys::process::reserve_descriptors(USUAL_DESCRIPTORS);
     signals().thread_block().context("cannot handle signals")?;
@@ -273,13 +272,8 @@ impl Worker {
     }
 
     fn answer(self: &Arc<Self>, stream: &UnixStream) -> std::io::Result<()> {
-        let credentials = getsockopt(stream, PeerCredentials)?;
-        let peer = Peer {
-            pid: credentials.pid() as u32,
-            uid: credentials.uid(),
-            gid: credentials.gid(),
-        };
-        if ![0, self.owner, rustix::process::geteuid().as_raw()].contains(&peer.uid) {
+        let peer = Peer::of(stream)?;
+        if ![0, self.owner, sys::uid()].contains(&peer.uid) {
             return Ok(());
         }
         stream.set_read_timeout(Some(Duration::from_secs(30)))?;
@@ -345,7 +339,7 @@ impl Worker {
                 return;
             };
             let mut command = own_program("finish");
-            if rustix::process::geteuid().is_root() && pending.user.0 != 0 {
+            if sys::is_root() && pending.user.0 != 0 {
                 let known = begun_by.clone().filter(|user| user.uid == pending.user.0);
                 known.unwrap_or(pending.user.into()).run(&mut command);
             }

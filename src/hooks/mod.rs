@@ -9,17 +9,13 @@ mod input;
 mod json;
 mod worker;
 
-use std::fs::File;
 use std::io::{self, BufRead, BufReader, BufWriter, IsTerminal, Read, Seek, Write};
-use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::RecvTimeoutError;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use rustix::fs::{MemfdFlags, memfd_create};
 use serde_json::json;
 
 use self::event::HookEventKind;
@@ -27,6 +23,7 @@ use self::input::Input;
 pub use self::worker::run as run_worker;
 use self::worker::{Job, Report, Task};
 use crate::api::{self, AgentCall, NotSaved, Product};
+use crate::sys::{self, stream};
 
 /// The time for everything but the judge.
 const USUAL_TIME: Duration = Duration::from_secs(2);
@@ -52,13 +49,11 @@ impl Read for StdinUntil {
         let stdin = io::stdin();
         loop {
             let left = self.0.checked_duration_since(Instant::now());
-            let left = left.and_then(|left| PollTimeout::try_from(left).ok());
-            let mut waits = [PollFd::new(stdin.as_fd(), PollFlags::POLLIN)];
-            if poll(&mut waits, left.ok_or(io::ErrorKind::TimedOut)?)? > 0 {
+            if stream::wait_readable(&stdin, Some(left.ok_or(io::ErrorKind::TimedOut)?))? {
                 break;
             }
         }
-        Ok(rustix::io::read(stdin, buffer)?)
+        Ok(stream::read(stdin, buffer)?)
     }
 }
 
@@ -77,7 +72,7 @@ fn warn(text: &str) {
 
 fn start_worker(product: Product, task: &Task<&Job>) -> io::Result<Child> {
     // Unlike a pipe, this never waits for the worker.
-    let mut file = File::from(memfd_create("job", MemfdFlags::CLOEXEC)?);
+    let mut file = stream::memory_file("job")?;
     serde_json::to_writer(BufWriter::new(&file), task)?;
     file.rewind()?;
     // The agent waits until its pipes are closed, so the worker gets none of them.
@@ -93,7 +88,7 @@ fn start_worker(product: Product, task: &Task<&Job>) -> io::Result<Child> {
 fn resident_bytes(process: &Child) -> Option<u64> {
     let sizes = std::fs::read_to_string(format!("/proc/{}/statm", process.id())).ok()?;
     let pages: u64 = sizes.split(' ').nth(1)?.parse().ok()?;
-    Some(pages * nix::unistd::sysconf(nix::unistd::SysconfVar::PAGE_SIZE).ok()?? as u64)
+    Some(pages * sys::page_size())
 }
 
 impl Hook {
@@ -232,7 +227,7 @@ pub fn run(product: Product, here: &Path) -> ! {
         for_model: None,
     };
     // With a larger pipe, a huge event passes in fewer turns.
-    _ = nix::fcntl::fcntl(io::stdin(), nix::fcntl::FcntlArg::F_SETPIPE_SZ(1 << 20));
+    stream::grow_pipe(io::stdin(), 1 << 20);
     let read_by = began + time.mul_f32(READ_BY);
     let input = BufReader::with_capacity(BUFFER_BYTES, StdinUntil(read_by));
     if let Some(event) = event::read(product, input) {

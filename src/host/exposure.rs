@@ -40,10 +40,6 @@ pub struct Views {
     by_namespace: HashMap<PathBuf, Rc<[View]>>,
 }
 
-fn namespace_of(process: impl std::fmt::Display) -> Option<PathBuf> {
-    std::fs::read_link(format!("/proc/{process}/ns/mnt")).ok()
-}
-
 impl Views {
     pub fn of_mount(mount: &Mount) -> Self {
         let view = View {
@@ -87,7 +83,7 @@ impl Views {
             .collect();
         views
             .by_namespace
-            .extend(namespace_of("thread-self").map(|own| (own, views.own.clone())));
+            .extend(sys::namespace::of("thread-self").map(|own| (own, views.own.clone())));
         views
     }
 
@@ -128,7 +124,7 @@ impl Views {
     }
 
     fn of_process(&mut self, pid: u32) -> Rc<[View]> {
-        let namespace = namespace_of(pid);
+        let namespace = sys::namespace::of(pid);
         if let Some(known) = namespace
             .as_ref()
             .and_then(|namespace| self.by_namespace.get(namespace))

@@ -37,13 +37,7 @@ pub struct MountOptions {
 impl MountOptions {
     /// Under sudo, the home is that of whoever ran it.
     pub fn directory(&self) -> PathBuf {
-        let invoker = || {
-            Some(
-                nix::unistd::User::from_name(&std::env::var("SUDO_USER").ok()?)
-                    .ok()??
-                    .dir,
-            )
-        };
+        let invoker = || crate::sys::user::home_of_name(&std::env::var("SUDO_USER").ok()?);
         self.dir.clone().unwrap_or_else(|| {
             if self.home {
                 invoker().unwrap_or_else(crate::sys::home)

@@ -11,10 +11,7 @@ const SELINUX: &str = "/sys/fs/selinux";
 
 /// Whether `point` holds this user's home, or keys that sshd reads.
 fn holds_keys(point: &Path) -> bool {
-    let own = nix::unistd::User::from_uid(nix::unistd::geteuid())
-        .ok()
-        .flatten()
-        .map(|user| user.dir);
+    let own = sys::user::home_of(sys::uid());
     let is_key_inside = |home: PathBuf| {
         ["authorized_keys", "authorized_keys2"].iter().any(|name| {
             let keys = home.join(".ssh").join(name).canonicalize();
@@ -31,8 +28,7 @@ fn holds_keys(point: &Path) -> bool {
 
 /// sshd reads a user's keys with root's real id, and the kernel lets that into a mount only with `allow_other`.
 pub fn check_sshd_can_enter(point: &Path, allow_other: bool) -> Result<()> {
-    let is_ones_own =
-        point.metadata().is_ok_and(|meta| meta.uid() == 0) && rustix::process::geteuid().is_root();
+    let is_ones_own = point.metadata().is_ok_and(|meta| meta.uid() == 0) && sys::is_root();
     if !holds_keys(point) {
         Ok(())
     } else if allow_other || is_ones_own {

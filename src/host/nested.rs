@@ -5,16 +5,13 @@
 //! changes its inode under the cover makes the kernel drop whatever is mounted on it.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use nix::mount::{MntFlags, umount2};
-use rustix::mount::{MountPropagationFlags, mount_change};
-
 use crate::sys::mount::{self, TableEntry};
 use crate::sys::thread::creating_as;
-use crate::sys::{escape, fd_path};
+use crate::sys::{self, escape};
 
 /// Mounts that have been taken off their places. Dropping this attaches them there again.
 #[derive(Default)]
@@ -29,15 +26,7 @@ pub struct Lifted {
 fn take(point: &Path, (uid, gid): (u32, u32)) -> io::Result<OwnedFd> {
     // For anyone but a directory's owner, the kernel asks for its ACL, which a dead mount cannot give.
     let open = || mount::open_place(point);
-    let original = open().or_else(|_| creating_as(uid, gid, open))?;
-    let (copy, path) = (mount::copy(&original)?, fd_path(original.as_fd()));
-    // Or what is mounted in it would be unmounted from its peers too, of which the copy is one.
-    mount_change(
-        &path,
-        MountPropagationFlags::PRIVATE | MountPropagationFlags::REC,
-    )?;
-    umount2(&path, MntFlags::MNT_DETACH)?;
-    Ok(copy)
+    mount::take_off(open().or_else(|_| creating_as(uid, gid, open))?)
 }
 
 impl Lifted {
@@ -45,7 +34,7 @@ impl Lifted {
     pub fn from_below(dir: &Path, wanted: impl Fn(&TableEntry) -> bool) -> Self {
         let mut lifted = Self::default();
         let holder = mount::open_place(dir).and_then(mount::identify);
-        let (Ok(holder), true) = (holder, rustix::process::geteuid().is_root()) else {
+        let (Ok(holder), true) = (holder, sys::is_root()) else {
             return lifted;
         };
         let table = mount::table("thread-self").unwrap_or_default();

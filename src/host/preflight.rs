@@ -30,8 +30,7 @@ pub fn check_device() -> Result<()> {
 }
 
 pub fn check_helper() -> Result<()> {
-    let installed =
-        rustix::process::geteuid().is_root() || crate::sys::process::find_program(HELPER).is_some();
+    let installed = sys::is_root() || sys::process::find_program(HELPER).is_some();
     if installed {
         Ok(())
     } else {
@@ -40,7 +39,7 @@ pub fn check_helper() -> Result<()> {
 }
 
 pub fn check_allow_other() -> Result<()> {
-    let allowed = rustix::process::geteuid().is_root()
+    let allowed = sys::is_root()
         || std::fs::read_to_string("/etc/fuse.conf")
             .is_ok_and(|text| text.lines().any(|line| line.trim() == "user_allow_other"));
     if allowed {

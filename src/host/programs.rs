@@ -6,6 +6,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use crate::store::layout::remove_if_present;
+use crate::sys;
 
 const SYSTEM_BIN: &str = "/usr/local/bin";
 /// This file says that the copies were made here, and so may be removed.
@@ -38,7 +39,7 @@ pub fn is_roots_alone(program: &Path) -> bool {
     let is_safe = |path: &Path| {
         path.metadata().is_ok_and(|meta| {
             meta.uid() == 0
-                && (meta.mode() & 0o022 == 0 || (meta.is_dir() && meta.mode() & libc::S_ISVTX != 0))
+                && (meta.mode() & 0o022 == 0 || (meta.is_dir() && meta.mode() & sys::S_ISVTX != 0))
         })
     };
     // Root's own home may be the one that is covered.

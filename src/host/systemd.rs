@@ -71,7 +71,7 @@ impl Manager {
         if instance(dir).len() > LONGEST_INSTANCE {
             return Err(SystemdError::PathTooLong { dir: dir.into() }.into());
         }
-        if self == Self::System && !rustix::process::geteuid().is_root() {
+        if self == Self::System && !sys::is_root() {
             return Err(SystemdError::NeedsRoot.into());
         }
         self.systemctl(&["show", "--property=Version"]).map(drop)

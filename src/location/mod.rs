@@ -53,20 +53,19 @@ pub struct SettingsSource {
 impl SettingsSource {
     pub fn of(root: &Path, kind: MountKind) -> Self {
         use std::os::unix::fs::MetadataExt;
-        let own = nix::unistd::geteuid();
         let owner = (kind != MountKind::Own)
             .then(|| root.metadata().ok())
             .flatten()
-            .filter(|meta| meta.uid() != own.as_raw());
+            .filter(|meta| meta.uid() != sys::uid());
         let home = match kind {
             MountKind::Home => Some(root.to_owned()),
             _ => owner
                 .as_ref()
-                .and_then(|meta| Some(nix::unistd::User::from_uid(meta.uid().into()).ok()??.dir)),
+                .and_then(|meta| sys::user::home_of(meta.uid())),
         };
         let dir = home.map_or_else(config_dir, |home| home.join(".config/overlayctl"));
         let owner = owner
-            .filter(|_| own.is_root())
+            .filter(|_| sys::is_root())
             .map(|meta| (meta.uid(), meta.gid()));
         Self {
             files: settings_files(&dir, &Location::name_of(root)),

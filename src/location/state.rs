@@ -27,7 +27,7 @@ pub fn roots_dir() -> Option<PathBuf> {
     let (above, name) = home
         .parent()
         .zip(home.file_name())
-        .filter(|_| rustix::process::geteuid().is_root() && state_dir().starts_with(&home))?;
+        .filter(|_| sys::is_root() && state_dir().starts_with(&home))?;
     let (above, name) = (
         if above == Path::new("/") {
             Path::new("/var/lib")

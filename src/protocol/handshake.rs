@@ -10,7 +10,7 @@
 
 use std::ffi::OsString;
 
-use nix::sys::signal::{SigSet, Signal};
+use crate::sys::signal::{SigSet, Signal};
 use serde::{Deserialize, Serialize};
 
 /// The exit code with which a worker asks to be replaced.

@@ -24,7 +24,7 @@ pub fn send(mut out: impl Write, message: &impl Serialize) -> io::Result<()> {
     let len = u32::try_from(bytes.len() - 5)
         .ok()
         .filter(|&len| len as usize <= LONGEST_MESSAGE)
-        .ok_or_else(|| sys::errno(libc::EMSGSIZE))?;
+        .ok_or_else(|| sys::errno(sys::EMSGSIZE))?;
     bytes[1..5].copy_from_slice(&len.to_le_bytes());
     out.write_all(&bytes).and_then(|()| out.flush())
 }

@@ -25,18 +25,11 @@ use crate::protocol::Job;
 use crate::protocol::{Config, Hits, Info, Reply, Request, RestoreIntent, store_policy};
 use crate::store::{EntryKind, Event, Layout, Seq, Store, StoreError};
 use crate::sys::process::{self, ProcessId};
+pub use crate::sys::socket::Peer;
 use crate::sys::thread::User;
 use crate::sys::{RelPath, Timestamp, Tree, escape};
 
 const WRITING: &str = "cannot write the journal";
-
-/// The process on the other end.
-#[derive(Debug, Clone, Copy)]
-pub struct Peer {
-    pub pid: u32,
-    pub uid: u32,
-    pub gid: u32,
-}
 
 pub struct Service {
     pub overlay: Arc<Overlay>,

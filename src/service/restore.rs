@@ -8,7 +8,7 @@ use crate::overlay::Caller;
 use crate::protocol::{Begun, Job, Reply, Request, RestoreIntent};
 use crate::rewind::ForeignRestore;
 use crate::store::{Body, Class, Event, Instant, Need, Outside, StepKind, USER};
-use crate::sys::Timestamp;
+use crate::sys::{self, Timestamp};
 
 impl Service {
     pub(super) fn begin_rewind(
@@ -174,7 +174,7 @@ impl Service {
                 Some(Body::Inline(extents)) => {
                     extents.iter().map(|extent| extent.bytes.len() as u64).sum()
                 }
-                Some(_) => return Err(crate::sys::errno(libc::EINVAL)),
+                Some(_) => return Err(sys::errno(sys::EINVAL)),
                 None => 0,
             };
             store.admit(Need {

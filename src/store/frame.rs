@@ -8,7 +8,7 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 
-use crate::sys::read_up_to;
+use crate::sys::{self, read_up_to};
 
 const MAGIC: [u8; 4] = *b"RwF1";
 pub const HEADER: usize = 16;
@@ -26,7 +26,7 @@ pub fn push(
     payload(buffer)?;
     let (header, payload) = buffer[start..].split_at_mut(HEADER);
     if payload.len() > MAX_PAYLOAD {
-        return Err(crate::sys::errno(libc::EFBIG));
+        return Err(sys::errno(sys::EFBIG));
     }
     header[..4].copy_from_slice(&MAGIC);
     header[4..8].copy_from_slice(&(payload.len() as u32).to_le_bytes());

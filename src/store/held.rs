@@ -70,7 +70,7 @@ impl Held {
 
     /// Takes `entry` out of `dir` and into the store in one step.
     pub fn take(&self, id: HeldId, dir: Dir<'_>, entry: &OsStr) -> io::Result<()> {
-        dir.rename(entry, Dir::of(&self.dir), name(id), libc::RENAME_NOREPLACE)
+        dir.rename(entry, Dir::of(&self.dir), name(id), sys::RENAME_NOREPLACE)
     }
 
     pub fn link(&self, id: HeldId, file: &File) -> io::Result<()> {

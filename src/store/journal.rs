@@ -143,7 +143,7 @@ impl Journal {
     pub fn append(&self, events: &[Event], awaits_outcome: bool) -> io::Result<Instant> {
         let state = &mut *self.state.lock();
         if state.in_doubt.is_some() {
-            return Err(sys::errno(libc::EIO));
+            return Err(sys::errno(sys::EIO));
         }
         let (time, uptime) = (Timestamp::now(), clock::uptime());
         if time < state.last_time {
@@ -260,7 +260,7 @@ impl Journal {
         let files = {
             let mut state = self.state.lock();
             if state.in_doubt.is_some() {
-                return Err(sys::errno(libc::EIO));
+                return Err(sys::errno(sys::EIO));
             }
             state.announced = false;
             let mut files = std::mem::take(&mut state.unsynced);

@@ -330,7 +330,7 @@ pub fn replace_file(path: &Path, bytes: &[u8]) -> io::Result<()> {
 /// Fails once the file has been unlinked: what is written to it would be saved nowhere.
 pub fn ensure_linked(file: &File) -> io::Result<()> {
     if sys::link_count(file)? == 0 {
-        Err(sys::errno(libc::ENOENT))
+        Err(sys::errno(sys::ENOENT))
     } else {
         Ok(())
     }

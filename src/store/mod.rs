@@ -277,10 +277,10 @@ impl Store {
             describe(&err)
         ));
         sys::errno(
-            if matches!(err.raw_os_error(), Some(libc::ENOSPC | libc::EDQUOT)) {
-                libc::ENOSPC
+            if matches!(err.raw_os_error(), Some(sys::ENOSPC | sys::EDQUOT)) {
+                sys::ENOSPC
             } else {
-                libc::EIO
+                sys::EIO
             },
         )
     }
@@ -376,7 +376,7 @@ impl Store {
         let mut reserve = Spender::of_all(&self.layout);
         loop {
             match write() {
-                Err(err) if err.raw_os_error() == Some(libc::ENOSPC) && reserve.spend() => {}
+                Err(err) if err.raw_os_error() == Some(sys::ENOSPC) && reserve.spend() => {}
                 written => return written,
             }
         }
@@ -490,7 +490,7 @@ pub fn remove_index(layout: &Layout) -> Result<()> {
 }
 
 fn is_full(err: &Error) -> bool {
-    matches!(err.errno(), Some(libc::ENOSPC | libc::EDQUOT))
+    matches!(err.errno(), Some(sys::ENOSPC | sys::EDQUOT))
 }
 
 fn recover(

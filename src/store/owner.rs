@@ -1,12 +1,9 @@
 //! The user who may read a store that root writes, and which files that user could read.
 
-use std::ffi::CString;
 use std::fs::File;
 use std::os::fd::AsFd;
 
-use nix::unistd::{Uid, User, geteuid, getgrouplist};
-
-use crate::sys::{Access, Cursor, Meta, RelPath, Tree, xattr};
+use crate::sys::{self, Access, Cursor, Meta, RelPath, Tree, xattr};
 
 const ACL: &str = "system.posix_acl_access";
 pub const READ: u32 = 4;
@@ -20,19 +17,14 @@ pub struct Owner {
 
 impl Owner {
     pub fn with_id(uid: u32) -> Self {
-        let user = User::from_uid(Uid::from_raw(uid)).ok().flatten();
-        let groups =
-            user.and_then(|user| getgrouplist(&CString::new(user.name).ok()?, user.gid).ok());
-        Self {
-            uid,
-            groups: groups.iter().flatten().map(|gid| gid.as_raw()).collect(),
-        }
+        let groups = sys::user::groups_of(uid);
+        Self { uid, groups }
     }
 
     /// `None` unless this process can read more than the tree's owner.
     pub(super) fn of(tree: &Tree) -> Option<Self> {
         let uid = tree.numbering.of(tree).ok()?.uid;
-        (geteuid().is_root() && uid != 0).then(|| Self::with_id(uid))
+        (sys::is_root() && uid != 0).then(|| Self::with_id(uid))
     }
 
     /// Whether mode and ACL grant `READ` or `SEARCH`. Their own inodes do, since they may change the mode.

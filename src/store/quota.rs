@@ -280,7 +280,7 @@ impl Store {
         self.report_trouble(format!(
             "a change that needed {bytes} bytes was refused, because the store has reached {limit}"
         ));
-        sys::errno(libc::ENOSPC)
+        sys::errno(sys::ENOSPC)
     }
 
     /// Whether enough regenerable records have come that writing the ledger again would free some room.

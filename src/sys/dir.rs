@@ -20,6 +20,16 @@ pub enum Access {
 }
 
 impl Access {
+    /// What `file` was opened for.
+    pub fn of(file: impl AsFd) -> io::Result<Self> {
+        let flags = fs::fcntl_getfl(file)?;
+        Ok(match () {
+            () if flags.contains(OFlags::PATH) => Self::Path,
+            () if flags.contains(OFlags::RDWR) => Self::ReadWrite,
+            () => Self::Read,
+        })
+    }
+
     fn flags(self) -> OFlags {
         // Non-blocking, in case a FIFO has taken the place of the file.
         OFlags::CLOEXEC

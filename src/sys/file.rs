@@ -302,3 +302,8 @@ pub fn start_writeback(file: &File, range: Range<u64>) {
 pub fn drop_cache(file: &File) {
     _ = fs::fadvise(file, 0, None, Advice::DontNeed);
 }
+
+/// Syncs the whole file system that `file` is on.
+pub fn sync_file_system(file: impl AsFd) -> io::Result<()> {
+    Ok(nix::unistd::syncfs(file)?)
+}

@@ -7,7 +7,8 @@ use std::sync::Arc;
 
 use minicbor::{Decode, Encode};
 use nix::sys::statfs::{BTRFS_SUPER_MAGIC, FsType, OVERLAYFS_SUPER_MAGIC, fstatfs};
-use rustix::fs::{AtFlags, Statx, StatxFlags, StatxTimestamp, fstatvfs, makedev};
+pub use nix::sys::statvfs::{Statvfs, fstatvfs};
+use rustix::fs::{AtFlags, Statx, StatxFlags, StatxTimestamp, makedev};
 use serde::{Deserialize, Serialize};
 
 use super::clock::SECOND;
@@ -181,7 +182,7 @@ impl Numbering {
             fstatfs(file)
                 .ok()
                 .filter(|disk| disk.filesystem_type() == BTRFS_SUPER_MAGIC)?;
-            Some(fstatvfs(file).ok()?.f_fsid)
+            Some(fstatvfs(file).ok()?.filesystem_id())
         };
         let usual = dev % MOST_TAG + 1;
         Ino(ino
@@ -281,7 +282,7 @@ pub struct Space {
 pub fn space(fd: impl AsFd) -> io::Result<Space> {
     let disk = fstatvfs(fd)?;
     Ok(Space {
-        total: disk.f_blocks * disk.f_frsize,
-        free: disk.f_bavail * disk.f_frsize,
+        total: disk.blocks() * disk.fragment_size(),
+        free: disk.blocks_available() * disk.fragment_size(),
     })
 }

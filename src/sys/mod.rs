@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 pub mod clock;
+mod consts;
 pub mod cores;
 mod dir;
 mod file;
@@ -14,10 +15,13 @@ pub mod open_call;
 pub mod open_relay;
 mod path;
 pub mod process;
+pub mod signal;
 pub mod socket;
+pub mod stream;
 mod subvolumes;
 pub mod thread;
 mod tree;
+pub mod user;
 pub mod watch;
 pub mod xattr;
 
@@ -26,17 +30,29 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::path::PathBuf;
 
 pub use clock::Timestamp;
+pub use consts::*;
 pub use dir::{Access, Dir, NewNode, reopen};
 pub use file::{
     Alter, BLOCK, SetTime, data_extents, drop_cache, is_hole, is_locked, keep_atime, read_up_to,
-    reflink, seek, start_writeback,
+    reflink, seek, start_writeback, sync_file_system,
 };
-pub use meta::{Ino, Kind, Meta, Numbering, can_rename_between, link_count, space};
+pub use meta::{
+    Ino, Kind, Meta, Numbering, Statvfs, can_rename_between, fstatvfs, link_count, space,
+};
 pub use path::{Escaped, RelPath, escape, quoted};
 pub use tree::{Cursor, Tree, remove_tree};
+pub use user::{gid, is_root, may_write, uid};
 
 pub fn errno(code: i32) -> io::Error {
     io::Error::from_raw_os_error(code)
+}
+
+/// An I/O error in the system's words, without Rust's "(os error N)".
+pub fn describe(err: &io::Error) -> String {
+    match err.raw_os_error() {
+        Some(code) => nix::errno::Errno::from_raw(code).desc().to_owned(),
+        None => err.to_string(),
+    }
 }
 
 /// Turns "no such thing" into `None`. A file where a directory was expected counts too.

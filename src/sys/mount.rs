@@ -9,7 +9,6 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 
-use nix::errno::Errno;
 use nix::mount::{MntFlags, MsFlags};
 use nix::unistd::{getegid, geteuid};
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags, StatxFlags};
@@ -31,10 +30,12 @@ pub struct Mount {
 impl Mount {
     /// Whether the daemon is gone. This waits if it is only busy.
     pub fn is_dead(&self) -> bool {
-        let answer = crate::wait::during("the mount to answer", || {
-            nix::sys::statfs::statfs(&self.point)
-        });
-        matches!(answer, Err(Errno::ENOTCONN | Errno::ECONNABORTED))
+        crate::wait::during("the mount to answer", || ask(&self.point)).is_err_and(|err| {
+            matches!(
+                err.raw_os_error(),
+                Some(libc::ENOTCONN | libc::ECONNABORTED)
+            )
+        })
     }
 
     /// Has the kernel write back the pages of shared mappings, which no other call waits for.
@@ -45,6 +46,11 @@ impl Mount {
             _ = File::open(path).and_then(|file| file.sync_data());
         }
     }
+}
+
+/// Makes a request of the file system at `point` that the kernel never answers from its cache.
+pub fn ask(point: &Path) -> io::Result<()> {
+    Ok(nix::sys::statfs::statfs(point).map(drop)?)
 }
 
 /// The RewindFS mounts in sight, in the order they were made, without bind mounts of their parts.
@@ -201,6 +207,27 @@ pub fn copy(place: impl AsFd) -> io::Result<OwnedFd> {
     Ok(open_tree(place, "", flags)?)
 }
 
+/// Takes a mount off with all that is mounted in it, and returns a copy.
+pub fn take_off(mount: impl AsFd) -> io::Result<OwnedFd> {
+    let (copy, path) = (copy(&mount)?, super::fd_path(mount.as_fd()));
+    // Or what is mounted in it would be unmounted from its peers too, of which the copy is one.
+    set_propagation(&path, MsFlags::MS_PRIVATE)?;
+    nix::mount::umount2(&path, MntFlags::MNT_DETACH)?;
+    Ok(copy)
+}
+
+/// For the mount at `path`, and all that is mounted in it.
+pub(super) fn set_propagation(path: &Path, kind: MsFlags) -> io::Result<()> {
+    let none = None::<&str>;
+    Ok(nix::mount::mount(
+        none,
+        path,
+        none,
+        kind | MsFlags::MS_REC,
+        none,
+    )?)
+}
+
 pub fn attach(copy: impl AsFd, place: impl AsFd) -> io::Result<()> {
     let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
     Ok(move_mount(copy, "", place, "", flags)?)
@@ -314,7 +341,7 @@ fn succeeded(output: io::Result<Output>) -> io::Result<()> {
     let output = output.map_err(|err| {
         io::Error::new(
             err.kind(),
-            format!("cannot run {HELPER}: {}", crate::error::describe(&err)),
+            format!("cannot run {HELPER}: {}", super::describe(&err)),
         )
     })?;
     if output.status.success() {

@@ -1,15 +1,34 @@
-//! A mount namespace in which only some paths can be written.
+//! Mount namespaces.
 
 use std::io;
 use std::path::PathBuf;
 
-use nix::sched::{CloneFlags, unshare};
+use nix::sched::{CloneFlags, setns, unshare};
 use rustix::fs::CWD;
 use rustix::mount::{
     MountPropagationFlags, MoveMountFlags, OpenTreeFlags, mount_change, move_mount, open_tree,
 };
 
-/// Moves this process, which must have one thread, into such a namespace. Needs Linux 5.12.
+/// What tells the namespace of a process from others. `None` for another user's process.
+pub fn of(process: impl std::fmt::Display) -> Option<PathBuf> {
+    std::fs::read_link(format!("/proc/{process}/ns/mnt")).ok()
+}
+
+/// Runs `work` in the namespace of a process. Only root can.
+pub fn inside(pid: u32, work: impl FnOnce() -> io::Result<()> + Send) -> io::Result<()> {
+    let namespace = std::fs::File::open(format!("/proc/{pid}/ns/mnt"))?;
+    // A thread of its own, since it never comes back.
+    let inside = || {
+        unshare(CloneFlags::CLONE_FS)?;
+        setns(&namespace, CloneFlags::CLONE_NEWNS)?;
+        work()
+    };
+    std::thread::scope(|scope| scope.spawn(inside).join())
+        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+/// Moves this process, which must have one thread, into a namespace in which only some paths can
+/// be written. Needs Linux 5.12.
 pub fn enter_read_only(writable: &[PathBuf]) -> io::Result<()> {
     let (uid, gid, dir) = (
         rustix::process::geteuid(),

@@ -244,3 +244,27 @@ pub fn find_program(name: &str) -> Option<std::path::PathBuf> {
         .map(|dir| dir.join(name))
         .find(|path| path.is_file())
 }
+
+/// Sets the umask of every thread that has not set its own.
+pub fn set_umask(mask: u32) {
+    nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(mask));
+}
+
+/// Makes this process the parent of those of its descendants whose own parents end.
+pub fn adopt_orphans() {
+    _ = nix::sys::prctl::set_child_subreaper(true);
+}
+
+/// Collects a child that has ended, if there is one.
+pub fn reap() -> std::io::Result<Option<(u32, std::process::ExitStatus)>> {
+    use std::os::unix::process::ExitStatusExt;
+    let mut status = 0;
+    // SAFETY: `status` is a valid place for the result.
+    let pid = super::check(unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG) })?;
+    Ok((pid != 0).then(|| (pid as u32, ExitStatusExt::from_raw(status))))
+}
+
+/// Whether a setuid program would get its owner's rights.
+pub fn may_gain_privileges() -> bool {
+    nix::sys::prctl::get_no_new_privs() != Ok(true)
+}

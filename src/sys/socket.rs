@@ -5,6 +5,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
+use nix::sys::socket;
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
@@ -64,4 +65,31 @@ pub fn redirect(target: BorrowedFd<'_>, source: BorrowedFd<'_>) -> io::Result<()
     // SAFETY: `target` stays open throughout, so its owner is left with a valid descriptor.
     super::check(unsafe { libc::dup3(source.as_raw_fd(), target.as_raw_fd(), libc::O_CLOEXEC) })
         .map(drop)
+}
+
+/// The process on the other end of a socket.
+#[derive(Debug, Clone, Copy)]
+pub struct Peer {
+    /// 0 if it is in a namespace that this process cannot see.
+    pub pid: u32,
+    pub uid: u32,
+    pub gid: u32,
+}
+
+impl Peer {
+    pub fn of(stream: &UnixStream) -> io::Result<Self> {
+        let peer = socket::getsockopt(stream, socket::sockopt::PeerCredentials)?;
+        Ok(Self {
+            pid: peer.pid() as u32,
+            uid: peer.uid(),
+            gid: peer.gid(),
+        })
+    }
+}
+
+/// Two connected sockets, on which each read returns one write.
+pub fn packet_pair() -> io::Result<(std::fs::File, OwnedFd)> {
+    let (family, kind) = (socket::AddressFamily::Unix, socket::SockType::SeqPacket);
+    let (one, other) = socket::socketpair(family, kind, None, socket::SockFlag::SOCK_CLOEXEC)?;
+    Ok((one.into(), other))
 }

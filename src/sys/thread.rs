@@ -159,3 +159,8 @@ pub fn spawn_without_signals(work: impl FnOnce() + Send + 'static) -> io::Result
     usual.thread_set_mask()?;
     spawned.map(drop)
 }
+
+/// Sets the name that `ps` shows.
+pub fn set_name(name: &std::ffi::CStr) {
+    _ = nix::sys::prctl::set_name(name);
+}

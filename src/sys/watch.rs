@@ -10,6 +10,8 @@ use std::io::{self, Read};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd};
 use std::os::unix::ffi::OsStrExt;
 
+use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
+
 use super::check;
 
 /// Identifies a watched directory in events: a hash of its file handle.
@@ -134,4 +136,25 @@ fn watch_id(handle: &[u8]) -> WatchId {
     let mut hasher = DefaultHasher::new();
     hasher.write(handle);
     WatchId(hasher.finish())
+}
+
+/// Hears of new directories, whoever makes them. This is inotify.
+pub struct NewDirectories(Inotify);
+
+impl NewDirectories {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self(Inotify::init(InitFlags::IN_CLOEXEC)?))
+    }
+
+    pub fn watch(&self, dir: BorrowedFd<'_>) -> io::Result<()> {
+        let kinds = AddWatchFlags::IN_CREATE | AddWatchFlags::IN_MOVED_TO;
+        Ok(self.0.add_watch(&super::fd_path(dir), kinds).map(drop)?)
+    }
+
+    /// Returns once there may be one in a watched directory.
+    pub fn wait(&self) -> io::Result<()> {
+        let may_matter = AddWatchFlags::IN_ISDIR | AddWatchFlags::IN_Q_OVERFLOW;
+        while !(self.0.read_events()?.iter()).any(|event| event.mask.intersects(may_matter)) {}
+        Ok(())
+    }
 }

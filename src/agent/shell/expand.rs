@@ -232,10 +232,8 @@ impl ShellScope {
                 WordPiece::TildeExpansion(TildeExpr::Home) => self.variable("HOME"),
                 WordPiece::TildeExpansion(TildeExpr::WorkingDir) => self.variable("PWD"),
                 WordPiece::TildeExpansion(TildeExpr::UserHome(name)) => {
-                    nix::unistd::User::from_name(name)
-                        .ok()
-                        .flatten()
-                        .and_then(|user| user.dir.to_str().map(str::to_owned))
+                    crate::sys::user::home_of_name(name)
+                        .and_then(|home| home.to_str().map(str::to_owned))
                 }
                 WordPiece::ParameterExpansion(expression) => self
                     .parameter(expression)

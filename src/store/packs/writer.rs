@@ -11,6 +11,7 @@ use super::{BlobLocation, BlobReader, PackId, PackKind, RAW, SALT, ZSTD};
 use crate::error::{Context, Result};
 use crate::store::layout::{Layout, ensure_linked, numbered, remove_if_present, sync_dir};
 use crate::store::{BlobId, Index, frame};
+use crate::sys;
 
 const PACK_BYTES: u64 = 16 << 20;
 
@@ -44,7 +45,7 @@ impl Drop for OpenPack {
         }
         // A pack fills up when much is saved at once, which must not push the user's files out of memory.
         if self.committed >= PACK_BYTES {
-            crate::sys::drop_cache(&self.file);
+            sys::drop_cache(&self.file);
         }
     }
 }
@@ -136,7 +137,7 @@ impl PackWriter {
         let bytes = if kind == PackKind::Private {
             salted.resize(SALT, 0);
             getrandom::fill(&mut salted)
-                .map_err(|_| crate::sys::errno(libc::EIO))
+                .map_err(|_| sys::errno(sys::EIO))
                 .context(WRITING)?;
             salted.extend(bytes);
             &salted
