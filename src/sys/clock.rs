@@ -31,6 +31,14 @@ pub const SECOND: i64 = 1_000_000_000;
 pub const FILE_CLOCK_LAG: i64 = SECOND / 100;
 
 fn read(clock: ClockId) -> i64 {
+    #[cfg(test)]
+    if let Some((now, uptime)) = super::simulated::with(|it| (it.now(), it.uptime)) {
+        return if clock == ClockId::CLOCK_REALTIME {
+            now
+        } else {
+            uptime
+        };
+    }
     clock_gettime(clock).map_or(0, |time| time.tv_sec() * SECOND + time.tv_nsec())
 }
 
@@ -41,6 +49,10 @@ pub fn uptime() -> i64 {
 
 /// Returns once any file changed from here on is sure to get a ctime after `instant`.
 pub fn wait_for_file_clock(instant: Timestamp) {
+    #[cfg(test)]
+    if super::simulated::with(|it| it.wait(FILE_CLOCK_LAG / 2)).is_some() {
+        return;
+    }
     // Bounded, because the wall clock may step back meanwhile.
     for _ in 0..100 {
         if read(ClockId::CLOCK_REALTIME_COARSE) > instant.0 {

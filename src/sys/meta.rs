@@ -215,6 +215,8 @@ impl Numbering {
         let nanos = |time: StatxTimestamp| {
             i128::from(time.tv_sec) * i128::from(SECOND) + i128::from(time.tv_nsec)
         };
+        #[cfg(test)]
+        let nanos = |time| super::simulated::file_time(nanos(time));
         let born =
             raw.stx_mask & StatxFlags::BTIME.bits() != 0 && self.kind != OVERLAYFS_SUPER_MAGIC;
         Meta {
@@ -280,6 +282,11 @@ pub struct Space {
 }
 
 pub fn space(fd: impl AsFd) -> io::Result<Space> {
+    #[cfg(test)]
+    if let Some(free) = super::simulated::with(|it| it.free_bytes) {
+        let total = super::simulated::Machine::DISK_BYTES;
+        return Ok(Space { total, free });
+    }
     let disk = fstatvfs(fd)?;
     Ok(Space {
         total: disk.blocks() * disk.fragment_size(),

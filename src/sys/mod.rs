@@ -16,6 +16,8 @@ pub mod open_relay;
 mod path;
 pub mod process;
 pub mod signal;
+#[cfg(test)]
+pub mod simulated;
 pub mod socket;
 pub mod stream;
 mod subvolumes;
@@ -116,6 +118,10 @@ pub fn page_size() -> u64 {
 }
 
 pub fn home() -> PathBuf {
+    #[cfg(test)]
+    if let Some(home) = simulated::with(|it| it.home.clone()) {
+        return home;
+    }
     std::env::home_dir().unwrap_or_else(|| "/".into())
 }
 
@@ -128,6 +134,10 @@ pub fn expand_home(path: &str) -> PathBuf {
 
 /// An XDG base directory: the variable if it is an absolute path, else `fallback` in the home.
 pub fn xdg_dir(variable: &str, fallback: &str) -> PathBuf {
+    #[cfg(test)]
+    if let Some(dir) = simulated::with(|it| it.home.join(fallback)) {
+        return dir;
+    }
     std::env::var_os(variable)
         .map(PathBuf::from)
         .filter(|dir| dir.is_absolute())

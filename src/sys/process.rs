@@ -37,6 +37,22 @@ fn read_small(path: String, buffer: &mut [u8]) -> Option<&[u8]> {
 
 /// Works for a thread id too. It never waits for the process.
 pub fn stat(pid: u32) -> Option<Stat> {
+    #[cfg(test)]
+    if let Some(process) = super::simulated::with(|it| it.processes.get(&pid).cloned()) {
+        return process.map(|process| Stat {
+            id: ProcessId {
+                pid,
+                started: process.started,
+            },
+            name: process.name,
+            parent: process.parent,
+            state: 'R',
+            has_terminal: true,
+            forked: false,
+            is_thread: false,
+            core: 0,
+        });
+    }
     const FORKED_WITHOUT_EXEC: u64 = 0x40;
     let mut buffer = [0; 1024];
     let line = read_small(format!("/proc/{pid}/task/{pid}/stat"), &mut buffer)?;
@@ -108,12 +124,20 @@ pub fn runnable(loadavg: &fs::File) -> Option<usize> {
 }
 
 pub fn all() -> impl Iterator<Item = u32> {
-    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    let listing = fs::read_dir("/proc").ok();
+    // No simulated process holds a file open.
+    #[cfg(test)]
+    let listing = listing.filter(|_| super::simulated::with(|_| ()).is_none());
+    let entries = listing.into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
 /// The working directory of a process. It asks no file system.
 pub fn directory(pid: u32) -> Option<std::path::PathBuf> {
+    #[cfg(test)]
+    if let Some(process) = super::simulated::with(|it| it.processes.get(&pid).cloned()) {
+        return process.map(|process| process.directory);
+    }
     fs::read_link(format!("/proc/{pid}/cwd")).ok()
 }
 
