@@ -21,6 +21,7 @@ mod mcp;
 mod overlay;
 mod policy;
 mod protocol;
+mod recorder;
 mod render;
 mod rewind;
 mod service;

@@ -13,8 +13,8 @@ use crate::client::{Client, Inside};
 use crate::error::Result;
 use crate::history::summary::Filter;
 use crate::location::Location;
-use crate::overlay::ToolCall;
 use crate::protocol::{self, Reply, Request};
+use crate::recorder::ToolCall;
 use crate::store::{Layout, Seq, Step, StepKind};
 use crate::sys::{escape, mount, process, quoted};
 

@@ -179,7 +179,7 @@ impl Contents {
             ),
             Some(Node::Saved { size, .. }) => (libc::S_IFREG | 0o600, *size, 0),
         };
-        let (time, own) = (Timestamp(version as i64), crate::overlay::Caller::own());
+        let (time, own) = (Timestamp(version as i64), crate::recorder::Caller::own());
         Ok(Some(Meta {
             ino,
             mode,

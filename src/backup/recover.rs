@@ -347,7 +347,7 @@ fn import(
         }
     }
     let (own, old) = (
-        crate::overlay::Caller::own(),
+        crate::recorder::Caller::own(),
         inodes
             .iter()
             .find(|inode| inode.path.is_root())

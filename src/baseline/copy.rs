@@ -163,7 +163,12 @@ impl Pass<'_, '_> {
     }
 
     fn meta_of(&self, file: &File) -> Result<Meta> {
-        self.keeper.overlay.tree.numbering.of(file).context(READING)
+        self.keeper
+            .recorder
+            .tree
+            .numbering
+            .of(file)
+            .context(READING)
     }
 
     /// An earlier copy, and those of its pieces that still hold.

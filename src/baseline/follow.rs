@@ -143,7 +143,7 @@ pub(super) struct Pass<'a, 'b> {
 impl Keeper {
     /// The caller has the turn. Without a goal, it fills for one slice of time.
     pub(super) fn advance(&self, goal: Option<CatchUp>, pace: &mut Pace<'_>) -> Result<()> {
-        let (store, rules) = (self.store(), self.overlay.guards.rules().clone());
+        let (store, rules) = (self.store(), self.recorder.coverage.rules());
         let position = store.with_baseline(Table::position)?;
         let mut history = self.history()?;
         // Records that the items had yet to follow may have been dropped.
@@ -193,7 +193,7 @@ impl Keeper {
             pace,
             room: store.baseline_room(),
             unsynced: 0,
-            cursor: self.overlay.tree.cursor(),
+            cursor: self.recorder.tree.cursor(),
             reads: None,
             rules,
             edits: Vec::new(),
@@ -556,7 +556,7 @@ impl Pass<'_, '_> {
         let is_tagged = has(CACHE_TAG)
             && self.history.home_of_dir(dir)?.is_some_and(|home| {
                 self.keeper
-                    .overlay
+                    .recorder
                     .tree
                     .cursor()
                     .dir(&home)

@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Context, Result, causes};
 use crate::history::History;
-use crate::overlay::Overlay;
+use crate::recorder::Recorder;
 use crate::store::baseline::{Omitted, Table, Total};
 use crate::store::{Gap, Seq, Store};
 use crate::sys::{self, RelPath, Timestamp};
@@ -37,7 +37,7 @@ causes! {
         OutOfTime => "the baseline has not caught up yet", "try again";
         Restless => "the workspace changes too fast to be caught at one instant", "try again";
         TooMuch => "more paths have changed unseen than history has room for", "";
-        SwitchedOff => "the baseline is switched off", "take `baseline = false` out of the settings, and run `overlayctl reload`";
+        SwitchedOff => "the baseline is switched off", "take `baseline = false` out of the settings, and run `recorderctl reload`";
     }
 }
 
@@ -69,7 +69,7 @@ pub struct BaselineState {
 }
 
 pub struct Keeper {
-    overlay: Arc<Overlay>,
+    recorder: Arc<Recorder>,
     has_tree: bool,
     is_mounted: bool,
     is_on: AtomicBool,
@@ -89,9 +89,9 @@ pub type Turn<'a> = MutexGuard<'a, ()>;
 
 impl Keeper {
     /// Without `has_tree`, the workspace has been deleted.
-    pub fn new(overlay: Arc<Overlay>, has_tree: bool, is_mounted: bool, is_on: bool) -> Self {
+    pub fn new(recorder: Arc<Recorder>, has_tree: bool, is_mounted: bool, is_on: bool) -> Self {
         Self {
-            overlay,
+            recorder,
             has_tree,
             is_mounted,
             is_on: is_on.into(),
@@ -105,7 +105,7 @@ impl Keeper {
     }
 
     fn store(&self) -> &Store {
-        &self.overlay.store
+        &self.recorder.store
     }
 
     pub fn is_on(&self) -> bool {
@@ -131,7 +131,7 @@ impl Keeper {
         let open = || {
             History::open(
                 &store.layout,
-                self.has_tree.then_some(&self.overlay.tree),
+                self.has_tree.then_some(&self.recorder.tree),
                 synced,
             )
         };
@@ -224,7 +224,7 @@ impl Keeper {
                 .ok_or(BaselineError::OutOfTime)?,
             None => self.turn.lock(),
         };
-        let is_blind = !self.is_mounted || self.overlay.beneath.is_exposed();
+        let is_blind = !self.is_mounted || self.recorder.coverage.gaps.is_exposed();
         let scans = match goal {
             CatchUp::Rechecked | CatchUp::Exact => !self.is_mounted,
             CatchUp::RecheckedIfBlind => is_blind,

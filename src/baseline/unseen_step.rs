@@ -134,7 +134,7 @@ impl Recorder<'_> {
     }
 
     fn change_by_unknown(&mut self, Finding { path, found, .. }: &Finding) -> Result<Change> {
-        let rules = self.keeper.overlay.guards.rules().clone();
+        let rules = self.keeper.recorder.coverage.rules();
         let new = |op, meta: Meta| {
             let class = rules
                 .treatment(path, meta.is_dir(), None)
@@ -297,7 +297,7 @@ impl Keeper {
                 } | Found::Lost
             )
         }) {
-            recorder.by.step = self.overlay.actors.take_step_id();
+            recorder.by.step = self.recorder.actors.take_step_id();
             let kind = StepKind::Unseen {
                 from: recheck.gap.map_or(since.time.min(from), |gap| gap.from),
                 to: end.time,

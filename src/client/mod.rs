@@ -18,8 +18,8 @@ use crate::error::{Context, Error, Result, causes};
 use crate::history::History;
 use crate::host::preflight::lock_store;
 use crate::location::Location;
-use crate::overlay::Caller;
 use crate::protocol::{self, Answer, Config, Info, Reply, Request};
+use crate::recorder::Caller;
 use crate::service::{Peer, Service};
 use crate::sys::{self, Escaped, Timestamp, Tree, escape, process, quoted};
 use crate::wait;
@@ -224,8 +224,8 @@ impl Client {
             sys::found(Tree::open(root)).context(format_args!("cannot open {}", escape(root)))?;
         let tree = tree.map(|tree| layout.numbered_tree(tree, true));
         let config = Config::for_command(&self.workspace)?;
-        sys::thread::set_umask(crate::overlay::OWN_UMASK).context("cannot set the umask")?;
-        let (service, _) = Service::open(
+        sys::thread::set_umask(crate::recorder::OWN_UMASK).context("cannot set the umask")?;
+        let service = Service::open(
             layout,
             root.clone(),
             tree.clone(),

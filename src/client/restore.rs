@@ -6,10 +6,10 @@ use std::os::unix::fs::MetadataExt;
 use super::{Client, ClientError};
 use crate::error::{Context, Result};
 use crate::history::{Doubt, History};
-use crate::overlay::{Edit, OUTDATED};
 use crate::protocol::{Begun, Job, Reply, Request, RestoreIntent, intent};
+use crate::recorder::{Caller, Edit, OUTDATED};
 use crate::rewind::{
-    self, Attempt, Captured, Direct, ForeignRestore, Goal, Plan, RestoreContext, RestoreOutcome,
+    self, Attempt, Direct, ForeignRestore, Goal, Plan, RestoreContext, RestoreOutcome,
 };
 use crate::store::{Instant, Layout, StepId};
 use crate::sys::{self, Dir, RelPath, Tree, quoted};
@@ -206,13 +206,13 @@ impl Client {
             path: RelPath::root(),
             edits: None,
         })?;
-        let overlay = self
+        let unmounted = self
             .local
             .borrow()
             .as_ref()
-            .map(|(service, _)| service.overlay.clone());
-        let outcome = match overlay {
-            Some(overlay) => carry_out(&mut Captured(&overlay)),
+            .map(|(service, _)| service.by_path.clone());
+        let outcome = match unmounted {
+            Some(inodes) => carry_out(&mut inodes.capture(Caller::own())),
             None => self.open_mount().and_then(|tree| {
                 carry_out(&mut Direct::with_daemon(
                     &tree,

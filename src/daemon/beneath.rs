@@ -5,7 +5,8 @@ use std::thread;
 use std::time::Duration;
 
 use crate::host::exposure::Views;
-use crate::overlay::Overlay;
+use crate::overlay::Files;
+use crate::recorder::Recorder;
 use crate::store::{Event, Gap, GapCause};
 use crate::sys::{Timestamp, stream};
 
@@ -13,14 +14,14 @@ use crate::sys::{Timestamp, stream};
 const BETWEEN_LOOKS: Duration = Duration::from_millis(25);
 const RECHECK: Duration = Duration::from_secs(2);
 
-pub fn watch_changes(overlay: &Overlay) {
-    let Some(events) = overlay.beneath.events() else {
+pub fn watch_changes(files: &Files) {
+    let Some(watches) = &files.watches else {
         return;
     };
     loop {
-        _ = stream::wait_readable(events, None);
+        _ = stream::wait_readable(watches.events(), None);
         thread::sleep(BETWEEN_LOOKS);
-        overlay.look_beneath_or_log();
+        files.locator().record_unseen_or_log();
     }
 }
 
@@ -28,17 +29,17 @@ pub fn watch_changes(overlay: &Overlay) {
 /// mount, history is marked as possibly blind, and a rewind over that time scans the tree.
 /// Returns when they have all left.
 pub fn track_processes(
-    overlay: &Overlay,
+    recorder: &Recorder,
     root: &Path,
     since: Timestamp,
     is_reachable: bool,
 ) -> std::io::Result<()> {
     let mut inside = Views::of_bare(root).users();
     if inside.is_empty() && !is_reachable {
-        overlay.beneath.set_exposed(None);
+        recorder.coverage.gaps.set_exposed(None);
         return Ok(());
     }
-    overlay.store.note(&[Event::Exposed { since }])?;
+    recorder.store.note(&[Event::Exposed { since }])?;
     if is_reachable {
         return Ok(());
     }
@@ -52,11 +53,11 @@ pub fn track_processes(
         }
     }
     // First, since only the recheck of this gap makes it safe to stop looking before each change.
-    let noted = overlay.store.note(&[Event::Gap(Gap {
+    let noted = recorder.store.note(&[Event::Gap(Gap {
         from: since,
         to: Timestamp::now(),
         cause: GapCause::Beneath,
     })]);
-    overlay.beneath.set_exposed(None);
+    recorder.coverage.gaps.set_exposed(None);
     noted.map(drop)
 }

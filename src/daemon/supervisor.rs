@@ -59,7 +59,7 @@ pub fn run(options: &MountOptions, kind: MountKind, background: bool) -> Result<
     if background {
         sys::process::leave_terminal();
     }
-    sys::process::set_umask(crate::overlay::OWN_UMASK);
+    sys::process::set_umask(crate::recorder::OWN_UMASK);
     let started = Supervisor::new(options, kind, background)
         .and_then(|mut supervisor| Ok((supervisor.start_worker()?, supervisor)));
     let (worker, mut supervisor) = match started {

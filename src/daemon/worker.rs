@@ -14,8 +14,10 @@ use super::bypass::Binder;
 use crate::error::{Context, Error, Result};
 use crate::fuse::{self, Start};
 use crate::host::{MountError, own_program};
+use crate::overlay::{Overlay, Stale, handover};
 use crate::protocol::handshake::{RESTART, WorkerSetup, signals};
 use crate::protocol::{self, Answer, Config, Reply, Request, RestoreIntent, intent};
+use crate::recorder::Inodes;
 use crate::service::{Peer, Service};
 use crate::store::Layout;
 use crate::sys::signal::Signal;
@@ -52,6 +54,7 @@ enum End {
 
 struct Worker {
     service: Service,
+    overlay: Arc<Overlay>,
     point: PathBuf,
     owner: u32,
     /// The supervisor's copy of the settings, for the next worker.
@@ -113,10 +116,12 @@ pub fn run() -> Result<ExitCode> {
                 None,
             )
         });
-    let (service, stale) = match opened {
+    let mut service = match opened {
         Ok(opened) => report(Ok(())).map(|()| opened)?,
         Err(err) => return report(Err(err)).map(|()| ExitCode::FAILURE),
     };
+    let (overlay, stale) = Overlay::new(service.recorder.clone());
+    let overlay = service.overlay.insert(overlay.into()).clone();
     let mut fds = sys::socket::receive_fds(&socket).context(DOING)?;
     let device = fds.pop().ok_or(MountError::NoSupervisor)?;
     let mut relay = fds
@@ -124,12 +129,13 @@ pub fn run() -> Result<ExitCode> {
         .map(UnixStream::from)
         .filter(|end| end.set_nonblocking(true).is_ok());
     let (to_next, from_last) = (relay.next(), relay.next());
-    from_last.inspect(|socket| service.overlay.receive_orphans(socket));
+    from_last.inspect(|socket| handover::receive_orphans(&overlay.files, socket));
     let (end, ended) = crossbeam_channel::unbounded();
     let worker = Arc::new(Worker {
         binder: (layout.is_home())
-            .then(|| Binder::new(service.overlay.tree.clone(), setup.point.clone().into())),
+            .then(|| Binder::new(service.recorder.tree.clone(), setup.point.clone().into())),
         service,
+        overlay,
         point: setup.point.into(),
         owner: setup.owner,
         settings: settings.into(),
@@ -175,13 +181,12 @@ impl Worker {
         self: &Arc<Self>,
         device: OwnedFd,
         start: Start,
-        stale: crossbeam_channel::Receiver<crate::overlay::Stale>,
+        stale: crossbeam_channel::Receiver<Stale>,
         listener: UnixListener,
     ) -> Result<()> {
-        let (overlay, store) = (&self.service.overlay, self.service.store());
+        let (overlay, store) = (&self.overlay, self.service.store());
         if start == Start::Takeover {
-            overlay
-                .inherit(store.read(|index| index.last_closed())?)
+            handover::inherit(&overlay.files, store.read(|index| index.last_closed())?)
                 .context("cannot scan the tree")?;
         }
         let since = Timestamp::now();
@@ -189,7 +194,7 @@ impl Worker {
         store.start_background().context("cannot start a thread")?;
         let end = self.end.clone();
         // Until the first search for processes beneath the mount has ended, there may be some.
-        overlay.beneath.set_exposed(Some(since));
+        overlay.recorder().coverage.gaps.set_exposed(Some(since));
         let (point, unmount) = (self.point.clone(), self.end.clone());
         let vacated = move || {
             _ = own_program("uncover").arg(&point).status();
@@ -216,11 +221,11 @@ impl Worker {
         })?;
 
         self.spawn("beneath", |worker| {
-            beneath::watch_changes(&worker.service.overlay)
+            beneath::watch_changes(&worker.overlay.files)
         })?;
         self.spawn("exposure", move |worker| {
             _ = beneath::track_processes(
-                &worker.service.overlay,
+                &worker.service.recorder,
                 &worker.service.root,
                 since,
                 worker.point != worker.service.root,
@@ -286,7 +291,7 @@ impl Worker {
         sys::socket::send_fds(
             stream,
             protocol::LEVEL,
-            &[self.service.overlay.tree.as_fd()],
+            &[self.service.recorder.tree.as_fd()],
         )?;
         protocol::send(stream, &reply.map_err(Error::into_message))
     }
@@ -353,7 +358,7 @@ impl Worker {
     fn stop(&self, end: End) -> Result<ExitCode> {
         static STOPPING: Mutex<()> = Mutex::new(());
         let stopping = STOPPING.lock();
-        let (overlay, layout) = (&self.service.overlay, &self.service.store().layout);
+        let (overlay, layout) = (&self.overlay, &self.service.store().layout);
         let is_mounted = || {
             mount::mounts().is_ok_and(|mounts| {
                 mounts
@@ -372,12 +377,12 @@ impl Worker {
         if uncovers {
             run_helper("flush");
             // Those who are inside could go on writing to the old mount, and their changes would seem to lie in the gap.
-            overlay.locks.set_read_only(true);
+            overlay.recorder().locks.set_read_only(true);
         }
         let at = Timestamp::now();
         sys::clock::wait_for_file_clock(at);
         if uncovers && !run_helper("uncover") && is_mounted() {
-            overlay.locks.set_read_only(false);
+            overlay.recorder().locks.set_read_only(false);
             return Err(MountError::CannotUnmount {
                 point: (&self.point).into(),
             }
@@ -386,10 +391,10 @@ impl Worker {
         if end == End::Restart {
             self.connection.wait().pause(|| self.probe());
         }
-        _ = overlay.look_beneath();
-        overlay.locks.close_gate();
+        _ = overlay.files.record_unseen();
+        overlay.recorder().locks.close_gate();
         if let Some(socket) = self.to_next.as_ref().filter(|_| end == End::Restart)
-            && let Err(err) = overlay.send_orphans(socket)
+            && let Err(err) = handover::send_orphans(&overlay.files, socket)
         {
             tracing::error!(%err, "some files that are open but deleted do not reach the next worker");
         }

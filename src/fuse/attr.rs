@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use fuser::{Errno, FileAttr, FileType, INodeNo, TimeOrNow};
 
 use crate::overlay::{Found, Overlay};
-use crate::sys::{BLOCK, Kind, Meta, SetTime};
+use crate::sys::{self, BLOCK, Kind, Meta, SetTime};
 
 /// How long the kernel may cache. A change from beneath is either reported or takes a second to show.
 pub fn ttl(watched: bool) -> &'static Duration {
@@ -19,7 +19,7 @@ pub fn ttl(watched: bool) -> &'static Duration {
 
 /// How long the kernel may cache an inode's attributes. Not at all has it ask at each `open`.
 pub fn attr_ttl(overlay: &Overlay, found: &Found) -> &'static Duration {
-    if overlay.is_guarded(&found.meta) || overlay.may_be_locked_beneath(&found.meta) {
+    if overlay.guard().must_see_open(&found.meta) {
         &Duration::ZERO
     } else {
         ttl(found.inode_watched())
@@ -31,7 +31,7 @@ pub fn attr_ttl(overlay: &Overlay, found: &Found) -> &'static Duration {
 pub fn errno(err: &io::Error) -> Errno {
     tracing::debug!(%err, "request failed");
     match err.raw_os_error() {
-        Some(libc::ENOSYS) => Errno::from_i32(libc::EOPNOTSUPP),
+        Some(sys::ENOSYS) => Errno::from_i32(sys::EOPNOTSUPP),
         Some(code) => Errno::from_i32(code),
         None => Errno::EIO,
     }
@@ -64,7 +64,7 @@ pub fn set_time(time: Option<TimeOrNow>) -> SetTime {
 }
 
 pub fn attr(meta: &Meta) -> FileAttr {
-    let (major, minor) = (libc::major(meta.rdev), libc::minor(meta.rdev));
+    let (major, minor) = (sys::major(meta.rdev), sys::minor(meta.rdev));
     FileAttr {
         ino: INodeNo(meta.ino.0),
         size: meta.size,

@@ -1,7 +1,7 @@
 //! Translates each FUSE request into a call on the overlay, and its result into a reply.
 //!
 //! `open`, `opendir`, `flush` and the locks answer ENOSYS. The kernel then handles them
-//! alone from there on, which saves most round trips of a warm read. `Overlay::needs_open` is the exception.
+//! alone from there on, which saves most round trips of a warm read. `EarlyGuard::needs_open` is the exception.
 
 use std::ffi::OsStr;
 use std::io;
@@ -19,14 +19,15 @@ use fuser::{
 };
 use parking_lot::RwLock;
 
-use super::MountEvents;
 use super::attr::{attr, attr_ttl, errno, set_time, ttl};
 use super::pool::{RequestGuard, ThreadPool};
 use super::reply::{
     reply_attr, reply_created, reply_empty, reply_entry, reply_written, reply_xattr, with_buffer,
 };
 use super::urgent::{Repair, UrgentQueue};
-use crate::overlay::{CAPABILITIES, Caller, Found, OWN_UMASK, Overlay};
+use crate::overlay::ahead::CAPABILITIES;
+use crate::overlay::{self, Found, Overlay, Stale};
+use crate::recorder::{Caller, Inodes, OWN_UMASK};
 use crate::sys::{self, Alter, Ino, Kind, Meta, NewNode, SetTime};
 
 const MAX_WRITE: u32 = 1 << 20;
@@ -38,6 +39,15 @@ const PATIENT: u32 = 5000;
 const BRIEF: u32 = 20;
 /// The same after a failure. A page that stays locked is being read afresh, or will be.
 const HASTY: u32 = 3;
+
+/// Whom to tell of what happens to the mount.
+#[derive(Clone)]
+pub struct MountEvents {
+    /// The kernel has dropped the connection.
+    pub ended: Arc<dyn Fn() + Send + Sync>,
+    /// The mount's own directory is about to be removed. It must be uncovered before this returns.
+    pub vacated: Arc<dyn Fn() + Send + Sync>,
+}
 
 pub struct Callbacks {
     overlay: Arc<Overlay>,
@@ -52,13 +62,10 @@ pub struct Callbacks {
 
 fn caller(req: &Request) -> Caller {
     Caller {
-        is_unsaved: false,
         pid: req.pid(),
         uid: req.uid().unwrap_or(u32::MAX),
         gid: req.gid().unwrap_or(u32::MAX),
-        umask: 0,
-        is_writeback: false,
-        drops_privileges: false,
+        ..Caller::default()
     }
 }
 
@@ -118,8 +125,8 @@ impl Callbacks {
         let made = self
             .overlay
             .make(&creator(req, owner, umask), Ino(parent.0), name, new);
-        if is_repeat(req, &made, libc::EEXIST) {
-            self.overlay.lookup(Ino(parent.0), name)
+        if is_repeat(req, &made, sys::EEXIST) {
+            self.overlay.files.lookup(Ino(parent.0), name)
         } else {
             made
         }
@@ -137,30 +144,20 @@ impl Callbacks {
         let removed = self
             .overlay
             .remove(&caller(req), Ino(parent.0), name, is_dir);
-        if removed.is_ok()
-            && self
-                .overlay
-                .is_removed_worktree(&caller(req), Ino(parent.0))
-        {
+        if let Ok(true) = removed {
             sys::cores::at_full_priority(&*self.events.vacated);
         }
-        reply_empty(
-            reply,
-            if is_repeat(req, &removed, libc::ENOENT) {
-                Ok(())
-            } else {
-                removed
-            },
-        );
+        let is_done = is_repeat(req, &removed, sys::ENOENT);
+        reply_empty(reply, if is_done { Ok(false) } else { removed });
     }
 
     fn alter(&self, req: &Request, ino: INodeNo, change: Alter<'_>) -> io::Result<Found> {
-        Ok(self.overlay.alter(&caller(req), Ino(ino.0), change)?.1)
+        self.overlay.alter(&caller(req), Ino(ino.0), change)
     }
 
     /// `overlay/page_cache.rs` says why a write may have to wait for this.
     fn drop_outdated(&self, ino: Ino, written: Range<u64>) {
-        let Some(outdated) = self.overlay.take_outdated(ino, &written) else {
+        let Some(outdated) = self.overlay.pages().take_outdated(ino, &written) else {
             return;
         };
         // A page stays locked until its reader is answered.
@@ -173,7 +170,7 @@ impl Callbacks {
         };
         if self.urgent.repair(repair, BRIEF) {
             // This drop came between two writes, so the next one need not mind it.
-            self.overlay.take_outdated(ino, &written);
+            self.overlay.pages().take_outdated(ino, &written);
         }
     }
 
@@ -191,15 +188,15 @@ impl Callbacks {
                 bytes: bytes.clone(),
             };
             if !self.urgent.repair(repair, looks) {
-                self.overlay.drop_later(ino, bytes);
+                self.overlay.files.stale.push(Stale::Pages(ino, bytes));
             }
         }
     }
 
     fn forget_inode(&self, ino: INodeNo, lookups: u64) {
-        self.overlay.forget(Ino(ino.0), lookups);
+        self.overlay.files.unpin(Ino(ino.0), lookups);
         if !self.pool.scheduling.closer {
-            self.overlay.close_forgotten();
+            self.overlay.files.close_forgotten();
         }
     }
 }
@@ -226,12 +223,12 @@ impl Filesystem for Callbacks {
 
     fn lookup(&self, req: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let _request = self.begin_request(req);
-        let found = match self.overlay.lookup(Ino(parent.0), name) {
+        let found = match self.overlay.files.lookup(Ino(parent.0), name) {
             // Inode 0 has the kernel remember that there is no such name.
-            Err(err) if err.raw_os_error() == Some(libc::ENOENT) => Ok(Found {
+            Err(err) if err.raw_os_error() == Some(sys::ENOENT) => Ok(Found {
                 meta: Meta::default(),
                 generation: 0,
-                watched: self.overlay.is_watched(Ino(parent.0)),
+                watched: self.overlay.files.is_watched(Ino(parent.0)),
             }),
             found => found,
         };
@@ -252,9 +249,11 @@ impl Filesystem for Callbacks {
 
     fn getattr(&self, req: &Request, ino: INodeNo, open: Option<FileHandle>, reply: ReplyAttr) {
         let _request = self.begin_request(req);
-        let found = self.overlay.getattr(Ino(ino.0)).and_then(|found| {
+        let found = self.overlay.files.getattr(Ino(ino.0)).and_then(|found| {
             if open.is_none() {
-                self.overlay.permit_getattr(&caller(req), &found.meta)?;
+                self.overlay
+                    .guard()
+                    .permit_getattr(&caller(req), &found.meta)?;
             }
             Ok(found)
         });
@@ -271,7 +270,7 @@ impl Filesystem for Callbacks {
         reply: fuser::ReplyStatx,
     ) {
         let _request = self.begin_request(req);
-        match self.overlay.getattr(Ino(ino.0)) {
+        match self.overlay.files.getattr(Ino(ino.0)) {
             Ok(found) => {
                 let attr = attr(&found.meta);
                 reply.statx(
@@ -328,7 +327,7 @@ impl Filesystem for Callbacks {
                 .iter()
                 .flatten()
                 .try_fold(None, |_, change| self.alter(req, ino, *change).map(Some))?;
-            last.map_or_else(|| self.overlay.getattr(Ino(ino.0)), Ok)
+            last.map_or_else(|| self.overlay.files.getattr(Ino(ino.0)), Ok)
         };
         reply_attr(&self.overlay, reply, set());
     }
@@ -432,9 +431,9 @@ impl Filesystem for Callbacks {
             .map_err(|err| {
                 // The name has appeared from beneath. This error has the kernel look it up and open that file.
                 let is_news =
-                    err.kind() == io::ErrorKind::AlreadyExists && flags & libc::O_EXCL == 0;
+                    err.kind() == io::ErrorKind::AlreadyExists && flags & sys::O_EXCL == 0;
                 if is_news {
-                    sys::errno(libc::ESTALE)
+                    sys::errno(sys::ESTALE)
                 } else {
                     err
                 }
@@ -481,20 +480,16 @@ impl Filesystem for Callbacks {
     ) {
         let _request = self.begin_request(req);
         let (from, to) = ((Ino(parent.0), name), (Ino(new_parent.0), new_name));
-        if flags.bits() == libc::RENAME_EXCHANGE && req.request_id().0 & RESENT != 0 {
+        if flags.bits() == sys::RENAME_EXCHANGE && req.request_id().0 & RESENT != 0 {
             // Doing it twice would undo it, and the disk cannot say whether it was done.
-            self.overlay.doubt_names([from, to]);
+            for (dir, name) in [from, to] {
+                self.overlay.files.outdate_name(dir, name);
+            }
             return reply.error(Errno::EIO);
         }
         let renamed = self.overlay.rename(&caller(req), from, to, flags.bits());
-        reply_empty(
-            reply,
-            if is_repeat(req, &renamed, libc::ENOENT) {
-                Ok(())
-            } else {
-                renamed
-            },
-        );
+        let is_done = is_repeat(req, &renamed, sys::ENOENT);
+        reply_empty(reply, if is_done { Ok(()) } else { renamed });
     }
 
     fn link(&self, req: &Request, ino: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
@@ -505,8 +500,8 @@ impl Filesystem for Callbacks {
         reply_entry(
             &self.overlay,
             reply,
-            if is_repeat(req, &linked, libc::EEXIST) {
-                self.overlay.lookup(Ino(parent.0), name)
+            if is_repeat(req, &linked, sys::EEXIST) {
+                self.overlay.files.lookup(Ino(parent.0), name)
             } else {
                 linked
             },
@@ -515,10 +510,14 @@ impl Filesystem for Callbacks {
 
     fn open(&self, req: &Request, ino: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
         let _request = self.begin_request(req);
-        if !self.needs_open && !self.overlay.needs_open() {
+        if !self.needs_open && !self.overlay.guard().needs_open() {
             return reply.error(Errno::ENOSYS);
         }
-        match self.overlay.permit_open(&caller(req), Ino(ino.0), flags.0) {
+        match self
+            .overlay
+            .guard()
+            .permit_open(&caller(req), Ino(ino.0), flags.0)
+        {
             Ok(()) => reply.opened(FileHandle(0), FopenFlags::FOPEN_KEEP_CACHE),
             Err(err) => reply.error(errno(&err)),
         }
@@ -593,7 +592,10 @@ impl Filesystem for Callbacks {
             self.drop_outdated(ino, offset..reached);
         }
         if reached < end && caller.is_writeback {
-            self.overlay.drop_later(ino, offset..end);
+            self.overlay
+                .files
+                .stale
+                .push(Stale::Pages(ino, offset..end));
         } else if reached < end {
             self.drop_failed(caller.pid, ino, reached..end);
         }
@@ -635,7 +637,8 @@ impl Filesystem for Callbacks {
         const ENTRY_BYTES: usize = 160;
         let _request = self.begin_request(req);
         let mut any = false;
-        let listed = self.overlay.list(
+        let listed = overlay::list(
+            &self.overlay.files,
             Ino(ino.0),
             offset,
             reply.remaining_capacity() / ENTRY_BYTES,
@@ -663,7 +666,8 @@ impl Filesystem for Callbacks {
                 !full
             },
         );
-        match listed {
+        // A directory that has been removed lists as empty.
+        match sys::found(listed) {
             // Entries that were added count as looked up, so they must go out. The error will recur.
             Err(err) if !any => reply.error(errno(&err)),
             _ => reply.ok(),
@@ -711,14 +715,14 @@ impl Filesystem for Callbacks {
                 // An ACL sets the mode, and like chmod clears setgid for a caller outside the file's group.
                 let (caller, meta) = (caller(req), after.meta);
                 let clears = name == "system.posix_acl_access"
-                    && meta.mode & libc::S_ISGID != 0
+                    && meta.mode & sys::S_ISGID != 0
                     && !caller.may_keep_setgid(meta.gid);
                 if clears {
                     self.alter(
                         req,
                         ino,
                         Alter::Chmod {
-                            perm: meta.perm() & !libc::S_ISGID,
+                            perm: meta.perm() & !sys::S_ISGID,
                         },
                     )
                 } else {
@@ -733,7 +737,12 @@ impl Filesystem for Callbacks {
         reply_xattr(reply, size, |buffer| {
             // The kernel asks only for the length. `overlay/ahead.rs` says why it may be made up.
             let is_before_write = name == CAPABILITIES && size == 0;
-            if is_before_write && self.overlay.would_refuse_write(&caller(req), Ino(ino.0))? {
+            if is_before_write
+                && self
+                    .overlay
+                    .guard()
+                    .would_refuse_write(&caller(req), Ino(ino.0))?
+            {
                 return Ok(1);
             }
             self.overlay.get_xattr(Ino(ino.0), name, buffer)
@@ -751,7 +760,9 @@ impl Filesystem for Callbacks {
         let _request = self.begin_request(req);
         let remove = || {
             if name == CAPABILITIES {
-                self.overlay.permit_write(&caller(req), Ino(ino.0))?;
+                self.overlay
+                    .guard()
+                    .permit_write(&caller(req), Ino(ino.0))?;
             }
             self.alter(req, ino, Alter::RemoveXattr { name })
         };
@@ -771,10 +782,10 @@ impl Filesystem for Callbacks {
         let _request = self.begin_request(req);
         // Collapsing or inserting a range would shift bytes in a way that no record describes.
         if mode
-            & !(libc::FALLOC_FL_KEEP_SIZE | libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_ZERO_RANGE)
+            & !(sys::FALLOC_FL_KEEP_SIZE | sys::FALLOC_FL_PUNCH_HOLE | sys::FALLOC_FL_ZERO_RANGE)
             != 0
         {
-            return reply.error(Errno::from_i32(libc::EOPNOTSUPP));
+            return reply.error(Errno::from_i32(sys::EOPNOTSUPP));
         }
         reply_empty(
             reply,
@@ -813,7 +824,7 @@ impl Filesystem for Callbacks {
         reply: fuser::ReplyIoctl,
     ) {
         let _request = self.begin_request(req);
-        reply.error(Errno::from_i32(libc::ENOTTY));
+        reply.error(Errno::from_i32(sys::ENOTTY));
     }
 
     fn copy_file_range(
@@ -830,16 +841,7 @@ impl Filesystem for Callbacks {
         reply: ReplyWrite,
     ) {
         let _request = self.begin_request(req);
-        reply_written(
-            reply,
-            self.overlay.copy(
-                &caller(req),
-                Ino(from.0),
-                from_offset,
-                Ino(to.0),
-                offset,
-                len,
-            ),
-        );
+        let (from, to) = ((Ino(from.0), from_offset), (Ino(to.0), offset));
+        reply_written(reply, self.overlay.copy(&caller(req), from, to, len));
     }
 }

@@ -9,7 +9,7 @@ use std::thread;
 use crossbeam_channel::Receiver;
 use fuser::{INodeNo, Notifier};
 
-use super::urgent::{Jobs, UrgentQueue};
+use super::urgent::{Jobs, Repair, UrgentQueue};
 use crate::overlay::{Overlay, Stale};
 use crate::sys::Ino;
 
@@ -27,9 +27,11 @@ impl Invalidator {
     ) -> io::Result<()> {
         let notifier = self.notifier.clone();
         self.overlay
-            .beneath
+            .files
+            .stale
             .set_attribute_expiry(move |ino| _ = notifier.inval_inode(INodeNo(ino.0), -1, 0));
-        let urgent = jobs.start(self.clone())?;
+        let repairer = self.clone();
+        let urgent = jobs.start(move |repair| repairer.repair(repair))?;
         let serve = move || {
             for stale in stale {
                 if matches!(stale, Stale::End(_)) {
@@ -46,12 +48,26 @@ impl Invalidator {
             .map(drop)
     }
 
-    pub fn drop_pages(&self, ino: Ino, bytes: Range<u64>) -> io::Result<()> {
+    fn repair(
+        &self,
+        Repair {
+            ino,
+            bytes,
+            contents,
+        }: Repair,
+    ) {
+        if !contents.is_empty() {
+            _ = self.notifier.store(INodeNo(ino.0), bytes.start, &contents);
+        }
+        _ = self.drop_pages(ino, bytes);
+    }
+
+    fn drop_pages(&self, ino: Ino, bytes: Range<u64>) -> io::Result<()> {
         // A length of 0 means the rest of the file.
         let len = i64::try_from(bytes.end - bytes.start).unwrap_or(0);
         let start = bytes.start as i64;
         let tell = || self.notifier.inval_inode(INodeNo(ino.0), start, len);
-        self.overlay.drop_pages(ino, bytes, tell)
+        self.overlay.pages().drop_pages(ino, bytes, tell)
     }
 
     fn invalidate(&self, stale: Stale) {
@@ -64,11 +80,13 @@ impl Invalidator {
             Stale::Inode(ino) => self.drop_pages(ino, 0..u64::MAX),
             Stale::Pages(ino, bytes) => self.drop_pages(ino, bytes),
             Stale::Attributes(ino) => notifier.inval_inode(INodeNo(ino.0), -1, 0),
-            Stale::Suspect(ino) => self.overlay.check_suspect(ino),
-            Stale::Guarded => return self.overlay.uncache_guarded(),
+            Stale::Suspect(ino) => self.overlay.files.unseen().check_suspect(ino),
+            Stale::Guarded => return self.overlay.guard().uncache_guarded(),
             Stale::Barrier(_) | Stale::End(_) => Ok(()),
             Stale::Everything => {
                 self.overlay
+                    .files
+                    .unseen()
                     .everything()
                     .for_each(|stale| self.invalidate(stale));
                 notifier.inc_epoch()

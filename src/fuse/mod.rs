@@ -14,4 +14,5 @@ mod urgent;
 mod watchdog;
 
 pub use attr::attr;
-pub use session::{Connection, MountEvents, Start, serve};
+pub use callbacks::MountEvents;
+pub use session::{Connection, Start, serve};

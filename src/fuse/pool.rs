@@ -8,20 +8,18 @@
 //! It is not counted among the threads that are awake or busy.
 
 use std::cell::RefCell;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::affinity::Callers;
 use super::follower::Follower;
 use super::scheduling::Scheduling;
-use super::watchdog;
-use crate::overlay::Overlay;
-use crate::sys::cores;
+use crate::store::Store;
+use crate::sys::{cores, stream};
 
 /// How long to poll for the next request.
 const SPIN: Duration = Duration::from_micros(100);
@@ -32,7 +30,7 @@ const MOST_SERVING: usize = 6;
 
 pub struct ThreadPool {
     device: OwnedFd,
-    overlay: Arc<Overlay>,
+    store: Arc<Store>,
     pub cores: usize,
     /// All cores are busy, so that polling would only take time from the callers.
     is_crowded: AtomicBool,
@@ -47,7 +45,7 @@ pub struct ThreadPool {
     passes: Mutex<usize>,
     released: Condvar,
     watchdog_asleep: AtomicBool,
-    watchdog: std::sync::OnceLock<std::thread::Thread>,
+    pub watchdog: std::sync::OnceLock<std::thread::Thread>,
     threads: usize,
     /// Each thread parks after its next request.
     is_retiring: AtomicBool,
@@ -72,13 +70,13 @@ thread_local! {
 }
 
 impl ThreadPool {
-    pub fn start(device: OwnedFd, overlay: Arc<Overlay>) -> std::io::Result<Arc<Self>> {
+    pub fn new(device: OwnedFd, store: Arc<Store>) -> Self {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let threads = cores.min(MOST_SERVING) + 8;
         let scheduling = Scheduling::from_environment();
-        let pool = Arc::new(Self {
+        Self {
             device,
-            overlay: overlay.clone(),
+            store,
             cores,
             is_crowded: false.into(),
             scheduling,
@@ -96,9 +94,7 @@ impl ThreadPool {
             is_retiring: false.into(),
             first_request: super::takeover::FirstRequest::new(),
             threads,
-        });
-        _ = pool.watchdog.set(watchdog::start(pool.clone(), overlay)?);
-        Ok(pool)
+        }
     }
 
     pub fn threads(&self) -> usize {
@@ -237,7 +233,7 @@ impl ThreadPool {
         loop {
             follower.await_duty(&self.passes);
             // Mostly one is there, and a `poll` that cannot sleep costs half as much.
-            let has_come = self.request_waits() || self.request_comes(PollTimeout::NONE);
+            let has_come = self.request_waits() || self.request_comes(None);
             if has_come && follower.is_on_duty() {
                 return;
             }
@@ -255,14 +251,11 @@ impl ThreadPool {
     }
 
     fn request_waits(&self) -> bool {
-        self.request_comes(PollTimeout::ZERO)
+        self.request_comes(Some(Duration::ZERO))
     }
 
-    fn request_comes(&self, timeout: PollTimeout) -> bool {
-        poll(
-            &mut [PollFd::new(self.device.as_fd(), PollFlags::POLLIN)],
-            timeout,
-        ) != Ok(0)
+    fn request_comes(&self, patience: Option<Duration>) -> bool {
+        stream::wait_readable(&self.device, patience).unwrap_or(true)
     }
 }
 
@@ -302,6 +295,6 @@ impl Drop for RequestGuard<'_> {
                 return;
             }
         }
-        pool.overlay.store.idle();
+        pool.store.idle();
     }
 }

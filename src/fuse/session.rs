@@ -8,14 +8,13 @@ use std::time::{Duration, Instant};
 
 use crossbeam_channel::Receiver;
 use fuser::{Config, Session, SessionACL};
-use nix::sys::socket::{AddressFamily, SockFlag, SockType, socketpair};
 
-use super::callbacks::Callbacks;
+use super::callbacks::{Callbacks, MountEvents};
 use super::invalidator::Invalidator;
 use super::pool::ThreadPool;
-use super::takeover;
 use super::urgent::UrgentQueue;
-use crate::overlay::{Overlay, Stale};
+use super::{takeover, watchdog};
+use crate::overlay::{Overlay, Stale, handover};
 use crate::sys;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -49,11 +48,11 @@ fn wait_until(holds: impl Fn() -> bool) -> bool {
 impl Connection {
     /// Answers the requests that have been read and reads no more, so that the next worker misses none.
     pub fn pause<T>(&self, probe: impl FnOnce() -> T) {
-        let is_told = self.overlay.beneath.end_invalidations(PATIENCE);
+        let is_told = self.overlay.files.stale.end(PATIENCE);
         self.pool.retire();
         let _probing = probe();
         if wait_until(|| self.pool.has_retired()) && is_told {
-            self.overlay.hand_over_cache();
+            handover::hand_over_cache(&self.overlay.files);
         }
     }
 
@@ -69,15 +68,6 @@ impl Connection {
     }
 }
 
-/// Whom to tell of what happens to the mount.
-#[derive(Clone)]
-pub struct MountEvents {
-    /// The kernel has dropped the connection.
-    pub ended: Arc<dyn Fn() + Send + Sync>,
-    /// The mount's own directory is about to be removed. It must be uncovered before this returns.
-    pub vacated: Arc<dyn Fn() + Send + Sync>,
-}
-
 /// Serves on new threads.
 pub fn serve(
     device: OwnedFd,
@@ -87,7 +77,13 @@ pub fn serve(
     events: MountEvents,
 ) -> io::Result<Connection> {
     let mut unanswered = None;
-    let pool = ThreadPool::start(device.try_clone()?, overlay.clone())?;
+    let pool = Arc::new(ThreadPool::new(
+        device.try_clone()?,
+        overlay.recorder().store.clone(),
+    ));
+    _ = pool
+        .watchdog
+        .set(watchdog::start(pool.clone(), overlay.clone())?);
     let mut config = Config::default();
     // The threads share one descriptor: requests read from a clone could not be sent again after a crash.
     config.n_threads = Some(pool.threads());
@@ -103,13 +99,8 @@ pub fn serve(
         Start::Fresh => Session::from_fd(callbacks, device, SessionACL::All, config)?,
         Start::Takeover => {
             // fuser insists on a handshake, so it gets a made-up one, and the real device afterwards.
-            let (kernel, stand_in) = socketpair(
-                AddressFamily::Unix,
-                SockType::SeqPacket,
-                None,
-                SockFlag::SOCK_CLOEXEC,
-            )?;
-            nix::unistd::write(&kernel, &takeover::made_up_init())?;
+            let (mut kernel, stand_in) = sys::socket::packet_pair()?;
+            io::Write::write_all(&mut kernel, &takeover::made_up_init())?;
             let session = Session::from_fd(callbacks, stand_in, SessionACL::All, config)?;
             sys::socket::redirect(session.as_fd(), device.as_fd())?;
             unanswered =

@@ -1,5 +1,6 @@
 //! Takes over a FUSE connection from a worker that has ended, and sees that no caller waits for ever.
 
+use crate::sys;
 use std::fs::File;
 use std::io::{self, Write};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -68,7 +69,7 @@ impl FirstRequest {
             .step_by(ID_STEP)
             .take(MOST_SWEPT as usize);
         let failed = ids
-            .filter(|&id| reply(device, id, -libc::EIO).is_ok())
+            .filter(|&id| reply(device, id, -sys::EIO).is_ok())
             .count();
         if failed > 0 {
             tracing::warn!(

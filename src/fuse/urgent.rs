@@ -8,10 +8,8 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
-use fuser::INodeNo;
 
-use super::invalidator::Invalidator;
-use crate::sys::{Ino, process};
+use crate::sys::{self, Ino, process};
 
 const BETWEEN_LOOKS: Duration = Duration::from_millis(1);
 
@@ -65,18 +63,17 @@ impl UrgentQueue {
 
 impl Jobs {
     /// The thread ends when the queue is closed and every job is done.
-    pub fn start(self, invalidator: Invalidator) -> io::Result<JoinHandle<()>> {
+    pub fn start(
+        self,
+        make: impl Fn(Repair) + Send + Sync + 'static,
+    ) -> io::Result<JoinHandle<()>> {
         let serve = move || {
-            let invalidator = &invalidator;
+            let make = &make;
             thread::scope(move |scope| {
                 for (repair, progress) in self.0.iter().map_while(|job| job) {
                     let work = move || {
-                        _ = progress.send(rustix::thread::gettid().as_raw_pid() as u32);
-                        let (ino, start) = (INodeNo(repair.ino.0), repair.bytes.start);
-                        if !repair.contents.is_empty() {
-                            _ = invalidator.notifier.store(ino, start, &repair.contents);
-                        }
-                        _ = invalidator.drop_pages(repair.ino, repair.bytes);
+                        _ = progress.send(sys::cores::thread_id());
+                        make(repair);
                     };
                     _ = thread::Builder::new().spawn_scoped(scope, work);
                 }

@@ -39,7 +39,7 @@ impl Crowding {
 }
 
 pub fn start(pool: Arc<ThreadPool>, overlay: Arc<Overlay>) -> std::io::Result<Thread> {
-    let (serving, files) = (pool.clone(), overlay.clone());
+    let (serving, served) = (pool.clone(), overlay.clone());
     // These chores can wait for the disk, which the watchdog must not.
     let chores = thread::Builder::new()
         .name("chores".into())
@@ -47,9 +47,9 @@ pub fn start(pool: Arc<ThreadPool>, overlay: Arc<Overlay>) -> std::io::Result<Th
             loop {
                 thread::park();
                 serving.avoid_followed_core();
-                files.close_forgotten();
-                if serving.scheduling.flush && files.wants_flush() {
-                    files.store.flush();
+                served.files.close_forgotten();
+                if serving.scheduling.flush && served.wants_flush() {
+                    served.recorder().store.flush();
                 }
             }
         })?;
@@ -86,7 +86,7 @@ fn look_out(pool: &ThreadPool, overlay: &Overlay, chores: &Thread) {
             pool.hand_over();
         }
         // After the look, which would count it.
-        if overlay.has_forgotten() || (pool.scheduling.flush && overlay.wants_flush()) {
+        if overlay.files.has_forgotten() || (pool.scheduling.flush && overlay.wants_flush()) {
             chores.unpark();
         }
         quiet = if requests > 0 || is_blocked {
@@ -95,11 +95,11 @@ fn look_out(pool: &ThreadPool, overlay: &Overlay, chores: &Thread) {
             quiet + 1
         };
         if quiet >= QUIET_LOOKS {
-            overlay.store.idle();
+            overlay.recorder().store.idle();
             pool.wake_watchdog_at_next_request();
             while pool.handled() == seen {
                 thread::park_timeout(REST);
-                if pool.handled() == seen && !overlay.close_unused() {
+                if pool.handled() == seen && !overlay.files.close_unused() {
                     sys::thread::trim_heap();
                     thread::park();
                 }

@@ -11,12 +11,13 @@
 //!    step 1 has missed. The kernel skips it if a write has passed since it last got the attributes.
 
 use std::io;
+use std::os::fd::AsFd;
 
-use super::place::{Place, best_kept};
-use super::{Caller, Overlay};
-use crate::policy::{Action, is_regenerable_name};
+use super::files::Files;
+use crate::policy::is_regenerable_name;
+use crate::recorder::{Caller, Operation, Place, Recorder, best_kept, permit};
 use crate::sys::open_call::{self, Call};
-use crate::sys::{self, Ino, Meta, RelPath, open_relay};
+use crate::sys::{self, Access, Ino, Meta, RelPath, open_relay};
 
 /// The extended attribute that holds a file's capabilities.
 pub const CAPABILITIES: &str = "security.capability";
@@ -25,67 +26,68 @@ fn is_tool_made(path: &RelPath) -> bool {
     path.in_git_dir() || path.names().any(is_regenerable_name)
 }
 
-impl Overlay {
+pub struct EarlyGuard<'a>(pub(super) &'a Files);
+
+impl EarlyGuard<'_> {
+    fn recorder(&self) -> &Recorder {
+        &self.0.recorder
+    }
+
     fn has_guards(&self) -> bool {
-        self.guards.rules().has(Action::Protect) || self.actors.live_runs.any(|_| true)
+        let Recorder { actors, guards, .. } = self.recorder();
+        guards.has_protected() || actors.live_runs.any(|_| true)
     }
 
     fn is_guarded_path(&self, path: &RelPath, is_dir: bool) -> bool {
-        let is_protected = self
-            .guards
-            .rules()
-            .find(Action::Protect, path, is_dir)
-            .is_some();
-        is_protected
-            || self
-                .actors
-                .live_runs
-                .any(|agent| agent.guards(path, is_dir))
+        let Recorder { actors, guards, .. } = self.recorder();
+        guards.protects(path, is_dir) || actors.live_runs.any(|agent| agent.guards(path, is_dir))
+    }
+
+    /// Whether the file's attributes may not be cached, so that each `open` asks for them.
+    pub fn must_see_open(&self, meta: &Meta) -> bool {
+        self.may_be_locked_beneath(meta) || self.is_guarded(meta)
+    }
+
+    fn may_be_locked_beneath(&self, meta: &Meta) -> bool {
+        meta.is_file() && self.recorder().coverage.gaps.is_exposed()
     }
 
     /// Whether some agent may be refused a write to this file.
-    pub fn is_guarded(&self, meta: &Meta) -> bool {
+    fn is_guarded(&self, meta: &Meta) -> bool {
         meta.is_file()
-            && (self.guards.is_braking() || self.has_guards())
+            && (self.recorder().guards.is_braking() || self.has_guards())
             && self.has_guarded_name(meta.ino, meta.nlink)
     }
 
     fn has_guarded_name(&self, ino: Ino, links: u32) -> bool {
-        let paths = self.known_paths(ino);
+        let paths = self.0.locator().paths_of(ino);
         // A name that nobody has looked up may be the guarded one. Package managers link too many
         // files to doubt them all.
-        let is_in_doubt = self.guards.is_braking() || paths.len() < links as usize;
+        let is_in_doubt = self.recorder().guards.is_braking() || paths.len() < links as usize;
         paths
             .iter()
             .any(|path| (is_in_doubt && !is_tool_made(path)) || self.is_guarded_path(path, false))
     }
 
-    fn known_paths(&self, ino: Ino) -> Vec<RelPath> {
-        let names = self.names_of(ino).unwrap_or_default();
-        let inodes = self.inodes.lock();
-        let routes = names
-            .iter()
-            .filter_map(|name| inodes.route(name.parent, &name.name, None).ok());
-        routes.map(|route| route.path).collect()
-    }
-
-    fn places_with<T>(
+    fn judge<T>(
         &self,
+        caller: &Caller,
         ino: Ino,
-        judge: impl FnOnce(&[Place<'_>]) -> io::Result<T>,
+        judge: impl FnOnce(&Operation<'_>, &[Place<'_>]) -> io::Result<T>,
     ) -> io::Result<T> {
-        let names = self.names_of(ino)?;
+        let at = self.0.locator();
+        let (op, names) = (Operation::new(at, caller, None)?, at.names_of(ino)?);
         let places = names
             .iter()
-            .filter_map(|name| self.place(name.parent, &name.name, Some(ino), false).ok());
-        judge(&places.collect::<Vec<_>>())
+            .filter_map(|name| at.place(name.parent, &name.name, Some(ino), false).ok());
+        judge(&op, &places.collect::<Vec<_>>())
     }
 
     /// Whether the kernel must go on sending each `open`, as nothing else would tell this daemon what
     /// an agent outside a run opens. Once the kernel has been told to stop, it never starts again.
     pub fn needs_open(&self) -> bool {
         !open_call::may_trace_strangers()
-            && (self.guards.rules().has(Action::Protect) || self.guards.has_brake())
+            && (self.recorder().guards.has_protected() || self.recorder().guards.has_brake())
     }
 
     /// Judges an `open` that the kernel has sent.
@@ -94,7 +96,7 @@ impl Overlay {
         if call.write_flags().is_none() {
             return Ok(());
         }
-        self.permit_call(caller, &self.getattr(ino)?.meta, || Some(call))
+        self.permit_call(caller, &self.0.getattr(ino)?.meta, || Some(call))
     }
 
     /// Judges a request for a file's attributes, which may be a part of an `open`.
@@ -108,28 +110,36 @@ impl Overlay {
         meta: &Meta,
         call: impl FnOnce() -> Option<Call>,
     ) -> io::Result<()> {
-        let is_guarded = self.is_guarded(meta);
-        if !is_guarded && !self.may_be_locked_beneath(meta) {
+        let (is_guarded, may_be_locked) = (self.is_guarded(meta), self.may_be_locked_beneath(meta));
+        if !is_guarded && !may_be_locked {
             return Ok(());
         }
         let call = call();
-        self.check_open_unlocked(meta, call)?;
+        // The kernel keeps the mount's locks to itself, so an `open` is the last chance to keep a program
+        // from taking one. A call that cannot be told may be an `open`.
+        if may_be_locked
+            && call != Some(Call::Other)
+            && let Ok(file) = self.0.handle(meta.ino, Access::Path)
+            && let Ok(file) = sys::reopen(file.as_fd(), Access::Read)
+        {
+            self.recorder().check_unlocked(&file)?;
+        }
         let Some(flags) = call.and_then(|call| call.write_flags()) else {
             return Ok(());
         };
-        if !is_guarded || !self.actors.is_agent(caller.pid) {
+        if !is_guarded || !self.recorder().actors.is_agent(caller.pid) {
             return Ok(());
         }
-        let who = self.attribute(caller, None)?;
-        if who.is_sandbox && self.guards.is_mount_point(meta.ino) {
-            return Ok(());
-        }
-        self.places_with(meta.ino, |places| {
-            self.permit_names(&who, meta, places, "open for writing")?;
+        let guards = &self.recorder().guards;
+        self.judge(caller, meta.ino, |op, places| {
+            if op.who.is_sandbox && guards.is_mount_point(meta.ino) {
+                return Ok(());
+            }
+            permit::names(op, meta, places, "open for writing")?;
             // A program that opens a file may only read it, so an `open` never trips the brake.
-            let may_overwrite = meta.size > 0 && flags & libc::O_APPEND == 0;
-            match best_kept(places).filter(|_| may_overwrite && self.guards.has_stopped(&who)) {
-                Some(place) => self.check_brake(&who, place, meta, "open for writing"),
+            let may_overwrite = meta.size > 0 && flags & sys::O_APPEND == 0;
+            match best_kept(places).filter(|_| may_overwrite && guards.has_stopped(&op.who)) {
+                Some(place) => permit::loss(op, place, meta, "open for writing"),
                 None => Ok(()),
             }
         })
@@ -137,21 +147,20 @@ impl Overlay {
 
     /// Whether the caller's next write to the file is to be refused.
     pub fn would_refuse_write(&self, caller: &Caller, ino: Ino) -> io::Result<bool> {
-        let is_near_brake = self.guards.is_near_brake();
+        let is_near_brake = self.recorder().guards.is_near_brake();
         if !is_near_brake && !self.has_guards() {
             return Ok(false);
         }
-        let meta = self.getattr(ino)?.meta;
+        let meta = self.0.getattr(ino)?.meta;
         let is_suspect = meta.is_file() && (is_near_brake || self.is_guarded(&meta));
-        if !is_suspect || !self.actors.is_agent(caller.pid) {
+        if !is_suspect || !self.recorder().actors.is_agent(caller.pid) {
             return Ok(false);
         }
-        let who = self.attribute(caller, None)?;
-        self.places_with(ino, |places| {
+        self.judge(caller, ino, |op, places| {
             let is_braked = best_kept(places).is_some_and(|place| {
-                self.would_brake(&who, place, &meta) && may_overwrite(caller, &meta)
+                permit::would_brake(op, place, &meta) && may_overwrite(caller, &meta)
             });
-            Ok(is_braked || self.forbids_any_name(&who, &meta, places)?)
+            Ok(is_braked || permit::forbids_any_name(op, &meta, places)?)
         })
     }
 
@@ -160,21 +169,19 @@ impl Overlay {
         if !self.would_refuse_write(caller, ino)? {
             return Ok(());
         }
-        let (who, meta) = (self.attribute(caller, None)?, self.getattr(ino)?.meta);
-        self.places_with(ino, |places| {
-            self.permit_names(&who, &meta, places, "change")?;
-            best_kept(places).map_or(Ok(()), |place| {
-                self.check_brake(&who, place, &meta, "overwrite")
-            })
+        let meta = self.0.getattr(ino)?.meta;
+        self.judge(caller, ino, |op, places| {
+            permit::names(op, &meta, places, "change")?;
+            best_kept(places).map_or(Ok(()), |place| permit::loss(op, place, &meta, "overwrite"))
         })
     }
 
     /// Has the kernel ask again about each file that is guarded. Call it when a guard has been added.
     pub fn uncache_guarded(&self) {
-        if !self.guards.is_braking() && !self.has_guards() {
+        if !self.recorder().guards.is_braking() && !self.has_guards() {
             return;
         }
-        let known = self.inodes.lock().all();
+        let known = self.0.table.lock().all();
         known
             .into_iter()
             .for_each(|ino| self.uncache_if_guarded(ino));
@@ -191,10 +198,10 @@ impl Overlay {
         // A pattern without a slash inside matches the same children wherever their directory is.
         let by_position = [from, to]
             .iter()
-            .any(|end| self.guards.protects_by_position(end));
+            .any(|end| self.recorder().guards.protects_by_position(end));
         if by_position || self.is_guarded_path(to, true) {
             _ = sys::cores::at_full_priority(|| {
-                self.tree.scan(to, |_, meta| {
+                self.recorder().tree.scan(to, |_, meta| {
                     self.uncache_if_guarded(meta.ino);
                     true
                 })
@@ -203,11 +210,11 @@ impl Overlay {
     }
 
     fn uncache_if_guarded(&self, ino: Ino) {
-        let kind = (self.inodes.lock().get(ino)).map(|node| (node.is_dir, node.is_linked));
+        let kind = (self.0.table.lock().get(ino)).map(|node| (node.known.is_dir, node.is_linked));
         if let Ok((false, is_linked)) = kind
             && self.has_guarded_name(ino, if is_linked { u32::MAX } else { 1 })
         {
-            self.beneath.expire_attributes(ino);
+            self.0.stale.expire_attributes(ino);
         }
     }
 }

@@ -2,27 +2,13 @@
 //! bounded cache and are opened again by name when needed.
 
 use std::fs::File;
-use std::io;
 use std::sync::Arc;
-use std::time::Duration;
 
-use parking_lot::RwLockReadGuard;
 use rustc_hash::FxHashMap;
 
-use super::inodes::generation;
-use super::locks::Locked;
-use super::{Overlay, Stale};
-use crate::store::{Author, Change, Class, HeldId, Op, Outcome};
-use crate::sys::{self, Access, Alter, Dir, Ino};
-
-/// How long to wait for the lock of a directory that is in the way.
-const PATIENCE: Duration = Duration::from_secs(2);
-
-#[derive(Debug, Clone)]
-pub struct Handle {
-    pub file: Arc<File>,
-    pub access: Access,
-}
+use crate::recorder::Handle;
+use crate::store::HeldId;
+use crate::sys::Ino;
 
 /// An inode without a name. Only its descriptor leads to it, so that stays until the kernel forgets it.
 #[derive(Debug)]
@@ -39,7 +25,7 @@ pub struct Handles {
     old: FxHashMap<Ino, Handle>,
     pub orphans: FxHashMap<Ino, Orphan>,
     /// Of inodes that the kernel has forgotten. They wait for `close_forgotten`.
-    forgotten: Vec<Arc<File>>,
+    pub forgotten: Vec<Arc<File>>,
     descriptor_limit: usize,
 }
 
@@ -59,7 +45,7 @@ impl Handles {
         (self.descriptor_limit.saturating_sub(self.orphans.len()) / 5).clamp(8, 512)
     }
 
-    fn get(&mut self, ino: Ino) -> Option<Handle> {
+    pub fn get(&mut self, ino: Ino) -> Option<Handle> {
         if let Some(handle) = self
             .orphans
             .get(&ino)
@@ -111,242 +97,5 @@ impl Handles {
             self.old.remove(&ino),
             self.orphans.remove(&ino).map(|orphan| orphan.handle),
         ]
-    }
-}
-
-impl Overlay {
-    pub(super) fn cached(&self, ino: Ino) -> Option<Handle> {
-        self.handles.lock().get(ino)
-    }
-
-    pub(super) fn cache(&self, ino: Ino, file: File, access: Access) -> Handle {
-        if access == Access::ReadWrite {
-            // Saving the old bytes is no read of the program's.
-            sys::keep_atime(&file);
-        }
-        let handle = Handle {
-            file: Arc::new(file),
-            access,
-        };
-        let closing = self.handles.lock().put(ino, handle.clone());
-        drop(closing);
-        handle
-    }
-
-    /// Whether to call `close_forgotten`. It does not wait for a thread that may be starving.
-    pub fn has_forgotten(&self) -> bool {
-        self.handles
-            .try_lock()
-            .is_some_and(|handles| !handles.forgotten.is_empty())
-    }
-
-    pub fn close_forgotten(&self) {
-        let closing = std::mem::take(&mut self.handles.lock().forgotten);
-        drop(closing);
-    }
-
-    /// Closes the descriptors that have not been used since the last call. Returns whether any remain.
-    pub fn close_unused(&self) -> bool {
-        self.close_forgotten();
-        let closing = self.handles.lock().age();
-        drop(closing);
-        !self.handles.lock().is_empty()
-    }
-
-    /// Opens a directory, and has it watched before anything in it can be cached.
-    pub(super) fn dir(&self, ino: Ino) -> io::Result<Arc<File>> {
-        let known = |ino| {
-            if ino == Ino::ROOT {
-                Some(self.tree.root().clone())
-            } else {
-                self.cached(ino).map(|handle| handle.file)
-            }
-        };
-        if let Some(dir) = known(ino) {
-            return Ok(dir);
-        }
-        let mut no_moves = self.locks.topology.read();
-        let (mut way, mut at) = (Vec::new(), ino);
-        let mut dir = loop {
-            if let Some(dir) = known(at) {
-                break dir;
-            }
-            let mut inodes = self.inodes.lock();
-            let node = inodes.get(at)?;
-            let name = node
-                .names
-                .first()
-                .filter(|_| node.is_dir && way.len() < 1 << 16)
-                .cloned()
-                .ok_or_else(|| sys::errno(libc::ESTALE))?;
-            way.push((at, node.generation, name.name));
-            at = name.parent;
-        };
-        for (ino, generation, name) in way.into_iter().rev() {
-            let open = || Dir::of(&dir).subdir(&*name);
-            let opened = match open() {
-                Err(err) if sys::is_denied(&err) => {
-                    RwLockReadGuard::unlocked(&mut no_moves, || self.passing(at, &dir, open))
-                }
-                opened => opened,
-            };
-            let opened = self.checked(opened, ino, generation)?;
-            self.watch(ino, &opened);
-            (at, dir) = (ino, self.cache(ino, opened, Access::Path).file);
-        }
-        Ok(dir)
-    }
-
-    /// Runs `open` on a name in `dir`, even if that may no longer be searched: open files and
-    /// working directories stay usable whatever happens to the modes above them.
-    fn passing(
-        &self,
-        ino: Ino,
-        dir: &File,
-        open: impl Fn() -> io::Result<File>,
-    ) -> io::Result<File> {
-        let is_shut = || {
-            self.tree
-                .numbering
-                .of(dir)
-                .is_ok_and(|meta| meta.mode & libc::S_IXUSR == 0)
-        };
-        match open() {
-            Err(err) if sys::is_denied(&err) => match self.locks.lock_within(ino, PATIENCE) {
-                Some(locked) if is_shut() => self.lifting(&locked, dir, libc::S_IXUSR, open),
-                _ => open(),
-            },
-            opened => opened,
-        }
-    }
-
-    /// A name can lead elsewhere after a change from beneath. ESTALE has the kernel look it up again.
-    fn checked(&self, opened: io::Result<File>, ino: Ino, expected: u32) -> io::Result<File> {
-        let is_it = |file: &File| {
-            self.tree
-                .numbering
-                .of(file)
-                .is_ok_and(|meta| meta.ino == ino && generation(&meta) == expected)
-        };
-        sys::found(opened)?
-            .filter(is_it)
-            .ok_or_else(|| sys::errno(libc::ESTALE))
-    }
-
-    /// A descriptor with at least `access`, for a caller that holds no lock.
-    pub(super) fn handle(&self, ino: Ino, access: Access) -> io::Result<Arc<File>> {
-        match self.cached(ino).filter(|handle| handle.access >= access) {
-            Some(handle) => Ok(handle.file),
-            None => Ok(self.open(&self.locks.lock(ino), ino, access)?.file),
-        }
-    }
-
-    pub(super) fn open(&self, locked: &Locked<'_>, ino: Ino, access: Access) -> io::Result<Handle> {
-        let weaker = match self.cached(ino) {
-            Some(handle) if handle.access >= access => return Ok(handle),
-            Some(handle) => handle.file,
-            None if self.inodes.lock().get(ino)?.is_dir => self.dir(ino)?,
-            None => match self.open_by_name(ino, access) {
-                Err(err) if sys::is_denied(&err) && access > Access::Path => {
-                    Arc::new(self.open_by_name(ino, Access::Path)?)
-                }
-                opened => return Ok(self.cache(ino, opened?, access)),
-            },
-        };
-        if access == Access::Path {
-            return Ok(Handle {
-                file: weaker,
-                access,
-            });
-        }
-        Ok(self.cache(
-            ino,
-            self.with_owner_access(locked, &weaker, || sys::reopen(&weaker, access))?,
-            access,
-        ))
-    }
-
-    fn open_by_name(&self, ino: Ino, access: Access) -> io::Result<File> {
-        for search in [false, true] {
-            if search {
-                self.find_other_names(ino)?;
-            }
-            let (names, generation) = self
-                .inodes
-                .lock()
-                .get(ino)
-                .map(|node| (node.names.clone(), node.generation))?;
-            for name in names {
-                let open_in = |dir: &File| {
-                    self.passing(name.parent, dir, || Dir::of(&dir).open(&*name.name, access))
-                };
-                match self
-                    .dir(name.parent)
-                    .and_then(|dir| self.checked(open_in(&dir), ino, generation))
-                {
-                    Err(err) if err.raw_os_error() == Some(libc::ESTALE) => {}
-                    opened => return opened,
-                }
-            }
-        }
-        Err(sys::errno(libc::ESTALE))
-    }
-
-    /// Runs `attempt`, if need be with the owner's read and write permission switched on.
-    ///
-    /// The kernel has checked the caller's rights, which can outlast the mode: a file created
-    /// read-only is writable through the descriptor that made it, and anyone may unlink an
-    /// unreadable file. A daemon that is not root has no other way to open it.
-    pub(super) fn with_owner_access<T>(
-        &self,
-        locked: &Locked<'_>,
-        file: &File,
-        attempt: impl Fn() -> io::Result<T>,
-    ) -> io::Result<T> {
-        self.lifting(locked, file, libc::S_IRUSR | libc::S_IWUSR, attempt)
-    }
-
-    fn lifting<T>(
-        &self,
-        _: &Locked<'_>,
-        file: &File,
-        bits: u32,
-        attempt: impl Fn() -> io::Result<T>,
-    ) -> io::Result<T> {
-        let denied = match attempt() {
-            Err(err) if sys::is_denied(&err) => err,
-            done => return done,
-        };
-        let meta = self.tree.numbering.of(file)?;
-        if meta.uid != self.owner.0 {
-            return Err(denied);
-        }
-        let _no_moves = self.locks.topology.read();
-        let record = self
-            .path_of(meta.ino)
-            .map(|path| {
-                self.store.begin(&[Change::new(
-                    Op::Lifted,
-                    Author::default(),
-                    path,
-                    Class::Source,
-                    meta,
-                )
-                .into()])
-            })
-            .transpose()?;
-        let done = Alter::Chmod {
-            perm: meta.perm() | bits,
-        }
-        .apply(file)
-        .and_then(|_| attempt());
-        let restored = Alter::Chmod { perm: meta.perm() }.apply(file);
-        if let Some(seq) = record {
-            self.store
-                .finish(Outcome::new(seq, true, vec![self.ctime_of(file)]));
-        }
-        // A `stat` meanwhile may have left the lifted mode in the kernel's cache.
-        self.beneath.invalidate(Stale::Attributes(meta.ino));
-        restored.and(done)
     }
 }

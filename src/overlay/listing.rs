@@ -4,7 +4,8 @@ use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
 
-use super::{Found, Overlay};
+use super::files::{Files, Found};
+use crate::recorder::Inodes;
 use crate::sys::{self, Access, Dir, Ino, Meta};
 
 /// One entry of a listing.
@@ -64,78 +65,70 @@ impl Position {
     }
 }
 
-impl Overlay {
-    /// Feeds entries from `offset` on to `add`, until it returns false for one that did not fit.
-    /// The kernel counts each entry that fits as a lookup. `room` is about how many will.
-    pub fn list(
-        &self,
-        ino: Ino,
-        offset: u64,
-        room: usize,
-        add: impl FnMut(Listed<'_>) -> bool,
-    ) -> io::Result<()> {
-        // A directory that has been removed lists as empty.
-        sys::found(self.list_from(ino, offset, room, add)).map(drop)
-    }
-
-    fn list_from(
-        &self,
-        ino: Ino,
-        offset: u64,
-        room: usize,
-        mut add: impl FnMut(Listed<'_>) -> bool,
-    ) -> io::Result<()> {
-        // The lock also keeps two listings from moving each other's position.
-        let locked = self.locks.lock(ino);
-        let dir = self.open(&locked, ino, Access::Read)?.file;
-        let parent = self.names_of(ino)?.first().map_or(ino, |name| name.parent);
-        let is_btrfs = self.tree.numbering.is_on_btrfs(ino, &dir);
-        let mut position = if is_btrfs {
-            Position::on_btrfs(&dir, offset)?
-        } else {
-            Position { offset, last: None }
+/// Feeds entries from `offset` on to `add`, until it returns false for one that did not fit.
+/// The kernel counts each entry that fits as a lookup. `room` is about how many will.
+pub fn list(
+    files: &Files,
+    ino: Ino,
+    offset: u64,
+    room: usize,
+    mut add: impl FnMut(Listed<'_>) -> bool,
+) -> io::Result<()> {
+    let numbering = &files.recorder.tree.numbering;
+    // The lock also keeps two listings from moving each other's position.
+    let locked = files.recorder.locks.lock(ino);
+    let dir = files.open(&locked, ino, Access::Read)?.file;
+    let parent = files
+        .locator()
+        .names_of(ino)?
+        .first()
+        .map_or(ino, |name| name.parent);
+    let is_btrfs = numbering.is_on_btrfs(ino, &dir);
+    let mut position = if is_btrfs {
+        Position::on_btrfs(&dir, offset)?
+    } else {
+        Position { offset, last: None }
+    };
+    Dir::of(&dir).read(position.offset, room * 40, |entry| {
+        if position.is_past_end() {
+            return Ok(false);
+        }
+        position.offset = entry.next;
+        let dot = match entry.name.as_encoded_bytes() {
+            b"." => Some(ino),
+            b".." => Some(parent),
+            _ => None,
         };
-        Dir::of(&dir).read(position.offset, room * 40, |entry| {
-            if position.is_past_end() {
-                return Ok(false);
-            }
-            position.offset = entry.next;
-            let dot = match entry.name.as_encoded_bytes() {
-                b"." => Some(ino),
-                b".." => Some(parent),
-                _ => None,
-            };
-            let outline = |ino, mode| Found {
-                meta: Meta {
-                    ino,
-                    mode,
-                    ..Meta::default()
-                },
-                generation: 0,
-                watched: false,
-            };
-            let (found, is_examined) = match dot {
-                Some(ino) => (outline(ino, libc::S_IFDIR), false),
-                None => match sys::found(self.observe(ino, &dir, entry.name, 1)) {
-                    Ok(Some(found)) => (found, true),
-                    Ok(None) => return Ok(true),
-                    Err(_) => {
-                        let unknown = self.tree.numbering.listed(&dir, entry.inode)?;
-                        self.inodes.lock().enter_unknown(unknown);
-                        (outline(unknown, entry.format), false)
-                    }
-                },
-            };
-            let fits = add(Listed {
-                name: entry.name,
-                next: position.encoded(),
-                found,
-                is_examined,
-            });
-            if !fits && dot.is_none() {
-                self.forget(found.meta.ino, 1);
-            }
-            Ok(fits)
-        })
-    }
+        let outline = |ino, mode| Found {
+            meta: Meta {
+                ino,
+                mode,
+                ..Meta::default()
+            },
+            generation: 0,
+            watched: false,
+        };
+        let (found, is_examined) = match dot {
+            Some(ino) => (outline(ino, sys::S_IFDIR), false),
+            None => match sys::found(files.observe(ino, &dir, entry.name, 1)) {
+                Ok(Some(found)) => (found, true),
+                Ok(None) => return Ok(true),
+                Err(_) => {
+                    let unknown = numbering.listed(&dir, entry.inode)?;
+                    files.table.lock().enter_unknown(unknown);
+                    (outline(unknown, entry.format), false)
+                }
+            },
+        };
+        let fits = add(Listed {
+            name: entry.name,
+            next: position.encoded(),
+            found,
+            is_examined,
+        });
+        if !fits && dot.is_none() {
+            files.unpin(found.meta.ino, 1);
+        }
+        Ok(fits)
+    })
 }

@@ -10,17 +10,11 @@
 
 use std::ops::Range;
 
-use super::Overlay;
+use super::files::Files;
+use super::inodes::Dropped;
 use crate::sys::Ino;
 
-/// What has happened to a file's cached pages since its last write. Each range may cover too much.
-#[derive(Debug, Default)]
-pub struct Dropped {
-    drops_under_way: u32,
-    bytes: Range<u64>,
-    read_again: Range<u64>,
-    reads: u32,
-}
+pub struct PageCache<'a>(pub(super) &'a Files);
 
 fn overlap(one: &Range<u64>, other: &Range<u64>) -> Range<u64> {
     one.start.max(other.start)..one.end.min(other.end)
@@ -34,11 +28,11 @@ fn widen(range: &mut Range<u64>, more: Range<u64>) {
     }
 }
 
-impl Overlay {
+impl PageCache<'_> {
     /// `tell` has the kernel drop these bytes from its cache.
     pub fn drop_pages<T>(&self, ino: Ino, bytes: Range<u64>, tell: impl FnOnce() -> T) -> T {
         let mut reads = 0;
-        if let Ok(node) = self.inodes.lock().get(ino) {
+        if let Ok(node) = self.0.table.lock().get(ino) {
             let dropped = node.dropped.get_or_insert_default();
             dropped.drops_under_way += 1;
             reads = dropped.reads;
@@ -67,7 +61,7 @@ impl Overlay {
     /// For a write that is on the disk and not yet answered: those of its bytes that may be cached
     /// wrongly. The kernel sends a file's writes one at a time, so earlier drops matter to no other.
     pub fn take_outdated(&self, ino: Ino, written: &Range<u64>) -> Option<Range<u64>> {
-        let mut inodes = self.inodes.lock();
+        let mut inodes = self.0.table.lock();
         let dropped = &mut inodes.get(ino).ok()?.dropped;
         let outdated = overlap(&dropped.as_ref()?.read_again, written);
         dropped.take_if(|dropped| dropped.drops_under_way == 0);
@@ -75,7 +69,7 @@ impl Overlay {
     }
 
     fn with_dropped(&self, ino: Ino, change: impl FnOnce(&mut Dropped)) {
-        if let Ok(node) = self.inodes.lock().get(ino) {
+        if let Ok(node) = self.0.table.lock().get(ino) {
             node.dropped.as_deref_mut().map(change);
         }
     }

@@ -27,7 +27,7 @@ use crate::backup::Tried;
 use crate::baseline::BaselineState;
 use crate::baseline::CatchUp;
 use crate::error::ErrorMessage;
-use crate::overlay::{Edit, ToolCall};
+use crate::recorder::{Edit, ToolCall};
 use crate::rewind::ForeignRestore;
 use crate::store::{Instant, Outside, Purged, Run, SessionId, StepId, Verdict};
 use crate::sys::{RelPath, Timestamp};

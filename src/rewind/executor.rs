@@ -10,7 +10,7 @@ use super::WritableTree;
 use super::plan::{Bytes, LABEL, Mtime, PlanAction, STASH, Wanted};
 use crate::error::{Context, Error, Result, describe};
 use crate::history::{Doubt, DoubtOrError, Extras, History, OrDoubt};
-use crate::overlay::{Edit, OUTDATED};
+use crate::recorder::{Edit, OUTDATED};
 use crate::sys::{self, Alter, Ino, Kind, Meta, NewNode, RelPath, SetTime};
 
 /// A file up to this size is read into memory once, instead of being checked and then read again.
@@ -348,7 +348,7 @@ impl<'a> Executor<'a> {
         let mut end = 0;
         let mut put = |offset: u64, data: &[u8]| {
             end = offset + data.len() as u64;
-            crate::overlay::write_all(offset, data, |change| {
+            crate::recorder::write_all(offset, data, |change| {
                 self.with_owner_access(&[path], |writer| writer.alter(path, change))
             })
             .map_err(failed)
@@ -441,7 +441,7 @@ impl<'a> Executor<'a> {
 
 impl Drop for Executor<'_> {
     fn drop(&mut self) {
-        _ = sys::thread::set_umask(crate::overlay::OWN_UMASK);
+        _ = sys::thread::set_umask(crate::recorder::OWN_UMASK);
     }
 }
 

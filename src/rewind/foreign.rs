@@ -8,9 +8,10 @@
 //! - Every directory is held by its inode, so that renaming one redirects nothing.
 
 use std::collections::{BTreeSet, HashMap};
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::io;
 use std::ops::ControlFlow;
+use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 
 use serde::{Deserialize, Serialize};
@@ -18,9 +19,10 @@ use serde::{Deserialize, Serialize};
 use super::executor::failed;
 use super::plan::LABEL;
 use crate::history::{ACL, Doubt, DoubtOrError, History, Live, Node, OrDoubt, Recipe};
-use crate::overlay::{Caller, Overlay, write_all};
+use crate::recorder::{Capture, write_all};
 use crate::store::{Instant, Op, Owner};
-use crate::sys::{self, Alter, Ino, Kind, Meta, NewNode, RelPath, SetTime};
+use crate::sys::xattr::{self, Xattrs};
+use crate::sys::{self, Access, Alter, Dir, Ino, Kind, Meta, NewNode, RelPath, SetTime};
 
 const WRITE: u32 = libc::W_OK as u32;
 
@@ -52,13 +54,8 @@ impl ForeignRestore {
         }
     }
 
-    /// `caller` is root, with the pid of the process that restores.
-    pub fn carry_out(
-        &self,
-        history: &History,
-        overlay: &Overlay,
-        (caller, owner): (Caller, &Owner),
-    ) -> OrDoubt<()> {
+    /// The caller of `capture` is root, with the pid of the process that restores.
+    pub fn carry_out(&self, history: &History, capture: Capture<'_>, owner: &Owner) -> OrDoubt<()> {
         history.check_has(self.at)?;
         let is_its_place =
             self.path == self.from || self.path == history.place_now(&self.from, self.at.seq)?;
@@ -67,8 +64,7 @@ impl ForeignRestore {
         }
         let mut restorer = Restorer {
             history,
-            overlay,
-            caller,
+            capture,
             owner,
             request: self,
             twins: HashMap::new(),
@@ -84,23 +80,22 @@ fn refused(why: &str) -> DoubtOrError {
     .into()
 }
 
-/// An inode that the overlay keeps in its table until this is dropped.
+/// An inode that stays known to capture until this is dropped.
 struct Pinned<'a> {
-    overlay: &'a Overlay,
+    capture: Capture<'a>,
     path: RelPath,
     meta: Meta,
 }
 
 impl Drop for Pinned<'_> {
     fn drop(&mut self) {
-        self.overlay.forget(self.meta.ino, 1);
+        self.capture.at.inodes.unpin(self.meta.ino, 1);
     }
 }
 
 struct Restorer<'a> {
     history: &'a History,
-    overlay: &'a Overlay,
-    caller: Caller,
+    capture: Capture<'a>,
     owner: &'a Owner,
     request: &'a ForeignRestore,
     /// For each wanted inode with several names, the live one that serves as it.
@@ -132,15 +127,34 @@ impl<'a> Restorer<'a> {
 
     fn pin(&self, path: RelPath, meta: Meta) -> Pinned<'a> {
         Pinned {
-            overlay: self.overlay,
+            capture: self.capture,
             path,
             meta,
         }
     }
 
+    fn root(&self) -> OrDoubt<Pinned<'a>> {
+        let recorder = self.capture.at.recorder;
+        let meta = recorder.meta(recorder.tree.root()).map_err(failed)?;
+        Ok(self.pin(RelPath::root(), meta))
+    }
+
+    fn names_in(&self, dir: Ino) -> OrDoubt<Vec<OsString>> {
+        let dir = self.capture.at.inodes.dir(dir).map_err(failed)?;
+        Dir::of(&dir).list().map_err(failed)
+    }
+
+    fn xattrs(&self, ino: Ino) -> OrDoubt<Xattrs> {
+        let at = self.capture.at;
+        let opened = at
+            .inodes
+            .open(&at.recorder.locks.lock(ino), ino, Access::Path);
+        xattr::all(opened.map_err(failed)?.file.as_fd()).map_err(failed)
+    }
+
     fn child(&self, dir: &Pinned<'_>, name: &OsStr) -> OrDoubt<Option<Pinned<'a>>> {
-        let found = sys::found(self.overlay.lookup(dir.meta.ino, name)).map_err(failed)?;
-        Ok(found.map(|found| self.pin(dir.path.join(name), found.meta)))
+        let found = sys::found(self.capture.at.look(dir.meta.ino, name, 1)).map_err(failed)?;
+        Ok(found.map(|found| self.pin(dir.path.join(name), found)))
     }
 
     /// The live directory that holds `path`, if it and those above are the ones that held `from`.
@@ -158,8 +172,7 @@ impl<'a> Restorer<'a> {
         if !wanted.iter().skip(names.len()).all(|dir| is_own(&dir.meta)) {
             return Err(refused("its directory has moved"));
         }
-        let root = self.overlay.getattr(Ino::ROOT).map_err(failed)?;
-        let mut dir = self.pin(RelPath::root(), root.meta);
+        let mut dir = self.root()?;
         for (level, name) in names.into_iter().enumerate().rev() {
             dir = match (self.child(&dir, name)?, wanted.get(level)) {
                 (Some(live), want)
@@ -188,7 +201,7 @@ impl<'a> Restorer<'a> {
             });
             Ok(ControlFlow::Continue(()))
         })?;
-        let acl = self.overlay.xattrs(new.ino).map_err(failed)?.remove(ACL);
+        let acl = self.xattrs(new.ino)?.remove(ACL);
         Ok(is_it
             && (old.mode, old.uid, old.gid) == (new.mode, new.uid, new.gid)
             && self.history.extras_of(want)?.xattrs.remove(ACL) == acl)
@@ -222,7 +235,7 @@ impl<'a> Restorer<'a> {
             (Some(want), live) if want.meta.is_dir() => self.directory(dir, name, &want, live),
             (Some(want), live) => self.file(dir, name, &want, live),
         };
-        self.overlay.note_own_change(dir.meta.ino, name);
+        self.capture.at.inodes.outdate_name(dir.meta.ino, name);
         done
     }
 
@@ -236,24 +249,18 @@ impl<'a> Restorer<'a> {
         }
         if meta.is_dir() {
             // The owner could have put any directory there, to have it emptied.
-            let acl = self
-                .overlay
-                .xattrs(dir.meta.ino)
-                .map_err(failed)?
-                .remove(ACL);
+            let acl = self.xattrs(dir.meta.ino)?.remove(ACL);
             if self.owner.may(WRITE, &dir.meta, acl.as_deref()) {
                 return Err(refused("a directory is in the way"));
             }
-            for name in self.overlay.names_in(meta.ino).map_err(failed)? {
+            for name in self.names_in(meta.ino)? {
                 self.child(&live, &name)?
                     .map_or(Ok(()), |inner| self.remove(&live, inner))?;
             }
         }
         let (parent, name) = (dir.meta.ino, live.path.name());
-        let removed = self
-            .overlay
-            .remove(&self.caller, parent, name, meta.is_dir());
-        self.overlay.note_own_change(parent, name);
+        let removed = self.capture.remove(parent, name, meta.is_dir());
+        self.capture.at.inodes.outdate_name(parent, name);
         removed.map_err(failed)
     }
 
@@ -286,7 +293,7 @@ impl<'a> Restorer<'a> {
         let mut done = Ok(());
         if self.request.deep {
             let mut names: BTreeSet<_> = self.history.candidates(want)?;
-            names.extend(self.overlay.names_in(dir.meta.ino).map_err(failed)?);
+            names.extend(self.names_in(dir.meta.ino)?);
             for name in names {
                 let inner = self.history.child(want, &name);
                 done = done.and(inner.and_then(|inner| self.entry(&dir, &name, inner)));
@@ -307,10 +314,7 @@ impl<'a> Restorer<'a> {
     /// Only between directories of the owner's, who could not move it across them.
     fn move_back(&self, to: &Pinned<'_>, name: &OsStr, want: &Node) -> OrDoubt<Option<Pinned<'a>>> {
         let home = self.history.home_of_dir(want)?.ok_or(Doubt::Changing)?;
-        let mut from = self.pin(
-            RelPath::root(),
-            self.overlay.getattr(Ino::ROOT).map_err(failed)?.meta,
-        );
+        let mut from = self.root()?;
         for name in home.parent().names() {
             let own = self
                 .child(&from, name)?
@@ -321,10 +325,8 @@ impl<'a> Restorer<'a> {
             .filter(|live| live.meta.same_inode(&want.meta))
             .ok_or(Doubt::Changing)?;
         let (old, new) = ((from.meta.ino, home.name()), (to.meta.ino, name));
-        let moved = self
-            .overlay
-            .rename(&self.caller, old, new, libc::RENAME_NOREPLACE);
-        self.overlay.note_own_change(old.0, old.1);
+        let moved = self.capture.rename(old, new, libc::RENAME_NOREPLACE);
+        self.capture.at.inodes.outdate_name(old.0, old.1);
         moved.map_err(failed)?;
         self.child(to, name)
     }
@@ -375,10 +377,8 @@ impl<'a> Restorer<'a> {
         };
         live.map_or(Ok(()), |live| self.remove(dir, live))?;
         if let Some(whole) = whole {
-            let linked = self
-                .overlay
-                .link(&self.caller, whole.meta.ino, dir.meta.ino, name);
-            return Ok(self.pin(dir.path.join(name), linked.map_err(failed)?.meta));
+            let linked = self.capture.link(whole.meta.ino, dir.meta.ino, name);
+            return Ok(self.pin(dir.path.join(name), linked.map_err(failed)?));
         }
         let new = match &extras.link {
             Some(target) => NewNode::Symlink {
@@ -395,8 +395,8 @@ impl<'a> Restorer<'a> {
 
     fn unnamed_copy(&self, dir: &Pinned<'_>, want: &Node) -> OrDoubt<Pinned<'a>> {
         let recipe = self.history.recipe(want, None)?;
-        let made = self.overlay.tmpfile(&self.caller, dir.meta.ino, 0o600);
-        let file = self.pin(RelPath::root(), made.map_err(failed)?.meta);
+        let made = self.capture.tmpfile(dir.meta.ino, 0o600);
+        let file = self.pin(RelPath::root(), made.map_err(failed)?);
         let mut contents = self.history.contents(&recipe);
         contents.stream(0..recipe.size, |offset, data| {
             write_all(offset, data, |change| self.alter(&file, change)).map_err(failed)
@@ -414,28 +414,23 @@ impl<'a> Restorer<'a> {
         want: &Node,
         new: NewNode<'_>,
     ) -> OrDoubt<Pinned<'a>> {
-        let made = self.overlay.make(&self.caller, dir.meta.ino, name, new);
-        self.overlay.note_own_change(dir.meta.ino, name);
-        let made = self.pin(dir.path.join(name), made.map_err(failed)?.meta);
+        let made = self.capture.make(dir.meta.ino, name, new);
+        self.capture.at.inodes.outdate_name(dir.meta.ino, name);
+        let made = self.pin(dir.path.join(name), made.map_err(failed)?);
         // It was found by its name, which the owner may have given to something else.
         let is_new = (made.meta.uid, made.meta.kind()) == (0, want.meta.kind())
-            && (!made.meta.is_dir()
-                || self
-                    .overlay
-                    .names_in(made.meta.ino)
-                    .map_err(failed)?
-                    .is_empty());
+            && (!made.meta.is_dir() || self.names_in(made.meta.ino)?.is_empty());
         is_new.then_some(made).ok_or(Doubt::Changing.into())
     }
 
     fn alter(&self, inode: &Pinned<'_>, change: Alter<'_>) -> io::Result<u64> {
-        Ok(self.overlay.alter(&self.caller, inode.meta.ino, change)?.0)
+        Ok(self.capture.alter(inode.meta.ino, change)?.0)
     }
 
     /// Gives a new inode its attributes. First it loses the ACLs that it has inherited.
     fn settle(&self, inode: &Pinned<'_>, want: &Node) -> OrDoubt<()> {
         let (meta, xattrs) = (&want.meta, self.history.extras_of(want)?.xattrs);
-        let inherited = self.overlay.xattrs(inode.meta.ino).map_err(failed)?;
+        let inherited = self.xattrs(inode.meta.ino)?;
         let inherited = inherited.keys().filter(|name| *name != LABEL.as_bytes());
         let mut changes: Vec<_> = inherited
             .map(|name| Alter::RemoveXattr {

@@ -32,7 +32,7 @@ pub use goal::{EarlierStore, Goal, Target, Times, Want};
 pub use plan::{Plan, Verb};
 pub use planner::{Round, plan};
 pub use spare::Doubts;
-pub use writer::{Captured, Direct, WritableTree};
+pub use writer::{Direct, WritableTree};
 
 use self::newer::{Newer, Outstanding};
 use crate::error::Result;

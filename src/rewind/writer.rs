@@ -5,8 +5,8 @@ use std::io;
 
 use super::ForeignRestore;
 use crate::history::{Doubt, OrDoubt};
-use crate::overlay::{Caller, Edit, Overlay};
-use crate::sys::{self, Access, Alter, Cursor, Ino, Meta, NewNode, RelPath, Tree};
+use crate::recorder::{Edit, PathCapture};
+use crate::sys::{self, Access, Alter, Cursor, Meta, NewNode, RelPath, Tree};
 
 pub trait WritableTree {
     fn meta(&mut self, path: &RelPath) -> io::Result<Option<Meta>>;
@@ -137,75 +137,29 @@ impl WritableTree for Direct<'_> {
     }
 }
 
-/// With nothing mounted, the plan is handed to the overlay in this process.
-pub struct Captured<'a>(pub &'a Overlay);
-
-impl Captured<'_> {
-    fn parent(&self, path: &RelPath) -> io::Result<Ino> {
-        self.0.resolve(&path.parent())
-    }
-
-    /// No kernel is there to say that an unlinked inode can be closed.
-    fn replacing(
-        &self,
-        path: &RelPath,
-        replace: impl FnOnce() -> io::Result<()>,
-    ) -> io::Result<()> {
-        let old = self.0.resolve(path);
-        let replaced = replace();
-        old.into_iter().for_each(|ino| self.0.forget(ino, u64::MAX));
-        replaced
-    }
-}
-
-impl WritableTree for Captured<'_> {
+/// With nothing mounted, the plan is handed to the recorder in this process.
+impl WritableTree for PathCapture<'_> {
     fn meta(&mut self, path: &RelPath) -> io::Result<Option<Meta>> {
-        self.0.tree.cursor().meta(path)
+        self.0.at.recorder.tree.cursor().meta(path)
     }
 
     fn make(&mut self, path: &RelPath, new: NewNode<'_>) -> io::Result<()> {
-        self.0
-            .make(&Caller::own(), self.parent(path)?, path.name(), new)
-            .map(drop)
+        Self::make(self, path, new).map(drop)
     }
 
     fn remove(&mut self, path: &RelPath, is_dir: bool) -> io::Result<()> {
-        self.replacing(path, || {
-            self.0
-                .remove(&Caller::own(), self.parent(path)?, path.name(), is_dir)
-        })
+        Self::remove(self, path, is_dir)
     }
 
     fn rename(&mut self, from: &RelPath, to: &RelPath) -> io::Result<()> {
-        self.replacing(to, || {
-            self.0.rename(
-                &Caller::own(),
-                (self.parent(from)?, from.name()),
-                (self.parent(to)?, to.name()),
-                0,
-            )
-        })
+        Self::rename(self, from, to, 0)
     }
 
     fn link(&mut self, from: &RelPath, to: &RelPath) -> io::Result<()> {
-        self.0
-            .link(
-                &Caller::own(),
-                self.0.resolve(from)?,
-                self.parent(to)?,
-                to.name(),
-            )
-            .map(drop)
+        Self::link(self, from, to).map(drop)
     }
 
     fn alter(&mut self, path: &RelPath, change: Alter<'_>) -> io::Result<u64> {
-        Ok(self
-            .0
-            .alter(&Caller::own(), self.0.resolve(path)?, change)?
-            .0)
-    }
-
-    fn rest(&mut self) {
-        while self.0.close_unused() {}
+        Self::alter(self, path, change)
     }
 }

@@ -33,7 +33,7 @@ impl Service {
         if goal == CatchUp::Rescanned && !self.keeper.is_on() {
             return Err(BaselineError::SwitchedOff.into());
         }
-        let looked = self.overlay.look_beneath().context(WRITING);
+        let looked = self.locator().inodes.record_unseen().context(WRITING);
         let done = looked.and_then(|()| {
             self.keeper
                 .needs(goal)

@@ -7,7 +7,6 @@ mod restore;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use crossbeam_channel::Receiver;
 use parking_lot::Mutex;
 
 pub use error::RequestError;
@@ -19,10 +18,11 @@ use crate::error::{Context, Result};
 use crate::history::when;
 use crate::host::exposure::Views;
 use crate::host::{own_program, program};
-use crate::overlay::{Overlay, Stale};
+use crate::overlay::Overlay;
 use crate::policy::{Action, Settings};
 use crate::protocol::Job;
 use crate::protocol::{Config, Hits, Info, Reply, Request, RestoreIntent, store_policy};
+use crate::recorder::{self, Locator, PathInodes, Recorder};
 use crate::store::{EntryKind, Event, Layout, Seq, Store, StoreError};
 use crate::sys::process::{self, ProcessId};
 pub use crate::sys::socket::Peer;
@@ -32,7 +32,10 @@ use crate::sys::{RelPath, Timestamp, Tree, escape};
 const WRITING: &str = "cannot write the journal";
 
 pub struct Service {
-    pub overlay: Arc<Overlay>,
+    pub recorder: Arc<Recorder>,
+    /// The mount, which the daemon sets before it serves it.
+    pub overlay: Option<Arc<Overlay>>,
+    pub by_path: Arc<PathInodes>,
     pub root: PathBuf,
     keeper: Arc<Keeper>,
     backups: Arc<Backups>,
@@ -51,7 +54,7 @@ impl Service {
         config: Config,
         is_mounted: bool,
         discard_up_to: Option<Timestamp>,
-    ) -> Result<(Self, Receiver<Stale>)> {
+    ) -> Result<Self> {
         let settings = config.settings()?;
         let rules = Arc::new(settings.path_rules()?);
         layout
@@ -68,18 +71,17 @@ impl Service {
         let tree = tree
             .map_or_else(|| Tree::open(&layout.journal()), Ok)
             .context("cannot open the store")?;
-        let (overlay, stale) = Overlay::new(tree, store, is_mounted)?;
-        overlay.guards.configure(rules, settings.agents.brake);
+        let recorder = Arc::new(Recorder::new(tree, store)?);
+        recorder.configure(rules, settings.agents.brake);
         if let Some(pending) = RestoreIntent::load(layout) {
-            overlay
+            recorder
                 .actors
                 .set_rewinder(Some((pending.applier, pending.step)));
-            overlay.restore.switch(pending.seen.is_some());
-            overlay.store.pin(true);
+            recorder.restore.switch(pending.seen.is_some());
+            recorder.store.pin(true);
         }
-        let overlay = Arc::new(overlay);
         let keeper = Arc::new(Keeper::new(
-            overlay.clone(),
+            recorder.clone(),
             has_tree,
             is_mounted,
             settings.baseline != Some(false),
@@ -89,18 +91,17 @@ impl Service {
         } else {
             installed_backup_helper
         };
-        Ok((
-            Self {
-                backups: Backups::load(overlay.store.clone(), keeper.clone(), launcher),
-                keeper,
-                overlay,
-                root,
-                is_mounted,
-                config: Mutex::new((config, settings)),
-                counting: Mutex::new(()),
-            },
-            stale,
-        ))
+        Ok(Self {
+            backups: Backups::load(recorder.store.clone(), keeper.clone(), launcher),
+            keeper,
+            overlay: None,
+            by_path: PathInodes::new(recorder.clone()).into(),
+            recorder,
+            root,
+            is_mounted,
+            config: Mutex::new((config, settings)),
+            counting: Mutex::new(()),
+        })
     }
 
     pub fn bypassed(&self) -> Vec<RelPath> {
@@ -113,7 +114,22 @@ impl Service {
     }
 
     pub fn store(&self) -> &Arc<Store> {
-        &self.overlay.store
+        &self.recorder.store
+    }
+
+    /// Changes go through the mount's own tables, if there is one.
+    pub fn locator(&self) -> Locator<'_> {
+        (self.overlay.as_ref()).map_or(self.by_path.locator(), |overlay| overlay.files.locator())
+    }
+
+    fn is_watched(&self) -> bool {
+        (self.overlay.iter()).any(|overlay| overlay.files.is_watched(crate::sys::Ino::ROOT))
+    }
+
+    fn uncache_guarded(&self) {
+        if let Some(overlay) = &self.overlay {
+            overlay.guard().uncache_guarded();
+        }
     }
 
     pub fn begin_capture(&self) -> Result<()> {
@@ -123,7 +139,7 @@ impl Service {
 
     /// `at` is when changes could first go unseen.
     pub fn end_capture(&self, at: Timestamp) -> Result<()> {
-        self.overlay.record_unsaved();
+        self.recorder.coverage.gaps.record_unsaved();
         self.count_hits();
         self.store().close_session(at)
     }
@@ -135,7 +151,7 @@ impl Service {
 
     /// History must know which paths were skipped when, or it would take them for unchanged.
     fn note_skips(&self) -> Result<()> {
-        let patterns = self.overlay.guards.rules().patterns(Action::Skip);
+        let patterns = self.recorder.coverage.rules().patterns(Action::Skip);
         let last = self
             .store()
             .read(|index| index.last_of_kind(EntryKind::Skips, Seq::END))?
@@ -158,11 +174,11 @@ impl Service {
 
     /// Refuses, and logs, what only the user may ask for.
     pub fn authorize(&self, peer: Peer, action: &str) -> Result<()> {
-        let Some(agent) = self.overlay.actors.agent_of(peer.pid) else {
+        let Some(agent) = self.recorder.actors.agent_of(peer.pid) else {
             return Ok(());
         };
         if self.is_mounted {
-            self.overlay.log_refused_request(peer.pid, action);
+            recorder::permit::log_refused_request(self.locator(), peer.pid, action);
         }
         Err(RequestError::OnlyTheUser {
             agent: (&agent.name).into(),
@@ -188,16 +204,16 @@ impl Service {
     }
 
     pub fn handle(&self, peer: Peer, request: Request) -> Result<Reply> {
-        let (overlay, store) = (&self.overlay, self.store());
+        let (recorder, store) = (&*self.recorder, self.store());
         match request {
-            Request::Ping => _ = overlay.is_watched(crate::sys::Ino::ROOT),
+            Request::Ping => _ = self.is_watched(),
             Request::Sync => {
                 let synced = Timestamp::now();
-                if overlay.actors.is_rewinder(peer.pid) {
-                    overlay.restore.forget_newer();
+                if recorder.actors.is_rewinder(peer.pid) {
+                    recorder.restore.forget_newer();
                 }
-                overlay.record_unsaved();
-                overlay.look_beneath().context(WRITING)?;
+                recorder.coverage.gaps.record_unsaved();
+                self.locator().inodes.record_unseen().context(WRITING)?;
                 return store.drain().map(|()| Reply::Synced(synced));
             }
             Request::Info => return Ok(Reply::Info(self.info(peer).into())),
@@ -230,7 +246,7 @@ impl Service {
                 forgets_older
                     .then(|| self.authorize(peer, "forget backups"))
                     .transpose()?;
-                overlay.look_beneath().context(WRITING)?;
+                self.locator().inodes.record_unseen().context(WRITING)?;
                 self.backups.run(place.as_deref(), forgets_older)?;
             }
             Request::DrillBackups => return Ok(Reply::BackupsTried(self.backups.drill())),
@@ -244,7 +260,7 @@ impl Service {
             Request::Collect { before } => {
                 self.authorize(peer, "drop history")
                     .and_then(|()| self.unpinned())?;
-                overlay.actors.close_steps();
+                recorder.actors.close_steps();
                 let _turn = self.baseline_for_dropping(before.is_some() && store.spare().1 < 0)?;
                 store.collect(before, true)?;
                 self.keeper.configure(self.keeper.is_on());
@@ -252,7 +268,7 @@ impl Service {
             Request::Purge { paths, outside } => {
                 self.authorize(peer, "purge history")
                     .and_then(|()| self.unpinned())?;
-                overlay.actors.close_steps();
+                recorder.actors.close_steps();
                 let _turn = self.baseline_for_dropping(false)?;
                 return store.purge(&paths, &outside).map(Reply::Purged);
             }
@@ -270,11 +286,11 @@ impl Service {
             // The worker sees to these two itself.
             Request::Unmount | Request::Restart => self.mounted("there is no daemon")?,
             Request::BeginRun(run) => {
-                let agent = overlay.actors.agent_of(peer.pid);
+                let agent = recorder.actors.agent_of(peer.pid);
                 // The brake goes by name, so a run under another name would be free of it.
                 if agent
                     .as_ref()
-                    .is_some_and(|agent| overlay.guards.stopped().contains(&agent.name))
+                    .is_some_and(|agent| recorder.guards.stopped().contains(&agent.name))
                 {
                     self.authorize(peer, "start another run while the brake holds it")?;
                 }
@@ -282,61 +298,63 @@ impl Service {
                     return Err(RequestError::AlreadyGuarded.into());
                 }
                 let is_guarded = run.guard.is_some();
-                let begun = overlay.actors.begin_run(store, identify(peer)?, run);
+                let begun = recorder.actors.begin_run(identify(peer)?, run);
                 if is_guarded {
-                    overlay.uncache_guarded();
+                    self.uncache_guarded();
                 }
                 return begun.map(Reply::At).context(WRITING);
             }
             Request::ReleaseBrake => {
                 return self
                     .authorize(peer, "release the brake")
-                    .map(|()| Reply::Released(overlay.guards.release()));
+                    .map(|()| Reply::Released(recorder.guards.release()));
             }
             Request::Prompt {
                 conversation,
                 prompt,
             } => {
-                let begun = overlay
-                    .actors
-                    .prompt(store, peer.pid, &conversation, &prompt);
+                let begun = recorder.actors.prompt(peer.pid, &conversation, &prompt);
                 return begun.map(Reply::RewoundSince).context(WRITING);
             }
             Request::BeginCall(call) => {
-                return overlay
+                return recorder
                     .actors
-                    .begin_call(store, peer.pid, call)
+                    .begin_call(peer.pid, call)
                     .map(Reply::IsNew)
                     .context(WRITING);
             }
-            Request::EndCalls { id } => overlay.actors.end_calls(store, peer.pid, |call| {
-                id.as_ref().is_none_or(|id| call.id == *id)
-            }),
+            Request::EndCalls { id } => recorder
+                .actors
+                .end_calls(peer.pid, |call| id.as_ref().is_none_or(|id| call.id == *id)),
             Request::EndTurn { conversation } => {
-                overlay
+                recorder
                     .actors
-                    .end_calls(store, peer.pid, |call| call.conversation == conversation);
+                    .end_calls(peer.pid, |call| call.conversation == conversation);
                 self.backups.hasten();
             }
             Request::OwnSession => {
-                return overlay
+                return recorder
                     .actors
-                    .session_of(store, peer.pid)
+                    .session_of(peer.pid)
                     .map(Reply::Session)
                     .context(WRITING);
             }
             Request::SaveAtRisk { call, paths } => {
-                let step = overlay.actors.step_of_call(store, &call).context(WRITING)?;
-                let unsaved =
-                    overlay.save_at_risk(step.ok_or(RequestError::CallIsOver)?, peer.uid, paths);
+                let step = recorder.actors.step_of_call(&call).context(WRITING)?;
+                let unsaved = recorder::save_at_risk(
+                    recorder,
+                    step.ok_or(RequestError::CallIsOver)?,
+                    peer.uid,
+                    paths,
+                );
                 return store
                     .sync()
                     .map(|()| Reply::Unsaved(unsaved))
                     .context(WRITING);
             }
-            Request::NotSaved { call, what } => overlay
+            Request::NotSaved { call, what } => recorder
                 .actors
-                .note_not_saved(store, &call, what)
+                .note_not_saved(&call, what)
                 .context(WRITING)?,
             Request::SaveOutside {
                 call,
@@ -359,16 +377,16 @@ impl Service {
             quota: store.limits().quota,
             above_floor: store.spare().1,
             strict: store.is_strict(),
-            watches: self.overlay.is_watched(crate::sys::Ino::ROOT),
+            watches: self.is_watched(),
             trouble: store.trouble(),
             bypassing: if self.is_mounted {
                 Views::of_bare(&self.root).users()
             } else {
                 Vec::new()
             },
-            braked: self.overlay.guards.stopped(),
+            braked: self.recorder.guards.stopped(),
             agent: self
-                .overlay
+                .recorder
                 .actors
                 .agent_of(peer.pid)
                 .map(|agent| agent.name.clone()),
@@ -397,7 +415,7 @@ impl Service {
         let _one_at_a_time = self.counting.lock();
         let (known, rules): (Vec<Hits>, _) = (
             self.read_json("rule-hits").unwrap_or_default(),
-            self.overlay.guards.rules().clone(),
+            self.recorder.coverage.rules(),
         );
         let mut any = false;
         let sum = |rule: &crate::policy::Rule| {
@@ -434,7 +452,7 @@ impl Service {
         )?;
         dir.ancestors().find(|top| {
             matches!(
-                self.overlay.tree.cursor().meta(&top.join(".git")),
+                self.recorder.tree.cursor().meta(&top.join(".git")),
                 Ok(Some(_))
             )
         })
@@ -476,8 +494,8 @@ impl Service {
             // The user may count on that name to get back to before the agent's work.
             self.authorize(peer, &format!("move the checkpoint {}", escape(&name)))?;
         }
-        self.overlay.look_beneath().context(WRITING)?;
-        self.overlay.actors.close_steps();
+        self.locator().inodes.record_unseen().context(WRITING)?;
+        self.recorder.actors.close_steps();
         let at = store
             .note(&[Event::Checkpoint {
                 name: name.clone(),
@@ -496,8 +514,8 @@ impl Service {
         config.remember(&store.layout)?;
         self.count_hits();
         store.set_policy(store_policy(&settings, &rules, &store.layout)?);
-        self.overlay.guards.configure(rules, settings.agents.brake);
-        self.overlay.uncache_guarded();
+        self.recorder.configure(rules, settings.agents.brake);
+        self.uncache_guarded();
         self.keeper.configure(settings.baseline != Some(false));
         if self.is_mounted {
             self.backups.keep_current(settings.backup_every);

@@ -4,8 +4,8 @@ use super::error::RequestError;
 use super::{Peer, Service, WRITING, identify};
 use crate::error::{Context, Result};
 use crate::history::{Doubt, History, Split};
-use crate::overlay::Caller;
 use crate::protocol::{Begun, Job, Reply, Request, RestoreIntent};
+use crate::recorder::{Caller, Capture};
 use crate::rewind::ForeignRestore;
 use crate::store::{Body, Class, Event, Instant, Need, Outside, StepKind, USER};
 use crate::sys::{self, Timestamp};
@@ -17,13 +17,9 @@ impl Service {
         job: Job,
         seen: Option<Instant>,
     ) -> Result<Reply> {
-        let (store, agent) = (self.store(), self.overlay.actors.agent_of(peer.pid));
+        let (store, agent) = (self.store(), self.recorder.actors.agent_of(peer.pid));
         if agent.is_some() && self.config.lock().1.agents.may_rewind != Some(true) {
-            let session = self
-                .overlay
-                .actors
-                .session_of(store, peer.pid)
-                .context(WRITING)?;
+            let session = self.recorder.actors.session_of(peer.pid).context(WRITING)?;
             let is_own = |index: &crate::store::Index| {
                 job.reverts.iter().try_fold(true, |own, &id| {
                     Ok(own
@@ -44,10 +40,9 @@ impl Service {
             self.begin_capture()?;
         }
         let step = self
-            .overlay
+            .recorder
             .actors
             .begin_rewind(
-                store,
                 peer.pid,
                 agent.as_ref().map_or(USER, |agent| &agent.name),
                 &job.command,
@@ -88,26 +83,29 @@ impl Service {
             .with_reserve(|| pending.save(&store.layout))
             .context("cannot record the rewind in the store")?;
         store.pin(true);
-        self.overlay
+        self.recorder
             .actors
             .set_rewinder(Some((pending.applier, pending.step)));
-        self.overlay.restore.switch(pending.seen.is_some());
+        self.recorder.restore.switch(pending.seen.is_some());
         // Staged directories would get past the guards.
         Ok(Reply::Rewind(Some(Begun {
             step: pending.step,
-            may_stage: !pending.by_agent && self.overlay.store_is_near,
+            may_stage: !pending.by_agent && self.recorder.coverage.store_is_near,
             job: pending.job,
         })))
     }
 
     /// Answers what only the process that is restoring may ask.
     pub(super) fn answer_restorer(&self, peer: Peer, request: Request) -> Result<Reply> {
-        let overlay = &self.overlay;
+        let recorder = &self.recorder;
         match request {
-            _ if !overlay.actors.is_rewinder(peer.pid) => Err(RequestError::NotRestoring.into()),
+            _ if !recorder.actors.is_rewinder(peer.pid) => Err(RequestError::NotRestoring.into()),
             Request::StagePatch { path, edits } => {
-                let ino = overlay.resolve(&path).context("cannot find the file")?;
-                overlay.restore.stage(ino, edits);
+                let ino = self
+                    .locator()
+                    .resolve(&path)
+                    .context("cannot find the file")?;
+                recorder.restore.stage(ino, edits);
                 Ok(Reply::Done)
             }
             Request::RestoreForeign { restore, unseen } => {
@@ -118,12 +116,12 @@ impl Service {
     }
 
     fn restore_foreign(&self, peer: Peer, restore: &ForeignRestore, unseen: bool) -> Result<Reply> {
-        let (overlay, store, synced) = (&self.overlay, self.store(), Timestamp::now());
+        let (recorder, store, synced) = (&*self.recorder, self.store(), Timestamp::now());
         let Some(owner) = store.owner.as_ref().filter(|owner| owner.uid == peer.uid) else {
             return Ok(Reply::NotRestored(Some(Doubt::Private.to_string())));
         };
         store.drain()?;
-        let history = History::open(&store.layout, Some(&overlay.tree), synced)?;
+        let history = History::open(&store.layout, Some(&recorder.tree), synced)?;
         let history = if unseen {
             history
         } else {
@@ -133,8 +131,11 @@ impl Service {
             pid: peer.pid,
             ..Caller::own()
         };
-        let done = restore.carry_out(&history, overlay, (caller, owner));
-        overlay.await_invalidations();
+        let at = self.locator();
+        let done = restore.carry_out(&history, Capture { at, caller }, owner);
+        self.overlay
+            .iter()
+            .for_each(|overlay| overlay.files.stale.flush());
         Ok(match done.split() {
             Ok(Ok(())) => Reply::Done,
             Ok(Err(Doubt::Changing)) => Reply::NotRestored(None),
@@ -146,8 +147,8 @@ impl Service {
     pub(super) fn end_rewind(&self) -> Result<()> {
         let was_pending = RestoreIntent::exists(&self.store().layout);
         RestoreIntent::clear(&self.store().layout)?;
-        self.overlay.restore.switch(false);
-        self.overlay.actors.set_rewinder(None);
+        self.recorder.restore.switch(false);
+        self.recorder.actors.set_rewinder(None);
         self.store().pin(false);
         if was_pending && !self.is_mounted {
             self.end_capture(Timestamp::now())
@@ -165,8 +166,8 @@ impl Service {
     ) -> std::io::Result<()> {
         let store = self.store();
         let step = match call {
-            Some(id) => self.overlay.actors.step_of_call(store, id)?,
-            None => self.overlay.actors.rewind_step(),
+            Some(id) => self.recorder.actors.step_of_call(id)?,
+            None => self.recorder.actors.rewind_step(),
         };
         let step = step.ok_or_else(|| std::io::Error::other("the tool call is over"))?;
         for outside in paths {

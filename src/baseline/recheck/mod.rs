@@ -182,7 +182,7 @@ impl Keeper {
     ) -> Result<(Vec<Finding>, Vec<RelPath>)> {
         let mut last = Vec::new();
         for _ in 0..MOST_ROUNDS {
-            let rules = self.overlay.guards.rules().clone();
+            let rules = self.recorder.coverage.rules();
             let skips = history.skips_since(since)?;
             let (recheck, later, findings, uncovered) =
                 (&rechecks[0], &rechecks[1..], Vec::new(), Vec::new());

@@ -1,43 +1,33 @@
-//! Gives each change its process, its actor and its step.
+//! Gives each change its process, its actor and its step, and hears of prompts and tool calls from hooks.
 
-mod calls;
+mod lineage;
+mod live_runs;
 mod sessions;
-mod steps;
+mod tables;
 
-use sessions::{SessionKey, Sessions};
-
-use std::collections::HashMap;
 use std::io;
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
-use serde::{Deserialize, Serialize};
 
-use super::lineage::{Lineage, ProcessRole, ProcessTree};
-use super::live_runs::LiveRuns;
-use super::{Caller, Overlay};
 use crate::error::Context;
 use crate::policy::guard::Agent;
 use crate::store::{
     Author, Class, EntryKind, Event, Need, Run, Seq, SessionId, Step, StepId, StepKind, Store, USER,
 };
+use crate::sys::Timestamp;
 use crate::sys::clock::{self, SECOND, seconds_up};
-use crate::sys::process::{self, Mark, ProcessId};
-use crate::sys::{Ino, Timestamp};
+use crate::sys::process::{self, ProcessId};
+use lineage::{Lineage, Process, ProcessRole, ProcessTree, shortened};
+use live_runs::LiveRuns;
+use sessions::SessionKey;
+pub use tables::ToolCall;
+use tables::{ActorTables, IDLE, LONGEST_CALL, OpenCall, Writer};
 
-/// A command that changes nothing for this long starts a new step.
-const IDLE: i64 = 2 * SECOND;
 /// A thread id is taken to mean the same program for this long.
 const TRUSTED: i64 = SECOND / 10;
-/// The hook that ends a tool call may never come.
-const LONGEST_CALL: i64 = 1800 * SECOND;
 /// Pages written back this many seconds after a change to their file belong to its step.
 const WRITEBACK_WITHIN: u32 = 40;
-/// `/proc` gives start times in hundredths of a second.
-const TICK: i64 = SECOND / 100;
-const NOBODY: ProcessId = ProcessId { pid: 0, started: 0 };
 
 #[derive(Debug, Default, Clone)]
 pub struct Attribution {
@@ -62,142 +52,15 @@ impl Attribution {
     }
 }
 
-/// A tool call that an agent's hook has announced.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct ToolCall {
-    pub agent: String,
-    pub conversation: String,
-    pub id: String,
-    pub command: String,
-}
-
-struct OpenCall {
-    call: ToolCall,
-    host: ProcessId,
-    agent: Arc<Agent>,
-    session: SessionId,
-    run: Option<Mark>,
-    began: i64,
-    step: Option<(StepId, Timestamp)>,
-    /// The step under which it has saved paths outside the mount.
-    saved_in: Option<StepId>,
-}
-
-struct Writer {
-    lineage: Arc<Lineage>,
-    checked: i64,
-    /// The entry that describes the process, once it has changed something.
-    described: Option<Seq>,
-}
-
-struct OpenStep {
-    step: Step,
-    began: Timestamp,
-    last_change: i64,
-    /// The leader had not yet called exec, so its command line was still its parent's.
-    provisional: bool,
-}
-
-#[derive(Default)]
-struct ActorTables {
-    writers: FxHashMap<u32, Writer>,
-    steps: FxHashMap<ProcessId, OpenStep>,
-    last_step: StepId,
-    /// Steps up to this one are over.
-    closed: StepId,
-    runs: HashMap<Mark, Arc<Agent>>,
-    launchers: HashMap<ProcessId, Arc<Agent>>,
-    calls: Vec<OpenCall>,
-    sessions: Sessions,
-    /// The workspace, as processes' working directories spell it.
-    root: PathBuf,
-    rewinder: Option<(ProcessId, StepId)>,
-    last_rewind: StepId,
-}
-
 pub struct Actors {
+    store: Arc<Store>,
     process_tree: ProcessTree,
     state: Mutex<ActorTables>,
-    pub(super) live_runs: LiveRuns,
-}
-
-impl ActorTables {
-    fn agent(&self, lineage: &Lineage) -> Option<Arc<Agent>> {
-        let launched = || {
-            lineage.chain[1..]
-                .iter()
-                .find_map(|process| self.launchers.get(&process.stat.id))
-        };
-        let run = lineage
-            .mark
-            .and_then(|mark| self.runs.get(&mark))
-            .or_else(launched)
-            .cloned();
-        run.or_else(|| {
-            lineage
-                .known_agent()
-                .map(|(name, _)| Arc::new(Agent::new(name, None)))
-        })
-    }
-
-    /// The open tool call that the process works for. When calls overlap, its command decides.
-    fn call(&self, lineage: &Lineage, now: i64) -> Option<usize> {
-        let own = lineage.process().stat.id;
-        let serves = |open: &OpenCall| {
-            now - open.began < LONGEST_CALL
-                && lineage.descends_from(open.host)
-                && (own == open.host || own.started as i64 >= open.began / TICK)
-        };
-        let runs_it = |open: &OpenCall| {
-            lineage
-                .chain
-                .iter()
-                .take_while(|process| process.stat.id != open.host)
-                .any(|process| process.command.contains(&open.call.command))
-        };
-        self.calls
-            .iter()
-            .rposition(|open| serves(open) && runs_it(open))
-            .or_else(|| self.calls.iter().rposition(serves))
-    }
-
-    fn run_of(&self, lineage: &Lineage) -> Option<Mark> {
-        lineage.mark.filter(|mark| self.runs.contains_key(mark))
-    }
-
-    /// The open call that a process with an agent's rights works for. Somebody who tries a hook by
-    /// hand must not lose their shell's rights by it.
-    fn binding_call(&self, lineage: &Lineage) -> Option<&OpenCall> {
-        let is_typed = |open: &&OpenCall| {
-            lineage.chain.iter().any(|process| {
-                process.stat.id == open.host && process.role == ProcessRole::InteractiveShell
-            })
-        };
-        self.call(lineage, clock::uptime())
-            .map(|at| &self.calls[at])
-            .filter(|open| !is_typed(open))
-    }
-
-    /// The session of an agent's process. It begins now if it has not yet.
-    fn session(&mut self, store: &Store, lineage: &Lineage) -> io::Result<Option<SessionId>> {
-        if let Some(open) = self.binding_call(lineage) {
-            return Ok(Some(open.session));
-        }
-        let process = || lineage.known_agent().map(|(_, id)| SessionKey::Process(id));
-        let Some(own) = self.run_of(lineage).map(SessionKey::Run).or_else(process) else {
-            return Ok(None);
-        };
-        let conversation = self
-            .sessions
-            .conversation_of(lineage, |id| self.launchers.contains_key(&id));
-        conversation
-            .map_or_else(|| self.sessions.bind(store, &own, None), Ok)
-            .map(Some)
-    }
+    pub live_runs: LiveRuns,
 }
 
 impl Actors {
-    pub fn load(store: &Store) -> crate::error::Result<Self> {
+    pub fn load(store: Arc<Store>) -> crate::error::Result<Self> {
         let last_step = store.read(|index| index.progress())?.last_step;
         let root = store
             .layout
@@ -229,6 +92,7 @@ impl Actors {
             live_runs.add(*mark, agent, None);
         }
         Ok(Self {
+            store,
             live_runs,
             process_tree: ProcessTree::new().context("cannot start a thread")?,
             state: Mutex::new(state),
@@ -277,7 +141,7 @@ impl Actors {
         Some(lineage)
     }
 
-    fn identify(&self, store: &Store, thread: u32) -> io::Result<Attribution> {
+    pub(super) fn identify(&self, thread: u32) -> io::Result<Attribution> {
         let now = clock::uptime();
         let lineage = if thread == 0 {
             None
@@ -304,10 +168,10 @@ impl Actors {
             (None, Some(at)) => {
                 who.agent
                     .get_or_insert_with(|| state.calls[at].agent.clone());
-                state.call_step(store, at)?
+                state.call_step(&self.store, at)?
             }
             (None, None) => state.command_step(
-                store,
+                &self.store,
                 lineage.as_deref(),
                 who.agent.as_ref().map_or(USER, |agent| &agent.name),
                 now,
@@ -320,7 +184,7 @@ impl Actors {
         if let Some(writer) = state.writers.get_mut(&thread) {
             let process = writer.lineage.process();
             let describe = || {
-                store
+                self.store
                     .note(&[Event::Process {
                         pid: process.stat.id.pid,
                         command: process.command.clone(),
@@ -334,6 +198,21 @@ impl Actors {
         Ok(who)
     }
 
+    /// Writeback has no process. A linker that fills a file it has just made is the usual cause, so
+    /// it goes to the `step` that last changed the file, at `changed_at`, if that is still open.
+    pub(super) fn identify_writeback(
+        &self,
+        step: StepId,
+        changed_at: u32,
+    ) -> io::Result<Attribution> {
+        if step <= self.state.lock().closed || seconds_up() > changed_at + WRITEBACK_WITHIN {
+            return self.identify(0);
+        }
+        let mut who = Attribution::default();
+        who.author.step = step;
+        Ok(who)
+    }
+
     /// The agent that a process belongs to, if any.
     pub fn agent_of(&self, pid: u32) -> Option<Arc<Agent>> {
         let lineage = self.process_tree.trace(pid)?;
@@ -344,14 +223,14 @@ impl Actors {
     }
 
     /// The session that a process belongs to, if it is an agent's.
-    pub fn session_of(&self, store: &Store, pid: u32) -> io::Result<Option<SessionId>> {
+    pub fn session_of(&self, pid: u32) -> io::Result<Option<SessionId>> {
         self.process_tree.trace(pid).map_or(Ok(None), |lineage| {
             let mut state = self.state.lock();
             // Between its tool calls, only its hooks show that a program of an unknown name is an agent.
             let conversation = state
                 .sessions
                 .conversation_of(&lineage, |id| state.launchers.contains_key(&id));
-            Ok(state.session(store, &lineage)?.or(conversation))
+            Ok(state.session(&self.store, &lineage)?.or(conversation))
         })
     }
 
@@ -364,8 +243,8 @@ impl Actors {
             })
     }
 
-    /// Whether a change by this thread would be an agent's. Unlike `Overlay::attribute`, it begins no step.
-    pub(super) fn is_agent(&self, thread: u32) -> bool {
+    /// Whether a change by this thread would be an agent's. Unlike `identify`, it begins no step.
+    pub fn is_agent(&self, thread: u32) -> bool {
         let now = clock::uptime();
         self.lineage(thread, now).is_some_and(|lineage| {
             let state = self.state.lock();
@@ -390,7 +269,6 @@ impl Actors {
     /// Begins the step of a restore that the process `pid` has asked for.
     pub fn begin_rewind(
         &self,
-        store: &Store,
         pid: u32,
         actor: &str,
         command: &str,
@@ -398,13 +276,13 @@ impl Actors {
     ) -> io::Result<StepId> {
         let lineage = self.process_tree.trace(pid);
         let state = &mut *self.state.lock();
-        let step = state.draft_for(store, lineage.as_ref(), actor, command)?;
+        let step = state.draft_for(&self.store, lineage.as_ref(), actor, command)?;
         let step = Step {
             kind,
             directory: state.directory_of(pid),
             ..step
         };
-        state.begin_step(store, step).map(|step| step.id)
+        state.begin_step(&self.store, step).map(|step| step.id)
     }
 
     /// Has all that `applier` does count as `step`, until this is called with `None`.
@@ -426,15 +304,10 @@ impl Actors {
         self.state.lock().rewinder.map(|(_, step)| step)
     }
 
-    pub fn begin_run(
-        &self,
-        store: &Store,
-        launcher: ProcessId,
-        run: Run,
-    ) -> io::Result<crate::store::Instant> {
+    pub fn begin_run(&self, launcher: ProcessId, run: Run) -> io::Result<crate::store::Instant> {
         let agent = Arc::new(Agent::new(&run.actor, run.guard.as_ref()));
         let mark = run.mark;
-        let at = store.note(&[Event::Run(run)])?;
+        let at = self.store.note(&[Event::Run(run)])?;
         self.live_runs.add(mark, &agent, Some(launcher));
         let mut state = self.state.lock();
         state
@@ -445,39 +318,129 @@ impl Actors {
         state.writers.clear();
         Ok(at)
     }
-}
 
-impl Overlay {
-    /// `ino` is the inode that is about to change, if it exists.
-    pub(super) fn attribute(&self, caller: &Caller, ino: Option<Ino>) -> io::Result<Attribution> {
-        if caller.is_unsaved {
-            return Ok(Attribution {
-                is_unsaved: true,
-                ..Attribution::default()
+    /// The agent process on whose behalf the hook `pid` runs, and what it is to the daemon.
+    fn host_of(&self, pid: u32) -> Option<(ProcessId, Lineage)> {
+        let lineage = self.process_tree.trace(pid)?;
+        // Agents start a hook through a shell that does nothing else.
+        let only_wraps = |process: &Process| {
+            process.role == ProcessRole::Script
+                && process.command.contains(" hook ")
+                && !process.command.contains(';')
+        };
+        let parent = || {
+            lineage.chain[1..]
+                .iter()
+                .find(|process| !only_wraps(process))
+                .map(|process| process.stat.id)
+        };
+        Some((
+            lineage.known_agent().map(|(_, id)| id).or_else(parent)?,
+            lineage,
+        ))
+    }
+
+    /// Ends the conversation's calls and steps. Returns where its last prompt was, if something has
+    /// been taken back since.
+    pub fn prompt(&self, hook: u32, conversation: &str, text: &str) -> io::Result<Option<Seq>> {
+        self.end_calls(hook, |call| call.conversation == conversation);
+        let Some((host, lineage)) = self.host_of(hook) else {
+            return Ok(None);
+        };
+        let state = &mut *self.state.lock();
+        let session = state.turn_to(&self.store, conversation, host, &lineage)?;
+        state
+            .steps
+            .retain(|_, open| open.step.session_id() != Some(session));
+        let last = state
+            .sessions
+            .latest_prompt(session)
+            .filter(|last| last.last_step < state.last_rewind)
+            .map(|last| last.seq);
+        state
+            .sessions
+            .begin_prompt(&self.store, session, text, state.last_step)
+            .map(|()| last)
+    }
+
+    /// Returns false if the call is already open: Cursor also runs Claude Code's hooks.
+    pub fn begin_call(&self, hook: u32, mut call: ToolCall) -> io::Result<bool> {
+        let Some((host, lineage)) = self.host_of(hook) else {
+            return Ok(false);
+        };
+        call.command = shortened(&call.command);
+        let (mut state, began) = (self.state.lock(), clock::uptime());
+        // An id that is made from a call's input comes again when the call is repeated.
+        state.calls.retain(|open| {
+            began - open.began
+                < if open.call.id == call.id {
+                    2 * SECOND
+                } else {
+                    LONGEST_CALL
+                }
+        });
+        let is_new = !state.calls.iter().any(|open| open.call.id == call.id);
+        if is_new {
+            let agent = state
+                .agent(&lineage)
+                .unwrap_or_else(|| Arc::new(Agent::new(&call.agent, None)));
+            let (session, run) = (
+                state.turn_to(&self.store, &call.conversation, host, &lineage)?,
+                state.run_of(&lineage),
+            );
+            state.calls.push(OpenCall {
+                call,
+                host,
+                agent,
+                session,
+                run,
+                began,
+                step: None,
+                saved_in: None,
             });
         }
-        if let (true, Some(ino)) = (caller.is_writeback, ino) {
-            // Writeback has no process. A linker that fills a file it has just made is the usual cause.
-            let (step, at) = self
-                .inodes
-                .lock()
-                .get(ino)
-                .map(|node| (node.step, node.changed_at))?;
-            if step > self.actors.state.lock().closed && seconds_up() <= at + WRITEBACK_WITHIN {
-                return Ok(Attribution {
-                    author: Author {
-                        step,
-                        process: Seq(0),
-                    },
-                    ..Attribution::default()
-                });
-            }
+        Ok(is_new)
+    }
+
+    /// Ends those calls of the hook's agent that `is_meant`.
+    pub fn end_calls(&self, hook: u32, is_meant: impl Fn(&ToolCall) -> bool) {
+        let Some((host, _)) = self.host_of(hook) else {
+            return;
+        };
+        let is_meant = |open: &mut OpenCall| open.host == host && is_meant(&open.call);
+        let ended: Vec<OpenCall> = self.state.lock().calls.extract_if(.., is_meant).collect();
+        for step in ended.iter().filter_map(|open| open.saved_in) {
+            // Without it, a revert only cannot tell that an outside file has changed since.
+            _ = self.store.note(&[Event::CallEnded { step }]);
         }
-        self.actors
-            .identify(
-                &self.store,
-                if caller.is_writeback { 0 } else { caller.pid },
-            )
-            .map_err(|err| self.store.failure(err))
+    }
+
+    /// Marks the step of a call. One that its hook could not open gets a step for the mark alone.
+    pub fn note_not_saved(&self, call: &ToolCall, what: String) -> io::Result<()> {
+        let step = match self.step_of_call(&call.id)? {
+            Some(step) => step,
+            None => {
+                let state = &mut *self.state.lock();
+                let key = SessionKey::Conversation(&call.conversation);
+                let draft = match state.sessions.find(&key) {
+                    Some(id) => state.draft_in((id, None), 0, &call.agent, &call.command),
+                    None => Step::new(StepId(0), &call.agent, &shortened(&call.command)),
+                };
+                state.begin_step(&self.store, draft)?.id
+            }
+        };
+        self.store
+            .note(&[Event::Irreversible { step, what }])
+            .map(drop)
+    }
+
+    /// The step under which the open call `id` saves outside paths. It begins now if it has not yet.
+    pub fn step_of_call(&self, id: &str) -> io::Result<Option<StepId>> {
+        let mut state = self.state.lock();
+        let Some(at) = state.calls.iter().rposition(|open| open.call.id == id) else {
+            return Ok(None);
+        };
+        state.calls[at].saved_in = Some(state.call_step(&self.store, at)?.0);
+        Ok(state.calls[at].saved_in)
     }
 }

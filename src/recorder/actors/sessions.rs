@@ -5,7 +5,7 @@
 use std::collections::{HashMap, HashSet};
 use std::io;
 
-use crate::overlay::lineage::{Lineage, ProcessRole, shortened};
+use super::lineage::{Lineage, ProcessRole, shortened};
 use crate::store::{Entry, Event, PromptId, Seq, SessionId, StepId, Store};
 use crate::sys::process::{Mark, ProcessId};
 
@@ -13,7 +13,7 @@ use crate::sys::process::{Mark, ProcessId};
 const REMEMBERED: usize = 256;
 
 /// What can stand for a session. As text, it outlives the daemon.
-pub(super) enum SessionKey<'a> {
+pub enum SessionKey<'a> {
     Conversation(&'a str),
     Run(Mark),
     Process(ProcessId),
@@ -34,7 +34,7 @@ impl SessionKey<'_> {
 }
 
 /// A session's latest prompt, and how far history had got by then.
-pub(super) struct LatestPrompt {
+pub struct LatestPrompt {
     pub id: PromptId,
     pub text: String,
     pub seq: Seq,
@@ -42,7 +42,7 @@ pub(super) struct LatestPrompt {
 }
 
 #[derive(Default)]
-pub(super) struct Sessions {
+pub struct Sessions {
     by_key: HashMap<String, SessionId>,
     conversations: HashSet<SessionId>,
     prompts: HashMap<SessionId, LatestPrompt>,

@@ -111,18 +111,18 @@ impl Guards {
         changed
     }
 
-    pub(super) fn has_brake(&self) -> bool {
+    pub fn has_brake(&self) -> bool {
         self.brake.lock().limit.is_some()
     }
 
     /// Whether the brake holds some agent.
-    pub(super) fn is_braking(&self) -> bool {
+    pub fn is_braking(&self) -> bool {
         let brake = self.brake.lock();
         brake.limit.is_some() && !brake.stopped.is_empty()
     }
 
     /// Whether it holds some agent, or would at one more file.
-    pub(super) fn is_near_brake(&self) -> bool {
+    pub fn is_near_brake(&self) -> bool {
         let brake = self.brake.lock();
         brake.limit.is_some_and(|limit| {
             let most_lost = brake.lost.values().map(HashSet::len).max().unwrap_or(0);
@@ -130,17 +130,25 @@ impl Guards {
         })
     }
 
-    pub(super) fn has_stopped(&self, who: &Attribution) -> bool {
+    pub fn has_stopped(&self, who: &Attribution) -> bool {
         let is_stopped = |agent: &Arc<Agent>| self.brake.lock().stopped.contains(&agent.name);
         who.agent.as_ref().is_some_and(is_stopped)
     }
 
-    pub(super) fn is_one_too_many(&self, agent: &Agent, step: StepId, file: Ino) -> bool {
+    pub fn is_one_too_many(&self, agent: &Agent, step: StepId, file: Ino) -> bool {
         self.brake.lock().would_object(agent, step, file)
     }
 
+    pub fn has_protected(&self) -> bool {
+        self.rules().has(Action::Protect)
+    }
+
+    pub fn protects(&self, path: &RelPath, is_dir: bool) -> bool {
+        self.rules().find(Action::Protect, path, is_dir).is_some()
+    }
+
     /// Whether what is in a directory may be protected, or not, only because the directory is at `dir`.
-    pub(super) fn protects_by_position(&self, dir: &RelPath) -> bool {
+    pub fn protects_by_position(&self, dir: &RelPath) -> bool {
         let rules = self.rules();
         let is_positional = |rule: &Rule| {
             rule.action == Action::Protect && rule.pattern.trim_end_matches('/').contains('/')
@@ -148,12 +156,12 @@ impl Guards {
         rules.all.iter().any(is_positional) && rules.may_match_within(Action::Protect, dir)
     }
 
-    pub fn configure(&self, rules: Arc<Rules>, brake_limit: Option<u64>) {
+    pub(super) fn configure(&self, rules: Arc<Rules>, brake_limit: Option<u64>) {
         self.brake.lock().limit = brake_limit;
         *self.rules.write() = rules;
     }
 
-    pub fn rules(&self) -> RwLockReadGuard<'_, Arc<Rules>> {
+    pub(super) fn rules(&self) -> RwLockReadGuard<'_, Arc<Rules>> {
         self.rules.read()
     }
 
@@ -168,28 +176,23 @@ impl Guards {
     }
 
     /// The agent behind a change, if a guard or a rule could apply to it.
-    pub(super) fn restricted<'a>(&self, who: &'a Attribution) -> Option<&'a Agent> {
+    pub fn restricted<'a>(&self, who: &'a Attribution) -> Option<&'a Agent> {
         who.agent
             .as_deref()
-            .filter(|agent| agent.is_guarded() || self.rules().has(Action::Protect))
+            .filter(|agent| agent.is_guarded() || self.has_protected())
     }
 
-    pub(super) fn objection(
-        &self,
-        who: &Attribution,
-        path: &RelPath,
-        is_dir: bool,
-    ) -> Option<Objection> {
+    pub fn objection(&self, who: &Attribution, path: &RelPath, is_dir: bool) -> Option<Objection> {
         self.restricted(who)
             .and_then(|agent| agent.objection(&self.rules(), path, is_dir, false))
     }
 
     /// Objects if that is one file too many.
-    pub(super) fn count_loss(&self, agent: &Agent, step: StepId, file: Ino) -> Option<Objection> {
+    pub fn count_loss(&self, agent: &Agent, step: StepId, file: Ino) -> Option<Objection> {
         self.with_brake(|brake| brake.objection(agent, step, file))
     }
 
-    pub(super) fn note_creation(&self, ino: Ino, is_mount_point: bool) {
+    pub fn note_creation(&self, ino: Ino, is_mount_point: bool) {
         let mut mount_points = self.mount_points.lock();
         _ = if is_mount_point {
             mount_points.insert(ino)
@@ -198,7 +201,7 @@ impl Guards {
         };
     }
 
-    pub(super) fn is_mount_point(&self, ino: Ino) -> bool {
+    pub fn is_mount_point(&self, ino: Ino) -> bool {
         self.mount_points.lock().contains(&ino)
     }
 }

@@ -14,11 +14,11 @@ use crate::sys::{self, Ino};
 #[derive(Debug, Default)]
 pub struct Locks {
     /// Read-locked by every change, and write-locked for good when capture ends. It says whether changes are refused.
-    pub(super) gate: RwLock<bool>,
+    pub gate: RwLock<bool>,
     held: Mutex<Vec<Ino>>,
     released: Condvar,
     /// Write-locked while a directory moves.
-    pub(super) topology: RwLock<()>,
+    pub topology: RwLock<()>,
     pub(super) dir_moves: AtomicU64,
 }
 
@@ -43,7 +43,7 @@ impl Locks {
     pub(super) fn pass_gate(&self) -> io::Result<RwLockReadGuard<'_, bool>> {
         Some(self.gate.read())
             .filter(|is_read_only| !**is_read_only)
-            .ok_or_else(|| sys::errno(libc::EROFS))
+            .ok_or_else(|| sys::errno(sys::EROFS))
     }
 
     pub fn lock(&self, ino: Ino) -> Locked<'_> {

@@ -1,0 +1,107 @@
+//! One change in progress: who makes it, and what every kind of change does alike.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io;
+
+use super::actors::Attribution;
+use super::caller::Caller;
+use super::inodes::{Inodes, Name};
+use super::locator::Locator;
+use super::place::Place;
+use super::state::Recorder;
+use crate::store::{Change, Class, Event, Op, Room, Seq};
+use crate::sys::{Ino, Meta};
+
+pub struct Operation<'a> {
+    pub(super) at: Locator<'a>,
+    pub(super) recorder: &'a Recorder,
+    pub(super) inodes: &'a dyn Inodes,
+    pub(super) caller: &'a Caller,
+    pub who: Attribution,
+}
+
+impl<'a> Operation<'a> {
+    /// Finds the caller's step, or begins one. `ino` is the inode that is about to change, if it exists.
+    pub fn new(at: Locator<'a>, caller: &'a Caller, ino: Option<Ino>) -> io::Result<Self> {
+        let Recorder { actors, store, .. } = at.recorder;
+        let who = match ino.filter(|_| caller.is_writeback) {
+            Some(ino) => {
+                let (step, changed_at) = at.known(ino, |node| (node.step, node.changed_at))?;
+                actors.identify_writeback(step, changed_at)
+            }
+            None => actors.identify(caller.pid),
+        };
+        Ok(Self::by(at, caller, who.map_err(|err| store.failure(err))?))
+    }
+
+    pub(super) fn by(at: Locator<'a>, caller: &'a Caller, who: Attribution) -> Self {
+        Self {
+            at,
+            recorder: at.recorder,
+            inodes: at.inodes,
+            caller,
+            who,
+        }
+    }
+
+    /// The place of a change that is about to be made, where `ino` is, if anything.
+    pub(super) fn place<'b>(
+        &self,
+        (parent, name): (Ino, &'b OsStr),
+        ino: Option<Ino>,
+        is_dir: bool,
+    ) -> io::Result<Place<'b>> {
+        let mut place = self.at.place(parent, name, ino, is_dir)?;
+        if self.who.is_unsaved && place.treatment.is_some() {
+            self.recorder.coverage.gaps.pass_unsaved(&mut place)?;
+        } else {
+            self.inodes.before_change(&place, ino)?;
+        }
+        Ok(place)
+    }
+
+    /// The same for each name of an inode.
+    pub(super) fn places<'b>(&self, names: &'b [Name], meta: &Meta) -> io::Result<Vec<Place<'b>>> {
+        let place =
+            |name: &'b Name| self.place((name.parent, &name.name), Some(meta.ino), meta.is_dir());
+        names.iter().map(place).collect()
+    }
+
+    /// Finds room for a change that is no deletion.
+    pub(super) fn admit(&self, place: &Place<'_>, bytes: u64, class: Class) -> io::Result<Room> {
+        let need = self.who.need(bytes, class);
+        self.recorder.coverage.find_room(&self.who, place, need)
+    }
+
+    /// Fails if this is a restore that may not change or remove `ino`. The caller holds the inode's lock.
+    pub(super) fn check_seen(&self, ino: Ino) -> io::Result<()> {
+        self.recorder
+            .restore
+            .check_seen(self.inodes, &self.who, ino)
+    }
+
+    /// The record of a change at `place`. The caller holds `topology`.
+    pub(super) fn change(
+        &self,
+        op: Op,
+        place: &Place<'_>,
+        class: Class,
+        meta: Meta,
+    ) -> io::Result<Change> {
+        let path = self.at.current_path(place)?;
+        Ok(Change::new(op, self.who.author, path, class, meta))
+    }
+
+    /// Completes the record of a change to a name in `dir`.
+    pub(super) fn in_dir(&self, dir: &File, mut change: Change) -> io::Result<Event> {
+        change.dir_mtime = Some(self.recorder.meta(dir)?.mtime);
+        Ok(change.into())
+    }
+
+    /// Writes the intent, if there is anything to record.
+    pub(super) fn begin(&self, events: &[Event]) -> io::Result<Option<Seq>> {
+        let begin = || self.recorder.store.begin(events);
+        (!events.is_empty()).then(begin).transpose()
+    }
+}
