@@ -12,8 +12,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::api::{
-    CheckpointReport, Completion, Detail, DiffOptions, DiffReport, LogItem, LogOptions, Report,
-    RestoreReport, RevertOptions, StepChoice, StepReport, WorkName, Workspace,
+    self, CheckpointReport, Completion, Detail, DiffOptions, DiffReport, LogItem, LogOptions,
+    Report, RestoreReport, RevertOptions, StepChoice, StepReport, WorkName, Workspace,
 };
 use crate::error::{self, Context, causes};
 use crate::render::{self, Out, Render};
@@ -162,7 +162,7 @@ impl Server {
     /// Name the present state of the working directory, to compare with it later.
     #[tool(output_schema = schema_for_output::<CheckpointReport>(), annotations(read_only_hint = false, destructive_hint = false, open_world_hint = false))]
     fn checkpoint(&self, Parameters(input): Parameters<CheckpointInput>) -> CallToolResult {
-        self.answer(|workspace, out| Ok(rendered(out, workspace.checkpoint(input.name)?)))
+        self.answer(|workspace, out| Ok(rendered(out, api::checkpoint(workspace, input.name)?)))
     }
 
     /// List the steps that changed files, newest first, with who made each. Shell commands are included.
@@ -193,7 +193,7 @@ impl Server {
                 is_brief: true,
                 ..LogOptions::default()
             };
-            let (own_session, log) = (workspace.own_session()?, workspace.log(&options)?);
+            let (own_session, log) = (api::own_session(workspace)?, api::log(workspace, &options)?);
             own_session.inspect(|id| out.line(format_args!("You are session {id}.")));
             out.unmatched(&log.unmatched);
             let (mut steps, mut timeline) = (Vec::new(), render::log::Timeline::new(false, false));
@@ -216,13 +216,16 @@ impl Server {
         Parameters(DiffInput { from, to, paths }): Parameters<DiffInput>,
     ) -> CallToolResult {
         self.answer(|workspace, out| {
-            let diff = workspace.diff(&DiffOptions {
-                from,
-                to,
-                paths,
-                folds_regenerable: true,
-                ..DiffOptions::default()
-            })?;
+            let diff = api::diff(
+                workspace,
+                &DiffOptions {
+                    from,
+                    to,
+                    paths,
+                    folds_regenerable: true,
+                    ..DiffOptions::default()
+                },
+            )?;
             out.unmatched(&diff.unmatched);
             render::note_start(out, diff.cut_short_at);
             render::diff::diff(out, &diff, Detail::Patches)?;
@@ -245,13 +248,13 @@ impl Server {
             let mut options =
                 RevertOptions::new(StepChoice::Named(steps.collect::<Result<_, _>>()?), command);
             options.paths = input.paths;
-            let prepared = workspace.prepare_revert(&options)?;
+            let prepared = api::prepare_revert(workspace, &options)?;
             Ok(rendered(
                 out,
                 if input.dry_run == Some(true) {
                     prepared.into_preview()
                 } else {
-                    workspace.commit(prepared, &|_, _| ())?
+                    api::commit(workspace, prepared, &|_, _| ())?
                 },
             ))
         })

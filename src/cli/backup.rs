@@ -52,7 +52,7 @@ pub fn backup(cli: &Cli, args: BackupArgs) -> Result<Completion> {
         BackupCommand::Add {
             target,
             password_file,
-        } => cli.show(&workspace.add_backup(&target, &password_file)?),
+        } => cli.show(&api::add_backup(&workspace, &target, &password_file)?),
         BackupCommand::Run {
             target,
             forget_older,
@@ -64,10 +64,14 @@ pub fn backup(cli: &Cli, args: BackupArgs) -> Result<Completion> {
                 "forgetting backups",
                 "Delete all earlier snapshots of this workspace?",
             )?;
-            cli.show(&workspace.run_backup(target.as_deref(), forget_older)?)
+            cli.show(&api::run_backup(
+                &workspace,
+                target.as_deref(),
+                forget_older,
+            )?)
         }
-        BackupCommand::List => cli.show(&workspace.backups()?),
-        BackupCommand::Remove { target } => cli.show(&workspace.remove_backup(&target)?),
+        BackupCommand::List => cli.show(&api::backups(&workspace)?),
+        BackupCommand::Remove { target } => cli.show(&api::remove_backup(&workspace, &target)?),
     }
 }
 

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use super::terminal::{paged, with_progress};
 use super::{BreadthArgs, Cli, EarlierArg, print_json};
-use crate::api::{BisectOptions, Compared, Completion, Detail, DiffOptions, WorkName};
+use crate::api::{self, BisectOptions, Compared, Completion, Detail, DiffOptions, WorkName};
 use crate::error::Result;
 use crate::render::{self, Out, Render, note_start};
 
@@ -48,8 +48,10 @@ pub fn diff(cli: &Cli, args: DiffArgs) -> Result<Completion> {
         ..DiffOptions::default()
     };
     let (diff, mut err) = (
-        cli.history(args.earlier.earlier, Some(&options.from))?
-            .diff(&options)?,
+        api::diff(
+            &cli.history(args.earlier.earlier, Some(&options.from))?,
+            &options,
+        )?,
         Out::stderr(),
     );
     let detail = match () {
@@ -84,9 +86,11 @@ pub struct ShowArgs {
 }
 
 pub fn show(cli: &Cli, args: ShowArgs) -> Result<Completion> {
-    let version = cli
-        .history(args.earlier.earlier, Some(&args.when))?
-        .show(&args.when, &args.path)?;
+    let version = api::show(
+        &cli.history(args.earlier.earlier, Some(&args.when))?,
+        &args.when,
+        &args.path,
+    )?;
     note_start(&mut Out::stderr(), version.cut_short_at);
     if cli.json {
         print_json(&version.report()?)
@@ -112,8 +116,13 @@ pub struct ExportArgs {
 
 pub fn export(cli: &Cli, args: ExportArgs) -> Result<Completion> {
     cli.show(&with_progress(|progress| {
-        cli.history(args.earlier.earlier, Some(&args.when))?
-            .export(&args.when, &args.dir, args.all, progress)
+        api::export(
+            &cli.history(args.earlier.earlier, Some(&args.when))?,
+            &args.when,
+            &args.dir,
+            args.all,
+            progress,
+        )
     })?)
 }
 
@@ -151,7 +160,8 @@ pub fn bisect(
         command,
     }: BisectArgs,
 ) -> Result<Completion> {
-    cli.show(&cli.workspace()?.bisect(
+    cli.show(&api::bisect(
+        &cli.workspace()?,
         &BisectOptions {
             work,
             all,
@@ -176,8 +186,8 @@ pub struct CheckpointArgs {
 
 pub fn checkpoint(cli: &Cli, args: CheckpointArgs) -> Result<Completion> {
     if args.list {
-        cli.show(&cli.workspace()?.checkpoints()?)
+        cli.show(&api::checkpoints(&cli.workspace()?)?)
     } else {
-        cli.show(&cli.workspace()?.checkpoint(args.name)?)
+        cli.show(&api::checkpoint(&cli.workspace()?, args.name)?)
     }
 }

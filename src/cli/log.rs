@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use super::terminal::paged;
 use super::{BreadthArgs, Cli, EarlierArg, print_json};
-use crate::api::{Completion, Grouping, LogOptions, Report, WorkName};
+use crate::api::{self, Completion, Grouping, LogOptions, Report, WorkName};
 use crate::error::{Context, Result};
 use crate::render::log::Timeline;
 use crate::render::{Out, Render, count};
@@ -94,12 +94,12 @@ pub fn run(cli: &Cli, args: LogArgs) -> Result<Completion> {
     };
     let mut timeline = Timeline::new(verbose, args.follow || options.search.is_some());
     if args.deleted {
-        return show_paged(cli, &workspace.deleted(&options)?);
+        return show_paged(cli, &api::deleted(&workspace, &options)?);
     }
     if args.follow {
         let mut out = Out::stdout();
         // The list has no end, so JSON has a line for each step.
-        workspace.follow(&options, |step| {
+        api::follow(&workspace, &options, |step| {
             if cli.json {
                 out.line(serde_json::to_string(&step).context("cannot encode a step")?);
             } else {
@@ -108,7 +108,7 @@ pub fn run(cli: &Cli, args: LogArgs) -> Result<Completion> {
             out.flush()
         })?;
     }
-    let (log, mut err) = (workspace.log(&options)?, Out::stderr());
+    let (log, mut err) = (api::log(&workspace, &options)?, Out::stderr());
     err.unmatched(&log.unmatched);
     if args.prompts || args.sessions {
         show_paged(

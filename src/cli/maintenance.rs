@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use super::terminal::{confirm, with_progress};
 use super::{Cli, CliError};
-use crate::api::{Completion, DrillOptions};
+use crate::api::{self, Completion, DrillOptions};
 use crate::error::Result;
 use crate::sys::escape;
 
@@ -23,7 +23,7 @@ pub fn gc(cli: &Cli, args: GcArgs) -> Result<Completion> {
     let workspace = cli.workspace()?;
     let before = args
         .before
-        .map(|when| workspace.gc_cutoff(&when))
+        .map(|when| api::gc_cutoff(&workspace, &when))
         .transpose()?;
     if let Some(time) = before.filter(|_| !args.yes && cli.can_ask())
         && !confirm(&format!(
@@ -35,7 +35,7 @@ pub fn gc(cli: &Cli, args: GcArgs) -> Result<Completion> {
         }
         .into());
     }
-    cli.show(&workspace.gc(before)?)
+    cli.show(&api::gc(&workspace, before)?)
 }
 
 /// Erase every saved version of some paths, such as a leaked secret
@@ -54,7 +54,7 @@ pub struct PurgeArgs {
 
 pub fn purge(cli: &Cli, args: PurgeArgs) -> Result<Completion> {
     let workspace = cli.workspace()?;
-    let prepared = workspace.prepare_purge(&args.paths)?;
+    let prepared = api::prepare_purge(&workspace, &args.paths)?;
     let names = args.paths.iter().map(escape).collect::<Vec<_>>().join(", ");
     make_sure(
         cli,
@@ -62,7 +62,7 @@ pub fn purge(cli: &Cli, args: PurgeArgs) -> Result<Completion> {
         "a purge",
         &format!("Erase all saved versions of {names}?"),
     )?;
-    cli.show(&workspace.purge(prepared)?)
+    cli.show(&api::purge(&workspace, prepared)?)
 }
 
 /// Asks before something that cannot be undone.
@@ -112,7 +112,7 @@ pub struct VerifyArgs {
 }
 
 pub fn verify(cli: &Cli, args: VerifyArgs) -> Result<Completion> {
-    cli.show(&cli.workspace()?.verify(args.repair)?)
+    cli.show(&api::verify(&cli.workspace()?, args.repair)?)
 }
 
 /// Rehearse a restore in a scratch directory, and check it against the recorded hashes
@@ -137,7 +137,8 @@ pub fn drill(
     }: DrillArgs,
 ) -> Result<Completion> {
     cli.show(&with_progress(|progress| {
-        cli.workspace()?.drill(
+        api::drill(
+            &cli.workspace()?,
             &DrillOptions {
                 when,
                 is_full: full,

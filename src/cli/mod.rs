@@ -209,7 +209,7 @@ fn dispatch(cli: &Cli, command: Command) -> Result<Completion> {
         Command::PromptHook(args) => Ok(shell::prompt_hook(&args)),
         Command::Run(args) => agents::run(cli, args),
         Command::Setup(args) => agents::setup(cli, &args),
-        Command::Release => cli.show(&cli.workspace()?.release_brake()?),
+        Command::Release => cli.show(&api::release_brake(&cli.workspace()?)?),
         Command::Mcp => crate::mcp::serve(cli.dir.clone()).map(|()| Completion::Done),
         Command::Hook(args) => agents::hook(cli, &args),
         Command::Backup(args) => backup::backup(cli, args),

@@ -111,7 +111,10 @@ pub struct ReloadArgs {
 }
 
 pub fn reload(cli: &Cli, ReloadArgs { restart, quota }: ReloadArgs) -> Result<Completion> {
-    cli.show(&cli.workspace()?.reload(&ReloadOptions { restart, quota })?)
+    cli.show(&api::reload(
+        &cli.workspace()?,
+        &ReloadOptions { restart, quota },
+    )?)
 }
 
 /// Say whether the workspace is covered, and what its history holds
@@ -126,6 +129,6 @@ pub fn status(cli: &Cli, args: &StatusArgs) -> Result<Completion> {
     if args.check {
         cli.show(&api::check_recording(&cli.dir))
     } else {
-        cli.show(&cli.workspace()?.status()?)
+        cli.show(&api::status(&cli.workspace()?)?)
     }
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use super::terminal::{confirm, finish_despite_signals, with_progress};
 use super::{Cli, CliError, EarlierArg, own_command};
 use crate::api::{
-    Completion, Prepared, Report, RestoreOptions, RestoreReport, RewindOptions, UndoOptions,
+    self, Completion, Prepared, Report, RestoreOptions, RestoreReport, RewindOptions, UndoOptions,
     Workspace,
 };
 use crate::error::Result;
@@ -43,7 +43,7 @@ pub fn confirm_and_commit(
         }
     }
     finish_despite_signals();
-    let report = with_progress(|progress| workspace.commit(prepared, progress))?;
+    let report = with_progress(|progress| api::commit(workspace, prepared, progress))?;
     if asks {
         restore::result(&mut Out::stdout(), &report, true);
         crate::render::Render::remark(&report, &mut Out::stderr());
@@ -117,17 +117,20 @@ pub fn rewind(cli: &Cli, args: RewindArgs) -> Result<Completion> {
     // The question that follows the plan is the offer.
     if !flags.yes
         && cli.can_ask()
-        && let Some(start) = workspace.rewind_falls_short(&options)?
+        && let Some(start) = api::rewind_falls_short(&workspace, &options)?
     {
         Out::stdout().line(format_args!(
             "History does not reach that far back. It starts at {start}, so this is the most that can be done:"
         ));
         options.when = "start".into();
     }
-    Ok(
-        confirm_and_commit(cli, &workspace, workspace.prepare_rewind(&options)?, flags)?
-            .completion(),
-    )
+    Ok(confirm_and_commit(
+        cli,
+        &workspace,
+        api::prepare_rewind(&workspace, &options)?,
+        flags,
+    )?
+    .completion())
 }
 
 /// Bring back deleted files, each in its last version
@@ -158,11 +161,14 @@ pub fn restore(
     }: RestoreArgs,
 ) -> Result<Completion> {
     let workspace = cli.history(earlier.earlier, from.as_deref())?;
-    let prepared = workspace.prepare_restore(&RestoreOptions {
-        paths,
-        from,
-        command: own_command(),
-    })?;
+    let prepared = api::prepare_restore(
+        &workspace,
+        &RestoreOptions {
+            paths,
+            from,
+            command: own_command(),
+        },
+    )?;
     Ok(confirm_and_commit(cli, &workspace, prepared, flags)?.completion())
 }
 
@@ -188,11 +194,14 @@ pub fn undo(
     is_redo: bool,
 ) -> Result<Completion> {
     let workspace = cli.workspace()?;
-    let prepared = workspace.prepare_undo(&UndoOptions {
-        is_redo,
-        all,
-        outside,
-        command: own_command(),
-    })?;
+    let prepared = api::prepare_undo(
+        &workspace,
+        &UndoOptions {
+            is_redo,
+            all,
+            outside,
+            command: own_command(),
+        },
+    )?;
     Ok(confirm_and_commit(cli, &workspace, prepared, flags)?.completion())
 }

@@ -7,7 +7,7 @@ use super::restore::{Flags, confirm_and_commit};
 use super::terminal::ask;
 use super::{BreadthArgs, Cli, CliError, own_command};
 use crate::api::{
-    Breadth, Candidate, Completion, LogOptions, OnConflict, Pick, Report, RevertOptions,
+    self, Breadth, Candidate, Completion, LogOptions, OnConflict, Pick, Report, RevertOptions,
     StepChoice, StepRef, WorkName,
 };
 use crate::error::Result;
@@ -93,16 +93,16 @@ pub fn run(cli: &Cli, args: RevertArgs) -> Result<Completion> {
         },
     );
     if args.patch {
-        options.picks = Some(pick(workspace.revert_candidates(&options)?)?);
+        options.picks = Some(pick(api::revert_candidates(&workspace, &options)?)?);
     }
     let report = confirm_and_commit(
         cli,
         &workspace,
-        workspace.prepare_revert(&options)?,
+        api::prepare_revert(&workspace, &options)?,
         args.flags,
     )?;
     if let Some((step, script)) = report.step.filter(|_| !report.rolled_back).zip(args.check) {
-        let check = workspace.check_revert(step, &script)?;
+        let check = api::check_revert(&workspace, step, &script)?;
         check.render(&mut Out::stderr());
         if check.failure.is_some() {
             return Ok(check.completion());

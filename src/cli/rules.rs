@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use super::Cli;
 use super::terminal::confirm;
-use crate::api::{Action, Completion};
+use crate::api::{self, Action, Completion};
 use crate::error::Result;
 
 /// Say which paths to skip, to keep longer, or to protect from agents
@@ -48,26 +48,30 @@ enum Subcommand {
 pub fn run(cli: &Cli, args: RulesArgs) -> Result<Completion> {
     let workspace = cli.workspace()?;
     match args.action.unwrap_or(Subcommand::List) {
-        Subcommand::List => cli.show(&workspace.list_rules()?),
+        Subcommand::List => cli.show(&api::list_rules(&workspace)?),
         Subcommand::Add {
             action,
             glob,
             global,
-        } => cli.show(&workspace.add_rule(action, &glob, global)?),
-        Subcommand::Remove { words } => cli.show(&workspace.remove_rules(
+        } => cli.show(&api::add_rule(&workspace, action, &glob, global)?),
+        Subcommand::Remove { words } => cli.show(&api::remove_rules(
+            &workspace,
             (words.len() > 1).then(|| &*words[0]),
             &words[words.len() - 1],
         )?),
-        Subcommand::Explain { path } => cli.show(&workspace.explain(&path)?),
-        Subcommand::Suggest { words: None, .. } => cli.show(&workspace.suggest_rules()?),
+        Subcommand::Explain { path } => cli.show(&api::explain(&workspace, &path)?),
+        Subcommand::Suggest { words: None, .. } => cli.show(&api::suggest_rules(&workspace)?),
         Subcommand::Suggest {
             words: Some(words),
             yes,
         } => {
-            let (mut rules, asks) = (workspace.propose_rules(&words)?, !yes && cli.can_ask());
+            let (mut rules, asks) = (
+                api::propose_rules(&workspace, &words)?,
+                !yes && cli.can_ask(),
+            );
             for rule in &mut rules {
                 if yes || (asks && confirm(&format!("Add the rule: {rule} ?"))?) {
-                    workspace.accept_rule(rule)?;
+                    api::accept_rule(&workspace, rule)?;
                 }
             }
             if asks && !rules.is_empty() {

@@ -8,8 +8,8 @@ use std::collections::BTreeSet;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyEventKind, KeyModifiers};
 
 use crate::api::{
-    ChangeReport, Diff, DiffOptions, LogOptions, Purpose, Rendered, RevertOptions, StepChoice,
-    StepName, WorkName, Workspace,
+    self, ChangeReport, Diff, DiffOptions, LogOptions, Purpose, Rendered, RevertOptions,
+    StepChoice, StepName, WorkName, Workspace,
 };
 use crate::error::{Context, Result};
 use crate::tui::rows::Rows;
@@ -173,7 +173,7 @@ impl Review<'_> {
                     self.message = Some("Nothing has been rejected here.".into());
                     return Ok(());
                 };
-                self.workspace.roll_back(step, "taken back in review")?;
+                api::roll_back(self.workspace, step, "taken back in review")?;
                 self.message = Some("Put back what was last rejected.".into());
                 return self.reload();
             }
@@ -239,7 +239,7 @@ impl Review<'_> {
             .map(|(_, diff)| diff);
         let (_, diff) = self.changes.insert((
             step,
-            known.map_or_else(|| self.workspace.diff(&options), Ok)?,
+            known.map_or_else(|| api::diff(self.workspace, &options), Ok)?,
         ));
         let files = diff.entries().enumerate().map(|(at, entry)| File {
             change: entry.report(),
@@ -317,9 +317,11 @@ impl Review<'_> {
                 .nth(file.entry)
                 .map(|entry| entry.part(hunks));
         }
-        let report = self
-            .workspace
-            .commit(self.workspace.prepare_revert(&options)?, &|_, _| ())?;
+        let report = api::commit(
+            self.workspace,
+            api::prepare_revert(self.workspace, &options)?,
+            &|_, _| (),
+        )?;
         let conflict = if let Purpose::Revert { conflicts, .. } = &report.purpose {
             conflicts.first()
         } else {

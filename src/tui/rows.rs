@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use crate::api::{LogOptions, StepReport, Time, WorkName, Workspace};
+use crate::api::{self, LogOptions, StepReport, Time, WorkName, Workspace};
 use crate::error::Result;
 
 /// Steps are loaded this many at a time.
@@ -87,20 +87,22 @@ impl Rows {
 
     pub fn load(&mut self, workspace: &Workspace) -> Result<()> {
         if self.query.is_empty() {
-            self.steps = workspace.log(&self.options)?.steps()?;
+            self.steps = api::log(workspace, &self.options)?.steps()?;
         } else {
             let all = LogOptions {
                 limit: Some(0),
                 ..self.options.clone()
             };
-            let in_lines = workspace
-                .log(&LogOptions {
+            let in_lines = api::log(
+                workspace,
+                &LogOptions {
                     search: Some(self.query.clone().into_bytes()),
                     ..all.clone()
-                })?
-                .steps()?;
+                },
+            )?
+            .steps()?;
             let in_lines: HashSet<_> = in_lines.iter().map(|step| step.id).collect();
-            self.steps = workspace.log(&all)?.steps()?;
+            self.steps = api::log(workspace, &all)?.steps()?;
             self.steps
                 .retain(|step| in_lines.contains(&step.id) || mentions(step, &self.query));
         }

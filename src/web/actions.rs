@@ -7,7 +7,7 @@ use maud::{Markup, html};
 use super::address::Address;
 use super::{Answer, Visit, WebError, page};
 use crate::api::{
-    Breadth, Completion, OnConflict, PathAction, Prepared, Purpose, Report, RestoreOptions,
+    self, Breadth, Completion, OnConflict, PathAction, Prepared, Purpose, Report, RestoreOptions,
     RestoreReport, RevertOptions, RewindOptions, Stamp, StepChoice, WorkName, Workspace,
 };
 use crate::error::Result;
@@ -136,7 +136,7 @@ impl Visit<'_> {
                 });
                 (title, prepared) = (
                     format!("Revert {part}{} {id}", id.noun()),
-                    workspace.prepare_revert(&options)?,
+                    api::prepare_revert(&workspace, &options)?,
                 );
             }
             Some("restore") => {
@@ -150,11 +150,14 @@ impl Visit<'_> {
                     "Restore {}",
                     named.ok_or(WebError::BadParameter { name: "path" })?
                 );
-                prepared = workspace.prepare_restore(&RestoreOptions {
-                    paths,
-                    from: from.map(Into::into),
-                    command: command.clone(),
-                })?;
+                prepared = api::prepare_restore(
+                    &workspace,
+                    &RestoreOptions {
+                        paths,
+                        from: from.map(Into::into),
+                        command: command.clone(),
+                    },
+                )?;
             }
             Some("rewind") => {
                 let (when, all): (String, _) = (
@@ -173,16 +176,19 @@ impl Visit<'_> {
                     command_line(&dir, &words, &paths),
                     format!("Rewind {}", named.unwrap_or_else(|| page::short(&dir))),
                 );
-                prepared = workspace.prepare_rewind(&RewindOptions {
-                    when,
-                    paths,
-                    all,
-                    keep_git,
-                    outside,
-                    unseen: self.flag("unseen"),
-                    command: command.clone(),
-                    ..RewindOptions::default()
-                })?;
+                prepared = api::prepare_rewind(
+                    &workspace,
+                    &RewindOptions {
+                        when,
+                        paths,
+                        all,
+                        keep_git,
+                        outside,
+                        unseen: self.flag("unseen"),
+                        command: command.clone(),
+                        ..RewindOptions::default()
+                    },
+                )?;
             }
             _ => return Err(WebError::BadParameter { name: "do" }.into()),
         }
@@ -257,7 +263,7 @@ impl Visit<'_> {
         }: Action,
         is_stale: bool,
     ) -> Result<Answer> {
-        let (report, stamp) = (prepared.preview(), workspace.stamp(&prepared)?);
+        let (report, stamp) = (prepared.preview(), api::stamp(&workspace, &prepared)?);
         let main = html! {
             @if is_stale { p.banner.bad role="alert" { "Nothing was changed, because these files changed after that preview. This is the new one." } }
             div.heading {
@@ -284,7 +290,7 @@ impl Visit<'_> {
     pub fn act(&self) -> Result<Answer> {
         // A server that has outlived its agent's call would pass for the user.
         if let Some(agent) = &self.app.agent
-            && self.workspace.own_agent()?.is_none()
+            && api::own_agent(&self.workspace)?.is_none()
         {
             return Err(WebError::NoLongerTheAgent {
                 agent: agent.into(),
@@ -294,13 +300,13 @@ impl Visit<'_> {
         let action = self.plan()?;
         let is_undo = self.flag("undo") && self.query.text("do") == Some("revert");
         let is_stale = match self.query.text("stamp").and_then(Stamp::parse) {
-            Some(shown) => action.workspace.is_stale(&action.prepared, &shown)?,
+            Some(shown) => api::is_stale(&action.workspace, &action.prepared, &shown)?,
             None => !is_undo,
         };
         if is_stale || !action.prepared.has_work() {
             return self.show_preview(action, is_stale);
         }
-        let report = action.workspace.commit(action.prepared, &|_, _| ())?;
+        let report = api::commit(&action.workspace, action.prepared, &|_, _| ())?;
         let done = report
             .step
             .filter(|_| !report.rolled_back)

@@ -4,7 +4,8 @@ use maud::{Markup, html};
 
 use super::{Answer, Visit, page};
 use crate::api::{
-    Breadth, ChangeKind, ChangeReport, LARGE_DELETION, LogItem, LogOptions, StepReport, WorkName,
+    self, Breadth, ChangeKind, ChangeReport, LARGE_DELETION, LogItem, LogOptions, StepReport,
+    WorkName,
 };
 use crate::error::Result;
 use crate::render::count;
@@ -52,12 +53,15 @@ impl Visit<'_> {
     /// Newest first, and whether there are more.
     pub fn steps(&self, options: LogOptions) -> Result<(Vec<StepReport>, bool)> {
         let (mut steps, mut has_more) = (Vec::new(), false);
-        let log = self.workspace.log(&LogOptions {
-            breadth: EVERYWHERE,
-            is_brief: true,
-            hides_refreshes: true,
-            ..options
-        })?;
+        let log = api::log(
+            &self.workspace,
+            &LogOptions {
+                breadth: EVERYWHERE,
+                is_brief: true,
+                hides_refreshes: true,
+                ..options
+            },
+        )?;
         log.for_each(|item| {
             match item {
                 LogItem::Step(step) => steps.push(*step),
@@ -137,7 +141,7 @@ impl Visit<'_> {
             ..LogOptions::default()
         })?;
         steps.reverse();
-        let (first, place) = (steps.first(), self.workspace.place_of_work(id)?);
+        let (first, place) = (steps.first(), api::place_of_work(&self.workspace, id)?);
         let title = match (id.noun(), first) {
             ("step", Some(step)) => step.command.clone(),
             ("prompt", Some(step)) => step.prompt.clone().unwrap_or_default(),

@@ -7,7 +7,7 @@ use maud::{Markup, html};
 use super::activity::EVERYWHERE;
 use super::address::Address;
 use super::{Answer, Visit, WebError, code, files, page};
-use crate::api::{ChangeKind, Diff, DiffEntry, DiffOptions, Omission, WorkName, show_size};
+use crate::api::{self, ChangeKind, Diff, DiffEntry, DiffOptions, Omission, WorkName, show_size};
 use crate::error::Result;
 use crate::render::count;
 
@@ -27,16 +27,19 @@ impl Visit<'_> {
         } else {
             (self.query.required("from")?, text("to"))
         };
-        self.workspace.diff(&DiffOptions {
-            from,
-            to,
-            work,
-            paths,
-            hides_refreshes: true,
-            folds_regenerable: true,
-            breadth: EVERYWHERE,
-            ..DiffOptions::default()
-        })
+        api::diff(
+            &self.workspace,
+            &DiffOptions {
+                from,
+                to,
+                work,
+                paths,
+                hides_refreshes: true,
+                folds_regenerable: true,
+                breadth: EVERYWHERE,
+                ..DiffOptions::default()
+            },
+        )
     }
 
     /// The change that `path` names. Some work may have several to one file, and `nth` chooses.

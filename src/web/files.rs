@@ -7,7 +7,9 @@ use maud::{Markup, html};
 use super::activity::EVERYWHERE;
 use super::address::Address;
 use super::{Answer, Visit, code, page};
-use crate::api::{ChangeKind, DeletedFile, LogOptions, PathName, StepReport, Version, show_size};
+use crate::api::{
+    self, ChangeKind, DeletedFile, LogOptions, PathName, StepReport, Version, show_size,
+};
 use crate::error::Result;
 
 const NAMES_PER_PAGE: usize = 500;
@@ -93,7 +95,7 @@ impl Visit<'_> {
             self.when(),
             self.query.parsed("first").unwrap_or(0),
         );
-        let listing = self.workspace.listing(when, &dir)?;
+        let listing = api::listing(&self.workspace, when, &dir)?;
         let here = self.to("files").with("path", &dir);
         let rewind = self
             .to("preview")
@@ -176,7 +178,7 @@ impl Visit<'_> {
         let when = self.query.text("at").or(newest).unwrap_or("now");
         let named = stops.iter().position(|stop| stop.when == when);
         let then = named.map_or(&path, |at| &stops[at].path);
-        let version = self.workspace.show(when, &then.0)?;
+        let version = api::show(&self.workspace, when, &then.0)?;
         let at = named.or_else(|| {
             stops
                 .iter()
@@ -247,20 +249,21 @@ impl Visit<'_> {
     pub fn raw(&self) -> Result<Answer> {
         let name = self.query.required_path("path")?;
         Ok(Answer::File {
-            version: self.workspace.show(self.when(), &name)?.into(),
+            version: api::show(&self.workspace, self.when(), &name)?.into(),
             name,
         })
     }
 
     pub fn deleted_files(&self) -> Result<Vec<DeletedFile>> {
-        Ok(self
-            .workspace
-            .deleted(&LogOptions {
+        Ok(api::deleted(
+            &self.workspace,
+            &LogOptions {
                 breadth: EVERYWHERE,
                 limit: Some(0),
                 ..LogOptions::default()
-            })?
-            .files)
+            },
+        )?
+        .files)
     }
 
     pub fn deleted_row(&self, file: &DeletedFile) -> Markup {

@@ -98,7 +98,7 @@ impl App {
             .chain(api::list().into_iter().map(|listed| listed.workspace.0));
         let agent = places
             .filter(|dir| api::is_covered(dir))
-            .find_map(|dir| Workspace::open(&dir).ok()?.own_agent().ok()?);
+            .find_map(|dir| api::own_agent(&Workspace::open(&dir).ok()?).ok()?);
         Self {
             dir,
             agent,

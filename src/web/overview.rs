@@ -29,7 +29,7 @@ struct Known {
 pub struct Overview(BTreeMap<PathBuf, Known>);
 
 fn describe(workspace: &Workspace) -> Result<Value> {
-    let status = workspace.status()?;
+    let status = api::status(workspace)?;
     let backups = status.backups.iter().map(|backup| json!({ "target": backup.target, "time": backup.time, "current": backup.current, "error": backup.error }));
     Ok(json!({
         "used": status.store_bytes,
@@ -56,7 +56,7 @@ impl Known {
             self.status = Some((Instant::now(), listed.state, Value::Null));
         }
         let workspace = Workspace::open(&listed.workspace.0)?;
-        workspace.update_timeline(&mut self.steps, patience)?;
+        api::update_timeline(&workspace, &mut self.steps, patience)?;
         // A long history's first answer does not wait for this too.
         if let Some((.., status @ Value::Null)) = self
             .status

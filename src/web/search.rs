@@ -6,7 +6,7 @@ use std::time::Duration;
 use maud::{Markup, html};
 
 use super::{Answer, Visit, page};
-use crate::api::LogOptions;
+use crate::api::{self, LogOptions};
 use crate::error::Result;
 
 const MOST_FOUND: usize = 30;
@@ -23,10 +23,10 @@ impl Visit<'_> {
     pub fn search(&self) -> Result<Answer> {
         let (text, workspace) = (self.query.required::<String>("q")?, &self.workspace);
         let (wanted, lower) = (text.trim(), text.trim().to_lowercase());
-        let prompts = workspace.find_prompts(wanted, MOST_FOUND)?.into_iter().map(|prompt| {
+        let prompts = api::find_prompts(workspace, wanted, MOST_FOUND)?.into_iter().map(|prompt| {
             html! { a.item href=(self.to("work").and("id", prompt.id)) { span.id { (prompt.id.to_string()) } span.what { (prompt.text) } (page::time(prompt.time)) } }
         });
-        let paths = workspace.find_paths(wanted, MOST_FOUND)?.into_iter().map(|path| html! { a.item href=(self.to("file").with("path", &path.0)) { (page::path(&path)) } });
+        let paths = api::find_paths(workspace, wanted, MOST_FOUND)?.into_iter().map(|path| html! { a.item href=(self.to("file").with("path", &path.0)) { (page::path(&path)) } });
         let deleted = self.deleted_files()?;
         let deleted = deleted
             .iter()

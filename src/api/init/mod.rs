@@ -17,12 +17,17 @@ pub use backup_jobs::{BackupJob, jobs_that_skip};
 pub(super) use cover::check_covered;
 pub use cover::{CoverSigns, own_home};
 
-use super::{
-    Completion, Manager, MountOptions, MountReport, PathName, ProcessInside, Product, Report,
-    RestoreOptions, UseError, Workspace, locate,
+use crate::agent::Product;
+use crate::api::mounts::{
+    MountReport, ProcessInside, describe_mount, disable_service, enable_service, mount,
+    send_settings, unmount,
 };
+use crate::api::report::{Completion, PathName, Report, UseError};
+use crate::api::restore::{RestoreOptions, commit, prepare_restore};
+use crate::api::workspace::{Workspace, locate};
 use crate::error::{Context, Result};
-use crate::host::systemd::services;
+use crate::host::MountOptions;
+use crate::host::systemd::{Manager, services};
 use crate::host::{logins, nested, preflight, program};
 use crate::location::{Location, MountKind, SettingsSource};
 use crate::policy::edit;
@@ -309,9 +314,8 @@ fn drill(dir: &Path) -> Result<()> {
         from: None,
         command: "overlayctl init (drill)".into(),
     };
-    let restored = workspace
-        .prepare_restore(&options)
-        .and_then(|prepared| workspace.commit(prepared, &|_, _| ()));
+    let restored = prepare_restore(&workspace, &options)
+        .and_then(|prepared| commit(&workspace, prepared, &|_, _| ()));
     let (found, _) = (
         std::fs::read_to_string(&file).ok(),
         std::fs::remove_file(&file),
@@ -356,8 +360,8 @@ impl InitReport {
             Some(Manager::System) => {
                 self.needs_reboot = system::disable(dir)?.or(self.needs_reboot.take())
             }
-            Some(Manager::User) => _ = super::disable_service(dir)?,
-            None => _ = super::unmount(dir, false)?,
+            Some(Manager::User) => _ = disable_service(dir)?,
+            None => _ = unmount(dir, false)?,
         }
         Ok(())
     }
@@ -382,13 +386,11 @@ impl InitReport {
                 path,
                 manager: Manager::System,
             } => system::enable(&path.0)?,
-            InitStep::Service { path, manager } => {
-                _ = super::enable_service(&path.0, of(path), *manager)?
-            }
+            InitStep::Service { path, manager } => _ = enable_service(&path.0, of(path), *manager)?,
             InitStep::Mount { path }
                 if Location::mounted_at(&path.0)
                     .is_some_and(|it| it.mount.is_some_and(|mount| !mount.is_dead())) => {}
-            InitStep::Mount { path } => _ = super::mount(&path.0, of(path))?,
+            InitStep::Mount { path } => _ = mount(&path.0, of(path))?,
             InitStep::AgentHooks { agent, .. } => {
                 _ = agent.set_hooks(is_wanted.then_some(overlayctl))?
             }
@@ -401,13 +403,13 @@ impl InitReport {
                 })?;
                 let home =
                     Location::mounted_at(&sys::home()).filter(|mounted| mounted.layout.is_home());
-                home.map(|home| Workspace::open(&home.root)?.send_settings())
+                home.map(|home| send_settings(&Workspace::open(&home.root)?))
                     .transpose()?;
             }
             InitStep::Drill { .. } if self.needs_reboot.is_some() => {}
             InitStep::Drill { path } => {
                 drill(&path.0)?;
-                let mount = Workspace::open(&path.0)?.describe_mount()?;
+                let mount = describe_mount(&Workspace::open(&path.0)?)?;
                 (self.drill_passed, self.restart, self.mount) =
                     (Some(true), mount.bypassing.clone(), Some(mount));
             }

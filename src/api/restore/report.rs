@@ -5,11 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use schemars::JsonSchema;
 use serde::{Serialize, Serializer};
 
-use crate::api::scope::Scope;
-use crate::api::{
-    Completion, ConflictReport, ElsewhereReport, PathName, Report, StepName, StepRef, Time,
-    Unrestored, WorkName,
+use crate::api::report::{
+    Completion, PathName, Report, StepName, StepRef, Time, Unrestored, WorkName,
 };
+use crate::api::workspace::{ElsewhereReport, Scope};
 use crate::history::Doubt;
 use crate::rewind::review::Commit;
 use crate::rewind::{Doubts, RestoreOutcome, Verb};
@@ -194,7 +193,12 @@ fn restored_paths(
 }
 
 impl RestoreReport {
-    pub(super) fn set_inside(&mut self, outcome: &RestoreOutcome, scope: &Scope, doubts: &Doubts) {
+    pub(in crate::api) fn set_inside(
+        &mut self,
+        outcome: &RestoreOutcome,
+        scope: &Scope,
+        doubts: &Doubts,
+    ) {
         self.changes = restored_paths(&outcome.changed, |path| scope.name(path));
         let left: BTreeMap<_, _> = outcome.left.iter().chain(doubts).collect();
         self.has_unseen = left
@@ -214,7 +218,7 @@ impl RestoreReport {
         );
     }
 
-    pub(super) fn set_outside(&mut self, outcome: &RestoreOutcome) {
+    pub(in crate::api) fn set_outside(&mut self, outcome: &RestoreOutcome) {
         let name = |path: &RelPath| PathName(path.absolute());
         self.outside.changes = restored_paths(&outcome.changed, name);
         self.outside.unrestored = outcome
@@ -232,4 +236,14 @@ impl RestoreReport {
         (self.changes, self.outside.changes, self.held_open) = Default::default();
         (self.lost_commits, self.lock_files, self.actors) = Default::default();
     }
+}
+
+#[derive(Debug, Clone, Serialize, JsonSchema)]
+pub struct ConflictReport {
+    pub path: PathName,
+    /// The step in whose taking back it arose.
+    pub step: StepName,
+    pub reason: String,
+    #[serde(skip)]
+    pub cure: crate::rewind::revert::Cure,
 }

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use super::Prepared;
-use crate::api::{Purpose, Workspace};
+use super::prepared::Prepared;
+use super::report::Purpose;
+use crate::api::workspace::Workspace;
 use crate::error::Result;
 use crate::history::{History, Ignores, Selection};
 use crate::rewind::review::touching;
@@ -35,7 +36,7 @@ impl Stamp {
 }
 
 /// A dev server's logs and caches, and git's index, change all the time. They are left to `is_incidental`.
-fn stamp(history: &History, prepared: &Prepared) -> Stamp {
+fn stamp_in(history: &History, prepared: &Prepared) -> Stamp {
     let (ignores, report) = (Ignores::new(history, History::NOW), &prepared.report);
     let is_noise = |path: &RelPath| {
         path.in_git_dir()
@@ -64,23 +65,21 @@ fn stamp(history: &History, prepared: &Prepared) -> Stamp {
     }
 }
 
-impl Workspace {
-    pub fn stamp(&self, prepared: &Prepared) -> Result<Stamp> {
-        Ok(stamp(&self.snapshot()?, prepared))
-    }
+pub fn stamp(workspace: &Workspace, prepared: &Prepared) -> Result<Stamp> {
+    Ok(stamp_in(&workspace.snapshot()?, prepared))
+}
 
-    /// Whether `prepared` would do something else than the preview with that stamp showed, or to newer work.
-    pub fn is_stale(&self, prepared: &Prepared, shown: &Stamp) -> Result<bool> {
-        let (history, seen) = (self.snapshot()?, Seq(shown.seen));
-        let planned: BTreeSet<&RelPath> = prepared.plan.summary.keys().collect();
-        let since = history
-            .steps_in(&Selection::default(), seen)
-            .collect::<Result<Vec<_>>>()?;
-        for span in touching(&history, since, seen, |path| planned.contains(path))? {
-            if !is_incidental(&history, span.step.id)? {
-                return Ok(true);
-            }
+/// Whether `prepared` would do something else than the preview with that stamp showed, or to newer work.
+pub fn is_stale(workspace: &Workspace, prepared: &Prepared, shown: &Stamp) -> Result<bool> {
+    let (history, seen) = (workspace.snapshot()?, Seq(shown.seen));
+    let planned: BTreeSet<&RelPath> = prepared.plan.summary.keys().collect();
+    let since = history
+        .steps_in(&Selection::default(), seen)
+        .collect::<Result<Vec<_>>>()?;
+    for span in touching(&history, since, seen, |path| planned.contains(path))? {
+        if !is_incidental(&history, span.step.id)? {
+            return Ok(true);
         }
-        Ok(stamp(&history, prepared).digest != shown.digest)
     }
+    Ok(stamp_in(&history, prepared).digest != shown.digest)
 }

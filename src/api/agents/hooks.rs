@@ -1,0 +1,380 @@
+//! What an agent's hooks ask for, and their set-up.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::agent::risk;
+pub use crate::agent::{Budget, PATCH_HEADER};
+use crate::agent::{Product, Tool};
+use crate::api::mounts::{Lapse, explain_lapse, is_news, lapse};
+use crate::api::report::{PathName, Report, WorkName};
+use crate::api::restore::of_steps;
+use crate::api::workspace::Workspace;
+use crate::client::{Client, Inside};
+use crate::error::Result;
+use crate::history::summary::Filter;
+use crate::location::Location;
+use crate::protocol::{self, Reply, Request};
+use crate::recorder::ToolCall;
+use crate::store::{Layout, Seq, Step, StepKind};
+use crate::sys::{escape, mount, process, quoted};
+
+/// The hook gives up sooner than this, unless it has been given more time.
+const DAEMON_PATIENCE: Duration = Duration::from_secs(20);
+/// A step lists no more paths than this as not saved.
+const MOST_MARKS: usize = 20;
+/// The log has less than this of a command.
+const LONGEST_LABEL: usize = 4096;
+
+/// An agent, one of its conversations, and a call in that.
+pub type AgentCall<'a> = (Product, &'a str, &'a Tool);
+
+#[derive(Debug, Serialize)]
+pub struct SetupReport {
+    pub agent: Product,
+    pub file: PathName,
+    pub installed: bool,
+    pub changed: bool,
+    /// The agent's settings keep every hook from running.
+    pub switched_off: bool,
+}
+
+impl Report for SetupReport {}
+
+/// Installs an agent's hooks, or removes them.
+pub fn set_up_hooks(agent: Product, install: bool) -> Result<SetupReport> {
+    // An agent that a desktop starts may not have this shell's PATH.
+    let program = quoted(crate::host::program("overlayctl"));
+    let changed = agent.set_hooks(install.then_some(&program))?;
+    Ok(SetupReport {
+        switched_off: agent.has_hooks_switched_off(),
+        agent,
+        file: PathName(agent.settings_file()),
+        installed: install,
+        changed,
+    })
+}
+
+/// The workspace that an agent works in, as one of its hooks finds it.
+pub struct AgentWorkspace {
+    workspace: Workspace,
+    lapse: Option<Lapse>,
+}
+
+/// The hook, and the agent that has started it, through a shell or not.
+pub fn hook_and_host() -> Vec<u32> {
+    let parent = std::os::unix::process::parent_id();
+    let is_wrapper = process::arguments(parent).is_some_and(|words| {
+        words.last().is_some_and(|script| script.contains(" hook ")) && words.len() <= 3
+    });
+    [std::process::id(), parent]
+        .into_iter()
+        .chain(
+            process::stat(parent)
+                .filter(|_| is_wrapper)
+                .map(|stat| stat.parent),
+        )
+        .collect()
+}
+
+/// Where to look for the workspace. The agent may have wandered out of the one it started in.
+fn directories(cwd: &Path) -> impl Iterator<Item = PathBuf> {
+    let started_in = [
+        "CLAUDE_PROJECT_DIR",
+        "GEMINI_PROJECT_DIR",
+        "CURSOR_PROJECT_DIR",
+    ]
+    .into_iter()
+    .filter_map(std::env::var_os);
+    [cwd.to_owned()]
+        .into_iter()
+        .chain(started_in.map(PathBuf::from))
+        .chain(std::env::current_dir())
+}
+
+fn announced((agent, conversation, tool): AgentCall<'_>) -> ToolCall {
+    ToolCall {
+        agent: agent.name().into(),
+        conversation: conversation.into(),
+        id: tool.id.clone(),
+        command: tool.label().chars().take(LONGEST_LABEL).collect(),
+    }
+}
+
+fn not_saved(why: &str) -> String {
+    format!("what it may destroy outside the mount was not saved in full: {why}")
+}
+
+/// The mark in the log for a call that its hook has given up on.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct NotSaved {
+    call: ToolCall,
+    what: String,
+    cwd: PathBuf,
+}
+
+impl NotSaved {
+    pub fn new(cwd: &Path, call: AgentCall<'_>, why: &str) -> Self {
+        Self {
+            call: announced(call),
+            what: not_saved(why),
+            cwd: cwd.to_owned(),
+        }
+    }
+
+    /// Leaves it with the daemon, which writes it when it goes on if it is stalled. Says whether there is one.
+    pub fn send(self) -> bool {
+        // By the paths' spelling alone, since the mount may be what does not answer.
+        let mounts = mount::mounts().unwrap_or_default();
+        let holding = |dir: PathBuf| {
+            let above = mounts.iter().filter(|mount| dir.starts_with(&mount.point));
+            above.max_by_key(|mount| mount.point.as_os_str().len())
+        };
+        let Some(Ok(stream)) = directories(&self.cwd)
+            .find_map(holding)
+            .map(|mount| protocol::connect(&Layout::new(&mount.store)))
+        else {
+            return false;
+        };
+        let Self { call, what, .. } = self;
+        protocol::send(&stream, &Request::NotSaved { call, what }).is_ok()
+    }
+
+    /// Writes it in the usual way, which opens the store if nothing is mounted.
+    pub fn write(self) -> Result<()> {
+        let Self { call, what, cwd } = self;
+        AgentWorkspace::find(&cwd, &[]).map_or(Ok(()), |found| {
+            let written = found
+                .workspace
+                .client
+                .call(Request::NotSaved { call, what });
+            found.unless_warned(written.map(drop))
+        })
+    }
+}
+
+impl AgentWorkspace {
+    /// `callers` are the processes whose changes are meant.
+    pub fn find(cwd: &Path, callers: &[u32]) -> Option<Self> {
+        let mut dirs = directories(cwd);
+        let workspace = Workspace::with(
+            Client::open(dirs.find_map(|dir| Location::find(&dir).ok())?).ok()?,
+            crate::location::absolute(cwd).ok()?,
+        );
+        let lapse = lapse(&workspace, callers);
+        workspace
+            .client
+            .patience
+            .set((lapse != Some(Lapse::Unmounted)).then_some(DAEMON_PATIENCE));
+        Some(Self { workspace, lapse })
+    }
+
+    pub fn place(&self) -> &Path {
+        self.workspace.place()
+    }
+
+    /// What the user should be told, once in each conversation, if nothing records the agent.
+    pub fn warning(&self, conversation: &str) -> Option<String> {
+        let (cause, cure) = explain_lapse(
+            &self.workspace,
+            self.lapse
+                .filter(|&lapse| is_news(&self.workspace, conversation, lapse))?,
+        );
+        let cause = cause.replace("this process", "the agent");
+        let saved = if self.saves_nothing() {
+            ""
+        } else {
+            " Only the files that a tool call names are saved."
+        };
+        Some(format!(
+            "RewindFS is not recording: {cause}.{saved} To fix that, quit the agent, {cure}, and start it again."
+        ))
+    }
+
+    /// The store cannot be reached: its daemon has died, or it is that of a system service which is stopped.
+    fn saves_nothing(&self) -> bool {
+        let store = &self.workspace.location().layout.dir;
+        match self.lapse {
+            Some(Lapse::DeadMount) => true,
+            Some(Lapse::Unmounted) => {
+                nix::unistd::access(store, nix::unistd::AccessFlags::W_OK).is_err()
+            }
+            _ => false,
+        }
+    }
+
+    /// The user who has been warned that nothing is saved need not hear it at each call.
+    fn unless_warned<T: Default>(&self, result: Result<T>) -> Result<T> {
+        result.or_else(|err| self.saves_nothing().then(T::default).ok_or(err))
+    }
+
+    /// Opens a step for the call, and saves what it may destroy where nothing captures it. Returns what went wrong on the way.
+    /// A retry finds the step open, and takes all that a script names to be at risk.
+    pub fn begin_tool_call(
+        &self,
+        call: AgentCall<'_>,
+        budget: &Budget,
+        is_retry: bool,
+    ) -> Result<Vec<String>> {
+        let (Workspace { client, dir, .. }, tool) = (&self.workspace, call.2);
+        let begun = client.call(Request::BeginCall(announced(call)));
+        let is_new = begun.map(|reply| is_retry || matches!(reply, Reply::IsNew(true)));
+        if !self.unless_warned(is_new)? {
+            return Ok(Vec::new());
+        }
+        let settings = self.workspace.settings()?;
+        let risk = risk::assess(tool, dir, &settings, budget, !is_retry);
+        let at_risk = Request::SaveAtRisk {
+            call: tool.id.clone(),
+            paths: Vec::new(),
+        };
+        let inside = if self.lapse.is_some() && client.knows(&at_risk)? {
+            Inside::AtRisk
+        } else {
+            Inside::Captured
+        };
+        let mark = |irreversible: Vec<String>| {
+            if irreversible.is_empty() {
+                return Ok(());
+            }
+            let (call, paths) = (Some(tool.id.clone()), Vec::new());
+            client
+                .call(Request::SaveOutside {
+                    call,
+                    paths,
+                    irreversible,
+                })
+                .map(drop)
+        };
+        let cut = risk
+            .is_cut
+            .then(|| not_saved("the call is too large or too involved for the hook to follow"));
+        mark(risk.irreversible.into_iter().chain(cut).collect())?;
+        let left_out = client.save_outside(
+            Some((&tool.id, budget.end())),
+            &risk.paths,
+            inside,
+            &settings,
+        )?;
+        let more = left_out.len().saturating_sub(MOST_MARKS);
+        let marks = left_out
+            .iter()
+            .take(MOST_MARKS)
+            .map(|(path, why)| format!("{} was not saved in full: {why}", escape(path)))
+            .chain((more > 0).then(|| format!("{more} more paths were not saved")));
+        mark(marks.collect())?;
+        Ok(risk.warnings)
+    }
+
+    /// Without a daemon, no call stays open after the hook that began it.
+    fn end(&self, request: Request) -> Result<()> {
+        let client = &self.workspace.client;
+        if !client.is_served() {
+            return Ok(());
+        }
+        client
+            .call(if client.knows(&request)? {
+                request
+            } else {
+                Request::EndCalls { id: None }
+            })
+            .map(drop)
+    }
+
+    pub fn end_tool_call(&self, id: &str) -> Result<()> {
+        self.end(Request::EndCalls {
+            id: Some(id.into()),
+        })
+    }
+
+    pub fn end_turn(&self, conversation: &str) -> Result<()> {
+        self.end(Request::EndTurn {
+            conversation: conversation.into(),
+        })
+    }
+
+    /// Notes a new prompt. Returns where the conversation's last one was, if something has been taken back since.
+    pub fn begin_prompt(&self, conversation: &str, prompt: &str) -> Result<Option<Seq>> {
+        let request = Request::Prompt {
+            conversation: conversation.into(),
+            prompt: prompt.into(),
+        };
+        Ok(match self.workspace.client.call(request)? {
+            Reply::RewoundSince(since) => since,
+            _ => None,
+        })
+    }
+
+    /// The paths that have been taken back, as far as they concern the agent's conversation.
+    pub fn taken_back(&self, since: Seq) -> Result<BTreeSet<PathName>> {
+        let workspace = &self.workspace;
+        let (session, history, mut paths) = (
+            own_session(workspace)?,
+            workspace.client.history()?,
+            BTreeSet::new(),
+        );
+        let repository = workspace.repository(&history, &[])?.now;
+        let filter = Filter {
+            most_changes: 1000,
+            ..Filter::default()
+        };
+        let is_no_news = |step: &Step| {
+            step.kind == StepKind::Command
+                || (session.is_some() && step.session_id().map(Into::into) == session)
+        };
+        for span in history
+            .steps(since)
+            .filter(|span| !span.as_ref().is_ok_and(|span| is_no_news(&span.step)))
+        {
+            let summary = history.summary(span?, &filter)?;
+            for path in summary
+                .leaves()
+                .into_iter()
+                .flat_map(|change| change.paths())
+            {
+                let concerns = match history.sessions_at(path, summary.span.first)? {
+                    sessions if session.is_none() || sessions.is_empty() => {
+                        path.within(&repository)
+                    }
+                    sessions => sessions.iter().any(|id| Some((*id).into()) == session),
+                };
+                paths.extend(
+                    concerns
+                        .then(|| PathName::from(path))
+                        .map(|path| path.git_dir().unwrap_or(path)),
+                );
+            }
+            if !summary.outside.is_empty() {
+                let own = session.map(|name| history.steps_of(name.0).unwrap_or_default());
+                let saved = own
+                    .map(|spans| of_steps(&history, &spans, false))
+                    .transpose()?;
+                paths.extend(
+                    summary
+                        .outside
+                        .iter()
+                        .filter(|path| saved.as_ref().is_none_or(|saved| saved.covers(path)))
+                        .map(|path| PathName(path.absolute())),
+                );
+            }
+        }
+        Ok(paths)
+    }
+}
+
+/// The session of the agent that this process belongs to.
+pub fn own_session(workspace: &Workspace) -> Result<Option<WorkName>> {
+    if !workspace.client.knows(&Request::OwnSession)? {
+        return Ok(None);
+    }
+    Ok(
+        if let Reply::Session(id) = workspace.client.call(Request::OwnSession)? {
+            id.map(Into::into)
+        } else {
+            None
+        },
+    )
+}

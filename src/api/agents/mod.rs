@@ -1,0 +1,7 @@
+//! The use cases that start an agent or answer its hooks.
+
+mod hooks;
+mod run;
+
+pub use hooks::*;
+pub use run::*;

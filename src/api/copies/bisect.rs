@@ -1,0 +1,210 @@
+//! Finds the step that broke a command, by running it in copies of the tree.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use serde::Serialize;
+
+use super::export::{scratch, write_tree};
+use crate::api::query::StepReport;
+use crate::api::report::{
+    Completion, Report, StepName, StepRef, Time, Unrestored, UseError, WorkName,
+};
+use crate::api::workspace::Workspace;
+use crate::error::{Context, Result};
+use crate::history::summary::Filter;
+use crate::history::{History, Ignores};
+use crate::store::{Instant, StepSpan};
+use crate::sys::{RelPath, escape};
+
+/// As for `git bisect run`.
+const CANNOT_TEST: i32 = 125;
+
+#[derive(Debug)]
+pub struct BisectOptions {
+    pub since: String,
+    pub until: String,
+    /// A prompt or a session, whose span of time is searched instead.
+    pub work: Option<WorkName>,
+    pub all: bool,
+    pub scratch: Option<PathBuf>,
+    pub command: Vec<OsString>,
+}
+
+/// One run of the command.
+#[derive(Debug)]
+pub struct Trial {
+    /// The step that the copy was made after. `None` for the start of the range.
+    pub after: Option<StepRef>,
+    pub time: Time,
+    /// `None` if the command could not tell.
+    pub passes: Option<bool>,
+    /// What the copy lacked.
+    pub lacks: Vec<Unrestored>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct BisectReport {
+    /// The step that broke it, if it is certain.
+    pub step: Option<StepName>,
+    pub suspects: Vec<StepReport>,
+    /// Whether every copy was whole. If not, the verdict may be wrong.
+    pub copies_whole: bool,
+}
+
+impl Report for BisectReport {
+    fn completion(&self) -> Completion {
+        Completion::whole_if(self.step.is_some() && self.copies_whole)
+    }
+}
+
+fn try_at(
+    workspace: &Workspace,
+    options: &BisectOptions,
+    top: &RelPath,
+    at: Instant,
+    after: Option<&StepSpan>,
+) -> Result<Trial> {
+    let (scratch, history) = (
+        scratch(workspace, options.scratch.as_deref())?,
+        workspace.snapshot()?,
+    );
+    history.check_has(at)?;
+    let top_then = history.directory_origin(top, at.seq)?;
+    let here = workspace
+        .name_at(&history, &workspace.here(), at)?
+        .rebased(&top_then, &RelPath::root())
+        .unwrap_or_default();
+    let left = write_tree(
+        workspace,
+        history,
+        (&top_then, at),
+        &scratch.path(),
+        &|_, _| (),
+    )?
+    .outcome
+    .left;
+    let dir = scratch.path().join(here.as_path());
+    // A script of the workspace is run as it was then.
+    let inside = workspace
+        .location()
+        .relative(options.command[0].as_ref())
+        .and_then(|path| path.rebased(top, &RelPath::root()));
+    let program = inside.map_or_else(
+        || options.command[0].clone(),
+        |inside| scratch.path().join(inside.as_path()).into(),
+    );
+    let mut command = Command::new(&program);
+    command
+        .args(&options.command[1..])
+        .current_dir(&dir)
+        .env("PWD", &dir)
+        .stdin(Stdio::null())
+        .stdout(std::io::stderr());
+    let passes = match command.status() {
+        Ok(status) => Some(status.success()).filter(|_| status.code() != Some(CANNOT_TEST)),
+        Err(_) if !dir.exists() || program.as_encoded_bytes().contains(&b'/') => Some(false),
+        Err(err) => return Err(err).context(format_args!("cannot run {}", escape(&program))),
+    };
+    Ok(Trial {
+        after: after.map(StepRef::from),
+        time: Time(at.time),
+        passes,
+        lacks: Unrestored::list(&left),
+    })
+}
+
+/// The command's own output goes to standard error.
+pub fn bisect(
+    workspace: &Workspace,
+    options: &BisectOptions,
+    mut on_trial: impl FnMut(&Trial),
+) -> Result<BisectReport> {
+    let history = workspace.snapshot()?;
+    let (since, until) = match options.work {
+        Some(name) => history.bounds_of(name.0)?,
+        None => (
+            history.resolve_since(&options.since)?,
+            history.resolve(&options.until)?,
+        ),
+    };
+    let scope = workspace.scope(&history, &[since], options.all)?;
+    let filter = Filter {
+        since: since.seq,
+        until: until.seq,
+        most_changes: 1,
+        paths: scope.selection.clone(),
+        ..Filter::default()
+    };
+    let mut steps: Vec<(StepSpan, Instant)> = Vec::new();
+    for summary in history
+        .summaries(&filter)
+        .filter(|summary| !matches!(summary, Ok(summary) if summary.changes.is_empty()))
+    {
+        let span = summary?.span;
+        steps.push((span.clone(), history.bounds(&span)?.1.min(until)));
+    }
+    steps.reverse();
+    drop(history);
+
+    let mut copies_whole = true;
+    let mut passes = |at, after| {
+        try_at(workspace, options, scope.top(), at, after)
+            .inspect(&mut on_trial)
+            .map(|trial| {
+                copies_whole &= trial.lacks.is_empty();
+                trial.passes
+            })
+    };
+    let (last, end) = steps.last().ok_or(UseError::NothingToBisect {
+        since: Time(since.time),
+    })?;
+    if passes(*end, Some(last))? != Some(false) {
+        return Err(UseError::NeverFails.into());
+    }
+    if passes(since, None)? != Some(true) {
+        return Err(UseError::NeverPasses {
+            since: Time(since.time),
+        }
+        .into());
+    }
+    // The culprit is among `suspects`, and the tree after the last of them is bad.
+    let (mut suspects, mut untestable) = (0..steps.len(), Vec::new());
+    loop {
+        let testable: Vec<usize> = (suspects.start..suspects.end - 1)
+            .filter(|at| !untestable.contains(at))
+            .collect();
+        let Some(&middle) = testable.get(testable.len().saturating_sub(1) / 2) else {
+            break;
+        };
+        match passes(steps[middle].1, Some(&steps[middle].0))? {
+            Some(true) => suspects.start = middle + 1,
+            Some(false) => suspects.end = middle + 1,
+            None => untestable.push(middle),
+        }
+    }
+
+    let history = workspace.snapshot()?;
+    let ignores = Ignores::new(&history, History::NOW);
+    let report = |(span, _): &(StepSpan, _)| {
+        Ok(StepReport::new(
+            &history.summary(span.clone(), &scope.filter())?,
+            &scope,
+            Some(&ignores),
+        ))
+    };
+    let suspects = steps[suspects]
+        .iter()
+        .map(report)
+        .collect::<Result<Vec<_>>>()?;
+    Ok(BisectReport {
+        step: if let [only] = &suspects[..] {
+            Some(only.id)
+        } else {
+            None
+        },
+        suspects,
+        copies_whole,
+    })
+}

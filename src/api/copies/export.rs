@@ -1,0 +1,360 @@
+//! Writes the tree of an instant into another directory, to keep or to rehearse a restore.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde::Serialize;
+
+use crate::api::report::{
+    Completion, PathName, Progress, Report, Time, Unrestored, UseError, names,
+};
+use crate::api::workspace::{Workspace, locate};
+use crate::backup::Tried;
+use crate::error::{Context, Result};
+use crate::history::{Difference, Doubt, History};
+use crate::policy::units::show_size;
+use crate::protocol::Reply;
+use crate::protocol::{Drill, Request};
+use crate::rewind::Goal;
+use crate::rewind::export::{Exported, export as write_out};
+use crate::store::{Instant, Loss};
+use crate::sys::{self, Dir, RelPath, Timestamp, escape};
+
+const USUAL_DRILL_AGE: Duration = Duration::from_secs(86_400);
+
+#[derive(Debug, Serialize)]
+pub struct ExportReport {
+    pub time: Time,
+    pub directory: PathName,
+    pub files: u64,
+    pub bytes: u64,
+    pub unrestored: Vec<Unrestored>,
+    pub skipped: Vec<PathName>,
+    /// An age reached further back than history, and `time` is its start.
+    #[serde(skip)]
+    pub is_cut_short: bool,
+}
+
+impl Report for ExportReport {
+    fn completion(&self) -> Completion {
+        Completion::whole_if(self.unrestored.is_empty())
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct DrillOptions {
+    /// The default is a day ago, or the start of history if that is later.
+    pub when: Option<String>,
+    /// Restore the whole tree, not only what differs from now.
+    pub is_full: bool,
+    pub scratch: Option<PathBuf>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct DrillSummary {
+    pub ran: Time,
+    pub restored: Time,
+    pub ok: bool,
+    pub files: u64,
+    pub bytes: u64,
+    pub seconds: f64,
+    pub failures: u64,
+}
+
+impl From<&Drill> for DrillSummary {
+    fn from(
+        &Drill {
+            ran,
+            restored,
+            files,
+            bytes,
+            seconds,
+            failures,
+        }: &Drill,
+    ) -> Self {
+        Self {
+            ran: Time(ran),
+            restored: Time(restored),
+            ok: failures == 0,
+            files,
+            bytes,
+            seconds,
+            failures,
+        }
+    }
+}
+
+#[derive(Debug, Serialize)]
+pub struct DrillReport {
+    #[serde(flatten)]
+    pub summary: DrillSummary,
+    pub unrestored: Vec<Unrestored>,
+    /// Paths that history is known not to have, and that were not tried.
+    pub not_in_history: usize,
+    pub backups: Vec<BackupDrill>,
+    #[serde(skip)]
+    pub workspace: PathName,
+}
+
+/// What was restored from the latest snapshot in a target.
+#[derive(Debug, Serialize)]
+pub struct BackupDrill {
+    pub target: PathName,
+    pub files: u64,
+    pub bytes: u64,
+    pub error: Option<String>,
+}
+
+impl Report for DrillReport {
+    fn completion(&self) -> Completion {
+        Completion::whole_if(self.summary.ok)
+    }
+}
+
+/// A private directory that is deleted afterwards, whatever the modes inside.
+pub(in crate::api) struct Scratch(tempfile::TempDir);
+
+impl Scratch {
+    /// One level down, because a restored root brings its own mode.
+    pub fn path(&self) -> PathBuf {
+        self.0.path().join("tree")
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        _ = sys::remove_tree(&self.path());
+    }
+}
+
+fn usual_drill_instant(history: &History) -> Result<Instant> {
+    let day_ago = Timestamp::now().minus(USUAL_DRILL_AGE);
+    // Inside thinned history, only the end of a stretch can be restored.
+    let thinned = history
+        .base
+        .thinned
+        .iter()
+        .find(|(from, to)| from.time < day_ago && day_ago < to.time)
+        .map(|(_, to)| *to);
+    Ok(thinned
+        .or(history.index.instant_at(day_ago)?)
+        .map_or(history.base.start, |at| at.max(history.base.start)))
+}
+
+/// `dir` must lie outside `top`, which is about to be read.
+fn locate_outside(workspace: &Workspace, dir: &Path, top: &RelPath) -> Result<PathBuf> {
+    let dir = locate(&workspace.acting().dir, dir)?;
+    if workspace
+        .location()
+        .relative(&dir)
+        .is_some_and(|inside| inside.within(top))
+    {
+        Err(UseError::InsideWorkspace { dir: dir.into() }.into())
+    } else {
+        Ok(dir)
+    }
+}
+
+/// In `parent`, or else `$TMPDIR`, or else `/var/tmp`, which unlike `/tmp` is seldom in memory.
+pub(in crate::api) fn scratch(workspace: &Workspace, parent: Option<&Path>) -> Result<Scratch> {
+    let usual = std::env::var_os("TMPDIR").map_or_else(|| "/var/tmp".into(), PathBuf::from);
+    let parent = &locate_outside(workspace, parent.unwrap_or(&usual), &RelPath::root())?;
+    let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
+    let outer = tempfile::Builder::new()
+        .prefix("rewindfs-")
+        .permissions(private)
+        .tempdir_in(parent);
+    outer
+        .and_then(|outer| std::fs::create_dir(outer.path().join("tree")).map(|()| Scratch(outer)))
+        .context(format_args!(
+            "cannot create a directory in {}",
+            escape(parent)
+        ))
+}
+
+/// Exports, and if files change while they are being read, does so again.
+pub(in crate::api) fn write_tree(
+    workspace: &Workspace,
+    mut history: History,
+    (top, at): (&RelPath, Instant),
+    dir: &Path,
+    progress: Progress<'_>,
+) -> Result<Exported> {
+    let mut tries = 0;
+    loop {
+        let goal = Goal::rewind(std::slice::from_ref(top), at);
+        let mut exported = write_out(&history, goal, top, dir, progress)?;
+        let seen = history.latest()?.seq;
+        history = workspace.snapshot()?;
+        exported.doubt_overtaken(&history, seen, (top, at))?;
+        if tries == 2
+            || !exported
+                .outcome
+                .left
+                .values()
+                .any(|doubt| *doubt == Doubt::Changing)
+        {
+            return Ok(exported);
+        }
+        sys::remove_tree(dir)
+            .and_then(|()| std::fs::create_dir(dir))
+            .context(format_args!("cannot clear {}", escape(dir)))?;
+        (history, tries) = (workspace.snapshot()?, tries + 1);
+        history.check_has(at)?;
+    }
+}
+
+/// `dir` must not exist, or be empty.
+pub fn export(
+    workspace: &Workspace,
+    when: &str,
+    dir: &Path,
+    all: bool,
+    progress: Progress<'_>,
+) -> Result<ExportReport> {
+    workspace.client.flush_mappings();
+    let history = workspace.rechecked_snapshot(true)?;
+    let resolved = workspace.resolve_for(&history, when, &[])?;
+    let scope = workspace.scope(&history, &[resolved.at], all)?;
+    let (dir, top) = (
+        locate_outside(workspace, dir, scope.top())?,
+        history.directory_origin(scope.top(), resolved.at.seq)?,
+    );
+    if dir.exists() && !std::fs::read_dir(&dir).is_ok_and(|mut entries| entries.next().is_none()) {
+        return Err(UseError::NotEmpty { dir: dir.into() }.into());
+    }
+    std::fs::create_dir_all(&dir).context(format_args!("cannot create {}", escape(&dir)))?;
+    let Exported {
+        outcome,
+        files,
+        bytes,
+        ..
+    } = write_tree(workspace, history, (&top, resolved.at), &dir, progress)?;
+    Ok(ExportReport {
+        time: Time(resolved.at.time),
+        directory: PathName(dir),
+        files,
+        bytes,
+        unrestored: Unrestored::list(&outcome.left),
+        skipped: names(&outcome.skipped),
+        is_cut_short: resolved.is_cut_short,
+    })
+}
+
+/// Rehearses a restore in a scratch directory, and records how it went.
+pub fn drill(
+    workspace: &Workspace,
+    options: &DrillOptions,
+    progress: Progress<'_>,
+) -> Result<DrillReport> {
+    let (began, history) = (std::time::Instant::now(), workspace.snapshot()?);
+    let at = options.when.as_deref().map_or_else(
+        || usual_drill_instant(&history),
+        |when| history.resolve(when),
+    )?;
+    let changes = history.changes(at, History::NOW, &[RelPath::root()])?;
+    let differing = changes
+        .iter()
+        .filter(|change| !change.is_dir())
+        .filter_map(|change| change.before.as_ref());
+    let needed: u64 = differing
+        .clone()
+        .map(|node| node.meta.size.min(node.meta.blocks * 512))
+        .sum();
+    let unknown = changes.iter().filter(
+        |change| matches!(&change.difference, Difference::Unknown(doubt) if !matches!(doubt, Doubt::Entries(_))),
+    );
+    let paths: Vec<RelPath> = if options.is_full {
+        vec![RelPath::root()]
+    } else {
+        differing
+            .map(|node| node.path.clone())
+            .chain(unknown.map(|change| change.path.clone()))
+            .collect()
+    };
+
+    let scratch = scratch(workspace, options.scratch.as_deref())?;
+    if Dir::open_path(&scratch.path())
+        .and_then(sys::space)
+        .context("cannot use the scratch directory")?
+        .free
+        / 2
+        < needed
+    {
+        return Err(UseError::NoRoomForDrill {
+            dir: scratch.path().into(),
+            size: show_size(needed),
+        }
+        .into());
+    }
+    let Exported {
+        mut outcome,
+        files,
+        bytes,
+        ..
+    } = write_out(
+        &history,
+        Goal::rewind(&paths, at),
+        &RelPath::root(),
+        &scratch.path(),
+        progress,
+    )?;
+    // History is known to be blind in gaps and after expiry. A drill fails where it should have delivered.
+    let blind = outcome
+        .left
+        .extract_if(.., |_, doubt| {
+            !matches!(doubt, Doubt::Failed(_) | Doubt::Lost(Loss::Damaged))
+        })
+        .count();
+    let damaged = || {
+        Doubt::Failed(
+            "its copy in the baseline is damaged; run `overlayctl verify --repair`".into(),
+        )
+    };
+    outcome.left.extend(
+        history
+            .damaged_copies(options.is_full)?
+            .into_iter()
+            .map(|path| (path, damaged())),
+    );
+    drop(history);
+    let mut backups = Vec::new();
+    if let Some(Reply::BackupsTried(all)) = workspace
+        .client
+        .knows(&Request::DrillBackups)?
+        .then(|| workspace.client.call(Request::DrillBackups))
+        .transpose()?
+    {
+        for (place, tried) in all {
+            let Tried { files, bytes } = tried.clone().unwrap_or_default();
+            backups.push(BackupDrill {
+                target: PathName(place.into()),
+                files,
+                bytes,
+                error: tried.err(),
+            });
+        }
+    }
+    let failures = outcome.left.len()
+        + backups
+            .iter()
+            .filter(|backup| backup.error.is_some())
+            .count();
+    let (seconds, failures) = (began.elapsed().as_secs_f64(), failures as u64);
+    let drill = Drill {
+        ran: Timestamp::now(),
+        restored: at.time,
+        files,
+        bytes,
+        seconds,
+        failures,
+    };
+    workspace.client.call(Request::Drilled(drill.clone()))?;
+    Ok(DrillReport {
+        summary: (&drill).into(),
+        unrestored: Unrestored::list(&outcome.left),
+        not_in_history: blind,
+        backups,
+        workspace: workspace.place().into(),
+    })
+}

@@ -1,0 +1,13 @@
+//! The use cases that cover and uncover a directory.
+
+mod edge;
+mod forget;
+mod mount;
+mod recording;
+mod service;
+
+pub use edge::*;
+pub use forget::*;
+pub use mount::*;
+pub use recording::*;
+pub use service::*;

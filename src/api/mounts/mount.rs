@@ -1,0 +1,351 @@
+//! Mounts, unmounts and lists workspaces, and has a daemon take up new settings or a new release.
+
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+
+use super::edge::{EdgeNote, edge_notes};
+use crate::api::report::{PathName, Report, Unrestored, UseError};
+use crate::api::workspace::{Workspace, locate};
+use crate::client::{Client, ClientError};
+use crate::error::{Context, Error, Result};
+use crate::host::MountOptions;
+use crate::host::exposure::Views;
+use crate::host::{self, preflight};
+use crate::location::Location;
+use crate::policy::{Settings, edit};
+use crate::protocol::{self, BypassingProcess, Config, Reply, Request};
+use crate::sys::{escape, quoted};
+
+/// A process that is inside a directory, or can write to it.
+#[derive(Debug, Clone, Serialize)]
+pub struct ProcessInside {
+    pub pid: u32,
+    pub name: String,
+    /// It has a file open for writing.
+    pub writing: bool,
+}
+
+impl std::fmt::Display for ProcessInside {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(
+            f,
+            "pid {} {}{}",
+            self.pid,
+            escape(&self.name),
+            if self.writing {
+                ", with a file open for writing"
+            } else {
+                ""
+            }
+        )
+    }
+}
+
+pub(in crate::api) fn processes(bypassing: &[BypassingProcess]) -> Vec<ProcessInside> {
+    bypassing
+        .iter()
+        .map(|it| ProcessInside {
+            pid: it.pid,
+            name: it.name.clone(),
+            writing: it.writes,
+        })
+        .collect()
+}
+
+pub fn joined(processes: &[ProcessInside]) -> String {
+    processes
+        .iter()
+        .map(ToString::to_string)
+        .collect::<Vec<_>>()
+        .join("; ")
+}
+
+#[derive(Debug, Serialize)]
+pub struct MountReport {
+    pub workspace: PathName,
+    pub mountpoint: PathName,
+    pub store: PathName,
+    pub daemon_pid: u32,
+    /// The processes whose changes bypass the mount.
+    pub bypassing: Vec<ProcessInside>,
+    /// What the mount's edge changes for this project.
+    pub notes: Vec<EdgeNote>,
+    /// What a restore that a crash had interrupted could not finish.
+    #[serde(skip)]
+    pub unfinished: Vec<Unrestored>,
+    #[serde(skip)]
+    pub is_home: bool,
+}
+
+impl Report for MountReport {}
+
+#[derive(Debug, Serialize)]
+pub struct UnmountReport {
+    pub unmounted: PathName,
+    pub left_inside: Vec<ProcessInside>,
+}
+
+impl Report for UnmountReport {}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum MountState {
+    Mounted,
+    /// Its daemon has died.
+    Dead,
+    Unmounted,
+    /// The directory was moved or deleted.
+    Missing,
+}
+
+#[derive(Debug, Serialize)]
+pub struct ListedWorkspace {
+    pub workspace: PathName,
+    pub state: MountState,
+    pub store: PathName,
+    pub store_bytes: u64,
+    /// The larger mount that has taken it over.
+    pub covered_by: Option<PathName>,
+}
+
+impl Report for Vec<ListedWorkspace> {}
+
+#[derive(Debug, Default)]
+pub struct ReloadOptions {
+    /// Also replace the worker by the installed program.
+    pub restart: bool,
+    /// First write this quota into the workspace's settings.
+    pub quota: Option<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct ReloadReport {
+    pub daemon_pid: Option<u32>,
+    pub version: String,
+    #[serde(skip)]
+    pub has_restarted: bool,
+}
+
+impl Report for ReloadReport {}
+
+#[derive(Debug, Serialize)]
+pub struct ReleaseReport {
+    /// The agents that may delete files again.
+    pub released: Vec<String>,
+}
+
+impl Report for ReleaseReport {}
+
+/// The options with their paths made absolute, as seen from `dir`.
+pub(in crate::api) fn located(dir: &Path, options: MountOptions) -> Result<MountOptions> {
+    let locate = |path: Option<PathBuf>| path.map(|path| locate(dir, &path)).transpose();
+    Ok(MountOptions {
+        dir: locate(Some(options.directory()))?,
+        at: locate(options.at)?,
+        store: locate(options.store)?,
+        ..options
+    })
+}
+
+/// The command that serves a mount in the foreground.
+pub fn daemon_command(dir: &Path, options: MountOptions) -> Result<std::process::Command> {
+    Ok(host::command(&located(dir, options)?))
+}
+
+/// Mounts, and returns once the tree is in a settled state.
+pub fn mount(dir: &Path, options: MountOptions) -> Result<MountReport> {
+    let options = located(dir, options)?;
+    // Or this process would count as one that bypasses the mount.
+    _ = std::env::set_current_dir("/");
+    host::start(&options)?;
+    describe_mount(&Workspace::open(
+        options
+            .at
+            .as_ref()
+            .or(options.dir.as_ref())
+            .map_or(dir, |dir| dir),
+    )?)
+}
+
+/// With `force`, also if programs have files open for writing.
+pub fn unmount(dir: &Path, force: bool) -> Result<UnmountReport> {
+    let location = Location::find(dir)?;
+    let place = location.place().to_owned();
+    let mount = location
+        .mount
+        .as_ref()
+        .ok_or_else(|| UseError::NotMounted {
+            place: (&place).into(),
+        })?;
+    _ = std::env::set_current_dir("/");
+    let inside = Views::of_mount(mount).users();
+    if !preflight::clear_dead_mount(&place)? {
+        if location.layout.exists() {
+            Client::open(location.clone())?.authorize("unmount the workspace")?;
+        }
+        if !force {
+            check_unused(&location)?;
+        }
+        stop(location)?;
+    }
+    Ok(UnmountReport {
+        unmounted: PathName(place),
+        left_inside: processes(&inside),
+    })
+}
+
+/// A lock on the mount means nothing to a program that finds the bare directory afterwards.
+pub(in crate::api) fn check_unused(location: &Location) -> Result<()> {
+    let Some(mut views) = location.mount.as_ref().map(Views::of_mount) else {
+        return Ok(());
+    };
+    let writers: Vec<ProcessInside> = processes(&views.users())
+        .into_iter()
+        .filter(|process| process.writing)
+        .collect();
+    let lockers = views
+        .lock_holders()
+        .into_iter()
+        .filter(|(process, _)| writers.iter().all(|writer| writer.pid != process.pid));
+    let lockers = lockers.map(|(process, file)| {
+        format!(
+            "pid {} {}, with {} locked or mapped",
+            process.pid,
+            escape(&process.name),
+            escape(file)
+        )
+    });
+    let users: Vec<String> = writers
+        .iter()
+        .map(ToString::to_string)
+        .chain(lockers)
+        .collect();
+    if users.is_empty() {
+        Ok(())
+    } else {
+        Err(UseError::InUse {
+            place: location.place().into(),
+            users: users.join("; "),
+        }
+        .into())
+    }
+}
+
+/// Sends a request that the worker answers by ending.
+fn ask_to_end(client: &Client, request: Request) -> Result<()> {
+    match client.call(request) {
+        Err(Error::Io { .. }) | Ok(_) => Ok(()),
+        Err(refused) => Err(refused),
+    }
+}
+
+/// Returns once the daemon has indexed everything and ended.
+pub(in crate::api) fn stop(location: Location) -> Result<()> {
+    let (layout, place) = (location.layout.clone(), location.place().to_owned());
+    if protocol::connect(&layout).is_err() {
+        // The store has been erased, and the socket with it. The daemon ends when the mount does.
+        return host::nested::uncover(&place)
+            .context(format_args!("cannot unmount {}", escape(&place)));
+    }
+    ask_to_end(&Client::open(location)?, Request::Unmount)?;
+    preflight::lock_store(&layout)?;
+    preflight::clear_dead_mount(&place).map(drop)
+}
+
+/// Every workspace that has history, also moved and deleted ones.
+pub fn list() -> Vec<ListedWorkspace> {
+    let mut all = Location::all();
+    all.sort_by(|a, b| a.root.cmp(&b.root));
+    let listed = |location: &Location| ListedWorkspace {
+        workspace: (&location.root).into(),
+        state: match &location.mount {
+            Some(mount) if mount.is_dead() => MountState::Dead,
+            Some(_) => MountState::Mounted,
+            None if location.root.is_dir() => MountState::Unmounted,
+            None => MountState::Missing,
+        },
+        store: (&location.layout.dir).into(),
+        store_bytes: location.layout.disk_use(),
+        covered_by: Location::mounted_at(&location.root)
+            .filter(|_| location.mount.is_none())
+            .map(|outer| outer.place().into()),
+    };
+    all.iter().map(listed).collect()
+}
+
+pub(in crate::api) fn describe_mount(workspace: &Workspace) -> Result<MountReport> {
+    let (finished, location) = (workspace.client.finish_pending()?, workspace.location());
+    let info = workspace.client.info()?;
+    Ok(MountReport {
+        workspace: (&location.root).into(),
+        mountpoint: workspace.place().into(),
+        store: (&location.layout.dir).into(),
+        daemon_pid: info.pid,
+        bypassing: processes(&info.bypassing),
+        notes: edge_notes(location),
+        is_home: location.layout.is_home(),
+        unfinished: Unrestored::list(finished.iter().flat_map(|outcome| &outcome.left)),
+    })
+}
+
+pub(in crate::api) fn send_settings(workspace: &Workspace) -> Result<()> {
+    workspace
+        .client
+        .call(Request::Reload(Config::of(workspace.location())?))
+        .map(drop)
+}
+
+pub fn reload(workspace: &Workspace, options: &ReloadOptions) -> Result<ReloadReport> {
+    let (client, location) = (&workspace.client, workspace.location());
+    if let Some(quota) = &options.quota {
+        let bytes = Settings::parse_quota(quota).map_err(|cause| UseError::BadQuota { cause })?;
+        client.authorize("change rules or settings")?;
+        let source = location.settings_source();
+        source.as_owner(|| edit::set_quota(&source.files[1], quota))?;
+        if client.info()?.config.overrides_quota() {
+            client.call(Request::Reload(
+                Config::of(location)?.with_options(Some(bytes), None),
+            ))?;
+        }
+    }
+    send_settings(workspace)?;
+    let old = client.info()?;
+    if options.restart {
+        ask_to_end(client, Request::Restart)?;
+    }
+    let info = if options.restart {
+        client
+            .info()
+            .ok()
+            .filter(|new| client.is_served() && new.pid != old.pid)
+    } else {
+        Some(old)
+    };
+    let info = info.ok_or_else(|| UseError::RestartFailed {
+        place: workspace.place().into(),
+        quoted: quoted(&location.root),
+    })?;
+    Ok(ReloadReport {
+        daemon_pid: client.is_served().then_some(info.pid),
+        version: info.version,
+        has_restarted: options.restart,
+    })
+}
+
+/// Lets the agents that the brake has stopped delete files again.
+pub fn release_brake(workspace: &Workspace) -> Result<ReleaseReport> {
+    let Reply::Released(agents) = workspace.client.call(Request::ReleaseBrake)? else {
+        return Err(ClientError::Unexpected.into());
+    };
+    Ok(ReleaseReport {
+        released: agents.into_iter().collect(),
+    })
+}
+
+/// The pids of daemons that have been stopped. Whatever uses their mounts waits until they go on.
+pub fn stopped_daemons() -> Vec<u32> {
+    crate::client::stopped_daemons()
+        .map(|stat| stat.id.pid)
+        .collect()
+}

@@ -1,0 +1,130 @@
+//! Prompts and sessions, each with its net change.
+
+use std::collections::{BTreeSet, HashSet};
+
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use super::log::Log;
+use super::steps::ChangeReport;
+use crate::api::report::{PathName, Report, StepName, Time, WorkName};
+use crate::api::workspace::ElsewhereReport;
+use crate::error::Result;
+use crate::history::Ignores;
+use crate::history::summary::{Summary, leaves};
+use crate::store::{Step, WorkId};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Grouping {
+    Prompts,
+    Sessions,
+}
+
+/// A prompt or a session.
+#[derive(Debug, Clone, Serialize, JsonSchema)]
+pub struct GroupReport {
+    pub id: WorkName,
+    pub actor: String,
+    pub time: Time,
+    pub end: Time,
+    /// The prompt's words. For a session, those of its first prompt that changed something.
+    pub text: Option<String>,
+    pub session: WorkName,
+    pub prompts: BTreeSet<WorkName>,
+    /// Oldest first.
+    pub steps: Vec<StepName>,
+    pub changes: Vec<ChangeReport>,
+    pub elsewhere: Vec<ElsewhereReport>,
+    /// What hooks saved outside the mount.
+    pub outside: BTreeSet<PathName>,
+    pub refusals: usize,
+    /// The command of its first step.
+    #[serde(skip)]
+    pub command: String,
+    #[serde(skip)]
+    pub is_partial: bool,
+}
+
+impl Report for Vec<GroupReport> {}
+
+impl Grouping {
+    fn of(self, step: &Step) -> Option<WorkId> {
+        match self {
+            Self::Prompts => step.prompt_id().map(WorkId::Prompt),
+            Self::Sessions => step.session_id().map(WorkId::Session),
+        }
+    }
+}
+
+impl Log {
+    /// `None` if nothing that it did passes the filter.
+    fn group(&self, id: WorkId, ignores: Option<&Ignores<'_>>) -> Result<Option<GroupReport>> {
+        let (history, search) = (&self.history, self.search());
+        let summaries = history
+            .steps_of(id)?
+            .into_iter()
+            .filter_map(|span| self.summary(span, search.as_ref()).transpose());
+        let mut summaries = summaries.collect::<Result<Vec<Summary>>>()?;
+        let changes = history.net_of(
+            summaries
+                .iter_mut()
+                .flat_map(|summary| std::mem::take(&mut summary.changes)),
+        )?;
+        let elsewhere = history.net_of(
+            summaries
+                .iter_mut()
+                .flat_map(|summary| std::mem::take(&mut summary.elsewhere)),
+        )?;
+        let steps = || summaries.iter().map(|summary| &summary.span.step);
+        let Some((first, session)) = summaries.first().zip(steps().find_map(Step::session_id))
+        else {
+            return Ok(None);
+        };
+        Ok(Some(GroupReport {
+            id: WorkName(id),
+            actor: first.span.step.actor.clone(),
+            time: Time(first.began),
+            end: Time(
+                summaries
+                    .iter()
+                    .map(|summary| summary.ended)
+                    .max()
+                    .unwrap_or(first.ended),
+            ),
+            text: steps().find_map(|step| step.prompt.clone()),
+            session: session.into(),
+            prompts: steps()
+                .filter_map(Step::prompt_id)
+                .map(Into::into)
+                .collect(),
+            steps: steps().map(|step| StepName(step.id)).collect(),
+            changes: leaves(&changes)
+                .into_iter()
+                .map(|change| ChangeReport::new(change, &self.scope, ignores))
+                .collect(),
+            elsewhere: self.scope.sum_up(&elsewhere),
+            outside: summaries
+                .iter()
+                .flat_map(|summary| &summary.outside)
+                .map(|path| PathName(path.absolute()))
+                .collect(),
+            refusals: summaries.iter().map(|summary| summary.refusals.len()).sum(),
+            command: first.span.step.command.clone(),
+            is_partial: summaries.iter().any(|summary| summary.is_partial),
+        }))
+    }
+
+    /// The prompts or sessions that have a step which passes the filter, the one that worked last first.
+    pub fn groups(&self, grouping: Grouping) -> Result<Vec<GroupReport>> {
+        let (ignores, mut seen, mut groups) = (self.ignores(), HashSet::new(), Vec::new());
+        for span in self.history.candidate_steps(&self.filter) {
+            if groups.len() == self.limit {
+                break;
+            }
+            if let Some(id) = grouping.of(&span?.step).filter(|id| seen.insert(*id)) {
+                groups.extend(self.group(id, ignores.as_ref())?);
+            }
+        }
+        Ok(groups)
+    }
+}

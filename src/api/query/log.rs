@@ -1,0 +1,411 @@
+//! The steps of history.
+
+use std::cell::RefCell;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use super::steps::StepReport;
+use crate::api::report::{Completion, Report, Time, Unrestored, UseError, WorkName};
+use crate::api::workspace::{Breadth, Scope, Unmatched, Workspace};
+use crate::error::Result;
+use crate::history::patch::{Omission, Rendered};
+use crate::history::summary::{Filter, Summary};
+use crate::history::{History, Ignores, RegenerableTrees, Search, Split};
+use crate::rewind::undo::refreshes_index;
+use crate::store::{Instant, Seq, StepSpan};
+use crate::sys::{RelPath, Timestamp};
+
+const USUAL_STEPS: usize = 50;
+/// A brief listing does not work out more of one step's changes than this.
+const CHANGES_COUNTED: usize = 2000;
+/// A step that is followed is given once it has been quiet this long, and again if it then goes on.
+const QUIET: Duration = Duration::from_millis(700);
+
+#[derive(Debug, Default, Clone)]
+pub struct LogOptions {
+    pub paths: Vec<PathBuf>,
+    pub actor: Option<String>,
+    /// Only the steps of this prompt or session.
+    pub work: Option<WorkName>,
+    /// Only the changes that alter how often these bytes occur in a file.
+    pub search: Option<Vec<u8>>,
+    pub with_patches: bool,
+    /// Search, patch and list what lies in trees that tools can make again, too.
+    pub includes_regenerable: bool,
+    /// Leave out that git refreshed its index.
+    pub hides_refreshes: bool,
+    pub breadth: Breadth,
+    pub since: Option<String>,
+    pub until: Option<String>,
+    /// 0 means all. The default is 50, or all with `since`, `work` or `search`.
+    pub limit: Option<usize>,
+    /// Stop after this long, as if the limit had been reached.
+    pub patience: Option<Duration>,
+    /// For a person: very large steps are cut short, and changes say what they fold into.
+    pub is_brief: bool,
+}
+
+#[derive(Debug, Clone, Serialize, JsonSchema)]
+pub struct CheckpointReport {
+    pub name: String,
+    pub time: Time,
+    /// What the name meant until now.
+    #[serde(skip)]
+    pub was: Option<Time>,
+}
+
+impl CheckpointReport {
+    fn of((name, at): (String, Instant)) -> Self {
+        Self {
+            name,
+            time: Time(at.time),
+            was: None,
+        }
+    }
+}
+
+impl Report for CheckpointReport {}
+impl Report for Vec<CheckpointReport> {}
+
+/// One part of the timeline.
+#[derive(Debug)]
+pub enum LogItem {
+    Step(Box<StepReport>),
+    /// One file's patch in the step before it.
+    Patch(Rendered),
+    Checkpoint(CheckpointReport),
+    /// The limit was reached, and there are older steps.
+    More,
+    /// No step passes the filter. History began at this time.
+    Nothing(Time),
+    /// The directory has a history of its own from before this time.
+    Earlier(Time),
+}
+
+/// Some steps of a snapshot of history. They are worked out as they are asked for.
+pub struct Log {
+    /// The paths that were asked for and match nothing.
+    pub unmatched: Vec<Unmatched>,
+    pub(in crate::api) history: History,
+    pub(in crate::api) scope: Scope,
+    pub(in crate::api) filter: Filter,
+    pub(in crate::api) limit: usize,
+    pub(in crate::api) options: LogOptions,
+    /// Patches leave out `.git`, and regenerable trees, unless these say that they were asked for.
+    shows_noise: (bool, bool),
+    has_earlier: bool,
+    /// What could not be searched or shown.
+    unread: RefCell<Vec<Unrestored>>,
+}
+
+impl Log {
+    pub(in crate::api) fn ignores(&self) -> Option<Ignores<'_>> {
+        self.options
+            .is_brief
+            .then(|| Ignores::new(&self.history, History::NOW))
+    }
+
+    /// `None` for a step that turns out to be of no interest.
+    pub(in crate::api) fn summary(
+        &self,
+        span: StepSpan,
+        search: Option<&Search<'_>>,
+    ) -> Result<Option<Summary>> {
+        let mut summary = self.history.summary(span, &self.filter)?;
+        if self.options.breadth.outside {
+            summary.changes.append(&mut summary.elsewhere);
+        }
+        if self.options.hides_refreshes {
+            summary
+                .changes
+                .retain(|change| !refreshes_index(&self.history, change));
+        }
+        let Some(search) = search else {
+            return Ok(Some(summary).filter(Summary::has_effect));
+        };
+        let mut files = std::mem::take(&mut summary.changes);
+        files.retain(|change| !change.is_dir());
+        for (matches, change) in search.matches(&files).into_iter().zip(files) {
+            match matches.split()? {
+                Ok(matches) => summary.changes.extend(matches.then_some(change)),
+                Err(doubt) => self.note_unread(&change.path, doubt.to_string()),
+            }
+        }
+        Ok(Some(summary).filter(|summary| !summary.changes.is_empty()))
+    }
+
+    pub(in crate::api) fn search(&self) -> Option<Search<'_>> {
+        self.options
+            .search
+            .as_ref()
+            .map(|text| Search::new(&self.history, text))
+    }
+
+    fn note_unread(&self, path: &RelPath, reason: String) {
+        self.unread.borrow_mut().push(Unrestored {
+            path: self.scope.name(path),
+            reason,
+        });
+    }
+
+    /// The versions that history could not give, of those that have been asked for so far.
+    pub fn unread(&self) -> Vec<Unrestored> {
+        self.unread.borrow().clone()
+    }
+
+    pub fn completion(&self) -> Completion {
+        Completion::whole_if(self.unread.borrow().is_empty())
+    }
+
+    fn patches(
+        &self,
+        summary: &Summary,
+        each: &mut impl FnMut(LogItem) -> Result<()>,
+    ) -> Result<()> {
+        let (mut trees, (shows_regenerable, shows_git)) =
+            (RegenerableTrees::new(&self.history), self.shows_noise);
+        for change in summary
+            .changes
+            .iter()
+            .filter(|change| shows_git || !change.path.in_git_dir())
+        {
+            if change.is_dir() || (!shows_regenerable && trees.of(change).is_some()) {
+                continue;
+            }
+            let patch = self.history.render(&self.scope.for_patch(change))?;
+            if patch.omission == Some(Omission::Unknown) {
+                self.note_unread(&change.path, "history cannot give its lines".into());
+            }
+            each(LogItem::Patch(patch))?;
+        }
+        Ok(())
+    }
+
+    /// Gives `each` the timeline, newest first.
+    pub fn for_each(&self, mut each: impl FnMut(LogItem) -> Result<()>) -> Result<()> {
+        let (history, filter, options) = (&self.history, &self.filter, &self.options);
+        let is_whole = options.actor.is_none()
+            && options.paths.is_empty()
+            && options.work.is_none()
+            && options.search.is_none();
+        let mut checkpoints =
+            history.checkpoints(filter.since.max(history.base.start.seq.previous()))?;
+        checkpoints.retain(|(_, at)| at.seq <= filter.until && is_whole);
+        let mut checkpoints_after = |seq: Seq| {
+            let later = checkpoints.split_off(checkpoints.partition_point(|(_, at)| at.seq <= seq));
+            later
+                .into_iter()
+                .rev()
+                .map(CheckpointReport::of)
+                .map(LogItem::Checkpoint)
+        };
+        let (ignores, search, mut shown) = (self.ignores(), self.search(), 0);
+        let began = std::time::Instant::now();
+        for span in history.candidate_steps(filter) {
+            // Working out the next step only to see that it counts could cost more than all that was shown.
+            if shown == self.limit
+                || options
+                    .patience
+                    .is_some_and(|patience| began.elapsed() > patience)
+            {
+                return each(LogItem::More);
+            }
+            let Some(summary) = self.summary(span?, search.as_ref())? else {
+                continue;
+            };
+            checkpoints_after(summary.span.last).try_for_each(&mut each)?;
+            each(LogItem::Step(
+                StepReport::new(&summary, &self.scope, ignores.as_ref()).into(),
+            ))?;
+            if options.with_patches {
+                self.patches(&summary, &mut each)?;
+            }
+            shown += 1;
+        }
+        checkpoints_after(Seq(0)).try_for_each(&mut each)?;
+        let start = Time(history.base.start.time);
+        if shown == 0 {
+            each(LogItem::Nothing(start))?;
+        }
+        if self.has_earlier {
+            each(LogItem::Earlier(start))
+        } else {
+            Ok(())
+        }
+    }
+
+    pub fn steps(&self) -> Result<Vec<StepReport>> {
+        let mut steps = Vec::<StepReport>::new();
+        self.for_each(|item| {
+            match (item, steps.last_mut()) {
+                (LogItem::Step(step), _) => steps.push(StepReport {
+                    patch: self.options.with_patches.then(String::new),
+                    ..*step
+                }),
+                (LogItem::Patch(patch), Some(step)) => step
+                    .patch
+                    .get_or_insert_default()
+                    .push_str(&String::from_utf8_lossy(&patch.to_bytes())),
+                _ => {}
+            }
+            Ok(())
+        })?;
+        Ok(steps)
+    }
+}
+
+pub fn log(workspace: &Workspace, options: &LogOptions) -> Result<Log> {
+    if options.search.as_ref().is_some_and(Vec::is_empty) {
+        return Err(UseError::EmptySearch.into());
+    }
+    let history = workspace.rechecked_snapshot(false)?;
+    let since = options
+        .since
+        .as_deref()
+        .map(|when| history.resolve_since(when))
+        .transpose()?;
+    let until = options
+        .until
+        .as_deref()
+        .map(|when| history.resolve(when))
+        .transpose()?;
+    let (scope, specs) = (
+        workspace.scope(&history, &[], options.breadth.all)?,
+        workspace.specs(&history, &options.paths)?,
+    );
+    let (names_regenerable, names_git) = Workspace::names_noise(&history, &specs);
+    let shows_noise = (names_regenerable || options.includes_regenerable, names_git);
+    let (mut paths, reads_files) = (
+        workspace.select_following(&history, &scope, &specs)?,
+        options.search.is_some() || options.with_patches,
+    );
+    if options.search.is_some() {
+        (paths.skips_regenerable, paths.skips_git) = (!shows_noise.0, !shows_noise.1);
+    }
+    let filter = Filter {
+        elsewhere: scope
+            .elsewhere
+            .clone()
+            .filter(|_| !paths.is_named && (options.search.is_none() || options.breadth.outside)),
+        paths,
+        actor: options.actor.clone(),
+        work: options.work.map(|name| name.0),
+        since: since.map_or(Seq(0), |at| at.seq),
+        until: until.map_or(Seq::END, |at| at.seq),
+        most_changes: if options.is_brief && !reads_files {
+            CHANGES_COUNTED
+        } else {
+            usize::MAX
+        },
+    };
+    let usual = if since.is_some() || options.search.is_some() || options.work.is_some() {
+        0
+    } else {
+        USUAL_STEPS
+    };
+    Ok(Log {
+        unmatched: workspace.unmatched(&history, &scope, &specs)?,
+        has_earlier: workspace.earlier_store(&history)?.is_some(),
+        limit: Some(options.limit.unwrap_or(usual))
+            .filter(|&limit| limit > 0)
+            .unwrap_or(usize::MAX),
+        options: options.clone(),
+        unread: RefCell::default(),
+        history,
+        scope,
+        filter,
+        shows_noise,
+    })
+}
+
+/// Gives `each` the latest steps oldest first, then each new one. It ends only by an error.
+pub fn follow(
+    workspace: &Workspace,
+    options: &LogOptions,
+    mut each: impl FnMut(StepReport) -> Result<()>,
+) -> Result<()> {
+    let limit = options.limit.or(options.since.is_none().then_some(10));
+    let Log {
+        mut history,
+        mut filter,
+        mut limit,
+        scope,
+        ..
+    } = log(
+        workspace,
+        &LogOptions {
+            limit,
+            ..options.clone()
+        },
+    )?;
+    loop {
+        let (settled, ignores) = (
+            Timestamp::now().minus(QUIET),
+            options
+                .is_brief
+                .then(|| Ignores::new(&history, History::NOW)),
+        );
+        let mut latest = history
+            .summaries(&filter)
+            .take(limit)
+            .collect::<Result<Vec<_>>>()?;
+        while let Some(summary) = latest
+            .pop()
+            .filter(|summary| summary.ended <= settled || !latest.is_empty())
+        {
+            each(StepReport::new(&summary, &scope, ignores.as_ref()))?;
+            filter.since = filter.since.max(summary.span.last);
+        }
+        drop(ignores);
+        // An open snapshot would keep the index's log from being folded in.
+        drop(history);
+        std::thread::sleep(QUIET / 2);
+        (history, limit) = (workspace.snapshot()?, usize::MAX);
+    }
+}
+
+/// What each checkpoint's name means now, newest first.
+pub fn checkpoints(workspace: &Workspace) -> Result<Vec<CheckpointReport>> {
+    let (history, mut seen) = (workspace.snapshot()?, std::collections::HashSet::new());
+    let all = history
+        .checkpoints(history.base.keep_start.seq.previous())?
+        .into_iter()
+        .rev();
+    Ok(all
+        .filter(|(name, _)| seen.insert(name.clone()))
+        .map(CheckpointReport::of)
+        .collect())
+}
+
+/// Names this instant. With no name, it gets a numbered one.
+pub fn checkpoint(workspace: &Workspace, name: Option<String>) -> Result<CheckpointReport> {
+    set_checkpoint(workspace, name).map(|(report, _)| report)
+}
+
+pub(in crate::api) fn set_checkpoint(
+    workspace: &Workspace,
+    name: Option<String>,
+) -> Result<(CheckpointReport, crate::store::Instant)> {
+    use crate::protocol::{Reply, Request};
+    // The daemon takes the repository from where this process stands.
+    _ = workspace
+        .keeps_to_repository()?
+        .then(|| std::env::set_current_dir(&workspace.dir));
+    workspace.client.flush_mappings();
+    let Reply::Checkpoint { name, at, was } =
+        workspace.client.call(Request::Checkpoint { name })?
+    else {
+        return Err(crate::client::ClientError::Unexpected.into());
+    };
+    Ok((
+        CheckpointReport {
+            name,
+            time: Time(at.time),
+            was: was.map(Time),
+        },
+        at,
+    ))
+}

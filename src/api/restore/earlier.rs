@@ -1,0 +1,151 @@
+//! Prepares a restore from the history that a project had before a larger mount took it over.
+
+use super::options::{RestoreOptions, RewindOptions};
+use super::outside::OutsideRestore;
+use super::prepared::{Prepared, prepare, settled_history};
+use super::report::{Purpose, RestoreScope};
+use super::undelete::undeletion;
+use crate::api::report::{PathName, Time, UseError};
+use crate::api::workspace::{Successor, Workspace};
+use crate::client::Client;
+use crate::error::Result;
+use crate::history::{Difference, History, Selection};
+use crate::protocol::Job;
+use crate::rewind::{EarlierStore, Goal, Target, Want};
+use crate::store::StepKind;
+use crate::sys::{self, RelPath};
+
+pub(in crate::api) fn restore_from_earlier(
+    workspace: &Workspace,
+    successor: &Successor,
+    options: &RestoreOptions,
+) -> Result<Prepared> {
+    let history = workspace.snapshot()?;
+    let goal = undeletion(workspace, &history, &Default::default(), &options.paths)?;
+    let later = successor.workspace.snapshot()?;
+    if let Some(path) = goal
+        .targets
+        .iter()
+        .map(|target| successor.now.join(target.path.as_path()))
+        .find(|path| matches!(later.live_meta(path), Ok(Some(_))))
+    {
+        let path = successor.workspace.as_typed(&path);
+        return Err(UseError::StillThere {
+            quoted: sys::quoted(&path.0),
+            path,
+        }
+        .into());
+    }
+    successor.prepare(&workspace.client, goal, &options.command, |scope| {
+        Purpose::Restore { scope }
+    })
+}
+
+pub(in crate::api) fn rewind_to_earlier(
+    workspace: &Workspace,
+    successor: &Successor,
+    options: &RewindOptions,
+) -> Result<Prepared> {
+    let (history, later) = (workspace.snapshot()?, successor.workspace.snapshot()?);
+    let at = history.resolve(&options.when)?;
+    let mut selection = workspace.select(
+        &history,
+        &Default::default(),
+        &workspace.specs(&history, &options.paths)?,
+    )?;
+    if options.paths.is_empty() && !options.all {
+        selection = Selection::of([workspace.repository(&history, &[at])?.then]);
+    }
+    selection.skips_git = options.keep_git;
+    // Only what differs in either history is read.
+    let project = Selection {
+        top: successor.now.clone(),
+        ..Selection::of([successor.now.clone()])
+    };
+    let since = later.changes_in(later.base.start, History::NOW, &project)?;
+    let inside = |path: &RelPath| {
+        path.rebased(&successor.now, &RelPath::root())
+            .or_else(|| path.rebased(&successor.then, &RelPath::root()))
+    };
+    let mut paths: Vec<RelPath> = since
+        .iter()
+        .flat_map(|change| change.paths())
+        .filter_map(inside)
+        .filter(|path| selection.contains(path))
+        .collect();
+    let before = history.changes_in(at, History::NOW, &selection)?;
+    paths.extend(before.iter().flat_map(|change| change.paths()).cloned());
+    paths.retain(|path| !path.is_root());
+    let mut prepared = successor.prepare(
+        &workspace.client,
+        Goal::rewind(&paths, at),
+        &options.command,
+        |scope| Purpose::Rewind {
+            time: Time(at.time),
+            scope,
+            extent: RestoreScope::Paths,
+        },
+    )?;
+    let unknown = before
+        .into_iter()
+        .filter_map(|change| match change.difference {
+            Difference::Unknown(doubt) => Some((successor.now.join(change.path.as_path()), doubt)),
+            _ => None,
+        });
+    prepared.add_doubts(unknown.collect());
+    Ok(prepared)
+}
+
+impl Successor {
+    /// Prepares, in the later workspace, what `goal` wants of the earlier history.
+    fn prepare(
+        &self,
+        earlier: &Client,
+        goal: Goal,
+        command: &str,
+        purpose: impl FnOnce(Vec<PathName>) -> Purpose,
+    ) -> Result<Prepared> {
+        let workspace = &self.workspace;
+        let mut history = settled_history(workspace)?;
+        history.earlier = Some(Box::new(self.history_of(earlier)?));
+        let store = EarlierStore {
+            dir: earlier.workspace.layout.dir.clone().into(),
+            top: self.then.clone(),
+        };
+        let target = |old: Target| {
+            let Want::As { from, at } = old.want else {
+                return None;
+            };
+            Some(Target {
+                path: self.now.join(old.path.as_path()),
+                want: Want::Earlier {
+                    store: store.clone(),
+                    from,
+                    then: at,
+                    at: history.base.start,
+                },
+                deep: old.deep,
+            })
+        };
+        let goal = Goal::partial(goal.targets.into_iter().filter_map(target).collect());
+        let scope = workspace.scope(&history, &[], false)?;
+        let purpose = purpose(scope.names(goal.targets.iter().map(|target| &target.path)));
+        let job = Job {
+            goal,
+            command: command.into(),
+            kind: StepKind::Rewind,
+            reverts: Vec::new(),
+            unseen: false,
+        };
+        let mut prepared = prepare(
+            workspace,
+            &history,
+            scope,
+            job,
+            OutsideRestore::default(),
+            purpose,
+        )?;
+        prepared.needs_confirmation = true;
+        Ok(prepared)
+    }
+}

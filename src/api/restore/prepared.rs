@@ -1,0 +1,236 @@
+//! The one flow of rewind, undo, redo and revert: prepare, preview, commit, report.
+//!
+//! Preparing takes no lock, so a question about the preview holds up nobody. Committing changes a
+//! path only if it is still as the plan found it.
+
+use std::collections::BTreeSet;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use super::options::RevertOptions;
+use super::outside::OutsideRestore;
+use super::report::{HolderReport, OutsideReport, Purpose, RestoreReport};
+use crate::api::report::{PathName, Progress, StepName, UseError};
+use crate::api::workspace::{Scope, Workspace};
+use crate::error::Result;
+use crate::history::{Doubt, History};
+use crate::protocol::Job;
+use crate::rewind::review::cautions;
+use crate::rewind::{self, Doubts, Plan, RestoreOutcome, Round, Verb};
+use crate::store::Instant;
+use crate::sys::{holders, process};
+
+/// A restore that has been planned, and has changed nothing yet.
+pub struct Prepared {
+    pub(in crate::api) report: RestoreReport,
+    pub(in crate::api) has_work: bool,
+    pub(in crate::api) needs_confirmation: bool,
+    /// For a revert, how to plan it again.
+    pub(in crate::api) revert: Option<RevertOptions>,
+    pub(in crate::api) job: Job,
+    scope: Scope,
+    /// What history cannot give, and no plan comes across.
+    doubts: Doubts,
+    pub(super) seen: Instant,
+    pub(in crate::api) plan: Plan,
+    outside: OutsideRestore,
+}
+
+impl Prepared {
+    pub(in crate::api) fn add_doubts(&mut self, mut doubts: Doubts) {
+        self.doubts.append(&mut doubts);
+        self.report
+            .set_inside(&RestoreOutcome::of(&self.plan), &self.scope, &self.doubts);
+    }
+    pub fn preview(&self) -> &RestoreReport {
+        &self.report
+    }
+
+    /// The report of a dry run.
+    pub fn into_preview(self) -> RestoreReport {
+        RestoreReport {
+            dry_run: true,
+            ..self.report
+        }
+    }
+
+    pub fn has_work(&self) -> bool {
+        self.has_work
+    }
+
+    /// Whether a person should see the preview first.
+    pub fn needs_confirmation(&self) -> bool {
+        self.has_work && self.needs_confirmation
+    }
+}
+
+/// History to plan on: no restore is half done in it, and it has the stores to shared mappings.
+pub(in crate::api) fn settled_history(workspace: &Workspace) -> Result<History> {
+    workspace.client.finish_pending()?;
+    workspace.client.flush_mappings();
+    let mut history = workspace.history()?;
+    history.overmounted = workspace.client.overmounted()?;
+    Ok(history)
+}
+
+pub(in crate::api) fn prepare(
+    workspace: &Workspace,
+    history: &History,
+    scope: Scope,
+    job: Job,
+    outside: OutsideRestore,
+    purpose: Purpose,
+) -> Result<Prepared> {
+    if outside.is_wanted
+        && !outside.is_empty()
+        && workspace.location().settings_source().is_anothers()
+    {
+        return Err(UseError::OutsideAsRoot.into());
+    }
+    let plan = rewind::plan(history, &job.goal, &Round::first(&job.goal, &job.kind))?;
+    let cautions = cautions(history, &job.goal, &plan)?;
+    let mut report = RestoreReport {
+        dry_run: false,
+        step: None,
+        changes: Vec::new(),
+        unrestored: Vec::new(),
+        outside: OutsideReport {
+            included: outside.is_wanted,
+            ..OutsideReport::default()
+        },
+        skipped: Vec::new(),
+        lost_commits: cautions.commits.into_iter().map(Into::into).collect(),
+        lock_files: scope.names(&cautions.locks),
+        sessions: cautions.sessions.into_iter().map(Into::into).collect(),
+        elsewhere: Vec::new(),
+        other_worktrees: Vec::new(),
+        actors: cautions
+            .actors
+            .into_iter()
+            .map(|(actor, steps)| (actor, steps.len()))
+            .collect(),
+        purpose,
+        newer_work: Vec::new(),
+        held_open: holders(workspace, &plan, &scope),
+        unlabelled: Vec::new(),
+        rolled_back: false,
+        offers_unseen: false,
+        has_unseen: false,
+    };
+    report.set_inside(&RestoreOutcome::of(&plan), &scope, &Doubts::new());
+    report.set_outside(
+        &outside
+            .plan(&workspace.client)?
+            .map_or_else(RestoreOutcome::default, |(_, plan)| {
+                RestoreOutcome::of(&plan)
+            }),
+    );
+    let has_work = !plan.actions.is_empty()
+        || !plan.finally.is_empty()
+        || (outside.is_wanted && !report.outside.changes.is_empty())
+        || plan
+            .left
+            .values()
+            .any(|doubt| matches!(doubt, Doubt::Unreadable(_) | Doubt::Changing));
+    Ok(Prepared {
+        report,
+        has_work,
+        needs_confirmation: false,
+        revert: None,
+        job,
+        scope,
+        doubts: Doubts::new(),
+        seen: history.latest()?,
+        plan,
+        outside,
+    })
+}
+
+/// Also returns whether newer work was in the way.
+pub(in crate::api) fn apply(
+    workspace: &Workspace,
+    prepared: Prepared,
+    progress: Progress<'_>,
+) -> Result<(RestoreReport, bool)> {
+    let Prepared {
+        mut report,
+        has_work,
+        job,
+        seen,
+        plan,
+        outside,
+        revert,
+        scope,
+        doubts,
+        ..
+    } = prepared;
+    if !has_work {
+        return Ok((report, false));
+    }
+    if !plan.is_fresh() {
+        report.held_open = holders(workspace, &plan, &scope);
+    }
+    let is_outdated = |outcome: &RestoreOutcome| {
+        outcome
+            .left
+            .values()
+            .any(|doubt| matches!(doubt, Doubt::Newer | Doubt::Changing))
+    };
+    let goes_on = revert.is_none()
+        && matches!(
+            report.purpose,
+            Purpose::Rewind { .. } | Purpose::Restore { .. }
+        );
+    let mut reaches_outside = outside.is_wanted && !report.outside.changes.is_empty();
+    let also = &mut |inside: &RestoreOutcome| {
+        reaches_outside &= goes_on || !is_outdated(inside);
+        if reaches_outside {
+            outside
+                .restore(&workspace.client)
+                .map(|done| report.set_outside(&done))
+        } else {
+            Ok(())
+        }
+    };
+    let (step, outcome) = workspace
+        .client
+        .restore(job, (seen, plan), progress, also)?;
+    if outcome.changed.is_empty() && !reaches_outside && is_outdated(&outcome) {
+        report.clear_changes();
+    } else {
+        report.step = Some(StepName(step));
+    }
+    report.set_inside(&outcome, &scope, &doubts);
+    Ok((report, is_outdated(&outcome)))
+}
+
+fn holders(workspace: &Workspace, plan: &Plan, scope: &Scope) -> Vec<HolderReport> {
+    let planned = |path: &Path| {
+        let name = path.as_os_str().as_bytes();
+        let path = workspace.location().relative(
+            std::ffi::OsStr::from_bytes(name.strip_suffix(b" (deleted)").unwrap_or(name)).as_ref(),
+        )?;
+        plan.summary
+            .get(&path)
+            .is_some_and(|verb| *verb != Verb::Attributes)
+            .then(|| scope.name(&path))
+    };
+    let holder = |pid: u32| {
+        let open =
+            holders::open_files(pid, false, |path| planned(path).is_some()).map(|held| held.path);
+        let mapped = holders::mappings(pid)
+            .into_iter()
+            .map(|mapping| mapping.path);
+        let paths: BTreeSet<PathName> = open
+            .chain(mapped)
+            .filter_map(|path| planned(&path))
+            .collect();
+        let name = (!paths.is_empty()).then(|| process::stat(pid))??.name;
+        (name != "overlayd" && name != "overlayctl").then_some(HolderReport { pid, name, paths })
+    };
+    if plan.summary.is_empty() {
+        Vec::new()
+    } else {
+        process::all().filter_map(holder).collect()
+    }
+}

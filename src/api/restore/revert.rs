@@ -1,0 +1,441 @@
+//! Takes back steps, files or hunks from the middle of history. It is all or nothing.
+
+use std::collections::{BTreeSet, HashMap};
+
+use serde::Serialize;
+
+use super::options::{Pick, RevertOptions, StepChoice};
+use super::outside::of_steps;
+use super::prepared::{Prepared, prepare, settled_history};
+use super::report::{ConflictReport, Purpose};
+use crate::api::query::{ChangeReport, DiffPart};
+use crate::api::report::{Completion, PathName, Report, StepName, StepRef, Time, UseError};
+use crate::api::workspace::{Scope, Spec, Workspace};
+use crate::error::Result;
+use crate::history::patch::Rendered;
+use crate::history::{Doubt, History, PathChange, Pattern, RegenerableTrees, Selection};
+use crate::protocol::Job;
+use crate::rewind::merge::OnConflict;
+use crate::rewind::rejection::{Rejection, narrow};
+use crate::rewind::revert::Cure;
+use crate::rewind::revert::{Conflict, GitChoice, Revert, revert};
+use crate::store::{Seq, StepId, StepKind, StepSpan, WorkId};
+use crate::sys::{RelPath, escape};
+
+/// A revert is planned this many times if its files keep being saved meanwhile.
+pub(super) const MOST_TRIES: usize = 20;
+
+/// A file that a step changed, to pick from.
+#[derive(Debug)]
+pub struct Candidate {
+    pub change: ChangeReport,
+    pub patch: Rendered,
+    /// Whether its hunks can be taken back one by one.
+    pub is_edit: bool,
+}
+
+#[derive(Debug, Serialize)]
+pub struct CheckReport {
+    /// How the command failed. The revert has then been undone.
+    pub failure: Option<String>,
+}
+
+impl Report for CheckReport {
+    fn completion(&self) -> Completion {
+        if self.failure.is_some() {
+            Completion::Failed
+        } else {
+            Completion::Done
+        }
+    }
+}
+
+fn chosen_steps(history: &History, scope: &Scope, choice: &StepChoice) -> Result<Vec<StepSpan>> {
+    let (actor, since) = match choice {
+        StepChoice::Named(steps) => {
+            let mut spans = steps
+                .iter()
+                .map(|name| history.steps_of(name.0))
+                .collect::<Result<Vec<_>>>()?
+                .concat();
+            spans.sort_by_key(|span| span.step.id);
+            spans.dedup_by_key(|span| span.step.id);
+            return Ok(spans);
+        }
+        StepChoice::Actor { actor, since } => (actor, history.resolve_since(since)?),
+    };
+    let all = history
+        .steps_in(&scope.selection, since.seq)
+        .filter(|span| !matches!(span, Ok(span) if span.first <= since.seq))
+        .collect::<Result<Vec<_>>>()?;
+    let others = Vec::from_iter(
+        all.iter()
+            .map(|span| escape(&span.step.actor))
+            .collect::<BTreeSet<_>>(),
+    )
+    .join(", ");
+    let steps: Vec<StepSpan> = all
+        .into_iter()
+        .filter(|span| span.step.actor == *actor)
+        .collect();
+    let (actor, since) = (actor.into(), Time(since.time));
+    match () {
+        () if !steps.is_empty() => Ok(steps),
+        () if others.is_empty() => Err(UseError::NoStepsAtAll { actor, since }.into()),
+        () => Err(UseError::NoStepsOfActor {
+            actor,
+            since,
+            others,
+        }
+        .into()),
+    }
+}
+
+/// The steps of a revert, and which of their changes are meant.
+struct Subject<'a> {
+    history: &'a History,
+    scope: Scope,
+    spans: Vec<StepSpan>,
+    specs: Vec<Spec>,
+    selection: Selection,
+    /// What they reached beyond the repository, if that is meant too.
+    elsewhere: Option<Selection>,
+}
+
+impl Subject<'_> {
+    /// Keeps what is meant. Returns a word that matches no change, if there is one.
+    fn narrow(&self, rejections: &mut [Rejection]) -> Result<Option<&Spec>> {
+        if self.elsewhere.is_none() {
+            // Seen from inside, that the repository itself was moved is no change.
+            let only_moves = |change: &PathChange| {
+                change.paths().next().is_some_and(|old| {
+                    *old != change.path && self.scope.name(old) == self.scope.name(&change.path)
+                })
+            };
+            rejections
+                .iter_mut()
+                .for_each(|rejection| rejection.changes.retain(|(change, _)| !only_moves(change)));
+        }
+        let (mut named, mut paths) = (
+            self.specs.iter().filter(|spec| !spec.is_exclusion),
+            Vec::new(),
+        );
+        for spec in named.clone() {
+            if spec.glob.is_none() {
+                paths.push(spec.path.clone());
+                continue;
+            }
+            let pattern = Pattern {
+                names: self
+                    .history
+                    .former_names(std::slice::from_ref(&spec.path), Seq(0))?,
+                glob: spec.glob.clone(),
+            };
+            let changes = rejections
+                .iter()
+                .flat_map(|rejection| &rejection.changes)
+                .filter(|(change, _)| !change.is_dir());
+            let matches = changes
+                .flat_map(|(change, _)| change.paths())
+                .filter(|path| {
+                    pattern.matches(path) && (spec.path.in_git_dir() || !path.in_git_dir())
+                });
+            let before = paths.len();
+            paths.extend(matches.cloned());
+            if paths.len() == before {
+                return Ok(Some(spec));
+            }
+        }
+        if let Some(stray) = if paths.is_empty() {
+            None
+        } else {
+            narrow(self.history, rejections, &paths)?
+        } {
+            return Ok(named.find(|spec| spec.path == stray));
+        }
+        let is_wanted_elsewhere = |change: &PathChange| {
+            self.elsewhere.as_ref().is_some_and(|rest| {
+                rest.has(change) && RegenerableTrees::new(self.history).of(change).is_none()
+            })
+        };
+        let is_meant = |change: &PathChange| match self.selection.is_named {
+            true => !change.paths().all(|path| self.selection.excludes(path)),
+            false => self.selection.has(change) || is_wanted_elsewhere(change),
+        };
+        rejections
+            .iter_mut()
+            .for_each(|rejection| rejection.changes.retain(|(change, _)| is_meant(change)));
+        Ok(None)
+    }
+
+    fn each_step(&self) -> Result<Vec<Rejection>> {
+        let mut all = self
+            .spans
+            .iter()
+            .map(|span| Rejection::whole(self.history, span.clone()))
+            .collect::<Result<Vec<_>>>()?;
+        let Some(stray) = self.narrow(&mut all)? else {
+            return Ok(all);
+        };
+        let is_known = stray.glob.is_some() || self.history.has_records_of(&stray.path)?;
+        let near = if is_known {
+            None
+        } else {
+            self.history
+                .near_names(self.scope.top(), &stray.path)?
+                .into_iter()
+                .next()
+        };
+        let near = near.map_or(String::new(), |path| {
+            format!("did you mean {}? ", self.scope.name(&path))
+        });
+        let path = if stray.glob.is_some() {
+            (&stray.typed).into()
+        } else {
+            self.scope.name(&stray.path)
+        };
+        Err(UseError::NotInSteps { path, near }.into())
+    }
+}
+
+fn keep_picked(rejections: &mut [Rejection], scope: &Scope, picks: &[Pick]) {
+    let picks: HashMap<_, _> = picks
+        .iter()
+        .map(|pick| ((pick.step.0, pick.path.clone()), &pick.hunks))
+        .collect();
+    for Rejection { span, changes } in rejections {
+        changes.retain_mut(|(change, hunks)| {
+            let picked = picks
+                .get(&(span.step.id, scope.name(&change.path)))
+                .filter(|_| !change.is_dir());
+            picked.map(|picked| hunks.clone_from(picked)).is_some()
+        });
+    }
+}
+
+fn draft(subject: &Subject<'_>, options: &RevertOptions) -> Result<Revert> {
+    let (history, spans) = (subject.history, &subject.spans);
+    // Whoever takes back a prompt need not know that it also changed git's files.
+    let git = match &options.steps {
+        _ if options.keep_git => GitChoice::Keep,
+        StepChoice::Named(names) if names.iter().any(|name| !matches!(name.0, WorkId::Step(_))) => {
+            GitChoice::KeepIfChanged
+        }
+        _ => GitChoice::TakeBack,
+    };
+    let ids: Vec<StepId> = spans.iter().map(|span| span.step.id).collect();
+    let attempt = |rejections| revert(history, rejections, &ids, options.on_conflict, git);
+    if let Some(DiffPart { change, hunks }) = options.part.clone() {
+        let until = change.after.as_ref().map_or(Seq::END, |after| after.at.seq);
+        let last = spans
+            .iter()
+            .filter(|span| span.first <= until)
+            .max_by_key(|span| span.last)
+            .unwrap_or(&spans[0]);
+        let span = StepSpan {
+            first: spans
+                .iter()
+                .map(|span| span.first)
+                .min()
+                .unwrap_or(last.first),
+            ..last.clone()
+        };
+        return attempt(vec![Rejection {
+            span,
+            changes: vec![(history.afresh(change)?, hunks)],
+        }]);
+    }
+    if let Some(picks) = &options.picks {
+        let mut rejections = subject.each_step()?;
+        keep_picked(&mut rejections, &subject.scope, picks);
+        return attempt(rejections);
+    }
+    let mut joined = Rejection::joined(history, spans)?;
+    // A path that the steps changed and changed back is not in their net change.
+    if subject.narrow(&mut joined)?.is_some() {
+        return attempt(subject.each_step()?);
+    }
+    let is_joined = joined.len() < spans.len();
+    let best = attempt(joined)?;
+    // A net change hides a rename whose old name was used again, which single steps show.
+    if is_joined && !best.conflicts.is_empty() {
+        return Ok(std::cmp::min_by_key(
+            attempt(subject.each_step()?)?,
+            best,
+            |revert| revert.conflicts.len(),
+        ));
+    }
+    Ok(best)
+}
+
+fn subject<'a>(
+    workspace: &Workspace,
+    history: &'a History,
+    options: &RevertOptions,
+) -> Result<Subject<'a>> {
+    let named = if let StepChoice::Named(names) = &options.steps {
+        &names[..]
+    } else {
+        &[]
+    };
+    let instants = named
+        .iter()
+        .map(|name| Ok(history.bounds_of(name.0)?.0))
+        .collect::<Result<Vec<_>>>()?;
+    let (scope, specs) = (
+        workspace.scope(history, &instants, options.breadth.all)?,
+        workspace.specs(history, &options.paths)?,
+    );
+    let (spans, selection) = (
+        chosen_steps(history, &scope, &options.steps)?,
+        workspace.select(history, &scope, &specs)?,
+    );
+    let elsewhere = if options.breadth.outside {
+        scope.reached_by(history, &spans)?
+    } else {
+        None
+    };
+    Ok(Subject {
+        history,
+        scope,
+        spans,
+        specs,
+        selection,
+        elsewhere,
+    })
+}
+/// The files of each step that `picks` can name. The inside of `.git` is never among them.
+pub fn revert_candidates(
+    workspace: &Workspace,
+    options: &RevertOptions,
+) -> Result<Vec<(StepRef, Vec<Candidate>)>> {
+    let history = workspace.snapshot()?;
+    let subject = subject(workspace, &history, options)?;
+    let of_step = |Rejection { span, changes }: &Rejection| {
+        let files = changes
+            .iter()
+            .map(|(change, _)| change)
+            .filter(|change| !change.is_dir() && !change.path.in_git_dir());
+        let candidates = files.map(|change| {
+            Ok(Candidate {
+                change: ChangeReport::new(change, &subject.scope, None),
+                patch: history.render(&subject.scope.for_patch(change))?,
+                is_edit: change.is_edit(),
+            })
+        });
+        Ok((span.into(), candidates.collect::<Result<_>>()?))
+    };
+    subject.each_step()?.iter().map(of_step).collect()
+}
+
+pub fn prepare_revert(workspace: &Workspace, options: &RevertOptions) -> Result<Prepared> {
+    let is_changing = |prepared: &Prepared| matches!(&prepared.report.purpose, Purpose::Revert { conflicts, .. } if conflicts.iter().any(|it| it.cure == Cure::Retry));
+    for _ in 1..MOST_TRIES {
+        if let Some(prepared) =
+            Some(plan_revert(workspace, options)?).filter(|prepared| !is_changing(prepared))
+        {
+            return Ok(prepared);
+        }
+    }
+    plan_revert(workspace, options)
+}
+
+pub(super) fn plan_revert(workspace: &Workspace, options: &RevertOptions) -> Result<Prepared> {
+    let history = settled_history(workspace)?;
+    let subject = subject(workspace, &history, options)?;
+    let (scope, spans) = (&subject.scope, &subject.spans);
+    let reverts: Vec<StepId> = spans.iter().map(|span| span.step.id).collect();
+    let first = reverts.first().copied().unwrap_or_default();
+    let Revert {
+        goal,
+        mut conflicts,
+        overlaps,
+        kept_commits,
+    } = draft(&subject, options)?;
+    let mut outside = of_steps(&history, spans, options.breadth.outside)?;
+    let changed_outside = outside.conflicts(&workspace.client)?;
+    if options.on_conflict == OnConflict::Ours {
+        outside.keep(&changed_outside);
+    }
+    let purpose = |conflicts: &[Conflict]| {
+        let report = |conflict: &Conflict| ConflictReport {
+            path: if conflict.is_outside {
+                PathName(conflict.path.absolute())
+            } else {
+                scope.name(&conflict.path)
+            },
+            step: StepName(conflict.step),
+            reason: conflict.reason.clone(),
+            cure: conflict.cure,
+        };
+        Purpose::Revert {
+            steps: spans.iter().map(StepRef::from).collect(),
+            conflicts: conflicts.iter().map(report).collect(),
+            overlaps: overlaps.iter().map(StepRef::from).collect(),
+            kept_commits: kept_commits.iter().cloned().map(Into::into).collect(),
+            named: if let StepChoice::Named(names) = &options.steps {
+                names.clone()
+            } else {
+                Vec::new()
+            },
+            is_blocked: conflicts
+                .iter()
+                .any(|conflict| !conflict.is_settled_by(options.on_conflict)),
+            leaves_markers: options.on_conflict == OnConflict::Markers && !conflicts.is_empty(),
+        }
+    };
+    let kind = if options.is_roll_back {
+        StepKind::Undo {
+            of: first,
+            scope: RelPath::root(),
+        }
+    } else {
+        StepKind::Revert
+    };
+    let mut prepared = prepare(
+        workspace,
+        &history,
+        scope.clone(),
+        Job {
+            goal,
+            command: options.command.clone(),
+            kind,
+            reverts,
+            unseen: true,
+        },
+        outside,
+        purpose(&[]),
+    )?;
+    // Whatever the plan cannot do counts as a conflict.
+    let left = prepared
+        .plan
+        .left
+        .iter()
+        .filter(|(_, doubt)| !matches!(doubt, Doubt::Unreadable(_)));
+    conflicts.extend(
+        left.map(|(path, doubt)| Conflict::of_doubt(path.clone(), first, doubt))
+            .chain(changed_outside),
+    );
+    prepared.report.purpose = purpose(&conflicts);
+    if matches!(
+        prepared.report.purpose,
+        Purpose::Revert {
+            is_blocked: true,
+            ..
+        }
+    ) {
+        prepared.has_work = false;
+        prepared.report.clear_changes();
+        prepared.report.unrestored.clear();
+    }
+    if let Some(rest) = scope.elsewhere.as_ref().filter(|_| {
+        !options.breadth.outside
+            && !subject.selection.is_named
+            && options.picks.is_none()
+            && options.part.is_none()
+    }) {
+        prepared.report.elsewhere = scope.sum_up(&history.work_changes(spans, rest, usize::MAX)?);
+    }
+    prepared.revert = Some(options.clone());
+    Ok(prepared)
+}

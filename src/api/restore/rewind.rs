@@ -1,0 +1,470 @@
+//! Prepares a rewind, an undo or a redo.
+
+use std::path::Path;
+
+use super::earlier::rewind_to_earlier;
+use super::options::{RewindOptions, UndoOptions};
+use super::outside::{OutsideRestore, of_steps, since};
+use super::prepared::{Prepared, prepare, settled_history};
+use super::report::{Purpose, RestoreScope};
+use crate::api::query::where_to_look;
+use crate::api::report::{StepRef, Time, UseError};
+use crate::api::workspace::{Repository, Scope, Spec, Workspace};
+use crate::baseline::CatchUp;
+use crate::error::Result;
+use crate::history::{Checkout, History, Pattern, Selection};
+use crate::protocol::Job;
+use crate::rewind::undo::{Choice, Extent, redo, undo};
+use crate::rewind::{Goal, Target, Times, Want};
+use crate::store::EntryKind;
+use crate::store::Event;
+use crate::store::{Instant, Seq, StepKind, USER};
+use crate::sys::RelPath;
+
+fn branch_names(checkout: &Checkout) -> Vec<String> {
+    let names = checkout.foreign_branches.iter().map(ToString::to_string);
+    names
+        .map(|name| name.trim_start_matches("refs/heads/").to_owned())
+        .collect()
+}
+
+fn extent_of(workspace: &Workspace, Repository { now, then }: &Repository) -> RestoreScope {
+    if now.is_root() {
+        RestoreScope::Workspace(workspace.place().into())
+    } else {
+        RestoreScope::Repository(now.into(), (then != now).then(|| then.into()))
+    }
+}
+
+/// What a restore without paths covers. Whatever the settings say, it keeps to the repository.
+fn restored_repository(
+    workspace: &Workspace,
+    history: &History,
+    scope: &Scope,
+    instants: &[Instant],
+    all: bool,
+) -> Result<(Repository, Checkout)> {
+    if all {
+        return Ok(Default::default());
+    }
+    let (mut repository, since) = (
+        workspace.repository(history, instants)?,
+        instants.iter().copied().min().unwrap_or(history.base.start),
+    );
+    if repository.now != *scope.top() && !scope.top().is_root() {
+        repository = Repository {
+            now: scope.top().clone(),
+            then: history.directory_origin(scope.top(), since.seq)?,
+        };
+    }
+    let checkout = history.checkout(&repository.now, since)?;
+    Ok((repository, checkout))
+}
+
+/// `--outside` removes the worktrees that agents have added since `at`, and so their branches go too.
+fn checkout_after_outside(
+    workspace: &Workspace,
+    history: &History,
+    scope: &Scope,
+    dir: &RelPath,
+    at: Instant,
+) -> Result<Checkout> {
+    let (rest, saved) = (
+        scope.reached_elsewhere(history, at)?,
+        history.index.of_kind(EntryKind::Outside, at.seq)?,
+    );
+    let goes = |worktree: &Path| {
+        match workspace.location().relative(worktree) {
+        Some(inside) => rest.as_ref().is_some_and(|rest| rest.contains(&inside)) && matches!(history.node(&inside, at), Ok(None)),
+        None => saved.iter().any(|entry| {
+            matches!(&entry.event, Event::Outside(saved) if saved.meta.is_none() && worktree.starts_with(saved.path.absolute()))
+        }),
+    }
+    };
+    history.checkout_without(dir, at, &goes)
+}
+
+fn check_not_whole_home(workspace: &Workspace, top: &RelPath, all: bool) -> Result<()> {
+    if top.is_root() && !all && workspace.location().layout.is_home() {
+        Err(UseError::WholeHome {
+            place: workspace.place().into(),
+        }
+        .into())
+    } else {
+        Ok(())
+    }
+}
+
+/// The start of history, if `options.when` is an age that reaches further back.
+pub fn rewind_falls_short(workspace: &Workspace, options: &RewindOptions) -> Result<Option<Time>> {
+    let history = workspace.snapshot()?;
+    let paths: Vec<RelPath> = workspace
+        .specs(&history, &options.paths)?
+        .into_iter()
+        .map(|spec| spec.path)
+        .collect();
+    let resolved = workspace.resolve_for(&history, &options.when, &paths)?;
+    Ok(resolved.is_cut_short.then_some(Time(resolved.at.time)))
+}
+
+/// The paths that exclusions name. A glob stands for those of its matches that differ.
+pub(in crate::api) fn excluded_paths(
+    history: &History,
+    goal: &Goal,
+    exclusions: &[Spec],
+    at: Instant,
+) -> Result<Vec<RelPath>> {
+    let mut paths = Vec::new();
+    for spec in exclusions {
+        if spec.glob.is_none() {
+            paths.push(spec.path.clone());
+            continue;
+        }
+        let pattern = Pattern {
+            glob: spec.glob.clone(),
+            ..Pattern::literal([spec.path.clone()])
+        };
+        let changes = history.changes_in(
+            at,
+            History::NOW,
+            &Selection::of(goal.targets.iter().map(|target| target.path.clone())),
+        )?;
+        paths.extend(
+            changes
+                .iter()
+                .flat_map(|change| change.paths())
+                .filter(|path| pattern.matches(path))
+                .cloned(),
+        );
+    }
+    Ok(RelPath::outermost(&paths))
+}
+
+/// The paths that one word names for a rewind to `at`.
+fn named_paths(
+    workspace: &Workspace,
+    history: &History,
+    scope: &Scope,
+    spec: &Spec,
+    (options, at): (&RewindOptions, Instant),
+) -> Result<Vec<RelPath>> {
+    if spec.glob.is_some() {
+        let selection = Selection {
+            skips_git: !spec.path.in_git_dir(),
+            ..workspace.select(history, scope, std::slice::from_ref(spec))?
+        };
+        let mut changes = history.changes_in(at, History::NOW, &selection)?;
+        changes.retain(|change| {
+            selection.has(change)
+                && !change.is_dir()
+                && (change.before.is_some() || !options.must_have_existed)
+        });
+        if let Some(miss) = workspace
+            .unmatched(history, scope, std::slice::from_ref(spec))?
+            .pop()
+            .filter(|_| changes.is_empty())
+        {
+            return Err(UseError::NothingMatches {
+                hint: miss.hint(),
+                glob: miss.typed,
+            }
+            .into());
+        }
+        let present_name = |path: &RelPath| {
+            scope
+                .tops()
+                .iter()
+                .find_map(|top| path.rebased(top, scope.top()))
+                .unwrap_or_else(|| path.clone())
+        };
+        return Ok(changes
+            .iter()
+            .flat_map(|change| change.paths())
+            .map(present_name)
+            .collect());
+    }
+    let is_free = |path: &RelPath, at| matches!(history.node(path, at), Ok(None));
+    let (path, time, is_gone) = (
+        scope.name(&spec.path),
+        Time(at.time),
+        is_free(&spec.path, History::NOW),
+    );
+    if (is_gone || options.must_have_existed)
+        && is_free(&workspace.name_at(history, &spec.path, at)?, at)
+    {
+        let hint = where_to_look(
+            workspace,
+            history,
+            scope,
+            (&spec.typed, &spec.path),
+            &options.when,
+        )?;
+        return Err(if is_gone {
+            UseError::NeverThere { path, time, hint }
+        } else {
+            UseError::NotThereThen { path, time, hint }
+        }
+        .into());
+    }
+    Ok(vec![spec.path.clone()])
+}
+
+fn goal_for_paths(
+    workspace: &Workspace,
+    history: &History,
+    paths: &[RelPath],
+    at: Instant,
+) -> Result<Goal> {
+    let (mut goal, named) = (Goal::rewind(paths, at), Pattern::literal(paths.to_vec()));
+    for target in &mut goal.targets {
+        // With both of its names given, a rename is taken back.
+        if let Some(from) =
+            Some(workspace.name_at(history, &target.path, at)?).filter(|from| !named.matches(from))
+        {
+            target.want = Want::As { from, at };
+        }
+    }
+    Ok(goal)
+}
+
+pub fn prepare_rewind(workspace: &Workspace, options: &RewindOptions) -> Result<Prepared> {
+    if let Some(successor) = &workspace.successor {
+        return rewind_to_earlier(workspace, successor, options);
+    }
+    if options.unseen {
+        let goal = if options.must_have_existed {
+            CatchUp::RecheckedIfBlind
+        } else {
+            CatchUp::Rescanned
+        };
+        workspace.client.catch_up(goal, None)?;
+    }
+    let history = settled_history(workspace)?;
+    // A step that nobody saw names an instant all the same.
+    let names_step = !options.unseen
+        && options
+            .when
+            .split(['+', ' '])
+            .any(|word| crate::store::StepId::parse(word).is_some());
+    let resolved_by = names_step.then(|| workspace.history()).transpose()?;
+    let history = if options.unseen {
+        history
+    } else {
+        history.hiding_unseen()
+    };
+    let (exclusions, named): (Vec<_>, Vec<_>) = workspace
+        .specs(&history, &options.paths)?
+        .into_iter()
+        .partition(|spec| spec.is_exclusion);
+    let resolved = workspace.resolve_for(
+        resolved_by.as_ref().unwrap_or(&history),
+        &options.when,
+        &named
+            .iter()
+            .map(|spec| spec.path.clone())
+            .collect::<Vec<_>>(),
+    )?;
+    // Going less far back than was asked for is not for this layer to decide.
+    let at = if resolved.is_cut_short {
+        history.resolve(&options.when)?
+    } else {
+        resolved.at
+    };
+    let (scope, mut paths) = (workspace.scope(&history, &[at], options.all)?, Vec::new());
+    for spec in &named {
+        paths.extend(named_paths(
+            workspace,
+            &history,
+            &scope,
+            spec,
+            (options, at),
+        )?);
+    }
+    let is_whole = named.is_empty() || paths.iter().any(RelPath::is_root);
+    let (repository, mut checkout) = restored_repository(
+        workspace,
+        &history,
+        &scope,
+        &[at],
+        options.all || !named.is_empty(),
+    )?;
+    if options.outside && !checkout.foreign.is_empty() {
+        checkout = checkout_after_outside(workspace, &history, &scope, &repository.now, at)?;
+    }
+    if is_whole {
+        check_not_whole_home(workspace, &repository.now, options.all)?;
+    }
+    let whole = Target {
+        path: repository.now.clone(),
+        want: Want::As {
+            from: repository.then.clone(),
+            at,
+        },
+        deep: true,
+    };
+    let mut goal = if is_whole {
+        Goal::partial(vec![whole])
+    } else {
+        goal_for_paths(workspace, &history, &paths, at)?
+    };
+    goal.keep_git = options.keep_git;
+    goal.times = match () {
+        () if options.preserve_times => Times::Preserve,
+        () if is_whole && exclusions.is_empty() => Times::Complete,
+        () => Times::Fresh,
+    };
+    let mut doubts = goal.keep_to(&history, &checkout, at)?;
+    let (rest, mut elsewhere) = (
+        if is_whole {
+            scope.reached_elsewhere(&history, at)?
+        } else {
+            None
+        },
+        Vec::new(),
+    );
+    match rest {
+        Some(rest) if options.outside => {
+            let mut beyond = Goal::rewind(&rest.roots(at.seq), at);
+            doubts.extend(beyond.spare(&history, &[scope.tops(), &checkout.own].concat())?);
+            goal.targets.extend(beyond.targets);
+        }
+        Some(rest) => elsewhere = scope.sum_up(&history.changes_in(at, History::NOW, &rest)?),
+        None => {}
+    }
+    let unnamed = scope
+        .unlisted
+        .iter()
+        .filter(|unlisted| !paths.iter().any(|path| path.within(unlisted)));
+    let spared: Vec<RelPath> = excluded_paths(&history, &goal, &exclusions, at)?
+        .into_iter()
+        .chain(unnamed.cloned())
+        .collect();
+    doubts.extend(goal.spare(&history, &spared)?);
+    let purpose = Purpose::Rewind {
+        time: Time(at.time),
+        scope: if is_whole {
+            scope.names([&repository.now])
+        } else {
+            scope.names(&paths)
+        },
+        extent: if is_whole {
+            extent_of(workspace, &repository)
+        } else {
+            RestoreScope::Paths
+        },
+    };
+    let outside = match () {
+        () if !is_whole => OutsideRestore::default(),
+        () if scope.top().is_root() => since(&history, at, options.outside)?,
+        () => of_steps(
+            &history,
+            &scope.far_reaching_steps(&history, at.seq)?,
+            options.outside,
+        )?,
+    };
+    let job = Job {
+        goal,
+        command: options.command.clone(),
+        kind: StepKind::Rewind,
+        reverts: Vec::new(),
+        unseen: options.unseen,
+    };
+    let mut prepared = prepare(workspace, &history, scope, job, outside, purpose)?;
+    prepared.report.offers_unseen =
+        !options.unseen && workspace.settings()?.baseline != Some(false);
+    prepared.add_doubts(doubts);
+    (prepared.report.elsewhere, prepared.report.other_worktrees) =
+        (elsewhere, branch_names(&checkout));
+    prepared.needs_confirmation = true;
+    Ok(prepared)
+}
+
+pub fn prepare_undo(workspace: &Workspace, options: &UndoOptions) -> Result<Prepared> {
+    let history = settled_history(workspace)?.hiding_unseen();
+    let near = Selection::of([workspace.here().ancestors().last().unwrap_or_default()]);
+    let latest = history
+        .steps_in(&near, Seq(0))
+        .take(8)
+        .map(|span| Ok(history.bounds(&span?)?.0))
+        .collect::<Result<Vec<_>>>()?;
+    let scope = workspace.scope(&history, &latest, options.all)?;
+    let dir = restored_repository(workspace, &history, &scope, &latest, options.all)?
+        .0
+        .now;
+    check_not_whole_home(workspace, &dir, options.all)?;
+    let checkout = if options.all {
+        Checkout::default()
+    } else {
+        history.checkout(&dir, history.base.start)?
+    };
+    let extent = Extent {
+        checkout,
+        elsewhere: scope.elsewhere.clone(),
+        is_outside_wanted: options.outside,
+        unlisted: scope.unlisted.clone(),
+    };
+    let within = if dir.is_root() {
+        String::new()
+    } else {
+        format!(" in the repository {dir} (--all covers the whole workspace)")
+    };
+    let Choice {
+        step,
+        reversed,
+        goal,
+        passed,
+        appended,
+        included,
+    } = if options.is_redo {
+        redo(&history, &extent)?.ok_or(UseError::NothingToRedo { within })?
+    } else {
+        undo(&history, &extent)?.ok_or(UseError::NothingToUndo { within })?
+    };
+    let purpose = Purpose::Undo {
+        target: (&step).into(),
+        passed_over: passed.iter().map(StepRef::from).collect(),
+        appended: scope.names(&appended),
+        also_taken_back: included.iter().map(StepRef::from).collect(),
+        is_redo: options.is_redo,
+        extent: extent_of(
+            workspace,
+            &Repository {
+                now: dir.clone(),
+                then: dir.clone(),
+            },
+        ),
+    };
+    let of = step.step.id;
+    let kind = if options.is_redo {
+        StepKind::Redo { of, scope: dir }
+    } else {
+        StepKind::Undo { of, scope: dir }
+    };
+    // A rewind that was told to reach outside is taken back in whole.
+    let is_command = reversed.step.kind == StepKind::Command;
+    let is_own_work = is_command && reversed.step.actor == USER;
+    let left = scope
+        .elsewhere
+        .as_ref()
+        .filter(|_| is_command && !options.outside && reversed.step.session.is_some());
+    let elsewhere = scope.sum_up(
+        &left
+            .map(|rest| history.step_changes_in(&reversed, rest, usize::MAX))
+            .transpose()?
+            .unwrap_or_default()
+            .0,
+    );
+    let outside = of_steps(&history, &[reversed], options.outside || !is_command)?;
+    let job = Job {
+        goal,
+        command: options.command.clone(),
+        kind,
+        reverts: Vec::new(),
+        unseen: false,
+    };
+    let mut prepared = prepare(workspace, &history, scope, job, outside, purpose)?;
+    prepared.report.elsewhere = elsewhere;
+    prepared.needs_confirmation =
+        is_own_work || !included.is_empty() || !prepared.report.lost_commits.is_empty();
+    Ok(prepared)
+}

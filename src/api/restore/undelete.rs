@@ -1,0 +1,155 @@
+//! Works out what brings back the deleted things that a user names.
+
+use super::rewind::excluded_paths;
+use crate::api::query::{deleted_files, select_deleted};
+use crate::api::report::UseError;
+use crate::api::workspace::{Scope, Spec, Workspace};
+use crate::error::Result;
+use crate::history::{Deletion, History, Split};
+use crate::rewind::{Goal, Target, Want};
+use crate::sys::{RelPath, quoted};
+use std::path::PathBuf;
+
+/// A directory as it was before the step that removed it began on it. `None` if it was empty by then.
+fn whole_directory(history: &History, gone: &Deletion) -> Result<Option<Want>> {
+    let reach = history.reach(&history.step(gone.step)?, std::slice::from_ref(&gone.from))?;
+    let at = reach
+        .iter()
+        .map(|reach| reach.before)
+        .min()
+        .unwrap_or(gone.before);
+    let Some(dir) = history
+        .node(&gone.from, at)
+        .or_refuse(&gone.from)?
+        .filter(|node| node.meta.is_dir())
+    else {
+        return Ok(None);
+    };
+    let has_entries = history
+        .candidates(&dir)
+        .or_refuse(&gone.from)?
+        .iter()
+        .any(|name| !matches!(history.child(&dir, name), Ok(None)));
+    Ok(has_entries.then(|| Want::As {
+        from: gone.from.clone(),
+        at,
+    }))
+}
+
+fn last_version(path: RelPath, gone: &Deletion) -> Target {
+    Target {
+        path,
+        want: Want::As {
+            from: gone.from.clone(),
+            at: gone.before,
+        },
+        deep: true,
+    }
+}
+
+/// What brings back the deleted things that one word names.
+fn targets_for(
+    workspace: &Workspace,
+    history: &History,
+    scope: &Scope,
+    spec: &Spec,
+    exclusions: &[Spec],
+) -> Result<Vec<Target>> {
+    let (path, is_path) = (&spec.path, spec.glob.is_none());
+    let live = history.live_meta(path).or_refuse(path)?;
+    if is_path && live.is_some_and(|meta| !meta.is_dir()) {
+        return Err(UseError::StillThere {
+            path: scope.name(path),
+            quoted: quoted(&spec.typed),
+        }
+        .into());
+    }
+    let selection = select_deleted(
+        workspace,
+        history,
+        scope,
+        &[std::slice::from_ref(spec), exclusions].concat(),
+        false,
+    )?;
+    let own = if is_path && live.is_none() {
+        history.deletion_of(path)?
+    } else {
+        None
+    };
+    if let Some(gone) = &own {
+        if !gone.is_dir {
+            return Ok(vec![last_version(path.clone(), gone)]);
+        }
+        if let Some(want) = whole_directory(history, gone)? {
+            return Ok(vec![Target {
+                path: path.clone(),
+                want,
+                deep: true,
+            }]);
+        }
+    }
+    let mut targets: Vec<Target> = deleted_files(history, &selection)?
+        .iter()
+        .map(|gone| last_version(gone.path.clone(), gone))
+        .collect();
+    targets.extend(
+        own.filter(|_| targets.is_empty())
+            .map(|gone| last_version(path.clone(), &gone)),
+    );
+    if targets.is_empty() {
+        let miss = workspace.near_miss(history, scope, spec)?;
+        let hint = if miss.near.is_empty() {
+            "`overlayctl log --deleted` lists the deleted files".into()
+        } else {
+            miss.hint()
+        };
+        return Err(UseError::NotDeleted {
+            path: miss.typed,
+            hint,
+        }
+        .into());
+    }
+    Ok(targets)
+}
+
+/// The targets that bring back the last version of what the words name.
+pub(in crate::api) fn undeletion(
+    workspace: &Workspace,
+    history: &History,
+    scope: &Scope,
+    typed: &[PathBuf],
+) -> Result<Goal> {
+    let (exclusions, named): (Vec<_>, Vec<_>) = workspace
+        .specs(history, typed)?
+        .into_iter()
+        .partition(|spec| spec.is_exclusion);
+    let mut targets = Vec::new();
+    for spec in &named {
+        targets.extend(targets_for(workspace, history, scope, spec, &exclusions)?);
+    }
+    targets.sort_by(|one, other| one.path.as_path().cmp(other.path.as_path()));
+    targets.dedup_by(|later, earlier| later.path.within(&earlier.path));
+    for Target { path, .. } in &targets {
+        let is_no_directory =
+            |dir: &RelPath| matches!(history.live_meta(dir), Ok(Some(meta)) if !meta.is_dir());
+        if let Some(obstacle) = path.ancestors().skip(1).find(is_no_directory) {
+            return Err(UseError::InTheWay {
+                path: scope.name(path),
+                obstacle: scope.name(&obstacle),
+            }
+            .into());
+        }
+    }
+    let mut goal = Goal::partial(targets);
+    let earliest = goal
+        .targets
+        .iter()
+        .map(|target| target.want.at())
+        .min()
+        .unwrap_or(History::NOW);
+    goal.spare(
+        history,
+        &excluded_paths(history, &goal, &exclusions, earliest)?,
+    )?;
+    Ok(goal)
+}

@@ -1,0 +1,12 @@
+//! The workspace that a use case works on, and how what a user types is read in it.
+
+mod earlier;
+mod handle;
+mod paths;
+mod pathspec;
+mod scope;
+
+pub use handle::*;
+pub(super) use paths::*;
+pub use pathspec::*;
+pub use scope::*;

@@ -1,0 +1,278 @@
+//! The part of the workspace that a command keeps to, and how its paths are written.
+//!
+//! With `scope = "repository"` that is the repository which holds the current directory. Paths in it
+//! are written from its root, and all others in full.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use super::handle::Workspace;
+use crate::api::report::PathName;
+use crate::error::Result;
+use crate::history::summary::Filter;
+use crate::history::{Checkout, Difference, History, PathChange, Pattern, Selection};
+use crate::policy::{Action, ScopeSetting};
+use crate::store::{Instant, Seq, StepKind, StepSpan};
+use crate::sys::RelPath;
+
+/// How far a command looks beyond the repository.
+#[derive(Debug, Default, Clone, Copy)]
+pub struct Breadth {
+    pub all: bool,
+    /// Add what the repository's agents did elsewhere.
+    pub outside: bool,
+}
+
+/// What some steps did in one place beyond the repository. The numbers are of files.
+#[derive(Debug, Default, Clone, Serialize, JsonSchema)]
+pub struct ElsewhereReport {
+    pub path: PathName,
+    pub added: usize,
+    pub modified: usize,
+    pub deleted: usize,
+}
+
+#[derive(Debug, Default, Clone)]
+pub(in crate::api) struct Scope {
+    pub checkout: Checkout,
+    /// All of it, under every name that it has had.
+    pub selection: Selection,
+    /// The rest of the workspace, if there is any.
+    pub elsewhere: Option<Selection>,
+    /// What is listed and taken back only if it is named.
+    pub unlisted: Vec<RelPath>,
+    /// The names that its top has had, the present one first.
+    tops: Vec<RelPath>,
+    place: PathBuf,
+}
+
+impl Scope {
+    pub fn top(&self) -> &RelPath {
+        &self.selection.top
+    }
+
+    pub fn tops(&self) -> &[RelPath] {
+        &self.tops
+    }
+
+    fn inside(&self, path: &RelPath) -> Option<RelPath> {
+        let top = self
+            .tops
+            .iter()
+            .filter(|top| path.within(top))
+            .max_by_key(|top| top.as_bytes().len());
+        top.map_or_else(
+            || self.tops.is_empty().then(|| path.clone()),
+            |top| path.rebased(top, &RelPath::root()),
+        )
+    }
+
+    pub fn name(&self, path: &RelPath) -> PathName {
+        self.inside(path).map_or_else(
+            || PathName(self.place.join(path.as_path())),
+            |inside| (&inside).into(),
+        )
+    }
+
+    pub fn names<'a>(&self, paths: impl IntoIterator<Item = &'a RelPath>) -> Vec<PathName> {
+        paths.into_iter().map(|path| self.name(path)).collect()
+    }
+
+    /// A change as a patch is to name it. What lies elsewhere is written from `/`.
+    pub fn for_patch(&self, change: &PathChange) -> PathChange {
+        change.renamed(|path| {
+            self.inside(path)
+                .or_else(|| RelPath::from_root(&self.place.join(path.as_path())))
+                .unwrap_or_default()
+        })
+    }
+
+    pub fn filter(&self) -> Filter {
+        Filter {
+            paths: self.selection.clone(),
+            elsewhere: self.elsewhere.clone(),
+            ..Filter::default()
+        }
+    }
+
+    /// Sums changes up by the entry of the workspace's root that they lie in, the worst first.
+    pub fn sum_up<'a>(
+        &self,
+        changes: impl IntoIterator<Item = &'a PathChange>,
+    ) -> Vec<ElsewhereReport> {
+        let mut places = BTreeMap::<RelPath, (RelPath, ElsewhereReport)>::new();
+        for change in changes {
+            let key = change.path.ancestors().last().unwrap_or_default();
+            let (common, sum) = places
+                .entry(key)
+                .or_insert_with(|| (change.path.clone(), ElsewhereReport::default()));
+            *common = common.common_ancestor(&change.path);
+            *match change.difference {
+                Difference::Added => &mut sum.added,
+                Difference::Deleted => &mut sum.deleted,
+                _ => &mut sum.modified,
+            } += usize::from(!change.is_dir());
+        }
+        let named = |(common, sum): (RelPath, _)| ElsewhereReport {
+            path: PathName(self.place.join(common.as_path())),
+            ..sum
+        };
+        let mut sums: Vec<ElsewhereReport> = places.into_values().map(named).collect();
+        sums.sort_by_key(|sum| std::cmp::Reverse((sum.deleted, sum.modified)));
+        sums
+    }
+
+    /// Its steps after `since` that may have reached elsewhere: those of agents, and restores.
+    pub fn far_reaching_steps(&self, history: &History, since: Seq) -> Result<Vec<StepSpan>> {
+        let mut spans = history
+            .steps_in(&self.selection, since)
+            .collect::<Result<Vec<_>>>()?;
+        spans.retain(|span| span.step.session.is_some() || span.step.kind != StepKind::Command);
+        Ok(spans)
+    }
+
+    /// The outermost paths elsewhere that its steps have changed since an instant.
+    pub fn reached_elsewhere(
+        &self,
+        history: &History,
+        since: Instant,
+    ) -> Result<Option<Selection>> {
+        if self.elsewhere.is_none() {
+            return Ok(None);
+        }
+        self.reached_by(history, &self.far_reaching_steps(history, since.seq)?)
+    }
+
+    pub fn reached_by(&self, history: &History, spans: &[StepSpan]) -> Result<Option<Selection>> {
+        let Some(elsewhere) = &self.elsewhere else {
+            return Ok(None);
+        };
+        let mut paths = Vec::new();
+        for span in spans {
+            paths.extend(
+                history
+                    .reach_in(span, elsewhere)?
+                    .into_iter()
+                    .map(|reach| reach.path),
+            );
+        }
+        Ok(Some(Selection {
+            included: vec![Pattern::literal(paths)],
+            ..elsewhere.clone()
+        }))
+    }
+}
+
+impl Workspace {
+    pub(in crate::api) fn keeps_to_repository(&self) -> Result<bool> {
+        Ok(self.settings()?.scope == Some(ScopeSetting::Repository))
+    }
+
+    /// The repository that holds the directory, or did. In no repository, it is the directory itself.
+    fn scope_top(&self, history: &History, instants: &[Instant]) -> Result<RelPath> {
+        let repository = self.repository(history, instants)?.now;
+        if !repository.is_root() {
+            return Ok(repository);
+        }
+        // A repository of dotfiles does not make the whole home one project.
+        let root = (!self.location().layout.is_home()).then(RelPath::root);
+        for dir in self.here().ancestors().chain(root) {
+            let git = dir.join(".git");
+            if matches!(history.live_meta(&git), Ok(Some(_))) || history.has_records_of(&git)? {
+                return Ok(dir);
+            }
+        }
+        Ok(self.here())
+    }
+
+    /// What `spare` rules cover, as far as it exists or has history.
+    fn spared_paths(&self, history: &History) -> Result<Vec<RelPath>> {
+        let (settings, mut paths) = (self.settings()?, Vec::new());
+        for pattern in settings.patterns(Action::Spare) {
+            let Some(path) = RelPath::from_path(pattern.trim_matches('/').as_ref()) else {
+                continue;
+            };
+            let Some(start) = path.name().as_encoded_bytes().strip_suffix(b"*") else {
+                paths.push(path);
+                continue;
+            };
+            let recorded = history
+                .index
+                .path_id(&path.parent())?
+                .map(|dir| history.index.children_starting(dir, start))
+                .transpose()?;
+            paths.extend(
+                recorded
+                    .into_iter()
+                    .flatten()
+                    .map(|name| path.parent().join(name)),
+            );
+        }
+        Ok(paths)
+    }
+
+    /// Where programs find the top of the usual scope.
+    pub(in crate::api) fn scope_directory(&self) -> Result<PathBuf> {
+        let top = self.scope(&self.snapshot()?, &[], false)?.selection.top;
+        Ok(self.place().join(top.as_path()).components().collect())
+    }
+
+    /// `instants` are those that the command is about, if any.
+    pub(in crate::api) fn scope(
+        &self,
+        history: &History,
+        instants: &[Instant],
+        all: bool,
+    ) -> Result<Scope> {
+        if all || !self.keeps_to_repository()? {
+            return Ok(Scope::default());
+        }
+        let top = self.scope_top(history, instants)?;
+        let checkout = history.checkout(
+            &top,
+            instants.iter().copied().min().unwrap_or(history.base.start),
+        )?;
+        let mut unlisted = self.spared_paths(history)?;
+        unlisted.retain(|path| !top.within(path));
+        let tops = history.former_names(std::slice::from_ref(&top), Seq(0))?;
+        let own = [
+            Pattern {
+                names: tops.clone(),
+                glob: None,
+            },
+            Pattern::literal(checkout.own.clone()),
+        ];
+        let common = Selection {
+            shared_objects: checkout.git.as_ref().map(|git| git.objects()),
+            ..Selection::default()
+        };
+        let elsewhere = Selection {
+            excluded: own
+                .iter()
+                .cloned()
+                .chain([Pattern::literal(unlisted.clone())])
+                .collect(),
+            exempt: checkout.foreign.clone(),
+            skips_regenerable: true,
+            ..common.clone()
+        };
+        Ok(Scope {
+            elsewhere: (!top.is_root()).then_some(elsewhere),
+            selection: Selection {
+                included: own.into(),
+                excluded: vec![Pattern::literal(
+                    [checkout.foreign.clone(), unlisted.clone()].concat(),
+                )],
+                top,
+                ..common
+            },
+            tops: tops.all().cloned().collect(),
+            place: self.place().to_owned(),
+            checkout,
+            unlisted,
+        })
+    }
+}
