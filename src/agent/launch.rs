@@ -6,7 +6,7 @@ use std::process::{Command, ExitStatus};
 use super::confine::Confinement;
 use super::error::{AgentError, CannotStart};
 use crate::error::{Error, Result};
-use crate::sys::process::{self, Mark};
+use crate::sys::process::{self, RunTag};
 use crate::sys::signal::{self, SigSet, Signal};
 use crate::sys::{self, open_call, open_relay};
 
@@ -21,7 +21,7 @@ const RELAYED: [Signal; 6] = [
 
 pub fn run(
     mut command: Command,
-    mark: Mark,
+    mark: RunTag,
     confinement: Option<&Confinement>,
 ) -> Result<ExitStatus> {
     let lost = |err: io::Error| AgentError::CannotWatch {

@@ -9,7 +9,7 @@ use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
 use super::handoff::{Handoff, Start};
 use super::known;
 use crate::error::{Context, Error, Result};
-use crate::sys::process::{self, Mark, Stat};
+use crate::sys::process::{self, RunTag, Stat};
 use crate::sys::signal::{self, Signal};
 use crate::sys::stream::TerminalModes;
 
@@ -61,7 +61,7 @@ fn offence(pid: u32) -> Option<(u32, Handoff)> {
         process::stat(child.parent)
     });
     let is_own_helper = ancestors.any(|above| {
-        Mark::of(above.id.pid) == Mark::of(pid)
+        RunTag::of(above.id.pid) == RunTag::of(pid)
             && agent_of(&above).is_some_and(|(name, _)| name == agent)
     });
     let variables = (stat.has_terminal && !is_own_helper)
@@ -85,9 +85,9 @@ fn offence(pid: u32) -> Option<(u32, Handoff)> {
 }
 
 /// `strangers` are the processes that are known not to be the run's.
-fn round(mark: Mark, strangers: &mut HashSet<u32>) -> Option<Handoff> {
+fn round(mark: RunTag, strangers: &mut HashSet<u32>) -> Option<Handoff> {
     let (others, own): (HashSet<u32>, HashSet<u32>) =
-        process::all().partition(|pid| strangers.contains(pid) || Mark::of(*pid) != Some(mark));
+        process::all().partition(|pid| strangers.contains(pid) || RunTag::of(*pid) != Some(mark));
     *strangers = others;
     let mut reason = None;
     for pid in own {
@@ -103,7 +103,7 @@ fn round(mark: Mark, strangers: &mut HashSet<u32>) -> Option<Handoff> {
 
 impl Watch {
     /// `tell` hears of an agent that was ended in the middle of the run.
-    pub fn begin(mark: Mark, tell: fn(Error)) -> Result<Self> {
+    pub fn begin(mark: RunTag, tell: fn(Error)) -> Result<Self> {
         let ((running, ended), (report, verdict)) =
             (crossbeam_channel::bounded(0), crossbeam_channel::bounded(1));
         crate::sys::thread::spawn_without_signals(move || {

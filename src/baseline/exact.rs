@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::BaselineError;
-use super::follow::{Mark, Marks, Pass};
+use super::follow::{ChangedPaths, Pass, PathChanges};
 use crate::error::Result;
 use crate::history::{Node, Split};
 use crate::store::Seq;
@@ -21,7 +21,7 @@ const MOST_CORRECTIONS: usize = 30;
 pub(super) struct Reads {
     visits: BTreeMap<RelPath, Visit>,
     /// Single paths that had no record, each with the mark that it gets if it has one later.
-    lookups: Marks,
+    lookups: ChangedPaths,
 }
 
 struct Visit {
@@ -82,7 +82,7 @@ impl Pass<'_, '_> {
     pub fn make_exact(&mut self) -> Result<()> {
         self.fill(None)?;
         let mut seen = self.renew_history()?;
-        let mut marks = Marks::between(self.keeper, &self.history, self.at.seq, seen)?;
+        let mut marks = ChangedPaths::between(self.keeper, &self.history, self.at.seq, seen)?;
         for _ in 0..MOST_CORRECTIONS {
             self.reads = Some(Reads::default());
             self.refresh(&marks, false)?;
@@ -98,7 +98,7 @@ impl Pass<'_, '_> {
                 return Ok(());
             }
             let latest = self.renew_history()?;
-            let changed = Marks::between(self.keeper, &self.history, seen, latest)?;
+            let changed = ChangedPaths::between(self.keeper, &self.history, seen, latest)?;
             marks = self.plan_correction(reads, &changed, seen)?;
             seen = latest;
         }
@@ -112,8 +112,13 @@ impl Pass<'_, '_> {
 
     /// Makes each directory due again that moved away from its reader. Returns those of the paths
     /// that have `changed` since `seen` which were read, by their names at the instant.
-    fn plan_correction(&mut self, reads: Reads, changed: &Marks, seen: Seq) -> Result<Marks> {
-        let (mut marks, mut emptied) = (Marks::default(), BTreeSet::new());
+    fn plan_correction(
+        &mut self,
+        reads: Reads,
+        changed: &ChangedPaths,
+        seen: Seq,
+    ) -> Result<ChangedPaths> {
+        let (mut marks, mut emptied) = (ChangedPaths::default(), BTreeSet::new());
         let mut listed_as: BTreeMap<RelPath, Vec<RelPath>> = BTreeMap::new();
         for (dir, visit) in reads.visits {
             if dir.ancestors().any(|above| emptied.contains(&above)) {
@@ -132,7 +137,9 @@ impl Pass<'_, '_> {
                 }
             }
         }
-        for (path, Mark { is_deep, .. }) in changed.0.iter().filter(|(path, _)| !path.is_root()) {
+        for (path, PathChanges { is_deep, .. }) in
+            changed.0.iter().filter(|(path, _)| !path.is_root())
+        {
             for dir in listed_as.get(&path.parent()).into_iter().flatten() {
                 marks.0.entry(dir.join(path.name())).or_default().is_deep |= is_deep;
             }

@@ -24,7 +24,7 @@ const EDITS_AT_ONCE: usize = 4000;
 
 /// What the records since the last position say of a path.
 #[derive(Debug, Default, Clone, Copy)]
-pub(super) struct Mark {
+pub(super) struct PathChanges {
     /// A directory came or went there.
     pub is_deep: bool,
     /// The last record left something there, and the item has not gone into history since.
@@ -32,9 +32,9 @@ pub(super) struct Mark {
 }
 
 #[derive(Default)]
-pub(super) struct Marks(pub BTreeMap<RelPath, Mark>);
+pub(super) struct ChangedPaths(pub BTreeMap<RelPath, PathChanges>);
 
-impl Marks {
+impl ChangedPaths {
     fn add(&mut self, change: &Change, table: Option<&Table>) -> Result<()> {
         if !change.concerns_baseline()
             || (matches!(change.op, Op::Blind(_)) && change.unseen.is_none())
@@ -46,7 +46,7 @@ impl Marks {
         mark.is_guarded = !change.op.is_departure() && change.unseen.is_none();
         if let Some(table) = table {
             for (path, _) in table.of_inode(change.meta.ino)? {
-                self.0.entry(path).or_insert(Mark {
+                self.0.entry(path).or_insert(PathChanges {
                     is_deep: false,
                     is_guarded: true,
                 });
@@ -165,10 +165,10 @@ impl Keeper {
                 time: last.time.max(latest.time),
                 ..latest
             });
-        let mut marks = Marks::default();
+        let mut marks = ChangedPaths::default();
         if let Some(position) = &position {
             let new = self.recheck_all(&mut history, position.at, at, pace)?;
-            marks = Marks::between(self, &history, position.at.seq, at.seq)?;
+            marks = ChangedPaths::between(self, &history, position.at.seq, at.seq)?;
             new.into_iter().for_each(|path| marks.add_new(path));
         }
         let reached = Position {
@@ -321,14 +321,14 @@ impl Pass<'_, '_> {
     }
 
     /// With `is_guarding`, an item stays if its path is not as the records say.
-    pub fn refresh(&mut self, marks: &Marks, is_guarding: bool) -> Result<()> {
-        let mut by_parent: BTreeMap<RelPath, Vec<(&RelPath, Mark)>> = BTreeMap::new();
+    pub fn refresh(&mut self, marks: &ChangedPaths, is_guarding: bool) -> Result<()> {
+        let mut by_parent: BTreeMap<RelPath, Vec<(&RelPath, PathChanges)>> = BTreeMap::new();
         for (path, mark) in marks
             .0
             .iter()
             .filter(|(path, _)| !marks.is_below_deep(path))
         {
-            let mark = Mark {
+            let mark = PathChanges {
                 is_guarded: mark.is_guarded && is_guarding,
                 ..*mark
             };
@@ -376,7 +376,7 @@ impl Pass<'_, '_> {
         dir: &Node,
         coverage: Coverage,
         path: &RelPath,
-        mark: Mark,
+        mark: PathChanges,
     ) -> Result<()> {
         let row = self.row(path)?;
         if row.is_none()

@@ -12,13 +12,13 @@ use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
 use super::open_call::{Call, is_worth_a_look};
-use super::process::{self, Mark};
+use super::process::{self, RunTag};
 
 const PATIENCE: Duration = Duration::from_secs(5);
 /// The answer for any call but an `open`.
 const OTHER: i64 = i64::MIN;
 
-fn socket_name(mark: Mark) -> String {
+fn socket_name(mark: RunTag) -> String {
     format!("rewindfs-run-{mark}")
 }
 
@@ -33,7 +33,7 @@ fn check_peer(stream: &UnixStream) -> io::Result<u32> {
 }
 
 /// Answers on a thread of its own until this process ends.
-pub fn serve(mark: Mark) -> io::Result<()> {
+pub fn serve(mark: RunTag) -> io::Result<()> {
     let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(socket_name(mark))?)?;
     let serve = move || {
         for stream in listener.incoming().flatten() {
@@ -43,12 +43,12 @@ pub fn serve(mark: Mark) -> io::Result<()> {
     std::thread::Builder::new().spawn(serve).map(drop)
 }
 
-fn answer(mut stream: UnixStream, mark: Mark) -> io::Result<()> {
+fn answer(mut stream: UnixStream, mark: RunTag) -> io::Result<()> {
     check_peer(&stream)?;
     let mut thread = [0; 4];
     stream.read_exact(&mut thread)?;
     let thread = u32::from_ne_bytes(thread);
-    if Mark::of(thread) != Some(mark) {
+    if RunTag::of(thread) != Some(mark) {
         return Err(io::ErrorKind::PermissionDenied.into());
     }
     let answer = match Call::of(thread)? {
@@ -63,10 +63,10 @@ pub fn call_of(thread: u32) -> Option<Call> {
     let own_look = is_worth_a_look(thread).then(|| Call::of(thread).ok());
     own_look
         .flatten()
-        .or_else(|| ask(Mark::of(thread)?, thread).ok())
+        .or_else(|| ask(RunTag::of(thread)?, thread).ok())
 }
 
-fn ask(mark: Mark, thread: u32) -> io::Result<Call> {
+fn ask(mark: RunTag, thread: u32) -> io::Result<Call> {
     // A run that is suspended accepts nothing, and its queue fills up.
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     let socket = rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;

@@ -214,15 +214,15 @@ pub fn reserve_descriptors(count: u64) {
 /// limit can only go down, so later marks are smaller.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, Encode, Decode)]
 #[cbor(transparent)]
-pub struct Mark(u64);
+pub struct RunTag(u64);
 
-impl std::fmt::Display for Mark {
+impl std::fmt::Display for RunTag {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         self.0.fmt(f)
     }
 }
 
-impl Mark {
+impl RunTag {
     const TOP: u64 = 1 << 62;
 
     pub fn fresh() -> Self {

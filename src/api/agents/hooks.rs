@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::agent::risk;
 pub use crate::agent::{Budget, PATCH_HEADER};
 use crate::agent::{Product, Tool};
-use crate::api::mounts::{Lapse, explain_lapse, is_news, lapse};
+use crate::api::mounts::{NotRecording, explain_lapse, is_news, lapse};
 use crate::api::report::{PathName, Report, WorkName};
 use crate::api::restore::of_steps;
 use crate::api::workspace::Workspace;
@@ -61,7 +61,7 @@ pub fn set_up_hooks(agent: Product, install: bool) -> Result<SetupReport> {
 /// The workspace that an agent works in, as one of its hooks finds it.
 pub struct AgentWorkspace {
     workspace: Workspace,
-    lapse: Option<Lapse>,
+    lapse: Option<NotRecording>,
 }
 
 /// The hook, and the agent that has started it, through a shell or not.
@@ -168,7 +168,7 @@ impl AgentWorkspace {
         workspace
             .client
             .patience
-            .set((lapse != Some(Lapse::Unmounted)).then_some(DAEMON_PATIENCE));
+            .set((lapse != Some(NotRecording::Unmounted)).then_some(DAEMON_PATIENCE));
         Some(Self { workspace, lapse })
     }
 
@@ -198,8 +198,8 @@ impl AgentWorkspace {
     fn saves_nothing(&self) -> bool {
         let store = &self.workspace.location().layout.dir;
         match self.lapse {
-            Some(Lapse::DeadMount) => true,
-            Some(Lapse::Unmounted) => {
+            Some(NotRecording::DeadMount) => true,
+            Some(NotRecording::Unmounted) => {
                 nix::unistd::access(store, nix::unistd::AccessFlags::W_OK).is_err()
             }
             _ => false,

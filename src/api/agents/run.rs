@@ -25,7 +25,7 @@ use crate::host::preflight;
 use crate::location::Location;
 use crate::protocol::Request;
 use crate::store::{self, Instant, Step, StepId, StepSpan, USER, WorkId};
-use crate::sys::process::Mark;
+use crate::sys::process::RunTag;
 
 pub use crate::agent::confine::exec_in_namespace as exec_confined;
 pub use crate::agent::error::CannotStart;
@@ -65,7 +65,7 @@ pub struct PreparedRun {
     pub covered: Vec<Covered>,
     pub confinement: Option<Confinement>,
     actor: String,
-    mark: Mark,
+    mark: RunTag,
     command: Command,
     dir: PathBuf,
 }
@@ -160,7 +160,7 @@ pub fn prepare_run(dir: &Path, options: &RunOptions) -> Result<PreparedRun> {
     if let Some(handoff) = handoff::foresee(&options.command, &dirs[0]) {
         return Err(handoff.into());
     }
-    let (mark, mut covered) = (Mark::fresh(), Vec::<Covered>::new());
+    let (mark, mut covered) = (RunTag::fresh(), Vec::<Covered>::new());
     for dir in &dirs {
         let (workspace, was_mounted_now) = cover(dir)?;
         if covered
@@ -299,7 +299,7 @@ fn covering_ids(history: &History, spans: &[StepSpan]) -> Result<Vec<WorkName>> 
 }
 
 impl Covered {
-    fn changes(&self, actor: &str, mark: Mark, dir: &Path) -> Result<RunChanges> {
+    fn changes(&self, actor: &str, mark: RunTag, dir: &Path) -> Result<RunChanges> {
         let history = self.workspace.snapshot()?;
         let scope = self.workspace.scope(&history, &[self.at], false)?;
         // A daemon of the first release knows only actors.

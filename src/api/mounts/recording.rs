@@ -19,7 +19,7 @@ const LONGEST_TOLD: u64 = 64 << 10;
 
 /// Why changes are not being recorded.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Lapse {
+pub enum NotRecording {
     Unmounted,
     DeadMount,
     Beneath,
@@ -70,19 +70,24 @@ fn is_beneath(workspace: &Workspace, pid: u32) -> bool {
 }
 
 /// `pids` are the processes whose changes are meant.
-pub(in crate::api) fn lapse(workspace: &Workspace, pids: &[u32]) -> Option<Lapse> {
+pub(in crate::api) fn lapse(workspace: &Workspace, pids: &[u32]) -> Option<NotRecording> {
     match &workspace.location().mount {
-        None => Some(Lapse::Unmounted),
-        Some(mount) if !workspace.client.is_served() && mount.is_dead() => Some(Lapse::DeadMount),
+        None => Some(NotRecording::Unmounted),
+        Some(mount) if !workspace.client.is_served() && mount.is_dead() => {
+            Some(NotRecording::DeadMount)
+        }
         Some(_) => pids
             .iter()
             .any(|&pid| is_beneath(workspace, pid))
-            .then_some(Lapse::Beneath),
+            .then_some(NotRecording::Beneath),
     }
 }
 
 /// The cause and the cure.
-pub(in crate::api) fn explain_lapse(workspace: &Workspace, lapse: Lapse) -> (String, String) {
+pub(in crate::api) fn explain_lapse(
+    workspace: &Workspace,
+    lapse: NotRecording,
+) -> (String, String) {
     let (root, word) = (
         escape(&workspace.location().root),
         quoted(&workspace.location().root),
@@ -93,15 +98,15 @@ pub(in crate::api) fn explain_lapse(workspace: &Workspace, lapse: Lapse) -> (Str
         format!("cd {}", quoted(workspace.place()))
     };
     match lapse {
-        Lapse::Unmounted => (
+        NotRecording::Unmounted => (
             format!("{root} is not mounted"),
             format!("run `overlayctl mount {word}`, then `{reenter}`"),
         ),
-        Lapse::DeadMount => (
+        NotRecording::DeadMount => (
             format!("the daemon for {root} has died"),
             format!("run `overlayctl mount {word}`, then `{reenter}`"),
         ),
-        Lapse::Beneath => (
+        NotRecording::Beneath => (
             format!("this process is in the bare directory {root}, where changes bypass the mount"),
             format!("run `{reenter}`"),
         ),
@@ -151,7 +156,11 @@ fn obstacle(workspace: &Workspace) -> crate::error::Result<Option<(String, Strin
 }
 
 /// Whether this conversation has yet to hear of the lapse. From now on it counts as told.
-pub(in crate::api) fn is_news(workspace: &Workspace, conversation: &str, lapse: Lapse) -> bool {
+pub(in crate::api) fn is_news(
+    workspace: &Workspace,
+    conversation: &str,
+    lapse: NotRecording,
+) -> bool {
     let layout = &workspace.location().layout;
     let key = blake3::hash(
         format!(

@@ -63,15 +63,15 @@ pub struct Block {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum MarkKind {
+pub enum MarkerKind {
     Checkpoint,
     Commit,
     Refusal,
 }
 
 #[derive(Debug, Clone, Serialize)]
-pub struct Mark {
-    pub kind: MarkKind,
+pub struct TimelineMarker {
+    pub kind: MarkerKind,
     pub at: Millis,
     pub label: String,
     pub step: Option<StepName>,
@@ -82,7 +82,7 @@ pub struct Lane {
     pub actor: String,
     pub session: Option<WorkName>,
     pub blocks: Vec<Block>,
-    pub marks: Vec<Mark>,
+    pub marks: Vec<TimelineMarker>,
 }
 
 #[derive(Debug, Serialize)]
@@ -98,7 +98,7 @@ pub struct Timeline {
     pub lanes: Vec<Lane>,
     /// How many more there are in this span.
     pub more_lanes: usize,
-    pub checkpoints: Vec<Mark>,
+    pub checkpoints: Vec<TimelineMarker>,
     pub gaps: Vec<TimelineGap>,
 }
 
@@ -177,7 +177,7 @@ impl TimelineCache {
                 .push(known);
         }
         let is_shown = |at: Millis| (from..=to).contains(&at);
-        let thin = |mut marks: Vec<Mark>| {
+        let thin = |mut marks: Vec<TimelineMarker>| {
             marks.retain(|mark| is_shown(mark.at));
             marks.dedup_by(|next, last| next.kind == last.kind && next.at - last.at < grain);
             marks
@@ -196,7 +196,7 @@ impl TimelineCache {
                     Some(prompt) => prompt.absorb(&block),
                     None => works.push(block),
                 }
-                let mark = |kind, label| Mark {
+                let mark = |kind, label| TimelineMarker {
                     kind,
                     at: millis(digest.ended),
                     label,
@@ -205,11 +205,11 @@ impl TimelineCache {
                 marks.extend(
                     commits
                         .iter()
-                        .map(|subject| mark(MarkKind::Commit, subject.clone())),
+                        .map(|subject| mark(MarkerKind::Commit, subject.clone())),
                 );
                 marks.extend(
                     (digest.refusals > 0)
-                        .then(|| mark(MarkKind::Refusal, digest.step.command.clone())),
+                        .then(|| mark(MarkerKind::Refusal, digest.step.command.clone())),
                 );
             }
             let mut blocks = Vec::<Block>::new();
@@ -244,8 +244,8 @@ impl TimelineCache {
             .position(|lane| lane.session.is_some())
             .unwrap_or(lanes.len());
         lanes.drain(first_session..(first_session + more_lanes).min(lanes.len()));
-        let checkpoint = |(name, at): &(String, Timestamp)| Mark {
-            kind: MarkKind::Checkpoint,
+        let checkpoint = |(name, at): &(String, Timestamp)| TimelineMarker {
+            kind: MarkerKind::Checkpoint,
             at: millis(*at),
             label: name.clone(),
             step: None,

@@ -8,7 +8,7 @@ use crossbeam_channel::{Receiver, Sender};
 use parking_lot::Mutex;
 
 use crate::agent::known::{self, base_name};
-use crate::sys::process::{self, Mark, ProcessId, Stat};
+use crate::sys::process::{self, ProcessId, RunTag, Stat};
 
 const SHELLS: &[&str] = &[
     "ash", "bash", "csh", "dash", "elvish", "fish", "ksh", "mksh", "nu", "sh", "tcsh", "xonsh",
@@ -39,7 +39,7 @@ pub struct Process {
 #[derive(Debug)]
 pub struct Lineage {
     pub chain: Vec<Arc<Process>>,
-    pub mark: Option<Mark>,
+    pub mark: Option<RunTag>,
 }
 
 fn role(stat: &Stat, words: &[String]) -> ProcessRole {
@@ -203,7 +203,7 @@ impl ProcessTree {
 
     pub fn trace(&self, thread: u32) -> Option<Lineage> {
         let first = process::process_of(thread)?;
-        let mark = Mark::of(first.id.pid);
+        let mark = RunTag::of(first.id.pid);
         let ancestry = std::iter::successors(Some(first), |child| process::stat(child.parent));
         Some(Lineage {
             chain: ancestry

@@ -7,10 +7,10 @@ use parking_lot::Mutex;
 
 use crate::policy::guard::Agent;
 use crate::sys::clock::seconds_up;
-use crate::sys::process::{self, Mark, ProcessId};
+use crate::sys::process::{self, ProcessId, RunTag};
 
 struct LiveRun {
-    mark: Mark,
+    mark: RunTag,
     agent: Arc<Agent>,
     /// A process of the run. No other is looked for while it lives.
     member: Option<ProcessId>,
@@ -40,7 +40,9 @@ impl Runs {
         }
         // Twice, since a process that forks and ends can slip through one pass.
         for pid in process::all().chain(process::all()) {
-            let Some(mark) = Mark::of(pid) else { continue };
+            let Some(mark) = RunTag::of(pid) else {
+                continue;
+            };
             let is_it = |run: &&mut LiveRun| run.mark == mark && run.member.is_none();
             if let Some(run) = self.live.iter_mut().find(is_it) {
                 run.member = process::stat(pid)
@@ -54,7 +56,7 @@ impl Runs {
 
 impl LiveRuns {
     /// Without `launcher`, the run may be long over.
-    pub fn add(&self, mark: Mark, agent: &Arc<Agent>, launcher: Option<ProcessId>) {
+    pub fn add(&self, mark: RunTag, agent: &Arc<Agent>, launcher: Option<ProcessId>) {
         if agent.is_guarded() {
             self.0.lock().live.push(LiveRun {
                 mark,

@@ -7,7 +7,7 @@ use std::io;
 
 use super::lineage::{Lineage, ProcessRole, shortened};
 use crate::store::{Entry, Event, PromptId, Seq, SessionId, StepId, Store};
-use crate::sys::process::{Mark, ProcessId};
+use crate::sys::process::{ProcessId, RunTag};
 
 /// How many changes of conversation are remembered of one process, and of how many processes.
 const REMEMBERED: usize = 256;
@@ -15,7 +15,7 @@ const REMEMBERED: usize = 256;
 /// What can stand for a session. As text, it outlives the daemon.
 pub enum SessionKey<'a> {
     Conversation(&'a str),
-    Run(Mark),
+    Run(RunTag),
     Process(ProcessId),
 }
 

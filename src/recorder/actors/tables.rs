@@ -13,7 +13,7 @@ use super::sessions::{SessionKey, Sessions};
 use crate::policy::guard::Agent;
 use crate::store::{Event, InSession, Seq, SessionId, Step, StepId, Store};
 use crate::sys::clock::{self, SECOND};
-use crate::sys::process::{self, Mark, ProcessId};
+use crate::sys::process::{self, ProcessId, RunTag};
 use crate::sys::{RelPath, Timestamp};
 
 /// A command that changes nothing for this long starts a new step.
@@ -38,7 +38,7 @@ pub struct OpenCall {
     pub host: ProcessId,
     pub agent: Arc<Agent>,
     pub session: SessionId,
-    pub run: Option<Mark>,
+    pub run: Option<RunTag>,
     pub began: i64,
     pub step: Option<(StepId, Timestamp)>,
     /// The step under which it has saved paths outside the mount.
@@ -67,7 +67,7 @@ pub struct ActorTables {
     pub last_step: StepId,
     /// Steps up to this one are over.
     pub closed: StepId,
-    pub runs: HashMap<Mark, Arc<Agent>>,
+    pub runs: HashMap<RunTag, Arc<Agent>>,
     pub launchers: HashMap<ProcessId, Arc<Agent>>,
     pub calls: Vec<OpenCall>,
     pub sessions: Sessions,
@@ -117,7 +117,7 @@ impl ActorTables {
             .or_else(|| self.calls.iter().rposition(serves))
     }
 
-    pub fn run_of(&self, lineage: &Lineage) -> Option<Mark> {
+    pub fn run_of(&self, lineage: &Lineage) -> Option<RunTag> {
         lineage.mark.filter(|mark| self.runs.contains_key(mark))
     }
 
@@ -187,7 +187,7 @@ impl ActorTables {
     /// A step of the agent whose process is `host`. It has no number yet.
     pub fn draft_in(
         &self,
-        (id, run): (SessionId, Option<Mark>),
+        (id, run): (SessionId, Option<RunTag>),
         host: u32,
         actor: &str,
         command: &str,

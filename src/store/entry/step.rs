@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::{Saved, StepId};
 use crate::store::{PromptId, SessionId};
 use crate::sys::Timestamp;
-use crate::sys::process::Mark;
+use crate::sys::process::RunTag;
 use crate::sys::xattr::Xattrs;
 use crate::sys::{Meta, RelPath};
 
@@ -65,7 +65,7 @@ pub struct InSession {
     pub prompt: Option<PromptId>,
     /// The `overlayctl run` that it was made under. A session can outlast one, and one can hold several.
     #[n(2)]
-    pub run: Option<Mark>,
+    pub run: Option<RunTag>,
 }
 
 /// The actor of every process that belongs to no agent.
@@ -109,7 +109,7 @@ pub enum StepKind {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, Encode, Decode)]
 pub struct Run {
     #[n(0)]
-    pub mark: Mark,
+    pub mark: RunTag,
     #[n(1)]
     pub actor: String,
     #[n(2)]

@@ -3,9 +3,9 @@
 /**
  * @typedef {{id: string | null, from: number, to: number, label: string, steps: number, files: number, deleted: number,
  *   is_large_deletion: boolean, is_outside: boolean, is_restore: boolean}} Block
- * @typedef {{kind: string, at: number, label: string, step: string | null}} Mark
- * @typedef {{actor: string, session: string | null, blocks: Block[], marks: Mark[]}} Lane
- * @typedef {{start: number, lanes: Lane[], more_lanes: number, checkpoints: Mark[], gaps: {from: number, to: number, cause: string}[]}} Lanes
+ * @typedef {{kind: string, at: number, label: string, step: string | null}} TimelineMarker
+ * @typedef {{actor: string, session: string | null, blocks: Block[], marks: TimelineMarker[]}} Lane
+ * @typedef {{start: number, lanes: Lane[], more_lanes: number, checkpoints: TimelineMarker[], gaps: {from: number, to: number, cause: string}[]}} Lanes
  * @typedef {{used: number, quota: number | null, store: string, warnings: string[],
  *   backups: {target: string, time: string | null, current: boolean, error: string | null}[]}} Status
  * @typedef {{name: string, query: string, state: string, next: string | null, trouble: string | null, status: Status | null, timeline: Lanes}} Workspace
@@ -397,7 +397,7 @@ export class Timeline {
         it.to,
       );
     };
-    const mark = (/** @type {Mark} */ it) =>
+    const mark = (/** @type {TimelineMarker} */ it) =>
       this.place(
         element("a", {
           className: `mark ${it.kind}`,
