@@ -18,8 +18,8 @@ pub struct Access {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Admission<'a> {
-    Page(&'a str),
+pub enum Admission {
+    Page,
     Ticket,
     Refused(&'static str),
 }
@@ -64,7 +64,7 @@ impl Access {
         Ok(self.ticket.lock().insert(random()?).clone())
     }
 
-    pub fn admit<'a>(&self, path: &'a str, headers: &HeaderMap, is_post: bool) -> Admission<'a> {
+    pub fn admit(&self, path: &str, headers: &HeaderMap, is_post: bool) -> Admission {
         let text = |name| {
             headers
                 .get(name)
@@ -91,7 +91,7 @@ impl Access {
             }
             // Without its last slash, the page's relative links would lose the secret.
             _ if is_same(secret, &self.secret) && page == "/" => Admission::Ticket,
-            _ if is_same(secret, &self.secret) => Admission::Page(page),
+            _ if is_same(secret, &self.secret) => Admission::Page,
             _ if self
                 .ticket
                 .lock()

@@ -5,7 +5,9 @@ use std::path::{Path, PathBuf};
 use maud::{Markup, html};
 
 use super::address::Address;
-use super::{Answer, Visit, WebError, page};
+use super::error::WebError;
+use super::page::{self, Answer};
+use super::visit::Visit;
 use crate::api::{
     self, Breadth, Completion, OnConflict, PathAction, Prepared, Purpose, Report, RestoreOptions,
     RestoreReport, RevertOptions, RewindOptions, Stamp, StepChoice, WorkName, Workspace,

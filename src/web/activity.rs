@@ -2,20 +2,16 @@
 
 use maud::{Markup, html};
 
-use super::{Answer, Visit, page};
+use super::page::{self, Answer};
+use super::visit::{EVERYWHERE, Visit};
 use crate::api::{
-    self, Breadth, ChangeKind, ChangeReport, LARGE_DELETION, LogItem, LogOptions, StepReport,
-    WorkName,
+    self, ChangeKind, ChangeReport, LARGE_DELETION, LogItem, LogOptions, StepReport, WorkName,
 };
 use crate::error::Result;
 use crate::render::count;
 
 const STEPS_LISTED: usize = 40;
 const FILES_NAMED: usize = 3;
-pub const EVERYWHERE: Breadth = Breadth {
-    all: true,
-    outside: false,
-};
 
 fn work_of(step: &StepReport) -> WorkName {
     step.prompt_id.unwrap_or(step.id.into())

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_encode};
 
-use super::WebError;
+use super::error::WebError;
 use crate::error::Result;
 
 pub const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC

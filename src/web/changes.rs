@@ -4,9 +4,11 @@ use std::path::{Path, PathBuf};
 
 use maud::{Markup, html};
 
-use super::activity::EVERYWHERE;
 use super::address::Address;
-use super::{Answer, Visit, WebError, code, files, page};
+use super::code;
+use super::error::WebError;
+use super::page::{self, Answer};
+use super::visit::{EVERYWHERE, Visit};
 use crate::api::{self, ChangeKind, Diff, DiffEntry, DiffOptions, Omission, WorkName, show_size};
 use crate::error::Result;
 use crate::render::count;
@@ -142,7 +144,7 @@ impl Visit<'_> {
             shown.push((number, hunk, code::hunk(&report.path.0, hunk, room)));
             room = room.saturating_sub(hunk.lines().len());
         }
-        let is_picture = files::picture_type(&report.path.0).is_some();
+        let is_picture = page::picture_type(&report.path.0).is_some();
         Ok(html! {
             @if is_picture && first == 0 {
                 div.pictures {

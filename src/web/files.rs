@@ -4,9 +4,11 @@ use std::path::Path;
 
 use maud::{Markup, html};
 
-use super::activity::EVERYWHERE;
 use super::address::Address;
-use super::{Answer, Visit, code, page};
+use super::code;
+use super::error::WebError;
+use super::page::{self, Answer};
+use super::visit::{EVERYWHERE, Visit};
 use crate::api::{
     self, ChangeKind, DeletedFile, LogOptions, PathName, StepReport, Version, show_size,
 };
@@ -16,19 +18,6 @@ const NAMES_PER_PAGE: usize = 500;
 const LINES_PER_PAGE: usize = 1500;
 const LONGEST_SHOWN: u64 = 4 << 20;
 const VERSIONS_LISTED: usize = 100;
-
-pub fn picture_type(path: &Path) -> Option<&'static str> {
-    Some(match &*path.extension()?.to_str()?.to_lowercase() {
-        "png" => "image/png",
-        "jpg" | "jpeg" => "image/jpeg",
-        "gif" => "image/gif",
-        "webp" => "image/webp",
-        "avif" => "image/avif",
-        "ico" => "image/x-icon",
-        "svg" => "image/svg+xml",
-        _ => return None,
-    })
-}
 
 /// A version in the list of a file's.
 struct Stop<'a> {
@@ -150,7 +139,7 @@ impl Visit<'_> {
         let lines: Vec<&[u8]> = head.split_inclusive(|&byte| byte == b'\n').collect();
         let (shown, is_picture) = (
             lines.get(first..).unwrap_or_default(),
-            picture_type(path).is_some(),
+            page::picture_type(path).is_some(),
         );
         Ok(html! {
             @if is_picture { div.pictures { figure { img src=(raw) alt="This version"; } } }
@@ -202,7 +191,7 @@ impl Visit<'_> {
         let body = match self.query.text("from") {
             None => self.contents(&then.0, &version, &raw)?,
             Some(_) => match self.with_change(|entry| self.one_diff(entry)) {
-                Err(err) if matches!(err.cause(), Some(super::WebError::NoSuchChange { .. })) => {
+                Err(err) if matches!(err.cause(), Some(WebError::NoSuchChange { .. })) => {
                     html! { p.note { "The two versions are the same." } }
                 }
                 diff => diff?,

@@ -1,12 +1,11 @@
 //! The frame around every view, and the small parts that views share. `html!` escapes all text.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use maud::{DOCTYPE, Markup, html};
 
-use super::Answer;
 use super::address::{Address, Query};
-use crate::api::{ChangeKind, PathName, Time};
+use crate::api::{ChangeKind, PathName, Time, Version};
 use crate::error::ErrorMessage;
 use crate::sys::{self, escape};
 
@@ -20,6 +19,35 @@ const KEYS: [(&str, &str); 8] = [
     ("v", "Diffs side by side, or unified"),
     ("h l", "A file's older and newer version"),
 ];
+
+/// What a request is answered with.
+pub enum Answer {
+    Page {
+        title: String,
+        main: Markup,
+    },
+    /// A part of a page, for the script to put in.
+    Fragment(Markup),
+    Json(serde_json::Value),
+    File {
+        name: PathBuf,
+        version: Box<Version>,
+    },
+    Redirect(String),
+}
+
+pub fn picture_type(path: &Path) -> Option<&'static str> {
+    Some(match &*path.extension()?.to_str()?.to_lowercase() {
+        "png" => "image/png",
+        "jpg" | "jpeg" => "image/jpeg",
+        "gif" => "image/gif",
+        "webp" => "image/webp",
+        "avif" => "image/avif",
+        "ico" => "image/x-icon",
+        "svg" => "image/svg+xml",
+        _ => return None,
+    })
+}
 
 /// A directory as people write it.
 pub fn short(path: &Path) -> String {

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use maud::{Markup, html};
 
-use super::{Answer, Visit, page};
+use super::page::{self, Answer};
+use super::visit::Visit;
 use crate::api::{self, LogOptions};
 use crate::error::Result;
 

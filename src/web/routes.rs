@@ -1,0 +1,166 @@
+//! Which view answers which address, and how its answer becomes a response.
+
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use axum::Router;
+use axum::body::Body;
+use axum::extract::State;
+use axum::http::{Method, StatusCode, Uri, header};
+use axum::response::{Html, IntoResponse, Redirect, Response};
+use axum::routing::{MethodFilter, MethodRouter, get, on};
+
+use super::address::{ESCAPED, Query};
+use super::error::WebError;
+use super::page::{self, Answer};
+use super::visit::{App, Visit};
+use crate::api::Version;
+use crate::error::Result;
+
+/// A saved file that is opened by itself runs nothing, and is of no origin.
+const FILE_POLICY: &str = "sandbox; default-src 'none'; style-src 'unsafe-inline'";
+
+/// Every address begins with the secret, which `Access` has checked before a route is taken.
+pub fn router(app: Arc<App>) -> Router {
+    let asset = |kind: &'static str, text: &'static str| {
+        get(move || async move { ([(header::CONTENT_TYPE, kind)], text) })
+    };
+    let script = |text| asset("text/javascript; charset=utf-8", text);
+    let style = asset("text/css; charset=utf-8", include_str!("assets/app.css"));
+    let icon = asset("image/svg+xml", include_str!("assets/icon.svg"));
+    let look = |show| view(MethodFilter::GET, show);
+    let timeline = blocking(MethodFilter::GET, |app, query| {
+        Ok(Answer::Json(app.overview.lock().report(query)))
+    });
+    let any = MethodFilter::GET.or(MethodFilter::POST);
+    Router::new()
+        .route("/{secret}/", look(|visit| visit.activity()))
+        .route("/{secret}/work", look(|visit| visit.work()))
+        .route("/{secret}/span", look(|visit| visit.span()))
+        .route("/{secret}/patch", look(|visit| visit.patch()))
+        .route("/{secret}/files", look(|visit| visit.directory()))
+        .route("/{secret}/file", look(|visit| visit.file()))
+        .route("/{secret}/raw", look(|visit| visit.raw()))
+        .route("/{secret}/deleted", look(|visit| visit.deleted()))
+        .route("/{secret}/search", look(|visit| visit.search()))
+        .route("/{secret}/search-text", look(|visit| visit.search_text()))
+        .route("/{secret}/preview", look(|visit| visit.preview()))
+        .route(
+            "/{secret}/preview",
+            view(MethodFilter::POST, |visit| visit.act()),
+        )
+        .route("/{secret}/timeline", timeline)
+        .route("/{secret}/app.js", script(include_str!("assets/app.js")))
+        .route(
+            "/{secret}/timeline.js",
+            script(include_str!("assets/timeline.js")),
+        )
+        .route("/{secret}/app.css", style)
+        .route("/{secret}/icon.svg", icon)
+        .fallback(blocking(any, |_, _| Err(WebError::NoSuchPage.into())))
+        .with_state(app)
+}
+
+/// A route that is about one workspace.
+fn view(methods: MethodFilter, show: fn(&Visit<'_>) -> Result<Answer>) -> MethodRouter<Arc<App>> {
+    blocking(methods, move |app, query| match app.visit(query)? {
+        Some(visit) => show(&visit),
+        None => Ok(page::welcome()),
+    })
+}
+
+/// A route that is answered on a thread which may block. A POST waits until it is alone.
+fn blocking(
+    methods: MethodFilter,
+    answer: impl Fn(&App, &Query) -> Result<Answer> + Copy + Send + Sync + 'static,
+) -> MethodRouter<Arc<App>> {
+    let handler = move |State(app): State<Arc<App>>, method: Method, uri: Uri| async move {
+        let work = move || {
+            let query = Query::parse(uri.query().unwrap_or_default());
+            let _turn = match method {
+                Method::POST => (None, Some(app.turn.write())),
+                _ => (Some(app.turn.read()), None),
+            };
+            respond(answer(&app, &query), &query)
+        };
+        let answered = tokio::task::spawn_blocking(work).await;
+        answered.unwrap_or_else(|_| StatusCode::INTERNAL_SERVER_ERROR.into_response())
+    };
+    on(methods, handler)
+}
+
+fn respond(answer: Result<Answer>, query: &Query) -> Response {
+    let framed = |title: &str, main| Html(page::frame(title, query, main).into_string());
+    match answer {
+        Ok(Answer::Page { title, main }) => framed(&title, main).into_response(),
+        Ok(Answer::Fragment(part)) => Html(part.into_string()).into_response(),
+        Ok(Answer::Json(value)) => (
+            [(header::CONTENT_TYPE, "application/json")],
+            value.to_string(),
+        )
+            .into_response(),
+        Ok(Answer::File { name, version }) => download(&name, version),
+        Ok(Answer::Redirect(address)) => Redirect::to(&address).into_response(),
+        Err(err) => {
+            let failure = err.into_message();
+            let status = if failure.usage {
+                StatusCode::NOT_FOUND
+            } else {
+                StatusCode::CONFLICT
+            };
+            let main = page::failure(&failure, query);
+            (status, framed("That did not work", main)).into_response()
+        }
+    }
+}
+
+/// Passes what is written on to a response's body.
+struct Pipe(tokio::sync::mpsc::Sender<io::Result<Vec<u8>>>);
+
+impl Write for Pipe {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0
+            .blocking_send(Ok(bytes.to_vec()))
+            .map(|()| bytes.len())
+            .map_err(|_| io::ErrorKind::BrokenPipe.into())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+fn download(name: &Path, version: Box<Version>) -> Response {
+    let (sender, mut receiver) = tokio::sync::mpsc::channel(2);
+    std::thread::spawn(move || {
+        let mut pipe = Pipe(sender);
+        // An error cuts the response short, so that a part does not pass for the whole.
+        _ = version
+            .write_to(&mut pipe)
+            .map_err(|err| pipe.0.blocking_send(Err(io::Error::other(err.to_string()))));
+    });
+    let file_name =
+        percent_encoding::percent_encode(name.file_name().unwrap_or_default().as_bytes(), ESCAPED);
+    let headers = [
+        (
+            header::CONTENT_TYPE,
+            page::picture_type(name)
+                .unwrap_or("application/octet-stream")
+                .to_owned(),
+        ),
+        (
+            header::CONTENT_DISPOSITION,
+            format!("attachment; filename*=UTF-8''{file_name}"),
+        ),
+        (header::CONTENT_SECURITY_POLICY, FILE_POLICY.into()),
+    ];
+    (
+        headers,
+        Body::from_stream(futures_util::stream::poll_fn(move |context| {
+            receiver.poll_recv(context)
+        })),
+    )
+        .into_response()
+}

@@ -1,0 +1,77 @@
+//! What all requests share, and the workspace that one of them is about.
+
+use std::path::PathBuf;
+
+use parking_lot::{Mutex, RwLock};
+
+use super::address::{Address, Query};
+use super::overview::Overview;
+use crate::api::{self, Breadth, Workspace};
+use crate::error::Result;
+
+/// The page shows a whole workspace, whatever repository it was started in.
+pub const EVERYWHERE: Breadth = Breadth {
+    all: true,
+    outside: false,
+};
+
+pub struct App {
+    /// Where it was started. That decides which workspace comes first.
+    dir: PathBuf,
+    /// The agent that started it, if one did.
+    pub agent: Option<String>,
+    pub overview: Mutex<Overview>,
+    /// Held alone by an action. The daemon would take this process's other requests for the restore's own.
+    pub turn: RwLock<()>,
+}
+
+/// One request, with the workspace that it is about.
+pub struct Visit<'a> {
+    pub app: &'a App,
+    pub query: &'a Query,
+    pub workspace: Workspace,
+}
+
+impl Visit<'_> {
+    /// An address in the same workspace.
+    pub fn to(&self, page: &'static str) -> Address {
+        Address::of(page).with("w", self.workspace.place())
+    }
+}
+
+impl App {
+    pub fn new(dir: PathBuf) -> Self {
+        let places = [dir.clone()]
+            .into_iter()
+            .chain(api::list().into_iter().map(|listed| listed.workspace.0));
+        let agent = places
+            .filter(|dir| api::is_covered(dir))
+            .find_map(|dir| api::own_agent(&Workspace::open(&dir).ok()?).ok()?);
+        Self {
+            dir,
+            agent,
+            overview: Mutex::default(),
+            turn: RwLock::default(),
+        }
+    }
+
+    /// `None` if nothing is covered yet.
+    pub fn visit<'a>(&'a self, query: &'a Query) -> Result<Option<Visit<'a>>> {
+        let first = || {
+            let mut all = api::list();
+            all.sort_by_key(|listed| listed.state != api::MountState::Mounted);
+            Workspace::open(&self.dir)
+                .map(|own| own.place().to_owned())
+                .ok()
+                .or(all.into_iter().next().map(|listed| listed.workspace.0))
+        };
+        let Some(dir) = query.path("w").or_else(first) else {
+            return Ok(None);
+        };
+        Ok(Some(Visit {
+            app: self,
+            query,
+            workspace: Workspace::open(&dir)?,
+        }))
+    }
+}
