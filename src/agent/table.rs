@@ -221,6 +221,10 @@ impl<'a> ToolArguments<'a> {
         let operand = |at: usize| owned(self.operands.get(at..=at).unwrap_or_default());
         match placeholder.split_once(':').unwrap_or((placeholder, "")) {
             ("args", _) => owned(&self.operands),
+            ("inputs", names) => {
+                let script = usize::from(self.option(names).is_empty());
+                owned(self.operands.get(script..).unwrap_or_default())
+            }
             ("first", _) => operand(0),
             ("second", _) => operand(1),
             ("last", _) => operand(self.operands.len().saturating_sub(1)),
