@@ -194,11 +194,11 @@ impl History {
             let most = (wanted.len() / 4).clamp(1, 3);
             let typos = (name.len().abs_diff(wanted.len()) <= most)
                 .then(|| strsim::osa_distance(&name, &wanted))
-                .filter(|&typos| typos <= most);
+                .filter(|&typos| typos <= most && typos < wanted.len());
             let is_part = wanted.len() >= 3 && name.contains(&wanted);
             if let Some(distance) = typos
                 .or(is_part.then_some(4))
-                .filter(|_| other != *path && !other.in_git_dir())
+                .filter(|_| other != *path && !other.is_root() && !other.in_git_dir())
             {
                 let is_noise = other.names().any(crate::policy::is_regenerable_name);
                 near.insert((is_noise, distance, other.parent() != path.parent(), other));
