@@ -143,18 +143,35 @@ impl<'a> Scope<'a> {
         })
     }
 
+    /// Whether the step is a restore that was run in this checkout, and not in a worktree inside it.
+    fn is_restore_from_here(&self, span: &StepSpan) -> bool {
+        let foreign = &self.extent.checkout.foreign;
+        let is_here = |dir: &RelPath| dir.within(&self.after) && !foreign.iter().any(|other| dir.within(other));
+        span.step.kind != StepKind::Command && span.step.directory.as_ref().is_some_and(is_here)
+    }
+
+    /// Where the step's changes are not this checkout's. A worktree that a restore brought back is
+    /// that restore's work.
+    fn spared(&self, history: &History, span: &StepSpan) -> Result<Vec<RelPath>> {
+        let mut spared = self.extent.spared();
+        if self.is_restore_from_here(span) {
+            spared.clear();
+        } else if span.step.kind != StepKind::Command && span.step.directory.is_none() {
+            let before = history.bounds(span)?.0;
+            spared.retain(|path| !matches!(history.node(path, before), Ok(None)));
+        }
+        Ok(spared)
+    }
+
     /// What the step did beyond the directory and is taken back with it. A restore goes back whole.
     fn reach_beyond(&self, history: &History, span: &StepSpan) -> Result<Vec<Reach>> {
         let mut reach = history.reach(span, &self.extent.checkout.own)?;
-        let is_restore_from_here = span.step.kind != StepKind::Command
-            && span
-                .step
-                .directory
-                .as_ref()
-                .is_some_and(|dir| dir.within(&self.after));
-        if let Some(elsewhere) = &self.extent.elsewhere
-            && ((span.step.session.is_some() && self.extent.is_outside_wanted)
-                || is_restore_from_here)
+        if self.is_restore_from_here(span) {
+            let all = history.reach(span, &[RelPath::root()])?.into_iter();
+            reach.extend(all.filter(|it| !it.path.within(&self.before) && !it.path.within(&self.after)));
+        } else if let Some(elsewhere) = &self.extent.elsewhere
+            && span.step.session.is_some()
+            && self.extent.is_outside_wanted
         {
             reach.extend(history.reach_in(span, elsewhere)?);
         }
@@ -236,7 +253,7 @@ fn weight(
     {
         return Ok(Weight::Real);
     }
-    let spared = scope.extent.spared();
+    let spared = scope.spared(history, span)?;
     let is_spared = |change: &PathChange| {
         spared
             .iter()
