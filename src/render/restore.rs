@@ -171,7 +171,17 @@ fn list_commits(out: &mut Out<'_>, commits: &[CommitReport]) {
     );
 }
 
-fn cautions(out: &mut Out<'_>, report: &RestoreReport) {
+/// What becomes of the commits that a revert's steps made.
+pub fn kept_commits_note(report: &RestoreReport) -> &'static str {
+    if report.changes.is_empty() {
+        "What was committed stays in git's history, where later commits may build on it. `git revert` takes it back:"
+    } else {
+        "What was committed stays in git's history, where later commits may build on it. The files go back as uncommitted changes, for you to commit:"
+    }
+}
+
+/// What only an undo or a revert has to say.
+fn cautions_of_purpose(out: &mut Out<'_>, report: &RestoreReport) {
     match &report.purpose {
         Purpose::Rewind { .. } | Purpose::Restore { .. } => {}
         Purpose::Undo {
@@ -207,7 +217,7 @@ fn cautions(out: &mut Out<'_>, report: &RestoreReport) {
             ..
         } => {
             if !kept_commits.is_empty() {
-                out.styled(YELLOW, "What was committed stays in git's history, where later commits may build on it. The files go back as uncommitted changes, for you to commit:");
+                out.styled(YELLOW, kept_commits_note(report));
                 list_commits(out, kept_commits);
             }
             let settled = if *leaves_markers {
@@ -229,6 +239,10 @@ fn cautions(out: &mut Out<'_>, report: &RestoreReport) {
             }
         }
     }
+}
+
+fn cautions(out: &mut Out<'_>, report: &RestoreReport) {
+    cautions_of_purpose(out, report);
     if !report.lost_commits.is_empty() {
         let commits = count(report.lost_commits.len(), "commit");
         out.styled(
@@ -360,6 +374,10 @@ pub fn result(out: &mut Out<'_>, report: &RestoreReport, was_shown: bool) {
         return plan(out, report);
     }
     let ([verb, done], object) = (verbs(report), object(&report.purpose));
+    if report.rolled_back {
+        out.line(format_args!("{verb} {object}: nothing stays changed."));
+        return consequences(out, report);
+    }
     match report.step.filter(|_| !report.changes.is_empty()) {
         Some(step) => out.line(format_args!(
             "{done} {object}: {}. This is step {step}.",
@@ -372,6 +390,7 @@ pub fn result(out: &mut Out<'_>, report: &RestoreReport, was_shown: bool) {
     }
     consequences(out, report);
     if report.step.is_some()
+        && (!report.changes.is_empty() || reaches_outside)
         && matches!(
             report.purpose,
             Purpose::Rewind { .. } | Purpose::Restore { .. }

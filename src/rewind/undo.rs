@@ -146,7 +146,9 @@ impl<'a> Scope<'a> {
     /// Whether the step is a restore that was run in this checkout, and not in a worktree inside it.
     fn is_restore_from_here(&self, span: &StepSpan) -> bool {
         let foreign = &self.extent.checkout.foreign;
-        let is_here = |dir: &RelPath| dir.within(&self.after) && !foreign.iter().any(|other| dir.within(other));
+        let is_here = |dir: &RelPath| {
+            dir.within(&self.after) && !foreign.iter().any(|other| dir.within(other))
+        };
         span.step.kind != StepKind::Command && span.step.directory.as_ref().is_some_and(is_here)
     }
 
@@ -168,7 +170,9 @@ impl<'a> Scope<'a> {
         let mut reach = history.reach(span, &self.extent.checkout.own)?;
         if self.is_restore_from_here(span) {
             let all = history.reach(span, &[RelPath::root()])?.into_iter();
-            reach.extend(all.filter(|it| !it.path.within(&self.before) && !it.path.within(&self.after)));
+            reach.extend(
+                all.filter(|it| !it.path.within(&self.before) && !it.path.within(&self.after)),
+            );
         } else if let Some(elsewhere) = &self.extent.elsewhere
             && span.step.session.is_some()
             && self.extent.is_outside_wanted
