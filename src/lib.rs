@@ -30,6 +30,7 @@ mod sys;
 mod tui;
 mod wait;
 mod web;
+mod wire;
 
 use std::process::ExitCode;
 

@@ -12,10 +12,10 @@ use super::history_files::{self, ABOUT, About};
 use super::view::{TTL, View};
 use super::{BackupError, Restic, Snapshot, Target, retention};
 use crate::error::{Context, Error, Result};
-use crate::protocol::{self, Answer};
 use crate::store::Layout;
 use crate::store::baseline::Table;
 use crate::sys::{self, Timestamp};
+use crate::wire::{self, Answer};
 
 const FILES_TRIED: u32 = 4;
 
@@ -74,7 +74,7 @@ struct Helper {
 fn answer(step: Result<Step>) -> Result<()> {
     let mut out = std::io::stdout();
     let answer: Answer<Step> = step.map_err(Error::into_message);
-    protocol::send(&mut out, &answer)
+    wire::send(&mut out, &answer)
         .and_then(|()| std::io::Write::flush(&mut out))
         .context("cannot answer the daemon")
 }
@@ -85,7 +85,7 @@ pub fn serve() -> Result<()> {
     sys::thread::lower_priority();
     let (send, orders) = crossbeam_channel::unbounded::<Order>();
     std::thread::spawn(move || {
-        while protocol::receive(std::io::stdin()).is_ok_and(|order| send.send(order).is_ok()) {}
+        while wire::receive(std::io::stdin()).is_ok_and(|order| send.send(order).is_ok()) {}
         HAS_ENDED.store(true, SeqCst);
     });
     let mut helper = Helper {

@@ -13,10 +13,10 @@ use super::helper::{Order, Step, Task};
 use super::{BackupError, Snapshot, Target, Tried};
 use crate::baseline::{CatchUp, Keeper};
 use crate::error::{Context, Error, Result};
-use crate::protocol::{self, Answer};
 use crate::store::{Seq, Store};
 use crate::sys::thread::User;
 use crate::sys::{self, Timestamp};
+use crate::wire::{self, Answer};
 
 const FILE: &str = "backups";
 const DAY: Duration = Duration::from_secs(86_400);
@@ -368,9 +368,9 @@ impl Backups {
             .as_mut()
             .zip(child.stdout.as_mut())
             .and_then(|(input, output)| {
-                protocol::send(input, &order).ok()?;
+                wire::send(input, &order).ok()?;
                 loop {
-                    match protocol::receive::<Answer<Step>>(&mut *output).ok()? {
+                    match wire::receive::<Answer<Step>>(&mut *output).ok()? {
                         Ok(Step::Opened) => drop(held.take()),
                         last => return Some(last),
                     }

@@ -1,54 +1,32 @@
 //! A command's way to a workspace: through the daemon if there is one, else by opening the store.
 
+mod connection;
+mod error;
 mod outside;
 mod restore;
+mod upgrade;
 
+pub use connection::{ControlSocket, stopped_daemons};
+pub use error::ClientError;
 pub use outside::Inside;
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::fs::File;
 use std::io;
-use std::os::unix::net::UnixStream;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use self::connection::{Response, has_ended};
 use crate::backup::BackupState;
 use crate::baseline::BaselineState;
 use crate::baseline::CatchUp;
-use crate::error::{Context, Error, Result, causes};
+use crate::error::{Context, Error, Result};
 use crate::history::History;
 use crate::host::preflight::lock_store;
 use crate::location::Location;
-use crate::protocol::{self, Answer, Config, Info, Reply, Request};
-use crate::recorder::Caller;
-use crate::service::{Peer, Service};
-use crate::sys::{self, Escaped, Timestamp, Tree, escape, process, quoted};
+use crate::protocol::{self, Config, Info, Opening, Reply, Request};
+use crate::service::{Peer, RequestError, Service};
+use crate::sys::{self, Timestamp, Tree, escape, quoted};
 use crate::wait;
-
-/// A question that only looks is given up once the daemon has been stopped for this long.
-const STOPPED_PATIENCE: Duration = Duration::from_secs(5);
-
-causes! {
-    pub enum ClientError {
-        Unexpected => "the daemon gave an unexpected answer", "run `overlayctl reload --restart` if RewindFS was upgraded";
-        Outdated => "the daemon is of an earlier release, which cannot do that", "run `overlayctl reload --restart`";
-        StoreErased { store: Escaped, place: String } =>
-            "the store at {store} has been erased. Its history is gone, and the mount refuses every change",
-            "run `overlayctl mount {place}` to start a new history. In a sandbox, the store may only be hidden: use the RewindFS tools over MCP";
-        DaemonDied { point: Escaped, root: String } =>
-            "the daemon for {point} has died", "run `overlayctl mount {root}`; no history is lost";
-        DaemonStopped { pid: u32 } => "the daemon, pid {pid}, is stopped", "`kill -CONT {pid}` lets it go on";
-        Sandboxed => "a sandbox keeps this process from the daemon's socket",
-            "use the RewindFS tools over MCP (`overlayctl mcp`), or run the command outside the sandbox";
-        ForeignStore { store: Escaped } =>
-            "the store at {store} is not this user's to open while nothing is mounted",
-            "start its service, or run this command with sudo";
-        WorkspaceGone { root: Escaped, quoted: String } =>
-            "{root} no longer exists", "run `mkdir {quoted}` and try again with --unseen, or use `overlayctl export`";
-        AnothersRestore { uid: u32 } => "a rewind by the user {uid} was interrupted, and root does not finish it", "mount the workspace, which finishes it with that user's rights";
-        MountOutOfSight => "the workspace is mounted, but not where this process can see it",
-            "run the command outside the container or sandbox";
-    }
-}
 
 pub struct Client {
     pub workspace: Location,
@@ -56,8 +34,6 @@ pub struct Client {
     tree: OnceCell<Option<Tree>>,
     /// With no daemon: the open store and its lock.
     local: RefCell<Option<(Service, File)>>,
-    /// The protocol level of whoever answered last.
-    level: Cell<Option<u8>>,
     /// For `gc --before`, which must work on a full disk: what is about to go need not be indexed.
     pub discard_up_to: Cell<Option<Timestamp>>,
     /// How long to wait for the daemon.
@@ -73,7 +49,6 @@ fn subject(request: &Request) -> &'static str {
         Request::Verify { .. } => "the daemon to check the store",
         Request::CatchUp { .. } => "the workspace to be compared with the baseline",
         Request::RunBackup { .. } | Request::DrillBackups => "restic",
-        Request::Unmount | Request::Restart => "the daemon to finish its work and end",
         _ => "the daemon to answer",
     }
 }
@@ -95,7 +70,6 @@ impl Client {
             workspace,
             tree: OnceCell::new(),
             local: RefCell::new(None),
-            level: Cell::new(None),
             discard_up_to: Cell::new(None),
             patience: Cell::new(None),
         })
@@ -106,95 +80,70 @@ impl Client {
         self.local.borrow().is_none() && protocol::connect(&self.workspace.layout).is_ok()
     }
 
-    /// Whether the daemon, which may be of an earlier release, knows this request.
-    pub fn knows(&self, request: &Request) -> Result<bool> {
-        if self.level.get().is_none() {
-            self.call(Request::Ping)?;
-        }
-        Ok(self.level.get() >= Some(request.level()))
-    }
-
-    /// Whether the daemon that answered last is of an earlier release.
-    pub fn is_outdated(&self) -> bool {
-        self.level
-            .get()
-            .is_some_and(|level| level < protocol::LEVEL)
-    }
-
     pub fn call(&self, request: Request) -> Result<Reply> {
         wait::during(subject(&request), || self.call_unwatched(request))
     }
 
     fn call_unwatched(&self, request: Request) -> Result<Reply> {
-        for attempt in 0.. {
-            if self.local.borrow().is_some() {
-                break;
-            }
-            let stream = match protocol::connect(&self.workspace.layout) {
-                Ok(stream) => stream,
-                Err(err)
-                    if matches!(
-                        err.kind(),
-                        io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused
-                    ) && self.patience.get().is_none() =>
-                {
-                    break;
+        let (mut deaths, mut has_replaced) = (0, false);
+        while let Some(connection) = self.connect()? {
+            match connection.ask(&request) {
+                Ok(Response::Answered(answer, root)) => {
+                    if let Some(root) = root.filter(|_| self.tree.get().is_none()) {
+                        let root = Tree::new(root).context("cannot open the workspace")?;
+                        _ = self
+                            .tree
+                            .set(Some(self.workspace.layout.numbered_tree(root, false)));
+                    }
+                    return answer.map_err(Error::Refused);
                 }
-                // File modes give EACCES. This comes from a seccomp filter.
-                Err(err) if err.raw_os_error() == Some(sys::EPERM) => {
-                    return Err(ClientError::Sandboxed.into());
+                Ok(Response::OtherBuild) => {
+                    if std::mem::replace(&mut has_replaced, true) {
+                        return Err(upgrade::left_to_user(&self.workspace));
+                    }
+                    upgrade::replace_worker(
+                        &self.workspace,
+                        connection.supervisor(),
+                        self.patience.get(),
+                    )?;
                 }
-                Err(err) => return Err(err).context("cannot reach the daemon's socket"),
-            };
-            // A worker that dies takes its connections along, but the socket stays, and the next one answers.
-            let has_died = |err: &io::Error| {
-                matches!(
-                    err.kind(),
-                    io::ErrorKind::UnexpectedEof
-                        | io::ErrorKind::ConnectionReset
-                        | io::ErrorKind::BrokenPipe
-                )
-            };
-            match self.exchange(&stream, &request) {
                 Err(Error::Io { source, .. })
-                    if request.is_repeatable() && attempt < 5 && has_died(&source) => {}
-                answer => return answer?.map_err(Error::Refused),
+                    if request.is_repeatable() && deaths < 5 && has_ended(&source) =>
+                {
+                    deaths += 1
+                }
+                Err(err) => return Err(err),
             }
         }
         self.open_locally()?;
-        let own = Caller::own();
+        let own = Peer {
+            pid: std::process::id(),
+            uid: sys::uid(),
+            gid: sys::gid(),
+        };
         let local = self.local.borrow();
-        local.as_ref().ok_or(ClientError::Unexpected)?.0.handle(
-            Peer {
-                pid: own.pid,
-                uid: own.uid,
-                gid: own.gid,
-            },
-            request,
-        )
+        local
+            .as_ref()
+            .ok_or(ClientError::Unexpected)?
+            .0
+            .handle(own, request)
     }
 
-    fn exchange(&self, stream: &UnixStream, request: &Request) -> Result<Answer<Reply>> {
-        const DOING: &str = "the daemon did not answer";
-        let patience = self.patience.get();
-        stream
-            .set_read_timeout(patience)
-            .and_then(|()| stream.set_write_timeout(patience))
-            .context(DOING)?;
-        protocol::send(stream, request).context(DOING)?;
-        if patience.is_none() && request.only_looks() {
-            await_answer(stream)?;
+    /// `None` if this process has the store open, or no daemon has.
+    fn connect(&self) -> Result<Option<ControlSocket>> {
+        if self.local.borrow().is_some() {
+            return Ok(None);
         }
-        let (level, mut fds) = sys::socket::receive_byte_and_fds(stream).context(DOING)?;
-        self.level.set(Some(level));
-        if let Some(root) = fds.pop().filter(|_| self.tree.get().is_none()) {
-            _ = self.tree.set(Some(
-                self.workspace
-                    .layout
-                    .numbered_tree(Tree::new(root).context(DOING)?, false),
-            ));
-        }
-        protocol::receive(stream).context(DOING)
+        ControlSocket::open(&self.workspace.layout, self.patience.get())
+    }
+
+    /// Has the worker, of whatever build, unmount or restart. Returns once it has ended.
+    pub fn end_worker(&self, opening: Opening<()>) -> Result<()> {
+        let so = "there is no daemon";
+        let connection = self.connect()?.ok_or(RequestError::NotMounted { so })?;
+        wait::during("the daemon to finish its work and end", || {
+            connection.end(opening)
+        })
     }
 
     fn open_locally(&self) -> Result<()> {
@@ -234,7 +183,6 @@ impl Client {
             self.discard_up_to.get(),
         )?;
         _ = self.tree.set(tree);
-        self.level.set(Some(protocol::LEVEL));
         *self.local.borrow_mut() = Some((service, lock));
         Ok(())
     }
@@ -273,33 +221,15 @@ impl Client {
         open().or_else(|_| self.call(Request::Sync).and_then(|_| open()))
     }
 
-    /// Has history learn from the baseline what changed unseen. An older daemon keeps none.
+    /// Has history learn from the baseline what changed unseen.
     pub fn catch_up(&self, goal: CatchUp, patience: Option<Duration>) -> Result<()> {
-        let request = Request::CatchUp { goal, patience };
-        if self.knows(&request)? {
-            self.call(request).map(drop)
-        } else {
-            Ok(())
-        }
-    }
-
-    /// Refuses what a daemon of an earlier release cannot do.
-    pub fn call_newer(&self, request: Request) -> Result<Reply> {
-        if self.knows(&request)? {
-            self.call(request)
-        } else {
-            Err(ClientError::Outdated.into())
-        }
+        self.call(Request::CatchUp { goal, patience }).map(drop)
     }
 
     pub fn copies(&self) -> Result<(BaselineState, Vec<BackupState>)> {
-        match self
-            .knows(&Request::Copies)?
-            .then(|| self.call(Request::Copies))
-            .transpose()?
-        {
-            Some(Reply::Copies(baseline, backups)) => Ok((*baseline, backups)),
-            _ => Ok(Default::default()),
+        match self.call(Request::Copies)? {
+            Reply::Copies(baseline, backups) => Ok((*baseline, backups)),
+            _ => Err(ClientError::Unexpected.into()),
         }
     }
 
@@ -311,25 +241,4 @@ impl Client {
                 .for_each(sys::mount::Mount::flush_mappings)
         });
     }
-}
-
-/// Returns once an answer has come, or fails if the worker has been stopped, as by a debugger or SIGSTOP.
-fn await_answer(stream: &UnixStream) -> Result<()> {
-    let began = Instant::now();
-    while !sys::stream::wait_readable(stream, Some(Duration::from_secs(1))).unwrap_or(true) {
-        // The socket is the supervisor's.
-        let supervisor = Peer::of(stream).map_or(0, |peer| peer.pid);
-        if began.elapsed() >= STOPPED_PATIENCE
-            && let Some(worker) = stopped_daemons().find(|stat| stat.parent == supervisor)
-        {
-            return Err(ClientError::DaemonStopped { pid: worker.id.pid }.into());
-        }
-    }
-    Ok(())
-}
-
-pub fn stopped_daemons() -> impl Iterator<Item = process::Stat> {
-    process::all()
-        .filter_map(process::stat)
-        .filter(|stat| stat.name == "overlayd" && ['T', 't'].contains(&stat.state))
 }

@@ -46,13 +46,10 @@ impl Client {
         if !RestoreIntent::exists(layout) || self.tree().is_none() {
             return Ok((turn, None));
         }
-        let (seen, unseen) = RestoreIntent::load(layout)
-            .map(|pending| (pending.seen, pending.job.unseen))
-            .unwrap_or_default();
-        let Reply::Rewind(Some(mut begun)) = self.call(Request::ResumeRewind)? else {
+        let seen = RestoreIntent::load(layout).and_then(|pending| pending.seen);
+        let Reply::Rewind(Some(begun)) = self.call(Request::ResumeRewind)? else {
             return Ok((turn, None));
         };
-        begun.job.unseen = unseen;
         let seen = seen.map_or_else(|| self.history()?.announcement_of(begun.step), Ok)?;
         let outcome = self.apply(&begun, seen, None, &|_, _| (), &mut |_| Ok(()))?;
         tracing::warn!(step = %begun.step, paths_left = outcome.left.len(), "finished a rewind that was interrupted");
@@ -119,23 +116,9 @@ impl Client {
             }
             .into());
         }
-        let unseen = job.unseen;
-        let guarded = Request::BeginRestore {
-            job: job.clone(),
-            seen,
-            unseen,
-        };
-        let request = if self.knows(&guarded)? {
-            guarded
-        } else if job.goal.earlier_store().is_some() {
-            return Err(ClientError::Outdated.into());
-        } else {
-            Request::BeginRewind(job)
-        };
-        let Reply::Rewind(Some(mut begun)) = self.call(request)? else {
+        let Reply::Rewind(Some(begun)) = self.call(Request::BeginRestore { job, seen })? else {
             return Err(ClientError::Unexpected.into());
         };
-        begun.job.unseen = unseen;
         Ok((
             begun.step,
             self.apply(&begun, seen, Some(plan), progress, also)?,
@@ -194,7 +177,7 @@ impl Client {
         };
         let delegate = |restore: &ForeignRestore| {
             let (restore, unseen) = (restore.clone(), begun.job.unseen);
-            match self.call_newer(Request::RestoreForeign { restore, unseen }) {
+            match self.call(Request::RestoreForeign { restore, unseen }) {
                 Ok(Reply::NotRestored(why)) => {
                     Err(why.map_or(Doubt::Changing, Doubt::Failed).into())
                 }
@@ -202,10 +185,6 @@ impl Client {
                 Err(err) => Err(Doubt::Failed(err.to_string()).into()),
             }
         };
-        let can_stage = self.knows(&Request::StagePatch {
-            path: RelPath::root(),
-            edits: None,
-        })?;
         let unmounted = self
             .local
             .borrow()
@@ -216,7 +195,7 @@ impl Client {
             None => self.open_mount().and_then(|tree| {
                 carry_out(&mut Direct::with_daemon(
                     &tree,
-                    can_stage.then_some(&stager),
+                    Some(&stager),
                     Some(&delegate),
                 ))
             }),

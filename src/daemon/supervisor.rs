@@ -20,9 +20,10 @@ use crate::host::nested::Lifted;
 use crate::host::{MountError, MountOptions, cover_mark, own_program, preflight, programs};
 use crate::location::MountKind;
 use crate::protocol::handshake::{RESTART, WorkerSetup, signals};
-use crate::protocol::{self, Answer, Request};
+use crate::protocol::{self, Opening};
 use crate::sys::signal::{self, Signal};
 use crate::sys::{self, escape, mount, stream};
+use crate::wire::{self, Answer};
 
 /// This many workers in a row may fail to start, or die at once, before the mount is given up.
 const MOST_FAILURES: u32 = 5;
@@ -65,14 +66,14 @@ pub fn run(options: &MountOptions, kind: MountKind, background: bool) -> Result<
     let (worker, mut supervisor) = match started {
         Err(err) if background => {
             return Ok(
-                protocol::send(std::io::stdout(), &Answer::<()>::Err(err.into_message()))
+                wire::send(std::io::stdout(), &Answer::<()>::Err(err.into_message()))
                     .map_or(ExitCode::FAILURE, |()| ExitCode::FAILURE),
             );
         }
         started => started?,
     };
     if background {
-        _ = protocol::send(std::io::stdout(), &Answer::Ok(()));
+        _ = wire::send(std::io::stdout(), &Answer::Ok(()));
         _ = File::options()
             .write(true)
             .open("/dev/null")
@@ -121,11 +122,10 @@ impl Supervisor {
         let settings =
             stream::memory_file("settings").context("cannot keep the settings in memory")?;
         (prepared.config.write_copy(&settings)).context("cannot keep the settings in memory")?;
-        // A program under the mount could not be started while no worker serves it.
-        let program = std::env::current_exe().ok().filter(|path| {
-            !path.starts_with(&prepared.point)
-                && (kind == MountKind::Own || prepared.owner == 0 || programs::is_roots_alone(path))
-        });
+        let serves_another = kind != MountKind::Own && prepared.owner != 0;
+        let program = std::env::current_exe()
+            .ok()
+            .filter(|path| programs::may_start_workers(path, &prepared.point, serves_another));
         let shared = Arc::new(Shared::default());
         signals().thread_block().context("cannot handle signals")?;
         let (for_signals, layout) = (shared.clone(), prepared.layout.clone());
@@ -214,7 +214,7 @@ impl Supervisor {
             ..
         } = &self.prepared;
         let report = || {
-            protocol::receive::<Answer<()>>(socket)
+            wire::receive::<Answer<()>>(socket)
                 .context(DOING)?
                 .map_err(Error::Refused)
         };
@@ -230,7 +230,7 @@ impl Supervisor {
             0,
             &[tree.as_fd(), lock.as_fd(), self.listener.as_fd()],
         )
-        .and_then(|()| protocol::send(socket, &setup))
+        .and_then(|()| wire::send(socket, &setup))
         .context(DOING)?;
         report()?;
         let device = match &mut self.device {
@@ -344,7 +344,7 @@ fn watchdog(shared: &Shared, layout: &crate::store::Layout, timeout: Duration) {
         let ping = |stream: UnixStream| {
             stream
                 .set_read_timeout(Some(timeout / 3))
-                .and_then(|()| protocol::send(&stream, &Request::Ping))
+                .and_then(|()| Opening::<()>::Ping.send(&stream))
                 .and_then(|()| sys::socket::receive_fds(&stream))
         };
         // A worker that is recovering the store, or indexing before it ends, may take long.

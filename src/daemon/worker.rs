@@ -15,14 +15,15 @@ use crate::error::{Context, Error, Result};
 use crate::fuse::{self, Start};
 use crate::host::{MountError, own_program};
 use crate::overlay::{Overlay, Stale, handover};
-use crate::protocol::handshake::{RESTART, WorkerSetup, signals};
-use crate::protocol::{self, Answer, Config, Reply, Request, RestoreIntent, intent};
+use crate::protocol::handshake::{OTHER_BUILD, RESTART, SAME_BUILD, WorkerSetup, signals};
+use crate::protocol::{Config, Opening, Reply, Request, RestoreIntent, intent};
 use crate::recorder::Inodes;
-use crate::service::{Peer, Service};
+use crate::service::{Peer, RequestError, Service};
 use crate::store::Layout;
 use crate::sys::signal::Signal;
 use crate::sys::thread::User;
 use crate::sys::{self, Timestamp, Tree, mount};
+use crate::wire::{self, Answer};
 use crossbeam_channel::Sender;
 use parking_lot::Mutex;
 
@@ -83,10 +84,10 @@ pub fn run() -> Result<ExitCode> {
         .context(DOING)?
         .try_into()
         .map_err(|_| MountError::NoSupervisor)?;
-    let setup: WorkerSetup = protocol::receive(&socket).context(DOING)?;
+    let setup: WorkerSetup = wire::receive(&socket).context(DOING)?;
     let report = |result: Result<()>| {
         let answer: Answer<()> = result.map_err(Error::into_message);
-        protocol::send(&socket, &answer)
+        wire::send(&socket, &answer)
             .context(DOING)
             .and(answer.map_err(Error::Refused))
     };
@@ -157,7 +158,7 @@ pub fn run() -> Result<ExitCode> {
     loop {
         let end = ended.recv().unwrap_or(End::Gone);
         match worker.stop(end) {
-            Ok(code) => return Ok(code),
+            Ok(code) => return Ok(code.into()),
             Err(err) => tracing::error!(%err, "cannot unmount"),
         }
     }
@@ -282,55 +283,49 @@ impl Worker {
             return Ok(());
         }
         stream.set_read_timeout(Some(Duration::from_secs(30)))?;
-        let reply = match protocol::receive(stream) {
+        let mut byte = SAME_BUILD;
+        let reply = match Opening::receive(stream) {
+            Ok(Some(Opening::Request(request))) => self.handle(peer, request),
+            Ok(Some(Opening::Ping)) => self.service.handle(peer, Request::Ping),
+            Ok(Some(Opening::Unmount)) => self.end_for(peer, End::Unmount, "unmount the workspace"),
+            Ok(Some(Opening::Restart)) => self.end_for(peer, End::Restart, "restart the daemon"),
+            Ok(None) => {
+                byte = OTHER_BUILD;
+                Err(RequestError::OtherBuild.into())
+            }
             Err(err) if err.kind() == std::io::ErrorKind::InvalidData => {
                 Err(err).context("cannot read the request")
             }
-            request => self.handle(peer, request?),
+            Err(err) => return Err(err),
         };
-        sys::socket::send_fds(
-            stream,
-            protocol::LEVEL,
-            &[self.service.recorder.tree.as_fd()],
-        )?;
-        protocol::send(stream, &reply.map_err(Error::into_message))
+        let root = (byte == SAME_BUILD).then(|| self.service.recorder.tree.as_fd());
+        sys::socket::send_fds(stream, byte, root.as_slice())?;
+        wire::send(stream, &reply.map_err(Error::into_message))
     }
 
     fn handle(self: &Arc<Self>, peer: Peer, request: Request) -> Result<Reply> {
-        let end = match request {
-            Request::Unmount => End::Unmount,
-            Request::Restart => End::Restart,
-            Request::BeginRewind(_) | Request::BeginRestore { .. } => {
+        match request {
+            Request::BeginRestore { .. } => {
                 let user = User::of_process(peer.pid, peer.uid, peer.gid);
-                return self.service.handle(peer, request).and_then(|reply| {
-                    self.spawn("finisher", |worker| worker.see_rewind_through(Some(user)))
-                        .map(|()| reply)
-                });
+                let reply = self.service.handle(peer, request)?;
+                self.spawn("finisher", |worker| worker.see_rewind_through(Some(user)))?;
+                Ok(reply)
             }
             Request::Reload(_) => {
                 let settings = self.settings.lock();
                 let reply = self.service.handle(peer, request);
                 // The settings may be in force although a later part of the reload has failed.
                 _ = self.service.config().write_copy(&settings);
-                return reply.inspect(|_| self.bind_bypassed());
+                reply.inspect(|_| self.bind_bypassed())
             }
-            _ => return self.service.handle(peer, request),
-        };
-        self.service.authorize(
-            peer,
-            if end == End::Unmount {
-                "unmount the workspace"
-            } else {
-                "restart the daemon"
-            },
-        )?;
-        // The answer would race with the exit. The caller sees the connection close instead.
-        let code = self.stop(end)?;
-        std::process::exit(if code == ExitCode::SUCCESS {
-            0
-        } else {
-            RESTART.into()
-        })
+            _ => self.service.handle(peer, request),
+        }
+    }
+
+    /// Returns only to refuse. An answer would race with the exit, so the caller sees the connection close instead.
+    fn end_for(&self, peer: Peer, end: End, action: &str) -> Result<Reply> {
+        self.service.authorize(peer, action)?;
+        std::process::exit(self.stop(end)?.into())
     }
 
     /// Waits for whoever applies the rewind, and has it finished if they die first.
@@ -355,7 +350,8 @@ impl Worker {
         }
     }
 
-    fn stop(&self, end: End) -> Result<ExitCode> {
+    /// Returns the exit code.
+    fn stop(&self, end: End) -> Result<u8> {
         static STOPPING: Mutex<()> = Mutex::new(());
         let stopping = STOPPING.lock();
         let (overlay, layout) = (&self.overlay, &self.service.store().layout);
@@ -411,10 +407,6 @@ impl Worker {
             self.service.finish_baseline();
         }
         std::mem::forget((stopping, turn));
-        Ok(if end == End::Restart {
-            RESTART.into()
-        } else {
-            ExitCode::SUCCESS
-        })
+        Ok(if end == End::Restart { RESTART } else { 0 })
     }
 }

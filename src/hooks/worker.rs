@@ -10,6 +10,7 @@ use serde_json::json;
 
 use super::event::{HookEvent, HookEventKind};
 use crate::api::{AgentWorkspace, Budget, NotSaved, PathName};
+use crate::client::ClientError;
 use crate::error::Result;
 
 const PATHS_TOLD: usize = 40;
@@ -54,7 +55,9 @@ pub fn run() -> ! {
             let budget = Budget::new(time, |time| report(Report::Within(time)));
             match AgentWorkspace::find(&job.cwd, &job.callers) {
                 // A store that this process has opened is closed after the report.
-                Some(workspace) => finish(handle(&job, &workspace, &budget)),
+                Some(workspace) => {
+                    finish(warn_of_other_build(handle(&job, &workspace, &budget), &job))
+                }
                 None => report(Report::Done),
             }
         }
@@ -66,6 +69,20 @@ pub fn run() -> ! {
 
 fn finish(result: Result<()>) {
     report(result.map_or_else(|err| Report::Failed(err.to_string()), |()| Report::Done));
+}
+
+/// Trying again would not help, and that daemon would not read a mark for its log either.
+fn warn_of_other_build(handled: Result<()>, job: &Job) -> Result<()> {
+    let cause = handled.as_ref().err().and_then(|err| err.cause());
+    let Some(cause @ ClientError::OtherBuild { hint }) = cause else {
+        return handled;
+    };
+    if let HookEventKind::BeforeTool(_) | HookEventKind::Prompt(_) = job.event.kind {
+        report(Report::ForUser(format!(
+            "RewindFS records no prompts, and saves nothing outside the mount: {cause}. To fix that: {hint}."
+        )));
+    }
+    Ok(())
 }
 
 fn handle(job: &Job, workspace: &AgentWorkspace, budget: &Budget) -> Result<()> {

@@ -7,7 +7,7 @@ use super::programs::program;
 use crate::error::{Context, Error, Result};
 use crate::location::{Location, MountKind, absolute};
 use crate::policy::{Durability, Settings};
-use crate::protocol;
+use crate::wire;
 
 /// What `overlayd` and `overlayctl mount` both take.
 #[derive(Debug, Default, Clone, clap::Args)]
@@ -74,7 +74,7 @@ pub fn start(options: &MountOptions) -> Result<()> {
             child
                 .stdout
                 .as_mut()
-                .and_then(|out| protocol::receive::<protocol::Answer<()>>(out).ok())
+                .and_then(|out| wire::receive::<wire::Answer<()>>(out).ok())
         },
     );
     report

@@ -35,7 +35,7 @@ pub fn own_program(role: &str) -> std::process::Command {
 }
 
 /// Whether nobody but root can change what this path runs.
-pub fn is_roots_alone(program: &Path) -> bool {
+fn is_roots_alone(program: &Path) -> bool {
     let is_safe = |path: &Path| {
         path.metadata().is_ok_and(|meta| {
             meta.uid() == 0
@@ -46,6 +46,17 @@ pub fn is_roots_alone(program: &Path) -> bool {
     program
         .canonicalize()
         .is_ok_and(|path| path.ancestors().all(is_safe) && !path.starts_with("/root"))
+}
+
+/// Whether a supervisor starts its workers from this path, so that an upgrade reaches them. A program
+/// under the mount could not be started while no worker serves it.
+pub fn may_start_workers(program: &Path, point: &Path, serves_another: bool) -> bool {
+    !program.starts_with(point) && (!serves_another || is_roots_alone(program))
+}
+
+/// Whether this is the copy that `install` has made.
+pub fn is_roots_copy(program: &Path) -> bool {
+    program.parent() == Some(SYSTEM_BIN.as_ref()) && Path::new(MARK).exists()
 }
 
 /// The program for a system unit, once `install` has run.

@@ -22,6 +22,7 @@ const DRILL_TIMER: (&str, &str) = (
     "overlayd-drill@.timer",
     include_str!("../../systemd/overlayd-drill@.timer"),
 );
+const COPYING: &str = "cannot copy the programs to where only root can change them";
 const BOOT_LINKS: &str = "multi-user.target.wants";
 const DROP_IN: &str = "overlayctl.conf";
 const ORDER_DROP_IN: &str = "overlayctl-order.conf";
@@ -202,9 +203,7 @@ impl Manager {
     /// Returns the unit's name, once the mount serves. Without `now`, it is left for the next boot.
     pub fn enable(self, dir: &Path, options: &MountOptions, now: bool) -> Result<String> {
         let [service, timer] = Self::units(dir);
-        let is_upgrade = self == Self::System
-            && programs::install()
-                .context("cannot copy the programs to where only root can change them")?;
+        let is_upgrade = self == Self::System && programs::install().context(COPYING)?;
         self.install_templates()
             .and_then(|()| self.set_drop_ins(dir, Some(options)))
             .context(format_args!("cannot write to {}", escape(self.unit_dir())))?;
@@ -265,14 +264,14 @@ pub fn boot_link(dir: &Path) -> PathBuf {
     Manager::System.unit_dir().join(BOOT_LINKS).join(service)
 }
 
-/// Brings the units of the system services up to this release. Mounts and their options stay as they are.
+/// Brings the system services, with their programs and units, up to this release. Mounts and their options stay as they are.
 pub fn refresh() -> Result<()> {
     let manager = Manager::System;
     let enabled = Vec::from_iter(services().into_iter().filter(|it| it.manager == manager));
     if let Some(first) = enabled.first() {
         manager.check(&first.dir)?;
+        let is_upgrade = programs::install().context(COPYING)?;
         let write = || {
-            programs::install()?;
             manager.install_templates()?;
             enabled.iter().try_for_each(|service| {
                 let order = boot_order::drop_in(&service.dir);
@@ -284,6 +283,12 @@ pub fn refresh() -> Result<()> {
             escape(manager.unit_dir())
         ))?;
         manager.systemctl(&["daemon-reload"])?;
+        for service in enabled
+            .iter()
+            .filter(|it| is_upgrade && it.state == "active")
+        {
+            manager.systemctl(&["reload", &service.unit])?;
+        }
     }
     Ok(())
 }

@@ -153,13 +153,16 @@ impl Location {
         .to_owned()
     }
 
-    pub fn settings_source(&self) -> SettingsSource {
-        let kind = match () {
+    pub fn kind(&self) -> MountKind {
+        match () {
             () if self.layout.is_home() => MountKind::Home,
             () if self.layout.dir.starts_with(SYSTEM_STATE) => MountKind::System,
             () => MountKind::Own,
-        };
-        SettingsSource::of(&self.root, kind)
+        }
+    }
+
+    pub fn settings_source(&self) -> SettingsSource {
+        SettingsSource::of(&self.root, self.kind())
     }
 
     /// The symlink that leads to a store which is kept elsewhere.

@@ -5,12 +5,12 @@ use std::fs::File;
 
 use serde::{Deserialize, Serialize};
 
-use super::wire;
 use crate::error::{Context, Result};
 use crate::rewind::Goal;
 use crate::store::layout::{remove_if_present, sync_dir};
 use crate::store::{Instant, Layout, StepId, StepKind};
 use crate::sys::process::ProcessId;
+use crate::wire;
 
 const FILE: &str = "rewind";
 
@@ -21,13 +21,11 @@ pub struct Job {
     pub kind: StepKind,
     /// The steps that a revert takes back.
     pub reverts: Vec<StepId>,
-    /// Whether it also restores what changed without passing the mount. The first release lacks the
-    /// field, so it travels beside the job.
-    #[serde(skip)]
+    /// Whether it also restores what changed without passing the mount.
     pub unseen: bool,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug)]
 pub struct RestoreIntent {
     pub job: Job,
     pub step: StepId,
@@ -35,8 +33,7 @@ pub struct RestoreIntent {
     /// Whose rights it is applied with.
     pub user: (u32, u32),
     pub by_agent: bool,
-    /// The instant that it was planned at. The file has it as a second message, which the first release did not write.
-    #[serde(skip)]
+    /// The instant that it was planned at. A store of format 1 does not have it.
     pub seen: Option<Instant>,
 }
 
@@ -47,15 +44,33 @@ impl RestoreIntent {
 
     pub fn load(layout: &Layout) -> Option<Self> {
         let file = File::open(layout.file(FILE)).ok()?;
-        let mut pending: Self = wire::receive(&file).ok()?;
-        (pending.seen, pending.job.unseen) = wire::receive(&file).unwrap_or_default();
-        Some(pending)
+        let (goal, command, kind, reverts, step, applier, user, by_agent) =
+            wire::receive(&file).ok()?;
+        let (seen, unseen) = wire::receive(&file).unwrap_or_default();
+        let job = Job {
+            goal,
+            command,
+            kind,
+            reverts,
+            unseen,
+        };
+        Some(Self {
+            job,
+            step,
+            applier,
+            user,
+            by_agent,
+            seen,
+        })
     }
 
+    /// The order of the fields is part of the store's format.
     pub fn save(&self, layout: &Layout) -> std::io::Result<()> {
-        let mut bytes = Vec::new();
-        wire::send(&mut bytes, self)?;
-        wire::send(&mut bytes, &(self.seen, self.job.unseen))?;
+        let (job, mut bytes) = (&self.job, Vec::new());
+        let what = (&job.goal, &job.command, &job.kind, &job.reverts);
+        let who = (self.step, self.applier, self.user, self.by_agent);
+        wire::send(&mut bytes, &(what, who))?;
+        wire::send(&mut bytes, &(self.seen, job.unseen))?;
         layout.publish(FILE, &bytes)
     }
 
@@ -76,8 +91,8 @@ pub fn lock(layout: &Layout) -> Result<File> {
         .context("cannot lock the store for a rewind")
 }
 
-/// Waits for a rewind that is being applied to end. A command of the first release also holds the
-/// lock while it asks its question, and is not waited for long.
+/// Waits for a rewind that is being applied to end. Whoever holds the lock without a goal on disk is
+/// not waited for long.
 pub fn await_end(layout: &Layout) -> Option<File> {
     let (file, began) = (
         layout.lock_file("rewind.lock").ok()?,

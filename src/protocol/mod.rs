@@ -1,16 +1,10 @@
 //! What commands, the worker and the supervisor say to each other, and leave for each other in the store.
 //!
-//! On the control socket, each connection carries one request and one answer. Ahead of the answer
-//! comes a byte with the worker's `LEVEL`, and attached to it the descriptor of the real directory.
-//!
-//! Invariant: programs of different releases work together. A message that has been released never
-//! changes. New variants go at the end and raise `LEVEL`, and a command sends them only to a worker
-//! that has that level.
+//! Only `handshake` passes between builds. Requests and replies may change freely.
 
 mod config;
 pub mod handshake;
 pub mod intent;
-mod wire;
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
@@ -18,26 +12,21 @@ use std::ffi::OsString;
 use serde::{Deserialize, Serialize};
 
 pub use config::{Config, store_policy};
+pub use handshake::{Opening, connect, listen};
 pub use intent::{Job, RestoreIntent};
-pub use wire::{connect, listen, receive, send};
 
 use crate::backup::BackupState;
 use crate::backup::Target;
 use crate::backup::Tried;
 use crate::baseline::BaselineState;
 use crate::baseline::CatchUp;
-use crate::error::ErrorMessage;
 use crate::recorder::{Edit, ToolCall};
 use crate::rewind::ForeignRestore;
 use crate::store::{Instant, Outside, Purged, Run, SessionId, StepId, Verdict};
 use crate::sys::{RelPath, Timestamp};
 
-/// The first release has level 0.
-pub const LEVEL: u8 = 2;
 /// How the name starts that the daemon makes up for a checkpoint.
 pub const UNNAMED_CHECKPOINT: &str = "checkpoint-";
-
-pub type Answer<T> = Result<T, ErrorMessage>;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
@@ -53,7 +42,6 @@ pub enum Request {
         action: String,
     },
     Reload(Config),
-    BeginRewind(Job),
     /// Take over the rewind that was interrupted, if there is one.
     ResumeRewind,
     EndRewind,
@@ -68,9 +56,6 @@ pub enum Request {
         repair: bool,
     },
     Drilled(Drill),
-    Unmount,
-    /// Replace the worker by one from the installed program.
-    Restart,
     BeginRun(Run),
     ReleaseBrake,
     /// An agent got a new prompt, which ends its tool calls.
@@ -89,13 +74,11 @@ pub enum Request {
         paths: Vec<Outside>,
         irreversible: Vec<String>,
     },
-    /// As `BeginRewind`, but the job may destroy nothing that is newer than its process's last `Sync`.
+    /// Begin a restore. The job may destroy nothing that is newer than its process's last `Sync`.
     /// `seen` is the instant that it was planned at.
     BeginRestore {
         job: Job,
         seen: Instant,
-        /// The job's field of that name.
-        unseen: bool,
     },
     /// Have the next truncation of `path` by the restore make these edits too, all in one step. With
     /// `None`, the restore makes them itself, and others may not write to the file meanwhile.
@@ -144,26 +127,6 @@ pub enum Request {
 }
 
 impl Request {
-    /// The level of the first worker that knew this request.
-    pub fn level(&self) -> u8 {
-        match self {
-            Self::BeginRestore { job, .. } if job.goal.earlier_store().is_some() => 2,
-            Self::BeginRestore { .. }
-            | Self::StagePatch { .. }
-            | Self::EndTurn { .. }
-            | Self::OwnSession
-            | Self::SaveAtRisk { .. }
-            | Self::CatchUp { .. }
-            | Self::Copies
-            | Self::AddBackup(_)
-            | Self::RemoveBackup { .. }
-            | Self::RunBackup { .. }
-            | Self::DrillBackups => 1,
-            Self::NotSaved { .. } | Self::RestoreForeign { .. } => 2,
-            _ => 0,
-        }
-    }
-
     pub fn only_looks(&self) -> bool {
         matches!(
             self,
@@ -180,12 +143,7 @@ impl Request {
     pub fn is_repeatable(&self) -> bool {
         !matches!(
             self,
-            Self::BeginRewind(_)
-                | Self::BeginRestore { .. }
-                | Self::Unmount
-                | Self::Restart
-                | Self::Checkpoint { .. }
-                | Self::SaveOutside { .. }
+            Self::BeginRestore { .. } | Self::Checkpoint { .. } | Self::SaveOutside { .. }
         )
     }
 }
@@ -278,6 +236,7 @@ mod tests {
 
     use super::*;
     use crate::rewind::Goal;
+    use crate::wire;
 
     #[test]
     fn fuzzed_requests_never_panic_and_never_name_a_path_outside() {
@@ -290,7 +249,10 @@ mod tests {
             reverts: vec![StepId(3)],
         };
         let samples = [
-            Request::BeginRewind(job),
+            Request::BeginRestore {
+                job,
+                seen: Instant::default(),
+            },
             Request::Purge {
                 paths: vec![path],
                 outside: Vec::new(),
@@ -302,8 +264,12 @@ mod tests {
         let (mut dice, mut accepted) = (fastrand::Rng::with_seed(4), 0);
         for round in 0..crate::fuzz::rounds(60_000) {
             let mut bytes = Vec::new();
-            send(&mut bytes, &samples[round % samples.len()]).unwrap();
-            let body = crate::fuzz::mutate(&mut dice, &bytes[5..]);
+            Opening::Request(&samples[round % samples.len()])
+                .send(&mut bytes)
+                .unwrap();
+            // The name of the build is left whole, or hardly a request would be read.
+            let (name, request) = bytes[5..].split_at(2 + handshake::build().len());
+            let body = [name, &crate::fuzz::mutate(&mut dice, request)].concat();
             let framed = if round % 4 == 0 {
                 crate::fuzz::mutate(&mut dice, &bytes)
             } else {
@@ -314,7 +280,9 @@ mod tests {
                 ]
                 .concat()
             };
-            if let Ok(Request::Purge { paths, .. }) = receive(&framed[..]) {
+            if let Ok(Some(Opening::Request(Request::Purge { paths, .. }))) =
+                Opening::receive(&framed[..])
+            {
                 accepted += 1;
                 assert!(
                     paths
@@ -327,50 +295,11 @@ mod tests {
         assert!(accepted > 0);
     }
 
-    /// These bytes are what the first release sends and expects.
-    #[test]
-    fn released_messages_keep_their_bytes() {
-        fn bytes(message: &impl Serialize) -> Vec<u8> {
-            let mut bytes = Vec::new();
-            send(&mut bytes, message).map(|()| bytes).unwrap()
-        }
-        assert_eq!(bytes(&Request::Ping), [1, 1, 0, 0, 0, 0]);
-        assert_eq!(bytes(&Request::Restart), [1, 1, 0, 0, 0, 14]);
-        assert_eq!(
-            bytes(&Request::EndCalls { id: None }),
-            [1, 2, 0, 0, 0, 19, 0]
-        );
-        assert_eq!(
-            bytes(&Answer::Ok(Reply::IsNew(true))),
-            [1, 3, 0, 0, 0, 0, 9, 1]
-        );
-        assert_eq!(bytes(&Answer::Ok(())), [1, 1, 0, 0, 0, 0]);
-        let failure = ErrorMessage {
-            cause: "a".into(),
-            hint: "b".into(),
-            usage: true,
-        };
-        assert_eq!(
-            bytes(&Answer::<()>::Err(failure)),
-            [1, 6, 0, 0, 0, 1, 1, b'a', 1, b'b', 1]
-        );
-        let setup = handshake::WorkerSetup {
-            root: "r".into(),
-            point: "p".into(),
-            store: "s".into(),
-            owner: 7,
-            is_takeover: true,
-        };
-        assert_eq!(
-            bytes(&setup),
-            [1, 11, 0, 0, 0, 0, 1, b'r', 0, 1, b'p', 0, 1, b's', 7, 1]
-        );
-    }
-
     #[test]
     fn an_overlong_message_is_refused_before_it_is_read() {
-        let err = receive::<Request>([wire::FRAMING, 0xff, 0xff, 0xff, 0xff].chain(io::repeat(0)))
-            .unwrap_err();
+        let err =
+            wire::receive::<Request>([wire::FRAMING, 0xff, 0xff, 0xff, 0xff].chain(io::repeat(0)))
+                .unwrap_err();
         assert_eq!(err.to_string(), "the message is too long");
     }
 }

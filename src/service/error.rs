@@ -13,6 +13,8 @@ causes! {
             "choose a name such as before-refactor", usage;
         PeerOutOfSight => "the daemon cannot see this process", "run the command outside the container or sandbox";
         AnothersRestore { uid: u32 } => "the interrupted rewind belongs to the user {uid}", "run this command as that user";
+        OtherBuild => "the daemon is of another build of RewindFS than this command",
+            "use the overlayctl that is installed beside the daemon; if this one has been running since before an upgrade, start it again";
         CallIsOver => "the tool call is over", "";
         NotRestoring => "this process is not the one that is restoring", "";
     }

@@ -20,7 +20,6 @@ use crate::host::exposure::Views;
 use crate::host::{own_program, program};
 use crate::overlay::Overlay;
 use crate::policy::{Action, Settings};
-use crate::protocol::Job;
 use crate::protocol::{Config, Hits, Info, Reply, Request, RestoreIntent, store_policy};
 use crate::recorder::{self, Locator, PathInodes, Recorder};
 use crate::store::{EntryKind, Event, Layout, Seq, Store, StoreError};
@@ -77,7 +76,7 @@ impl Service {
             recorder
                 .actors
                 .set_rewinder(Some((pending.applier, pending.step)));
-            recorder.restore.switch(pending.seen.is_some());
+            recorder.restore.switch(true);
             recorder.store.pin(true);
         }
         let keeper = Arc::new(Keeper::new(
@@ -222,10 +221,7 @@ impl Service {
             Request::Reload(config) => self
                 .authorize(peer, "change rules or settings")
                 .and_then(|()| self.reload(config))?,
-            Request::BeginRewind(job) => return self.begin_rewind(peer, job, None),
-            Request::BeginRestore { job, seen, unseen } => {
-                return self.begin_rewind(peer, Job { unseen, ..job }, Some(seen));
-            }
+            Request::BeginRestore { job, seen } => return self.begin_restore(peer, job, seen),
             Request::CatchUp { goal, patience } => self.catch_up(goal, patience)?,
             Request::Copies => return self.copies(),
             Request::AddBackup(target) => {
@@ -283,8 +279,6 @@ impl Service {
                 return Ok(Reply::Verdict(verdict));
             }
             Request::Drilled(drill) => self.write_json("drill", &drill)?,
-            // The worker sees to these two itself.
-            Request::Unmount | Request::Restart => self.mounted("there is no daemon")?,
             Request::BeginRun(run) => {
                 let agent = recorder.actors.agent_of(peer.pid);
                 // The brake goes by name, so a run under another name would be free of it.

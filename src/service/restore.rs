@@ -11,12 +11,7 @@ use crate::store::{Body, Class, Event, Instant, Need, Outside, StepKind, USER};
 use crate::sys::{self, Timestamp};
 
 impl Service {
-    pub(super) fn begin_rewind(
-        &self,
-        peer: Peer,
-        job: Job,
-        seen: Option<Instant>,
-    ) -> Result<Reply> {
+    pub(super) fn begin_restore(&self, peer: Peer, job: Job, seen: Instant) -> Result<Reply> {
         let (store, agent) = (self.store(), self.recorder.actors.agent_of(peer.pid));
         if agent.is_some() && self.config.lock().1.agents.may_rewind != Some(true) {
             let session = self.recorder.actors.session_of(peer.pid).context(WRITING)?;
@@ -56,7 +51,7 @@ impl Service {
             applier: identify(peer)?,
             user: (peer.uid, peer.gid),
             by_agent: agent.is_some(),
-            seen,
+            seen: Some(seen),
         })
     }
 
@@ -86,7 +81,7 @@ impl Service {
         self.recorder
             .actors
             .set_rewinder(Some((pending.applier, pending.step)));
-        self.recorder.restore.switch(pending.seen.is_some());
+        self.recorder.restore.switch(true);
         // Staged directories would get past the guards.
         Ok(Reply::Rewind(Some(Begun {
             step: pending.step,

@@ -24,7 +24,7 @@ impl Index {
     }
 
     fn members(&self, query: &str, values: impl rusqlite::Params) -> Result<Vec<StepId>> {
-        // A daemon of the first release keeps no such table.
+        // An index of format 1 gains the table when it is first opened for writing.
         if !self.lock().table_exists(None, "members")? {
             return Ok(Vec::new());
         }

@@ -292,3 +292,15 @@ pub fn reap() -> std::io::Result<Option<(u32, std::process::ExitStatus)>> {
 pub fn may_gain_privileges() -> bool {
     nix::sys::prctl::get_no_new_privs() != Ok(true)
 }
+
+/// The path that a process was started from, even if another file has since been put there.
+pub fn program(pid: u32) -> Option<std::path::PathBuf> {
+    use std::os::unix::ffi::OsStrExt;
+    let Ok(link) = fs::read_link(format!("/proc/{pid}/exe")) else {
+        // Of another user's process, only the command line can be read.
+        let named = std::path::PathBuf::from(arguments(pid)?.first()?);
+        return named.canonicalize().ok().filter(|real| *real == named);
+    };
+    let link = link.as_os_str().as_bytes();
+    Some(std::ffi::OsStr::from_bytes(link.strip_suffix(b" (deleted)").unwrap_or(link)).into())
+}
