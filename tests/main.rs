@@ -31,4 +31,5 @@ mod sessions;
 mod store;
 mod survival;
 mod terminal;
+mod upgrade;
 mod web;
