@@ -21,7 +21,7 @@ impl Workspace {
     /// As a package does it: the running programs lose their names.
     fn upgrade(&self) {
         let scratch = self.scratch.display();
-        self.sh(&format!("cd {scratch}; rm bin/*; ln new/* bin"));
+        self.sh(&format!("cd {scratch}; rm bin/*; cp new/* bin"));
     }
 
     fn overlayctl_in(&self, dir: &str) -> String {
@@ -59,7 +59,7 @@ fn an_agents_command_replaces_the_worker_and_stays_an_agents() {
         w.start(REPO, &[]);
         let (old, scratch) = (w.worker(), w.scratch.display());
         let script = format!(
-            "rm {scratch}/bin/*; ln {scratch}/new/* {scratch}/bin
+            "rm {scratch}/bin/*; cp {scratch}/new/* {scratch}/bin
             overlayctl checkpoint made && overlayctl reload --restart; exit 7"
         );
         w.agent(&[], &script).exits(7).says("may not restart");

@@ -13,17 +13,19 @@ use crate::api::mounts::{NotRecording, explain_lapse, is_news, lapse};
 use crate::api::report::{PathName, Report, WorkName};
 use crate::api::restore::of_steps;
 use crate::api::workspace::Workspace;
-use crate::client::{Client, Inside};
+use crate::client::{Client, ControlSocket, Inside};
 use crate::error::Result;
 use crate::history::summary::Filter;
 use crate::location::Location;
-use crate::protocol::{self, Reply, Request};
+use crate::protocol::{Reply, Request};
 use crate::recorder::ToolCall;
 use crate::store::{Layout, Seq, Step, StepKind};
 use crate::sys::{escape, mount, process, quoted};
 
 /// The hook gives up sooner than this, unless it has been given more time.
 const DAEMON_PATIENCE: Duration = Duration::from_secs(20);
+/// A daemon of another build says so within this time.
+const REFUSAL_PATIENCE: Duration = Duration::from_millis(50);
 /// A step lists no more paths than this as not saved.
 const MOST_MARKS: usize = 20;
 /// The log has less than this of a command.
@@ -125,7 +127,7 @@ impl NotSaved {
         }
     }
 
-    /// Leaves it with the daemon, which writes it when it goes on if it is stalled. Says whether there is one.
+    /// Leaves it with the daemon, which writes it when it goes on if it is stalled. Says whether one has taken it.
     pub fn send(self) -> bool {
         // By the paths' spelling alone, since the mount may be what does not answer.
         let mounts = mount::mounts().unwrap_or_default();
@@ -133,14 +135,14 @@ impl NotSaved {
             let above = mounts.iter().filter(|mount| dir.starts_with(&mount.point));
             above.max_by_key(|mount| mount.point.as_os_str().len())
         };
-        let Some(Ok(stream)) = directories(&self.cwd)
+        let Some(Ok(Some(socket))) = directories(&self.cwd)
             .find_map(holding)
-            .map(|mount| protocol::connect(&Layout::new(&mount.store)))
+            .map(|mount| ControlSocket::open(&Layout::new(&mount.store), Some(REFUSAL_PATIENCE)))
         else {
             return false;
         };
         let Self { call, what, .. } = self;
-        protocol::send(&stream, &Request::NotSaved { call, what }).is_ok()
+        socket.leave(&Request::NotSaved { call, what })
     }
 
     /// Writes it in the usual way, which opens the store if nothing is mounted.
@@ -227,11 +229,7 @@ impl AgentWorkspace {
         }
         let settings = self.workspace.settings()?;
         let risk = risk::assess(tool, dir, &settings, budget, !is_retry);
-        let at_risk = Request::SaveAtRisk {
-            call: tool.id.clone(),
-            paths: Vec::new(),
-        };
-        let inside = if self.lapse.is_some() && client.knows(&at_risk)? {
+        let inside = if self.lapse.is_some() {
             Inside::AtRisk
         } else {
             Inside::Captured
@@ -275,13 +273,7 @@ impl AgentWorkspace {
         if !client.is_served() {
             return Ok(());
         }
-        client
-            .call(if client.knows(&request)? {
-                request
-            } else {
-                Request::EndCalls { id: None }
-            })
-            .map(drop)
+        client.call(request).map(drop)
     }
 
     pub fn end_tool_call(&self, id: &str) -> Result<()> {
@@ -367,9 +359,6 @@ impl AgentWorkspace {
 
 /// The session of the agent that this process belongs to.
 pub fn own_session(workspace: &Workspace) -> Result<Option<WorkName>> {
-    if !workspace.client.knows(&Request::OwnSession)? {
-        return Ok(None);
-    }
     Ok(
         if let Reply::Session(id) = workspace.client.call(Request::OwnSession)? {
             id.map(Into::into)

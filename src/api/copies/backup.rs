@@ -157,14 +157,14 @@ pub fn add_backup(
     };
     workspace
         .client
-        .call_newer(Request::AddBackup(target))
+        .call(Request::AddBackup(target))
         .map(|_| added)
 }
 
 /// The repository stays as it is.
 pub fn remove_backup(workspace: &Workspace, typed: &Path) -> Result<RemovedBackup> {
     let place = Target::place_of(&workspace.dir, typed)?;
-    workspace.client.call_newer(Request::RemoveBackup {
+    workspace.client.call(Request::RemoveBackup {
         place: place.clone(),
     })?;
     Ok(RemovedBackup {
@@ -192,7 +192,7 @@ pub fn run_backup(
         .map(|typed| Target::place_of(&workspace.dir, typed))
         .transpose()?;
     workspace.client.flush_mappings();
-    workspace.client.call_newer(Request::RunBackup {
+    workspace.client.call(Request::RunBackup {
         place,
         forgets_older,
     })?;

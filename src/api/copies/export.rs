@@ -319,12 +319,7 @@ pub fn drill(
     );
     drop(history);
     let mut backups = Vec::new();
-    if let Some(Reply::BackupsTried(all)) = workspace
-        .client
-        .knows(&Request::DrillBackups)?
-        .then(|| workspace.client.call(Request::DrillBackups))
-        .transpose()?
-    {
+    if let Reply::BackupsTried(all) = workspace.client.call(Request::DrillBackups)? {
         for (place, tried) in all {
             let Tried { files, bytes } = tried.clone().unwrap_or_default();
             backups.push(BackupDrill {

@@ -8,13 +8,13 @@ use super::edge::{EdgeNote, edge_notes};
 use crate::api::report::{PathName, Report, Unrestored, UseError};
 use crate::api::workspace::{Workspace, locate};
 use crate::client::{Client, ClientError};
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Result};
 use crate::host::MountOptions;
 use crate::host::exposure::Views;
 use crate::host::{self, preflight};
 use crate::location::Location;
 use crate::policy::{Settings, edit};
-use crate::protocol::{self, BypassingProcess, Config, Reply, Request};
+use crate::protocol::{self, BypassingProcess, Config, Opening, Reply, Request};
 use crate::sys::{escape, quoted};
 
 /// A process that is inside a directory, or can write to it.
@@ -182,7 +182,11 @@ pub fn unmount(dir: &Path, force: bool) -> Result<UnmountReport> {
     let inside = Views::of_mount(mount).users();
     if !preflight::clear_dead_mount(&place)? {
         if location.layout.exists() {
-            Client::open(location.clone())?.authorize("unmount the workspace")?;
+            // A daemon of any build unmounts, and refuses an agent by itself.
+            match Client::open(location.clone())?.authorize("unmount the workspace") {
+                Err(err) if matches!(err.cause(), Some(ClientError::OtherBuild { .. })) => {}
+                allowed => allowed?,
+            }
         }
         if !force {
             check_unused(&location)?;
@@ -232,14 +236,6 @@ pub(in crate::api) fn check_unused(location: &Location) -> Result<()> {
     }
 }
 
-/// Sends a request that the worker answers by ending.
-fn ask_to_end(client: &Client, request: Request) -> Result<()> {
-    match client.call(request) {
-        Err(Error::Io { .. }) | Ok(_) => Ok(()),
-        Err(refused) => Err(refused),
-    }
-}
-
 /// Returns once the daemon has indexed everything and ended.
 pub(in crate::api) fn stop(location: Location) -> Result<()> {
     let (layout, place) = (location.layout.clone(), location.place().to_owned());
@@ -248,7 +244,7 @@ pub(in crate::api) fn stop(location: Location) -> Result<()> {
         return host::nested::uncover(&place)
             .context(format_args!("cannot unmount {}", escape(&place)));
     }
-    ask_to_end(&Client::open(location)?, Request::Unmount)?;
+    Client::open(location)?.end_worker(Opening::Unmount)?;
     preflight::lock_store(&layout)?;
     preflight::clear_dead_mount(&place).map(drop)
 }
@@ -298,6 +294,19 @@ pub(in crate::api) fn send_settings(workspace: &Workspace) -> Result<()> {
 
 pub fn reload(workspace: &Workspace, options: &ReloadOptions) -> Result<ReloadReport> {
     let (client, location) = (&workspace.client, workspace.location());
+    if options.restart {
+        client.end_worker(Opening::Restart)?;
+        // The next worker answers this. If none starts, the supervisor ends too.
+        let answered = client.call(Request::Ping);
+        if !client.is_served() {
+            return Err(UseError::RestartFailed {
+                place: location.place().into(),
+                quoted: quoted(&location.root),
+            }
+            .into());
+        }
+        answered?;
+    }
     if let Some(quota) = &options.quota {
         let bytes = Settings::parse_quota(quota).map_err(|cause| UseError::BadQuota { cause })?;
         client.authorize("change rules or settings")?;
@@ -310,22 +319,7 @@ pub fn reload(workspace: &Workspace, options: &ReloadOptions) -> Result<ReloadRe
         }
     }
     send_settings(workspace)?;
-    let old = client.info()?;
-    if options.restart {
-        ask_to_end(client, Request::Restart)?;
-    }
-    let info = if options.restart {
-        client
-            .info()
-            .ok()
-            .filter(|new| client.is_served() && new.pid != old.pid)
-    } else {
-        Some(old)
-    };
-    let info = info.ok_or_else(|| UseError::RestartFailed {
-        place: workspace.place().into(),
-        quoted: quoted(&location.root),
-    })?;
+    let info = client.info()?;
     Ok(ReloadReport {
         daemon_pid: client.is_served().then_some(info.pid),
         version: info.version,

@@ -156,8 +156,7 @@ pub fn status(workspace: &Workspace) -> Result<StatusReport> {
         daemon_pid: info.filter(|_| mounted).map(|info| info.pid),
         store: (&location.layout.dir).into(),
         store_bytes,
-        // An index that an earlier release serves does not count them.
-        deleted_bytes: history.index.exempt_bytes().unwrap_or(0).min(store_bytes),
+        deleted_bytes: history.index.exempt_bytes()?.min(store_bytes),
         quota_bytes: info.map(|info| info.quota),
         durability: info.map(|info| {
             if info.strict {
@@ -259,12 +258,6 @@ fn warnings_of(
         ),
         Ok(_) => {}
         Err(err) => warnings.push(err.to_string()),
-    }
-    if mounted && (info.version != env!("CARGO_PKG_VERSION") || workspace.client.is_outdated()) {
-        warnings.push(format!(
-            "the daemon is still release {}; `overlayctl reload --restart` replaces it without unmounting",
-            info.version
-        ));
     }
     warnings
 }
