@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, RecvTimeoutError};
 
-use super::retention::Eviction;
+use super::policy::Eviction;
 use super::{Seq, Store};
 use crate::sys;
 

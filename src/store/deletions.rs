@@ -7,10 +7,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use super::entry::Sink;
+use super::journal::RECORD_BYTES;
+use super::policy::PROTECTED;
 use super::query::sql;
-use super::quota::RECORD_BYTES;
-use super::retention::PROTECTED;
-use super::rewrite::{Sink, Sweep};
+use super::rewrite::Sweep;
 use super::{Body, Change, Class, Entry, EntryKind, Event, Exemption, Index, Loss, Seq, Store};
 use crate::error::Result;
 use crate::sys::clock::SECOND;
@@ -228,22 +229,6 @@ impl Store {
         self.freeing(|| self.rewrite(produce, Sweep::Lazy))?;
         Ok(true)
     }
-}
-
-/// About how many bytes these events bring into the store that do not count against the quota.
-pub(super) fn exempt_bytes(events: &[Event]) -> u64 {
-    let of = |event: &Event| match event {
-        Event::Change(change) if change.exemption.is_some() => {
-            let saved = change
-                .saved
-                .iter()
-                .filter(|saved| !matches!(saved.body, Body::Lost(_)));
-            let bytes: u64 = saved.map(|saved| saved.range.end - saved.range.start).sum();
-            RECORD_BYTES + bytes.min(change.meta.blocks * 512)
-        }
-        _ => 0,
-    };
-    events.iter().map(of).sum()
 }
 
 impl Change {

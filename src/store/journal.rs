@@ -17,9 +17,11 @@ use parking_lot::{Condvar, Mutex};
 use serde::{Deserialize, Serialize};
 
 use super::layout::{Layout, ensure_linked};
-use super::{Event, Instant, Seq, codec, frame};
+use super::{Body, Event, Instant, Seq, codec, frame};
 use crate::sys::{self, Dir, Meta, Timestamp, clock};
 
+/// What a record is taken to cost, in journal and index, apart from the bytes that it saves.
+pub(super) const RECORD_BYTES: u64 = 256;
 const SEGMENT_BYTES: u64 = 16 << 20;
 /// `flush` takes whole pieces of this size, and so leaves alone the page that is being appended to.
 /// With smaller ones, waking the disk's own threads can cost more than a sync gains.
@@ -159,7 +161,7 @@ impl Journal {
         state.last_uptime = uptime;
         if let Some(segment) = state.segments.back_mut() {
             segment.in_flight += usize::from(awaits_outcome);
-            segment.exempt += super::deletions::exempt_bytes(events);
+            segment.exempt += exempt_bytes(events);
             segment.sealed = segment.len >= SEGMENT_BYTES;
         }
         if !std::mem::replace(&mut state.announced, true) {
@@ -356,4 +358,20 @@ impl Segment {
         self.unsynced = true;
         Ok(())
     }
+}
+
+/// About how many bytes these events bring into the store that do not count against the quota.
+fn exempt_bytes(events: &[Event]) -> u64 {
+    let of = |event: &Event| match event {
+        Event::Change(change) if change.exemption.is_some() => {
+            let saved = change
+                .saved
+                .iter()
+                .filter(|saved| !matches!(saved.body, Body::Lost(_)));
+            let bytes: u64 = saved.map(|saved| saved.range.end - saved.range.start).sum();
+            RECORD_BYTES + bytes.min(change.meta.blocks * 512)
+        }
+        _ => 0,
+    };
+    events.iter().map(of).sum()
 }

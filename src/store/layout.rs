@@ -254,18 +254,6 @@ impl Layout {
             Err(TryLockError::Error(err)) => Err(err),
         }
     }
-    /// The bytes of the packs that hold regenerable blobs.
-    pub(super) fn regenerable_use(&self) -> u64 {
-        let packs = numbered(&self.packs(), "")
-            .unwrap_or_default()
-            .into_iter()
-            .map(super::packs::PackId);
-        packs
-            .filter(|pack| pack.is_regenerable())
-            .filter_map(|pack| pack.path(self).metadata().ok())
-            .map(|meta| meta.blocks() * 512)
-            .sum()
-    }
 
     /// The bytes that the store takes on disk, without the retired files that only a reader keeps.
     pub fn disk_use(&self) -> u64 {

@@ -6,6 +6,7 @@
 mod archive;
 mod background;
 pub mod baseline;
+mod baseline_upkeep;
 mod codec;
 pub mod days;
 mod deletions;
@@ -24,6 +25,7 @@ mod maintenance;
 mod members;
 pub mod owner;
 mod packs;
+mod policy;
 mod prune;
 mod purge;
 mod query;
@@ -62,28 +64,15 @@ pub use layout::{Identity, Layout};
 pub use lease::Lease;
 pub use owner::Owner;
 pub use packs::{BlobFault, BlobReader};
+pub use policy::{Limits, Policy, SharedPathTest};
 pub use purge::Purged;
 pub use query::StepSpan;
 pub use quota::{Need, Room};
 use reserve::Spender;
-pub use retention::Limits;
 pub use verify::{Part, Verdict};
 
 use crate::error::{Context, Error, Result, describe};
 use crate::sys::{self, RelPath, Timestamp, Tree};
-
-/// Whether a rule covers a path, given whether that is a directory.
-pub type SharedPathTest = Arc<dyn Fn(&RelPath, bool) -> bool + Send + Sync>;
-
-#[derive(Clone)]
-pub struct Policy {
-    pub limits: Limits,
-    /// Sync before each change that destroys something.
-    pub strict: bool,
-    pub is_kept: SharedPathTest,
-    /// `None` if there is no `skip` rule.
-    pub is_skipped: Option<SharedPathTest>,
-}
 
 /// A store opened for writing. The caller holds its lock.
 pub struct Store {
@@ -95,7 +84,7 @@ pub struct Store {
     /// The store's own directory. If that is erased, another store may come to have its path.
     dir: File,
     journal: Journal,
-    baseline: baseline::Baseline,
+    baseline: baseline_upkeep::Baseline,
     changes: Receiver<()>,
     /// `None` after an error, until the next use opens it again from what is on disk.
     archive: Mutex<Option<Archive>>,
@@ -139,7 +128,7 @@ impl Store {
         let (wake, changes) = crossbeam_channel::bounded(1);
         let journal = Journal::new(layout, archive.generation.progress.last, wake)
             .context("cannot open the journal")?;
-        let baseline = baseline::Baseline::new(layout, archive.generation.progress.last.seq);
+        let baseline = baseline_upkeep::Baseline::new(layout, archive.generation.progress.last.seq);
         let (archive, policy) = (Mutex::new(Some(archive)), RwLock::new(policy));
         let store = Self {
             layout: layout.clone(),

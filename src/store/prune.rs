@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
-use super::rewrite::Sink;
+use super::entry::Sink;
 use super::thin::Thinner;
 use super::{
     Base, Blind, Change, Class, Entry, EntryKind, Event, Exemption, Index, Instant, Op, Seq,
@@ -26,7 +26,7 @@ pub struct Cutoffs {
 
 pub struct Prune<'a> {
     pub cutoffs: Cutoffs,
-    pub is_kept: super::retention::PathTest<'a>,
+    pub is_kept: super::policy::PathTest<'a>,
     pub skipped: Option<super::skipped::Skipped<'a>>,
     /// The paths at and above the deletions that outlast their regenerable trees. `run` finds them.
     pub lasting: HashSet<RelPath>,

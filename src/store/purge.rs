@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 
 use serde::{Deserialize, Serialize};
 
-use super::rewrite::Sink;
+use super::entry::Sink;
 use super::{Base, BlobId, Body, Change, Entry, Event, Index, Loss, Op, PromptId, Seq, StepId};
 use crate::error::Result;
 use crate::sys::{Ino, RelPath, Timestamp};

@@ -7,13 +7,12 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::retention::Eviction;
+use super::journal::RECORD_BYTES;
+use super::policy::Eviction;
 use super::{Class, Layout, Store};
 use crate::error::Result;
 use crate::sys;
 
-/// What a record is taken to cost, in journal and index, apart from the bytes that it saves.
-pub(super) const RECORD_BYTES: u64 = 256;
 /// The most that is handed out between two looks at the disk.
 const ALLOWANCE: i64 = 32 << 20;
 /// Kept back of the quota, because the index grows after a change has been let in.

@@ -5,39 +5,15 @@ use std::time::{Duration, SystemTime};
 use super::archive::Archive;
 use super::days::DAY;
 use super::layout::remove_if_present;
+use super::policy::PROTECTED;
 use super::prune::{Cutoffs, Prune};
 use super::rewrite::Sweep;
 use super::skipped::Skipped;
 use super::{HeldId, Instant, Policy, Seq, Store};
 use crate::error::{Context, Result};
-use crate::sys::{RelPath, Timestamp};
+use crate::sys::Timestamp;
 
-/// This much of history never makes room, unless it is regenerable.
-pub const PROTECTED: Duration = DAY;
 const HOUR: Duration = Duration::from_secs(3600);
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Limits {
-    pub quota: u64,
-    /// The free space that saving must leave on the store's disk.
-    pub floor: u64,
-    pub regenerable_for: Duration,
-    pub thin_after: Duration,
-    pub retain_for: Duration,
-    pub keep_for: Duration,
-}
-
-/// Whether a rule covers a path, given whether that is a directory.
-pub type PathTest<'a> = &'a dyn Fn(&RelPath, bool) -> bool;
-
-/// How much may go to make room.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Eviction {
-    /// The saved bytes of regenerable trees, which is quick.
-    RegenerableBytes,
-    /// Whatever it takes, short of the last day. The ledger is written again.
-    OldHistory,
-}
 
 impl Archive {
     /// Deletes regenerable bytes, least recently used first, while `goes` says so.
@@ -82,7 +58,7 @@ impl Store {
             is_skipped,
             ..
         } = self.policy.read().clone();
-        let produce = |index: &super::Index, sink: super::rewrite::Sink<'_>| {
+        let produce = |index: &super::Index, sink: super::Sink<'_>| {
             let skipped = is_skipped
                 .as_deref()
                 .filter(|_| drops_skipped)

@@ -9,6 +9,7 @@
 use std::collections::{HashMap, HashSet};
 
 use super::archive::{Archive, Batch};
+use super::entry::Sink;
 use super::generation::Generation;
 use super::layout::remove_if_present;
 use super::packs::{BlobLocation, BlobReader, PackId};
@@ -17,9 +18,6 @@ use super::{Base, BlobId, Entry, HeldId, Index, Layout, Seq, Store, StoreError, 
 use crate::error::{Context, Result};
 use crate::store::Body;
 use crate::store::Piece;
-
-/// Takes the entries of the new generation, in order.
-pub type Sink<'a> = &'a mut dyn FnMut(Entry) -> Result<()>;
 
 /// With no more new entries than this, a draft is finished under the archive's lock.
 const FEW_ENTRIES: u64 = 2000;

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use super::retention::PathTest;
+use super::policy::PathTest;
 use super::{Change, Index, Op, Seq};
 use crate::error::Result;
 use crate::sys::{Ino, RelPath, Timestamp};

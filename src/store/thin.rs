@@ -4,7 +4,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 
-use super::rewrite::Sink;
+use super::entry::Sink;
 use super::{Change, Entry, Event, Index, Instant, Op, Seq};
 use crate::error::Result;
 use crate::sys::{Ino, Timestamp};

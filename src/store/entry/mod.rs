@@ -16,6 +16,9 @@ pub use change::{
 pub use id::{PromptId, SessionId, StepId, WorkId};
 pub use step::{Guard, InSession, Outside, Run, Staged, Step, StepKind, UNKNOWN, USER};
 
+/// Takes the entries of the new generation, in order.
+pub type Sink<'a> = &'a mut dyn FnMut(Entry) -> crate::error::Result<()>;
+
 /// A position in history. Order comes from here, never from the clock.
 #[derive(
     Debug,

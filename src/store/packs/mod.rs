@@ -7,11 +7,12 @@
 mod reader;
 mod writer;
 
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use rusqlite::{OptionalExtension, params};
 
-use super::layout::Layout;
+use super::layout::{Layout, numbered};
 use super::{BlobId, Event, Index};
 use crate::error::Result;
 
@@ -140,5 +141,20 @@ impl Index {
             ))?;
         }
         Ok(())
+    }
+}
+
+impl Layout {
+    /// The bytes of the packs that hold regenerable blobs.
+    pub(super) fn regenerable_use(&self) -> u64 {
+        let packs = numbered(&self.packs(), "")
+            .unwrap_or_default()
+            .into_iter()
+            .map(PackId);
+        packs
+            .filter(|pack| pack.is_regenerable())
+            .filter_map(|pack| pack.path(self).metadata().ok())
+            .map(|meta| meta.blocks() * 512)
+            .sum()
     }
 }

@@ -1,0 +1,335 @@
+//! Commits to the baseline, tells when it has fallen behind, and gives up its copies for room.
+//!
+//! Invariant: an item is committed only after its blobs are durable, and under `maintenance`, so
+//! that no collection misses it.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+
+use crossbeam_channel::{Receiver, Sender};
+use parking_lot::Mutex;
+
+use super::baseline::{Edit, Omitted, Row, Table, is_intact};
+use super::generation::{is_damage, remove_index};
+use super::ingest::{Ingest, blob_sizes};
+use super::policy::Eviction;
+use super::rewrite::{Sweep, unchanged};
+use super::{Blind, BlobReader, Body, Entry, Event, Gap, Index, Layout, Op, Piece, Seq, Store};
+use crate::error::{Context, Result};
+use crate::sys::RelPath;
+
+/// The baseline grows only while the store, regenerable bytes aside, is below this part of its quota.
+const MOST_PERCENT: u64 = 75;
+const LEAST_FREE: u64 = 64 << 20;
+
+pub(super) struct Baseline {
+    /// `None` until it is used, and after an error.
+    table: Mutex<Option<Table>>,
+    /// Whether there are items to compare a blind spot with.
+    is_begun: AtomicBool,
+    /// The latest entries that it has to follow: of any kind, and of the kind `Recheck`.
+    last_change: AtomicU64,
+    last_recheck: AtomicU64,
+    wake: (Sender<()>, Receiver<()>),
+}
+
+impl Baseline {
+    pub fn new(layout: &Layout, last: Seq) -> Self {
+        Self {
+            table: Mutex::default(),
+            is_begun: layout.baseline().exists().into(),
+            last_change: last.0.into(),
+            last_recheck: last.0.into(),
+            wake: crossbeam_channel::bounded(1),
+        }
+    }
+
+    /// Call after `events` have been written, from `seq` on.
+    pub fn hear_of(&self, events: &[Event], seq: Seq) {
+        for (offset, event) in events.iter().enumerate() {
+            let seq = seq.plus(offset).0;
+            match event {
+                Event::Recheck { .. } => _ = self.last_recheck.fetch_max(seq, SeqCst),
+                Event::Change(change) if change.concerns_baseline() => {}
+                _ => continue,
+            }
+            self.last_change.fetch_max(seq, SeqCst);
+            if self.wake.0.is_empty() {
+                _ = self.wake.0.try_send(());
+            }
+        }
+    }
+}
+
+impl Store {
+    /// The position of the latest change that a copy of the workspace should have.
+    pub fn last_change(&self) -> Seq {
+        Seq(self.baseline.last_change.load(SeqCst))
+    }
+
+    /// When the first change after `seq` was made, of those that have been indexed.
+    pub fn first_change_after(&self, seq: Seq) -> Option<crate::sys::Timestamp> {
+        let mut first = None;
+        let find = |index: &Index| {
+            index.each(
+                "SELECT seq, body FROM entries WHERE seq > ? ORDER BY seq",
+                [seq.0 as i64],
+                |entry| {
+                    first = Some(entry.time).filter(|_| {
+                        entry
+                            .change()
+                            .is_none_or(|change| change.concerns_baseline())
+                    });
+                    Ok(if first.is_some() {
+                        std::ops::ControlFlow::Break(())
+                    } else {
+                        std::ops::ControlFlow::Continue(())
+                    })
+                },
+            )
+        };
+        self.with_archive_once(|archive| { find }(&archive.generation.index))
+            .ok()
+            .map(|()| first.unwrap_or_else(crate::sys::Timestamp::now))
+    }
+
+    pub fn last_recheck(&self) -> Seq {
+        Seq(self.baseline.last_recheck.load(SeqCst))
+    }
+
+    /// Has a message whenever the baseline may have fallen behind.
+    pub fn baseline_wakes(&self) -> &Receiver<()> {
+        &self.baseline.wake.1
+    }
+
+    pub fn wake_baseline(&self) {
+        _ = self.baseline.wake.0.try_send(());
+    }
+
+    pub fn has_baseline(&self) -> bool {
+        self.baseline.is_begun.load(SeqCst)
+    }
+
+    /// Asks for `paths` to be compared with the baseline, as they are at this point of history.
+    pub fn recheck(&self, paths: Vec<RelPath>, gap: Option<Gap>) -> std::io::Result<()> {
+        if paths.is_empty() || !self.has_baseline() {
+            return Ok(());
+        }
+        self.append(&[Event::Recheck { paths, gap }], false, true)
+            .map(drop)
+    }
+
+    /// Writes notes, and has the blind spots among them rechecked. What is found goes before the end
+    /// of a gap, since it happened in it, and after a path's marker, which it settles.
+    pub(super) fn note_and_recheck(&self, events: &[Event]) -> std::io::Result<super::Instant> {
+        let mut blind = Vec::new();
+        for event in events {
+            match event {
+                Event::Gap(gap) => self.recheck(vec![RelPath::root()], Some(*gap))?,
+                Event::Change(change)
+                    if change.op == Op::Blind(Blind::Beneath) && change.concerns_baseline() =>
+                {
+                    blind.push(change.path.clone())
+                }
+                _ => {}
+            }
+        }
+        let at = self.append(events, false, true)?;
+        self.recheck(blind, None).map(|()| at)
+    }
+
+    /// Makes the table if there is none. A damaged one is deleted, so that it is made again.
+    pub fn with_baseline<T>(&self, work: impl FnOnce(&Table) -> Result<T>) -> Result<T> {
+        let mut slot = self.baseline.table.lock();
+        self.check_not_erased()?;
+        let open = slot.take().filter(|_| self.layout.baseline().exists());
+        self.baseline.is_begun.store(true, SeqCst);
+        let done = open
+            .map_or_else(|| Table::open(&self.layout), Ok)
+            .and_then(|table| Ok((work(&table)?, table)));
+        match done {
+            Ok((value, table)) => {
+                *slot = Some(table);
+                Ok(value)
+            }
+            Err(err) => {
+                if is_damage(&err) {
+                    _ = remove_index(&self.layout.baseline());
+                    self.wake_baseline();
+                }
+                Err(err)
+            }
+        }
+    }
+
+    /// Its blobs go with the next collection.
+    pub fn drop_baseline(&self) -> Result<()> {
+        let _alone = self.maintenance.lock();
+        let held = self.with_baseline(Table::held).unwrap_or_default();
+        let mut slot = self.baseline.table.lock();
+        *slot = None;
+        self.baseline.is_begun.store(false, SeqCst);
+        remove_index(&self.layout.baseline()).context("cannot delete the baseline")?;
+        held.into_iter().for_each(|id| {
+            _ = self
+                .layout
+                .retire(&self.layout.held_file(super::HeldId(id)))
+        });
+        Ok(())
+    }
+
+    /// How many more bytes the baseline may take.
+    pub fn baseline_room(&self) -> i64 {
+        let (limits, used) = (
+            self.limits(),
+            self.quota_use()
+                .saturating_sub(self.layout.regenerable_use()),
+        );
+        let in_quota = (limits.quota / 100 * MOST_PERCENT) as i64 - used as i64;
+        in_quota.min(self.spare().1 - limits.floor.max(LEAST_FREE) as i64)
+    }
+
+    /// Cuts bytes from `offset` on of a file of `size` into pieces, and returns how many it used.
+    /// Without `pack` they are only hashed. The next commit makes them durable.
+    pub fn cut(
+        &self,
+        bytes: &[u8],
+        (offset, size): (u64, u64),
+        (is_last, pack): (bool, bool),
+        pieces: &mut Vec<Piece>,
+    ) -> Result<usize> {
+        self.with_archive_once(|archive| {
+            let mut ingest = Ingest {
+                layout: &self.layout,
+                index: &archive.generation.index,
+                packs: &mut archive.packs,
+                kind: super::packs::PackKind::Source,
+            };
+            ingest.cut(bytes, offset, blob_sizes(&(0..size)), is_last, pack, pieces)
+        })
+    }
+
+    /// Makes the edits durable. A file whose blobs were collected meanwhile is due again.
+    pub fn commit_baseline(&self, mut edits: Vec<Edit>) -> Result<()> {
+        let alone = self.maintenance.lock();
+        self.with_archive(|archive| {
+            archive.sync()?;
+            for edit in &mut edits {
+                let Edit::Put(_, row) = edit else { continue };
+                let has_all = match row.item.body() {
+                    Some(Body::Loose { id, .. }) => self.layout.held_file(*id).exists(),
+                    Some(body) => body.pieces().iter().try_fold(true, |has_all, piece| {
+                        let place = archive.generation.index.place(&piece.blob);
+                        place.map(|place| {
+                            has_all && place.is_some_and(|place| !place.pack.is_regenerable())
+                        })
+                    })?,
+                    None => true,
+                };
+                if !has_all {
+                    **row = Row {
+                        item: row.item.clone().without(Omitted::Changing),
+                        is_due: true,
+                    };
+                }
+            }
+            Ok(())
+        })?;
+        self.with_baseline(|table| table.apply(&edits))?;
+        drop(alone);
+        let has_margin = || self.spare().0 >= (self.limits().quota / 20) as i64;
+        if has_margin() {
+            Ok(())
+        } else {
+            self.make_room(&has_margin, Eviction::RegenerableBytes)
+        }
+    }
+
+    /// Lets go of what only replaced items needed. Call it when nothing is due.
+    pub fn tidy_baseline(&self) -> Result<()> {
+        for id in self.with_baseline(Table::tidy)? {
+            _ = self.layout.retire(&self.layout.held_file(id));
+        }
+        Ok(())
+    }
+
+    /// Adds what a recheck has found, in the room that was left for it. `entries` is called when no
+    /// collection can take the blobs of an item any more.
+    pub fn insert_unseen(&self, entries: impl FnOnce() -> Result<Vec<Entry>>) -> Result<()> {
+        let _alone = self.maintenance.lock();
+        let entries = entries()?;
+        self.with_archive(|archive| {
+            archive.sync()?;
+            let last = archive.generation.progress.last;
+            archive.generation.append(&entries, last)
+        })
+    }
+
+    /// The rest of this file is for callers that hold `maintenance`.
+    fn leave_out(&self, rows: Vec<(RelPath, Row)>, why: Omitted, is_due: bool) -> Result<()> {
+        let without = |(path, row): (RelPath, Row)| {
+            Edit::Put(
+                path,
+                Row {
+                    item: row.item.without(why),
+                    is_due,
+                }
+                .into(),
+            )
+        };
+        let edits: Vec<Edit> = rows.into_iter().map(without).collect();
+        self.with_baseline(|table| table.apply(&edits))?;
+        self.tidy_baseline()
+    }
+
+    /// Gives up copies, the largest first, until `is_enough`. They go before any history does.
+    pub(super) fn shed_baseline(&self, is_enough: &dyn Fn() -> bool) -> Result<()> {
+        while self.has_baseline() && !is_enough() {
+            let mut rows = Vec::new();
+            self.with_baseline(|table| {
+                let mut wanted = (table.totals()?[0].1 / 2).max(1 << 20);
+                table.largest_copies(|path, row| {
+                    wanted = wanted.saturating_sub(row.item.meta.size);
+                    rows.push((path, row));
+                    Ok(wanted > 0)
+                })
+            })?;
+            if rows.is_empty() {
+                break;
+            }
+            self.leave_out(rows, Omitted::NoRoom, false)?;
+            self.rewrite(unchanged, Sweep::Tight)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn purge_baseline(&self, paths: &[RelPath]) -> Result<()> {
+        for path in paths.iter().filter(|_| self.has_baseline()) {
+            self.leave_out(
+                self.with_baseline(|table| table.copies_within(path))?,
+                Omitted::Purged,
+                false,
+            )?;
+        }
+        Ok(())
+    }
+
+    /// Has every damaged copy made again from the workspace.
+    pub(super) fn repair_baseline(&self) -> Result<()> {
+        let ((index, _), mut reader, mut rows) =
+            (self.snapshot()?, BlobReader::new(&self.layout)?, Vec::new());
+        let repaired = self.with_baseline(|table| {
+            table.scan(|path, item| {
+                rows.extend(
+                    (!is_intact(&item, &index, &mut reader))
+                        .then_some((path, Row { item, is_due: true })),
+                );
+                Ok(true)
+            })
+        });
+        self.wake_baseline();
+        match repaired {
+            Err(err) if is_damage(&err) => Ok(()),
+            repaired => repaired.and_then(|()| self.leave_out(rows, Omitted::Changing, true)),
+        }
+    }
+}
