@@ -22,7 +22,7 @@ use crate::baseline::BaselineState;
 use crate::baseline::CatchUp;
 use crate::recorder::{Edit, ToolCall};
 use crate::rewind::ForeignRestore;
-use crate::store::{Instant, Outside, Purged, Run, SessionId, StepId, Verdict};
+use crate::store::{Instant, Outside, Purged, Run, SessionId, StepId, Verdict, in_message};
 use crate::sys::{RelPath, Timestamp};
 
 /// How the name starts that the daemon makes up for a checkpoint.
@@ -56,7 +56,7 @@ pub enum Request {
         repair: bool,
     },
     Drilled(Drill),
-    BeginRun(Run),
+    BeginRun(#[serde(with = "in_message")] Run),
     ReleaseBrake,
     /// An agent got a new prompt, which ends its tool calls.
     Prompt {
@@ -71,6 +71,7 @@ pub enum Request {
     /// Record paths outside the mount, for a tool call or else for the rewind in progress. Their bytes are inline.
     SaveOutside {
         call: Option<String>,
+        #[serde(with = "in_message")]
         paths: Vec<Outside>,
         irreversible: Vec<String>,
     },

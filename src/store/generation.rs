@@ -6,7 +6,6 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use minicbor::{Decode, Encode};
-use serde::{Deserialize, Serialize};
 
 use super::index::IndexProgress;
 use super::layout::{Layout, ensure_linked, numbered, remove_if_present, sync_dir};
@@ -18,7 +17,7 @@ const WRITING: &str = "cannot write the ledger";
 const READING: &str = "cannot read the ledger";
 
 /// A frame of the ledger, before zstd.
-#[derive(Debug, Serialize, Deserialize, Encode, Decode)]
+#[derive(Debug, Encode, Decode)]
 #[cbor(flat)]
 pub enum Page<Entries> {
     #[n(0)]
@@ -40,7 +39,7 @@ pub fn parse_page(payload: &[u8]) -> Option<Page<Vec<Entry>>> {
         .take(2 * frame::MAX_PAYLOAD as u64)
         .read_to_end(&mut bytes)
         .ok()?;
-    codec::decode(&bytes)
+    codec::decode(&bytes, &super::format1::PAGE)
 }
 
 pub struct Generation {
@@ -243,7 +242,7 @@ impl Generation {
             ledger.set_len(reader.end).context(WRITING)?;
         }
         self.progress.ledger_len = reader.end;
-        if self.index.fact::<Base>("base")?.is_none() {
+        if self.index.base_if_any()?.is_none() {
             // Nothing of the ledger was left, so history starts over.
             let start = Instant {
                 seq: self.progress.last.seq,
@@ -261,7 +260,7 @@ impl Generation {
     /// Accounts for lost frames ahead of `entries`: by a gap, or if the base went, by a later start.
     fn after_loss(&self, mut entries: Vec<Entry>) -> Result<Vec<Entry>> {
         let first = entries[0].just_before();
-        if self.index.fact::<Base>("base")?.is_none() {
+        if self.index.base_if_any()?.is_none() {
             // The base also said which history is thinned, so this is all that can be vouched for.
             let start = Instant {
                 seq: first.seq,

@@ -8,9 +8,9 @@ use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 use rusqlite::{Connection, OpenFlags, OptionalExtension, params};
 
 use minicbor::{Decode, Encode};
-use serde::{Deserialize, Serialize};
 
 use super::codec::{self, Stored};
+use super::format1::{self, Shape};
 use super::{Base, Entry, Event, Instant, Loss, Op, StepId};
 use crate::error::{Error, Result};
 use crate::sys::RelPath;
@@ -95,7 +95,7 @@ impl PathId {
 }
 
 /// How far the index has got.
-#[derive(Debug, Default, Clone, Copy, PartialEq, Serialize, Deserialize, Encode, Decode)]
+#[derive(Debug, Default, Clone, Copy, PartialEq, Encode, Decode)]
 pub struct IndexProgress {
     #[n(0)]
     pub ledger_len: u64,
@@ -117,8 +117,8 @@ fn seal(value: &impl Encode<()>) -> Result<Vec<u8>> {
     codec::seal(value).ok_or_else(damaged)
 }
 
-pub(super) fn unseal<T: Stored>(bytes: &[u8]) -> Result<T> {
-    codec::unseal(bytes).ok_or_else(damaged)
+pub(super) fn unseal<T: Stored>(bytes: &[u8], in_format_1: &Shape) -> Result<T> {
+    codec::unseal(bytes, Some(in_format_1)).ok_or_else(damaged)
 }
 
 pub(super) fn damaged() -> Error {
@@ -209,13 +209,13 @@ impl Index {
         Ok(rested?)
     }
 
-    pub(super) fn fact<T: Stored>(&self, name: &str) -> Result<Option<T>> {
+    fn fact<T: Stored>(&self, name: &str, in_format_1: &Shape) -> Result<Option<T>> {
         let body: Option<Vec<u8>> = self
             .lock()
             .prepare_cached("SELECT body FROM facts WHERE name = ?")?
             .query_row([name], |row| row.get(0))
             .optional()?;
-        body.map(|body| unseal(&body)).transpose()
+        body.map(|body| unseal(&body, in_format_1)).transpose()
     }
 
     pub(super) fn set_fact(&self, name: &str, value: &impl Encode<()>) -> Result<()> {
@@ -227,11 +227,17 @@ impl Index {
     }
 
     pub fn progress(&self) -> Result<IndexProgress> {
-        Ok(self.fact("progress")?.unwrap_or_default())
+        Ok(self
+            .fact("progress", &format1::PROGRESS)?
+            .unwrap_or_default())
     }
 
     pub fn base(&self) -> Result<Base> {
-        self.fact("base")?.ok_or_else(damaged)
+        self.base_if_any()?.ok_or_else(damaged)
+    }
+
+    pub(super) fn base_if_any(&self) -> Result<Option<Base>> {
+        self.fact("base", &format1::BASE)
     }
 
     pub(super) fn set_base(&self, base: &Base) -> Result<()> {

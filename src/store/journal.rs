@@ -14,7 +14,6 @@ use std::sync::Arc;
 use crossbeam_channel::Sender;
 use minicbor::{Decode, Encode};
 use parking_lot::{Condvar, Mutex};
-use serde::{Deserialize, Serialize};
 
 use super::layout::{Layout, ensure_linked};
 use super::{Body, Event, Instant, Seq, codec, frame};
@@ -27,7 +26,7 @@ const SEGMENT_BYTES: u64 = 16 << 20;
 /// With smaller ones, waking the disk's own threads can cost more than a sync gains.
 const PIECE_BYTES: u64 = 2 << 20;
 
-#[derive(Debug, Serialize, Deserialize, Encode, Decode)]
+#[derive(Debug, Encode, Decode)]
 #[cbor(flat)]
 pub enum Record<Events> {
     /// Entries with consecutive numbers from `seq` on, which happen together or not at all.
@@ -44,7 +43,7 @@ pub enum Record<Events> {
     Outcome(#[n(0)] Outcome),
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize, Encode, Decode)]
+#[derive(Debug, Clone, Encode, Decode)]
 pub struct Outcome {
     #[n(0)]
     pub seq: Seq,

@@ -12,6 +12,7 @@ pub mod days;
 mod deletions;
 mod entry;
 mod error;
+mod format1;
 mod frame;
 mod generation;
 mod held;
@@ -51,6 +52,7 @@ use crossbeam_channel::Receiver;
 use parking_lot::{Mutex, RwLock};
 
 use archive::{Archive, SpacePolicy};
+pub use codec::in_message;
 pub use deletions::{LARGE_DELETION, Uncounted};
 pub use entry::*;
 pub use error::StoreError;

@@ -35,7 +35,10 @@ impl Index {
         let mut statement = db.prepare_cached(query)?;
         let mut rows = statement.query(values)?;
         while let Some(row) = rows.next()? {
-            let entry: Entry = unseal(row.get_ref(1)?.as_blob().map_err(|_| damaged())?)?;
+            let entry: Entry = unseal(
+                row.get_ref(1)?.as_blob().map_err(|_| damaged())?,
+                &super::format1::ENTRY,
+            )?;
             if sql(entry.seq) != row.get::<_, i64>(0)? {
                 return Err(damaged());
             }

@@ -4,9 +4,10 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io;
 
-use super::codec::{self, AnyEvent, Unread};
+use super::codec::{self, Unread};
+use super::format1::RECORD;
 use super::journal::{Outcome, Record};
-use super::{Body, Entry, Event, Gap, GapCause, HeldId, Instant, Op, Seq, frame};
+use super::{AnyEvent, Body, Entry, Event, Gap, GapCause, HeldId, Instant, Op, Seq, frame};
 use crate::error::{Context, Result};
 use crate::sys::{BLOCK, Timestamp};
 
@@ -50,7 +51,7 @@ pub fn read(
     let mut reader = frame::Reader::new(file, 0).context(DOING)?;
     while let Some(frame) = reader.next().context(DOING)? {
         // Reading the events as nothing skips the cost of their bytes.
-        if let Some(Record::<Unread>::Outcome(outcome)) = codec::decode(frame.payload) {
+        if let Some(Record::<Unread>::Outcome(outcome)) = codec::decode(frame.payload, &RECORD) {
             outcomes.insert(outcome.seq, outcome);
         }
     }
@@ -58,7 +59,7 @@ pub fn read(
     let mut began = done.time;
     while let Some(frame) = reader.next().context(DOING)? {
         let Some(Record::<Vec<AnyEvent>>::Intent { seq, time, events }) =
-            codec::decode(frame.payload)
+            codec::decode(frame.payload, &RECORD)
         else {
             continue;
         };

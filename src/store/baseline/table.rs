@@ -125,7 +125,7 @@ impl Table {
         let db = self.0.lock();
         let mut statement = db.prepare_cached("SELECT body FROM facts WHERE name = 'position'")?;
         let body: Option<Vec<u8>> = statement.query_row([], |row| row.get(0)).optional()?;
-        body.map(|body| codec::unseal_new(&body).ok_or_else(damaged))
+        body.map(|body| codec::unseal(&body, None).ok_or_else(damaged))
             .transpose()
     }
 
@@ -141,7 +141,7 @@ impl Table {
         let mut rows = statement.query(values)?;
         while let Some(row) = rows.next()? {
             let body = row.get_ref(3)?.as_blob().map_err(|_| damaged())?;
-            let item = codec::unseal_new(body).ok_or_else(damaged)?;
+            let item = codec::unseal(body, None).ok_or_else(damaged)?;
             if !each(
                 path_of(row)?,
                 Row {

@@ -3,13 +3,12 @@
 use std::ops::Range;
 
 use minicbor::{Decode, Encode};
-use serde::{Deserialize, Serialize};
 
 use super::{Seq, StepId};
 use crate::sys::xattr::Xattrs;
 use crate::sys::{Meta, RelPath, Timestamp};
 
-#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, Encode, Decode)]
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Encode, Decode)]
 pub struct Author {
     #[n(0)]
     pub step: StepId,
@@ -18,7 +17,7 @@ pub struct Author {
 }
 
 /// How to take back what one operation did to one name or inode.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, Encode, Decode)]
+#[derive(Debug, Clone, PartialEq, Encode, Decode)]
 pub struct Change {
     #[n(0)]
     pub op: Op,
@@ -49,18 +48,14 @@ pub struct Change {
     /// Set if the change did not pass the mount, and was found by comparing the tree with the
     /// baseline. That had followed history up to this position.
     #[n(10)]
-    #[serde(skip)]
     pub unseen: Option<Seq>,
     /// The workspace's owner could not have read the file, so only root can read what it saved.
     #[cbor(n(11), default)]
-    #[serde(skip)]
     pub is_private: bool,
     #[n(12)]
-    #[serde(skip)]
     pub exemption: Option<Exemption>,
     /// With an exemption, the bytes by which `saved` has made the store grow.
     #[cbor(n(13), default)]
-    #[serde(skip)]
     pub stored: u64,
 }
 
@@ -136,7 +131,7 @@ impl Change {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, Encode, Decode)]
+#[derive(Debug, Clone, PartialEq, Encode, Decode)]
 #[cbor(flat)]
 pub enum Op {
     /// A new inode appeared under this name. A directory may appear with its contents.
@@ -199,7 +194,7 @@ impl Op {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, Encode, Decode)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Encode, Decode)]
 #[cbor(flat)]
 pub enum Blind {
     /// A process beneath the mount changed it.
@@ -211,9 +206,7 @@ pub enum Blind {
 }
 
 /// How long history is kept, shortest first.
-#[derive(
-    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Encode, Decode,
-)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Encode, Decode)]
 #[cbor(flat)]
 pub enum Class {
     /// Part of a tree that tools can make again. That tree's path has `depth` names.
@@ -235,7 +228,7 @@ impl Class {
 }
 
 /// The bytes that a file had in `range`. What the body does not cover was a hole.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, Encode, Decode)]
+#[derive(Debug, Clone, PartialEq, Encode, Decode)]
 pub struct Saved {
     #[n(0)]
     pub range: Range<u64>,
@@ -243,7 +236,7 @@ pub struct Saved {
     pub body: Body,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, Encode, Decode)]
+#[derive(Debug, Clone, PartialEq, Encode, Decode)]
 #[cbor(flat)]
 pub enum Body {
     /// In the journal record itself.
@@ -289,16 +282,15 @@ impl Body {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, Encode, Decode)]
+#[derive(Debug, Clone, PartialEq, Encode, Decode)]
 pub struct Extent {
     #[n(0)]
     pub offset: u64,
-    #[serde(with = "serde_bytes")]
     #[cbor(n(1), with = "minicbor::bytes")]
     pub bytes: Vec<u8>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, Encode, Decode)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Encode, Decode)]
 pub struct Piece {
     #[n(0)]
     pub offset: u64,
@@ -309,7 +301,7 @@ pub struct Piece {
 }
 
 /// The BLAKE3 hash of a blob's bytes.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, Encode, Decode)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Encode, Decode)]
 #[cbor(transparent)]
 pub struct BlobId(#[cbor(with = "minicbor::bytes")] pub [u8; 32]);
 
@@ -319,11 +311,11 @@ impl BlobId {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, Encode, Decode)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Encode, Decode)]
 #[cbor(transparent)]
 pub struct HeldId(pub u64);
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, Encode, Decode)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Encode, Decode)]
 #[cbor(flat)]
 pub enum Loss {
     #[n(0)]

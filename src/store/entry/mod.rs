@@ -3,6 +3,7 @@
 mod change;
 mod id;
 mod step;
+mod unknown;
 
 use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
@@ -15,6 +16,7 @@ pub use change::{
 };
 pub use id::{PromptId, SessionId, StepId, WorkId};
 pub use step::{Guard, InSession, Outside, Run, Staged, Step, StepKind, UNKNOWN, USER};
+pub use unknown::AnyEvent;
 
 /// Takes the entries of the new generation, in order.
 pub type Sink<'a> = &'a mut dyn FnMut(Entry) -> crate::error::Result<()>;
@@ -75,13 +77,13 @@ pub struct Instant {
     pub time: Timestamp,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, Encode, Decode)]
+#[derive(Debug, Clone, PartialEq, Encode, Decode)]
 pub struct Entry {
     #[n(0)]
     pub seq: Seq,
     #[n(1)]
     pub time: Timestamp,
-    #[cbor(n(2), with = "super::codec::event")]
+    #[cbor(n(2), with = "unknown")]
     pub event: Event,
 }
 
@@ -109,7 +111,7 @@ impl Entry {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, Encode, Decode)]
+#[derive(Debug, Clone, PartialEq, Encode, Decode)]
 #[cbor(flat)]
 pub enum Event {
     #[n(0)]
@@ -131,7 +133,6 @@ pub enum Event {
         name: String,
         /// With `scope = "repository"`, the one that it was set in.
         #[n(1)]
-        #[serde(skip)]
         repository: Option<RelPath>,
     },
     /// Capture began.
@@ -290,7 +291,7 @@ impl From<Change> for Event {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, Encode, Decode)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Encode, Decode)]
 pub struct Gap {
     #[n(0)]
     pub from: Timestamp,
@@ -327,7 +328,7 @@ impl GapCause {
 }
 
 /// What holds for a ledger as a whole. A ledger starts with one, and a later one replaces it.
-#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize, Encode, Decode)]
+#[derive(Debug, Default, Clone, PartialEq, Encode, Decode)]
 pub struct Base {
     /// The earliest instant that can be restored.
     #[n(0)]
@@ -348,6 +349,5 @@ pub struct Base {
     pub last_step: StepId,
     /// The days in use up to when the ledger was written, those of dropped entries too.
     #[cbor(n(6), default)]
-    #[serde(skip)]
     pub days: Vec<super::days::DayInUse>,
 }

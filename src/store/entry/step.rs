@@ -10,7 +10,7 @@ use crate::sys::process::RunTag;
 use crate::sys::xattr::Xattrs;
 use crate::sys::{Meta, RelPath};
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, Encode, Decode)]
+#[derive(Debug, Clone, PartialEq, Encode, Decode)]
 pub struct Step {
     #[n(0)]
     pub id: StepId,
@@ -25,11 +25,9 @@ pub struct Step {
     pub prompt: Option<String>,
     /// `None` for the user's steps, and for all steps of format 1.
     #[n(5)]
-    #[serde(skip)]
     pub session: Option<InSession>,
     /// Where the agent, or whoever asked for a restore, was working.
     #[n(6)]
-    #[serde(skip)]
     pub directory: Option<RelPath>,
 }
 
@@ -106,7 +104,7 @@ pub enum StepKind {
     },
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, Encode, Decode)]
+#[derive(Debug, Clone, PartialEq, Encode, Decode)]
 pub struct Run {
     #[n(0)]
     pub mark: RunTag,
@@ -117,7 +115,7 @@ pub struct Run {
 }
 
 /// Uncommitted work that an agent must leave alone.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, Encode, Decode)]
+#[derive(Debug, Clone, PartialEq, Encode, Decode)]
 #[cbor(flat)]
 pub enum Guard {
     /// Everything below these directories.
@@ -134,7 +132,7 @@ pub enum Guard {
 }
 
 /// A path that is staged in the git index at `index`, with its object id, or none if as deleted.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, Encode, Decode)]
+#[derive(Debug, Clone, PartialEq, Encode, Decode)]
 pub struct Staged {
     #[n(0)]
     pub index: RelPath,
@@ -144,7 +142,7 @@ pub struct Staged {
     pub object: Option<Vec<u8>>,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, Encode, Decode)]
+#[derive(Debug, Clone, PartialEq, Encode, Decode)]
 pub struct Outside {
     #[n(0)]
     pub step: StepId,
