@@ -12,7 +12,7 @@ use super::journal::RECORD_BYTES;
 use super::policy::PROTECTED;
 use super::query::sql;
 use super::rewrite::Sweep;
-use super::{Body, Change, Class, Entry, EntryKind, Event, Exemption, Index, Loss, Seq, Store};
+use super::{Change, Class, Entry, EntryKind, Exemption, Index, Loss, Seq, Store};
 use crate::error::Result;
 use crate::sys::clock::SECOND;
 

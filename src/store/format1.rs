@@ -172,3 +172,123 @@ impl<'a> Converter<'a> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use super::*;
+    use crate::store::{
+        Author, Base, Body, Event, Guard, HeldId, Instant, Outside, Seq, StepId, StepKind,
+    };
+    use crate::sys::{RelPath, Timestamp};
+
+    /// `postcard` writes a struct as a tuple, and a variant as a tuple that starts with its number.
+    fn read<T: crate::store::codec::Stored>(shape: &Shape, fields: impl serde::Serialize) -> T {
+        let bytes = postcard::to_stdvec(&fields).unwrap();
+        assert!(to_cbor(&bytes[..bytes.len() - 1], shape).is_none());
+        minicbor::decode(&to_cbor(&bytes, shape).unwrap()).unwrap()
+    }
+
+    fn path(name: &str) -> RelPath {
+        RelPath::root().join(name)
+    }
+
+    #[test]
+    fn a_path_outside_the_mount_is_read_with_all_its_parts() {
+        let meta = (
+            9u64,
+            0o100644u32,
+            1u32,
+            2u32,
+            3u32,
+            4u64,
+            5u64,
+            6u64,
+            -1i128 << 70,
+            7i128,
+            -8i64,
+            9i64,
+        );
+        let xattrs = BTreeMap::from([(b"user.a".to_vec(), vec![0u8, 200])]);
+        let loose = (3u32, 300u64, vec![(0u64, 5u32, [200u8; 32])]);
+        let (link, names) = (Some(b"to".to_vec()), Some(vec![vec![b'n', 255]]));
+        let saved = Some(((0u64, 5u64), loose));
+        let fields = (4u64, "etc", Some(meta), &xattrs, &link, saved, &names);
+        let Event::Outside(outside) = read(&EVENT, (12u32, fields)) else {
+            panic!("another kind");
+        };
+        let Outside {
+            meta: Some(meta),
+            saved: Some(saved),
+            ..
+        } = &*outside
+        else {
+            panic!("{outside:?}");
+        };
+        assert_eq!((outside.step, &outside.path), (StepId(4), &path("etc")));
+        assert_eq!(
+            (&outside.xattrs, &outside.link, &outside.names),
+            (&xattrs, &link, &names)
+        );
+        assert_eq!(
+            (meta.size, meta.atime, meta.ctime),
+            (5, -1 << 70, Timestamp(-8))
+        );
+        assert_eq!(
+            (&saved.range, saved.body.loose_file()),
+            (&(0..5), Some(HeldId(300)))
+        );
+        assert_eq!(saved.body.pieces()[0].blob.0, [200; 32]);
+    }
+
+    #[test]
+    fn the_rarer_kinds_are_read() {
+        let staged = vec![("index", b"a".to_vec(), Some(vec![200u8; 20]))];
+        let Event::Run(run) = read(
+            &EVENT,
+            (10u32, 77u64, "bot", Some((1u32, vec!["a"], staged))),
+        ) else {
+            panic!("another kind");
+        };
+        assert!(matches!(run.guard, Some(Guard::Files { paths, staged })
+            if paths == [path("a")] && staged[0].object == Some(vec![200; 20])));
+        let by = Author {
+            step: StepId(1),
+            process: Seq(2),
+        };
+        let (action, rule) = ("delete".into(), "r".into());
+        assert_eq!(
+            read::<Event>(&EVENT, (11u32, (1u64, 2u64), "a", "delete", "r")),
+            Event::Refused {
+                by,
+                path: path("a"),
+                action,
+                rule
+            }
+        );
+        let undo = StepKind::Undo {
+            of: StepId(5),
+            scope: path("a"),
+        };
+        assert_eq!(read::<StepKind>(&STEP_KIND, (3u32, 5u64, "a")), undo);
+        let held = Body::Held {
+            id: HeldId(2),
+            checksum: Some(u32::MAX),
+        };
+        assert_eq!(read::<Body>(&BODY, (1u32, 2u64, Some(u32::MAX))), held);
+
+        let (at, instant) = (
+            (1u64, 2i64),
+            Instant {
+                seq: Seq(1),
+                time: Timestamp(2),
+            },
+        );
+        let base: Base = read(&BASE, (at, at, vec![(at, at)], vec![7u64], 8u64, 9u64));
+        assert_eq!(
+            (base.thinned, base.last_step),
+            (vec![(instant, instant)], StepId(9))
+        );
+    }
+}

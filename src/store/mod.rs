@@ -74,7 +74,7 @@ use reserve::Spender;
 pub use verify::{Part, Verdict};
 
 use crate::error::{Context, Error, Result, describe};
-use crate::sys::{self, RelPath, Timestamp, Tree};
+use crate::sys::{self, Timestamp, Tree};
 
 /// A store opened for writing. The caller holds its lock.
 pub struct Store {

@@ -14,7 +14,7 @@ use super::generation::Generation;
 use super::layout::remove_if_present;
 use super::packs::{BlobLocation, BlobReader, PackId};
 use super::reserve::Spender;
-use super::{Base, BlobId, Entry, HeldId, Index, Layout, Seq, Store, StoreError, is_full};
+use super::{Base, BlobId, HeldId, Index, Layout, Seq, Store, StoreError, is_full};
 use crate::error::{Context, Result};
 use crate::store::Body;
 use crate::store::Piece;

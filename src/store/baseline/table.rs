@@ -96,13 +96,13 @@ fn path_of(row: &rusqlite::Row<'_>) -> Result<RelPath> {
 }
 
 impl Layout {
-    pub(super) fn baseline(&self) -> std::path::PathBuf {
+    pub(in crate::store) fn baseline(&self) -> std::path::PathBuf {
         self.file("baseline")
     }
 }
 
 impl Table {
-    pub(super) fn open(layout: &Layout) -> Result<Self> {
+    pub(in crate::store) fn open(layout: &Layout) -> Result<Self> {
         let db = Index::connect(&layout.baseline())?;
         // A commit must be durable before `gc` drops the blobs of the items that it replaced.
         db.lock().execute_batch(&format!(
@@ -228,7 +228,7 @@ impl Table {
         self.visit(query, [], |_, row| each(row.item).map(|()| true))
     }
 
-    pub(super) fn largest_copies(
+    pub(in crate::store) fn largest_copies(
         &self,
         each: impl FnMut(RelPath, Row) -> Result<bool>,
     ) -> Result<()> {
@@ -267,7 +267,7 @@ impl Table {
     }
 
     /// All of them, or none.
-    pub(super) fn apply(&self, edits: &[Edit]) -> Result<()> {
+    pub(in crate::store) fn apply(&self, edits: &[Edit]) -> Result<()> {
         self.0.begin()?;
         let applied = edits
             .iter()
@@ -325,7 +325,7 @@ impl Table {
         Ok(())
     }
 
-    pub(super) fn copies_within(&self, path: &RelPath) -> Result<Vec<(RelPath, Row)>> {
+    pub(in crate::store) fn copies_within(&self, path: &RelPath) -> Result<Vec<(RelPath, Row)>> {
         if path.is_root() {
             return self.rows("SELECT dir, name, due, body FROM items WHERE kind = 0", []);
         }
@@ -346,7 +346,7 @@ impl Table {
     }
 
     /// Forgets the files that have moved. Returns the held files that no item needs any more.
-    pub(super) fn tidy(&self) -> Result<Vec<HeldId>> {
+    pub(in crate::store) fn tidy(&self) -> Result<Vec<HeldId>> {
         let unused = self.0.numbers("SELECT held FROM released WHERE NOT EXISTS (SELECT 1 FROM items WHERE items.held = released.held)")?;
         if !self
             .0
