@@ -28,43 +28,7 @@ pub struct PreparedMount {
 pub fn prepare(options: &MountOptions, kind: MountKind) -> Result<PreparedMount> {
     let (root, system) = (absolute(&options.directory())?, kind != MountKind::Own);
     let point = options.at.as_deref().map_or(Ok(root.clone()), absolute)?;
-    preflight::clear_dead_mount(&point)?;
-    check_directory(&root)?;
-    check_directory(&point)?;
-    if root.parent().is_none()
-        || (point != root && (point.starts_with(&root) || root.starts_with(&point)))
-    {
-        return Err(MountError::BadMountPoint {
-            root: root.into(),
-            point: point.into(),
-        }
-        .into());
-    }
-    preflight::check_device()?;
-    preflight::check_helper()?;
-    if options.allow_other {
-        preflight::check_allow_other()?;
-    }
-    let owner = if system {
-        root.metadata()
-            .context(format_args!("cannot use {}", escape(&root)))?
-            .uid()
-    } else {
-        sys::uid()
-    };
-    if system && !sys::is_root() {
-        return Err(if options.home {
-            MountError::HomeNeedsRoot
-        } else {
-            MountError::SystemNeedsRoot
-        }
-        .into());
-    }
-    if options.home {
-        logins::check_selinux(&point)?;
-    } else {
-        logins::check_sshd_can_enter(&point, options.allow_other || system)?;
-    }
+    let owner = check_request(options, system, &root, &point)?;
     let source = SettingsSource::of(&root, kind);
 
     let usual = if system {
@@ -106,30 +70,12 @@ pub fn prepare(options: &MountOptions, kind: MountKind) -> Result<PreparedMount>
     let identity =
         Identity::of(&root, &tree).context(format_args!("cannot use {}", escape(&root)))?;
 
-    let mut layout = Layout::new(store);
-    // What root finds through a user's state directory is not root's to serve from.
-    let moved = Location::moved_to(&root).filter(|moved| {
-        options.store.is_none()
-            && !layout.exists()
-            && (!system || moved.layout.dir.starts_with(SYSTEM_STATE))
-    });
-    if let Some(moved) = moved {
-        layout = follow_move(&moved, &root, layout)?;
-    }
-    if let Some(other) = layout.identity().filter(|other| {
-        other.path != root && !other.same_directory(&identity) && other.path.exists()
-    }) {
-        return Err(MountError::StoreOfAnother {
-            store: layout.dir.into(),
-            other: other.path.into(),
-        }
-        .into());
-    }
-    if layout.dir.starts_with(SYSTEM_STATE) {
-        std::fs::create_dir_all(SYSTEM_STATE)
-            .context("cannot create the directory for system stores")?;
-    }
-    layout.create()?;
+    let layout = claim_store(
+        Layout::new(store),
+        &identity,
+        options.store.is_none(),
+        system,
+    )?;
     let lock = lock_store(&layout)?;
     layout
         .set_identity(&identity)
@@ -166,6 +112,80 @@ pub fn prepare(options: &MountOptions, kind: MountKind) -> Result<PreparedMount>
         owner,
         config,
     })
+}
+
+/// Returns the user whom the mount serves.
+fn check_request(options: &MountOptions, system: bool, root: &Path, point: &Path) -> Result<u32> {
+    preflight::clear_dead_mount(point)?;
+    check_directory(root)?;
+    check_directory(point)?;
+    if root.parent().is_none()
+        || (point != root && (point.starts_with(root) || root.starts_with(point)))
+    {
+        return Err(MountError::BadMountPoint {
+            root: root.into(),
+            point: point.into(),
+        }
+        .into());
+    }
+    preflight::check_device()?;
+    preflight::check_helper()?;
+    if options.allow_other {
+        preflight::check_allow_other()?;
+    }
+    let owner = if system {
+        root.metadata()
+            .context(format_args!("cannot use {}", escape(root)))?
+            .uid()
+    } else {
+        sys::uid()
+    };
+    if system && !sys::is_root() {
+        return Err(if options.home {
+            MountError::HomeNeedsRoot
+        } else {
+            MountError::SystemNeedsRoot
+        }
+        .into());
+    }
+    if options.home {
+        logins::check_selinux(point)?;
+    } else {
+        logins::check_sshd_can_enter(point, options.allow_other || system)?;
+    }
+    Ok(owner)
+}
+
+/// Makes the store, unless it is there. If none was named, that of a workspace which has been moved here comes first.
+fn claim_store(
+    mut layout: Layout,
+    identity: &Identity,
+    is_usual: bool,
+    system: bool,
+) -> Result<Layout> {
+    let root = &identity.path;
+    // What root finds through a user's state directory is not root's to serve from.
+    let moved = Location::moved_to(root).filter(|moved| {
+        is_usual && !layout.exists() && (!system || moved.layout.dir.starts_with(SYSTEM_STATE))
+    });
+    if let Some(moved) = moved {
+        layout = follow_move(&moved, root, layout)?;
+    }
+    if let Some(other) = layout.identity().filter(|other| {
+        other.path != *root && !other.same_directory(identity) && other.path.exists()
+    }) {
+        return Err(MountError::StoreOfAnother {
+            store: layout.dir.into(),
+            other: other.path.into(),
+        }
+        .into());
+    }
+    if layout.dir.starts_with(SYSTEM_STATE) {
+        std::fs::create_dir_all(SYSTEM_STATE)
+            .context("cannot create the directory for system stores")?;
+    }
+    layout.create()?;
+    Ok(layout)
 }
 
 /// For what a mount can do without. A full disk must not leave the directory uncovered.
