@@ -27,6 +27,7 @@ mod rewind;
 mod service;
 mod store;
 mod sys;
+mod tree;
 mod tui;
 mod wait;
 mod web;

@@ -256,8 +256,15 @@ impl Contents {
             if next > offset {
                 let bytes = match self.blob.take().filter(|(last, _)| last == piece) {
                     Some((_, bytes)) => bytes,
-                    None => match history.read_blob(piece, body.loose_file())? {
-                        Ok(bytes) => bytes,
+                    None => match crate::tree::Split::split(crate::tree::Storage::blob(
+                        &history,
+                        &crate::tree::Blob {
+                            piece: *piece,
+                            loose: body.loose_file(),
+                            may_expire: true,
+                        },
+                    ))? {
+                        Ok(bytes) => bytes.to_vec(),
                         // History that `verify` reports as damaged must not stop every later backup. `recover` checks the hashes.
                         Err(_) if is_saved => vec![0; piece.len as usize],
                         Err(_) => {

@@ -21,7 +21,7 @@ use crate::store::{
     Layout, Loss, Op,
 };
 use crate::sys::{
-    self, Access, Alter, Cursor, Ino, Kind, Meta, NewNode, RelPath, SetTime, Timestamp, Tree,
+    self, Access, Alter, Cursor, Ino, Kind, Meta, NewNode, RelPath, RootDir, SetTime, Timestamp,
     escape,
 };
 
@@ -88,7 +88,7 @@ pub fn recover(
             what: "list of files".into(),
         })?
         .meta;
-    let tree = Tree::open(dir).context(format_args!("cannot open {}", escape(dir)))?;
+    let tree = RootDir::open(dir).context(format_args!("cannot open {}", escape(dir)))?;
     let (tree, files) = (layout.numbered_tree(tree, true), download.join(FILES));
     move_up(&files, dir).context(WRITING)?;
     let mut cursor = tree.cursor();

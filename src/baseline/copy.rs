@@ -332,7 +332,10 @@ impl Pass<'_, '_> {
                 return Ok(Some(self.bare(node.meta, Omitted::NoRoom)));
             }
             let contents = match made {
-                Some((file, ..)) => history.contents_over(&recipe, file),
+                Some((file, ..)) => history.contents(&recipe).over(crate::tree::OnDisk {
+                    file,
+                    version: None,
+                }),
                 None => history.contents(&recipe),
             };
             self.cut(

@@ -25,13 +25,13 @@ use crate::host::preflight::lock_store;
 use crate::location::Location;
 use crate::protocol::{self, Config, Info, Opening, Reply, Request};
 use crate::service::{Peer, RequestError, Service};
-use crate::sys::{self, Timestamp, Tree, escape, quoted};
+use crate::sys::{self, RootDir, Timestamp, escape, quoted};
 use crate::wait;
 
 pub struct Client {
     pub workspace: Location,
     /// The real directory. `None` inside if it has been deleted.
-    tree: OnceCell<Option<Tree>>,
+    tree: OnceCell<Option<RootDir>>,
     /// With no daemon: the open store and its lock.
     local: RefCell<Option<(Service, File)>>,
     /// For `gc --before`, which must work on a full disk: what is about to go need not be indexed.
@@ -90,7 +90,7 @@ impl Client {
             match connection.ask(&request) {
                 Ok(Response::Answered(answer, root)) => {
                     if let Some(root) = root.filter(|_| self.tree.get().is_none()) {
-                        let root = Tree::new(root).context("cannot open the workspace")?;
+                        let root = RootDir::new(root).context("cannot open the workspace")?;
                         _ = self
                             .tree
                             .set(Some(self.workspace.layout.numbered_tree(root, false)));
@@ -169,8 +169,8 @@ impl Client {
             .into());
         }
         let lock = lock_store(layout)?;
-        let tree =
-            sys::found(Tree::open(root)).context(format_args!("cannot open {}", escape(root)))?;
+        let tree = sys::found(RootDir::open(root))
+            .context(format_args!("cannot open {}", escape(root)))?;
         let tree = tree.map(|tree| layout.numbered_tree(tree, true));
         let config = Config::for_command(&self.workspace)?;
         sys::thread::set_umask(crate::recorder::OWN_UMASK).context("cannot set the umask")?;
@@ -192,7 +192,7 @@ impl Client {
         self.local.take();
     }
 
-    pub fn tree(&self) -> Option<&Tree> {
+    pub fn tree(&self) -> Option<&RootDir> {
         self.tree.get()?.as_ref()
     }
 

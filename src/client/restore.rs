@@ -12,7 +12,7 @@ use crate::rewind::{
     self, Attempt, Direct, ForeignRestore, Goal, Plan, RestoreContext, RestoreOutcome,
 };
 use crate::store::{Instant, Layout, StepId};
-use crate::sys::{self, Dir, RelPath, Tree, quoted};
+use crate::sys::{self, Dir, RelPath, RootDir, quoted};
 
 /// Whatever else belongs to the step of a restore. It is done after the paths in the workspace.
 pub type Also<'a> = &'a mut dyn FnMut(&RestoreOutcome) -> Result<()>;
@@ -212,15 +212,15 @@ impl Client {
     }
 
     /// The tree as programs see it. A change to anything else would not be captured.
-    fn open_mount(&self) -> Result<Tree> {
+    fn open_mount(&self) -> Result<RootDir> {
         const DOING: &str = "cannot open the mount";
         let mount = self
             .workspace
             .mount
             .as_ref()
             .ok_or(ClientError::MountOutOfSight)?;
-        let tree = Tree::open(&mount.point)
-            .or_else(|_| Dir::open_path(&mount.point).and_then(Tree::new))
+        let tree = RootDir::open(&mount.point)
+            .or_else(|_| Dir::open_path(&mount.point).and_then(RootDir::new))
             .context(DOING)?;
         if tree.root().metadata().context(DOING)?.dev() == mount.device {
             Ok(tree)

@@ -12,11 +12,11 @@ use parking_lot::Mutex;
 use crate::error::{Context, Result};
 use crate::host::own_program;
 use crate::sys::watch::NewDirectories;
-use crate::sys::{self, RelPath, Tree, mount};
+use crate::sys::{self, RelPath, RootDir, mount};
 
 /// The worker's side. It binds each directory as soon as that exists.
 pub struct Binder {
-    tree: Tree,
+    tree: RootDir,
     point: PathBuf,
     /// It watches the nearest existing ancestor of each awaited path.
     births: Option<NewDirectories>,
@@ -24,7 +24,7 @@ pub struct Binder {
 }
 
 impl Binder {
-    pub fn new(tree: Tree, point: PathBuf) -> Self {
+    pub fn new(tree: RootDir, point: PathBuf) -> Self {
         Self {
             tree,
             point,
@@ -100,9 +100,9 @@ pub fn run(point: &Path, paths: &[PathBuf]) -> Result<ExitCode> {
     let real = std::io::stdin()
         .as_fd()
         .try_clone_to_owned()
-        .and_then(Tree::new)
+        .and_then(RootDir::new)
         .context(DOING)?;
-    let (mut real, mut covered) = (real.cursor(), Tree::open(point).context(DOING)?.cursor());
+    let (mut real, mut covered) = (real.cursor(), RootDir::open(point).context(DOING)?.cursor());
     for path in paths.iter().filter_map(|path| RelPath::from_path(path)) {
         let mut bind = || mount::attach(mount::copy(real.dir(&path)?.0)?, covered.dir(&path)?.0);
         _ = sys::found(bind()).inspect_err(|err| tracing::error!(%err, %path, "{DOING}"));

@@ -12,13 +12,13 @@ use crate::location::{
 };
 use crate::protocol::Config;
 use crate::store::{Identity, Layout};
-use crate::sys::{self, Dir, Tree, escape};
+use crate::sys::{self, Dir, RootDir, escape};
 
 pub struct PreparedMount {
     pub root: PathBuf,
     pub point: PathBuf,
     pub layout: Layout,
-    pub tree: Tree,
+    pub tree: RootDir,
     pub lock: File,
     /// The user who may use the control socket, besides the daemon's own and root.
     pub owner: u32,
@@ -65,7 +65,7 @@ pub fn prepare(options: &MountOptions, kind: MountKind) -> Result<PreparedMount>
     preflight::check_overlap(&root, &point, options.home)?;
     preflight::check_no_locks(&root)?;
     let tree = Dir::open_path(&root)
-        .and_then(Tree::new)
+        .and_then(RootDir::new)
         .context(format_args!("cannot open {}", escape(&root)))?;
     let identity =
         Identity::of(&root, &tree).context(format_args!("cannot use {}", escape(&root)))?;

@@ -22,7 +22,7 @@ use crate::service::{Peer, RequestError, Service};
 use crate::store::Layout;
 use crate::sys::signal::Signal;
 use crate::sys::thread::User;
-use crate::sys::{self, Timestamp, Tree, mount};
+use crate::sys::{self, RootDir, Timestamp, mount};
 use crate::wire::{self, Answer};
 use crossbeam_channel::Sender;
 use parking_lot::Mutex;
@@ -105,7 +105,7 @@ pub fn run() -> Result<ExitCode> {
     }
     // Commands read the store's copies, so this mends them.
     _ = config.remember(&layout);
-    let opened = Tree::new(tree)
+    let opened = RootDir::new(tree)
         .context("cannot open the workspace")
         .and_then(|tree| {
             Service::open(

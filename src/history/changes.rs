@@ -5,7 +5,8 @@ use std::collections::{HashMap, HashSet};
 use super::{Doubt, History, Node, OrDoubt, Reach, Selection, Split};
 use crate::error::Result;
 use crate::store::Instant;
-use crate::sys::{Kind, RelPath};
+use crate::sys::RelPath;
+use crate::tree::{Mismatch, Tree};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Difference {
@@ -276,23 +277,9 @@ impl<'a> Walk<'a> {
     ) -> OrDoubt<std::collections::BTreeSet<std::ffi::OsString>> {
         let history = self.history;
         if let [Some(one), Some(other)] = dirs {
-            let (early, late) = if one.at <= other.at {
-                (one, other)
-            } else {
-                (other, one)
-            };
-            let holds_it = |stay: &super::trail::Stay| {
-                stay.path == late.path
-                    && stay.after <= late.at.seq
-                    && (stay.before > late.at.seq || stay.before == crate::store::Seq::END)
-            };
-            let unseen = history.gaps.iter().any(|gap| {
-                gap.to > early.at.time && gap.from < late.at.time && !gap.cause.is_partial()
-            });
-            // The same directory throughout, so only recorded names can differ.
-            if !unseen && history.trail_of(early)?.stays.iter().any(holds_it) {
-                return Ok(history.touched(early)?);
-            }
+            return history
+                .at(one.at)
+                .differing_names(one, (&history.at(other.at), other));
         }
         dirs.iter()
             .flatten()
@@ -464,35 +451,11 @@ impl History {
 
     /// How two nodes differ. Times do not count, and neither does writing the same bytes again.
     pub fn difference(&self, before: &Node, after: &Node) -> OrDoubt<Option<Difference>> {
-        let (old, new) = (&before.meta, &after.meta);
-        if old.same_inode(new)
-            && old.ctime == new.ctime
-            && before.first.as_ref().map(|entry| entry.seq)
-                == after.first.as_ref().map(|entry| entry.seq)
-        {
-            return Ok(None);
-        }
-        if old.kind() != new.kind()
-            || (old.is_file() && old.size != new.size)
-            || old.rdev != new.rdev
-        {
-            return Ok(Some(Difference::Modified));
-        }
-        let between = self.between(before, after)?;
-        if old.is_file() && !self.keeps_bytes_given(before, after, between.as_ref())? {
-            return Ok(Some(Difference::Modified));
-        }
-        let extras = match between {
-            Some(between) if !between.may_change_xattrs => Default::default(),
-            _ => (self.extras_of(before)?, self.extras_of(after)?),
-        };
-        if old.kind() == Kind::Symlink && extras.0.link != extras.1.link {
-            return Ok(Some(Difference::Modified));
-        }
-        Ok(
-            ((old.mode, old.uid, old.gid) != (new.mode, new.uid, new.gid)
-                || extras.0.xattrs != extras.1.xattrs)
-                .then_some(Difference::Attributes),
-        )
+        Ok(self
+            .mismatch(before, after)?
+            .map(|mismatch| match mismatch {
+                Mismatch::Contents => Difference::Modified,
+                Mismatch::Attributes => Difference::Attributes,
+            }))
     }
 }

@@ -9,6 +9,7 @@ use crate::error::Result;
 use crate::policy::git_files;
 use crate::store::{Instant, Seq};
 use crate::sys::RelPath;
+use crate::tree::Tree;
 
 const LONGEST_FILE: u64 = 64 << 20;
 
@@ -95,7 +96,7 @@ impl History {
     pub fn file_at(&self, path: &RelPath, at: Instant) -> Result<Option<Vec<u8>>> {
         let bytes = self.node(path, at).and_then(|node| {
             node.filter(|node| node.meta.is_file())
-                .map_or(Ok(None), |node| self.bytes(&node, LONGEST_FILE))
+                .map_or(Ok(None), |node| self.at(node.at).bytes(&node, LONGEST_FILE))
         });
         Ok(bytes.split()?.ok().flatten())
     }

@@ -1,7 +1,6 @@
-use super::Doubt;
 use crate::error::causes;
 use crate::store::WorkId;
-use crate::sys::{Escaped, RelPath, Timestamp};
+use crate::sys::{Escaped, Timestamp};
 
 const FORMS: &str = "write a time (14:03, \"2026-12-25 14:03\", \"yesterday 17:00\"), an age (10m), a checkpoint, an id (s42, p7, \"after s42\") or start";
 
@@ -20,7 +19,5 @@ causes! {
         BeforeHistory { time: Timestamp, start: Timestamp } =>
             "{time} is before history, which starts at {start}", "choose a later time, or `start`";
         NoSuchWork { id: WorkId, noun: &'static str, flag: &'static str } => "there is no {noun} {id} in history", "`overlayctl log{flag}` lists the {noun}s that changed something";
-        CannotGive { path: RelPath, doubt: Doubt } =>
-            "history cannot give {path}: {doubt}", "`overlayctl log {path}` shows which versions it has";
     }
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::ops::ControlFlow;
 use std::sync::OnceLock;
 
-use super::{Doubt, History, Live, Node};
+use super::{Doubt, History, Node};
 use crate::error::Result;
 use crate::policy::{Action, Rules};
 use crate::store::{Base, Blind, EntryKind, Event, Gap, GapCause, Index, Instant, Op, Seq};
@@ -237,7 +237,7 @@ impl History {
     }
 
     /// Whether something live came about unseen since `at`. No record never means "delete it".
-    pub fn appeared_unseen(&self, live: &Live, at: Instant) -> Result<Option<Doubt>> {
+    pub fn appeared_unseen(&self, live: &Node, at: Instant) -> Result<Option<Doubt>> {
         // While capture goes on, a ctime alone proves nothing: a directory can arrive with its contents.
         let in_gap = self
             .gap_with(live.meta.ctime, at, Seq::END)
@@ -265,7 +265,7 @@ impl History {
     }
 
     /// Whether a live file was last changed since `at`, at a time when nothing was recorded.
-    pub fn changed_in_gap(&self, live: &Live, at: Instant) -> Result<bool> {
+    pub fn changed_in_gap(&self, live: &Node, at: Instant) -> Result<bool> {
         let in_gap = self
             .gap_with(live.meta.ctime, at, Seq::END)
             .is_some_and(|gap| !gap.cause.is_partial());
@@ -277,7 +277,7 @@ impl History {
 
     /// Whether a directory above was made after `live` last changed. A rewind builds directories in
     /// the store, which goes on while the daemon is down.
-    fn arrived_in_directory(&self, live: &Live, at: Instant) -> Result<bool> {
+    fn arrived_in_directory(&self, live: &Node, at: Instant) -> Result<bool> {
         let (mut arrived, since_change) = (false, live.meta.ctime..=Timestamp::now());
         for dir in live
             .path
@@ -302,8 +302,8 @@ impl History {
 
     /// Why the listing or the attributes of a directory may be incomplete.
     pub fn directory_doubt(&self, dir: &Node) -> Result<Option<Doubt>> {
-        if dir.is_implied || dir.changed_beneath || !self.has_gap_after(dir.at) {
-            return Ok((dir.is_implied || dir.changed_beneath).then_some(Doubt::Unseen));
+        if dir.is_implied || dir.later.changed_beneath || !self.has_gap_after(dir.at) {
+            return Ok((dir.is_implied || dir.later.changed_beneath).then_some(Doubt::Unseen));
         }
         // Captured changes to its entries move a directory's ctime too.
         let own = self.gap_with(

@@ -8,6 +8,7 @@ use std::process::{Command, Stdio};
 use super::{History, Node};
 use crate::policy::git_index::{self, SHARED_PREFIX, Staging};
 use crate::sys::RelPath;
+use crate::tree::Tree;
 
 const LONGEST_INDEX: u64 = 256 << 20;
 
@@ -17,7 +18,7 @@ impl History {
         let scratch = tempfile::tempdir().ok()?;
         let copy = |node: &Node| {
             let file = scratch.path().join(node.path.name());
-            std::fs::write(&file, self.bytes(node, LONGEST_INDEX).ok()??)
+            std::fs::write(&file, self.at(node.at).bytes(node, LONGEST_INDEX).ok()??)
                 .ok()
                 .map(|()| file)
         };

@@ -13,6 +13,7 @@ use super::{History, Node};
 use crate::policy::git_index::{self, Staging};
 use crate::store::Instant;
 use crate::sys::RelPath;
+use crate::tree::Tree;
 
 const LONGEST_FILE: u64 = 1 << 20;
 
@@ -148,7 +149,13 @@ impl<'a> Ignores<'a> {
         let files = (elsewhere
             .iter()
             .filter_map(|[exclude, _]| std::fs::read(exclude).ok()))
-        .chain(recorded.filter_map(|file| self.history.bytes(file, LONGEST_FILE).ok().flatten()));
+        .chain(recorded.filter_map(|file| {
+            self.history
+                .at(file.at)
+                .bytes(file, LONGEST_FILE)
+                .ok()
+                .flatten()
+        }));
         let mut builder = GitignoreBuilder::new(".");
         for bytes in files {
             String::from_utf8_lossy(&bytes)

@@ -6,16 +6,9 @@ use std::ops::ControlFlow;
 use parking_lot::Mutex;
 
 use super::{Doubt, Extras, History, Node, OrDoubt};
-use crate::error::{Context, Result};
+use crate::error::Result;
 use crate::store::{Change, Instant, Op, Seq};
-use crate::sys::{Ino, Kind, Meta, RelPath, Timestamp, clock};
-
-/// Something in the tree as it is now.
-#[derive(Debug, Clone, PartialEq)]
-pub struct Live {
-    pub path: RelPath,
-    pub meta: Meta,
-}
+use crate::sys::{self, Ino, Kind, Meta, RelPath, Timestamp, clock};
 
 #[derive(Default)]
 pub struct ScanCache(Mutex<Option<Scan>>);
@@ -29,6 +22,12 @@ struct Scan {
     shut: Option<RelPath>,
 }
 
+/// Whether a directory of the user's own has a mode that keeps them out.
+pub(super) fn is_shut(meta: &Meta) -> bool {
+    let is_own = || Some(meta.uid).filter(|&uid| uid != 0) == Some(sys::uid());
+    meta.is_dir() && meta.mode & 0o500 != 0o500 && is_own()
+}
+
 impl History {
     /// Visits the inode's records after `node.at` until `each` breaks. Returns whether it met the inode's end.
     pub(super) fn follow(
@@ -37,6 +36,7 @@ impl History {
         mut each: impl FnMut(Seq, &Change) -> ControlFlow<()>,
     ) -> Result<bool> {
         let Some((seq, first)) = node
+            .later
             .first
             .as_ref()
             .and_then(|entry| Some((entry.seq, entry.change()?)))
@@ -66,7 +66,12 @@ impl History {
     }
 
     /// A name that the inode has now, if it lives. `likely` is tried first.
-    pub fn home(&self, node: &Node, likely: Option<&Live>) -> OrDoubt<Option<Live>> {
+    pub fn home(&self, node: &Node, likely: Option<&Node>) -> OrDoubt<Option<Node>> {
+        if node.meta.is_dir() {
+            let home = self.home_of_dir(node)?;
+            let live = home.map_or(Ok(None), |home| self.files.node(&home))?;
+            return Ok(live.filter(|live| live.meta.is_dir()));
+        }
         let mut names: HashMap<RelPath, Seq> = HashMap::new();
         let note_name = |seq, change: &Change| {
             match names.get_mut(&change.path) {
@@ -82,18 +87,11 @@ impl History {
         if let Some(likely) = likely.filter(|live| live.meta.same_inode(&node.meta)) {
             return Ok(Some(likely.clone()));
         }
-        let check = |path: Option<RelPath>| -> OrDoubt<Option<Live>> {
-            let meta = path
-                .as_ref()
-                .map(|path| self.live_meta(path))
-                .transpose()?
-                .flatten();
-            Ok(path
-                .zip(meta)
-                .filter(|(_, meta)| meta.same_inode(&node.meta))
-                .map(|(path, meta)| Live { path, meta }))
+        let check = |path: Option<RelPath>| -> OrDoubt<Option<Node>> {
+            let live = path.map_or(Ok(None), |path| self.files.node(&path))?;
+            Ok(live.filter(|live| live.meta.same_inode(&node.meta)))
         };
-        if let Some(home) = check(node.seen_at.clone())? {
+        if let Some(home) = check(node.later.seen_at.clone())? {
             return Ok(Some(home));
         }
         let mut names: Vec<_> = names.into_iter().collect();
@@ -109,18 +107,15 @@ impl History {
     /// Nothing lists the hard links that were made before history began, so the tree is searched
     /// for them, once. Losing a name has given the inode a new ctime.
     fn search(&self, node: &Node) -> OrDoubt<Option<RelPath>> {
-        let Some(tree) = self.live.as_ref().filter(|_| node.first.is_some()) else {
+        let Some((first, root)) = node
+            .later
+            .first
+            .as_ref()
+            .zip(self.files.node(&RelPath::root())?)
+        else {
             return Ok(None);
         };
-        let since = node
-            .at
-            .time
-            .min(
-                node.first
-                    .as_ref()
-                    .map_or(Timestamp::MAX, |entry| entry.time),
-            )
-            .plus(-clock::SECOND);
+        let since = node.at.time.min(first.time).plus(-clock::SECOND);
         let mut memo = self.strays.0.lock();
         if memo.as_ref().is_none_or(|scan| scan.since > since) {
             // A second search takes in all of history, so that there is no third.
@@ -129,20 +124,14 @@ impl History {
             } else {
                 since
             };
-            let (mut paths, mut shut, user) =
-                (HashMap::new(), None, rustix::process::geteuid().as_raw());
-            let mut note = |path: &RelPath, meta: &Meta| {
-                paths.extend(
-                    (!meta.is_dir() && meta.ctime >= since).then(|| (meta.ino, path.clone())),
-                );
-                if meta.is_dir() && user != 0 && meta.uid == user && meta.mode & 0o500 != 0o500 {
-                    shut.get_or_insert_with(|| path.clone());
+            let (mut paths, mut shut) = (HashMap::new(), None);
+            self.files.scan(root, &mut |found| {
+                if !found.meta.is_dir() && found.meta.ctime >= since {
+                    paths.insert(found.meta.ino, found.path.clone());
+                } else if is_shut(&found.meta) {
+                    shut.get_or_insert_with(|| found.path.clone());
                 }
-                true
-            };
-            tree.lock()
-                .scan(&mut note)
-                .context("cannot search the tree for hard links")?;
+            })?;
             *memo = Some(Scan { since, paths, shut });
         }
         match memo
@@ -156,14 +145,14 @@ impl History {
     }
 
     /// `home` is where the inode lives now. It is only read if no record has the answer.
-    pub fn extras(&self, node: &Node, home: Option<&Live>) -> OrDoubt<Extras> {
+    pub fn extras(&self, node: &Node, home: Option<&Node>) -> OrDoubt<Extras> {
         self.extras_from(node, || Ok(home.cloned()))
     }
 
     fn extras_from(
         &self,
         node: &Node,
-        home: impl FnOnce() -> OrDoubt<Option<Live>>,
+        home: impl FnOnce() -> OrDoubt<Option<Node>>,
     ) -> OrDoubt<Extras> {
         let (mut xattrs, mut link) = (None, None);
         let is_link = node.meta.kind() == Kind::Symlink;
@@ -178,7 +167,7 @@ impl History {
         })?;
         let is_known = xattrs.is_some() && link.is_some() == is_link;
         let live = match if is_known { None } else { home()? } {
-            Some(home) => self.live_extras(&home)?,
+            Some(home) => self.files.extras(&home)?,
             None if is_link && link.is_none() => return Err(Doubt::Unseen.into()),
             None => Extras::default(),
         };
@@ -188,22 +177,9 @@ impl History {
         })
     }
 
-    pub fn live_extras(&self, live: &Live) -> OrDoubt<Extras> {
-        let extras = self.live(&live.path, |tree| tree.extras(&live.path, live.meta.kind()))?;
-        Ok(extras.ok_or(Doubt::Changing)?)
-    }
-
     /// The extras of a node, wherever it lives now.
     pub fn extras_of(&self, node: &Node) -> OrDoubt<Extras> {
-        self.extras_from(node, || {
-            if !node.meta.is_dir() {
-                return self.home(node, None);
-            }
-            let Some(path) = self.home_of_dir(node)? else {
-                return Ok(None);
-            };
-            Ok(self.live_meta(&path)?.map(|meta| Live { path, meta }))
-        })
+        self.extras_from(node, || self.home(node, None))
     }
 
     /// Whether a record shows that a live inode was already there at `at`.

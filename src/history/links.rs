@@ -1,58 +1,57 @@
 //! The names that hard-linked files have now. Nothing lists them, so directories are searched.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+use super::inode::is_shut;
 use super::steps::outermost;
-use super::{Doubt, History, Reach, Split};
+use super::{History, Reach};
 use crate::error::Result;
 use crate::store::{Op, StepSpan};
 use crate::sys::{Ino, Meta, RelPath};
+use crate::tree::{Node, Split, Tree};
 
 /// What a search has found.
 #[derive(Debug, Default)]
 pub struct Links {
-    names: HashMap<Ino, Vec<RelPath>>,
+    names: HashMap<Ino, BTreeSet<RelPath>>,
     /// A directory of the user's own whose mode kept the search out.
     pub shut: Option<RelPath>,
 }
 
 impl Links {
-    pub fn of(&self, ino: Ino) -> &[RelPath] {
-        self.names.get(&ino).map_or(&[], Vec::as_slice)
-    }
-}
-
-impl History {
     /// Finds the files that `count` at `tops`, and below those that are marked as deep.
-    pub fn links(
-        &self,
+    pub fn find(
+        files: &dyn Tree,
         tops: impl IntoIterator<Item = (RelPath, bool)>,
         counts: impl Fn(&Meta) -> bool,
-    ) -> Result<Links> {
-        let (mut links, mut open) = (Links::default(), Vec::from_iter(tops));
-        let user = rustix::process::geteuid().as_raw();
-        while let Some((path, deep)) = open.pop() {
-            let Ok(Some(meta)) = self.live_meta(&path).split()? else {
+    ) -> Result<Self> {
+        let mut links = Self::default();
+        for (top, deep) in tops {
+            let top = files.node(&top).split()?.ok().flatten();
+            let Some(top) = top.filter(|top| deep || !top.meta.is_dir()) else {
                 continue;
             };
-            if meta.is_dir() && deep {
-                if user != 0 && meta.uid == user && meta.mode & 0o500 != 0o500 {
+            files.scan(top, &mut |Node { path, meta, .. }| {
+                if is_shut(meta) {
                     links.shut.get_or_insert_with(|| path.clone());
+                } else if !meta.is_dir() && counts(meta) {
+                    links
+                        .names
+                        .entry(meta.ino)
+                        .or_default()
+                        .insert(path.clone());
                 }
-                let names: std::result::Result<_, Doubt> = self.live_names(&path).split()?;
-                open.extend(names.iter().flatten().map(|name| (path.join(name), true)));
-            } else if !meta.is_dir() && counts(&meta) {
-                links.names.entry(meta.ino).or_default().push(path);
-            }
-        }
-        // One top may lie in another.
-        for names in links.names.values_mut() {
-            names.sort();
-            names.dedup();
+            })?;
         }
         Ok(links)
     }
 
+    pub fn of(&self, ino: Ino) -> impl Iterator<Item = &RelPath> {
+        self.names.get(&ino).into_iter().flatten()
+    }
+}
+
+impl History {
     /// The repository that holds `path`. In none, it is the workspace, or one directory of a home.
     pub fn project_of(&self, path: &RelPath) -> RelPath {
         match self.repository_of(&path.parent()) {
@@ -90,7 +89,7 @@ impl History {
         }
         let mut others = Vec::new();
         for (project, files) in projects {
-            let links = self.links([(project.clone(), true)], |meta| {
+            let links = Links::find(self.files(), [(project.clone(), true)], |meta| {
                 files.contains_key(&meta.ino)
             })?;
             for (meta, own) in files.values() {

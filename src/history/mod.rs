@@ -6,12 +6,11 @@
 //! Several threads may share one `History`. A lock that is held while the index is asked is taken
 //! after the index's own.
 
+mod blobs;
 mod changes;
 mod checkout;
-mod contents;
 mod deleted;
 mod digest;
-mod doubt;
 mod error;
 mod follow;
 mod gaps;
@@ -19,13 +18,13 @@ mod git;
 mod ignores;
 mod inode;
 mod links;
-mod live;
 mod net;
 mod node;
 mod origin;
 mod past;
 pub mod patch;
 mod private;
+mod recipes;
 mod regenerable;
 mod rewritten;
 mod search;
@@ -39,22 +38,15 @@ mod unseen;
 mod usage;
 pub mod when;
 
-use std::io;
-
-use parking_lot::Mutex;
+use std::sync::Arc;
 
 pub use changes::{Difference, PathChange};
 pub use checkout::{Checkout, SharedGit};
-pub use contents::{Contents, Recipe, join};
 pub use deleted::Deletion;
 pub use digest::Digest;
-pub use doubt::{Doubt, DoubtOrError, OrDoubt, Split};
 pub use error::HistoryError;
 pub use ignores::Ignores;
-pub use inode::Live;
 pub use links::Links;
-pub use live::{Extras, LiveFile, LiveTree};
-pub use node::Node;
 pub use origin::FormerNames;
 pub use private::{ACL, is_open_to};
 pub use regenerable::RegenerableTrees;
@@ -64,11 +56,10 @@ pub use steps::Reach;
 pub use usage::Usage;
 
 use crate::error::{Context, Result};
-use crate::store::{
-    Base, BlobFault, BlobReader, Gap, HeldId, Index, Instant, Layout, Lease, Owner, Piece, Seq,
-    StoreError,
-};
-use crate::sys::{self, Meta, RelPath, Timestamp, Tree};
+use crate::store::{Base, Body, Gap, Index, Instant, Layout, Owner, Piece, StoreError};
+use crate::sys::{Meta, RelPath, RootDir, Timestamp};
+use crate::tree::{self, Blob, Files, Names, OpenFile, Recipe, Storage, Tree};
+pub use crate::tree::{Contents, Doubt, DoubtOrError, Extras, Node, OrDoubt, Split, join};
 
 pub struct History {
     pub index: Index,
@@ -86,13 +77,11 @@ pub struct History {
     layout: Layout,
     /// It changes when history is written again.
     pub generation: u64,
-    lease: Lease,
     /// Everything up to this time is in the index.
     synced: Timestamp,
-    /// `None` if the workspace has been deleted.
-    live: Option<Mutex<Box<dyn LiveTree>>>,
-    /// Those that no thread is using.
-    blob_readers: Mutex<Vec<BlobReader>>,
+    /// What is there where no record says otherwise. It is empty if the workspace has been deleted.
+    files: Box<dyn Tree + Send + Sync>,
+    blobs: blobs::Blobs,
     trails: trail::TrailCache,
     blind: gaps::GapCache,
     strays: inode::ScanCache,
@@ -101,23 +90,17 @@ pub struct History {
 
 impl History {
     /// The present, which is read from the live tree alone.
-    pub const NOW: Instant = Instant {
-        seq: Seq::END,
-        time: Timestamp::MAX,
-    };
+    pub const NOW: Instant = tree::NOW;
 
-    pub fn open(layout: &Layout, tree: Option<&Tree>, synced: Timestamp) -> Result<Self> {
-        Self::over(
-            layout,
-            tree.map(|tree| Box::new(tree.cursor()) as Box<dyn LiveTree>),
-            synced,
-        )
+    pub fn open(layout: &Layout, root: Option<&RootDir>, synced: Timestamp) -> Result<Self> {
+        let files = root.map(Files::new).unwrap_or_default();
+        Self::over(layout, Box::new(files), synced)
     }
 
     /// History as the store has it now. Everything up to `synced` must have been indexed.
     pub fn over(
         layout: &Layout,
-        tree: Option<Box<dyn LiveTree>>,
+        files: Box<dyn Tree + Send + Sync>,
         synced: Timestamp,
     ) -> Result<Self> {
         let lease = layout.lease();
@@ -133,11 +116,10 @@ impl History {
             earlier: None,
             overmounted: Vec::new(),
             reader: private::reader_of(layout),
-            live: tree.map(Mutex::new),
-            blob_readers: Mutex::default(),
+            files,
+            blobs: blobs::Blobs::new(layout, generation, lease),
             layout: layout.clone(),
             generation,
-            lease,
             trails: trail::TrailCache::default(),
             blind: gaps::GapCache::default(),
             strays: inode::ScanCache::default(),
@@ -156,55 +138,40 @@ impl History {
         })
     }
 
-    /// Fails if history has been written again since. Only a purge, or a full disk, takes bytes from a reader.
-    fn check_current(&self) -> Result<()> {
-        let is_current =
-            self.layout.generation().context("cannot read the store")? == Some(self.generation);
-        if is_current {
-            Ok(())
-        } else {
-            Err(StoreError::Rewritten.into())
-        }
+    /// The history that a restore takes its versions from.
+    pub fn source(&self) -> &Self {
+        self.earlier.as_deref().unwrap_or(self)
     }
 
-    fn has_blob(&self, piece: &Piece, loose: Option<HeldId>) -> Result<bool> {
-        self.with_blob_reader(|reader| reader.has(&self.index, piece, loose))
-    }
-
-    pub fn read_blob(
-        &self,
-        piece: &Piece,
-        loose: Option<HeldId>,
-    ) -> Result<std::result::Result<Vec<u8>, BlobFault>> {
-        self.with_blob_reader(|reader| reader.read(&self.index, piece, loose))
-    }
-
-    fn with_blob_reader<T>(&self, read: impl FnOnce(&mut BlobReader) -> Result<T>) -> Result<T> {
-        let spare = self.blob_readers.lock().pop();
-        let mut reader =
-            spare.map_or_else(|| BlobReader::with_lease(&self.layout, &self.lease), Ok)?;
-        let result = read(&mut reader);
-        self.blob_readers.lock().push(reader);
-        result
-    }
-
-    /// Asks the live tree about `path`. `None` if there is no such thing.
-    fn live<T>(
-        &self,
-        path: &RelPath,
-        ask: impl FnOnce(&mut dyn LiveTree) -> io::Result<T>,
-    ) -> OrDoubt<Option<T>> {
-        let Some(tree) = &self.live else {
-            return Ok(None);
-        };
-        sys::found(ask(&mut **tree.lock())).map_err(|err| DoubtOrError::reading(path, err))
+    /// The live files.
+    pub fn files(&self) -> &dyn Tree {
+        &*self.files
     }
 
     pub fn live_meta(&self, path: &RelPath) -> OrDoubt<Option<Meta>> {
-        Ok(self.live(path, |tree| tree.meta(path))?.flatten())
+        Ok(self.files.node(path)?.map(|node| node.meta))
     }
 
-    pub fn live_names(&self, path: &RelPath) -> OrDoubt<Vec<std::ffi::OsString>> {
-        Ok(self.live(path, |tree| tree.list(path))?.unwrap_or_default())
+    pub fn live_names(&self, path: &RelPath) -> OrDoubt<Names> {
+        self.files.names(&Node::live(path.clone(), Meta::default()))
+    }
+
+    /// Whether the store still has a piece of `body`.
+    pub fn has_blob(&self, piece: &Piece, body: &Body) -> Result<bool> {
+        self.blobs.has(&self.index, piece, body.loose_file())
+    }
+
+    pub fn contents<'a>(&'a self, recipe: &'a Recipe) -> Contents<'a> {
+        Contents::new(self, recipe)
+    }
+}
+
+impl Storage for History {
+    fn blob(&self, blob: &Blob) -> OrDoubt<Arc<Vec<u8>>> {
+        self.blobs.read(&self.index, blob).map(Arc::new)
+    }
+
+    fn open(&self, base: &Node) -> OrDoubt<Box<dyn OpenFile + '_>> {
+        self.files.storage().open(base)
     }
 }

@@ -4,32 +4,13 @@ use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::ops::ControlFlow;
 use std::sync::Arc;
-use std::sync::OnceLock;
 
-use super::trail::Trail;
-use super::{Doubt, History, OrDoubt};
+use super::History;
 use crate::error::Result;
 use crate::store::{Blind, Entry, Instant, Loss, Op, PathId, Seq};
 use crate::sys::Ino;
 use crate::sys::{Meta, RelPath, Timestamp};
-
-/// An inode at a path, as it was at an instant.
-#[derive(Debug, Clone)]
-pub struct Node {
-    pub path: RelPath,
-    pub at: Instant,
-    pub meta: Meta,
-    /// The inode's first record after `at`.
-    pub(super) first: Option<Arc<Entry>>,
-    /// Where it is now, if no record mentions the name.
-    pub(super) seen_at: Option<RelPath>,
-    /// A directory that was deleted unseen, and is known only from records below it.
-    pub is_implied: bool,
-    pub(super) changed_beneath: bool,
-    /// Whether history's reader could read it.
-    pub(super) is_open: OnceLock<bool>,
-    trail: OnceLock<Arc<Trail>>,
-}
+use crate::tree::{Doubt, Node, OrDoubt, Trail};
 
 /// The first evidence about a name after an instant.
 enum Evidence {
@@ -39,59 +20,21 @@ enum Evidence {
     Free(Seq),
 }
 
-impl Node {
-    /// Whether nothing has been recorded of the inode since.
-    pub fn is_unchanged(&self) -> bool {
-        self.first.is_none()
-    }
-
-    /// The position of the inode's first record since.
-    pub fn next_record(&self) -> Option<Seq> {
-        self.first.as_ref().map(|entry| entry.seq)
-    }
-
-    fn new(path: RelPath, at: Instant, meta: Meta) -> Self {
-        Self {
-            path,
-            at,
-            meta,
-            first: None,
-            seen_at: None,
-            is_implied: false,
-            changed_beneath: false,
-            is_open: OnceLock::new(),
-            trail: OnceLock::new(),
-        }
-    }
-
-    /// A directory of which only the path is known.
-    pub fn implied(path: RelPath, at: Instant) -> Self {
-        let (uid, gid) = (
-            rustix::process::geteuid().as_raw(),
-            rustix::process::getegid().as_raw(),
-        );
-        let meta = Meta {
-            mode: libc::S_IFDIR | 0o755,
-            uid,
-            gid,
-            mtime: at.time.0.into(),
-            ..Meta::default()
-        };
-        Self {
-            is_implied: true,
-            ..Self::new(path, at, meta)
-        }
-    }
+/// A node that is known from the live file at `home`.
+fn seen_at(home: RelPath, mut node: Node) -> Node {
+    node.later.seen_at = Some(home);
+    node
 }
 
 impl History {
     pub(super) fn trail_of<'a>(&self, dir: &'a Node) -> Result<&'a Trail> {
         let trail = dir
+            .later
             .trail
             .get()
             .cloned()
             .map_or_else(|| self.trail(&dir.path, dir.at.seq).map(Arc::new), Ok)?;
-        Ok(dir.trail.get_or_init(|| trail))
+        Ok(dir.later.trail.get_or_init(|| trail))
     }
 
     pub fn root(&self, at: Instant) -> OrDoubt<Node> {
@@ -116,15 +59,10 @@ impl History {
             });
             return Ok(if is_known { known } else { implied });
         };
-        let mut node = self.with_first_record(
-            Node {
-                seen_at: Some(root.clone()),
-                ..Node::new(root, at, meta)
-            },
-            None,
-        )?;
+        let mut node =
+            self.with_first_record(seen_at(root.clone(), Node::new(root, at, meta)), None)?;
         let marker = self.last_blind(&node.path, Blind::Beneath)?;
-        node.changed_beneath =
+        node.later.changed_beneath =
             marker > at.seq && !self.was_rechecked(&node.meta, marker, Seq::END)?;
         Ok(node)
     }
@@ -153,13 +91,9 @@ impl History {
                 Some(meta) => self.with_first_record(Node::new(path, at, meta), Some(entry))?,
                 None => return Ok(None),
             },
-            Evidence::Live(home, meta) => self.with_first_record(
-                Node {
-                    seen_at: Some(home),
-                    ..Node::new(path, at, meta)
-                },
-                None,
-            )?,
+            Evidence::Live(home, meta) => {
+                self.with_first_record(seen_at(home, Node::new(path, at, meta)), None)?
+            }
             Evidence::Free(until)
                 if (blind.is_some() || self.has_gap_after(at))
                     && self.was_directory(dir, name, until)? =>
@@ -176,7 +110,7 @@ impl History {
                     return Err(Doubt::Lost(Loss::Expired).into());
                 }
             }
-            node.changed_beneath = blind.is_some();
+            node.later.changed_beneath = blind.is_some();
             return Ok(Some(node));
         }
         let seen = node.next_record().unwrap_or(Seq::END);
@@ -186,7 +120,7 @@ impl History {
         {
             return Err(doubt.into());
         }
-        let changed_since_sync = node.first.is_none()
+        let changed_since_sync = node.later.first.is_none()
             && at != Self::NOW
             && node.meta.ctime > self.synced
             && node.meta.ctime <= Timestamp::now();
@@ -209,13 +143,7 @@ impl History {
                 ),
                 Some(entry),
             ),
-            Evidence::Live(home, meta) => (
-                Node {
-                    seen_at: Some(home),
-                    ..Node::new(path, at, meta)
-                },
-                None,
-            ),
+            Evidence::Live(home, meta) => (seen_at(home, Node::new(path, at, meta)), None),
             Evidence::Free(_) => return Ok(None),
         };
         self.with_first_record(node, record).map(Some)
@@ -223,7 +151,7 @@ impl History {
 
     /// The same for a whole path.
     pub fn sighting_at(&self, path: &RelPath, at: Instant) -> OrDoubt<Option<Node>> {
-        let root = Some(self.root(at)?).filter(|_| self.live.is_some());
+        let root = Some(self.root(at)?).filter(|root| root.later.seen_at.is_some());
         path.names().try_fold(root, |dir, name| {
             dir.filter(|dir| dir.meta.is_dir())
                 .map_or(Ok(None), |dir| self.sighting(&dir, name))
@@ -306,8 +234,8 @@ impl History {
             })
         };
         first.take_if(|first| at_path.as_ref().is_some_and(|found| is_older(found, first)));
-        node.first = first.or(at_path).map(Arc::new);
-        match node.first.as_deref().and_then(Entry::change) {
+        node.later.first = first.or(at_path).map(Arc::new);
+        match node.later.first.as_deref().and_then(Entry::change) {
             // It was made later, and came to this path unseen.
             Some(change) if change.op == Op::Born && !node.meta.is_dir() => {
                 return Err(Doubt::Unseen.into());
@@ -384,14 +312,14 @@ impl History {
         let Some(home) = self.trail_of(dir)?.home().filter(|home| !home.is_root()) else {
             return Ok(true);
         };
-        let entered = self.live(home, |tree| tree.entered(home))?.flatten();
+        let entered = self.live_meta(&home.join("."))?;
         Ok(entered.is_some_and(|meta| meta.same_inode(&dir.meta)))
     }
 
     /// The mtime that a directory had, which every later change to its entries has moved.
     pub fn mtime_of_dir(&self, dir: &Node) -> Result<i128> {
         let mut earliest = (
-            dir.first.as_ref().map_or(Seq::END, |entry| entry.seq),
+            dir.later.first.as_ref().map_or(Seq::END, |entry| entry.seq),
             dir.meta.mtime,
         );
         for stay in &self.trail_of(dir)?.stays {

@@ -1,141 +1,169 @@
-//! A directory as it was at an instant, in the role of a live tree. An earlier history of that
-//! directory can then be read as if nothing had changed since.
+//! History at one instant, as a tree.
 
-use std::ffi::OsString;
-use std::io;
-use std::ops::Range;
-use std::sync::Arc;
+use std::borrow::Cow;
+use std::ffi::OsStr;
 
-use super::{DoubtOrError, Extras, History, LiveFile, LiveTree, Node, OrDoubt, Recipe};
+use super::History;
 use crate::error::Result;
-use crate::store::{Instant, Layout};
-use crate::sys::{self, Ino, Kind, Meta, RelPath, Timestamp};
+use crate::store::{Instant, Layout, Seq};
+use crate::sys::{Ino, RelPath, Timestamp};
+use crate::tree::{
+    Contents, Doubt, Extras, Mismatch, Names, Node, OpenFile, OrDoubt, Recipe, Stay, Storage, Tree,
+};
 
-struct PastTree {
-    history: Arc<History>,
-    top: RelPath,
+#[derive(Clone, Copy)]
+pub struct Past<'a> {
+    history: &'a History,
     at: Instant,
 }
 
 impl History {
+    pub fn at(&self, at: Instant) -> Past<'_> {
+        Past { history: self, at }
+    }
+
     /// The history in the store that the directory `top` had before this history began.
     pub fn preceded_by(self, store: &Layout, top: &RelPath) -> Result<Self> {
-        let tree = PastTree {
+        let start = Start {
+            history: self,
             top: top.clone(),
-            at: self.base.start,
-            history: Arc::new(self),
         };
-        Self::over(store, Some(Box::new(tree)), Timestamp::now())
+        Self::over(store, Box::new(start), Timestamp::now())
     }
 }
 
-struct PastFile {
-    history: Arc<History>,
-    recipe: Recipe,
-    meta: Meta,
-}
+impl Past<'_> {
+    fn shares_history_with(&self, other: &dyn Tree) -> bool {
+        std::ptr::addr_eq(self.history, other.storage())
+    }
 
-/// What is in doubt counts as unreadable, which concerns only that path.
-fn as_io<T>(result: OrDoubt<T>) -> io::Result<T> {
-    result.map_err(|err| match err {
-        DoubtOrError::Doubt(_) => sys::errno(libc::EACCES),
-        DoubtOrError::Error(err) => io::Error::other(err.to_string()),
-    })
-}
-
-impl PastTree {
-    fn node(&self, path: &RelPath) -> io::Result<Node> {
-        as_io(self.history.node(&self.top.join(path.as_path()), self.at))?
-            .ok_or_else(|| sys::errno(libc::ENOENT))
+    /// Whether the two are one directory throughout, of which every change was recorded.
+    fn is_recorded_between(&self, early: &Node, late: &Node) -> Result<bool> {
+        let holds_it = |stay: &Stay| {
+            stay.path == late.path
+                && stay.after <= late.at.seq
+                && (stay.before > late.at.seq || stay.before == Seq::END)
+        };
+        let has_gap = self.history.gaps.iter().any(|gap| {
+            gap.to > early.at.time && gap.from < late.at.time && !gap.cause.is_partial()
+        });
+        Ok(!has_gap && self.history.trail_of(early)?.stays.iter().any(holds_it))
     }
 }
 
-impl LiveTree for PastTree {
-    fn meta(&mut self, path: &RelPath) -> io::Result<Option<Meta>> {
-        let Some(node) = sys::found(self.node(path))? else {
+impl Tree for Past<'_> {
+    fn node(&self, path: &RelPath) -> OrDoubt<Option<Node>> {
+        self.history.node(path, self.at)
+    }
+
+    fn child(&self, dir: &Node, name: &OsStr) -> OrDoubt<Option<Node>> {
+        self.history.child(dir, name)
+    }
+
+    fn names(&self, dir: &Node) -> OrDoubt<Names> {
+        self.history.candidates(dir)
+    }
+
+    fn extras(&self, node: &Node) -> OrDoubt<Extras> {
+        self.history.extras_of(node)
+    }
+
+    fn recipe(&self, file: &Node) -> OrDoubt<Recipe> {
+        self.history.recipe(file, None)
+    }
+
+    fn storage(&self) -> &dyn Storage {
+        self.history
+    }
+
+    fn listing_doubt(&self, dir: &Node) -> Result<Option<Doubt>> {
+        self.history.directory_doubt(dir)
+    }
+
+    fn differing_names(&self, dir: &Node, (tree, other): (&dyn Tree, &Node)) -> OrDoubt<Names> {
+        let [early, late] = Node::in_order(dir, other);
+        if self.shares_history_with(tree) && self.is_recorded_between(early, late)? {
+            return Ok(self.history.touched(early)?);
+        }
+        Ok(&self.names(dir)? | &tree.names(other)?)
+    }
+
+    fn mismatch(
+        &self,
+        node: &Node,
+        (tree, other): (&dyn Tree, &Node),
+    ) -> OrDoubt<Option<Mismatch>> {
+        if self.shares_history_with(tree) {
+            self.history.mismatch(node, other)
+        } else {
+            crate::tree::mismatch_by_reading((self, node), (tree, other))
+        }
+    }
+}
+
+/// A directory as it was when a history began. To an earlier history of it, that is the live tree.
+struct Start {
+    history: History,
+    top: RelPath,
+}
+
+impl Start {
+    fn past(&self) -> Past<'_> {
+        self.history.at(self.history.base.start)
+    }
+
+    /// The node as the later history has it.
+    fn recorded(&self, path: &RelPath) -> OrDoubt<Option<Node>> {
+        self.past().node(&self.top.join(path.as_path()))
+    }
+
+    fn recorded_as(&self, node: &Node) -> OrDoubt<Node> {
+        Ok(self.recorded(&node.path)?.ok_or(Doubt::Changing)?)
+    }
+}
+
+impl Tree for Start {
+    fn node(&self, path: &RelPath) -> OrDoubt<Option<Node>> {
+        let Some(node) = self.recorded(path)? else {
             return Ok(None);
         };
-        let mut meta = Meta {
-            ino: if path.is_root() {
-                Ino::ROOT
-            } else {
-                node.meta.ino
-            },
-            ..node.meta
-        };
+        let mut meta = node.meta;
+        if path.is_root() {
+            meta.ino = Ino::ROOT;
+        }
         // Later changes to a directory's entries have moved its times, and left no record of its own.
-        if meta.is_dir() && meta.ctime > self.at.time {
-            meta.mtime = as_io(self.history.mtime_of_dir(&node).map_err(Into::into))?;
+        if meta.is_dir() && meta.ctime > node.at.time {
+            meta.mtime = self.history.mtime_of_dir(&node)?;
             meta.ctime = Timestamp::saturating(meta.mtime);
         }
-        Ok(Some(meta))
+        Ok(Some(Node::new(path.clone(), node.at, meta)))
     }
 
-    fn list(&mut self, dir: &RelPath) -> io::Result<Vec<OsString>> {
-        let dir = Some(self.node(dir)?)
-            .filter(|node| node.meta.is_dir())
-            .ok_or_else(|| sys::errno(libc::ENOTDIR))?;
-        let names = as_io(self.history.candidates(&dir))?.into_iter();
-        Ok(names
-            .filter(|name| !matches!(self.history.child(&dir, name), Ok(None)))
-            .collect())
+    fn names(&self, dir: &Node) -> OrDoubt<Names> {
+        let Some(dir) = self.recorded(&dir.path)?.filter(|dir| dir.meta.is_dir()) else {
+            return Ok(Names::new());
+        };
+        let mut names = self.past().names(&dir)?;
+        names.retain(|name| !matches!(self.past().child(&dir, name), Ok(None)));
+        Ok(names)
     }
 
-    fn extras(&mut self, path: &RelPath, _: Kind) -> io::Result<Extras> {
-        as_io(self.history.extras_of(&self.node(path)?))
+    fn extras(&self, node: &Node) -> OrDoubt<Extras> {
+        self.past().extras(&self.recorded_as(node)?)
     }
 
-    fn open(&mut self, path: &RelPath) -> io::Result<Box<dyn LiveFile>> {
-        let node = self.node(path)?;
-        Ok(Box::new(PastFile {
-            history: self.history.clone(),
-            recipe: as_io(self.history.recipe(&node, None))?,
-            meta: node.meta,
-        }))
+    fn recipe(&self, file: &Node) -> OrDoubt<Recipe> {
+        Ok(Recipe::of_live(file))
     }
 
-    fn scan(&mut self, each: &mut dyn FnMut(&RelPath, &Meta) -> bool) -> io::Result<()> {
-        let mut dirs = vec![RelPath::root()];
-        while let Some(dir) = dirs.pop() {
-            for path in self
-                .list(&dir)
-                .unwrap_or_default()
-                .iter()
-                .map(|name| dir.join(name))
-            {
-                let Ok(Some(meta)) = self.meta(&path) else {
-                    continue;
-                };
-                if !each(&path, &meta) {
-                    return Ok(());
-                }
-                dirs.extend(meta.is_dir().then_some(path));
-            }
-        }
-        Ok(())
+    fn storage(&self) -> &dyn Storage {
+        self
     }
 }
 
-impl LiveFile for PastFile {
-    fn read_up_to(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
-        let len = self
-            .recipe
-            .size
-            .saturating_sub(offset)
-            .min(buffer.len() as u64) as usize;
-        as_io(
-            self.history
-                .contents(&self.recipe)
-                .read(offset, &mut buffer[..len]),
-        )
-        .map(|()| len)
-    }
-
-    fn data_extents(&self, range: Range<u64>) -> io::Result<Vec<Range<u64>>> {
-        as_io(self.history.contents(&self.recipe).data(range))
-    }
-
-    fn size_and_ctime(&self) -> io::Result<(u64, Timestamp)> {
-        Ok((self.meta.size, self.meta.ctime))
+impl Storage for Start {
+    fn open(&self, base: &Node) -> OrDoubt<Box<dyn OpenFile + '_>> {
+        let recipe = self.past().recipe(&self.recorded_as(base)?)?;
+        Ok(Box::new(Contents::of(&self.history, Cow::Owned(recipe))))
     }
 }

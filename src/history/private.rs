@@ -7,17 +7,17 @@ use std::os::unix::fs::MetadataExt;
 use super::{Doubt, DoubtOrError, History, Node, OrDoubt};
 use crate::store::{Instant, Layout, Owner};
 use crate::sys::xattr::Xattrs;
-use crate::sys::{Kind, Meta, RelPath};
+use crate::sys::{self, Kind, Meta, RelPath};
 
-const READ: u32 = libc::R_OK as u32;
-const SEARCH: u32 = libc::X_OK as u32;
+const READ: u32 = sys::R_OK as u32;
+const SEARCH: u32 = sys::X_OK as u32;
 pub const ACL: &[u8] = b"system.posix_acl_access";
 
 /// The user of this process, if the store is root's and they are not.
 pub(super) fn reader_of(layout: &Layout) -> Option<Owner> {
-    let user = rustix::process::geteuid();
+    let user = sys::uid();
     let is_roots = || layout.dir.metadata().is_ok_and(|dir| dir.uid() == 0);
-    (!user.is_root() && is_roots()).then(|| Owner::with_id(user.as_raw()))
+    (user != 0 && is_roots()).then(|| Owner::with_id(user))
 }
 
 /// Whether `user` can read a file or look into a directory, once they have reached it.
@@ -50,7 +50,10 @@ impl History {
         match &self.reader {
             Some(reader)
                 if self.is_foreign(node)
-                    && !*node.is_open.get_or_init(|| self.was_open_to(reader, node)) =>
+                    && !*node
+                        .later
+                        .is_open
+                        .get_or_init(|| self.was_open_to(reader, node)) =>
             {
                 Err(if node.meta.is_dir() {
                     Doubt::Closed(node.path.clone()).into()

@@ -3,22 +3,22 @@
 
 use std::ops::{ControlFlow, Range};
 
-use super::contents::join;
-use super::{History, Node, OrDoubt};
+use super::History;
 use crate::error::Result;
 use crate::store::Op;
+use crate::tree::{Mismatch, Node, OrDoubt, join, mismatch_by};
 
 /// Telling whether a write put the same bytes back means finding the bytes that it left, which
 /// takes every later record of the file. Beyond this many, the write counts as a change.
 const MOST_LATER_RECORDS: usize = 64;
 
 /// What the records between two versions of one file say.
-pub(super) struct Between {
+struct Between {
     /// The only parts that can differ, in order.
     written: Vec<Range<u64>>,
     /// How many records there are.
     records: usize,
-    pub may_change_xattrs: bool,
+    may_change_xattrs: bool,
 }
 
 impl History {
@@ -37,15 +37,11 @@ impl History {
     }
 
     /// `None` unless the two are one file, all of whose changes between them were seen.
-    pub(super) fn between(&self, one: &Node, other: &Node) -> Result<Option<Between>> {
+    fn between(&self, one: &Node, other: &Node) -> Result<Option<Between>> {
         if !one.meta.is_file() || !one.meta.same_inode(&other.meta) {
             return Ok(None);
         }
-        let (early, late) = if one.at <= other.at {
-            (one, other)
-        } else {
-            (other, one)
-        };
+        let [early, late] = Node::in_order(one, other);
         let (mut ctime, mut is_whole, mut ranges) = (early.meta.ctime, true, Vec::new());
         let mut between = Between {
             written: Vec::new(),
@@ -79,12 +75,33 @@ impl History {
         Ok((is_whole && ctime == late.meta.ctime).then_some(between))
     }
 
+    /// `Tree::mismatch` for two nodes of this history.
+    pub fn mismatch(&self, before: &Node, after: &Node) -> OrDoubt<Option<Mismatch>> {
+        let (old, new) = (&before.meta, &after.meta);
+        if old.same_inode(new)
+            && (old.ctime, before.next_record()) == (new.ctime, after.next_record())
+        {
+            return Ok(None);
+        }
+        let between = if old.size == new.size {
+            self.between(before, after)?
+        } else {
+            None
+        };
+        let same_bytes = || self.keeps_bytes_given(before, after, between.as_ref());
+        let extras = || match &between {
+            Some(between) if !between.may_change_xattrs => Ok(Default::default()),
+            _ => Ok([self.extras_of(before)?, self.extras_of(after)?]),
+        };
+        mismatch_by([before, after], same_bytes, extras)
+    }
+
     /// Whether `after` has all the bytes of `before`, in the same places. It may be longer.
     pub fn keeps_bytes(&self, before: &Node, after: &Node) -> OrDoubt<bool> {
         self.keeps_bytes_given(before, after, self.between(before, after)?.as_ref())
     }
 
-    pub(super) fn keeps_bytes_given(
+    fn keeps_bytes_given(
         &self,
         before: &Node,
         after: &Node,
@@ -110,9 +127,6 @@ impl History {
         let Some(old) = recipe(before)? else {
             return Ok(false);
         };
-        Ok(self
-            .contents(&old)
-            .differences(&mut self.contents(&new), false, 1)?
-            .is_empty())
+        self.contents(&old).is_start_of(&mut self.contents(&new))
     }
 }

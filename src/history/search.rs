@@ -95,11 +95,7 @@ impl<'a> Search<'a> {
         let Some(node) = node.filter(|node| node.meta.is_file()) else {
             return Ok(0);
         };
-        let version = (
-            node.meta.ino,
-            node.meta.ctime,
-            node.first.as_ref().map(|entry| entry.seq),
-        );
+        let version = (node.meta.ino, node.meta.ctime, node.next_record());
         if let Some(count) = self.counts.lock().remove(&version) {
             return Ok(count);
         }

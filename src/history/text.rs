@@ -6,10 +6,9 @@ use std::time::{Duration, Instant};
 use similar::{Algorithm, DiffTag};
 
 use super::{History, Node, OrDoubt};
-use crate::sys::Kind;
+pub use crate::tree::LONGEST_TEXT;
+use crate::tree::Tree;
 
-/// A longer file is summarised, not compared line by line.
-pub const LONGEST_TEXT: u64 = 8 << 20;
 /// With more lines than this, in both versions, from the first difference to the last, all of
 /// those count as replaced. That keeps the memory of a diff within bounds.
 pub const MOST_COMPARED_LINES: usize = 1 << 20;
@@ -132,10 +131,6 @@ fn edits(old: &Lines<'_>, new: &Lines<'_>) -> Vec<(Range<usize>, Range<usize>)> 
     edits.collect()
 }
 
-pub fn is_text(bytes: &[u8]) -> bool {
-    !bytes.contains(&0)
-}
-
 pub fn hunks(old: &[u8], new: &[u8]) -> Vec<Hunk> {
     let (old, new, mut hunks) = (Lines::of(old), Lines::of(new), Vec::<Hunk>::new());
     for (removed, added) in edits(&old, &new) {
@@ -187,14 +182,7 @@ impl History {
     /// A file's text or a symlink's target, which is empty for no node. `None` for anything else,
     /// and for what is binary or too long.
     pub fn text(&self, node: Option<&Node>) -> OrDoubt<Option<Vec<u8>>> {
-        Ok(match node {
-            None => Some(Vec::new()),
-            Some(node) if node.meta.is_file() => self
-                .bytes(node, LONGEST_TEXT)?
-                .filter(|bytes| is_text(bytes)),
-            Some(node) if node.meta.kind() == Kind::Symlink => self.extras_of(node)?.link,
-            Some(_) => None,
-        })
+        node.map_or(Ok(Some(Vec::new())), |node| self.at(node.at).text(node))
     }
 
     /// `None` unless both sides are text.

@@ -9,31 +9,7 @@ use super::History;
 use crate::error::Result;
 use crate::store::{Op, PathId, Seq};
 use crate::sys::RelPath;
-
-/// A time during which a directory had one path.
-#[derive(Debug)]
-pub struct Stay {
-    pub path: RelPath,
-    /// `None` if nothing was ever recorded at or below that path.
-    pub id: Option<PathId>,
-    pub after: Seq,
-    pub before: Seq,
-}
-
-#[derive(Debug)]
-pub struct Trail {
-    pub stays: Vec<Stay>,
-}
-
-impl Trail {
-    /// Where the directory is now, unless it was removed.
-    pub fn home(&self) -> Option<&RelPath> {
-        self.stays
-            .last()
-            .filter(|stay| stay.before == Seq::END)
-            .map(|stay| &stay.path)
-    }
-}
+use crate::tree::{Stay, Trail};
 
 /// When a directory left a path, and if it moved, where to and when it arrived.
 type Departure = (Seq, Option<(RelPath, Seq)>);

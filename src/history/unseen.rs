@@ -2,7 +2,6 @@
 
 use std::ops::ControlFlow;
 
-use super::trail::Stay;
 use super::{History, Node};
 use crate::error::Result;
 use crate::store::baseline::Item;
@@ -10,6 +9,7 @@ use crate::store::baseline::Table;
 use crate::store::baseline::is_intact;
 use crate::store::{Change, Op, Seq};
 use crate::sys::Meta;
+use crate::tree::Stay;
 
 impl History {
     /// From here on, what changed without passing the mount is in doubt, whatever the baseline had of it.
@@ -110,7 +110,9 @@ impl History {
         let mut check = |path, item: Item| {
             bytes += item.meta.size;
             if (is_full || bytes <= SAMPLE.1)
-                && !newer.with_blob_reader(|reader| Ok(is_intact(&item, &newer.index, reader)))?
+                && !newer
+                    .blobs
+                    .with_reader(|reader| Ok(is_intact(&item, &newer.index, reader)))?
             {
                 damaged.push(path);
             }

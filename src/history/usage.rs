@@ -36,8 +36,7 @@ impl History {
                 .flat_map(|saved| saved.body.pieces().iter().map(|piece| (piece, &saved.body)))
             {
                 let is_new = seen.insert(piece.blob.0.first_chunk::<8>().copied());
-                let is_there =
-                    !change.class.is_regenerable() || self.has_blob(piece, body.loose_file())?;
+                let is_there = !change.class.is_regenerable() || self.has_blob(piece, body)?;
                 bytes += if is_new && is_there {
                     piece.len.into()
                 } else {

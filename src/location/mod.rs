@@ -11,7 +11,7 @@ use crate::error::{Context, Result, causes};
 use crate::policy::{config_dir, settings_files};
 use crate::store::{Identity, Layout};
 use crate::sys::mount::{self, Mount};
-use crate::sys::{self, Escaped, RelPath, Tree};
+use crate::sys::{self, Escaped, RelPath, RootDir};
 
 causes! {
     pub enum LocationError {
@@ -226,7 +226,7 @@ impl Location {
 
     /// The workspace whose directory has been moved to `root`.
     pub fn moved_to(root: &Path) -> Option<Self> {
-        let here = Identity::of(root, &Tree::open(root).ok()?).ok()?;
+        let here = Identity::of(root, &RootDir::open(root).ok()?).ok()?;
         Self::all().into_iter().find(|known| {
             known.mount.is_none()
                 && known.root != root

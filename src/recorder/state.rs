@@ -16,10 +16,10 @@ use super::restore_guard::RestoreGuard;
 use crate::error::Result;
 use crate::policy::Rules;
 use crate::store::{Author, Change, Class, Op, Outcome, Store};
-use crate::sys::{self, Alter, Meta, Timestamp, Tree};
+use crate::sys::{self, Alter, Meta, RootDir, Timestamp};
 
 pub struct Recorder {
-    pub tree: Tree,
+    pub tree: RootDir,
     pub store: Arc<Store>,
     pub actors: Actors,
     pub coverage: Coverage,
@@ -31,7 +31,7 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    pub fn new(tree: Tree, store: Arc<Store>) -> Result<Self> {
+    pub fn new(tree: RootDir, store: Arc<Store>) -> Result<Self> {
         Ok(Self {
             actors: Actors::load(store.clone())?,
             coverage: Coverage::load(store.clone(), tree.clone())?,

@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::executor::{Executor, failed};
-use super::plan::{Bytes, Plan, PlanAction, STASH, Stash};
-use super::{WritableTree, stage};
+use super::plan::{Plan, PlanAction, STASH, Stash};
+use super::stage;
+use super::writer::WritableTree;
 use crate::error::Result;
-use crate::history::{Doubt, History, OrDoubt, Split};
 use crate::store::Layout;
 use crate::sys::{self, Alter, NewNode, RelPath};
+use crate::tree::{Doubt, OrDoubt, Split, Storage};
 
 /// A new directory with at least this many actions in it is built in the store and moved in whole.
 const WORTH_STAGING: usize = 8;
@@ -62,14 +63,19 @@ impl<'a> Applier<'a> {
         locked.fold(false, |any, path| self.executor.lift(path, 0o400) | any)
     }
 
-    fn perform(&mut self, history: &History, action: &PlanAction, path: &RelPath) -> OrDoubt<()> {
+    fn perform(
+        &mut self,
+        storage: &dyn Storage,
+        action: &PlanAction,
+        path: &RelPath,
+    ) -> OrDoubt<()> {
         match action {
             PlanAction::Link { to, .. } if self.failed_last.contains(to) => Err(self
                 .failures
                 .get(to)
                 .map_or(Doubt::Changing, |(doubt, _)| doubt.clone())
                 .into()),
-            _ => self.executor.perform(history, action, path),
+            _ => self.executor.perform(storage, action, path),
         }
     }
 
@@ -84,11 +90,11 @@ impl<'a> Applier<'a> {
         Ok(false)
     }
 
-    pub fn apply(&mut self, history: &History, plan: &Plan) -> Result<()> {
+    pub fn apply(&mut self, storage: &dyn Storage, plan: &Plan) -> Result<()> {
         self.executor.writer.rest();
         self.executor.batch = sys::Timestamp::now().0;
         self.failed_last.clear();
-        let unfilled = self.fill_stash(history, plan)?;
+        let unfilled = self.fill_stash(storage, plan)?;
         // What lies below a directory that could not be put in place must not land in whatever is there.
         let mut blocked: Option<&RelPath> = None;
         let mut at = 0;
@@ -124,7 +130,7 @@ impl<'a> Applier<'a> {
                     let count = inside.count();
                     at += count;
                     self.build_and_move_in(
-                        history,
+                        storage,
                         action,
                         *replace,
                         &plan.actions[at - count..at],
@@ -132,7 +138,7 @@ impl<'a> Applier<'a> {
                         &unfilled,
                     )
                 }
-                _ => self.perform(history, action, path),
+                _ => self.perform(storage, action, path),
             };
             if !self.note(path, done)?
                 && !matches!(
@@ -158,7 +164,7 @@ impl<'a> Applier<'a> {
     }
 
     /// Returns the entries that could not be stashed.
-    fn fill_stash(&mut self, history: &History, plan: &Plan) -> Result<HashMap<usize, Doubt>> {
+    fn fill_stash(&mut self, storage: &dyn Storage, plan: &Plan) -> Result<HashMap<usize, Doubt>> {
         let mut unfilled = HashMap::new();
         if plan.stash.is_empty() {
             return Ok(unfilled);
@@ -179,13 +185,9 @@ impl<'a> Applier<'a> {
         for (number, entry) in order {
             let to = self.executor.stashed(number);
             let done = match entry {
-                Stash::Copy(wanted, recipe) => self.executor.create(
-                    history,
-                    &to,
-                    wanted,
-                    &Bytes::Recipe(recipe.clone()),
-                    false,
-                ),
+                Stash::Copy(wanted, recipe) => {
+                    self.executor.create(storage, &to, wanted, recipe, false)
+                }
                 Stash::Link(from) => self
                     .executor
                     .with_owner_access(&[from], |writer| writer.link(from, &to))
@@ -230,7 +232,7 @@ impl<'a> Applier<'a> {
     /// Builds a directory in the store, and has the daemon move it in when asked to make it.
     fn build_and_move_in(
         &mut self,
-        history: &History,
+        storage: &dyn Storage,
         make: &PlanAction,
         replace: bool,
         inside: &[PlanAction],
@@ -241,7 +243,7 @@ impl<'a> Applier<'a> {
         let progress = |count: usize| (self.progress)(done + count.min(inside.len()), all);
         let staged = self
             .stage
-            .map(|layout| stage::build(history, layout, top, inside, &progress))
+            .map(|layout| stage::build(storage, layout, top, inside, &progress))
             .transpose()?
             .flatten();
         if replace {
@@ -270,7 +272,7 @@ impl<'a> Applier<'a> {
                 PlanAction::Place { stashed, .. } if unfilled.contains_key(stashed) => {
                     Err(unfilled[stashed].clone().into())
                 }
-                _ => self.perform(history, action, action.path()),
+                _ => self.perform(storage, action, action.path()),
             };
             self.note(action.path(), done)?;
         }

@@ -6,12 +6,12 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 
-use super::WritableTree;
-use super::plan::{Bytes, LABEL, Mtime, PlanAction, STASH, Wanted};
+use super::plan::{LABEL, Mtime, PlanAction, STASH, Wanted};
+use super::writer::WritableTree;
 use crate::error::{Context, Error, Result, describe};
-use crate::history::{Doubt, DoubtOrError, Extras, History, OrDoubt};
 use crate::recorder::{Edit, OUTDATED};
 use crate::sys::{self, Alter, Ino, Kind, Meta, NewNode, RelPath, SetTime};
+use crate::tree::{Contents, Doubt, DoubtOrError, Extras, OrDoubt, Recipe, Storage};
 
 /// A file up to this size is read into memory once, instead of being checked and then read again.
 pub const IN_MEMORY: u64 = 8 << 20;
@@ -143,7 +143,7 @@ impl<'a> Executor<'a> {
     /// Does `action` at `path`, which is its own unless it is being staged.
     pub fn perform(
         &mut self,
-        history: &History,
+        storage: &dyn Storage,
         action: &PlanAction,
         path: &RelPath,
     ) -> OrDoubt<()> {
@@ -154,7 +154,7 @@ impl<'a> Executor<'a> {
                 bytes,
                 replace,
                 ..
-            } => self.create(history, path, wanted, bytes, *replace),
+            } => self.create(storage, path, wanted, bytes, *replace),
             PlanAction::Place {
                 stashed, replace, ..
             } => {
@@ -180,7 +180,7 @@ impl<'a> Executor<'a> {
                 ranges,
                 size_now,
                 ..
-            } => self.patch(history, path, wanted, bytes, ranges, *size_now),
+            } => self.patch(storage, path, wanted, bytes, ranges, *size_now),
             PlanAction::Settle { wanted, now, .. } => self.settle(path, wanted, now.as_deref()),
             PlanAction::Delegate { request, .. } => {
                 self.writer.delegate(request)?;
@@ -192,10 +192,10 @@ impl<'a> Executor<'a> {
 
     pub fn create(
         &mut self,
-        history: &History,
+        storage: &dyn Storage,
         path: &RelPath,
         wanted: &Wanted,
-        bytes: &Bytes,
+        bytes: &Recipe,
         replace: bool,
     ) -> OrDoubt<()> {
         let meta = &wanted.meta;
@@ -204,7 +204,7 @@ impl<'a> Executor<'a> {
             start: 0,
             end: size,
         }];
-        let loaded = load(history, bytes, &whole, replace)?;
+        let loaded = load(storage, bytes, &whole, replace)?;
         if replace {
             self.remove(path, false)?;
         }
@@ -233,7 +233,7 @@ impl<'a> Executor<'a> {
             return Ok(());
         }
         let filled = self
-            .write(history, path, bytes, &whole, loaded)
+            .write(storage, path, bytes, &whole, loaded)
             .and_then(|end| {
                 if end < size {
                     self.alter(path, Alter::Truncate { size: meta.size })
@@ -259,42 +259,26 @@ impl<'a> Executor<'a> {
 
     fn patch(
         &mut self,
-        history: &History,
+        storage: &dyn Storage,
         path: &RelPath,
         wanted: &Wanted,
-        bytes: &Bytes,
+        bytes: &Recipe,
         ranges: &[Range<u64>],
         size_now: u64,
     ) -> OrDoubt<()> {
-        let (loaded, size) = (load(history, bytes, ranges, true)?, wanted.meta.size);
+        let (loaded, size) = (load(storage, bytes, ranges, true)?, wanted.meta.size);
         let mut edits = Vec::new();
-        if let Bytes::Recipe(recipe) = bytes {
-            for range in ranges.iter().filter(|range| range.start < size_now) {
-                let edges = history
-                    .contents(recipe)
-                    .data(range.clone())?
-                    .into_iter()
-                    .flat_map(|data| [data.start, data.end]);
-                let edges: Vec<u64> = [range.start]
-                    .into_iter()
-                    .chain(edges)
-                    .chain([range.end])
-                    .collect();
-                edits.extend(
-                    edges
-                        .as_chunks()
-                        .0
-                        .iter()
-                        .filter(|[start, end]| start < end)
-                        .map(|&[start, end]| Edit::Hole(start..end)),
-                );
+        for range in ranges.iter().filter(|range| range.start < size_now) {
+            let mut at = range.start;
+            let data = Contents::new(storage, bytes).data(range.clone())?;
+            for data in data
+                .into_iter()
+                .chain(std::iter::once(range.end..range.end))
+            {
+                edits.extend((at < data.start).then_some(Edit::Hole(at..data.start)));
+                at = data.end;
             }
         }
-        let loaded = if let Bytes::Literal(data) = bytes {
-            Some(vec![(0, data.clone())])
-        } else {
-            loaded
-        };
         let is_loaded = loaded.is_some();
         edits.extend(
             loaded
@@ -314,7 +298,7 @@ impl<'a> Executor<'a> {
             Err(err) if matches!(err.raw_os_error(), Some(libc::ETXTBSY | libc::EACCES)) => {
                 let draft = path.parent().join(format!("{STASH}-{}", self.batch));
                 return self
-                    .create(history, &draft, wanted, bytes, false)
+                    .create(storage, &draft, wanted, bytes, false)
                     .and_then(|()| self.rename(&draft, path));
             }
             resized => resized.map_err(failed)?,
@@ -332,16 +316,16 @@ impl<'a> Executor<'a> {
         if is_loaded {
             Ok(())
         } else {
-            self.write(history, path, bytes, ranges, None).map(drop)
+            self.write(storage, path, bytes, ranges, None).map(drop)
         }
     }
 
     /// Returns where the last data ends.
     fn write(
         &mut self,
-        history: &History,
+        storage: &dyn Storage,
         path: &RelPath,
-        bytes: &Bytes,
+        bytes: &Recipe,
         ranges: &[Range<u64>],
         loaded: Option<Loaded>,
     ) -> OrDoubt<u64> {
@@ -353,17 +337,15 @@ impl<'a> Executor<'a> {
             })
             .map_err(failed)
         };
-        match (bytes, loaded) {
-            (Bytes::Literal(data), _) => put(0, data)?,
-            (_, Some(loaded)) => loaded
+        if let Some(loaded) = loaded {
+            loaded
                 .iter()
-                .try_for_each(|(offset, data)| put(*offset, data))?,
-            (Bytes::Recipe(recipe), None) => {
-                let mut contents = history.contents(recipe);
-                ranges
-                    .iter()
-                    .try_for_each(|range| contents.stream(range.clone(), &mut put))?;
-            }
+                .try_for_each(|(offset, data)| put(*offset, data))?;
+        } else {
+            let mut contents = Contents::new(storage, bytes);
+            ranges
+                .iter()
+                .try_for_each(|range| contents.stream(range.clone(), &mut put))?;
         }
         Ok(end)
     }
@@ -449,22 +431,15 @@ type Loaded = Vec<(u64, Vec<u8>)>;
 
 /// Reads `ranges` before anything is touched. Large ones are only checked, and only if `must_check`.
 fn load(
-    history: &History,
-    bytes: &Bytes,
+    storage: &dyn Storage,
+    bytes: &Recipe,
     ranges: &[Range<u64>],
     must_check: bool,
 ) -> OrDoubt<Option<Loaded>> {
-    let Bytes::Recipe(recipe) = bytes else {
-        return Ok(None);
-    };
-    let mut loaded = (ranges
-        .iter()
-        .map(|range| range.end - range.start)
-        .sum::<u64>()
-        <= IN_MEMORY)
-        .then(Vec::new);
+    let size: u64 = ranges.iter().map(|range| range.end - range.start).sum();
+    let mut loaded = (size <= IN_MEMORY || bytes.is_literal()).then(Vec::new);
     if loaded.is_some() || must_check {
-        let mut contents = history.contents(recipe);
+        let mut contents = Contents::new(storage, bytes);
         for range in ranges {
             contents.stream(range.clone(), |offset, data| {
                 loaded

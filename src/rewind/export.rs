@@ -4,12 +4,15 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::Path;
 
 use super::apply::Applier;
-use super::plan::{Bytes, PlanAction};
-use super::{Direct, Goal, RestoreOutcome, Round, Times, plan};
+use super::goal::{Goal, Times};
+use super::plan::{PlanAction, RestoreOutcome};
+use super::planner::Round;
+use super::recorded::plan;
+use super::writer::Direct;
 use crate::error::{Context, Result};
 use crate::history::{Doubt, DoubtOrError, History, OrDoubt, Split};
 use crate::store::{Instant, Op, Seq, StepKind};
-use crate::sys::{self, Access, Cursor, Meta, RelPath, Tree, escape};
+use crate::sys::{self, Access, Cursor, Meta, RelPath, RootDir, escape};
 
 #[derive(Debug, Default)]
 pub struct Exported {
@@ -29,7 +32,7 @@ pub fn export(
     into: &Path,
     progress: &dyn Fn(usize, usize),
 ) -> Result<Exported> {
-    let tree = Tree::open(into).context(format_args!("cannot open {}", escape(into)))?;
+    let tree = RootDir::open(into).context(format_args!("cannot open {}", escape(into)))?;
     goal.times = Times::Preserve;
     goal.targets.retain_mut(|target| {
         target
@@ -61,7 +64,7 @@ pub fn export(
         if let PlanAction::Create {
             path,
             wanted,
-            bytes: Bytes::Recipe(recipe),
+            bytes: recipe,
             ..
         } = action
             && wanted.meta.is_file()
@@ -179,7 +182,7 @@ fn read_back(
     history: &History,
     cursor: &mut Cursor,
     path: &RelPath,
-    recipe: &crate::history::Recipe,
+    recipe: &crate::tree::Recipe,
 ) -> OrDoubt<()> {
     let differs =
         || DoubtOrError::from(Doubt::Failed("the copy differs from what was saved".into()));

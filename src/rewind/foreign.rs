@@ -18,11 +18,12 @@ use serde::{Deserialize, Serialize};
 
 use super::executor::failed;
 use super::plan::LABEL;
-use crate::history::{ACL, Doubt, DoubtOrError, History, Live, Node, OrDoubt, Recipe};
+use crate::history::{ACL, History};
 use crate::recorder::{Capture, write_all};
 use crate::store::{Instant, Op, Owner};
 use crate::sys::xattr::{self, Xattrs};
 use crate::sys::{self, Access, Alter, Dir, Ino, Kind, Meta, NewNode, RelPath, SetTime};
+use crate::tree::{Doubt, DoubtOrError, Node, OrDoubt, Tree};
 
 const WRITE: u32 = libc::W_OK as u32;
 
@@ -208,22 +209,14 @@ impl<'a> Restorer<'a> {
     }
 
     fn is_as_wanted(&self, want: &Node, live: &Pinned<'_>) -> OrDoubt<bool> {
-        let (history, old, new) = (self.history, &want.meta, &live.meta);
-        let live = Live {
-            path: live.path.clone(),
-            meta: *new,
-        };
-        if (old.mode, old.uid, old.gid, old.size) != (new.mode, new.uid, new.gid, new.size)
-            || history.extras_of(want)? != history.live_extras(&live)?
-        {
-            return Ok(false);
-        }
-        Ok(!old.is_file() || {
-            let (then, now) = (history.recipe(want, Some(&live))?, Recipe::of_live(&live));
-            let mut then = history.contents(&then);
-            then.differences(&mut history.contents(&now), false, 1)?
-                .is_empty()
-        })
+        let (then, live) = (
+            self.history.at(want.at),
+            Node::live(live.path.clone(), live.meta),
+        );
+        Ok(want.permissions() == live.permissions()
+            && then
+                .mismatch(want, (self.history.files(), &live))?
+                .is_none())
     }
 
     /// Makes `name` in `dir` what is wanted.
@@ -243,7 +236,7 @@ impl<'a> Restorer<'a> {
         let (path, meta) = (live.path.clone(), live.meta);
         if let Some(doubt) = self
             .history
-            .appeared_unseen(&Live { path, meta }, self.request.at)?
+            .appeared_unseen(&Node::live(path, meta), self.request.at)?
         {
             return Err(doubt.into());
         }

@@ -1,11 +1,13 @@
 //! What a rewind is to bring about. The store keeps it until it has been carried out.
 
+use std::collections::HashMap;
 use std::ffi::OsString;
 
 use serde::{Deserialize, Serialize};
 
 use crate::store::Instant;
 use crate::sys::RelPath;
+use crate::tree::NOW;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Goal {
@@ -56,6 +58,16 @@ pub struct EarlierStore {
 }
 
 impl Want {
+    /// The path and the instant at which its source has the version.
+    pub fn origin(&self) -> Option<(&RelPath, Instant)> {
+        match self {
+            Self::As { from, at }
+            | Self::Edited { from, at, .. }
+            | Self::Earlier { from, then: at, .. } => Some((from, *at)),
+            Self::Nothing { .. } => None,
+        }
+    }
+
     pub fn at(&self) -> Instant {
         let (Self::As { at, .. }
         | Self::Edited { at, .. }
@@ -89,7 +101,32 @@ impl Target {
     }
 }
 
+/// The paths of a goal's targets, and whether each is deep.
+pub struct TargetPaths<'a>(HashMap<&'a RelPath, bool>);
+
+impl TargetPaths<'_> {
+    pub fn has(&self, path: &RelPath) -> bool {
+        self.0.contains_key(path)
+    }
+
+    /// Whether `path` is, or lies in, a deep target.
+    pub fn has_all_of(&self, path: &RelPath) -> bool {
+        let mut above = path.ancestors().chain([RelPath::root()]);
+        above.any(|above| self.0.get(&above) == Some(&true))
+    }
+}
+
 impl Goal {
+    pub fn paths(&self) -> TargetPaths<'_> {
+        TargetPaths(self.targets.iter().map(|it| (&it.path, it.deep)).collect())
+    }
+
+    /// The earliest instant that a target wants.
+    pub fn earliest(&self) -> Instant {
+        let instants = self.targets.iter().map(|target| target.want.at());
+        instants.min().unwrap_or(NOW)
+    }
+
     /// The store that it wants its versions from, if not the workspace's own.
     pub fn earlier_store(&self) -> Option<&EarlierStore> {
         match &self.targets.first()?.want {

@@ -15,22 +15,24 @@ mod newer;
 pub mod outside;
 mod plan;
 mod planner;
+mod recorded;
 pub mod rejection;
 pub mod revert;
 pub mod review;
+mod source;
 mod spare;
 mod stage;
 #[cfg(test)]
 mod tests;
 pub mod undo;
+mod versions;
 mod writer;
-
-use std::collections::BTreeMap;
 
 pub use foreign::ForeignRestore;
 pub use goal::{EarlierStore, Goal, Target, Times, Want};
-pub use plan::{Plan, Verb};
-pub use planner::{Round, plan};
+pub use plan::{Plan, RestoreOutcome, Verb};
+pub use planner::Round;
+pub use recorded::plan;
 pub use spare::Doubts;
 pub use writer::{Direct, WritableTree};
 
@@ -38,7 +40,6 @@ use self::newer::{Newer, Outstanding};
 use crate::error::Result;
 use crate::history::{Doubt, History};
 use crate::store::{EntryKind, Instant, Layout, StepId, StepKind};
-use crate::sys::RelPath;
 
 /// Another writer gets this many chances to stop before its path is given up.
 const ROUNDS: usize = 5;
@@ -52,30 +53,6 @@ pub struct RestoreContext<'a> {
     pub stage: Option<&'a Layout>,
     /// Hears how many of how many actions are done.
     pub progress: &'a dyn Fn(usize, usize),
-}
-
-#[derive(Debug, Default)]
-pub struct RestoreOutcome {
-    pub changed: BTreeMap<RelPath, Verb>,
-    /// What is not as the goal wants it, and why.
-    pub left: BTreeMap<RelPath, Doubt>,
-    pub skipped: Vec<RelPath>,
-    /// What somebody changed after the goal was planned. It was left as they made it.
-    pub spared: Vec<RelPath>,
-    /// These were restored, but for their SELinux label.
-    pub unlabelled: Vec<RelPath>,
-}
-
-impl RestoreOutcome {
-    /// What carrying out `plan` should give.
-    pub fn of(plan: &Plan) -> Self {
-        Self {
-            changed: plan.summary.clone(),
-            left: plan.left.clone(),
-            skipped: plan.skipped.clone(),
-            ..Self::default()
-        }
-    }
 }
 
 /// The step that carries out a goal.
@@ -160,7 +137,7 @@ pub fn carry_out(
         if !(has_work || waits) || rounds == ROUNDS {
             break plan;
         }
-        applier.apply(&history, &plan)?;
+        applier.apply(history.source(), &plan)?;
         outstanding.settle(&plan, &applier.failed_last);
         round.built.extend(applier.built.drain());
         round.delegated.extend(applier.executor.delegated.drain(..));

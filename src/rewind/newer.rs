@@ -4,9 +4,9 @@ use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::undo::is_incidental;
-use super::{Attempt, Plan, Verb};
+use super::{Attempt, Plan};
 use crate::error::Result;
-use crate::history::{History, Live};
+use crate::history::{History, Node};
 use crate::store::StepKind;
 use crate::sys::{Ino, RelPath};
 
@@ -81,7 +81,7 @@ impl Newer {
                 .any(|above| self.paths.contains_key(&above))
     }
 
-    pub fn has(&self, live: &Live) -> bool {
+    pub fn has(&self, live: &Node) -> bool {
         self.files.contains(&live.meta.ino) || self.has_path(&live.path)
     }
 
@@ -97,26 +97,16 @@ impl Newer {
 #[derive(Debug, Default)]
 pub struct Outstanding(BTreeSet<RelPath>);
 
-fn paths_of(plan: &Plan) -> impl Iterator<Item = &RelPath> {
-    let moved_from = plan.summary.values().filter_map(|verb| {
-        if let Verb::Move { from } = verb {
-            Some(from)
-        } else {
-            None
-        }
-    });
-    plan.summary.keys().chain(moved_from)
-}
-
 impl Outstanding {
     pub fn of(plan: &Plan) -> Self {
-        Self(paths_of(plan).chain(plan.left.keys()).cloned().collect())
+        Self(plan.paths().chain(plan.left.keys()).cloned().collect())
     }
 
     /// Call after `plan` has been applied.
     pub fn settle(&mut self, plan: &Plan, failed: &HashSet<RelPath>) {
-        for path in
-            paths_of(plan).filter(|path| !path.ancestors().any(|above| failed.contains(&above)))
+        for path in plan
+            .paths()
+            .filter(|path| !path.ancestors().any(|above| failed.contains(&above)))
         {
             self.0.remove(path);
         }

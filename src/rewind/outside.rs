@@ -1,18 +1,24 @@
-//! Plans putting back paths outside the mount. History has only snapshots of those, each taken
-//! just before a tool call, so a path goes back to the first snapshot that covers it.
+//! The tree outside the mount. History has only snapshots of parts of it, each taken just before a
+//! tool call. So a path was as the first snapshot that covers it says, or if there is none, as it is now.
 
-use std::collections::{BTreeMap, HashMap};
-use std::ffi::OsString;
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::ops::Bound;
 use std::os::unix::ffi::OsStringExt;
 
 use super::apply::Applier;
 use super::builds::is_named_as_output;
-use super::plan::{Bytes, Mtime, Plan, PlanAction, Verb, Wanted};
-use super::{Direct, RestoreOutcome, Times};
+use super::goal::{Goal, Times};
+use super::newer::Newer;
+use super::plan::{Mtime, Plan, PlanAction, RestoreOutcome};
+use super::planner::{self, Round};
+use super::source::{RestoredFile, Sides, Source, TimeRule};
+use super::writer::Direct;
 use crate::error::{Context, Result};
-use crate::history::{Doubt, Extras, History, Live, OrDoubt, Recipe, Split};
-use crate::store::{Body, Entry, Event, Outside};
-use crate::sys::{Ino, RelPath, Timestamp, Tree};
+use crate::history::History;
+use crate::store::{Body, Entry, Event, Instant, Outside, StepKind};
+use crate::sys::{RelPath, RootDir, Timestamp};
+use crate::tree::{Doubt, Extras, Names, Node, OrDoubt, Recipe, Storage, Tree};
 
 /// Snapshots by path, relative to `/`, each with the time that it was taken.
 #[derive(Debug, Default)]
@@ -31,39 +37,70 @@ fn append_part(file: &mut Outside, next: &Outside) {
     }
 }
 
+fn is_dir(saved: &Outside) -> bool {
+    saved.meta.is_some_and(|meta| meta.is_dir())
+}
+
+/// Whether a snapshot shows that `name` was not in it. A directory without names had too many to list.
+fn lacks(saved: &Outside, name: &OsStr) -> bool {
+    saved.names.as_ref().map_or(!is_dir(saved), |names| {
+        names
+            .binary_search_by(|known| known[..].cmp(name.as_encoded_bytes()))
+            .is_err()
+    })
+}
+
+fn failure<T>(cause: &str) -> OrDoubt<T> {
+    Err(Doubt::Failed(cause.into()).into())
+}
+
 impl Snapshots {
     /// `entries` are in the order of history.
     pub fn new(entries: impl IntoIterator<Item = Entry>) -> Self {
-        let mut first: BTreeMap<RelPath, (Outside, Timestamp)> = BTreeMap::new();
+        let mut first = Self::default();
         for entry in entries {
             let Event::Outside(saved) = entry.event else {
                 continue;
             };
-            // An earlier snapshot of something above may already say that this was not there.
-            let was_absent = |path: RelPath| {
-                first
-                    .get(&path.parent())
-                    .is_some_and(|(above, _)| match &above.names {
-                        Some(names) => names
-                            .binary_search_by(|name| name[..].cmp(path.name().as_encoded_bytes()))
-                            .is_err(),
-                        // A directory without names had too many to list.
-                        None => !above.meta.is_some_and(|meta| meta.is_dir()),
-                    })
-            };
-            if !saved.path.ancestors().any(was_absent) {
-                first
-                    .entry(saved.path.clone())
-                    .and_modify(|(known, _)| append_part(known, &saved))
-                    .or_insert((*saved, entry.time));
+            // An earlier snapshot of something above, or below, may already say otherwise.
+            let is_too_late = first.was_absent(&saved.path)
+                || (!is_dir(&saved) && first.has_any_below(&saved.path));
+            if let Some((known, _)) = first.0.get_mut(&saved.path) {
+                append_part(known, &saved);
+            } else if !is_too_late {
+                first.0.insert(saved.path.clone(), (*saved, entry.time));
             }
         }
-        for (file, _) in first.values_mut() {
+        for (file, _) in first.0.values_mut() {
             // A hook that runs out of time leaves the first parts of a file, which are no version of it.
             let size = file.meta.map_or(0, |meta| meta.size);
             file.saved.take_if(|saved| saved.range.end < size);
         }
-        Self(first)
+        first
+    }
+
+    fn get(&self, path: &RelPath) -> Option<&Outside> {
+        self.0.get(path).map(|(saved, _)| saved)
+    }
+
+    fn was_absent(&self, path: &RelPath) -> bool {
+        let mut above = path.ancestors();
+        above.any(|path| {
+            self.get(&path.parent())
+                .is_some_and(|dir| lacks(dir, path.name()))
+        })
+    }
+
+    fn below<'a>(&'a self, dir: &'a RelPath) -> impl Iterator<Item = &'a Outside> {
+        let later = self.0.range((Bound::Excluded(dir), Bound::Unbounded));
+        later
+            .take_while(|(path, _)| path.as_bytes().starts_with(dir.as_bytes()))
+            .filter(|(path, _)| path.within(dir))
+            .map(|(_, (saved, _))| saved)
+    }
+
+    fn has_any_below(&self, dir: &RelPath) -> bool {
+        self.below(dir).any(|saved| saved.meta.is_some())
     }
 
     pub fn covers(&self, path: &RelPath) -> bool {
@@ -74,273 +111,183 @@ impl Snapshots {
         self.0.is_empty()
     }
 
-    /// `history` must have `/` as its live tree. `spared` is never removed, nor anything that holds it.
-    pub fn plan(&self, history: &History, spared: &[RelPath]) -> Result<Plan> {
-        let mut planner = OutsidePlanner {
+    /// `history` must have `/` as its live tree. Nothing that holds one of the `workspaces` is
+    /// removed, and what is `newer` stays as it is.
+    pub fn plan(&self, history: &History, workspaces: &[RelPath], newer: Newer) -> Result<Plan> {
+        let tree = OutsideTree {
+            snapshots: self,
             history,
-            spared,
-            plan: Plan::new(Times::Preserve),
-            made: Vec::new(),
-            homes: BTreeMap::new(),
-            settles: Vec::new(),
-            names: HashMap::new(),
+            workspaces,
         };
-        for path in self.0.keys() {
-            if let Ok(Some(meta)) = history.live_meta(path).split()? {
-                *planner.names.entry(meta.ino).or_default() += 1;
-            }
-        }
-        for (path, (saved, taken)) in &self.0 {
-            if let Err(doubt) = planner.path(path, saved).split()? {
-                planner.plan.left.insert(path.clone(), doubt);
-            }
-            if saved.names.is_none() && saved.meta.is_some_and(|meta| meta.is_dir()) {
-                let cause = "it had too many files to list, and only some were saved";
-                planner
-                    .plan
-                    .left
-                    .insert(path.clone(), Doubt::Failed(cause.into()));
-            }
-            // The size limit or a `never` pattern may have kept part of a directory from being saved.
-            let children = saved
-                .names
-                .iter()
-                .flatten()
-                .map(|name| path.join(OsString::from_vec(name.clone())));
-            for child in children.filter(|child| !self.0.contains_key(child)) {
-                let cause = match planner.live(&child).split()? {
-                    Ok(None) => "it is gone, and was not saved",
-                    Ok(Some(now)) if !now.meta.is_dir() && now.meta.ctime > *taken => {
-                        "it has changed, and was not saved"
-                    }
-                    _ => continue,
-                };
-                planner.plan.left.insert(child, Doubt::Failed(cause.into()));
-            }
-        }
-        planner
-            .plan
-            .actions
-            .extend(planner.settles.into_iter().rev());
-        planner.plan.assign_fresh_times();
-        Ok(planner.plan)
+        let sides = Sides {
+            wanted: &tree,
+            have: history.files(),
+            times: &tree,
+            skips: &[],
+            overmounted: &[],
+        };
+        let goal = Goal::rewind(&Vec::from_iter(self.0.keys().cloned()), Instant::default());
+        let round = Round {
+            newer,
+            ..Round::first(&goal, &StepKind::Revert)
+        };
+        planner::plan(&sides, &goal, &round)
     }
 }
 
-struct OutsidePlanner<'a> {
+#[derive(Clone, Copy)]
+struct OutsideTree<'a> {
+    snapshots: &'a Snapshots,
     history: &'a History,
-    spared: &'a [RelPath],
-    plan: Plan,
-    made: Vec<RelPath>,
-    /// The first path of each inode with several names.
-    homes: BTreeMap<(Ino, i128), RelPath>,
-    /// Directories get their attributes last, innermost first.
-    settles: Vec<PlanAction>,
-    /// How many names of each live inode have a snapshot.
-    names: HashMap<Ino, u32>,
+    /// With their stores.
+    workspaces: &'a [RelPath],
 }
 
-impl OutsidePlanner<'_> {
-    fn live(&self, path: &RelPath) -> OrDoubt<Option<Live>> {
-        let is_new = self.made.iter().any(|made| path.within(made));
-        Ok(if is_new {
-            None
-        } else {
-            self.history.live_meta(path)?
-        }
-        .map(|meta| Live {
-            path: path.clone(),
-            meta,
-        }))
+impl OutsideTree<'_> {
+    /// `None` for a node that is as it is now.
+    fn snapshot_of(&self, node: &Node) -> Option<&Outside> {
+        self.snapshots
+            .get(&node.path)
+            .filter(|saved| !saved.lacks_bytes())
     }
 
-    fn remove(&mut self, live: &Live) -> OrDoubt<()> {
-        if self.spared.iter().any(|spared| spared.within(&live.path)) {
-            return Err(
-                Doubt::Failed(format!("/{} holds a workspace or its store", live.path)).into(),
-            );
-        }
-        for name in if live.meta.is_dir() {
-            self.history.live_names(&live.path)?
-        } else {
-            Vec::new()
-        } {
-            self.live(&live.path.join(name))?
-                .map(|child| self.remove(&child))
-                .transpose()?;
-        }
-        self.plan.summary.insert(live.path.clone(), Verb::Remove);
-        self.plan.actions.push(PlanAction::Remove {
-            path: live.path.clone(),
-            is_dir: live.meta.is_dir(),
-        });
-        Ok(())
+    fn holds_workspace(&self, path: &RelPath) -> bool {
+        self.workspaces.iter().any(|it| it.within(path))
     }
 
-    fn path(&mut self, path: &RelPath, saved: &Outside) -> OrDoubt<()> {
-        let (history, have) = (self.history, self.live(path)?);
-        let Some(meta) = saved.meta else {
-            return have.map_or(Ok(()), |have| self.remove(&have));
-        };
-        if saved.lacks_bytes() {
-            let is_intact =
-                have.is_some_and(|have| (have.meta.ino, have.meta.ctime) == (meta.ino, meta.ctime));
-            return if is_intact {
-                Ok(())
-            } else {
-                Err(Doubt::Failed("it was not saved, being too large or unreadable".into()).into())
-            };
+    fn unsaved(&self, path: &RelPath) -> OrDoubt<Option<Node>> {
+        let now = self.history.files().node(path)?;
+        // The directories on the way to a store are made by RewindFS itself.
+        if self.snapshots.was_absent(path) && !self.snapshots.has_any_below(path) {
+            return Ok(now.filter(|_| self.holds_workspace(path)));
         }
-        let recipe = Recipe::of_saved(
-            if meta.is_file() { meta.size } else { 0 },
-            saved.saved.as_ref(),
-        )?;
-        let extras = Extras {
-            xattrs: saved.xattrs.clone(),
-            link: saved.link.clone(),
-        };
-        let mut wanted = Box::new(Wanted {
-            meta,
-            extras,
-            mtime: if meta.is_dir() {
-                Mtime::Leave
-            } else if have.is_some() && !is_named_as_output(path) {
-                // Something may have been built from the version that it replaces.
-                Mtime::Fresh(meta.mtime)
-            } else {
-                Mtime::Exactly(meta.mtime)
-            },
-        });
-        let now = have
-            .as_ref()
-            .map(|have| history.live_extras(have))
-            .transpose()?;
-        let first_name = meta
-            .has_other_names()
-            .then(|| {
-                self.homes
-                    .entry((meta.ino, meta.mtime))
-                    .or_insert_with(|| path.clone())
-                    .clone()
-            })
-            .filter(|first| first != path);
-        let anew = |wanted, recipe, replace| match first_name {
-            Some(to) => PlanAction::Link {
-                path: path.clone(),
-                to,
-                replace,
-            },
-            None => PlanAction::Create {
-                path: path.clone(),
-                wanted,
-                bytes: Bytes::Recipe(recipe),
-                replace,
-            },
-        };
-
-        let Some((have, now)) = have
-            .clone()
-            .zip(now)
-            .filter(|(have, now)| have.meta.kind() == meta.kind() && now.link == saved.link)
-        else {
-            have.as_ref()
-                .filter(|have| have.meta.is_dir())
-                .map(|have| self.remove(have))
-                .transpose()?;
-            let replace = have.is_some_and(|have| !have.meta.is_dir());
-            self.plan.summary.insert(
-                path.clone(),
-                if replace { Verb::Modify } else { Verb::Create },
-            );
-            if meta.is_dir() {
-                self.made.push(path.clone());
-                self.settles.push(PlanAction::Settle {
-                    path: path.clone(),
-                    wanted: wanted.clone(),
-                    now: None,
-                });
-            }
-            self.plan.actions.push(anew(wanted, recipe, replace));
-            return Ok(());
-        };
-        if let Some(names) = &saved.names {
-            let names: std::collections::HashSet<OsString> =
-                names.iter().cloned().map(OsString::from_vec).collect();
-            for extra in history
-                .live_names(path)?
-                .into_iter()
-                .filter(|name| !names.contains(name))
-                .map(|name| path.join(name))
+        // The size limit or a `never` pattern may have kept a name in a directory from being saved.
+        let listed = self.snapshots.0.get(&path.parent());
+        match (listed.filter(|(dir, _)| dir.names.is_some()), now) {
+            (Some(_), None) => failure("it is gone, and was not saved"),
+            (_, now)
+                if !now.as_ref().is_some_and(|now| now.meta.is_dir())
+                    && self.snapshots.has_any_below(path) =>
             {
-                // The directories on the way to a store are made by RewindFS itself.
-                if !self.spared.iter().any(|spared| spared.within(&extra)) {
-                    self.live(&extra)?
-                        .map(|extra| self.remove(&extra))
-                        .transpose()?;
-                }
+                failure("its directory is gone, and was not saved")
             }
+            (Some((_, taken)), Some(now)) if !now.meta.is_dir() && now.meta.ctime > *taken => {
+                failure("it has changed, and was not saved")
+            }
+            (_, now) => Ok(now),
         }
-        let ranges = if meta.is_file() {
-            history.contents(&recipe).differences(
-                &mut history.contents(&Recipe::of_live(&have)),
-                false,
-                usize::MAX,
-            )?
-        } else {
-            Vec::new()
+    }
+}
+
+impl Tree for OutsideTree<'_> {
+    fn node(&self, path: &RelPath) -> OrDoubt<Option<Node>> {
+        let Some(saved) = self.snapshots.get(path) else {
+            return self.unsaved(path);
         };
-        let patches = meta.is_file() && (!ranges.is_empty() || meta.size != have.meta.size);
-        let differs = patches
-            || (meta.mode, meta.uid, meta.gid) != (have.meta.mode, have.meta.uid, have.meta.gid)
-            || now.xattrs != saved.xattrs;
-        // A change in place would also show under the names that have no snapshot.
-        let names = self.names.get(&have.meta.ino).copied().unwrap_or(0);
-        if differs && have.meta.has_other_names() && names < have.meta.nlink {
-            self.plan.summary.insert(path.clone(), Verb::Modify);
-            self.plan.actions.push(anew(wanted, recipe, true));
-            return Ok(());
+        let now = || self.history.files().node(path);
+        if !is_dir(saved) && self.holds_workspace(path) && now()?.is_some() {
+            return failure(&format!("/{path} holds a workspace or its store"));
         }
-        if patches {
-            self.plan.summary.insert(path.clone(), Verb::Modify);
-            self.plan.actions.push(PlanAction::Patch {
-                path: path.clone(),
-                wanted: wanted.clone(),
-                bytes: Bytes::Recipe(recipe),
-                ranges,
-                size_now: have.meta.size,
-            });
+        match saved.meta {
+            Some(meta) if saved.lacks_bytes() => match now()? {
+                Some(now) if (now.meta.ino, now.meta.ctime) == (meta.ino, meta.ctime) => {
+                    Ok(Some(now))
+                }
+                _ => failure("it was not saved, being too large or unreadable"),
+            },
+            meta => Ok(meta.map(|meta| Node::new(path.clone(), Instant::default(), meta))),
+        }
+    }
+
+    fn names(&self, dir: &Node) -> OrDoubt<Names> {
+        let mut names = self.touched(dir)?.unwrap_or_default();
+        if self.snapshot_of(dir).is_none() {
+            names.extend(self.history.files().names(dir)?);
+        }
+        Ok(names)
+    }
+
+    fn extras(&self, node: &Node) -> OrDoubt<Extras> {
+        let Some(Outside { xattrs, link, .. }) = self.snapshot_of(node) else {
+            return self.history.files().extras(node);
+        };
+        Ok(Extras {
+            xattrs: xattrs.clone(),
+            link: link.clone(),
+        })
+    }
+
+    fn recipe(&self, file: &Node) -> OrDoubt<Recipe> {
+        Ok(match self.snapshot_of(file) {
+            Some(whole) => Recipe::of_saved(file.meta.size, whole.saved.as_ref())?,
+            None => Recipe::of_live(file),
+        })
+    }
+
+    fn storage(&self) -> &dyn Storage {
+        self.history
+    }
+
+    fn listing_doubt(&self, dir: &Node) -> Result<Option<Doubt>> {
+        let unlisted = self.snapshot_of(dir).filter(|saved| saved.names.is_none());
+        let cause = "it had too many files to list, and only some were saved";
+        Ok(unlisted.map(|_| Doubt::Failed(cause.into())))
+    }
+}
+
+impl Source for OutsideTree<'_> {
+    fn tree(&self, _: Instant) -> Box<dyn Tree + '_> {
+        Box::new(*self)
+    }
+
+    /// Nothing outside is followed through a rename.
+    fn home(&self, want: &Node, likely: Option<&Node>) -> OrDoubt<Option<Node>> {
+        let is_it = |live: &&Node| {
+            (want.meta.is_dir() && live.meta.is_dir())
+                || (want.meta.is_file() && live.meta.same_inode(&want.meta))
+        };
+        Ok(likely.filter(is_it).cloned())
+    }
+
+    fn touched(&self, dir: &Node) -> OrDoubt<Option<Names>> {
+        let depth = dir.path.names().count();
+        let below = self.snapshots.below(&dir.path);
+        let mut names: Names = below
+            .filter_map(|it| Some(it.path.names().nth(depth)?.into()))
+            .collect();
+        if let Some(listed) = self.snapshot_of(dir).and_then(|saved| saved.names.clone()) {
+            names.extend(listed.into_iter().map(OsString::from_vec));
+            names.extend(self.history.files().names(dir)?);
+        }
+        Ok(Some(names))
+    }
+}
+
+impl TimeRule for OutsideTree<'_> {
+    fn of_file(&self, file: RestoredFile<'_>, _: Times) -> Result<Mtime> {
+        let old = file.want.meta.mtime;
+        Ok(if !file.is_restored {
+            Mtime::Leave
+        } else if file.is_rewritten && !is_named_as_output(file.path) {
+            // Something may have been built from the version that it replaces.
+            Mtime::Fresh(old)
         } else {
-            wanted.mtime = Mtime::Leave;
-        }
-        if differs {
-            self.plan
-                .summary
-                .entry(path.clone())
-                .or_insert(Verb::Attributes);
-            self.settles.push(PlanAction::Settle {
-                path: path.clone(),
-                wanted,
-                now: Some(Box::new((have.meta, now))),
-            });
-        }
-        Ok(())
+            Mtime::Exactly(old)
+        })
     }
 }
 
 /// Applies a plan from `Snapshots::plan`. The caller has saved what it replaces, and plans again to verify.
-pub fn apply(history: &History, plan: Plan) -> Result<RestoreOutcome> {
-    let mut writer = Direct::new(&Tree::open("/".as_ref()).context("cannot open /")?);
+pub fn apply(history: &History, mut plan: Plan) -> Result<RestoreOutcome> {
+    let mut writer = Direct::new(&RootDir::open("/".as_ref()).context("cannot open /")?);
     let mut applier = Applier::new(&mut writer, None, &|_, _| ())?;
     applier.apply(history, &plan)?;
     // Lifted modes go back, unless the plan has set another.
-    let mut plan = plan;
-    plan.owned.extend(plan.actions.iter().filter_map(|action| {
-        if let PlanAction::Settle { now: Some(now), .. } = action {
-            Some(now.0.ino)
-        } else {
-            None
-        }
-    }));
+    plan.owned
+        .extend(plan.actions.iter().filter_map(|action| match action {
+            PlanAction::Settle { now: Some(now), .. } => Some(now.0.ino),
+            _ => None,
+        }));
     applier.finish(&plan)?;
     Ok(RestoreOutcome {
         left: applier.failures().chain(plan.left).collect(),

@@ -3,9 +3,11 @@
 use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 
-use super::{ForeignRestore, Times};
-use crate::history::{Doubt, Extras, Recipe};
+use super::ForeignRestore;
+use super::goal::Times;
+use super::versions::Versions;
 use crate::sys::{Ino, Meta, RelPath, Timestamp};
+use crate::tree::{Doubt, Extras, Recipe};
 
 /// The directory, in the root, where inodes wait while their names are swapped around.
 pub const STASH: &str = ".rewindfs-moving";
@@ -22,6 +24,13 @@ pub enum Verb {
     Attributes,
 }
 
+impl Verb {
+    /// For putting something at a path, where it may `replace` another thing.
+    pub fn putting(replace: bool) -> Self {
+        if replace { Self::Modify } else { Self::Create }
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Mtime {
     Leave,
@@ -36,12 +45,6 @@ pub struct Wanted {
     pub meta: Meta,
     pub extras: Extras,
     pub mtime: Mtime,
-}
-
-#[derive(Debug, Clone)]
-pub enum Bytes {
-    Recipe(Recipe),
-    Literal(Vec<u8>),
 }
 
 /// Puts something into the stash. Paths here are those of the tree before the plan.
@@ -64,7 +67,7 @@ pub enum PlanAction {
     Create {
         path: RelPath,
         wanted: Box<Wanted>,
-        bytes: Bytes,
+        bytes: Recipe,
         replace: bool,
     },
     /// Brings in the stash's entry of this number.
@@ -82,7 +85,7 @@ pub enum PlanAction {
     Patch {
         path: RelPath,
         wanted: Box<Wanted>,
-        bytes: Bytes,
+        bytes: Recipe,
         ranges: Vec<Range<u64>>,
         size_now: u64,
     },
@@ -121,6 +124,7 @@ pub struct Plan {
     /// The inodes whose mode was lifted and that the plan itself will put right.
     pub owned: HashSet<Ino>,
     pub summary: BTreeMap<RelPath, Verb>,
+    pub replaces: Versions,
     /// What history cannot restore.
     pub left: BTreeMap<RelPath, Doubt>,
     /// What a `skip` rule keeps the plan away from.
@@ -141,6 +145,7 @@ impl Plan {
             finally: Vec::new(),
             owned: HashSet::new(),
             summary: BTreeMap::new(),
+            replaces: Versions::default(),
             left: BTreeMap::new(),
             skipped: Vec::new(),
             spared: Vec::new(),
@@ -148,6 +153,20 @@ impl Plan {
             made: std::time::Instant::now(),
             times,
         }
+    }
+
+    pub(super) fn add(&mut self, verb: Verb, action: PlanAction) {
+        self.summary.insert(action.path().clone(), verb);
+        self.actions.push(action);
+    }
+
+    /// The paths that it changes, with those that things move away from.
+    pub fn paths(&self) -> impl Iterator<Item = &RelPath> {
+        let moved_from = self.summary.values().filter_map(|verb| match verb {
+            Verb::Move { from } => Some(from),
+            _ => None,
+        });
+        self.summary.keys().chain(moved_from)
     }
 
     /// Whether it was made just now. Its fresh times go stale.
@@ -185,6 +204,30 @@ impl Plan {
         for (age, same) in fresh.chunk_by_mut(|a, b| a.0 == b.0).enumerate() {
             same.iter_mut()
                 .for_each(|(_, mtime)| **mtime = Mtime::Exactly(now - age as i128));
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct RestoreOutcome {
+    pub changed: BTreeMap<RelPath, Verb>,
+    /// What is not as the goal wants it, and why.
+    pub left: BTreeMap<RelPath, Doubt>,
+    pub skipped: Vec<RelPath>,
+    /// What somebody changed after the goal was planned. It was left as they made it.
+    pub spared: Vec<RelPath>,
+    /// These were restored, but for their SELinux label.
+    pub unlabelled: Vec<RelPath>,
+}
+
+impl RestoreOutcome {
+    /// What carrying out `plan` should give.
+    pub fn of(plan: &Plan) -> Self {
+        Self {
+            changed: plan.summary.clone(),
+            left: plan.left.clone(),
+            skipped: plan.skipped.clone(),
+            ..Self::default()
         }
     }
 }

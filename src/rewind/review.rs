@@ -99,17 +99,8 @@ pub fn cautions(history: &History, goal: &Goal, plan: &Plan) -> Result<Cautions>
         }
     }
 
-    let moved_from = plan.summary.values().filter_map(|verb| {
-        if let Verb::Move { from } = verb {
-            Some(from)
-        } else {
-            None
-        }
-    });
     let planned: BTreeSet<&RelPath> = plan
-        .summary
-        .keys()
-        .chain(moved_from)
+        .paths()
         .filter(|path| !(path.in_git_dir() && path.name() == "index"))
         .collect();
     let common = planned

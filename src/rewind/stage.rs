@@ -8,11 +8,12 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::executor::Executor;
 use super::plan::PlanAction;
-use super::{Direct, WritableTree};
+use super::writer::{Direct, WritableTree};
 use crate::error::{Context, Result};
-use crate::history::{History, Split};
+use crate::history::History;
 use crate::store::Layout;
-use crate::sys::{self, Meta, NewNode, RelPath, Timestamp, Tree};
+use crate::sys::{self, Meta, NewNode, RelPath, RootDir, Timestamp};
+use crate::tree::{Split, Storage};
 
 /// Files are handed to the threads this many at a time.
 const SHARE: usize = 128;
@@ -32,7 +33,7 @@ pub struct StagedDir<'a> {
 
 struct StagingArea<'a> {
     layout: &'a Layout,
-    tree: Tree,
+    tree: RootDir,
     top: &'a RelPath,
     name: RelPath,
     /// Whether new files could inherit an ACL here, which the plan would not expect.
@@ -43,7 +44,7 @@ impl StagingArea<'_> {
     /// Performs `actions`. Returns those that were done, each with its inode if that needs no more verifying.
     fn perform<'a>(
         &self,
-        history: &History,
+        storage: &dyn Storage,
         actions: impl Iterator<Item = &'a PlanAction>,
     ) -> Result<Vec<(&'a PlanAction, Option<Meta>)>> {
         let mut direct = Direct::new(&self.tree);
@@ -54,7 +55,7 @@ impl StagingArea<'_> {
                 .path()
                 .rebased(self.top, &self.name)
                 .unwrap_or_default();
-            if builder.perform(history, action, &path).split()?.is_err() {
+            if builder.perform(storage, action, &path).split()?.is_err() {
                 continue;
             }
             let PlanAction::Create { wanted, .. } = action else {
@@ -80,7 +81,7 @@ impl StagingArea<'_> {
 /// Builds `top` from those of `inside` that make something new. `None` if the store cannot be used.
 /// What fails here is left to be tried again in the tree.
 pub fn build<'a>(
-    history: &History,
+    storage: &dyn Storage,
     layout: &Layout,
     top: &RelPath,
     inside: &'a [PlanAction],
@@ -92,7 +93,7 @@ pub fn build<'a>(
     );
     _ = sys::remove_tree(&stage);
     let prepared = std::fs::create_dir(&stage)
-        .and_then(|()| Tree::open(&stage))
+        .and_then(|()| RootDir::open(&stage))
         .and_then(|tree| {
             Direct::new(&tree).make(&name, NewNode::Dir { perm: 0o700 })?;
             Ok((!sys::xattr::all(tree.as_fd())?.is_empty(), tree))
@@ -112,7 +113,7 @@ pub fn build<'a>(
     let creates = |dirs: bool| {
         inside.iter().filter(move |action| matches!(action, PlanAction::Create { wanted, replace: false, .. } if wanted.meta.is_dir() == dirs))
     };
-    let mut done = area.perform(history, creates(true))?;
+    let mut done = area.perform(storage, creates(true))?;
     let files: Vec<&PlanAction> = creates(false).collect();
     let next = AtomicUsize::new(0);
     let shares = || std::iter::from_fn(|| files.chunks(SHARE).nth(next.fetch_add(1, Relaxed)));
@@ -132,7 +133,7 @@ pub fn build<'a>(
         let helpers: Vec<_> = (0..helpers).map(|_| scope.spawn(help)).collect();
         done.extend(
             area.perform(
-                history,
+                storage,
                 shares()
                     .inspect(|_| progress(next.load(Relaxed) * SHARE))
                     .flatten()
@@ -164,7 +165,7 @@ pub fn build<'a>(
         .filter(is_settle)
         .filter(|action| action.path() != top && !open.contains(action.path()));
     finished.extend(
-        area.perform(history, settles)?
+        area.perform(storage, settles)?
             .into_iter()
             .map(|(action, _)| std::ptr::from_ref(action)),
     );

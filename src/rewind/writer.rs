@@ -6,7 +6,7 @@ use std::io;
 use super::ForeignRestore;
 use crate::history::{Doubt, OrDoubt};
 use crate::recorder::{Edit, PathCapture};
-use crate::sys::{self, Access, Alter, Cursor, Meta, NewNode, RelPath, Tree};
+use crate::sys::{self, Access, Alter, Cursor, Meta, NewNode, RelPath, RootDir};
 
 pub trait WritableTree {
     fn meta(&mut self, path: &RelPath) -> io::Result<Option<Meta>>;
@@ -47,12 +47,12 @@ pub struct Direct<'a> {
 }
 
 impl<'a> Direct<'a> {
-    pub fn new(tree: &Tree) -> Self {
+    pub fn new(tree: &RootDir) -> Self {
         Self::with_daemon(tree, None, None)
     }
 
     pub fn with_daemon(
-        tree: &Tree,
+        tree: &RootDir,
         stager: Option<Stager<'a>>,
         delegate: Option<Delegate<'a>>,
     ) -> Self {

@@ -26,7 +26,7 @@ use crate::store::{EntryKind, Event, Layout, Seq, Store, StoreError};
 use crate::sys::process::{self, ProcessId};
 pub use crate::sys::socket::Peer;
 use crate::sys::thread::User;
-use crate::sys::{RelPath, Timestamp, Tree, escape};
+use crate::sys::{RelPath, RootDir, Timestamp, escape};
 
 const WRITING: &str = "cannot write the journal";
 
@@ -49,7 +49,7 @@ impl Service {
     pub fn open(
         layout: &Layout,
         root: PathBuf,
-        tree: Option<Tree>,
+        tree: Option<RootDir>,
         config: Config,
         is_mounted: bool,
         discard_up_to: Option<Timestamp>,
@@ -68,7 +68,7 @@ impl Service {
         let has_tree = tree.is_some();
         // Nothing is changed in a deleted workspace, so any directory will do.
         let tree = tree
-            .map_or_else(|| Tree::open(&layout.journal()), Ok)
+            .map_or_else(|| RootDir::open(&layout.journal()), Ok)
             .context("cannot open the store")?;
         let recorder = Arc::new(Recorder::new(tree, store)?);
         recorder.configure(rules, settings.agents.brake);

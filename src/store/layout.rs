@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use super::{HeldId, StoreError};
 use crate::error::{Context, Result};
-use crate::sys::{self, Timestamp, Tree, escape};
+use crate::sys::{self, RootDir, Timestamp, escape};
 
 pub const FORMAT: u32 = 3;
 pub const SOCKET: &str = "control";
@@ -29,7 +29,7 @@ pub struct Identity {
 }
 
 impl Identity {
-    pub fn of(path: &Path, tree: &Tree) -> io::Result<Self> {
+    pub fn of(path: &Path, tree: &RootDir) -> io::Result<Self> {
         Ok(Self {
             path: path.to_owned(),
             inode: tree.numbering.root_inode(),
@@ -93,7 +93,7 @@ impl Layout {
     }
 
     /// The workspace's tree, with its inodes numbered as this store's history has them.
-    pub fn numbered_tree(&self, mut tree: Tree, may_write: bool) -> Tree {
+    pub fn numbered_tree(&self, mut tree: RootDir, may_write: bool) -> RootDir {
         tree.numbering
             .remember_subvolumes(self.file("subvolumes"), may_write);
         tree

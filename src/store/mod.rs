@@ -74,7 +74,7 @@ use reserve::Spender;
 pub use verify::{Part, Verdict};
 
 use crate::error::{Context, Error, Result, describe};
-use crate::sys::{self, Timestamp, Tree};
+use crate::sys::{self, RootDir, Timestamp};
 
 /// A store opened for writing. The caller holds its lock.
 pub struct Store {
@@ -105,7 +105,7 @@ impl Store {
     /// Bytes saved up to `discard_up_to` are dropped instead of indexed.
     pub fn open(
         layout: &Layout,
-        tree: Option<&Tree>,
+        tree: Option<&RootDir>,
         policy: Policy,
         discard_up_to: Option<Timestamp>,
     ) -> Result<Self> {
@@ -486,13 +486,13 @@ fn is_full(err: &Error) -> bool {
 
 fn recover(
     layout: &Layout,
-    tree: Option<&Tree>,
+    tree: Option<&RootDir>,
     space_policy: SpacePolicy,
 ) -> Result<(Archive, Held)> {
     const DOING: &str = "cannot recover the journal";
     let mut archive = Archive::open(layout)?;
     let held = Held::open(layout).context(DOING)?;
-    let mut cursor = tree.map(Tree::cursor);
+    let mut cursor = tree.map(RootDir::cursor);
     for number in layout::numbered(&layout.journal(), "").context(DOING)? {
         let path = layout.journal().join(number.to_string());
         let file = File::open(&path).context(DOING)?;

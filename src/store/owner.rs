@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::os::fd::AsFd;
 
-use crate::sys::{self, Access, Cursor, Meta, RelPath, Tree, xattr};
+use crate::sys::{self, Access, Cursor, Meta, RelPath, RootDir, xattr};
 
 const ACL: &str = "system.posix_acl_access";
 pub const READ: u32 = 4;
@@ -22,7 +22,7 @@ impl Owner {
     }
 
     /// `None` unless this process can read more than the tree's owner.
-    pub(super) fn of(tree: &Tree) -> Option<Self> {
+    pub(super) fn of(tree: &RootDir) -> Option<Self> {
         let uid = tree.numbering.of(tree).ok()?.uid;
         (sys::is_root() && uid != 0).then(|| Self::with_id(uid))
     }

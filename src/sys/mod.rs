@@ -15,6 +15,7 @@ pub mod open_call;
 pub mod open_relay;
 mod path;
 pub mod process;
+mod root_dir;
 pub mod signal;
 #[cfg(test)]
 pub mod simulated;
@@ -22,7 +23,6 @@ pub mod socket;
 pub mod stream;
 mod subvolumes;
 pub mod thread;
-mod tree;
 pub mod user;
 pub mod watch;
 pub mod xattr;
@@ -42,7 +42,7 @@ pub use meta::{
     Ino, Kind, Meta, Numbering, Statvfs, can_rename_between, fstatvfs, link_count, space,
 };
 pub use path::{Escaped, RelPath, escape, quoted};
-pub use tree::{Cursor, Tree, remove_tree};
+pub use root_dir::{Cursor, RootDir, remove_tree};
 pub use user::{gid, is_root, may_write, uid};
 
 pub fn errno(code: i32) -> io::Error {

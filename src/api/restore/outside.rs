@@ -12,7 +12,7 @@ use crate::rewind::outside::{Snapshots, apply};
 use crate::rewind::revert::{Conflict, Cure};
 use crate::rewind::{Plan, RestoreOutcome};
 use crate::store::{Entry, EntryKind, Event, Instant, StepSpan};
-use crate::sys::{RelPath, Timestamp, Tree, mount};
+use crate::sys::{RelPath, RootDir, Timestamp, mount};
 
 #[derive(Debug, Default)]
 pub struct OutsideRestore {
@@ -106,7 +106,7 @@ impl OutsideRestore {
         let workspace = &session.workspace;
         let history = History::open(
             &workspace.layout,
-            Some(&Tree::open("/".as_ref()).context("cannot open /")?),
+            Some(&RootDir::open("/".as_ref()).context("cannot open /")?),
             Timestamp::MAX,
         )?;
         let mounts = mount::mounts()
@@ -121,7 +121,7 @@ impl OutsideRestore {
             ])
             .filter_map(|path| RelPath::from_root(&path))
             .collect();
-        let mut plan = self.snapshots.plan(&history, &spared)?;
+        let mut plan = self.snapshots.plan(&history, &spared, Default::default())?;
         let stays = |path: &RelPath| {
             self.kept
                 .iter()

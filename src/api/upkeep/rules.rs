@@ -313,7 +313,8 @@ pub fn propose_rules(workspace: &Workspace, words: &str) -> Result<Vec<ProposedR
         .snapshot()?
         .live_names(&RelPath::root())
         .unwrap_or_default();
-    let proposals = crate::agent::judge::rules_from_words(&judge, words, &names)?.into_iter();
+    let proposals =
+        crate::agent::judge::rules_from_words(&judge, words, &Vec::from_iter(names))?.into_iter();
     Ok(proposals
         .map(|((section, action), pattern)| ProposedRule {
             action,

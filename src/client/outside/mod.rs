@@ -20,7 +20,7 @@ use crate::policy::units::show_size;
 use crate::policy::{Action, Rules, Settings, has_cache_tag, is_regenerable_name};
 use crate::protocol::{Reply, Request};
 use crate::store::{Body, Extent, Outside, Saved, StepId};
-use crate::sys::{self, Access, Cursor, Dir, Kind, Meta, RelPath, Tree, mount, xattr};
+use crate::sys::{self, Access, Cursor, Dir, Kind, Meta, RelPath, RootDir, mount, xattr};
 
 const USUAL_LIMIT: u64 = 100 << 20;
 const LONGEST_FILE: u64 = 100 << 20;
@@ -166,7 +166,7 @@ impl Client {
             Some((_, deadline)) => {
                 let third = deadline.saturating_duration_since(Instant::now()) / 3;
                 // The real directory answers far sooner than the mount.
-                let mut bare = self.tree().map(Tree::cursor);
+                let mut bare = self.tree().map(RootDir::cursor);
                 let may_be_link = |path: &Path| {
                     let inside = bare.as_mut().zip(self.workspace.relative(path));
                     let meta = inside.and_then(|(bare, path)| bare.meta(&path).ok());
@@ -187,7 +187,9 @@ impl Client {
             .filter(|_| call.is_some())
             .map(|pattern| (Action::Skip, &*pattern.0));
         let (cursor, limit) = (
-            Tree::open("/".as_ref()).context("cannot open /")?.cursor(),
+            RootDir::open("/".as_ref())
+                .context("cannot open /")?
+                .cursor(),
             settings.outside.limit.unwrap_or(USUAL_LIMIT),
         );
         // A rewind must be able to save at least what it replaces.

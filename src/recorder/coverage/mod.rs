@@ -19,7 +19,7 @@ use crate::error::Result;
 use crate::policy::{Action, Rules, Treatment, is_disk_image};
 use crate::store::{Change, Class, Exemption, LARGE_DELETION, Loss, Need, Room, StepId, Store};
 use crate::sys::clock::SECOND;
-use crate::sys::{self, Ino, Meta, RelPath, Timestamp, Tree};
+use crate::sys::{self, Ino, Meta, RelPath, RootDir, Timestamp};
 use gaps::OpenGaps;
 
 /// One place may save this part of the quota in a day, in versions that are less than an hour old.
@@ -29,7 +29,7 @@ const MOST_COUNTED: usize = 100_000;
 
 pub struct Coverage {
     store: Arc<Store>,
-    tree: Tree,
+    tree: RootDir,
     rules: RwLock<Arc<Rules>>,
     pub gaps: OpenGaps,
     pub is_home: bool,
@@ -69,7 +69,7 @@ fn born(meta: &Meta) -> Timestamp {
 }
 
 impl Coverage {
-    pub(super) fn load(store: Arc<Store>, tree: Tree) -> Result<Self> {
+    pub(super) fn load(store: Arc<Store>, tree: RootDir) -> Result<Self> {
         Ok(Self {
             rules: RwLock::default(),
             gaps: OpenGaps::new(store.clone()),

@@ -1,20 +1,20 @@
 //! Plans the mode, owner, times and xattrs of a path.
 
 use super::Planner;
-use crate::history::{Extras, Live, OrDoubt};
 use crate::rewind::plan::{LABEL, Mtime, PlanAction, Verb, Wanted};
-use crate::sys::{Meta, RelPath};
+use crate::sys::{self, Meta, RelPath};
+use crate::tree::{Extras, Node, OrDoubt};
 
 impl Planner<'_> {
     /// An ordinary user could not verify, or fill, what its mode locks them out of. Such a mode is
     /// therefore set last. `now` is the inode that will be at `path`, if it exists.
-    pub fn wanted(
+    pub(super) fn wanted(
         &mut self,
         path: &RelPath,
         mut meta: Meta,
         extras: Extras,
         mtime: Mtime,
-        now: Option<&Live>,
+        now: Option<&Node>,
     ) -> Box<Wanted> {
         let needed = if meta.is_dir() {
             0o700
@@ -28,7 +28,7 @@ impl Planner<'_> {
             now.map(|now| now.meta.ino)
                 .filter(|ino| self.round.lifted.contains(ino)),
         );
-        if meta.mode & needed != needed && !is_set && !rustix::process::geteuid().is_root() {
+        if meta.mode & needed != needed && !is_set && !sys::is_root() {
             self.plan.finally.push((path.clone(), meta.perm()));
             self.plan
                 .summary
@@ -44,14 +44,14 @@ impl Planner<'_> {
     }
 
     /// Gives the inode `now`, which will be at `path`, the wanted attributes if it lacks them.
-    pub fn settle(
+    pub(super) fn settle(
         &mut self,
         path: &RelPath,
         mut wanted: Box<Wanted>,
-        now: &Live,
+        now: &Node,
         time_moves: bool,
     ) -> OrDoubt<()> {
-        let mut extras = self.history.live_extras(now)?;
+        let mut extras = self.sides.have.extras(now)?;
         if self.round.ignores_labels
             && wanted.extras.xattrs.remove(LABEL.as_bytes())
                 != extras.xattrs.remove(LABEL.as_bytes())
@@ -70,6 +70,9 @@ impl Planner<'_> {
                         .last()
                         .is_some_and(|(last, _)| last == path),
             );
+        if differs {
+            self.plan.replaces.add(path, Some(now));
+        }
         if differs
             || (wanted.mtime != Mtime::Leave
                 && (time_moves || wanted.mtime != Mtime::Exactly(have.mtime)))

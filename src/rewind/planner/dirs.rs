@@ -1,179 +1,153 @@
 //! Plans one path that is to be a directory.
 
-use std::collections::BTreeSet;
-use std::ffi::OsString;
-
 use super::{Planner, Visit};
-use crate::history::{Doubt, Live, Node, OrDoubt, Recipe};
-use crate::rewind::plan::{Bytes, Mtime, PlanAction, STASH, Stash, Verb, Wanted};
-use crate::rewind::{ForeignRestore, Times};
+use crate::rewind::ForeignRestore;
+use crate::rewind::plan::{Mtime, PlanAction, STASH, Stash, Verb, Wanted};
 use crate::sys::RelPath;
+use crate::tree::{Doubt, Names, Node, OrDoubt, Recipe, Tree};
 
 impl Planner<'_> {
-    /// Makes the directories that `path` needs. Returns whether its parent is a new one.
-    pub(super) fn make_parents(&mut self, path: &RelPath, node: &Node) -> OrDoubt<bool> {
+    /// Makes the directories that `path` needs, like those that `node` lies in. Returns whether its parent is a new one.
+    pub(super) fn make_parents(
+        &mut self,
+        path: &RelPath,
+        node: &Node,
+        tree: &dyn Tree,
+    ) -> OrDoubt<bool> {
         if self.made.contains(&path.parent()) {
             return Ok(true);
         }
-        if self
-            .live(&path.parent())?
-            .is_some_and(|parent| parent.meta.is_dir())
-            && !path
-                .ancestors()
+        let is_dir = |live: &Option<Node>| live.as_ref().is_some_and(|live| live.meta.is_dir());
+        let is_in_new = || {
+            path.ancestors()
                 .skip(1)
                 .any(|above| self.made.contains(&above))
-            || path.is_root()
-        {
+        };
+        if path.is_root() || (is_dir(&self.live(&path.parent())?) && !is_in_new()) {
             return Ok(false);
         }
-        let mut models = node
-            .path
-            .ancestors()
-            .skip(1)
-            .chain(std::iter::repeat(RelPath::root()));
-        let above: Vec<_> = path.ancestors().skip(1).zip(&mut models).collect();
+        let models = node.path.ancestors().skip(1);
+        let models = models.chain(std::iter::repeat(RelPath::root()));
+        let above: Vec<_> = path.ancestors().skip(1).zip(models).collect();
         let mut fresh = false;
         for (dir, model) in above.into_iter().rev() {
             fresh |= self.made.contains(&dir);
             let have = if fresh { None } else { self.live(&dir)? };
-            if self.made.contains(&dir) || have.as_ref().is_some_and(|have| have.meta.is_dir()) {
+            if self.made.contains(&dir) || is_dir(&have) {
                 continue;
             }
-            let model = self.source.node(&model, node.at)?.ok_or(Doubt::Unseen)?;
+            let model = tree.node(&model)?.ok_or(Doubt::Unseen)?;
             self.made.insert(dir.clone());
             fresh = true;
-            if self.is_delegated(&model, None) {
+            if self.delegation_of(&model, None).is_some() {
                 let request = ForeignRestore::new(&dir, &model.path, model.at, false);
                 self.delegate(&dir, Verb::Create, request);
                 continue;
             }
-            let wanted = self.wanted(
-                &dir,
-                model.meta,
-                self.source.extras_of(&model)?,
-                Mtime::Leave,
-                None,
-            );
-            self.make_dir(&dir, &wanted, have.is_some());
-            self.plan.actions.push(PlanAction::Settle {
-                path: dir.clone(),
-                wanted,
-                now: None,
-            });
+            let wanted = self.wanted(&dir, model.meta, tree.extras(&model)?, Mtime::Leave, None);
+            self.make_dir(&dir, wanted.clone(), have.as_ref());
+            self.settle_new_dir(&dir, wanted);
         }
         Ok(fresh)
     }
 
-    pub(super) fn make_dir(&mut self, path: &RelPath, wanted: &Wanted, replace: bool) {
-        self.plan.actions.push(PlanAction::Create {
-            path: path.clone(),
-            wanted: Box::new(wanted.clone()),
-            bytes: Bytes::Recipe(Recipe::default()),
-            replace,
-        });
-        self.plan.summary.insert(path.clone(), Verb::Create);
+    fn make_dir(&mut self, path: &RelPath, wanted: Box<Wanted>, have: Option<&Node>) {
+        self.plan.replaces.add(path, have);
+        self.create(
+            Verb::Create,
+            path,
+            wanted,
+            Recipe::default(),
+            have.is_some(),
+        );
+    }
+
+    fn settle_new_dir(&mut self, path: &RelPath, wanted: Box<Wanted>) {
+        let (path, now) = (path.clone(), None);
+        self.plan
+            .actions
+            .push(PlanAction::Settle { path, wanted, now });
+    }
+
+    /// The names to visit in `want`. `now` is the live directory that will serve as it, and with `is_home`, is it.
+    fn names(
+        &self,
+        want: &Node,
+        now: Option<&Node>,
+        is_home: bool,
+        visit: Visit<'_>,
+    ) -> OrDoubt<Names> {
+        let touched = (is_home && !visit.carried).then(|| self.sides.wanted.touched(want));
+        let touched = touched.transpose()?.flatten();
+        let mut names = touched.map_or_else(|| visit.wanted.names(want), Ok)?;
+        if let Some(now) = now {
+            if !is_home {
+                names.extend(self.sides.have.names(now)?);
+            }
+            names.extend(self.parted_names(&now.path));
+        }
+        Ok(names)
     }
 
     pub(super) fn directory(
         &mut self,
         path: &RelPath,
         want: &Node,
-        have: Option<Live>,
-        mut visit: Visit,
+        have: Option<Node>,
+        mut visit: Visit<'_>,
     ) -> OrDoubt<()> {
-        let (history, source) = (self.history, self.source);
+        let (source, times) = (self.sides.wanted, self.sides.times);
         source.check_open(want)?;
-        let home = source
-            .home_of_dir(want)?
-            .filter(|_| !self.is_from_earlier())
-            .map(|path| {
-                Ok::<_, crate::history::DoubtOrError>(
-                    history.live_meta(&path)?.map(|meta| Live { path, meta }),
-                )
-            })
-            .transpose()?;
-        let home = home.flatten().filter(|home| home.meta.is_dir());
-        let extras = self.extras(want, home.as_ref())?;
-        if let Some(doubt) = source.directory_doubt(want)?.filter(|_| visit.deep) {
+        let home = source.home(want, have.as_ref())?;
+        let extras = source.extras(want, home.as_ref())?;
+        if let Some(doubt) = visit.wanted.listing_doubt(want)?.filter(|_| visit.deep) {
             self.plan.left.insert(path.clone(), doubt);
         }
-        let stays = home.is_some()
-            && home.as_ref().map(|home| &home.path) == have.as_ref().map(|have| &have.path);
+        let stays = home
+            .as_ref()
+            .zip(have.as_ref())
+            .is_some_and(|(home, have)| home.path == have.path);
         let moves =
             !stays && visit.deep && home.as_ref().is_some_and(|home| self.claim(home, path));
         let now = if stays || moves {
-            home
+            home.as_ref()
         } else {
-            have.clone().filter(|have| have.meta.is_dir())
+            have.as_ref().filter(|have| have.meta.is_dir())
         };
-        visit.carried |= moves && !self.keeps_times_in(path, want);
+        visit.carried |= moves && !times.keeps_times_in(path, want, self.plan.times);
+        let names = visit
+            .deep
+            .then(|| self.names(want, now, stays || moves, visit));
+        let mut names = names.transpose()?.unwrap_or_default();
+        names.retain(|name| !path.is_root() || name != STASH);
 
-        let mut names = BTreeSet::<OsString>::new();
-        if visit.deep {
-            let only_touched =
-                (stays || moves) && !visit.carried && !history.has_gap_after(visit.at);
-            names = if only_touched {
-                history.touched(want)?
-            } else {
-                source.candidates(want)?
-            };
-            names.extend(
-                now.as_ref()
-                    .filter(|_| !stays && !moves)
-                    .map(|now| history.live_names(&now.path))
-                    .transpose()?
-                    .into_iter()
-                    .flatten(),
-            );
-            names.extend(now.iter().flat_map(|now| self.parted_names(&now.path)));
-            names.retain(|name| !path.is_root() || name != STASH);
-        }
-        let mtime = if self.plan.times == Times::Preserve && !want.is_implied {
-            Mtime::Exactly(source.mtime_of_dir(want)?)
-        } else {
-            Mtime::Leave
-        };
-        let mut wanted = self.wanted(path, want.meta, extras, mtime, now.as_ref());
-        match &now {
+        let mut wanted = self.wanted(path, want.meta, extras, Mtime::Leave, now);
+        match now {
             Some(home) if moves => {
                 let replace = self.displace(path, have.as_ref(), visit.at)?;
                 self.bring(path, Stash::Move(home.path.clone()), replace);
             }
-            None if path.is_root() => {}
-            None => self.make_dir(path, &wanted, have.is_some()),
-            Some(_) => {}
+            None if !path.is_root() => self.make_dir(path, wanted.clone(), have.as_ref()),
+            _ => {}
         }
-
         let before = self.plan.actions.len();
         for name in names {
-            let have = now
-                .as_ref()
-                .map_or(Ok(None), |now| self.live(&now.path.join(&name)));
+            let have = now.map_or(Ok(None), |now| self.live(&now.path.join(&name)));
             let inner = path.join(&name);
             if !matches!(&have, Ok(Some(have)) if self.round.built.get(&inner) == Some(&have.meta))
             {
-                self.visit(&inner, source.child(want, &name), have, visit)?;
+                self.visit(&inner, visit.wanted.child(want, &name), have, visit)?;
             }
         }
         let is_filled = self.plan.actions.len() > before;
-        if is_filled && mtime == Mtime::Leave {
-            wanted.mtime = self
-                .time_of_stale_directory(path, want)?
-                .map_or(mtime, Mtime::Exactly);
-        }
+        wanted.mtime = times.of_dir(path, want, is_filled, self.plan.times)?;
         let time_moves = is_filled && wanted.mtime != Mtime::Leave;
-        match &now {
+        match now {
             // Its own attributes are not known.
-            Some(_) if want.is_implied => Ok(()),
-            Some(now) => self.settle(path, wanted, now, time_moves),
-            None => {
-                self.plan.actions.push(PlanAction::Settle {
-                    path: path.clone(),
-                    wanted,
-                    now: None,
-                });
-                Ok(())
-            }
+            Some(_) if want.is_implied => {}
+            Some(now) => self.settle(path, wanted, now, time_moves)?,
+            None => self.settle_new_dir(path, wanted),
         }
+        Ok(())
     }
 }

@@ -3,42 +3,49 @@
 //! An inode that still lives is reused, moved back and patched, so that hard links and open
 //! descriptors hold. A dead one is made anew, unless an equal one is already in its place.
 
+use std::ops::Range;
+
 use super::links::Reuse;
-use super::{Planner, Visit};
-use crate::history::{Extras, Live, Node, OrDoubt, Recipe};
-use crate::rewind::plan::{Bytes, Mtime, PlanAction, Stash, Verb};
-use crate::sys::{Ino, Meta, RelPath};
+use super::{Planner, Visit, inode_of};
+use crate::rewind::executor::IN_MEMORY;
+use crate::rewind::plan::{Mtime, PlanAction, Stash, Verb, Wanted};
+use crate::rewind::source::RestoredFile;
+use crate::sys::{self, Ino, Meta, RelPath};
+use crate::tree::{Extras, Node, OrDoubt, Recipe};
+
+/// All that is wanted at a path.
+pub(super) struct WantedFile<'a> {
+    pub path: &'a RelPath,
+    pub node: &'a Node,
+    pub recipe: Recipe,
+    pub extras: Extras,
+    pub visit: Visit<'a>,
+}
 
 impl Planner<'_> {
-    pub fn file(
+    pub(super) fn file(
         &mut self,
         path: &RelPath,
         want: &Node,
-        have: Option<Live>,
-        visit: Visit,
+        have: Option<Node>,
+        visit: Visit<'_>,
     ) -> OrDoubt<()> {
-        let key = (want.meta.ino, want.at);
-        if let Some((first, inode)) = self.homes.get(&key).cloned() {
-            if have
-                .as_ref()
-                .is_none_or(|have| Some(have.meta.ino) != inode)
-            {
-                let replace = self.displace(path, have.as_ref(), visit.at)?;
-                self.plan.summary.insert(
-                    path.clone(),
-                    if replace { Verb::Modify } else { Verb::Create },
-                );
-                self.plan.actions.push(PlanAction::Link {
-                    path: path.clone(),
-                    to: first,
-                    replace,
-                });
+        let Some((to, inode)) = self.homes.get(&inode_of(want)).cloned() else {
+            let inode = self.first_name(path, want, have.as_ref(), visit)?;
+            if want.meta.has_other_names() {
+                self.homes.insert(inode_of(want), (path.clone(), inode));
             }
             return Ok(());
-        }
-        let inode = self.first_name(path, want, have, visit)?;
-        if want.meta.has_other_names() {
-            self.homes.insert(key, (path.clone(), inode));
+        };
+        if have
+            .as_ref()
+            .is_none_or(|have| Some(have.meta.ino) != inode)
+        {
+            let (replace, path) = (self.displace(path, have.as_ref(), visit.at)?, path.clone());
+            self.plan.add(
+                Verb::putting(replace),
+                PlanAction::Link { path, to, replace },
+            );
         }
         Ok(())
     }
@@ -48,119 +55,156 @@ impl Planner<'_> {
         &mut self,
         path: &RelPath,
         want: &Node,
-        have: Option<Live>,
-        visit: Visit,
+        have: Option<&Node>,
+        visit: Visit<'_>,
     ) -> OrDoubt<Option<Ino>> {
-        let history = self.history;
-        if want.is_unchanged()
-            && have.as_ref().is_some_and(|have| have.meta == want.meta)
-            && !visit.carried
+        if want.is_unchanged() && have.is_some_and(|have| have.meta == want.meta) && !visit.carried
         {
             return Ok(Some(want.meta.ino));
         }
-        let home = if self.is_from_earlier() {
-            None
-        } else {
-            history.home(want, have.as_ref())?
-        };
+        let source = self.sides.wanted;
+        let home = source.home(want, have)?;
         if home.as_ref().is_some_and(|home| self.round.newer.has(home)) {
             self.plan.spared.push(path.clone());
             return Ok(None);
         }
-        let recipe = if want.meta.is_file() {
-            let mut recipe = self.source.recipe(want, home.as_ref())?;
-            recipe.is_earlier = self.is_from_earlier();
-            recipe
-        } else {
-            Recipe::default()
+        let recipe = want
+            .meta
+            .is_file()
+            .then(|| source.recipe(want, home.as_ref()));
+        let file = WantedFile {
+            path,
+            node: want,
+            recipe: recipe.transpose()?.unwrap_or_default(),
+            extras: source.extras(want, home.as_ref())?,
+            visit,
         };
-        let extras = self.extras(want, home.as_ref())?;
-        if have.as_ref().is_some_and(|have| have.meta.is_dir()) {
+        if have.is_some_and(|have| have.meta.is_dir()) {
             // The directory goes first, so it must be certain that the file can follow.
-            history
-                .contents(&recipe)
-                .stream(0..recipe.size, |_, _| Ok(()))?;
+            let mut contents = visit.wanted.contents(&file.recipe);
+            contents.stream(0..file.recipe.size, |_, _| Ok(()))?;
         }
-
-        if let Some(home) = home.filter(|_| !self.round.detached) {
-            let stays = have.as_ref() == Some(&home);
-            let is_new_here = !stays || visit.carried;
-            let reuse = self.reuse(path, (want, &recipe, &extras), &home, is_new_here)?;
-            let stash = if stays || reuse == Reuse::Not {
-                None
-            } else {
-                self.fetch(path, want, &home)?
-            };
-            if reuse != Reuse::Not && (stays || stash.is_some()) {
-                let ranges = self.differences(&recipe, &home, usize::MAX)?;
-                if let Some(stash) = stash {
-                    let replace = self.displace(path, have.as_ref(), visit.at)?;
-                    self.bring(path, stash, replace);
-                }
-                if reuse == Reuse::AsItIs {
-                    return Ok(Some(home.meta.ino));
-                }
-                let replaces = !stays && have.is_some();
-                return self.patch(
-                    path,
-                    (want, extras),
-                    (recipe, ranges),
-                    &home,
-                    (is_new_here, replaces),
-                );
-            }
+        if let Some(home) = home.filter(|_| !self.round.detached)
+            && self.reuse_home(&file, &home, have)?
+        {
+            return Ok(Some(home.meta.ino));
         }
-        if let Some(have) = &have
-            && self.can_stand_in(have, want, &recipe, &extras)?
-            && let reuse = self.reuse(path, (want, &recipe, &extras), have, visit.carried)?
-            && reuse != Reuse::Not
+        if let Some(have) = have
+            && self.reuse_successor(&file, have)?
         {
             self.stand_ins.insert(have.meta.ino, want.meta.ino);
-            if reuse == Reuse::Freely {
-                let mtime = self.mtime(path, want, Some(have), visit.carried, false)?;
-                let wanted = self.wanted(path, want.meta, extras, mtime, Some(have));
-                self.settle(path, wanted, have, false)?;
-            }
             return Ok(Some(have.meta.ino));
         }
-
-        if let Some(have) = &have
-            && self.can_take_bytes(have, want, &recipe)?
-        {
-            self.stand_ins.insert(have.meta.ino, want.meta.ino);
-            let ranges = self.differences(&recipe, have, usize::MAX)?;
-            return self.patch(path, (want, extras), (recipe, ranges), have, (true, true));
-        }
-        let replace = self.displace(path, have.as_ref(), visit.at)?;
+        let replace = self.displace(path, have, visit.at)?;
         let mtime = self.mtime(path, want, None, true, replace)?;
-        let wanted = self.wanted(path, want.meta, extras, mtime, None);
-        if recipe.base.is_some() && !self.round.detached {
-            self.bring(path, Stash::Copy(wanted, recipe), replace);
+        let wanted = self.wanted(path, want.meta, file.extras, mtime, None);
+        if file.recipe.base.is_some() && !self.round.detached {
+            self.bring(path, Stash::Copy(wanted, file.recipe), replace);
         } else {
-            self.plan.summary.insert(
-                path.clone(),
-                if replace { Verb::Modify } else { Verb::Create },
-            );
-            self.plan.actions.push(PlanAction::Create {
-                path: path.clone(),
-                wanted,
-                bytes: Bytes::Recipe(recipe),
-                replace,
-            });
+            self.create(Verb::putting(replace), path, wanted, file.recipe, replace);
         }
         Ok(None)
     }
 
-    /// Has `live`, which will be at `path` and differs in `ranges`, become what is wanted.
-    fn patch(
+    pub(super) fn create(
         &mut self,
+        verb: Verb,
         path: &RelPath,
-        (want, extras): (&Node, Extras),
-        (recipe, ranges): (Recipe, Vec<std::ops::Range<u64>>),
-        live: &Live,
-        (is_new_here, replaces): (bool, bool),
-    ) -> OrDoubt<Option<Ino>> {
-        let patches = want.meta.is_file() && (!ranges.is_empty() || recipe.size != live.meta.size);
+        wanted: Box<Wanted>,
+        bytes: Recipe,
+        replace: bool,
+    ) {
+        let path = path.clone();
+        self.plan.add(
+            verb,
+            PlanAction::Create {
+                path,
+                wanted,
+                bytes,
+                replace,
+            },
+        );
+    }
+
+    pub(super) fn mtime(
+        &self,
+        path: &RelPath,
+        want: &Node,
+        now: Option<&Node>,
+        is_restored: bool,
+        is_rewritten: bool,
+    ) -> OrDoubt<Mtime> {
+        let file = RestoredFile {
+            path,
+            want,
+            now,
+            is_restored,
+            is_rewritten,
+        };
+        Ok(self.sides.times.of_file(file, self.plan.times)?)
+    }
+
+    /// Has the wanted inode, which lives at `home`, serve again. Returns false if it cannot.
+    fn reuse_home(
+        &mut self,
+        file: &WantedFile<'_>,
+        home: &Node,
+        have: Option<&Node>,
+    ) -> OrDoubt<bool> {
+        let stays = have.is_some_and(|have| (&have.path, have.meta) == (&home.path, home.meta));
+        let is_new_here = !stays || file.visit.carried;
+        let reuse = self.reuse(file, home, is_new_here)?;
+        let stash = match reuse {
+            Reuse::Not => return Ok(false),
+            _ if stays => None,
+            _ => match self.fetch(file, home)? {
+                None => return Ok(false),
+                stash => stash,
+            },
+        };
+        let ranges = self.differences(&file.recipe, file.visit, home, usize::MAX)?;
+        if let Some(stash) = stash {
+            let replace = self.displace(file.path, have, file.visit.at)?;
+            self.bring(file.path, stash, replace);
+        }
+        if reuse == Reuse::Freely {
+            self.restore_inode(file, home, ranges, is_new_here, !stays && have.is_some())?;
+        }
+        Ok(true)
+    }
+
+    /// Has the inode that took the wanted one's place serve as it. Returns false if it cannot.
+    fn reuse_successor(&mut self, file: &WantedFile<'_>, have: &Node) -> OrDoubt<bool> {
+        if self.can_stand_in(file, have)? {
+            match self.reuse(file, have, file.visit.carried)? {
+                Reuse::Freely => {
+                    self.restore_inode(file, have, Vec::new(), file.visit.carried, false)?;
+                    return Ok(true);
+                }
+                Reuse::AsItIs => return Ok(true),
+                Reuse::Not => {}
+            }
+        }
+        if !self.can_take_bytes(file, have)? {
+            return Ok(false);
+        }
+        let ranges = self.differences(&file.recipe, file.visit, have, usize::MAX)?;
+        self.restore_inode(file, have, ranges, true, true)
+            .map(|()| true)
+    }
+
+    /// Has `live`, which will be at the path and differs in `ranges`, become what is wanted.
+    fn restore_inode(
+        &mut self,
+        file: &WantedFile<'_>,
+        live: &Node,
+        ranges: Vec<Range<u64>>,
+        is_new_here: bool,
+        replaces: bool,
+    ) -> OrDoubt<()> {
+        let (path, want) = (file.path, file.node);
+        let patches =
+            want.meta.is_file() && (!ranges.is_empty() || want.meta.size != live.meta.size);
         let mtime = self.mtime(
             path,
             want,
@@ -168,41 +212,49 @@ impl Planner<'_> {
             patches || is_new_here,
             patches || replaces,
         )?;
-        let wanted = self.wanted(path, want.meta, extras, mtime, Some(live));
+        let wanted = self.wanted(path, want.meta, file.extras.clone(), mtime, Some(live));
         if patches {
-            let verb = self
-                .plan
-                .summary
-                .entry(path.clone())
-                .or_insert(Verb::Modify);
-            if *verb == Verb::Attributes {
-                *verb = Verb::Modify;
-            }
-            self.plan.actions.push(PlanAction::Patch {
-                path: path.clone(),
-                wanted: wanted.clone(),
-                bytes: Bytes::Recipe(recipe),
-                ranges,
-                size_now: live.meta.size,
-            });
+            self.patch(path, &wanted, file.recipe.clone(), ranges, live);
         }
         self.settle(path, wanted, live, patches)
-            .map(|()| Some(live.meta.ino))
+    }
+
+    fn patch(
+        &mut self,
+        path: &RelPath,
+        wanted: &Wanted,
+        bytes: Recipe,
+        ranges: Vec<Range<u64>>,
+        live: &Node,
+    ) {
+        let verb = self
+            .plan
+            .summary
+            .get(path)
+            .filter(|verb| **verb != Verb::Attributes);
+        let action = PlanAction::Patch {
+            path: path.clone(),
+            wanted: Box::new(wanted.clone()),
+            bytes,
+            ranges,
+            size_now: live.meta.size,
+        };
+        self.plan.add(verb.cloned().unwrap_or(Verb::Modify), action);
+        self.plan.replaces.add(path, Some(live));
     }
 
     /// Whether `have`, which has replaced the wanted file, may be patched into it. Programs and
     /// git's own files are mapped by whoever uses them, so those are replaced again.
-    fn can_take_bytes(&self, have: &Live, want: &Node, recipe: &Recipe) -> OrDoubt<bool> {
-        let is_plain = |meta: &Meta| {
-            meta.is_file() && meta.nlink == 1 && meta.size <= crate::rewind::executor::IN_MEMORY
-        };
-        let (new, old) = (&have.meta, &want.meta);
+    fn can_take_bytes(&self, file: &WantedFile<'_>, have: &Node) -> OrDoubt<bool> {
+        let is_plain = |meta: &Meta| meta.is_file() && meta.nlink == 1 && meta.size <= IN_MEMORY;
+        let (new, old) = (&have.meta, &file.node.meta);
         let is_program = || {
-            let mut magic = [0; 4];
+            let (mut magic, recipe) = ([0; 4], Recipe::of_live(have));
             new.size >= 4
                 && self
-                    .history
-                    .contents(&Recipe::of_live(have))
+                    .sides
+                    .have
+                    .contents(&recipe)
                     .read(0, &mut magic)
                     .is_ok()
                 && magic == *b"\x7fELF"
@@ -211,161 +263,105 @@ impl Planner<'_> {
             && is_plain(new)
             && is_plain(old)
             && (new.uid, new.gid) == (old.uid, old.gid)
-            && recipe.base.is_none()
+            && file.recipe.base.is_none()
             && !have.path.in_git_dir()
             && !is_program()
-            && !self.history.existed_at(new, want.at)?)
+            && !self.sides.wanted.existed_at(have, file.node.at)?)
     }
 
-    /// How the inode gets from where it lives to `path`. `None` if it must stay there as it is.
-    fn fetch(&mut self, path: &RelPath, want: &Node, home: &Live) -> OrDoubt<Option<Stash>> {
-        if self.is_overmounted(&home.path) {
+    /// How the inode gets from where it lives to its path. `None` if it must stay there as it is.
+    fn fetch(&mut self, file: &WantedFile<'_>, home: &Node) -> OrDoubt<Option<Stash>> {
+        let (want, from) = (&file.node.meta, home.path.clone());
+        if self.is_overmounted(&from) {
             return Ok(None);
         }
-        if !want.meta.has_other_names() {
-            return Ok(self
-                .claim(home, path)
-                .then(|| Stash::Move(home.path.clone())));
+        if !want.has_other_names() {
+            return Ok(self.claim(home, file.path).then_some(Stash::Move(from)));
         }
-        let was_there = || {
-            Ok::<_, crate::history::DoubtOrError>(
-                self.history
-                    .node(&home.path, want.at)?
-                    .is_some_and(|node| node.meta.same_inode(&want.meta)),
-            )
-        };
-        Ok((self.covers(home) || was_there()?).then(|| Stash::Link(home.path.clone())))
+        let may_link = self.covers(home)
+            || file
+                .visit
+                .wanted
+                .node(&from)?
+                .is_some_and(|then| then.meta.same_inode(want));
+        Ok(may_link.then_some(Stash::Link(from)))
     }
 
     pub(super) fn differences(
         &self,
         recipe: &Recipe,
-        live: &Live,
+        visit: Visit<'_>,
+        live: &Node,
         most: usize,
-    ) -> OrDoubt<Vec<std::ops::Range<u64>>> {
+    ) -> OrDoubt<Vec<Range<u64>>> {
         if !live.meta.is_file() {
             return Ok(Vec::new());
         }
-        self.history.contents(recipe).differences(
-            &mut self.history.contents(&Recipe::of_live(live)),
-            self.round.is_first,
-            most,
-        )
+        let now = Recipe::of_live(live);
+        let mut now = self.sides.have.contents(&now);
+        visit
+            .wanted
+            .contents(recipe)
+            .differences(&mut now, self.round.is_first, most)
     }
 
-    fn can_stand_in(
-        &self,
-        have: &Live,
-        want: &Node,
-        recipe: &Recipe,
-        extras: &Extras,
-    ) -> OrDoubt<bool> {
-        let (new, old) = (&have.meta, &want.meta);
-        if (new.kind(), new.rdev) != (old.kind(), old.rdev)
-            || (old.is_file() && new.size != old.size)
-        {
-            return Ok(false);
-        }
-        // It must not be needed as itself, nor join two files that were apart.
-        if self
-            .stand_ins
-            .get(&new.ino)
-            .is_some_and(|other| *other != old.ino)
-            || (!self.is_from_earlier() && self.history.existed_at(new, want.at)?)
-        {
-            return Ok(false);
-        }
-        Ok(
-            (extras.link.is_none() || extras.link == self.history.live_extras(have)?.link)
-                && self.differences(recipe, have, 1)?.is_empty(),
-        )
+    fn can_stand_in(&self, file: &WantedFile<'_>, have: &Node) -> OrDoubt<bool> {
+        let (new, old, link) = (&have.meta, &file.node.meta, &file.extras.link);
+        Ok((new.kind(), new.rdev) == (old.kind(), old.rdev)
+            && (!old.is_file() || new.size == old.size)
+            // It must not be needed as itself, nor join two files that were apart.
+            && self.stand_ins.get(&new.ino).is_none_or(|other| *other == old.ino)
+            && !self.sides.wanted.existed_at(have, file.node.at)?
+            && (link.is_none() || *link == self.sides.have.extras(have)?.link)
+            && self.differences(&file.recipe, file.visit, have, 1)?.is_empty())
     }
 
-    /// `home` is where the wanted inode lives now.
-    pub(super) fn extras(&self, want: &Node, home: Option<&Live>) -> OrDoubt<Extras> {
-        if self.is_from_earlier() {
-            self.source.extras_of(want)
-        } else {
-            self.history.extras(want, home)
-        }
-    }
-
-    /// Plans a file with given bytes, such as the result of a merge.
-    pub fn edited_file(
+    /// Plans a file with a given mode and bytes, such as the result of a merge, and otherwise like `model`.
+    pub(super) fn edited_file(
         &mut self,
         path: &RelPath,
-        model: &Node,
-        perm: u32,
-        bytes: &[u8],
-        have: Option<Live>,
+        (model, perm, bytes): (&Node, u32, &[u8]),
+        have: Option<Node>,
+        visit: Visit<'_>,
     ) -> OrDoubt<()> {
-        let (history, size) = (self.history, bytes.len() as u64);
-        let (fresh, literal) = (Mtime::Fresh(model.meta.mtime), || {
-            Bytes::Literal(bytes.to_vec())
-        });
-        let file = have.clone().filter(|have| have.meta.is_file());
-        let mut now = vec![
-            0;
-            file.as_ref()
-                .map_or(0, |file| file.meta.size.min(size + 1) as usize)
-        ];
-        if let Some(file) = &file {
-            history.contents(&Recipe::of_live(file)).read(0, &mut now)?;
-        }
-        let patches = now != bytes;
-        let is_shared = match &file {
-            Some(file) if patches || file.meta.perm() != perm => self.has_names_beyond(file)?,
-            _ => false,
-        };
-        let Some(have) = file.filter(|_| !is_shared) else {
-            let replace = self.displace(path, have.as_ref(), model.at)?;
-            let wanted = self.wanted(
-                path,
-                Meta {
-                    mode: libc::S_IFREG | perm,
-                    size,
-                    ..model.meta
-                },
-                history.extras_of(model)?,
-                fresh,
-                None,
-            );
-            let verb = if is_shared {
-                Verb::Modify
-            } else {
-                Verb::Create
-            };
-            self.plan.summary.insert(path.clone(), verb);
-            self.plan.actions.push(PlanAction::Create {
-                path: path.clone(),
-                wanted,
-                bytes: literal(),
-                replace,
-            });
-            return Ok(());
-        };
-        let meta = Meta {
-            mode: libc::S_IFREG | perm,
-            size,
-            ..have.meta
-        };
-        let wanted = self.wanted(
-            path,
-            meta,
-            history.live_extras(&have)?,
-            if patches { fresh } else { Mtime::Leave },
-            Some(&have),
+        let (recipe, fresh) = (
+            Recipe::of_bytes(bytes.to_vec()),
+            Mtime::Fresh(model.meta.mtime),
         );
-        if patches {
-            self.plan.summary.insert(path.clone(), Verb::Modify);
-            self.plan.actions.push(PlanAction::Patch {
-                path: path.clone(),
-                wanted: wanted.clone(),
-                bytes: literal(),
-                ranges: std::iter::once(0..size).collect(),
-                size_now: have.meta.size,
-            });
+        let (mode, size) = (sys::S_IFREG | perm, recipe.size);
+        let mut verb = Verb::Create;
+        if let Some(file) = have.as_ref().filter(|have| have.meta.is_file()) {
+            let ranges = self.differences(&recipe, visit, file, usize::MAX)?;
+            let patches = !ranges.is_empty() || size != file.meta.size;
+            if (!patches && file.meta.perm() == perm) || !self.has_names_beyond(file)? {
+                let (meta, extras) = (
+                    Meta {
+                        mode,
+                        size,
+                        ..file.meta
+                    },
+                    self.sides.have.extras(file)?,
+                );
+                let mtime = if patches { fresh } else { Mtime::Leave };
+                let wanted = self.wanted(path, meta, extras, mtime, Some(file));
+                if patches {
+                    self.patch(path, &wanted, recipe, ranges, file);
+                }
+                return self.settle(path, wanted, file, patches);
+            }
+            verb = Verb::Modify;
         }
-        self.settle(path, wanted, &have, patches)
+        let replace = self.displace(path, have.as_ref(), model.at)?;
+        let (meta, extras) = (
+            Meta {
+                mode,
+                size,
+                ..model.meta
+            },
+            visit.wanted.extras(model)?,
+        );
+        let wanted = self.wanted(path, meta, extras, fresh, None);
+        self.create(verb, path, wanted, recipe, replace);
+        Ok(())
     }
 }

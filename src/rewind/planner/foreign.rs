@@ -1,32 +1,30 @@
 //! Plans the paths of other users, which the daemon puts back on the owner's behalf.
 
-use super::{Planner, Visit};
-use crate::history::{Doubt, Live, Node, OrDoubt, Recipe};
+use super::{Planner, inode_of};
+use crate::history::History;
 use crate::rewind::ForeignRestore;
 use crate::rewind::plan::{Mtime, PlanAction, Stash, Verb};
-use crate::sys::{Meta, RelPath};
+use crate::sys::RelPath;
+use crate::tree::{Doubt, Node, OrDoubt, Tree};
 
-fn attributes(meta: &Meta) -> (u32, u32, u32) {
-    (meta.mode, meta.uid, meta.gid)
-}
-
-impl Planner<'_> {
-    pub fn can_delegate(&self) -> bool {
-        !self.round.detached && !self.is_from_earlier()
+impl<'a> Planner<'a> {
+    pub(super) fn delegation(&self) -> Option<&'a History> {
+        self.sides
+            .wanted
+            .delegation()
+            .filter(|_| !self.round.detached)
     }
 
-    /// A directory that is there and open is walked like any other.
-    pub fn is_delegated(&self, want: &Node, have: Option<&Live>) -> bool {
-        let is_walked = || {
-            want.meta.is_dir()
-                && have.is_some_and(|have| have.meta.is_dir())
-                && self.history.check_open(want).is_ok()
-        };
-        self.can_delegate() && self.history.is_foreign(want) && !is_walked()
+    /// The same if `want` is another user's. A directory that is there and open is walked like any other.
+    pub(super) fn delegation_of(&self, want: &Node, have: Option<&Node>) -> Option<&'a History> {
+        let is_there = want.meta.is_dir() && have.is_some_and(|have| have.meta.is_dir());
+        self.delegation().filter(|history| {
+            history.is_foreign(want) && !(is_there && history.check_open(want).is_ok())
+        })
     }
 
     /// The plan shows it as a change to `shown`.
-    pub fn delegate(&mut self, shown: &RelPath, verb: Verb, request: ForeignRestore) {
+    pub(super) fn delegate(&mut self, shown: &RelPath, verb: Verb, request: ForeignRestore) {
         if !self.round.delegated.contains(&request.path) {
             self.plan.summary.entry(shown.clone()).or_insert(verb);
             self.plan.actions.push(PlanAction::Delegate {
@@ -37,34 +35,36 @@ impl Planner<'_> {
     }
 
     /// For a target in the directory `closed`, of which nothing more is known or shown.
-    pub fn delegate_within(&mut self, closed: &RelPath, request: ForeignRestore) {
+    pub(super) fn delegate_within(&mut self, closed: &RelPath, request: ForeignRestore) {
         let depth = request.from.names().count() - closed.names().count();
         let shown = request.path.ancestors().nth(depth).unwrap_or_default();
         self.delegate(&shown, Verb::Modify, request);
     }
 
-    pub fn foreign(
+    pub(super) fn foreign(
         &mut self,
+        history: &History,
         path: &RelPath,
         want: &Node,
-        have: Option<Live>,
-        visit: Visit,
+        have: Option<Node>,
+        deep: bool,
     ) -> OrDoubt<()> {
-        let request = ForeignRestore::new(path, &want.path, want.at, visit.deep);
+        let request = ForeignRestore::new(path, &want.path, want.at, deep);
         if want.meta.is_dir() {
-            self.foreign_directory(want, have, request)
+            self.foreign_directory(history, want, have, request)
         } else {
-            self.foreign_file(want, have, request)
+            self.foreign_file(history, want, have, request)
         }
     }
 
     fn foreign_directory(
         &mut self,
+        history: &History,
         want: &Node,
-        have: Option<Live>,
+        have: Option<Node>,
         request: ForeignRestore,
     ) -> OrDoubt<()> {
-        let (history, path) = (self.history, &request.path.clone());
+        let path = &request.path.clone();
         let mut verb = if have.is_some() {
             Verb::Modify
         } else {
@@ -73,7 +73,7 @@ impl Planner<'_> {
         match &have {
             Some(have) if have.meta.same_inode(&want.meta) => {
                 let is_touched = request.deep && !history.touched(want)?.is_empty();
-                if !is_touched && attributes(&have.meta) == attributes(&want.meta) {
+                if !is_touched && have.permissions() == want.permissions() {
                     // Only a look inside could tell what a gap has changed.
                     let is_unsure = request.deep && history.has_gap_after(want.at);
                     return if is_unsure {
@@ -91,9 +91,7 @@ impl Planner<'_> {
             }
             _ => {}
         }
-        if let Some(from) = history.home_of_dir(want)?.filter(|home| home != path)
-            && let Some(meta) = history.live_meta(&from)?
-            && let home = (Live { path: from, meta })
+        if let Some(home) = history.home(want, None)?.filter(|home| home.path != *path)
             && request.deep
             && self.claim(&home, path)
         {
@@ -113,16 +111,17 @@ impl Planner<'_> {
 
     fn foreign_file(
         &mut self,
+        history: &History,
         want: &Node,
-        have: Option<Live>,
+        have: Option<Node>,
         mut request: ForeignRestore,
     ) -> OrDoubt<()> {
-        let (history, path) = (self.history, &request.path.clone());
-        let key = (want.meta.ino, want.at);
+        let path = &request.path.clone();
+        let key = inode_of(want);
         let first = self.homes.get(&key).cloned();
         let is_right = match (&have, &first) {
             (Some(have), Some((_, inode))) => Some(have.meta.ino) == *inode,
-            (Some(have), None) => self.is_as_wanted(want, have)?,
+            (Some(have), None) => is_as_wanted(history, want, have)?,
             (None, _) => false,
         };
         if want.meta.has_other_names() {
@@ -136,7 +135,7 @@ impl Planner<'_> {
         request.twin = first.map(|(first, _)| first);
         match history.home(want, have.as_ref())? {
             Some(home) if want.meta.has_other_names() => {
-                if self.is_as_wanted(want, &home)? {
+                if is_as_wanted(history, want, &home)? {
                     request.twin.get_or_insert(home.path);
                 } else {
                     self.part(&home)?;
@@ -160,26 +159,23 @@ impl Planner<'_> {
         );
         Ok(())
     }
+}
 
-    /// As far as can be told without reading what may not be read.
-    fn is_as_wanted(&self, want: &Node, have: &Live) -> OrDoubt<bool> {
-        let (history, old, new) = (self.history, &want.meta, &have.meta);
-        if old.same_inode(new) && old.ctime == new.ctime && want.is_unchanged() {
-            return Ok(true);
-        }
-        if (attributes(old), old.size) != (attributes(new), new.size) {
-            return Ok(false);
-        }
-        if history.check_open(want).is_err() {
-            let is_written = old.same_inode(new) && history.is_written_since(want)?;
-            return Ok(old.mtime == new.mtime && !is_written);
-        }
-        let recipe = if old.is_file() {
-            history.recipe(want, Some(have))?
-        } else {
-            Recipe::default()
-        };
-        Ok(history.extras_of(want)? == history.live_extras(have)?
-            && self.differences(&recipe, have, 1)?.is_empty())
+/// As far as can be told without reading what may not be read.
+fn is_as_wanted(history: &History, want: &Node, have: &Node) -> OrDoubt<bool> {
+    let (old, new) = (&want.meta, &have.meta);
+    if old.same_inode(new) && old.ctime == new.ctime && want.is_unchanged() {
+        return Ok(true);
     }
+    if (want.permissions(), old.size) != (have.permissions(), new.size) {
+        return Ok(false);
+    }
+    if history.check_open(want).is_err() {
+        let is_written = old.same_inode(new) && history.is_written_since(want)?;
+        return Ok(old.mtime == new.mtime && !is_written);
+    }
+    Ok(history
+        .at(want.at)
+        .mismatch(want, (history.files(), have))?
+        .is_none())
 }

@@ -6,10 +6,12 @@ use std::collections::BTreeSet;
 use std::ffi::OsString;
 
 use super::Planner;
+use super::files::WantedFile;
 use crate::error::Result;
-use crate::history::{Doubt, Extras, Links, Live, Node, OrDoubt, Recipe};
+use crate::history::Links;
 use crate::rewind::plan::{Mtime, STASH};
 use crate::sys::RelPath;
+use crate::tree::{Doubt, Node, OrDoubt};
 
 /// Whether a live inode may serve as a wanted one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -27,26 +29,20 @@ impl Planner<'_> {
         }
         let targets = self.goal.targets.iter();
         let tops = targets.map(|target| (target.path.clone(), target.deep));
-        let found = self
-            .history
-            .links(tops.chain([(RelPath::root().join(STASH), true)]), |meta| {
-                meta.has_other_names()
-            })?;
+        let tops = tops.chain([(RelPath::root().join(STASH), true)]);
+        let found = Links::find(self.sides.have, tops, |meta| meta.has_other_names())?;
         Ok(self.links.get_or_init(|| found))
     }
 
     /// Whether a change to the inode would show under a name that the goal does not cover.
-    pub fn has_names_beyond(&self, live: &Live) -> OrDoubt<bool> {
+    pub(super) fn has_names_beyond(&self, live: &Node) -> OrDoubt<bool> {
         if !live.meta.has_other_names() {
             return Ok(!self.covers(live));
         }
         let links = self.links()?;
-        let covered = links.of(live.meta.ino).iter().filter(|&path| {
-            self.covers(&Live {
-                path: path.clone(),
-                meta: live.meta,
-            })
-        });
+        let covered = links
+            .of(live.meta.ino)
+            .filter(|&path| self.covers(&Node::live(path.clone(), live.meta)));
         match &links.shut {
             _ if covered.count() >= live.meta.nlink as usize => Ok(false),
             // A rewind opens it up and looks again.
@@ -56,28 +52,31 @@ impl Planner<'_> {
     }
 
     /// `is_new_here` says that `live` is not at `path` yet, or not to a build.
-    pub fn reuse(
+    pub(super) fn reuse(
         &mut self,
-        path: &RelPath,
-        (want, recipe, extras): (&Node, &Recipe, &Extras),
-        live: &Live,
+        file: &WantedFile<'_>,
+        live: &Node,
         is_new_here: bool,
     ) -> OrDoubt<Reuse> {
         if !live.meta.has_other_names() && self.covers(live) {
             return Ok(Reuse::Freely);
         }
+        let (path, want) = (file.path, file.node);
         let (old, new) = (&want.meta, &live.meta);
-        let differs = (old.mode, old.uid, old.gid) != (new.mode, new.uid, new.gid)
+        let differs = want.permissions() != live.permissions()
             || (old.is_file() && old.size != new.size)
-            || extras.xattrs != self.history.live_extras(live)?.xattrs
-            || !self.differences(recipe, live, 1)?.is_empty();
+            || file.extras.xattrs != self.sides.have.extras(live)?.xattrs
+            || !self
+                .differences(&file.recipe, file.visit, live, 1)?
+                .is_empty();
         let mtime = self.mtime(path, want, Some(live), is_new_here, false)?;
         let stays_the_same = !differs && [Mtime::Leave, Mtime::Exactly(new.mtime)].contains(&mtime);
         if stays_the_same || !self.has_names_beyond(live)? {
             return Ok(Reuse::Freely);
         }
         // A link is worth more than a fresh time that no build is waiting for.
-        let needs_time = matches!(mtime, Mtime::Fresh(_)) && self.was_built_since(path, want)?;
+        let needs_time =
+            matches!(mtime, Mtime::Fresh(_)) && self.sides.times.was_built_since(path, want)?;
         if !differs && !needs_time {
             return Ok(Reuse::AsItIs);
         }
@@ -86,16 +85,16 @@ impl Planner<'_> {
     }
 
     /// Has the next pass visit all names of `live` that the goal covers.
-    pub fn part(&mut self, live: &Live) -> Result<()> {
-        let names = self.links()?.of(live.meta.ino).to_vec();
-        self.parted
-            .extend(names.iter().flat_map(RelPath::ancestors));
+    pub(super) fn part(&mut self, live: &Node) -> Result<()> {
+        let names = self.links()?.of(live.meta.ino);
+        let parted = Vec::from_iter(names.flat_map(RelPath::ancestors));
+        self.found.parted.extend(parted);
         Ok(())
     }
 
     /// The names in a live directory that lead to an inode which is to be replaced. They may have no record.
-    pub fn parted_names(&self, dir: &RelPath) -> BTreeSet<OsString> {
-        let later = self.parted_before.range(dir.clone()..);
+    pub(super) fn parted_names(&self, dir: &RelPath) -> BTreeSet<OsString> {
+        let later = self.known.parted.range(dir.clone()..);
         later
             .take_while(|path| path.as_bytes().starts_with(dir.as_bytes()))
             .filter(|path| path.parent() == *dir)

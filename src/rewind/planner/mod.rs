@@ -1,27 +1,28 @@
-//! Walks the wanted tree and the live one side by side, going only where history says they may differ.
+//! Walks the wanted tree and the live one side by side, going only where they may differ.
 
 mod attributes;
 mod dirs;
 mod files;
 mod foreign;
 mod links;
-mod times;
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::OnceCell;
 use std::collections::{BTreeSet, HashMap, HashSet};
-use std::rc::Rc;
 
-use super::builds::Builds;
+use super::ForeignRestore;
+use super::goal::{Goal, Target, TargetPaths, Times, Want};
+use super::newer::Newer;
 use super::plan::{Plan, PlanAction, STASH, Stash, Verb};
-use super::{ForeignRestore, Goal, Target, Times, Want};
+use super::source::Sides;
 use crate::error::Result;
-use crate::history::{Doubt, DoubtOrError, History, Links, Live, Node, OrDoubt, Split};
-use crate::policy::{self, Rules};
+use crate::history::Links;
+use crate::policy::Action::Skip;
 use crate::store::{Instant, StepKind};
 use crate::sys::{Ino, RelPath};
+use crate::tree::{Doubt, DoubtOrError, Node, OrDoubt, Split, Tree};
 
-/// Which live paths move, and where to.
-type Claims = HashMap<RelPath, RelPath>;
+/// A walk may be repeated this often to learn what moves. After that it copies instead.
+const PASSES_WITH_MOVES: usize = 5;
 
 /// What one planning of a goal knows of the earlier ones.
 #[derive(Debug, Clone)]
@@ -43,7 +44,7 @@ pub struct Round {
     pub in_place: bool,
     /// When the goal was first planned, and what has been done since.
     pub seen: Option<Instant>,
-    pub newer: super::newer::Newer,
+    pub newer: Newer,
     pub ignores_labels: bool,
 }
 
@@ -59,180 +60,149 @@ impl Round {
             top: RelPath::root(),
             in_place: *kind != StepKind::Rewind,
             seen: None,
-            newer: Default::default(),
+            newer: Newer::default(),
             ignores_labels: false,
         }
     }
 }
 
-pub fn plan(history: &History, goal: &Goal, round: &Round) -> Result<Plan> {
-    let earliest = goal
-        .targets
-        .iter()
-        .map(|target| target.want.at())
-        .min()
-        .unwrap_or(History::NOW);
-    let (skips, builds) = (
-        history.skips_since(earliest)?,
-        Builds::new(history, earliest),
-    );
-    let mut times = if round.times == Times::Complete
-        && goal.targets.iter().any(|target| {
-            skips
-                .iter()
-                .any(|rules| rules.may_match_within(policy::Action::Skip, &target.path))
-        }) {
-        Times::Fresh
-    } else {
-        round.times
+/// What a walk finds out that it needed to know from the start.
+#[derive(Default, PartialEq)]
+struct Findings {
+    /// Which live paths move, and where to.
+    claims: HashMap<RelPath, RelPath>,
+    /// The live paths that must leave an inode to its other names, with the directories above them.
+    parted: BTreeSet<RelPath>,
+}
+
+/// How to make the targets of `goal`, in the tree that is there, what they are in the wanted ones.
+pub fn plan(sides: &Sides<'_>, goal: &Goal, round: &Round) -> Result<Plan> {
+    let has_skips = |target: &Target| {
+        let mut sets = sides.skips.iter();
+        sets.any(|rules| rules.may_match_within(Skip, &target.path))
     };
-    let (mut vacated, mut parted_before, links) = (Claims::new(), BTreeSet::new(), OnceCell::new());
+    let mut times = match round.times {
+        Times::Complete if goal.targets.iter().any(has_skips) => Times::Fresh,
+        times => times,
+    };
+    let (scope, links, mut known) = (goal.paths(), OnceCell::new(), Findings::default());
     // Whether a path is emptied by a move only shows once its new place has been visited, so the
     // walk is repeated until it knows. Should that not settle, copying needs no such knowledge.
     for pass in 0.. {
-        let may_move = pass < 5 && !round.detached;
+        let may_move = pass < PASSES_WITH_MOVES && !round.detached;
         if !may_move {
-            vacated.clear();
+            known.claims.clear();
         }
-        let scope = goal
-            .targets
-            .iter()
-            .map(|target| (&target.path, target.deep))
-            .collect();
-        let (plan, claims, homes, stand_ins, made) = (
-            Plan::new(times),
-            Claims::new(),
-            HashMap::new(),
-            HashMap::new(),
-            HashSet::new(),
-        );
         let mut planner = Planner {
-            history,
+            sides,
             goal,
             round,
-            skips: &skips,
-            source: history.earlier.as_deref().unwrap_or(history),
-            earliest,
-            builds: &builds,
-            projects: RefCell::default(),
-            surveys: RefCell::default(),
+            scope: &scope,
             links: &links,
-            parted_before: &parted_before,
-            parted: parted_before.clone(),
-            scope,
-            vacated: &vacated,
+            known: &known,
+            found: Findings {
+                claims: HashMap::new(),
+                parted: known.parted.clone(),
+            },
             may_move,
-            plan,
-            claims,
-            homes,
-            stand_ins,
-            made,
+            plan: Plan::new(times),
+            homes: HashMap::new(),
+            stand_ins: HashMap::new(),
+            made: HashSet::new(),
             parent: None,
         };
-        goal.targets
-            .iter()
-            .try_for_each(|target| planner.target(target))?;
-        planner.clear_stash(earliest)?;
-        let Planner {
-            mut plan,
-            claims,
-            parted,
-            ..
-        } = planner;
-        let has_holes = plan
-            .left
-            .values()
-            .any(|doubt| !matches!(doubt, Doubt::Unreadable(_) | Doubt::Changing));
-        if times == Times::Complete && has_holes {
+        for target in &goal.targets {
+            planner.target(target)?;
+        }
+        planner.clear_stash()?;
+        let (mut plan, found) = (planner.plan, planner.found);
+        if times == Times::Complete && !plan.left.values().all(Doubt::may_pass) {
             times = Times::Fresh;
-        } else if claims == vacated && parted == parted_before {
+        } else if found == known {
             plan.assign_fresh_times();
             return Ok(plan);
         }
-        (vacated, parted_before) = (claims, parted);
+        known = found;
     }
     unreachable!("a pass without moves claims nothing")
 }
 
-pub(super) struct Planner<'a> {
-    pub history: &'a History,
+/// An inode of the wanted trees. Snapshots from several times share one instant, and there the mtime tells versions apart.
+type WantedInode = (Ino, Instant, i128);
+
+fn inode_of(want: &Node) -> WantedInode {
+    (want.meta.ino, want.at, want.meta.mtime)
+}
+
+struct Planner<'a> {
+    sides: &'a Sides<'a>,
     goal: &'a Goal,
-    pub round: &'a Round,
-    skips: &'a [Rules],
-    /// The history that the wanted versions come from.
-    source: &'a History,
-    /// The earliest instant that a target wants.
-    earliest: Instant,
-    builds: &'a Builds<'a>,
-    /// The project of each directory, and what is known of each project.
-    projects: RefCell<HashMap<RelPath, RelPath>>,
-    surveys: RefCell<HashMap<RelPath, Rc<times::Survey>>>,
+    round: &'a Round,
+    scope: &'a TargetPaths<'a>,
     /// The hard-linked files that the goal covers.
     links: &'a OnceCell<Links>,
-    /// The live paths that must leave an inode to its other names, with the directories above
-    /// them: as the passes before found them, and with those of this one.
-    parted_before: &'a BTreeSet<RelPath>,
-    parted: BTreeSet<RelPath>,
-    scope: HashMap<&'a RelPath, bool>,
-    /// The claims of the pass before.
-    vacated: &'a Claims,
+    /// What the pass before has found, and what this one has.
+    known: &'a Findings,
+    found: Findings,
     may_move: bool,
-    pub plan: Plan,
-    claims: Claims,
+    plan: Plan,
     /// For each wanted inode with several names: its first new path, and the live inode that serves as it.
-    pub homes: HashMap<(Ino, Instant), (RelPath, Option<Ino>)>,
+    homes: HashMap<WantedInode, (RelPath, Option<Ino>)>,
     /// Live inodes that are kept in place of a dead one with the same contents.
-    pub stand_ins: HashMap<Ino, Ino>,
+    stand_ins: HashMap<Ino, Ino>,
     /// Directories that were made because a target lies in them.
     made: HashSet<RelPath>,
     parent: Option<(RelPath, Instant, Option<Node>)>,
 }
 
 /// How a path is visited.
-#[derive(Debug, Clone, Copy)]
-pub(super) struct Visit {
-    pub at: Instant,
-    pub deep: bool,
+#[derive(Clone, Copy)]
+struct Visit<'a> {
+    wanted: &'a dyn Tree,
+    at: Instant,
+    deep: bool,
     /// A directory above it has moved, so to a build it is a new file.
-    pub carried: bool,
+    carried: bool,
+}
+
+fn found(lookup: &OrDoubt<Option<Node>>) -> Option<&Node> {
+    lookup.as_ref().ok()?.as_ref()
 }
 
 impl Planner<'_> {
     fn target(&mut self, target: &Target) -> Result<()> {
-        let (path, visit) = (
-            &target.path,
-            Visit {
-                at: target.want.at(),
-                deep: target.deep,
-                carried: false,
-            },
-        );
-        if self.is_newer(path, self.live(path).ok().flatten().as_ref())? {
-            self.plan.spared.push(path.clone());
+        let (path, origin) = (&target.path, target.want.origin());
+        let at = target.want.at();
+        let wanted = self.sides.wanted.tree(origin.map_or(at, |(_, then)| then));
+        let visit = Visit {
+            wanted: &*wanted,
+            at,
+            deep: target.deep,
+            carried: false,
+        };
+        if self.spares(path, found(&self.live(path)))? {
             return Ok(());
         }
         if self.is_overmounted(path) {
             self.leave_overmounted(path, self.is_skipped(path, true));
             return Ok(());
         }
-        let want = match &target.want {
-            Want::As { from, at } | Want::Edited { from, at, .. } => self.wanted_node(from, *at),
-            Want::Earlier { from, then, .. } => self.wanted_node(from, *then),
-            Want::Nothing { .. } => Ok(None),
-        };
+        let want = origin.map_or(Ok(None), |(from, then)| {
+            self.wanted_node(&*wanted, from, then)
+        });
         let have = match &want {
             Ok(Some(node)) if !self.is_off_limits(path, node.meta.is_dir()) => self
-                .make_parents(path, node)
+                .make_parents(path, node, &*wanted)
                 .and_then(|made| if made { Ok(None) } else { self.live(path) }),
             _ => self.live(path),
         };
         match (&target.want, want, have) {
             (Want::Edited { perm, bytes, .. }, Ok(Some(node)), Ok(have)) => {
-                let edited = self.edited_file(path, &node, *perm, bytes, have);
+                let edited = self.edited_file(path, (&node, *perm, bytes), have, visit);
                 self.note(path, edited)
             }
             (Want::As { from, at }, Err(DoubtOrError::Doubt(Doubt::Closed(dir))), _)
-                if self.can_delegate() =>
+                if self.delegation().is_some() =>
             {
                 self.delegate_within(&dir, ForeignRestore::new(path, from, *at, target.deep));
                 Ok(())
@@ -241,49 +211,31 @@ impl Planner<'_> {
         }
     }
 
-    fn wanted_node(&mut self, path: &RelPath, at: Instant) -> OrDoubt<Option<Node>> {
+    fn wanted_node(
+        &mut self,
+        tree: &dyn Tree,
+        path: &RelPath,
+        at: Instant,
+    ) -> OrDoubt<Option<Node>> {
         if path.is_root() {
-            return self.source.node(path, at);
+            return tree.node(path);
         }
         // The targets of an undo can be thousands of neighbours.
         let parent = path.parent();
-        if !self
-            .parent
-            .as_ref()
-            .is_some_and(|(known, then, _)| *known == parent && *then == at)
-        {
-            self.parent = Some((
-                parent.clone(),
-                at,
-                self.source
-                    .node(&parent, at)?
-                    .filter(|node| node.meta.is_dir()),
-            ));
-        }
-        self.parent
-            .as_ref()
-            .and_then(|(.., dir)| dir.as_ref())
-            .map_or(Ok(None), |dir| self.source.child(dir, path.name()))
-    }
-
-    /// Whether the wanted versions are those of another store, whose inodes are not the live ones.
-    fn is_from_earlier(&self) -> bool {
-        self.history.earlier.is_some()
+        let known = self.parent.take();
+        let dir = match known.filter(|(known, then, _)| *known == parent && *then == at) {
+            Some((.., dir)) => dir,
+            None => tree.node(&parent)?.filter(|node| node.meta.is_dir()),
+        };
+        let (.., dir) = self.parent.insert((parent, at, dir));
+        dir.as_ref()
+            .map_or(Ok(None), |dir| tree.child(dir, path.name()))
     }
 
     /// What is at a live path, unless the plan moves it away.
-    pub fn live(&self, path: &RelPath) -> OrDoubt<Option<Live>> {
-        if self.round.detached {
-            return Ok(None);
-        }
-        Ok(self
-            .history
-            .live_meta(path)?
-            .map(|meta| Live {
-                path: path.clone(),
-                meta,
-            })
-            .filter(|_| !self.vacated.contains_key(path)))
+    fn live(&self, path: &RelPath) -> OrDoubt<Option<Node>> {
+        let node = self.sides.have.node(path)?;
+        Ok(node.filter(|_| !self.known.claims.contains_key(path)))
     }
 
     fn note(&mut self, path: &RelPath, planned: OrDoubt<()>) -> Result<()> {
@@ -294,13 +246,10 @@ impl Planner<'_> {
     }
 
     fn is_skipped(&self, path: &RelPath, is_dir: bool) -> bool {
-        self.skips.iter().any(|rules| {
+        let mut sets = self.sides.skips.iter();
+        sets.any(|rules| {
             rules
-                .find(
-                    policy::Action::Skip,
-                    &self.round.top.join(path.as_path()),
-                    is_dir,
-                )
+                .find(Skip, &self.round.top.join(path.as_path()), is_dir)
                 .is_some()
         })
     }
@@ -309,8 +258,17 @@ impl Planner<'_> {
         (self.goal.keep_git && path.in_git_dir()) || self.is_skipped(path, is_dir)
     }
 
+    /// The same, and notes a path that is skipped.
+    fn keeps_off(&mut self, path: &RelPath, is_dir: bool) -> bool {
+        let is_off_limits = self.is_off_limits(path, is_dir);
+        if is_off_limits && self.is_skipped(path, is_dir) {
+            self.plan.skipped.push(path.clone());
+        }
+        is_off_limits
+    }
+
     fn is_overmounted(&self, path: &RelPath) -> bool {
-        self.history.overmounted.iter().any(|top| path.within(top))
+        self.sides.overmounted.iter().any(|top| path.within(top))
     }
 
     /// Leaves a path that another file system hides. It is named unless nothing has happened there.
@@ -321,176 +279,167 @@ impl Planner<'_> {
         }
     }
 
-    /// Whether `path`, where `live` is, has been changed since the goal was first planned.
-    pub fn is_newer(&self, path: &RelPath, live: Option<&Live>) -> Result<bool> {
-        let Some(seen) = self.round.seen else {
-            return Ok(false);
-        };
-        let Some(live) = live else {
-            return Ok(self.round.newer.has_path(path));
-        };
-        Ok(self.round.newer.has_path(path)
-            || self.round.newer.has(live)
-            || self.history.changed_in_gap(live, seen)?)
+    /// Leaves `path`, where `live` is, if it has been changed since the goal was first planned.
+    fn spares(&mut self, path: &RelPath, live: Option<&Node>) -> Result<bool> {
+        let Round { newer, seen, .. } = self.round;
+        let is_newer = newer.has_path(path)
+            || live.is_some_and(|live| newer.has(live))
+            || matches!(live.zip(*seen), Some((live, seen)) if self.sides.wanted.changed_in_gap(live, seen)?);
+        self.plan.spared.extend(is_newer.then(|| path.clone()));
+        Ok(is_newer)
     }
 
     fn visit(
         &mut self,
         path: &RelPath,
         want: OrDoubt<Option<Node>>,
-        have: OrDoubt<Option<Live>>,
-        visit: Visit,
+        have: OrDoubt<Option<Node>>,
+        visit: Visit<'_>,
     ) -> Result<()> {
-        let is_dir = matches!(&want, Ok(Some(node)) if node.meta.is_dir())
-            || matches!(&have, Ok(Some(live)) if live.meta.is_dir());
-        if self.is_off_limits(path, is_dir) {
-            self.plan
-                .skipped
-                .extend(self.is_skipped(path, is_dir).then(|| path.clone()));
+        let (wanted, live) = (found(&want), found(&have));
+        if self.keeps_off(
+            path,
+            wanted
+                .into_iter()
+                .chain(live)
+                .any(|node| node.meta.is_dir()),
+        ) {
             return Ok(());
         }
-        if self.is_overmounted(path)
-            || matches!(&have, Ok(Some(live)) if self.is_overmounted(&live.path))
-        {
-            let is_unchanged = matches!((&want, &have), (Ok(Some(want)), Ok(Some(have)))
-                if want.is_unchanged() && want.meta == have.meta && self.source.touched(want)?.is_empty());
+        if self.is_overmounted(path) || live.is_some_and(|live| self.is_overmounted(&live.path)) {
+            let is_unchanged = match wanted.zip(live).zip(self.sides.wanted.delegation()) {
+                Some(((want, have), history)) => {
+                    want.is_unchanged()
+                        && want.meta == have.meta
+                        && history.touched(want)?.is_empty()
+                }
+                None => false,
+            };
             self.leave_overmounted(path, is_unchanged);
             return Ok(());
         }
-        if !matches!((&want, &have), (Ok(None), Ok(None)))
-            && self.is_newer(path, have.as_ref().ok().and_then(Option::as_ref))?
+        if matches!((&want, &have), (Ok(None), Ok(None)))
+            || self.spares(path, live)?
+            || self.round.delegated.contains(path)
         {
-            self.plan.spared.push(path.clone());
-            return Ok(());
-        }
-        if self.round.delegated.contains(path) {
             return Ok(());
         }
         let planned = want.and_then(|want| match (want, have?) {
-            (None, None) => Ok(()),
-            (None, Some(have)) => self.remove(path, &have, visit.at).map(drop),
-            (Some(want), have) if self.is_delegated(&want, have.as_ref()) => {
-                self.foreign(path, &want, have, visit)
-            }
-            (Some(want), have) if want.meta.is_dir() => self.directory(path, &want, have, visit),
-            (Some(want), have) => self.file(path, &want, have, visit),
+            (None, have) => have
+                .map_or(Ok(true), |have| self.remove(path, &have, visit.at))
+                .map(drop),
+            (Some(want), have) => match self.delegation_of(&want, have.as_ref()) {
+                Some(history) => self.foreign(history, path, &want, have, visit.deep),
+                None if want.meta.is_dir() => self.directory(path, &want, have, visit),
+                None => self.file(path, &want, have, visit),
+            },
         });
         self.note(path, planned)
     }
 
     /// Whether the plan may take the thing at a live path away, to put it at `to`.
-    pub fn claim(&mut self, live: &Live, to: &RelPath) -> bool {
+    fn claim(&mut self, live: &Node, to: &RelPath) -> bool {
         // A file system that is mounted inside the tree has numbers of its own, and no renames to the stash.
         let movable = self.may_move
             && !live.path.is_root()
             && live.meta.ino.0 >> 48 == 0
             && self.covers(live)
             && self
-                .vacated
+                .known
+                .claims
                 .get(&live.path)
                 .is_none_or(|claimed| claimed == to);
+        let claims = &mut self.found.claims;
         movable
-            && self
-                .claims
+            && claims
                 .entry(live.path.clone())
                 .or_insert_with(|| to.clone())
                 == to
     }
 
-    fn is_in_deep_target(&self, path: &RelPath) -> bool {
-        let mut above = path.ancestors().chain([RelPath::root()]);
-        above.any(|above| self.scope.get(&above) == Some(&true))
-    }
-
     /// Whether the goal says what is to be at a live path.
-    pub fn covers(&self, live: &Live) -> bool {
-        let is_target = self
-            .scope
-            .get(&live.path)
-            .is_some_and(|deep| *deep || !live.meta.is_dir());
-        let is_stashed = || live.path.names().next().is_some_and(|top| top == STASH);
-        (is_target || self.is_in_deep_target(&live.path) || is_stashed())
-            && !self.is_off_limits(&live.path, live.meta.is_dir())
+    fn covers(&self, live: &Node) -> bool {
+        let (path, is_dir) = (&live.path, live.meta.is_dir());
+        let is_stashed = || path.names().next().is_some_and(|top| top == STASH);
+        ((!is_dir && self.scope.has(path)) || self.scope.has_all_of(path) || is_stashed())
+            && !self.is_off_limits(path, is_dir)
             && !self.round.newer.has(live)
-            && !self.is_overmounted(&live.path)
+            && !self.is_overmounted(path)
     }
 
     /// Clears the way at `path`. Returns whether a non-directory is left for the next action to replace.
-    pub fn displace(&mut self, path: &RelPath, have: Option<&Live>, at: Instant) -> OrDoubt<bool> {
-        match have {
-            Some(have) if have.meta.is_dir() && !self.remove(path, have, at)? => Err(
-                Doubt::Failed("a directory is in the way, with things in it that must stay".into())
-                    .into(),
-            ),
-            have => Ok(have.is_some_and(|have| !have.meta.is_dir())),
+    fn displace(&mut self, path: &RelPath, have: Option<&Node>, at: Instant) -> OrDoubt<bool> {
+        if let Some(dir) = have.filter(|have| have.meta.is_dir())
+            && !self.remove(path, dir, at)?
+        {
+            let cause = "a directory is in the way, with things in it that must stay";
+            return Err(Doubt::Failed(cause.into()).into());
         }
+        self.plan.replaces.add(path, have);
+        Ok(have.is_some_and(|have| !have.meta.is_dir()))
     }
 
     /// Returns false if something below stays, and so the directory must too.
-    fn remove(&mut self, path: &RelPath, have: &Live, at: Instant) -> OrDoubt<bool> {
-        let mut emptied = true;
-        for name in if have.meta.is_dir() {
-            self.history.live_names(&have.path)?
-        } else {
-            Vec::new()
-        } {
-            let (inner, Some(child)) = (path.join(&name), self.live(&have.path.join(&name))?)
-            else {
-                continue;
-            };
-            if self.is_off_limits(&inner, child.meta.is_dir()) {
-                self.plan.skipped.extend(
-                    self.is_skipped(&inner, child.meta.is_dir())
-                        .then_some(inner),
-                );
-                emptied = false;
-                continue;
+    fn remove(&mut self, path: &RelPath, have: &Node, at: Instant) -> OrDoubt<bool> {
+        let (mut emptied, is_dir) = (true, have.meta.is_dir());
+        for name in is_dir
+            .then(|| self.sides.have.names(have))
+            .transpose()?
+            .unwrap_or_default()
+        {
+            if let Some(child) = self.live(&have.path.join(&name))? {
+                emptied &= self.remove_inner(&path.join(&name), &child, at)?;
             }
-            if self.is_overmounted(&child.path) {
-                self.leave_overmounted(&inner, false);
-                emptied = false;
-                continue;
-            }
-            if self.is_newer(&inner, Some(&child))? {
-                self.plan.spared.push(inner);
-                emptied = false;
-                continue;
-            }
-            let removed = self.history.appeared_unseen(&child, at)?.map_or_else(
-                || self.remove(&inner, &child, at),
-                |doubt| Err(doubt.into()),
-            );
-            emptied &= matches!(removed, Ok(true));
-            self.note(&inner, removed.map(drop))?;
         }
         if emptied {
-            self.plan.actions.push(PlanAction::Remove {
-                path: path.clone(),
-                is_dir: have.meta.is_dir(),
-            });
-            self.plan.summary.insert(path.clone(), Verb::Remove);
+            self.plan.replaces.add(path, Some(have));
+            let path = path.clone();
+            self.plan
+                .add(Verb::Remove, PlanAction::Remove { path, is_dir });
         }
         Ok(emptied)
     }
 
-    pub fn bring(&mut self, path: &RelPath, stash: Stash, replace: bool) {
+    /// The same for what is in a directory that goes.
+    fn remove_inner(&mut self, path: &RelPath, have: &Node, at: Instant) -> Result<bool> {
+        if self.keeps_off(path, have.meta.is_dir()) {
+            return Ok(false);
+        }
+        if self.is_overmounted(&have.path) {
+            self.leave_overmounted(path, false);
+            return Ok(false);
+        }
+        if self.spares(path, Some(have))? {
+            return Ok(false);
+        }
+        let removed = match self.sides.wanted.removal_doubt(have, at)? {
+            Some(doubt) => Err(doubt.into()),
+            None => self.remove(path, have, at),
+        };
+        let is_removed = matches!(removed, Ok(true));
+        self.note(path, removed.map(drop)).map(|()| is_removed)
+    }
+
+    fn bring(&mut self, path: &RelPath, stash: Stash, replace: bool) {
         let verb = match &stash {
             Stash::Move(from) => Verb::Move { from: from.clone() },
-            _ if replace => Verb::Modify,
-            _ => Verb::Create,
+            _ => Verb::putting(replace),
         };
-        self.plan.summary.insert(path.clone(), verb);
-        self.plan.actions.push(PlanAction::Place {
-            path: path.clone(),
-            stashed: self.plan.stash.len(),
-            replace,
-        });
+        let (path, stashed) = (path.clone(), self.plan.stash.len());
+        self.plan.add(
+            verb,
+            PlanAction::Place {
+                path,
+                stashed,
+                replace,
+            },
+        );
         self.plan.stash.push(stash);
     }
 
     /// What an interrupted rewind left in the stash, and nothing has claimed, is not wanted.
-    fn clear_stash(&mut self, at: Instant) -> Result<()> {
-        let path = RelPath::root().join(STASH);
+    fn clear_stash(&mut self) -> Result<()> {
+        let (path, at) = (RelPath::root().join(STASH), self.goal.earliest());
         let cleared = self
             .live(&path)
             .and_then(|stash| stash.map_or(Ok(true), |stash| self.remove(&path, &stash, at)));

@@ -1,17 +1,15 @@
 //! A tree in memory, whose changes are recorded in a store as the overlay would record them.
 
 use std::collections::{BTreeMap, HashMap};
-use std::ffi::OsString;
 use std::io;
-use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::history::{Extras, LiveFile, LiveTree};
 use crate::rewind::WritableTree;
 use crate::store::{Author, Body, Change, Class, Event, Extent, Op, Outcome, Saved, Store};
-use crate::sys::{Alter, Ino, Kind, Meta, NewNode, RelPath, SetTime, Timestamp, errno};
+use crate::sys::{self, Alter, Ino, Kind, Meta, NewNode, RelPath, SetTime, Timestamp, errno};
+use crate::tree::{Contents, Doubt, Extras, Names, Node, OpenFile, OrDoubt, Recipe, Storage, Tree};
 
 /// Each path with its mode, its bytes, and the first name of its inode.
 pub type Snapshot = BTreeMap<RelPath, (u32, Vec<u8>, RelPath)>;
@@ -41,7 +39,7 @@ impl Tables {
         self.names
             .get(path)
             .and_then(|ino| self.inodes.get_mut(ino))
-            .ok_or_else(|| errno(libc::ENOENT))
+            .ok_or_else(|| errno(sys::ENOENT))
     }
 
     fn children(&self, dir: &RelPath) -> impl Iterator<Item = &RelPath> {
@@ -52,10 +50,7 @@ impl Tables {
 
     fn add(&mut self, path: &RelPath, mode: u32, bytes: Vec<u8>) {
         let (ino, now) = (Ino(self.inodes.len() as u64 + 1), Timestamp::now());
-        let (uid, gid) = (
-            rustix::process::geteuid().as_raw(),
-            rustix::process::getegid().as_raw(),
-        );
+        let (uid, gid) = (sys::uid(), sys::gid());
         let size = bytes.len() as u64;
         let meta = Meta {
             ino,
@@ -75,10 +70,10 @@ impl Tables {
 
     fn check_free(&mut self, path: &RelPath) -> io::Result<()> {
         if !self.at(&path.parent())?.meta.is_dir() {
-            return Err(errno(libc::ENOTDIR));
+            return Err(errno(sys::ENOTDIR));
         }
         if self.names.contains_key(path) {
-            Err(errno(libc::EEXIST))
+            Err(errno(sys::EEXIST))
         } else {
             Ok(())
         }
@@ -104,7 +99,7 @@ impl Tables {
 impl MemoryTree {
     pub fn new(store: Arc<Store>) -> Self {
         let mut tables = Tables::default();
-        tables.add(&RelPath::root(), libc::S_IFDIR | 0o755, Vec::new());
+        tables.add(&RelPath::root(), sys::S_IFDIR | 0o755, Vec::new());
         Self {
             tables: Arc::new(tables.into()),
             store,
@@ -159,20 +154,18 @@ impl MemoryTree {
 
 impl WritableTree for MemoryTree {
     fn meta(&mut self, path: &RelPath) -> io::Result<Option<Meta>> {
-        LiveTree::meta(self, path)
+        Ok(self.tables.lock().at(path).ok().map(|inode| inode.meta))
     }
 
     fn make(&mut self, path: &RelPath, new: NewNode<'_>) -> io::Result<()> {
         let tables = &mut *self.tables.lock();
         tables.check_free(path)?;
         match new {
-            NewNode::File { perm } => tables.add(path, libc::S_IFREG | perm, Vec::new()),
-            NewNode::Dir { perm } => tables.add(path, libc::S_IFDIR | perm, Vec::new()),
-            NewNode::Symlink { target } => tables.add(
-                path,
-                libc::S_IFLNK | 0o777,
-                target.as_encoded_bytes().into(),
-            ),
+            NewNode::File { perm } => tables.add(path, sys::S_IFREG | perm, Vec::new()),
+            NewNode::Dir { perm } => tables.add(path, sys::S_IFDIR | perm, Vec::new()),
+            NewNode::Symlink { target } => {
+                tables.add(path, sys::S_IFLNK | 0o777, target.as_encoded_bytes().into())
+            }
             NewNode::Special { mode, .. } => tables.add(path, mode, Vec::new()),
         }
         let born = tables.change(Op::Born, path)?;
@@ -183,7 +176,7 @@ impl WritableTree for MemoryTree {
         let tables = &mut *self.tables.lock();
         let removed = tables.change(Op::Removed, path)?;
         if removed.meta.is_dir() != is_dir || tables.children(path).next().is_some() {
-            return Err(errno(libc::ENOTEMPTY));
+            return Err(errno(sys::ENOTEMPTY));
         }
         tables.at(path)?.meta.nlink -= 1;
         tables.names.remove(path);
@@ -193,9 +186,9 @@ impl WritableTree for MemoryTree {
     fn rename(&mut self, from: &RelPath, to: &RelPath) -> io::Result<()> {
         let source = self.tables.lock().at(from)?.meta;
         if to.within(from) || from.within(to) {
-            return Err(errno(libc::EINVAL));
+            return Err(errno(sys::EINVAL));
         }
-        match LiveTree::meta(self, to)? {
+        match self.meta(to)? {
             Some(target) if target.ino == source.ino => return Ok(()),
             Some(_) => self.remove(to, source.is_dir())?,
             None => {}
@@ -231,7 +224,7 @@ impl WritableTree for MemoryTree {
             tables.change(Op::Linked { adopted: false }, from)?,
         );
         if source.meta.is_dir() {
-            return Err(errno(libc::EPERM));
+            return Err(errno(sys::EPERM));
         }
         tables.at(from)?.meta.nlink += 1;
         tables.names.insert(to.clone(), source.meta.ino);
@@ -267,70 +260,67 @@ impl WritableTree for MemoryTree {
             }
             Alter::Truncate { size } if meta.is_file() => bytes.resize(size as usize, 0),
             Alter::Chmod { perm } if meta.kind() != Kind::Symlink => {
-                meta.mode = meta.mode & libc::S_IFMT | perm
+                meta.mode = meta.mode & sys::S_IFMT | perm
             }
             Alter::Times {
                 mtime: SetTime::At(time),
                 ..
             } => meta.mtime = time,
-            _ => return Err(errno(libc::EOPNOTSUPP)),
+            _ => return Err(errno(sys::EOPNOTSUPP)),
         }
         meta.size = bytes.len() as u64;
         self.record(tables, vec![change]).map(|()| written)
     }
 }
 
-impl LiveTree for MemoryTree {
-    fn meta(&mut self, path: &RelPath) -> io::Result<Option<Meta>> {
-        Ok(self.tables.lock().at(path).ok().map(|inode| inode.meta))
+impl MemoryTree {
+    fn bytes_of(&self, node: &Node) -> OrDoubt<Vec<u8>> {
+        let mut tables = self.tables.lock();
+        let inode = tables
+            .at(&node.path)
+            .ok()
+            .filter(|it| it.meta.ctime == node.meta.ctime);
+        Ok(inode.ok_or(Doubt::Changing)?.bytes.clone())
+    }
+}
+
+impl Tree for MemoryTree {
+    fn node(&self, path: &RelPath) -> OrDoubt<Option<Node>> {
+        let meta = self.tables.lock().at(path).ok().map(|inode| inode.meta);
+        Ok(meta.map(|meta| Node::live(path.clone(), meta)))
     }
 
-    fn list(&mut self, dir: &RelPath) -> io::Result<Vec<OsString>> {
-        Ok(self
-            .tables
-            .lock()
-            .children(dir)
+    fn names(&self, dir: &Node) -> OrDoubt<Names> {
+        let tables = self.tables.lock();
+        Ok(tables
+            .children(&dir.path)
             .map(|path| path.name().to_owned())
             .collect())
     }
 
-    fn extras(&mut self, path: &RelPath, kind: Kind) -> io::Result<Extras> {
-        let bytes = self.tables.lock().at(path)?.bytes.clone();
+    fn extras(&self, node: &Node) -> OrDoubt<Extras> {
+        let link = (node.meta.kind() == Kind::Symlink).then(|| self.bytes_of(node));
         Ok(Extras {
-            link: (kind == Kind::Symlink).then_some(bytes),
+            link: link.transpose()?,
             ..Extras::default()
         })
     }
 
-    fn open(&mut self, path: &RelPath) -> io::Result<Box<dyn LiveFile>> {
-        Ok(Box::new(self.tables.lock().at(path)?.clone()))
+    fn recipe(&self, file: &Node) -> OrDoubt<Recipe> {
+        Ok(Recipe::of_live(file))
     }
 
-    fn scan(&mut self, each: &mut dyn FnMut(&RelPath, &Meta) -> bool) -> io::Result<()> {
-        let Tables { names, inodes, .. } = &*self.tables.lock();
-        _ = names
-            .iter()
-            .all(|(path, ino)| each(path, &inodes[ino].meta));
-        Ok(())
+    fn storage(&self) -> &dyn Storage {
+        self
     }
 }
 
-impl LiveFile for MemoryInode {
-    fn read_up_to(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
-        io::Read::read(
-            &mut self.bytes.get(offset as usize..).unwrap_or_default(),
-            buffer,
-        )
-    }
-
-    fn data_extents(&self, range: Range<u64>) -> io::Result<Vec<Range<u64>>> {
-        Ok(Some(range.start..range.end.min(self.meta.size))
-            .filter(|data| !data.is_empty())
-            .into_iter()
-            .collect())
-    }
-
-    fn size_and_ctime(&self) -> io::Result<(u64, Timestamp)> {
-        Ok((self.meta.size, self.meta.ctime))
+impl Storage for MemoryTree {
+    fn open(&self, base: &Node) -> OrDoubt<Box<dyn OpenFile + '_>> {
+        let recipe = Recipe::of_bytes(self.bytes_of(base)?);
+        Ok(Box::new(Contents::of(
+            self,
+            std::borrow::Cow::Owned(recipe),
+        )))
     }
 }

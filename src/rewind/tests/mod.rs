@@ -10,9 +10,9 @@ use super::merge::{OnConflict, merge};
 use super::rejection::Rejection;
 use super::revert::{Revert, revert};
 use super::{Goal, Round, WritableTree, plan};
-use crate::history::Doubt;
 use crate::store::{Instant, StepId, StepKind};
 use crate::sys::RelPath;
+use crate::tree::{Doubt, Tree};
 
 /// The marks before each of `steps` random steps, and after the last.
 fn random_history(world: &mut World, steps: usize) -> Vec<(Instant, Snapshot)> {
@@ -224,7 +224,8 @@ fn threads_that_share_a_history_all_read_the_right_bytes() {
             let node = history.node(path, *at).unwrap().unwrap();
             assert_eq!(node.meta.mode, *mode);
             assert!(
-                !node.meta.is_file() || history.bytes(&node, 1000).unwrap().as_ref() == Some(bytes)
+                !node.meta.is_file()
+                    || history.at(*at).bytes(&node, 1000).unwrap().as_ref() == Some(bytes)
             );
         }
     };

@@ -71,7 +71,7 @@ impl World {
     pub fn history(&self) -> History {
         let now = Timestamp::now();
         self.store.drain().unwrap();
-        History::over(&self.store.layout, Some(Box::new(self.tree.clone())), now).unwrap()
+        History::over(&self.store.layout, Box::new(self.tree.clone()), now).unwrap()
     }
 
     /// This instant, and the tree that a rewind to it must give.

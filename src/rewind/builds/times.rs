@@ -4,20 +4,33 @@
 //! gets its old time, which leaves it before the sources that have changed. A file may be both, or
 //! its role may not be known. Then the rest of its project shows which of the two is needed.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
 use std::rc::Rc;
 
-use super::Planner;
+use super::roles::{Builds, Role, is_in_package_tree};
 use crate::error::Result;
-use crate::history::{History, Live, Node, Split};
-use crate::rewind::Times;
-use crate::rewind::builds::{Role, is_in_package_tree};
+use crate::history::History;
+use crate::rewind::goal::{Goal, TargetPaths, Times};
 use crate::rewind::plan::Mtime;
-use crate::store::{PathId, Seq};
+use crate::rewind::source::{RestoredFile, TimeRule};
+use crate::store::{Instant, PathId, Seq};
 use crate::sys::RelPath;
+use crate::tree::{Node, Split};
+
+pub struct BuildTimes<'a> {
+    history: &'a History,
+    builds: Builds<'a>,
+    scope: TargetPaths<'a>,
+    earliest: Instant,
+    /// The project of each directory, and what is known of each project.
+    projects: RefCell<HashMap<RelPath, RelPath>>,
+    surveys: RefCell<HashMap<RelPath, Rc<Survey>>>,
+}
 
 /// What has been recorded of a project's files, but for those that the plan restores.
 #[derive(Debug, Default)]
-pub struct Survey {
+struct Survey {
     /// The plan restores an input.
     restores_input: bool,
     /// The newest mtime of an input.
@@ -43,21 +56,18 @@ impl UnknownFile {
     }
 }
 
-impl Planner<'_> {
-    /// The time for `want`, which will be at `path`. `now` is the inode that will serve as it.
-    /// `is_restored` says that the path will look different, and `is_rewritten` that it has other bytes now.
-    pub fn mtime(
-        &self,
-        path: &RelPath,
-        want: &Node,
-        now: Option<&Live>,
-        is_restored: bool,
-        is_rewritten: bool,
-    ) -> Result<Mtime> {
+impl TimeRule for BuildTimes<'_> {
+    fn of_file(&self, file: RestoredFile<'_>, times: Times) -> Result<Mtime> {
+        let RestoredFile {
+            path,
+            want,
+            now,
+            is_restored,
+            ..
+        } = file;
         let old = want.meta.mtime;
         // Git compares the time of its index with those of the files, to tell which it must read.
-        let is_kept = self.plan.times == Times::Preserve
-            || (self.plan.times == Times::Complete && path.in_git_dir());
+        let is_kept = times == Times::Preserve || (times == Times::Complete && path.in_git_dir());
         if is_kept {
             return Ok(Mtime::Exactly(old));
         }
@@ -73,7 +83,7 @@ impl Planner<'_> {
         if !is_restored && !matches!(role, Role::Output { .. }) {
             return Ok(Mtime::Leave);
         }
-        let is_rewritten = is_rewritten || !is_restored;
+        let is_rewritten = file.is_rewritten || !is_restored;
         Ok(match self.must_look_new(path, want, &role, is_rewritten)? {
             true if is_restored => Mtime::Fresh(old),
             true => Mtime::Leave,
@@ -81,10 +91,47 @@ impl Planner<'_> {
         })
     }
 
+    fn of_dir(&self, path: &RelPath, want: &Node, is_filled: bool, times: Times) -> Result<Mtime> {
+        let old = match times {
+            _ if want.is_implied => None,
+            Times::Preserve => Some(self.history.source().mtime_of_dir(want)?),
+            _ if is_filled => self.time_of_stale_directory(path, want)?,
+            _ => None,
+        };
+        Ok(old.map_or(Mtime::Leave, Mtime::Exactly))
+    }
+
+    fn keeps_times_in(&self, path: &RelPath, dir: &Node, times: Times) -> bool {
+        match times {
+            Times::Preserve => true,
+            Times::Fresh => false,
+            Times::Complete => {
+                path.in_git_dir() || self.builds.ignores.covers(self.name_then(path, dir), true)
+            }
+        }
+    }
+
+    fn was_built_since(&self, path: &RelPath, want: &Node) -> Result<bool> {
+        self.is_needed_by_others(path, want, false)
+    }
+}
+
+impl<'a> BuildTimes<'a> {
+    pub fn new(history: &'a History, goal: &'a Goal) -> Self {
+        Self {
+            history,
+            builds: Builds::new(history, goal.earliest()),
+            scope: goal.paths(),
+            earliest: goal.earliest(),
+            projects: RefCell::default(),
+            surveys: RefCell::default(),
+        }
+    }
+
     /// The old time of a directory that is a stale target, as with `node_modules: package.json`.
     /// Restoring what is in it would make it look fresh.
-    pub fn time_of_stale_directory(&self, path: &RelPath, want: &Node) -> Result<Option<i128>> {
-        if want.is_implied || path.in_git_dir() || self.builds.is_regenerable(&want.path.parent()) {
+    fn time_of_stale_directory(&self, path: &RelPath, want: &Node) -> Result<Option<i128>> {
+        if path.in_git_dir() || self.builds.is_regenerable(&want.path.parent()) {
             return Ok(None);
         }
         let Some(Role::Output { sources, .. }) =
@@ -92,7 +139,7 @@ impl Planner<'_> {
         else {
             return Ok(None);
         };
-        let old = self.source.mtime_of_dir(want)?;
+        let old = self.history.source().mtime_of_dir(want)?;
         Ok(sources
             .iter()
             .any(|source| self.is_newer_source(source, old))
@@ -104,24 +151,8 @@ impl Planner<'_> {
         !matches!(self.history.live_meta(source), Ok(Some(meta)) if meta.mtime <= than)
     }
 
-    /// Whether the files in a directory that is moved back can be left with their times.
-    pub fn keeps_times_in(&self, path: &RelPath, dir: &Node) -> bool {
-        match self.plan.times {
-            Times::Preserve => true,
-            Times::Fresh => false,
-            Times::Complete => {
-                path.in_git_dir() || self.builds.ignores.covers(self.name_then(path, dir), true)
-            }
-        }
-    }
-
-    /// Whether something that the plan leaves may have been built since `want` was at its path.
-    pub fn was_built_since(&self, path: &RelPath, want: &Node) -> Result<bool> {
-        self.is_needed_by_others(path, want, false)
-    }
-
-    fn name_then<'a>(&self, path: &'a RelPath, want: &'a Node) -> &'a RelPath {
-        if self.is_from_earlier() {
+    fn name_then<'n>(&self, path: &'n RelPath, want: &'n Node) -> &'n RelPath {
+        if self.history.earlier.is_some() {
             path
         } else {
             &want.path
@@ -167,14 +198,14 @@ impl Planner<'_> {
     /// The record at which the path stopped being as `want`.
     fn left_at(&self, want: &Node) -> Seq {
         match want.next_record() {
-            _ if self.is_from_earlier() => Seq(0),
+            _ if self.history.earlier.is_some() => Seq(0),
             next => next.unwrap_or(want.at.seq),
         }
     }
 
     fn is_needed_by_others(&self, path: &RelPath, want: &Node, is_rewritten: bool) -> Result<bool> {
         let project = self.project(path);
-        if self.is_in_deep_target(&project) {
+        if self.scope.has_all_of(&project) {
             return Ok(false);
         }
         let (survey, left) = (self.survey(project)?, self.left_at(want));
@@ -240,7 +271,7 @@ impl Planner<'_> {
 
     /// A tree that tools fill counts as one output, so its size costs nothing.
     fn survey_outputs(&self, survey: &mut Survey, top: &RelPath, is_there: bool) -> Result<()> {
-        if !is_there || self.is_in_deep_target(top) {
+        if !is_there || self.scope.has_all_of(top) {
             return Ok(());
         }
         let index = &self.history.index;
@@ -262,8 +293,8 @@ impl Planner<'_> {
         let Some(last) = history.index.last_at_path(id, Seq::END)? else {
             return Ok(());
         };
-        let is_restored = last.seq > self.earliest.seq
-            && (self.scope.contains_key(path) || self.is_in_deep_target(path));
+        let is_restored =
+            last.seq > self.earliest.seq && (self.scope.has(path) || self.scope.has_all_of(path));
         let then = || history.node(path, self.earliest).ok().flatten();
         let is_input = || self.builds.role(path) == Role::Input;
         if is_restored {

@@ -10,12 +10,12 @@ use std::sync::Arc;
 use super::{Access, Dir, Meta, Numbering, RelPath, found, is_denied, reopen};
 
 #[derive(Debug, Clone)]
-pub struct Tree {
+pub struct RootDir {
     root: Arc<File>,
     pub numbering: Numbering,
 }
 
-impl Tree {
+impl RootDir {
     pub fn new(root: OwnedFd) -> io::Result<Self> {
         Ok(Self {
             numbering: Numbering::rooted_at(root.as_fd())?,
@@ -83,7 +83,7 @@ pub fn remove_tree(path: &Path) -> io::Result<()> {
     }
     let open_up = |dir: &Path| _ = std::fs::set_permissions(dir, PermissionsExt::from_mode(0o700));
     open_up(path);
-    Tree::open(path)?.scan(&RelPath::root(), |inner, meta| {
+    RootDir::open(path)?.scan(&RelPath::root(), |inner, meta| {
         if meta.is_dir() {
             open_up(&path.join(inner.as_path()));
         }
@@ -92,7 +92,7 @@ pub fn remove_tree(path: &Path) -> io::Result<()> {
     std::fs::remove_dir_all(path)
 }
 
-impl AsFd for Tree {
+impl AsFd for RootDir {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.root.as_fd()
     }
@@ -101,7 +101,7 @@ impl AsFd for Tree {
 /// Resolves paths one name at a time, and keeps the last directories open for the next path.
 #[derive(Debug)]
 pub struct Cursor {
-    tree: Tree,
+    tree: RootDir,
     /// The last directory resolved, from the top down. Deep trails keep only their end open.
     trail: Vec<(OsString, Option<File>)>,
 }
@@ -109,7 +109,7 @@ pub struct Cursor {
 const OPEN_DIRS: usize = 32;
 
 impl Cursor {
-    pub fn tree(&self) -> &Tree {
+    pub fn tree(&self) -> &RootDir {
         &self.tree
     }
 

@@ -1,9 +1,9 @@
-//! Why history cannot say, or cannot give, what a path was.
+//! Why a tree cannot say, or cannot give, what a path was.
 
 use std::fmt;
 use std::io;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, causes};
 use crate::store::{Gap, GapCause, Loss};
 use crate::sys::{self, RelPath};
 
@@ -28,6 +28,13 @@ pub enum Doubt {
     Newer,
     /// Putting it back failed.
     Failed(String),
+}
+
+impl Doubt {
+    /// Whether a restore may get past it, by waiting or by opening up a mode.
+    pub fn may_pass(&self) -> bool {
+        matches!(self, Self::Unreadable(_) | Self::Changing)
+    }
 }
 
 impl fmt::Display for Doubt {
@@ -100,6 +107,13 @@ impl From<Error> for DoubtOrError {
     }
 }
 
+causes! {
+    enum TreeError {
+        CannotGive { path: RelPath, doubt: Doubt } =>
+            "history cannot give {path}: {doubt}", "`overlayctl log {path}` shows which versions it has";
+    }
+}
+
 pub trait Split<T>: Sized {
     /// Passes an error on, and leaves a doubt to the caller.
     fn split(self) -> Result<std::result::Result<T, Doubt>>;
@@ -107,7 +121,7 @@ pub trait Split<T>: Sized {
     /// Makes a doubt about `path` an error too.
     fn or_refuse(self, path: &RelPath) -> Result<T> {
         self.split()?.map_err(|doubt| {
-            super::HistoryError::CannotGive {
+            TreeError::CannotGive {
                 path: path.clone(),
                 doubt,
             }

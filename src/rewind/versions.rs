@@ -1,0 +1,40 @@
+//! The identity of each version that a plan replaces. A restore replaces no other.
+
+use std::collections::BTreeMap;
+
+use crate::sys::{Meta, RelPath};
+use crate::tree::Node;
+
+/// For each path of a plan, the live inodes that lose bytes, attributes or their name there.
+#[derive(Debug, Default, Clone)]
+pub struct Versions(BTreeMap<RelPath, Vec<Meta>>);
+
+fn is_same_version(one: &Meta, other: &Meta) -> bool {
+    // A name that comes or goes elsewhere moves the ctime alone, and a directory's entries have versions of their own.
+    let same_bytes = (one.size, one.mtime) == (other.size, other.mtime)
+        && (one.ctime == other.ctime || one.nlink != other.nlink);
+    one.same_inode(other)
+        && (one.mode, one.uid, one.gid) == (other.mode, other.uid, other.gid)
+        && (one.is_dir() || same_bytes)
+}
+
+impl Versions {
+    /// With `None`, nothing is at the path.
+    pub(super) fn add(&mut self, path: &RelPath, live: Option<&Node>) {
+        let versions = self.0.entry(path.clone()).or_default();
+        versions.extend(live.map(|live| live.meta));
+    }
+
+    /// The paths at which these replace something that the `shown` ones did not, with what that is.
+    pub fn beyond<'a>(
+        &'a self,
+        shown: &'a Self,
+    ) -> impl Iterator<Item = (&'a RelPath, &'a Vec<Meta>)> {
+        self.0.iter().filter(|(path, versions)| {
+            shown.0.get(path).is_none_or(|shown| {
+                let was_shown = |now| shown.iter().any(|then| is_same_version(then, now));
+                !versions.iter().all(was_shown)
+            })
+        })
+    }
+}

@@ -1,0 +1,117 @@
+//! The files on the disk, as they are now.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStringExt;
+use std::os::unix::fs::MetadataExt;
+
+use parking_lot::Mutex;
+
+use super::Tree;
+use super::contents::{OpenFile, Storage};
+use super::doubt::{Doubt, DoubtOrError, OrDoubt};
+use super::node::{Extras, Node};
+use super::recipe::Recipe;
+use crate::error::Context;
+use crate::sys::{self, Access, Cursor, Dir, Kind, RelPath, RootDir, Timestamp, xattr};
+
+/// By default there are none, not even a root.
+#[derive(Default)]
+pub struct Files(Option<Mutex<Cursor>>);
+
+impl Files {
+    pub fn new(root: &RootDir) -> Self {
+        Self(Some(Mutex::new(root.cursor())))
+    }
+
+    /// `None` if there is no such thing at `path`.
+    fn ask<T>(
+        &self,
+        path: &RelPath,
+        ask: impl FnOnce(&mut Cursor) -> io::Result<T>,
+    ) -> OrDoubt<Option<T>> {
+        let Some(cursor) = &self.0 else {
+            return Ok(None);
+        };
+        sys::found(ask(&mut cursor.lock())).map_err(|err| DoubtOrError::reading(path, err))
+    }
+}
+
+impl Tree for Files {
+    fn node(&self, path: &RelPath) -> OrDoubt<Option<Node>> {
+        let meta = self.ask(path, |cursor| cursor.meta(path))?.flatten();
+        Ok(meta.map(|meta| Node::live(path.clone(), meta)))
+    }
+
+    fn names(&self, dir: &Node) -> OrDoubt<super::Names> {
+        let names = self.ask(&dir.path, |cursor| cursor.list(&dir.path))?;
+        Ok(names.into_iter().flatten().collect())
+    }
+
+    fn extras(&self, node: &Node) -> OrDoubt<Extras> {
+        let extras = self.ask(&node.path, |cursor| {
+            let file = cursor.open(&node.path, Access::Path)?;
+            let link = (node.meta.kind() == Kind::Symlink)
+                .then(|| Dir::of(&file).read_link(""))
+                .transpose()?;
+            Ok(Extras {
+                xattrs: xattr::all(file.as_fd())?,
+                link: link.map(OsStringExt::into_vec),
+            })
+        })?;
+        Ok(extras.ok_or(Doubt::Changing)?)
+    }
+
+    fn recipe(&self, file: &Node) -> OrDoubt<Recipe> {
+        Ok(Recipe::of_live(file))
+    }
+
+    fn storage(&self) -> &dyn Storage {
+        self
+    }
+}
+
+impl Storage for Files {
+    fn open(&self, base: &Node) -> OrDoubt<Box<dyn OpenFile + '_>> {
+        let file = self.ask(&base.path, |cursor| cursor.open(&base.path, Access::Read))?;
+        Ok(Box::new(OnDisk {
+            file: file.ok_or(Doubt::Changing)?,
+            version: Some(base.clone()),
+        }))
+    }
+}
+
+pub struct OnDisk {
+    pub file: File,
+    /// What it must still be after each read, unless it is a copy that nobody else has.
+    pub version: Option<Node>,
+}
+
+impl OnDisk {
+    fn checked<T>(&self, read: io::Result<T>) -> OrDoubt<T> {
+        let Some(Node { path, meta, .. }) = &self.version else {
+            return Ok(read.context("cannot read a copy of a file")?);
+        };
+        let (value, now) = read
+            .and_then(|value| Ok((value, self.file.metadata()?)))
+            .map_err(|err| DoubtOrError::reading(path, err))?;
+        let ctime = Timestamp(now.ctime() * sys::clock::SECOND + now.ctime_nsec());
+        if (now.len(), ctime) == (meta.size, meta.ctime) {
+            Ok(value)
+        } else {
+            Err(Doubt::Changing.into())
+        }
+    }
+}
+
+impl OpenFile for OnDisk {
+    fn read(&mut self, offset: u64, buffer: &mut [u8]) -> OrDoubt<()> {
+        self.checked(sys::read_up_to(&self.file, buffer, offset).map(drop))
+    }
+
+    fn data(&mut self, range: Range<u64>) -> OrDoubt<Vec<Range<u64>>> {
+        self.checked(sys::data_extents(&self.file, range))
+    }
+}
