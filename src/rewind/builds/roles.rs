@@ -10,6 +10,7 @@ use crate::history::{History, Ignores};
 use crate::policy::is_regenerable_name;
 use crate::store::Instant;
 use crate::sys::RelPath;
+use crate::tree::Node;
 
 const MAKEFILES: [&str; 4] = ["GNUmakefile", "makefile", "Makefile", "build.ninja"];
 /// Regenerable trees that builds read more than they write.
@@ -80,6 +81,8 @@ pub struct Builds<'a> {
     at: Instant,
     pub ignores: Ignores<'a>,
     regenerable: RefCell<HashMap<RelPath, bool>>,
+    /// Each file asks after several names beside it.
+    dirs: RefCell<HashMap<RelPath, Option<Node>>>,
     makefiles: RefCell<HashMap<RelPath, Option<Rc<Makefile>>>>,
 }
 
@@ -106,6 +109,7 @@ impl<'a> Builds<'a> {
             at,
             ignores: Ignores::new(history, at),
             regenerable: RefCell::default(),
+            dirs: RefCell::default(),
             makefiles: RefCell::default(),
         }
     }
@@ -152,8 +156,16 @@ impl<'a> Builds<'a> {
     }
 
     fn exists(&self, path: &RelPath) -> bool {
-        matches!(self.history.live_meta(path), Ok(Some(_)))
-            || matches!(self.history.node(path, self.at), Ok(Some(_)))
+        if matches!(self.history.live_meta(path), Ok(Some(_))) {
+            return true;
+        }
+        let mut dirs = self.dirs.borrow_mut();
+        let dir = dirs.entry(path.parent()).or_insert_with_key(|dir| {
+            let node = self.history.node(dir, self.at).ok().flatten();
+            node.filter(|node| node.meta.is_dir())
+        });
+        dir.as_ref()
+            .is_some_and(|dir| matches!(self.history.child(dir, path.name()), Ok(Some(_))))
     }
 
     /// An output, if a source of the same stem lies beside it.
