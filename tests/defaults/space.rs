@@ -217,9 +217,11 @@ fn a_disk_that_is_filled_from_elsewhere_gets_the_space_back_too() {
         disk.fill();
         let given_back = || w.owner_json("status")["given_back"].clone();
         eventually("space is given back", || given_back() != json!([]));
+        // The packs go just after the index has stopped naming them.
+        let fits = || fs::write(disk.root.join("other"), vec![1; 1 << 20]).is_ok();
+        eventually("another file fits", fits);
         // Space comes back by whole packs, and a file may end in the middle of one.
         assert!(each(&given_back(), "path").len() <= 2, "{}", given_back());
-        fs::write(disk.root.join("other"), vec![1; 1 << 20]).unwrap();
     });
 }
 
