@@ -18,6 +18,10 @@ from .kernel import Kernel, fetch, output
 MODULES = "virtio_pci virtio_blk 9pnet_virtio 9p crc32c_generic ext4 fuse loop"
 FILE_SYSTEMS = "btrfs xfs overlay"
 LIMIT_SECONDS = 7200
+# Wide vectors, five levels of page tables and hardening are all slow to emulate.
+# With random addresses, every start of a program has its code translated again.
+CPU = "Nehalem"
+UNHARDENED = "mitigations=off init_on_alloc=0 hardened_usercopy=off audit=0 norandmaps"
 VERDICT = "the program exited with "
 
 INIT = """#!/busybox sh
@@ -72,11 +76,11 @@ def boot(kernel: Kernel, initramfs: Path, disk: Path) -> int:
     qemu = [
         *("timeout", "--foreground", str(LIMIT_SECONDS)),
         *("qemu-system-x86_64", "-nographic"),
-        *("-accel", "tcg,thread=multi", "-cpu", "max", "-smp", "2", "-m", "3072"),
+        *("-accel", "tcg,thread=multi", "-cpu", CPU, "-smp", "2", "-m", "3072"),
         *("-nic", "none", "-no-reboot", "-virtfs", f"{share},multidevs=remap"),
         *("-drive", f"if=virtio,format=raw,cache=unsafe,file={disk}"),
         *("-kernel", str(kernel.image), "-initrd", str(initramfs)),
-        *("-append", "console=ttyS0 loglevel=3 panic=-1"),
+        *("-append", f"console=ttyS0 loglevel=3 panic=-1 {UNHARDENED}"),
     ]
     code = 1
     with subprocess.Popen(
