@@ -28,6 +28,47 @@ pub struct Risk {
     pub warnings: Vec<String>,
 }
 
+impl Risk {
+    /// As in `find ~/x | xargs rm`, what is destroyed comes from elsewhere in the script.
+    fn add_all_names(
+        &mut self,
+        script: &Script,
+        text: Option<String>,
+        cwd: &Path,
+        search: &Search,
+    ) {
+        self.paths
+            .extend(script.commands.iter().flat_map(|call| search.named(call)));
+        self.is_cut |= script.has_long_value || script.commands.iter().any(|call| call.is_cut);
+        let lists = script
+            .listed
+            .iter()
+            .filter_map(|file| shell::first_lines(file));
+        for (input, has_more) in text.map(|text| (text, false)).into_iter().chain(lists) {
+            self.is_cut |= has_more;
+            self.paths.extend(search.named(&Invocation {
+                input,
+                cwd: cwd.into(),
+                ..Invocation::default()
+            }));
+        }
+    }
+
+    /// A whole program names much that it leaves alone, such as /usr and /tmp, so only the user's files count.
+    fn add_named_by_programs(&mut self, script: &Script, search: &Search) {
+        let home = sys::home();
+        let destructive = script
+            .programs
+            .iter()
+            .filter(|it| DESTRUCTIVE_WORDS.iter().any(|word| it.input.contains(word)));
+        self.paths.extend(
+            destructive
+                .flat_map(|program| search.named(program))
+                .filter(|path| path.starts_with(&home) && *path != home),
+        );
+    }
+}
+
 /// Without `reads_script`, all that a script names counts.
 pub fn assess(
     tool: &Tool,
@@ -114,34 +155,9 @@ pub fn assess(
         );
     }
     if needs_all_names {
-        // As in `find ~/x | xargs rm`, what is destroyed comes from elsewhere in the script.
-        risk.paths
-            .extend(script.commands.iter().flat_map(|call| search.named(call)));
-        risk.is_cut |= script.has_long_value || script.commands.iter().any(|call| call.is_cut);
-        let lists = script
-            .listed
-            .iter()
-            .filter_map(|file| shell::first_lines(file));
-        for (input, has_more) in text.map(|text| (text, false)).into_iter().chain(lists) {
-            risk.is_cut |= has_more;
-            risk.paths.extend(search.named(&Invocation {
-                input,
-                cwd: cwd.clone(),
-                ..Invocation::default()
-            }));
-        }
+        risk.add_all_names(&script, text, &cwd, &search);
     }
-    // A whole program names much that it leaves alone, such as /usr and /tmp, so only the user's files count.
-    let home = sys::home();
-    let destructive = script
-        .programs
-        .iter()
-        .filter(|it| DESTRUCTIVE_WORDS.iter().any(|word| it.input.contains(word)));
-    risk.paths.extend(
-        destructive
-            .flat_map(|program| search.named(program))
-            .filter(|path| path.starts_with(&home) && *path != home),
-    );
+    risk.add_named_by_programs(&script, &search);
     risk.is_cut |= search.was_cut();
     risk.irreversible.sort();
     risk.irreversible.dedup();

@@ -427,19 +427,6 @@ impl Script {
             .skip(1)
             .position(|word| !word.starts_with('-'))
             .map(|at| at + 1);
-        let with_arguments = |scope: &ShellScope, from: usize| {
-            let mut inner = scope.clone();
-            inner.variables.extend(
-                call.words
-                    .iter()
-                    .skip(from)
-                    .enumerate()
-                    .map(|(number, word)| (number.to_string(), word.clone())),
-            );
-            let count = call.words.len().saturating_sub(from + 1);
-            inner.variables.insert("#".into(), count.to_string());
-            inner
-        };
         if program == "shift" || (program == "set" && call.words.contains(&"--".into())) {
             scope.variables.remove("#");
         }
@@ -476,51 +463,71 @@ impl Script {
             (name, _) if self.functions.contains_key(name) => {
                 self.is_cut |= is_cut;
                 let body = self.functions[name].clone();
-                self.nested(|script| script.compound(&body, &mut with_arguments(scope, 0)));
+                self.nested(|script| script.compound(&body, &mut with_arguments(scope, &call, 0)));
             }
             (shell, Some(at)) if SHELLS.contains(&shell) && has_flag_c => {
                 self.is_cut |= is_cut;
                 self.is_opaque |= call.is_opaque;
-                self.text(&call.words[at], &mut with_arguments(scope, at + 1));
+                self.text(&call.words[at], &mut with_arguments(scope, &call, at + 1));
             }
             (shell, None) if SHELLS.contains(&shell) && input.is_some() => {
                 self.text(&input.unwrap_or_default(), &mut scope.clone())
             }
-            (name, _) => {
-                let is_run = SHELLS.contains(&name) || name == "source" || name == ".";
-                let interprets = INTERPRETERS
-                    .contains(&name.trim_end_matches(|c: char| c == '.' || c.is_ascii_digit()));
-                let at = if is_run || interprets {
-                    operand
-                } else {
-                    call.words[0].contains('/').then_some(0)
+            (name, _) => self.run_program(name, call, operand, input, scope),
+        }
+    }
+
+    /// Follows a call into the shell script that it runs, or else lists it.
+    fn run_program(
+        &mut self,
+        name: &str,
+        call: Invocation,
+        operand: Option<usize>,
+        input: Option<String>,
+        scope: &ShellScope,
+    ) {
+        let is_run = SHELLS.contains(&name) || name == "source" || name == ".";
+        let interprets =
+            INTERPRETERS.contains(&name.trim_end_matches(|c: char| c == '.' || c.is_ascii_digit()));
+        let at = if is_run || interprets {
+            operand
+        } else {
+            call.words[0].contains('/').then_some(0)
+        };
+        match at.and_then(|at| Some((at, self.file(&call.cwd.join(&call.words[at]))?))) {
+            Some((at, text)) if is_run || is_for_a_shell(&text) => {
+                self.is_cut |= call.is_cut;
+                self.text(&text, &mut with_arguments(scope, &call, at))
+            }
+            file => {
+                self.is_cut |= is_run
+                    && at.is_some_and(|at| output::is_too_long(&call.cwd.join(&call.words[at])));
+                let code = file.map(|(_, code)| code).or(input.filter(|_| interprets));
+                let program = |input| Invocation {
+                    input,
+                    cwd: call.cwd.clone(),
+                    ..Invocation::default()
                 };
-                match at.and_then(|at| Some((at, self.file(&call.cwd.join(&call.words[at]))?))) {
-                    Some((at, text)) if is_run || is_for_a_shell(&text) => {
-                        self.is_cut |= is_cut;
-                        self.text(&text, &mut with_arguments(scope, at))
-                    }
-                    file => {
-                        self.is_cut |= is_run
-                            && at.is_some_and(|at| {
-                                output::is_too_long(&call.cwd.join(&call.words[at]))
-                            });
-                        let code = file.map(|(_, code)| code).or(input.filter(|_| interprets));
-                        let program = |input| Invocation {
-                            input,
-                            cwd: call.cwd.clone(),
-                            ..Invocation::default()
-                        };
-                        self.programs.extend(code.map(program));
-                        self.programs.extend(embedded_program(&call));
-                        let mut variables = scope.variables.clone();
-                        variables.extend(call.variables);
-                        self.commands.push(Invocation { variables, ..call });
-                    }
-                }
+                self.programs.extend(code.map(program));
+                self.programs.extend(embedded_program(&call));
+                let mut variables = scope.variables.clone();
+                variables.extend(call.variables);
+                self.commands.push(Invocation { variables, ..call });
             }
         }
     }
+}
+
+/// The scope of a script or function whose `$0` is the word `from` of `call`.
+fn with_arguments(scope: &ShellScope, call: &Invocation, from: usize) -> ShellScope {
+    let mut inner = scope.clone();
+    let words = call.words.iter().skip(from).enumerate();
+    inner
+        .variables
+        .extend(words.map(|(number, word)| (number.to_string(), word.clone())));
+    let count = call.words.len().saturating_sub(from + 1);
+    inner.variables.insert("#".into(), count.to_string());
+    inner
 }
 
 /// The code that `awk` is given, or the variables of a makefile and the recipes of the targets that `make` is given.

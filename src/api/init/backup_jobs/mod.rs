@@ -58,6 +58,23 @@ struct Backup {
     excluded: Vec<String>,
 }
 
+/// Where a job's relative paths start.
+struct JobDirs<'a> {
+    home: &'a Path,
+    dir: PathBuf,
+}
+
+impl JobDirs<'_> {
+    /// A word as an absolute path, unless a part of it is unknown.
+    fn path(&self, word: &str) -> Option<PathBuf> {
+        let in_home = Path::new(word)
+            .strip_prefix("~")
+            .map(|rest| self.home.join(rest));
+        (!word.is_empty() && !word.contains(['$', '`']))
+            .then(|| in_home.unwrap_or_else(|_| self.dir.join(word)))
+    }
+}
+
 fn matches(pattern: &str, path: &Path) -> bool {
     let options = glob::MatchOptions {
         require_literal_separator: true,

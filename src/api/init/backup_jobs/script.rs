@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use brush_parser::{Token, tokenize_str};
 
 use super::schedules::Schedule;
-use super::{Backup, read_text, tools, wrappers};
+use super::{Backup, JobDirs, read_text, tools, wrappers};
 
 const DEEPEST: usize = 6;
 const MOST_FILES: usize = 1000;
@@ -26,9 +26,8 @@ const PROGRAM_DIRS: &[&str] = &[
 ];
 const SHELLS: &[&str] = &["sh", "bash", "dash", "zsh", "ksh", "source", "."];
 
-pub struct Shell<'a> {
-    pub home: &'a Path,
-    pub dir: PathBuf,
+struct Reader<'a> {
+    dirs: JobDirs<'a>,
     variables: HashMap<String, String>,
     /// Those of the script that is being read.
     arguments: Vec<String>,
@@ -38,16 +37,18 @@ pub struct Shell<'a> {
 }
 
 pub fn backups_of(schedule: &Schedule) -> Vec<Backup> {
-    let mut shell = Shell {
-        home: &schedule.home,
-        dir: "/".into(),
+    let mut reader = Reader {
+        dirs: JobDirs {
+            home: &schedule.home,
+            dir: "/".into(),
+        },
         variables: [("HOME".into(), schedule.home.to_string_lossy().into())].into(),
         arguments: Vec::new(),
         seen: HashSet::new(),
         backups: Vec::new(),
     };
-    shell.script(&schedule.script, &schedule.file, 0);
-    shell.backups
+    reader.script(&schedule.script, &schedule.file, 0);
+    reader.backups
 }
 
 fn is_name_part(letter: char) -> bool {
@@ -58,16 +59,7 @@ fn base_name(word: &str) -> &str {
     word.rsplit('/').next().unwrap_or(word)
 }
 
-impl Shell<'_> {
-    /// A word as an absolute path, unless a part of it is unknown.
-    pub fn path(&self, word: &str) -> Option<PathBuf> {
-        let in_home = Path::new(word)
-            .strip_prefix("~")
-            .map(|rest| self.home.join(rest));
-        (!word.is_empty() && !word.contains(['$', '`']))
-            .then(|| in_home.unwrap_or_else(|_| self.dir.join(word)))
-    }
-
+impl Reader<'_> {
     /// Puts in the variables that are known, and leaves the others as they are written.
     fn substitute(&self, raw: &str) -> String {
         let mut parts = raw.split('$');
@@ -173,16 +165,16 @@ impl Shell<'_> {
         match words.first().map(String::as_str) {
             None | Some("echo" | "printf" | "logger" | "test" | "[" | "[[") => return,
             Some("cd") => {
-                let dir = self.path(words.get(1).map_or("~", String::as_str));
-                self.dir = dir.unwrap_or_else(|| "$PWD".into());
+                let dir = self.dirs.path(words.get(1).map_or("~", String::as_str));
+                self.dirs.dir = dir.unwrap_or_else(|| "$PWD".into());
                 return;
             }
             Some(_) => {}
         }
         for (at, word) in words.iter().enumerate() {
             let (name, arguments) = (base_name(word), &words[at + 1..]);
-            let found = tools::backups(self, name, arguments, file)
-                .or_else(|| wrappers::backups(self, name, arguments));
+            let found = tools::backups(&self.dirs, name, arguments, file)
+                .or_else(|| wrappers::backups(&self.dirs, name, arguments));
             let after_shell = words[..at].iter().any(|it| SHELLS.contains(&base_name(it)));
             if let Some(found) = found {
                 self.backups.extend(found);
@@ -205,9 +197,9 @@ impl Shell<'_> {
     ) -> bool {
         let on_path = PROGRAM_DIRS
             .iter()
-            .map(|dir| self.home.join(dir).join(word));
+            .map(|dir| self.dirs.home.join(dir).join(word));
         let mut places =
-            (self.path(word).into_iter()).chain(on_path.filter(|_| !word.contains('/')));
+            (self.dirs.path(word).into_iter()).chain(on_path.filter(|_| !word.contains('/')));
         let Some(file) = places.find(|place| place.is_file()) else {
             return false;
         };

@@ -2,10 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use super::script::Shell;
-use super::{Backup, read_text};
+use super::{Backup, JobDirs, read_text};
 
-struct Tool {
+struct BackupTool {
     name: &'static str,
     /// The subcommand that makes a backup.
     verb: Option<&'static str>,
@@ -14,11 +13,11 @@ struct Tool {
     /// The short options that take a value.
     with_value: &'static str,
     /// Which of its operands is not a source, but where the backup goes.
-    target: Target,
+    target: Destination,
 }
 
 #[derive(PartialEq)]
-enum Target {
+enum Destination {
     None,
     First,
     Last,
@@ -29,9 +28,9 @@ const fn tool(
     verb: Option<&'static str>,
     has_x: bool,
     with_value: &'static str,
-    target: Target,
-) -> Tool {
-    Tool {
+    target: Destination,
+) -> BackupTool {
+    BackupTool {
         name,
         verb,
         has_x,
@@ -40,15 +39,15 @@ const fn tool(
     }
 }
 
-const TOOLS: &[Tool] = &[
-    tool("restic", Some("backup"), true, "eHopr", Target::None),
-    tool("rustic", Some("backup"), true, "gpPr", Target::None),
-    tool("borg", Some("create"), true, "eCcr", Target::First),
-    tool("rsync", None, true, "eBfMT", Target::Last),
-    tool("rclone", None, true, "f", Target::Last),
-    tool("tar", None, false, "bCfgHIKLNTVX", Target::None),
-    tool("duplicity", None, false, "", Target::Last),
-    tool("rdiff-backup", None, false, "", Target::Last),
+const TOOLS: &[BackupTool] = &[
+    tool("restic", Some("backup"), true, "eHopr", Destination::None),
+    tool("rustic", Some("backup"), true, "gpPr", Destination::None),
+    tool("borg", Some("create"), true, "eCcr", Destination::First),
+    tool("rsync", None, true, "eBfMT", Destination::Last),
+    tool("rclone", None, true, "f", Destination::Last),
+    tool("tar", None, false, "bCfgHIKLNTVX", Destination::None),
+    tool("duplicity", None, false, "", Destination::Last),
+    tool("rdiff-backup", None, false, "", Destination::Last),
 ];
 
 const ONE_DISK: &[&str] = &["--one-file-system", "--exclude-other-filesystems"];
@@ -83,7 +82,7 @@ const LONG_WITH_VALUE: &[&str] = &[
 ];
 
 /// The options, each with its value if it takes one, and then the operands, whose option is empty.
-fn parse<'a>(tool: &Tool, arguments: &'a [String]) -> Vec<(String, &'a str)> {
+fn parse<'a>(tool: &BackupTool, arguments: &'a [String]) -> Vec<(String, &'a str)> {
     let (mut words, mut parsed) = (arguments.iter().map(String::as_str), Vec::new());
     while let Some(word) = words.next() {
         if word.starts_with("--") {
@@ -120,8 +119,8 @@ fn parse<'a>(tool: &Tool, arguments: &'a [String]) -> Vec<(String, &'a str)> {
 }
 
 /// `None` if `name` is no backup program.
-pub fn backups(
-    shell: &Shell<'_>,
+pub(super) fn backups(
+    dirs: &JobDirs<'_>,
     name: &str,
     arguments: &[String],
     file: &Path,
@@ -138,9 +137,9 @@ pub fn backups(
         parsed.remove(at);
     }
     let target = match tool.target {
-        Target::None => None,
-        Target::First => parsed.iter().position(|(option, _)| option.is_empty()),
-        Target::Last => parsed.iter().rposition(|(option, _)| option.is_empty()),
+        Destination::None => None,
+        Destination::First => parsed.iter().position(|(option, _)| option.is_empty()),
+        Destination::Last => parsed.iter().rposition(|(option, _)| option.is_empty()),
     };
     target.map(|at| parsed.remove(at));
 
@@ -152,7 +151,7 @@ pub fn backups(
     let (mut dir, mut is_known) = (PathBuf::new(), true);
     for (option, value) in parsed {
         let listed = || {
-            let text = shell.path(value).and_then(|list| read_text(&list));
+            let text = dirs.path(value).and_then(|list| read_text(&list));
             text.unwrap_or("$unreadable".into())
         };
         let sources = match option.as_str() {
@@ -180,7 +179,7 @@ pub fn backups(
             .lines()
             .filter(|line| !line.is_empty() && !line.starts_with('#'))
         {
-            let path = shell.path(&dir.join(source).to_string_lossy());
+            let path = dirs.path(&dir.join(source).to_string_lossy());
             is_known &= path.is_some();
             backup
                 .sources

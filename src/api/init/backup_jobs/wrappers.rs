@@ -5,8 +5,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::script::Shell;
-use super::{Backup, files_in, read_text};
+use super::{Backup, JobDirs, files_in, read_text};
 
 /// Each one's name, the key of its sources, and where its settings are by default.
 const WRAPPERS: &[(&str, &str, &[&str])] = &[
@@ -45,7 +44,7 @@ const WRAPPERS: &[(&str, &str, &[&str])] = &[
 ];
 
 /// `None` if `name` is no such program.
-pub fn backups(shell: &Shell<'_>, name: &str, arguments: &[String]) -> Option<Vec<Backup>> {
+pub(super) fn backups(dirs: &JobDirs<'_>, name: &str, arguments: &[String]) -> Option<Vec<Backup>> {
     let &(tool, key, usual) = WRAPPERS.iter().find(|(known, ..)| *known == name)?;
     let after_option = arguments
         .windows(2)
@@ -60,7 +59,7 @@ pub fn backups(shell: &Shell<'_>, name: &str, arguments: &[String]) -> Option<Ve
     if places.is_empty() {
         places.extend(usual);
     }
-    let files = (places.iter().filter_map(|place| shell.path(place))).flat_map(|place| {
+    let files = (places.iter().filter_map(|place| dirs.path(place))).flat_map(|place| {
         if place.is_dir() {
             files_in(place)
         } else {
@@ -82,7 +81,7 @@ pub fn backups(shell: &Shell<'_>, name: &str, arguments: &[String]) -> Option<Ve
                 values(&lines, key),
             )
         };
-        let sources = sources.iter().filter_map(|source| shell.path(source));
+        let sources = sources.iter().filter_map(|source| dirs.path(source));
         Some(Backup {
             tool,
             file,
