@@ -59,15 +59,6 @@ pub struct Restic<'a> {
     pub goes_on: &'a dyn Fn() -> bool,
 }
 
-fn bytes_moved(pid: u32) -> u64 {
-    let counters = std::fs::read_to_string(format!("/proc/{pid}/io")).unwrap_or_default();
-    counters
-        .lines()
-        .take(2)
-        .filter_map(|line| line.split_whitespace().nth(1)?.parse::<u64>().ok())
-        .sum()
-}
-
 impl<'a> Restic<'a> {
     pub fn new(target: &'a Target) -> Self {
         Self {
@@ -122,7 +113,7 @@ impl<'a> Restic<'a> {
                 if let Some(ended) = child.try_wait().transpose() {
                     break ended;
                 }
-                let moved = bytes_moved(child.id());
+                let moved = sys::process::bytes_moved(child.id());
                 if moved > progress.1 + LEAST_PROGRESS {
                     progress = (Instant::now(), moved);
                 }

@@ -3,11 +3,10 @@
 use std::io::{self, IsTerminal, Write};
 use std::process::{Child, Command, Stdio};
 
-use nix::sys::signal::{SigSet, Signal};
-
 use crate::api::Progress;
 use crate::error::{Context, Result};
 use crate::render::{BOLD, Out};
+use crate::sys::signal::{SigSet, Signal};
 
 pub fn can_ask() -> bool {
     io::stdin().is_terminal() && io::stdout().is_terminal()

@@ -23,7 +23,7 @@ use self::input::Input;
 pub use self::worker::run as run_worker;
 use self::worker::{Job, Report, Task};
 use crate::api::{self, AgentCall, NotSaved, Product};
-use crate::sys::{self, stream};
+use crate::sys::{process, stream};
 
 /// The time for everything but the judge.
 const USUAL_TIME: Duration = Duration::from_secs(2);
@@ -85,12 +85,6 @@ fn start_worker(product: Product, task: &Task<&Job>) -> io::Result<Child> {
         .spawn()
 }
 
-fn resident_bytes(process: &Child) -> Option<u64> {
-    let sizes = std::fs::read_to_string(format!("/proc/{}/statm", process.id())).ok()?;
-    let pages: u64 = sizes.split(' ').nth(1)?.parse().ok()?;
-    Some(pages * sys::page_size())
-}
-
 impl Hook {
     /// Has a worker do the task within `time`, or says why it has not.
     fn supervise(&mut self, task: &Task<&Job>, time: Duration) -> Result<(), String> {
@@ -127,7 +121,7 @@ impl Hook {
                 Err(RecvTimeoutError::Timeout) if Instant::now() > deadline => {
                     break "the hook ran out of time";
                 }
-                Err(_) if resident_bytes(&worker) > Some(MOST_WORKER_BYTES) => {
+                Err(_) if process::resident_bytes(worker.id()) > Some(MOST_WORKER_BYTES) => {
                     break "the hook ran out of memory";
                 }
                 Err(_) => {}

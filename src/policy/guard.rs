@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::{Action, Rules, git_index};
 use crate::store::{Guard, Staged};
-use crate::sys::RelPath;
+use crate::sys::{self, RelPath};
 
 /// An actor that is not the user, with the guards that it runs under.
 #[derive(Debug, Default, Clone)]
@@ -26,7 +26,7 @@ impl Objection {
     pub fn new(rule: impl Into<String>) -> Self {
         Self {
             rule: rule.into(),
-            errno: libc::EPERM,
+            errno: sys::EPERM,
         }
     }
 }
@@ -77,7 +77,7 @@ impl Agent {
         if self.read_only.iter().any(touches) {
             return Some(Objection {
                 rule: "--guard tree (uncommitted work)".into(),
-                errno: libc::EROFS,
+                errno: sys::EROFS,
             });
         }
         if path.ancestors().any(|path| self.files.contains(&path))

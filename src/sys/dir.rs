@@ -1,15 +1,18 @@
 //! Operations on one name in an open directory.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::{CStr, OsStr, OsString};
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use rustix::fs::{self, AtFlags, CWD, FileType, Mode, OFlags, RawDir, RenameFlags, SeekFrom};
+use nix::fcntl::{self, AT_FDCWD, AtFlags, FcntlArg, OFlag, RenameFlags};
+use nix::libc;
+use nix::sys::stat::{self, Mode, SFlag};
+use nix::unistd::{self, UnlinkatFlags, Whence};
 
-use super::fd_path;
+use super::{check, fd_path};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Access {
@@ -22,28 +25,28 @@ pub enum Access {
 impl Access {
     /// What `file` was opened for.
     pub fn of(file: impl AsFd) -> io::Result<Self> {
-        let flags = fs::fcntl_getfl(file)?;
+        let flags = OFlag::from_bits_retain(fcntl::fcntl(file, FcntlArg::F_GETFL)?);
         Ok(match () {
-            () if flags.contains(OFlags::PATH) => Self::Path,
-            () if flags.contains(OFlags::RDWR) => Self::ReadWrite,
+            () if flags.contains(OFlag::O_PATH) => Self::Path,
+            () if flags.contains(OFlag::O_RDWR) => Self::ReadWrite,
             () => Self::Read,
         })
     }
 
-    fn flags(self) -> OFlags {
+    fn flags(self) -> OFlag {
         // Non-blocking, in case a FIFO has taken the place of the file.
-        OFlags::CLOEXEC
+        OFlag::O_CLOEXEC
             | match self {
-                Self::Path => OFlags::PATH,
-                Self::Read => OFlags::RDONLY | OFlags::NONBLOCK,
-                Self::ReadWrite => OFlags::RDWR | OFlags::NONBLOCK,
+                Self::Path => OFlag::O_PATH,
+                Self::Read => OFlag::O_RDONLY | OFlag::O_NONBLOCK,
+                Self::ReadWrite => OFlag::O_RDWR | OFlag::O_NONBLOCK,
             }
     }
 }
 
 /// Opens the inode behind `fd` again, whether or not it still has a name.
 pub fn reopen(fd: impl AsFd, access: Access) -> io::Result<File> {
-    Ok(fs::open(fd_path(fd.as_fd()), access.flags(), Mode::empty())?.into())
+    Ok(fcntl::open(&fd_path(fd.as_fd()), access.flags(), Mode::empty())?.into())
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -64,6 +67,23 @@ pub struct DirEntry<'a> {
     pub next: u64,
 }
 
+impl<'a> DirEntry<'a> {
+    /// Takes one `struct linux_dirent64` off the front.
+    fn take(records: &mut &'a [u8]) -> Option<Self> {
+        let (inode, rest) = records.split_first_chunk()?;
+        let (next, rest) = rest.split_first_chunk()?;
+        let (len, rest) = rest.split_first_chunk()?;
+        let (kind, name) = rest.split_first()?;
+        *records = records.get(u16::from_ne_bytes(*len).into()..)?;
+        Some(Self {
+            name: OsStr::from_bytes(CStr::from_bytes_until_nul(name).ok()?.to_bytes()),
+            inode: u64::from_ne_bytes(*inode),
+            format: u32::from(*kind) << 12,
+            next: u64::from_ne_bytes(*next),
+        })
+    }
+}
+
 /// A borrowed directory descriptor. `O_PATH` is enough for everything but `read`.
 #[derive(Debug, Clone, Copy)]
 pub struct Dir<'a>(pub BorrowedFd<'a>);
@@ -74,9 +94,9 @@ impl<'a> Dir<'a> {
     }
 
     pub fn open_path(path: &Path) -> io::Result<OwnedFd> {
-        Ok(fs::open(
+        Ok(fcntl::open(
             path,
-            OFlags::DIRECTORY | OFlags::RDONLY | OFlags::CLOEXEC,
+            OFlag::O_DIRECTORY | OFlag::O_RDONLY | OFlag::O_CLOEXEC,
             Mode::empty(),
         )?)
     }
@@ -86,40 +106,35 @@ impl<'a> Dir<'a> {
     }
 
     pub fn subdir(self, name: impl AsRef<OsStr>) -> io::Result<File> {
-        self.open_with(name.as_ref(), Access::Path.flags() | OFlags::DIRECTORY, 0)
+        self.open_with(name.as_ref(), Access::Path.flags() | OFlag::O_DIRECTORY, 0)
     }
 
     pub fn create(self, name: impl AsRef<OsStr>, perm: u32) -> io::Result<File> {
         self.open_with(
             name.as_ref(),
-            OFlags::RDWR | OFlags::CREATE | OFlags::EXCL,
+            OFlag::O_RDWR | OFlag::O_CREAT | OFlag::O_EXCL,
             perm,
         )
     }
 
     pub fn tmpfile(self, perm: u32) -> io::Result<File> {
-        self.open_with(".".as_ref(), OFlags::RDWR | OFlags::TMPFILE, perm)
+        self.open_with(".".as_ref(), OFlag::O_RDWR | OFlag::O_TMPFILE, perm)
     }
 
-    fn open_with(self, name: &OsStr, flags: OFlags, perm: u32) -> io::Result<File> {
-        let flags = flags | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        Ok(fs::openat(self.0, name, flags, Mode::from_bits_truncate(perm))?.into())
+    fn open_with(self, name: &OsStr, flags: OFlag, perm: u32) -> io::Result<File> {
+        let flags = flags | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
+        Ok(fcntl::openat(self.0, name, flags, Mode::from_bits_truncate(perm))?.into())
     }
 
     /// Creates a node. A regular file comes back open.
     pub fn make(self, name: &OsStr, node: NewNode<'_>) -> io::Result<Option<File>> {
         match node {
             NewNode::File { perm } => return self.create(name, perm).map(Some),
-            NewNode::Dir { perm } => fs::mkdirat(self.0, name, Mode::from_bits_truncate(perm))?,
-            NewNode::Symlink { target } => fs::symlinkat(target, self.0, name)?,
+            NewNode::Dir { perm } => stat::mkdirat(self.0, name, Mode::from_bits_truncate(perm))?,
+            NewNode::Symlink { target } => unistd::symlinkat(target, self.0, name)?,
             NewNode::Special { mode, rdev } => {
-                fs::mknodat(
-                    self.0,
-                    name,
-                    FileType::from_raw_mode(mode),
-                    Mode::from_raw_mode(mode),
-                    rdev,
-                )?;
+                let kind = SFlag::from_bits_truncate(mode & libc::S_IFMT);
+                stat::mknodat(self.0, name, kind, Mode::from_bits_truncate(mode), rdev)?;
             }
         }
         Ok(None)
@@ -127,11 +142,11 @@ impl<'a> Dir<'a> {
 
     pub fn remove(self, name: impl AsRef<OsStr>, is_dir: bool) -> io::Result<()> {
         let flag = if is_dir {
-            AtFlags::REMOVEDIR
+            UnlinkatFlags::RemoveDir
         } else {
-            AtFlags::empty()
+            UnlinkatFlags::NoRemoveDir
         };
-        Ok(fs::unlinkat(self.0, name.as_ref(), flag)?)
+        Ok(unistd::unlinkat(self.0, name.as_ref(), flag)?)
     }
 
     pub fn rename(
@@ -141,7 +156,7 @@ impl<'a> Dir<'a> {
         new_name: impl AsRef<OsStr>,
         flags: u32,
     ) -> io::Result<()> {
-        Ok(fs::renameat_with(
+        Ok(fcntl::renameat2(
             self.0,
             name.as_ref(),
             to.0,
@@ -152,20 +167,18 @@ impl<'a> Dir<'a> {
 
     /// Gives the inode behind `source` another name here.
     pub fn link(self, name: impl AsRef<OsStr>, source: impl AsFd) -> io::Result<()> {
-        Ok(fs::linkat(
-            CWD,
-            fd_path(source.as_fd()),
+        Ok(unistd::linkat(
+            AT_FDCWD,
+            &fd_path(source.as_fd()),
             self.0,
             name.as_ref(),
-            AtFlags::SYMLINK_FOLLOW,
+            AtFlags::AT_SYMLINK_FOLLOW,
         )?)
     }
 
     /// With an empty name, reads the link that the descriptor itself is open on.
     pub fn read_link(self, name: impl AsRef<OsStr>) -> io::Result<OsString> {
-        Ok(OsString::from_vec(
-            fs::readlinkat(self.0, name.as_ref(), Vec::new())?.into_bytes(),
-        ))
+        Ok(fcntl::readlinkat(self.0, name.as_ref())?)
     }
 
     /// Feeds entries from `offset` on to `each` until it returns false. This moves the
@@ -176,29 +189,30 @@ impl<'a> Dir<'a> {
         batch: usize,
         mut each: impl FnMut(DirEntry<'_>) -> io::Result<bool>,
     ) -> io::Result<()> {
-        fs::seek(self.0, SeekFrom::Start(offset))?;
-        let mut buffer = Vec::with_capacity(batch.max(1024));
-        let mut entries = RawDir::new(self.0, buffer.spare_capacity_mut());
-        while let Some(entry) = entries.next().transpose()? {
-            let (name, kind) = (
-                OsStr::from_bytes(entry.file_name().to_bytes()),
-                entry.file_type(),
-            );
-            let format = if kind == FileType::Unknown {
-                0
-            } else {
-                kind.as_raw_mode()
-            };
-            if !each(DirEntry {
-                name,
-                inode: entry.ino(),
-                format,
-                next: entry.next_entry_cookie(),
-            })? {
-                break;
+        unistd::lseek(self.0, offset as i64, Whence::SeekSet)?;
+        let mut buffer = Vec::<u8>::with_capacity(batch.max(1024));
+        loop {
+            let (fd, room) = (self.0.as_raw_fd(), buffer.capacity());
+            // SAFETY: the call is told the buffer's capacity, and returns how much of it it has filled.
+            unsafe {
+                let len = check(libc::syscall(
+                    libc::SYS_getdents64,
+                    fd,
+                    buffer.as_mut_ptr(),
+                    room,
+                ))?;
+                buffer.set_len(len as usize);
+            }
+            if buffer.is_empty() {
+                return Ok(());
+            }
+            let mut records = &buffer[..];
+            while let Some(entry) = DirEntry::take(&mut records) {
+                if !each(entry)? {
+                    return Ok(());
+                }
             }
         }
-        Ok(())
     }
 
     /// Every name but `.` and `..`, sorted.

@@ -4,14 +4,15 @@ use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::FileExt;
 
-use nix::fcntl;
-use rustix::fs::{
-    self, Advice, AtFlags, CWD, FallocateFlags, Gid, Mode, SeekFrom, Timespec, Timestamps, Uid,
-};
-use rustix::io::Errno;
+use nix::errno::Errno;
+use nix::fcntl::{self, AT_FDCWD, AtFlags, FallocateFlags, FcntlArg, OFlag, PosixFadviseAdvice};
+use nix::libc;
+use nix::sys::stat::{self, FchmodatFlags, Mode, UtimensatFlags};
+use nix::sys::time::TimeSpec;
+use nix::unistd::{self, Whence};
 
 use super::clock::SECOND;
 use super::{check, errno, or_by_path, xattr};
@@ -27,16 +28,15 @@ pub enum SetTime {
 }
 
 impl SetTime {
-    fn spec(self) -> Timespec {
-        let (tv_sec, tv_nsec) = match self {
-            Self::Keep => (0, fs::UTIME_OMIT),
-            Self::Now => (0, fs::UTIME_NOW),
-            Self::At(nanos) => (
+    fn spec(self) -> TimeSpec {
+        match self {
+            Self::Keep => TimeSpec::UTIME_OMIT,
+            Self::Now => TimeSpec::UTIME_NOW,
+            Self::At(nanos) => TimeSpec::new(
                 nanos.div_euclid(SECOND.into()) as i64,
                 nanos.rem_euclid(SECOND.into()) as i64,
             ),
-        };
-        Timespec { tv_sec, tv_nsec }
+        }
     }
 }
 
@@ -128,35 +128,23 @@ impl Alter<'_> {
             }
             Self::Truncate { size } => file.set_len(size)?,
             Self::Allocate { offset, len, mode } => {
-                fs::fallocate(
-                    file,
-                    FallocateFlags::from_bits_retain(mode as u32),
-                    offset,
-                    len,
-                )?;
+                let mode = FallocateFlags::from_bits_retain(mode);
+                fcntl::fallocate(file, mode, offset as i64, len as i64)?;
             }
             Self::Chmod { perm } => {
-                let mode = Mode::from_raw_mode(perm);
-                or_by_path(file.as_fd(), fs::fchmod(file, mode), |path| {
-                    fs::chmod(path, mode)
+                let mode = Mode::from_bits_truncate(perm);
+                or_by_path(file.as_fd(), stat::fchmod(file, mode), |path| {
+                    stat::fchmodat(AT_FDCWD, path, mode, FchmodatFlags::FollowSymlink)
                 })?;
             }
             Self::Chown { uid, gid } => {
-                fs::chownat(
-                    file,
-                    "",
-                    uid.map(Uid::from_raw),
-                    gid.map(Gid::from_raw),
-                    AtFlags::EMPTY_PATH,
-                )?;
+                let (uid, gid) = (uid.map(Into::into), gid.map(Into::into));
+                unistd::fchownat(file, "", uid, gid, AtFlags::AT_EMPTY_PATH)?;
             }
             Self::Times { atime, mtime } => {
-                let times = Timestamps {
-                    last_access: atime.spec(),
-                    last_modification: mtime.spec(),
-                };
-                or_by_path(file.as_fd(), fs::futimens(file, &times), |path| {
-                    fs::utimensat(CWD, path, &times, AtFlags::empty())
+                let (atime, mtime) = (&atime.spec(), &mtime.spec());
+                or_by_path(file.as_fd(), stat::futimens(file, atime, mtime), |path| {
+                    stat::utimensat(AT_FDCWD, path, atime, mtime, UtimensatFlags::FollowSymlink)
                 })?;
             }
             Self::SetXattr { name, value, flags } => xattr::set(file.as_fd(), name, value, flags)?,
@@ -191,18 +179,18 @@ pub fn copy_range(
     let mut done = 0;
     let mut buffer = Vec::new();
     while done < len {
-        let (mut source, mut target) = (from_offset + done, offset + done);
+        let (mut source, mut target) = ((from_offset + done) as i64, (offset + done) as i64);
         let want = (len - done).min(1 << 30) as usize;
-        let copied = match fs::copy_file_range(from, Some(&mut source), to, Some(&mut target), want)
-        {
-            Err(Errno::XDEV | Errno::INVAL | Errno::OPNOTSUPP | Errno::NOSYS) => {
-                buffer.resize(want.min(1 << 20), 0);
-                let read = read_up_to(from, &mut buffer, from_offset + done)?;
-                to.write_all_at(&buffer[..read], offset + done)?;
-                read
-            }
-            copied => copied?,
-        };
+        let copied =
+            match fcntl::copy_file_range(from, Some(&mut source), to, Some(&mut target), want) {
+                Err(Errno::EXDEV | Errno::EINVAL | Errno::EOPNOTSUPP | Errno::ENOSYS) => {
+                    buffer.resize(want.min(1 << 20), 0);
+                    let read = read_up_to(from, &mut buffer, from_offset + done)?;
+                    to.write_all_at(&buffer[..read], offset + done)?;
+                    read
+                }
+                copied => copied?,
+            };
         if copied == 0 {
             break;
         }
@@ -213,11 +201,12 @@ pub fn copy_range(
 
 /// `whence` is `SEEK_DATA` or `SEEK_HOLE`. The kernel answers the others without asking the daemon.
 pub fn seek(file: &File, offset: u64, whence: i32) -> io::Result<u64> {
-    match whence {
-        libc::SEEK_DATA => Ok(fs::seek(file, SeekFrom::Data(offset))?),
-        libc::SEEK_HOLE => Ok(fs::seek(file, SeekFrom::Hole(offset))?),
-        _ => Err(errno(libc::EINVAL)),
-    }
+    let whence = match whence {
+        libc::SEEK_DATA => Whence::SeekData,
+        libc::SEEK_HOLE => Whence::SeekHole,
+        _ => return Err(errno(libc::EINVAL)),
+    };
+    Ok(unistd::lseek(file, offset as i64, whence)? as u64)
 }
 
 fn next_data(file: &File, offset: u64) -> io::Result<u64> {
@@ -248,7 +237,6 @@ pub fn data_extents(file: &File, range: Range<u64>) -> io::Result<Vec<Range<u64>
 
 /// Makes `to` share the blocks that hold `range` of `from`, at the same offsets.
 pub fn reflink(from: &File, to: &File, range: Range<u64>) -> io::Result<()> {
-    use std::os::fd::AsRawFd;
     let start = range.start / BLOCK * BLOCK;
     let end = range
         .end
@@ -273,7 +261,7 @@ pub fn is_locked(file: &File) -> bool {
         l_len: 0,
         l_pid: 0,
     };
-    if fcntl::fcntl(file, fcntl::FcntlArg::F_OFD_GETLK(&mut whole)).is_ok()
+    if fcntl::fcntl(file, FcntlArg::F_OFD_GETLK(&mut whole)).is_ok()
         && whole.l_type != libc::F_UNLCK as i16
     {
         return true;
@@ -287,12 +275,11 @@ pub fn is_locked(file: &File) -> bool {
 
 /// Has reads through `file` leave its atime alone. Only its owner and root can.
 pub fn keep_atime(file: &File) {
-    _ = fs::fcntl_setfl(file, fs::OFlags::NOATIME);
+    _ = fcntl::fcntl(file, FcntlArg::F_SETFL(OFlag::O_NOATIME));
 }
 
 /// Starts to write `range` to the disk. The next sync waits for that, and reports its errors.
 pub fn start_writeback(file: &File, range: Range<u64>) {
-    use std::os::fd::AsRawFd;
     let (offset, len) = (range.start as i64, (range.end - range.start) as i64);
     // SAFETY: the call takes no pointers.
     unsafe { libc::sync_file_range(file.as_raw_fd(), offset, len, libc::SYNC_FILE_RANGE_WRITE) };
@@ -300,10 +287,10 @@ pub fn start_writeback(file: &File, range: Range<u64>) {
 
 /// Has the kernel forget the pages of `file` that it has cached.
 pub fn drop_cache(file: &File) {
-    _ = fs::fadvise(file, 0, None, Advice::DontNeed);
+    _ = fcntl::posix_fadvise(file, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED);
 }
 
 /// Syncs the whole file system that `file` is on.
 pub fn sync_file_system(file: impl AsFd) -> io::Result<()> {
-    Ok(nix::unistd::syncfs(file)?)
+    Ok(unistd::syncfs(file)?)
 }

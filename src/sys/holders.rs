@@ -5,9 +5,11 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, CWD};
+use nix::fcntl::AT_FDCWD;
+use nix::libc;
 
-use super::meta::{device, statx_with};
+use super::meta::{USUAL_FIELDS, device, statx_with};
+use super::path::unescape;
 use super::process;
 
 /// A working directory or an open file.
@@ -27,7 +29,7 @@ pub struct OpenPath {
 impl OpenPath {
     fn behind(link: PathBuf, is_writable: bool, is_wanted: impl Fn(&Path) -> bool) -> Option<Self> {
         let path = fs::read_link(&link).ok().filter(|path| is_wanted(path))?;
-        let raw = statx_with(CWD, &link, AtFlags::STATX_DONT_SYNC).ok()?;
+        let raw = statx_with(AT_FDCWD, &link, libc::AT_STATX_DONT_SYNC, USUAL_FIELDS).ok()?;
         let mount = (raw.stx_mask & libc::STATX_MNT_ID != 0).then_some(raw.stx_mnt_id);
         let is_file = u32::from(raw.stx_mode) & libc::S_IFMT == libc::S_IFREG;
         Some(Self {
@@ -109,7 +111,7 @@ pub fn mappings(pid: u32) -> Vec<Mapping> {
             .filter(|&inode| inode != 0)?;
         let (major, minor) = std::str::from_utf8(device).ok()?.split_once(':')?;
         Some(Mapping {
-            path: super::mount::unescape(path.trim_ascii_start()),
+            path: unescape(path.trim_ascii_start()),
             device: libc::makedev(
                 u32::from_str_radix(major, 16).ok()?,
                 u32::from_str_radix(minor, 16).ok()?,

@@ -2,13 +2,15 @@
 
 use std::ffi::OsStr;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Arc;
 
 use minicbor::{Decode, Encode};
+use nix::NixPath;
+use nix::libc::{self, makedev, statx as Statx};
 use nix::sys::statfs::{BTRFS_SUPER_MAGIC, FsType, OVERLAYFS_SUPER_MAGIC, fstatfs};
 pub use nix::sys::statvfs::{Statvfs, fstatvfs};
-use rustix::fs::{AtFlags, Statx, StatxFlags, StatxTimestamp, makedev};
 use serde::{Deserialize, Serialize};
 
 use super::clock::SECOND;
@@ -212,13 +214,12 @@ impl Numbering {
     }
 
     fn convert(&self, raw: &Statx, ino: Ino) -> Meta {
-        let nanos = |time: StatxTimestamp| {
+        let nanos = |time: libc::statx_timestamp| {
             i128::from(time.tv_sec) * i128::from(SECOND) + i128::from(time.tv_nsec)
         };
         #[cfg(test)]
         let nanos = |time| super::simulated::file_time(nanos(time));
-        let born =
-            raw.stx_mask & StatxFlags::BTIME.bits() != 0 && self.kind != OVERLAYFS_SUPER_MAGIC;
+        let born = raw.stx_mask & libc::STATX_BTIME != 0 && self.kind != OVERLAYFS_SUPER_MAGIC;
         Meta {
             ino,
             mode: raw.stx_mode.into(),
@@ -240,28 +241,39 @@ pub(super) fn device(raw: &Statx) -> u64 {
     makedev(raw.stx_dev_major, raw.stx_dev_minor)
 }
 
-fn statx(dir: BorrowedFd<'_>, name: impl rustix::path::Arg) -> io::Result<Statx> {
-    statx_with(dir, name, AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW)
+pub(super) const USUAL_FIELDS: u32 =
+    libc::STATX_BASIC_STATS | libc::STATX_BTIME | libc::STATX_MNT_ID;
+
+fn statx(dir: BorrowedFd<'_>, name: &(impl NixPath + ?Sized)) -> io::Result<Statx> {
+    statx_with(dir, name, libc::AT_SYMLINK_NOFOLLOW, USUAL_FIELDS)
 }
 
+/// An empty name stands for `dir` itself.
 pub(super) fn statx_with(
     dir: BorrowedFd<'_>,
-    name: impl rustix::path::Arg,
-    flags: AtFlags,
+    name: &(impl NixPath + ?Sized),
+    flags: i32,
+    fields: u32,
 ) -> io::Result<Statx> {
-    let mask = StatxFlags::BASIC_STATS | StatxFlags::BTIME | StatxFlags::MNT_ID;
-    Ok(rustix::fs::statx(
-        dir,
-        name,
-        flags | AtFlags::NO_AUTOMOUNT,
-        mask,
-    )?)
+    let flags = flags | libc::AT_EMPTY_PATH | libc::AT_NO_AUTOMOUNT;
+    let mut raw = MaybeUninit::uninit();
+    // SAFETY: the name is NUL-terminated, and a call that succeeds has written the whole struct.
+    name.with_nix_path(|name| unsafe {
+        let done = libc::statx(
+            dir.as_raw_fd(),
+            name.as_ptr(),
+            flags,
+            fields,
+            raw.as_mut_ptr(),
+        );
+        super::check(done).map(|_| raw.assume_init())
+    })?
 }
 
 /// Asks for nothing else. Once a file's times have been read, the kernel stamps its next write
 /// precisely, which costs the disk a journal entry of its own.
 pub fn link_count(file: impl AsFd) -> io::Result<u32> {
-    Ok(rustix::fs::statx(file, c"", AtFlags::EMPTY_PATH, StatxFlags::NLINK)?.stx_nlink)
+    Ok(statx_with(file.as_fd(), c"", 0, libc::STATX_NLINK)?.stx_nlink)
 }
 
 /// Whether two directories are on one mount, which `rename` and `link` require.

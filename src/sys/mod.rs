@@ -29,7 +29,10 @@ pub mod xattr;
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+
+use nix::errno::Errno;
+use procfs_core::FromRead;
 
 pub use clock::Timestamp;
 pub use consts::*;
@@ -52,7 +55,7 @@ pub fn errno(code: i32) -> io::Error {
 /// An I/O error in the system's words, without Rust's "(os error N)".
 pub fn describe(err: &io::Error) -> String {
     match err.raw_os_error() {
-        Some(code) => nix::errno::Errno::from_raw(code).desc().to_owned(),
+        Some(code) => Errno::from_raw(code).desc().to_owned(),
         None => err.to_string(),
     }
 }
@@ -61,20 +64,13 @@ pub fn describe(err: &io::Error) -> String {
 pub fn found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Ok(value) => Ok(Some(value)),
-        Err(err)
-            if matches!(
-                err.raw_os_error(),
-                Some(libc::ENOENT | libc::ENOTDIR | libc::ELOOP)
-            ) =>
-        {
-            Ok(None)
-        }
+        Err(err) if matches!(err.raw_os_error(), Some(ENOENT | ENOTDIR | ELOOP)) => Ok(None),
         Err(err) => Err(err),
     }
 }
 
 pub fn is_denied(err: &io::Error) -> bool {
-    err.raw_os_error() == Some(libc::EACCES)
+    err.raw_os_error() == Some(EACCES)
 }
 
 /// A path that leads to what `fd` is open on, for calls that refuse `O_PATH` descriptors.
@@ -85,25 +81,26 @@ pub fn fd_path(fd: BorrowedFd<'_>) -> PathBuf {
 /// The result of a call on `fd`, or if that is an `O_PATH` descriptor, of the same call on its path.
 fn or_by_path<T>(
     fd: BorrowedFd<'_>,
-    by_fd: rustix::io::Result<T>,
-    by_path: impl FnOnce(PathBuf) -> rustix::io::Result<T>,
+    by_fd: nix::Result<T>,
+    by_path: impl FnOnce(&Path) -> nix::Result<T>,
 ) -> io::Result<T> {
-    Ok(by_fd.or_else(|err| {
-        if err == rustix::io::Errno::BADF {
-            by_path(fd_path(fd))
-        } else {
-            Err(err)
-        }
-    })?)
+    Ok(match by_fd {
+        Err(Errno::EBADF) => by_path(&fd_path(fd)),
+        done => done,
+    }?)
+}
+
+/// Reads a file of `/proc`. Names that are not UTF-8 come out garbled, so paths need a parser for bytes.
+fn read_proc<T: FromRead>(path: impl std::fmt::Display) -> Option<T> {
+    let bytes = std::fs::read(format!("/proc/{path}")).ok()?;
+    T::from_read(String::from_utf8_lossy(&bytes).as_bytes()).ok()
 }
 
 /// The first two numbers of the kernel's version.
 pub fn kernel_version() -> (u32, u32) {
     let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
-    let mut numbers = release
-        .split(|c: char| !c.is_ascii_digit())
-        .map(|number| number.parse().unwrap_or(0));
-    (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
+    let version = procfs_core::sys::kernel::Version::from_str(release.trim());
+    version.map_or((0, 0), |it| (it.major.into(), it.minor.into()))
 }
 
 /// What tells this boot from all others.
@@ -127,7 +124,7 @@ pub fn home() -> PathBuf {
 
 /// Replaces a leading `~`.
 pub fn expand_home(path: &str) -> PathBuf {
-    std::path::Path::new(path)
+    Path::new(path)
         .strip_prefix("~")
         .map_or_else(|_| path.into(), |rest| home().join(rest))
 }

@@ -3,18 +3,20 @@
 use std::ffi::OsString;
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 
+use nix::fcntl::{AT_FDCWD, OFlag, OpenHow, ResolveFlag, openat2};
+use nix::libc;
 use nix::mount::{MntFlags, MsFlags};
-use nix::unistd::{getegid, geteuid};
-use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags, StatxFlags};
-use rustix::mount::{MoveMountFlags, OpenTreeFlags, move_mount, open_tree};
 
+use super::meta::{USUAL_FIELDS, device, statx_with};
+use super::path::unescape;
 use super::socket::receive_fds;
+use super::{check, user};
 
 pub const FS_TYPE: &str = "fuse.rewindfs";
 pub const HELPER: &str = "fusermount3";
@@ -131,21 +133,6 @@ fn parse_entry(line: &[u8]) -> Option<TableEntry> {
     })
 }
 
-/// Undoes the `\ooo` escapes of the kernel's tables.
-pub(super) fn unescape(mut field: &[u8]) -> PathBuf {
-    let mut bytes = Vec::new();
-    while let Some((&byte, rest)) = field.split_first() {
-        let octal = rest
-            .get(..3)
-            .and_then(|digits| u8::from_str_radix(std::str::from_utf8(digits).ok()?, 8).ok());
-        match octal {
-            Some(value) if byte == b'\\' => (bytes.push(value), field = &rest[3..]),
-            _ => (bytes.push(byte), field = rest),
-        };
-    }
-    OsString::from_vec(bytes).into()
-}
-
 /// What `/proc/self/mounts` has for a RewindFS mount at `point`, between its source and its options.
 pub fn listed(point: &Path) -> OsString {
     let escaped = |&byte: &u8| match byte {
@@ -163,14 +150,10 @@ pub fn listed(point: &Path) -> OsString {
 
 /// Opens a mount point, or the topmost mount on it, without asking its file system anything.
 pub fn open_place(path: &Path) -> io::Result<OwnedFd> {
-    let (flags, mode) = (OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
-    Ok(rustix::fs::openat2(
-        CWD,
-        path,
-        flags,
-        mode,
-        ResolveFlags::NO_SYMLINKS,
-    )?)
+    let how = OpenHow::new()
+        .flags(OFlag::O_PATH | OFlag::O_CLOEXEC)
+        .resolve(ResolveFlag::RESOLVE_NO_SYMLINKS);
+    Ok(openat2(AT_FDCWD, path, how)?)
 }
 
 pub struct Place {
@@ -184,27 +167,30 @@ pub struct Place {
 
 /// It waits for no server, so it works on a dead mount too.
 pub fn identify(place: impl AsFd) -> io::Result<Place> {
-    let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
-    let raw = rustix::fs::statx(
-        place,
-        c"",
-        flags,
-        StatxFlags::BASIC_STATS | StatxFlags::MNT_ID,
-    )?;
+    let raw = statx_with(place.as_fd(), c"", libc::AT_STATX_DONT_SYNC, USUAL_FIELDS)?;
     Ok(Place {
         mount: raw.stx_mnt_id,
-        inode: (super::meta::device(&raw), raw.stx_ino),
+        inode: (device(&raw), raw.stx_ino),
         owner: (raw.stx_uid, raw.stx_gid),
     })
 }
 
 /// A bind mount of `place` and all that is mounted in it, which is not attached anywhere yet.
 pub fn copy(place: impl AsFd) -> io::Result<OwnedFd> {
-    let flags = OpenTreeFlags::OPEN_TREE_CLONE
-        | OpenTreeFlags::OPEN_TREE_CLOEXEC
-        | OpenTreeFlags::AT_EMPTY_PATH
-        | OpenTreeFlags::AT_RECURSIVE;
-    Ok(open_tree(place, "", flags)?)
+    let flags = libc::OPEN_TREE_CLONE
+        | libc::OPEN_TREE_CLOEXEC
+        | (libc::AT_EMPTY_PATH | libc::AT_RECURSIVE) as u32;
+    let place = place.as_fd().as_raw_fd();
+    // SAFETY: the path is NUL-terminated, and the call returns a descriptor that nothing else owns.
+    unsafe {
+        let copy = check(libc::syscall(
+            libc::SYS_open_tree,
+            place,
+            c"".as_ptr(),
+            flags,
+        ))?;
+        Ok(OwnedFd::from_raw_fd(copy as i32))
+    }
 }
 
 /// Takes a mount off with all that is mounted in it, and returns a copy.
@@ -229,8 +215,15 @@ pub(super) fn set_propagation(path: &Path, kind: MsFlags) -> io::Result<()> {
 }
 
 pub fn attach(copy: impl AsFd, place: impl AsFd) -> io::Result<()> {
-    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
-    Ok(move_mount(copy, "", place, "", flags)?)
+    let flags = libc::MOVE_MOUNT_F_EMPTY_PATH | libc::MOVE_MOUNT_T_EMPTY_PATH;
+    let (copy, place, itself) = (
+        copy.as_fd().as_raw_fd(),
+        place.as_fd().as_raw_fd(),
+        c"".as_ptr(),
+    );
+    // SAFETY: the paths are NUL-terminated.
+    check(unsafe { libc::syscall(libc::SYS_move_mount, copy, itself, place, itself, flags) })
+        .map(drop)
 }
 
 /// Makes a mount read-only, with all that is mounted in it.
@@ -242,7 +235,7 @@ pub fn set_read_only(mount: impl AsFd) -> io::Result<()> {
         userns_fd: 0,
     };
     // SAFETY: the path is NUL-terminated, and the struct outlives the call, which is told its size.
-    super::check(unsafe {
+    check(unsafe {
         libc::syscall(
             libc::SYS_mount_setattr,
             mount.as_fd().as_raw_fd(),
@@ -272,12 +265,12 @@ pub fn mount_view(point: &Path) -> io::Result<OwnedFd> {
 
 fn mount_with(point: &Path, store: &Path, subtype: &str, options: &str) -> io::Result<OwnedFd> {
     let inherited = nix::sys::statvfs::statvfs(point)?.flags();
-    if geteuid().is_root() {
+    if user::is_root() {
         let device = File::options().read(true).write(true).open("/dev/fuse")?;
         let data = format!(
             "{options},fd={},rootmode=40000,user_id=0,group_id={}",
             device.as_raw_fd(),
-            getegid()
+            user::gid()
         );
         // Whatever the disk beneath forbids, the mount must forbid too.
         let flags = MsFlags::from_bits_truncate(inherited.bits())
@@ -322,7 +315,7 @@ fn mount_with(point: &Path, store: &Path, subtype: &str, options: &str) -> io::R
 
 /// Uncovers `point` at once. Processes that are inside keep the old mount until they leave.
 pub fn detach(point: &Path) -> io::Result<()> {
-    if geteuid().is_root() {
+    if user::is_root() {
         return Ok(nix::mount::umount2(
             point,
             MntFlags::MNT_DETACH | MntFlags::UMOUNT_NOFOLLOW,

@@ -6,7 +6,8 @@ use std::os::unix::fs::FileExt;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-use rustix::thread::CapabilitySet;
+use nix::libc;
+use procfs_core::process::Status;
 
 /// A thread that has made a request is asleep a moment later, or as soon as it gets a core.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -82,8 +83,8 @@ static PTRACE_SCOPE: LazyLock<u8> = LazyLock::new(|| {
 });
 
 static HAS_CAPABILITY: LazyLock<bool> = LazyLock::new(|| {
-    rustix::thread::capabilities(None)
-        .is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_PTRACE))
+    const CAP_SYS_PTRACE: u64 = 1 << 19;
+    super::read_proc("thread-self/status").is_some_and(|it: Status| it.capeff & CAP_SYS_PTRACE != 0)
 });
 
 pub fn only_ancestors_may_trace() -> bool {
@@ -96,7 +97,7 @@ fn is_held_by_yama() -> bool {
 
 /// Whether this process may look at the calls of those that it serves, whoever started them.
 pub fn may_trace_strangers() -> bool {
-    !is_held_by_yama() && (*HAS_CAPABILITY || !rustix::process::geteuid().is_root())
+    !is_held_by_yama() && (*HAS_CAPABILITY || !super::is_root())
 }
 
 /// Yama logs each look that it refuses. It allows those into a user namespace, such as a sandbox's.

@@ -4,15 +4,16 @@
 //! of any mount finds it. A question is a thread id, and an answer is the flags of an `open`.
 
 use std::io::{self, Read, Write};
+use std::os::fd::AsRawFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::time::Duration;
 
-use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
-use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, connect, socket};
 
 use super::open_call::{Call, is_worth_a_look};
 use super::process::{self, RunTag};
+use super::socket::Peer;
 
 const PATIENCE: Duration = Duration::from_secs(5);
 /// The answer for any call but an `open`.
@@ -24,12 +25,12 @@ fn socket_name(mark: RunTag) -> String {
 
 /// Returns the process at the other end, which must be this user's or root's.
 fn check_peer(stream: &UnixStream) -> io::Result<u32> {
-    let peer = getsockopt(stream, PeerCredentials)?;
-    if ![0, rustix::process::geteuid().as_raw()].contains(&peer.uid()) {
+    let peer = Peer::of(stream)?;
+    if ![0, super::uid()].contains(&peer.uid) {
         return Err(io::ErrorKind::PermissionDenied.into());
     }
     stream.set_read_timeout(Some(PATIENCE))?;
-    Ok(peer.pid() as u32)
+    Ok(peer.pid)
 }
 
 /// Answers on a thread of its own until this process ends.
@@ -68,10 +69,10 @@ pub fn call_of(thread: u32) -> Option<Call> {
 
 fn ask(mark: RunTag, thread: u32) -> io::Result<Call> {
     // A run that is suspended accepts nothing, and its queue fills up.
-    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-    let socket = rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
-    let address = SocketAddrUnix::new_abstract_name(socket_name(mark).as_bytes())?;
-    rustix::net::connect(&socket, &address)?;
+    let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
+    let socket = socket(AddressFamily::Unix, SockType::Stream, flags, None)?;
+    let address = UnixAddr::new_abstract(socket_name(mark).as_bytes())?;
+    connect(socket.as_raw_fd(), &address)?;
     let mut stream = UnixStream::from(socket);
     stream.set_nonblocking(false)?;
     if process::stat(check_peer(&stream)?).is_some_and(|run| run.state == 'T') {

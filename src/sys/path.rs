@@ -227,6 +227,21 @@ pub fn quoted(word: impl AsRef<OsStr>) -> String {
         .into_owned()
 }
 
+/// Undoes the `\ooo` escapes of the kernel's tables.
+pub(super) fn unescape(mut field: &[u8]) -> std::path::PathBuf {
+    let mut bytes = Vec::new();
+    while let Some((&byte, rest)) = field.split_first() {
+        let octal = rest
+            .get(..3)
+            .and_then(|digits| u8::from_str_radix(std::str::from_utf8(digits).ok()?, 8).ok());
+        match octal {
+            Some(value) if byte == b'\\' => (bytes.push(value), field = &rest[3..]),
+            _ => (bytes.push(byte), field = rest),
+        };
+    }
+    OsStr::from_bytes(&bytes).into()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -1,11 +1,18 @@
-//! What `/proc` says about other processes.
+//! What `/proc` says about other processes, and the settings of this one.
+//!
+//! What a FUSE handler asks is one `read` into a buffer on the stack, of which only a few fields are parsed.
 
 use std::fs;
 use std::io::Read;
 
 use minicbor::{Decode, Encode};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use nix::libc;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use procfs_core::process::{Io, LimitValue, Limits, StatM, Status};
+use procfs_core::{FromRead, LoadAverage};
 use serde::{Deserialize, Serialize};
+
+use super::read_proc;
 
 /// A process, told apart from a later one with the same pid by its start time.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -115,12 +122,7 @@ pub fn arguments(pid: u32) -> Option<Vec<String>> {
 pub fn runnable(loadavg: &fs::File) -> Option<usize> {
     let mut buffer = [0; 128];
     let len = std::os::unix::fs::FileExt::read_at(loadavg, &mut buffer, 0).ok()?;
-    std::str::from_utf8(&buffer[..len])
-        .ok()?
-        .split([' ', '/'])
-        .nth(3)?
-        .parse()
-        .ok()
+    Some(LoadAverage::from_read(&buffer[..len]).ok()?.cur as usize)
 }
 
 pub fn all() -> impl Iterator<Item = u32> {
@@ -143,20 +145,22 @@ pub fn directory(pid: u32) -> Option<std::path::PathBuf> {
 
 /// The supplementary groups of a process.
 pub fn groups(pid: u32) -> Vec<u32> {
-    let status = fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
-    let status = String::from_utf8_lossy(&status);
-    status
-        .lines()
-        .filter_map(|line| line.strip_prefix("Groups:"))
-        .flat_map(str::split_whitespace)
-        .filter_map(|gid| gid.parse().ok())
-        .collect()
+    read_proc(format_args!("{pid}/status")).map_or(Vec::new(), |status: Status| status.groups)
+}
+
+pub fn resident_bytes(pid: u32) -> Option<u64> {
+    read_proc(format_args!("{pid}/statm")).map(|it: StatM| it.resident * super::page_size())
+}
+
+/// How much a process has read and written so far.
+pub fn bytes_moved(pid: u32) -> u64 {
+    read_proc(format_args!("{pid}/io")).map_or(0, |io: Io| io.rchar + io.wchar)
 }
 
 /// Starts a session without a terminal, and closes what was inherited beyond the standard streams.
 /// Call it before anything is opened.
 pub fn leave_terminal() {
-    _ = rustix::process::setsid();
+    _ = nix::unistd::setsid();
     // SAFETY: nothing in this process owns a descriptor above 2 yet.
     unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
 }
@@ -189,22 +193,16 @@ pub fn die_on_broken_pipe() {
 
 /// Raises the limit on open descriptors as far as it goes, and returns it.
 pub fn raise_descriptor_limit() -> u64 {
-    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
-    let raised = setrlimit(
-        Resource::Nofile,
-        Rlimit {
-            current: maximum,
-            maximum,
-        },
-    );
-    raised.map_or(current, |()| maximum).unwrap_or(u64::MAX)
+    let (current, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap_or((1024, 1024));
+    setrlimit(Resource::RLIMIT_NOFILE, most, most).map_or(current, |()| most)
 }
 
 /// Grows the table of descriptors to hold `count`. Call it before starting a thread: from then on, each
 /// doubling of the table stalls its caller for an RCU grace period, which takes several milliseconds.
 pub fn reserve_descriptors(count: u64) {
     let last = raise_descriptor_limit().min(count) - 1;
-    _ = rustix::io::fcntl_dupfd_cloexec(std::io::stdin(), last as i32);
+    let duplicate = nix::fcntl::FcntlArg::F_DUPFD_CLOEXEC(last as i32);
+    _ = nix::fcntl::fcntl(std::io::stdin(), duplicate).and_then(nix::unistd::close);
 }
 
 /// A number that a process passes on to all its descendants, however they detach.
@@ -233,13 +231,7 @@ impl RunTag {
     }
 
     pub fn wear(self) -> std::io::Result<()> {
-        Ok(setrlimit(
-            Resource::Locks,
-            Rlimit {
-                current: Some(self.0),
-                maximum: Some(self.0),
-            },
-        )?)
+        Ok(setrlimit(Resource::RLIMIT_LOCKS, self.0, self.0)?)
     }
 
     pub fn of(pid: u32) -> Option<Self> {
@@ -252,11 +244,11 @@ impl RunTag {
             != 0
         {
             // Another user's process: the table is readable by all.
-            let table = fs::read_to_string(format!("/proc/{pid}/limits")).ok()?;
-            let row = table
-                .lines()
-                .find_map(|line| line.strip_prefix("Max file locks"))?;
-            limit.rlim_max = row.split_whitespace().nth(1)?.parse().ok()?;
+            let table: Limits = read_proc(format_args!("{pid}/limits"))?;
+            let LimitValue::Value(most) = table.max_file_locks.hard_limit else {
+                return None;
+            };
+            limit.rlim_max = most;
         }
         (limit.rlim_max < Self::TOP).then_some(Self(limit.rlim_max))
     }

@@ -7,6 +7,8 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
 
+use nix::libc;
+
 use super::{Access, Dir, Meta, Numbering, RelPath, found, is_denied, reopen};
 
 #[derive(Debug, Clone)]

@@ -1,33 +1,25 @@
 //! Passing descriptors: over Unix sockets, and to child processes.
 
 use std::io::{self, IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 
-use nix::sys::socket;
-use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
-};
+use nix::errno::Errno;
+use nix::libc;
+use nix::sys::socket::{self, ControlMessage, ControlMessageOwned, MsgFlags};
 
 /// The kernel takes no more descriptors in one message.
 pub const MOST_FDS: usize = 253;
-const SPACE: usize = rustix::cmsg_space!(ScmRights(MOST_FDS));
 
 /// Sends one byte with up to `MOST_FDS` descriptors attached.
 pub fn send_fds(socket: &UnixStream, byte: u8, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
-    let mut space = [MaybeUninit::uninit(); SPACE];
-    let mut attached = SendAncillaryBuffer::new(&mut space);
-    if !fds.is_empty() && !attached.push(SendAncillaryMessage::ScmRights(fds)) {
-        return Err(super::errno(libc::EMSGSIZE));
-    }
-    sendmsg(
-        socket,
-        &[IoSlice::new(&[byte])],
-        &mut attached,
-        SendFlags::NOSIGNAL,
-    )?;
+    let fds: Vec<RawFd> = fds.iter().map(AsRawFd::as_raw_fd).collect();
+    let attached = (!fds.is_empty()).then_some(ControlMessage::ScmRights(&fds));
+    let (bytes, flags) = (
+        [IoSlice::new(std::slice::from_ref(&byte))],
+        MsgFlags::MSG_NOSIGNAL,
+    );
+    socket::sendmsg::<()>(socket.as_raw_fd(), &bytes, attached.as_slice(), flags, None)?;
     Ok(())
 }
 
@@ -37,27 +29,28 @@ pub fn receive_fds(socket: &UnixStream) -> io::Result<Vec<OwnedFd>> {
 }
 
 pub fn receive_byte_and_fds(socket: &UnixStream) -> io::Result<(u8, Vec<OwnedFd>)> {
-    let (mut space, mut byte) = ([MaybeUninit::uninit(); SPACE], [0]);
-    let mut attached = RecvAncillaryBuffer::new(&mut space);
-    let receive = || {
-        recvmsg(
-            socket,
-            &mut [IoSliceMut::new(&mut byte)],
-            &mut attached,
-            RecvFlags::CMSG_CLOEXEC,
-        )
-    };
-    if rustix::io::retry_on_intr(receive)?.bytes == 0 {
-        return Err(io::ErrorKind::UnexpectedEof.into());
-    }
-    let rights = attached.drain().filter_map(|part| {
-        if let RecvAncillaryMessage::ScmRights(fds) = part {
-            Some(fds)
-        } else {
-            None
+    let (mut space, mut byte, mut fds) = (nix::cmsg_space!([RawFd; MOST_FDS]), [0], Vec::new());
+    loop {
+        let (mut bytes, flags) = ([IoSliceMut::new(&mut byte)], MsgFlags::MSG_CMSG_CLOEXEC);
+        let message =
+            match socket::recvmsg::<()>(socket.as_raw_fd(), &mut bytes, Some(&mut space), flags) {
+                Err(Errno::EINTR) => continue,
+                message => message?,
+            };
+        if message.bytes == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
         }
-    });
-    Ok((byte[0], rights.flatten().collect()))
+        for part in message.cmsgs()? {
+            if let ControlMessageOwned::ScmRights(raw) = part {
+                // SAFETY: the kernel has just made these descriptors, and nothing else owns them.
+                fds.extend(
+                    raw.into_iter()
+                        .map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }),
+                );
+            }
+        }
+        return Ok((byte[0], fds));
+    }
 }
 
 /// Makes the descriptor `target` lead to what `source` is open on.

@@ -1,18 +1,16 @@
 //! Settings that belong to the calling thread: whose rights it has, its umask, its priority.
 
 use std::cell::Cell;
-use std::ffi::CString;
 use std::io;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
+use nix::libc;
 use nix::sched::{CloneFlags, unshare};
-
 use nix::unistd::{Gid, Uid, setfsgid, setfsuid};
+use procfs_core::process::Schedstat;
 
-use rustix::fs::Mode;
-use rustix::process::{setpriority_process, umask};
-use rustix::thread::{CapabilitiesSecureBits, set_capabilities_secure_bits};
+use super::{check, process, user};
 
 thread_local! {
     static UMASK: Cell<Option<u32>> = const { Cell::new(None) };
@@ -26,7 +24,7 @@ pub fn set_umask(mask: u32) -> io::Result<()> {
         unshare(CloneFlags::CLONE_FS)?;
     }
     if UMASK.replace(Some(mask)) != Some(mask) {
-        umask(Mode::from_bits_truncate(mask));
+        process::set_umask(mask);
     }
     Ok(())
 }
@@ -35,7 +33,9 @@ pub fn set_umask(mask: u32) -> io::Result<()> {
 /// its capabilities, since the kernel has already checked the caller's permissions on the mount.
 pub fn creating_as<T>(uid: u32, gid: u32, create: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
     if !KEEPS_CAPABILITIES.get() {
-        set_capabilities_secure_bits(CapabilitiesSecureBits::NO_SETUID_FIXUP)?;
+        let bits = libc::SECBIT_NO_SETUID_FIXUP as libc::c_ulong;
+        // SAFETY: the call takes no pointers.
+        check(unsafe { libc::prctl(libc::PR_SET_SECUREBITS, bits) })?;
         KEEPS_CAPABILITIES.set(true);
     }
     let (own_gid, own_uid) = (setfsgid(Gid::from_raw(gid)), setfsuid(Uid::from_raw(uid)));
@@ -68,28 +68,23 @@ impl User {
     pub fn of_process(pid: u32, uid: u32, gid: u32) -> Self {
         let mut user = Self::from((uid, gid));
         // Only root takes on another's rights.
-        if uid != 0 && Uid::effective().is_root() {
+        if uid != 0 && user::is_root() {
             let listed = user.groups();
-            user.session_groups = super::process::groups(pid);
-            user.session_groups
-                .retain(|&group| !listed.contains(&Gid::from_raw(group)));
+            user.session_groups = process::groups(pid);
+            user.session_groups.retain(|group| !listed.contains(group));
         }
         user
     }
 
     /// The database is asked each time, so that whoever is taken out of a group loses it here too.
-    fn groups(&self) -> Vec<Gid> {
-        let listed = || {
-            let entry = nix::unistd::User::from_uid(Uid::from_raw(self.uid)).ok()??;
-            nix::unistd::getgrouplist(&CString::new(entry.name).ok()?, entry.gid).ok()
-        };
-        let session = self.session_groups.iter().copied().map(Gid::from_raw);
-        listed().into_iter().flatten().chain(session).collect()
+    fn groups(&self) -> Vec<u32> {
+        [&user::groups_of(self.uid)[..], &self.session_groups].concat()
     }
 
     /// Has the command run as this user. `Command::uid` would drop their supplementary groups.
     pub fn run(&self, command: &mut Command) {
-        let (uid, gid, groups) = (self.uid.into(), self.gid.into(), self.groups());
+        let (uid, gid) = (self.uid.into(), self.gid.into());
+        let groups: Vec<Gid> = self.groups().into_iter().map(Gid::from_raw).collect();
         let become_user = move || {
             nix::unistd::setgroups(&groups)?;
             nix::unistd::setgid(gid)?;
@@ -102,14 +97,19 @@ impl User {
 
 /// Runs `work` on a thread that has only this user's rights. The process must be root.
 pub fn as_user<T: Send>(user: (u32, u32), work: impl FnOnce() -> T + Send) -> io::Result<T> {
-    use rustix::thread::{Gid, Uid, set_thread_groups, set_thread_res_gid, set_thread_res_uid};
-    let (uid, gid) = (Uid::from_raw(user.0), Gid::from_raw(user.1));
-    let groups = User::from(user).groups().into_iter();
-    let groups: Vec<Gid> = groups.map(|group| Gid::from_raw(group.as_raw())).collect();
+    let ((uid, gid), groups) = (user, User::from(user).groups());
     let confined = || {
-        set_thread_groups(&groups)?;
-        set_thread_res_gid(gid, gid, gid)?;
-        set_thread_res_uid(uid, uid, uid)?;
+        // SAFETY: the call is told the list's length. The raw calls change this thread only, where
+        // the C library's would change them all.
+        unsafe {
+            check(libc::syscall(
+                libc::SYS_setgroups,
+                groups.len(),
+                groups.as_ptr(),
+            ))?;
+            check(libc::syscall(libc::SYS_setresgid, gid, gid, gid))?;
+            check(libc::syscall(libc::SYS_setresuid, uid, uid, uid))?;
+        }
         Ok(work())
     };
     std::thread::scope(|scope| scope.spawn(confined).join())
@@ -118,17 +118,15 @@ pub fn as_user<T: Send>(user: (u32, u32), work: impl FnOnce() -> T + Send) -> io
 
 /// Lets this thread give way to the programs that the user is waiting for.
 pub fn lower_priority() {
-    // On Linux this affects the calling thread only.
-    _ = setpriority_process(None, 10);
+    // SAFETY: the call takes no pointers. On Linux it affects the calling thread only.
+    unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, 10) };
 }
 
 /// How long this thread has run, and how long it has waited for a core.
 pub fn times() -> [std::time::Duration; 2] {
-    let text = std::fs::read_to_string("/proc/thread-self/schedstat").unwrap_or_default();
-    let mut numbers = text
-        .split_whitespace()
-        .map(|number| number.parse().unwrap_or(0));
-    [(); 2].map(|()| std::time::Duration::from_nanos(numbers.next().unwrap_or(0)))
+    super::read_proc("thread-self/schedstat")
+        .map_or([0; 2], |it: Schedstat| [it.sum_exec_runtime, it.run_delay])
+        .map(std::time::Duration::from_nanos)
 }
 
 /// Keeps huge buffers off the heap, where the allocator would touch every page to clear it. `fuser`

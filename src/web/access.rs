@@ -6,6 +6,7 @@ use axum::http::{HeaderMap, header};
 use parking_lot::Mutex;
 
 use crate::error::{Context, Result};
+use crate::sys;
 
 /// Any port will do, since `ssh -L` may give it another.
 const HOSTS: [&str; 3] = ["127.0.0.1", "localhost", "[::1]"];
@@ -39,10 +40,7 @@ fn is_same(one: &str, other: &str) -> bool {
 
 /// Whether another user has a connection to `port`.
 fn has_strangers(port: u16) -> bool {
-    let (port, own) = (
-        format!(":{port:04X}"),
-        rustix::process::geteuid().as_raw().to_string(),
-    );
+    let (port, own) = (format!(":{port:04X}"), sys::uid().to_string());
     ["/proc/net/tcp", "/proc/net/tcp6"].iter().any(|table| {
         std::fs::read_to_string(table).unwrap_or_default().lines().any(|line| {
             let fields: Vec<&str> = line.split_whitespace().collect();

@@ -10,13 +10,13 @@ use axum::extract::{Request, State};
 use axum::http::{HeaderValue, Method, StatusCode};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Redirect, Response};
-use nix::sys::signal::{SigSet, Signal};
 
 use super::access::{Access, Admission};
 use super::error::WebError;
 use super::routes;
 use super::visit::App;
 use crate::error::{Context, Result};
+use crate::sys::signal::{SigSet, Signal};
 
 const PAGE_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'";
 

@@ -10,10 +10,11 @@ use super::BackupJob;
 use crate::api::UseError;
 use crate::error::{Context, Result, describe};
 use crate::host::program;
+use crate::sys;
 
 fn service(words: &[&str], dir: &Path) -> Result<Value> {
     let own = program("overlayctl");
-    let launcher: &[&OsStr] = if rustix::process::geteuid().is_root() {
+    let launcher: &[&OsStr] = if sys::is_root() {
         &[own.as_ref()]
     } else {
         &["sudo".as_ref(), own.as_ref()]
@@ -28,9 +29,9 @@ fn service(words: &[&str], dir: &Path) -> Result<Value> {
     let by_hand = || {
         format!(
             "as root, run: {} service {} {}",
-            crate::sys::quoted(&own),
+            sys::quoted(&own),
             words.join(" "),
-            crate::sys::quoted(dir)
+            sys::quoted(dir)
         )
     };
     let output = command.output().map_err(|err| UseError::SudoFailed {
@@ -43,7 +44,7 @@ fn service(words: &[&str], dir: &Path) -> Result<Value> {
     }
     let text = |field: &str| answer[field].as_str().map(str::to_owned);
     let cause = text("error")
-        .unwrap_or_else(|| crate::sys::escape(String::from_utf8_lossy(&output.stderr).trim()));
+        .unwrap_or_else(|| sys::escape(String::from_utf8_lossy(&output.stderr).trim()));
     Err(UseError::SudoFailed {
         cause,
         hint: text("hint").unwrap_or_else(by_hand),

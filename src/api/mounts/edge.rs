@@ -153,7 +153,7 @@ pub(in crate::api) fn edge_notes(location: &Location) -> Vec<EdgeNote> {
             "run `pnpm install --force` there once".into(),
         );
     }
-    let trash = format!(".Trash-{}", rustix::process::geteuid());
+    let trash = format!(".Trash-{}", sys::uid());
     if sys::xdg_dir("XDG_DATA_HOME", ".local/share")
         .join("Trash")
         .exists()
@@ -173,7 +173,7 @@ pub(in crate::api) fn edge_notes(location: &Location) -> Vec<EdgeNote> {
         .iter()
         .any(|entry| entry.is_rewindfs && entry.point == place && !entry.allows_other)
     {
-        let is_root = rustix::process::geteuid().is_root();
+        let is_root = sys::is_root();
         note(
             "other users",
             projects.iter().any(|project| {

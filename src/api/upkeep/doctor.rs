@@ -206,18 +206,18 @@ fn fanotify(dir: &Path) -> Result<String> {
 
 fn helper() -> Result<String> {
     preflight::check_helper()?;
-    if rustix::process::geteuid().is_root() {
+    if sys::is_root() {
         return Ok("root does not need it".into());
     }
     let path = sys::process::find_program(mount::HELPER).unwrap_or_default();
     if !path
         .metadata()
-        .is_ok_and(|meta| meta.uid() == 0 && meta.mode() & libc::S_ISUID != 0)
+        .is_ok_and(|meta| meta.uid() == 0 && meta.mode() & sys::S_ISUID != 0)
     {
         return Err(Diagnosis::HelperNotSetuid { path: path.into() }.into());
     }
     fine_if(
-        nix::sys::prctl::get_no_new_privs() != Ok(true),
+        sys::process::may_gain_privileges(),
         &format!("{} is setuid root", escape(&path)),
         Diagnosis::NoNewPrivileges,
     )
@@ -272,7 +272,7 @@ fn workspace(location: &Location) -> Result<String> {
 
 /// The user's home, and for root, every covered one.
 fn homes() -> Vec<Finding> {
-    let is_root = rustix::process::geteuid().is_root();
+    let is_root = sys::is_root();
     let covered: Vec<PathBuf> = (mount::mounts().into_iter().flatten())
         .filter(|mount| Layout::new(&mount.store).is_home())
         .map(|mount| mount.point)
@@ -315,7 +315,7 @@ pub fn doctor(dir: &Path) -> Vec<Finding> {
     findings.extend(homes());
     for mount in mount::mounts().unwrap_or_default() {
         // Another user's mount answers with EACCES.
-        let is_own = (nix::sys::statfs::statfs(&mount.point).is_err()
+        let is_own = (sys::mount::ask(&mount.point).is_err()
             || std::fs::read_dir(&mount.point).is_ok())
             && !std::fs::read_dir(&mount.store).is_err_and(|err| sys::is_denied(&err));
         let Some(location) = Location::mounted_at(&mount.point).filter(|_| is_own) else {

@@ -3,9 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use nix::unistd::User;
-
 use super::{files_in, read_text};
+use crate::sys;
 
 const SYSTEM_UNITS: &[&str] = &[
     "/etc/systemd/system",
@@ -33,11 +32,11 @@ pub struct Schedule {
 }
 
 fn home_of(user: &str) -> PathBuf {
-    let entry = match user.parse::<u32>() {
-        Ok(uid) => User::from_uid(uid.into()),
-        Err(_) => User::from_name(user),
+    let home = match user.parse::<u32>() {
+        Ok(uid) => sys::user::home_of(uid),
+        Err(_) => sys::user::home_of_name(user),
     };
-    entry.ok().flatten().map_or("/".into(), |user| user.dir)
+    home.unwrap_or_else(|| "/".into())
 }
 
 pub fn all(home: &Path) -> Vec<Schedule> {
@@ -64,7 +63,7 @@ pub fn all(home: &Path) -> Vec<Schedule> {
         ));
     }
     // Only root can read the spool.
-    if !rustix::process::geteuid().is_root()
+    if !sys::is_root()
         && let Ok(own) = Command::new("crontab")
             .arg("-l")
             .stdin(Stdio::null())
