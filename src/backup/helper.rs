@@ -72,11 +72,8 @@ struct Helper {
 }
 
 fn answer(step: Result<Step>) -> Result<()> {
-    let mut out = std::io::stdout();
     let answer: Answer<Step> = step.map_err(Error::into_message);
-    wire::send(&mut out, &answer)
-        .and_then(|()| std::io::Write::flush(&mut out))
-        .context("cannot answer the daemon")
+    wire::send(std::io::stdout(), &answer).context("cannot answer the daemon")
 }
 
 pub fn serve() -> Result<()> {
@@ -129,12 +126,9 @@ impl Helper {
         }
         let forget = |snapshots: Vec<&Snapshot>, prune: &[&str]| {
             for some in snapshots.chunks(1000) {
-                restic.run(
-                    &["forget"]
-                        .into_iter()
-                        .chain(some.iter().map(|snapshot| &*snapshot.id))
-                        .collect::<Vec<_>>(),
-                )?;
+                let mut words = vec!["forget"];
+                words.extend(some.iter().map(|snapshot| &*snapshot.id));
+                restic.run(&words)?;
             }
             restic.run(prune).map(|_| Step::Done)
         };
@@ -151,11 +145,8 @@ impl Helper {
                 },
                 _,
             ) => {
-                let own: Vec<Snapshot> = restic
-                    .snapshots()?
-                    .into_iter()
-                    .filter(|it| it.history == order.history)
-                    .collect();
+                let mut own = restic.snapshots()?;
+                own.retain(|it| it.history == order.history);
                 let expired = retention::expired(&own, Timestamp::now(), *thin_after, *history);
                 if expired.is_empty() {
                     Ok(Step::Done)
@@ -295,10 +286,8 @@ fn drill(restic: &Restic<'_>, layout: &Layout, latest: &Snapshot) -> Result<Trie
                 let mut bytes = Vec::new();
                 copy(&mut output.take(piece.offset - at), &mut sink())?;
                 output.take(piece.len.into()).read_to_end(&mut bytes)?;
-                (at, is_same) = (
-                    piece.offset + u64::from(piece.len),
-                    is_same && crate::store::BlobId::of(&bytes) == piece.blob,
-                );
+                at = piece.offset + u64::from(piece.len);
+                is_same &= crate::store::BlobId::of(&bytes) == piece.blob;
             }
             Ok(at + copy(output, &mut sink())? == row.item.meta.size && is_same)
         })?;
@@ -308,10 +297,8 @@ fn drill(restic: &Restic<'_>, layout: &Layout, latest: &Snapshot) -> Result<Trie
             }
             .into());
         }
-        tried = Tried {
-            files: tried.files + 1,
-            bytes: tried.bytes + row.item.meta.size,
-        };
+        tried.files += 1;
+        tried.bytes += row.item.meta.size;
     }
     Ok(tried)
 }

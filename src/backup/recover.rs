@@ -92,20 +92,12 @@ pub fn recover(
     let (tree, files) = (layout.numbered_tree(tree, true), download.join(FILES));
     move_up(&files, dir).context(WRITING)?;
     let mut cursor = tree.cursor();
-    inodes
-        .iter()
-        .try_for_each(|inode| {
-            sys::found(amend(&mut cursor, inode))
-                .map(drop)
-                .or_else(|err| {
-                    if sys::is_denied(&err) {
-                        Ok(())
-                    } else {
-                        Err(err)
-                    }
-                })
-        })
-        .context(WRITING)?;
+    for inode in &inodes {
+        match sys::found(amend(&mut cursor, inode)) {
+            Err(err) if sys::is_denied(&err) => {}
+            amended => _ = amended.context(WRITING)?,
+        }
+    }
     let (recovered, mut appender) = import(&source, about, &inodes, &mut cursor, layout)?;
     sys::remove_tree(&download).context(WRITING)?;
     let top = sys::reopen(&tree, Access::Read).context(WRITING)?;
@@ -115,13 +107,7 @@ pub fn recover(
         gid: Some(root.gid),
     }
     .apply(&top);
-    for alter in [
-        Alter::Chmod { perm: root.perm() },
-        Alter::Times {
-            atime: SetTime::Keep,
-            mtime: SetTime::At(root.mtime),
-        },
-    ] {
+    for alter in [Alter::Chmod { perm: root.perm() }, set_mtime(&root)] {
         alter.apply(&top).context(WRITING)?;
     }
     sys::sync_file_system(&top).context(WRITING)?;
@@ -135,6 +121,11 @@ pub fn recover(
         .context("cannot write to the store")?;
     sys::clock::wait_for_file_clock(at);
     Ok(recovered)
+}
+
+fn set_mtime(meta: &Meta) -> Alter<'static> {
+    let (atime, mtime) = (SetTime::Keep, SetTime::At(meta.mtime));
+    Alter::Times { atime, mtime }
 }
 
 /// Moves the names of `from` to `to`.
@@ -158,19 +149,10 @@ fn move_up(from: &Path, to: &Path) -> io::Result<()> {
 }
 
 /// Adds what restic does not restore: holes, sockets, the xattrs of read-only files, and targets of symlinks that are not UTF-8.
-fn amend(
-    cursor: &mut Cursor,
-    Inode {
-        path,
-        meta,
-        link,
-        holes,
-        share,
-        xattrs,
-    }: &Inode,
-) -> io::Result<()> {
-    let node = match (meta.kind(), link) {
-        _ if !matches!(share, Share::Whole | Share::Part) => return Ok(()),
+fn amend(cursor: &mut Cursor, inode: &Inode) -> io::Result<()> {
+    let Inode { path, meta, .. } = inode;
+    let node = match (meta.kind(), &inode.link) {
+        _ if !matches!(inode.share, Share::Whole | Share::Part) => return Ok(()),
         (Kind::Socket, _) => Some(NewNode::Special {
             mode: meta.mode,
             rdev: 0,
@@ -180,7 +162,7 @@ fn amend(
                 target: std::ffi::OsStr::from_bytes(link),
             })
         }
-        _ if holes.is_empty() && xattrs.is_empty() => return Ok(()),
+        _ if inode.holes.is_empty() && inode.xattrs.is_empty() => return Ok(()),
         _ => None,
     };
     if let Some(node) = node {
@@ -196,19 +178,16 @@ fn amend(
             .map(drop)
     };
     set_mode(0o700)?;
-    if !holes.is_empty() {
+    if !inode.holes.is_empty() {
         let writable = sys::reopen(&file, Access::ReadWrite)?;
         // A disk that has no holes keeps the zeros.
-        _ = holes
+        _ = inode
+            .holes
             .iter()
             .try_for_each(|hole| Alter::punch(hole.clone()).apply(&writable).map(drop));
-        Alter::Times {
-            atime: SetTime::Keep,
-            mtime: SetTime::At(meta.mtime),
-        }
-        .apply(&writable)?;
+        set_mtime(meta).apply(&writable)?;
     }
-    for (name, value) in xattrs {
+    for (name, value) in &inode.xattrs {
         // As for restic, a label that cannot be set here is no reason to fail.
         _ = Alter::SetXattr {
             name: std::ffi::OsStr::from_bytes(name),
@@ -346,16 +325,11 @@ fn import(
             _ => {}
         }
     }
-    let (own, old) = (
-        crate::recorder::Caller::own(),
-        inodes
-            .iter()
-            .find(|inode| inode.path.is_root())
-            .map(|root| (root.meta.uid, root.meta.gid)),
-    );
-    numbers.owners = old
-        .filter(|_| own.uid != 0)
-        .map_or_else(Default::default, |old| [old, (own.uid, own.gid)]);
+    if let Some(root) = inodes.iter().find(|inode| inode.path.is_root())
+        && !sys::is_root()
+    {
+        numbers.owners = [(root.meta.uid, root.meta.gid), (sys::uid(), sys::gid())];
+    }
     base.adopted = base.adopted.iter().map(|&ino| numbers.ino(ino)).collect();
     base.last_seq = base.last_seq.min(at.seq);
     let (mut import, mut recorded) = (Import::begin(layout, base)?, HashSet::new());
@@ -407,19 +381,15 @@ fn import(
             .filter(|_| needs_record && joined.insert(meta.ino))
         {
             numbers.meta(&mut old);
-            appender.add(
-                Change {
-                    ctime_after: new.ctime,
-                    ..Change::new(
-                        Op::Attr,
-                        Author::default(),
-                        path.clone(),
-                        Class::Source,
-                        old,
-                    )
-                }
-                .into(),
-            )?;
+            let mut join = Change::new(
+                Op::Attr,
+                Author::default(),
+                path.clone(),
+                Class::Source,
+                old,
+            );
+            join.ctime_after = new.ctime;
+            appender.add(join.into())?;
         }
     }
     blind

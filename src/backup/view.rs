@@ -19,6 +19,7 @@ use parking_lot::Mutex;
 use super::contents::Contents;
 use crate::error::{Context, Result};
 use crate::fuse::attr;
+use crate::sys::xattr::Xattrs;
 use crate::sys::{self, Dir, Ino};
 
 /// How long the kernel caches. The contents must not be replaced sooner after their last use.
@@ -44,6 +45,11 @@ impl View {
             .and_then(|session| std::thread::Builder::new().spawn(move || session.run()))
             .and_then(|_| Dir::open_path(point.path()));
         sys::mount::detach(point.path()).and(root).context(DOING)
+    }
+
+    fn xattrs(&self, ino: INodeNo) -> std::result::Result<Xattrs, Errno> {
+        let item = self.ask(|contents| contents.item(Ino(ino.0)).map(Some))?;
+        Ok(item.map(|item| item.xattrs).unwrap_or_default())
     }
 
     fn ask<T>(
@@ -159,38 +165,13 @@ impl Filesystem for View {
     }
 
     fn getxattr(&self, _: &Request, ino: INodeNo, name: &OsStr, size: u32, reply: ReplyXattr) {
-        let value = self.ask(|contents| {
-            Ok(Some(
-                contents
-                    .item(Ino(ino.0))?
-                    .and_then(|mut item| item.xattrs.remove(name.as_bytes())),
-            ))
-        });
-        reply_xattr(
-            reply,
-            size,
-            value.and_then(|value| value.ok_or(Errno::ENODATA)),
-        );
+        let take = |mut all: Xattrs| all.remove(name.as_bytes()).ok_or(Errno::ENODATA);
+        reply_xattr(reply, size, self.xattrs(ino).and_then(take));
     }
 
     fn listxattr(&self, _: &Request, ino: INodeNo, size: u32, reply: ReplyXattr) {
-        let xattrs = self.ask(|contents| {
-            Ok(Some(
-                contents
-                    .item(Ino(ino.0))?
-                    .map(|item| item.xattrs)
-                    .unwrap_or_default(),
-            ))
-        });
-        reply_xattr(
-            reply,
-            size,
-            xattrs.map(|xattrs| {
-                xattrs
-                    .into_keys()
-                    .flat_map(|name| name.into_iter().chain([0]))
-                    .collect()
-            }),
-        );
+        let ended = |name: Vec<u8>| name.into_iter().chain([0]);
+        let list = |all: Xattrs| all.into_keys().flat_map(ended).collect();
+        reply_xattr(reply, size, self.xattrs(ino).map(list));
     }
 }

@@ -1,6 +1,7 @@
 //! Checks a request to mount, and prepares its store. Nothing is changed until all checks pass.
 
 use std::fs::File;
+use std::os::fd::AsFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
@@ -87,21 +88,12 @@ pub fn prepare(options: &MountOptions, kind: MountKind) -> Result<PreparedMount>
         unless_full(let_read(&layout, owner))?;
     }
     if layout.dir != absolute(&usual.dir)? {
-        let pointer = Location::pointer(&root);
-        let in_home = || {
-            root.join(".local/state/overlayctl")
-                .join(pointer.file_name().unwrap_or_default())
-        };
-        unless_full(source.as_owner(|| {
-            point_to(
-                &if options.home {
-                    in_home()
-                } else {
-                    pointer.clone()
-                },
-                &layout,
-            )
-        }))?;
+        let mut pointer = Location::pointer(&root);
+        if options.home {
+            let name = pointer.file_name().unwrap_or_default();
+            pointer = root.join(".local/state/overlayctl").join(name);
+        }
+        unless_full(source.as_owner(|| point_to(&pointer, &layout)))?;
     }
     Ok(PreparedMount {
         root,
@@ -201,10 +193,8 @@ fn unless_full(written: Result<()>) -> Result<()> {
 
 /// Takes a store of root's from the home, where the first release put it, and leaves a symlink there.
 fn move_out_of_home(root: &Path) {
-    let (name, old) = (
-        Location::name_of(root),
-        Layout::new(state_dir().join(Location::name_of(root))),
-    );
+    let name = Location::name_of(root);
+    let old = Layout::new(state_dir().join(Location::name_of(root)));
     let Some(dir) = state::roots_dir().filter(|_| old.exists() && !old.dir.is_symlink()) else {
         return;
     };
@@ -261,26 +251,13 @@ fn let_read(layout: &Layout, uid: u32) -> Result<()> {
         (0x10, 5, NOBODY),
         (0x20, 0, NOBODY),
     ];
-    let acl: Vec<u8> = 2u32
-        .to_le_bytes()
-        .into_iter()
-        .chain(entries.iter().flat_map(|(tag, perm, id)| {
-            [
-                &tag.to_le_bytes()[..],
-                &perm.to_le_bytes(),
-                &id.to_le_bytes(),
-            ]
-            .concat()
-        }))
-        .collect();
-    let set = File::open(&layout.dir).and_then(|dir| {
-        sys::Alter::SetXattr {
-            name: "system.posix_acl_access".as_ref(),
-            value: &acl,
-            flags: 0,
-        }
-        .apply(&dir)
-    });
-    set.map(drop)
+    let mut acl = 2u32.to_le_bytes().to_vec();
+    for (tag, perm, id) in entries {
+        acl.extend([tag, perm].map(u16::to_le_bytes).as_flattened());
+        acl.extend(id.to_le_bytes());
+    }
+    let name = "system.posix_acl_access".as_ref();
+    File::open(&layout.dir)
+        .and_then(|dir| sys::xattr::set(dir.as_fd(), name, &acl, 0))
         .context("cannot give the directory's owner read access to the store")
 }

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::PathBuf;
-use std::process::{Child, Command, ExitCode, ExitStatus};
+use std::process::{Child, ExitCode, ExitStatus};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU32};
@@ -65,10 +65,8 @@ pub fn run(options: &MountOptions, kind: MountKind, background: bool) -> Result<
         .and_then(|mut supervisor| Ok((supervisor.start_worker()?, supervisor)));
     let (worker, mut supervisor) = match started {
         Err(err) if background => {
-            return Ok(
-                wire::send(std::io::stdout(), &Answer::<()>::Err(err.into_message()))
-                    .map_or(ExitCode::FAILURE, |()| ExitCode::FAILURE),
-            );
+            _ = wire::send(std::io::stdout(), &Answer::<()>::Err(err.into_message()));
+            return Ok(ExitCode::FAILURE);
         }
         started => started?,
     };
@@ -157,18 +155,10 @@ impl Supervisor {
 
     fn start_worker(&mut self) -> Result<Child> {
         let (ours, theirs) = UnixStream::pair().context("cannot start the worker")?;
-        let mut command = self
-            .program
-            .as_ref()
-            .filter(|path| path.exists())
-            .map_or_else(
-                || own_program("worker"),
-                |path| {
-                    let mut command = Command::new(path);
-                    command.args(["--role", "worker"]);
-                    command
-                },
-            );
+        let mut command = match self.program.as_ref().filter(|path| path.exists()) {
+            Some(path) => programs::in_role(path, "worker"),
+            None => own_program("worker"),
+        };
         // In a group of its own, it hears of Ctrl-C from here only.
         let mut child = command
             .stdin(OwnedFd::from(theirs))
@@ -282,16 +272,8 @@ impl Supervisor {
             // A request that crashes the worker is sent again to the next one. SIGKILL comes from outside.
             let crashed = status.signal() != Some(Signal::SIGKILL as i32)
                 && status.code() != Some(RESTART.into());
-            failures = if began.elapsed()
-                < if crashed {
-                    100 * AT_ONCE
-                } else {
-                    Duration::ZERO
-                } {
-                failures + 1
-            } else {
-                0
-            };
+            let is_failure = crashed && began.elapsed() < 100 * AT_ONCE;
+            failures = if is_failure { failures + 1 } else { 0 };
             worker = loop {
                 if failures >= MOST_FAILURES
                     || !self.device.as_ref().is_some_and(stream::is_connected)

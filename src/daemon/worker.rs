@@ -1,7 +1,7 @@
 //! The process that serves the mount and the control socket.
 
 use std::fs::File;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -74,12 +74,8 @@ pub fn run() -> Result<ExitCode> {
     sys::thread::map_huge_allocations();
     sys::process::reserve_descriptors(USUAL_DESCRIPTORS);
     signals().thread_block().context("cannot handle signals")?;
-    let socket = UnixStream::from(
-        std::io::stdin()
-            .as_fd()
-            .try_clone_to_owned()
-            .context(DOING)?,
-    );
+    let inherited = |stream: BorrowedFd<'_>| stream.try_clone_to_owned().context(DOING);
+    let socket = UnixStream::from(inherited(std::io::stdin().as_fd())?);
     let [tree, _lock, listener]: [OwnedFd; 3] = sys::socket::receive_fds(&socket)
         .context(DOING)?
         .try_into()
@@ -93,12 +89,7 @@ pub fn run() -> Result<ExitCode> {
     };
 
     let layout = Layout::new(&setup.store);
-    let settings = File::from(
-        std::io::stdout()
-            .as_fd()
-            .try_clone_to_owned()
-            .context(DOING)?,
-    );
+    let settings = File::from(inherited(std::io::stdout().as_fd())?);
     let config = Config::read_copy(&settings).unwrap_or_else(|| Config::for_worker(&layout));
     if let Some(loss) = config.loss() {
         tracing::error!("{loss}");

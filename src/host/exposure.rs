@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use crate::protocol::BypassingProcess;
+use crate::protocol::ProcessInside;
 use crate::sys::holders::{self, OpenPath};
 use crate::sys::mount::{self, Mount, TableEntry};
 use crate::sys::{self, process};
@@ -151,26 +151,26 @@ impl Views {
     }
 
     /// The processes that are inside, have a file open for writing there, or have it bound.
-    pub fn users(&mut self) -> Vec<BypassingProcess> {
+    pub fn users(&mut self) -> Vec<ProcessInside> {
         self.users_among(process::all())
     }
 
-    pub fn users_among(&mut self, pids: impl Iterator<Item = u32>) -> Vec<BypassingProcess> {
+    pub fn users_among(&mut self, pids: impl Iterator<Item = u32>) -> Vec<ProcessInside> {
         let inspect = |pid: u32| {
             let views = self.of_process(pid);
             let is_below = |path: &Path| views.iter().any(|view| path.starts_with(&view.path));
             let is_shown = |held: OpenPath| views.iter().any(|view| view.shows(&held));
-            let writes =
+            let writing =
                 !views.is_empty() && holders::open_files(pid, false, is_below).any(is_shown);
             let is_inside = holders::working_directory(pid, is_below).is_some_and(is_shown);
-            (writes || is_inside || views.iter().any(|view| view.is_bound))
-                .then(|| describe(pid, writes))?
+            (writing || is_inside || views.iter().any(|view| view.is_bound))
+                .then(|| describe(pid, writing))?
         };
         pids.filter_map(inspect).collect()
     }
 
     /// The processes that rely on a lock or a shared mapping of a file there, each with one such file.
-    pub fn lock_holders(&mut self) -> Vec<(BypassingProcess, PathBuf)> {
+    pub fn lock_holders(&mut self) -> Vec<(ProcessInside, PathBuf)> {
         // Between two transactions, SQLite holds no lock unless it has a write-ahead log.
         let is_database = |held: &OpenPath| {
             let mut header = [0; SQLITE_HEADER.len()];
@@ -206,8 +206,8 @@ impl Views {
 }
 
 /// `None` for RewindFS itself.
-fn describe(pid: u32, writes: bool) -> Option<BypassingProcess> {
+fn describe(pid: u32, writing: bool) -> Option<ProcessInside> {
     let name = process::stat(pid).filter(|stat| stat.state != 'Z')?.name;
     (pid != std::process::id() && name != "overlayctl" && name != "overlayd")
-        .then_some(BypassingProcess { pid, name, writes })
+        .then_some(ProcessInside { pid, name, writing })
 }

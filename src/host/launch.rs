@@ -1,5 +1,6 @@
 //! The options of a mount, and starting a daemon with them.
 
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use super::error::MountError;
@@ -68,14 +69,10 @@ pub fn start(options: &MountOptions) -> Result<()> {
         .spawn();
     let mut child =
         spawned.context("cannot run overlayd, which must be beside overlayctl or on the PATH")?;
+    let receive = || wire::receive::<wire::Answer<()>>(child.stdout.as_mut()?).ok();
     let report = crate::wait::during(
         "the daemon to open the store and recover its journal",
-        || {
-            child
-                .stdout
-                .as_mut()
-                .and_then(|out| wire::receive::<wire::Answer<()>>(out).ok())
-        },
+        receive,
     );
     report
         .ok_or(MountError::EndedEarly)?
@@ -85,27 +82,20 @@ pub fn start(options: &MountOptions) -> Result<()> {
 /// The command line that runs a daemon with these options.
 pub fn command(options: &MountOptions) -> std::process::Command {
     let mut command = std::process::Command::new(program("overlayd"));
-    // An absolute path cannot be taken for an option.
-    command.args(
-        options
-            .dir
-            .iter()
-            .map(|dir| absolute(dir).unwrap_or_else(|_| dir.clone())),
-    );
+    if let Some(dir) = &options.dir {
+        // An absolute path cannot be taken for an option.
+        command.arg(absolute(dir).unwrap_or_else(|_| dir.clone()));
+    }
     for (flag, path) in [("--at=", &options.at), ("--store=", &options.store)] {
-        command.args(path.iter().map(|path| {
-            [flag.as_ref(), path.as_os_str()]
-                .into_iter()
-                .collect::<std::ffi::OsString>()
-        }));
+        command.args(
+            path.iter()
+                .map(|path| OsString::from_iter([flag.as_ref(), path.as_os_str()])),
+        );
     }
     command.args(options.quota.map(|bytes| format!("--quota={bytes}")));
-    command.args(options.durability.map(|level| {
-        if level == Durability::Strict {
-            "--durability=strict"
-        } else {
-            "--durability=default"
-        }
+    command.args(options.durability.map(|level| match level {
+        Durability::Strict => "--durability=strict",
+        Durability::Default => "--durability=default",
     }));
     command.args(options.allow_other.then_some("--allow-other"));
     command.args(options.home.then_some("--home"));

@@ -3,7 +3,9 @@
 
 use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
 
 use crate::store::layout::remove_if_present;
 use crate::sys;
@@ -22,15 +24,18 @@ pub fn program(name: &str) -> PathBuf {
         .unwrap_or_else(|| name.into())
 }
 
-/// This very program, even if its file has been replaced or lies under the mount.
-pub fn own_program(role: &str) -> std::process::Command {
-    use std::os::unix::process::CommandExt;
-    let mut command = std::process::Command::new("/proc/self/exe");
+/// Starts `overlayd` as one of the processes that RewindFS itself needs.
+pub fn in_role(program: &Path, role: &str) -> Command {
+    let mut command = Command::new(program);
+    command.args(["--role", role]);
+    command.stdin(Stdio::null()).stdout(Stdio::null());
     command
-        .arg0("overlayd")
-        .args(["--role", role])
-        .stdin(std::process::Stdio::null())
-        .stdout(std::process::Stdio::null());
+}
+
+/// This very program, even if its file has been replaced or lies under the mount.
+pub fn own_program(role: &str) -> Command {
+    let mut command = in_role("/proc/self/exe".as_ref(), role);
+    command.arg0("overlayd");
     command
 }
 

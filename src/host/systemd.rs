@@ -134,13 +134,8 @@ impl Manager {
                 .into_iter()
                 .chain(command.get_args())
                 .chain((self == Self::System && !options.home).then_some("--system".as_ref()));
-            lines.extend([
-                "ExecStart=".into(),
-                format!(
-                    "ExecStart={}",
-                    words.map(word).collect::<Vec<_>>().join(" ")
-                ),
-            ]);
+            let words: Vec<String> = words.map(word).collect();
+            lines.push(format!("ExecStart=\nExecStart={}", words.join(" ")));
         }
         // Logins wait for a home's service, so it may not take long to fail.
         lines.extend(options.home.then(|| "TimeoutStartSec=2min".into()));
@@ -148,16 +143,10 @@ impl Manager {
             .into_iter()
             .filter(|_| self == Self::User)
         {
-            lines.extend(std::env::var_os(variable).map(|value| {
-                format!(
-                    "Environment={}",
-                    word(
-                        &[format!("{variable}=").as_ref(), &*value]
-                            .into_iter()
-                            .collect::<OsString>()
-                    )
-                )
-            }));
+            if let Some(value) = std::env::var_os(variable) {
+                let setting = OsString::from_iter([variable.as_ref(), "=".as_ref(), &*value]);
+                lines.push(format!("Environment={}", word(&setting)));
+            }
         }
         (!lines.is_empty()).then(|| format!("[Service]\n{}\n", lines.join("\n")))
     }
@@ -234,13 +223,9 @@ impl Manager {
     pub fn disable(self, dir: &Path, now: bool) -> Result<()> {
         let [service, timer] = Self::units(dir);
         self.systemctl(&["disable", "--now", &timer])?;
-        self.systemctl(
-            &[
-                &["disable", &service][..],
-                if now { &["--now"] } else { &[] },
-            ]
-            .concat(),
-        )?;
+        let mut words = vec!["disable", &service];
+        words.extend(now.then_some("--now"));
+        self.systemctl(&words)?;
         let remove = || {
             self.set_drop_ins(dir, None)?;
             if now && services().iter().all(|other| other.manager != self) {

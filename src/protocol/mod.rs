@@ -149,12 +149,23 @@ impl Request {
     }
 }
 
+/// A process that is inside a directory, or can write to it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct BypassingProcess {
+pub struct ProcessInside {
     pub pid: u32,
     pub name: String,
-    /// It has a file open for writing, rather than only its working directory there.
-    pub writes: bool,
+    /// It has a file open for writing.
+    pub writing: bool,
+}
+
+impl std::fmt::Display for ProcessInside {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "pid {} {}", self.pid, crate::sys::escape(&self.name))?;
+        if self.writing {
+            f.write_str(", with a file open for writing")?;
+        }
+        Ok(())
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -204,7 +215,7 @@ pub struct Info {
     pub strict: bool,
     pub watches: bool,
     pub trouble: Option<(Timestamp, String)>,
-    pub bypassing: Vec<BypassingProcess>,
+    pub bypassing: Vec<ProcessInside>,
     pub braked: BTreeSet<String>,
     /// The agent that the asking process belongs to.
     pub agent: Option<String>,

@@ -46,20 +46,10 @@ pub struct Batch {
 impl Batch {
     pub fn push(&mut self, entry: Entry) {
         let extra = entry.change().map_or(256, |change| {
-            change.path.as_bytes().len()
-                + change
-                    .xattrs
-                    .iter()
-                    .flatten()
-                    .map(|(_, value)| value.len())
-                    .sum::<usize>()
+            let values = change.xattrs.iter().flatten().map(|(_, value)| value.len());
+            change.path.as_bytes().len() + values.sum::<usize>()
         });
-        self.weight += 400
-            + extra
-            + entry
-                .event
-                .saved()
-                .map_or(0, |saved| saved.body.pieces().len() * 48);
+        self.weight += 400 + extra + entry.event.pieces().len() * 48;
         self.entries.push(entry);
     }
 
@@ -105,19 +95,8 @@ impl Archive {
         let generation = match layout.generation().context(DOING)? {
             Some(generation) => Generation::open(layout, generation)?,
             None => {
-                let start = Instant {
-                    seq: Seq(0),
-                    time: Timestamp::now(),
-                };
-                let mut generation = Generation::draft(
-                    layout,
-                    1,
-                    Base {
-                        start,
-                        keep_start: start,
-                        ..Base::default()
-                    },
-                )?;
+                let base = Base::starting_at(Seq(0), Timestamp::now());
+                let mut generation = Generation::draft(layout, 1, base)?;
                 generation.publish(layout)?;
                 generation
             }
@@ -191,10 +170,8 @@ impl Archive {
         space_policy: SpacePolicy,
         spent: &mut Vec<HeldId>,
     ) -> Result<()> {
-        let (kind, meta) = (
-            PackKind::of(&entry.event),
-            entry.change().map(|change| change.meta),
-        );
+        let kind = PackKind::of(&entry.event);
+        let meta = entry.change().map(|change| change.meta);
         let doomed = space_policy
             .discard_up_to
             .is_some_and(|limit| entry.time <= limit);

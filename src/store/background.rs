@@ -99,15 +99,12 @@ impl Store {
         let margin = (self.limits().quota / 20) as i64;
         let is_enough = || matches!(self.spare(), (quota, disk) if quota >= margin && disk >= 0);
         if !is_enough() {
-            let is_over_quota = self.spare().0 < margin;
-            self.make_room(
-                &is_enough,
-                if is_over_quota {
-                    Eviction::OldHistory
-                } else {
-                    Eviction::RegenerableBytes
-                },
-            )?;
+            let eviction = if self.spare().0 < margin {
+                Eviction::OldHistory
+            } else {
+                Eviction::RegenerableBytes
+            };
+            self.make_room(&is_enough, eviction)?;
         }
         self.give_back(0);
         self.delete_retired(false)?;

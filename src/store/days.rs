@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use minicbor::{Decode, Encode};
 
-use super::query::sql;
+use super::query::{sql, unsigned};
 use super::{Entry, Index, Instant, Seq};
 use crate::error::Result;
 use crate::sys::Timestamp;
@@ -51,15 +51,16 @@ pub fn count_back(
 impl Index {
     /// Oldest first.
     pub(super) fn days(&self) -> Result<Vec<DayInUse>> {
-        let db = self.lock();
-        let mut statement = db.prepare_cached("SELECT first, midnight FROM days ORDER BY first")?;
-        let rows = statement.query_map([], |row| {
-            Ok(DayInUse {
-                first: Seq(row.get::<_, i64>(0)? as u64),
-                midnight: Timestamp(row.get(1)?),
-            })
-        })?;
-        Ok(rows.collect::<rusqlite::Result<_>>()?)
+        self.rows(
+            "SELECT first, midnight FROM days ORDER BY first",
+            [],
+            |row| {
+                Ok(DayInUse {
+                    first: Seq(unsigned(row, 0)?),
+                    midnight: Timestamp(row.get(1)?),
+                })
+            },
+        )
     }
 
     /// Takes over the days of entries that have been dropped.
@@ -110,14 +111,14 @@ impl Index {
         let mut starts: Vec<Entry> = Vec::new();
         let query =
             "SELECT seq, body FROM entries WHERE seq IN (SELECT first FROM steps) ORDER BY seq";
-        self.each(query, [], |entry| {
+        self.visit(query, [], |entry| {
             if starts
                 .last()
                 .is_none_or(|last| midnight(last.time) != midnight(entry.time))
             {
                 starts.push(entry);
             }
-            Ok(std::ops::ControlFlow::Continue(()))
+            Ok(())
         })?;
         self.add_days(starts.iter())
     }

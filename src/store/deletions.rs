@@ -2,7 +2,6 @@
 //! it adds nothing to the disk. When room is short, large deletions give it back and other history stays.
 
 use std::collections::{BTreeMap, HashSet};
-use std::ops::ControlFlow::{Break, Continue};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -61,17 +60,9 @@ impl Index {
 
     /// The latest deletions whose bytes were let go for lack of room, newest first.
     pub fn given_back(&self, most: usize) -> Result<Vec<Entry>> {
-        let mut found = Vec::new();
-        let query = "SELECT seq, body FROM entries WHERE kind >= 10 AND kind = ? ORDER BY seq DESC";
-        self.each(query, [EntryKind::GivenBack as i64], |entry| {
-            found.push(entry);
-            Ok(if found.len() < most {
-                Continue(())
-            } else {
-                Break(())
-            })
-        })?;
-        Ok(found)
+        let query =
+            "SELECT seq, body FROM entries WHERE kind >= 10 AND kind = ? ORDER BY seq DESC LIMIT ?";
+        self.all(query, [EntryKind::GivenBack as i64, most as i64])
     }
 
     /// The entries that may go, in the rows of `deletions` that meet `condition`.
@@ -85,7 +76,7 @@ impl Index {
              AND entries.step = deletions.step WHERE {condition}"
         );
         let mut found = Vec::new();
-        self.each(&query, [], |entry| {
+        self.visit(&query, [], |entry| {
             let change = entry.change().filter(|change| {
                 change.held_bytes() > 0 && change.class != Class::Keep && may_go(&entry, change)
             });
@@ -94,7 +85,7 @@ impl Index {
                 stored: change.stored,
                 seq: entry.seq,
             }));
-            Ok(Continue(()))
+            Ok(())
         })?;
         Ok(found)
     }
@@ -116,11 +107,9 @@ impl Store {
     }
 
     pub(super) fn count_deletions(&self, index: &Index) -> Result<()> {
-        let query = "SELECT EXISTS (SELECT 1 FROM deletions WHERE yielding >= ?)";
-        self.quota.can_give_back.store(
-            index.column(query, [LARGE_DELETION as i64])? == [1],
-            Relaxed,
-        );
+        let query = "SELECT 1 FROM deletions WHERE yielding >= ?";
+        let has_large = index.has_row(query, [LARGE_DELETION as i64])?;
+        self.quota.can_give_back.store(has_large, Relaxed);
         self.quota.exempt.store(index.exempt_bytes()?, Relaxed);
         Ok(())
     }

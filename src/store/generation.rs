@@ -42,6 +42,12 @@ pub fn parse_page(payload: &[u8]) -> Option<Page<Vec<Entry>>> {
     codec::decode(&bytes, &super::format1::PAGE)
 }
 
+fn open_ledger(path: &Path, truncate: bool) -> io::Result<File> {
+    let mut options = File::options();
+    options.read(true).write(true).create(true);
+    options.truncate(truncate).open(path)
+}
+
 pub struct Generation {
     pub number: u64,
     pub index: Index,
@@ -54,13 +60,7 @@ pub struct Generation {
 impl Generation {
     /// Opens a generation, and gives the index what the ledger has beyond it.
     pub fn open(layout: &Layout, number: u64) -> Result<Self> {
-        let ledger = File::options()
-            .read(true)
-            .write(true)
-            .create(true)
-            .truncate(false)
-            .open(layout.ledger(number))
-            .context(READING)?;
+        let ledger = open_ledger(&layout.ledger(number), false).context(READING)?;
         let open_index =
             || Index::open(&layout.index(number)).and_then(|index| Ok((index.progress()?, index)));
         let (progress, index) = match open_index() {
@@ -88,13 +88,7 @@ impl Generation {
     pub fn draft(layout: &Layout, number: u64, base: Base) -> Result<Self> {
         let path = layout.file("ledger.draft");
         remove_index(&layout.index(number)).context(WRITING)?;
-        let ledger = File::options()
-            .read(true)
-            .write(true)
-            .create(true)
-            .truncate(true)
-            .open(&path)
-            .context(WRITING)?;
+        let ledger = open_ledger(&path, true).context(WRITING)?;
         let index = Index::open(&layout.index(number))?;
         let mut generation = Self {
             number,
@@ -183,13 +177,8 @@ impl Generation {
         match page {
             Page::Base(base) => {
                 self.index.set_base(base)?;
-                (progress.last, progress.last_step) = (
-                    Instant {
-                        seq: base.last_seq,
-                        time: base.start.time,
-                    },
-                    base.last_step,
-                );
+                (progress.last.seq, progress.last.time) = (base.last_seq, base.start.time);
+                progress.last_step = base.last_step;
             }
             Page::Entries { entries, last } => {
                 self.index.add(entries.as_ref())?;
@@ -225,13 +214,8 @@ impl Generation {
             lost |= frame.after_damage || page.is_none();
             match page {
                 Some(Page::Entries { entries, last }) if lost && !entries.is_empty() => {
-                    self.apply(
-                        &Page::Entries {
-                            entries: self.after_loss(entries)?,
-                            last,
-                        },
-                        frame.span.end,
-                    )?;
+                    let entries = self.after_loss(entries)?;
+                    self.apply(&Page::Entries { entries, last }, frame.span.end)?;
                     lost = false;
                 }
                 Some(page) => self.apply(&page, frame.span.end)?,
@@ -244,15 +228,7 @@ impl Generation {
         self.progress.ledger_len = reader.end;
         if self.index.base_if_any()?.is_none() {
             // Nothing of the ledger was left, so history starts over.
-            let start = Instant {
-                seq: self.progress.last.seq,
-                time: Timestamp::now(),
-            };
-            self.write(&Page::Base(Base {
-                start,
-                keep_start: start,
-                ..Base::default()
-            }))?;
+            self.set_base(Base::starting_at(self.progress.last.seq, Timestamp::now()))?;
         }
         Ok(())
     }
@@ -262,29 +238,16 @@ impl Generation {
         let first = entries[0].just_before();
         if self.index.base_if_any()?.is_none() {
             // The base also said which history is thinned, so this is all that can be vouched for.
-            let start = Instant {
-                seq: first.seq,
-                time: entries[0].time,
-            };
-            self.index.set_base(&Base {
-                start,
-                keep_start: start,
-                ..Base::default()
-            })?;
+            self.index
+                .set_base(&Base::starting_at(first.seq, entries[0].time))?;
         } else if self.index.entry(first.seq)?.is_none() {
             let gap = Gap {
                 from: self.progress.last.time,
                 to: entries[0].time,
                 cause: GapCause::Damage,
             };
-            entries.insert(
-                0,
-                Entry {
-                    seq: first.seq,
-                    time: entries[0].time,
-                    event: Event::Gap(gap),
-                },
-            );
+            let (seq, time, event) = (first.seq, entries[0].time, Event::Gap(gap));
+            entries.insert(0, Entry { seq, time, event });
         }
         Ok(entries)
     }

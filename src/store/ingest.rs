@@ -9,7 +9,7 @@ use fastcdc::v2020::FastCDC;
 
 use super::held::{Checksum, for_each_block};
 use super::packs::{MAX_BLOB, PackKind, PackWriter};
-use super::{BlobId, Body, HeldId, Index, Layout, Loss, Piece, Saved};
+use super::{BlobId, Body, Extent, HeldId, Index, Layout, Loss, Piece, Saved};
 use crate::error::{Context, Result};
 use crate::sys::{self, Meta, Numbering, data_extents, read_up_to};
 
@@ -44,15 +44,9 @@ impl Ingest<'_> {
         match &saved.body {
             Body::Inline(extents) => {
                 let mut pieces = Vec::new();
-                for extent in extents {
-                    self.cut(
-                        &extent.bytes,
-                        extent.offset,
-                        blob_sizes(&saved.range),
-                        true,
-                        true,
-                        &mut pieces,
-                    )?;
+                let sizes = blob_sizes(&saved.range);
+                for Extent { bytes, offset } in extents {
+                    self.cut(bytes, *offset, sizes, true, true, &mut pieces)?;
                 }
                 Ok(Body::Packed(pieces))
             }
@@ -126,21 +120,12 @@ impl Ingest<'_> {
             let (mut at, mut kept) = (extent.start, 0);
             while at < extent.end {
                 let want = (extent.end - at).min(buffer.len() as u64) as usize;
-                if kept
-                    + read_up_to(file, &mut buffer[kept..want], at + kept as u64)
-                        .context(READING)?
-                    < want
-                {
+                let read = read_up_to(file, &mut buffer[kept..want], at + kept as u64);
+                if kept + read.context(READING)? < want {
                     return Err(io::Error::from(io::ErrorKind::UnexpectedEof)).context(READING);
                 }
-                let used = self.cut(
-                    &buffer[..want],
-                    at,
-                    blob_sizes(range),
-                    at + want as u64 == extent.end,
-                    pack,
-                    &mut pieces,
-                )?;
+                let (sizes, is_last) = (blob_sizes(range), at + want as u64 == extent.end);
+                let used = self.cut(&buffer[..want], at, sizes, is_last, pack, &mut pieces)?;
                 buffer.copy_within(used..want, 0);
                 (at, kept) = (at + used as u64, want - used);
             }

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use super::{HeldId, StoreError};
@@ -271,12 +271,9 @@ impl Layout {
 pub fn numbered(dir: &Path, prefix: &str) -> io::Result<Vec<u64>> {
     let mut numbers = Vec::new();
     for entry in sys::found(fs::read_dir(dir))?.into_iter().flatten() {
-        numbers.extend(
-            entry?
-                .file_name()
-                .to_str()
-                .and_then(|name| name.strip_prefix(prefix)?.parse::<u64>().ok()),
-        );
+        let name = entry?.file_name();
+        let digits = name.to_str().and_then(|name| name.strip_prefix(prefix));
+        numbers.extend(digits.and_then(|digits| digits.parse::<u64>().ok()));
     }
     numbers.sort_unstable();
     Ok(numbers)
@@ -301,10 +298,7 @@ pub fn replace_file(path: &Path, bytes: &[u8]) -> io::Result<()> {
     // Whoever opened it under a wider mode could read what is written afterwards.
     let mut options = File::options();
     options.write(true).create(true).truncate(true);
-    std::os::unix::fs::OpenOptionsExt::mode(
-        &mut options,
-        if old.is_some() { 0o600 } else { 0o666 },
-    );
+    options.mode(if old.is_some() { 0o600 } else { 0o666 });
     let written = options.open(&draft).and_then(|mut file| {
         old.map_or(Ok(()), |old| file.set_permissions(old))?;
         file.write_all(bytes)?;

@@ -194,14 +194,8 @@ fn taint(index: &Index, paths: &[RelPath], outside: &[RelPath]) -> Result<Taint>
             taint
                 .processes
                 .extend(entry.change().map(|change| change.by.process));
-            taint.blobs.extend(
-                entry
-                    .event
-                    .saved()
-                    .iter()
-                    .flat_map(|saved| saved.body.pieces())
-                    .map(|piece| piece.blob),
-            );
+            let blobs = entry.event.pieces().iter().map(|piece| piece.blob);
+            taint.blobs.extend(blobs);
         }
         Ok(())
     })?;
@@ -228,20 +222,11 @@ pub fn run(
     *purged = Purged::default();
     let mut erase = |event: &mut Event, life| {
         let covered = taint.covers(event, life, outside);
-        if let Some(saved) = event
-            .saved()
-            .filter(|saved| covered && !matches!(saved.body, Body::Lost(_)))
-        {
-            purged.versions += u64::from(!saved.body.pieces().is_empty());
+        if covered && !matches!(event.body(), None | Some(Body::Lost(_))) {
+            purged.versions += u64::from(!event.pieces().is_empty());
             event.lose_bytes(Loss::Purged);
         }
-        let is_copy = event.saved().is_some_and(|saved| {
-            saved
-                .body
-                .pieces()
-                .iter()
-                .any(|piece| taint.blobs.contains(&piece.blob))
-        });
+        let is_copy = (event.pieces().iter()).any(|piece| taint.blobs.contains(&piece.blob));
         match event {
             Event::Change(change) if is_copy => _ = purged.copies.insert(change.path.clone()),
             Event::Change(change) if covered => change

@@ -4,7 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::ops::ControlFlow;
 use std::os::unix::ffi::OsStringExt;
 
-use rusqlite::{OptionalExtension, Params, params};
+use rusqlite::{OptionalExtension, Params, Row};
 
 use super::index::{EntryKind, Index, PathId, damaged, unseal};
 use super::{Entry, Event, Instant, Seq, Step, StepId};
@@ -20,11 +20,52 @@ pub struct StepSpan {
     pub last: Seq,
 }
 
+impl StepSpan {
+    /// For `seq BETWEEN ? AND ? AND step = ?`.
+    pub(super) fn values(&self) -> [i64; 3] {
+        [sql(self.first), sql(self.last), self.step.id.0 as i64]
+    }
+}
+
 pub(super) fn sql(seq: Seq) -> i64 {
     seq.0.min(Seq::END.0) as i64
 }
 
+/// SQLite has only signed numbers, so the largest ones are stored as negative.
+pub(super) fn unsigned(row: &Row<'_>, column: usize) -> rusqlite::Result<u64> {
+    row.get(column).map(i64::cast_unsigned)
+}
+
 impl Index {
+    pub(super) fn rows<T>(
+        &self,
+        query: &str,
+        values: impl Params,
+        read: impl FnMut(&Row<'_>) -> rusqlite::Result<T>,
+    ) -> Result<Vec<T>> {
+        let db = self.lock();
+        let mut statement = db.prepare_cached(query)?;
+        let rows = statement.query_map(values, read)?;
+        Ok(rows.collect::<rusqlite::Result<_>>()?)
+    }
+
+    /// The first row, if there is one.
+    pub(super) fn row<T>(
+        &self,
+        query: &str,
+        values: impl Params,
+        read: impl FnOnce(&Row<'_>) -> rusqlite::Result<T>,
+    ) -> Result<Option<T>> {
+        let db = self.lock();
+        let mut statement = db.prepare_cached(query)?;
+        Ok(statement.query_row(values, read).optional()?)
+    }
+
+    pub(super) fn has_row(&self, query: &str, values: impl Params) -> Result<bool> {
+        Ok(self.lock().prepare_cached(query)?.exists(values)?)
+    }
+
+    /// The query gives `seq` and `body`.
     pub(super) fn each(
         &self,
         query: &str,
@@ -51,7 +92,19 @@ impl Index {
         Ok(())
     }
 
-    fn all(&self, query: &str, values: impl Params) -> Result<Vec<Entry>> {
+    /// The same, to the end.
+    pub(super) fn visit(
+        &self,
+        query: &str,
+        values: impl Params,
+        mut each: impl FnMut(Entry) -> Result<()>,
+    ) -> Result<()> {
+        self.each(query, values, |entry| {
+            each(entry).map(ControlFlow::Continue)
+        })
+    }
+
+    pub(super) fn all(&self, query: &str, values: impl Params) -> Result<Vec<Entry>> {
         let mut entries = Vec::new();
         self.each(query, values, |entry| {
             entries.push(entry);
@@ -89,16 +142,9 @@ impl Index {
     }
 
     /// Visits the entries after `after`, up to and with `upto`.
-    pub fn scan(
-        &self,
-        after: Seq,
-        upto: Seq,
-        mut each: impl FnMut(Entry) -> Result<()>,
-    ) -> Result<()> {
+    pub fn scan(&self, after: Seq, upto: Seq, each: impl FnMut(Entry) -> Result<()>) -> Result<()> {
         let query = "SELECT seq, body FROM entries WHERE seq > ? AND seq <= ? ORDER BY seq";
-        self.each(query, [sql(after), sql(upto)], |entry| {
-            each(entry).map(ControlFlow::Continue)
-        })
+        self.visit(query, [sql(after), sql(upto)], each)
     }
 
     pub fn of_kind(&self, kind: EntryKind, after: Seq) -> Result<Vec<Entry>> {
@@ -151,37 +197,27 @@ impl Index {
 
     /// When capture last ended.
     pub fn last_closed(&self) -> Result<Timestamp> {
-        Ok(
-            match self
-                .last_of_kind(EntryKind::Capture, Seq::END)?
-                .map(|entry| entry.event)
-            {
-                Some(Event::Closed { at, .. }) => at,
-                _ => Timestamp::default(),
-            },
-        )
+        let last = self.last_of_kind(EntryKind::Capture, Seq::END)?;
+        Ok(match last.map(|entry| entry.event) {
+            Some(Event::Closed { at, .. }) => at,
+            _ => Timestamp::default(),
+        })
     }
 
     pub fn child_id(&self, parent: PathId, name: &OsStr) -> Result<Option<PathId>> {
-        let db = self.lock();
-        let mut statement =
-            db.prepare_cached("SELECT id FROM paths WHERE parent = ? AND name = ?")?;
-        Ok(statement
-            .query_row(params![parent.0, name.as_encoded_bytes()], |row| row.get(0))
-            .optional()?
-            .map(PathId))
+        let query = "SELECT id FROM paths WHERE parent = ? AND name = ?";
+        self.row(query, (parent.0, name.as_encoded_bytes()), |row| {
+            row.get(0).map(PathId)
+        })
     }
 
     /// The names in `parent` with an entry at or below them after `after`.
     pub fn touched_children(&self, parent: PathId, after: Seq) -> Result<Vec<(OsString, PathId)>> {
-        let db = self.lock();
-        let mut statement = db.prepare_cached(
-            "SELECT name, id FROM paths INDEXED BY by_recency WHERE parent = ? AND last > ?",
-        )?;
-        let rows = statement.query_map([parent.0, sql(after)], |row| {
+        let query =
+            "SELECT name, id FROM paths INDEXED BY by_recency WHERE parent = ? AND last > ?";
+        self.rows(query, [parent.0, sql(after)], |row| {
             Ok((OsString::from_vec(row.get(0)?), PathId(row.get(1)?)))
-        })?;
-        Ok(rows.collect::<rusqlite::Result<_>>()?)
+        })
     }
 
     pub fn first_at_path(&self, path: PathId, after: Seq, before: Seq) -> Result<Option<Entry>> {
@@ -217,18 +253,10 @@ impl Index {
         )
     }
 
-    pub fn of_step(
-        &self,
-        span: &StepSpan,
-        mut each: impl FnMut(Entry) -> Result<()>,
-    ) -> Result<()> {
+    pub fn of_step(&self, span: &StepSpan, each: impl FnMut(Entry) -> Result<()>) -> Result<()> {
         let query =
             "SELECT seq, body FROM entries WHERE seq BETWEEN ? AND ? AND step = ? ORDER BY seq";
-        self.each(
-            query,
-            [sql(span.first), sql(span.last), span.step.id.0 as i64],
-            |entry| each(entry).map(ControlFlow::Continue),
-        )
+        self.visit(query, span.values(), each)
     }
 
     /// Visits the entries after `after` that belong to other steps than `own`.
@@ -236,12 +264,10 @@ impl Index {
         &self,
         after: Seq,
         own: StepId,
-        mut each: impl FnMut(Entry) -> Result<()>,
+        each: impl FnMut(Entry) -> Result<()>,
     ) -> Result<()> {
         let query = "SELECT seq, body FROM entries WHERE seq > ? AND step != ? ORDER BY seq";
-        self.each(query, [sql(after), own.0 as i64], |entry| {
-            each(entry).map(ControlFlow::Continue)
-        })
+        self.visit(query, [sql(after), own.0 as i64], each)
     }
 
     /// The entries at `path` between two positions, oldest first.
@@ -252,14 +278,8 @@ impl Index {
 
     /// Whether another step changed something while this one was going on.
     pub fn is_interleaved(&self, span: &StepSpan) -> Result<bool> {
-        let db = self.lock();
-        let mut statement = db.prepare_cached(
-            "SELECT EXISTS (SELECT 1 FROM entries WHERE seq BETWEEN ? AND ? AND step != ?)",
-        )?;
-        Ok(statement.query_row(
-            [sql(span.first), sql(span.last), span.step.id.0 as i64],
-            |row| row.get(0),
-        )?)
+        let query = "SELECT 1 FROM entries WHERE seq BETWEEN ? AND ? AND step != ?";
+        self.has_row(query, span.values())
     }
 
     /// A step that has entries. One whose changes all failed has none.
@@ -272,13 +292,10 @@ impl Index {
 
     /// Each step that ends after `after`, with its last entry. The latest comes first.
     pub fn step_ends(&self, after: Seq) -> Result<Vec<(StepId, Seq)>> {
-        let db = self.lock();
-        let mut statement =
-            db.prepare_cached("SELECT id, last FROM steps WHERE last > ? ORDER BY last DESC")?;
-        let rows = statement.query_map([sql(after)], |row| {
-            <(i64, i64)>::try_from(row).map(|(id, last)| (StepId(id as u64), Seq(last as u64)))
-        })?;
-        Ok(rows.collect::<rusqlite::Result<_>>()?)
+        let query = "SELECT id, last FROM steps WHERE last > ? ORDER BY last DESC";
+        self.rows(query, [sql(after)], |row| {
+            Ok((StepId(unsigned(row, 0)?), Seq(unsigned(row, 1)?)))
+        })
     }
 
     pub fn step_description(&self, id: StepId) -> Result<Option<Entry>> {
@@ -290,60 +307,38 @@ impl Index {
 
     /// The step that ended last before `seq`.
     pub fn step_ending_before(&self, seq: Seq) -> Result<Option<StepSpan>> {
+        let latest = "SELECT last FROM steps WHERE last < ? ORDER BY last DESC LIMIT 1";
+        let query = "SELECT id, info, first, last FROM steps WHERE last = ?";
         let mut before = sql(seq);
-        while let Some(&last) = self
-            .column(
-                "SELECT last FROM steps WHERE last < ? ORDER BY last DESC LIMIT 1",
-                [before],
-            )?
-            .first()
-        {
-            before = last as i64;
-            if let Some(span) = self.step_where(
-                "SELECT id, info, first, last FROM steps WHERE last = ?",
-                before,
-            )? {
+        while let Some(last) = self.row(latest, [before], |row| row.get(0))? {
+            if let Some(span) = self.step_where(query, last)? {
                 return Ok(Some(span));
             }
+            before = last;
         }
         Ok(None)
     }
 
     fn step_where(&self, query: &str, value: i64) -> Result<Option<StepSpan>> {
-        let read = |row: &rusqlite::Row<'_>| <(i64, Option<i64>, i64, i64)>::try_from(row);
-        let Some((id, info, first, last)) = self
-            .lock()
-            .prepare_cached(query)?
-            .query_row([value], read)
-            .optional()?
-        else {
+        let read = |row: &Row<'_>| <(i64, Option<i64>, i64, i64)>::try_from(row);
+        let Some((id, info, first, last)) = self.row(query, [value], read)? else {
             return Ok(None);
         };
-        let step = match info
-            .map(|seq| self.entry(Seq(seq as u64)))
-            .transpose()?
-            .flatten()
-            .map(|entry| entry.event)
-        {
+        let description = info.map_or(Ok(None), |seq| self.entry(Seq(seq as u64)))?;
+        let step = match description.map(|entry| entry.event) {
             Some(Event::Step(step)) => step,
             // Its description was in a damaged frame.
             _ => Step::new(StepId(id as u64), "unknown", ""),
         };
         let is_hidden = self.hides_unseen && matches!(step.kind, StepKind::Unseen { .. });
-        Ok(Some(StepSpan {
-            step,
-            first: Seq(first as u64),
-            last: Seq(last as u64),
-        })
-        .filter(|_| !is_hidden))
+        let (first, last) = (Seq(first as u64), Seq(last as u64));
+        Ok((!is_hidden).then_some(StepSpan { step, first, last }))
     }
 
     pub fn adopted(&self) -> Result<Vec<Ino>> {
-        Ok(self
-            .numbers("SELECT ino FROM adopted")?
-            .into_iter()
-            .map(Ino)
-            .collect())
+        self.rows("SELECT ino FROM adopted", [], |row| {
+            unsigned(row, 0).map(Ino)
+        })
     }
 
     pub(super) fn numbers(&self, query: &str) -> Result<Vec<u64>> {
@@ -351,11 +346,6 @@ impl Index {
     }
 
     pub(super) fn column(&self, query: &str, values: impl Params) -> Result<Vec<u64>> {
-        let db = self.lock();
-        let mut statement = db.prepare_cached(query)?;
-        let rows = statement.query_map(values, |row| {
-            row.get::<_, i64>(0).map(|number| number as u64)
-        })?;
-        Ok(rows.collect::<rusqlite::Result<_>>()?)
+        self.rows(query, values, |row| unsigned(row, 0))
     }
 }

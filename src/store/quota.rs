@@ -115,14 +115,8 @@ impl Store {
 
     /// Makes the next change look at the disk again.
     pub(super) fn forget_allowance(&self) {
-        let Quota {
-            quota,
-            disk,
-            beyond,
-            growth,
-            ..
-        } = &self.quota;
-        for allowance in [quota, disk, beyond, growth] {
+        let of = &self.quota;
+        for allowance in [&of.quota, &of.disk, &of.beyond, &of.growth] {
             allowance.store(0, Relaxed);
         }
         *self.quota.attempts.lock() = Attempts::default();

@@ -15,6 +15,16 @@ use crate::sys::Timestamp;
 
 const HOUR: Duration = Duration::from_secs(3600);
 
+impl Cutoffs {
+    fn start_of(&mut self, kept: bool) -> &mut Instant {
+        if kept {
+            &mut self.keep_start
+        } else {
+            &mut self.start
+        }
+    }
+}
+
 impl Archive {
     /// Deletes regenerable bytes, least recently used first, while `goes` says so.
     fn drop_regenerable(&mut self, mut goes: impl FnMut(SystemTime) -> bool) -> Result<()> {
@@ -115,11 +125,7 @@ impl Store {
         for kept_too in [false, true] {
             let mut age = DAY * (self.read(super::Index::days)?.len() as u32 + 1);
             loop {
-                let oldest = if kept_too {
-                    prune.keep_start
-                } else {
-                    prune.start
-                };
+                let oldest = *prune.start_of(kept_too);
                 if is_enough() || oldest.seq >= protected.seq {
                     break;
                 }
@@ -132,11 +138,7 @@ impl Store {
                 if next <= oldest {
                     continue;
                 }
-                *(if kept_too {
-                    &mut prune.keep_start
-                } else {
-                    &mut prune.start
-                }) = next;
+                *prune.start_of(kept_too) = next;
                 self.prune(prune, false)?;
             }
         }

@@ -112,8 +112,8 @@ impl Draft {
                 return Ok(());
             };
             new.index.begin()?;
-            for saved in batch.entries.iter().filter_map(|entry| entry.event.saved()) {
-                new.index.carry_over(old, saved.body.pieces())?;
+            for entry in &batch.entries {
+                new.index.carry_over(old, entry.event.pieces())?;
             }
             new.append(&batch.entries, last.instant())
         };
@@ -270,16 +270,12 @@ impl Store {
     fn free_ahead(&self, produce: impl FnOnce(&Index, Sink<'_>) -> Result<Base>) -> Result<()> {
         let (old, _) = self.snapshot()?;
         let mut needed = Needed::default();
-        produce(&old, &mut |entry| {
-            needed.add(&old, entry.event.saved().map(|saved| &saved.body))
-        })?;
+        produce(&old, &mut |entry| needed.add(&old, entry.event.body()))?;
         super::baseline::read_if_sound(&self.layout, |table| {
             table.copies(|item| needed.add(&old, item.body()))
         })?;
-        let (seen, loose) = (
-            old.progress()?.last.seq,
-            old.numbers("SELECT id FROM loose")?,
-        );
+        let seen = old.progress()?.last.seq;
+        let loose = old.numbers("SELECT id FROM loose")?;
         drop(old);
         self.with_archive(|archive| {
             if self.is_pinned() {
@@ -287,14 +283,10 @@ impl Store {
             }
             let index = &archive.generation.index;
             index.scan(seen, Seq::END, |entry| {
-                needed.add(index, entry.event.saved().map(|saved| &saved.body))
+                needed.add(index, entry.event.body())
             })?;
-            for id in loose
-                .iter()
-                .copied()
-                .map(HeldId)
-                .filter(|id| !needed.loose.contains(id))
-            {
+            let loose = loose.iter().copied().map(HeldId);
+            for id in loose.filter(|id| !needed.loose.contains(id)) {
                 remove_if_present(&self.layout.held_file(id))
                     .context("cannot delete a held file")?;
             }
@@ -331,17 +323,7 @@ impl Store {
     fn sweep(&self, mut packs: Vec<(PackId, u64)>, sweep: Sweep) -> Result<()> {
         const SMALL: u64 = 1 << 20;
         let (index, _) = self.snapshot()?;
-        let db = index.lock();
-        let mut statement = db.prepare("SELECT pack, sum(size) FROM blobs GROUP BY pack")?;
-        let sums = statement.query_map([], |row| {
-            Ok((
-                PackId(row.get::<_, i64>(0)? as u64),
-                row.get::<_, i64>(1)? as u64,
-            ))
-        })?;
-        let used: HashMap<PackId, u64> = sums.collect::<rusqlite::Result<_>>()?;
-        drop(statement);
-        drop(db);
+        let used = HashMap::<_, _>::from_iter(index.pack_use()?);
         // The dead ones go first, because their room may be what copying needs.
         packs.sort_by_key(|(pack, _)| used.contains_key(pack));
         // Every mount starts a pack, so small ones pile up unless they are joined.
@@ -353,12 +335,12 @@ impl Store {
         for (pack, len) in packs {
             let blobs = match used.get(&pack) {
                 None => Vec::new(),
-                Some(&used) if sweep != Sweep::Lazy && used < len => blobs_in(&index, pack)?,
+                Some(&used) if sweep != Sweep::Lazy && used < len => index.blobs_in(pack)?,
                 Some(&used)
                     if !pack.is_regenerable()
                         && (used < len / 4 * 3 || (many_small && len < SMALL)) =>
                 {
-                    blobs_in(&index, pack)?
+                    index.blobs_in(pack)?
                 }
                 Some(_) => continue,
             };
@@ -378,23 +360,4 @@ impl Store {
             .delete_retired(despite_leases || self.is_below_floor())
             .context("cannot delete expired history")
     }
-}
-
-fn blobs_in(index: &Index, pack: PackId) -> Result<Vec<(BlobId, BlobLocation)>> {
-    let db = index.lock();
-    let mut statement =
-        db.prepare_cached("SELECT hash, offset, size FROM blobs WHERE pack = ? ORDER BY offset")?;
-    let read = |row: &rusqlite::Row<'_>| {
-        Ok((
-            BlobId(row.get(0)?),
-            BlobLocation {
-                pack,
-                offset: row.get::<_, i64>(1)? as u64,
-                size: row.get(2)?,
-            },
-        ))
-    };
-    Ok(statement
-        .query_map([pack.0 as i64], read)?
-        .collect::<rusqlite::Result<_>>()?)
 }

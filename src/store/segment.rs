@@ -93,14 +93,8 @@ pub fn read(
                 to,
                 cause: GapCause::Damage,
             };
-            group.entries.insert(
-                0,
-                Entry {
-                    seq: Seq(done.seq.0 + (seq.0 - expected.0)),
-                    time,
-                    event: Event::Gap(gap),
-                },
-            );
+            let (seq, event) = (Seq(done.seq.0 + (seq.0 - expected.0)), Event::Gap(gap));
+            group.entries.insert(0, Entry { seq, time, event });
         }
         (began, done) = (time, group.end);
         each(group)?;
@@ -126,11 +120,7 @@ fn finish(at: Instant, events: Vec<Event>, outcome: Option<Outcome>) -> Group {
                 .born
                 .filter(|_| change.op == Op::Born)
                 .unwrap_or(change.meta);
-            change.ctime_after = outcome
-                .ctimes
-                .get(position)
-                .copied()
-                .unwrap_or(Timestamp::default());
+            change.ctime_after = outcome.ctimes.get(position).copied().unwrap_or_default();
             if !outcome.done {
                 if let Some(Body::Held { id, .. }) = change.saved.take().map(|saved| saved.body) {
                     group.unused.push(id);

@@ -5,7 +5,7 @@ use std::{fs, io};
 use super::journal::Outcome;
 use super::{Body, Change, Event, Held, Instant, Layout, Op};
 use crate::sys::clock::SECOND;
-use crate::sys::{Access, Alter, Cursor, Meta, Timestamp};
+use crate::sys::{Access, Alter, Cursor, Meta, RelPath, Timestamp};
 
 /// A ctime this soon after the intent is the change's own. A later one is someone else's.
 const OWN_CHANGE_WITHIN: i64 = SECOND;
@@ -15,19 +15,18 @@ const WHOLE_FOR: &str = "boot";
 const ALWAYS: &[u8] = b"strict\n";
 
 fn this_boot() -> Option<Vec<u8>> {
-    fs::read("/proc/sys/kernel/random/boot_id").ok()
+    let id = Some(crate::sys::boot_id()).filter(|id| !id.is_empty())?;
+    Some(format!("{id}\n").into())
 }
 
 /// Call while the journal holds nothing that is unsynced.
 pub fn note_durability(layout: &Layout, strict: bool) {
-    let (path, mark) = (
-        layout.file(WHOLE_FOR),
-        if strict {
-            Some(ALWAYS.to_vec())
-        } else {
-            this_boot()
-        },
-    );
+    let mark = if strict {
+        Some(ALWAYS.to_vec())
+    } else {
+        this_boot()
+    };
+    let path = layout.file(WHOLE_FOR);
     if fs::read(&path).ok() != mark
         && mark.is_none_or(|mark| layout.publish(WHOLE_FOR, &mark).is_err())
     {
@@ -49,16 +48,7 @@ pub fn settle(
     at: Instant,
     events: &[Event],
 ) -> io::Result<Outcome> {
-    let changes: Vec<&Change> = events
-        .iter()
-        .filter_map(|event| {
-            if let Event::Change(change) = event {
-                Some(&**change)
-            } else {
-                None
-            }
-        })
-        .collect();
+    let changes: Vec<&Change> = events.iter().filter_map(Event::change).collect();
     let mut outcome = Outcome {
         seq: at.seq,
         done: true,
@@ -70,7 +60,7 @@ pub fn settle(
         return Ok(outcome);
     };
     cursor.reset();
-    let mut look = |path| cursor.meta(path).ok().flatten();
+    let mut look = |path: &RelPath| cursor.meta(path).ok().flatten();
 
     for change in &changes {
         let now = look(&change.path);
@@ -107,6 +97,7 @@ pub fn settle(
         }
     }
 
+    let mut look = |path: &RelPath| cursor.meta(path).ok().flatten();
     let own = |time: Timestamp| is_whole && time <= at.time.plus(OWN_CHANGE_WITHIN);
     for change in &changes {
         let place = match &change.op {
@@ -114,21 +105,13 @@ pub fn settle(
             Op::MovedIn { from, .. } if !outcome.done => from,
             _ => &change.path,
         };
-        let now = cursor
-            .meta(place)
-            .ok()
-            .flatten()
-            .filter(|now| change.op == Op::Born || now.same_inode(&change.meta));
+        let now = look(place).filter(|now| change.op == Op::Born || now.same_inode(&change.meta));
         let untouched =
             |now: &Meta| repaired && (now.size, now.mtime) == (change.meta.size, change.meta.mtime);
         let ctime = now
             .filter(|now| own(now.ctime) || untouched(now))
             .map_or(change.meta.ctime, |now| now.ctime);
-        let dir_ctime = cursor
-            .meta(&change.path.parent())
-            .ok()
-            .flatten()
-            .map(|dir| dir.ctime);
+        let dir_ctime = look(&change.path.parent()).map(|dir| dir.ctime);
         // The first entry of a move or a link leaves the ctime to the second.
         let is_first_half = outcome.done
             && changes

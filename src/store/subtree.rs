@@ -1,11 +1,11 @@
 //! Questions about one part of the tree. Their cost follows what changed there, and not elsewhere.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::ops::ControlFlow;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 use super::index::damaged;
-use super::query::sql;
+use super::query::{sql, unsigned};
 use super::{Entry, Index, PathId, Seq, StepId, StepSpan};
 use crate::error::Result;
 use crate::sys::RelPath;
@@ -93,15 +93,8 @@ impl Index {
             for (query, id) in (own.map(|id| (deep, id)).into_iter())
                 .chain(above.into_iter().map(|id| (shallow, id)))
             {
-                seqs.extend(self.column(
-                    query,
-                    [
-                        id.0,
-                        sql(span.first.previous()),
-                        sql(span.last),
-                        span.step.id.0 as i64,
-                    ],
-                )?);
+                let [first, last, step] = span.values();
+                seqs.extend(self.column(query, [id.0, first - 1, last, step])?);
             }
         }
         seqs.into_iter()
@@ -112,14 +105,10 @@ impl Index {
     pub fn notes_of_step(
         &self,
         span: &StepSpan,
-        mut each: impl FnMut(Entry) -> Result<()>,
+        each: impl FnMut(Entry) -> Result<()>,
     ) -> Result<()> {
         let query = "SELECT seq, body FROM entries WHERE seq BETWEEN ? AND ? AND step = ? AND path IS NULL ORDER BY seq";
-        self.each(
-            query,
-            [sql(span.first), sql(span.last), span.step.id.0 as i64],
-            |entry| each(entry).map(ControlFlow::Continue),
-        )
+        self.visit(query, span.values(), each)
     }
 
     /// Visits `top` and every path below it that has a row. `each` gets its path from `top`.
@@ -142,10 +131,8 @@ impl Index {
             let Some(dir) = found.get(&row.get(1)?) else {
                 continue;
             };
-            let (id, name) = (
-                row.get(0)?,
-                row.get_ref(2)?.as_blob().map_err(|_| damaged())?,
-            );
+            let id = row.get(0)?;
+            let name = row.get_ref(2)?.as_blob().map_err(|_| damaged())?;
             let path = dir.join(OsStr::from_bytes(name));
             each(&path, PathId(id))?;
             found.insert(id, path);
@@ -167,15 +154,12 @@ impl Index {
     }
 
     /// The recorded names in a directory that begin with `start`.
-    pub fn children_starting(&self, dir: PathId, start: &[u8]) -> Result<Vec<std::ffi::OsString>> {
-        let db = self.lock();
-        let mut statement =
-            db.prepare_cached("SELECT name FROM paths WHERE parent = ? AND name BETWEEN ? AND ?")?;
-        let names = statement.query_map(
-            rusqlite::params![dir.0, start, [start, &[0xff; 256]].concat()],
-            |row| row.get(0).map(std::ffi::OsString::from_vec),
-        )?;
-        Ok(names.collect::<rusqlite::Result<_>>()?)
+    pub fn children_starting(&self, dir: PathId, start: &[u8]) -> Result<Vec<OsString>> {
+        let query = "SELECT name FROM paths WHERE parent = ? AND name BETWEEN ? AND ?";
+        let end = [start, &[0xff; 256]].concat();
+        self.rows(query, (dir.0, start, end), |row| {
+            row.get(0).map(OsString::from_vec)
+        })
     }
 
     pub fn last_at_path(&self, path: PathId, before: Seq) -> Result<Option<Entry>> {
@@ -187,10 +171,6 @@ impl Index {
         query: &str,
         values: impl rusqlite::Params,
     ) -> Result<Vec<StepId>> {
-        Ok(self
-            .column(query, values)?
-            .into_iter()
-            .map(StepId)
-            .collect())
+        self.rows(query, values, |row| unsigned(row, 0).map(StepId))
     }
 }

@@ -113,13 +113,8 @@ impl Thinner {
             };
             let ino = change.meta.ino;
             if change.op == Op::Born {
-                lives.insert(
-                    ino,
-                    InodeSummary {
-                        born: !change.meta.is_dir(),
-                        ..InodeSummary::default()
-                    },
-                );
+                let life = lives.entry(ino).insert_entry(InodeSummary::default());
+                life.into_mut().born = !change.meta.is_dir();
             }
             let life = lives.entry(ino).or_default();
             let previous = life.kept.last().and_then(|&at| earlier[at].as_mut());

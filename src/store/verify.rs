@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::archive::Archive;
 use super::generation::{Page, parse_page};
+use super::index::damaged;
 use super::packs::{BlobFault, BlobReader};
 use super::{
     BlobId, Body, Entry, EntryKind, Event, Gap, GapCause, Index, Layout, Lease, Loss, Seq, frame,
@@ -67,28 +68,23 @@ impl Verdict {
         let path = entry
             .and_then(Entry::change)
             .map(|change| change.path.clone());
-        self.report_at(part, path, entry.map(|entry| entry.time), what.into());
-    }
-
-    fn report_at(
-        &mut self,
-        part: Part,
-        path: Option<RelPath>,
-        time: Option<Timestamp>,
-        what: String,
-    ) {
-        self.ledger_damaged |= part == Part::Ledger;
-        self.index_damaged |= part == Part::Index;
-        if self.problems.len() >= LISTED {
-            self.unlisted += 1;
-            return;
-        }
-        self.problems.push(Problem {
+        let (time, what) = (entry.map(|entry| entry.time), what.into());
+        self.add(Problem {
             part,
             path,
             time,
             what,
         });
+    }
+
+    fn add(&mut self, problem: Problem) {
+        self.ledger_damaged |= problem.part == Part::Ledger;
+        self.index_damaged |= problem.part == Part::Index;
+        if self.problems.len() < LISTED {
+            self.problems.push(problem);
+        } else {
+            self.unlisted += 1;
+        }
     }
 }
 
@@ -141,15 +137,11 @@ impl Subject {
             checked: HashMap::new(),
             verdict: Verdict::default(),
         };
-        match index
-            .lock()
-            .query_row("PRAGMA integrity_check(1)", [], |row| {
-                row.get::<_, String>(0)
-            }) {
-            Ok(answer) if answer == "ok" && index.base().is_ok() => {}
-            _ => check
+        let answer = index.row("PRAGMA integrity_check(1)", [], |row| row.get(0));
+        if answer.ok().flatten() != Some(String::from("ok")) || index.base().is_err() {
+            check
                 .verdict
-                .report(Part::Index, None, "its structure is damaged"),
+                .report(Part::Index, None, "its structure is damaged");
         }
         let mut frames = frame::Reader::new(&self.ledger, 0)
             .context(DOING)?
@@ -175,12 +167,12 @@ impl Subject {
         }
         let mut each = |path, item| {
             if !is_intact(&item, index, &mut check.reader) {
-                check.verdict.report_at(
-                    Part::Baseline,
-                    Some(path),
-                    None,
-                    "its copy is damaged or missing".into(),
-                );
+                check.verdict.add(Problem {
+                    part: Part::Baseline,
+                    path: Some(path),
+                    time: None,
+                    what: "its copy is damaged or missing".into(),
+                });
             }
             Ok(true)
         };
@@ -229,10 +221,9 @@ impl Check<'_> {
     /// Whether every way of finding `entry` in the index leads to it.
     fn is_indexed(&self, entry: &Entry) -> Result<bool> {
         let (index, seq) = (self.index, entry.seq.0 as i64);
-        let db = index.lock();
-        let mut columns = db.prepare_cached("SELECT kind, ino, step FROM entries WHERE seq = ?")?;
-        let (kind, ino, step): (i64, Option<i64>, Option<i64>) =
-            columns.query_row([seq], |row| row.try_into())?;
+        let query = "SELECT kind, ino, step FROM entries WHERE seq = ?";
+        let read = |row: &rusqlite::Row<'_>| <(i64, Option<i64>, Option<i64>)>::try_from(row);
+        let (kind, ino, step) = index.row(query, [seq], read)?.ok_or_else(damaged)?;
         let mut sound = index.entry(entry.seq)?.as_ref() == Some(entry)
             && kind == EntryKind::of(&entry.event) as i64;
         sound &= step == entry.event.step().map(|step| step.0 as i64);
@@ -242,12 +233,12 @@ impl Check<'_> {
             });
         }
         if let Some(change) = entry.change() {
-            let db = index.lock();
-            let mut child = db.prepare_cached(
-                "SELECT id FROM paths WHERE parent = ? AND name = ? AND last >= ?",
-            )?;
+            let query = "SELECT id FROM paths WHERE parent = ? AND name = ? AND last >= ?";
             let path = change.path.names().try_fold(0, |parent: i64, name| {
-                child.query_row((parent, name.as_encoded_bytes(), seq), |row| row.get(0))
+                let values = (parent, name.as_encoded_bytes(), seq);
+                index
+                    .row(query, values, |row| row.get(0))?
+                    .ok_or_else(damaged)
             })?;
             sound &= index
                 .first_at_path(super::PathId(path), entry.seq.previous(), entry.seq.plus(1))?
@@ -280,9 +271,7 @@ impl Check<'_> {
                 "the saved bytes were damaged before they were indexed",
             );
         }
-        let may_expire = entry
-            .change()
-            .is_some_and(|change| change.class.is_regenerable());
+        let may_expire = entry.is_regenerable();
         let (loose, mut worst) = (saved.body.loose_file(), None);
         for piece in saved.body.pieces() {
             let fault = match self.checked.get(&piece.blob).filter(|_| loose.is_none()) {
@@ -302,16 +291,11 @@ impl Check<'_> {
             }
             worst = worst.or(fault.filter(|&fault| fault == BlobFault::Corrupt || !may_expire));
         }
-        match worst {
-            Some(BlobFault::Corrupt) => {
-                self.verdict
-                    .report(Part::Blob, Some(entry), "the saved bytes fail their hash")
-            }
-            Some(BlobFault::Missing) => {
-                self.verdict
-                    .report(Part::Blob, Some(entry), "the saved bytes are missing")
-            }
-            Some(BlobFault::Private) | None => {}
-        }
+        let what = match worst {
+            Some(BlobFault::Corrupt) => "the saved bytes fail their hash",
+            Some(BlobFault::Missing) => "the saved bytes are missing",
+            Some(BlobFault::Private) | None => return,
+        };
+        self.verdict.report(Part::Blob, Some(entry), what);
     }
 }

@@ -32,20 +32,6 @@ pub struct EdgeNote {
     pub is_pressing: bool,
 }
 
-/// Whether pnpm has linked `node_modules` to a store outside `place`.
-fn has_outside_pnpm_store(project: &Path, place: &Path) -> bool {
-    let text =
-        std::fs::read_to_string(project.join("node_modules/.modules.yaml")).unwrap_or_default();
-    let store = text.lines().find_map(|line| {
-        Some(
-            line.split_once("storeDir")?
-                .1
-                .trim_matches(['"', '\'', ':', ' ', ',']),
-        )
-    });
-    store.is_some_and(|store| !Path::new(store).starts_with(place))
-}
-
 /// The local, writable file systems that lie over a home, other than the binds of `bypass` rules.
 fn uncovered_disks(home: &Location) -> Vec<PathBuf> {
     let table = mount::table("thread-self").unwrap_or_default();
@@ -66,137 +52,114 @@ fn uncovered_disks(home: &Location) -> Vec<PathBuf> {
         .collect()
 }
 
-pub(in crate::api) fn edge_notes(location: &Location) -> Vec<EdgeNote> {
-    let (place, mut notes) = (location.place(), Vec::new());
-    let mut note = |topic, is_pressing, problem: String, fix: String| {
-        notes.push(EdgeNote {
-            topic,
-            problem,
-            fix,
-            is_pressing,
-        })
-    };
-    for inner in Location::all().iter().filter(|inner| {
-        inner.root.starts_with(&location.root)
-            && inner.layout != location.layout
-            && inner.root.is_dir()
-    }) {
-        let settings = &inner.settings_source().files[1];
-        let settings = if inner.root != location.root && settings.exists() {
-            format!(", and its rules in {} no longer apply", escape(settings))
-        } else {
-            String::new()
-        };
-        note("earlier history", true, format!("{} has history in a store of its own{settings}", escape(&inner.root)),
-        "use `overlayctl log --earlier` there; an old time or checkpoint finds that history by itself".into());
+fn pressing(topic: &'static str, problem: String, fix: impl Into<String>) -> EdgeNote {
+    EdgeNote {
+        topic,
+        problem,
+        fix: fix.into(),
+        is_pressing: true,
     }
+}
+
+pub(in crate::api) fn edge_notes(location: &Location) -> Vec<EdgeNote> {
+    let mut notes = earlier_histories(location);
     // All else that matters lies within a home.
     if location.layout.is_home() {
         for disk in uncovered_disks(location) {
-            note(
-                "inner disk",
-                true,
-                format!(
-                    "{} is a file system of its own, so changes there are not saved",
-                    escape(&disk)
-                ),
-                format!(
-                    "run `sudo overlayctl service enable --system {}`",
-                    quoted(&disk)
-                ),
-            );
+            let (name, disk) = (escape(&disk), quoted(&disk));
+            let problem =
+                format!("{name} is a file system of its own, so changes there are not saved");
+            let fix = format!("run `sudo overlayctl service enable --system {disk}`");
+            notes.push(pressing("inner disk", problem, fix));
         }
         return notes;
     }
-    let quoted_place = quoted(place);
-
-    if let Some(top) = location
-        .root
-        .ancestors()
-        .skip(1)
-        .find(|above| above.join(".git").exists())
-        && !place.join(".git").exists()
-    {
-        note(
-            "git",
-            true,
-            format!(
-                "git stops at a mount point, so in here it does not find the repository at {}",
-                escape(top)
-            ),
-            format!(
-                "unmount this and run `overlayctl mount {}`, or set GIT_DISCOVERY_ACROSS_FILESYSTEM=1",
-                quoted(top)
-            ),
-        );
+    let place = location.place();
+    let mut projects = vec![place.to_owned()];
+    if !place.join(".git").exists() {
+        notes.extend(outer_repository(location));
+        let children = std::fs::read_dir(place).into_iter().flatten().flatten();
+        projects.extend(children.take(200).map(|entry| entry.path()));
     }
-    let children = std::fs::read_dir(place)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .take(200)
-        .map(|entry| entry.path());
-    let projects: Vec<_> = std::iter::once(place.to_owned())
-        .chain(children.filter(|_| !place.join(".git").exists()))
-        .collect();
-    for project in projects
-        .iter()
-        .filter(|project| has_outside_pnpm_store(project, place))
-    {
-        note(
-            "pnpm",
-            true,
-            format!(
-                "`pnpm add` fails in {}, because pnpm's store is now on another disk",
-                escape(project)
-            ),
-            "run `pnpm install --force` there once".into(),
-        );
-    }
-    let trash = format!(".Trash-{}", sys::uid());
-    if sys::xdg_dir("XDG_DATA_HOME", ".local/share")
-        .join("Trash")
-        .exists()
-        || place.join(&trash).exists()
-    {
-        note(
-            "trash",
-            true,
-            format!(
-                "what you move to the trash from here lands in {trash} inside, where `git add` picks it up"
-            ),
-            "add the line `.Trash-*/` to ~/.config/git/ignore".into(),
-        );
-    }
-    let table = mount::table("thread-self").unwrap_or_default();
-    if table
-        .iter()
-        .any(|entry| entry.is_rewindfs && entry.point == place && !entry.allows_other)
-    {
-        let is_root = sys::is_root();
-        note(
-            "other users",
-            projects.iter().any(|project| {
-                CONTAINER_FILES
-                    .iter()
-                    .any(|name| project.join(name).exists())
-            }),
-            if is_root {
-                "other users, also in containers, cannot enter"
-            } else {
-                "root, sudo and Docker cannot enter"
-            }
-            .into(),
-            format!(
-                "unmount it and run `overlayctl mount --allow-other {quoted_place}`, or use `sudo overlayctl service enable --system {quoted_place}`"
-            ),
-        );
-    }
-    note(
-        "renaming",
-        false,
-        "the directory cannot be renamed or removed while it is mounted".into(),
-        "unmount it, rename it and mount it again; its history follows".into(),
-    );
+    notes.extend(projects.iter().filter_map(|project| pnpm(project, place)));
+    notes.extend(trash(place));
+    notes.extend(other_users(place, &projects));
+    notes.push(EdgeNote {
+        topic: "renaming",
+        problem: "the directory cannot be renamed or removed while it is mounted".into(),
+        fix: "unmount it, rename it and mount it again; its history follows".into(),
+        is_pressing: false,
+    });
     notes
+}
+
+fn earlier_histories(location: &Location) -> Vec<EdgeNote> {
+    let note = |inner: &Location| {
+        let mut problem = format!("{} has history in a store of its own", escape(&inner.root));
+        let settings = &inner.settings_source().files[1];
+        if inner.root != location.root && settings.exists() {
+            problem += &format!(", and its rules in {} no longer apply", escape(settings));
+        }
+        let fix = "use `overlayctl log --earlier` there; an old time or checkpoint finds that history by itself";
+        pressing("earlier history", problem, fix)
+    };
+    let mut inner = Location::all();
+    inner.retain(|it| {
+        it.root.starts_with(&location.root) && it.layout != location.layout && it.root.is_dir()
+    });
+    inner.iter().map(note).collect()
+}
+
+fn outer_repository(location: &Location) -> Option<EdgeNote> {
+    let mut above = location.root.ancestors().skip(1);
+    let top = above.find(|dir| dir.join(".git").exists())?;
+    let (name, top) = (escape(top), quoted(top));
+    let problem =
+        format!("git stops at a mount point, so in here it does not find the repository at {name}");
+    let fix = format!(
+        "unmount this and run `overlayctl mount {top}`, or set GIT_DISCOVERY_ACROSS_FILESYSTEM=1"
+    );
+    Some(pressing("git", problem, fix))
+}
+
+/// If pnpm has linked `node_modules` to a store outside `place`.
+fn pnpm(project: &Path, place: &Path) -> Option<EdgeNote> {
+    let text = std::fs::read_to_string(project.join("node_modules/.modules.yaml")).ok()?;
+    let (_, store) = text.lines().find_map(|line| line.split_once("storeDir"))?;
+    let store = Path::new(store.trim_matches(['"', '\'', ':', ' ', ',']));
+    let name = escape(project);
+    let problem =
+        format!("`pnpm add` fails in {name}, because pnpm's store is now on another disk");
+    let fix = "run `pnpm install --force` there once";
+    (!store.starts_with(place)).then(|| pressing("pnpm", problem, fix))
+}
+
+fn trash(place: &Path) -> Option<EdgeNote> {
+    let trash = format!(".Trash-{}", sys::uid());
+    let usual = sys::xdg_dir("XDG_DATA_HOME", ".local/share").join("Trash");
+    let problem = format!(
+        "what you move to the trash from here lands in {trash} inside, where `git add` picks it up"
+    );
+    let fix = "add the line `.Trash-*/` to ~/.config/git/ignore";
+    (usual.exists() || place.join(&trash).exists()).then(|| pressing("trash", problem, fix))
+}
+
+fn other_users(place: &Path, projects: &[PathBuf]) -> Option<EdgeNote> {
+    let table = mount::table("thread-self").unwrap_or_default();
+    (table.iter()).find(|it| it.is_rewindfs && it.point == place && !it.allows_other)?;
+    let has_containers = |dir: &PathBuf| CONTAINER_FILES.iter().any(|name| dir.join(name).exists());
+    let problem = if sys::is_root() {
+        "other users, also in containers, cannot enter"
+    } else {
+        "root, sudo and Docker cannot enter"
+    };
+    let place = quoted(place);
+    Some(EdgeNote {
+        topic: "other users",
+        problem: problem.into(),
+        fix: format!(
+            "unmount it and run `overlayctl mount --allow-other {place}`, or use `sudo overlayctl service enable --system {place}`"
+        ),
+        is_pressing: projects.iter().any(has_containers),
+    })
 }

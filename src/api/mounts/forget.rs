@@ -5,11 +5,12 @@ use std::path::Path;
 use serde::Serialize;
 
 use crate::api::report::{PathName, Report, UseError};
-use crate::client::Client;
-use crate::error::{Context, Result};
+use crate::client::{Client, ClientError};
+use crate::error::{Context, Error, Result};
 use crate::host::preflight;
 use crate::host::systemd::services;
 use crate::location::Location;
+use crate::service::RequestError;
 use crate::sys::{self, escape, quoted};
 
 #[derive(Debug, Serialize)]
@@ -54,14 +55,12 @@ pub fn prepare_forget(dir: &Path) -> Result<PreparedForget> {
         .into_iter()
         .chain([location.clone()])
     {
-        match authorize(asked) {
-            Err(err)
-                if matches!(err, crate::error::Error::Refused(_))
-                    || err.cause::<crate::service::RequestError>().is_some() =>
-            {
-                return Err(err);
-            }
-            _ => {}
+        if let Err(err) = authorize(asked)
+            && (matches!(err, Error::Refused(_))
+                || err.cause::<RequestError>().is_some()
+                || matches!(err.cause(), Some(ClientError::OtherBuild { .. })))
+        {
+            return Err(err);
         }
     }
     let report = ForgetReport {

@@ -6,6 +6,7 @@ mod mount;
 mod recording;
 mod service;
 
+pub use crate::protocol::ProcessInside;
 pub use edge::*;
 pub use forget::*;
 pub use mount::*;

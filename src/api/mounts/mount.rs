@@ -14,44 +14,8 @@ use crate::host::exposure::Views;
 use crate::host::{self, preflight};
 use crate::location::Location;
 use crate::policy::{Settings, edit};
-use crate::protocol::{self, BypassingProcess, Config, Opening, Reply, Request};
+use crate::protocol::{self, Config, Opening, ProcessInside, Reply, Request};
 use crate::sys::{escape, quoted};
-
-/// A process that is inside a directory, or can write to it.
-#[derive(Debug, Clone, Serialize)]
-pub struct ProcessInside {
-    pub pid: u32,
-    pub name: String,
-    /// It has a file open for writing.
-    pub writing: bool,
-}
-
-impl std::fmt::Display for ProcessInside {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(
-            f,
-            "pid {} {}{}",
-            self.pid,
-            escape(&self.name),
-            if self.writing {
-                ", with a file open for writing"
-            } else {
-                ""
-            }
-        )
-    }
-}
-
-pub(in crate::api) fn processes(bypassing: &[BypassingProcess]) -> Vec<ProcessInside> {
-    bypassing
-        .iter()
-        .map(|it| ProcessInside {
-            pid: it.pid,
-            name: it.name.clone(),
-            writing: it.writes,
-        })
-        .collect()
-}
 
 pub fn joined(processes: &[ProcessInside]) -> String {
     processes
@@ -195,7 +159,7 @@ pub fn unmount(dir: &Path, force: bool) -> Result<UnmountReport> {
     }
     Ok(UnmountReport {
         unmounted: PathName(place),
-        left_inside: processes(&inside),
+        left_inside: inside,
     })
 }
 
@@ -204,7 +168,8 @@ pub(in crate::api) fn check_unused(location: &Location) -> Result<()> {
     let Some(mut views) = location.mount.as_ref().map(Views::of_mount) else {
         return Ok(());
     };
-    let writers: Vec<ProcessInside> = processes(&views.users())
+    let writers: Vec<ProcessInside> = views
+        .users()
         .into_iter()
         .filter(|process| process.writing)
         .collect();
@@ -278,7 +243,7 @@ pub(in crate::api) fn describe_mount(workspace: &Workspace) -> Result<MountRepor
         mountpoint: workspace.place().into(),
         store: (&location.layout.dir).into(),
         daemon_pid: info.pid,
-        bypassing: processes(&info.bypassing),
+        bypassing: info.bypassing,
         notes: edge_notes(location),
         is_home: location.layout.is_home(),
         unfinished: Unrestored::list(finished.iter().flat_map(|outcome| &outcome.left)),

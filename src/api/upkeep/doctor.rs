@@ -10,7 +10,7 @@ use serde::Serialize;
 use super::rules::is_near_quota;
 use crate::agent::confine;
 use crate::api::init::{CoverSigns, check_covered, jobs_that_skip, refuse_jobs};
-use crate::api::mounts::{edge_notes, joined, processes};
+use crate::api::mounts::{edge_notes, joined};
 use crate::api::report::{Completion, Report};
 use crate::client::Client;
 use crate::error::{Result, causes};
@@ -258,7 +258,7 @@ fn workspace(location: &Location) -> Result<String> {
     let info = Client::open(location.clone())?.info()?;
     if !info.bypassing.is_empty() {
         return Err(Diagnosis::Bypassed {
-            processes: joined(&processes(&info.bypassing)),
+            processes: joined(&info.bypassing),
         }
         .into());
     }

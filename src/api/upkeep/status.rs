@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::rules::{is_near_quota, skippable_tree};
 use crate::api::copies::{BackupReport, BaselineReport, DrillSummary};
-use crate::api::mounts::{ProcessInside, edge_notes, joined, processes};
+use crate::api::mounts::{ProcessInside, edge_notes, joined};
 use crate::api::report::{PathName, Report, Time};
 use crate::api::workspace::Workspace;
 use crate::error::Result;
@@ -168,7 +168,7 @@ pub fn status(workspace: &Workspace) -> Result<StatusReport> {
         history_start: Time(history.base.start.time),
         thinned_until: history.base.thinned.last().map(|(_, end)| Time(end.time)),
         gaps: gaps.collect(),
-        bypassing: info.map_or(Vec::new(), |info| processes(&info.bypassing)),
+        bypassing: info.map_or(Vec::new(), |info| info.bypassing.clone()),
         largest: largest
             .iter()
             .map(|usage| UsageReport {
@@ -216,7 +216,7 @@ fn warnings_of(
     if !info.bypassing.is_empty() {
         warnings.push(format!(
             "these bypass capture, because they are in the bare directory: {}. Restart them, or in a shell run: cd \"$PWD\"",
-            joined(&processes(&info.bypassing))
+            joined(&info.bypassing)
         ));
     }
     if let Some(command) = make_room {

@@ -89,11 +89,11 @@ pub struct Entry {
 
 impl Entry {
     pub fn change(&self) -> Option<&Change> {
-        if let Event::Change(change) = &self.event {
-            Some(change)
-        } else {
-            None
-        }
+        self.event.change()
+    }
+
+    pub fn is_regenerable(&self) -> bool {
+        self.change().is_some_and(|it| it.class.is_regenerable())
     }
 
     pub fn instant(&self) -> Instant {
@@ -258,6 +258,22 @@ impl Event {
         }
     }
 
+    pub fn change(&self) -> Option<&Change> {
+        match self {
+            Self::Change(change) => Some(change),
+            _ => None,
+        }
+    }
+
+    pub fn body(&self) -> Option<&Body> {
+        self.saved().map(|saved| &saved.body)
+    }
+
+    /// The blobs that it saved.
+    pub fn pieces(&self) -> &[Piece] {
+        self.body().map_or(&[], Body::pieces)
+    }
+
     pub fn saved(&self) -> Option<&Saved> {
         match self {
             Self::Change(change) => change.saved.as_ref(),
@@ -350,4 +366,15 @@ pub struct Base {
     /// The days in use up to when the ledger was written, those of dropped entries too.
     #[cbor(n(6), default)]
     pub days: Vec<super::days::DayInUse>,
+}
+
+impl Base {
+    pub fn starting_at(seq: Seq, time: Timestamp) -> Self {
+        let start = Instant { seq, time };
+        Self {
+            start,
+            keep_start: start,
+            ..Self::default()
+        }
+    }
 }

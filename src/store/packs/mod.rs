@@ -10,9 +10,8 @@ mod writer;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
-use rusqlite::{OptionalExtension, params};
-
 use super::layout::{Layout, numbered};
+use super::query::unsigned;
 use super::{BlobId, Event, Index};
 use crate::error::Result;
 
@@ -82,43 +81,53 @@ pub struct BlobLocation {
     pub size: u32,
 }
 
+impl BlobLocation {
+    fn read(row: &rusqlite::Row<'_>) -> rusqlite::Result<Self> {
+        Ok(Self {
+            pack: PackId(unsigned(row, 0)?),
+            offset: unsigned(row, 1)?,
+            size: row.get(2)?,
+        })
+    }
+}
+
 impl Index {
+    pub(super) fn blobs_in(&self, pack: PackId) -> Result<Vec<(BlobId, BlobLocation)>> {
+        let query = "SELECT pack, offset, size, hash FROM blobs WHERE pack = ? ORDER BY offset";
+        self.rows(query, [pack.0 as i64], |row| {
+            Ok((BlobId(row.get(3)?), BlobLocation::read(row)?))
+        })
+    }
+
+    /// The bytes of each pack that some blob takes.
+    pub(super) fn pack_use(&self) -> Result<Vec<(PackId, u64)>> {
+        self.pack_sizes("SELECT pack, sum(size) FROM blobs GROUP BY pack")
+    }
+
+    fn pack_sizes(&self, query: &str) -> Result<Vec<(PackId, u64)>> {
+        self.rows(query, [], |row| {
+            Ok((PackId(unsigned(row, 0)?), unsigned(row, 1)?))
+        })
+    }
+
     pub(super) fn place(&self, blob: &BlobId) -> Result<Option<BlobLocation>> {
-        let read = |row: &rusqlite::Row<'_>| {
-            Ok(BlobLocation {
-                pack: PackId(row.get::<_, i64>(0)? as u64),
-                offset: row.get::<_, i64>(1)? as u64,
-                size: row.get(2)?,
-            })
-        };
-        Ok(self
-            .lock()
-            .prepare_cached("SELECT pack, offset, size FROM blobs WHERE hash = ?")?
-            .query_row([&blob.0], read)
-            .optional()?)
+        let query = "SELECT pack, offset, size FROM blobs WHERE hash = ?";
+        self.row(query, [&blob.0], BlobLocation::read)
     }
 
     pub(super) fn set_place(&self, blob: &BlobId, place: BlobLocation) -> Result<()> {
-        self.run(
-            "INSERT OR REPLACE INTO blobs VALUES (?, ?, ?, ?)",
-            params![
-                &blob.0,
-                place.pack.0 as i64,
-                place.offset as i64,
-                place.size
-            ],
-        )
-        .map(drop)
+        let values = (
+            &blob.0,
+            place.pack.0 as i64,
+            place.offset as i64,
+            place.size,
+        );
+        let statement = "INSERT OR REPLACE INTO blobs VALUES (?, ?, ?, ?)";
+        self.run(statement, values).map(drop)
     }
 
     pub(super) fn packs(&self) -> Result<Vec<(PackId, u64)>> {
-        let ids = self
-            .numbers("SELECT id FROM packs ORDER BY id")?
-            .into_iter()
-            .map(PackId);
-        Ok(ids
-            .zip(self.numbers("SELECT len FROM packs ORDER BY id")?)
-            .collect())
+        self.pack_sizes("SELECT id, len FROM packs ORDER BY id")
     }
 
     pub(super) fn set_pack_len(&self, pack: PackId, len: u64) -> Result<()> {

@@ -80,12 +80,8 @@ impl PackWriter {
         let len_of =
             |pack: PackId| std::fs::metadata(pack.path(layout)).map_or(0, |meta| meta.len());
         index.begin()?;
-        index.forget_packs(
-            &known
-                .extract_if(|&pack, &mut len| len_of(pack) < len)
-                .map(|(pack, _)| pack)
-                .collect::<Vec<_>>(),
-        )?;
+        let cut_short = known.extract_if(|&pack, &mut len| len_of(pack) < len);
+        index.forget_packs(&Vec::from_iter(cut_short.map(|(pack, _)| pack)))?;
         let mut unclaimed = HashMap::new();
         for &pack in &on_disk {
             let from = known.get(&pack).copied();
@@ -101,14 +97,9 @@ impl PackWriter {
                     continue;
                 };
                 if !pack.is_regenerable() || index.place(&blob)?.is_none() {
-                    index.set_place(
-                        &blob,
-                        BlobLocation {
-                            pack,
-                            offset: frame.span.start,
-                            size: (frame.span.end - frame.span.start) as u32,
-                        },
-                    )?;
+                    let (offset, size) =
+                        (frame.span.start, (frame.span.end - frame.span.start) as u32);
+                    index.set_place(&blob, BlobLocation { pack, offset, size })?;
                 }
             }
             index.set_pack_len(pack, len_of(pack))?;
@@ -247,15 +238,13 @@ impl PackWriter {
                 .try_for_each(|part| io::Write::write_all(out, part))
         })
         .context(WRITING)?;
-        index.set_place(
-            blob,
-            BlobLocation {
-                pack: pack.id,
-                offset: pack.written + start as u64,
-                size: (pack.buffer.len() - start) as u32,
-            },
-        )?;
-        self.added += (pack.buffer.len() - start) as u64;
+        let place = BlobLocation {
+            pack: pack.id,
+            offset: pack.written + start as u64,
+            size: (pack.buffer.len() - start) as u32,
+        };
+        index.set_place(blob, place)?;
+        self.added += u64::from(place.size);
         if pack.buffer.len() >= FLUSH_BYTES {
             pack.flush().context(WRITING)?;
         }
