@@ -6,6 +6,7 @@ mod agent;
 mod api;
 mod backup;
 mod baseline;
+mod changes;
 mod cli;
 mod client;
 mod daemon;

@@ -1,5 +1,6 @@
 //! The tests that mount. They are one program, which is much quicker to build than one for each file.
 
+mod accounts;
 mod common;
 mod concurrent;
 mod crashes;

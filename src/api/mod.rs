@@ -25,7 +25,8 @@ pub use workspace::*;
 
 pub use crate::agent::uncommitted::GuardKind;
 pub use crate::agent::{Product, Tool};
-pub use crate::history::patch::{Omission, Rendered};
+pub use crate::changes::Counts;
+pub use crate::changes::patch::{Omission, Rendered};
 pub use crate::history::text::Hunk;
 pub use crate::host::MountOptions;
 pub use crate::policy::Action;

@@ -12,7 +12,7 @@ use crate::api::{
 };
 use crate::error::Result;
 use crate::render::log::{change_name, letter};
-use crate::render::{BOLD, Out, Render, YELLOW, diff, label};
+use crate::render::{BOLD, Out, Render, YELLOW, label, patch};
 
 /// Take back some steps, prompts or sessions, and keep the work that was done since
 #[derive(Debug, clap::Args)]
@@ -151,8 +151,8 @@ fn pick_parts(
     );
     for number in 0..parts {
         match patch.hunks().nth(number).filter(|_| hunks > 0) {
-            Some(hunk) => diff::hunk(&mut out, hunk),
-            None => diff::readable_patch(&mut out, patch),
+            Some(hunk) => patch::hunk(&mut out, hunk),
+            None => patch::readable_patch(&mut out, patch),
         }
         let question = format!(
             "Take this back ({}/{parts})? [y]es, [n]o, [a]ll of this file, [d]one with it, [q]uit:",

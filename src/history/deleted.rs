@@ -5,6 +5,7 @@ use std::ops::ControlFlow;
 
 use super::{History, Selection};
 use crate::error::Result;
+use crate::policy::is_probe;
 use crate::store::{Author, Entry, Instant, Op, PathId, Seq, StepId};
 use crate::sys::{RelPath, clock};
 
@@ -24,7 +25,7 @@ pub struct Deletion {
 }
 
 /// Whether a hook saved the file, ahead of a change that did not pass the mount.
-fn is_saved_by_hook(change: &crate::store::Change) -> bool {
+pub(super) fn is_saved_by_hook(change: &crate::store::Change) -> bool {
     change.op == Op::Data && change.ctime_after == change.meta.ctime && change.saves_whole_file()
 }
 
@@ -100,7 +101,7 @@ impl History {
         {
             return Ok(None);
         }
-        let mut was_temporary = false;
+        let mut was_temporary = is_probe(&change.path);
         if change.meta.btime.0 == 0 || change.meta.btime.plus(clock::SECOND) > entry.time {
             let began = self
                 .index

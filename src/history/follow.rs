@@ -53,7 +53,7 @@ impl History {
     }
 
     /// The same for the name that it had at `until`, whatever was undone later.
-    pub(super) fn whereabouts_at(&self, path: &RelPath, seq: Seq, until: Seq) -> Result<RelPath> {
+    pub fn whereabouts_at(&self, path: &RelPath, seq: Seq, until: Seq) -> Result<RelPath> {
         self.follow_name(path, seq, None, |_, seq| seq > until)
     }
 

@@ -41,13 +41,27 @@ impl History {
         })
     }
 
+    /// Whether the two are versions of a git index, and stage the same.
+    pub fn stages_the_same(&self, one: &Node, other: &Node) -> bool {
+        other.path.in_git_dir()
+            && other.path.name() == "index"
+            && self
+                .staged(one)
+                .is_some_and(|one| self.staged(other) == Some(one))
+    }
+
+    /// Where git finds a path of the workspace.
+    pub fn place_of(&self, path: &RelPath) -> Option<PathBuf> {
+        Some(self.layout.identity()?.path.join(path.as_path()))
+    }
+
     /// Asks git where a linked worktree or a submodule has these files now. They may lie outside the workspace.
     pub(super) fn git_paths<const N: usize>(
         &self,
         worktree: &RelPath,
         names: [&str; N],
     ) -> Option<[PathBuf; N]> {
-        let dir = self.layout.identity()?.path.join(worktree.as_path());
+        let dir = self.place_of(worktree)?;
         let mut git = Command::new("git");
         git.arg("rev-parse")
             .args(names.into_iter().flat_map(|name| ["--git-path", name]));

@@ -30,7 +30,7 @@ pub(super) fn is_shut(meta: &Meta) -> bool {
 
 impl History {
     /// Visits the inode's records after `node.at` until `each` breaks. Returns whether it met the inode's end.
-    pub(super) fn follow(
+    pub fn follow(
         &self,
         node: &Node,
         mut each: impl FnMut(Seq, &Change) -> ControlFlow<()>,

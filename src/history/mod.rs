@@ -7,10 +7,8 @@
 //! after the index's own.
 
 mod blobs;
-mod changes;
 mod checkout;
 mod deleted;
-mod digest;
 mod error;
 mod follow;
 mod gaps;
@@ -18,19 +16,15 @@ mod git;
 mod ignores;
 mod inode;
 mod links;
-mod net;
 mod node;
 mod origin;
 mod past;
-pub mod patch;
 mod private;
 mod recipes;
 mod regenerable;
 mod rewritten;
-mod search;
 mod selection;
 mod steps;
-pub mod summary;
 pub mod text;
 mod trail;
 mod undone;
@@ -40,19 +34,16 @@ pub mod when;
 
 use std::sync::Arc;
 
-pub use changes::{Difference, PathChange};
 pub use checkout::{Checkout, SharedGit};
 pub use deleted::Deletion;
-pub use digest::Digest;
 pub use error::HistoryError;
 pub use ignores::Ignores;
 pub use links::Links;
 pub use origin::FormerNames;
 pub use private::{ACL, is_open_to};
 pub use regenerable::RegenerableTrees;
-pub use search::Search;
 pub use selection::{Pattern, Selection};
-pub use steps::Reach;
+pub use steps::{Reach, outermost};
 pub use usage::Usage;
 
 use crate::error::{Context, Result};

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::{History, Node, PathChange};
+use super::{History, Node};
 use crate::policy::{CACHE_TAG, is_regenerable_name};
 use crate::sys::RelPath;
 
@@ -39,25 +39,5 @@ impl<'a> RegenerableTrees<'a> {
                 is_regenerable_name(dir.name()) || matches!(self.history.node(dir, at), Ok(Some(dir)) if dir.meta.is_dir() && self.history.is_regenerable(&dir))
             })
         })
-    }
-
-    /// The one that a change lies in. What was moved into one, or out of one, does not.
-    pub fn of(&mut self, change: &PathChange) -> Option<RelPath> {
-        let mut tree_of = |node: &Node| {
-            self.holding(
-                &if node.meta.is_dir() {
-                    node.path.clone()
-                } else {
-                    node.path.parent()
-                },
-                node.at,
-            )
-        };
-        let trees: Vec<_> = [&change.before, &change.after]
-            .into_iter()
-            .flatten()
-            .map(&mut tree_of)
-            .collect();
-        trees.into_iter().reduce(Option::and)?
     }
 }

@@ -1,13 +1,12 @@
-//! The part of the tree that a question is about, and the steps and changes in it.
+//! The part of the tree that a question is about, and the steps in it.
 
 use std::collections::{BTreeSet, HashSet};
 
 use globset::GlobMatcher;
 
-use super::changes::Walk;
-use super::{FormerNames, History, PathChange, Reach};
+use super::{FormerNames, History, Reach};
 use crate::error::Result;
-use crate::store::{EntryKind, Event, Instant, Seq, StepSpan};
+use crate::store::{EntryKind, Event, Seq, StepSpan};
 use crate::sys::RelPath;
 
 /// A path with all below it, or with a glob, what that matches below the path.
@@ -119,16 +118,6 @@ impl Selection {
     pub fn contains(&self, path: &RelPath) -> bool {
         self.included.iter().any(|pattern| pattern.matches(path)) && !self.excludes(path)
     }
-
-    /// Whether either end of the change is in it.
-    pub fn has(&self, change: &PathChange) -> bool {
-        let is_new_object = change.before.is_none()
-            && self
-                .shared_objects
-                .as_ref()
-                .is_some_and(|objects| change.path.within(objects));
-        !is_new_object && change.paths().any(|path| self.contains(path))
-    }
 }
 
 impl History {
@@ -228,74 +217,5 @@ impl History {
                     selection.contains(&change.path)
                 }
         })
-    }
-
-    /// What the selection's top was called at two instants, if it moved between them.
-    fn move_of_top(
-        &self,
-        selection: &Selection,
-        instants: [Instant; 2],
-    ) -> Result<Option<[RelPath; 2]>> {
-        let [old, new] = instants.map(|at| self.directory_origin(&selection.top, at.seq));
-        Ok(Some([old?, new?]).filter(|[old, new]| old != new))
-    }
-
-    /// The net changes of a step in the selection, or about the first `limit`, and whether there may be more.
-    pub fn step_changes_in(
-        &self,
-        span: &StepSpan,
-        selection: &Selection,
-        limit: usize,
-    ) -> Result<(Vec<PathChange>, bool)> {
-        let reach = self.reach_in(span, selection)?;
-        if !selection.top.is_root() && reach.iter().any(|reach| reach.deep) {
-            let (before, after) = self.bounds(span)?;
-            if self.move_of_top(selection, [before, after])?.is_some() {
-                return Ok((self.changes_in(before, after, selection)?, false));
-            }
-        }
-        Walk::new(self, limit).within(selection).over(reach)
-    }
-
-    /// What differs in the selection.
-    pub fn changes_in(
-        &self,
-        before: Instant,
-        after: Instant,
-        selection: &Selection,
-    ) -> Result<Vec<PathChange>> {
-        let (moved, mut under_either_name) = (
-            self.move_of_top(selection, [before, after])?,
-            selection.clone(),
-        );
-        for (top, pattern) in moved
-            .iter()
-            .flatten()
-            .flat_map(|top| selection.included.iter().map(move |pattern| (top, pattern)))
-        {
-            let names = pattern
-                .names
-                .all()
-                .filter_map(|name| name.rebased(&selection.top, top));
-            under_either_name.included.push(Pattern {
-                glob: pattern.glob.clone(),
-                ..Pattern::literal(names)
-            });
-        }
-        let mut walk = Walk::new(self, usize::MAX).within(&under_either_name);
-        if let Some([old, new]) = moved {
-            for root in selection.roots(Seq::END) {
-                let [old, new] = [&old, &new].map(|top| {
-                    root.rebased(&selection.top, top)
-                        .unwrap_or_else(|| root.clone())
-                });
-                walk.compare_across((&old, before), (&new, after))?;
-            }
-        } else {
-            for root in selection.roots(before.min(after).seq) {
-                walk.compare(&root, before, after, true)?;
-            }
-        }
-        walk.finish()
     }
 }

@@ -1,12 +1,12 @@
-//! Steps: which paths each reached, and what it changed there.
+//! Steps: when each was, and which paths it reached.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::changes::Walk;
-use super::{History, PathChange};
+use super::History;
+use super::deleted::is_saved_by_hook;
 use crate::error::{Error, Result};
-use crate::store::{Change, Instant, Seq, SessionId, StepId, StepSpan, WorkId};
-use crate::sys::RelPath;
+use crate::store::{Change, Instant, Op, Seq, SessionId, StepId, StepSpan, WorkId};
+use crate::sys::{Ino, RelPath};
 
 /// A path that a step changed, with the instants before and after it did.
 #[derive(Debug, Clone)]
@@ -16,10 +16,12 @@ pub struct Reach {
     pub after: Instant,
     /// A directory came or went, so all below the path is the step's too.
     pub deep: bool,
+    /// The inode that its last record there left at the path.
+    pub left: Option<Ino>,
 }
 
 /// Joins each reach with those at its path, and a deep one with those below it.
-pub(super) fn outermost(mut all: Vec<Reach>) -> Vec<Reach> {
+pub fn outermost(mut all: Vec<Reach>) -> Vec<Reach> {
     all.sort_by(|one, other| one.path.cmp(&other.path));
     let mut outermost: BTreeMap<RelPath, Reach> = BTreeMap::new();
     for reach in all {
@@ -31,6 +33,9 @@ pub(super) fn outermost(mut all: Vec<Reach>) -> Vec<Reach> {
         let cover = reach.path.ancestors().find(covers);
         match cover.and_then(|above| outermost.get_mut(&above)) {
             Some(cover) => {
+                if cover.path == reach.path && cover.after < reach.after {
+                    cover.left = reach.left;
+                }
                 (cover.before, cover.after) =
                     (cover.before.min(reach.before), cover.after.max(reach.after));
                 cover.deep |= reach.deep;
@@ -180,32 +185,22 @@ impl History {
                     (deep && within.within(&change.path)).then(|| within.clone())
                 }
             };
+            let stays = !change.op.is_departure()
+                && !matches!(change.op, Op::Blind(_))
+                && !is_saved_by_hook(change);
             for path in scope.iter().filter_map(narrowed) {
+                let left = (stays && path == change.path).then_some(change.meta.ino);
                 let reach = reached.entry(path.clone()).or_insert(Reach {
                     path,
                     before,
                     after,
                     deep,
+                    left,
                 });
-                (reach.after, reach.deep) = (after, reach.deep || deep);
+                (reach.after, reach.deep, reach.left) = (after, reach.deep || deep, left);
             }
             Ok(())
         })?;
         Ok(outermost(reached.into_values().collect()))
-    }
-
-    /// The net changes of a step within `scope`, or about the first `limit`, and whether there may be more.
-    pub fn step_changes(
-        &self,
-        span: &StepSpan,
-        scope: &[RelPath],
-        limit: usize,
-    ) -> Result<(Vec<PathChange>, bool)> {
-        self.net_changes(self.reach(span, scope)?, limit)
-    }
-
-    /// The same for the reach of several steps, between which nobody else changed those paths.
-    pub fn net_changes(&self, reach: Vec<Reach>, limit: usize) -> Result<(Vec<PathChange>, bool)> {
-        Walk::new(self, limit).over(outermost(reach))
     }
 }

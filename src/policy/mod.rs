@@ -6,12 +6,14 @@ pub mod edit;
 pub mod git_files;
 pub mod git_index;
 pub mod guard;
+mod probe;
 mod rules;
 mod settings;
 pub mod units;
 
 pub use cache_tag::{CACHE_TAG, has_cache_tag};
 pub use disk_images::is_disk_image;
+pub use probe::{is_probe, probe_name};
 pub use rules::{Action, Rule, Rules, Treatment, is_regenerable_name, literal_path};
 pub use settings::{
     Durability, Judge, ScopeSetting, Settings, ToolRule, config_dir, settings_files,

@@ -1,6 +1,6 @@
 //! `run`, `setup` and `release`.
 
-use super::log::folded;
+use super::log::outline;
 use super::mount::warn_of_bypassing;
 use super::{Out, Render, count, few};
 use crate::api::{Guarded, PreparedRun, Product, ReleaseReport, RunReport, SetupReport};
@@ -61,17 +61,17 @@ impl Render for RunReport {
             } else {
                 format!(" -C {}", quoted(&changed.workspace.0))
             };
-            let amount = if changed.changes.is_empty() {
-                "nothing".into()
-            } else {
-                count(changed.changes.len(), "path")
+            let amount = match changed.net.counts.total() {
+                0 => "nothing".into(),
+                paths => count(paths, "path"),
             };
             out.line(format_args!(
                 "overlayctl: {} changed {amount} in {}.",
                 escape(&self.actor),
                 changed.workspace
             ));
-            out.list_up_to(CHANGES_SHOWN, folded(out, &changed.changes));
+            let lister = format!("`overlayctl{flag} log --verbose`");
+            out.list(outline(out, &changed.net, CHANGES_SHOWN, &lister));
             out.list(super::log::elsewhere_lines(out, &changed.elsewhere));
             if changed.refusals > 0 {
                 out.line(format_args!(
@@ -79,7 +79,7 @@ impl Render for RunReport {
                     count(changed.refusals, "change")
                 ));
             }
-            if !changed.changes.is_empty() || !changed.elsewhere.is_empty() {
+            if !changed.net.changes.is_empty() || !changed.elsewhere.is_empty() {
                 let ids = changed
                     .ids
                     .iter()

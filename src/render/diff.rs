@@ -1,63 +1,15 @@
-//! Patches, and their summaries.
+//! A diff, as patches, as numbers of lines or as names.
 
-use std::os::unix::ffi::OsStrExt;
-
-use super::log::{change_name, letter};
-use super::{BOLD, CYAN, DIM, GREEN, Out, RED, count};
-use crate::api::{Detail, Diff, FileDiff, Hunk, Rendered};
+use super::log::{amount, change_name, letter};
+use super::patch::patch;
+use super::{DIM, GREEN, Out, RED, count};
+use crate::api::{Detail, Diff, DiffReport};
 use crate::error::Result;
-use crate::sys::escape;
 
-/// A line of a file, made safe for a terminal.
-pub fn visible(line: &[u8]) -> String {
-    let line = line.strip_suffix(b"\n").unwrap_or(line);
-    let parts = line
-        .strip_suffix(b"\r")
-        .unwrap_or(line)
-        .split(|&byte| byte == b'\t')
-        .map(|part| escape(std::ffi::OsStr::from_bytes(part)));
-    parts.collect::<Vec<_>>().join("\t") + if line.ends_with(b"\r") { "␍" } else { "" }
-}
-
-/// For a person.
-pub fn hunk(out: &mut Out<'_>, hunk: &Hunk) {
-    out.styled(CYAN, hunk.header());
-    for (sign, line) in hunk.lines() {
-        let shown = format!("{}{}", char::from(sign), visible(line));
-        match sign {
-            b' ' => out.line(shown),
-            _ => out.styled(if sign == b'+' { GREEN } else { RED }, shown),
-        }
-        if !line.ends_with(b"\n") {
-            out.line("\\ No newline at end of file");
-        }
-    }
-}
-
-/// For a person.
-pub fn readable_patch(out: &mut Out<'_>, rendered: &Rendered) {
-    rendered
-        .remark
-        .iter()
-        .for_each(|remark| out.styled(DIM, format_args!("# {remark}")));
-    for patch in &rendered.patches {
-        patch.header.iter().for_each(|line| out.styled(BOLD, line));
-        patch.hunks.iter().for_each(|each| hunk(out, each));
-    }
-}
-
-/// Anything but a terminal gets the very bytes.
-pub fn patch(out: &mut Out<'_>, rendered: &Rendered) {
-    if out.is_terminal {
-        readable_patch(out, rendered)
-    } else {
-        out.bytes(&rendered.to_bytes())
-    }
-}
-
-fn stat(out: &mut Out<'_>, files: &[FileDiff]) {
+fn stat(out: &mut Out<'_>, report: &DiffReport) {
     const BAR: usize = 40;
-    let rows: Vec<_> = files
+    let rows: Vec<_> = report
+        .changes
         .iter()
         .filter_map(|file| Some((change_name(&file.change), file.lines.as_ref()?)))
         .collect();
@@ -99,6 +51,10 @@ fn stat(out: &mut Out<'_>, files: &[FileDiff]) {
             count(added, "line")
         ));
     }
+    if report.counts.total() > rows.len() {
+        let all = amount(report.counts);
+        out.styled(DIM, format_args!("# {all} in all, directories included"));
+    }
 }
 
 pub fn diff(out: &mut Out<'_>, diff: &Diff, detail: Detail) -> Result<()> {
@@ -116,7 +72,7 @@ pub fn diff(out: &mut Out<'_>, diff: &Diff, detail: Detail) -> Result<()> {
                 ));
             }
         }
-        Detail::Counts => stat(out, &diff.report(detail)?.changes),
+        Detail::Counts => stat(out, &diff.report(detail)?),
         Detail::Patches => {
             for entry in diff.entries() {
                 patch(out, &entry.patch()?);
@@ -127,12 +83,12 @@ pub fn diff(out: &mut Out<'_>, diff: &Diff, detail: Detail) -> Result<()> {
     for line in super::log::elsewhere_lines(out, &diff.elsewhere) {
         out.line(format_args!("# {line}; --outside shows it"));
     }
-    for (git, number) in &diff.folded {
+    for (git, counts) in &diff.folded {
         out.styled(
             DIM,
             format_args!(
-                "# {git}/: {} changed; name it after -- to see them",
-                count(*number, "path")
+                "# {git}/: {}; name it after -- to see them",
+                amount(*counts)
             ),
         );
     }

@@ -1,6 +1,6 @@
 //! Prompts, sessions, deleted files and the list of checkpoints.
 
-use super::log::{clock, elsewhere_lines, folded};
+use super::log::{clock, elsewhere_lines, outline};
 use super::{BOLD, CYAN, DIM, Out, Render, YELLOW, count, shortened};
 use crate::api::{CheckpointReport, DeletedReport, ForgetReport, GroupReport, show_size};
 use crate::sys::{escape, quoted};
@@ -36,21 +36,9 @@ impl Render for Vec<GroupReport> {
                 clock(group.time),
                 out.paint(BOLD, actor)
             ));
-            let (mut body, mut changes) = (
-                elsewhere_lines(out, &group.elsewhere),
-                folded(out, &group.changes),
-            );
-            let more = changes.split_off(PATHS_SHOWN.min(changes.len())).len();
-            body.extend(changes);
-            body.extend((more > 0 || group.is_partial).then(|| {
-                out.paint(
-                    DIM,
-                    format_args!(
-                        "… and more; `overlayctl diff {} --name-status` lists them",
-                        group.id
-                    ),
-                )
-            }));
+            let lister = format!("`overlayctl diff {} --name-status`", group.id);
+            let mut body = elsewhere_lines(out, &group.elsewhere);
+            body.extend(outline(out, &group.net, PATHS_SHOWN, &lister));
             body.extend(
                 group
                     .outside

@@ -1,13 +1,12 @@
 //! Steps and their changes.
 
-use std::collections::BTreeMap;
-
 use anstyle::Style;
+use indicatif::HumanCount;
 
 use super::{BOLD, CYAN, DIM, GREEN, Out, RED, Render, YELLOW, count, label, shortened};
 use crate::api::{
-    BisectReport, ChangeKind, ChangeReport, CheckpointReport, ElsewhereReport, LogItem,
-    RefusalReport, StepReport, Time, Trial, WorkName,
+    BisectReport, ChangeKind, ChangeReport, CheckpointReport, Counts, ElsewhereReport, LogItem,
+    NetChanges, OutlineItem, RefusalReport, StepReport, Time, Trial, WorkName,
 };
 use crate::sys::{escape, quoted};
 
@@ -46,40 +45,38 @@ pub fn change_name(change: &ChangeReport) -> String {
         + &detail
 }
 
-/// A line for each change. What is inside `.git` or ignored is one line for each such tree.
-pub fn folded(out: &Out<'_>, changes: &[ChangeReport]) -> Vec<String> {
-    let (mut lines, mut noise) = (Vec::new(), BTreeMap::<_, Vec<&ChangeReport>>::new());
-    let line = |change: &ChangeReport| {
-        format!(
-            "{} {}",
-            out.paint(letter(change).1, letter(change).0),
-            change_name(change)
-        )
-    };
-    for change in changes {
-        match &change.folds_into {
-            Some(top) => noise.entry(top).or_default().push(change),
-            None => lines.push(line(change)),
-        }
+/// How many paths, and how many of those are gone.
+pub fn amount(counts: Counts) -> String {
+    match counts.deleted as u64 {
+        0 => count(counts.total(), "path"),
+        deleted => format!(
+            "{}, {} deleted",
+            count(counts.total(), "path"),
+            HumanCount(deleted)
+        ),
     }
-    for (top, changes) in noise {
-        let deleted = changes
-            .iter()
-            .filter(|change| change.change == ChangeKind::Deleted)
-            .count();
-        let deleted = if deleted > 0 {
-            format!(", {deleted} deleted")
-        } else {
-            String::new()
-        };
-        lines.push(if let [only] = changes[..] {
-            line(only)
-        } else {
-            out.paint(
-                DIM,
-                format_args!("· {top}/ ({}{deleted})", count(changes.len(), "path")),
-            )
+}
+
+/// The first `most` lines of an outline. If those do not tell how much has changed, one more does,
+/// and names `lister`, which lists it all.
+pub fn outline(out: &Out<'_>, net: &NetChanges, most: usize, lister: &str) -> Vec<String> {
+    let line = |OutlineItem { change, folded }: &OutlineItem| {
+        let ((letter, style), name) = (letter(change), change_name(change));
+        let name = folded.map_or(name.clone(), |inside| {
+            format!("{name} ({})", amount(inside))
         });
+        if folded.is_some() && change.change != ChangeKind::Deleted {
+            out.paint(DIM, format_args!("· {name}"))
+        } else {
+            format!("{} {name}", out.paint(style, letter))
+        }
+    };
+    let mut lines: Vec<String> = net.outline.iter().take(most).map(line).collect();
+    let all = amount(net.counts);
+    if net.outline.len() > most {
+        lines.push(out.paint(DIM, format_args!("… {all} in all; {lister} lists them")));
+    } else if net.is_large_deletion && lines.len() > 1 {
+        lines.push(out.paint(DIM, format_args!("{all} in all")));
     }
     lines
 }
@@ -91,19 +88,19 @@ pub fn elsewhere_lines(out: &Out<'_>, places: &[ElsewhereReport]) -> Vec<String>
             |_| place.path.to_string(),
             |rest| format!("~/{}", escape(rest)),
         );
-        let files = place.added + place.modified + place.deleted;
-        let (verb, style) = match (place.added + place.modified, place.deleted) {
-            (0, 1..) => ("deleted", RED),
-            (_, 1..) => ("changed", RED),
-            _ => ("changed", YELLOW),
+        let (files, deleted) = (place.files.total(), place.files.deleted);
+        let (verb, style) = match deleted {
+            0 => ("changed", YELLOW),
+            _ if deleted == files => ("deleted", RED),
+            _ => ("changed", RED),
         };
         let amount = if files > 1 {
             format!(", {}", count(files, "file"))
         } else {
             String::new()
         };
-        let deleted = if (1..files).contains(&place.deleted) {
-            format!(", {} deleted", place.deleted)
+        let deleted = if (1..files).contains(&deleted) {
+            format!(", {} deleted", HumanCount(deleted as u64))
         } else {
             String::new()
         };
@@ -180,11 +177,7 @@ pub fn step(out: &mut Out<'_>, step: &StepReport, verbose: bool) {
                 .map(|it| out.paint(DIM, format_args!("pid {}: {}", it.pid, escape(&it.command)))),
         );
     }
-    body.extend(cut(folded(out, &step.changes)));
-    body.extend(
-        step.is_partial
-            .then(|| out.paint(DIM, "… and more that were not counted")),
-    );
+    body.extend(outline(out, &step.net, most, "--verbose"));
     body.extend(cut(step
         .outside
         .iter()
@@ -268,18 +261,18 @@ impl Timeline {
 }
 
 fn other_item(out: &mut Out<'_>, item: &LogItem) {
-    match item { LogItem::Step(_) => {}
-LogItem::Patch(patch) => super::diff::patch(out, patch),
-LogItem::Earlier(start) => out.styled(DIM, format_args!("Before {start}, this directory had a store of its own; `overlayctl log --earlier` lists its steps.")),
-LogItem::Checkpoint(it) => out.styled(
-            CYAN,
-            format_args!(
-                "{:6} {}  checkpoint {}",
-                "--",
-                clock(it.time),
-                escape(&it.name)
-            ),
-        ),
+    match item {
+        LogItem::Step(_) => {}
+        LogItem::Patch(patch) => super::patch::patch(out, patch),
+        LogItem::Earlier(start) => {
+            let lister = "`overlayctl log --earlier` lists its steps";
+            let line = format!("Before {start}, this directory had a store of its own; {lister}.");
+            out.styled(DIM, line);
+        }
+        LogItem::Checkpoint(it) => {
+            let (time, name) = (clock(it.time), escape(&it.name));
+            out.styled(CYAN, format_args!("{:6} {time}  checkpoint {name}", "--"));
+        }
         LogItem::More => out.styled(DIM, "… older steps follow; -n 0 lists them all"),
         LogItem::Nothing(start) => out.line(format_args!(
             "No such steps since history began, at {start}."

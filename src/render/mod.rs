@@ -8,6 +8,7 @@ mod init;
 pub mod log;
 mod maintenance;
 mod mount;
+pub mod patch;
 pub mod restore;
 mod rules;
 mod status;

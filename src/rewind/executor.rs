@@ -414,7 +414,16 @@ impl<'a> Executor<'a> {
             if is_label && matches!(done, Err(DoubtOrError::Doubt(Doubt::Failed(_)))) {
                 self.cannot_label = true;
             } else {
-                first_failure = first_failure.and(done);
+                first_failure = first_failure.and(done.map_err(|err| match (change, err) {
+                    (Alter::Chown { .. }, DoubtOrError::Doubt(Doubt::Failed(why))) => {
+                        let (uid, gid) = (meta.uid, meta.gid);
+                        Doubt::Failed(format!(
+                            "it is back, but not with the owner and group {uid}:{gid}: {why}"
+                        ))
+                        .into()
+                    }
+                    (_, err) => err,
+                }));
             }
         }
         first_failure

@@ -6,6 +6,7 @@
 mod apply;
 mod builds;
 pub mod calls;
+pub mod commits;
 mod executor;
 pub mod export;
 mod foreign;
@@ -176,12 +177,15 @@ pub fn carry_out(
         }
     }
     outcome.unlabelled = plan.unlabelled;
-    // A directory with a doubt of its own may still have been restored.
-    outcome.changed.retain(|path, _| {
-        !matches!(
-            outcome.left.get(path),
-            Some(Doubt::Failed(_) | Doubt::Lost(_) | Doubt::Changing | Doubt::Newer)
-        )
+    // A directory with a doubt of its own may still have been restored, and so may a file whose owner cannot be set.
+    outcome.changed.retain(|path, verb| {
+        let lacks_only_attributes =
+            *verb != Verb::Attributes && plan.summary.get(path) == Some(&Verb::Attributes);
+        lacks_only_attributes
+            || !matches!(
+                outcome.left.get(path),
+                Some(Doubt::Failed(_) | Doubt::Lost(_) | Doubt::Changing | Doubt::Newer)
+            )
     });
     outcome.skipped = plan.skipped;
     Ok(outcome)

@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeSet, HashSet};
 
+use crate::changes::{PathChange, of_reach};
 use crate::error::Result;
-use crate::history::{History, PathChange, Reach};
+use crate::history::{History, Reach};
 use crate::store::StepSpan;
 use crate::sys::RelPath;
 
@@ -46,7 +47,7 @@ impl Rejection {
     }
 
     fn of_reach(history: &History, span: StepSpan, reach: Vec<Reach>) -> Result<Self> {
-        let (changes, _) = history.net_changes(reach, usize::MAX)?;
+        let changes = of_reach(history, reach)?;
         Ok(Self {
             span,
             changes: changes.into_iter().map(|change| (change, None)).collect(),

@@ -1,29 +1,13 @@
 //! What someone should know before a plan is carried out.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 
+use super::commits::{Commit, lost_commits};
 use super::{Goal, Plan, Verb};
 use crate::error::Result;
 use crate::history::{History, Selection};
-use crate::store::{Instant, Seq, SessionId, StepId, StepSpan};
+use crate::store::{Seq, SessionId, StepId, StepSpan};
 use crate::sys::RelPath;
-
-/// The reflog messages of operations that make a commit.
-const MAKES_COMMIT: &[&str] = &[
-    "commit",
-    "merge",
-    "cherry-pick",
-    "revert",
-    "am",
-    "rebase",
-    "pull",
-];
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Commit {
-    pub id: String,
-    pub subject: String,
-}
 
 #[derive(Debug, Default)]
 pub struct Cautions {
@@ -36,66 +20,15 @@ pub struct Cautions {
     pub sessions: BTreeSet<SessionId>,
 }
 
-/// The commits that the reflog at `path` has gained since `at`.
-pub fn commits_since(history: &History, path: &RelPath, at: Instant) -> Result<Vec<Commit>> {
-    let former = history
-        .origin(path, at)?
-        .filter(|_| matches!(history.node(path, at), Ok(None)));
-    commits_between(
-        history,
-        [(former.as_ref().unwrap_or(path), at), (path, History::NOW)],
-    )
-}
-
-/// The commits that the second version of a reflog has and the first has not.
-pub fn commits_between(
-    history: &History,
-    versions: [(&RelPath, Instant); 2],
-) -> Result<Vec<Commit>> {
-    let [then, now] =
-        versions.map(|(path, at)| history.file_at(path, at).map(Option::unwrap_or_default));
-    let (then, now) = (then?, now?);
-    let (then, now) = (
-        String::from_utf8_lossy(&then),
-        String::from_utf8_lossy(&now),
-    );
-    let new_id = |line: &str| line.split(' ').nth(1).map(str::to_owned);
-    let known: HashSet<String> = then.lines().filter_map(new_id).collect();
-    let commit = |line: &str| {
-        let (action, subject) = line.split_once('\t')?.1.split_once(": ")?;
-        let makes_commit = MAKES_COMMIT.iter().any(|verb| action.starts_with(verb))
-            && !action.ends_with("(start)")
-            && subject != "Fast-forward";
-        Some(Commit {
-            id: new_id(line).filter(|id| makes_commit && !known.contains(id))?,
-            subject: subject.to_owned(),
-        })
-    };
-    Ok(now.lines().filter_map(commit).collect())
-}
-
-pub fn is_reflog(path: &RelPath) -> bool {
-    path.names()
-        .skip_while(|name| *name != ".git")
-        .any(|name| name == "logs")
-        && path.name() != "stash"
-}
-
 pub fn cautions(history: &History, goal: &Goal, plan: &Plan) -> Result<Cautions> {
     let mut cautions = Cautions::default();
     let Some(at) = goal.targets.iter().map(|target| target.want.at()).min() else {
         return Ok(cautions);
     };
-    let mut seen = HashSet::new();
+    cautions.commits = lost_commits(history, goal, plan)?;
     for (path, verb) in plan.summary.iter().filter(|(path, _)| path.in_git_dir()) {
         if *verb == Verb::Create && path.as_bytes().ends_with(b".lock") {
             cautions.locks.push(path.clone());
-        } else if is_reflog(path) && *verb != Verb::Create {
-            cautions.commits.extend(
-                commits_since(history, path, at)?
-                    .into_iter()
-                    .filter(|commit| seen.insert(commit.id.clone())),
-            );
         }
     }
 

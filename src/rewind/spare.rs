@@ -4,8 +4,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Goal, Target, Want};
+use crate::changes::{self, Difference};
 use crate::error::Result;
-use crate::history::{Checkout, Difference, Doubt, History, Pattern, Selection, Split};
+use crate::history::{Checkout, Doubt, History, Pattern, Selection, Split};
 use crate::store::Instant;
 use crate::sys::RelPath;
 
@@ -110,8 +111,7 @@ impl Goal {
             )],
             ..Selection::of([git.objects()])
         };
-        for change in history
-            .changes_in(at, History::NOW, &objects)?
+        for change in changes::between(&history, at, History::NOW, &objects)?
             .iter()
             .filter(|change| !change.is_dir())
         {
@@ -176,9 +176,7 @@ impl Goal {
             }
         }
         let table = git.dir.join("reftable");
-        if !history
-            .changes(at, History::NOW, std::slice::from_ref(&table))?
-            .is_empty()
+        if !changes::between(history, at, History::NOW, &Selection::of([table.clone()]))?.is_empty()
         {
             self.spare(history, std::slice::from_ref(&table))?;
             doubts.insert(

@@ -3,10 +3,9 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::{Goal, Target, Want};
+use crate::changes::{Difference, PathChange, sample};
 use crate::error::Result;
-use crate::history::{
-    Checkout, Difference, History, Ignores, PathChange, Pattern, Reach, Selection, Split,
-};
+use crate::history::{Checkout, History, Ignores, Pattern, Reach, Selection, Split};
 use crate::store::{Event, Seq, StepId, StepKind, StepSpan};
 use crate::sys::RelPath;
 
@@ -48,7 +47,11 @@ impl Passed {
         let mut goal = before(history, &reversed, scope)?;
         let ignores = Ignores::new(history, history.bounds(&reversed)?.0);
         for path in &self.growing {
-            let (changes, _) = history.step_changes(&reversed, std::slice::from_ref(path), 2)?;
+            let (changes, _) = sample(
+                history,
+                history.reach(&reversed, std::slice::from_ref(path))?,
+                2,
+            )?;
             if let [change] = &changes[..]
                 && (change.difference == Difference::Added
                     || grows_ignored_file(history, &ignores, change)?)
@@ -193,21 +196,6 @@ impl<'a> Scope<'a> {
     }
 }
 
-/// Whether a change is to a git index, and leaves what is staged as it was.
-pub fn refreshes_index(history: &History, change: &PathChange) -> bool {
-    let is_index = change.path.in_git_dir() && change.path.name() == "index";
-    let versions = change
-        .before
-        .as_ref()
-        .zip(change.after.as_ref())
-        .filter(|_| is_index);
-    versions.is_some_and(|(before, after)| {
-        history
-            .staged(before)
-            .is_some_and(|before| history.staged(after) == Some(before))
-    })
-}
-
 /// Whether a change only added to the end of a file that git ignores, as to a log.
 fn grows_ignored_file(
     history: &History,
@@ -249,12 +237,8 @@ fn weight(
         );
         Ok(())
     })?;
-    let (beyond, _) = history.net_changes(scope.reach_beyond(history, span)?, FEW)?;
-    if restored_outside
-        || beyond
-            .iter()
-            .any(|change| !refreshes_index(history, change))
-    {
+    let (beyond, _) = sample(history, scope.reach_beyond(history, span)?, FEW)?;
+    if restored_outside || beyond.iter().any(|change| !change.refreshes_index(history)) {
         return Ok(Weight::Real);
     }
     let spared = scope.spared(history, span)?;
@@ -271,8 +255,11 @@ fn weight(
         &[usize::MAX]
     };
     for &limit in limits {
-        let (mut changes, is_partial) =
-            history.step_changes(span, &[scope.before.clone(), scope.after.clone()], limit)?;
+        let (mut changes, is_partial) = sample(
+            history,
+            history.reach(span, &[scope.before.clone(), scope.after.clone()])?,
+            limit,
+        )?;
         changes.retain(|change| !scope.only_carries(change) && !is_spared(change));
         let mut appended = Vec::new();
         for change in &changes {
@@ -281,7 +268,7 @@ fn weight(
             }
             let writes_cache = change.difference != Difference::Deleted
                 && change.paths().all(|path| caches.contains(path));
-            if writes_cache || refreshes_index(history, change) {
+            if writes_cache || change.refreshes_index(history) {
                 continue;
             }
             let begins_log =

@@ -7,8 +7,8 @@ use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, List, ListState, Paragraph};
 
 use super::{Pane, Review};
-use crate::render::diff::visible;
-use crate::render::log::{change_name, letter};
+use crate::render::log::{amount, change_name, letter};
+use crate::render::patch::visible;
 use crate::sys::escape;
 
 const KEYS: &str =
@@ -57,13 +57,9 @@ pub fn draw(frame: &mut Frame<'_>, review: &Review<'_>) {
         }
     });
     let folded = review.changes.iter().flat_map(|(_, diff)| &diff.folded);
-    let rows = rows.chain(folded.map(|(tree, number)| {
-        Line::from(format!(
-            "· {tree}/ ({})",
-            crate::render::count(*number, "path")
-        ))
-        .dim()
-    }));
+    let rows = rows.chain(
+        folded.map(|(tree, counts)| Line::from(format!("· {tree}/ ({})", amount(*counts))).dim()),
+    );
     list(frame, review, Pane::Files, " Files ", rows.collect(), files);
     diff(frame, review, bottom);
 

@@ -8,14 +8,11 @@ use std::collections::BTreeSet;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyEventKind, KeyModifiers};
 
 use crate::api::{
-    self, ChangeReport, Diff, DiffOptions, LogOptions, Purpose, Rendered, RevertOptions,
-    StepChoice, StepName, WorkName, Workspace,
+    self, ChangeKind, ChangeReport, Diff, DiffOptions, LogOptions, Purpose, Rendered,
+    RevertOptions, StepChoice, StepName, WorkName, Workspace,
 };
 use crate::error::{Context, Result};
 use crate::tui::rows::Rows;
-
-/// No more files of one step are listed than about this.
-const MOST_FILES: usize = 2000;
 
 /// A file of the selected step.
 struct File {
@@ -39,7 +36,7 @@ struct Review<'a> {
     typed: Option<String>,
     /// What the selected prompt or step did.
     changes: Option<(WorkName, Diff)>,
-    /// The changes of the selected step, those inside `.git` last.
+    /// The changes of the selected step, what is gone first and what is inside `.git` last.
     files: Vec<File>,
     diff: Rendered,
     focus: Pane,
@@ -229,7 +226,6 @@ impl Review<'_> {
             hides_refreshes: true,
             folds_regenerable: true,
             includes_git: true,
-            limit: Some(MOST_FILES),
             ..DiffOptions::default()
         };
         let known = self
@@ -247,7 +243,12 @@ impl Review<'_> {
             entry: at,
         });
         self.files = files.filter(|file| !file.change.is_dir).collect();
-        self.files.sort_by_key(|file| file.change.path.in_git_dir());
+        self.files.sort_by_key(|File { change, .. }| {
+            (
+                change.path.in_git_dir(),
+                change.change != ChangeKind::Deleted,
+            )
+        });
         let entry = self
             .files
             .get(self.selected[1])

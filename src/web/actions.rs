@@ -240,7 +240,7 @@ impl Visit<'_> {
             @if !report.lost_commits.is_empty() {
                 div.banner.warn { span { "Commits that go: " @for commit in &report.lost_commits { q { (commit.subject) } " " } } a.button href=(here().with("keep_git", "1")) { "Keep them" } }
             }
-            @if !kept.is_empty() { p.banner { span { "Commits that stay, while their files go back: " @for commit in kept { q { (commit.subject) } " " } } } }
+            @if !kept.is_empty() { p.banner { span { (page::prose(render::restore::kept_commits_note(report))) " " @for commit in kept { q { (commit.subject) } " " } } } }
             @if !report.elsewhere.is_empty() || (!report.outside.included && !report.outside.changes.is_empty()) {
                 div.banner.warn {
                     span { "This leaves what was changed outside: " @for path in report.elsewhere.iter().map(|it| &it.path).chain(report.outside.changes.iter().map(|it| &it.path)).take(5) { span.path { (page::short(&path.0)) } " " } }

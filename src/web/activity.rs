@@ -4,9 +4,7 @@ use maud::{Markup, html};
 
 use super::page::{self, Answer};
 use super::visit::{EVERYWHERE, Visit};
-use crate::api::{
-    self, ChangeKind, ChangeReport, LARGE_DELETION, LogItem, LogOptions, StepReport, WorkName,
-};
+use crate::api::{self, ChangeKind, LogItem, LogOptions, OutlineItem, StepReport, WorkName};
 use crate::error::Result;
 use crate::render::count;
 
@@ -19,26 +17,16 @@ fn work_of(step: &StepReport) -> WorkName {
 
 /// What a step changed, in a line.
 fn outline(step: &StepReport) -> Markup {
-    let (own, folded): (Vec<&ChangeReport>, Vec<_>) = step
-        .changes
-        .iter()
-        .partition(|change| change.folds_into.is_none());
-    let folded: std::collections::BTreeSet<_> = folded
-        .iter()
-        .filter_map(|change| change.folds_into.as_ref())
-        .collect();
-    let deleted = own
-        .iter()
-        .filter(|change| change.change == ChangeKind::Deleted)
-        .count();
-    let more = if step.is_partial { "over " } else { "" };
+    let net = &step.net;
     html! {
         span.outline {
-            @if deleted >= LARGE_DELETION as usize { span.tag.bad { "deleted " (more) (count(deleted, "file")) } }
+            @if net.is_large_deletion { span.tag.bad { "deleted " (count(net.counts.deleted, "path")) } }
             @if !step.refusals.is_empty() { span.tag.bad { (count(step.refusals.len(), "change")) " refused" } }
-            @for change in own.iter().take(FILES_NAMED) { span.named { (page::letter(change.change)) (page::path(&change.path)) } }
-            @if own.len() > FILES_NAMED { span.dim { "and " (more) (own.len() - FILES_NAMED) " more" } }
-            @for tree in folded.iter().take(FILES_NAMED) { span.dim.path { (tree.to_string()) } }
+            @for OutlineItem { change, folded } in net.outline.iter().take(FILES_NAMED) {
+                @if folded.is_some() && change.change != ChangeKind::Deleted { span.dim.path { (change.path.to_string()) } }
+                @else { span.named { (page::letter(change.change)) (page::path(&change.path)) } }
+            }
+            @if net.outline.len() > FILES_NAMED { span.dim { (count(net.counts.total(), "path")) " in all" } }
             @for path in step.outside.iter().take(FILES_NAMED) { span.tag.warn { "outside: " (page::short(&path.0)) } }
             @for what in &step.irreversible { span.tag.warn { "cannot be taken back: " (what) } }
         }

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use indicatif::HumanCount;
 use maud::{Markup, html};
 
 use super::address::Address;
@@ -12,6 +13,7 @@ use super::visit::{EVERYWHERE, Visit};
 use crate::api::{self, ChangeKind, Diff, DiffEntry, DiffOptions, Omission, WorkName, show_size};
 use crate::error::Result;
 use crate::render::count;
+use crate::render::log::amount;
 
 const FILES_PER_PAGE: usize = 200;
 /// The first few files are open from the start, unless there are many.
@@ -74,22 +76,21 @@ impl Visit<'_> {
         let is_outside = |path: &Path| {
             own.is_some_and(|own| !self.workspace.place().join(path).starts_with(own))
         };
-        reports.sort_by_key(|report| !is_outside(&report.path.0));
-        let number_of = |kind| {
-            reports
-                .iter()
-                .filter(|report| report.change == kind)
-                .count()
-        };
+        reports.sort_by_key(|report| {
+            (
+                report.change != ChangeKind::Deleted,
+                !is_outside(&report.path.0),
+            )
+        });
         let (here, work) = (
             Address::like(own_page, self.query).without("done"),
             self.query.parsed::<WorkName>("id"),
         );
         Ok(html! {
             div.subheading {
-                h2 { (count(reports.len(), "file")) " changed" }
-                @for (kind, class) in [(ChangeKind::Added, "added"), (ChangeKind::Deleted, "deleted")] {
-                    @if number_of(kind) > 0 { span class={ "count " (class) } { (number_of(kind)) " " (class) } }
+                h2 { (count(diff.counts.total(), "path")) " changed" }
+                @for (number, class) in [(diff.counts.added, "added"), (diff.counts.deleted, "deleted")] {
+                    @if number > 0 { span class={ "count " (class) } { (HumanCount(number as u64)) " " (class) } }
                 }
                 span.group.layouts { button type="button" data-view="split" { "Side by side" } button type="button" data-view="unified" { "Unified" } }
             }
@@ -111,8 +112,8 @@ impl Visit<'_> {
                 }
             }
             (page::pager(&here, first, FILES_PER_PAGE, reports.len()))
-            @for (tree, number) in &diff.folded {
-                a.item.folded href=(here.clone().without("first").with("within", &tree.0)) { span.path { (tree.to_string()) "/" } span.dim { (count(*number, "path")) ", folded" } }
+            @for (tree, counts) in &diff.folded {
+                a.item.folded href=(here.clone().without("first").with("within", &tree.0)) { span.path { (tree.to_string()) "/" } span.dim { (amount(*counts)) ", folded" } }
             }
         })
     }

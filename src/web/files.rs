@@ -33,10 +33,11 @@ fn stops<'a>(steps: &'a [StepReport], mut path: PathName) -> Vec<Stop<'a>> {
     let (mut stops, mut was_there) = (Vec::new(), true);
     for step in steps {
         let change = step
+            .net
             .changes
             .iter()
             .find(|change| change.path == path)
-            .or(step.changes.first());
+            .or(step.net.changes.first());
         path = change.map_or(path, |change| change.path.clone());
         let kind = change.map(|change| change.change);
         stops.push(Stop {

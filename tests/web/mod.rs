@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 use crate::common::{self, Ran, Workspace, run, run_as_user};
 
 /// The server's address, in two parts.
-struct Ui {
+pub struct Ui {
     host: String,
     secret: String,
 }
@@ -33,7 +33,7 @@ impl Ui {
         }
     }
 
-    fn of(w: &Workspace) -> Self {
+    pub fn of(w: &Workspace) -> Self {
         Self::start(w.command("overlayctl").args(["ui", "--no-open"]))
     }
 
@@ -48,7 +48,7 @@ impl Ui {
         String::from_utf8_lossy(&answer).into()
     }
 
-    fn get(&self, page: &str) -> String {
+    pub fn get(&self, page: &str) -> String {
         self.ask(
             "GET",
             &format!("{}{page}", self.secret),

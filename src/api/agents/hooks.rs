@@ -13,9 +13,11 @@ use crate::api::mounts::{NotRecording, explain_lapse, is_news, lapse};
 use crate::api::report::{PathName, Report, WorkName};
 use crate::api::restore::of_steps;
 use crate::api::workspace::Workspace;
+use crate::changes::summary::Notes;
+use crate::changes::{self, PathChange, leaves};
 use crate::client::{Client, ControlSocket, Inside};
 use crate::error::Result;
-use crate::history::summary::Filter;
+use crate::history::Selection;
 use crate::location::Location;
 use crate::protocol::{Reply, Request};
 use crate::recorder::ToolCall;
@@ -309,10 +311,6 @@ impl AgentWorkspace {
             BTreeSet::new(),
         );
         let repository = workspace.repository(&history, &[])?.now;
-        let filter = Filter {
-            most_changes: 1000,
-            ..Filter::default()
-        };
         let is_no_news = |step: &Step| {
             step.kind == StepKind::Command
                 || (session.is_some() && step.session_id().map(Into::into) == session)
@@ -321,13 +319,12 @@ impl AgentWorkspace {
             .steps(since)
             .filter(|span| !span.as_ref().is_ok_and(|span| is_no_news(&span.step)))
         {
-            let summary = history.summary(span?, &filter)?;
-            for path in summary
-                .leaves()
-                .into_iter()
-                .flat_map(|change| change.paths())
-            {
-                let concerns = match history.sessions_at(path, summary.span.first)? {
+            let (span, everything) = (span?, Selection::default());
+            // A hook has little time, and the agent is told of only the first few.
+            let (some, _) = changes::sample(&history, history.reach_in(&span, &everything)?, 1000)?;
+            let saved_outside = Notes::of(&history, &span, &everything)?.outside;
+            for path in leaves(&some).flat_map(PathChange::paths) {
+                let concerns = match history.sessions_at(path, span.first)? {
                     sessions if session.is_none() || sessions.is_empty() => {
                         path.within(&repository)
                     }
@@ -339,14 +336,13 @@ impl AgentWorkspace {
                         .map(|path| path.git_dir().unwrap_or(path)),
                 );
             }
-            if !summary.outside.is_empty() {
+            if !saved_outside.is_empty() {
                 let own = session.map(|name| history.steps_of(name.0).unwrap_or_default());
                 let saved = own
                     .map(|spans| of_steps(&history, &spans, false))
                     .transpose()?;
                 paths.extend(
-                    summary
-                        .outside
+                    saved_outside
                         .iter()
                         .filter(|path| saved.as_ref().is_none_or(|saved| saved.covers(path)))
                         .map(|path| PathName(path.absolute())),

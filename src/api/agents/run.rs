@@ -13,13 +13,13 @@ use crate::agent::uncommitted::GuardKind;
 use crate::agent::watch::Watch;
 use crate::agent::{handoff, launch, uncommitted};
 use crate::api::mounts::{MountReport, describe_mount, mount};
-use crate::api::query::{ChangeReport, set_checkpoint};
+use crate::api::query::{NetChanges, Reporter, set_checkpoint};
 use crate::api::report::{Completion, PathName, Report, UseError, WorkName, names};
 use crate::api::workspace::{ElsewhereReport, Workspace, locate};
+use crate::changes::summary::{NetSummary, Summary};
 use crate::client::Client;
 use crate::error::{Error, Result};
-use crate::history::summary::{Filter, leaves};
-use crate::history::{History, Ignores};
+use crate::history::History;
 use crate::host::MountOptions;
 use crate::host::preflight;
 use crate::location::Location;
@@ -77,7 +77,8 @@ pub struct RunChanges {
     pub checkpoint: String,
     /// The sessions, prompts and steps that make up the run and nothing else.
     pub ids: Vec<WorkName>,
-    pub changes: Vec<ChangeReport>,
+    #[serde(flatten)]
+    pub net: NetChanges,
     pub elsewhere: Vec<ElsewhereReport>,
     pub refusals: usize,
     /// It is the workspace that the run was started in.
@@ -310,25 +311,11 @@ impl Covered {
         let mut spans = history.steps(self.at.seq).collect::<Result<Vec<_>>>()?;
         spans.retain(|span| is_own(&span.step));
         spans.sort_by_key(|span| span.first);
-        let filter = Filter {
-            most_changes: 5000,
-            ..scope.filter()
-        };
-        let mut steps = spans
+        let filter = scope.filter();
+        let steps = spans
             .iter()
-            .map(|span| history.summary(span.clone(), &filter))
-            .collect::<Result<Vec<_>>>()?;
-        let changes = history.net_of(
-            steps
-                .iter_mut()
-                .flat_map(|step| std::mem::take(&mut step.changes)),
-        )?;
-        let elsewhere = history.net_of(
-            steps
-                .iter_mut()
-                .flat_map(|step| std::mem::take(&mut step.elsewhere)),
-        )?;
-        let ignores = Ignores::new(&history, History::NOW);
+            .map(|span| Summary::of(&history, span.clone(), &filter));
+        let net = NetSummary::of(&history, &mut steps.collect::<Result<Vec<_>>>()?)?;
         Ok(RunChanges {
             workspace: PathName(
                 self.workspace
@@ -339,12 +326,9 @@ impl Covered {
             ),
             checkpoint: self.checkpoint.clone(),
             ids: covering_ids(&history, &spans)?,
-            changes: leaves(&changes)
-                .into_iter()
-                .map(|change| ChangeReport::new(change, &scope, Some(&ignores)))
-                .collect(),
-            elsewhere: scope.sum_up(&elsewhere),
-            refusals: steps.iter().map(|step| step.refusals.len()).sum(),
+            net: Reporter::new(&history, &scope, true).net(&net.changes),
+            elsewhere: scope.sum_up(&net.elsewhere),
+            refusals: net.refusals,
             is_here: self.workspace.location().relative(dir).is_some(),
         })
     }

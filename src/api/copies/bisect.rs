@@ -7,14 +7,15 @@ use std::process::{Command, Stdio};
 use serde::Serialize;
 
 use super::export::{scratch, write_tree};
+use crate::api::query::Reporter;
 use crate::api::query::StepReport;
 use crate::api::report::{
     Completion, Report, StepName, StepRef, Time, Unrestored, UseError, WorkName,
 };
 use crate::api::workspace::Workspace;
+use crate::changes;
+use crate::changes::summary::{Filter, Summary};
 use crate::error::{Context, Result};
-use crate::history::summary::Filter;
-use crate::history::{History, Ignores};
 use crate::store::{Instant, StepSpan};
 use crate::sys::{RelPath, escape};
 
@@ -133,17 +134,15 @@ pub fn bisect(
     let filter = Filter {
         since: since.seq,
         until: until.seq,
-        most_changes: 1,
         paths: scope.selection.clone(),
         ..Filter::default()
     };
     let mut steps: Vec<(StepSpan, Instant)> = Vec::new();
-    for summary in history
-        .summaries(&filter)
-        .filter(|summary| !matches!(summary, Ok(summary) if summary.changes.is_empty()))
-    {
-        let span = summary?.span;
-        steps.push((span.clone(), history.bounds(&span)?.1.min(until)));
+    for span in filter.candidates(&history)? {
+        let span = span?;
+        if !changes::of_step(&history, &span, &filter.paths)?.is_empty() {
+            steps.push((span.clone(), history.bounds(&span)?.1.min(until)));
+        }
     }
     steps.reverse();
     drop(history);
@@ -186,13 +185,13 @@ pub fn bisect(
     }
 
     let history = workspace.snapshot()?;
-    let ignores = Ignores::new(&history, History::NOW);
+    let (reporter, filter) = (Reporter::new(&history, &scope, true), scope.filter());
     let report = |(span, _): &(StepSpan, _)| {
-        Ok(StepReport::new(
-            &history.summary(span.clone(), &scope.filter())?,
-            &scope,
-            Some(&ignores),
-        ))
+        StepReport::new(
+            &Summary::of(&history, span.clone(), &filter)?,
+            &filter.paths,
+            &reporter,
+        )
     };
     let suspects = steps[suspects]
         .iter()

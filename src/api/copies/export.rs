@@ -10,8 +10,9 @@ use crate::api::report::{
 };
 use crate::api::workspace::{Workspace, locate};
 use crate::backup::Tried;
+use crate::changes::{self, Difference};
 use crate::error::{Context, Result};
-use crate::history::{Difference, Doubt, History};
+use crate::history::{Doubt, History, Selection};
 use crate::policy::units::show_size;
 use crate::protocol::Reply;
 use crate::protocol::{Drill, Request};
@@ -252,7 +253,7 @@ pub fn drill(
         || usual_drill_instant(&history),
         |when| history.resolve(when),
     )?;
-    let changes = history.changes(at, History::NOW, &[RelPath::root()])?;
+    let changes = changes::between(&history, at, History::NOW, &Selection::default())?;
     let differing = changes
         .iter()
         .filter(|change| !change.is_dir())

@@ -305,7 +305,7 @@ pub fn plan_init(here: &Path, options: &InitOptions) -> Result<InitReport> {
 fn drill(dir: &Path) -> Result<()> {
     const DOING: &str = "cannot write a file to try the mount with";
     let (workspace, contents) = (Workspace::open(dir)?, sys::Timestamp::now().exact());
-    let file = dir.join(format!(".rewindfs-drill-{}", std::process::id()));
+    let file = dir.join(crate::policy::probe_name());
     std::fs::write(&file, &contents)
         .and_then(|()| std::fs::remove_file(&file))
         .context(DOING)?;

@@ -7,14 +7,13 @@ use std::path::PathBuf;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::steps::ChangeReport;
+use super::changes::ChangeReport;
 use crate::api::report::{Completion, PathName, Report, Time, UseError, WorkName};
-use crate::api::workspace::{Breadth, ElsewhereReport, Scope, Unmatched, Workspace};
-use crate::error::Result;
-use crate::history::patch::{Omission, Rendered};
-use crate::history::summary::leaves;
-use crate::history::{Difference, History, HistoryError, PathChange, RegenerableTrees};
-use crate::rewind::undo::refreshes_index;
+use crate::api::workspace::{Breadth, ElsewhereReport, Scope, Spec, Unmatched, Workspace};
+use crate::changes::patch::{Omission, Rendered};
+use crate::changes::{self, Counts, PathChange, leaves, told};
+use crate::error::{Error, Result};
+use crate::history::{History, HistoryError, RegenerableTrees};
 use crate::store::WorkId;
 
 #[derive(Debug, Default, Clone)]
@@ -32,8 +31,6 @@ pub struct DiffOptions {
     /// Only count the changes in trees that tools can make again, unless a path leads into one.
     pub folds_regenerable: bool,
     pub breadth: Breadth,
-    /// Of a step, work out about this many changes at most.
-    pub limit: Option<usize>,
 }
 
 /// What is compared.
@@ -91,6 +88,8 @@ pub struct DiffReport {
     #[serde(flatten)]
     pub compared: Compared,
     pub changes: Vec<FileDiff>,
+    /// Of all paths, also of directories and of what `changes` leaves out.
+    pub counts: Counts,
     #[serde(skip)]
     is_whole: bool,
 }
@@ -129,8 +128,10 @@ impl Report for DiffReport {
 /// The changes. Their patches are worked out as they are asked for.
 pub struct Diff {
     pub compared: Compared,
+    /// Of all its changes, the folded ones too.
+    pub counts: Counts,
     /// How many paths changed in each `.git` and each regenerable tree that is left out.
-    pub folded: BTreeMap<PathName, usize>,
+    pub folded: BTreeMap<PathName, Counts>,
     /// An age reached further back than history, which starts at this time.
     pub cut_short_at: Option<Time>,
     /// The paths that were asked for, which neither exist nor have any history.
@@ -167,14 +168,11 @@ pub struct DiffPart {
 
 impl DiffEntry<'_> {
     pub fn report(&self) -> ChangeReport {
-        ChangeReport::new(self.change, &self.diff.scope, None)
+        ChangeReport::new(self.change, &self.diff.scope)
     }
 
     pub fn patch(&self) -> Result<Rendered> {
-        let rendered = self
-            .diff
-            .history
-            .render(&self.diff.scope.for_patch(self.change))?;
+        let rendered = Rendered::of(&self.diff.history, &self.diff.scope.for_patch(self.change))?;
         self.diff
             .is_whole
             .set(self.diff.is_whole.get() && rendered.omission != Some(Omission::Unknown));
@@ -222,8 +220,7 @@ impl Diff {
     /// The changes, without those that go without saying.
     pub fn outline(&self) -> Vec<ChangeReport> {
         leaves(&self.changes)
-            .into_iter()
-            .map(|change| ChangeReport::new(change, &self.scope, None))
+            .map(|change| ChangeReport::new(change, &self.scope))
             .collect()
     }
 
@@ -260,7 +257,93 @@ impl Diff {
         Ok(DiffReport {
             compared: self.compared.clone(),
             changes,
+            counts: self.counts,
             is_whole: self.is_whole.get(),
+        })
+    }
+}
+
+/// The changes that a diff is of, before any is folded.
+struct Comparison {
+    compared: Compared,
+    scope: Scope,
+    changes: Vec<PathChange>,
+    elsewhere: Vec<PathChange>,
+    cut_short_at: Option<Time>,
+}
+
+impl Comparison {
+    fn of_work(
+        workspace: &Workspace,
+        history: &History,
+        specs: &[Spec],
+        id: WorkId,
+        all: bool,
+    ) -> Result<Self> {
+        let scope = workspace.scope(history, &[history.bounds_of(id)?.0], all)?;
+        let (selection, spans) = (
+            workspace.select_following(history, &scope, specs)?,
+            history.steps_of(id)?,
+        );
+        let name = WorkName(id);
+        Ok(Self {
+            compared: match id {
+                WorkId::Step(_) => Compared::Step { step: name },
+                WorkId::Prompt(_) => Compared::Prompt { prompt_id: name },
+                WorkId::Session(_) => Compared::Session { session: name },
+            },
+            changes: changes::of_steps(history, &spans, &selection)?,
+            elsewhere: match &scope.elsewhere {
+                Some(rest) if !selection.is_named => changes::of_steps(history, &spans, rest)?,
+                _ => Vec::new(),
+            },
+            scope,
+            cut_short_at: None,
+        })
+    }
+
+    fn of_instants(
+        workspace: &Workspace,
+        history: &History,
+        specs: &[Spec],
+        options: &DiffOptions,
+    ) -> Result<Self> {
+        let mut cut_short_at = None;
+        let mut resolve = |when: &str| {
+            let resolved = workspace.resolve_for(history, when, &[])?;
+            cut_short_at = cut_short_at.or(resolved.is_cut_short.then_some(Time(resolved.at.time)));
+            Ok::<_, Error>(resolved.at)
+        };
+        let from = resolve(&options.from)?;
+        let to = options.to.as_deref().filter(|to| *to != "now").map(|to| {
+            resolve(to).map_err(
+                |err| match err.cause::<HistoryError>().map(ToString::to_string) {
+                    Some(cause) if workspace.dir.join(to).exists() => {
+                        UseError::PathAsTime { cause }.into()
+                    }
+                    _ => err,
+                },
+            )
+        });
+        let to = to.transpose()?;
+        let end = to.unwrap_or(History::NOW);
+        let scope = workspace.scope(history, &[from], options.breadth.all)?;
+        let selection = workspace.select_following(history, &scope, specs)?;
+        let rest = match selection.is_named {
+            true => None,
+            false => scope.reached_elsewhere(history, from.min(end))?,
+        };
+        Ok(Self {
+            compared: Compared::Instants {
+                from: Time(from.time),
+                to: to.map(|to| Time(to.time)),
+            },
+            changes: changes::between(history, from, end, &selection)?,
+            elsewhere: rest.map_or(Ok(Vec::new()), |rest| {
+                changes::between(history, from, end, &rest)
+            })?,
+            scope,
+            cut_short_at,
         })
     }
 }
@@ -268,117 +351,58 @@ impl Diff {
 pub fn diff(workspace: &Workspace, options: &DiffOptions) -> Result<Diff> {
     let history = workspace.rechecked_snapshot(false)?;
     let specs = workspace.specs(&history, &options.paths)?;
-    let mut cut_short_at = None;
-    let mut resolve = |when: &str| {
-        let resolved = workspace.resolve_for(&history, when, &[])?;
-        cut_short_at = cut_short_at.or(resolved.is_cut_short.then_some(Time(resolved.at.time)));
-        Ok::<_, crate::error::Error>(resolved.at)
+    let work = options.work.map(|name| name.0);
+    let Comparison {
+        compared,
+        scope,
+        mut changes,
+        mut elsewhere,
+        cut_short_at,
+    } = match work
+        .or(history.work_named(&options.from)?)
+        .filter(|_| options.to.is_none())
+    {
+        Some(id) => Comparison::of_work(workspace, &history, &specs, id, options.breadth.all)?,
+        None => Comparison::of_instants(workspace, &history, &specs, options)?,
     };
-    let (scope, mut changes, mut elsewhere, compared) = match (
-        options
-            .work
-            .map(|name| name.0)
-            .or(history.work_named(&options.from)?),
-        options.to.as_deref(),
-    ) {
-        (Some(id), None) => {
-            let (scope, spans) = (
-                workspace.scope(&history, &[history.bounds_of(id)?.0], options.breadth.all)?,
-                history.steps_of(id)?,
-            );
-            let selection = workspace.select_following(&history, &scope, &specs)?;
-            let limit = options.limit.unwrap_or(usize::MAX);
-            let changes = history.work_changes(&spans, &selection, limit)?;
-            let elsewhere = scope
-                .elsewhere
-                .iter()
-                .filter(|_| !selection.is_named)
-                .map(|rest| history.work_changes(&spans, rest, limit))
-                .next()
-                .transpose()?;
-            let compared = match id {
-                WorkId::Step(_) => Compared::Step { step: WorkName(id) },
-                WorkId::Prompt(_) => Compared::Prompt {
-                    prompt_id: WorkName(id),
-                },
-                WorkId::Session(_) => Compared::Session {
-                    session: WorkName(id),
-                },
-            };
-            (scope, changes, elsewhere.unwrap_or_default(), compared)
-        }
-        (_, to) => {
-            let from = resolve(&options.from)?;
-            let to = to.filter(|to| *to != "now").map(|to| {
-                resolve(to).map_err(|err| match err.cause::<HistoryError>() {
-                    Some(cause) if workspace.dir.join(to).exists() => UseError::PathAsTime {
-                        cause: cause.to_string(),
-                    }
-                    .into(),
-                    _ => err,
-                })
-            });
-            let to = to.transpose()?;
-            let end = to.unwrap_or(History::NOW);
-            let scope = workspace.scope(&history, &[from], options.breadth.all)?;
-            let selection = workspace.select_following(&history, &scope, &specs)?;
-            let rest = if selection.is_named {
-                None
-            } else {
-                scope.reached_elsewhere(&history, from.min(end))?
-            };
-            let elsewhere = rest
-                .map(|rest| history.changes_in(from, end, &rest))
-                .transpose()?
-                .unwrap_or_default();
-            (
-                scope,
-                history.changes_in(from, end, &selection)?,
-                elsewhere,
-                Compared::Instants {
-                    from: Time(from.time),
-                    to: to.map(|to| Time(to.time)),
-                },
-            )
-        }
-    };
-    changes.retain(|change| !options.hides_refreshes || !refreshes_index(&history, change));
     if options.breadth.outside {
         changes.append(&mut elsewhere);
     }
-    let is_whole = !changes
-        .iter()
-        .any(|change| matches!(change.difference, Difference::Unknown(_)));
     let (names_regenerable, names_git) = Workspace::names_noise(&history, &specs);
-    let (mut folded, mut listed, mut trees) =
-        (BTreeMap::new(), Vec::new(), RegenerableTrees::new(&history));
-    for change in changes {
-        let git = change
-            .paths()
-            .find_map(|path| scope.name(path).git_dir())
-            .filter(|_| !options.includes_git && !names_git);
-        let folds = options.folds_regenerable && !names_regenerable;
-        let tree = git.or_else(|| {
-            folds
-                .then(|| trees.of(&change))?
-                .map(|tree| scope.name(&tree))
-        });
-        match tree.filter(|_| !matches!(change.difference, Difference::Unknown(_))) {
-            Some(tree) => *folded.entry(tree).or_default() += 1,
-            None => listed.push(change),
+    let mut trees = RegenerableTrees::new(&history);
+    let mut folds_into = |change: &PathChange| {
+        let git = change.paths().find_map(|path| scope.name(path).git_dir());
+        let tree = git
+            .filter(|_| !options.includes_git && !names_git)
+            .or_else(|| {
+                let folds = options.folds_regenerable && !names_regenerable;
+                let tree = folds.then(|| change.regenerable_tree(&mut trees))?;
+                tree.map(|tree| scope.name(&tree))
+            });
+        tree.filter(|_| !change.is_unknown())
+    };
+    let (mut counts, mut folded) = (Counts::default(), BTreeMap::<_, Counts>::new());
+    for (change, _) in told(&changes) {
+        counts.add(change);
+        if let Some(tree) = folds_into(change) {
+            folded.entry(tree).or_default().add(change);
         }
     }
+    let is_hidden =
+        |change: &PathChange| options.hides_refreshes && change.refreshes_index(&history);
+    changes.retain(|change| folds_into(change).is_none() && !is_hidden(change));
     let mut unmatched = workspace.unmatched(&history, &scope, &specs)?;
-    unmatched.retain(|it| !it.is_glob || listed.is_empty());
+    unmatched.retain(|it| !it.is_glob || changes.is_empty());
     Ok(Diff {
         unmatched,
         elsewhere: scope.sum_up(&elsewhere),
+        is_whole: (!changes.iter().any(PathChange::is_unknown)).into(),
         compared,
+        counts,
         folded,
         cut_short_at,
         scope,
         history,
-        changes: listed,
-        is_whole: is_whole.into(),
+        changes,
     })
 }

@@ -5,13 +5,12 @@ use std::collections::{BTreeSet, HashSet};
 use schemars::JsonSchema;
 use serde::Serialize;
 
+use super::changes::{NetChanges, Reporter};
 use super::log::Log;
-use super::steps::ChangeReport;
 use crate::api::report::{PathName, Report, StepName, Time, WorkName};
 use crate::api::workspace::ElsewhereReport;
+use crate::changes::summary::{NetSummary, Summary};
 use crate::error::Result;
-use crate::history::Ignores;
-use crate::history::summary::{Summary, leaves};
 use crate::store::{Step, WorkId};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -33,7 +32,8 @@ pub struct GroupReport {
     pub prompts: BTreeSet<WorkName>,
     /// Oldest first.
     pub steps: Vec<StepName>,
-    pub changes: Vec<ChangeReport>,
+    #[serde(flatten)]
+    pub net: NetChanges,
     pub elsewhere: Vec<ElsewhereReport>,
     /// What hooks saved outside the mount.
     pub outside: BTreeSet<PathName>,
@@ -41,8 +41,6 @@ pub struct GroupReport {
     /// The command of its first step.
     #[serde(skip)]
     pub command: String,
-    #[serde(skip)]
-    pub is_partial: bool,
 }
 
 impl Report for Vec<GroupReport> {}
@@ -58,23 +56,14 @@ impl Grouping {
 
 impl Log {
     /// `None` if nothing that it did passes the filter.
-    fn group(&self, id: WorkId, ignores: Option<&Ignores<'_>>) -> Result<Option<GroupReport>> {
+    fn group(&self, id: WorkId, reporter: &Reporter<'_>) -> Result<Option<GroupReport>> {
         let (history, search) = (&self.history, self.search());
         let summaries = history
             .steps_of(id)?
             .into_iter()
             .filter_map(|span| self.summary(span, search.as_ref()).transpose());
         let mut summaries = summaries.collect::<Result<Vec<Summary>>>()?;
-        let changes = history.net_of(
-            summaries
-                .iter_mut()
-                .flat_map(|summary| std::mem::take(&mut summary.changes)),
-        )?;
-        let elsewhere = history.net_of(
-            summaries
-                .iter_mut()
-                .flat_map(|summary| std::mem::take(&mut summary.elsewhere)),
-        )?;
+        let net = NetSummary::of(history, &mut summaries)?;
         let steps = || summaries.iter().map(|summary| &summary.span.step);
         let Some((first, session)) = summaries.first().zip(steps().find_map(Step::session_id))
         else {
@@ -98,31 +87,27 @@ impl Log {
                 .map(Into::into)
                 .collect(),
             steps: steps().map(|step| StepName(step.id)).collect(),
-            changes: leaves(&changes)
-                .into_iter()
-                .map(|change| ChangeReport::new(change, &self.scope, ignores))
-                .collect(),
-            elsewhere: self.scope.sum_up(&elsewhere),
+            net: reporter.net(&net.changes),
+            elsewhere: self.scope.sum_up(&net.elsewhere),
             outside: summaries
                 .iter()
-                .flat_map(|summary| &summary.outside)
+                .flat_map(|summary| &summary.notes.outside)
                 .map(|path| PathName(path.absolute()))
                 .collect(),
-            refusals: summaries.iter().map(|summary| summary.refusals.len()).sum(),
+            refusals: net.refusals,
             command: first.span.step.command.clone(),
-            is_partial: summaries.iter().any(|summary| summary.is_partial),
         }))
     }
 
     /// The prompts or sessions that have a step which passes the filter, the one that worked last first.
     pub fn groups(&self, grouping: Grouping) -> Result<Vec<GroupReport>> {
-        let (ignores, mut seen, mut groups) = (self.ignores(), HashSet::new(), Vec::new());
-        for span in self.history.candidate_steps(&self.filter) {
+        let (reporter, mut seen, mut groups) = (self.reporter(), HashSet::new(), Vec::new());
+        for span in self.filter.candidates(&self.history)? {
             if groups.len() == self.limit {
                 break;
             }
             if let Some(id) = grouping.of(&span?.step).filter(|id| seen.insert(*id)) {
-                groups.extend(self.group(id, ignores.as_ref())?);
+                groups.extend(self.group(id, &reporter)?);
             }
         }
         Ok(groups)

@@ -7,20 +7,20 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::Serialize;
 
+use super::changes::Reporter;
 use super::steps::StepReport;
 use crate::api::report::{Completion, Report, Time, Unrestored, UseError, WorkName};
 use crate::api::workspace::{Breadth, Scope, Unmatched, Workspace};
+use crate::changes::Search;
+use crate::changes::patch::{Omission, Rendered};
+use crate::changes::summary::{Filter, Summary};
 use crate::error::Result;
-use crate::history::patch::{Omission, Rendered};
-use crate::history::summary::{Filter, Summary};
-use crate::history::{History, Ignores, RegenerableTrees, Search, Split};
-use crate::rewind::undo::refreshes_index;
+use crate::history::{History, RegenerableTrees};
 use crate::store::{Instant, Seq, StepSpan};
 use crate::sys::{RelPath, Timestamp};
+use crate::tree::Split;
 
 const USUAL_STEPS: usize = 50;
-/// A brief listing does not work out more of one step's changes than this.
-const CHANGES_COUNTED: usize = 2000;
 /// A step that is followed is given once it has been quiet this long, and again if it then goes on.
 const QUIET: Duration = Duration::from_millis(700);
 
@@ -35,7 +35,7 @@ pub struct LogOptions {
     pub with_patches: bool,
     /// Search, patch and list what lies in trees that tools can make again, too.
     pub includes_regenerable: bool,
-    /// Leave out that git refreshed its index.
+    /// Leave out the steps in which git only refreshed its index.
     pub hides_refreshes: bool,
     pub breadth: Breadth,
     pub since: Option<String>,
@@ -44,7 +44,7 @@ pub struct LogOptions {
     pub limit: Option<usize>,
     /// Stop after this long, as if the limit had been reached.
     pub patience: Option<Duration>,
-    /// For a person: very large steps are cut short, and changes say what they fold into.
+    /// For a person: outlines fold `.git`, ignored trees and large deleted directories.
     pub is_brief: bool,
 }
 
@@ -102,10 +102,8 @@ pub struct Log {
 }
 
 impl Log {
-    pub(in crate::api) fn ignores(&self) -> Option<Ignores<'_>> {
-        self.options
-            .is_brief
-            .then(|| Ignores::new(&self.history, History::NOW))
+    pub(in crate::api) fn reporter(&self) -> Reporter<'_> {
+        Reporter::new(&self.history, &self.scope, self.options.is_brief)
     }
 
     /// `None` for a step that turns out to be of no interest.
@@ -114,14 +112,12 @@ impl Log {
         span: StepSpan,
         search: Option<&Search<'_>>,
     ) -> Result<Option<Summary>> {
-        let mut summary = self.history.summary(span, &self.filter)?;
+        let mut summary = Summary::of(&self.history, span, &self.filter)?;
         if self.options.breadth.outside {
             summary.changes.append(&mut summary.elsewhere);
         }
-        if self.options.hides_refreshes {
-            summary
-                .changes
-                .retain(|change| !refreshes_index(&self.history, change));
+        if self.options.hides_refreshes && !summary.is_notable(&self.history) {
+            return Ok(None);
         }
         let Some(search) = search else {
             return Ok(Some(summary).filter(Summary::has_effect));
@@ -172,10 +168,12 @@ impl Log {
             .iter()
             .filter(|change| shows_git || !change.path.in_git_dir())
         {
-            if change.is_dir() || (!shows_regenerable && trees.of(change).is_some()) {
+            if change.is_dir()
+                || (!shows_regenerable && change.regenerable_tree(&mut trees).is_some())
+            {
                 continue;
             }
-            let patch = self.history.render(&self.scope.for_patch(change))?;
+            let patch = Rendered::of(&self.history, &self.scope.for_patch(change))?;
             if patch.omission == Some(Omission::Unknown) {
                 self.note_unread(&change.path, "history cannot give its lines".into());
             }
@@ -202,9 +200,9 @@ impl Log {
                 .map(CheckpointReport::of)
                 .map(LogItem::Checkpoint)
         };
-        let (ignores, search, mut shown) = (self.ignores(), self.search(), 0);
+        let (reporter, search, mut shown) = (self.reporter(), self.search(), 0);
         let began = std::time::Instant::now();
-        for span in history.candidate_steps(filter) {
+        for span in filter.candidates(history)? {
             // Working out the next step only to see that it counts could cost more than all that was shown.
             if shown == self.limit
                 || options
@@ -218,7 +216,7 @@ impl Log {
             };
             checkpoints_after(summary.span.last).try_for_each(&mut each)?;
             each(LogItem::Step(
-                StepReport::new(&summary, &self.scope, ignores.as_ref()).into(),
+                StepReport::new(&summary, &filter.paths, &reporter)?.into(),
             ))?;
             if options.with_patches {
                 self.patches(&summary, &mut each)?;
@@ -278,10 +276,7 @@ pub fn log(workspace: &Workspace, options: &LogOptions) -> Result<Log> {
     );
     let (names_regenerable, names_git) = Workspace::names_noise(&history, &specs);
     let shows_noise = (names_regenerable || options.includes_regenerable, names_git);
-    let (mut paths, reads_files) = (
-        workspace.select_following(&history, &scope, &specs)?,
-        options.search.is_some() || options.with_patches,
-    );
+    let mut paths = workspace.select_following(&history, &scope, &specs)?;
     if options.search.is_some() {
         (paths.skips_regenerable, paths.skips_git) = (!shows_noise.0, !shows_noise.1);
     }
@@ -295,11 +290,6 @@ pub fn log(workspace: &Workspace, options: &LogOptions) -> Result<Log> {
         work: options.work.map(|name| name.0),
         since: since.map_or(Seq(0), |at| at.seq),
         until: until.map_or(Seq::END, |at| at.seq),
-        most_changes: if options.is_brief && !reads_files {
-            CHANGES_COUNTED
-        } else {
-            usize::MAX
-        },
     };
     let usual = if since.is_some() || options.search.is_some() || options.work.is_some() {
         0
@@ -328,13 +318,7 @@ pub fn follow(
     mut each: impl FnMut(StepReport) -> Result<()>,
 ) -> Result<()> {
     let limit = options.limit.or(options.since.is_none().then_some(10));
-    let Log {
-        mut history,
-        mut filter,
-        mut limit,
-        scope,
-        ..
-    } = log(
+    let mut log = log(
         workspace,
         &LogOptions {
             limit,
@@ -342,28 +326,28 @@ pub fn follow(
         },
     )?;
     loop {
-        let (settled, ignores) = (
-            Timestamp::now().minus(QUIET),
-            options
-                .is_brief
-                .then(|| Ignores::new(&history, History::NOW)),
-        );
-        let mut latest = history
-            .summaries(&filter)
-            .take(limit)
-            .collect::<Result<Vec<_>>>()?;
+        let (settled, mut latest) = (Timestamp::now().minus(QUIET), Vec::new());
+        let reporter = log.reporter();
+        for span in log.filter.candidates(&log.history)? {
+            if latest.len() == log.limit {
+                break;
+            }
+            latest.extend(log.summary(span?, None)?);
+        }
+        let mut since = log.filter.since;
         while let Some(summary) = latest
             .pop()
             .filter(|summary| summary.ended <= settled || !latest.is_empty())
         {
-            each(StepReport::new(&summary, &scope, ignores.as_ref()))?;
-            filter.since = filter.since.max(summary.span.last);
+            each(StepReport::new(&summary, &log.filter.paths, &reporter)?)?;
+            since = since.max(summary.span.last);
         }
-        drop(ignores);
+        drop(reporter);
         // An open snapshot would keep the index's log from being folded in.
-        drop(history);
+        drop(log.history);
         std::thread::sleep(QUIET / 2);
-        (history, limit) = (workspace.snapshot()?, usize::MAX);
+        log.history = workspace.snapshot()?;
+        (log.filter.since, log.limit) = (since, usize::MAX);
     }
 }
 

@@ -1,6 +1,7 @@
 //! The use cases that only read history.
 
 mod browse;
+mod changes;
 mod deleted;
 mod diff;
 mod groups;
@@ -10,6 +11,7 @@ mod steps;
 mod timeline;
 
 pub use browse::*;
+pub use changes::*;
 pub use deleted::*;
 pub use diff::*;
 pub use groups::*;

@@ -1,93 +1,17 @@
-//! Reports of steps and of their changes.
+//! Reports of steps.
 
 use std::collections::BTreeSet;
 
 use schemars::JsonSchema;
 use serde::Serialize;
 
+use super::changes::{ChangeReport, NetChanges, Reporter};
 use crate::api::report::{PathName, StepName, Time, WorkName};
-use crate::api::workspace::{ElsewhereReport, Scope};
-use crate::history::summary::Summary;
-use crate::history::{Difference, Ignores, PathChange};
+use crate::api::workspace::ElsewhereReport;
+use crate::changes::summary::Summary;
+use crate::error::Result;
+use crate::history::Selection;
 use crate::store::StepKind;
-use crate::sys::RelPath;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum ChangeKind {
-    Added,
-    Deleted,
-    Modified,
-    Attributes,
-    Renamed,
-    Unknown,
-}
-
-/// The net change of one path.
-#[derive(Debug, Clone, Serialize, JsonSchema)]
-pub struct ChangeReport {
-    pub path: PathName,
-    pub change: ChangeKind,
-    /// The name before a rename.
-    pub from: Option<PathName>,
-    #[serde(skip)]
-    pub is_dir: bool,
-    /// What the kind leaves unsaid.
-    #[serde(skip)]
-    pub detail: Option<String>,
-    /// The `.git` or the ignored tree that it is a part of.
-    #[serde(skip)]
-    pub folds_into: Option<PathName>,
-}
-
-impl ChangeReport {
-    pub(in crate::api) fn new(
-        change: &PathChange,
-        scope: &Scope,
-        ignores: Option<&Ignores<'_>>,
-    ) -> Self {
-        let (kind, detail) = match &change.difference {
-            Difference::Added => (ChangeKind::Added, None),
-            Difference::Deleted => (ChangeKind::Deleted, None),
-            Difference::Modified => (ChangeKind::Modified, None),
-            Difference::Attributes => (ChangeKind::Attributes, Some("attributes".into())),
-            Difference::Renamed { modified } => {
-                (ChangeKind::Renamed, modified.then(|| "modified".into()))
-            }
-            Difference::Unknown(doubt) => (ChangeKind::Unknown, Some(doubt.to_string())),
-        };
-        let top = ignores.and_then(|ignores| {
-            let is_noise = |path: &RelPath| {
-                path.name() == ".git"
-                    || ignores.covers(path, *path != change.path || change.is_dir())
-            };
-            change
-                .path
-                .ancestors()
-                .take_while(|above| !scope.tops().contains(above))
-                .filter(is_noise)
-                .last()
-        });
-        let path = scope.name(&change.path);
-        Self {
-            from: change
-                .paths()
-                .next()
-                .map(|old| scope.name(old))
-                .filter(|old| *old != path),
-            path,
-            change: kind,
-            is_dir: change.is_dir(),
-            detail,
-            folds_into: top.map(|top| scope.name(&top)),
-        }
-    }
-
-    /// The name before a rename, and the path.
-    pub fn paths(&self) -> impl Iterator<Item = &PathName> {
-        self.from.iter().chain([&self.path])
-    }
-}
 
 #[derive(Debug, Clone, Serialize, JsonSchema)]
 pub struct ProcessReport {
@@ -120,7 +44,8 @@ pub struct StepReport {
     pub prompt_id: Option<WorkName>,
     pub session: Option<WorkName>,
     pub paths: Vec<PathName>,
-    pub changes: Vec<ChangeReport>,
+    #[serde(flatten)]
+    pub net: NetChanges,
     /// What an agent did in the mount beyond the repository.
     pub elsewhere: Vec<ElsewhereReport>,
     /// Only if patches were asked for.
@@ -132,18 +57,18 @@ pub struct StepReport {
     pub outside: Vec<PathName>,
     /// Effects that no restore can take back.
     pub irreversible: Vec<String>,
-    /// It has more changes than were counted.
-    #[serde(skip)]
-    pub is_partial: bool,
 }
 
 impl StepReport {
+    /// `paths` are those that the summary is of.
     pub(in crate::api) fn new(
         summary: &Summary,
-        scope: &Scope,
-        ignores: Option<&Ignores<'_>>,
-    ) -> Self {
-        let (step, changes) = (&summary.span.step, summary.leaves());
+        paths: &Selection,
+        reporter: &Reporter<'_>,
+    ) -> Result<Self> {
+        let (step, notes, scope) = (&summary.span.step, &summary.notes, reporter.scope);
+        let net = reporter.net(&summary.changes);
+        let processes = summary.processes(reporter.history, paths)?.into_iter();
         let (kind, target) = match step.kind {
             StepKind::Command => ("command", None),
             StepKind::Rewind => ("rewind", None),
@@ -152,7 +77,7 @@ impl StepReport {
             StepKind::Undo { of, .. } => ("undo", Some(StepName(of))),
             StepKind::Redo { of, .. } => ("redo", Some(StepName(of))),
         };
-        let refusals = summary.refusals.iter().map(|refusal| RefusalReport {
+        let refusals = notes.refusals.iter().map(|refusal| RefusalReport {
             path: if refusal.path.is_root() {
                 PathName::default()
             } else {
@@ -163,7 +88,7 @@ impl StepReport {
             pid: refusal.process.0,
             process: refusal.process.1.clone(),
         });
-        Self {
+        Ok(Self {
             id: StepName(step.id),
             time: Time(summary.began),
             end: Time(summary.ended),
@@ -176,46 +101,34 @@ impl StepReport {
             session: step.session_id().map(Into::into),
             elsewhere: scope.sum_up(&summary.elsewhere),
             patch: None,
-            paths: Vec::from_iter(BTreeSet::from_iter(
-                scope.names(changes.iter().flat_map(|change| change.paths())),
-            )),
-            changes: changes
-                .iter()
-                .map(|change| ChangeReport::new(change, scope, ignores))
-                .collect(),
-            processes: summary
-                .processes
-                .iter()
-                .cloned()
+            paths: paths_of(&net.changes),
+            net,
+            processes: processes
                 .map(|(pid, command)| ProcessReport { pid, command })
                 .collect(),
             refusals: refusals.collect(),
-            outside: summary
+            outside: notes
                 .outside
                 .iter()
                 .map(|path| PathName(path.absolute()))
                 .collect(),
-            irreversible: summary.irreversible.clone(),
-            is_partial: summary.is_partial,
-        }
+            irreversible: notes.irreversible.clone(),
+        })
+    }
+
+    /// With only the first few lines of its outline and its first processes, for a reader with little room.
+    pub fn abridged(mut self) -> Self {
+        const FEW: usize = 20;
+        let first = self.net.outline.iter().take(FEW);
+        self.net.changes = first.map(|item| item.change.clone()).collect();
+        self.paths = paths_of(&self.net.changes);
+        self.processes.truncate(FEW / 4);
+        self.refusals.truncate(FEW);
+        self
     }
 }
 
-impl StepReport {
-    /// With only its first few changes and processes, for a reader with little room.
-    pub fn abridged(mut self) -> Self {
-        const FEW: usize = 20;
-        self.changes
-            .sort_by_key(|change| change.folds_into.is_some());
-        self.changes.truncate(FEW);
-        self.processes.truncate(FEW / 4);
-        self.refusals.truncate(FEW);
-        self.paths = self
-            .changes
-            .iter()
-            .flat_map(ChangeReport::paths)
-            .cloned()
-            .collect();
-        self
-    }
+fn paths_of(changes: &[ChangeReport]) -> Vec<PathName> {
+    let paths: BTreeSet<_> = changes.iter().flat_map(ChangeReport::paths).collect();
+    paths.into_iter().cloned().collect()
 }

@@ -7,16 +7,16 @@ use serde::Serialize;
 
 use crate::api::report::{StepName, WorkName};
 use crate::api::workspace::Workspace;
+use crate::changes::summary::{Filter, NetSummary, Summary};
+use crate::changes::{Counts, PathChange, is_large_deletion};
 use crate::error::Result;
-use crate::history::{Digest, History};
+use crate::history::{History, RegenerableTrees};
 use crate::policy::{Action, Rules};
-use crate::rewind::review::commits_between;
+use crate::rewind::commits::commits_of;
 use crate::store::GapCause;
-use crate::store::{Seq, StepId};
+use crate::store::{Seq, Step, StepId, StepKind, WorkId};
 use crate::sys::{RelPath, Timestamp};
 
-/// A step that deletes this many files stands out.
-pub const LARGE_DELETION: u32 = 20;
 const MOST_LANES: usize = 100;
 const MILLISECOND: i64 = 1_000_000;
 
@@ -27,8 +27,28 @@ fn millis(time: Timestamp) -> Millis {
     time.0 as f64 / MILLISECOND as f64
 }
 
-/// A step with its last entry, and the subjects of its commits.
-type KnownStep = (Seq, Digest, Vec<String>);
+/// A step, as of its entry `last`.
+struct KnownStep {
+    step: Step,
+    last: Seq,
+    from: Millis,
+    to: Millis,
+    /// The subjects of its commits.
+    commits: Vec<String>,
+    has_refusals: bool,
+    /// That of its whole prompt, if it has one. `None` if no list of steps has it.
+    effect: Option<Effect>,
+}
+
+/// What a prompt, or a step of none, has done in the end.
+#[derive(Debug, Default, Clone, Copy, Serialize)]
+pub struct Effect {
+    pub paths: usize,
+    pub deleted: usize,
+    pub is_large_deletion: bool,
+    /// It changed something beyond its repository.
+    pub is_outside: bool,
+}
 
 /// The steps of one workspace, as far as they have been read. Keep it from one call to the next.
 #[derive(Default)]
@@ -54,10 +74,9 @@ pub struct Block {
     pub to: Millis,
     pub label: String,
     pub steps: u32,
-    pub files: u32,
-    pub deleted: u32,
-    pub is_large_deletion: bool,
-    pub is_outside: bool,
+    /// Of several, the numbers are those of the largest deletion.
+    #[serde(flatten)]
+    pub effect: Effect,
     pub is_restore: bool,
 }
 
@@ -102,147 +121,173 @@ pub struct Timeline {
     pub gaps: Vec<TimelineGap>,
 }
 
-impl Block {
-    fn of(digest: &Digest) -> Self {
-        let step = &digest.step;
-        Self {
-            id: Some(
-                step.prompt_id()
-                    .map_or(StepName(step.id).into(), Into::into),
-            ),
-            from: millis(digest.began),
-            to: millis(digest.ended),
-            label: step
-                .prompt
-                .as_ref()
-                .unwrap_or(&step.command)
-                .chars()
-                .take(160)
-                .collect(),
+fn work_of(step: &Step) -> WorkId {
+    step.prompt_id()
+        .map_or(WorkId::Step(step.id), WorkId::Prompt)
+}
+
+impl KnownStep {
+    fn of(history: &History, summary: &Summary) -> Result<Self> {
+        let (span, mut commits) = (&summary.span, Vec::new());
+        let is_reflog = |path: &RelPath| {
+            path.name() == "HEAD" && path.parent().name() == "logs" && path.in_git_dir()
+        };
+        for change in summary
+            .changes
+            .iter()
+            .filter(|change| is_reflog(&change.path))
+        {
+            if span.step.kind == StepKind::Command {
+                commits.extend(
+                    commits_of(history, change)?
+                        .into_iter()
+                        .map(|it| it.subject),
+                );
+            }
+        }
+        Ok(Self {
+            step: span.step.clone(),
+            last: span.last,
+            from: millis(summary.began),
+            to: millis(summary.ended),
+            commits,
+            has_refusals: !summary.notes.refusals.is_empty(),
+            effect: summary.is_notable(history).then(Effect::default),
+        })
+    }
+
+    fn block(&self) -> Block {
+        let words = self.step.prompt.as_ref().unwrap_or(&self.step.command);
+        Block {
+            id: Some(WorkName(work_of(&self.step))),
+            from: self.from,
+            to: self.to,
+            label: words.chars().take(160).collect(),
             steps: 1,
-            files: digest.files,
-            deleted: digest.deleted,
-            is_large_deletion: digest.deleted >= LARGE_DELETION,
-            is_outside: digest.is_outside,
-            is_restore: !matches!(
-                step.kind,
-                crate::store::StepKind::Command | crate::store::StepKind::Unseen { .. }
-            ),
+            effect: self.effect.unwrap_or_default(),
+            is_restore: !matches!(self.step.kind, StepKind::Command | StepKind::Unseen { .. }),
         }
     }
 
+    fn markers(&self) -> impl Iterator<Item = TimelineMarker> {
+        let commits = self
+            .commits
+            .iter()
+            .map(|subject| (MarkerKind::Commit, subject));
+        let refusal = self
+            .has_refusals
+            .then_some((MarkerKind::Refusal, &self.step.command));
+        commits.chain(refusal).map(|(kind, label)| TimelineMarker {
+            kind,
+            at: self.to,
+            label: label.clone(),
+            step: Some(StepName(self.step.id)),
+        })
+    }
+}
+
+impl Block {
     fn absorb(&mut self, other: &Self) {
         self.id = self.id.filter(|_| self.id == other.id);
         (self.from, self.to) = (self.from.min(other.from), self.to.max(other.to));
-        (self.steps, self.files, self.deleted) = (
-            self.steps + other.steps,
-            self.files + other.files,
-            self.deleted + other.deleted,
-        );
-        self.is_large_deletion |=
-            other.is_large_deletion || (self.id.is_some() && self.deleted >= LARGE_DELETION);
-        self.is_outside |= other.is_outside;
+        self.steps += other.steps;
+        let loss = |effect: &Effect| (effect.is_large_deletion, effect.deleted);
+        self.effect = Effect {
+            is_outside: self.effect.is_outside || other.effect.is_outside,
+            ..std::cmp::max_by_key(self.effect, other.effect, loss)
+        };
         self.is_restore &= other.is_restore;
     }
 }
 
+/// The span that is drawn. What is less than `grain` apart and long is drawn as one.
+#[derive(Clone, Copy)]
+struct Window {
+    from: Millis,
+    to: Millis,
+    grain: Millis,
+}
+
+impl Window {
+    fn meets(self, from: Millis, to: Millis) -> bool {
+        to >= self.from && from <= self.to
+    }
+
+    /// `steps` are one lane's, in order.
+    fn blocks(self, steps: &[&KnownStep]) -> Vec<Block> {
+        let (mut works, mut blocks) = (Vec::<Block>::new(), Vec::<Block>::new());
+        let matters =
+            |it: &&&KnownStep| self.meets(it.from, it.to) || it.step.prompt_id().is_some();
+        for block in steps.iter().filter(matters).map(|step| step.block()) {
+            match works.last_mut().filter(|last| last.id == block.id) {
+                Some(prompt) => prompt.absorb(&block),
+                None => works.push(block),
+            }
+        }
+        for work in works
+            .into_iter()
+            .filter(|work| self.meets(work.from, work.to))
+        {
+            let is_crowded = |last: &&mut Block| {
+                let edge = if last.id.is_some() {
+                    last.from
+                } else {
+                    last.to
+                };
+                work.to - work.from < self.grain && work.from < edge + self.grain
+            };
+            match blocks.last_mut().filter(is_crowded) {
+                Some(crowd) => crowd.absorb(&work),
+                None => blocks.push(work),
+            }
+        }
+        blocks
+    }
+
+    fn thinned(self, markers: impl Iterator<Item = TimelineMarker>) -> Vec<TimelineMarker> {
+        let mut shown: Vec<_> = markers.filter(|it| self.meets(it.at, it.at)).collect();
+        shown.dedup_by(|next, last| next.kind == last.kind && next.at - last.at < self.grain);
+        shown
+    }
+}
+
 impl TimelineCache {
+    fn shown_steps(&self) -> impl Iterator<Item = &KnownStep> {
+        self.steps.values().filter(|known| known.effect.is_some())
+    }
+
     /// When the work of the last `stretch` before the latest step began, and when that ended.
     pub fn latest_work(&self, stretch: Millis) -> Option<(Millis, Millis)> {
-        let end = self
-            .steps
-            .values()
-            .map(|(_, digest, _)| millis(digest.ended))
-            .reduce(f64::max)?;
-        let recent = self
-            .steps
-            .values()
-            .filter(|(_, digest, _)| millis(digest.ended) >= end - stretch);
-        Some((
-            recent
-                .map(|(_, digest, _)| millis(digest.began))
-                .fold(end, f64::min)
-                .max(end - stretch),
-            end,
-        ))
+        let end = self.shown_steps().map(|step| step.to).reduce(f64::max)?;
+        let recent = self.shown_steps().filter(|step| step.to >= end - stretch);
+        let start = recent.map(|step| step.from).fold(end, f64::min);
+        Some((start.max(end - stretch), end))
     }
 
     /// What is less than `grain` apart and long is drawn as one.
     pub fn timeline(&self, from: Millis, to: Millis, grain: Millis) -> Timeline {
+        let (window, mut lanes) = (Window { from, to, grain }, Vec::new());
         let mut by_lane: BTreeMap<(Option<WorkName>, &str), Vec<&KnownStep>> = BTreeMap::new();
-        for known @ (_, digest, _) in self.steps.values() {
-            by_lane
-                .entry((digest.step.session_id().map(Into::into), &digest.step.actor))
-                .or_default()
-                .push(known);
+        for known in self.shown_steps() {
+            let lane = (known.step.session_id().map(Into::into), &*known.step.actor);
+            by_lane.entry(lane).or_default().push(known);
         }
-        let is_shown = |at: Millis| (from..=to).contains(&at);
-        let thin = |mut marks: Vec<TimelineMarker>| {
-            marks.retain(|mark| is_shown(mark.at));
-            marks.dedup_by(|next, last| next.kind == last.kind && next.at - last.at < grain);
-            marks
-        };
-        let mut lanes = Vec::new();
         for ((session, actor), mut steps) in by_lane {
-            steps.sort_unstable_by_key(|(_, digest, _)| (digest.began, digest.step.id));
-            let (mut works, mut marks) = (Vec::<Block>::new(), Vec::new());
-            for (_, digest, commits) in steps {
-                let is_near = millis(digest.ended) >= from && millis(digest.began) <= to;
-                if !is_near && digest.step.prompt_id().is_none() {
-                    continue;
-                }
-                let block = Block::of(digest);
-                match works.last_mut().filter(|last| last.id == block.id) {
-                    Some(prompt) => prompt.absorb(&block),
-                    None => works.push(block),
-                }
-                let mark = |kind, label| TimelineMarker {
-                    kind,
-                    at: millis(digest.ended),
-                    label,
-                    step: Some(StepName(digest.step.id)),
-                };
-                marks.extend(
-                    commits
-                        .iter()
-                        .map(|subject| mark(MarkerKind::Commit, subject.clone())),
-                );
-                marks.extend(
-                    (digest.refusals > 0)
-                        .then(|| mark(MarkerKind::Refusal, digest.step.command.clone())),
-                );
-            }
-            let mut blocks = Vec::<Block>::new();
-            for work in works
-                .into_iter()
-                .filter(|work| work.to >= from && work.from <= to)
-            {
-                let is_crowded = |last: &&mut Block| {
-                    work.to - work.from < grain
-                        && work.from
-                            < if last.id.is_some() {
-                                last.from
-                            } else {
-                                last.to
-                            } + grain
-                };
-                match blocks.last_mut().filter(is_crowded) {
-                    Some(crowd) => crowd.absorb(&work),
-                    None => blocks.push(work),
-                }
-            }
+            steps.sort_unstable_by(|one, other| {
+                one.from
+                    .total_cmp(&other.from)
+                    .then(one.step.id.cmp(&other.step.id))
+            });
+            let blocks = window.blocks(&steps);
             lanes.extend((!blocks.is_empty()).then(|| Lane {
                 actor: actor.into(),
                 session,
                 blocks,
-                marks: thin(marks),
+                marks: window.thinned(steps.iter().flat_map(|step| step.markers())),
             }));
         }
         let more_lanes = lanes.len().saturating_sub(MOST_LANES);
-        let first_session = lanes
-            .iter()
-            .position(|lane| lane.session.is_some())
-            .unwrap_or(lanes.len());
+        let first_session = lanes.partition_point(|lane| lane.session.is_none());
         lanes.drain(first_session..(first_session + more_lanes).min(lanes.len()));
         let checkpoint = |(name, at): &(String, Timestamp)| TimelineMarker {
             kind: MarkerKind::Checkpoint,
@@ -259,47 +304,61 @@ impl TimelineCache {
             start: millis(self.start),
             lanes,
             more_lanes,
-            checkpoints: thin(self.checkpoints.iter().map(checkpoint).collect()),
-            gaps: gaps
-                .filter(|gap| gap.to >= from && gap.from <= to)
-                .collect(),
+            checkpoints: window.thinned(self.checkpoints.iter().map(checkpoint)),
+            gaps: gaps.filter(|gap| window.meets(gap.from, gap.to)).collect(),
         }
     }
 
+    /// Whether an agent's changes reach beyond the repository that its step was made in.
+    fn strays(
+        &mut self,
+        history: &History,
+        rules: &Rules,
+        step: &Step,
+        changes: &[PathChange],
+    ) -> bool {
+        let Some(dir) = step.directory.as_ref().filter(|_| step.session.is_some()) else {
+            return false;
+        };
+        let own =
+            (self.repositories.entry(dir.clone())).or_insert_with(|| history.repository_of(dir));
+        let mut trees = RegenerableTrees::new(history);
+        changes.iter().any(|change| {
+            !change.path.within(own)
+                && !change.is_dir()
+                && !change.path.in_git_dir()
+                && rules.find(Action::Spare, &change.path, false).is_none()
+                && change.regenerable_tree(&mut trees).is_none()
+        })
+    }
+
+    /// Reads a step with the others of its prompt, since each can take back what another did.
     fn read(&mut self, history: &History, rules: &Rules, id: StepId) -> Result<()> {
         let Some(span) = history.index.step(id)? else {
             return Ok(());
         };
-        let dir = span
-            .step
-            .directory
-            .as_ref()
-            .filter(|_| span.step.session.is_some());
-        let own = dir.map(|dir| {
-            self.repositories
-                .entry(dir.clone())
-                .or_insert_with(|| history.repository_of(dir))
-                .clone()
-        });
-        let is_outside = |path: &RelPath| {
-            own.as_ref().is_some_and(|own| {
-                !path.within(own) && rules.find(Action::Spare, path, false).is_none()
-            })
-        };
-        let (digest, mut commits) = (history.digest(span.clone(), is_outside)?, Vec::new());
-        for reflog in digest
-            .reflogs
+        let (spans, everything) = (history.steps_of(work_of(&span.step))?, Filter::default());
+        let summaries = spans
+            .into_iter()
+            .map(|span| Summary::of(history, span, &everything));
+        let mut summaries = summaries.collect::<Result<Vec<_>>>()?;
+        let steps = summaries
             .iter()
-            .filter(|_| digest.step.kind == crate::store::StepKind::Command)
-        {
-            let (before, after) = history.bounds(&span)?;
-            commits.extend(
-                commits_between(history, [(reflog, before), (reflog, after)])?
-                    .into_iter()
-                    .map(|commit| commit.subject),
-            );
+            .map(|summary| KnownStep::of(history, summary));
+        let steps = steps.collect::<Result<Vec<_>>>()?;
+        let changes = NetSummary::of(history, &mut summaries)?.changes;
+        let counts = Counts::of(&changes);
+        let effect = Effect {
+            paths: counts.total(),
+            deleted: counts.deleted,
+            is_large_deletion: is_large_deletion(history, &changes),
+            is_outside: summaries.iter().any(|step| !step.notes.outside.is_empty())
+                || self.strays(history, rules, &span.step, &changes),
+        };
+        for mut known in steps {
+            known.effect = known.effect.and(Some(effect));
+            self.steps.insert(known.step.id, known);
         }
-        self.steps.insert(id, (span.last, digest, commits));
         Ok(())
     }
 }
@@ -333,11 +392,7 @@ pub fn update_timeline(
         (history.gaps.clone(), history.base.start.time, false);
     let mut is_newest = true;
     for (id, last) in history.index.step_ends(history.base.start.seq)? {
-        if cache
-            .steps
-            .get(&id)
-            .is_none_or(|(known, ..)| *known != last)
-        {
+        if cache.steps.get(&id).is_none_or(|known| known.last != last) {
             cache.version += u64::from(is_newest);
             cache.read(&history, &rules, id)?;
             if began.elapsed() > patience {

@@ -7,9 +7,10 @@ use super::report::{Purpose, RestoreScope};
 use super::undelete::undeletion;
 use crate::api::report::{PathName, Time, UseError};
 use crate::api::workspace::{Successor, Workspace};
+use crate::changes::{self, Difference};
 use crate::client::Client;
 use crate::error::Result;
-use crate::history::{Difference, History, Selection};
+use crate::history::{History, Selection};
 use crate::protocol::Job;
 use crate::rewind::{EarlierStore, Goal, Target, Want};
 use crate::store::StepKind;
@@ -62,7 +63,7 @@ pub(in crate::api) fn rewind_to_earlier(
         top: successor.now.clone(),
         ..Selection::of([successor.now.clone()])
     };
-    let since = later.changes_in(later.base.start, History::NOW, &project)?;
+    let since = changes::between(&later, later.base.start, History::NOW, &project)?;
     let inside = |path: &RelPath| {
         path.rebased(&successor.now, &RelPath::root())
             .or_else(|| path.rebased(&successor.then, &RelPath::root()))
@@ -73,7 +74,7 @@ pub(in crate::api) fn rewind_to_earlier(
         .filter_map(inside)
         .filter(|path| selection.contains(path))
         .collect();
-    let before = history.changes_in(at, History::NOW, &selection)?;
+    let before = changes::between(&history, at, History::NOW, &selection)?;
     paths.extend(before.iter().flat_map(|change| change.paths()).cloned());
     paths.retain(|path| !path.is_root());
     let mut prepared = successor.prepare(

@@ -10,7 +10,7 @@ use crate::api::report::{
 };
 use crate::api::workspace::{ElsewhereReport, Scope};
 use crate::history::Doubt;
-use crate::rewind::review::Commit;
+use crate::rewind::commits::Commit;
 use crate::rewind::{Doubts, RestoreOutcome, Verb};
 use crate::sys::RelPath;
 

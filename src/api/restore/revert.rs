@@ -11,9 +11,10 @@ use super::report::{ConflictReport, Purpose};
 use crate::api::query::{ChangeReport, DiffPart};
 use crate::api::report::{Completion, PathName, Report, StepName, StepRef, Time, UseError};
 use crate::api::workspace::{Scope, Spec, Workspace};
+use crate::changes::patch::Rendered;
+use crate::changes::{self, PathChange};
 use crate::error::Result;
-use crate::history::patch::Rendered;
-use crate::history::{Doubt, History, PathChange, Pattern, RegenerableTrees, Selection};
+use crate::history::{Doubt, History, Pattern, RegenerableTrees, Selection};
 use crate::protocol::Job;
 use crate::rewind::merge::OnConflict;
 use crate::rewind::rejection::{Rejection, narrow};
@@ -155,12 +156,15 @@ impl Subject<'_> {
         }
         let is_wanted_elsewhere = |change: &PathChange| {
             self.elsewhere.as_ref().is_some_and(|rest| {
-                rest.has(change) && RegenerableTrees::new(self.history).of(change).is_none()
+                change.lies_in(&rest)
+                    && change
+                        .regenerable_tree(&mut RegenerableTrees::new(self.history))
+                        .is_none()
             })
         };
         let is_meant = |change: &PathChange| match self.selection.is_named {
             true => !change.paths().all(|path| self.selection.excludes(path)),
-            false => self.selection.has(change) || is_wanted_elsewhere(change),
+            false => change.lies_in(&self.selection) || is_wanted_elsewhere(change),
         };
         rejections
             .iter_mut()
@@ -242,7 +246,7 @@ fn draft(subject: &Subject<'_>, options: &RevertOptions) -> Result<Revert> {
         };
         return attempt(vec![Rejection {
             span,
-            changes: vec![(history.afresh(change)?, hunks)],
+            changes: vec![(change.afresh(history)?, hunks)],
         }]);
     }
     if let Some(picks) = &options.picks {
@@ -282,14 +286,18 @@ fn subject<'a>(
         .iter()
         .map(|name| Ok(history.bounds_of(name.0)?.0))
         .collect::<Result<Vec<_>>>()?;
-    let (scope, specs) = (
+    let (scope, mut specs) = (
         workspace.scope(history, &instants, options.breadth.all)?,
         workspace.specs(history, &options.paths)?,
     );
-    let (spans, selection) = (
-        chosen_steps(history, &scope, &options.steps)?,
-        workspace.select(history, &scope, &specs)?,
-    );
+    let spans = chosen_steps(history, &scope, &options.steps)?;
+    if let Some(first) = spans.iter().min_by_key(|span| span.first) {
+        let since = history.bounds(first)?.0;
+        specs
+            .iter_mut()
+            .for_each(|spec| spec.follow_link(history, since));
+    }
+    let selection = workspace.select(history, &scope, &specs)?;
     let elsewhere = if options.breadth.outside {
         scope.reached_by(history, &spans)?
     } else {
@@ -318,8 +326,8 @@ pub fn revert_candidates(
             .filter(|change| !change.is_dir() && !change.path.in_git_dir());
         let candidates = files.map(|change| {
             Ok(Candidate {
-                change: ChangeReport::new(change, &subject.scope, None),
-                patch: history.render(&subject.scope.for_patch(change))?,
+                change: ChangeReport::new(change, &subject.scope),
+                patch: Rendered::of(&history, &subject.scope.for_patch(change))?,
                 is_edit: change.is_edit(),
             })
         });
@@ -434,7 +442,7 @@ pub(super) fn plan_revert(workspace: &Workspace, options: &RevertOptions) -> Res
             && options.picks.is_none()
             && options.part.is_none()
     }) {
-        prepared.report.elsewhere = scope.sum_up(&history.work_changes(spans, rest, usize::MAX)?);
+        prepared.report.elsewhere = scope.sum_up(&changes::of_steps(&history, spans, rest)?);
     }
     prepared.revert = Some(options.clone());
     Ok(prepared)

@@ -11,6 +11,7 @@ use crate::api::query::where_to_look;
 use crate::api::report::{StepRef, Time, UseError};
 use crate::api::workspace::{Repository, Scope, Spec, Workspace};
 use crate::baseline::CatchUp;
+use crate::changes;
 use crate::error::Result;
 use crate::history::{Checkout, History, Pattern, Selection};
 use crate::protocol::Job;
@@ -124,7 +125,8 @@ pub(in crate::api) fn excluded_paths(
             glob: spec.glob.clone(),
             ..Pattern::literal([spec.path.clone()])
         };
-        let changes = history.changes_in(
+        let changes = changes::between(
+            &history,
             at,
             History::NOW,
             &Selection::of(goal.targets.iter().map(|target| target.path.clone())),
@@ -153,9 +155,9 @@ fn named_paths(
             skips_git: !spec.path.in_git_dir(),
             ..workspace.select(history, scope, std::slice::from_ref(spec))?
         };
-        let mut changes = history.changes_in(at, History::NOW, &selection)?;
+        let mut changes = changes::between(&history, at, History::NOW, &selection)?;
         changes.retain(|change| {
-            selection.has(change)
+            change.lies_in(&selection)
                 && !change.is_dir()
                 && (change.before.is_some() || !options.must_have_existed)
         });
@@ -252,7 +254,7 @@ pub fn prepare_rewind(workspace: &Workspace, options: &RewindOptions) -> Result<
     } else {
         history.hiding_unseen()
     };
-    let (exclusions, named): (Vec<_>, Vec<_>) = workspace
+    let (exclusions, mut named): (Vec<_>, Vec<_>) = workspace
         .specs(&history, &options.paths)?
         .into_iter()
         .partition(|spec| spec.is_exclusion);
@@ -271,7 +273,8 @@ pub fn prepare_rewind(workspace: &Workspace, options: &RewindOptions) -> Result<
         resolved.at
     };
     let (scope, mut paths) = (workspace.scope(&history, &[at], options.all)?, Vec::new());
-    for spec in &named {
+    for spec in &mut named {
+        spec.follow_link(&history, at);
         paths.extend(named_paths(
             workspace,
             &history,
@@ -328,7 +331,9 @@ pub fn prepare_rewind(workspace: &Workspace, options: &RewindOptions) -> Result<
             doubts.extend(beyond.spare(&history, &[scope.tops(), &checkout.own].concat())?);
             goal.targets.extend(beyond.targets);
         }
-        Some(rest) => elsewhere = scope.sum_up(&history.changes_in(at, History::NOW, &rest)?),
+        Some(rest) => {
+            elsewhere = scope.sum_up(&changes::between(&history, at, History::NOW, &rest)?)
+        }
         None => {}
     }
     let unnamed = scope
@@ -447,13 +452,8 @@ pub fn prepare_undo(workspace: &Workspace, options: &UndoOptions) -> Result<Prep
         .elsewhere
         .as_ref()
         .filter(|_| is_command && !options.outside && reversed.step.session.is_some());
-    let elsewhere = scope.sum_up(
-        &left
-            .map(|rest| history.step_changes_in(&reversed, rest, usize::MAX))
-            .transpose()?
-            .unwrap_or_default()
-            .0,
-    );
+    let left = left.map(|rest| changes::of_step(&history, &reversed, rest));
+    let elsewhere = scope.sum_up(&left.transpose()?.unwrap_or_default());
     let outside = of_steps(&history, &[reversed], options.outside || !is_command)?;
     let job = Job {
         goal,

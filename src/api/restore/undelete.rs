@@ -119,12 +119,13 @@ pub(in crate::api) fn undeletion(
     scope: &Scope,
     typed: &[PathBuf],
 ) -> Result<Goal> {
-    let (exclusions, named): (Vec<_>, Vec<_>) = workspace
+    let (exclusions, mut named): (Vec<_>, Vec<_>) = workspace
         .specs(history, typed)?
         .into_iter()
         .partition(|spec| spec.is_exclusion);
     let mut targets = Vec::new();
-    for spec in &named {
+    for spec in &mut named {
+        spec.follow_link(history, History::NOW);
         targets.extend(targets_for(workspace, history, scope, spec, &exclusions)?);
     }
     targets.sort_by(|one, other| one.path.as_path().cmp(other.path.as_path()));

@@ -11,11 +11,14 @@ use super::scope::Scope;
 use crate::api::report::{PathName, UseError};
 use crate::error::Result;
 use crate::history::{History, Pattern, RegenerableTrees, Selection};
-use crate::store::Seq;
-use crate::sys::{RelPath, quoted};
+use crate::location::absolute;
+use crate::store::{Instant, Seq};
+use crate::sys::{Kind, RelPath, quoted};
 
 /// The renames of a glob's matches are followed if there are no more matches than this.
 const MOST_FOLLOWED: usize = 256;
+/// As many as the kernel follows.
+const MOST_LINKS: usize = 40;
 const EXCLUDING: [&str; 3] = [":!", ":^", ":(exclude)"];
 
 /// One of the user's words.
@@ -26,6 +29,23 @@ pub(in crate::api) struct Spec {
     /// The path, or the part of it before the first wildcard.
     pub path: RelPath,
     pub glob: Option<GlobMatcher>,
+    /// The symlink that `path` ends in or passes through now, and where `path` then leads.
+    through: Option<(RelPath, RelPath)>,
+}
+
+impl Spec {
+    /// A symlink that is as it was at `since` has nothing to restore, so what it leads to is meant.
+    pub fn follow_link(&mut self, history: &History, since: Instant) {
+        if let Some((link, target)) = self.through.take()
+            && let (Ok(Some(then)), Ok(Some(now))) = (
+                history.node(&link, since),
+                history.node(&link, History::NOW),
+            )
+            && matches!(history.mismatch(&then, &now), Ok(None))
+        {
+            self.path = target;
+        }
+    }
 }
 
 /// A path or a glob that history has nothing of.
@@ -65,6 +85,32 @@ impl Workspace {
         Ok(!matches!(history.live_meta(path), Ok(None)) || history.has_records_of(path)?)
     }
 
+    /// A link to a directory stands for itself alone, as does a path that has a history of its own.
+    fn through_link(
+        &self,
+        history: &History,
+        path: &RelPath,
+    ) -> Result<Option<(RelPath, RelPath)>> {
+        let is_link = |path: &RelPath| matches!(history.live_meta(path), Ok(Some(meta)) if meta.kind() == Kind::Symlink);
+        let Some(link) = path.ancestors().filter(is_link).last() else {
+            return Ok(None);
+        };
+        // The file at the end may have been deleted, and then only the links themselves say which it was.
+        let mut whole = absolute(&self.place().join(path.as_path()))?;
+        for _ in 0..MOST_LINKS {
+            let Ok(next) = whole.read_link() else { break };
+            whole.pop();
+            whole = absolute(&whole.join(next))?;
+        }
+        let is_itself = if link == *path {
+            whole.is_dir()
+        } else {
+            history.has_records_of(path)?
+        };
+        let target = self.location().relative(&whole).filter(|_| !is_itself);
+        Ok(target.map(|target| (link, target)))
+    }
+
     /// A word that names something as it stands, such as `[id].tsx`, is no glob.
     fn spec(&self, history: &History, typed: &Path) -> Result<Spec> {
         let is_name = |text: &Path| {
@@ -88,10 +134,15 @@ impl Workspace {
         let glob = (!rest.as_os_str().is_empty())
             .then(|| glob(&rest))
             .transpose()?;
+        let path = self.path(&dir)?;
         Ok(Spec {
+            through: match excluded {
+                Some(_) => None,
+                None => self.through_link(history, &path)?,
+            },
             typed: typed.to_owned(),
             is_exclusion: excluded.is_some(),
-            path: self.path(&dir)?,
+            path,
             glob,
         })
     }
@@ -139,7 +190,9 @@ impl Workspace {
                     ..Pattern::literal(names)
                 });
             } else {
-                let names = history.former_names(std::slice::from_ref(&spec.path), Seq(0))?;
+                let mut paths = vec![spec.path.clone()];
+                paths.extend(spec.through.iter().map(|(_, target)| target.clone()));
+                let names = history.former_names(&paths, Seq(0))?;
                 selection.included.push(Pattern {
                     names,
                     glob: spec.glob.clone(),
@@ -227,7 +280,9 @@ impl Workspace {
             let matches = if spec.glob.is_some() {
                 !recorded_matches(history, spec)?.is_empty()
             } else {
-                spec.path.is_root() || self.is_known(history, &spec.path)?
+                let path = spec.through.as_ref().filter(|(link, _)| *link != spec.path);
+                let path = path.map_or(&spec.path, |(_, target)| target);
+                path.is_root() || self.is_known(history, path)?
             };
             if !matches {
                 unmatched.push(self.near_miss(history, scope, spec)?);

@@ -11,9 +11,10 @@ use serde::Serialize;
 
 use super::handle::Workspace;
 use crate::api::report::PathName;
+use crate::changes::summary::Filter;
+use crate::changes::{Counts, PathChange, told};
 use crate::error::Result;
-use crate::history::summary::Filter;
-use crate::history::{Checkout, Difference, History, PathChange, Pattern, Selection};
+use crate::history::{Checkout, History, Pattern, Selection};
 use crate::policy::{Action, ScopeSetting};
 use crate::store::{Instant, Seq, StepKind, StepSpan};
 use crate::sys::RelPath;
@@ -30,9 +31,8 @@ pub struct Breadth {
 #[derive(Debug, Default, Clone, Serialize, JsonSchema)]
 pub struct ElsewhereReport {
     pub path: PathName,
-    pub added: usize,
-    pub modified: usize,
-    pub deleted: usize,
+    #[serde(flatten)]
+    pub files: Counts,
 }
 
 #[derive(Debug, Default, Clone)]
@@ -99,29 +99,24 @@ impl Scope {
     }
 
     /// Sums changes up by the entry of the workspace's root that they lie in, the worst first.
-    pub fn sum_up<'a>(
-        &self,
-        changes: impl IntoIterator<Item = &'a PathChange>,
-    ) -> Vec<ElsewhereReport> {
-        let mut places = BTreeMap::<RelPath, (RelPath, ElsewhereReport)>::new();
-        for change in changes {
+    pub fn sum_up(&self, changes: &[PathChange]) -> Vec<ElsewhereReport> {
+        let mut places = BTreeMap::<RelPath, (RelPath, Counts)>::new();
+        for (change, _) in told(changes) {
             let key = change.path.ancestors().last().unwrap_or_default();
-            let (common, sum) = places
+            let (common, files) = places
                 .entry(key)
-                .or_insert_with(|| (change.path.clone(), ElsewhereReport::default()));
+                .or_insert_with(|| (change.path.clone(), Counts::default()));
             *common = common.common_ancestor(&change.path);
-            *match change.difference {
-                Difference::Added => &mut sum.added,
-                Difference::Deleted => &mut sum.deleted,
-                _ => &mut sum.modified,
-            } += usize::from(!change.is_dir());
+            if !change.is_dir() {
+                files.add(change);
+            }
         }
-        let named = |(common, sum): (RelPath, _)| ElsewhereReport {
+        let named = |(common, files): (RelPath, _)| ElsewhereReport {
             path: PathName(self.place.join(common.as_path())),
-            ..sum
+            files,
         };
         let mut sums: Vec<ElsewhereReport> = places.into_values().map(named).collect();
-        sums.sort_by_key(|sum| std::cmp::Reverse((sum.deleted, sum.modified)));
+        sums.sort_by_key(|sum| std::cmp::Reverse((sum.files.deleted, sum.files.modified)));
         sums
     }
 

@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Cure, FileVersion, RevertDraft};
+use crate::changes::{Difference, PathChange};
 use crate::error::Result;
-use crate::history::{Difference, OrDoubt, PathChange, Split};
+use crate::history::{OrDoubt, Split};
 use crate::rewind::{Target, Want};
 use crate::store::Instant;
 use crate::sys::RelPath;
@@ -25,7 +26,7 @@ impl RevertDraft<'_> {
             .or(change.after.as_ref().map(|after| &after.path))
             .cloned();
         if let Some((before, after)) = change.before.as_ref().zip(change.after.as_ref())
-            && history.difference(before, after)?.is_some()
+            && history.mismatch(before, after)?.is_some()
         {
             self.altered.extend(live.clone());
         }

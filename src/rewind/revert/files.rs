@@ -3,12 +3,13 @@
 use std::collections::BTreeSet;
 
 use super::{Cure, FileVersion, Item, RevertDraft};
+use crate::changes::{Difference, PathChange};
 use crate::error::Result;
-use crate::history::{Difference, Doubt, Node, OrDoubt, PathChange, text};
+use crate::history::{Doubt, Node, OrDoubt, text};
 use crate::rewind::merge::{OnConflict, merge};
-use crate::rewind::undo::refreshes_index;
 use crate::store::{Instant, Seq, StepId};
 use crate::sys::RelPath;
+use crate::tree::Mismatch;
 
 impl RevertDraft<'_> {
     pub(super) fn text(&self, version: &FileVersion) -> OrDoubt<Option<Vec<u8>>> {
@@ -29,14 +30,8 @@ impl RevertDraft<'_> {
                 self.text(one)? == self.text(other)?
             }
             (Some(one), Some(other)) => {
-                let change = PathChange {
-                    path: other.node.path.clone(),
-                    difference: Difference::Modified,
-                    before: Some(one.node.clone()),
-                    after: Some(other.node.clone()),
-                };
-                self.history.difference(&one.node, &other.node)? != Some(Difference::Modified)
-                    || refreshes_index(self.history, &change)
+                self.history.mismatch(&one.node, &other.node)? != Some(Mismatch::Contents)
+                    || self.history.stages_the_same(&one.node, &other.node)
             }
             (one, other) => one.is_none() && other.is_none(),
         })
@@ -230,7 +225,7 @@ impl RevertDraft<'_> {
                 .as_ref()
                 .zip(after.as_ref())
                 .is_none_or(|(old, new)| {
-                    matches!(self.history.difference(&old.node, &new.node), Ok(None))
+                    matches!(self.history.mismatch(&old.node, &new.node), Ok(None))
                 })
         {
             return Ok(());

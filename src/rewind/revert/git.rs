@@ -6,11 +6,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Conflict, Cure};
+use crate::changes::{self, Difference, PathChange};
 use crate::error::Result;
-use crate::history::{Difference, History, PathChange, SharedGit};
+use crate::history::{History, Selection, SharedGit};
+use crate::rewind::commits::{Commit, commits_of, is_reflog};
 use crate::rewind::rejection::Rejection;
-use crate::rewind::review::{Commit, commits_between, is_reflog};
-use crate::rewind::undo::refreshes_index;
 use crate::store::{Instant, StepId, StepSpan};
 use crate::sys::RelPath;
 
@@ -68,11 +68,11 @@ fn changed_since(
         .filter(|span| span.last > touched.before.seq)
         .rev()
     {
-        let (changes, _) =
-            history.step_changes(span, scope, if shared.is_some() { usize::MAX } else { 64 })?;
+        let limit = if shared.is_some() { usize::MAX } else { 64 };
+        let (changes, _) = changes::sample(history, history.reach(span, scope)?, limit)?;
         let matters = |change: &PathChange| {
             (shared.is_none() || owners(change).iter().any(|owner| own.contains(owner)))
-                && !refreshes_index(history, change)
+                && !change.refreshes_index(history)
         };
         if changes.iter().any(matters) {
             return Ok(Some(format!(
@@ -81,12 +81,15 @@ fn changed_since(
             )));
         }
     }
-    let is_unknown = |change: &PathChange| matches!(change.difference, Difference::Unknown(_));
     let is_blind = history.has_gap_after(touched.before)
-        && history
-            .changes(touched.before, History::NOW, scope)?
-            .iter()
-            .any(is_unknown);
+        && changes::between(
+            history,
+            touched.before,
+            History::NOW,
+            &Selection::of([git.clone()]),
+        )?
+        .iter()
+        .any(PathChange::is_unknown);
     Ok(is_blind.then(|| "the repository has changed unseen since".into()))
 }
 
@@ -101,7 +104,7 @@ pub fn settle(
     rejections.iter_mut().for_each(|rejection| {
         rejection
             .changes
-            .retain(|(change, _)| !refreshes_index(history, change))
+            .retain(|(change, _)| !change.refreshes_index(history))
     });
     for Rejection { span, changes } in rejections.iter().rev() {
         let before = history.bounds(span)?.0;
@@ -146,14 +149,7 @@ pub fn settle(
             .iter()
             .filter(|change| is_reflog(&change.path))
         {
-            let Some(after) = &change.after else { continue };
-            let before = change
-                .before
-                .as_ref()
-                .map_or(touched.before, |before| before.at);
-            for commit in
-                commits_between(history, [(&change.path, before), (&change.path, after.at)])?
-            {
+            for commit in commits_of(history, change)? {
                 if !outcome.kept_commits.contains(&commit) {
                     outcome.kept_commits.push(commit);
                 }

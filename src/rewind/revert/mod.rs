@@ -72,7 +72,7 @@ pub struct Revert {
     /// The later steps that changed the same files.
     pub overlaps: Vec<StepSpan>,
     /// The steps' commits that stay in their repository.
-    pub kept_commits: Vec<super::review::Commit>,
+    pub kept_commits: Vec<super::commits::Commit>,
 }
 
 #[derive(Debug, Clone)]

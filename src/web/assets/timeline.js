@@ -1,7 +1,7 @@
 // Draws the lanes of every workspace, zooms, and follows new work. All text goes in as text.
 
 /**
- * @typedef {{id: string | null, from: number, to: number, label: string, steps: number, files: number, deleted: number,
+ * @typedef {{id: string | null, from: number, to: number, label: string, steps: number, paths: number, deleted: number,
  *   is_large_deletion: boolean, is_outside: boolean, is_restore: boolean}} Block
  * @typedef {{kind: string, at: number, label: string, step: string | null}} TimelineMarker
  * @typedef {{actor: string, session: string | null, blocks: Block[], marks: TimelineMarker[]}} Lane
@@ -371,9 +371,11 @@ export class Timeline {
     const work = (/** @type {string | null} */ id) => `work?${workspace.query}&id=${id}`;
     const block = (/** @type {Block} */ it) => {
       const words = it.id ? it.label : count(it.steps, "step");
+      const deleted = it.deleted.toLocaleString();
       const facts = [
-        count(it.files, "file"),
-        it.deleted ? `${it.deleted} deleted` : "",
+        it.id ? count(it.paths, "path") : "",
+        it.id && it.deleted ? `${deleted} deleted` : "",
+        !it.id && it.is_large_deletion ? `one of them deleted ${count(it.deleted, "path")}` : "",
         it.is_outside ? "reaches outside its repository" : "",
       ];
       const flags = {
@@ -390,7 +392,7 @@ export class Timeline {
         it.id ? work(it.id) : this.spanAddress(workspace, it.from, it.to),
         `${it.id ?? ""} ${words}\n${formatTime(it.from)} · ${facts.filter(Boolean).join(", ")}`.trim(),
       ];
-      const badge = it.is_large_deletion ? [element("b", {}, `−${it.deleted}`)] : [];
+      const badge = it.is_large_deletion ? [element("b", {}, `−${deleted}`)] : [];
       return this.place(
         element("a", { className, href, title, draggable: false }, element("span", {}, ...badge, words)),
         it.from,

@@ -1,12 +1,14 @@
 //! Changes in the form that `git apply` takes.
 
-use std::fmt::Write;
+use std::fmt::{Display, Write};
 
-use super::text::Hunk;
-use super::{Difference, History, Node, PathChange, Split};
+use super::change::{Difference, PathChange};
 use crate::error::Result;
+use crate::history::History;
+use crate::history::text::Hunk;
 use crate::policy::units::show_size;
 use crate::sys::{Kind, RelPath};
+use crate::tree::{Doubt, Node, Split};
 
 /// One file's part of a patch.
 #[derive(Debug, Default)]
@@ -137,90 +139,81 @@ fn file_patch(before: Option<&Node>, after: Option<&Node>, hunks: Vec<Hunk>) -> 
     (header.len() > 1).then_some(FilePatch { header, hunks })
 }
 
-impl History {
-    pub fn render(&self, change: &PathChange) -> Result<Rendered> {
-        let (before, after, path) = (change.before.as_ref(), change.after.as_ref(), &change.path);
-        let omit = |omission, text: String| {
-            Ok(Rendered {
-                patches: Vec::new(),
-                remark: Some(format!("{path}: {text}")),
-                omission,
-            })
-        };
-        let remark = |text| omit(None, text);
-        let size =
-            |node: Option<&Node>| node.map_or("nothing".into(), |node| show_size(node.meta.size));
-        let attributes = || {
-            let (old, new) = (before?.meta, after?.meta);
-            Some(if old.mode == new.mode {
-                "owner or extended attributes changed".into()
-            } else {
-                format!("mode {:o} -> {:o}", old.perm(), new.perm())
-            })
-        };
-        let hunks = match &change.difference {
-            Difference::Unknown(doubt) => {
-                return omit(Some(Omission::Unknown), format!("unknown: {doubt}"));
-            }
-            Difference::Attributes if file_patch(before, after, Vec::new()).is_none() => {
-                return remark(attributes().unwrap_or_default());
-            }
-            _ if change.is_dir() => return Ok(Rendered::default()),
-            _ if [before, after]
-                .into_iter()
-                .flatten()
-                .any(|node| git_mode(node).is_none()) =>
+impl Rendered {
+    pub fn of(history: &History, change: &PathChange) -> Result<Self> {
+        let (before, after) = (change.before.as_ref(), change.after.as_ref());
+        let is_special = |node: &Node| git_mode(node).is_none();
+        let hunks = match (&change.difference, before.zip(after)) {
+            (Difference::Unknown(doubt), _) => return Ok(Self::unknown(change, doubt)),
+            (Difference::Attributes, Some((old, new)))
+                if file_patch(before, after, Vec::new()).is_none() =>
             {
-                return remark("a special file changed".into());
-            }
-            Difference::Attributes | Difference::Renamed { modified: false } => Vec::new(),
-            // Git knows a change of type only as a deletion and a creation.
-            _ if before
-                .zip(after)
-                .is_some_and(|(old, new)| old.meta.kind() != new.meta.kind()) =>
-            {
-                let half = |before: Option<&Node>, after: Option<&Node>| {
-                    self.render(&PathChange {
-                        path: path.clone(),
-                        difference: Difference::Modified,
-                        before: before.cloned(),
-                        after: after.cloned(),
-                    })
+                let text = if old.meta.mode == new.meta.mode {
+                    "owner or extended attributes changed".into()
+                } else {
+                    format!("mode {:o} -> {:o}", old.meta.perm(), new.meta.perm())
                 };
-                let (mut gone, new) = (half(before, None)?, half(None, after)?);
-                gone.patches.extend(new.patches);
-                let omission = gone
-                    .omission
-                    .or(new.omission)
-                    .filter(|omission| *omission == Omission::Unknown);
-                return gone
-                    .remark
-                    .take()
-                    .or(new.remark)
-                    .map_or(Ok(gone), |_| omit(omission, "changed its type".into()));
+                return Ok(Self::remark(change, text, None));
             }
-            _ => match self.hunks(before, after).split()? {
+            _ if change.is_dir() => return Ok(Self::default()),
+            _ if before.into_iter().chain(after).any(is_special) => {
+                return Ok(Self::remark(change, "a special file changed", None));
+            }
+            (Difference::Attributes | Difference::Renamed { modified: false }, _) => Vec::new(),
+            (_, Some((old, new))) if old.meta.kind() != new.meta.kind() => {
+                return Self::of_new_type(history, change, old, new);
+            }
+            _ => match history.hunks(before, after).split()? {
                 Ok(Some(hunks)) => hunks,
-                Ok(None) => {
-                    return omit(
-                        Some(Omission::BinaryOrLarge),
-                        format!(
-                            "binary or large file, {} -> {}{}",
-                            size(before),
-                            size(after),
-                            change
-                                .paths()
-                                .find(|old| *old != path)
-                                .map_or(String::new(), |old| format!(", renamed from {old}"))
-                        ),
-                    );
-                }
-                Err(doubt) => return omit(Some(Omission::Unknown), format!("unknown: {doubt}")),
+                Ok(None) => return Ok(Self::binary(change)),
+                Err(doubt) => return Ok(Self::unknown(change, &doubt)),
             },
         };
-        Ok(Rendered {
+        Ok(Self {
             patches: file_patch(before, after, hunks).into_iter().collect(),
-            ..Rendered::default()
+            ..Self::default()
         })
+    }
+
+    /// Git knows a change of type only as a deletion and a creation.
+    fn of_new_type(history: &History, change: &PathChange, old: &Node, new: &Node) -> Result<Self> {
+        let mut gone = Self::of(history, &PathChange::deleted(old.clone()))?;
+        let new = Self::of(history, &PathChange::added(new.clone()))?;
+        if gone.remark.is_some() || new.remark.is_some() {
+            let omission = gone
+                .omission
+                .or(new.omission)
+                .filter(|it| *it == Omission::Unknown);
+            return Ok(Self::remark(change, "changed its type", omission));
+        }
+        gone.patches.extend(new.patches);
+        Ok(gone)
+    }
+
+    fn binary(change: &PathChange) -> Self {
+        let [before, after] = [&change.before, &change.after].map(|node| {
+            node.as_ref()
+                .map_or("nothing".into(), |node| show_size(node.meta.size))
+        });
+        let old = change.paths().find(|old| **old != change.path);
+        let renamed = old.map_or(String::new(), |old| format!(", renamed from {old}"));
+        let text = format!("binary or large file, {before} -> {after}{renamed}");
+        Self::remark(change, text, Some(Omission::BinaryOrLarge))
+    }
+
+    fn unknown(change: &PathChange, doubt: &Doubt) -> Self {
+        Self::remark(
+            change,
+            format_args!("unknown: {doubt}"),
+            Some(Omission::Unknown),
+        )
+    }
+
+    fn remark(change: &PathChange, text: impl Display, omission: Option<Omission>) -> Self {
+        Self {
+            patches: Vec::new(),
+            remark: Some(format!("{}: {text}", change.path)),
+            omission,
+        }
     }
 }

@@ -5,9 +5,11 @@ use std::collections::HashMap;
 use memchr::memmem::Finder;
 use parking_lot::Mutex;
 
-use super::{Difference, History, Node, OrDoubt, PathChange};
+use super::change::{Difference, PathChange};
+use crate::history::History;
 use crate::store::Seq;
 use crate::sys::{Ino, Timestamp};
+use crate::tree::{Node, OrDoubt};
 
 /// The counts of this many versions are kept. Each is needed twice: after one step and before the next.
 const REMEMBERED: usize = 200_000;

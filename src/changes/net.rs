@@ -1,0 +1,71 @@
+//! The net change of several steps, without what others did between them.
+
+use std::collections::HashMap;
+
+use super::change::{Difference, PathChange};
+use crate::error::Result;
+use crate::history::History;
+use crate::tree::Node;
+
+/// Joins each change with the next one to its file, unless somebody else changed that file between
+/// them. Then both stay, in order. `steps` has the changes of each step, oldest first.
+pub fn net(history: &History, mut steps: Vec<Vec<PathChange>>) -> Result<Vec<PathChange>> {
+    if steps.len() == 1 {
+        return Ok(steps.remove(0));
+    }
+    let (mut net, mut latest) = (Vec::<Option<PathChange>>::new(), HashMap::<_, usize>::new());
+    for change in steps.into_iter().flatten() {
+        let earlier = change.paths().next().and_then(|from| latest.remove(from));
+        let earlier =
+            earlier.and_then(|at| net[at].take_if(|earlier| leads_to(history, earlier, &change)));
+        let joined = match earlier {
+            Some(earlier) => change_between(history, earlier.before, change.after)?,
+            None => Some(change),
+        };
+        if let Some(joined) = joined {
+            latest.insert(joined.path.clone(), net.len());
+            net.push(Some(joined));
+        }
+    }
+    let mut net: Vec<PathChange> = net.into_iter().flatten().collect();
+    net.sort_by(|one, other| one.path.cmp(&other.path));
+    Ok(net)
+}
+
+fn leads_to(history: &History, earlier: &PathChange, later: &PathChange) -> bool {
+    !earlier.is_unknown()
+        && !later.is_unknown()
+        && earlier.is_dir() == later.is_dir()
+        && match (&earlier.after, &later.before) {
+            (Some(left), Some(found)) => matches!(history.mismatch(left, found), Ok(None)),
+            (left, found) => left.is_none() && found.is_none(),
+        }
+}
+
+fn change_between(
+    history: &History,
+    before: Option<Node>,
+    after: Option<Node>,
+) -> Result<Option<PathChange>> {
+    let (before, after) = match (before, after) {
+        (Some(before), Some(after)) => (before, after),
+        (before, after) => {
+            return Ok(before
+                .map(PathChange::deleted)
+                .or(after.map(PathChange::added)));
+        }
+    };
+    let difference = match Difference::of(history.mismatch(&before, &after))? {
+        unknown @ Some(Difference::Unknown(_)) => unknown,
+        difference if before.path == after.path => difference,
+        difference => Some(Difference::Renamed {
+            modified: difference == Some(Difference::Modified),
+        }),
+    };
+    Ok(difference.map(|difference| PathChange {
+        path: after.path.clone(),
+        difference,
+        before: Some(before),
+        after: Some(after),
+    }))
+}

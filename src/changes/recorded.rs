@@ -1,0 +1,201 @@
+//! The changes in one history: between two instants, or by some steps.
+
+use std::collections::{HashMap, HashSet};
+
+use super::change::{Difference, PathChange};
+use super::net::net;
+use super::renames;
+use super::walk::{Walk, changes};
+use crate::error::Result;
+use crate::history::{History, Pattern, Reach, Selection, outermost};
+use crate::policy::is_probe;
+use crate::store::{Instant, Seq, StepSpan};
+use crate::sys::RelPath;
+use crate::tree::{Doubt, Node, OrDoubt};
+
+/// What differs in the selection.
+pub fn between(
+    history: &History,
+    before: Instant,
+    after: Instant,
+    selection: &Selection,
+) -> Result<Vec<PathChange>> {
+    let tops = names_of_top(history, selection, [before, after])?;
+    let (has_moved, mut under_either_name) = (tops[0] != tops[1], selection.clone());
+    for top in tops.iter().filter(|_| has_moved) {
+        under_either_name
+            .included
+            .extend(selection.included.iter().map(|pattern| {
+                let names = pattern.names.all();
+                Pattern {
+                    glob: pattern.glob.clone(),
+                    ..Pattern::literal(names.filter_map(|name| name.rebased(&selection.top, top)))
+                }
+            }));
+    }
+    let skip = |path: &RelPath, dir: Option<&Node>| is_left_out(history, selection, path, dir);
+    let mut found = Vec::new();
+    for root in selection.roots(if has_moved {
+        Seq::END
+    } else {
+        before.min(after).seq
+    }) {
+        let [old, new] = tops.each_ref().map(|top| {
+            let moved = root.rebased(&selection.top, top).filter(|_| has_moved);
+            moved.unwrap_or_else(|| root.clone())
+        });
+        found.extend(changes(
+            (&history.at(before), &old),
+            (&history.at(after), &new),
+            &skip,
+        )?);
+    }
+    finish(history, found, Some(&under_either_name))
+}
+
+/// The net changes of a step in the selection.
+pub fn of_step(
+    history: &History,
+    span: &StepSpan,
+    selection: &Selection,
+) -> Result<Vec<PathChange>> {
+    let reach = history.reach_in(span, selection)?;
+    if !selection.top.is_root() && reach.iter().any(|reach| reach.deep) {
+        let (before, after) = history.bounds(span)?;
+        let [old, new] = names_of_top(history, selection, [before, after])?;
+        if old != new {
+            return between(history, before, after, selection);
+        }
+    }
+    Ok(compare(history, reach, Some(selection), usize::MAX)?.0)
+}
+
+/// The net changes of some steps, which are oldest first.
+pub fn of_steps(
+    history: &History,
+    spans: &[StepSpan],
+    selection: &Selection,
+) -> Result<Vec<PathChange>> {
+    let each = spans.iter().map(|span| of_step(history, span, selection));
+    net(history, each.collect::<Result<_>>()?)
+}
+
+/// The net changes in the reach of steps between which nobody else changed those paths.
+pub fn of_reach(history: &History, reach: Vec<Reach>) -> Result<Vec<PathChange>> {
+    Ok(sample(history, reach, usize::MAX)?.0)
+}
+
+/// About the first `limit` of those, and whether there may be more. It tells cheaply what kind of step one is.
+pub fn sample(
+    history: &History,
+    reach: Vec<Reach>,
+    limit: usize,
+) -> Result<(Vec<PathChange>, bool)> {
+    compare(history, outermost(reach), None, limit)
+}
+
+/// What the selection's top was called at two instants.
+fn names_of_top(
+    history: &History,
+    selection: &Selection,
+    instants: [Instant; 2],
+) -> Result<[RelPath; 2]> {
+    let [old, new] = instants.map(|at| history.directory_origin(&selection.top, at.seq));
+    Ok([old?, new?])
+}
+
+fn is_left_out(
+    history: &History,
+    selection: &Selection,
+    path: &RelPath,
+    dir: Option<&Node>,
+) -> bool {
+    selection.excludes(path)
+        || (selection.skips_regenerable && dir.is_some_and(|dir| history.is_regenerable(dir)))
+}
+
+/// Remembers the directory of the last path, since neighbours come in a row.
+#[derive(Default)]
+struct Lookup(Option<(RelPath, Instant, Option<Node>)>);
+
+impl Lookup {
+    fn node(&mut self, history: &History, path: &RelPath, at: Instant) -> OrDoubt<Option<Node>> {
+        if path.is_root() {
+            return history.node(path, at);
+        }
+        let parent = path.parent();
+        let dir = match self.0.take() {
+            Some((known, then, dir)) if known == parent && then == at => dir,
+            _ => history.node(&parent, at)?.filter(|node| node.meta.is_dir()),
+        };
+        let (.., dir) = self.0.insert((parent, at, dir));
+        dir.as_ref()
+            .map_or(Ok(None), |dir| history.child(dir, path.name()))
+    }
+}
+
+fn compare(
+    history: &History,
+    mut reach: Vec<Reach>,
+    selection: Option<&Selection>,
+    limit: usize,
+) -> Result<(Vec<PathChange>, bool)> {
+    let skip = |path: &RelPath, dir: Option<&Node>| {
+        selection.is_some_and(|selection| is_left_out(history, selection, path, dir))
+    };
+    let (mut walk, mut lookups) = (Walk::new(&skip, limit), <[Lookup; 2]>::default());
+    let mut vanished = HashMap::new();
+    // What git does to its own directory must not use up the limit.
+    reach.sort_by_key(|reach| reach.path.in_git_dir());
+    for reach in &reach {
+        if walk.is_full() {
+            break;
+        }
+        let before = lookups[0].node(history, &reach.path, reach.before);
+        let mut after = lookups[1].node(history, &reach.path, reach.after);
+        // The step left something there. If that has gone unseen since, the step did not delete it.
+        if let (Ok(None), Some(inode)) = (&after, reach.left)
+            && let Some(gap) = history.gaps.iter().rfind(|gap| gap.to > reach.after.time)
+        {
+            after = Err(Doubt::Gap(*gap).into());
+            vanished.insert(inode, Doubt::Gap(*gap));
+        }
+        let trees = [reach.before, reach.after].map(|at| history.at(at));
+        walk.visit(
+            [&trees[0], &trees[1]],
+            &reach.path,
+            [before, after],
+            reach.deep,
+        )?;
+    }
+    let (is_partial, mut found) = (walk.is_full(), walk.found);
+    // Nor did it delete what it renamed to such a path.
+    for change in found
+        .iter_mut()
+        .filter(|it| it.difference == Difference::Deleted)
+    {
+        if let Some(doubt) = change
+            .before
+            .as_ref()
+            .and_then(|node| vanished.get(&node.meta.ino))
+        {
+            change.difference = Difference::Unknown(doubt.clone());
+        }
+    }
+    Ok((finish(history, found, selection)?, is_partial))
+}
+
+fn finish(
+    history: &History,
+    found: Vec<PathChange>,
+    selection: Option<&Selection>,
+) -> Result<Vec<PathChange>> {
+    let (mut changes, mut closed) = (renames::pair(history, found)?, HashSet::new());
+    changes.retain(|change| match change.difference {
+        // Where a directory is unknown, so is whether a glob matches anything in it.
+        Difference::Unknown(Doubt::Closed(_)) => closed.insert(change.path.clone()),
+        Difference::Unknown(Doubt::Entries(_)) => true,
+        _ => !is_probe(&change.path) && selection.is_none_or(|selection| change.lies_in(selection)),
+    });
+    Ok(changes)
+}

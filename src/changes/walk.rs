@@ -1,0 +1,139 @@
+//! Compares two trees, name by name.
+
+use super::change::{Difference, PathChange};
+use crate::error::Result;
+use crate::sys::RelPath;
+use crate::tree::{Doubt, DoubtOrError, Names, Node, OrDoubt, Split, Tree};
+
+/// Says whether a path is left out, with all below it. It is given the directory there, if there is one.
+pub type Skip<'a> = &'a dyn Fn(&RelPath, Option<&Node>) -> bool;
+
+/// What differs between a path of one tree and a path of another, and below them. A rename is a
+/// deletion and an addition here, since only history can tell that the two are one file.
+pub fn changes(
+    (before, old): (&dyn Tree, &RelPath),
+    (after, new): (&dyn Tree, &RelPath),
+    skip: Skip<'_>,
+) -> Result<Vec<PathChange>> {
+    let mut walk = Walk::new(skip, usize::MAX);
+    walk.visit(
+        [before, after],
+        new,
+        [before.node(old), after.node(new)],
+        true,
+    )?;
+    Ok(walk.found)
+}
+
+/// Collects changes, up to a limit.
+pub struct Walk<'a> {
+    skip: Skip<'a>,
+    limit: usize,
+    pub found: Vec<PathChange>,
+}
+
+fn directory(node: &Option<Node>) -> Option<&Node> {
+    node.as_ref().filter(|node| node.meta.is_dir())
+}
+
+impl<'a> Walk<'a> {
+    pub fn new(skip: Skip<'a>, limit: usize) -> Self {
+        Self {
+            skip,
+            limit,
+            found: Vec::new(),
+        }
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.found.len() >= self.limit
+    }
+
+    /// `nodes` are what the two trees have at `path`. With `deep`, it goes on below them.
+    pub fn visit(
+        &mut self,
+        trees: [&dyn Tree; 2],
+        path: &RelPath,
+        nodes: [OrDoubt<Option<Node>>; 2],
+        deep: bool,
+    ) -> Result<()> {
+        // If a skip came first, a reader could guess the names in a closed directory by excluding them.
+        for node in &nodes {
+            if let Err(DoubtOrError::Doubt(closed @ Doubt::Closed(_))) = node {
+                self.found.push(PathChange::unknown(path, closed.clone()));
+                return Ok(());
+            }
+        }
+        if (self.skip)(path, nodes.iter().rev().flatten().find_map(directory)) {
+            return Ok(());
+        }
+        let [before, after] = nodes;
+        let (before, after) = match (before.split()?, after.split()?) {
+            (Ok(before), Ok(after)) => (before, after),
+            (Err(doubt), _) | (_, Err(doubt)) => {
+                self.found.push(PathChange::unknown(path, doubt));
+                return Ok(());
+            }
+        };
+        let dirs = [&before, &after].map(|node| directory(node).filter(|_| deep).cloned());
+        match (before, after) {
+            (Some(before), Some(after)) if before.meta.is_dir() == after.meta.is_dir() => {
+                let difference = Difference::of(trees[0].mismatch(&before, (trees[1], &after)))?;
+                self.found.extend(difference.map(|difference| PathChange {
+                    path: path.clone(),
+                    difference,
+                    before: Some(before),
+                    after: Some(after),
+                }));
+            }
+            (before, after) => {
+                self.found.extend(before.map(PathChange::deleted));
+                self.found.extend(after.map(PathChange::added));
+            }
+        }
+        self.descend(trees, path, &dirs)
+    }
+
+    fn descend(
+        &mut self,
+        trees: [&dyn Tree; 2],
+        path: &RelPath,
+        dirs: &[Option<Node>; 2],
+    ) -> Result<()> {
+        let names = match dirs {
+            [Some(before), Some(after)] => {
+                let doubt = unseen_departures([(trees[0], before), (trees[1], after)])?;
+                self.found
+                    .extend(doubt.map(|doubt| PathChange::unknown(path, doubt)));
+                trees[0].differing_names(before, (trees[1], after))
+            }
+            [Some(before), None] => trees[0].names(before),
+            [None, Some(after)] => trees[1].names(after),
+            [None, None] => return Ok(()),
+        };
+        let names = names.split()?.unwrap_or_else(|doubt| {
+            self.found.push(PathChange::unknown(path, doubt));
+            Names::new()
+        });
+        for name in names {
+            if self.is_full() {
+                break;
+            }
+            let child = |side: usize| {
+                dirs[side]
+                    .as_ref()
+                    .map_or(Ok(None), |dir| trees[side].child(dir, &name))
+            };
+            self.visit(trees, &path.join(&name), [child(0), child(1)], true)?;
+        }
+        Ok(())
+    }
+}
+
+/// Whether names may have left a directory unseen between the instants of the two trees.
+fn unseen_departures(mut sides: [(&dyn Tree, &Node); 2]) -> Result<Option<Doubt>> {
+    sides.sort_by_key(|(_, dir)| dir.at);
+    let [(tree, early), (_, late)] = sides;
+    let doubt = tree.listing_doubt(early)?;
+    Ok(doubt.filter(|doubt| matches!(doubt, Doubt::Entries(gap) if gap.from < late.at.time)))
+}

@@ -1,0 +1,195 @@
+//! The commits that steps have made, and those that a plan takes out of a repository.
+
+use std::collections::{BTreeMap, HashSet};
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use super::goal::{Goal, Want};
+use super::plan::{Plan, Verb};
+use crate::changes::PathChange;
+use crate::error::Result;
+use crate::history::History;
+use crate::sys::RelPath;
+use crate::tree::Node;
+
+/// The reflog messages of operations that make a commit.
+const MAKES_COMMIT: &[&str] = &[
+    "commit",
+    "merge",
+    "cherry-pick",
+    "revert",
+    "am",
+    "rebase",
+    "pull",
+];
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Commit {
+    pub id: String,
+    pub subject: String,
+}
+
+pub fn is_reflog(path: &RelPath) -> bool {
+    path.names()
+        .skip_while(|name| *name != ".git")
+        .any(|name| name == "logs")
+        && path.name() != "stash"
+}
+
+fn text(bytes: Option<Vec<u8>>) -> String {
+    String::from_utf8_lossy(&bytes.unwrap_or_default()).into_owned()
+}
+
+/// The commits that the second version of a reflog has and the first has not.
+fn gained(then: &str, now: &str) -> Vec<Commit> {
+    fn new_id(line: &str) -> Option<&str> {
+        line.split(' ').nth(1)
+    }
+    let known: HashSet<&str> = then.lines().filter_map(new_id).collect();
+    let commit = |line: &str| {
+        let (action, subject) = line.split_once('\t')?.1.split_once(": ")?;
+        let makes_commit = MAKES_COMMIT.iter().any(|verb| action.starts_with(verb))
+            && !action.ends_with("(start)")
+            && subject != "Fast-forward";
+        Some(Commit {
+            id: new_id(line)
+                .filter(|id| makes_commit && !known.contains(id))?
+                .into(),
+            subject: subject.to_owned(),
+        })
+    };
+    now.lines().filter_map(commit).collect()
+}
+
+/// The commits that a change to a reflog records.
+pub fn commits_of(history: &History, change: &PathChange) -> Result<Vec<Commit>> {
+    let read = |node: &Option<Node>| {
+        let bytes = node
+            .as_ref()
+            .map_or(Ok(None), |node| history.file_at(&node.path, node.at));
+        bytes.map(text)
+    };
+    Ok(gained(&read(&change.before)?, &read(&change.after)?))
+}
+
+/// What a file that the plan changes will hold.
+fn wanted_text(history: &History, goal: &Goal, path: &RelPath) -> Result<String> {
+    let covering = (goal.targets.iter())
+        .filter(|target| target.path == *path || (target.deep && path.within(&target.path)));
+    let Some(target) = covering.max_by_key(|target| target.path.as_bytes().len()) else {
+        return Ok(String::new());
+    };
+    let source = history.earlier.as_deref().unwrap_or(history);
+    Ok(text(match (&target.want, target.want.origin()) {
+        (Want::Edited { bytes, .. }, _) => Some(bytes.clone()),
+        (_, Some((from, at))) => {
+            source.file_at(&path.rebased(&target.path, from).unwrap_or_default(), at)?
+        }
+        (_, None) => None,
+    }))
+}
+
+/// The commits that the plan takes out of a reflog, and that no branch or tag has afterwards.
+pub fn lost_commits(history: &History, goal: &Goal, plan: &Plan) -> Result<Vec<Commit>> {
+    let (mut by_git, mut seen) = (BTreeMap::<RelPath, Vec<Commit>>::new(), HashSet::new());
+    for (path, verb) in plan.summary.iter().filter(|(path, _)| is_reflog(path)) {
+        let now = text(history.file_at(path, History::NOW)?);
+        if matches!(verb, Verb::Modify | Verb::Remove) && !now.is_empty() {
+            let commits = gained(&wanted_text(history, goal, path)?, &now).into_iter();
+            // A submodule's git directory lies inside its parent's.
+            let is_git =
+                |dir: &RelPath| matches!(history.live_meta(&dir.join("objects")), Ok(Some(_)));
+            let git = path.ancestors().skip(1).find(is_git).unwrap_or_default();
+            by_git
+                .entry(git)
+                .or_default()
+                .extend(commits.filter(|it| seen.insert(it.id.clone())));
+        }
+    }
+    let mut lost = Vec::new();
+    for (git, mut commits) in by_git
+        .into_iter()
+        .filter(|(_, commits)| !commits.is_empty())
+    {
+        if let Some(unreached) = unreached(history, goal, plan, &git, &commits)? {
+            let is_removed = |id: &str| {
+                let (fan, rest) = id.split_at_checked(2).unwrap_or_default();
+                plan.summary.get(&git.join("objects").join(fan).join(rest)) == Some(&Verb::Remove)
+            };
+            commits.retain(|commit| unreached.contains(&commit.id) || is_removed(&commit.id));
+        }
+        lost.append(&mut commits);
+    }
+    Ok(lost)
+}
+
+/// The ids of those `commits` that no ref will lead to. `None` if git cannot say.
+fn unreached(
+    history: &History,
+    goal: &Goal,
+    plan: &Plan,
+    git: &RelPath,
+    commits: &[Commit],
+) -> Result<Option<HashSet<String>>> {
+    let Some(dir) = history.place_of(git) else {
+        return Ok(None);
+    };
+    let Some(refs) = ask_git(
+        &dir,
+        &["for-each-ref", "--format=%(objectname) %(refname)"],
+        "",
+    ) else {
+        return Ok(None);
+    };
+    let packed = git.join("packed-refs");
+    let is_planned = |path: &RelPath| plan.summary.contains_key(path);
+    let stays = |name: &str| {
+        let loose = git.join(name);
+        let is_loose = matches!(history.live_meta(&loose), Ok(Some(_)));
+        !is_planned(if is_loose { &loose } else { &packed }) && !is_planned(&loose)
+    };
+    let staying = refs
+        .lines()
+        .filter_map(|line| line.split_once(' '))
+        .filter(|(_, name)| stays(name));
+    let mut tips: Vec<String> = staying.map(|(id, _)| id.into()).collect();
+    for path in plan
+        .summary
+        .keys()
+        .filter(|path| path.within(&git.join("refs")) || **path == packed)
+    {
+        tips.extend(
+            wanted_text(history, goal, path)?
+                .split_whitespace()
+                .map(Into::into),
+        );
+    }
+    let ids = commits
+        .iter()
+        .map(|commit| ("", &commit.id))
+        .chain(tips.iter().map(|id| ("^", id)));
+    let input: String = ids
+        .filter(|(_, id)| id.len() >= 40 && id.bytes().all(|digit| digit.is_ascii_hexdigit()))
+        .map(|(not, id)| format!("{not}{id}\n"))
+        .collect();
+    let listed = ask_git(&dir, &["rev-list", "--ignore-missing", "--stdin"], &input);
+    Ok(listed.map(|ids| ids.lines().map(Into::into).collect()))
+}
+
+fn ask_git(dir: &Path, args: &[&str], input: &str) -> Option<String> {
+    let mut git = Command::new("git");
+    git.args(args)
+        .current_dir(dir)
+        .env_remove("GIT_DIR")
+        .env("GIT_NO_LAZY_FETCH", "1");
+    let mut git = (git
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null()))
+    .spawn()
+    .ok()?;
+    // Git reads all of its input before it writes anything.
+    let written = std::io::Write::write_all(&mut git.stdin.take()?, input.as_bytes());
+    let output = git.wait_with_output().ok()?;
+    (written.is_ok() && output.status.success()).then(|| text(Some(output.stdout)))
+}

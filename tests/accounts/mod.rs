@@ -1,0 +1,3 @@
+//! Every answer accounts for all that happened.
+
+mod views;
