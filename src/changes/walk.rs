@@ -108,7 +108,13 @@ impl<'a> Walk<'a> {
                 trees[0].differing_names(before, (trees[1], after))
             }
             [Some(before), None] => trees[0].names(before),
-            [None, Some(after)] => trees[1].names(after),
+            [None, Some(after)] => {
+                let doubt = trees[1].listing_doubt(after)?;
+                let doubt = doubt.filter(|doubt| matches!(doubt, Doubt::Entries(_)));
+                self.found
+                    .extend(doubt.map(|doubt| PathChange::unknown(path, doubt)));
+                trees[1].names(after)
+            }
             [None, None] => return Ok(()),
         };
         let names = names.split()?.unwrap_or_else(|doubt| {

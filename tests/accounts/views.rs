@@ -117,6 +117,19 @@ fn a_moved_folder_turns_no_change_into_a_deletion() {
 }
 
 #[test]
+fn a_new_directory_that_lost_a_file_unseen_is_not_told_as_empty() {
+    run_as_user(|w| {
+        w.configure("baseline = false");
+        w.start("", &[]);
+        w.sh("mkdir notes; echo mine > notes/draft");
+        w.unmount();
+        w.sh("sleep 0.1; rm notes/draft");
+        w.mount(&[]);
+        w.ctl(&["log"]).says("? notes");
+    });
+}
+
+#[test]
 fn a_link_leads_to_its_file_unless_it_has_changed_itself() {
     run_as_user(|w| {
         let setup =
