@@ -79,13 +79,13 @@ fn is_of_this_build(program: &Path) -> io::Result<bool> {
 
 fn installed_elsewhere(location: &Location, program: &Path) -> Error {
     let hint = match std::env::current_exe().ok().filter(|own| own.exists()) {
-        None => "RewindFS was upgraded while this command ran; start it again".into(),
+        None => "start this command again, since RewindFS was upgraded while it ran".into(),
         Some(own) if programs::is_roots_copy(program) => format!(
-            "root runs its own copy; `sudo {} service refresh` brings that up to date",
+            "run `sudo {} service refresh`, which updates the copy of the programs that root runs",
             quoted(own)
         ),
         Some(_) => format!(
-            "it runs from {}; use the overlayctl beside that, or run `overlayctl unmount {}` and mount again",
+            "use the overlayctl beside {}, or run `overlayctl unmount {}` and mount again",
             escape(program),
             quoted(location.place())
         ),

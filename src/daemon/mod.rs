@@ -72,7 +72,8 @@ pub fn main(finish_restore: fn(&Path) -> Result<()>) -> ExitCode {
         tracing::error!("{panic}");
         std::process::abort()
     }));
-    let dir = arguments.mount.dir.clone().unwrap_or_else(|| ".".into());
+    let MountOptions { dir, store, .. } = arguments.mount.clone();
+    let dir = dir.unwrap_or_else(|| ".".into());
     let done = match arguments.role {
         _ if arguments.clear => absolute(&dir)
             .and_then(|dir| preflight::clear_dead_mount(&dir))
@@ -95,10 +96,7 @@ pub fn main(finish_restore: fn(&Path) -> Result<()>) -> ExitCode {
             Ok(ExitCode::SUCCESS)
         }
         Some(Role::Finish) => finish_restore(&dir).map(|()| ExitCode::SUCCESS),
-        Some(Role::Janitor) => janitor::run(
-            &dir,
-            &Layout::new(arguments.mount.store.clone().unwrap_or_default()),
-        ),
+        Some(Role::Janitor) => janitor::run(&dir, &Layout::new(store.unwrap_or_default())),
         Some(Role::Backup) => crate::backup::serve().map(|()| ExitCode::SUCCESS),
         Some(Role::Bind) => bypass::run(&dir, &arguments.bind),
         background => supervisor::run(

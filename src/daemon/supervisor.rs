@@ -16,7 +16,7 @@ use sd_notify::NotifyState;
 
 use super::prepare::{PreparedMount, prepare};
 use crate::error::{Context, Error, Result};
-use crate::host::nested::Lifted;
+use crate::host::nested::LiftedMounts;
 use crate::host::{MountError, MountOptions, cover_mark, own_program, preflight, programs};
 use crate::location::MountKind;
 use crate::protocol::handshake::{RESTART, WorkerSetup, signals};
@@ -45,7 +45,7 @@ struct Supervisor {
     is_home: bool,
     device: Option<OwnedFd>,
     /// What was mounted inside, until the first worker serves or has failed.
-    lifted: Lifted,
+    lifted: LiftedMounts,
     shared: Arc<Shared>,
 }
 
@@ -148,7 +148,7 @@ impl Supervisor {
             program,
             is_home: kind == MountKind::Home,
             device: None,
-            lifted: Lifted::default(),
+            lifted: LiftedMounts::default(),
             shared,
         })
     }
@@ -177,10 +177,10 @@ impl Supervisor {
             if !was_mounted {
                 self.give_up();
             }
-            self.lifted = Lifted::default();
+            self.lifted = LiftedMounts::default();
             return Err(err);
         }
-        self.lifted = Lifted::default();
+        self.lifted = LiftedMounts::default();
         if !was_mounted && sys::is_root() {
             super::sandboxes::keep_read_only(&self.prepared.point);
         }
@@ -227,7 +227,7 @@ impl Supervisor {
             Some(device) => device,
             unmounted => {
                 // A project keeps its inner disks beneath the cover, where their changes are saved.
-                self.lifted = Lifted::from_below(point, |inner| {
+                self.lifted = LiftedMounts::from_below(point, |inner| {
                     self.is_home || (point == root && inner.is_fuse() && !inner.allows_other)
                 });
                 unmounted.insert(mount::mount(point, &layout.dir, self.allow_other).map_err(

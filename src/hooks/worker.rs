@@ -79,7 +79,7 @@ fn warn_of_other_build(handled: Result<()>, job: &Job) -> Result<()> {
     };
     if let HookEventKind::BeforeTool(_) | HookEventKind::Prompt(_) = job.event.kind {
         report(Report::ForUser(format!(
-            "RewindFS records no prompts, and saves nothing outside the mount: {cause}. To fix that: {hint}."
+            "RewindFS records no prompts, and saves nothing outside the mount: {cause}. To fix that, {hint}."
         )));
     }
     Ok(())

@@ -13,7 +13,7 @@ const SQLITE_HEADER: &[u8; 16] = b"SQLite format 3\0";
 
 /// A place where some process finds a directory, or a part of it.
 #[derive(Debug)]
-struct View {
+struct VisiblePath {
     path: PathBuf,
     /// `None` for any mount of the device.
     mount: Option<u64>,
@@ -22,7 +22,7 @@ struct View {
     is_bound: bool,
 }
 
-impl View {
+impl VisiblePath {
     fn shows(&self, held: &OpenPath) -> bool {
         let on_mount = self
             .mount
@@ -36,13 +36,13 @@ impl View {
 pub struct Views {
     /// For a bare directory, the mount that it is on and its path in that file system.
     bare: Option<(TableEntry, PathBuf)>,
-    own: Rc<[View]>,
-    by_namespace: HashMap<PathBuf, Rc<[View]>>,
+    own: Rc<[VisiblePath]>,
+    by_namespace: HashMap<PathBuf, Rc<[VisiblePath]>>,
 }
 
 impl Views {
     pub fn of_mount(mount: &Mount) -> Self {
-        let view = View {
+        let view = VisiblePath {
             path: mount.point.clone(),
             mount: None,
             device: mount.device,
@@ -60,34 +60,26 @@ impl Views {
         let holding = table
             .iter()
             .filter(|entry| !entry.is_rewindfs && root.starts_with(&entry.point));
-        let bare = holding
-            .max_by_key(|entry| entry.point.as_os_str().len())
-            .and_then(|disk| {
-                Some((
-                    disk.clone(),
-                    disk.root.join(root.strip_prefix(&disk.point).ok()?),
-                ))
-            });
+        let disk = holding.max_by_key(|entry| entry.point.as_os_str().len());
+        let bare = disk.and_then(|disk| {
+            let inside = disk.root.join(root.strip_prefix(&disk.point).ok()?);
+            Some((disk.clone(), inside))
+        });
         let mut views = Self {
             bare,
             own: [].into(),
             by_namespace: HashMap::new(),
         };
-        views.own = views
-            .in_table(&table)
-            .into_iter()
-            .map(|view| View {
-                is_bound: false,
-                ..view
-            })
-            .collect();
+        let mut own = views.in_table(&table);
+        own.iter_mut().for_each(|view| view.is_bound = false);
+        views.own = own.into();
         views
             .by_namespace
             .extend(sys::namespace::of("thread-self").map(|own| (own, views.own.clone())));
         views
     }
 
-    fn in_table(&self, table: &[TableEntry]) -> Vec<View> {
+    fn in_table(&self, table: &[TableEntry]) -> Vec<VisiblePath> {
         let Some((disk, inside)) = &self.bare else {
             return Vec::new();
         };
@@ -97,19 +89,14 @@ impl Views {
                 .ok()
                 .or(entry.root.starts_with(inside).then_some("".as_ref()))?;
             let path: PathBuf = entry.point.join(below).components().collect();
-            let is_covered = table
-                .iter()
-                .any(|cover| cover.is_rewindfs && path.starts_with(&cover.point));
+            let covers = || table.iter().filter(|cover| cover.is_rewindfs);
             // It is bound back from beneath on purpose.
-            if table.iter().any(|cover| {
-                cover.is_rewindfs
-                    && entry.point.starts_with(&cover.point)
-                    && entry.point != cover.point
-            }) {
+            if covers().any(|cover| entry.lies_below(&cover.point)) {
                 return None;
             }
+            let is_covered = covers().any(|cover| path.starts_with(&cover.point));
             let is_elsewhere = (&entry.root, &entry.point) != (&disk.root, &disk.point);
-            Some(View {
+            Some(VisiblePath {
                 is_bound: is_elsewhere && !is_covered && !entry.is_read_only,
                 path,
                 mount: Some(entry.id),
@@ -123,7 +110,7 @@ impl Views {
             .collect()
     }
 
-    fn of_process(&mut self, pid: u32) -> Rc<[View]> {
+    fn of_process(&mut self, pid: u32) -> Rc<[VisiblePath]> {
         let namespace = sys::namespace::of(pid);
         if let Some(known) = namespace
             .as_ref()
@@ -140,7 +127,7 @@ impl Views {
             .bare
             .as_ref()
             .is_some_and(|(disk, _)| table.iter().any(|entry| entry.id == disk.id));
-        let views: Rc<[View]> = if is_own {
+        let views: Rc<[VisiblePath]> = if is_own {
             self.own.clone()
         } else {
             self.in_table(&table).into()

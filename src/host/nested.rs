@@ -15,7 +15,7 @@ use crate::sys::{self, escape};
 
 /// Mounts that have been taken off their places. Dropping this attaches them there again.
 #[derive(Default)]
-pub struct Lifted {
+pub struct LiftedMounts {
     /// Of those on one place, the topmost comes first.
     mounts: Vec<(PathBuf, OwnedFd)>,
     /// Those that could not be taken.
@@ -29,7 +29,7 @@ fn take(point: &Path, (uid, gid): (u32, u32)) -> io::Result<OwnedFd> {
     mount::take_off(open().or_else(|_| creating_as(uid, gid, open))?)
 }
 
-impl Lifted {
+impl LiftedMounts {
     /// Takes off those mounts below `dir` that are `wanted`. Only root can.
     pub fn from_below(dir: &Path, wanted: impl Fn(&TableEntry) -> bool) -> Self {
         let mut lifted = Self::default();
@@ -62,7 +62,7 @@ impl Lifted {
     }
 }
 
-impl Drop for Lifted {
+impl Drop for LiftedMounts {
     fn drop(&mut self) {
         for (point, copy) in self.mounts.drain(..).rev() {
             let attached = mount::open_place(&point).and_then(|place| {
@@ -84,7 +84,7 @@ impl Drop for Lifted {
 
 /// Uncovers `point`, and leaves what is mounted below it in place.
 pub fn uncover(point: &Path) -> io::Result<()> {
-    let mut lifted = Lifted::from_below(point, |_| true);
+    let mut lifted = LiftedMounts::from_below(point, |_| true);
     let (uncovered, missed) = (mount::detach(point), std::mem::take(&mut lifted.missed));
     drop(lifted);
     uncovered?;

@@ -11,8 +11,9 @@ use crate::error::{Context, Result, describe};
 use crate::protocol;
 use crate::store::Layout;
 use crate::sys::mount::{self, HELPER};
-use crate::sys::{self, escape, quoted};
+use crate::sys::{self, Escaped, escape, quoted};
 
+const READING_MOUNTS: &str = "cannot read the mount table";
 /// How long to wait for a command, or a daemon that is ending, to let go of the store.
 const LOCK_PATIENCE: Duration = Duration::from_secs(15);
 
@@ -30,37 +31,26 @@ pub fn check_device() -> Result<()> {
 }
 
 pub fn check_helper() -> Result<()> {
-    let installed = sys::is_root() || sys::process::find_program(HELPER).is_some();
-    if installed {
-        Ok(())
-    } else {
-        Err(MountError::HelperMissing.into())
+    if !sys::is_root() && sys::process::find_program(HELPER).is_none() {
+        return Err(MountError::HelperMissing.into());
     }
+    Ok(())
 }
 
 pub fn check_allow_other() -> Result<()> {
-    let allowed = sys::is_root()
-        || std::fs::read_to_string("/etc/fuse.conf")
-            .is_ok_and(|text| text.lines().any(|line| line.trim() == "user_allow_other"));
-    if allowed {
-        Ok(())
-    } else {
-        Err(MountError::AllowOtherForbidden.into())
+    let settings = std::fs::read_to_string("/etc/fuse.conf").unwrap_or_default();
+    if !sys::is_root() && !settings.lines().any(|it| it.trim() == "user_allow_other") {
+        return Err(MountError::AllowOtherForbidden.into());
     }
+    Ok(())
 }
 
 /// Uncovers `point` if its daemon has died. Returns whether it did.
 pub fn clear_dead_mount(point: &Path) -> Result<bool> {
-    let mut cleared = false;
-    while mount::mounts()
-        .context("cannot read the mount table")?
-        .iter()
-        .any(|mount| mount.point == point && mount.is_dead())
-    {
-        nested::uncover(point).context(format_args!(
-            "cannot clear the dead mount at {}",
-            escape(point)
-        ))?;
+    let is_dead = |mount: &mount::Mount| mount.point == point && mount.is_dead();
+    let (mut cleared, place) = (false, escape(point));
+    while mount::mounts().context(READING_MOUNTS)?.iter().any(is_dead) {
+        nested::uncover(point).context(format_args!("cannot clear the dead mount at {place}"))?;
         cleared = true;
     }
     Ok(cleared)
@@ -78,7 +68,7 @@ pub fn check_directory(dir: &Path) -> Result<()> {
 }
 
 pub fn check_overlap(root: &Path, point: &Path, is_home: bool) -> Result<()> {
-    for mount in mount::mounts().context("cannot read the mount table")? {
+    for mount in mount::mounts().context(READING_MOUNTS)? {
         let (place, store) = (escape(&mount.point), Layout::new(&mount.store));
         if mount.point == point && !store.exists() {
             // Its store was erased, so it refuses every change. Mounting again is the cure.
@@ -118,48 +108,31 @@ pub fn check_overlap(root: &Path, point: &Path, is_home: bool) -> Result<()> {
 
 /// Locks and shared mappings do not cross the mount, so a program inside would not see those of one beneath.
 pub fn check_no_locks(root: &Path) -> Result<()> {
-    let holders = Views::of_bare(root).lock_holders();
-    let named = holders.iter().map(|(process, file)| {
-        format!(
-            "pid {} {} ({})",
-            process.pid,
-            escape(&process.name),
-            escape(file)
-        )
-    });
-    if holders.is_empty() {
-        Ok(())
-    } else {
-        Err(MountError::LocksHeld {
-            holders: named.collect::<Vec<_>>().join("; "),
-        }
-        .into())
+    let mut holders = Vec::new();
+    for (process, file) in Views::of_bare(root).lock_holders() {
+        holders.push(format!("{process} ({})", escape(file)));
     }
+    if holders.is_empty() {
+        return Ok(());
+    }
+    let holders = holders.join("; ");
+    Err(MountError::LocksHeld { holders }.into())
 }
 
 pub fn lock_store(layout: &Layout) -> Result<File> {
+    let (began, store) = (Instant::now(), Escaped::from(&layout.dir));
+    let doing = format!("cannot lock the store at {store}");
     crate::wait::during("another process to let go of the store", || {
-        wait_for_store(layout)
-    })
-}
-
-fn wait_for_store(layout: &Layout) -> Result<File> {
-    let began = Instant::now();
-    loop {
-        if let Some(lock) = layout.try_lock().context(format_args!(
-            "cannot lock the store at {}",
-            escape(&layout.dir)
-        ))? {
-            return Ok(lock);
-        }
-        if began.elapsed() > LOCK_PATIENCE
-            || protocol::connect(layout).is_ok_and(|_| began.elapsed() > Duration::from_secs(2))
-        {
-            return Err(MountError::StoreInUse {
-                store: (&layout.dir).into(),
+        loop {
+            if let Some(lock) = layout.try_lock().context(&doing)? {
+                return Ok(lock);
             }
-            .into());
+            if began.elapsed() > LOCK_PATIENCE
+                || protocol::connect(layout).is_ok_and(|_| began.elapsed() > Duration::from_secs(2))
+            {
+                return Err(MountError::StoreInUse { store }.into());
+            }
+            std::thread::sleep(Duration::from_millis(10));
         }
-        std::thread::sleep(Duration::from_millis(10));
-    }
+    })
 }

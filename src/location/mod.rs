@@ -132,25 +132,13 @@ pub fn absolute(path: &Path) -> Result<PathBuf> {
 impl Location {
     /// The name of a workspace's store and settings: readable, and unique to its path.
     pub fn name_of(root: &Path) -> String {
-        let readable = root.file_name().unwrap_or_default().to_string_lossy();
-        let readable: String = readable
-            .chars()
-            .map(|c| {
-                if c.is_ascii_alphanumeric() || c == '_' {
-                    c
-                } else {
-                    '-'
-                }
-            })
-            .take(40)
-            .collect();
-        format!(
-            "{}-{}",
-            readable.trim_matches('-'),
-            &blake3::hash(root.as_os_str().as_bytes()).to_hex()[..12]
-        )
-        .trim_start_matches('-')
-        .to_owned()
+        let name = root.file_name().unwrap_or_default().to_string_lossy();
+        let name = name.replace(|c: char| !c.is_ascii_alphanumeric() && c != '_', "-");
+        let hash = &blake3::hash(root.as_os_str().as_bytes()).to_hex()[..12];
+        match name[..name.len().min(40)].trim_matches('-') {
+            "" => hash.to_owned(),
+            readable => format!("{readable}-{hash}"),
+        }
     }
 
     pub fn kind(&self) -> MountKind {
@@ -270,21 +258,12 @@ impl Location {
             })
         };
         // Of several that hold the directory, the one that was mounted last has its latest history.
-        let nearest_last = start
-            .ancestors()
-            .filter_map(by_path)
-            .collect::<Vec<_>>()
-            .into_iter()
-            .rev();
+        let known: Vec<Self> = start.ancestors().filter_map(by_path).collect();
+        let nearest_last = known.into_iter().rev();
         nearest_last
             .max_by_key(|known| known.layout.last_served())
             .or_else(|| start.ancestors().find_map(moved))
-            .ok_or_else(|| {
-                LocationError::NoWorkspace {
-                    dir: (&start).into(),
-                }
-                .into()
-            })
+            .ok_or_else(|| LocationError::NoWorkspace { dir: start.into() }.into())
     }
 
     /// Where programs find the tree.
@@ -294,10 +273,7 @@ impl Location {
 
     /// `path` as the workspace calls it, if it lies inside.
     pub fn relative(&self, path: &Path) -> Option<RelPath> {
-        RelPath::from_path(
-            path.strip_prefix(self.place())
-                .or_else(|_| path.strip_prefix(&self.root))
-                .ok()?,
-        )
+        let inside = path.strip_prefix(self.place());
+        RelPath::from_path(inside.or_else(|_| path.strip_prefix(&self.root)).ok()?)
     }
 }

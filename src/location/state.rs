@@ -28,19 +28,12 @@ pub fn roots_dir() -> Option<PathBuf> {
         .parent()
         .zip(home.file_name())
         .filter(|_| sys::is_root() && state_dir().starts_with(&home))?;
-    let (above, name) = (
-        if above == Path::new("/") {
-            Path::new("/var/lib")
-        } else {
-            above
-        },
-        name.to_string_lossy(),
-    );
+    let above = above.parent().map_or(Path::new("/var/lib"), |_| above);
     let meta = above
         .metadata()
         .ok()
         .filter(|meta| meta.uid() == 0 && meta.mode() & 0o022 == 0)?;
-    let dir = above.join(format!("overlayctl-{name}"));
+    let dir = above.join(format!("overlayctl-{}", name.display()));
     (dir.exists()
         || home
             .metadata()

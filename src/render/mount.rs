@@ -2,8 +2,8 @@
 
 use super::{LISTED, Out, Render, count};
 use crate::api::{
-    Coverage, DisableReport, EnableReport, ListedService, ListedWorkspace, Manager, MountReport,
-    MountState, ReloadReport, Remount, UnmountReport, joined, show_size,
+    DisableReport, EnableReport, ListedService, ListedWorkspace, Manager, MountReport, MountState,
+    ReloadReport, Remount, ServiceMount, UnmountReport, joined, show_size,
 };
 use crate::sys::quoted;
 
@@ -162,8 +162,8 @@ impl Render for EnableReport {
             "login"
         };
         match &self.state {
-    Coverage::Mounted(mount) => out.line(format_args!("Mounted {}, now and at every {start}. Its unit is {}.", mount.workspace, self.unit)),
-    Coverage::AtNextBoot { workspace, waits_for } => out.line(format_args!("{workspace} will be covered from the next boot on. It is not yet, because {waits_for}.")),
+    ServiceMount::Mounted(mount) => out.line(format_args!("Mounted {}, now and at every {start}. Its unit is {}.", mount.workspace, self.unit)),
+    ServiceMount::AtNextBoot { workspace, waits_for } => out.line(format_args!("{workspace} will be covered from the next boot on. It is not yet, because {waits_for}.")),
 }
     }
 
@@ -178,7 +178,7 @@ impl Render for EnableReport {
                 "the directory {reason} and is now mounted anew. In each shell that was inside, run: cd \"$PWD\""
             ));
         }
-        if let Coverage::Mounted(mount) = &self.state {
+        if let ServiceMount::Mounted(mount) = &self.state {
             mount.remark(err);
         }
     }

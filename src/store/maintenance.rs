@@ -94,7 +94,7 @@ impl Store {
 
     fn check(&self) -> Result<Verdict> {
         loop {
-            let subject = self.with_archive(verify::Subject::of)?;
+            let subject = self.with_archive(verify::CheckedStore::of)?;
             let verdict = subject.verify()?;
             // A purge honours no lease, so what seems missing may only have moved.
             if verdict.problems.is_empty()

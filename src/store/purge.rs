@@ -29,9 +29,9 @@ type Life = Seq;
 
 /// Tells apart the files that have had one inode number, also where the disk keeps no birth times.
 #[derive(Default)]
-struct Lives(HashMap<Ino, Known>);
+struct Lives(HashMap<Ino, LastRecord>);
 
-struct Known {
+struct LastRecord {
     life: Life,
     born: Timestamp,
     ctime: Timestamp,
@@ -46,7 +46,7 @@ impl Lives {
             .filter(|change| !matches!(change.op, Op::Blind(_)))?;
         let (meta, name) = (&change.meta, change.path.name());
         // Without birth times, a file that has changed unseen and has another name is taken for another file.
-        let goes_on = |known: &Known| {
+        let goes_on = |known: &LastRecord| {
             change.op != Op::Born
                 && (known.born == meta.btime || meta.btime.0 == 0)
                 && (meta.btime.0 != 0 || known.ctime == meta.ctime || known.name == name)
@@ -59,7 +59,7 @@ impl Lives {
         if !change.is_death() {
             self.0.insert(
                 meta.ino,
-                Known {
+                LastRecord {
                     life,
                     born: meta.btime,
                     ctime: change.ctime_after,

@@ -97,7 +97,7 @@ struct Check<'a> {
 }
 
 /// The store at one instant. It can be checked while history goes on.
-pub struct Subject {
+pub struct CheckedStore {
     pub generation: u64,
     layout: Layout,
     lease: Lease,
@@ -111,7 +111,7 @@ pub struct Subject {
 
 const DOING: &str = "cannot read the ledger";
 
-impl Subject {
+impl CheckedStore {
     pub fn of(archive: &mut Archive) -> Result<Self> {
         archive.rest()?;
         let (layout, generation) = (archive.layout.clone(), archive.generation.number);

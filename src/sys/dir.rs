@@ -94,11 +94,8 @@ impl<'a> Dir<'a> {
     }
 
     pub fn open_path(path: &Path) -> io::Result<OwnedFd> {
-        Ok(fcntl::open(
-            path,
-            OFlag::O_DIRECTORY | OFlag::O_RDONLY | OFlag::O_CLOEXEC,
-            Mode::empty(),
-        )?)
+        let flags = OFlag::O_DIRECTORY | OFlag::O_RDONLY | OFlag::O_CLOEXEC;
+        Ok(fcntl::open(path, flags, Mode::empty())?)
     }
 
     pub fn open(self, name: impl AsRef<OsStr>, access: Access) -> io::Result<File> {
@@ -110,11 +107,8 @@ impl<'a> Dir<'a> {
     }
 
     pub fn create(self, name: impl AsRef<OsStr>, perm: u32) -> io::Result<File> {
-        self.open_with(
-            name.as_ref(),
-            OFlag::O_RDWR | OFlag::O_CREAT | OFlag::O_EXCL,
-            perm,
-        )
+        let flags = OFlag::O_RDWR | OFlag::O_CREAT | OFlag::O_EXCL;
+        self.open_with(name.as_ref(), flags, perm)
     }
 
     pub fn tmpfile(self, perm: u32) -> io::Result<File> {
@@ -156,24 +150,16 @@ impl<'a> Dir<'a> {
         new_name: impl AsRef<OsStr>,
         flags: u32,
     ) -> io::Result<()> {
-        Ok(fcntl::renameat2(
-            self.0,
-            name.as_ref(),
-            to.0,
-            new_name.as_ref(),
-            RenameFlags::from_bits_retain(flags),
-        )?)
+        let (name, new_name) = (name.as_ref(), new_name.as_ref());
+        let flags = RenameFlags::from_bits_retain(flags);
+        Ok(fcntl::renameat2(self.0, name, to.0, new_name, flags)?)
     }
 
     /// Gives the inode behind `source` another name here.
     pub fn link(self, name: impl AsRef<OsStr>, source: impl AsFd) -> io::Result<()> {
-        Ok(unistd::linkat(
-            AT_FDCWD,
-            &fd_path(source.as_fd()),
-            self.0,
-            name.as_ref(),
-            AtFlags::AT_SYMLINK_FOLLOW,
-        )?)
+        let (source, flags) = (fd_path(source.as_fd()), AtFlags::AT_SYMLINK_FOLLOW);
+        unistd::linkat(AT_FDCWD, &source, self.0, name.as_ref(), flags)?;
+        Ok(())
     }
 
     /// With an empty name, reads the link that the descriptor itself is open on.

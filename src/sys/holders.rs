@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::num::NonZeroU64;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
@@ -44,13 +45,9 @@ impl OpenPath {
     }
 
     fn info(&self) -> String {
-        let info = self
-            .link
-            .parent()
-            .zip(self.link.file_name())
-            .map(|(dir, fd)| dir.with_file_name("fdinfo").join(fd));
-        info.and_then(|info| fs::read_to_string(info).ok())
-            .unwrap_or_default()
+        let (mut path, fd) = (self.link.clone(), self.link.file_name().unwrap_or_default());
+        path.pop();
+        fs::read_to_string(path.with_file_name("fdinfo").join(fd)).unwrap_or_default()
     }
 
     /// Whether the process holds a lock through this descriptor.
@@ -99,33 +96,22 @@ pub struct Mapping {
 /// The files that `pid` has mapped.
 pub fn mappings(pid: u32) -> Vec<Mapping> {
     let parse = |line: &[u8]| {
-        let [_, perms, _, device, inode, path] = line
-            .splitn(6, |&byte| byte == b' ')
-            .collect::<Vec<_>>()
-            .try_into()
-            .ok()?;
-        let inode = std::str::from_utf8(inode)
-            .ok()?
-            .parse()
-            .ok()
-            .filter(|&inode| inode != 0)?;
-        let (major, minor) = std::str::from_utf8(device).ok()?.split_once(':')?;
+        let fields: Vec<_> = line.splitn(6, |&byte| byte == b' ').collect();
+        let [_, perms, _, device, inode, path] = fields.try_into().ok()?;
+        let inode: NonZeroU64 = str::from_utf8(inode).ok()?.parse().ok()?;
+        let (major, minor) = str::from_utf8(device).ok()?.split_once(':')?;
+        let hex = |digits| u32::from_str_radix(digits, 16).ok();
         Some(Mapping {
             path: unescape(path.trim_ascii_start()),
-            device: libc::makedev(
-                u32::from_str_radix(major, 16).ok()?,
-                u32::from_str_radix(minor, 16).ok()?,
-            ),
-            inode,
+            device: libc::makedev(hex(major)?, hex(minor)?),
+            inode: inode.get(),
             is_shared: perms.ends_with(b"s"),
             is_writable: perms.contains(&b'w'),
         })
     };
-    fs::read(format!("/proc/{pid}/maps"))
-        .unwrap_or_default()
-        .split(|&byte| byte == b'\n')
-        .filter_map(parse)
-        .collect()
+    let maps = fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
+    let lines = maps.split(|&byte| byte == b'\n');
+    lines.filter_map(parse).collect()
 }
 
 /// The files on `device` that some process has in a shared mapping, by inode.

@@ -62,10 +62,10 @@ pub fn describe(err: &io::Error) -> String {
 
 /// Turns "no such thing" into `None`. A file where a directory was expected counts too.
 pub fn found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    let is_absent = |code| matches!(code, ENOENT | ENOTDIR | ELOOP);
     match result {
-        Ok(value) => Ok(Some(value)),
-        Err(err) if matches!(err.raw_os_error(), Some(ENOENT | ENOTDIR | ELOOP)) => Ok(None),
-        Err(err) => Err(err),
+        Err(err) if err.raw_os_error().is_some_and(is_absent) => Ok(None),
+        result => result.map(Some),
     }
 }
 

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Output, Stdio};
+use std::process::{Command, Stdio};
 
 use nix::fcntl::{AT_FDCWD, OFlag, OpenHow, ResolveFlag, openat2};
 use nix::libc;
@@ -57,18 +57,14 @@ pub fn ask(point: &Path) -> io::Result<()> {
 
 /// The RewindFS mounts in sight, in the order they were made, without bind mounts of their parts.
 pub fn mounts() -> io::Result<Vec<Mount>> {
-    let mut mounts: Vec<Mount> = Vec::new();
-    for entry in table("thread-self")?
-        .into_iter()
-        .filter(|entry| entry.is_rewindfs && entry.root == Path::new("/"))
-    {
-        mounts.push(Mount {
-            point: entry.point,
-            store: entry.source,
-            device: entry.device,
-        });
-    }
-    Ok(mounts)
+    let mut table = table("thread-self")?;
+    table.retain(|entry| entry.is_rewindfs && entry.root == Path::new("/"));
+    let mount = |entry: TableEntry| Mount {
+        point: entry.point,
+        store: entry.source,
+        device: entry.device,
+    };
+    Ok(table.into_iter().map(mount).collect())
 }
 
 /// A line of `/proc/PID/mountinfo`.
@@ -101,10 +97,8 @@ impl TableEntry {
 /// The mounts that a process sees, in the order they were made.
 pub fn table(process: impl std::fmt::Display) -> io::Result<Vec<TableEntry>> {
     let table = std::fs::read(format!("/proc/{process}/mountinfo"))?;
-    Ok(table
-        .split(|&byte| byte == b'\n')
-        .filter_map(parse_entry)
-        .collect())
+    let lines = table.split(|&byte| byte == b'\n');
+    Ok(lines.filter_map(parse_entry).collect())
 }
 
 fn parse_entry(line: &[u8]) -> Option<TableEntry> {
@@ -139,12 +133,7 @@ pub fn listed(point: &Path) -> OsString {
         b' ' | b'\t' | b'\n' | b'\\' => format!("\\{byte:03o}").into_bytes(),
         _ => vec![byte],
     };
-    let point: Vec<u8> = point
-        .as_os_str()
-        .as_bytes()
-        .iter()
-        .flat_map(escaped)
-        .collect();
+    let point = Vec::from_iter(point.as_os_str().as_bytes().iter().flat_map(escaped));
     OsString::from_vec([b" ", &point[..], b" ", FS_TYPE.as_bytes(), b" "].concat())
 }
 
@@ -156,7 +145,8 @@ pub fn open_place(path: &Path) -> io::Result<OwnedFd> {
     Ok(openat2(AT_FDCWD, path, how)?)
 }
 
-pub struct Place {
+/// What is at a mount point.
+pub struct PlaceId {
     /// As in the table of mounts.
     pub mount: u64,
     /// The device and the number.
@@ -166,9 +156,9 @@ pub struct Place {
 }
 
 /// It waits for no server, so it works on a dead mount too.
-pub fn identify(place: impl AsFd) -> io::Result<Place> {
+pub fn identify(place: impl AsFd) -> io::Result<PlaceId> {
     let raw = statx_with(place.as_fd(), c"", libc::AT_STATX_DONT_SYNC, USUAL_FIELDS)?;
-    Ok(Place {
+    Ok(PlaceId {
         mount: raw.stx_mnt_id,
         inode: (device(&raw), raw.stx_ino),
         owner: (raw.stx_uid, raw.stx_gid),
@@ -275,13 +265,8 @@ fn mount_with(point: &Path, store: &Path, subtype: &str, options: &str) -> io::R
         // Whatever the disk beneath forbids, the mount must forbid too.
         let flags = MsFlags::from_bits_truncate(inherited.bits())
             & (MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC);
-        nix::mount::mount(
-            Some(store),
-            point,
-            Some(format!("fuse.{subtype}").as_str()),
-            flags,
-            Some(data.as_str()),
-        )?;
+        let kind = format!("fuse.{subtype}");
+        nix::mount::mount(Some(store), point, Some(&*kind), flags, Some(&*data))?;
         return Ok(device.into());
     }
     let noexec = if inherited.contains(nix::sys::statvfs::FsFlags::ST_NOEXEC) {
@@ -296,18 +281,9 @@ fn mount_with(point: &Path, store: &Path, subtype: &str, options: &str) -> io::R
     }
     let (ours, theirs) = UnixStream::pair()?;
     let mut helper = Command::new(HELPER);
-    helper
-        .arg("-o")
-        .arg(OsString::from_vec(options))
-        .arg("--")
-        .arg(point);
-    succeeded(
-        helper
-            .env("_FUSE_COMMFD", "0")
-            .stdin(OwnedFd::from(theirs))
-            .output(),
-    )?;
-    drop(helper);
+    helper.arg("-o").arg(OsString::from_vec(options));
+    helper.env("_FUSE_COMMFD", "0").stdin(OwnedFd::from(theirs));
+    run_helper(helper, point)?;
     receive_fds(&ours)?
         .pop()
         .ok_or_else(|| io::Error::other("fusermount3 returned no connection"))
@@ -316,34 +292,24 @@ fn mount_with(point: &Path, store: &Path, subtype: &str, options: &str) -> io::R
 /// Uncovers `point` at once. Processes that are inside keep the old mount until they leave.
 pub fn detach(point: &Path) -> io::Result<()> {
     if user::is_root() {
-        return Ok(nix::mount::umount2(
-            point,
-            MntFlags::MNT_DETACH | MntFlags::UMOUNT_NOFOLLOW,
-        )?);
+        let flags = MntFlags::MNT_DETACH | MntFlags::UMOUNT_NOFOLLOW;
+        return Ok(nix::mount::umount2(point, flags)?);
     }
-    succeeded(
-        Command::new(HELPER)
-            .args(["-u", "-z", "--"])
-            .arg(point)
-            .stdin(Stdio::null())
-            .output(),
-    )
+    let mut helper = Command::new(HELPER);
+    helper.args(["-u", "-z"]).stdin(Stdio::null());
+    run_helper(helper, point)
 }
 
-fn succeeded(output: io::Result<Output>) -> io::Result<()> {
-    let output = output.map_err(|err| {
-        io::Error::new(
-            err.kind(),
-            format!("cannot run {HELPER}: {}", super::describe(&err)),
-        )
+fn run_helper(mut helper: Command, point: &Path) -> io::Result<()> {
+    let output = helper.arg("--").arg(point).output().map_err(|err| {
+        let cause = format!("cannot run {HELPER}: {}", super::describe(&err));
+        io::Error::new(err.kind(), cause)
     })?;
     if output.status.success() {
-        Ok(())
-    } else {
-        Err(io::Error::other(
-            String::from_utf8_lossy(&output.stderr).trim().to_owned(),
-        ))
+        return Ok(());
     }
+    let cause = String::from_utf8_lossy(&output.stderr);
+    Err(io::Error::other(cause.trim()))
 }
 
 #[cfg(test)]

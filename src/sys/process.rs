@@ -4,10 +4,16 @@
 
 use std::fs;
 use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::PathBuf;
+use std::process::{Command, ExitStatus};
 
 use minicbor::{Decode, Encode};
 use nix::libc;
+use nix::sys::prctl;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::{SigSet, Signal};
 use procfs_core::process::{Io, LimitValue, Limits, StatM, Status};
 use procfs_core::{FromRead, LoadAverage};
 use serde::{Deserialize, Serialize};
@@ -63,10 +69,8 @@ pub fn stat(pid: u32) -> Option<Stat> {
     const FORKED_WITHOUT_EXEC: u64 = 0x40;
     let mut buffer = [0; 1024];
     let line = read_small(format!("/proc/{pid}/task/{pid}/stat"), &mut buffer)?;
-    let (open, close) = (
-        line.iter().position(|&byte| byte == b'(')?,
-        line.iter().rposition(|&byte| byte == b')')?,
-    );
+    let open = line.iter().position(|&byte| byte == b'(')?;
+    let close = line.iter().rposition(|&byte| byte == b')')?;
     let fields: Vec<&str> = std::str::from_utf8(line.get(close + 2..)?)
         .ok()?
         .split(' ')
@@ -96,14 +100,8 @@ pub fn process_of(tid: u32) -> Option<Stat> {
     }
     let mut buffer = [0; 512];
     let status = String::from_utf8_lossy(read_small(format!("/proc/{tid}/status"), &mut buffer)?);
-    stat(
-        status
-            .lines()
-            .find_map(|line| line.strip_prefix("Tgid:"))?
-            .trim()
-            .parse()
-            .ok()?,
-    )
+    let tgid = status.lines().find_map(|line| line.strip_prefix("Tgid:"))?;
+    stat(tgid.trim().parse().ok()?)
 }
 
 /// Can wait for the process, and so for a request that the process has made of the daemon.
@@ -135,7 +133,7 @@ pub fn all() -> impl Iterator<Item = u32> {
 }
 
 /// The working directory of a process. It asks no file system.
-pub fn directory(pid: u32) -> Option<std::path::PathBuf> {
+pub fn directory(pid: u32) -> Option<PathBuf> {
     #[cfg(test)]
     if let Some(process) = super::simulated::with(|it| it.processes.get(&pid).cloned()) {
         return process.map(|process| process.directory);
@@ -166,23 +164,15 @@ pub fn leave_terminal() {
 }
 
 /// Has the command start with no signal blocked, whatever this process blocks.
-pub fn unblock_signals_in(command: &mut std::process::Command) {
-    use std::os::unix::process::CommandExt;
+pub fn unblock_signals_in(command: &mut Command) {
     // SAFETY: the closure makes one system call and allocates nothing, so it may run after a fork.
-    unsafe { command.pre_exec(|| Ok(nix::sys::signal::SigSet::empty().thread_set_mask()?)) };
+    unsafe { command.pre_exec(|| Ok(SigSet::empty().thread_set_mask()?)) };
 }
 
 /// Has the command killed when the thread that starts it ends.
-pub fn end_with_this_thread(command: &mut std::process::Command) {
-    use std::os::unix::process::CommandExt;
+pub fn end_with_this_thread(command: &mut Command) {
     // SAFETY: the closure makes one system call and allocates nothing, so it may run after a fork.
-    unsafe {
-        command.pre_exec(|| {
-            Ok(nix::sys::prctl::set_pdeathsig(
-                nix::sys::signal::Signal::SIGKILL,
-            )?)
-        })
-    };
+    unsafe { command.pre_exec(|| Ok(prctl::set_pdeathsig(Signal::SIGKILL)?)) };
 }
 
 /// Ends the process quietly when its reader has gone, as other commands do.
@@ -255,7 +245,7 @@ impl RunTag {
 }
 
 /// Where `PATH` leads to a program.
-pub fn find_program(name: &str) -> Option<std::path::PathBuf> {
+pub fn find_program(name: &str) -> Option<PathBuf> {
     std::env::split_paths(&std::env::var_os("PATH")?)
         .map(|dir| dir.join(name))
         .find(|path| path.is_file())
@@ -268,12 +258,11 @@ pub fn set_umask(mask: u32) {
 
 /// Makes this process the parent of those of its descendants whose own parents end.
 pub fn adopt_orphans() {
-    _ = nix::sys::prctl::set_child_subreaper(true);
+    _ = prctl::set_child_subreaper(true);
 }
 
 /// Collects a child that has ended, if there is one.
-pub fn reap() -> std::io::Result<Option<(u32, std::process::ExitStatus)>> {
-    use std::os::unix::process::ExitStatusExt;
+pub fn reap() -> std::io::Result<Option<(u32, ExitStatus)>> {
     let mut status = 0;
     // SAFETY: `status` is a valid place for the result.
     let pid = super::check(unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG) })?;
@@ -282,15 +271,14 @@ pub fn reap() -> std::io::Result<Option<(u32, std::process::ExitStatus)>> {
 
 /// Whether a setuid program would get its owner's rights.
 pub fn may_gain_privileges() -> bool {
-    nix::sys::prctl::get_no_new_privs() != Ok(true)
+    prctl::get_no_new_privs() != Ok(true)
 }
 
 /// The path that a process was started from, even if another file has since been put there.
-pub fn program(pid: u32) -> Option<std::path::PathBuf> {
-    use std::os::unix::ffi::OsStrExt;
+pub fn program(pid: u32) -> Option<PathBuf> {
     let Ok(link) = fs::read_link(format!("/proc/{pid}/exe")) else {
         // Of another user's process, only the command line can be read.
-        let named = std::path::PathBuf::from(arguments(pid)?.first()?);
+        let named = PathBuf::from(arguments(pid)?.first()?);
         return named.canonicalize().ok().filter(|real| *real == named);
     };
     let link = link.as_os_str().as_bytes();

@@ -7,7 +7,8 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
 
-use nix::libc;
+use nix::fcntl::OFlag;
+use nix::sys::stat::Mode;
 
 use super::{Access, Dir, Meta, Numbering, RelPath, found, is_denied, reopen};
 
@@ -26,14 +27,8 @@ impl RootDir {
     }
 
     pub fn open(path: &Path) -> io::Result<Self> {
-        use std::os::unix::fs::OpenOptionsExt;
-        Self::new(
-            File::options()
-                .read(true)
-                .custom_flags(libc::O_PATH | libc::O_DIRECTORY)
-                .open(path)?
-                .into(),
-        )
+        let flags = OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC;
+        Self::new(nix::fcntl::open(path, flags, Mode::empty())?)
     }
 
     pub fn root(&self) -> &Arc<File> {
@@ -121,12 +116,8 @@ impl Cursor {
     }
 
     fn innermost(&self) -> Dir<'_> {
-        Dir::of(
-            self.trail
-                .last()
-                .and_then(|(_, dir)| dir.as_ref())
-                .unwrap_or(&self.tree.root),
-        )
+        let last = self.trail.last().and_then(|(_, dir)| dir.as_ref());
+        Dir::of(last.unwrap_or(&self.tree.root))
     }
 
     pub fn dir(&mut self, path: &RelPath) -> io::Result<Dir<'_>> {

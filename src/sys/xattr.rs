@@ -73,15 +73,10 @@ pub fn all(fd: BorrowedFd<'_>) -> io::Result<Xattrs> {
         Err(err) if err.raw_os_error() == Some(libc::EOPNOTSUPP) => Vec::new(),
         names => names?,
     };
-    let named = names
-        .split(|&byte| byte == 0)
-        .filter(|name| !name.is_empty());
-    named
-        .map(|name| {
-            Ok((
-                name.to_vec(),
-                sized(|buffer| get(fd, OsStr::from_bytes(name), buffer))?,
-            ))
-        })
-        .collect()
+    let mut all = Xattrs::new();
+    for name in names.split(|&byte| byte == 0).filter(|it| !it.is_empty()) {
+        let value = sized(|buffer| get(fd, OsStr::from_bytes(name), buffer))?;
+        all.insert(name.to_vec(), value);
+    }
+    Ok(all)
 }

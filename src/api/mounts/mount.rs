@@ -123,13 +123,8 @@ pub fn mount(dir: &Path, options: MountOptions) -> Result<MountReport> {
     // Or this process would count as one that bypasses the mount.
     _ = std::env::set_current_dir("/");
     host::start(&options)?;
-    describe_mount(&Workspace::open(
-        options
-            .at
-            .as_ref()
-            .or(options.dir.as_ref())
-            .map_or(dir, |dir| dir),
-    )?)
+    let place = options.at.as_deref().or(options.dir.as_deref());
+    describe_mount(&Workspace::open(place.unwrap_or(dir))?)
 }
 
 /// With `force`, also if programs have files open for writing.
@@ -168,37 +163,19 @@ pub(in crate::api) fn check_unused(location: &Location) -> Result<()> {
     let Some(mut views) = location.mount.as_ref().map(Views::of_mount) else {
         return Ok(());
     };
-    let writers: Vec<ProcessInside> = views
-        .users()
-        .into_iter()
-        .filter(|process| process.writing)
-        .collect();
-    let lockers = views
-        .lock_holders()
-        .into_iter()
-        .filter(|(process, _)| writers.iter().all(|writer| writer.pid != process.pid));
-    let lockers = lockers.map(|(process, file)| {
-        format!(
-            "pid {} {}, with {} locked or mapped",
-            process.pid,
-            escape(&process.name),
-            escape(file)
-        )
-    });
-    let users: Vec<String> = writers
-        .iter()
-        .map(ToString::to_string)
-        .chain(lockers)
-        .collect();
-    if users.is_empty() {
-        Ok(())
-    } else {
-        Err(UseError::InUse {
-            place: location.place().into(),
-            users: users.join("; "),
+    let mut writers = views.users();
+    writers.retain(|process| process.writing);
+    let mut users: Vec<String> = writers.iter().map(ToString::to_string).collect();
+    for (process, file) in views.lock_holders() {
+        if writers.iter().all(|writer| writer.pid != process.pid) {
+            users.push(format!("{process}, with {} locked or mapped", escape(file)));
         }
-        .into())
     }
+    if users.is_empty() {
+        return Ok(());
+    }
+    let (place, users) = (location.place().into(), users.join("; "));
+    Err(UseError::InUse { place, users }.into())
 }
 
 /// Returns once the daemon has indexed everything and ended.

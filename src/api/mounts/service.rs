@@ -8,7 +8,7 @@ use super::mount::{MountReport, check_unused, describe_mount, located, stop};
 use crate::api::report::{PathName, Report, UseError};
 use crate::api::workspace::Workspace;
 use crate::client::Client;
-use crate::error::Result;
+use crate::error::{ErrorMessage, Result};
 use crate::host::MountOptions;
 pub use crate::host::systemd::Manager;
 use crate::host::systemd::services;
@@ -25,7 +25,7 @@ pub enum Remount {
 
 #[derive(Debug, Serialize)]
 #[serde(untagged)]
-pub enum Coverage {
+pub enum ServiceMount {
     Mounted(MountReport),
     /// Programs that are running keep a home from being mounted now.
     AtNextBoot {
@@ -37,7 +37,7 @@ pub enum Coverage {
 #[derive(Debug, Serialize)]
 pub struct EnableReport {
     #[serde(flatten)]
-    pub state: Coverage,
+    pub state: ServiceMount,
     pub unit: String,
     #[serde(skip)]
     pub manager: Manager,
@@ -108,7 +108,7 @@ pub fn enable_service(
         || preflight::check_no_locks(&dir).and_then(|()| mounted.iter().try_for_each(check_unused));
     match if is_as_wanted { Ok(()) } else { is_free() } {
         Err(err) if options.home => {
-            let state = Coverage::AtNextBoot {
+            let state = ServiceMount::AtNextBoot {
                 workspace: (&dir).into(),
                 waits_for: err.to_string(),
             };
@@ -132,22 +132,15 @@ pub fn enable_service(
         });
     }
     let place = options.at.as_ref().unwrap_or(&dir);
-    let unit =
-        manager
-            .enable(&dir, &options, true)
-            .map_err(|err| match Location::mounted_at(place) {
-                Some(_) => err,
-                None => {
-                    let failure = err.into_message();
-                    UseError::LeftUncovered {
-                        cause: failure.cause,
-                        hint: failure.hint,
-                    }
-                    .into()
-                }
-            })?;
+    let unit = match manager.enable(&dir, &options, true) {
+        Err(err) if Location::mounted_at(place).is_none() => {
+            let ErrorMessage { cause, hint, .. } = err.into_message();
+            return Err(UseError::LeftUncovered { cause, hint }.into());
+        }
+        unit => unit?,
+    };
     Ok(EnableReport {
-        state: Coverage::Mounted(describe_mount(&Workspace::open(place)?)?),
+        state: ServiceMount::Mounted(describe_mount(&Workspace::open(place)?)?),
         unit,
         manager,
         remount,
