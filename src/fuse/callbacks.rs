@@ -21,9 +21,7 @@ use parking_lot::RwLock;
 
 use super::attr::{attr, attr_ttl, errno, set_time, ttl};
 use super::pool::{RequestGuard, ThreadPool};
-use super::reply::{
-    reply_attr, reply_created, reply_empty, reply_entry, reply_written, reply_xattr, with_buffer,
-};
+use super::reply::{Reply, reply_xattr, with_buffer};
 use super::urgent::{Repair, UrgentQueue};
 use crate::overlay::ahead::CAPABILITIES;
 use crate::overlay::{self, Found, Overlay, Stale};
@@ -78,12 +76,25 @@ fn creator(req: &Request, owner: Owner, umask: u32) -> Caller {
     }
 }
 
-/// Whether `result` is the error that a request gets when it has been carried out before.
-fn is_repeat<T>(req: &Request, result: &io::Result<T>, code: i32) -> bool {
+fn perm(mode: u32) -> u32 {
+    mode & 0o7777
+}
+
+fn is_resent(req: &Request) -> bool {
     req.request_id().0 & RESENT != 0
-        && result
-            .as_ref()
-            .is_err_and(|err| err.raw_os_error() == Some(code))
+}
+
+/// A request that has been carried out before fails with `code`. Its answer is then `repeat`.
+fn or_repeat<T>(
+    req: &Request,
+    result: io::Result<T>,
+    code: i32,
+    repeat: impl FnOnce() -> io::Result<T>,
+) -> io::Result<T> {
+    match result {
+        Err(err) if is_resent(req) && err.raw_os_error() == Some(code) => repeat(),
+        result => result,
+    }
 }
 
 impl Callbacks {
@@ -114,6 +125,16 @@ impl Callbacks {
         self.pool.begin(req.pid())
     }
 
+    fn answer<T>(
+        &self,
+        req: &Request,
+        reply: impl Reply<T>,
+        serve: impl FnOnce() -> io::Result<T>,
+    ) {
+        let _request = self.begin_request(req);
+        reply.send(&self.overlay, serve());
+    }
+
     fn make(
         &self,
         req: &Request,
@@ -122,33 +143,21 @@ impl Callbacks {
         name: &OsStr,
         new: NewNode<'_>,
     ) -> io::Result<Found> {
-        let made = self
-            .overlay
-            .make(&creator(req, owner, umask), Ino(parent.0), name, new);
-        if is_repeat(req, &made, sys::EEXIST) {
-            self.overlay.files.lookup(Ino(parent.0), name)
-        } else {
-            made
-        }
+        let (overlay, parent) = (&self.overlay, Ino(parent.0));
+        let made = overlay.make(&creator(req, owner, umask), parent, name, new);
+        or_repeat(req, made, sys::EEXIST, || {
+            overlay.files.lookup(parent, name)
+        })
     }
 
-    fn remove(
-        &self,
-        req: &Request,
-        parent: INodeNo,
-        name: &OsStr,
-        is_dir: bool,
-        reply: ReplyEmpty,
-    ) {
-        let _request = self.begin_request(req);
+    fn remove(&self, req: &Request, parent: INodeNo, name: &OsStr, is_dir: bool) -> io::Result<()> {
         let removed = self
             .overlay
             .remove(&caller(req), Ino(parent.0), name, is_dir);
-        if let Ok(true) = removed {
+        if or_repeat(req, removed, sys::ENOENT, || Ok(false))? {
             sys::cores::at_full_priority(&*self.events.vacated);
         }
-        let is_done = is_repeat(req, &removed, sys::ENOENT);
-        reply_empty(reply, if is_done { Ok(false) } else { removed });
+        Ok(())
     }
 
     fn alter(&self, req: &Request, ino: INodeNo, change: Alter<'_>) -> io::Result<Found> {
@@ -222,17 +231,17 @@ impl Filesystem for Callbacks {
     }
 
     fn lookup(&self, req: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        let _request = self.begin_request(req);
-        let found = match self.overlay.files.lookup(Ino(parent.0), name) {
-            // Inode 0 has the kernel remember that there is no such name.
-            Err(err) if err.raw_os_error() == Some(sys::ENOENT) => Ok(Found {
-                meta: Meta::default(),
-                generation: 0,
-                watched: self.overlay.files.is_watched(Ino(parent.0)),
-            }),
-            found => found,
-        };
-        reply_entry(&self.overlay, reply, found);
+        self.answer(req, reply, || {
+            match self.overlay.files.lookup(Ino(parent.0), name) {
+                // Inode 0 has the kernel remember that there is no such name.
+                Err(err) if err.raw_os_error() == Some(sys::ENOENT) => Ok(Found {
+                    meta: Meta::default(),
+                    generation: 0,
+                    watched: self.overlay.files.is_watched(Ino(parent.0)),
+                }),
+                found => found,
+            }
+        });
     }
 
     fn forget(&self, req: &Request, ino: INodeNo, lookups: u64) {
@@ -248,8 +257,8 @@ impl Filesystem for Callbacks {
     }
 
     fn getattr(&self, req: &Request, ino: INodeNo, open: Option<FileHandle>, reply: ReplyAttr) {
-        let _request = self.begin_request(req);
-        let found = self.overlay.files.getattr(Ino(ino.0)).and_then(|found| {
+        self.answer(req, reply, || {
+            let found = self.overlay.files.getattr(Ino(ino.0))?;
             if open.is_none() {
                 self.overlay
                     .guard()
@@ -257,7 +266,6 @@ impl Filesystem for Callbacks {
             }
             Ok(found)
         });
-        reply_attr(&self.overlay, reply, found);
     }
 
     fn statx(
@@ -269,20 +277,7 @@ impl Filesystem for Callbacks {
         _: fuser::StatxMask,
         reply: fuser::ReplyStatx,
     ) {
-        let _request = self.begin_request(req);
-        match self.overlay.files.getattr(Ino(ino.0)) {
-            Ok(found) => {
-                let attr = attr(&found.meta);
-                reply.statx(
-                    attr_ttl(&self.overlay, &found),
-                    &fuser::StatxAttr {
-                        btime: (found.meta.btime.0 != 0).then_some(attr.crtime),
-                        ..attr.into()
-                    },
-                );
-            }
-            Err(err) => reply.error(errno(&err)),
-        }
+        self.answer(req, reply, || self.overlay.files.getattr(Ino(ino.0)));
     }
 
     fn setattr(
@@ -304,32 +299,27 @@ impl Filesystem for Callbacks {
         kill_suid_gid: bool,
         reply: ReplyAttr,
     ) {
-        let _request = self.begin_request(req);
         let (atime, mtime) = (set_time(atime), set_time(mtime));
         // Truncating sets the mtime by itself.
         let sets_times = atime != SetTime::Keep
             || (mtime != SetTime::Keep && (size.is_none() || mtime != SetTime::Now));
         let mut changes = [
             (uid.is_some() || gid.is_some()).then_some(Alter::Chown { uid, gid }),
-            mode.map(|mode| Alter::Chmod {
-                perm: mode & 0o7777,
-            }),
+            mode.map(|mode| Alter::Chmod { perm: perm(mode) }),
             size.map(|size| Alter::Truncate { size }),
             sets_times.then_some(Alter::Times { atime, mtime }),
         ];
         // An empty request is `chown(-1, -1)`, or the kernel's way to have setuid cleared before a write.
         let is_empty = changes.iter().all(Option::is_none);
-        let mut set = || {
+        self.answer(req, reply, || {
             let dropped = (is_empty || kill_suid_gid)
                 && self.overlay.drop_privileges(&caller(req), Ino(ino.0))?;
             changes[0] = changes[0].or((is_empty && dropped).then_some(Alter::Chown { uid, gid }));
-            let last = changes
-                .iter()
-                .flatten()
-                .try_fold(None, |_, change| self.alter(req, ino, *change).map(Some))?;
+            let mut changes = changes.into_iter().flatten();
+            let last =
+                changes.try_fold(None, |_, change| self.alter(req, ino, change).map(Some))?;
             last.map_or_else(|| self.overlay.files.getattr(Ino(ino.0)), Ok)
-        };
-        reply_attr(&self.overlay, reply, set());
+        });
     }
 
     fn readlink(&self, req: &Request, ino: INodeNo, reply: ReplyData) {
@@ -351,22 +341,14 @@ impl Filesystem for Callbacks {
         owner: Owner,
         reply: ReplyEntry,
     ) {
-        let new = if Kind::of(mode) == Kind::File {
-            NewNode::File {
-                perm: mode & 0o7777,
-            }
-        } else {
-            NewNode::Special {
-                mode,
-                rdev: rdev.into(),
-            }
+        let (perm, rdev) = (perm(mode), rdev.into());
+        let new = match Kind::of(mode) {
+            Kind::File => NewNode::File { perm },
+            _ => NewNode::Special { mode, rdev },
         };
-        let _request = self.begin_request(req);
-        reply_entry(
-            &self.overlay,
-            reply,
-            self.make(req, (owner, umask), parent, name, new),
-        );
+        self.answer(req, reply, || {
+            self.make(req, (owner, umask), parent, name, new)
+        });
     }
 
     fn mkdir(
@@ -379,15 +361,10 @@ impl Filesystem for Callbacks {
         owner: Owner,
         reply: ReplyEntry,
     ) {
-        let _request = self.begin_request(req);
-        let new = NewNode::Dir {
-            perm: mode & 0o7777,
-        };
-        reply_entry(
-            &self.overlay,
-            reply,
-            self.make(req, (owner, umask), parent, name, new),
-        );
+        let new = NewNode::Dir { perm: perm(mode) };
+        self.answer(req, reply, || {
+            self.make(req, (owner, umask), parent, name, new)
+        });
     }
 
     fn symlink(
@@ -399,15 +376,9 @@ impl Filesystem for Callbacks {
         owner: Owner,
         reply: ReplyEntry,
     ) {
-        let _request = self.begin_request(req);
-        let new = NewNode::Symlink {
-            target: target.as_os_str(),
-        };
-        reply_entry(
-            &self.overlay,
-            reply,
-            self.make(req, (owner, OWN_UMASK), parent, name, new),
-        );
+        let target = target.as_os_str();
+        let (creator, new) = ((owner, OWN_UMASK), NewNode::Symlink { target });
+        self.answer(req, reply, || self.make(req, creator, parent, name, new));
     }
 
     fn create(
@@ -422,23 +393,18 @@ impl Filesystem for Callbacks {
         owner: Owner,
         reply: ReplyCreate,
     ) {
-        let _request = self.begin_request(req);
-        let new = NewNode::File {
-            perm: mode & 0o7777,
-        };
-        let made = self
-            .make(req, (owner, umask), parent, name, new)
-            .map_err(|err| {
+        let new = NewNode::File { perm: perm(mode) };
+        self.answer(req, reply, || {
+            match self.make(req, (owner, umask), parent, name, new) {
                 // The name has appeared from beneath. This error has the kernel look it up and open that file.
-                let is_news =
-                    err.kind() == io::ErrorKind::AlreadyExists && flags & sys::O_EXCL == 0;
-                if is_news {
-                    sys::errno(sys::ESTALE)
-                } else {
-                    err
+                Err(err)
+                    if err.kind() == io::ErrorKind::AlreadyExists && flags & sys::O_EXCL == 0 =>
+                {
+                    Err(sys::errno(sys::ESTALE))
                 }
-            });
-        reply_created(&self.overlay, reply, made);
+                made => made,
+            }
+        });
     }
 
     fn tmpfile(
@@ -452,19 +418,18 @@ impl Filesystem for Callbacks {
         owner: Owner,
         reply: ReplyCreate,
     ) {
-        let _request = self.begin_request(req);
-        let made = self
-            .overlay
-            .tmpfile(&creator(req, owner, umask), Ino(parent.0), mode & 0o7777);
-        reply_created(&self.overlay, reply, made);
+        let creator = creator(req, owner, umask);
+        self.answer(req, reply, || {
+            self.overlay.tmpfile(&creator, Ino(parent.0), perm(mode))
+        });
     }
 
     fn unlink(&self, req: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        self.remove(req, parent, name, false, reply);
+        self.answer(req, reply, || self.remove(req, parent, name, false));
     }
 
     fn rmdir(&self, req: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        self.remove(req, parent, name, true, reply);
+        self.answer(req, reply, || self.remove(req, parent, name, true));
     }
 
     fn rename(
@@ -478,49 +443,37 @@ impl Filesystem for Callbacks {
         _: Option<Owner>,
         reply: ReplyEmpty,
     ) {
-        let _request = self.begin_request(req);
         let (from, to) = ((Ino(parent.0), name), (Ino(new_parent.0), new_name));
-        if flags.bits() == sys::RENAME_EXCHANGE && req.request_id().0 & RESENT != 0 {
-            // Doing it twice would undo it, and the disk cannot say whether it was done.
-            for (dir, name) in [from, to] {
-                self.overlay.files.outdate_name(dir, name);
+        self.answer(req, reply, || {
+            if flags.bits() == sys::RENAME_EXCHANGE && is_resent(req) {
+                // Doing it twice would undo it, and the disk cannot say whether it was done.
+                for (dir, name) in [from, to] {
+                    self.overlay.files.outdate_name(dir, name);
+                }
+                return Err(sys::errno(sys::EIO));
             }
-            return reply.error(Errno::EIO);
-        }
-        let renamed = self.overlay.rename(&caller(req), from, to, flags.bits());
-        let is_done = is_repeat(req, &renamed, sys::ENOENT);
-        reply_empty(reply, if is_done { Ok(()) } else { renamed });
+            let renamed = self.overlay.rename(&caller(req), from, to, flags.bits());
+            or_repeat(req, renamed, sys::ENOENT, || Ok(()))
+        });
     }
 
     fn link(&self, req: &Request, ino: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        let _request = self.begin_request(req);
-        let linked = self
-            .overlay
-            .link(&caller(req), Ino(ino.0), Ino(parent.0), name);
-        reply_entry(
-            &self.overlay,
-            reply,
-            if is_repeat(req, &linked, sys::EEXIST) {
-                self.overlay.files.lookup(Ino(parent.0), name)
-            } else {
-                linked
-            },
-        );
+        let (overlay, parent) = (&self.overlay, Ino(parent.0));
+        self.answer(req, reply, || {
+            let linked = overlay.link(&caller(req), Ino(ino.0), parent, name);
+            or_repeat(req, linked, sys::EEXIST, || {
+                overlay.files.lookup(parent, name)
+            })
+        });
     }
 
     fn open(&self, req: &Request, ino: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
-        let _request = self.begin_request(req);
-        if !self.needs_open && !self.overlay.guard().needs_open() {
+        let (_request, guard) = (self.begin_request(req), self.overlay.guard());
+        if !self.needs_open && !guard.needs_open() {
             return reply.error(Errno::ENOSYS);
         }
-        match self
-            .overlay
-            .guard()
-            .permit_open(&caller(req), Ino(ino.0), flags.0)
-        {
-            Ok(()) => reply.opened(FileHandle(0), FopenFlags::FOPEN_KEEP_CACHE),
-            Err(err) => reply.error(errno(&err)),
-        }
+        let permitted = guard.permit_open(&caller(req), Ino(ino.0), flags.0);
+        reply.send(&self.overlay, permitted);
     }
 
     fn opendir(&self, _: &Request, _: INodeNo, _: OpenFlags, reply: ReplyOpen) {
@@ -542,8 +495,7 @@ impl Filesystem for Callbacks {
         _: bool,
         reply: ReplyEmpty,
     ) {
-        let _request = self.begin_request(req);
-        reply.ok();
+        self.answer(req, reply, || Ok(()));
     }
 
     fn read(
@@ -560,10 +512,8 @@ impl Filesystem for Callbacks {
         let _request = self.begin_request(req);
         let _reading = self.reading.read();
         with_buffer(size, |buffer| {
-            match self.overlay.read(Ino(ino.0), offset, buffer) {
-                Ok(len) => reply.data(&buffer[..len]),
-                Err(err) => reply.error(errno(&err)),
-            }
+            let read = self.overlay.read(Ino(ino.0), offset, buffer);
+            reply.send(&self.overlay, read.map(|len| &buffer[..len]));
         });
     }
 
@@ -599,7 +549,7 @@ impl Filesystem for Callbacks {
         } else if reached < end {
             self.drop_failed(caller.pid, ino, reached..end);
         }
-        reply_written(reply, written);
+        reply.send(&self.overlay, written);
     }
 
     fn fsync(
@@ -610,9 +560,10 @@ impl Filesystem for Callbacks {
         data_only: bool,
         reply: ReplyEmpty,
     ) {
-        let _request = self.begin_request(req);
-        self.pool.hand_over();
-        reply_empty(reply, self.overlay.fsync(Ino(ino.0), data_only));
+        self.answer(req, reply, || {
+            self.pool.hand_over();
+            self.overlay.fsync(Ino(ino.0), data_only)
+        });
     }
 
     fn fsyncdir(
@@ -708,28 +659,20 @@ impl Filesystem for Callbacks {
         _: u32,
         reply: ReplyEmpty,
     ) {
-        let _request = self.begin_request(req);
-        let set = self
-            .alter(req, ino, Alter::SetXattr { name, value, flags })
-            .and_then(|after| {
-                // An ACL sets the mode, and like chmod clears setgid for a caller outside the file's group.
-                let (caller, meta) = (caller(req), after.meta);
-                let clears = name == "system.posix_acl_access"
-                    && meta.mode & sys::S_ISGID != 0
-                    && !caller.may_keep_setgid(meta.gid);
-                if clears {
-                    self.alter(
-                        req,
-                        ino,
-                        Alter::Chmod {
-                            perm: meta.perm() & !sys::S_ISGID,
-                        },
-                    )
-                } else {
-                    Ok(after)
-                }
-            });
-        reply_empty(reply, set);
+        self.answer(req, reply, || {
+            let meta = self
+                .alter(req, ino, Alter::SetXattr { name, value, flags })?
+                .meta;
+            // An ACL sets the mode, and like chmod clears setgid for a caller outside the file's group.
+            if name == "system.posix_acl_access"
+                && meta.mode & sys::S_ISGID != 0
+                && !caller(req).may_keep_setgid(meta.gid)
+            {
+                let perm = meta.perm() & !sys::S_ISGID;
+                self.alter(req, ino, Alter::Chmod { perm })?;
+            }
+            Ok(())
+        });
     }
 
     fn getxattr(&self, req: &Request, ino: INodeNo, name: &OsStr, size: u32, reply: ReplyXattr) {
@@ -757,16 +700,14 @@ impl Filesystem for Callbacks {
     }
 
     fn removexattr(&self, req: &Request, ino: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        let _request = self.begin_request(req);
-        let remove = || {
+        self.answer(req, reply, || {
             if name == CAPABILITIES {
                 self.overlay
                     .guard()
                     .permit_write(&caller(req), Ino(ino.0))?;
             }
-            self.alter(req, ino, Alter::RemoveXattr { name })
-        };
-        reply_empty(reply, remove());
+            self.alter(req, ino, Alter::RemoveXattr { name }).map(drop)
+        });
     }
 
     fn fallocate(
@@ -779,18 +720,14 @@ impl Filesystem for Callbacks {
         mode: i32,
         reply: ReplyEmpty,
     ) {
-        let _request = self.begin_request(req);
         // Collapsing or inserting a range would shift bytes in a way that no record describes.
-        if mode
-            & !(sys::FALLOC_FL_KEEP_SIZE | sys::FALLOC_FL_PUNCH_HOLE | sys::FALLOC_FL_ZERO_RANGE)
-            != 0
-        {
-            return reply.error(Errno::from_i32(sys::EOPNOTSUPP));
-        }
-        reply_empty(
-            reply,
-            self.alter(req, ino, Alter::Allocate { offset, len, mode }),
-        );
+        let known =
+            sys::FALLOC_FL_KEEP_SIZE | sys::FALLOC_FL_PUNCH_HOLE | sys::FALLOC_FL_ZERO_RANGE;
+        let change = Alter::Allocate { offset, len, mode };
+        self.answer(req, reply, || match mode & !known {
+            0 => self.alter(req, ino, change).map(drop),
+            _ => Err(sys::errno(sys::EOPNOTSUPP)),
+        });
     }
 
     fn lseek(
@@ -802,14 +739,11 @@ impl Filesystem for Callbacks {
         whence: i32,
         reply: ReplyLseek,
     ) {
-        let _request = self.begin_request(req);
-        match self
-            .overlay
-            .seek(req.pid(), Ino(ino.0), offset as u64, whence)
-        {
-            Ok(at) => reply.offset(at as i64),
-            Err(err) => reply.error(errno(&err)),
-        }
+        let seek = || {
+            self.overlay
+                .seek(req.pid(), Ino(ino.0), offset as u64, whence)
+        };
+        self.answer(req, reply, seek);
     }
 
     fn ioctl(
@@ -840,8 +774,9 @@ impl Filesystem for Callbacks {
         _: CopyFileRangeFlags,
         reply: ReplyWrite,
     ) {
-        let _request = self.begin_request(req);
         let (from, to) = ((Ino(from.0), from_offset), (Ino(to.0), offset));
-        reply_written(reply, self.overlay.copy(&caller(req), from, to, len));
+        self.answer(req, reply, || {
+            self.overlay.copy(&caller(req), from, to, len)
+        });
     }
 }

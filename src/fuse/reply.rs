@@ -4,8 +4,8 @@ use std::cell::RefCell;
 use std::io;
 
 use fuser::{
-    FileHandle, FopenFlags, Generation, ReplyAttr, ReplyCreate, ReplyEmpty, ReplyEntry, ReplyWrite,
-    ReplyXattr,
+    FileHandle, FopenFlags, Generation, ReplyAttr, ReplyCreate, ReplyData, ReplyEmpty, ReplyEntry,
+    ReplyLseek, ReplyOpen, ReplyStatx, ReplyWrite, ReplyXattr, StatxAttr,
 };
 
 use super::attr::{attr, attr_ttl, errno, ttl};
@@ -22,50 +22,51 @@ pub fn with_buffer(len: u32, use_it: impl FnOnce(&mut [u8])) {
     });
 }
 
-pub fn reply_entry(overlay: &Overlay, reply: ReplyEntry, found: io::Result<Found>) {
-    match found {
-        Ok(found) => reply.entry_with_ttls(
-            attr_ttl(overlay, &found),
-            ttl(found.watched),
-            &attr(&found.meta),
-            Generation(found.generation.into()),
-        ),
-        Err(err) => reply.error(errno(&err)),
-    }
+/// A reply that a `T` answers.
+pub trait Reply<T> {
+    fn send(self, overlay: &Overlay, result: io::Result<T>);
 }
 
-pub fn reply_created(overlay: &Overlay, reply: ReplyCreate, made: io::Result<Found>) {
-    match made {
-        Ok(found) => reply.created(
-            attr_ttl(overlay, &found),
-            &attr(&found.meta),
-            Generation(found.generation.into()),
-            FileHandle(0),
-            FopenFlags::FOPEN_KEEP_CACHE,
-        ),
-        Err(err) => reply.error(errno(&err)),
-    }
+/// fuser's replies share no trait for their errors.
+macro_rules! replies {
+    ($($reply:ident: $kind:ty, $overlay:pat, $value:pat_param, $type:ty => $send:expr;)*) => {$(
+        impl Reply<$type> for $kind {
+            fn send(self, $overlay: &Overlay, result: io::Result<$type>) {
+                let $reply = self;
+                match result {
+                    Ok($value) => $send,
+                    Err(err) => $reply.error(errno(&err)),
+                }
+            }
+        }
+    )*};
 }
 
-pub fn reply_attr(overlay: &Overlay, reply: ReplyAttr, found: io::Result<Found>) {
-    match found {
-        Ok(found) => reply.attr(attr_ttl(overlay, &found), &attr(&found.meta)),
-        Err(err) => reply.error(errno(&err)),
-    }
-}
-
-pub fn reply_empty<T>(reply: ReplyEmpty, done: io::Result<T>) {
-    match done {
-        Ok(_) => reply.ok(),
-        Err(err) => reply.error(errno(&err)),
-    }
-}
-
-pub fn reply_written(reply: ReplyWrite, written: io::Result<u64>) {
-    match written {
-        Ok(len) => reply.written(len as u32),
-        Err(err) => reply.error(errno(&err)),
-    }
+replies! {
+    reply: ReplyEmpty, _, (), () => reply.ok();
+    reply: ReplyOpen, _, (), () => reply.opened(FileHandle(0), FopenFlags::FOPEN_KEEP_CACHE);
+    reply: ReplyData, _, bytes, &[u8] => reply.data(bytes);
+    reply: ReplyWrite, _, len, u64 => reply.written(len as u32);
+    reply: ReplyLseek, _, at, u64 => reply.offset(at as i64);
+    reply: ReplyAttr, overlay, found, Found => reply.attr(attr_ttl(overlay, &found), &attr(&found.meta));
+    reply: ReplyStatx, overlay, found, Found => {
+        let attr = attr(&found.meta);
+        let btime = (found.meta.btime.0 != 0).then_some(attr.crtime);
+        reply.statx(attr_ttl(overlay, &found), &StatxAttr { btime, ..attr.into() })
+    };
+    reply: ReplyEntry, overlay, found, Found => reply.entry_with_ttls(
+        attr_ttl(overlay, &found),
+        ttl(found.watched),
+        &attr(&found.meta),
+        Generation(found.generation.into()),
+    );
+    reply: ReplyCreate, overlay, found, Found => reply.created(
+        attr_ttl(overlay, &found),
+        &attr(&found.meta),
+        Generation(found.generation.into()),
+        FileHandle(0),
+        FopenFlags::FOPEN_KEEP_CACHE,
+    );
 }
 
 pub fn reply_xattr(

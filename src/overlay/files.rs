@@ -7,15 +7,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crossbeam_channel::Receiver;
-use parking_lot::{Mutex, RwLockReadGuard};
+use parking_lot::Mutex;
 
 use super::handles::{Handles, Orphan};
-use super::inodes::{Inode, InodeTable};
+use super::inodes::{Inode, InodeTable, SharedTable};
 use super::stale::{Stale, StaleQueue};
 use super::unseen::Unseen;
 use super::watches::{self, Watches};
 use crate::recorder::{Handle, Inodes, Locator, Locked, NameTable, Place, Recorder, generation};
 use crate::store::HeldId;
+use crate::sys::lock_order::{Rank, Ranked};
 use crate::sys::{self, Access, Dir, Ino, Meta};
 
 /// How long to wait for the lock of a directory that is in the way.
@@ -50,19 +51,20 @@ pub struct Files {
     pub stale: StaleQueue,
     /// `None` without fanotify.
     pub watches: Option<Watches>,
-    pub(super) table: Mutex<InodeTable>,
-    pub(super) handles: Mutex<Handles>,
+    pub(super) table: SharedTable,
+    pub(super) handles: Ranked<Mutex<Handles>>,
 }
 
 impl Files {
     pub(super) fn new(recorder: Arc<Recorder>) -> (Self, Receiver<Stale>) {
         let (stale, receiver) = StaleQueue::new();
+        let handles = Handles::new(sys::process::raise_descriptor_limit());
         let files = Self {
             recorder,
             stale,
             watches: Watches::new(),
-            table: Mutex::new(InodeTable::new()),
-            handles: Mutex::new(Handles::new(sys::process::raise_descriptor_limit())),
+            table: Ranked::new(Rank::InodeTable, Mutex::new(InodeTable::new())),
+            handles: Ranked::new(Rank::Handles, Mutex::new(handles)),
         };
         files.watch(Ino::ROOT, files.recorder.tree.root());
         (files, receiver)
@@ -183,7 +185,7 @@ impl Files {
 
     /// Whether to call `close_forgotten`. It does not wait for a thread that may be starving.
     pub fn has_forgotten(&self) -> bool {
-        (self.handles.try_lock()).is_some_and(|handles| !handles.forgotten.is_empty())
+        (self.handles.unranked.try_lock()).is_some_and(|handles| !handles.forgotten.is_empty())
     }
 
     pub fn close_forgotten(&self) {
@@ -260,7 +262,7 @@ impl Files {
 }
 
 impl Inodes for Files {
-    fn table(&self) -> &Mutex<dyn NameTable> {
+    fn table(&self) -> &Ranked<Mutex<dyn NameTable>> {
         &self.table
     }
 
@@ -297,7 +299,10 @@ impl Inodes for Files {
             let open = || Dir::of(&dir).subdir(&*name);
             let opened = match open() {
                 Err(err) if sys::is_denied(&err) => {
-                    RwLockReadGuard::unlocked(&mut no_moves, || self.passing(at, &dir, open))
+                    drop(no_moves);
+                    let opened = self.passing(at, &dir, open);
+                    no_moves = self.recorder.locks.topology.read();
+                    opened
                 }
                 opened => opened,
             };

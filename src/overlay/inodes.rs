@@ -6,9 +6,11 @@ use std::ffi::OsStr;
 use std::io;
 use std::ops::Range;
 
+use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use crate::recorder::{KnownInode, Name, NameTable};
+use crate::sys::lock_order::Ranked;
 use crate::sys::{self, Ino, Meta};
 
 #[derive(Debug, Default)]
@@ -45,6 +47,8 @@ pub enum BeforeWatch {
     /// It has had its recheck. One is enough, which bounds the cost of a false alarm.
     Rechecked,
 }
+
+pub type SharedTable = Ranked<Mutex<InodeTable>>;
 
 #[derive(Debug)]
 pub struct InodeTable {

@@ -5,9 +5,7 @@ use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
 use std::io;
 
-use parking_lot::Mutex;
-
-use super::inodes::InodeTable;
+use super::inodes::SharedTable;
 use super::stale::{Stale, StaleQueue};
 use super::watches::Watches;
 use crate::recorder::{Locator, Name, stamp};
@@ -18,7 +16,7 @@ use crate::sys::{Access, Ino, Meta, Timestamp};
 #[derive(Clone, Copy)]
 pub struct Unseen<'a> {
     pub(super) at: Locator<'a>,
-    pub(super) table: &'a Mutex<InodeTable>,
+    pub(super) table: &'a SharedTable,
     pub(super) stale: &'a StaleQueue,
 }
 

@@ -14,9 +14,10 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use super::inodes::{BeforeWatch, Inode, InodeTable};
+use super::inodes::{BeforeWatch, Inode, SharedTable};
 use crate::recorder::{NameTable, Place, Recorder, stamp};
 use crate::store::Class;
+use crate::sys::lock_order::{Rank, Ranked};
 use crate::sys::watch::{Notice, WatchId, Watcher};
 use crate::sys::{Ino, Meta, Timestamp};
 
@@ -29,7 +30,7 @@ pub struct Watches {
     /// How often `dirs` was found full.
     turned_away: AtomicUsize,
     /// When events were last read. Held while they are dealt with.
-    last_look: Mutex<Timestamp>,
+    last_look: Ranked<Mutex<Timestamp>>,
 }
 
 impl Watches {
@@ -42,12 +43,12 @@ impl Watches {
             watcher: Watcher::new().inspect_err(warn).ok()?,
             dirs: Mutex::default(),
             turned_away: 0.into(),
-            last_look: Timestamp::now().into(),
+            last_look: Ranked::new(Rank::LastLook, Timestamp::now().into()),
         })
     }
 
     /// Watches the directory, unless that has been tried.
-    pub(super) fn add(&self, recorder: &Recorder, table: &Mutex<InodeTable>, ino: Ino, dir: &File) {
+    pub(super) fn add(&self, recorder: &Recorder, table: &SharedTable, ino: Ino, dir: &File) {
         if !table
             .lock()
             .get(ino)
@@ -124,7 +125,7 @@ pub fn note_sight(dir: &mut Inode, meta: &Meta, is_new: bool) {
 /// Call before recording a change at `place`, where `ino` is, if anything.
 pub fn recheck_unwatched(
     recorder: &Recorder,
-    table: &Mutex<InodeTable>,
+    table: &SharedTable,
     place: &Place<'_>,
     ino: Option<Ino>,
 ) -> io::Result<()> {

@@ -61,16 +61,18 @@ impl Action {
         ["skip", "keep", "protect", "regenerable", "spare", "bypass"][self as usize]
     }
 
-    /// `spare` and `bypass` name one place, and cannot be searched for.
+    /// What `spare` and `bypass` cover is looked up from the root, and cannot be searched for.
     pub fn check(self, pattern: &str) -> Result<(), String> {
-        let name = if self == Self::Spare {
-            pattern.trim_end_matches('*')
-        } else {
-            pattern
+        let plain = pattern.trim_start_matches('!').replace('*', "x");
+        let (name, wildcards) = match self {
+            Self::Spare if !pattern.contains("**") => (&*plain, " but *"),
+            Self::Spare => (pattern, " but a single *"),
+            Self::Bypass => (pattern, ""),
+            _ => return Rules::check_pattern(pattern),
         };
-        if matches!(self, Self::Spare | Self::Bypass) && literal_path(name).is_none() {
+        if literal_path(name).is_none() {
             return Err(format!(
-                "the pattern {pattern:?} must start with / and have no wildcard, to serve for `{}`",
+                "the pattern {pattern:?} must start with / and have no wildcard{wildcards}, to serve for `{}`",
                 self.word()
             ));
         }

@@ -73,7 +73,6 @@ pub enum Request {
         call: Option<String>,
         #[serde(with = "in_message")]
         paths: Vec<Outside>,
-        irreversible: Vec<String>,
     },
     /// Begin a restore. The job may destroy nothing that is newer than its process's last `Sync`.
     /// `seen` is the instant that it was planned at.
@@ -118,7 +117,10 @@ pub enum Request {
     /// Mark in the log that a hook gave up on this call. The hook may be gone by the time this is read.
     NotSaved {
         call: ToolCall,
-        what: String,
+        /// What no restore can take back, in words.
+        what: Vec<String>,
+        /// What it may destroy on other mounts, from `/`.
+        paths: Vec<RelPath>,
     },
     /// Have a root daemon put back a path of another user's. `unseen` is the job's field of that name.
     RestoreForeign {

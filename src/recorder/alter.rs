@@ -111,6 +111,8 @@ fn alter_locked(
             let class = (recorder.coverage).class_for(&op.who, place, class, &meta, destroyed);
             op.at.note_unseen(place, &meta)?;
             captured = Some((place, class));
+        } else if destroyed > 0 {
+            op.note_loss(place, &meta);
         }
     }
     let is_writeback = op.caller.is_writeback;

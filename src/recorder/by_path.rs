@@ -15,6 +15,7 @@ use super::locator::Locator;
 use super::locks::Locked;
 use super::state::Recorder;
 use crate::store::HeldId;
+use crate::sys::lock_order::{Rank, Ranked};
 use crate::sys::{self, Access, Alter, Dir, Ino, Meta, NewNode, RelPath};
 
 const OPEN_DIRS: usize = 64;
@@ -81,15 +82,16 @@ impl NameTable for Seen {
 
 pub struct PathInodes {
     recorder: Arc<Recorder>,
-    seen: Mutex<Seen>,
+    seen: Ranked<Mutex<Seen>>,
     dirs: Mutex<FxHashMap<Ino, Arc<File>>>,
 }
 
 impl PathInodes {
     pub fn new(recorder: Arc<Recorder>) -> Self {
+        let root = Seen::from_iter([(Ino::ROOT, KnownInode::root())]);
         Self {
             recorder,
-            seen: Mutex::new(Seen::from_iter([(Ino::ROOT, KnownInode::root())])),
+            seen: Ranked::new(Rank::InodeTable, Mutex::new(root)),
             dirs: Mutex::default(),
         }
     }
@@ -125,7 +127,7 @@ impl PathInodes {
 }
 
 impl Inodes for PathInodes {
-    fn table(&self) -> &Mutex<dyn NameTable> {
+    fn table(&self) -> &Ranked<Mutex<dyn NameTable>> {
         &self.seen
     }
 

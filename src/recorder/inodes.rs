@@ -11,6 +11,7 @@ use rustc_hash::FxHashSet;
 use super::locks::Locked;
 use super::place::{Place, Route};
 use crate::store::{HeldId, StepId};
+use crate::sys::lock_order::Ranked;
 use crate::sys::{self, Access, Ino, Meta, RelPath};
 
 /// Deeper than any real tree. Renames from beneath can leave a loop in a table.
@@ -172,7 +173,7 @@ pub trait NameTable: Send {
 /// Finds and opens inodes for capture, and hears what became of them. An inode that is *pinned*
 /// stays known until as many calls of `unpin`.
 pub trait Inodes: Send + Sync {
-    fn table(&self) -> &Mutex<dyn NameTable>;
+    fn table(&self) -> &Ranked<Mutex<dyn NameTable>>;
     /// Looks `name` up on the disk, and enters it into the table with this many pins.
     fn look(&self, parent: Ino, dir: &File, name: &OsStr, pins: u64) -> io::Result<Meta>;
     fn dir(&self, ino: Ino) -> io::Result<Arc<File>>;

@@ -1,5 +1,5 @@
 //! The locks that a change takes, in this order: the gate, its inodes, the topology.
-//! `docs/architecture.md` has their place among the other locks.
+//! `sys::lock_order` has their place among the other locks.
 //!
 //! There is one lock for each inode, so that a slow capture holds up only the users of that file.
 
@@ -9,16 +9,17 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex, RwLock, RwLockReadGuard};
 
+use crate::sys::lock_order::{Guard, Rank, Ranked, Ranking};
 use crate::sys::{self, Ino};
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Locks {
     /// Read-locked by every change, and write-locked for good when capture ends. It says whether changes are refused.
-    pub gate: RwLock<bool>,
+    pub gate: Ranked<RwLock<bool>>,
     held: Mutex<Vec<Ino>>,
     released: Condvar,
     /// Write-locked while a directory moves.
-    pub topology: RwLock<()>,
+    pub topology: Ranked<RwLock<()>>,
     pub(super) dir_moves: AtomicU64,
 }
 
@@ -27,9 +28,20 @@ pub struct Locks {
 pub struct Locked<'a> {
     locks: &'a Locks,
     inodes: [Ino; 2],
+    _ranking: Ranking,
 }
 
 impl Locks {
+    pub(super) fn new() -> Self {
+        Self {
+            gate: Ranked::new(Rank::Gate, RwLock::default()),
+            held: Mutex::default(),
+            released: Condvar::new(),
+            topology: Ranked::new(Rank::Topology, RwLock::default()),
+            dir_moves: 0.into(),
+        }
+    }
+
     /// Waits for the changes in progress. Later ones fail with EROFS, or pass again.
     pub fn set_read_only(&self, is_read_only: bool) {
         *self.gate.write() = is_read_only;
@@ -37,10 +49,10 @@ impl Locks {
 
     /// Waits for the changes in progress. Later ones wait for ever, so the process must end.
     pub fn close_gate(&self) {
-        std::mem::forget(self.gate.write());
+        std::mem::forget(self.gate.write().inner);
     }
 
-    pub(super) fn pass_gate(&self) -> io::Result<RwLockReadGuard<'_, bool>> {
+    pub(super) fn pass_gate(&self) -> io::Result<Guard<RwLockReadGuard<'_, bool>>> {
         Some(self.gate.read())
             .filter(|is_read_only| !**is_read_only)
             .ok_or_else(|| sys::errno(sys::EROFS))
@@ -52,7 +64,7 @@ impl Locks {
 
     /// Takes both at once, so no order is needed to avoid a deadlock.
     pub fn lock_both(&self, first: Ino, second: Ino) -> Locked<'_> {
-        let inodes = [first, second];
+        let (inodes, _ranking) = ([first, second], Rank::Inode.enter());
         let mut held = self.held.lock();
         self.released.wait_while(&mut held, |held| {
             held.iter().any(|ino| inodes.contains(ino))
@@ -61,6 +73,7 @@ impl Locks {
         Locked {
             locks: self,
             inodes,
+            _ranking,
         }
     }
 
@@ -74,6 +87,7 @@ impl Locks {
             Locked {
                 locks: self,
                 inodes: [ino; 2],
+                _ranking: Rank::Inode.enter_unchecked(),
             }
         })
     }

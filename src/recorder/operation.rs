@@ -74,6 +74,15 @@ impl<'a> Operation<'a> {
         self.recorder.coverage.find_room(&self.who, place, need)
     }
 
+    /// Call before destroying contents at a place that is not captured.
+    pub(super) fn note_loss(&self, place: &Place<'_>, meta: &Meta) {
+        let changed_by = self
+            .at
+            .known(meta.ino, |node| node.step)
+            .unwrap_or_default();
+        (self.recorder.coverage).note_loss(&self.who, place, meta, changed_by);
+    }
+
     /// Fails if this is a restore that may not change or remove `ino`. The caller holds the inode's lock.
     pub(super) fn check_seen(&self, ino: Ino) -> io::Result<()> {
         self.recorder

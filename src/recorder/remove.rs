@@ -205,6 +205,9 @@ impl<'a> Victim<'a> {
             Some(id) => recorder.store.held.discard(id),
             None => {}
         }
+        if is_removed && self.place.treatment.is_none() {
+            self.op.note_loss(&self.place, &meta);
+        }
         let ctime = if is_removed && !meta.has_other_names() {
             recorder.coverage.set_adopted(meta.ino, false);
             meta.ctime

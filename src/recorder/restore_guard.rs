@@ -17,15 +17,15 @@ use rustc_hash::FxHashSet;
 use super::actors::Attribution;
 use super::inodes::Inodes;
 use super::patch::Edit;
+use crate::sys::lock_order::{Rank, Ranked};
 use crate::sys::{self, Alter, Ino};
 
 /// The error that a restore gets for an inode that has changed since its snapshot.
 pub const OUTDATED: i32 = sys::ECANCELED;
 
-#[derive(Debug, Default)]
 pub struct RestoreGuard {
     is_on: AtomicBool,
-    state: Mutex<GuardState>,
+    state: Ranked<Mutex<GuardState>>,
 }
 
 #[derive(Debug, Default)]
@@ -42,6 +42,13 @@ struct GuardState {
 }
 
 impl RestoreGuard {
+    pub(super) fn new() -> Self {
+        Self {
+            is_on: false.into(),
+            state: Ranked::new(Rank::RestoreGuard, Mutex::default()),
+        }
+    }
+
     pub fn switch(&self, is_on: bool) {
         *self.state.lock() = GuardState::default();
         self.is_on.store(is_on, SeqCst);

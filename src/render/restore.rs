@@ -289,6 +289,11 @@ fn cautions(out: &mut Out<'_>, report: &RestoreReport) {
 /// All but the cautions, which are said only once.
 fn consequences(out: &mut Out<'_>, report: &RestoreReport) {
     out.unrestored(&report.unrestored, &report.skipped);
+    if !report.uncovered.is_empty() {
+        out.styled(RED, "These are not taken back:");
+        let paths = report.uncovered.iter();
+        out.list(paths.map(|left| format!("{}: {}", left.path, left.reason)));
+    }
     if !report.newer_work.is_empty() {
         out.styled(
             YELLOW,
@@ -331,6 +336,13 @@ fn consequences(out: &mut Out<'_>, report: &RestoreReport) {
                 .iter()
                 .map(|change| format!("{:10} {}", word(change.action).0, change.path)),
         );
+    }
+    if !outside.irreversible.is_empty() {
+        out.styled(
+            if outside.included { RED } else { YELLOW },
+            "No restore can take this back:",
+        );
+        out.list(outside.irreversible.iter().map(escape));
     }
     if !outside.unrestored.is_empty() && outside.included {
         out.styled(RED, "Cannot be restored outside the mount:");

@@ -346,16 +346,12 @@ impl Service {
                     .map(|()| Reply::Unsaved(unsaved))
                     .context(WRITING);
             }
-            Request::NotSaved { call, what } => recorder
+            Request::NotSaved { call, what, paths } => recorder
                 .actors
-                .note_not_saved(&call, what)
+                .note_not_saved(&call, what, paths)
                 .context(WRITING)?,
-            Request::SaveOutside {
-                call,
-                paths,
-                irreversible,
-            } => self
-                .save_outside(call.as_deref(), paths, irreversible)
+            Request::SaveOutside { call, paths } => self
+                .save_outside(call.as_deref(), paths)
                 .context("cannot save the paths outside the mount")?,
             request => return self.answer_restorer(peer, request),
         }

@@ -157,7 +157,6 @@ impl Service {
         &self,
         call: Option<&str>,
         paths: Vec<Outside>,
-        irreversible: Vec<String>,
     ) -> std::io::Result<()> {
         let store = self.store();
         let step = match call {
@@ -181,9 +180,6 @@ impl Service {
             })?;
             store.note(&[Event::Outside(Outside { step, ..outside }.into())])?;
         }
-        irreversible
-            .into_iter()
-            .try_for_each(|what| store.note(&[Event::Irreversible { step, what }]).map(drop))?;
         if store.is_strict() {
             store.sync()
         } else {

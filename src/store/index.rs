@@ -56,6 +56,7 @@ pub enum EntryKind {
     Prompt = 19,
     Refusal = 20,
     GivenBack = 21,
+    Uncovered = 22,
 }
 
 impl EntryKind {
@@ -75,6 +76,7 @@ impl EntryKind {
             Event::Gap(_) | Event::Exposed { .. } => Self::Gap,
             Event::ClockStep { .. } => Self::ClockStep,
             Event::Skips { .. } => Self::Skips,
+            Event::Uncovered(_) => Self::Uncovered,
             Event::Run(_) => Self::Run,
             Event::Outside(_) | Event::CallEnded { .. } => Self::Outside,
             Event::Step(_)

@@ -17,6 +17,7 @@ use parking_lot::{Condvar, Mutex};
 
 use super::layout::{Layout, ensure_linked};
 use super::{Body, Event, Instant, Seq, codec, frame};
+use crate::sys::lock_order::{Rank, Ranked};
 use crate::sys::{self, Dir, Meta, Timestamp, clock};
 
 /// What a record is taken to cost, in journal and index, apart from the bytes that it saves.
@@ -107,9 +108,9 @@ struct JournalState {
 #[derive(Debug)]
 pub struct Journal {
     dir: Arc<File>,
-    state: Mutex<JournalState>,
+    state: Ranked<Mutex<JournalState>>,
     finished: Condvar,
-    syncing: Mutex<()>,
+    syncing: Ranked<Mutex<()>>,
     wake: Sender<()>,
 }
 
@@ -133,9 +134,9 @@ impl Journal {
         };
         Ok(Self {
             dir: Arc::new(dir.into()),
-            state: Mutex::new(state),
+            state: Ranked::new(Rank::Journal, Mutex::new(state)),
             finished: Condvar::new(),
-            syncing: Mutex::new(()),
+            syncing: Ranked::new(Rank::JournalSync, Mutex::new(())),
             wake,
         })
     }
@@ -236,7 +237,7 @@ impl Journal {
 
     /// Whether `flush` has work. It does not wait for a thread that may be starving.
     pub fn has_unflushed(&self) -> bool {
-        self.state.try_lock().is_some_and(|state| {
+        self.state.unranked.try_lock().is_some_and(|state| {
             let newest = state.segments.back();
             newest.is_some_and(|segment| !segment.unflushed().is_empty())
         })
@@ -310,7 +311,7 @@ impl Journal {
             if segment.in_flight == 0 {
                 return Some((segment.file.clone(), segment.unwritten.clone()));
             }
-            self.finished.wait(&mut state);
+            self.finished.wait(&mut state.inner);
         }
     }
 

@@ -74,6 +74,7 @@ use reserve::Spender;
 pub use verify::{Part, Verdict};
 
 use crate::error::{Context, Error, Result, describe};
+use crate::sys::lock_order::{Rank, Ranked};
 use crate::sys::{self, RootDir, Timestamp};
 
 /// A store opened for writing. The caller holds its lock.
@@ -89,9 +90,9 @@ pub struct Store {
     baseline: baseline_upkeep::Baseline,
     changes: Receiver<()>,
     /// `None` after an error, until the next use opens it again from what is on disk.
-    archive: Mutex<Option<Archive>>,
+    archive: Ranked<Mutex<Option<Archive>>>,
     /// Held while history is written again, and taken before `archive`. Only a change that waits for room needs it.
-    maintenance: Mutex<()>,
+    maintenance: Ranked<Mutex<()>>,
     policy: RwLock<Policy>,
     quota: quota::Quota,
     /// A rewind is reading history, so none may go.
@@ -131,7 +132,6 @@ impl Store {
         let journal = Journal::new(layout, archive.generation.progress.last, wake)
             .context("cannot open the journal")?;
         let baseline = baseline_upkeep::Baseline::new(layout, archive.generation.progress.last.seq);
-        let (archive, policy) = (Mutex::new(Some(archive)), RwLock::new(policy));
         let store = Self {
             layout: layout.clone(),
             dir: File::open(&layout.dir).context("cannot open the store")?,
@@ -141,9 +141,9 @@ impl Store {
             journal,
             changes,
             baseline,
-            archive,
-            policy,
-            maintenance: Mutex::default(),
+            archive: Ranked::new(Rank::Archive, Mutex::new(Some(archive))),
+            policy: RwLock::new(policy),
+            maintenance: Ranked::new(Rank::Maintenance, Mutex::default()),
             quota: quota::Quota::default(),
             pinned: false.into(),
             trouble: None.into(),
@@ -428,7 +428,7 @@ impl Store {
         let done = work(&mut archive)?;
         *slot = Some(archive);
         // Those who wait go before a caller that comes straight back, as a collection does.
-        parking_lot::MutexGuard::unlock_fair(slot);
+        parking_lot::MutexGuard::unlock_fair(slot.inner);
         Ok(done)
     }
 

@@ -139,6 +139,10 @@ impl Prune<'_> {
                 Event::Refused { .. } | Event::Outside(_) | Event::Irreversible { .. } => {
                     entry.seq > base.start.seq
                 }
+                Event::Uncovered(mark) => {
+                    entry.seq > base.start.seq
+                        && (needs.steps.contains(&mark.step) || may_be_alive(&entry))
+                }
                 // History may start at a checkpoint, which must still be there to name that instant.
                 Event::Checkpoint { .. } => entry.seq >= base.keep_start.seq,
                 _ => entry.seq > base.keep_start.seq || standing.contains(&entry.seq),

@@ -8,6 +8,7 @@ pub mod cores;
 mod dir;
 mod file;
 pub mod holders;
+pub mod lock_order;
 mod meta;
 pub mod mount;
 pub mod namespace;

@@ -331,13 +331,17 @@ impl Review<'_> {
         let obstacle = conflict
             .map(|it| (&it.path, &it.reason))
             .or(report.unrestored.first().map(|it| (&it.path, &it.reason)));
+        let rest = report.uncovered.first().map_or(String::new(), |left| {
+            format!(" {} stays as it is: {}.", left.path, left.reason)
+        });
         self.message = Some(
             match (obstacle, report.step.filter(|_| !report.changes.is_empty())) {
                 (Some((path, reason)), _) => format!("Nothing was changed. {path}: {reason}"),
+                (None, None) if !rest.is_empty() => format!("Nothing was changed.{rest}"),
                 (None, None) => "That has already been taken back.".into(),
                 (None, Some(made)) => {
                     self.made.push(made);
-                    format!("Rejected {}. Press u to put it back.", self.subject())
+                    format!("Rejected {}. Press u to put it back.{rest}", self.subject())
                 }
             },
         );

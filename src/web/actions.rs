@@ -237,6 +237,14 @@ impl Visit<'_> {
                     @if report.offers_unseen && report.has_unseen { div.actions { a.button href=(here().with("unseen", "1")) { "Restore them from the baseline" } } }
                 }
             }
+            @let outside = if report.outside.included { &report.outside.unrestored[..] } else { &[] };
+            @if !report.uncovered.is_empty() || !outside.is_empty() || !report.outside.irreversible.is_empty() {
+                div.banner.bad.stacked {
+                    strong { "Not taken back" }
+                    @for left in report.uncovered.iter().chain(outside).take(PATHS_LISTED) { span { (page::path(&left.path)) ": " (left.reason) } }
+                    @for what in report.outside.irreversible.iter().take(PATHS_LISTED) { span { (what) } }
+                }
+            }
             @if !report.lost_commits.is_empty() {
                 div.banner.warn { span { "Commits that go: " @for commit in &report.lost_commits { q { (commit.subject) } " " } } a.button href=(here().with("keep_git", "1")) { "Keep them" } }
             }

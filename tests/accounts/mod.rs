@@ -1,3 +1,4 @@
 //! Every answer accounts for all that happened.
 
+mod capture;
 mod views;

@@ -18,11 +18,11 @@ use crate::changes::{self, PathChange, leaves};
 use crate::client::{Client, ControlSocket, Inside};
 use crate::error::Result;
 use crate::history::Selection;
-use crate::location::Location;
+use crate::location::{Location, absolute};
 use crate::protocol::{Reply, Request};
 use crate::recorder::ToolCall;
 use crate::store::{Layout, Seq, Step, StepKind};
-use crate::sys::{escape, mount, process, quoted};
+use crate::sys::{RelPath, escape, mount, process, quoted};
 
 /// The hook gives up sooner than this, unless it has been given more time.
 const DAEMON_PATIENCE: Duration = Duration::from_secs(20);
@@ -30,6 +30,7 @@ const DAEMON_PATIENCE: Duration = Duration::from_secs(20);
 const REFUSAL_PATIENCE: Duration = Duration::from_millis(50);
 /// A step lists no more paths than this as not saved.
 const MOST_MARKS: usize = 20;
+const MOST_RESOLVED: usize = 200;
 /// The log has less than this of a command.
 const LONGEST_LABEL: usize = 4096;
 
@@ -84,19 +85,53 @@ pub fn hook_and_host() -> Vec<u32> {
         .collect()
 }
 
-/// Where to look for the workspace. The agent may have wandered out of the one it started in.
-fn directories(cwd: &Path) -> impl Iterator<Item = PathBuf> {
-    let started_in = [
+fn started_in() -> impl Iterator<Item = PathBuf> {
+    let variables = [
         "CLAUDE_PROJECT_DIR",
         "GEMINI_PROJECT_DIR",
         "CURSOR_PROJECT_DIR",
-    ]
-    .into_iter()
-    .filter_map(std::env::var_os);
-    [cwd.to_owned()]
-        .into_iter()
-        .chain(started_in.map(PathBuf::from))
-        .chain(std::env::current_dir())
+    ];
+    let set = variables.into_iter().filter_map(std::env::var_os);
+    set.map(PathBuf::from)
+}
+
+/// Where to look for the workspace. The agent may have wandered out of the one it started in.
+fn directories(cwd: &Path) -> impl Iterator<Item = PathBuf> {
+    let later = started_in().chain(std::env::current_dir());
+    std::iter::once(cwd.to_owned()).chain(later)
+}
+
+/// The parts of `paths` that neither this workspace nor the hook saves: those on other file systems
+/// inside it, and in other workspaces. They are relative to `/`.
+fn on_other_mounts(client: &Client, paths: &[PathBuf]) -> Result<Vec<RelPath>> {
+    let (place, inner) = (client.workspace.place(), client.overmounted()?);
+    let mounts = mount::mounts().unwrap_or_default().into_iter();
+    let mut tops = Vec::from_iter(
+        mounts
+            .filter(|mount| mount.store != client.workspace.layout.dir)
+            .map(|mount| mount.point),
+    );
+    tops.extend(inner.iter().map(|top| place.join(top.as_path())));
+    let mut found = BTreeSet::new();
+    for (number, path) in paths.iter().enumerate().take_while(|_| !tops.is_empty()) {
+        // Following symlinks asks the mount about each name.
+        let path = if number < MOST_RESOLVED {
+            absolute(path)?
+        } else {
+            path.clone()
+        };
+        for top in tops
+            .iter()
+            .filter(|top| !(place.starts_with(top) && path.starts_with(place)))
+        {
+            if path.starts_with(top) && found.len() < MOST_MARKS {
+                found.extend(RelPath::from_root(&path));
+            } else if path.starts_with(top) || top.starts_with(&path) {
+                found.extend(RelPath::from_root(top));
+            }
+        }
+    }
+    Ok(RelPath::outermost(&found))
 }
 
 fn announced((agent, conversation, tool): AgentCall<'_>) -> ToolCall {
@@ -129,6 +164,14 @@ impl NotSaved {
         }
     }
 
+    fn request(&self) -> Request {
+        Request::NotSaved {
+            call: self.call.clone(),
+            what: vec![self.what.clone()],
+            paths: Vec::new(),
+        }
+    }
+
     /// Leaves it with the daemon, which writes it when it goes on if it is stalled. Says whether one has taken it.
     pub fn send(self) -> bool {
         // By the paths' spelling alone, since the mount may be what does not answer.
@@ -143,18 +186,13 @@ impl NotSaved {
         else {
             return false;
         };
-        let Self { call, what, .. } = self;
-        socket.leave(&Request::NotSaved { call, what })
+socket.leave(&self.request())
     }
 
     /// Writes it in the usual way, which opens the store if nothing is mounted.
     pub fn write(self) -> Result<()> {
-        let Self { call, what, cwd } = self;
-        AgentWorkspace::find(&cwd, &[]).map_or(Ok(()), |found| {
-            let written = found
-                .workspace
-                .client
-                .call(Request::NotSaved { call, what });
+        AgentWorkspace::find(&self.cwd, &[]).map_or(Ok(()), |found| {
+            let written = found.workspace.client.call(self.request());
             found.unless_warned(written.map(drop))
         })
     }
@@ -166,7 +204,7 @@ impl AgentWorkspace {
         let mut dirs = directories(cwd);
         let workspace = Workspace::with(
             Client::open(dirs.find_map(|dir| Location::find(&dir).ok())?).ok()?,
-            crate::location::absolute(cwd).ok()?,
+            absolute(cwd).ok()?,
         );
         let lapse = lapse(&workspace, callers);
         workspace
@@ -236,23 +274,24 @@ impl AgentWorkspace {
         } else {
             Inside::Captured
         };
-        let mark = |irreversible: Vec<String>| {
-            if irreversible.is_empty() {
-                return Ok(());
-            }
-            let (call, paths) = (Some(tool.id.clone()), Vec::new());
-            client
-                .call(Request::SaveOutside {
-                    call,
-                    paths,
-                    irreversible,
-                })
-                .map(drop)
+        let mark = |client: &Client, what: Vec<String>, paths: Vec<RelPath>| {
+            let (is_needed, call) = (!what.is_empty() || !paths.is_empty(), announced(call));
+            let mark = || client.call(Request::NotSaved { call, what, paths });
+            is_needed.then(mark).transpose()
         };
         let cut = risk
             .is_cut
             .then(|| not_saved("the call is too large or too involved for the hook to follow"));
-        mark(risk.irreversible.into_iter().chain(cut).collect())?;
+        let what = risk.irreversible.into_iter().chain(cut).collect();
+        mark(client, what, on_other_mounts(client, &risk.paths)?)?;
+        // The agent has wandered here from the workspace that has its prompt.
+        if let Some(origin) = started_in().find_map(|dir| Location::find(&dir).ok())
+            && origin.layout.dir != client.workspace.layout.dir
+            && let Ok(origin) = Client::open(origin)
+        {
+            origin.patience.set(Some(DAEMON_PATIENCE));
+            mark(&origin, Vec::new(), on_other_mounts(&origin, &risk.paths)?)?;
+        }
         let left_out = client.save_outside(
             Some((&tool.id, budget.end())),
             &risk.paths,
@@ -265,7 +304,7 @@ impl AgentWorkspace {
             .take(MOST_MARKS)
             .map(|(path, why)| format!("{} was not saved in full: {why}", escape(path)))
             .chain((more > 0).then(|| format!("{more} more paths were not saved")));
-        mark(marks.collect())?;
+        mark(client, marks.collect(), Vec::new())?;
         Ok(risk.warnings)
     }
 

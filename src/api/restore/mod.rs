@@ -10,6 +10,7 @@ mod report;
 mod revert;
 mod rewind;
 mod stale;
+mod uncovered;
 mod undelete;
 
 pub use by_name::*;

@@ -94,6 +94,7 @@ pub(in crate::api) fn prepare(
         step: None,
         changes: Vec::new(),
         unrestored: Vec::new(),
+        uncovered: Vec::new(),
         outside: OutsideReport {
             included: outside.is_wanted,
             ..OutsideReport::default()

@@ -39,6 +39,8 @@ pub struct OutsideReport {
     pub included: bool,
     pub changes: Vec<RestoredPath>,
     pub unrestored: Vec<Unrestored>,
+    /// What else the steps did, of which there is no copy.
+    pub irreversible: Vec<String>,
 }
 
 #[derive(Debug, Clone, Serialize, JsonSchema)]
@@ -122,6 +124,8 @@ pub struct RestoreReport {
     pub step: Option<StepName>,
     pub changes: Vec<RestoredPath>,
     pub unrestored: Vec<Unrestored>,
+    /// Where the steps changed something that history does not cover.
+    pub uncovered: Vec<Unrestored>,
     pub outside: OutsideReport,
     /// Left alone by a `skip` rule.
     pub skipped: Vec<PathName>,
@@ -164,9 +168,16 @@ fn keys<S: Serializer>(
 impl Report for RestoreReport {
     fn completion(&self) -> Completion {
         let has_conflicts = matches!(self.purpose, Purpose::Revert { is_blocked, leaves_markers, .. } if is_blocked || leaves_markers);
-        let is_whole_outside = self.outside.unrestored.is_empty() || !self.outside.included;
+        let OutsideReport {
+            included,
+            unrestored,
+            irreversible,
+            ..
+        } = &self.outside;
+        let is_whole_outside = !included || (unrestored.is_empty() && irreversible.is_empty());
+        let is_whole_inside = self.unrestored.is_empty() && self.uncovered.is_empty();
         Completion::whole_if(
-            self.unrestored.is_empty() && is_whole_outside && !has_conflicts && !self.rolled_back,
+            is_whole_inside && is_whole_outside && !has_conflicts && !self.rolled_back,
         )
     }
 }

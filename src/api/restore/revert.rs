@@ -8,6 +8,7 @@ use super::options::{Pick, RevertOptions, StepChoice};
 use super::outside::of_steps;
 use super::prepared::{Prepared, prepare, settled_history};
 use super::report::{ConflictReport, Purpose};
+use super::uncovered::Asked;
 use crate::api::query::{ChangeReport, DiffPart};
 use crate::api::report::{Completion, PathName, Report, StepName, StepRef, Time, UseError};
 use crate::api::workspace::{Scope, Spec, Workspace};
@@ -443,6 +444,10 @@ pub(super) fn plan_revert(workspace: &Workspace, options: &RevertOptions) -> Res
             && options.part.is_none()
     }) {
         prepared.report.elsewhere = scope.sum_up(&changes::of_steps(&history, spans, rest)?);
+    }
+    if options.picks.is_none() && options.part.is_none() && !options.is_roll_back {
+        Asked::of_steps(&history, scope, &subject.selection, spans)?
+            .name_uncovered(workspace, &mut prepared.report)?;
     }
     prepared.revert = Some(options.clone());
     Ok(prepared)

@@ -7,6 +7,7 @@ use super::options::{RewindOptions, UndoOptions};
 use super::outside::{OutsideRestore, of_steps, since};
 use super::prepared::{Prepared, prepare, settled_history};
 use super::report::{Purpose, RestoreScope};
+use super::uncovered::Asked;
 use crate::api::query::where_to_look;
 use crate::api::report::{StepRef, Time, UseError};
 use crate::api::workspace::{Repository, Scope, Spec, Workspace};
@@ -374,7 +375,18 @@ pub fn prepare_rewind(workspace: &Workspace, options: &RewindOptions) -> Result<
         reverts: Vec::new(),
         unseen: options.unseen,
     };
-    let mut prepared = prepare(workspace, &history, scope, job, outside, purpose)?;
+    let selection = Selection {
+        excluded: vec![Pattern::literal(spared)],
+        is_named: !is_whole,
+        ..Selection::of(if is_whole {
+            vec![repository.now]
+        } else {
+            paths
+        })
+    };
+    let mut prepared = prepare(workspace, &history, scope.clone(), job, outside, purpose)?;
+    Asked::since(&history, &scope, &selection, at)?
+        .name_uncovered(workspace, &mut prepared.report)?;
     prepared.report.offers_unseen =
         !options.unseen && workspace.settings()?.baseline != Some(false);
     prepared.add_doubts(doubts);
@@ -440,6 +452,7 @@ pub fn prepare_undo(workspace: &Workspace, options: &UndoOptions) -> Result<Prep
         ),
     };
     let of = step.step.id;
+    let selection = Selection::of([dir.clone()]);
     let kind = if options.is_redo {
         StepKind::Redo { of, scope: dir }
     } else {
@@ -454,6 +467,12 @@ pub fn prepare_undo(workspace: &Workspace, options: &UndoOptions) -> Result<Prep
         .filter(|_| is_command && !options.outside && reversed.step.session.is_some());
     let left = left.map(|rest| changes::of_step(&history, &reversed, rest));
     let elsewhere = scope.sum_up(&left.transpose()?.unwrap_or_default());
+    let asked = Asked::of_steps(
+        &history,
+        &scope,
+        &selection,
+        &[&included[..], std::slice::from_ref(&reversed)].concat(),
+    )?;
     let outside = of_steps(&history, &[reversed], options.outside || !is_command)?;
     let job = Job {
         goal,
@@ -462,7 +481,8 @@ pub fn prepare_undo(workspace: &Workspace, options: &UndoOptions) -> Result<Prep
         reverts: Vec::new(),
         unseen: false,
     };
-    let mut prepared = prepare(workspace, &history, scope, job, outside, purpose)?;
+    let mut prepared = prepare(workspace, &history, scope.clone(), job, outside, purpose)?;
+    asked.name_uncovered(workspace, &mut prepared.report)?;
     prepared.report.elsewhere = elsewhere;
     prepared.needs_confirmation =
         is_own_work || !included.is_empty() || !prepared.report.lost_commits.is_empty();

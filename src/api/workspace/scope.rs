@@ -15,7 +15,7 @@ use crate::changes::summary::Filter;
 use crate::changes::{Counts, PathChange, told};
 use crate::error::Result;
 use crate::history::{Checkout, History, Pattern, Selection};
-use crate::policy::{Action, ScopeSetting};
+use crate::policy::{Action, Rules, ScopeSetting};
 use crate::store::{Instant, Seq, StepKind, StepSpan};
 use crate::sys::RelPath;
 
@@ -183,30 +183,30 @@ impl Workspace {
         Ok(self.here())
     }
 
-    /// What `spare` rules cover, as far as it exists or has history.
+    /// What `spare` rules cover. A wildcard stands for the names that have history.
     fn spared_paths(&self, history: &History) -> Result<Vec<RelPath>> {
         let (settings, mut paths) = (self.settings()?, Vec::new());
-        for pattern in settings.patterns(Action::Spare) {
-            let Some(path) = RelPath::from_path(pattern.trim_matches('/').as_ref()) else {
-                continue;
-            };
-            let Some(start) = path.name().as_encoded_bytes().strip_suffix(b"*") else {
-                paths.push(path);
-                continue;
-            };
-            let recorded = history
-                .index
-                .path_id(&path.parent())?
-                .map(|dir| history.index.children_starting(dir, start))
-                .transpose()?;
-            paths.extend(
-                recorded
-                    .into_iter()
-                    .flatten()
-                    .map(|name| path.parent().join(name)),
-            );
+        let patterns = || settings.patterns(Action::Spare);
+        for pattern in patterns().filter_map(|pattern| pattern.strip_prefix('/')) {
+            let mut found = vec![RelPath::root()];
+            for name in pattern.split_terminator('/') {
+                for dir in std::mem::take(&mut found) {
+                    let Some((start, _)) = name.split_once('*') else {
+                        found.push(dir.join(name));
+                        continue;
+                    };
+                    if let Some(id) = history.index.path_id(&dir)? {
+                        let names = history.index.children_starting(id, start.as_bytes())?;
+                        found.extend(names.iter().map(|name| dir.join(name)));
+                    }
+                }
+            }
+            paths.append(&mut found);
         }
-        Ok(paths)
+        let rules =
+            Rules::new(patterns().map(|pattern| (Action::Spare, pattern))).unwrap_or_default();
+        paths.retain(|path| rules.find(Action::Spare, path, true).is_some());
+        Ok(RelPath::outermost(&paths))
     }
 
     /// Where programs find the top of the usual scope.

@@ -464,7 +464,6 @@ impl Saver<'_> {
                 .call(Request::SaveOutside {
                     call: self.call.map(|(id, _)| id.to_owned()),
                     paths,
-                    irreversible: Vec::new(),
                 })
                 .map(drop)
         }

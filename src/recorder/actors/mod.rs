@@ -13,11 +13,13 @@ use parking_lot::Mutex;
 use crate::error::Context;
 use crate::policy::guard::Agent;
 use crate::store::{
-    Author, Class, EntryKind, Event, Need, Run, Seq, SessionId, Step, StepId, StepKind, Store, USER,
+    Author, Class, EntryKind, Event, Need, Run, Seq, SessionId, Step, StepId, StepKind, Store,
+    USER, Uncovered, UncoveredBy,
 };
-use crate::sys::Timestamp;
 use crate::sys::clock::{self, SECOND, seconds_up};
+use crate::sys::lock_order::{Rank, Ranked};
 use crate::sys::process::{self, ProcessId};
+use crate::sys::{RelPath, Timestamp};
 use lineage::{Lineage, Process, ProcessRole, ProcessTree, shortened};
 use live_runs::LiveRuns;
 use sessions::SessionKey;
@@ -55,7 +57,7 @@ impl Attribution {
 pub struct Actors {
     store: Arc<Store>,
     process_tree: ProcessTree,
-    state: Mutex<ActorTables>,
+    state: Ranked<Mutex<ActorTables>>,
     pub live_runs: LiveRuns,
 }
 
@@ -95,7 +97,7 @@ impl Actors {
             store,
             live_runs,
             process_tree: ProcessTree::new().context("cannot start a thread")?,
-            state: Mutex::new(state),
+            state: Ranked::new(Rank::Actors, Mutex::new(state)),
         })
     }
 
@@ -416,7 +418,12 @@ impl Actors {
     }
 
     /// Marks the step of a call. One that its hook could not open gets a step for the mark alone.
-    pub fn note_not_saved(&self, call: &ToolCall, what: String) -> io::Result<()> {
+    pub fn note_not_saved(
+        &self,
+        call: &ToolCall,
+        what: Vec<String>,
+        paths: Vec<RelPath>,
+    ) -> io::Result<()> {
         let step = match self.step_of_call(&call.id)? {
             Some(step) => step,
             None => {
@@ -429,9 +436,19 @@ impl Actors {
                 state.begin_step(&self.store, draft)?.id
             }
         };
-        self.store
-            .note(&[Event::Irreversible { step, what }])
-            .map(drop)
+        let uncovered = |path| {
+            Event::Uncovered(Uncovered {
+                step,
+                path,
+                by: UncoveredBy::OtherMount,
+                is_agents: true,
+            })
+        };
+        let events = what
+            .into_iter()
+            .map(|what| Event::Irreversible { step, what });
+        let events = Vec::from_iter(events.chain(paths.into_iter().map(uncovered)));
+        self.store.note(&events).map(drop)
     }
 
     /// The step under which the open call `id` saves outside paths. It begins now if it has not yet.

@@ -4,6 +4,7 @@
 //! what reports read.
 
 mod gaps;
+mod skipped;
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
@@ -18,9 +19,10 @@ use super::place::{Place, Route};
 use crate::error::Result;
 use crate::policy::{Action, Rules, Treatment, is_disk_image};
 use crate::store::{Change, Class, Exemption, LARGE_DELETION, Loss, Need, Room, StepId, Store};
-use crate::sys::clock::SECOND;
+use crate::sys::clock::{FILE_CLOCK_LAG, SECOND};
 use crate::sys::{self, Ino, Meta, RelPath, RootDir, Timestamp};
 use gaps::OpenGaps;
+use skipped::SkippedLosses;
 
 /// One place may save this part of the quota in a day, in versions that are less than an hour old.
 const CHURN_SHARE: u64 = 100;
@@ -32,6 +34,7 @@ pub struct Coverage {
     tree: RootDir,
     rules: RwLock<Arc<Rules>>,
     pub gaps: OpenGaps,
+    skipped: SkippedLosses,
     pub is_home: bool,
     /// Whether a file can move from the tree into the store without a copy.
     pub store_is_near: bool,
@@ -73,6 +76,7 @@ impl Coverage {
         Ok(Self {
             rules: RwLock::default(),
             gaps: OpenGaps::new(store.clone()),
+            skipped: SkippedLosses::default(),
             is_home: store.layout.is_home(),
             store_is_near: sys::can_rename_between(&tree, &store.held.dir),
             adopted: RwLock::new(store.read(|index| index.adopted())?.into_iter().collect()),
@@ -102,6 +106,23 @@ impl Coverage {
                 Some(Class::Source)
             }
             _ => treatment,
+        }
+    }
+
+    /// Call when `who` destroys contents at a place that is not captured. `changed_by` is the step that
+    /// changed the inode last. What a step has made itself is no loss.
+    pub(super) fn note_loss(
+        &self,
+        who: &Attribution,
+        place: &Place<'_>,
+        meta: &Meta,
+        changed_by: StepId,
+    ) {
+        let is_own =
+            changed_by == who.author.step && born(meta).plus(2 * FILE_CLOCK_LAG) >= who.step_began;
+        if !is_own && !who.is_unsaved {
+            self.skipped
+                .note(&self.store, &self.rules(), who, &place.path);
         }
     }
 

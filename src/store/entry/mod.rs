@@ -15,7 +15,9 @@ pub use change::{
     uncovered,
 };
 pub use id::{PromptId, SessionId, StepId, WorkId};
-pub use step::{Guard, InSession, Outside, Run, Staged, Step, StepKind, UNKNOWN, USER};
+pub use step::{
+    Guard, InSession, Outside, Run, Staged, Step, StepKind, UNKNOWN, USER, Uncovered, UncoveredBy,
+};
 pub use unknown::AnyEvent;
 
 /// Takes the entries of the new generation, in order.
@@ -226,6 +228,8 @@ pub enum Event {
         #[n(1)]
         gap: Option<Gap>,
     },
+    #[n(18)]
+    Uncovered(#[n(0)] Uncovered),
     /// A kind from a later release, as it was stored. It is kept, and otherwise ignored.
     #[n(255)]
     Unknown(#[n(0)] Vec<u8>),
@@ -233,7 +237,7 @@ pub enum Event {
 
 impl Event {
     /// The numbers of the kinds that this release knows are below this.
-    pub(super) const KINDS: u32 = 18;
+    pub(super) const KINDS: u32 = 19;
 
     /// How many numbers stay free before it.
     pub(super) fn room(&self) -> usize {
@@ -254,6 +258,8 @@ impl Event {
             Self::Refused { by, .. } => Some(by.step),
             Self::Outside(outside) => Some(outside.step),
             Self::Irreversible { step, .. } => Some(*step),
+            // A program that only churns in skipped paths makes no step.
+            Self::Uncovered(mark) => mark.is_agents.then_some(mark.step),
             _ => None,
         }
     }

@@ -171,3 +171,26 @@ impl Outside {
             && self.saved.is_none()
     }
 }
+
+/// A step has destroyed something at or below `path`, or was about to, where nothing is saved.
+#[derive(Debug, Clone, PartialEq, Encode, Decode)]
+pub struct Uncovered {
+    #[n(0)]
+    pub step: StepId,
+    #[n(1)]
+    pub path: RelPath,
+    #[n(2)]
+    pub by: UncoveredBy,
+    #[n(3)]
+    pub is_agents: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Encode, Decode)]
+#[cbor(index_only)]
+pub enum UncoveredBy {
+    #[n(0)]
+    SkipRule,
+    /// Another file system inside the workspace, or another workspace. The path is relative to `/`.
+    #[n(1)]
+    OtherMount,
+}
