@@ -10,7 +10,7 @@ use minicbor::{Decode, Encode};
 
 use crate::error::{Context, Result};
 use crate::history::{ACL, is_open_to};
-use crate::store::baseline::{Coverage, Holds, Item, Omitted, Table};
+use crate::store::baseline::{Holds, Inclusion, Item, Omitted, Table};
 use crate::store::{
     Base, Body, Change, Entry, Event, Index, Instant, Layout, Loss, Owner, Saved, Seq,
 };
@@ -69,7 +69,7 @@ pub enum Share {
 impl Inode {
     fn of(path: RelPath, item: Item) -> Self {
         let share = match &item.holds {
-            Holds::Contents(_) | Holds::Directory(Coverage::All) => Share::Whole,
+            Holds::Contents(_) | Holds::Directory(Inclusion::All) => Share::Whole,
             Holds::Directory(_) => Share::Part,
             Holds::Nothing(Omitted::Regenerable) => Share::Regenerable,
             Holds::Nothing(_) => Share::LeftOut,

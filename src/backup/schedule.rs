@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::helper::{Order, Step, Task};
 use super::{BackupError, Snapshot, Target, Tried};
-use crate::baseline::{CatchUp, Keeper};
+use crate::baseline::{BaselineWriter, CatchUp};
 use crate::error::{Context, Error, Result};
 use crate::store::{Seq, Store};
 use crate::sys::thread::User;
@@ -66,7 +66,7 @@ struct Copy {
 
 pub struct Backups {
     store: Arc<Store>,
-    keeper: Arc<Keeper>,
+    baseline: Arc<BaselineWriter>,
     launcher: Launcher,
     copies: Mutex<Vec<Arc<Copy>>>,
     /// The interval, once threads run that keep to it. They wait on this lock.
@@ -91,7 +91,7 @@ impl Copy {
 }
 
 impl Backups {
-    pub fn load(store: Arc<Store>, keeper: Arc<Keeper>, launcher: Launcher) -> Arc<Self> {
+    pub fn load(store: Arc<Store>, baseline: Arc<BaselineWriter>, launcher: Launcher) -> Arc<Self> {
         let records = sys::found(std::fs::read(store.layout.file(FILE))).and_then(|bytes| {
             Ok(bytes
                 .map(|bytes| serde_json::from_slice::<Vec<Record>>(&bytes))
@@ -111,7 +111,7 @@ impl Backups {
             .collect();
         Arc::new(Self {
             store,
-            keeper,
+            baseline,
             launcher,
             copies: Mutex::new(copies),
             interval: None.into(),
@@ -280,7 +280,7 @@ impl Backups {
                 last.is_none() || noticed.is_some_and(|at| at.elapsed() >= interval * 7 / 10);
             let is_wanted = copy.is_wanted.swap(false, SeqCst) && noticed.is_some();
             // The first copy of the tree is made at its own pace.
-            let is_ready = self.keeper.is_filled() || !self.keeper.is_on();
+            let is_ready = self.baseline.is_filled() || !self.baseline.is_on();
             if !(is_ready && (is_wanted || (is_due && Instant::now() >= not_before))) {
                 copy.is_wanted.fetch_or(is_wanted, SeqCst);
                 let soon = if is_due || is_wanted {
@@ -393,7 +393,7 @@ impl Backups {
                 .clone()
                 .filter(|_| copy.failure.lock().is_none())
                 .map(|(snapshot, _)| snapshot);
-            let turn = self.keeper.catch_up(CatchUp::Exact, None)?;
+            let turn = self.baseline.catch_up(CatchUp::Exact, None)?;
             let Step::Saved(latest, seq) = self.order(copy, helper, Task::Save { parent }, turn)?
             else {
                 return Err(BackupError::HelperEnded.into());

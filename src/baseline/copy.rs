@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use super::follow::Pass;
+use super::pass::Pass;
 use crate::error::{Context, Result};
 use crate::history::{Contents, Doubt, DoubtOrError, History, Node, OrDoubt, Split, join};
 use crate::store::baseline::{Holds, Item, Omitted};
@@ -50,6 +50,12 @@ impl Source<'_> {
             Self::History(contents) => contents.read(offset, buffer),
         }
     }
+}
+
+/// About how much of the disk these ranges of a file take.
+fn bytes_in(meta: &Meta, ranges: &[Range<u64>]) -> i64 {
+    let bytes: u64 = ranges.iter().map(|range| range.end - range.start).sum();
+    bytes.min(meta.blocks * 512) as i64
 }
 
 /// The pieces of an earlier copy that no change since has touched.
@@ -99,7 +105,7 @@ fn unchanged_pieces(history: &History, old: &Item, node: &Node) -> Result<Option
 impl Pass<'_, '_> {
     /// Whether the workspace's owner, who can read the baseline and its backups, could not read this.
     pub(super) fn is_private(&self, node: &Node) -> bool {
-        let (history, owner) = (&self.history, self.keeper.store().owner.as_ref());
+        let (history, owner) = (&self.history, self.input.store().owner.as_ref());
         owner.filter(|owner| owner.uid != node.meta.uid).is_some_and(|owner| {
             let is_open = |dir: RelPath| {
                 matches!(history.sighting_at(&dir, node.at), Ok(Some(dir)) if history.was_open_to(owner, &dir))
@@ -133,16 +139,12 @@ impl Pass<'_, '_> {
                 copied = self.copy_busy(node).split()?;
             }
         }
-        Ok(copied.unwrap_or_else(|doubt| {
-            Some(self.bare(
-                node.meta,
-                if matches!(doubt, Doubt::Unreadable(_)) {
-                    Omitted::Unreadable
-                } else {
-                    Omitted::Changing
-                },
-            ))
-        }))
+        let why = match copied {
+            Ok(item) => return Ok(item),
+            Err(Doubt::Unreadable(_)) => Omitted::Unreadable,
+            Err(_) => Omitted::Changing,
+        };
+        Ok(Some(self.bare(node.meta, why)))
     }
 
     /// The file, if it is still in the tree.
@@ -163,18 +165,13 @@ impl Pass<'_, '_> {
     }
 
     fn meta_of(&self, file: &File) -> Result<Meta> {
-        self.keeper
-            .recorder
-            .tree
-            .numbering
-            .of(file)
-            .context(READING)
+        self.input.recorder.meta(file).context(READING)
     }
 
     /// An earlier copy, and those of its pieces that still hold.
     fn earlier(&self, history: &History, node: &Node) -> Result<Option<(Body, Vec<Piece>)>> {
         let old = self
-            .keeper
+            .input
             .store()
             .with_baseline(|table| table.copy_of(node.meta.ino))?
             .filter(|old| old.seq <= node.at.seq);
@@ -187,11 +184,7 @@ impl Pass<'_, '_> {
     }
 
     fn has_room(&mut self, meta: &Meta, ranges: &[Range<u64>]) -> bool {
-        let bytes = ranges
-            .iter()
-            .map(|range| range.end - range.start)
-            .sum::<u64>()
-            .min(meta.blocks * 512) as i64;
+        let bytes = bytes_in(meta, ranges);
         let has_room = bytes == 0 || bytes <= self.room;
         self.room -= if has_room { bytes } else { 0 };
         has_room
@@ -201,10 +194,15 @@ impl Pass<'_, '_> {
     fn copy_quiet(&mut self, node: &Node) -> OrDoubt<Option<Item>> {
         let (history, size) = (self.history.clone(), node.meta.size);
         let file = self.open(&history, node)?.ok_or(Doubt::Changing)?;
-        let (xattrs, earlier) = (
-            sys::xattr::all(file.as_fd()).context(READING)?,
-            self.earlier(&history, node)?,
-        );
+        let xattrs = sys::xattr::all(file.as_fd()).context(READING)?;
+        let (earlier, seq) = (self.earlier(&history, node)?, self.at.seq);
+        let item = |body| Item {
+            meta: node.meta,
+            xattrs,
+            link: None,
+            seq,
+            holds: Holds::Contents(body),
+        };
         let is_still = |pass: &Self| {
             pass.meta_of(&file)
                 .map(|now| (now.ctime, now.size) == (node.meta.ctime, size))
@@ -235,22 +233,15 @@ impl Pass<'_, '_> {
                     (Ok(true), Some((id, clone))) => {
                         clone
                             .sync_all()
-                            .and_then(|()| self.keeper.store().held.dir.sync_all())
+                            .and_then(|()| self.input.store().held.dir.sync_all())
                             .context("cannot write to the store")?;
-                        let holds = Holds::Contents(Body::Loose { id, pieces });
-                        return Ok(Some(Item {
-                            meta: node.meta,
-                            xattrs,
-                            link: None,
-                            seq: self.at.seq,
-                            holds,
-                        }));
+                        return Ok(Some(item(Body::Loose { id, pieces })));
                     }
                     (Ok(true), None) => Body::Packed(pieces),
                     (cut, clone) => {
                         clone
                             .iter()
-                            .for_each(|(id, _)| self.keeper.store().held.discard(*id));
+                            .for_each(|(id, _)| self.input.store().held.discard(*id));
                         return cut.map(|_| Some(self.bare(node.meta, Omitted::NoRoom)));
                     }
                 }
@@ -259,17 +250,11 @@ impl Pass<'_, '_> {
         if !is_still(self)? {
             return Err(Doubt::Changing.into());
         }
-        Ok(Some(Item {
-            meta: node.meta,
-            xattrs,
-            link: None,
-            seq: self.at.seq,
-            holds: Holds::Contents(body),
-        }))
+        Ok(Some(item(body)))
     }
 
     fn reflink(&self, file: &File, size: u64) -> Option<(HeldId, File)> {
-        let held = &self.keeper.store().held;
+        let held = &self.input.store().held;
         let id = (size >= LARGE).then(|| held.fresh_id())?;
         let clone = Dir::of(&held.dir).create(id.0.to_string(), 0o644).ok()?;
         sys::reflink(file, &clone, 0..size)
@@ -285,7 +270,7 @@ impl Pass<'_, '_> {
         let mut copy = None;
         for is_fresh in [false, true] {
             if is_fresh {
-                history = self.later.insert(Arc::new(self.keeper.history()?)).clone();
+                history = self.later.insert(Arc::new(self.input.history()?)).clone();
             }
             let Some(node) = history
                 .sighting_at(&node.path, self.at)?
@@ -302,32 +287,21 @@ impl Pass<'_, '_> {
             let made = copy
                 .take()
                 .filter(|(_, meta, had): &RoughCopy| meta.same_inode(&node.meta) && *had == ranges);
-            let recipe =
-                match history.recipe_over_copy(&node, made.as_ref().map(|(_, meta, _)| meta.ctime))
-                {
-                    Err(DoubtOrError::Doubt(Doubt::Changing)) if !is_fresh => {
-                        if ranges
-                            .iter()
-                            .map(|range| range.end - range.start)
-                            .sum::<u64>()
-                            .min(node.meta.blocks * 512) as i64
-                            > self.room.max(0)
-                        {
-                            return Ok(Some(self.bare(node.meta, Omitted::NoRoom)));
-                        }
-                        copy = self.copy_ranges(&history, &node, ranges).split()?.or_else(
-                            |doubt| {
-                                if doubt == Doubt::Changing {
-                                    Ok(None)
-                                } else {
-                                    Err(doubt)
-                                }
-                            },
-                        )?;
-                        continue;
+            let recipe = match history
+                .recipe_over_copy(&node, made.as_ref().map(|(_, meta, _)| meta.ctime))
+            {
+                Err(DoubtOrError::Doubt(Doubt::Changing)) if !is_fresh => {
+                    if bytes_in(&node.meta, &ranges) > self.room.max(0) {
+                        return Ok(Some(self.bare(node.meta, Omitted::NoRoom)));
                     }
-                    recipe => recipe?,
-                };
+                    copy = match self.copy_ranges(&history, &node, ranges) {
+                        Err(DoubtOrError::Doubt(Doubt::Changing)) => None,
+                        copy => copy?,
+                    };
+                    continue;
+                }
+                recipe => recipe?,
+            };
             if !self.has_room(&node.meta, &ranges) {
                 return Ok(Some(self.bare(node.meta, Omitted::NoRoom)));
             }
@@ -363,7 +337,7 @@ impl Pass<'_, '_> {
         let Some(file) = self.open(history, node)? else {
             return Ok(None);
         };
-        let copy = tempfile::tempfile_in(self.keeper.store().layout.held())
+        let copy = tempfile::tempfile_in(self.input.store().layout.held())
             .context("cannot write to the store")?;
         for range in &ranges {
             self.pace.tick()?;
@@ -396,7 +370,7 @@ impl Pass<'_, '_> {
                     source.read(at + kept as u64, &mut buffer[kept..])?;
                     let is_last = at + buffer.len() as u64 == extent.end;
                     let used =
-                        self.keeper
+                        self.input
                             .store()
                             .cut(&buffer, (at, size), (is_last, pack), pieces)?;
                     buffer.drain(..used);

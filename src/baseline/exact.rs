@@ -6,83 +6,22 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::BaselineError;
-use super::follow::{ChangedPaths, Pass, PathChanges};
+use super::changed::{ChangedPaths, PathChanges};
+use super::error::BaselineError;
+use super::pass::{Pass, Reads};
 use crate::error::Result;
-use crate::history::{Node, Split};
 use crate::store::Seq;
-use crate::store::baseline::{Edit, Item};
+use crate::store::baseline::ItemEdit;
 use crate::sys::RelPath;
 
 const MOST_CORRECTIONS: usize = 30;
 
-/// What a correction has read of the live tree.
-#[derive(Default)]
-pub(super) struct Reads {
-    visits: BTreeMap<RelPath, Visit>,
-    /// Single paths that had no record, each with the mark that it gets if it has one later.
-    lookups: ChangedPaths,
-}
-
-struct Visit {
-    /// The directory's item before the visit.
-    item: Item,
-    is_listed: bool,
-    /// Something in it was not where history had it, as happens when the directory has moved since.
-    has_missed: bool,
-}
-
 impl Pass<'_, '_> {
-    /// `found` is what the live tree has in the place of `item`.
-    pub fn visit(&mut self, dir: &RelPath, item: &Item, found: Option<&Node>) {
-        if let Some(reads) = self.reads.as_mut().filter(|_| item.coverage().is_some()) {
-            let visit = reads.visits.entry(dir.clone()).or_insert_with(|| Visit {
-                item: item.clone(),
-                is_listed: false,
-                has_missed: false,
-            });
-            visit.has_missed |= found.is_none_or(|found| !found.meta.same_inode(&item.meta));
-        }
-    }
-
-    fn visit_of(&mut self, dir: &RelPath) -> Option<&mut Visit> {
-        self.reads.as_mut()?.visits.get_mut(dir)
-    }
-
-    pub fn note_listing(&mut self, dir: &RelPath) {
-        if let Some(visit) = self.visit_of(dir) {
-            visit.is_listed = true;
-        }
-    }
-
-    /// Without `is_deep`, only the attributes of a directory were read.
-    pub fn note_lookup(&mut self, path: &RelPath, is_deep: bool) -> Result<()> {
-        if let Some(reads) = &mut self.reads
-            && !self.history.has_record_at(path, self.at.seq)?
-        {
-            reads.lookups.0.entry(path.clone()).or_default().is_deep |= is_deep;
-        }
-        Ok(())
-    }
-
-    pub fn note_miss(&mut self, dir: &RelPath) {
-        if let Some(visit) = self.visit_of(dir) {
-            visit.has_missed = true;
-        }
-    }
-
-    /// Call right after reading something of `dir`.
-    pub fn check_place(&mut self, dir: &Node) -> Result<()> {
-        if self.reads.is_some() && self.history.is_at_home(dir).split()? == Ok(false) {
-            self.note_miss(&dir.path);
-        }
-        Ok(())
-    }
-
     pub fn make_exact(&mut self) -> Result<()> {
         self.fill(None)?;
         let mut seen = self.renew_history()?;
-        let mut marks = ChangedPaths::between(self.keeper, &self.history, self.at.seq, seen)?;
+        let mut marks =
+            ChangedPaths::between(self.input.store(), &self.history, self.at.seq, seen)?;
         for _ in 0..MOST_CORRECTIONS {
             self.reads = Some(Reads::default());
             self.refresh(&marks, false)?;
@@ -98,7 +37,7 @@ impl Pass<'_, '_> {
                 return Ok(());
             }
             let latest = self.renew_history()?;
-            let changed = ChangedPaths::between(self.keeper, &self.history, seen, latest)?;
+            let changed = ChangedPaths::between(self.input.store(), &self.history, seen, latest)?;
             marks = self.plan_correction(reads, &changed, seen)?;
             seen = latest;
         }
@@ -106,7 +45,7 @@ impl Pass<'_, '_> {
     }
 
     fn renew_history(&mut self) -> Result<Seq> {
-        (self.history, self.later) = (Arc::new(self.keeper.history()?), None);
+        (self.history, self.later) = (Arc::new(self.input.history()?), None);
         Ok(self.history.latest()?.seq)
     }
 
@@ -127,7 +66,7 @@ impl Pass<'_, '_> {
             let mut stays = self.history.trail(&dir, self.at.seq)?.stays;
             stays.retain(|stay| stay.before > seen);
             if visit.has_missed && stays.iter().any(|stay| stay.before != Seq::END) {
-                self.push(Edit::Remove(dir.clone()))?;
+                self.push(ItemEdit::Remove(dir.clone()))?;
                 self.put(&dir, visit.item, true)?;
                 emptied.insert(dir);
             } else if visit.is_listed {

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
-use super::BaselineError;
+use super::error::BaselineError;
 use crate::error::Result;
 use crate::sys;
 

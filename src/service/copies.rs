@@ -20,24 +20,24 @@ impl Service {
 
     /// Starts the threads that keep the baseline and the backups current.
     pub fn keep_copies(&self) -> std::io::Result<()> {
-        let keeper = self.keeper.clone();
+        let baseline = self.baseline.clone();
         std::thread::Builder::new()
             .name("baseline".into())
-            .spawn(move || keeper.run())?;
+            .spawn(move || baseline.run())?;
         self.backups.keep_current(self.config.lock().1.backup_every);
         Ok(())
     }
 
     /// With a patience, the caller makes do with history as it is, whatever keeps the baseline from catching up.
     pub(super) fn catch_up(&self, goal: CatchUp, patience: Option<Duration>) -> Result<()> {
-        if goal == CatchUp::Rescanned && !self.keeper.is_on() {
+        if goal == CatchUp::Rescanned && !self.baseline.is_on() {
             return Err(BaselineError::SwitchedOff.into());
         }
         let looked = self.locator().inodes.record_unseen().context(WRITING);
         let done = looked.and_then(|()| {
-            self.keeper
+            self.baseline
                 .needs(goal)
-                .then(|| self.keeper.catch_up(goal, patience).map(drop))
+                .then(|| self.baseline.catch_up(goal, patience).map(drop))
                 .transpose()
         });
         if goal == CatchUp::Rescanned {
@@ -48,13 +48,13 @@ impl Service {
     }
 
     pub(super) fn copies(&self) -> Result<Reply> {
-        let is_current = !self.keeper.needs(CatchUp::Complete)
+        let is_current = !self.baseline.needs(CatchUp::Complete)
             || self
-                .keeper
+                .baseline
                 .catch_up(CatchUp::Complete, Some(STATUS_PATIENCE))
                 .is_ok();
         Ok(Reply::Copies(
-            self.keeper.state(is_current).into(),
+            self.baseline.state(is_current).into(),
             self.backups.states(),
         ))
     }
@@ -66,10 +66,10 @@ impl Service {
             return Ok(None);
         }
         let followed = (!needs_room)
-            .then(|| self.keeper.catch_up(CatchUp::Followed, None).ok())
+            .then(|| self.baseline.catch_up(CatchUp::Followed, None).ok())
             .flatten();
         followed
-            .map_or_else(|| self.keeper.start_over(), Ok)
+            .map_or_else(|| self.baseline.start_over(), Ok)
             .map(Some)
     }
 }

@@ -13,7 +13,7 @@ pub use error::RequestError;
 
 use crate::backup::Backups;
 use crate::backup::Launcher;
-use crate::baseline::Keeper;
+use crate::baseline::BaselineWriter;
 use crate::error::{Context, Result};
 use crate::history::when;
 use crate::host::exposure::Views;
@@ -36,7 +36,7 @@ pub struct Service {
     pub overlay: Option<Arc<Overlay>>,
     pub by_path: Arc<PathInodes>,
     pub root: PathBuf,
-    keeper: Arc<Keeper>,
+    baseline: Arc<BaselineWriter>,
     backups: Arc<Backups>,
     is_mounted: bool,
     config: Mutex<(Config, Settings)>,
@@ -79,7 +79,7 @@ impl Service {
             recorder.restore.switch(true);
             recorder.store.pin(true);
         }
-        let keeper = Arc::new(Keeper::new(
+        let baseline = Arc::new(BaselineWriter::new(
             recorder.clone(),
             has_tree,
             is_mounted,
@@ -91,8 +91,8 @@ impl Service {
             installed_backup_helper
         };
         Ok(Self {
-            backups: Backups::load(recorder.store.clone(), keeper.clone(), launcher),
-            keeper,
+            backups: Backups::load(recorder.store.clone(), baseline.clone(), launcher),
+            baseline,
             overlay: None,
             by_path: PathInodes::new(recorder.clone()).into(),
             recorder,
@@ -145,7 +145,7 @@ impl Service {
 
     /// Call after `end_capture`, unless another worker goes on at once.
     pub fn finish_baseline(&self) {
-        self.keeper.finish(copies::LAST_PATIENCE);
+        self.baseline.finish(copies::LAST_PATIENCE);
     }
 
     /// History must know which paths were skipped when, or it would take them for unchanged.
@@ -226,7 +226,7 @@ impl Service {
             Request::Copies => return self.copies(),
             Request::AddBackup(target) => {
                 self.authorize(peer, "add a backup target")?;
-                if !self.keeper.is_on() {
+                if !self.baseline.is_on() {
                     return Err(crate::baseline::BaselineError::SwitchedOff.into());
                 }
                 self.backups
@@ -259,7 +259,7 @@ impl Service {
                 recorder.actors.close_steps();
                 let _turn = self.baseline_for_dropping(before.is_some() && store.spare().1 < 0)?;
                 store.collect(before, true)?;
-                self.keeper.configure(self.keeper.is_on());
+                self.baseline.configure(self.baseline.is_on());
             }
             Request::Purge { paths, outside } => {
                 self.authorize(peer, "purge history")
@@ -274,7 +274,7 @@ impl Service {
                 }
                 let verdict = store.verify(repair)?;
                 if repair {
-                    self.keeper.configure(self.keeper.is_on());
+                    self.baseline.configure(self.baseline.is_on());
                 }
                 return Ok(Reply::Verdict(verdict));
             }
@@ -506,7 +506,7 @@ impl Service {
         store.set_policy(store_policy(&settings, &rules, &store.layout)?);
         self.recorder.configure(rules, settings.agents.brake);
         self.uncache_guarded();
-        self.keeper.configure(settings.baseline != Some(false));
+        self.baseline.configure(settings.baseline != Some(false));
         if self.is_mounted {
             self.backups.keep_current(settings.backup_every);
         }

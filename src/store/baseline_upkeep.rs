@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use crossbeam_channel::{Receiver, Sender};
 use parking_lot::Mutex;
 
-use super::baseline::{Edit, Omitted, Row, Table, is_intact};
+use super::baseline::{ItemEdit, Omitted, Row, Table, is_intact};
 use super::generation::{is_damage, remove_index};
 use super::ingest::{Ingest, blob_sizes};
 use super::policy::Eviction;
@@ -209,12 +209,14 @@ impl Store {
     }
 
     /// Makes the edits durable. A file whose blobs were collected meanwhile is due again.
-    pub fn commit_baseline(&self, mut edits: Vec<Edit>) -> Result<()> {
+    pub fn commit_baseline(&self, mut edits: Vec<ItemEdit>) -> Result<()> {
         let alone = self.maintenance.lock();
         self.with_archive(|archive| {
             archive.sync()?;
             for edit in &mut edits {
-                let Edit::Put(_, row) = edit else { continue };
+                let ItemEdit::Put(_, row) = edit else {
+                    continue;
+                };
                 let has_all = match row.item.body() {
                     Some(Body::Loose { id, .. }) => self.layout.held_file(*id).exists(),
                     Some(body) => body.pieces().iter().try_fold(true, |has_all, piece| {
@@ -267,7 +269,7 @@ impl Store {
     /// The rest of this file is for callers that hold `maintenance`.
     fn leave_out(&self, rows: Vec<(RelPath, Row)>, why: Omitted, is_due: bool) -> Result<()> {
         let without = |(path, row): (RelPath, Row)| {
-            Edit::Put(
+            ItemEdit::Put(
                 path,
                 Row {
                     item: row.item.without(why),
@@ -276,7 +278,7 @@ impl Store {
                 .into(),
             )
         };
-        let edits: Vec<Edit> = rows.into_iter().map(without).collect();
+        let edits: Vec<ItemEdit> = rows.into_iter().map(without).collect();
         self.with_baseline(|table| table.apply(&edits))?;
         self.tidy_baseline()
     }

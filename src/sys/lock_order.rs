@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::ops::{Deref, DerefMut};
+use std::time::Instant;
 
 use parking_lot::{Mutex, MutexGuard, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
@@ -64,7 +65,7 @@ impl Drop for Ranking {
 #[derive(Debug)]
 pub struct Ranked<L: ?Sized> {
     rank: Rank,
-    /// For taking it without waiting, or with a deadline.
+    /// For taking it without waiting.
     pub unranked: L,
 }
 
@@ -94,6 +95,13 @@ impl<T: ?Sized> Ranked<Mutex<T>> {
     #[track_caller]
     pub fn lock(&self) -> Guard<MutexGuard<'_, T>> {
         self.take(Mutex::lock)
+    }
+
+    pub fn lock_until(&self, deadline: Instant) -> Option<Guard<MutexGuard<'_, T>>> {
+        Some(Guard {
+            inner: self.unranked.try_lock_until(deadline)?,
+            _ranking: self.rank.enter_unchecked(),
+        })
     }
 }
 

@@ -186,7 +186,7 @@ impl NotSaved {
         else {
             return false;
         };
-socket.leave(&self.request())
+        socket.leave(&self.request())
     }
 
     /// Writes it in the usual way, which opens the store if nothing is mounted.

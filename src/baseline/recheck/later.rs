@@ -2,10 +2,10 @@
 //! That is left to the later recheck whose time it is, unless a captured change lies between the
 //! two: the later one would take that record for the whole story.
 
-use super::{Comparison, Parent};
+use super::compare::{Comparison, Parent};
 use crate::error::Result;
 use crate::history::Node;
-use crate::store::baseline::{Coverage, Row};
+use crate::store::baseline::{Inclusion, Row};
 use crate::store::{Op, PathId, Seq};
 use crate::sys::RelPath;
 
@@ -73,7 +73,7 @@ impl Comparison<'_, '_> {
 
     /// If `row` is a directory that was still there, compares the names in it that cannot wait.
     fn compare_before_it_goes(&mut self, path: &RelPath, row: &Row) -> Result<()> {
-        let Some(coverage) = row.item.coverage() else {
+        let Some(inclusion) = row.item.inclusion() else {
             return Ok(());
         };
         let records = self.records(path, usize::MAX)?;
@@ -83,14 +83,14 @@ impl Comparison<'_, '_> {
         let node = Node::implied(path.clone(), self.recheck.at);
         let parent = Parent {
             node: Some(&node),
-            coverage,
-            is_listed: coverage == Coverage::All && !row.is_due,
+            inclusion,
+            is_listed: inclusion == Inclusion::All && !row.is_due,
             goes_later: true,
             time: self.recheck.at.time,
         };
         for name in self.recorded_names(path)? {
             self.pace.tick()?;
-            self.name(parent, &path.join(&name), &name, true)?;
+            self.name(parent, &path.join(&name), true)?;
         }
         Ok(())
     }

@@ -29,7 +29,7 @@ pub enum Holds {
     #[n(0)]
     Contents(#[n(0)] Body),
     #[n(1)]
-    Directory(#[n(0)] Coverage),
+    Directory(#[n(0)] Inclusion),
     /// Only that it is there.
     #[n(2)]
     Nothing(#[n(0)] Omitted),
@@ -38,7 +38,7 @@ pub enum Holds {
 /// Which of the names in a directory have items. A skipped one never has, and a kept one always.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Encode, Decode)]
 #[cbor(flat)]
-pub enum Coverage {
+pub enum Inclusion {
     #[n(0)]
     All,
     /// In a home, outside its repositories: the directories, since one may become a repository.
@@ -78,9 +78,9 @@ impl Item {
         }
     }
 
-    pub fn coverage(&self) -> Option<Coverage> {
+    pub fn inclusion(&self) -> Option<Inclusion> {
         match self.holds {
-            Holds::Directory(coverage) => Some(coverage),
+            Holds::Directory(inclusion) => Some(inclusion),
             _ => None,
         }
     }

@@ -3,8 +3,8 @@
 mod item;
 mod table;
 
-pub use item::{Coverage, Holds, Item, Omitted};
-pub use table::{Edit, Position, Row, Table, Total};
+pub use item::{Holds, Inclusion, Item, Omitted};
+pub use table::{ItemEdit, Position, Row, Table, Total};
 
 use super::generation::is_damage;
 use super::{BlobReader, Index, Layout};

@@ -69,7 +69,7 @@ pub struct Row {
 }
 
 #[derive(Debug)]
-pub enum Edit {
+pub enum ItemEdit {
     Put(RelPath, Box<Row>),
     /// With all below it.
     Remove(RelPath),
@@ -267,7 +267,7 @@ impl Table {
     }
 
     /// All of them, or none.
-    pub(in crate::store) fn apply(&self, edits: &[Edit]) -> Result<()> {
+    pub(in crate::store) fn apply(&self, edits: &[ItemEdit]) -> Result<()> {
         self.0.begin()?;
         let applied = edits
             .iter()
@@ -276,9 +276,9 @@ impl Table {
         applied.inspect_err(|_| _ = self.0.run("ROLLBACK", []))
     }
 
-    fn make(&self, edit: &Edit) -> Result<()> {
+    fn make(&self, edit: &ItemEdit) -> Result<()> {
         match edit {
-            Edit::Put(path, row) => {
+            ItemEdit::Put(path, row) => {
                 let (item, (dir, name)) = (&row.item, key(path));
                 let kind = match item.omitted() {
                     Some(Omitted::Regenerable) => RowKind::Regenerable,
@@ -309,7 +309,7 @@ impl Table {
                     ],
                 )?;
             }
-            Edit::Remove(path) => {
+            ItemEdit::Remove(path) => {
                 let bounds = bounds(path);
                 let set_aside = subtree!(
                     "INSERT OR REPLACE INTO moved SELECT ino, held, body FROM items WHERE kind = 0 AND size > 0 AND"
@@ -320,7 +320,7 @@ impl Table {
                     rusqlite::params_from_iter(&bounds),
                 )?;
             }
-            Edit::Reach(position) => self.0.set_fact("position", position)?,
+            ItemEdit::Reach(position) => self.0.set_fact("position", position)?,
         }
         Ok(())
     }
