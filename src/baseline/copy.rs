@@ -26,12 +26,12 @@ const READING: &str = "cannot read a file for the baseline";
 type RoughCopy = (File, Meta, Vec<Range<u64>>);
 
 /// Where the bytes of a version come from.
-enum Source<'a> {
+enum CopySource<'a> {
     File(&'a File),
     History(Contents<'a>),
 }
 
-impl Source<'_> {
+impl CopySource<'_> {
     fn data(&mut self, range: Range<u64>) -> OrDoubt<Vec<Range<u64>>> {
         match self {
             Self::File(file) => Ok(sys::data_extents(file, range).context(READING)?),
@@ -223,10 +223,10 @@ impl Pass<'_, '_> {
                     _ if !self.has_room(&node.meta, &ranges) => Ok(false),
                     Some(_) if !is_still(self)? => Err(Doubt::Changing.into()),
                     Some((_, clone)) => self
-                        .cut(Source::File(clone), ranges, size, false, &mut pieces)
+                        .cut(CopySource::File(clone), ranges, size, false, &mut pieces)
                         .map(|()| true),
                     None => self
-                        .cut(Source::File(&file), ranges, size, true, &mut pieces)
+                        .cut(CopySource::File(&file), ranges, size, true, &mut pieces)
                         .map(|()| true),
                 };
                 match (cut, clone) {
@@ -313,7 +313,7 @@ impl Pass<'_, '_> {
                 None => history.contents(&recipe),
             };
             self.cut(
-                Source::History(contents),
+                CopySource::History(contents),
                 ranges,
                 node.meta.size,
                 true,
@@ -352,7 +352,7 @@ impl Pass<'_, '_> {
     /// Adds the pieces of `ranges` of a file of `size` bytes.
     fn cut(
         &mut self,
-        mut source: Source<'_>,
+        mut source: CopySource<'_>,
         ranges: Vec<Range<u64>>,
         size: u64,
         pack: bool,

@@ -5,7 +5,7 @@ use std::ffi::OsString;
 
 use super::changed::{ChangedPaths, PathChanges};
 use super::pass::Pass;
-use super::share::{Share, share_of};
+use super::share::{ItemKind, item_kind};
 use crate::error::Result;
 use crate::history::{Doubt, Node, Split};
 use crate::policy::{Action, CACHE_TAG, has_cache_tag};
@@ -122,7 +122,7 @@ impl Pass<'_, '_> {
         }
         let share = node
             .as_ref()
-            .and_then(|node| share_of(&self.rules, inclusion, path, &node.meta));
+            .and_then(|node| item_kind(&self.rules, inclusion, path, &node.meta));
         let stays_a_directory =
             !mark.is_deep && node.as_ref().is_some_and(|node| node.meta.is_dir());
         match (node.zip(share), row) {
@@ -134,7 +134,7 @@ impl Pass<'_, '_> {
                 let item = self.describe_dir(&node, row.item.holds)?;
                 self.put(path, item, is_due)
             }
-            (Some((node, Share::Copied)), Some(row)) if !row.item.meta.is_dir() => {
+            (Some((node, ItemKind::Copied)), Some(row)) if !row.item.meta.is_dir() => {
                 self.put_file(&node, Some(row))
             }
             (wanted, row) => {
@@ -145,10 +145,10 @@ impl Pass<'_, '_> {
         }
     }
 
-    fn add(&mut self, node: &Node, share: Share) -> Result<()> {
+    fn add(&mut self, node: &Node, share: ItemKind) -> Result<()> {
         match share {
-            Share::Copied => self.put_file(node, None),
-            Share::Listed(inclusion) => self.put(
+            ItemKind::Copied => self.put_file(node, None),
+            ItemKind::Listed(inclusion) => self.put(
                 &node.path,
                 Item {
                     holds: Holds::Directory(inclusion),
@@ -156,7 +156,7 @@ impl Pass<'_, '_> {
                 },
                 true,
             ),
-            Share::Regenerable => self.omit(node, Omitted::Regenerable),
+            ItemKind::Regenerable => self.omit(node, Omitted::Regenerable),
         }
     }
 
@@ -221,8 +221,8 @@ impl Pass<'_, '_> {
             .row(&path.parent())?
             .and_then(|parent| parent.item.inclusion());
         let share = match (&node, parent) {
-            _ if path.is_root() => Some(Share::Listed(self.root_inclusion())),
-            (Some(node), Some(parent)) => share_of(&self.rules, parent, path, &node.meta),
+            _ if path.is_root() => Some(ItemKind::Listed(self.root_inclusion())),
+            (Some(node), Some(parent)) => item_kind(&self.rules, parent, path, &node.meta),
             _ => None,
         };
         match (
@@ -231,8 +231,8 @@ impl Pass<'_, '_> {
         ) {
             // It has gone since. A record or a recheck will say how.
             (None, _) => self.put(path, row.item, false),
-            (Some(node), Some(Share::Copied)) => self.put_file(&node, Some(row)),
-            (Some(node), Some(Share::Listed(inclusion))) => {
+            (Some(node), Some(ItemKind::Copied)) => self.put_file(&node, Some(row)),
+            (Some(node), Some(ItemKind::Listed(inclusion))) => {
                 // A repository stays covered without its `.git`, whose loss may be the very damage.
                 let was_covered = inclusion == Inclusion::Directories
                     && row.item.inclusion() == Some(Inclusion::All);
@@ -295,7 +295,7 @@ impl Pass<'_, '_> {
         };
         let Some(inclusion) = self.inclusion_by_names(dir, &names, inclusion)? else {
             self.push(ItemEdit::Remove(dir.path.clone()))?;
-            return self.add(dir, Share::Regenerable);
+            return self.add(dir, ItemKind::Regenerable);
         };
         let known = self.input.names(&dir.path)?;
         for name in &names {
@@ -316,20 +316,20 @@ impl Pass<'_, '_> {
                 .transpose()?
                 .flatten();
             match (
-                share_of(&self.rules, inclusion, &node.path, &node.meta),
+                item_kind(&self.rules, inclusion, &node.path, &node.meta),
                 row,
             ) {
                 (Some(share), None) => self.add(&node, share)?,
                 (None, Some(_)) => self.push(ItemEdit::Remove(node.path))?,
-                (Some(Share::Regenerable), Some(row)) if row.item.body().is_some() => {
-                    self.add(&node, Share::Regenerable)?
+                (Some(ItemKind::Regenerable), Some(row)) if row.item.body().is_some() => {
+                    self.add(&node, ItemKind::Regenerable)?
                 }
-                (Some(Share::Copied), Some(row))
+                (Some(ItemKind::Copied), Some(row))
                     if row.item.body().is_some() && self.is_private(&node) =>
                 {
                     self.put_file(&node, None)?
                 }
-                (Some(Share::Listed(Inclusion::All)), Some(row))
+                (Some(ItemKind::Listed(Inclusion::All)), Some(row))
                     if row
                         .item
                         .inclusion()

@@ -10,13 +10,13 @@ use crate::store::baseline::Row;
 use crate::store::{Gap, Store};
 use crate::sys::{RelPath, Timestamp};
 
-pub struct Input {
+pub struct BaselineInput {
     pub recorder: Arc<Recorder>,
     /// If not, the workspace has been deleted.
     pub has_tree: bool,
 }
 
-impl Input {
+impl BaselineInput {
     pub fn store(&self) -> &Store {
         &self.recorder.store
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::changed::ChangedPaths;
-use super::input::Input;
+use super::input::BaselineInput;
 use super::pace::Pace;
 use crate::error::Result;
 use crate::history::{History, Node, Split};
@@ -17,7 +17,7 @@ const EDITS_AT_ONCE: usize = 4000;
 
 /// One move of the baseline, to the instant `at`.
 pub struct Pass<'a, 'b> {
-    pub input: &'a Input,
+    pub input: &'a BaselineInput,
     pub history: Arc<History>,
     /// A later snapshot, for files that have changed since `history` was taken.
     pub later: Option<Arc<History>>,
@@ -38,12 +38,12 @@ pub struct Pass<'a, 'b> {
 /// What a correction has read of the live tree.
 #[derive(Default)]
 pub struct Reads {
-    pub visits: BTreeMap<RelPath, Visit>,
+    pub visits: BTreeMap<RelPath, DirVisit>,
     /// Single paths that had no record, each with the mark that it gets if it has one later.
     pub lookups: ChangedPaths,
 }
 
-pub struct Visit {
+pub struct DirVisit {
     /// The directory's item before the visit.
     pub item: Item,
     pub is_listed: bool,
@@ -52,7 +52,12 @@ pub struct Visit {
 }
 
 impl<'a, 'b> Pass<'a, 'b> {
-    pub fn new(input: &'a Input, history: History, at: Instant, pace: &'a mut Pace<'b>) -> Self {
+    pub fn new(
+        input: &'a BaselineInput,
+        history: History,
+        at: Instant,
+        pace: &'a mut Pace<'b>,
+    ) -> Self {
         Self {
             input,
             history: Arc::new(history),
@@ -135,7 +140,7 @@ impl<'a, 'b> Pass<'a, 'b> {
     /// `found` is what the live tree has in the place of `item`.
     pub fn visit(&mut self, dir: &RelPath, item: &Item, found: Option<&Node>) {
         if let Some(reads) = self.reads.as_mut().filter(|_| item.inclusion().is_some()) {
-            let visit = reads.visits.entry(dir.clone()).or_insert_with(|| Visit {
+            let visit = reads.visits.entry(dir.clone()).or_insert_with(|| DirVisit {
                 item: item.clone(),
                 is_listed: false,
                 has_missed: false,
@@ -144,7 +149,7 @@ impl<'a, 'b> Pass<'a, 'b> {
         }
     }
 
-    fn visit_of(&mut self, dir: &RelPath) -> Option<&mut Visit> {
+    fn visit_of(&mut self, dir: &RelPath) -> Option<&mut DirVisit> {
         self.reads.as_mut()?.visits.get_mut(dir)
     }
 

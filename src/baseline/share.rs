@@ -7,7 +7,7 @@ use crate::sys::{Meta, RelPath};
 
 /// How the baseline treats a name.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Share {
+pub enum ItemKind {
     Copied,
     Listed(Inclusion),
     /// It has an item that only says that it is there.
@@ -15,23 +15,28 @@ pub enum Share {
 }
 
 /// `None` for a name that gets no item.
-pub fn share_of(rules: &Rules, parent: Inclusion, path: &RelPath, meta: &Meta) -> Option<Share> {
+pub fn item_kind(
+    rules: &Rules,
+    parent: Inclusion,
+    path: &RelPath,
+    meta: &Meta,
+) -> Option<ItemKind> {
     let class = rules.treatment(path, meta.is_dir(), None).0?;
     let is_regenerable = class.is_regenerable() || parent == Inclusion::Kept;
     match () {
         () if class == Class::Keep || (parent == Inclusion::All && !is_regenerable) => {
             Some(if meta.is_dir() {
-                Share::Listed(Inclusion::All)
+                ItemKind::Listed(Inclusion::All)
             } else {
-                Share::Copied
+                ItemKind::Copied
             })
         }
         () if meta.is_dir() && is_regenerable && rules.may_match_within(Action::Keep, path) => {
-            Some(Share::Listed(Inclusion::Kept))
+            Some(ItemKind::Listed(Inclusion::Kept))
         }
-        () if is_regenerable => (parent == Inclusion::All).then_some(Share::Regenerable),
+        () if is_regenerable => (parent == Inclusion::All).then_some(ItemKind::Regenerable),
         () => meta
             .is_dir()
-            .then_some(Share::Listed(Inclusion::Directories)),
+            .then_some(ItemKind::Listed(Inclusion::Directories)),
     }
 }

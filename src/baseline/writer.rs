@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::changed::ChangedPaths;
 use super::error::BaselineError;
-use super::input::Input;
+use super::input::BaselineInput;
 use super::pace::{Pace, Urgency};
 use super::pass::Pass;
 use super::recheck::recheck_all;
@@ -18,7 +18,7 @@ use crate::policy::Action;
 use crate::recorder::Recorder;
 use crate::store::baseline::{ItemEdit, Omitted, Position, Table, Total};
 use crate::store::{Gap, Seq, Store};
-use crate::sys::lock_order::{Guard, Rank, Ranked};
+use crate::sys::lock_order::{Rank, Ranked, RankedGuard};
 use crate::sys::{self, RelPath, Timestamp};
 
 /// A snapshot of history keeps the index's log from being folded in, so filling takes a new one this often.
@@ -58,7 +58,7 @@ pub struct BaselineState {
 }
 
 pub struct BaselineWriter {
-    input: Input,
+    input: BaselineInput,
     is_mounted: bool,
     is_on: AtomicBool,
     /// Room or permissions may have changed, so what is left out deserves another try.
@@ -73,13 +73,13 @@ pub struct BaselineWriter {
 }
 
 /// While this lives, the baseline stays as it is.
-pub type Turn<'a> = Guard<MutexGuard<'a, ()>>;
+pub type Turn<'a> = RankedGuard<MutexGuard<'a, ()>>;
 
 impl BaselineWriter {
     /// Without `has_tree`, the workspace has been deleted.
     pub fn new(recorder: Arc<Recorder>, has_tree: bool, is_mounted: bool, is_on: bool) -> Self {
         Self {
-            input: Input { recorder, has_tree },
+            input: BaselineInput { recorder, has_tree },
             is_mounted,
             is_on: is_on.into(),
             retries: is_mounted.into(),

@@ -5,7 +5,7 @@ use std::thread;
 use std::time::Duration;
 
 use crate::host::exposure::Views;
-use crate::overlay::Files;
+use crate::overlay::KernelInodes;
 use crate::recorder::Recorder;
 use crate::store::{Event, Gap, GapCause};
 use crate::sys::{Timestamp, stream};
@@ -14,7 +14,7 @@ use crate::sys::{Timestamp, stream};
 const BETWEEN_LOOKS: Duration = Duration::from_millis(25);
 const RECHECK: Duration = Duration::from_secs(2);
 
-pub fn watch_changes(files: &Files) {
+pub fn watch_changes(files: &KernelInodes) {
     let Some(watches) = &files.watches else {
         return;
     };

@@ -12,7 +12,7 @@ use std::time::Duration;
 use super::beneath;
 use super::bypass::Binder;
 use crate::error::{Context, Error, Result};
-use crate::fuse::{self, Start};
+use crate::fuse::{self, ConnectionKind};
 use crate::host::{MountError, own_program};
 use crate::overlay::{Overlay, Stale, handover};
 use crate::protocol::handshake::{OTHER_BUILD, RESTART, SAME_BUILD, WorkerSetup, signals};
@@ -138,9 +138,9 @@ pub fn run() -> Result<ExitCode> {
     report(worker.start(
         device,
         if setup.is_takeover {
-            Start::Takeover
+            ConnectionKind::Takeover
         } else {
-            Start::Fresh
+            ConnectionKind::Fresh
         },
         stale,
         listener.into(),
@@ -172,12 +172,12 @@ impl Worker {
     fn start(
         self: &Arc<Self>,
         device: OwnedFd,
-        start: Start,
+        start: ConnectionKind,
         stale: crossbeam_channel::Receiver<Stale>,
         listener: UnixListener,
     ) -> Result<()> {
         let (overlay, store) = (&self.overlay, self.service.store());
-        if start == Start::Takeover {
+        if start == ConnectionKind::Takeover {
             handover::inherit(&overlay.files, store.read(|index| index.last_closed())?)
                 .context("cannot scan the tree")?;
         }

@@ -21,7 +21,7 @@ use parking_lot::RwLock;
 
 use super::attr::{attr, attr_ttl, errno, set_time, ttl};
 use super::pool::{RequestGuard, ThreadPool};
-use super::reply::{Reply, reply_xattr, with_buffer};
+use super::reply::{FuseReply, reply_xattr, with_buffer};
 use super::urgent::{Repair, UrgentQueue};
 use crate::overlay::ahead::CAPABILITIES;
 use crate::overlay::{self, Found, Overlay, Stale};
@@ -128,7 +128,7 @@ impl Callbacks {
     fn answer<T>(
         &self,
         req: &Request,
-        reply: impl Reply<T>,
+        reply: impl FuseReply<T>,
         serve: impl FnOnce() -> io::Result<T>,
     ) {
         let _request = self.begin_request(req);

@@ -15,4 +15,4 @@ mod watchdog;
 
 pub use attr::attr;
 pub use callbacks::MountEvents;
-pub use session::{Connection, Start, serve};
+pub use session::{Connection, ConnectionKind, serve};

@@ -23,14 +23,14 @@ pub fn with_buffer(len: u32, use_it: impl FnOnce(&mut [u8])) {
 }
 
 /// A reply that a `T` answers.
-pub trait Reply<T> {
+pub trait FuseReply<T> {
     fn send(self, overlay: &Overlay, result: io::Result<T>);
 }
 
 /// fuser's replies share no trait for their errors.
 macro_rules! replies {
     ($($reply:ident: $kind:ty, $overlay:pat, $value:pat_param, $type:ty => $send:expr;)*) => {$(
-        impl Reply<$type> for $kind {
+        impl FuseReply<$type> for $kind {
             fn send(self, $overlay: &Overlay, result: io::Result<$type>) {
                 let $reply = self;
                 match result {

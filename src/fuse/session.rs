@@ -18,7 +18,7 @@ use crate::overlay::{Overlay, Stale, handover};
 use crate::sys;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Start {
+pub enum ConnectionKind {
     /// The kernel's `INIT` is waiting.
     Fresh,
     /// Another daemon has answered it.
@@ -71,7 +71,7 @@ impl Connection {
 /// Serves on new threads.
 pub fn serve(
     device: OwnedFd,
-    start: Start,
+    start: ConnectionKind,
     overlay: Arc<Overlay>,
     stale: Receiver<Stale>,
     events: MountEvents,
@@ -96,8 +96,8 @@ pub fn serve(
     );
     // The kernel keeps other users out unless the mount has `allow_other`.
     let session = match start {
-        Start::Fresh => Session::from_fd(callbacks, device, SessionACL::All, config)?,
-        Start::Takeover => {
+        ConnectionKind::Fresh => Session::from_fd(callbacks, device, SessionACL::All, config)?,
+        ConnectionKind::Takeover => {
             // fuser insists on a handshake, so it gets a made-up one, and the real device afterwards.
             let (mut kernel, stand_in) = sys::socket::packet_pair()?;
             io::Write::write_all(&mut kernel, &takeover::made_up_init())?;

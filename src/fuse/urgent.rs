@@ -22,12 +22,12 @@ pub struct Repair {
 
 /// The sender is told which thread does the repair, and is dropped when that is done.
 /// `None` ends the thread that takes jobs.
-type Job = Option<(Repair, Sender<u32>)>;
+type RepairJob = Option<(Repair, Sender<u32>)>;
 
 #[derive(Clone)]
-pub struct UrgentQueue(Sender<Job>);
+pub struct UrgentQueue(Sender<RepairJob>);
 
-pub struct Jobs(Receiver<Job>);
+pub struct Jobs(Receiver<RepairJob>);
 
 impl UrgentQueue {
     pub fn new() -> (Self, Jobs) {

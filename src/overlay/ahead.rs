@@ -13,7 +13,7 @@
 use std::io;
 use std::os::fd::AsFd;
 
-use super::files::Files;
+use super::files::KernelInodes;
 use crate::policy::is_regenerable_name;
 use crate::recorder::{Caller, Operation, Place, Recorder, best_kept, permit};
 use crate::sys::open_call::{self, Call};
@@ -26,7 +26,7 @@ fn is_tool_made(path: &RelPath) -> bool {
     path.in_git_dir() || path.names().any(is_regenerable_name)
 }
 
-pub struct EarlyGuard<'a>(pub(super) &'a Files);
+pub struct EarlyGuard<'a>(pub(super) &'a KernelInodes);
 
 impl EarlyGuard<'_> {
     fn recorder(&self) -> &Recorder {

@@ -46,7 +46,7 @@ impl Found {
     }
 }
 
-pub struct Files {
+pub struct KernelInodes {
     pub recorder: Arc<Recorder>,
     pub stale: StaleQueue,
     /// `None` without fanotify.
@@ -55,7 +55,7 @@ pub struct Files {
     pub(super) handles: Ranked<Mutex<Handles>>,
 }
 
-impl Files {
+impl KernelInodes {
     pub(super) fn new(recorder: Arc<Recorder>) -> (Self, Receiver<Stale>) {
         let (stale, receiver) = StaleQueue::new();
         let handles = Handles::new(sys::process::raise_descriptor_limit());
@@ -261,7 +261,7 @@ impl Files {
     }
 }
 
-impl Inodes for Files {
+impl Inodes for KernelInodes {
     fn table(&self) -> &Ranked<Mutex<dyn NameTable>> {
         &self.table
     }

@@ -14,7 +14,7 @@ use crossbeam_channel::Receiver;
 use parking_lot::Mutex;
 
 use super::ahead::EarlyGuard;
-use super::files::{Files, Found};
+use super::files::{Found, KernelInodes};
 use super::page_cache::PageCache;
 use super::stale::Stale;
 use crate::recorder::{Caller, Capture, Inodes, Recorder};
@@ -34,7 +34,7 @@ const FLUSH_FOR: u32 = 2;
 type MappedCheck = ((u32, Ino), i64, bool);
 
 pub struct Overlay {
-    pub files: Files,
+    pub files: KernelInodes,
     last_mapped: Mutex<Option<MappedCheck>>,
     /// In `seconds_up`.
     flush_until: AtomicU32,
@@ -43,7 +43,7 @@ pub struct Overlay {
 impl Overlay {
     /// The receiver hears what the kernel must forget.
     pub fn new(recorder: Arc<Recorder>) -> (Self, Receiver<Stale>) {
-        let (files, receiver) = Files::new(recorder);
+        let (files, receiver) = KernelInodes::new(recorder);
         let overlay = Self {
             files,
             last_mapped: Mutex::default(),

@@ -12,7 +12,7 @@ use std::os::unix::net::UnixStream;
 
 use rustc_hash::FxHashMap;
 
-use super::files::Files;
+use super::files::KernelInodes;
 use super::handles::Orphan;
 use super::stale::Stale;
 use crate::recorder::{Handle, Inodes, NameTable, stamp};
@@ -29,7 +29,7 @@ const LATELY: u32 = 600;
 const NONE_HELD: [[u8; 8]; MOST_FDS] = [[0; 8]; MOST_FDS];
 
 /// Call when the last request has been answered.
-pub fn hand_over_cache(files: &Files) {
+pub fn hand_over_cache(files: &KernelInodes) {
     let table = files.table.lock();
     let is_written = |at: u32| at > 0 && at + LATELY >= seconds_up();
     let written = |ino: Ino| {
@@ -43,7 +43,7 @@ pub fn hand_over_cache(files: &Files) {
     _ = files.recorder.store.layout.publish(CACHED, &bytes);
 }
 
-fn take_over_cache(files: &Files) -> FxHashMap<u64, u64> {
+fn take_over_cache(files: &KernelInodes) -> FxHashMap<u64, u64> {
     let file = files.recorder.store.layout.file(CACHED);
     let bytes = std::fs::read(&file).unwrap_or_default();
     _ = std::fs::remove_file(&file);
@@ -54,7 +54,7 @@ fn take_over_cache(files: &Files) -> FxHashMap<u64, u64> {
 /// Enters the whole tree into the table, when taking over a mount from a daemon that has died:
 /// the kernel goes on using the numbers that it was given, and a number does not say where its inode is.
 /// Whatever changed after `since` is marked stale.
-pub fn inherit(files: &Files, since: Timestamp) -> io::Result<()> {
+pub fn inherit(files: &KernelInodes, since: Timestamp) -> io::Result<()> {
     let (mut dirs, cached) = (vec![Ino::ROOT], take_over_cache(files));
     while let Some(ino) = dirs.pop() {
         let Ok(dir) = files.dir(ino) else { continue };
@@ -85,7 +85,7 @@ pub fn inherit(files: &Files, since: Timestamp) -> io::Result<()> {
 }
 
 /// Call when the last request has been answered. The descriptors wait in the socket, which must not block.
-pub fn send_orphans(files: &Files, mut socket: &UnixStream) -> io::Result<()> {
+pub fn send_orphans(files: &KernelInodes, mut socket: &UnixStream) -> io::Result<()> {
     let handles = files.handles.lock();
     for batch in Vec::from_iter(handles.orphans.values()).chunks(MOST_FDS) {
         let mut held = NONE_HELD;
@@ -100,7 +100,7 @@ pub fn send_orphans(files: &Files, mut socket: &UnixStream) -> io::Result<()> {
 }
 
 /// Takes all that waits in the socket. Call before the first request is read.
-pub fn receive_orphans(files: &Files, mut socket: &UnixStream) {
+pub fn receive_orphans(files: &KernelInodes, mut socket: &UnixStream) {
     let mut held = NONE_HELD;
     while let Ok(fds) = receive_fds(socket)
         && io::Read::read_exact(&mut socket, held.as_flattened_mut()).is_ok()
@@ -111,7 +111,7 @@ pub fn receive_orphans(files: &Files, mut socket: &UnixStream) {
     }
 }
 
-fn adopt_orphan(files: &Files, file: File, held: Option<HeldId>) -> io::Result<()> {
+fn adopt_orphan(files: &KernelInodes, file: File, held: Option<HeldId>) -> io::Result<()> {
     let (meta, access) = (files.recorder.meta(&file)?, Access::of(&file)?);
     let handle = Handle {
         file: file.into(),

@@ -4,12 +4,12 @@ use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
 
-use super::files::{Files, Found};
+use super::files::{Found, KernelInodes};
 use crate::recorder::Inodes;
 use crate::sys::{self, Access, Dir, Ino, Meta};
 
 /// One entry of a listing.
-pub struct Listed<'a> {
+pub struct ListedEntry<'a> {
     pub name: &'a OsStr,
     pub next: u64,
     pub found: Found,
@@ -22,13 +22,13 @@ pub struct Listed<'a> {
 /// since the listing began as well. A program that replaces each file that it is given would never
 /// be done. So there, the upper half of an offset says where the listing ends.
 #[derive(Debug, Clone, Copy)]
-struct Position {
+struct ListingOffset {
     offset: u64,
     /// The offset of the last entry that there was at the start.
     last: Option<u64>,
 }
 
-impl Position {
+impl ListingOffset {
     /// What btrfs gives as the offset after the last entry.
     const END: u64 = i32::MAX as u64;
 
@@ -68,11 +68,11 @@ impl Position {
 /// Feeds entries from `offset` on to `add`, until it returns false for one that did not fit.
 /// The kernel counts each entry that fits as a lookup. `room` is about how many will.
 pub fn list(
-    files: &Files,
+    files: &KernelInodes,
     ino: Ino,
     offset: u64,
     room: usize,
-    mut add: impl FnMut(Listed<'_>) -> bool,
+    mut add: impl FnMut(ListedEntry<'_>) -> bool,
 ) -> io::Result<()> {
     let numbering = &files.recorder.tree.numbering;
     // The lock also keeps two listings from moving each other's position.
@@ -85,9 +85,9 @@ pub fn list(
         .map_or(ino, |name| name.parent);
     let is_btrfs = numbering.is_on_btrfs(ino, &dir);
     let mut position = if is_btrfs {
-        Position::on_btrfs(&dir, offset)?
+        ListingOffset::on_btrfs(&dir, offset)?
     } else {
-        Position { offset, last: None }
+        ListingOffset { offset, last: None }
     };
     Dir::of(&dir).read(position.offset, room * 40, |entry| {
         if position.is_past_end() {
@@ -120,7 +120,7 @@ pub fn list(
                 }
             },
         };
-        let fits = add(Listed {
+        let fits = add(ListedEntry {
             name: entry.name,
             next: position.encoded(),
             found,

@@ -13,7 +13,7 @@ mod stale;
 mod unseen;
 mod watches;
 
-pub use files::{Files, Found};
+pub use files::{Found, KernelInodes};
 pub use filesystem::Overlay;
 pub use listing::list;
 pub use stale::Stale;

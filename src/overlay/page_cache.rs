@@ -10,11 +10,11 @@
 
 use std::ops::Range;
 
-use super::files::Files;
+use super::files::KernelInodes;
 use super::inodes::Dropped;
 use crate::sys::Ino;
 
-pub struct PageCache<'a>(pub(super) &'a Files);
+pub struct PageCache<'a>(pub(super) &'a KernelInodes);
 
 fn overlap(one: &Range<u64>, other: &Range<u64>) -> Range<u64> {
     one.start.max(other.start)..one.end.min(other.end)

@@ -244,14 +244,11 @@ impl Rules {
         is_dir: bool,
         tagged: Option<u32>,
     ) -> (Treatment, Option<&Rule>) {
-        if let Some(rule) = self
-            .find(Action::Keep, path, is_dir)
-            .filter(|_| self.find(Action::Skip, path, is_dir).is_none())
-        {
-            return (Some(Class::Keep), Some(rule));
-        }
         if let Some(rule) = self.find(Action::Skip, path, is_dir) {
             return (None, Some(rule));
+        }
+        if let Some(rule) = self.find(Action::Keep, path, is_dir) {
+            return (Some(Class::Keep), Some(rule));
         }
         let dirs = path.names().count() - usize::from(!is_dir && !path.is_root());
         let by_name = path

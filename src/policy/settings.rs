@@ -82,31 +82,31 @@ pub struct Retention {
 #[derive(Debug, Default, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct RuleLists {
-    pub skip: Vec<Pattern>,
-    pub keep: Vec<Pattern>,
-    pub protect: Vec<Pattern>,
-    pub regenerable: Vec<Pattern>,
-    pub spare: Vec<Pattern>,
-    pub bypass: Vec<Pattern>,
+    pub skip: Vec<RulePattern>,
+    pub keep: Vec<RulePattern>,
+    pub protect: Vec<RulePattern>,
+    pub regenerable: Vec<RulePattern>,
+    pub spare: Vec<RulePattern>,
+    pub bypass: Vec<RulePattern>,
 }
 
 #[derive(Debug, Clone)]
-pub struct Pattern(pub String);
+pub struct RulePattern(pub String);
 
 /// A mistake that a visitor reports gets the line of the pattern, where others get that of its list.
-impl<'de> Deserialize<'de> for Pattern {
+impl<'de> Deserialize<'de> for RulePattern {
     fn deserialize<D: Deserializer<'de>>(input: D) -> std::result::Result<Self, D::Error> {
         struct Checked;
         impl de::Visitor<'_> for Checked {
-            type Value = Pattern;
+            type Value = RulePattern;
 
             fn expecting(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
                 out.write_str("a pattern in quotes")
             }
 
-            fn visit_str<E: de::Error>(self, pattern: &str) -> std::result::Result<Pattern, E> {
+            fn visit_str<E: de::Error>(self, pattern: &str) -> std::result::Result<RulePattern, E> {
                 Rules::check_pattern(pattern)
-                    .map(|()| Pattern(pattern.into()))
+                    .map(|()| RulePattern(pattern.into()))
                     .map_err(E::custom)
             }
         }
@@ -134,7 +134,7 @@ pub struct OutsideSettings {
     /// What the user wants saved, in plain words, for the judge.
     pub preferences: Option<String>,
     /// Patterns for paths outside the mount that are never saved.
-    pub never: Vec<Pattern>,
+    pub never: Vec<RulePattern>,
 }
 
 #[derive(Debug, Default, Clone, Deserialize)]

@@ -23,7 +23,7 @@ use crate::sys::{self, Access, Alter, BLOCK, Ino, Meta};
 const WHOLE_EVERY: u32 = 60;
 
 /// An inode, as it is just before a change.
-struct Target<'a> {
+struct InodeBefore<'a> {
     file: &'a File,
     meta: Meta,
     /// Present if the change may destroy them.
@@ -119,7 +119,7 @@ fn alter_locked(
     if !(recorder.restore).check_seen_for(op.inodes, &op.who, ino, &change, is_writeback)? {
         return Ok((0, meta));
     }
-    let target = Target { file, meta, xattrs };
+    let target = InodeBefore { file, meta, xattrs };
     let record = captured.map(|(place, class)| record(op, place, class, target, &change));
     let altered = apply(op, file, &meta, &change, record.transpose()?);
     places.iter().for_each(|place| op.at.recheck_tag(place));
@@ -131,7 +131,7 @@ fn record(
     op: &Operation<'_>,
     place: &Place<'_>,
     class: Class,
-    target: Target<'_>,
+    target: InodeBefore<'_>,
     change: &Alter<'_>,
 ) -> io::Result<(Seq, bool)> {
     let (recorder, meta) = (op.recorder, target.meta);
@@ -207,7 +207,7 @@ fn names_to_alter(op: &Operation<'_>, meta: &Meta) -> io::Result<Vec<Name>> {
 fn save(
     op: &Operation<'_>,
     place: &Place<'_>,
-    Target { file, meta, .. }: &Target<'_>,
+    InodeBefore { file, meta, .. }: &InodeBefore<'_>,
     class: Class,
     range: Range<u64>,
 ) -> io::Result<(Option<Saved>, Room)> {

@@ -37,7 +37,7 @@ impl Brake {
         std::mem::take(&mut self.stopped)
     }
 
-    /// What `objection` would say, without counting the file.
+    /// A file that is half written is better finished, so one that has been counted always passes.
     fn would_object(&self, agent: &Agent, step: StepId, file: Ino) -> bool {
         let Some(limit) = self.limit.filter(|_| !self.released.contains(&step)) else {
             return false;
@@ -47,21 +47,19 @@ impl Brake {
             && (self.stopped.contains(&agent.name) || lost.map_or(0, HashSet::len) as u64 >= limit)
     }
 
+    /// Counts the file, unless it is one too many.
     fn objection(&mut self, agent: &Agent, step: StepId, file: Ino) -> Option<Objection> {
-        let limit = self.limit.filter(|_| !self.released.contains(&step))?;
+        let limit = self.limit?;
         if self.lost.len() > 1024 {
             self.lost.retain(|known, _| known.0 + 256 > step.0);
         }
-        let lost = self.lost.entry(step).or_default();
-        // A file that is half written is better finished.
-        if lost.contains(&file) {
-            return None;
+        let is_refused = self.would_object(agent, step, file);
+        if !self.released.contains(&step) {
+            let lost = self.lost.entry(step).or_default();
+            lost.extend((!is_refused).then_some(file));
         }
-        if lost.len() as u64 >= limit {
+        is_refused.then(|| {
             self.stopped.insert(agent.name.clone());
-        }
-        lost.extend((!self.stopped.contains(&agent.name)).then_some(file));
-        self.stopped.contains(&agent.name).then(|| {
             Objection::new(format!(
                 "brake (more than {limit} files deleted or overwritten in one step)"
             ))
@@ -79,18 +77,15 @@ pub struct Guards {
 
 impl Guards {
     pub fn load(layout: &Layout) -> Self {
-        let stopped = std::fs::read(layout.file(STOPPED))
-            .ok()
-            .and_then(|bytes| serde_json::from_slice(&bytes).ok());
+        let bytes = std::fs::read(layout.file(STOPPED)).unwrap_or_default();
         let brake = Brake {
-            stopped: stopped.unwrap_or_default(),
+            stopped: serde_json::from_slice(&bytes).unwrap_or_default(),
             ..Brake::default()
-        }
-        .into();
+        };
         Self {
             layout: layout.clone(),
             rules: RwLock::default(),
-            brake,
+            brake: brake.into(),
             mount_points: Mutex::default(),
         }
     }
@@ -100,13 +95,10 @@ impl Guards {
         let mut brake = self.brake.lock();
         let (before, changed) = (brake.stopped.len(), change(&mut brake));
         if brake.stopped.len() != before {
-            _ = self
-                .layout
-                .publish(
-                    STOPPED,
-                    &serde_json::to_vec(&brake.stopped).unwrap_or_default(),
-                )
-                .inspect_err(|err| tracing::error!(%err, "cannot record the brake"));
+            let bytes = serde_json::to_vec(&brake.stopped).unwrap_or_default();
+            if let Err(err) = self.layout.publish(STOPPED, &bytes) {
+                tracing::error!(%err, "cannot record the brake");
+            }
         }
         changed
     }

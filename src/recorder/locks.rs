@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex, RwLock, RwLockReadGuard};
 
-use crate::sys::lock_order::{Guard, Rank, Ranked, Ranking};
+use crate::sys::lock_order::{Rank, Ranked, RankedGuard, Ranking};
 use crate::sys::{self, Ino};
 
 #[derive(Debug)]
@@ -52,7 +52,7 @@ impl Locks {
         std::mem::forget(self.gate.write().inner);
     }
 
-    pub(super) fn pass_gate(&self) -> io::Result<Guard<RwLockReadGuard<'_, bool>>> {
+    pub(super) fn pass_gate(&self) -> io::Result<RankedGuard<RwLockReadGuard<'_, bool>>> {
         Some(self.gate.read())
             .filter(|is_read_only| !**is_read_only)
             .ok_or_else(|| sys::errno(sys::EROFS))

@@ -14,7 +14,7 @@ use crate::store::{Class, Event, Op, Outcome};
 use crate::sys::{self, Dir, Ino, Meta, RelPath};
 
 /// A name, and its directory.
-type End<'a> = ((Ino, &'a OsStr), &'a File);
+type NameInDir<'a> = ((Ino, &'a OsStr), &'a File);
 
 /// One inode on its way from one name to another.
 struct Move<'a> {
@@ -29,8 +29,8 @@ struct Move<'a> {
 impl<'a> Move<'a> {
     fn plan(
         op: &Operation<'_>,
-        (from, from_dir): End<'a>,
-        (to, to_dir): End<'a>,
+        (from, from_dir): NameInDir<'a>,
+        (to, to_dir): NameInDir<'a>,
     ) -> io::Result<Self> {
         let meta = op.recorder.tree.numbering.at(from_dir, from.1)?;
         let from = op.place(from, Some(meta.ino), meta.is_dir())?;

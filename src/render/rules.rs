@@ -64,9 +64,14 @@ impl Render for Explanation {
     fn render(&self, out: &mut Out<'_>) {
         let rule = escape(self.rule.as_deref().unwrap_or_default());
         let meaning = match (self.treatment, &self.tree) {
-            (PathTreatment::Skip, _) => {
-                format!("is not captured, and no rewind touches it, by the rule: skip {rule}")
-            }
+            (PathTreatment::Skip, _) => match &self.mount {
+                Some(mount) => {
+                    format!("is not captured, because another file system is mounted on {mount}")
+                }
+                None => {
+                    format!("is not captured, and no rewind touches it, by the rule: skip {rule}")
+                }
+            },
             (PathTreatment::Keep, _) => {
                 format!("is captured, and its history expires last, by the rule: keep {rule}")
             }

@@ -69,7 +69,7 @@ pub struct Ranked<L: ?Sized> {
     pub unranked: L,
 }
 
-pub struct Guard<G> {
+pub struct RankedGuard<G> {
     _ranking: Ranking,
     pub inner: G,
 }
@@ -83,8 +83,8 @@ impl<L: ?Sized> Ranked<L> {
     }
 
     #[track_caller]
-    fn take<'a, G>(&'a self, take: fn(&'a L) -> G) -> Guard<G> {
-        Guard {
+    fn take<'a, G>(&'a self, take: fn(&'a L) -> G) -> RankedGuard<G> {
+        RankedGuard {
             _ranking: self.rank.enter(),
             inner: take(&self.unranked),
         }
@@ -93,12 +93,12 @@ impl<L: ?Sized> Ranked<L> {
 
 impl<T: ?Sized> Ranked<Mutex<T>> {
     #[track_caller]
-    pub fn lock(&self) -> Guard<MutexGuard<'_, T>> {
+    pub fn lock(&self) -> RankedGuard<MutexGuard<'_, T>> {
         self.take(Mutex::lock)
     }
 
-    pub fn lock_until(&self, deadline: Instant) -> Option<Guard<MutexGuard<'_, T>>> {
-        Some(Guard {
+    pub fn lock_until(&self, deadline: Instant) -> Option<RankedGuard<MutexGuard<'_, T>>> {
+        Some(RankedGuard {
             inner: self.unranked.try_lock_until(deadline)?,
             _ranking: self.rank.enter_unchecked(),
         })
@@ -107,17 +107,17 @@ impl<T: ?Sized> Ranked<Mutex<T>> {
 
 impl<T> Ranked<RwLock<T>> {
     #[track_caller]
-    pub fn read(&self) -> Guard<RwLockReadGuard<'_, T>> {
+    pub fn read(&self) -> RankedGuard<RwLockReadGuard<'_, T>> {
         self.take(RwLock::read)
     }
 
     #[track_caller]
-    pub fn write(&self) -> Guard<RwLockWriteGuard<'_, T>> {
+    pub fn write(&self) -> RankedGuard<RwLockWriteGuard<'_, T>> {
         self.take(RwLock::write)
     }
 }
 
-impl<G: Deref> Deref for Guard<G> {
+impl<G: Deref> Deref for RankedGuard<G> {
     type Target = G::Target;
 
     fn deref(&self) -> &G::Target {
@@ -125,7 +125,7 @@ impl<G: Deref> Deref for Guard<G> {
     }
 }
 
-impl<G: DerefMut> DerefMut for Guard<G> {
+impl<G: DerefMut> DerefMut for RankedGuard<G> {
     fn deref_mut(&mut self) -> &mut G::Target {
         &mut self.inner
     }

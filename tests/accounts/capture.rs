@@ -7,20 +7,28 @@ fn uncovered(w: &Workspace, args: &[&str]) -> Vec<String> {
     let ran = w.try_ctl(&[&["--json"], args].concat()).exits(3);
     let report: serde_json::Value = serde_json::from_str(&ran.out).unwrap();
     let paths = report["uncovered"].as_array().unwrap().iter();
-    paths.map(|it| it["path"].as_str().unwrap().into()).collect()
+    paths
+        .map(|it| it["path"].as_str().unwrap().into())
+        .collect()
 }
 
 #[test]
 fn what_a_step_destroyed_in_a_skipped_path_is_named_by_every_restore() {
     run(|w| {
         w.configure("[rules]\nskip = ['cache/']\n");
-        let (start, _) = w.start("mkdir -p cache/tool; echo 1 | tee f cache/tool/index cache/db", &[]);
+        let (start, _) = w.start(
+            "mkdir -p cache/tool; echo 1 | tee f cache/tool/index cache/db",
+            &[],
+        );
         w.turn("one", "clean", &["rm -r f cache/tool; echo 2 > cache/db"]);
         let (prompt, lost) = (w.ids("clean").0, ["cache/db", "cache/tool"]);
         assert_eq!(uncovered(w, &["undo", "--dry-run"]), lost);
         assert_eq!(uncovered(w, &["rewind", &start, "--dry-run"]), lost);
         w.ctl(&["rewind", &start, "f", "--dry-run"]);
-        assert_eq!(uncovered(w, &["restore", "--from", &start, "cache/db"]), ["cache/db"]);
+        assert_eq!(
+            uncovered(w, &["restore", "--from", &start, "cache/db"]),
+            ["cache/db"]
+        );
         assert_eq!(uncovered(w, &["revert", &prompt]), lost);
         assert_eq!(w.read("f"), "1\n");
     });
@@ -34,7 +42,10 @@ fn churn_in_a_skipped_path_fails_no_restore() {
         let script = "rm f; echo 2 >> cache/log; echo 1 > cache/new; rm cache/new";
         w.turn("one", "work", &[script]);
         w.sh("echo 2 > cache/a; rm cache/b");
-        assert_eq!(w.json(&["revert", &w.ids("work").0])["uncovered"], json!([]));
+        assert_eq!(
+            w.json(&["revert", &w.ids("work").0])["uncovered"],
+            json!([])
+        );
         assert_eq!(w.json(&["rewind", &start])["uncovered"], json!([]));
     });
 }
@@ -45,6 +56,7 @@ fn a_file_system_that_is_mounted_later_is_named_once_it_has_changed() {
         w.start("mkdir nas; echo 1 | tee f g", &[]);
         w.sh("mount -t tmpfs share nas; mkdir nas/deep; echo 1 | tee nas/u nas/deep/v; sleep 0.05");
         let start = now();
+        w.ctl(&["rules", "explain", "nas/u"]).says("not captured");
         w.sh("rm f");
         w.ctl(&["rewind", &start]);
         w.turn("one", "foreseen", &["rm f nas/u"]);
@@ -59,13 +71,25 @@ fn a_file_system_that_is_mounted_later_is_named_once_it_has_changed() {
 fn what_a_hook_marked_makes_a_restore_with_outside_partial() {
     run(|w| {
         w.configure("[outside]\nlimit = '8K'\n");
-        let (start, _) = w.start("echo 1 > f; mkdir ~/many; cd ~/many; seq 9 | split -l1", &[]);
-        w.turn("one", "prune", &["rm f; podman system prune -f 2>/dev/null || :"]);
+        let (start, _) = w.start(
+            "echo 1 > f; mkdir ~/many; cd ~/many; seq 9 | split -l1",
+            &[],
+        );
+        w.turn(
+            "one",
+            "prune",
+            &["rm f; podman system prune -f 2>/dev/null || :"],
+        );
         let prompt = w.ids("prune").0;
-        w.ctl(&["revert", &prompt, "--dry-run"]).says("storage of containers");
-        w.try_ctl(&["revert", &prompt, "--outside"]).exits(3).says("storage of containers");
+        w.ctl(&["revert", &prompt, "--dry-run"])
+            .says("storage of containers");
+        w.try_ctl(&["revert", &prompt, "--outside"])
+            .exits(3)
+            .says("storage of containers");
         w.turn("one", "wipe", &["rm -r ~/many"]);
-        w.try_ctl(&["rewind", &start, "--outside"]).exits(3).says("not saved in full");
+        w.try_ctl(&["rewind", &start, "--outside"])
+            .exits(3)
+            .says("not saved in full");
     });
 }
 
@@ -75,7 +99,9 @@ fn a_second_repository_in_a_home_is_named_until_it_is_taken_back() {
         w.start_home("git init -q ~/other; echo 1 > ~/other/f", "");
         let prompt = w.owner_turn("both", &["rm draft.md; echo 2 > ~/other/f"]);
         let revert = format!("overlayctl revert {prompt}");
-        w.as_owner(&revert).exits(3).says("other: it is another repository");
+        w.as_owner(&revert)
+            .exits(3)
+            .says("other: it is another repository");
         w.owner(&format!("{revert} --outside"));
         assert_eq!(w.owner("cat draft.md ~/other/f"), "draft\n1\n");
     });
@@ -101,10 +127,17 @@ fn an_agents_skills_and_memory_go_back_and_its_transcripts_stay() {
         let state = "history.jsonl projects/p/1.jsonl todos/1.json";
         let make = "mkdir -p ~/.claude; cd ~/.claude; mkdir -p skills/a projects/p/memory todos";
         w.start_home(&format!("{make}; echo old | tee {own} {state}"), "");
-        let script = format!("rm draft.md; cd ~/.claude; echo new | tee {own} {state}; rm -r skills");
+        let script =
+            format!("rm draft.md; cd ~/.claude; echo new | tee {own} {state}; rm -r skills");
         let prompt = w.owner_turn("tidy", &[&script]);
         w.owner(&format!("overlayctl revert {prompt} --outside"));
-        assert_eq!(w.owner(&format!("cd ~/.claude; cat {own}")), "old\n".repeat(3));
-        assert_eq!(w.owner(&format!("cd ~/.claude; cat {state}")), "new\n".repeat(3));
+        assert_eq!(
+            w.owner(&format!("cd ~/.claude; cat {own}")),
+            "old\n".repeat(3)
+        );
+        assert_eq!(
+            w.owner(&format!("cd ~/.claude; cat {state}")),
+            "new\n".repeat(3)
+        );
     });
 }

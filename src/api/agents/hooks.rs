@@ -22,7 +22,7 @@ use crate::location::{Location, absolute};
 use crate::protocol::{Reply, Request};
 use crate::recorder::ToolCall;
 use crate::store::{Layout, Seq, Step, StepKind};
-use crate::sys::{RelPath, escape, mount, process, quoted};
+use crate::sys::{self, RelPath, escape, mount, process, quoted};
 
 /// The hook gives up sooner than this, unless it has been given more time.
 const DAEMON_PATIENCE: Duration = Duration::from_secs(20);
@@ -241,9 +241,7 @@ impl AgentWorkspace {
         let store = &self.workspace.location().layout.dir;
         match self.lapse {
             Some(NotRecording::DeadMount) => true,
-            Some(NotRecording::Unmounted) => {
-                nix::unistd::access(store, nix::unistd::AccessFlags::W_OK).is_err()
-            }
+            Some(NotRecording::Unmounted) => !sys::may_write(store),
             _ => false,
         }
     }

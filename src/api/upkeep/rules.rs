@@ -64,6 +64,8 @@ pub struct Explanation {
     /// The pattern of the `skip` or `keep` rule that decides.
     pub rule: Option<String>,
     pub protected_by: Option<String>,
+    /// Where the other file system that it lies on is mounted. Nothing there is captured.
+    pub mount: Option<PathName>,
     /// The regenerable tree that it lies in.
     #[serde(skip)]
     pub tree: Option<PathName>,
@@ -246,7 +248,9 @@ pub fn explain(workspace: &Workspace, typed: &Path) -> Result<Explanation> {
         .last();
     let (class, rule) =
         rules.treatment(&path, is_dir, tagged.map(|dir| dir.names().count() as u32));
-    let (treatment, tree) = match class {
+    let mut mounts = workspace.client.overmounted()?.into_iter();
+    let mount = mounts.find(|top| class.is_some() && path.within(top));
+    let (treatment, tree) = match class.filter(|_| mount.is_none()) {
         None => (PathTreatment::Skip, None),
         Some(Class::Keep) => (PathTreatment::Keep, None),
         Some(Class::Source) => (PathTreatment::Capture, None),
@@ -261,8 +265,11 @@ pub fn explain(workspace: &Workspace, typed: &Path) -> Result<Explanation> {
     Ok(Explanation {
         path: (&path).into(),
         treatment,
-        rule: rule.map(|rule| rule.pattern.clone()),
+        rule: rule
+            .filter(|_| mount.is_none())
+            .map(|rule| rule.pattern.clone()),
         protected_by,
+        mount: mount.as_ref().map(Into::into),
         tree,
     })
 }

@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::sync::Arc;
 
-use super::finding::{Finding, FindingKind, Recheck};
-use crate::baseline::input::Input;
+use super::finding::{Recheck, UnseenChange, UnseenKind};
+use crate::baseline::input::BaselineInput;
 use crate::baseline::pace::Pace;
-use crate::baseline::share::{Share, share_of};
+use crate::baseline::share::{ItemKind, item_kind};
 use crate::error::Result;
 use crate::history::{History, Node, Split};
 use crate::policy::{Action, Rules};
@@ -17,7 +17,7 @@ use crate::sys::clock::FILE_CLOCK_LAG;
 use crate::sys::{Meta, RelPath, Timestamp};
 
 pub struct Comparison<'a, 'b> {
-    input: &'a Input,
+    input: &'a BaselineInput,
     pub history: &'a History,
     /// The position of the items.
     since: Instant,
@@ -26,7 +26,7 @@ pub struct Comparison<'a, 'b> {
     rules: Arc<Rules>,
     skips: Vec<Rules>,
     pub pace: &'a mut Pace<'b>,
-    findings: Vec<Finding>,
+    findings: Vec<UnseenChange>,
     /// What is there and should have an item, but of which it is not known that it is new.
     uncovered: Vec<RelPath>,
 }
@@ -52,12 +52,12 @@ fn latest_time(meta: &Meta) -> Timestamp {
 impl Comparison<'_, '_> {
     /// Carries out the first of `rechecks`. Returns its findings, and what is to get an item without one.
     pub fn run(
-        input: &Input,
+        input: &BaselineInput,
         history: &History,
         since: Instant,
         rechecks: &[Recheck],
         pace: &mut Pace<'_>,
-    ) -> Result<(Vec<Finding>, Vec<RelPath>)> {
+    ) -> Result<(Vec<UnseenChange>, Vec<RelPath>)> {
         let mut comparison = Comparison {
             input,
             history,
@@ -74,8 +74,8 @@ impl Comparison<'_, '_> {
         Ok((comparison.findings, comparison.uncovered))
     }
 
-    fn add(&mut self, path: &RelPath, found: FindingKind, time: Timestamp) {
-        self.findings.push(Finding {
+    fn add(&mut self, path: &RelPath, found: UnseenKind, time: Timestamp) {
+        self.findings.push(UnseenChange {
             path: path.clone(),
             found,
             time,
@@ -181,15 +181,15 @@ impl Comparison<'_, '_> {
         }
         let Some(node) = node else {
             if !is_sure {
-                self.add(path, FindingKind::Lost, time);
+                self.add(path, UnseenKind::Lost, time);
             }
             let gone = if path.is_root() {
-                FindingKind::Compared {
+                UnseenKind::Compared {
                     now: None,
                     has_other_attributes: false,
                 }
             } else {
-                FindingKind::Gone
+                UnseenKind::Gone
             };
             self.add(path, gone, time);
             return Ok(());
@@ -217,7 +217,7 @@ impl Comparison<'_, '_> {
         if is_sure && (has_other_attributes || has_other_names || changed_in_gap || is_marked) {
             self.add(
                 path,
-                FindingKind::Compared {
+                UnseenKind::Compared {
                     now: Some(now),
                     has_other_attributes,
                 },
@@ -280,17 +280,17 @@ impl Comparison<'_, '_> {
         {
             return Ok(true);
         }
-        let share = live.and_then(|live| share_of(&self.rules, parent.inclusion, path, &live));
+        let share = live.and_then(|live| item_kind(&self.rules, parent.inclusion, path, &live));
         let row = row.filter(|row| !row.item.meta.is_dir() || is_same_directory);
         match (row.filter(|_| was_there), &now) {
             (Some(row), Some(now))
                 if row.item.body().is_some() && row.item.meta.same_inode(&now.meta) =>
             {
-                self.add(path, FindingKind::Changed(now.meta), time);
+                self.add(path, UnseenKind::Changed(now.meta), time);
                 return Ok(true);
             }
             (Some(row), _) if row.item.body().is_some() => {
-                self.add(path, FindingKind::Gone, parent.time)
+                self.add(path, UnseenKind::Gone, parent.time)
             }
             (Some(row), _) if row.item.inclusion().is_some() => {
                 self.directory(path, &row, None, parent.time, false)?
@@ -298,7 +298,7 @@ impl Comparison<'_, '_> {
             (row, _) if row.is_some() || (was_there && parent.inclusion == Inclusion::All) => {
                 let is_regenerable =
                     row.is_some_and(|row| row.item.omitted() == Some(Omitted::Regenerable));
-                self.add(path, FindingKind::Lost, time);
+                self.add(path, UnseenKind::Lost, time);
                 self.uncovered.extend(is_regenerable.then(|| path.clone()));
                 return Ok(true);
             }
@@ -315,17 +315,17 @@ impl Comparison<'_, '_> {
     /// `time` is that of the directory above.
     fn new_tree(&mut self, node: &Node, time: Timestamp) -> Result<()> {
         self.pace.tick()?;
-        let Some(share) = share_of(&self.rules, Inclusion::All, &node.path, &node.meta) else {
+        let Some(share) = item_kind(&self.rules, Inclusion::All, &node.path, &node.meta) else {
             return Ok(());
         };
-        let is_listed = share == Share::Listed(Inclusion::All);
+        let is_listed = share == ItemKind::Listed(Inclusion::All);
         let time = time.max(match () {
             () if is_listed => node.meta.btime.plus(FILE_CLOCK_LAG),
             // It counts as having come with all that is in it.
             () if node.meta.is_dir() => self.recheck.at.time,
             () => latest_time(&node.meta),
         });
-        self.add(&node.path, FindingKind::New(node.meta), time);
+        self.add(&node.path, UnseenKind::New(node.meta), time);
         let names = is_listed.then(|| self.history.candidates(node)).transpose();
         for name in names.split()?.ok().flatten().unwrap_or_default() {
             if let Ok(Some(child)) = self.history.sighting(node, &name).split()? {

@@ -46,7 +46,7 @@ impl Recheck {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum FindingKind {
+pub enum UnseenKind {
     /// The item is gone.
     Gone,
     New(Meta),
@@ -62,18 +62,18 @@ pub enum FindingKind {
 }
 
 #[derive(Debug, Clone)]
-pub struct Finding {
+pub struct UnseenChange {
     pub path: RelPath,
-    pub found: FindingKind,
+    pub found: UnseenKind,
     /// It happened no later than this.
     pub time: Timestamp,
 }
 
-impl Finding {
+impl UnseenChange {
     pub fn is_only_evidence(&self) -> bool {
         matches!(
             self.found,
-            FindingKind::Compared {
+            UnseenKind::Compared {
                 has_other_attributes: false,
                 ..
             }

@@ -9,21 +9,21 @@ use std::collections::BTreeSet;
 use std::mem::discriminant;
 
 use super::error::BaselineError;
-use super::input::Input;
+use super::input::BaselineInput;
 use super::pace::Pace;
 use crate::error::Result;
 use crate::history::History;
 use crate::store::{Event, Instant, Op, Seq};
 use crate::sys::RelPath;
 use compare::Comparison;
-use finding::{Finding, Recheck};
+use finding::{Recheck, UnseenChange};
 
 const MOST_ROUNDS: usize = 5;
 
 /// Carries out the rechecks between two instants, and renews `history` if that adds to it.
 /// Returns the paths that are to get items although they have no records.
 pub fn recheck_all(
-    input: &Input,
+    input: &BaselineInput,
     history: &mut History,
     since: Instant,
     upto: Instant,
@@ -65,12 +65,12 @@ pub fn recheck_all(
 
 /// A change that passes the mount after the snapshot looks like an unseen one. The next snapshot has its record.
 fn compare_until_sure(
-    input: &Input,
+    input: &BaselineInput,
     history: &mut History,
     since: Instant,
     rechecks: &[Recheck],
     pace: &mut Pace<'_>,
-) -> Result<(Vec<Finding>, Vec<RelPath>)> {
+) -> Result<(Vec<UnseenChange>, Vec<RelPath>)> {
     let mut last = Vec::new();
     for _ in 0..MOST_ROUNDS {
         let compared = Comparison::run(input, history, since, rechecks, pace)?;

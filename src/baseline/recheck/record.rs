@@ -3,9 +3,9 @@
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
 
-use super::finding::{Finding, FindingKind, Recheck};
+use super::finding::{Recheck, UnseenChange, UnseenKind};
 use crate::baseline::error::BaselineError;
-use crate::baseline::input::Input;
+use crate::baseline::input::BaselineInput;
 use crate::error::{Context, Result};
 use crate::history::History;
 use crate::store::baseline::Item;
@@ -19,15 +19,15 @@ const ENTRIES_AT_ONCE: usize = 4000;
 
 /// Puts the findings in an order in which they can have happened, with times within `from..=to`.
 fn order(
-    findings: &mut [Finding],
-    inode_of: impl Fn(&Finding) -> Result<Ino>,
+    findings: &mut [UnseenChange],
+    inode_of: impl Fn(&UnseenChange) -> Result<Ino>,
     from: Timestamp,
     to: Timestamp,
 ) -> Result<()> {
     let (mut new_paths, mut new_inodes) = (HashMap::new(), HashMap::new());
     for finding in findings.iter_mut() {
         finding.time = finding.time.min(to).max(from);
-        if let FindingKind::New(meta) = finding.found {
+        if let UnseenKind::New(meta) = finding.found {
             new_paths.insert(finding.path.clone(), finding.time);
             new_inodes
                 .entry(meta.ino)
@@ -40,9 +40,9 @@ fn order(
     for finding in findings
         .iter_mut()
         .rev()
-        .filter(|finding| matches!(finding.found, FindingKind::Gone | FindingKind::Lost))
+        .filter(|finding| matches!(finding.found, UnseenKind::Gone | UnseenKind::Lost))
     {
-        let ino = (finding.found == FindingKind::Gone && !new_inodes.is_empty())
+        let ino = (finding.found == UnseenKind::Gone && !new_inodes.is_empty())
             .then(|| inode_of(finding))
             .transpose()?;
         let bounds = [
@@ -59,10 +59,10 @@ fn order(
     }
     findings.sort_by_key(|finding| {
         let phase = match finding.found {
-            FindingKind::Gone | FindingKind::Lost => 0,
-            FindingKind::Changed(_) => 1,
-            FindingKind::New(_) => 2,
-            FindingKind::Compared { .. } => 3,
+            UnseenKind::Gone | UnseenKind::Lost => 0,
+            UnseenKind::Changed(_) => 1,
+            UnseenKind::New(_) => 2,
+            UnseenKind::Compared { .. } => 3,
         };
         (finding.time, phase)
     });
@@ -80,7 +80,7 @@ fn words(recheck: &Recheck) -> &'static str {
 
 /// Turns findings into records, one after the other.
 struct StepWriter<'a> {
-    input: &'a Input,
+    input: &'a BaselineInput,
     history: &'a History,
     since: Seq,
     by: Author,
@@ -120,7 +120,7 @@ impl StepWriter<'_> {
     }
 
     /// A tool call whose hook saved the file is a better guess than an unknown actor.
-    fn change(&mut self, finding: &Finding) -> Result<Change> {
+    fn change(&mut self, finding: &UnseenChange) -> Result<Change> {
         let mut change = self.change_by_unknown(finding)?;
         if change.by == self.by
             && let Some(by) = self.history.hook_that_saved(&finding.path, self.since)?
@@ -176,27 +176,30 @@ impl StepWriter<'_> {
         })
     }
 
-    fn change_by_unknown(&mut self, Finding { path, found, .. }: &Finding) -> Result<Change> {
+    fn change_by_unknown(
+        &mut self,
+        UnseenChange { path, found, .. }: &UnseenChange,
+    ) -> Result<Change> {
         // Its copy may have had to make room since it was compared.
         let item = self.item(path)?.filter(|item| item.omitted().is_none());
         Ok(match (*found, item) {
-            (FindingKind::New(meta), _) => self.arrival(path, meta)?,
-            (FindingKind::Lost, _) | (_, None) => Change {
+            (UnseenKind::New(meta), _) => self.arrival(path, meta)?,
+            (UnseenKind::Lost, _) | (_, None) => Change {
                 unseen: Some(self.since),
                 ..Change::blind(Blind::Beneath, path.clone())
             },
-            (FindingKind::Gone, Some(item)) => {
+            (UnseenKind::Gone, Some(item)) => {
                 let change = self.destruction(Op::Removed, path, item)?;
                 self.dead
                     .extend(change.is_death().then_some(change.meta.ino));
                 change
             }
-            (FindingKind::Changed(now), Some(item)) => Change {
+            (UnseenKind::Changed(now), Some(item)) => Change {
                 ctime_after: now.ctime,
                 ..self.destruction(if now.is_file() { Op::Data } else { Op::Attr }, path, item)?
             },
             (
-                FindingKind::Compared {
+                UnseenKind::Compared {
                     now: Some(now),
                     has_other_attributes,
                 },
@@ -214,7 +217,7 @@ impl StepWriter<'_> {
                 }
                 change
             }
-            (FindingKind::Compared { now: None, .. }, Some(item)) => {
+            (UnseenKind::Compared { now: None, .. }, Some(item)) => {
                 let mut change = self.destruction(Op::Attr, path, item)?;
                 (change.by, change.meta.btime) = (Author::default(), Timestamp(0));
                 change
@@ -224,11 +227,11 @@ impl StepWriter<'_> {
 }
 
 pub fn write_step(
-    input: &Input,
+    input: &BaselineInput,
     history: &History,
     since: Instant,
     recheck: &Recheck,
-    mut findings: Vec<Finding>,
+    mut findings: Vec<UnseenChange>,
 ) -> Result<()> {
     let end = recheck.at;
     let before = history
@@ -251,7 +254,7 @@ pub fn write_step(
         born: HashSet::new(),
         dead: HashSet::new(),
     };
-    let inode_of = |finding: &Finding| {
+    let inode_of = |finding: &UnseenChange| {
         Ok(writer
             .item(&finding.path)?
             .map(|item| item.meta.ino)
@@ -268,7 +271,7 @@ pub fn write_step(
         }
     };
     let mut step = None;
-    let is_change = |it: &Finding| !it.is_only_evidence() && it.found != FindingKind::Lost;
+    let is_change = |it: &UnseenChange| !it.is_only_evidence() && it.found != UnseenKind::Lost;
     if findings.iter().any(is_change) {
         writer.by.step = input.recorder.actors.take_step_id();
         let kind = StepKind::Unseen {

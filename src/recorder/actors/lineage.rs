@@ -28,6 +28,12 @@ pub enum ProcessRole {
     Other,
 }
 
+impl ProcessRole {
+    pub fn gives_commands(self) -> bool {
+        matches!(self, Self::Agent(_) | Self::InteractiveShell)
+    }
+}
+
 #[derive(Debug)]
 pub struct Process {
     pub stat: Stat,
@@ -120,6 +126,11 @@ pub fn shortened(text: &str) -> String {
 }
 
 impl Process {
+    /// Whether `stat` is this process, and it still runs the same program.
+    pub fn is(&self, stat: &Stat) -> bool {
+        (stat.id, &stat.name, stat.forked) == (self.stat.id, &self.stat.name, self.stat.forked)
+    }
+
     /// Codex has bubblewrap built in, under the name of its own helper.
     pub fn is_sandbox(&self) -> bool {
         ["bwrap", "codex-linux-sandbox"]
@@ -151,12 +162,10 @@ impl Lineage {
     pub fn leader(&self, is_launcher: impl Fn(ProcessId) -> bool) -> &Arc<Process> {
         let chain = &self.chain;
         let gives_commands = |at: usize| {
-            matches!(
-                chain[at].role,
-                ProcessRole::Agent(_) | ProcessRole::InteractiveShell
-            ) || chain
-                .get(at + 1)
-                .is_some_and(|parent| is_launcher(parent.stat.id))
+            chain[at].role.gives_commands()
+                || chain
+                    .get(at + 1)
+                    .is_some_and(|parent| is_launcher(parent.stat.id))
         };
         if let Some(boss) = (0..chain.len()).find(|&at| gives_commands(at)) {
             return &chain[boss.saturating_sub(1)];
@@ -219,7 +228,7 @@ impl ProcessTree {
             .known
             .lock()
             .get(&stat.id)
-            .filter(|known| known.stat.name == stat.name && known.stat.forked == stat.forked)
+            .filter(|known| known.is(&stat))
         {
             return known.clone();
         }

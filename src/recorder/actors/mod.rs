@@ -64,34 +64,27 @@ pub struct Actors {
 impl Actors {
     pub fn load(store: Arc<Store>) -> crate::error::Result<Self> {
         let last_step = store.read(|index| index.progress())?.last_step;
-        let root = store
-            .layout
-            .identity()
-            .map(|identity| identity.path)
-            .unwrap_or_default();
         let mut state = ActorTables {
             last_step,
             closed: last_step,
             last_rewind: last_step,
-            root,
+            root: store
+                .layout
+                .identity()
+                .map(|it| it.path)
+                .unwrap_or_default(),
             ..ActorTables::default()
         };
+        let live_runs = LiveRuns::default();
         for kind in [EntryKind::Run, EntryKind::Session, EntryKind::Prompt] {
             for entry in store.read(|index| index.of_kind(kind, Seq(0)))? {
-                match entry.event {
-                    Event::Run(run) => {
-                        _ = state.runs.insert(
-                            run.mark,
-                            Arc::new(Agent::new(&run.actor, run.guard.as_ref())),
-                        )
-                    }
-                    _ => state.sessions.learn(entry, StepId(0)),
+                if let Event::Run(run) = &entry.event {
+                    let agent = Arc::new(Agent::new(&run.actor, run.guard.as_ref()));
+                    live_runs.add(run.mark, &agent, None);
+                    state.runs.insert(run.mark, agent);
                 }
+                state.sessions.learn(entry, StepId(0));
             }
-        }
-        let live_runs = LiveRuns::default();
-        for (mark, agent) in &state.runs {
-            live_runs.add(*mark, agent, None);
         }
         Ok(Self {
             store,
@@ -102,100 +95,67 @@ impl Actors {
     }
 
     fn lineage(&self, thread: u32, now: i64) -> Option<Arc<Lineage>> {
-        let known = self
-            .state
-            .lock()
-            .writers
-            .get(&thread)
-            .map(|writer| (writer.lineage.clone(), writer.checked));
-        if let Some((lineage, checked)) = known {
+        let known = self.state.lock().writers.get(&thread).cloned();
+        if let Some(Writer {
+            lineage, checked, ..
+        }) = known
+        {
             let own = lineage.process();
             // A shell opens a redirection between fork and exec.
             if now - checked < TRUSTED && !(own.stat.forked && own.role == ProcessRole::Script) {
                 return Some(lineage);
             }
-            if process::process_of(thread).is_some_and(|stat| {
-                (stat.id, &stat.name, stat.forked) == (own.stat.id, &own.stat.name, own.stat.forked)
-            }) {
-                self.state
-                    .lock()
-                    .writers
-                    .entry(thread)
-                    .and_modify(|writer| writer.checked = now);
+            if process::process_of(thread).is_some_and(|stat| own.is(&stat)) {
+                if let Some(writer) = self.state.lock().writers.get_mut(&thread) {
+                    writer.checked = now;
+                }
                 return Some(lineage);
             }
         }
         let lineage = Arc::new(self.process_tree.trace(thread)?);
-        let mut state = self.state.lock();
-        if state.writers.len() >= 512 {
-            state
-                .writers
-                .retain(|_, writer| now - writer.checked < IDLE);
+        let writers = &mut self.state.lock().writers;
+        if writers.len() >= 512 {
+            writers.retain(|_, writer| now - writer.checked < IDLE);
         }
-        state.writers.insert(
-            thread,
-            Writer {
-                lineage: lineage.clone(),
-                checked: now,
-                described: None,
-            },
-        );
+        let writer = Writer {
+            lineage: lineage.clone(),
+            checked: now,
+            described: None,
+        };
+        writers.insert(thread, writer);
         Some(lineage)
     }
 
     pub(super) fn identify(&self, thread: u32) -> io::Result<Attribution> {
         let now = clock::uptime();
-        let lineage = if thread == 0 {
-            None
-        } else {
-            self.lineage(thread, now)
-        };
-        let state = &mut *self.state.lock();
-        let mut who = Attribution {
-            agent: lineage.as_ref().and_then(|lineage| state.agent(lineage)),
-            ..Attribution::default()
-        };
-        let rewinding = state.rewinder.filter(|(id, _)| {
-            lineage
-                .as_ref()
-                .is_some_and(|lineage| lineage.process().stat.id == *id)
-        });
-        (who.author.step, who.step_began) = match (
-            rewinding,
-            lineage
-                .as_ref()
-                .and_then(|lineage| state.call(lineage, now)),
-        ) {
-            (Some((_, step)), _) => (step, Timestamp::default()),
-            (None, Some(at)) => {
-                who.agent
-                    .get_or_insert_with(|| state.calls[at].agent.clone());
-                state.call_step(&self.store, at)?
+        let lineage = (thread != 0).then(|| self.lineage(thread, now)).flatten();
+        let (state, store) = (&mut *self.state.lock(), &self.store);
+        let (lineage, mut who) = (lineage.as_deref(), Attribution::default());
+        let process = lineage.map(Lineage::process);
+        who.agent = lineage.and_then(|lineage| state.agent(lineage));
+        who.is_sandbox = process.is_some_and(Process::is_sandbox);
+        let call = lineage.and_then(|lineage| state.call(lineage, now));
+        (who.author.step, who.step_began) = match (state.rewinder, call) {
+            (Some((id, step)), _) if process.is_some_and(|process| process.stat.id == id) => {
+                who.is_rewind = true;
+                (step, Timestamp::default())
             }
-            (None, None) => state.command_step(
-                &self.store,
-                lineage.as_deref(),
-                who.agent.as_ref().map_or(USER, |agent| &agent.name),
-                now,
-            )?,
+            (_, Some(at)) => {
+                who.agent = who.agent.or_else(|| Some(state.calls[at].agent.clone()));
+                state.call_step(store, at)?
+            }
+            (_, None) => {
+                let actor = who.agent.as_ref().map_or(USER, |agent| &agent.name);
+                state.command_step(store, lineage, actor, now)?
+            }
         };
-        who.is_rewind = rewinding.is_some();
-        who.is_sandbox = lineage
-            .as_ref()
-            .is_some_and(|lineage| lineage.process().is_sandbox());
         if let Some(writer) = state.writers.get_mut(&thread) {
-            let process = writer.lineage.process();
-            let describe = || {
-                self.store
-                    .note(&[Event::Process {
-                        pid: process.stat.id.pid,
-                        command: process.command.clone(),
-                    }])
-                    .map(|at| at.seq)
-            };
-            who.author.process = *writer
-                .described
-                .insert(writer.described.map_or_else(describe, Ok)?);
+            if writer.described.is_none() {
+                let process = writer.lineage.process();
+                let (pid, command) = (process.stat.id.pid, process.command.clone());
+                writer.described = Some(store.note(&[Event::Process { pid, command }])?.seq);
+            }
+            who.author.process = writer.described.unwrap_or_default();
         }
         Ok(who)
     }
@@ -296,10 +256,7 @@ impl Actors {
     }
 
     pub fn is_rewinder(&self, pid: u32) -> bool {
-        self.state
-            .lock()
-            .rewinder
-            .is_some_and(|(applier, _)| applier.pid == pid)
+        matches!(self.state.lock().rewinder, Some((applier, _)) if applier.pid == pid)
     }
 
     pub fn rewind_step(&self) -> Option<StepId> {
@@ -373,14 +330,14 @@ impl Actors {
         call.command = shortened(&call.command);
         let (mut state, began) = (self.state.lock(), clock::uptime());
         // An id that is made from a call's input comes again when the call is repeated.
-        state.calls.retain(|open| {
-            began - open.began
-                < if open.call.id == call.id {
-                    2 * SECOND
-                } else {
-                    LONGEST_CALL
-                }
-        });
+        let life = |open: &OpenCall| {
+            if open.call.id == call.id {
+                2 * SECOND
+            } else {
+                LONGEST_CALL
+            }
+        };
+        state.calls.retain(|open| began - open.began < life(open));
         let is_new = !state.calls.iter().any(|open| open.call.id == call.id);
         if is_new {
             let agent = state

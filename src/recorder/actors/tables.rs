@@ -45,6 +45,7 @@ pub struct OpenCall {
     pub saved_in: Option<StepId>,
 }
 
+#[derive(Clone)]
 pub struct Writer {
     pub lineage: Arc<Lineage>,
     pub checked: i64,
@@ -272,12 +273,7 @@ impl ActorTables {
         );
         let provisional = leader.is_some_and(|leader| leader.stat.forked);
         // What a shell or an agent writes itself, before and after a command, is two steps.
-        let gives_commands = leader.is_some_and(|leader| {
-            matches!(
-                leader.role,
-                ProcessRole::Agent(_) | ProcessRole::InteractiveShell
-            )
-        });
+        let gives_commands = leader.is_some_and(|leader| leader.role.gives_commands());
         let first_open = StepId(self.closed.0 + 1);
         let oldest = if gives_commands {
             self.last_step.max(first_open)
