@@ -2,8 +2,10 @@
 //!
 //! It runs as a descendant of the agent, so the daemon holds it to the same limits as the agent's shell.
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 
+use parking_lot::Mutex;
 use rmcp::handler::server::common::schema_for_output;
 use rmcp::handler::server::wrapper::Parameters;
 use rmcp::model::{CallToolResult, ContentBlock};
@@ -13,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::api::{
     self, CheckpointReport, Completion, Detail, DiffOptions, DiffReport, LogItem, LogOptions,
-    Report, RestoreReport, RevertOptions, StepChoice, StepReport, WorkName, Workspace,
+    Report, RestoreReport, RevertOptions, Shown, StepChoice, StepReport, WorkName, Workspace,
 };
 use crate::error::{self, Context, causes};
 use crate::render::{self, Out, Render};
@@ -25,6 +27,7 @@ const LONGEST_ANSWER: usize = 60_000;
 causes! {
     enum McpError {
         Connection { cause: String } => "the MCP connection failed: {cause}", "this command is meant to be started by an agent";
+        Outdated => "nothing was changed, because those files have changed since the dry run", "make another dry run, and then revert";
         NotAStep { text: Escaped } => "{text} is not an id", "a step looks like s42, a prompt like p7 and a session like a3", usage;
     }
 }
@@ -110,6 +113,8 @@ impl Report for Steps {}
 
 struct Server {
     dir: PathBuf,
+    /// What each dry run showed, by its command.
+    previews: Mutex<HashMap<String, Shown>>,
 }
 
 impl Server {
@@ -249,14 +254,19 @@ impl Server {
                 RevertOptions::new(StepChoice::Named(steps.collect::<Result<_, _>>()?), command);
             options.paths = input.paths;
             let prepared = api::prepare_revert(workspace, &options)?;
-            Ok(rendered(
-                out,
-                if input.dry_run == Some(true) {
-                    prepared.into_preview()
-                } else {
-                    api::commit(workspace, prepared, &|_, _| ())?
-                },
-            ))
+            if input.dry_run == Some(true) {
+                self.previews
+                    .lock()
+                    .insert(options.command, Shown::of(&prepared));
+                return Ok(rendered(out, prepared.into_preview()));
+            }
+            if let Some(shown) = self.previews.lock().get(&options.command)
+                && shown.is_outdated(workspace, &prepared)?
+            {
+                return Err(McpError::Outdated.into());
+            }
+            self.previews.lock().remove(&options.command);
+            Ok(rendered(out, api::commit(workspace, prepared, &|_, _| ())?))
         })
     }
 }
@@ -272,10 +282,13 @@ pub fn serve(dir: PathBuf) -> error::Result<()> {
         .build()
         .context("cannot start the server")?;
     let served = runtime.block_on(async {
-        let running = Server { dir }
-            .serve(rmcp::transport::stdio())
-            .await
-            .map_err(|err| failed(err.to_string()))?;
+        let running = Server {
+            dir,
+            previews: Mutex::default(),
+        }
+        .serve(rmcp::transport::stdio())
+        .await
+        .map_err(|err| failed(err.to_string()))?;
         running
             .waiting()
             .await

@@ -90,7 +90,7 @@ fn a_lock_taken_beneath_the_mount_keeps_the_mount_away_from_the_file() {
 fn a_revert_never_overwrites_a_save() {
     run_as_user(|w| {
         w.start("seq 200 > f", &[]);
-        let (is_over, mut reverted) = (AtomicBool::new(false), 0);
+        let (is_over, mut refused) = (AtomicBool::new(false), Vec::new());
         let saves = std::thread::scope(|scope| {
             let saver = scope.spawn(|| {
                 let mut saves = 0;
@@ -114,8 +114,9 @@ fn a_revert_never_overwrites_a_save() {
                 );
                 w.agent(&[], &edit).exits(0);
                 let steps = w.json(&["log", "--actor", "bot", "-n", "1"]);
-                let ran = w.try_ctl(&["revert", steps[0]["id"].as_str().unwrap()]);
-                reverted += usize::from(ran.code == 0);
+                let step = steps[0]["id"].as_str().unwrap().to_owned();
+                let ran = w.try_ctl(&["revert", &step]);
+                refused.extend((ran.code != 0).then_some(step));
                 if ![0, 3].contains(&ran.code) {
                     is_over.store(true, Ordering::Relaxed);
                     panic!("{ran:?}");
@@ -124,18 +125,14 @@ fn a_revert_never_overwrites_a_save() {
             is_over.store(true, Ordering::Relaxed);
             saver.join().unwrap()
         });
-        let text = w.read("f");
-        let kept: Vec<&str> = text
-            .lines()
-            .filter(|line| line.starts_with("save"))
-            .collect();
-        assert_eq!(
-            kept,
-            (0..saves)
-                .map(|save| format!("save {save}"))
-                .collect::<Vec<_>>()
-        );
-        assert_eq!(text.matches('X').count(), 10 - reverted);
+        // A revert gives up only if a save comes between its plan and its write 20 times in a row.
+        assert!(refused.len() < 5, "{refused:?}");
+        assert_eq!(w.read("f").matches('X').count(), refused.len());
+        for step in refused.iter().rev() {
+            w.ctl(&["revert", step]);
+        }
+        let saves: String = (0..saves).map(|save| format!("save {save}\n")).collect();
+        assert_eq!(w.read("f"), w.sh("seq 200") + &saves);
     });
 }
 

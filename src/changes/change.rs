@@ -130,7 +130,12 @@ impl PathChange {
     /// Whether it is to a git index, and leaves what is staged as it was.
     pub fn refreshes_index(&self, history: &History) -> bool {
         let nodes = self.before.as_ref().zip(self.after.as_ref());
-        nodes.is_some_and(|(before, after)| history.stages_the_same(before, after))
+        nodes.is_some_and(|(before, after)| {
+            crate::history::stage_the_same(
+                (&history.at(before.at), before),
+                (&history.at(after.at), after),
+            )
+        })
     }
 
     /// A change that an earlier snapshot worked out, as `history` has it.

@@ -127,10 +127,12 @@ fn pick(steps: Vec<(StepRef, Vec<Candidate>)>) -> Result<Vec<Pick>> {
             };
             let chosen = pick_parts(&candidate, parts, &mut has_quit)?;
             if !chosen.is_empty() {
+                let hunks = candidate.patch.hunks().enumerate();
+                let hunks = hunks.filter_map(|(at, hunk)| chosen.contains(&at).then(|| hunk.id()));
                 picks.push(Pick {
                     step: step.id,
                     path: candidate.change.path,
-                    hunks: (parts > 0).then_some(chosen),
+                    hunks: (parts > 0).then(|| hunks.collect()),
                 });
             }
         }

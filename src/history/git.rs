@@ -12,44 +12,36 @@ use crate::tree::Tree;
 
 const LONGEST_INDEX: u64 = 256 << 20;
 
-impl History {
-    /// What an index staged. `None` if it cannot be read.
-    pub fn staged(&self, index: &Node) -> Option<Vec<Staging>> {
-        let scratch = tempfile::tempdir().ok()?;
-        let copy = |node: &Node| {
-            let file = scratch.path().join(node.path.name());
-            std::fs::write(&file, self.at(node.at).bytes(node, LONGEST_INDEX).ok()??)
-                .ok()
-                .map(|()| file)
-        };
-        let file = copy(index)?;
-        git_index::read(&file).or_else(|| {
-            let dir = self.node(&index.path.parent(), index.at).ok()??;
-            for name in self
-                .candidates(&dir)
-                .ok()?
-                .iter()
-                .filter(|name| name.as_bytes().starts_with(SHARED_PREFIX.as_bytes()))
+/// What an index staged. `None` if it cannot be read.
+pub fn staged(tree: &dyn Tree, index: &Node) -> Option<Vec<Staging>> {
+    let scratch = tempfile::tempdir().ok()?;
+    let copy = |node: &Node| {
+        let file = scratch.path().join(node.path.name());
+        let bytes = tree.bytes(node, LONGEST_INDEX).ok()??;
+        std::fs::write(&file, bytes).ok().map(|()| file)
+    };
+    let file = copy(index)?;
+    git_index::read(&file).or_else(|| {
+        let dir = tree.node(&index.path.parent()).ok()??;
+        for name in tree.names(&dir).ok()? {
+            if name.as_bytes().starts_with(SHARED_PREFIX.as_bytes())
+                && let Ok(Some(shared)) = tree.child(&dir, &name)
             {
-                self.child(&dir, name)
-                    .ok()
-                    .flatten()
-                    .as_ref()
-                    .and_then(copy);
+                copy(&shared);
             }
-            git_index::read(&file)
-        })
-    }
+        }
+        git_index::read(&file)
+    })
+}
 
-    /// Whether the two are versions of a git index, and stage the same.
-    pub fn stages_the_same(&self, one: &Node, other: &Node) -> bool {
-        other.path.in_git_dir()
-            && other.path.name() == "index"
-            && self
-                .staged(one)
-                .is_some_and(|one| self.staged(other) == Some(one))
-    }
+/// Whether the two are versions of a git index, and stage the same.
+pub fn stage_the_same(one: (&dyn Tree, &Node), (tree, other): (&dyn Tree, &Node)) -> bool {
+    other.path.in_git_dir()
+        && other.path.name() == "index"
+        && staged(one.0, one.1).is_some_and(|one| staged(tree, other) == Some(one))
+}
 
+impl History {
     /// Where git finds a path of the workspace.
     pub fn place_of(&self, path: &RelPath) -> Option<PathBuf> {
         Some(self.layout.identity()?.path.join(path.as_path()))

@@ -73,8 +73,10 @@ impl<'a> Ignores<'a> {
         };
         let tracked = repository.tracked.get_or_init(|| {
             let recorded = || {
-                self.history
-                    .staged(&self.child(Some(&repository.git), "index")?)
+                super::git::staged(
+                    &self.history.at(self.at),
+                    &self.child(Some(&repository.git), "index")?,
+                )
             };
             repository
                 .index_elsewhere

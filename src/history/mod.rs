@@ -37,6 +37,7 @@ use std::sync::Arc;
 pub use checkout::{Checkout, SharedGit};
 pub use deleted::Deletion;
 pub use error::HistoryError;
+pub use git::stage_the_same;
 pub use ignores::Ignores;
 pub use links::Links;
 pub use origin::FormerNames;

@@ -27,7 +27,25 @@ pub struct Hunk {
     ends: Vec<(u8, u32)>,
 }
 
+/// Names a hunk by its lines and by their place in the old version, which later edits do not move.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct HunkId(pub u64);
+
 impl Hunk {
+    pub fn id(&self) -> HunkId {
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(&self.old.start.to_le_bytes());
+        for (sign, line) in self.lines() {
+            hasher.update(&[sign]).update(line);
+        }
+        let hash = hasher.finalize();
+        HunkId(
+            hash.as_bytes()
+                .first_chunk()
+                .map_or(0, |head| u64::from_le_bytes(*head)),
+        )
+    }
+
     pub fn header(&self) -> String {
         let side = |lines: &Range<usize>| {
             format!(

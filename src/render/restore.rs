@@ -6,7 +6,7 @@ use anstyle::Style;
 
 use super::{CYAN, DIM, GREEN, LISTED, Out, RED, Render, YELLOW, count, few, label};
 use crate::api::{
-    CheckReport, CommitReport, ConflictReport, Cure, PathAction, Purpose, RestoreReport,
+    CheckReport, CommitReport, ConflictChoice, ConflictReport, PathAction, Purpose, RestoreReport,
     RestoreScope, RestoredPath,
 };
 use crate::sys::escape;
@@ -152,12 +152,14 @@ fn blocked(out: &mut Out<'_>, conflicts: &[ConflictReport]) {
     );
     out.list(conflicts.iter().map(conflict_line));
     let sides = "--ours keeps what is there now, and --theirs takes what was there before.";
-    match conflicts.iter().map(|conflict| conflict.cure).min() {
-        Some(Cure::SideOrMarkers) => out.line(format_args!(
+    match conflicts.iter().map(|conflict| conflict.choice).min() {
+        Some(ConflictChoice::SideOrMarkers) => out.line(format_args!(
             "--markers writes both versions of conflicting lines, {sides}"
         )),
-        Some(Cure::Side) => out.line(sides),
-        Some(Cure::Retry) => out.line("Stop the program that writes there, and try again."),
+        Some(ConflictChoice::Side) => out.line(sides),
+        Some(ConflictChoice::Retry) => {
+            out.line("Stop the program that writes there, and try again.")
+        }
         _ => out.line("To take back only the other paths, name them after `--`."),
     }
 }

@@ -3,93 +3,164 @@
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-use super::undo::is_incidental;
-use super::{Attempt, Plan};
+use super::plan::Plan;
+use super::undo::appended_if_incidental;
+use super::versions::Versions;
 use crate::error::Result;
-use crate::history::{History, Node};
-use crate::store::StepKind;
+use crate::history::History;
+use crate::store::{Change, Instant, StepId, StepKind};
 use crate::sys::{Ino, RelPath};
+use crate::tree::Node;
 
-/// What a plan must not touch.
+/// Changes, by name and by inode.
+#[derive(Debug, Default, Clone)]
+struct Changed {
+    /// Files, and directories that came or went.
+    paths: HashSet<RelPath>,
+    files: HashSet<Ino>,
+}
+
+impl Changed {
+    fn add(&mut self, change: &Change) {
+        if !change.meta.is_dir() || change.op.changes_name() {
+            self.paths.insert(change.path.clone());
+        }
+        if !change.meta.is_dir() && !change.is_death() {
+            self.files.insert(change.meta.ino);
+        }
+    }
+
+    fn has_path(&self, path: &RelPath) -> bool {
+        !self.paths.is_empty() && path.ancestors().any(|above| self.paths.contains(&above))
+    }
+}
+
+/// What has been done since a plan was made.
 #[derive(Debug, Default, Clone)]
 pub struct Newer {
-    /// Files, and directories that came or went. Each says whether it is real work rather than a cache or a log.
-    paths: HashMap<RelPath, bool>,
-    files: HashSet<Ino>,
+    /// What a plan must not touch.
+    spared: Changed,
+    /// The part of that which is more than noise.
+    work: Changed,
+    /// The rest: noise, and what another rewind did.
+    excused: Changed,
     /// Whether anybody has changed anything at all.
     pub is_any: bool,
 }
 
+/// By its name, since nothing else tells a server's output from a line that was added to `.env`.
+fn is_log(path: &RelPath) -> bool {
+    let name = path.name().to_string_lossy();
+    name.split('.')
+        .skip(1)
+        .any(|part| ["log", "out", "err"].contains(&part))
+        || path.names().any(|name| name == "log" || name == "logs")
+}
+
+/// Tells noise from work, and looks at each step once.
+#[derive(Default)]
+struct Authors {
+    is_rewind: HashMap<StepId, bool>,
+    appended: HashMap<StepId, Option<Vec<RelPath>>>,
+}
+
+impl Authors {
+    fn is_rewind(&mut self, history: &History, step: StepId) -> Result<bool> {
+        Ok(match self.is_rewind.entry(step) {
+            Entry::Occupied(known) => *known.get(),
+            Entry::Vacant(new) => *new.insert(
+                history
+                    .index
+                    .step(step)?
+                    .is_some_and(|span| span.step.kind == StepKind::Rewind),
+            ),
+        })
+    }
+
+    fn is_work(&mut self, history: &History, change: &Change) -> Result<bool> {
+        if change.class.is_regenerable() {
+            return Ok(false);
+        }
+        let appended = match self.appended.entry(change.by.step) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => new.insert(appended_if_incidental(history, change.by.step)?),
+        };
+        Ok(appended
+            .as_ref()
+            .is_none_or(|files| files.contains(&change.path) && !is_log(&change.path)))
+    }
+}
+
 impl Newer {
-    /// What other steps have done since `attempt` was planned. A cache or a growing log that is still
-    /// `owed` is not spared, or a dev server would keep every rewind from being whole. Nor does one
-    /// rewind spare another, which would mix two trees.
+    /// What steps other than the restore's `own` have done since `seen`. Noise, which is a cache, a
+    /// growing log or a refreshed git index, is not spared where it is `outstanding`, or a dev server
+    /// would keep every rewind from being whole. Nor does one rewind spare another, which would mix two trees.
     pub fn since(
         history: &History,
-        attempt: &Attempt<'_>,
+        seen: Instant,
+        own: Option<(StepId, &StepKind)>,
         outstanding: &Outstanding,
     ) -> Result<Self> {
-        let (mut newer, mut steps, mut rewinds) = (Self::default(), HashMap::new(), HashMap::new());
-        history
-            .index
-            .of_other_steps(attempt.seen.seq, attempt.step, |entry| {
-                let Some(change) = entry.change() else {
-                    return Ok(());
-                };
-                newer.is_any = true;
-                if *attempt.kind == StepKind::Rewind {
-                    let is_rewind = match rewinds.entry(change.by.step) {
-                        Entry::Occupied(known) => *known.get(),
-                        Entry::Vacant(new) => *new.insert(
-                            history
-                                .index
-                                .step(change.by.step)?
-                                .is_some_and(|span| span.step.kind == StepKind::Rewind),
-                        ),
-                    };
-                    if is_rewind {
-                        return Ok(());
-                    }
-                }
-                let is_work = match steps.get(&change.by.step) {
-                    _ if change.class.is_regenerable() => false,
-                    Some(&known) => known,
-                    None => *steps
-                        .entry(change.by.step)
-                        .or_insert(!is_incidental(history, change.by.step)?),
-                };
-                if change.is_death() {
-                    newer.files.remove(&change.meta.ino);
-                }
-                if (is_work || !outstanding.covers(&change.path))
-                    && (!change.meta.is_dir() || change.op.changes_name())
-                {
-                    *newer.paths.entry(change.path.clone()).or_default() |= is_work;
-                    newer.files.extend(
-                        (!change.meta.is_dir() && !change.is_death()).then_some(change.meta.ino),
-                    );
-                }
-                Ok(())
-            })?;
+        let (mut newer, mut authors) = (Self::default(), Authors::default());
+        let is_rewinding = own.is_some_and(|(_, kind)| *kind == StepKind::Rewind);
+        let own_step = own.map(|(step, _)| step).unwrap_or_default();
+        history.index.of_other_steps(seen.seq, own_step, |entry| {
+            let Some(change) = entry.change() else {
+                return Ok(());
+            };
+            newer.is_any = true;
+            let is_rewind = is_rewinding && authors.is_rewind(history, change.by.step)?;
+            let is_work = !is_rewind && authors.is_work(history, change)?;
+            if change.is_death() {
+                newer.spared.files.remove(&change.meta.ino);
+            }
+            if is_work || !(is_rewind || outstanding.covers(&change.path)) {
+                newer.spared.add(change);
+            }
+            if is_work {
+                &mut newer.work
+            } else {
+                &mut newer.excused
+            }
+            .add(change);
+            Ok(())
+        })?;
         Ok(newer)
     }
 
+    /// Counts what is at `paths` as newer work.
+    pub fn spare(&mut self, paths: impl IntoIterator<Item = RelPath>) {
+        for path in paths {
+            self.spared.paths.insert(path.clone());
+            self.work.paths.insert(path);
+        }
+    }
+
+    /// The paths at which `planned` replaces more than noise that is not among the `shown` versions.
+    pub fn unshown(&self, planned: &Versions, shown: &Versions) -> Vec<RelPath> {
+        let is_excused = |(path, live): &(&RelPath, &[Node])| {
+            self.excused.has_path(path)
+                || live
+                    .iter()
+                    .any(|it| self.excused.files.contains(&it.meta.ino))
+        };
+        let unshown = planned
+            .beyond(shown)
+            .filter(|it| self.work.has_path(it.0) || !is_excused(it));
+        unshown.map(|(path, _)| path.clone()).collect()
+    }
+
     pub fn has_path(&self, path: &RelPath) -> bool {
-        !self.paths.is_empty()
-            && path
-                .ancestors()
-                .any(|above| self.paths.contains_key(&above))
+        self.spared.has_path(path)
     }
 
     pub fn has(&self, live: &Node) -> bool {
-        self.files.contains(&live.meta.ino) || self.has_path(&live.path)
+        self.spared.files.contains(&live.meta.ino) || self.has_path(&live.path)
     }
 
     /// Whether what was spared at `path` is worth naming.
     pub fn is_work(&self, path: &RelPath) -> bool {
-        path.ancestors()
-            .find_map(|above| self.paths.get(&above))
-            .is_none_or(|is_work| *is_work)
+        self.work.has_path(path) || !self.has_path(path)
     }
 }
 

@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashSet};
 
 use crate::changes::{PathChange, of_reach};
 use crate::error::Result;
+use crate::history::text::HunkId;
 use crate::history::{History, Reach};
 use crate::store::StepSpan;
 use crate::sys::RelPath;
@@ -12,8 +13,8 @@ use crate::sys::RelPath;
 #[derive(Debug)]
 pub struct Rejection {
     pub span: StepSpan,
-    /// With hunk numbers, only those hunks of the change.
-    pub changes: Vec<(PathChange, Option<BTreeSet<usize>>)>,
+    /// With hunks, only those hunks of the change.
+    pub changes: Vec<(PathChange, Option<BTreeSet<HunkId>>)>,
 }
 
 /// Paths, to ask whether another lies at, above or below one of them.

@@ -289,14 +289,18 @@ fn weight(
     Ok(Weight::Incidental(Vec::new()))
 }
 
-/// Whether `undo` would pass over the step.
-pub fn is_incidental(history: &History, step: StepId) -> Result<bool> {
-    let Some(span) = history.index.step(step)? else {
-        return Ok(false);
+/// The ignored files that a step appended to, if `undo` would pass over it.
+pub fn appended_if_incidental(history: &History, step: StepId) -> Result<Option<Vec<RelPath>>> {
+    let Some(span) = &history.index.step(step)? else {
+        return Ok(None);
     };
     let everything = Extent::default();
-    let scope = Scope::during(history, &everything, &span)?;
-    Ok(weight(history, &span, &scope, &BTreeSet::new())? != Weight::Real)
+    let scope = Scope::during(history, &everything, span)?;
+    Ok(match weight(history, span, &scope, &BTreeSet::new())? {
+        Weight::Nothing => Some(Vec::new()),
+        Weight::Incidental(appended) => Some(appended),
+        Weight::Real => None,
+    })
 }
 
 /// The paths of a step as they were before it, in the directory under its present name.

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use crate::sys::{Meta, RelPath};
-use crate::tree::Node;
+use crate::tree::{Node, Tree};
 
 /// For each path of a plan, the live inodes that lose bytes, attributes or their name there.
 #[derive(Debug, Default, Clone)]
-pub struct Versions(BTreeMap<RelPath, Vec<Meta>>);
+pub struct Versions(BTreeMap<RelPath, Vec<Node>>);
 
 fn is_same_version(one: &Meta, other: &Meta) -> bool {
     // A name that comes or goes elsewhere moves the ctime alone, and a directory's entries have versions of their own.
@@ -22,17 +22,27 @@ impl Versions {
     /// With `None`, nothing is at the path.
     pub(super) fn add(&mut self, path: &RelPath, live: Option<&Node>) {
         let versions = self.0.entry(path.clone()).or_default();
-        versions.extend(live.map(|live| live.meta));
+        versions.extend(live.cloned());
+    }
+
+    /// Whether each of them is still there.
+    pub fn are_in(&self, files: &dyn Tree) -> bool {
+        self.0.values().flatten().all(|then| matches!(files.node(&then.path), Ok(Some(now)) if is_same_version(&then.meta, &now.meta)))
     }
 
     /// The paths at which these replace something that the `shown` ones did not, with what that is.
     pub fn beyond<'a>(
         &'a self,
         shown: &'a Self,
-    ) -> impl Iterator<Item = (&'a RelPath, &'a Vec<Meta>)> {
-        self.0.iter().filter(|(path, versions)| {
+    ) -> impl Iterator<Item = (&'a RelPath, &'a [Node])> {
+        let all = self.0.iter().map(|(path, versions)| (path, &versions[..]));
+        all.filter(|(path, versions)| {
             shown.0.get(path).is_none_or(|shown| {
-                let was_shown = |now| shown.iter().any(|then| is_same_version(then, now));
+                let was_shown = |now: &Node| {
+                    shown
+                        .iter()
+                        .any(|then| is_same_version(&then.meta, &now.meta))
+                };
                 !versions.iter().all(was_shown)
             })
         })

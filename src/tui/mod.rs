@@ -302,27 +302,28 @@ impl Review<'_> {
             format!("overlayctl review (rejected {})", self.subject()),
         );
         options.breadth = self.list.options.breadth;
+        let Some((_, diff)) = &self.changes else {
+            return Ok(());
+        };
         if let Some(file) = self
             .files
             .get(self.selected[1])
             .filter(|_| self.focus != Pane::Steps)
         {
             // A file that was created or deleted is one hunk.
+            let hunk = self.diff.hunks().nth(self.selected[2]);
             let hunks = (self.focus == Pane::Hunks && file.is_edit)
-                .then(|| BTreeSet::from([self.selected[2]]));
-            let Some((_, diff)) = &self.changes else {
-                return Ok(());
-            };
+                .then(|| BTreeSet::from_iter(hunk.map(|hunk| hunk.id())));
             options.part = diff
                 .entries()
                 .nth(file.entry)
                 .map(|entry| entry.part(hunks));
+        } else {
+            options.seen = Some(diff.seen()?);
         }
-        let report = api::commit(
-            self.workspace,
-            api::prepare_revert(self.workspace, &options)?,
-            &|_, _| (),
-        )?;
+        let prepared =
+            api::prepare_revert(self.workspace, &options).inspect_err(|_| _ = self.reload())?;
+        let report = api::commit(self.workspace, prepared, &|_, _| ())?;
         let conflict = if let Purpose::Revert { conflicts, .. } = &report.purpose {
             conflicts.first()
         } else {

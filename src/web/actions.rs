@@ -9,8 +9,9 @@ use super::error::WebError;
 use super::page::{self, Answer};
 use super::visit::Visit;
 use crate::api::{
-    self, Breadth, Completion, OnConflict, PathAction, Prepared, Purpose, Report, RestoreOptions,
-    RestoreReport, RevertOptions, RewindOptions, Stamp, StepChoice, WorkName, Workspace,
+    self, Breadth, Completion, HunkId, OnConflict, PathAction, Prepared, Purpose, Report,
+    RestoreOptions, RestoreReport, RevertOptions, RewindOptions, Shown, StepChoice, WorkName,
+    Workspace,
 };
 use crate::error::Result;
 use crate::render::{self, count};
@@ -103,7 +104,7 @@ impl Visit<'_> {
         let (title, command, prepared);
         match self.query.text("do") {
             Some("revert") => {
-                let (id, hunk): (WorkName, Option<usize>) =
+                let (id, hunk): (WorkName, Option<u64>) =
                     (self.query.required("id")?, self.query.parsed("hunk"));
                 let (on_conflict, settle) = match self.query.text("settle") {
                     Some("ours") => (OnConflict::Ours, "--ours"),
@@ -124,18 +125,16 @@ impl Visit<'_> {
                 let mut options = RevertOptions::new(StepChoice::Named(vec![id]), command.clone());
                 (options.on_conflict, options.keep_git, options.breadth) =
                     (on_conflict, keep_git, Breadth { all: true, outside });
-                match hunk {
-                    Some(hunk) => {
-                        options.part =
-                            Some(self.with_change(|entry| Ok(entry.part(Some([hunk].into()))))?)
-                    }
+                let mut part = named.map_or(String::new(), |path| format!("{path} of "));
+                match hunk.map(HunkId) {
+                    Some(hunk) => self.with_change(|entry| {
+                        let at = entry.patch()?.hunks().position(|it| it.id() == hunk);
+                        part = format!("hunk {} in {part}", at.ok_or(WebError::HunkChanged)? + 1);
+                        options.part = Some(entry.part(Some([hunk].into())));
+                        Ok(())
+                    })?,
                     None => options.paths = paths,
                 }
-                let part = named.map_or(String::new(), |path| {
-                    hunk.map_or(format!("{path} of "), |hunk| {
-                        format!("hunk {} in {path} of ", hunk + 1)
-                    })
-                });
                 (title, prepared) = (
                     format!("Revert {part}{} {id}", id.noun()),
                     api::prepare_revert(&workspace, &options)?,
@@ -266,14 +265,17 @@ impl Visit<'_> {
     fn show_preview(
         &self,
         Action {
-            workspace,
             prepared,
             title,
             command,
+            ..
         }: Action,
         is_stale: bool,
     ) -> Result<Answer> {
-        let (report, stamp) = (prepared.preview(), api::stamp(&workspace, &prepared)?);
+        let (report, stamp) = (
+            prepared.preview(),
+            self.app.previews.lock().add(Shown::of(&prepared)),
+        );
         let main = html! {
             @if is_stale { p.banner.bad role="alert" { "Nothing was changed, because these files changed after that preview. This is the new one." } }
             div.heading {
@@ -309,8 +311,12 @@ impl Visit<'_> {
         }
         let action = self.plan()?;
         let is_undo = self.flag("undo") && self.query.text("do") == Some("revert");
-        let is_stale = match self.query.text("stamp").and_then(Stamp::parse) {
-            Some(shown) => api::is_stale(&action.workspace, &action.prepared, &shown)?,
+        let shown = self
+            .query
+            .parsed("stamp")
+            .and_then(|stamp| self.app.previews.lock().take(stamp));
+        let is_stale = match shown {
+            Some(shown) => shown.is_outdated(&action.workspace, &action.prepared)?,
             None => !is_undo,
         };
         if is_stale || !action.prepared.has_work() {

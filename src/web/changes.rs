@@ -138,11 +138,11 @@ impl Visit<'_> {
         let (first, mut room) = (self.query.parsed("hunks_from").unwrap_or(0), MOST_LINES);
         let mut hunks = patch.hunks().enumerate().skip(first).peekable();
         let (mut shown, mut is_cut) = (Vec::new(), false);
-        while let Some((number, hunk)) =
+        while let Some((_, hunk)) =
             hunks.next_if(|(_, hunk)| room == MOST_LINES || hunk.lines().len() <= room)
         {
             is_cut |= hunk.lines().len() > room;
-            shown.push((number, hunk, code::hunk(&report.path.0, hunk, room)));
+            shown.push((hunk, code::hunk(&report.path.0, hunk, room)));
             room = room.saturating_sub(hunk.lines().len());
         }
         let is_picture = page::picture_type(&report.path.0).is_some();
@@ -154,9 +154,9 @@ impl Visit<'_> {
                     }
                 }
             }
-            @for (number, hunk, lines) in &shown {
+            @for (hunk, lines) in &shown {
                 div.hunk {
-                    div.place { span { (hunk.header()) } @if let Some(revert) = &revert { a.small href=(revert.clone().and("hunk", number)) { "Revert hunk" } } }
+                    div.place { span { (hunk.header()) } @if let Some(revert) = &revert { a.small href=(revert.clone().and("hunk", hunk.id().0)) { "Revert hunk" } } }
                     (lines)
                 }
             }

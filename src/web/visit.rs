@@ -15,12 +15,36 @@ pub const EVERYWHERE: Breadth = Breadth {
     outside: false,
 };
 
+/// What the latest previews showed, by the stamp that each page has.
+#[derive(Default)]
+pub struct Previews {
+    shown: std::collections::BTreeMap<u64, api::Shown>,
+    last: u64,
+}
+
+impl Previews {
+    /// To confirm an older one gives a new preview.
+    const KEPT: u64 = 32;
+
+    pub fn add(&mut self, shown: api::Shown) -> u64 {
+        self.last += 1;
+        self.shown.insert(self.last, shown);
+        self.shown.remove(&self.last.saturating_sub(Self::KEPT));
+        self.last
+    }
+
+    pub fn take(&mut self, stamp: u64) -> Option<api::Shown> {
+        self.shown.remove(&stamp)
+    }
+}
+
 pub struct App {
     /// Where it was started. That decides which workspace comes first.
     dir: PathBuf,
     /// The agent that started it, if one did.
     pub agent: Option<String>,
     pub overview: Mutex<Overview>,
+    pub previews: Mutex<Previews>,
     /// Held alone by an action. The daemon would take this process's other requests for the restore's own.
     pub turn: RwLock<()>,
 }
@@ -51,6 +75,7 @@ impl App {
             dir,
             agent,
             overview: Mutex::default(),
+            previews: Mutex::default(),
             turn: RwLock::default(),
         }
     }

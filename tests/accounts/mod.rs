@@ -1,4 +1,5 @@
 //! Every answer accounts for all that happened.
 
 mod capture;
+mod tree;
 mod views;

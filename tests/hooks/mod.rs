@@ -490,6 +490,7 @@ fn mcp_offers_checkpoint_log_diff_and_revert_of_the_agents_own_steps() {
                 .len(),
             4
         );
+        let dry_run = json!({ "steps": [steps[0]], "dry_run": true });
         for (name, arguments, fails, text) in [
             ("checkpoint", json!({ "name": "here" }), false, "here"),
             ("log", json!({ "actor": "bot" }), false, "A g"),
@@ -501,8 +502,19 @@ fn mcp_offers_checkpoint_log_diff_and_revert_of_the_agents_own_steps() {
                 true,
                 "not an id",
             ),
+            ("revert", dry_run.clone(), false, "g"),
+            (
+                "revert",
+                json!({ "steps": [steps[0]] }),
+                true,
+                "since the dry run",
+            ),
+            ("revert", dry_run, false, "g"),
             ("revert", json!({ "steps": [steps[0]] }), false, ""),
         ] {
+            if text == "since the dry run" {
+                w.sh("echo other > g; echo own > g");
+            }
             let result = ask(
                 "tools/call",
                 json!({ "name": name, "arguments": arguments }),

@@ -1,6 +1,8 @@
 //! A change from beneath the mount, and at once a captured one to the same path.
 
 use std::io::Write;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
 use super::random_command;
@@ -39,6 +41,8 @@ const CASES: [&str; 23] = [
 /// but the paths that the rewind lists, which are returned.
 fn run_and_rewind(w: &Workspace, script: &str, is_watched: bool) -> Vec<String> {
     let mut before = w.tree();
+    let inode = |path: &Path| w.path(path).symlink_metadata().unwrap().ino();
+    let inodes: Vec<(PathBuf, u64)> = before.keys().map(|it| (it.clone(), inode(it))).collect();
     let mut beneath = w
         .command("bash")
         .args(["-ec", &format!("read; {script}")])
@@ -59,11 +63,17 @@ fn run_and_rewind(w: &Workspace, script: &str, is_watched: bool) -> Vec<String> 
     let listed = each(&report["unrestored"], "path");
     assert_eq!(ran.code, if listed.is_empty() { 0 } else { 3 }, "{script}");
     let mut after = w.tree();
-    if !listed.is_empty() {
-        before.retain(|path, _| !listed.iter().any(|top| path.starts_with(top)));
-        // What cannot move back to a listed path stays where it is.
-        after.retain(|path, _| before.contains_key(path));
-    }
+    let is_listed = |path: &Path| listed.iter().any(|top| path.starts_with(top));
+    // What cannot move back to a listed path stays where it is, with the directories that hold it.
+    let is_stranded = |path: &&PathBuf| {
+        let mut listed_before = inodes.iter().filter(|(then, _)| is_listed(then));
+        is_listed(path) || listed_before.any(|(_, then)| *then == inode(path))
+    };
+    let stranded: Vec<PathBuf> = after.keys().filter(is_stranded).cloned().collect();
+    before.retain(|path, _| !is_listed(path));
+    after.retain(|path, _| {
+        before.contains_key(path) || !stranded.iter().any(|it| it.starts_with(path))
+    });
     assert_same(&after, &before, script);
     w.ctl(&["verify"]);
     listed.into_iter().map(String::from).collect()
@@ -100,7 +110,11 @@ fn random_changes_from_both_sides_are_taken_back_or_listed() {
                 format!("({side}{})\n", random_command(&mut random))
             });
             let script = format!("# seed {seed}\n{}", lines.collect::<String>());
-            run_and_rewind(w, &script, seed % 2 == 0);
+            let listed = run_and_rewind(w, &script, seed % 2 == 0);
+            let is_all = ["a", "b", "c"]
+                .iter()
+                .all(|top| listed.iter().any(|it| it == top));
+            assert!(!is_all, "nothing was compared: {script}");
         });
     }
 }

@@ -175,6 +175,51 @@ fn a_preview_goes_stale_by_real_work_and_not_by_a_growing_log() {
 }
 
 #[test]
+fn a_preview_goes_stale_by_an_edit_that_is_ignored_outside_or_unseen() {
+    run_as_user(|w| {
+        w.start(
+            "git init -q; echo .env > .gitignore; echo old | tee .env f ~/far",
+            &[],
+        );
+        w.turn(
+            "one",
+            "edit",
+            &["echo new > .env; echo new > f; echo new > ~/far"],
+        );
+        let ui = Ui::of(w);
+        let preview = || ui.get("preview?do=rewind&when=start&outside=1&unseen=1");
+        for file in [".env", "~/far", "f"] {
+            let shown = preview();
+            if file == "f" {
+                w.ctl(&["unmount", "--force"]);
+            }
+            w.sh(&format!("echo mine >> {file}"));
+            assert!(ui.confirm(&shown).contains("Nothing was changed"), "{file}");
+        }
+        assert_eq!(w.sh("cat .env ~/far f"), "new\nmine\n".repeat(3));
+    });
+}
+
+#[test]
+fn a_hunk_is_the_lines_that_were_shown_whatever_is_edited_later() {
+    run_as_user(|w| {
+        w.start("seq 60 > f", &[]);
+        w.turn("one", "edit", &["sed -i '30s/$/x/; 50s/$/x/' f"]);
+        let (ui, (_, session)) = (Ui::of(w), w.ids("edit"));
+        let page = ui.get(&format!("patch?id={session}&path=f"));
+        let links: Vec<String> = (page.split("href=\"./"))
+            .map(|rest| rest.split('"').next().unwrap().replace("&amp;", "&"))
+            .filter(|link| link.starts_with("preview") && link.contains("hunk="))
+            .collect();
+        assert_eq!(links.len(), 2, "{page}");
+        w.turn("one", "more", &["sed -i '5s/$/y/; 50s/$/y/' f"]);
+        assert!(ui.get(&links[1]).contains("that hunk has been edited"));
+        assert!(ui.confirm(&ui.get(&links[0])).starts_with("HTTP/1.1 303"));
+        assert_eq!(w.sh("grep '[xy]' f"), "5y\n50xy\n");
+    });
+}
+
+#[test]
 fn with_nothing_to_show_it_says_what_to_do() {
     run_as_user(|w| {
         let ui = Ui::of(w);

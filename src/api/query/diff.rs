@@ -13,6 +13,7 @@ use crate::api::workspace::{Breadth, ElsewhereReport, Scope, Spec, Unmatched, Wo
 use crate::changes::patch::{Omission, Rendered};
 use crate::changes::{self, Counts, PathChange, leaves, told};
 use crate::error::{Error, Result};
+use crate::history::text::HunkId;
 use crate::history::{History, HistoryError, RegenerableTrees};
 use crate::store::WorkId;
 
@@ -159,11 +160,11 @@ pub struct DiffEntry<'a> {
     change: &'a PathChange,
 }
 
-/// One file of a diff. With hunk numbers, only those hunks of it.
+/// One file of a diff. With hunks, only those.
 #[derive(Debug, Clone)]
 pub struct DiffPart {
     pub(in crate::api) change: PathChange,
-    pub(in crate::api) hunks: Option<BTreeSet<usize>>,
+    pub(in crate::api) hunks: Option<BTreeSet<HunkId>>,
 }
 
 impl DiffEntry<'_> {
@@ -197,7 +198,7 @@ impl DiffEntry<'_> {
     }
 
     /// This change, or some of its hunks, for a revert to take back.
-    pub fn part(&self, hunks: Option<BTreeSet<usize>>) -> DiffPart {
+    pub fn part(&self, hunks: Option<BTreeSet<HunkId>>) -> DiffPart {
         DiffPart {
             change: self.change.clone(),
             hunks,
@@ -211,6 +212,11 @@ impl DiffEntry<'_> {
 }
 
 impl Diff {
+    /// How far history went when it was made.
+    pub fn seen(&self) -> Result<crate::store::Seq> {
+        Ok(self.history.latest()?.seq)
+    }
+
     pub fn entries(&self) -> impl Iterator<Item = DiffEntry<'_>> {
         self.changes
             .iter()

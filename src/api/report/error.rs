@@ -48,6 +48,7 @@ causes! {
         NeverPasses { since: Time } => "the command does not pass at {since} either", "choose an earlier --since";
         NothingToPurge { path: Escaped } => "history has nothing of {path}, and there is no such file now",
             "check the spelling; `overlayctl log --verbose` lists the paths of each step";
+        WentOn => "nothing was changed, because that work has gone on since it was shown", "look at it again";
         NotMounted { place: Escaped } => "{place} is not mounted", "`overlayctl list` shows what is";
         InUse { place: Escaped, users: String } => "{place} is in use: {users}", "end those programs, or run `overlayctl unmount --force`";
         RestartFailed { place: Escaped, quoted: String } => "no new worker took over, so {place} is no longer covered",

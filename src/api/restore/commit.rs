@@ -7,6 +7,7 @@ use super::revert::{CheckReport, MOST_TRIES, prepare_revert};
 use crate::api::report::{Progress, StepName, UseError};
 use crate::api::workspace::{Breadth, Workspace};
 use crate::error::Result;
+use crate::rewind::merge::OnConflict;
 use std::path::Path;
 
 pub fn commit(
@@ -32,7 +33,11 @@ pub(in crate::api) fn commit_revert(
     options: &RevertOptions,
     progress: Progress<'_>,
 ) -> Result<RestoreReport> {
-    let mut tries = 0;
+    let (mut tries, seen) = (0, options.seen.or(Some(prepared.seen.seq)));
+    let again = RevertOptions {
+        seen,
+        ..options.clone()
+    };
     loop {
         let (mut report, is_outdated) = apply(workspace, prepared, progress)?;
         // What a roll-back has not done yet, its next plan will.
@@ -47,7 +52,16 @@ pub(in crate::api) fn commit_revert(
         if !is_outdated || tries == MOST_TRIES {
             return Ok(report);
         }
-        prepared = prepare_revert(workspace, options)?;
+        prepared = match prepare_revert(workspace, &again) {
+            Err(err) if matches!(err.cause(), Some(UseError::WentOn)) => return Ok(report),
+            prepared => prepared?,
+        };
+        // To settle a conflict that way would replace the save.
+        if options.on_conflict == OnConflict::Theirs
+            && matches!(&prepared.report.purpose, Purpose::Revert { conflicts, .. } if !conflicts.is_empty())
+        {
+            return Ok(report);
+        }
     }
 }
 

@@ -9,8 +9,8 @@ mod prepared;
 mod report;
 mod revert;
 mod rewind;
-mod stale;
 mod uncovered;
+mod shown;
 mod undelete;
 
 pub use by_name::*;
@@ -21,4 +21,4 @@ pub use prepared::*;
 pub use report::*;
 pub use revert::*;
 pub use rewind::*;
-pub use stale::*;
+pub use shown::*;

@@ -3,7 +3,9 @@
 use crate::api::query::DiffPart;
 use crate::api::report::{PathName, StepName, WorkName};
 use crate::api::workspace::Breadth;
+use crate::history::text::HunkId;
 use crate::rewind::merge::OnConflict;
+use crate::store::Seq;
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
@@ -50,12 +52,12 @@ pub enum StepChoice {
     Actor { actor: String, since: String },
 }
 
-/// One file of a step. With hunk numbers, only those hunks of it.
+/// One file of a step. With hunks, only those.
 #[derive(Debug, Clone)]
 pub struct Pick {
     pub step: StepName,
     pub path: PathName,
-    pub hunks: Option<BTreeSet<usize>>,
+    pub hunks: Option<BTreeSet<HunkId>>,
 }
 
 #[derive(Debug, Clone)]
@@ -67,6 +69,8 @@ pub struct RevertOptions {
     pub picks: Option<Vec<Pick>>,
     /// Only this part of the steps' net change.
     pub part: Option<DiffPart>,
+    /// How far history went when the steps were shown. Later ones stay, and one that has gone on is refused.
+    pub seen: Option<Seq>,
     pub on_conflict: OnConflict,
     pub keep_git: bool,
     pub breadth: Breadth,
@@ -83,6 +87,7 @@ impl RevertOptions {
             paths: Vec::new(),
             picks: None,
             part: None,
+            seen: None,
             on_conflict: OnConflict::Stop,
             keep_git: false,
             breadth: Breadth::default(),

@@ -1,16 +1,15 @@
 //! The part of a rewind, undo or revert that lies outside the mount.
 
-use std::collections::BTreeMap;
-
 use crate::client::{Client, Inside};
 use crate::error::{Context, Result};
 use crate::history::{Doubt, History};
 use crate::location::{absolute, state_dir};
 use crate::protocol::Config;
 use crate::rewind::calls::Calls;
+use crate::rewind::merge::ConflictChoice;
 use crate::rewind::outside::{Snapshots, apply};
-use crate::rewind::revert::{Conflict, Cure};
-use crate::rewind::{Plan, RestoreOutcome};
+use crate::rewind::revert::Conflict;
+use crate::rewind::{Doubts, Newer, Plan, RestoreOutcome, Versions};
 use crate::store::{Entry, EntryKind, Event, Instant, StepSpan};
 use crate::sys::{RelPath, RootDir, Timestamp, mount};
 
@@ -20,6 +19,8 @@ pub struct OutsideRestore {
     calls: Calls,
     /// These files stay as they are.
     kept: Vec<RelPath>,
+    /// What the preview said would be replaced.
+    pub(super) shown: Versions,
     /// `--outside` was given. Without it, the paths are only mentioned.
     pub is_wanted: bool,
 }
@@ -52,8 +53,8 @@ pub fn of_steps(history: &History, spans: &[StepSpan], is_wanted: bool) -> Resul
     Ok(OutsideRestore {
         calls: Calls::new(&entries),
         snapshots: Snapshots::new(entries),
-        kept: Vec::new(),
         is_wanted,
+        ..OutsideRestore::default()
     })
 }
 
@@ -66,15 +67,11 @@ impl OutsideRestore {
         self.snapshots.covers(path)
     }
     /// The files that a revert would replace although somebody has changed them since the step.
-    pub fn conflicts(&self, session: &Client) -> Result<Vec<Conflict>> {
-        let planned = if self.is_wanted {
-            self.plan(session)?
-        } else {
-            None
-        };
-        let Some((history, plan)) = planned else {
+    pub fn conflicts(&self, client: &Client) -> Result<Vec<Conflict>> {
+        if !self.is_wanted || self.is_empty() {
             return Ok(Vec::new());
-        };
+        }
+        let (history, plan) = self.plan_sparing(client, std::iter::empty())?;
         let conflict = |path: RelPath| {
             let meta = history
                 .live_meta(&path)
@@ -88,7 +85,7 @@ impl OutsideRestore {
                 is_outside: true,
                 step,
                 reason,
-                cure: Cure::Side,
+                choice: ConflictChoice::Side,
             })
         };
         Ok(plan.summary.into_keys().filter_map(conflict).collect())
@@ -98,76 +95,81 @@ impl OutsideRestore {
         self.kept
             .extend(conflicts.iter().map(|conflict| conflict.path.clone()));
     }
-    /// Paths in the plan are relative to `/`.
-    pub fn plan(&self, session: &Client) -> Result<Option<(History, Plan)>> {
-        if self.snapshots.is_empty() {
-            return Ok(None);
+
+    /// Paths in the plan are relative to `/`. It leaves those in `spared` alone.
+    fn plan_sparing<'a>(
+        &'a self,
+        client: &Client,
+        spared: impl Iterator<Item = &'a RelPath>,
+    ) -> Result<(History, Plan)> {
+        let workspace = &client.workspace;
+        let root = RootDir::open("/".as_ref()).context("cannot open /")?;
+        let history = History::open(&workspace.layout, Some(&root), Timestamp::MAX)?;
+        let mounts = mount::mounts().unwrap_or_default().into_iter();
+        let own = [
+            workspace.root.clone(),
+            workspace.layout.dir.clone(),
+            absolute(&state_dir())?,
+        ];
+        let workspaces = mounts
+            .flat_map(|mount| [mount.point, mount.store])
+            .chain(own);
+        let workspaces = Vec::from_iter(workspaces.filter_map(|path| RelPath::from_root(&path)));
+        let mut newer = Newer::default();
+        newer.spare(self.kept.iter().chain(spared).cloned());
+        let plan = self.snapshots.plan(&history, &workspaces, newer)?;
+        Ok((history, plan))
+    }
+
+    /// What a restore would do. The versions that it would replace are then the shown ones.
+    pub fn preview(&mut self, client: &Client) -> Result<RestoreOutcome> {
+        if self.is_empty() {
+            return Ok(RestoreOutcome::default());
         }
-        let workspace = &session.workspace;
-        let history = History::open(
-            &workspace.layout,
-            Some(&RootDir::open("/".as_ref()).context("cannot open /")?),
-            Timestamp::MAX,
-        )?;
-        let mounts = mount::mounts()
-            .unwrap_or_default()
-            .into_iter()
-            .flat_map(|mount| [mount.point, mount.store]);
-        let spared: Vec<RelPath> = mounts
-            .chain([
-                workspace.root.clone(),
-                workspace.layout.dir.clone(),
-                absolute(&state_dir())?,
-            ])
-            .filter_map(|path| RelPath::from_root(&path))
-            .collect();
-        let mut plan = self.snapshots.plan(&history, &spared, Default::default())?;
-        let stays = |path: &RelPath| {
-            self.kept
-                .iter()
-                .any(|kept| kept.within(path) || path.within(kept))
-        };
-        plan.actions.retain(|action| !stays(action.path()));
-        plan.summary.retain(|path, _| !stays(path));
-        Ok(Some((history, plan))
-            .filter(|(_, plan)| !plan.summary.is_empty() || !plan.left.is_empty()))
+        let (_, plan) = self.plan_sparing(client, std::iter::empty())?;
+        let outcome = RestoreOutcome::of(&plan);
+        if self.is_wanted {
+            self.shown = plan.replaces;
+        }
+        Ok(outcome)
+    }
+
+    /// A plan that replaces only shown versions. It spares what is `left`, and adds the other paths to that.
+    pub fn plan_shown(&self, client: &Client, left: &mut Doubts) -> Result<(History, Plan)> {
+        loop {
+            let (history, plan) = self.plan_sparing(client, left.keys())?;
+            let before = left.len();
+            let unshown = plan.replaces.beyond(&self.shown);
+            left.extend(unshown.map(|(path, _)| (path.clone(), Doubt::Newer)));
+            if left.len() == before {
+                return Ok((history, plan));
+            }
+        }
     }
 
     /// Saves what is there now as part of the rewind in progress, restores, and verifies.
-    pub fn restore(&self, session: &Client) -> Result<RestoreOutcome> {
-        let Some((history, mut plan)) = self.plan(session)? else {
-            return Ok(RestoreOutcome::default());
-        };
+    pub fn restore(&self, client: &Client) -> Result<RestoreOutcome> {
+        let mut left = Doubts::new();
+        let (_, plan) = self.plan_shown(client, &mut left)?;
         let paths: Vec<_> = plan.summary.keys().map(RelPath::absolute).collect();
-        let unsaved = session.save_outside(
-            None,
-            &paths,
-            Inside::Captured,
-            &Config::last_used(&session.workspace.layout).settings()?,
-        )?;
-        let unsaved: BTreeMap<RelPath, Doubt> = unsaved
-            .into_iter()
-            .filter_map(|(path, why)| {
-                Some((
-                    RelPath::from_root(&path)?,
-                    Doubt::Failed(format!("what is there now cannot be saved first: {why}")),
-                ))
-            })
-            .collect();
-        let is_unsaved = |path: &RelPath| unsaved.keys().any(|top| path.within(top));
-        plan.actions.retain(|action| !is_unsaved(action.path()));
-        plan.summary.retain(|path, _| !is_unsaved(path));
+        let settings = Config::last_used(&client.workspace.layout).settings()?;
+        for (path, why) in client.save_outside(None, &paths, Inside::Captured, &settings)? {
+            let doubt = Doubt::Failed(format!("what is there now cannot be saved first: {why}"));
+            left.extend(RelPath::from_root(&path).map(|path| (path, doubt)));
+        }
+        // Nothing captures an edit that came while those were being saved.
+        let (history, plan) = self.plan_shown(client, &mut left)?;
         let mut outcome = apply(&history, plan)?;
         for path in self
-            .plan(session)?
-            .into_iter()
-            .flat_map(|(_, plan)| plan.summary.into_keys())
-            .filter(|path| !is_unsaved(path))
+            .plan_sparing(client, left.keys())?
+            .1
+            .summary
+            .into_keys()
         {
             outcome.changed.remove(&path);
             outcome.left.entry(path).or_insert(Doubt::Changing);
         }
-        outcome.left.extend(unsaved);
+        outcome.left.extend(left);
         Ok(outcome)
     }
 }

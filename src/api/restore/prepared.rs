@@ -33,7 +33,7 @@ pub struct Prepared {
     doubts: Doubts,
     pub(super) seen: Instant,
     pub(in crate::api) plan: Plan,
-    outside: OutsideRestore,
+    pub(super) outside: OutsideRestore,
 }
 
 impl Prepared {
@@ -78,7 +78,7 @@ pub(in crate::api) fn prepare(
     history: &History,
     scope: Scope,
     job: Job,
-    outside: OutsideRestore,
+    mut outside: OutsideRestore,
     purpose: Purpose,
 ) -> Result<Prepared> {
     if outside.is_wanted
@@ -119,20 +119,11 @@ pub(in crate::api) fn prepare(
         has_unseen: false,
     };
     report.set_inside(&RestoreOutcome::of(&plan), &scope, &Doubts::new());
-    report.set_outside(
-        &outside
-            .plan(&workspace.client)?
-            .map_or_else(RestoreOutcome::default, |(_, plan)| {
-                RestoreOutcome::of(&plan)
-            }),
-    );
+    report.set_outside(&outside.preview(&workspace.client)?);
     let has_work = !plan.actions.is_empty()
         || !plan.finally.is_empty()
         || (outside.is_wanted && !report.outside.changes.is_empty())
-        || plan
-            .left
-            .values()
-            .any(|doubt| matches!(doubt, Doubt::Unreadable(_) | Doubt::Changing));
+        || plan.left.values().any(Doubt::may_pass);
     Ok(Prepared {
         report,
         has_work,
@@ -147,7 +138,7 @@ pub(in crate::api) fn prepare(
     })
 }
 
-/// Also returns whether newer work was in the way.
+/// Also returns whether newer work in the mount was in the way.
 pub(in crate::api) fn apply(
     workspace: &Workspace,
     prepared: Prepared,
@@ -183,6 +174,15 @@ pub(in crate::api) fn apply(
             Purpose::Rewind { .. } | Purpose::Restore { .. }
         );
     let mut reaches_outside = outside.is_wanted && !report.outside.changes.is_empty();
+    if reaches_outside && !goes_on {
+        let mut stopped = RestoreOutcome::default();
+        outside.plan_shown(&workspace.client, &mut stopped.left)?;
+        if !stopped.left.is_empty() {
+            report.clear_changes();
+            report.set_outside(&stopped);
+            return Ok((report, false));
+        }
+    }
     let also = &mut |inside: &RestoreOutcome| {
         reaches_outside &= goes_on || !is_outdated(inside);
         if reaches_outside {

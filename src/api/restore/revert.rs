@@ -17,9 +17,9 @@ use crate::changes::{self, PathChange};
 use crate::error::Result;
 use crate::history::{Doubt, History, Pattern, RegenerableTrees, Selection};
 use crate::protocol::Job;
+use crate::rewind::merge::ConflictChoice;
 use crate::rewind::merge::OnConflict;
 use crate::rewind::rejection::{Rejection, narrow};
-use crate::rewind::revert::Cure;
 use crate::rewind::revert::{Conflict, GitChoice, Revert, revert};
 use crate::store::{Seq, StepId, StepKind, StepSpan, WorkId};
 use crate::sys::{RelPath, escape};
@@ -291,7 +291,13 @@ fn subject<'a>(
         workspace.scope(history, &instants, options.breadth.all)?,
         workspace.specs(history, &options.paths)?,
     );
-    let spans = chosen_steps(history, &scope, &options.steps)?;
+    let mut spans = chosen_steps(history, &scope, &options.steps)?;
+    if let Some(seen) = options.seen {
+        spans.retain(|span| span.first <= seen);
+        if spans.iter().any(|span| span.last > seen) {
+            return Err(UseError::WentOn.into());
+        }
+    }
     if let Some(first) = spans.iter().min_by_key(|span| span.first) {
         let since = history.bounds(first)?.0;
         specs
@@ -338,7 +344,7 @@ pub fn revert_candidates(
 }
 
 pub fn prepare_revert(workspace: &Workspace, options: &RevertOptions) -> Result<Prepared> {
-    let is_changing = |prepared: &Prepared| matches!(&prepared.report.purpose, Purpose::Revert { conflicts, .. } if conflicts.iter().any(|it| it.cure == Cure::Retry));
+    let is_changing = |prepared: &Prepared| matches!(&prepared.report.purpose, Purpose::Revert { conflicts, .. } if conflicts.iter().any(|it| it.choice == ConflictChoice::Retry));
     for _ in 1..MOST_TRIES {
         if let Some(prepared) =
             Some(plan_revert(workspace, options)?).filter(|prepared| !is_changing(prepared))
@@ -375,7 +381,7 @@ pub(super) fn plan_revert(workspace: &Workspace, options: &RevertOptions) -> Res
             },
             step: StepName(conflict.step),
             reason: conflict.reason.clone(),
-            cure: conflict.cure,
+            choice: conflict.choice,
         };
         Purpose::Revert {
             steps: spans.iter().map(StepRef::from).collect(),

@@ -2,13 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Cure, FileVersion, RevertDraft};
+use super::RevertDraft;
 use crate::changes::{Difference, PathChange};
-use crate::error::Result;
-use crate::history::{OrDoubt, Split};
-use crate::rewind::{Target, Want};
+use crate::rewind::goal::{Target, Want};
+use crate::rewind::merge::{ConflictChoice, FileVersion};
 use crate::store::Instant;
-use crate::sys::RelPath;
+use crate::sys::{Meta, RelPath};
+use crate::tree::OrDoubt;
 
 impl RevertDraft<'_> {
     pub(super) fn take_back_dir(&mut self, change: &PathChange, ended: Instant) -> OrDoubt<()> {
@@ -47,150 +47,100 @@ impl RevertDraft<'_> {
         Ok(())
     }
 
-    /// Whether the draft leaves nothing in the live directory `dir`.
-    pub(super) fn is_emptied(&self, dir: &RelPath) -> OrDoubt<bool> {
-        for path in self
-            .history
-            .live_names(dir)?
-            .into_iter()
-            .map(|name| dir.join(name))
-        {
-            let leaves = self
-                .files
-                .get(&path)
-                .is_some_and(|item| item.version.is_none() || item.place != path);
-            if !(leaves
-                || matches!(self.dirs.get(&path), Some(None))
-                    && self
-                        .history
-                        .live_meta(&path)?
-                        .is_some_and(|meta| meta.is_dir())
-                    && self.is_emptied(&path)?)
-            {
-                return Ok(false);
-            }
-        }
-        Ok(true)
+    /// Whether the draft takes the live file at `path` away.
+    fn is_vacated(&self, path: &RelPath) -> bool {
+        let file = self.files.get(path);
+        file.is_some_and(|file| file.version.is_none() || file.place != *path)
     }
 
-    pub(super) fn targets(&mut self) -> Result<Vec<Target>> {
-        let (history, present) = (self.history, self.present);
-        let mut wants: BTreeMap<RelPath, Want> = BTreeMap::new();
-        let mut taken = Vec::new();
-        for (key, item) in self.files.iter().filter(|(_, item)| item.is_changed) {
-            let Some(FileVersion { node, edit }) = item.version.clone() else {
+    fn live(&self, path: &RelPath) -> Option<Meta> {
+        self.history.live_meta(path).ok().flatten()
+    }
+
+    /// Whether the draft removes the live directory `dir`, and leaves nothing in it.
+    fn is_emptied(&self, dir: &RelPath) -> bool {
+        let leaves = |path: RelPath| self.is_vacated(&path) || self.is_emptied(&path);
+        matches!(self.dirs.get(dir), Some(None))
+            && self.live(dir).is_some_and(|meta| meta.is_dir())
+            && (self.history.live_names(dir))
+                .is_ok_and(|names| names.iter().map(|name| dir.join(name)).all(leaves))
+    }
+
+    /// What is wanted where the draft's files go. A place that is taken is a conflict.
+    fn wanted_files(&mut self) -> BTreeMap<RelPath, Want> {
+        let (mut wants, mut taken) = (BTreeMap::new(), Vec::new());
+        for (key, file) in self.files.iter().filter(|(_, file)| file.is_changed) {
+            let Some(FileVersion { node, edit, .. }) = file.version.clone() else {
                 continue;
             };
-            let is_free = |path: &RelPath| match history.live_meta(path).ok().flatten() {
-                Some(meta) if meta.is_dir() => {
-                    *path != item.place
-                        || (matches!(self.dirs.get(path), Some(None))
-                            && self.is_emptied(path).unwrap_or(false))
-                }
-                Some(_) => {
-                    (path == key && *path == item.place)
-                        || self
-                            .files
-                            .get(path)
-                            .is_some_and(|other| other.version.is_none() || other.place != *path)
-                }
+            let is_free = |path: RelPath| match self.live(&path) {
+                Some(meta) if meta.is_dir() => path != file.place || self.is_emptied(&path),
+                Some(_) => (path == *key && path == file.place) || self.is_vacated(&path),
                 None => true,
             };
+            let (from, at) = (node.path, node.at);
             let want = match edit {
                 Some((bytes, perm)) => Want::Edited {
-                    from: node.path,
-                    at: node.at,
+                    from,
+                    at,
                     perm,
                     bytes,
                 },
-                None => Want::As {
-                    from: node.path,
-                    at: node.at,
-                },
+                None => Want::As { from, at },
             };
-            if !item.place.ancestors().all(|path| is_free(&path))
-                || wants.insert(item.place.clone(), want).is_some()
+            if !file.place.ancestors().all(is_free)
+                || wants.insert(file.place.clone(), want).is_some()
             {
-                taken.push((item.place.clone(), item.step));
+                taken.push((file.place.clone(), file.step));
             }
         }
-        let needed: BTreeSet<RelPath> = wants
+        for (path, step) in taken {
+            let reason = "something else has taken its place";
+            self.conflict(&path, step, reason, ConflictChoice::Nothing);
+        }
+        wants
+    }
+
+    pub(super) fn targets(&mut self) -> Vec<Target> {
+        let (mut wants, nothing) = (self.wanted_files(), Want::Nothing { at: self.present });
+        let is_dir_target = |path: &RelPath| matches!(self.dirs.get(path), Some(Some(_)));
+        let places = wants
             .keys()
-            .chain(
-                self.dirs
-                    .iter()
-                    .filter(|(_, dir)| dir.is_some())
-                    .map(|(path, _)| path),
-            )
-            .flat_map(|path| path.ancestors().skip(1))
-            .collect();
-        let altered: BTreeSet<&RelPath> = self
-            .altered
-            .iter()
-            .filter_map(|live| self.moves.get(live))
-            .collect();
+            .chain(self.dirs.keys().filter(|path| is_dir_target(path)));
+        let needed: BTreeSet<RelPath> = places.flat_map(|path| path.ancestors().skip(1)).collect();
+        let altered =
+            BTreeSet::from_iter(self.altered.iter().filter_map(|live| self.moves.get(live)));
         for (path, dir) in &self.dirs {
-            let now = history.live_meta(path).split()?.ok().flatten();
-            let is_file_that_stays = now.is_some_and(|now| !now.is_dir())
-                && !self
-                    .files
-                    .get(path)
-                    .is_some_and(|item| item.version.is_none() || item.place != *path);
+            let is_dir_now = self.live(path).map(|now| now.is_dir());
+            let is_file_that_stays = is_dir_now == Some(false) && !self.is_vacated(path);
             // The plan makes the directories that other targets need, like those that they come from.
-            let is_implied = needed.contains(path)
-                && !now.is_some_and(|now| now.is_dir())
-                && !altered.contains(path);
-            match dir {
-                Some(_) if is_file_that_stays || is_implied => {}
-                Some(dir) => {
-                    _ = wants.entry(path.clone()).or_insert(Want::As {
-                        from: dir.path.clone(),
-                        at: dir.at,
-                    })
-                }
-                None if now.is_some_and(|now| now.is_dir())
-                    && !needed.contains(path)
-                    && self.is_emptied(path).unwrap_or(false) =>
-                {
-                    _ = wants
-                        .entry(path.clone())
-                        .or_insert(Want::Nothing { at: present })
-                }
-                None => {}
-            }
+            let is_implied =
+                needed.contains(path) && is_dir_now != Some(true) && !altered.contains(path);
+            let want = match dir {
+                Some(dir) if !is_file_that_stays && !is_implied => Want::As {
+                    from: dir.path.clone(),
+                    at: dir.at,
+                },
+                None if !needed.contains(path) && self.is_emptied(path) => nothing.clone(),
+                _ => continue,
+            };
+            wants.entry(path.clone()).or_insert(want);
         }
-        for (key, _) in self.files.iter().filter(|(key, item)| {
-            item.is_there_now
-                && (item.version.is_none() || item.place != **key)
-                && !needed.contains(*key)
-        }) {
-            wants
-                .entry(key.clone())
-                .or_insert(Want::Nothing { at: present });
+        for (key, file) in &self.files {
+            if file.is_there_now && self.is_vacated(key) && !needed.contains(key) {
+                wants.entry(key.clone()).or_insert(nothing.clone());
+            }
         }
         // Whatever takes the place of a directory removes all in it.
-        let is_dir_target = |path: &RelPath| matches!(self.dirs.get(path), Some(Some(_)));
-        let outermost = wants.iter().filter(|(path, _)| {
-            !path
-                .ancestors()
-                .skip(1)
-                .any(|above| wants.contains_key(&above) && !is_dir_target(&above))
-        });
-        let targets = outermost
-            .map(|(path, want)| Target {
-                path: path.clone(),
-                want: want.clone(),
-                deep: !is_dir_target(path),
-            })
-            .collect();
-        taken.into_iter().for_each(|(path, step)| {
-            self.conflict(
-                &path,
-                step,
-                "something else has taken its place",
-                Cure::Nothing,
-            )
-        });
-        Ok(targets)
+        let is_replaced = |dir: RelPath| wants.contains_key(&dir) && !is_dir_target(&dir);
+        let outermost = wants
+            .iter()
+            .filter(|(path, _)| !path.ancestors().skip(1).any(is_replaced));
+        let target = |(path, want): (&RelPath, &Want)| Target {
+            path: path.clone(),
+            want: want.clone(),
+            deep: !is_dir_target(path),
+        };
+        outermost.map(target).collect()
     }
 }

@@ -1,40 +1,29 @@
 //! Takes back what a step did to one file, merging it with later work.
 
 use std::collections::BTreeSet;
+use std::rc::Rc;
 
-use super::{Cure, FileVersion, Item, RevertDraft};
+use super::{DraftFile, RevertDraft};
 use crate::changes::{Difference, PathChange};
 use crate::error::Result;
-use crate::history::{Doubt, Node, OrDoubt, text};
-use crate::rewind::merge::{OnConflict, merge};
+use crate::history::text::{self, HunkId};
+use crate::rewind::merge::{ConflictChoice, FileVersion, Merged, OnConflict, merge, same_contents};
 use crate::store::{Instant, Seq, StepId};
 use crate::sys::RelPath;
-use crate::tree::Mismatch;
+use crate::tree::{Doubt, Node, OrDoubt};
 
-impl RevertDraft<'_> {
-    pub(super) fn text(&self, version: &FileVersion) -> OrDoubt<Option<Vec<u8>>> {
-        match &version.edit {
-            Some((bytes, _)) => Ok(Some(bytes.clone())),
-            None if version.node.meta.is_file() => self.history.text(Some(&version.node)),
-            None => Ok(None),
-        }
+impl<'a> RevertDraft<'a> {
+    fn version(&self, node: Option<&Node>) -> Option<FileVersion<'a>> {
+        node.map(|node| FileVersion {
+            tree: Rc::new(self.history.at(node.at)),
+            node: node.clone(),
+            edit: None,
+        })
     }
 
-    pub(super) fn same_contents(
-        &self,
-        one: Option<&FileVersion>,
-        other: Option<&FileVersion>,
-    ) -> OrDoubt<bool> {
-        Ok(match (one, other) {
-            (Some(one), Some(other)) if one.edit.is_some() || other.edit.is_some() => {
-                self.text(one)? == self.text(other)?
-            }
-            (Some(one), Some(other)) => {
-                self.history.mismatch(&one.node, &other.node)? != Some(Mismatch::Contents)
-                    || self.history.stages_the_same(&one.node, &other.node)
-            }
-            (one, other) => one.is_none() && other.is_none(),
-        })
+    fn live_version(&self, path: &RelPath) -> OrDoubt<Option<FileVersion<'a>>> {
+        let now = self.history.node(path, self.present)?;
+        Ok(self.version(now.filter(|node| !node.meta.is_dir()).as_ref()))
     }
 
     /// What the draft calls the file that was at `path` just after `seq`.
@@ -90,23 +79,39 @@ impl RevertDraft<'_> {
         };
         let now = match self.files.get(key) {
             Some(item) => item.version.clone(),
-            None => FileVersion::of(
-                history
-                    .node(key, self.present)?
-                    .filter(|node| !node.meta.is_dir())
-                    .as_ref(),
-            ),
+            None => self.live_version(key)?,
         };
         // Whatever has the name in a directory that moved goes back with that directory.
         let moved_along =
             history.place_now(&old.path, old.at.seq)? == history.place_now(&rename.path, at.seq)?;
         let is_harmless = moved_along
             || now.is_none()
-            || self.same_contents(
-                now.as_ref(),
-                FileVersion::of(rename.after.as_ref()).as_ref(),
-            )?;
+            || same_contents(now.as_ref(), self.version(rename.after.as_ref()).as_ref())?;
         Ok((!is_harmless).then_some(replacer))
+    }
+
+    /// Takes back a rename whose file `replacer` has replaced since, which is a conflict.
+    fn take_back_replaced(
+        &mut self,
+        [step, replacer]: [StepId; 2],
+        ended: Instant,
+        old: &Node,
+        key: &RelPath,
+    ) -> OrDoubt<()> {
+        let path = old.path.clone();
+        let reason =
+            format!("the step renamed {path} to it, and {replacer} has put another file there");
+        self.conflict(key, step, reason, ConflictChoice::Side);
+        if self.on_conflict != OnConflict::Theirs {
+            return Ok(());
+        }
+        let deletion = PathChange {
+            path,
+            difference: Difference::Deleted,
+            before: Some(old.clone()),
+            after: None,
+        };
+        self.take_back(step, ended, &deletion, None)
     }
 
     pub(super) fn take_back(
@@ -114,182 +119,101 @@ impl RevertDraft<'_> {
         step: StepId,
         ended: Instant,
         change: &PathChange,
-        hunks: Option<&BTreeSet<usize>>,
+        hunks: Option<&BTreeSet<HunkId>>,
     ) -> OrDoubt<()> {
         let history = self.history;
         if let Difference::Unknown(doubt) = &change.difference {
             return Err(doubt.clone().into());
         }
-        let at = change.after.as_ref().map_or(ended, |after| after.at);
         if change.is_dir() {
             return self.take_back_dir(change, ended);
         }
+        let at = change.after.as_ref().map_or(ended, |after| after.at);
         let key = match change.after {
             Some(_) => self.key(&change.path, at.seq)?,
             None => self.key_of_deleted(&change.path, at, step)?,
         };
-        if let Some(old) = change
+        let renamed = change
             .before
             .as_ref()
-            .filter(|old| old.path != change.path && hunks.is_none())
+            .filter(|old| old.path != change.path && hunks.is_none());
+        if let Some(old) = renamed
             && let Some(replacer) = self.replacer(old, change, at, &key)?
         {
-            let reason = format!(
-                "the step renamed {} to it, and {replacer} has put another file there",
-                old.path
-            );
-            self.conflict(&key, step, reason, Cure::Side);
-            if self.on_conflict != OnConflict::Theirs {
-                return Ok(());
-            }
-            let (path, before) = (old.path.clone(), Some(old.clone()));
-            let deletion = PathChange {
-                path,
-                difference: Difference::Deleted,
-                before,
-                after: None,
-            };
-            return self.take_back(step, ended, &deletion, None);
+            return self.take_back_replaced([step, replacer], ended, old, &key);
         }
         if let (Some(before), None) = (&change.before, &change.after) {
-            self.revived
-                .entry(change.path.clone())
-                .or_default()
-                .push((before.at.seq..=at.seq, key.clone()));
+            let revivals = self.revived.entry(change.path.clone()).or_default();
+            revivals.push((before.at.seq..=at.seq, key.clone()));
         }
-        let mut item = match self.files.remove(&key) {
-            Some(item) => item,
+        let [mut before, after] =
+            [&change.before, &change.after].map(|node| self.version(node.as_ref()));
+        if let Some((chosen, after)) = hunks.zip(after.as_ref()) {
+            before = Some(without_hunks(before.as_ref(), after, chosen)?);
+        }
+        let mut file = match self.files.remove(&key) {
+            Some(file) => file,
             None => {
-                let now = history
-                    .node(&key, self.present)?
-                    .filter(|node| !node.meta.is_dir());
-                Item {
-                    place: match (&now, &change.after) {
+                let version = self.live_version(&key)?;
+                DraftFile {
+                    place: match (&version, &after) {
                         (None, None) => history.place_after(&change.path, at, &self.moves)?,
                         _ => key.clone(),
                     },
-                    is_there_now: now.is_some(),
-                    version: FileVersion::of(now.as_ref()),
+                    is_there_now: version.is_some(),
+                    version,
                     is_changed: false,
                     step,
                 }
             }
         };
-        let (mut before, after) = (
-            FileVersion::of(change.before.as_ref()),
-            FileVersion::of(change.after.as_ref()),
-        );
-        if let (Some(chosen), Some(after)) = (hunks, &after) {
-            let all = history
-                .hunks(change.before.as_ref(), Some(&after.node))?
-                .ok_or(Doubt::Changing)?;
-            let bytes = text::without(
-                &self.text(after)?.unwrap_or_default(),
-                chosen.iter().filter_map(|&number| all.get(number)),
-            );
-            before = Some(FileVersion {
-                node: after.node.clone(),
-                edit: Some((bytes, after.perm())),
-            });
-        } else if let (Difference::Renamed { .. }, Some(old)) = (&change.difference, &change.before)
-            // If somebody has renamed it since, their name stays.
-            && item.place == history.place_after(&change.path, at, &self.moves)?
+        // If somebody has renamed it since, their name stays.
+        if let Some(old) = renamed
+            && file.place == history.place_after(&change.path, at, &self.moves)?
         {
-            (item.place, item.is_changed) =
+            (file.place, file.is_changed) =
                 (history.place_after(&old.path, ended, &self.moves)?, true);
         }
-        let shown = if item.is_there_now {
-            key.clone()
-        } else {
-            item.place.clone()
-        };
-        let merged = self.merge(&shown, step, &mut item, before, after);
-        self.files.insert(key, item);
+        let shown = if file.is_there_now { &key } else { &file.place }.clone();
+        let sides = [after.as_ref(), file.version.as_ref(), before.as_ref()];
+        let merged = merge(
+            sides,
+            self.on_conflict,
+            &format!("before {step}"),
+            shown.in_git_dir(),
+        );
+        let merged = merged.map(
+            |Merged {
+                 replacement,
+                 conflict,
+             }| {
+                if let Some(version) = replacement {
+                    (file.version, file.is_changed) = (version, true);
+                }
+                if let Some((reason, choice)) = conflict {
+                    self.conflict(&shown, step, reason, choice);
+                }
+            },
+        );
+        self.files.insert(key, file);
         merged
     }
+}
 
-    pub(super) fn merge(
-        &mut self,
-        path: &RelPath,
-        step: StepId,
-        item: &mut Item,
-        before: Option<FileVersion>,
-        after: Option<FileVersion>,
-    ) -> OrDoubt<()> {
-        let now = item.version.clone();
-        let same_mode =
-            now.as_ref().map(FileVersion::perm) == after.as_ref().map(FileVersion::perm);
-        let only_attributes = self.same_contents(before.as_ref(), after.as_ref())?;
-        if only_attributes
-            && before
-                .as_ref()
-                .zip(after.as_ref())
-                .is_none_or(|(old, new)| {
-                    matches!(self.history.mismatch(&old.node, &new.node), Ok(None))
-                })
-        {
-            return Ok(());
-        }
-        let untouched = self.same_contents(now.as_ref(), after.as_ref())?;
-        if untouched && same_mode {
-            (item.version, item.is_changed) = (before, true);
-            return Ok(());
-        }
-        if !only_attributes && self.same_contents(now.as_ref(), before.as_ref())?
-            || (only_attributes && now.is_none())
-        {
-            return Ok(());
-        }
-        let (reason, cure) = match (&before, &after, &now) {
-            _ if path.in_git_dir() => ("git has changed it since", Cure::Nothing),
-            (Some(old), Some(new), Some(now)) => {
-                match (self.text(old)?, self.text(new)?, self.text(now)?) {
-                    (Some(theirs), Some(base), Some(ours)) => {
-                        let (bytes, lines) = merge(
-                            &base,
-                            &ours,
-                            &theirs,
-                            self.on_conflict,
-                            &format!("before {step}"),
-                        );
-                        (item.version, item.is_changed) = (
-                            Some(FileVersion {
-                                node: now.node.clone(),
-                                edit: Some((
-                                    bytes,
-                                    if same_mode { old.perm() } else { now.perm() },
-                                )),
-                            }),
-                            true,
-                        );
-                        if !lines.is_empty() {
-                            let lines: Vec<String> = lines.iter().map(usize::to_string).collect();
-                            self.conflict(
-                                path,
-                                step,
-                                format!("later changes overlap at line {}", lines.join(", ")),
-                                Cure::SideOrMarkers,
-                            );
-                        }
-                        return Ok(());
-                    }
-                    _ => (
-                        "it is binary or too large to merge, and has changed since",
-                        Cure::Side,
-                    ),
-                }
-            }
-            (None, ..) => ("the step created it, and it has changed since", Cure::Side),
-            (_, None, _) => (
-                "the step deleted it, and another file has taken its name",
-                Cure::Side,
-            ),
-            (.., None) => ("it has been deleted since", Cure::Side),
-        };
-        self.conflict(path, step, reason, cure);
-        if self.on_conflict == OnConflict::Theirs {
-            (item.version, item.is_changed) = (before, true);
-        }
-        Ok(())
+/// `after`, with the `chosen` hunks of the change from `before` taken back.
+fn without_hunks<'a>(
+    before: Option<&FileVersion<'a>>,
+    after: &FileVersion<'a>,
+    chosen: &BTreeSet<HunkId>,
+) -> OrDoubt<FileVersion<'a>> {
+    let old = before.map_or(Ok(Some(Vec::new())), FileVersion::text)?;
+    let (old, new) = old.zip(after.text()?).unwrap_or_default();
+    let mut hunks = text::hunks(&old, &new);
+    hunks.retain(|hunk| chosen.contains(&hunk.id()));
+    if hunks.len() < chosen.len() {
+        return Err(
+            Doubt::Failed("a hunk that was picked has changed since it was shown".into()).into(),
+        );
     }
+    Ok(after.edited(text::without(&new, hunks.iter()), after.perm()))
 }

@@ -5,11 +5,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Conflict, Cure};
+use super::conflict::Conflict;
 use crate::changes::{self, Difference, PathChange};
 use crate::error::Result;
 use crate::history::{History, Selection, SharedGit};
 use crate::rewind::commits::{Commit, commits_of, is_reflog};
+use crate::rewind::merge::ConflictChoice;
 use crate::rewind::rejection::Rejection;
 use crate::store::{Instant, StepId, StepSpan};
 use crate::sys::RelPath;
@@ -136,13 +137,9 @@ pub fn settle(
         }
         if let Some(reason) = reason.filter(|_| choice == GitChoice::TakeBack) {
             let reason = format!("{reason}; --keep-git takes back the rest and leaves it alone");
-            outcome.conflicts.push(Conflict {
-                path: git.clone(),
-                is_outside: false,
-                step: touched.first,
-                reason,
-                cure: Cure::Nothing,
-            });
+            let conflict =
+                Conflict::new(git.clone(), touched.first, reason, ConflictChoice::Nothing);
+            outcome.conflicts.push(conflict);
         }
         for change in touched
             .changes

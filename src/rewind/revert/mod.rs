@@ -3,67 +3,24 @@
 //! The steps are taken back newest first, on a draft of the tree in memory. Only the finished
 //! draft becomes a goal, so a conflict anywhere changes nothing.
 
+mod conflict;
 mod dirs;
 mod files;
 mod git;
 
+pub use conflict::Conflict;
 pub use git::GitChoice;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 
-use super::Goal;
-use super::merge::OnConflict;
+use super::goal::Goal;
+use super::merge::{ConflictChoice, FileVersion, OnConflict};
 use super::rejection::Rejection;
 use crate::error::Result;
-use crate::history::{Doubt, History, Node, Split};
+use crate::history::{History, Node, Split};
 use crate::store::{Instant, Seq, StepId, StepSpan};
 use crate::sys::RelPath;
-
-#[derive(Debug, Clone)]
-pub struct Conflict {
-    pub path: RelPath,
-    /// `path` is then relative to `/`.
-    pub is_outside: bool,
-    pub step: StepId,
-    pub reason: String,
-    pub cure: Cure,
-}
-
-/// What settles a conflict.
-#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Cure {
-    #[default]
-    Nothing,
-    /// The file changed while it was being read.
-    Retry,
-    Side,
-    SideOrMarkers,
-}
-
-impl Conflict {
-    pub fn of_doubt(path: RelPath, step: StepId, doubt: &Doubt) -> Self {
-        let cure = if *doubt == Doubt::Changing {
-            Cure::Retry
-        } else {
-            Cure::Nothing
-        };
-        Self {
-            path,
-            is_outside: false,
-            step,
-            reason: doubt.to_string(),
-            cure,
-        }
-    }
-    pub fn is_settled_by(&self, choice: OnConflict) -> bool {
-        match choice {
-            OnConflict::Stop => false,
-            OnConflict::Markers => self.cure == Cure::SideOrMarkers,
-            OnConflict::Ours | OnConflict::Theirs => self.cure >= Cure::Side,
-        }
-    }
-}
 
 #[derive(Debug)]
 pub struct Revert {
@@ -75,33 +32,10 @@ pub struct Revert {
     pub kept_commits: Vec<super::commits::Commit>,
 }
 
-#[derive(Debug, Clone)]
-struct FileVersion {
-    node: Node,
-    /// Other bytes and mode than the node's own.
-    edit: Option<(Vec<u8>, u32)>,
-}
-
-impl FileVersion {
-    fn of(node: Option<&Node>) -> Option<Self> {
-        node.map(|node| Self {
-            node: node.clone(),
-            edit: None,
-        })
-    }
-
-    fn perm(&self) -> u32 {
-        self.edit
-            .as_ref()
-            .map_or(self.node.meta.perm(), |(_, perm)| *perm)
-    }
-}
-
 /// A file of the draft, known by the path that it has now.
-#[derive(Debug)]
-struct Item {
+struct DraftFile<'a> {
     place: RelPath,
-    version: Option<FileVersion>,
+    version: Option<FileVersion<'a>>,
     is_there_now: bool,
     is_changed: bool,
     step: StepId,
@@ -112,7 +46,7 @@ struct RevertDraft<'a> {
     present: Instant,
     rejected: &'a [StepId],
     on_conflict: OnConflict,
-    files: BTreeMap<RelPath, Item>,
+    files: BTreeMap<RelPath, DraftFile<'a>>,
     /// Directories to have as they were, or with `None`, to remove if nothing stays in them.
     dirs: BTreeMap<RelPath, Option<Node>>,
     /// Where the live directories go whose renames have been taken back.
@@ -197,7 +131,7 @@ pub fn revert(
         super::review::touching(history, kept_around(&mut touched.iter())?, since, |path| {
             touched.contains(path)
         })?;
-    let targets = draft.targets()?;
+    let targets = draft.targets();
     Ok(Revert {
         goal: Goal::partial(targets),
         conflicts: draft.conflicts,
@@ -207,13 +141,14 @@ pub fn revert(
 }
 
 impl RevertDraft<'_> {
-    fn conflict(&mut self, path: &RelPath, step: StepId, reason: impl Into<String>, cure: Cure) {
-        self.conflicts.push(Conflict {
-            path: path.clone(),
-            is_outside: false,
-            step,
-            reason: reason.into(),
-            cure,
-        });
+    fn conflict(
+        &mut self,
+        path: &RelPath,
+        step: StepId,
+        reason: impl Into<String>,
+        choice: ConflictChoice,
+    ) {
+        self.conflicts
+            .push(Conflict::new(path.clone(), step, reason.into(), choice));
     }
 }

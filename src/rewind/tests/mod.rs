@@ -6,7 +6,7 @@ mod world;
 use memory::Snapshot;
 use world::{World, for_seeds, path};
 
-use super::merge::{OnConflict, merge};
+use super::merge::{OnConflict, merge_lines};
 use super::rejection::Rejection;
 use super::revert::{Revert, revert};
 use super::{Goal, Round, WritableTree, plan};
@@ -178,7 +178,7 @@ fn a_merge_with_one_side_unchanged_is_the_other_side() {
         let (base, other) = (text().into_bytes(), text().into_bytes());
         for (ours, theirs) in [(&base, &other), (&other, &base), (&other, &other)] {
             assert_eq!(
-                merge(&base, ours, theirs, OnConflict::Markers, ""),
+                merge_lines(&base, ours, theirs, OnConflict::Markers, ""),
                 (other.clone(), Vec::new())
             );
         }

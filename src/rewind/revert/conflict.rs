@@ -1,0 +1,45 @@
+//! Later work that is in the way of a revert.
+
+use crate::rewind::merge::{ConflictChoice, OnConflict};
+use crate::store::StepId;
+use crate::sys::RelPath;
+use crate::tree::Doubt;
+
+#[derive(Debug, Clone)]
+pub struct Conflict {
+    pub path: RelPath,
+    /// `path` is then relative to `/`.
+    pub is_outside: bool,
+    pub step: StepId,
+    pub reason: String,
+    pub choice: ConflictChoice,
+}
+
+impl Conflict {
+    pub fn of_doubt(path: RelPath, step: StepId, doubt: &Doubt) -> Self {
+        let choice = if *doubt == Doubt::Changing {
+            ConflictChoice::Retry
+        } else {
+            ConflictChoice::Nothing
+        };
+        Self::new(path, step, doubt.to_string(), choice)
+    }
+
+    pub fn new(path: RelPath, step: StepId, reason: String, choice: ConflictChoice) -> Self {
+        Self {
+            path,
+            is_outside: false,
+            step,
+            reason,
+            choice,
+        }
+    }
+
+    pub fn is_settled_by(&self, choice: OnConflict) -> bool {
+        match choice {
+            OnConflict::Stop => false,
+            OnConflict::Markers => self.choice == ConflictChoice::SideOrMarkers,
+            OnConflict::Ours | OnConflict::Theirs => self.choice >= ConflictChoice::Side,
+        }
+    }
+}
