@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use super::contents::{Contents, FILES, HISTORY};
+use super::contents::{FILES, HISTORY, SnapshotTree};
 use super::history_files::{self, ABOUT, About};
 use super::view::{TTL, View};
 use super::{BackupError, Restic, Snapshot, Target, retention};
@@ -95,10 +95,7 @@ pub fn serve() -> Result<()> {
         let (view, released) = (helper.view.clone(), std::cell::Cell::new(Instant::now()));
         let goes_on = || {
             if released.get().elapsed() > Duration::from_secs(2) {
-                view.contents
-                    .lock()
-                    .iter_mut()
-                    .for_each(Contents::release_history);
+                view.release_history();
                 released.set(Instant::now());
             }
             !HAS_ENDED.load(SeqCst)
@@ -106,7 +103,8 @@ pub fn serve() -> Result<()> {
         let mut restic = Restic::new(&order.target);
         restic.goes_on = &goes_on;
         let done = helper.carry_out(&order, &restic);
-        (*helper.view.contents.lock(), helper.may_be_locked) = (None, done.is_err());
+        helper.view.show(None);
+        helper.may_be_locked = done.is_err();
         sys::thread::trim_heap();
         answer(done)?;
     }
@@ -117,7 +115,8 @@ impl Helper {
     fn carry_out(&mut self, order: &Order, restic: &Restic<'_>) -> Result<Step> {
         let layout = Layout::new(PathBuf::from(&order.store));
         let contents = matches!(order.task, Task::Save { .. }).then(|| {
-            Contents::open(&layout).and_then(|contents| answer(Ok(Step::Opened)).map(|()| contents))
+            SnapshotTree::open(&layout)
+                .and_then(|contents| answer(Ok(Step::Opened)).map(|()| contents))
         });
         let contents = contents.transpose()?;
         // A killed restic's lock can arrive late, and would keep old snapshots from being deleted.
@@ -175,7 +174,7 @@ impl Helper {
         &mut self,
         order: &Order,
         restic: &Restic<'_>,
-        mut contents: Contents,
+        mut contents: SnapshotTree,
         parent: Option<&Snapshot>,
     ) -> Result<Step> {
         contents.build()?;
@@ -195,7 +194,7 @@ impl Helper {
         self.last_use
             .iter()
             .for_each(|last| std::thread::sleep(TTL.saturating_sub(last.elapsed())));
-        *self.view.contents.lock() = Some(contents);
+        self.view.show(Some(contents));
         let root = self.root.take().map_or_else(|| self.view.mount(), Ok)?;
         // With the fraction, since restic's `latest` goes by this time alone.
         let time = jiff::Timestamp::from_nanosecond(at.time.0.into())

@@ -16,23 +16,56 @@ use fuser::{
 };
 use parking_lot::Mutex;
 
-use super::contents::Contents;
+use super::contents::SnapshotTree;
 use crate::error::{Context, Result};
 use crate::fuse::attr;
-use crate::sys::xattr::Xattrs;
-use crate::sys::{self, Dir, Ino};
+use crate::sys::{self, Dir, Ino, Meta, RelPath};
+use crate::tree::{Extras, Node, OrDoubt, Recipe, Split, Tree};
 
 /// How long the kernel caches. The contents must not be replaced sooner after their last use.
 pub const TTL: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Default)]
-pub struct View {
-    pub contents: Arc<Mutex<Option<Contents>>>,
+pub struct View(Arc<Mutex<Option<Served>>>);
+
+/// A tree, and what the kernel knows of it.
+struct Served {
+    tree: SnapshotTree,
+    paths: HashMap<Ino, RelPath>,
     /// The directories that are being listed.
-    listings: Arc<Mutex<HashMap<Ino, Vec<OsString>>>>,
+    listings: HashMap<Ino, Vec<OsString>>,
+    /// The file that was read last.
+    open: Option<(Ino, Recipe)>,
+}
+
+impl Served {
+    /// What has no copy is not there.
+    fn look_up(&mut self, dir: &Node, name: &OsStr) -> Result<Option<Meta>> {
+        let node = self.tree.child(dir, name).split()?.ok().flatten();
+        Ok(node.map(|Node { path, meta, .. }| {
+            self.paths.insert(meta.ino, path);
+            meta
+        }))
+    }
 }
 
 impl View {
+    pub fn show(&self, tree: Option<SnapshotTree>) {
+        *self.0.lock() = tree.map(|tree| Served {
+            tree,
+            paths: [(Ino::ROOT, RelPath::root())].into(),
+            listings: HashMap::new(),
+            open: None,
+        });
+    }
+
+    pub fn release_history(&self) {
+        self.0
+            .lock()
+            .iter()
+            .for_each(|it| it.tree.release_history());
+    }
+
     /// Returns the root, which is the only way in.
     pub fn mount(&self) -> Result<OwnedFd> {
         const DOING: &str = "cannot mount the view that restic reads";
@@ -47,22 +80,25 @@ impl View {
         sys::mount::detach(point.path()).and(root).context(DOING)
     }
 
-    fn xattrs(&self, ino: INodeNo) -> std::result::Result<Xattrs, Errno> {
-        let item = self.ask(|contents| contents.item(Ino(ino.0)).map(Some))?;
-        Ok(item.map(|item| item.xattrs).unwrap_or_default())
-    }
-
     fn ask<T>(
         &self,
-        ask: impl FnOnce(&mut Contents) -> Result<Option<T>>,
+        ino: INodeNo,
+        ask: impl FnOnce(&mut Served, Node) -> OrDoubt<Option<T>>,
     ) -> std::result::Result<T, Errno> {
-        match self.contents.lock().as_mut().map(ask) {
-            Some(Err(err)) => {
-                tracing::error!(%err, "cannot read the store for a backup");
-                Err(Errno::EIO)
-            }
-            found => found.and_then(Result::ok).flatten().ok_or(Errno::ENOENT),
-        }
+        let mut served = self.0.lock();
+        let served = served.as_mut().ok_or(Errno::ENOENT)?;
+        let path = served.paths.get(&Ino(ino.0)).ok_or(Errno::ENOENT)?.clone();
+        let node = served.tree.node(&path);
+        let answer = node.and_then(|node| node.map_or(Ok(None), |node| ask(served, node)));
+        let answer = answer.or_refuse(&path).map_err(|err| {
+            tracing::error!(%err, "cannot read the store for a backup");
+            Errno::EIO
+        });
+        answer?.ok_or(Errno::ENOENT)
+    }
+
+    fn extras(&self, ino: INodeNo) -> std::result::Result<Extras, Errno> {
+        self.ask(ino, |served, node| served.tree.extras(&node).map(Some))
     }
 }
 
@@ -77,14 +113,14 @@ fn reply_xattr(reply: ReplyXattr, size: u32, bytes: std::result::Result<Vec<u8>,
 
 impl Filesystem for View {
     fn lookup(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        match self.ask(|contents| contents.lookup(Ino(parent.0), name)) {
+        match self.ask(parent, |served, dir| Ok(served.look_up(&dir, name)?)) {
             Ok(meta) => reply.entry(&TTL, &attr(&meta), Generation(0)),
             Err(errno) => reply.error(errno),
         }
     }
 
     fn getattr(&self, _: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        match self.ask(|contents| contents.meta(Ino(ino.0))) {
+        match self.ask(ino, |_, node| Ok(Some(node.meta))) {
             Ok(meta) => reply.attr(&TTL, &attr(&meta)),
             Err(_) if ino.0 == Ino::ROOT.0 => reply.attr(
                 &TTL,
@@ -100,7 +136,7 @@ impl Filesystem for View {
     }
 
     fn readlink(&self, _: &Request, ino: INodeNo, reply: ReplyData) {
-        match self.ask(|contents| Ok(contents.item(Ino(ino.0))?.and_then(|item| item.link))) {
+        match self.extras(ino).and_then(|it| it.link.ok_or(Errno::EINVAL)) {
             Ok(target) => reply.data(&target),
             Err(errno) => reply.error(errno),
         }
@@ -117,16 +153,17 @@ impl Filesystem for View {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        let read = |contents: &mut Contents| {
-            let Some(meta) = contents.meta(Ino(ino.0))? else {
-                return Ok(None);
-            };
-            let mut buffer = vec![0; meta.size.saturating_sub(offset).min(size.into()) as usize];
-            contents
-                .read(meta.ino, offset.min(meta.size), &mut buffer)
-                .map(|()| Some(buffer))
+        let read = |Served { tree, open, .. }: &mut Served, file: Node| {
+            let known = open.take().filter(|(open, _)| *open == file.meta.ino);
+            let recipe = known.map_or_else(|| tree.recipe(&file), |(_, recipe)| Ok(recipe))?;
+            let mut buffer = vec![0; recipe.size.saturating_sub(offset).min(size.into()) as usize];
+            if !buffer.is_empty() {
+                tree.contents(&recipe).read(offset, &mut buffer)?;
+            }
+            *open = Some((file.meta.ino, recipe));
+            Ok(Some(buffer))
         };
-        match self.ask(read) {
+        match self.ask(ino, read) {
             Ok(bytes) => reply.data(&bytes),
             Err(errno) => reply.error(errno),
         }
@@ -140,19 +177,14 @@ impl Filesystem for View {
         offset: u64,
         mut reply: ReplyDirectory,
     ) {
-        let dir = Ino(ino.0);
-        let listed = self.ask(|contents| {
-            let names = self
-                .listings
-                .lock()
-                .remove(&dir)
-                .filter(|_| offset > 0)
-                .map_or_else(|| contents.names(dir), Ok)?;
+        let listed = self.ask(ino, |served, dir| {
+            let known = served.listings.remove(&dir.meta.ino).filter(|_| offset > 0);
+            let names = known.map_or_else(|| served.tree.names(&dir).map(Vec::from_iter), Ok)?;
             for (at, name) in names.iter().enumerate().skip(offset as usize) {
-                if let Some(meta) = contents.lookup(dir, name)?
+                if let Some(meta) = served.look_up(&dir, name)?
                     && reply.add(INodeNo(meta.ino.0), at as u64 + 1, attr(&meta).kind, name)
                 {
-                    self.listings.lock().insert(dir, names);
+                    served.listings.insert(dir.meta.ino, names);
                     break;
                 }
             }
@@ -165,13 +197,14 @@ impl Filesystem for View {
     }
 
     fn getxattr(&self, _: &Request, ino: INodeNo, name: &OsStr, size: u32, reply: ReplyXattr) {
-        let take = |mut all: Xattrs| all.remove(name.as_bytes()).ok_or(Errno::ENODATA);
-        reply_xattr(reply, size, self.xattrs(ino).and_then(take));
+        let value =
+            |mut extras: Extras| extras.xattrs.remove(name.as_bytes()).ok_or(Errno::ENODATA);
+        reply_xattr(reply, size, self.extras(ino).and_then(value));
     }
 
     fn listxattr(&self, _: &Request, ino: INodeNo, size: u32, reply: ReplyXattr) {
         let ended = |name: Vec<u8>| name.into_iter().chain([0]);
-        let list = |all: Xattrs| all.into_keys().flat_map(ended).collect();
-        reply_xattr(reply, size, self.xattrs(ino).map(list));
+        let names = |extras: Extras| extras.xattrs.into_keys().flat_map(ended).collect();
+        reply_xattr(reply, size, self.extras(ino).map(names));
     }
 }

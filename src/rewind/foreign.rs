@@ -14,47 +14,18 @@ use std::ops::ControlFlow;
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 
-use serde::{Deserialize, Serialize};
-
 use super::executor::failed;
-use super::plan::LABEL;
+use super::plan::{ForeignRestore, LABEL};
 use crate::history::{ACL, History};
 use crate::recorder::{Capture, write_all};
-use crate::store::{Instant, Op, Owner};
+use crate::store::{Op, Owner};
 use crate::sys::xattr::{self, Xattrs};
 use crate::sys::{self, Access, Alter, Dir, Ino, Kind, Meta, NewNode, RelPath, SetTime};
 use crate::tree::{Doubt, DoubtOrError, Node, OrDoubt, Tree};
 
 const WRITE: u32 = libc::W_OK as u32;
 
-/// Asks for `path` to be as `from` was at `at`.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct ForeignRestore {
-    pub path: RelPath,
-    pub from: RelPath,
-    pub at: Instant,
-    pub deep: bool,
-    /// A file gets the present time instead of its old one.
-    pub is_fresh: bool,
-    /// A directory that lives elsewhere is moved back, not copied.
-    pub may_move: bool,
-    /// Another name that the file had, and that is already as it should be.
-    pub twin: Option<RelPath>,
-}
-
 impl ForeignRestore {
-    pub fn new(path: &RelPath, from: &RelPath, at: Instant, deep: bool) -> Self {
-        Self {
-            path: path.clone(),
-            from: from.clone(),
-            at,
-            deep,
-            is_fresh: false,
-            may_move: false,
-            twin: None,
-        }
-    }
-
     /// The caller of `capture` is root, with the pid of the process that restores.
     pub fn carry_out(&self, history: &History, capture: Capture<'_>, owner: &Owner) -> OrDoubt<()> {
         history.check_has(self.at)?;

@@ -30,10 +30,9 @@ pub mod undo;
 mod versions;
 mod writer;
 
-pub use foreign::ForeignRestore;
 pub use goal::{EarlierStore, Goal, Target, Times, Want};
 pub use newer::Newer;
-pub use plan::{Plan, RestoreOutcome, Verb};
+pub use plan::{ForeignRestore, Plan, RestoreOutcome, Verb};
 pub use planner::Round;
 pub use recorded::plan;
 pub use restore::{Attempt, RestoreContext, carry_out};

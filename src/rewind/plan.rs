@@ -3,9 +3,11 @@
 use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 
-use super::ForeignRestore;
+use serde::{Deserialize, Serialize};
+
 use super::goal::Times;
 use super::versions::Versions;
+use crate::store::Instant;
 use crate::sys::{Ino, Meta, RelPath, Timestamp};
 use crate::tree::{Doubt, Extras, Recipe};
 
@@ -45,6 +47,35 @@ pub struct Wanted {
     pub meta: Meta,
     pub extras: Extras,
     pub mtime: Mtime,
+}
+
+/// Asks for `path` to be as `from` was at `at`.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct ForeignRestore {
+    pub path: RelPath,
+    pub from: RelPath,
+    pub at: Instant,
+    pub deep: bool,
+    /// A file gets the present time instead of its old one.
+    pub is_fresh: bool,
+    /// A directory that lives elsewhere is moved back, not copied.
+    pub may_move: bool,
+    /// Another name that the file had, and that is already as it should be.
+    pub twin: Option<RelPath>,
+}
+
+impl ForeignRestore {
+    pub fn new(path: &RelPath, from: &RelPath, at: Instant, deep: bool) -> Self {
+        Self {
+            path: path.clone(),
+            from: from.clone(),
+            at,
+            deep,
+            is_fresh: false,
+            may_move: false,
+            twin: None,
+        }
+    }
 }
 
 /// Puts something into the stash. Paths here are those of the tree before the plan.

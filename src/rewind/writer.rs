@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io;
 
-use super::ForeignRestore;
+use super::plan::ForeignRestore;
 use crate::history::{Doubt, OrDoubt};
 use crate::recorder::{Edit, PathCapture};
 use crate::sys::{self, Access, Alter, Cursor, Meta, NewNode, RelPath, RootDir};

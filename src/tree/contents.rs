@@ -105,8 +105,8 @@ impl<'a> Contents<'a> {
                     part.copy_from_slice(&recipe.literal[span.start as usize..span.end as usize])
                 }
                 Source::Base => opened.base(recipe)?.read(span.start, part)?,
-                Source::Blob(blob) => {
-                    let skip = (span.start - blob.piece.offset) as usize;
+                Source::Blob(blob, start) => {
+                    let skip = (span.start - start) as usize;
                     let bytes = opened.blob(&blob)?.get(skip..skip + part.len());
                     part.copy_from_slice(bytes.ok_or(Doubt::Lost(Loss::Damaged))?);
                 }
@@ -127,7 +127,7 @@ impl<'a> Contents<'a> {
                         .into_iter()
                         .for_each(|extent| join(&mut data, extent));
                 }
-                Source::Blob(_) | Source::Literal => join(&mut data, span),
+                Source::Blob(..) | Source::Literal => join(&mut data, span),
             }
         }
         Ok(data)

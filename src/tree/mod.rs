@@ -3,6 +3,7 @@
 //! A tree answers "what was at this path?" with a node, with nothing, or with a `Doubt` that says
 //! why it cannot tell. Invariant: it never guesses.
 
+mod baseline;
 mod contents;
 mod doubt;
 mod files;
@@ -12,6 +13,7 @@ mod recipe;
 use std::collections::{BTreeSet, VecDeque};
 use std::ffi::{OsStr, OsString};
 
+pub use baseline::BaselineTree;
 pub use contents::{Contents, OpenFile, Storage, join};
 pub use doubt::{Doubt, DoubtOrError, OrDoubt, Split};
 pub use files::{Files, OnDisk};

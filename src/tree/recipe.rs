@@ -19,7 +19,8 @@ pub struct Blob {
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) enum Source {
     Hole,
-    Blob(Blob),
+    /// With the offset in the file at which it starts.
+    Blob(Blob, u64),
     Base,
     Literal,
 }
@@ -60,13 +61,32 @@ impl Recipe {
         }
     }
 
+    /// The pieces of `body` one after the other, without the holes. Any of them may be missing.
+    pub fn of_pieces(body: &Body) -> Self {
+        let (mut recipe, loose) = (Self::default(), body.loose_file());
+        for &piece in body.pieces() {
+            let (start, may_expire) = (recipe.size, true);
+            recipe.size += u64::from(piece.len);
+            let source = Source::Blob(
+                Blob {
+                    piece,
+                    loose,
+                    may_expire,
+                },
+                start,
+            );
+            recipe.spans.push((start..recipe.size, source));
+        }
+        recipe
+    }
+
     pub fn is_literal(&self) -> bool {
         !self.literal.is_empty()
     }
 
     pub fn blobs(&self) -> impl Iterator<Item = &Blob> {
         self.spans.iter().filter_map(|(_, source)| match source {
-            Source::Blob(blob) => Some(blob),
+            Source::Blob(blob, _) => Some(blob),
             _ => None,
         })
     }
@@ -147,11 +167,14 @@ impl RecipeBuilder {
                 at = covered.end;
                 self.spans.push((
                     covered,
-                    Source::Blob(Blob {
-                        piece,
-                        loose: saved.body.loose_file(),
-                        may_expire,
-                    }),
+                    Source::Blob(
+                        Blob {
+                            piece,
+                            loose: saved.body.loose_file(),
+                            may_expire,
+                        },
+                        piece.offset,
+                    ),
                 ));
             }
             self.spans.push((at..part.end, Source::Hole));

@@ -1,7 +1,7 @@
 //! Plans one path that is to be a directory.
 
 use super::{Planner, Visit};
-use crate::rewind::ForeignRestore;
+use crate::rewind::plan::ForeignRestore;
 use crate::rewind::plan::{Mtime, PlanAction, STASH, Stash, Verb, Wanted};
 use crate::sys::RelPath;
 use crate::tree::{Doubt, Names, Node, OrDoubt, Recipe, Tree};

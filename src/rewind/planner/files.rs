@@ -6,21 +6,12 @@
 use std::ops::Range;
 
 use super::links::Reuse;
-use super::{Planner, Visit, inode_of};
+use super::{Planner, Visit, WantedFile, inode_of};
 use crate::rewind::executor::IN_MEMORY;
 use crate::rewind::plan::{Mtime, PlanAction, Stash, Verb, Wanted};
 use crate::rewind::source::RestoredFile;
 use crate::sys::{self, Ino, Meta, RelPath};
-use crate::tree::{Extras, Node, OrDoubt, Recipe};
-
-/// All that is wanted at a path.
-pub(super) struct WantedFile<'a> {
-    pub path: &'a RelPath,
-    pub node: &'a Node,
-    pub recipe: Recipe,
-    pub extras: Extras,
-    pub visit: Visit<'a>,
-}
+use crate::tree::{Node, OrDoubt, Recipe};
 
 impl Planner<'_> {
     pub(super) fn file(

@@ -2,7 +2,7 @@
 
 use super::{Planner, inode_of};
 use crate::history::History;
-use crate::rewind::ForeignRestore;
+use crate::rewind::plan::ForeignRestore;
 use crate::rewind::plan::{Mtime, PlanAction, Stash, Verb};
 use crate::sys::RelPath;
 use crate::tree::{Doubt, Node, OrDoubt, Tree};

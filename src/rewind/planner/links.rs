@@ -5,8 +5,7 @@
 use std::collections::BTreeSet;
 use std::ffi::OsString;
 
-use super::Planner;
-use super::files::WantedFile;
+use super::{Planner, WantedFile};
 use crate::error::Result;
 use crate::history::Links;
 use crate::rewind::plan::{Mtime, STASH};

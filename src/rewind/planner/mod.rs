@@ -9,9 +9,9 @@ mod links;
 use std::cell::OnceCell;
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-use super::ForeignRestore;
 use super::goal::{Goal, Target, TargetPaths, Times, Want};
 use super::newer::Newer;
+use super::plan::ForeignRestore;
 use super::plan::{Plan, PlanAction, STASH, Stash, Verb};
 use super::source::Sides;
 use crate::error::Result;
@@ -19,7 +19,7 @@ use crate::history::Links;
 use crate::policy::Action::Skip;
 use crate::store::{Instant, StepKind};
 use crate::sys::{Ino, RelPath};
-use crate::tree::{Doubt, DoubtOrError, Node, OrDoubt, Split, Tree};
+use crate::tree::{Doubt, DoubtOrError, Extras, Node, OrDoubt, Recipe, Split, Tree};
 
 /// A walk may be repeated this often to learn what moves. After that it copies instead.
 const PASSES_WITH_MOVES: usize = 5;
@@ -163,6 +163,15 @@ struct Visit<'a> {
     deep: bool,
     /// A directory above it has moved, so to a build it is a new file.
     carried: bool,
+}
+
+/// All that is wanted at a path.
+struct WantedFile<'a> {
+    path: &'a RelPath,
+    node: &'a Node,
+    recipe: Recipe,
+    extras: Extras,
+    visit: Visit<'a>,
 }
 
 fn found(lookup: &OrDoubt<Option<Node>>) -> Option<&Node> {
