@@ -1,7 +1,6 @@
 //! Pairs each deletion with the addition that makes it a rename.
 
 use std::collections::HashMap;
-use std::ops::ControlFlow;
 
 use super::change::{Difference, PathChange};
 use crate::error::Result;
@@ -83,11 +82,7 @@ fn is_reused(history: &History, [early, late]: [&Node; 2]) -> Result<bool> {
     let mut died = false;
     history.follow(early, |seq, change| {
         died = seq <= late.at.seq && change.is_death();
-        if seq < late.at.seq {
-            ControlFlow::Continue(())
-        } else {
-            ControlFlow::Break(())
-        }
+        seq < late.at.seq
     })?;
     Ok(died)
 }

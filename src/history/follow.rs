@@ -1,7 +1,6 @@
 //! Follows a file forward, as a person would: through renames, and across saves that replace its inode.
 
 use std::collections::BTreeMap;
-use std::ops::ControlFlow;
 
 use super::{History, OrDoubt};
 use crate::error::Result;
@@ -17,28 +16,11 @@ impl History {
         seq: Seq,
         net_since: Option<Seq>,
     ) -> Result<Option<Entry>> {
-        for stay in self.trail(&path.parent(), seq)?.stays {
-            let Some(id) = stay
-                .id
-                .map(|dir| self.index.child_id(dir, path.name()))
-                .transpose()?
-                .flatten()
-            else {
-                continue;
-            };
-            let mut after = stay.after;
-            while let Some(entry) = self.index.first_at_path(id, after, stay.before)? {
-                if let Some(change) = entry.change().filter(|change| change.op.changes_name())
-                    && !net_since.map_or(Ok(false), |since| {
-                        self.cancels_out(change.by.step, &change.path, since)
-                    })?
-                {
-                    return Ok(Some(entry));
-                }
-                after = entry.seq;
-            }
-        }
-        Ok(None)
+        let stays = self.trail(&path.parent(), seq)?.stays;
+        self.index.find_named(&stays, path.name(), |_, _, change| {
+            let is_undone = |since| self.cancels_out(change.by.step, &change.path, since);
+            Ok(change.op.changes_name() && !net_since.map_or(Ok(false), is_undone)?)
+        })
     }
 
     /// Where the file that was at `path` just after `seq` is now, or would be had it not been deleted.
@@ -106,16 +88,10 @@ impl History {
             else {
                 continue;
             };
-            let mut is_new = false;
-            self.index.of_inode(ino, span.first.previous(), |entry| {
-                is_new = entry.seq <= arrived
-                    && entry.change().is_some_and(|change| change.op == Op::Born);
-                Ok(if is_new || entry.seq >= arrived {
-                    ControlFlow::Break(())
-                } else {
-                    ControlFlow::Continue(())
-                })
-            })?;
+            let during = (span.first.previous(), arrived.plus(1));
+            let is_new = self
+                .index
+                .has_change(ino, during, |_, it| it.op == Op::Born)?;
             replacers.extend((!is_new || left_in != Some(step)).then_some(step));
         }
         Ok(replacers)

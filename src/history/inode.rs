@@ -1,7 +1,6 @@
 //! What became of an inode after an instant: its records, and whether and where it still lives.
 
 use std::collections::HashMap;
-use std::ops::ControlFlow;
 
 use parking_lot::Mutex;
 
@@ -29,40 +28,25 @@ pub(super) fn is_shut(meta: &Meta) -> bool {
 }
 
 impl History {
-    /// Visits the inode's records after `node.at` until `each` breaks. Returns whether it met the inode's end.
-    pub fn follow(
-        &self,
-        node: &Node,
-        mut each: impl FnMut(Seq, &Change) -> ControlFlow<()>,
-    ) -> Result<bool> {
-        let Some((seq, first)) = node
-            .later
-            .first
-            .as_ref()
-            .and_then(|entry| Some((entry.seq, entry.change()?)))
-        else {
+    /// Visits the inode's records after `node.at` while `each` returns true. Returns whether it met the inode's end.
+    pub fn follow(&self, node: &Node, mut each: impl FnMut(Seq, &Change) -> bool) -> Result<bool> {
+        let first = node.later.first.as_deref();
+        let Some((seq, first)) = first.and_then(|entry| Some((entry.seq, entry.change()?))) else {
             return Ok(false);
         };
-        let mut ended = first.is_death();
-        if each(seq, first).is_continue() && !ended {
-            self.index.of_inode(node.meta.ino, seq, |entry| {
-                let Some(change) = entry
-                    .change()
-                    .filter(|change| change.op != Op::Born && change.meta.same_inode(&node.meta))
-                else {
-                    // Its number has been reused, so it ended unseen.
-                    ended = true;
-                    return Ok(ControlFlow::Break(()));
-                };
-                ended = change.is_death();
-                Ok(if each(entry.seq, change).is_break() || ended {
-                    ControlFlow::Break(())
-                } else {
-                    ControlFlow::Continue(())
-                })
-            })?;
+        if !each(seq, first) || first.is_death() {
+            return Ok(first.is_death());
         }
-        Ok(ended)
+        let ended = self
+            .index
+            .find_change(node.meta.ino, seq, |entry, change| {
+                if change.op == Op::Born || !change.meta.same_inode(&node.meta) {
+                    // Its number has been reused, so it ended unseen.
+                    return Some(true);
+                }
+                (!each(entry.seq, change) || change.is_death()).then_some(change.is_death())
+            })?;
+        Ok(ended == Some(true))
     }
 
     /// A name that the inode has now, if it lives. `likely` is tried first.
@@ -79,7 +63,7 @@ impl History {
                 Some(last) => *last = seq,
                 None => _ = names.insert(change.path.clone(), seq),
             }
-            ControlFlow::Continue(())
+            true
         };
         if self.follow(node, note_name)? {
             return Ok(None);
@@ -144,29 +128,22 @@ impl History {
         }
     }
 
-    /// `home` is where the inode lives now. It is only read if no record has the answer.
+    /// `home` is where the inode lives now, if that is known. It is only read if no record has the answer.
     pub fn extras(&self, node: &Node, home: Option<&Node>) -> OrDoubt<Extras> {
-        self.extras_from(node, || Ok(home.cloned()))
-    }
-
-    fn extras_from(
-        &self,
-        node: &Node,
-        home: impl FnOnce() -> OrDoubt<Option<Node>>,
-    ) -> OrDoubt<Extras> {
         let (mut xattrs, mut link) = (None, None);
         let is_link = node.meta.kind() == Kind::Symlink;
         self.follow(node, |_, change| {
             xattrs = xattrs.take().or_else(|| change.xattrs.clone());
             link = link.take().or_else(|| change.link.clone());
-            if xattrs.is_some() && link.is_some() == is_link {
-                ControlFlow::Break(())
-            } else {
-                ControlFlow::Continue(())
-            }
+            xattrs.is_none() || link.is_some() != is_link
         })?;
         let is_known = xattrs.is_some() && link.is_some() == is_link;
-        let live = match if is_known { None } else { home()? } {
+        let home = match home {
+            _ if is_known => None,
+            None => self.home(node, None)?,
+            known => known.cloned(),
+        };
+        let live = match home {
             Some(home) => self.files.extras(&home)?,
             None if is_link && link.is_none() => return Err(Doubt::Unseen.into()),
             None => Extras::default(),
@@ -179,23 +156,17 @@ impl History {
 
     /// The extras of a node, wherever it lives now.
     pub fn extras_of(&self, node: &Node) -> OrDoubt<Extras> {
-        self.extras_from(node, || self.home(node, None))
+        self.extras(node, None)
     }
 
     /// Whether a record shows that a live inode was already there at `at`.
     pub fn existed_at(&self, meta: &Meta, at: Instant) -> Result<bool> {
         let mut existed = false;
-        self.index.of_inode(meta.ino, at.seq, |entry| {
-            let Some(change) = entry.change().filter(|change| change.meta.same_inode(meta)) else {
-                return Ok(ControlFlow::Continue(()));
-            };
-            existed = change.op != Op::Born && !change.is_death();
+        self.index.find_change(meta.ino, at.seq, |_, change| {
+            change.meta.same_inode(meta).then_some(())?;
             // A death shows that this was an earlier inode, made within the same clock tick.
-            Ok(if change.op == Op::Born {
-                ControlFlow::Break(())
-            } else {
-                ControlFlow::Continue(())
-            })
+            existed = change.op != Op::Born && !change.is_death();
+            (change.op == Op::Born).then_some(())
         })?;
         Ok(existed)
     }

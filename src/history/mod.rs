@@ -21,6 +21,7 @@ mod origin;
 mod past;
 mod private;
 mod recipes;
+mod records;
 mod regenerable;
 mod rewritten;
 mod selection;
@@ -48,7 +49,7 @@ pub use steps::{Reach, outermost};
 pub use usage::Usage;
 
 use crate::error::{Context, Result};
-use crate::store::{Base, Body, Gap, Index, Instant, Layout, Owner, Piece, StoreError};
+use crate::store::{Base, Body, Index, Instant, Layout, Owner, Piece, StoreError};
 use crate::sys::{Meta, RelPath, RootDir, Timestamp};
 use crate::tree::{self, Blob, Files, Names, OpenFile, Recipe, Storage, Tree};
 pub use crate::tree::{Contents, Doubt, DoubtOrError, Extras, Node, OrDoubt, Split, join};
@@ -56,8 +57,7 @@ pub use crate::tree::{Contents, Doubt, DoubtOrError, Extras, Node, OrDoubt, Spli
 pub struct History {
     pub index: Index,
     pub base: Base,
-    /// Oldest first. One that is still open ends at `Timestamp::MAX`.
-    pub gaps: Vec<Gap>,
+    pub gaps: gaps::Gaps,
     /// Where the reader stands. Checkpoints that were set in other repositories are not theirs.
     pub vantage: RelPath,
     /// For a restore from a project's earlier store, that store's history.
@@ -75,7 +75,7 @@ pub struct History {
     files: Box<dyn Tree + Send + Sync>,
     blobs: blobs::Blobs,
     trails: trail::TrailCache,
-    blind: gaps::GapCache,
+    blind: gaps::BlindSpots,
     strays: inode::ScanCache,
     undone: undone::UndoneCache,
 }
@@ -103,7 +103,7 @@ impl History {
         let index = Index::snapshot(&layout.index(generation))?;
         let base = index.base()?;
         Ok(Self {
-            gaps: gaps::load(&index, &base)?,
+            gaps: gaps::Gaps::load(&index, &base)?,
             vantage: RelPath::root(),
             earlier: None,
             overmounted: Vec::new(),
@@ -113,7 +113,7 @@ impl History {
             layout: layout.clone(),
             generation,
             trails: trail::TrailCache::default(),
-            blind: gaps::GapCache::default(),
+            blind: gaps::BlindSpots::default(),
             strays: inode::ScanCache::default(),
             undone: undone::UndoneCache::default(),
             index,

@@ -1,104 +1,72 @@
 //! What was at a path at an instant.
 
-use std::collections::BTreeSet;
-use std::ffi::{OsStr, OsString};
-use std::ops::ControlFlow;
+use std::ffi::OsStr;
 use std::sync::Arc;
 
 use super::History;
 use crate::error::Result;
-use crate::store::{Blind, Entry, Instant, Loss, Op, PathId, Seq};
-use crate::sys::Ino;
-use crate::sys::{Meta, RelPath, Timestamp};
-use crate::tree::{Doubt, Node, OrDoubt, Trail};
+use crate::store::{Blind, Change, Entry, Instant, Loss, Op, Seq};
+use crate::sys::{Ino, RelPath, Timestamp};
+use crate::tree::{Doubt, Names, Node, OrDoubt, Stay, Trail};
 
 /// The first evidence about a name after an instant.
 enum Evidence {
-    Record(Entry),
-    Live(RelPath, Meta),
+    Taken(Box<Node>),
     /// The name was free, up to this entry if any.
     Free(Seq),
 }
 
-/// A node that is known from the live file at `home`.
-fn seen_at(home: RelPath, mut node: Node) -> Node {
-    node.later.seen_at = Some(home);
-    node
-}
-
 impl History {
     pub(super) fn trail_of<'a>(&self, dir: &'a Node) -> Result<&'a Trail> {
-        let trail = dir
-            .later
-            .trail
-            .get()
-            .cloned()
-            .map_or_else(|| self.trail(&dir.path, dir.at.seq).map(Arc::new), Ok)?;
+        if let Some(known) = dir.later.trail.get() {
+            return Ok(known);
+        }
+        let trail = Arc::new(self.trail(&dir.path, dir.at.seq)?);
         Ok(dir.later.trail.get_or_init(|| trail))
     }
 
     pub fn root(&self, at: Instant) -> OrDoubt<Node> {
-        let root = RelPath::root();
-        let Some(meta) = self.live_meta(&root)? else {
+        let Some(live) = self.files.node(&RelPath::root())? else {
             // The workspace has been deleted. If the baseline had it, a record says what it was.
-            let implied = Node::implied(root.clone(), at);
-            let known = self.with_first_record(
-                Node::new(
-                    root,
-                    at,
-                    Meta {
-                        ino: Ino::ROOT,
-                        ..implied.meta
-                    },
-                ),
-                None,
-            )?;
+            let implied = Node::implied(RelPath::root(), at);
             let last = self.index.last_of_inode(Ino::ROOT, Seq::END)?;
-            let is_known = last.is_some_and(|entry| {
-                entry.seq > at.seq && entry.change().is_some_and(|change| change.unseen.is_some())
-            });
-            return Ok(if is_known { known } else { implied });
+            let last = last.as_ref().filter(|entry| entry.seq > at.seq);
+            if last.and_then(|entry| entry.change()?.unseen).is_none() {
+                return Ok(implied);
+            }
+            let mut known = Node::new(implied.path, at, implied.meta);
+            known.meta.ino = Ino::ROOT;
+            return self.with_first_record(known, None);
         };
-        let mut node =
-            self.with_first_record(seen_at(root.clone(), Node::new(root, at, meta)), None)?;
+        let mut node = self.seen_live(RelPath::root(), at, live)?;
         let marker = self.last_blind(&node.path, Blind::Beneath)?;
-        node.later.changed_beneath =
-            marker > at.seq && !self.was_rechecked(&node.meta, marker, Seq::END)?;
+        node.later.changed_beneath = marker > at.seq && !self.was_rechecked(&node.meta, marker)?;
         Ok(node)
+    }
+
+    /// The node at `path`, given that no record mentions the name and that it is now `live`.
+    fn seen_live(&self, path: RelPath, at: Instant, live: Node) -> OrDoubt<Node> {
+        let mut node = Node::new(path, at, live.meta);
+        node.later.seen_at = Some(live.path);
+        self.with_first_record(node, None)
     }
 
     /// What was at `path`, if anything.
     pub fn node(&self, path: &RelPath, at: Instant) -> OrDoubt<Option<Node>> {
-        let mut node = self.root(at)?;
-        for name in path.names() {
-            let Some(child) = (if node.meta.is_dir() {
-                self.child(&node, name)?
-            } else {
-                None
-            }) else {
-                return Ok(None);
-            };
-            node = child;
-        }
-        Ok(Some(node))
+        descend(Some(self.root(at)?), path, |dir, name| {
+            self.child(dir, name)
+        })
     }
 
     pub fn child(&self, dir: &Node, name: &OsStr) -> OrDoubt<Option<Node>> {
-        let (path, at) = (dir.path.join(name), dir.at);
-        let (sight, blind) = self.first_evidence(dir, name)?;
-        let mut node = match sight {
-            Evidence::Record(entry) => match entry.change().map(|change| change.meta) {
-                Some(meta) => self.with_first_record(Node::new(path, at, meta), Some(entry))?,
-                None => return Ok(None),
-            },
-            Evidence::Live(home, meta) => {
-                self.with_first_record(seen_at(home, Node::new(path, at, meta)), None)?
-            }
+        let ((evidence, blind), at) = (self.first_evidence(dir, name)?, dir.at);
+        let mut node = match evidence {
+            Evidence::Taken(node) => *node,
             Evidence::Free(until)
                 if (blind.is_some() || self.has_gap_after(at))
                     && self.was_directory(dir, name, until)? =>
             {
-                return Ok(Some(Node::implied(path, at)));
+                return Ok(Some(Node::implied(dir.path.join(name), at)));
             }
             Evidence::Free(_) => {
                 return blind.map_or(Ok(None), |cause| Err(doubt_of(cause).into()));
@@ -133,94 +101,64 @@ impl History {
 
     /// What the first evidence says was at a name, whether or not history was blind in between.
     pub fn sighting(&self, dir: &Node, name: &OsStr) -> OrDoubt<Option<Node>> {
-        let (path, at) = (dir.path.join(name), dir.at);
-        let (node, record) = match self.first_evidence(dir, name)?.0 {
-            Evidence::Record(entry) => (
-                Node::new(
-                    path,
-                    at,
-                    entry.change().map(|change| change.meta).unwrap_or_default(),
-                ),
-                Some(entry),
-            ),
-            Evidence::Live(home, meta) => (seen_at(home, Node::new(path, at, meta)), None),
-            Evidence::Free(_) => return Ok(None),
-        };
-        self.with_first_record(node, record).map(Some)
+        Ok(match self.first_evidence(dir, name)?.0 {
+            Evidence::Taken(node) => Some(*node),
+            Evidence::Free(_) => None,
+        })
     }
 
     /// The same for a whole path.
     pub fn sighting_at(&self, path: &RelPath, at: Instant) -> OrDoubt<Option<Node>> {
         let root = Some(self.root(at)?).filter(|root| root.later.seen_at.is_some());
-        path.names().try_fold(root, |dir, name| {
-            dir.filter(|dir| dir.meta.is_dir())
-                .map_or(Ok(None), |dir| self.sighting(&dir, name))
-        })
+        descend(root, path, |dir, name| self.sighting(dir, name))
     }
 
     fn first_evidence(&self, dir: &Node, name: &OsStr) -> OrDoubt<(Evidence, Option<Blind>)> {
         self.check_open(dir)?;
-        let trail = self.trail_of(dir)?;
-        let mut blind = None;
-        for stay in trail.stays.iter().filter(|_| dir.at != Self::NOW) {
-            let Some(id) = stay
-                .id
-                .map(|dir| self.index.child_id(dir, name))
-                .transpose()?
-                .flatten()
-            else {
-                continue;
+        let (trail, path, mut blind) = (self.trail_of(dir)?, dir.path.join(name), None);
+        let is_evidence = |stay: &Stay, seq, change: &Change| {
+            let Op::Blind(cause) = change.op else {
+                return Ok(true);
             };
-            let mut after = stay.after;
-            while let Some(entry) = self.index.first_at_path(id, after, stay.before)? {
-                match entry.change().map(|change| &change.op) {
-                    Some(Op::Blind(cause)) => {
-                        let may_be_settled = *cause == Blind::Beneath
-                            && entry.change().is_some_and(|change| change.unseen.is_none());
-                        if !(may_be_settled
-                            && (self.was_rechecked(&dir.meta, entry.seq, Seq::END)?
-                                || self.was_successor_rechecked(stay, entry.seq)?))
-                        {
-                            blind = Some(*cause);
-                        }
-                        after = entry.seq;
-                    }
-                    Some(op) if op.is_arrival() => return Ok((Evidence::Free(entry.seq), blind)),
-                    _ => return Ok((Evidence::Record(entry), blind)),
-                }
+            let is_settled = cause == Blind::Beneath
+                && change.unseen.is_none()
+                && (self.was_rechecked(&dir.meta, seq)?
+                    || self.was_successor_rechecked(stay, seq)?);
+            blind = if is_settled { blind } else { Some(cause) };
+            Ok(false)
+        };
+        let stays = if dir.at == Self::NOW {
+            &[]
+        } else {
+            &trail.stays[..]
+        };
+        let record = self.index.find_named(stays, name, is_evidence)?;
+        let node = match record.as_ref().and_then(|it| Some((it.seq, it.change()?))) {
+            Some((seq, change)) if change.op.is_arrival() => {
+                return Ok((Evidence::Free(seq), blind));
             }
-        }
-        let home = trail.home().map(|home| home.join(name));
-        let live = home
-            .as_ref()
-            .map(|home| self.live_meta(home))
-            .transpose()?
-            .flatten();
-        Ok((
-            home.zip(live)
-                .map_or(Evidence::Free(Seq::END), |(home, meta)| {
-                    Evidence::Live(home, meta)
-                }),
-            blind,
-        ))
+            Some((_, change)) => {
+                self.with_first_record(Node::new(path, dir.at, change.meta), record)?
+            }
+            None => match trail
+                .home()
+                .map_or(Ok(None), |home| self.files.node(&home.join(name)))?
+            {
+                Some(live) => self.seen_live(path, dir.at, live)?,
+                None => return Ok((Evidence::Free(Seq::END), blind)),
+            },
+        };
+        Ok((Evidence::Taken(Box::new(node)), blind))
     }
 
     /// Takes the attributes from the inode's first record, which may be under another of its names.
     fn with_first_record(&self, mut node: Node, at_path: Option<Entry>) -> OrDoubt<Node> {
+        let own = |entry: &Entry, change: &Change| {
+            change.meta.same_inode(&node.meta).then(|| entry.clone())
+        };
         let mut first = None;
         if node.at != Self::NOW {
-            self.index.of_inode(node.meta.ino, node.at.seq, |entry| {
-                first = Some(entry).filter(|entry| {
-                    entry
-                        .change()
-                        .is_some_and(|change| change.meta.same_inode(&node.meta))
-                });
-                Ok(if first.is_some() {
-                    ControlFlow::Break(())
-                } else {
-                    ControlFlow::Continue(())
-                })
-            })?;
+            first = self.index.find_change(node.meta.ino, node.at.seq, own)?;
         }
         // An unseen move can be found at its two ends by two rechecks, the new name first.
         // A directory that took another's place also has that one's record.
@@ -249,23 +187,16 @@ impl History {
     /// Whether a record below `name`, from before `until`, shows that a directory was there.
     fn was_directory(&self, dir: &Node, name: &OsStr, until: Seq) -> Result<bool> {
         let stay = &self.trail_of(dir)?.stays[0];
-        let mut dirs: Vec<PathId> = stay
-            .id
-            .map(|dir| self.index.child_id(dir, name))
-            .transpose()?
-            .flatten()
-            .into_iter()
-            .collect();
+        let mut dirs = Vec::from_iter(self.index.id_in(stay, name)?);
         while let Some(id) = dirs.pop() {
             for (_, child) in self.index.touched_children(id, stay.after)? {
-                if self
+                let first = self
                     .index
-                    .first_at_path(child, stay.after, until.min(stay.before))?
-                    .is_some_and(|entry| {
-                        entry.change().is_some_and(|change| {
-                            !change.op.is_arrival() && entry.event.step().is_some()
-                        })
-                    })
+                    .first_at_path(child, stay.after, until.min(stay.before))?;
+                let first = first.as_ref().filter(|entry| entry.event.step().is_some());
+                if first
+                    .and_then(Entry::change)
+                    .is_some_and(|it| !it.op.is_arrival())
                 {
                     return Ok(true);
                 }
@@ -276,23 +207,16 @@ impl History {
     }
 
     /// The names in `dir` at or below which something has been recorded since.
-    pub fn touched(&self, dir: &Node) -> Result<BTreeSet<OsString>> {
-        let mut names = BTreeSet::new();
+    pub fn touched(&self, dir: &Node) -> Result<Names> {
+        let mut names = Names::new();
         for stay in &self.trail_of(dir)?.stays {
-            names.extend(
-                stay.id
-                    .map(|id| self.index.touched_children(id, stay.after))
-                    .transpose()?
-                    .into_iter()
-                    .flatten()
-                    .map(|(name, _)| name),
-            );
+            names.extend(self.index.touched_in(stay)?.into_iter().map(|it| it.0));
         }
         Ok(names)
     }
 
     /// Every name that `dir` may have held. `child` says which it did.
-    pub fn candidates(&self, dir: &Node) -> OrDoubt<BTreeSet<OsString>> {
+    pub fn candidates(&self, dir: &Node) -> OrDoubt<Names> {
         self.check_open(dir)?;
         let mut names = self.touched(dir)?;
         if let Some(home) = self.trail_of(dir)?.home() {
@@ -318,33 +242,29 @@ impl History {
 
     /// The mtime that a directory had, which every later change to its entries has moved.
     pub fn mtime_of_dir(&self, dir: &Node) -> Result<i128> {
-        let mut earliest = (
-            dir.later.first.as_ref().map_or(Seq::END, |entry| entry.seq),
-            dir.meta.mtime,
-        );
+        let (mut earliest, mut mtime) = (dir.next_record().unwrap_or(Seq::END), dir.meta.mtime);
         for stay in &self.trail_of(dir)?.stays {
-            for (_, child) in stay
-                .id
-                .map(|id| self.index.touched_children(id, stay.after))
-                .transpose()?
-                .into_iter()
-                .flatten()
-            {
-                let mut after = stay.after;
-                while let Some(entry) =
-                    self.index
-                        .first_at_path(child, after, stay.before.min(earliest.0))?
-                {
-                    after = entry.seq;
-                    earliest = entry
-                        .change()
-                        .and_then(|change| change.dir_mtime)
-                        .map_or(earliest, |mtime| (entry.seq, mtime));
-                }
+            for (_, child) in self.index.touched_in(stay)? {
+                let during = (stay.after, stay.before.min(earliest));
+                self.index.find_at(Some(child), during, |seq, change| {
+                    (earliest, mtime) = change.dir_mtime.map_or((earliest, mtime), |it| (seq, it));
+                    Ok(change.dir_mtime.is_some())
+                })?;
             }
         }
-        Ok(earliest.1)
+        Ok(mtime)
     }
+}
+
+fn descend(
+    root: Option<Node>,
+    path: &RelPath,
+    child: impl Fn(&Node, &OsStr) -> OrDoubt<Option<Node>>,
+) -> OrDoubt<Option<Node>> {
+    path.names().try_fold(root, |dir, name| {
+        let dir = dir.filter(|dir| dir.meta.is_dir());
+        dir.map_or(Ok(None), |dir| child(&dir, name))
+    })
 }
 
 fn doubt_of(cause: Blind) -> Doubt {

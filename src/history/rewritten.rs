@@ -1,12 +1,12 @@
 //! Compares two versions of one file by the records between them, so that the cost follows what
 //! was written and not how much history the file has.
 
-use std::ops::{ControlFlow, Range};
+use std::ops::Range;
 
 use super::History;
 use crate::error::Result;
 use crate::store::Op;
-use crate::tree::{Mismatch, Node, OrDoubt, join, mismatch_by};
+use crate::tree::{Mismatch, Node, OrDoubt, RecipeBuilder, join, mismatch_by};
 
 /// Telling whether a write put the same bytes back means finding the bytes that it left, which
 /// takes every later record of the file. Beyond this many, the write counts as a change.
@@ -27,11 +27,7 @@ impl History {
         let mut is_written = false;
         self.follow(node, |_, change| {
             is_written = change.op == Op::Data;
-            if is_written {
-                ControlFlow::Break(())
-            } else {
-                ControlFlow::Continue(())
-            }
+            !is_written
         })?;
         Ok(is_written)
     }
@@ -51,20 +47,15 @@ impl History {
         let mut shortest = early.meta.size.min(late.meta.size);
         self.follow(early, |seq, change| {
             if seq > late.at.seq {
-                return ControlFlow::Break(());
+                return false;
             }
             is_whole &= change.meta.ctime == ctime && !change.is_death();
             (ctime, shortest) = (change.ctime_after, shortest.min(change.meta.size));
-            ranges.extend(
-                change
-                    .saved
-                    .as_ref()
-                    .filter(|_| change.op == Op::Data)
-                    .map(|saved| saved.range.clone()),
-            );
+            let saved = change.saved.as_ref().filter(|_| change.op == Op::Data);
+            ranges.extend(saved.map(|saved| saved.range.clone()));
             between.records += 1;
             between.may_change_xattrs |= change.xattrs.is_some();
-            ControlFlow::Continue(())
+            true
         })?;
         // Appends save nothing.
         ranges.push(shortest..u64::MAX);
@@ -107,17 +98,14 @@ impl History {
         after: &Node,
         between: Option<&Between>,
     ) -> OrDoubt<bool> {
-        let recipe = |node| match between {
-            Some(between) => {
-                let inside = between
-                    .written
-                    .iter()
-                    .map(|range| range.start..range.end.min(before.meta.size));
-                self.recipe_of(
-                    node,
-                    &inside.collect::<Vec<_>>(),
-                    between.records + MOST_LATER_RECORDS,
-                )
+        let size = before.meta.size;
+        let recipe = |node: &Node| match between {
+            Some(Between {
+                written, records, ..
+            }) => {
+                let inside = Vec::from_iter(written.iter().map(|it| it.start..it.end.min(size)));
+                let draft = RecipeBuilder::of_ranges(node.meta.size, &inside);
+                self.complete(draft, node, None, records + MOST_LATER_RECORDS)
             }
             None => self.recipe(node, None).map(Some),
         };

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use super::History;
 use crate::error::Result;
-use crate::store::{Op, PathId, Seq};
+use crate::store::{Entry, Op, PathId, Seq};
 use crate::sys::RelPath;
 use crate::tree::{Stay, Trail};
 
@@ -26,23 +26,24 @@ impl History {
         if let Some(known) = self.trails.dirs.lock().get(path) {
             return Ok(known.clone());
         }
-        let departures = |id| {
-            let departures = self.index.departures(id)?.into_iter().map(|entry| {
-                match entry.change().map(|change| &change.op) {
-                    Some(Op::MovedOut { to, arrives }) => (
-                        entry.seq,
-                        Some((to.clone(), entry.seq.plus((*arrives).into()))),
-                    ),
-                    _ => (entry.seq, None),
-                }
-            });
-            Ok::<_, crate::error::Error>((id, departures.collect()))
+        let departure = |entry: Entry| match entry.change().map(|change| &change.op) {
+            Some(Op::MovedOut { to, arrives }) => (
+                entry.seq,
+                Some((to.clone(), entry.seq.plus((*arrives).into()))),
+            ),
+            _ => (entry.seq, None),
         };
-        let found = self
-            .index
-            .child_id(parent, path.name())?
-            .map(departures)
-            .transpose()?;
+        let mut found = None;
+        if let Some(id) = self.index.child_id(parent, path.name())? {
+            found = Some((
+                id,
+                self.index
+                    .departures(id)?
+                    .into_iter()
+                    .map(departure)
+                    .collect(),
+            ));
+        }
         self.trails.dirs.lock().insert(path.clone(), found.clone());
         Ok(found)
     }
@@ -56,12 +57,10 @@ impl History {
             let mut first: Option<(RelPath, Departure)> = None;
             for name in path.names() {
                 above.push(name);
-                let Some((found, departures)) = id
+                let recorded = id
                     .take()
-                    .map(|parent| self.recorded_dir(&above, parent))
-                    .transpose()?
-                    .flatten()
-                else {
+                    .map_or(Ok(None), |dir| self.recorded_dir(&above, dir));
+                let Some((found, departures)) = recorded? else {
                     break;
                 };
                 id = Some(found);
@@ -89,18 +88,11 @@ impl History {
 
     /// Whether anything has been recorded since `seq` of the name that was `path` then.
     pub fn has_record_at(&self, path: &RelPath, seq: Seq) -> Result<bool> {
-        for stay in self.trail(&path.parent(), seq)?.stays {
-            if let Some(dir) = stay.id
-                && let Some(id) = self.index.child_id(dir, path.name())?
-                && self
-                    .index
-                    .first_at_path(id, stay.after, stay.before)?
-                    .is_some()
-            {
-                return Ok(true);
-            }
-        }
-        Ok(false)
+        let stays = self.trail(&path.parent(), seq)?.stays;
+        let first = self
+            .index
+            .find_named(&stays, path.name(), |_, _, _| Ok(true));
+        Ok(first?.is_some())
     }
 
     /// What the name `path`, as it was just after `seq`, is called now that directories have moved.

@@ -1,14 +1,10 @@
 //! What history knows from the baseline, and what the baseline needs to know from history.
 
-use std::ops::ControlFlow;
-
 use super::{History, Node};
 use crate::error::Result;
-use crate::store::baseline::Item;
-use crate::store::baseline::Table;
-use crate::store::baseline::is_intact;
+use crate::store::baseline::{Item, Table, is_intact};
 use crate::store::{Change, Op, Seq};
-use crate::sys::Meta;
+use crate::sys::{Meta, RelPath, Timestamp};
 use crate::tree::Stay;
 
 impl History {
@@ -19,87 +15,51 @@ impl History {
         self
     }
 
-    /// Whether a recheck between two positions has compared a directory's names with the baseline
-    /// as it was at `after` or before. All that came or went in between then has its records.
-    pub(super) fn was_rechecked(&self, dir: &Meta, after: Seq, before: Seq) -> Result<bool> {
-        let mut was_rechecked = false;
-        self.index.of_inode(dir.ino, after, |entry| {
-            was_rechecked = entry.seq < before
-                && entry.change().is_some_and(|change| {
-                    change.op != Op::Born
-                        && change.meta.same_inode(dir)
-                        && change.unseen.is_some_and(|since| since <= after)
-                });
-            Ok(if was_rechecked || entry.seq >= before {
-                ControlFlow::Break(())
-            } else {
-                ControlFlow::Continue(())
+    /// Whether a recheck has compared a directory's names with the baseline as it was at `after` or
+    /// before. All that came or went in between then has its records.
+    pub(super) fn was_rechecked(&self, dir: &Meta, after: Seq) -> Result<bool> {
+        self.index
+            .has_change(dir.ino, (after, Seq::END), |_, change| {
+                change.op != Op::Born
+                    && change.meta.same_inode(dir)
+                    && change.unseen.is_some_and(|since| since <= after)
             })
-        })?;
-        Ok(was_rechecked)
     }
 
     /// The same for a directory that another has replaced unseen.
     pub(super) fn was_successor_rechecked(&self, stay: &Stay, after: Seq) -> Result<bool> {
-        self.has_comparison(stay, after, Seq::END, |change| {
-            change.unseen.is_some_and(|since| since <= after)
-        })
-    }
-
-    /// Whether a recheck has compared the directory at a stay's path, whichever inode that was by then,
-    /// and left a record that `counts`.
-    fn has_comparison(
-        &self,
-        stay: &Stay,
-        mut after: Seq,
-        before: Seq,
-        counts: impl Fn(&Change) -> bool,
-    ) -> Result<bool> {
-        let Some(id) = stay.id else { return Ok(false) };
-        while let Some(entry) = self
+        let counts = |_, change: &Change| {
+            Ok(change.op == Op::Attr && change.unseen.is_some_and(|since| since <= after))
+        };
+        Ok(self
             .index
-            .first_at_path(id, after, before.min(stay.before))?
-        {
-            if entry
-                .change()
-                .is_some_and(|change| change.op == Op::Attr && counts(change))
-            {
-                return Ok(true);
-            }
-            after = entry.seq;
-        }
-        Ok(false)
+            .find_at(stay.id, (after, stay.before), counts)?
+            .is_some())
     }
 
-    /// Whether a recheck after `dir.at` and before `before` has accounted for the directory's `mtime`.
+    /// Whether a recheck after `dir.at` and before `before` has accounted for the directory's `mtime`,
+    /// whichever inode was at its path by then.
     pub(super) fn accounts_for_mtime(
         &self,
         dir: &Node,
-        mtime: crate::sys::Timestamp,
+        mtime: Timestamp,
         before: Seq,
     ) -> Result<bool> {
         let covers = |change: &Change| {
             change.unseen.is_some() && change.meta.ctime < mtime && mtime <= change.ctime_after
         };
         for stay in &self.trail_of(dir)?.stays {
-            if self.has_comparison(stay, stay.after, before, covers)? {
+            let counts = |_, change: &Change| Ok(change.op == Op::Attr && covers(change));
+            let during = (stay.after, before.min(stay.before));
+            if self.index.find_at(stay.id, during, counts)?.is_some() {
                 return Ok(true);
             }
         }
-        let mut accounts = false;
-        self.index.of_inode(dir.meta.ino, dir.at.seq, |entry| {
-            accounts |= entry.seq < before && entry.change().is_some_and(covers);
-            Ok(if accounts || entry.seq >= before {
-                ControlFlow::Break(())
-            } else {
-                ControlFlow::Continue(())
-            })
-        })?;
-        Ok(accounts)
+        (self.index).has_change(dir.meta.ino, (dir.at.seq, before), |_, it| covers(it))
     }
 
     /// The paths whose copies in the baseline are damaged, of all or of a sample.
-    pub fn damaged_copies(&self, is_full: bool) -> Result<Vec<crate::sys::RelPath>> {
+    pub fn damaged_copies(&self, is_full: bool) -> Result<Vec<RelPath>> {
         const SAMPLE: (u32, u64) = (200, 256 << 20);
         let Some(table) = Table::snapshot(&self.layout)? else {
             return Ok(Vec::new());

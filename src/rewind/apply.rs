@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::executor::{Executor, failed};
-use super::plan::{Plan, PlanAction, STASH, Stash};
+use super::plan::{Plan, PlanAction, Stash, stash_dir};
 use super::stage;
 use super::writer::WritableTree;
 use crate::error::Result;
 use crate::store::Layout;
-use crate::sys::{self, Alter, NewNode, RelPath};
+use crate::sys::{self, Alter, Meta, NewNode, RelPath};
 use crate::tree::{Doubt, OrDoubt, Split, Storage};
 
 /// A new directory with at least this many actions in it is built in the store and moved in whole.
@@ -24,6 +24,8 @@ pub struct Applier<'a> {
     failures: BTreeMap<RelPath, (Doubt, u32)>,
     /// The paths that failed, or were not tried, in the latest `apply`.
     pub failed_last: HashSet<RelPath>,
+    /// The entries of the latest plan that could not be stashed.
+    unfilled: HashMap<usize, Doubt>,
     /// All that has been put into the stash, with the path of what was moved there.
     stash_log: Vec<(Option<RelPath>, RelPath)>,
 }
@@ -42,6 +44,7 @@ impl<'a> Applier<'a> {
             failures: BTreeMap::new(),
             failed_last: HashSet::new(),
             stash_log: Vec::new(),
+            unfilled: HashMap::new(),
         })
     }
 
@@ -53,30 +56,26 @@ impl<'a> Applier<'a> {
 
     /// Opens up what the plan could not read. Returns whether planning again will see more.
     pub fn unlock(&mut self, plan: &Plan) -> bool {
-        let locked = plan.left.values().filter_map(|doubt| {
-            if let Doubt::Unreadable(path) = doubt {
-                Some(path)
-            } else {
-                None
-            }
-        });
-        locked.fold(false, |any, path| self.executor.lift(path, 0o400) | any)
+        plan.left.values().fold(false, |any, doubt| {
+            matches!(doubt, Doubt::Unreadable(path) if self.executor.lift(path, 0o400)) | any
+        })
     }
 
-    fn perform(
-        &mut self,
-        storage: &dyn Storage,
-        action: &PlanAction,
-        path: &RelPath,
-    ) -> OrDoubt<()> {
-        match action {
-            PlanAction::Link { to, .. } if self.failed_last.contains(to) => Err(self
-                .failures
-                .get(to)
-                .map_or(Doubt::Changing, |(doubt, _)| doubt.clone())
-                .into()),
-            _ => self.executor.perform(storage, action, path),
-        }
+    fn perform(&mut self, storage: &dyn Storage, action: &PlanAction) -> OrDoubt<()> {
+        let doubt = match action {
+            PlanAction::Place { stashed, .. } if self.unfilled.contains_key(stashed) => {
+                &self.unfilled[stashed]
+            }
+            PlanAction::Link { to, .. } if self.failed_last.contains(to) => {
+                self.failures.get(to).map_or(&Doubt::Changing, |it| &it.0)
+            }
+            _ => return self.executor.perform(storage, action, action.path()),
+        };
+        Err(doubt.clone().into())
+    }
+
+    fn exists(&mut self, path: &RelPath) -> Option<Meta> {
+        self.executor.writer.meta(path).ok().flatten()
     }
 
     fn note(&mut self, path: &RelPath, done: OrDoubt<()>) -> Result<bool> {
@@ -94,7 +93,7 @@ impl<'a> Applier<'a> {
         self.executor.writer.rest();
         self.executor.batch = sys::Timestamp::now().0;
         self.failed_last.clear();
-        let unfilled = self.fill_stash(storage, plan)?;
+        self.fill_stash(storage, plan)?;
         // What lies below a directory that could not be put in place must not land in whatever is there.
         let mut blocked: Option<&RelPath> = None;
         let mut at = 0;
@@ -104,77 +103,57 @@ impl<'a> Applier<'a> {
             at += 1;
             if blocked.is_some_and(|blocked| path.within(blocked))
                 || !self.may_try(path)
-                || path.as_bytes() == STASH.as_bytes()
+                || *path == stash_dir()
             {
-                blocked = blocked.filter(|blocked| path.within(blocked)).or(matches!(
-                    action,
-                    PlanAction::Create { .. } | PlanAction::Place { .. }
-                )
-                .then_some(path));
+                let puts = matches!(action, PlanAction::Create { .. } | PlanAction::Place { .. });
+                blocked = blocked
+                    .filter(|it| path.within(it))
+                    .or(puts.then_some(path));
                 self.failed_last.insert(path.clone());
                 continue;
             }
             let inside = plan.actions[at..]
                 .iter()
                 .take_while(|next| next.path().within(path));
-            let done = match action {
-                PlanAction::Place { stashed, .. } if unfilled.contains_key(stashed) => {
-                    Err(unfilled[stashed].clone().into())
+            let done = match (action, self.stage) {
+                (
+                    PlanAction::Create {
+                        wanted, replace, ..
+                    },
+                    Some(layout),
+                ) if wanted.meta.is_dir() && inside.clone().nth(WORTH_STAGING).is_some() => {
+                    let (first, inside) = (at, &plan.actions[at..at + inside.count()]);
+                    at += inside.len();
+                    let progress =
+                        |done: usize| (self.progress)(at.min(first + done), plan.actions.len());
+                    let staged = stage::build(storage, layout, path, inside, &progress)?;
+                    self.move_in(storage, (path, *replace), inside, staged)
                 }
-                PlanAction::Create {
-                    wanted, replace, ..
-                } if wanted.meta.is_dir()
-                    && self.stage.is_some()
-                    && inside.clone().nth(WORTH_STAGING).is_some() =>
-                {
-                    let count = inside.count();
-                    at += count;
-                    self.build_and_move_in(
-                        storage,
-                        action,
-                        *replace,
-                        &plan.actions[at - count..at],
-                        (at - count, plan.actions.len()),
-                        &unfilled,
-                    )
-                }
-                _ => self.perform(storage, action, path),
+                _ => self.perform(storage, action),
             };
-            if !self.note(path, done)?
-                && !matches!(
-                    action,
-                    PlanAction::Remove { .. } | PlanAction::Settle { .. }
-                )
-            {
+            let is_harmless = matches!(
+                action,
+                PlanAction::Remove { .. } | PlanAction::Settle { .. }
+            );
+            if !self.note(path, done)? && !is_harmless {
                 blocked = Some(path);
             }
         }
-        let stash = RelPath::root().join(STASH);
-        if self
-            .executor
-            .writer
-            .meta(&stash)
-            .is_ok_and(|meta| meta.is_some())
-        {
+        if self.exists(&stash_dir()).is_some() {
             // If something is still in it, the next plan deals with that.
-            _ = self.executor.remove(&stash, true);
+            _ = self.executor.remove(&stash_dir(), true);
         }
         self.executor.writer.rest();
         Ok(())
     }
 
-    /// Returns the entries that could not be stashed.
-    fn fill_stash(&mut self, storage: &dyn Storage, plan: &Plan) -> Result<HashMap<usize, Doubt>> {
-        let mut unfilled = HashMap::new();
-        if plan.stash.is_empty() {
-            return Ok(unfilled);
+    fn fill_stash(&mut self, storage: &dyn Storage, plan: &Plan) -> Result<()> {
+        self.unfilled.clear();
+        if !plan.stash.is_empty() {
+            _ = self
+                .executor
+                .make(&stash_dir(), NewNode::Dir { perm: 0o700 });
         }
-        let stash = RelPath::root().join(STASH);
-        _ = self
-            .executor
-            .with_owner_access(&[&RelPath::root()], |writer| {
-                writer.make(&stash, NewNode::Dir { perm: 0o700 })
-            });
         // Copies read files that links and moves touch, and a move must come before that of its directory.
         let mut order: Vec<(usize, &Stash)> = plan.stash.iter().enumerate().collect();
         order.sort_by_key(|(_, stash)| match stash {
@@ -183,37 +162,25 @@ impl<'a> Applier<'a> {
             Stash::Move(from) => (2, Some(std::cmp::Reverse(from))),
         });
         for (number, entry) in order {
-            let to = self.executor.stashed(number);
-            let done = match entry {
-                Stash::Copy(wanted, recipe) => {
-                    self.executor.create(storage, &to, wanted, recipe, false)
+            let (to, executor) = (self.executor.stashed(number), &mut self.executor);
+            let (done, moved) = match entry {
+                Stash::Copy(wanted, bytes) => {
+                    (executor.create(storage, &to, wanted, bytes, false), None)
                 }
-                Stash::Link(from) => self
-                    .executor
-                    .with_owner_access(&[from], |writer| writer.link(from, &to))
-                    .map_err(failed),
-                Stash::Move(from) => self.executor.rename(from, &to),
+                Stash::Link(from) => (executor.link(from, &to), None),
+                Stash::Move(from) => (executor.rename(from, &to), Some(from.clone())),
             };
-            unfilled.extend(done.split()?.err().map(|doubt| (number, doubt)));
-            self.stash_log.push((
-                if let Stash::Move(from) = entry {
-                    Some(from.clone())
-                } else {
-                    None
-                },
-                to,
-            ));
+            self.unfilled
+                .extend(done.split()?.err().map(|doubt| (number, doubt)));
+            self.stash_log.push((moved, to));
         }
-        Ok(unfilled)
+        Ok(())
     }
 
     /// What could not be put in its place goes back to where it came from, if that is still free.
     fn empty_stash(&mut self) {
-        let (stash, mut log) = (
-            RelPath::root().join(STASH),
-            std::mem::take(&mut self.stash_log),
-        );
-        if log.is_empty() || !matches!(self.executor.writer.meta(&stash), Ok(Some(_))) {
+        let mut log = std::mem::take(&mut self.stash_log);
+        if log.is_empty() || self.exists(&stash_dir()).is_none() {
             return;
         }
         log.sort();
@@ -226,57 +193,42 @@ impl<'a> Applier<'a> {
                 None => _ = self.executor.remove(&stashed, false),
             }
         }
-        _ = self.executor.remove(&stash, true);
+        _ = self.executor.remove(&stash_dir(), true);
     }
 
-    /// Builds a directory in the store, and has the daemon move it in when asked to make it.
-    fn build_and_move_in(
+    /// Has the daemon move in a directory that was built in the store, by asking it to make that.
+    fn move_in(
         &mut self,
         storage: &dyn Storage,
-        make: &PlanAction,
-        replace: bool,
+        (top, replace): (&RelPath, bool),
         inside: &[PlanAction],
-        (done, all): (usize, usize),
-        unfilled: &HashMap<usize, Doubt>,
+        staged: Option<stage::StagedDir<'_>>,
     ) -> OrDoubt<()> {
-        let top = make.path();
-        let progress = |count: usize| (self.progress)(done + count.min(inside.len()), all);
-        let staged = self
-            .stage
-            .map(|layout| stage::build(storage, layout, top, inside, &progress))
-            .transpose()?
-            .flatten();
         if replace {
             self.executor.remove(top, false)?;
         }
-        self.executor
-            .with_owner_access(&[&top.parent()], |writer| {
-                writer.make(top, NewNode::Dir { perm: 0o700 })
-            })
-            .map_err(failed)?;
+        self.executor.make(top, NewNode::Dir { perm: 0o700 })?;
         let later = match staged.filter(|staged| !staged.place.exists()) {
             Some(staged) => {
                 self.built.extend(staged.built);
                 staged.rest
             }
             None => {
-                self.stage
-                    .take()
-                    .into_iter()
-                    .for_each(|layout| _ = sys::remove_tree(&layout.stage()));
+                self.drop_stage();
                 inside.iter().collect()
             }
         };
         for action in later {
-            let done = match action {
-                PlanAction::Place { stashed, .. } if unfilled.contains_key(stashed) => {
-                    Err(unfilled[stashed].clone().into())
-                }
-                _ => self.perform(storage, action, action.path()),
-            };
+            let done = self.perform(storage, action);
             self.note(action.path(), done)?;
         }
         Ok(())
+    }
+
+    fn drop_stage(&mut self) {
+        if let Some(layout) = self.stage.take() {
+            _ = sys::remove_tree(&layout.stage());
+        }
     }
 
     /// Sets the modes that had to wait, and puts lifted ones back, innermost first.
@@ -284,13 +236,7 @@ impl<'a> Applier<'a> {
         self.empty_stash();
         let mut modes = plan.finally.clone();
         for (ino, (path, perm)) in std::mem::take(&mut self.executor.lifted) {
-            if !plan.owned.contains(&ino)
-                && self
-                    .executor
-                    .writer
-                    .meta(&path)
-                    .is_ok_and(|meta| meta.is_some_and(|meta| meta.ino == ino))
-            {
+            if !plan.owned.contains(&ino) && self.exists(&path).is_some_and(|it| it.ino == ino) {
                 modes.push((path, perm));
             }
         }
@@ -298,18 +244,11 @@ impl<'a> Applier<'a> {
         self.failures
             .retain(|path, _| plan.actions.iter().any(|action| action.path() == path));
         for (path, perm) in modes.into_iter().rev() {
-            let set = self
-                .executor
-                .writer
-                .alter(&path, Alter::Chmod { perm })
-                .map(drop)
-                .map_err(failed);
-            self.note(&path, set)?;
+            let set = self.executor.writer.alter(&path, Alter::Chmod { perm });
+            self.note(&path, set.map(drop).map_err(failed))?;
         }
         self.executor.writer.rest();
-        self.stage
-            .iter()
-            .for_each(|layout| _ = sys::remove_tree(&layout.stage()));
+        self.drop_stage();
         Ok(())
     }
 

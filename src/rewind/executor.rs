@@ -6,7 +6,7 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 
-use super::plan::{LABEL, Mtime, PlanAction, STASH, Wanted};
+use super::plan::{LABEL, Mtime, PlanAction, STASH, Wanted, stash_dir};
 use super::writer::WritableTree;
 use crate::error::{Context, Error, Result, describe};
 use crate::recorder::{Edit, OUTDATED};
@@ -69,17 +69,10 @@ impl<'a> Executor<'a> {
             } else {
                 0o500
             };
-            if meta.mode & needed != needed
+            let perm = meta.perm() | needed;
+            if perm != meta.perm()
                 && meta.kind() != Kind::Symlink
-                && self
-                    .writer
-                    .alter(
-                        &step,
-                        Alter::Chmod {
-                            perm: meta.perm() | needed,
-                        },
-                    )
-                    .is_ok()
+                && self.writer.alter(&step, Alter::Chmod { perm }).is_ok()
             {
                 self.lifted.entry(meta.ino).or_insert((step, meta.perm()));
                 lifted = true;
@@ -89,22 +82,27 @@ impl<'a> Executor<'a> {
     }
 
     /// Runs `change`, and once more with modes lifted if those on `paths` stand in its way.
-    pub fn with_owner_access<T>(
+    fn with_owner_access<T>(
         &mut self,
         paths: &[&RelPath],
         change: impl Fn(&mut dyn WritableTree) -> io::Result<T>,
     ) -> io::Result<T> {
-        match change(self.writer) {
-            Err(err)
-                if sys::is_denied(&err)
-                    && paths
-                        .iter()
-                        .fold(false, |any, path| self.lift(path, 0o600) | any) =>
-            {
-                change(self.writer)
-            }
-            done => done,
+        let done = change(self.writer);
+        let lift = |any, path: &&RelPath| self.lift(path, 0o600) | any;
+        if done.as_ref().is_err_and(sys::is_denied) && paths.iter().fold(false, lift) {
+            return change(self.writer);
         }
+        done
+    }
+
+    pub fn make(&mut self, path: &RelPath, new: NewNode<'_>) -> OrDoubt<()> {
+        self.with_owner_access(&[&path.parent()], |writer| writer.make(path, new))
+            .map_err(failed)
+    }
+
+    pub fn link(&mut self, from: &RelPath, to: &RelPath) -> OrDoubt<()> {
+        self.with_owner_access(&[&to.parent(), from], |writer| writer.link(from, to))
+            .map_err(failed)
     }
 
     fn alter(&mut self, path: &RelPath, change: Alter<'_>) -> OrDoubt<u64> {
@@ -120,24 +118,14 @@ impl<'a> Executor<'a> {
 
     pub fn rename(&mut self, from: &RelPath, to: &RelPath) -> OrDoubt<()> {
         // A directory that moves must be writable itself, for its `..`.
-        let is_dir = self
-            .writer
-            .meta(from)
-            .is_ok_and(|meta| meta.is_some_and(|meta| meta.is_dir()));
-        self.with_owner_access(
-            &[
-                &if is_dir { from.clone() } else { from.parent() },
-                &to.parent(),
-            ],
-            |writer| writer.rename(from, to),
-        )
-        .map_err(failed)
+        let is_dir = matches!(self.writer.meta(from), Ok(Some(meta)) if meta.is_dir());
+        let source = if is_dir { from.clone() } else { from.parent() };
+        self.with_owner_access(&[&source, &to.parent()], |writer| writer.rename(from, to))
+            .map_err(failed)
     }
 
     pub fn stashed(&self, number: usize) -> RelPath {
-        RelPath::root()
-            .join(STASH)
-            .join(format!("{}-{number}", self.batch))
+        stash_dir().join(format!("{}-{number}", self.batch))
     }
 
     /// Does `action` at `path`, which is its own unless it is being staged.
@@ -171,8 +159,7 @@ impl<'a> Executor<'a> {
                 if *replace {
                     self.remove(path, false)?;
                 }
-                self.with_owner_access(&[&path.parent(), to], |writer| writer.link(to, path))
-                    .map_err(failed)
+                self.link(to, path)
             }
             PlanAction::Patch {
                 wanted,
@@ -181,7 +168,9 @@ impl<'a> Executor<'a> {
                 size_now,
                 ..
             } => self.patch(storage, path, wanted, bytes, ranges, *size_now),
-            PlanAction::Settle { wanted, now, .. } => self.settle(path, wanted, now.as_deref()),
+            PlanAction::Settle { wanted, now, .. } => {
+                self.settle(path, wanted, now.as_deref().unwrap_or(&just_made(0)))
+            }
             PlanAction::Delegate { request, .. } => {
                 self.writer.delegate(request)?;
                 self.delegated.push(request.path.clone());
@@ -200,24 +189,16 @@ impl<'a> Executor<'a> {
     ) -> OrDoubt<()> {
         let meta = &wanted.meta;
         let size = if meta.is_file() { meta.size } else { 0 };
-        let whole = [Range {
-            start: 0,
-            end: size,
-        }];
+        let whole = Vec::from_iter(std::iter::once(0..size));
         let loaded = load(storage, bytes, &whole, replace)?;
         if replace {
             self.remove(path, false)?;
         }
+        // Setuid and setgid come after the owner, and xattrs need write permission.
+        let writable = 0o200 * u32::from(!wanted.extras.xattrs.is_empty());
+        let perm = meta.perm() & 0o777 | writable;
         let new = match meta.kind() {
-            // Setuid and setgid come after the owner, and xattrs need write permission.
-            Kind::File => NewNode::File {
-                perm: meta.perm() & 0o777
-                    | if wanted.extras.xattrs.is_empty() {
-                        0
-                    } else {
-                        0o200
-                    },
-            },
+            Kind::File => NewNode::File { perm },
             Kind::Dir => NewNode::Dir { perm: 0o700 },
             Kind::Symlink => NewNode::Symlink {
                 target: OsStr::from_bytes(wanted.extras.link.as_deref().unwrap_or_default()),
@@ -227,34 +208,22 @@ impl<'a> Executor<'a> {
                 rdev: meta.rdev,
             },
         };
-        self.with_owner_access(&[&path.parent()], |writer| writer.make(path, new))
-            .map_err(failed)?;
+        self.make(path, new)?;
         if meta.is_dir() {
             return Ok(());
         }
-        let filled = self
-            .write(storage, path, bytes, &whole, loaded)
-            .and_then(|end| {
-                if end < size {
-                    self.alter(path, Alter::Truncate { size: meta.size })
-                } else {
-                    Ok(0)
-                }
-            });
+        let filled = match self.write(storage, path, bytes, &whole, loaded) {
+            Ok(end) if end < size => self.alter(path, Alter::Truncate { size }),
+            written => written,
+        };
         // Half a file would be a version that never existed.
         filled.inspect_err(|_| _ = self.remove(path, false))?;
-        let mode = if let NewNode::File { perm } = new {
-            libc::S_IFREG | perm
+        let mode = if meta.is_file() {
+            sys::S_IFREG | perm
         } else {
             meta.mode & !0o7000
         };
-        let made = Meta {
-            mode,
-            uid: rustix::process::geteuid().as_raw(),
-            gid: rustix::process::getegid().as_raw(),
-            ..*meta
-        };
-        self.settle(path, wanted, Some(&(made, Extras::default())))
+        self.settle(path, wanted, &just_made(mode))
     }
 
     fn patch(
@@ -355,19 +324,9 @@ impl<'a> Executor<'a> {
         &mut self,
         path: &RelPath,
         wanted: &Wanted,
-        now: Option<&(Meta, Extras)>,
+        (have, had): &(Meta, Extras),
     ) -> OrDoubt<()> {
         let (meta, xattrs) = (&wanted.meta, &wanted.extras.xattrs);
-        let made = (
-            Meta {
-                mode: 0,
-                uid: rustix::process::geteuid().as_raw(),
-                gid: rustix::process::getegid().as_raw(),
-                ..*meta
-            },
-            Extras::default(),
-        );
-        let (have, Extras { xattrs: had, .. }) = now.unwrap_or(&made);
         let mut changes = Vec::new();
         // A change of owner clears setuid and file capabilities, so it comes first.
         let chowns = (meta.uid, meta.gid) != (have.uid, have.gid);
@@ -375,16 +334,13 @@ impl<'a> Executor<'a> {
             uid: (meta.uid != have.uid).then_some(meta.uid),
             gid: Some(meta.gid),
         }));
-        changes.extend(
-            had.keys()
-                .filter(|name| !xattrs.contains_key(*name))
-                .map(|name| Alter::RemoveXattr {
-                    name: OsStr::from_bytes(name),
-                }),
-        );
+        let extra = had.xattrs.keys().filter(|name| !xattrs.contains_key(*name));
+        changes.extend(extra.map(|name| Alter::RemoveXattr {
+            name: OsStr::from_bytes(name),
+        }));
         let stale = xattrs
             .iter()
-            .filter(|(name, value)| chowns || had.get(*name) != Some(value));
+            .filter(|(name, value)| chowns || had.xattrs.get(*name) != Some(value));
         changes.extend(stale.map(|(name, value)| Alter::SetXattr {
             name: OsStr::from_bytes(name),
             value,
@@ -434,6 +390,17 @@ impl Drop for Executor<'_> {
     fn drop(&mut self) {
         _ = sys::thread::set_umask(crate::recorder::OWN_UMASK);
     }
+}
+
+/// The attributes of an inode that this process has just made.
+fn just_made(mode: u32) -> (Meta, Extras) {
+    let meta = Meta {
+        mode,
+        uid: sys::uid(),
+        gid: sys::gid(),
+        ..Meta::default()
+    };
+    (meta, Extras::default())
 }
 
 type Loaded = Vec<(u64, Vec<u8>)>;

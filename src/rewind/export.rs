@@ -10,9 +10,10 @@ use super::planner::Round;
 use super::recorded::plan;
 use super::writer::Direct;
 use crate::error::{Context, Result};
-use crate::history::{Doubt, DoubtOrError, History, OrDoubt, Split};
+use crate::history::History;
 use crate::store::{Instant, Op, Seq, StepKind};
-use crate::sys::{self, Access, Cursor, Meta, RelPath, RootDir, escape};
+use crate::sys::{Meta, RelPath, RootDir, escape};
+use crate::tree::{Doubt, Files, OrDoubt, Recipe, Split, Tree};
 
 #[derive(Debug, Default)]
 pub struct Exported {
@@ -35,67 +36,43 @@ pub fn export(
     let tree = RootDir::open(into).context(format_args!("cannot open {}", escape(into)))?;
     goal.times = Times::Preserve;
     goal.targets.retain_mut(|target| {
-        target
-            .path
-            .rebased(top, &RelPath::root())
-            .map(|inside| target.path = inside)
-            .is_some()
+        let inside = target.path.rebased(top, &RelPath::root());
+        inside.map(|inside| target.path = inside).is_some()
     });
-    let mut plan = plan(
-        history,
-        &goal,
-        &Round {
-            detached: true,
-            top: top.clone(),
-            ..Round::first(&goal, &StepKind::Rewind)
-        },
-    )?;
-    let mut writer = Direct::new(&tree);
+    let mut round = Round::first(&goal, &StepKind::Rewind);
+    (round.detached, round.top) = (true, top.clone());
+    let (plan, mut writer) = (plan(history, &goal, &round)?, Direct::new(&tree));
     let mut applier = Applier::new(&mut writer, None, progress)?;
     applier.apply(history, &plan)?;
     let mut left: BTreeMap<RelPath, Doubt> = applier.failures().collect();
-    let (mut exported, mut cursor) = (Exported::default(), tree.cursor());
-    for action in plan
-        .actions
-        .iter()
-        .filter(|action| !left.contains_key(action.path()))
-        .collect::<Vec<_>>()
-    {
-        if let PlanAction::Create {
-            path,
-            wanted,
-            bytes: recipe,
-            ..
-        } = action
-            && wanted.meta.is_file()
-        {
-            left.extend(
-                read_back(history, &mut cursor, path, recipe)
-                    .split()?
-                    .err()
-                    .map(|doubt| (path.clone(), doubt)),
-            );
-            (exported.files, exported.bytes) = (exported.files + 1, exported.bytes + recipe.size);
-        }
-    }
+    let (mut exported, copy) = (Exported::default(), Files::new(&tree));
     for action in &plan.actions {
-        let source = match action {
-            PlanAction::Create { wanted, .. } => Some(wanted.meta),
-            PlanAction::Link { to, .. } => exported.sources.get(to).copied(),
-            _ => None,
+        let (path, source) = match action {
+            PlanAction::Create {
+                path,
+                wanted,
+                bytes,
+                ..
+            } => {
+                if wanted.meta.is_file() && !left.contains_key(path) {
+                    let doubt = read_back(history, bytes, &copy, path).split()?.err();
+                    left.extend(doubt.map(|doubt| (path.clone(), doubt)));
+                    (exported.files, exported.bytes) =
+                        (exported.files + 1, exported.bytes + bytes.size);
+                }
+                (path, Some(wanted.meta))
+            }
+            PlanAction::Link { path, to, .. } => (path, exported.sources.get(to).copied()),
+            _ => continue,
         };
         exported
             .sources
-            .extend(source.map(|meta| (action.path().clone(), meta)));
+            .extend(source.map(|meta| (path.clone(), meta)));
     }
     applier.finish(&plan)?;
-    left.extend(applier.failures().chain(std::mem::take(&mut plan.left)));
-    exported.outcome = RestoreOutcome {
-        changed: plan.summary,
-        left,
-        skipped: plan.skipped,
-        ..RestoreOutcome::default()
-    };
+    exported.outcome = RestoreOutcome::of(&plan);
+    left.extend(applier.failures().chain(plan.left));
+    exported.outcome.left = left;
     Ok(exported)
 }
 
@@ -178,29 +155,13 @@ fn changed_names(history: &History, seen: Seq) -> Result<(Vec<RelPath>, bool)> {
 }
 
 /// Saved bytes are checked against their recorded hashes as they are read.
-fn read_back(
-    history: &History,
-    cursor: &mut Cursor,
-    path: &RelPath,
-    recipe: &crate::tree::Recipe,
-) -> OrDoubt<()> {
-    let differs =
-        || DoubtOrError::from(Doubt::Failed("the copy differs from what was saved".into()));
-    let file = cursor.open(path, Access::Read).map_err(|_| differs())?;
-    let mut copy = Vec::new();
-    history
-        .contents(recipe)
-        .stream(0..recipe.size, |offset, bytes| {
-            copy.resize(bytes.len(), 0);
-            if sys::read_up_to(&file, &mut copy, offset).is_ok_and(|len| copy[..len] == *bytes) {
-                Ok(())
-            } else {
-                Err(differs())
-            }
-        })?;
-    if file.metadata().is_ok_and(|meta| meta.len() == recipe.size) {
-        Ok(())
-    } else {
-        Err(differs())
+fn read_back(history: &History, recipe: &Recipe, copy: &Files, path: &RelPath) -> OrDoubt<()> {
+    if let Some(file) = copy
+        .node(path)?
+        .filter(|file| file.meta.size == recipe.size)
+        && (history.contents(recipe)).is_start_of(&mut copy.contents(&copy.recipe(&file)?))?
+    {
+        return Ok(());
     }
+    Err(Doubt::Failed("the copy differs from what was saved".into()).into())
 }

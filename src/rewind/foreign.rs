@@ -10,7 +10,6 @@
 use std::collections::{BTreeSet, HashMap};
 use std::ffi::{OsStr, OsString};
 use std::io;
-use std::ops::ControlFlow;
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 
@@ -18,7 +17,7 @@ use super::executor::failed;
 use super::plan::{ForeignRestore, LABEL};
 use crate::history::{ACL, History};
 use crate::recorder::{Capture, write_all};
-use crate::store::{Op, Owner};
+use crate::store::{Change, Entry, Op, Owner, Seq};
 use crate::sys::xattr::{self, Xattrs};
 use crate::sys::{self, Access, Alter, Dir, Ino, Kind, Meta, NewNode, RelPath, SetTime};
 use crate::tree::{Doubt, DoubtOrError, Node, OrDoubt, Tree};
@@ -166,13 +165,15 @@ impl<'a> Restorer<'a> {
     /// Whether `live` is the wanted directory or was made in its place, and lets in the same users.
     fn is_its_directory(&self, want: &Node, live: &Pinned<'_>) -> OrDoubt<bool> {
         let (old, new) = (&want.meta, &live.meta);
-        let mut is_it = old.same_inode(new);
-        self.history.index.of_inode(new.ino, want.at.seq, |entry| {
-            is_it |= entry.change().is_some_and(|change| {
-                change.op == Op::Born && change.path == live.path && change.meta.same_inode(new)
-            });
-            Ok(ControlFlow::Continue(()))
-        })?;
+        let is_made_there = |_: &Entry, change: &Change| {
+            change.op == Op::Born && change.path == live.path && change.meta.same_inode(new)
+        };
+        let since = (want.at.seq, Seq::END);
+        let is_it = old.same_inode(new)
+            || self
+                .history
+                .index
+                .has_change(new.ino, since, is_made_there)?;
         let acl = self.xattrs(new.ino)?.remove(ACL);
         Ok(is_it
             && (old.mode, old.uid, old.gid) == (new.mode, new.uid, new.gid)

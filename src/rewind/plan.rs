@@ -14,6 +14,10 @@ use crate::tree::{Doubt, Extras, Recipe};
 /// The directory, in the root, where inodes wait while their names are swapped around.
 pub const STASH: &str = ".rewindfs-moving";
 
+pub fn stash_dir() -> RelPath {
+    RelPath::root().join(STASH)
+}
+
 /// The xattr that holds a file's SELinux label. Policy, not the owner, decides whether it can be set.
 pub const LABEL: &str = "security.selinux";
 
@@ -207,12 +211,9 @@ impl Plan {
 
     /// Gives out the fresh times: a nanosecond apart, in their old order, and ending now.
     pub(super) fn assign_fresh_times(&mut self) {
-        let stashed = self.stash.iter_mut().filter_map(|stash| {
-            if let Stash::Copy(wanted, _) = stash {
-                Some(wanted)
-            } else {
-                None
-            }
+        let stashed = self.stash.iter_mut().filter_map(|stash| match stash {
+            Stash::Copy(wanted, _) => Some(wanted),
+            _ => None,
         });
         let wanted = self.actions.iter_mut().filter_map(|action| match action {
             PlanAction::Create { wanted, .. }
@@ -220,16 +221,11 @@ impl Plan {
             | PlanAction::Settle { wanted, .. } => Some(wanted),
             _ => None,
         });
-        let mut fresh: Vec<(i128, &mut Mtime)> = stashed
-            .chain(wanted)
-            .filter_map(|wanted| {
-                if let Mtime::Fresh(old) = wanted.mtime {
-                    Some((old, &mut wanted.mtime))
-                } else {
-                    None
-                }
-            })
-            .collect();
+        let fresh = stashed.chain(wanted).filter_map(|it| match it.mtime {
+            Mtime::Fresh(old) => Some((old, &mut it.mtime)),
+            _ => None,
+        });
+        let mut fresh = Vec::from_iter(fresh);
         fresh.sort_by_key(|(old, _)| std::cmp::Reverse(*old));
         let now = i128::from(Timestamp::now().0);
         for (age, same) in fresh.chunk_by_mut(|a, b| a.0 == b.0).enumerate() {

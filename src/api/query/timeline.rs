@@ -388,8 +388,11 @@ pub fn update_timeline(
         .filter(|(name, _)| !name.starts_with(crate::protocol::UNNAMED_CHECKPOINT))
         .map(|(name, at)| (name, at.time))
         .collect();
-    (cache.gaps, cache.start, cache.is_partial) =
-        (history.gaps.clone(), history.base.start.time, false);
+    (cache.gaps, cache.start, cache.is_partial) = (
+        history.gaps.iter().copied().collect(),
+        history.base.start.time,
+        false,
+    );
     let mut is_newest = true;
     for (id, last) in history.index.step_ends(history.base.start.seq)? {
         if cache.steps.get(&id).is_none_or(|known| known.last != last) {

@@ -256,5 +256,5 @@ pub struct ConflictReport {
     pub step: StepName,
     pub reason: String,
     #[serde(skip)]
-    pub cure: crate::rewind::merge::ConflictChoice,
+    pub choice: crate::rewind::merge::ConflictChoice,
 }

@@ -12,7 +12,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use super::goal::{Goal, Target, TargetPaths, Times, Want};
 use super::newer::Newer;
 use super::plan::ForeignRestore;
-use super::plan::{Plan, PlanAction, STASH, Stash, Verb};
+use super::plan::{Plan, PlanAction, STASH, Stash, Verb, stash_dir};
 use super::source::Sides;
 use crate::error::Result;
 use crate::history::Links;
@@ -448,7 +448,7 @@ impl Planner<'_> {
 
     /// What an interrupted rewind left in the stash, and nothing has claimed, is not wanted.
     fn clear_stash(&mut self) -> Result<()> {
-        let (path, at) = (RelPath::root().join(STASH), self.goal.earliest());
+        let (path, at) = (stash_dir(), self.goal.earliest());
         let cleared = self
             .live(&path)
             .and_then(|stash| stash.map_or(Ok(true), |stash| self.remove(&path, &stash, at)));
