@@ -32,9 +32,9 @@ enum Made {
 }
 
 #[derive(Default)]
-struct Listing(HashMap<RelPath, Made>);
+struct MadePaths(HashMap<RelPath, Made>);
 
-impl Listing {
+impl MadePaths {
     fn add(&mut self, parent: &RelPath, name: &str, made: Made) -> RelPath {
         if let Some(Made::Directory(names)) = self.0.get_mut(parent) {
             names.insert(name.into());
@@ -51,7 +51,7 @@ pub struct SnapshotTree {
     table: Table,
     /// For blobs and entries. It is let go of now and then, or the index's log would grow for as long as an upload takes.
     history: RefCell<Option<History>>,
-    made: Listing,
+    made: MadePaths,
     last_blob: RefCell<Option<(Piece, Arc<Vec<u8>>)>>,
 }
 
@@ -72,7 +72,7 @@ impl SnapshotTree {
             layout: layout.clone(),
             table,
             history: Some(History::open(layout, None, Timestamp::now())?).into(),
-            made: Listing::default(),
+            made: MadePaths::default(),
             last_blob: RefCell::default(),
         })
     }

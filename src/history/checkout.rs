@@ -9,9 +9,6 @@ use crate::error::Result;
 use crate::policy::git_files;
 use crate::store::{Instant, Seq};
 use crate::sys::RelPath;
-use crate::tree::Tree;
-
-const LONGEST_FILE: u64 = 64 << 20;
 
 /// A git directory that linked worktrees use.
 #[derive(Debug, Clone)]
@@ -92,15 +89,6 @@ impl Checkout {
 }
 
 impl History {
-    /// A small file's bytes at `at`. `None` if there was no file, or history cannot give it.
-    pub fn file_at(&self, path: &RelPath, at: Instant) -> Result<Option<Vec<u8>>> {
-        let bytes = self.node(path, at).and_then(|node| {
-            node.filter(|node| node.meta.is_file())
-                .map_or(Ok(None), |node| self.at(node.at).bytes(&node, LONGEST_FILE))
-        });
-        Ok(bytes.split()?.ok().flatten())
-    }
-
     /// The top of the repository that now holds `dir`. In none, it is the root.
     pub fn repository_of(&self, dir: &RelPath) -> RelPath {
         dir.ancestors()
@@ -122,25 +110,16 @@ impl History {
     }
 
     fn branches_since(&self, head: &RelPath, since: Instant) -> Result<BTreeSet<RelPath>> {
-        let entries = self
-            .index
-            .path_id(head)?
-            .map(|id| self.index.at_path(id, since.seq, Seq::END))
-            .transpose()?;
-        let left = entries.iter().flatten().filter(|entry| {
-            entry
-                .change()
-                .is_some_and(|change| change.op.is_departure())
-        });
+        let mut instants = vec![since, Self::NOW];
+        if let Some(id) = self.index.path_id(head)? {
+            let mut left = self.index.at_path(id, since.seq, Seq::END)?;
+            left.retain(|entry| entry.change().is_some_and(|it| it.op.is_departure()));
+            instants.extend(left.iter().map(|entry| entry.just_before()));
+        }
         let mut branches = BTreeSet::new();
-        for at in left
-            .map(|entry| entry.just_before())
-            .chain([since, Self::NOW])
-        {
-            branches.extend(
-                self.file_at(head, at)?
-                    .and_then(|head| git_files::branch(&head)),
-            );
+        for at in instants {
+            let head = self.file_at(head, at)?;
+            branches.extend(head.and_then(|head| git_files::branch(&head)));
         }
         Ok(branches)
     }
@@ -148,23 +127,16 @@ impl History {
     /// `None` unless `git` is there now, and has had a linked worktree since `since`.
     pub fn shared_git(&self, git: &RelPath, since: Instant) -> Result<Option<SharedGit>> {
         let worktrees = git.join("worktrees");
-        let mut names =
-            BTreeSet::from_iter(self.live_names(&worktrees).split()?.unwrap_or_default());
+        let mut names = self.live_names(&worktrees).split()?.unwrap_or_default();
         if let Some(id) = self.index.path_id(&worktrees)? {
-            names.extend(
-                self.index
-                    .touched_children(id, since.seq)?
-                    .into_iter()
-                    .map(|(name, _)| name),
-            );
+            let touched = self.index.touched_children(id, since.seq)?;
+            names.extend(touched.into_iter().map(|(name, _)| name));
         }
         if names.is_empty() || !matches!(self.live_meta(&git.join("HEAD")), Ok(Some(_))) {
             return Ok(None);
         }
-        let mut branches = BTreeMap::from([(
-            OsString::new(),
-            self.branches_since(&git.join("HEAD"), since)?,
-        )]);
+        let main = self.branches_since(&git.join("HEAD"), since)?;
+        let mut branches = BTreeMap::from([(OsString::new(), main)]);
         for name in names {
             let head = worktrees.join(&name).join("HEAD");
             branches.insert(name, self.branches_since(&head, since)?);
@@ -175,14 +147,7 @@ impl History {
         }))
     }
 
-    /// What a ref's file holds at `at`, or would hold if it were not packed.
-    pub fn ref_at(&self, git: &RelPath, name: &RelPath, at: Instant) -> Result<Option<Vec<u8>>> {
-        match self.file_at(&git.join(name.as_path()), at)? {
-            None => self.packed_ref_at(git, name, at),
-            loose => Ok(loose),
-        }
-    }
-
+    /// What the file of a packed ref would hold.
     pub fn packed_ref_at(
         &self,
         git: &RelPath,
@@ -248,45 +213,31 @@ impl History {
     /// Only what is there now counts. What has been destroyed is for the main checkout to bring back.
     fn find_foreign(&self, git: &SharedGit, checkout: &mut Checkout) -> Result<()> {
         let exists = |path: &RelPath| matches!(self.live_meta(path), Ok(Some(_)));
-        for private in git
-            .branches
-            .keys()
-            .filter(|name| !name.is_empty())
-            .map(|name| git.private_dir(name))
-        {
+        for name in git.branches.keys().filter(|name| !name.is_empty()) {
+            let private = git.private_dir(name);
             if !exists(&private.join("HEAD")) {
                 continue;
             }
-            let nested = self
-                .pointed_to(&private.join("gitdir"), Self::NOW)?
-                .filter(exists)
-                .map(|dot_git| dot_git.parent());
-            checkout
-                .foreign
-                .extend(nested.filter(|dir| dir.within(&checkout.dir) && *dir != checkout.dir));
-            checkout.foreign.push(private);
+            let dot_git = self.pointed_to(&private.join("gitdir"), Self::NOW)?;
+            let nested = dot_git.filter(exists).map(|dot_git| dot_git.parent());
+            let nested = nested.filter(|dir| dir.within(&checkout.dir) && *dir != checkout.dir);
+            checkout.foreign.extend(nested.into_iter().chain([private]));
         }
-        let stash = RelPath::root().join("refs/stash");
-        let stashes = self
-            .file_at(&git_files::ref_files(&git.dir, &stash)[1], Self::NOW)?
-            .unwrap_or_default();
+        let stash = git_files::ref_files(&git.dir, &RelPath::root().join("refs/stash"));
+        let stashes = self.file_at(&stash[1], Self::NOW)?.unwrap_or_default();
         let stashes = String::from_utf8_lossy(&stashes);
         for branch in git.branches_of_others(&OsString::new()) {
-            if self.ref_at(&git.dir, &branch, Self::NOW)?.is_none() {
+            let files = git_files::ref_files(&git.dir, &branch);
+            let loose = self.file_at(&git.dir.join(branch.as_path()), Self::NOW)?;
+            if loose.is_none() && self.packed_ref_at(&git.dir, &branch, Self::NOW)?.is_none() {
                 continue;
             }
             // All worktrees share one stash, whose entries say "On BRANCH:" or "WIP on BRANCH:".
-            if stashes.contains(&format!(
-                "n {}: ",
-                branch.to_string().trim_start_matches("refs/heads/")
-            )) {
-                checkout
-                    .foreign
-                    .extend(git_files::ref_files(&git.dir, &stash));
+            let name = branch.to_string();
+            if stashes.contains(&format!("n {}: ", name.trim_start_matches("refs/heads/"))) {
+                checkout.foreign.extend(stash.clone());
             }
-            checkout
-                .foreign
-                .extend(git_files::ref_files(&git.dir, &branch));
+            checkout.foreign.extend(files);
             checkout.foreign_branches.insert(branch);
         }
         Ok(())

@@ -51,8 +51,10 @@ pub use usage::Usage;
 use crate::error::{Context, Result};
 use crate::store::{Base, Body, Index, Instant, Layout, Owner, Piece, StoreError};
 use crate::sys::{Meta, RelPath, RootDir, Timestamp};
-use crate::tree::{self, Blob, Files, Names, OpenFile, Recipe, Storage, Tree};
+use crate::tree::{self, Blob, LiveFiles, Names, OpenFile, Recipe, Storage, Tree};
 pub use crate::tree::{Contents, Doubt, DoubtOrError, Extras, Node, OrDoubt, Split, join};
+
+const LONGEST_FILE: u64 = 64 << 20;
 
 pub struct History {
     pub index: Index,
@@ -85,7 +87,7 @@ impl History {
     pub const NOW: Instant = tree::NOW;
 
     pub fn open(layout: &Layout, root: Option<&RootDir>, synced: Timestamp) -> Result<Self> {
-        let files = root.map(Files::new).unwrap_or_default();
+        let files = root.map(LiveFiles::new).unwrap_or_default();
         Self::over(layout, Box::new(files), synced)
     }
 
@@ -142,6 +144,15 @@ impl History {
 
     pub fn live_meta(&self, path: &RelPath) -> OrDoubt<Option<Meta>> {
         Ok(self.files.node(path)?.map(|node| node.meta))
+    }
+
+    /// A small file's bytes at `at`. `None` if there was no file, or history cannot give it.
+    pub fn file_at(&self, path: &RelPath, at: Instant) -> Result<Option<Vec<u8>>> {
+        let bytes = self.node(path, at).and_then(|node| {
+            node.filter(|node| node.meta.is_file())
+                .map_or(Ok(None), |node| self.at(node.at).bytes(&node, LONGEST_FILE))
+        });
+        Ok(bytes.split()?.ok().flatten())
     }
 
     pub fn live_names(&self, path: &RelPath) -> OrDoubt<Names> {

@@ -24,7 +24,7 @@ impl History {
 
     /// The history in the store that the directory `top` had before this history began.
     pub fn preceded_by(self, store: &Layout, top: &RelPath) -> Result<Self> {
-        let start = Start {
+        let start = StartOfHistory {
             history: self,
             top: top.clone(),
         };
@@ -102,12 +102,12 @@ impl Tree for Past<'_> {
 }
 
 /// A directory as it was when a history began. To an earlier history of it, that is the live tree.
-struct Start {
+struct StartOfHistory {
     history: History,
     top: RelPath,
 }
 
-impl Start {
+impl StartOfHistory {
     fn past(&self) -> Past<'_> {
         self.history.at(self.history.base.start)
     }
@@ -122,7 +122,7 @@ impl Start {
     }
 }
 
-impl Tree for Start {
+impl Tree for StartOfHistory {
     fn node(&self, path: &RelPath) -> OrDoubt<Option<Node>> {
         let Some(node) = self.recorded(path)? else {
             return Ok(None);
@@ -161,7 +161,7 @@ impl Tree for Start {
     }
 }
 
-impl Storage for Start {
+impl Storage for StartOfHistory {
     fn open(&self, base: &Node) -> OrDoubt<Box<dyn OpenFile + '_>> {
         let recipe = self.past().recipe(&self.recorded_as(base)?)?;
         Ok(Box::new(Contents::of(&self.history, Cow::Owned(recipe))))

@@ -8,13 +8,13 @@ use crate::sys::{RelPath, Timestamp};
 
 /// What some tool calls saved, and when they ended.
 #[derive(Debug, Default)]
-pub struct Calls {
+pub struct ToolCalls {
     /// Each snapshot of a path, with the ctime that it found.
     saved: HashMap<RelPath, Vec<(Seq, StepId, Option<Timestamp>)>>,
     ended: HashMap<StepId, Timestamp>,
 }
 
-impl Calls {
+impl ToolCalls {
     pub fn new(entries: &[Entry]) -> Self {
         let mut calls = Self::default();
         for entry in entries {

@@ -32,7 +32,7 @@ pub struct Executor<'a> {
 pub fn failed(source: io::Error) -> DoubtOrError {
     match source.raw_os_error() {
         // The mount has gone, so every other path would fail too.
-        Some(libc::ENOTCONN | libc::ECONNABORTED) => Error::Io {
+        Some(sys::ENOTCONN | sys::ECONNABORTED) => Error::Io {
             doing: "the mount went away during the rewind".into(),
             source,
         }
@@ -264,7 +264,7 @@ impl<'a> Executor<'a> {
             writer.alter(path, Alter::Truncate { size })
         }) {
             // A program that is running, or another user's file, cannot be changed but can be replaced.
-            Err(err) if matches!(err.raw_os_error(), Some(libc::ETXTBSY | libc::EACCES)) => {
+            Err(err) if matches!(err.raw_os_error(), Some(sys::ETXTBSY | sys::EACCES)) => {
                 let draft = path.parent().join(format!("{STASH}-{}", self.batch));
                 return self
                     .create(storage, &draft, wanted, bytes, false)

@@ -13,7 +13,7 @@ use crate::error::{Context, Result};
 use crate::history::History;
 use crate::store::{Instant, Op, Seq, StepKind};
 use crate::sys::{Meta, RelPath, RootDir, escape};
-use crate::tree::{Doubt, Files, OrDoubt, Recipe, Split, Tree};
+use crate::tree::{Doubt, LiveFiles, OrDoubt, Recipe, Split, Tree};
 
 #[derive(Debug, Default)]
 pub struct Exported {
@@ -45,7 +45,7 @@ pub fn export(
     let mut applier = Applier::new(&mut writer, None, progress)?;
     applier.apply(history, &plan)?;
     let mut left: BTreeMap<RelPath, Doubt> = applier.failures().collect();
-    let (mut exported, copy) = (Exported::default(), Files::new(&tree));
+    let (mut exported, copy) = (Exported::default(), LiveFiles::new(&tree));
     for action in &plan.actions {
         let (path, source) = match action {
             PlanAction::Create {
@@ -155,7 +155,7 @@ fn changed_names(history: &History, seen: Seq) -> Result<(Vec<RelPath>, bool)> {
 }
 
 /// Saved bytes are checked against their recorded hashes as they are read.
-fn read_back(history: &History, recipe: &Recipe, copy: &Files, path: &RelPath) -> OrDoubt<()> {
+fn read_back(history: &History, recipe: &Recipe, copy: &LiveFiles, path: &RelPath) -> OrDoubt<()> {
     if let Some(file) = copy
         .node(path)?
         .filter(|file| file.meta.size == recipe.size)

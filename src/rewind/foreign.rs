@@ -22,7 +22,7 @@ use crate::sys::xattr::{self, Xattrs};
 use crate::sys::{self, Access, Alter, Dir, Ino, Kind, Meta, NewNode, RelPath, SetTime};
 use crate::tree::{Doubt, DoubtOrError, Node, OrDoubt, Tree};
 
-const WRITE: u32 = libc::W_OK as u32;
+const WRITE: u32 = sys::W_OK as u32;
 
 impl ForeignRestore {
     /// The caller of `capture` is root, with the pid of the process that restores.
@@ -290,7 +290,7 @@ impl<'a> Restorer<'a> {
             .filter(|live| live.meta.same_inode(&want.meta))
             .ok_or(Doubt::Changing)?;
         let (old, new) = ((from.meta.ino, home.name()), (to.meta.ino, name));
-        let moved = self.capture.rename(old, new, libc::RENAME_NOREPLACE);
+        let moved = self.capture.rename(old, new, sys::RENAME_NOREPLACE);
         self.capture.at.inodes.outdate_name(old.0, old.1);
         moved.map_err(failed)?;
         self.child(to, name)
@@ -330,7 +330,7 @@ impl<'a> Restorer<'a> {
     ) -> OrDoubt<Pinned<'a>> {
         let (meta, extras) = (&want.meta, self.history.extras_of(want)?);
         // Root may have removed it because of what it lets others do.
-        if meta.mode & (libc::S_ISUID | libc::S_ISGID) != 0
+        if meta.mode & (sys::S_ISUID | sys::S_ISGID) != 0
             || extras.xattrs.contains_key(&b"security.capability"[..])
             || matches!(meta.kind(), Kind::Char | Kind::Block)
         {
@@ -350,7 +350,7 @@ impl<'a> Restorer<'a> {
                 target: OsStr::from_bytes(target),
             },
             None => NewNode::Special {
-                mode: meta.mode & libc::S_IFMT,
+                mode: meta.mode & sys::S_IFMT,
                 rdev: 0,
             },
         };

@@ -89,14 +89,16 @@ pub enum Times {
 }
 
 impl Target {
+    /// `path`, with all below it, as `from` was at `at`.
+    pub fn deep(path: RelPath, from: RelPath, at: Instant) -> Self {
+        let (want, deep) = (Want::As { from, at }, true);
+        Self { path, want, deep }
+    }
+
     pub fn as_it_was(path: RelPath, at: Instant, deep: bool) -> Self {
         Self {
-            want: Want::As {
-                from: path.clone(),
-                at,
-            },
-            path,
             deep,
+            ..Self::deep(path.clone(), path, at)
         }
     }
 }
@@ -145,12 +147,7 @@ impl Goal {
 
     /// `paths`, with all below them, as they were at `at`.
     pub fn rewind(paths: &[RelPath], at: Instant) -> Self {
-        let outermost = RelPath::outermost(paths);
-        Self::partial(
-            outermost
-                .into_iter()
-                .map(|path| Target::as_it_was(path, at, true))
-                .collect(),
-        )
+        let target = |path| Target::as_it_was(path, at, true);
+        Self::partial(RelPath::outermost(paths).into_iter().map(target).collect())
     }
 }

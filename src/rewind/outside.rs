@@ -12,7 +12,7 @@ use super::goal::{Goal, Times};
 use super::newer::Newer;
 use super::plan::{Mtime, Plan, PlanAction, RestoreOutcome};
 use super::planner::{self, Round};
-use super::source::{RestoredFile, Sides, Source, TimeRule};
+use super::source::{RestoredFile, Sides, TimeRule, VersionSource};
 use super::writer::Direct;
 use crate::error::{Context, Result};
 use crate::history::History;
@@ -235,7 +235,7 @@ impl Tree for OutsideTree<'_> {
     }
 }
 
-impl Source for OutsideTree<'_> {
+impl VersionSource for OutsideTree<'_> {
     fn tree(&self, _: Instant) -> Box<dyn Tree + '_> {
         Box::new(*self)
     }

@@ -4,20 +4,22 @@ use super::builds::BuildTimes;
 use super::goal::Goal;
 use super::plan::Plan;
 use super::planner::{self, Round};
-use super::source::{Sides, Source};
+use super::source::{Sides, VersionSource};
 use crate::error::Result;
 use crate::history::History;
 use crate::store::Instant;
-use crate::tree::{Doubt, Extras, Files, Names, Node, OrDoubt, Recipe, Tree};
+use crate::tree::{Doubt, Extras, LiveFiles, Names, Node, OrDoubt, Recipe, Tree};
 
 pub fn plan(history: &History, goal: &Goal, round: &Round) -> Result<Plan> {
     let earlier = history.earlier.as_deref().map(|earlier| Earlier {
         earlier,
         later: history,
     });
-    let empty = Files::default();
+    let empty = LiveFiles::default();
     let sides = Sides {
-        wanted: earlier.as_ref().map_or(history, |it| it as &dyn Source),
+        wanted: earlier
+            .as_ref()
+            .map_or(history, |it| it as &dyn VersionSource),
         have: if round.detached {
             &empty
         } else {
@@ -30,7 +32,7 @@ pub fn plan(history: &History, goal: &Goal, round: &Round) -> Result<Plan> {
     planner::plan(&sides, goal, round)
 }
 
-impl Source for History {
+impl VersionSource for History {
     fn tree(&self, at: Instant) -> Box<dyn Tree + '_> {
         Box::new(self.at(at))
     }
@@ -81,7 +83,7 @@ struct Earlier<'a> {
     later: &'a History,
 }
 
-impl Source for Earlier<'_> {
+impl VersionSource for Earlier<'_> {
     fn tree(&self, at: Instant) -> Box<dyn Tree + '_> {
         self.earlier.tree(at)
     }

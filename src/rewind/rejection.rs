@@ -60,20 +60,11 @@ impl Rejection {
     pub fn joined(history: &History, spans: &[StepSpan]) -> Result<Vec<Self>> {
         let mut spans = spans.to_vec();
         spans.sort_by_key(|span| span.first);
-        let Some((since, until)) = spans
-            .first()
-            .map(|span| span.first)
-            .zip(spans.iter().map(|span| span.last).max())
-        else {
+        let Some(until) = spans.iter().map(|span| span.last).max() else {
             return Ok(Vec::new());
         };
-        let (rejected, mut kept) = (
-            spans
-                .iter()
-                .map(|span| span.step.id)
-                .collect::<BTreeSet<_>>(),
-            Vec::new(),
-        );
+        let rejected = BTreeSet::from_iter(spans.iter().map(|span| span.step.id));
+        let (since, mut kept) = (spans[0].first, Vec::new());
         let reaches = spans
             .iter()
             .map(|span| history.reach_through_links(span, &[RelPath::root()]))
@@ -94,12 +85,8 @@ impl Rejection {
                     .iter()
                     .filter(|(_, other)| other.last > run.first && other.first < last);
                 let (began, ended) = (history.bounds(run)?.0.time, history.bounds(&span)?.1.time);
-                if !between.any(|(other, _)| other.iter().any(|reach| area.meets(reach)))
-                    && !history
-                        .gaps
-                        .iter()
-                        .any(|gap| gap.to > began && gap.from < ended)
-                {
+                let has_gap = (history.gaps.iter()).any(|gap| gap.to > began && gap.from < ended);
+                if !has_gap && !between.any(|(other, _)| other.iter().any(|it| area.meets(it))) {
                     (span.first, span.last) = (run.first, last);
                     *run = span;
                     all.extend(reach);
@@ -132,14 +119,9 @@ pub fn narrow(
         let nodes = [&change.before, &change.after].into_iter().flatten();
         let now = nodes.map(|node| history.whereabouts(&node.path, node.at.seq, |_, _| false));
         let now = now.collect::<Result<Vec<_>>>()?;
-        let mut is_named = false;
-        for named in scope
-            .iter()
-            .filter(|named| change.paths().chain(&now).any(|path| path.within(named)))
-        {
-            matched.insert(named);
-            is_named = true;
-        }
+        let has = |named: &&RelPath| change.paths().chain(&now).any(|path| path.within(named));
+        let is_named = scope.iter().any(|named| has(&named));
+        matched.extend(scope.iter().filter(has));
         if is_named {
             chosen.extend(now.iter().cloned());
         }

@@ -10,7 +10,7 @@ use crate::sys::RelPath;
 use crate::tree::{Doubt, Extras, Names, Node, OrDoubt, Recipe, Tree};
 
 pub struct Sides<'a> {
-    pub wanted: &'a dyn Source,
+    pub wanted: &'a dyn VersionSource,
     pub have: &'a dyn Tree,
     pub times: &'a dyn TimeRule,
     /// Every set of `skip` rules that has been in force since the wanted versions.
@@ -21,7 +21,7 @@ pub struct Sides<'a> {
 
 /// The wanted trees, and what is known of how the live files came from them. The defaults are for a
 /// source that knows nothing of that.
-pub trait Source {
+pub trait VersionSource {
     fn tree(&self, at: Instant) -> Box<dyn Tree + '_>;
 
     /// A name that a wanted inode has in the live files. `likely` is tried first.

@@ -3,12 +3,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Goal, Target, Want};
+use super::goal::{Goal, Target, Want};
+use super::plan::STASH;
 use crate::changes::{self, Difference};
 use crate::error::Result;
 use crate::history::{Checkout, Doubt, History, Pattern, Selection, Split};
 use crate::store::Instant;
 use crate::sys::RelPath;
+use crate::tree::NOW;
 
 /// What is not known of the directories that had to be taken apart. No plan comes across that any more.
 pub type Doubts = BTreeMap<RelPath, Doubt>;
@@ -46,33 +48,19 @@ impl Goal {
                 self.targets.push(target);
                 continue;
             }
-            let mut names =
-                BTreeSet::from_iter(history.live_names(&target.path).or_refuse(&target.path)?);
+            let mut names = history.live_names(&target.path).or_refuse(&target.path)?;
             if let Some(dir) = &wanted {
                 names.extend(history.candidates(dir).or_refuse(from)?);
-                doubts.extend(
-                    history
-                        .directory_doubt(dir)?
-                        .map(|doubt| (target.path.clone(), doubt)),
-                );
+                let doubt = history.directory_doubt(dir)?;
+                doubts.extend(doubt.map(|doubt| (target.path.clone(), doubt)));
                 // A directory that is not there is made for the first target in it.
                 self.targets.extend(is_there.then(|| Target {
                     deep: false,
                     ..target.clone()
                 }));
             }
-            let inner = names
-                .iter()
-                .rev()
-                .filter(|name| *name != super::plan::STASH);
-            open.extend(inner.map(|name| Target {
-                path: target.path.join(name),
-                want: Want::As {
-                    from: from.join(name),
-                    at: *at,
-                },
-                deep: true,
-            }));
+            let inner = names.iter().rev().filter(|name| *name != STASH);
+            open.extend(inner.map(|it| Target::deep(target.path.join(it), from.join(it), *at)));
         }
         Ok(doubts)
     }
@@ -93,99 +81,68 @@ impl Goal {
             return Ok(doubts);
         }
         let git_then = history.directory_origin(&git.dir, at.seq)?;
-        let as_it_was = |path: &RelPath| Target {
-            path: path.clone(),
-            want: Want::As {
-                from: path
-                    .rebased(&git.dir, &git_then)
-                    .unwrap_or_else(|| path.clone()),
-                at,
-            },
-            deep: true,
+        let as_it_was = |path: &RelPath| {
+            let from = path.rebased(&git.dir, &git_then);
+            Target::deep(path.clone(), from.unwrap_or_else(|| path.clone()), at)
         };
         self.targets.extend(checkout.own.iter().map(as_it_was));
-        let objects = Selection {
-            top: git.dir.clone(),
-            excluded: vec![Pattern::literal(
-                [&git.dir, &git_then].map(|git| git.join("objects/info")),
-            )],
-            ..Selection::of([git.objects()])
-        };
-        for change in changes::between(&history, at, History::NOW, &objects)?
-            .iter()
-            .filter(|change| !change.is_dir())
-        {
-            let lost = change
-                .before
-                .as_ref()
-                .filter(|_| change.difference != Difference::Attributes);
-            self.targets.extend(
-                lost.and_then(|old| old.path.rebased(&git_then, &git.dir))
-                    .as_ref()
-                    .map(as_it_was),
-            );
-        }
-        // `packed-refs` is shared too. A ref's own file overrides it.
-        let (present, mut overrides) = (history.resolve("now")?, Vec::new());
-        for branch in &checkout.own_branches {
-            let wanted = history.ref_at(&git_then, branch, at)?;
-            let is_packed = history
-                .file_at(&git_then.join(branch.as_path()), at)?
-                .is_none();
-            overrides.extend(
-                wanted
-                    .filter(|_| is_packed)
-                    .map(|wanted| (branch, wanted, History::NOW)),
-            );
-        }
-        for branch in &checkout.foreign_branches {
-            let is_packed = history
-                .file_at(&git.dir.join(branch.as_path()), History::NOW)?
-                .is_none();
-            overrides.extend(
-                history
-                    .ref_at(&git.dir, branch, History::NOW)?
-                    .filter(|_| is_packed)
-                    .map(|wanted| (branch, wanted, at)),
-            );
-        }
-        for (branch, bytes, packed_as_of) in overrides {
-            let packed_in = if packed_as_of == at {
-                &git_then
-            } else {
-                &git.dir
-            };
-            if history
-                .packed_ref_at(packed_in, branch, packed_as_of)?
-                .as_ref()
-                != Some(&bytes)
+        let mut objects = Selection::of([git.objects()]);
+        let info = [&git.dir, &git_then].map(|git| git.join("objects/info"));
+        (objects.top, objects.excluded) = (git.dir.clone(), vec![Pattern::literal(info)]);
+        for change in changes::between(history, at, NOW, &objects)? {
+            if !change.is_dir()
+                && change.difference != Difference::Attributes
+                && let Some(lost) =
+                    (change.before).and_then(|it| it.path.rebased(&git_then, &git.dir))
             {
-                let path = git.dir.join(branch.as_path());
-                self.targets.retain(|target| target.path != path);
-                let want = Want::Edited {
-                    from: git.dir.join("HEAD"),
-                    at: present,
-                    perm: 0o644,
-                    bytes,
-                };
-                self.targets.push(Target {
-                    path,
-                    want,
-                    deep: false,
-                });
+                self.targets.push(as_it_was(&lost));
             }
         }
+        let (then, now) = ((&git_then, at), (&git.dir, NOW));
+        for branch in &checkout.own_branches {
+            self.unpack(history, &git.dir, branch, then, now)?;
+        }
+        for branch in &checkout.foreign_branches {
+            self.unpack(history, &git.dir, branch, now, then)?;
+        }
         let table = git.dir.join("reftable");
-        if !changes::between(history, at, History::NOW, &Selection::of([table.clone()]))?.is_empty()
-        {
+        if !changes::between(history, at, NOW, &Selection::of([table.clone()]))?.is_empty() {
             self.spare(history, std::slice::from_ref(&table))?;
-            doubts.insert(
-                table,
-                Doubt::Failed(
-                    "it holds the branches of all worktrees, so only --all takes it back".into(),
-                ),
-            );
+            let cause = "it holds the branches of all worktrees, so only --all takes it back";
+            doubts.insert(table, Doubt::Failed(cause.into()));
         }
         Ok(doubts)
+    }
+
+    /// `packed-refs` is shared too. So a branch that is packed in the git directory as `wanted`, and
+    /// otherwise in the one that `remains`, gets a file of its own, which overrides that.
+    fn unpack(
+        &mut self,
+        history: &History,
+        git: &RelPath,
+        branch: &RelPath,
+        wanted: (&RelPath, Instant),
+        remains: (&RelPath, Instant),
+    ) -> Result<()> {
+        if history
+            .file_at(&wanted.0.join(branch.as_path()), wanted.1)?
+            .is_none()
+            && let Some(bytes) = history.packed_ref_at(wanted.0, branch, wanted.1)?
+            && history
+                .packed_ref_at(remains.0, branch, remains.1)?
+                .as_ref()
+                != Some(&bytes)
+        {
+            let (path, deep) = (git.join(branch.as_path()), false);
+            let want = Want::Edited {
+                from: git.join("HEAD"),
+                at: history.resolve("now")?,
+                perm: 0o644,
+                bytes,
+            };
+            self.targets.retain(|target| target.path != path);
+            self.targets.push(Target { path, want, deep });
+        }
+        Ok(())
     }
 }

@@ -2,6 +2,7 @@
 //! it into the tree whole, which spares several round trips and a record for each file.
 
 use std::collections::{HashMap, HashSet};
+use std::io;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -31,8 +32,10 @@ pub struct StagedDir<'a> {
     pub built: Built,
 }
 
+/// An action that was done, with its inode if that needs no more verifying.
+type Done<'a> = (&'a PlanAction, Option<Meta>);
+
 struct StagingArea<'a> {
-    layout: &'a Layout,
     tree: RootDir,
     top: &'a RelPath,
     name: RelPath,
@@ -41,20 +44,17 @@ struct StagingArea<'a> {
 }
 
 impl StagingArea<'_> {
-    /// Performs `actions`. Returns those that were done, each with its inode if that needs no more verifying.
     fn perform<'a>(
         &self,
         storage: &dyn Storage,
         actions: impl Iterator<Item = &'a PlanAction>,
-    ) -> Result<Vec<(&'a PlanAction, Option<Meta>)>> {
+    ) -> Result<Vec<Done<'a>>> {
         let mut direct = Direct::new(&self.tree);
         let mut builder = Executor::new(&mut direct)?;
         let mut done = Vec::new();
         for action in actions {
-            let path = action
-                .path()
-                .rebased(self.top, &self.name)
-                .unwrap_or_default();
+            let path = action.path().rebased(self.top, &self.name);
+            let path = path.unwrap_or_default();
             if builder.perform(storage, action, &path).split()?.is_err() {
                 continue;
             }
@@ -62,10 +62,8 @@ impl StagingArea<'_> {
                 done.push((action, None));
                 continue;
             };
-            let (meta, is_plain) = (
-                &wanted.meta,
-                !self.has_xattrs && wanted.extras.xattrs.is_empty(),
-            );
+            let meta = &wanted.meta;
+            let is_plain = !self.has_xattrs && wanted.extras.xattrs.is_empty();
             let is_right = |now: &Meta| {
                 (now.mode, now.uid, now.gid, now.size) == (meta.mode, meta.uid, meta.gid, meta.size)
             };
@@ -87,22 +85,18 @@ pub fn build<'a>(
     inside: &'a [PlanAction],
     progress: &dyn Fn(usize),
 ) -> Result<Option<StagedDir<'a>>> {
-    let (stage, name) = (
-        layout.stage(),
-        RelPath::root().join(layout.staged_name(top)),
-    );
+    let stage = layout.stage();
+    let name = RelPath::root().join(layout.staged_name(top));
     _ = sys::remove_tree(&stage);
-    let prepared = std::fs::create_dir(&stage)
-        .and_then(|()| RootDir::open(&stage))
-        .and_then(|tree| {
-            Direct::new(&tree).make(&name, NewNode::Dir { perm: 0o700 })?;
-            Ok((!sys::xattr::all(tree.as_fd())?.is_empty(), tree))
-        });
+    let prepared = std::fs::create_dir(&stage).and_then(|()| {
+        let tree = RootDir::open(&stage)?;
+        Direct::new(&tree).make(&name, NewNode::Dir { perm: 0o700 })?;
+        Ok((!sys::xattr::all(tree.as_fd())?.is_empty(), tree))
+    });
     let Ok((has_xattrs, tree)) = prepared else {
         return Ok(None);
     };
     let area = StagingArea {
-        layout,
         tree,
         top,
         name,
@@ -117,68 +111,42 @@ pub fn build<'a>(
     let files: Vec<&PlanAction> = creates(false).collect();
     let next = AtomicUsize::new(0);
     let shares = || std::iter::from_fn(|| files.chunks(SHARE).nth(next.fetch_add(1, Relaxed)));
-    let helpers = std::thread::available_parallelism()
-        .map_or(1, usize::from)
-        .min(MOST_THREADS)
-        .min(files.len().div_ceil(SHARE))
-        .saturating_sub(1);
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let threads = cores.min(MOST_THREADS).min(files.len().div_ceil(SHARE));
     std::thread::scope(|scope| {
         // New files need only saved bytes, so these threads have no use for the live tree.
         let help = || {
-            area.perform(
-                &History::open(area.layout, None, Timestamp::MAX)?,
-                shares().flatten().copied(),
-            )
+            let history = History::open(layout, None, Timestamp::MAX)?;
+            area.perform(&history, shares().flatten().copied())
         };
-        let helpers: Vec<_> = (0..helpers).map(|_| scope.spawn(help)).collect();
-        done.extend(
-            area.perform(
-                storage,
-                shares()
-                    .inspect(|_| progress(next.load(Relaxed) * SHARE))
-                    .flatten()
-                    .copied(),
-            )?,
-        );
+        let helpers: Vec<_> = (1..threads).map(|_| scope.spawn(help)).collect();
+        let own = shares().inspect(|_| progress(next.load(Relaxed) * SHARE));
+        done.extend(area.perform(storage, own.flatten().copied())?);
         helpers.into_iter().try_for_each(|helper| {
-            helper
-                .join()
-                .map_err(|_| std::io::Error::other("a thread panicked"))
-                .context("cannot restore")?
+            let more = helper.join().or(Err(io::Error::other("a thread panicked")));
+            more.context("cannot restore")?
                 .map(|more| done.extend(more))
         })
     })?;
 
     // A directory gets its attributes here only if nothing is left to be done inside it.
-    let mut finished: HashSet<*const PlanAction> = done
-        .iter()
-        .map(|(action, _)| std::ptr::from_ref(*action))
-        .collect();
+    let mut rest = without(Vec::from_iter(inside), &done);
     let is_settle = |action: &&PlanAction| matches!(action, PlanAction::Settle { now: None, .. });
-    let open: HashSet<RelPath> = inside
-        .iter()
-        .filter(|action| !is_settle(action) && !finished.contains(&std::ptr::from_ref(*action)))
-        .flat_map(|action| action.path().ancestors())
-        .collect();
-    let settles = inside
-        .iter()
-        .filter(is_settle)
-        .filter(|action| action.path() != top && !open.contains(action.path()));
-    finished.extend(
-        area.perform(storage, settles)?
-            .into_iter()
-            .map(|(action, _)| std::ptr::from_ref(action)),
-    );
-
+    let unfinished = rest.iter().filter(|action| !is_settle(action));
+    let open: HashSet<RelPath> = unfinished.flat_map(|it| it.path().ancestors()).collect();
+    let settles = inside.iter().filter(is_settle);
+    let settles = settles.filter(|action| action.path() != top && !open.contains(action.path()));
+    rest = without(rest, &area.perform(storage, settles)?);
+    let built = |(action, inode): Done<'_>| Some((action.path().clone(), inode?));
     Ok(Some(StagedDir {
         place: stage.join(area.name.as_path()),
-        rest: inside
-            .iter()
-            .filter(|action| !finished.contains(&std::ptr::from_ref(*action)))
-            .collect(),
-        built: done
-            .into_iter()
-            .filter_map(|(action, inode)| Some((action.path().clone(), inode?)))
-            .collect(),
+        rest,
+        built: done.into_iter().filter_map(built).collect(),
     }))
+}
+
+fn without<'a>(mut actions: Vec<&'a PlanAction>, done: &[Done<'_>]) -> Vec<&'a PlanAction> {
+    let done = HashSet::<_>::from_iter(done.iter().map(|it| std::ptr::from_ref(it.0)));
+    actions.retain(|action| !done.contains(&std::ptr::from_ref(*action)));
+    actions
 }

@@ -5,13 +5,13 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use super::{Goal, Target, Want};
 use crate::changes::{Difference, PathChange, sample};
 use crate::error::Result;
-use crate::history::{Checkout, History, Ignores, Pattern, Reach, Selection, Split};
+use crate::history::{Checkout, History, Ignores, Reach, Selection, Split};
 use crate::store::{Event, Seq, StepId, StepKind, StepSpan};
 use crate::sys::RelPath;
 
 /// A step to act on, and the later ones that were passed over to reach it.
 #[derive(Debug)]
-pub struct Choice {
+pub struct UndoChoice {
     pub step: StepSpan,
     /// The step whose paths go back: the same, or for a redo, the undo.
     pub reversed: StepSpan,
@@ -25,12 +25,12 @@ pub struct Choice {
 
 /// The steps that have been passed over, each with the ignored files that it appended to.
 #[derive(Default)]
-struct Passed {
+struct PassedOver {
     steps: Vec<(StepSpan, Vec<RelPath>)>,
     growing: BTreeSet<RelPath>,
 }
 
-impl Passed {
+impl PassedOver {
     fn add(&mut self, span: StepSpan, appended: Vec<RelPath>) {
         self.growing.extend(appended.iter().cloned());
         self.steps.push((span, appended));
@@ -42,8 +42,8 @@ impl Passed {
         history: &History,
         step: StepSpan,
         reversed: StepSpan,
-        scope: &Scope<'_>,
-    ) -> Result<Choice> {
+        scope: &StepScope<'_>,
+    ) -> Result<UndoChoice> {
         let mut goal = before(history, &reversed, scope)?;
         let ignores = Ignores::new(history, history.bounds(&reversed)?.0);
         for path in &self.growing {
@@ -70,7 +70,7 @@ impl Passed {
             .into_iter()
             .partition(|(_, paths)| paths.iter().all(|path| self.growing.contains(path)));
         let spans = |steps: Vec<(StepSpan, _)>| steps.into_iter().map(|(span, _)| span).collect();
-        Ok(Choice {
+        Ok(UndoChoice {
             step,
             reversed,
             goal,
@@ -82,7 +82,7 @@ impl Passed {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-enum Weight {
+enum Significance {
     Nothing,
     /// It only refreshed git's index, wrote caches or appended to these ignored files.
     Incidental(Vec<RelPath>),
@@ -90,8 +90,8 @@ enum Weight {
 }
 
 /// The directory that an undo keeps to, as it is called now, and before and after one step.
-struct Scope<'a> {
-    extent: &'a Extent,
+struct StepScope<'a> {
+    extent: &'a UndoExtent,
     now: RelPath,
     before: RelPath,
     after: RelPath,
@@ -99,7 +99,7 @@ struct Scope<'a> {
 
 /// What an undo covers.
 #[derive(Debug, Default)]
-pub struct Extent {
+pub struct UndoExtent {
     pub checkout: Checkout,
     /// The rest of the workspace, and whether what its agents did there is taken back.
     pub elsewhere: Option<Selection>,
@@ -108,22 +108,16 @@ pub struct Extent {
     pub unlisted: Vec<RelPath>,
 }
 
-impl Extent {
+impl UndoExtent {
     fn selection(&self, history: &History) -> Result<Selection> {
-        let paths: Vec<RelPath> = self
-            .checkout
-            .own
-            .iter()
-            .chain([&self.checkout.dir])
-            .cloned()
-            .collect();
-        Ok(Selection {
-            included: vec![Pattern {
-                names: history.former_names(&paths, Seq(0))?,
-                glob: None,
-            }],
-            ..Selection::default()
-        })
+        let paths = [
+            &self.checkout.own[..],
+            std::slice::from_ref(&self.checkout.dir),
+        ]
+        .concat();
+        let mut selection = Selection::default();
+        selection.included[0].names = history.former_names(&paths, Seq(0))?;
+        Ok(selection)
     }
 
     fn spared(&self) -> Vec<RelPath> {
@@ -131,8 +125,8 @@ impl Extent {
     }
 }
 
-impl<'a> Scope<'a> {
-    fn during(history: &History, extent: &'a Extent, span: &StepSpan) -> Result<Self> {
+impl<'a> StepScope<'a> {
+    fn during(history: &History, extent: &'a UndoExtent, span: &StepSpan) -> Result<Self> {
         let now = &extent.checkout.dir;
         let (before, after) = (
             history.directory_origin(now, span.first.previous())?,
@@ -217,12 +211,12 @@ fn grows_ignored_file(
 }
 
 /// Making one of the `growing` files is no more than appending to it: a server has begun its log.
-fn weight(
+fn significance(
     history: &History,
     span: &StepSpan,
-    scope: &Scope<'_>,
+    scope: &StepScope<'_>,
     growing: &BTreeSet<RelPath>,
-) -> Result<Weight> {
+) -> Result<Significance> {
     // Most steps show what they are in their first few changes.
     const FEW: usize = 64;
     let (mut caches, mut restored_outside) = (HashSet::new(), false);
@@ -239,7 +233,7 @@ fn weight(
     })?;
     let (beyond, _) = sample(history, scope.reach_beyond(history, span)?, FEW)?;
     if restored_outside || beyond.iter().any(|change| !change.refreshes_index(history)) {
-        return Ok(Weight::Real);
+        return Ok(Significance::Real);
     }
     let spared = scope.spared(history, span)?;
     let is_spared = |change: &PathChange| {
@@ -264,7 +258,7 @@ fn weight(
         let mut appended = Vec::new();
         for change in &changes {
             if span.step.kind != StepKind::Command {
-                return Ok(Weight::Real);
+                return Ok(Significance::Real);
             }
             let writes_cache = change.difference != Difference::Deleted
                 && change.paths().all(|path| caches.contains(path));
@@ -274,19 +268,19 @@ fn weight(
             let begins_log =
                 change.difference == Difference::Added && growing.contains(&change.path);
             if !begins_log && !grows_ignored_file(history, &ignores, change)? {
-                return Ok(Weight::Real);
+                return Ok(Significance::Real);
             }
             appended.push(change.path.clone());
         }
         if !is_partial {
             return Ok(if changes.is_empty() {
-                Weight::Nothing
+                Significance::Nothing
             } else {
-                Weight::Incidental(appended)
+                Significance::Incidental(appended)
             });
         }
     }
-    Ok(Weight::Incidental(Vec::new()))
+    Ok(Significance::Incidental(Vec::new()))
 }
 
 /// The ignored files that a step appended to, if `undo` would pass over it.
@@ -294,17 +288,19 @@ pub fn appended_if_incidental(history: &History, step: StepId) -> Result<Option<
     let Some(span) = &history.index.step(step)? else {
         return Ok(None);
     };
-    let everything = Extent::default();
-    let scope = Scope::during(history, &everything, span)?;
-    Ok(match weight(history, span, &scope, &BTreeSet::new())? {
-        Weight::Nothing => Some(Vec::new()),
-        Weight::Incidental(appended) => Some(appended),
-        Weight::Real => None,
-    })
+    let everything = UndoExtent::default();
+    let scope = StepScope::during(history, &everything, span)?;
+    Ok(
+        match significance(history, span, &scope, &BTreeSet::new())? {
+            Significance::Nothing => Some(Vec::new()),
+            Significance::Incidental(appended) => Some(appended),
+            Significance::Real => None,
+        },
+    )
 }
 
 /// The paths of a step as they were before it, in the directory under its present name.
-fn before(history: &History, span: &StepSpan, scope: &Scope<'_>) -> Result<Goal> {
+fn before(history: &History, span: &StepSpan, scope: &StepScope<'_>) -> Result<Goal> {
     let target = |path: RelPath, at, deep| {
         Some(Target {
             path: path.rebased(&scope.before, &scope.now)?,
@@ -341,7 +337,7 @@ struct Undone(HashMap<StepId, bool>);
 
 impl Undone {
     /// Returns false for an ordinary step.
-    fn note(&mut self, span: &StepSpan, here: &Scope<'_>) -> bool {
+    fn note(&mut self, span: &StepSpan, here: &StepScope<'_>) -> bool {
         let (StepKind::Undo { of, scope } | StepKind::Redo { of, scope }) = &span.step.kind else {
             return false;
         };
@@ -358,34 +354,36 @@ impl Undone {
     }
 }
 
-pub fn undo(history: &History, extent: &Extent) -> Result<Option<Choice>> {
-    let (mut undone, mut passed) = (Undone::default(), Passed::default());
+pub fn undo(history: &History, extent: &UndoExtent) -> Result<Option<UndoChoice>> {
+    let (mut undone, mut passed) = (Undone::default(), PassedOver::default());
     let selection = extent.selection(history)?;
     for span in history.steps_in(&selection, Seq(0)) {
         let span = span?;
-        let scope = &Scope::during(history, extent, &span)?;
+        let scope = &StepScope::during(history, extent, &span)?;
         if undone.note(&span, scope) || undone.has(span.step.id) {
             continue;
         }
-        match weight(history, &span, scope, &passed.growing)? {
-            Weight::Nothing => {}
-            Weight::Incidental(appended) => passed.add(span, appended),
-            Weight::Real => return passed.choose(history, span.clone(), span, scope).map(Some),
+        match significance(history, &span, scope, &passed.growing)? {
+            Significance::Nothing => {}
+            Significance::Incidental(appended) => passed.add(span, appended),
+            Significance::Real => {
+                return passed.choose(history, span.clone(), span, scope).map(Some);
+            }
         }
     }
     Ok(None)
 }
 
 /// The latest undo that still holds, unless real work has been done since.
-pub fn redo(history: &History, extent: &Extent) -> Result<Option<Choice>> {
-    let (mut undone, mut passed) = (Undone::default(), Passed::default());
+pub fn redo(history: &History, extent: &UndoExtent) -> Result<Option<UndoChoice>> {
+    let (mut undone, mut passed) = (Undone::default(), PassedOver::default());
     let selection = extent.selection(history)?;
     for span in history.steps_in(&selection, Seq(0)) {
         let span = span?;
-        let scope = &Scope::during(history, extent, &span)?;
+        let scope = &StepScope::during(history, extent, &span)?;
         if let StepKind::Undo { of, .. } = span.step.kind
             && !undone.0.contains_key(&of)
-            && weight(history, &span, scope, &passed.growing)? == Weight::Real
+            && significance(history, &span, scope, &passed.growing)? == Significance::Real
         {
             return passed
                 .choose(history, history.step(of)?, span, scope)
@@ -394,10 +392,10 @@ pub fn redo(history: &History, extent: &Extent) -> Result<Option<Choice>> {
         if undone.note(&span, scope) {
             continue;
         }
-        match weight(history, &span, scope, &passed.growing)? {
-            Weight::Nothing => {}
-            Weight::Incidental(appended) => passed.add(span, appended),
-            Weight::Real => break,
+        match significance(history, &span, scope, &passed.growing)? {
+            Significance::Nothing => {}
+            Significance::Incidental(appended) => passed.add(span, appended),
+            Significance::Real => break,
         }
     }
     Ok(None)

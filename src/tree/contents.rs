@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::doubt::{Doubt, OrDoubt};
 use super::node::Node;
-use super::recipe::{Blob, Recipe, Source};
+use super::recipe::{Blob, Part, Recipe};
 use crate::store::{BlobId, Loss};
 
 /// How much is read at a time.
@@ -100,12 +100,12 @@ impl<'a> Contents<'a> {
         for (span, source) in recipe.within(offset..offset + buffer.len() as u64) {
             let part = &mut buffer[(span.start - offset) as usize..(span.end - offset) as usize];
             match source {
-                Source::Hole => part.fill(0),
-                Source::Literal => {
+                Part::Hole => part.fill(0),
+                Part::Literal => {
                     part.copy_from_slice(&recipe.literal[span.start as usize..span.end as usize])
                 }
-                Source::Base => opened.base(recipe)?.read(span.start, part)?,
-                Source::Blob(blob, start) => {
+                Part::Base => opened.base(recipe)?.read(span.start, part)?,
+                Part::Blob(blob, start) => {
                     let skip = (span.start - start) as usize;
                     let bytes = opened.blob(&blob)?.get(skip..skip + part.len());
                     part.copy_from_slice(bytes.ok_or(Doubt::Lost(Loss::Damaged))?);
@@ -120,14 +120,14 @@ impl<'a> Contents<'a> {
         let mut data = Vec::new();
         for (span, source) in self.recipe.within(range) {
             match source {
-                Source::Hole => {}
-                Source::Base => {
+                Part::Hole => {}
+                Part::Base => {
                     let extents = self.opened.base(&self.recipe)?.data(span)?;
                     extents
                         .into_iter()
                         .for_each(|extent| join(&mut data, extent));
                 }
-                Source::Blob(..) | Source::Literal => join(&mut data, span),
+                Part::Blob(..) | Part::Literal => join(&mut data, span),
             }
         }
         Ok(data)
@@ -167,10 +167,10 @@ impl<'a> Contents<'a> {
         let shared = mine.size.min(theirs.size);
         let mut unsure = Vec::new();
         for (span, source) in mine.within(0..shared) {
-            let differs = |(_, their_source): &(Range<u64>, Source)| {
+            let differs = |(_, their_source): &(Range<u64>, Part)| {
                 *their_source != source
-                    || source == Source::Literal
-                    || (source == Source::Base && !same_base)
+                    || source == Part::Literal
+                    || (source == Part::Base && !same_base)
             };
             theirs
                 .within(span)

@@ -19,9 +19,9 @@ use crate::sys::{self, Access, Cursor, Dir, Kind, RelPath, RootDir, Timestamp, x
 
 /// By default there are none, not even a root.
 #[derive(Default)]
-pub struct Files(Option<Mutex<Cursor>>);
+pub struct LiveFiles(Option<Mutex<Cursor>>);
 
-impl Files {
+impl LiveFiles {
     pub fn new(root: &RootDir) -> Self {
         Self(Some(Mutex::new(root.cursor())))
     }
@@ -39,7 +39,7 @@ impl Files {
     }
 }
 
-impl Tree for Files {
+impl Tree for LiveFiles {
     fn node(&self, path: &RelPath) -> OrDoubt<Option<Node>> {
         let meta = self.ask(path, |cursor| cursor.meta(path))?.flatten();
         Ok(meta.map(|meta| Node::live(path.clone(), meta)))
@@ -73,7 +73,7 @@ impl Tree for Files {
     }
 }
 
-impl Storage for Files {
+impl Storage for LiveFiles {
     fn open(&self, base: &Node) -> OrDoubt<Box<dyn OpenFile + '_>> {
         let file = self.ask(&base.path, |cursor| cursor.open(&base.path, Access::Read))?;
         Ok(Box::new(OnDisk {

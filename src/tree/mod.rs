@@ -16,7 +16,7 @@ use std::ffi::{OsStr, OsString};
 pub use baseline::BaselineTree;
 pub use contents::{Contents, OpenFile, Storage, join};
 pub use doubt::{Doubt, DoubtOrError, OrDoubt, Split};
-pub use files::{Files, OnDisk};
+pub use files::{LiveFiles, OnDisk};
 pub use node::{Extras, NOW, Node, Stay, Trail};
 pub use recipe::{Blob, Recipe, RecipeBuilder};
 

@@ -17,7 +17,7 @@ pub struct Blob {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub(super) enum Source {
+pub(super) enum Part {
     Hole,
     /// With the offset in the file at which it starts.
     Blob(Blob, u64),
@@ -29,7 +29,7 @@ pub(super) enum Source {
 pub struct Recipe {
     pub size: u64,
     /// In order, and covering the whole size.
-    spans: Vec<(Range<u64>, Source)>,
+    spans: Vec<(Range<u64>, Part)>,
     /// The live file that supplies what no record does.
     pub base: Option<Box<Node>>,
     pub(super) literal: Vec<u8>,
@@ -44,7 +44,7 @@ impl Recipe {
         let size = literal.len() as u64;
         Self {
             size,
-            spans: Vec::from_iter((size > 0).then_some((0..size, Source::Literal))),
+            spans: Vec::from_iter((size > 0).then_some((0..size, Part::Literal))),
             base: None,
             literal,
         }
@@ -67,7 +67,7 @@ impl Recipe {
         for &piece in body.pieces() {
             let (start, may_expire) = (recipe.size, true);
             recipe.size += u64::from(piece.len);
-            let source = Source::Blob(
+            let source = Part::Blob(
                 Blob {
                     piece,
                     loose,
@@ -86,12 +86,12 @@ impl Recipe {
 
     pub fn blobs(&self) -> impl Iterator<Item = &Blob> {
         self.spans.iter().filter_map(|(_, source)| match source {
-            Source::Blob(blob, _) => Some(blob),
+            Part::Blob(blob, _) => Some(blob),
             _ => None,
         })
     }
 
-    pub(super) fn within(&self, range: Range<u64>) -> impl Iterator<Item = (Range<u64>, Source)> {
+    pub(super) fn within(&self, range: Range<u64>) -> impl Iterator<Item = (Range<u64>, Part)> {
         let first = self
             .spans
             .partition_point(|(span, _)| span.end <= range.start);
@@ -112,7 +112,7 @@ pub struct RecipeBuilder {
     size: u64,
     /// The ranges that are still unknown, by start.
     open: BTreeMap<u64, u64>,
-    spans: Vec<(Range<u64>, Source)>,
+    spans: Vec<(Range<u64>, Part)>,
 }
 
 impl RecipeBuilder {
@@ -163,11 +163,11 @@ impl RecipeBuilder {
             {
                 let covered =
                     piece.offset.max(at)..(piece.offset + u64::from(piece.len)).min(part.end);
-                self.spans.push((at..covered.start, Source::Hole));
+                self.spans.push((at..covered.start, Part::Hole));
                 at = covered.end;
                 self.spans.push((
                     covered,
-                    Source::Blob(
+                    Part::Blob(
                         Blob {
                             piece,
                             loose: saved.body.loose_file(),
@@ -177,7 +177,7 @@ impl RecipeBuilder {
                     ),
                 ));
             }
-            self.spans.push((at..part.end, Source::Hole));
+            self.spans.push((at..part.end, Part::Hole));
         }
         Ok(())
     }
@@ -191,7 +191,7 @@ impl RecipeBuilder {
         self.spans.extend(
             self.open
                 .into_iter()
-                .map(|(start, end)| (start..end, Source::Base)),
+                .map(|(start, end)| (start..end, Part::Base)),
         );
         self.spans.retain(|(span, _)| !span.is_empty());
         self.spans.sort_by_key(|(span, _)| span.start);

@@ -319,18 +319,7 @@ pub fn drill(
             .map(|path| (path, damaged())),
     );
     drop(history);
-    let mut backups = Vec::new();
-    if let Reply::BackupsTried(all) = workspace.client.call(Request::DrillBackups)? {
-        for (place, tried) in all {
-            let Tried { files, bytes } = tried.clone().unwrap_or_default();
-            backups.push(BackupDrill {
-                target: PathName(place.into()),
-                files,
-                bytes,
-                error: tried.err(),
-            });
-        }
-    }
+    let backups = drill_backups(workspace)?;
     let failures = outcome.left.len()
         + backups
             .iter()
@@ -353,4 +342,20 @@ pub fn drill(
         backups,
         workspace: workspace.place().into(),
     })
+}
+
+fn drill_backups(workspace: &Workspace) -> Result<Vec<BackupDrill>> {
+    let mut backups = Vec::new();
+    if let Reply::BackupsTried(all) = workspace.client.call(Request::DrillBackups)? {
+        for (place, tried) in all {
+            let Tried { files, bytes } = tried.clone().unwrap_or_default();
+            backups.push(BackupDrill {
+                target: PathName(place.into()),
+                files,
+                bytes,
+                error: tried.err(),
+            });
+        }
+    }
+    Ok(backups)
 }

@@ -5,7 +5,7 @@ use crate::error::{Context, Result};
 use crate::history::{Doubt, History};
 use crate::location::{absolute, state_dir};
 use crate::protocol::Config;
-use crate::rewind::calls::Calls;
+use crate::rewind::calls::ToolCalls;
 use crate::rewind::merge::ConflictChoice;
 use crate::rewind::outside::{Snapshots, apply};
 use crate::rewind::revert::Conflict;
@@ -16,7 +16,7 @@ use crate::sys::{RelPath, RootDir, Timestamp, mount};
 #[derive(Debug, Default)]
 pub struct OutsideRestore {
     snapshots: Snapshots,
-    calls: Calls,
+    calls: ToolCalls,
     /// These files stay as they are.
     kept: Vec<RelPath>,
     /// What the preview said would be replaced.
@@ -51,7 +51,7 @@ pub fn of_steps(history: &History, spans: &[StepSpan], is_wanted: bool) -> Resul
         .of_kind(EntryKind::Outside, first.previous())?;
     entries.retain(is_theirs);
     Ok(OutsideRestore {
-        calls: Calls::new(&entries),
+        calls: ToolCalls::new(&entries),
         snapshots: Snapshots::new(entries),
         is_wanted,
         ..OutsideRestore::default()

@@ -94,7 +94,7 @@ fn chosen_steps(history: &History, scope: &Scope, choice: &StepChoice) -> Result
 }
 
 /// The steps of a revert, and which of their changes are meant.
-struct Subject<'a> {
+struct RevertSubject<'a> {
     history: &'a History,
     scope: Scope,
     spans: Vec<StepSpan>,
@@ -104,7 +104,7 @@ struct Subject<'a> {
     elsewhere: Option<Selection>,
 }
 
-impl Subject<'_> {
+impl RevertSubject<'_> {
     /// Keeps what is meant. Returns a word that matches no change, if there is one.
     fn narrow(&self, rejections: &mut [Rejection]) -> Result<Option<&Spec>> {
         if self.elsewhere.is_none() {
@@ -218,7 +218,7 @@ fn keep_picked(rejections: &mut [Rejection], scope: &Scope, picks: &[Pick]) {
     }
 }
 
-fn draft(subject: &Subject<'_>, options: &RevertOptions) -> Result<Revert> {
+fn draft(subject: &RevertSubject<'_>, options: &RevertOptions) -> Result<Revert> {
     let (history, spans) = (subject.history, &subject.spans);
     // Whoever takes back a prompt need not know that it also changed git's files.
     let git = match &options.steps {
@@ -277,7 +277,7 @@ fn subject<'a>(
     workspace: &Workspace,
     history: &'a History,
     options: &RevertOptions,
-) -> Result<Subject<'a>> {
+) -> Result<RevertSubject<'a>> {
     let named = if let StepChoice::Named(names) = &options.steps {
         &names[..]
     } else {
@@ -310,7 +310,7 @@ fn subject<'a>(
     } else {
         None
     };
-    Ok(Subject {
+    Ok(RevertSubject {
         history,
         scope,
         spans,

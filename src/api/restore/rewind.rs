@@ -16,7 +16,7 @@ use crate::changes;
 use crate::error::Result;
 use crate::history::{Checkout, History, Pattern, Selection};
 use crate::protocol::Job;
-use crate::rewind::undo::{Choice, Extent, redo, undo};
+use crate::rewind::undo::{UndoChoice, UndoExtent, redo, undo};
 use crate::rewind::{Goal, Target, Times, Want};
 use crate::store::EntryKind;
 use crate::store::Event;
@@ -414,7 +414,7 @@ pub fn prepare_undo(workspace: &Workspace, options: &UndoOptions) -> Result<Prep
     } else {
         history.checkout(&dir, history.base.start)?
     };
-    let extent = Extent {
+    let extent = UndoExtent {
         checkout,
         elsewhere: scope.elsewhere.clone(),
         is_outside_wanted: options.outside,
@@ -425,7 +425,7 @@ pub fn prepare_undo(workspace: &Workspace, options: &UndoOptions) -> Result<Prep
     } else {
         format!(" in the repository {dir} (--all covers the whole workspace)")
     };
-    let Choice {
+    let UndoChoice {
         step,
         reversed,
         goal,

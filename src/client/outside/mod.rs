@@ -44,7 +44,6 @@ struct Saver<'a> {
     /// The tool call, and when its hook must stop. `None` for the rewind in progress.
     call: Option<(&'a str, Instant)>,
     cursor: Cursor,
-    /// Mounts, stores and the kernel's trees.
     excluded: Vec<RelPath>,
     never: Rules,
     limit: u64,
@@ -132,17 +131,8 @@ fn parts(file: &File, size: u64) -> io::Result<Vec<(Range<u64>, u64)>> {
 }
 
 impl Client {
-    /// Saves `paths` for a tool call, until the instant that comes with its id. With `None`, it saves them for the rewind in progress.
-    pub fn save_outside(
-        &self,
-        call: Option<(&str, Instant)>,
-        paths: &[PathBuf],
-        inside: Inside,
-        settings: &Settings,
-    ) -> Result<LeftOut> {
-        if paths.is_empty() {
-            return Ok(Vec::new());
-        }
+    /// Mounts, stores and the kernel's trees.
+    fn never_saved(&self, inside: Inside) -> Result<Vec<RelPath>> {
         let mounts = mount::mounts()
             .unwrap_or_default()
             .into_iter()
@@ -157,11 +147,25 @@ impl Client {
             "/sys".into(),
         ];
         let is_at_risk = |path: &PathBuf| inside == Inside::AtRisk && *path == self.workspace.root;
-        let excluded: Vec<RelPath> = mounts
+        Ok(mounts
             .chain(fixed)
             .filter(|path| !is_at_risk(path))
             .filter_map(|path| RelPath::from_root(&path))
-            .collect();
+            .collect())
+    }
+
+    /// Saves `paths` for a tool call, until the instant that comes with its id. With `None`, it saves them for the rewind in progress.
+    pub fn save_outside(
+        &self,
+        call: Option<(&str, Instant)>,
+        paths: &[PathBuf],
+        inside: Inside,
+        settings: &Settings,
+    ) -> Result<LeftOut> {
+        if paths.is_empty() {
+            return Ok(Vec::new());
+        }
+        let excluded = self.never_saved(inside)?;
         let (mut tops, unseen): (BTreeSet<RelPath>, _) = match call {
             Some((_, deadline)) => {
                 let third = deadline.saturating_duration_since(Instant::now()) / 3;

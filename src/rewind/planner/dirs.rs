@@ -1,6 +1,6 @@
 //! Plans one path that is to be a directory.
 
-use super::{Planner, Visit};
+use super::{Descent, Planner};
 use crate::rewind::plan::ForeignRestore;
 use crate::rewind::plan::{Mtime, PlanAction, STASH, Stash, Verb, Wanted};
 use crate::sys::RelPath;
@@ -75,7 +75,7 @@ impl Planner<'_> {
         want: &Node,
         now: Option<&Node>,
         is_home: bool,
-        visit: Visit<'_>,
+        visit: Descent<'_>,
     ) -> OrDoubt<Names> {
         let touched = (is_home && !visit.carried).then(|| self.sides.wanted.touched(want));
         let touched = touched.transpose()?.flatten();
@@ -94,7 +94,7 @@ impl Planner<'_> {
         path: &RelPath,
         want: &Node,
         have: Option<Node>,
-        mut visit: Visit<'_>,
+        mut visit: Descent<'_>,
     ) -> OrDoubt<()> {
         let (source, times) = (self.sides.wanted, self.sides.times);
         source.check_open(want)?;

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::links::Reuse;
-use super::{Planner, Visit, WantedFile, inode_of};
+use super::{Descent, Planner, WantedFile, inode_of};
 use crate::rewind::executor::IN_MEMORY;
 use crate::rewind::plan::{Mtime, PlanAction, Stash, Verb, Wanted};
 use crate::rewind::source::RestoredFile;
@@ -19,7 +19,7 @@ impl Planner<'_> {
         path: &RelPath,
         want: &Node,
         have: Option<Node>,
-        visit: Visit<'_>,
+        visit: Descent<'_>,
     ) -> OrDoubt<()> {
         let Some((to, inode)) = self.homes.get(&inode_of(want)).cloned() else {
             let inode = self.first_name(path, want, have.as_ref(), visit)?;
@@ -47,7 +47,7 @@ impl Planner<'_> {
         path: &RelPath,
         want: &Node,
         have: Option<&Node>,
-        visit: Visit<'_>,
+        visit: Descent<'_>,
     ) -> OrDoubt<Option<Ino>> {
         if want.is_unchanged() && have.is_some_and(|have| have.meta == want.meta) && !visit.carried
         {
@@ -281,7 +281,7 @@ impl Planner<'_> {
     pub(super) fn differences(
         &self,
         recipe: &Recipe,
-        visit: Visit<'_>,
+        visit: Descent<'_>,
         live: &Node,
         most: usize,
     ) -> OrDoubt<Vec<Range<u64>>> {
@@ -313,7 +313,7 @@ impl Planner<'_> {
         path: &RelPath,
         (model, perm, bytes): (&Node, u32, &[u8]),
         have: Option<Node>,
-        visit: Visit<'_>,
+        visit: Descent<'_>,
     ) -> OrDoubt<()> {
         let (recipe, fresh) = (
             Recipe::of_bytes(bytes.to_vec()),

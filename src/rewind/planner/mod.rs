@@ -157,7 +157,7 @@ struct Planner<'a> {
 
 /// How a path is visited.
 #[derive(Clone, Copy)]
-struct Visit<'a> {
+struct Descent<'a> {
     wanted: &'a dyn Tree,
     at: Instant,
     deep: bool,
@@ -171,7 +171,7 @@ struct WantedFile<'a> {
     node: &'a Node,
     recipe: Recipe,
     extras: Extras,
-    visit: Visit<'a>,
+    visit: Descent<'a>,
 }
 
 fn found(lookup: &OrDoubt<Option<Node>>) -> Option<&Node> {
@@ -183,7 +183,7 @@ impl Planner<'_> {
         let (path, origin) = (&target.path, target.want.origin());
         let at = target.want.at();
         let wanted = self.sides.wanted.tree(origin.map_or(at, |(_, then)| then));
-        let visit = Visit {
+        let visit = Descent {
             wanted: &*wanted,
             at,
             deep: target.deep,
@@ -303,7 +303,7 @@ impl Planner<'_> {
         path: &RelPath,
         want: OrDoubt<Option<Node>>,
         have: OrDoubt<Option<Node>>,
-        visit: Visit<'_>,
+        visit: Descent<'_>,
     ) -> Result<()> {
         let (wanted, live) = (found(&want), found(&have));
         if self.keeps_off(

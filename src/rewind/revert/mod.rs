@@ -82,55 +82,35 @@ pub fn revert(
         revived: BTreeMap::new(),
         conflicts: Vec::new(),
     };
-    let since = rejections
-        .iter()
-        .map(|rejection| rejection.span.first)
-        .min()
-        .unwrap_or(draft.present.seq);
-    let kept_around = |paths: &mut dyn Iterator<Item = &RelPath>| {
-        history.steps_around(paths, since).map(|spans| {
-            spans
-                .into_iter()
-                .filter(|span| !rejected.contains(&span.step.id))
-                .collect::<Vec<_>>()
-        })
+    let firsts = rejections.iter().map(|rejection| rejection.span.first);
+    let since = firsts.min().unwrap_or(draft.present.seq);
+    let kept_around = |paths: Vec<&RelPath>| -> Result<Vec<StepSpan>> {
+        let mut spans = history.steps_around(paths, since)?;
+        spans.retain(|span| !rejected.contains(&span.step.id));
+        Ok(spans)
     };
-    let changed = rejections
-        .iter()
-        .flat_map(|rejection| &rejection.changes)
-        .map(|(change, _)| &change.path);
-    let later = kept_around(&mut changed.filter(|path| path.in_git_dir()))?;
+    let changes = rejections.iter().flat_map(|rejection| &rejection.changes);
+    let changed = changes.map(|(change, _)| &change.path);
+    let later = kept_around(changed.filter(|path| path.in_git_dir()).collect())?;
     let git = git::settle(history, &mut rejections, &later, git)?;
     draft.conflicts = git.conflicts;
     let mut touched = BTreeSet::new();
     for Rejection { span, changes } in &rejections {
-        let after = history.bounds(span)?.1;
+        let (step, after) = (span.step.id, history.bounds(span)?.1);
         for (change, hunks) in changes {
-            touched.extend((!change.path.in_git_dir()).then(|| change.path.clone()));
-            if let Err(doubt) = draft
-                .take_back(span.step.id, after, change, hunks.as_ref())
-                .split()?
-            {
-                draft.conflicts.push(Conflict::of_doubt(
-                    change.path.clone(),
-                    span.step.id,
-                    &doubt,
-                ));
+            touched.insert(change.path.clone());
+            let taken = draft.take_back(step, after, change, hunks.as_ref());
+            if let Err(doubt) = taken.split()? {
+                let conflict = Conflict::of_doubt(change.path.clone(), step, &doubt);
+                draft.conflicts.push(conflict);
             }
         }
         draft.moves.append(&mut draft.new_moves);
     }
-    touched.extend(
-        draft
-            .files
-            .keys()
-            .filter(|path| !path.in_git_dir())
-            .cloned(),
-    );
-    let overlaps =
-        super::review::touching(history, kept_around(&mut touched.iter())?, since, |path| {
-            touched.contains(path)
-        })?;
+    touched.extend(draft.files.keys().cloned());
+    touched.retain(|path| !path.in_git_dir());
+    let later = kept_around(touched.iter().collect())?;
+    let overlaps = super::review::touching(history, later, since, |path| touched.contains(path))?;
     let targets = draft.targets();
     Ok(Revert {
         goal: Goal::partial(targets),
