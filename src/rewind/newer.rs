@@ -8,7 +8,7 @@ use super::undo::appended_if_incidental;
 use super::versions::Versions;
 use crate::error::Result;
 use crate::history::History;
-use crate::store::{Change, Instant, StepId, StepKind};
+use crate::store::{Change, Instant, Op, StepId, StepKind};
 use crate::sys::{Ino, RelPath};
 use crate::tree::Node;
 
@@ -44,6 +44,8 @@ pub struct Newer {
     work: Changed,
     /// The rest: noise, and what another rewind did.
     excused: Changed,
+    /// Directories with new attributes. What is in them is not spared for that.
+    altered: HashSet<Ino>,
     /// Whether anybody has changed anything at all.
     pub is_any: bool,
 }
@@ -111,6 +113,9 @@ impl Newer {
             newer.is_any = true;
             let is_rewind = is_rewinding && authors.is_rewind(history, change.by.step)?;
             let is_work = !is_rewind && authors.is_work(history, change)?;
+            if is_work && change.meta.is_dir() && change.op == Op::Attr && change.unseen.is_none() {
+                newer.altered.insert(change.meta.ino);
+            }
             if change.is_death() {
                 newer.spared.files.remove(&change.meta.ino);
             }
@@ -156,6 +161,10 @@ impl Newer {
 
     pub fn has(&self, live: &Node) -> bool {
         self.spared.files.contains(&live.meta.ino) || self.has_path(&live.path)
+    }
+
+    pub fn has_attributes_of(&self, dir: &Node) -> bool {
+        self.altered.contains(&dir.meta.ino)
     }
 
     /// Whether what was spared at `path` is worth naming.

@@ -30,6 +30,16 @@ fn a_line_added_to_an_ignored_file_after_the_preview_is_kept_unless_that_is_a_lo
 }
 
 #[test]
+fn a_directory_keeps_a_mode_that_it_got_after_the_preview() {
+    run(|w| {
+        w.start("mkdir d; echo old > d/f", &[]);
+        w.sh("echo new > d/f; chmod 750 d");
+        confirm_after(w, "overlayctl rewind start", || _ = w.sh("chmod 700 d"));
+        assert_eq!(w.sh("stat -c %a d; cat d/f"), "700\nold\n");
+    });
+}
+
+#[test]
 fn an_edit_outside_the_mount_after_the_preview_is_kept() {
     run(|w| {
         w.start("mkdir ~/d; echo old | tee ~/a ~/b ~/d/c", &[]);

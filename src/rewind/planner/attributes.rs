@@ -70,6 +70,11 @@ impl Planner<'_> {
                         .last()
                         .is_some_and(|(last, _)| last == path),
             );
+        if differs && self.round.newer.has_attributes_of(now) {
+            self.plan.spared.push(path.clone());
+            self.plan.finally.retain(|(later, _)| later != path);
+            return Ok(());
+        }
         if differs {
             self.plan.replaces.add(path, Some(now));
         }
