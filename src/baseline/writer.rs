@@ -285,7 +285,9 @@ impl BaselineWriter {
                 .input
                 .history()?
                 .gaps
-                .pop()
+                .iter()
+                .next_back()
+                .copied()
                 .filter(|gap| gap.to == Timestamp::MAX);
             let to = Timestamp::now();
             self.input

@@ -15,7 +15,7 @@ use crate::sys::{Meta, RelPath, Timestamp};
 pub type BlindSpots = OnceLock<HashMap<RelPath, [Seq; 2]>>;
 
 /// Oldest first. One that is still open ends at `Timestamp::MAX`.
-pub struct Gaps(Vec<(Gap, GapPosition)>);
+pub struct RecordedGaps(Vec<(Gap, GapPosition)>);
 
 /// Where a gap lies among the entries, which its times do not tell once the clock has been wrong.
 #[derive(Debug, Default, Clone, Copy)]
@@ -92,7 +92,7 @@ fn load(index: &Index, base: &Base) -> Result<Vec<(Gap, GapPosition)>> {
     Ok(gaps)
 }
 
-impl Gaps {
+impl RecordedGaps {
     pub fn load(index: &Index, base: &Base) -> Result<Self> {
         load(index, base).map(Self)
     }

@@ -59,7 +59,7 @@ const LONGEST_FILE: u64 = 64 << 20;
 pub struct History {
     pub index: Index,
     pub base: Base,
-    pub gaps: gaps::Gaps,
+    pub gaps: gaps::RecordedGaps,
     /// Where the reader stands. Checkpoints that were set in other repositories are not theirs.
     pub vantage: RelPath,
     /// For a restore from a project's earlier store, that store's history.
@@ -105,7 +105,7 @@ impl History {
         let index = Index::snapshot(&layout.index(generation))?;
         let base = index.base()?;
         Ok(Self {
-            gaps: gaps::Gaps::load(&index, &base)?,
+            gaps: gaps::RecordedGaps::load(&index, &base)?,
             vantage: RelPath::root(),
             earlier: None,
             overmounted: Vec::new(),

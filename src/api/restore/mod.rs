@@ -9,8 +9,8 @@ mod prepared;
 mod report;
 mod revert;
 mod rewind;
-mod uncovered;
 mod shown;
+mod uncovered;
 mod undelete;
 
 pub use by_name::*;

@@ -8,6 +8,7 @@ use super::outside::{OutsideRestore, of_steps, since};
 use super::prepared::{Prepared, prepare, settled_history};
 use super::report::{Purpose, RestoreScope};
 use super::uncovered::Asked;
+use super::undelete::excluded_paths;
 use crate::api::query::where_to_look;
 use crate::api::report::{StepRef, Time, UseError};
 use crate::api::workspace::{Repository, Scope, Spec, Workspace};
@@ -20,7 +21,7 @@ use crate::rewind::undo::{UndoChoice, UndoExtent, redo, undo};
 use crate::rewind::{Goal, Target, Times, Want};
 use crate::store::EntryKind;
 use crate::store::Event;
-use crate::store::{Instant, Seq, StepKind, USER};
+use crate::store::{Instant, Seq, StepId, StepKind, USER};
 use crate::sys::RelPath;
 
 fn branch_names(checkout: &Checkout) -> Vec<String> {
@@ -107,40 +108,6 @@ pub fn rewind_falls_short(workspace: &Workspace, options: &RewindOptions) -> Res
         .collect();
     let resolved = workspace.resolve_for(&history, &options.when, &paths)?;
     Ok(resolved.is_cut_short.then_some(Time(resolved.at.time)))
-}
-
-/// The paths that exclusions name. A glob stands for those of its matches that differ.
-pub(in crate::api) fn excluded_paths(
-    history: &History,
-    goal: &Goal,
-    exclusions: &[Spec],
-    at: Instant,
-) -> Result<Vec<RelPath>> {
-    let mut paths = Vec::new();
-    for spec in exclusions {
-        if spec.glob.is_none() {
-            paths.push(spec.path.clone());
-            continue;
-        }
-        let pattern = Pattern {
-            glob: spec.glob.clone(),
-            ..Pattern::literal([spec.path.clone()])
-        };
-        let changes = changes::between(
-            &history,
-            at,
-            History::NOW,
-            &Selection::of(goal.targets.iter().map(|target| target.path.clone())),
-        )?;
-        paths.extend(
-            changes
-                .iter()
-                .flat_map(|change| change.paths())
-                .filter(|path| pattern.matches(path))
-                .cloned(),
-        );
-    }
-    Ok(RelPath::outermost(&paths))
 }
 
 /// The paths that one word names for a rewind to `at`.
@@ -230,87 +197,89 @@ fn goal_for_paths(
     Ok(goal)
 }
 
-pub fn prepare_rewind(workspace: &Workspace, options: &RewindOptions) -> Result<Prepared> {
-    if let Some(successor) = &workspace.successor {
-        return rewind_to_earlier(workspace, successor, options);
-    }
-    if options.unseen {
+/// The history that a rewind reads, the instant that it goes back to, and the words that name its paths.
+fn history_to_rewind(
+    workspace: &Workspace,
+    options: &RewindOptions,
+) -> Result<(History, Instant, Vec<Spec>)> {
+    let history = if options.unseen {
         let goal = if options.must_have_existed {
             CatchUp::RecheckedIfBlind
         } else {
             CatchUp::Rescanned
         };
         workspace.client.catch_up(goal, None)?;
-    }
-    let history = settled_history(workspace)?;
-    // A step that nobody saw names an instant all the same.
-    let names_step = !options.unseen
-        && options
-            .when
-            .split(['+', ' '])
-            .any(|word| crate::store::StepId::parse(word).is_some());
-    let resolved_by = names_step.then(|| workspace.history()).transpose()?;
-    let history = if options.unseen {
-        history
+        settled_history(workspace)?
     } else {
-        history.hiding_unseen()
+        settled_history(workspace)?.hiding_unseen()
     };
-    let (exclusions, mut named): (Vec<_>, Vec<_>) = workspace
-        .specs(&history, &options.paths)?
-        .into_iter()
-        .partition(|spec| spec.is_exclusion);
-    let resolved = workspace.resolve_for(
-        resolved_by.as_ref().unwrap_or(&history),
-        &options.when,
-        &named
-            .iter()
-            .map(|spec| spec.path.clone())
-            .collect::<Vec<_>>(),
-    )?;
+    // A step that nobody saw names an instant all the same.
+    let mut words = options.when.split(['+', ' ']);
+    let names_step = !options.unseen && words.any(|word| StepId::parse(word).is_some());
+    let whole = names_step.then(|| workspace.history()).transpose()?;
+    let specs = workspace.specs(&history, &options.paths)?;
+    let named = specs.iter().filter(|spec| !spec.is_exclusion);
+    let paths = Vec::from_iter(named.map(|spec| spec.path.clone()));
+    let resolved =
+        workspace.resolve_for(whole.as_ref().unwrap_or(&history), &options.when, &paths)?;
     // Going less far back than was asked for is not for this layer to decide.
     let at = if resolved.is_cut_short {
         history.resolve(&options.when)?
     } else {
         resolved.at
     };
+    Ok((history, at, specs))
+}
+
+/// What hooks have saved outside the mount since `at`, for a rewind of all of `scope`.
+fn saved_outside(
+    history: &History,
+    scope: &Scope,
+    at: Instant,
+    is_wanted: bool,
+) -> Result<OutsideRestore> {
+    if scope.top().is_root() {
+        return since(history, at, is_wanted);
+    }
+    let steps = scope.far_reaching_steps(history, at.seq)?;
+    of_steps(history, &steps, is_wanted)
+}
+
+pub fn prepare_rewind(workspace: &Workspace, options: &RewindOptions) -> Result<Prepared> {
+    if let Some(successor) = &workspace.successor {
+        return rewind_to_earlier(workspace, successor, options);
+    }
+    let (history, at, specs) = history_to_rewind(workspace, options)?;
+    let (exclusions, mut named): (Vec<_>, _) = specs.into_iter().partition(|it| it.is_exclusion);
     let (scope, mut paths) = (workspace.scope(&history, &[at], options.all)?, Vec::new());
     for spec in &mut named {
         spec.follow_link(&history, at);
-        paths.extend(named_paths(
-            workspace,
-            &history,
-            &scope,
-            spec,
-            (options, at),
-        )?);
+        let more = named_paths(workspace, &history, &scope, spec, (options, at))?;
+        paths.extend(more);
     }
     let is_whole = named.is_empty() || paths.iter().any(RelPath::is_root);
-    let (repository, mut checkout) = restored_repository(
-        workspace,
-        &history,
-        &scope,
-        &[at],
-        options.all || !named.is_empty(),
-    )?;
+    let all = options.all || !named.is_empty();
+    let (repository, mut checkout) = restored_repository(workspace, &history, &scope, &[at], all)?;
     if options.outside && !checkout.foreign.is_empty() {
         checkout = checkout_after_outside(workspace, &history, &scope, &repository.now, at)?;
     }
+    let (mut goal, outside, extent, rest);
     if is_whole {
         check_not_whole_home(workspace, &repository.now, options.all)?;
-    }
-    let whole = Target {
-        path: repository.now.clone(),
-        want: Want::As {
-            from: repository.then.clone(),
+        goal = Goal::partial(vec![Target::deep(
+            repository.now.clone(),
+            repository.then.clone(),
             at,
-        },
-        deep: true,
-    };
-    let mut goal = if is_whole {
-        Goal::partial(vec![whole])
+        )]);
+        outside = saved_outside(&history, &scope, at, options.outside)?;
+        (extent, rest) = (
+            extent_of(workspace, &repository),
+            scope.reached_elsewhere(&history, at)?,
+        );
     } else {
-        goal_for_paths(workspace, &history, &paths, at)?
-    };
+        goal = goal_for_paths(workspace, &history, &paths, at)?;
+        (outside, extent, rest) = (OutsideRestore::default(), RestoreScope::Paths, None);
+    }
     goal.keep_git = options.keep_git;
     goal.times = match () {
         () if options.preserve_times => Times::Preserve,
@@ -318,14 +287,7 @@ pub fn prepare_rewind(workspace: &Workspace, options: &RewindOptions) -> Result<
         () => Times::Fresh,
     };
     let mut doubts = goal.keep_to(&history, &checkout, at)?;
-    let (rest, mut elsewhere) = (
-        if is_whole {
-            scope.reached_elsewhere(&history, at)?
-        } else {
-            None
-        },
-        Vec::new(),
-    );
+    let mut elsewhere = Vec::new();
     match rest {
         Some(rest) if options.outside => {
             let mut beyond = Goal::rewind(&rest.roots(at.seq), at);
@@ -337,36 +299,17 @@ pub fn prepare_rewind(workspace: &Workspace, options: &RewindOptions) -> Result<
         }
         None => {}
     }
-    let unnamed = scope
-        .unlisted
-        .iter()
-        .filter(|unlisted| !paths.iter().any(|path| path.within(unlisted)));
-    let spared: Vec<RelPath> = excluded_paths(&history, &goal, &exclusions, at)?
-        .into_iter()
-        .chain(unnamed.cloned())
-        .collect();
+    let mut spared = scope.unlisted.clone();
+    spared.retain(|unlisted| !paths.iter().any(|path| path.within(unlisted)));
+    spared.extend(excluded_paths(&history, &goal, &exclusions, at)?);
     doubts.extend(goal.spare(&history, &spared)?);
+    if is_whole {
+        paths = vec![repository.now];
+    }
     let purpose = Purpose::Rewind {
         time: Time(at.time),
-        scope: if is_whole {
-            scope.names([&repository.now])
-        } else {
-            scope.names(&paths)
-        },
-        extent: if is_whole {
-            extent_of(workspace, &repository)
-        } else {
-            RestoreScope::Paths
-        },
-    };
-    let outside = match () {
-        () if !is_whole => OutsideRestore::default(),
-        () if scope.top().is_root() => since(&history, at, options.outside)?,
-        () => of_steps(
-            &history,
-            &scope.far_reaching_steps(&history, at.seq)?,
-            options.outside,
-        )?,
+        scope: scope.names(&paths),
+        extent,
     };
     let job = Job {
         goal,
@@ -378,11 +321,7 @@ pub fn prepare_rewind(workspace: &Workspace, options: &RewindOptions) -> Result<
     let selection = Selection {
         excluded: vec![Pattern::literal(spared)],
         is_named: !is_whole,
-        ..Selection::of(if is_whole {
-            vec![repository.now]
-        } else {
-            paths
-        })
+        ..Selection::of(paths)
     };
     let mut prepared = prepare(workspace, &history, scope.clone(), job, outside, purpose)?;
     Asked::since(&history, &scope, &selection, at)?

@@ -1,12 +1,13 @@
 //! Works out what brings back the deleted things that a user names.
 
-use super::rewind::excluded_paths;
 use crate::api::query::{deleted_files, select_deleted};
 use crate::api::report::UseError;
 use crate::api::workspace::{Scope, Spec, Workspace};
+use crate::changes;
 use crate::error::Result;
-use crate::history::{Deletion, History, Split};
+use crate::history::{Deletion, History, Pattern, Selection, Split};
 use crate::rewind::{Goal, Target, Want};
+use crate::store::Instant;
 use crate::sys::{RelPath, quoted};
 use std::path::PathBuf;
 
@@ -153,4 +154,38 @@ pub(in crate::api) fn undeletion(
         &excluded_paths(history, &goal, &exclusions, earliest)?,
     )?;
     Ok(goal)
+}
+
+/// The paths that exclusions name. A glob stands for those of its matches that differ.
+pub(in crate::api) fn excluded_paths(
+    history: &History,
+    goal: &Goal,
+    exclusions: &[Spec],
+    at: Instant,
+) -> Result<Vec<RelPath>> {
+    let mut paths = Vec::new();
+    for spec in exclusions {
+        if spec.glob.is_none() {
+            paths.push(spec.path.clone());
+            continue;
+        }
+        let pattern = Pattern {
+            glob: spec.glob.clone(),
+            ..Pattern::literal([spec.path.clone()])
+        };
+        let changes = changes::between(
+            &history,
+            at,
+            History::NOW,
+            &Selection::of(goal.targets.iter().map(|target| target.path.clone())),
+        )?;
+        paths.extend(
+            changes
+                .iter()
+                .flat_map(|change| change.paths())
+                .filter(|path| pattern.matches(path))
+                .cloned(),
+        );
+    }
+    Ok(RelPath::outermost(&paths))
 }
