@@ -8,11 +8,12 @@ use std::sync::Arc;
 
 use super::pass::Pass;
 use crate::error::{Context, Result};
-use crate::history::{Contents, Doubt, DoubtOrError, History, Node, OrDoubt, Split, join};
+use crate::history::History;
 use crate::store::baseline::{Holds, Item, Omitted};
 use crate::store::{Body, HeldId, Op, Piece, for_each_block, uncovered};
 use crate::sys::clock::FILE_CLOCK_LAG;
 use crate::sys::{self, Access, Dir, Meta, RelPath};
+use crate::tree::{Contents, Doubt, DoubtOrError, Node, OrDoubt, Split, join};
 
 /// This much is cut into blobs at a time, under the archive's lock. It is twice the longest blob.
 const WINDOW: u64 = 2 << 20;

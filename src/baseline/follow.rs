@@ -7,11 +7,11 @@ use super::changed::{ChangedPaths, PathChanges};
 use super::pass::Pass;
 use super::share::{ItemKind, item_kind};
 use crate::error::Result;
-use crate::history::{Doubt, Node, Split};
 use crate::policy::{Action, CACHE_TAG, has_cache_tag};
 use crate::store::Seq;
 use crate::store::baseline::{Holds, Inclusion, Item, ItemEdit, Omitted, Row};
 use crate::sys::RelPath;
+use crate::tree::{Doubt, Node, Split};
 
 const DUE_AT_ONCE: u32 = 512;
 

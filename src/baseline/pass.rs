@@ -7,11 +7,12 @@ use super::changed::ChangedPaths;
 use super::input::BaselineInput;
 use super::pace::Pace;
 use crate::error::Result;
-use crate::history::{History, Node, Split};
+use crate::history::History;
 use crate::policy::Rules;
 use crate::store::Instant;
 use crate::store::baseline::{Holds, Item, ItemEdit, Omitted, Row};
 use crate::sys::{Cursor, Meta, RelPath};
+use crate::tree::{Node, Split};
 
 const EDITS_AT_ONCE: usize = 4000;
 

@@ -59,9 +59,9 @@ pub fn of_step(
     span: &StepSpan,
     selection: &Selection,
 ) -> Result<Vec<PathChange>> {
-    let reach = history.reach_in(span, selection)?;
+    let reach = history.steps().reach_in(span, selection)?;
     if !selection.top.is_root() && reach.iter().any(|reach| reach.deep) {
-        let (before, after) = history.bounds(span)?;
+        let (before, after) = history.steps().bounds(span)?;
         let [old, new] = names_of_top(history, selection, [before, after])?;
         if old != new {
             return between(history, before, after, selection);
@@ -100,7 +100,7 @@ fn names_of_top(
     selection: &Selection,
     instants: [Instant; 2],
 ) -> Result<[RelPath; 2]> {
-    let [old, new] = instants.map(|at| history.directory_origin(&selection.top, at.seq));
+    let [old, new] = instants.map(|at| history.renames().directory_origin(&selection.top, at.seq));
     Ok([old?, new?])
 }
 

@@ -64,12 +64,17 @@ fn same_files(history: &History, changes: &[PathChange]) -> Result<Vec<Pair>> {
     };
     let (mut arrivals, mut pairs) = (HashMap::new(), Vec::new());
     for (to, after) in files(Difference::Added) {
-        arrivals.insert(history.place_now(&after.path, after.at.seq)?, (to, after));
+        arrivals.insert(
+            history.renames().place_now(&after.path, after.at.seq)?,
+            (to, after),
+        );
     }
     for (from, before) in files(Difference::Deleted).filter(|(_, node)| node.at.seq < until) {
-        if let Some((to, after)) =
-            arrivals.remove(&history.whereabouts_at(&before.path, before.at.seq, until)?)
-            && before.path != after.path
+        if let Some((to, after)) = arrivals.remove(&history.renames().whereabouts_at(
+            &before.path,
+            before.at.seq,
+            until,
+        )?) && before.path != after.path
         {
             pairs.push((from, to));
         }

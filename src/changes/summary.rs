@@ -47,8 +47,8 @@ impl Filter {
         history: &'a History,
     ) -> Result<impl Iterator<Item = Result<StepSpan>> + 'a> {
         let spans = match self.work {
-            None => history.steps_in(&self.paths, self.since),
-            Some(id) => Box::new(history.steps_of(id)?.into_iter().rev().map(Ok)),
+            None => history.steps().within(&self.paths, self.since),
+            Some(id) => Box::new(history.steps().of(id)?.into_iter().rev().map(Ok)),
         };
         let is_unwanted = |span: &StepSpan| {
             span.last <= self.since
@@ -138,7 +138,7 @@ pub struct Summary {
 
 impl Summary {
     pub fn of(history: &History, span: StepSpan, filter: &Filter) -> Result<Self> {
-        let (before, after) = history.bounds(&span)?;
+        let (before, after) = history.steps().bounds(&span)?;
         let (began, ended) = match span.step.kind {
             StepKind::Unseen { from, to } => (from, to),
             _ => (before.time.plus(1), after.time),

@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 
 use super::{Client, ClientError};
 use crate::error::{Context, Result};
-use crate::history::{Doubt, History};
+use crate::history::History;
 use crate::protocol::{Begun, Job, Reply, Request, RestoreIntent, intent};
 use crate::recorder::{Caller, Edit, OUTDATED};
 use crate::rewind::{
@@ -13,6 +13,7 @@ use crate::rewind::{
 };
 use crate::store::{Instant, Layout, StepId};
 use crate::sys::{self, Dir, RelPath, RootDir, quoted};
+use crate::tree::Doubt;
 
 /// Whatever else belongs to the step of a restore. It is done after the paths in the workspace.
 pub type Also<'a> = &'a mut dyn FnMut(&RestoreOutcome) -> Result<()>;
@@ -50,7 +51,7 @@ impl Client {
         let Reply::Rewind(Some(begun)) = self.call(Request::ResumeRewind)? else {
             return Ok((turn, None));
         };
-        let seen = seen.map_or_else(|| self.history()?.announcement_of(begun.step), Ok)?;
+        let seen = seen.map_or_else(|| self.history()?.steps().announcement_of(begun.step), Ok)?;
         let outcome = self.apply(&begun, seen, None, &|_, _| (), &mut |_| Ok(()))?;
         tracing::warn!(step = %begun.step, paths_left = outcome.left.len(), "finished a rewind that was interrupted");
         Ok((turn, Some(outcome)))

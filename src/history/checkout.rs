@@ -1,14 +1,16 @@
 //! What belongs to one worktree of a repository, and what to the others that share its git directory.
 
+use super::Repositories;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::path::Path;
 
-use super::{History, Split};
+use super::History;
 use crate::error::Result;
 use crate::policy::git_files;
 use crate::store::{Instant, Seq};
 use crate::sys::RelPath;
+use crate::tree::Split;
 
 /// A git directory that linked worktrees use.
 #[derive(Debug, Clone)]
@@ -88,18 +90,30 @@ impl Checkout {
     }
 }
 
-impl History {
+impl Repositories<'_> {
     /// The top of the repository that now holds `dir`. In none, it is the root.
-    pub fn repository_of(&self, dir: &RelPath) -> RelPath {
+    pub fn repository_of(self, dir: &RelPath) -> RelPath {
         dir.ancestors()
-            .find(|top| matches!(self.live_meta(&top.join(".git")), Ok(Some(_))))
+            .find(|top| matches!(self.history.live_meta(&top.join(".git")), Ok(Some(_))))
             .unwrap_or_default()
     }
 
+    /// The repository that holds `path`. In none, it is the workspace, or one directory of a home.
+    pub fn project_of(self, path: &RelPath) -> RelPath {
+        match self.repository_of(&path.parent()) {
+            top if top.is_root() && self.history.layout.is_home() => {
+                path.ancestors().last().unwrap_or(top)
+            }
+            top => top,
+        }
+    }
+
     /// Where the `.git` or `gitdir` file at `file` points, if that is in the workspace.
-    fn pointed_to(&self, file: &RelPath, at: Instant) -> Result<Option<RelPath>> {
-        let (Some(contents), Some(workspace)) = (self.file_at(file, at)?, self.layout.identity())
-        else {
+    fn pointed_to(self, file: &RelPath, at: Instant) -> Result<Option<RelPath>> {
+        let (Some(contents), Some(workspace)) = (
+            self.history.file_at(file, at)?,
+            self.history.layout.identity(),
+        ) else {
             return Ok(None);
         };
         let target = git_files::pointer(&workspace.path.join(file.parent().as_path()), &contents);
@@ -109,8 +123,8 @@ impl History {
             .and_then(RelPath::from_path))
     }
 
-    fn branches_since(&self, head: &RelPath, since: Instant) -> Result<BTreeSet<RelPath>> {
-        let mut instants = vec![since, Self::NOW];
+    fn branches_since(self, head: &RelPath, since: Instant) -> Result<BTreeSet<RelPath>> {
+        let mut instants = vec![since, History::NOW];
         if let Some(id) = self.index.path_id(head)? {
             let mut left = self.index.at_path(id, since.seq, Seq::END)?;
             left.retain(|entry| entry.change().is_some_and(|it| it.op.is_departure()));
@@ -118,21 +132,25 @@ impl History {
         }
         let mut branches = BTreeSet::new();
         for at in instants {
-            let head = self.file_at(head, at)?;
+            let head = self.history.file_at(head, at)?;
             branches.extend(head.and_then(|head| git_files::branch(&head)));
         }
         Ok(branches)
     }
 
     /// `None` unless `git` is there now, and has had a linked worktree since `since`.
-    pub fn shared_git(&self, git: &RelPath, since: Instant) -> Result<Option<SharedGit>> {
+    pub fn shared_git(self, git: &RelPath, since: Instant) -> Result<Option<SharedGit>> {
         let worktrees = git.join("worktrees");
-        let mut names = self.live_names(&worktrees).split()?.unwrap_or_default();
+        let mut names = self
+            .history
+            .live_names(&worktrees)
+            .split()?
+            .unwrap_or_default();
         if let Some(id) = self.index.path_id(&worktrees)? {
             let touched = self.index.touched_children(id, since.seq)?;
             names.extend(touched.into_iter().map(|(name, _)| name));
         }
-        if names.is_empty() || !matches!(self.live_meta(&git.join("HEAD")), Ok(Some(_))) {
+        if names.is_empty() || !matches!(self.history.live_meta(&git.join("HEAD")), Ok(Some(_))) {
             return Ok(None);
         }
         let main = self.branches_since(&git.join("HEAD"), since)?;
@@ -149,32 +167,33 @@ impl History {
 
     /// What the file of a packed ref would hold.
     pub fn packed_ref_at(
-        &self,
+        self,
         git: &RelPath,
         name: &RelPath,
         at: Instant,
     ) -> Result<Option<Vec<u8>>> {
         Ok(self
+            .history
             .file_at(&git.join("packed-refs"), at)?
             .and_then(|packed| git_files::packed_ref(&packed, name)))
     }
 
     /// The worktree at `dir`, with the branches that it and the others have had since `since`.
-    pub fn checkout(&self, dir: &RelPath, since: Instant) -> Result<Checkout> {
+    pub fn checkout(self, dir: &RelPath, since: Instant) -> Result<Checkout> {
         self.checkout_without(dir, since, &|_| false)
     }
 
     /// The same for a restore that removes the linked worktrees of which `goes` says so, given their
     /// absolute paths. What git keeps of them is then not spared.
     pub fn checkout_without(
-        &self,
+        self,
         dir: &RelPath,
         since: Instant,
         goes: &dyn Fn(&Path) -> bool,
     ) -> Result<Checkout> {
         let (dot_git, mut checkout) = (dir.join(".git"), Checkout::plain(dir.clone()));
         let private = self
-            .pointed_to(&dot_git, Self::NOW)?
+            .pointed_to(&dot_git, History::NOW)?
             .or(self.pointed_to(&dot_git, since)?);
         if let Some(private) = private.filter(|private| private.parent().name() == "worktrees") {
             let Some(git) = self.shared_git(&private.parent().parent(), since)? else {
@@ -193,10 +212,17 @@ impl History {
             checkout.own = refs.chain([private]).collect();
             checkout.git = Some(git);
         } else if let Some(mut git) = self.shared_git(&dot_git, since)? {
-            let root = self.layout.identity().map(|it| it.path).unwrap_or_default();
+            let root = self
+                .history
+                .layout
+                .identity()
+                .map(|it| it.path)
+                .unwrap_or_default();
             for name in git.branches.keys().cloned().collect::<Vec<_>>() {
                 let private = git.private_dir(&name);
-                if let Some(contents) = self.file_at(&private.join("gitdir"), Self::NOW)?
+                if let Some(contents) = self
+                    .history
+                    .file_at(&private.join("gitdir"), History::NOW)?
                     && git_files::pointer(&root.join(private.as_path()), &contents)
                         .parent()
                         .is_some_and(goes)
@@ -211,25 +237,34 @@ impl History {
     }
 
     /// Only what is there now counts. What has been destroyed is for the main checkout to bring back.
-    fn find_foreign(&self, git: &SharedGit, checkout: &mut Checkout) -> Result<()> {
-        let exists = |path: &RelPath| matches!(self.live_meta(path), Ok(Some(_)));
+    fn find_foreign(self, git: &SharedGit, checkout: &mut Checkout) -> Result<()> {
+        let exists = |path: &RelPath| matches!(self.history.live_meta(path), Ok(Some(_)));
         for name in git.branches.keys().filter(|name| !name.is_empty()) {
             let private = git.private_dir(name);
             if !exists(&private.join("HEAD")) {
                 continue;
             }
-            let dot_git = self.pointed_to(&private.join("gitdir"), Self::NOW)?;
+            let dot_git = self.pointed_to(&private.join("gitdir"), History::NOW)?;
             let nested = dot_git.filter(exists).map(|dot_git| dot_git.parent());
             let nested = nested.filter(|dir| dir.within(&checkout.dir) && *dir != checkout.dir);
             checkout.foreign.extend(nested.into_iter().chain([private]));
         }
         let stash = git_files::ref_files(&git.dir, &RelPath::root().join("refs/stash"));
-        let stashes = self.file_at(&stash[1], Self::NOW)?.unwrap_or_default();
+        let stashes = self
+            .history
+            .file_at(&stash[1], History::NOW)?
+            .unwrap_or_default();
         let stashes = String::from_utf8_lossy(&stashes);
         for branch in git.branches_of_others(&OsString::new()) {
             let files = git_files::ref_files(&git.dir, &branch);
-            let loose = self.file_at(&git.dir.join(branch.as_path()), Self::NOW)?;
-            if loose.is_none() && self.packed_ref_at(&git.dir, &branch, Self::NOW)?.is_none() {
+            let loose = self
+                .history
+                .file_at(&git.dir.join(branch.as_path()), History::NOW)?;
+            if loose.is_none()
+                && self
+                    .packed_ref_at(&git.dir, &branch, History::NOW)?
+                    .is_none()
+            {
                 continue;
             }
             // All worktrees share one stash, whose entries say "On BRANCH:" or "WIP on BRANCH:".

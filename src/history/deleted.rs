@@ -1,5 +1,6 @@
 //! The files that history has and the tree has no more, and names near to one that is not there.
 
+use super::Deletions;
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 
@@ -29,9 +30,9 @@ pub(super) fn is_saved_by_hook(change: &crate::store::Change) -> bool {
     change.op == Op::Data && change.ctime_after == change.meta.ctime && change.saves_whole_file()
 }
 
-impl History {
+impl Deletions<'_> {
     /// Who saved `path` from a hook after `since`, if that is the last that history has of it.
-    pub fn hook_that_saved(&self, path: &RelPath, since: Seq) -> Result<Option<Author>> {
+    pub fn hook_that_saved(self, path: &RelPath, since: Seq) -> Result<Option<Author>> {
         let Some(id) = self.index.path_id(path)? else {
             return Ok(None);
         };
@@ -47,7 +48,7 @@ impl History {
     }
 
     /// What last had the name whose row is `id`, if that is gone, also under any later name.
-    fn deletion_at(&self, mut id: PathId) -> Result<Option<Deletion>> {
+    fn deletion_at(self, mut id: PathId) -> Result<Option<Deletion>> {
         let mut followed = false;
         loop {
             let mut before = Seq::END;
@@ -79,25 +80,27 @@ impl History {
     }
 
     /// The name under which the file that `moved` renames was last recorded.
-    fn last_name(&self, moved: &crate::store::Change, seq: Seq) -> Result<RelPath> {
+    fn last_name(self, moved: &crate::store::Change, seq: Seq) -> Result<RelPath> {
         let mut last = moved.path.clone();
-        self.whereabouts(&moved.path, seq.previous(), |change, _| {
-            last.clone_from(&change.path);
-            false
-        })?;
+        self.history
+            .renames()
+            .whereabouts(&moved.path, seq.previous(), |change, _| {
+                last.clone_from(&change.path);
+                false
+            })?;
         Ok(last)
     }
 
-    fn deletion(&self, entry: &Entry) -> Result<Option<Deletion>> {
+    fn deletion(self, entry: &Entry) -> Result<Option<Deletion>> {
         let Some(change) = entry
             .change()
-            .filter(|_| entry.seq > self.base.keep_start.seq)
+            .filter(|_| entry.seq > self.history.base.keep_start.seq)
         else {
             return Ok(None);
         };
-        let path = self.place_now(&change.path, entry.seq)?;
-        if !matches!(self.live_meta(&path), Ok(None))
-            || self.is_hidden(&change.path, entry.just_before())
+        let path = self.history.renames().place_now(&change.path, entry.seq)?;
+        if !matches!(self.history.live_meta(&path), Ok(None))
+            || self.history.is_hidden(&change.path, entry.just_before())
         {
             return Ok(None);
         }
@@ -136,9 +139,14 @@ impl History {
     }
 
     /// The last deletion of `path` itself, under any name that it has had, if it is still gone.
-    pub fn deletion_of(&self, path: &RelPath) -> Result<Option<Deletion>> {
+    pub fn of(self, path: &RelPath) -> Result<Option<Deletion>> {
         let mut found = Vec::new();
-        for name in self.former_names(std::slice::from_ref(path), Seq(0))?.all() {
+        for name in self
+            .history
+            .renames()
+            .former_names(std::slice::from_ref(path), Seq(0))?
+            .all()
+        {
             found.extend(
                 self.index
                     .path_id(name)?
@@ -151,7 +159,7 @@ impl History {
     }
 
     /// The last deletion of each path in the selection that is still gone, newest first.
-    pub fn deletions(&self, selection: &Selection) -> Result<Vec<Deletion>> {
+    pub fn within(self, selection: &Selection) -> Result<Vec<Deletion>> {
         let mut found = BTreeMap::<RelPath, Deletion>::new();
         for pattern in &selection.included {
             for top in pattern.names.all() {
@@ -186,7 +194,7 @@ impl History {
     }
 
     /// A few paths below `top`, recorded or in the same directory, that somebody who wrote `path` may have meant.
-    pub fn near_names(&self, top: &RelPath, path: &RelPath) -> Result<Vec<RelPath>> {
+    pub fn near_names(self, top: &RelPath, path: &RelPath) -> Result<Vec<RelPath>> {
         let lower = |path: &RelPath| path.name().to_string_lossy().to_lowercase();
         let wanted = lower(path).replace(['*', '?'], "");
         let mut near = std::collections::BTreeSet::new();
@@ -205,7 +213,8 @@ impl History {
                 near.insert((is_noise, distance, other.parent() != path.parent(), other));
             }
         };
-        self.live_names(&path.parent())
+        self.history
+            .live_names(&path.parent())
             .unwrap_or_default()
             .iter()
             .for_each(|name| weigh(path.parent().join(name)));
@@ -214,9 +223,9 @@ impl History {
             Ok(())
         })?;
         let is_hidden = |path: &RelPath| {
-            [self.base.start, Self::NOW]
+            [self.history.base.start, History::NOW]
                 .iter()
-                .any(|&at| self.is_hidden(path, at))
+                .any(|&at| self.history.is_hidden(path, at))
         };
         let near = near.into_iter().map(|(.., path)| path);
         Ok(near.filter(|path| !is_hidden(path)).take(3).collect())

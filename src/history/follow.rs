@@ -1,22 +1,23 @@
 //! Follows a file forward, as a person would: through renames, and across saves that replace its inode.
 
+use super::Renames;
 use std::collections::BTreeMap;
 
-use super::{History, OrDoubt};
 use crate::error::Result;
 use crate::store::{Change, Entry, Instant, Op, Seq, StepId, StepKind};
 use crate::sys::RelPath;
+use crate::tree::OrDoubt;
 
-impl History {
+impl Renames<'_> {
     /// The next time after `seq` that the name `path` comes or goes, under whatever its directory is called by then.
     /// With `net_since`, steps after it that were undone do not count, nor do their undos.
     fn next_name_change(
-        &self,
+        self,
         path: &RelPath,
         seq: Seq,
         net_since: Option<Seq>,
     ) -> Result<Option<Entry>> {
-        let stays = self.trail(&path.parent(), seq)?.stays;
+        let stays = self.history.trail(&path.parent(), seq)?.stays;
         self.index.find_named(&stays, path.name(), |_, _, change| {
             let is_undone = |since| self.cancels_out(change.by.step, &change.path, since);
             Ok(change.op.changes_name() && !net_since.map_or(Ok(false), is_undone)?)
@@ -26,7 +27,7 @@ impl History {
     /// Where the file that was at `path` just after `seq` is now, or would be had it not been deleted.
     /// It is not followed through a change of name that `stops` at, given the record and its number.
     pub fn whereabouts(
-        &self,
+        self,
         path: &RelPath,
         seq: Seq,
         stops: impl FnMut(&Change, Seq) -> bool,
@@ -35,12 +36,12 @@ impl History {
     }
 
     /// The same for the name that it had at `until`, whatever was undone later.
-    pub fn whereabouts_at(&self, path: &RelPath, seq: Seq, until: Seq) -> Result<RelPath> {
+    pub fn whereabouts_at(self, path: &RelPath, seq: Seq, until: Seq) -> Result<RelPath> {
         self.follow_name(path, seq, None, |_, seq| seq > until)
     }
 
     fn follow_name(
-        &self,
+        self,
         path: &RelPath,
         mut seq: Seq,
         net_since: Option<Seq>,
@@ -70,7 +71,7 @@ impl History {
 
     /// The steps that have put another file in the place of the one that was at `path` just after `seq`.
     /// A save is none: it takes the old inode away and makes the new one in the same step.
-    pub fn replacers(&self, path: &RelPath, seq: Seq) -> Result<Vec<StepId>> {
+    pub fn replacers(self, path: &RelPath, seq: Seq) -> Result<Vec<StepId>> {
         let (mut arrivals, mut left_in) = (Vec::new(), None);
         self.whereabouts(path, seq, |change, seq| {
             if change.op.is_arrival() {
@@ -98,9 +99,10 @@ impl History {
     }
 
     /// What `path`, as of `seq`, is called now that directories have moved, even if some are gone.
-    pub fn place_now(&self, path: &RelPath, seq: Seq) -> Result<RelPath> {
+    pub fn place_now(self, path: &RelPath, seq: Seq) -> Result<RelPath> {
         for dir in path.ancestors().skip(1) {
             if let Some(moved) = self
+                .history
                 .trail(&dir, seq)?
                 .home()
                 .and_then(|home| path.rebased(&dir, home))
@@ -114,14 +116,17 @@ impl History {
     /// Where `path`, as of `at`, belongs once the live directories in `moves` have gone to their new
     /// places. A directory that took one of its names later has no say.
     pub fn place_after(
-        &self,
+        self,
         path: &RelPath,
         at: Instant,
         moves: &BTreeMap<RelPath, RelPath>,
     ) -> OrDoubt<RelPath> {
         for dir in path.ancestors().skip(1) {
-            if self.node(&dir, at)?.is_some_and(|node| node.meta.is_dir())
-                && let Some(home) = self.trail(&dir, at.seq)?.home()
+            if self
+                .history
+                .node(&dir, at)?
+                .is_some_and(|node| node.meta.is_dir())
+                && let Some(home) = self.history.trail(&dir, at.seq)?.home()
                 && let Some(moved) = path.rebased(&dir, moves.get(home).unwrap_or(home))
             {
                 return Ok(moved);

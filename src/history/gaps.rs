@@ -4,12 +4,13 @@ use std::collections::{BTreeSet, HashMap};
 use std::ops::ControlFlow;
 use std::sync::OnceLock;
 
-use super::{Doubt, History, Node};
+use super::History;
 use crate::error::Result;
 use crate::policy::{Action, Rules};
 use crate::store::{Base, Blind, Entry, EntryKind, Event, Gap, GapCause, Index, Instant, Op, Seq};
 use crate::sys::clock::{FILE_CLOCK_LAG, SECOND};
 use crate::sys::{Meta, RelPath, Timestamp};
+use crate::tree::{Doubt, Node};
 
 /// For each path, the last time that it went blind, by cause.
 pub type BlindSpots = OnceLock<HashMap<RelPath, [Seq; 2]>>;

@@ -1,14 +1,14 @@
 //! Git's own files, as they were at an instant.
 
+use super::Repositories;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
-use super::{History, Node};
 use crate::policy::git_index::{self, SHARED_PREFIX, Staging};
 use crate::sys::RelPath;
-use crate::tree::Tree;
+use crate::tree::{Node, Tree};
 
 const LONGEST_INDEX: u64 = 256 << 20;
 
@@ -41,15 +41,15 @@ pub fn stage_the_same(one: (&dyn Tree, &Node), (tree, other): (&dyn Tree, &Node)
         && staged(one.0, one.1).is_some_and(|one| staged(tree, other) == Some(one))
 }
 
-impl History {
+impl Repositories<'_> {
     /// Where git finds a path of the workspace.
-    pub fn place_of(&self, path: &RelPath) -> Option<PathBuf> {
-        Some(self.layout.identity()?.path.join(path.as_path()))
+    pub fn place_of(self, path: &RelPath) -> Option<PathBuf> {
+        Some(self.history.layout.identity()?.path.join(path.as_path()))
     }
 
     /// Asks git where a linked worktree or a submodule has these files now. They may lie outside the workspace.
     pub(super) fn git_paths<const N: usize>(
-        &self,
+        self,
         worktree: &RelPath,
         names: [&str; N],
     ) -> Option<[PathBuf; N]> {

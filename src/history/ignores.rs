@@ -9,11 +9,11 @@ use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
 use parking_lot::Mutex;
 
-use super::{History, Node};
+use super::History;
 use crate::policy::git_index::{self, Staging};
 use crate::store::Instant;
 use crate::sys::RelPath;
-use crate::tree::Tree;
+use crate::tree::{Node, Tree};
 
 const LONGEST_FILE: u64 = 1 << 20;
 
@@ -141,7 +141,9 @@ impl<'a> Ignores<'a> {
         let is_matched = git.is_none() && self.is_matched(path, true);
         let elsewhere = git.as_ref().filter(|git| git.meta.is_file()).and_then(|_| {
             let now = self.history.trail(path, self.at.seq).ok()?.home()?.clone();
-            self.history.git_paths(&now, ["info/exclude", "index"])
+            self.history
+                .repositories()
+                .git_paths(&now, ["info/exclude", "index"])
         });
         let recorded = [
             self.child(self.child(git.as_ref(), "info").as_ref(), "exclude"),

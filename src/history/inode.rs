@@ -4,10 +4,11 @@ use std::collections::HashMap;
 
 use parking_lot::Mutex;
 
-use super::{Doubt, Extras, History, Node, OrDoubt};
+use super::History;
 use crate::error::Result;
 use crate::store::{Change, Instant, Op, Seq};
 use crate::sys::{self, Ino, Kind, Meta, RelPath, Timestamp, clock};
+use crate::tree::{Doubt, Extras, Node, OrDoubt};
 
 #[derive(Default)]
 pub struct ScanCache(Mutex<Option<Scan>>);

@@ -1,10 +1,11 @@
 //! The names that hard-linked files have now. Nothing lists them, so directories are searched.
 
+use super::Steps;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+use super::Reach;
 use super::inode::is_shut;
 use super::steps::outermost;
-use super::{History, Reach};
 use crate::error::Result;
 use crate::store::{Op, StepSpan};
 use crate::sys::{Ino, Meta, RelPath};
@@ -51,18 +52,10 @@ impl Links {
     }
 }
 
-impl History {
-    /// The repository that holds `path`. In none, it is the workspace, or one directory of a home.
-    pub fn project_of(&self, path: &RelPath) -> RelPath {
-        match self.repository_of(&path.parent()) {
-            top if top.is_root() && self.layout.is_home() => path.ancestors().last().unwrap_or(top),
-            top => top,
-        }
-    }
-
+impl Steps<'_> {
     /// The step's reach, and the other names in the same project of the files that it wrote to. It
     /// changed those too, although no record names them.
-    pub fn reach_through_links(&self, span: &StepSpan, scope: &[RelPath]) -> Result<Vec<Reach>> {
+    pub fn reach_through_links(self, span: &StepSpan, scope: &[RelPath]) -> Result<Vec<Reach>> {
         let mut reach = self.reach(span, scope)?;
         let is_in_scope = |path: &RelPath| scope.iter().any(|top| path.within(top));
         let mut written: BTreeMap<RelPath, Meta> = BTreeMap::new();
@@ -83,21 +76,23 @@ impl History {
         let mut projects: BTreeMap<RelPath, HashMap<Ino, (Meta, &Reach)>> = BTreeMap::new();
         for (path, meta) in written {
             if let Some(own) = path.ancestors().find_map(|above| by_path.get(&above)) {
-                let files = projects.entry(self.project_of(&path)).or_default();
+                let files = projects
+                    .entry(self.history.repositories().project_of(&path))
+                    .or_default();
                 files.insert(meta.ino, (meta, own));
             }
         }
         let mut others = Vec::new();
         for (project, files) in projects {
-            let links = Links::find(self.files(), [(project.clone(), true)], |meta| {
+            let links = Links::find(self.history.files(), [(project.clone(), true)], |meta| {
                 files.contains_key(&meta.ino)
             })?;
             for (meta, own) in files.values() {
                 for name in links.of(meta.ino) {
-                    let then = self.node(name, own.before).split()?;
+                    let then = self.history.node(name, own.before).split()?;
                     if matches!(then, Ok(Some(node)) if node.meta.same_inode(meta))
                         && is_in_scope(name)
-                        && self.project_of(name) == project
+                        && self.history.repositories().project_of(name) == project
                     {
                         others.push(Reach {
                             path: name.clone(),

@@ -51,11 +51,14 @@ pub use usage::Usage;
 use crate::error::{Context, Result};
 use crate::store::{Base, Body, Index, Instant, Layout, Owner, Piece, StoreError};
 use crate::sys::{Meta, RelPath, RootDir, Timestamp};
-use crate::tree::{self, Blob, LiveFiles, Names, OpenFile, Recipe, Storage, Tree};
-pub use crate::tree::{Contents, Doubt, DoubtOrError, Extras, Node, OrDoubt, Split, join};
+use crate::tree::{
+    self, Blob, Contents, LiveFiles, Names, Node, OpenFile, OrDoubt, Recipe, Split, Storage, Tree,
+};
 
 const LONGEST_FILE: u64 = 64 << 20;
 
+/// One snapshot of the index over the live files. Its own methods say what a path was at an instant,
+/// and each other kind of question has a type that borrows it.
 pub struct History {
     pub index: Index,
     pub base: Base,
@@ -80,6 +83,41 @@ pub struct History {
     blind: gaps::BlindSpots,
     strays: inode::ScanCache,
     undone: undone::UndoneCache,
+}
+
+/// Follows names through renames, forward and back.
+#[derive(Clone, Copy)]
+pub struct Renames<'a> {
+    history: &'a History,
+    index: &'a Index,
+}
+
+/// The git repositories in the workspace, and their worktrees.
+#[derive(Clone, Copy)]
+pub struct Repositories<'a> {
+    history: &'a History,
+    index: &'a Index,
+}
+
+/// The steps, and the paths that each reached.
+#[derive(Clone, Copy)]
+pub struct Steps<'a> {
+    history: &'a History,
+    index: &'a Index,
+}
+
+/// Turns what a user says into an instant.
+#[derive(Clone, Copy)]
+pub struct Instants<'a> {
+    history: &'a History,
+    index: &'a Index,
+}
+
+/// What has been deleted, and is still gone.
+#[derive(Clone, Copy)]
+pub struct Deletions<'a> {
+    history: &'a History,
+    index: &'a Index,
 }
 
 impl History {
@@ -135,6 +173,31 @@ impl History {
     /// The history that a restore takes its versions from.
     pub fn source(&self) -> &Self {
         self.earlier.as_deref().unwrap_or(self)
+    }
+
+    pub fn renames(&self) -> Renames<'_> {
+        let (history, index) = (self, &self.index);
+        Renames { history, index }
+    }
+
+    pub fn repositories(&self) -> Repositories<'_> {
+        let (history, index) = (self, &self.index);
+        Repositories { history, index }
+    }
+
+    pub fn steps(&self) -> Steps<'_> {
+        let (history, index) = (self, &self.index);
+        Steps { history, index }
+    }
+
+    pub fn instants(&self) -> Instants<'_> {
+        let (history, index) = (self, &self.index);
+        Instants { history, index }
+    }
+
+    pub fn deleted(&self) -> Deletions<'_> {
+        let (history, index) = (self, &self.index);
+        Deletions { history, index }
     }
 
     /// The live files.

@@ -1,9 +1,10 @@
 //! Follows a path backward: what it was called before it, or a directory above it, was renamed.
 
-use super::{History, Split};
+use super::Renames;
 use crate::error::Result;
 use crate::store::{Instant, Op, PathId, Seq};
 use crate::sys::RelPath;
+use crate::tree::Split;
 
 /// The names that some paths have had, each with the last position at which it held.
 #[derive(Debug, Default, Clone)]
@@ -52,9 +53,9 @@ struct Arrival {
     is_of_directory: bool,
 }
 
-impl History {
+impl Renames<'_> {
     /// The renames to `path` or to a directory above it between two positions, newest first.
-    fn arrivals(&self, path: &RelPath, after: Seq, before: Seq) -> Result<Vec<Arrival>> {
+    fn arrivals(self, path: &RelPath, after: Seq, before: Seq) -> Result<Vec<Arrival>> {
         let (mut id, mut arrivals) = (PathId::ROOT, Vec::new());
         for name in path.names() {
             let Some(child) = self.index.child_id(id, name)? else {
@@ -80,7 +81,7 @@ impl History {
     }
 
     /// Every name under which `paths` have history after `after`, their present ones included.
-    pub fn former_names(&self, paths: &[RelPath], after: Seq) -> Result<FormerNames> {
+    pub fn former_names(self, paths: &[RelPath], after: Seq) -> Result<FormerNames> {
         let mut names: Vec<(RelPath, Seq)> =
             paths.iter().map(|path| (path.clone(), Seq::END)).collect();
         let mut known: std::collections::HashMap<RelPath, Seq> = names.iter().cloned().collect();
@@ -98,7 +99,7 @@ impl History {
     }
 
     /// Whether anything has been recorded at or below `path`, under any name that it has had.
-    pub fn has_records_of(&self, path: &RelPath) -> Result<bool> {
+    pub fn has_records_of(self, path: &RelPath) -> Result<bool> {
         for (name, _) in self.former_names(std::slice::from_ref(path), Seq(0))?.0 {
             if self.index.path_id(&name)?.is_some() {
                 return Ok(true);
@@ -108,7 +109,7 @@ impl History {
     }
 
     /// What the directory that is now at `dir` was called just after `seq`, or if it is younger, at first.
-    pub fn directory_origin(&self, dir: &RelPath, seq: Seq) -> Result<RelPath> {
+    pub fn directory_origin(self, dir: &RelPath, seq: Seq) -> Result<RelPath> {
         let (mut path, mut before) = (dir.clone(), Seq::END);
         'earlier: loop {
             for arrival in self
@@ -117,7 +118,7 @@ impl History {
                 .filter(|arrival| arrival.is_of_directory)
             {
                 // What arrived may have left again, and another directory been made in its place.
-                if self.trail(&path, arrival.seq)?.home() == Some(dir) {
+                if self.history.trail(&path, arrival.seq)?.home() == Some(dir) {
                     (path, before) = (arrival.from, arrival.seq);
                     continue 'earlier;
                 }
@@ -127,18 +128,18 @@ impl History {
     }
 
     /// Where the file or directory that is now at `path` was at `at`, if that is somewhere else.
-    pub fn origin(&self, path: &RelPath, at: Instant) -> Result<Option<RelPath>> {
+    pub fn origin(self, path: &RelPath, at: Instant) -> Result<Option<RelPath>> {
         for (name, _) in self
             .former_names(std::slice::from_ref(path), at.seq)?
             .0
             .into_iter()
             .skip(1)
         {
-            let Ok(Some(node)) = self.node(&name, at).split()? else {
+            let Ok(Some(node)) = self.history.node(&name, at).split()? else {
                 continue;
             };
             let now = if node.meta.is_dir() {
-                self.home_of_dir(&node)?
+                self.history.home_of_dir(&node)?
             } else {
                 Some(self.whereabouts_at(&name, at.seq, Seq::END)?)
             };

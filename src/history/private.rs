@@ -4,10 +4,11 @@
 
 use std::os::unix::fs::MetadataExt;
 
-use super::{Doubt, DoubtOrError, History, Node, OrDoubt};
+use super::History;
 use crate::store::{Instant, Layout, Owner};
 use crate::sys::xattr::Xattrs;
 use crate::sys::{self, Kind, Meta, RelPath};
+use crate::tree::{Doubt, DoubtOrError, Node, OrDoubt};
 
 const READ: u32 = sys::R_OK as u32;
 const SEARCH: u32 = sys::X_OK as u32;

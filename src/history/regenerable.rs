@@ -2,9 +2,10 @@
 
 use std::collections::HashMap;
 
-use super::{History, Node};
+use super::History;
 use crate::policy::{CACHE_TAG, is_regenerable_name};
 use crate::sys::RelPath;
+use crate::tree::Node;
 
 impl History {
     /// Whether a directory is the top of such a tree, by its name or its tag.

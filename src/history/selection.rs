@@ -1,10 +1,11 @@
 //! The part of the tree that a question is about, and the steps in it.
 
+use super::Steps;
 use std::collections::{BTreeSet, HashSet};
 
 use globset::GlobMatcher;
 
-use super::{FormerNames, History, Reach};
+use super::{FormerNames, Reach};
 use crate::error::Result;
 use crate::store::{EntryKind, Event, Seq, StepSpan};
 use crate::sys::RelPath;
@@ -120,11 +121,11 @@ impl Selection {
     }
 }
 
-impl History {
+impl<'a> Steps<'a> {
     /// At least the steps after `since` that changed one of `paths`, wherever it was then.
-    pub fn steps_around<'a>(
-        &self,
-        paths: impl IntoIterator<Item = &'a RelPath>,
+    pub fn around<'p>(
+        self,
+        paths: impl IntoIterator<Item = &'p RelPath>,
         since: Seq,
     ) -> Result<Vec<StepSpan>> {
         let tops: BTreeSet<RelPath> = paths
@@ -134,7 +135,8 @@ impl History {
         let mut names = Vec::new();
         for top in &tops {
             names.extend(
-                self.trail(top, since)?
+                self.history
+                    .trail(top, since)?
                     .stays
                     .into_iter()
                     .map(|stay| stay.path),
@@ -149,23 +151,23 @@ impl History {
                 ..Selection::of(names)
             }
         };
-        self.steps_in(&near, since).collect()
+        self.within(&near, since).collect()
     }
     /// At least the steps after `since` that concern the selection, newest first. Steps elsewhere cost nothing.
-    pub fn steps_in<'a>(
-        &'a self,
+    pub fn within(
+        self,
         selection: &'a Selection,
         since: Seq,
     ) -> Box<dyn Iterator<Item = Result<StepSpan>> + 'a> {
-        let since = since.max(self.base.start.seq);
+        let since = since.max(self.history.base.start.seq);
         if selection.roots(since).iter().any(RelPath::is_root) {
-            return Box::new(self.steps(since));
+            return Box::new(self.since(since));
         }
         let (mut seen, mut ready, mut upto, mut width) = (HashSet::new(), Vec::new(), None, 1024);
         // Looks back through ever longer stretches, so that the first steps come at once.
         let mut next = move || -> Result<Option<StepSpan>> {
             while ready.is_empty() && upto != Some(since) {
-                let end = upto.map_or_else(|| self.latest().map(|at| at.seq), Ok)?;
+                let end = upto.map_or_else(|| self.history.latest().map(|at| at.seq), Ok)?;
                 let after = since.max(Seq(end.0.saturating_sub(width)));
                 (upto, width) = (Some(after), width.saturating_mul(4));
                 for id in self
@@ -183,7 +185,7 @@ impl History {
     }
 
     fn steps_between(
-        &self,
+        self,
         selection: &Selection,
         after: Seq,
         upto: Seq,
@@ -207,7 +209,7 @@ impl History {
     }
 
     /// The outermost paths that the step changed in the selection.
-    pub fn reach_in(&self, span: &StepSpan, selection: &Selection) -> Result<Vec<Reach>> {
+    pub fn reach_in(self, span: &StepSpan, selection: &Selection) -> Result<Vec<Reach>> {
         self.reach_where(span, &selection.roots(span.first), |change, is_deep| {
             let is_skipped = selection.skips_regenerable && change.class.is_regenerable();
             !is_skipped

@@ -1,8 +1,8 @@
 //! Steps: when each was, and which paths it reached.
 
+use super::Steps;
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::History;
 use super::deleted::is_saved_by_hook;
 use crate::error::{Error, Result};
 use crate::store::{Change, Instant, Op, Seq, SessionId, StepId, StepSpan, WorkId};
@@ -58,11 +58,11 @@ fn no_such(id: WorkId) -> Error {
     super::HistoryError::NoSuchWork { id, noun, flag }.into()
 }
 
-impl History {
+impl<'a> Steps<'a> {
     /// The steps that ended after `since`, the one that ended last first.
-    pub fn steps(&self, since: Seq) -> impl Iterator<Item = Result<StepSpan>> {
+    pub fn since(self, since: Seq) -> impl Iterator<Item = Result<StepSpan>> {
         let mut before = Some(Seq::END);
-        let since = since.max(self.base.start.seq);
+        let since = since.max(self.history.base.start.seq);
         std::iter::from_fn(move || {
             let next = self
                 .index
@@ -74,16 +74,16 @@ impl History {
         })
     }
 
-    pub fn step(&self, id: StepId) -> Result<StepSpan> {
+    pub fn get(self, id: StepId) -> Result<StepSpan> {
         let span = self
             .index
             .step(id)?
-            .filter(|span| span.last > self.base.start.seq);
+            .filter(|span| span.last > self.history.base.start.seq);
         span.ok_or_else(|| no_such(WorkId::Step(id)))
     }
 
     /// The steps that an id names, in the order in which they began. There is at least one.
-    pub fn steps_of(&self, id: WorkId) -> Result<Vec<StepSpan>> {
+    pub fn of(self, id: WorkId) -> Result<Vec<StepSpan>> {
         let ids = match id {
             WorkId::Step(step) => vec![step],
             WorkId::Prompt(prompt) => self.index.steps_of_prompt(prompt)?,
@@ -93,7 +93,7 @@ impl History {
             .into_iter()
             .filter_map(|id| self.index.step(id).transpose());
         let mut spans = spans.collect::<Result<Vec<_>>>()?;
-        spans.retain(|span| span.last > self.base.start.seq);
+        spans.retain(|span| span.last > self.history.base.start.seq);
         spans.sort_by_key(|span| span.first);
         if spans.is_empty() {
             Err(no_such(id))
@@ -103,7 +103,7 @@ impl History {
     }
 
     /// The sessions whose commands have changed `path` before `before`.
-    pub fn sessions_at(&self, path: &RelPath, before: Seq) -> Result<BTreeSet<SessionId>> {
+    pub fn sessions_at(self, path: &RelPath, before: Seq) -> Result<BTreeSet<SessionId>> {
         let mut sessions = BTreeSet::new();
         for id in self
             .index
@@ -118,8 +118,8 @@ impl History {
     }
 
     /// The instants just before and just after all the steps that an id names.
-    pub fn bounds_of(&self, id: WorkId) -> Result<(Instant, Instant)> {
-        let spans = self.steps_of(id)?;
+    pub fn bounds_of(self, id: WorkId) -> Result<(Instant, Instant)> {
+        let spans = self.of(id)?;
         let last = spans.iter().map(|span| span.last).max().unwrap_or_default();
         self.bounds(&StepSpan {
             last,
@@ -128,20 +128,20 @@ impl History {
     }
 
     /// When a step was begun, which may be well before its first change. The present, if that is not known.
-    pub fn announcement_of(&self, id: StepId) -> Result<Instant> {
+    pub fn announcement_of(self, id: StepId) -> Result<Instant> {
         self.index
             .step_description(id)?
-            .map_or_else(|| self.latest(), |entry| Ok(entry.instant()))
+            .map_or_else(|| self.history.latest(), |entry| Ok(entry.instant()))
     }
 
     /// The instants just before and just after a step.
-    pub fn bounds(&self, span: &StepSpan) -> Result<(Instant, Instant)> {
+    pub fn bounds(self, span: &StepSpan) -> Result<(Instant, Instant)> {
         let before = self
             .index
             .entry(span.first)?
             .map(|entry| entry.just_before())
-            .filter(|before| before.seq >= self.base.start.seq)
-            .unwrap_or(self.base.start);
+            .filter(|before| before.seq >= self.history.base.start.seq)
+            .unwrap_or(self.history.base.start);
         Ok((
             before,
             self.index
@@ -151,13 +151,13 @@ impl History {
     }
 
     /// The outermost paths that the step changed within `scope`.
-    pub fn reach(&self, span: &StepSpan, scope: &[RelPath]) -> Result<Vec<Reach>> {
+    pub fn reach(self, span: &StepSpan, scope: &[RelPath]) -> Result<Vec<Reach>> {
         self.reach_where(span, scope, |_, _| true)
     }
 
     /// The same for the changes that `counts`, given whether all below their path changed with it.
     pub(super) fn reach_where(
-        &self,
+        self,
         span: &StepSpan,
         scope: &[RelPath],
         counts: impl Fn(&Change, bool) -> bool,
@@ -170,7 +170,10 @@ impl History {
         };
         let mut reached: BTreeMap<RelPath, Reach> = BTreeMap::new();
         self.index.of_step_near(span, scope, |entry| {
-            let Some(change) = entry.change().filter(|_| entry.seq > self.base.start.seq) else {
+            let Some(change) = entry
+                .change()
+                .filter(|_| entry.seq > self.history.base.start.seq)
+            else {
                 return Ok(());
             };
             let deep = change.meta.is_dir() && change.op.changes_name();

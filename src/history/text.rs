@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use similar::{Algorithm, DiffTag};
 
-use super::{History, Node, OrDoubt};
+use super::History;
 pub use crate::tree::LONGEST_TEXT;
-use crate::tree::Tree;
+use crate::tree::{Node, OrDoubt, Tree};
 
 /// With more lines than this, in both versions, from the first difference to the last, all of
 /// those count as replaced. That keeps the memory of a diff within bounds.

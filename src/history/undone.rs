@@ -1,10 +1,10 @@
 //! Finds the steps that cancel out: one that was undone, and its undo.
 
+use super::Renames;
 use std::collections::HashMap;
 
 use parking_lot::Mutex;
 
-use super::History;
 use crate::error::Result;
 use crate::store::{Seq, StepId, StepKind};
 use crate::sys::RelPath;
@@ -23,11 +23,11 @@ struct UndonePairs {
     pairs: HashMap<StepId, (Seq, RelPath)>,
 }
 
-impl History {
+impl Renames<'_> {
     /// Whether what `step` did to `path` is half of a pair that lies wholly after `since`.
-    pub(super) fn cancels_out(&self, step: StepId, path: &RelPath, since: Seq) -> Result<bool> {
+    pub(super) fn cancels_out(self, step: StepId, path: &RelPath, since: Seq) -> Result<bool> {
         let _index_first = self.index.lock();
-        let known = &mut *self.undone.0.lock();
+        let known = &mut *self.history.undone.0.lock();
         while known.reached.is_none_or(|reached| reached > since) {
             let Some(span) = self
                 .index

@@ -1,11 +1,11 @@
 //! What history knows from the baseline, and what the baseline needs to know from history.
 
-use super::{History, Node};
+use super::History;
 use crate::error::Result;
 use crate::store::baseline::{Item, Table, is_intact};
 use crate::store::{Change, Op, Seq};
 use crate::sys::{Meta, RelPath, Timestamp};
-use crate::tree::Stay;
+use crate::tree::{Node, Stay};
 
 impl History {
     /// From here on, what changed without passing the mount is in doubt, whatever the baseline had of it.

@@ -131,7 +131,7 @@ fn unreached(
     git: &RelPath,
     commits: &[Commit],
 ) -> Result<Option<HashSet<String>>> {
-    let Some(dir) = history.place_of(git) else {
+    let Some(dir) = history.repositories().place_of(git) else {
         return Ok(None);
     };
     let Some(refs) = ask_git(

@@ -87,7 +87,7 @@ impl Exported {
     ) -> Result<()> {
         let (changed, has_dir_moves) = changed_names(history, seen)?;
         let mut wrong = Vec::new();
-        for path in history.former_names(&changed, at.seq)?.all() {
+        for path in history.renames().former_names(&changed, at.seq)?.all() {
             if let Some(inside) = path.rebased(top, &RelPath::root())
                 && !inside.is_root()
                 && let Ok(wanted) = history.node(path, at).split()?

@@ -27,9 +27,9 @@ const WRITE: u32 = sys::W_OK as u32;
 impl ForeignRestore {
     /// The caller of `capture` is root, with the pid of the process that restores.
     pub fn carry_out(&self, history: &History, capture: Capture<'_>, owner: &Owner) -> OrDoubt<()> {
-        history.check_has(self.at)?;
-        let is_its_place =
-            self.path == self.from || self.path == history.place_now(&self.from, self.at.seq)?;
+        history.instants().check_has(self.at)?;
+        let is_its_place = self.path == self.from
+            || self.path == history.renames().place_now(&self.from, self.at.seq)?;
         if !is_its_place || self.path.is_root() {
             return Err(refused("it was not at this path"));
         }

@@ -43,7 +43,9 @@ impl Area {
 
 impl Rejection {
     pub fn whole(history: &History, span: StepSpan) -> Result<Self> {
-        let reach = history.reach_through_links(&span, &[RelPath::root()])?;
+        let reach = history
+            .steps()
+            .reach_through_links(&span, &[RelPath::root()])?;
         Self::of_reach(history, span, reach)
     }
 
@@ -67,13 +69,18 @@ impl Rejection {
         let (since, mut kept) = (spans[0].first, Vec::new());
         let reaches = spans
             .iter()
-            .map(|span| history.reach_through_links(span, &[RelPath::root()]))
+            .map(|span| {
+                history
+                    .steps()
+                    .reach_through_links(span, &[RelPath::root()])
+            })
             .collect::<Result<Vec<_>>>()?;
-        for span in
-            history.steps_around(reaches.iter().flatten().map(|reach| &reach.path), since)?
+        for span in history
+            .steps()
+            .around(reaches.iter().flatten().map(|reach| &reach.path), since)?
         {
             if span.first < until && !rejected.contains(&span.step.id) {
-                kept.push((history.reach(&span, &[RelPath::root()])?, span));
+                kept.push((history.steps().reach(&span, &[RelPath::root()])?, span));
             }
         }
         let (mut runs, mut area) = (Vec::<(StepSpan, Vec<Reach>)>::new(), Area::default());
@@ -84,7 +91,10 @@ impl Rejection {
                 let mut between = kept
                     .iter()
                     .filter(|(_, other)| other.last > run.first && other.first < last);
-                let (began, ended) = (history.bounds(run)?.0.time, history.bounds(&span)?.1.time);
+                let (began, ended) = (
+                    history.steps().bounds(run)?.0.time,
+                    history.steps().bounds(&span)?.1.time,
+                );
                 let has_gap = (history.gaps.iter()).any(|gap| gap.to > began && gap.from < ended);
                 if !has_gap && !between.any(|(other, _)| other.iter().any(|it| area.meets(it))) {
                     (span.first, span.last) = (run.first, last);
@@ -117,7 +127,11 @@ pub fn narrow(
     let (mut homes, mut chosen, mut matched) = (Vec::new(), HashSet::new(), HashSet::new());
     for (change, _) in rejections.iter().flat_map(|rejection| &rejection.changes) {
         let nodes = [&change.before, &change.after].into_iter().flatten();
-        let now = nodes.map(|node| history.whereabouts(&node.path, node.at.seq, |_, _| false));
+        let now = nodes.map(|node| {
+            history
+                .renames()
+                .whereabouts(&node.path, node.at.seq, |_, _| false)
+        });
         let now = now.collect::<Result<Vec<_>>>()?;
         let has = |named: &&RelPath| change.paths().chain(&now).any(|path| path.within(named));
         let is_named = scope.iter().any(|named| has(&named));

@@ -55,7 +55,7 @@ impl Restore<'_> {
             seen,
         } = *self.attempt;
         for target in &goal.targets {
-            history.check_has(target.want.at())?;
+            history.instants().check_has(target.want.at())?;
         }
         self.round.newer = Newer::since(history, seen, Some((step, kind)), &self.outstanding)?;
         self.round.newer.spare(self.unshown.iter().cloned());

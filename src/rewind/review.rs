@@ -45,7 +45,8 @@ pub fn cautions(history: &History, goal: &Goal, plan: &Plan) -> Result<Cautions>
         ..Selection::of(common)
     };
     let spans = history
-        .steps_in(&near, at.seq)
+        .steps()
+        .within(&near, at.seq)
         .collect::<Result<Vec<_>>>()?;
     let worker = |span: &StepSpan| (span.step.actor.clone(), span.step.session_id());
     // With one actor there is nothing to point out, and no need to read its steps.

@@ -7,10 +7,10 @@ use super::goal::{Goal, Target, Want};
 use super::plan::STASH;
 use crate::changes::{self, Difference};
 use crate::error::Result;
-use crate::history::{Checkout, Doubt, History, Pattern, Selection, Split};
+use crate::history::{Checkout, History, Pattern, Selection};
 use crate::store::Instant;
 use crate::sys::RelPath;
-use crate::tree::NOW;
+use crate::tree::{Doubt, NOW, Split};
 
 /// What is not known of the directories that had to be taken apart. No plan comes across that any more.
 pub type Doubts = BTreeMap<RelPath, Doubt>;
@@ -80,7 +80,7 @@ impl Goal {
         if self.keep_git {
             return Ok(doubts);
         }
-        let git_then = history.directory_origin(&git.dir, at.seq)?;
+        let git_then = history.renames().directory_origin(&git.dir, at.seq)?;
         let as_it_was = |path: &RelPath| {
             let from = path.rebased(&git.dir, &git_then);
             Target::deep(path.clone(), from.unwrap_or_else(|| path.clone()), at)
@@ -127,8 +127,11 @@ impl Goal {
         if history
             .file_at(&wanted.0.join(branch.as_path()), wanted.1)?
             .is_none()
-            && let Some(bytes) = history.packed_ref_at(wanted.0, branch, wanted.1)?
+            && let Some(bytes) = history
+                .repositories()
+                .packed_ref_at(wanted.0, branch, wanted.1)?
             && history
+                .repositories()
                 .packed_ref_at(remains.0, branch, remains.1)?
                 .as_ref()
                 != Some(&bytes)
@@ -136,7 +139,7 @@ impl Goal {
             let (path, deep) = (git.join(branch.as_path()), false);
             let want = Want::Edited {
                 from: git.join("HEAD"),
-                at: history.resolve("now")?,
+                at: history.instants().resolve("now")?,
                 perm: 0o644,
                 bytes,
             };

@@ -5,9 +5,10 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use super::{Goal, Target, Want};
 use crate::changes::{Difference, PathChange, sample};
 use crate::error::Result;
-use crate::history::{Checkout, History, Ignores, Reach, Selection, Split};
+use crate::history::{Checkout, History, Ignores, Reach, Selection};
 use crate::store::{Event, Seq, StepId, StepKind, StepSpan};
 use crate::sys::RelPath;
+use crate::tree::Split;
 
 /// A step to act on, and the later ones that were passed over to reach it.
 #[derive(Debug)]
@@ -45,11 +46,13 @@ impl PassedOver {
         scope: &StepScope<'_>,
     ) -> Result<UndoChoice> {
         let mut goal = before(history, &reversed, scope)?;
-        let ignores = Ignores::new(history, history.bounds(&reversed)?.0);
+        let ignores = Ignores::new(history, history.steps().bounds(&reversed)?.0);
         for path in &self.growing {
             let (changes, _) = sample(
                 history,
-                history.reach(&reversed, std::slice::from_ref(path))?,
+                history
+                    .steps()
+                    .reach(&reversed, std::slice::from_ref(path))?,
                 2,
             )?;
             if let [change] = &changes[..]
@@ -116,7 +119,7 @@ impl UndoExtent {
         ]
         .concat();
         let mut selection = Selection::default();
-        selection.included[0].names = history.former_names(&paths, Seq(0))?;
+        selection.included[0].names = history.renames().former_names(&paths, Seq(0))?;
         Ok(selection)
     }
 
@@ -129,8 +132,10 @@ impl<'a> StepScope<'a> {
     fn during(history: &History, extent: &'a UndoExtent, span: &StepSpan) -> Result<Self> {
         let now = &extent.checkout.dir;
         let (before, after) = (
-            history.directory_origin(now, span.first.previous())?,
-            history.directory_origin(now, span.last)?,
+            history
+                .renames()
+                .directory_origin(now, span.first.previous())?,
+            history.renames().directory_origin(now, span.last)?,
         );
         Ok(Self {
             extent,
@@ -156,7 +161,7 @@ impl<'a> StepScope<'a> {
         if self.is_restore_from_here(span) {
             spared.clear();
         } else if span.step.kind != StepKind::Command && span.step.directory.is_none() {
-            let before = history.bounds(span)?.0;
+            let before = history.steps().bounds(span)?.0;
             spared.retain(|path| !matches!(history.node(path, before), Ok(None)));
         }
         Ok(spared)
@@ -164,9 +169,9 @@ impl<'a> StepScope<'a> {
 
     /// What the step did beyond the directory and is taken back with it. A restore goes back whole.
     fn reach_beyond(&self, history: &History, span: &StepSpan) -> Result<Vec<Reach>> {
-        let mut reach = history.reach(span, &self.extent.checkout.own)?;
+        let mut reach = history.steps().reach(span, &self.extent.checkout.own)?;
         if self.is_restore_from_here(span) {
-            let all = history.reach(span, &[RelPath::root()])?.into_iter();
+            let all = history.steps().reach(span, &[RelPath::root()])?.into_iter();
             reach.extend(
                 all.filter(|it| !it.path.within(&self.before) && !it.path.within(&self.after)),
             );
@@ -174,7 +179,7 @@ impl<'a> StepScope<'a> {
             && span.step.session.is_some()
             && self.extent.is_outside_wanted
         {
-            reach.extend(history.reach_in(span, elsewhere)?);
+            reach.extend(history.steps().reach_in(span, elsewhere)?);
         }
         Ok(reach)
     }
@@ -241,7 +246,7 @@ fn significance(
             .iter()
             .any(|path| change.path.within(path) || (change.is_dir() && path.within(&change.path)))
     };
-    let ignores = Ignores::new(history, history.bounds(span)?.0);
+    let ignores = Ignores::new(history, history.steps().bounds(span)?.0);
     // Half of a list pairs no renames, and a directory that was renamed is all renames.
     let limits = if scope.before == scope.after {
         &[FEW, usize::MAX][..]
@@ -251,7 +256,9 @@ fn significance(
     for &limit in limits {
         let (mut changes, is_partial) = sample(
             history,
-            history.reach(span, &[scope.before.clone(), scope.after.clone()])?,
+            history
+                .steps()
+                .reach(span, &[scope.before.clone(), scope.after.clone()])?,
             limit,
         )?;
         changes.retain(|change| !scope.only_carries(change) && !is_spared(change));
@@ -310,12 +317,14 @@ fn before(history: &History, span: &StepSpan, scope: &StepScope<'_>) -> Result<G
     };
     if scope.before != scope.after {
         return Ok(Goal::partial(
-            target(scope.before.clone(), history.bounds(span)?.0, true)
+            target(scope.before.clone(), history.steps().bounds(span)?.0, true)
                 .into_iter()
                 .collect(),
         ));
     }
-    let reach = history.reach_through_links(span, std::slice::from_ref(&scope.before))?;
+    let reach = history
+        .steps()
+        .reach_through_links(span, std::slice::from_ref(&scope.before))?;
     let mut goal = Goal::partial(
         reach
             .into_iter()
@@ -357,7 +366,7 @@ impl Undone {
 pub fn undo(history: &History, extent: &UndoExtent) -> Result<Option<UndoChoice>> {
     let (mut undone, mut passed) = (Undone::default(), PassedOver::default());
     let selection = extent.selection(history)?;
-    for span in history.steps_in(&selection, Seq(0)) {
+    for span in history.steps().within(&selection, Seq(0)) {
         let span = span?;
         let scope = &StepScope::during(history, extent, &span)?;
         if undone.note(&span, scope) || undone.has(span.step.id) {
@@ -378,7 +387,7 @@ pub fn undo(history: &History, extent: &UndoExtent) -> Result<Option<UndoChoice>
 pub fn redo(history: &History, extent: &UndoExtent) -> Result<Option<UndoChoice>> {
     let (mut undone, mut passed) = (Undone::default(), PassedOver::default());
     let selection = extent.selection(history)?;
-    for span in history.steps_in(&selection, Seq(0)) {
+    for span in history.steps().within(&selection, Seq(0)) {
         let span = span?;
         let scope = &StepScope::during(history, extent, &span)?;
         if let StepKind::Undo { of, .. } = span.step.kind
@@ -386,7 +395,7 @@ pub fn redo(history: &History, extent: &UndoExtent) -> Result<Option<UndoChoice>
             && significance(history, &span, scope, &passed.growing)? == Significance::Real
         {
             return passed
-                .choose(history, history.step(of)?, span, scope)
+                .choose(history, history.steps().get(of)?, span, scope)
                 .map(Some);
         }
         if undone.note(&span, scope) {

@@ -4,9 +4,9 @@ use std::fs::File;
 use std::io;
 
 use super::plan::ForeignRestore;
-use crate::history::{Doubt, OrDoubt};
 use crate::recorder::{Edit, PathCapture};
 use crate::sys::{self, Access, Alter, Cursor, Meta, NewNode, RelPath, RootDir};
+use crate::tree::{Doubt, OrDoubt};
 
 pub trait WritableTree {
     fn meta(&mut self, path: &RelPath) -> io::Result<Option<Meta>>;

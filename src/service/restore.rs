@@ -3,12 +3,13 @@
 use super::error::RequestError;
 use super::{Peer, Service, WRITING, identify};
 use crate::error::{Context, Result};
-use crate::history::{Doubt, History, Split};
+use crate::history::History;
 use crate::protocol::{Begun, Job, Reply, Request, RestoreIntent};
 use crate::recorder::{Caller, Capture};
 use crate::rewind::ForeignRestore;
 use crate::store::{Body, Class, Event, Instant, Need, Outside, StepKind, USER};
 use crate::sys::{self, Timestamp};
+use crate::tree::{Doubt, Split};
 
 impl Service {
     pub(super) fn begin_restore(&self, peer: Peer, job: Job, seen: Instant) -> Result<Reply> {

@@ -353,15 +353,20 @@ impl AgentWorkspace {
                 || (session.is_some() && step.session_id().map(Into::into) == session)
         };
         for span in history
-            .steps(since)
+            .steps()
+            .since(since)
             .filter(|span| !span.as_ref().is_ok_and(|span| is_no_news(&span.step)))
         {
             let (span, everything) = (span?, Selection::default());
             // A hook has little time, and the agent is told of only the first few.
-            let (some, _) = changes::sample(&history, history.reach_in(&span, &everything)?, 1000)?;
+            let (some, _) = changes::sample(
+                &history,
+                history.steps().reach_in(&span, &everything)?,
+                1000,
+            )?;
             let saved_outside = Notes::of(&history, &span, &everything)?.outside;
             for path in leaves(&some).flat_map(PathChange::paths) {
-                let concerns = match history.sessions_at(path, span.first)? {
+                let concerns = match history.steps().sessions_at(path, span.first)? {
                     sessions if session.is_none() || sessions.is_empty() => {
                         path.within(&repository)
                     }
@@ -374,7 +379,7 @@ impl AgentWorkspace {
                 );
             }
             if !saved_outside.is_empty() {
-                let own = session.map(|name| history.steps_of(name.0).unwrap_or_default());
+                let own = session.map(|name| history.steps().of(name.0).unwrap_or_default());
                 let saved = own
                     .map(|spans| of_steps(&history, &spans, false))
                     .transpose()?;

@@ -286,7 +286,8 @@ fn covering_ids(history: &History, spans: &[StepSpan]) -> Result<Vec<WorkName>> 
                 continue;
             }
             let members: Vec<StepId> = history
-                .steps_of(id)?
+                .steps()
+                .of(id)?
                 .iter()
                 .map(|span| span.step.id)
                 .collect();
@@ -308,7 +309,10 @@ impl Covered {
             step.session
                 .map_or(step.actor == actor, |session| session.run == Some(mark))
         };
-        let mut spans = history.steps(self.at.seq).collect::<Result<Vec<_>>>()?;
+        let mut spans = history
+            .steps()
+            .since(self.at.seq)
+            .collect::<Result<Vec<_>>>()?;
         spans.retain(|span| is_own(&span.step));
         spans.sort_by_key(|span| span.first);
         let filter = scope.filter();

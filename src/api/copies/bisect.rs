@@ -71,8 +71,8 @@ fn try_at(
         scratch(workspace, options.scratch.as_deref())?,
         workspace.snapshot()?,
     );
-    history.check_has(at)?;
-    let top_then = history.directory_origin(top, at.seq)?;
+    history.instants().check_has(at)?;
+    let top_then = history.renames().directory_origin(top, at.seq)?;
     let here = workspace
         .name_at(&history, &workspace.here(), at)?
         .rebased(&top_then, &RelPath::root())
@@ -124,10 +124,10 @@ pub fn bisect(
 ) -> Result<BisectReport> {
     let history = workspace.snapshot()?;
     let (since, until) = match options.work {
-        Some(name) => history.bounds_of(name.0)?,
+        Some(name) => history.steps().bounds_of(name.0)?,
         None => (
-            history.resolve_since(&options.since)?,
-            history.resolve(&options.until)?,
+            history.instants().resolve_since(&options.since)?,
+            history.instants().resolve(&options.until)?,
         ),
     };
     let scope = workspace.scope(&history, &[since], options.all)?;
@@ -141,7 +141,7 @@ pub fn bisect(
     for span in filter.candidates(&history)? {
         let span = span?;
         if !changes::of_step(&history, &span, &filter.paths)?.is_empty() {
-            steps.push((span.clone(), history.bounds(&span)?.1.min(until)));
+            steps.push((span.clone(), history.steps().bounds(&span)?.1.min(until)));
         }
     }
     steps.reverse();

@@ -12,7 +12,7 @@ use crate::api::workspace::{Workspace, locate};
 use crate::backup::Tried;
 use crate::changes::{self, Difference};
 use crate::error::{Context, Result};
-use crate::history::{Doubt, History, Selection};
+use crate::history::{History, Selection};
 use crate::policy::units::show_size;
 use crate::protocol::Reply;
 use crate::protocol::{Drill, Request};
@@ -20,6 +20,7 @@ use crate::rewind::Goal;
 use crate::rewind::export::{Exported, export as write_out};
 use crate::store::{Instant, Loss};
 use crate::sys::{self, Dir, RelPath, Timestamp, escape};
+use crate::tree::Doubt;
 
 const USUAL_DRILL_AGE: Duration = Duration::from_secs(86_400);
 
@@ -201,7 +202,7 @@ pub(in crate::api) fn write_tree(
             .and_then(|()| std::fs::create_dir(dir))
             .context(format_args!("cannot clear {}", escape(dir)))?;
         (history, tries) = (workspace.snapshot()?, tries + 1);
-        history.check_has(at)?;
+        history.instants().check_has(at)?;
     }
 }
 
@@ -219,7 +220,9 @@ pub fn export(
     let scope = workspace.scope(&history, &[resolved.at], all)?;
     let (dir, top) = (
         locate_outside(workspace, dir, scope.top())?,
-        history.directory_origin(scope.top(), resolved.at.seq)?,
+        history
+            .renames()
+            .directory_origin(scope.top(), resolved.at.seq)?,
     );
     if dir.exists() && !std::fs::read_dir(&dir).is_ok_and(|mut entries| entries.next().is_none()) {
         return Err(UseError::NotEmpty { dir: dir.into() }.into());
@@ -251,7 +254,7 @@ pub fn drill(
     let (began, history) = (std::time::Instant::now(), workspace.snapshot()?);
     let at = options.when.as_deref().map_or_else(
         || usual_drill_instant(&history),
-        |when| history.resolve(when),
+        |when| history.instants().resolve(when),
     )?;
     let changes = changes::between(&history, at, History::NOW, &Selection::default())?;
     let differing = changes

@@ -6,9 +6,10 @@ use std::path::{Path, PathBuf};
 use crate::api::report::{PathName, Time, UseError, WorkName};
 use crate::api::workspace::Workspace;
 use crate::error::Result;
-use crate::history::{History, Node, Split};
+use crate::history::History;
 use crate::store::{EntryKind, Event, Op, Seq};
 use crate::sys::{Kind, RelPath};
+use crate::tree::{Node, Split};
 
 /// A search for paths looks at no more of the live tree than this.
 const MOST_SCANNED: usize = 200_000;
@@ -69,7 +70,10 @@ fn deleted_names(
         {
             // A directory is empty when it goes, so it is shown as it was before that step.
             let before = if change.meta.is_dir() {
-                history.bounds(&history.step(change.by.step)?)?.0
+                history
+                    .steps()
+                    .bounds(&history.steps().get(change.by.step)?)?
+                    .0
             } else {
                 entry.just_before()
             };
@@ -154,7 +158,7 @@ pub fn find_prompts(workspace: &Workspace, text: &str, most: usize) -> Result<Ve
         _ => None,
     });
     Ok(found
-        .filter(|prompt| history.steps_of(prompt.id.0).is_ok())
+        .filter(|prompt| history.steps().of(prompt.id.0).is_ok())
         .take(most)
         .collect())
 }
@@ -205,7 +209,7 @@ pub fn find_paths(workspace: &Workspace, text: &str, most: usize) -> Result<Vec<
 /// Where a step, prompt or session worked: the top of its repository, or else the workspace.
 pub fn place_of_work(workspace: &Workspace, id: WorkName) -> Result<PathBuf> {
     let history = workspace.snapshot()?;
-    let span = history.steps_of(id.0)?.remove(0);
+    let span = history.steps().of(id.0)?.remove(0);
     let first_path = || {
         Some(
             history
@@ -222,7 +226,7 @@ pub fn place_of_work(workspace: &Workspace, id: WorkName) -> Result<PathBuf> {
         .directory
         .clone()
         .or_else(first_path)
-        .map(|dir| history.repository_of(&dir));
+        .map(|dir| history.repositories().repository_of(&dir));
     Ok(workspace
         .place()
         .join(top.unwrap_or_default().as_path())

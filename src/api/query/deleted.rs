@@ -46,7 +46,7 @@ pub(in crate::api) fn deleted_files(
     history: &History,
     selection: &Selection,
 ) -> Result<Vec<Deletion>> {
-    let mut files = history.deletions(selection)?;
+    let mut files = history.deleted().within(selection)?;
     files.retain(|gone| !gone.is_dir && !gone.was_temporary);
     Ok(files)
 }
@@ -80,7 +80,7 @@ pub fn deleted(workspace: &Workspace, options: &LogOptions) -> Result<DeletedRep
     {
         if spec.glob.is_some() && !spec.typed.as_os_str().as_encoded_bytes().starts_with(b"*") {
             spec.glob = Some(glob(&Path::new("**").join(&spec.typed))?);
-        } else if spec.glob.is_none() && !history.has_records_of(&spec.path)? {
+        } else if spec.glob.is_none() && !history.renames().has_records_of(&spec.path)? {
             (spec.path, spec.glob) = (
                 workspace.here(),
                 Some(glob(
@@ -99,13 +99,13 @@ pub fn deleted(workspace: &Workspace, options: &LogOptions) -> Result<DeletedRep
     let since = options
         .since
         .as_deref()
-        .map(|when| history.resolve_since(when))
+        .map(|when| history.instants().resolve_since(when))
         .transpose()?
         .map_or(Seq(0), |at| at.seq);
     let until = options
         .until
         .as_deref()
-        .map(|when| history.resolve(when))
+        .map(|when| history.instants().resolve(when))
         .transpose()?
         .map_or(Seq::END, |at| at.seq);
     let (mut steps, mut files) = (HashMap::new(), Vec::new());

@@ -286,10 +286,10 @@ impl Comparison {
         id: WorkId,
         all: bool,
     ) -> Result<Self> {
-        let scope = workspace.scope(history, &[history.bounds_of(id)?.0], all)?;
+        let scope = workspace.scope(history, &[history.steps().bounds_of(id)?.0], all)?;
         let (selection, spans) = (
             workspace.select_following(history, &scope, specs)?,
-            history.steps_of(id)?,
+            history.steps().of(id)?,
         );
         let name = WorkName(id);
         Ok(Self {
@@ -365,7 +365,7 @@ pub fn diff(workspace: &Workspace, options: &DiffOptions) -> Result<Diff> {
         mut elsewhere,
         cut_short_at,
     } = match work
-        .or(history.work_named(&options.from)?)
+        .or(history.instants().work_named(&options.from)?)
         .filter(|_| options.to.is_none())
     {
         Some(id) => Comparison::of_work(workspace, &history, &specs, id, options.breadth.all)?,

@@ -59,7 +59,8 @@ impl Log {
     fn group(&self, id: WorkId, reporter: &Reporter<'_>) -> Result<Option<GroupReport>> {
         let (history, search) = (&self.history, self.search());
         let summaries = history
-            .steps_of(id)?
+            .steps()
+            .of(id)?
             .into_iter()
             .filter_map(|span| self.summary(span, search.as_ref()).transpose());
         let mut summaries = summaries.collect::<Result<Vec<Summary>>>()?;

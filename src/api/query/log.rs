@@ -189,8 +189,9 @@ impl Log {
             && options.paths.is_empty()
             && options.work.is_none()
             && options.search.is_none();
-        let mut checkpoints =
-            history.checkpoints(filter.since.max(history.base.start.seq.previous()))?;
+        let mut checkpoints = history
+            .instants()
+            .checkpoints(filter.since.max(history.base.start.seq.previous()))?;
         checkpoints.retain(|(_, at)| at.seq <= filter.until && is_whole);
         let mut checkpoints_after = |seq: Seq| {
             let later = checkpoints.split_off(checkpoints.partition_point(|(_, at)| at.seq <= seq));
@@ -263,12 +264,12 @@ pub fn log(workspace: &Workspace, options: &LogOptions) -> Result<Log> {
     let since = options
         .since
         .as_deref()
-        .map(|when| history.resolve_since(when))
+        .map(|when| history.instants().resolve_since(when))
         .transpose()?;
     let until = options
         .until
         .as_deref()
-        .map(|when| history.resolve(when))
+        .map(|when| history.instants().resolve(when))
         .transpose()?;
     let (scope, specs) = (
         workspace.scope(&history, &[], options.breadth.all)?,
@@ -355,6 +356,7 @@ pub fn follow(
 pub fn checkpoints(workspace: &Workspace) -> Result<Vec<CheckpointReport>> {
     let (history, mut seen) = (workspace.snapshot()?, std::collections::HashSet::new());
     let all = history
+        .instants()
         .checkpoints(history.base.keep_start.seq.previous())?
         .into_iter()
         .rev();

@@ -8,8 +8,9 @@ use serde::Serialize;
 use crate::api::report::{PathName, Report, Time, UseError};
 use crate::api::workspace::{Scope, Workspace};
 use crate::error::{Context, Result};
-use crate::history::{Doubt, DoubtOrError, History, Node, OrDoubt, Split};
+use crate::history::History;
 use crate::sys::{Kind, RelPath, quoted};
+use crate::tree::{Doubt, DoubtOrError, Node, OrDoubt, Split};
 
 const WINDOW: u64 = 1 << 20;
 /// A report holds the contents in memory, so it is for files up to this size.
@@ -129,8 +130,8 @@ pub(in crate::api) fn where_to_look(
     (typed, path): (&Path, &RelPath),
     when: &str,
 ) -> Result<String> {
-    if let Some(id) = history.work_named(when)? {
-        let after = history.bounds_of(id)?.1;
+    if let Some(id) = history.instants().work_named(when)? {
+        let after = history.steps().bounds_of(id)?.1;
         if matches!(
             history.node(&workspace.name_at(history, path, after)?, after),
             Ok(Some(_))

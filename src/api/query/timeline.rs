@@ -320,8 +320,8 @@ impl TimelineCache {
         let Some(dir) = step.directory.as_ref().filter(|_| step.session.is_some()) else {
             return false;
         };
-        let own =
-            (self.repositories.entry(dir.clone())).or_insert_with(|| history.repository_of(dir));
+        let own = (self.repositories.entry(dir.clone()))
+            .or_insert_with(|| history.repositories().repository_of(dir));
         let mut trees = RegenerableTrees::new(history);
         changes.iter().any(|change| {
             !change.path.within(own)
@@ -337,7 +337,7 @@ impl TimelineCache {
         let Some(span) = history.index.step(id)? else {
             return Ok(());
         };
-        let (spans, everything) = (history.steps_of(work_of(&span.step))?, Filter::default());
+        let (spans, everything) = (history.steps().of(work_of(&span.step))?, Filter::default());
         let summaries = spans
             .into_iter()
             .map(|span| Summary::of(history, span, &everything));
@@ -381,7 +381,9 @@ pub fn update_timeline(
             ..TimelineCache::default()
         };
     }
-    let checkpoints = history.checkpoints(history.base.start.seq.previous())?;
+    let checkpoints = history
+        .instants()
+        .checkpoints(history.base.start.seq.previous())?;
     cache.checkpoints = checkpoints
         .into_iter()
         // Each `run` sets one without a name, and the start of its lane says as much.

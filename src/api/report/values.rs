@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::{Serialize, Serializer};
 
-use crate::history::Doubt;
 use crate::store::{PromptId, SessionId, StepId, StepSpan, WorkId};
 use crate::sys::{RelPath, Timestamp, escape};
+use crate::tree::Doubt;
 
 macro_rules! string_in_json {
     ($($type:ident: $text:expr;)*) => {$(

@@ -48,7 +48,7 @@ pub(in crate::api) fn rewind_to_earlier(
     options: &RewindOptions,
 ) -> Result<Prepared> {
     let (history, later) = (workspace.snapshot()?, successor.workspace.snapshot()?);
-    let at = history.resolve(&options.when)?;
+    let at = history.instants().resolve(&options.when)?;
     let mut selection = workspace.select(
         &history,
         &Default::default(),

@@ -2,7 +2,7 @@
 
 use crate::client::{Client, Inside};
 use crate::error::{Context, Result};
-use crate::history::{Doubt, History};
+use crate::history::History;
 use crate::location::{absolute, state_dir};
 use crate::protocol::Config;
 use crate::rewind::calls::ToolCalls;
@@ -12,6 +12,7 @@ use crate::rewind::revert::Conflict;
 use crate::rewind::{Doubts, Newer, Plan, RestoreOutcome, Versions};
 use crate::store::{Entry, EntryKind, Event, Instant, StepSpan};
 use crate::sys::{RelPath, RootDir, Timestamp, mount};
+use crate::tree::Doubt;
 
 #[derive(Debug, Default)]
 pub struct OutsideRestore {

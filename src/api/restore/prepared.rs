@@ -13,12 +13,13 @@ use super::report::{HolderReport, OutsideReport, Purpose, RestoreReport};
 use crate::api::report::{PathName, Progress, StepName, UseError};
 use crate::api::workspace::{Scope, Workspace};
 use crate::error::Result;
-use crate::history::{Doubt, History};
+use crate::history::History;
 use crate::protocol::Job;
 use crate::rewind::review::cautions;
 use crate::rewind::{self, Doubts, Plan, RestoreOutcome, Round, Verb};
 use crate::store::Instant;
 use crate::sys::{holders, process};
+use crate::tree::Doubt;
 
 /// A restore that has been planned, and has changed nothing yet.
 pub struct Prepared {

@@ -9,10 +9,10 @@ use crate::api::report::{
     Completion, PathName, Report, StepName, StepRef, Time, Unrestored, WorkName,
 };
 use crate::api::workspace::{ElsewhereReport, Scope};
-use crate::history::Doubt;
 use crate::rewind::commits::Commit;
 use crate::rewind::{Doubts, RestoreOutcome, Verb};
 use crate::sys::RelPath;
+use crate::tree::Doubt;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]

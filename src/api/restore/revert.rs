@@ -15,7 +15,7 @@ use crate::api::workspace::{Scope, Spec, Workspace};
 use crate::changes::patch::Rendered;
 use crate::changes::{self, PathChange};
 use crate::error::Result;
-use crate::history::{Doubt, History, Pattern, RegenerableTrees, Selection};
+use crate::history::{History, Pattern, RegenerableTrees, Selection};
 use crate::protocol::Job;
 use crate::rewind::merge::ConflictChoice;
 use crate::rewind::merge::OnConflict;
@@ -23,6 +23,7 @@ use crate::rewind::rejection::{Rejection, narrow};
 use crate::rewind::revert::{Conflict, GitChoice, Revert, revert};
 use crate::store::{Seq, StepId, StepKind, StepSpan, WorkId};
 use crate::sys::{RelPath, escape};
+use crate::tree::Doubt;
 
 /// A revert is planned this many times if its files keep being saved meanwhile.
 pub(super) const MOST_TRIES: usize = 20;
@@ -57,17 +58,18 @@ fn chosen_steps(history: &History, scope: &Scope, choice: &StepChoice) -> Result
         StepChoice::Named(steps) => {
             let mut spans = steps
                 .iter()
-                .map(|name| history.steps_of(name.0))
+                .map(|name| history.steps().of(name.0))
                 .collect::<Result<Vec<_>>>()?
                 .concat();
             spans.sort_by_key(|span| span.step.id);
             spans.dedup_by_key(|span| span.step.id);
             return Ok(spans);
         }
-        StepChoice::Actor { actor, since } => (actor, history.resolve_since(since)?),
+        StepChoice::Actor { actor, since } => (actor, history.instants().resolve_since(since)?),
     };
     let all = history
-        .steps_in(&scope.selection, since.seq)
+        .steps()
+        .within(&scope.selection, since.seq)
         .filter(|span| !matches!(span, Ok(span) if span.first <= since.seq))
         .collect::<Result<Vec<_>>>()?;
     let others = Vec::from_iter(
@@ -130,6 +132,7 @@ impl RevertSubject<'_> {
             let pattern = Pattern {
                 names: self
                     .history
+                    .renames()
                     .former_names(std::slice::from_ref(&spec.path), Seq(0))?,
                 glob: spec.glob.clone(),
             };
@@ -182,11 +185,13 @@ impl RevertSubject<'_> {
         let Some(stray) = self.narrow(&mut all)? else {
             return Ok(all);
         };
-        let is_known = stray.glob.is_some() || self.history.has_records_of(&stray.path)?;
+        let is_known =
+            stray.glob.is_some() || self.history.renames().has_records_of(&stray.path)?;
         let near = if is_known {
             None
         } else {
             self.history
+                .deleted()
                 .near_names(self.scope.top(), &stray.path)?
                 .into_iter()
                 .next()
@@ -285,7 +290,7 @@ fn subject<'a>(
     };
     let instants = named
         .iter()
-        .map(|name| Ok(history.bounds_of(name.0)?.0))
+        .map(|name| Ok(history.steps().bounds_of(name.0)?.0))
         .collect::<Result<Vec<_>>>()?;
     let (scope, mut specs) = (
         workspace.scope(history, &instants, options.breadth.all)?,
@@ -299,7 +304,7 @@ fn subject<'a>(
         }
     }
     if let Some(first) = spans.iter().min_by_key(|span| span.first) {
-        let since = history.bounds(first)?.0;
+        let since = history.steps().bounds(first)?.0;
         specs
             .iter_mut()
             .for_each(|spec| spec.follow_link(history, since));

@@ -57,10 +57,10 @@ fn restored_repository(
     if repository.now != *scope.top() && !scope.top().is_root() {
         repository = Repository {
             now: scope.top().clone(),
-            then: history.directory_origin(scope.top(), since.seq)?,
+            then: history.renames().directory_origin(scope.top(), since.seq)?,
         };
     }
-    let checkout = history.checkout(&repository.now, since)?;
+    let checkout = history.repositories().checkout(&repository.now, since)?;
     Ok((repository, checkout))
 }
 
@@ -84,7 +84,7 @@ fn checkout_after_outside(
         }),
     }
     };
-    history.checkout_without(dir, at, &goes)
+    history.repositories().checkout_without(dir, at, &goes)
 }
 
 fn check_not_whole_home(workspace: &Workspace, top: &RelPath, all: bool) -> Result<()> {
@@ -224,7 +224,7 @@ fn history_to_rewind(
         workspace.resolve_for(whole.as_ref().unwrap_or(&history), &options.when, &paths)?;
     // Going less far back than was asked for is not for this layer to decide.
     let at = if resolved.is_cut_short {
-        history.resolve(&options.when)?
+        history.instants().resolve(&options.when)?
     } else {
         resolved.at
     };
@@ -339,9 +339,10 @@ pub fn prepare_undo(workspace: &Workspace, options: &UndoOptions) -> Result<Prep
     let history = settled_history(workspace)?.hiding_unseen();
     let near = Selection::of([workspace.here().ancestors().last().unwrap_or_default()]);
     let latest = history
-        .steps_in(&near, Seq(0))
+        .steps()
+        .within(&near, Seq(0))
         .take(8)
-        .map(|span| Ok(history.bounds(&span?)?.0))
+        .map(|span| Ok(history.steps().bounds(&span?)?.0))
         .collect::<Result<Vec<_>>>()?;
     let scope = workspace.scope(&history, &latest, options.all)?;
     let dir = restored_repository(workspace, &history, &scope, &latest, options.all)?
@@ -351,7 +352,7 @@ pub fn prepare_undo(workspace: &Workspace, options: &UndoOptions) -> Result<Prep
     let checkout = if options.all {
         Checkout::default()
     } else {
-        history.checkout(&dir, history.base.start)?
+        history.repositories().checkout(&dir, history.base.start)?
     };
     let extent = UndoExtent {
         checkout,

@@ -51,7 +51,8 @@ impl<'a> Asked<'a> {
         since: Instant,
     ) -> Result<Self> {
         let steps = history
-            .steps_in(selection, since.seq)
+            .steps()
+            .within(selection, since.seq)
             .collect::<Result<Vec<_>>>()?;
         Ok(Self {
             since,
@@ -71,9 +72,12 @@ impl<'a> Asked<'a> {
         // A mark of the user's can come before the first saved change of its step.
         let first = steps.iter().map(|span| span.step.id).min();
         let began = first
-            .map(|step| history.announcement_of(step))
+            .map(|step| history.steps().announcement_of(step))
             .transpose()?;
-        let before = steps.first().map(|span| history.bounds(span)).transpose()?;
+        let before = steps
+            .first()
+            .map(|span| history.steps().bounds(span))
+            .transpose()?;
         let since = began
             .into_iter()
             .chain(before.map(|(before, _)| before))
@@ -236,10 +240,12 @@ impl<'a> Asked<'a> {
                 .last_of_kind(EntryKind::Prompt, first.first)?,
             false => None,
         };
-        let began = began.map_or(self.history.bounds(first)?.0.time, |prompt| prompt.time);
+        let began = began.map_or(self.history.steps().bounds(first)?.0.time, |prompt| {
+            prompt.time
+        });
         Ok(Some((
             began,
-            self.history.bounds(last)?.1.time.plus(SECOND),
+            self.history.steps().bounds(last)?.1.time.plus(SECOND),
         )))
     }
 
@@ -265,7 +271,10 @@ impl<'a> Asked<'a> {
                 _ => _ = dirs.insert(change.path.parent()),
             }
         }
-        tops.extend(dirs.iter().map(|dir| self.history.repository_of(dir)));
+        tops.extend(
+            dirs.iter()
+                .map(|dir| self.history.repositories().repository_of(dir)),
+        );
         let project = [&self.scope.checkout.foreign[..], self.scope.tops(), &new].concat();
         let own_git = self.scope.checkout.git.as_ref().map(|git| git.dir.parent());
         tops.retain(|top| {

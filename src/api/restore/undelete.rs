@@ -5,15 +5,19 @@ use crate::api::report::UseError;
 use crate::api::workspace::{Scope, Spec, Workspace};
 use crate::changes;
 use crate::error::Result;
-use crate::history::{Deletion, History, Pattern, Selection, Split};
+use crate::history::{Deletion, History, Pattern, Selection};
 use crate::rewind::{Goal, Target, Want};
 use crate::store::Instant;
 use crate::sys::{RelPath, quoted};
+use crate::tree::Split;
 use std::path::PathBuf;
 
 /// A directory as it was before the step that removed it began on it. `None` if it was empty by then.
 fn whole_directory(history: &History, gone: &Deletion) -> Result<Option<Want>> {
-    let reach = history.reach(&history.step(gone.step)?, std::slice::from_ref(&gone.from))?;
+    let reach = history.steps().reach(
+        &history.steps().get(gone.step)?,
+        std::slice::from_ref(&gone.from),
+    )?;
     let at = reach
         .iter()
         .map(|reach| reach.before)
@@ -73,7 +77,7 @@ fn targets_for(
         false,
     )?;
     let own = if is_path && live.is_none() {
-        history.deletion_of(path)?
+        history.deleted().of(path)?
     } else {
         None
     };

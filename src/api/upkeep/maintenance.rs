@@ -98,7 +98,7 @@ pub fn gc_cutoff(workspace: &Workspace, when: &str) -> Result<Time> {
     Ok(Time(match parse(when, &Timestamp::now().zoned()) {
         Ok(When::Now) => Timestamp::now(),
         Ok(When::Time { time, .. } | When::Age(time)) if time <= Timestamp::now() => time,
-        _ => workspace.snapshot()?.resolve(when)?.time,
+        _ => workspace.snapshot()?.instants().resolve(when)?.time,
     }))
 }
 
@@ -134,7 +134,7 @@ pub fn prepare_purge(workspace: &Workspace, paths: &[PathBuf]) -> Result<Prepare
     for typed in paths {
         let absolute = workspace.locate_name(typed)?;
         let is_known = if let Ok(inside) = workspace.path(typed) {
-            let is_known = history.has_records_of(&inside)?;
+            let is_known = history.renames().has_records_of(&inside)?;
             prepared.inside.push(inside);
             is_known
         } else {

@@ -18,7 +18,9 @@ impl Workspace {
     ) -> Result<Option<(Location, RelPath, RelPath)>> {
         let own = self.location();
         for now in self.here().ancestors().chain([RelPath::root()]) {
-            let then = history.directory_origin(&now, history.base.start.seq)?;
+            let then = history
+                .renames()
+                .directory_origin(&now, history.base.start.seq)?;
             let root = own
                 .root
                 .join(then.as_path())
@@ -76,7 +78,7 @@ impl Workspace {
     pub fn at(self, when: &str) -> Result<Self> {
         let history = self.snapshot()?;
         if self.earlier_store(&history)?.is_none()
-            || history.resolve(when).is_ok()
+            || history.instants().resolve(when).is_ok()
             || crate::store::WorkId::parse(when).is_some()
         {
             return Ok(self);
@@ -84,7 +86,9 @@ impl Workspace {
         let earlier = Self::open(&self.dir)?.earlier()?;
         let old = earlier.snapshot()?;
         Ok(
-            if old.resolve(when).is_ok() || old.is_too_old(when, old.base.start) {
+            if old.instants().resolve(when).is_ok()
+                || old.instants().is_too_old(when, old.base.start)
+            {
                 earlier
             } else {
                 self

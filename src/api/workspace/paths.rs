@@ -67,7 +67,7 @@ impl Workspace {
         for now in self.here().ancestors() {
             let mut renamed_from = None;
             for &at in instants {
-                let origin = history.origin(&now, at)?;
+                let origin = history.renames().origin(&now, at)?;
                 let then = origin
                     .iter()
                     .chain([&now])
@@ -106,6 +106,7 @@ impl Workspace {
         // It may have been renamed itself, or deleted from a directory that was.
         for above in path.ancestors() {
             if let Some(then) = history
+                .renames()
                 .origin(&above, at)?
                 .and_then(|origin| path.rebased(&above, &origin))
             {
@@ -132,12 +133,12 @@ impl Workspace {
         } else {
             history.base.start
         };
-        let is_cut_short = history.is_too_old(when, start);
+        let is_cut_short = history.instants().is_too_old(when, start);
         Ok(Resolved {
             at: if is_cut_short {
                 start
             } else {
-                history.resolve_from(when, start)?
+                history.instants().resolve_from(when, start)?
             },
             is_cut_short,
         })

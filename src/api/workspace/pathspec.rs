@@ -82,7 +82,8 @@ pub(in crate::api) fn glob(text: &Path) -> Result<GlobMatcher> {
 
 impl Workspace {
     fn is_known(&self, history: &History, path: &RelPath) -> Result<bool> {
-        Ok(!matches!(history.live_meta(path), Ok(None)) || history.has_records_of(path)?)
+        Ok(!matches!(history.live_meta(path), Ok(None))
+            || history.renames().has_records_of(path)?)
     }
 
     /// A link to a directory stands for itself alone, as does a path that has a history of its own.
@@ -105,7 +106,7 @@ impl Workspace {
         let is_itself = if link == *path {
             whole.is_dir()
         } else {
-            history.has_records_of(path)?
+            history.renames().has_records_of(path)?
         };
         let target = self.location().relative(&whole).filter(|_| !is_itself);
         Ok(target.map(|target| (link, target)))
@@ -192,7 +193,7 @@ impl Workspace {
             } else {
                 let mut paths = vec![spec.path.clone()];
                 paths.extend(spec.through.iter().map(|(_, target)| target.clone()));
-                let names = history.former_names(&paths, Seq(0))?;
+                let names = history.renames().former_names(&paths, Seq(0))?;
                 selection.included.push(Pattern {
                     names,
                     glob: spec.glob.clone(),
@@ -217,7 +218,7 @@ impl Workspace {
             let matches = recorded_matches(history, spec)?;
             if matches.len() <= MOST_FOLLOWED {
                 selection.included.push(Pattern {
-                    names: history.former_names(&matches, Seq(0))?,
+                    names: history.renames().former_names(&matches, Seq(0))?,
                     glob: None,
                 });
             }
@@ -257,6 +258,7 @@ impl Workspace {
             spec.path.join(spec.typed.file_name().unwrap_or_default())
         });
         let near = history
+            .deleted()
             .near_names(scope.top(), &wanted)?
             .iter()
             .map(|path| self.as_typed(path))
@@ -295,6 +297,7 @@ impl Workspace {
 fn recorded_matches(history: &History, spec: &Spec) -> Result<Vec<RelPath>> {
     let mut matches = Vec::new();
     for top in history
+        .renames()
         .former_names(std::slice::from_ref(&spec.path), Seq(0))?
         .all()
     {

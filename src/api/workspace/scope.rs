@@ -123,7 +123,8 @@ impl Scope {
     /// Its steps after `since` that may have reached elsewhere: those of agents, and restores.
     pub fn far_reaching_steps(&self, history: &History, since: Seq) -> Result<Vec<StepSpan>> {
         let mut spans = history
-            .steps_in(&self.selection, since)
+            .steps()
+            .within(&self.selection, since)
             .collect::<Result<Vec<_>>>()?;
         spans.retain(|span| span.step.session.is_some() || span.step.kind != StepKind::Command);
         Ok(spans)
@@ -149,6 +150,7 @@ impl Scope {
         for span in spans {
             paths.extend(
                 history
+                    .steps()
                     .reach_in(span, elsewhere)?
                     .into_iter()
                     .map(|reach| reach.path),
@@ -176,7 +178,9 @@ impl Workspace {
         let root = (!self.location().layout.is_home()).then(RelPath::root);
         for dir in self.here().ancestors().chain(root) {
             let git = dir.join(".git");
-            if matches!(history.live_meta(&git), Ok(Some(_))) || history.has_records_of(&git)? {
+            if matches!(history.live_meta(&git), Ok(Some(_)))
+                || history.renames().has_records_of(&git)?
+            {
                 return Ok(dir);
             }
         }
@@ -226,13 +230,15 @@ impl Workspace {
             return Ok(Scope::default());
         }
         let top = self.scope_top(history, instants)?;
-        let checkout = history.checkout(
+        let checkout = history.repositories().checkout(
             &top,
             instants.iter().copied().min().unwrap_or(history.base.start),
         )?;
         let mut unlisted = self.spared_paths(history)?;
         unlisted.retain(|path| !top.within(path));
-        let tops = history.former_names(std::slice::from_ref(&top), Seq(0))?;
+        let tops = history
+            .renames()
+            .former_names(std::slice::from_ref(&top), Seq(0))?;
         let own = [
             Pattern {
                 names: tops.clone(),

@@ -9,12 +9,13 @@ use crate::baseline::input::BaselineInput;
 use crate::baseline::pace::Pace;
 use crate::baseline::share::{ItemKind, item_kind};
 use crate::error::Result;
-use crate::history::{History, Node, Split};
+use crate::history::History;
 use crate::policy::{Action, Rules};
 use crate::store::baseline::{Inclusion, Omitted, Row};
 use crate::store::{Blind, Change, Instant, Op};
 use crate::sys::clock::FILE_CLOCK_LAG;
 use crate::sys::{Meta, RelPath, Timestamp};
+use crate::tree::{Node, Split};
 
 pub struct Comparison<'a, 'b> {
     input: &'a BaselineInput,

@@ -4,10 +4,10 @@
 
 use super::compare::{Comparison, Parent};
 use crate::error::Result;
-use crate::history::Node;
 use crate::store::baseline::{Inclusion, Row};
 use crate::store::{Op, PathId, Seq};
 use crate::sys::RelPath;
+use crate::tree::Node;
 
 impl Comparison<'_, '_> {
     /// Returns whether a later recheck will find what became of `path`, where `now` is.

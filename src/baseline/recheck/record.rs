@@ -123,7 +123,10 @@ impl StepWriter<'_> {
     fn change(&mut self, finding: &UnseenChange) -> Result<Change> {
         let mut change = self.change_by_unknown(finding)?;
         if change.by == self.by
-            && let Some(by) = self.history.hook_that_saved(&finding.path, self.since)?
+            && let Some(by) = self
+                .history
+                .deleted()
+                .hook_that_saved(&finding.path, self.since)?
         {
             change.by = by;
         }

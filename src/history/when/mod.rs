@@ -2,11 +2,12 @@
 
 mod spelling;
 
+use super::Instants;
 use std::time::Duration;
 
 pub use spelling::{Spelling, When, parse};
 
-use super::{History, HistoryError};
+use super::HistoryError;
 use crate::error::{Error, Result};
 use crate::store::{Instant, Seq, WorkId};
 use crate::sys::{RelPath, Timestamp};
@@ -14,25 +15,26 @@ use crate::sys::{RelPath, Timestamp};
 /// A time that the clock has shown twice is ambiguous if something was recorded this near its first showing.
 const NEAR: Duration = Duration::from_secs(3600);
 
-impl History {
-    fn is_near(&self, repository: &RelPath, seq: Seq) -> bool {
+impl Instants<'_> {
+    fn is_near(self, repository: &RelPath, seq: Seq) -> bool {
         let now = self
+            .history
             .trail(repository, seq)
             .ok()
             .and_then(|trail| Some(trail.stays.last()?.path.clone()));
         now.iter()
             .chain([repository])
-            .any(|top| self.vantage.within(top) || top.within(&self.vantage))
+            .any(|top| self.history.vantage.within(top) || top.within(&self.history.vantage))
     }
 
     /// Oldest first.
-    pub fn checkpoints(&self, after: Seq) -> Result<Vec<(String, Instant)>> {
+    pub fn checkpoints(self, after: Seq) -> Result<Vec<(String, Instant)>> {
         self.index
             .checkpoints(after, |top, seq| self.is_near(top, seq))
     }
 
     /// Another repository's name for an instant will do, if this one has not used it.
-    fn checkpoint(&self, name: &str) -> Result<Option<Instant>> {
+    fn checkpoint(self, name: &str) -> Result<Option<Instant>> {
         let Some(any) = self.index.checkpoint(name, |_, _| true)? else {
             return Ok(None);
         };
@@ -41,12 +43,12 @@ impl History {
             .checkpoint(name, |top, seq| self.is_near(top, seq))?
             .or(Some(any)))
     }
-    pub fn resolve(&self, text: &str) -> Result<Instant> {
-        self.resolve_from(text, self.base.start)
+    pub fn resolve(self, text: &str) -> Result<Instant> {
+        self.resolve_from(text, self.history.base.start)
     }
 
     /// The step, prompt or session that `text` names, unless a checkpoint has that name.
-    pub fn work_named(&self, text: &str) -> Result<Option<WorkId>> {
+    pub fn work_named(self, text: &str) -> Result<Option<WorkId>> {
         let id = WorkId::parse(text);
         Ok(if id.is_some() && self.checkpoint(text)?.is_none() {
             id
@@ -56,33 +58,35 @@ impl History {
     }
 
     /// The beginning of a range of steps, for which a time before history means all of them.
-    pub fn resolve_since(&self, text: &str) -> Result<Instant> {
+    pub fn resolve_since(self, text: &str) -> Result<Instant> {
         self.resolve(text)
             .or_else(|err| match parse(text, &Timestamp::now().zoned()) {
-                Ok(When::Time { time, .. } | When::Age(time)) if time < self.base.start.time => {
-                    Ok(self.base.start)
+                Ok(When::Time { time, .. } | When::Age(time))
+                    if time < self.history.base.start.time =>
+                {
+                    Ok(self.history.base.start)
                 }
                 _ => Err(err),
             })
     }
 
     /// For an instant from an earlier snapshot: a collection may have run since.
-    pub fn check_has(&self, at: Instant) -> Result<()> {
-        if at.seq < self.base.keep_start.seq {
-            Err(too_early(at.time, self.base.keep_start))
+    pub fn check_has(self, at: Instant) -> Result<()> {
+        if at.seq < self.history.base.keep_start.seq {
+            Err(too_early(at.time, self.history.base.keep_start))
         } else {
             Ok(())
         }
     }
 
     /// Whether `text` is an age that reaches back before `start`.
-    pub fn is_too_old(&self, text: &str, start: Instant) -> bool {
+    pub fn is_too_old(self, text: &str, start: Instant) -> bool {
         matches!(parse(text, &Timestamp::now().zoned()), Ok(When::Age(time)) if time < start.time)
             && self.resolve_from(text, start).is_err()
     }
 
     /// `start` is the earliest instant that may come out.
-    pub fn resolve_from(&self, text: &str, start: Instant) -> Result<Instant> {
+    pub fn resolve_from(self, text: &str, start: Instant) -> Result<Instant> {
         // A name that one release accepts for a checkpoint may be a time to a later one.
         if let Some(at) = self.checkpoint(text)? {
             return if at.seq < start.seq {
@@ -92,7 +96,7 @@ impl History {
             };
         }
         if let Some((id, is_after)) = edge_of_work(text) {
-            let (before, after) = self.bounds_of(id)?;
+            let (before, after) = self.history.steps().bounds_of(id)?;
             let at = if is_after { after } else { before };
             return if at.seq < start.seq {
                 Err(too_early(at.time, start))
@@ -106,7 +110,12 @@ impl History {
                 seq: self.index.progress()?.last.seq,
                 time: Timestamp::now(),
             },
-            Ok(When::Step(id)) => self.bounds(&self.step(id)?)?.0,
+            Ok(When::Step(id)) => {
+                self.history
+                    .steps()
+                    .bounds(&self.history.steps().get(id)?)?
+                    .0
+            }
             Ok(When::Time { time, precision }) => self.at_time(time, precision, start)?,
             Ok(When::Age(time)) => self.at_time(time, Duration::ZERO, start)?,
             Err(Spelling::Wrong(cause)) => return Err(HistoryError::BadTime { cause }.into()),
@@ -121,7 +130,7 @@ impl History {
         }
     }
 
-    fn at_time(&self, time: Timestamp, precision: Duration, start: Instant) -> Result<Instant> {
+    fn at_time(self, time: Timestamp, precision: Duration, start: Instant) -> Result<Instant> {
         let eras = self.index.eras()?;
         let (mut candidates, mut earlier) = (Vec::new(), None);
         for era in eras.iter().filter(|era| era.start.time <= time) {
@@ -162,7 +171,7 @@ impl History {
                 Err(too_early(time, start))
             };
         }
-        match self.base.thinned.iter().find(|(from, to)| {
+        match self.history.base.thinned.iter().find(|(from, to)| {
             from.time < time
                 && time < to.time
                 && (from.seq.previous()..=to.seq).contains(&at.seq.max(from.seq))

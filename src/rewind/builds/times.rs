@@ -235,7 +235,7 @@ impl<'a> BuildTimes<'a> {
         let mut known = self.projects.borrow_mut();
         let project = known.entry(path.parent());
         project
-            .or_insert_with(|| self.history.project_of(path))
+            .or_insert_with(|| self.history.repositories().project_of(path))
             .clone()
     }
 

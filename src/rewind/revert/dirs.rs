@@ -37,7 +37,9 @@ impl RevertDraft<'_> {
             (before, home) => {
                 self.dirs.extend(home.map(|home| (home, None)));
                 if let Some(before) = before {
-                    let place = history.place_after(&before.path, ended, &self.moves)?;
+                    let place = history
+                        .renames()
+                        .place_after(&before.path, ended, &self.moves)?;
                     self.new_moves
                         .extend(live.map(|live| (live, place.clone())));
                     self.dirs.insert(place, Some(before.clone()));

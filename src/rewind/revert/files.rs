@@ -29,11 +29,15 @@ impl<'a> RevertDraft<'a> {
     /// What the draft calls the file that was at `path` just after `seq`.
     pub(super) fn key(&self, path: &RelPath, seq: Seq) -> Result<RelPath> {
         let mut known = None;
-        let live = self.history.whereabouts(path, seq, |change, seq| {
-            let revivals = self.revived.get(&change.path);
-            known = revivals.and_then(|all| all.iter().find(|(during, _)| during.contains(&seq)));
-            known.is_some()
-        })?;
+        let live = self
+            .history
+            .renames()
+            .whereabouts(path, seq, |change, seq| {
+                let revivals = self.revived.get(&change.path);
+                known =
+                    revivals.and_then(|all| all.iter().find(|(during, _)| during.contains(&seq)));
+                known.is_some()
+            })?;
         Ok(known.map_or(live, |(_, key)| key.clone()))
     }
 
@@ -46,8 +50,8 @@ impl<'a> RevertDraft<'a> {
         step: StepId,
     ) -> OrDoubt<RelPath> {
         let (name, place) = (
-            self.history.place_now(path, at.seq)?,
-            self.history.place_after(path, at, &self.moves)?,
+            self.history.renames().place_now(path, at.seq)?,
+            self.history.renames().place_after(path, at, &self.moves)?,
         );
         let is_at_place = |key: &RelPath| {
             self.files
@@ -70,7 +74,7 @@ impl<'a> RevertDraft<'a> {
         key: &RelPath,
     ) -> OrDoubt<Option<StepId>> {
         let history = self.history;
-        let replacers = history.replacers(&rename.path, at.seq)?;
+        let replacers = history.renames().replacers(&rename.path, at.seq)?;
         let Some(replacer) = replacers
             .into_iter()
             .find(|step| !self.rejected.contains(step))
@@ -82,8 +86,8 @@ impl<'a> RevertDraft<'a> {
             None => self.live_version(key)?,
         };
         // Whatever has the name in a directory that moved goes back with that directory.
-        let moved_along =
-            history.place_now(&old.path, old.at.seq)? == history.place_now(&rename.path, at.seq)?;
+        let moved_along = history.renames().place_now(&old.path, old.at.seq)?
+            == history.renames().place_now(&rename.path, at.seq)?;
         let is_harmless = moved_along
             || now.is_none()
             || same_contents(now.as_ref(), self.version(rename.after.as_ref()).as_ref())?;
@@ -157,7 +161,11 @@ impl<'a> RevertDraft<'a> {
                 let version = self.live_version(&key)?;
                 DraftFile {
                     place: match (&version, &after) {
-                        (None, None) => history.place_after(&change.path, at, &self.moves)?,
+                        (None, None) => {
+                            history
+                                .renames()
+                                .place_after(&change.path, at, &self.moves)?
+                        }
                         _ => key.clone(),
                     },
                     is_there_now: version.is_some(),
@@ -169,10 +177,17 @@ impl<'a> RevertDraft<'a> {
         };
         // If somebody has renamed it since, their name stays.
         if let Some(old) = renamed
-            && file.place == history.place_after(&change.path, at, &self.moves)?
+            && file.place
+                == history
+                    .renames()
+                    .place_after(&change.path, at, &self.moves)?
         {
-            (file.place, file.is_changed) =
-                (history.place_after(&old.path, ended, &self.moves)?, true);
+            (file.place, file.is_changed) = (
+                history
+                    .renames()
+                    .place_after(&old.path, ended, &self.moves)?,
+                true,
+            );
         }
         let shown = if file.is_there_now { &key } else { &file.place }.clone();
         let sides = [after.as_ref(), file.version.as_ref(), before.as_ref()];

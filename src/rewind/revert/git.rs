@@ -70,7 +70,7 @@ fn changed_since(
         .rev()
     {
         let limit = if shared.is_some() { usize::MAX } else { 64 };
-        let (changes, _) = changes::sample(history, history.reach(span, scope)?, limit)?;
+        let (changes, _) = changes::sample(history, history.steps().reach(span, scope)?, limit)?;
         let matters = |change: &PathChange| {
             (shared.is_none() || owners(change).iter().any(|owner| own.contains(owner)))
                 && !change.refreshes_index(history)
@@ -108,7 +108,7 @@ pub fn settle(
             .retain(|(change, _)| !change.refreshes_index(history))
     });
     for Rejection { span, changes } in rejections.iter().rev() {
-        let before = history.bounds(span)?.0;
+        let before = history.steps().bounds(span)?.0;
         for (git, change) in changes
             .iter()
             .filter_map(|(change, _)| Some((git_dir(change)?, change)))
@@ -125,7 +125,7 @@ pub fn settle(
     }
     let (mut outcome, mut staying) = (GitOutcome::default(), Vec::new());
     for (git, touched) in dirs {
-        let shared = history.shared_git(&git, touched.before)?;
+        let shared = history.repositories().shared_git(&git, touched.before)?;
         let reason = if choice == GitChoice::Keep {
             None
         } else {

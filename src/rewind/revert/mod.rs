@@ -18,9 +18,10 @@ use super::goal::Goal;
 use super::merge::{ConflictChoice, FileVersion, OnConflict};
 use super::rejection::Rejection;
 use crate::error::Result;
-use crate::history::{History, Node, Split};
+use crate::history::History;
 use crate::store::{Instant, Seq, StepId, StepSpan};
 use crate::sys::RelPath;
+use crate::tree::{Node, Split};
 
 #[derive(Debug)]
 pub struct Revert {
@@ -71,7 +72,7 @@ pub fn revert(
     rejections.sort_by_key(|rejection| std::cmp::Reverse(rejection.span.last));
     let mut draft = RevertDraft {
         history,
-        present: history.resolve("now")?,
+        present: history.instants().resolve("now")?,
         rejected,
         on_conflict,
         files: BTreeMap::new(),
@@ -85,7 +86,7 @@ pub fn revert(
     let firsts = rejections.iter().map(|rejection| rejection.span.first);
     let since = firsts.min().unwrap_or(draft.present.seq);
     let kept_around = |paths: Vec<&RelPath>| -> Result<Vec<StepSpan>> {
-        let mut spans = history.steps_around(paths, since)?;
+        let mut spans = history.steps().around(paths, since)?;
         spans.retain(|span| !rejected.contains(&span.step.id));
         Ok(spans)
     };
@@ -96,7 +97,7 @@ pub fn revert(
     draft.conflicts = git.conflicts;
     let mut touched = BTreeSet::new();
     for Rejection { span, changes } in &rejections {
-        let (step, after) = (span.step.id, history.bounds(span)?.1);
+        let (step, after) = (span.step.id, history.steps().bounds(span)?.1);
         for (change, hunks) in changes {
             touched.insert(change.path.clone());
             let taken = draft.take_back(step, after, change, hunks.as_ref());

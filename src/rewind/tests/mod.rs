@@ -208,7 +208,7 @@ fn expiry_refuses_earlier_instants_and_keeps_later_ones() {
     for_seeds(15, |world| {
         let marks = random_history(world, 24);
         world.store.collect(Some(marks[12].0.time), false).unwrap();
-        assert!(world.history().check_has(marks[2].0).is_err());
+        assert!(world.history().instants().check_has(marks[2].0).is_err());
         [12, 24, 17]
             .iter()
             .for_each(|&at| world.assert_rewinds(&marks[at]));
