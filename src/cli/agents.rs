@@ -29,27 +29,16 @@ pub struct RunArgs {
 }
 
 /// All that `run` says goes to standard error, so that the command's own output stays as it is.
-pub fn run(
-    cli: &Cli,
-    RunArgs {
-        actor,
-        guard,
-        confine,
-        also,
-        command,
-    }: RunArgs,
-) -> Result<Completion> {
-    let prepared = api::prepare_run(
-        &cli.dir,
-        &RunOptions {
-            actor,
-            guard,
-            confine,
-            also,
-            command,
-            diverts_output: cli.json,
-        },
-    )?;
+pub fn run(cli: &Cli, args: RunArgs) -> Result<Completion> {
+    let options = RunOptions {
+        actor: args.actor,
+        guard: args.guard,
+        confine: args.confine,
+        also: args.also,
+        command: args.command,
+        diverts_output: cli.json,
+    };
+    let prepared = api::prepare_run(&cli.dir, &options)?;
     let mut err = Out::stderr();
     prepared.render(&mut err);
     let mut report = prepared.run(|refusal| {

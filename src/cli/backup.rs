@@ -58,17 +58,10 @@ pub fn backup(cli: &Cli, args: BackupArgs) -> Result<Completion> {
             forget_older,
             yes,
         } => {
-            make_sure(
-                cli,
-                yes || !forget_older,
-                "forgetting backups",
-                "Delete all earlier snapshots of this workspace?",
-            )?;
-            cli.show(&api::run_backup(
-                &workspace,
-                target.as_deref(),
-                forget_older,
-            )?)
+            let question = "Delete all earlier snapshots of this workspace?";
+            make_sure(cli, yes || !forget_older, "forgetting backups", question)?;
+            let report = api::run_backup(&workspace, target.as_deref(), forget_older)?;
+            cli.show(&report)
         }
         BackupCommand::List => cli.show(&api::backups(&workspace)?),
         BackupCommand::Remove { target } => cli.show(&api::remove_backup(&workspace, &target)?),
@@ -93,22 +86,13 @@ pub struct RecoverArgs {
     workspace: Option<PathBuf>,
 }
 
-pub fn recover(
-    cli: &Cli,
-    RecoverArgs {
-        target,
-        dir,
-        password_file,
-        at,
-        workspace,
-    }: RecoverArgs,
-) -> Result<Completion> {
+pub fn recover(cli: &Cli, args: RecoverArgs) -> Result<Completion> {
     let options = RecoverOptions {
-        target,
-        dir,
-        password_file,
-        at,
-        workspace,
+        target: args.target,
+        dir: args.dir,
+        password_file: args.password_file,
+        at: args.at,
+        workspace: args.workspace,
         command: own_command(),
     };
     cli.show(&with_progress(|progress| {

@@ -47,13 +47,8 @@ pub fn diff(cli: &Cli, args: DiffArgs) -> Result<Completion> {
         breadth: args.breadth.into(),
         ..DiffOptions::default()
     };
-    let (diff, mut err) = (
-        api::diff(
-            &cli.history(args.earlier.earlier, Some(&options.from))?,
-            &options,
-        )?,
-        Out::stderr(),
-    );
+    let workspace = cli.history(args.earlier.earlier, Some(&options.from))?;
+    let (diff, mut err) = (api::diff(&workspace, &options)?, Out::stderr());
     let detail = match () {
         () if args.name_status => Detail::Names,
         () if args.stat => Detail::Counts,
@@ -86,11 +81,8 @@ pub struct ShowArgs {
 }
 
 pub fn show(cli: &Cli, args: ShowArgs) -> Result<Completion> {
-    let version = api::show(
-        &cli.history(args.earlier.earlier, Some(&args.when))?,
-        &args.when,
-        &args.path,
-    )?;
+    let workspace = cli.history(args.earlier.earlier, Some(&args.when))?;
+    let version = api::show(&workspace, &args.when, &args.path)?;
     note_start(&mut Out::stderr(), version.cut_short_at);
     if cli.json {
         print_json(&version.report()?)
@@ -115,14 +107,9 @@ pub struct ExportArgs {
 }
 
 pub fn export(cli: &Cli, args: ExportArgs) -> Result<Completion> {
+    let workspace = cli.history(args.earlier.earlier, Some(&args.when))?;
     cli.show(&with_progress(|progress| {
-        api::export(
-            &cli.history(args.earlier.earlier, Some(&args.when))?,
-            &args.when,
-            &args.dir,
-            args.all,
-            progress,
-        )
+        api::export(&workspace, &args.when, &args.dir, args.all, progress)
     })?)
 }
 
@@ -149,29 +136,17 @@ pub struct BisectArgs {
     command: Vec<OsString>,
 }
 
-pub fn bisect(
-    cli: &Cli,
-    BisectArgs {
-        work,
-        all,
-        since,
-        until,
-        scratch,
-        command,
-    }: BisectArgs,
-) -> Result<Completion> {
-    cli.show(&api::bisect(
-        &cli.workspace()?,
-        &BisectOptions {
-            work,
-            all,
-            since: since.unwrap_or_default(),
-            until,
-            scratch,
-            command,
-        },
-        |trial| trial.render(&mut Out::stderr()),
-    )?)
+pub fn bisect(cli: &Cli, args: BisectArgs) -> Result<Completion> {
+    let options = BisectOptions {
+        work: args.work,
+        all: args.all,
+        since: args.since.unwrap_or_default(),
+        until: args.until,
+        scratch: args.scratch,
+        command: args.command,
+    };
+    let tell = |trial: &api::Trial| trial.render(&mut Out::stderr());
+    cli.show(&api::bisect(&cli.workspace()?, &options, tell)?)
 }
 
 /// Name this instant, to rewind to it later

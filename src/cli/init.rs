@@ -32,20 +32,11 @@ pub struct InitArgs {
     flags: super::restore::Flags,
 }
 
-pub fn run(
-    cli: &Cli,
-    InitArgs {
-        dir,
-        home,
-        no_protect,
-        ignore_backup_jobs,
-        remove,
-        flags,
-    }: InitArgs,
-) -> Result<Completion> {
+pub fn run(cli: &Cli, args: InitArgs) -> Result<Completion> {
+    let (dir, home, remove, flags) = (args.dir, args.home, args.remove, args.flags);
     let mut plan = api::plan_init(&cli.dir, &InitOptions { dir, home, remove })?;
     let asks = !flags.yes && !flags.dry_run && cli.can_ask();
-    if no_protect
+    if args.no_protect
         || (home
             && !remove
             && asks
@@ -69,7 +60,9 @@ pub fn run(
     if !asks && !flags.yes {
         return Err(CliError::NobodyToAsk.into());
     }
-    if !ignore_backup_jobs && let Err(err) = plan.check_backup_jobs() {
+    if !args.ignore_backup_jobs
+        && let Err(err) = plan.check_backup_jobs()
+    {
         if !asks || plan.backup_jobs.is_empty() {
             return Err(err);
         }

@@ -56,12 +56,8 @@ pub fn purge(cli: &Cli, args: PurgeArgs) -> Result<Completion> {
     let workspace = cli.workspace()?;
     let prepared = api::prepare_purge(&workspace, &args.paths)?;
     let names = args.paths.iter().map(escape).collect::<Vec<_>>().join(", ");
-    make_sure(
-        cli,
-        args.yes,
-        "a purge",
-        &format!("Erase all saved versions of {names}?"),
-    )?;
+    let question = format!("Erase all saved versions of {names}?");
+    make_sure(cli, args.yes, "a purge", &question)?;
     cli.show(&api::purge(&workspace, prepared)?)
 }
 
@@ -89,17 +85,11 @@ pub struct ForgetArgs {
 }
 
 pub fn forget(cli: &Cli, args: &ForgetArgs) -> Result<Completion> {
-    let prepared = crate::api::prepare_forget(&crate::api::locate(&cli.dir, &args.dir)?)?;
-    let (workspace, size) = (
-        &prepared.report.workspace,
-        crate::api::show_size(prepared.report.store_bytes),
-    );
-    make_sure(
-        cli,
-        args.yes,
-        "forgetting a history",
-        &format!("Delete all {size} of the history of {workspace}?"),
-    )?;
+    let prepared = api::prepare_forget(&api::locate(&cli.dir, &args.dir)?)?;
+    let workspace = &prepared.report.workspace;
+    let size = api::show_size(prepared.report.store_bytes);
+    let question = format!("Delete all {size} of the history of {workspace}?");
+    make_sure(cli, args.yes, "forgetting a history", &question)?;
     cli.show(&prepared.commit()?)
 }
 
@@ -128,23 +118,13 @@ pub struct DrillArgs {
     scratch: Option<PathBuf>,
 }
 
-pub fn drill(
-    cli: &Cli,
-    DrillArgs {
-        when,
-        full,
-        scratch,
-    }: DrillArgs,
-) -> Result<Completion> {
+pub fn drill(cli: &Cli, args: DrillArgs) -> Result<Completion> {
+    let options = DrillOptions {
+        when: args.when,
+        is_full: args.full,
+        scratch: args.scratch,
+    };
     cli.show(&with_progress(|progress| {
-        api::drill(
-            &cli.workspace()?,
-            &DrillOptions {
-                when,
-                is_full: full,
-                scratch,
-            },
-            progress,
-        )
+        api::drill(&cli.workspace()?, &options, progress)
     })?)
 }

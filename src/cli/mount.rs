@@ -40,10 +40,8 @@ pub struct UnmountArgs {
 }
 
 pub fn unmount(cli: &Cli, args: UnmountArgs) -> Result<Completion> {
-    cli.show(&api::unmount(
-        &api::locate(&cli.dir, &args.dir.unwrap_or_default())?,
-        args.force,
-    )?)
+    let dir = api::locate(&cli.dir, &args.dir.unwrap_or_default())?;
+    cli.show(&api::unmount(&dir, args.force)?)
 }
 
 /// Have systemd keep a workspace mounted
@@ -111,10 +109,8 @@ pub struct ReloadArgs {
 }
 
 pub fn reload(cli: &Cli, ReloadArgs { restart, quota }: ReloadArgs) -> Result<Completion> {
-    cli.show(&api::reload(
-        &cli.workspace()?,
-        &ReloadOptions { restart, quota },
-    )?)
+    let options = ReloadOptions { restart, quota };
+    cli.show(&api::reload(&cli.workspace()?, &options)?)
 }
 
 /// Say whether the workspace is covered, and what its history holds

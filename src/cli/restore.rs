@@ -89,31 +89,21 @@ pub struct RewindArgs {
 }
 
 pub fn rewind(cli: &Cli, args: RewindArgs) -> Result<Completion> {
-    let RewindArgs {
-        when,
-        paths,
-        flags,
-        all,
-        keep_git,
-        preserve_times,
-        unseen,
-        outside,
-        earlier,
-    } = args;
-    let (workspace, mut options) = (
-        cli.history(earlier.earlier, Some(&when))?,
-        RewindOptions {
-            must_have_existed: false,
-            unseen,
-            when,
-            paths,
-            all,
-            keep_git,
-            preserve_times,
-            outside,
-            command: own_command(),
-        },
+    let (workspace, flags) = (
+        cli.history(args.earlier.earlier, Some(&args.when))?,
+        args.flags,
     );
+    let mut options = RewindOptions {
+        when: args.when,
+        paths: args.paths,
+        all: args.all,
+        keep_git: args.keep_git,
+        preserve_times: args.preserve_times,
+        outside: args.outside,
+        unseen: args.unseen,
+        must_have_existed: false,
+        command: own_command(),
+    };
     // The question that follows the plan is the offer.
     if !flags.yes
         && cli.can_ask()
@@ -124,13 +114,8 @@ pub fn rewind(cli: &Cli, args: RewindArgs) -> Result<Completion> {
         ));
         options.when = "start".into();
     }
-    Ok(confirm_and_commit(
-        cli,
-        &workspace,
-        api::prepare_rewind(&workspace, &options)?,
-        flags,
-    )?
-    .completion())
+    let prepared = api::prepare_rewind(&workspace, &options)?;
+    Ok(confirm_and_commit(cli, &workspace, prepared, flags)?.completion())
 }
 
 /// Bring back deleted files, each in its last version
@@ -151,25 +136,15 @@ pub struct RestoreArgs {
     earlier: EarlierArg,
 }
 
-pub fn restore(
-    cli: &Cli,
-    RestoreArgs {
-        paths,
-        from,
-        flags,
-        earlier,
-    }: RestoreArgs,
-) -> Result<Completion> {
-    let workspace = cli.history(earlier.earlier, from.as_deref())?;
-    let prepared = api::prepare_restore(
-        &workspace,
-        &RestoreOptions {
-            paths,
-            from,
-            command: own_command(),
-        },
-    )?;
-    Ok(confirm_and_commit(cli, &workspace, prepared, flags)?.completion())
+pub fn restore(cli: &Cli, args: RestoreArgs) -> Result<Completion> {
+    let workspace = cli.history(args.earlier.earlier, args.from.as_deref())?;
+    let options = RestoreOptions {
+        paths: args.paths,
+        from: args.from,
+        command: own_command(),
+    };
+    let prepared = api::prepare_restore(&workspace, &options)?;
+    Ok(confirm_and_commit(cli, &workspace, prepared, args.flags)?.completion())
 }
 
 #[derive(Debug, clap::Args)]
@@ -184,24 +159,14 @@ pub struct UndoArgs {
     outside: bool,
 }
 
-pub fn undo(
-    cli: &Cli,
-    UndoArgs {
-        flags,
-        all,
-        outside,
-    }: UndoArgs,
-    is_redo: bool,
-) -> Result<Completion> {
+pub fn undo(cli: &Cli, args: UndoArgs, is_redo: bool) -> Result<Completion> {
     let workspace = cli.workspace()?;
-    let prepared = api::prepare_undo(
-        &workspace,
-        &UndoOptions {
-            is_redo,
-            all,
-            outside,
-            command: own_command(),
-        },
-    )?;
-    Ok(confirm_and_commit(cli, &workspace, prepared, flags)?.completion())
+    let options = UndoOptions {
+        is_redo,
+        all: args.all,
+        outside: args.outside,
+        command: own_command(),
+    };
+    let prepared = api::prepare_undo(&workspace, &options)?;
+    Ok(confirm_and_commit(cli, &workspace, prepared, args.flags)?.completion())
 }
