@@ -219,6 +219,42 @@ fn a_directory_that_is_a_target_and_a_program_of_a_built_in_rule_stay_stale() {
 }
 
 #[test]
+fn a_committed_output_stays_stale_however_its_rule_is_written() {
+    run(|w| {
+        let makefiles = [
+            r"echo include rules.mk > Makefile; printf 'gen.h: spec\n\tcp $< $@\n' > rules.mk",
+            r"printf '$(shell echo gen).h: spec\n\tcp $< $@\n' > Makefile",
+        ];
+        let setup = makefiles.iter().enumerate().map(|(n, makefile)| {
+            format!("git init -q {n}; (cd {n}; {makefile}; echo v1 > spec; make -s; git add -A);")
+        });
+        w.start(&setup.collect::<String>(), &[]);
+        for n in 0..makefiles.len() {
+            play(
+                w,
+                &format!("rm {n}/gen.h\necho v2 > {n}/spec\ncd {n}; overlayctl restore gen.h"),
+            );
+            assert_eq!(w.sh(&format!("cd {n}; make -s; cat gen.h")), "v2\n");
+        }
+    });
+}
+
+#[test]
+fn what_a_rule_reads_is_an_input_whatever_lies_beside_it() {
+    run(|w| {
+        w.start(
+            r"echo v1 | tee a.js > a.ts; printf 'out: a.js\n\tcp $< $@\n' > Makefile; make -s",
+            &[],
+        );
+        play(
+            w,
+            "echo v2 | tee a.js > a.ts\nmake -s\noverlayctl restore --from start a.js",
+        );
+        assert_eq!(w.sh("make -s; cat out"), "v1\n");
+    });
+}
+
+#[test]
 fn a_regenerable_tree_comes_back_neither_too_fresh_nor_too_old() {
     run(|w| {
         w.start(

@@ -2,10 +2,12 @@
 
 use std::collections::{HashMap, HashSet};
 
-/// Variables are replaced this many levels deep.
+/// Variables are replaced, and files included, this many levels deep.
 const DEEPEST: usize = 4;
 /// A line that grows beyond this is left as it is.
 const LONGEST_LINE: usize = 1 << 16;
+
+const INCLUDES: [&str; 4] = ["include", "-include", "sinclude", "subninja"];
 
 #[derive(Debug, Default)]
 pub struct Makefile {
@@ -25,7 +27,7 @@ impl Makefile {
         for line in text.lines().filter(|line| !line.starts_with('\t')) {
             let line = line.split(['#', ';']).next().unwrap_or_default();
             let first = line.split_whitespace().next().unwrap_or_default();
-            file.is_partial |= ["include", "-include", "depfile", "subninja"].contains(&first);
+            file.is_partial |= INCLUDES.contains(&first) || first == "depfile";
             if let Some((name, value)) = line.split_once('=') {
                 let known: &mut String = variables
                     .entry(name.trim_end_matches([':', '?', '+']).trim())
@@ -93,6 +95,20 @@ impl Makefile {
         let named = self.rules.get(name).cloned();
         named.into_iter().chain(by_pattern).flatten().collect()
     }
+}
+
+/// `text`, with each file that it includes by name after the line that does.
+pub fn with_included(text: &str, read: &dyn Fn(&str) -> Option<String>, depth: usize) -> String {
+    let mut whole = String::new();
+    for line in text.lines() {
+        whole.extend([line, "\n"]);
+        let mut words = line.split_whitespace();
+        if depth < DEEPEST && words.next().is_some_and(|first| INCLUDES.contains(&first)) {
+            let files = words.filter_map(read);
+            whole.extend(files.map(|text| with_included(&text, read, depth + 1)));
+        }
+    }
+    whole
 }
 
 fn words(text: &str) -> impl Iterator<Item = String> {

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::rc::Rc;
 
-use super::makefile::Makefile;
+use super::makefile::{Makefile, with_included};
 use crate::history::{History, Ignores};
 use crate::policy::is_regenerable_name;
 use crate::store::Instant;
@@ -68,6 +68,8 @@ const DERIVED: &[(&str, &[&str])] = &[
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Role {
     Input,
+    /// Git tracks it, and nothing else is known. Most such files are inputs, but outputs get committed too.
+    Tracked,
     /// With `is_complete`, it is built from `sources` and nothing else.
     Output {
         sources: Vec<RelPath>,
@@ -138,7 +140,11 @@ impl<'a> Builds<'a> {
             return if is_package { Role::Unknown } else { output };
         }
         let by_rule = self.role_by_rule(path);
-        if let Some(role @ Role::Output { .. }) = by_rule {
+        // Make has rules of its own only for C and for programs.
+        let may_be_built_in = path.as_path().extension().is_none_or(|own| own == "c");
+        if let Some(role) =
+            (by_rule.clone()).filter(|role| *role != Role::Input || !may_be_built_in)
+        {
             return role;
         }
         if let Some(role) = self.role_by_stem(path).or(by_rule) {
@@ -147,7 +153,7 @@ impl<'a> Builds<'a> {
         let is_setting =
             path.name().as_encoded_bytes().starts_with(b".env") || has_extension(path, SETTINGS);
         match () {
-            () if self.ignores.is_tracked(path) => Role::Input,
+            () if self.ignores.is_tracked(path) => Role::Tracked,
             () if has_extension(path, COMPILED) => output,
             () if is_setting && !self.ignores.covers(&path.parent(), true) => Role::Input,
             () if has_extension(path, SOURCES) && !self.ignores.covers(path, false) => Role::Input,
@@ -216,12 +222,15 @@ impl<'a> Builds<'a> {
     }
 
     fn makefile(&self, dir: &RelPath) -> Option<Rc<Makefile>> {
+        let text_of = |name: &str| {
+            let path = dir.join(RelPath::from_path(name.as_ref())?.as_path());
+            let file = |at| self.history.file_at(&path, at).ok().flatten();
+            let bytes = file(History::NOW).or_else(|| file(self.at))?;
+            Some(String::from_utf8_lossy(&bytes).into_owned())
+        };
         let read = || {
-            let text = MAKEFILES.iter().find_map(|name| {
-                let file = |at| self.history.file_at(&dir.join(name), at).ok().flatten();
-                file(History::NOW).or_else(|| file(self.at))
-            })?;
-            Some(Rc::new(Makefile::parse(&String::from_utf8_lossy(&text))))
+            let text = MAKEFILES.into_iter().find_map(text_of)?;
+            Some(Rc::new(Makefile::parse(&with_included(&text, &text_of, 0))))
         };
         let mut known = self.makefiles.borrow_mut();
         known.entry(dir.clone()).or_insert_with(read).clone()

@@ -176,6 +176,11 @@ impl<'a> BuildTimes<'a> {
         let is_outdated = |by_restored| self.has_newer_input(path, want, is_rewritten, by_restored);
         Ok(match role {
             Role::Input => true,
+            // With its own time, it is as if it had never been deleted.
+            Role::Tracked if !is_rewritten && self.was_only_deleted(path, want)? => {
+                is_needed()? || !is_outdated(false)?
+            }
+            Role::Tracked => true,
             Role::Output { sources, .. } if sources.iter().any(is_newer) => false,
             Role::Output {
                 is_complete: true, ..
@@ -193,6 +198,18 @@ impl<'a> BuildTimes<'a> {
             // Inputs that are restored with it keep their order.
             Role::Unknown => !is_outdated(false)?,
         })
+    }
+
+    /// Whether no other version has been at the path since `want`.
+    fn was_only_deleted(&self, path: &RelPath, want: &Node) -> Result<bool> {
+        let index = &self.history.index;
+        let last = index
+            .path_id(path)?
+            .map(|id| index.last_at_path(id, Seq::END));
+        Ok(last
+            .transpose()?
+            .flatten()
+            .is_some_and(|last| last.seq == self.left_at(want)))
     }
 
     /// The record at which the path stopped being as `want`.
@@ -296,12 +313,14 @@ impl<'a> BuildTimes<'a> {
         let is_restored =
             last.seq > self.earliest.seq && (self.scope.has(path) || self.scope.has_all_of(path));
         let then = || history.node(path, self.earliest).ok().flatten();
-        let is_input = || self.builds.role(path) == Role::Input;
+        let is_input = || matches!(self.builds.role(path), Role::Input | Role::Tracked);
         if is_restored {
             survey.restores_input = survey.restores_input || (then().is_some() && is_input());
         } else if let Some(mtime) = mtime {
             match self.builds.role(path) {
-                Role::Input => survey.newest_input = survey.newest_input.max(Some(mtime)),
+                Role::Input | Role::Tracked => {
+                    survey.newest_input = survey.newest_input.max(Some(mtime))
+                }
                 Role::Output { .. } => survey.last_output = survey.last_output.max(last.seq),
                 Role::Unknown => survey.unknown.push(UnknownFile {
                     last: last.seq,
