@@ -106,7 +106,11 @@ fn unchanged_pieces(history: &History, old: &Item, node: &Node) -> Result<Option
 impl Pass<'_, '_> {
     /// Whether the workspace's owner, who can read the baseline and its backups, could not read this.
     pub(super) fn is_private(&self, node: &Node) -> bool {
-        let (history, owner) = (&self.history, self.input.store().owner.as_ref());
+        self.is_private_in(&self.history, node)
+    }
+
+    fn is_private_in(&self, history: &History, node: &Node) -> bool {
+        let owner = self.input.store().owner.as_ref();
         owner.filter(|owner| owner.uid != node.meta.uid).is_some_and(|owner| {
             let is_open = |dir: RelPath| {
                 matches!(history.sighting_at(&dir, node.at), Ok(Some(dir)) if history.was_open_to(owner, &dir))
@@ -280,6 +284,10 @@ impl Pass<'_, '_> {
                 // An earlier snapshot cannot tell a later deletion from one before the instant.
                 if is_fresh { return Ok(None) } else { continue }
             };
+            // It may show that another file was there, or this one with another mode.
+            if self.is_private_in(&history, &node) {
+                return Ok(Some(self.bare(node.meta, Omitted::Unreadable)));
+            }
             let packed = self
                 .earlier(&history, &node)?
                 .filter(|(body, _)| body.loose_file().is_none());

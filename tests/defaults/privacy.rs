@@ -157,3 +157,15 @@ fn assert_backup_is_clean(w: &Workspace, change: impl Fn()) {
     );
     assert_eq!(found, "draft\n");
 }
+
+#[test]
+fn the_first_baseline_copies_no_private_file_that_is_replaced_or_opened_up_meanwhile() {
+    run(|w| {
+        start(w);
+        w.owner("echo mine > new; mv -f new key");
+        w.sh("echo plain > edited; chmod 644 edited");
+        w.await_baseline();
+        let script = "grep -rlas SECRET- ~/../store/packs ~/../store/held || :";
+        assert_eq!(w.owner(script), "");
+    });
+}
