@@ -182,6 +182,10 @@ impl EarlyGuard<'_> {
             return;
         }
         let known = self.0.table.lock().all();
+        // The kernel keeps the symlinks that it has read.
+        for &ino in &known {
+            self.0.locator().protect_target(ino);
+        }
         known
             .into_iter()
             .for_each(|ino| self.uncache_if_guarded(ino));

@@ -219,6 +219,9 @@ impl Overlay {
     }
 
     pub fn read_link(&self, ino: Ino) -> io::Result<OsString> {
+        if self.files.locator().protect_target(ino) {
+            self.guard().uncache_guarded();
+        }
         Dir::of(&self.files.handle(ino, Access::Path)?).read_link("")
     }
 

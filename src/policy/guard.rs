@@ -1,6 +1,8 @@
 //! Whether an agent may change a path.
 
 use std::collections::BTreeSet;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 
 use super::{Action, Rules, git_index};
 use crate::store::{Guard, Staged};
@@ -31,6 +33,28 @@ impl Objection {
     }
 }
 
+/// The SQLite database to which `path` belongs, if its name has one of these endings.
+fn database_of(path: &RelPath, endings: &[&str]) -> Option<RelPath> {
+    let name = path.name().as_bytes();
+    let stem = endings
+        .iter()
+        .find_map(|ending| name.strip_suffix(ending.as_bytes()));
+    Some(
+        path.parent()
+            .join(OsStr::from_bytes(stem.filter(|stem| !stem.is_empty())?)),
+    )
+}
+
+/// The database whose latest commits may be only in `path`. Whatever guards it, guards that too.
+pub fn database_logged_in(path: &RelPath) -> Option<RelPath> {
+    database_of(path, &["-wal", "-journal"])
+}
+
+/// The database whose users meet in `path`. Its readers write to that, but none may take it away.
+pub fn database_shared_in(path: &RelPath) -> Option<RelPath> {
+    database_of(path, &["-shm"])
+}
+
 impl Agent {
     pub fn new(name: &str, guard: Option<&Guard>) -> Self {
         let mut agent = Self {
@@ -54,6 +78,7 @@ impl Agent {
     /// Whether the guard of its run covers `path`. `carries_children` is as for `objection`.
     pub fn guards(&self, path: &RelPath, carries_children: bool) -> bool {
         self.guard_objection(path, carries_children).is_some()
+            || database_logged_in(path).is_some_and(|database| self.files.contains(&database))
     }
 
     /// Judges a change to `path`. `carries_children` is for the move of a directory.

@@ -1,10 +1,12 @@
 //! Path rules in gitignore syntax, and what counts as regenerable.
 
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
 
 use ignore::Match;
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
+use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 
 use crate::store::Class;
@@ -111,6 +113,8 @@ pub type Treatment = Option<Class>;
 pub struct Rules {
     pub all: Vec<Rule>,
     matchers: [Gitignore; Action::ALL.len()],
+    /// The symlinks at or below which `protect` matches, each with the path that it leads to.
+    links: RwLock<BTreeMap<RelPath, RelPath>>,
 }
 
 impl Default for Rules {
@@ -118,6 +122,7 @@ impl Default for Rules {
         Self {
             all: Vec::new(),
             matchers: Action::ALL.map(|_| Gitignore::empty()),
+            links: RwLock::default(),
         }
     }
 }
@@ -183,12 +188,31 @@ impl Rules {
             .iter()
             .filter(move |rule| rule.action == action)
             .map(|rule| rule.area.clone())
+            .chain(self.link_targets(action))
+    }
+
+    fn link_targets(&self, action: Action) -> Vec<RelPath> {
+        let links = (action == Action::Protect).then(|| self.links.read());
+        links
+            .iter()
+            .flat_map(|links| links.values().cloned())
+            .collect()
+    }
+
+    /// Whether a symlink at `path` would lead to something that is protected by that name.
+    pub fn protects_through(&self, path: &RelPath) -> bool {
+        self.find(Action::Protect, path, true).is_some()
+            || self.areas(Action::Protect).any(|area| area.within(path))
+    }
+
+    /// From now on, what is protected at or below `link` is also protected at `target`. Returns whether that is news.
+    pub fn add_link(&self, link: RelPath, target: RelPath) -> bool {
+        self.links.write().insert(link, target.clone()) != Some(target)
     }
 
     pub fn may_match_within(&self, action: Action, dir: &RelPath) -> bool {
-        self.all
-            .iter()
-            .any(|rule| rule.action == action && (rule.area.within(dir) || dir.within(&rule.area)))
+        self.areas(action)
+            .any(|area| area.within(dir) || dir.within(&area))
     }
 
     /// Whether what is in a directory may be skipped only because the directory is at `dir`.
@@ -205,8 +229,14 @@ impl Rules {
     /// The rule that covers `path` or a directory above it. As in git, a negated pattern cannot
     /// bring back what lies in a covered directory.
     pub fn find(&self, action: Action, path: &RelPath, is_dir: bool) -> Option<&Rule> {
-        self.find_with_depth(action, path, is_dir)
-            .map(|(rule, _)| rule)
+        let find = |path: &RelPath| Some(self.find_with_depth(action, path, is_dir)?.0);
+        let through_link = || {
+            let links = (action == Action::Protect).then(|| self.links.read())?;
+            links
+                .iter()
+                .find_map(|(link, target)| find(&path.rebased(target, link)?))
+        };
+        find(path).or_else(through_link)
     }
 
     /// Also gives the number of names in the path that matched.

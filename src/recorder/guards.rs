@@ -6,7 +6,7 @@ use std::sync::Arc;
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
 use super::actors::Attribution;
-use crate::policy::guard::{Agent, Objection};
+use crate::policy::guard::{Agent, Objection, database_logged_in};
 use crate::policy::{Action, Rule, Rules};
 use crate::store::{Layout, StepId};
 use crate::sys::{Ino, RelPath};
@@ -136,7 +136,10 @@ impl Guards {
     }
 
     pub fn protects(&self, path: &RelPath, is_dir: bool) -> bool {
-        self.rules().find(Action::Protect, path, is_dir).is_some()
+        let is_protected =
+            |path: &RelPath| self.rules().find(Action::Protect, path, is_dir).is_some();
+        is_protected(path)
+            || (!is_dir && database_logged_in(path).as_ref().is_some_and(is_protected))
     }
 
     /// Whether what is in a directory may be protected, or not, only because the directory is at `dir`.

@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use super::inodes::{Inodes, KnownInode, Name, stamp};
 use super::place::Place;
+use super::protected_links;
 use super::state::Recorder;
 use crate::policy::{CACHE_TAG, has_cache_tag};
 use crate::store::{Blind, Change};
@@ -130,6 +131,19 @@ impl Locator<'_> {
         let (names, table) = (self.names_of(ino), self.inodes.table().lock());
         let path = |name: &Name| table.path_in(name.parent, &name.name).ok();
         names.iter().flatten().filter_map(path).collect()
+    }
+
+    /// Has `protect` cover what the inode leads to, if it is a symlink. Returns whether that is news.
+    pub fn protect_target(&self, ino: Ino) -> bool {
+        let Recorder {
+            tree,
+            store,
+            guards,
+            ..
+        } = self.recorder;
+        let rules = guards.rules().clone();
+        let follow = |path: &&RelPath| protected_links::follow(tree, &store.layout, &rules, path);
+        guards.has_protected() && self.paths_of(ino).iter().filter(follow).count() > 0
     }
 
     /// Searches the tree, once, for names of `ino` that nobody has looked up. That is only needed

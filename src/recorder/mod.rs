@@ -22,6 +22,7 @@ mod operation;
 mod patch;
 pub mod permit;
 mod place;
+mod protected_links;
 mod remove;
 mod rename;
 mod restore_guard;

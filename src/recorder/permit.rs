@@ -7,7 +7,7 @@ use super::caller::Caller;
 use super::locator::Locator;
 use super::operation::Operation;
 use super::place::Place;
-use crate::policy::guard::Objection;
+use crate::policy::guard::{Objection, database_logged_in, database_shared_in};
 use crate::policy::{Action, git_index};
 use crate::store::{Class, Event};
 use crate::sys::{self, Meta, NewNode, RelPath};
@@ -50,8 +50,34 @@ pub(super) fn path(
     is_dir: bool,
     action: &str,
 ) -> io::Result<()> {
+    if op.recorder.guards.restricted(&op.who).is_none() {
+        return Ok(());
+    }
     let objection = op.recorder.guards.objection(&op.who, path, is_dir);
-    refuse(op, path, action, objection)
+    refuse(op, path, action, objection)?;
+    part_of(
+        op,
+        path,
+        database_logged_in(path).filter(|_| !is_dir),
+        action,
+    )
+}
+
+/// Judges a change to `path` as one to `database`.
+fn part_of(
+    op: &Operation<'_>,
+    path: &RelPath,
+    database: Option<RelPath>,
+    action: &str,
+) -> io::Result<()> {
+    let judge = |database| op.recorder.guards.objection(&op.who, &database, false);
+    refuse(op, path, action, database.and_then(judge))
+}
+
+/// Judges the loss of a name, which may belong to a database.
+fn departure(op: &Operation<'_>, path: &RelPath, action: &str) -> io::Result<()> {
+    let database = database_logged_in(path).or_else(|| database_shared_in(path));
+    part_of(op, path, database, action)
 }
 
 /// A sandbox needs a mount point for each path that it hides, even one that does not exist.
@@ -124,6 +150,7 @@ pub(super) fn removal(op: &Operation<'_>, place: &Place<'_>, meta: &Meta) -> io:
         return Ok(());
     }
     path(op, &place.path, meta.is_dir(), "delete")?;
+    departure(op, &place.path, "delete")?;
     loss(op, place, meta, "delete")
 }
 
@@ -190,6 +217,8 @@ pub(super) fn movement(
         )
     };
     judge(&from.path, "move")?;
+    departure(op, &from.path, "move")?;
+    departure(op, &to.path, "replace")?;
     // Git replaces its index for every `add` and `status`, which is fine while the staged work stays.
     let keeps_staged =
         || read_index(op, from).is_some_and(|new| agent.keeps_staged(&to.path, &new));

@@ -12,6 +12,7 @@ use super::coverage::Coverage;
 use super::guards::Guards;
 use super::inodes::Inodes;
 use super::locks::{Locked, Locks};
+use super::protected_links;
 use super::restore_guard::RestoreGuard;
 use crate::error::Result;
 use crate::policy::Rules;
@@ -45,6 +46,7 @@ impl Recorder {
     }
 
     pub fn configure(&self, rules: Arc<Rules>, brake_limit: Option<u64>) {
+        protected_links::follow_anchored(&self.tree, &self.store.layout, &rules);
         self.guards.configure(rules.clone(), brake_limit);
         self.coverage.configure(rules);
     }

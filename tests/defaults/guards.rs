@@ -287,3 +287,58 @@ input()";
         w.sh("flock -n turn true; flock -n ranges true");
     });
 }
+
+#[test]
+fn protect_follows_symlinks() {
+    run_as_user(|w| {
+        w.start(
+            r#"mkdir -p dot/ssh app far; echo key | tee dot/ssh/{id_a,known} far/{env,late,net} > /dev/null
+               ln -s dot/ssh .ssh; ln -s ../far/env app/.env; ln -s "$PWD/far/net" .netrc"#,
+            &[],
+        );
+        w.sh("cat app/.env; for glob in '/.ssh/id_*' .env /.netrc; do overlayctl rules add protect \"$glob\"; done");
+        w.sh("ln -s far/late .env");
+        for harm in [
+            "rm dot/ssh/id_a",
+            "rm .ssh/id_a",
+            "mv dot old",
+            ": > app/.env",
+            "echo x > .env",
+            "rm far/net",
+        ] {
+            w.try_sh(&format!("overlayctl run -- bash -c '{harm}'"))
+                .exits(1)
+                .says("not permitted");
+        }
+        w.sh("overlayctl run -- rm .ssh/known");
+        assert_eq!(
+            w.sh("cat .ssh/id_a app/.env .env .netrc | xargs"),
+            "key key key key\n"
+        );
+    });
+}
+
+#[test]
+fn a_protected_database_keeps_its_log() {
+    run_as_user(|w| {
+        w.start(
+            "sqlite3 app.db '.dbconfig no_ckpt_on_close on' 'pragma journal_mode = wal' 'create table t (n); insert into t values (7)'",
+            &[],
+        );
+        w.ctl(&["rules", "add", "protect", "app.db"]);
+        for harm in [
+            "rm app.db-wal",
+            ": > app.db-wal",
+            "mv app.db-wal old",
+            "rm app.db-shm",
+        ] {
+            w.try_sh(&format!("overlayctl run -- bash -c '{harm}'"))
+                .exits(1)
+                .says("not permitted");
+        }
+        let select = "sqlite3 app.db 'select n from t'";
+        for reader in ["overlayctl run --", "", "overlayctl run --"] {
+            assert_eq!(w.sh(&format!("{reader} {select}")), "7\n");
+        }
+    });
+}
