@@ -243,7 +243,7 @@ fn save(
     }
     let _uncounted = (room == Room::BeyondQuota).then(|| store.leave_uncounted(bytes));
     let saved = match room {
-        Room::None => lost(range, Loss::Expired),
+        Room::None => lost(range, Loss::NotKept),
         _ => store.save(file, meta.size, range)?,
     };
     Ok((Some(saved).filter(|saved| !saved.range.is_empty()), room))

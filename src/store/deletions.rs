@@ -189,6 +189,11 @@ impl Store {
     /// Drops the bytes of the largest of these, until they add up to `wanted`.
     fn let_go(&self, mut found: Vec<DeletedFile>, mut wanted: u64) -> Result<bool> {
         found.sort_unstable_by_key(|file| (std::cmp::Reverse(file.held), file.seq));
+        // The smallest free next to nothing, and may be the dearest.
+        let mut spare = found.iter().map(|file| file.held).sum::<u64>() / 100;
+        while let Some(file) = found.pop_if(|file| file.held <= spare) {
+            spare -= file.held;
+        }
         let is_needed = |file: &DeletedFile| {
             let before = wanted;
             wanted = wanted.saturating_sub(if file.stored > 0 {

@@ -325,3 +325,38 @@ fn a_deletion_that_the_stores_own_disk_cannot_take_fails_and_loses_nothing() {
         w.owner("fallocate -l 100M ~/large; rm ~/song; overlayctl restore ~/song; test -s ~/film");
     });
 }
+
+#[test]
+fn a_small_file_outlasts_the_large_ones_that_were_deleted_with_it() {
+    run(|w| {
+        let setup =
+            "mkdir ~/Docs; head -c 1500K /dev/urandom > ~/Docs/scan; echo thesis > ~/Docs/text";
+        let disk = home_on_disk(w, setup);
+        w.owner("rm -r ~/Docs; overlayctl log");
+        disk.fill();
+        let given_back = || w.owner_json("status")["given_back"].clone();
+        eventually("space is given back", || given_back() != json!([]));
+        disk.free();
+        assert_eq!(
+            w.owner("overlayctl restore ~/Docs/text > /dev/null; cat ~/Docs/text"),
+            "thesis\n"
+        );
+    });
+}
+
+#[test]
+fn the_users_own_library_is_no_cache() {
+    run(|w| {
+        w.start_home(
+            "mkdir -p ~/.local/lib/mine; head -c 9M /dev/urandom > ~/.local/lib/mine/big",
+            "--quota 8M",
+        );
+        let sum = w.owner("cksum ~/.local/lib/mine/big; rm ~/.local/lib/mine/big");
+        assert_eq!(
+            w.owner(
+                "overlayctl restore ~/.local/lib/mine/big > /dev/null; cksum ~/.local/lib/mine/big"
+            ),
+            sum
+        );
+    });
+}

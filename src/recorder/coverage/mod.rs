@@ -227,7 +227,7 @@ impl Coverage {
             };
             let room = self.find_room(who, place, need)?;
             change.exemption = (room == Room::BeyondQuota).then_some(Exemption::Yielding);
-            return Ok((room == Room::None).then_some(Loss::Expired));
+            return Ok((room == Room::None).then_some(Loss::NotKept));
         };
         let yields = exemption == Exemption::Yielding;
         if yields && self.gives_space_back(who.author.step, bytes) {
@@ -249,7 +249,11 @@ impl Coverage {
         }
         let by_step = deleted.entry(step).or_default();
         *by_step += bytes;
-        *by_step >= LARGE_DELETION && self.store_is_near && self.store.is_below_floor()
+        // A small file waits until its space turns out to be needed.
+        *by_step >= LARGE_DELETION
+            && bytes >= LARGE_DELETION / 16
+            && self.store_is_near
+            && self.store.is_below_floor()
     }
 
     /// The answer to a deletion of the user's for whose copy the store's disk has no room.

@@ -330,12 +330,15 @@ pub enum Loss {
     DiskImage,
     #[n(5)]
     Private,
+    #[n(6)]
+    NotKept,
 }
 
 impl std::fmt::Display for Loss {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(match self {
             Self::Expired => "its history has expired",
+            Self::NotKept => "it was not saved, because the quota had no room for it",
             Self::Purged => "its history was purged",
             Self::Damaged => "its saved bytes are damaged or missing",
             Self::NoRoom => "its space was given back, because the disk or the quota was full",
