@@ -17,11 +17,13 @@ from .kernel import Kernel, fetch, output
 
 MODULES = "virtio_pci virtio_blk 9pnet_virtio 9p crc32c_generic ext4 fuse loop"
 FILE_SYSTEMS = "btrfs xfs overlay"
-LIMIT_SECONDS = 7200
+LIMIT_SECONDS = 14400
 # Wide vectors, five levels of page tables and hardening are all slow to emulate.
 # With random addresses, every start of a program has its code translated again.
 CPU = "Nehalem"
 UNHARDENED = "mitigations=off init_on_alloc=0 hardened_usercopy=off audit=0 norandmaps"
+# With a shell above them, all that the tests run would be one command, and so one step.
+APART = f"unshare --mount --pid --fork --mount-proc timeout {LIMIT_SECONDS}"
 VERDICT = "the program exited with "
 
 INIT = """#!/busybox sh
@@ -40,6 +42,8 @@ for name in tmp run dev/shm; do
 done
 mkdir /guest/dev/pts && mount -t devpts none /guest/dev/pts
 ln -s /proc/self/fd /guest/dev/fd
+ln -s fd/0 /guest/dev/stdin; ln -s fd/1 /guest/dev/stdout; ln -s fd/2 /guest/dev/stderr
+mount -t cgroup2 none /guest/sys/fs/cgroup
 ip link set lo up
 cp /busybox /guest/run/busybox
 exec switch_root /guest /bin/sh -c {job}
@@ -50,7 +54,8 @@ def build_initramfs(kernel: Kernel, command: list[str], scratch: Path) -> Path:
     kept = {k: v for k, v in os.environ.items() if k == "PATH" or "REWINDFS" in k}
     kept["REWINDFS_PATIENCE"] = "15"
     variables = [f"{name}={value}" for name, value in kept.items()]
-    program = shlex.join(["/usr/bin/env", "-C", os.getcwd(), *variables, *command])
+    env = ["/usr/bin/env", "-C", os.getcwd(), *variables]
+    program = shlex.join([*env, *APART.split(), *command])
     job = f"{program} </dev/null; echo {VERDICT}$?; /run/busybox poweroff -f"
 
     files = scratch / "initramfs"
@@ -76,7 +81,7 @@ def boot(kernel: Kernel, initramfs: Path, disk: Path) -> int:
     qemu = [
         *("timeout", "--foreground", str(LIMIT_SECONDS)),
         *("qemu-system-x86_64", "-nographic"),
-        *("-accel", "tcg,thread=multi", "-cpu", CPU, "-smp", "2", "-m", "3072"),
+        *("-accel", "tcg,thread=multi", "-cpu", CPU, "-smp", "1", "-m", "3072"),
         *("-nic", "none", "-no-reboot", "-virtfs", f"{share},multidevs=remap"),
         *("-drive", f"if=virtio,format=raw,cache=unsafe,file={disk}"),
         *("-kernel", str(kernel.image), "-initrd", str(initramfs)),
