@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use super::contents::{FILES, HISTORY, SnapshotTree};
 use super::history_files::{self, ABOUT, About};
-use super::view::{TTL, View};
-use super::{BackupError, Restic, Snapshot, Target, retention};
+use super::view::{SnapshotView, TTL};
+use super::{BackupError, Destination, Restic, Snapshot, retention};
 use crate::error::{Context, Error, Result};
 use crate::store::Layout;
 use crate::store::baseline::Table;
@@ -21,15 +21,15 @@ const FILES_TRIED: u32 = 4;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Order {
-    pub target: Target,
+    pub target: Destination,
     pub store: std::ffi::OsString,
     /// The tag that this store's snapshots have.
     pub history: String,
-    pub task: Task,
+    pub task: HelperTask,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) enum Task {
+pub(super) enum HelperTask {
     /// It answers `Opened` first.
     Save {
         parent: Option<Snapshot>,
@@ -48,31 +48,31 @@ pub(super) enum Task {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) enum Step {
+pub(super) enum HelperReply {
     /// It no longer needs the baseline to hold still.
     Opened,
     Saved(Snapshot, crate::store::Seq),
-    Tried(Tried),
+    Drilled(DrillResult),
     Done,
 }
 
 /// What a drill has restored from a backup.
 #[derive(Debug, Default, Clone, Copy, Serialize, Deserialize)]
-pub struct Tried {
+pub struct DrillResult {
     pub files: u64,
     pub bytes: u64,
 }
 
 struct Helper {
-    view: View,
+    view: SnapshotView,
     root: Option<OwnedFd>,
     last_use: Option<Instant>,
     /// A restic that was killed may have left a lock.
     may_be_locked: bool,
 }
 
-fn answer(step: Result<Step>) -> Result<()> {
-    let answer: Answer<Step> = step.map_err(Error::into_message);
+fn answer(step: Result<HelperReply>) -> Result<()> {
+    let answer: Answer<HelperReply> = step.map_err(Error::into_message);
     wire::send(std::io::stdout(), &answer).context("cannot answer the daemon")
 }
 
@@ -86,7 +86,7 @@ pub fn serve() -> Result<()> {
         HAS_ENDED.store(true, SeqCst);
     });
     let mut helper = Helper {
-        view: View::default(),
+        view: SnapshotView::default(),
         root: None,
         last_use: None,
         may_be_locked: true,
@@ -112,11 +112,11 @@ pub fn serve() -> Result<()> {
 }
 
 impl Helper {
-    fn carry_out(&mut self, order: &Order, restic: &Restic<'_>) -> Result<Step> {
+    fn carry_out(&mut self, order: &Order, restic: &Restic<'_>) -> Result<HelperReply> {
         let layout = Layout::new(PathBuf::from(&order.store));
-        let contents = matches!(order.task, Task::Save { .. }).then(|| {
+        let contents = matches!(order.task, HelperTask::Save { .. }).then(|| {
             SnapshotTree::open(&layout)
-                .and_then(|contents| answer(Ok(Step::Opened)).map(|()| contents))
+                .and_then(|contents| answer(Ok(HelperReply::Opened)).map(|()| contents))
         });
         let contents = contents.transpose()?;
         // A killed restic's lock can arrive late, and would keep old snapshots from being deleted.
@@ -129,16 +129,16 @@ impl Helper {
                 words.extend(some.iter().map(|snapshot| &*snapshot.id));
                 restic.run(&words)?;
             }
-            restic.run(prune).map(|_| Step::Done)
+            restic.run(prune).map(|_| HelperReply::Done)
         };
         match (&order.task, contents) {
-            (Task::Save { parent }, Some(contents)) => {
+            (HelperTask::Save { parent }, Some(contents)) => {
                 let saved = self.save(order, restic, contents, parent.as_ref());
                 self.last_use = Some(Instant::now());
                 saved
             }
             (
-                Task::Expire {
+                HelperTask::Expire {
                     thin_after,
                     history,
                 },
@@ -148,12 +148,12 @@ impl Helper {
                 own.retain(|it| it.history == order.history);
                 let expired = retention::expired(&own, Timestamp::now(), *thin_after, *history);
                 if expired.is_empty() {
-                    Ok(Step::Done)
+                    Ok(HelperReply::Done)
                 } else {
                     forget(expired, &["prune"])
                 }
             }
-            (Task::ForgetOlder { latest }, _) => {
+            (HelperTask::ForgetOlder { latest }, _) => {
                 let all = restic.snapshots()?;
                 let own = all.iter().rfind(|it| it.history == order.history);
                 // Another machine may back up the same path to the same place.
@@ -165,8 +165,10 @@ impl Helper {
                 });
                 forget(older.collect(), &["prune", "--max-unused", "0"])
             }
-            (Task::Drill { latest }, _) => drill(restic, &layout, latest).map(Step::Tried),
-            (Task::Save { .. }, None) => Err(BackupError::HelperEnded.into()),
+            (HelperTask::Drill { latest }, _) => {
+                drill(restic, &layout, latest).map(HelperReply::Drilled)
+            }
+            (HelperTask::Save { .. }, None) => Err(BackupError::HelperEnded.into()),
         }
     }
 
@@ -176,7 +178,7 @@ impl Helper {
         restic: &Restic<'_>,
         mut contents: SnapshotTree,
         parent: Option<&Snapshot>,
-    ) -> Result<Step> {
+    ) -> Result<HelperReply> {
         contents.build()?;
         let workspace = Layout::new(PathBuf::from(&order.store))
             .identity()
@@ -246,12 +248,12 @@ impl Helper {
                 return Err(err);
             }
         }
-        Ok(Step::Saved(snapshot, at.seq))
+        Ok(HelperReply::Saved(snapshot, at.seq))
     }
 }
 
 /// Checks the repository's structure, and restores some files. restic checks them against its hashes.
-fn drill(restic: &Restic<'_>, layout: &Layout, latest: &Snapshot) -> Result<Tried> {
+fn drill(restic: &Restic<'_>, layout: &Layout, latest: &Snapshot) -> Result<DrillResult> {
     restic.run(&["check", "--no-lock"])?;
     let about = restic.run(&[
         "dump",
@@ -270,7 +272,7 @@ fn drill(restic: &Restic<'_>, layout: &Layout, latest: &Snapshot) -> Result<Trie
     let unchanged = sample.into_iter().filter(|(path, row)| {
         row.item.meta.is_file() && row.item.seq <= about.at.seq && path.as_path().to_str().is_some()
     });
-    let mut tried = Tried::default();
+    let mut tried = DrillResult::default();
     for (path, row) in unchanged.take(FILES_TRIED as usize) {
         let words = [
             "dump".into(),

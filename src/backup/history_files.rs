@@ -112,13 +112,8 @@ pub fn decode<T: for<'a> Decode<'a, ()>>(bytes: &[u8]) -> Option<T> {
 
 /// The bytes of an entry that go into a backup. Regenerable ones do not.
 pub fn saved_bytes(entry: &Entry) -> Option<&Saved> {
-    let is_regenerable = entry
-        .change()
-        .is_some_and(|change| change.class.is_regenerable());
-    entry
-        .event
-        .saved()
-        .filter(|saved| !is_regenerable && !saved.body.pieces().is_empty())
+    let is_included = !entry.is_regenerable() && !entry.event.pieces().is_empty();
+    entry.event.saved().filter(|_| is_included)
 }
 
 /// Takes out of entries what the workspace's owner, who can read the backup, could not have read.

@@ -4,20 +4,20 @@
 //! the baseline and history as a read-only file system, and has the restic program back that up.
 
 mod contents;
+mod destination;
 mod helper;
 mod history_files;
 mod recover;
 mod restic;
 mod retention;
 mod schedule;
-mod target;
 mod view;
 
-pub use helper::{Tried, serve};
+pub use destination::Destination;
+pub use helper::{DrillResult, serve};
 pub use recover::recover;
 pub use restic::{Restic, Snapshot};
 pub use schedule::{BackupState, Backups, Launcher};
-pub use target::Target;
 
 use crate::error::causes;
 use crate::sys::Escaped;

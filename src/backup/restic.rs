@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use super::{BackupError, Target};
+use super::{BackupError, Destination};
 use crate::error::{Context, Result};
 use crate::sys::{self, Timestamp};
 
@@ -52,7 +52,7 @@ impl Snapshot {
 }
 
 pub struct Restic<'a> {
-    target: &'a Target,
+    target: &'a Destination,
     /// How long it may go without reading or writing anything.
     pub patience: Duration,
     /// Called again and again while it runs. It is interrupted if this returns false.
@@ -60,7 +60,7 @@ pub struct Restic<'a> {
 }
 
 impl<'a> Restic<'a> {
-    pub fn new(target: &'a Target) -> Self {
+    pub fn new(target: &'a Destination) -> Self {
         Self {
             target,
             patience: USUAL_PATIENCE,

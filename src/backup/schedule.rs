@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex};
 use serde::{Deserialize, Serialize};
 
-use super::helper::{Order, Step, Task};
-use super::{BackupError, Snapshot, Target, Tried};
+use super::helper::{HelperReply, HelperTask, Order};
+use super::{BackupError, Destination, DrillResult, Snapshot};
 use crate::baseline::{BaselineWriter, CatchUp};
 use crate::error::{Context, Error, Result};
 use crate::store::{Seq, Store};
@@ -28,8 +28,8 @@ pub type Launcher = fn() -> Command;
 
 /// What the store's file has of a target.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-struct Record {
-    target: Target,
+struct TargetRecord {
+    target: Destination,
     /// Whoever added it. The helper has their rights.
     user: (u32, u32),
     #[serde(default)]
@@ -50,15 +50,16 @@ pub struct BackupState {
     pub failure: Option<String>,
 }
 
-struct Helper {
+struct HelperProcess {
     child: Child,
     user: User,
 }
 
-struct Copy {
-    record: Mutex<Record>,
+/// A destination, with how far it has got.
+struct BackupTarget {
+    record: Mutex<TargetRecord>,
     /// Held for a whole task.
-    helper: Mutex<Option<Helper>>,
+    helper: Mutex<Option<HelperProcess>>,
     failure: Mutex<Option<String>>,
     is_wanted: AtomicBool,
     is_removed: AtomicBool,
@@ -68,14 +69,14 @@ pub struct Backups {
     store: Arc<Store>,
     baseline: Arc<BaselineWriter>,
     launcher: Launcher,
-    copies: Mutex<Vec<Arc<Copy>>>,
+    targets: Mutex<Vec<Arc<BackupTarget>>>,
     /// The interval, once threads run that keep to it. They wait on this lock.
     interval: Mutex<Option<Duration>>,
     wake: Condvar,
 }
 
-impl Copy {
-    fn of(record: Record) -> Arc<Self> {
+impl BackupTarget {
+    fn of(record: TargetRecord) -> Arc<Self> {
         Arc::new(Self {
             record: record.into(),
             helper: None.into(),
@@ -85,6 +86,15 @@ impl Copy {
         })
     }
 
+    fn latest(&self) -> Option<Snapshot> {
+        Some(self.record.lock().last.clone()?.0)
+    }
+
+    /// How far into history its latest snapshot reaches.
+    fn reached(&self) -> Option<Seq> {
+        Some(self.record.lock().last.as_ref()?.1)
+    }
+
     fn place(&self) -> OsString {
         self.record.lock().target.place.clone()
     }
@@ -92,28 +102,21 @@ impl Copy {
 
 impl Backups {
     pub fn load(store: Arc<Store>, baseline: Arc<BaselineWriter>, launcher: Launcher) -> Arc<Self> {
-        let records = sys::found(std::fs::read(store.layout.file(FILE))).and_then(|bytes| {
-            Ok(bytes
-                .map(|bytes| serde_json::from_slice::<Vec<Record>>(&bytes))
-                .transpose()?)
+        let read = || -> std::io::Result<Vec<TargetRecord>> {
+            let bytes = sys::found(std::fs::read(store.layout.file(FILE)))?;
+            Ok(serde_json::from_slice(bytes.as_deref().unwrap_or(b"[]"))?)
+        };
+        let records = read().unwrap_or_else(|_| {
+            let what = "the list of backup targets could not be read; add them again";
+            store.report_trouble(what.into());
+            Vec::new()
         });
-        let records = records.inspect_err(|_| {
-            store.report_trouble(
-                "the list of backup targets could not be read; add them again".into(),
-            )
-        });
-        let copies = records
-            .ok()
-            .flatten()
-            .unwrap_or_default()
-            .into_iter()
-            .map(Copy::of)
-            .collect();
+        let targets = records.into_iter().map(BackupTarget::of).collect();
         Arc::new(Self {
             store,
             baseline,
             launcher,
-            copies: Mutex::new(copies),
+            targets: Mutex::new(targets),
             interval: None.into(),
             wake: Condvar::new(),
         })
@@ -122,10 +125,10 @@ impl Backups {
     /// It has passwords, and under the system service, others can read the store's directory.
     fn save(&self) -> Result<()> {
         use std::os::unix::fs::OpenOptionsExt;
-        let (copies, layout) = (self.copies.lock(), &self.store.layout);
-        let records: Vec<Record> = copies
+        let (targets, layout) = (self.targets.lock(), &self.store.layout);
+        let records: Vec<TargetRecord> = targets
             .iter()
-            .map(|copy| copy.record.lock().clone())
+            .map(|target| target.record.lock().clone())
             .collect();
         if !layout.file(FILE).exists() {
             let made = std::fs::File::options()
@@ -136,46 +139,32 @@ impl Backups {
             made.and_then(|mut file| std::io::Write::write_all(&mut file, b"[]"))
                 .context("cannot write to the store")?;
         }
+        let bytes = serde_json::to_vec(&records).context("cannot encode the targets")?;
         layout
-            .publish(
-                FILE,
-                &serde_json::to_vec(&records).context("cannot encode the targets")?,
-            )
+            .publish(FILE, &bytes)
             .context("cannot write to the store")
     }
 
     /// Keeps the targets current from now on. Calling it again changes the interval.
     pub fn keep_current(self: &Arc<Self>, interval: Option<Duration>) {
-        if self
-            .interval
-            .lock()
-            .replace(interval.unwrap_or(USUAL_INTERVAL))
-            .is_none()
-        {
-            self.copies
-                .lock()
-                .iter()
-                .for_each(|copy| self.watch(copy.clone()));
+        let interval = interval.unwrap_or(USUAL_INTERVAL);
+        if self.interval.lock().replace(interval).is_none() {
+            self.all().into_iter().for_each(|target| self.watch(target));
         }
         self.wake.notify_all();
     }
 
-    fn watch(self: &Arc<Self>, copy: Arc<Copy>) {
+    fn watch(self: &Arc<Self>, target: Arc<BackupTarget>) {
         let backups = self.clone();
         let spawned = std::thread::Builder::new()
             .name("backup".into())
-            .spawn(move || backups.follow(&copy));
+            .spawn(move || backups.follow(&target));
         _ = spawned.inspect_err(|err| tracing::error!(%err, "cannot start a thread"));
     }
 
     /// Adding one again gives it a new password or new keys.
-    pub fn add(self: &Arc<Self>, target: Target, user: impl Into<User>) -> Result<()> {
-        let User {
-            uid,
-            gid,
-            session_groups,
-        } = user.into();
-        let user = (uid, gid);
+    pub fn add(self: &Arc<Self>, target: Destination, user: User) -> Result<()> {
+        let (user, session_groups) = ((user.uid, user.gid), user.session_groups);
         if let Ok(known) = self.find(&target.place) {
             let mut record = known.record.lock();
             (record.target, record.user, record.session_groups) = (target, user, session_groups);
@@ -185,7 +174,7 @@ impl Backups {
                 blake3::hash(format!("{:?} {}", self.store.layout, Timestamp::now().0).as_bytes())
                     .to_hex()[..16]
                     .to_owned();
-            let copy = Copy::of(Record {
+            let target = BackupTarget::of(TargetRecord {
                 target,
                 user,
                 session_groups,
@@ -193,96 +182,85 @@ impl Backups {
                 last: None,
                 expired_at: Timestamp::now(),
             });
-            self.copies.lock().push(copy.clone());
+            self.targets.lock().push(target.clone());
             if self.interval.lock().is_some() {
-                self.watch(copy);
+                self.watch(target);
             }
         }
         self.wake.notify_all();
         self.save()
     }
 
-    fn find(&self, place: &OsStr) -> Result<Arc<Copy>> {
+    fn find(&self, place: &OsStr) -> Result<Arc<BackupTarget>> {
         let found = self
-            .copies
-            .lock()
-            .iter()
-            .find(|copy| copy.place() == place)
-            .cloned();
-        found.ok_or_else(|| {
-            BackupError::NoSuchTarget {
-                place: place.into(),
-            }
-            .into()
-        })
+            .all()
+            .into_iter()
+            .find(|target| target.place() == place);
+        let place = place.into();
+        Ok(found.ok_or(BackupError::NoSuchTarget { place })?)
     }
 
     pub fn remove(&self, place: &OsStr) -> Result<()> {
-        let copy = self.find(place)?;
-        self.copies
+        let target = self.find(place)?;
+        self.targets
             .lock()
-            .retain(|other| !Arc::ptr_eq(other, &copy));
-        copy.is_removed.store(true, SeqCst);
+            .retain(|other| !Arc::ptr_eq(other, &target));
+        target.is_removed.store(true, SeqCst);
         self.wake.notify_all();
         self.save()
     }
 
     /// Has each target that is behind catch up now, in the background.
     pub fn hasten(&self) {
-        self.copies
+        self.targets
             .lock()
             .iter()
-            .for_each(|copy| copy.is_wanted.store(true, SeqCst));
+            .for_each(|target| target.is_wanted.store(true, SeqCst));
         let _waiters_sleep = self.interval.lock();
         self.wake.notify_all();
     }
 
-    fn behind_since(&self, copy: &Copy) -> Option<Timestamp> {
-        let Some((snapshot, seq)) = copy.record.lock().last.clone() else {
-            return Some(copy.record.lock().expired_at);
+    fn behind_since(&self, target: &BackupTarget) -> Option<Timestamp> {
+        let Some((snapshot, seq)) = target.record.lock().last.clone() else {
+            return Some(target.record.lock().expired_at);
         };
         (self.store.last_change() > seq)
             .then(|| self.store.first_change_after(seq).unwrap_or(snapshot.time))
     }
 
     pub fn states(&self) -> Vec<BackupState> {
-        let state = |copy: &Arc<Copy>| BackupState {
-            place: copy.place(),
-            behind_since: self.behind_since(copy),
-            last: copy
-                .record
-                .lock()
-                .last
-                .clone()
-                .map(|(snapshot, _)| snapshot),
-            is_running: copy.helper.is_locked(),
-            failure: copy.failure.lock().clone(),
+        let state = |target: &Arc<BackupTarget>| BackupState {
+            place: target.place(),
+            behind_since: self.behind_since(target),
+            last: target.latest(),
+            is_running: target.helper.is_locked(),
+            failure: target.failure.lock().clone(),
         };
         self.all().iter().map(state).collect()
     }
 
-    fn all(&self) -> Vec<Arc<Copy>> {
-        self.copies.lock().clone()
+    fn all(&self) -> Vec<Arc<BackupTarget>> {
+        self.targets.lock().clone()
     }
 
-    fn follow(&self, copy: &Copy) {
+    fn follow(&self, target: &BackupTarget) {
         let (mut not_before, mut delay, mut noticed) =
             (Instant::now(), FIRST_RETRY, None::<Instant>);
-        while !copy.is_removed.load(SeqCst) {
+        while !target.is_removed.load(SeqCst) {
             let mut guard = self.interval.lock();
             let interval = guard.unwrap_or(USUAL_INTERVAL);
-            let last = copy.record.lock().last.as_ref().map(|(_, seq)| *seq);
+            let last = target.reached();
             noticed = last
                 .is_none_or(|seq| self.store.last_change() > seq)
                 .then(|| noticed.unwrap_or_else(Instant::now));
             // The rest of the interval is for noticing the change, and for the upload.
             let is_due =
                 last.is_none() || noticed.is_some_and(|at| at.elapsed() >= interval * 7 / 10);
-            let is_wanted = copy.is_wanted.swap(false, SeqCst) && noticed.is_some();
+            let is_wanted = target.is_wanted.swap(false, SeqCst) && noticed.is_some();
             // The first copy of the tree is made at its own pace.
             let is_ready = self.baseline.is_filled() || !self.baseline.is_on();
             if !(is_ready && (is_wanted || (is_due && Instant::now() >= not_before))) {
-                copy.is_wanted.fetch_or(is_wanted, SeqCst);
+                target.is_wanted.fetch_or(is_wanted, SeqCst);
                 let soon = if is_due || is_wanted {
                     Duration::from_secs(1)
                 } else {
@@ -293,176 +271,144 @@ impl Backups {
                 continue;
             }
             drop(guard);
-            let mut helper = copy.helper.lock();
+            let mut helper = target.helper.lock();
             // A run by hand may have come first.
-            if copy.record.lock().last.as_ref().map(|(_, seq)| *seq) == last
-                && let Err(err) = self.back_up(copy, &mut helper, false)
+            if target.reached() == last
+                && let Err(err) = self.back_up(target, &mut helper, false)
             {
                 tracing::error!(%err, "a backup failed and will be tried again");
-                (not_before, delay) = (
-                    Instant::now() + delay,
-                    (delay * 2).min(interval.max(FIRST_RETRY)),
-                );
+                not_before = Instant::now() + delay;
+                delay = (delay * 2).min(interval.max(FIRST_RETRY));
             } else {
                 (delay, noticed) = (FIRST_RETRY, None);
             }
         }
-        end(copy.helper.lock().take());
+        end(target.helper.lock().take());
     }
 
     /// Gives the helper a task, and returns its last word. `held` is dropped when it has opened the store.
     fn order<T>(
         &self,
-        copy: &Copy,
-        helper: &mut Option<Helper>,
-        task: Task,
+        target: &BackupTarget,
+        helper: &mut Option<HelperProcess>,
+        task: HelperTask,
         held: T,
-    ) -> Result<Step> {
-        let Record {
-            target,
-            user: (uid, gid),
-            session_groups,
-            history,
-            ..
-        } = copy.record.lock().clone();
+    ) -> Result<HelperReply> {
+        let record = target.record.lock().clone();
         let user = User {
-            uid,
-            gid,
-            session_groups,
+            session_groups: record.session_groups,
+            ..record.user.into()
         };
         let start = || {
             let mut command = (self.launcher)();
-            if sys::is_root() && uid != 0 {
+            if sys::is_root() && user.uid != 0 {
                 user.run(&mut command);
-                command.env_clear().envs(
-                    target
-                        .environment
-                        .iter()
-                        .filter(|(name, _)| !name.starts_with("AWS_"))
-                        .cloned(),
-                );
+                let variables = record.target.environment.iter().cloned();
+                let variables = variables.filter(|(name, _)| !name.starts_with("AWS_"));
+                command.env_clear().envs(variables);
             }
-            command
-                .current_dir("/")
-                .stdin(Stdio::piped())
-                .stdout(Stdio::piped())
-                .spawn()
-                .map(|child| Helper {
-                    child,
-                    user: user.clone(),
-                })
-                .context("cannot start the process that makes backups")
+            command.stdin(Stdio::piped()).stdout(Stdio::piped());
+            let (child, user) = (command.current_dir("/").spawn(), user.clone());
+            let child = child.context("cannot start the process that makes backups");
+            child.map(|child| HelperProcess { child, user })
         };
         // Adding the target again may have changed whose settings and program it is given.
         end(helper.take_if(|it| it.user != user || !matches!(it.child.try_wait(), Ok(None))));
         let running = helper.take().map_or_else(start, Ok)?;
         let (child, mut held) = (&mut helper.insert(running).child, Some(held));
         let order = Order {
-            target,
+            target: record.target,
             store: self.store.layout.dir.clone().into(),
-            history,
+            history: record.history,
             task,
         };
-        let answer = child
-            .stdin
-            .as_mut()
-            .zip(child.stdout.as_mut())
-            .and_then(|(input, output)| {
-                wire::send(input, &order).ok()?;
-                loop {
-                    match wire::receive::<Answer<Step>>(&mut *output).ok()? {
-                        Ok(Step::Opened) => drop(held.take()),
-                        last => return Some(last),
-                    }
+        let mut converse = || {
+            wire::send(child.stdin.as_mut()?, &order).ok()?;
+            loop {
+                match wire::receive::<Answer<HelperReply>>(child.stdout.as_mut()?).ok()? {
+                    Ok(HelperReply::Opened) => drop(held.take()),
+                    last => return Some(last),
                 }
-            });
-        let answer = answer.ok_or_else(|| {
+            }
+        };
+        let Some(answer) = converse() else {
             end(helper.take());
-            BackupError::HelperEnded
-        });
-        answer?.map_err(Error::Refused)
+            return Err(BackupError::HelperEnded.into());
+        };
+        answer.map_err(Error::Refused)
     }
 
-    fn back_up(&self, copy: &Copy, helper: &mut Option<Helper>, forgets_older: bool) -> Result<()> {
+    fn back_up(
+        &self,
+        target: &BackupTarget,
+        helper: &mut Option<HelperProcess>,
+        forgets_older: bool,
+    ) -> Result<()> {
         let mut back_up = || {
             // After a failure, the cause may be that the parent has been forgotten. restic then finds one itself.
-            let parent = copy
-                .record
-                .lock()
-                .last
-                .clone()
-                .filter(|_| copy.failure.lock().is_none())
-                .map(|(snapshot, _)| snapshot);
+            let parent = target.latest().filter(|_| target.failure.lock().is_none());
             let turn = self.baseline.catch_up(CatchUp::Exact, None)?;
-            let Step::Saved(latest, seq) = self.order(copy, helper, Task::Save { parent }, turn)?
+            let HelperReply::Saved(latest, seq) =
+                self.order(target, helper, HelperTask::Save { parent }, turn)?
             else {
                 return Err(BackupError::HelperEnded.into());
             };
-            copy.record.lock().last = Some((latest.clone(), seq));
+            target.record.lock().last = Some((latest.clone(), seq));
             self.save()?;
             let limits = self.store.limits();
             let task = match () {
-                () if forgets_older => Task::ForgetOlder { latest },
-                () if copy.record.lock().expired_at
+                () if forgets_older => HelperTask::ForgetOlder { latest },
+                () if target.record.lock().expired_at
                     < Timestamp::now().minus(DAY.min(limits.retain_for)) =>
                 {
-                    Task::Expire {
+                    HelperTask::Expire {
                         thin_after: limits.thin_after,
                         history: limits.retain_for,
                     }
                 }
                 () => return Ok(()),
             };
-            self.order(copy, helper, task, ())?;
-            copy.record.lock().expired_at = Timestamp::now();
+            self.order(target, helper, task, ())?;
+            target.record.lock().expired_at = Timestamp::now();
             self.save()
         };
         let done: Result<()> = back_up();
-        *copy.failure.lock() = done.as_ref().err().map(ToString::to_string);
+        *target.failure.lock() = done.as_ref().err().map(ToString::to_string);
         done
     }
 
     /// Makes a snapshot now, in one target or in all. It tries each, and returns the first failure.
     pub fn run(&self, place: Option<&OsStr>, forgets_older: bool) -> Result<()> {
-        let copies = place.map_or_else(
-            || Ok(self.all()),
-            |place| self.find(place).map(|copy| vec![copy]),
-        )?;
-        let results: Vec<Result<()>> = copies
-            .iter()
-            .map(|copy| self.back_up(copy, &mut copy.helper.lock(), forgets_older))
-            .collect();
-        if results.is_empty() {
-            Err(BackupError::NoTargets.into())
-        } else {
-            results.into_iter().collect()
-        }
+        let targets = match place {
+            Some(place) => vec![self.find(place)?],
+            None => self.all(),
+        };
+        let back_up = |target: &Arc<BackupTarget>| {
+            self.back_up(target, &mut target.helper.lock(), forgets_older)
+        };
+        let first_failure = targets.iter().map(back_up).reduce(Result::and);
+        first_failure.ok_or(BackupError::NoTargets)?
     }
 
     /// Restores from each target's latest snapshot.
-    pub fn drill(&self) -> Vec<(OsString, std::result::Result<Tried, String>)> {
-        let drill = |copy: &Arc<Copy>| {
-            let mut helper = copy.helper.lock();
-            let latest = copy
-                .record
-                .lock()
-                .last
-                .clone()
-                .map(|(snapshot, _)| snapshot);
-            let tried = match latest
-                .map(|latest| self.order(copy, &mut helper, Task::Drill { latest }, ()))
-            {
-                Some(Ok(Step::Tried(tried))) => Ok(tried),
+    pub fn drill(&self) -> Vec<(OsString, std::result::Result<DrillResult, String>)> {
+        let drill = |target: &BackupTarget| {
+            let mut helper = target.helper.lock();
+            let task = target.latest().map(|latest| HelperTask::Drill { latest });
+            match task.map(|task| self.order(target, &mut helper, task, ())) {
+                Some(Ok(HelperReply::Drilled(result))) => Ok(result),
                 Some(Err(err)) => Err(err.to_string()),
                 _ => Err("it has no snapshot yet".into()),
-            };
-            (copy.place(), tried)
+            }
         };
-        self.all().iter().map(drill).collect()
+        let all = self.all();
+        all.iter()
+            .map(|target| (target.place(), drill(target)))
+            .collect()
     }
 }
 
 /// Its input closes as it is waited for, which ends it.
-fn end(helper: Option<Helper>) {
+fn end(helper: Option<HelperProcess>) {
     _ = helper.map(|mut helper| helper.child.wait());
 }

@@ -26,7 +26,7 @@ use crate::tree::{Extras, Node, OrDoubt, Recipe, Split, Tree};
 pub const TTL: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Default)]
-pub struct View(Arc<Mutex<Option<Served>>>);
+pub struct SnapshotView(Arc<Mutex<Option<Served>>>);
 
 /// A tree, and what the kernel knows of it.
 struct Served {
@@ -49,7 +49,7 @@ impl Served {
     }
 }
 
-impl View {
+impl SnapshotView {
     pub fn show(&self, tree: Option<SnapshotTree>) {
         *self.0.lock() = tree.map(|tree| Served {
             tree,
@@ -111,7 +111,7 @@ fn reply_xattr(reply: ReplyXattr, size: u32, bytes: std::result::Result<Vec<u8>,
     }
 }
 
-impl Filesystem for View {
+impl Filesystem for SnapshotView {
     fn lookup(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         match self.ask(parent, |served, dir| Ok(served.look_up(&dir, name)?)) {
             Ok(meta) => reply.entry(&TTL, &attr(&meta), Generation(0)),

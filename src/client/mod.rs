@@ -17,8 +17,7 @@ use std::time::Duration;
 
 use self::connection::{Response, has_ended};
 use crate::backup::BackupState;
-use crate::baseline::BaselineState;
-use crate::baseline::CatchUp;
+use crate::baseline::{BaselineState, CatchUp};
 use crate::error::{Context, Error, Result};
 use crate::history::History;
 use crate::host::preflight::lock_store;

@@ -194,7 +194,7 @@ fn unless_full(written: Result<()>) -> Result<()> {
 /// Takes a store of root's from the home, where the first release put it, and leaves a symlink there.
 fn move_out_of_home(root: &Path) {
     let name = Location::name_of(root);
-    let old = Layout::new(state_dir().join(Location::name_of(root)));
+    let old = Layout::new(state_dir().join(&name));
     let Some(dir) = state::roots_dir().filter(|_| old.exists() && !old.dir.is_symlink()) else {
         return;
     };

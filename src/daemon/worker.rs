@@ -96,18 +96,11 @@ pub fn run() -> Result<ExitCode> {
     }
     // Commands read the store's copies, so this mends them.
     _ = config.remember(&layout);
-    let opened = RootDir::new(tree)
-        .context("cannot open the workspace")
-        .and_then(|tree| {
-            Service::open(
-                &layout,
-                setup.root.clone().into(),
-                Some(layout.numbered_tree(tree, true)),
-                config,
-                true,
-                None,
-            )
-        });
+    let opened = RootDir::new(tree).context("cannot open the workspace");
+    let opened = opened.and_then(|tree| {
+        let (root, tree) = (setup.root.into(), layout.numbered_tree(tree, true));
+        Service::open(&layout, root, Some(tree), config, true, None)
+    });
     let mut service = match opened {
         Ok(opened) => report(Ok(())).map(|()| opened)?,
         Err(err) => return report(Err(err)).map(|()| ExitCode::FAILURE),
@@ -135,16 +128,12 @@ pub fn run() -> Result<ExitCode> {
         end,
         connection: OnceLock::new(),
     });
-    report(worker.start(
-        device,
-        if setup.is_takeover {
-            ConnectionKind::Takeover
-        } else {
-            ConnectionKind::Fresh
-        },
-        stale,
-        listener.into(),
-    ))?;
+    let start = if setup.is_takeover {
+        ConnectionKind::Takeover
+    } else {
+        ConnectionKind::Fresh
+    };
+    report(worker.start(device, start, stale, listener.into()))?;
 
     loop {
         let end = ended.recv().unwrap_or(End::Gone);
@@ -202,45 +191,35 @@ impl Worker {
             vacated: Arc::new(vacated),
         };
         let served = fuse::serve(device, start, overlay.clone(), stale, events);
-        _ = self
-            .connection
-            .set(served.context("cannot serve the FUSE connection")?);
+        let connection = served.context("cannot serve the FUSE connection")?;
+        _ = self.connection.set(connection);
         self.spawn("takeover", |worker| {
-            worker
-                .connection
-                .wait()
-                .fail_lost_requests(|| worker.probe())
+            let connection = worker.connection.wait();
+            connection.fail_lost_requests(|| worker.probe())
         })?;
 
         self.spawn("beneath", |worker| {
             beneath::watch_changes(&worker.overlay.files)
         })?;
         self.spawn("exposure", move |worker| {
-            _ = beneath::track_processes(
-                &worker.service.recorder,
-                &worker.service.root,
-                since,
-                worker.point != worker.service.root,
-            )
+            let Service { recorder, root, .. } = &worker.service;
+            _ = beneath::track_processes(recorder, root, since, worker.point != *root);
         })?;
         self.spawn("signals", |worker| {
             while let Ok(signal) = signals().wait() {
-                _ = worker.end.send(if signal == Signal::SIGHUP {
-                    End::Restart
-                } else {
-                    End::Unmount
+                _ = worker.end.send(match signal {
+                    Signal::SIGHUP => End::Restart,
+                    _ => End::Unmount,
                 });
             }
         })?;
         self.spawn("control", move |worker| {
             for stream in listener.incoming() {
-                let answering = stream
-                    .context("cannot accept a connection")
-                    .and_then(|stream| {
-                        worker.spawn("request", move |worker| _ = worker.answer(&stream))
-                    });
+                let answer = |stream| worker.spawn("request", move |it| _ = it.answer(&stream));
                 // Out of descriptors, most likely, which takes time to pass.
-                _ = answering.inspect_err(|_| thread::sleep(Duration::from_millis(100)));
+                if !matches!(stream.map(answer), Ok(Ok(()))) {
+                    thread::sleep(Duration::from_millis(100));
+                }
             }
         })?;
         self.service
@@ -252,10 +231,9 @@ impl Worker {
             worker.binder.iter().for_each(Binder::watch)
         })?;
         if RestoreIntent::exists(&store.layout) {
-            self.spawn("finisher", |worker| worker.see_rewind_through(None))
-        } else {
-            Ok(())
+            self.spawn("finisher", |worker| worker.see_rewind_through(None))?;
         }
+        Ok(())
     }
 
     fn bind_bypassed(&self) {
@@ -297,7 +275,7 @@ impl Worker {
     fn handle(self: &Arc<Self>, peer: Peer, request: Request) -> Result<Reply> {
         match request {
             Request::BeginRestore { .. } => {
-                let user = User::of_process(peer.pid, peer.uid, peer.gid);
+                let user = User::of(peer);
                 let reply = self.service.handle(peer, request)?;
                 self.spawn("finisher", |worker| worker.see_rewind_through(Some(user)))?;
                 Ok(reply)
@@ -323,10 +301,8 @@ impl Worker {
     fn see_rewind_through(&self, begun_by: Option<User>) {
         let layout = &self.service.store().layout;
         for _ in 0..3 {
-            let Some(pending) = intent::lock(layout)
-                .ok()
-                .and_then(|_turn| RestoreIntent::load(layout))
-            else {
+            let load = |_turn| RestoreIntent::load(layout);
+            let Some(pending) = intent::lock(layout).ok().and_then(load) else {
                 return;
             };
             let mut command = own_program("finish");
@@ -334,10 +310,9 @@ impl Worker {
                 let known = begun_by.clone().filter(|user| user.uid == pending.user.0);
                 known.unwrap_or(pending.user.into()).run(&mut command);
             }
-            _ = command
-                .arg(&self.point)
-                .status()
-                .inspect_err(|err| tracing::error!(%err, "cannot finish an interrupted rewind"));
+            if let Err(err) = command.arg(&self.point).status() {
+                tracing::error!(%err, "cannot finish an interrupted rewind");
+            }
         }
     }
 
@@ -346,20 +321,13 @@ impl Worker {
         static STOPPING: Mutex<()> = Mutex::new(());
         let stopping = STOPPING.lock();
         let (overlay, layout) = (&self.overlay, &self.service.store().layout);
-        let is_mounted = || {
-            mount::mounts().is_ok_and(|mounts| {
-                mounts
-                    .iter()
-                    .any(|mount| mount.point == self.point && mount.store == layout.dir)
-            })
-        };
+        let is_own = |mount: &mount::Mount| mount.point == self.point && mount.store == layout.dir;
+        let is_mounted = || mount::mounts().is_ok_and(|mounts| mounts.iter().any(is_own));
         let turn = (end == End::Unmount).then(|| intent::await_end(layout));
         let uncovers = end == End::Unmount && is_mounted();
         let run_helper = |role| {
-            own_program(role)
-                .arg(&self.point)
-                .status()
-                .is_ok_and(|status| status.success())
+            let ended = own_program(role).arg(&self.point).status();
+            ended.is_ok_and(|status| status.success())
         };
         if uncovers {
             run_helper("flush");
@@ -370,10 +338,8 @@ impl Worker {
         sys::clock::wait_for_file_clock(at);
         if uncovers && !run_helper("uncover") && is_mounted() {
             overlay.recorder().locks.set_read_only(false);
-            return Err(MountError::CannotUnmount {
-                point: (&self.point).into(),
-            }
-            .into());
+            let point = (&self.point).into();
+            return Err(MountError::CannotUnmount { point }.into());
         }
         if end == End::Restart {
             self.connection.wait().pause(|| self.probe());
@@ -385,19 +351,16 @@ impl Worker {
         {
             tracing::error!(%err, "some files that are open but deleted do not reach the next worker");
         }
+        let is_restart = end == End::Restart;
+        let at = if is_restart { Timestamp::now() } else { at };
         // The journal keeps whatever cannot be indexed now.
-        _ = self
-            .service
-            .end_capture(if end == End::Restart {
-                Timestamp::now()
-            } else {
-                at
-            })
-            .inspect_err(|err| tracing::error!(%err, "cannot close the store"));
-        if end != End::Restart {
+        if let Err(err) = self.service.end_capture(at) {
+            tracing::error!(%err, "cannot close the store");
+        }
+        if !is_restart {
             self.service.finish_baseline();
         }
         std::mem::forget((stopping, turn));
-        Ok(if end == End::Restart { RESTART } else { 0 })
+        Ok(if is_restart { RESTART } else { 0 })
     }
 }

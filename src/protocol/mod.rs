@@ -15,11 +15,8 @@ pub use config::{Config, store_policy};
 pub use handshake::{Opening, connect, listen};
 pub use intent::{Job, RestoreIntent};
 
-use crate::backup::BackupState;
-use crate::backup::Target;
-use crate::backup::Tried;
-use crate::baseline::BaselineState;
-use crate::baseline::CatchUp;
+use crate::backup::{BackupState, Destination, DrillResult};
+use crate::baseline::{BaselineState, CatchUp};
 use crate::recorder::{Edit, ToolCall};
 use crate::rewind::ForeignRestore;
 use crate::store::{Instant, Outside, Purged, Run, SessionId, StepId, Verdict, in_message};
@@ -64,9 +61,8 @@ pub enum Request {
         prompt: String,
     },
     BeginCall(ToolCall),
-    /// End one call, or with `None` all of the agent's.
-    EndCalls {
-        id: Option<String>,
+    EndCall {
+        id: String,
     },
     /// Record paths outside the mount, for a tool call or else for the rewind in progress. Their bytes are inline.
     SaveOutside {
@@ -104,7 +100,7 @@ pub enum Request {
     },
     /// The state of the baseline and of the backups.
     Copies,
-    AddBackup(Target),
+    AddBackup(Destination),
     RemoveBackup {
         place: OsString,
     },
@@ -130,6 +126,22 @@ pub enum Request {
 }
 
 impl Request {
+    /// What it asks for, in words, if an agent is refused that.
+    pub fn only_for_the_user(&self) -> Option<&str> {
+        Some(match self {
+            Self::Authorize { action } => action,
+            Self::Reload(_) => "change rules or settings",
+            Self::ReleaseBrake => "release the brake",
+            Self::AddBackup(_) => "add a backup target",
+            Self::RemoveBackup { .. } => "remove a backup target",
+            Self::RunBackup { forgets_older, .. } if *forgets_older => "forget backups",
+            Self::Collect { .. } => "drop history",
+            Self::Purge { .. } => "purge history",
+            Self::Verify { repair: true } => "repair the store",
+            _ => return None,
+        })
+    }
+
     pub fn only_looks(&self) -> bool {
         matches!(
             self,
@@ -193,7 +205,7 @@ pub enum Reply {
     Session(Option<SessionId>),
     Unsaved(Vec<RelPath>),
     Copies(Box<BaselineState>, Vec<BackupState>),
-    BackupsTried(Vec<(OsString, Result<Tried, String>)>),
+    BackupsDrilled(Vec<(OsString, Result<DrillResult, String>)>),
     /// Why a path was not restored. `None` if it changed meanwhile.
     NotRestored(Option<String>),
 }
@@ -222,12 +234,12 @@ pub struct Info {
     /// The agent that the asking process belongs to.
     pub agent: Option<String>,
     pub config: Config,
-    pub hits: Vec<Hits>,
+    pub hits: Vec<RuleHits>,
     pub drill: Option<Drill>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Hits {
+pub struct RuleHits {
     pub action: crate::policy::Action,
     pub pattern: String,
     pub count: u64,

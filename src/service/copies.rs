@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use super::{Service, WRITING};
+use super::Service;
 use crate::baseline::{BaselineError, CatchUp, Turn};
-use crate::error::{Context, Result};
-use crate::protocol::{Config, Reply};
+use crate::error::Result;
+use crate::protocol::{Config, Reply, RestoreIntent};
+use crate::store::StoreError;
 
 /// For `status`, which tells of a baseline that takes longer than this as being behind.
 const STATUS_PATIENCE: Duration = Duration::from_millis(400);
@@ -33,7 +34,7 @@ impl Service {
         if goal == CatchUp::Rescanned && !self.baseline.is_on() {
             return Err(BaselineError::SwitchedOff.into());
         }
-        let looked = self.locator().inodes.record_unseen().context(WRITING);
+        let looked = self.record_unseen();
         let done = looked.and_then(|()| {
             self.baseline
                 .needs(goal)
@@ -61,7 +62,11 @@ impl Service {
 
     /// Call before history is dropped, or the baseline would keep the versions that are to go. If
     /// it cannot catch up, it is deleted and made again.
-    pub(super) fn baseline_for_dropping(&self, needs_room: bool) -> Result<Option<Turn<'_>>> {
+    pub(super) fn prepare_to_drop(&self, needs_room: bool) -> Result<Option<Turn<'_>>> {
+        if RestoreIntent::exists(&self.store().layout) {
+            return Err(StoreError::RestoreInProgress.into());
+        }
+        self.recorder.actors.close_steps();
         if !self.store().has_baseline() {
             return Ok(None);
         }

@@ -11,18 +11,19 @@ use parking_lot::Mutex;
 
 pub use error::RequestError;
 
-use crate::backup::Backups;
-use crate::backup::Launcher;
-use crate::baseline::BaselineWriter;
+use crate::backup::{Backups, Launcher};
+use crate::baseline::{BaselineError, BaselineWriter};
 use crate::error::{Context, Result};
 use crate::history::when;
 use crate::host::exposure::Views;
-use crate::host::{own_program, program};
+use crate::host::programs::{in_role, own_program, program};
 use crate::overlay::Overlay;
-use crate::policy::{Action, Settings};
-use crate::protocol::{Config, Hits, Info, Reply, Request, RestoreIntent, store_policy};
+use crate::policy::{Action, ScopeSetting, Settings};
+use crate::protocol::{
+    Config, Info, Reply, Request, RestoreIntent, RuleHits, UNNAMED_CHECKPOINT, store_policy,
+};
 use crate::recorder::{self, Locator, PathInodes, Recorder};
-use crate::store::{EntryKind, Event, Layout, Seq, Store, StoreError};
+use crate::store::{EntryKind, Event, Instant, Layout, Run, Seq, Store};
 use crate::sys::process::{self, ProcessId};
 pub use crate::sys::socket::Peer;
 use crate::sys::thread::User;
@@ -88,7 +89,7 @@ impl Service {
         let launcher: Launcher = if is_mounted {
             || own_program("backup")
         } else {
-            installed_backup_helper
+            || in_role(&program("overlayd"), "backup")
         };
         Ok(Self {
             backups: Backups::load(recorder.store.clone(), baseline.clone(), launcher),
@@ -150,25 +151,20 @@ impl Service {
 
     /// History must know which paths were skipped when, or it would take them for unchanged.
     fn note_skips(&self) -> Result<()> {
-        let patterns = self.recorder.coverage.rules().patterns(Action::Skip);
-        let last = self
-            .store()
-            .read(|index| index.last_of_kind(EntryKind::Skips, Seq::END))?
-            .map_or(
-                Event::Skips {
-                    patterns: Vec::new(),
-                },
-                |entry| entry.event,
-            );
-        let now = Event::Skips { patterns };
-        if last == now {
-            Ok(())
-        } else {
-            self.store()
-                .note(&[now])
-                .context(WRITING)
-                .and_then(|_| self.store().drain())
+        let (store, patterns) = (
+            self.store(),
+            self.recorder.coverage.rules().patterns(Action::Skip),
+        );
+        let last = store.read(|index| index.last_of_kind(EntryKind::Skips, Seq::END))?;
+        let is_known = match last.map(|entry| entry.event) {
+            Some(Event::Skips { patterns: known }) => known == patterns,
+            _ => patterns.is_empty(),
+        };
+        if is_known {
+            return Ok(());
         }
+        store.note(&[Event::Skips { patterns }]).context(WRITING)?;
+        store.drain()
     }
 
     /// Refuses, and logs, what only the user may ask for.
@@ -186,23 +182,10 @@ impl Service {
         .into())
     }
 
-    fn unpinned(&self) -> Result<()> {
-        if RestoreIntent::exists(&self.store().layout) {
-            Err(StoreError::RestoreInProgress.into())
-        } else {
-            Ok(())
-        }
-    }
-
-    fn mounted(&self, so: &'static str) -> Result<()> {
-        if self.is_mounted {
-            Ok(())
-        } else {
-            Err(RequestError::NotMounted { so }.into())
-        }
-    }
-
     pub fn handle(&self, peer: Peer, request: Request) -> Result<Reply> {
+        if let Some(action) = request.only_for_the_user() {
+            self.authorize(peer, action)?;
+        }
         let (recorder, store) = (&*self.recorder, self.store());
         match request {
             Request::Ping => _ = self.is_watched(),
@@ -212,97 +195,54 @@ impl Service {
                     recorder.restore.forget_newer();
                 }
                 recorder.coverage.gaps.record_unsaved();
-                self.locator().inodes.record_unseen().context(WRITING)?;
+                self.record_unseen()?;
                 return store.drain().map(|()| Reply::Synced(synced));
             }
             Request::Info => return Ok(Reply::Info(self.info(peer).into())),
             Request::Checkpoint { name } => return self.checkpoint(peer, name),
-            Request::Authorize { action } => self.authorize(peer, &action)?,
-            Request::Reload(config) => self
-                .authorize(peer, "change rules or settings")
-                .and_then(|()| self.reload(config))?,
-            Request::BeginRestore { job, seen } => return self.begin_restore(peer, job, seen),
+            Request::Authorize { .. } => {}
+            Request::Reload(config) => self.reload(config)?,
+            Request::ReleaseBrake => return Ok(Reply::Released(recorder.guards.release())),
             Request::CatchUp { goal, patience } => self.catch_up(goal, patience)?,
             Request::Copies => return self.copies(),
-            Request::AddBackup(target) => {
-                self.authorize(peer, "add a backup target")?;
-                if !self.baseline.is_on() {
-                    return Err(crate::baseline::BaselineError::SwitchedOff.into());
-                }
-                self.backups
-                    .add(target, User::of_process(peer.pid, peer.uid, peer.gid))?;
+            Request::AddBackup(_) if !self.baseline.is_on() => {
+                return Err(BaselineError::SwitchedOff.into());
             }
-            Request::RemoveBackup { place } => self
-                .authorize(peer, "remove a backup target")
-                .and_then(|()| self.backups.remove(&place))?,
+            Request::AddBackup(target) => self.backups.add(target, User::of(peer))?,
+            Request::RemoveBackup { place } => self.backups.remove(&place)?,
             Request::RunBackup {
                 place,
                 forgets_older,
             } => {
-                forgets_older
-                    .then(|| self.authorize(peer, "forget backups"))
-                    .transpose()?;
-                self.locator().inodes.record_unseen().context(WRITING)?;
+                self.record_unseen()?;
                 self.backups.run(place.as_deref(), forgets_older)?;
             }
-            Request::DrillBackups => return Ok(Reply::BackupsTried(self.backups.drill())),
-            Request::ResumeRewind => {
-                return RestoreIntent::load(&store.layout).map_or_else(
-                    || self.end_rewind().map(|()| Reply::Rewind(None)),
-                    |pending| self.adopt(peer, pending),
-                );
-            }
-            Request::EndRewind => self.end_rewind()?,
+            Request::DrillBackups => return Ok(Reply::BackupsDrilled(self.backups.drill())),
+            Request::Drilled(drill) => self.write_json("drill", &drill)?,
             Request::Collect { before } => {
-                self.authorize(peer, "drop history")
-                    .and_then(|()| self.unpinned())?;
-                recorder.actors.close_steps();
-                let _turn = self.baseline_for_dropping(before.is_some() && store.spare().1 < 0)?;
+                let _turn = self.prepare_to_drop(before.is_some() && store.spare().1 < 0)?;
                 store.collect(before, true)?;
                 self.baseline.configure(self.baseline.is_on());
             }
             Request::Purge { paths, outside } => {
-                self.authorize(peer, "purge history")
-                    .and_then(|()| self.unpinned())?;
-                recorder.actors.close_steps();
-                let _turn = self.baseline_for_dropping(false)?;
+                let _turn = self.prepare_to_drop(false)?;
                 return store.purge(&paths, &outside).map(Reply::Purged);
             }
             Request::Verify { repair } => {
-                if repair {
-                    self.authorize(peer, "repair the store")?;
-                }
                 let verdict = store.verify(repair)?;
                 if repair {
                     self.baseline.configure(self.baseline.is_on());
                 }
                 return Ok(Reply::Verdict(verdict));
             }
-            Request::Drilled(drill) => self.write_json("drill", &drill)?,
-            Request::BeginRun(run) => {
-                let agent = recorder.actors.agent_of(peer.pid);
-                // The brake goes by name, so a run under another name would be free of it.
-                if agent
-                    .as_ref()
-                    .is_some_and(|agent| recorder.guards.stopped().contains(&agent.name))
-                {
-                    self.authorize(peer, "start another run while the brake holds it")?;
-                }
-                if agent.is_some_and(|agent| agent.is_guarded()) {
-                    return Err(RequestError::AlreadyGuarded.into());
-                }
-                let is_guarded = run.guard.is_some();
-                let begun = recorder.actors.begin_run(identify(peer)?, run);
-                if is_guarded {
-                    self.uncache_guarded();
-                }
-                return begun.map(Reply::At).context(WRITING);
+            Request::BeginRestore { job, seen } => return self.begin_restore(peer, job, seen),
+            Request::ResumeRewind => return self.resume_restore(peer),
+            Request::EndRewind => self.end_rewind()?,
+            Request::StagePatch { path, edits } => self.stage_patch(peer, &path, edits)?,
+            Request::RestoreForeign { restore, unseen } => {
+                return self.restore_foreign(peer, &restore, unseen);
             }
-            Request::ReleaseBrake => {
-                return self
-                    .authorize(peer, "release the brake")
-                    .map(|()| Reply::Released(recorder.guards.release()));
-            }
+            Request::BeginRun(run) => return self.begin_run(peer, run).map(Reply::At),
             Request::Prompt {
                 conversation,
                 prompt,
@@ -311,55 +251,64 @@ impl Service {
                 return begun.map(Reply::RewoundSince).context(WRITING);
             }
             Request::BeginCall(call) => {
-                return recorder
-                    .actors
-                    .begin_call(peer.pid, call)
-                    .map(Reply::IsNew)
-                    .context(WRITING);
+                let begun = recorder.actors.begin_call(peer.pid, call);
+                return begun.map(Reply::IsNew).context(WRITING);
             }
-            Request::EndCalls { id } => recorder
-                .actors
-                .end_calls(peer.pid, |call| id.as_ref().is_none_or(|id| call.id == *id)),
+            Request::EndCall { id } => recorder.actors.end_calls(peer.pid, |call| call.id == id),
             Request::EndTurn { conversation } => {
-                recorder
-                    .actors
-                    .end_calls(peer.pid, |call| call.conversation == conversation);
+                (recorder.actors).end_calls(peer.pid, |call| call.conversation == conversation);
                 self.backups.hasten();
             }
             Request::OwnSession => {
-                return recorder
-                    .actors
-                    .session_of(peer.pid)
-                    .map(Reply::Session)
-                    .context(WRITING);
+                let session = recorder.actors.session_of(peer.pid);
+                return session.map(Reply::Session).context(WRITING);
             }
             Request::SaveAtRisk { call, paths } => {
-                let step = recorder.actors.step_of_call(&call).context(WRITING)?;
-                let unsaved = recorder::save_at_risk(
-                    recorder,
-                    step.ok_or(RequestError::CallIsOver)?,
-                    peer.uid,
-                    paths,
-                );
-                return store
-                    .sync()
-                    .map(|()| Reply::Unsaved(unsaved))
-                    .context(WRITING);
+                return self.save_at_risk(peer, &call, paths).map(Reply::Unsaved);
             }
-            Request::NotSaved { call, what, paths } => recorder
-                .actors
-                .note_not_saved(&call, what, paths)
-                .context(WRITING)?,
+            Request::NotSaved { call, what, paths } => {
+                let noted = recorder.actors.note_not_saved(&call, what, paths);
+                noted.context(WRITING)?;
+            }
             Request::SaveOutside { call, paths } => self
                 .save_outside(call.as_deref(), paths)
                 .context("cannot save the paths outside the mount")?,
-            request => return self.answer_restorer(peer, request),
         }
         Ok(Reply::Done)
     }
 
+    fn record_unseen(&self) -> Result<()> {
+        self.locator().inodes.record_unseen().context(WRITING)
+    }
+
+    fn begin_run(&self, peer: Peer, run: Run) -> Result<Instant> {
+        if let Some(agent) = self.recorder.actors.agent_of(peer.pid) {
+            // The brake goes by name, so a run under another name would be free of it.
+            if self.recorder.guards.stopped().contains(&agent.name) {
+                self.authorize(peer, "start another run while the brake holds it")?;
+            }
+            if agent.is_guarded() {
+                return Err(RequestError::AlreadyGuarded.into());
+            }
+        }
+        let is_guarded = run.guard.is_some();
+        let begun = self.recorder.actors.begin_run(identify(peer)?, run);
+        if is_guarded {
+            self.uncache_guarded();
+        }
+        begun.context(WRITING)
+    }
+
+    /// Returns the paths that it could not save.
+    fn save_at_risk(&self, peer: Peer, call: &str, paths: Vec<RelPath>) -> Result<Vec<RelPath>> {
+        let step = self.recorder.actors.step_of_call(call).context(WRITING)?;
+        let step = step.ok_or(RequestError::CallIsOver)?;
+        let unsaved = recorder::save_at_risk(&self.recorder, step, peer.uid, paths);
+        self.store().sync().map(|()| unsaved).context(WRITING)
+    }
+
     fn info(&self, peer: Peer) -> Info {
-        let store = self.store();
+        let (store, agent) = (self.store(), self.recorder.actors.agent_of(peer.pid));
         Info {
             pid: std::process::id(),
             version: env!("CARGO_PKG_VERSION").into(),
@@ -375,11 +324,7 @@ impl Service {
                 Vec::new()
             },
             braked: self.recorder.guards.stopped(),
-            agent: self
-                .recorder
-                .actors
-                .agent_of(peer.pid)
-                .map(|agent| agent.name.clone()),
+            agent: agent.map(|agent| agent.name.clone()),
             config: self.config.lock().0.clone(),
             hits: self.count_hits(),
             drill: self.read_json("drill"),
@@ -391,19 +336,15 @@ impl Service {
     }
 
     fn write_json(&self, name: &str, value: &impl serde::Serialize) -> Result<()> {
-        self.store()
-            .layout
-            .publish(
-                name,
-                &serde_json::to_vec(value).context("cannot encode a result")?,
-            )
-            .context("cannot write to the store")
+        let bytes = serde_json::to_vec(value).context("cannot encode a result")?;
+        let written = self.store().layout.publish(name, &bytes);
+        written.context("cannot write to the store")
     }
 
     /// Adds the hits since the last call to those on disk, and returns the sums.
-    fn count_hits(&self) -> Vec<Hits> {
+    fn count_hits(&self) -> Vec<RuleHits> {
         let _one_at_a_time = self.counting.lock();
-        let (known, rules): (Vec<Hits>, _) = (
+        let (known, rules): (Vec<RuleHits>, _) = (
             self.read_json("rule-hits").unwrap_or_default(),
             self.recorder.coverage.rules(),
         );
@@ -414,14 +355,14 @@ impl Service {
             let before = known
                 .iter()
                 .find(|hits| hits.action == rule.action && hits.pattern == rule.pattern);
-            Hits {
+            RuleHits {
                 action: rule.action,
                 pattern: rule.pattern.clone(),
                 count: count + before.map_or(0, |hits| hits.count),
                 last: before.map_or(last, |hits| hits.last.max(last)),
             }
         };
-        let hits: Vec<Hits> = rules.all.iter().map(sum).collect();
+        let hits: Vec<RuleHits> = rules.all.iter().map(sum).collect();
         if any {
             _ = self.write_json("rule-hits", &hits);
         }
@@ -430,26 +371,21 @@ impl Service {
 
     /// With `scope = "repository"`, the one that a process stands in.
     fn repository_of(&self, peer: Peer) -> Option<RelPath> {
-        self.config
-            .lock()
-            .1
-            .scope
-            .filter(|scope| *scope == crate::policy::ScopeSetting::Repository)?;
-        let dir = RelPath::from_path(
-            process::directory(peer.pid)?
-                .strip_prefix(&self.root)
-                .ok()?,
-        )?;
-        dir.ancestors().find(|top| {
-            matches!(
-                self.recorder.tree.cursor().meta(&top.join(".git")),
-                Ok(Some(_))
-            )
-        })
+        if self.config.lock().1.scope != Some(ScopeSetting::Repository) {
+            return None;
+        }
+        let dir = process::directory(peer.pid)?;
+        let dir = RelPath::from_path(dir.strip_prefix(&self.root).ok()?)?;
+        let mut cursor = self.recorder.tree.cursor();
+        let is_top = |top: &RelPath| matches!(cursor.meta(&top.join(".git")), Ok(Some(_)));
+        dir.ancestors().find(is_top)
     }
 
     fn checkpoint(&self, peer: Peer, name: Option<String>) -> Result<Reply> {
-        self.mounted("a checkpoint could not be restored")?;
+        if !self.is_mounted {
+            let so = "a checkpoint could not be restored";
+            return Err(RequestError::NotMounted { so }.into());
+        }
         let store = self.store();
         let repository = self.repository_of(peer);
         let (name, was) = match name {
@@ -471,20 +407,16 @@ impl Service {
                 })?;
                 (name, was.map(|at| at.time))
             }
-            None => (
-                format!(
-                    "{}{}",
-                    crate::protocol::UNNAMED_CHECKPOINT,
-                    store.next_seq().0 % Seq::ROOM
-                ),
-                None,
-            ),
+            None => {
+                let number = store.next_seq().0 % Seq::ROOM;
+                (format!("{UNNAMED_CHECKPOINT}{number}"), None)
+            }
         };
         if was.is_some() {
             // The user may count on that name to get back to before the agent's work.
             self.authorize(peer, &format!("move the checkpoint {}", escape(&name)))?;
         }
-        self.locator().inodes.record_unseen().context(WRITING)?;
+        self.record_unseen()?;
         self.recorder.actors.close_steps();
         let at = store
             .note(&[Event::Checkpoint {
@@ -523,11 +455,4 @@ fn identify(peer: Peer) -> Result<ProcessId> {
     Ok(process::stat(peer.pid)
         .ok_or(RequestError::PeerOutOfSight)?
         .id)
-}
-
-/// For a command that has opened the store itself.
-fn installed_backup_helper() -> std::process::Command {
-    let mut command = std::process::Command::new(program("overlayd"));
-    command.args(["--role", "backup"]);
-    command
 }

@@ -4,11 +4,11 @@ use super::error::RequestError;
 use super::{Peer, Service, WRITING, identify};
 use crate::error::{Context, Result};
 use crate::history::History;
-use crate::protocol::{Begun, Job, Reply, Request, RestoreIntent};
-use crate::recorder::{Caller, Capture};
+use crate::protocol::{Begun, Job, Reply, RestoreIntent};
+use crate::recorder::{Caller, Capture, Edit};
 use crate::rewind::ForeignRestore;
 use crate::store::{Body, Class, Event, Instant, Need, Outside, StepKind, USER};
-use crate::sys::{self, Timestamp};
+use crate::sys::{self, RelPath, Timestamp};
 use crate::tree::{Doubt, Split};
 
 impl Service {
@@ -56,7 +56,10 @@ impl Service {
         })
     }
 
-    pub(super) fn adopt(&self, peer: Peer, pending: RestoreIntent) -> Result<Reply> {
+    pub(super) fn resume_restore(&self, peer: Peer) -> Result<Reply> {
+        let Some(pending) = RestoreIntent::load(&self.store().layout) else {
+            return self.end_rewind().map(|()| Reply::Rewind(None));
+        };
         // A goal can ask for any bytes with any owner and mode.
         if peer.uid == 0 && pending.user.0 != 0 {
             return Err(RequestError::AnothersRestore {
@@ -73,7 +76,7 @@ impl Service {
         })
     }
 
-    pub(super) fn apply_as(&self, pending: RestoreIntent) -> Result<Reply> {
+    fn apply_as(&self, pending: RestoreIntent) -> Result<Reply> {
         let store = self.store();
         store
             .with_reserve(|| pending.save(&store.layout))
@@ -91,27 +94,35 @@ impl Service {
         })))
     }
 
-    /// Answers what only the process that is restoring may ask.
-    pub(super) fn answer_restorer(&self, peer: Peer, request: Request) -> Result<Reply> {
-        let recorder = &self.recorder;
-        match request {
-            _ if !recorder.actors.is_rewinder(peer.pid) => Err(RequestError::NotRestoring.into()),
-            Request::StagePatch { path, edits } => {
-                let ino = self
-                    .locator()
-                    .resolve(&path)
-                    .context("cannot find the file")?;
-                recorder.restore.stage(ino, edits);
-                Ok(Reply::Done)
-            }
-            Request::RestoreForeign { restore, unseen } => {
-                self.restore_foreign(peer, &restore, unseen)
-            }
-            _ => Err(RequestError::NotRestoring.into()),
+    fn check_restorer(&self, peer: Peer) -> Result<()> {
+        if !self.recorder.actors.is_rewinder(peer.pid) {
+            return Err(RequestError::NotRestoring.into());
         }
+        Ok(())
     }
 
-    fn restore_foreign(&self, peer: Peer, restore: &ForeignRestore, unseen: bool) -> Result<Reply> {
+    pub(super) fn stage_patch(
+        &self,
+        peer: Peer,
+        path: &RelPath,
+        edits: Option<Vec<Edit>>,
+    ) -> Result<()> {
+        self.check_restorer(peer)?;
+        let ino = self
+            .locator()
+            .resolve(path)
+            .context("cannot find the file")?;
+        self.recorder.restore.stage(ino, edits);
+        Ok(())
+    }
+
+    pub(super) fn restore_foreign(
+        &self,
+        peer: Peer,
+        restore: &ForeignRestore,
+        unseen: bool,
+    ) -> Result<Reply> {
+        self.check_restorer(peer)?;
         let (recorder, store, synced) = (&*self.recorder, self.store(), Timestamp::now());
         let Some(owner) = store.owner.as_ref().filter(|owner| owner.uid == peer.uid) else {
             return Ok(Reply::NotRestored(Some(Doubt::Private.to_string())));

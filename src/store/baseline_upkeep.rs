@@ -3,17 +3,19 @@
 //! Invariant: an item is committed only after its blobs are durable, and under `maintenance`, so
 //! that no collection misses it.
 
+use std::ops::ControlFlow;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 
 use crossbeam_channel::{Receiver, Sender};
 use parking_lot::Mutex;
 
+use super::archive::Archive;
 use super::baseline::{ItemEdit, Omitted, Row, Table, is_intact};
 use super::generation::{is_damage, remove_index};
 use super::ingest::{Ingest, blob_sizes};
 use super::policy::Eviction;
 use super::rewrite::{Sweep, unchanged};
-use super::{Blind, BlobReader, Body, Entry, Event, Gap, Index, Layout, Op, Piece, Seq, Store};
+use super::{Blind, BlobReader, Body, Entry, Event, Gap, Layout, Op, Piece, Seq, Store};
 use crate::error::{Context, Result};
 use crate::sys::RelPath;
 
@@ -69,27 +71,18 @@ impl Store {
     /// When the first change after `seq` was made, of those that have been indexed.
     pub fn first_change_after(&self, seq: Seq) -> Option<crate::sys::Timestamp> {
         let mut first = None;
-        let find = |index: &Index| {
-            index.each(
-                "SELECT seq, body FROM entries WHERE seq > ? ORDER BY seq",
-                [seq.0 as i64],
-                |entry| {
-                    first = Some(entry.time).filter(|_| {
-                        entry
-                            .change()
-                            .is_none_or(|change| change.concerns_baseline())
-                    });
-                    Ok(if first.is_some() {
-                        std::ops::ControlFlow::Break(())
-                    } else {
-                        std::ops::ControlFlow::Continue(())
-                    })
-                },
-            )
+        let find = |entry: Entry| {
+            if entry.change().is_some_and(|it| !it.concerns_baseline()) {
+                return Ok(ControlFlow::Continue(()));
+            }
+            first = Some(entry.time);
+            Ok(ControlFlow::Break(()))
         };
-        self.with_archive_once(|archive| { find }(&archive.generation.index))
-            .ok()
-            .map(|()| first.unwrap_or_else(crate::sys::Timestamp::now))
+        let query = "SELECT seq, body FROM entries WHERE seq > ? ORDER BY seq";
+        let ask =
+            |archive: &mut Archive| archive.generation.index.each(query, [seq.0 as i64], find);
+        self.with_archive_once(ask).ok()?;
+        Some(first.unwrap_or_else(crate::sys::Timestamp::now))
     }
 
     pub fn last_recheck(&self) -> Seq {
@@ -118,9 +111,9 @@ impl Store {
             .map(drop)
     }
 
-    /// Writes notes, and has the blind spots among them rechecked. What is found goes before the end
-    /// of a gap, since it happened in it, and after a path's marker, which it settles.
-    pub(super) fn note_and_recheck(&self, events: &[Event]) -> std::io::Result<super::Instant> {
+    /// Records events that are no change to the tree, and has the blind spots among them rechecked.
+    /// What is found goes before the end of a gap, since it happened in it, and after a path's marker, which it settles.
+    pub fn note(&self, events: &[Event]) -> std::io::Result<super::Instant> {
         let mut blind = Vec::new();
         for event in events {
             match event {
@@ -269,14 +262,8 @@ impl Store {
     /// The rest of this file is for callers that hold `maintenance`.
     fn leave_out(&self, rows: Vec<(RelPath, Row)>, why: Omitted, is_due: bool) -> Result<()> {
         let without = |(path, row): (RelPath, Row)| {
-            ItemEdit::Put(
-                path,
-                Row {
-                    item: row.item.without(why),
-                    is_due,
-                }
-                .into(),
-            )
+            let item = row.item.without(why);
+            ItemEdit::Put(path, Row { item, is_due }.into())
         };
         let edits: Vec<ItemEdit> = rows.into_iter().map(without).collect();
         self.with_baseline(|table| table.apply(&edits))?;

@@ -5,13 +5,13 @@ use std::path::Path;
 use std::time::Duration;
 
 use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
-use rusqlite::{Connection, OpenFlags, OptionalExtension, params};
+use rusqlite::{Connection, OpenFlags, params};
 
 use minicbor::{Decode, Encode};
 
 use super::codec::{self, Stored};
 use super::format1::{self, Shape};
-use super::{Base, Entry, Event, Instant, Loss, Op, StepId};
+use super::{Base, Body, Entry, Event, Instant, Loss, Op, StepId};
 use crate::error::{Error, Result};
 use crate::sys::RelPath;
 
@@ -115,12 +115,12 @@ pub struct Index {
     pub hides_unseen: bool,
 }
 
-fn seal(value: &impl Encode<()>) -> Result<Vec<u8>> {
+pub(super) fn seal(value: &impl Encode<()>) -> Result<Vec<u8>> {
     codec::seal(value).ok_or_else(damaged)
 }
 
-pub(super) fn unseal<T: Stored>(bytes: &[u8], in_format_1: &Shape) -> Result<T> {
-    codec::unseal(bytes, Some(in_format_1)).ok_or_else(damaged)
+pub(super) fn unseal<T: Stored>(bytes: &[u8], in_format_1: Option<&Shape>) -> Result<T> {
+    codec::unseal(bytes, in_format_1).ok_or_else(damaged)
 }
 
 pub(super) fn damaged() -> Error {
@@ -211,12 +211,13 @@ impl Index {
         Ok(rested?)
     }
 
-    fn fact<T: Stored>(&self, name: &str, in_format_1: &Shape) -> Result<Option<T>> {
-        let body: Option<Vec<u8>> = self
-            .lock()
-            .prepare_cached("SELECT body FROM facts WHERE name = ?")?
-            .query_row([name], |row| row.get(0))
-            .optional()?;
+    pub(super) fn fact<T: Stored>(
+        &self,
+        name: &str,
+        in_format_1: Option<&Shape>,
+    ) -> Result<Option<T>> {
+        let query = "SELECT body FROM facts WHERE name = ?";
+        let body: Option<Vec<u8>> = self.row(query, [name], |row| row.get(0))?;
         body.map(|body| unseal(&body, in_format_1)).transpose()
     }
 
@@ -230,7 +231,7 @@ impl Index {
 
     pub fn progress(&self) -> Result<IndexProgress> {
         Ok(self
-            .fact("progress", &format1::PROGRESS)?
+            .fact("progress", Some(&format1::PROGRESS))?
             .unwrap_or_default())
     }
 
@@ -239,7 +240,7 @@ impl Index {
     }
 
     pub(super) fn base_if_any(&self) -> Result<Option<Base>> {
-        self.fact("base", &format1::BASE)
+        self.fact("base", Some(&format1::BASE))
     }
 
     pub(super) fn set_base(&self, base: &Base) -> Result<()> {
@@ -255,10 +256,7 @@ impl Index {
         self.add_deletions(entries)?;
         let paths = self.add_paths(entries)?;
         let mut spans: BTreeMap<StepId, (i64, i64)> = BTreeMap::new();
-        let mut any_adopted: bool = self
-            .lock()
-            .prepare_cached("SELECT EXISTS (SELECT 1 FROM adopted)")?
-            .query_row([], |row| row.get(0))?;
+        let mut any_adopted = self.has_row("SELECT 1 FROM adopted", [])?;
         let db = self.lock();
         let mut insert = db.prepare_cached("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?)")?;
         for entry in entries {
@@ -291,12 +289,8 @@ impl Index {
                 )?;
                 self.add_member(step)?;
             }
-            if let Some(id) = entry
-                .event
-                .saved()
-                .and_then(|saved| saved.body.loose_file())
-            {
-                let regenerable = change.is_some_and(|change| change.class.is_regenerable());
+            if let Some(id) = entry.event.body().and_then(Body::loose_file) {
+                let regenerable = entry.is_regenerable();
                 self.run(
                     "INSERT OR IGNORE INTO loose VALUES (?, ?)",
                     params![id.0 as i64, regenerable],

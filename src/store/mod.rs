@@ -110,23 +110,13 @@ impl Store {
         policy: Policy,
         discard_up_to: Option<Timestamp>,
     ) -> Result<Self> {
-        let recover = || {
-            recover(
-                layout,
-                tree,
-                SpacePolicy {
-                    floor: policy.limits.floor,
-                    discard_up_to,
-                },
-            )
+        let floor = policy.limits.floor;
+        let space = SpacePolicy {
+            floor,
+            discard_up_to,
         };
-        let mut reserve = Spender::of_all(layout);
-        let (archive, held) = loop {
-            match recover() {
-                Err(err) if is_full(&err) && reserve.spend() => {}
-                recovered => break recovered?,
-            }
-        };
+        let (archive, held) =
+            Spender::of_all(layout).retry(is_full, || recover(layout, tree, space))?;
         settle::note_durability(layout, policy.strict);
         let (wake, changes) = crossbeam_channel::bounded(1);
         let journal = Journal::new(layout, archive.generation.progress.last, wake)
@@ -150,17 +140,11 @@ impl Store {
             refusals: 0.into(),
         };
         store.read(|index| store.count_deletions(index))?;
-        let last = store.read(|index| index.progress())?.last;
-        if store
-            .read(|index| index.last_of_kind(EntryKind::Capture, Seq::END))?
-            .is_some_and(|entry| entry.event == Event::Opened)
-        {
-            store
-                .note(&[Event::Closed {
-                    at: last.time,
-                    crashed: true,
-                }])
-                .context("cannot write the journal")?;
+        let last = store.read(|index| index.last_of_kind(EntryKind::Capture, Seq::END))?;
+        if last.is_some_and(|entry| entry.event == Event::Opened) {
+            let at = store.read(Index::progress)?.last.time;
+            let closed = store.note(&[Event::Closed { at, crashed: true }]);
+            closed.context("cannot write the journal")?;
             store.drain()?;
         }
         Ok(store)
@@ -171,31 +155,20 @@ impl Store {
         self.layout.forget_refusals();
         self.refill_reserve();
         let now = Timestamp::now();
-        let (last, start) = self.read(|index| {
-            Ok((
-                index.last_of_kind(EntryKind::Capture, Seq::END)?,
-                index.base()?.start,
-            ))
-        })?;
+        let last = self.read(|index| index.last_of_kind(EntryKind::Capture, Seq::END))?;
+        let start = self.read(Index::base)?.start;
         let (from, cause) = match last.map(|entry| entry.event) {
-            Some(Event::Closed { at, crashed }) => (
-                at,
-                if crashed {
-                    GapCause::Crash
-                } else {
-                    GapCause::Unmounted
-                },
-            ),
+            Some(Event::Closed { at, crashed: true }) => (at, GapCause::Crash),
+            Some(Event::Closed { at, .. }) => (at, GapCause::Unmounted),
             _ => (start.time, GapCause::Unmounted),
         };
         // Opening a new store takes a moment, which is not worth calling a gap.
-        let gap = (from != start.time || now > from.plus(10 * sys::clock::SECOND)).then_some(
-            Event::Gap(Gap {
-                from,
-                to: now,
-                cause,
-            }),
-        );
+        let is_gap = from != start.time || now > from.plus(10 * sys::clock::SECOND);
+        let gap = is_gap.then_some(Event::Gap(Gap {
+            from,
+            to: now,
+            cause,
+        }));
         let events: Vec<Event> = gap.into_iter().chain([Event::Opened]).collect();
         self.note(&events)
             .and_then(|_| self.sync())
@@ -301,15 +274,7 @@ impl Store {
 
     /// Writes the intent of a change. The caller makes the change, then calls `finish`.
     pub fn begin(&self, events: &[Event]) -> io::Result<Seq> {
-        let changes = || {
-            events.iter().filter_map(|event| {
-                if let Event::Change(change) = event {
-                    Some(change)
-                } else {
-                    None
-                }
-            })
-        };
+        let changes = || events.iter().filter_map(Event::change);
         let is_removal = changes().all(|change| change.op == Op::Removed);
         let begun = self.append(events, true, is_removal).and_then(|at| {
             let destroys =
@@ -329,7 +294,7 @@ impl Store {
             Ok(at.seq)
         });
         begun.map_err(|err| {
-            for body in events.iter().filter_map(|event| Some(&event.saved()?.body)) {
+            for body in events.iter().filter_map(Event::body) {
                 if let Body::Held { id, .. } = body {
                     self.held.discard(*id);
                 }
@@ -340,11 +305,6 @@ impl Store {
 
     pub fn finish(&self, outcome: Outcome) {
         self.journal.finish(outcome);
-    }
-
-    /// Records events that are no change to the tree.
-    pub fn note(&self, events: &[Event]) -> io::Result<Instant> {
-        self.note_and_recheck(events)
     }
 
     fn append(
@@ -364,13 +324,8 @@ impl Store {
 
     /// Runs `write`, and if the disk is full, again after giving up some of the reserve.
     pub fn with_reserve<T>(&self, write: impl Fn() -> io::Result<T>) -> io::Result<T> {
-        let mut reserve = Spender::of_all(&self.layout);
-        loop {
-            match write() {
-                Err(err) if err.raw_os_error() == Some(sys::ENOSPC) && reserve.spend() => {}
-                written => return written,
-            }
-        }
+        let is_full = |err: &io::Error| err.raw_os_error() == Some(sys::ENOSPC);
+        Spender::of_all(&self.layout).retry(is_full, write)
     }
 
     pub fn next_seq(&self) -> Seq {
@@ -398,12 +353,7 @@ impl Store {
     /// On a full disk, `work` is tried again with some of the reserve.
     fn with_archive<T>(&self, mut work: impl FnMut(&mut Archive) -> Result<T>) -> Result<T> {
         let mut reserve = Spender::of_most(&self.layout);
-        let done = loop {
-            match self.with_archive_once(&mut work) {
-                Err(err) if is_full(&err) && reserve.spend() => {}
-                done => break done,
-            }
-        };
+        let done = reserve.retry(is_full, || self.with_archive_once(&mut work));
         if reserve.spent > 0 {
             _ = self.with_archive_once(Archive::rest);
             self.refill_reserve();

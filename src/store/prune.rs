@@ -71,30 +71,7 @@ impl Prune<'_> {
         base.thinned
             .retain(|(_, end)| end.seq > base.keep_start.seq);
 
-        // These say what was in force when history starts.
-        let mut standing = HashSet::new();
-        for kind in [EntryKind::Capture, EntryKind::Gap, EntryKind::Skips] {
-            standing.extend(
-                index
-                    .last_of_kind(kind, base.keep_start.seq)?
-                    .map(|entry| entry.seq),
-            );
-        }
-        // These keep their numbers from being used again.
-        let numbered = index.of_kind(EntryKind::Session, Seq(0))?.into_iter();
-        let highest = numbered.max_by_key(|entry| {
-            if let Event::Session { id, .. } = entry.event {
-                id
-            } else {
-                SessionId(0)
-            }
-        });
-        standing.extend(
-            highest
-                .into_iter()
-                .chain(index.last_of_kind(EntryKind::Prompt, Seq::END)?)
-                .map(|entry| entry.seq),
-        );
+        let standing = standing(index, base.keep_start.seq)?;
         // A step or process that is still going will be named by entries yet to come.
         let recent = index.progress()?.last.time.minus(Duration::from_secs(60));
         let session = index
@@ -222,4 +199,21 @@ impl Prune<'_> {
         // That the tree itself came and went is worth knowing, and costs little.
         (below_top > 0).then_some(tree)
     }
+}
+
+/// The entries that stay although history is to start after them.
+fn standing(index: &Index, start: Seq) -> Result<HashSet<Seq>> {
+    let mut entries = Vec::new();
+    // These say what was in force when history starts.
+    for kind in [EntryKind::Capture, EntryKind::Gap, EntryKind::Skips] {
+        entries.extend(index.last_of_kind(kind, start)?);
+    }
+    // These keep their numbers from being used again.
+    let sessions = index.of_kind(EntryKind::Session, Seq(0))?.into_iter();
+    entries.extend(sessions.max_by_key(|entry| match entry.event {
+        Event::Session { id, .. } => id,
+        _ => SessionId(0),
+    }));
+    entries.extend(index.last_of_kind(EntryKind::Prompt, Seq::END)?);
+    Ok(entries.iter().map(|entry| entry.seq).collect())
 }

@@ -78,7 +78,7 @@ impl Index {
         while let Some(row) = rows.next()? {
             let entry: Entry = unseal(
                 row.get_ref(1)?.as_blob().map_err(|_| damaged())?,
-                &super::format1::ENTRY,
+                Some(&super::format1::ENTRY),
             )?;
             if sql(entry.seq) != row.get::<_, i64>(0)? {
                 return Err(damaged());

@@ -41,6 +41,20 @@ impl<'a> Spender<'a> {
         }
     }
 
+    /// Tries `work` again for as long as the disk `is_full` and there is some left to spend.
+    pub fn retry<T, E>(
+        &mut self,
+        is_full: fn(&E) -> bool,
+        mut work: impl FnMut() -> Result<T, E>,
+    ) -> Result<T, E> {
+        loop {
+            match work() {
+                Err(err) if is_full(&err) && self.spend() => {}
+                done => return done,
+            }
+        }
+    }
+
     /// Returns whether there was any.
     pub fn spend(&mut self) -> bool {
         let had = len(self.layout);

@@ -10,6 +10,7 @@ use nix::sched::{CloneFlags, unshare};
 use nix::unistd::{Gid, Uid, setfsgid, setfsuid};
 use procfs_core::process::Schedstat;
 
+use super::socket::Peer;
 use super::{check, process, user};
 
 thread_local! {
@@ -65,7 +66,7 @@ impl From<(u32, u32)> for User {
 }
 
 impl User {
-    pub fn of_process(pid: u32, uid: u32, gid: u32) -> Self {
+    pub fn of(Peer { pid, uid, gid }: Peer) -> Self {
         let mut user = Self::from((uid, gid));
         // Only root takes on another's rights.
         if uid != 0 && user::is_root() {

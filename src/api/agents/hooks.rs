@@ -316,9 +316,7 @@ impl AgentWorkspace {
     }
 
     pub fn end_tool_call(&self, id: &str) -> Result<()> {
-        self.end(Request::EndCalls {
-            id: Some(id.into()),
-        })
+        self.end(Request::EndCall { id: id.into() })
     }
 
     pub fn end_turn(&self, conversation: &str) -> Result<()> {

@@ -255,7 +255,7 @@ impl PreparedRun {
         let refusal = watch.end().map(Error::from);
         let (mut workspaces, mut failures) = (Vec::new(), Vec::new());
         for covered in &self.covered {
-            match covered.changes(&self.actor, self.mark, &self.dir) {
+            match covered.changes(self.mark, &self.dir) {
                 Ok(changes) => workspaces.push(changes),
                 Err(err) => failures.push(err.to_string()),
             }
@@ -301,14 +301,10 @@ fn covering_ids(history: &History, spans: &[StepSpan]) -> Result<Vec<WorkName>> 
 }
 
 impl Covered {
-    fn changes(&self, actor: &str, mark: RunTag, dir: &Path) -> Result<RunChanges> {
+    fn changes(&self, mark: RunTag, dir: &Path) -> Result<RunChanges> {
         let history = self.workspace.snapshot()?;
         let scope = self.workspace.scope(&history, &[self.at], false)?;
-        // A daemon of the first release knows only actors.
-        let is_own = |step: &Step| {
-            step.session
-                .map_or(step.actor == actor, |session| session.run == Some(mark))
-        };
+        let is_own = |step: &Step| step.session.is_some_and(|it| it.run == Some(mark));
         let mut spans = history
             .steps()
             .since(self.at.seq)

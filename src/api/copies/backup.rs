@@ -8,7 +8,7 @@ use serde::Serialize;
 use crate::api::report::{Completion, PathName, Progress, Report, Time, UseError, names};
 use crate::api::restore::{RestoreReport, RewindOptions, commit, prepare_rewind};
 use crate::api::workspace::{Workspace, locate};
-use crate::backup::{self, BackupError, BackupState, Restic, Snapshot, Target};
+use crate::backup::{self, BackupError, BackupState, Destination, Restic, Snapshot};
 use crate::baseline::BaselineState;
 use crate::error::{Context, Result};
 use crate::history::when::{When, parse};
@@ -130,7 +130,10 @@ pub fn add_backup(
 ) -> Result<AddedBackup> {
     workspace.client.authorize("add a backup target")?;
     let (location, password_file) = (workspace.location(), workspace.dir.join(password_file));
-    let target = Target::new(Target::place_of(&workspace.dir, typed)?, &password_file)?;
+    let target = Destination::new(
+        Destination::place_of(&workspace.dir, typed)?,
+        &password_file,
+    )?;
     if let Some(dir) = target
         .directory()
         .filter(|dir| location.relative(dir).is_some() || dir.starts_with(&location.layout.dir))
@@ -163,7 +166,7 @@ pub fn add_backup(
 
 /// The repository stays as it is.
 pub fn remove_backup(workspace: &Workspace, typed: &Path) -> Result<RemovedBackup> {
-    let place = Target::place_of(&workspace.dir, typed)?;
+    let place = Destination::place_of(&workspace.dir, typed)?;
     workspace.client.call(Request::RemoveBackup {
         place: place.clone(),
     })?;
@@ -189,7 +192,7 @@ pub fn run_backup(
     forgets_older: bool,
 ) -> Result<Vec<BackupReport>> {
     let place = typed
-        .map(|typed| Target::place_of(&workspace.dir, typed))
+        .map(|typed| Destination::place_of(&workspace.dir, typed))
         .transpose()?;
     workspace.client.flush_mappings();
     workspace.client.call(Request::RunBackup {
@@ -284,8 +287,8 @@ pub fn recover(
 ) -> Result<RecoverReport> {
     let (dir, target) = (
         locate(here, &options.dir)?,
-        Target::new(
-            Target::place_of(here, &options.target)?,
+        Destination::new(
+            Destination::place_of(here, &options.target)?,
             &here.join(&options.password_file),
         )?,
     );

@@ -9,7 +9,7 @@ use crate::api::report::{
     Completion, PathName, Progress, Report, Time, Unrestored, UseError, names,
 };
 use crate::api::workspace::{Workspace, locate};
-use crate::backup::Tried;
+use crate::backup::DrillResult;
 use crate::changes::{self, Difference};
 use crate::error::{Context, Result};
 use crate::history::{History, Selection};
@@ -349,9 +349,9 @@ pub fn drill(
 
 fn drill_backups(workspace: &Workspace) -> Result<Vec<BackupDrill>> {
     let mut backups = Vec::new();
-    if let Reply::BackupsTried(all) = workspace.client.call(Request::DrillBackups)? {
+    if let Reply::BackupsDrilled(all) = workspace.client.call(Request::DrillBackups)? {
         for (place, tried) in all {
-            let Tried { files, bytes } = tried.clone().unwrap_or_default();
+            let DrillResult { files, bytes } = tried.clone().unwrap_or_default();
             backups.push(BackupDrill {
                 target: PathName(place.into()),
                 files,

@@ -131,7 +131,7 @@ fn is_installed(agent: Product) -> bool {
     } else {
         agent.name()
     };
-    let on_path = crate::sys::process::find_program(command).is_some();
+    let on_path = sys::process::find_program(command).is_some();
     on_path || agent.settings_file().parent().is_some_and(Path::is_dir)
 }
 
@@ -180,10 +180,7 @@ fn cover_steps(dir: &Path, is_home: bool) -> Vec<InitStep> {
 /// Takes out the cover of `only`, or else every one of this user. Hooks go with the last.
 fn removal_steps(only: Option<&Path>, home: &Path) -> Vec<InitStep> {
     use std::os::unix::fs::MetadataExt;
-    let is_own = |dir: &Path| {
-        dir.metadata()
-            .is_ok_and(|meta| meta.uid() == rustix::process::geteuid().as_raw())
-    };
+    let is_own = |dir: &Path| dir.metadata().is_ok_and(|meta| meta.uid() == sys::uid());
     let mut covers: Vec<(PathBuf, InitStep)> = Vec::new();
     for service in services()
         .into_iter()
@@ -243,9 +240,7 @@ fn agent_steps(is_meant: impl Fn(Product) -> bool) -> impl Iterator<Item = InitS
 
 /// The plan. It changes nothing.
 pub fn plan_init(here: &Path, options: &InitOptions) -> Result<InitReport> {
-    if rustix::process::geteuid().is_root()
-        && std::env::var_os("SUDO_USER").is_some_and(|user| user != "root")
-    {
+    if sys::is_root() && std::env::var_os("SUDO_USER").is_some_and(|user| user != "root") {
         return Err(UseError::InitUnderSudo.into());
     }
     let home = locate(here, &sys::home())?;
@@ -337,7 +332,7 @@ impl InitReport {
         }) else {
             return Ok(());
         };
-        if !rustix::process::geteuid().is_root() {
+        if !sys::is_root() {
             match system::backup_jobs(home) {
                 Ok(all) if !all.is_empty() => self.backup_jobs = all,
                 Err(err) if self.backup_jobs.is_empty() => return Err(err),

@@ -4,12 +4,13 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 
 use minicbor::{Decode, Encode};
-use rusqlite::{OptionalExtension, Params, params};
+use rusqlite::{Params, params};
 
 use super::{Item, Omitted};
 use crate::error::Result;
-use crate::store::index::damaged;
-use crate::store::{HeldId, Index, Instant, Layout, codec};
+use crate::store::index::{damaged, seal, unseal};
+use crate::store::query::unsigned;
+use crate::store::{HeldId, Index, Instant, Layout};
 use crate::sys::{Ino, RelPath};
 
 /// `moved` has the files that have left their path, in case they turn up under another.
@@ -122,11 +123,7 @@ impl Table {
     }
 
     pub fn position(&self) -> Result<Option<Position>> {
-        let db = self.0.lock();
-        let mut statement = db.prepare_cached("SELECT body FROM facts WHERE name = 'position'")?;
-        let body: Option<Vec<u8>> = statement.query_row([], |row| row.get(0)).optional()?;
-        body.map(|body| codec::unseal(&body, None).ok_or_else(damaged))
-            .transpose()
+        self.0.fact("position", None)
     }
 
     /// The query gives `dir`, `name`, `due` and `body`. `each` says whether to go on.
@@ -141,14 +138,9 @@ impl Table {
         let mut rows = statement.query(values)?;
         while let Some(row) = rows.next()? {
             let body = row.get_ref(3)?.as_blob().map_err(|_| damaged())?;
-            let item = codec::unseal(body, None).ok_or_else(damaged)?;
-            if !each(
-                path_of(row)?,
-                Row {
-                    item,
-                    is_due: row.get(2)?,
-                },
-            )? {
+            let item = unseal(body, None)?;
+            let is_due = row.get(2)?;
+            if !each(path_of(row)?, Row { item, is_due })? {
                 break;
             }
         }
@@ -174,12 +166,10 @@ impl Table {
 
     /// In order.
     pub fn names(&self, dir: &RelPath) -> Result<Vec<OsString>> {
-        let db = self.0.lock();
-        let mut statement =
-            db.prepare_cached("SELECT name FROM items WHERE dir = ? AND name > x'' ORDER BY name")?;
-        let names =
-            statement.query_map([dir.as_bytes()], |row| row.get(0).map(OsString::from_vec))?;
-        Ok(names.collect::<rusqlite::Result<_>>()?)
+        let query = "SELECT name FROM items WHERE dir = ? AND name > x'' ORDER BY name";
+        (self.0).rows(query, [dir.as_bytes()], |row| {
+            row.get(0).map(OsString::from_vec)
+        })
     }
 
     pub fn of_inode(&self, ino: Ino) -> Result<Vec<(RelPath, Row)>> {
@@ -250,13 +240,8 @@ impl Table {
     pub fn totals(&self) -> Result<[Total; 2]> {
         let total = |kind: RowKind| {
             let query = "SELECT count, size FROM totals WHERE kind = ?";
-            let read = |row: &rusqlite::Row<'_>| <(i64, i64)>::try_from(row);
-            let (count, size) = self
-                .0
-                .lock()
-                .prepare_cached(query)?
-                .query_row([kind as i64], read)?;
-            Ok::<_, rusqlite::Error>((count as u64, size as u64))
+            let read = |row: &rusqlite::Row<'_>| Ok((unsigned(row, 0)?, unsigned(row, 1)?));
+            (self.0.row(query, [kind as i64], read)?).ok_or_else(damaged)
         };
         Ok([total(RowKind::Copied)?, total(RowKind::LeftOut)?])
     }
@@ -348,22 +333,14 @@ impl Table {
     /// Forgets the files that have moved. Returns the held files that no item needs any more.
     pub(in crate::store) fn tidy(&self) -> Result<Vec<HeldId>> {
         let unused = self.0.numbers("SELECT held FROM released WHERE NOT EXISTS (SELECT 1 FROM items WHERE items.held = released.held)")?;
-        if !self
-            .0
-            .numbers("SELECT 1 FROM moved UNION ALL SELECT 1 FROM released LIMIT 1")?
-            .is_empty()
-        {
-            self.0
-                .lock()
-                .execute_batch("DELETE FROM moved; DELETE FROM released")?;
+        let any = "SELECT 1 FROM moved UNION ALL SELECT 1 FROM released";
+        if self.0.has_row(any, [])? {
+            let statements = "DELETE FROM moved; DELETE FROM released";
+            self.0.lock().execute_batch(statements)?;
         }
         self.0.rest()?;
         Ok(unused.into_iter().map(HeldId).collect())
     }
-}
-
-fn seal(item: &Item) -> Result<Vec<u8>> {
-    codec::seal(item).ok_or_else(damaged)
 }
 
 /// The values for `subtree!`. `0` is the byte after `/`.

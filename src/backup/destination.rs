@@ -30,7 +30,7 @@ const VARIABLES: &[&str] = &[
 ];
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Target {
+pub struct Destination {
     /// As restic writes a repository.
     pub place: OsString,
     /// The password's file as it was. restic decodes and trims it.
@@ -41,7 +41,7 @@ pub struct Target {
 }
 
 /// Without the secrets.
-impl std::fmt::Debug for Target {
+impl std::fmt::Debug for Destination {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(&escape(&self.place))
     }
@@ -52,7 +52,7 @@ fn absolute_restic() -> Result<PathBuf> {
     std::path::absolute(found).context("cannot find restic")
 }
 
-impl Target {
+impl Destination {
     /// What `typed` means in the directory `here`.
     pub fn place_of(here: &Path, typed: &Path) -> Result<OsString> {
         let text = typed.to_string_lossy();
