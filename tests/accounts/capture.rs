@@ -1,7 +1,10 @@
 //! What history never covered is named, and makes a restore exit 3.
 
-use crate::common::{Workspace, now, run};
+use crate::common::{Workspace, eventually, now, run};
 use serde_json::json;
+
+/// The hook reads it, but it never runs.
+const PRUNE: &str = "test -e never && podman system prune -f";
 
 fn uncovered(w: &Workspace, args: &[&str]) -> Vec<String> {
     let ran = w.try_ctl(&[&["--json"], args].concat()).exits(3);
@@ -31,6 +34,40 @@ fn what_a_step_destroyed_in_a_skipped_path_is_named_by_every_restore() {
         );
         assert_eq!(uncovered(w, &["revert", &prompt]), lost);
         assert_eq!(w.read("f"), "1\n");
+    });
+}
+
+#[test]
+fn a_directory_that_comes_back_without_its_skipped_part_is_not_done() {
+    run(|w| {
+        w.configure("[rules]\nskip = ['cache/']\n");
+        w.start("mkdir -p app/cache; echo 1 | tee app/f app/cache/db", &[]);
+        w.sh("rm -r app/cache app");
+        let step = w.json(&["log"])[0]["id"].as_str().unwrap().to_owned();
+        assert_eq!(uncovered(w, &["rewind", &step, "--dry-run"]), ["app/cache"]);
+        assert_eq!(uncovered(w, &["restore", "app"]), ["app/cache"]);
+        assert_eq!(w.read("app/f"), "1\n");
+    });
+}
+
+#[test]
+fn container_storage_that_was_pruned_is_named_by_a_rewind_of_the_home() {
+    run(|w| {
+        let storage = "~/.local/share/containers";
+        let start = w.start_home(
+            &format!("mkdir -p {storage}; touch {storage}/a {storage}/b"),
+            "",
+        );
+        eventually("it is bound", || {
+            w.owner(&format!("stat -fc %T {storage}")) != w.owner("stat -fc %T ~")
+        });
+        let rewind = format!("overlayctl rewind {start} --all");
+        w.owner(&format!("rm draft.md {storage}/a; {rewind}"));
+        let prune = &format!("{PRUNE}; rm ~/.local/share/$(echo sreniatnoc | rev)/b draft.md");
+        w.owner_turn("prune", &[prune]);
+        w.as_owner(&rewind)
+            .exits(3)
+            .says(".local/share/containers: ");
     });
 }
 
@@ -75,11 +112,7 @@ fn what_a_hook_marked_makes_a_restore_with_outside_partial() {
             "echo 1 > f; mkdir ~/many; cd ~/many; seq 9 | split -l1",
             &[],
         );
-        w.turn(
-            "one",
-            "prune",
-            &["rm f; podman system prune -f 2>/dev/null || :"],
-        );
+        w.turn("one", "prune", &[&format!("{PRUNE}; rm f")]);
         let prompt = w.ids("prune").0;
         w.ctl(&["revert", &prompt, "--dry-run"])
             .says("storage of containers");

@@ -6,10 +6,12 @@ use super::outside::OutsideRestore;
 use super::prepared::{Prepared, prepare, settled_history};
 use super::report::Purpose;
 use super::rewind::prepare_rewind;
+use super::uncovered::Asked;
 use super::undelete::undeletion;
 use crate::api::workspace::Workspace;
 use crate::baseline::CatchUp;
 use crate::error::Result;
+use crate::history::{History, Selection};
 use crate::protocol::Job;
 use crate::store::StepKind;
 
@@ -42,6 +44,13 @@ pub fn prepare_restore(workspace: &Workspace, options: &RestoreOptions) -> Resul
     let purpose = Purpose::Restore {
         scope: scope.names(goal.targets.iter().map(|target| &target.path)),
     };
+    let targets = || goal.targets.iter();
+    let selection = Selection {
+        is_named: true,
+        ..Selection::of(targets().map(|target| target.path.clone()))
+    };
+    let since = targets().map(|target| target.want.at()).min();
+    let asked = Asked::since(&history, &scope, &selection, since.unwrap_or(History::NOW))?;
     let job = Job {
         goal,
         command,
@@ -52,11 +61,12 @@ pub fn prepare_restore(workspace: &Workspace, options: &RestoreOptions) -> Resul
     let mut prepared = prepare(
         workspace,
         &history,
-        scope,
+        scope.clone(),
         job,
         OutsideRestore::default(),
         purpose,
     )?;
+    (asked.with_whole_steps()).name_uncovered(workspace, &mut prepared.report)?;
     prepared.needs_confirmation = prepared.job.goal.targets.len() > paths.len();
     Ok(prepared)
 }

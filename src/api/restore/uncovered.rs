@@ -3,19 +3,19 @@
 //!
 //! It counts only what the restore's own steps did, so other programs may churn in such places.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::report::RestoreReport;
+use super::report::{OutsideReport, RestoreReport};
 use crate::api::report::{PathName, Unrestored};
 use crate::api::workspace::{Scope, Workspace};
 use crate::changes;
 use crate::error::Result;
 use crate::history::{History, Selection};
 use crate::policy::Action;
-use crate::store::{EntryKind, Event, Instant, StepKind, StepSpan, UncoveredBy};
+use crate::store::{EntryKind, Event, Instant, StepKind, StepSpan, USER, UncoveredBy};
 use crate::sys::clock::{FILE_CLOCK_LAG, SECOND};
 use crate::sys::{RelPath, Timestamp};
 
@@ -35,11 +35,13 @@ pub struct Asked<'a> {
     scope: &'a Scope,
     /// The paths that go back. If they were named, nothing else counts.
     selection: &'a Selection,
+    roots: Vec<RelPath>,
     /// The oldest first.
     steps: Vec<StepSpan>,
+    /// For a rewind: all that has happened to the selection since then goes back, whoever did it.
+    rewinds_to: Option<Instant>,
+    /// No mark that counts is older.
     since: Instant,
-    /// All that happened to the selection since then goes back, whoever did it.
-    is_rewind: bool,
 }
 
 impl<'a> Asked<'a> {
@@ -48,16 +50,20 @@ impl<'a> Asked<'a> {
         history: &'a History,
         scope: &'a Scope,
         selection: &'a Selection,
-        since: Instant,
+        at: Instant,
     ) -> Result<Self> {
-        let steps = history
-            .steps()
-            .within(selection, since.seq)
-            .collect::<Result<Vec<_>>>()?;
+        let steps = match selection.is_named {
+            true => history.steps().around(&selection.roots(at.seq), at.seq)?,
+            false => history
+                .steps()
+                .within(selection, at.seq)
+                .collect::<Result<_>>()?,
+        };
+        let asked = Self::of_steps(history, scope, selection, &steps)?;
         Ok(Self {
-            since,
-            is_rewind: true,
-            ..Self::of_steps(history, scope, selection, &steps)?
+            since: asked.since.min(at),
+            rewinds_to: Some(at),
+            ..asked
         })
     }
 
@@ -70,93 +76,95 @@ impl<'a> Asked<'a> {
         let mut steps = steps.to_vec();
         steps.sort_by_key(|span| span.first);
         // A mark of the user's can come before the first saved change of its step.
-        let first = steps.iter().map(|span| span.step.id).min();
-        let began = first
-            .map(|step| history.steps().announcement_of(step))
-            .transpose()?;
-        let before = steps
-            .first()
-            .map(|span| history.steps().bounds(span))
-            .transpose()?;
-        let since = began
-            .into_iter()
-            .chain(before.map(|(before, _)| before))
-            .min();
+        let since = match steps.iter().min_by_key(|span| span.step.id) {
+            Some(span) => history
+                .steps()
+                .announcement_of(span.step.id)?
+                .min(history.steps().bounds(&steps[0])?.0),
+            None => History::NOW,
+        };
         Ok(Self {
             history,
             scope,
             selection,
+            roots: selection.roots(since.seq),
             steps,
-            since: since.unwrap_or(History::NOW),
-            is_rewind: false,
+            rewinds_to: None,
+            since,
         })
     }
 
+    /// Has the steps that were under way at the instant count in whole, as one that deleted a directory does.
+    pub fn with_whole_steps(self) -> Self {
+        Self {
+            rewinds_to: None,
+            ..self
+        }
+    }
+
     fn selects(&self, path: &RelPath) -> bool {
-        let roots = self.selection.roots(self.since.seq);
-        self.selection.contains(path) || roots.iter().any(|root| root.within(path))
+        self.selection.contains(path) || self.roots.iter().any(|root| root.within(path))
     }
 
     /// Sets `uncovered` and `outside.irreversible`. Call it once `outside.included` is set.
     pub fn name_uncovered(&self, workspace: &Workspace, report: &mut RestoreReport) -> Result<()> {
-        let mut left = BTreeMap::new();
-        for (path, reason) in self.marked(workspace)? {
-            let inside = workspace.location().relative(&path.absolute());
-            let is_beyond = !inside.is_some_and(|inside| self.selects(&inside));
-            if is_beyond && self.selection.is_named {
-                continue;
-            }
-            if is_beyond && !report.outside.included && reason != WORKSPACE {
-                report
-                    .outside
+        let place = RelPath::from_root(workspace.place()).unwrap_or_default();
+        let inside = |path: &RelPath| path.rebased(&place, &RelPath::root());
+        let name = |path: &RelPath| {
+            inside(path).map_or_else(|| PathName(path.absolute()), |it| self.scope.name(&it))
+        };
+        let (outside, mut left) = (&mut report.outside, BTreeMap::new());
+        outside.irreversible = self.irreversible()?;
+        let unmarked = self.unmarked(workspace, outside)?;
+        for (path, reason) in self.marked(&place)? {
+            match inside(&path).is_some_and(|path| self.selects(&path)) {
+                false if self.selection.is_named => {}
+                false if !outside.included && reason != WORKSPACE => outside
                     .irreversible
-                    .push(format!("{}: {reason}", PathName(path.absolute())));
-            } else {
-                left.insert(path, reason);
+                    .push(format!("{}: {reason}", name(&path))),
+                _ => _ = left.insert(path, reason),
             }
         }
-        let place = RelPath::from_root(workspace.place()).unwrap_or_default();
-        let unmarked = self
-            .unmarked(workspace, report.outside.included)?
-            .into_iter();
-        for (path, reason) in unmarked.map(|(path, reason)| (place.join(path.as_path()), reason)) {
+        for (path, reason) in unmarked {
+            let path = place.join(path.as_path());
             // A mark below it is more exact.
             if !left.keys().any(|marked| marked.within(&path)) {
                 left.insert(path, reason);
             }
         }
-        let name = |path: RelPath| Unrestored {
-            reason: left[&path].into(),
-            path: (path.rebased(&place, &RelPath::root())).map_or_else(
-                || PathName(path.absolute()),
-                |inside| self.scope.name(&inside),
-            ),
+        let unrestored = |path: &RelPath| Unrestored {
+            path: name(path),
+            reason: left[path].into(),
         };
         report.uncovered = RelPath::outermost(left.keys())
-            .into_iter()
-            .map(name)
+            .iter()
+            .map(unrestored)
             .collect();
-        for span in self.steps.iter().filter(|_| !self.selection.is_named) {
+        Ok(())
+    }
+
+    /// What hooks have said of the steps.
+    fn irreversible(&self) -> Result<Vec<String>> {
+        let mut said = Vec::new();
+        let may_have_hook = |span: &&StepSpan| span.step.actor != USER && !self.selection.is_named;
+        for span in self.steps.iter().filter(may_have_hook) {
             self.history.index.notes_of_step(span, |entry| {
                 if let Event::Irreversible { step, what } = entry.event {
-                    report.outside.irreversible.push(format!("{step}: {what}"));
+                    said.push(format!("{step}: {what}"));
                 }
                 Ok(())
             })?;
         }
-        Ok(())
+        Ok(said)
     }
 
-    /// What the recorder and the hooks have marked, by its path from `/`.
-    fn marked(&self, workspace: &Workspace) -> Result<BTreeMap<RelPath, &'static str>> {
-        let steps: HashSet<_> = self.steps.iter().map(|span| span.step.id).collect();
-        let place = RelPath::from_root(workspace.place()).unwrap_or_default();
-        let (mut marked, mut searched) = (BTreeMap::new(), HashSet::new());
-        for entry in self
-            .history
-            .index
-            .of_kind(EntryKind::Uncovered, self.since.seq)?
-        {
+    /// What the recorder and the hooks have marked, by its path from `/`. The workspace is at `place`.
+    fn marked(&self, place: &RelPath) -> Result<BTreeMap<RelPath, &'static str>> {
+        let steps =
+            HashMap::<_, _>::from_iter(self.steps.iter().map(|span| (span.step.id, span.first)));
+        let (index, mut marked, mut searched) =
+            (&self.history.index, BTreeMap::new(), HashSet::new());
+        for entry in index.of_kind(EntryKind::Uncovered, self.since.seq)? {
             let Event::Uncovered(mark) = entry.event else {
                 continue;
             };
@@ -164,15 +172,21 @@ impl<'a> Asked<'a> {
                 UncoveredBy::SkipRule => place.join(mark.path.as_path()),
                 UncoveredBy::OtherMount => mark.path,
             };
-            let inside = path.rebased(&place, &RelPath::root());
-            let is_rewound = self.is_rewind && inside.as_ref().is_some_and(|it| self.selects(it));
-            if !(steps.contains(&mark.step) || (mark.is_agents && is_rewound)) {
-                continue;
-            }
-            if mark.by == UncoveredBy::SkipRule {
+            let inside = path.rebased(place, &RelPath::root());
+            let counts = match (steps.get(&mark.step), self.rewinds_to) {
+                (Some(&first), at) => at.is_none_or(|at| first.max(entry.seq) > at.seq),
+                (None, Some(at)) => {
+                    mark.is_agents
+                        && entry.seq > at.seq
+                        && inside.as_ref().is_some_and(|it| self.selects(it))
+                }
+                (None, None) => false,
+            };
+            if counts && mark.by == UncoveredBy::SkipRule {
                 marked.insert(path, SKIPPED);
             // A hook only foresees a change.
-            } else if searched.insert(path.clone())
+            } else if counts
+                && searched.insert(path.clone())
                 && has_changed(path.absolute(), entry.time, Timestamp::MAX) != Some(false)
             {
                 marked.insert(path, if inside.is_some() { MOUNTED } else { WORKSPACE });
@@ -185,36 +199,40 @@ impl<'a> Asked<'a> {
     fn unmarked(
         &self,
         workspace: &Workspace,
-        reaches_outside: bool,
+        outside: &OutsideReport,
     ) -> Result<Vec<(RelPath, &'static str)>> {
-        let skips = self.history.skips_since(self.since)?;
+        let skips = self
+            .history
+            .skips_since(self.rewinds_to.unwrap_or(self.since))?;
         let is_skipped = |path: &RelPath| {
-            let is_dir = !matches!(self.history.live_meta(path), Ok(Some(meta)) if !meta.is_dir());
-            (skips.iter()).any(|rules| rules.find(Action::Skip, path, is_dir).is_some())
+            let skips = |is_dir| {
+                skips
+                    .iter()
+                    .any(|rules| rules.find(Action::Skip, path, is_dir).is_some())
+            };
+            let is_file =
+                || matches!(self.history.live_meta(path), Ok(Some(meta)) if !meta.is_dir());
+            skips(false) || (skips(true) && !is_file())
         };
         let mut left = Vec::new();
         if self.selection.is_named {
-            let named = self.selection.roots(self.since.seq).into_iter();
-            left.extend(named.filter(is_skipped).map(|path| (path, SKIPPED)));
-        } else if !reaches_outside {
-            left.extend(
-                self.other_repositories()?
-                    .into_iter()
-                    .map(|top| (top, REPOSITORY)),
-            );
+            let named = self.roots.iter().filter(|path| is_skipped(path));
+            left.extend(named.map(|path| (path.clone(), SKIPPED)));
+        } else if !outside.included {
+            let tops = self.other_repositories()?.into_iter();
+            left.extend(tops.map(|top| (top, REPOSITORY)));
         }
         let agents_time = self.agents_time()?;
         for mount in workspace.client.overmounted()? {
-            let has_changed =
+            let changed =
                 |(from, to)| has_changed(workspace.place().join(mount.as_path()), from, to);
-            let is_left = match self.selects(&mount) {
-                _ if is_skipped(&mount) => false,
-                true if self.is_rewind => {
-                    has_changed((self.since.time, Timestamp::MAX)) != Some(false)
-                }
-                is_selected => {
-                    (is_selected || reaches_outside)
-                        && agents_time.and_then(has_changed) == Some(true)
+            let (is_selected, is_bypassed) = (self.selects(&mount), is_skipped(&mount));
+            let is_left = match self.rewinds_to.filter(|_| is_selected && !is_bypassed) {
+                Some(at) => changed((at.time, Timestamp::MAX)) != Some(false),
+                // Running containers change their storage all the time. It counts once a hook has warned.
+                None if is_bypassed && outside.irreversible.is_empty() => false,
+                None => {
+                    (is_selected || outside.included) && agents_time.and_then(changed) == Some(true)
                 }
             };
             left.extend(is_left.then_some((mount, MOUNTED)));
@@ -229,23 +247,15 @@ impl<'a> Asked<'a> {
         let Some((first, last)) = first.zip(last) else {
             return Ok(None);
         };
-        let began = match first
-            .step
-            .session
-            .is_some_and(|session| session.prompt.is_some())
+        let (history, mut began) = (self.history, self.history.steps().bounds(first)?.0.time);
+        if first.step.session.is_some_and(|it| it.prompt.is_some())
+            && let Some(prompt) = history.index.last_of_kind(EntryKind::Prompt, first.first)?
         {
-            true => self
-                .history
-                .index
-                .last_of_kind(EntryKind::Prompt, first.first)?,
-            false => None,
-        };
-        let began = began.map_or(self.history.steps().bounds(first)?.0.time, |prompt| {
-            prompt.time
-        });
+            began = prompt.time;
+        }
         Ok(Some((
             began,
-            self.history.steps().bounds(last)?.1.time.plus(SECOND),
+            history.steps().bounds(last)?.1.time.plus(SECOND),
         )))
     }
 
