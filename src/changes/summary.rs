@@ -50,15 +50,21 @@ impl Filter {
             None => history.steps().within(&self.paths, self.since),
             Some(id) => Box::new(history.steps().of(id)?.into_iter().rev().map(Ok)),
         };
-        let is_unwanted = |span: &StepSpan| {
-            span.last <= self.since
-                || span.first > self.until
-                || self
-                    .actor
-                    .as_ref()
-                    .is_some_and(|actor| *actor != span.step.actor)
+        Ok(spans.filter(|span| span.as_ref().map_or(true, |span| self.admits(span))))
+    }
+
+    /// Whether the step is one of those that are meant, whatever it changed.
+    pub fn admits(&self, span: &StepSpan) -> bool {
+        let step = &span.step;
+        let is_of = |work| match work {
+            WorkId::Step(id) => step.id == id,
+            WorkId::Prompt(id) => step.prompt_id() == Some(id),
+            WorkId::Session(id) => step.session_id() == Some(id),
         };
-        Ok(spans.filter(move |span| !span.as_ref().is_ok_and(is_unwanted)))
+        span.last > self.since
+            && span.first <= self.until
+            && self.actor.as_ref().is_none_or(|actor| *actor == step.actor)
+            && self.work.is_none_or(is_of)
     }
 }
 

@@ -4,6 +4,7 @@ use super::Deletions;
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 
+use super::steps::is_saved_by_hook;
 use super::{History, Selection};
 use crate::error::Result;
 use crate::policy::is_probe;
@@ -23,11 +24,6 @@ pub struct Deletion {
     pub is_regenerable: bool,
     /// The step made it only a moment earlier, as programs do with their temporary files.
     pub was_temporary: bool,
-}
-
-/// Whether a hook saved the file, ahead of a change that did not pass the mount.
-pub(super) fn is_saved_by_hook(change: &crate::store::Change) -> bool {
-    change.op == Op::Data && change.ctime_after == change.meta.ctime && change.saves_whole_file()
 }
 
 impl Deletions<'_> {

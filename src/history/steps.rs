@@ -3,7 +3,6 @@
 use super::Steps;
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::deleted::is_saved_by_hook;
 use crate::error::{Error, Result};
 use crate::store::{Change, Instant, Op, Seq, SessionId, StepId, StepSpan, WorkId};
 use crate::sys::{Ino, RelPath};
@@ -44,6 +43,11 @@ pub fn outermost(mut all: Vec<Reach>) -> Vec<Reach> {
         }
     }
     outermost.into_values().collect()
+}
+
+/// Whether a hook saved the file, ahead of a change that did not pass the mount.
+pub(super) fn is_saved_by_hook(change: &Change) -> bool {
+    change.op == Op::Data && change.ctime_after == change.meta.ctime && change.saves_whole_file()
 }
 
 fn no_such(id: WorkId) -> Error {

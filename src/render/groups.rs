@@ -1,57 +1,36 @@
 //! Prompts, sessions, deleted files and the list of checkpoints.
 
-use super::log::{clock, elsewhere_lines, outline};
-use super::{BOLD, CYAN, DIM, Out, Render, YELLOW, count, shortened};
+use super::log::{PATHS_SHOWN, clock, elsewhere_lines, heading, indented, outline, outside_lines};
+use super::{DIM, Out, Render, count, shortened};
 use crate::api::{CheckpointReport, DeletedReport, ForgetReport, GroupReport, show_size};
 use crate::sys::{escape, quoted};
-
-const PATHS_SHOWN: usize = 8;
 
 impl Render for Vec<GroupReport> {
     fn render(&self, out: &mut Out<'_>) {
         for group in self {
-            let is_session = group.id == group.session;
-            let actor = if is_session {
-                escape(&group.actor)
-            } else {
-                format!("{} {}", escape(&group.actor), group.session)
-            };
+            let session = Some(group.session).filter(|session| *session != group.id);
+            let heading = heading(out, group.id, group.time, &group.actor, session);
             let words = group.text.as_ref().map_or_else(
                 || shortened(&group.command, 80),
                 |text| format!("\"{}\"", shortened(text, 80)),
             );
-            let prompts = (is_session && !group.prompts.is_empty())
-                .then(|| format!("{}, ", count(group.prompts.len(), "prompt")));
-            let size = out.paint(
-                DIM,
-                format_args!(
-                    "({}{})",
-                    prompts.unwrap_or_default(),
-                    count(group.steps.len(), "step")
-                ),
-            );
-            out.line(format_args!(
-                "{} {}  {}  {words} {size}",
-                out.paint(YELLOW, format_args!("{:6}", group.id)),
-                clock(group.time),
-                out.paint(BOLD, actor)
-            ));
+            let mut size = count(group.steps.len(), "step");
+            if session.is_none() && !group.prompts.is_empty() {
+                size = format!("{}, {size}", count(group.prompts.len(), "prompt"));
+            }
+            let size = out.paint(DIM, format_args!("({size})"));
+            out.line(format_args!("{heading}  {words} {size}"));
             let lister = format!("`overlayctl diff {} --name-status`", group.id);
             let mut body = elsewhere_lines(out, &group.elsewhere);
             body.extend(outline(out, &group.net, PATHS_SHOWN, &lister));
-            body.extend(
-                group
-                    .outside
-                    .iter()
-                    .take(PATHS_SHOWN)
-                    .map(|path| format!("{} {path}", out.paint(CYAN, "saved outside the mount:"))),
-            );
-            body.extend(
-                (group.refusals > 0)
-                    .then(|| format!("guards refused {}", count(group.refusals, "change"))),
-            );
-            body.iter()
-                .for_each(|line| out.line(format_args!("       {line}")));
+            body.extend(outside_lines(out, PATHS_SHOWN, group.outside.iter()));
+            if group.refusals > 0 {
+                body.push(format!(
+                    "guards refused {}",
+                    count(group.refusals, "change")
+                ));
+            }
+            indented(out, body);
         }
         if self.is_empty() {
             out.line("No agent has changed anything here. Prompts need its hooks, which `overlayctl setup AGENT` installs.");
@@ -62,16 +41,8 @@ impl Render for Vec<GroupReport> {
 impl Render for DeletedReport {
     fn render(&self, out: &mut Out<'_>) {
         for file in &self.files {
-            let session = file.session.map_or(String::new(), |id| format!(" {id}"));
-            let (step, actor) = (
-                out.paint(YELLOW, format_args!("{:6}", file.step)),
-                out.paint(BOLD, escape(&file.actor) + &session),
-            );
-            out.line(format_args!(
-                "{step} {}  {actor}  {}",
-                clock(file.time),
-                file.path
-            ));
+            let heading = heading(out, file.step, file.time, &file.actor, file.session);
+            out.line(format_args!("{heading}  {}", file.path));
         }
         match self.files.first() {
             Some(file) if out.is_terminal => out.styled(

@@ -1,16 +1,21 @@
 //! Steps and their changes.
 
+use std::fmt::Display;
+
 use anstyle::Style;
 use indicatif::HumanCount;
 
-use super::{BOLD, CYAN, DIM, GREEN, Out, RED, Render, YELLOW, count, label, shortened};
+use super::{
+    BOLD, CYAN, DIM, GREEN, Out, RED, Render, YELLOW, count, label, short_path, shortened,
+};
 use crate::api::{
     BisectReport, ChangeKind, ChangeReport, CheckpointReport, Counts, ElsewhereReport, LogItem,
-    NetChanges, OutlineItem, RefusalReport, StepReport, Time, Trial, WorkName,
+    NetChanges, OutlineItem, PathName, ProcessReport, RefusalReport, StepReport, Time, Trial,
+    WorkName,
 };
 use crate::sys::{escape, quoted};
 
-const PATHS_SHOWN: usize = 8;
+pub const PATHS_SHOWN: usize = 8;
 
 pub fn clock(time: Time) -> String {
     time.format("%Y-%m-%d %H:%M:%S")
@@ -84,10 +89,7 @@ pub fn outline(out: &Out<'_>, net: &NetChanges, most: usize, lister: &str) -> Ve
 /// A line for each of the first few places beyond the repository.
 pub fn elsewhere_lines(out: &Out<'_>, places: &[ElsewhereReport]) -> Vec<String> {
     let line = |place: &ElsewhereReport| {
-        let path = place.path.0.strip_prefix(crate::sys::home()).map_or_else(
-            |_| place.path.to_string(),
-            |rest| format!("~/{}", escape(rest)),
-        );
+        let path = short_path(&place.path.0);
         let (files, deleted) = (place.files.total(), place.files.deleted);
         let (verb, style) = match deleted {
             0 => ("changed", YELLOW),
@@ -138,63 +140,81 @@ fn refusal_line(out: &Out<'_>, refusal: &RefusalReport) -> String {
     )
 }
 
-pub fn step(out: &mut Out<'_>, step: &StepReport, verbose: bool) {
-    let target = step.target.map_or(String::new(), |of| format!(" ({of})"));
-    let command = shortened(&step.command, if verbose { usize::MAX } else { 110 });
-    let (id, actor) = (
-        out.paint(YELLOW, format_args!("{:6}", step.id)),
-        out.paint(
-            BOLD,
-            escape(&step.actor) + &step.session.map_or(String::new(), |id| format!(" {id}")),
-        ),
-    );
-    out.line(format_args!(
-        "{id} {}  {actor}  {command}{target}",
-        clock(step.time)
-    ));
+/// The first `most` of some lines, and how many more there are.
+fn first_of(
+    out: &Out<'_>,
+    most: usize,
+    lines: impl ExactSizeIterator<Item = String>,
+) -> Vec<String> {
+    let more = lines.len().checked_sub(most).filter(|&more| more > 0);
+    let more =
+        more.map(|more| out.paint(DIM, format_args!("… and {more} more; --json lists them")));
+    lines.take(most).chain(more).collect()
+}
 
-    let most = if verbose { usize::MAX } else { PATHS_SHOWN };
-    let cut = |mut lines: Vec<String>| {
-        let more = lines.len().saturating_sub(most);
-        lines.truncate(most);
-        lines.extend(
-            (more > 0)
-                .then(|| out.paint(DIM, format_args!("… and {more} more; --verbose lists them"))),
-        );
-        lines
+pub fn outside_lines<'a>(
+    out: &Out<'_>,
+    most: usize,
+    paths: impl ExactSizeIterator<Item = &'a PathName>,
+) -> Vec<String> {
+    let saved = out.paint(CYAN, "saved outside the mount:");
+    first_of(out, most, paths.map(|path| format!("{saved} {path}")))
+}
+
+/// The first line of an item of a list. With a session, that follows the actor.
+pub fn heading(
+    out: &Out<'_>,
+    id: impl Display,
+    time: Time,
+    actor: &str,
+    session: Option<WorkName>,
+) -> String {
+    let session = session.map_or(String::new(), |id| format!(" {id}"));
+    let (id, actor) = (
+        out.paint(YELLOW, format_args!("{id:6}")),
+        escape(actor) + &session,
+    );
+    format!("{id} {}  {}", clock(time), out.paint(BOLD, actor))
+}
+
+pub fn indented(out: &mut Out<'_>, lines: Vec<String>) {
+    lines
+        .iter()
+        .for_each(|line| out.line(format_args!("       {line}")));
+}
+
+pub fn step(out: &mut Out<'_>, step: &StepReport, verbose: bool) {
+    let (width, most) = if verbose {
+        (usize::MAX, usize::MAX)
+    } else {
+        (110, PATHS_SHOWN)
     };
+    let target = step.target.map_or(String::new(), |of| format!(" ({of})"));
+    let heading = heading(out, step.id, step.time, &step.actor, step.session);
+    out.line(format_args!(
+        "{heading}  {}{target}",
+        shortened(&step.command, width)
+    ));
     let mut body = elsewhere_lines(out, &step.elsewhere);
     if verbose {
-        body.extend(
-            step.prompt
-                .iter()
-                .filter(|_| step.prompt_id.is_none())
-                .map(|prompt| format!("prompt: {}", escape(prompt))),
-        );
-        body.extend(
-            step.processes
-                .iter()
-                .map(|it| out.paint(DIM, format_args!("pid {}: {}", it.pid, escape(&it.command)))),
-        );
+        let prompt = step.prompt.as_ref().filter(|_| step.prompt_id.is_none());
+        body.extend(prompt.map(|prompt| format!("prompt: {}", escape(prompt))));
+        for ProcessReport { pid, command } in &step.processes {
+            body.push(out.paint(DIM, format_args!("pid {pid}: {}", escape(command))));
+        }
     }
     body.extend(outline(out, &step.net, most, "--verbose"));
-    body.extend(cut(step
-        .outside
-        .iter()
-        .map(|path| format!("{} {path}", out.paint(CYAN, "saved outside the mount:")))
-        .collect()));
-    body.extend(cut(step
-        .refusals
-        .iter()
-        .map(|refusal| refusal_line(out, refusal))
-        .collect()));
-    body.extend(
-        step.irreversible
-            .iter()
-            .map(|what| format!("{} {}", out.paint(RED, "cannot be undone:"), escape(what))),
-    );
-    body.iter()
-        .for_each(|line| out.line(format_args!("       {line}")));
+    body.extend(outside_lines(out, most, step.outside.iter()));
+    let refusals = step.refusals.iter().map(|it| refusal_line(out, it));
+    body.extend(first_of(out, most, refusals));
+    for what in &step.irreversible {
+        body.push(format!(
+            "{} {}",
+            out.paint(RED, "cannot be undone:"),
+            escape(what)
+        ));
+    }
+    indented(out, body);
 }
 
 /// Writes the timeline with the steps of each prompt together, under a line that quotes it.

@@ -192,6 +192,15 @@ pub fn shortened(text: &str, most: usize) -> String {
         .map_or(text.clone(), |(at, _)| format!("{}…", &text[..at]))
 }
 
+/// A directory as people write it.
+pub fn short_path(path: &std::path::Path) -> String {
+    match path.strip_prefix(crate::sys::home()) {
+        Ok(rest) if rest.as_os_str().is_empty() => "~".into(),
+        Ok(rest) => format!("~/{}", escape(rest)),
+        Err(_) => escape(path),
+    }
+}
+
 /// A step in a few words.
 pub fn label(step: &StepRef) -> String {
     format!("{} ({})", step.id, shortened(&step.command, 60))

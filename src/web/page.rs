@@ -7,7 +7,8 @@ use maud::{DOCTYPE, Markup, html};
 use super::address::{Address, Query};
 use crate::api::{ChangeKind, PathName, Time, Version};
 use crate::error::ErrorMessage;
-use crate::sys::{self, escape};
+pub use crate::render::short_path as short;
+use crate::sys::escape;
 
 const KEYS: [(&str, &str); 8] = [
     ("/", "Search"),
@@ -47,15 +48,6 @@ pub fn picture_type(path: &Path) -> Option<&'static str> {
         "svg" => "image/svg+xml",
         _ => return None,
     })
-}
-
-/// A directory as people write it.
-pub fn short(path: &Path) -> String {
-    match path.strip_prefix(sys::home()) {
-        Ok(rest) if rest.as_os_str().is_empty() => "~".into(),
-        Ok(rest) => format!("~/{}", escape(rest)),
-        Err(_) => escape(path),
-    }
 }
 
 pub fn frame(title: &str, query: &Query, main: Markup) -> Markup {

@@ -1,20 +1,21 @@
 //! Looking around in history: a directory at an instant, and things by a part of their name.
 
-use std::collections::HashSet;
+use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
 
 use crate::api::report::{PathName, Time, UseError, WorkName};
 use crate::api::workspace::Workspace;
 use crate::error::Result;
 use crate::history::History;
-use crate::store::{EntryKind, Event, Op, Seq};
-use crate::sys::{Kind, RelPath};
-use crate::tree::{Node, Split};
+use crate::store::{EntryKind, Event, Instant, Op, Seq};
+use crate::sys::clock::SECOND;
+use crate::sys::{Kind, Meta, RelPath};
+use crate::tree::{Split, Tree};
 
 /// A search for paths looks at no more of the live tree than this.
 const MOST_SCANNED: usize = 200_000;
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct ListedName {
     pub path: PathName,
     pub is_dir: bool,
@@ -42,97 +43,83 @@ pub struct FoundPrompt {
     pub text: String,
 }
 
-fn deleted_names(
-    history: &History,
-    dir: &Node,
-    present: &HashSet<PathName>,
-) -> Result<Vec<ListedName>> {
-    let (index, mut names) = (&history.index, Vec::new());
-    for (name, id) in index
-        .path_id(&dir.path)?
-        .map(|id| index.touched_children(id, history.base.start.seq))
-        .transpose()?
-        .unwrap_or_default()
-    {
-        let path = PathName::from(&dir.path.join(name));
-        let Some(entry) = index
-            .last_at_path(id, dir.at.seq.min(Seq::END.previous()).plus(1))?
-            .filter(|_| !present.contains(&path))
-        else {
-            continue;
-        };
-        // What lived for less than a second was a program's temporary file.
-        let lasted =
-            |meta: &crate::sys::Meta| meta.btime.plus(crate::sys::clock::SECOND) < entry.time;
-        if let Some(change) = entry
-            .change()
-            .filter(|change| change.op == Op::Removed && lasted(&change.meta))
-        {
-            // A directory is empty when it goes, so it is shown as it was before that step.
-            let before = if change.meta.is_dir() {
-                history
-                    .steps()
-                    .bounds(&history.steps().get(change.by.step)?)?
-                    .0
-            } else {
-                entry.just_before()
-            };
-            let (is_dir, is_link) = (change.meta.is_dir(), change.meta.kind() == Kind::Symlink);
-            names.push(ListedName {
-                path,
-                is_dir,
-                is_link,
-                size: change.meta.size,
-                last_seen: Some(Time(before.time)),
-                has_changed: false,
-                doubt: None,
-            });
+impl ListedName {
+    fn new(path: &RelPath, meta: &Meta) -> Self {
+        Self {
+            path: path.into(),
+            is_dir: meta.is_dir(),
+            is_link: meta.kind() == Kind::Symlink,
+            size: meta.size,
+            ..Self::default()
         }
     }
-    Ok(names)
+
+    /// What had been deleted from a path by `at`, if anything.
+    fn gone(history: &History, path: &RelPath, at: Instant) -> Result<Option<Self>> {
+        let Some(id) = history.index.path_id(path)? else {
+            return Ok(None);
+        };
+        let last = history
+            .index
+            .last_at_path(id, at.seq.min(Seq::END.previous()).plus(1))?;
+        let Some((entry, change)) = last.as_ref().and_then(|last| Some((last, last.change()?)))
+        else {
+            return Ok(None);
+        };
+        // What lived for less than a second was a program's temporary file.
+        let lasted = change.meta.btime.plus(SECOND) < entry.time;
+        if change.op != Op::Removed || !lasted || entry.seq <= history.base.start.seq {
+            return Ok(None);
+        }
+        // A directory is empty when it goes, so it is shown as it was before that step.
+        let before = if change.meta.is_dir() {
+            history
+                .steps()
+                .bounds(&history.steps().get(change.by.step)?)?
+                .0
+        } else {
+            entry.just_before()
+        };
+        Ok(Some(Self {
+            last_seen: Some(Time(before.time)),
+            ..Self::new(path, &change.meta)
+        }))
+    }
 }
 
 /// A directory as it was, with what had been deleted from it. Paths are from the workspace's root.
 pub fn listing(workspace: &Workspace, when: &str, dir: &Path) -> Result<Listing> {
     let (history, path) = (workspace.rechecked_snapshot(false)?, workspace.path(dir)?);
     let at = workspace.resolve_for(&history, when, &[])?.at;
-    let node = history
-        .node(&path, at)
-        .or_refuse(&path)?
-        .filter(|node| node.meta.is_dir());
-    let node = node.ok_or_else(|| UseError::NotThereThen {
-        path: (&path).into(),
-        time: Time(at.time),
-        hint: "choose another instant, or the directory above".into(),
-    })?;
+    let node = history.node(&path, at).or_refuse(&path)?;
+    let node = node
+        .filter(|node| node.meta.is_dir())
+        .ok_or_else(|| UseError::NotThereThen {
+            path: (&path).into(),
+            time: Time(at.time),
+            hint: "choose another instant, or the directory above".into(),
+        })?;
     let (touched, mut names) = (history.touched(&node)?, Vec::new());
-    for name in history.candidates(&node).or_refuse(&path)? {
-        let (meta, doubt) = match history.child(&node, &name).split()? {
-            Ok(None) => continue,
-            Ok(Some(child)) => (child.meta, None),
-            Err(doubt) => (Default::default(), Some(doubt.to_string())),
-        };
-        let (is_dir, is_link, has_changed) = (
-            meta.is_dir(),
-            meta.kind() == Kind::Symlink,
-            touched.contains(&name),
+    let mut all = history.at(at).names(&node).or_refuse(&path)?;
+    if let Some(id) = history.index.path_id(&path)? {
+        let earlier = history.index.touched_children(id, history.base.start.seq)?;
+        all.extend(earlier.into_iter().map(|(name, _)| name));
+    }
+    for name in all {
+        let (path, child) = (
+            path.join(&name),
+            history.at(at).child(&node, &name).split()?,
         );
-        names.push(ListedName {
-            path: (&path.join(name)).into(),
-            is_dir,
-            is_link,
-            size: meta.size,
-            last_seen: None,
-            has_changed,
-            doubt,
+        names.extend(match child.transpose() {
+            None => ListedName::gone(&history, &path, at)?,
+            Some(child) => Some(ListedName {
+                has_changed: touched.contains(&name),
+                doubt: child.as_ref().err().map(ToString::to_string),
+                ..ListedName::new(&path, &child.map(|child| child.meta).unwrap_or_default())
+            }),
         });
     }
-    names.extend(deleted_names(
-        &history,
-        &node,
-        &names.iter().map(|name| name.path.clone()).collect(),
-    )?);
-    names.sort_by(|one, other| (!one.is_dir, &one.path).cmp(&(!other.is_dir, &other.path)));
+    names.sort_by_key(|name| !name.is_dir);
     Ok(Listing {
         time: Time(at.time),
         names,
@@ -170,11 +157,7 @@ pub fn find_paths(workspace: &Workspace, text: &str, most: usize) -> Result<Vec<
         workspace.settings()?.path_rules()?,
         text.to_lowercase(),
     );
-    let (mut dirs, mut found, mut scanned) = (
-        std::collections::VecDeque::from([RelPath::root()]),
-        Vec::new(),
-        0,
-    );
+    let (mut dirs, mut found, mut scanned) = (VecDeque::from([RelPath::root()]), Vec::new(), 0);
     while let Some(dir) = dirs
         .pop_front()
         .filter(|_| found.len() < most && scanned < MOST_SCANNED)
@@ -210,28 +193,13 @@ pub fn find_paths(workspace: &Workspace, text: &str, most: usize) -> Result<Vec<
 pub fn place_of_work(workspace: &Workspace, id: WorkName) -> Result<PathBuf> {
     let history = workspace.snapshot()?;
     let span = history.steps().of(id.0)?.remove(0);
-    let first_path = || {
-        Some(
-            history
-                .index
-                .entry(span.first)
-                .ok()??
-                .change()?
-                .path
-                .parent(),
-        )
-    };
-    let top = span
-        .step
-        .directory
-        .clone()
-        .or_else(first_path)
-        .map(|dir| history.repositories().repository_of(&dir));
-    Ok(workspace
+    let first = history.index.entry(span.first)?;
+    let first_dir = || Some(first.as_ref()?.change()?.path.parent());
+    let dir = span.step.directory.or_else(first_dir).unwrap_or_default();
+    let top = workspace
         .place()
-        .join(top.unwrap_or_default().as_path())
-        .components()
-        .collect())
+        .join(history.repositories().repository_of(&dir).as_path());
+    Ok(top.components().collect())
 }
 
 /// The agent that this process belongs to, as the daemon sees it.

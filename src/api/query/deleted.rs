@@ -1,6 +1,5 @@
 //! Finds deleted files.
 
-use std::collections::HashMap;
 use std::path::Path;
 
 use schemars::JsonSchema;
@@ -11,7 +10,7 @@ use crate::api::report::{PathName, Report, StepName, Time, WorkName};
 use crate::api::workspace::{Scope, Spec, Unmatched, Workspace, glob};
 use crate::error::Result;
 use crate::history::{Deletion, History, Selection};
-use crate::store::Seq;
+use crate::store::StepSpan;
 
 /// A file that is gone.
 #[derive(Debug, Clone, Serialize, JsonSchema)]
@@ -66,29 +65,32 @@ pub(in crate::api) fn select_deleted(
     })
 }
 
-/// The files that are gone, newest first. A word without a slash also matches a file's name at any depth.
+/// A word without a slash also matches a file's name at any depth.
+fn at_any_depth(workspace: &Workspace, history: &History, mut spec: Spec) -> Result<Spec> {
+    spec.follow_link(history, History::NOW);
+    if spec.is_exclusion || spec.typed.file_name() != Some(spec.typed.as_os_str()) {
+        return Ok(spec);
+    }
+    if spec.glob.is_some() && !spec.typed.as_os_str().as_encoded_bytes().starts_with(b"*") {
+        spec.glob = Some(glob(&Path::new("**").join(&spec.typed))?);
+    } else if spec.glob.is_none() && !history.renames().has_records_of(&spec.path)? {
+        let name = globset::escape(&spec.typed.to_string_lossy());
+        (spec.path, spec.glob) = (workspace.here(), Some(glob(&Path::new("**").join(name))?));
+    }
+    Ok(spec)
+}
+
+/// The files that are gone, newest first.
 pub fn deleted(workspace: &Workspace, options: &LogOptions) -> Result<DeletedReport> {
     let history = workspace.rechecked_snapshot(false)?;
     let (scope, typed) = (
         workspace.scope(&history, &[], options.breadth.all)?,
         workspace.specs(&history, &options.paths)?,
     );
-    let mut specs = typed.clone();
-    for spec in specs
-        .iter_mut()
-        .filter(|spec| !spec.is_exclusion && spec.typed.file_name() == Some(spec.typed.as_os_str()))
-    {
-        if spec.glob.is_some() && !spec.typed.as_os_str().as_encoded_bytes().starts_with(b"*") {
-            spec.glob = Some(glob(&Path::new("**").join(&spec.typed))?);
-        } else if spec.glob.is_none() && !history.renames().has_records_of(&spec.path)? {
-            (spec.path, spec.glob) = (
-                workspace.here(),
-                Some(glob(
-                    &Path::new("**").join(globset::escape(&spec.typed.to_string_lossy())),
-                )?),
-            );
-        }
-    }
+    let specs = typed
+        .iter()
+        .map(|spec| at_any_depth(workspace, &history, spec.clone()));
+    let specs = specs.collect::<Result<Vec<_>>>()?;
     let selection = select_deleted(
         workspace,
         &history,
@@ -96,63 +98,26 @@ pub fn deleted(workspace: &Workspace, options: &LogOptions) -> Result<DeletedRep
         &specs,
         options.includes_regenerable,
     )?;
-    let since = options
-        .since
-        .as_deref()
-        .map(|when| history.instants().resolve_since(when))
-        .transpose()?
-        .map_or(Seq(0), |at| at.seq);
-    let until = options
-        .until
-        .as_deref()
-        .map(|when| history.instants().resolve(when))
-        .transpose()?
-        .map_or(Seq::END, |at| at.seq);
-    let (mut steps, mut files) = (HashMap::new(), Vec::new());
-    for gone in deleted_files(&history, &selection)?
-        .into_iter()
-        .filter(|gone| (since..until).contains(&gone.before.seq))
-    {
-        if !steps.contains_key(&gone.step) {
-            steps.extend(
-                history
-                    .index
-                    .step(gone.step)?
-                    .map(|span| (gone.step, span.step)),
-            );
-        }
-        let Some(step) = steps.get(&gone.step) else {
+    let (filter, mut files) = (options.filter(&history)?, Vec::new());
+    let mut all = deleted_files(&history, &selection)?;
+    all.retain(|gone| (filter.since..filter.until).contains(&gone.before.seq));
+    for of_step in all.chunk_by(|one, other| one.step == other.step) {
+        let span = history.index.step(of_step[0].step)?;
+        let Some(StepSpan { step, .. }) = span.filter(|span| filter.admits(span)) else {
             continue;
         };
-        let (session, prompt_id) = (
-            step.session_id().map(WorkName::from),
-            step.prompt_id().map(WorkName::from),
-        );
-        let is_in_work = options.work.is_none() || [session, prompt_id].contains(&options.work);
-        if is_in_work
-            && options
-                .actor
-                .as_ref()
-                .is_none_or(|actor| *actor == step.actor)
-        {
-            files.push(DeletedFile {
-                path: scope.name(&gone.path),
-                time: Time(gone.before.time.plus(1)),
-                step: StepName(step.id),
-                actor: step.actor.clone(),
-                command: step.command.clone(),
-                session,
-                prompt_id,
-                typed: workspace.as_typed(&gone.path),
-            });
-        }
+        files.extend(of_step.iter().map(|gone| DeletedFile {
+            path: scope.name(&gone.path),
+            time: Time(gone.before.time.plus(1)),
+            step: StepName(step.id),
+            actor: step.actor.clone(),
+            command: step.command.clone(),
+            session: step.session_id().map(Into::into),
+            prompt_id: step.prompt_id().map(Into::into),
+            typed: workspace.as_typed(&gone.path),
+        }));
     }
-    files.truncate(
-        options
-            .limit
-            .filter(|&limit| limit > 0)
-            .unwrap_or(usize::MAX),
-    );
+    files.truncate(options.most(usize::MAX));
     let missed = typed
         .iter()
         .filter(|spec| files.is_empty() && !spec.is_exclusion);

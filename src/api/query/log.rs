@@ -48,6 +48,35 @@ pub struct LogOptions {
     pub is_brief: bool,
 }
 
+impl LogOptions {
+    /// The steps that they ask for, in all paths.
+    pub(super) fn filter(&self, history: &History) -> Result<Filter> {
+        let since = self
+            .since
+            .as_deref()
+            .map(|when| history.instants().resolve_since(when));
+        let until = self
+            .until
+            .as_deref()
+            .map(|when| history.instants().resolve(when));
+        Ok(Filter {
+            actor: self.actor.clone(),
+            work: self.work.map(|name| name.0),
+            since: since.transpose()?.map_or(Seq(0), |at| at.seq),
+            until: until.transpose()?.map_or(Seq::END, |at| at.seq),
+            ..Filter::default()
+        })
+    }
+
+    /// How many are listed.
+    pub(super) fn most(&self, usual: usize) -> usize {
+        match self.limit {
+            Some(0) => usize::MAX,
+            limit => limit.unwrap_or(usual),
+        }
+    }
+}
+
 #[derive(Debug, Clone, Serialize, JsonSchema)]
 pub struct CheckpointReport {
     pub name: String,
@@ -261,16 +290,7 @@ pub fn log(workspace: &Workspace, options: &LogOptions) -> Result<Log> {
         return Err(UseError::EmptySearch.into());
     }
     let history = workspace.rechecked_snapshot(false)?;
-    let since = options
-        .since
-        .as_deref()
-        .map(|when| history.instants().resolve_since(when))
-        .transpose()?;
-    let until = options
-        .until
-        .as_deref()
-        .map(|when| history.instants().resolve(when))
-        .transpose()?;
+    let steps = options.filter(&history)?;
     let (scope, specs) = (
         workspace.scope(&history, &[], options.breadth.all)?,
         workspace.specs(&history, &options.paths)?,
@@ -287,22 +307,13 @@ pub fn log(workspace: &Workspace, options: &LogOptions) -> Result<Log> {
             .clone()
             .filter(|_| !paths.is_named && (options.search.is_none() || options.breadth.outside)),
         paths,
-        actor: options.actor.clone(),
-        work: options.work.map(|name| name.0),
-        since: since.map_or(Seq(0), |at| at.seq),
-        until: until.map_or(Seq::END, |at| at.seq),
+        ..steps
     };
-    let usual = if since.is_some() || options.search.is_some() || options.work.is_some() {
-        0
-    } else {
-        USUAL_STEPS
-    };
+    let is_narrowed = options.since.is_some() || options.search.is_some() || options.work.is_some();
     Ok(Log {
         unmatched: workspace.unmatched(&history, &scope, &specs)?,
         has_earlier: workspace.earlier_store(&history)?.is_some(),
-        limit: Some(options.limit.unwrap_or(usual))
-            .filter(|&limit| limit > 0)
-            .unwrap_or(usize::MAX),
+        limit: options.most(if is_narrowed { usize::MAX } else { USUAL_STEPS }),
         options: options.clone(),
         unread: RefCell::default(),
         history,
