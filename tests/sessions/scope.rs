@@ -132,7 +132,7 @@ fn a_larger_mount_leaves_a_projects_earlier_history_in_reach() {
         w.dir = code.join("renamed");
         w.agent(&[], "sed -i 1d big; rm -r src/inner; touch later")
             .exits(0)
-            .says("changed 3 paths");
+            .says("changed 4 paths");
         let (latest, wreck) = (now(), w.tree());
         w.ctl(&["log"]).says("--earlier");
         w.ctl(&["log", "--earlier"]).says("D .env");
