@@ -9,7 +9,7 @@ use super::error::WebError;
 use super::page::{self, Answer};
 use super::visit::Visit;
 use crate::api::{
-    self, Breadth, Completion, HunkId, OnConflict, PathAction, Prepared, Purpose, Report,
+    self, Breadth, Completion, HunkId, OnConflict, PathAction, PathName, Prepared, Purpose, Report,
     RestoreOptions, RestoreReport, RevertOptions, RewindOptions, Shown, StepChoice, WorkName,
     Workspace,
 };
@@ -84,120 +84,114 @@ impl Visit<'_> {
         self.query.text(name).is_some()
     }
 
+    /// `word`, if the address has the flag `name`.
+    fn word(&self, name: &'static str, word: &'static str) -> &'static str {
+        if self.flag(name) { word } else { "" }
+    }
+
     fn plan(&self) -> Result<Action> {
-        let dir = self
-            .query
-            .path("dir")
-            .unwrap_or_else(|| self.workspace.place().into());
+        let dir = self.query.path("dir");
+        let dir = dir.as_deref().unwrap_or(self.workspace.place());
         let (workspace, paths) = (
-            Workspace::open(&dir)?,
+            Workspace::open(dir)?,
             Vec::from_iter(self.query.path("path")),
         );
-        let word = |name, word| if self.flag(name) { word } else { "" };
-        let (outside, keep_git) = (
-            self.flag("outside") || self.flag("undo"),
-            self.flag("keep_git"),
-        );
-        let named = paths
-            .first()
-            .map(|path| crate::api::PathName(path.clone()).to_string());
-        let (title, command, prepared);
-        match self.query.text("do") {
+        let named = paths.first().map(|path| PathName(path.clone()).to_string());
+        let (title, command, prepared) = match self.query.text("do") {
             Some("revert") => {
-                let (id, hunk): (WorkName, Option<u64>) =
-                    (self.query.required("id")?, self.query.parsed("hunk"));
-                let (on_conflict, settle) = match self.query.text("settle") {
-                    Some("ours") => (OnConflict::Ours, "--ours"),
-                    Some("theirs") => (OnConflict::Theirs, "--theirs"),
-                    Some("markers") => (OnConflict::Markers, "--markers"),
-                    _ => (OnConflict::Stop, ""),
-                };
-                let words = [
-                    "revert",
-                    &id.to_string(),
-                    "--all",
-                    word("hunk", "--patch"),
-                    settle,
-                    word("keep_git", "--keep-git"),
-                    if outside { "--outside" } else { "" },
-                ];
-                command = command_line(&dir, &words, &paths);
-                let mut options = RevertOptions::new(StepChoice::Named(vec![id]), command.clone());
-                (options.on_conflict, options.keep_git, options.breadth) =
-                    (on_conflict, keep_git, Breadth { all: true, outside });
-                let mut part = named.map_or(String::new(), |path| format!("{path} of "));
-                match hunk.map(HunkId) {
-                    Some(hunk) => self.with_change(|entry| {
-                        let at = entry.patch()?.hunks().position(|it| it.id() == hunk);
-                        part = format!("hunk {} in {part}", at.ok_or(WebError::HunkChanged)? + 1);
-                        options.part = Some(entry.part(Some([hunk].into())));
-                        Ok(())
-                    })?,
-                    None => options.paths = paths,
-                }
-                (title, prepared) = (
-                    format!("Revert {part}{} {id}", id.noun()),
-                    api::prepare_revert(&workspace, &options)?,
-                );
+                let (title, options) = self.revert(dir, paths, named)?;
+                let prepared = api::prepare_revert(&workspace, &options)?;
+                (title, options.command, prepared)
             }
             Some("restore") => {
+                let named = named.ok_or(WebError::BadParameter { name: "path" })?;
                 let from = self.query.text("when");
-                command = command_line(
-                    &dir,
-                    &["restore", word("when", "--from"), from.unwrap_or_default()],
-                    &paths,
-                );
-                title = format!(
-                    "Restore {}",
-                    named.ok_or(WebError::BadParameter { name: "path" })?
-                );
-                prepared = api::prepare_restore(
-                    &workspace,
-                    &RestoreOptions {
-                        paths,
-                        from: from.map(Into::into),
-                        command: command.clone(),
-                    },
-                )?;
+                let words = ["restore", self.word("when", "--from"), from.unwrap_or("")];
+                let options = RestoreOptions {
+                    command: command_line(dir, &words, &paths),
+                    from: from.map(Into::into),
+                    paths,
+                };
+                let prepared = api::prepare_restore(&workspace, &options)?;
+                (format!("Restore {named}"), options.command, prepared)
             }
             Some("rewind") => {
-                let (when, all): (String, _) = (
-                    self.query.required("when")?,
-                    paths.is_empty() && dir == self.workspace.place(),
-                );
-                let words = [
-                    "rewind",
-                    &when,
-                    if all { "--all" } else { "" },
-                    word("keep_git", "--keep-git"),
-                    word("unseen", "--unseen"),
-                    word("outside", "--outside"),
-                ];
-                (command, title) = (
-                    command_line(&dir, &words, &paths),
-                    format!("Rewind {}", named.unwrap_or_else(|| page::short(&dir))),
-                );
-                prepared = api::prepare_rewind(
-                    &workspace,
-                    &RewindOptions {
-                        when,
-                        paths,
-                        all,
-                        keep_git,
-                        outside,
-                        unseen: self.flag("unseen"),
-                        command: command.clone(),
-                        ..RewindOptions::default()
-                    },
-                )?;
+                let options = self.rewind(dir, paths)?;
+                let prepared = api::prepare_rewind(&workspace, &options)?;
+                let named = named.unwrap_or_else(|| page::short(dir));
+                (format!("Rewind {named}"), options.command, prepared)
             }
             _ => return Err(WebError::BadParameter { name: "do" }.into()),
-        }
+        };
         Ok(Action {
             workspace,
             prepared,
             title,
             command,
+        })
+    }
+
+    /// Also returns its title.
+    fn revert(
+        &self,
+        dir: &Path,
+        paths: Vec<PathBuf>,
+        named: Option<String>,
+    ) -> Result<(String, RevertOptions)> {
+        let id: WorkName = self.query.required("id")?;
+        let outside = self.flag("outside") || self.flag("undo");
+        let (on_conflict, settle) = match self.query.text("settle") {
+            Some("ours") => (OnConflict::Ours, "--ours"),
+            Some("theirs") => (OnConflict::Theirs, "--theirs"),
+            Some("markers") => (OnConflict::Markers, "--markers"),
+            _ => (OnConflict::Stop, ""),
+        };
+        let words = [
+            "revert",
+            &id.to_string(),
+            "--all",
+            self.word("hunk", "--patch"),
+            settle,
+            self.word("keep_git", "--keep-git"),
+            if outside { "--outside" } else { "" },
+        ];
+        let command = command_line(dir, &words, &paths);
+        let mut options = RevertOptions::new(StepChoice::Named(vec![id]), command);
+        (options.on_conflict, options.keep_git) = (on_conflict, self.flag("keep_git"));
+        options.breadth = Breadth { all: true, outside };
+        let mut part = named.map_or(String::new(), |path| format!("{path} of "));
+        match self.query.parsed("hunk").map(HunkId) {
+            Some(hunk) => self.with_change(|entry| {
+                let at = entry.patch()?.hunks().position(|it| it.id() == hunk);
+                part = format!("hunk {} in {part}", at.ok_or(WebError::HunkChanged)? + 1);
+                options.part = Some(entry.part(Some([hunk].into())));
+                Ok(())
+            })?,
+            None => options.paths = paths,
+        }
+        Ok((format!("Revert {part}{} {id}", id.noun()), options))
+    }
+
+    fn rewind(&self, dir: &Path, paths: Vec<PathBuf>) -> Result<RewindOptions> {
+        let when: String = self.query.required("when")?;
+        let all = paths.is_empty() && dir == self.workspace.place();
+        let words = [
+            "rewind",
+            &when,
+            if all { "--all" } else { "" },
+            self.word("keep_git", "--keep-git"),
+            self.word("unseen", "--unseen"),
+            self.word("outside", "--outside"),
+        ];
+        Ok(RewindOptions {
+            command: command_line(dir, &words, &paths),
+            when,
+            paths,
+            all,
+            keep_git: self.flag("keep_git"),
+            outside: self.flag("outside"),
+            unseen: self.flag("unseen"),
+            ..RewindOptions::default()
         })
     }
 

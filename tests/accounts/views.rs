@@ -171,7 +171,9 @@ fn a_commit_that_another_branch_has_is_not_lost() {
     run_as_user(|w| {
         let (start, _) = w.start(&format!("{REPO} git worktree add -q wt"), &[]);
         w.sh("git -C wt commit -q --allow-empty -m merged; git branch kept wt; git -C wt commit -q --allow-empty -m own");
-        let plan = w.sh(&format!("cd wt; overlayctl --json rewind {start} --dry-run"));
+        let plan = w.sh(&format!(
+            "cd wt; overlayctl --json rewind {start} --dry-run"
+        ));
         let plan: Value = serde_json::from_str(&plan).unwrap();
         assert_eq!(each(&plan["lost_commits"], "subject"), ["own"]);
     });
