@@ -203,17 +203,8 @@ impl Helper {
             .unwrap_or_default()
             .strftime("%Y-%m-%d %H:%M:%S%.f")
             .to_string();
-        let mut command = restic.command(&[
-            "backup",
-            "--json",
-            "--quiet",
-            "--tag",
-            &snapshot.tags(),
-            "--time",
-            &time,
-            FILES,
-            HISTORY,
-        ]);
+        let mut command = restic.command(&["backup", "--json", "--quiet", FILES, HISTORY]);
+        command.args(["--tag", &snapshot.tags(), "--time", &time]);
         command.args(parent.iter().flat_map(|parent| ["--parent", &parent.id]));
         // A detached mount has no path, and restic takes the word of `PWD` for where it is.
         command
@@ -255,12 +246,8 @@ impl Helper {
 /// Checks the repository's structure, and restores some files. restic checks them against its hashes.
 fn drill(restic: &Restic<'_>, layout: &Layout, latest: &Snapshot) -> Result<DrillResult> {
     restic.run(&["check", "--no-lock"])?;
-    let about = restic.run(&[
-        "dump",
-        "--no-lock",
-        &latest.id,
-        &format!("/{HISTORY}/{ABOUT}"),
-    ])?;
+    let about = format!("/{HISTORY}/{ABOUT}");
+    let about = restic.run(&["dump", "--no-lock", &latest.id, &about])?;
     let about: About = history_files::decode(&about).ok_or(BackupError::Malformed {
         what: "history".into(),
     })?;
@@ -274,13 +261,9 @@ fn drill(restic: &Restic<'_>, layout: &Layout, latest: &Snapshot) -> Result<Dril
     });
     let mut tried = DrillResult::default();
     for (path, row) in unchanged.take(FILES_TRIED as usize) {
-        let words = [
-            "dump".into(),
-            "--no-lock".into(),
-            PathBuf::from(&latest.id),
-            PathBuf::from("/").join(FILES).join(path.as_path()),
-        ];
-        let is_same = restic.stream(restic.command(&words), |output| {
+        let mut command = restic.command(&["dump", "--no-lock", &latest.id]);
+        command.arg(PathBuf::from("/").join(FILES).join(path.as_path()));
+        let is_same = restic.stream(command, |output| {
             use std::io::{Read, copy, sink};
             let (mut at, mut is_same) = (0, true);
             for piece in row.item.body().into_iter().flat_map(|body| body.pieces()) {

@@ -40,15 +40,9 @@ pub struct Recovered {
 }
 
 fn read_page<T: for<'a> minicbor::Decode<'a, ()>>(file: &Path) -> Result<T> {
-    let page = fs::read(file)
-        .ok()
-        .and_then(|bytes| history_files::decode(&bytes));
-    page.ok_or_else(|| {
-        BackupError::Malformed {
-            what: "history".into(),
-        }
-        .into()
-    })
+    let bytes = fs::read(file).unwrap_or_default();
+    let what = "history".into();
+    Ok(history_files::decode(&bytes).ok_or(BackupError::Malformed { what })?)
 }
 
 /// `dir` is empty, and `layout` a new store whose lock the caller holds.
@@ -77,17 +71,12 @@ pub fn recover(
     }
     let mut inodes: Vec<Inode> = Vec::new();
     for number in numbered(&source.join(INODES), "").context(WRITING)? {
-        inodes.append(&mut read_page(
-            &source.join(INODES).join(number.to_string()),
-        )?);
+        let page = source.join(INODES).join(number.to_string());
+        inodes.append(&mut read_page(&page)?);
     }
-    let root = inodes
-        .iter()
-        .find(|inode| inode.path.is_root())
-        .ok_or(BackupError::Malformed {
-            what: "list of files".into(),
-        })?
-        .meta;
+    let what = "list of files".into();
+    let root = inodes.iter().find(|inode| inode.path.is_root());
+    let root = root.ok_or(BackupError::Malformed { what })?.meta;
     let tree = RootDir::open(dir).context(format_args!("cannot open {}", escape(dir)))?;
     let (tree, files) = (layout.numbered_tree(tree, true), download.join(FILES));
     move_up(&files, dir).context(WRITING)?;
@@ -273,13 +262,8 @@ fn import_bytes(import: &mut Import, entry: &mut Entry, file: &Path) -> Result<(
     };
     for piece in pieces.iter().filter(|_| is_included) {
         let mut bytes = Vec::new();
-        if source.as_mut().is_some_and(|source| {
-            source
-                .take(piece.len.into())
-                .read_to_end(&mut bytes)
-                .is_ok()
-        }) && BlobId::of(&bytes) == piece.blob
-        {
+        let read = |file: &mut fs::File| file.take(piece.len.into()).read_to_end(&mut bytes);
+        if matches!(source.as_mut().map(read), Some(Ok(_))) && BlobId::of(&bytes) == piece.blob {
             import.add_blob(&bytes)?;
         } else {
             saved.body = Body::Lost(Loss::Damaged);
@@ -359,13 +343,10 @@ fn import(
     let mut appender = Appender { import, last: at };
     // What was open on the old machine ends with the snapshot.
     for (from, cause) in [(exposed, GapCause::Beneath), (closed, GapCause::Unmounted)] {
-        if let Some(gap) = from.map(|from| Gap {
-            from,
-            to: at.time.max(from),
-            cause,
-        }) {
-            appender.add(Event::Gap(gap))?;
-            gaps.push(gap);
+        if let Some(from) = from {
+            let to = at.time.max(from);
+            appender.add(Event::Gap(Gap { from, to, cause }))?;
+            gaps.push(Gap { from, to, cause });
         }
     }
     appender.add(Event::Opened)?;

@@ -37,17 +37,9 @@ impl Snapshot {
     }
 
     pub(super) fn tags(&self) -> String {
-        let Self {
-            time,
-            workspace,
-            history,
-            files,
-            ..
-        } = self;
-        format!(
-            "{TAG},workspace={workspace},history={history},files={files},at={}",
-            time.0
-        )
+        let (workspace, history) = (&self.workspace, &self.history);
+        let (files, at) = (self.files, self.time.0);
+        format!("{TAG},workspace={workspace},history={history},files={files},at={at}")
     }
 }
 
@@ -143,23 +135,22 @@ impl<'a> Restic<'a> {
             .lines()
             .find(|line| line.contains("Fatal"))
             .or(text.lines().rfind(|line| !line.trim().is_empty()));
-        Err(
-            match cause.map(|line| line.trim().trim_start_matches("Fatal: ")) {
-                // Before 0.17, only its words tell.
-                _ if status.code() == Some(12) || text.contains("wrong password") => {
-                    BackupError::WrongPassword { place }
-                }
-                _ if status.code() == Some(3) => BackupError::Incomplete {
-                    cause: text.lines().next().unwrap_or_default().into(),
-                },
-                _ if has_stalled => BackupError::Stalled { place },
-                cause => BackupError::Restic {
-                    place,
-                    cause: cause.map_or(status.to_string(), str::to_owned).into(),
-                },
+        let cause = cause.map(|line| line.trim().trim_start_matches("Fatal: "));
+        let failure = match status.code() {
+            // Before 0.17, only its words tell.
+            code if code == Some(12) || text.contains("wrong password") => {
+                BackupError::WrongPassword { place }
             }
-            .into(),
-        )
+            Some(3) => BackupError::Incomplete {
+                cause: text.lines().next().unwrap_or_default().into(),
+            },
+            _ if has_stalled => BackupError::Stalled { place },
+            _ => BackupError::Restic {
+                place,
+                cause: cause.map_or(status.to_string(), str::to_owned).into(),
+            },
+        };
+        Err(failure.into())
     }
 
     pub(super) fn output(&self, command: Command) -> Result<Vec<u8>> {
@@ -192,14 +183,9 @@ impl<'a> Restic<'a> {
             #[serde(default)]
             hostname: String,
         }
-        let listed: Option<Vec<Listed>> = serde_json::from_slice(&self.run(&[
-            "snapshots",
-            "--json",
-            "--no-lock",
-            "--tag",
-            TAG,
-        ])?)
-        .context("cannot read restic's output")?;
+        let json = self.run(&["snapshots", "--json", "--no-lock", "--tag", TAG])?;
+        let listed: Option<Vec<Listed>> =
+            serde_json::from_slice(&json).context("cannot read restic's output")?;
         let snapshot = |Listed { id, tags, hostname }| {
             let tag = |name: &str| {
                 tags.iter()

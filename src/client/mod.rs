@@ -90,9 +90,8 @@ impl Client {
                 Ok(Response::Answered(answer, root)) => {
                     if let Some(root) = root.filter(|_| self.tree.get().is_none()) {
                         let root = RootDir::new(root).context("cannot open the workspace")?;
-                        _ = self
-                            .tree
-                            .set(Some(self.workspace.layout.numbered_tree(root, false)));
+                        let root = self.workspace.layout.numbered_tree(root, false);
+                        _ = self.tree.set(Some(root));
                     }
                     return answer.map_err(Error::Refused);
                 }
@@ -100,11 +99,8 @@ impl Client {
                     if std::mem::replace(&mut has_replaced, true) {
                         return Err(upgrade::left_to_user(&self.workspace));
                     }
-                    upgrade::replace_worker(
-                        &self.workspace,
-                        connection.supervisor(),
-                        self.patience.get(),
-                    )?;
+                    let (supervisor, patience) = (connection.supervisor(), self.patience.get());
+                    upgrade::replace_worker(&self.workspace, supervisor, patience)?;
                 }
                 Err(Error::Io { source, .. })
                     if request.is_repeatable() && deaths < 5 && has_ended(&source) =>
@@ -196,18 +192,15 @@ impl Client {
     }
 
     pub fn info(&self) -> Result<Info> {
-        if let Reply::Info(info) = self.call(Request::Info)? {
-            Ok(*info)
-        } else {
-            Err(ClientError::Unexpected.into())
+        match self.call(Request::Info)? {
+            Reply::Info(info) => Ok(*info),
+            _ => Err(ClientError::Unexpected.into()),
         }
     }
 
     pub fn authorize(&self, action: &str) -> Result<()> {
-        self.call(Request::Authorize {
-            action: action.into(),
-        })
-        .map(drop)
+        let action = action.into();
+        self.call(Request::Authorize { action }).map(drop)
     }
 
     /// History, with all that has happened so far.
@@ -233,11 +226,9 @@ impl Client {
     }
 
     pub fn flush_mappings(&self) {
-        wait::during("the kernel to write back shared mappings", || {
-            self.workspace
-                .mount
-                .iter()
-                .for_each(sys::mount::Mount::flush_mappings)
-        });
+        if let Some(mount) = &self.workspace.mount {
+            let what = "the kernel to write back shared mappings";
+            wait::during(what, || mount.flush_mappings());
+        }
     }
 }

@@ -31,10 +31,8 @@ impl Client {
         {
             // It is finished with the rights of whoever began it.
             if !self.is_served() {
-                return Err(ClientError::AnothersRestore {
-                    uid: pending.user.0,
-                }
-                .into());
+                let uid = pending.user.0;
+                return Err(ClientError::AnothersRestore { uid }.into());
             }
             drop(turn);
             let location = self.workspace.clone();
@@ -111,19 +109,14 @@ impl Client {
         let _turn = self.take_turn()?;
         let root = &self.workspace.root;
         if self.tree().is_none() {
-            return Err(ClientError::WorkspaceGone {
-                root: root.into(),
-                quoted: quoted(root),
-            }
-            .into());
+            let (root, quoted) = (root.into(), quoted(root));
+            return Err(ClientError::WorkspaceGone { root, quoted }.into());
         }
         let Reply::Rewind(Some(begun)) = self.call(Request::BeginRestore { job, seen })? else {
             return Err(ClientError::Unexpected.into());
         };
-        Ok((
-            begun.step,
-            self.apply(&begun, seen, Some(plan), progress, also)?,
-        ))
+        let outcome = self.apply(&begun, seen, Some(plan), progress, also)?;
+        Ok((begun.step, outcome))
     }
 
     fn apply(
@@ -140,14 +133,9 @@ impl Client {
             && begun.job.goal.earlier_store().is_none()
             && sys::may_write(&layout.dir))
         .then_some(layout);
-        let history = || {
-            self.history_for(&begun.job.goal).map(|history| {
-                if begun.job.unseen {
-                    history
-                } else {
-                    history.hiding_unseen()
-                }
-            })
+        let history = || match self.history_for(&begun.job.goal)? {
+            history if begun.job.unseen => Ok(history),
+            history => Ok(history.hiding_unseen()),
         };
         let attempt = Attempt {
             goal: &begun.job.goal,
@@ -156,25 +144,18 @@ impl Client {
             seen,
         };
         let carry_out = |writer: &mut dyn rewind::WritableTree| {
-            rewind::carry_out(
-                &attempt,
-                RestoreContext {
-                    history: &history,
-                    writer,
-                    stage,
-                    progress,
-                },
-                plan,
-            )
+            let context = RestoreContext {
+                history: &history,
+                writer,
+                stage,
+                progress,
+            };
+            rewind::carry_out(&attempt, context, plan)
         };
         let stager = |path: &RelPath, edits: Option<&[Edit]>| {
-            let request = Request::StagePatch {
-                path: path.clone(),
-                edits: edits.map(<[Edit]>::to_vec),
-            };
-            self.call(request)
-                .map(drop)
-                .map_err(|_| sys::errno(OUTDATED))
+            let (path, edits) = (path.clone(), edits.map(<[Edit]>::to_vec));
+            let staged = self.call(Request::StagePatch { path, edits });
+            staged.map(drop).map_err(|_| sys::errno(OUTDATED))
         };
         let delegate = |restore: &ForeignRestore| {
             let (restore, unseen) = (restore.clone(), begun.job.unseen);
@@ -203,10 +184,8 @@ impl Client {
         };
         let outcome = outcome.and_then(|outcome| also(&outcome).map(|()| outcome));
         // If the mount went away, the goal stays, for whoever opens the store next.
-        if !outcome
-            .as_ref()
-            .is_err_and(|err| matches!(err.errno(), Some(sys::ENOTCONN | sys::ECONNABORTED)))
-        {
+        let errno = outcome.as_ref().err().and_then(|err| err.errno());
+        if !matches!(errno, Some(sys::ENOTCONN | sys::ECONNABORTED)) {
             self.call(Request::EndRewind)?;
         }
         outcome
@@ -215,11 +194,8 @@ impl Client {
     /// The tree as programs see it. A change to anything else would not be captured.
     fn open_mount(&self) -> Result<RootDir> {
         const DOING: &str = "cannot open the mount";
-        let mount = self
-            .workspace
-            .mount
-            .as_ref()
-            .ok_or(ClientError::MountOutOfSight)?;
+        let mount = self.workspace.mount.as_ref();
+        let mount = mount.ok_or(ClientError::MountOutOfSight)?;
         let tree = RootDir::open(&mount.point)
             .or_else(|_| Dir::open_path(&mount.point).and_then(RootDir::new))
             .context(DOING)?;

@@ -56,7 +56,7 @@ pub fn replace_worker(
 }
 
 fn starts_this_build(program: &Path, location: &Location) -> bool {
-    let serves_another = location.kind() != MountKind::Own
+    let serves_another = MountKind::of(&location.layout) != MountKind::Own
         && location.root.metadata().is_ok_and(|meta| meta.uid() != 0);
     programs::may_start_workers(program, location.place(), serves_another)
         && program.is_file()

@@ -55,11 +55,13 @@ pub fn run(point: &Path, layout: &Layout) -> Result<ExitCode> {
         stopped_for = if can_serve { 0 } else { stopped_for + 1 };
         if stopped_for >= MOST_LOOKS {
             tracing::error!("the daemon is stopped; ending it, to uncover the home");
-            [supervisor, worker]
+            for stat in [supervisor, worker]
                 .into_iter()
                 .flatten()
                 .filter_map(current)
-                .for_each(|stat| _ = signal::send(stat.id.pid, Signal::SIGKILL));
+            {
+                _ = signal::send(stat.id.pid, Signal::SIGKILL);
+            }
         }
     }
     // The lock may be let go a moment before the connection is.

@@ -30,6 +30,7 @@ const MOST_FAILURES: u32 = 5;
 const AT_ONCE: Duration = Duration::from_millis(20);
 /// While the worker of a home does not answer, nobody can log in. It gets a third of this.
 const HOME_WATCHDOG: Duration = Duration::from_secs(24);
+const STARTING: &str = "cannot start the worker";
 const LONGEST_LOG: u64 = 1 << 20;
 
 struct Supervisor {
@@ -141,9 +142,7 @@ impl Supervisor {
             prepared,
             listener,
             settings,
-            relay: UnixStream::pair()
-                .context("cannot start the worker")?
-                .into(),
+            relay: UnixStream::pair().context(STARTING)?.into(),
             allow_other: options.allow_other || kind != MountKind::Own,
             program,
             is_home: kind == MountKind::Home,
@@ -154,22 +153,15 @@ impl Supervisor {
     }
 
     fn start_worker(&mut self) -> Result<Child> {
-        let (ours, theirs) = UnixStream::pair().context("cannot start the worker")?;
+        let (ours, theirs) = UnixStream::pair().context(STARTING)?;
         let mut command = match self.program.as_ref().filter(|path| path.exists()) {
             Some(path) => programs::in_role(path, "worker"),
             None => own_program("worker"),
         };
         // In a group of its own, it hears of Ctrl-C from here only.
-        let mut child = command
-            .stdin(OwnedFd::from(theirs))
-            .stdout(
-                self.settings
-                    .try_clone()
-                    .context("cannot start the worker")?,
-            )
-            .process_group(0)
-            .spawn()
-            .context("cannot start the worker")?;
+        command.stdin(OwnedFd::from(theirs)).process_group(0);
+        command.stdout(self.settings.try_clone().context(STARTING)?);
+        let mut child = command.spawn().context(STARTING)?;
         drop(command);
         let was_mounted = self.device.is_some();
         if let Err(err) = self.setup(&ours) {
@@ -215,13 +207,9 @@ impl Supervisor {
             owner: *owner,
             is_takeover: self.device.is_some(),
         };
-        sys::socket::send_fds(
-            socket,
-            0,
-            &[tree.as_fd(), lock.as_fd(), self.listener.as_fd()],
-        )
-        .and_then(|()| wire::send(socket, &setup))
-        .context(DOING)?;
+        let fds = [tree.as_fd(), lock.as_fd(), self.listener.as_fd()];
+        sys::socket::send_fds(socket, 0, &fds).context(DOING)?;
+        wire::send(socket, &setup).context(DOING)?;
         report()?;
         let device = match &mut self.device {
             Some(device) => device,
@@ -230,12 +218,11 @@ impl Supervisor {
                 self.lifted = LiftedMounts::from_below(point, |inner| {
                     self.is_home || (point == root && inner.is_fuse() && !inner.allows_other)
                 });
-                unmounted.insert(mount::mount(point, &layout.dir, self.allow_other).map_err(
-                    |err| MountError::CannotMount {
-                        point: point.into(),
-                        cause: crate::error::describe(&err),
-                    },
-                )?)
+                let mounted = mount::mount(point, &layout.dir, self.allow_other);
+                unmounted.insert(mounted.map_err(|err| MountError::CannotMount {
+                    point: point.into(),
+                    cause: sys::describe(&err),
+                })?)
             }
         };
         let [to_next, from_last] = self.relay.each_ref().map(AsFd::as_fd);

@@ -229,9 +229,9 @@ impl Manager {
         let remove = || {
             self.set_drop_ins(dir, None)?;
             if now && services().iter().all(|other| other.manager != self) {
-                ["overlayd@.service", DRILL_SERVICE.0, DRILL_TIMER.0]
-                    .iter()
-                    .try_for_each(|name| remove_if_present(&self.unit_dir().join(name)))?;
+                for name in ["overlayd@.service", DRILL_SERVICE.0, DRILL_TIMER.0] {
+                    remove_if_present(&self.unit_dir().join(name))?;
+                }
                 if self == Self::System {
                     programs::uninstall()?;
                 }
@@ -301,13 +301,8 @@ pub fn services() -> Vec<ServiceUnit> {
             })
         })
     };
-    let mut services: Vec<ServiceUnit> = [
-        (Manager::User, "default.target.wants"),
-        (Manager::System, BOOT_LINKS),
-    ]
-    .into_iter()
-    .flat_map(of)
-    .collect();
+    let mut services: Vec<ServiceUnit> = of((Manager::User, "default.target.wants")).collect();
+    services.extend(of((Manager::System, BOOT_LINKS)));
     services.sort_by(|a, b| a.dir.cmp(&b.dir));
     services
 }

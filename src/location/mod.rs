@@ -40,6 +40,16 @@ pub enum MountKind {
     Home,
 }
 
+impl MountKind {
+    pub fn of(store: &Layout) -> Self {
+        match () {
+            () if store.is_home() => Self::Home,
+            () if store.dir.starts_with(SYSTEM_STATE) => Self::System,
+            () => Self::Own,
+        }
+    }
+}
+
 /// Where a workspace's settings are, and whose they are.
 #[derive(Debug, Clone)]
 pub struct SettingsSource {
@@ -98,19 +108,13 @@ impl SettingsSource {
 
 /// Resolves symlinks as far as the path exists. It works inside a dead mount or a deleted directory too.
 pub fn absolute(path: &Path) -> Result<PathBuf> {
-    let here = || {
-        std::env::current_dir().or_else(|err| {
-            std::env::var_os("PWD")
-                .map(PathBuf::from)
-                .filter(|dir| dir.is_absolute())
-                .ok_or(err)
-        })
-    };
     let whole = if path.is_absolute() {
         path.to_owned()
     } else {
-        here()
-            .context("cannot tell the current directory")?
+        let named = std::env::var_os("PWD").map(PathBuf::from);
+        let named = named.filter(|dir| dir.is_absolute());
+        let here = std::env::current_dir().or_else(|err| named.ok_or(err));
+        here.context("cannot tell the current directory")?
             .join(path)
     };
     let mut resolved = PathBuf::new();
@@ -141,16 +145,8 @@ impl Location {
         }
     }
 
-    pub fn kind(&self) -> MountKind {
-        match () {
-            () if self.layout.is_home() => MountKind::Home,
-            () if self.layout.dir.starts_with(SYSTEM_STATE) => MountKind::System,
-            () => MountKind::Own,
-        }
-    }
-
     pub fn settings_source(&self) -> SettingsSource {
-        SettingsSource::of(&self.root, self.kind())
+        SettingsSource::of(&self.root, MountKind::of(&self.layout))
     }
 
     /// The symlink that leads to a store which is kept elsewhere.

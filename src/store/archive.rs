@@ -55,23 +55,17 @@ impl Batch {
 
     /// A write to a disk image saves nothing, so the last of a run of them can stand for all.
     fn merge_or_push(&mut self, mut entry: Entry) {
-        if let Some(change) = entry
-            .change()
-            .filter(|change| !change.has_lost(Loss::DiskImage))
-        {
-            self.image_writes.remove(&change.meta.ino);
-        }
-        if let Event::Change(change) = &mut entry.event
-            && change.has_lost(Loss::DiskImage)
-            && let Some(position) = self
-                .image_writes
-                .insert(change.meta.ino, self.entries.len())
-            && let earlier = &mut self.entries[position].event
-            && let Event::Change(first) = earlier
-            && (first.ctime_after, first.by.step) == (change.meta.ctime, change.by.step)
-        {
-            (change.meta, change.saved) = (first.meta, first.saved.take());
-            self.merged.insert(self.entries[position].seq);
+        if let Event::Change(change) = &mut entry.event {
+            let (ino, next) = (change.meta.ino, self.entries.len());
+            if !change.has_lost(Loss::DiskImage) {
+                self.image_writes.remove(&ino);
+            } else if let Some(position) = self.image_writes.insert(ino, next)
+                && let Event::Change(first) = &mut self.entries[position].event
+                && (first.ctime_after, first.by.step) == (change.meta.ctime, change.by.step)
+            {
+                (change.meta, change.saved) = (first.meta, first.saved.take());
+                self.merged.insert(self.entries[position].seq);
+            }
         }
         self.push(entry);
     }
@@ -150,17 +144,15 @@ impl Archive {
                 batch.merge_or_push(entry);
             }
             if batch.is_full() {
-                self.commit(std::mem::take(&mut batch), last)
-            } else {
-                Ok(())
+                self.commit(std::mem::take(&mut batch), last)?;
             }
+            Ok(())
         })?;
         self.packs.unclaimed.clear();
         if last.seq > self.generation.progress.last.seq {
-            self.commit(batch, last)
-        } else {
-            Ok(())
+            self.commit(batch, last)?;
         }
+        Ok(())
     }
 
     fn ingest(
@@ -235,12 +227,11 @@ impl Archive {
             table.held().map(|held| loose.extend(held))
         })?;
         loose.sort_unstable();
-        let mut strays = numbered(&self.layout.held(), "")
-            .context(DOING)?
-            .into_iter()
-            .filter(|id| loose.binary_search(id).is_err());
-        strays
-            .try_for_each(|id| remove_if_present(&self.layout.held_file(HeldId(id))))
-            .context(DOING)
+        for id in numbered(&self.layout.held(), "").context(DOING)? {
+            if loose.binary_search(&id).is_err() {
+                remove_if_present(&self.layout.held_file(HeldId(id))).context(DOING)?;
+            }
+        }
+        Ok(())
     }
 }

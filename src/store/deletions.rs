@@ -39,11 +39,9 @@ impl Index {
             let [_, last, bytes, yielding] = rows.entry(key).or_insert([sql(entry.seq), 0, 0, 0]);
             *last = sql(entry.seq);
             *bytes += (change.stored + RECORD_BYTES) as i64;
-            *yielding += if change.yields() {
-                change.held_bytes() as i64
-            } else {
-                0
-            };
+            if change.yields() {
+                *yielding += change.held_bytes() as i64;
+            }
         }
         rows.into_iter().try_for_each(|([step, hour], [first, last, bytes, yielding])| {
             let insert = "INSERT INTO deletions VALUES (?1, ?2, ?3, ?4, ?5, ?6) ON CONFLICT DO UPDATE \
@@ -119,11 +117,8 @@ impl Store {
     pub fn give_back(&self, wanted: u64) -> bool {
         let lacking = || wanted as i64 - self.above_floor();
         let is_unindexed = || self.journal.backlog().exempt > 0 && self.layout.is_home();
-        let has_failed = self
-            .quota
-            .none_to_give
-            .lock()
-            .is_some_and(|at| at.elapsed() < BETWEEN_TRIES);
+        let failed = *self.quota.none_to_give.lock();
+        let has_failed = failed.is_some_and(|at| at.elapsed() < BETWEEN_TRIES);
         let may_have_some =
             self.quota.can_give_back.load(Relaxed) || (!has_failed && is_unindexed());
         if !may_have_some || lacking() <= 0 || self.is_pinned() {
@@ -135,10 +130,9 @@ impl Store {
             _ = self.drain();
             while lacking() > 0 {
                 let condition = format!("yielding >= {LARGE_DELETION}");
-                let found = self
-                    .snapshot()?
-                    .0
-                    .deletions(&condition, |_, change| change.yields())?;
+                let (index, _) = self.snapshot()?;
+                let found = index.deletions(&condition, |_, change| change.yields())?;
+                drop(index);
                 let can_free: i64 = found.iter().map(|file| file.held as i64).sum();
                 // Writing history again takes a while, so it frees enough to last.
                 let wanted = (lacking() + self.limits().floor as i64).max(1) as u64;
@@ -194,20 +188,15 @@ impl Store {
         while let Some(file) = found.pop_if(|file| file.held <= spare) {
             spare -= file.held;
         }
-        let is_needed = |file: &DeletedFile| {
-            let before = wanted;
-            wanted = wanted.saturating_sub(if file.stored > 0 {
-                file.stored
-            } else {
-                file.held
-            });
-            before > 0
-        };
-        let going: HashSet<Seq> = found
-            .into_iter()
-            .take_while(is_needed)
-            .map(|file| file.seq)
-            .collect();
+        let mut going = HashSet::new();
+        for file in found {
+            if wanted == 0 {
+                break;
+            }
+            going.insert(file.seq);
+            let freed = Some(file.stored).filter(|&bytes| bytes > 0);
+            wanted = wanted.saturating_sub(freed.unwrap_or(file.held));
+        }
         if going.is_empty() {
             return Ok(false);
         }

@@ -109,30 +109,22 @@ impl Generation {
     pub fn publish(&mut self, layout: &Layout) -> Result<()> {
         self.index.commit()?;
         if let Some(draft) = self.draft.take() {
-            let published = self
-                .ledger
-                .sync_all()
-                .and_then(|()| std::fs::rename(draft, layout.ledger(self.number)));
-            published
-                .and_then(|()| sync_dir(&layout.dir))
-                .context(WRITING)?;
+            self.ledger.sync_all().context(WRITING)?;
+            std::fs::rename(draft, layout.ledger(self.number)).context(WRITING)?;
+            sync_dir(&layout.dir).context(WRITING)?;
         }
         Ok(())
     }
 
     /// Deletes the files of every other generation.
     pub fn remove_others(&self, layout: &Layout) -> io::Result<()> {
-        let generations = [
-            numbered(&layout.dir, "ledger-")?,
-            numbered(&layout.dir, "index-")?,
-        ]
-        .concat();
-        for other in generations
-            .into_iter()
-            .filter(|&other| other != self.number)
-        {
-            remove_index(&layout.index(other))?;
-            remove_if_present(&layout.ledger(other))?;
+        for prefix in ["ledger-", "index-"] {
+            for other in numbered(&layout.dir, prefix)? {
+                if other != self.number {
+                    remove_index(&layout.index(other))?;
+                    remove_if_present(&layout.ledger(other))?;
+                }
+            }
         }
         remove_if_present(&layout.file("ledger.draft"))
     }
@@ -186,12 +178,9 @@ impl Generation {
                     seq: last.seq.max(progress.last.seq),
                     time: last.time,
                 };
-                let steps = entries.as_ref().iter().filter_map(|entry| {
-                    if let Event::Step(step) = &entry.event {
-                        Some(step.id)
-                    } else {
-                        entry.event.step()
-                    }
+                let steps = entries.as_ref().iter().filter_map(|it| match &it.event {
+                    Event::Step(step) => Some(step.id),
+                    event => event.step(),
                 });
                 progress.last_step = steps.fold(progress.last_step, Ord::max);
             }
@@ -267,11 +256,10 @@ pub fn is_damage(err: &Error) -> bool {
 }
 
 pub fn remove_index(path: &Path) -> io::Result<()> {
-    ["-wal", "-shm", "-journal", ""]
-        .iter()
-        .try_for_each(|suffix| {
-            let mut name = path.as_os_str().to_owned();
-            name.push(suffix);
-            remove_if_present(name.as_ref())
-        })
+    for suffix in ["-wal", "-shm", "-journal", ""] {
+        let mut name = path.as_os_str().to_owned();
+        name.push(suffix);
+        remove_if_present(name.as_ref())?;
+    }
+    Ok(())
 }

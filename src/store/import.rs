@@ -43,10 +43,9 @@ impl Import {
         self.last = entry.instant();
         self.batch.push(entry);
         if self.batch.is_full() {
-            self.flush()
-        } else {
-            Ok(())
+            self.flush()?;
         }
+        Ok(())
     }
 
     fn flush(&mut self) -> Result<()> {

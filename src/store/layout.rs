@@ -149,10 +149,8 @@ impl Layout {
     /// migration, since values of every format stay readable. It keeps older releases out.
     pub(super) fn upgrade_format(&self) -> Result<()> {
         if self.check_format()? < FORMAT {
-            self.publish_format().context(format_args!(
-                "cannot upgrade the store at {}",
-                escape(&self.dir)
-            ))?;
+            let doing = format!("cannot upgrade the store at {}", escape(&self.dir));
+            self.publish_format().context(doing)?;
         }
         Ok(())
     }
@@ -173,16 +171,10 @@ impl Layout {
                 .context(&doing)?;
             let ours =
                 |name: &OsString| name.as_bytes().starts_with(b"format") || name == "lost+found";
-            if fs::read_dir(&self.dir)
-                .context(&doing)?
-                .flatten()
-                .any(|entry| !ours(&entry.file_name()))
-                && !self.exists()
-            {
-                return Err(StoreError::NotAStore {
-                    dir: (&self.dir).into(),
-                }
-                .into());
+            let mut names = fs::read_dir(&self.dir).context(&doing)?.flatten();
+            if names.any(|entry| !ours(&entry.file_name())) && !self.exists() {
+                let dir = (&self.dir).into();
+                return Err(StoreError::NotAStore { dir }.into());
             }
             fs::set_permissions(&self.dir, PermissionsExt::from_mode(0o700)).context(&doing)?;
             self.publish_format().context(&doing)?;
@@ -210,12 +202,7 @@ impl Layout {
     pub fn identity(&self) -> Option<Identity> {
         let bytes = fs::read(self.file("workspace")).ok()?;
         let mut parts = bytes.splitn(3, |&byte| byte == b'\n');
-        let mut number = || {
-            std::str::from_utf8(parts.next()?)
-                .ok()?
-                .parse::<i128>()
-                .ok()
-        };
+        let mut number = || str::from_utf8(parts.next()?).ok()?.parse::<i128>().ok();
         let (inode, born) = (number()? as u64, Timestamp::saturating(number()?));
         Some(Identity {
             inode,

@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use serde::{Deserialize, Serialize};
 
 use super::entry::Sink;
-use super::{Base, BlobId, Body, Change, Entry, Event, Index, Loss, Op, PromptId, Seq, StepId};
+use super::{Base, BlobId, Body, Entry, Event, Index, Loss, Op, PromptId, Seq, StepId};
 use crate::error::Result;
 use crate::sys::{Ino, RelPath, Timestamp};
 
@@ -57,15 +57,13 @@ impl Lives {
             .filter(goes_on)
             .map_or(entry.seq, |known| known.life);
         if !change.is_death() {
-            self.0.insert(
-                meta.ino,
-                LastRecord {
-                    life,
-                    born: meta.btime,
-                    ctime: change.ctime_after,
-                    name: name.to_owned(),
-                },
-            );
+            let record = LastRecord {
+                life,
+                born: meta.btime,
+                ctime: change.ctime_after,
+                name: name.to_owned(),
+            };
+            self.0.insert(meta.ino, record);
         }
         Some(life)
     }
@@ -128,13 +126,12 @@ fn aliases(index: &Index, paths: &[RelPath]) -> Result<Vec<Alias>> {
             known.push((path, during.clone()));
         }
     };
-    moves
-        .iter()
-        .rev()
-        .for_each(|(seq, from, to)| follow(*seq, to, from, Seq(0)..*seq));
-    moves
-        .iter()
-        .for_each(|(seq, from, to)| follow(*seq, from, to, seq.plus(1)..Seq::END));
+    for (seq, from, to) in moves.iter().rev() {
+        follow(*seq, to, from, Seq(0)..*seq);
+    }
+    for (seq, from, to) in &moves {
+        follow(*seq, from, to, seq.plus(1)..Seq::END);
+    }
     Ok(known)
 }
 
@@ -143,16 +140,13 @@ fn aliases(index: &Index, paths: &[RelPath]) -> Result<Vec<Alias>> {
 fn add_predecessors(index: &Index, files: &mut HashSet<Life>) -> Result<()> {
     let mut namings = Vec::new();
     scan_lives(index, |entry, life| {
-        let is_source = |change: &&Change| !change.meta.is_dir() && !change.class.is_regenerable();
-        let naming = entry
-            .change()
-            .filter(is_source)
-            .filter(|change| change.op.changes_name());
-        namings.extend(
-            naming
-                .zip(life)
-                .map(|(change, life)| (change.path.clone(), change.op.clone(), life)),
-        );
+        if let (Some(change), Some(life)) = (entry.change(), life)
+            && !change.meta.is_dir()
+            && !change.class.is_regenerable()
+            && change.op.changes_name()
+        {
+            namings.push((change.path.clone(), change.op.clone(), life));
+        }
         Ok(())
     })?;
     let mut taken_over = HashSet::new();

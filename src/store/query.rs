@@ -168,11 +168,8 @@ impl Index {
             }
             _ => None,
         };
-        Ok(self
-            .of_kind(EntryKind::Checkpoint, after)?
-            .into_iter()
-            .filter_map(named)
-            .collect())
+        let entries = self.of_kind(EntryKind::Checkpoint, after)?;
+        Ok(entries.into_iter().filter_map(named).collect())
     }
 
     /// What the name means now.
@@ -181,11 +178,9 @@ impl Index {
         wanted: &str,
         counts: impl FnMut(&RelPath, Seq) -> bool,
     ) -> Result<Option<Instant>> {
-        Ok(self
-            .checkpoints(Seq(0), counts)?
-            .into_iter()
-            .rfind(|(name, _)| name == wanted)
-            .map(|(_, at)| at))
+        let all = self.checkpoints(Seq(0), counts)?;
+        let latest = all.into_iter().rfind(|(name, _)| name == wanted);
+        Ok(latest.map(|(_, at)| at))
     }
 
     pub fn last_of_kind(&self, kind: EntryKind, upto: Seq) -> Result<Option<Entry>> {

@@ -120,10 +120,9 @@ impl Draft {
         let produced = produce(&mut |entry| {
             batch.push(entry);
             if batch.is_full() {
-                flush(std::mem::take(&mut batch), &mut self.generation)
-            } else {
-                Ok(())
+                flush(std::mem::take(&mut batch), &mut self.generation)?;
             }
+            Ok(())
         })?;
         flush(batch, &mut self.generation)?;
         self.copied = old.progress()?.last.seq;
@@ -141,19 +140,14 @@ impl Draft {
 }
 
 pub fn unchanged(index: &Index, sink: Sink<'_>) -> Result<Base> {
-    index
-        .scan(Seq(0), Seq::END, sink)
-        .and_then(|()| index.base())
+    index.scan(Seq(0), Seq::END, sink)?;
+    index.base()
 }
 
 impl Archive {
     pub fn rewrite_unchanged(&mut self) -> Result<()> {
-        let mut draft = Draft::new(
-            &self.layout,
-            &self.generation.index,
-            self.generation.number,
-            unchanged,
-        )?;
+        let Generation { index, number, .. } = &self.generation;
+        let mut draft = Draft::new(&self.layout, index, *number, unchanged)?;
         self.switch_to(&mut draft).map(drop)
     }
 
@@ -228,11 +222,7 @@ impl Archive {
 impl Store {
     /// The index as it is now, to be read without the archive's lock, and its generation.
     pub(super) fn snapshot(&self) -> Result<(Index, u64)> {
-        self.with_archive(|archive| {
-            archive
-                .snapshot()
-                .map(|index| (index, archive.generation.number))
-        })
+        self.with_archive(|archive| Ok((archive.snapshot()?, archive.generation.number)))
     }
 
     /// `produce` reads the old index, feeds the sink and returns the new base. The caller holds `maintenance`.
@@ -247,10 +237,8 @@ impl Store {
                 Ok(packs) => break packs,
                 Err(err) => {
                     _ = self.with_archive(|archive| {
-                        archive
-                            .generation
-                            .remove_others(&self.layout)
-                            .context("cannot delete a draft")
+                        let removed = archive.generation.remove_others(&self.layout);
+                        removed.context("cannot delete a draft")
                     });
                     if !is_full(&err) || (has_freed && !reserve.spend()) {
                         return Err(err);
@@ -327,21 +315,14 @@ impl Store {
         // The dead ones go first, because their room may be what copying needs.
         packs.sort_by_key(|(pack, _)| used.contains_key(pack));
         // Every mount starts a pack, so small ones pile up unless they are joined.
-        let many_small = packs
-            .iter()
-            .filter(|(pack, len)| *len < SMALL && used.contains_key(pack))
-            .count()
-            > 16;
+        let is_small = |(pack, len): &&(PackId, u64)| *len < SMALL && used.contains_key(pack);
+        let many_small = packs.iter().filter(is_small).count() > 16;
         for (pack, len) in packs {
+            let is_sparse = |used| used < len / 4 * 3 || (many_small && len < SMALL);
             let blobs = match used.get(&pack) {
                 None => Vec::new(),
                 Some(&used) if sweep != Sweep::Lazy && used < len => index.blobs_in(pack)?,
-                Some(&used)
-                    if !pack.is_regenerable()
-                        && (used < len / 4 * 3 || (many_small && len < SMALL)) =>
-                {
-                    index.blobs_in(pack)?
-                }
+                Some(&used) if !pack.is_regenerable() && is_sparse(used) => index.blobs_in(pack)?,
                 Some(_) => continue,
             };
             let mut reader = BlobReader::new(&self.layout)?;

@@ -23,13 +23,9 @@ impl Index {
         for entry in self.of_kind(EntryKind::ClockStep, eras[0].start.seq)? {
             if let (Event::ClockStep { to }, Some(last)) = (entry.event, eras.last_mut()) {
                 last.end = entry.seq.previous();
-                eras.push(Era {
-                    start: Instant {
-                        seq: entry.seq.previous(),
-                        time: to,
-                    },
-                    end: Seq::END,
-                });
+                let (seq, end) = (last.end, Seq::END);
+                let start = Instant { seq, time: to };
+                eras.push(Era { start, end });
             }
         }
         Ok(eras)

@@ -79,26 +79,17 @@ pub struct BackupReport {
 }
 
 impl From<BackupState> for BackupReport {
-    fn from(
-        BackupState {
-            place,
-            last,
-            behind_since,
-            is_running,
-            failure,
-        }: BackupState,
-    ) -> Self {
+    fn from(state: BackupState) -> Self {
+        let age = |since: Timestamp| (Timestamp::now().0 - since.0).max(1) as u64;
         Self {
-            target: PathName(place.into()),
-            time: last.as_ref().map(|last| Time(last.time)),
-            files: last.as_ref().map(|last| last.files),
-            snapshot: last.map(|last| last.id),
-            behind_seconds: behind_since.map_or(0, |since| {
-                ((Timestamp::now().0 - since.0).max(1) as u64).div_ceil(sys::clock::SECOND as u64)
-            }),
-            current: behind_since.is_none(),
-            running: is_running,
-            error: failure,
+            target: PathName(state.place.into()),
+            time: state.last.as_ref().map(|last| Time(last.time)),
+            files: state.last.as_ref().map(|last| last.files),
+            snapshot: state.last.map(|last| last.id),
+            behind_seconds: (state.behind_since.map_or(0, age)).div_ceil(sys::clock::SECOND as u64),
+            current: state.behind_since.is_none(),
+            running: state.is_running,
+            error: state.failure,
         }
     }
 }
@@ -176,13 +167,8 @@ pub fn remove_backup(workspace: &Workspace, typed: &Path) -> Result<RemovedBacku
 }
 
 pub fn backups(workspace: &Workspace) -> Result<Vec<BackupReport>> {
-    Ok(workspace
-        .client
-        .copies()?
-        .1
-        .into_iter()
-        .map(Into::into)
-        .collect())
+    let (_, states) = workspace.client.copies()?;
+    Ok(states.into_iter().map(Into::into).collect())
 }
 
 /// With `forgets_older`, the new snapshot is the only one that stays.
@@ -260,23 +246,17 @@ fn snapshots_of(
             .as_ref()
             .is_none_or(|wanted| Path::new(&snapshot.workspace).ends_with(wanted))
     });
-    match snapshots.first() {
-        _ if known.is_empty() => Err(BackupError::NoSnapshots {
-            place: place.into(),
-        }
-        .into()),
-        Some(first)
-            if snapshots
-                .iter()
-                .all(|snapshot| snapshot.workspace == first.workspace) =>
-        {
-            Ok(snapshots)
-        }
-        _ => Err(BackupError::WhichWorkspace {
-            list: known.iter().map(escape).collect::<Vec<_>>().join(", "),
-        }
-        .into()),
+    let is_one = snapshots
+        .first()
+        .is_some_and(|first| snapshots.iter().all(|it| it.workspace == first.workspace));
+    if known.is_empty() {
+        let place = place.into();
+        return Err(BackupError::NoSnapshots { place }.into());
+    } else if !is_one {
+        let list = known.iter().map(escape).collect::<Vec<_>>().join(", ");
+        return Err(BackupError::WhichWorkspace { list }.into());
     }
+    Ok(snapshots)
 }
 
 /// Makes a new workspace, with its history, from a backup.
@@ -307,11 +287,8 @@ pub fn recover(
     let restic = Restic::new(&target);
     let snapshots = snapshots_of(&restic, &target.place, options.workspace.as_deref())?;
     // Each has history up to its instant. The first one after a time is the likeliest to still have that time.
-    let time = match options
-        .at
-        .as_deref()
-        .map(|at| parse(at, &Timestamp::now().zoned()))
-    {
+    let now = Timestamp::now().zoned();
+    let time = match options.at.as_deref().map(|at| parse(at, &now)) {
         Some(Ok(When::Time { time, .. } | When::Age(time))) => Some(time),
         _ => None,
     };
@@ -332,13 +309,9 @@ pub fn recover(
         });
     let recovered = recovered.inspect_err(|_| {
         _ = sys::remove_tree(&layout.dir);
-        _ = sys::remove_tree(&dir).and_then(|()| {
-            if was_there {
-                std::fs::create_dir(&dir)
-            } else {
-                Ok(())
-            }
-        });
+        if sys::remove_tree(&dir).is_ok() && was_there {
+            _ = std::fs::create_dir(&dir);
+        }
     })?;
     state::shelter(&crate::location::absolute(&layout.dir)?);
     let rewind = options

@@ -32,9 +32,8 @@ impl Config {
     }
 
     pub fn from_source(source: &SettingsSource) -> Result<Self> {
-        Ok(source
-            .as_owner(|| Self::read(&source.files))?
-            .with_shipped(source.is_home))
+        let config = source.as_owner(|| Self::read(&source.files))?;
+        Ok(config.with_shipped(source.is_home))
     }
 
     fn with_shipped(mut self, is_home: bool) -> Self {
@@ -84,23 +83,17 @@ impl Config {
     }
 
     pub fn same_files(&self, other: &Self) -> bool {
-        self.files
-            .iter()
-            .map(|(_, text)| text)
-            .eq(other.files.iter().map(|(_, text)| text))
+        let [own, theirs] = [self, other].map(|it| it.files.iter().map(|(_, text)| text));
+        own.eq(theirs)
     }
 
     pub fn settings(&self) -> Result<Settings> {
-        let mut settings =
-            self.files
-                .iter()
-                .try_fold(Settings::default(), |below, (name, text)| {
-                    Settings::parse_accepted(text, &PathBuf::from(name)).map(|top| below.under(top))
-                })?;
-        (settings.quota, settings.durability) = (
-            self.quota.or(settings.quota),
-            self.durability.or(settings.durability),
-        );
+        let mut settings = Settings::default();
+        for (name, text) in &self.files {
+            settings = settings.under(Settings::parse_accepted(text, name.as_ref())?);
+        }
+        settings.quota = self.quota.or(settings.quota);
+        settings.durability = self.durability.or(settings.durability);
         Ok(settings)
     }
 }
@@ -116,9 +109,8 @@ pub fn store_policy(settings: &Settings, rules: &Arc<Rules>, layout: &Layout) ->
     let mut limits = settings.limits(disk.total);
     // The system's disk is not for one user's settings to fill.
     if layout.dir.starts_with(crate::location::SYSTEM_STATE) {
-        limits.floor = limits
-            .floor
-            .max(Settings::default().limits(disk.total).floor);
+        let usual = Settings::default().limits(disk.total);
+        limits.floor = limits.floor.max(usual.floor);
     }
     Ok(Policy {
         limits,

@@ -11,9 +11,9 @@ use serde_json::{Map, Value};
 
 use super::{Config, SHIPPED};
 use crate::error::{Context, Result};
-use crate::location::{Location, SettingsSource};
+use crate::location::{Location, MountKind, SettingsSource};
 use crate::policy::HOME_SETTINGS;
-use crate::store::Layout;
+use crate::store::{Identity, Layout};
 
 const COPIES: [&str; 2] = ["settings", "spare-settings"];
 const CHECKSUM: &str = "checksum";
@@ -141,17 +141,11 @@ impl Config {
     }
 
     pub fn last_used(layout: &Layout) -> Self {
-        Self::saved(layout).unwrap_or_else(|| match layout.identity() {
-            Some(identity) => {
-                let location = Location {
-                    root: identity.path,
-                    layout: layout.clone(),
-                    mount: None,
-                };
-                Self::last_used_with(layout, &location.settings_source())
-            }
+        let source = |identity: Identity| SettingsSource::of(&identity.path, MountKind::of(layout));
+        match layout.identity().map(source) {
+            Some(source) => Self::last_used_with(layout, &source),
             None => Self::for_worker(layout),
-        })
+        }
     }
 
     /// The settings as their files have them. Those of a home may have been deleted with it, and

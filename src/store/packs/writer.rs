@@ -139,18 +139,13 @@ impl PackWriter {
         match index.place(&blob)? {
             // The new copy also serves the records that named the damaged one.
             Some(place) if !self.is_sound(&blob, place) => {
-                kind = if place.pack.is_regenerable() {
-                    kind
-                } else {
-                    place.pack.kind()
-                };
+                if !place.pack.is_regenerable() {
+                    kind = place.pack.kind();
+                }
             }
             Some(place) if !place.pack.is_regenerable() => {
-                if self
-                    .unclaimed
-                    .get(&place.pack)
-                    .is_some_and(|&from| place.offset >= from)
-                {
+                let unclaimed = self.unclaimed.get(&place.pack);
+                if unclaimed.is_some_and(|&from| place.offset >= from) {
                     self.added += u64::from(place.size);
                 }
                 return Ok(blob);
@@ -178,16 +173,9 @@ impl PackWriter {
     }
 
     fn is_sound(&mut self, blob: &BlobId, place: BlobLocation) -> bool {
-        let is_new = self
-            .open
-            .iter()
-            .flatten()
-            .any(|pack| pack.id == place.pack && place.offset >= pack.committed);
-        is_new
-            || self
-                .reader
-                .payload(place)
-                .is_ok_and(|payload| payload.starts_with(&blob.0))
+        let is_new = |pack: &OpenPack| pack.id == place.pack && place.offset >= pack.committed;
+        self.open.iter().flatten().any(is_new)
+            || (self.reader.payload(place)).is_ok_and(|payload| payload.starts_with(&blob.0))
     }
 
     /// Adds a frame whose payload is `parts`.
@@ -211,16 +199,11 @@ impl PackWriter {
             empty => {
                 let id = PackId::new(self.next, kind);
                 self.next += 1;
-                let file = File::options()
-                    .write(true)
-                    .create_new(true)
-                    .mode(if kind == PackKind::Private {
-                        0o600
-                    } else {
-                        0o644
-                    })
-                    .open(id.path(&self.layout))
-                    .context(WRITING)?;
+                let mut options = File::options();
+                let is_private = kind == PackKind::Private;
+                options.write(true).create_new(true);
+                options.mode(if is_private { 0o600 } else { 0o644 });
+                let file = options.open(id.path(&self.layout)).context(WRITING)?;
                 sync_dir(&self.layout.packs()).context(WRITING)?;
                 empty.insert(OpenPack {
                     id,
