@@ -184,10 +184,8 @@ impl Server {
         }): Parameters<LogInput>,
     ) -> CallToolResult {
         self.answer(|workspace, out| {
-            let (work, search) = (
-                of.as_ref().map(id).transpose()?,
-                search.map(String::into_bytes),
-            );
+            let work = of.as_ref().map(id).transpose()?;
+            let search = search.map(String::into_bytes);
             let options = LogOptions {
                 paths,
                 actor,

@@ -135,13 +135,11 @@ fn ask_model(
         url.trim_end_matches('/')
             .trim_end_matches("/chat/completions")
     );
-    let (began, key) = (
-        std::time::Instant::now(),
-        judge
-            .api_key_env
-            .as_ref()
-            .and_then(|name| std::env::var(name).ok()),
-    );
+    let began = std::time::Instant::now();
+    let key = judge
+        .api_key_env
+        .as_ref()
+        .and_then(|name| std::env::var(name).ok());
     let post = |body: &Value| {
         let config = ureq::Agent::config_builder()
             .timeout_global(Some(timeout(judge).saturating_sub(began.elapsed())))

@@ -165,12 +165,10 @@ impl<'a> ToolArguments<'a> {
         else {
             return (sources, Vec::new());
         };
-        let (place, whole) = (
-            self.call.cwd.join(&target),
-            ["-T", "-n", "--no-target-directory"]
-                .iter()
-                .any(|flag| has_word(self.call, flag)),
-        );
+        let place = self.call.cwd.join(&target);
+        let whole = ["-T", "-n", "--no-target-directory"]
+            .iter()
+            .any(|flag| has_word(self.call, flag));
         let inside = |source: &String| {
             Path::new(source)
                 .file_name()

@@ -191,10 +191,8 @@ impl<'a> Restic<'a> {
                 tags.iter()
                     .find_map(|tag| tag.strip_prefix(name)?.strip_prefix('='))
             };
-            let (time, files) = (
-                Timestamp(tag("at")?.parse().ok()?),
-                tag("files")?.parse().ok()?,
-            );
+            let time = Timestamp(tag("at")?.parse().ok()?);
+            let files = tag("files")?.parse().ok()?;
             Some(Snapshot {
                 id,
                 time,

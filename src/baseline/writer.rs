@@ -261,10 +261,8 @@ impl BaselineWriter {
         if !self.is_on() {
             return Err(BaselineError::SwitchedOff.into());
         }
-        let (store, deadline) = (
-            self.store(),
-            patience.map(|patience| Instant::now() + patience),
-        );
+        let store = self.store();
+        let deadline = patience.map(|patience| Instant::now() + patience);
         let _hurry = self.urgency.hurry();
         let turn = match deadline {
             Some(deadline) => self

@@ -89,10 +89,8 @@ pub struct RewindArgs {
 }
 
 pub fn rewind(cli: &Cli, args: RewindArgs) -> Result<Completion> {
-    let (workspace, flags) = (
-        cli.history(args.earlier.earlier, Some(&args.when))?,
-        args.flags,
-    );
+    let workspace = cli.history(args.earlier.earlier, Some(&args.when))?;
+    let flags = args.flags;
     let mut options = RewindOptions {
         when: args.when,
         paths: args.paths,

@@ -65,10 +65,8 @@ pub fn run(cli: &Cli, args: RulesArgs) -> Result<Completion> {
             words: Some(words),
             yes,
         } => {
-            let (mut rules, asks) = (
-                api::propose_rules(&workspace, &words)?,
-                !yes && cli.can_ask(),
-            );
+            let mut rules = api::propose_rules(&workspace, &words)?;
+            let asks = !yes && cli.can_ask();
             for rule in &mut rules {
                 if yes || (asks && confirm(&format!("Add the rule: {rule} ?"))?) {
                     api::accept_rule(&workspace, rule)?;

@@ -629,11 +629,9 @@ impl Filesystem for Callbacks {
         let _request = self.begin_request(req);
         match self.overlay.statfs(Ino(ino.0)) {
             Ok(disk) => {
-                let (block, name, fragment) = (
-                    disk.block_size() as u32,
-                    disk.name_max() as u32,
-                    disk.fragment_size() as u32,
-                );
+                let block = disk.block_size() as u32;
+                let name = disk.name_max() as u32;
+                let fragment = disk.fragment_size() as u32;
                 reply.statfs(
                     disk.blocks(),
                     disk.blocks_free(),

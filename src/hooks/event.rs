@@ -70,10 +70,8 @@ pub fn read(product: Product, bytes: impl BufRead) -> Option<HookEvent> {
     let name = text(&["hook_event_name"]).or(may_be_call.then(|| "PreToolUse".into()))?;
     let conversation = text(&["conversation_id", "session_id"]).unwrap_or_default();
     let tool = || {
-        let (name, input) = (
-            text(&["tool_name"]).unwrap_or_default(),
-            input.unwrap_or_default(),
-        );
+        let name = text(&["tool_name"]).unwrap_or_default();
+        let input = input.unwrap_or_default();
         // Gemini CLI gives a call no id, but repeats its input afterwards.
         let id = text(&["tool_use_id"]).unwrap_or_else(|| {
             blake3::hash(format!("{conversation}{name}{}", input.value).as_bytes())

@@ -131,15 +131,13 @@ fn notice(root: &Path, paths: &BTreeSet<PathName>) -> String {
     } else {
         ""
     };
-    let (root, names) = (
-        json!(root.to_string_lossy()),
-        json!(
-            paths
-                .iter()
-                .take(PATHS_TOLD)
-                .map(ToString::to_string)
-                .collect::<Vec<_>>()
-        ),
+    let root = json!(root.to_string_lossy());
+    let names = json!(
+        paths
+            .iter()
+            .take(PATHS_TOLD)
+            .map(ToString::to_string)
+            .collect::<Vec<_>>()
     );
     format!(
         "Since the last prompt, changes in {root} were taken back with RewindFS. Read these files again before you rely on them or edit them, \

@@ -94,10 +94,8 @@ pub fn lock(layout: &Layout) -> Result<File> {
 /// Waits for a rewind that is being applied to end. Whoever holds the lock without a goal on disk is
 /// not waited for long.
 pub fn await_end(layout: &Layout) -> Option<File> {
-    let (file, began) = (
-        layout.lock_file("rewind.lock").ok()?,
-        std::time::Instant::now(),
-    );
+    let file = layout.lock_file("rewind.lock").ok()?;
+    let began = std::time::Instant::now();
     while file.try_lock().is_err()
         && (RestoreIntent::exists(layout) || began.elapsed().as_secs() < 5)
     {

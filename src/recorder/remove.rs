@@ -215,10 +215,8 @@ impl<'a> Victim<'a> {
             recorder.ctime_of(&self.handle.file)
         };
         if is_removed {
-            let (name, held) = (
-                (self.place.parent, self.place.name),
-                self.hold.filter(|_| self.is_held),
-            );
+            let name = (self.place.parent, self.place.name);
+            let held = self.hold.filter(|_| self.is_held);
             self.op.inodes.unlinked(meta.ino, name, self.handle, held);
         }
         ctime

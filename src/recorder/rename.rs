@@ -50,10 +50,8 @@ impl<'a> Move<'a> {
 
     /// Its departure and its arrival, which comes `arrives` entries later.
     fn records(&self, op: &Operation<'_>, class: Class, arrives: u8) -> io::Result<(Event, Event)> {
-        let (from, to) = (
-            op.at.current_path(&self.from)?,
-            op.at.current_path(&self.to)?,
-        );
+        let from = op.at.current_path(&self.from)?;
+        let to = op.at.current_path(&self.to)?;
         let adopted = self.adopted;
         let mut out = op.change(Op::MovedOut { to, arrives }, &self.from, class, self.meta)?;
         let mut arrival = op.change(Op::MovedIn { from, adopted }, &self.to, class, self.meta)?;

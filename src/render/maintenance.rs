@@ -73,10 +73,8 @@ impl Render for GcReport {
     }
 
     fn render(&self, out: &mut Out<'_>) {
-        let (before, after) = (
-            show_size(self.store_bytes_before),
-            show_size(self.store_bytes),
-        );
+        let before = show_size(self.store_bytes_before);
+        let after = show_size(self.store_bytes);
         out.line(format_args!(
             "The store went from {before} to {after}. History starts at {}.",
             self.history_start
@@ -86,13 +84,12 @@ impl Render for GcReport {
 
 impl Render for PurgeReport {
     fn render(&self, out: &mut Out<'_>) {
-        let (versions, names) = (
-            count(self.versions, "saved version"),
-            self.paths
-                .iter()
-                .map(ToString::to_string)
-                .collect::<Vec<_>>(),
-        );
+        let versions = count(self.versions, "saved version");
+        let names = self
+            .paths
+            .iter()
+            .map(ToString::to_string)
+            .collect::<Vec<_>>();
         out.line(format_args!(
             "Erased {versions} of {}, and the command lines of the steps that changed them.",
             names.join(", ")

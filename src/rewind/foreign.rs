@@ -181,10 +181,8 @@ impl<'a> Restorer<'a> {
     }
 
     fn is_as_wanted(&self, want: &Node, live: &Pinned<'_>) -> OrDoubt<bool> {
-        let (then, live) = (
-            self.history.at(want.at),
-            Node::live(live.path.clone(), live.meta),
-        );
+        let then = self.history.at(want.at);
+        let live = Node::live(live.path.clone(), live.meta);
         Ok(want.permissions() == live.permissions()
             && then
                 .mismatch(want, (self.history.files(), &live))?

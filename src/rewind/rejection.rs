@@ -91,10 +91,8 @@ impl Rejection {
                 let mut between = kept
                     .iter()
                     .filter(|(_, other)| other.last > run.first && other.first < last);
-                let (began, ended) = (
-                    history.steps().bounds(run)?.0.time,
-                    history.steps().bounds(&span)?.1.time,
-                );
+                let began = history.steps().bounds(run)?.0.time;
+                let ended = history.steps().bounds(&span)?.1.time;
                 let has_gap = (history.gaps.iter()).any(|gap| gap.to > began && gap.from < ended);
                 if !has_gap && !between.any(|(other, _)| other.iter().any(|it| area.meets(it))) {
                     (span.first, span.last) = (run.first, last);

@@ -151,10 +151,8 @@ impl Service {
 
     /// History must know which paths were skipped when, or it would take them for unchanged.
     fn note_skips(&self) -> Result<()> {
-        let (store, patterns) = (
-            self.store(),
-            self.recorder.coverage.rules().patterns(Action::Skip),
-        );
+        let store = self.store();
+        let patterns = self.recorder.coverage.rules().patterns(Action::Skip);
         let last = store.read(|index| index.last_of_kind(EntryKind::Skips, Seq::END))?;
         let is_known = match last.map(|entry| entry.event) {
             Some(Event::Skips { patterns: known }) => known == patterns,

@@ -172,11 +172,10 @@ impl Store {
 
     /// How many more bytes the baseline may take.
     pub fn baseline_room(&self) -> i64 {
-        let (limits, used) = (
-            self.limits(),
-            self.quota_use()
-                .saturating_sub(self.layout.regenerable_use()),
-        );
+        let limits = self.limits();
+        let used = self
+            .quota_use()
+            .saturating_sub(self.layout.regenerable_use());
         let in_quota = (limits.quota / 100 * MOST_PERCENT) as i64 - used as i64;
         in_quota.min(self.spare().1 - limits.floor.max(LEAST_FREE) as i64)
     }

@@ -278,13 +278,11 @@ mod tests {
         };
         assert_eq!(read::<Body>(&BODY, (1u32, 2u64, Some(u32::MAX))), held);
 
-        let (at, instant) = (
-            (1u64, 2i64),
-            Instant {
-                seq: Seq(1),
-                time: Timestamp(2),
-            },
-        );
+        let at = (1u64, 2i64);
+        let instant = Instant {
+            seq: Seq(1),
+            time: Timestamp(2),
+        };
         let base: Base = read(&BASE, (at, at, vec![(at, at)], vec![7u64], 8u64, 9u64));
         assert_eq!(
             (base.thinned, base.last_step),

@@ -260,12 +260,10 @@ impl Index {
         let db = self.lock();
         let mut insert = db.prepare_cached("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?)")?;
         for entry in entries {
-            let (seq, kind, step, change) = (
-                entry.seq.0 as i64,
-                EntryKind::of(&entry.event),
-                entry.event.step(),
-                entry.change(),
-            );
+            let seq = entry.seq.0 as i64;
+            let kind = EntryKind::of(&entry.event);
+            let step = entry.event.step();
+            let change = entry.change();
             let path = change.map(|change| paths[&change.path]);
             let ino = change
                 .filter(|_| kind != EntryKind::Blind)

@@ -11,10 +11,8 @@ impl Index {
         if step.session.is_none() && step.directory.is_none() {
             return Ok(());
         }
-        let (session, prompt) = (
-            step.session_id().map(|id| id.0 as i64),
-            step.prompt_id().map(|id| id.0 as i64),
-        );
+        let session = step.session_id().map(|id| id.0 as i64);
+        let prompt = step.prompt_id().map(|id| id.0 as i64);
         let directory = step.directory.as_ref().map(RelPath::as_bytes);
         self.run(
             "INSERT OR REPLACE INTO members VALUES (?, ?, ?, ?)",

@@ -33,11 +33,10 @@ impl Index {
 
     /// The position that history had reached when the clock of `era` showed `time`.
     pub fn instant_in(&self, era: &Era, time: Timestamp) -> Result<Instant> {
-        let (mut low, mut high) = (
-            era.start.seq,
-            self.entry_up_to(era.end)?
-                .map_or(era.start.seq, |entry| entry.seq),
-        );
+        let mut low = era.start.seq;
+        let mut high = self
+            .entry_up_to(era.end)?
+            .map_or(era.start.seq, |entry| entry.seq);
         while low < high {
             let middle = Seq(low.0 + (high.0 - low.0) / 2);
             match self.entry_after(middle)? {

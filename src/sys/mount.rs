@@ -206,11 +206,9 @@ pub(super) fn set_propagation(path: &Path, kind: MsFlags) -> io::Result<()> {
 
 pub fn attach(copy: impl AsFd, place: impl AsFd) -> io::Result<()> {
     let flags = libc::MOVE_MOUNT_F_EMPTY_PATH | libc::MOVE_MOUNT_T_EMPTY_PATH;
-    let (copy, place, itself) = (
-        copy.as_fd().as_raw_fd(),
-        place.as_fd().as_raw_fd(),
-        c"".as_ptr(),
-    );
+    let copy = copy.as_fd().as_raw_fd();
+    let place = place.as_fd().as_raw_fd();
+    let itself = c"".as_ptr();
     // SAFETY: the paths are NUL-terminated.
     check(unsafe { libc::syscall(libc::SYS_move_mount, copy, itself, place, itself, flags) })
         .map(drop)

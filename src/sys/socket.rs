@@ -15,10 +15,8 @@ pub const MOST_FDS: usize = 253;
 pub fn send_fds(socket: &UnixStream, byte: u8, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
     let fds: Vec<RawFd> = fds.iter().map(AsRawFd::as_raw_fd).collect();
     let attached = (!fds.is_empty()).then_some(ControlMessage::ScmRights(&fds));
-    let (bytes, flags) = (
-        [IoSlice::new(std::slice::from_ref(&byte))],
-        MsgFlags::MSG_NOSIGNAL,
-    );
+    let bytes = [IoSlice::new(std::slice::from_ref(&byte))];
+    let flags = MsgFlags::MSG_NOSIGNAL;
     socket::sendmsg::<()>(socket.as_raw_fd(), &bytes, attached.as_slice(), flags, None)?;
     Ok(())
 }

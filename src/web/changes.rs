@@ -64,10 +64,8 @@ impl Visit<'_> {
 
     /// What lies beyond `own`, which is where an agent worked, is marked.
     pub fn changes(&self, own_page: &'static str, own: Option<&Path>) -> Result<Markup> {
-        let (diff, first) = (
-            self.diff(self.query.path("within").into_iter().collect())?,
-            self.query.parsed("first").unwrap_or(0),
-        );
+        let diff = self.diff(self.query.path("within").into_iter().collect())?;
+        let first = self.query.parsed("first").unwrap_or(0);
         let mut reports: Vec<_> = diff
             .entries()
             .map(|entry| entry.report())
@@ -82,10 +80,8 @@ impl Visit<'_> {
                 !is_outside(&report.path.0),
             )
         });
-        let (here, work) = (
-            Address::like(own_page, self.query).without("done"),
-            self.query.parsed::<WorkName>("id"),
-        );
+        let here = Address::like(own_page, self.query).without("done");
+        let work = self.query.parsed::<WorkName>("id");
         Ok(html! {
             div.subheading {
                 h2 { (count(diff.counts.total(), "path")) " changed" }

@@ -166,10 +166,8 @@ pub fn hunk(path: &Path, hunk: &Hunk, most: usize) -> Markup {
         .take(most)
         .map(|(sign, line)| (sign, readable(line)))
         .collect();
-    let (mut painters, mut numbers) = (
-        [Painter::of(path), Painter::of(path)],
-        [hunk.old.start, hunk.new.start],
-    );
+    let mut painters = [Painter::of(path), Painter::of(path)];
+    let mut numbers = [hunk.old.start, hunk.new.start];
     let mut paint = |side: usize, class: &str, text: &str, marked: &[Range<usize>]| {
         numbers[side] += 1;
         row(class, numbers[side], painters[side].line(text, marked))

@@ -80,11 +80,9 @@ impl Visit<'_> {
     }
 
     pub fn directory(&self) -> Result<Answer> {
-        let (dir, when, first) = (
-            self.query.path("path").unwrap_or_default(),
-            self.when(),
-            self.query.parsed("first").unwrap_or(0),
-        );
+        let dir = self.query.path("path").unwrap_or_default();
+        let when = self.when();
+        let first = self.query.parsed("first").unwrap_or(0);
         let listing = api::listing(&self.workspace, when, &dir)?;
         let here = self.to("files").with("path", &dir);
         let rewind = self
@@ -133,15 +131,11 @@ impl Visit<'_> {
     }
 
     fn contents(&self, path: &Path, version: &Version, raw: &Address) -> Result<Markup> {
-        let (head, first) = (
-            version.head(LONGEST_SHOWN)?,
-            self.query.parsed("first").unwrap_or(0),
-        );
+        let head = version.head(LONGEST_SHOWN)?;
+        let first = self.query.parsed("first").unwrap_or(0);
         let lines: Vec<&[u8]> = head.split_inclusive(|&byte| byte == b'\n').collect();
-        let (shown, is_picture) = (
-            lines.get(first..).unwrap_or_default(),
-            page::picture_type(path).is_some(),
-        );
+        let shown = lines.get(first..).unwrap_or_default();
+        let is_picture = page::picture_type(path).is_some();
         Ok(html! {
             @if is_picture { div.pictures { figure { img src=(raw) alt="This version"; } } }
             @if head.is_empty() { p.note { "It is empty." } }
@@ -177,10 +171,8 @@ impl Visit<'_> {
         let of = |stop: &Stop<'_>| self.to("file").with("path", &path.0).with("at", &stop.when);
         let newer = at.and_then(|at| stops[..at].iter().rfind(|stop| stop.is_there));
         let older = at.and_then(|at| stops[at + 1..].iter().find(|stop| stop.is_there));
-        let (raw, here) = (
-            self.to("raw").with("path", &then.0).with("at", when),
-            self.to("file").with("path", &path.0).with("at", when),
-        );
+        let raw = self.to("raw").with("path", &then.0).with("at", when);
+        let here = self.to("file").with("path", &path.0).with("at", when);
         let compare = |other: &Stop<'_>, is_older: bool| {
             let (from, to) = if is_older {
                 (&*other.when, when)
@@ -269,10 +261,8 @@ impl Visit<'_> {
     }
 
     pub fn deleted(&self) -> Result<Answer> {
-        let (files, first) = (
-            self.deleted_files()?,
-            self.query.parsed("first").unwrap_or(0),
-        );
+        let files = self.deleted_files()?;
+        let first = self.query.parsed("first").unwrap_or(0);
         let main = html! {
             div.heading { h1 { "Deleted from " span.path { (page::short(self.workspace.place())) } } }
             section.card {

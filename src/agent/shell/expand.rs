@@ -278,10 +278,8 @@ impl ShellScope {
         };
         let trim =
             |parameter: &Parameter, pattern: &Option<String>, from_end: bool, largest: bool| {
-                let (value, pattern) = (
-                    value(parameter)?,
-                    glob::Pattern::new(&literal(pattern)?).ok()?,
-                );
+                let value = value(parameter)?;
+                let pattern = glob::Pattern::new(&literal(pattern)?).ok()?;
                 // Each cut as what goes and what stays.
                 let mut cuts = (0..=value.len())
                     .filter_map(|at| value.split_at_checked(at))

@@ -340,11 +340,9 @@ impl AgentWorkspace {
     /// The paths that have been taken back, as far as they concern the agent's conversation.
     pub fn taken_back(&self, since: Seq) -> Result<BTreeSet<PathName>> {
         let workspace = &self.workspace;
-        let (session, history, mut paths) = (
-            own_session(workspace)?,
-            workspace.client.history()?,
-            BTreeSet::new(),
-        );
+        let session = own_session(workspace)?;
+        let history = workspace.client.history()?;
+        let mut paths = BTreeSet::new();
         let repository = workspace.repository(&history, &[])?.now;
         let is_no_news = |step: &Step| {
             step.kind == StepKind::Command

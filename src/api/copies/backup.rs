@@ -265,13 +265,11 @@ pub fn recover(
     options: &RecoverOptions,
     progress: Progress<'_>,
 ) -> Result<RecoverReport> {
-    let (dir, target) = (
-        locate(here, &options.dir)?,
-        Destination::new(
-            Destination::place_of(here, &options.target)?,
-            &here.join(&options.password_file),
-        )?,
-    );
+    let dir = locate(here, &options.dir)?;
+    let target = Destination::new(
+        Destination::place_of(here, &options.target)?,
+        &here.join(&options.password_file),
+    )?;
     let (layout, was_there) = (Location::usual_store(&dir), dir.exists());
     if was_there && !std::fs::read_dir(&dir).is_ok_and(|mut entries| entries.next().is_none()) {
         return Err(UseError::NotEmpty { dir: dir.into() }.into());

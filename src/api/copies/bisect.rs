@@ -67,10 +67,8 @@ fn try_at(
     at: Instant,
     after: Option<&StepSpan>,
 ) -> Result<Trial> {
-    let (scratch, history) = (
-        scratch(workspace, options.scratch.as_deref())?,
-        workspace.snapshot()?,
-    );
+    let scratch = scratch(workspace, options.scratch.as_deref())?;
+    let history = workspace.snapshot()?;
     history.instants().check_has(at)?;
     let top_then = history.renames().directory_origin(top, at.seq)?;
     let here = workspace

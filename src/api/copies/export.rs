@@ -218,12 +218,10 @@ pub fn export(
     let history = workspace.rechecked_snapshot(true)?;
     let resolved = workspace.resolve_for(&history, when, &[])?;
     let scope = workspace.scope(&history, &[resolved.at], all)?;
-    let (dir, top) = (
-        locate_outside(workspace, dir, scope.top())?,
-        history
-            .renames()
-            .directory_origin(scope.top(), resolved.at.seq)?,
-    );
+    let dir = locate_outside(workspace, dir, scope.top())?;
+    let top = history
+        .renames()
+        .directory_origin(scope.top(), resolved.at.seq)?;
     if dir.exists() && !std::fs::read_dir(&dir).is_ok_and(|mut entries| entries.next().is_none()) {
         return Err(UseError::NotEmpty { dir: dir.into() }.into());
     }

@@ -88,10 +88,8 @@ pub(in crate::api) fn explain_lapse(
     workspace: &Workspace,
     lapse: NotRecording,
 ) -> (String, String) {
-    let (root, word) = (
-        escape(&workspace.location().root),
-        quoted(&workspace.location().root),
-    );
+    let root = escape(&workspace.location().root);
+    let word = quoted(&workspace.location().root);
     let reenter = if workspace.place() == workspace.location().root {
         "cd \"$PWD\"".into()
     } else {

@@ -287,10 +287,8 @@ impl Comparison {
         all: bool,
     ) -> Result<Self> {
         let scope = workspace.scope(history, &[history.steps().bounds_of(id)?.0], all)?;
-        let (selection, spans) = (
-            workspace.select_following(history, &scope, specs)?,
-            history.steps().of(id)?,
-        );
+        let selection = workspace.select_following(history, &scope, specs)?;
+        let spans = history.steps().of(id)?;
         let name = WorkName(id);
         Ok(Self {
             compared: match id {

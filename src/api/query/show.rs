@@ -150,15 +150,11 @@ pub(in crate::api) fn where_to_look(
     ))
 }
 pub fn show(workspace: &Workspace, when: &str, typed: &Path) -> Result<Version> {
-    let (path, mut history) = (
-        workspace.path(typed)?,
-        workspace.rechecked_snapshot(!workspace.location().root.exists())?,
-    );
+    let path = workspace.path(typed)?;
+    let mut history = workspace.rechecked_snapshot(!workspace.location().root.exists())?;
     let resolved = workspace.resolve_for(&history, when, std::slice::from_ref(&path))?;
-    let (then, time) = (
-        workspace.name_at(&history, &path, resolved.at)?,
-        Time(resolved.at.time),
-    );
+    let then = workspace.name_at(&history, &path, resolved.at)?;
+    let time = Time(resolved.at.time);
     let mut tries = 0;
     let node = loop {
         match history

@@ -120,10 +120,8 @@ impl RevertSubject<'_> {
                 .iter_mut()
                 .for_each(|rejection| rejection.changes.retain(|(change, _)| !only_moves(change)));
         }
-        let (mut named, mut paths) = (
-            self.specs.iter().filter(|spec| !spec.is_exclusion),
-            Vec::new(),
-        );
+        let mut named = self.specs.iter().filter(|spec| !spec.is_exclusion);
+        let mut paths = Vec::new();
         for spec in named.clone() {
             if spec.glob.is_none() {
                 paths.push(spec.path.clone());
@@ -292,10 +290,8 @@ fn subject<'a>(
         .iter()
         .map(|name| Ok(history.steps().bounds_of(name.0)?.0))
         .collect::<Result<Vec<_>>>()?;
-    let (scope, mut specs) = (
-        workspace.scope(history, &instants, options.breadth.all)?,
-        workspace.specs(history, &options.paths)?,
-    );
+    let scope = workspace.scope(history, &instants, options.breadth.all)?;
+    let mut specs = workspace.specs(history, &options.paths)?;
     let mut spans = chosen_steps(history, &scope, &options.steps)?;
     if let Some(seen) = options.seen {
         spans.retain(|span| span.first <= seen);

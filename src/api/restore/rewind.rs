@@ -50,10 +50,8 @@ fn restored_repository(
     if all {
         return Ok(Default::default());
     }
-    let (mut repository, since) = (
-        workspace.repository(history, instants)?,
-        instants.iter().copied().min().unwrap_or(history.base.start),
-    );
+    let mut repository = workspace.repository(history, instants)?;
+    let since = instants.iter().copied().min().unwrap_or(history.base.start);
     if repository.now != *scope.top() && !scope.top().is_root() {
         repository = Repository {
             now: scope.top().clone(),
@@ -72,10 +70,8 @@ fn checkout_after_outside(
     dir: &RelPath,
     at: Instant,
 ) -> Result<Checkout> {
-    let (rest, saved) = (
-        scope.reached_elsewhere(history, at)?,
-        history.index.of_kind(EntryKind::Outside, at.seq)?,
-    );
+    let rest = scope.reached_elsewhere(history, at)?;
+    let saved = history.index.of_kind(EntryKind::Outside, at.seq)?;
     let goes = |worktree: &Path| {
         match workspace.location().relative(worktree) {
         Some(inside) => rest.as_ref().is_some_and(|rest| rest.contains(&inside)) && matches!(history.node(&inside, at), Ok(None)),
@@ -154,11 +150,9 @@ fn named_paths(
             .collect());
     }
     let is_free = |path: &RelPath, at| matches!(history.node(path, at), Ok(None));
-    let (path, time, is_gone) = (
-        scope.name(&spec.path),
-        Time(at.time),
-        is_free(&spec.path, History::NOW),
-    );
+    let path = scope.name(&spec.path);
+    let time = Time(at.time);
+    let is_gone = is_free(&spec.path, History::NOW);
     if (is_gone || options.must_have_existed)
         && is_free(&workspace.name_at(history, &spec.path, at)?, at)
     {

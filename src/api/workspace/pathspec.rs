@@ -228,10 +228,8 @@ impl Workspace {
 
     /// Whether a word leads into a tree that tools can make again, and whether one leads into `.git`.
     pub(in crate::api) fn names_noise(history: &History, specs: &[Spec]) -> (bool, bool) {
-        let (mut trees, mut named) = (
-            RegenerableTrees::new(history),
-            specs.iter().filter(|spec| !spec.is_exclusion),
-        );
+        let mut trees = RegenerableTrees::new(history);
+        let mut named = specs.iter().filter(|spec| !spec.is_exclusion);
         (
             named
                 .clone()

@@ -236,10 +236,8 @@ impl Comparison<'_, '_> {
             // What is there now may have been made after this recheck.
             return self.leave_to_later(path, row.as_ref(), None).map(|_| false);
         };
-        let (then, live) = (
-            row.as_ref().map(|row| row.item.meta),
-            now.as_ref().map(|now| now.meta),
-        );
+        let then = row.as_ref().map(|row| row.item.meta);
+        let live = now.as_ref().map(|now| now.meta);
         let is_copied = |live: &Meta| row.as_ref().is_some_and(|row| row.item.is_version(live));
         if !has_records && live.is_some_and(|live| !live.is_dir() && is_copied(&live)) {
             return Ok(true);

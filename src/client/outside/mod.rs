@@ -190,12 +190,10 @@ impl Client {
             .iter()
             .filter(|_| call.is_some())
             .map(|pattern| (Action::Skip, &*pattern.0));
-        let (cursor, limit) = (
-            RootDir::open("/".as_ref())
-                .context("cannot open /")?
-                .cursor(),
-            settings.outside.limit.unwrap_or(USUAL_LIMIT),
-        );
+        let cursor = RootDir::open("/".as_ref())
+            .context("cannot open /")?
+            .cursor();
+        let limit = settings.outside.limit.unwrap_or(USUAL_LIMIT);
         // A rewind must be able to save at least what it replaces.
         let limit = if call.is_some() {
             limit

@@ -49,10 +49,8 @@ impl<'a> RevertDraft<'a> {
         at: Instant,
         step: StepId,
     ) -> OrDoubt<RelPath> {
-        let (name, place) = (
-            self.history.renames().place_now(path, at.seq)?,
-            self.history.renames().place_after(path, at, &self.moves)?,
-        );
+        let name = self.history.renames().place_now(path, at.seq)?;
+        let place = self.history.renames().place_after(path, at, &self.moves)?;
         let is_at_place = |key: &RelPath| {
             self.files
                 .get(key)

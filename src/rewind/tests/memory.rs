@@ -219,10 +219,8 @@ impl WritableTree for MemoryTree {
     fn link(&mut self, from: &RelPath, to: &RelPath) -> io::Result<()> {
         let tables = &mut *self.tables.lock();
         tables.check_free(to)?;
-        let (source, linked) = (
-            tables.change(Op::Attr, from)?,
-            tables.change(Op::Linked { adopted: false }, from)?,
-        );
+        let source = tables.change(Op::Attr, from)?;
+        let linked = tables.change(Op::Linked { adopted: false }, from)?;
         if source.meta.is_dir() {
             return Err(errno(sys::EPERM));
         }

@@ -55,10 +55,8 @@ impl World {
         };
         let store = Arc::new(Store::open(&layout, None, policy, None).unwrap());
         store.open_session().unwrap();
-        let (tree, dice) = (
-            MemoryTree::new(store.clone()),
-            fastrand::Rng::with_seed(seed),
-        );
+        let tree = MemoryTree::new(store.clone());
+        let dice = fastrand::Rng::with_seed(seed);
         Self {
             tree,
             store,
@@ -189,10 +187,8 @@ impl World {
         meanwhile: impl FnOnce(&mut Self),
     ) -> RestoreOutcome {
         let history = self.history();
-        let (plan, seen) = (
-            rewind::plan(&history, goal, &Round::first(goal, &kind)).unwrap(),
-            history.latest().unwrap(),
-        );
+        let plan = rewind::plan(&history, goal, &Round::first(goal, &kind)).unwrap();
+        let seen = history.latest().unwrap();
         meanwhile(self);
         let attempt = Attempt {
             goal,
