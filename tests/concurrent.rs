@@ -1,8 +1,11 @@
 //! Restores while other programs write, lock or hold the same files.
 
+use std::fs::File;
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, Stdio};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 
 use crate::common::terminal::Terminal;
 use crate::common::{Ran, Workspace, eventually, run, run_as_user};
@@ -90,47 +93,39 @@ fn a_lock_taken_beneath_the_mount_keeps_the_mount_away_from_the_file() {
 fn a_revert_never_overwrites_a_save() {
     run_as_user(|w| {
         w.start("seq 200 > f", &[]);
-        let (is_over, mut refused) = (AtomicBool::new(false), Vec::new());
-        let saves = std::thread::scope(|scope| {
+        let (is_over, began) = (AtomicBool::new(false), Mutex::new(Instant::now()));
+        let (saves, reverts) = std::thread::scope(|scope| {
             let saver = scope.spawn(|| {
                 let mut saves = 0;
                 while !is_over.load(Ordering::Relaxed) {
-                    let mut file = std::fs::File::options()
-                        .append(true)
-                        .open(w.path("f"))
-                        .unwrap();
+                    let mut file = File::options().append(true).open(w.path("f")).unwrap();
                     file.write_all(format!("save {saves}\n").as_bytes())
                         .unwrap();
                     saves += 1;
-                    std::thread::sleep(std::time::Duration::from_millis(40));
+                    // The pauses grow during a revert, so that one of its tries fits on any machine.
+                    let pause = began.lock().unwrap().elapsed() / 3;
+                    std::thread::sleep(pause.max(Duration::from_millis(5)));
                 }
                 saves
             });
-            for round in 0..10 {
-                // In place and of the same length, so that the edit itself loses no save.
-                let edit = format!(
-                    "printf X | dd of=f bs=1 seek={} conv=notrunc status=none",
-                    27 + 9 * round
-                );
-                w.agent(&[], &edit).exits(0);
-                let steps = w.json(&["log", "--actor", "bot", "-n", "1"]);
-                let step = steps[0]["id"].as_str().unwrap().to_owned();
-                let ran = w.try_ctl(&["revert", &step]);
-                refused.extend((ran.code != 0).then_some(step));
-                if ![0, 3].contains(&ran.code) {
-                    is_over.store(true, Ordering::Relaxed);
-                    panic!("{ran:?}");
+            let reverts = scope.spawn(|| {
+                for round in 0..10 {
+                    // In place and of the same length, so that the edit itself loses no save.
+                    let at = 27 + 9 * round;
+                    let edit =
+                        format!("printf X | dd of=f bs=1 seek={at} conv=notrunc status=none");
+                    w.agent(&[], &edit).exits(0);
+                    let steps = w.json(&["log", "--actor", "bot", "-n", "1"]);
+                    *began.lock().unwrap() = Instant::now();
+                    w.ctl(&["revert", steps[0]["id"].as_str().unwrap()]);
                 }
-            }
+            });
+            let reverts = reverts.join();
             is_over.store(true, Ordering::Relaxed);
-            saver.join().unwrap()
+            (saver.join().unwrap(), reverts)
         });
-        // A revert gives up only if a save comes between its plan and its write 20 times in a row.
-        assert!(refused.len() < 5, "{refused:?}");
-        assert_eq!(w.read("f").matches('X').count(), refused.len());
-        for step in refused.iter().rev() {
-            w.ctl(&["revert", step]);
-        }
+        reverts.unwrap();
+        assert!(saves > 10);
         let saves: String = (0..saves).map(|save| format!("save {save}\n")).collect();
         assert_eq!(w.read("f"), w.sh("seq 200") + &saves);
     });
@@ -311,7 +306,7 @@ fn a_container_that_bound_the_directory_first_is_named_and_its_changes_are_notic
             .says("NOT PROTECTED")
             .says(&container.id().to_string());
         w.ctl(&["checkpoint", "before"]);
-        std::thread::sleep(std::time::Duration::from_millis(30));
+        std::thread::sleep(Duration::from_millis(30));
         release(container);
         w.try_ctl(&["rewind", "before"]).exits(3).says("f");
     });

@@ -513,7 +513,8 @@ fn mcp_offers_checkpoint_log_diff_and_revert_of_the_agents_own_steps() {
             ("revert", json!({ "steps": [steps[0]] }), false, ""),
         ] {
             if text == "since the dry run" {
-                w.sh("echo other > g; echo own > g");
+                w.sh("echo other > g");
+                w.sh("echo own > g");
             }
             let result = ask(
                 "tools/call",
