@@ -1,6 +1,7 @@
 //! RewindFS: a FUSE mount that saves what each change destroys, and puts any instant back.
 //!
 //! The interface is the two programs. This library only holds their code.
+#![warn(clippy::too_many_lines)]
 
 mod agent;
 mod api;

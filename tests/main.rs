@@ -19,6 +19,7 @@ mod history;
 mod home;
 mod hooks;
 mod integrity;
+mod layers;
 mod maintenance;
 mod model;
 mod output;

@@ -44,6 +44,18 @@ pub struct RunOptions {
     pub diverts_output: bool,
 }
 
+impl RunOptions {
+    fn actor(&self) -> Result<String> {
+        let program = Path::new(&self.command[0]).file_name().unwrap_or_default();
+        let actor = self.actor.clone().unwrap_or(program.display().to_string());
+        if actor.is_empty() || actor == USER || actor.len() > 64 || actor.contains(char::is_control)
+        {
+            return Err(UseError::BadActor { name: actor.into() }.into());
+        }
+        Ok(actor)
+    }
+}
+
 /// The uncommitted work that a guard protects.
 pub struct Guarded {
     pub is_whole_tree: bool,
@@ -142,17 +154,7 @@ fn cover(dir: &Path) -> Result<(Workspace, bool)> {
 
 /// Mounts if need be, sets up the guards, and sets a checkpoint.
 pub fn prepare_run(dir: &Path, options: &RunOptions) -> Result<PreparedRun> {
-    let program = Path::new(&options.command[0])
-        .file_name()
-        .unwrap_or_default()
-        .to_string_lossy();
-    let actor = options
-        .actor
-        .clone()
-        .unwrap_or_else(|| program.into_owned());
-    if actor.is_empty() || actor == USER || actor.len() > 64 || actor.contains(char::is_control) {
-        return Err(UseError::BadActor { name: actor.into() }.into());
-    }
+    let actor = options.actor()?;
     let dirs = [".".into()]
         .iter()
         .chain(&options.also)
