@@ -96,6 +96,8 @@ fn review_rejects_a_hunk_a_file_and_a_step_and_puts_them_back() {
             "sed -i -e 2s/.*/first/ -e 25s/.*/second/ a; rm b; echo c > c",
         );
         let state = || ws.sh("ls | xargs; sed -n '2p;25p' a | xargs");
+        terminal.shows("> D b");
+        terminal.press(&["l", "j", "h"]);
         for part in [
             "Prompts and steps",
             "Files",
@@ -114,7 +116,7 @@ fn review_rejects_a_hunk_a_file_and_a_step_and_puts_them_back() {
         terminal.reject(&format!("hunk 2 of a in {step}"));
         terminal.shows("Rejected hunk 2");
         assert_eq!(state(), "a c\nfirst 25\n");
-        terminal.press(&["h", "j"]);
+        terminal.press(&["h", "k"]);
         terminal.reject(&format!("what {step} did to b"));
         terminal.shows("Rejected what");
         assert_eq!(state(), "a b c\nfirst 25\n");
