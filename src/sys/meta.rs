@@ -214,11 +214,6 @@ impl Numbering {
     }
 
     fn convert(&self, raw: &Statx, ino: Ino) -> Meta {
-        let nanos = |time: libc::statx_timestamp| {
-            i128::from(time.tv_sec) * i128::from(SECOND) + i128::from(time.tv_nsec)
-        };
-        #[cfg(test)]
-        let nanos = |time| super::simulated::file_time(nanos(time));
         let born = raw.stx_mask & libc::STATX_BTIME != 0 && self.kind != OVERLAYFS_SUPER_MAGIC;
         Meta {
             ino,
@@ -235,6 +230,13 @@ impl Numbering {
             btime: Timestamp::saturating(if born { nanos(raw.stx_btime) } else { 0 }),
         }
     }
+}
+
+fn nanos(time: libc::statx_timestamp) -> i128 {
+    let stamp = i128::from(time.tv_sec) * i128::from(SECOND) + i128::from(time.tv_nsec);
+    #[cfg(test)]
+    let stamp = super::simulated::file_time(stamp);
+    stamp
 }
 
 pub(super) fn device(raw: &Statx) -> u64 {
@@ -274,6 +276,12 @@ pub(super) fn statx_with(
 /// precisely, which costs the disk a journal entry of its own.
 pub fn link_count(file: impl AsFd) -> io::Result<u32> {
     Ok(statx_with(file.as_fd(), c"", 0, libc::STATX_NLINK)?.stx_nlink)
+}
+
+/// What tells that an open file has changed.
+pub fn size_and_ctime(file: impl AsFd) -> io::Result<(u64, Timestamp)> {
+    let raw = statx(file.as_fd(), c"")?;
+    Ok((raw.stx_size, Timestamp::saturating(nanos(raw.stx_ctime))))
 }
 
 /// Whether two directories are on one mount, which `rename` and `link` require.

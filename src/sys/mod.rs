@@ -43,7 +43,8 @@ pub use file::{
     reflink, seek, start_writeback, sync_file_system,
 };
 pub use meta::{
-    Ino, Kind, Meta, Numbering, Statvfs, can_rename_between, fstatvfs, link_count, space,
+    Ino, Kind, Meta, Numbering, Statvfs, can_rename_between, fstatvfs, link_count, size_and_ctime,
+    space,
 };
 pub use path::{Escaped, RelPath, escape, quoted};
 pub use root_dir::{Cursor, RootDir, remove_tree};

@@ -44,11 +44,6 @@ const EVENTS: u64 = libc::FAN_CREATE
 
 impl Watcher {
     pub fn new() -> io::Result<Self> {
-        // With no mount, each captured change would look like one from beneath.
-        #[cfg(test)]
-        if super::simulated::with(|_| ()).is_some() {
-            return Err(io::ErrorKind::Unsupported.into());
-        }
         let flags = libc::FAN_CLOEXEC | libc::FAN_NONBLOCK | libc::FAN_REPORT_DFID_NAME;
         // SAFETY: the call takes no pointers, and returns a descriptor that nothing else owns.
         unsafe {

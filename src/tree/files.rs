@@ -5,7 +5,6 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStringExt;
-use std::os::unix::fs::MetadataExt;
 
 use parking_lot::Mutex;
 
@@ -95,10 +94,9 @@ impl OnDisk {
             return Ok(read.context("cannot read a copy of a file")?);
         };
         let (value, now) = read
-            .and_then(|value| Ok((value, self.file.metadata()?)))
+            .and_then(|value| Ok((value, sys::size_and_ctime(&self.file)?)))
             .map_err(|err| DoubtOrError::reading(path, err))?;
-        let ctime = Timestamp(now.ctime() * sys::clock::SECOND + now.ctime_nsec());
-        if (now.len(), ctime) == (meta.size, meta.ctime) {
+        if now == (meta.size, meta.ctime) {
             Ok(value)
         } else {
             Err(Doubt::Changing.into())
