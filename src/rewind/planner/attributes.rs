@@ -77,6 +77,7 @@ impl Planner<'_> {
         }
         if differs {
             self.plan.replaces.add(path, Some(now));
+            self.note_shared(path, now, Verb::Attributes);
         }
         if differs
             || (wanted.mtime != Mtime::Leave

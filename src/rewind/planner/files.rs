@@ -232,6 +232,7 @@ impl Planner<'_> {
         };
         self.plan.add(verb.cloned().unwrap_or(Verb::Modify), action);
         self.plan.replaces.add(path, Some(live));
+        self.note_shared(path, live, Verb::Modify);
     }
 
     /// Whether `have`, which has replaced the wanted file, may be patched into it. Programs and

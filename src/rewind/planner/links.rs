@@ -8,7 +8,7 @@ use std::ffi::OsString;
 use super::{Planner, WantedFile};
 use crate::error::Result;
 use crate::history::Links;
-use crate::rewind::plan::{Mtime, STASH};
+use crate::rewind::plan::{Mtime, STASH, Verb};
 use crate::sys::RelPath;
 use crate::tree::{Doubt, Node, OrDoubt};
 
@@ -81,6 +81,34 @@ impl Planner<'_> {
         }
         self.part(live)?;
         Ok(Reuse::Not)
+    }
+
+    /// Call when the plan changes `live` in place, as `path`.
+    pub(super) fn note_shared(&mut self, path: &RelPath, live: &Node, verb: Verb) {
+        if live.meta.has_other_names() || live.path != *path {
+            self.shared.push((live.clone(), verb));
+        }
+    }
+
+    /// A change to an inode shows under all of its names, so the summary has each.
+    pub(super) fn list_other_names(&mut self) -> Result<()> {
+        let claims = &self.known.claims;
+        let after_moves = |name: &RelPath| {
+            let mut moved = name.ancestors();
+            let moved = moved.find_map(|top| name.rebased(&top, claims.get(&top)?));
+            moved.unwrap_or_else(|| name.clone())
+        };
+        for (live, verb) in std::mem::take(&mut self.shared) {
+            let mut names = vec![&live.path];
+            if live.meta.has_other_names() {
+                names.extend(self.links()?.of(live.meta.ino));
+            }
+            names.retain(|name| !name.within(&RelPath::root().join(STASH)));
+            for name in Vec::from_iter(names.into_iter().map(after_moves)) {
+                self.plan.summary.entry(name).or_insert(verb.clone());
+            }
+        }
+        Ok(())
     }
 
     /// Has the next pass visit all names of `live` that the goal covers.

@@ -108,6 +108,7 @@ pub fn plan(sides: &Sides<'_>, goal: &Goal, round: &Round) -> Result<Plan> {
             plan: Plan::new(times),
             homes: HashMap::new(),
             stand_ins: HashMap::new(),
+            shared: Vec::new(),
             made: HashSet::new(),
             parent: None,
         };
@@ -115,6 +116,7 @@ pub fn plan(sides: &Sides<'_>, goal: &Goal, round: &Round) -> Result<Plan> {
             planner.target(target)?;
         }
         planner.clear_stash()?;
+        planner.list_other_names()?;
         let (mut plan, found) = (planner.plan, planner.found);
         if times == Times::Complete && !plan.left.values().all(Doubt::may_pass) {
             times = Times::Fresh;
@@ -150,6 +152,8 @@ struct Planner<'a> {
     homes: HashMap<WantedInode, (RelPath, Option<Ino>)>,
     /// Live inodes that are kept in place of a dead one with the same contents.
     stand_ins: HashMap<Ino, Ino>,
+    /// Live files that the plan changes under another name too, and how.
+    shared: Vec<(Node, Verb)>,
     /// Directories that were made because a target lies in them.
     made: HashSet<RelPath>,
     parent: Option<(RelPath, Instant, Option<Node>)>,
