@@ -27,6 +27,8 @@ mod recorder;
 mod render;
 mod rewind;
 mod service;
+#[cfg(test)]
+mod simulator;
 mod store;
 mod sys;
 mod tree;

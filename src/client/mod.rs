@@ -13,6 +13,7 @@ pub use outside::Inside;
 use std::cell::{Cell, OnceCell, RefCell};
 use std::fs::File;
 use std::io;
+use std::rc::Rc;
 use std::time::Duration;
 
 use self::connection::{Response, has_ended};
@@ -27,12 +28,18 @@ use crate::service::{Peer, RequestError, Service};
 use crate::sys::{self, RootDir, Timestamp, escape, quoted};
 use crate::wait;
 
+#[cfg(test)]
+thread_local! {
+    /// The simulator's running service and its lock. It answers this thread's commands as a daemon would.
+    pub static SIMULATED_DAEMON: RefCell<Option<Rc<(Service, File)>>> = const { RefCell::new(None) };
+}
+
 pub struct Client {
     pub workspace: Location,
     /// The real directory. `None` inside if it has been deleted.
     tree: OnceCell<Option<RootDir>>,
     /// With no daemon: the open store and its lock.
-    local: RefCell<Option<(Service, File)>>,
+    local: RefCell<Option<Rc<(Service, File)>>>,
     /// For `gc --before`, which must work on a full disk: what is about to go need not be indexed.
     pub discard_up_to: Cell<Option<Timestamp>>,
     /// How long to wait for the daemon.
@@ -145,6 +152,12 @@ impl Client {
         if self.local.borrow().is_some() {
             return Ok(());
         }
+        #[cfg(test)]
+        if let Some(daemon) = SIMULATED_DAEMON.with_borrow(Clone::clone) {
+            _ = self.tree.set(Some(daemon.0.recorder.tree.clone()));
+            *self.local.borrow_mut() = Some(daemon);
+            return Ok(());
+        }
         let Location {
             root,
             layout,
@@ -178,7 +191,7 @@ impl Client {
             self.discard_up_to.get(),
         )?;
         _ = self.tree.set(tree);
-        *self.local.borrow_mut() = Some((service, lock));
+        *self.local.borrow_mut() = Some(Rc::new((service, lock)));
         Ok(())
     }
 

@@ -171,7 +171,7 @@ impl Client {
             .local
             .borrow()
             .as_ref()
-            .map(|(service, _)| service.by_path.clone());
+            .map(|local| local.0.by_path.clone());
         let outcome = match unmounted {
             Some(inodes) => carry_out(&mut inodes.capture(Caller::own())),
             None => self.open_mount().and_then(|tree| {

@@ -14,7 +14,7 @@ use super::doubt::{Doubt, DoubtOrError, OrDoubt};
 use super::node::{Extras, Node};
 use super::recipe::Recipe;
 use crate::error::Context;
-use crate::sys::{self, Access, Cursor, Dir, Kind, RelPath, RootDir, Timestamp, xattr};
+use crate::sys::{self, Access, Cursor, Dir, Kind, RelPath, RootDir, xattr};
 
 /// By default there are none, not even a root.
 #[derive(Default)]

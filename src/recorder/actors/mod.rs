@@ -214,6 +214,11 @@ impl Actors {
         })
     }
 
+    #[cfg(test)]
+    pub fn last_step(&self) -> StepId {
+        self.state.lock().last_step
+    }
+
     /// The number for a step that is written straight into the ledger.
     pub fn take_step_id(&self) -> StepId {
         let mut state = self.state.lock();

@@ -1,0 +1,242 @@
+//! Holds one restore to the promises.
+
+use std::collections::BTreeSet;
+
+use super::commands::Restored;
+use super::expect::Expected;
+use super::fault::{Checked, promise};
+use super::record::Doubtful;
+use super::snapshot::{Snapshot, in_git, overlap, within};
+
+/// A restore that has ended. The paths in its reports are from the workspace's root.
+pub struct Outcome<'a> {
+    pub expected: &'a Expected,
+    pub doubtful: &'a Doubtful,
+    pub preview: &'a Restored,
+    /// `None` if the command was killed, and the next daemon finished for it.
+    pub report: Option<&'a Restored>,
+    /// The tree at the preview, when the commit began, and when it had ended.
+    pub seen: &'a Snapshot,
+    pub before: &'a Snapshot,
+    pub after: &'a Snapshot,
+    pub is_short_of_room: bool,
+}
+
+fn lists(report: &Restored, path: &str) -> bool {
+    report.changes.iter().any(|done| match &done.from {
+        Some(from) => within(path, from) || within(path, &done.path),
+        None => path == done.path || (done.action == "remove" && within(path, &done.path)),
+    })
+}
+
+fn left(report: &Restored) -> impl Iterator<Item = &str> {
+    let left = report.unrestored.iter().chain(&report.conflicts);
+    left.map(|left| left.path.as_str())
+}
+
+impl Outcome<'_> {
+    pub fn check(&self) -> Checked {
+        self.check_reach()?;
+        self.check_result(self.report.unwrap_or(self.preview))?;
+        self.report
+            .map_or(Ok(()), |report| self.check_statements(report))
+    }
+
+    /// What changed between the preview and the commit.
+    fn newer(&self) -> BTreeSet<&str> {
+        self.seen.touched(self.before)
+    }
+
+    fn is_near_newer(&self, path: &str) -> bool {
+        let names = |tree: &Snapshot, newer: &str| {
+            tree.inode(newer)
+                .is_some_and(|inode| self.after.inode(path) == Some(inode))
+        };
+        let mut newer = self.newer().into_iter();
+        newer.any(|newer| {
+            overlap(path, newer) || names(self.seen, newer) || names(self.before, newer)
+        })
+    }
+
+    fn check_reach(&self) -> Checked {
+        let Self {
+            expected,
+            before,
+            after,
+            ..
+        } = *self;
+        for path in before.differences(after) {
+            promise!(
+                expected.wanted.contains_key(path)
+                    || expected.free.contains(path)
+                    || self.is_near_newer(path),
+                "a restore changes only what it was asked about",
+                "{path} was {:?}, and is {:?}",
+                before.at(path),
+                after.at(path)
+            );
+            promise!(
+                lists(self.preview, path)
+                    || (expected.is_all_or_nothing && self.is_near_newer(path)),
+                "a restore does no more than its preview showed",
+                "{path} was {:?}, and is {:?}",
+                before.at(path),
+                after.at(path)
+            );
+        }
+        Ok(())
+    }
+
+    fn check_result(&self, report: &Restored) -> Checked {
+        let Self {
+            expected,
+            before,
+            after,
+            ..
+        } = *self;
+        let is_done = report.exit_code == 0;
+        let is_stopped = !is_done && report.changes.is_empty() || report.rolled_back;
+        for (path, wanted) in &expected.wanted {
+            if after.at(path) == wanted.as_ref() {
+                continue;
+            }
+            let is_named = left(report).any(|named| overlap(path, named));
+            // Newer work at a path that the plan had no need to change is no failure of that plan.
+            let is_newer = self.is_near_newer(path)
+                && (!is_done
+                    || expected.is_all_or_nothing
+                    || self.seen.at(path) == wanted.as_ref());
+            let detail = || format!("{path} should be {wanted:?}, and is {:?}", after.at(path));
+            promise!(!is_done || is_newer, "exit 0 means equal", "{}", detail());
+            promise!(
+                is_named || is_newer || is_stopped,
+                "each path that differs is named",
+                "{}",
+                detail()
+            );
+        }
+        for path in left(report) {
+            promise!(
+                self.doubtful.covers(path)
+                    || !self.newer().is_empty()
+                    || expected.may_conflict
+                    || self.is_short_of_room,
+                "a path is left only for a true reason",
+                "nothing kept {path} from being restored"
+            );
+        }
+        promise!(
+            is_done || left(report).next().is_some(),
+            "exit 3 names a path",
+            "it names none"
+        );
+        promise!(
+            !is_stopped || before.differences(after).is_empty(),
+            "a restore that stops has changed nothing",
+            "it changed {:?}",
+            before.differences(after)
+        );
+        if let Some(lines) = &expected.lines {
+            let broken = lines.broken_by(before, after, is_done && self.newer().is_empty());
+            promise!(
+                broken.is_none(),
+                "a revert takes back its lines and no others",
+                "{}",
+                broken.unwrap_or_default()
+            );
+        }
+        match &expected.links {
+            Some(then) if is_done && self.newer().is_empty() => self.check_links(then),
+            _ => Ok(()),
+        }
+    }
+
+    fn check_links(&self, then: &Snapshot) -> Checked {
+        let is_wanted = |path: &&str| self.expected.wanted.contains_key(*path);
+        for path in then
+            .paths()
+            .filter(|path| is_wanted(path) && then.is_file(path))
+        {
+            let [wanted, has] = [then, self.after].map(|tree| {
+                let names = tree
+                    .inode(path)
+                    .into_iter()
+                    .flat_map(|inode| tree.names_of(inode));
+                Vec::from_iter(names.filter(is_wanted))
+            });
+            promise!(
+                wanted == has,
+                "hard links come back",
+                "{wanted:?} were one file, and now {has:?} are"
+            );
+        }
+        Ok(())
+    }
+
+    fn check_statements(&self, report: &Restored) -> Checked {
+        let Self { before, after, .. } = *self;
+        let (changed, touched) = (before.differences(after), before.touched(after));
+        for path in &changed {
+            promise!(
+                lists(report, path),
+                "a report lists all that was changed",
+                "it leaves out {path}"
+            );
+        }
+        for done in report.changes.iter().filter(|_| !report.rolled_back) {
+            // What lies in a directory that moves goes by the directory's new name.
+            let is_in_moved = report
+                .changes
+                .iter()
+                .any(|it| it.from.is_some() && within(&done.path, &it.path));
+            let is_true = match &*done.action {
+                "create" => after.has(&done.path),
+                "remove" => before.has(&done.path) || is_in_moved,
+                _ => after.has(&done.path) || done.path.is_empty(),
+            };
+            promise!(
+                is_true && (is_in_moved || touched.iter().any(|path| within(path, &done.path))),
+                "a report lists only what was changed",
+                "{done:?}"
+            );
+        }
+        promise!(
+            changed.is_empty() || report.step.is_some(),
+            "a restore that changes something is a step",
+            "it changed {changed:?}"
+        );
+        let knows = |id: &str| {
+            let mut reflogs = after
+                .paths()
+                .filter(|path| in_git(path) && path.ends_with("logs/HEAD"));
+            reflogs.any(|path| {
+                after
+                    .lines(path)
+                    .any(|line| line.split(' ').nth(1) == Some(id))
+            })
+        };
+        if report.exit_code == 0 {
+            for commit in &report.lost_commits {
+                promise!(
+                    !knows(&commit.id),
+                    "a commit that is called lost is gone",
+                    "{commit:?}"
+                );
+            }
+            for commit in report.kept_commits.iter().filter(|commit| {
+                before.paths().any(|path| {
+                    before
+                        .lines(path)
+                        .any(|line| line.split(' ').nth(1) == Some(&commit.id))
+                })
+            }) {
+                promise!(
+                    knows(&commit.id),
+                    "a commit that is called kept is there",
+                    "{commit:?}"
+                );
+            }
+        }
+        Ok(())
+    }
+}

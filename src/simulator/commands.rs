@@ -1,0 +1,351 @@
+//! Every call that the simulator makes to `api`. Answers are read from their JSON, as a script would.
+
+use std::cell::Cell;
+use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::scenario::Settle;
+use crate::api::{self, Report, Workspace};
+use crate::error::Result;
+
+/// A restore, as it would be typed.
+#[derive(Debug, Clone)]
+pub enum Typed {
+    Rewind {
+        when: String,
+        path: Option<PathBuf>,
+        unseen: bool,
+    },
+    Restore {
+        from: Option<String>,
+        path: PathBuf,
+    },
+    Revert {
+        id: String,
+        path: Option<PathBuf>,
+        settle: Settle,
+    },
+    RevertHunk {
+        id: String,
+        path: PathBuf,
+        hunk: usize,
+    },
+    Undo {
+        is_redo: bool,
+    },
+}
+
+#[derive(Deserialize)]
+pub struct PathDone {
+    pub path: String,
+    pub action: String,
+    pub from: Option<String>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct PathLeft {
+    pub path: String,
+
+    pub reason: String,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Commit {
+    pub id: String,
+}
+
+/// The preview or the report of a restore.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Restored {
+    pub exit_code: u8,
+    pub step: Option<String>,
+    pub changes: Vec<PathDone>,
+    pub unrestored: Vec<PathLeft>,
+    pub conflicts: Vec<PathLeft>,
+    pub newer_work: Vec<String>,
+    pub rolled_back: bool,
+    pub lost_commits: Vec<Commit>,
+    pub kept_commits: Vec<Commit>,
+    pub target: Option<String>,
+    pub appended: Vec<String>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Change {
+    pub path: String,
+    pub change: String,
+    pub from: Option<String>,
+}
+
+/// A step, a prompt or a session in the log.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Logged {
+    pub id: String,
+    pub actor: String,
+    pub command: String,
+    pub kind: String,
+    pub prompt: Option<String>,
+    pub prompt_id: Option<String>,
+    pub session: Option<String>,
+    pub steps: Vec<String>,
+    pub changes: Vec<Change>,
+}
+
+/// The lines that a hunk adds and removes.
+#[derive(Debug, Default)]
+pub struct HunkLines {
+    pub added: Vec<String>,
+    pub removed: Vec<String>,
+}
+
+/// A restore that waits for the user's word.
+pub struct Previewed {
+    pub preview: Restored,
+    workspace: Workspace,
+    prepared: api::Prepared,
+}
+
+struct Killed;
+
+impl fmt::Debug for PathDone {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let from = self
+            .from
+            .as_ref()
+            .map_or(String::new(), |from| format!("{from} to "));
+        write!(f, "{} {from}{}", self.action, self.path)
+    }
+}
+
+impl fmt::Display for Restored {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "exit {} {:?}", self.exit_code, self.changes)?;
+        for left in self.unrestored.iter().chain(&self.conflicts) {
+            write!(f, ", left {} ({})", left.path, left.reason)?;
+        }
+        self.target
+            .iter()
+            .try_for_each(|step| write!(f, ", target {step}"))?;
+        self.newer_work
+            .iter()
+            .try_for_each(|path| write!(f, ", newer {path}"))
+    }
+}
+
+fn read<T: DeserializeOwned>(report: &impl Serialize) -> T {
+    let json = serde_json::to_value(report).and_then(serde_json::from_value);
+    json.expect("a report has the fields that docs/json.md lists")
+}
+
+fn restored(report: &api::RestoreReport) -> Restored {
+    Restored {
+        exit_code: report.completion().exit_code(),
+        ..read(report)
+    }
+}
+
+fn everywhere() -> api::Breadth {
+    api::Breadth {
+        all: true,
+        outside: false,
+    }
+}
+
+fn diff_of(workspace: &Workspace, when: &str, paths: Vec<PathBuf>) -> Result<api::Diff> {
+    let options = api::DiffOptions {
+        from: when.into(),
+        paths,
+        includes_git: true,
+        breadth: everywhere(),
+        ..Default::default()
+    };
+    api::diff(workspace, &options)
+}
+
+fn revert_of(id: &str, command: &str) -> api::RevertOptions {
+    let id = id.parse().expect("the log gave this id");
+    api::RevertOptions::new(api::StepChoice::Named(vec![id]), command.into())
+}
+
+fn prepare(workspace: &Workspace, typed: &Typed, command: &str) -> Result<api::Prepared> {
+    match typed.clone() {
+        Typed::Rewind { when, path, unseen } => {
+            let (paths, command) = (Vec::from_iter(path), command.into());
+            let options = api::RewindOptions {
+                when,
+                paths,
+                unseen,
+                command,
+                ..Default::default()
+            };
+            api::prepare_rewind(workspace, &options)
+        }
+        Typed::Restore { from, path } => {
+            let (paths, command) = (vec![path], command.into());
+            api::prepare_restore(
+                workspace,
+                &api::RestoreOptions {
+                    paths,
+                    from,
+                    command,
+                },
+            )
+        }
+        Typed::Revert { id, path, settle } => {
+            let mut options = revert_of(&id, command);
+            options.paths.extend(path);
+            options.on_conflict = match settle {
+                Settle::Stop => api::OnConflict::Stop,
+                Settle::Ours => api::OnConflict::Ours,
+                Settle::Theirs => api::OnConflict::Theirs,
+                Settle::Markers => api::OnConflict::Markers,
+            };
+            api::prepare_revert(workspace, &options)
+        }
+        Typed::RevertHunk { id, path, hunk } => {
+            let (mut options, diff) = (
+                revert_of(&id, command),
+                diff_of(workspace, &id, vec![path])?,
+            );
+            let file = diff.entries().next().ok_or(api::UseError::EmptySearch)?;
+            options.part = Some(file.part(Some([hunk].into())));
+            options.breadth = everywhere();
+            api::prepare_revert(workspace, &options)
+        }
+        Typed::Undo { is_redo } => {
+            let command = command.into();
+            api::prepare_undo(
+                workspace,
+                &api::UndoOptions {
+                    is_redo,
+                    command,
+                    ..Default::default()
+                },
+            )
+        }
+    }
+}
+
+/// `command` is what the log is to call the step.
+pub fn preview(dir: &Path, typed: &Typed, command: &str) -> Result<Previewed> {
+    let workspace = Workspace::open(dir)?;
+    let prepared = prepare(&workspace, typed, command)?;
+    workspace.pause();
+    Ok(Previewed {
+        preview: restored(prepared.preview()),
+        workspace,
+        prepared,
+    })
+}
+
+impl Previewed {
+    pub fn commit(self) -> Result<Restored> {
+        api::commit(&self.workspace, self.prepared, &|_, _| ()).map(|report| restored(&report))
+    }
+
+    /// Dies when it is about to make the action of this number. `None` if it got that far.
+    pub fn commit_until(self, action: usize) -> Result<Option<Restored>> {
+        let left = Cell::new(action);
+        let count_down = |_, _| match left.get().checked_sub(1) {
+            Some(fewer) => left.set(fewer),
+            None => resume_unwind(Box::new(Killed)),
+        };
+        let commit = || api::commit(&self.workspace, self.prepared, &count_down);
+        match catch_unwind(AssertUnwindSafe(commit)) {
+            Ok(report) => report.map(|report| Some(restored(&report))),
+            Err(cause) if cause.is::<Killed>() => Ok(None),
+            Err(panic) => resume_unwind(panic),
+        }
+    }
+
+    /// What the page's form carries from the preview to the request that confirms it.
+    pub fn stamp(&self) -> Result<api::Stamp> {
+        api::stamp(&self.workspace, &self.prepared)
+    }
+
+    /// Confirms as the page does. `None` if it shows a new preview instead.
+    pub fn commit_if_as(self, shown: &api::Stamp) -> Result<Option<Restored>> {
+        let is_stale = api::is_stale(&self.workspace, &self.prepared, shown)?;
+        (!is_stale && self.prepared.has_work())
+            .then(|| self.commit())
+            .transpose()
+    }
+}
+
+pub fn finish_interrupted_restore(dir: &Path) -> Result<()> {
+    api::finish_interrupted_restore(dir)
+}
+
+/// The hunk of this number in a file of a diff. `None` unless the diff has that file once, as an edit.
+pub fn hunk(dir: &Path, id: &str, path: &Path, number: usize) -> Result<Option<HunkLines>> {
+    let diff = diff_of(&Workspace::open(dir)?, id, vec![path.into()])?;
+    let files: Vec<_> = diff.entries().collect();
+    let Some(file) = files
+        .first()
+        .filter(|file| files.len() == 1 && file.is_edit())
+    else {
+        return Ok(None);
+    };
+    Ok(file.patch()?.hunks().nth(number).map(|hunk| {
+        let with = |wanted| {
+            let lines = hunk.lines().filter(|(sign, _)| *sign == wanted);
+            lines
+                .map(|(_, line)| String::from_utf8_lossy(line).trim_end().to_owned())
+                .collect()
+        };
+        HunkLines {
+            added: with(b'+'),
+            removed: with(b'-'),
+        }
+    }))
+}
+
+/// What a step, prompt or session did, or what has changed since any other WHEN.
+pub fn diff(dir: &Path, when: &str) -> Result<Vec<Change>> {
+    let diff = diff_of(&Workspace::open(dir)?, when, Vec::new())?;
+    Ok(read(&diff.report(api::Detail::Names)?.changes))
+}
+
+fn log(dir: &Path) -> Result<api::Log> {
+    let options = api::LogOptions {
+        limit: Some(0),
+        breadth: everywhere(),
+        ..Default::default()
+    };
+    api::log(&Workspace::open(dir)?, &options)
+}
+
+pub fn steps(dir: &Path) -> Result<Vec<Logged>> {
+    Ok(read(&log(dir)?.steps()?))
+}
+
+/// `None` if history no longer has it.
+pub fn step(dir: &Path, id: &str) -> Result<Option<Logged>> {
+    let options = api::LogOptions {
+        work: id.parse().ok(),
+        breadth: everywhere(),
+        ..Default::default()
+    };
+    let steps = api::log(&Workspace::open(dir)?, &options)?.steps();
+    Ok(steps.ok().and_then(|steps| steps.first().map(read)))
+}
+
+pub fn prompts(dir: &Path) -> Result<Vec<Logged>> {
+    Ok(read(&log(dir)?.groups(api::Grouping::Prompts)?))
+}
+
+pub fn gc(dir: &Path, before: Option<api::Time>) -> Result<()> {
+    api::gc(&Workspace::open(dir)?, before).map(drop)
+}
+
+/// The problems that `verify` finds in the store.
+pub fn verify(dir: &Path) -> Result<Vec<String>> {
+    let problems = api::verify(&Workspace::open(dir)?, false)?.problems;
+    Ok(problems.into_iter().map(|it| it.problem).collect())
+}

@@ -1,0 +1,303 @@
+//! Chooses each next operation from a seed and the record, so that most of them have something to do.
+
+use std::cell::RefCell;
+use std::collections::HashSet;
+
+use fastrand::Rng;
+
+use super::edits::LINES;
+use super::machine::AGENTS;
+use super::record::Record;
+use super::scenario::{
+    Actor, CHECKOUTS, Earlier, Edit, Instant, Meanwhile, Op, Path, Request, Settle, Setup, Tag,
+    Work,
+};
+use super::snapshot::{Snapshot, in_git, join, within};
+
+const NAMES: [&str; 8] = [
+    "a",
+    "b",
+    "c",
+    "src",
+    "doc",
+    ".env",
+    "run.log",
+    "node_modules",
+];
+/// Below one block, and past the sizes at which a deleted file is moved and a changed one is saved in ranges.
+const SIZES: [u64; 8] = [0, 20, 20, 4090, 4090, 9000, 70_000, 1_100_000];
+const HOUR: i64 = 3600;
+
+pub struct Generator {
+    dice: Rng,
+    last_tag: Tag,
+    /// Each scenario has only some kinds of trouble, so that the others get to be seen without them.
+    has_gaps: bool,
+    has_shortage: bool,
+    has_clock_jumps: bool,
+    has_gc: bool,
+    has_git: bool,
+    /// The files that were edited lately. Work that overlaps is the hard case.
+    hot: Vec<Path>,
+}
+
+fn intern(path: &str) -> Path {
+    thread_local!(static KNOWN: RefCell<HashSet<Path>> = RefCell::default());
+    KNOWN.with_borrow_mut(|known| {
+        known.get(path).copied().unwrap_or_else(|| {
+            let path = &*path.to_owned().leak();
+            known.insert(path);
+            path
+        })
+    })
+}
+
+/// Git's files and the checkouts themselves have edits of their own.
+fn is_ordinary(path: &str) -> bool {
+    !in_git(path) && !path.ends_with(".gitignore") && !CHECKOUTS.contains(&path)
+}
+
+impl Generator {
+    pub fn new(seed: u64) -> Self {
+        let mut dice = Rng::with_seed(seed);
+        let [has_gaps, has_shortage, has_clock_jumps, has_gc, has_git] =
+            [3, 6, 5, 5, 3].map(|odds| dice.u8(..odds) == 0);
+        Self {
+            dice,
+            last_tag: 9,
+            has_gaps,
+            has_shortage,
+            has_clock_jumps,
+            has_gc,
+            has_git,
+            hot: Vec::new(),
+        }
+    }
+
+    pub fn setup(&mut self) -> Setup {
+        Setup {
+            baseline: self.dice.u8(..4) < if self.has_gaps { 3 } else { 1 },
+            by_repository: self.dice.u8(..3) == 0,
+        }
+    }
+
+    pub fn length(&mut self) -> usize {
+        self.dice.usize(8..28)
+    }
+
+    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+        choices[self.dice.usize(..choices.len())]
+    }
+
+    fn pick_path<'a>(&mut self, paths: impl Iterator<Item = &'a str>) -> Path {
+        let paths: Vec<&str> = paths.collect();
+        self.dice.choice(paths).map_or("notes/a", intern)
+    }
+
+    fn existing(&mut self, tree: &Snapshot) -> Path {
+        self.pick_path(tree.paths().filter(|path| is_ordinary(path)))
+    }
+
+    fn file(&mut self, tree: &Snapshot) -> Path {
+        self.hot.retain(|path| tree.is_file(path));
+        if !self.hot.is_empty() && self.dice.bool() {
+            return self.hot[self
+                .dice
+                .usize(self.hot.len().saturating_sub(2)..self.hot.len())];
+        }
+        let file = self.pick_path(
+            tree.paths()
+                .filter(|path| is_ordinary(path) && tree.is_file(path)),
+        );
+        self.hot.push(file);
+        file
+    }
+
+    /// A name that may or may not be in use.
+    fn name(&mut self, tree: &Snapshot) -> Path {
+        let is_shallow_dir =
+            |path: &&str| tree.is_dir(path) && !in_git(path) && path.matches('/').count() < 2;
+        let mut path = join(
+            self.pick_path(tree.paths().filter(is_shallow_dir).chain([""])),
+            self.pick(&NAMES),
+        );
+        if self.dice.u8(..5) == 0 {
+            path = join(&path, self.pick(&NAMES));
+        }
+        intern(&path)
+    }
+
+    fn git_edit(&mut self, tag: Tag) -> Edit {
+        match self.dice.u8(..10) {
+            0..3 => Edit::AddWorktree(self.pick(&CHECKOUTS[2..])),
+            3..5 => Edit::RemoveWorktree(self.pick(&CHECKOUTS[2..])),
+            5 => Edit::Remove(self.pick(&["app/.git", "lib/.git", "lib", "wt"])),
+            _ => Edit::Commit(self.pick(&CHECKOUTS), tag),
+        }
+    }
+
+    fn edit(&mut self, tree: &Snapshot) -> Edit {
+        self.last_tag += 1;
+        let (tag, line) = (self.last_tag, self.dice.usize(..LINES));
+        if self.has_git && self.dice.u8(..3) == 0 {
+            return self.git_edit(tag);
+        }
+        match self.dice.u8(..40) {
+            0..5 => Edit::Write(self.name(tree), tag),
+            5 => Edit::Write(self.file(tree), tag),
+            6..11 => Edit::Line(self.file(tree), line, tag),
+            11..14 => Edit::Save(self.file(tree), line, tag),
+            14..16 => Edit::Ends(self.file(tree), tag),
+            16..19 => Edit::Append(self.file(tree), tag),
+            19..21 => Edit::Patch(self.file(tree), self.pick(&SIZES), tag),
+            21 => Edit::Truncate(self.file(tree), self.pick(&SIZES)),
+            22 => Edit::Punch(self.file(tree), self.dice.u64(..3)),
+            23 => Edit::Chmod(self.existing(tree), self.pick(&[0o700, 0o755, 0o775])),
+            24 => Edit::Xattr(self.existing(tree), tag),
+            25 => Edit::Mkdir(self.name(tree)),
+            26 => Edit::Symlink(self.name(tree), tag),
+            27..30 => Edit::Link(self.file(tree), self.name(tree)),
+            30..35 => Edit::Move(self.existing(tree), self.name(tree)),
+            _ => Edit::Remove(self.existing(tree)),
+        }
+    }
+
+    fn actor(&mut self) -> Actor {
+        self.pick(&[
+            Actor::User,
+            Actor::User,
+            Actor::Agent(0),
+            Actor::Agent(0),
+            Actor::Agent(1),
+            Actor::Agent(2),
+        ])
+    }
+
+    fn instant(&mut self, record: &Record) -> Instant {
+        let op = self.dice.usize(..record.moments.len());
+        self.pick(&[Instant::Time(op), Instant::Time(op), Instant::Before(op)])
+    }
+
+    /// Some earlier work, and a path that it changed.
+    fn work(&mut self, record: &Record) -> (Work, Path) {
+        let Some(event) = self.dice.choice(&record.events) else {
+            return (Work::Step(0), "notes/a");
+        };
+        let (op, path) = (
+            event.op,
+            self.pick_path(
+                event
+                    .differences()
+                    .into_iter()
+                    .filter(|path| is_ordinary(path)),
+            ),
+        );
+        let work = match (event.actor(), self.dice.u8(..4)) {
+            (Some(Actor::Agent(_)), 0 | 1) if event.prompt().is_some() => Work::PromptOf(op),
+            (Some(Actor::Agent(_)), 2) => Work::SessionOf(op),
+            _ => Work::Step(op),
+        };
+        (work, path)
+    }
+
+    fn restore(&mut self, record: &Record) -> Op {
+        let (at, (work, path)) = (self.instant(record), self.work(record));
+        let then = &record.moments[at.op()].tree;
+        let changed = then
+            .differences(&record.tree)
+            .into_iter()
+            .filter(|path| then.has(path) && is_ordinary(path));
+        let old = self.pick_path(
+            changed
+                .flat_map(|path| [path, path, super::snapshot::parent(path)])
+                .filter(|it| is_ordinary(it) && !it.is_empty()),
+        );
+        let settle = self.pick(&[
+            Settle::Stop,
+            Settle::Stop,
+            Settle::Stop,
+            Settle::Ours,
+            Settle::Theirs,
+            Settle::Markers,
+        ]);
+        let request = match self.dice.u8(..22) {
+            0..5 if self.has_gaps && self.dice.bool() => Request::RewindUnseen(at),
+            0..5 => Request::Rewind(at),
+            5..7 => Request::RewindPath(at, old),
+            7 => Request::RestoreFrom(at, old),
+            8..10 => {
+                let gone = record.events.iter().flat_map(|event| event.before.paths());
+                Request::Undelete(
+                    self.pick_path(gone.filter(|path| is_ordinary(path) && !record.tree.has(path))),
+                )
+            }
+            10..15 => Request::Revert(work, settle),
+            15 => Request::RevertPath(work, path),
+            16..18 => Request::RevertHunk(work, path, self.pick(&[0, 0, 1])),
+            18..21 => Request::Undo,
+            _ => Request::Redo,
+        };
+        self.hot.push(
+            if matches!(
+                request,
+                Request::Revert(..) | Request::RevertPath(..) | Request::RevertHunk(..)
+            ) {
+                path
+            } else {
+                old
+            },
+        );
+        let actor = Actor::User;
+        let meanwhile = match self.dice.u8(..12) {
+            0 | 1 => Meanwhile::AtTerminal(actor, self.edit(&record.tree)),
+            2 | 3 => Meanwhile::OnPage(actor, self.edit(&record.tree)),
+            4 if self.has_gaps => Meanwhile::Killed(self.dice.usize(..4)),
+            _ => Meanwhile::Nothing,
+        };
+        let checkouts = CHECKOUTS
+            .into_iter()
+            .filter(|dir| record.tree.has(dir) && (within(old, dir) || dir.contains("wt")));
+        Op::Restore(self.pick_path(checkouts.chain([""])), request, meanwhile)
+    }
+
+    fn trouble(&mut self, record: &Record, earlier: Earlier) -> Option<Op> {
+        let is_full = !record.is_short_of_room;
+        Some(match self.dice.u8(..5) {
+            0 | 1 if self.has_gaps => self.pick(&[Op::Unmount, Op::Crash, Op::Idle]),
+            2 if self.has_shortage => self.pick(&[Op::DiskFull(is_full), Op::QuotaFull(is_full)]),
+            3 if self.has_clock_jumps => {
+                Op::SetClock(self.pick(&[-1, -HOUR, -50 * HOUR, HOUR, 9000 * HOUR]))
+            }
+            4 if self.has_gc => self.pick(&[
+                Op::Gc,
+                Op::GcBefore(earlier),
+                Op::Wait(25 * HOUR),
+                Op::Wait(200 * HOUR),
+            ]),
+            _ => return None,
+        })
+    }
+
+    pub fn next(&mut self, record: &Record, is_mounted: bool, last: Option<Op>) -> Op {
+        let (tree, earlier) = (&record.tree, self.dice.usize(..=record.moments.len()));
+        if matches!(last, Some(Op::Restore(..))) && self.dice.u8(..3) == 0 {
+            return Op::TakeBack;
+        }
+        if !is_mounted && self.dice.u8(..3) == 0 {
+            return Op::Mount;
+        }
+        if self.dice.u8(..5) < 2
+            && let Some(op) = self.trouble(record, earlier)
+        {
+            return op;
+        }
+        match self.dice.u8(..40) {
+            0..9 if record.events.len() > 2 => self.restore(record),
+            9 if record.events.len() > 2 => Op::Look(earlier),
+            10..15 => Op::Prompt(self.dice.usize(..AGENTS.len() + 1) % AGENTS.len()),
+            15 => self.pick(&[Op::Idle, Op::Wait(90)]),
+            16..22 => Op::DoBoth(self.actor(), self.edit(tree), self.edit(tree)),
+            _ => Op::Do(self.actor(), self.edit(tree)),
+        }
+    }
+}

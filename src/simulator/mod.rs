@@ -1,0 +1,21 @@
+//! A seeded simulator: the real recorder, store, history and `api`, with no mount and no root.
+//!
+//! A seed becomes a list of operations (`generate`, `scenario`). `world` carries them out on a
+//! simulated `machine`, and keeps a `record` of plain copies of the tree. From that record alone,
+//! `expect` works out what a restore must give. `check_restore` and `check_views` hold the answers
+//! of `commands` to the promises. `seeds` runs many scenarios, and shrinks one that fails.
+
+mod check_restore;
+mod check_views;
+mod commands;
+mod edits;
+mod expect;
+mod fault;
+mod generate;
+mod machine;
+mod record;
+mod regressions;
+mod scenario;
+mod seeds;
+mod snapshot;
+mod world;

@@ -1,0 +1,159 @@
+//! The checker's own history: the tree before and after everything that happened.
+
+use std::collections::BTreeSet;
+use std::rc::Rc;
+
+use super::scenario::{Actor, Earlier};
+use super::snapshot::{Inode, Snapshot, overlap, parent, within};
+use crate::sys::Timestamp;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Cause {
+    /// `prompt` is the text of the agent's latest.
+    Command {
+        actor: Actor,
+        prompt: Option<String>,
+    },
+    /// A revert that could not be completed, with the step that took it back.
+    RolledBack,
+    /// A command while nothing recorded.
+    Unseen,
+    /// `undid` is the step that an `undo` named as its target.
+    Restore {
+        dir: &'static str,
+        undid: Option<String>,
+    },
+}
+
+/// Something that changed the tree, or tried to.
+pub struct Event {
+    pub op: Earlier,
+    /// The id of the step that it became.
+    pub step: Option<String>,
+    /// A version may have come and gone within it.
+    pub has_several_edits: bool,
+    pub cause: Cause,
+    pub before: Rc<Snapshot>,
+    pub after: Rc<Snapshot>,
+}
+
+/// The instant just before an operation.
+#[derive(Clone)]
+pub struct Moment {
+    pub time: Timestamp,
+    pub tree: Rc<Snapshot>,
+    /// How many events lie before it.
+    pub events: usize,
+}
+
+#[derive(Default)]
+pub struct Record {
+    pub tree: Rc<Snapshot>,
+    pub events: Vec<Event>,
+    /// One for each operation so far.
+    pub moments: Vec<Moment>,
+    /// The settings let history drop what it had of the operations before this one.
+    pub expired_before: Earlier,
+    /// The same for regenerable trees.
+    pub may_lack_caches: bool,
+    /// Some times were on the clock twice, or lie ahead of it.
+    pub was_clock_set_back: bool,
+    /// The disk or the quota is full, so a change may be refused.
+    pub is_short_of_room: bool,
+}
+
+/// The paths and files of which history may rightly say that it does not know them.
+#[derive(Default)]
+pub struct Doubtful {
+    paths: BTreeSet<String>,
+    /// Directories whose entries have changed.
+    listings: BTreeSet<String>,
+    pub is_everything: bool,
+    has_caches: bool,
+}
+
+impl Event {
+    pub fn differences(&self) -> BTreeSet<&str> {
+        self.before.differences(&self.after)
+    }
+
+    pub fn touched(&self) -> BTreeSet<&str> {
+        self.before.touched(&self.after)
+    }
+
+    pub fn actor(&self) -> Option<Actor> {
+        match self.cause {
+            Cause::Command { actor, .. } => Some(actor),
+            _ => None,
+        }
+    }
+
+    pub fn prompt(&self) -> Option<&str> {
+        match &self.cause {
+            Cause::Command { prompt, .. } => prompt.as_deref(),
+            _ => None,
+        }
+    }
+}
+
+impl Doubtful {
+    pub fn covers(&self, path: &str) -> bool {
+        self.is_everything
+            || (self.has_caches && path.contains("node_modules"))
+            || self.paths.iter().any(|unseen| overlap(path, unseen))
+            || self.listings.iter().any(|dir| within(dir, path))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        !self.is_everything && !self.has_caches && self.paths.is_empty()
+    }
+}
+
+impl Record {
+    pub fn event_of(&self, op: Earlier) -> Option<usize> {
+        self.events.iter().rposition(|event| event.op == op)
+    }
+
+    pub fn event_of_step(&self, id: &str) -> Option<usize> {
+        self.events
+            .iter()
+            .rposition(|event| event.step.as_deref() == Some(id))
+    }
+
+    /// Every name that the files at `paths` have had from the event `since` on, and the names of
+    /// the files that have had those.
+    pub fn related(&self, mut paths: BTreeSet<String>, since: usize) -> BTreeSet<String> {
+        let trees = self.events[since..].iter().map(|event| &*event.before);
+        let trees: Vec<&Snapshot> = trees.chain([&*self.tree]).collect();
+        loop {
+            let at_paths =
+                |tree: &&Snapshot| Vec::from_iter(paths.iter().filter_map(|it| tree.inode(it)));
+            let inodes: BTreeSet<Inode> = trees.iter().flat_map(at_paths).collect();
+            let nodes = trees.iter().flat_map(|tree| &tree.0);
+            let names =
+                nodes.filter(|(path, node)| inodes.contains(&node.inode) && !paths.contains(*path));
+            let more: Vec<String> = names.map(|(path, _)| path.clone()).collect();
+            if more.is_empty() {
+                return paths;
+            }
+            paths.extend(more);
+        }
+    }
+
+    /// What history need not know of the time from the operation `since` on.
+    pub fn doubtful(&self, since: Earlier) -> Doubtful {
+        let first = self.moments[since].events;
+        let unseen = self.events[first..]
+            .iter()
+            .filter(|event| event.cause == Cause::Unseen);
+        let paths = BTreeSet::from_iter(unseen.flat_map(Event::touched).map(str::to_owned));
+        let paths = self.related(paths, first);
+        let listings = paths.iter().map(|path| parent(path).to_owned());
+        Doubtful {
+            listings: self.related(listings.collect(), first),
+            paths,
+            is_everything: since < self.expired_before,
+            has_caches: self.may_lack_caches,
+        }
+    }
+}

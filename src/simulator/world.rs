@@ -1,0 +1,600 @@
+//! Carries out operations on the machine, keeps the record, and has every answer checked.
+
+use std::io;
+use std::rc::Rc;
+
+use super::check_restore::Outcome;
+use super::check_views;
+use super::commands::{self, Restored, Typed};
+use super::edits::Program;
+use super::expect::Expected;
+use super::fault::{Checked, Fault, promise};
+use super::machine::{AGENTS, Machine, Running};
+use super::record::{Cause, Event, Moment, Record};
+use super::scenario::{
+    Actor, Earlier, Edit, Instant, Meanwhile, Op, Path, Request, Settle, Setup, Work,
+};
+use super::snapshot::{Snapshot, join, within};
+use crate::api::Time;
+use crate::sys::Timestamp;
+use crate::sys::clock::SECOND;
+
+/// The time between two things that happen.
+const PAUSE: i64 = SECOND / 10;
+const DAY: i64 = 86_400 * SECOND;
+
+pub struct World {
+    pub record: Record,
+    machine: Machine,
+    setup: Setup,
+    /// Each agent's latest.
+    prompts: [Option<String>; AGENTS.len()],
+    is_disk_full: bool,
+    is_quota_full: bool,
+}
+
+impl World {
+    pub fn new(setup: Setup) -> Checked<Self> {
+        let mut world = Self {
+            record: Record::default(),
+            machine: Machine::new(setup).expect("a scratch directory can be made"),
+            setup,
+            prompts: Default::default(),
+            is_disk_full: false,
+            is_quota_full: false,
+        };
+        world
+            .run_program(None, |program| program.lay_out())
+            .expect("the first files can be written");
+        world.machine.wait(PAUSE);
+        world.machine.mount()?;
+        world.machine.idle()?;
+        world.machine.wait(PAUSE);
+        Ok(world)
+    }
+
+    pub fn is_mounted(&self) -> bool {
+        self.machine.is_mounted()
+    }
+
+    fn op(&self) -> Earlier {
+        self.record.moments.len() - 1
+    }
+
+    /// Copies the tree again. Returns the copy from before.
+    fn read_tree(&mut self) -> Rc<Snapshot> {
+        let tree =
+            Snapshot::read(&self.machine.root, &self.record.tree).expect("the tree can be read");
+        self.machine.wait(PAUSE);
+        std::mem::replace(&mut self.record.tree, tree.into())
+    }
+
+    /// What has happened since the tree was `before`.
+    fn event(&self, step: Option<String>, cause: Cause, before: Rc<Snapshot>) -> Event {
+        let (op, after) = (self.op(), self.record.tree.clone());
+        Event {
+            op,
+            step,
+            has_several_edits: false,
+            cause,
+            before,
+            after,
+        }
+    }
+
+    fn run_program(
+        &mut self,
+        caller: Option<&Running>,
+        work: impl FnOnce(&mut Program<'_>) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let done = work(&mut Program {
+            tree: &self.record.tree,
+            root: &self.machine.root.to_string_lossy(),
+            call: &mut |path, call| self.machine.call(caller, path, call),
+            made_dirs: Vec::new(),
+        });
+        self.read_tree();
+        done
+    }
+
+    fn command(&mut self, actor: Actor, edits: &[Edit]) -> Checked {
+        let (command, last_step) = (format!("edit-{}", self.op()), self.machine.last_step());
+        let (running, before) = (
+            self.machine.start(actor, &command)?,
+            self.record.tree.clone(),
+        );
+        for &edit in edits {
+            if let Err(err) = self.run_program(Some(&running), |program| program.edit(edit)) {
+                promise!(
+                    err.kind() == io::ErrorKind::StorageFull && self.record.is_short_of_room,
+                    "programs behave as on the bare disk",
+                    "{edit:?} failed: {err}"
+                );
+            }
+        }
+        self.machine.end(running)?;
+        let cause = match actor {
+            _ if !self.is_mounted() => Cause::Unseen,
+            Actor::User => Cause::Command {
+                actor,
+                prompt: None,
+            },
+            Actor::Agent(agent) => Cause::Command {
+                actor,
+                prompt: self.prompts[agent].clone(),
+            },
+        };
+        let step = self
+            .machine
+            .last_step()
+            .filter(|step| Some(step) != last_step.as_ref());
+        let event = self.event(step, cause, before);
+        self.record.events.push(Event {
+            has_several_edits: edits.len() > 1,
+            ..event
+        });
+        Ok(())
+    }
+
+    /// Lets go of what the settings allow history to drop once it is this old.
+    fn expire(&mut self, age: i64) {
+        let newest = self
+            .record
+            .moments
+            .iter()
+            .map(|it| it.time)
+            .chain([Timestamp::now()])
+            .max();
+        let is_old = |moment: &Moment| Some(moment.time.plus(age)) < newest;
+        let old = self
+            .record
+            .moments
+            .iter()
+            .rposition(is_old)
+            .map_or(0, |op| op + 1);
+        self.record.expired_before = self.record.expired_before.max(old);
+    }
+
+    pub fn apply(&mut self, op: Op) -> Checked {
+        self.record.moments.push(Moment {
+            time: Timestamp::now(),
+            tree: self.record.tree.clone(),
+            events: self.record.events.len(),
+        });
+        self.machine.wait(PAUSE);
+        if self.record.is_short_of_room {
+            self.record.may_lack_caches = true;
+            self.expire(DAY);
+        }
+        let root = self.machine.stand_in("");
+        match op {
+            Op::Do(actor, edit) => self.command(actor, &[edit])?,
+            Op::DoBoth(actor, one, other) => self.command(actor, &[one, other])?,
+            Op::Prompt(agent) if self.is_mounted() => {
+                let text = format!("prompt-{}", self.op());
+                self.machine.prompt(agent, text.clone())?;
+                self.prompts[agent] = Some(text);
+            }
+            Op::Prompt(_) => {}
+            Op::Restore(dir, request, meanwhile) => self.request(dir, request, meanwhile)?,
+            Op::TakeBack => self.take_back()?,
+            Op::Look(since) => check_views::check(&self.record, &root, since)?,
+            Op::Unmount => self.machine.unmount()?,
+            Op::Crash => self.machine.crash(),
+            Op::Mount => self.machine.mount()?,
+            Op::Idle => self.machine.idle()?,
+            Op::Wait(seconds) => self.machine.wait(seconds * SECOND),
+            Op::SetClock(seconds) => {
+                self.record.was_clock_set_back |= seconds < 0;
+                self.machine.step_clock(seconds * SECOND);
+            }
+            Op::DiskFull(is_full) => {
+                self.is_disk_full = is_full;
+                self.machine.set_disk_full(is_full)?;
+            }
+            Op::QuotaFull(is_full) => {
+                self.is_quota_full = is_full;
+                self.machine.set_quota_full(is_full)?;
+            }
+            Op::Gc => self.gc(None)?,
+            Op::GcBefore(op) => self.gc(Some(op))?,
+        }
+        self.record.is_short_of_room = self.is_disk_full || self.is_quota_full;
+        self.machine.wait(PAUSE);
+        Ok(())
+    }
+
+    fn gc(&mut self, before: Option<Earlier>) -> Checked {
+        let time = before.map(|op| Time(self.record.moments[op].time));
+        commands::gc(&self.machine.root, time)?;
+        self.expire(30 * DAY);
+        // Regenerable history lasts for two days.
+        self.record.may_lack_caches |= self.record.moments[0].time.plus(DAY) < Timestamp::now();
+        let is_unclear = self.record.was_clock_set_back;
+        let dropped = before.map_or(0, |op| if is_unclear { self.op() } else { op });
+        self.record.expired_before = self.record.expired_before.max(dropped);
+        Ok(())
+    }
+
+    /// What holds at the end of every scenario.
+    pub fn finish(&mut self) -> Checked {
+        let before = self.read_tree();
+        let changed = before.differences(&self.record.tree);
+        promise!(
+            changed.is_empty(),
+            "only a restore changes files",
+            "{changed:?} changed"
+        );
+        let problems = commands::verify(&self.machine.stand_in(""))?;
+        promise!(problems.is_empty(), "the store is sound", "{problems:?}");
+        Ok(())
+    }
+
+    /// Its number, and the id of its step. `None` unless the operation changed something.
+    fn event_of(&self, op: Earlier) -> Option<(usize, String)> {
+        let at = self.record.event_of(op)?;
+        let event = &self.record.events[at];
+        Some((
+            at,
+            event
+                .step
+                .clone()
+                .filter(|_| !event.differences().is_empty())?,
+        ))
+    }
+
+    fn when(&self, instant: Instant) -> Option<String> {
+        let moment = &self.record.moments[instant.op()];
+        match instant {
+            // Once history has dropped it, nothing says that the clock showed this time before.
+            Instant::Time(op)
+                if op < self.record.expired_before && self.record.was_clock_set_back =>
+            {
+                None
+            }
+            Instant::Time(_) => Some(moment.time.exact()),
+            Instant::Before(op) => self
+                .event_of(op)
+                .filter(|(at, _)| *at == moment.events)
+                .map(|(_, id)| id),
+        }
+    }
+
+    /// Its id, and its events.
+    fn work(&self, work: Work) -> Checked<Option<(String, Vec<usize>)>> {
+        let (Work::Step(op) | Work::PromptOf(op) | Work::SessionOf(op)) = work;
+        let Some((own, id)) = self.event_of(op) else {
+            return Ok(None);
+        };
+        if work == Work::Step(op) {
+            return Ok(Some((id, vec![own])));
+        }
+        let (events, step) = (
+            &self.record.events,
+            commands::step(&self.machine.root, &id)?.unwrap_or_default(),
+        );
+        let all = |is_part: &dyn Fn(&Event) -> bool| {
+            (0..events.len())
+                .filter(|&at| is_part(&events[at]))
+                .collect()
+        };
+        Ok(match work {
+            Work::PromptOf(_) => step
+                .prompt_id
+                .map(|id| (id, all(&|it| it.prompt() == events[own].prompt()))),
+            _ => step
+                .session
+                .map(|id| (id, all(&|it| it.actor() == events[own].actor()))),
+        })
+    }
+
+    /// How a request is typed, and what it must give. `None` if it makes no sense in this world.
+    /// What an `undo` must give depends on the step that it chooses.
+    fn spell(&self, dir: Path, request: Request) -> Checked<Option<(Typed, Option<Expected>)>> {
+        let (record, root) = (&self.record, &self.machine.root);
+        let spelled = match request {
+            Request::Rewind(at) | Request::RewindUnseen(at) => self.when(at).map(|when| {
+                let unseen = self.setup.baseline && request == Request::RewindUnseen(at);
+                (
+                    Typed::Rewind {
+                        when,
+                        path: None,
+                        unseen,
+                    },
+                    Expected::rewind(record, dir, at.op()),
+                )
+            }),
+            Request::RewindPath(at, path) => {
+                let typed = |when| Typed::Rewind {
+                    when,
+                    path: Some(root.join(path)),
+                    unseen: false,
+                };
+                self.when(at)
+                    .map(typed)
+                    .zip(Expected::rewind_path(record, path, at.op()))
+            }
+            Request::RestoreFrom(at, path) => {
+                let typed = |when| Typed::Restore {
+                    from: Some(when),
+                    path: root.join(path),
+                };
+                self.when(at)
+                    .map(typed)
+                    .zip(Expected::rewind_path(record, path, at.op()))
+            }
+            Request::Undelete(path) => Expected::undelete(record, path).map(|expected| {
+                (
+                    Typed::Restore {
+                        from: None,
+                        path: root.join(path),
+                    },
+                    expected,
+                )
+            }),
+            Request::Revert(work, settle) => self.work(work)?.map(|(id, events)| {
+                (
+                    Typed::Revert {
+                        id,
+                        path: None,
+                        settle,
+                    },
+                    Expected::revert(record, &events, None, settle),
+                )
+            }),
+            Request::RevertPath(work, path) => self.work(work)?.and_then(|(id, events)| {
+                let (settle, is_own) = (Settle::Stop, |&at: &usize| {
+                    record.events[at].differences().contains(path)
+                });
+                let typed = Typed::Revert {
+                    id,
+                    path: Some(root.join(path)),
+                    settle,
+                };
+                events
+                    .iter()
+                    .any(is_own)
+                    .then(|| (typed, Expected::revert(record, &events, Some(path), settle)))
+            }),
+            Request::RevertHunk(work, path, hunk) => self.work(work)?.and_then(|(id, events)| {
+                let lines = commands::hunk(root, &id, &root.join(path), hunk).ok()??;
+                let typed = Typed::RevertHunk {
+                    id,
+                    path: root.join(path),
+                    hunk,
+                };
+                Some((typed, Expected::revert_hunk(record, &events, path, lines)))
+            }),
+            Request::Undo | Request::Redo => {
+                return Ok(Some((
+                    Typed::Undo {
+                        is_redo: request == Request::Redo,
+                    },
+                    None,
+                )));
+            }
+        };
+        Ok(spelled.map(|(typed, expected)| (typed, Some(expected))))
+    }
+
+    /// Which step is meant is the product's choice. What becomes of that step's paths is not.
+    fn expect_of_undo(&self, dir: Path, typed: &Typed, preview: &Restored) -> Option<Expected> {
+        let is_its_undo = |event: &Event| matches!(&event.cause, Cause::Restore { undid, .. } if *undid == preview.target);
+        let reversed = match typed {
+            Typed::Undo { is_redo: true } => self.record.events.iter().rposition(is_its_undo),
+            _ => self.record.event_of_step(preview.target.as_ref()?),
+        };
+        Some(Expected::undo(
+            &self.record,
+            dir,
+            reversed?,
+            &preview.appended,
+        ))
+    }
+
+    fn request(&mut self, dir: Path, request: Request, meanwhile: Meanwhile) -> Checked {
+        let reaches_back = match request {
+            Request::Rewind(at) | Request::RewindUnseen(at) => Some(at.op()),
+            Request::Undo | Request::Redo => Some(self.op()),
+            _ => None,
+        };
+        // Only a command without paths or ids takes its scope from the directory.
+        let is_checkout = |op: Earlier| {
+            let trees = [&self.record.moments[op].tree, &self.record.tree];
+            self.record.tree.is_dir(dir) && trees.iter().any(|tree| tree.has(&join(dir, ".git")))
+        };
+        let dir = if reaches_back.is_some_and(is_checkout) {
+            dir
+        } else {
+            ""
+        };
+        match self.spell(dir, request)? {
+            Some((typed, expected)) => self.restore(dir, &typed, expected, meanwhile),
+            None => Ok(()),
+        }
+    }
+
+    fn take_back(&mut self) -> Checked {
+        let last = self
+            .record
+            .events
+            .last()
+            .filter(|event| event.op + 1 == self.op());
+        let Some(
+            last @ Event {
+                cause: Cause::Restore { dir, undid, .. },
+                ..
+            },
+        ) = last
+        else {
+            return Ok(());
+        };
+        // From a checkout that the restore has removed, it is the way of the whole workspace.
+        let dir = if self.record.tree.is_dir(dir) {
+            *dir
+        } else {
+            ""
+        };
+        if last.differences().is_empty() {
+            return Ok(());
+        }
+        let (typed, mut expected) = (
+            Typed::Undo {
+                is_redo: undid.is_some(),
+            },
+            Expected::taking_back(last),
+        );
+        expected.since = self.op();
+        let undone = self.restore(dir, &typed, Some(expected), Meanwhile::Nothing);
+        undone.map_err(|Fault { promise, detail }| Fault {
+            promise: "every restore can be undone",
+            detail: format!("{promise}: {detail}"),
+        })
+    }
+
+    /// Reports write paths from the top of their scope, and in full beyond it.
+    fn name_from_root(&self, dir: Path, report: &mut Restored) {
+        let (root, top) = (
+            self.machine.root.to_string_lossy(),
+            if self.setup.by_repository { dir } else { "" },
+        );
+        let done = report
+            .changes
+            .iter_mut()
+            .flat_map(|done| done.from.iter_mut().chain([&mut done.path]));
+        let left = report
+            .unrestored
+            .iter_mut()
+            .chain(&mut report.conflicts)
+            .map(|left| &mut left.path);
+        for path in done
+            .chain(left)
+            .chain(&mut report.newer_work)
+            .chain(&mut report.appended)
+        {
+            *path = match &**path {
+                "." => top.into(),
+                whole if within(whole, &root) => whole[root.len()..].trim_start_matches('/').into(),
+                inside => join(top, inside),
+            };
+        }
+    }
+
+    fn restore(
+        &mut self,
+        dir: Path,
+        typed: &Typed,
+        expected: Option<Expected>,
+        meanwhile: Meanwhile,
+    ) -> Checked {
+        let (here, command) = (self.machine.stand_in(dir), format!("restore-{}", self.op()));
+        let mut previewed = match commands::preview(&here, typed, &command) {
+            Ok(previewed) => previewed,
+            Err(err) => return expected.map_or(Ok(()), |it| self.check_refusal(typed, &it, err)),
+        };
+        let (mut preview, seen) = (
+            std::mem::take(&mut previewed.preview),
+            self.record.tree.clone(),
+        );
+        self.name_from_root(dir, &mut preview);
+        let Some(expected) = &expected.or_else(|| self.expect_of_undo(dir, typed, &preview)) else {
+            return Ok(());
+        };
+        let stamp = matches!(meanwhile, Meanwhile::OnPage(..))
+            .then(|| previewed.stamp())
+            .transpose()?;
+        self.machine.wait(PAUSE);
+        if let Meanwhile::AtTerminal(actor, edit) | Meanwhile::OnPage(actor, edit) = meanwhile {
+            self.command(actor, &[edit])?;
+        }
+        let committed = match (meanwhile, stamp) {
+            (_, Some(stamp)) => match commands::preview(&here, typed, &command) {
+                Ok(again) => again.commit_if_as(&stamp),
+                // What it was about has gone meanwhile.
+                Err(_) => Ok(None),
+            },
+            (Meanwhile::Killed(action), _) => previewed.commit_until(action),
+            _ => previewed.commit().map(Some),
+        };
+        let is_killed = matches!((meanwhile, &committed), (Meanwhile::Killed(_), Ok(None)));
+        if is_killed {
+            self.machine.crash();
+            self.machine.wait(PAUSE);
+            self.machine.mount()?;
+            commands::finish_interrupted_restore(&self.machine.stand_in(""))?;
+        }
+        let before = self.read_tree();
+        if !is_killed && !matches!(committed, Ok(Some(_))) {
+            let changed = before.differences(&self.record.tree);
+            promise!(
+                changed.is_empty(),
+                "a restore that fails has changed nothing",
+                "{changed:?}: {committed:?}"
+            );
+            let has_newer = !seen.touched(&before).is_empty();
+            return committed
+                .err()
+                .filter(|_| !has_newer)
+                .map_or(Ok(()), |err| self.check_refusal(typed, expected, err));
+        }
+        let mut report = committed?;
+        report
+            .iter_mut()
+            .for_each(|report| self.name_from_root(dir, report));
+        let outcome = Outcome {
+            expected,
+            doubtful: &self.record.doubtful(expected.since),
+            preview: &preview,
+            report: report.as_ref(),
+            seen: &seen,
+            before: &before,
+            after: &self.record.tree,
+            is_short_of_room: self.is_disk_full,
+        };
+        outcome.check().map_err(|fault| Fault {
+            detail: format!(
+                "{}\npreview: {preview}\nreport: {}",
+                fault.detail,
+                report.as_ref().map_or("killed".into(), Restored::to_string)
+            ),
+            ..fault
+        })?;
+        let is_rolled_back = report.as_ref().is_some_and(|report| report.rolled_back);
+        let step = report.map_or_else(|| self.machine.last_step(), |report| report.step);
+        if step.is_some() {
+            let undid = preview
+                .target
+                .filter(|_| matches!(typed, Typed::Undo { is_redo: false }));
+            let cause = if is_rolled_back {
+                Cause::RolledBack
+            } else {
+                Cause::Restore { dir, undid }
+            };
+            self.record.events.push(self.event(step, cause, before));
+        }
+        Ok(())
+    }
+
+    fn check_refusal(
+        &self,
+        typed: &Typed,
+        expected: &Expected,
+        err: crate::error::Error,
+    ) -> Checked {
+        let doubtful = self.record.doubtful(expected.since);
+        let is_unclear = match typed {
+            Typed::Rewind { when, .. }
+            | Typed::Restore {
+                from: Some(when), ..
+            } => self.record.was_clock_set_back && !when.starts_with('s'),
+            _ => false,
+        };
+        let names_path = !matches!(typed, Typed::Rewind { path: None, .. } | Typed::Undo { .. });
+        promise!(
+            doubtful.is_everything || is_unclear || (names_path && !doubtful.is_empty()),
+            "a restore is refused only for a true reason",
+            "{typed:?}: {err}"
+        );
+        Ok(())
+    }
+}
