@@ -263,6 +263,9 @@ impl<'a> Applier<'a> {
                 left.entry(path.clone()).or_insert(Doubt::Changing);
             }
         }
+        for (name, path) in &plan.other_names {
+            left.extend(left.get(path).map(|doubt| (name.clone(), doubt.clone())));
+        }
         left
     }
 

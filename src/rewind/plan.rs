@@ -159,6 +159,8 @@ pub struct Plan {
     /// The inodes whose mode was lifted and that the plan itself will put right.
     pub owned: HashSet<Ino>,
     pub summary: BTreeMap<RelPath, Verb>,
+    /// Names in the summary that change only because they share a file with the path beside them.
+    pub other_names: Vec<(RelPath, RelPath)>,
     pub replaces: Versions,
     /// What history cannot restore.
     pub left: BTreeMap<RelPath, Doubt>,
@@ -180,6 +182,7 @@ impl Plan {
             finally: Vec::new(),
             owned: HashSet::new(),
             summary: BTreeMap::new(),
+            other_names: Vec::new(),
             replaces: Versions::default(),
             left: BTreeMap::new(),
             skipped: Vec::new(),

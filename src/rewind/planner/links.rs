@@ -3,6 +3,7 @@
 //! Such an inode is never changed. The names that the goal covers get a new one, which they share.
 
 use std::collections::BTreeSet;
+use std::collections::btree_map::Entry;
 use std::ffi::OsString;
 
 use super::{Planner, WantedFile};
@@ -86,7 +87,7 @@ impl Planner<'_> {
     /// Call when the plan changes `live` in place, as `path`.
     pub(super) fn note_shared(&mut self, path: &RelPath, live: &Node, verb: Verb) {
         if live.meta.has_other_names() || live.path != *path {
-            self.shared.push((live.clone(), verb));
+            self.shared.push((live.clone(), path.clone(), verb));
         }
     }
 
@@ -98,14 +99,17 @@ impl Planner<'_> {
             let moved = moved.find_map(|top| name.rebased(&top, claims.get(&top)?));
             moved.unwrap_or_else(|| name.clone())
         };
-        for (live, verb) in std::mem::take(&mut self.shared) {
+        for (live, path, verb) in std::mem::take(&mut self.shared) {
             let mut names = vec![&live.path];
             if live.meta.has_other_names() {
                 names.extend(self.links()?.of(live.meta.ino));
             }
             names.retain(|name| !name.within(&RelPath::root().join(STASH)));
             for name in Vec::from_iter(names.into_iter().map(after_moves)) {
-                self.plan.summary.entry(name).or_insert(verb.clone());
+                if let Entry::Vacant(unlisted) = self.plan.summary.entry(name.clone()) {
+                    unlisted.insert(verb.clone());
+                    self.plan.other_names.push((name, path.clone()));
+                }
             }
         }
         Ok(())

@@ -152,8 +152,8 @@ struct Planner<'a> {
     homes: HashMap<WantedInode, (RelPath, Option<Ino>)>,
     /// Live inodes that are kept in place of a dead one with the same contents.
     stand_ins: HashMap<Ino, Ino>,
-    /// Live files that the plan changes under another name too, and how.
-    shared: Vec<(Node, Verb)>,
+    /// Live files that have a name besides the path at which the plan changes them, and how it does.
+    shared: Vec<(Node, RelPath, Verb)>,
     /// Directories that were made because a target lies in them.
     made: HashSet<RelPath>,
     parent: Option<(RelPath, Instant, Option<Node>)>,
