@@ -7,7 +7,7 @@ use super::Reach;
 use super::inode::is_shut;
 use super::steps::outermost;
 use crate::error::Result;
-use crate::store::{Op, StepSpan};
+use crate::store::{Op, StepKind, StepSpan};
 use crate::sys::{Ino, Meta, RelPath};
 use crate::tree::{Node, Split, Tree};
 
@@ -72,13 +72,16 @@ impl Steps<'_> {
         if written.is_empty() {
             return Ok(reach);
         }
+        // A restore writes to a file only if it covers all of its names, in whatever project.
+        let project_of = |path: &RelPath| match scope.iter().find(|top| path.within(top)) {
+            Some(top) if span.step.kind != StepKind::Command => top.clone(),
+            _ => self.history.repositories().project_of(path),
+        };
         let by_path: HashMap<&RelPath, &Reach> = reach.iter().map(|it| (&it.path, it)).collect();
         let mut projects: BTreeMap<RelPath, HashMap<Ino, (Meta, &Reach)>> = BTreeMap::new();
         for (path, meta) in written {
             if let Some(own) = path.ancestors().find_map(|above| by_path.get(&above)) {
-                let files = projects
-                    .entry(self.history.repositories().project_of(&path))
-                    .or_default();
+                let files = projects.entry(project_of(&path)).or_default();
                 files.insert(meta.ino, (meta, own));
             }
         }
@@ -92,7 +95,7 @@ impl Steps<'_> {
                     let then = self.history.node(name, own.before).split()?;
                     if matches!(then, Ok(Some(node)) if node.meta.same_inode(meta))
                         && is_in_scope(name)
-                        && self.history.repositories().project_of(name) == project
+                        && project_of(name) == project
                     {
                         others.push(Reach {
                             path: name.clone(),
