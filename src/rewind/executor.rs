@@ -199,6 +199,15 @@ impl<'a> Executor<'a> {
         let perm = meta.perm() & 0o777 | writable;
         let new = match meta.kind() {
             Kind::File => NewNode::File { perm },
+            // After a crash, nothing says that a directory above a target was made by this restore.
+            Kind::Dir
+                if (meta.uid, meta.gid) == (sys::uid(), sys::gid())
+                    && wanted.extras.xattrs.is_empty() =>
+            {
+                NewNode::Dir {
+                    perm: meta.perm() & 0o777 | 0o700,
+                }
+            }
             Kind::Dir => NewNode::Dir { perm: 0o700 },
             Kind::Symlink => NewNode::Symlink {
                 target: OsStr::from_bytes(wanted.extras.link.as_deref().unwrap_or_default()),
