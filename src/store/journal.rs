@@ -141,6 +141,12 @@ impl Journal {
         })
     }
 
+    /// Writes a note with the time of the last record, for what has held since then.
+    pub fn backdate(&self, events: &[Event]) -> io::Result<Seq> {
+        let state = &mut *self.state.lock();
+        self.write(state, events, state.last_time)
+    }
+
     /// Writes an intent. If `awaits_outcome`, the caller must `finish` it.
     pub fn append(&self, events: &[Event], awaits_outcome: bool) -> io::Result<Instant> {
         let state = &mut *self.state.lock();

@@ -143,8 +143,10 @@ impl Store {
         let last = store.read(|index| index.last_of_kind(EntryKind::Capture, Seq::END))?;
         if last.is_some_and(|entry| entry.event == Event::Opened) {
             let at = store.read(Index::progress)?.last.time;
-            let closed = store.note(&[Event::Closed { at, crashed: true }]);
-            closed.context("cannot write the journal")?;
+            // What changed in the gap is put after this record, and no earlier than its time.
+            let closed = [Event::Closed { at, crashed: true }];
+            let written = store.with_reserve(|| store.journal.backdate(&closed));
+            written.context("cannot write the journal")?;
             store.drain()?;
         }
         Ok(store)
