@@ -19,6 +19,8 @@ pub struct Outcome<'a> {
     pub seen: &'a Snapshot,
     pub before: &'a Snapshot,
     pub after: &'a Snapshot,
+    /// All that has changed since the operation that it reaches back to.
+    pub touched_since: BTreeSet<&'a str>,
     pub is_short_of_room: bool,
 }
 
@@ -29,6 +31,20 @@ fn lists(report: &Restored, path: &str) -> bool {
     })
 }
 
+/// A dev server must not keep every rewind from being whole, so caches and growing logs are no work.
+fn is_tool_output(path: &str, seen: &Snapshot, now: &Snapshot) -> bool {
+    let grows = |name: &str| {
+        seen.at(name)
+            .zip(now.at(name))
+            .is_some_and(|(old, new)| new.bytes.starts_with(&old.bytes))
+    };
+    let mut names = now
+        .inode(path)
+        .into_iter()
+        .flat_map(|inode| now.names_of(inode));
+    names.any(|name| name.contains("node_modules/") || (name.ends_with(".log") && grows(name)))
+}
+
 fn left(report: &Restored) -> impl Iterator<Item = &str> {
     let left = report.unrestored.iter().chain(&report.conflicts);
     left.map(|left| left.path.as_str())
@@ -36,6 +52,7 @@ fn left(report: &Restored) -> impl Iterator<Item = &str> {
 
 impl Outcome<'_> {
     pub fn check(&self) -> Checked {
+        self.check_newer_work()?;
         self.check_reach()?;
         self.check_result(self.report.unwrap_or(self.preview))?;
         self.report
@@ -56,6 +73,47 @@ impl Outcome<'_> {
         newer.any(|newer| {
             overlap(path, newer) || names(self.seen, newer) || names(self.before, newer)
         })
+    }
+
+    fn check_newer_work(&self) -> Checked {
+        let Self {
+            seen,
+            before,
+            after,
+            ..
+        } = *self;
+        for path in seen
+            .differences(before)
+            .into_iter()
+            .filter(|path| before.is_file(path))
+        {
+            let bytes = |tree: &Snapshot, path: &str| tree.at(path).map(|it| it.bytes.clone());
+            let was_seen = seen
+                .paths()
+                .any(|old| bytes(seen, old) == bytes(before, path));
+            let is_kept = after
+                .paths()
+                .any(|new| bytes(after, new) == bytes(before, path));
+            // A revert may merge with it.
+            let mut new_lines = before
+                .lines(path)
+                .filter(|line| seen.lines(path).all(|old| old != *line));
+            let is_merged = self.expected.is_all_or_nothing
+                && before.text(path).is_some()
+                && new_lines.all(|line| {
+                    after
+                        .paths()
+                        .any(|new| after.lines(new).any(|it| it == line))
+                });
+            promise!(
+                was_seen || is_kept || is_merged || is_tool_output(path, seen, before),
+                "bytes that the preview did not see are never replaced",
+                "{path} was {:?}, and is {:?}",
+                before.at(path),
+                after.at(path)
+            );
+        }
+        Ok(())
     }
 
     fn check_reach(&self) -> Checked {
@@ -95,12 +153,16 @@ impl Outcome<'_> {
             ..
         } = *self;
         let is_done = report.exit_code == 0;
-        let is_stopped = !is_done && report.changes.is_empty() || report.rolled_back;
+        let uncovered = || report.uncovered.iter().map(|place| place.path.as_str());
+        let is_stopped =
+            (left(report).next().is_some() && report.changes.is_empty()) || report.rolled_back;
         for (path, wanted) in &expected.wanted {
             if after.at(path) == wanted.as_ref() {
                 continue;
             }
-            let is_named = left(report).any(|named| overlap(path, named));
+            let is_named = left(report)
+                .chain(uncovered())
+                .any(|named| overlap(path, named));
             // Newer work at a path that the plan had no need to change is no failure of that plan.
             let is_newer = self.is_near_newer(path)
                 && (!is_done
@@ -115,6 +177,13 @@ impl Outcome<'_> {
                 detail()
             );
         }
+        for place in uncovered() {
+            promise!(
+                self.touched_since.iter().any(|path| overlap(path, place)),
+                "a place is called uncovered only if it has changed",
+                "{place} has not"
+            );
+        }
         for path in left(report) {
             promise!(
                 self.doubtful.covers(path)
@@ -126,7 +195,7 @@ impl Outcome<'_> {
             );
         }
         promise!(
-            is_done || left(report).next().is_some(),
+            is_done || left(report).chain(uncovered()).next().is_some(),
             "exit 3 names a path",
             "it names none"
         );

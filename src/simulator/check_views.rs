@@ -1,13 +1,13 @@
-//! Holds each view of history to the record: the log, its prompts, `diff` and the lanes.
+//! Holds each view of history to the record: the log, its prompts, `diff`, the lanes and a run's summary.
 
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use super::commands::{self, Change, Logged};
+use super::commands::{self, Change, Counts, Logged};
 use super::fault::{Checked, promise};
-use super::machine::AGENTS;
+use super::machine::{AGENTS, RUN_AGENT, run_tag};
 use super::record::{Cause, Doubtful, Event, Record};
-use super::scenario::{Actor, Earlier};
+use super::scenario::{Actor, Earlier, SKIPPED};
 use super::snapshot::{Snapshot, overlap, within};
 
 /// What a list of changes should say.
@@ -33,9 +33,6 @@ impl<'a> Difference<'a> {
         if between.any(|path| own.iter().any(|own| overlap(path, own))) {
             return None;
         }
-        if !record.doubtful(record.events[first].op).is_empty() {
-            return None;
-        }
         let paths = &before.differences(after) & &own;
         Some(Self {
             before,
@@ -59,7 +56,7 @@ impl<'a> Difference<'a> {
             "modified" => has_same_bytes.is_some() && old != new,
             "attributes" => has_same_bytes == Some(true) && old != new,
             "renamed" => new.is_some() && from.as_ref().is_some_and(|from| self.before.has(from)),
-            _ => self.doubtful.covers(path),
+            _ => self.doubtful.covers(if path == "." { "" } else { path }),
         }
     }
 
@@ -82,6 +79,48 @@ impl<'a> Difference<'a> {
             })
     }
 
+    /// Where the holes are is no change to a reader.
+    fn looks_the_same(&self, path: &str) -> bool {
+        let looks = |tree: &'a Snapshot| tree.at(path).map(|it| (it.mode, &it.bytes, &it.xattrs));
+        looks(self.before) == looks(self.after)
+    }
+
+    /// `None` if a file has another name on either side, since a rename or a link can be told in several ways.
+    fn count(&self) -> Option<Counts> {
+        let (trees, mut counts) = ([self.before, self.after], Counts::default());
+        for &path in self.paths.iter().filter(|path| !within(path, SKIPPED)) {
+            let inodes = trees.iter().filter_map(|tree| tree.inode(path));
+            let mut names = inodes
+                .flat_map(|inode| trees.map(|tree| tree.names_of(inode)))
+                .flatten();
+            if names.any(|name| name != path) || self.looks_the_same(path) {
+                return None;
+            }
+            let (old, new) = (self.before.at(path), self.after.at(path));
+            if old.map(|it| it.is_dir()) == new.map(|it| it.is_dir()) {
+                counts.modified += 1;
+            } else {
+                counts.deleted += usize::from(old.is_some());
+                counts.added += usize::from(new.is_some());
+            }
+        }
+        self.doubtful.is_empty().then_some(counts)
+    }
+
+    /// `None` stands for a view that leaves the work out.
+    fn check_with_counts(&self, view: &str, logged: Option<&Logged>) -> Checked {
+        let (changes, counts) =
+            logged.map_or((&[][..], Counts::default()), |it| (&it.changes, it.counts));
+        self.check(view, changes)?;
+        let counted = self.count().unwrap_or(counts);
+        promise!(
+            counts == counted,
+            "counts are net and exact",
+            "{view} has {counts:?} for {counted:?}: {changes:?}"
+        );
+        Ok(())
+    }
+
     fn check(&self, view: &str, changes: &[Change]) -> Checked {
         for change in changes {
             promise!(
@@ -96,11 +135,8 @@ impl<'a> Difference<'a> {
                 .any(|tree| tree.has(path) && !tree.is_dir(path))
         };
         for path in self.paths.iter().filter(is_file) {
-            // Where the holes are is no change to a reader.
-            let looks =
-                |tree: &'a Snapshot| tree.at(path).map(|it| (it.mode, &it.bytes, &it.xattrs));
             promise!(
-                self.is_listed(path, changes) || looks(self.before) == looks(self.after),
+                self.is_listed(path, changes) || within(path, SKIPPED) || self.looks_the_same(path),
                 "a view lists all that changed",
                 "{view} lacks {path} in {changes:?}"
             );
@@ -116,7 +152,7 @@ fn check_step(record: &Record, at: usize, steps: &[Logged]) -> Checked {
         .find(|step| Some(&step.id) == event.step.as_ref());
     if let Some(difference) = Difference::of(record, &[at]) {
         let view = format!("the step of operation {}", event.op);
-        difference.check(&view, step.map_or(&[], |step| &step.changes))?;
+        difference.check_with_counts(&view, step)?;
     }
     let Some(step) = step else { return Ok(()) };
     let actor = match event.actor() {
@@ -147,13 +183,42 @@ fn check_prompts(record: &Record, root: &Path, steps: &[Logged], prompts: &[Logg
             continue;
         };
         let prompt = prompts.iter().find(|prompt| prompt.id == *id);
-        difference.check(
-            &format!("the prompt {id}"),
-            prompt.map_or(&[], |it| &it.changes),
-        )?;
+        difference.check_with_counts(&format!("the prompt {id}"), prompt)?;
         difference.check(&format!("diff {id}"), &commands::diff(root, id)?)?;
     }
     Ok(())
+}
+
+/// `logged` has been held to the record.
+fn check_lanes(root: &Path, logged: &[&Logged]) -> Checked {
+    for block in commands::blocks(root)? {
+        let work = logged
+            .iter()
+            .find(|work| Some(&work.id) == block.id.as_ref());
+        let Counts {
+            added,
+            modified,
+            deleted,
+        } = work.map(|work| work.counts).unwrap_or_default();
+        promise!(
+            block.id.is_none()
+                || (block.paths, block.deleted) == (added + modified + deleted, deleted),
+            "the lanes agree with the log",
+            "{block:?} stands for {work:?}"
+        );
+    }
+    Ok(())
+}
+
+fn check_run(record: &Record, root: &Path) -> Checked {
+    let is_own = |at: &usize| record.events[*at].actor() == Some(Actor::Agent(RUN_AGENT));
+    let events = Vec::from_iter((0..record.events.len()).filter(is_own));
+    match Difference::of(record, &events).filter(|_| record.expired_before == 0) {
+        Some(difference) => {
+            difference.check_with_counts("the run", Some(&commands::run_summary(root, run_tag())?))
+        }
+        None => Ok(()),
+    }
 }
 
 /// `since` is the operation that `diff` compares the present with.
@@ -178,6 +243,8 @@ pub fn check(record: &Record, root: &Path, since: Earlier) -> Checked {
     }
     let prompts = commands::prompts(root)?;
     check_prompts(record, root, &steps, &prompts)?;
+    check_lanes(root, &Vec::from_iter(steps.iter().chain(&prompts)))?;
+    check_run(record, root)?;
     if since < record.expired_before && record.was_clock_set_back {
         return Ok(());
     }

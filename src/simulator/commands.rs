@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -11,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::scenario::Settle;
 use crate::api::{self, Report, Workspace};
 use crate::error::Result;
+use crate::sys::process::RunTag;
 
 /// A restore, as it would be typed.
 #[derive(Debug, Clone)]
@@ -32,7 +34,7 @@ pub enum Typed {
     RevertHunk {
         id: String,
         path: PathBuf,
-        hunk: usize,
+        hunk: api::HunkId,
     },
     Undo {
         is_redo: bool,
@@ -67,6 +69,7 @@ pub struct Restored {
     pub changes: Vec<PathDone>,
     pub unrestored: Vec<PathLeft>,
     pub conflicts: Vec<PathLeft>,
+    pub uncovered: Vec<PathLeft>,
     pub newer_work: Vec<String>,
     pub rolled_back: bool,
     pub lost_commits: Vec<Commit>,
@@ -82,7 +85,22 @@ pub struct Change {
     pub from: Option<String>,
 }
 
-/// A step, a prompt or a session in the log.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Deserialize)]
+pub struct Counts {
+    pub added: usize,
+    pub modified: usize,
+    pub deleted: usize,
+}
+
+/// A step or a prompt in the page's lanes.
+#[derive(Debug, Deserialize)]
+pub struct Block {
+    pub id: Option<String>,
+    pub paths: usize,
+    pub deleted: usize,
+}
+
+/// A step, a prompt or a session in the log, or the summary of a run.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct Logged {
@@ -93,7 +111,7 @@ pub struct Logged {
     pub prompt: Option<String>,
     pub prompt_id: Option<String>,
     pub session: Option<String>,
-    pub steps: Vec<String>,
+    pub counts: Counts,
     pub changes: Vec<Change>,
 }
 
@@ -126,7 +144,12 @@ impl fmt::Debug for PathDone {
 impl fmt::Display for Restored {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "exit {} {:?}", self.exit_code, self.changes)?;
-        for left in self.unrestored.iter().chain(&self.conflicts) {
+        for left in self
+            .unrestored
+            .iter()
+            .chain(&self.conflicts)
+            .chain(&self.uncovered)
+        {
             write!(f, ", left {} ({})", left.path, left.reason)?;
         }
         self.target
@@ -213,8 +236,12 @@ fn prepare(workspace: &Workspace, typed: &Typed, command: &str) -> Result<api::P
                 revert_of(&id, command),
                 diff_of(workspace, &id, vec![path])?,
             );
-            let file = diff.entries().next().ok_or(api::UseError::EmptySearch)?;
-            options.part = Some(file.part(Some([hunk].into())));
+            options.part = diff
+                .entries()
+                .next()
+                .map(|file| file.part(Some([hunk].into())));
+            // If the diff no longer has the file, nothing is picked.
+            options.picks = options.part.is_none().then(Vec::new);
             options.breadth = everywhere();
             api::prepare_revert(workspace, &options)
         }
@@ -264,14 +291,14 @@ impl Previewed {
         }
     }
 
-    /// What the page's form carries from the preview to the request that confirms it.
-    pub fn stamp(&self) -> Result<api::Stamp> {
-        api::stamp(&self.workspace, &self.prepared)
+    /// What the page keeps from the preview for the request that confirms it.
+    pub fn shown(&self) -> api::Shown {
+        api::Shown::of(&self.prepared)
     }
 
     /// Confirms as the page does. `None` if it shows a new preview instead.
-    pub fn commit_if_as(self, shown: &api::Stamp) -> Result<Option<Restored>> {
-        let is_stale = api::is_stale(&self.workspace, &self.prepared, shown)?;
+    pub fn commit_if_as(self, shown: &api::Shown) -> Result<Option<Restored>> {
+        let is_stale = shown.is_outdated(&self.workspace, &self.prepared)?;
         (!is_stale && self.prepared.has_work())
             .then(|| self.commit())
             .transpose()
@@ -283,7 +310,12 @@ pub fn finish_interrupted_restore(dir: &Path) -> Result<()> {
 }
 
 /// The hunk of this number in a file of a diff. `None` unless the diff has that file once, as an edit.
-pub fn hunk(dir: &Path, id: &str, path: &Path, number: usize) -> Result<Option<HunkLines>> {
+pub fn hunk(
+    dir: &Path,
+    id: &str,
+    path: &Path,
+    number: usize,
+) -> Result<Option<(api::HunkId, HunkLines)>> {
     let diff = diff_of(&Workspace::open(dir)?, id, vec![path.into()])?;
     let files: Vec<_> = diff.entries().collect();
     let Some(file) = files
@@ -299,10 +331,13 @@ pub fn hunk(dir: &Path, id: &str, path: &Path, number: usize) -> Result<Option<H
                 .map(|(_, line)| String::from_utf8_lossy(line).trim_end().to_owned())
                 .collect()
         };
-        HunkLines {
-            added: with(b'+'),
-            removed: with(b'-'),
-        }
+        (
+            hunk.id(),
+            HunkLines {
+                added: with(b'+'),
+                removed: with(b'-'),
+            },
+        )
     }))
 }
 
@@ -338,6 +373,32 @@ pub fn step(dir: &Path, id: &str) -> Result<Option<Logged>> {
 
 pub fn prompts(dir: &Path) -> Result<Vec<Logged>> {
     Ok(read(&log(dir)?.groups(api::Grouping::Prompts)?))
+}
+
+pub fn blocks(dir: &Path) -> Result<Vec<Block>> {
+    let mut cache = api::TimelineCache::default();
+    api::update_timeline(
+        &Workspace::open(dir)?,
+        &mut cache,
+        Duration::from_secs(3600),
+    )?;
+    let lanes = cache.timeline(0.0, f64::MAX, 0.0).lanes;
+    Ok(lanes
+        .iter()
+        .flat_map(|lane| &lane.blocks)
+        .map(read)
+        .collect())
+}
+
+/// Of a run that began with history.
+pub fn run_summary(dir: &Path, tag: RunTag) -> Result<Logged> {
+    let start = (String::new(), Default::default());
+    Ok(read(&api::changes_of_run(
+        &Workspace::open(dir)?,
+        start,
+        tag,
+        dir,
+    )?))
 }
 
 pub fn gc(dir: &Path, before: Option<api::Time>) -> Result<()> {

@@ -9,8 +9,8 @@ use super::edits::LINES;
 use super::machine::AGENTS;
 use super::record::Record;
 use super::scenario::{
-    Actor, CHECKOUTS, Earlier, Edit, Instant, Meanwhile, Op, Path, Request, Settle, Setup, Tag,
-    Work,
+    Actor, CHECKOUTS, Earlier, Edit, Instant, Meanwhile, Op, Path, Request, SKIPPED, Settle, Setup,
+    Tag, Work,
 };
 use super::snapshot::{Snapshot, in_git, join, within};
 
@@ -37,6 +37,7 @@ pub struct Generator {
     has_clock_jumps: bool,
     has_gc: bool,
     has_git: bool,
+    has_skips: bool,
     /// The files that were edited lately. Work that overlaps is the hard case.
     hot: Vec<Path>,
 }
@@ -54,14 +55,23 @@ fn intern(path: &str) -> Path {
 
 /// Git's files and the checkouts themselves have edits of their own.
 fn is_ordinary(path: &str) -> bool {
-    !in_git(path) && !path.ends_with(".gitignore") && !CHECKOUTS.contains(&path)
+    !in_git(path)
+        && !path.ends_with(".gitignore")
+        && !CHECKOUTS.contains(&path)
+        && !within(path, SKIPPED)
 }
 
 impl Generator {
     pub fn new(seed: u64) -> Self {
         let mut dice = Rng::with_seed(seed);
-        let [has_gaps, has_shortage, has_clock_jumps, has_gc, has_git] =
-            [3, 6, 5, 5, 3].map(|odds| dice.u8(..odds) == 0);
+        let [
+            has_gaps,
+            has_shortage,
+            has_clock_jumps,
+            has_gc,
+            has_git,
+            has_skips,
+        ] = [3, 6, 5, 5, 3, 8].map(|odds| dice.u8(..odds) == 0);
         Self {
             dice,
             last_tag: 9,
@@ -70,6 +80,7 @@ impl Generator {
             has_clock_jumps,
             has_gc,
             has_git,
+            has_skips,
             hot: Vec::new(),
         }
     }
@@ -82,7 +93,7 @@ impl Generator {
     }
 
     pub fn length(&mut self) -> usize {
-        self.dice.usize(8..28)
+        self.dice.usize(8..24)
     }
 
     fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
@@ -115,8 +126,9 @@ impl Generator {
 
     /// A name that may or may not be in use.
     fn name(&mut self, tree: &Snapshot) -> Path {
-        let is_shallow_dir =
-            |path: &&str| tree.is_dir(path) && !in_git(path) && path.matches('/').count() < 2;
+        let is_shallow_dir = |path: &&str| {
+            tree.is_dir(path) && !in_git(path) && *path != SKIPPED && path.matches('/').count() < 2
+        };
         let mut path = join(
             self.pick_path(tree.paths().filter(is_shallow_dir).chain([""])),
             self.pick(&NAMES),
@@ -127,12 +139,13 @@ impl Generator {
         intern(&path)
     }
 
-    fn git_edit(&mut self, tag: Tag) -> Edit {
-        match self.dice.u8(..10) {
-            0..3 => Edit::AddWorktree(self.pick(&CHECKOUTS[2..])),
-            3..5 => Edit::RemoveWorktree(self.pick(&CHECKOUTS[2..])),
-            5 => Edit::Remove(self.pick(&["app/.git", "lib/.git", "lib", "wt"])),
-            _ => Edit::Commit(self.pick(&CHECKOUTS), tag),
+    fn git_edit(&mut self, tree: &Snapshot, tag: Tag) -> Edit {
+        let linked = CHECKOUTS[2..].iter().find(|dir| tree.has(dir));
+        match (self.dice.u8(..10), linked) {
+            (0..5, None) => Edit::AddWorktree(self.pick(&CHECKOUTS[2..])),
+            (0..4, Some(dir)) => Edit::RemoveWorktree(dir),
+            (5, _) => Edit::Remove(self.pick(&["app/.git", "lib/.git", "lib", "wt"])),
+            _ => Edit::Commit(self.pick(&["app", "lib", linked.unwrap_or(&"app")]), tag),
         }
     }
 
@@ -140,7 +153,10 @@ impl Generator {
         self.last_tag += 1;
         let (tag, line) = (self.last_tag, self.dice.usize(..LINES));
         if self.has_git && self.dice.u8(..3) == 0 {
-            return self.git_edit(tag);
+            return self.git_edit(tree, tag);
+        }
+        if self.has_skips && self.dice.u8(..6) == 0 {
+            return self.pick(&[Edit::Write("app/tmp/a", tag), Edit::Remove(SKIPPED)]);
         }
         match self.dice.u8(..40) {
             0..5 => Edit::Write(self.name(tree), tag),
@@ -247,16 +263,28 @@ impl Generator {
                 old
             },
         );
-        let actor = Actor::User;
+        let actor = match work {
+            Work::Step(_) => self.actor(),
+            Work::PromptOf(op) | Work::SessionOf(op) => record
+                .event_of(op)
+                .and_then(|at| record.events[at].actor())
+                .unwrap_or(Actor::User),
+        };
         let meanwhile = match self.dice.u8(..12) {
+            // An edit that may put another hunk in the place of the one that is meant.
+            5..9 if matches!(request, Request::RevertHunk(..)) => {
+                self.last_tag += 1;
+                Meanwhile::OnPage(actor, Edit::Line(path, self.dice.usize(..2), self.last_tag))
+            }
             0 | 1 => Meanwhile::AtTerminal(actor, self.edit(&record.tree)),
             2 | 3 => Meanwhile::OnPage(actor, self.edit(&record.tree)),
             4 if self.has_gaps => Meanwhile::Killed(self.dice.usize(..4)),
             _ => Meanwhile::Nothing,
         };
+        let has_git = self.has_git;
         let checkouts = CHECKOUTS
             .into_iter()
-            .filter(|dir| record.tree.has(dir) && (within(old, dir) || dir.contains("wt")));
+            .filter(|dir| record.tree.has(dir) && (has_git || within(old, dir)));
         Op::Restore(self.pick_path(checkouts.chain([""])), request, meanwhile)
     }
 

@@ -7,17 +7,19 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use super::edits::Call;
-use super::scenario::{Actor, CHECKOUTS, Setup};
+use super::scenario::{Actor, CHECKOUTS, SKIPPED, Setup};
 use super::snapshot::parent;
 use crate::baseline::CatchUp;
 use crate::client::SIMULATED_DAEMON;
 use crate::error::{Context, Result};
+use crate::host::preflight::lock_store;
 use crate::location::Location;
 use crate::protocol::{Config, Request};
 use crate::recorder::{Caller, ToolCall};
 use crate::service::{Peer, Service};
-use crate::store::{Identity, Layout};
+use crate::store::{Identity, Layout, Run};
 use crate::sys::clock::SECOND;
+use crate::sys::process::RunTag;
 use crate::sys::simulated::{self, SimulatedProcess};
 use crate::sys::{self, Access, Dir, RelPath, RootDir, Timestamp};
 
@@ -25,6 +27,14 @@ use crate::sys::{self, Access, Dir, RelPath, RootDir, Timestamp};
 const SHELL: u32 = 10_000_000;
 const FIRST_AGENT: u32 = SHELL + 1;
 pub const AGENTS: [&str; 3] = ["claude", "codex", "claude"];
+
+/// The agent that `overlayctl run` has started.
+pub const RUN_AGENT: usize = 1;
+const RUN_AGENT_PID: u32 = FIRST_AGENT + RUN_AGENT as u32;
+
+pub fn run_tag() -> RunTag {
+    RunTag::of(RUN_AGENT_PID).expect("that agent wears a tag")
+}
 
 pub struct Machine {
     pub root: PathBuf,
@@ -121,6 +131,7 @@ impl Machine {
                 parent,
                 started: (machine.uptime / (SECOND / 100)) as u64,
                 directory: self.root.join(dir),
+                run: [pid, parent].contains(&RUN_AGENT_PID).then_some(1),
             };
             machine.processes.insert(pid, process)
         });
@@ -176,7 +187,9 @@ impl Machine {
         let quota = if is_quota_full { "4M" } else { "1G" };
         let dir = crate::policy::config_dir();
         fs::create_dir_all(&dir)?;
-        let settings = format!("baseline = {baseline}\nscope = '{scope}'\nquota = '{quota}'\n");
+        let settings = format!(
+            "baseline = {baseline}\nscope = '{scope}'\nquota = '{quota}'\nrules.skip = ['/{SKIPPED}']\n"
+        );
         fs::write(dir.join("config.toml"), settings)
     }
 
@@ -218,10 +231,7 @@ impl Machine {
         let (layout, config) = (&self.layout, self.config()?);
         let tree = RootDir::open(&self.root).context(DOING)?;
         layout.create()?;
-        let lock = layout
-            .try_lock()
-            .context(DOING)?
-            .expect("no command has kept the store");
+        let lock = lock_store(layout)?;
         let identity = Identity::of(&self.root, &tree).context(DOING)?;
         layout.set_identity(&identity).context(DOING)?;
         config.remember(layout)?;
@@ -257,6 +267,21 @@ impl Machine {
         let (goal, patience) = (CatchUp::Complete, None);
         self.tell(SHELL, Request::Sync)?;
         self.tell(SHELL, Request::CatchUp { goal, patience })
+    }
+
+    pub fn begin_run(&mut self) -> Result<()> {
+        let (launcher, actor) = (
+            self.spawn("overlayctl", SHELL, ""),
+            AGENTS[RUN_AGENT].into(),
+        );
+        self.tell(
+            launcher,
+            Request::BeginRun(Run {
+                mark: run_tag(),
+                actor,
+                guard: None,
+            }),
+        )
     }
 
     fn hook(&mut self, agent: usize) -> u32 {

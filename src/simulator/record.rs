@@ -22,6 +22,7 @@ pub enum Cause {
     Restore {
         dir: &'static str,
         undid: Option<String>,
+        is_redo: bool,
     },
 }
 
@@ -110,6 +111,10 @@ impl Doubtful {
 }
 
 impl Record {
+    pub fn events_since(&self, op: Earlier) -> &[Event] {
+        &self.events[self.moments[op].events..]
+    }
+
     pub fn event_of(&self, op: Earlier) -> Option<usize> {
         self.events.iter().rposition(|event| event.op == op)
     }
@@ -143,7 +148,8 @@ impl Record {
     /// What history need not know of the time from the operation `since` on.
     pub fn doubtful(&self, since: Earlier) -> Doubtful {
         let first = self.moments[since].events;
-        let unseen = self.events[first..]
+        let unseen = self
+            .events_since(since)
             .iter()
             .filter(|event| event.cause == Cause::Unseen);
         let paths = BTreeSet::from_iter(unseen.flat_map(Event::touched).map(str::to_owned));

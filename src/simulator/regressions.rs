@@ -44,3 +44,99 @@ fn an_undo_that_links_a_file_again_lists_the_name_that_it_has() {
         ],
     );
 }
+
+#[test]
+fn a_patch_that_fails_leaves_every_name_of_its_file() {
+    keeps_promises(
+        PLAIN,
+        &[
+            Do(User, Link("notes/a", "notes/b")),
+            Do(User, Line("notes/a", 5, 20)),
+            DiskFull(true),
+            Restore("", Undo, Nothing),
+        ],
+    );
+}
+
+#[test]
+fn undoing_a_rewind_keeps_a_link_between_repositories() {
+    keeps_promises(
+        PLAIN,
+        &[
+            Do(User, Link("app/src/a", "lib/b")),
+            Do(User, Line("app/src/a", 9, 18)),
+            Restore("", Rewind(Time(1)), Nothing),
+            TakeBack,
+        ],
+    );
+}
+
+#[test]
+fn a_revert_that_is_killed_gives_a_directory_its_mode() {
+    keeps_promises(
+        PLAIN,
+        &[
+            Do(User, Remove("app/src")),
+            Restore("", Revert(Step(0), Stop), Killed(1)),
+        ],
+    );
+}
+
+#[test]
+fn a_change_after_a_crash_keeps_its_time() {
+    keeps_promises(
+        Setup {
+            baseline: true,
+            ..PLAIN
+        },
+        &[
+            Crash,
+            Do(User, Save("app/src/a", 9, 16)),
+            Look(2),
+            Restore("", RewindUnseen(Time(2)), Nothing),
+        ],
+    );
+}
+
+#[test]
+fn a_rewind_keeps_what_was_added_to_an_ignored_file_after_its_preview() {
+    for meanwhile in [AtTerminal, OnPage] {
+        keeps_promises(
+            PLAIN,
+            &[
+                Do(User, Line("app/.env", 2, 20)),
+                Restore("", Rewind(Time(0)), meanwhile(User, Append("app/.env", 21))),
+            ],
+        );
+    }
+}
+
+#[test]
+fn reverting_a_session_keeps_what_it_did_after_the_preview() {
+    keeps_promises(
+        PLAIN,
+        &[
+            Do(Agent(2), Move("app/src/a", "app/src/c")),
+            Restore(
+                "",
+                Revert(SessionOf(0), Stop),
+                AtTerminal(Agent(2), Save("app/src/c", 8, 15)),
+            ),
+        ],
+    );
+}
+
+#[test]
+fn a_step_is_listed_as_it_was_although_its_directory_changed_unseen() {
+    for unseen in [Remove("notes/c/a"), Link("app/.env", "notes/c/b")] {
+        keeps_promises(
+            PLAIN,
+            &[
+                Do(User, Write("notes/c/a", 11)),
+                Unmount,
+                Do(User, unseen),
+                Look(3),
+            ],
+        );
+    }
+}

@@ -15,6 +15,9 @@ pub type Tag = u32;
 /// Where the repositories are. The last two are the places for a linked worktree of the first.
 pub const CHECKOUTS: [Path; 4] = ["app", "lib", "app/wt", "wt"];
 
+/// A `skip` rule covers it.
+pub const SKIPPED: Path = "app/tmp";
+
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
 pub struct Setup {
     pub baseline: bool,

@@ -48,6 +48,7 @@ impl World {
             .expect("the first files can be written");
         world.machine.wait(PAUSE);
         world.machine.mount()?;
+        world.machine.begin_run()?;
         world.machine.idle()?;
         world.machine.wait(PAUSE);
         Ok(world)
@@ -357,7 +358,7 @@ impl World {
                     .then(|| (typed, Expected::revert(record, &events, Some(path), settle)))
             }),
             Request::RevertHunk(work, path, hunk) => self.work(work)?.and_then(|(id, events)| {
-                let lines = commands::hunk(root, &id, &root.join(path), hunk).ok()??;
+                let (hunk, lines) = commands::hunk(root, &id, &root.join(path), hunk).ok()??;
                 let typed = Typed::RevertHunk {
                     id,
                     path: root.join(path),
@@ -422,7 +423,13 @@ impl World {
             .filter(|event| event.op + 1 == self.op());
         let Some(
             last @ Event {
-                cause: Cause::Restore { dir, undid, .. },
+                cause:
+                    Cause::Restore {
+                        dir,
+                        undid,
+                        is_redo,
+                    },
+                step: Some(id),
                 ..
             },
         ) = last
@@ -438,12 +445,25 @@ impl World {
         if last.differences().is_empty() {
             return Ok(());
         }
-        let (typed, mut expected) = (
-            Typed::Undo {
-                is_redo: undid.is_some(),
-            },
-            Expected::taking_back(last),
-        );
+        // A redo puts a step back in its old place, so `undo` would take an edit that came in between first.
+        let (dir, typed) = if *is_redo && self.record.events_since(last.op).len() > 1 {
+            (
+                "",
+                Typed::Revert {
+                    id: id.clone(),
+                    path: None,
+                    settle: Settle::Stop,
+                },
+            )
+        } else {
+            (
+                dir,
+                Typed::Undo {
+                    is_redo: undid.is_some(),
+                },
+            )
+        };
+        let mut expected = Expected::taking_back(last);
         expected.since = self.op();
         let undone = self.restore(dir, &typed, Some(expected), Meanwhile::Nothing);
         undone.map_err(|Fault { promise, detail }| Fault {
@@ -466,6 +486,7 @@ impl World {
             .unrestored
             .iter_mut()
             .chain(&mut report.conflicts)
+            .chain(&mut report.uncovered)
             .map(|left| &mut left.path);
         for path in done
             .chain(left)
@@ -500,16 +521,14 @@ impl World {
         let Some(expected) = &expected.or_else(|| self.expect_of_undo(dir, typed, &preview)) else {
             return Ok(());
         };
-        let stamp = matches!(meanwhile, Meanwhile::OnPage(..))
-            .then(|| previewed.stamp())
-            .transpose()?;
+        let shown = matches!(meanwhile, Meanwhile::OnPage(..)).then(|| previewed.shown());
         self.machine.wait(PAUSE);
         if let Meanwhile::AtTerminal(actor, edit) | Meanwhile::OnPage(actor, edit) = meanwhile {
             self.command(actor, &[edit])?;
         }
-        let committed = match (meanwhile, stamp) {
-            (_, Some(stamp)) => match commands::preview(&here, typed, &command) {
-                Ok(again) => again.commit_if_as(&stamp),
+        let committed = match (meanwhile, shown) {
+            (_, Some(shown)) => match commands::preview(&here, typed, &command) {
+                Ok(again) => again.commit_if_as(&shown),
                 // What it was about has gone meanwhile.
                 Err(_) => Ok(None),
             },
@@ -549,6 +568,12 @@ impl World {
             seen: &seen,
             before: &before,
             after: &self.record.tree,
+            touched_since: self
+                .record
+                .events_since(expected.since)
+                .iter()
+                .flat_map(Event::touched)
+                .collect(),
             is_short_of_room: self.is_disk_full,
         };
         outcome.check().map_err(|fault| Fault {
@@ -568,7 +593,11 @@ impl World {
             let cause = if is_rolled_back {
                 Cause::RolledBack
             } else {
-                Cause::Restore { dir, undid }
+                Cause::Restore {
+                    dir,
+                    undid,
+                    is_redo: matches!(typed, Typed::Undo { is_redo: true }),
+                }
             };
             self.record.events.push(self.event(step, cause, before));
         }

@@ -225,6 +225,10 @@ impl RunTag {
     }
 
     pub fn of(pid: u32) -> Option<Self> {
+        #[cfg(test)]
+        if let Some(run) = super::simulated::with(|it| it.processes.get(&pid)?.run) {
+            return run.map(Self);
+        }
         let mut limit = libc::rlimit {
             rlim_cur: 0,
             rlim_max: 0,

@@ -29,6 +29,8 @@ pub struct SimulatedProcess {
     /// In hundredths of a second since boot.
     pub started: u64,
     pub directory: PathBuf,
+    /// The number of its `RunTag`.
+    pub run: Option<u64>,
 }
 
 #[derive(Clone, Copy)]

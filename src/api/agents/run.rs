@@ -257,7 +257,8 @@ impl PreparedRun {
         let refusal = watch.end().map(Error::from);
         let (mut workspaces, mut failures) = (Vec::new(), Vec::new());
         for covered in &self.covered {
-            match covered.changes(self.mark, &self.dir) {
+            let start = (covered.checkpoint.clone(), covered.at);
+            match changes_of_run(&covered.workspace, start, self.mark, &self.dir) {
                 Ok(changes) => workspaces.push(changes),
                 Err(err) => failures.push(err.to_string()),
             }
@@ -302,36 +303,40 @@ fn covering_ids(history: &History, spans: &[StepSpan]) -> Result<Vec<WorkName>> 
     Ok(ids)
 }
 
-impl Covered {
-    fn changes(&self, mark: RunTag, dir: &Path) -> Result<RunChanges> {
-        let history = self.workspace.snapshot()?;
-        let scope = self.workspace.scope(&history, &[self.at], false)?;
-        let is_own = |step: &Step| step.session.is_some_and(|it| it.run == Some(mark));
-        let mut spans = history
-            .steps()
-            .since(self.at.seq)
-            .collect::<Result<Vec<_>>>()?;
-        spans.retain(|span| is_own(&span.step));
-        spans.sort_by_key(|span| span.first);
-        let filter = scope.filter();
-        let steps = spans
-            .iter()
-            .map(|span| Summary::of(&history, span.clone(), &filter));
-        let net = NetSummary::of(&history, &mut steps.collect::<Result<Vec<_>>>()?)?;
-        Ok(RunChanges {
-            workspace: PathName(
-                self.workspace
-                    .place()
-                    .join(scope.top().as_path())
-                    .components()
-                    .collect(),
-            ),
-            checkpoint: self.checkpoint.clone(),
-            ids: covering_ids(&history, &spans)?,
-            net: Reporter::new(&history, &scope, true).net(&net.changes),
-            elsewhere: scope.sum_up(&net.elsewhere),
-            refusals: net.refusals,
-            is_here: self.workspace.location().relative(dir).is_some(),
-        })
-    }
+/// What a run has changed since the instant `at`, which `checkpoint` names. It was started in `dir`.
+pub fn changes_of_run(
+    workspace: &Workspace,
+    (checkpoint, at): (String, Instant),
+    mark: RunTag,
+    dir: &Path,
+) -> Result<RunChanges> {
+    let history = workspace.snapshot()?;
+    let scope = workspace.scope(&history, &[at], false)?;
+    let is_own = |step: &Step| {
+        step.session
+            .is_some_and(|session| session.run == Some(mark))
+    };
+    let mut spans = history.steps().since(at.seq).collect::<Result<Vec<_>>>()?;
+    spans.retain(|span| is_own(&span.step));
+    spans.sort_by_key(|span| span.first);
+    let filter = scope.filter();
+    let steps = spans
+        .iter()
+        .map(|span| Summary::of(&history, span.clone(), &filter));
+    let net = NetSummary::of(&history, &mut steps.collect::<Result<Vec<_>>>()?)?;
+    Ok(RunChanges {
+        workspace: PathName(
+            workspace
+                .place()
+                .join(scope.top().as_path())
+                .components()
+                .collect(),
+        ),
+        checkpoint,
+        ids: covering_ids(&history, &spans)?,
+        net: Reporter::new(&history, &scope, true).net(&net.changes),
+        elsewhere: scope.sum_up(&net.elsewhere),
+        refusals: net.refusals,
+        is_here: workspace.location().relative(dir).is_some(),
+    })
 }
