@@ -6,6 +6,7 @@ use super::commands::Restored;
 use super::expect::Expected;
 use super::fault::{Checked, promise};
 use super::record::Doubtful;
+use super::scenario::SKIPPED;
 use super::snapshot::{Snapshot, in_git, overlap, within};
 
 /// A restore that has ended. The paths in its reports are from the workspace's root.
@@ -157,7 +158,8 @@ impl Outcome<'_> {
         let is_stopped =
             (left(report).next().is_some() && report.changes.is_empty()) || report.rolled_back;
         for (path, wanted) in &expected.wanted {
-            if after.at(path) == wanted.as_ref() {
+            // What is new in a skipped path has destroyed nothing, and the rule says to leave it.
+            if after.at(path) == wanted.as_ref() || (wanted.is_none() && within(path, SKIPPED)) {
                 continue;
             }
             let is_named = left(report)

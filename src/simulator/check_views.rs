@@ -245,9 +245,9 @@ pub fn check(record: &Record, root: &Path, since: Earlier) -> Checked {
     check_prompts(record, root, &steps, &prompts)?;
     check_lanes(root, &Vec::from_iter(steps.iter().chain(&prompts)))?;
     check_run(record, root)?;
-    if since < record.expired_before && record.was_clock_set_back {
+    let Some(time) = record.time_before(since) else {
         return Ok(());
-    }
+    };
     let moment = &record.moments[since];
     let difference = Difference {
         before: &moment.tree,
@@ -255,7 +255,7 @@ pub fn check(record: &Record, root: &Path, since: Earlier) -> Checked {
         paths: moment.tree.differences(&record.tree),
         doubtful: record.doubtful(since),
     };
-    match commands::diff(root, &moment.time.exact()) {
+    match commands::diff(root, &time) {
         Ok(changes) => difference.check(&format!("the diff since operation {since}"), &changes),
         Err(_) if difference.doubtful.is_everything || record.was_clock_set_back => Ok(()),
         Err(err) => Err(err.into()),

@@ -6,6 +6,7 @@ use std::rc::Rc;
 use super::scenario::{Actor, Earlier};
 use super::snapshot::{Inode, Snapshot, overlap, parent, within};
 use crate::sys::Timestamp;
+use crate::sys::clock::SECOND;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Cause {
@@ -111,6 +112,23 @@ impl Doubtful {
 }
 
 impl Record {
+    /// The time just before an operation. `None` if the clock has passed it more than once: history
+    /// refuses such a time only where it has records of both.
+    pub fn time_before(&self, op: Earlier) -> Option<String> {
+        let time = self.moments[op].time;
+        let times = self.moments.iter().map(|moment| moment.time);
+        let times = Vec::from_iter(times.chain([Timestamp::now().plus(SECOND)]));
+        let passes = |(at, pair): (usize, &[Timestamp])| {
+            let is_near = |end: usize| end != op && times[end].0.abs_diff(time.0) < SECOND as u64;
+            match pair[0] <= pair[1] {
+                true => at != op && at + 1 != op && (pair[0]..=pair[1]).contains(&time),
+                false => is_near(at) || is_near(at + 1),
+            }
+        };
+        let is_unclear = op < self.expired_before || times.windows(2).enumerate().any(passes);
+        (!self.was_clock_set_back || !is_unclear).then(|| time.exact())
+    }
+
     pub fn events_since(&self, op: Earlier) -> &[Event] {
         &self.events[self.moments[op].events..]
     }

@@ -247,13 +247,7 @@ impl World {
     fn when(&self, instant: Instant) -> Option<String> {
         let moment = &self.record.moments[instant.op()];
         match instant {
-            // Once history has dropped it, nothing says that the clock showed this time before.
-            Instant::Time(op)
-                if op < self.record.expired_before && self.record.was_clock_set_back =>
-            {
-                None
-            }
-            Instant::Time(_) => Some(moment.time.exact()),
+            Instant::Time(op) => self.record.time_before(op),
             Instant::Before(op) => self
                 .event_of(op)
                 .filter(|(at, _)| *at == moment.events)
@@ -521,7 +515,10 @@ impl World {
         let Some(expected) = &expected.or_else(|| self.expect_of_undo(dir, typed, &preview)) else {
             return Ok(());
         };
-        let shown = matches!(meanwhile, Meanwhile::OnPage(..)).then(|| previewed.shown());
+        // The page has no `undo`.
+        let is_on_page =
+            matches!(meanwhile, Meanwhile::OnPage(..)) && !matches!(typed, Typed::Undo { .. });
+        let shown = is_on_page.then(|| previewed.shown());
         self.machine.wait(PAUSE);
         if let Meanwhile::AtTerminal(actor, edit) | Meanwhile::OnPage(actor, edit) = meanwhile {
             self.command(actor, &[edit])?;
