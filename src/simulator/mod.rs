@@ -2,8 +2,9 @@
 //!
 //! A seed becomes a list of operations (`generate`, `scenario`). `world` carries them out on a
 //! simulated `machine`, and keeps a `record` of plain copies of the tree. From that record alone,
-//! `expect` works out what a restore must give. `check_restore` and `check_views` hold the answers
-//! of `commands` to the promises. `seeds` runs many scenarios, and shrinks one that fails.
+//! `spell` and `expect` work out how a restore is typed and what it must give. `check_restore` and
+//! `check_views` hold the answers of `commands` to the promises.
+//! `seeds` runs many scenarios, and shrinks one that fails.
 
 mod check_restore;
 mod check_views;
@@ -18,4 +19,5 @@ mod regressions;
 mod scenario;
 mod seeds;
 mod snapshot;
+mod spell;
 mod world;

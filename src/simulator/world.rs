@@ -11,10 +11,9 @@ use super::expect::Expected;
 use super::fault::{Checked, Fault, promise};
 use super::machine::{AGENTS, Machine, Running};
 use super::record::{Cause, Event, Moment, Record};
-use super::scenario::{
-    Actor, Earlier, Edit, Instant, Meanwhile, Op, Path, Request, Settle, Setup, Work,
-};
+use super::scenario::{Actor, Earlier, Edit, Meanwhile, Op, Path, Request, Settle, Setup};
 use super::snapshot::{Snapshot, join, within};
+use super::spell::Speller;
 use crate::api::Time;
 use crate::sys::Timestamp;
 use crate::sys::clock::SECOND;
@@ -231,160 +230,12 @@ impl World {
         Ok(())
     }
 
-    /// Its number, and the id of its step. `None` unless the operation changed something.
-    fn event_of(&self, op: Earlier) -> Option<(usize, String)> {
-        let at = self.record.event_of(op)?;
-        let event = &self.record.events[at];
-        Some((
-            at,
-            event
-                .step
-                .clone()
-                .filter(|_| !event.differences().is_empty())?,
-        ))
-    }
-
-    fn when(&self, instant: Instant) -> Option<String> {
-        let moment = &self.record.moments[instant.op()];
-        match instant {
-            Instant::Time(op) => self.record.time_before(op),
-            Instant::Before(op) => self
-                .event_of(op)
-                .filter(|(at, _)| *at == moment.events)
-                .map(|(_, id)| id),
+    fn speller(&self) -> Speller<'_> {
+        Speller {
+            record: &self.record,
+            root: &self.machine.root,
+            has_baseline: self.setup.baseline,
         }
-    }
-
-    /// Its id, and its events.
-    fn work(&self, work: Work) -> Checked<Option<(String, Vec<usize>)>> {
-        let (Work::Step(op) | Work::PromptOf(op) | Work::SessionOf(op)) = work;
-        let Some((own, id)) = self.event_of(op) else {
-            return Ok(None);
-        };
-        if work == Work::Step(op) {
-            return Ok(Some((id, vec![own])));
-        }
-        let (events, step) = (
-            &self.record.events,
-            commands::step(&self.machine.root, &id)?.unwrap_or_default(),
-        );
-        let all = |is_part: &dyn Fn(&Event) -> bool| {
-            (0..events.len())
-                .filter(|&at| is_part(&events[at]))
-                .collect()
-        };
-        Ok(match work {
-            Work::PromptOf(_) => step
-                .prompt_id
-                .map(|id| (id, all(&|it| it.prompt() == events[own].prompt()))),
-            _ => step
-                .session
-                .map(|id| (id, all(&|it| it.actor() == events[own].actor()))),
-        })
-    }
-
-    /// How a request is typed, and what it must give. `None` if it makes no sense in this world.
-    /// What an `undo` must give depends on the step that it chooses.
-    fn spell(&self, dir: Path, request: Request) -> Checked<Option<(Typed, Option<Expected>)>> {
-        let (record, root) = (&self.record, &self.machine.root);
-        let spelled = match request {
-            Request::Rewind(at) | Request::RewindUnseen(at) => self.when(at).map(|when| {
-                let unseen = self.setup.baseline && request == Request::RewindUnseen(at);
-                (
-                    Typed::Rewind {
-                        when,
-                        path: None,
-                        unseen,
-                    },
-                    Expected::rewind(record, dir, at.op()),
-                )
-            }),
-            Request::RewindPath(at, path) => {
-                let typed = |when| Typed::Rewind {
-                    when,
-                    path: Some(root.join(path)),
-                    unseen: false,
-                };
-                self.when(at)
-                    .map(typed)
-                    .zip(Expected::rewind_path(record, path, at.op()))
-            }
-            Request::RestoreFrom(at, path) => {
-                let typed = |when| Typed::Restore {
-                    from: Some(when),
-                    path: root.join(path),
-                };
-                self.when(at)
-                    .map(typed)
-                    .zip(Expected::rewind_path(record, path, at.op()))
-            }
-            Request::Undelete(path) => Expected::undelete(record, path).map(|expected| {
-                (
-                    Typed::Restore {
-                        from: None,
-                        path: root.join(path),
-                    },
-                    expected,
-                )
-            }),
-            Request::Revert(work, settle) => self.work(work)?.map(|(id, events)| {
-                (
-                    Typed::Revert {
-                        id,
-                        path: None,
-                        settle,
-                    },
-                    Expected::revert(record, &events, None, settle),
-                )
-            }),
-            Request::RevertPath(work, path) => self.work(work)?.and_then(|(id, events)| {
-                let (settle, is_own) = (Settle::Stop, |&at: &usize| {
-                    record.events[at].differences().contains(path)
-                });
-                let typed = Typed::Revert {
-                    id,
-                    path: Some(root.join(path)),
-                    settle,
-                };
-                events
-                    .iter()
-                    .any(is_own)
-                    .then(|| (typed, Expected::revert(record, &events, Some(path), settle)))
-            }),
-            Request::RevertHunk(work, path, hunk) => self.work(work)?.and_then(|(id, events)| {
-                let (hunk, lines) = commands::hunk(root, &id, &root.join(path), hunk).ok()??;
-                let typed = Typed::RevertHunk {
-                    id,
-                    path: root.join(path),
-                    hunk,
-                };
-                Some((typed, Expected::revert_hunk(record, &events, path, lines)))
-            }),
-            Request::Undo | Request::Redo => {
-                return Ok(Some((
-                    Typed::Undo {
-                        is_redo: request == Request::Redo,
-                    },
-                    None,
-                )));
-            }
-        };
-        Ok(spelled.map(|(typed, expected)| (typed, Some(expected))))
-    }
-
-    /// Which step is meant is the product's choice. What becomes of that step's paths is not.
-    fn expect_of_undo(&self, dir: Path, typed: &Typed, preview: &Restored) -> Option<Expected> {
-        let is_its_undo = |event: &Event| matches!(&event.cause, Cause::Restore { undid, .. } if *undid == preview.target);
-        let reversed = match typed {
-            Typed::Undo { is_redo: true } => self.record.events.iter().rposition(is_its_undo),
-            _ => self.record.event_of_step(preview.target.as_ref()?),
-        };
-        Some(Expected::undo(
-            &self.record,
-            dir,
-            reversed?,
-            &preview.appended,
-        ))
     }
 
     fn request(&mut self, dir: Path, request: Request, meanwhile: Meanwhile) -> Checked {
@@ -403,7 +254,7 @@ impl World {
         } else {
             ""
         };
-        match self.spell(dir, request)? {
+        match self.speller().spell(dir, request)? {
             Some((typed, expected)) => self.restore(dir, &typed, expected, meanwhile),
             None => Ok(()),
         }
@@ -512,7 +363,9 @@ impl World {
             self.record.tree.clone(),
         );
         self.name_from_root(dir, &mut preview);
-        let Some(expected) = &expected.or_else(|| self.expect_of_undo(dir, typed, &preview)) else {
+        let Some(expected) =
+            &expected.or_else(|| self.speller().expect_of_undo(dir, typed, &preview))
+        else {
             return Ok(());
         };
         // The page has no `undo`.
@@ -581,24 +434,30 @@ impl World {
             ),
             ..fault
         })?;
-        let is_rolled_back = report.as_ref().is_some_and(|report| report.rolled_back);
-        let step = report.map_or_else(|| self.machine.last_step(), |report| report.step);
+        let is_redo = matches!(typed, Typed::Undo { is_redo: true });
+        let undid = preview.target.filter(|_| !is_redo);
+        self.record_restore(
+            report,
+            Cause::Restore {
+                dir,
+                undid,
+                is_redo,
+            },
+            before,
+        );
+        Ok(())
+    }
+
+    /// One that was killed has no report.
+    fn record_restore(&mut self, report: Option<Restored>, cause: Cause, before: Rc<Snapshot>) {
+        let (step, cause) = match report {
+            Some(report) if report.rolled_back => (report.step, Cause::RolledBack),
+            Some(report) => (report.step, cause),
+            None => (self.machine.last_step(), cause),
+        };
         if step.is_some() {
-            let undid = preview
-                .target
-                .filter(|_| matches!(typed, Typed::Undo { is_redo: false }));
-            let cause = if is_rolled_back {
-                Cause::RolledBack
-            } else {
-                Cause::Restore {
-                    dir,
-                    undid,
-                    is_redo: matches!(typed, Typed::Undo { is_redo: true }),
-                }
-            };
             self.record.events.push(self.event(step, cause, before));
         }
-        Ok(())
     }
 
     fn check_refusal(
