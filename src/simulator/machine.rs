@@ -321,7 +321,7 @@ impl Machine {
 
     pub fn end(&self, running: Running) -> Result<()> {
         running.call.map_or(Ok(()), |(hook, id)| {
-            self.tell(hook, Request::EndCalls { id: Some(id) })
+            self.tell(hook, Request::EndCall { id })
         })
     }
 
