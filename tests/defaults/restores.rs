@@ -302,3 +302,13 @@ fn a_preview_from_earlier_history_writes_nothing_and_the_restore_only_its_paths(
         assert_eq!(w.json(&["log", "--deleted"]), serde_json::json!([]));
     });
 }
+
+#[test]
+fn a_shredded_file_comes_back_as_it_was_before() {
+    run_as_user(|w| {
+        w.start("echo precious > secret; touch empty", &[]);
+        w.sh("shred -u secret; rm empty");
+        w.ctl(&["restore", "secret", "empty"]);
+        assert_eq!([w.read("secret"), w.read("empty")], ["precious\n", ""]);
+    });
+}

@@ -8,21 +8,27 @@ use crate::error::Result;
 use crate::history::{Deletion, History, Pattern, Selection};
 use crate::rewind::{Goal, Target, Want};
 use crate::store::Instant;
+use crate::store::Instant;
 use crate::sys::{RelPath, quoted};
 use crate::tree::Split;
 use std::path::PathBuf;
 
-/// A directory as it was before the step that removed it began on it. `None` if it was empty by then.
-fn whole_directory(history: &History, gone: &Deletion) -> Result<Option<Want>> {
+/// The instant before the step that removed a path began on it.
+fn before_step(history: &History, gone: &Deletion) -> Result<Instant> {
     let reach = history.steps().reach(
         &history.steps().get(gone.step)?,
         std::slice::from_ref(&gone.from),
     )?;
-    let at = reach
+    Ok(reach
         .iter()
         .map(|reach| reach.before)
         .min()
-        .unwrap_or(gone.before);
+        .unwrap_or(gone.before))
+}
+
+/// A directory as it was before the step that removed it began on it. `None` if it was empty by then.
+fn whole_directory(history: &History, gone: &Deletion) -> Result<Option<Want>> {
+    let at = before_step(history, gone)?;
     let Some(dir) = history
         .node(&gone.from, at)
         .or_refuse(&gone.from)?
@@ -41,15 +47,26 @@ fn whole_directory(history: &History, gone: &Deletion) -> Result<Option<Want>> {
     }))
 }
 
-fn last_version(path: RelPath, gone: &Deletion) -> Target {
-    Target {
-        path,
-        want: Want::As {
-            from: gone.from.clone(),
-            at: gone.before,
-        },
-        deep: true,
+/// Of a file that the step emptied first, as `shred -u` does, that is the version from before.
+fn last_version(history: &History, path: RelPath, gone: &Deletion) -> Result<Target> {
+    let node = |at| history.sighting_at(&gone.from, at).ok().flatten();
+    let size = |at| {
+        node(at)
+            .filter(|node| node.meta.is_file())
+            .map(|file| file.meta.size)
+    };
+    let mut at = gone.before;
+    if size(at) == Some(0) {
+        at = Some(before_step(history, gone)?)
+            .filter(|&earlier| size(earlier) > Some(0))
+            .unwrap_or(at);
     }
+    let from = gone.from.clone();
+    Ok(Target {
+        path,
+        want: Want::As { from, at },
+        deep: true,
+    })
 }
 
 /// What brings back the deleted things that one word names.
@@ -83,7 +100,7 @@ fn targets_for(
     };
     if let Some(gone) = &own {
         if !gone.is_dir {
-            return Ok(vec![last_version(path.clone(), gone)]);
+            return Ok(vec![last_version(history, path.clone(), gone)?]);
         }
         if let Some(want) = whole_directory(history, gone)? {
             return Ok(vec![Target {
@@ -95,11 +112,12 @@ fn targets_for(
     }
     let mut targets: Vec<Target> = deleted_files(history, &selection)?
         .iter()
-        .map(|gone| last_version(gone.path.clone(), gone))
-        .collect();
+        .map(|gone| last_version(history, gone.path.clone(), gone))
+        .collect::<Result<_>>()?;
     targets.extend(
         own.filter(|_| targets.is_empty())
-            .map(|gone| last_version(path.clone(), &gone)),
+            .map(|gone| last_version(history, path.clone(), &gone))
+            .transpose()?,
     );
     if targets.is_empty() {
         let miss = workspace.near_miss(history, scope, spec)?;
