@@ -8,7 +8,6 @@ use crate::error::Result;
 use crate::history::{Deletion, History, Pattern, Selection};
 use crate::rewind::{Goal, Target, Want};
 use crate::store::Instant;
-use crate::store::Instant;
 use crate::sys::{RelPath, quoted};
 use crate::tree::Split;
 use std::path::PathBuf;

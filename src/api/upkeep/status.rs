@@ -13,6 +13,7 @@ use crate::error::Result;
 use crate::history::{History, Ignores, Usage};
 use crate::policy::Durability;
 use crate::protocol::{Config, Info};
+use crate::store::Gap;
 pub use crate::store::GapCause;
 use crate::sys::{Timestamp, escape, quoted};
 
@@ -111,44 +112,22 @@ pub fn status(workspace: &Workspace) -> Result<StatusReport> {
             .flat_map(|info| warnings_of(workspace, info, mounted, make_room.as_deref())),
     );
     let (baseline, backups) = client.copies().unwrap_or_default();
-    warnings.extend(
-        baseline
-            .trouble
-            .iter()
-            .map(|trouble| format!("the baseline is not being kept: {trouble}")),
-    );
     let backups: Vec<BackupReport> = backups.into_iter().map(Into::into).collect();
+    let trouble = baseline.trouble.iter();
+    warnings.extend(trouble.map(|why| format!("the baseline is not being kept: {why}")));
     warnings.extend(backups.iter().filter_map(|backup| {
-        Some(format!(
-            "the last backup to {} failed: {}",
-            backup.target,
-            backup.error.as_ref()?
-        ))
+        let (target, error) = (&backup.target, backup.error.as_ref()?);
+        Some(format!("the last backup to {target} failed: {error}"))
     }));
-    let day_ago = Timestamp::now().minus(Duration::from_secs(86_400));
-    if let Some(gap) = history
-        .gaps
-        .iter()
-        .rfind(|gap| gap.cause == GapCause::Full && gap.to > day_ago)
-    {
-        warnings.push(format!("until {}, changes outside your repositories passed unsaved, because the disk was full or the store was failing", gap.to));
-    }
+    warnings.extend(warning_of_unsaved(&history));
     let gaps = history.gaps.iter().map(|gap| GapReport {
         from: Time(gap.from),
         to: (gap.to != Timestamp::MAX).then_some(Time(gap.to)),
         cause: gap.cause,
     });
     let store_bytes = location.layout.disk_use();
-    let given_back = history.index.given_back(MOST_GIVEN_BACK)?;
-    let mut given_back: Vec<UsageReport> = (given_back.iter().filter_map(|entry| entry.change()))
-        .map(|change| UsageReport {
-            path: (&change.path).into(),
-            bytes: change.meta.size,
-        })
-        .collect();
-    given_back.sort_by_key(|file| std::cmp::Reverse(file.bytes));
     Ok(StatusReport {
-        given_back,
+        given_back: given_back(&history)?,
         workspace: (&location.root).into(),
         mountpoint: location.mount.as_ref().map(|mount| (&mount.point).into()),
         mounted,
@@ -184,6 +163,27 @@ pub fn status(workspace: &Workspace) -> Result<StatusReport> {
         warnings,
         make_room,
     })
+}
+
+fn given_back(history: &History) -> Result<Vec<UsageReport>> {
+    let given_back = history.index.given_back(MOST_GIVEN_BACK)?;
+    let mut given_back: Vec<UsageReport> = (given_back.iter().filter_map(|entry| entry.change()))
+        .map(|change| UsageReport {
+            path: (&change.path).into(),
+            bytes: change.meta.size,
+        })
+        .collect();
+    given_back.sort_by_key(|file| std::cmp::Reverse(file.bytes));
+    Ok(given_back)
+}
+
+fn warning_of_unsaved(history: &History) -> Option<String> {
+    let day_ago = Timestamp::now().minus(Duration::from_secs(86_400));
+    let is_recent = |gap: &&Gap| gap.cause == GapCause::Full && gap.to > day_ago;
+    let until = history.gaps.iter().rfind(is_recent)?.to;
+    Some(format!(
+        "until {until}, changes outside your repositories passed unsaved, because the disk was full or the store was failing"
+    ))
 }
 
 /// Skipping an ignored tree if that frees a good part of the store, and else a larger quota.

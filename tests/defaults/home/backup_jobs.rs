@@ -69,22 +69,21 @@ fn doctor_tells_the_jobs_that_skip_the_home_from_those_that_do_not() {
             printf 'locations:\n  all:\n    from: /\n    options:\n      backup:\n        one-file-system: true\n' > autorestic.yml
             printf 'one_fs\t1\nbackup\t%s/\tlocalhost/\n' "$TOP" > rsnapshot.conf"#,
         );
-        for (kind, commands) in [("skips", SKIPPING), ("fine", HARMLESS)] {
-            for (n, command) in commands.iter().enumerate() {
-                admin(
-                    w,
-                    &format!(r#"echo "0 3 * * * root {command}" > /etc/cron.d/{kind}-{n}-job"#),
-                );
-            }
+        let schedule = |name: &str, command: &str| {
+            admin(
+                w,
+                &format!(r#"echo "0 3 * * * root {command}" > /etc/cron.d/{name}"#),
+            )
+        };
+        // One at a time: a job for the home's own disk would excuse those that start on another.
+        for command in SKIPPING {
+            schedule("job", command);
+            assert!(found(w).contains("cron.d/job"), "{command}: {}", found(w));
         }
-        let found = found(w);
-        for (n, command) in SKIPPING.iter().enumerate() {
-            assert!(
-                found.contains(&format!("skips-{n}-job")),
-                "{command}: {found}"
-            );
+        for command in HARMLESS {
+            schedule("job", command);
+            assert!(found(w).starts_with("none"), "{command}: {}", found(w));
         }
-        assert!(!found.contains("fine-"), "{found}");
     });
 }
 
