@@ -23,7 +23,7 @@ LIMIT_SECONDS = 14400
 CPU = "Nehalem"
 UNHARDENED = "mitigations=off init_on_alloc=0 hardened_usercopy=off audit=0 norandmaps"
 # With a shell above them, all that the tests run would be one command, and so one step.
-APART = f"unshare --mount --pid --fork --mount-proc timeout {LIMIT_SECONDS}"
+APART = f"unshare --mount --pid --fork --mount-proc tini -- timeout {LIMIT_SECONDS}"
 VERDICT = "the program exited with "
 
 INIT = """#!/busybox sh
