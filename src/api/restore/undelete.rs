@@ -13,21 +13,16 @@ use crate::tree::Split;
 use std::path::PathBuf;
 
 /// The instant before the step that removed a path began on it.
-fn before_step(history: &History, gone: &Deletion) -> Result<Instant> {
-    let reach = history.steps().reach(
-        &history.steps().get(gone.step)?,
-        std::slice::from_ref(&gone.from),
-    )?;
-    Ok(reach
-        .iter()
-        .map(|reach| reach.before)
-        .min()
-        .unwrap_or(gone.before))
+fn before_step(history: &History, gone: &Deletion, path: &RelPath) -> Result<Instant> {
+    let step = history.steps().get(gone.step)?;
+    let reach = history.steps().reach(&step, std::slice::from_ref(path))?;
+    let first = reach.iter().map(|reach| reach.before).min();
+    Ok(first.unwrap_or(gone.before))
 }
 
 /// A directory as it was before the step that removed it began on it. `None` if it was empty by then.
 fn whole_directory(history: &History, gone: &Deletion) -> Result<Option<Want>> {
-    let at = before_step(history, gone)?;
+    let at = before_step(history, gone, &gone.from)?;
     let Some(dir) = history
         .node(&gone.from, at)
         .or_refuse(&gone.from)?
@@ -48,19 +43,18 @@ fn whole_directory(history: &History, gone: &Deletion) -> Result<Option<Want>> {
 
 /// Of a file that the step emptied first, as `shred -u` does, that is the version from before.
 fn last_version(history: &History, path: RelPath, gone: &Deletion) -> Result<Target> {
-    let node = |at| history.sighting_at(&gone.from, at).ok().flatten();
-    let size = |at| {
-        node(at)
-            .filter(|node| node.meta.is_file())
-            .map(|file| file.meta.size)
+    let size = |path: &RelPath, at| {
+        let node = history.sighting_at(path, at).ok().flatten()?;
+        node.meta.is_file().then_some(node.meta.size)
     };
-    let mut at = gone.before;
-    if size(at) == Some(0) {
-        at = Some(before_step(history, gone)?)
-            .filter(|&earlier| size(earlier) > Some(0))
-            .unwrap_or(at);
+    let (mut from, mut at) = (gone.from.clone(), gone.before);
+    if size(&from, at) == Some(0) {
+        // The step may have renamed it too.
+        let earlier = before_step(history, gone, &path)?;
+        if size(&path, earlier) > Some(0) {
+            (from, at) = (path.clone(), earlier);
+        }
     }
-    let from = gone.from.clone();
     Ok(Target {
         path,
         want: Want::As { from, at },
