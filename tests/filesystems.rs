@@ -137,7 +137,9 @@ fn copy_up_on_overlayfs_is_no_change_from_beneath() {
 fn without_birth_times_purge_spares_a_file_that_reused_the_inode_number() {
     run(|w| {
         move_to(w, Kind::OldExt4);
-        w.start("echo secret > key", &[]);
+        // Or a file of the store could take the number.
+        let store = format!("--store={}", w.scratch.join("store").display());
+        w.start("echo secret > key", &[&store]);
         let numbers = w.sh("stat -c %i key; rm key; overlayctl checkpoint >&2
             for try in $(seq 200); do echo notes > notes$try; done; stat -c %i notes*; overlayctl checkpoint written >&2; rm notes*");
         let (key, others) = numbers.split_once('\n').unwrap();
