@@ -537,7 +537,8 @@ fn mcp_offers_checkpoint_log_diff_and_revert_of_the_agents_own_steps() {
             "tools/call",
             json!({ "name": "log", "arguments": { "actor": "user" } }),
         );
-        assert_eq!(log["structuredContent"]["steps"][0]["id"], steps[1]);
+        // The two edits after the dry run come first.
+        assert_eq!(log["structuredContent"]["steps"][2]["id"], steps[1]);
         drop(input);
         assert!(server.wait().unwrap().success());
         assert!(w.path("f").exists() && !w.path("g").exists());
