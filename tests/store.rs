@@ -151,7 +151,9 @@ fn what_is_moved_into_a_skipped_path_and_deleted_there_is_not_lost() {
             &[],
         );
         w.sh("mv a src tmp; echo more >> tmp/a; rm -r tmp/a tmp/src; echo new > tmp/junk");
-        w.ctl(&["rewind", &before]);
+        let rewound = w.try_ctl(&["rewind", &before]).exits(3);
+        rewound
+            .says("not taken back:\n  tmp/junk: a `skip` rule covers it, so it was not saved\nTo");
         assert_eq!(
             [w.read("a"), w.read("src/deep/b"), w.read("tmp/junk")],
             ["a\n", "b\n", "new\n"]

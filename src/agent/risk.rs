@@ -133,6 +133,7 @@ pub fn assess(
             }
             rules.extend(rule);
         }
+        let (saved, marked) = (risk.paths.len(), risk.irreversible.len());
         for rule in rules.iter().filter(|rule| table::matches(rule, call)) {
             risk.paths.extend(table::paths(rule, call, &search));
             risk.is_cut |= call.is_cut && !rule.saves.is_empty();
@@ -142,6 +143,13 @@ pub fn assess(
                     .map(|why| format!("{}: {why}", call.program())),
             );
             needs_all_names |= call.is_opaque && !rule.saves.is_empty();
+        }
+        // A push to a repository on this machine changes only files, and those are saved.
+        if risk.irreversible.len() > marked
+            && call.program() == "git"
+            && risk.paths[saved..].iter().any(|path| is_repository(path))
+        {
+            risk.irreversible.truncate(marked);
         }
         let patches = call
             .words
@@ -162,6 +170,10 @@ pub fn assess(
     risk.irreversible.sort();
     risk.irreversible.dedup();
     risk
+}
+
+fn is_repository(dir: &Path) -> bool {
+    dir.join("HEAD").is_file() || dir.join(".git").exists()
 }
 
 fn ask(

@@ -82,13 +82,11 @@ fn no_restore_writes_into_a_file_system_that_lies_over_the_mount() {
         w.start("mkdir d quiet; echo 1 | tee d/f > g", &[]);
         w.sh("echo 2 | tee d/f > g; mkdir new");
         w.sh("for dir in d new quiet; do mount -t tmpfs t $dir; echo precious > $dir/f; done");
-        for words in ["rewind start", "rewind start d/f"] {
+        // No step touched `quiet`, but it now has a file that was not there at the start.
+        for (words, covers_quiet) in [("rewind start", true), ("rewind start d/f", false)] {
             let ran = w.try_sh(&format!("overlayctl {words}")).exits(3);
-            assert!(
-                !ran.says("another file system is mounted there")
-                    .out
-                    .contains("quiet")
-            );
+            let ran = ran.says("another file system is mounted there");
+            assert_eq!(ran.out.contains("quiet"), covers_quiet, "{ran:?}");
         }
         assert_eq!(w.sh("cat d/f new/f g | xargs"), "precious precious 1\n");
     });
