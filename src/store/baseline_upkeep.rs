@@ -253,8 +253,7 @@ impl Store {
         let entries = entries()?;
         self.with_archive(|archive| {
             archive.sync()?;
-            let last = archive.generation.progress.last;
-            archive.generation.append(&entries, last)
+            archive.generation.insert(&entries)
         })
     }
 

@@ -143,6 +143,21 @@ impl Generation {
         self.write(&Page::Entries { entries, last })
     }
 
+    /// Adds entries among the earlier ones. A try that failed on a full disk may have left its page in
+    /// the ledger, from where the index has taken it since.
+    pub fn insert(&mut self, entries: &[Entry]) -> Result<()> {
+        match self.indexed_in_place_of(entries)? {
+            None => self.append(entries, self.progress.last),
+            Some(known) if known == entries[0] => Ok(()),
+            Some(_) => Err(super::StoreError::Rewritten.into()),
+        }
+    }
+
+    /// The entry that has the number of the first of `entries`.
+    fn indexed_in_place_of(&self, entries: &[Entry]) -> Result<Option<Entry>> {
+        (entries.first()).map_or(Ok(None), |first| self.index.entry(first.seq))
+    }
+
     fn write(&mut self, page: &Page<&[Entry]>) -> Result<()> {
         let at = self.progress.ledger_len;
         let write = || {
@@ -202,6 +217,9 @@ impl Generation {
             let page = parse_page(frame.payload);
             lost |= frame.after_damage || page.is_none();
             match page {
+                // A store of format 2 can have a page twice.
+                Some(Page::Entries { entries, .. })
+                    if self.indexed_in_place_of(&entries)?.is_some() => {}
                 Some(Page::Entries { entries, last }) if lost && !entries.is_empty() => {
                     let entries = self.after_loss(entries)?;
                     self.apply(&Page::Entries { entries, last }, frame.span.end)?;
@@ -262,4 +280,60 @@ pub fn remove_index(path: &Path) -> io::Result<()> {
         remove_if_present(name.as_ref())?;
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::archive::Archive;
+    use crate::store::{Seq, StepId};
+
+    fn entry(seq: u64, step: u64) -> [Entry; 1] {
+        let (seq, time) = (Seq(seq), Timestamp(7));
+        let event = Event::CallEnded { step: StepId(step) };
+        [Entry { seq, time, event }]
+    }
+
+    /// A store whose ledger has a page that its index has failed to take.
+    fn after_failed_insert(layout: &Layout) -> Generation {
+        layout.create().unwrap();
+        let mut generation = Archive::open(layout).unwrap().generation;
+        let later = entry(9, 1);
+        generation.append(&later, later[0].instant()).unwrap();
+        generation.index.run("PRAGMA query_only = 1", []).unwrap();
+        generation.insert(&entry(5, 1)).unwrap_err();
+        drop(generation);
+        Archive::open(layout).unwrap().generation
+    }
+
+    #[test]
+    fn an_insert_that_is_tried_again_writes_no_second_page() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut generation = after_failed_insert(&Layout::new(dir.path()));
+        let len = generation.progress.ledger_len;
+        generation.insert(&entry(5, 1)).unwrap();
+        generation.insert(&entry(5, 2)).unwrap_err();
+        assert_eq!(generation.ledger.metadata().unwrap().len(), len);
+        assert_eq!(
+            generation.index.entry(Seq(5)).unwrap().as_slice(),
+            entry(5, 1)
+        );
+    }
+
+    #[test]
+    fn a_ledger_that_has_a_page_twice_opens() {
+        let dir = tempfile::tempdir().unwrap();
+        let layout = Layout::new(dir.path());
+        let mut generation = after_failed_insert(&layout);
+        let last = generation.progress.last;
+        generation.append(&entry(5, 1), last).unwrap_err();
+        drop(generation);
+        let mut generation = Archive::open(&layout).unwrap().generation;
+        generation.insert(&entry(6, 1)).unwrap();
+        assert_eq!(
+            generation.index.entry(Seq(5)).unwrap().as_slice(),
+            entry(5, 1)
+        );
+        assert_eq!(generation.progress.last, last);
+    }
 }
