@@ -144,11 +144,7 @@ pub fn assess(
             );
             needs_all_names |= call.is_opaque && !rule.saves.is_empty();
         }
-        // A push to a repository on this machine changes only files, and those are saved.
-        if risk.irreversible.len() > marked
-            && call.program() == "git"
-            && risk.paths[saved..].iter().any(|path| is_repository(path))
-        {
+        if risk.irreversible.len() > marked && is_local_push(call, &risk.paths[saved..]) {
             risk.irreversible.truncate(marked);
         }
         let patches = call
@@ -172,8 +168,10 @@ pub fn assess(
     risk
 }
 
-fn is_repository(dir: &Path) -> bool {
-    dir.join("HEAD").is_file() || dir.join(".git").exists()
+/// A push to a repository on this machine changes only files, and those are `saved`.
+fn is_local_push(call: &Invocation, saved: &[PathBuf]) -> bool {
+    let is_repository = |dir: &PathBuf| dir.join("HEAD").is_file() || dir.join(".git").exists();
+    call.program() == "git" && saved.iter().any(is_repository)
 }
 
 fn ask(
