@@ -493,7 +493,11 @@ fn paths_beyond_path_max_work_and_rewind() {
 #[test]
 fn inode_numbers_are_those_of_the_disk_at_every_mount() {
     run_as_both(|w| {
-        let numbers = || w.sh("find . -mindepth 1 -exec stat -c '%n %i %h %.9Z %.9W' {} + | sort");
+        // FUSE has birth times from Linux 6.6 on.
+        let has_birth_times = w.try_sh("{ echo 6.6; uname -r; } | sort -CV").code == 0;
+        let born = if has_birth_times { "%.9W" } else { "" };
+        let list = format!("find . -mindepth 1 -exec stat -c '%n %i %h %.9Z {born}' {{}} + | sort");
+        let numbers = || w.sh(&list);
         w.start("mkdir d; touch d/old; ln d/old link", &[]);
         w.sh("mkdir e; echo new > e/new; ln -s new e/symlink; mv d e");
         let first = numbers();
