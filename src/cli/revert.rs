@@ -128,11 +128,11 @@ fn pick(steps: Vec<(StepRef, Vec<Candidate>)>) -> Result<Vec<Pick>> {
             let chosen = pick_parts(&candidate, parts, &mut has_quit)?;
             if !chosen.is_empty() {
                 let hunks = candidate.patch.hunks().enumerate();
-                let hunks = hunks.filter_map(|(at, hunk)| chosen.contains(&at).then(|| hunk.id()));
+                let hunks = hunks.filter(|(at, _)| chosen.contains(at));
                 picks.push(Pick {
                     step: step.id,
                     path: candidate.change.path,
-                    hunks: (parts > 0).then(|| hunks.collect()),
+                    hunks: (parts > 0).then(|| hunks.map(|(_, hunk)| hunk.id()).collect()),
                 });
             }
         }

@@ -158,7 +158,7 @@ impl RevertSubject<'_> {
         }
         let is_wanted_elsewhere = |change: &PathChange| {
             self.elsewhere.as_ref().is_some_and(|rest| {
-                change.lies_in(&rest)
+                change.lies_in(rest)
                     && change
                         .regenerable_tree(&mut RegenerableTrees::new(self.history))
                         .is_none()

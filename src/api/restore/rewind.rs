@@ -119,7 +119,7 @@ fn named_paths(
             skips_git: !spec.path.in_git_dir(),
             ..workspace.select(history, scope, std::slice::from_ref(spec))?
         };
-        let mut changes = changes::between(&history, at, History::NOW, &selection)?;
+        let mut changes = changes::between(history, at, History::NOW, &selection)?;
         changes.retain(|change| {
             change.lies_in(&selection)
                 && !change.is_dir()

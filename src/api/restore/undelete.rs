@@ -189,7 +189,7 @@ pub(in crate::api) fn excluded_paths(
             ..Pattern::literal([spec.path.clone()])
         };
         let changes = changes::between(
-            &history,
+            history,
             at,
             History::NOW,
             &Selection::of(goal.targets.iter().map(|target| target.path.clone())),

@@ -139,9 +139,10 @@ impl PackWriter {
         match index.place(&blob)? {
             // The new copy also serves the records that named the damaged one.
             Some(place) if !self.is_sound(&blob, place) => {
-                if !place.pack.is_regenerable() {
-                    kind = place.pack.kind();
-                }
+                kind = match place.pack.kind() {
+                    PackKind::Regenerable => kind,
+                    lasting => lasting,
+                };
             }
             Some(place) if !place.pack.is_regenerable() => {
                 let unclaimed = self.unclaimed.get(&place.pack);
