@@ -1,7 +1,7 @@
 """Usage: python3 -m kernel_vm SERIES PROGRAM [ARGUMENT...]
 
 The guest has no network. It sees this machine's files read-only, and has a disk
-of its own for /srv, /tmp and /run. The exit code is the program's.
+of its own for /srv, /tmp, /var/tmp and /run. The exit code is the program's.
 """
 
 import lzma
@@ -36,7 +36,7 @@ for pair in proc:proc sysfs:sys devtmpfs:dev; do
     mount -t "${{pair%:*}}" none "/guest/${{pair#*:}}"
 done
 mount -t ext4 /guest/dev/vda /guest/srv
-for name in tmp run dev/shm; do
+for name in tmp var/tmp run dev/shm; do
     mkdir -p -m 1777 "/guest/srv/.$name" "/guest/$name"
     mount --bind "/guest/srv/.$name" "/guest/$name"
 done
