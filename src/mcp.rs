@@ -97,7 +97,7 @@ struct RevertInput {
 }
 
 #[derive(Serialize, JsonSchema)]
-struct Steps {
+struct StepList {
     /// Newest first.
     steps: Vec<StepReport>,
     /// The caller's session. Only its steps may be reverted.
@@ -109,15 +109,15 @@ fn id(text: &String) -> Result<WorkName, McpError> {
         .map_err(|_| McpError::NotAStep { text: text.into() })
 }
 
-impl Report for Steps {}
+impl Report for StepList {}
 
-struct Server {
+struct McpServer {
     dir: PathBuf,
     /// What each dry run showed, by its command.
     previews: Mutex<HashMap<String, Shown>>,
 }
 
-impl Server {
+impl McpServer {
     /// `work` writes the text, and returns the report that is the structured result.
     fn answer<R: Report>(
         &self,
@@ -163,7 +163,7 @@ fn rendered<R: Render>(out: &mut Out<'_>, report: R) -> R {
 }
 
 #[tool_router]
-impl Server {
+impl McpServer {
     /// Name the present state of the working directory, to compare with it later.
     #[tool(output_schema = schema_for_output::<CheckpointReport>(), annotations(read_only_hint = false, destructive_hint = false, open_world_hint = false))]
     fn checkpoint(&self, Parameters(input): Parameters<CheckpointInput>) -> CallToolResult {
@@ -171,7 +171,7 @@ impl Server {
     }
 
     /// List the steps that changed files, newest first, with who made each. Shell commands are included.
-    #[tool(output_schema = schema_for_output::<Steps>(), annotations(read_only_hint = true, open_world_hint = false))]
+    #[tool(output_schema = schema_for_output::<StepList>(), annotations(read_only_hint = true, open_world_hint = false))]
     fn log(
         &self,
         Parameters(LogInput {
@@ -199,7 +199,8 @@ impl Server {
             let (own_session, log) = (api::own_session(workspace)?, api::log(workspace, &options)?);
             own_session.inspect(|id| out.line(format_args!("You are session {id}.")));
             out.unmatched(&log.unmatched);
-            let (mut steps, mut timeline) = (Vec::new(), render::log::Timeline::new(false, false));
+            let (mut steps, mut timeline) =
+                (Vec::new(), render::log::LogPrinter::new(false, false));
             log.for_each(|item| {
                 if let LogItem::Step(step) = &item {
                     steps.push(step.clone().abridged());
@@ -208,7 +209,7 @@ impl Server {
                 Ok(())
             })?;
             timeline.flush(out);
-            Ok(Steps { steps, own_session })
+            Ok(StepList { steps, own_session })
         })
     }
 
@@ -270,7 +271,7 @@ impl Server {
 }
 
 #[tool_handler(name = "rewindfs")]
-impl ServerHandler for Server {}
+impl ServerHandler for McpServer {}
 
 /// Serves until the client closes the connection.
 pub fn serve(dir: PathBuf) -> error::Result<()> {
@@ -280,7 +281,7 @@ pub fn serve(dir: PathBuf) -> error::Result<()> {
         .build()
         .context("cannot start the server")?;
     let served = runtime.block_on(async {
-        let running = Server {
+        let running = McpServer {
             dir,
             previews: Mutex::default(),
         }

@@ -94,14 +94,14 @@ pub fn switch_servers_off(command: &mut Command) {
     );
 }
 
-type Lookup<'a> = &'a dyn Fn(&str) -> Option<String>;
+type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
 
 /// One start of an agent.
 pub struct Start<'a> {
     pub agent: &'static str,
     pub args: &'a [String],
     /// Looks up a variable of its environment. `None` if the environment does not matter or is not known.
-    pub environment: Option<Lookup<'a>>,
+    pub environment: Option<Environment<'a>>,
 }
 
 impl Start<'_> {

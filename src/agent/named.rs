@@ -10,7 +10,7 @@ use super::shell::wildcards::{self, MOST_MATCHES};
 use crate::sys;
 
 /// The search through all the commands of one tool call.
-pub struct Search {
+pub struct PathSearch {
     deadline: Cell<Instant>,
     was_cut: Cell<bool>,
 }
@@ -32,7 +32,7 @@ fn pieces(call: &Invocation) -> impl Iterator<Item = &str> {
     })
 }
 
-impl Search {
+impl PathSearch {
     pub fn until(deadline: Instant) -> Self {
         Self {
             deadline: Cell::new(deadline),

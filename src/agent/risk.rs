@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::named::Search;
+use super::named::PathSearch;
 use super::shell::{self, Invocation, Script};
 use super::tool::{Tool, patched_files};
 use super::{Budget, judge, table};
@@ -35,7 +35,7 @@ impl Risk {
         script: &Script,
         text: Option<String>,
         cwd: &Path,
-        search: &Search,
+        search: &PathSearch,
     ) {
         self.paths
             .extend(script.commands.iter().flat_map(|call| search.named(call)));
@@ -55,7 +55,7 @@ impl Risk {
     }
 
     /// A whole program names much that it leaves alone, such as /usr and /tmp, so only the user's files count.
-    fn add_named_by_programs(&mut self, script: &Script, search: &Search) {
+    fn add_named_by_programs(&mut self, script: &Script, search: &PathSearch) {
         let home = sys::home();
         let destructive = script
             .programs
@@ -103,7 +103,7 @@ pub fn assess(
     let mut rules = table::load(settings, &mut risk.warnings);
     let (began, mut judge) = (std::time::Instant::now(), settings.judge.as_ref());
     let mut needs_all_names = script.is_opaque;
-    let search = Search::until(budget.third());
+    let search = PathSearch::until(budget.third());
     for call in &script.commands {
         if search.is_over() {
             break;

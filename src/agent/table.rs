@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::named::Search;
+use super::named::PathSearch;
 use super::shell::Invocation;
 use crate::error::Result;
 use crate::policy::{Settings, ToolRule, config_dir};
@@ -90,13 +90,13 @@ pub fn matches(rule: &ToolRule, call: &Invocation) -> bool {
 /// A command's arguments, as one rule reads them.
 struct ToolArguments<'a> {
     call: &'a Invocation,
-    search: &'a Search,
+    search: &'a PathSearch,
     operands: Vec<&'a str>,
     options: Vec<(String, &'a str)>,
 }
 
 impl<'a> ToolArguments<'a> {
-    fn new(call: &'a Invocation, search: &'a Search, takes_value: &[String]) -> Self {
+    fn new(call: &'a Invocation, search: &'a PathSearch, takes_value: &[String]) -> Self {
         let (mut operands, mut options) = (Vec::new(), Vec::new());
         let mut words = call.words.iter().skip(1).map(String::as_str);
         while let Some(word) = words.next() {
@@ -278,7 +278,7 @@ impl<'a> ToolArguments<'a> {
     }
 }
 
-pub fn paths(rule: &ToolRule, call: &Invocation, search: &Search) -> Vec<PathBuf> {
+pub fn paths(rule: &ToolRule, call: &Invocation, search: &PathSearch) -> Vec<PathBuf> {
     let arguments = ToolArguments::new(call, search, &rule.takes_value);
     let filled = rule
         .saves

@@ -36,7 +36,7 @@ pub struct About {
 
 /// What history knew a path by, and what restic does not keep of it.
 #[derive(Debug, Encode, Decode)]
-pub struct Inode {
+pub struct SavedInode {
     #[n(0)]
     pub path: RelPath,
     #[n(1)]
@@ -66,7 +66,7 @@ pub enum Share {
     LeftOut,
 }
 
-impl Inode {
+impl SavedInode {
     fn of(path: RelPath, item: Item) -> Self {
         let share = match &item.holds {
             Holds::Contents(_) | Holds::Directory(Inclusion::All) => Share::Whole,
@@ -213,7 +213,7 @@ pub fn pages_of_entries(
 /// Gives `each` the items, in pages of neighbouring inode numbers, with the page's number.
 pub fn pages_of_inodes(
     table: &Table,
-    mut each: impl FnMut(u64, &[Inode]) -> Result<()>,
+    mut each: impl FnMut(u64, &[SavedInode]) -> Result<()>,
 ) -> Result<()> {
     let (mut page, mut number) = (Vec::new(), 0);
     table.scan(|path, item| {
@@ -222,7 +222,7 @@ pub fn pages_of_inodes(
             each(number, &std::mem::take(&mut page))?;
         }
         number = own;
-        page.push(Inode::of(path, item));
+        page.push(SavedInode::of(path, item));
         Ok(true)
     })?;
     each(number, &page)

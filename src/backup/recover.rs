@@ -12,7 +12,9 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
 use super::contents::{FILES, HISTORY};
-use super::history_files::{self, ABOUT, About, CHANGES, ENTRIES, FORMAT, INODES, Inode, Share};
+use super::history_files::{
+    self, ABOUT, About, CHANGES, ENTRIES, FORMAT, INODES, SavedInode, Share,
+};
 use super::{BackupError, Restic, Snapshot};
 use crate::error::{Context, Result};
 use crate::store::layout::numbered;
@@ -69,7 +71,7 @@ pub fn recover(
     if about.format > FORMAT {
         return Err(BackupError::NewerFormat.into());
     }
-    let mut inodes: Vec<Inode> = Vec::new();
+    let mut inodes: Vec<SavedInode> = Vec::new();
     for number in numbered(&source.join(INODES), "").context(WRITING)? {
         let page = source.join(INODES).join(number.to_string());
         inodes.append(&mut read_page(&page)?);
@@ -138,8 +140,8 @@ fn move_up(from: &Path, to: &Path) -> io::Result<()> {
 }
 
 /// Adds what restic does not restore: holes, sockets, the xattrs of read-only files, and targets of symlinks that are not UTF-8.
-fn amend(cursor: &mut Cursor, inode: &Inode) -> io::Result<()> {
-    let Inode { path, meta, .. } = inode;
+fn amend(cursor: &mut Cursor, inode: &SavedInode) -> io::Result<()> {
+    let SavedInode { path, meta, .. } = inode;
     let node = match (meta.kind(), &inode.link) {
         _ if !matches!(inode.share, Share::Whole | Share::Part) => return Ok(()),
         (Kind::Socket, _) => Some(NewNode::Special {
@@ -275,13 +277,13 @@ fn import_bytes(import: &mut Import, entry: &mut Entry, file: &Path) -> Result<(
 fn import(
     source: &Path,
     About { at, mut base, .. }: About,
-    inodes: &[Inode],
+    inodes: &[SavedInode],
     cursor: &mut Cursor,
     layout: &Layout,
 ) -> Result<(Recovered, Appender)> {
     let (mut numbers, mut recovered, mut blind) =
         (Renumbering::default(), Recovered::default(), Vec::new());
-    for Inode {
+    for SavedInode {
         path, meta, share, ..
     } in inodes
     {
@@ -351,7 +353,7 @@ fn import(
     }
     appender.add(Event::Opened)?;
     let mut joined = HashSet::new();
-    for Inode { path, meta, .. } in inodes {
+    for SavedInode { path, meta, .. } in inodes {
         let is_evidence = gaps
             .iter()
             .any(|gap| gap.from < meta.ctime && meta.ctime <= gap.to);

@@ -18,13 +18,13 @@ const REMEMBERED: usize = 200_000;
 const LEAST_SHARED_BYTES: u64 = 8 << 10;
 const MOST_THREADS: usize = 4;
 
-type Version = (Ino, Timestamp, Option<Seq>);
+type VersionKey = (Ino, Timestamp, Option<Seq>);
 
 pub struct Search<'a> {
     history: &'a History,
     /// The text, and if it has several lines, the same with CRLF.
     spellings: Vec<Finder<'static>>,
-    counts: Mutex<HashMap<Version, u64>>,
+    counts: Mutex<HashMap<VersionKey, u64>>,
 }
 
 impl<'a> Search<'a> {

@@ -69,14 +69,14 @@ impl Filter {
 }
 
 /// A pid, and its command.
-pub type Process = (u32, String);
+pub type PidAndCommand = (u32, String);
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct GuardRefusal {
     pub path: RelPath,
     pub action: String,
     pub rule: String,
-    pub process: Process,
+    pub process: PidAndCommand,
 }
 
 /// What is recorded of a step besides its changes.
@@ -174,7 +174,7 @@ impl Summary {
     }
 
     /// The processes that changed something at or near `paths`.
-    pub fn processes(&self, history: &History, paths: &Selection) -> Result<Vec<Process>> {
+    pub fn processes(&self, history: &History, paths: &Selection) -> Result<Vec<PidAndCommand>> {
         let mut entries = BTreeSet::new();
         history
             .index
@@ -211,7 +211,7 @@ impl NetSummary {
     }
 }
 
-fn process(history: &History, seq: Seq) -> Result<Option<Process>> {
+fn process(history: &History, seq: Seq) -> Result<Option<PidAndCommand>> {
     Ok(match history.index.entry(seq)?.map(|entry| entry.event) {
         Some(Event::Process { pid, command }) => Some((pid, command)),
         _ => None,

@@ -8,7 +8,7 @@ use super::terminal::paged;
 use super::{BreadthArgs, Cli, EarlierArg, print_json};
 use crate::api::{self, Completion, Grouping, LogOptions, Report, WorkName};
 use crate::error::{Context, Result};
-use crate::render::log::Timeline;
+use crate::render::log::LogPrinter;
 use crate::render::{Out, Render, count};
 
 /// List the steps, prompts, sessions or deleted files, newest first
@@ -92,7 +92,7 @@ pub fn run(cli: &Cli, args: LogArgs) -> Result<Completion> {
         limit: args.limit,
         is_brief: !cli.json && !verbose,
     };
-    let mut timeline = Timeline::new(verbose, args.follow || options.search.is_some());
+    let mut timeline = LogPrinter::new(verbose, args.follow || options.search.is_some());
     if args.deleted {
         return show_paged(cli, &api::deleted(&workspace, &options)?);
     }

@@ -36,14 +36,14 @@ pub struct DaemonArguments {
     #[arg(long)]
     clear: bool,
     #[arg(long, hide = true, value_enum)]
-    role: Option<Role>,
+    role: Option<DaemonRole>,
     #[arg(long, hide = true)]
     bind: Vec<PathBuf>,
 }
 
 /// The ways in which RewindFS starts `overlayd` itself.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-enum Role {
+enum DaemonRole {
     /// A supervisor that leaves the terminal, and reports on standard output once it serves.
     Background,
     Worker,
@@ -78,8 +78,8 @@ pub fn main(finish_restore: fn(&Path) -> Result<()>) -> ExitCode {
         _ if arguments.clear => absolute(&dir)
             .and_then(|dir| preflight::clear_dead_mount(&dir))
             .map(|_| ExitCode::SUCCESS),
-        Some(Role::Worker) => worker::run(),
-        Some(Role::Flush) => {
+        Some(DaemonRole::Worker) => worker::run(),
+        Some(DaemonRole::Flush) => {
             mount::mounts()
                 .iter()
                 .flatten()
@@ -87,18 +87,18 @@ pub fn main(finish_restore: fn(&Path) -> Result<()>) -> ExitCode {
                 .for_each(mount::Mount::flush_mappings);
             Ok(ExitCode::SUCCESS)
         }
-        Some(Role::Uncover) => nested::uncover(&dir)
+        Some(DaemonRole::Uncover) => nested::uncover(&dir)
             .context(format_args!("cannot unmount {}", escape(&dir)))
             .map(|()| ExitCode::SUCCESS),
-        Some(Role::Probe) => {
+        Some(DaemonRole::Probe) => {
             let worker = std::os::unix::process::parent_id();
             while std::os::unix::process::parent_id() == worker && sys::mount::ask(&dir).is_ok() {}
             Ok(ExitCode::SUCCESS)
         }
-        Some(Role::Finish) => finish_restore(&dir).map(|()| ExitCode::SUCCESS),
-        Some(Role::Janitor) => janitor::run(&dir, &Layout::new(store.unwrap_or_default())),
-        Some(Role::Backup) => crate::backup::serve().map(|()| ExitCode::SUCCESS),
-        Some(Role::Bind) => bypass::run(&dir, &arguments.bind),
+        Some(DaemonRole::Finish) => finish_restore(&dir).map(|()| ExitCode::SUCCESS),
+        Some(DaemonRole::Janitor) => janitor::run(&dir, &Layout::new(store.unwrap_or_default())),
+        Some(DaemonRole::Backup) => crate::backup::serve().map(|()| ExitCode::SUCCESS),
+        Some(DaemonRole::Bind) => bypass::run(&dir, &arguments.bind),
         background => supervisor::run(
             &arguments.mount,
             arguments.mount.kind(arguments.system),

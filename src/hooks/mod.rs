@@ -21,7 +21,7 @@ use serde_json::json;
 use self::event::HookEventKind;
 use self::input::Input;
 pub use self::worker::run as run_worker;
-use self::worker::{Job, Report, Task};
+use self::worker::{HookWork, Task, WorkerMessage};
 use crate::api::{self, AgentCall, NotSaved, Product};
 use crate::sys::{process, stream};
 
@@ -70,7 +70,7 @@ fn warn(text: &str) {
     _ = writeln!(io::stderr(), "overlayctl hook: {text}");
 }
 
-fn start_worker(product: Product, task: &Task<&Job>) -> io::Result<Child> {
+fn start_worker(product: Product, task: &Task<&HookWork>) -> io::Result<Child> {
     // Unlike a pipe, this never waits for the worker.
     let mut file = stream::memory_file("job")?;
     serde_json::to_writer(BufWriter::new(&file), task)?;
@@ -87,7 +87,7 @@ fn start_worker(product: Product, task: &Task<&Job>) -> io::Result<Child> {
 
 impl Hook {
     /// Has a worker do the task within `time`, or says why it has not.
-    fn supervise(&mut self, task: &Task<&Job>, time: Duration) -> Result<(), String> {
+    fn supervise(&mut self, task: &Task<&HookWork>, time: Duration) -> Result<(), String> {
         let grace = self.time.mul_f32(GRACE);
         let mut deadline = Instant::now() + time + grace;
         let unstarted = |err: io::Error| format!("the hook could not start its worker: {err}");
@@ -105,16 +105,16 @@ impl Hook {
             .map(|err| Err(unstarted(err)));
         let otherwise = loop {
             match reports.recv_timeout(MEMORY_CHECKS) {
-                Ok(Report::Within(time)) => {
+                Ok(WorkerMessage::Within(time)) => {
                     deadline = Instant::now() + time + grace;
                     // A worker that is in a hurry announces less than there is.
                     self.saved_by = self.saved_by.max(Instant::now() + time.min(self.time));
                 }
-                Ok(Report::ForUser(text)) => self.for_user = Some(text),
-                Ok(Report::ForModel(text)) => self.for_model = text,
-                Ok(Report::Warning(text)) => warn(&text),
-                Ok(Report::Failed(cause)) => outcome = Some(Err(cause)),
-                Ok(Report::Done) => outcome = Some(Ok(())),
+                Ok(WorkerMessage::ForUser(text)) => self.for_user = Some(text),
+                Ok(WorkerMessage::ForModel(text)) => self.for_model = text,
+                Ok(WorkerMessage::Warning(text)) => warn(&text),
+                Ok(WorkerMessage::Failed(cause)) => outcome = Some(Err(cause)),
+                Ok(WorkerMessage::Done) => outcome = Some(Ok(())),
                 Err(RecvTimeoutError::Disconnected) => {
                     break "the hook could not follow the command";
                 }
@@ -140,11 +140,11 @@ impl Hook {
         self.saved_by.saturating_duration_since(Instant::now())
     }
 
-    fn handle(&mut self, job: &Job) -> Result<(), String> {
+    fn handle(&mut self, job: &HookWork) -> Result<(), String> {
         self.supervise(&Task::Handle(job, self.left()), self.left())
     }
 
-    fn work(&mut self, job: &mut Job) {
+    fn work(&mut self, job: &mut HookWork) {
         let mut outcome = self.handle(job);
         let HookEventKind::BeforeTool(tool) = &job.event.kind else {
             return outcome.unwrap_or_else(|why| warn(&why));
@@ -225,7 +225,7 @@ pub fn run(product: Product, here: &Path) -> ! {
     let read_by = began + time.mul_f32(READ_BY);
     let input = BufReader::with_capacity(BUFFER_BYTES, StdinUntil(read_by));
     if let Some(event) = event::read(product, input) {
-        let mut job = Job {
+        let mut job = HookWork {
             cwd: event.cwd.clone().unwrap_or_else(|| here.to_owned()),
             event,
             callers: api::hook_and_host(),

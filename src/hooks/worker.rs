@@ -16,7 +16,7 @@ use crate::error::Result;
 const PATHS_TOLD: usize = 40;
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Job {
+pub struct HookWork {
     pub event: HookEvent,
     pub cwd: PathBuf,
     /// The hook, and the agent that has started it.
@@ -33,7 +33,7 @@ pub enum Task<J> {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Report {
+pub enum WorkerMessage {
     /// The next report comes within this time.
     Within(Duration),
     ForUser(String),
@@ -44,21 +44,21 @@ pub enum Report {
     Done,
 }
 
-fn report(report: Report) {
+fn report(report: WorkerMessage) {
     _ = writeln!(std::io::stdout(), "{}", json!(report));
 }
 
 pub fn run() -> ! {
     let task = std::io::read_to_string(std::io::stdin()).map(|text| serde_json::from_str(&text));
     match task {
-        Ok(Ok(Task::<Job>::Handle(job, time))) => {
-            let budget = Budget::new(time, |time| report(Report::Within(time)));
+        Ok(Ok(Task::<HookWork>::Handle(job, time))) => {
+            let budget = Budget::new(time, |time| report(WorkerMessage::Within(time)));
             match AgentWorkspace::find(&job.cwd, &job.callers) {
                 // A store that this process has opened is closed after the report.
                 Some(workspace) => {
                     finish(warn_of_other_build(handle(&job, &workspace, &budget), &job))
                 }
-                None => report(Report::Done),
+                None => report(WorkerMessage::Done),
             }
         }
         Ok(Ok(Task::Mark(mark))) => finish(mark.write()),
@@ -68,24 +68,27 @@ pub fn run() -> ! {
 }
 
 fn finish(result: Result<()>) {
-    report(result.map_or_else(|err| Report::Failed(err.to_string()), |()| Report::Done));
+    report(result.map_or_else(
+        |err| WorkerMessage::Failed(err.to_string()),
+        |()| WorkerMessage::Done,
+    ));
 }
 
 /// Trying again would not help, and that daemon would not read a mark for its log either.
-fn warn_of_other_build(handled: Result<()>, job: &Job) -> Result<()> {
+fn warn_of_other_build(handled: Result<()>, job: &HookWork) -> Result<()> {
     let cause = handled.as_ref().err().and_then(|err| err.cause());
     let Some(cause @ ClientError::OtherBuild { hint }) = cause else {
         return handled;
     };
     if let HookEventKind::BeforeTool(_) | HookEventKind::Prompt(_) = job.event.kind {
-        report(Report::ForUser(format!(
+        report(WorkerMessage::ForUser(format!(
             "RewindFS records no prompts, and saves nothing outside the mount: {cause}. To fix that, {hint}."
         )));
     }
     Ok(())
 }
 
-fn handle(job: &Job, workspace: &AgentWorkspace, budget: &Budget) -> Result<()> {
+fn handle(job: &HookWork, workspace: &AgentWorkspace, budget: &Budget) -> Result<()> {
     let HookEvent {
         product,
         conversation,
@@ -97,27 +100,30 @@ fn handle(job: &Job, workspace: &AgentWorkspace, budget: &Budget) -> Result<()> 
         HookEventKind::BeforeTool(_) | HookEventKind::Prompt(_)
     ) && let Some(warning) = workspace.warning(conversation)
     {
-        report(Report::ForUser(warning));
+        report(WorkerMessage::ForUser(warning));
     }
     match kind {
         HookEventKind::BeforeTool(tool) => {
             let warnings =
                 workspace.begin_tool_call((*product, conversation, tool), budget, job.is_retry)?;
-            warnings.into_iter().map(Report::Warning).for_each(report);
+            warnings
+                .into_iter()
+                .map(WorkerMessage::Warning)
+                .for_each(report);
         }
         HookEventKind::AfterTool(id) => workspace.end_tool_call(id)?,
         HookEventKind::Stop => workspace.end_turn(conversation)?,
         HookEventKind::Prompt(prompt) => {
             if let Some(since) = workspace.begin_prompt(conversation, prompt)? {
                 // The daemon says this once, and the list may take longer than there is time for.
-                report(Report::ForModel(Some(format!(
+                report(WorkerMessage::ForModel(Some(format!(
                     "Since the last prompt, changes in {} were taken back with RewindFS, perhaps to your files. \
                      `overlayctl log` lists them. Read a file again before you rely on it or edit it.",
                     json!(workspace.place().to_string_lossy())
                 ))));
                 let paths = workspace.taken_back(since)?;
                 let notice = (!paths.is_empty()).then(|| notice(workspace.place(), &paths));
-                report(Report::ForModel(notice));
+                report(WorkerMessage::ForModel(notice));
             }
         }
     }

@@ -218,7 +218,7 @@ pub fn step(out: &mut Out<'_>, step: &StepReport, verbose: bool) {
 }
 
 /// Writes the timeline with the steps of each prompt together, under a line that quotes it.
-pub struct Timeline {
+pub struct LogPrinter {
     verbose: bool,
     /// Steps are gathered this many at a time. With 1, each is written at once.
     batch: usize,
@@ -227,7 +227,7 @@ pub struct Timeline {
     under: Option<Option<WorkName>>,
 }
 
-impl Timeline {
+impl LogPrinter {
     pub fn new(verbose: bool, streams: bool) -> Self {
         Self {
             verbose,

@@ -21,7 +21,7 @@ const BETWEEN_TRIES: Duration = Duration::from_secs(1);
 const HOUR: i64 = 3600 * SECOND;
 
 /// A file that shares its blobs with an earlier one holds bytes, but has stored none.
-struct DeletedFile {
+struct HeldDeletion {
     held: u64,
     stored: u64,
     seq: Seq,
@@ -68,7 +68,7 @@ impl Index {
         &self,
         condition: &str,
         may_go: impl Fn(&Entry, &Change) -> bool,
-    ) -> Result<Vec<DeletedFile>> {
+    ) -> Result<Vec<HeldDeletion>> {
         let query = format!(
             "SELECT seq, body FROM deletions CROSS JOIN entries ON seq BETWEEN first AND last \
              AND entries.step = deletions.step WHERE {condition}"
@@ -78,7 +78,7 @@ impl Index {
             let change = entry.change().filter(|change| {
                 change.held_bytes() > 0 && change.class != Class::Keep && may_go(&entry, change)
             });
-            found.extend(change.map(|change| DeletedFile {
+            found.extend(change.map(|change| HeldDeletion {
                 held: change.held_bytes(),
                 stored: change.stored,
                 seq: entry.seq,
@@ -181,7 +181,7 @@ impl Store {
     }
 
     /// Drops the bytes of the largest of these, until they add up to `wanted`.
-    fn let_go(&self, mut found: Vec<DeletedFile>, mut wanted: u64) -> Result<bool> {
+    fn let_go(&self, mut found: Vec<HeldDeletion>, mut wanted: u64) -> Result<bool> {
         found.sort_unstable_by_key(|file| (std::cmp::Reverse(file.held), file.seq));
         // The smallest free next to nothing, and may be the dearest.
         let mut spare = found.iter().map(|file| file.held).sum::<u64>() / 100;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::doubt::{Doubt, OrDoubt};
 use super::node::Node;
-use super::recipe::{Blob, Part, Recipe};
+use super::recipe::{Blob, Recipe, RecipePart};
 use crate::store::{BlobId, Loss};
 
 /// How much is read at a time.
@@ -100,12 +100,12 @@ impl<'a> Contents<'a> {
         for (span, source) in recipe.within(offset..offset + buffer.len() as u64) {
             let part = &mut buffer[(span.start - offset) as usize..(span.end - offset) as usize];
             match source {
-                Part::Hole => part.fill(0),
-                Part::Literal => {
+                RecipePart::Hole => part.fill(0),
+                RecipePart::Literal => {
                     part.copy_from_slice(&recipe.literal[span.start as usize..span.end as usize])
                 }
-                Part::Base => opened.base(recipe)?.read(span.start, part)?,
-                Part::Blob(blob, start) => {
+                RecipePart::Base => opened.base(recipe)?.read(span.start, part)?,
+                RecipePart::Blob(blob, start) => {
                     let skip = (span.start - start) as usize;
                     let bytes = opened.blob(&blob)?.get(skip..skip + part.len());
                     part.copy_from_slice(bytes.ok_or(Doubt::Lost(Loss::Damaged))?);
@@ -120,14 +120,14 @@ impl<'a> Contents<'a> {
         let mut data = Vec::new();
         for (span, source) in self.recipe.within(range) {
             match source {
-                Part::Hole => {}
-                Part::Base => {
+                RecipePart::Hole => {}
+                RecipePart::Base => {
                     let extents = self.opened.base(&self.recipe)?.data(span)?;
                     extents
                         .into_iter()
                         .for_each(|extent| join(&mut data, extent));
                 }
-                Part::Blob(..) | Part::Literal => join(&mut data, span),
+                RecipePart::Blob(..) | RecipePart::Literal => join(&mut data, span),
             }
         }
         Ok(data)
@@ -167,10 +167,10 @@ impl<'a> Contents<'a> {
         let shared = mine.size.min(theirs.size);
         let mut unsure = Vec::new();
         for (span, source) in mine.within(0..shared) {
-            let differs = |(_, their_source): &(Range<u64>, Part)| {
+            let differs = |(_, their_source): &(Range<u64>, RecipePart)| {
                 *their_source != source
-                    || source == Part::Literal
-                    || (source == Part::Base && !same_base)
+                    || source == RecipePart::Literal
+                    || (source == RecipePart::Base && !same_base)
             };
             theirs
                 .within(span)

@@ -17,7 +17,7 @@ pub struct Blob {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub(super) enum Part {
+pub(super) enum RecipePart {
     Hole,
     /// With the offset in the file at which it starts.
     Blob(Blob, u64),
@@ -29,7 +29,7 @@ pub(super) enum Part {
 pub struct Recipe {
     pub size: u64,
     /// In order, and covering the whole size.
-    spans: Vec<(Range<u64>, Part)>,
+    spans: Vec<(Range<u64>, RecipePart)>,
     /// The live file that supplies what no record does.
     pub base: Option<Box<Node>>,
     pub(super) literal: Vec<u8>,
@@ -44,7 +44,7 @@ impl Recipe {
         let size = literal.len() as u64;
         Self {
             size,
-            spans: Vec::from_iter((size > 0).then_some((0..size, Part::Literal))),
+            spans: Vec::from_iter((size > 0).then_some((0..size, RecipePart::Literal))),
             base: None,
             literal,
         }
@@ -67,7 +67,7 @@ impl Recipe {
         for &piece in body.pieces() {
             let (start, may_expire) = (recipe.size, true);
             recipe.size += u64::from(piece.len);
-            let source = Part::Blob(
+            let source = RecipePart::Blob(
                 Blob {
                     piece,
                     loose,
@@ -86,12 +86,15 @@ impl Recipe {
 
     pub fn blobs(&self) -> impl Iterator<Item = &Blob> {
         self.spans.iter().filter_map(|(_, source)| match source {
-            Part::Blob(blob, _) => Some(blob),
+            RecipePart::Blob(blob, _) => Some(blob),
             _ => None,
         })
     }
 
-    pub(super) fn within(&self, range: Range<u64>) -> impl Iterator<Item = (Range<u64>, Part)> {
+    pub(super) fn within(
+        &self,
+        range: Range<u64>,
+    ) -> impl Iterator<Item = (Range<u64>, RecipePart)> {
         let first = self
             .spans
             .partition_point(|(span, _)| span.end <= range.start);
@@ -112,7 +115,7 @@ pub struct RecipeBuilder {
     size: u64,
     /// The ranges that are still unknown, by start.
     open: BTreeMap<u64, u64>,
-    spans: Vec<(Range<u64>, Part)>,
+    spans: Vec<(Range<u64>, RecipePart)>,
 }
 
 impl RecipeBuilder {
@@ -163,11 +166,11 @@ impl RecipeBuilder {
             {
                 let covered =
                     piece.offset.max(at)..(piece.offset + u64::from(piece.len)).min(part.end);
-                self.spans.push((at..covered.start, Part::Hole));
+                self.spans.push((at..covered.start, RecipePart::Hole));
                 at = covered.end;
                 self.spans.push((
                     covered,
-                    Part::Blob(
+                    RecipePart::Blob(
                         Blob {
                             piece,
                             loose: saved.body.loose_file(),
@@ -177,7 +180,7 @@ impl RecipeBuilder {
                     ),
                 ));
             }
-            self.spans.push((at..part.end, Part::Hole));
+            self.spans.push((at..part.end, RecipePart::Hole));
         }
         Ok(())
     }
@@ -191,7 +194,7 @@ impl RecipeBuilder {
         self.spans.extend(
             self.open
                 .into_iter()
-                .map(|(start, end)| (start..end, Part::Base)),
+                .map(|(start, end)| (start..end, RecipePart::Base)),
         );
         self.spans.retain(|(span, _)| !span.is_empty());
         self.spans.sort_by_key(|(span, _)| span.start);

@@ -8,7 +8,7 @@ use crate::error::Result;
 /// Steps are loaded this many at a time.
 const PAGE: usize = 200;
 
-pub struct Row {
+pub struct ReviewRow {
     pub id: WorkName,
     pub time: Time,
     /// The actor, and its session.
@@ -21,7 +21,7 @@ pub struct Row {
     pub under: Option<WorkName>,
 }
 
-impl Row {
+impl ReviewRow {
     fn of(step: &StepReport, under: Option<WorkName>) -> Self {
         let who = step.session.map_or(step.actor.clone(), |session| {
             format!("{} {session}", step.actor)
@@ -38,7 +38,7 @@ impl Row {
 }
 
 pub struct Rows {
-    pub rows: Vec<Row>,
+    pub rows: Vec<ReviewRow>,
     pub options: LogOptions,
     /// If not empty, only steps with this in their prompt, command, paths or changed lines are listed.
     pub query: String,
@@ -129,7 +129,7 @@ impl Rows {
         self.rows.clear();
         for step in &self.steps {
             let Some(id) = step.prompt_id else {
-                self.rows.push(Row::of(step, None));
+                self.rows.push(ReviewRow::of(step, None));
                 continue;
             };
             let Some(members) = by_prompt.remove(&id) else {
@@ -137,17 +137,17 @@ impl Rows {
             };
             let is_open = self.open.contains(&id) == self.query.is_empty();
             let text = step.prompt.clone().unwrap_or_default();
-            self.rows.push(Row {
+            self.rows.push(ReviewRow {
                 id,
                 text,
                 is_open: Some(is_open),
-                ..Row::of(members[members.len() - 1], None)
+                ..ReviewRow::of(members[members.len() - 1], None)
             });
             self.rows.extend(
                 members
                     .iter()
                     .filter(|_| is_open)
-                    .map(|member| Row::of(member, Some(id))),
+                    .map(|member| ReviewRow::of(member, Some(id))),
             );
         }
     }

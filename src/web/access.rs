@@ -11,7 +11,7 @@ use crate::sys;
 /// Any port will do, since `ssh -L` may give it another.
 const HOSTS: [&str; 3] = ["127.0.0.1", "localhost", "[::1]"];
 
-pub struct Access {
+pub struct AccessCheck {
     pub secret: String,
     port: u16,
     /// Leads to the secret once, and only for this user. It is what a browser's command line gets, which others can read.
@@ -49,7 +49,7 @@ fn has_strangers(port: u16) -> bool {
     })
 }
 
-impl Access {
+impl AccessCheck {
     pub fn new(port: u16) -> Result<Self> {
         Ok(Self {
             port,

@@ -6,7 +6,7 @@ use maud::{Markup, html};
 
 use super::address::Address;
 use super::error::WebError;
-use super::page::{self, Answer};
+use super::page::{self, PageAnswer};
 use super::visit::Visit;
 use crate::api::{
     self, Breadth, Completion, HunkId, OnConflict, PathAction, PathName, Prepared, Purpose, Report,
@@ -20,7 +20,7 @@ use crate::sys::quoted;
 const PATHS_LISTED: usize = 300;
 
 /// A restore that is ready, and the command that does the same.
-struct Action {
+struct PlannedRestore {
     workspace: Workspace,
     prepared: Prepared,
     title: String,
@@ -89,7 +89,7 @@ impl Visit<'_> {
         if self.flag(name) { word } else { "" }
     }
 
-    fn plan(&self) -> Result<Action> {
+    fn plan(&self) -> Result<PlannedRestore> {
         let dir = self.query.path("dir");
         let dir = dir.as_deref().unwrap_or(self.workspace.place());
         let (workspace, paths) = (
@@ -123,7 +123,7 @@ impl Visit<'_> {
             }
             _ => return Err(WebError::BadParameter { name: "do" }.into()),
         };
-        Ok(Action {
+        Ok(PlannedRestore {
             workspace,
             prepared,
             title,
@@ -258,14 +258,14 @@ impl Visit<'_> {
 
     fn show_preview(
         &self,
-        Action {
+        PlannedRestore {
             prepared,
             title,
             command,
             ..
-        }: Action,
+        }: PlannedRestore,
         is_stale: bool,
-    ) -> Result<Answer> {
+    ) -> Result<PageAnswer> {
         let (report, stamp) = (
             prepared.preview(),
             self.app.previews.lock().add(Shown::of(&prepared)),
@@ -285,15 +285,15 @@ impl Visit<'_> {
             div.subheading { h2 { "The same in a terminal" } }
             (page::command(&command))
         };
-        Ok(Answer::Page { title, main })
+        Ok(PageAnswer::Page { title, main })
     }
 
-    pub fn preview(&self) -> Result<Answer> {
+    pub fn preview(&self) -> Result<PageAnswer> {
         self.show_preview(self.plan()?, false)
     }
 
     /// An undo needs no preview: it is a revert, which keeps later work or changes nothing.
-    pub fn act(&self) -> Result<Answer> {
+    pub fn act(&self) -> Result<PageAnswer> {
         // A server that has outlived its agent's call would pass for the user.
         if let Some(agent) = &self.app.agent
             && api::own_agent(&self.workspace)?.is_none()
@@ -325,7 +325,7 @@ impl Visit<'_> {
             .as_ref()
             .filter(|_| report.completion() == Completion::Done && report.newer_work.is_empty())
         {
-            return Ok(Answer::Redirect(done.to_string()));
+            return Ok(PageAnswer::Redirect(done.to_string()));
         }
         let main = html! {
             div.heading {
@@ -340,7 +340,7 @@ impl Visit<'_> {
             (self.cautions(&report))
             (paths(&report))
         };
-        Ok(Answer::Page {
+        Ok(PageAnswer::Page {
             title: action.title,
             main,
         })

@@ -2,7 +2,7 @@
 
 use maud::{Markup, html};
 
-use super::page::{self, Answer};
+use super::page::{self, PageAnswer};
 use super::visit::{EVERYWHERE, Visit};
 use crate::api::{self, ChangeKind, LogItem, LogOptions, OutlineItem, StepReport, WorkName};
 use crate::error::Result;
@@ -94,7 +94,7 @@ impl Visit<'_> {
         }
     }
 
-    pub fn activity(&self) -> Result<Answer> {
+    pub fn activity(&self) -> Result<PageAnswer> {
         let until = self.query.text("until").map(str::to_owned);
         let (steps, has_more) = self.steps(LogOptions {
             limit: Some(STEPS_LISTED),
@@ -114,10 +114,10 @@ impl Visit<'_> {
             (self.step_list(&steps))
             @if let Some(oldest) = steps.last().filter(|_| has_more) { nav.pager { a.button href=(self.to("").and("until", oldest.id)) { "Older" } } }
         };
-        Ok(Answer::Page { title: place, main })
+        Ok(PageAnswer::Page { title: place, main })
     }
 
-    pub fn work(&self) -> Result<Answer> {
+    pub fn work(&self) -> Result<PageAnswer> {
         let id: WorkName = self.query.required("id")?;
         let (mut steps, has_more) = self.steps(LogOptions {
             work: Some(id),
@@ -172,13 +172,13 @@ impl Visit<'_> {
             }
             (self.changes("work", first.filter(|step| step.session.is_some()).map(|_| &*place))?)
         };
-        Ok(Answer::Page {
+        Ok(PageAnswer::Page {
             title: format!("{id} {title}"),
             main,
         })
     }
 
-    pub fn span(&self) -> Result<Answer> {
+    pub fn span(&self) -> Result<PageAnswer> {
         let (from, to): (String, String) =
             (self.query.required("from")?, self.query.required("to")?);
         let (steps, has_more) = self.steps(LogOptions {
@@ -201,7 +201,7 @@ impl Visit<'_> {
             (self.step_list(&steps))
             (self.changes("span", None)?)
         };
-        Ok(Answer::Page {
+        Ok(PageAnswer::Page {
             title: "A span of time".into(),
             main,
         })

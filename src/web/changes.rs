@@ -8,7 +8,7 @@ use maud::{Markup, html};
 use super::address::Address;
 use super::code;
 use super::error::WebError;
-use super::page::{self, Answer};
+use super::page::{self, PageAnswer};
 use super::visit::{EVERYWHERE, Visit};
 use crate::api::{self, ChangeKind, Diff, DiffEntry, DiffOptions, Omission, WorkName, show_size};
 use crate::error::Result;
@@ -114,9 +114,9 @@ impl Visit<'_> {
         })
     }
 
-    pub fn patch(&self) -> Result<Answer> {
+    pub fn patch(&self) -> Result<PageAnswer> {
         self.with_change(|entry| self.one_diff(entry))
-            .map(Answer::Fragment)
+            .map(PageAnswer::Fragment)
     }
 
     pub fn one_diff(&self, entry: DiffEntry<'_>) -> Result<Markup> {

@@ -7,7 +7,7 @@ use maud::{Markup, html};
 use super::address::Address;
 use super::code;
 use super::error::WebError;
-use super::page::{self, Answer};
+use super::page::{self, PageAnswer};
 use super::visit::{EVERYWHERE, Visit};
 use crate::api::{
     self, ChangeKind, DeletedFile, LogOptions, PathName, StepReport, Version, show_size,
@@ -79,7 +79,7 @@ impl Visit<'_> {
         html! { h1.mono { @for dir in dirs.iter().rev() { a href=(self.to("files").with("path", dir).with("at", when)) { (name(dir)) } span.dim { "/" } } (name(path)) } }
     }
 
-    pub fn directory(&self) -> Result<Answer> {
+    pub fn directory(&self) -> Result<PageAnswer> {
         let dir = self.query.path("path").unwrap_or_default();
         let when = self.when();
         let first = self.query.parsed("first").unwrap_or(0);
@@ -118,7 +118,7 @@ impl Visit<'_> {
             }
             (page::pager(&here.with("at", when), first, NAMES_PER_PAGE, listing.names.len()))
         };
-        Ok(Answer::Page {
+        Ok(PageAnswer::Page {
             title: PathName(dir).to_string(),
             main,
         })
@@ -147,7 +147,7 @@ impl Visit<'_> {
         })
     }
 
-    pub fn file(&self) -> Result<Answer> {
+    pub fn file(&self) -> Result<PageAnswer> {
         let path = PathName(self.query.required_path("path")?);
         let (steps, has_more) = self.steps(LogOptions {
             paths: vec![path.0.clone()],
@@ -222,15 +222,15 @@ impl Visit<'_> {
                 section.card { @if self.query.text("from").is_some() { div.place { span { (self.query.text("from").unwrap_or_default()) " → " (self.query.text("to").unwrap_or("now")) } a.small href=(here) { "Whole file" } } } (body) }
             }
         };
-        Ok(Answer::Page {
+        Ok(PageAnswer::Page {
             title: path.to_string(),
             main,
         })
     }
 
-    pub fn raw(&self) -> Result<Answer> {
+    pub fn raw(&self) -> Result<PageAnswer> {
         let name = self.query.required_path("path")?;
-        Ok(Answer::File {
+        Ok(PageAnswer::File {
             version: api::show(&self.workspace, self.when(), &name)?.into(),
             name,
         })
@@ -260,7 +260,7 @@ impl Visit<'_> {
         }
     }
 
-    pub fn deleted(&self) -> Result<Answer> {
+    pub fn deleted(&self) -> Result<PageAnswer> {
         let files = self.deleted_files()?;
         let first = self.query.parsed("first").unwrap_or(0);
         let main = html! {
@@ -271,7 +271,7 @@ impl Visit<'_> {
             }
             (page::pager(&self.to("deleted"), first, NAMES_PER_PAGE, files.len()))
         };
-        Ok(Answer::Page {
+        Ok(PageAnswer::Page {
             title: "Deleted files".into(),
             main,
         })

@@ -22,7 +22,7 @@ const KEYS: [(&str, &str); 8] = [
 ];
 
 /// What a request is answered with.
-pub enum Answer {
+pub enum PageAnswer {
     Page {
         title: String,
         main: Markup,
@@ -129,7 +129,7 @@ pub fn failure(failure: &ErrorMessage, query: &Query) -> Markup {
     }
 }
 
-pub fn welcome() -> Answer {
+pub fn welcome() -> PageAnswer {
     let main = html! {
         div.empty {
             h1 { "Nothing is covered yet" }
@@ -138,7 +138,7 @@ pub fn welcome() -> Answer {
             p { "Or without root, one project: " code { "overlayctl init DIR" } }
         }
     };
-    Answer::Page {
+    PageAnswer::Page {
         title: "Welcome".into(),
         main,
     }

@@ -14,7 +14,7 @@ use axum::routing::{MethodFilter, MethodRouter, get, on};
 
 use super::address::{ESCAPED, Query};
 use super::error::WebError;
-use super::page::{self, Answer};
+use super::page::{self, PageAnswer};
 use super::visit::{App, Visit};
 use crate::api::Version;
 use crate::error::Result;
@@ -32,7 +32,7 @@ pub fn router(app: Arc<App>) -> Router {
     let icon = asset("image/svg+xml", include_str!("assets/icon.svg"));
     let look = |show| view(MethodFilter::GET, show);
     let timeline = blocking(MethodFilter::GET, |app, query| {
-        Ok(Answer::Json(app.overview.lock().report(query)))
+        Ok(PageAnswer::Json(app.overview.lock().report(query)))
     });
     let any = MethodFilter::GET.or(MethodFilter::POST);
     Router::new()
@@ -64,7 +64,10 @@ pub fn router(app: Arc<App>) -> Router {
 }
 
 /// A route that is about one workspace.
-fn view(methods: MethodFilter, show: fn(&Visit<'_>) -> Result<Answer>) -> MethodRouter<Arc<App>> {
+fn view(
+    methods: MethodFilter,
+    show: fn(&Visit<'_>) -> Result<PageAnswer>,
+) -> MethodRouter<Arc<App>> {
     blocking(methods, move |app, query| match app.visit(query)? {
         Some(visit) => show(&visit),
         None => Ok(page::welcome()),
@@ -74,7 +77,7 @@ fn view(methods: MethodFilter, show: fn(&Visit<'_>) -> Result<Answer>) -> Method
 /// A route that is answered on a thread which may block. A POST waits until it is alone.
 fn blocking(
     methods: MethodFilter,
-    answer: impl Fn(&App, &Query) -> Result<Answer> + Copy + Send + Sync + 'static,
+    answer: impl Fn(&App, &Query) -> Result<PageAnswer> + Copy + Send + Sync + 'static,
 ) -> MethodRouter<Arc<App>> {
     let handler = move |State(app): State<Arc<App>>, method: Method, uri: Uri| async move {
         let work = move || {
@@ -91,18 +94,18 @@ fn blocking(
     on(methods, handler)
 }
 
-fn respond(answer: Result<Answer>, query: &Query) -> Response {
+fn respond(answer: Result<PageAnswer>, query: &Query) -> Response {
     let framed = |title: &str, main| Html(page::frame(title, query, main).into_string());
     match answer {
-        Ok(Answer::Page { title, main }) => framed(&title, main).into_response(),
-        Ok(Answer::Fragment(part)) => Html(part.into_string()).into_response(),
-        Ok(Answer::Json(value)) => (
+        Ok(PageAnswer::Page { title, main }) => framed(&title, main).into_response(),
+        Ok(PageAnswer::Fragment(part)) => Html(part.into_string()).into_response(),
+        Ok(PageAnswer::Json(value)) => (
             [(header::CONTENT_TYPE, "application/json")],
             value.to_string(),
         )
             .into_response(),
-        Ok(Answer::File { name, version }) => download(&name, version),
-        Ok(Answer::Redirect(address)) => Redirect::to(&address).into_response(),
+        Ok(PageAnswer::File { name, version }) => download(&name, version),
+        Ok(PageAnswer::Redirect(address)) => Redirect::to(&address).into_response(),
         Err(err) => {
             let failure = err.into_message();
             let status = if failure.usage {

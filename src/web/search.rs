@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use maud::{Markup, html};
 
-use super::page::{self, Answer};
+use super::page::{self, PageAnswer};
 use super::visit::Visit;
 use crate::api::{self, LogOptions};
 use crate::error::Result;
@@ -21,7 +21,7 @@ fn found(title: &str, rows: Vec<Markup>) -> Markup {
 }
 
 impl Visit<'_> {
-    pub fn search(&self) -> Result<Answer> {
+    pub fn search(&self) -> Result<PageAnswer> {
         let (text, workspace) = (self.query.required::<String>("q")?, &self.workspace);
         let (wanted, lower) = (text.trim(), text.trim().to_lowercase());
         let prompts = api::find_prompts(workspace, wanted, MOST_FOUND)?.into_iter().map(|prompt| {
@@ -52,10 +52,10 @@ impl Visit<'_> {
             div.subheading { h2 { "Steps that added or removed this text" } }
             details.card.bare open data-src=(self.to("search-text").with("q", &text)) { summary {} div.body { p.note { "Searching…" } } }
         };
-        Ok(Answer::Page { title: text, main })
+        Ok(PageAnswer::Page { title: text, main })
     }
 
-    pub fn search_text(&self) -> Result<Answer> {
+    pub fn search_text(&self) -> Result<PageAnswer> {
         let search = self.query.get("q").map(|text| text.as_bytes().to_vec());
         let (steps, has_more) = self.steps(LogOptions {
             search,
@@ -63,7 +63,7 @@ impl Visit<'_> {
             patience: Some(TEXT_PATIENCE),
             ..LogOptions::default()
         })?;
-        Ok(Answer::Fragment(html! {
+        Ok(PageAnswer::Fragment(html! {
             @for step in &steps { (self.step_row(step, true)) }
             @if has_more { p.note { "Older steps have not been searched. " code { "overlayctl log -S" } " goes on." } } @else if steps.is_empty() { p.note { "None." } }
         }))

@@ -11,7 +11,7 @@ use axum::http::{HeaderValue, Method, StatusCode};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Redirect, Response};
 
-use super::access::{Access, Admission};
+use super::access::{AccessCheck, Admission};
 use super::error::WebError;
 use super::routes;
 use super::visit::App;
@@ -23,11 +23,11 @@ const PAGE_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'sel
 pub struct Server {
     listener: TcpListener,
     port: u16,
-    access: Arc<Access>,
+    access: Arc<AccessCheck>,
     app: Arc<App>,
 }
 
-async fn admit(State(access): State<Arc<Access>>, request: Request, next: Next) -> Response {
+async fn admit(State(access): State<Arc<AccessCheck>>, request: Request, next: Next) -> Response {
     let is_post = request.method() == Method::POST;
     let mut response = match access.admit(request.uri().path(), request.headers(), is_post) {
         Admission::Refused(why) => (StatusCode::FORBIDDEN, why).into_response(),
@@ -63,7 +63,7 @@ impl Server {
         Ok(Self {
             listener,
             port,
-            access: Access::new(port)?.into(),
+            access: AccessCheck::new(port)?.into(),
             app: App::new(dir).into(),
         })
     }

@@ -96,7 +96,7 @@ enum Fold {
 
 /// The order of an outline.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Rank {
+enum Prominence {
     /// Git cannot bring it back.
     Lost,
     Deleted,
@@ -170,10 +170,10 @@ impl<'a> Reporter<'a> {
     }
 }
 
-fn rank_of(change: &PathChange) -> Rank {
+fn rank_of(change: &PathChange) -> Prominence {
     match change.difference {
-        Difference::Deleted if !change.path.in_git_dir() => Rank::Deleted,
-        _ => Rank::Changed,
+        Difference::Deleted if !change.path.in_git_dir() => Prominence::Deleted,
+        _ => Prominence::Changed,
     }
 }
 
@@ -217,15 +217,19 @@ impl<'a> Folder<'a> {
         })
     }
 
-    fn rank(&self, top: &RelPath, fold: Fold, counts: Counts) -> Rank {
+    fn rank(&self, top: &RelPath, fold: Fold, counts: Counts) -> Prominence {
         let is_gone = self.deleted.contains(top);
         let mut trees = RegenerableTrees::new(self.reporter.history);
         if counts.deleted == 0 || (fold == Fold::Git && !is_gone) {
-            Rank::Noise
+            Prominence::Noise
         } else if trees.holding(top, History::NOW).is_some() {
-            if is_gone { Rank::Cleared } else { Rank::Noise }
+            if is_gone {
+                Prominence::Cleared
+            } else {
+                Prominence::Noise
+            }
         } else {
-            Rank::Lost
+            Prominence::Lost
         }
     }
 

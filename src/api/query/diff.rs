@@ -270,7 +270,7 @@ impl Diff {
 }
 
 /// The changes that a diff is of, before any is folded.
-struct Comparison {
+struct DiffEnds {
     compared: Compared,
     scope: Scope,
     changes: Vec<PathChange>,
@@ -278,7 +278,7 @@ struct Comparison {
     cut_short_at: Option<Time>,
 }
 
-impl Comparison {
+impl DiffEnds {
     fn of_work(
         workspace: &Workspace,
         history: &History,
@@ -356,7 +356,7 @@ pub fn diff(workspace: &Workspace, options: &DiffOptions) -> Result<Diff> {
     let history = workspace.rechecked_snapshot(false)?;
     let specs = workspace.specs(&history, &options.paths)?;
     let work = options.work.map(|name| name.0);
-    let Comparison {
+    let DiffEnds {
         compared,
         scope,
         mut changes,
@@ -366,8 +366,8 @@ pub fn diff(workspace: &Workspace, options: &DiffOptions) -> Result<Diff> {
         .or(history.instants().work_named(&options.from)?)
         .filter(|_| options.to.is_none())
     {
-        Some(id) => Comparison::of_work(workspace, &history, &specs, id, options.breadth.all)?,
-        None => Comparison::of_instants(workspace, &history, &specs, options)?,
+        Some(id) => DiffEnds::of_work(workspace, &history, &specs, id, options.breadth.all)?,
+        None => DiffEnds::of_instants(workspace, &history, &specs, options)?,
     };
     if options.breadth.outside {
         changes.append(&mut elsewhere);

@@ -26,7 +26,7 @@ const PROGRAM_DIRS: &[&str] = &[
 ];
 const SHELLS: &[&str] = &["sh", "bash", "dash", "zsh", "ksh", "source", "."];
 
-struct Reader<'a> {
+struct JobReader<'a> {
     dirs: JobDirs<'a>,
     variables: HashMap<String, String>,
     /// Those of the script that is being read.
@@ -37,7 +37,7 @@ struct Reader<'a> {
 }
 
 pub fn backups_of(schedule: &Schedule) -> Vec<Backup> {
-    let mut reader = Reader {
+    let mut reader = JobReader {
         dirs: JobDirs {
             home: &schedule.home,
             dir: "/".into(),
@@ -59,7 +59,7 @@ fn base_name(word: &str) -> &str {
     word.rsplit('/').next().unwrap_or(word)
 }
 
-impl Reader<'_> {
+impl JobReader<'_> {
     /// Puts in the variables that are known, and leaves the others as they are written.
     fn substitute(&self, raw: &str) -> String {
         let mut parts = raw.split('$');

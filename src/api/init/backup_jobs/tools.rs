@@ -13,11 +13,11 @@ struct BackupTool {
     /// The short options that take a value.
     with_value: &'static str,
     /// Which of its operands is not a source, but where the backup goes.
-    target: Destination,
+    target: OutputOperand,
 }
 
 #[derive(PartialEq)]
-enum Destination {
+enum OutputOperand {
     None,
     First,
     Last,
@@ -28,7 +28,7 @@ const fn tool(
     verb: Option<&'static str>,
     has_x: bool,
     with_value: &'static str,
-    target: Destination,
+    target: OutputOperand,
 ) -> BackupTool {
     BackupTool {
         name,
@@ -40,14 +40,14 @@ const fn tool(
 }
 
 const TOOLS: &[BackupTool] = &[
-    tool("restic", Some("backup"), true, "eHopr", Destination::None),
-    tool("rustic", Some("backup"), true, "gpPr", Destination::None),
-    tool("borg", Some("create"), true, "eCcr", Destination::First),
-    tool("rsync", None, true, "eBfMT", Destination::Last),
-    tool("rclone", None, true, "f", Destination::Last),
-    tool("tar", None, false, "bCfgHIKLNTVX", Destination::None),
-    tool("duplicity", None, false, "", Destination::Last),
-    tool("rdiff-backup", None, false, "", Destination::Last),
+    tool("restic", Some("backup"), true, "eHopr", OutputOperand::None),
+    tool("rustic", Some("backup"), true, "gpPr", OutputOperand::None),
+    tool("borg", Some("create"), true, "eCcr", OutputOperand::First),
+    tool("rsync", None, true, "eBfMT", OutputOperand::Last),
+    tool("rclone", None, true, "f", OutputOperand::Last),
+    tool("tar", None, false, "bCfgHIKLNTVX", OutputOperand::None),
+    tool("duplicity", None, false, "", OutputOperand::Last),
+    tool("rdiff-backup", None, false, "", OutputOperand::Last),
 ];
 
 const ONE_DISK: &[&str] = &["--one-file-system", "--exclude-other-filesystems"];
@@ -137,9 +137,9 @@ pub(super) fn backups(
         parsed.remove(at);
     }
     let target = match tool.target {
-        Destination::None => None,
-        Destination::First => parsed.iter().position(|(option, _)| option.is_empty()),
-        Destination::Last => parsed.iter().rposition(|(option, _)| option.is_empty()),
+        OutputOperand::None => None,
+        OutputOperand::First => parsed.iter().position(|(option, _)| option.is_empty()),
+        OutputOperand::Last => parsed.iter().rposition(|(option, _)| option.is_empty()),
     };
     target.map(|at| parsed.remove(at));
 
