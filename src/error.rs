@@ -91,6 +91,13 @@ pub struct ErrorMessage {
     pub usage: bool,
 }
 
+/// The cause and the hint in one line.
+impl Display for ErrorMessage {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}; {}", self.cause, self.hint)
+    }
+}
+
 impl Error {
     /// The cause, if it is of this type.
     pub fn cause<T: Cause>(&self) -> Option<&T> {
@@ -119,15 +126,19 @@ impl Error {
     }
 
     pub fn into_message(self) -> ErrorMessage {
-        let hint = match (&self, self.errno()) {
-            (Self::Refused(refusal), _) => return refusal.clone(),
-            (Self::Cause(cause), _) => {
-                return ErrorMessage {
-                    cause: cause.to_string(),
-                    hint: cause.hint(),
-                    usage: cause.is_usage(),
-                };
-            }
+        if let Self::Refused(refusal) = self {
+            return refusal;
+        }
+        ErrorMessage {
+            cause: self.to_string(),
+            hint: self.hint(),
+            usage: matches!(&self, Self::Cause(cause) if cause.is_usage()),
+        }
+    }
+
+    fn hint(&self) -> String {
+        let hint = match (self, self.errno()) {
+            (Self::Cause(cause), _) => return cause.hint(),
             (_, Some(sys::ENOSPC | sys::EDQUOT)) => {
                 "the disk is full: delete or move a large file that no RewindFS mount covers, and try again"
             }
@@ -138,11 +149,7 @@ impl Error {
             (Self::Index(_), _) => "run `overlayctl verify --repair`",
             _ => "",
         };
-        ErrorMessage {
-            cause: self.to_string(),
-            hint: hint.into(),
-            usage: false,
-        }
+        hint.into()
     }
 }
 

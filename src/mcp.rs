@@ -124,16 +124,13 @@ impl McpServer {
         work: impl FnOnce(&Workspace, &mut Out<'_>) -> error::Result<R>,
     ) -> CallToolResult {
         let mut bytes = Vec::new();
-        let report = match Workspace::open(&self.dir)
-            .and_then(|workspace| work(&workspace, &mut Out::plain(&mut bytes)))
-        {
+        let workspace = Workspace::open(&self.dir);
+        let report = match workspace.and_then(|it| work(&it, &mut Out::plain(&mut bytes))) {
             Ok(report) => report,
             Err(err) => {
                 let failure = err.into_message();
-                return CallToolResult::error(vec![ContentBlock::text(format!(
-                    "error: {}\nhint: {}",
-                    failure.cause, failure.hint
-                ))]);
+                let text = format!("error: {}\nhint: {}", failure.cause, failure.hint);
+                return CallToolResult::error(vec![ContentBlock::text(text)]);
             }
         };
         let mut text = if bytes.is_empty() {
@@ -172,27 +169,15 @@ impl McpServer {
 
     /// List the steps that changed files, newest first, with who made each. Shell commands are included.
     #[tool(output_schema = schema_for_output::<StepList>(), annotations(read_only_hint = true, open_world_hint = false))]
-    fn log(
-        &self,
-        Parameters(LogInput {
-            limit,
-            of,
-            search,
-            actor,
-            since,
-            paths,
-        }): Parameters<LogInput>,
-    ) -> CallToolResult {
+    fn log(&self, Parameters(input): Parameters<LogInput>) -> CallToolResult {
         self.answer(|workspace, out| {
-            let work = of.as_ref().map(id).transpose()?;
-            let search = search.map(String::into_bytes);
             let options = LogOptions {
-                paths,
-                actor,
-                since,
-                work,
-                search,
-                limit: limit.or(Some(20)),
+                paths: input.paths,
+                actor: input.actor,
+                since: input.since,
+                work: input.of.as_ref().map(id).transpose()?,
+                search: input.search.map(Into::into),
+                limit: input.limit.or(Some(20)),
                 is_brief: true,
                 ..LogOptions::default()
             };
@@ -215,21 +200,16 @@ impl McpServer {
 
     /// Show as a patch what one step, prompt or session did, or what changed since a checkpoint or time.
     #[tool(output_schema = schema_for_output::<DiffReport>(), annotations(read_only_hint = true, open_world_hint = false))]
-    fn diff(
-        &self,
-        Parameters(DiffInput { from, to, paths }): Parameters<DiffInput>,
-    ) -> CallToolResult {
+    fn diff(&self, Parameters(input): Parameters<DiffInput>) -> CallToolResult {
         self.answer(|workspace, out| {
-            let diff = api::diff(
-                workspace,
-                &DiffOptions {
-                    from,
-                    to,
-                    paths,
-                    folds_regenerable: true,
-                    ..DiffOptions::default()
-                },
-            )?;
+            let options = DiffOptions {
+                from: input.from,
+                to: input.to,
+                paths: input.paths,
+                folds_regenerable: true,
+                ..DiffOptions::default()
+            };
+            let diff = api::diff(workspace, &options)?;
             out.unmatched(&diff.unmatched);
             render::note_start(out, diff.cut_short_at);
             render::diff::diff(out, &diff, Detail::Patches)?;
@@ -242,13 +222,9 @@ impl McpServer {
     fn revert(&self, Parameters(input): Parameters<RevertInput>) -> CallToolResult {
         self.answer(|workspace, out| {
             let steps = input.steps.iter().map(id);
-            let words = input
-                .steps
-                .iter()
-                .map(quoted)
-                .chain(["--".into()])
-                .chain(input.paths.iter().map(quoted));
-            let command = format!("overlayctl revert {}", words.collect::<Vec<_>>().join(" "));
+            let mut words = Vec::from_iter(input.steps.iter().map(quoted).chain(["--".into()]));
+            words.extend(input.paths.iter().map(quoted));
+            let command = format!("overlayctl revert {}", words.join(" "));
             let mut options =
                 RevertOptions::new(StepChoice::Named(steps.collect::<Result<_, _>>()?), command);
             options.paths = input.paths;
@@ -280,19 +256,12 @@ pub fn serve(dir: PathBuf) -> error::Result<()> {
         .enable_time()
         .build()
         .context("cannot start the server")?;
+    let previews = Mutex::default();
     let served = runtime.block_on(async {
-        let running = McpServer {
-            dir,
-            previews: Mutex::default(),
-        }
-        .serve(rmcp::transport::stdio())
-        .await
-        .map_err(|err| failed(err.to_string()))?;
-        running
-            .waiting()
-            .await
-            .map(drop)
-            .map_err(|err| failed(err.to_string()))
+        let starting = McpServer { dir, previews }.serve(rmcp::transport::stdio());
+        let running = starting.await.map_err(|err| failed(err.to_string()))?;
+        let ended = running.waiting().await;
+        ended.map(drop).map_err(|err| failed(err.to_string()))
     });
     runtime.shutdown_background();
     Ok(served?)

@@ -14,6 +14,7 @@ use landlock::{
 };
 
 use super::error::{AgentError, CannotStart};
+use super::git::GitDirs;
 use crate::error::{Result, describe};
 use crate::location::{Location, absolute, state_dir};
 use crate::policy::{Settings, config_dir};
@@ -110,21 +111,15 @@ pub fn choose(
     .map(PathBuf::from);
     let mut paths = dirs.to_vec();
     // A linked worktree commits into the git directory of another.
-    paths.extend(
-        dirs.iter()
-            .filter_map(|dir| super::git::GitDirs::of(dir))
-            .map(|git| git.common)
-            .filter(|git| !dirs.iter().any(|dir| git.starts_with(dir))),
-    );
+    let gits = dirs.iter().filter_map(|dir| Some(GitDirs::of(dir)?.common));
+    paths.extend(gits.filter(|git| !dirs.iter().any(|dir| git.starts_with(dir))));
     let mut withheld = Vec::new();
     for path in listed
         .chain(from_environment)
-        .filter_map(|path| path.canonicalize().ok())
+        .flat_map(|it| it.canonicalize())
     {
-        match guarded
-            .iter()
-            .find(|dir| dir.starts_with(&path) || path.starts_with(dir))
-        {
+        let overlaps = |dir: &&PathBuf| dir.starts_with(&path) || path.starts_with(dir);
+        match guarded.iter().find(overlaps) {
             Some(dir) => withheld.push((path, dir.clone())),
             None => paths.push(path),
         }
@@ -136,32 +131,36 @@ pub fn choose(
     })
 }
 
-impl Confinement {
-    /// The command that runs `command` in a namespace. `None` if Landlock is used.
-    pub fn wrap(&self, command: &[OsString]) -> Option<Command> {
-        let mut helper = Some(helper()).filter(|_| !self.uses_landlock)?;
-        helper.args(&self.writable).arg("--").args(command);
-        Some(helper)
-    }
+/// The command that runs `words`, in a namespace if `confinement` uses one.
+pub fn command(words: &[OsString], confinement: Option<&Confinement>) -> Command {
+    let Some(confinement) = confinement.filter(|it| !it.uses_landlock) else {
+        let mut command = Command::new(&words[0]);
+        command.args(&words[1..]);
+        return command;
+    };
+    let mut helper = helper();
+    helper.args(&confinement.writable).arg("--").args(words);
+    helper
+}
 
+impl Confinement {
     /// With Landlock, confines this thread and all that it starts.
     pub fn restrict_thread(&self) -> Result<()> {
         if !self.uses_landlock {
             return Ok(());
         }
         let writes = AccessFs::from_write(LANDLOCK);
-        let rules = Ruleset::default()
-            .set_compatibility(CompatLevel::HardRequirement)
-            .handle_access(writes)
-            .and_then(Ruleset::create);
-        let restricted = rules
-            .and_then(|rules| rules.add_rules(path_beneath_rules(&self.writable, writes)))
-            .and_then(landlock::RulesetCreated::restrict_self);
-        restricted.map(drop).map_err(|err| {
-            AgentError::CannotConfine {
-                cause: err.to_string(),
-            }
-            .into()
-        })
+        let restrict = || {
+            Ruleset::default()
+                .set_compatibility(CompatLevel::HardRequirement)
+                .handle_access(writes)?
+                .create()?
+                .add_rules(path_beneath_rules(&self.writable, writes))?
+                .restrict_self()
+        };
+        restrict().map_err(|err| AgentError::CannotConfine {
+            cause: err.to_string(),
+        })?;
+        Ok(())
     }
 }

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+use crate::location::{paths_in, repositories_above};
 use crate::policy::git_files;
 
 pub struct GitDirs {
@@ -13,19 +14,14 @@ pub struct GitDirs {
 }
 
 fn pointer(file: &Path) -> Option<PathBuf> {
-    Some(git_files::pointer(
-        file.parent()?,
-        &std::fs::read(file).ok()?,
-    ))
+    let contents = std::fs::read(file).ok()?;
+    Some(git_files::pointer(file.parent()?, &contents))
 }
 
 impl GitDirs {
     /// Those of the repository that holds `dir`.
     pub fn of(dir: &Path) -> Option<Self> {
-        let dot_git = dir
-            .ancestors()
-            .map(|above| above.join(".git"))
-            .find(|git| git.exists())?;
+        let dot_git = repositories_above(dir).next()?.join(".git");
         let own = pointer(&dot_git).unwrap_or(dot_git);
         Some(Self {
             common: pointer(&own.join("commondir")).unwrap_or_else(|| own.clone()),
@@ -79,11 +75,7 @@ impl GitDirs {
 
     /// The worktrees that `names` may mean, each with its part of the git directory. Git takes the end of a path.
     pub fn worktrees(&self, dir: &Path, names: &[&str]) -> Vec<PathBuf> {
-        let private = std::fs::read_dir(self.common.join("worktrees"))
-            .into_iter()
-            .flatten()
-            .flatten()
-            .map(|entry| entry.path());
+        let private = paths_in(&self.common.join("worktrees"));
         let named = |private: PathBuf| {
             let tree = pointer(&private.join("gitdir"))?.parent()?.to_owned();
             let is_meant = |name: &&str| {

@@ -266,14 +266,8 @@ fn of_call(call: &Invocation) -> Option<Option<Handoff>> {
 
 /// What can be told before `command` runs, by looking through runners, shells and wrapper scripts.
 pub fn foresee(command: &[OsString], dir: &Path) -> Option<Handoff> {
-    let mut call = Invocation {
-        words: command
-            .iter()
-            .map(|word| word.to_string_lossy().into_owned())
-            .collect(),
-        cwd: dir.to_owned(),
-        ..Invocation::default()
-    };
+    let words = command.iter().map(|word| word.to_string_lossy().into());
+    let mut call = Invocation::new(words.collect(), dir);
     call.unwrap();
     if let Some(Some(handoff)) = of_call(&call) {
         return Some(handoff);

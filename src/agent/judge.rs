@@ -91,16 +91,12 @@ fn final_answer(text: &str, keys: &[&str]) -> Option<Value> {
 
 /// A proxy cannot reach this machine's own addresses, and should not see what is meant for them.
 fn is_loopback(url: &str) -> bool {
-    url.parse::<ureq::http::Uri>()
-        .ok()
-        .as_ref()
-        .and_then(ureq::http::Uri::host)
-        .is_some_and(|host| {
-            let address = host.trim_matches(['[', ']']).parse::<std::net::IpAddr>();
-            host == "localhost"
-                || host.ends_with(".localhost")
-                || address.is_ok_and(|it| it.is_loopback() || it.is_unspecified())
-        })
+    let uri = url.parse::<ureq::http::Uri>().unwrap_or_default();
+    let host = uri.host().unwrap_or_default();
+    let address = host.trim_matches(['[', ']']).parse::<std::net::IpAddr>();
+    host == "localhost"
+        || host.ends_with(".localhost")
+        || address.is_ok_and(|it| it.is_loopback() || it.is_unspecified())
 }
 
 fn system_certificates() -> ureq::tls::RootCerts {
@@ -154,13 +150,13 @@ fn ask_model(
             .root_certs(system_certificates())
             .build();
         let config = config.tls_config(tls).build();
-        let request = key.iter().fold(
-            config
-                .new_agent()
-                .post(&url)
-                .content_type("application/json"),
-            |request, key| request.header("Authorization", format!("Bearer {key}")),
-        );
+        let mut request = config
+            .new_agent()
+            .post(&url)
+            .content_type("application/json");
+        if let Some(key) = &key {
+            request = request.header("Authorization", format!("Bearer {key}"));
+        }
         request
             .send(body.to_string())?
             .body_mut()
@@ -205,12 +201,8 @@ fn ask_command(judge: &Judge, input: &Value) -> Result<String> {
     std::thread::spawn(move || {
         _ = stdin.map(|mut stdin| stdin.write_all(input.as_bytes()));
         let mut text = String::new();
-        _ = answer.send(
-            stdout
-                .map(|stdout| stdout.take(LONGEST_ANSWER).read_to_string(&mut text))
-                .transpose()
-                .map(|_| text),
-        );
+        let read = stdout.map(|stdout| stdout.take(LONGEST_ANSWER).read_to_string(&mut text));
+        _ = answer.send(read.transpose().map(|_| text));
     });
     let text = answered.recv_timeout(timeout(judge));
     _ = (child.kill(), child.wait());
@@ -245,20 +237,16 @@ pub fn rules_from_words(judge: &Judge, words: &str, names: &[OsString]) -> Resul
     ];
     let question = json!({ "wish": words, "project_contains": names.iter().take(60).map(|name| name.to_string_lossy()).collect::<Vec<_>>() });
     let lists = ask(judge, RULES_TASK, &question, &LISTS.map(|(_, key)| key))?;
-    let proposals = LISTS.into_iter().zip(lists).flat_map(|(list, patterns)| {
-        patterns.into_iter().map(move |pattern| {
-            (
-                list,
-                pattern.strip_prefix('~').unwrap_or(&pattern).to_owned(),
-            )
-        })
-    });
-    // A pattern that matches everything is never what was meant.
-    Ok(proposals
-        .filter(|(_, pattern)| {
-            Rules::check_pattern(pattern).is_ok() && pattern.contains(char::is_alphanumeric)
-        })
-        .collect())
+    let mut proposals = Vec::new();
+    for (list, patterns) in LISTS.into_iter().zip(lists) {
+        for pattern in patterns.iter().map(|it| it.strip_prefix('~').unwrap_or(it)) {
+            // A pattern that matches everything is never what was meant.
+            if Rules::check_pattern(pattern).is_ok() && pattern.contains(char::is_alphanumeric) {
+                proposals.push((list, pattern.to_owned()));
+            }
+        }
+    }
+    Ok(proposals)
 }
 
 #[cfg(test)]

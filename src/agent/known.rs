@@ -9,7 +9,6 @@ const INTERPRETERS: &[&str] = &[
     "node",
     "nodejs",
     "python",
-    "python3",
 ];
 
 /// Each agent's name, the names of its programs, and the packages that its scripts lie in.
@@ -57,6 +56,11 @@ pub fn base_name(path: &str) -> &str {
         .trim_start_matches('-')
 }
 
+/// `python` for `python3.12`.
+pub fn unversioned(program: &str) -> &str {
+    program.trim_end_matches(|c: char| c == '.' || c.is_ascii_digit())
+}
+
 /// The agent whose program this is. It may also be named as `npx` takes it.
 pub fn by_program(path: &str) -> Option<&'static str> {
     // Claude Code's own installer names the file after the version, and its background workers rename themselves.
@@ -85,12 +89,7 @@ fn by_script(path: &str) -> Option<&'static str> {
 pub fn by_command(words: &[String]) -> Option<(&'static str, &[String])> {
     let (program, rest) = words.split_first()?;
     let name = base_name(program);
-    let is_interpreter = [
-        name,
-        name.trim_end_matches(|c: char| c == '.' || c.is_ascii_digit()),
-    ]
-    .iter()
-    .any(|name| INTERPRETERS.contains(name));
+    let is_interpreter = INTERPRETERS.contains(&unversioned(name));
     let script = rest
         .iter()
         .position(|word| !word.starts_with('-'))

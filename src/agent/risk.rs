@@ -46,26 +46,24 @@ impl Risk {
             .filter_map(|file| shell::first_lines(file));
         for (input, has_more) in text.map(|text| (text, false)).into_iter().chain(lists) {
             self.is_cut |= has_more;
-            self.paths.extend(search.named(&Invocation {
-                input,
-                cwd: cwd.into(),
-                ..Invocation::default()
-            }));
+            let list = Invocation::of_text(input, cwd);
+            self.paths.extend(search.named(&list));
         }
     }
 
     /// A whole program names much that it leaves alone, such as /usr and /tmp, so only the user's files count.
     fn add_named_by_programs(&mut self, script: &Script, search: &PathSearch) {
         let home = sys::home();
-        let destructive = script
-            .programs
-            .iter()
-            .filter(|it| DESTRUCTIVE_WORDS.iter().any(|word| it.input.contains(word)));
-        self.paths.extend(
-            destructive
-                .flat_map(|program| search.named(program))
-                .filter(|path| path.starts_with(&home) && *path != home),
-        );
+        for program in &script.programs {
+            if DESTRUCTIVE_WORDS
+                .iter()
+                .any(|it| program.input.contains(it))
+            {
+                let named = search.named(program).into_iter();
+                self.paths
+                    .extend(named.filter(|path| path.starts_with(&home) && *path != home));
+            }
+        }
     }
 }
 
@@ -89,11 +87,8 @@ pub fn assess(
         Some(_) => Script::unread(),
     };
     if text.is_none() {
-        script.commands.push(Invocation {
-            words: [vec![tool.name.clone(), "--".into()], tool.files()].concat(),
-            cwd: cwd.clone(),
-            ..Invocation::default()
-        });
+        let words = [vec![tool.name.clone(), "--".into()], tool.files()].concat();
+        script.commands.push(Invocation::new(words, &cwd));
     }
     let mut risk = Risk {
         paths: std::mem::take(&mut script.redirected),
@@ -115,13 +110,8 @@ pub fn assess(
             let rule = judge.filter(|_| has_name).and_then(|judge| {
                 let (mentioned, asked) = (search.named(call), std::time::Instant::now());
                 let rule = budget.pause(judge::timeout(judge), || {
-                    ask(
-                        judge,
-                        settings,
-                        (call, &mentioned),
-                        began.elapsed(),
-                        &mut risk.warnings,
-                    )
+                    let (question, spent) = ((call, &mentioned[..]), began.elapsed());
+                    ask(judge, settings, question, spent, &mut risk.warnings)
                 });
                 search.extend(asked.elapsed());
                 rule
@@ -137,26 +127,19 @@ pub fn assess(
         for rule in rules.iter().filter(|rule| table::matches(rule, call)) {
             risk.paths.extend(table::paths(rule, call, &search));
             risk.is_cut |= call.is_cut && !rule.saves.is_empty();
-            risk.irreversible.extend(
-                rule.irreversible
-                    .iter()
-                    .map(|why| format!("{}: {why}", call.program())),
-            );
+            if let Some(why) = &rule.irreversible {
+                risk.irreversible.push(format!("{}: {why}", call.program()));
+            }
             needs_all_names |= call.is_opaque && !rule.saves.is_empty();
         }
         if risk.irreversible.len() > marked && is_local_push(call, &risk.paths[saved..]) {
             risk.irreversible.truncate(marked);
         }
-        let patches = call
-            .words
-            .iter()
-            .chain([&call.input])
-            .filter(|_| call.program() == "apply_patch");
-        risk.paths.extend(
-            patches
-                .flat_map(|patch| patched_files(patch))
-                .map(|file| call.cwd.join(file)),
-        );
+        if call.program() == "apply_patch" {
+            let patches = call.words.iter().chain([&call.input]);
+            let files = patches.flat_map(|patch| patched_files(patch));
+            risk.paths.extend(files.map(|file| call.cwd.join(file)));
+        }
     }
     if needs_all_names {
         risk.add_all_names(&script, text, &cwd, &search);
@@ -202,12 +185,8 @@ fn ask(
         .map(|path| call.cwd.join(sys::expand_home(path)).components().collect())
         .filter(plausible)
         .collect();
-    let rule = table::generalise(
-        call,
-        mentioned,
-        &paths,
-        preferences.is_some() && paths.len() == verdict.len(),
-    );
+    let trusts_verdict_alone = preferences.is_some() && paths.len() == verdict.len();
+    let rule = table::generalise(call, mentioned, &paths, trusts_verdict_alone);
     _ = table::remember(&rule).inspect_err(|err| warnings.push(err.to_string()));
     Some(rule)
 }

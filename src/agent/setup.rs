@@ -114,19 +114,11 @@ impl Product {
     /// Takes this program's hooks out, with the groups and events that only they were in.
     fn strip(self, events: &CstObject) {
         let is_only_ours = |entry: &CstNode| {
-            self.is_ours(entry)
-                || empties(
-                    entry
-                        .as_object()
-                        .and_then(|group| group.array_value("hooks")),
-                    |hook| self.is_ours(hook),
-                )
+            let hooks = entry.as_object().and_then(|it| it.array_value("hooks"));
+            self.is_ours(entry) || empties(hooks, |hook| self.is_ours(hook))
         };
         for event in events.properties() {
-            if empties(
-                event.value().and_then(|entries| entries.as_array()),
-                is_only_ours,
-            ) {
+            if empties(event.value().and_then(|it| it.as_array()), is_only_ours) {
                 event.remove();
             }
         }
@@ -163,26 +155,21 @@ impl Product {
             return Err(wrong(format!("the key {key:?} appears twice")).into());
         }
         self.strip(&events);
-        for (event, program) in self
-            .events()
-            .iter()
-            .filter_map(|event| Some((event, program?)))
-        {
-            let entries = events
-                .array_value_or_create(event)
-                .ok_or_else(|| wrong(format!("`hooks.{event}` is not a list")))?;
-            entries.append(to_input(
-                self.entry(event, &format!("{program} hook {}", self.name())),
-            ));
+        if let Some(program) = program {
+            let command = format!("{program} hook {}", self.name());
+            for event in self.events() {
+                let entries = events
+                    .array_value_or_create(event)
+                    .ok_or_else(|| wrong(format!("`hooks.{event}` is not a list")))?;
+                entries.append(to_input(self.entry(event, &command)));
+            }
         }
         if events.properties().is_empty()
             && old["hooks"] != json!({})
             && (self != Self::Cursor || old["hooks"].is_null())
+            && let Some(hooks) = settings.get("hooks")
         {
-            settings
-                .get("hooks")
-                .into_iter()
-                .for_each(|hooks| hooks.remove());
+            hooks.remove();
         }
         if settings.to_serde_value() == Some(old) {
             Ok(false)

@@ -2,10 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
+use super::known::unversioned;
 use super::named::PathSearch;
 use super::shell::Invocation;
-use crate::error::Result;
-use crate::policy::{Settings, ToolRule, config_dir};
+use crate::error::{Context, Result};
+use crate::location::repositories_above;
+use crate::policy::{Settings, ToolRule, config_dir, edit};
 use crate::sys;
 
 const SHIPPED: &str = include_str!("tools.toml");
@@ -31,21 +33,12 @@ pub fn load(settings: &Settings, warnings: &mut Vec<String>) -> Vec<ToolRule> {
 }
 
 pub fn remember(rule: &ToolRule) -> Result<()> {
-    use crate::error::Context;
-    use std::io::Write;
     let text = format!(
         "\n# From the judge.\n[[tool]]\n{}",
         toml::to_string(rule).unwrap_or_default()
     );
-    // One append, so that hooks which run at once do not lose each other's rules.
-    let file = std::fs::create_dir_all(config_dir()).and_then(|()| {
-        std::fs::File::options()
-            .append(true)
-            .create(true)
-            .open(learned_file())
-    });
-    file.and_then(|mut file| file.write_all(text.as_bytes()))
-        .context("cannot write the judge's rule")
+    // Hooks that run at once must not lose each other's rules.
+    edit::append(&learned_file(), &text).context("cannot write the judge's rule")
 }
 
 /// `-i` is also in `-ni` and `-i.bak`, and `--force` in `--force=x`. `+*` is any word that starts
@@ -55,21 +48,17 @@ fn has_word(call: &Invocation, wanted: &str) -> bool {
         .strip_prefix('-')
         .filter(|rest| rest.len() == 1 && *rest != "-");
     let in_cluster = |word: &str| {
-        letter
-            .zip(word.strip_prefix('-'))
-            .is_some_and(|(letter, cluster)| {
-                cluster
-                    .split(|c: char| !c.is_ascii_alphanumeric())
-                    .next()
-                    .is_some_and(|cluster| cluster.contains(letter))
-            })
+        let mut parts = word
+            .strip_prefix('-')?
+            .split(|c: char| !c.is_ascii_alphanumeric());
+        Some(parts.next()?.contains(letter?))
     };
     let is_it = |word: &String| {
         word == wanted
             || wanted
                 .strip_suffix('*')
                 .is_some_and(|start| word.starts_with(start))
-            || in_cluster(word)
+            || in_cluster(word) == Some(true)
             || word.split_once('=').is_some_and(|(name, _)| name == wanted)
     };
     (wanted == "<<" && !call.input.is_empty()) || call.words.iter().skip(1).any(is_it)
@@ -77,14 +66,23 @@ fn has_word(call: &Invocation, wanted: &str) -> bool {
 
 pub fn matches(rule: &ToolRule, call: &Invocation) -> bool {
     let program = call.program();
-    let unversioned = program.trim_end_matches(|c: char| c == '.' || c.is_ascii_digit());
     rule.command
         .split_whitespace()
-        .any(|name| name == program || name == unversioned)
+        .any(|name| name == program || name == unversioned(program))
         && rule
             .when
             .iter()
             .all(|any_of| any_of.split('|').any(|word| has_word(call, word)))
+}
+
+fn owned(words: &[&str]) -> Vec<String> {
+    words.iter().map(|word| (*word).to_owned()).collect()
+}
+
+/// Those of the paths that are UTF-8.
+fn texts(paths: impl IntoIterator<Item = PathBuf>) -> Vec<String> {
+    let text = |path: PathBuf| path.into_os_string().into_string().ok();
+    paths.into_iter().filter_map(text).collect()
 }
 
 /// A command's arguments, as one rule reads them.
@@ -120,14 +118,10 @@ impl<'a> ToolArguments<'a> {
                     });
                     if let Some((at, letter)) = valued {
                         let rest = &cluster[at + letter.len_utf8()..];
-                        options.extend(
-                            if rest.is_empty() {
-                                words.next()
-                            } else {
-                                Some(rest)
-                            }
-                            .map(|value| (format!("-{letter}"), value)),
-                        );
+                        let value = Some(rest)
+                            .filter(|it| !it.is_empty())
+                            .or_else(|| words.next());
+                        options.extend(value.map(|value| (format!("-{letter}"), value)));
                     }
                 }
                 (None, Some((name, value))) => options.push((name.to_owned(), value)),
@@ -153,16 +147,9 @@ impl<'a> ToolArguments<'a> {
 
     /// For `cp` and its like: the sources, and where each lands.
     fn transfers(&self) -> (Vec<String>, Vec<String>) {
-        let mut sources: Vec<String> = self
-            .operands
-            .iter()
-            .map(|word| (*word).to_owned())
-            .collect();
-        let Some(target) = self
-            .option("-t|--target-directory")
-            .pop()
-            .or_else(|| sources.pop())
-        else {
+        let mut sources = owned(&self.operands);
+        let named = self.option("-t|--target-directory").pop();
+        let Some(target) = named.or_else(|| sources.pop()) else {
             return (sources, Vec::new());
         };
         let place = self.call.cwd.join(&target);
@@ -210,12 +197,6 @@ impl<'a> ToolArguments<'a> {
     }
 
     fn values(&self, placeholder: &str) -> Vec<String> {
-        let owned = |words: &[&str]| {
-            words
-                .iter()
-                .map(|word| (*word).to_owned())
-                .collect::<Vec<_>>()
-        };
         let operand = |at: usize| owned(self.operands.get(at..=at).unwrap_or_default());
         match placeholder.split_once(':').unwrap_or((placeholder, "")) {
             ("args", _) => owned(&self.operands),
@@ -226,38 +207,22 @@ impl<'a> ToolArguments<'a> {
             ("first", _) => operand(0),
             ("second", _) => operand(1),
             ("last", _) => operand(self.operands.len().saturating_sub(1)),
-            ("stems", _) => self
-                .operands
-                .iter()
-                .filter_map(|word| Some(Path::new(word).with_extension("").to_str()?.to_owned()))
-                .collect(),
+            ("stems", _) => {
+                texts((self.operands.iter()).map(|it| Path::new(it).with_extension("")))
+            }
             ("sources", _) => self.transfers().0,
             ("dest", _) => self.transfers().1,
             ("option", names) => self.option(names),
             ("in", names) => vec![self.option(names).pop().unwrap_or_else(|| ".".into())],
             ("variable", name) => self.call.variables.get(name).cloned().into_iter().collect(),
             ("cwd", _) => vec![".".into()],
-            ("git", part) => self
-                .in_git(part)
-                .iter()
-                .filter_map(|path| path.to_str().map(str::to_owned))
-                .collect(),
+            ("git", part) => texts(self.in_git(part)),
             ("repo", _) => {
                 let dir = self.git_directory();
-                dir.ancestors()
-                    .find(|above| above.join(".git").exists())
-                    .unwrap_or(&dir.join(".git"))
-                    .to_str()
-                    .map(str::to_owned)
-                    .into_iter()
-                    .collect()
+                let top = repositories_above(&dir).next();
+                texts([top.map_or(dir.join(".git"), Path::to_owned)])
             }
-            ("named", _) => self
-                .search
-                .named(self.call)
-                .iter()
-                .filter_map(|path| path.to_str().map(str::to_owned))
-                .collect(),
+            ("named", _) => texts(self.search.named(self.call)),
             _ => Vec::new(),
         }
     }
@@ -308,13 +273,12 @@ pub fn generalise(
             .any(|suffix| word.ends_with(suffix))
             && !word.contains('|')
     };
-    let when: Vec<String> = call
-        .words
-        .get(1)
-        .filter(|word| is_subcommand(word) || is_script(word))
-        .cloned()
-        .into_iter()
-        .collect();
+    let second = call.words.get(1);
+    let when = Vec::from_iter(
+        second
+            .filter(|it| is_subcommand(it) || is_script(it))
+            .cloned(),
+    );
     // A model may overlook an argument. Only the user's own preferences are a reason to save less.
     let mut saves = if !trusts_verdict_alone || verdict.iter().any(|path| mentioned.contains(path))
     {
@@ -329,12 +293,8 @@ pub fn generalise(
             .filter(|text| !text.contains('{'))
             .map(str::to_owned)
     };
-    saves.extend(
-        verdict
-            .iter()
-            .filter(|path| !mentioned.contains(path))
-            .filter_map(literal),
-    );
+    let others = verdict.iter().filter(|path| !mentioned.contains(path));
+    saves.extend(others.filter_map(literal));
     saves.dedup();
     ToolRule {
         command: call.program().to_owned(),

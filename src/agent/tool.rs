@@ -42,22 +42,15 @@ impl Tool {
 
     /// The script of a shell tool.
     pub fn script(&self) -> Option<String> {
-        match self
-            .input
-            .get("command")
-            .or(self.input.get("cmd"))
-            .filter(|_| {
-                self.name != "apply_patch" && !self.name.to_lowercase().starts_with("mcp")
-            })? {
+        if self.name == "apply_patch" || self.name.to_lowercase().starts_with("mcp") {
+            return None;
+        }
+        match self.input.get("command").or(self.input.get("cmd"))? {
             Value::String(script) => Some(script.clone()),
-            Value::Array(words) => Some(
-                words
-                    .iter()
-                    .filter_map(Value::as_str)
-                    .filter_map(|word| shlex::try_quote(word).ok())
-                    .collect::<Vec<_>>()
-                    .join(" "),
-            ),
+            Value::Array(words) => {
+                let quoted = |word| shlex::try_quote(Value::as_str(word)?).ok();
+                Some(Vec::from_iter(words.iter().filter_map(quoted)).join(" "))
+            }
             _ => None,
         }
     }
@@ -72,45 +65,21 @@ impl Tool {
 
     /// The values of the input that name files, including those in a patch.
     pub fn files(&self) -> Vec<String> {
-        let named = self
-            .input
-            .as_object()
-            .into_iter()
-            .flatten()
-            .filter(|(key, _)| names_a_file(key));
-        let mut files: Vec<String> = named
-            .filter_map(|(_, value)| {
-                value
-                    .as_str()
-                    .filter(|text| !text.contains('\n'))
-                    .map(str::to_owned)
-            })
-            .collect();
-        let texts = self
-            .input
-            .as_object()
-            .into_iter()
-            .flatten()
-            .map(|(_, value)| value)
-            .chain([&self.input])
-            .filter_map(Value::as_str);
-        files.extend(
-            texts
-                .filter(|_| self.name == "apply_patch")
-                .flat_map(patched_files),
-        );
+        let fields = || self.input.as_object().into_iter().flatten();
+        let named =
+            fields().filter_map(|(key, value)| value.as_str().filter(|_| names_a_file(key)));
+        let mut files = Vec::from_iter(named.filter(|it| !it.contains('\n')).map(str::to_owned));
+        if self.name == "apply_patch" {
+            let values = fields().map(|(_, value)| value).chain([&self.input]);
+            files.extend(values.filter_map(Value::as_str).flat_map(patched_files));
+        }
         files
     }
 
     /// What the log calls the step.
     pub fn label(&self) -> String {
-        self.script().unwrap_or_else(|| {
-            [self.name.clone()]
-                .into_iter()
-                .chain(self.files())
-                .collect::<Vec<_>>()
-                .join(" ")
-        })
+        let name_and_files = || [vec![self.name.clone()], self.files()].concat().join(" ");
+        self.script().unwrap_or_else(name_and_files)
     }
 }
 

@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 
 use super::error::AgentError;
 use crate::error::{Context, Result};
-use crate::location::Location;
+use crate::location::{Location, paths_in};
 use crate::store::{Guard, Staged};
 use crate::sys::RelPath;
 
@@ -26,45 +26,35 @@ struct Dirty<'a> {
     staged: Option<&'a [u8]>,
 }
 
-fn git(dir: &Path, args: &[impl AsRef<OsStr>]) -> Result<Vec<u8>> {
+/// `command` is split at its blanks, and `files` follow it.
+fn git(dir: &Path, command: &str, files: &[&OsStr]) -> Result<Vec<u8>> {
     let output = Command::new("git")
         // Neither of these caches may stand in for a look at the files.
-        .args([
-            "-c",
-            "core.fsmonitor=false",
-            "-c",
-            "core.untrackedCache=false",
-        ])
-        .args(args)
+        .args(["-c", "core.fsmonitor=false"])
+        .args(["-c", "core.untrackedCache=false"])
+        .args(command.split(' '))
+        .args(files)
         // Or `git status` would refresh the index, and so make a step of its own.
         .current_dir(dir)
         .env("GIT_OPTIONAL_LOCKS", "0")
         .stdin(Stdio::null())
         .output()
         .context("a guard needs git, which cannot be run")?;
-    let message = String::from_utf8_lossy(&output.stderr).trim().into();
     if output.status.success() {
-        Ok(output.stdout)
-    } else {
-        Err(AgentError::NoRepository {
-            dir: dir.into(),
-            message,
-        }
-        .into())
+        return Ok(output.stdout);
     }
+    let (dir, message) = (
+        dir.into(),
+        String::from_utf8_lossy(&output.stderr).trim().into(),
+    );
+    Err(AgentError::NoRepository { dir, message }.into())
 }
 
 /// The changed files that `git status` has been told not to look at, as by `--skip-worktree` or `--assume-unchanged`.
 fn hidden_work(top: &Path) -> Result<Vec<Vec<u8>>> {
-    let listing = git(
-        top,
-        &["ls-files", "-z", "-v", "--stage", "--recurse-submodules"],
-    )?;
-    let flagged = listing.split(|&byte| byte == 0).filter(|record| {
-        record
-            .first()
-            .is_some_and(|tag| *tag == b'S' || tag.is_ascii_lowercase())
-    });
+    let listing = git(top, "ls-files -z -v --stage --recurse-submodules", &[])?;
+    let records = listing.split(|&byte| byte == 0);
+    let flagged = records.filter(|record| matches!(record, [b'S' | b'a'..=b'z', ..]));
     // Each record is a tag, a mode, an object and a stage, and after a tab the name.
     let entries = flagged.filter_map(|record| {
         let (head, name) = record.split_at(record.iter().position(|&byte| byte == b'\t')?);
@@ -82,12 +72,8 @@ fn hidden_work(top: &Path) -> Result<Vec<Vec<u8>>> {
         .map(|(name, ..)| name.as_bytes().to_vec())
         .collect();
     for files in files.chunks(256) {
-        let args: Vec<&OsStr> = ["hash-object", "--"]
-            .map(OsStr::new)
-            .into_iter()
-            .chain(files.iter().map(|(name, ..)| *name))
-            .collect();
-        let hashes = git(top, &args)?;
+        let names = Vec::from_iter(files.iter().map(|(name, ..)| *name));
+        let hashes = git(top, "hash-object --", &names)?;
         let changed = files
             .iter()
             .zip(hashes.split(|&byte| byte == b'\n'))
@@ -100,28 +86,17 @@ fn hidden_work(top: &Path) -> Result<Vec<Vec<u8>>> {
 /// Reads `git status --porcelain=v2 -z --no-renames`.
 fn parse(status: &[u8]) -> Vec<Dirty<'_>> {
     let records = status.split(|&byte| byte == 0).filter_map(|record| {
-        let fields = |count| {
-            record
-                .splitn(count, |&byte| byte == b' ')
-                .collect::<Vec<_>>()
+        let fields = |count| Vec::from_iter(record.splitn(count, |&byte| byte == b' '));
+        let (name, staged) = match record.first()? {
+            b'?' => (record.get(2..)?, None),
+            b'u' => (*fields(11).get(10)?, None),
+            b'1' => {
+                let [_, state, .., object, name] = <[&[u8]; 9]>::try_from(fields(9)).ok()?;
+                (name, (!state.starts_with(b".")).then_some(object))
+            }
+            _ => return None,
         };
-        match record.first()? {
-            b'?' => Some(Dirty {
-                name: record.get(2..)?,
-                staged: None,
-            }),
-            b'u' => Some(Dirty {
-                name: fields(11).get(10)?,
-                staged: None,
-            }),
-            b'1' => <[&[u8]; 9]>::try_from(fields(9))
-                .ok()
-                .map(|[_, state, .., object, name]| Dirty {
-                    name,
-                    staged: (!state.starts_with(b".")).then_some(object),
-                }),
-            _ => None,
-        }
+        Some(Dirty { name, staged })
     });
     records.collect()
 }
@@ -134,16 +109,8 @@ pub fn guard(
     dir: &Path,
     required: bool,
 ) -> Result<Option<(Guard, Vec<RelPath>)>> {
-    let places = match git(
-        dir,
-        &[
-            "rev-parse",
-            "--path-format=absolute",
-            "--show-toplevel",
-            "--git-dir",
-            "--git-common-dir",
-        ],
-    ) {
+    let find = "rev-parse --path-format=absolute --show-toplevel --git-dir --git-common-dir";
+    let places = match git(dir, find, &[]) {
         Err(err) if !required && err.cause::<AgentError>().is_some() => return Ok(None),
         places => places?,
     };
@@ -155,17 +122,9 @@ pub fn guard(
     let [top, git_dir, common_dir] = &places[..] else {
         return Err(AgentError::OldGit.into());
     };
-    let status = git(
-        dir,
-        &[
-            "status",
-            "--porcelain=v2",
-            "-z",
-            "--no-renames",
-            "--untracked-files=all",
-            "--ignore-submodules=none",
-        ],
-    )?;
+    let list =
+        "status --porcelain=v2 -z --no-renames --untracked-files=all --ignore-submodules=none";
+    let status = git(dir, list, &[])?;
     let (mut dirty, hidden) = (parse(&status), hidden_work(top)?);
     dirty.extend(hidden.iter().map(|name| Dirty { name, staged: None }));
     if dirty.is_empty() {
@@ -196,29 +155,19 @@ pub fn guard(
         if let Some((fan, rest)) = hex.split_at_checked(2).filter(|_| object.is_some()) {
             // Staged contents may exist nowhere else.
             let loose = common_dir.join("objects").join(fan).join(rest);
-            let packs = || {
-                std::fs::read_dir(common_dir.join("objects/pack"))
-                    .into_iter()
-                    .flatten()
-                    .flatten()
-                    .map(|entry| entry.path())
-                    .collect()
+            let files = match loose.exists() {
+                true => vec![loose],
+                false => paths_in(&common_dir.join("objects/pack")).collect(),
             };
-            paths.extend(
-                if loose.exists() { vec![loose] } else { packs() }
-                    .iter()
-                    .filter_map(|file| workspace.relative(file)),
-            );
+            paths.extend(files.iter().filter_map(|file| workspace.relative(file)));
         }
-        staged.extend(
-            workspace
-                .relative(&git_dir.join("index"))
-                .map(|index| Staged {
-                    index,
-                    name: name.to_vec(),
-                    object,
-                }),
-        );
+        if let Some(index) = workspace.relative(&git_dir.join("index")) {
+            staged.push(Staged {
+                index,
+                name: name.to_vec(),
+                object,
+            });
+        }
     }
     paths.sort();
     paths.dedup();

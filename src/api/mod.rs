@@ -23,7 +23,6 @@ pub use restore::*;
 pub use upkeep::*;
 pub use workspace::*;
 
-pub use crate::agent::uncommitted::GuardKind;
 pub use crate::agent::{Product, Tool};
 pub use crate::changes::Counts;
 pub use crate::changes::patch::{Omission, Rendered};
@@ -31,6 +30,5 @@ pub use crate::history::text::{Hunk, HunkId};
 pub use crate::host::MountOptions;
 pub use crate::policy::Action;
 pub use crate::policy::units::show_size;
-pub use crate::rewind::merge::ConflictChoice;
-pub use crate::rewind::merge::OnConflict;
+pub use crate::rewind::merge::{ConflictChoice, OnConflict};
 pub use crate::store::baseline::Omitted;

@@ -1,11 +1,10 @@
 //! `diff`, `show`, `export`, `bisect` and `checkpoint`.
 
-use std::ffi::OsString;
 use std::path::PathBuf;
 
 use super::terminal::{paged, with_progress};
-use super::{BreadthArgs, Cli, EarlierArg, print_json};
-use crate::api::{self, BisectOptions, Compared, Completion, Detail, DiffOptions, WorkName};
+use super::{Cli, EarlierArg, print_json};
+use crate::api::{self, BisectOptions, Breadth, Compared, Completion, Detail, DiffOptions};
 use crate::error::Result;
 use crate::render::{self, Out, Render, note_start};
 
@@ -32,7 +31,7 @@ pub struct DiffArgs {
     #[arg(long)]
     name_status: bool,
     #[command(flatten)]
-    breadth: BreadthArgs,
+    breadth: Breadth,
     #[command(flatten)]
     earlier: EarlierArg,
 }
@@ -44,10 +43,10 @@ pub fn diff(cli: &Cli, args: DiffArgs) -> Result<Completion> {
         paths: args.paths,
         includes_git: cli.json,
         folds_regenerable: !cli.json && Out::stdout().is_terminal,
-        breadth: args.breadth.into(),
+        breadth: args.breadth,
         ..DiffOptions::default()
     };
-    let workspace = cli.history(args.earlier.earlier, Some(&options.from))?;
+    let workspace = cli.history(args.earlier, Some(&options.from))?;
     let (diff, mut err) = (api::diff(&workspace, &options)?, Out::stderr());
     let detail = match () {
         () if args.name_status => Detail::Names,
@@ -81,7 +80,7 @@ pub struct ShowArgs {
 }
 
 pub fn show(cli: &Cli, args: ShowArgs) -> Result<Completion> {
-    let workspace = cli.history(args.earlier.earlier, Some(&args.when))?;
+    let workspace = cli.history(args.earlier, Some(&args.when))?;
     let version = api::show(&workspace, &args.when, &args.path)?;
     note_start(&mut Out::stderr(), version.cut_short_at);
     if cli.json {
@@ -107,46 +106,15 @@ pub struct ExportArgs {
 }
 
 pub fn export(cli: &Cli, args: ExportArgs) -> Result<Completion> {
-    let workspace = cli.history(args.earlier.earlier, Some(&args.when))?;
+    let workspace = cli.history(args.earlier, Some(&args.when))?;
     cli.show(&with_progress(|progress| {
         api::export(&workspace, &args.when, &args.dir, args.all, progress)
     })?)
 }
 
-/// Find the step that broke a command. It runs on copies, so the workspace is left alone
-#[derive(Debug, clap::Args)]
-pub struct BisectArgs {
-    /// A prompt or a session, to search from just before it to just after it
-    #[arg(value_name = "ID", conflicts_with_all = ["since", "until"])]
-    work: Option<WorkName>,
-    /// With `scope = "repository"`: copy and search the whole workspace
-    #[arg(long)]
-    all: bool,
-    /// An instant at which the command still passed
-    #[arg(long, value_name = "WHEN", required_unless_present = "work")]
-    since: Option<String>,
-    /// An instant at which it fails
-    #[arg(long, value_name = "WHEN", default_value = "now")]
-    until: String,
-    /// Make the copies here [default: in $TMPDIR, or else /var/tmp]
-    #[arg(long, value_name = "DIR")]
-    scratch: Option<PathBuf>,
-    /// It exits 0 if the tree is good, 125 if it cannot tell, and otherwise if it is bad
-    #[arg(last = true, required = true, value_name = "CMD")]
-    command: Vec<OsString>,
-}
-
-pub fn bisect(cli: &Cli, args: BisectArgs) -> Result<Completion> {
-    let options = BisectOptions {
-        work: args.work,
-        all: args.all,
-        since: args.since.unwrap_or_default(),
-        until: args.until,
-        scratch: args.scratch,
-        command: args.command,
-    };
+pub fn bisect(cli: &Cli, options: &BisectOptions) -> Result<Completion> {
     let tell = |trial: &api::Trial| trial.render(&mut Out::stderr());
-    cli.show(&api::bisect(&cli.workspace()?, &options, tell)?)
+    cli.show(&api::bisect(&cli.workspace()?, options, tell)?)
 }
 
 /// Name this instant, to rewind to it later

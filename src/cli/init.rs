@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::terminal::confirm;
-use super::{Cli, CliError};
+use super::{Cli, CliError, confirm_or_cancel};
 use crate::api::{self, Completion, InitOptions, InitStep};
 use crate::error::Result;
 use crate::render::Out;
@@ -51,13 +51,9 @@ pub fn run(cli: &Cli, args: InitArgs) -> Result<Completion> {
     if !cli.json {
         plan.render_plan(&mut Out::stdout());
     }
-    if asks && !confirm("Go ahead?")? {
-        return Err(CliError::Cancelled {
-            nothing_was: "changed",
-        }
-        .into());
-    }
-    if !asks && !flags.yes {
+    if asks {
+        confirm_or_cancel("Go ahead?", "changed")?;
+    } else if !flags.yes {
         return Err(CliError::NobodyToAsk.into());
     }
     if !args.ignore_backup_jobs

@@ -1,12 +1,8 @@
 //! `log`, in all its forms.
 
-use std::ffi::OsString;
-use std::os::unix::ffi::OsStringExt;
-use std::path::PathBuf;
-
 use super::terminal::paged;
-use super::{BreadthArgs, Cli, EarlierArg, print_json};
-use crate::api::{self, Completion, Grouping, LogOptions, Report, WorkName};
+use super::{Cli, EarlierArg, print_json};
+use crate::api::{self, Breadth, Completion, Grouping, LogOptions, Report};
 use crate::error::{Context, Result};
 use crate::render::log::LogPrinter;
 use crate::render::{Out, Render, count};
@@ -15,9 +11,6 @@ use crate::render::{Out, Render, count};
 #[derive(Debug, clap::Args)]
 #[command(group = clap::ArgGroup::new("form").args(["prompts", "sessions", "deleted", "follow", "patch"]))]
 pub struct LogArgs {
-    /// Only what changed at or below these, under any name that they have had. Globs and ':!PATH' work
-    #[arg(value_name = "PATH")]
-    paths: Vec<PathBuf>,
     /// List the prompts, each with its net change
     #[arg(long)]
     prompts: bool,
@@ -27,30 +20,8 @@ pub struct LogArgs {
     /// List the files that are gone
     #[arg(long)]
     deleted: bool,
-    /// Show each step's patch
-    #[arg(short, long)]
-    patch: bool,
-    /// Only changes that alter how often TEXT occurs in a file
-    #[arg(short = 'S', value_name = "TEXT", allow_hyphen_values = true, conflicts_with_all = ["deleted", "follow"])]
-    search: Option<OsString>,
-    /// Let -p, -S and --deleted look into trees that tools can make again, such as node_modules
-    #[arg(long)]
-    regenerable: bool,
-    /// Only the steps of this prompt or session
-    #[arg(long, value_name = "ID")]
-    of: Option<WorkName>,
-    /// Only the steps of this agent, or of `user`
-    #[arg(long, value_name = "NAME")]
-    actor: Option<String>,
-    /// Only steps that ended after this
-    #[arg(long, value_name = "WHEN")]
-    since: Option<String>,
-    /// Only steps that began before this
-    #[arg(long, value_name = "WHEN")]
-    until: Option<String>,
-    /// At most this many, or with 0 all [default: 50, or all with --since, --of, -S or --deleted]
-    #[arg(short = 'n', long, value_name = "COUNT")]
-    limit: Option<usize>,
+    #[command(flatten)]
+    options: LogOptions,
     /// List every path, with nothing folded, and the processes of each step
     #[arg(short, long)]
     verbose: bool,
@@ -58,7 +29,7 @@ pub struct LogArgs {
     #[arg(short, long, conflicts_with_all = ["until", "earlier"])]
     follow: bool,
     #[command(flatten)]
-    breadth: BreadthArgs,
+    breadth: Breadth,
     #[command(flatten)]
     earlier: EarlierArg,
 }
@@ -76,21 +47,11 @@ fn show_paged(cli: &Cli, report: &(impl Report + Render)) -> Result<Completion> 
 }
 
 pub fn run(cli: &Cli, args: LogArgs) -> Result<Completion> {
-    let (workspace, verbose) = (cli.history(args.earlier.earlier, None)?, args.verbose);
+    let (workspace, verbose) = (cli.history(args.earlier, None)?, args.verbose);
     let options = LogOptions {
-        patience: None,
-        paths: args.paths,
-        actor: args.actor,
-        work: args.of,
-        search: args.search.map(OsString::into_vec),
-        with_patches: args.patch,
-        includes_regenerable: args.regenerable,
-        hides_refreshes: false,
-        breadth: args.breadth.into(),
-        since: args.since,
-        until: args.until,
-        limit: args.limit,
+        breadth: args.breadth,
         is_brief: !cli.json && !verbose,
+        ..args.options
     };
     let mut timeline = LogPrinter::new(verbose, args.follow || options.search.is_some());
     if args.deleted {
@@ -111,14 +72,11 @@ pub fn run(cli: &Cli, args: LogArgs) -> Result<Completion> {
     let (log, mut err) = (api::log(&workspace, &options)?, Out::stderr());
     err.unmatched(&log.unmatched);
     if args.prompts || args.sessions {
-        show_paged(
-            cli,
-            &log.groups(if args.prompts {
-                Grouping::Prompts
-            } else {
-                Grouping::Sessions
-            })?,
-        )?;
+        let grouping = match args.prompts {
+            true => Grouping::Prompts,
+            false => Grouping::Sessions,
+        };
+        show_paged(cli, &log.groups(grouping)?)?;
     } else if cli.json {
         print_json(&log.steps()?)?;
     } else {
@@ -135,12 +93,10 @@ pub fn run(cli: &Cli, args: LogArgs) -> Result<Completion> {
             Ok(())
         })?;
     }
-    if let [first, ..] = &log.unread()[..] {
+    if let unread @ [first, ..] = &log.unread()[..] {
+        let versions = count(unread.len(), "version");
         err.warn(format_args!(
-            "{} could not be read, such as one of {}: {}",
-            count(log.unread().len(), "version"),
-            first.path,
-            first.reason
+            "{versions} could not be read, such as one of {first}"
         ));
     }
     Ok(log.completion())

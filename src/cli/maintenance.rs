@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use super::terminal::{confirm, with_progress};
-use super::{Cli, CliError};
+use super::terminal::with_progress;
+use super::{Cli, CliError, confirm_or_cancel};
 use crate::api::{self, Completion, DrillOptions};
 use crate::error::Result;
 use crate::sys::escape;
@@ -25,15 +25,9 @@ pub fn gc(cli: &Cli, args: GcArgs) -> Result<Completion> {
         .before
         .map(|when| api::gc_cutoff(&workspace, &when))
         .transpose()?;
-    if let Some(time) = before.filter(|_| !args.yes && cli.can_ask())
-        && !confirm(&format!(
-            "Drop all history before {time}? This cannot be undone."
-        ))?
-    {
-        return Err(CliError::Cancelled {
-            nothing_was: "dropped",
-        }
-        .into());
+    if let Some(time) = before.filter(|_| !args.yes && cli.can_ask()) {
+        let question = format!("Drop all history before {time}? This cannot be undone.");
+        confirm_or_cancel(&question, "dropped")?;
     }
     cli.show(&api::gc(&workspace, before)?)
 }
@@ -55,7 +49,7 @@ pub struct PurgeArgs {
 pub fn purge(cli: &Cli, args: PurgeArgs) -> Result<Completion> {
     let workspace = cli.workspace()?;
     let prepared = api::prepare_purge(&workspace, &args.paths)?;
-    let names = args.paths.iter().map(escape).collect::<Vec<_>>().join(", ");
+    let names = api::joined(args.paths.iter().map(escape), ", ");
     let question = format!("Erase all saved versions of {names}?");
     make_sure(cli, args.yes, "a purge", &question)?;
     cli.show(&api::purge(&workspace, prepared)?)
@@ -66,11 +60,7 @@ pub fn make_sure(cli: &Cli, yes: bool, what: &'static str, question: &str) -> Re
     match () {
         () if yes => Ok(()),
         () if !cli.can_ask() => Err(CliError::CannotAsk { what }.into()),
-        () if confirm(&format!("{question} This cannot be undone."))? => Ok(()),
-        () => Err(CliError::Cancelled {
-            nothing_was: "erased",
-        }
-        .into()),
+        () => confirm_or_cancel(&format!("{question} This cannot be undone."), "erased"),
     }
 }
 
@@ -105,26 +95,8 @@ pub fn verify(cli: &Cli, args: VerifyArgs) -> Result<Completion> {
     cli.show(&api::verify(&cli.workspace()?, args.repair)?)
 }
 
-/// Rehearse a restore in a scratch directory, and check it against the recorded hashes
-#[derive(Debug, clap::Args)]
-pub struct DrillArgs {
-    /// The instant to restore [default: a day ago, or the start of history if that is later]
-    when: Option<String>,
-    /// Restore the whole tree, not only what differs from now
-    #[arg(long)]
-    full: bool,
-    /// Make the scratch directory here [default: in $TMPDIR, or else /var/tmp]
-    #[arg(long, value_name = "DIR")]
-    scratch: Option<PathBuf>,
-}
-
-pub fn drill(cli: &Cli, args: DrillArgs) -> Result<Completion> {
-    let options = DrillOptions {
-        when: args.when,
-        is_full: args.full,
-        scratch: args.scratch,
-    };
+pub fn drill(cli: &Cli, options: &DrillOptions) -> Result<Completion> {
     cli.show(&with_progress(|progress| {
-        api::drill(&cli.workspace()?, &options, progress)
+        api::drill(&cli.workspace()?, options, progress)
     })?)
 }

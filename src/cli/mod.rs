@@ -69,7 +69,8 @@ enum Command {
     Review(revert::ReviewArgs),
     Show(history::ShowArgs),
     Export(history::ExportArgs),
-    Bisect(history::BisectArgs),
+    /// Find the step that broke a command. It runs on copies, so the workspace is left alone
+    Bisect(api::BisectOptions),
     /// Put back what the last undo took
     Redo(restore::UndoArgs),
     Init(init::InitArgs),
@@ -79,7 +80,8 @@ enum Command {
     /// List the workspaces that have history, also moved and deleted ones
     List,
     PromptHook(shell::PromptHookArgs),
-    Run(agents::RunArgs),
+    /// Run an agent under cover: mount if need be, set a checkpoint, and say afterwards what it changed
+    Run(api::RunOptions),
     Setup(agents::SetupArgs),
     /// Let agents that the brake has stopped delete and overwrite files again
     Release,
@@ -89,34 +91,20 @@ enum Command {
     Backup(backup::BackupArgs),
     Recover(backup::RecoverArgs),
     Rules(rules::RulesArgs),
-    Reload(mount::ReloadArgs),
+    /// Have the daemon take up changed settings
+    Reload(api::ReloadOptions),
     Gc(maintenance::GcArgs),
     Purge(maintenance::PurgeArgs),
     Forget(maintenance::ForgetArgs),
     /// Check the machine and the mounts, and say how to fix what is wrong
     Doctor,
     Verify(maintenance::VerifyArgs),
-    Drill(maintenance::DrillArgs),
+    /// Rehearse a restore in a scratch directory, and check it against the recorded hashes
+    Drill(api::DrillOptions),
     #[command(hide = true)]
     Manuals(shell::ManualArgs),
     #[command(hide = true)]
     Confined(agents::ConfinedArgs),
-}
-
-#[derive(Debug, Clone, Copy, clap::Args)]
-struct BreadthArgs {
-    /// With `scope = "repository"`: cover the whole workspace
-    #[arg(long)]
-    all: bool,
-    /// With `scope = "repository"`: add what the repository's agents did elsewhere in the workspace
-    #[arg(long)]
-    outside: bool,
-}
-
-impl From<BreadthArgs> for api::Breadth {
-    fn from(BreadthArgs { all, outside }: BreadthArgs) -> Self {
-        Self { all, outside }
-    }
 }
 
 #[derive(Debug, Clone, Copy, clap::Args)]
@@ -137,10 +125,10 @@ impl Cli {
         Workspace::open(&self.dir)
     }
 
-    /// With `earlier`, the history from before this mount. So it is for a `when` that only that has.
-    fn history(&self, earlier: bool, when: Option<&str>) -> Result<Workspace> {
+    /// With `--earlier`, the history from before this mount. So it is for a `when` that only that has.
+    fn history(&self, from: EarlierArg, when: Option<&str>) -> Result<Workspace> {
         match (self.workspace()?, when) {
-            (workspace, _) if earlier => workspace.earlier(),
+            (workspace, _) if from.earlier => workspace.earlier(),
             (workspace, Some(when)) => workspace.at(when),
             (workspace, None) => Ok(workspace),
         }
@@ -170,18 +158,22 @@ fn print_json(document: &impl Serialize) -> Result<()> {
 }
 
 /// What `--json` prints for a failure.
-#[derive(Serialize)]
-struct ErrorDocument<'a> {
-    error: &'a str,
-    hint: &'a str,
+fn print_failure(error: &str, hint: &str) {
+    _ = print_json(&serde_json::json!({ "error": error, "hint": hint }));
+}
+
+/// Asks, and fails unless the answer is yes.
+fn confirm_or_cancel(question: &str, nothing_was: &'static str) -> Result<()> {
+    if !terminal::confirm(question)? {
+        return Err(CliError::Cancelled { nothing_was }.into());
+    }
+    Ok(())
 }
 
 /// The command line as it was typed, for the log.
 fn own_command() -> String {
-    std::iter::once("overlayctl".into())
-        .chain(std::env::args_os().skip(1).map(crate::sys::quoted))
-        .collect::<Vec<String>>()
-        .join(" ")
+    let words = std::env::args_os().skip(1).map(crate::sys::quoted);
+    format!("overlayctl {}", api::joined(words, " "))
 }
 
 fn dispatch(cli: &Cli, command: Command) -> Result<Completion> {
@@ -200,7 +192,7 @@ fn dispatch(cli: &Cli, command: Command) -> Result<Completion> {
         Command::Review(args) => revert::review(cli, args),
         Command::Show(args) => history::show(cli, args),
         Command::Export(args) => history::export(cli, args),
-        Command::Bisect(args) => history::bisect(cli, args),
+        Command::Bisect(args) => history::bisect(cli, &args),
         Command::Init(args) => init::run(cli, args),
         Command::Mount(args) => mount::mount(cli, args),
         Command::Unmount(args) => mount::unmount(cli, args),
@@ -215,12 +207,12 @@ fn dispatch(cli: &Cli, command: Command) -> Result<Completion> {
         Command::Backup(args) => backup::backup(cli, args),
         Command::Recover(args) => backup::recover(cli, args),
         Command::Rules(args) => rules::run(cli, args),
-        Command::Reload(args) => mount::reload(cli, args),
+        Command::Reload(args) => cli.show(&api::reload(&cli.workspace()?, &args)?),
         Command::Gc(args) => maintenance::gc(cli, args),
         Command::Purge(args) => maintenance::purge(cli, args),
         Command::Doctor => cli.show(&api::doctor(&cli.dir)),
         Command::Verify(args) => maintenance::verify(cli, args),
-        Command::Drill(args) => maintenance::drill(cli, args),
+        Command::Drill(args) => maintenance::drill(cli, &args),
         Command::Manuals(args) => shell::manuals(&args),
         Command::Confined(args) => agents::confined(&args),
     }
@@ -249,15 +241,9 @@ fn usage_error(err: &clap::Error) -> ExitCode {
             .any(|word| word == "--json")
     {
         let text = err.render().to_string();
-        let cause = text
-            .split("\n\n")
-            .next()
-            .unwrap_or_default()
-            .trim_start_matches("error: ");
-        _ = print_json(&ErrorDocument {
-            error: &cause.split_whitespace().collect::<Vec<_>>().join(" "),
-            hint: "--help lists the arguments",
-        });
+        let cause = text.split("\n\n").next().unwrap_or_default();
+        let words = cause.trim_start_matches("error: ").split_whitespace();
+        print_failure(&api::joined(words, " "), "--help lists the arguments");
     }
     (err.exit_code() as u8).into()
 }
@@ -265,19 +251,13 @@ fn usage_error(err: &clap::Error) -> ExitCode {
 fn fail(err: Error, as_json: bool) -> ExitCode {
     let shell_code = err.cause::<CannotStart>().map(CannotStart::exit_code);
     let (failure, mut out) = (err.into_message(), Out::stderr());
-    out.line(format_args!(
-        "{} {}",
-        out.paint(RED, "error:"),
-        failure.cause
-    ));
+    let label = out.paint(RED, "error:");
+    out.line(format_args!("{label} {}", failure.cause));
     if !failure.hint.is_empty() {
         out.line(format_args!("hint: {}", failure.hint));
     }
     if as_json {
-        _ = print_json(&ErrorDocument {
-            error: &failure.cause,
-            hint: &failure.hint,
-        });
+        print_failure(&failure.cause, &failure.hint);
     }
     shell_code
         .unwrap_or(if failure.usage { 2 } else { 1 })
@@ -285,36 +265,24 @@ fn fail(err: Error, as_json: bool) -> ExitCode {
 }
 
 pub fn main() -> ExitCode {
-    let Arguments {
-        directory,
-        json,
-        command,
-    } = match help::command()
-        .try_get_matches()
-        .and_then(|it| Arguments::from_arg_matches(&it))
-    {
+    let parsed = help::command().try_get_matches();
+    let arguments = match parsed.and_then(|it| Arguments::from_arg_matches(&it)) {
         Ok(arguments) => arguments,
         Err(err) => return usage_error(&err),
     };
-    let directory = directory.unwrap_or_default();
-    let done = match command {
+    let (directory, json) = (arguments.directory.unwrap_or_default(), arguments.json);
+    let dir = match arguments.command {
         // A hook must not fail, not even over its directory, and a namespace takes a process with one thread.
-        Command::Hook(_) | Command::Confined(_) => dispatch(
-            &Cli {
-                dir: directory,
-                json,
-            },
-            command,
-        ),
-        command => {
+        Command::Hook(_) | Command::Confined(_) => Ok(directory),
+        _ => {
             crate::sys::process::die_on_broken_pipe();
             _ = crate::sys::thread::spawn_without_signals(|| {
                 crate::wait::report_with(terminal::tell_of_wait)
             });
             api::locate(Path::new("."), &directory)
-                .and_then(|dir| dispatch(&Cli { dir, json }, command))
         }
     };
+    let done = dir.and_then(|dir| dispatch(&Cli { dir, json }, arguments.command));
     done.map_or_else(
         |err| fail(err, json),
         |completion| completion.exit_code().into(),

@@ -4,7 +4,7 @@ use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 
 use super::Cli;
-use crate::api::{self, Completion, Manager, MountOptions, MountReport, ReloadOptions};
+use crate::api::{self, Completion, MountOptions, MountReport};
 use crate::error::{Context, Result};
 use crate::render::Out;
 
@@ -78,39 +78,17 @@ enum ServiceAction {
 
 pub fn service(cli: &Cli, args: ServiceArgs) -> Result<Completion> {
     match args.action {
-        ServiceAction::Enable { options, system } => cli.show(&api::enable_service(
-            &cli.dir,
-            options,
-            if system {
-                Manager::System
-            } else {
-                Manager::User
-            },
-        )?),
-        ServiceAction::Disable { dir } => cli.show(&api::disable_service(&api::locate(
-            &cli.dir,
-            &dir.unwrap_or_default(),
-        )?)?),
+        ServiceAction::Enable { options, system } => {
+            cli.show(&api::enable_service(&cli.dir, options, system)?)
+        }
+        ServiceAction::Disable { dir } => {
+            let dir = api::locate(&cli.dir, &dir.unwrap_or_default())?;
+            cli.show(&api::disable_service(&dir)?)
+        }
         ServiceAction::Refresh => cli.show(&api::refresh_services()?),
         ServiceAction::BackupJobs { home } => cli.show(&api::jobs_that_skip(&home)),
         ServiceAction::List => cli.show(&api::list_services()),
     }
-}
-
-/// Have the daemon take up changed settings
-#[derive(Debug, clap::Args)]
-pub struct ReloadArgs {
-    /// Also replace the daemon's worker by the installed program. Nothing inside the mount notices
-    #[arg(long)]
-    restart: bool,
-    /// First set this workspace's quota in its settings, such as 20G
-    #[arg(long, value_name = "SIZE")]
-    quota: Option<String>,
-}
-
-pub fn reload(cli: &Cli, ReloadArgs { restart, quota }: ReloadArgs) -> Result<Completion> {
-    let options = ReloadOptions { restart, quota };
-    cli.show(&api::reload(&cli.workspace()?, &options)?)
 }
 
 /// Say whether the workspace is covered, and what its history holds

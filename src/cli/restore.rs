@@ -1,9 +1,7 @@
 //! `rewind`, `restore`, `undo` and `redo`, and what they share with `revert`: show the plan, ask, commit, report.
 
-use std::path::PathBuf;
-
-use super::terminal::{confirm, finish_despite_signals, with_progress};
-use super::{Cli, CliError, EarlierArg, own_command};
+use super::terminal::{finish_despite_signals, with_progress};
+use super::{Cli, EarlierArg, confirm_or_cancel, own_command};
 use crate::api::{
     self, Completion, Prepared, Report, RestoreOptions, RestoreReport, RewindOptions, UndoOptions,
     Workspace,
@@ -35,12 +33,8 @@ pub fn confirm_and_commit(
     if asks {
         workspace.pause();
         restore::plan(&mut Out::stdout(), prepared.preview());
-        if !confirm(&format!("{}?", restore::verbs(prepared.preview())[0]))? {
-            return Err(CliError::Cancelled {
-                nothing_was: "changed",
-            }
-            .into());
-        }
+        let [verb, _] = restore::verbs(prepared.preview());
+        confirm_or_cancel(&format!("{verb}?"), "changed")?;
     }
     finish_despite_signals();
     let report = with_progress(|progress| api::commit(workspace, prepared, progress))?;
@@ -62,46 +56,18 @@ pub fn confirm_and_commit(
     A rewind saves what it replaces, so `overlayctl undo` takes it back."
 )]
 pub struct RewindArgs {
-    /// The instant to go back to
-    when: String,
-    /// Only these. Globs and ':!PATH' work [default: the repository that holds the current directory, or else the whole workspace]
-    #[arg(value_name = "PATH")]
-    paths: Vec<PathBuf>,
     #[command(flatten)]
     flags: Flags,
-    /// Cover the whole workspace, even from inside one of its repositories
-    #[arg(long, conflicts_with = "paths")]
-    all: bool,
-    /// Leave .git alone, so that commits and the index stay
-    #[arg(long)]
-    keep_git: bool,
-    /// Give every restored path its old mtime. A build may then keep stale outputs
-    #[arg(long)]
-    preserve_times: bool,
-    /// Also restore what changed without passing the mount, as while nothing was mounted
-    #[arg(long)]
-    unseen: bool,
-    /// Also put back what agents have changed since then outside the mount, or the repository
-    #[arg(long, conflicts_with = "paths")]
-    outside: bool,
+    #[command(flatten)]
+    options: RewindOptions,
     #[command(flatten)]
     earlier: EarlierArg,
 }
 
 pub fn rewind(cli: &Cli, args: RewindArgs) -> Result<Completion> {
-    let workspace = cli.history(args.earlier.earlier, Some(&args.when))?;
-    let flags = args.flags;
-    let mut options = RewindOptions {
-        when: args.when,
-        paths: args.paths,
-        all: args.all,
-        keep_git: args.keep_git,
-        preserve_times: args.preserve_times,
-        outside: args.outside,
-        unseen: args.unseen,
-        must_have_existed: false,
-        command: own_command(),
-    };
+    let (mut options, flags) = (args.options, args.flags);
+    let workspace = cli.history(args.earlier, Some(&options.when))?;
+    options.command = own_command();
     // The question that follows the plan is the offer.
     if !flags.yes
         && cli.can_ask()
@@ -122,26 +88,18 @@ pub fn rewind(cli: &Cli, args: RewindArgs) -> Result<Completion> {
     after_help = "`overlayctl log --deleted` lists them. A deleted directory comes back as it was just before it was deleted."
 )]
 pub struct RestoreArgs {
-    /// Files, directories or globs
-    #[arg(required = true, value_name = "PATH")]
-    paths: Vec<PathBuf>,
-    /// Bring back the version of this instant, also of a file that still exists
-    #[arg(long, value_name = "WHEN")]
-    from: Option<String>,
+    #[command(flatten)]
+    options: RestoreOptions,
     #[command(flatten)]
     flags: Flags,
     #[command(flatten)]
     earlier: EarlierArg,
 }
 
-pub fn restore(cli: &Cli, args: RestoreArgs) -> Result<Completion> {
-    let workspace = cli.history(args.earlier.earlier, args.from.as_deref())?;
-    let options = RestoreOptions {
-        paths: args.paths,
-        from: args.from,
-        command: own_command(),
-    };
-    let prepared = api::prepare_restore(&workspace, &options)?;
+pub fn restore(cli: &Cli, mut args: RestoreArgs) -> Result<Completion> {
+    let workspace = cli.history(args.earlier, args.options.from.as_deref())?;
+    args.options.command = own_command();
+    let prepared = api::prepare_restore(&workspace, &args.options)?;
     Ok(confirm_and_commit(cli, &workspace, prepared, args.flags)?.completion())
 }
 
@@ -149,22 +107,13 @@ pub fn restore(cli: &Cli, args: RestoreArgs) -> Result<Completion> {
 pub struct UndoArgs {
     #[command(flatten)]
     flags: Flags,
-    /// Cover the whole workspace, even from inside one of its repositories
-    #[arg(long)]
-    all: bool,
-    /// Also put back what the step changed outside the mount, or the repository
-    #[arg(long)]
-    outside: bool,
+    #[command(flatten)]
+    options: UndoOptions,
 }
 
-pub fn undo(cli: &Cli, args: UndoArgs, is_redo: bool) -> Result<Completion> {
+pub fn undo(cli: &Cli, mut args: UndoArgs, is_redo: bool) -> Result<Completion> {
     let workspace = cli.workspace()?;
-    let options = UndoOptions {
-        is_redo,
-        all: args.all,
-        outside: args.outside,
-        command: own_command(),
-    };
-    let prepared = api::prepare_undo(&workspace, &options)?;
+    (args.options.is_redo, args.options.command) = (is_redo, own_command());
+    let prepared = api::prepare_undo(&workspace, &args.options)?;
     Ok(confirm_and_commit(cli, &workspace, prepared, args.flags)?.completion())
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use super::restore::{Flags, confirm_and_commit};
 use super::terminal::ask;
-use super::{BreadthArgs, Cli, CliError, own_command};
+use super::{Cli, CliError, own_command};
 use crate::api::{
     self, Breadth, Candidate, Completion, LogOptions, OnConflict, Pick, Report, RevertOptions,
     StepChoice, StepRef, WorkName,
@@ -68,39 +68,24 @@ pub fn run(cli: &Cli, args: RevertArgs) -> Result<Completion> {
     if args.patch && cli.json {
         return Err(CliError::PatchWithJson.into());
     }
-    let steps = args
-        .actor
-        .zip(args.since)
-        .map_or(StepChoice::Named(args.steps), |(actor, since)| {
-            StepChoice::Actor { actor, since }
-        });
-    let sides = [
-        (args.markers, OnConflict::Markers),
-        (args.ours, OnConflict::Ours),
-        (args.theirs, OnConflict::Theirs),
-    ];
+    let steps = match args.actor.zip(args.since) {
+        Some((actor, since)) => StepChoice::Actor { actor, since },
+        None => StepChoice::Named(args.steps),
+    };
     let (workspace, mut options) = (cli.workspace()?, RevertOptions::new(steps, own_command()));
-    options.on_conflict = sides
-        .into_iter()
-        .find(|(chosen, _)| *chosen)
-        .map_or(OnConflict::Stop, |(_, side)| side);
-    (options.paths, options.keep_git, options.breadth) = (
-        args.paths,
-        args.keep_git,
-        Breadth {
-            all: args.all,
-            outside: args.outside,
-        },
-    );
+    options.on_conflict = match () {
+        () if args.markers => OnConflict::Markers,
+        () if args.ours => OnConflict::Ours,
+        () if args.theirs => OnConflict::Theirs,
+        () => OnConflict::Stop,
+    };
+    (options.paths, options.keep_git) = (args.paths, args.keep_git);
+    (options.breadth.all, options.breadth.outside) = (args.all, args.outside);
     if args.patch {
         options.picks = Some(pick(api::revert_candidates(&workspace, &options)?)?);
     }
-    let report = confirm_and_commit(
-        cli,
-        &workspace,
-        api::prepare_revert(&workspace, &options)?,
-        args.flags,
-    )?;
+    let prepared = api::prepare_revert(&workspace, &options)?;
+    let report = confirm_and_commit(cli, &workspace, prepared, args.flags)?;
     if let Some((step, script)) = report.step.filter(|_| !report.rolled_back).zip(args.check) {
         let check = api::check_revert(&workspace, step, &script)?;
         check.render(&mut Out::stderr());
@@ -184,7 +169,7 @@ pub struct ReviewArgs {
     #[arg(value_name = "ID")]
     work: Option<WorkName>,
     #[command(flatten)]
-    breadth: BreadthArgs,
+    breadth: Breadth,
     /// Only the steps of this agent, or of `user`
     #[arg(long, value_name = "NAME")]
     actor: Option<String>,
@@ -193,27 +178,16 @@ pub struct ReviewArgs {
     since: Option<String>,
 }
 
-pub fn review(
-    cli: &Cli,
-    ReviewArgs {
-        work,
-        breadth,
-        actor,
-        since,
-    }: ReviewArgs,
-) -> Result<Completion> {
+pub fn review(cli: &Cli, args: ReviewArgs) -> Result<Completion> {
     if !cli.can_ask() {
         return Err(CliError::NoTerminal.into());
     }
-    crate::tui::review(
-        &cli.workspace()?,
-        LogOptions {
-            work,
-            breadth: breadth.into(),
-            actor,
-            since,
-            ..LogOptions::default()
-        },
-    )
-    .map(|()| Completion::Done)
+    let options = LogOptions {
+        work: args.work,
+        breadth: args.breadth,
+        actor: args.actor,
+        since: args.since,
+        ..LogOptions::default()
+    };
+    crate::tui::review(&cli.workspace()?, options).map(|()| Completion::Done)
 }

@@ -6,7 +6,7 @@ use std::process::{Child, Command, Stdio};
 use crate::api::Progress;
 use crate::error::{Context, Result};
 use crate::render::{BOLD, Out};
-use crate::sys::signal::{SigSet, Signal};
+use crate::sys::signal::Signal;
 
 pub fn can_ask() -> bool {
     io::stdin().is_terminal() && io::stdout().is_terminal()
@@ -24,10 +24,8 @@ pub fn ask(question: &str) -> Result<Option<String>> {
 }
 
 pub fn confirm(question: &str) -> Result<bool> {
-    Ok(matches!(
-        ask(&format!("{question} [y/N]"))?.as_deref(),
-        Some("y" | "yes")
-    ))
+    let answer = ask(&format!("{question} [y/N]"))?;
+    Ok(matches!(answer.as_deref(), Some("y" | "yes")))
 }
 
 /// Runs `work` with a progress bar, which shows only on a terminal and only if it takes a while.
@@ -47,14 +45,7 @@ pub fn with_progress<T>(work: impl FnOnce(Progress<'_>) -> T) -> T {
 /// From here on, Ctrl-C and its like do not end the command. A tree that is half restored is worse
 /// than either whole one, and the daemon would finish the restore later, behind the user's back.
 pub fn finish_despite_signals() {
-    let signals: SigSet = [
-        Signal::SIGINT,
-        Signal::SIGTERM,
-        Signal::SIGHUP,
-        Signal::SIGQUIT,
-    ]
-    .into_iter()
-    .collect();
+    let signals = Signal::SIGINT | Signal::SIGTERM | Signal::SIGHUP | Signal::SIGQUIT;
     _ = signals.thread_block();
     _ = crate::sys::thread::spawn_without_signals(move || {
         while signals.wait().is_ok() {

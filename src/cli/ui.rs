@@ -50,7 +50,7 @@ pub fn run(cli: &Cli, args: &UiArgs) -> Result<Completion> {
     let server = Server::bind(cli.dir.clone(), args.port.unwrap_or(0))?;
     cli.show(&Listening {
         url: server.address(),
-        port: server.port(),
+        port: server.port,
     })?;
     // Without a screen, a browser would take over the terminal.
     if !args.no_open

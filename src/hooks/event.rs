@@ -32,6 +32,13 @@ pub enum HookEventKind {
     Stop,
 }
 
+impl HookEventKind {
+    /// Whether the agent is about to do something, so that the user should hear if that goes unrecorded.
+    pub fn begins_work(&self) -> bool {
+        matches!(self, Self::BeforeTool(_) | Self::Prompt(_))
+    }
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub struct HookEvent {
     pub product: Product,

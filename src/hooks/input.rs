@@ -17,6 +17,7 @@ const MOST_FIELDS: usize = 64;
 
 /// The start and the end of a script, as the commands around a long here-document, and the lines
 /// between them that name the files of a patch.
+#[derive(Default)]
 struct Excerpt {
     start: Vec<u8>,
     room: usize,
@@ -110,12 +111,8 @@ impl Input {
 
     fn script(&mut self, scanner: &mut Scanner<impl BufRead>) -> Option<String> {
         let mut excerpt = Excerpt {
-            start: Vec::new(),
             room: MOST_SCRIPT_BYTES.saturating_sub(self.script_bytes),
-            headers: Vec::new(),
-            has_lost_header: false,
-            end: Vec::new(),
-            is_cut: false,
+            ..Excerpt::default()
         };
         let end = scanner.string_in_parts(|part| {
             excerpt.push(part);

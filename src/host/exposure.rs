@@ -33,6 +33,7 @@ impl VisiblePath {
 }
 
 /// The views of a directory, for each process.
+#[derive(Default)]
 pub struct Views {
     /// For a bare directory, the mount that it is on and its path in that file system.
     bare: Option<(TableEntry, PathBuf)>,
@@ -49,9 +50,8 @@ impl Views {
             is_bound: false,
         };
         Self {
-            bare: None,
             own: [view].into(),
-            by_namespace: HashMap::new(),
+            ..Self::default()
         }
     }
 
@@ -67,8 +67,7 @@ impl Views {
         });
         let mut views = Self {
             bare,
-            own: [].into(),
-            by_namespace: HashMap::new(),
+            ..Self::default()
         };
         let mut own = views.in_table(&table);
         own.iter_mut().for_each(|view| view.is_bound = false);
@@ -112,22 +111,15 @@ impl Views {
 
     fn of_process(&mut self, pid: u32) -> Rc<[VisiblePath]> {
         let namespace = sys::namespace::of(pid);
-        if let Some(known) = namespace
-            .as_ref()
-            .and_then(|namespace| self.by_namespace.get(namespace))
-        {
+        if let Some(known) = namespace.as_ref().and_then(|it| self.by_namespace.get(it)) {
             return known.clone();
         }
-        if self.bare.is_none() {
+        let Some((disk, _)) = &self.bare else {
             return self.own.clone();
-        }
+        };
         // Another user's namespace has no name for this user, but its table can be read.
         let table = mount::table(pid).unwrap_or_default();
-        let is_own = self
-            .bare
-            .as_ref()
-            .is_some_and(|(disk, _)| table.iter().any(|entry| entry.id == disk.id));
-        let views: Rc<[VisiblePath]> = if is_own {
+        let views: Rc<[VisiblePath]> = if table.iter().any(|entry| entry.id == disk.id) {
             self.own.clone()
         } else {
             self.in_table(&table).into()
@@ -161,10 +153,10 @@ impl Views {
         // Between two transactions, SQLite holds no lock unless it has a write-ahead log.
         let is_database = |held: &OpenPath| {
             let mut header = [0; SQLITE_HEADER.len()];
-            let file = (held.is_file && held.is_writable)
-                .then(|| std::fs::File::open(&held.link).ok())
-                .flatten();
-            file.is_some_and(|file| sys::read_up_to(&file, &mut header, 0).is_ok())
+            let read = |file: std::fs::File| sys::read_up_to(&file, &mut header, 0).is_ok();
+            held.is_file
+                && held.is_writable
+                && std::fs::File::open(&held.link).is_ok_and(read)
                 && header == *SQLITE_HEADER
         };
         let inspect = |pid: u32| {

@@ -36,16 +36,21 @@ pub struct MountOptions {
 }
 
 impl MountOptions {
+    /// The usual ones for `dir`.
+    pub fn of(dir: PathBuf) -> Self {
+        Self {
+            dir: Some(dir),
+            ..Self::default()
+        }
+    }
     /// Under sudo, the home is that of whoever ran it.
     pub fn directory(&self) -> PathBuf {
         let invoker = || crate::sys::user::home_of_name(&std::env::var("SUDO_USER").ok()?);
-        self.dir.clone().unwrap_or_else(|| {
-            if self.home {
-                invoker().unwrap_or_else(crate::sys::home)
-            } else {
-                ".".into()
-            }
-        })
+        match &self.dir {
+            Some(dir) => dir.clone(),
+            None if self.home => invoker().unwrap_or_else(crate::sys::home),
+            None => ".".into(),
+        }
     }
 
     pub fn kind(&self, system: bool) -> MountKind {
@@ -87,10 +92,8 @@ pub fn command(options: &MountOptions) -> std::process::Command {
         command.arg(absolute(dir).unwrap_or_else(|_| dir.clone()));
     }
     for (flag, path) in [("--at=", &options.at), ("--store=", &options.store)] {
-        command.args(
-            path.iter()
-                .map(|path| OsString::from_iter([flag.as_ref(), path.as_os_str()])),
-        );
+        let word = |path: &Path| OsString::from_iter([flag.as_ref(), path.as_os_str()]);
+        command.args(path.as_deref().map(word));
     }
     command.args(options.quota.map(|bytes| format!("--quota={bytes}")));
     command.args(options.durability.map(|level| match level {

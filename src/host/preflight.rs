@@ -73,27 +73,17 @@ pub fn check_overlap(root: &Path, point: &Path, is_home: bool) -> Result<()> {
         if mount.point == point && !store.exists() {
             // Its store was erased, so it refuses every change. Mounting again is the cure.
             nested::uncover(point).context(format_args!("cannot uncover {place}"))?;
-        } else if mount.point == point
-            || store
-                .identity()
-                .is_some_and(|identity| identity.path == root)
-        {
-            return Err(MountError::AlreadyMounted {
-                root: root.into(),
-                place: quoted(&mount.point),
-            }
-            .into());
+        } else if mount.point == point || store.identity().is_some_and(|it| it.path == root) {
+            let (root, place) = (root.into(), quoted(&mount.point));
+            return Err(MountError::AlreadyMounted { root, place }.into());
         } else if is_home && nested::lies_apart(root, &mount.point) {
             continue;
         } else if [root, point].iter().any(|dir| {
             dir.starts_with(&mount.point)
                 && !(store.is_home() && nested::lies_apart(&mount.point, dir))
         }) {
-            return Err(MountError::AlreadyCovered {
-                root: root.into(),
-                place: (&mount.point).into(),
-            }
-            .into());
+            let (root, place) = (root.into(), mount.point.into());
+            return Err(MountError::AlreadyCovered { root, place }.into());
         } else if [root, point].iter().any(|dir| mount.point.starts_with(dir)) {
             return Err(MountError::MountedInside {
                 root: root.into(),

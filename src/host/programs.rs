@@ -74,18 +74,16 @@ pub fn for_system(name: &str) -> PathBuf {
 /// Returns whether it had to copy anything.
 pub fn install() -> io::Result<bool> {
     let mut has_copied = false;
-    for (own, copy) in NAMES
-        .map(|name| (program(name), for_system(name)))
-        .into_iter()
-        .filter(|(own, copy)| own != copy)
-    {
+    for (own, copy) in NAMES.map(|name| (program(name), for_system(name))) {
+        if own == copy {
+            continue;
+        }
         let bytes = std::fs::read(&own)?;
         if std::fs::read(&copy).is_ok_and(|old| old == bytes) {
             continue;
         }
-        [SYSTEM_BIN, crate::location::SYSTEM_STATE]
-            .into_iter()
-            .try_for_each(std::fs::create_dir_all)?;
+        std::fs::create_dir_all(SYSTEM_BIN)?;
+        std::fs::create_dir_all(crate::location::SYSTEM_STATE)?;
         std::fs::write(MARK, "")?;
         crate::store::layout::replace_file(&copy, &bytes)?;
         std::fs::set_permissions(&copy, PermissionsExt::from_mode(0o755))?;

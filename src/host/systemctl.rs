@@ -43,12 +43,8 @@ impl Manager {
             hint
         };
         let output = String::from_utf8_lossy(&output.stderr).trim().to_owned();
-        Err(SystemdError::Failed {
-            verb: args[0].into(),
-            output,
-            hint,
-        }
-        .into())
+        let verb = args[0].into();
+        Err(SystemdError::Failed { verb, output, hint }.into())
     }
 }
 

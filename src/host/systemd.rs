@@ -11,6 +11,7 @@ use super::programs::{self, program};
 pub use super::systemctl::Manager;
 use super::systemctl::{directory, instance};
 use crate::error::{Context, Result};
+use crate::location::paths_in;
 use crate::store::layout::{remove_if_present, replace_file};
 use crate::sys::{self, escape};
 
@@ -57,6 +58,15 @@ impl Manager {
         } else {
             program(name)
         }
+    }
+
+    /// A program after the characters that tell systemd how to run it.
+    fn prefixed(self, prefix: &str, name: &str) -> OsString {
+        OsString::from_iter([prefix.as_ref(), self.program(name).as_os_str()])
+    }
+
+    fn cannot_write(self) -> String {
+        format!("cannot write to {}", escape(self.unit_dir()))
     }
 
     fn unit_dir(self) -> PathBuf {
@@ -106,17 +116,9 @@ impl Manager {
                 continue;
             }
             let mut text = text.to_owned();
-            for (prefix, name) in [
-                ("=:", "overlayd"),
-                ("=-:", "overlayd"),
-                ("=:", "overlayctl"),
-            ] {
-                let mut command = OsString::from(&prefix[1..]);
-                command.push(self.program(name));
-                text = text.replace(
-                    &format!("{prefix}/usr/bin/{name}"),
-                    &format!("={}", word(&command)),
-                );
+            for (prefix, name) in [(":", "overlayd"), ("-:", "overlayd"), (":", "overlayctl")] {
+                let own = format!("={}", word(&self.prefixed(prefix, name)));
+                text = text.replace(&format!("={prefix}/usr/bin/{name}"), &own);
             }
             replace_file(&self.unit_dir().join(name), text.as_bytes())?;
         }
@@ -128,8 +130,7 @@ impl Manager {
         let command = launch::command(options);
         let mut lines = Vec::new();
         if command.get_args().len() > 1 {
-            let mut program = OsString::from(":");
-            program.push(self.program("overlayd"));
+            let program = self.prefixed(":", "overlayd");
             let words = [&*program]
                 .into_iter()
                 .chain(command.get_args())
@@ -139,11 +140,8 @@ impl Manager {
         }
         // Logins wait for a home's service, so it may not take long to fail.
         lines.extend(options.home.then(|| "TimeoutStartSec=2min".into()));
-        for variable in ["XDG_STATE_HOME", "XDG_CONFIG_HOME"]
-            .into_iter()
-            .filter(|_| self == Self::User)
-        {
-            if let Some(value) = std::env::var_os(variable) {
+        for variable in ["XDG_STATE_HOME", "XDG_CONFIG_HOME"] {
+            if let Some(value) = std::env::var_os(variable).filter(|_| self == Self::User) {
                 let setting = OsString::from_iter([variable.as_ref(), "=".as_ref(), &*value]);
                 lines.push(format!("Environment={}", word(&setting)));
             }
@@ -177,16 +175,9 @@ impl Manager {
             .transpose()?;
         let order = owner.as_ref().map(|_| boot_order::drop_in(dir));
         self.set_drop_in(&service, ORDER_DROP_IN, order)?;
-        self.set_drop_in(
-            &service,
-            DROP_IN,
-            options.and_then(|options| self.drop_in(options)),
-        )?;
-        self.set_drop_in(
-            &timer.replace(".timer", ".service"),
-            DROP_IN,
-            owner.map(|meta| format!("[Service]\nUser={}\nGroup={}\n", meta.uid(), meta.gid())),
-        )
+        self.set_drop_in(&service, DROP_IN, options.and_then(|it| self.drop_in(it)))?;
+        let user = owner.map(|it| format!("[Service]\nUser={}\nGroup={}\n", it.uid(), it.gid()));
+        self.set_drop_in(&timer.replace(".timer", ".service"), DROP_IN, user)
     }
 
     /// Returns the unit's name, once the mount serves. Without `now`, it is left for the next boot.
@@ -195,7 +186,7 @@ impl Manager {
         let is_upgrade = self == Self::System && programs::install().context(COPYING)?;
         self.install_templates()
             .and_then(|()| self.set_drop_ins(dir, Some(options)))
-            .context(format_args!("cannot write to {}", escape(self.unit_dir())))?;
+            .context(self.cannot_write())?;
         self.systemctl(&["daemon-reload"])?;
         _ = self.systemctl(&["reset-failed", &service]);
         if is_upgrade && self.systemctl(&["is-active", &service])? == "active" {
@@ -238,7 +229,7 @@ impl Manager {
             }
             std::io::Result::Ok(())
         };
-        remove().context(format_args!("cannot write to {}", escape(self.unit_dir())))?;
+        remove().context(self.cannot_write())?;
         self.systemctl(&["daemon-reload"]).map(drop)
     }
 }
@@ -253,46 +244,39 @@ pub fn boot_link(dir: &Path) -> PathBuf {
 pub fn refresh() -> Result<()> {
     let manager = Manager::System;
     let enabled = Vec::from_iter(services().into_iter().filter(|it| it.manager == manager));
-    if let Some(first) = enabled.first() {
-        manager.check(&first.dir)?;
-        let is_upgrade = programs::install().context(COPYING)?;
-        let write = || {
-            manager.install_templates()?;
-            enabled.iter().try_for_each(|service| {
-                let order = boot_order::drop_in(&service.dir);
-                manager.set_drop_in(&service.unit, ORDER_DROP_IN, Some(order))
-            })
-        };
-        write().context(format_args!(
-            "cannot write to {}",
-            escape(manager.unit_dir())
-        ))?;
-        manager.systemctl(&["daemon-reload"])?;
-        for service in enabled
-            .iter()
-            .filter(|it| is_upgrade && it.state == "active")
-        {
-            manager.systemctl(&["reload", &service.unit])?;
-        }
+    let Some(first) = enabled.first() else {
+        return Ok(());
+    };
+    manager.check(&first.dir)?;
+    let is_upgrade = programs::install().context(COPYING)?;
+    let write = || {
+        manager.install_templates()?;
+        enabled.iter().try_for_each(|service| {
+            let order = boot_order::drop_in(&service.dir);
+            manager.set_drop_in(&service.unit, ORDER_DROP_IN, Some(order))
+        })
+    };
+    write().context(manager.cannot_write())?;
+    manager.systemctl(&["daemon-reload"])?;
+    for service in enabled
+        .iter()
+        .filter(|it| is_upgrade && it.state == "active")
+    {
+        manager.systemctl(&["reload", &service.unit])?;
     }
     Ok(())
 }
 
 /// The services that are enabled, for this user and for the system.
 pub fn services() -> Vec<ServiceUnit> {
-    let of = |(manager, target): (Manager, &str)| {
-        let links = std::fs::read_dir(manager.unit_dir().join(target))
-            .into_iter()
-            .flatten()
-            .flatten();
-        links.filter_map(move |link| {
-            let unit = link.file_name().into_string().ok()?;
+    let of = |manager: Manager, target: &str| {
+        paths_in(&manager.unit_dir().join(target)).filter_map(move |link| {
+            let unit = link.file_name()?.to_str()?.to_owned();
             let dir = directory(unit.strip_prefix("overlayd@")?.strip_suffix(".service")?);
-            let state = manager
-                .systemctl(&["is-active", &unit])
-                .ok()
-                .filter(|state| !state.is_empty())
-                .unwrap_or_else(|| "unknown".into());
+            let state = match manager.systemctl(&["is-active", &unit]) {
+                Ok(state) if !state.is_empty() => state,
+                _ => "unknown".into(),
+            };
             Some(ServiceUnit {
                 manager,
                 dir,
@@ -301,8 +285,8 @@ pub fn services() -> Vec<ServiceUnit> {
             })
         })
     };
-    let mut services: Vec<ServiceUnit> = of((Manager::User, "default.target.wants")).collect();
-    services.extend(of((Manager::System, BOOT_LINKS)));
+    let mut services: Vec<ServiceUnit> = of(Manager::User, "default.target.wants").collect();
+    services.extend(of(Manager::System, BOOT_LINKS));
     services.sort_by(|a, b| a.dir.cmp(&b.dir));
     services
 }

@@ -63,24 +63,18 @@ pub struct SettingsSource {
 impl SettingsSource {
     pub fn of(root: &Path, kind: MountKind) -> Self {
         use std::os::unix::fs::MetadataExt;
-        let owner = (kind != MountKind::Own)
-            .then(|| root.metadata().ok())
-            .flatten()
-            .filter(|meta| meta.uid() != sys::uid());
+        let meta = (kind != MountKind::Own).then(|| root.metadata().ok());
+        let ids = meta.flatten().map(|meta| (meta.uid(), meta.gid()));
+        let owner = ids.filter(|(uid, _)| *uid != sys::uid());
         let home = match kind {
             MountKind::Home => Some(root.to_owned()),
-            _ => owner
-                .as_ref()
-                .and_then(|meta| sys::user::home_of(meta.uid())),
+            _ => owner.and_then(|(uid, _)| sys::user::home_of(uid)),
         };
         let dir = home.map_or_else(config_dir, |home| home.join(".config/overlayctl"));
-        let owner = owner
-            .filter(|_| sys::is_root())
-            .map(|meta| (meta.uid(), meta.gid()));
         Self {
             files: settings_files(&dir, &Location::name_of(root)),
             is_home: kind == MountKind::Home,
-            owner,
+            owner: owner.filter(|_| sys::is_root()),
         }
     }
 
@@ -133,6 +127,23 @@ pub fn absolute(path: &Path) -> Result<PathBuf> {
     Ok(resolved)
 }
 
+/// The paths in a directory, as far as it can be read.
+pub fn paths_in(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let entries = dir.read_dir().into_iter().flatten().flatten();
+    entries.map(|entry| entry.path())
+}
+
+/// The directories at or above `dir` that have a `.git`, the nearest first.
+pub fn repositories_above(dir: &Path) -> impl Iterator<Item = &Path> {
+    dir.ancestors().filter(|above| above.join(".git").exists())
+}
+
+/// The innermost of `mounts` that holds `dir`, by its spelling alone.
+pub fn mount_holding<'a>(mounts: &'a [Mount], dir: &Path) -> Option<&'a Mount> {
+    let above = mounts.iter().filter(|mount| dir.starts_with(&mount.point));
+    above.max_by_key(|mount| mount.point.as_os_str().len())
+}
+
 impl Location {
     /// The name of a workspace's store and settings: readable, and unique to its path.
     pub fn name_of(root: &Path) -> String {
@@ -156,11 +167,10 @@ impl Location {
 
     /// Where the store of `root` is, or will be.
     pub fn usual_store(root: &Path) -> Layout {
-        let (name, in_home) = (Self::name_of(root), state_dir().join(Self::name_of(root)));
-        let usual = || {
-            state::roots_dir()
-                .filter(|_| !in_home.exists())
-                .map_or(in_home.clone(), |dir| dir.join(name))
+        let name = Self::name_of(root);
+        let usual = || match state::roots_dir() {
+            Some(dir) if !state_dir().join(&name).exists() => dir.join(&name),
+            _ => state_dir().join(&name),
         };
         Layout::new(std::fs::read_link(Self::pointer(root)).unwrap_or_else(|_| usual()))
     }
@@ -211,31 +221,20 @@ impl Location {
     /// The workspace whose directory has been moved to `root`.
     pub fn moved_to(root: &Path) -> Option<Self> {
         let here = Identity::of(root, &RootDir::open(root).ok()?).ok()?;
-        Self::all().into_iter().find(|known| {
-            known.mount.is_none()
-                && known.root != root
-                && known
-                    .layout
-                    .identity()
-                    .is_some_and(|identity| identity.same_directory(&here))
-        })
+        let is_here = |store: &Layout| store.identity().is_some_and(|it| it.same_directory(&here));
+        let mut all = Self::all().into_iter();
+        all.find(|known| known.mount.is_none() && known.root != root && is_here(&known.layout))
     }
 
     /// The workspace whose mount holds `dir`.
     pub fn mounted_at(dir: &Path) -> Option<Self> {
-        let dir = absolute(dir).ok()?;
-        let mount = mount::mounts()
-            .ok()?
-            .into_iter()
-            .filter(|mount| dir.starts_with(&mount.point))
-            .max_by_key(|mount| mount.point.as_os_str().len())?;
+        let (dir, mounts) = (absolute(dir).ok()?, mount::mounts().ok()?);
+        let mount = mount_holding(&mounts, &dir)?;
         let layout = Layout::new(&mount.store);
         Some(Self {
-            root: layout
-                .identity()
-                .map_or_else(|| mount.point.clone(), |identity| identity.path),
+            root: layout.identity().map_or(mount.point.clone(), |it| it.path),
             layout,
-            mount: Some(mount),
+            mount: Some(mount.clone()),
         })
     }
 

@@ -1,5 +1,6 @@
 //! Changes a settings file in place, keeping its comments and layout.
 
+use std::io::Write;
 use std::path::Path;
 
 use toml_edit::{Array, DocumentMut, Item, table, value};
@@ -48,13 +49,19 @@ pub fn set_quota(file: &Path, quota: &str) -> Result<()> {
 fn load(file: &Path) -> Result<DocumentMut> {
     let text = Settings::read(file)?;
     Settings::parse(&text, file)?;
-    text.parse().map_err(|_| {
-        SettingsError::CannotEdit {
-            file: file.into(),
-            key: "anything".into(),
-        }
-        .into()
-    })
+    let (file, key) = (file.into(), "anything".into());
+    Ok((text.parse()).map_err(|_| SettingsError::CannotEdit { file, key })?)
+}
+
+/// Adds to a file in one write, so that processes which do so at once lose nothing of each other's.
+pub fn append(file: &Path, text: &str) -> std::io::Result<()> {
+    file.parent().map_or(Ok(()), std::fs::create_dir_all)?;
+    let mut options = std::fs::File::options();
+    options
+        .append(true)
+        .create(true)
+        .open(file)?
+        .write_all(text.as_bytes())
 }
 
 /// Replaces a file of the user's. If it is a symlink, as into a repository of dotfiles, that stays,

@@ -38,13 +38,6 @@ pub fn ref_files(git: &RelPath, name: &RelPath) -> [RelPath; 2] {
 /// What the file of the ref `name` would hold, if `packed-refs` has it.
 pub fn packed_ref(packed: &[u8], name: &RelPath) -> Option<Vec<u8>> {
     let mut lines = packed.split(|&byte| byte == b'\n');
-    lines.find_map(|line| {
-        Some(
-            [
-                line.strip_suffix(name.as_bytes())?.strip_suffix(b" ")?,
-                b"\n",
-            ]
-            .concat(),
-        )
-    })
+    let object = lines.find_map(|line| line.strip_suffix(name.as_bytes())?.strip_suffix(b" "))?;
+    Some([object, b"\n"].concat())
 }

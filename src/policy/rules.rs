@@ -170,12 +170,12 @@ impl Rules {
         Ok(made)
     }
 
+    fn of(&self, action: Action) -> impl Iterator<Item = &Rule> {
+        self.all.iter().filter(move |rule| rule.action == action)
+    }
+
     pub fn patterns(&self, action: Action) -> Vec<String> {
-        self.all
-            .iter()
-            .filter(|rule| rule.action == action)
-            .map(|rule| rule.pattern.clone())
-            .collect()
+        self.of(action).map(|rule| rule.pattern.clone()).collect()
     }
 
     pub fn has(&self, action: Action) -> bool {
@@ -184,19 +184,9 @@ impl Rules {
 
     /// The directories or files at or below which the rules of an action can match. The root stands for anywhere.
     pub fn areas(&self, action: Action) -> impl Iterator<Item = RelPath> {
-        self.all
-            .iter()
-            .filter(move |rule| rule.action == action)
-            .map(|rule| rule.area.clone())
-            .chain(self.link_targets(action))
-    }
-
-    fn link_targets(&self, action: Action) -> Vec<RelPath> {
         let links = (action == Action::Protect).then(|| self.links.read());
-        links
-            .iter()
-            .flat_map(|links| links.values().cloned())
-            .collect()
+        let targets = Vec::from_iter(links.iter().flat_map(|links| links.values().cloned()));
+        self.of(action).map(|rule| rule.area.clone()).chain(targets)
     }
 
     /// Whether a symlink at `path` would lead to something that is protected by that name.
@@ -217,12 +207,8 @@ impl Rules {
 
     /// Whether what is in a directory may be skipped only because the directory is at `dir`.
     pub fn skips_by_position(&self, dir: &RelPath) -> bool {
-        let is_positional = |rule: &&Rule| {
-            rule.action == Action::Skip && rule.pattern.trim_matches('/').contains('/')
-        };
-        self.all
-            .iter()
-            .filter(is_positional)
+        self.of(Action::Skip)
+            .filter(|rule| rule.pattern.trim_matches('/').contains('/'))
             .any(|rule| rule.area.within(dir) || dir.within(&rule.area))
     }
 
@@ -246,11 +232,7 @@ impl Rules {
         path: &RelPath,
         is_dir: bool,
     ) -> Option<(&Rule, u32)> {
-        if !self
-            .all
-            .iter()
-            .any(|rule| rule.action == action && path.within(&rule.area))
-        {
+        if !self.of(action).any(|rule| path.within(&rule.area)) {
             return None;
         }
         let matcher = &self.matchers[action as usize];
@@ -260,10 +242,8 @@ impl Rules {
                 _ => None,
             }
         })?;
-        let rule = self.all.iter().find(|rule| {
-            rule.action == action && rule.pattern.trim_end() == glob.original().trim_end()
-        });
-        rule.map(|rule| (rule, depth))
+        let is_it = |rule: &&Rule| rule.pattern.trim_end() == glob.original().trim_end();
+        Some((self.of(action).find(is_it)?, depth))
     }
 
     /// `tagged` is the depth of the outermost directory on `path` that holds a `CACHE_TAG`.
@@ -301,13 +281,10 @@ const WILDCARDS: [char; 5] = ['*', '?', '[', '{', '\\'];
 
 /// The one path that an anchored pattern without wildcards names.
 pub fn literal_path(pattern: &str) -> Option<RelPath> {
-    RelPath::from_path(
-        pattern
-            .strip_prefix('/')
-            .filter(|rest| !rest.contains(WILDCARDS))?
-            .as_ref(),
-    )
-    .filter(|path| !path.is_root())
+    let rest = pattern
+        .strip_prefix('/')
+        .filter(|rest| !rest.contains(WILDCARDS))?;
+    RelPath::from_path(rest.as_ref()).filter(|path| !path.is_root())
 }
 
 /// As in git, a pattern is anchored by a slash anywhere but at its end.

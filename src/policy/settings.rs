@@ -188,17 +188,15 @@ fn span<'de, D: Deserializer<'de>>(input: D) -> std::result::Result<Option<Durat
     parsed(input, parse_span)
 }
 
+/// The number of the line that has the byte `at`.
+fn line_at(text: &[u8], at: usize) -> usize {
+    text[..at.min(text.len())].split(|&it| it == b'\n').count()
+}
+
 /// `at` is an offset in `text`.
 fn mistake(file: &Path, text: &str, at: usize, cause: &str) -> Error {
-    let line = text.as_bytes()[..at.min(text.len())]
-        .split(|&byte| byte == b'\n')
-        .count();
-    SettingsError::Mistake {
-        file: file.into(),
-        line,
-        cause: cause.into(),
-    }
-    .into()
+    let (file, line, cause) = (file.into(), line_at(text.as_bytes(), at), cause.into());
+    SettingsError::Mistake { file, line, cause }.into()
 }
 
 /// A service must not wait on a FIFO, nor read a device without end.
@@ -231,15 +229,12 @@ pub fn settings_files(config_dir: &Path, workspace: &str) -> [PathBuf; 2] {
 
 impl Settings {
     pub fn parse_quota(text: &str) -> std::result::Result<u64, String> {
-        parse_size(text).and_then(|bytes| {
-            if bytes >= LEAST_QUOTA {
-                Ok(bytes)
-            } else {
-                Err(format!(
-                    "a quota of {text:?} is too small; the least is \"4M\""
-                ))
-            }
-        })
+        match parse_size(text)? {
+            bytes @ LEAST_QUOTA.. => Ok(bytes),
+            _ => Err(format!(
+                "a quota of {text:?} is too small; the least is \"4M\""
+            )),
+        }
     }
 
     /// The text of a settings file, as any editor may have saved it. Empty if there is none.
@@ -248,28 +243,16 @@ impl Settings {
             .context(format_args!("cannot read {}", escape(file)))?
             .unwrap_or_default();
         let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-            String::from_utf16_lossy(
-                &rest
-                    .as_chunks()
-                    .0
-                    .iter()
-                    .map(|pair| unit(*pair))
-                    .collect::<Vec<_>>(),
-            )
+            let units = rest.as_chunks().0.iter().map(|pair| unit(*pair));
+            String::from_utf16_lossy(&Vec::from_iter(units))
         };
         match &bytes[..] {
             [0xff, 0xfe, rest @ ..] => Ok(utf16(rest, u16::from_le_bytes)),
             [0xfe, 0xff, rest @ ..] => Ok(utf16(rest, u16::from_be_bytes)),
             [0xef, 0xbb, 0xbf, rest @ ..] | rest => {
                 std::str::from_utf8(rest).map(str::to_owned).map_err(|err| {
-                    let line = rest[..err.valid_up_to()]
-                        .split(|&byte| byte == b'\n')
-                        .count();
-                    SettingsError::NotUtf8 {
-                        file: file.into(),
-                        line,
-                    }
-                    .into()
+                    let (file, line) = (file.into(), line_at(rest, err.valid_up_to()));
+                    SettingsError::NotUtf8 { file, line }.into()
                 })
             }
         }
@@ -287,12 +270,8 @@ impl Settings {
             let span = value.get_ref().as_str().unwrap_or_default();
             // Nobody wants their history gone after a few minutes without saying so.
             if may_be_months(span) || (["history", "keep"].contains(&&*key) && is_a_few_m(span)) {
-                return Err(mistake(
-                    file,
-                    text,
-                    value.span().start,
-                    &months_or_minutes(span),
-                ));
+                let cause = months_or_minutes(span);
+                return Err(mistake(file, text, value.span().start, &cause));
             }
         }
         Ok(settings)
@@ -303,23 +282,19 @@ impl Settings {
         let mistake = |at: usize, cause: &str| mistake(file, text, at, cause);
         let settings: Self = toml::from_str(text)
             .map_err(|err| mistake(err.span().map_or(0, |span| span.start), err.message()))?;
-        for (action, pattern) in [Action::Spare, Action::Bypass]
-            .into_iter()
-            .flat_map(|action| settings.patterns(action).map(move |it| (action, it)))
-        {
-            action
-                .check(pattern)
-                .map_err(|cause| mistake(text.find(pattern).unwrap_or(0), &cause))?;
+        for action in [Action::Spare, Action::Bypass] {
+            for pattern in settings.patterns(action) {
+                let checked = action.check(pattern);
+                checked.map_err(|cause| mistake(text.find(pattern).unwrap_or(0), &cause))?;
+            }
         }
         if settings
             .judge
-            .as_ref()
-            .is_some_and(|judge| judge.url.is_some() != judge.command.is_empty())
+            .iter()
+            .any(|judge| judge.url.is_some() != judge.command.is_empty())
         {
-            return Err(mistake(
-                text.find("[judge").unwrap_or(0),
-                "the judge needs either `url` or `command`",
-            ));
+            let cause = "the judge needs either `url` or `command`";
+            return Err(mistake(text.find("[judge").unwrap_or(0), cause));
         }
         Ok(settings)
     }
@@ -339,17 +314,15 @@ impl Settings {
     }
 
     pub fn patterns(&self, action: Action) -> impl Iterator<Item = &str> {
-        let RuleLists {
-            skip,
-            keep,
-            protect,
-            regenerable,
-            spare,
-            bypass,
-        } = &self.rules;
-        [skip, keep, protect, regenerable, spare, bypass][action as usize]
-            .iter()
-            .map(|pattern| pattern.0.as_str())
+        let list = match action {
+            Action::Skip => &self.rules.skip,
+            Action::Keep => &self.rules.keep,
+            Action::Protect => &self.rules.protect,
+            Action::Regenerable => &self.rules.regenerable,
+            Action::Spare => &self.rules.spare,
+            Action::Bypass => &self.rules.bypass,
+        };
+        list.iter().map(|pattern| pattern.0.as_str())
     }
 
     /// Takes out all that would have a command run something, or write somewhere, on another user's word.

@@ -2,8 +2,8 @@
 
 use super::log::outline;
 use super::mount::warn_of_bypassing;
-use super::{Out, Render, count, few};
-use crate::api::{Guarded, PreparedRun, Product, ReleaseReport, RunReport, SetupReport};
+use super::{Out, Render, count, few, only_if};
+use crate::api::{Guarded, PreparedRun, Product, ReleaseReport, RunReport, SetupReport, joined};
 use crate::sys::{escape, quoted};
 
 const CHANGES_SHOWN: usize = 15;
@@ -30,7 +30,7 @@ impl Render for PreparedRun {
                 } else {
                     "this run may not change"
                 };
-                let names = few(work.iter().map(ToString::to_string));
+                let names = few(work.iter());
                 out.line(format_args!(
                     "overlayctl: {effect} uncommitted work in {}: {names}",
                     count(work.len(), "path")
@@ -56,11 +56,8 @@ impl Render for PreparedRun {
 impl Render for RunReport {
     fn render(&self, out: &mut Out<'_>) {
         for changed in &self.workspaces {
-            let flag = if changed.is_here {
-                String::new()
-            } else {
-                format!(" -C {}", quoted(&changed.workspace.0))
-            };
+            let place = quoted(&changed.workspace.0);
+            let flag = only_if(!changed.is_here, format_args!(" -C {place}"));
             let amount = match changed.net.counts.total() {
                 0 => "nothing".into(),
                 paths => count(paths, "path"),
@@ -80,17 +77,8 @@ impl Render for RunReport {
                 ));
             }
             if !changed.net.changes.is_empty() || !changed.elsewhere.is_empty() {
-                let ids = changed
-                    .ids
-                    .iter()
-                    .map(ToString::to_string)
-                    .collect::<Vec<_>>()
-                    .join(" ");
-                let outside = if changed.elsewhere.is_empty() {
-                    ""
-                } else {
-                    " --outside"
-                };
+                let ids = joined(&changed.ids, " ");
+                let outside = only_if(!changed.elsewhere.is_empty(), " --outside");
                 let look = if changed.ids.len() == 1 {
                     format!("diff {ids}")
                 } else {

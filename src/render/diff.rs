@@ -3,7 +3,7 @@
 use super::log::{amount, change_name, letter};
 use super::patch::patch;
 use super::{DIM, GREEN, Out, RED, count};
-use crate::api::{Detail, Diff, DiffReport};
+use crate::api::{Detail, Diff, DiffReport, joined};
 use crate::error::Result;
 
 fn stat(out: &mut Out<'_>, report: &DiffReport) {
@@ -13,18 +13,12 @@ fn stat(out: &mut Out<'_>, report: &DiffReport) {
         .iter()
         .filter_map(|file| Some((change_name(&file.change), file.lines.as_ref()?)))
         .collect();
-    let width = rows
-        .iter()
-        .map(|(name, _)| name.chars().count())
-        .max()
-        .unwrap_or(0)
-        .min(70);
-    let most = rows
-        .iter()
-        .map(|(_, lines)| lines.added + lines.removed)
-        .max()
-        .unwrap_or(0)
-        .max(BAR);
+    let (mut width, mut most, mut added, mut removed) = (0, BAR, 0, 0);
+    for (name, lines) in &rows {
+        width = width.max(name.chars().count().min(70));
+        most = most.max(lines.added + lines.removed);
+        (added, removed) = (added + lines.added, removed + lines.removed);
+    }
     for (name, lines) in &rows {
         let bar = |style, sign: &str, lines: usize| {
             out.paint(style, sign.repeat((lines * BAR).div_ceil(most)))
@@ -42,9 +36,6 @@ fn stat(out: &mut Out<'_>, report: &DiffReport) {
         out.line(format_args!(" {name:width$} | {amount}"));
     }
     if !rows.is_empty() {
-        let (added, removed) = rows.iter().fold((0, 0), |(added, removed), (_, lines)| {
-            (added + lines.added, removed + lines.removed)
-        });
         out.line(format_args!(
             " {} changed, {} added, {removed} removed",
             count(rows.len(), "file"),
@@ -61,15 +52,10 @@ pub fn diff(out: &mut Out<'_>, diff: &Diff, detail: Detail) -> Result<()> {
     match detail {
         Detail::Names => {
             for change in diff.outline() {
-                let names: Vec<String> = change
-                    .paths()
-                    .map(|path| format!("{path}{}", if change.is_dir { "/" } else { "" }))
-                    .collect();
-                out.line(format_args!(
-                    "{}\t{}",
-                    out.paint(letter(&change).1, letter(&change).0),
-                    names.join("\t")
-                ));
+                let ((letter, style), slash) =
+                    (letter(&change), if change.is_dir { "/" } else { "" });
+                let names = joined(change.paths().map(|path| format!("{path}{slash}")), "\t");
+                out.line(format_args!("{}\t{names}", out.paint(style, letter)));
             }
         }
         Detail::Counts => stat(out, &diff.report(detail)?),
@@ -84,13 +70,9 @@ pub fn diff(out: &mut Out<'_>, diff: &Diff, detail: Detail) -> Result<()> {
         out.line(format_args!("# {line}; --outside shows it"));
     }
     for (git, counts) in &diff.folded {
-        out.styled(
-            DIM,
-            format_args!(
-                "# {git}/: {}; name it after -- to see them",
-                amount(*counts)
-            ),
-        );
+        let amount = amount(*counts);
+        let line = format!("# {git}/: {amount}; name it after -- to see them");
+        out.styled(DIM, line);
     }
     out.flush()
 }

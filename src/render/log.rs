@@ -6,12 +6,12 @@ use anstyle::Style;
 use indicatif::HumanCount;
 
 use super::{
-    BOLD, CYAN, DIM, GREEN, Out, RED, Render, YELLOW, count, label, short_path, shortened,
+    BOLD, CYAN, DIM, GREEN, Out, RED, Render, YELLOW, count, label, only_if, short_path, shortened,
 };
 use crate::api::{
     BisectReport, ChangeKind, ChangeReport, CheckpointReport, Counts, ElsewhereReport, LogItem,
     NetChanges, OutlineItem, PathName, ProcessReport, RefusalReport, StepReport, Time, Trial,
-    WorkName,
+    WorkName, joined,
 };
 use crate::sys::{escape, quoted};
 
@@ -33,32 +33,20 @@ pub fn letter(change: &ChangeReport) -> (char, Style) {
 }
 
 pub fn change_name(change: &ChangeReport) -> String {
-    let slash = if change.is_dir && !change.path.is_root() {
-        "/"
-    } else {
-        ""
-    };
-    let detail = change
-        .detail
-        .as_ref()
-        .map_or(String::new(), |detail| format!(" ({detail})"));
-    change
-        .paths()
-        .map(|path| format!("{path}{slash}"))
-        .collect::<Vec<_>>()
-        .join(" -> ")
-        + &detail
+    let slash = only_if(change.is_dir && !change.path.is_root(), "/");
+    let names = joined(change.paths().map(|path| format!("{path}{slash}")), " -> ");
+    match &change.detail {
+        Some(detail) => format!("{names} ({detail})"),
+        None => names,
+    }
 }
 
 /// How many paths, and how many of those are gone.
 pub fn amount(counts: Counts) -> String {
+    let paths = count(counts.total(), "path");
     match counts.deleted as u64 {
-        0 => count(counts.total(), "path"),
-        deleted => format!(
-            "{}, {} deleted",
-            count(counts.total(), "path"),
-            HumanCount(deleted)
-        ),
+        0 => paths,
+        deleted => format!("{paths}, {} deleted", HumanCount(deleted)),
     }
 }
 
@@ -96,31 +84,20 @@ pub fn elsewhere_lines(out: &Out<'_>, places: &[ElsewhereReport]) -> Vec<String>
             _ if deleted == files => ("deleted", RED),
             _ => ("changed", RED),
         };
-        let amount = if files > 1 {
-            format!(", {}", count(files, "file"))
-        } else {
-            String::new()
-        };
-        let deleted = if (1..files).contains(&deleted) {
-            format!(", {} deleted", HumanCount(deleted as u64))
-        } else {
-            String::new()
-        };
-        out.paint(
-            style.bold(),
-            format_args!("also {verb} {path}{amount}{deleted}"),
-        )
+        let mut text = format!("also {verb} {path}");
+        if files > 1 {
+            text += &format!(", {}", count(files, "file"));
+        }
+        if (1..files).contains(&deleted) {
+            text += &format!(", {} deleted", HumanCount(deleted as u64));
+        }
+        out.paint(style.bold(), text)
     };
-    let more = places
-        .len()
-        .checked_sub(PATHS_SHOWN + 1)
-        .map(|more| format!("… and {}", count(more + 1, "other place")));
-    places
-        .iter()
-        .take(PATHS_SHOWN)
-        .map(line)
-        .chain(more)
-        .collect()
+    let mut lines = Vec::from_iter(places.iter().take(PATHS_SHOWN).map(line));
+    if let more @ 1.. = places.len() - lines.len() {
+        lines.push(format!("… and {}", count(more, "other place")));
+    }
+    lines
 }
 
 fn refusal_line(out: &Out<'_>, refusal: &RefusalReport) -> String {
@@ -207,12 +184,9 @@ pub fn step(out: &mut Out<'_>, step: &StepReport, verbose: bool) {
     body.extend(outside_lines(out, most, step.outside.iter()));
     let refusals = step.refusals.iter().map(|it| refusal_line(out, it));
     body.extend(first_of(out, most, refusals));
+    let mark = out.paint(RED, "cannot be undone:");
     for what in &step.irreversible {
-        body.push(format!(
-            "{} {}",
-            out.paint(RED, "cannot be undone:"),
-            escape(what)
-        ));
+        body.push(format!("{mark} {}", escape(what)));
     }
     indented(out, body);
 }
@@ -256,26 +230,22 @@ impl LogPrinter {
             if self.under.is_some_and(|under| under != first.prompt_id) {
                 out.line("");
             }
-            if let Some(id) = first
-                .prompt_id
-                .filter(|_| self.under != Some(first.prompt_id))
+            if let Some(id) = first.prompt_id
+                && self.under != Some(Some(id))
             {
-                let text = shortened(
-                    first.prompt.as_deref().unwrap_or_default(),
-                    if self.verbose { usize::MAX } else { 110 },
-                );
+                let width = if self.verbose { usize::MAX } else { 110 };
+                let text = shortened(first.prompt.as_deref().unwrap_or_default(), width);
                 out.styled(CYAN, format_args!("{id:6} prompt: {text}"));
             }
             self.under = Some(first.prompt_id);
-            let rest: Vec<_> = waiting
-                .extract_if(.., |other| {
-                    first.prompt_id.is_some() && other.prompt_id == first.prompt_id
-                })
-                .collect();
-            [first]
-                .iter()
-                .chain(rest.iter().rev())
-                .for_each(|report| step(out, report, self.verbose));
+            step(out, &first, self.verbose);
+            let is_with_it = |other: &mut StepReport| {
+                first.prompt_id.is_some() && other.prompt_id == first.prompt_id
+            };
+            let rest = Vec::from_iter(waiting.extract_if(.., is_with_it));
+            for other in rest.iter().rev() {
+                step(out, other, self.verbose);
+            }
         }
     }
 }
@@ -323,25 +293,19 @@ impl Render for CheckpointReport {
 impl Render for Trial {
     fn render(&self, out: &mut Out<'_>) {
         if let Some(first) = self.lacks.first() {
-            out.warn(format_args!(
-                "the copy lacks {}, such as {}: {}",
-                count(self.lacks.len(), "path"),
-                first.path,
-                first.reason
-            ));
+            let paths = count(self.lacks.len(), "path");
+            out.warn(format_args!("the copy lacks {paths}, such as {first}"));
         }
-        let name = self.after.as_ref().map_or_else(
-            || format!("at {}", self.time),
-            |step| format!("after {}", label(step)),
-        );
-        out.line(format_args!(
-            "bisect: {name}: {}",
-            self.passes.map_or("cannot tell", |passes| if passes {
-                "passes"
-            } else {
-                "fails"
-            })
-        ));
+        let name = match &self.after {
+            Some(step) => format!("after {}", label(step)),
+            None => format!("at {}", self.time),
+        };
+        let verdict = match self.passes {
+            Some(true) => "passes",
+            Some(false) => "fails",
+            None => "cannot tell",
+        };
+        out.line(format_args!("bisect: {name}: {verdict}"));
     }
 }
 

@@ -1,9 +1,9 @@
 //! Exports, drills, and the care of the store.
 
-use super::{Out, Render, count, note_start};
+use super::{Out, PLAIN, Render, count, note_start};
 use crate::api::{
     DrillReport, DrillSummary, ExportReport, GcReport, Part, ProblemReport, PurgeReport,
-    VerifyReport, show_size,
+    VerifyReport, joined, show_size,
 };
 
 impl Render for ExportReport {
@@ -43,19 +43,13 @@ impl Render for DrillReport {
         ));
         out.unrestored(&self.unrestored, &[]);
         for backup in &self.backups {
-            let restored = format!(
-                "restored {} ({})",
-                count(backup.files, "file"),
-                show_size(backup.bytes)
-            );
-            out.line(format_args!(
-                "From the backup at {}: {}",
-                backup.target,
-                backup
-                    .error
-                    .as_ref()
-                    .map_or(restored, |error| format!("FAILED: {error}"))
-            ));
+            let (files, size) = (count(backup.files, "file"), show_size(backup.bytes));
+            let result = match &backup.error {
+                Some(error) => format!("FAILED: {error}"),
+                None => format!("restored {files} ({size})"),
+            };
+            let target = &backup.target;
+            out.line(format_args!("From the backup at {target}: {result}"));
         }
         if self.not_in_history > 0 {
             out.line(format_args!(
@@ -85,44 +79,27 @@ impl Render for GcReport {
 impl Render for PurgeReport {
     fn render(&self, out: &mut Out<'_>) {
         let versions = count(self.versions, "saved version");
-        let names = self
-            .paths
-            .iter()
-            .map(ToString::to_string)
-            .collect::<Vec<_>>();
         out.line(format_args!(
             "Erased {versions} of {}, and the command lines of the steps that changed them.",
-            names.join(", ")
+            joined(&self.paths, ", ")
         ));
         for path in &self.still_in_workspace {
             out.line(format_args!(
                 "{path} is still in the workspace. Its present contents will be saved at its next change."
             ));
         }
-        if !self.backups.is_empty() {
-            out.line("These backups still have it. To replace all their snapshots by a new one, run: overlayctl backup run --forget-older");
-            out.list(self.backups.iter().map(ToString::to_string));
-        }
-        if !self.copies.is_empty() {
-            out.line("The history of these paths has some of the same bytes. Purge them too, to be rid of those:");
-            out.list(self.copies.iter().map(ToString::to_string));
-        }
+        let title = "These backups still have it. To replace all their snapshots by a new one, run: overlayctl backup run --forget-older";
+        out.section(PLAIN, title, &self.backups);
+        let title = "The history of these paths has some of the same bytes. Purge them too, to be rid of those:";
+        out.section(PLAIN, title, &self.copies);
     }
 }
 
 fn problem_line(problem: &ProblemReport) -> String {
-    let path = problem
-        .path
-        .as_ref()
-        .map_or(String::new(), |path| format!(" {path}"));
-    let time = problem
-        .time
-        .map_or(String::new(), |time| format!(" at {time}"));
-    format!(
-        "{}{path}{time}: {}",
-        format!("{:?}", problem.part).to_lowercase(),
-        problem.problem
-    )
+    let mut place = format!("{:?}", problem.part).to_lowercase();
+    place.extend(problem.path.as_ref().map(|path| format!(" {path}")));
+    place.extend(problem.time.map(|time| format!(" at {time}")));
+    format!("{place}: {}", problem.problem)
 }
 
 impl Render for VerifyReport {
@@ -142,12 +119,7 @@ impl Render for VerifyReport {
             out.line("Rebuilt what was damaged of ledger, index and baseline.");
         } else if self.is_repairable {
             out.line("Run `overlayctl verify --repair`: ledger and index can each be rebuilt from the other, and the baseline from the workspace.");
-        } else if !self.tried_repair
-            && self
-                .problems
-                .iter()
-                .any(|problem| problem.part == Part::Blob)
-        {
+        } else if !self.tried_repair && self.problems.iter().any(|it| it.part == Part::Blob) {
             out.line("Run `overlayctl verify --repair` first: the index may only have lost track of these bytes.");
         }
         if self.has_losses() {

@@ -17,14 +17,16 @@ use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
 
 use anstyle::{AnsiColor, Style};
+use indicatif::HumanCount;
 
-use crate::api::{PathName, StepRef, Unmatched, Unrestored};
+use crate::api::{PathName, StepRef, Unmatched, Unrestored, joined};
 use crate::error::{Context, Result};
 use crate::sys::escape;
 
 /// A list on a terminal ends after this many lines.
 pub const LISTED: usize = 40;
 
+pub const PLAIN: Style = Style::new();
 pub const BOLD: Style = Style::new().bold();
 pub const DIM: Style = Style::new().dimmed();
 pub const RED: Style = AnsiColor::Red.on_default();
@@ -106,44 +108,39 @@ impl<'a> Out<'a> {
     }
 
     /// At most `most` lines, indented, and how many more there are.
-    pub fn list_up_to(&mut self, most: usize, lines: impl IntoIterator<Item = String>) {
+    pub fn list_up_to(&mut self, most: usize, lines: impl IntoIterator<Item: Display>) {
         let mut lines = lines.into_iter();
-        lines
-            .by_ref()
-            .take(most)
-            .for_each(|line| self.line(format_args!("  {line}")));
-        if let more @ 1.. = lines.count() {
-            self.line(format_args!(
-                "  … and {} more",
-                indicatif::HumanCount(more as u64)
-            ));
+        for line in lines.by_ref().take(most) {
+            self.line(format_args!("  {line}"));
+        }
+        if let more @ 1.. = lines.count() as u64 {
+            self.line(format_args!("  … and {} more", HumanCount(more)));
         }
     }
 
     /// A list is cut short for a person, never for a pipe.
-    pub fn list(&mut self, lines: impl IntoIterator<Item = String>) {
+    pub fn list(&mut self, lines: impl IntoIterator<Item: Display>) {
         self.list_up_to(if self.is_terminal { LISTED } else { usize::MAX }, lines);
     }
 
+    /// A list under its title, or nothing if it is empty.
+    pub fn section(&mut self, style: Style, title: &str, lines: impl IntoIterator<Item: Display>) {
+        let mut lines = lines.into_iter().peekable();
+        if lines.peek().is_some() {
+            self.styled(style, title);
+            self.list(lines);
+        }
+    }
+
+    /// What the user should know before going on.
+    pub fn caution(&mut self, line: impl Display) {
+        self.styled(YELLOW, line);
+    }
+
     pub fn unrestored(&mut self, unrestored: &[Unrestored], skipped: &[PathName]) {
-        if !skipped.is_empty() {
-            self.line("Left alone by a skip rule:");
-            self.list(skipped.iter().map(ToString::to_string));
-        }
-        if !unrestored.is_empty() {
-            self.styled(
-                RED,
-                format_args!(
-                    "History cannot restore {}:",
-                    count(unrestored.len(), "path")
-                ),
-            );
-            self.list(
-                unrestored
-                    .iter()
-                    .map(|left| format!("{}: {}", left.path, left.reason)),
-            );
-        }
+        self.section(PLAIN, "Left alone by a skip rule:", skipped);
+        let paths = count(unrestored.len(), "path");
+        self.section(RED, &format!("History cannot restore {paths}:"), unrestored);
     }
 
     pub fn unmatched(&mut self, unmatched: &[Unmatched]) {
@@ -173,15 +170,13 @@ impl<'a> Out<'a> {
 
 pub fn count(number: impl TryInto<u64>, noun: &str) -> String {
     let number = number.try_into().unwrap_or(u64::MAX);
-    let plural = noun.strip_suffix('y').map_or_else(
-        || format!("{noun}{}", if noun.ends_with('s') { "es" } else { "s" }),
-        |stem| format!("{stem}ies"),
-    );
-    format!(
-        "{} {}",
-        indicatif::HumanCount(number),
-        if number == 1 { noun } else { &plural }
-    )
+    let noun = match noun.strip_suffix('y') {
+        _ if number == 1 => noun.into(),
+        Some(stem) => format!("{stem}ies"),
+        None if noun.ends_with('s') => format!("{noun}es"),
+        None => format!("{noun}s"),
+    };
+    format!("{} {noun}", HumanCount(number))
 }
 
 /// Text from a user or a program, safe for a terminal and no longer than `most` characters.
@@ -207,9 +202,18 @@ pub fn label(step: &StepRef) -> String {
 }
 
 /// The first few of some items.
-pub fn few(items: impl ExactSizeIterator<Item = String>) -> String {
+pub fn few(items: impl ExactSizeIterator<Item: Display>) -> String {
     let more = if items.len() > 5 { ", …" } else { "" };
-    items.take(5).collect::<Vec<_>>().join(", ") + more
+    joined(items.take(5), ", ") + more
+}
+
+/// `text` if `is_said`, and else nothing.
+pub fn only_if(is_said: bool, text: impl Display) -> String {
+    if is_said {
+        text.to_string()
+    } else {
+        String::new()
+    }
 }
 
 /// For an age that reaches further back than history.

@@ -1,9 +1,9 @@
 //! Mounts and their services.
 
-use super::{LISTED, Out, Render, count};
+use super::{LISTED, Out, Render, count, only_if};
 use crate::api::{
     DisableReport, EnableReport, ListedService, ListedWorkspace, Manager, MountReport, MountState,
-    ReloadReport, Remount, ServiceMount, UnmountReport, joined, show_size,
+    ProcessInside, ReloadReport, Remount, ServiceMount, UnmountReport, joined, show_size,
 };
 use crate::sys::quoted;
 
@@ -30,19 +30,8 @@ pub fn warn_of_bypassing(err: &mut Out<'_>, mount: &MountReport) {
     err.warn(format_args!(
         "{who}. These are still in the bare directory, where changes bypass capture:"
     ));
-    err.list_up_to(
-        LISTED,
-        mount.bypassing.iter().map(|it| {
-            format!(
-                "{it}{}",
-                if it.pid == parent {
-                    "  <- this shell"
-                } else {
-                    ""
-                }
-            )
-        }),
-    );
+    let line = |it: &ProcessInside| format!("{it}{}", only_if(it.pid == parent, "  <- this shell"));
+    err.list_up_to(LISTED, mount.bypassing.iter().map(line));
     let place = if mount.mountpoint == mount.workspace {
         "\"$PWD\"".into()
     } else {
@@ -105,7 +94,7 @@ impl Render for UnmountReport {
         if !self.left_inside.is_empty() {
             err.warn(format_args!(
                 "still inside the old mount: {}. In each shell, run: cd \"$PWD\"",
-                joined(&self.left_inside)
+                joined(&self.left_inside, "; ")
             ));
         }
     }
@@ -113,30 +102,19 @@ impl Render for UnmountReport {
 
 impl Render for Vec<ListedWorkspace> {
     fn render(&self, out: &mut Out<'_>) {
-        for ListedWorkspace {
-            workspace,
-            state,
-            store,
-            store_bytes,
-            covered_by,
-        } in self
-        {
-            let covered = covered_by
-                .as_ref()
-                .map_or(String::new(), |outer| format!("; now covered by {outer}"));
+        for it in self {
+            let (workspace, store, size) = (&it.workspace, &it.store, show_size(it.store_bytes));
+            let state = format!("{:?}", it.state).to_lowercase();
+            let outer = it.covered_by.as_ref();
+            let covered = outer.map_or(String::new(), |outer| format!("; now covered by {outer}"));
             out.line(format_args!(
-                "{:9} {:>11}  {workspace}  (store: {store}{covered})",
-                format!("{state:?}").to_lowercase(),
-                show_size(*store_bytes)
+                "{state:9} {size:>11}  {workspace}  (store: {store}{covered})"
             ));
         }
         if self.is_empty() {
             out.line("No workspace has history yet. Start one with `overlayctl mount DIR`.");
         }
-        if self
-            .iter()
-            .any(|listed| listed.state == MountState::Missing)
-        {
+        if self.iter().any(|it| it.state == MountState::Missing) {
             out.line("\nIf a missing workspace was moved, mount it at its new place, and its history follows.");
             out.line("If it was deleted, `overlayctl -C OLD_PATH log` and `export` still work.");
         }
@@ -145,11 +123,8 @@ impl Render for Vec<ListedWorkspace> {
 
 impl Render for ReloadReport {
     fn render(&self, out: &mut Out<'_>) {
-        let worker = if self.has_restarted {
-            format!(", in a new worker of release {}", self.version)
-        } else {
-            String::new()
-        };
+        let worker = format!(", in a new worker of release {}", self.version);
+        let worker = only_if(self.has_restarted, worker);
         out.line(format_args!("The settings are in force{worker}."));
     }
 }

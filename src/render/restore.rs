@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 
 use anstyle::Style;
 
-use super::{CYAN, DIM, GREEN, LISTED, Out, RED, Render, YELLOW, count, few, label};
+use super::log::elsewhere_lines;
+use super::{CYAN, DIM, GREEN, LISTED, Out, PLAIN, RED, Render, YELLOW, count, few, label};
 use crate::api::{
-    CheckReport, CommitReport, ConflictChoice, ConflictReport, PathAction, Purpose, RestoreReport,
-    RestoreScope, RestoredPath,
+    CheckReport, CommitReport, ConflictChoice, ConflictReport, PathAction, PathName, Purpose,
+    RestoreReport, RestoreScope, RestoredPath, joined,
 };
 use crate::sys::escape;
 
@@ -21,7 +22,9 @@ fn word(action: PathAction) -> (&'static str, Style) {
     }
 }
 
-pub fn tally(changes: &[RestoredPath]) -> String {
+const NO_CHANGES: &str = "no path in the workspace changes";
+
+pub fn tally(report: &RestoreReport) -> String {
     use PathAction::*;
     let kinds = [
         (Create, "created"),
@@ -30,50 +33,34 @@ pub fn tally(changes: &[RestoredPath]) -> String {
         (Remove, "removed"),
         (Attributes, "with other attributes"),
     ];
-    let counts = kinds.into_iter().map(|(action, label)| {
-        (
-            changes
-                .iter()
-                .filter(|change| change.action == action)
-                .count() as u64,
-            label,
-        )
-    });
-    let parts: Vec<String> = counts
-        .filter(|(number, _)| *number > 0)
-        .map(|(number, label)| format!("{} {label}", indicatif::HumanCount(number)))
-        .collect();
-    if parts.is_empty() {
-        "no path in the workspace changes".into()
-    } else {
-        parts.join(", ")
+    if report.changes.is_empty() {
+        return NO_CHANGES.into();
     }
+    let parts = kinds.into_iter().filter_map(|(action, label)| {
+        let number = report.count(action) as u64;
+        (number > 0).then(|| format!("{} {label}", indicatif::HumanCount(number)))
+    });
+    joined(parts, ", ")
 }
 
 /// With `fold`, all of a `.git` is one line.
 fn lines(out: &Out<'_>, changes: &[RestoredPath], fold: bool) -> Vec<String> {
     let (mut in_git, mut lines) = (BTreeMap::<_, usize>::new(), Vec::new());
+    let column = |style, word: &str| out.paint(style, format_args!("{word:10}"));
     for RestoredPath { path, action, from } in changes {
         if let Some(git) = path.git_dir().filter(|_| fold) {
             *in_git.entry(git).or_default() += 1;
             continue;
         }
-        let ((word, style), from) = (
-            word(*action),
-            from.as_ref()
-                .map_or(String::new(), |from| format!("{from} -> ")),
-        );
-        lines.push(format!(
-            "{} {from}{path}",
-            out.paint(style, format_args!("{word:10}"))
-        ));
+        let (word, style) = word(*action);
+        let from = from
+            .as_ref()
+            .map_or(String::new(), |it| format!("{it} -> "));
+        lines.push(format!("{} {from}{path}", column(style, word)));
     }
     let folded = in_git.iter().map(|(git, number)| {
-        format!(
-            "{} {git}/ ({})",
-            out.paint(DIM, format_args!("{:10}", "restore")),
-            count(*number, "path")
-        )
+        let (word, paths) = (column(DIM, "restore"), count(*number, "path"));
+        format!("{word} {git}/ ({paths})")
     });
     folded.chain(lines).collect()
 }
@@ -91,25 +78,26 @@ pub fn verbs(report: &RestoreReport) -> [&'static str; 2] {
 
 fn object(purpose: &Purpose) -> String {
     let repository = |name| format!("the repository {name} (--all covers the whole workspace)");
+    let paths = |scope: &[PathName]| match scope {
+        [only] => only.to_string(),
+        _ => count(scope.len(), "path"),
+    };
     match purpose {
         Purpose::Rewind {
             time,
             scope,
             extent,
-        } => match (extent, &scope[..]) {
-            (RestoreScope::Workspace(place), _) => format!("{place} to {time}"),
-            (RestoreScope::Repository(now, None), _) => {
-                format!("{} to {time}", repository(now.to_string()))
-            }
-            (RestoreScope::Repository(now, Some(then)), _) => {
-                format!(
-                    "{} to {time}",
+        } => {
+            let what = match extent {
+                RestoreScope::Workspace(place) => place.to_string(),
+                RestoreScope::Repository(now, None) => repository(now.to_string()),
+                RestoreScope::Repository(now, Some(then)) => {
                     repository(format!("{now}, then called {then}"))
-                )
-            }
-            (RestoreScope::Paths, [only]) => format!("{only} to {time}"),
-            (RestoreScope::Paths, _) => format!("{} to {time}", count(scope.len(), "path")),
-        },
+                }
+                RestoreScope::Paths => paths(scope),
+            };
+            format!("{what} to {time}")
+        }
         Purpose::Undo {
             target,
             extent: RestoreScope::Repository(now, _),
@@ -118,13 +106,7 @@ fn object(purpose: &Purpose) -> String {
             format!("{} in {}", label(target), repository(now.to_string()))
         }
         Purpose::Undo { target, .. } => label(target),
-        Purpose::Restore { scope } => {
-            if let [only] = &scope[..] {
-                only.to_string()
-            } else {
-                count(scope.len(), "path")
-            }
-        }
+        Purpose::Restore { scope } => paths(scope),
         Purpose::Revert { steps, named, .. } => match (&named[..], &steps[..]) {
             ([name], _) if name.noun() != "step" => {
                 format!("{} {name} ({})", name.noun(), count(steps.len(), "step"))
@@ -143,14 +125,9 @@ fn conflict_line(conflict: &ConflictReport) -> String {
 }
 
 fn blocked(out: &mut Out<'_>, conflicts: &[ConflictReport]) {
-    out.styled(
-        RED,
-        format_args!(
-            "Nothing was changed, because of {}:",
-            count(conflicts.len(), "conflict")
-        ),
-    );
-    out.list(conflicts.iter().map(conflict_line));
+    let number = count(conflicts.len(), "conflict");
+    let title = format!("Nothing was changed, because of {number}:");
+    out.section(RED, &title, conflicts.iter().map(conflict_line));
     let sides = "--ours keeps what is there now, and --theirs takes what was there before.";
     match conflicts.iter().map(|conflict| conflict.choice).min() {
         Some(ConflictChoice::SideOrMarkers) => out.line(format_args!(
@@ -165,12 +142,8 @@ fn blocked(out: &mut Out<'_>, conflicts: &[ConflictReport]) {
 }
 
 fn list_commits(out: &mut Out<'_>, commits: &[CommitReport]) {
-    out.list_up_to(
-        LISTED,
-        commits
-            .iter()
-            .map(|commit| format!("{:.10} {}", escape(&commit.id), escape(&commit.subject))),
-    );
+    let line = |it: &CommitReport| format!("{:.10} {}", escape(&it.id), escape(&it.subject));
+    out.list_up_to(LISTED, commits.iter().map(line));
 }
 
 /// What becomes of the commits that a revert's steps made.
@@ -193,22 +166,21 @@ fn cautions_of_purpose(out: &mut Out<'_>, report: &RestoreReport) {
             ..
         } => {
             for step in passed_over.iter().map(label) {
-                let why =
-                    "which only refreshed git's index, wrote caches or appended to ignored files";
-                out.line(format_args!("Passed over {step}, {why}."));
+                out.line(format_args!(
+"Passed over {step}, which only refreshed git's index, wrote caches or appended to ignored files."
+));
             }
             if !appended.is_empty() {
-                let files = few(appended.iter().map(ToString::to_string));
+                let files = few(appended.iter());
                 out.line(format_args!(
                     "What was added to {files} stays; `overlayctl revert STEP` takes it back."
                 ));
             }
             if !also_taken_back.is_empty() {
                 let steps = few(also_taken_back.iter().map(label));
-                out.styled(
-                    YELLOW,
-                    format_args!("This also takes back what was appended by {steps}."),
-                );
+                out.caution(format_args!(
+                    "This also takes back what was appended by {steps}."
+                ));
             }
         }
         Purpose::Revert {
@@ -219,7 +191,7 @@ fn cautions_of_purpose(out: &mut Out<'_>, report: &RestoreReport) {
             ..
         } => {
             if !kept_commits.is_empty() {
-                out.styled(YELLOW, kept_commits_note(report));
+                out.caution(kept_commits_note(report));
                 list_commits(out, kept_commits);
             }
             let settled = if *leaves_markers {
@@ -234,8 +206,7 @@ fn cautions_of_purpose(out: &mut Out<'_>, report: &RestoreReport) {
                 let steps = few(overlaps
                     .iter()
                     .map(|step| format!("{} by {}", label(step), escape(&step.actor))));
-                out.styled(
-                    YELLOW,
+                out.caution(
                     format_args!("Later steps changed the same files, and may depend on what is taken back: {steps}"),
                 );
             }
@@ -247,12 +218,9 @@ fn cautions(out: &mut Out<'_>, report: &RestoreReport) {
     cautions_of_purpose(out, report);
     if !report.lost_commits.is_empty() {
         let commits = count(report.lost_commits.len(), "commit");
-        out.styled(
-            YELLOW,
-            format_args!(
-                "This takes {commits} out of the repository (--keep-git leaves .git alone):"
-            ),
-        );
+        out.caution(format_args!(
+            "This takes {commits} out of the repository (--keep-git leaves .git alone):"
+        ));
         list_commits(out, &report.lost_commits);
     }
     if !report.other_worktrees.is_empty() {
@@ -262,109 +230,67 @@ fn cautions(out: &mut Out<'_>, report: &RestoreReport) {
         ));
     }
     for lock in &report.lock_files {
-        out.styled(
-            YELLOW,
+        out.caution(
             format_args!("{lock} comes back, because git was at work then. Git will not go on until you delete it."),
         );
     }
     if report.actors.len() > 1 && matches!(report.purpose, Purpose::Rewind { .. }) {
-        let actors: Vec<String> = report
-            .actors
-            .iter()
-            .map(|(actor, steps)| format!("{} ({})", escape(actor), count(*steps, "step")))
-            .collect();
-        out.styled(
-            YELLOW,
-            format_args!(
-                "This takes back the work of several actors: {}.",
-                actors.join(", ")
-            ),
-        );
+        let one =
+            |(actor, steps): (_, &usize)| format!("{} ({})", escape(actor), count(*steps, "step"));
+        let actors = joined(report.actors.iter().map(one), ", ");
+        out.caution(format_args!(
+            "This takes back the work of several actors: {actors}."
+        ));
         out.line("To take back only one's: overlayctl revert --actor NAME --since WHEN");
     }
     if report.sessions.len() > 1 && matches!(report.purpose, Purpose::Rewind { .. }) {
-        let sessions = few(report.sessions.iter().map(ToString::to_string));
-        out.styled(YELLOW, format_args!("This takes back the work of the sessions {sessions}. To take back only one: overlayctl revert {}", report.sessions[0]));
+        let sessions = few(report.sessions.iter());
+        out.caution(format_args!("This takes back the work of the sessions {sessions}. To take back only one: overlayctl revert {}", report.sessions[0]));
     }
 }
 
 /// All but the cautions, which are said only once.
 fn consequences(out: &mut Out<'_>, report: &RestoreReport) {
     out.unrestored(&report.unrestored, &report.skipped);
-    if !report.uncovered.is_empty() {
-        out.styled(RED, "These are not taken back:");
-        let paths = report.uncovered.iter();
-        out.list(paths.map(|left| format!("{}: {}", left.path, left.reason)));
-    }
-    if !report.newer_work.is_empty() {
-        out.styled(
-            YELLOW,
-            "These were changed after the plan was made, and were left as they are:",
-        );
-        out.list(report.newer_work.iter().map(ToString::to_string));
-    }
-    if !report.held_open.is_empty() {
-        out.styled(YELLOW, "These programs have restored files open for writing or mapped. Restart them, or they may write their old state back:");
-        let holders = report.held_open.iter();
-        out.list(holders.map(|it| {
-            format!(
-                "pid {} {}: {}",
-                it.pid,
-                escape(&it.name),
-                few(it.paths.iter().map(ToString::to_string))
-            )
-        }));
-    }
+    out.section(RED, "These are not taken back:", &report.uncovered);
+    let title = "These were changed after the plan was made, and were left as they are:";
+    out.section(YELLOW, title, &report.newer_work);
+    let title = "These programs have restored files open for writing or mapped. Restart them, or they may write their old state back:";
+    let holders = report.held_open.iter().map(|it| {
+        let (name, paths) = (escape(&it.name), few(it.paths.iter()));
+        format!("pid {} {name}: {paths}", it.pid)
+    });
+    out.section(YELLOW, title, holders);
     if !report.unlabelled.is_empty() {
-        let paths = few(report.unlabelled.iter().map(ToString::to_string));
+        let paths = few(report.unlabelled.iter());
         out.line(format_args!(
             "The SELinux label of {paths} could not be set; `restorecon` gives the usual one."
         ));
     }
-    if !report.elsewhere.is_empty() {
-        out.line("What was done elsewhere stays; --outside takes it back:");
-        out.list(super::log::elsewhere_lines(out, &report.elsewhere));
-    }
+    let title = "What was done elsewhere stays; --outside takes it back:";
+    out.section(PLAIN, title, elsewhere_lines(out, &report.elsewhere));
     let outside = &report.outside;
-    if !outside.changes.is_empty() {
-        out.line(if outside.included {
-            "Outside the mount:"
-        } else {
-            "These also differ from what hooks saved outside the mount; --outside puts them back:"
-        });
-        out.list(
-            outside
-                .changes
-                .iter()
-                .map(|change| format!("{:10} {}", word(change.action).0, change.path)),
-        );
-    }
-    if !outside.irreversible.is_empty() {
-        out.styled(
-            if outside.included { RED } else { YELLOW },
-            "No restore can take this back:",
-        );
-        out.list(outside.irreversible.iter().map(escape));
-    }
-    if !outside.unrestored.is_empty() && outside.included {
-        out.styled(RED, "Cannot be restored outside the mount:");
-        out.list(
-            outside
-                .unrestored
-                .iter()
-                .map(|left| format!("{}: {}", left.path, left.reason)),
-        );
+    let (title, style) = if outside.included {
+        ("Outside the mount:", RED)
+    } else {
+        let title =
+            "These also differ from what hooks saved outside the mount; --outside puts them back:";
+        (title, YELLOW)
+    };
+    let line = |change: &RestoredPath| format!("{:10} {}", word(change.action).0, change.path);
+    out.section(PLAIN, title, outside.changes.iter().map(line));
+    let irreversible = outside.irreversible.iter().map(escape);
+    out.section(style, "No restore can take this back:", irreversible);
+    if outside.included {
+        let title = "Cannot be restored outside the mount:";
+        out.section(RED, title, &outside.unrestored);
     }
 }
 
 /// What would be done. A dry run lists every path.
 pub fn plan(out: &mut Out<'_>, report: &RestoreReport) {
-    out.line(format_args!(
-        "{} {}: {}",
-        verbs(report)[0],
-        object(&report.purpose),
-        tally(&report.changes)
-    ));
+    let ([verb, _], object) = (verbs(report), object(&report.purpose));
+    out.line(format_args!("{verb} {object}: {}", tally(report)));
     out.list_up_to(
         if report.dry_run { usize::MAX } else { LISTED },
         lines(out, &report.changes, !report.dry_run),
@@ -395,9 +321,9 @@ pub fn result(out: &mut Out<'_>, report: &RestoreReport, was_shown: bool) {
     match report.step.filter(|_| !report.changes.is_empty()) {
         Some(step) => out.line(format_args!(
             "{done} {object}: {}. This is step {step}.",
-            tally(&report.changes)
+            tally(report)
         )),
-        None => out.line(format_args!("{verb} {object}: {}.", tally(&[]))),
+        None => out.line(format_args!("{verb} {object}: {NO_CHANGES}.")),
     }
     if !was_shown {
         cautions(out, report);
@@ -405,10 +331,7 @@ pub fn result(out: &mut Out<'_>, report: &RestoreReport, was_shown: bool) {
     consequences(out, report);
     if report.step.is_some()
         && (!report.changes.is_empty() || reaches_outside)
-        && matches!(
-            report.purpose,
-            Purpose::Rewind { .. } | Purpose::Restore { .. }
-        )
+        && report.purpose.goes_back_in_time()
     {
         out.line("To take it back: overlayctl undo");
     }

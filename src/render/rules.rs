@@ -3,18 +3,17 @@
 use super::log::clock;
 use super::{Out, Render, count};
 use crate::api::{
-    AddedRule, Explanation, ListedRule, PathTreatment, ProposedRule, RemovedRule, SuggestedRule,
-    show_size,
+    ChangedRule, Explanation, ListedRule, PathTreatment, ProposedRule, SuggestedRule, show_size,
 };
 use crate::sys::{escape, quoted};
 
-impl Render for AddedRule {
+fn spelled(rule: &ChangedRule) -> String {
+    format!("{} {}", rule.action.word(), escape(&rule.pattern))
+}
+
+impl Render for ChangedRule {
     fn render(&self, out: &mut Out<'_>) {
-        out.line(format_args!(
-            "Added: {} {}",
-            self.action.word(),
-            escape(&self.pattern)
-        ));
+        out.line(format_args!("Added: {}", spelled(self)));
         if let Some(freed) = self.freed {
             out.line(format_args!(
                 "Room was short, so the history of skipped paths was dropped. That freed {}.",
@@ -24,15 +23,11 @@ impl Render for AddedRule {
     }
 }
 
-impl Render for Vec<RemovedRule> {
+impl Render for Vec<ChangedRule> {
     fn render(&self, out: &mut Out<'_>) {
-        self.iter().for_each(|rule| {
-            out.line(format_args!(
-                "Removed: {} {}",
-                rule.action.word(),
-                escape(&rule.pattern)
-            ))
-        });
+        for rule in self {
+            out.line(format_args!("Removed: {}", spelled(rule)));
+        }
     }
 }
 
@@ -40,10 +35,7 @@ impl Render for Vec<ListedRule> {
     fn render(&self, out: &mut Out<'_>) {
         let width = self
             .iter()
-            .map(|rule| rule.action.word().len())
-            .max()
-            .unwrap_or(0)
-            .max(8);
+            .fold(8, |width, rule| rule.action.word().len().max(width));
         for rule in self {
             let used = rule.last_used.map_or("never used".into(), |last| {
                 format!("{}, last at {}", count(rule.hits, "hit"), clock(last))
@@ -114,31 +106,22 @@ impl Render for Vec<SuggestedRule> {
 
 impl std::fmt::Display for ProposedRule {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(
-            f,
-            "{} {}",
-            if self.action == "never" {
-                "never save, outside the mount,"
-            } else {
-                self.action
-            },
-            escape(&self.pattern)
-        )
+        let action = match self.action {
+            "never" => "never save, outside the mount,",
+            action => action,
+        };
+        write!(f, "{action} {}", escape(&self.pattern))
     }
 }
 
 impl Render for Vec<ProposedRule> {
     fn render(&self, out: &mut Out<'_>) {
-        self.iter().for_each(|rule| {
-            out.line(format_args!(
-                "{}: {rule}",
-                if rule.added {
-                    "Added"
-                } else {
-                    "Proposed (--yes adds it)"
-                }
-            ))
-        });
+        for rule in self {
+            match rule.added {
+                true => out.line(format_args!("Added: {rule}")),
+                false => out.line(format_args!("Proposed (--yes adds it): {rule}")),
+            }
+        }
         if self.is_empty() {
             out.line("The judge found no rule in that.");
         }

@@ -1,9 +1,9 @@
 //! `status` and `doctor`.
 
 use super::maintenance::drill_result;
-use super::{GREEN, Out, RED, Render, YELLOW, count};
+use super::{GREEN, Out, PLAIN, RED, Render, YELLOW, count, only_if};
 use crate::api::{
-    Finding, GapCause, GapReport, RecordingReport, Severity, StatusReport, show_size,
+    Finding, GapCause, GapReport, RecordingReport, Severity, StatusReport, UsageReport, show_size,
 };
 
 const GAPS_SHOWN: usize = 3;
@@ -12,11 +12,7 @@ fn gaps(out: &mut Out<'_>, gaps: &[GapReport]) {
     if gaps.is_empty() {
         return;
     }
-    let latest = if gaps.len() > GAPS_SHOWN {
-        "; the latest"
-    } else {
-        ""
-    };
+    let latest = only_if(gaps.len() > GAPS_SHOWN, "; the latest");
     out.line(format_args!(
         "Gaps       {} when changes could go unseen{latest}:",
         count(gaps.len(), "time")
@@ -73,12 +69,9 @@ impl Render for StatusReport {
         ));
         gaps(out, &self.gaps);
         super::backup::baseline(out, &self.baseline);
-        self.backups.iter().for_each(|backup| {
-            out.line(format_args!(
-                "Backup     {}",
-                super::backup::backup_line(backup)
-            ))
-        });
+        for backup in self.backups.iter().map(super::backup::backup_line) {
+            out.line(format_args!("Backup     {backup}"));
+        }
         if let Some(drill) = &self.last_drill {
             out.line(format_args!(
                 "Last drill {}: {}",
@@ -87,45 +80,27 @@ impl Render for StatusReport {
             ));
         }
         self.warnings.iter().for_each(|warning| out.warn(warning));
-        for (title, paths) in [
-            (
-                "These deleted files gave their space back, and cannot be restored:",
-                &self.given_back,
-            ),
-            ("What takes the most room:", &self.largest),
-        ] {
-            if !paths.is_empty() {
-                out.line(title);
-                out.list(
-                    paths
-                        .iter()
-                        .map(|usage| format!("{:>11}  {}", show_size(usage.bytes), usage.path)),
-                );
-            }
-        }
+        let line = |it: &UsageReport| format!("{:>11}  {}", show_size(it.bytes), it.path);
+        let title = "These deleted files gave their space back, and cannot be restored:";
+        out.section(PLAIN, title, self.given_back.iter().map(line));
+        let title = "What takes the most room:";
+        out.section(PLAIN, title, self.largest.iter().map(line));
     }
 }
 
 impl Render for Vec<Finding> {
     fn render(&self, out: &mut Out<'_>) {
-        for Finding {
-            check,
-            status,
-            detail,
-            fix,
-        } in self
-        {
-            let (word, style) = match status {
+        for finding in self {
+            let (word, style) = match finding.status {
                 Severity::Ok => ("ok", GREEN),
                 Severity::Note => ("note", YELLOW),
                 Severity::Problem => ("problem", RED),
             };
-            out.line(format_args!(
-                "{} {check}: {detail}",
-                out.paint(style, format_args!("{word:7}"))
-            ));
-            fix.iter()
-                .for_each(|fix| out.line(format_args!("        fix: {fix}")));
+            let word = out.paint(style, format_args!("{word:7}"));
+            out.line(format_args!("{word} {}: {}", finding.check, finding.detail));
+            if let Some(fix) = &finding.fix {
+                out.line(format_args!("        fix: {fix}"));
+            }
         }
     }
 }

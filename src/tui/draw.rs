@@ -63,21 +63,20 @@ pub fn draw(frame: &mut Frame<'_>, review: &Review<'_>) {
     list(frame, review, Pane::Files, " Files ", rows.collect(), files);
     diff(frame, review, bottom);
 
-    let line = match &review.message {
-        _ if review.typed.is_some() => format!(
-            "Search prompts, commands, paths and changed lines: {}▏",
-            escape(review.typed.as_deref().unwrap_or_default())
-        )
-        .into(),
+    let line = match (&review.typed, &review.message) {
+        (Some(typed), _) => {
+            let typed = escape(typed);
+            format!("Search prompts, commands, paths and changed lines: {typed}▏").into()
+        }
         _ if review.is_asking => format!("Reject {}? [y/n]", review.subject())
             .bold()
             .yellow(),
-        Some(message) => message.clone().bold(),
-        None if review.list.rows.is_empty() && !review.list.query.is_empty() => {
+        (_, Some(message)) => message.clone().bold(),
+        _ if review.list.rows.is_empty() && !review.list.query.is_empty() => {
             "Nothing matches.   Esc list all   q quit".dim()
         }
-        None if review.list.rows.is_empty() => "There are no steps yet.   r reload   q quit".dim(),
-        None => KEYS.dim(),
+        _ if review.list.rows.is_empty() => "There are no steps yet.   r reload   q quit".dim(),
+        _ => KEYS.dim(),
     };
     frame.render_widget(Line::from(line), status);
 }
@@ -109,54 +108,32 @@ fn list(
         .block(block(review, pane, title))
         .highlight_style(highlight)
         .highlight_symbol("> ");
-    frame.render_stateful_widget(
-        list,
-        area,
-        &mut ListState::default().with_selected(Some(review.selected[pane as usize])),
-    );
+    let mut state = ListState::default().with_selected(Some(review.selected[pane as usize]));
+    frame.render_stateful_widget(list, area, &mut state);
 }
 
 fn diff(frame: &mut Frame<'_>, review: &Review<'_>, area: Rect) {
     let hunks = || review.diff.hunks().enumerate();
-    let headers = review
-        .diff
-        .patches
-        .iter()
-        .filter(|patch| patch.hunks.is_empty())
-        .flat_map(|patch| &patch.header[1..]);
+    let without_lines = review.diff.patches.iter().filter(|it| it.hunks.is_empty());
+    let headers = without_lines.flat_map(|patch| &patch.header[1..]);
     let notes = review
         .diff
         .remark
         .iter()
         .chain(headers)
-        .map(|note| Line::from(note.clone().dim()));
+        .map(|it| Line::from(it.clone().dim()));
     let lines = hunks().skip(review.selected[2]).flat_map(|(number, hunk)| {
-        let bar = move || {
-            Span::from(
-                if review.focus == Pane::Hunks && number == review.selected[2] {
-                    "▌"
-                } else {
-                    " "
-                },
-            )
-            .cyan()
-        };
+        let is_selected = review.focus == Pane::Hunks && number == review.selected[2];
+        let bar = move || if is_selected { "▌" } else { " " }.cyan();
         let body = hunk.lines().map(move |(sign, line)| {
-            let text = format!(
-                "{}{}",
-                char::from(sign),
-                visible(line).replace('\t', "    ")
-            );
-            Line::from(vec![
-                bar(),
-                if sign == b'+' {
-                    text.green()
-                } else if sign == b'-' {
-                    text.red()
-                } else {
-                    text.into()
-                },
-            ])
+            let line = visible(line).replace('\t', "    ");
+            let text = format!("{}{line}", char::from(sign));
+            let text = match sign {
+                b'+' => text.green(),
+                b'-' => text.red(),
+                _ => text.into(),
+            };
+            Line::from(vec![bar(), text])
         });
         std::iter::once(Line::from(vec![bar(), hunk.header().cyan()])).chain(body)
     });

@@ -8,8 +8,8 @@ use std::collections::BTreeSet;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyEventKind, KeyModifiers};
 
 use crate::api::{
-    self, ChangeKind, ChangeReport, Diff, DiffOptions, LogOptions, Purpose, Rendered,
-    RevertOptions, StepChoice, StepName, WorkName, Workspace,
+    self, ChangeKind, ChangeReport, Diff, DiffOptions, LogOptions, Rendered, RevertOptions,
+    StepChoice, StepName, WorkName, Workspace,
 };
 use crate::error::{Context, Result};
 use crate::tui::rows::Rows;
@@ -113,10 +113,9 @@ impl Review<'_> {
             return Ok(());
         }
         if std::mem::take(&mut self.is_asking) {
-            return if key == KeyCode::Char('y') {
-                self.reject()
-            } else {
-                Ok(())
+            return match key {
+                KeyCode::Char('y') => self.reject(),
+                _ => Ok(()),
             };
         }
         match key {
@@ -137,17 +136,15 @@ impl Review<'_> {
             KeyCode::Down | KeyCode::Char('j') => return self.select(1),
             KeyCode::Up | KeyCode::Char('k') => return self.select(-1),
             KeyCode::Tab | KeyCode::Enter | KeyCode::Right | KeyCode::Char('l') => {
-                self.focus = if self.focus == Pane::Steps {
-                    Pane::Files
-                } else {
-                    Pane::Hunks
+                self.focus = match self.focus {
+                    Pane::Steps => Pane::Files,
+                    _ => Pane::Hunks,
                 }
             }
             KeyCode::BackTab | KeyCode::Esc | KeyCode::Left | KeyCode::Char('h') => {
-                self.focus = if self.focus == Pane::Hunks {
-                    Pane::Files
-                } else {
-                    Pane::Steps
+                self.focus = match self.focus {
+                    Pane::Hunks => Pane::Files,
+                    _ => Pane::Steps,
                 }
             }
             KeyCode::PageDown | KeyCode::Char(' ') => {
@@ -180,9 +177,12 @@ impl Review<'_> {
     }
 
     fn is_in_git(&self) -> bool {
-        self.files
-            .get(self.selected[1])
+        self.file()
             .is_some_and(|file| file.change.paths().any(|path| path.in_git_dir()))
+    }
+
+    fn file(&self) -> Option<&File> {
+        self.files.get(self.selected[1])
     }
 
     fn rows(&self, pane: Pane) -> usize {
@@ -228,35 +228,24 @@ impl Review<'_> {
             includes_git: true,
             ..DiffOptions::default()
         };
-        let known = self
-            .changes
-            .take()
-            .filter(|(known, _)| *known == step)
-            .map(|(_, diff)| diff);
-        let (_, diff) = self.changes.insert((
-            step,
-            known.map_or_else(|| api::diff(self.workspace, &options), Ok)?,
-        ));
+        let diff = match self.changes.take() {
+            Some((known, diff)) if known == step => diff,
+            _ => api::diff(self.workspace, &options)?,
+        };
+        let (_, diff) = self.changes.insert((step, diff));
         let files = diff.entries().enumerate().map(|(at, entry)| File {
             change: entry.report(),
             is_edit: entry.is_edit(),
             entry: at,
         });
         self.files = files.filter(|file| !file.change.is_dir).collect();
-        self.files.sort_by_key(|File { change, .. }| {
-            (
-                change.path.in_git_dir(),
-                change.change != ChangeKind::Deleted,
-            )
-        });
-        let entry = self
-            .files
-            .get(self.selected[1])
-            .and_then(|file| diff.entries().nth(file.entry));
-        self.diff = entry
-            .map(|entry| entry.patch())
-            .transpose()?
-            .unwrap_or_default();
+        let order = |it: &ChangeReport| (it.path.in_git_dir(), it.change != ChangeKind::Deleted);
+        self.files.sort_by_key(|file| order(&file.change));
+        let file = self.files.get(self.selected[1]);
+        self.diff = match file.and_then(|file| diff.entries().nth(file.entry)) {
+            Some(entry) => entry.patch()?,
+            None => Rendered::default(),
+        };
         Ok(())
     }
 
@@ -282,7 +271,7 @@ impl Review<'_> {
         let Some(id) = self.work() else {
             return String::new();
         };
-        match (self.focus, self.files.get(self.selected[1])) {
+        match (self.focus, self.file()) {
             (Pane::Files, Some(file)) => format!("what {id} did to {}", file.change.path),
             (Pane::Hunks, Some(file)) => format!(
                 "hunk {} of {} in {id}",
@@ -305,11 +294,7 @@ impl Review<'_> {
         let Some((_, diff)) = &self.changes else {
             return Ok(());
         };
-        if let Some(file) = self
-            .files
-            .get(self.selected[1])
-            .filter(|_| self.focus != Pane::Steps)
-        {
+        if let Some(file) = self.file().filter(|_| self.focus != Pane::Steps) {
             // A file that was created or deleted is one hunk.
             let hunk = self.diff.hunks().nth(self.selected[2]);
             let hunks = (self.focus == Pane::Hunks && file.is_edit)
@@ -324,12 +309,10 @@ impl Review<'_> {
         let prepared =
             api::prepare_revert(self.workspace, &options).inspect_err(|_| _ = self.reload())?;
         let report = api::commit(self.workspace, prepared, &|_, _| ())?;
-        let conflict = if let Purpose::Revert { conflicts, .. } = &report.purpose {
-            conflicts.first()
-        } else {
-            None
-        };
-        let obstacle = conflict
+        let obstacle = report
+            .purpose
+            .conflicts()
+            .first()
             .map(|it| (&it.path, &it.reason))
             .or(report.unrestored.first().map(|it| (&it.path, &it.reason)));
         let rest = report.uncovered.first().map_or(String::new(), |left| {

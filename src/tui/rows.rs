@@ -47,15 +47,9 @@ pub struct Rows {
 }
 
 fn mentions(step: &StepReport, query: &str) -> bool {
-    let texts = step
-        .prompt
-        .iter()
-        .chain([&step.command])
-        .cloned()
-        .chain(step.paths.iter().map(ToString::to_string));
-    texts
-        .into_iter()
-        .any(|text| text.to_lowercase().contains(&query.to_lowercase()))
+    let has_it = |text: &String| text.to_lowercase().contains(&query.to_lowercase());
+    step.prompt.iter().chain([&step.command]).any(has_it)
+        || step.paths.iter().any(|path| has_it(&path.to_string()))
 }
 
 impl Rows {
@@ -78,10 +72,9 @@ impl Rows {
     /// Has the next `load` read a page more. Returns whether there may be one.
     pub fn extend(&mut self) -> bool {
         let is_full = self.query.is_empty() && self.options.limit == Some(self.steps.len());
-        self.options.limit = self
-            .options
-            .limit
-            .map(|limit| limit + if is_full { PAGE } else { 0 });
+        if is_full {
+            self.options.limit = Some(self.steps.len() + PAGE);
+        }
         is_full
     }
 
@@ -89,18 +82,11 @@ impl Rows {
         if self.query.is_empty() {
             self.steps = api::log(workspace, &self.options)?.steps()?;
         } else {
-            let all = LogOptions {
-                limit: Some(0),
-                ..self.options.clone()
-            };
-            let in_lines = api::log(
-                workspace,
-                &LogOptions {
-                    search: Some(self.query.clone().into_bytes()),
-                    ..all.clone()
-                },
-            )?
-            .steps()?;
+            let mut all = self.options.clone();
+            all.limit = Some(0);
+            let mut search = all.clone();
+            search.search = Some(self.query.clone().into());
+            let in_lines = api::log(workspace, &search)?.steps()?;
             let in_lines: HashSet<_> = in_lines.iter().map(|step| step.id).collect();
             self.steps = api::log(workspace, &all)?.steps()?;
             self.steps
@@ -119,12 +105,10 @@ impl Rows {
 
     fn arrange(&mut self) {
         let mut by_prompt = HashMap::<WorkName, Vec<&StepReport>>::new();
-        for (id, step) in self
-            .steps
-            .iter()
-            .filter_map(|step| Some((step.prompt_id?, step)))
-        {
-            by_prompt.entry(id).or_default().push(step);
+        for step in &self.steps {
+            if let Some(id) = step.prompt_id {
+                by_prompt.entry(id).or_default().push(step);
+            }
         }
         self.rows.clear();
         for step in &self.steps {
@@ -143,12 +127,9 @@ impl Rows {
                 is_open: Some(is_open),
                 ..ReviewRow::of(members[members.len() - 1], None)
             });
-            self.rows.extend(
-                members
-                    .iter()
-                    .filter(|_| is_open)
-                    .map(|member| ReviewRow::of(member, Some(id))),
-            );
+            for member in members.iter().filter(|_| is_open) {
+                self.rows.push(ReviewRow::of(member, Some(id)));
+            }
         }
     }
 }

@@ -73,10 +73,13 @@ impl AccessCheck {
             .rsplit_once(':')
             .filter(|(_, port)| port.parse::<u16>().is_ok())
             .map_or(host, |(name, _)| name);
-        let (secret, page) = path
-            .trim_start_matches('/')
-            .split_once('/')
-            .unwrap_or((path.trim_start_matches('/'), "/"));
+        let path = path.trim_start_matches('/');
+        let (secret, page) = path.split_once('/').unwrap_or((path, "/"));
+        let takes_ticket = || {
+            let is_good =
+                |ticket: &mut String| is_same(secret, ticket) && !has_strangers(self.port);
+            self.ticket.lock().take_if(is_good).is_some()
+        };
         match text(header::ORIGIN) {
             _ if !HOSTS.contains(&name) => {
                 Admission::Refused("This server answers only to localhost.")
@@ -90,14 +93,7 @@ impl AccessCheck {
             // Without its last slash, the page's relative links would lose the secret.
             _ if is_same(secret, &self.secret) && page == "/" => Admission::Ticket,
             _ if is_same(secret, &self.secret) => Admission::Page,
-            _ if self
-                .ticket
-                .lock()
-                .take_if(|ticket| is_same(secret, ticket) && !has_strangers(self.port))
-                .is_some() =>
-            {
-                Admission::Ticket
-            }
+            _ if takes_ticket() => Admission::Ticket,
             _ => Admission::Refused(
                 "Open the whole address that `overlayctl ui` printed. It is a new one at each start.",
             ),

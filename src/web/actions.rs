@@ -10,8 +10,8 @@ use super::page::{self, PageAnswer};
 use super::visit::Visit;
 use crate::api::{
     self, Breadth, Completion, HunkId, OnConflict, PathAction, PathName, Prepared, Purpose, Report,
-    RestoreOptions, RestoreReport, RevertOptions, RewindOptions, Shown, StepChoice, WorkName,
-    Workspace,
+    RestoreOptions, RestoreReport, RestoredPath, RevertOptions, RewindOptions, Shown, StepChoice,
+    WorkName, Workspace,
 };
 use crate::error::Result;
 use crate::render::{self, count};
@@ -28,17 +28,11 @@ struct PlannedRestore {
 }
 
 fn command_line(dir: &Path, words: &[&str], paths: &[PathBuf]) -> String {
-    let words = words.iter().filter(|word| !word.is_empty()).map(quoted);
-    let paths = (!paths.is_empty())
-        .then(|| "--".to_owned())
-        .into_iter()
-        .chain(paths.iter().map(quoted));
-    ["overlayctl".into(), "-C".into(), quoted(dir)]
-        .into_iter()
-        .chain(words)
-        .chain(paths)
-        .collect::<Vec<_>>()
-        .join(" ")
+    let mut line = vec![format!("overlayctl -C {}", quoted(dir))];
+    line.extend(words.iter().filter(|word| !word.is_empty()).map(quoted));
+    line.extend((!paths.is_empty()).then(|| "--".into()));
+    line.extend(paths.iter().map(quoted));
+    line.join(" ")
 }
 
 fn paths(report: &RestoreReport) -> Markup {
@@ -47,20 +41,14 @@ fn paths(report: &RestoreReport) -> Markup {
         .changes
         .iter()
         .filter(|_| report.outside.included);
-    let (folded, own): (Vec<_>, Vec<_>) =
-        report.changes.iter().chain(outside).partition(|change| {
-            change.path.in_git_dir()
-                || change
-                    .path
-                    .0
-                    .parent()
-                    .into_iter()
-                    .flatten()
-                    .any(crate::policy::is_regenerable_name)
-        });
+    let is_folded = |RestoredPath { path, .. }: &&RestoredPath| {
+        let mut dirs = path.0.parent().into_iter().flatten();
+        path.in_git_dir() || dirs.any(crate::policy::is_regenerable_name)
+    };
+    let (folded, own): (Vec<_>, Vec<_>) = report.changes.iter().chain(outside).partition(is_folded);
     html! {
         @if !own.is_empty() || !folded.is_empty() {
-            div.subheading { h2 { (render::restore::tally(&report.changes)) } }
+            div.subheading { h2 { (render::restore::tally(report)) } }
             section.card {
                 @for change in own.iter().take(PATHS_LISTED) {
                     @let (word, class) = match change.action {
@@ -92,10 +80,8 @@ impl Visit<'_> {
     fn plan(&self) -> Result<PlannedRestore> {
         let dir = self.query.path("dir");
         let dir = dir.as_deref().unwrap_or(self.workspace.place());
-        let (workspace, paths) = (
-            Workspace::open(dir)?,
-            Vec::from_iter(self.query.path("path")),
-        );
+        let workspace = Workspace::open(dir)?;
+        let paths = Vec::from_iter(self.query.path("path"));
         let named = paths.first().map(|path| PathName(path.clone()).to_string());
         let (title, command, prepared) = match self.query.text("do") {
             Some("revert") => {
@@ -202,13 +188,10 @@ impl Visit<'_> {
                 .without("stamp")
                 .without("undo")
         };
-        let (conflicts, kept) = match &report.purpose {
-            Purpose::Revert {
-                conflicts,
-                kept_commits,
-                ..
-            } => (&conflicts[..], &kept_commits[..]),
-            _ => (&[][..], &[][..]),
+        let conflicts = report.purpose.conflicts();
+        let kept = match &report.purpose {
+            Purpose::Revert { kept_commits, .. } => &kept_commits[..],
+            _ => &[],
         };
         html! {
             @if !conflicts.is_empty() {
@@ -256,20 +239,10 @@ impl Visit<'_> {
         }
     }
 
-    fn show_preview(
-        &self,
-        PlannedRestore {
-            prepared,
-            title,
-            command,
-            ..
-        }: PlannedRestore,
-        is_stale: bool,
-    ) -> Result<PageAnswer> {
-        let (report, stamp) = (
-            prepared.preview(),
-            self.app.previews.lock().add(Shown::of(&prepared)),
-        );
+    fn show_preview(&self, planned: PlannedRestore, is_stale: bool) -> Result<PageAnswer> {
+        let (prepared, title, command) = (planned.prepared, planned.title, planned.command);
+        let report = prepared.preview();
+        let stamp = self.app.previews.lock().add(Shown::of(&prepared));
         let main = html! {
             @if is_stale { p.banner.bad role="alert" { "Nothing was changed, because these files changed after that preview. This is the new one." } }
             div.heading {
@@ -285,7 +258,7 @@ impl Visit<'_> {
             div.subheading { h2 { "The same in a terminal" } }
             (page::command(&command))
         };
-        Ok(PageAnswer::Page { title, main })
+        Ok(PageAnswer::Page(title, main))
     }
 
     pub fn preview(&self) -> Result<PageAnswer> {
@@ -298,17 +271,13 @@ impl Visit<'_> {
         if let Some(agent) = &self.app.agent
             && api::own_agent(&self.workspace)?.is_none()
         {
-            return Err(WebError::NoLongerTheAgent {
-                agent: agent.into(),
-            }
-            .into());
+            let agent = agent.into();
+            return Err(WebError::NoLongerTheAgent { agent }.into());
         }
         let action = self.plan()?;
         let is_undo = self.flag("undo") && self.query.text("do") == Some("revert");
-        let shown = self
-            .query
-            .parsed("stamp")
-            .and_then(|stamp| self.app.previews.lock().take(stamp));
+        let stamp = self.query.parsed("stamp");
+        let shown = stamp.and_then(|stamp| self.app.previews.lock().take(stamp));
         let is_stale = match shown {
             Some(shown) => shown.is_outdated(&action.workspace, &action.prepared)?,
             None => !is_undo,
@@ -317,32 +286,25 @@ impl Visit<'_> {
             return self.show_preview(action, is_stale);
         }
         let report = api::commit(&action.workspace, action.prepared, &|_, _| ())?;
-        let done = report
-            .step
-            .filter(|_| !report.rolled_back)
-            .map(|step| self.to("work").and("id", step).with("done", "1"));
-        if let Some(done) = done
-            .as_ref()
-            .filter(|_| report.completion() == Completion::Done && report.newer_work.is_empty())
-        {
-            return Ok(PageAnswer::Redirect(done.to_string()));
+        let done = report.step.filter(|_| !report.rolled_back);
+        let is_whole = report.completion() == Completion::Done && report.newer_work.is_empty();
+        if let Some(step) = done.filter(|_| is_whole) {
+            let page = self.to("work").and("id", step).with("done", "1");
+            return Ok(PageAnswer::Redirect(page.to_string()));
         }
         let main = html! {
             div.heading {
                 div { p.eyebrow { (action.title) } h1 { @if done.is_some() { "Done, but not all of it" } @else { "Nothing was changed" } } }
                 div.actions {
                     a.button href=(Address::like("preview", self.query).without("stamp")) { "Try again" }
-                    @if let Some(step) = report.step.filter(|_| done.is_some()) {
-                        form method="post" action=(self.to("preview").with("do", "revert").and("id", step).with("undo", "1")) { button.primary { "Undo" } }
+                    @if let Some(step) = done {
+                        form method="post" action=(self.action("revert").and("id", step).with("undo", "1")) { button.primary { "Undo" } }
                     }
                 }
             }
             (self.cautions(&report))
             (paths(&report))
         };
-        Ok(PageAnswer::Page {
-            title: action.title,
-            main,
-        })
+        Ok(PageAnswer::Page(action.title, main))
     }
 }

@@ -35,18 +35,10 @@ fn outline(step: &StepReport) -> Markup {
 
 impl Visit<'_> {
     /// Newest first, and whether there are more.
-    pub fn steps(&self, options: LogOptions) -> Result<(Vec<StepReport>, bool)> {
+    pub fn steps(&self, mut options: LogOptions) -> Result<(Vec<StepReport>, bool)> {
         let (mut steps, mut has_more) = (Vec::new(), false);
-        let log = api::log(
-            &self.workspace,
-            &LogOptions {
-                breadth: EVERYWHERE,
-                is_brief: true,
-                hides_refreshes: true,
-                ..options
-            },
-        )?;
-        log.for_each(|item| {
+        (options.breadth, options.is_brief, options.hides_refreshes) = (EVERYWHERE, true, true);
+        api::log(&self.workspace, &options)?.for_each(|item| {
             match item {
                 LogItem::Step(step) => steps.push(*step),
                 LogItem::More => has_more = true,
@@ -71,10 +63,8 @@ impl Visit<'_> {
     fn step_list(&self, steps: &[StepReport]) -> Markup {
         let mut groups: Vec<Vec<&StepReport>> = Vec::new();
         for step in steps {
-            match groups
-                .iter_mut()
-                .find(|group| work_of(group[0]) == work_of(step))
-            {
+            let work = work_of(step);
+            match groups.iter_mut().find(|group| work_of(group[0]) == work) {
                 Some(group) => group.push(step),
                 None => groups.push(vec![step]),
             }
@@ -114,7 +104,7 @@ impl Visit<'_> {
             (self.step_list(&steps))
             @if let Some(oldest) = steps.last().filter(|_| has_more) { nav.pager { a.button href=(self.to("").and("until", oldest.id)) { "Older" } } }
         };
-        Ok(PageAnswer::Page { title: place, main })
+        Ok(PageAnswer::Page(place, main))
     }
 
     pub fn work(&self) -> Result<PageAnswer> {
@@ -132,7 +122,7 @@ impl Visit<'_> {
             ("session", Some(step)) => format!("A session of {}", step.actor),
             _ => "No net change".into(),
         };
-        let revert = self.to("preview").with("do", "revert").and("id", id);
+        let revert = self.action("revert").and("id", id);
         let main = html! {
             @if self.query.text("done").is_some() {
                 form.banner.good method="post" action=(revert.clone().with("undo", "1")) role="status" {
@@ -156,7 +146,7 @@ impl Visit<'_> {
                 }
                 div.actions {
                     a.button href=(self.to("files").with("at", format!("before {id}"))) { "Files before" }
-                    a.button href=(self.to("preview").with("do", "rewind").with("when", format!("before {id}")).with("dir", &place)) { "Rewind to before" }
+                    a.button href=(self.action("rewind").with("when", format!("before {id}")).with("dir", &place)) { "Rewind to before" }
                     a.button.primary href=(revert) { "Revert this " (id.noun()) }
                 }
             }
@@ -172,10 +162,7 @@ impl Visit<'_> {
             }
             (self.changes("work", first.filter(|step| step.session.is_some()).map(|_| &*place))?)
         };
-        Ok(PageAnswer::Page {
-            title: format!("{id} {title}"),
-            main,
-        })
+        Ok(PageAnswer::Page(format!("{id} {title}"), main))
     }
 
     pub fn span(&self) -> Result<PageAnswer> {
@@ -195,15 +182,12 @@ impl Visit<'_> {
                 }
                 div.actions {
                     a.button href=(self.to("files").with("at", &from)) { "Files at its start" }
-                    a.button.primary href=(self.to("preview").with("do", "rewind").with("when", &from)) { "Rewind to its start" }
+                    a.button.primary href=(self.action("rewind").with("when", &from)) { "Rewind to its start" }
                 }
             }
             (self.step_list(&steps))
             (self.changes("span", None)?)
         };
-        Ok(PageAnswer::Page {
-            title: "A span of time".into(),
-            main,
-        })
+        Ok(PageAnswer::Page("A span of time".into(), main))
     }
 }

@@ -70,10 +70,7 @@ pub struct Address {
 
 impl Address {
     pub fn of(page: &'static str) -> Self {
-        Self {
-            page,
-            query: Query::default(),
-        }
+        Self::like(page, &Query::default())
     }
 
     /// Another page, or the same again, with all that `query` says.
@@ -81,6 +78,14 @@ impl Address {
         Self {
             page,
             query: query.clone(),
+        }
+    }
+
+    /// Another page about the workspace that `query` names, if it names one.
+    pub fn beside(page: &'static str, query: &Query) -> Self {
+        match query.get("w") {
+            Some(place) => Self::of(page).with("w", place),
+            None => Self::of(page),
         }
     }
 
@@ -104,13 +109,9 @@ impl std::fmt::Display for Address {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "./{}", self.page)?;
         for (at, (name, value)) in self.query.0.iter().enumerate() {
-            write!(
-                f,
-                "{}{}={}",
-                if at == 0 { '?' } else { '&' },
-                percent_encode(name.as_bytes(), ESCAPED),
-                percent_encode(value.as_bytes(), ESCAPED)
-            )?;
+            let [name, value] =
+                [name.as_bytes(), value.as_bytes()].map(|it| percent_encode(it, ESCAPED));
+            write!(f, "{}{name}={value}", if at == 0 { '?' } else { '&' })?;
         }
         Ok(())
     }

@@ -23,27 +23,18 @@ const MOST_LINES: usize = 1500;
 impl Visit<'_> {
     /// Of the work `id`, or between the instants `from` and `to`.
     fn diff(&self, paths: Vec<PathBuf>) -> Result<Diff> {
-        let (work, text) = (self.query.parsed::<WorkName>("id"), |name| {
-            self.query.text(name).map(str::to_owned)
-        });
-        let (from, to) = if work.is_some() {
-            (String::new(), None)
-        } else {
-            (self.query.required("from")?, text("to"))
+        let mut options = DiffOptions {
+            work: self.query.parsed("id"),
+            paths,
+            hides_refreshes: true,
+            folds_regenerable: true,
+            breadth: EVERYWHERE,
+            ..DiffOptions::default()
         };
-        api::diff(
-            &self.workspace,
-            &DiffOptions {
-                from,
-                to,
-                work,
-                paths,
-                hides_refreshes: true,
-                folds_regenerable: true,
-                breadth: EVERYWHERE,
-                ..DiffOptions::default()
-            },
-        )
+        if options.work.is_none() {
+            (options.from, options.to) = (self.query.required("from")?, self.query.parsed("to"));
+        }
+        api::diff(&self.workspace, &options)
     }
 
     /// The change that `path` names. Some work may have several to one file, and `nth` chooses.
@@ -53,33 +44,25 @@ impl Visit<'_> {
         let mut of_path = diff.entries().filter(|entry| {
             entry.report().paths().any(|own| own.0 == path) && !entry.report().is_dir
         });
-        work(
-            of_path
-                .nth(self.query.parsed("nth").unwrap_or(0))
-                .ok_or(WebError::NoSuchChange {
-                    path: (&path).into(),
-                })?,
-        )
+        match of_path.nth(self.query.parsed("nth").unwrap_or(0)) {
+            Some(entry) => work(entry),
+            None => Err(WebError::NoSuchChange {
+                path: (&path).into(),
+            }
+            .into()),
+        }
     }
 
     /// What lies beyond `own`, which is where an agent worked, is marked.
     pub fn changes(&self, own_page: &'static str, own: Option<&Path>) -> Result<Markup> {
         let diff = self.diff(self.query.path("within").into_iter().collect())?;
         let first = self.query.parsed("first").unwrap_or(0);
-        let mut reports: Vec<_> = diff
-            .entries()
-            .map(|entry| entry.report())
-            .filter(|report| !report.is_dir)
-            .collect();
+        let mut reports = Vec::from_iter(diff.entries().map(|entry| entry.report()));
+        reports.retain(|report| !report.is_dir);
         let is_outside = |path: &Path| {
             own.is_some_and(|own| !self.workspace.place().join(path).starts_with(own))
         };
-        reports.sort_by_key(|report| {
-            (
-                report.change != ChangeKind::Deleted,
-                !is_outside(&report.path.0),
-            )
-        });
+        reports.sort_by_key(|it| (it.change != ChangeKind::Deleted, !is_outside(&it.path.0)));
         let here = Address::like(own_page, self.query).without("done");
         let work = self.query.parsed::<WorkName>("id");
         Ok(html! {
@@ -102,7 +85,7 @@ impl Visit<'_> {
                             @if is_outside(&report.path.0) { span.tag.warn { "outside its repository" } }
                         }
                         a.small href=(self.to("file").with("path", &report.path.0)) { "Versions" }
-                        @if let Some(id) = work { a.small href=(self.to("preview").with("do", "revert").and("id", id).with("path", &report.path.0)) { "Revert file" } }
+                        @if let Some(id) = work { a.small href=(self.action("revert").and("id", id).with("path", &report.path.0)) { "Revert file" } }
                     }
                     div.body { p.note { "Reading…" } }
                 }

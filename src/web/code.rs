@@ -90,15 +90,10 @@ impl Painter {
             starts.push((at.min(text.len()), self.class()));
         }
         starts.dedup_by_key(|(_, class)| *class);
-        let edges = starts
-            .iter()
-            .map(|(at, _)| *at)
-            .chain(marked.iter().flat_map(|range| [range.start, range.end]));
-        let edges: Vec<usize> = edges
-            .chain([text.len()])
-            .collect::<std::collections::BTreeSet<_>>()
-            .into_iter()
-            .collect();
+        let mut edges = Vec::from_iter(starts.iter().map(|(at, _)| *at).chain([text.len()]));
+        edges.extend(marked.iter().flat_map(|range| [range.start, range.end]));
+        edges.sort_unstable();
+        edges.dedup();
         html! {
             @for part in edges.windows(2) {
                 @let class = Some(starts[starts.partition_point(|(at, _)| *at <= part[0]) - 1].1).filter(|class| !class.is_empty());
@@ -120,13 +115,8 @@ fn words(text: &str) -> (Vec<&str>, Vec<usize>) {
         was_letter = is_letter;
     }
     starts.push(text.len());
-    (
-        starts
-            .windows(2)
-            .map(|word| &text[word[0]..word[1]])
-            .collect(),
-        starts,
-    )
+    let words = starts.windows(2).map(|word| &text[word[0]..word[1]]);
+    (words.collect(), starts)
 }
 
 /// The bytes of each line that the other lacks. None, if the two have too little in common.

@@ -32,12 +32,11 @@ struct Stop<'a> {
 fn stops<'a>(steps: &'a [StepReport], mut path: PathName) -> Vec<Stop<'a>> {
     let (mut stops, mut was_there) = (Vec::new(), true);
     for step in steps {
-        let change = step
-            .net
-            .changes
+        let changes = &step.net.changes;
+        let change = changes
             .iter()
-            .find(|change| change.path == path)
-            .or(step.net.changes.first());
+            .find(|it| it.path == path)
+            .or(changes.first());
         path = change.map_or(path, |change| change.path.clone());
         let kind = change.map(|change| change.change);
         stops.push(Stop {
@@ -46,12 +45,8 @@ fn stops<'a>(steps: &'a [StepReport], mut path: PathName) -> Vec<Stop<'a>> {
             path: path.clone(),
             is_there: kind != Some(ChangeKind::Deleted),
         });
-        (path, was_there) = (
-            change
-                .and_then(|change| change.from.clone())
-                .unwrap_or(path),
-            kind != Some(ChangeKind::Added),
-        );
+        path = change.and_then(|it| it.from.clone()).unwrap_or(path);
+        was_there = kind != Some(ChangeKind::Added);
     }
     let when = steps
         .last()
@@ -85,10 +80,7 @@ impl Visit<'_> {
         let first = self.query.parsed("first").unwrap_or(0);
         let listing = api::listing(&self.workspace, when, &dir)?;
         let here = self.to("files").with("path", &dir);
-        let rewind = self
-            .to("preview")
-            .with("do", "rewind")
-            .with("when", listing.time.exact());
+        let rewind = self.action("rewind").with("when", listing.time.exact());
         let main = html! {
             div.heading {
                 div { p.eyebrow { "files as of " (page::time(listing.time)) } (self.crumbs(&dir, when)) }
@@ -118,16 +110,11 @@ impl Visit<'_> {
             }
             (page::pager(&here.with("at", when), first, NAMES_PER_PAGE, listing.names.len()))
         };
-        Ok(PageAnswer::Page {
-            title: PathName(dir).to_string(),
-            main,
-        })
+        Ok(PageAnswer::Page(PathName(dir).to_string(), main))
     }
 
     fn restore(&self, path: &PathName) -> Address {
-        self.to("preview")
-            .with("do", "restore")
-            .with("path", &path.0)
+        self.action("restore").with("path", &path.0)
     }
 
     fn contents(&self, path: &Path, version: &Version, raw: &Address) -> Result<Markup> {
@@ -163,23 +150,16 @@ impl Visit<'_> {
         let named = stops.iter().position(|stop| stop.when == when);
         let then = named.map_or(&path, |at| &stops[at].path);
         let version = api::show(&self.workspace, when, &then.0)?;
-        let at = named.or_else(|| {
-            stops
-                .iter()
-                .position(|stop| stop.step.is_none_or(|step| step.end <= version.time()))
-        });
+        let is_made = |stop: &Stop<'_>| stop.step.is_none_or(|step| step.end <= version.time());
+        let at = named.or_else(|| stops.iter().position(is_made));
         let of = |stop: &Stop<'_>| self.to("file").with("path", &path.0).with("at", &stop.when);
         let newer = at.and_then(|at| stops[..at].iter().rfind(|stop| stop.is_there));
         let older = at.and_then(|at| stops[at + 1..].iter().find(|stop| stop.is_there));
         let raw = self.to("raw").with("path", &then.0).with("at", when);
         let here = self.to("file").with("path", &path.0).with("at", when);
-        let compare = |other: &Stop<'_>, is_older: bool| {
-            let (from, to) = if is_older {
-                (&*other.when, when)
-            } else {
-                (when, &*other.when)
-            };
-            here.clone().with("from", from).with("to", to)
+        let compare = |other: &Stop<'_>, is_older: bool| match is_older {
+            true => here.clone().with("from", &other.when).with("to", when),
+            false => here.clone().with("from", when).with("to", &other.when),
         };
         let body = match self.query.text("from") {
             None => self.contents(&then.0, &version, &raw)?,
@@ -222,10 +202,7 @@ impl Visit<'_> {
                 section.card { @if self.query.text("from").is_some() { div.place { span { (self.query.text("from").unwrap_or_default()) " → " (self.query.text("to").unwrap_or("now")) } a.small href=(here) { "Whole file" } } } (body) }
             }
         };
-        Ok(PageAnswer::Page {
-            title: path.to_string(),
-            main,
-        })
+        Ok(PageAnswer::Page(path.to_string(), main))
     }
 
     pub fn raw(&self) -> Result<PageAnswer> {
@@ -237,15 +214,11 @@ impl Visit<'_> {
     }
 
     pub fn deleted_files(&self) -> Result<Vec<DeletedFile>> {
-        Ok(api::deleted(
-            &self.workspace,
-            &LogOptions {
-                breadth: EVERYWHERE,
-                limit: Some(0),
-                ..LogOptions::default()
-            },
-        )?
-        .files)
+        let options = LogOptions {
+            breadth: EVERYWHERE,
+            ..LogOptions::default()
+        };
+        Ok(api::deleted(&self.workspace, &options)?.files)
     }
 
     pub fn deleted_row(&self, file: &DeletedFile) -> Markup {
@@ -271,9 +244,6 @@ impl Visit<'_> {
             }
             (page::pager(&self.to("deleted"), first, NAMES_PER_PAGE, files.len()))
         };
-        Ok(PageAnswer::Page {
-            title: "Deleted files".into(),
-            main,
-        })
+        Ok(PageAnswer::Page("Deleted files".into(), main))
     }
 }

@@ -58,11 +58,8 @@ impl Known {
         let workspace = Workspace::open(&listed.workspace.0)?;
         api::update_timeline(&workspace, &mut self.steps, patience)?;
         // A long history's first answer does not wait for this too.
-        if let Some((.., status @ Value::Null)) = self
-            .status
-            .as_mut()
-            .filter(|_| !(is_first && self.steps.is_partial))
-        {
+        let is_hurried = is_first && self.steps.is_partial;
+        if !is_hurried && let Some((.., status @ Value::Null)) = &mut self.status {
             *status = describe(&workspace)?;
         }
         self.trouble = None;
@@ -80,26 +77,18 @@ impl Overview {
         for listed in &all {
             let known = self.0.entry(listed.workspace.0.clone()).or_default();
             if let Err(err) = known.update(listed, PATIENCE.saturating_sub(began.elapsed())) {
-                let failure = err.into_message();
-                known.trouble = Some(format!("{}; {}", failure.cause, failure.hint));
+                known.trouble = Some(err.into_message().to_string());
             }
         }
         let now = crate::sys::Timestamp::now().0 as f64 / 1e6;
-        let works: Vec<_> = self
+        let works = self
             .0
             .values()
-            .filter_map(|known| known.steps.latest_work(USUAL_SPAN))
-            .collect();
-        let end = works
-            .iter()
-            .map(|work| work.1)
-            .reduce(f64::max)
-            .unwrap_or(now);
-        let start = works
-            .iter()
-            .filter(|work| work.1 >= end - USUAL_SPAN)
-            .map(|work| work.0)
-            .fold(end - 5000.0, f64::min);
+            .filter_map(|known| known.steps.latest_work(USUAL_SPAN));
+        let (starts, ends): (Vec<_>, Vec<_>) = works.unzip();
+        let end = ends.iter().copied().reduce(f64::max).unwrap_or(now);
+        let recent = std::iter::zip(starts, ends).filter(|work| work.1 >= end - USUAL_SPAN);
+        let start = recent.map(|work| work.0).fold(end - 5000.0, f64::min);
         let margin = (end - start) * 0.04;
         let (from, to) = query
             .parsed("from")
@@ -110,15 +99,13 @@ impl Overview {
             (to - from) / query.parsed::<f64>("width").unwrap_or(1000.0).max(100.0) * GRAIN_PIXELS;
         let workspace = |listed: &ListedWorkspace| {
             let (known, place) = (&self.0[&listed.workspace.0], &listed.workspace.0);
+            let word = quoted(place);
             let next = match listed.state {
                 MountState::Mounted => None,
                 MountState::Dead | MountState::Unmounted => {
-                    Some(format!("overlayctl mount {}", quoted(place)))
+                    Some(format!("overlayctl mount {word}"))
                 }
-                MountState::Missing => Some(format!(
-                    "overlayctl -C {} export WHEN NEW_DIR",
-                    quoted(place)
-                )),
+                MountState::Missing => Some(format!("overlayctl -C {word} export WHEN NEW_DIR")),
             };
             json!({
                 "name": super::page::short(place),

@@ -23,10 +23,8 @@ const KEYS: [(&str, &str); 8] = [
 
 /// What a request is answered with.
 pub enum PageAnswer {
-    Page {
-        title: String,
-        main: Markup,
-    },
+    /// Its title, and its main part.
+    Page(String, Markup),
     /// A part of a page, for the script to put in.
     Fragment(Markup),
     Json(serde_json::Value),
@@ -51,12 +49,7 @@ pub fn picture_type(path: &Path) -> Option<&'static str> {
 }
 
 pub fn frame(title: &str, query: &Query, main: Markup) -> Markup {
-    let place = query.path("w");
-    let to = |page| {
-        place
-            .iter()
-            .fold(Address::of(page), |address, place| address.with("w", place))
-    };
+    let to = |page| Address::beside(page, query);
     html! {
         (DOCTYPE)
         html lang="en" {
@@ -115,10 +108,7 @@ pub fn prose(text: &str) -> Markup {
 }
 
 pub fn failure(failure: &ErrorMessage, query: &Query) -> Markup {
-    let back = query
-        .path("w")
-        .iter()
-        .fold(Address::of(""), |address, place| address.with("w", place));
+    let back = Address::beside("", query);
     html! {
         div.empty #failure role="alert" {
             h1 { "That did not work" }
@@ -138,10 +128,7 @@ pub fn welcome() -> PageAnswer {
             p { "Or without root, one project: " code { "overlayctl init DIR" } }
         }
     };
-    PageAnswer::Page {
-        title: "Welcome".into(),
-        main,
-    }
+    PageAnswer::Page("Welcome".into(), main)
 }
 
 pub fn command(line: &str) -> Markup {

@@ -22,7 +22,7 @@ use crate::error::Result;
 /// A saved file that is opened by itself runs nothing, and is of no origin.
 const FILE_POLICY: &str = "sandbox; default-src 'none'; style-src 'unsafe-inline'";
 
-/// Every address begins with the secret, which `Access` has checked before a route is taken.
+/// Every address begins with the secret, which `AccessCheck` has checked before a route is taken.
 pub fn router(app: Arc<App>) -> Router {
     let asset = |kind: &'static str, text: &'static str| {
         get(move || async move { ([(header::CONTENT_TYPE, kind)], text) })
@@ -97,13 +97,12 @@ fn blocking(
 fn respond(answer: Result<PageAnswer>, query: &Query) -> Response {
     let framed = |title: &str, main| Html(page::frame(title, query, main).into_string());
     match answer {
-        Ok(PageAnswer::Page { title, main }) => framed(&title, main).into_response(),
+        Ok(PageAnswer::Page(title, main)) => framed(&title, main).into_response(),
         Ok(PageAnswer::Fragment(part)) => Html(part.into_string()).into_response(),
-        Ok(PageAnswer::Json(value)) => (
-            [(header::CONTENT_TYPE, "application/json")],
-            value.to_string(),
-        )
-            .into_response(),
+        Ok(PageAnswer::Json(value)) => {
+            let kind = [(header::CONTENT_TYPE, "application/json")];
+            (kind, value.to_string()).into_response()
+        }
         Ok(PageAnswer::File { name, version }) => download(&name, version),
         Ok(PageAnswer::Redirect(address)) => Redirect::to(&address).into_response(),
         Err(err) => {
@@ -146,24 +145,13 @@ fn download(name: &Path, version: Box<Version>) -> Response {
     });
     let file_name =
         percent_encoding::percent_encode(name.file_name().unwrap_or_default().as_bytes(), ESCAPED);
+    let kind = page::picture_type(name).unwrap_or("application/octet-stream");
+    let disposition = format!("attachment; filename*=UTF-8''{file_name}");
     let headers = [
-        (
-            header::CONTENT_TYPE,
-            page::picture_type(name)
-                .unwrap_or("application/octet-stream")
-                .to_owned(),
-        ),
-        (
-            header::CONTENT_DISPOSITION,
-            format!("attachment; filename*=UTF-8''{file_name}"),
-        ),
-        (header::CONTENT_SECURITY_POLICY, FILE_POLICY.into()),
+        (header::CONTENT_TYPE, kind),
+        (header::CONTENT_DISPOSITION, &disposition),
+        (header::CONTENT_SECURITY_POLICY, FILE_POLICY),
     ];
-    (
-        headers,
-        Body::from_stream(futures_util::stream::poll_fn(move |context| {
-            receiver.poll_recv(context)
-        })),
-    )
-        .into_response()
+    let parts = futures_util::stream::poll_fn(move |context| receiver.poll_recv(context));
+    (headers, Body::from_stream(parts)).into_response()
 }

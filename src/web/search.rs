@@ -1,6 +1,5 @@
 //! One search for prompts, paths, deleted files and text.
 
-use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
 use maud::{Markup, html};
@@ -52,11 +51,11 @@ impl Visit<'_> {
             div.subheading { h2 { "Steps that added or removed this text" } }
             details.card.bare open data-src=(self.to("search-text").with("q", &text)) { summary {} div.body { p.note { "Searching…" } } }
         };
-        Ok(PageAnswer::Page { title: text, main })
+        Ok(PageAnswer::Page(text, main))
     }
 
     pub fn search_text(&self) -> Result<PageAnswer> {
-        let search = self.query.get("q").map(|text| text.as_bytes().to_vec());
+        let search = self.query.get("q").map(ToOwned::to_owned);
         let (steps, has_more) = self.steps(LogOptions {
             search,
             limit: Some(MOST_FOUND),

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::{Ipv4Addr, TcpListener};
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
@@ -16,13 +17,13 @@ use super::error::WebError;
 use super::routes;
 use super::visit::App;
 use crate::error::{Context, Result};
-use crate::sys::signal::{SigSet, Signal};
+use crate::sys::signal::Signal;
 
 const PAGE_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'";
 
 pub struct Server {
     listener: TcpListener,
-    port: u16,
+    pub port: u16,
     access: Arc<AccessCheck>,
     app: Arc<App>,
 }
@@ -68,29 +69,20 @@ impl Server {
         })
     }
 
-    pub fn port(&self) -> u16 {
-        self.port
-    }
-
     pub fn address(&self) -> String {
         format!("http://127.0.0.1:{}/{}/", self.port, self.access.secret)
     }
 
     pub fn open_browser(&self) -> Result<()> {
+        let address = format!("http://127.0.0.1:{}/{}", self.port, self.access.ticket()?);
         let mut command = Command::new("xdg-open");
         command
-            .arg(format!(
-                "http://127.0.0.1:{}/{}",
-                self.port,
-                self.access.ticket()?
-            ))
+            .arg(address)
             .stdin(Stdio::null())
             .stdout(Stdio::null())
             .stderr(Stdio::null());
         crate::sys::thread::spawn_without_signals(move || {
-            crate::sys::process::unblock_signals_in(
-                std::os::unix::process::CommandExt::process_group(&mut command, 0),
-            );
+            crate::sys::process::unblock_signals_in(command.process_group(0));
             _ = command.status();
         })
         .context("cannot start a thread")
@@ -99,12 +91,8 @@ impl Server {
     /// Serves until a signal ends the process, which waits for a restore that has begun.
     pub fn serve(self) -> Result<()> {
         const DOING: &str = "cannot serve the page";
-        let (ending, app): (SigSet, _) = (
-            [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP]
-                .into_iter()
-                .collect(),
-            self.app.clone(),
-        );
+        let ending = Signal::SIGINT | Signal::SIGTERM | Signal::SIGHUP;
+        let app = self.app.clone();
         // A browser that goes away must not end it.
         (ending | Signal::SIGPIPE).thread_block().context(DOING)?;
         std::thread::spawn(move || {
@@ -113,24 +101,16 @@ impl Server {
             std::process::exit(0);
         });
         std::thread::spawn(super::code::load);
-        let Self {
-            listener,
-            access,
-            app,
-            ..
-        } = self;
-        let router = routes::router(app).layer(middleware::from_fn_with_state(access, admit));
+        let check = middleware::from_fn_with_state(self.access, admit);
+        let router = routes::router(self.app).layer(check);
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .build()
             .context(DOING)?;
-        listener
-            .set_nonblocking(true)
-            .and_then(|()| {
-                runtime.block_on(async {
-                    axum::serve(tokio::net::TcpListener::from_std(listener)?, router).await
-                })
-            })
-            .context(DOING)
+        let served = runtime.block_on(async {
+            self.listener.set_nonblocking(true)?;
+            axum::serve(tokio::net::TcpListener::from_std(self.listener)?, router).await
+        });
+        served.context(DOING)
     }
 }

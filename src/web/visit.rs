@@ -57,6 +57,10 @@ pub struct Visit<'a> {
 }
 
 impl Visit<'_> {
+    /// The preview of a `revert`, `restore` or `rewind`.
+    pub fn action(&self, verb: &str) -> Address {
+        self.to("preview").with("do", verb)
+    }
     /// An address in the same workspace.
     pub fn to(&self, page: &'static str) -> Address {
         Address::of(page).with("w", self.workspace.place())
@@ -83,12 +87,12 @@ impl App {
     /// `None` if nothing is covered yet.
     pub fn visit<'a>(&'a self, query: &'a Query) -> Result<Option<Visit<'a>>> {
         let first = || {
-            let mut all = api::list();
-            all.sort_by_key(|listed| listed.state != api::MountState::Mounted);
-            Workspace::open(&self.dir)
-                .map(|own| own.place().to_owned())
-                .ok()
-                .or(all.into_iter().next().map(|listed| listed.workspace.0))
+            if let Ok(own) = Workspace::open(&self.dir) {
+                return Some(own.place().to_owned());
+            }
+            let all = api::list().into_iter();
+            let first = all.min_by_key(|listed| listed.state != api::MountState::Mounted);
+            first.map(|listed| listed.workspace.0)
         };
         let Some(dir) = query.path("w").or_else(first) else {
             return Ok(None);

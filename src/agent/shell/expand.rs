@@ -100,15 +100,25 @@ fn braces(parts: &[BraceExpressionOrText], most: usize) -> Vec<String> {
 }
 
 impl ShellScope {
+    pub fn moved_to(&self, cwd: PathBuf) -> Self {
+        Self {
+            cwd,
+            ..self.clone()
+        }
+    }
+
+    /// When half of the time that is left will have gone.
+    pub fn halfway(&self) -> Instant {
+        let now = Instant::now();
+        now + self.deadline.saturating_duration_since(now) / 2
+    }
+
     pub fn variable(&self, name: &str) -> Option<String> {
         if name == "PWD" {
-            self.cwd.to_str().map(str::to_owned)
-        } else {
-            self.variables
-                .get(name)
-                .cloned()
-                .or_else(|| std::env::var(name).ok())
+            return self.cwd.to_str().map(str::to_owned);
         }
+        let own = self.variables.get(name).cloned();
+        own.or_else(|| std::env::var(name).ok())
     }
 
     /// `"$@"`, if the arguments are known.
@@ -166,11 +176,7 @@ impl ShellScope {
             format!("{cwd}/{}", draft.pattern)
         };
         // One pattern must leave time for the rest of the script.
-        let now = Instant::now();
-        let found = wildcards::matches(
-            &anchored,
-            now + self.deadline.saturating_duration_since(now) / 2,
-        );
+        let found = wildcards::matches(&anchored, self.halfway());
         let count = found.paths.len();
         let words: Vec<String> = found
             .paths
@@ -381,26 +387,13 @@ fn of_substitution(script: &str, scope: &ShellScope) -> Option<String> {
         [AndOr::And(then)] => {
             let first = plain_call(&chain.first, scope)
                 .filter(|first| first.program() == "cd" && !first.is_opaque)?;
-            let cwd = scope
-                .cwd
-                .join(first.words[1..].last()?)
-                .canonicalize()
-                .ok()?;
-            plain_call(
-                then,
-                &ShellScope {
-                    cwd,
-                    ..scope.clone()
-                },
-            )?
+            let dir = scope.cwd.join(first.words[1..].last()?);
+            plain_call(then, &scope.moved_to(dir.canonicalize().ok()?))?
         }
         _ => return None,
     };
-    Some(
-        output::of_command(&call, None)?
-            .trim_end_matches('\n')
-            .to_owned(),
-    )
+    let printed = output::of_command(&call, None)?;
+    Some(printed.trim_end_matches('\n').to_owned())
 }
 
 /// A command that is only words.
@@ -408,15 +401,10 @@ fn plain_call(pipeline: &Pipeline, scope: &ShellScope) -> Option<Invocation> {
     let [Command::Simple(simple)] = &pipeline.seq[..] else {
         return None;
     };
-    let mut call = Invocation {
-        cwd: scope.cwd.clone(),
-        ..Invocation::default()
-    };
+    let mut call = Invocation::new(Vec::new(), &scope.cwd);
     let name = Item::Word(simple.word_or_name.clone()?);
-    for item in [&name]
-        .into_iter()
-        .chain(simple.suffix.iter().flat_map(|suffix| &suffix.0))
-    {
+    let arguments = simple.suffix.iter().flat_map(|suffix| &suffix.0);
+    for item in [&name].into_iter().chain(arguments) {
         let Item::Word(word) = item else { return None };
         let expanded = scope.expand(&word.value);
         call.is_opaque |= expanded.is_opaque;

@@ -1,7 +1,7 @@
 //! One command of a script, and the programs that only run another.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 /// Programs that run their arguments: the name, its options that take a value, and how many operands come first.
 const WRAPPERS: &[(&str, &[&str], usize)] = &[
@@ -87,6 +87,21 @@ pub struct Invocation {
 }
 
 impl Invocation {
+    pub fn new(words: Vec<String>, cwd: &Path) -> Self {
+        Self {
+            words,
+            cwd: cwd.to_owned(),
+            ..Self::default()
+        }
+    }
+
+    /// Code or a list of names, as the input of a call.
+    pub fn of_text(input: String, cwd: &Path) -> Self {
+        Self {
+            input,
+            ..Self::new(Vec::new(), cwd)
+        }
+    }
     pub fn program(&self) -> &str {
         self.words
             .first()

@@ -4,6 +4,7 @@ use std::io::Read;
 use std::path::Path;
 
 use super::invocation::Invocation;
+use crate::location::repositories_above;
 
 const LONGEST_FILE: u64 = 256 << 10;
 
@@ -45,31 +46,21 @@ pub fn of_command(call: &Invocation, input: Option<&str>) -> Option<String> {
         ("printf", [text]) => Some(text.replace(r"\n", "\n")),
         ("cat", []) => input.map(str::to_owned),
         ("cat", [file]) => text_file(&call.cwd.join(file)),
-        ("dirname", [path]) => line(Path::new(path).parent().map(|dir| {
-            if dir == Path::new("") {
-                Path::new(".")
-            } else {
-                dir
-            }
-        })?),
+        ("dirname", [path]) => match Path::new(path).parent()? {
+            dir if dir == Path::new("") => line(Path::new(".")),
+            dir => line(dir),
+        },
         ("basename", [path]) => line(Path::new(path).file_name()?.as_ref()),
-        ("basename", [path, suffix]) => line(
-            Path::new(path)
-                .file_name()?
-                .to_str()?
-                .strip_suffix(suffix)?
-                .as_ref(),
-        ),
+        ("basename", [path, suffix]) => {
+            let name = Path::new(path).file_name()?.to_str()?;
+            line(name.strip_suffix(suffix)?.as_ref())
+        }
         ("realpath", [path]) | ("readlink", ["-f", path]) => {
             line(&call.cwd.join(path).canonicalize().ok()?)
         }
-        ("git", ["rev-parse", "--show-toplevel"]) => line(
-            call.cwd
-                .canonicalize()
-                .ok()?
-                .ancestors()
-                .find(|above| above.join(".git").exists())?,
-        ),
+        ("git", ["rev-parse", "--show-toplevel"]) => {
+            line(repositories_above(&call.cwd.canonicalize().ok()?).next()?)
+        }
         _ => None,
     }
 }

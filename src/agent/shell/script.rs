@@ -10,11 +10,12 @@ use brush_parser::ast::{
     CompoundCommand, IoFileRedirectKind, IoFileRedirectTarget, IoRedirect,
 };
 
-use super::expand::{LONGEST_VALUE, ShellScope, parse};
+use super::expand::{Expanded, LONGEST_VALUE, ShellScope, parse};
 use super::fold::{self, Lists};
 use super::invocation::Invocation;
 use super::output;
 use super::wildcards::MOST_MATCHES;
+use crate::agent::known::unversioned;
 
 const MOST_DEPTH: usize = 8;
 const MOST_COMMANDS: usize = 5000;
@@ -52,15 +53,13 @@ pub struct Script {
 
 pub fn read(text: &str, cwd: &Path, deadline: Instant) -> Script {
     let mut script = Script::default();
-    script.text(
-        text,
-        &mut ShellScope {
-            cwd: cwd.to_owned(),
-            variables: HashMap::new(),
-            pushed: Vec::new(),
-            deadline,
-        },
-    );
+    let mut scope = ShellScope {
+        cwd: cwd.to_owned(),
+        variables: HashMap::new(),
+        pushed: Vec::new(),
+        deadline,
+    };
+    script.text(text, &mut scope);
     script
 }
 
@@ -94,25 +93,27 @@ impl Script {
     }
 
     fn text(&mut self, text: &str, scope: &mut ShellScope) {
-        match parse(&self.lists.fold(text)) {
-            Some(program) => self.nested(|script| {
-                program
-                    .complete_commands
-                    .iter()
-                    .for_each(|list| script.list(list, scope))
-            }),
-            None => self.cut(),
+        let Some(program) = parse(&self.lists.fold(text)) else {
+            return self.cut();
+        };
+        let lists = program.complete_commands.iter();
+        self.nested(|script| lists.for_each(|list| script.list(list, scope)));
+    }
+
+    /// Follows the command substitutions of a word.
+    fn substitutions(&mut self, word: &Expanded, scope: &ShellScope) {
+        for text in &word.scripts {
+            self.text(text, &mut scope.clone());
         }
     }
 
     fn list(&mut self, list: &ast::CompoundList, scope: &mut ShellScope) {
         for ast::CompoundListItem(chain, _) in &list.0 {
-            for pipeline in [&chain.first].into_iter().chain(
-                chain
-                    .additional
-                    .iter()
-                    .map(|(AndOr::And(next) | AndOr::Or(next))| next),
-            ) {
+            let later = chain
+                .additional
+                .iter()
+                .map(|(AndOr::And(next) | AndOr::Or(next))| next);
+            for pipeline in [&chain.first].into_iter().chain(later) {
                 match &pipeline.seq[..] {
                     [only] => self.command(only, scope),
                     several => {
@@ -135,10 +136,9 @@ impl Script {
         match command {
             ast::Command::Simple(simple) => self.simple(simple, scope),
             ast::Command::Compound(compound, redirects) => {
-                redirects
-                    .iter()
-                    .flat_map(|list| &list.0)
-                    .for_each(|redirect| self.redirect(redirect, scope, &mut String::new()));
+                for redirect in redirects.iter().flat_map(|list| &list.0) {
+                    self.redirect(redirect, scope, &mut String::new());
+                }
                 self.compound(compound, scope);
             }
             ast::Command::Function(function) => {
@@ -160,11 +160,9 @@ impl Script {
             }
             CompoundCommand::ForClause(clause) => {
                 let mut values = Invocation::default();
-                clause
-                    .values
-                    .iter()
-                    .flatten()
-                    .for_each(|word| self.word(&word.value, scope, &mut values));
+                for word in clause.values.iter().flatten() {
+                    self.word(&word.value, scope, &mut values);
+                }
                 if values.is_cut {
                     self.cut();
                 }
@@ -180,21 +178,16 @@ impl Script {
             }
             CompoundCommand::BraceGroup(group) => vec![&group.list],
             CompoundCommand::ArithmeticForClause(clause) => vec![&clause.body.list],
-            CompoundCommand::CaseClause(clause) => clause
-                .cases
-                .iter()
-                .filter_map(|case| case.cmd.as_ref())
-                .collect(),
-            CompoundCommand::IfClause(clause) => [&clause.condition, &clause.then]
-                .into_iter()
-                .chain(
-                    clause
-                        .elses
-                        .iter()
-                        .flatten()
-                        .flat_map(|other| other.condition.iter().chain([&other.body])),
-                )
-                .collect(),
+            CompoundCommand::CaseClause(clause) => {
+                clause.cases.iter().flat_map(|case| &case.cmd).collect()
+            }
+            CompoundCommand::IfClause(clause) => {
+                let mut lists = vec![&clause.condition, &clause.then];
+                for other in clause.elses.iter().flatten() {
+                    lists.extend(other.condition.iter().chain([&other.body]));
+                }
+                lists
+            }
             CompoundCommand::WhileClause(clause) | CompoundCommand::UntilClause(clause) => {
                 vec![&clause.0, &clause.1.list]
             }
@@ -208,8 +201,7 @@ impl Script {
             return self.expand(&self.lists.unfold(word), scope, into);
         };
         // One list must leave time for the rest of the script.
-        let now = Instant::now();
-        let deadline = now + scope.deadline.saturating_duration_since(now) / 2;
+        let deadline = scope.halfway();
         for word in fold::words(&list) {
             // A bare name most likely lies in the mount, which captures it anyway.
             let is_far = word
@@ -227,23 +219,13 @@ impl Script {
 
     fn expand(&mut self, word: &str, scope: &ShellScope, into: &mut Invocation) {
         let expanded = scope.expand(word);
-        expanded
-            .scripts
-            .iter()
-            .for_each(|text| self.text(text, &mut scope.clone()));
-        self.spent += expanded
-            .words
-            .iter()
-            .map(|word| word.len() + WORD_BYTES)
-            .sum::<usize>();
+        self.substitutions(&expanded, scope);
+        self.spent += cost(&expanded.words);
         into.is_cut |= expanded.is_cut || self.spent > MOST_BYTES;
         into.is_opaque |= expanded.is_opaque || self.spent > MOST_BYTES;
-        into.words.extend(
-            expanded
-                .words
-                .into_iter()
-                .filter(|_| self.spent <= MOST_BYTES),
-        );
+        if self.spent <= MOST_BYTES {
+            into.words.extend(expanded.words);
+        }
     }
 
     fn redirect(&mut self, redirect: &IoRedirect, scope: &ShellScope, input: &mut String) {
@@ -252,12 +234,8 @@ impl Script {
                 return input.push_str(&self.lists.unfold(&here.doc.value));
             }
             IoRedirect::HereString(_, word) => {
-                return input.push_str(
-                    &scope
-                        .expand_value(&self.lists.unfold(&word.value))
-                        .words
-                        .concat(),
-                );
+                let value = scope.expand_value(&self.lists.unfold(&word.value));
+                return input.push_str(&value.words.concat());
             }
             IoRedirect::File(_, _, IoFileRedirectTarget::ProcessSubstitution(_, subshell)) => {
                 return self.list(&subshell.list, &mut scope.clone());
@@ -291,41 +269,28 @@ impl Script {
         self.word(&word.value, scope, &mut target);
         self.is_opaque |= target.is_opaque;
         self.is_cut |= target.is_cut;
-        self.redirected.extend(
-            target
-                .words
-                .iter()
-                .filter(|_| !target.is_opaque)
-                .map(|file| scope.cwd.join(file)),
-        );
+        for file in target.words.iter().filter(|_| !target.is_opaque) {
+            self.redirected.push(scope.cwd.join(file));
+        }
     }
 
     fn simple(&mut self, simple: &ast::SimpleCommand, scope: &mut ShellScope) {
-        let mut call = Invocation {
-            cwd: scope.cwd.clone(),
-            ..Invocation::default()
-        };
+        let mut call = Invocation::new(Vec::new(), &scope.cwd);
         let (piped, mut target) = (self.piped.take(), None);
         let name = simple.word_or_name.clone().map(Item::Word);
-        for item in simple
-            .prefix
-            .iter()
-            .flat_map(|prefix| &prefix.0)
-            .chain(&name)
-            .chain(simple.suffix.iter().flat_map(|suffix| &suffix.0))
-        {
+        let prefix = simple.prefix.iter().flat_map(|prefix| &prefix.0);
+        let suffix = simple.suffix.iter().flat_map(|suffix| &suffix.0);
+        for item in prefix.chain(&name).chain(suffix) {
             match item {
                 Item::Word(word) => self.word(&word.value, scope, &mut call),
                 Item::IoRedirect(redirect) => {
                     let known = self.redirected.len();
                     self.redirect(redirect, scope, &mut call.input);
-                    if let IoRedirect::File(None | Some(1), kind, _) = redirect {
+                    if let IoRedirect::File(None | Some(1), kind, _) = redirect
+                        && let Some(file) = self.redirected.get(known)
+                    {
                         let appends = matches!(kind, IoFileRedirectKind::Append);
-                        target = self
-                            .redirected
-                            .get(known)
-                            .map(|file| (file.clone(), appends))
-                            .or(target);
+                        target = Some((file.clone(), appends));
                     }
                 }
                 Item::ProcessSubstitution(_, subshell) => {
@@ -338,10 +303,7 @@ impl Script {
                         continue;
                     };
                     let value = scope.expand_value(&self.lists.unfold(&value.value));
-                    value
-                        .scripts
-                        .iter()
-                        .for_each(|text| self.text(text, &mut scope.clone()));
+                    self.substitutions(&value, scope);
                     if !["", "export", "local", "declare", "readonly"].contains(&call.program()) {
                         // An argument such as dd's `of=~/x`.
                         call.is_opaque |= value.is_opaque;
@@ -382,12 +344,10 @@ impl Script {
 
     /// The script in `package.json` that a call of npm, pnpm, yarn or bun runs, with its arguments.
     fn package_script(&self, call: &Invocation) -> Option<String> {
-        let words = call
-            .words
-            .iter()
-            .skip(1)
-            .filter(|_| ["npm", "pnpm", "yarn", "bun"].contains(&call.program()));
-        let mut words = words.skip_while(|word| {
+        if !["npm", "pnpm", "yarn", "bun"].contains(&call.program()) {
+            return None;
+        }
+        let mut words = call.words[1..].iter().skip_while(|word| {
             word.starts_with('-') || ["run", "run-script"].contains(&word.as_str())
         });
         let name = words.next()?;
@@ -406,27 +366,12 @@ impl Script {
 
     fn invoke(&mut self, mut call: Invocation, input: Option<String>, scope: &mut ShellScope) {
         call.unwrap();
-        self.spent += scope
-            .variables
-            .values()
-            .map(|word| word.len() + WORD_BYTES)
-            .sum::<usize>();
+        self.spent += cost(scope.variables.values());
         if let Some(text) = self.package_script(&call) {
-            self.text(
-                &text,
-                &mut ShellScope {
-                    cwd: call.cwd.clone(),
-                    ..scope.clone()
-                },
-            );
+            self.text(&text, &mut scope.moved_to(call.cwd.clone()));
         }
         let program = call.program().to_owned();
-        let operand = call
-            .words
-            .iter()
-            .skip(1)
-            .position(|word| !word.starts_with('-'))
-            .map(|at| at + 1);
+        let operand = (1..call.words.len()).find(|&at| !call.words[at].starts_with('-'));
         if program == "shift" || (program == "set" && call.words.contains(&"--".into())) {
             scope.variables.remove("#");
         }
@@ -487,8 +432,7 @@ impl Script {
         scope: &ShellScope,
     ) {
         let is_run = SHELLS.contains(&name) || name == "source" || name == ".";
-        let interprets =
-            INTERPRETERS.contains(&name.trim_end_matches(|c: char| c == '.' || c.is_ascii_digit()));
+        let interprets = INTERPRETERS.contains(&unversioned(name));
         let at = if is_run || interprets {
             operand
         } else {
@@ -503,11 +447,7 @@ impl Script {
                 self.is_cut |= is_run
                     && at.is_some_and(|at| output::is_too_long(&call.cwd.join(&call.words[at])));
                 let code = file.map(|(_, code)| code).or(input.filter(|_| interprets));
-                let program = |input| Invocation {
-                    input,
-                    cwd: call.cwd.clone(),
-                    ..Invocation::default()
-                };
+                let program = |code| Invocation::of_text(code, &call.cwd);
                 self.programs.extend(code.map(program));
                 self.programs.extend(embedded_program(&call));
                 let mut variables = scope.variables.clone();
@@ -516,6 +456,11 @@ impl Script {
             }
         }
     }
+}
+
+/// What some words count for against `MOST_BYTES`.
+fn cost<'a>(words: impl IntoIterator<Item = &'a String>) -> usize {
+    words.into_iter().map(|word| word.len() + WORD_BYTES).sum()
 }
 
 /// The scope of a script or function whose `$0` is the word `from` of `call`.
@@ -533,11 +478,8 @@ fn with_arguments(scope: &ShellScope, call: &Invocation, from: usize) -> ShellSc
 /// The code that `awk` is given, or the variables of a makefile and the recipes of the targets that `make` is given.
 fn embedded_program(call: &Invocation) -> Option<Invocation> {
     let option = |name: &str| {
-        call.words
-            .iter()
-            .skip_while(|word| *word != name)
-            .nth(1)
-            .map(String::as_str)
+        let mut words = call.words.iter().skip_while(|word| *word != name);
+        words.nth(1).map(String::as_str)
     };
     let (input, cwd) = match call.program() {
         "awk" | "gawk" => (
@@ -562,11 +504,7 @@ fn embedded_program(call: &Invocation) -> Option<Invocation> {
         }
         _ => return None,
     };
-    Some(Invocation {
-        input,
-        cwd,
-        ..Invocation::default()
-    })
+    Some(Invocation::of_text(input, &cwd))
 }
 
 /// Whether the first line of `text` says that it is a shell script.

@@ -18,7 +18,7 @@ use crate::changes::{self, PathChange, leaves};
 use crate::client::{Client, ControlSocket, Inside};
 use crate::error::Result;
 use crate::history::Selection;
-use crate::location::{Location, absolute};
+use crate::location::{Location, absolute, mount_holding};
 use crate::protocol::{Reply, Request};
 use crate::recorder::ToolCall;
 use crate::store::{Layout, Seq, Step, StepKind};
@@ -75,14 +75,10 @@ pub fn hook_and_host() -> Vec<u32> {
     let is_wrapper = process::arguments(parent).is_some_and(|words| {
         words.last().is_some_and(|script| script.contains(" hook ")) && words.len() <= 3
     });
-    [std::process::id(), parent]
-        .into_iter()
-        .chain(
-            process::stat(parent)
-                .filter(|_| is_wrapper)
-                .map(|stat| stat.parent),
-        )
-        .collect()
+    let host = process::stat(parent).filter(|_| is_wrapper);
+    let mut pids = vec![std::process::id(), parent];
+    pids.extend(host.map(|stat| stat.parent));
+    pids
 }
 
 fn started_in() -> impl Iterator<Item = PathBuf> {
@@ -105,12 +101,9 @@ fn directories(cwd: &Path) -> impl Iterator<Item = PathBuf> {
 /// inside it, and in other workspaces. They are relative to `/`.
 fn on_other_mounts(client: &Client, paths: &[PathBuf]) -> Result<Vec<RelPath>> {
     let (place, inner) = (client.workspace.place(), client.overmounted()?);
-    let mounts = mount::mounts().unwrap_or_default().into_iter();
-    let mut tops = Vec::from_iter(
-        mounts
-            .filter(|mount| mount.store != client.workspace.layout.dir)
-            .map(|mount| mount.point),
-    );
+    let mut mounts = mount::mounts().unwrap_or_default();
+    mounts.retain(|mount| mount.store != client.workspace.layout.dir);
+    let mut tops = Vec::from_iter(mounts.into_iter().map(|mount| mount.point));
     tops.extend(inner.iter().map(|top| place.join(top.as_path())));
     let mut found = BTreeSet::new();
     for (number, path) in paths.iter().enumerate().take_while(|_| !tops.is_empty()) {
@@ -120,10 +113,8 @@ fn on_other_mounts(client: &Client, paths: &[PathBuf]) -> Result<Vec<RelPath>> {
         } else {
             path.clone()
         };
-        for top in tops
-            .iter()
-            .filter(|top| !(place.starts_with(top) && path.starts_with(place)))
-        {
+        let is_own = |top: &&PathBuf| place.starts_with(top) && path.starts_with(place);
+        for top in tops.iter().filter(|top| !is_own(top)) {
             if path.starts_with(top) && found.len() < MOST_MARKS {
                 found.extend(RelPath::from_root(&path));
             } else if path.starts_with(top) || top.starts_with(&path) {
@@ -176,10 +167,7 @@ impl NotSaved {
     pub fn send(self) -> bool {
         // By the paths' spelling alone, since the mount may be what does not answer.
         let mounts = mount::mounts().unwrap_or_default();
-        let holding = |dir: PathBuf| {
-            let above = mounts.iter().filter(|mount| dir.starts_with(&mount.point));
-            above.max_by_key(|mount| mount.point.as_os_str().len())
-        };
+        let holding = |dir: PathBuf| mount_holding(&mounts, &dir);
         let Some(Ok(Some(socket))) = directories(&self.cwd)
             .find_map(holding)
             .map(|mount| ControlSocket::open(&Layout::new(&mount.store), Some(REFUSAL_PATIENCE)))
@@ -201,16 +189,11 @@ impl NotSaved {
 impl AgentWorkspace {
     /// `callers` are the processes whose changes are meant.
     pub fn find(cwd: &Path, callers: &[u32]) -> Option<Self> {
-        let mut dirs = directories(cwd);
-        let workspace = Workspace::with(
-            Client::open(dirs.find_map(|dir| Location::find(&dir).ok())?).ok()?,
-            absolute(cwd).ok()?,
-        );
+        let location = directories(cwd).find_map(|dir| Location::find(&dir).ok())?;
+        let workspace = Workspace::with(Client::open(location).ok()?, absolute(cwd).ok()?);
         let lapse = lapse(&workspace, callers);
-        workspace
-            .client
-            .patience
-            .set((lapse != Some(NotRecording::Unmounted)).then_some(DAEMON_PATIENCE));
+        let patience = (lapse != Some(NotRecording::Unmounted)).then_some(DAEMON_PATIENCE);
+        workspace.client.patience.set(patience);
         Some(Self { workspace, lapse })
     }
 
@@ -220,11 +203,8 @@ impl AgentWorkspace {
 
     /// What the user should be told, once in each conversation, if nothing records the agent.
     pub fn warning(&self, conversation: &str) -> Option<String> {
-        let (cause, cure) = explain_lapse(
-            &self.workspace,
-            self.lapse
-                .filter(|&lapse| is_news(&self.workspace, conversation, lapse))?,
-        );
+        let is_news = |&lapse: &_| is_news(&self.workspace, conversation, lapse);
+        let (cause, cure) = explain_lapse(&self.workspace, self.lapse.filter(is_news)?);
         let cause = cause.replace("this process", "the agent");
         let saved = if self.saves_nothing() {
             ""
@@ -290,12 +270,8 @@ impl AgentWorkspace {
             origin.patience.set(Some(DAEMON_PATIENCE));
             mark(&origin, Vec::new(), on_other_mounts(&origin, &risk.paths)?)?;
         }
-        let left_out = client.save_outside(
-            Some((&tool.id, budget.end())),
-            &risk.paths,
-            inside,
-            &settings,
-        )?;
+        let until = Some((&*tool.id, budget.end()));
+        let left_out = client.save_outside(until, &risk.paths, inside, &settings)?;
         let more = left_out.len().saturating_sub(MOST_MARKS);
         let marks = left_out
             .iter()
@@ -348,18 +324,14 @@ impl AgentWorkspace {
             step.kind == StepKind::Command
                 || (session.is_some() && step.session_id().map(Into::into) == session)
         };
-        for span in history
-            .steps()
-            .since(since)
-            .filter(|span| !span.as_ref().is_ok_and(|span| is_no_news(&span.step)))
-        {
+        for span in history.steps().since(since) {
             let (span, everything) = (span?, Selection::default());
+            if is_no_news(&span.step) {
+                continue;
+            }
+            let reach = history.steps().reach_in(&span, &everything)?;
             // A hook has little time, and the agent is told of only the first few.
-            let (some, _) = changes::sample(
-                &history,
-                history.steps().reach_in(&span, &everything)?,
-                1000,
-            )?;
+            let (some, _) = changes::sample(&history, reach, 1000)?;
             let saved_outside = Notes::of(&history, &span, &everything)?.outside;
             for path in leaves(&some).flat_map(PathChange::paths) {
                 let concerns = match history.steps().sessions_at(path, span.first)? {
@@ -368,23 +340,18 @@ impl AgentWorkspace {
                     }
                     sessions => sessions.iter().any(|id| Some((*id).into()) == session),
                 };
-                paths.extend(
-                    concerns
-                        .then(|| PathName::from(path))
-                        .map(|path| path.git_dir().unwrap_or(path)),
-                );
+                if concerns {
+                    let path = PathName::from(path);
+                    paths.insert(path.git_dir().unwrap_or(path));
+                }
             }
             if !saved_outside.is_empty() {
                 let own = session.map(|name| history.steps().of(name.0).unwrap_or_default());
                 let saved = own
                     .map(|spans| of_steps(&history, &spans, false))
                     .transpose()?;
-                paths.extend(
-                    saved_outside
-                        .iter()
-                        .filter(|path| saved.as_ref().is_none_or(|saved| saved.covers(path)))
-                        .map(|path| PathName(path.absolute())),
-                );
+                let is_own = |path: &&RelPath| saved.iter().all(|saved| saved.covers(path));
+                paths.extend(saved_outside.iter().filter(is_own).map(PathName::outside));
             }
         }
         Ok(paths)
@@ -393,11 +360,8 @@ impl AgentWorkspace {
 
 /// The session of the agent that this process belongs to.
 pub fn own_session(workspace: &Workspace) -> Result<Option<WorkName>> {
-    Ok(
-        if let Reply::Session(id) = workspace.client.call(Request::OwnSession)? {
-            id.map(Into::into)
-        } else {
-            None
-        },
-    )
+    Ok(match workspace.client.call(Request::OwnSession)? {
+        Reply::Session(id) => id.map(Into::into),
+        _ => None,
+    })
 }

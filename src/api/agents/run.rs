@@ -12,35 +12,43 @@ use crate::agent::confine::{self, Confinement};
 use crate::agent::uncommitted::GuardKind;
 use crate::agent::watch::Watch;
 use crate::agent::{handoff, launch, uncommitted};
-use crate::api::mounts::{MountReport, describe_mount, mount};
+use crate::api::mounts::{MountReport, describe_mount, mount, project_of, served};
 use crate::api::query::{NetChanges, Reporter, set_checkpoint};
 use crate::api::report::{Completion, PathName, Report, UseError, WorkName, names};
 use crate::api::workspace::{ElsewhereReport, Workspace, locate};
 use crate::changes::summary::{NetSummary, Summary};
-use crate::client::Client;
 use crate::error::{Error, Result};
 use crate::history::History;
 use crate::host::MountOptions;
 use crate::host::preflight;
 use crate::location::Location;
 use crate::protocol::Request;
-use crate::store::{self, Instant, Step, StepId, StepSpan, USER, WorkId};
+use crate::store::{self, Instant, StepId, StepSpan, USER, WorkId};
 use crate::sys::process::RunTag;
 
 pub use crate::agent::confine::exec_in_namespace as exec_confined;
 pub use crate::agent::error::CannotStart;
 pub use crate::sys::signal::die_by;
 
-#[derive(Debug, Default)]
+#[derive(Debug, clap::Args)]
 pub struct RunOptions {
-    /// The default is the command's name.
-    pub actor: Option<String>,
-    pub guard: Option<GuardKind>,
-    pub confine: bool,
-    /// More directories to cover.
-    pub also: Vec<PathBuf>,
-    pub command: Vec<OsString>,
+    /// The name under which its steps are logged [default: the command's]
+    #[arg(long, value_name = "NAME")]
+    actor: Option<String>,
+    /// Keep it away from uncommitted work
+    #[arg(long, value_enum)]
+    guard: Option<GuardKind>,
+    /// Make everything read-only to it but the covered directories, temporary files, caches and its own state
+    #[arg(long)]
+    confine: bool,
+    /// Cover this directory too
+    #[arg(long, value_name = "DIR")]
+    also: Vec<PathBuf>,
+    /// The command and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+    command: Vec<OsString>,
     /// Send the command's standard output to standard error.
+    #[arg(skip)]
     pub diverts_output: bool,
 }
 
@@ -114,41 +122,23 @@ pub struct RunReport {
 
 impl Report for RunReport {
     fn completion(&self) -> Completion {
-        Completion::Child(
-            self.exit_code
-                .or(self.signal.map(|signal| 128 + signal))
-                .unwrap_or(1) as u8,
-        )
+        let code = self.exit_code.or(self.signal.map(|signal| 128 + signal));
+        Completion::Child(code.unwrap_or(1) as u8)
     }
 }
 
 /// Mounts the workspace that holds `dir`, else its repository, else `dir` itself. Says whether it had to.
 fn cover(dir: &Path) -> Result<(Workspace, bool)> {
     let known = Location::find(dir).ok();
-    if let Some(client) = known
-        .clone()
-        .and_then(|location| Client::open(location).ok())
-        .filter(Client::is_served)
-    {
-        return Ok((Workspace::with(client, dir.to_owned()), false));
+    if let Some(location) = &known {
+        if let Some(client) = served(location.clone()) {
+            return Ok((Workspace::with(client, dir.to_owned()), false));
+        }
+        preflight::clear_dead_mount(location.place())?;
     }
-    known
-        .iter()
-        .try_for_each(|location| preflight::clear_dead_mount(location.place()).map(drop))?;
     preflight::check_directory(dir)?;
-    let repository = || {
-        dir.ancestors()
-            .find(|above| above.join(".git").exists() && *above != crate::sys::home())
-            .unwrap_or(dir)
-            .to_owned()
-    };
-    mount(
-        dir,
-        MountOptions {
-            dir: Some(known.map_or_else(repository, |location| location.root)),
-            ..MountOptions::default()
-        },
-    )?;
+    let root = known.map_or_else(|| project_of(dir, &crate::sys::home()), |it| it.root);
+    mount(dir, MountOptions::of(root))?;
     Ok((Workspace::open(dir)?, true))
 }
 
@@ -166,18 +156,15 @@ pub fn prepare_run(dir: &Path, options: &RunOptions) -> Result<PreparedRun> {
     let (mark, mut covered) = (RunTag::fresh(), Vec::<Covered>::new());
     for dir in &dirs {
         let (workspace, was_mounted_now) = cover(dir)?;
-        if covered
-            .iter()
-            .any(|known| known.workspace.location().layout == workspace.location().layout)
-        {
+        let (location, mut others) = (workspace.location(), covered.iter());
+        if others.any(|other| other.workspace.location().layout == location.layout) {
             continue;
         }
         let mount = describe_mount(&workspace)?;
-        let guard = options
-            .guard
-            .map(|kind| uncommitted::guard(kind, workspace.location(), dir, covered.is_empty()))
-            .transpose()?
-            .flatten();
+        let guard = match options.guard {
+            Some(kind) => uncommitted::guard(kind, location, dir, covered.is_empty())?,
+            None => None,
+        };
         let guarded = guard.as_ref().map(|(_, work)| Guarded {
             is_whole_tree: options.guard == Some(GuardKind::Tree),
             work: names(work),
@@ -198,42 +185,18 @@ pub fn prepare_run(dir: &Path, options: &RunOptions) -> Result<PreparedRun> {
         });
     }
 
-    let (first, locations) = (
-        &covered[0].workspace,
-        covered
-            .iter()
-            .map(|it| it.workspace.location())
-            .collect::<Vec<_>>(),
-    );
+    let first = &covered[0].workspace;
     let confine = || {
-        confine::choose(
-            &locations,
-            &dirs
-                .iter()
-                .map(|dir| Workspace::open(dir)?.scope_directory())
-                .collect::<Result<Vec<_>>>()?,
-            &first.settings()?,
-        )
+        let locations = Vec::from_iter(covered.iter().map(|it| it.workspace.location()));
+        let top = |dir: &PathBuf| Workspace::open(dir)?.scope_directory();
+        let tops = dirs.iter().map(top).collect::<Result<Vec<_>>>()?;
+        confine::choose(&locations, &tops, &first.settings()?)
     };
     let confinement = options.confine.then(confine).transpose()?;
-    let inside = first.place().join(
-        first
-            .location()
-            .relative(&dirs[0])
-            .unwrap_or_default()
-            .as_path(),
-    );
-    let mut command = confinement
-        .as_ref()
-        .and_then(|it| it.wrap(&options.command))
-        .unwrap_or_else(|| {
-            let mut command = Command::new(&options.command[0]);
-            command.args(&options.command[1..]);
-            command
-        });
-    command
-        .current_dir(&inside)
-        .env("PWD", inside.components().as_path());
+    let here = first.location().relative(&dirs[0]).unwrap_or_default();
+    let inside = first.place_of(&here);
+    let mut command = confine::command(&options.command, confinement.as_ref());
+    command.current_dir(&inside).env("PWD", &inside);
     handoff::switch_servers_off(&mut command);
     if options.diverts_output {
         command.stdout(std::io::stderr());
@@ -288,13 +251,9 @@ fn covering_ids(history: &History, spans: &[StepSpan]) -> Result<Vec<WorkName>> 
             if covered.contains(&step.id) || !tried.insert(id) {
                 continue;
             }
-            let members: Vec<StepId> = history
-                .steps()
-                .of(id)?
-                .iter()
-                .map(|span| span.step.id)
-                .collect();
-            if members.iter().all(|member| own.contains(member)) {
+            let spans = history.steps().of(id)?;
+            let members = spans.iter().map(|span| span.step.id);
+            if members.clone().all(|member| own.contains(&member)) {
                 covered.extend(members);
                 ids.push(WorkName(id));
             }
@@ -312,12 +271,8 @@ pub fn changes_of_run(
 ) -> Result<RunChanges> {
     let history = workspace.snapshot()?;
     let scope = workspace.scope(&history, &[at], false)?;
-    let is_own = |step: &Step| {
-        step.session
-            .is_some_and(|session| session.run == Some(mark))
-    };
     let mut spans = history.steps().since(at.seq).collect::<Result<Vec<_>>>()?;
-    spans.retain(|span| is_own(&span.step));
+    spans.retain(|span| span.step.session.is_some_and(|it| it.run == Some(mark)));
     spans.sort_by_key(|span| span.first);
     let filter = scope.filter();
     let steps = spans
@@ -325,13 +280,7 @@ pub fn changes_of_run(
         .map(|span| Summary::of(&history, span.clone(), &filter));
     let net = NetSummary::of(&history, &mut steps.collect::<Result<Vec<_>>>()?)?;
     Ok(RunChanges {
-        workspace: PathName(
-            workspace
-                .place()
-                .join(scope.top().as_path())
-                .components()
-                .collect(),
-        ),
+        workspace: PathName(workspace.place_of(scope.top())),
         checkpoint,
         ids: covering_ids(&history, &spans)?,
         net: Reporter::new(&history, &scope, true).net(&net.changes),

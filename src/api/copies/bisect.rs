@@ -7,10 +7,9 @@ use std::process::{Command, Stdio};
 use serde::Serialize;
 
 use super::export::{scratch, write_tree};
-use crate::api::query::Reporter;
-use crate::api::query::StepReport;
+use crate::api::query::{Reporter, StepReport};
 use crate::api::report::{
-    Completion, Report, StepName, StepRef, Time, Unrestored, UseError, WorkName,
+    Completion, PathName, Report, StepName, StepRef, Time, Unrestored, UseError, WorkName,
 };
 use crate::api::workspace::Workspace;
 use crate::changes;
@@ -22,15 +21,26 @@ use crate::sys::{RelPath, escape};
 /// As for `git bisect run`.
 const CANNOT_TEST: i32 = 125;
 
-#[derive(Debug)]
+#[derive(Debug, clap::Args)]
 pub struct BisectOptions {
-    pub since: String,
-    pub until: String,
-    /// A prompt or a session, whose span of time is searched instead.
-    pub work: Option<WorkName>,
-    pub all: bool,
-    pub scratch: Option<PathBuf>,
-    pub command: Vec<OsString>,
+    /// A prompt or a session, to search from just before it to just after it
+    #[arg(value_name = "ID", conflicts_with_all = ["since", "until"])]
+    work: Option<WorkName>,
+    /// With `scope = "repository"`: copy and search the whole workspace
+    #[arg(long)]
+    all: bool,
+    /// An instant at which the command still passed
+    #[arg(long, value_name = "WHEN", required_unless_present = "work")]
+    since: Option<String>,
+    /// An instant at which it fails
+    #[arg(long, value_name = "WHEN", default_value = "now")]
+    until: String,
+    /// Make the copies here [default: in $TMPDIR, or else /var/tmp]
+    #[arg(long, value_name = "DIR")]
+    scratch: Option<PathBuf>,
+    /// It exits 0 if the tree is good, 125 if it cannot tell, and otherwise if it is bad
+    #[arg(last = true, required = true, value_name = "CMD")]
+    command: Vec<OsString>,
 }
 
 /// One run of the command.
@@ -75,16 +85,9 @@ fn try_at(
         .name_at(&history, &workspace.here(), at)?
         .rebased(&top_then, &RelPath::root())
         .unwrap_or_default();
-    let left = write_tree(
-        workspace,
-        history,
-        (&top_then, at),
-        &scratch.path(),
-        &|_, _| (),
-    )?
-    .outcome
-    .left;
-    let dir = scratch.path().join(here.as_path());
+    let copy = scratch.path();
+    let exported = write_tree(workspace, history, (&top_then, at), &copy, &|_, _| ())?;
+    let dir = copy.join(here.as_path());
     // A script of the workspace is run as it was then.
     let inside = workspace
         .location()
@@ -92,7 +95,7 @@ fn try_at(
         .and_then(|path| path.rebased(top, &RelPath::root()));
     let program = inside.map_or_else(
         || options.command[0].clone(),
-        |inside| scratch.path().join(inside.as_path()).into(),
+        |inside| copy.join(inside.as_path()).into(),
     );
     let mut command = Command::new(&program);
     command
@@ -110,7 +113,7 @@ fn try_at(
         after: after.map(StepRef::from),
         time: Time(at.time),
         passes,
-        lacks: Unrestored::list(&left),
+        lacks: Unrestored::list(&exported.outcome.left, PathName::from),
     })
 }
 
@@ -121,10 +124,11 @@ pub fn bisect(
     mut on_trial: impl FnMut(&Trial),
 ) -> Result<BisectReport> {
     let history = workspace.snapshot()?;
+    let since = options.since.as_deref().unwrap_or_default();
     let (since, until) = match options.work {
         Some(name) => history.steps().bounds_of(name.0)?,
         None => (
-            history.instants().resolve_since(&options.since)?,
+            history.instants().resolve_since(since)?,
             history.instants().resolve(&options.until)?,
         ),
     };
@@ -147,24 +151,20 @@ pub fn bisect(
 
     let mut copies_whole = true;
     let mut passes = |at, after| {
-        try_at(workspace, options, scope.top(), at, after)
-            .inspect(&mut on_trial)
-            .map(|trial| {
-                copies_whole &= trial.lacks.is_empty();
-                trial.passes
-            })
+        let trial = try_at(workspace, options, scope.top(), at, after)?;
+        on_trial(&trial);
+        copies_whole &= trial.lacks.is_empty();
+        Result::Ok(trial.passes)
     };
-    let (last, end) = steps.last().ok_or(UseError::NothingToBisect {
-        since: Time(since.time),
-    })?;
+    let time = Time(since.time);
+    let (last, end) = steps
+        .last()
+        .ok_or(UseError::NothingToBisect { since: time })?;
     if passes(*end, Some(last))? != Some(false) {
         return Err(UseError::NeverFails.into());
     }
     if passes(since, None)? != Some(true) {
-        return Err(UseError::NeverPasses {
-            since: Time(since.time),
-        }
-        .into());
+        return Err(UseError::NeverPasses { since: time }.into());
     }
     // The culprit is among `suspects`, and the tree after the last of them is bad.
     let (mut suspects, mut untestable) = (0..steps.len(), Vec::new());
@@ -184,24 +184,14 @@ pub fn bisect(
 
     let history = workspace.snapshot()?;
     let (reporter, filter) = (Reporter::new(&history, &scope, true), scope.filter());
-    let report = |(span, _): &(StepSpan, _)| {
-        StepReport::new(
-            &Summary::of(&history, span.clone(), &filter)?,
-            &filter.paths,
-            &reporter,
-        )
-    };
-    let suspects = steps[suspects]
-        .iter()
-        .map(report)
-        .collect::<Result<Vec<_>>>()?;
+    let mut reports = Vec::new();
+    for (span, _) in &steps[suspects] {
+        let summary = Summary::of(&history, span.clone(), &filter)?;
+        reports.push(StepReport::new(&summary, &filter.paths, &reporter)?);
+    }
     Ok(BisectReport {
-        step: if let [only] = &suspects[..] {
-            Some(only.id)
-        } else {
-            None
-        },
-        suspects,
+        step: (reports.len() == 1).then(|| reports[0].id),
+        suspects: reports,
         copies_whole,
     })
 }

@@ -14,8 +14,7 @@ use crate::changes::{self, Difference};
 use crate::error::{Context, Result};
 use crate::history::{History, Selection};
 use crate::policy::units::show_size;
-use crate::protocol::Reply;
-use crate::protocol::{Drill, Request};
+use crate::protocol::{Drill, Reply, Request};
 use crate::rewind::Goal;
 use crate::rewind::export::{Exported, export as write_out};
 use crate::store::{Instant, Loss};
@@ -43,13 +42,16 @@ impl Report for ExportReport {
     }
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, clap::Args)]
 pub struct DrillOptions {
-    /// The default is a day ago, or the start of history if that is later.
-    pub when: Option<String>,
-    /// Restore the whole tree, not only what differs from now.
-    pub is_full: bool,
-    pub scratch: Option<PathBuf>,
+    /// The instant to restore [default: a day ago, or the start of history if that is later]
+    when: Option<String>,
+    /// Restore the whole tree, not only what differs from now
+    #[arg(long)]
+    full: bool,
+    /// Make the scratch directory here [default: in $TMPDIR, or else /var/tmp]
+    #[arg(long, value_name = "DIR")]
+    scratch: Option<PathBuf>,
 }
 
 #[derive(Debug, Serialize)]
@@ -64,24 +66,15 @@ pub struct DrillSummary {
 }
 
 impl From<&Drill> for DrillSummary {
-    fn from(
-        &Drill {
-            ran,
-            restored,
-            files,
-            bytes,
-            seconds,
-            failures,
-        }: &Drill,
-    ) -> Self {
+    fn from(drill: &Drill) -> Self {
         Self {
-            ran: Time(ran),
-            restored: Time(restored),
-            ok: failures == 0,
-            files,
-            bytes,
-            seconds,
-            failures,
+            ran: Time(drill.ran),
+            restored: Time(drill.restored),
+            ok: drill.failures == 0,
+            files: drill.files,
+            bytes: drill.bytes,
+            seconds: drill.seconds,
+            failures: drill.failures,
         }
     }
 }
@@ -132,13 +125,10 @@ impl Drop for Scratch {
 fn usual_drill_instant(history: &History) -> Result<Instant> {
     let day_ago = Timestamp::now().minus(USUAL_DRILL_AGE);
     // Inside thinned history, only the end of a stretch can be restored.
-    let thinned = history
-        .base
-        .thinned
-        .iter()
-        .find(|(from, to)| from.time < day_ago && day_ago < to.time)
-        .map(|(_, to)| *to);
+    let mut stretches = history.base.thinned.iter();
+    let thinned = stretches.find(|(from, to)| from.time < day_ago && day_ago < to.time);
     Ok(thinned
+        .map(|(_, to)| *to)
         .or(history.index.instant_at(day_ago)?)
         .map_or(history.base.start, |at| at.max(history.base.start)))
 }
@@ -146,14 +136,11 @@ fn usual_drill_instant(history: &History) -> Result<Instant> {
 /// `dir` must lie outside `top`, which is about to be read.
 fn locate_outside(workspace: &Workspace, dir: &Path, top: &RelPath) -> Result<PathBuf> {
     let dir = locate(&workspace.acting().dir, dir)?;
-    if workspace
-        .location()
-        .relative(&dir)
-        .is_some_and(|inside| inside.within(top))
-    {
-        Err(UseError::InsideWorkspace { dir: dir.into() }.into())
-    } else {
-        Ok(dir)
+    match workspace.location().relative(&dir) {
+        Some(inside) if inside.within(top) => {
+            Err(UseError::InsideWorkspace { dir: dir.into() }.into())
+        }
+        _ => Ok(dir),
     }
 }
 
@@ -189,13 +176,8 @@ pub(in crate::api) fn write_tree(
         let seen = history.latest()?.seq;
         history = workspace.snapshot()?;
         exported.doubt_overtaken(&history, seen, (top, at))?;
-        if tries == 2
-            || !exported
-                .outcome
-                .left
-                .values()
-                .any(|doubt| *doubt == Doubt::Changing)
-        {
+        let mut doubts = exported.outcome.left.values();
+        if tries == 2 || !doubts.any(|doubt| *doubt == Doubt::Changing) {
             return Ok(exported);
         }
         sys::remove_tree(dir)
@@ -226,19 +208,14 @@ pub fn export(
         return Err(UseError::NotEmpty { dir: dir.into() }.into());
     }
     std::fs::create_dir_all(&dir).context(format_args!("cannot create {}", escape(&dir)))?;
-    let Exported {
-        outcome,
-        files,
-        bytes,
-        ..
-    } = write_tree(workspace, history, (&top, resolved.at), &dir, progress)?;
+    let exported = write_tree(workspace, history, (&top, resolved.at), &dir, progress)?;
     Ok(ExportReport {
         time: Time(resolved.at.time),
         directory: PathName(dir),
-        files,
-        bytes,
-        unrestored: Unrestored::list(&outcome.left),
-        skipped: names(&outcome.skipped),
+        files: exported.files,
+        bytes: exported.bytes,
+        unrestored: Unrestored::list(&exported.outcome.left, PathName::from),
+        skipped: names(&exported.outcome.skipped),
         is_cut_short: resolved.is_cut_short,
     })
 }
@@ -266,7 +243,7 @@ pub fn drill(
     let unknown = changes.iter().filter(
         |change| matches!(&change.difference, Difference::Unknown(doubt) if !matches!(doubt, Doubt::Entries(_))),
     );
-    let paths: Vec<RelPath> = if options.is_full {
+    let paths: Vec<RelPath> = if options.full {
         vec![RelPath::root()]
     } else {
         differing
@@ -276,69 +253,37 @@ pub fn drill(
     };
 
     let scratch = scratch(workspace, options.scratch.as_deref())?;
-    if Dir::open_path(&scratch.path())
-        .and_then(sys::space)
-        .context("cannot use the scratch directory")?
-        .free
-        / 2
-        < needed
-    {
-        return Err(UseError::NoRoomForDrill {
-            dir: scratch.path().into(),
-            size: show_size(needed),
-        }
-        .into());
+    let dir = scratch.path();
+    let space = Dir::open_path(&dir).and_then(sys::space);
+    if space.context("cannot use the scratch directory")?.free / 2 < needed {
+        let (dir, size) = (dir.into(), show_size(needed));
+        return Err(UseError::NoRoomForDrill { dir, size }.into());
     }
-    let Exported {
-        mut outcome,
-        files,
-        bytes,
-        ..
-    } = write_out(
-        &history,
-        Goal::rewind(&paths, at),
-        &RelPath::root(),
-        &scratch.path(),
-        progress,
-    )?;
+    let goal = Goal::rewind(&paths, at);
+    let exported = write_out(&history, goal, &RelPath::root(), &dir, progress)?;
+    let mut left = exported.outcome.left;
     // History is known to be blind in gaps and after expiry. A drill fails where it should have delivered.
-    let blind = outcome
-        .left
-        .extract_if(.., |_, doubt| {
-            !matches!(doubt, Doubt::Failed(_) | Doubt::Lost(Loss::Damaged))
-        })
-        .count();
-    let damaged = || {
-        Doubt::Failed(
-            "its copy in the baseline is damaged; run `overlayctl verify --repair`".into(),
-        )
-    };
-    outcome.left.extend(
-        history
-            .damaged_copies(options.is_full)?
-            .into_iter()
-            .map(|path| (path, damaged())),
-    );
+    let is_failure = |doubt: &Doubt| matches!(doubt, Doubt::Failed(_) | Doubt::Lost(Loss::Damaged));
+    let blind = left.extract_if(.., |_, doubt| !is_failure(doubt)).count();
+    for path in history.damaged_copies(options.full)? {
+        let why = "its copy in the baseline is damaged; run `overlayctl verify --repair`";
+        left.insert(path, Doubt::Failed(why.into()));
+    }
     drop(history);
     let backups = drill_backups(workspace)?;
-    let failures = outcome.left.len()
-        + backups
-            .iter()
-            .filter(|backup| backup.error.is_some())
-            .count();
-    let (seconds, failures) = (began.elapsed().as_secs_f64(), failures as u64);
+    let failed_backups = backups.iter().filter(|backup| backup.error.is_some());
     let drill = Drill {
         ran: Timestamp::now(),
         restored: at.time,
-        files,
-        bytes,
-        seconds,
-        failures,
+        files: exported.files,
+        bytes: exported.bytes,
+        seconds: began.elapsed().as_secs_f64(),
+        failures: (left.len() + failed_backups.count()) as u64,
     };
     workspace.client.call(Request::Drilled(drill.clone()))?;
     Ok(DrillReport {
         summary: (&drill).into(),
-        unrestored: Unrestored::list(&outcome.left),
+        unrestored: Unrestored::list(&left, PathName::from),
         not_in_history: blind,
         backups,
         workspace: workspace.place().into(),

@@ -58,10 +58,6 @@ pub(in crate::api) fn check_covered(home: &Path) -> Result<()> {
             format!("{}. To mount, {again}", obstacle.hint),
         ),
     };
-    Err(CoverError::Uncovered {
-        home: home.into(),
-        why,
-        cure,
-    }
-    .into())
+    let home = home.into();
+    Err(CoverError::Uncovered { home, why, cure }.into())
 }

@@ -7,6 +7,7 @@ mod cover;
 mod shell;
 mod system;
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use clap::ValueEnum;
@@ -19,15 +20,15 @@ pub use cover::{CoverSigns, own_home};
 
 use crate::agent::Product;
 use crate::api::mounts::{
-    MountReport, ProcessInside, describe_mount, disable_service, enable_service, mount,
-    send_settings, unmount,
+    MountReport, ProcessInside, describe_mount, disable_service, enable_service, mount, project_of,
+    send_settings, served, unmount,
 };
 use crate::api::report::{Completion, PathName, Report, UseError};
 use crate::api::restore::{RestoreOptions, commit, prepare_restore};
 use crate::api::workspace::{Workspace, locate};
 use crate::error::{Context, Result};
 use crate::host::MountOptions;
-use crate::host::systemd::{Manager, services};
+use crate::host::systemd::{Manager, ServiceUnit, services};
 use crate::host::{logins, nested, preflight, program};
 use crate::location::{Location, MountKind, SettingsSource};
 use crate::policy::edit;
@@ -117,11 +118,7 @@ pub struct InitReport {
 
 impl Report for InitReport {
     fn completion(&self) -> Completion {
-        if self.drill_passed == Some(false) {
-            Completion::Failed
-        } else {
-            Completion::Done
-        }
+        Completion::failed_if(self.drill_passed == Some(false))
     }
 }
 
@@ -139,42 +136,34 @@ fn home_settings(home: &Path) -> PathName {
     (&SettingsSource::of(home, MountKind::Home).files[1]).into()
 }
 
+fn mounted_roots() -> impl Iterator<Item = PathBuf> {
+    let all = Location::all().into_iter();
+    all.filter_map(|known| known.mount.map(|_| known.root))
+}
+
 fn cover_steps(dir: &Path, is_home: bool) -> Vec<InitStep> {
     let path = PathName::from(dir);
     if is_home {
-        let mounted = Location::all()
-            .into_iter()
-            .filter(|known| known.mount.is_some())
-            .map(|known| known.root);
-        let mut inner: Vec<PathBuf> = mounted
+        let inner: BTreeSet<PathBuf> = mounted_roots()
             .chain(services().into_iter().map(|service| service.dir))
             .filter(|root| root.starts_with(dir) && root != dir && !nested::lies_apart(dir, root))
             .collect();
-        inner.sort();
-        inner.dedup();
-        return inner
-            .iter()
-            .map(|root| InitStep::TakeOver { path: root.into() })
-            .chain([InitStep::HomeService { path }])
-            .collect();
+        let take_over = |root: &PathBuf| InitStep::TakeOver { path: root.into() };
+        let steps = inner.iter().map(take_over);
+        return steps.chain([InitStep::HomeService { path }]).collect();
     }
     let has_other_service = services().iter().any(|service| {
         dir.starts_with(&service.dir) && (service.dir != dir || service.manager == Manager::System)
     });
-    match Location::mounted_at(dir) {
+    let manager = match Location::mounted_at(dir) {
         Some(home) if home.layout.is_home() && nested::lies_apart(&home.root, dir) => {
-            vec![InitStep::Service {
-                path,
-                manager: Manager::System,
-            }]
+            Manager::System
         }
-        Some(outer) if outer.root != dir || has_other_service => Vec::new(),
-        _ if Manager::User.check(dir).is_ok() => vec![InitStep::Service {
-            path,
-            manager: Manager::User,
-        }],
-        _ => vec![InitStep::Mount { path }],
-    }
+        Some(outer) if outer.root != dir || has_other_service => return Vec::new(),
+        _ if Manager::User.check(dir).is_ok() => Manager::User,
+        _ => return vec![InitStep::Mount { path }],
+    };
+    vec![InitStep::Service { path, manager }]
 }
 
 /// Takes out the cover of `only`, or else every one of this user. Hooks go with the last.
@@ -182,32 +171,18 @@ fn removal_steps(only: Option<&Path>, home: &Path) -> Vec<InitStep> {
     use std::os::unix::fs::MetadataExt;
     let is_own = |dir: &Path| dir.metadata().is_ok_and(|meta| meta.uid() == sys::uid());
     let mut covers: Vec<(PathBuf, InitStep)> = Vec::new();
-    for service in services()
-        .into_iter()
-        .filter(|service| service.manager == Manager::User || is_own(&service.dir))
-    {
-        let path = PathName::from(&service.dir);
-        let step = if service.dir == home {
-            InitStep::HomeService { path }
-        } else {
-            InitStep::Service {
-                path,
-                manager: service.manager,
-            }
-        };
-        covers.push((service.dir, step));
+    for ServiceUnit { dir, manager, .. } in services() {
+        let path = PathName::from(&dir);
+        match () {
+            () if manager != Manager::User && !is_own(&dir) => {}
+            () if dir == home => covers.push((dir, InitStep::HomeService { path })),
+            () => covers.push((dir, InitStep::Service { path, manager })),
+        }
     }
-    for known in Location::all()
-        .into_iter()
-        .filter(|known| known.mount.is_some() && is_own(&known.root))
-    {
-        if covers.iter().all(|(dir, _)| *dir != known.root) {
-            covers.push((
-                known.root.clone(),
-                InitStep::Mount {
-                    path: (&known.root).into(),
-                },
-            ));
+    for root in mounted_roots().filter(|root| is_own(root)) {
+        if covers.iter().all(|(dir, _)| *dir != root) {
+            let path = PathName::from(&root);
+            covers.push((root, InitStep::Mount { path }));
         }
     }
     let (gone, staying): (Vec<_>, Vec<_>) = covers
@@ -221,10 +196,8 @@ fn removal_steps(only: Option<&Path>, home: &Path) -> Vec<InitStep> {
     if staying.is_empty() {
         steps.extend(agent_steps(|agent| agent.settings_file().exists()).chain(shell::installed()));
     }
+    steps.extend(gone.into_iter().map(|(_, step)| step));
     steps
-        .into_iter()
-        .chain(gone.into_iter().map(|(_, step)| step))
-        .collect()
 }
 
 fn agent_steps(is_meant: impl Fn(Product) -> bool) -> impl Iterator<Item = InitStep> {
@@ -244,25 +217,15 @@ pub fn plan_init(here: &Path, options: &InitOptions) -> Result<InitReport> {
         return Err(UseError::InitUnderSudo.into());
     }
     let home = locate(here, &sys::home())?;
-    let named = if options.home {
-        Some(home.clone())
-    } else {
-        options
-            .dir
-            .as_ref()
-            .map(|dir| locate(here, dir))
-            .transpose()?
+    let named = match &options.dir {
+        _ if options.home => Some(home.clone()),
+        Some(dir) => Some(locate(here, dir)?),
+        None => None,
     };
     let steps = if options.remove {
         removal_steps(named.as_deref(), &home)
     } else {
-        let repository = || {
-            here.ancestors()
-                .find(|above| above.join(".git").exists() && *above != home)
-                .unwrap_or(here)
-                .to_owned()
-        };
-        let dir = named.unwrap_or_else(repository);
+        let dir = named.unwrap_or_else(|| project_of(here, &home));
         preflight::check_directory(&dir)?;
         if home.starts_with(&dir) && !options.home {
             return Err(UseError::HomeAsProject { dir: dir.into() }.into());
@@ -270,18 +233,15 @@ pub fn plan_init(here: &Path, options: &InitOptions) -> Result<InitReport> {
         if options.home {
             logins::check_selinux(&home)?;
         }
-        let keys = options.home.then(|| InitStep::ProtectKeys {
+        let mut steps = cover_steps(&dir, options.home);
+        steps.extend(agent_steps(is_installed).chain(shell::in_use()));
+        steps.extend(options.home.then(|| InitStep::ProtectKeys {
             path: home_settings(&home),
+        }));
+        steps.push(InitStep::Drill {
+            path: PathName(dir),
         });
-        let hooks = agent_steps(is_installed).chain(shell::in_use());
-        cover_steps(&dir, options.home)
-            .into_iter()
-            .chain(hooks)
-            .chain(keys)
-            .chain([InitStep::Drill {
-                path: PathName(dir),
-            }])
-            .collect()
+        steps
     };
     Ok(InitReport {
         dry_run: true,
@@ -311,10 +271,8 @@ fn drill(dir: &Path) -> Result<()> {
     };
     let restored = prepare_restore(&workspace, &options)
         .and_then(|prepared| commit(&workspace, prepared, &|_, _| ()));
-    let (found, _) = (
-        std::fs::read_to_string(&file).ok(),
-        std::fs::remove_file(&file),
-    );
+    let found = std::fs::read_to_string(&file).ok();
+    _ = std::fs::remove_file(&file);
     let cause = match restored {
         Err(err) => err.to_string(),
         Ok(_) if found == Some(contents) => return Ok(()),
@@ -324,12 +282,17 @@ fn drill(dir: &Path) -> Result<()> {
 }
 
 impl InitReport {
+    /// The home whose service is set up or taken out, if any.
+    pub fn home(&self) -> Option<&Path> {
+        self.steps.iter().find_map(|step| match step {
+            InitStep::HomeService { path } => Some(&*path.0),
+            _ => None,
+        })
+    }
+
     /// Fails if a backup job would leave the home out. Root's own jobs are read through sudo.
     pub fn check_backup_jobs(&mut self) -> Result<()> {
-        let Some(home) = self.steps.iter().find_map(|step| match step {
-            InitStep::HomeService { path } if !self.remove => Some(&path.0),
-            _ => None,
-        }) else {
+        let Some(home) = &self.home().filter(|_| !self.remove).map(Path::to_owned) else {
             return Ok(());
         };
         if !sys::is_root() {
@@ -339,19 +302,13 @@ impl InitReport {
                 _ => {}
             }
         }
-        refuse_jobs(
-            home,
-            &self.backup_jobs,
-            ", or go on all the same with --ignore-backup-jobs",
-        )
+        let otherwise = ", or go on all the same with --ignore-backup-jobs";
+        refuse_jobs(home, &self.backup_jobs, otherwise)
     }
 
     fn uncover(&mut self, dir: &Path) -> Result<()> {
-        match services()
-            .into_iter()
-            .find(|service| service.dir == dir)
-            .map(|service| service.manager)
-        {
+        let service = services().into_iter().find(|service| service.dir == dir);
+        match service.map(|service| service.manager) {
             Some(Manager::System) => {
                 self.needs_reboot = system::disable(dir)?.or(self.needs_reboot.take())
             }
@@ -363,9 +320,8 @@ impl InitReport {
 
     /// `overlayctl` is how hooks are to call the program.
     fn take(&mut self, step: &InitStep, overlayctl: &str) -> Result<()> {
-        let (is_wanted, of) = (!self.remove, |path: &PathName| MountOptions {
-            dir: Some(path.0.clone()),
-            ..MountOptions::default()
+        let (is_wanted, of) = (!self.remove, |dir: &PathName| {
+            MountOptions::of(dir.0.clone())
         });
         match step {
             InitStep::TakeOver { path } => self.uncover(&path.0)?,
@@ -381,7 +337,7 @@ impl InitReport {
                 path,
                 manager: Manager::System,
             } => system::enable(&path.0)?,
-            InitStep::Service { path, manager } => _ = enable_service(&path.0, of(path), *manager)?,
+            InitStep::Service { path, .. } => _ = enable_service(&path.0, of(path), false)?,
             InitStep::Mount { path }
                 if Location::mounted_at(&path.0)
                     .is_some_and(|it| it.mount.is_some_and(|mount| !mount.is_dead())) => {}
@@ -393,13 +349,14 @@ impl InitReport {
                 shell::set_hook(shell, &path.0, is_wanted.then_some(overlayctl))?
             }
             InitStep::ProtectKeys { path } => {
-                KEYS.iter().try_for_each(|pattern| {
-                    edit::set_listed(&path.0, ("rules", "protect"), pattern, is_wanted).map(drop)
-                })?;
-                let home =
-                    Location::mounted_at(&sys::home()).filter(|mounted| mounted.layout.is_home());
-                home.map(|home| send_settings(&Workspace::open(&home.root)?))
-                    .transpose()?;
+                for pattern in KEYS {
+                    edit::set_listed(&path.0, ("rules", "protect"), pattern, is_wanted)?;
+                }
+                if let Some(home) =
+                    Location::mounted_at(&sys::home()).filter(|it| it.layout.is_home())
+                {
+                    send_settings(&Workspace::open(&home.root)?)?;
+                }
             }
             InitStep::Drill { .. } if self.needs_reboot.is_some() => {}
             InitStep::Drill { path } => {
@@ -414,29 +371,18 @@ impl InitReport {
 
     /// Carries the plan out.
     pub fn apply(mut self) -> Result<Self> {
-        if let Some(mounted) = Location::mounted_at(Path::new("."))
-            .and_then(|it| crate::client::Client::open(it).ok())
-            .filter(|client| client.is_served())
-        {
+        if let Some(mounted) = Location::mounted_at(Path::new(".")).and_then(served) {
             mounted.authorize("change the set-up")?;
         }
         _ = std::env::set_current_dir("/");
-        let is_for_home = self
-            .steps
-            .iter()
-            .any(|step| matches!(step, InitStep::HomeService { .. }));
-        let overlayctl = quoted(if is_for_home {
-            Manager::System.program("overlayctl")
-        } else {
-            program("overlayctl")
+        let overlayctl = quoted(match self.home() {
+            Some(_) => Manager::System.program("overlayctl"),
+            None => program("overlayctl"),
         });
-        self.steps
-            .clone()
-            .iter()
-            .try_for_each(|step| self.take(step, &overlayctl))?;
-        Ok(Self {
-            dry_run: false,
-            ..self
-        })
+        for step in self.steps.clone() {
+            self.take(&step, &overlayctl)?;
+        }
+        self.dry_run = false;
+        Ok(self)
     }
 }

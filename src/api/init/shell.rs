@@ -58,8 +58,8 @@ pub fn set_hook(shell: &str, file: &Path, program: Option<&str>) -> Result<()> {
     });
     let lines = old.split_inclusive(|&byte| byte == b'\n');
     if line
-        .as_ref()
-        .is_some_and(|line| lines.clone().any(|known| known == line.as_bytes()))
+        .iter()
+        .any(|line| lines.clone().any(|known| known == line.as_bytes()))
     {
         return Ok(());
     }

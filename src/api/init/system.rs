@@ -1,6 +1,5 @@
 //! The part of the set-up that needs root. It is `overlayctl service`, run through sudo.
 
-use std::ffi::OsStr;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
@@ -14,25 +13,17 @@ use crate::sys;
 
 fn service(words: &[&str], dir: &Path) -> Result<Value> {
     let own = program("overlayctl");
-    let launcher: &[&OsStr] = if sys::is_root() {
-        &[own.as_ref()]
-    } else {
-        &["sudo".as_ref(), own.as_ref()]
-    };
-    let mut command = Command::new(launcher[0]);
+    let sudo = (!sys::is_root()).then_some(Path::new("sudo"));
+    let mut command = Command::new(sudo.unwrap_or(&own));
     command
-        .args(&launcher[1..])
+        .args(sudo.map(|_| &own))
         .args(["--json", "service"])
         .args(words)
         .arg(dir)
         .stdin(Stdio::inherit());
     let by_hand = || {
-        format!(
-            "as root, run: {} service {} {}",
-            sys::quoted(&own),
-            words.join(" "),
-            sys::quoted(dir)
-        )
+        let (own, words, dir) = (sys::quoted(&own), words.join(" "), sys::quoted(dir));
+        format!("as root, run: {own} service {words} {dir}")
     };
     let output = command.output().map_err(|err| UseError::SudoFailed {
         cause: format!("cannot run sudo: {}", describe(&err)),
@@ -45,11 +36,8 @@ fn service(words: &[&str], dir: &Path) -> Result<Value> {
     let text = |field: &str| answer[field].as_str().map(str::to_owned);
     let cause = text("error")
         .unwrap_or_else(|| sys::escape(String::from_utf8_lossy(&output.stderr).trim()));
-    Err(UseError::SudoFailed {
-        cause,
-        hint: text("hint").unwrap_or_else(by_hand),
-    }
-    .into())
+    let hint = text("hint").unwrap_or_else(by_hand);
+    Err(UseError::SudoFailed { cause, hint }.into())
 }
 
 /// Returns why the home is covered only from the next boot on, if so.

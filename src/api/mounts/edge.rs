@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 
 use crate::host::boot_order::is_on_network;
-use crate::location::Location;
+use crate::location::{Location, paths_in, repositories_above};
 use crate::policy::Action;
 use crate::protocol::Config;
 use crate::sys::{self, escape, mount, quoted};
@@ -78,8 +78,7 @@ pub(in crate::api) fn edge_notes(location: &Location) -> Vec<EdgeNote> {
     let mut projects = vec![place.to_owned()];
     if !place.join(".git").exists() {
         notes.extend(outer_repository(location));
-        let children = std::fs::read_dir(place).into_iter().flatten().flatten();
-        projects.extend(children.take(200).map(|entry| entry.path()));
+        projects.extend(paths_in(place).take(200));
     }
     notes.extend(projects.iter().filter_map(|project| pnpm(project, place)));
     notes.extend(trash(place));
@@ -111,8 +110,7 @@ fn earlier_histories(location: &Location) -> Vec<EdgeNote> {
 }
 
 fn outer_repository(location: &Location) -> Option<EdgeNote> {
-    let mut above = location.root.ancestors().skip(1);
-    let top = above.find(|dir| dir.join(".git").exists())?;
+    let top = repositories_above(location.root.parent()?).next()?;
     let (name, top) = (escape(top), quoted(top));
     let problem =
         format!("git stops at a mount point, so in here it does not find the repository at {name}");

@@ -8,7 +8,7 @@ use crate::api::report::{PathName, Report, UseError};
 use crate::client::{Client, ClientError};
 use crate::error::{Context, Error, Result};
 use crate::host::preflight;
-use crate::host::systemd::services;
+use crate::host::systemd::{ServiceUnit, services};
 use crate::location::Location;
 use crate::service::RequestError;
 use crate::sys::{self, escape, quoted};
@@ -30,24 +30,14 @@ pub struct PreparedForget {
 
 /// `dir` is the workspace's own directory, so that no larger history goes by mistake.
 pub fn prepare_forget(dir: &Path) -> Result<PreparedForget> {
-    let mut known: Vec<Location> = Location::all()
-        .into_iter()
-        .filter(|known| known.root == dir)
-        .collect();
-    known.sort_by_key(|known| known.mount.is_none());
+    let known = Location::all().into_iter().filter(|it| it.root == dir);
     let location = known
-        .pop()
+        .max_by_key(|known| known.mount.is_none())
         .ok_or_else(|| UseError::NotAWorkspace { dir: dir.into() })?;
-    if location.mount.is_some()
-        || services()
-            .iter()
-            .any(|service| service.dir == dir && service.state != "inactive")
-    {
-        return Err(UseError::StillMounted {
-            place: dir.into(),
-            quoted: quoted(dir),
-        }
-        .into());
+    let is_running = |service: &ServiceUnit| service.dir == dir && service.state != "inactive";
+    if location.mount.is_some() || services().iter().any(is_running) {
+        let (place, quoted) = (dir.into(), quoted(dir));
+        return Err(UseError::StillMounted { place, quoted }.into());
     }
     // A store that is too damaged to open has to go all the same.
     let authorize = |location: Location| Client::open(location)?.authorize("delete a history");

@@ -12,18 +12,10 @@ use crate::error::{Context, Result};
 use crate::host::MountOptions;
 use crate::host::exposure::Views;
 use crate::host::{self, preflight};
-use crate::location::Location;
+use crate::location::{Location, repositories_above};
 use crate::policy::{Settings, edit};
 use crate::protocol::{self, Config, Opening, ProcessInside, Reply, Request};
 use crate::sys::{escape, quoted};
-
-pub fn joined(processes: &[ProcessInside]) -> String {
-    processes
-        .iter()
-        .map(ToString::to_string)
-        .collect::<Vec<_>>()
-        .join("; ")
-}
 
 #[derive(Debug, Serialize)]
 pub struct MountReport {
@@ -75,12 +67,14 @@ pub struct ListedWorkspace {
 
 impl Report for Vec<ListedWorkspace> {}
 
-#[derive(Debug, Default)]
+#[derive(Debug, clap::Args)]
 pub struct ReloadOptions {
-    /// Also replace the worker by the installed program.
-    pub restart: bool,
-    /// First write this quota into the workspace's settings.
-    pub quota: Option<String>,
+    /// Also replace the daemon's worker by the installed program. Nothing inside the mount notices
+    #[arg(long)]
+    restart: bool,
+    /// First set this workspace's quota in its settings, such as 20G
+    #[arg(long, value_name = "SIZE")]
+    quota: Option<String>,
 }
 
 #[derive(Debug, Serialize)]
@@ -100,6 +94,17 @@ pub struct ReleaseReport {
 }
 
 impl Report for ReleaseReport {}
+
+/// The repository that holds `dir`, unless that is the home, or else `dir` itself.
+pub(in crate::api) fn project_of(dir: &Path, home: &Path) -> PathBuf {
+    let repository = repositories_above(dir).find(|top| *top != home);
+    repository.unwrap_or(dir).to_owned()
+}
+
+/// The client of a workspace that a daemon serves.
+pub(in crate::api) fn served(location: Location) -> Option<Client> {
+    Client::open(location).ok().filter(Client::is_served)
+}
 
 /// The options with their paths made absolute, as seen from `dir`.
 pub(in crate::api) fn located(dir: &Path, options: MountOptions) -> Result<MountOptions> {
@@ -131,12 +136,12 @@ pub fn mount(dir: &Path, options: MountOptions) -> Result<MountReport> {
 pub fn unmount(dir: &Path, force: bool) -> Result<UnmountReport> {
     let location = Location::find(dir)?;
     let place = location.place().to_owned();
-    let mount = location
-        .mount
-        .as_ref()
-        .ok_or_else(|| UseError::NotMounted {
-            place: (&place).into(),
-        })?;
+    let Some(mount) = &location.mount else {
+        return Err(UseError::NotMounted {
+            place: place.into(),
+        }
+        .into());
+    };
     _ = std::env::set_current_dir("/");
     let inside = Views::of_mount(mount).users();
     if !preflight::clear_dead_mount(&place)? {
@@ -223,15 +228,13 @@ pub(in crate::api) fn describe_mount(workspace: &Workspace) -> Result<MountRepor
         bypassing: info.bypassing,
         notes: edge_notes(location),
         is_home: location.layout.is_home(),
-        unfinished: Unrestored::list(finished.iter().flat_map(|outcome| &outcome.left)),
+        unfinished: Unrestored::list(finished.iter().flat_map(|it| &it.left), PathName::from),
     })
 }
 
 pub(in crate::api) fn send_settings(workspace: &Workspace) -> Result<()> {
-    workspace
-        .client
-        .call(Request::Reload(Config::of(workspace.location())?))
-        .map(drop)
+    let config = Config::of(workspace.location())?;
+    workspace.client.call(Request::Reload(config)).map(drop)
 }
 
 pub fn reload(workspace: &Workspace, options: &ReloadOptions) -> Result<ReloadReport> {
@@ -241,11 +244,8 @@ pub fn reload(workspace: &Workspace, options: &ReloadOptions) -> Result<ReloadRe
         // The next worker answers this. If none starts, the supervisor ends too.
         let answered = client.call(Request::Ping);
         if !client.is_served() {
-            return Err(UseError::RestartFailed {
-                place: location.place().into(),
-                quoted: quoted(&location.root),
-            }
-            .into());
+            let (place, quoted) = (location.place().into(), quoted(&location.root));
+            return Err(UseError::RestartFailed { place, quoted }.into());
         }
         answered?;
     }
@@ -255,9 +255,8 @@ pub fn reload(workspace: &Workspace, options: &ReloadOptions) -> Result<ReloadRe
         let source = location.settings_source();
         source.as_owner(|| edit::set_quota(&source.files[1], quota))?;
         if client.info()?.config.overrides_quota() {
-            client.call(Request::Reload(
-                Config::of(location)?.with_options(Some(bytes), None),
-            ))?;
+            let config = Config::of(location)?.with_options(Some(bytes), None);
+            client.call(Request::Reload(config))?;
         }
     }
     send_settings(workspace)?;

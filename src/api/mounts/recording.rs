@@ -1,15 +1,15 @@
 //! Whether what a process does in a workspace is being recorded, and if not, why.
 
-use std::io::Write;
+use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
 use crate::api::report::{Completion, Report};
 use crate::api::workspace::Workspace;
 use crate::location::{Location, state_dir};
-use crate::policy::Action;
+use crate::policy::{Action, edit};
 use crate::protocol::Request;
 use crate::sys::{escape, process, quoted};
 
@@ -55,18 +55,11 @@ pub fn check_recording(dir: &Path) -> RecordingReport {
 /// Whether the working directory of a process is in the bare directory under the mount.
 fn is_beneath(workspace: &Workspace, pid: u32) -> bool {
     let Location { root, mount, .. } = workspace.location();
-    let is_bare = |device| {
-        std::fs::metadata(format!("/proc/{pid}/cwd")).is_ok_and(|meta| meta.dev() != device)
-    };
-    let is_on_own_disk = |dir: &Path| {
-        dir.metadata().is_ok_and(|meta| {
-            mount
-                .as_ref()
-                .is_some_and(|mount| mount.point != *root || meta.dev() == mount.device)
-        })
-    };
-    process::directory(pid).is_some_and(|dir| dir.starts_with(root) && is_on_own_disk(&dir))
-        && mount.as_ref().is_some_and(|mount| is_bare(mount.device))
+    let Some(mount) = mount else { return false };
+    let is_on_own_disk = |meta: Metadata| mount.point != *root || meta.dev() == mount.device;
+    let is_below = |dir: PathBuf| dir.starts_with(root) && dir.metadata().is_ok_and(is_on_own_disk);
+    process::directory(pid).is_some_and(is_below)
+        && std::fs::metadata(format!("/proc/{pid}/cwd")).is_ok_and(|it| it.dev() != mount.device)
 }
 
 /// `pids` are the processes whose changes are meant.
@@ -95,15 +88,10 @@ pub(in crate::api) fn explain_lapse(
     } else {
         format!("cd {}", quoted(workspace.place()))
     };
+    let remount = format!("run `overlayctl mount {word}`, then `{reenter}`");
     match lapse {
-        NotRecording::Unmounted => (
-            format!("{root} is not mounted"),
-            format!("run `overlayctl mount {word}`, then `{reenter}`"),
-        ),
-        NotRecording::DeadMount => (
-            format!("the daemon for {root} has died"),
-            format!("run `overlayctl mount {word}`, then `{reenter}`"),
-        ),
+        NotRecording::Unmounted => (format!("{root} is not mounted"), remount),
+        NotRecording::DeadMount => (format!("the daemon for {root} has died"), remount),
         NotRecording::Beneath => (
             format!("this process is in the bare directory {root}, where changes bypass the mount"),
             format!("run `{reenter}`"),
@@ -113,44 +101,30 @@ pub(in crate::api) fn explain_lapse(
 
 fn obstacle(workspace: &Workspace) -> crate::error::Result<Option<(String, String)>> {
     let is_here = std::env::current_dir().is_ok_and(|dir| dir == workspace.dir);
-    if let Some(lapse) = lapse(
-        workspace,
-        Vec::from_iter(is_here.then(std::process::id)).as_slice(),
-    ) {
+    if let Some(lapse) = lapse(workspace, is_here.then(std::process::id).as_slice()) {
         return Ok(Some(explain_lapse(workspace, lapse)));
     }
     workspace.client.call(Request::Ping)?;
-    if let Some(rule) =
-        workspace
-            .settings()?
-            .path_rules()?
-            .find(Action::Skip, &workspace.here(), true)
-    {
-        return Ok(Some((
-            format!(
-                "the rule `skip {}` covers this directory",
-                escape(&rule.pattern)
-            ),
-            "`overlayctl rules remove` takes it away".into(),
-        )));
+    let found = |cause: &str, cure: &str| Ok(Some((cause.into(), cure.into())));
+    let rules = workspace.settings()?.path_rules()?;
+    if let Some(rule) = rules.find(Action::Skip, &workspace.here(), true) {
+        let pattern = escape(&rule.pattern);
+        let cause = format!("the rule `skip {pattern}` covers this directory");
+        return found(&cause, "`overlayctl rules remove` takes it away");
     }
     let device = workspace.dir.metadata().map(|meta| meta.dev());
     if let (Some(mount), Ok(device)) = (&workspace.location().mount, device)
         && workspace.dir.starts_with(&mount.point)
         && device != mount.device
     {
-        return Ok(Some((
-            "this directory is on a file system of its own, which lies over the mount".into(),
-            "`overlayctl doctor` says how to cover it".into(),
-        )));
+        let cause = "this directory is on a file system of its own, which lies over the mount";
+        return found(cause, "`overlayctl doctor` says how to cover it");
     }
-    let is_full = workspace.location().layout.has_refused_for_quota();
-    Ok(is_full.then(|| {
-        (
-            "the store is full".into(),
-            "`overlayctl status` says how to make room".into(),
-        )
-    }))
+    if workspace.location().layout.has_refused_for_quota() {
+        let cure = "`overlayctl status` says how to make room";
+        return found("the store is full", cure);
+    }
+    Ok(None)
 }
 
 /// Whether this conversation has yet to hear of the lapse. From now on it counts as told.
@@ -160,28 +134,15 @@ pub(in crate::api) fn is_news(
     lapse: NotRecording,
 ) -> bool {
     let layout = &workspace.location().layout;
-    let key = blake3::hash(
-        format!(
-            "{conversation} {lapse:?} {layout:?} {:?}",
-            layout.last_served()
-        )
-        .as_bytes(),
-    )
-    .to_hex();
+    let served = layout.last_served();
+    let key =
+        blake3::hash(format!("{conversation} {lapse:?} {layout:?} {served:?}").as_bytes()).to_hex();
     let (file, key) = (state_dir().join(TOLD), &key[..16]);
     let told = std::fs::read_to_string(&file).unwrap_or_default();
     let is_news = !told.lines().any(|line| line == key);
     if is_news {
         _ = (told.len() as u64 > LONGEST_TOLD).then(|| std::fs::remove_file(&file));
-        _ = std::fs::create_dir_all(state_dir()).and_then(|()| {
-            writeln!(
-                std::fs::File::options()
-                    .append(true)
-                    .create(true)
-                    .open(&file)?,
-                "{key}"
-            )
-        });
+        _ = edit::append(&file, &format!("{key}\n"));
     }
     is_news
 }

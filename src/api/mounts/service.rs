@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde::Serialize;
 
-use super::mount::{MountReport, check_unused, describe_mount, located, stop};
+use super::mount::{MountReport, check_unused, describe_mount, located, served, stop};
 use crate::api::report::{PathName, Report, UseError};
 use crate::api::workspace::Workspace;
 use crate::client::Client;
@@ -68,15 +68,12 @@ pub struct ListedService {
 
 impl Report for Vec<ListedService> {}
 
-pub fn enable_service(
-    here: &Path,
-    options: MountOptions,
-    manager: Manager,
-) -> Result<EnableReport> {
-    let manager = if options.home {
+/// With `system`, and for a home, it is a service of the system rather than the user.
+pub fn enable_service(here: &Path, options: MountOptions, system: bool) -> Result<EnableReport> {
+    let manager = if system || options.home {
         Manager::System
     } else {
-        manager
+        Manager::User
     };
     let options = located(here, options)?;
     let dir = options.dir.clone().unwrap_or_default();
@@ -88,20 +85,14 @@ pub fn enable_service(
     }
     manager.check(&dir)?;
     let existing = services().into_iter().find(|service| service.dir == dir);
-    if existing
-        .as_ref()
-        .is_some_and(|service| service.manager != manager)
-    {
+    if existing.iter().any(|service| service.manager != manager) {
         return Err(UseError::OtherKindOfService { dir: dir.into() }.into());
     }
     let mounted = Location::find(&dir)
         .ok()
         .filter(|location| location.root == dir && location.mount.is_some());
     // The daemon would only log these, and here there is someone to tell.
-    Config::from_source(&SettingsSource::of(
-        &dir,
-        options.kind(manager == Manager::System),
-    ))?;
+    Config::from_source(&SettingsSource::of(&dir, options.kind(system)))?;
     let is_active = existing.is_some_and(|service| service.state == "active");
     let is_as_wanted = is_active && manager.has_options(&dir, &options);
     let is_free =
@@ -155,9 +146,7 @@ pub fn disable_service(dir: &Path) -> Result<DisableReport> {
     let service = service.ok_or_else(|| UseError::NoService { dir: dir.into() })?;
     service.manager.check(&service.dir)?;
     let mut still_mounted = false;
-    if let Ok(client) = Location::find(&service.dir).and_then(Client::open)
-        && client.is_served()
-    {
+    if let Some(client) = Location::find(&service.dir).ok().and_then(served) {
         client.authorize("unmount the workspace")?;
         match check_unused(&client.workspace) {
             Err(_) if client.workspace.layout.is_home() => still_mounted = true,

@@ -7,7 +7,7 @@ use crate::api::report::{PathName, Time, UseError, WorkName};
 use crate::api::workspace::Workspace;
 use crate::error::Result;
 use crate::history::History;
-use crate::store::{EntryKind, Event, Instant, Op, Seq};
+use crate::store::{EntryKind, Event, Instant, Op, Seq, WorkId};
 use crate::sys::clock::SECOND;
 use crate::sys::{Kind, Meta, RelPath};
 use crate::tree::{Split, Tree};
@@ -73,10 +73,8 @@ impl ListedName {
         }
         // A directory is empty when it goes, so it is shown as it was before that step.
         let before = if change.meta.is_dir() {
-            history
-                .steps()
-                .bounds(&history.steps().get(change.by.step)?)?
-                .0
+            let step = history.steps().get(change.by.step)?;
+            history.steps().bounds(&step)?.0
         } else {
             entry.just_before()
         };
@@ -106,11 +104,8 @@ pub fn listing(workspace: &Workspace, when: &str, dir: &Path) -> Result<Listing>
         all.extend(earlier.into_iter().map(|(name, _)| name));
     }
     for name in all {
-        let (path, child) = (
-            path.join(&name),
-            history.at(at).child(&node, &name).split()?,
-        );
-        names.extend(match child.transpose() {
+        let (path, child) = (path.join(&name), history.at(at).child(&node, &name));
+        names.extend(match child.split()?.transpose() {
             None => ListedName::gone(&history, &path, at)?,
             Some(child) => Some(ListedName {
                 has_changed: touched.contains(&name),
@@ -129,34 +124,26 @@ pub fn listing(workspace: &Workspace, when: &str, dir: &Path) -> Result<Listing>
 /// The prompts that changed something and have `text` in them, in any case. Newest first.
 pub fn find_prompts(workspace: &Workspace, text: &str, most: usize) -> Result<Vec<FoundPrompt>> {
     let (history, wanted) = (workspace.snapshot()?, text.to_lowercase());
-    let prompts = history
-        .index
-        .of_kind(EntryKind::Prompt, history.base.start.seq)?
-        .into_iter()
-        .rev();
-    let found = prompts.filter_map(|entry| match entry.event {
-        Event::Prompt { id, text, .. } if text.to_lowercase().contains(&wanted) => {
-            Some(FoundPrompt {
-                id: id.into(),
-                time: Time(entry.time),
-                text,
-            })
+    let (since, mut found) = (history.base.start.seq, Vec::new());
+    let prompts = history.index.of_kind(EntryKind::Prompt, since)?;
+    for entry in prompts.into_iter().rev() {
+        if found.len() < most
+            && let Event::Prompt { id, text, .. } = entry.event
+            && text.to_lowercase().contains(&wanted)
+            && history.steps().of(WorkId::Prompt(id)).is_ok()
+        {
+            let (id, time) = (id.into(), Time(entry.time));
+            found.push(FoundPrompt { id, time, text });
         }
-        _ => None,
-    });
-    Ok(found
-        .filter(|prompt| history.steps().of(prompt.id.0).is_ok())
-        .take(most)
-        .collect())
+    }
+    Ok(found)
 }
 
 /// The files that are there now and have `text` in their path, outside `.git` and regenerable trees.
 pub fn find_paths(workspace: &Workspace, text: &str, most: usize) -> Result<Vec<PathName>> {
-    let (history, rules, wanted) = (
-        workspace.snapshot()?,
-        workspace.settings()?.path_rules()?,
-        text.to_lowercase(),
-    );
+    let (history, wanted) = (workspace.snapshot()?, text.to_lowercase());
+    let rules = workspace.settings()?.path_rules()?;
+    let is_source = |dir: &RelPath| matches!(rules.treatment(dir, true, None).0, Some(class) if !class.is_regenerable());
     let (mut dirs, mut found, mut scanned) = (VecDeque::from([RelPath::root()]), Vec::new(), 0);
     while let Some(dir) = dirs
         .pop_front()
@@ -166,19 +153,11 @@ pub fn find_paths(workspace: &Workspace, text: &str, most: usize) -> Result<Vec<
         if names.iter().any(|name| name == crate::policy::CACHE_TAG) {
             continue;
         }
-        for path in names
-            .iter()
-            .filter(|name| *name != ".git")
-            .map(|name| dir.join(name))
-        {
+        for name in names.iter().filter(|name| *name != ".git") {
+            let path = dir.join(name);
             scanned += 1;
             let is_dir = matches!(history.live_meta(&path), Ok(Some(meta)) if meta.is_dir());
-            if is_dir
-                && rules
-                    .treatment(&path, true, None)
-                    .0
-                    .is_some_and(|class| !class.is_regenerable())
-            {
+            if is_dir && is_source(&path) {
                 dirs.push_back(path);
             } else if !is_dir && path.to_string().to_lowercase().contains(&wanted) {
                 found.push((&path).into());
@@ -196,10 +175,7 @@ pub fn place_of_work(workspace: &Workspace, id: WorkName) -> Result<PathBuf> {
     let first = history.index.entry(span.first)?;
     let first_dir = || Some(first.as_ref()?.change()?.path.parent());
     let dir = span.step.directory.or_else(first_dir).unwrap_or_default();
-    let top = workspace
-        .place()
-        .join(history.repositories().repository_of(&dir).as_path());
-    Ok(top.components().collect())
+    Ok(workspace.place_of(&history.repositories().repository_of(&dir)))
 }
 
 /// The agent that this process belongs to, as the daemon sees it.

@@ -126,6 +126,7 @@ impl<'a> Reporter<'a> {
     pub fn net(&self, changes: &[PathChange]) -> NetChanges {
         let mut folder = Folder::new(self, changes);
         let (mut listed, mut counts, mut items) = (Vec::new(), Counts::default(), Vec::new());
+        let unfolded = |change: &PathChange| (rank_of(change), self.item(change));
         let mut folded = BTreeMap::<_, (Counts, Vec<&PathChange>)>::new();
         for (change, told) in told(changes) {
             counts.add(change);
@@ -136,17 +137,13 @@ impl<'a> Reporter<'a> {
                 counts.add(change);
                 inside.extend(shown);
             } else {
-                items.extend(shown.map(|change| (rank_of(change), self.item(change))));
+                items.extend(shown.map(unfolded));
             }
         }
         for ((top, fold), (counts, inside)) in folded {
             let rank = folder.rank(&top, fold, counts);
             if fold == Fold::Deleted && counts.total() < LARGE_DELETION {
-                items.extend(
-                    inside
-                        .iter()
-                        .map(|change| (rank_of(change), self.item(change))),
-                );
+                items.extend(inside.into_iter().map(unfolded));
             } else if let [only] = inside[..] {
                 items.push((rank, self.item(only)));
             } else {
@@ -221,15 +218,12 @@ impl<'a> Folder<'a> {
         let is_gone = self.deleted.contains(top);
         let mut trees = RegenerableTrees::new(self.reporter.history);
         if counts.deleted == 0 || (fold == Fold::Git && !is_gone) {
-            Prominence::Noise
-        } else if trees.holding(top, History::NOW).is_some() {
-            if is_gone {
-                Prominence::Cleared
-            } else {
-                Prominence::Noise
-            }
-        } else {
-            Prominence::Lost
+            return Prominence::Noise;
+        }
+        match trees.holding(top, History::NOW) {
+            Some(_) if is_gone => Prominence::Cleared,
+            Some(_) => Prominence::Noise,
+            None => Prominence::Lost,
         }
     }
 

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::log::LogOptions;
 use crate::api::report::{PathName, Report, StepName, Time, WorkName};
-use crate::api::workspace::{Scope, Spec, Unmatched, Workspace, glob};
+use crate::api::workspace::{Spec, Unmatched, View, Workspace, glob, named};
 use crate::error::Result;
 use crate::history::{Deletion, History, Selection};
 use crate::store::StepSpan;
@@ -50,19 +50,15 @@ pub(in crate::api) fn deleted_files(
     Ok(files)
 }
 
-pub(in crate::api) fn select_deleted(
-    workspace: &Workspace,
-    history: &History,
-    scope: &Scope,
-    specs: &[Spec],
-    includes_regenerable: bool,
-) -> Result<Selection> {
-    let (names_regenerable, names_git) = Workspace::names_noise(history, specs);
-    Ok(Selection {
-        skips_regenerable: !names_regenerable && !includes_regenerable,
-        skips_git: !names_git,
-        ..workspace.select(history, scope, specs)?
-    })
+impl View<'_> {
+    pub fn select_deleted(self, specs: &[Spec], includes_regenerable: bool) -> Result<Selection> {
+        let (names_regenerable, names_git) = self.names_noise(specs);
+        Ok(Selection {
+            skips_regenerable: !names_regenerable && !includes_regenerable,
+            skips_git: !names_git,
+            ..self.select(specs)?
+        })
+    }
 }
 
 /// A word without a slash also matches a file's name at any depth.
@@ -83,21 +79,14 @@ fn at_any_depth(workspace: &Workspace, history: &History, mut spec: Spec) -> Res
 /// The files that are gone, newest first.
 pub fn deleted(workspace: &Workspace, options: &LogOptions) -> Result<DeletedReport> {
     let history = workspace.rechecked_snapshot(false)?;
-    let (scope, typed) = (
-        workspace.scope(&history, &[], options.breadth.all)?,
-        workspace.specs(&history, &options.paths)?,
-    );
+    let scope = workspace.scope(&history, &[], options.breadth.all)?;
+    let view = View::new(workspace, &history, &scope);
+    let typed = workspace.specs(&history, &options.paths)?;
     let specs = typed
         .iter()
         .map(|spec| at_any_depth(workspace, &history, spec.clone()));
     let specs = specs.collect::<Result<Vec<_>>>()?;
-    let selection = select_deleted(
-        workspace,
-        &history,
-        &scope,
-        &specs,
-        options.includes_regenerable,
-    )?;
+    let selection = view.select_deleted(&specs, options.includes_regenerable)?;
     let (filter, mut files) = (options.filter(&history)?, Vec::new());
     let mut all = deleted_files(&history, &selection)?;
     all.retain(|gone| (filter.since..filter.until).contains(&gone.before.seq));
@@ -118,12 +107,8 @@ pub fn deleted(workspace: &Workspace, options: &LogOptions) -> Result<DeletedRep
         }));
     }
     files.truncate(options.most(usize::MAX));
-    let missed = typed
-        .iter()
-        .filter(|spec| files.is_empty() && !spec.is_exclusion);
-    let unmatched = missed
-        .map(|spec| workspace.near_miss(&history, &scope, spec))
-        .collect::<Result<_>>()?;
+    let missed = named(&typed).filter(|_| files.is_empty());
+    let unmatched = missed.map(|it| view.near_miss(it)).collect::<Result<_>>()?;
     Ok(DeletedReport {
         files,
         unmatched,

@@ -9,10 +9,12 @@ use serde::Serialize;
 
 use super::changes::ChangeReport;
 use crate::api::report::{Completion, PathName, Report, Time, UseError, WorkName};
-use crate::api::workspace::{Breadth, ElsewhereReport, Scope, Spec, Unmatched, Workspace};
+use crate::api::workspace::{
+    Breadth, ElsewhereReport, Resolved, Scope, Unmatched, View, Workspace,
+};
 use crate::changes::patch::{Omission, Rendered};
 use crate::changes::{self, Counts, PathChange, leaves, told};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::history::text::HunkId;
 use crate::history::{History, HistoryError, RegenerableTrees};
 use crate::store::WorkId;
@@ -101,18 +103,12 @@ impl DiffReport {
         const BYTES_PER_FILE: usize = 150;
         self.changes.truncate(room / BYTES_PER_FILE / 2);
         room -= self.changes.len() * BYTES_PER_FILE;
-        for lines in self
-            .changes
-            .iter_mut()
-            .filter_map(|file| file.lines.as_mut())
-        {
+        for lines in self.changes.iter_mut().flat_map(|file| &mut file.lines) {
             match room.checked_sub(lines.patch.as_ref().map_or(0, String::len)) {
                 Some(left) => room = left,
                 None => {
-                    (lines.patch, lines.remark) = (
-                        None,
-                        Some("the patch is left out for its size; ask for fewer paths".into()),
-                    )
+                    let remark = "the patch is left out for its size; ask for fewer paths";
+                    (lines.patch, lines.remark) = (None, Some(remark.into()));
                 }
             }
         }
@@ -174,9 +170,9 @@ impl DiffEntry<'_> {
 
     pub fn patch(&self) -> Result<Rendered> {
         let rendered = Rendered::of(&self.diff.history, &self.diff.scope.for_patch(self.change))?;
-        self.diff
-            .is_whole
-            .set(self.diff.is_whole.get() && rendered.omission != Some(Omission::Unknown));
+        if rendered.omission == Some(Omission::Unknown) {
+            self.diff.is_whole.set(false);
+        }
         Ok(rendered)
     }
 
@@ -247,19 +243,12 @@ impl Diff {
                 remark: rendered.remark,
             })
         };
-        let file = |entry: DiffEntry<'_>| {
-            Ok(FileDiff {
-                change: entry.report(),
-                lines: (detail != Detail::Names)
-                    .then(|| lines(entry))
-                    .transpose()?,
-            })
-        };
-        let changes = self
-            .entries()
-            .filter(|entry| !entry.change.is_dir())
-            .map(file)
-            .collect::<Result<_>>()?;
+        let mut changes = Vec::new();
+        for entry in self.entries().filter(|entry| !entry.change.is_dir()) {
+            let lines = (detail != Detail::Names).then(|| lines(entry));
+            let (change, lines) = (entry.report(), lines.transpose()?);
+            changes.push(FileDiff { change, lines });
+        }
         Ok(DiffReport {
             compared: self.compared.clone(),
             changes,
@@ -269,110 +258,79 @@ impl Diff {
     }
 }
 
-/// The changes that a diff is of, before any is folded.
-struct DiffEnds {
-    compared: Compared,
-    scope: Scope,
-    changes: Vec<PathChange>,
-    elsewhere: Vec<PathChange>,
-    cut_short_at: Option<Time>,
+/// What a diff is of.
+enum DiffSubject {
+    Work(WorkId),
+    /// No end means now.
+    Between(Resolved, Option<Resolved>),
 }
 
-impl DiffEnds {
-    fn of_work(
-        workspace: &Workspace,
-        history: &History,
-        specs: &[Spec],
-        id: WorkId,
-        all: bool,
-    ) -> Result<Self> {
-        let scope = workspace.scope(history, &[history.steps().bounds_of(id)?.0], all)?;
-        let selection = workspace.select_following(history, &scope, specs)?;
-        let spans = history.steps().of(id)?;
-        let name = WorkName(id);
-        Ok(Self {
-            compared: match id {
-                WorkId::Step(_) => Compared::Step { step: name },
-                WorkId::Prompt(_) => Compared::Prompt { prompt_id: name },
-                WorkId::Session(_) => Compared::Session { session: name },
-            },
-            changes: changes::of_steps(history, &spans, &selection)?,
-            elsewhere: match &scope.elsewhere {
-                Some(rest) if !selection.is_named => changes::of_steps(history, &spans, rest)?,
-                _ => Vec::new(),
-            },
-            scope,
-            cut_short_at: None,
-        })
-    }
-
-    fn of_instants(
-        workspace: &Workspace,
-        history: &History,
-        specs: &[Spec],
-        options: &DiffOptions,
-    ) -> Result<Self> {
-        let mut cut_short_at = None;
-        let mut resolve = |when: &str| {
-            let resolved = workspace.resolve_for(history, when, &[])?;
-            cut_short_at = cut_short_at.or(resolved.is_cut_short.then_some(Time(resolved.at.time)));
-            Ok::<_, Error>(resolved.at)
+impl DiffSubject {
+    fn of(workspace: &Workspace, history: &History, options: &DiffOptions) -> Result<Self> {
+        let named = history.instants().work_named(&options.from)?;
+        if let (Some(id), None) = (options.work.map(|name| name.0).or(named), &options.to) {
+            return Ok(Self::Work(id));
+        }
+        let from = workspace.resolve_for(history, &options.from, &[])?;
+        let Some(to) = options.to.as_deref().filter(|to| *to != "now") else {
+            return Ok(Self::Between(from, None));
         };
-        let from = resolve(&options.from)?;
-        let to = options.to.as_deref().filter(|to| *to != "now").map(|to| {
-            resolve(to).map_err(
-                |err| match err.cause::<HistoryError>().map(ToString::to_string) {
-                    Some(cause) if workspace.dir.join(to).exists() => {
-                        UseError::PathAsTime { cause }.into()
-                    }
-                    _ => err,
-                },
-            )
-        });
-        let to = to.transpose()?;
-        let end = to.unwrap_or(History::NOW);
-        let scope = workspace.scope(history, &[from], options.breadth.all)?;
-        let selection = workspace.select_following(history, &scope, specs)?;
-        let rest = match selection.is_named {
-            true => None,
-            false => scope.reached_elsewhere(history, from.min(end))?,
-        };
-        Ok(Self {
-            compared: Compared::Instants {
-                from: Time(from.time),
-                to: to.map(|to| Time(to.time)),
+        match workspace.resolve_for(history, to, &[]) {
+            Ok(to) => Ok(Self::Between(from, Some(to))),
+            Err(err) => match err.cause::<HistoryError>().map(ToString::to_string) {
+                Some(cause) if workspace.dir.join(to).exists() => {
+                    Err(UseError::PathAsTime { cause }.into())
+                }
+                _ => Err(err),
             },
-            changes: changes::between(history, from, end, &selection)?,
-            elsewhere: rest.map_or(Ok(Vec::new()), |rest| {
-                changes::between(history, from, end, &rest)
-            })?,
-            scope,
-            cut_short_at,
-        })
+        }
     }
 }
 
 pub fn diff(workspace: &Workspace, options: &DiffOptions) -> Result<Diff> {
     let history = workspace.rechecked_snapshot(false)?;
     let specs = workspace.specs(&history, &options.paths)?;
-    let work = options.work.map(|name| name.0);
-    let DiffEnds {
-        compared,
-        scope,
-        mut changes,
-        mut elsewhere,
-        cut_short_at,
-    } = match work
-        .or(history.instants().work_named(&options.from)?)
-        .filter(|_| options.to.is_none())
-    {
-        Some(id) => DiffEnds::of_work(workspace, &history, &specs, id, options.breadth.all)?,
-        None => DiffEnds::of_instants(workspace, &history, &specs, options)?,
+    let subject = DiffSubject::of(workspace, &history, options)?;
+    let start = match subject {
+        DiffSubject::Work(id) => history.steps().bounds_of(id)?.0,
+        DiffSubject::Between(from, _) => from.at,
+    };
+    let scope = workspace.scope(&history, &[start], options.breadth.all)?;
+    let view = View::new(workspace, &history, &scope);
+    let selection = view.select_following(&specs)?;
+    let (mut changes, mut elsewhere, mut cut_short_at) = (Vec::new(), Vec::new(), None);
+    let compared = match subject {
+        DiffSubject::Work(id) => {
+            let (spans, name) = (history.steps().of(id)?, WorkName(id));
+            changes.extend(changes::of_steps(&history, &spans, &selection)?);
+            if !selection.is_named
+                && let Some(rest) = &scope.elsewhere
+            {
+                elsewhere = changes::of_steps(&history, &spans, rest)?;
+            }
+            match id {
+                WorkId::Step(_) => Compared::Step { step: name },
+                WorkId::Prompt(_) => Compared::Prompt { prompt_id: name },
+                WorkId::Session(_) => Compared::Session { session: name },
+            }
+        }
+        DiffSubject::Between(from, to) => {
+            let end = to.map_or(History::NOW, |to| to.at);
+            changes.extend(changes::between(&history, start, end, &selection)?);
+            if !selection.is_named
+                && let Some(rest) = scope.reached_elsewhere(&history, start.min(end))?
+            {
+                elsewhere = changes::between(&history, start, end, &rest)?;
+            }
+            cut_short_at = from.cut_short_at().or(to.and_then(Resolved::cut_short_at));
+            let (from, to) = (Time(start.time), to.map(|to| Time(to.at.time)));
+            Compared::Instants { from, to }
+        }
     };
     if options.breadth.outside {
         changes.append(&mut elsewhere);
     }
-    let (names_regenerable, names_git) = Workspace::names_noise(&history, &specs);
+    let (names_regenerable, names_git) = view.names_noise(&specs);
     let mut trees = RegenerableTrees::new(&history);
     let mut folds_into = |change: &PathChange| {
         let git = change.paths().find_map(|path| scope.name(path).git_dir());
@@ -395,7 +353,7 @@ pub fn diff(workspace: &Workspace, options: &DiffOptions) -> Result<Diff> {
     let is_hidden =
         |change: &PathChange| options.hides_refreshes && change.refreshes_index(&history);
     changes.retain(|change| folds_into(change).is_none() && !is_hidden(change));
-    let mut unmatched = workspace.unmatched(&history, &scope, &specs)?;
+    let mut unmatched = view.unmatched(&specs)?;
     unmatched.retain(|it| !it.is_glob || changes.is_empty());
     Ok(Diff {
         unmatched,

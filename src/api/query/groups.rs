@@ -58,11 +58,8 @@ impl Log {
     /// `None` if nothing that it did passes the filter.
     fn group(&self, id: WorkId, reporter: &Reporter<'_>) -> Result<Option<GroupReport>> {
         let (history, search) = (&self.history, self.search());
-        let summaries = history
-            .steps()
-            .of(id)?
-            .into_iter()
-            .filter_map(|span| self.summary(span, search.as_ref()).transpose());
+        let spans = history.steps().of(id)?.into_iter();
+        let summaries = spans.filter_map(|span| self.summary(span, search.as_ref()).transpose());
         let mut summaries = summaries.collect::<Result<Vec<Summary>>>()?;
         let net = NetSummary::of(history, &mut summaries)?;
         let steps = || summaries.iter().map(|summary| &summary.span.step);
@@ -70,17 +67,13 @@ impl Log {
         else {
             return Ok(None);
         };
+        let ends = summaries.iter().map(|summary| summary.ended);
+        let outside = summaries.iter().flat_map(|summary| &summary.notes.outside);
         Ok(Some(GroupReport {
             id: WorkName(id),
             actor: first.span.step.actor.clone(),
             time: Time(first.began),
-            end: Time(
-                summaries
-                    .iter()
-                    .map(|summary| summary.ended)
-                    .max()
-                    .unwrap_or(first.ended),
-            ),
+            end: Time(ends.fold(first.ended, Ord::max)),
             text: steps().find_map(|step| step.prompt.clone()),
             session: session.into(),
             prompts: steps()
@@ -90,11 +83,7 @@ impl Log {
             steps: steps().map(|step| StepName(step.id)).collect(),
             net: reporter.net(&net.changes),
             elsewhere: self.scope.sum_up(&net.elsewhere),
-            outside: summaries
-                .iter()
-                .flat_map(|summary| &summary.notes.outside)
-                .map(|path| PathName(path.absolute()))
-                .collect(),
+            outside: outside.map(PathName::outside).collect(),
             refusals: net.refusals,
             command: first.span.step.command.clone(),
         }))

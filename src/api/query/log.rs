@@ -1,6 +1,7 @@
 //! The steps of history.
 
 use std::cell::RefCell;
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -10,12 +11,13 @@ use serde::Serialize;
 use super::changes::Reporter;
 use super::steps::StepReport;
 use crate::api::report::{Completion, Report, Time, Unrestored, UseError, WorkName};
-use crate::api::workspace::{Breadth, Scope, Unmatched, Workspace};
+use crate::api::workspace::{Breadth, Scope, Unmatched, View, Workspace};
 use crate::changes::Search;
 use crate::changes::patch::{Omission, Rendered};
 use crate::changes::summary::{Filter, Summary};
 use crate::error::Result;
 use crate::history::{History, RegenerableTrees};
+use crate::protocol::{Reply, Request};
 use crate::store::{Instant, Seq, StepSpan};
 use crate::sys::{RelPath, Timestamp};
 use crate::tree::Split;
@@ -24,41 +26,54 @@ const USUAL_STEPS: usize = 50;
 /// A step that is followed is given once it has been quiet this long, and again if it then goes on.
 const QUIET: Duration = Duration::from_millis(700);
 
-#[derive(Debug, Default, Clone)]
+#[derive(Debug, Default, Clone, clap::Args)]
 pub struct LogOptions {
+    /// Only what changed at or below these, under any name that they have had. Globs and ':!PATH' work
+    #[arg(value_name = "PATH")]
     pub paths: Vec<PathBuf>,
-    pub actor: Option<String>,
-    /// Only the steps of this prompt or session.
-    pub work: Option<WorkName>,
-    /// Only the changes that alter how often these bytes occur in a file.
-    pub search: Option<Vec<u8>>,
+    /// Show each step's patch
+    #[arg(id = "patch", short = 'p', long = "patch")]
     pub with_patches: bool,
-    /// Search, patch and list what lies in trees that tools can make again, too.
+    /// Only changes that alter how often TEXT occurs in a file
+    #[arg(short = 'S', value_name = "TEXT", allow_hyphen_values = true, conflicts_with_all = ["deleted", "follow"])]
+    pub search: Option<OsString>,
+    /// Let -p, -S and --deleted look into trees that tools can make again, such as node_modules
+    #[arg(long = "regenerable")]
     pub includes_regenerable: bool,
-    /// Leave out the steps in which git only refreshed its index.
-    pub hides_refreshes: bool,
-    pub breadth: Breadth,
+    /// Only the steps of this prompt or session
+    #[arg(long = "of", value_name = "ID")]
+    pub work: Option<WorkName>,
+    /// Only the steps of this agent, or of `user`
+    #[arg(long, value_name = "NAME")]
+    pub actor: Option<String>,
+    /// Only steps that ended after this
+    #[arg(long, value_name = "WHEN")]
     pub since: Option<String>,
+    /// Only steps that began before this
+    #[arg(long, value_name = "WHEN")]
     pub until: Option<String>,
-    /// 0 means all. The default is 50, or all with `since`, `work` or `search`.
+    /// At most this many, or with 0 all [default: 50, or all with --since, --of, -S or --deleted]
+    #[arg(short = 'n', long, value_name = "COUNT")]
     pub limit: Option<usize>,
+    #[arg(skip)]
+    pub breadth: Breadth,
+    /// Leave out the steps in which git only refreshed its index.
+    #[arg(skip)]
+    pub hides_refreshes: bool,
     /// Stop after this long, as if the limit had been reached.
+    #[arg(skip)]
     pub patience: Option<Duration>,
     /// For a person: outlines fold `.git`, ignored trees and large deleted directories.
+    #[arg(skip)]
     pub is_brief: bool,
 }
 
 impl LogOptions {
     /// The steps that they ask for, in all paths.
     pub(super) fn filter(&self, history: &History) -> Result<Filter> {
-        let since = self
-            .since
-            .as_deref()
-            .map(|when| history.instants().resolve_since(when));
-        let until = self
-            .until
-            .as_deref()
-            .map(|when| history.instants().resolve(when));
+        let (since, until) = (self.since.as_deref(), self.until.as_deref());
+        let since = since.map(|when| history.instants().resolve_since(when));
+        let until = until.map(|when| history.instants().resolve(when));
         Ok(Filter {
             actor: self.actor.clone(),
             work: self.work.map(|name| name.0),
@@ -136,7 +151,7 @@ impl Log {
     }
 
     /// `None` for a step that turns out to be of no interest.
-    pub(in crate::api) fn summary(
+    pub(super) fn summary(
         &self,
         span: StepSpan,
         search: Option<&Search<'_>>,
@@ -163,17 +178,13 @@ impl Log {
     }
 
     pub(in crate::api) fn search(&self) -> Option<Search<'_>> {
-        self.options
-            .search
-            .as_ref()
-            .map(|text| Search::new(&self.history, text))
+        let text = self.options.search.as_ref()?;
+        Some(Search::new(&self.history, text.as_encoded_bytes()))
     }
 
     fn note_unread(&self, path: &RelPath, reason: String) {
-        self.unread.borrow_mut().push(Unrestored {
-            path: self.scope.name(path),
-            reason,
-        });
+        let unread = Unrestored::new(self.scope.name(path), reason);
+        self.unread.borrow_mut().push(unread);
     }
 
     /// The versions that history could not give, of those that have been asked for so far.
@@ -190,14 +201,11 @@ impl Log {
         summary: &Summary,
         each: &mut impl FnMut(LogItem) -> Result<()>,
     ) -> Result<()> {
-        let (mut trees, (shows_regenerable, shows_git)) =
-            (RegenerableTrees::new(&self.history), self.shows_noise);
-        for change in summary
-            .changes
-            .iter()
-            .filter(|change| shows_git || !change.path.in_git_dir())
-        {
+        let mut trees = RegenerableTrees::new(&self.history);
+        let (shows_regenerable, shows_git) = self.shows_noise;
+        for change in &summary.changes {
             if change.is_dir()
+                || (!shows_git && change.path.in_git_dir())
                 || (!shows_regenerable && change.regenerable_tree(&mut trees).is_some())
             {
                 continue;
@@ -224,30 +232,22 @@ impl Log {
         checkpoints.retain(|(_, at)| at.seq <= filter.until && is_whole);
         let mut checkpoints_after = |seq: Seq| {
             let later = checkpoints.split_off(checkpoints.partition_point(|(_, at)| at.seq <= seq));
-            later
-                .into_iter()
-                .rev()
-                .map(CheckpointReport::of)
-                .map(LogItem::Checkpoint)
+            let newest_first = later.into_iter().rev();
+            newest_first.map(|it| LogItem::Checkpoint(CheckpointReport::of(it)))
         };
         let (reporter, search, mut shown) = (self.reporter(), self.search(), 0);
         let began = std::time::Instant::now();
         for span in filter.candidates(history)? {
             // Working out the next step only to see that it counts could cost more than all that was shown.
-            if shown == self.limit
-                || options
-                    .patience
-                    .is_some_and(|patience| began.elapsed() > patience)
-            {
+            if shown == self.limit || options.patience.is_some_and(|it| began.elapsed() > it) {
                 return each(LogItem::More);
             }
             let Some(summary) = self.summary(span?, search.as_ref())? else {
                 continue;
             };
             checkpoints_after(summary.span.last).try_for_each(&mut each)?;
-            each(LogItem::Step(
-                StepReport::new(&summary, &filter.paths, &reporter)?.into(),
-            ))?;
+            let step = StepReport::new(&summary, &filter.paths, &reporter)?;
+            each(LogItem::Step(step.into()))?;
             if options.with_patches {
                 self.patches(&summary, &mut each)?;
             }
@@ -259,10 +259,9 @@ impl Log {
             each(LogItem::Nothing(start))?;
         }
         if self.has_earlier {
-            each(LogItem::Earlier(start))
-        } else {
-            Ok(())
+            each(LogItem::Earlier(start))?;
         }
+        Ok(())
     }
 
     pub fn steps(&self) -> Result<Vec<StepReport>> {
@@ -286,18 +285,17 @@ impl Log {
 }
 
 pub fn log(workspace: &Workspace, options: &LogOptions) -> Result<Log> {
-    if options.search.as_ref().is_some_and(Vec::is_empty) {
+    if options.search.as_ref().is_some_and(|text| text.is_empty()) {
         return Err(UseError::EmptySearch.into());
     }
     let history = workspace.rechecked_snapshot(false)?;
     let steps = options.filter(&history)?;
-    let (scope, specs) = (
-        workspace.scope(&history, &[], options.breadth.all)?,
-        workspace.specs(&history, &options.paths)?,
-    );
-    let (names_regenerable, names_git) = Workspace::names_noise(&history, &specs);
+    let scope = workspace.scope(&history, &[], options.breadth.all)?;
+    let view = View::new(workspace, &history, &scope);
+    let specs = workspace.specs(&history, &options.paths)?;
+    let (names_regenerable, names_git) = view.names_noise(&specs);
     let shows_noise = (names_regenerable || options.includes_regenerable, names_git);
-    let mut paths = workspace.select_following(&history, &scope, &specs)?;
+    let mut paths = view.select_following(&specs)?;
     if options.search.is_some() {
         (paths.skips_regenerable, paths.skips_git) = (!shows_noise.0, !shows_noise.1);
     }
@@ -311,7 +309,7 @@ pub fn log(workspace: &Workspace, options: &LogOptions) -> Result<Log> {
     };
     let is_narrowed = options.since.is_some() || options.search.is_some() || options.work.is_some();
     Ok(Log {
-        unmatched: workspace.unmatched(&history, &scope, &specs)?,
+        unmatched: view.unmatched(&specs)?,
         has_earlier: workspace.earlier_store(&history)?.is_some(),
         limit: options.most(if is_narrowed { usize::MAX } else { USUAL_STEPS }),
         options: options.clone(),
@@ -329,14 +327,9 @@ pub fn follow(
     options: &LogOptions,
     mut each: impl FnMut(StepReport) -> Result<()>,
 ) -> Result<()> {
-    let limit = options.limit.or(options.since.is_none().then_some(10));
-    let mut log = log(
-        workspace,
-        &LogOptions {
-            limit,
-            ..options.clone()
-        },
-    )?;
+    let mut options = options.clone();
+    options.limit = options.limit.or(options.since.is_none().then_some(10));
+    let mut log = log(workspace, &options)?;
     loop {
         let (settled, mut latest) = (Timestamp::now().minus(QUIET), Vec::new());
         let reporter = log.reporter();
@@ -366,15 +359,10 @@ pub fn follow(
 /// What each checkpoint's name means now, newest first.
 pub fn checkpoints(workspace: &Workspace) -> Result<Vec<CheckpointReport>> {
     let (history, mut seen) = (workspace.snapshot()?, std::collections::HashSet::new());
-    let all = history
-        .instants()
-        .checkpoints(history.base.keep_start.seq.previous())?
-        .into_iter()
-        .rev();
-    Ok(all
-        .filter(|(name, _)| seen.insert(name.clone()))
-        .map(CheckpointReport::of)
-        .collect())
+    let since = history.base.keep_start.seq.previous();
+    let all = history.instants().checkpoints(since)?.into_iter().rev();
+    let latest = all.filter(|(name, _)| seen.insert(name.clone()));
+    Ok(latest.map(CheckpointReport::of).collect())
 }
 
 /// Names this instant. With no name, it gets a numbered one.
@@ -385,8 +373,7 @@ pub fn checkpoint(workspace: &Workspace, name: Option<String>) -> Result<Checkpo
 pub(in crate::api) fn set_checkpoint(
     workspace: &Workspace,
     name: Option<String>,
-) -> Result<(CheckpointReport, crate::store::Instant)> {
-    use crate::protocol::{Reply, Request};
+) -> Result<(CheckpointReport, Instant)> {
     // The daemon takes the repository from where this process stands.
     _ = workspace
         .keeps_to_repository()?
@@ -397,12 +384,6 @@ pub(in crate::api) fn set_checkpoint(
     else {
         return Err(crate::client::ClientError::Unexpected.into());
     };
-    Ok((
-        CheckpointReport {
-            name,
-            time: Time(at.time),
-            was: was.map(Time),
-        },
-        at,
-    ))
+    let (time, was) = (Time(at.time), was.map(Time));
+    Ok((CheckpointReport { name, time, was }, at))
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use serde::Serialize;
 
 use crate::api::report::{PathName, Report, Time, UseError};
-use crate::api::workspace::{Scope, Workspace};
+use crate::api::workspace::{View, Workspace};
 use crate::error::{Context, Result};
 use crate::history::History;
 use crate::sys::{Kind, RelPath, quoted};
@@ -68,9 +68,8 @@ impl Version {
                 .context("cannot write the output")
         };
         if !self.node.meta.is_file() {
-            return Ok(write(
-                &self.history.extras_of(&self.node)?.link.unwrap_or_default(),
-            )?);
+            let target = self.history.extras_of(&self.node)?.link;
+            return Ok(write(&target.unwrap_or_default())?);
         }
         let recipe = self.history.recipe(&self.node, None)?;
         let (mut contents, mut buffer) = (self.history.contents(&recipe), Vec::new());
@@ -84,29 +83,20 @@ impl Version {
     }
 
     pub fn report(&self) -> Result<VersionReport> {
-        if self.node.meta.size > LONGEST_REPORTED {
-            return Err(UseError::TooLargeForJson {
-                path: self.path.clone(),
-            }
-            .into());
+        let path = self.path.clone();
+        if self.size() > LONGEST_REPORTED {
+            return Err(UseError::TooLargeForJson { path }.into());
         }
-        let mut bytes = Vec::new();
-        self.write_to(&mut bytes)?;
-        let (size, text) = (bytes.len(), String::from_utf8(bytes));
-        let hex = text.as_ref().err().map(|err| {
-            err.as_bytes()
-                .iter()
-                .map(|byte| format!("{byte:02x}"))
-                .collect()
-        });
-        let mode = format!("{:06o}", self.node.meta.mode);
+        let bytes = self.head(u64::MAX)?;
+        let text = std::str::from_utf8(&bytes).ok();
+        let hex = || bytes.iter().map(|byte| format!("{byte:02x}")).collect();
         Ok(VersionReport {
-            path: self.path.clone(),
-            time: Time(self.node.at.time),
-            mode,
-            size,
-            text: text.ok(),
-            hex,
+            path,
+            time: self.time(),
+            mode: format!("{:06o}", self.node.meta.mode),
+            size: bytes.len(),
+            text: text.map(str::to_owned),
+            hex: text.is_none().then(hex),
         })
     }
 }
@@ -122,32 +112,25 @@ fn check(history: &History, node: Node) -> OrDoubt<Node> {
     Ok(node)
 }
 
-/// The next step for somebody who has asked for a path at an instant when it was not there.
-pub(in crate::api) fn where_to_look(
-    workspace: &Workspace,
-    history: &History,
-    scope: &Scope,
-    (typed, path): (&Path, &RelPath),
-    when: &str,
-) -> Result<String> {
-    if let Some(id) = history.instants().work_named(when)? {
-        let after = history.steps().bounds_of(id)?.1;
-        if matches!(
-            history.node(&workspace.name_at(history, path, after)?, after),
-            Ok(Some(_))
-        ) {
-            let noun = id.noun();
-            return Ok(format!(
-                "{id} means just before that {noun}, which added the file; write {id}+ or \"after {id}\" for just after it"
-            ));
+impl View<'_> {
+    /// The next step for somebody who has asked for a path at an instant when it was not there.
+    pub fn where_to_look(self, typed: &Path, path: &RelPath, when: &str) -> Result<String> {
+        let (workspace, history) = (self.workspace, self.history);
+        if let Some(id) = history.instants().work_named(when)? {
+            let after = history.steps().bounds_of(id)?.1;
+            if let Ok(Some(_)) = history.node(&workspace.name_at(history, path, after)?, after) {
+                let noun = id.noun();
+                return Ok(format!(
+                    "{id} means just before that {noun}, which added the file; write {id}+ or \"after {id}\" for just after it"
+                ));
+            }
         }
+        let specs = workspace.specs(history, &[typed.to_owned()])?;
+        Ok(match self.unmatched(&specs)?.pop() {
+            Some(unmatched) => unmatched.hint(),
+            None => format!("`overlayctl log {}` shows its history", quoted(typed)),
+        })
     }
-    let specs = workspace.specs(history, &[typed.to_owned()])?;
-    let unmatched = workspace.unmatched(history, scope, &specs)?.pop();
-    Ok(unmatched.map_or_else(
-        || format!("`overlayctl log {}` shows its history", quoted(typed)),
-        |it| it.hint(),
-    ))
 }
 pub fn show(workspace: &Workspace, when: &str, typed: &Path) -> Result<Version> {
     let path = workspace.path(typed)?;
@@ -157,10 +140,8 @@ pub fn show(workspace: &Workspace, when: &str, typed: &Path) -> Result<Version> 
     let time = Time(resolved.at.time);
     let mut tries = 0;
     let node = loop {
-        match history
-            .node(&then, resolved.at)
-            .and_then(|node| node.map(|node| check(&history, node)).transpose())
-        {
+        let node = history.node(&then, resolved.at);
+        match node.and_then(|node| node.map(|node| check(&history, node)).transpose()) {
             Err(DoubtOrError::Doubt(Doubt::Changing)) if tries < 5 => {
                 (history, tries) = (workspace.snapshot()?, tries + 1)
             }
@@ -169,19 +150,16 @@ pub fn show(workspace: &Workspace, when: &str, typed: &Path) -> Result<Version> 
     };
     let scope = workspace.scope(&history, &[], false)?;
     let (inside, path) = (&path, scope.name(&path));
-    let hint = || where_to_look(workspace, &history, &scope, (typed, inside), when);
     match node {
-        None => Err(UseError::NotThereThen {
-            path,
-            time,
-            hint: hint()?,
+        None => {
+            let hint = View::new(workspace, &history, &scope).where_to_look(typed, inside, when)?;
+            Err(UseError::NotThereThen { path, time, hint }.into())
         }
-        .into()),
         Some(node) if !matches!(node.meta.kind(), Kind::File | Kind::Symlink) => {
             Err(UseError::NotAFile { path, time }.into())
         }
         Some(node) => Ok(Version {
-            cut_short_at: resolved.is_cut_short.then_some(time),
+            cut_short_at: resolved.cut_short_at(),
             path,
             history,
             node,

@@ -107,11 +107,7 @@ impl StepReport {
                 .map(|(pid, command)| ProcessReport { pid, command })
                 .collect(),
             refusals: refusals.collect(),
-            outside: notes
-                .outside
-                .iter()
-                .map(|path| PathName(path.absolute()))
-                .collect(),
+            outside: notes.outside.iter().map(PathName::outside).collect(),
             irreversible: notes.irreversible.clone(),
         })
     }

@@ -132,17 +132,10 @@ impl KnownStep {
         let is_reflog = |path: &RelPath| {
             path.name() == "HEAD" && path.parent().name() == "logs" && path.in_git_dir()
         };
-        for change in summary
-            .changes
-            .iter()
-            .filter(|change| is_reflog(&change.path))
-        {
-            if span.step.kind == StepKind::Command {
-                commits.extend(
-                    commits_of(history, change)?
-                        .into_iter()
-                        .map(|it| it.subject),
-                );
+        for change in &summary.changes {
+            if span.step.kind == StepKind::Command && is_reflog(&change.path) {
+                let made = commits_of(history, change)?;
+                commits.extend(made.into_iter().map(|it| it.subject));
             }
         }
         Ok(Self {
@@ -224,16 +217,10 @@ impl Window {
                 None => works.push(block),
             }
         }
-        for work in works
-            .into_iter()
-            .filter(|work| self.meets(work.from, work.to))
-        {
+        works.retain(|work| self.meets(work.from, work.to));
+        for work in works {
             let is_crowded = |last: &&mut Block| {
-                let edge = if last.id.is_some() {
-                    last.from
-                } else {
-                    last.to
-                };
+                let edge = last.id.map_or(last.to, |_| last.from);
                 work.to - work.from < self.grain && work.from < edge + self.grain
             };
             match blocks.last_mut().filter(is_crowded) {
@@ -273,11 +260,8 @@ impl TimelineCache {
             by_lane.entry(lane).or_default().push(known);
         }
         for ((session, actor), mut steps) in by_lane {
-            steps.sort_unstable_by(|one, other| {
-                one.from
-                    .total_cmp(&other.from)
-                    .then(one.step.id.cmp(&other.step.id))
-            });
+            steps
+                .sort_unstable_by(|a, b| a.from.total_cmp(&b.from).then(a.step.id.cmp(&b.step.id)));
             let blocks = window.blocks(&steps);
             lanes.extend((!blocks.is_empty()).then(|| Lane {
                 actor: actor.into(),
@@ -337,15 +321,12 @@ impl TimelineCache {
         let Some(span) = history.index.step(id)? else {
             return Ok(());
         };
-        let (spans, everything) = (history.steps().of(work_of(&span.step))?, Filter::default());
-        let summaries = spans
-            .into_iter()
-            .map(|span| Summary::of(history, span, &everything));
-        let mut summaries = summaries.collect::<Result<Vec<_>>>()?;
-        let steps = summaries
-            .iter()
-            .map(|summary| KnownStep::of(history, summary));
-        let steps = steps.collect::<Result<Vec<_>>>()?;
+        let (mut summaries, mut steps) = (Vec::new(), Vec::new());
+        for span in history.steps().of(work_of(&span.step))? {
+            let summary = Summary::of(history, span, &Filter::default())?;
+            steps.push(KnownStep::of(history, &summary)?);
+            summaries.push(summary);
+        }
         let changes = NetSummary::of(history, &mut summaries)?.changes;
         let counts = Counts::of(&changes);
         let effect = Effect {
@@ -369,11 +350,8 @@ pub fn update_timeline(
     cache: &mut TimelineCache,
     patience: Duration,
 ) -> Result<()> {
-    let (began, history, rules) = (
-        Instant::now(),
-        workspace.snapshot()?,
-        workspace.settings()?.path_rules()?,
-    );
+    let (began, history) = (Instant::now(), workspace.snapshot()?);
+    let rules = workspace.settings()?.path_rules()?;
     if cache.generation != history.generation {
         *cache = TimelineCache {
             generation: history.generation,
@@ -390,11 +368,8 @@ pub fn update_timeline(
         .filter(|(name, _)| !name.starts_with(crate::protocol::UNNAMED_CHECKPOINT))
         .map(|(name, at)| (name, at.time))
         .collect();
-    (cache.gaps, cache.start, cache.is_partial) = (
-        history.gaps.iter().copied().collect(),
-        history.base.start.time,
-        false,
-    );
+    cache.gaps = history.gaps.iter().copied().collect();
+    (cache.start, cache.is_partial) = (history.base.start.time, false);
     let mut is_newest = true;
     for (id, last) in history.index.step_ends(history.base.start.seq)? {
         if cache.steps.get(&id).is_none_or(|known| known.last != last) {

@@ -24,6 +24,10 @@ impl Completion {
         }
     }
 
+    pub(in crate::api) fn failed_if(has_failed: bool) -> Self {
+        if has_failed { Self::Failed } else { Self::Done }
+    }
+
     pub fn exit_code(self) -> u8 {
         match self {
             Self::Done => 0,

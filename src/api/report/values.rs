@@ -67,6 +67,11 @@ impl fmt::Display for Time {
 pub struct PathName(pub PathBuf);
 
 impl PathName {
+    /// For a path that is relative to `/`.
+    pub(in crate::api) fn outside(path: &RelPath) -> Self {
+        Self(path.absolute())
+    }
+
     pub fn is_root(&self) -> bool {
         self.0.as_os_str().is_empty()
     }
@@ -205,16 +210,28 @@ pub struct Unrestored {
 }
 
 impl Unrestored {
+    pub(in crate::api) fn new(path: PathName, reason: impl ToString) -> Self {
+        let reason = reason.to_string();
+        Self { path, reason }
+    }
+
     pub(in crate::api) fn list<'a>(
         left: impl IntoIterator<Item = (&'a RelPath, &'a Doubt)>,
+        name: impl Fn(&'a RelPath) -> PathName,
     ) -> Vec<Self> {
-        left.into_iter()
-            .map(|(path, doubt)| Self {
-                path: path.into(),
-                reason: doubt.to_string(),
-            })
-            .collect()
+        let one = |(path, doubt)| Self::new(name(path), doubt);
+        left.into_iter().map(one).collect()
     }
+}
+
+impl fmt::Display for Unrestored {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.path, self.reason)
+    }
+}
+
+pub fn joined(items: impl IntoIterator<Item: ToString>, between: &str) -> String {
+    Vec::from_iter(items.into_iter().map(|item| item.to_string())).join(between)
 }
 
 pub(in crate::api) fn names<'a>(paths: impl IntoIterator<Item = &'a RelPath>) -> Vec<PathName> {

@@ -3,36 +3,29 @@
 use super::earlier::restore_from_earlier;
 use super::options::{RestoreOptions, RewindOptions};
 use super::outside::OutsideRestore;
-use super::prepared::{Prepared, prepare, settled_history};
+use super::prepared::{Prepared, job, prepare, settled_history};
 use super::report::Purpose;
 use super::rewind::prepare_rewind;
 use super::uncovered::Asked;
 use super::undelete::undeletion;
-use crate::api::workspace::Workspace;
+use crate::api::workspace::{View, Workspace};
 use crate::baseline::CatchUp;
 use crate::error::Result;
-use crate::history::{History, Selection};
-use crate::protocol::Job;
+use crate::history::Selection;
 use crate::store::StepKind;
 
 pub fn prepare_restore(workspace: &Workspace, options: &RestoreOptions) -> Result<Prepared> {
-    let RestoreOptions {
-        paths,
-        from,
-        command,
-    } = options.clone();
-    if let Some(when) = from {
-        return prepare_rewind(
-            workspace,
-            &RewindOptions {
-                when,
-                paths,
-                command,
-                must_have_existed: true,
-                unseen: true,
-                ..RewindOptions::default()
-            },
-        );
+    let RestoreOptions { paths, command, .. } = options;
+    if let Some(when) = &options.from {
+        let options = RewindOptions {
+            when: when.clone(),
+            paths: paths.clone(),
+            command: command.clone(),
+            must_have_existed: true,
+            unseen: true,
+            ..RewindOptions::default()
+        };
+        return prepare_rewind(workspace, &options);
     }
     if let Some(successor) = &workspace.successor {
         return restore_from_earlier(workspace, successor, options);
@@ -40,33 +33,20 @@ pub fn prepare_restore(workspace: &Workspace, options: &RestoreOptions) -> Resul
     workspace.client.catch_up(CatchUp::RecheckedIfBlind, None)?;
     let history = settled_history(workspace)?;
     let scope = workspace.scope(&history, &[], false)?;
-    let goal = undeletion(workspace, &history, &scope, &paths)?;
+    let view = View::new(workspace, &history, &scope);
+    let goal = undeletion(view, paths)?;
+    let targets = || goal.targets.iter().map(|target| &target.path);
     let purpose = Purpose::Restore {
-        scope: scope.names(goal.targets.iter().map(|target| &target.path)),
+        scope: scope.names(targets()),
     };
-    let targets = || goal.targets.iter();
     let selection = Selection {
         is_named: true,
-        ..Selection::of(targets().map(|target| target.path.clone()))
+        ..Selection::of(targets().cloned())
     };
-    let since = targets().map(|target| target.want.at()).min();
-    let asked = Asked::since(&history, &scope, &selection, since.unwrap_or(History::NOW))?;
-    let job = Job {
-        goal,
-        command,
-        kind: StepKind::Rewind,
-        reverts: Vec::new(),
-        unseen: true,
-    };
-    let mut prepared = prepare(
-        workspace,
-        &history,
-        scope.clone(),
-        job,
-        OutsideRestore::default(),
-        purpose,
-    )?;
-    (asked.with_whole_steps()).name_uncovered(workspace, &mut prepared.report)?;
+    let asked = Asked::since(view, &selection, goal.earliest())?;
+    let job = job(goal, StepKind::Rewind, command, true);
+    let mut prepared = prepare(view, job, OutsideRestore::default(), purpose)?;
+    (asked.with_whole_steps()).name_uncovered(&mut prepared.report)?;
     prepared.needs_confirmation = prepared.job.goal.targets.len() > paths.len();
     Ok(prepared)
 }

@@ -2,7 +2,7 @@
 
 use super::options::{RevertOptions, StepChoice};
 use super::prepared::{Prepared, apply};
-use super::report::{Purpose, RestoreReport};
+use super::report::RestoreReport;
 use super::revert::{CheckReport, MOST_TRIES, prepare_revert};
 use crate::api::report::{Progress, StepName, UseError};
 use crate::api::workspace::{Breadth, Workspace};
@@ -41,10 +41,8 @@ pub(in crate::api) fn commit_revert(
     loop {
         let (mut report, is_outdated) = apply(workspace, prepared, progress)?;
         // What a roll-back has not done yet, its next plan will.
-        if let Some(step) = report
-            .step
-            .filter(|_| !report.unrestored.is_empty() && !options.is_roll_back)
-        {
+        let is_partial = !report.unrestored.is_empty() && !options.is_roll_back;
+        if let Some(step) = report.step.filter(|_| is_partial) {
             roll_back(workspace, step, "it could not be completed")?;
             report.rolled_back = true;
         }
@@ -58,7 +56,7 @@ pub(in crate::api) fn commit_revert(
         };
         // To settle a conflict that way would replace the save.
         if options.on_conflict == OnConflict::Theirs
-            && matches!(&prepared.report.purpose, Purpose::Revert { conflicts, .. } if !conflicts.is_empty())
+            && !prepared.report.purpose.conflicts().is_empty()
         {
             return Ok(report);
         }
@@ -80,40 +78,28 @@ pub fn roll_back(workspace: &Workspace, step: StepName, why: &str) -> Result<()>
         ..RevertOptions::new(StepChoice::Named(vec![step.into()]), command)
     };
     let report = commit(workspace, prepare_revert(workspace, &options)?, &|_, _| ())?;
-    let Purpose::Revert { conflicts, .. } = report.purpose else {
+    let conflicts = report.purpose.conflicts().iter();
+    let left = report.unrestored.iter().chain(&report.outside.unrestored);
+    let mut obstacles = conflicts
+        .map(|it| (&it.path, &it.reason))
+        .chain(left.map(|it| (&it.path, &it.reason)));
+    let Some((path, reason)) = obstacles.next() else {
         return Ok(());
     };
-    let left = report
-        .unrestored
-        .into_iter()
-        .chain(report.outside.unrestored)
-        .map(|left| (left.path, left.reason));
-    match conflicts
-        .into_iter()
-        .map(|conflict| (conflict.path, conflict.reason))
-        .chain(left)
-        .next()
-    {
-        Some((path, reason)) => Err(UseError::CannotRollBack {
-            step,
-            why: why.into(),
-            path,
-            reason,
-        }
-        .into()),
-        None => Ok(()),
+    Err(UseError::CannotRollBack {
+        step,
+        why: why.into(),
+        path: path.clone(),
+        reason: reason.clone(),
     }
+    .into())
 }
 
 /// Runs a shell command, whose output goes to standard error, and undoes the revert `step` if it fails.
 pub fn check_revert(workspace: &Workspace, step: StepName, script: &str) -> Result<CheckReport> {
     let mut command = std::process::Command::new("sh");
-    crate::sys::process::unblock_signals_in(
-        command
-            .args(["-c", script])
-            .current_dir(&workspace.dir)
-            .stdout(std::io::stderr()),
-    );
+    command.args(["-c", script]).current_dir(&workspace.dir);
+    crate::sys::process::unblock_signals_in(command.stdout(std::io::stderr()));
     let failure = match command.status() {
         Ok(status) if status.success() => return Ok(CheckReport { failure: None }),
         Ok(status) => status.to_string(),

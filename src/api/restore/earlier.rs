@@ -2,16 +2,15 @@
 
 use super::options::{RestoreOptions, RewindOptions};
 use super::outside::OutsideRestore;
-use super::prepared::{Prepared, prepare, settled_history};
+use super::prepared::{Prepared, job, prepare, settled_history};
 use super::report::{Purpose, RestoreScope};
 use super::undelete::undeletion;
 use crate::api::report::{PathName, Time, UseError};
-use crate::api::workspace::{Successor, Workspace};
-use crate::changes::{self, Difference};
+use crate::api::workspace::{Scope, Successor, View, Workspace};
+use crate::changes::{self, Difference, PathChange};
 use crate::client::Client;
 use crate::error::Result;
 use crate::history::{History, Selection};
-use crate::protocol::Job;
 use crate::rewind::{EarlierStore, Goal, Target, Want};
 use crate::store::StepKind;
 use crate::sys::{self, RelPath};
@@ -22,20 +21,18 @@ pub(in crate::api) fn restore_from_earlier(
     options: &RestoreOptions,
 ) -> Result<Prepared> {
     let history = workspace.snapshot()?;
-    let goal = undeletion(workspace, &history, &Default::default(), &options.paths)?;
+    let goal = undeletion(
+        View::new(workspace, &history, &Scope::default()),
+        &options.paths,
+    )?;
     let later = successor.workspace.snapshot()?;
-    if let Some(path) = goal
-        .targets
-        .iter()
-        .map(|target| successor.now.join(target.path.as_path()))
-        .find(|path| matches!(later.live_meta(path), Ok(Some(_))))
-    {
-        let path = successor.workspace.as_typed(&path);
-        return Err(UseError::StillThere {
-            quoted: sys::quoted(&path.0),
-            path,
+    for target in &goal.targets {
+        let path = successor.now.join(target.path.as_path());
+        if let Ok(Some(_)) = later.live_meta(&path) {
+            let path = successor.workspace.as_typed(&path);
+            let quoted = sys::quoted(&path.0);
+            return Err(UseError::StillThere { path, quoted }.into());
         }
-        .into());
     }
     successor.prepare(&workspace.client, goal, &options.command, |scope| {
         Purpose::Restore { scope }
@@ -49,11 +46,8 @@ pub(in crate::api) fn rewind_to_earlier(
 ) -> Result<Prepared> {
     let (history, later) = (workspace.snapshot()?, successor.workspace.snapshot()?);
     let at = history.instants().resolve(&options.when)?;
-    let mut selection = workspace.select(
-        &history,
-        &Default::default(),
-        &workspace.specs(&history, &options.paths)?,
-    )?;
+    let specs = workspace.specs(&history, &options.paths)?;
+    let mut selection = View::new(workspace, &history, &Scope::default()).select(&specs)?;
     if options.paths.is_empty() && !options.all {
         selection = Selection::of([workspace.repository(&history, &[at])?.then]);
     }
@@ -77,23 +71,18 @@ pub(in crate::api) fn rewind_to_earlier(
     let before = changes::between(&history, at, History::NOW, &selection)?;
     paths.extend(before.iter().flat_map(|change| change.paths()).cloned());
     paths.retain(|path| !path.is_root());
-    let mut prepared = successor.prepare(
-        &workspace.client,
-        Goal::rewind(&paths, at),
-        &options.command,
-        |scope| Purpose::Rewind {
-            time: Time(at.time),
-            scope,
-            extent: RestoreScope::Paths,
-        },
-    )?;
-    let unknown = before
-        .into_iter()
-        .filter_map(|change| match change.difference {
-            Difference::Unknown(doubt) => Some((successor.now.join(change.path.as_path()), doubt)),
-            _ => None,
-        });
-    prepared.add_doubts(unknown.collect());
+    let purpose = |scope| Purpose::Rewind {
+        time: Time(at.time),
+        scope,
+        extent: RestoreScope::Paths,
+    };
+    let goal = Goal::rewind(&paths, at);
+    let mut prepared = successor.prepare(&workspace.client, goal, &options.command, purpose)?;
+    let unknown = |change: PathChange| match change.difference {
+        Difference::Unknown(doubt) => Some((successor.now.join(change.path.as_path()), doubt)),
+        _ => None,
+    };
+    prepared.add_doubts(before.into_iter().filter_map(unknown).collect());
     Ok(prepared)
 }
 
@@ -131,21 +120,9 @@ impl Successor {
         let goal = Goal::partial(goal.targets.into_iter().filter_map(target).collect());
         let scope = workspace.scope(&history, &[], false)?;
         let purpose = purpose(scope.names(goal.targets.iter().map(|target| &target.path)));
-        let job = Job {
-            goal,
-            command: command.into(),
-            kind: StepKind::Rewind,
-            reverts: Vec::new(),
-            unseen: false,
-        };
-        let mut prepared = prepare(
-            workspace,
-            &history,
-            scope,
-            job,
-            OutsideRestore::default(),
-            purpose,
-        )?;
+        let view = View::new(workspace, &history, &scope);
+        let job = job(goal, StepKind::Rewind, command, false);
+        let mut prepared = prepare(view, job, OutsideRestore::default(), purpose)?;
         prepared.needs_confirmation = true;
         Ok(prepared)
     }

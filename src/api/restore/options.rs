@@ -9,38 +9,61 @@ use crate::store::Seq;
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-#[derive(Debug, Default, Clone)]
+#[derive(Debug, Default, Clone, clap::Args)]
 pub struct RewindOptions {
+    /// The instant to go back to
     pub when: String,
-    /// The default is the repository that holds the directory, or else the whole workspace.
+    /// Only these. Globs and ':!PATH' work [default: the repository that holds the current directory, or else the whole workspace]
+    #[arg(value_name = "PATH")]
     pub paths: Vec<PathBuf>,
+    /// Cover the whole workspace, even from inside one of its repositories
+    #[arg(long, conflicts_with = "paths")]
     pub all: bool,
+    /// Leave .git alone, so that commits and the index stay
+    #[arg(long)]
     pub keep_git: bool,
+    /// Give every restored path its old mtime. A build may then keep stale outputs
+    #[arg(long)]
     pub preserve_times: bool,
-    pub outside: bool,
-    /// Also restore, from the baseline, what changed without passing the mount.
+    /// Also restore what changed without passing the mount, as while nothing was mounted
+    #[arg(long)]
     pub unseen: bool,
+    /// Also put back what agents have changed since then outside the mount, or the repository
+    #[arg(long, conflicts_with = "paths")]
+    pub outside: bool,
     /// Refuse a path that was not there then, rather than remove it.
+    #[arg(skip)]
     pub must_have_existed: bool,
     /// What the log is to call the step.
+    #[arg(skip)]
     pub command: String,
 }
 
-#[derive(Debug, Default, Clone)]
+#[derive(Debug, Default, Clone, clap::Args)]
 pub struct UndoOptions {
-    pub is_redo: bool,
+    /// Cover the whole workspace, even from inside one of its repositories
+    #[arg(long)]
     pub all: bool,
+    /// Also put back what the step changed outside the mount, or the repository
+    #[arg(long)]
     pub outside: bool,
+    #[arg(skip)]
+    pub is_redo: bool,
     /// What the log is to call the step.
+    #[arg(skip)]
     pub command: String,
 }
 
-#[derive(Debug, Default, Clone)]
+#[derive(Debug, Default, Clone, clap::Args)]
 pub struct RestoreOptions {
+    /// Files, directories or globs
+    #[arg(required = true, value_name = "PATH")]
     pub paths: Vec<PathBuf>,
-    /// Bring back the version of this instant, whether or not the path was deleted.
+    /// Bring back the version of this instant, also of a file that still exists
+    #[arg(long, value_name = "WHEN")]
     pub from: Option<String>,
     /// What the log is to call the step.
+    #[arg(skip)]
     pub command: String,
 }
 
@@ -50,6 +73,15 @@ pub enum StepChoice {
     Named(Vec<WorkName>),
     /// Every step of an agent, or of `user`, that began after `since`.
     Actor { actor: String, since: String },
+}
+
+impl StepChoice {
+    pub(super) fn names(&self) -> &[WorkName] {
+        match self {
+            Self::Named(names) => names,
+            Self::Actor { .. } => &[],
+        }
+    }
 }
 
 /// One file of a step. With hunks, only those.

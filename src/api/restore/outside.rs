@@ -40,10 +40,9 @@ pub fn of_steps(history: &History, spans: &[StepSpan], is_wanted: bool) -> Resul
         return Ok(OutsideRestore::default());
     };
     let is_theirs = |entry: &Entry| {
-        let step = if let Event::CallEnded { step } = entry.event {
-            Some(step)
-        } else {
-            entry.event.step()
+        let step = match entry.event {
+            Event::CallEnded { step } => Some(step),
+            _ => entry.event.step(),
         };
         spans.iter().any(|span| Some(span.step.id) == step)
     };
@@ -72,13 +71,9 @@ impl OutsideRestore {
         if !self.is_wanted || self.is_empty() {
             return Ok(Vec::new());
         }
-        let (history, plan) = self.plan_sparing(client, std::iter::empty())?;
+        let (history, plan) = self.plan_sparing(client, &Doubts::new())?;
         let conflict = |path: RelPath| {
-            let meta = history
-                .live_meta(&path)
-                .ok()
-                .flatten()
-                .filter(|meta| !meta.is_dir())?;
+            let meta = history.live_meta(&path).ok()?.filter(|it| !it.is_dir())?;
             let step = self.calls.changed_after(&path, meta.ctime)?;
             let reason = "it lies outside the mount, and has changed since".into();
             Some(Conflict {
@@ -98,11 +93,7 @@ impl OutsideRestore {
     }
 
     /// Paths in the plan are relative to `/`. It leaves those in `spared` alone.
-    fn plan_sparing<'a>(
-        &'a self,
-        client: &Client,
-        spared: impl Iterator<Item = &'a RelPath>,
-    ) -> Result<(History, Plan)> {
+    fn plan_sparing(&self, client: &Client, spared: &Doubts) -> Result<(History, Plan)> {
         let workspace = &client.workspace;
         let root = RootDir::open("/".as_ref()).context("cannot open /")?;
         let history = History::open(&workspace.layout, Some(&root), Timestamp::MAX)?;
@@ -117,7 +108,7 @@ impl OutsideRestore {
             .chain(own);
         let workspaces = Vec::from_iter(workspaces.filter_map(|path| RelPath::from_root(&path)));
         let mut newer = Newer::default();
-        newer.spare(self.kept.iter().chain(spared).cloned());
+        newer.spare(self.kept.iter().chain(spared.keys()).cloned());
         let plan = self.snapshots.plan(&history, &workspaces, newer)?;
         Ok((history, plan))
     }
@@ -127,7 +118,7 @@ impl OutsideRestore {
         if self.is_empty() {
             return Ok(RestoreOutcome::default());
         }
-        let (_, plan) = self.plan_sparing(client, std::iter::empty())?;
+        let (_, plan) = self.plan_sparing(client, &Doubts::new())?;
         let outcome = RestoreOutcome::of(&plan);
         if self.is_wanted {
             self.shown = plan.replaces;
@@ -138,7 +129,7 @@ impl OutsideRestore {
     /// A plan that replaces only shown versions. It spares what is `left`, and adds the other paths to that.
     pub fn plan_shown(&self, client: &Client, left: &mut Doubts) -> Result<(History, Plan)> {
         loop {
-            let (history, plan) = self.plan_sparing(client, left.keys())?;
+            let (history, plan) = self.plan_sparing(client, left)?;
             let before = left.len();
             let unshown = plan.replaces.beyond(&self.shown);
             left.extend(unshown.map(|(path, _)| (path.clone(), Doubt::Newer)));
@@ -161,12 +152,8 @@ impl OutsideRestore {
         // Nothing captures an edit that came while those were being saved.
         let (history, plan) = self.plan_shown(client, &mut left)?;
         let mut outcome = apply(&history, plan)?;
-        for path in self
-            .plan_sparing(client, left.keys())?
-            .1
-            .summary
-            .into_keys()
-        {
+        let (_, undone) = self.plan_sparing(client, &left)?;
+        for path in undone.summary.into_keys() {
             outcome.changed.remove(&path);
             outcome.left.entry(path).or_insert(Doubt::Changing);
         }

@@ -11,13 +11,13 @@ use super::options::RevertOptions;
 use super::outside::OutsideRestore;
 use super::report::{HolderReport, OutsideReport, Purpose, RestoreReport};
 use crate::api::report::{PathName, Progress, StepName, UseError};
-use crate::api::workspace::{Scope, Workspace};
+use crate::api::workspace::{Scope, View, Workspace};
 use crate::error::Result;
 use crate::history::History;
 use crate::protocol::Job;
 use crate::rewind::review::cautions;
-use crate::rewind::{self, Doubts, Plan, RestoreOutcome, Round, Verb};
-use crate::store::Instant;
+use crate::rewind::{self, Doubts, Goal, Plan, RestoreOutcome, Round, Verb};
+use crate::store::{Instant, StepKind};
 use crate::sys::{holders, process};
 use crate::tree::Doubt;
 
@@ -74,14 +74,24 @@ pub(in crate::api) fn settled_history(workspace: &Workspace) -> Result<History> 
     Ok(history)
 }
 
-pub(in crate::api) fn prepare(
-    workspace: &Workspace,
-    history: &History,
-    scope: Scope,
+/// A job that reverts no steps. `unseen` is as in `Job`.
+pub(super) fn job(goal: Goal, kind: StepKind, command: &str, unseen: bool) -> Job {
+    Job {
+        goal,
+        command: command.into(),
+        kind,
+        reverts: Vec::new(),
+        unseen,
+    }
+}
+
+pub(super) fn prepare(
+    view: View<'_>,
     job: Job,
     mut outside: OutsideRestore,
     purpose: Purpose,
 ) -> Result<Prepared> {
+    let (workspace, history, scope) = (view.workspace, view.history, view.scope.clone());
     if outside.is_wanted
         && !outside.is_empty()
         && workspace.location().settings_source().is_anothers()
@@ -140,44 +150,28 @@ pub(in crate::api) fn prepare(
 }
 
 /// Also returns whether newer work in the mount was in the way.
-pub(in crate::api) fn apply(
+pub(super) fn apply(
     workspace: &Workspace,
     prepared: Prepared,
     progress: Progress<'_>,
 ) -> Result<(RestoreReport, bool)> {
-    let Prepared {
-        mut report,
-        has_work,
-        job,
-        seen,
-        plan,
-        outside,
-        revert,
-        scope,
-        doubts,
-        ..
-    } = prepared;
-    if !has_work {
+    let (mut report, plan, outside) = (prepared.report, prepared.plan, prepared.outside);
+    let (client, scope) = (&workspace.client, prepared.scope);
+    if !prepared.has_work {
         return Ok((report, false));
     }
     if !plan.is_fresh() {
         report.held_open = holders(workspace, &plan, &scope);
     }
     let is_outdated = |outcome: &RestoreOutcome| {
-        outcome
-            .left
-            .values()
-            .any(|doubt| matches!(doubt, Doubt::Newer | Doubt::Changing))
+        let mut doubts = outcome.left.values();
+        doubts.any(|doubt| matches!(doubt, Doubt::Newer | Doubt::Changing))
     };
-    let goes_on = revert.is_none()
-        && matches!(
-            report.purpose,
-            Purpose::Rewind { .. } | Purpose::Restore { .. }
-        );
+    let goes_on = report.purpose.goes_back_in_time();
     let mut reaches_outside = outside.is_wanted && !report.outside.changes.is_empty();
     if reaches_outside && !goes_on {
         let mut stopped = RestoreOutcome::default();
-        outside.plan_shown(&workspace.client, &mut stopped.left)?;
+        outside.plan_shown(client, &mut stopped.left)?;
         if !stopped.left.is_empty() {
             report.clear_changes();
             report.set_outside(&stopped);
@@ -187,22 +181,17 @@ pub(in crate::api) fn apply(
     let also = &mut |inside: &RestoreOutcome| {
         reaches_outside &= goes_on || !is_outdated(inside);
         if reaches_outside {
-            outside
-                .restore(&workspace.client)
-                .map(|done| report.set_outside(&done))
-        } else {
-            Ok(())
+            report.set_outside(&outside.restore(client)?);
         }
+        Ok(())
     };
-    let (step, outcome) = workspace
-        .client
-        .restore(job, (seen, plan), progress, also)?;
+    let (step, outcome) = client.restore(prepared.job, (prepared.seen, plan), progress, also)?;
     if outcome.changed.is_empty() && !reaches_outside && is_outdated(&outcome) {
         report.clear_changes();
     } else {
         report.step = Some(StepName(step));
     }
-    report.set_inside(&outcome, &scope, &doubts);
+    report.set_inside(&outcome, &scope, &prepared.doubts);
     Ok((report, is_outdated(&outcome)))
 }
 
@@ -218,15 +207,10 @@ fn holders(workspace: &Workspace, plan: &Plan, scope: &Scope) -> Vec<HolderRepor
             .then(|| scope.name(&path))
     };
     let holder = |pid: u32| {
-        let open =
-            holders::open_files(pid, false, |path| planned(path).is_some()).map(|held| held.path);
-        let mapped = holders::mappings(pid)
-            .into_iter()
-            .map(|mapping| mapping.path);
-        let paths: BTreeSet<PathName> = open
-            .chain(mapped)
-            .filter_map(|path| planned(&path))
-            .collect();
+        let open = holders::open_files(pid, false, |path| planned(path).is_some());
+        let mapped = holders::mappings(pid).into_iter().map(|it| it.path);
+        let paths = open.map(|held| held.path).chain(mapped);
+        let paths: BTreeSet<PathName> = paths.filter_map(|path| planned(&path)).collect();
         let name = (!paths.is_empty()).then(|| process::stat(pid))??.name;
         (name != "overlayd" && name != "overlayctl").then_some(HolderReport { pid, name, paths })
     };

@@ -116,6 +116,20 @@ pub enum Purpose {
     },
 }
 
+impl Purpose {
+    /// Whether it is a rewind or a restore, rather than the taking back of steps.
+    pub fn goes_back_in_time(&self) -> bool {
+        matches!(self, Self::Rewind { .. } | Self::Restore { .. })
+    }
+
+    pub fn conflicts(&self) -> &[ConflictReport] {
+        match self {
+            Self::Revert { conflicts, .. } => conflicts,
+            _ => &[],
+        }
+    }
+}
+
 /// What a restore would do, or has done.
 #[derive(Debug, Clone, Serialize, JsonSchema)]
 pub struct RestoreReport {
@@ -158,23 +172,16 @@ pub struct RestoreReport {
     pub has_unseen: bool,
 }
 
-fn keys<S: Serializer>(
-    map: &BTreeMap<String, usize>,
-    out: S,
-) -> std::result::Result<S::Ok, S::Error> {
+fn keys<S: Serializer>(map: &BTreeMap<String, usize>, out: S) -> Result<S::Ok, S::Error> {
     out.collect_seq(map.keys())
 }
 
 impl Report for RestoreReport {
     fn completion(&self) -> Completion {
         let has_conflicts = matches!(self.purpose, Purpose::Revert { is_blocked, leaves_markers, .. } if is_blocked || leaves_markers);
-        let OutsideReport {
-            included,
-            unrestored,
-            irreversible,
-            ..
-        } = &self.outside;
-        let is_whole_outside = !included || (unrestored.is_empty() && irreversible.is_empty());
+        let outside = &self.outside;
+        let is_whole_outside =
+            !outside.included || (outside.unrestored.is_empty() && outside.irreversible.is_empty());
         let is_whole_inside = self.unrestored.is_empty() && self.uncovered.is_empty();
         Completion::whole_if(
             is_whole_inside && is_whole_outside && !has_conflicts && !self.rolled_back,
@@ -204,42 +211,26 @@ fn restored_paths(
 }
 
 impl RestoreReport {
-    pub(in crate::api) fn set_inside(
-        &mut self,
-        outcome: &RestoreOutcome,
-        scope: &Scope,
-        doubts: &Doubts,
-    ) {
+    /// How many paths in the workspace get `action`.
+    pub fn count(&self, action: PathAction) -> usize {
+        self.changes.iter().filter(|it| it.action == action).count()
+    }
+
+    pub(super) fn set_inside(&mut self, outcome: &RestoreOutcome, scope: &Scope, doubts: &Doubts) {
         self.changes = restored_paths(&outcome.changed, |path| scope.name(path));
         let left: BTreeMap<_, _> = outcome.left.iter().chain(doubts).collect();
         self.has_unseen = left
             .values()
             .any(|doubt| matches!(doubt, Doubt::Gap(_) | Doubt::Entries(_) | Doubt::Unseen));
-        self.unrestored = left
-            .into_iter()
-            .map(|(path, doubt)| Unrestored {
-                path: scope.name(path),
-                reason: doubt.to_string(),
-            })
-            .collect();
+        self.unrestored = Unrestored::list(left, |path| scope.name(path));
         self.skipped = scope.names(&outcome.skipped);
-        (self.newer_work, self.unlabelled) = (
-            scope.names(&outcome.spared),
-            scope.names(&outcome.unlabelled),
-        );
+        self.newer_work = scope.names(&outcome.spared);
+        self.unlabelled = scope.names(&outcome.unlabelled);
     }
 
     pub(in crate::api) fn set_outside(&mut self, outcome: &RestoreOutcome) {
-        let name = |path: &RelPath| PathName(path.absolute());
-        self.outside.changes = restored_paths(&outcome.changed, name);
-        self.outside.unrestored = outcome
-            .left
-            .iter()
-            .map(|(path, doubt)| Unrestored {
-                path: name(path),
-                reason: doubt.to_string(),
-            })
-            .collect();
+        self.outside.changes = restored_paths(&outcome.changed, PathName::outside);
+        self.outside.unrestored = Unrestored::list(&outcome.left, PathName::outside);
     }
 
     /// Takes out all that would be done.

@@ -6,19 +6,18 @@ use serde::Serialize;
 
 use super::options::{Pick, RevertOptions, StepChoice};
 use super::outside::of_steps;
-use super::prepared::{Prepared, prepare, settled_history};
+use super::prepared::{Prepared, job, prepare, settled_history};
 use super::report::{ConflictReport, Purpose};
 use super::uncovered::Asked;
 use crate::api::query::{ChangeReport, DiffPart};
-use crate::api::report::{Completion, PathName, Report, StepName, StepRef, Time, UseError};
-use crate::api::workspace::{Scope, Spec, Workspace};
+use crate::api::report::{Completion, PathName, Report, StepName, StepRef, Time, UseError, joined};
+use crate::api::workspace::{Scope, Spec, View, Workspace, named};
 use crate::changes::patch::Rendered;
 use crate::changes::{self, PathChange};
 use crate::error::Result;
-use crate::history::{History, Pattern, RegenerableTrees, Selection};
+use crate::history::{History, RegenerableTrees, Selection};
 use crate::protocol::Job;
-use crate::rewind::merge::ConflictChoice;
-use crate::rewind::merge::OnConflict;
+use crate::rewind::merge::{ConflictChoice, OnConflict};
 use crate::rewind::rejection::{Rejection, narrow};
 use crate::rewind::revert::{Conflict, GitChoice, Revert, revert};
 use crate::store::{Seq, StepId, StepKind, StepSpan, WorkId};
@@ -45,11 +44,7 @@ pub struct CheckReport {
 
 impl Report for CheckReport {
     fn completion(&self) -> Completion {
-        if self.failure.is_some() {
-            Completion::Failed
-        } else {
-            Completion::Done
-        }
+        Completion::failed_if(self.failure.is_some())
     }
 }
 
@@ -67,22 +62,14 @@ fn chosen_steps(history: &History, scope: &Scope, choice: &StepChoice) -> Result
         }
         StepChoice::Actor { actor, since } => (actor, history.instants().resolve_since(since)?),
     };
-    let all = history
+    let mut steps = history
         .steps()
         .within(&scope.selection, since.seq)
         .filter(|span| !matches!(span, Ok(span) if span.first <= since.seq))
         .collect::<Result<Vec<_>>>()?;
-    let others = Vec::from_iter(
-        all.iter()
-            .map(|span| escape(&span.step.actor))
-            .collect::<BTreeSet<_>>(),
-    )
-    .join(", ");
-    let steps: Vec<StepSpan> = all
-        .into_iter()
-        .filter(|span| span.step.actor == *actor)
-        .collect();
-    let (actor, since) = (actor.into(), Time(since.time));
+    let others = BTreeSet::from_iter(steps.iter().map(|span| escape(&span.step.actor)));
+    steps.retain(|span| span.step.actor == *actor);
+    let (actor, since, others) = (actor.into(), Time(since.time), joined(others, ", "));
     match () {
         () if !steps.is_empty() => Ok(steps),
         () if others.is_empty() => Err(UseError::NoStepsAtAll { actor, since }.into()),
@@ -92,6 +79,12 @@ fn chosen_steps(history: &History, scope: &Scope, choice: &StepChoice) -> Result
             others,
         }
         .into()),
+    }
+}
+
+fn keep_changes(rejections: &mut [Rejection], stays: impl Fn(&PathChange) -> bool) {
+    for rejection in rejections {
+        rejection.changes.retain(|(change, _)| stays(change));
     }
 }
 
@@ -116,61 +109,41 @@ impl RevertSubject<'_> {
                     *old != change.path && self.scope.name(old) == self.scope.name(&change.path)
                 })
             };
-            rejections
-                .iter_mut()
-                .for_each(|rejection| rejection.changes.retain(|(change, _)| !only_moves(change)));
+            keep_changes(rejections, |change| !only_moves(change));
         }
-        let mut named = self.specs.iter().filter(|spec| !spec.is_exclusion);
         let mut paths = Vec::new();
-        for spec in named.clone() {
+        for spec in named(&self.specs) {
             if spec.glob.is_none() {
                 paths.push(spec.path.clone());
                 continue;
             }
-            let pattern = Pattern {
-                names: self
-                    .history
-                    .renames()
-                    .former_names(std::slice::from_ref(&spec.path), Seq(0))?,
-                glob: spec.glob.clone(),
-            };
-            let changes = rejections
-                .iter()
-                .flat_map(|rejection| &rejection.changes)
-                .filter(|(change, _)| !change.is_dir());
-            let matches = changes
-                .flat_map(|(change, _)| change.paths())
-                .filter(|path| {
-                    pattern.matches(path) && (spec.path.in_git_dir() || !path.in_git_dir())
-                });
+            let pattern = spec.pattern(self.history)?;
+            let changes = rejections.iter().flat_map(|rejection| &rejection.changes);
+            let files = changes.filter(|(change, _)| !change.is_dir());
+            let matches = files.flat_map(|(change, _)| change.paths()).filter(|path| {
+                pattern.matches(path) && (spec.path.in_git_dir() || !path.in_git_dir())
+            });
             let before = paths.len();
             paths.extend(matches.cloned());
             if paths.len() == before {
                 return Ok(Some(spec));
             }
         }
-        if let Some(stray) = if paths.is_empty() {
-            None
-        } else {
-            narrow(self.history, rejections, &paths)?
-        } {
-            return Ok(named.find(|spec| spec.path == stray));
+        if !paths.is_empty()
+            && let Some(stray) = narrow(self.history, rejections, &paths)?
+        {
+            return Ok(named(&self.specs).find(|spec| spec.path == stray));
         }
         let is_wanted_elsewhere = |change: &PathChange| {
-            self.elsewhere.as_ref().is_some_and(|rest| {
-                change.lies_in(rest)
-                    && change
-                        .regenerable_tree(&mut RegenerableTrees::new(self.history))
-                        .is_none()
-            })
+            let mut trees = RegenerableTrees::new(self.history);
+            self.elsewhere.iter().any(|rest| change.lies_in(rest))
+                && change.regenerable_tree(&mut trees).is_none()
         };
         let is_meant = |change: &PathChange| match self.selection.is_named {
             true => !change.paths().all(|path| self.selection.excludes(path)),
             false => change.lies_in(&self.selection) || is_wanted_elsewhere(change),
         };
-        rejections
-            .iter_mut()
-            .for_each(|rejection| rejection.changes.retain(|(change, _)| is_meant(change)));
+        keep_changes(rejections, is_meant);
         Ok(None)
     }
 
@@ -183,25 +156,19 @@ impl RevertSubject<'_> {
         let Some(stray) = self.narrow(&mut all)? else {
             return Ok(all);
         };
-        let is_known =
-            stray.glob.is_some() || self.history.renames().has_records_of(&stray.path)?;
-        let near = if is_known {
-            None
-        } else {
-            self.history
-                .deleted()
-                .near_names(self.scope.top(), &stray.path)?
-                .into_iter()
-                .next()
-        };
-        let near = near.map_or(String::new(), |path| {
-            format!("did you mean {}? ", self.scope.name(&path))
-        });
-        let path = if stray.glob.is_some() {
-            (&stray.typed).into()
-        } else {
-            self.scope.name(&stray.path)
-        };
+        let (history, scope) = (self.history, &self.scope);
+        let (mut path, mut near) = ((&stray.typed).into(), String::new());
+        if stray.glob.is_none() {
+            path = scope.name(&stray.path);
+            if !history.renames().has_records_of(&stray.path)?
+                && let Some(other) = history
+                    .deleted()
+                    .near_names(scope.top(), &stray.path)?
+                    .first()
+            {
+                near = format!("did you mean {}? ", scope.name(other));
+            }
+        }
         Err(UseError::NotInSteps { path, near }.into())
     }
 }
@@ -224,34 +191,29 @@ fn keep_picked(rejections: &mut [Rejection], scope: &Scope, picks: &[Pick]) {
 fn draft(subject: &RevertSubject<'_>, options: &RevertOptions) -> Result<Revert> {
     let (history, spans) = (subject.history, &subject.spans);
     // Whoever takes back a prompt need not know that it also changed git's files.
-    let git = match &options.steps {
-        _ if options.keep_git => GitChoice::Keep,
-        StepChoice::Named(names) if names.iter().any(|name| !matches!(name.0, WorkId::Step(_))) => {
-            GitChoice::KeepIfChanged
-        }
-        _ => GitChoice::TakeBack,
+    let names_more = options
+        .steps
+        .names()
+        .iter()
+        .any(|name| !matches!(name.0, WorkId::Step(_)));
+    let git = match () {
+        () if options.keep_git => GitChoice::Keep,
+        () if names_more => GitChoice::KeepIfChanged,
+        () => GitChoice::TakeBack,
     };
     let ids: Vec<StepId> = spans.iter().map(|span| span.step.id).collect();
     let attempt = |rejections| revert(history, rejections, &ids, options.on_conflict, git);
     if let Some(DiffPart { change, hunks }) = options.part.clone() {
         let until = change.after.as_ref().map_or(Seq::END, |after| after.at.seq);
-        let last = spans
-            .iter()
-            .filter(|span| span.first <= until)
-            .max_by_key(|span| span.last)
-            .unwrap_or(&spans[0]);
+        let begun = spans.iter().filter(|span| span.first <= until);
+        let last = begun.max_by_key(|span| span.last).unwrap_or(&spans[0]);
+        let first = spans.iter().map(|it| it.first).fold(last.first, Ord::min);
         let span = StepSpan {
-            first: spans
-                .iter()
-                .map(|span| span.first)
-                .min()
-                .unwrap_or(last.first),
+            first,
             ..last.clone()
         };
-        return attempt(vec![Rejection {
-            span,
-            changes: vec![(change.afresh(history)?, hunks)],
-        }]);
+        let changes = vec![(change.afresh(history)?, hunks)];
+        return attempt(vec![Rejection { span, changes }]);
     }
     if let Some(picks) = &options.picks {
         let mut rejections = subject.each_step()?;
@@ -267,11 +229,8 @@ fn draft(subject: &RevertSubject<'_>, options: &RevertOptions) -> Result<Revert>
     let best = attempt(joined)?;
     // A net change hides a rename whose old name was used again, which single steps show.
     if is_joined && !best.conflicts.is_empty() {
-        return Ok(std::cmp::min_by_key(
-            attempt(subject.each_step()?)?,
-            best,
-            |revert| revert.conflicts.len(),
-        ));
+        let single = attempt(subject.each_step()?)?;
+        return Ok(std::cmp::min_by_key(single, best, |it| it.conflicts.len()));
     }
     Ok(best)
 }
@@ -281,12 +240,9 @@ fn subject<'a>(
     history: &'a History,
     options: &RevertOptions,
 ) -> Result<RevertSubject<'a>> {
-    let named = if let StepChoice::Named(names) = &options.steps {
-        &names[..]
-    } else {
-        &[]
-    };
-    let instants = named
+    let instants = options
+        .steps
+        .names()
         .iter()
         .map(|name| Ok(history.steps().bounds_of(name.0)?.0))
         .collect::<Result<Vec<_>>>()?;
@@ -305,7 +261,7 @@ fn subject<'a>(
             .iter_mut()
             .for_each(|spec| spec.follow_link(history, since));
     }
-    let selection = workspace.select(history, &scope, &specs)?;
+    let selection = View::new(workspace, history, &scope).select(&specs)?;
     let elsewhere = if options.breadth.outside {
         scope.reached_by(history, &spans)?
     } else {
@@ -328,10 +284,8 @@ pub fn revert_candidates(
     let history = workspace.snapshot()?;
     let subject = subject(workspace, &history, options)?;
     let of_step = |Rejection { span, changes }: &Rejection| {
-        let files = changes
-            .iter()
-            .map(|(change, _)| change)
-            .filter(|change| !change.is_dir() && !change.path.in_git_dir());
+        let changes = changes.iter().map(|(change, _)| change);
+        let files = changes.filter(|change| !change.is_dir() && !change.path.in_git_dir());
         let candidates = files.map(|change| {
             Ok(Candidate {
                 change: ChangeReport::new(change, &subject.scope),
@@ -345,11 +299,10 @@ pub fn revert_candidates(
 }
 
 pub fn prepare_revert(workspace: &Workspace, options: &RevertOptions) -> Result<Prepared> {
-    let is_changing = |prepared: &Prepared| matches!(&prepared.report.purpose, Purpose::Revert { conflicts, .. } if conflicts.iter().any(|it| it.choice == ConflictChoice::Retry));
     for _ in 1..MOST_TRIES {
-        if let Some(prepared) =
-            Some(plan_revert(workspace, options)?).filter(|prepared| !is_changing(prepared))
-        {
+        let prepared = plan_revert(workspace, options)?;
+        let mut conflicts = prepared.report.purpose.conflicts().iter();
+        if conflicts.all(|it| it.choice != ConflictChoice::Retry) {
             return Ok(prepared);
         }
     }
@@ -360,6 +313,7 @@ pub(super) fn plan_revert(workspace: &Workspace, options: &RevertOptions) -> Res
     let history = settled_history(workspace)?;
     let subject = subject(workspace, &history, options)?;
     let (scope, spans) = (&subject.scope, &subject.spans);
+    let view = View::new(workspace, &history, scope);
     let reverts: Vec<StepId> = spans.iter().map(|span| span.step.id).collect();
     let first = reverts.first().copied().unwrap_or_default();
     let Revert {
@@ -373,6 +327,7 @@ pub(super) fn plan_revert(workspace: &Workspace, options: &RevertOptions) -> Res
     if options.on_conflict == OnConflict::Ours {
         outside.keep(&changed_outside);
     }
+    let is_blocked = |all: &[Conflict]| !all.iter().all(|it| it.is_settled_by(options.on_conflict));
     let purpose = |conflicts: &[Conflict]| {
         let report = |conflict: &Conflict| ConflictReport {
             path: if conflict.is_outside {
@@ -389,14 +344,8 @@ pub(super) fn plan_revert(workspace: &Workspace, options: &RevertOptions) -> Res
             conflicts: conflicts.iter().map(report).collect(),
             overlaps: overlaps.iter().map(StepRef::from).collect(),
             kept_commits: kept_commits.iter().cloned().map(Into::into).collect(),
-            named: if let StepChoice::Named(names) = &options.steps {
-                names.clone()
-            } else {
-                Vec::new()
-            },
-            is_blocked: conflicts
-                .iter()
-                .any(|conflict| !conflict.is_settled_by(options.on_conflict)),
+            named: options.steps.names().to_vec(),
+            is_blocked: is_blocked(conflicts),
             leaves_markers: options.on_conflict == OnConflict::Markers && !conflicts.is_empty(),
         }
     };
@@ -408,53 +357,31 @@ pub(super) fn plan_revert(workspace: &Workspace, options: &RevertOptions) -> Res
     } else {
         StepKind::Revert
     };
-    let mut prepared = prepare(
-        workspace,
-        &history,
-        scope.clone(),
-        Job {
-            goal,
-            command: options.command.clone(),
-            kind,
-            reverts,
-            unseen: true,
-        },
-        outside,
-        purpose(&[]),
-    )?;
+    let job = Job {
+        reverts,
+        ..job(goal, kind, &options.command, true)
+    };
+    let mut prepared = prepare(view, job, outside, purpose(&[]))?;
     // Whatever the plan cannot do counts as a conflict.
-    let left = prepared
-        .plan
-        .left
-        .iter()
-        .filter(|(_, doubt)| !matches!(doubt, Doubt::Unreadable(_)));
-    conflicts.extend(
-        left.map(|(path, doubt)| Conflict::of_doubt(path.clone(), first, doubt))
-            .chain(changed_outside),
-    );
-    prepared.report.purpose = purpose(&conflicts);
-    if matches!(
-        prepared.report.purpose,
-        Purpose::Revert {
-            is_blocked: true,
-            ..
+    for (path, doubt) in &prepared.plan.left {
+        if !matches!(doubt, Doubt::Unreadable(_)) {
+            conflicts.push(Conflict::of_doubt(path.clone(), first, doubt));
         }
-    ) {
+    }
+    conflicts.extend(changed_outside);
+    prepared.report.purpose = purpose(&conflicts);
+    if is_blocked(&conflicts) {
         prepared.has_work = false;
         prepared.report.clear_changes();
         prepared.report.unrestored.clear();
     }
-    if let Some(rest) = scope.elsewhere.as_ref().filter(|_| {
-        !options.breadth.outside
-            && !subject.selection.is_named
-            && options.picks.is_none()
-            && options.part.is_none()
-    }) {
+    let is_whole = options.picks.is_none() && options.part.is_none();
+    let leaves_rest = is_whole && !options.breadth.outside && !subject.selection.is_named;
+    if let Some(rest) = scope.elsewhere.as_ref().filter(|_| leaves_rest) {
         prepared.report.elsewhere = scope.sum_up(&changes::of_steps(&history, spans, rest)?);
     }
-    if options.picks.is_none() && options.part.is_none() && !options.is_roll_back {
-        Asked::of_steps(&history, scope, &subject.selection, spans)?
-            .name_uncovered(workspace, &mut prepared.report)?;
+    if is_whole && !options.is_roll_back {
+        Asked::of_steps(view, &subject.selection, spans)?.name_uncovered(&mut prepared.report)?;
     }
     prepared.revert = Some(options.clone());
     Ok(prepared)

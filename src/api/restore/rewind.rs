@@ -5,23 +5,19 @@ use std::path::Path;
 use super::earlier::rewind_to_earlier;
 use super::options::{RewindOptions, UndoOptions};
 use super::outside::{OutsideRestore, of_steps, since};
-use super::prepared::{Prepared, prepare, settled_history};
+use super::prepared::{Prepared, job, prepare, settled_history};
 use super::report::{Purpose, RestoreScope};
 use super::uncovered::Asked;
 use super::undelete::excluded_paths;
-use crate::api::query::where_to_look;
 use crate::api::report::{StepRef, Time, UseError};
-use crate::api::workspace::{Repository, Scope, Spec, Workspace};
+use crate::api::workspace::{Repository, Spec, View, Workspace, named};
 use crate::baseline::CatchUp;
 use crate::changes;
 use crate::error::Result;
 use crate::history::{Checkout, History, Pattern, Selection};
-use crate::protocol::Job;
-use crate::rewind::undo::{UndoChoice, UndoExtent, redo, undo};
+use crate::rewind::undo::{UndoExtent, redo, undo};
 use crate::rewind::{Goal, Target, Times, Want};
-use crate::store::EntryKind;
-use crate::store::Event;
-use crate::store::{Instant, Seq, StepId, StepKind, USER};
+use crate::store::{EntryKind, Event, Instant, Seq, StepId, StepKind, USER};
 use crate::sys::RelPath;
 
 fn branch_names(checkout: &Checkout) -> Vec<String> {
@@ -41,16 +37,15 @@ fn extent_of(workspace: &Workspace, Repository { now, then }: &Repository) -> Re
 
 /// What a restore without paths covers. Whatever the settings say, it keeps to the repository.
 fn restored_repository(
-    workspace: &Workspace,
-    history: &History,
-    scope: &Scope,
+    view: View<'_>,
     instants: &[Instant],
     all: bool,
 ) -> Result<(Repository, Checkout)> {
+    let (history, scope) = (view.history, view.scope);
     if all {
         return Ok(Default::default());
     }
-    let mut repository = workspace.repository(history, instants)?;
+    let mut repository = view.workspace.repository(history, instants)?;
     let since = instants.iter().copied().min().unwrap_or(history.base.start);
     if repository.now != *scope.top() && !scope.top().is_root() {
         repository = Repository {
@@ -63,14 +58,9 @@ fn restored_repository(
 }
 
 /// `--outside` removes the worktrees that agents have added since `at`, and so their branches go too.
-fn checkout_after_outside(
-    workspace: &Workspace,
-    history: &History,
-    scope: &Scope,
-    dir: &RelPath,
-    at: Instant,
-) -> Result<Checkout> {
-    let rest = scope.reached_elsewhere(history, at)?;
+fn checkout_after_outside(view: View<'_>, dir: &RelPath, at: Instant) -> Result<Checkout> {
+    let (workspace, history) = (view.workspace, view.history);
+    let rest = view.scope.reached_elsewhere(history, at)?;
     let saved = history.index.of_kind(EntryKind::Outside, at.seq)?;
     let goes = |worktree: &Path| {
         match workspace.location().relative(worktree) {
@@ -85,39 +75,33 @@ fn checkout_after_outside(
 
 fn check_not_whole_home(workspace: &Workspace, top: &RelPath, all: bool) -> Result<()> {
     if top.is_root() && !all && workspace.location().layout.is_home() {
-        Err(UseError::WholeHome {
-            place: workspace.place().into(),
-        }
-        .into())
-    } else {
-        Ok(())
+        let place = workspace.place().into();
+        return Err(UseError::WholeHome { place }.into());
     }
+    Ok(())
 }
 
 /// The start of history, if `options.when` is an age that reaches further back.
 pub fn rewind_falls_short(workspace: &Workspace, options: &RewindOptions) -> Result<Option<Time>> {
     let history = workspace.snapshot()?;
-    let paths: Vec<RelPath> = workspace
-        .specs(&history, &options.paths)?
-        .into_iter()
-        .map(|spec| spec.path)
-        .collect();
+    let specs = workspace.specs(&history, &options.paths)?;
+    let paths = Vec::from_iter(specs.into_iter().map(|spec| spec.path));
     let resolved = workspace.resolve_for(&history, &options.when, &paths)?;
-    Ok(resolved.is_cut_short.then_some(Time(resolved.at.time)))
+    Ok(resolved.cut_short_at())
 }
 
 /// The paths that one word names for a rewind to `at`.
 fn named_paths(
-    workspace: &Workspace,
-    history: &History,
-    scope: &Scope,
+    view: View<'_>,
     spec: &Spec,
-    (options, at): (&RewindOptions, Instant),
+    options: &RewindOptions,
+    at: Instant,
 ) -> Result<Vec<RelPath>> {
+    let (history, scope) = (view.history, view.scope);
     if spec.glob.is_some() {
         let selection = Selection {
             skips_git: !spec.path.in_git_dir(),
-            ..workspace.select(history, scope, std::slice::from_ref(spec))?
+            ..view.select(std::slice::from_ref(spec))?
         };
         let mut changes = changes::between(history, at, History::NOW, &selection)?;
         changes.retain(|change| {
@@ -125,44 +109,30 @@ fn named_paths(
                 && !change.is_dir()
                 && (change.before.is_some() || !options.must_have_existed)
         });
-        if let Some(miss) = workspace
-            .unmatched(history, scope, std::slice::from_ref(spec))?
-            .pop()
-            .filter(|_| changes.is_empty())
+        if let Some(miss) = view.unmatched(std::slice::from_ref(spec))?.pop()
+            && changes.is_empty()
         {
-            return Err(UseError::NothingMatches {
-                hint: miss.hint(),
-                glob: miss.typed,
-            }
-            .into());
+            let (hint, glob) = (miss.hint(), miss.typed);
+            return Err(UseError::NothingMatches { glob, hint }.into());
         }
         let present_name = |path: &RelPath| {
-            scope
+            let renamed = scope
                 .tops()
                 .iter()
-                .find_map(|top| path.rebased(top, scope.top()))
-                .unwrap_or_else(|| path.clone())
+                .find_map(|top| path.rebased(top, scope.top()));
+            renamed.unwrap_or_else(|| path.clone())
         };
-        return Ok(changes
-            .iter()
-            .flat_map(|change| change.paths())
-            .map(present_name)
-            .collect());
+        let paths = changes.iter().flat_map(|change| change.paths());
+        return Ok(paths.map(present_name).collect());
     }
     let is_free = |path: &RelPath, at| matches!(history.node(path, at), Ok(None));
     let path = scope.name(&spec.path);
     let time = Time(at.time);
     let is_gone = is_free(&spec.path, History::NOW);
     if (is_gone || options.must_have_existed)
-        && is_free(&workspace.name_at(history, &spec.path, at)?, at)
+        && is_free(&view.workspace.name_at(history, &spec.path, at)?, at)
     {
-        let hint = where_to_look(
-            workspace,
-            history,
-            scope,
-            (&spec.typed, &spec.path),
-            &options.when,
-        )?;
+        let hint = view.where_to_look(&spec.typed, &spec.path, &options.when)?;
         return Err(if is_gone {
             UseError::NeverThere { path, time, hint }
         } else {
@@ -173,18 +143,12 @@ fn named_paths(
     Ok(vec![spec.path.clone()])
 }
 
-fn goal_for_paths(
-    workspace: &Workspace,
-    history: &History,
-    paths: &[RelPath],
-    at: Instant,
-) -> Result<Goal> {
+fn goal_for_paths(view: View<'_>, paths: &[RelPath], at: Instant) -> Result<Goal> {
     let (mut goal, named) = (Goal::rewind(paths, at), Pattern::literal(paths.to_vec()));
     for target in &mut goal.targets {
         // With both of its names given, a rename is taken back.
-        if let Some(from) =
-            Some(workspace.name_at(history, &target.path, at)?).filter(|from| !named.matches(from))
-        {
+        let from = view.workspace.name_at(view.history, &target.path, at)?;
+        if !named.matches(&from) {
             target.want = Want::As { from, at };
         }
     }
@@ -212,8 +176,7 @@ fn history_to_rewind(
     let names_step = !options.unseen && words.any(|word| StepId::parse(word).is_some());
     let whole = names_step.then(|| workspace.history()).transpose()?;
     let specs = workspace.specs(&history, &options.paths)?;
-    let named = specs.iter().filter(|spec| !spec.is_exclusion);
-    let paths = Vec::from_iter(named.map(|spec| spec.path.clone()));
+    let paths = Vec::from_iter(named(&specs).map(|spec| spec.path.clone()));
     let resolved =
         workspace.resolve_for(whole.as_ref().unwrap_or(&history), &options.when, &paths)?;
     // Going less far back than was asked for is not for this layer to decide.
@@ -226,12 +189,8 @@ fn history_to_rewind(
 }
 
 /// What hooks have saved outside the mount since `at`, for a rewind of all of `scope`.
-fn saved_outside(
-    history: &History,
-    scope: &Scope,
-    at: Instant,
-    is_wanted: bool,
-) -> Result<OutsideRestore> {
+fn saved_outside(view: View<'_>, at: Instant, is_wanted: bool) -> Result<OutsideRestore> {
+    let (history, scope) = (view.history, view.scope);
     if scope.top().is_root() {
         return since(history, at, is_wanted);
     }
@@ -246,32 +205,27 @@ pub fn prepare_rewind(workspace: &Workspace, options: &RewindOptions) -> Result<
     let (history, at, specs) = history_to_rewind(workspace, options)?;
     let (exclusions, mut named): (Vec<_>, _) = specs.into_iter().partition(|it| it.is_exclusion);
     let (scope, mut paths) = (workspace.scope(&history, &[at], options.all)?, Vec::new());
+    let view = View::new(workspace, &history, &scope);
     for spec in &mut named {
         spec.follow_link(&history, at);
-        let more = named_paths(workspace, &history, &scope, spec, (options, at))?;
-        paths.extend(more);
+        paths.extend(named_paths(view, spec, options, at)?);
     }
     let is_whole = named.is_empty() || paths.iter().any(RelPath::is_root);
     let all = options.all || !named.is_empty();
-    let (repository, mut checkout) = restored_repository(workspace, &history, &scope, &[at], all)?;
+    let (repository, mut checkout) = restored_repository(view, &[at], all)?;
     if options.outside && !checkout.foreign.is_empty() {
-        checkout = checkout_after_outside(workspace, &history, &scope, &repository.now, at)?;
+        checkout = checkout_after_outside(view, &repository.now, at)?;
     }
     let (mut goal, outside, extent, rest);
     if is_whole {
         check_not_whole_home(workspace, &repository.now, options.all)?;
-        goal = Goal::partial(vec![Target::deep(
-            repository.now.clone(),
-            repository.then.clone(),
-            at,
-        )]);
-        outside = saved_outside(&history, &scope, at, options.outside)?;
-        (extent, rest) = (
-            extent_of(workspace, &repository),
-            scope.reached_elsewhere(&history, at)?,
-        );
+        let whole = Target::deep(repository.now.clone(), repository.then.clone(), at);
+        goal = Goal::partial(vec![whole]);
+        outside = saved_outside(view, at, options.outside)?;
+        extent = extent_of(workspace, &repository);
+        rest = scope.reached_elsewhere(&history, at)?;
     } else {
-        goal = goal_for_paths(workspace, &history, &paths, at)?;
+        goal = goal_for_paths(view, &paths, at)?;
         (outside, extent, rest) = (OutsideRestore::default(), RestoreScope::Paths, None);
     }
     goal.keep_git = options.keep_git;
@@ -305,21 +259,14 @@ pub fn prepare_rewind(workspace: &Workspace, options: &RewindOptions) -> Result<
         scope: scope.names(&paths),
         extent,
     };
-    let job = Job {
-        goal,
-        command: options.command.clone(),
-        kind: StepKind::Rewind,
-        reverts: Vec::new(),
-        unseen: options.unseen,
-    };
+    let job = job(goal, StepKind::Rewind, &options.command, options.unseen);
     let selection = Selection {
         excluded: vec![Pattern::literal(spared)],
         is_named: !is_whole,
         ..Selection::of(paths)
     };
-    let mut prepared = prepare(workspace, &history, scope.clone(), job, outside, purpose)?;
-    Asked::since(&history, &scope, &selection, at)?
-        .name_uncovered(workspace, &mut prepared.report)?;
+    let mut prepared = prepare(view, job, outside, purpose)?;
+    Asked::since(view, &selection, at)?.name_uncovered(&mut prepared.report)?;
     prepared.report.offers_unseen =
         !options.unseen && workspace.settings()?.baseline != Some(false);
     prepared.add_doubts(doubts);
@@ -339,9 +286,8 @@ pub fn prepare_undo(workspace: &Workspace, options: &UndoOptions) -> Result<Prep
         .map(|span| Ok(history.steps().bounds(&span?)?.0))
         .collect::<Result<Vec<_>>>()?;
     let scope = workspace.scope(&history, &latest, options.all)?;
-    let dir = restored_repository(workspace, &history, &scope, &latest, options.all)?
-        .0
-        .now;
+    let view = View::new(workspace, &history, &scope);
+    let dir = restored_repository(view, &latest, options.all)?.0.now;
     check_not_whole_home(workspace, &dir, options.all)?;
     let checkout = if options.all {
         Checkout::default()
@@ -359,33 +305,22 @@ pub fn prepare_undo(workspace: &Workspace, options: &UndoOptions) -> Result<Prep
     } else {
         format!(" in the repository {dir} (--all covers the whole workspace)")
     };
-    let UndoChoice {
-        step,
-        reversed,
-        goal,
-        passed,
-        appended,
-        included,
-    } = if options.is_redo {
+    let choice = if options.is_redo {
         redo(&history, &extent)?.ok_or(UseError::NothingToRedo { within })?
     } else {
         undo(&history, &extent)?.ok_or(UseError::NothingToUndo { within })?
     };
+    let (reversed, included) = (choice.reversed, choice.included);
+    let (now, then) = (dir.clone(), dir.clone());
     let purpose = Purpose::Undo {
-        target: (&step).into(),
-        passed_over: passed.iter().map(StepRef::from).collect(),
-        appended: scope.names(&appended),
+        target: (&choice.step).into(),
+        passed_over: choice.passed.iter().map(StepRef::from).collect(),
+        appended: scope.names(&choice.appended),
         also_taken_back: included.iter().map(StepRef::from).collect(),
         is_redo: options.is_redo,
-        extent: extent_of(
-            workspace,
-            &Repository {
-                now: dir.clone(),
-                then: dir.clone(),
-            },
-        ),
+        extent: extent_of(workspace, &Repository { now, then }),
     };
-    let of = step.step.id;
+    let of = choice.step.step.id;
     let selection = Selection::of([dir.clone()]);
     let kind = if options.is_redo {
         StepKind::Redo { of, scope: dir }
@@ -395,28 +330,18 @@ pub fn prepare_undo(workspace: &Workspace, options: &UndoOptions) -> Result<Prep
     // A rewind that was told to reach outside is taken back in whole.
     let is_command = reversed.step.kind == StepKind::Command;
     let is_own_work = is_command && reversed.step.actor == USER;
-    let left = scope
-        .elsewhere
-        .as_ref()
-        .filter(|_| is_command && !options.outside && reversed.step.session.is_some());
-    let left = left.map(|rest| changes::of_step(&history, &reversed, rest));
-    let elsewhere = scope.sum_up(&left.transpose()?.unwrap_or_default());
-    let asked = Asked::of_steps(
-        &history,
-        &scope,
-        &selection,
-        &[&included[..], std::slice::from_ref(&reversed)].concat(),
-    )?;
-    let outside = of_steps(&history, &[reversed], options.outside || !is_command)?;
-    let job = Job {
-        goal,
-        command: options.command.clone(),
-        kind,
-        reverts: Vec::new(),
-        unseen: false,
+    let elsewhere = match &scope.elsewhere {
+        Some(rest) if is_command && !options.outside && reversed.step.session.is_some() => {
+            scope.sum_up(&changes::of_step(&history, &reversed, rest)?)
+        }
+        _ => Vec::new(),
     };
-    let mut prepared = prepare(workspace, &history, scope.clone(), job, outside, purpose)?;
-    asked.name_uncovered(workspace, &mut prepared.report)?;
+    let steps = [&included[..], std::slice::from_ref(&reversed)].concat();
+    let asked = Asked::of_steps(view, &selection, &steps)?;
+    let outside = of_steps(&history, &[reversed], options.outside || !is_command)?;
+    let job = job(choice.goal, kind, &options.command, false);
+    let mut prepared = prepare(view, job, outside, purpose)?;
+    asked.name_uncovered(&mut prepared.report)?;
     prepared.report.elsewhere = elsewhere;
     prepared.needs_confirmation =
         is_own_work || !included.is_empty() || !prepared.report.lost_commits.is_empty();

@@ -27,14 +27,8 @@ impl Shown {
     pub fn is_outdated(&self, workspace: &Workspace, prepared: &Prepared) -> Result<bool> {
         let history = workspace.acting().snapshot()?;
         let newer = Newer::since(&history, self.seen, None, &Default::default())?;
-        Ok(!newer
-            .unshown(&prepared.plan.replaces, &self.inside)
-            .is_empty()
-            || prepared
-                .outside
-                .shown
-                .beyond(&self.outside)
-                .next()
-                .is_some())
+        let inside = newer.unshown(&prepared.plan.replaces, &self.inside);
+        let mut outside = prepared.outside.shown.beyond(&self.outside);
+        Ok(!inside.is_empty() || outside.next().is_some())
     }
 }

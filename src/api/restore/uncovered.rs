@@ -10,10 +10,11 @@ use std::time::Duration;
 
 use super::report::{OutsideReport, RestoreReport};
 use crate::api::report::{PathName, Unrestored};
-use crate::api::workspace::{Scope, Workspace};
+use crate::api::workspace::{Scope, View, Workspace};
 use crate::changes;
 use crate::error::Result;
 use crate::history::{History, Selection};
+use crate::location::paths_in;
 use crate::policy::Action;
 use crate::store::{EntryKind, Event, Instant, StepKind, StepSpan, USER, UncoveredBy};
 use crate::sys::clock::{FILE_CLOCK_LAG, SECOND};
@@ -31,6 +32,7 @@ const REPOSITORY: &str =
 
 /// What a restore is to take back.
 pub struct Asked<'a> {
+    workspace: &'a Workspace,
     history: &'a History,
     scope: &'a Scope,
     /// The paths that go back. If they were named, nothing else counts.
@@ -46,20 +48,13 @@ pub struct Asked<'a> {
 
 impl<'a> Asked<'a> {
     /// For a rewind.
-    pub fn since(
-        history: &'a History,
-        scope: &'a Scope,
-        selection: &'a Selection,
-        at: Instant,
-    ) -> Result<Self> {
+    pub fn since(view: View<'a>, selection: &'a Selection, at: Instant) -> Result<Self> {
+        let all = view.history.steps();
         let steps = match selection.is_named {
-            true => history.steps().around(&selection.roots(at.seq), at.seq)?,
-            false => history
-                .steps()
-                .within(selection, at.seq)
-                .collect::<Result<_>>()?,
+            true => all.around(&selection.roots(at.seq), at.seq)?,
+            false => all.within(selection, at.seq).collect::<Result<_>>()?,
         };
-        let asked = Self::of_steps(history, scope, selection, &steps)?;
+        let asked = Self::of_steps(view, selection, &steps)?;
         Ok(Self {
             since: asked.since.min(at),
             rewinds_to: Some(at),
@@ -67,13 +62,8 @@ impl<'a> Asked<'a> {
         })
     }
 
-    pub fn of_steps(
-        history: &'a History,
-        scope: &'a Scope,
-        selection: &'a Selection,
-        steps: &[StepSpan],
-    ) -> Result<Self> {
-        let mut steps = steps.to_vec();
+    pub fn of_steps(view: View<'a>, selection: &'a Selection, steps: &[StepSpan]) -> Result<Self> {
+        let (history, mut steps) = (view.history, steps.to_vec());
         steps.sort_by_key(|span| span.first);
         // A mark of the user's can come before the first saved change of its step.
         let since = match steps.iter().min_by_key(|span| span.step.id) {
@@ -84,8 +74,9 @@ impl<'a> Asked<'a> {
             None => History::NOW,
         };
         Ok(Self {
+            workspace: view.workspace,
             history,
-            scope,
+            scope: view.scope,
             selection,
             roots: selection.roots(since.seq),
             steps,
@@ -107,15 +98,15 @@ impl<'a> Asked<'a> {
     }
 
     /// Sets `uncovered` and `outside.irreversible`. Call it once `outside.included` is set.
-    pub fn name_uncovered(&self, workspace: &Workspace, report: &mut RestoreReport) -> Result<()> {
-        let place = RelPath::from_root(workspace.place()).unwrap_or_default();
+    pub fn name_uncovered(&self, report: &mut RestoreReport) -> Result<()> {
+        let place = RelPath::from_root(self.workspace.place()).unwrap_or_default();
         let inside = |path: &RelPath| path.rebased(&place, &RelPath::root());
         let name = |path: &RelPath| {
             inside(path).map_or_else(|| PathName(path.absolute()), |it| self.scope.name(&it))
         };
         let (outside, mut left) = (&mut report.outside, BTreeMap::new());
         outside.irreversible = self.irreversible()?;
-        let unmarked = self.unmarked(workspace, outside)?;
+        let unmarked = self.unmarked(outside)?;
         for (path, reason) in self.marked(&place)? {
             match inside(&path).is_some_and(|path| self.selects(&path)) {
                 false if self.selection.is_named => {}
@@ -132,14 +123,9 @@ impl<'a> Asked<'a> {
                 left.insert(path, reason);
             }
         }
-        let unrestored = |path: &RelPath| Unrestored {
-            path: name(path),
-            reason: left[path].into(),
-        };
-        report.uncovered = RelPath::outermost(left.keys())
-            .iter()
-            .map(unrestored)
-            .collect();
+        let unrestored = |path: RelPath| Unrestored::new(name(&path), left[&path]);
+        let outermost = RelPath::outermost(left.keys());
+        report.uncovered = outermost.into_iter().map(unrestored).collect();
         Ok(())
     }
 
@@ -196,19 +182,14 @@ impl<'a> Asked<'a> {
     }
 
     /// What no mark tells of, by its path in the workspace.
-    fn unmarked(
-        &self,
-        workspace: &Workspace,
-        outside: &OutsideReport,
-    ) -> Result<Vec<(RelPath, &'static str)>> {
-        let skips = self
-            .history
-            .skips_since(self.rewinds_to.unwrap_or(self.since))?;
+    fn unmarked(&self, outside: &OutsideReport) -> Result<Vec<(RelPath, &'static str)>> {
+        let (workspace, since) = (self.workspace, self.rewinds_to.unwrap_or(self.since));
+        let skips = self.history.skips_since(since)?;
         let is_skipped = |path: &RelPath| {
             let skips = |is_dir| {
                 skips
                     .iter()
-                    .any(|rules| rules.find(Action::Skip, path, is_dir).is_some())
+                    .any(|it| it.find(Action::Skip, path, is_dir).is_some())
             };
             let is_file =
                 || matches!(self.history.live_meta(path), Ok(Some(meta)) if !meta.is_dir());
@@ -253,22 +234,16 @@ impl<'a> Asked<'a> {
         {
             began = prompt.time;
         }
-        Ok(Some((
-            began,
-            history.steps().bounds(last)?.1.time.plus(SECOND),
-        )))
+        let ended = history.steps().bounds(last)?.1.time;
+        Ok(Some((began, ended.plus(SECOND))))
     }
 
     /// The repositories in the workspace, other than the scope's project, that were there and that agents' steps changed.
     fn other_repositories(&self) -> Result<BTreeSet<RelPath>> {
         let mut steps = self.steps.clone();
         steps.retain(|span| span.step.session.is_some() || span.step.kind != StepKind::Command);
-        let Some(rest) = self
-            .scope
-            .elsewhere
-            .as_ref()
-            .filter(|_| steps.iter().any(|span| span.step.session.is_some()))
-        else {
+        let has_agent = steps.iter().any(|span| span.step.session.is_some());
+        let Some(rest) = self.scope.elsewhere.as_ref().filter(|_| has_agent) else {
             return Ok(BTreeSet::new());
         };
         let (mut dirs, mut tops, mut new) = (BTreeSet::new(), BTreeSet::new(), Vec::new());
@@ -303,11 +278,8 @@ fn has_changed(top: PathBuf, from: Timestamp, to: Timestamp) -> Option<bool> {
     let search = move || {
         if top.symlink_metadata().is_err() {
             // The directory tells whether the name has gone, or never came.
-            return top
-                .ancestors()
-                .find_map(|dir| dir.metadata().ok())
-                .as_ref()
-                .map(is_then);
+            let above = top.ancestors().find_map(|dir| dir.metadata().ok());
+            return above.as_ref().map(is_then);
         }
         let mut paths = std::collections::VecDeque::from([top]);
         for _ in 0..MOST_ENTRIES {
@@ -317,12 +289,7 @@ fn has_changed(top: PathBuf, from: Timestamp, to: Timestamp) -> Option<bool> {
             match path.symlink_metadata() {
                 Ok(meta) if is_then(&meta) => return Some(true),
                 Ok(meta) if meta.is_dir() => {
-                    let entries = path.read_dir().into_iter().flatten().flatten();
-                    paths.extend(
-                        entries
-                            .take(MOST_ENTRIES - paths.len())
-                            .map(|entry| entry.path()),
-                    );
+                    paths.extend(paths_in(&path).take(MOST_ENTRIES - paths.len()));
                 }
                 _ => {}
             }

@@ -1,12 +1,12 @@
 //! Works out what brings back the deleted things that a user names.
 
-use crate::api::query::{deleted_files, select_deleted};
+use crate::api::query::deleted_files;
 use crate::api::report::UseError;
-use crate::api::workspace::{Scope, Spec, Workspace};
+use crate::api::workspace::{Spec, View};
 use crate::changes;
 use crate::error::Result;
 use crate::history::{Deletion, History, Pattern, Selection};
-use crate::rewind::{Goal, Target, Want};
+use crate::rewind::{Goal, Target};
 use crate::store::Instant;
 use crate::sys::{RelPath, quoted};
 use crate::tree::Split;
@@ -21,24 +21,17 @@ fn before_step(history: &History, gone: &Deletion, path: &RelPath) -> Result<Ins
 }
 
 /// A directory as it was before the step that removed it began on it. `None` if it was empty by then.
-fn whole_directory(history: &History, gone: &Deletion) -> Result<Option<Want>> {
+fn whole_directory(history: &History, gone: &Deletion, path: &RelPath) -> Result<Option<Target>> {
     let at = before_step(history, gone, &gone.from)?;
-    let Some(dir) = history
-        .node(&gone.from, at)
-        .or_refuse(&gone.from)?
-        .filter(|node| node.meta.is_dir())
-    else {
+    let node = history.node(&gone.from, at).or_refuse(&gone.from)?;
+    let Some(dir) = node.filter(|node| node.meta.is_dir()) else {
         return Ok(None);
     };
-    let has_entries = history
-        .candidates(&dir)
-        .or_refuse(&gone.from)?
+    let names = history.candidates(&dir).or_refuse(&gone.from)?;
+    let has_entries = names
         .iter()
         .any(|name| !matches!(history.child(&dir, name), Ok(None)));
-    Ok(has_entries.then(|| Want::As {
-        from: gone.from.clone(),
-        at,
-    }))
+    Ok(has_entries.then(|| Target::deep(path.clone(), gone.from.clone(), at)))
 }
 
 /// Of a file that the step emptied first, as `shred -u` does, that is the version from before.
@@ -55,37 +48,20 @@ fn last_version(history: &History, path: RelPath, gone: &Deletion) -> Result<Tar
             (from, at) = (path.clone(), earlier);
         }
     }
-    Ok(Target {
-        path,
-        want: Want::As { from, at },
-        deep: true,
-    })
+    Ok(Target::deep(path, from, at))
 }
 
 /// What brings back the deleted things that one word names.
-fn targets_for(
-    workspace: &Workspace,
-    history: &History,
-    scope: &Scope,
-    spec: &Spec,
-    exclusions: &[Spec],
-) -> Result<Vec<Target>> {
+fn targets_for(view: View<'_>, spec: &Spec, exclusions: &[Spec]) -> Result<Vec<Target>> {
+    let (history, scope) = (view.history, view.scope);
     let (path, is_path) = (&spec.path, spec.glob.is_none());
     let live = history.live_meta(path).or_refuse(path)?;
     if is_path && live.is_some_and(|meta| !meta.is_dir()) {
-        return Err(UseError::StillThere {
-            path: scope.name(path),
-            quoted: quoted(&spec.typed),
-        }
-        .into());
+        let (path, quoted) = (scope.name(path), quoted(&spec.typed));
+        return Err(UseError::StillThere { path, quoted }.into());
     }
-    let selection = select_deleted(
-        workspace,
-        history,
-        scope,
-        &[std::slice::from_ref(spec), exclusions].concat(),
-        false,
-    )?;
+    let specs = [std::slice::from_ref(spec), exclusions].concat();
+    let selection = view.select_deleted(&specs, false)?;
     let own = if is_path && live.is_none() {
         history.deleted().of(path)?
     } else {
@@ -95,54 +71,41 @@ fn targets_for(
         if !gone.is_dir {
             return Ok(vec![last_version(history, path.clone(), gone)?]);
         }
-        if let Some(want) = whole_directory(history, gone)? {
-            return Ok(vec![Target {
-                path: path.clone(),
-                want,
-                deep: true,
-            }]);
+        if let Some(target) = whole_directory(history, gone, path)? {
+            return Ok(vec![target]);
         }
     }
     let mut targets: Vec<Target> = deleted_files(history, &selection)?
         .iter()
         .map(|gone| last_version(history, gone.path.clone(), gone))
         .collect::<Result<_>>()?;
-    targets.extend(
-        own.filter(|_| targets.is_empty())
-            .map(|gone| last_version(history, path.clone(), &gone))
-            .transpose()?,
-    );
+    if targets.is_empty()
+        && let Some(gone) = own
+    {
+        targets.push(last_version(history, path.clone(), &gone)?);
+    }
     if targets.is_empty() {
-        let miss = workspace.near_miss(history, scope, spec)?;
+        let miss = view.near_miss(spec)?;
         let hint = if miss.near.is_empty() {
             "`overlayctl log --deleted` lists the deleted files".into()
         } else {
             miss.hint()
         };
-        return Err(UseError::NotDeleted {
-            path: miss.typed,
-            hint,
-        }
-        .into());
+        let path = miss.typed;
+        return Err(UseError::NotDeleted { path, hint }.into());
     }
     Ok(targets)
 }
 
 /// The targets that bring back the last version of what the words name.
-pub(in crate::api) fn undeletion(
-    workspace: &Workspace,
-    history: &History,
-    scope: &Scope,
-    typed: &[PathBuf],
-) -> Result<Goal> {
-    let (exclusions, mut named): (Vec<_>, Vec<_>) = workspace
-        .specs(history, typed)?
-        .into_iter()
-        .partition(|spec| spec.is_exclusion);
+pub(super) fn undeletion(view: View<'_>, typed: &[PathBuf]) -> Result<Goal> {
+    let (history, scope) = (view.history, view.scope);
+    let specs = view.workspace.specs(history, typed)?.into_iter();
+    let (exclusions, mut named): (Vec<_>, Vec<_>) = specs.partition(|spec| spec.is_exclusion);
     let mut targets = Vec::new();
     for spec in &mut named {
         spec.follow_link(history, History::NOW);
-        targets.extend(targets_for(workspace, history, scope, spec, &exclusions)?);
+        targets.extend(targets_for(view, spec, &exclusions)?);
     }
     targets.sort_by(|one, other| one.path.as_path().cmp(other.path.as_path()));
     targets.dedup_by(|later, earlier| later.path.within(&earlier.path));
@@ -150,24 +113,13 @@ pub(in crate::api) fn undeletion(
         let is_no_directory =
             |dir: &RelPath| matches!(history.live_meta(dir), Ok(Some(meta)) if !meta.is_dir());
         if let Some(obstacle) = path.ancestors().skip(1).find(is_no_directory) {
-            return Err(UseError::InTheWay {
-                path: scope.name(path),
-                obstacle: scope.name(&obstacle),
-            }
-            .into());
+            let (path, obstacle) = (scope.name(path), scope.name(&obstacle));
+            return Err(UseError::InTheWay { path, obstacle }.into());
         }
     }
     let mut goal = Goal::partial(targets);
-    let earliest = goal
-        .targets
-        .iter()
-        .map(|target| target.want.at())
-        .min()
-        .unwrap_or(History::NOW);
-    goal.spare(
-        history,
-        &excluded_paths(history, &goal, &exclusions, earliest)?,
-    )?;
+    let excluded = excluded_paths(history, &goal, &exclusions, goal.earliest())?;
+    goal.spare(history, &excluded)?;
     Ok(goal)
 }
 
@@ -188,19 +140,10 @@ pub(in crate::api) fn excluded_paths(
             glob: spec.glob.clone(),
             ..Pattern::literal([spec.path.clone()])
         };
-        let changes = changes::between(
-            history,
-            at,
-            History::NOW,
-            &Selection::of(goal.targets.iter().map(|target| target.path.clone())),
-        )?;
-        paths.extend(
-            changes
-                .iter()
-                .flat_map(|change| change.paths())
-                .filter(|path| pattern.matches(path))
-                .cloned(),
-        );
+        let targets = Selection::of(goal.targets.iter().map(|target| target.path.clone()));
+        for change in changes::between(history, at, History::NOW, &targets)? {
+            paths.extend(change.paths().filter(|path| pattern.matches(path)).cloned());
+        }
     }
     Ok(RelPath::outermost(&paths))
 }

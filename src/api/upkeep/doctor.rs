@@ -10,8 +10,8 @@ use serde::Serialize;
 use super::rules::is_near_quota;
 use crate::agent::confine;
 use crate::api::init::{CoverSigns, check_covered, jobs_that_skip, refuse_jobs};
-use crate::api::mounts::{edge_notes, joined};
-use crate::api::report::{Completion, Report};
+use crate::api::mounts::edge_notes;
+use crate::api::report::{Completion, Report, joined};
 use crate::client::Client;
 use crate::error::{Result, causes};
 use crate::host::MountOptions;
@@ -90,31 +90,20 @@ pub struct Finding {
 
 impl Report for Vec<Finding> {
     fn completion(&self) -> Completion {
-        if self
-            .iter()
-            .any(|finding| finding.status == Severity::Problem)
-        {
-            Completion::Failed
-        } else {
-            Completion::Done
-        }
+        Completion::failed_if(self.iter().any(|it| it.status == Severity::Problem))
     }
 }
 
 fn finding(check: &str, if_failed: Severity, result: Result<String>) -> Finding {
-    match result.map_err(crate::error::Error::into_message) {
-        Ok(detail) => Finding {
-            check: check.into(),
-            status: Severity::Ok,
-            detail,
-            fix: None,
-        },
-        Err(failure) => Finding {
-            check: check.into(),
-            status: if_failed,
-            detail: failure.cause,
-            fix: Some(failure.hint),
-        },
+    let (status, detail, fix) = match result.map_err(crate::error::Error::into_message) {
+        Ok(detail) => (Severity::Ok, detail, None),
+        Err(failure) => (if_failed, failure.cause, Some(failure.hint)),
+    };
+    Finding {
+        check: check.into(),
+        status,
+        detail,
+        fix,
     }
 }
 
@@ -129,64 +118,40 @@ fn fine_if(is_fine: bool, detail: &str, ailment: Diagnosis) -> Result<String> {
 fn machine(dir: &Path) -> Vec<Finding> {
     use Severity::{Note, Problem};
     let settings = config_dir().join("config.toml");
+    let device = preflight::check_device().map(|()| "can be opened".into());
+    let allow_other = preflight::check_allow_other().map(|()| "--allow-other is permitted".into());
+    let has_priority = sys::cores::ThreadDefaults::of_this_thread().is_some();
+    let priority = fine_if(
+        has_priority,
+        "a program can be served on its own core",
+        Diagnosis::NoPriority,
+    );
+    let confinement = fine_if(
+        confine::can_use_namespace(),
+        "works, also with an agent's own sandbox",
+        Diagnosis::NoNamespaces,
+    );
+    let settings = Config::read(&[settings]).map(|_| "no mistakes".into());
     let mut findings = vec![
-        finding(
-            "/dev/fuse",
-            Problem,
-            preflight::check_device().map(|()| "can be opened".into()),
-        ),
+        finding("/dev/fuse", Problem, device),
         finding("fusermount3", Problem, helper()),
         finding("AppArmor", Note, apparmor()),
-        finding(
-            "user_allow_other",
-            Note,
-            preflight::check_allow_other().map(|()| "--allow-other is permitted".into()),
-        ),
+        finding("user_allow_other", Note, allow_other),
         finding("fanotify", Note, fanotify(dir)),
-        finding(
-            "priority",
-            Note,
-            fine_if(
-                sys::cores::ThreadDefaults::of_this_thread().is_some(),
-                "a program can be served on its own core",
-                Diagnosis::NoPriority,
-            ),
-        ),
-        finding(
-            "--confine",
-            Note,
-            fine_if(
-                confine::can_use_namespace(),
-                "works, also with an agent's own sandbox",
-                Diagnosis::NoNamespaces,
-            ),
-        ),
-        finding(
-            "settings",
-            Problem,
-            Config::read(&[settings]).map(|_| "no mistakes".into()),
-        ),
+        finding("priority", Note, priority),
+        finding("--confine", Note, confinement),
+        finding("settings", Problem, settings),
         finding("free space", Problem, free_space(&state_dir())),
     ];
-    findings.extend(
-        KERNEL_FEATURES
-            .iter()
-            .map(|&(name, (major, minor), works, instead)| {
-                finding(
-                    name,
-                    Note,
-                    fine_if(
-                        sys::kernel_version() >= (major, minor),
-                        works,
-                        Diagnosis::OldKernel {
-                            instead,
-                            major,
-                            minor,
-                        },
-                    ),
-                )
-            }),
-    );
+    for &(name, (major, minor), works, instead) in KERNEL_FEATURES {
+        let too_old = Diagnosis::OldKernel {
+            instead,
+            major,
+            minor,
+        };
+        let result = fine_if(sys::kernel_version() >= (major, minor), works, too_old);
+        findings.push(finding(name, Note, result));
+    }
     findings
 }
 
@@ -257,10 +222,8 @@ fn workspace(location: &Location) -> Result<String> {
     free_space(&location.layout.dir)?;
     let info = Client::open(location.clone())?.info()?;
     if !info.bypassing.is_empty() {
-        return Err(Diagnosis::Bypassed {
-            processes: joined(&info.bypassing),
-        }
-        .into());
+        let processes = joined(&info.bypassing, "; ");
+        return Err(Diagnosis::Bypassed { processes }.into());
     }
     let (used, quota) = (show_size(info.store_bytes), show_size(info.quota));
     fine_if(
@@ -296,15 +259,13 @@ fn homes() -> Vec<Finding> {
         } else {
             "none that you can read leaves a covered home out; `sudo overlayctl doctor` reads root's too"
         };
-        findings.push(finding(
-            "backup jobs",
-            if is_meant {
-                Severity::Problem
-            } else {
-                Severity::Note
-            },
-            refuse_jobs(&home, &jobs_that_skip(&home), "").map(|()| none.into()),
-        ));
+        let if_failed = if is_meant {
+            Severity::Problem
+        } else {
+            Severity::Note
+        };
+        let jobs = refuse_jobs(&home, &jobs_that_skip(&home), "").map(|()| none.into());
+        findings.push(finding("backup jobs", if_failed, jobs));
     }
     findings
 }

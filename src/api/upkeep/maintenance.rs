@@ -108,17 +108,14 @@ pub fn gc(workspace: &Workspace, before: Option<Time>) -> Result<GcReport> {
     let store_bytes_before = layout.disk_use();
     workspace.client.discard_up_to.set(before);
     workspace.client.call(Request::Collect { before })?;
-    let start = History::open(layout, None, Timestamp::now())?
-        .base
-        .start
-        .time;
+    let start = History::open(layout, None, Timestamp::now())?.base.start;
     let settings_loss = workspace.client.info()?.config.loss();
     workspace.client.release();
     Ok(GcReport {
         settings_loss,
         store_bytes_before,
         store_bytes: layout.disk_use(),
-        history_start: Time(start),
+        history_start: Time(start.time),
     })
 }
 
@@ -140,11 +137,8 @@ pub fn prepare_purge(workspace: &Workspace, paths: &[PathBuf]) -> Result<Prepare
         } else {
             let outside = RelPath::from_root(&absolute).unwrap_or_default();
             let is_below = |event: &Event| matches!(event, Event::Outside(saved) if saved.path.within(&outside));
-            let is_known = history
-                .index
-                .of_kind(EntryKind::Outside, Seq(0))?
-                .iter()
-                .any(|entry| is_below(&entry.event));
+            let saved = history.index.of_kind(EntryKind::Outside, Seq(0))?;
+            let is_known = saved.iter().any(|entry| is_below(&entry.event));
             prepared.outside.push(outside);
             is_known
         };
@@ -156,37 +150,23 @@ pub fn prepare_purge(workspace: &Workspace, paths: &[PathBuf]) -> Result<Prepare
     Ok(prepared)
 }
 
-pub fn purge(
-    workspace: &Workspace,
-    PreparedPurge {
-        typed,
-        inside,
-        outside,
-    }: PreparedPurge,
-) -> Result<PurgeReport> {
-    let Reply::Purged(purged) = workspace.client.call(Request::Purge {
-        paths: inside.clone(),
-        outside,
-    })?
-    else {
+pub fn purge(workspace: &Workspace, prepared: PreparedPurge) -> Result<PurgeReport> {
+    let (paths, outside) = (prepared.inside.clone(), prepared.outside);
+    let Reply::Purged(purged) = workspace.client.call(Request::Purge { paths, outside })? else {
         return Err(ClientError::Unexpected.into());
     };
     let history = workspace.snapshot()?;
-    let still_in_workspace = names(
-        inside
-            .iter()
-            .filter(|path| matches!(history.live_meta(path), Ok(Some(_)))),
-    );
+    let is_there = |path: &&RelPath| matches!(history.live_meta(path), Ok(Some(_)));
     Ok(PurgeReport {
         versions: purged.versions,
         copies: names(&purged.copies),
-        still_in_workspace,
+        still_in_workspace: names(prepared.inside.iter().filter(is_there)),
         backups: backups(workspace)?
             .into_iter()
             .filter(|backup| backup.snapshot.is_some() || backup.running)
             .map(|backup| backup.target)
             .collect(),
-        paths: typed,
+        paths: prepared.typed,
     })
 }
 
@@ -207,10 +187,7 @@ pub fn verify(workspace: &Workspace, repair: bool) -> Result<VerifyReport> {
     };
     let is_repairable = verdict.index_damaged
         || verdict.ledger_damaged
-        || verdict
-            .problems
-            .iter()
-            .any(|problem| problem.part == Part::Baseline);
+        || verdict.problems.iter().any(|it| it.part == Part::Baseline);
     let problems = verdict.problems.into_iter().map(|problem| ProblemReport {
         part: problem.part,
         path: problem.path.as_ref().map(PathName::from),

@@ -5,14 +5,12 @@ use std::path::Path;
 use serde::Serialize;
 
 use crate::api::mounts::send_settings;
-use crate::api::report::{PathName, Report, Time, UseError};
+use crate::api::report::{PathName, Report, Time, UseError, joined};
 use crate::api::workspace::Workspace;
 use crate::error::Result;
 use crate::history::{History, Ignores, Usage};
-use crate::policy::Action;
-use crate::policy::{Rules, edit, has_cache_tag};
-use crate::protocol::Info;
-use crate::protocol::{Config, Request};
+use crate::policy::{Action, Rule, Rules, edit, has_cache_tag};
+use crate::protocol::{Config, Info, Request};
 use crate::store::Class;
 use crate::sys::RelPath;
 
@@ -20,7 +18,7 @@ use crate::sys::RelPath;
 const WORTH_A_RULE: u64 = 1 << 20;
 
 #[derive(Debug, Serialize)]
-pub struct AddedRule {
+pub struct ChangedRule {
     pub action: Action,
     pub pattern: String,
     /// Room was short, so the history of skipped paths was dropped, which freed this many bytes.
@@ -28,15 +26,8 @@ pub struct AddedRule {
     pub freed: Option<u64>,
 }
 
-impl Report for AddedRule {}
-
-#[derive(Debug, Serialize)]
-pub struct RemovedRule {
-    pub action: Action,
-    pub pattern: String,
-}
-
-impl Report for Vec<RemovedRule> {}
+impl Report for ChangedRule {}
+impl Report for Vec<ChangedRule> {}
 
 #[derive(Debug, Serialize)]
 pub struct ListedRule {
@@ -105,14 +96,11 @@ fn has_rule(rules: &Rules, path: &RelPath, is_dir: bool) -> bool {
 
 /// A pattern that matches just this path.
 fn pattern_for(path: &RelPath, is_dir: bool) -> String {
-    let escaped = |c: char| ["*?[\\".contains(c).then_some('\\'), Some(c)];
-    let literal: String = path
-        .as_path()
-        .to_string_lossy()
-        .chars()
-        .flat_map(escaped)
-        .flatten()
-        .collect();
+    let mut literal = String::new();
+    for letter in path.as_path().to_string_lossy().chars() {
+        literal.extend("*?[\\".contains(letter).then_some('\\'));
+        literal.push(letter);
+    }
     format!("/{literal}{}", if is_dir { "/" } else { "" })
 }
 
@@ -168,14 +156,14 @@ pub fn add_rule(
     action: Action,
     pattern: &str,
     is_global: bool,
-) -> Result<AddedRule> {
+) -> Result<ChangedRule> {
     add_pattern(workspace, ("rules", action.word()), pattern, is_global)?;
     let (info, layout) = (workspace.client.info()?, &workspace.location().layout);
     let is_short = is_near_quota(&info) || info.above_floor < 0 || layout.has_refused_for_quota();
     let freed = (action == Action::Skip && is_short)
         .then(|| workspace.client.call(Request::Collect { before: None }))
         .transpose()?;
-    Ok(AddedRule {
+    Ok(ChangedRule {
         action,
         pattern: pattern.into(),
         freed: freed.map(|_| info.store_bytes.saturating_sub(layout.disk_use())),
@@ -187,32 +175,25 @@ pub fn remove_rules(
     workspace: &Workspace,
     only: Option<&str>,
     pattern: &str,
-) -> Result<Vec<RemovedRule>> {
+) -> Result<Vec<ChangedRule>> {
     workspace.client.authorize("change rules or settings")?;
-    let mut removed = Vec::new();
-    for action in Action::ALL
-        .into_iter()
-        .filter(|action| only.is_none_or(|word| word == action.word()))
-    {
-        let source = workspace.location().settings_source();
+    let (source, mut removed) = (workspace.location().settings_source(), Vec::new());
+    let is_meant = |action: &Action| only.is_none_or(|word| word == action.word());
+    for action in Action::ALL.into_iter().filter(is_meant) {
+        let list = ("rules", action.word());
         for file in &source.files {
-            if source
-                .as_owner(|| edit::set_listed(file, ("rules", action.word()), pattern, false))?
-            {
-                removed.push(RemovedRule {
+            if source.as_owner(|| edit::set_listed(file, list, pattern, false))? {
+                removed.push(ChangedRule {
                     action,
                     pattern: pattern.into(),
+                    freed: None,
                 });
             }
         }
     }
     if removed.is_empty() {
-        return Err(UseError::NoSuchRule {
-            words: Vec::from_iter(only.into_iter().chain([pattern]))
-                .join(" ")
-                .into(),
-        }
-        .into());
+        let words = joined(only.into_iter().chain([pattern]), " ").into();
+        return Err(UseError::NoSuchRule { words }.into());
     }
     send_settings(workspace).map(|()| removed)
 }
@@ -232,20 +213,15 @@ pub fn list_rules(workspace: &Workspace) -> Result<Vec<ListedRule>> {
 pub fn explain(workspace: &Workspace, typed: &Path) -> Result<Explanation> {
     let (path, rules) = (workspace.path(typed)?, rules_in_force(workspace)?);
     let mut cursor = workspace.client.tree().map(|tree| tree.cursor());
+    let meta = cursor.as_mut().and_then(|cursor| cursor.meta(&path).ok()?);
     let is_dir = typed.as_os_str().as_encoded_bytes().ends_with(b"/")
-        || cursor.as_mut().is_some_and(|cursor| {
-            cursor
-                .meta(&path)
-                .is_ok_and(|meta| meta.is_some_and(|meta| meta.is_dir()))
-        });
-    let tagged = path
-        .ancestors()
-        .filter(|dir| {
-            cursor
-                .as_mut()
-                .is_some_and(|cursor| cursor.dir(dir).is_ok_and(has_cache_tag))
-        })
-        .last();
+        || meta.is_some_and(|meta| meta.is_dir());
+    let is_tagged = |dir: &RelPath| {
+        cursor
+            .iter_mut()
+            .any(|it| it.dir(dir).is_ok_and(has_cache_tag))
+    };
+    let tagged = path.ancestors().filter(is_tagged).last();
     let (class, rule) =
         rules.treatment(&path, is_dir, tagged.map(|dir| dir.names().count() as u32));
     let mut mounts = workspace.client.overmounted()?.into_iter();
@@ -259,16 +235,12 @@ pub fn explain(workspace: &Workspace, typed: &Path) -> Result<Explanation> {
             Some(PathName(path.names().take(depth as usize).collect())),
         ),
     };
-    let protected_by = rules
-        .find(Action::Protect, &path, is_dir)
-        .map(|rule| rule.pattern.clone());
+    let pattern = |rule: &Rule| rule.pattern.clone();
     Ok(Explanation {
         path: (&path).into(),
         treatment,
-        rule: rule
-            .filter(|_| mount.is_none())
-            .map(|rule| rule.pattern.clone()),
-        protected_by,
+        rule: rule.filter(|_| mount.is_none()).map(pattern),
+        protected_by: rules.find(Action::Protect, &path, is_dir).map(pattern),
         mount: mount.as_ref().map(Into::into),
         tree,
     })
@@ -302,11 +274,8 @@ pub fn suggest_rules(workspace: &Workspace) -> Result<Vec<SuggestedRule>> {
             reason,
         })
     };
-    Ok(history
-        .usage(30)?
-        .into_iter()
-        .filter_map(suggestion)
-        .collect())
+    let largest = history.usage(30)?;
+    Ok(largest.into_iter().filter_map(suggestion).collect())
 }
 
 /// Has the judge turn plain words into rules.

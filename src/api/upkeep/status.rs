@@ -6,8 +6,8 @@ use serde::Serialize;
 
 use super::rules::{is_near_quota, skippable_tree};
 use crate::api::copies::{BackupReport, BaselineReport, DrillSummary};
-use crate::api::mounts::{ProcessInside, edge_notes, joined};
-use crate::api::report::{PathName, Report, Time};
+use crate::api::mounts::{ProcessInside, edge_notes};
+use crate::api::report::{PathName, Report, Time, joined};
 use crate::api::workspace::Workspace;
 use crate::error::Result;
 use crate::history::{History, Ignores, Usage};
@@ -15,7 +15,7 @@ use crate::policy::Durability;
 use crate::protocol::{Config, Info};
 use crate::store::Gap;
 pub use crate::store::GapCause;
-use crate::sys::{Timestamp, escape, quoted};
+use crate::sys::{RelPath, Timestamp, escape, quoted};
 
 const MOST_GIVEN_BACK: usize = 1000;
 /// After this long, the index as it is will do.
@@ -84,14 +84,7 @@ pub fn status(workspace: &Workspace) -> Result<StatusReport> {
     let (history, info, mut warnings) = match (history, info) {
         (Err(_), Err(err)) | (Err(err), _) => return Err(err),
         (Ok(history), Ok(info)) => (history, Some(info), Vec::new()),
-        (Ok(history), Err(err)) => {
-            let failure = err.into_message();
-            (
-                history,
-                None,
-                vec![format!("{}; {}", failure.cause, failure.hint)],
-            )
-        }
+        (Ok(history), Err(err)) => (history, None, vec![err.into_message().to_string()]),
     };
     let info = info.as_ref();
 
@@ -107,10 +100,9 @@ pub fn status(workspace: &Workspace) -> Result<StatusReport> {
         .filter(is_short)
         .map(|info| way_to_make_room(&history, info, &largest))
         .transpose()?;
-    warnings.extend(
-        info.into_iter()
-            .flat_map(|info| warnings_of(workspace, info, mounted, make_room.as_deref())),
-    );
+    if let Some(info) = info {
+        warnings.extend(warnings_of(workspace, info, mounted, make_room.as_deref()));
+    }
     let (baseline, backups) = client.copies().unwrap_or_default();
     let backups: Vec<BackupReport> = backups.into_iter().map(Into::into).collect();
     let trouble = baseline.trouble.iter();
@@ -137,24 +129,15 @@ pub fn status(workspace: &Workspace) -> Result<StatusReport> {
         store_bytes,
         deleted_bytes: history.index.exempt_bytes()?.min(store_bytes),
         quota_bytes: info.map(|info| info.quota),
-        durability: info.map(|info| {
-            if info.strict {
-                Durability::Strict
-            } else {
-                Durability::Default
-            }
+        durability: info.map(|info| match info.strict {
+            true => Durability::Strict,
+            false => Durability::Default,
         }),
         history_start: Time(history.base.start.time),
         thinned_until: history.base.thinned.last().map(|(_, end)| Time(end.time)),
         gaps: gaps.collect(),
         bypassing: info.map_or(Vec::new(), |info| info.bypassing.clone()),
-        largest: largest
-            .iter()
-            .map(|usage| UsageReport {
-                path: (&usage.path).into(),
-                bytes: usage.bytes,
-            })
-            .collect(),
+        largest: largest.iter().map(|it| room(&it.path, it.bytes)).collect(),
         last_drill: info
             .and_then(|info| info.drill.as_ref())
             .map(DrillSummary::from),
@@ -165,14 +148,15 @@ pub fn status(workspace: &Workspace) -> Result<StatusReport> {
     })
 }
 
+fn room(path: &RelPath, bytes: u64) -> UsageReport {
+    let path = path.into();
+    UsageReport { path, bytes }
+}
+
 fn given_back(history: &History) -> Result<Vec<UsageReport>> {
-    let given_back = history.index.given_back(MOST_GIVEN_BACK)?;
-    let mut given_back: Vec<UsageReport> = (given_back.iter().filter_map(|entry| entry.change()))
-        .map(|change| UsageReport {
-            path: (&change.path).into(),
-            bytes: change.meta.size,
-        })
-        .collect();
+    let entries = history.index.given_back(MOST_GIVEN_BACK)?;
+    let changes = entries.iter().filter_map(|entry| entry.change());
+    let mut given_back = Vec::from_iter(changes.map(|it| room(&it.path, it.meta.size)));
     given_back.sort_by_key(|file| std::cmp::Reverse(file.bytes));
     Ok(given_back)
 }
@@ -188,10 +172,8 @@ fn warning_of_unsaved(history: &History) -> Option<String> {
 
 /// Skipping an ignored tree if that frees a good part of the store, and else a larger quota.
 fn way_to_make_room(history: &History, info: &Info, largest: &[Usage]) -> Result<String> {
-    let (rules, ignores) = (
-        info.config.settings()?.path_rules()?,
-        Ignores::new(history, History::NOW),
-    );
+    let rules = info.config.settings()?.path_rules()?;
+    let ignores = Ignores::new(history, History::NOW);
     let is_large = |usage: &&Usage| usage.bytes >= info.store_bytes / 3;
     let skippable = largest
         .iter()
@@ -216,7 +198,7 @@ fn warnings_of(
     if !info.bypassing.is_empty() {
         warnings.push(format!(
             "these bypass capture, because they are in the bare directory: {}. Restart them, or in a shell run: cd \"$PWD\"",
-            joined(&info.bypassing)
+            joined(&info.bypassing, "; ")
         ));
     }
     if let Some(command) = make_room {
@@ -233,17 +215,14 @@ fn warnings_of(
                 .into(),
         );
     }
-    warnings.extend(
-        info.trouble
-            .iter()
-            .map(|(time, what)| format!("at {time}, {what}")),
-    );
-    warnings.extend(info.braked.iter().map(|agent| {
-        format!(
-            "the brake has stopped {} from deleting and overwriting; `overlayctl release` lets it go on",
-            escape(agent)
-        )
-    }));
+    if let Some((time, what)) = &info.trouble {
+        warnings.push(format!("at {time}, {what}"));
+    }
+    for agent in info.braked.iter().map(escape) {
+        warnings.push(format!(
+"the brake has stopped {agent} from deleting and overwriting; `overlayctl release` lets it go on"
+));
+    }
     if mounted && workspace.location().layout.is_home() {
         let notes = edge_notes(workspace.location()).into_iter();
         let disks = notes.filter(|note| note.topic == "inner disk");

@@ -2,12 +2,15 @@
 //!
 //! That store is only read. Its live tree is the project as it was when the later history begins.
 
+use std::path::PathBuf;
+
 use super::handle::{Successor, Workspace};
 use crate::api::report::UseError;
 use crate::client::Client;
 use crate::error::Result;
 use crate::history::History;
 use crate::location::Location;
+use crate::store::Layout;
 use crate::sys::RelPath;
 
 impl Workspace {
@@ -21,31 +24,23 @@ impl Workspace {
             let then = history
                 .renames()
                 .directory_origin(&now, history.base.start.seq)?;
-            let root = own
-                .root
-                .join(then.as_path())
-                .components()
-                .collect::<std::path::PathBuf>();
-            let stores = [Location::usual_store(&root), Location::system_store(&root)].into_iter();
-            let mut others = stores.filter(|store| {
+            let root: PathBuf = own.root.join(then.as_path()).components().collect();
+            let is_earlier = |store: &Layout| {
                 store.exists()
                     && store
                         .dir
                         .canonicalize()
                         .is_ok_and(|dir| dir != own.layout.dir)
-            });
-            if let Some(layout) =
-                others.find(|store| store.last_served() < own.layout.last_served())
-            {
-                return Ok(Some((
-                    Location {
-                        root,
-                        layout,
-                        mount: None,
-                    },
-                    now,
-                    then,
-                )));
+                    && store.last_served() < own.layout.last_served()
+            };
+            let stores = [Location::usual_store(&root), Location::system_store(&root)];
+            if let Some(layout) = stores.into_iter().find(is_earlier) {
+                let location = Location {
+                    root,
+                    layout,
+                    mount: None,
+                };
+                return Ok(Some((location, now, then)));
             }
         }
         Ok(None)
@@ -57,12 +52,8 @@ impl Workspace {
         let (location, now, then) = found.ok_or_else(|| UseError::NoEarlierHistory {
             dir: (&self.dir).into(),
         })?;
-        let dir = location.root.join(
-            self.here()
-                .rebased(&now, &RelPath::root())
-                .unwrap_or_default()
-                .as_path(),
-        );
+        let inside = self.here().rebased(&now, &RelPath::root());
+        let dir = location.root.join(inside.unwrap_or_default().as_path());
         let client = Client::open(location)?;
         Ok(Self {
             successor: Some(Box::new(Successor {
@@ -85,14 +76,8 @@ impl Workspace {
         }
         let earlier = Self::open(&self.dir)?.earlier()?;
         let old = earlier.snapshot()?;
-        Ok(
-            if old.instants().resolve(when).is_ok()
-                || old.instants().is_too_old(when, old.base.start)
-            {
-                earlier
-            } else {
-                self
-            },
-        )
+        let has_it =
+            old.instants().resolve(when).is_ok() || old.instants().is_too_old(when, old.base.start);
+        Ok(if has_it { earlier } else { self })
     }
 }

@@ -66,6 +66,11 @@ impl Workspace {
         self.location().place()
     }
 
+    /// Where programs find a path of the tree.
+    pub(in crate::api) fn place_of(&self, path: &RelPath) -> PathBuf {
+        self.place().join(path.as_path()).components().collect()
+    }
+
     /// A snapshot for reading, which holds no lock however long it is kept.
     pub(in crate::api) fn snapshot(&self) -> Result<History> {
         if let Some(successor) = &self.successor {

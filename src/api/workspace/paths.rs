@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::handle::{Workspace, locate};
-use crate::api::report::UseError;
+use crate::api::report::{Time, UseError};
 use crate::error::Result;
 use crate::history::History;
 use crate::location::absolute;
@@ -26,6 +26,12 @@ pub(in crate::api) struct Resolved {
     pub is_cut_short: bool,
 }
 
+impl Resolved {
+    pub fn cut_short_at(self) -> Option<Time> {
+        self.is_cut_short.then_some(Time(self.at.time))
+    }
+}
+
 impl Workspace {
     /// A path made absolute. A symlink at its end is meant itself.
     pub(in crate::api) fn locate_name(&self, path: &Path) -> Result<PathBuf> {
@@ -46,13 +52,8 @@ impl Workspace {
         let resolved = location
             .relative(&self.locate_name(path)?)
             .or(location.relative(&locate(&self.dir, path)?));
-        resolved.ok_or_else(|| {
-            UseError::OutsideWorkspace {
-                path: path.into(),
-                place: self.place().into(),
-            }
-            .into()
-        })
+        let (path, place) = (path.into(), self.place().into());
+        Ok(resolved.ok_or(UseError::OutsideWorkspace { path, place })?)
     }
 
     /// The repository that holds the directory, or else the whole workspace. One that had its
@@ -68,12 +69,8 @@ impl Workspace {
             let mut renamed_from = None;
             for &at in instants {
                 let origin = history.renames().origin(&now, at)?;
-                let then = origin
-                    .iter()
-                    .chain([&now])
-                    .find(|then| has_git(then, at))
-                    .cloned();
-                if let Some(then) = then {
+                let then = origin.iter().chain([&now]).find(|then| has_git(then, at));
+                if let Some(then) = then.cloned() {
                     return Ok(Repository { then, now });
                 }
                 renamed_from = renamed_from.or(origin);
@@ -105,11 +102,8 @@ impl Workspace {
         }
         // It may have been renamed itself, or deleted from a directory that was.
         for above in path.ancestors() {
-            if let Some(then) = history
-                .renames()
-                .origin(&above, at)?
-                .and_then(|origin| path.rebased(&above, &origin))
-            {
+            let origin = history.renames().origin(&above, at)?;
+            if let Some(then) = origin.and_then(|origin| path.rebased(&above, &origin)) {
                 return Ok(if is_free(&then) { literal } else { then });
             }
         }
@@ -124,11 +118,8 @@ impl Workspace {
         paths: &[RelPath],
     ) -> Result<Resolved> {
         let rules = self.settings()?.path_rules()?;
-        let all_kept = !paths.is_empty()
-            && paths
-                .iter()
-                .all(|path| rules.find(Action::Keep, path, true).is_some());
-        let start = if all_kept {
+        let is_kept = |path| rules.find(Action::Keep, path, true).is_some();
+        let start = if !paths.is_empty() && paths.iter().all(is_kept) {
             history.base.keep_start
         } else {
             history.base.start

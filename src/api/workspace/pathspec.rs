@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use globset::{Glob, GlobMatcher};
 
 use super::handle::Workspace;
-use super::scope::Scope;
+use super::scope::View;
 use crate::api::report::{PathName, UseError};
 use crate::error::Result;
 use crate::history::{History, Pattern, RegenerableTrees, Selection};
@@ -34,6 +34,10 @@ pub(in crate::api) struct Spec {
 }
 
 impl Spec {
+    /// What it matches, under every name that `path` has had.
+    pub fn pattern(&self, history: &History) -> Result<Pattern> {
+        with_former_names(history, std::slice::from_ref(&self.path), self.glob.clone())
+    }
     /// A symlink that is as it was at `since` has nothing to restore, so what it leads to is meant.
     pub fn follow_link(&mut self, history: &History, since: Instant) {
         if let Some((link, target)) = self.through.take()
@@ -80,12 +84,25 @@ pub(in crate::api) fn glob(text: &Path) -> Result<GlobMatcher> {
     Ok(glob.compile_matcher())
 }
 
-impl Workspace {
-    fn is_known(&self, history: &History, path: &RelPath) -> Result<bool> {
-        Ok(!matches!(history.live_meta(path), Ok(None))
-            || history.renames().has_records_of(path)?)
-    }
+/// The words that are no exclusions.
+pub(in crate::api) fn named(specs: &[Spec]) -> impl Iterator<Item = &Spec> + Clone {
+    specs.iter().filter(|spec| !spec.is_exclusion)
+}
 
+fn with_former_names(
+    history: &History,
+    paths: &[RelPath],
+    glob: Option<GlobMatcher>,
+) -> Result<Pattern> {
+    let names = history.renames().former_names(paths, Seq(0))?;
+    Ok(Pattern { names, glob })
+}
+
+fn is_known(history: &History, path: &RelPath) -> Result<bool> {
+    Ok(!matches!(history.live_meta(path), Ok(None)) || history.renames().has_records_of(path)?)
+}
+
+impl Workspace {
     /// A link to a directory stands for itself alone, as does a path that has a history of its own.
     fn through_link(
         &self,
@@ -115,9 +132,10 @@ impl Workspace {
     /// A word that names something as it stands, such as `[id].tsx`, is no glob.
     fn spec(&self, history: &History, typed: &Path) -> Result<Spec> {
         let is_name = |text: &Path| {
-            self.path(text)
-                .and_then(|path| self.is_known(history, &path))
-                .unwrap_or(false)
+            matches!(
+                self.path(text).and_then(|it| is_known(history, &it)),
+                Ok(true)
+            )
         };
         let excluded = EXCLUDING
             .iter()
@@ -155,89 +173,6 @@ impl Workspace {
             .collect()
     }
 
-    /// What the words select. If none includes anything, they take from the scope.
-    pub(in crate::api) fn select(
-        &self,
-        history: &History,
-        scope: &Scope,
-        specs: &[Spec],
-    ) -> Result<Selection> {
-        let mut selection = scope.selection.clone();
-        if specs.iter().any(|spec| !spec.is_exclusion) {
-            let is_named = |hidden: &RelPath| {
-                specs
-                    .iter()
-                    .any(|spec| !spec.is_exclusion && spec.path.within(hidden))
-            };
-            let hidden = scope
-                .checkout
-                .foreign
-                .iter()
-                .chain(&scope.unlisted)
-                .filter(|path| !is_named(path));
-            (selection.included, selection.excluded) =
-                (Vec::new(), vec![Pattern::literal(hidden.cloned())]);
-            selection.is_named = true;
-        }
-        for spec in specs {
-            if spec.is_exclusion {
-                let names = scope
-                    .tops()
-                    .iter()
-                    .filter_map(|top| spec.path.rebased(scope.top(), top))
-                    .chain([spec.path.clone()]);
-                selection.excluded.push(Pattern {
-                    glob: spec.glob.clone(),
-                    ..Pattern::literal(names)
-                });
-            } else {
-                let mut paths = vec![spec.path.clone()];
-                paths.extend(spec.through.iter().map(|(_, target)| target.clone()));
-                let names = history.renames().former_names(&paths, Seq(0))?;
-                selection.included.push(Pattern {
-                    names,
-                    glob: spec.glob.clone(),
-                });
-            }
-        }
-        Ok(selection)
-    }
-
-    /// The same, with the earlier names of the files that globs match.
-    pub(in crate::api) fn select_following(
-        &self,
-        history: &History,
-        scope: &Scope,
-        specs: &[Spec],
-    ) -> Result<Selection> {
-        let mut selection = self.select(history, scope, specs)?;
-        for spec in specs
-            .iter()
-            .filter(|spec| !spec.is_exclusion && spec.glob.is_some())
-        {
-            let matches = recorded_matches(history, spec)?;
-            if matches.len() <= MOST_FOLLOWED {
-                selection.included.push(Pattern {
-                    names: history.renames().former_names(&matches, Seq(0))?,
-                    glob: None,
-                });
-            }
-        }
-        Ok(selection)
-    }
-
-    /// Whether a word leads into a tree that tools can make again, and whether one leads into `.git`.
-    pub(in crate::api) fn names_noise(history: &History, specs: &[Spec]) -> (bool, bool) {
-        let mut trees = RegenerableTrees::new(history);
-        let mut named = specs.iter().filter(|spec| !spec.is_exclusion);
-        (
-            named
-                .clone()
-                .any(|spec| trees.holding(&spec.path, History::NOW).is_some()),
-            named.any(|spec| spec.path.in_git_dir()),
-        )
-    }
-
     /// A path as it would be typed from here.
     pub(in crate::api) fn as_typed(&self, path: &RelPath) -> PathName {
         path.rebased(&self.here(), &RelPath::root()).map_or_else(
@@ -245,47 +180,85 @@ impl Workspace {
             |inside| (&inside).into(),
         )
     }
+}
 
-    pub(in crate::api) fn near_miss(
-        &self,
-        history: &History,
-        scope: &Scope,
-        spec: &Spec,
-    ) -> Result<Unmatched> {
+impl View<'_> {
+    /// What the words select. If none includes anything, they take from the scope.
+    pub fn select(self, specs: &[Spec]) -> Result<Selection> {
+        let (scope, mut selection) = (self.scope, self.scope.selection.clone());
+        if named(specs).next().is_some() {
+            let mut hidden = [&scope.checkout.foreign[..], &scope.unlisted].concat();
+            hidden.retain(|hidden| !named(specs).any(|spec| spec.path.within(hidden)));
+            (selection.included, selection.excluded) = (Vec::new(), vec![Pattern::literal(hidden)]);
+            selection.is_named = true;
+        }
+        for spec in specs {
+            let glob = spec.glob.clone();
+            if spec.is_exclusion {
+                let tops = scope.tops().iter();
+                let former = tops.filter_map(|top| spec.path.rebased(scope.top(), top));
+                let names = Pattern::literal(former.chain([spec.path.clone()]));
+                selection.excluded.push(Pattern { glob, ..names });
+            } else {
+                let mut paths = vec![spec.path.clone()];
+                paths.extend(spec.through.iter().map(|(_, target)| target.clone()));
+                let pattern = with_former_names(self.history, &paths, glob)?;
+                selection.included.push(pattern);
+            }
+        }
+        Ok(selection)
+    }
+
+    /// The same, with the earlier names of the files that globs match.
+    pub fn select_following(self, specs: &[Spec]) -> Result<Selection> {
+        let mut selection = self.select(specs)?;
+        for spec in named(specs).filter(|spec| spec.glob.is_some()) {
+            let matches = recorded_matches(self.history, spec)?;
+            if matches.len() <= MOST_FOLLOWED {
+                let pattern = with_former_names(self.history, &matches, None)?;
+                selection.included.push(pattern);
+            }
+        }
+        Ok(selection)
+    }
+
+    /// Whether a word leads into a tree that tools can make again, and whether one leads into `.git`.
+    pub fn names_noise(self, specs: &[Spec]) -> (bool, bool) {
+        let mut trees = RegenerableTrees::new(self.history);
+        (
+            named(specs).any(|spec| trees.holding(&spec.path, History::NOW).is_some()),
+            named(specs).any(|spec| spec.path.in_git_dir()),
+        )
+    }
+
+    pub fn near_miss(self, spec: &Spec) -> Result<Unmatched> {
         let wanted = spec.glob.as_ref().map_or(spec.path.clone(), |_| {
             spec.path.join(spec.typed.file_name().unwrap_or_default())
         });
-        let near = history
+        let near = self
+            .history
             .deleted()
-            .near_names(scope.top(), &wanted)?
-            .iter()
-            .map(|path| self.as_typed(path))
-            .collect();
+            .near_names(self.scope.top(), &wanted)?;
         Ok(Unmatched {
             typed: (&spec.typed).into(),
             is_glob: spec.glob.is_some(),
-            near,
+            near: near.iter().map(|it| self.workspace.as_typed(it)).collect(),
         })
     }
 
     /// The paths that neither exist nor have any history, and the globs that match nothing with history.
-    pub(in crate::api) fn unmatched(
-        &self,
-        history: &History,
-        scope: &Scope,
-        specs: &[Spec],
-    ) -> Result<Vec<Unmatched>> {
+    pub fn unmatched(self, specs: &[Spec]) -> Result<Vec<Unmatched>> {
         let mut unmatched = Vec::new();
-        for spec in specs.iter().filter(|spec| !spec.is_exclusion) {
+        for spec in named(specs) {
             let matches = if spec.glob.is_some() {
-                !recorded_matches(history, spec)?.is_empty()
+                !recorded_matches(self.history, spec)?.is_empty()
             } else {
                 let path = spec.through.as_ref().filter(|(link, _)| *link != spec.path);
                 let path = path.map_or(&spec.path, |(_, target)| target);
-                path.is_root() || self.is_known(history, path)?
+                path.is_root() || is_known(self.history, path)?
             };
             if !matches {
-                unmatched.push(self.near_miss(history, scope, spec)?);
+                unmatched.push(self.near_miss(spec)?);
             }
         }
         Ok(unmatched)
@@ -294,18 +267,11 @@ impl Workspace {
 
 fn recorded_matches(history: &History, spec: &Spec) -> Result<Vec<RelPath>> {
     let mut matches = Vec::new();
-    for top in history
-        .renames()
-        .former_names(std::slice::from_ref(&spec.path), Seq(0))?
-        .all()
-    {
+    for top in spec.pattern(history)?.names.all() {
         history.index.recorded_paths(top, |rest, _| {
-            matches.extend(
-                spec.glob
-                    .iter()
-                    .filter(|glob| glob.is_match(rest.as_path()))
-                    .map(|_| top.join(rest.as_path())),
-            );
+            if spec.glob.iter().any(|glob| glob.is_match(rest.as_path())) {
+                matches.push(top.join(rest.as_path()));
+            }
             Ok(())
         })?;
     }

@@ -20,10 +20,13 @@ use crate::store::{Instant, Seq, StepKind, StepSpan};
 use crate::sys::RelPath;
 
 /// How far a command looks beyond the repository.
-#[derive(Debug, Default, Clone, Copy)]
+#[derive(Debug, Default, Clone, Copy, clap::Args)]
 pub struct Breadth {
+    /// With `scope = "repository"`: cover the whole workspace
+    #[arg(long)]
     pub all: bool,
-    /// Add what the repository's agents did elsewhere.
+    /// With `scope = "repository"`: add what the repository's agents did elsewhere in the workspace
+    #[arg(long)]
     pub outside: bool,
 }
 
@@ -49,6 +52,24 @@ pub(in crate::api) struct Scope {
     place: PathBuf,
 }
 
+/// A workspace as one command sees it: a snapshot of its history, and the scope in that.
+#[derive(Clone, Copy)]
+pub(in crate::api) struct View<'a> {
+    pub workspace: &'a Workspace,
+    pub history: &'a History,
+    pub scope: &'a Scope,
+}
+
+impl<'a> View<'a> {
+    pub fn new(workspace: &'a Workspace, history: &'a History, scope: &'a Scope) -> Self {
+        Self {
+            workspace,
+            history,
+            scope,
+        }
+    }
+}
+
 impl Scope {
     pub fn top(&self) -> &RelPath {
         &self.selection.top
@@ -59,15 +80,11 @@ impl Scope {
     }
 
     fn inside(&self, path: &RelPath) -> Option<RelPath> {
-        let top = self
-            .tops
-            .iter()
-            .filter(|top| path.within(top))
-            .max_by_key(|top| top.as_bytes().len());
-        top.map_or_else(
-            || self.tops.is_empty().then(|| path.clone()),
-            |top| path.rebased(top, &RelPath::root()),
-        )
+        let holding = self.tops.iter().filter(|top| path.within(top));
+        match holding.max_by_key(|top| top.as_bytes().len()) {
+            Some(top) => path.rebased(top, &RelPath::root()),
+            None => self.tops.is_empty().then(|| path.clone()),
+        }
     }
 
     pub fn name(&self, path: &RelPath) -> PathName {
@@ -148,13 +165,8 @@ impl Scope {
         };
         let mut paths = Vec::new();
         for span in spans {
-            paths.extend(
-                history
-                    .steps()
-                    .reach_in(span, elsewhere)?
-                    .into_iter()
-                    .map(|reach| reach.path),
-            );
+            let reach = history.steps().reach_in(span, elsewhere)?;
+            paths.extend(reach.into_iter().map(|reach| reach.path));
         }
         Ok(Some(Selection {
             included: vec![Pattern::literal(paths)],
@@ -216,7 +228,7 @@ impl Workspace {
     /// Where programs find the top of the usual scope.
     pub(in crate::api) fn scope_directory(&self) -> Result<PathBuf> {
         let top = self.scope(&self.snapshot()?, &[], false)?.selection.top;
-        Ok(self.place().join(top.as_path()).components().collect())
+        Ok(self.place_of(&top))
     }
 
     /// `instants` are those that the command is about, if any.
@@ -230,32 +242,25 @@ impl Workspace {
             return Ok(Scope::default());
         }
         let top = self.scope_top(history, instants)?;
-        let checkout = history.repositories().checkout(
-            &top,
-            instants.iter().copied().min().unwrap_or(history.base.start),
-        )?;
+        let since = instants.iter().copied().min().unwrap_or(history.base.start);
+        let checkout = history.repositories().checkout(&top, since)?;
         let mut unlisted = self.spared_paths(history)?;
         unlisted.retain(|path| !top.within(path));
-        let tops = history
+        let names = history
             .renames()
             .former_names(std::slice::from_ref(&top), Seq(0))?;
+        let tops = names.all().cloned().collect();
         let own = [
-            Pattern {
-                names: tops.clone(),
-                glob: None,
-            },
+            Pattern { names, glob: None },
             Pattern::literal(checkout.own.clone()),
         ];
+        let hidden = [checkout.foreign.clone(), unlisted.clone()].concat();
         let common = Selection {
             shared_objects: checkout.git.as_ref().map(|git| git.objects()),
             ..Selection::default()
         };
         let elsewhere = Selection {
-            excluded: own
-                .iter()
-                .cloned()
-                .chain([Pattern::literal(unlisted.clone())])
-                .collect(),
+            excluded: [&own[..], &[Pattern::literal(unlisted.clone())]].concat(),
             exempt: checkout.foreign.clone(),
             skips_regenerable: true,
             ..common.clone()
@@ -264,13 +269,11 @@ impl Workspace {
             elsewhere: (!top.is_root()).then_some(elsewhere),
             selection: Selection {
                 included: own.into(),
-                excluded: vec![Pattern::literal(
-                    [checkout.foreign.clone(), unlisted.clone()].concat(),
-                )],
+                excluded: vec![Pattern::literal(hidden)],
                 top,
                 ..common
             },
-            tops: tops.all().cloned().collect(),
+            tops,
             place: self.place().to_owned(),
             checkout,
             unlisted,

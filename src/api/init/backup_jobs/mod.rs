@@ -12,8 +12,9 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::api::Report;
+use crate::api::report::{Report, joined};
 use crate::error::{Result, causes};
+use crate::location::paths_in;
 use crate::sys::{Escaped, escape, mount};
 
 const LONGEST_FILE: u64 = 1 << 20;
@@ -113,8 +114,7 @@ fn read_text(file: &Path) -> Option<String> {
 }
 
 fn files_in(dir: impl AsRef<Path>) -> Vec<PathBuf> {
-    let entries = std::fs::read_dir(dir).into_iter().flatten().flatten();
-    let mut files: Vec<PathBuf> = entries.map(|entry| entry.path()).collect();
+    let mut files = Vec::from_iter(paths_in(dir.as_ref()));
     files.sort();
     files
 }
@@ -154,10 +154,10 @@ pub fn refuse_jobs(home: &Path, jobs: &[BackupJob], otherwise: &'static str) -> 
     if jobs.is_empty() {
         return Ok(());
     }
-    let jobs: Vec<String> = jobs.iter().map(ToString::to_string).collect();
+    let (home, jobs) = (home.into(), joined(jobs, "; "));
     Err(BackupJobError::WouldSkipHome {
-        home: home.into(),
-        jobs: jobs.join("; "),
+        home,
+        jobs,
         otherwise,
     }
     .into())

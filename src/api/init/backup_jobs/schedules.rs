@@ -1,5 +1,6 @@
 //! What systemd's timers and cron start.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -40,27 +41,20 @@ fn home_of(user: &str) -> PathBuf {
 }
 
 pub fn all(home: &Path) -> Vec<Schedule> {
-    let mut all = timers(
-        &Vec::from_iter(SYSTEM_UNITS.iter().map(PathBuf::from)),
-        None,
-    );
-    all.extend(timers(
-        &Vec::from_iter(USER_UNITS.iter().map(|dir| home.join(dir))),
-        Some(home),
-    ));
-    for file in files_in("/etc/cron.d")
-        .into_iter()
-        .chain(["/etc/crontab".into()])
-    {
-        all.extend(crontab(&file, &read_text(&file).unwrap_or_default(), None));
+    let system_units = Vec::from_iter(SYSTEM_UNITS.iter().map(PathBuf::from));
+    let user_units = Vec::from_iter(USER_UNITS.iter().map(|dir| home.join(dir)));
+    let mut all = timers(&system_units, None);
+    all.extend(timers(&user_units, Some(home)));
+    let mut read_crontab = |file: &Path, home: Option<&Path>| {
+        all.extend(crontab(file, &read_text(file).unwrap_or_default(), home));
+    };
+    for file in files_in("/etc/cron.d") {
+        read_crontab(&file, None);
     }
+    read_crontab("/etc/crontab".as_ref(), None);
     for file in CRON_SPOOLS.iter().flat_map(files_in) {
-        let user = home_of(&file.file_name().unwrap_or_default().to_string_lossy());
-        all.extend(crontab(
-            &file,
-            &read_text(&file).unwrap_or_default(),
-            Some(&user),
-        ));
+        let user = file.file_name().unwrap_or_default().to_string_lossy();
+        read_crontab(&file, Some(&home_of(&user)));
     }
     // Only root can read the spool.
     if !sys::is_root()
@@ -75,17 +69,12 @@ pub fn all(home: &Path) -> Vec<Schedule> {
     let periodic = ["hourly", "daily", "weekly", "monthly", "yearly"]
         .iter()
         .flat_map(|period| files_in(format!("/etc/cron.{period}")));
-    all.extend(
-        periodic
-            .chain(["/etc/anacrontab".into()])
-            .filter_map(|file| {
-                Some(Schedule {
-                    script: read_text(&file)?,
-                    home: home_of("0"),
-                    file,
-                })
-            }),
-    );
+    for file in periodic.chain(["/etc/anacrontab".into()]) {
+        if let Some(script) = read_text(&file) {
+            let home = home_of("0");
+            all.push(Schedule { file, script, home });
+        }
+    }
     all
 }
 
@@ -134,11 +123,8 @@ fn unit(dirs: &[PathBuf], name: &str) -> Option<(PathBuf, Vec<(String, String)>)
     let file = places().find(|file| file.exists())?;
     let drop_ins = places().flat_map(|place| files_in(place.with_added_extension("d")));
     let mut settings: Vec<(String, String)> = Vec::new();
-    for text in [file.clone()]
-        .into_iter()
-        .chain(drop_ins)
-        .filter_map(|file| read_text(&file))
-    {
+    let files = [file.clone()].into_iter().chain(drop_ins);
+    for text in files.filter_map(|file| read_text(&file)) {
         let lines = text
             .lines()
             .filter(|line| !line.trim_start().starts_with(['#', ';']));
@@ -158,24 +144,13 @@ fn timers(dirs: &[PathBuf], home: Option<&Path>) -> Vec<Schedule> {
     let links = (dirs.iter().flat_map(files_in))
         .filter(|dir| dir.extension().is_some_and(|kind| kind == "wants"))
         .flat_map(files_in);
-    let mut names: Vec<String> = links
-        .chain(files_in(&dirs[0]))
-        .filter_map(|file| {
-            Some(
-                file.file_name()?
-                    .to_str()?
-                    .strip_suffix(".timer")?
-                    .to_owned(),
-            )
-        })
-        .filter(|name| !name.ends_with('@'))
-        .collect();
-    names.sort();
-    names.dedup();
-    names
+    let files = Vec::from_iter(links.chain(files_in(&dirs[0])));
+    let names = files
         .iter()
-        .filter_map(|name| timer(dirs, name, home))
-        .collect()
+        .filter_map(|file| file.file_name()?.to_str()?.strip_suffix(".timer"));
+    let names = BTreeSet::from_iter(names.filter(|name| !name.ends_with('@')));
+    let schedules = names.iter().filter_map(|name| timer(dirs, name, home));
+    schedules.collect()
 }
 
 fn timer(dirs: &[PathBuf], name: &str, home: Option<&Path>) -> Option<Schedule> {
@@ -185,10 +160,8 @@ fn timer(dirs: &[PathBuf], name: &str, home: Option<&Path>) -> Option<Schedule> 
         Some(value.replace("%i", instance))
     };
     let (_, timer) = unit(dirs, &format!("{name}.timer"))?;
-    let (file, service) = unit(
-        dirs,
-        &last(&timer, "Unit").unwrap_or(format!("{name}.service")),
-    )?;
+    let service = last(&timer, "Unit").unwrap_or(format!("{name}.service"));
+    let (file, service) = unit(dirs, &service)?;
     let user = last(&service, "User").unwrap_or("0".into());
     let mut script = String::from(if home.is_some() { "cd\n" } else { "cd /\n" });
     let home = home.map_or_else(|| home_of(&user), Path::to_owned);
@@ -203,24 +176,19 @@ fn timer(dirs: &[PathBuf], name: &str, home: Option<&Path>) -> Option<Schedule> 
         let plain = value.trim_start_matches(['-', '@', ':', '+', '!']);
         let in_home = |text: &str| text.replace("%h", &home.to_string_lossy());
         match key.as_str() {
-            "Environment" => script.extend(
-                (shlex::split(&value).into_iter().flatten()).filter_map(|pair| {
-                    in_home(&pair)
-                        .split_once('=')
-                        .and_then(|(name, value)| assignment(name, value))
-                }),
-            ),
+            "Environment" => {
+                for pair in shlex::split(&value).into_iter().flatten() {
+                    if let Some((name, value)) = in_home(&pair).split_once('=') {
+                        script.extend(assignment(name, value));
+                    }
+                }
+            }
             "EnvironmentFile" => {
                 let text = read_text(in_home(plain).as_ref()).unwrap_or_default();
-                let pairs = text
-                    .lines()
-                    .filter(|line| !line.starts_with('#'))
-                    .filter_map(|line| line.split_once('='));
-                script.extend(
-                    pairs.filter_map(|(name, value)| {
-                        assignment(name, value.trim_matches(['"', '\'']))
-                    }),
-                );
+                let lines = text.lines().filter(|line| !line.starts_with('#'));
+                for (name, value) in lines.filter_map(|line| line.split_once('=')) {
+                    script.extend(assignment(name, value.trim_matches(['"', '\''])));
+                }
             }
             "WorkingDirectory" => script += &format!("cd {}\n", in_home(plain)),
             key if key.starts_with("Exec") => commands += &format!("{}\n", in_home(plain)),

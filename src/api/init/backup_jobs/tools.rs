@@ -4,50 +4,31 @@ use std::path::{Path, PathBuf};
 
 use super::{Backup, JobDirs, read_text};
 
-struct BackupTool {
-    name: &'static str,
-    /// The subcommand that makes a backup.
-    verb: Option<&'static str>,
-    /// Whether `-x` means one file system.
-    has_x: bool,
-    /// The short options that take a value.
-    with_value: &'static str,
-    /// Which of its operands is not a source, but where the backup goes.
-    target: OutputOperand,
-}
+/// A program's name, the subcommand that makes a backup, whether `-x` means one file system, the
+/// short options that take a value, and which operand is not a source, but where the backup goes.
+type BackupTool = (
+    &'static str,
+    Option<&'static str>,
+    bool,
+    &'static str,
+    OutputOperand,
+);
 
-#[derive(PartialEq)]
 enum OutputOperand {
     None,
     First,
     Last,
 }
 
-const fn tool(
-    name: &'static str,
-    verb: Option<&'static str>,
-    has_x: bool,
-    with_value: &'static str,
-    target: OutputOperand,
-) -> BackupTool {
-    BackupTool {
-        name,
-        verb,
-        has_x,
-        with_value,
-        target,
-    }
-}
-
 const TOOLS: &[BackupTool] = &[
-    tool("restic", Some("backup"), true, "eHopr", OutputOperand::None),
-    tool("rustic", Some("backup"), true, "gpPr", OutputOperand::None),
-    tool("borg", Some("create"), true, "eCcr", OutputOperand::First),
-    tool("rsync", None, true, "eBfMT", OutputOperand::Last),
-    tool("rclone", None, true, "f", OutputOperand::Last),
-    tool("tar", None, false, "bCfgHIKLNTVX", OutputOperand::None),
-    tool("duplicity", None, false, "", OutputOperand::Last),
-    tool("rdiff-backup", None, false, "", OutputOperand::Last),
+    ("restic", Some("backup"), true, "eHopr", OutputOperand::None),
+    ("rustic", Some("backup"), true, "gpPr", OutputOperand::None),
+    ("borg", Some("create"), true, "eCcr", OutputOperand::First),
+    ("rsync", None, true, "eBfMT", OutputOperand::Last),
+    ("rclone", None, true, "f", OutputOperand::Last),
+    ("tar", None, false, "bCfgHIKLNTVX", OutputOperand::None),
+    ("duplicity", None, false, "", OutputOperand::Last),
+    ("rdiff-backup", None, false, "", OutputOperand::Last),
 ];
 
 const ONE_DISK: &[&str] = &["--one-file-system", "--exclude-other-filesystems"];
@@ -82,7 +63,7 @@ const LONG_WITH_VALUE: &[&str] = &[
 ];
 
 /// The options, each with its value if it takes one, and then the operands, whose option is empty.
-fn parse<'a>(tool: &BackupTool, arguments: &'a [String]) -> Vec<(String, &'a str)> {
+fn parse<'a>(name: &str, with_value: &str, arguments: &'a [String]) -> Vec<(String, &'a str)> {
     let (mut words, mut parsed) = (arguments.iter().map(String::as_str), Vec::new());
     while let Some(word) = words.next() {
         if word.starts_with("--") {
@@ -93,8 +74,7 @@ fn parse<'a>(tool: &BackupTool, arguments: &'a [String]) -> Vec<(String, &'a str
             parsed.push((option.into(), value));
         } else if let Some(letters) = word.strip_prefix('-') {
             for (at, letter) in letters.char_indices() {
-                let value = tool
-                    .with_value
+                let value = with_value
                     .contains(letter)
                     .then(|| match &letters[at + 1..] {
                         "" => words.next().unwrap_or_default(),
@@ -105,10 +85,10 @@ fn parse<'a>(tool: &BackupTool, arguments: &'a [String]) -> Vec<(String, &'a str
                     break;
                 }
             }
-        } else if tool.name == "tar" && parsed.is_empty() {
+        } else if name == "tar" && parsed.is_empty() {
             // Its first word may be options without a dash, whose values follow in order.
             for letter in word.chars() {
-                let value = tool.with_value.contains(letter).then(|| words.next());
+                let value = with_value.contains(letter).then(|| words.next());
                 parsed.push((format!("-{letter}"), value.flatten().unwrap_or_default()));
             }
         } else {
@@ -125,9 +105,9 @@ pub(super) fn backups(
     arguments: &[String],
     file: &Path,
 ) -> Option<Vec<Backup>> {
-    let tool = TOOLS.iter().find(|tool| tool.name == name)?;
-    let mut parsed = parse(tool, arguments);
-    if let Some(verb) = tool.verb {
+    let &(name, verb, has_x, with_value, ref target) = TOOLS.iter().find(|tool| tool.0 == name)?;
+    let mut parsed = parse(name, with_value, arguments);
+    if let Some(verb) = verb {
         let Some(at) = parsed
             .iter()
             .position(|(option, word)| option.is_empty() && *word == verb)
@@ -136,7 +116,7 @@ pub(super) fn backups(
         };
         parsed.remove(at);
     }
-    let target = match tool.target {
+    let target = match target {
         OutputOperand::None => None,
         OutputOperand::First => parsed.iter().position(|(option, _)| option.is_empty()),
         OutputOperand::Last => parsed.iter().rposition(|(option, _)| option.is_empty()),
@@ -144,7 +124,7 @@ pub(super) fn backups(
     target.map(|at| parsed.remove(at));
 
     let mut backup = Backup {
-        tool: tool.name,
+        tool: name,
         file: file.into(),
         ..Backup::default()
     };
@@ -157,7 +137,7 @@ pub(super) fn backups(
         let sources = match option.as_str() {
             "" => value.into(),
             "--files-from" | "--files-from-verbatim" => listed(),
-            "-T" if tool.name == "tar" => listed(),
+            "-T" if name == "tar" => listed(),
             "--pattern" => value.strip_prefix("R ").unwrap_or_default().into(),
             "--patterns-from" => {
                 Vec::from_iter(listed().lines().filter_map(|line| line.strip_prefix("R ")))
@@ -165,11 +145,11 @@ pub(super) fn backups(
             }
             option => {
                 match option {
-                    "-C" | "--directory" if tool.name == "tar" => dir.push(value),
+                    "-C" | "--directory" if name == "tar" => dir.push(value),
                     "--exclude" | "-e" if value.starts_with('/') => {
                         backup.excluded.push(value.into())
                     }
-                    "-x" if tool.has_x => backup.stays_on_one_disk = true,
+                    "-x" if has_x => backup.stays_on_one_disk = true,
                     _ => backup.stays_on_one_disk |= ONE_DISK.contains(&option) && value != "false",
                 }
                 continue;

@@ -46,16 +46,10 @@ const WRAPPERS: &[(&str, &str, &[&str])] = &[
 /// `None` if `name` is no such program.
 pub(super) fn backups(dirs: &JobDirs<'_>, name: &str, arguments: &[String]) -> Option<Vec<Backup>> {
     let &(tool, key, usual) = WRAPPERS.iter().find(|(known, ..)| *known == name)?;
-    let after_option = arguments
-        .windows(2)
-        .filter(|pair| ["-c", "--config"].contains(&&*pair[0]));
-    let mut places: Vec<&str> = (after_option.map(|pair| &*pair[1]))
-        .chain(
-            arguments
-                .iter()
-                .filter_map(|word| word.strip_prefix("--config=")),
-        )
-        .collect();
+    let pairs = arguments.windows(2);
+    let after_option = pairs.filter(|pair| ["-c", "--config"].contains(&&*pair[0]));
+    let mut places = Vec::from_iter(after_option.map(|pair| &*pair[1]));
+    places.extend((arguments.iter()).filter_map(|word| word.strip_prefix("--config=")));
     if places.is_empty() {
         places.extend(usual);
     }
@@ -73,13 +67,12 @@ pub(super) fn backups(dirs: &JobDirs<'_>, name: &str, arguments: &[String]) -> O
             .map(|line| line.split('#').next().unwrap_or_default().trim()))
         .filter(|line| !line.is_empty())
         .collect();
-        let (stays_on_one_disk, sources) = if tool == "rsnapshot" {
-            rsnapshot(&lines)
-        } else {
-            (
-                lines.iter().any(|line| stays_on_one_disk(line)),
+        let (stays_on_one_disk, sources) = match tool {
+            "rsnapshot" => rsnapshot(&lines),
+            _ => (
+                lines.iter().copied().any(stays_on_one_disk),
                 values(&lines, key),
-            )
+            ),
         };
         let sources = sources.iter().filter_map(|source| dirs.path(source));
         Some(Backup {
