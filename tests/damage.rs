@@ -145,10 +145,10 @@ fn under_a_home_mount_every_call_is_taken_back_without_hooks() {
         let before = snapshot(&w.home);
         for call in calls(&w.home) {
             let when = now();
-            w.agent(&[], &call.script);
+            let ran = w.agent(&[], &call.script);
             assert!(
                 snapshot(&w.home) != before,
-                "this did no damage: {}",
+                "this did no damage: {}\n{ran:?}",
                 call.script
             );
             w.sh(&format!("cd ~; overlayctl rewind {when} --all"));

@@ -174,6 +174,26 @@ fn a_large_file_that_the_baseline_was_behind_on_is_not_lost() {
 }
 
 #[test]
+fn a_mode_that_changed_again_in_a_gap_comes_back_or_is_named() {
+    run_as_user(|w| {
+        w.start("mkdir dir", &[]);
+        w.await_baseline();
+        w.sh("chmod 700 dir");
+        let (between, wanted) = (now(), w.tree());
+        w.kill_daemon();
+        w.ctl(&["unmount"]);
+        w.sh("sleep 0.02; chmod 777 dir");
+        w.mount(&[]);
+        let ran = w.try_ctl(&["rewind", &between, "--unseen"]);
+        if ran.code == 0 {
+            assert_same(&w.tree(), &wanted, "after rewind --unseen");
+        } else {
+            ran.exits(3).says("dir");
+        }
+    });
+}
+
+#[test]
 fn a_directory_that_took_the_place_of_another_in_a_gap_is_told_from_it() {
     run_as_user(|w| {
         let (start, before) = w.start(

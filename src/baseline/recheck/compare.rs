@@ -12,7 +12,7 @@ use crate::error::Result;
 use crate::history::History;
 use crate::policy::{Action, Rules};
 use crate::store::baseline::{Inclusion, Omitted, Row};
-use crate::store::{Blind, Change, Instant, Op};
+use crate::store::{Author, Blind, Change, Instant, Op};
 use crate::sys::clock::FILE_CLOCK_LAG;
 use crate::sys::{Meta, RelPath, Timestamp};
 use crate::tree::{Node, Split};
@@ -196,10 +196,12 @@ impl Comparison<'_, '_> {
             return Ok(());
         };
         let (old, now) = (&row.item.meta, node.meta);
+        let mut records = self.records(path, usize::MAX)?;
+        records.retain(|change| change.unseen.is_none() || change.by != Author::default());
         let has_other_attributes = inclusion == Inclusion::All
             && !row.is_due
             && old.ctime != now.ctime
-            && self.records(path, 1)?.is_empty()
+            && records.is_empty()
             && ((old.mode, old.uid, old.gid) != (now.mode, now.uid, now.gid)
                 || history
                     .extras_of(node)
@@ -215,6 +217,8 @@ impl Comparison<'_, '_> {
         };
         let changed_in_gap = old.ctime != now.ctime
             && (in_gap(now.ctime) || in_gap(Timestamp::saturating(history.mtime_of_dir(node)?)));
+        // No record says what a captured change left, so the mode may have changed again in the gap.
+        is_sure &= !(changed_in_gap && records.first().is_some_and(|last| last.unseen.is_none()));
         if is_sure && (has_other_attributes || has_other_names || changed_in_gap || is_marked) {
             self.add(
                 path,

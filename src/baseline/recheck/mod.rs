@@ -74,11 +74,9 @@ fn compare_until_sure(
     let mut last = Vec::new();
     for _ in 0..MOST_ROUNDS {
         let compared = Comparison::run(input, history, since, rechecks, pace)?;
-        let real = compared
-            .0
-            .iter()
-            .filter(|finding| !finding.is_only_evidence());
-        let this = Vec::from_iter(real.map(|it| (it.path.clone(), discriminant(&it.found))));
+        // Evidence counts too, since its record has the directory's mode.
+        let kind = |it: &UnseenChange| (discriminant(&it.found), it.is_only_evidence());
+        let this = Vec::from_iter(compared.0.iter().map(|it| (it.path.clone(), kind(it))));
         if this == last {
             return Ok(compared);
         }
