@@ -100,6 +100,9 @@ pub fn run(cli: &Cli, args: RevertArgs) -> Result<Completion> {
 fn pick(steps: Vec<(StepRef, Vec<Candidate>)>) -> Result<Vec<Pick>> {
     let (mut picks, mut has_quit) = (Vec::new(), false);
     for (step, candidates) in steps {
+        if has_quit {
+            break;
+        }
         Out::stdout().styled(YELLOW, label(&step));
         for candidate in candidates {
             if has_quit {

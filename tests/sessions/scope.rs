@@ -139,6 +139,10 @@ fn a_larger_mount_leaves_a_projects_earlier_history_in_reach() {
         assert_eq!(w.ctl(&["show", "good", "big"]).out, w.sh("seq 30000"));
         w.ctl(&["restore", "--earlier", ".env"]);
         assert_eq!(w.read(".env"), "TOKEN=1\n");
+        for name in ["born", "later"] {
+            w.try_ctl(&["restore", "--from", "good", name]).exits(1);
+            assert!(w.path(name).exists());
+        }
         w.assert_rewinds(&start, &before);
         w.assert_rewinds(&latest, &wreck);
         assert_eq!(w.sh("ls -A .."), "renamed\n");

@@ -4,14 +4,15 @@ use super::options::{RestoreOptions, RewindOptions};
 use super::outside::OutsideRestore;
 use super::prepared::{Prepared, job, prepare, settled_history};
 use super::report::{Purpose, RestoreScope};
+use super::uncovered::Asked;
 use super::undelete::undeletion;
 use crate::api::report::{PathName, Time, UseError};
-use crate::api::workspace::{Scope, Successor, View, Workspace};
+use crate::api::workspace::{Scope, Successor, View, Workspace, named};
 use crate::changes::{self, Difference, PathChange};
 use crate::client::Client;
 use crate::error::Result;
 use crate::history::{History, Selection};
-use crate::rewind::{EarlierStore, Goal, Target, Want};
+use crate::rewind::{EarlierStore, Goal, Target, Times, Want};
 use crate::store::StepKind;
 use crate::sys::{self, RelPath};
 
@@ -47,7 +48,16 @@ pub(in crate::api) fn rewind_to_earlier(
     let (history, later) = (workspace.snapshot()?, successor.workspace.snapshot()?);
     let at = history.instants().resolve(&options.when)?;
     let specs = workspace.specs(&history, &options.paths)?;
-    let mut selection = View::new(workspace, &history, &Scope::default()).select(&specs)?;
+    let scope = Scope::default();
+    let view = View::new(workspace, &history, &scope);
+    let was_free = |path: &RelPath| matches!(history.node(path, at), Ok(None));
+    let mut literal = named(&specs).filter(|spec| spec.glob.is_none());
+    if let Some(spec) = literal.find(|spec| options.must_have_existed && was_free(&spec.path)) {
+        let (path, time) = (scope.name(&spec.path), Time(at.time));
+        let hint = view.where_to_look(&spec.typed, &spec.path, &options.when)?;
+        return Err(UseError::NotThereThen { path, time, hint }.into());
+    }
+    let mut selection = view.select(&specs)?;
     if options.paths.is_empty() && !options.all {
         selection = Selection::of([workspace.repository(&history, &[at])?.then]);
     }
@@ -70,18 +80,27 @@ pub(in crate::api) fn rewind_to_earlier(
         .collect();
     let before = changes::between(&history, at, History::NOW, &selection)?;
     paths.extend(before.iter().flat_map(|change| change.paths()).cloned());
-    paths.retain(|path| !path.is_root());
+    // A glob names only what was there. What a named directory has gained since goes.
+    let is_named =
+        |path: &RelPath| named(&specs).any(|it| it.glob.is_none() && path.within(&it.path));
+    paths.retain(|path| {
+        !path.is_root() && (!options.must_have_existed || is_named(path) || !was_free(path))
+    });
     let purpose = |scope| Purpose::Rewind {
         time: Time(at.time),
         scope,
         extent: RestoreScope::Paths,
     };
-    let goal = Goal::rewind(&paths, at);
+    let mut goal = Goal::rewind(&paths, at);
+    if options.preserve_times {
+        goal.times = Times::Preserve;
+    }
     let mut prepared = successor.prepare(&workspace.client, goal, &options.command, purpose)?;
     let unknown = |change: PathChange| match change.difference {
         Difference::Unknown(doubt) => Some((successor.now.join(change.path.as_path()), doubt)),
         _ => None,
     };
+    Asked::since(view, &selection, at)?.name_uncovered(&mut prepared.report)?;
     prepared.add_doubts(before.into_iter().filter_map(unknown).collect());
     Ok(prepared)
 }
@@ -117,7 +136,11 @@ impl Successor {
                 deep: old.deep,
             })
         };
-        let goal = Goal::partial(goal.targets.into_iter().filter_map(target).collect());
+        let times = goal.times;
+        let mut goal = Goal::partial(goal.targets.into_iter().filter_map(target).collect());
+        if times == Times::Preserve {
+            goal.times = times;
+        }
         let scope = workspace.scope(&history, &[], false)?;
         let purpose = purpose(scope.names(goal.targets.iter().map(|target| &target.path)));
         let view = View::new(workspace, &history, &scope);
