@@ -132,22 +132,6 @@ impl Expected {
         self.free.extend(owned(missing));
     }
 
-    /// A restore visits the names that have records, so it misses a write through a name beyond it.
-    fn without_links_beyond(mut self, record: &Record, then: &Snapshot) -> Self {
-        let events = record.events_since(self.since).iter();
-        let nodes = events.flat_map(|event| event.before.0.iter().chain(&event.after.0));
-        let beyond = nodes.filter(|(path, _)| !self.wanted.contains_key(*path));
-        let beyond = BTreeSet::from_iter(beyond.map(|(_, node)| node.inode));
-        for (path, node) in &then.0 {
-            let is_shared =
-                record.tree.inode(path) == Some(node.inode) && beyond.contains(&node.inode);
-            if is_shared && then.is_file(path) && self.wanted.remove(path).is_some() {
-                self.free.insert(path.clone());
-            }
-        }
-        self
-    }
-
     fn of_subtree(since: Earlier, top: &str, then: &Rc<Snapshot>, now: &Snapshot) -> Self {
         let mut expected = Self {
             since,
@@ -184,15 +168,14 @@ impl Expected {
                 Share::Foreign => {}
             }
         }
-        expected.without_links_beyond(record, then)
+        expected
     }
 
     /// `None` unless the name was in use then, so that it means itself, and no file is in its way.
     pub fn rewind_path(record: &Record, path: &str, to: Earlier) -> Option<Self> {
         let (then, now) = (&record.moments[to].tree, &record.tree);
         let has_place = ancestors(path).all(|dir| now.is_dir(dir) || !now.has(dir));
-        (then.has(path) && has_place)
-            .then(|| Self::of_subtree(to, path, then, now).without_links_beyond(record, then))
+        (then.has(path) && has_place).then(|| Self::of_subtree(to, path, then, now))
     }
 
     /// `None` unless a command deleted the path, in a directory that has stayed where it was.

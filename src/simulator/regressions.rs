@@ -140,3 +140,15 @@ fn a_step_is_listed_as_it_was_although_its_directory_changed_unseen() {
         );
     }
 }
+
+#[test]
+fn a_rewind_sees_a_write_through_a_name_beyond_it() {
+    keeps_promises(
+        PLAIN,
+        &[
+            Do(User, Link("app/src/b", "notes/b")),
+            Do(User, Write("notes/b", 15)),
+            Restore("app", Rewind(Time(1)), Nothing),
+        ],
+    );
+}
