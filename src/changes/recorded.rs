@@ -7,7 +7,7 @@ use super::net::net;
 use super::renames;
 use super::walk::{Walk, changes};
 use crate::error::Result;
-use crate::history::{History, Pattern, Reach, Selection, outermost};
+use crate::history::{History, Links, Pattern, Reach, RegenerableTrees, Selection, outermost};
 use crate::policy::is_probe;
 use crate::store::{Instant, Seq, StepSpan};
 use crate::sys::RelPath;
@@ -51,6 +51,28 @@ pub fn between(
         )?);
     }
     finish(history, found, Some(&under_either_name))
+}
+
+/// What differs in the selection from `at` until now, also through a hard link beyond it.
+pub fn since(history: &History, at: Instant, selection: &Selection) -> Result<Vec<PathChange>> {
+    let mut found = between(history, at, History::NOW, selection)?;
+    let roots = selection.roots(Seq::END).into_iter();
+    let links = Links::changed_since(history, at, roots.map(|root| (root, true)))?;
+    let listed: HashSet<RelPath> = found.iter().map(|change| change.path.clone()).collect();
+    let (then, now) = (history.at(at), history.at(History::NOW));
+    let mut trees = RegenerableTrees::new(history);
+    for path in links.all().filter(|path| selection.contains(path)) {
+        let is_skipped = selection.skips_regenerable && trees.holding(&path.parent(), at).is_some();
+        if !is_skipped && !listed.contains(path) {
+            let dir = history.renames().directory_origin(&path.parent(), at.seq)?;
+            found.extend(changes(
+                (&then, &dir.join(path.name())),
+                (&now, path),
+                &|_, _| false,
+            )?);
+        }
+    }
+    Ok(found)
 }
 
 /// The net changes of a step in the selection.

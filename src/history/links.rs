@@ -1,13 +1,12 @@
 //! The names that hard-linked files have now. Nothing lists them, so directories are searched.
 
-use super::Steps;
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
-use super::Reach;
 use super::inode::is_shut;
 use super::steps::outermost;
+use super::{History, Reach, Steps};
 use crate::error::Result;
-use crate::store::{Op, StepKind, StepSpan};
+use crate::store::{Instant, Op, StepKind, StepSpan};
 use crate::sys::{Ino, Meta, RelPath};
 use crate::tree::{Node, Split, Tree};
 
@@ -47,8 +46,41 @@ impl Links {
         Ok(links)
     }
 
+    /// Finds the files that had several names at `at`, and have been changed since. Only the name
+    /// that was used has a record of that. If there are none, nothing is searched.
+    pub fn changed_since(
+        history: &History,
+        at: Instant,
+        tops: impl IntoIterator<Item = (RelPath, bool)>,
+    ) -> Result<Self> {
+        let mut changed = HashSet::new();
+        for ino in history.index.inodes_since(at.seq)? {
+            let mut is_first = true;
+            let is_changed = history.index.find_change(ino, at.seq, |_, change| {
+                // A file that gets its second name later has a record at its first.
+                let was_alone = std::mem::take(&mut is_first) && !change.meta.has_other_names();
+                if was_alone || change.op == Op::Born || change.is_death() {
+                    return Some(false);
+                }
+                // Without xattrs, it is the record of new times or of one more link.
+                let is_altered =
+                    change.op == Op::Attr && (change.xattrs.is_some() || change.unseen.is_some());
+                (is_altered || change.op == Op::Data).then_some(true)
+            })?;
+            changed.extend((is_changed == Some(true)).then_some(ino));
+        }
+        if changed.is_empty() {
+            return Ok(Self::default());
+        }
+        Self::find(history.files(), tops, |meta| changed.contains(&meta.ino))
+    }
+
     pub fn of(&self, ino: Ino) -> impl Iterator<Item = &RelPath> {
         self.names.get(&ino).into_iter().flatten()
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &RelPath> {
+        self.names.values().flatten()
     }
 }
 

@@ -142,13 +142,26 @@ fn a_step_is_listed_as_it_was_although_its_directory_changed_unseen() {
 }
 
 #[test]
-fn a_rewind_sees_a_write_through_a_name_beyond_it() {
-    keeps_promises(
-        PLAIN,
-        &[
-            Do(User, Link("app/src/b", "notes/b")),
-            Do(User, Write("notes/b", 15)),
-            Restore("app", Rewind(Time(1)), Nothing),
-        ],
-    );
+fn a_restore_sees_a_change_through_a_name_beyond_it() {
+    for request in [
+        Rewind(Time(2)),
+        RewindPath(Time(2), "app/src"),
+        RestoreFrom(Time(2), "app/src"),
+    ] {
+        for change in [Write("notes/b", 15), Chmod("notes/b", 0o600)] {
+            for afterwards in [Mkdir("notes/c"), Remove("notes/b")] {
+                keeps_promises(
+                    PLAIN,
+                    &[
+                        Do(User, Write("app/src/b", 14)),
+                        Do(User, Link("app/src/b", "notes/b")),
+                        Do(User, change),
+                        Do(User, afterwards),
+                        Restore("app", request, Nothing),
+                        TakeBack,
+                    ],
+                );
+            }
+        }
+    }
 }

@@ -241,6 +241,14 @@ impl Index {
         )
     }
 
+    /// The inode numbers that have an entry after `after`.
+    pub fn inodes_since(&self, after: Seq) -> Result<Vec<Ino>> {
+        // By `by_inode`, SQLite would go through all of history.
+        let query =
+            "SELECT DISTINCT ino FROM entries NOT INDEXED WHERE seq > ? AND ino IS NOT NULL";
+        self.rows(query, [sql(after)], |row| unsigned(row, 0).map(Ino))
+    }
+
     pub fn last_of_inode(&self, ino: Ino, upto: Seq) -> Result<Option<Entry>> {
         self.one(
             "SELECT seq, body FROM entries WHERE ino = ? AND seq <= ? ORDER BY seq DESC",

@@ -19,9 +19,7 @@ use crate::history::{Checkout, History, Pattern, Selection};
 use crate::protocol::Job;
 use crate::rewind::undo::{UndoChoice, UndoExtent, redo, undo};
 use crate::rewind::{Goal, Target, Times, Want};
-use crate::store::EntryKind;
-use crate::store::Event;
-use crate::store::{Instant, Seq, StepId, StepKind, USER};
+use crate::store::{EntryKind, Event, Instant, Seq, StepId, StepKind, USER};
 use crate::sys::RelPath;
 
 fn branch_names(checkout: &Checkout) -> Vec<String> {
@@ -119,7 +117,7 @@ fn named_paths(
             skips_git: !spec.path.in_git_dir(),
             ..workspace.select(history, scope, std::slice::from_ref(spec))?
         };
-        let mut changes = changes::between(history, at, History::NOW, &selection)?;
+        let mut changes = changes::since(history, at, &selection)?;
         changes.retain(|change| {
             change.lies_in(&selection)
                 && !change.is_dir()

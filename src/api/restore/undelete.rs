@@ -188,10 +188,9 @@ pub(in crate::api) fn excluded_paths(
             glob: spec.glob.clone(),
             ..Pattern::literal([spec.path.clone()])
         };
-        let changes = changes::between(
+        let changes = changes::since(
             history,
             at,
-            History::NOW,
             &Selection::of(goal.targets.iter().map(|target| target.path.clone())),
         )?;
         paths.extend(

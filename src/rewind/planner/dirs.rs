@@ -1,8 +1,7 @@
 //! Plans one path that is to be a directory.
 
 use super::{Descent, Planner};
-use crate::rewind::plan::ForeignRestore;
-use crate::rewind::plan::{Mtime, PlanAction, STASH, Stash, Verb, Wanted};
+use crate::rewind::plan::{ForeignRestore, Mtime, PlanAction, STASH, Stash, Verb, Wanted};
 use crate::sys::RelPath;
 use crate::tree::{Doubt, Names, Node, OrDoubt, Recipe, Tree};
 
@@ -79,10 +78,13 @@ impl Planner<'_> {
     ) -> OrDoubt<Names> {
         let touched = (is_home && !visit.carried).then(|| self.sides.wanted.touched(want));
         let touched = touched.transpose()?.flatten();
+        let follows_records = touched.is_some();
         let mut names = touched.map_or_else(|| visit.wanted.names(want), Ok)?;
         if let Some(now) = now {
             if !is_home {
                 names.extend(self.sides.have.names(now)?);
+            } else if follows_records {
+                names.extend(self.linked_names(&now.path)?);
             }
             names.extend(self.parted_names(&now.path));
         }

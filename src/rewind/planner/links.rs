@@ -4,14 +4,13 @@
 
 use std::collections::BTreeSet;
 use std::collections::btree_map::Entry;
-use std::ffi::OsString;
 
 use super::{Planner, WantedFile};
 use crate::error::Result;
 use crate::history::Links;
-use crate::rewind::plan::{Mtime, STASH, Verb};
-use crate::sys::RelPath;
-use crate::tree::{Doubt, Node, OrDoubt};
+use crate::rewind::plan::{Mtime, Verb, stash_dir};
+use crate::sys::{Meta, RelPath};
+use crate::tree::{Doubt, Names, Node, OrDoubt};
 
 /// Whether a live inode may serve as a wanted one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -22,16 +21,44 @@ pub enum Reuse {
     Not,
 }
 
+/// The covered files that may have been changed through a name beyond the goal.
+pub struct ChangedLinks {
+    /// Their live paths, with the directories above them.
+    paths: BTreeSet<RelPath>,
+    /// A directory whose mode kept the search out.
+    shut: Option<RelPath>,
+}
+
 impl Planner<'_> {
+    /// The live paths that the goal covers, and whether each is deep.
+    fn tops(&self) -> impl Iterator<Item = (RelPath, bool)> {
+        let targets = self.goal.targets.iter();
+        let tops = targets.map(|target| (target.path.clone(), target.deep));
+        tops.chain([(stash_dir(), true)])
+    }
+
     fn links(&self) -> Result<&Links> {
         if let Some(links) = self.links.get() {
             return Ok(links);
         }
-        let targets = self.goal.targets.iter();
-        let tops = targets.map(|target| (target.path.clone(), target.deep));
-        let tops = tops.chain([(RelPath::root().join(STASH), true)]);
-        let found = Links::find(self.sides.have, tops, |meta| meta.has_other_names())?;
+        let found = Links::find(self.sides.have, self.tops(), Meta::has_other_names)?;
         Ok(self.links.get_or_init(|| found))
+    }
+
+    fn changed_links(&self) -> Result<&ChangedLinks> {
+        if let Some(changed) = self.changed_links.get() {
+            return Ok(changed);
+        }
+        // With no name beyond the goal, each record leads the plan to its file.
+        let is_whole = self.scope.has_all_of(&RelPath::root()) && !self.goal.keep_git;
+        let links = match self.sides.wanted.delegation().filter(|_| !is_whole) {
+            Some(history) => Links::changed_since(history, self.goal.earliest(), self.tops())?,
+            None => Links::default(),
+        };
+        Ok(self.changed_links.get_or_init(|| ChangedLinks {
+            paths: links.all().flat_map(RelPath::ancestors).collect(),
+            shut: links.shut,
+        }))
     }
 
     /// Whether a change to the inode would show under a name that the goal does not cover.
@@ -104,7 +131,7 @@ impl Planner<'_> {
             if live.meta.has_other_names() {
                 names.extend(self.links()?.of(live.meta.ino));
             }
-            names.retain(|name| !name.within(&RelPath::root().join(STASH)));
+            names.retain(|name| !name.within(&stash_dir()));
             for name in Vec::from_iter(names.into_iter().map(after_moves)) {
                 if let Entry::Vacant(unlisted) = self.plan.summary.entry(name.clone()) {
                     unlisted.insert(verb.clone());
@@ -124,12 +151,31 @@ impl Planner<'_> {
     }
 
     /// The names in a live directory that lead to an inode which is to be replaced. They may have no record.
-    pub(super) fn parted_names(&self, dir: &RelPath) -> BTreeSet<OsString> {
-        let later = self.known.parted.range(dir.clone()..);
-        later
-            .take_while(|path| path.as_bytes().starts_with(dir.as_bytes()))
-            .filter(|path| path.parent() == *dir)
-            .map(|path| path.name().to_owned())
-            .collect()
+    pub(super) fn parted_names(&self, dir: &RelPath) -> Names {
+        names_in(dir, &self.known.parted)
     }
+
+    /// The same for an inode that has been changed under another name.
+    pub(super) fn linked_names(&self, dir: &RelPath) -> Result<Names> {
+        Ok(names_in(dir, &self.changed_links()?.paths))
+    }
+
+    /// Names the directory in which such a file may hide. A rewind opens it up and looks again.
+    pub(super) fn note_unsearched(&mut self) {
+        let shut = self.changed_links.get().and_then(|it| it.shut.as_ref());
+        if let Some(dir) = shut.filter(|dir| !self.is_off_limits(dir, true)) {
+            self.plan
+                .left
+                .insert(dir.clone(), Doubt::Unreadable(dir.clone()));
+        }
+    }
+}
+
+fn names_in(dir: &RelPath, paths: &BTreeSet<RelPath>) -> Names {
+    paths
+        .range(dir.clone()..)
+        .take_while(|path| path.as_bytes().starts_with(dir.as_bytes()))
+        .filter(|path| path.parent() == *dir)
+        .map(|path| path.name().to_owned())
+        .collect()
 }

@@ -11,8 +11,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::goal::{Goal, Target, TargetPaths, Times, Want};
 use super::newer::Newer;
-use super::plan::ForeignRestore;
-use super::plan::{Plan, PlanAction, STASH, Stash, Verb, stash_dir};
+use super::plan::{ForeignRestore, Plan, PlanAction, STASH, Stash, Verb, stash_dir};
 use super::source::Sides;
 use crate::error::Result;
 use crate::history::Links;
@@ -85,7 +84,8 @@ pub fn plan(sides: &Sides<'_>, goal: &Goal, round: &Round) -> Result<Plan> {
         Times::Complete if goal.targets.iter().any(has_skips) => Times::Fresh,
         times => times,
     };
-    let (scope, links, mut known) = (goal.paths(), OnceCell::new(), Findings::default());
+    let (scope, mut known) = (goal.paths(), Findings::default());
+    let (links, changed_links) = (OnceCell::new(), OnceCell::new());
     // Whether a path is emptied by a move only shows once its new place has been visited, so the
     // walk is repeated until it knows. Should that not settle, copying needs no such knowledge.
     for pass in 0.. {
@@ -99,6 +99,7 @@ pub fn plan(sides: &Sides<'_>, goal: &Goal, round: &Round) -> Result<Plan> {
             round,
             scope: &scope,
             links: &links,
+            changed_links: &changed_links,
             known: &known,
             found: Findings {
                 claims: HashMap::new(),
@@ -117,6 +118,7 @@ pub fn plan(sides: &Sides<'_>, goal: &Goal, round: &Round) -> Result<Plan> {
         }
         planner.clear_stash()?;
         planner.list_other_names()?;
+        planner.note_unsearched();
         let (mut plan, found) = (planner.plan, planner.found);
         if times == Times::Complete && !plan.left.values().all(Doubt::may_pass) {
             times = Times::Fresh;
@@ -143,6 +145,7 @@ struct Planner<'a> {
     scope: &'a TargetPaths<'a>,
     /// The hard-linked files that the goal covers.
     links: &'a OnceCell<Links>,
+    changed_links: &'a OnceCell<links::ChangedLinks>,
     /// What the pass before has found, and what this one has.
     known: &'a Findings,
     found: Findings,
