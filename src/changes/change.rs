@@ -50,7 +50,16 @@ impl PathChange {
         }
     }
 
-    pub(super) fn deleted(node: Node) -> Self {
+    /// `after` has the path.
+    pub(super) fn of_pair(difference: Difference, before: Node, after: Node) -> Self {
+        Self {
+            difference,
+            before: Some(before),
+            ..Self::added(after)
+        }
+    }
+
+    pub fn deleted(node: Node) -> Self {
         Self {
             path: node.path.clone(),
             difference: Difference::Deleted,
@@ -61,20 +70,19 @@ impl PathChange {
 
     /// All that has changed in a directory that the reader could not look into is that directory's change.
     pub(super) fn unknown(path: &RelPath, doubt: Doubt) -> Self {
+        let path = match &doubt {
+            Doubt::Closed(dir) => dir.clone(),
+            _ => path.clone(),
+        };
         Self {
-            path: if let Doubt::Closed(dir) = &doubt {
-                dir
-            } else {
-                path
-            }
-            .clone(),
+            path,
             difference: Difference::Unknown(doubt),
             before: None,
             after: None,
         }
     }
 
-    fn nodes(&self) -> impl Iterator<Item = &Node> {
+    pub(super) fn nodes(&self) -> impl Iterator<Item = &Node> {
         self.before.iter().chain(&self.after)
     }
 
@@ -84,7 +92,7 @@ impl PathChange {
 
     /// Whether it is a regular file before and after.
     pub fn is_edit(&self) -> bool {
-        self.nodes().filter(|node| node.meta.is_file()).count() == 2
+        self.nodes().filter(|node| node.is_file()).count() == 2
     }
 
     pub fn is_unknown(&self) -> bool {

@@ -49,11 +49,8 @@ fn change_between(
 ) -> Result<Option<PathChange>> {
     let (before, after) = match (before, after) {
         (Some(before), Some(after)) => (before, after),
-        (before, after) => {
-            return Ok(before
-                .map(PathChange::deleted)
-                .or(after.map(PathChange::added)));
-        }
+        (Some(before), None) => return Ok(Some(PathChange::deleted(before))),
+        (None, after) => return Ok(after.map(PathChange::added)),
     };
     let difference = match Difference::of(history.mismatch(&before, &after))? {
         unknown @ Some(Difference::Unknown(_)) => unknown,
@@ -62,10 +59,5 @@ fn change_between(
             modified: difference == Some(Difference::Modified),
         }),
     };
-    Ok(difference.map(|difference| PathChange {
-        path: after.path.clone(),
-        difference,
-        before: Some(before),
-        after: Some(after),
-    }))
+    Ok(difference.map(|difference| PathChange::of_pair(difference, before, after)))
 }

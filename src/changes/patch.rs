@@ -40,18 +40,12 @@ impl Rendered {
 
     /// The patch as `git apply` takes it, after the remark as a comment.
     pub fn to_bytes(&self) -> Vec<u8> {
-        let mut text: Vec<u8> = self
-            .remark
-            .iter()
-            .flat_map(|remark| format!("# {remark}\n").into_bytes())
-            .collect();
+        let remark = self.remark.as_ref().map(|remark| format!("# {remark}\n"));
+        let mut text = remark.unwrap_or_default().into_bytes();
         for patch in &self.patches {
-            text.extend(
-                patch
-                    .header
-                    .iter()
-                    .flat_map(|line| line.bytes().chain([b'\n'])),
-            );
+            for line in &patch.header {
+                text.extend(line.bytes().chain([b'\n']));
+            }
             for hunk in &patch.hunks {
                 text.extend(hunk.header().bytes().chain([b'\n']));
                 for (sign, line) in hunk.lines() {
@@ -100,11 +94,8 @@ fn git_mode(node: &Node) -> Option<&'static str> {
 
 fn file_patch(before: Option<&Node>, after: Option<&Node>, hunks: Vec<Hunk>) -> Option<FilePatch> {
     let (old, new) = (&before.or(after)?.path, &after.or(before)?.path);
-    let mut header = vec![format!(
-        "diff --git {} {}",
-        quote("a/", old),
-        quote("b/", new)
-    )];
+    let (a, b) = (quote("a/", old), quote("b/", new));
+    let mut header = vec![format!("diff --git {a} {b}")];
     match (before.and_then(git_mode), after.and_then(git_mode)) {
         (None, Some(mode)) => header.push(format!("new file mode {mode}")),
         (Some(mode), None) => header.push(format!("deleted file mode {mode}")),
@@ -114,27 +105,18 @@ fn file_patch(before: Option<&Node>, after: Option<&Node>, hunks: Vec<Hunk>) -> 
         _ => {}
     }
     if old != new {
-        header.extend([
-            format!("rename from {}", quote("", old)),
-            format!("rename to {}", quote("", new)),
-        ]);
+        header.push(format!("rename from {}", quote("", old)));
+        header.push(format!("rename to {}", quote("", new)));
     }
     if !hunks.is_empty() {
         // The tab tells where a name with spaces ends.
-        let name = |prefix, node: Option<&Node>| {
-            node.map_or("/dev/null".into(), |node| {
-                quote(prefix, &node.path)
-                    + if node.path.as_bytes().contains(&b' ') {
-                        "\t"
-                    } else {
-                        ""
-                    }
-            })
+        let name = |prefix, node: Option<&Node>| match node {
+            Some(it) if it.path.as_bytes().contains(&b' ') => quote(prefix, &it.path) + "\t",
+            Some(node) => quote(prefix, &node.path),
+            None => "/dev/null".into(),
         };
-        header.extend([
-            format!("--- {}", name("a/", before)),
-            format!("+++ {}", name("b/", after)),
-        ]);
+        header.push(format!("--- {}", name("a/", before)));
+        header.push(format!("+++ {}", name("b/", after)));
     }
     (header.len() > 1).then_some(FilePatch { header, hunks })
 }
@@ -180,10 +162,8 @@ impl Rendered {
         let mut gone = Self::of(history, &PathChange::deleted(old.clone()))?;
         let new = Self::of(history, &PathChange::added(new.clone()))?;
         if gone.remark.is_some() || new.remark.is_some() {
-            let omission = gone
-                .omission
-                .or(new.omission)
-                .filter(|it| *it == Omission::Unknown);
+            let omission = gone.omission.or(new.omission);
+            let omission = omission.filter(|it| *it == Omission::Unknown);
             return Ok(Self::remark(change, "changed its type", omission));
         }
         gone.patches.extend(new.patches);
@@ -202,11 +182,7 @@ impl Rendered {
     }
 
     fn unknown(change: &PathChange, doubt: &Doubt) -> Self {
-        Self::remark(
-            change,
-            format_args!("unknown: {doubt}"),
-            Some(Omission::Unknown),
-        )
+        Self::remark(change, format!("unknown: {doubt}"), Some(Omission::Unknown))
     }
 
     fn remark(change: &PathChange, text: impl Display, omission: Option<Omission>) -> Self {

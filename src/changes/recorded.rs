@@ -7,11 +7,13 @@ use super::net::net;
 use super::renames;
 use super::walk::{Walk, changes};
 use crate::error::Result;
-use crate::history::{History, Links, Pattern, Reach, RegenerableTrees, Selection, outermost};
+use crate::history::{
+    FormerNames, History, Links, Pattern, Reach, RegenerableTrees, Selection, outermost,
+};
 use crate::policy::is_probe;
 use crate::store::{Instant, Seq, StepSpan};
 use crate::sys::RelPath;
-use crate::tree::{Doubt, Node, OrDoubt};
+use crate::tree::{Doubt, Lookup, Node};
 
 /// What differs in the selection.
 pub fn between(
@@ -23,32 +25,27 @@ pub fn between(
     let tops = names_of_top(history, selection, [before, after])?;
     let (has_moved, mut under_either_name) = (tops[0] != tops[1], selection.clone());
     for top in tops.iter().filter(|_| has_moved) {
-        under_either_name
-            .included
-            .extend(selection.included.iter().map(|pattern| {
-                let names = pattern.names.all();
-                Pattern {
-                    glob: pattern.glob.clone(),
-                    ..Pattern::literal(names.filter_map(|name| name.rebased(&selection.top, top)))
-                }
-            }));
+        for Pattern { names, glob } in &selection.included {
+            let names =
+                FormerNames::only(names.all().filter_map(|it| it.rebased(&selection.top, top)));
+            let glob = glob.clone();
+            under_either_name.included.push(Pattern { names, glob });
+        }
     }
     let skip = |path: &RelPath, dir: Option<&Node>| is_left_out(history, selection, path, dir);
     let mut found = Vec::new();
-    for root in selection.roots(if has_moved {
-        Seq::END
+    let (early, late) = (history.at(before), history.at(after));
+    let since = if has_moved {
+        History::NOW
     } else {
-        before.min(after).seq
-    }) {
+        before.min(after)
+    };
+    for root in selection.roots(since.seq) {
         let [old, new] = tops.each_ref().map(|top| {
             let moved = root.rebased(&selection.top, top).filter(|_| has_moved);
             moved.unwrap_or_else(|| root.clone())
         });
-        found.extend(changes(
-            (&history.at(before), &old),
-            (&history.at(after), &new),
-            &skip,
-        )?);
+        found.extend(changes((&early, &old), (&late, &new), &skip)?);
     }
     finish(history, found, Some(&under_either_name))
 }
@@ -136,26 +133,6 @@ fn is_left_out(
         || (selection.skips_regenerable && dir.is_some_and(|dir| history.is_regenerable(dir)))
 }
 
-/// Remembers the directory of the last path, since neighbours come in a row.
-#[derive(Default)]
-struct Lookup(Option<(RelPath, Instant, Option<Node>)>);
-
-impl Lookup {
-    fn node(&mut self, history: &History, path: &RelPath, at: Instant) -> OrDoubt<Option<Node>> {
-        if path.is_root() {
-            return history.node(path, at);
-        }
-        let parent = path.parent();
-        let dir = match self.0.take() {
-            Some((known, then, dir)) if known == parent && then == at => dir,
-            _ => history.node(&parent, at)?.filter(|node| node.meta.is_dir()),
-        };
-        let (.., dir) = self.0.insert((parent, at, dir));
-        dir.as_ref()
-            .map_or(Ok(None), |dir| history.child(dir, path.name()))
-    }
-}
-
 fn compare(
     history: &History,
     mut reach: Vec<Reach>,
@@ -173,8 +150,9 @@ fn compare(
         if walk.is_full() {
             break;
         }
-        let before = lookups[0].node(history, &reach.path, reach.before);
-        let mut after = lookups[1].node(history, &reach.path, reach.after);
+        let (old, new) = (history.at(reach.before), history.at(reach.after));
+        let before = lookups[0].node(&old, &reach.path, reach.before);
+        let mut after = lookups[1].node(&new, &reach.path, reach.after);
         // The step left something there. If that has gone unseen since, the step did not delete it.
         if let (Ok(None), Some(inode)) = (&after, reach.left)
             && let Some(gap) = history.gaps.iter().rfind(|gap| gap.to > reach.after.time)
@@ -182,24 +160,13 @@ fn compare(
             after = Err(Doubt::Gap(*gap).into());
             vanished.insert(inode, Doubt::Gap(*gap));
         }
-        let trees = [reach.before, reach.after].map(|at| history.at(at));
-        walk.visit(
-            [&trees[0], &trees[1]],
-            &reach.path,
-            [before, after],
-            reach.deep,
-        )?;
+        walk.visit([&old, &new], &reach.path, [before, after], reach.deep)?;
     }
     let (is_partial, mut found) = (walk.is_full(), walk.found);
     // Nor did it delete what it renamed to such a path.
-    for change in found
-        .iter_mut()
-        .filter(|it| it.difference == Difference::Deleted)
-    {
-        if let Some(doubt) = change
-            .before
-            .as_ref()
-            .and_then(|node| vanished.get(&node.meta.ino))
+    for change in &mut found {
+        if let (Difference::Deleted, Some(node)) = (&change.difference, &change.before)
+            && let Some(doubt) = vanished.get(&node.meta.ino)
         {
             change.difference = Difference::Unknown(doubt.clone());
         }

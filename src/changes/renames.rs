@@ -32,11 +32,9 @@ pub fn pair(history: &History, mut changes: Vec<PathChange>) -> Result<Vec<PathC
 
 /// The nodes that were deleted, or added, each with the position of its change.
 fn halves(changes: &[PathChange], wanted: Difference) -> impl Iterator<Item = (usize, &Node)> {
-    let of_kind = changes
-        .iter()
-        .enumerate()
-        .filter(move |(_, change)| change.difference == wanted);
-    of_kind.filter_map(|(at, change)| Some((at, change.before.as_ref().or(change.after.as_ref())?)))
+    let all = changes.iter().enumerate();
+    let of_kind = all.filter(move |(_, change)| change.difference == wanted);
+    of_kind.filter_map(|(at, change)| Some((at, change.nodes().next()?)))
 }
 
 fn same_inodes(history: &History, changes: &[PathChange]) -> Result<Vec<Pair>> {
@@ -62,19 +60,14 @@ fn same_files(history: &History, changes: &[PathChange]) -> Result<Vec<Pair>> {
     let Some(until) = until.filter(|_| files(Difference::Deleted).next().is_some()) else {
         return Ok(Vec::new());
     };
-    let (mut arrivals, mut pairs) = (HashMap::new(), Vec::new());
+    let (renames, mut arrivals, mut pairs) = (history.renames(), HashMap::new(), Vec::new());
     for (to, after) in files(Difference::Added) {
-        arrivals.insert(
-            history.renames().place_now(&after.path, after.at.seq)?,
-            (to, after),
-        );
+        arrivals.insert(renames.place_now(&after.path, after.at.seq)?, (to, after));
     }
     for (from, before) in files(Difference::Deleted).filter(|(_, node)| node.at.seq < until) {
-        if let Some((to, after)) = arrivals.remove(&history.renames().whereabouts_at(
-            &before.path,
-            before.at.seq,
-            until,
-        )?) && before.path != after.path
+        let place = renames.whereabouts_at(&before.path, before.at.seq, until)?;
+        if let Some((to, after)) = arrivals.remove(&place)
+            && before.path != after.path
         {
             pairs.push((from, to));
         }

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use super::change::{Difference, PathChange};
 use crate::history::History;
 use crate::store::Seq;
-use crate::sys::{Ino, Timestamp};
+use crate::sys::{self, Ino, Timestamp};
 use crate::tree::{Node, OrDoubt};
 
 /// The counts of this many versions are kept. Each is needed twice: after one step and before the next.
@@ -30,19 +30,11 @@ pub struct Search<'a> {
 impl<'a> Search<'a> {
     /// `text` is bytes in the files' own encoding, and is not empty.
     pub fn new(history: &'a History, text: &[u8]) -> Self {
-        let crlf = text
-            .split(|&byte| byte == b'\n')
-            .collect::<Vec<_>>()
-            .join(&b"\r\n"[..]);
-        let spellings = [
-            Some(text),
-            (crlf != text && !text.starts_with(b"\n")).then_some(&crlf[..]),
-        ];
-        let spellings = spellings
-            .into_iter()
-            .flatten()
-            .map(|bytes| Finder::new(bytes).into_owned())
-            .collect();
+        let crlf = Vec::from_iter(text.split(|&byte| byte == b'\n')).join(&b"\r\n"[..]);
+        let mut spellings = vec![Finder::new(text).into_owned()];
+        if crlf != text && !text.starts_with(b"\n") {
+            spellings.push(Finder::new(&crlf).into_owned());
+        }
         Self {
             history,
             spellings,
@@ -52,14 +44,9 @@ impl<'a> Search<'a> {
 
     /// Whether each of the changes matches. Several threads share the work.
     pub fn matches(&self, changes: &[PathChange]) -> Vec<OrDoubt<bool>> {
-        let search = |some: &[PathChange]| {
-            some.iter()
-                .map(|change| self.matches_one(change))
-                .collect::<Vec<_>>()
-        };
-        let nodes = changes
-            .iter()
-            .filter_map(|change| change.before.as_ref().or(change.after.as_ref()));
+        let search =
+            |some: &[PathChange]| Vec::from_iter(some.iter().map(|it| self.matches_one(it)));
+        let nodes = changes.iter().filter_map(|change| change.nodes().next());
         if nodes.map(|node| node.meta.size).sum::<u64>()
             <= LEAST_SHARED_BYTES * changes.len() as u64
         {
@@ -70,18 +57,10 @@ impl<'a> Search<'a> {
         let mut shares = changes.chunks(changes.len().div_ceil(threads));
         let own = shares.next().unwrap_or_default();
         std::thread::scope(|scope| {
-            let others: Vec<_> = shares
-                .map(|share| scope.spawn(move || search(share)))
-                .collect();
-            let join = |other: std::thread::ScopedJoinHandle<'_, _>| {
-                other
-                    .join()
-                    .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-            };
-            search(own)
-                .into_iter()
-                .chain(others.into_iter().flat_map(join))
-                .collect()
+            let others = Vec::from_iter(shares.map(|share| scope.spawn(move || search(share))));
+            let mut found = search(own);
+            found.extend(others.into_iter().flat_map(sys::thread::join));
+            found
         })
     }
 
@@ -94,7 +73,7 @@ impl<'a> Search<'a> {
     }
 
     fn count(&self, node: Option<&Node>) -> OrDoubt<u64> {
-        let Some(node) = node.filter(|node| node.meta.is_file()) else {
+        let Some(node) = node.filter(|node| node.is_file()) else {
             return Ok(0);
         };
         let version = (node.meta.ino, node.meta.ctime, node.next_record());

@@ -109,13 +109,11 @@ impl Notes {
                     // A hook also notes each name that its command might make, and most are never made.
                     let is_real =
                         saved.meta.is_some() || saved.path.absolute().symlink_metadata().is_ok();
-                    let is_inner = notes
-                        .outside
-                        .last()
-                        .is_some_and(|last| saved.path.within(last));
-                    notes
-                        .outside
-                        .extend((is_real && !is_inner).then_some(saved.path));
+                    let is_inner =
+                        matches!(notes.outside.last(), Some(last) if saved.path.within(last));
+                    if is_real && !is_inner {
+                        notes.outside.push(saved.path);
+                    }
                 }
                 Event::Irreversible { what, .. } if is_unfiltered => notes.irreversible.push(what),
                 _ => {}
@@ -175,14 +173,12 @@ impl Summary {
 
     /// The processes that changed something at or near `paths`.
     pub fn processes(&self, history: &History, paths: &Selection) -> Result<Vec<PidAndCommand>> {
-        let mut entries = BTreeSet::new();
-        history
-            .index
-            .of_step_near(&self.span, &paths.roots(self.span.first), |entry| {
-                let change = entry.change().filter(|_| entries.len() < MOST_PROCESSES);
-                entries.extend(change.map(|change| change.by.process));
-                Ok(())
-            })?;
+        let (roots, mut entries) = (paths.roots(self.span.first), BTreeSet::new());
+        history.index.of_step_near(&self.span, &roots, |entry| {
+            let change = entry.change().filter(|_| entries.len() < MOST_PROCESSES);
+            entries.extend(change.map(|change| change.by.process));
+            Ok(())
+        })?;
         entries
             .into_iter()
             .filter_map(|seq| process(history, seq).transpose())

@@ -16,12 +16,8 @@ pub fn changes(
     skip: Skip<'_>,
 ) -> Result<Vec<PathChange>> {
     let mut walk = Walk::new(skip, usize::MAX);
-    walk.visit(
-        [before, after],
-        new,
-        [before.node(old), after.node(new)],
-        true,
-    )?;
+    let nodes = [before.node(old), after.node(new)];
+    walk.visit([before, after], new, nodes, true)?;
     Ok(walk.found)
 }
 
@@ -33,7 +29,7 @@ pub struct Walk<'a> {
 }
 
 fn directory(node: &Option<Node>) -> Option<&Node> {
-    node.as_ref().filter(|node| node.meta.is_dir())
+    node.as_ref().filter(|node| node.is_dir())
 }
 
 impl<'a> Walk<'a> {
@@ -79,12 +75,8 @@ impl<'a> Walk<'a> {
         match (before, after) {
             (Some(before), Some(after)) if before.meta.is_dir() == after.meta.is_dir() => {
                 let difference = Difference::of(trees[0].mismatch(&before, (trees[1], &after)))?;
-                self.found.extend(difference.map(|difference| PathChange {
-                    path: path.clone(),
-                    difference,
-                    before: Some(before),
-                    after: Some(after),
-                }));
+                let change = difference.map(|it| PathChange::of_pair(it, before, after));
+                self.found.extend(change);
             }
             (before, after) => {
                 self.found.extend(before.map(PathChange::deleted));
@@ -92,6 +84,11 @@ impl<'a> Walk<'a> {
             }
         }
         self.descend(trees, path, &dirs)
+    }
+
+    fn note(&mut self, path: &RelPath, doubt: Option<Doubt>) {
+        let change = doubt.map(|doubt| PathChange::unknown(path, doubt));
+        self.found.extend(change);
     }
 
     fn descend(
@@ -103,16 +100,14 @@ impl<'a> Walk<'a> {
         let names = match dirs {
             [Some(before), Some(after)] => {
                 let doubt = unseen_departures([(trees[0], before), (trees[1], after)])?;
-                self.found
-                    .extend(doubt.map(|doubt| PathChange::unknown(path, doubt)));
+                self.note(path, doubt);
                 trees[0].differing_names(before, (trees[1], after))
             }
             [Some(before), None] => trees[0].names(before),
             [None, Some(after)] => {
                 let doubt = trees[1].listing_doubt(after)?;
                 let doubt = doubt.filter(|doubt| matches!(doubt, Doubt::Entries(_)));
-                self.found
-                    .extend(doubt.map(|doubt| PathChange::unknown(path, doubt)));
+                self.note(path, doubt);
                 trees[1].names(after)
             }
             [None, None] => return Ok(()),
@@ -125,10 +120,9 @@ impl<'a> Walk<'a> {
             if self.is_full() {
                 break;
             }
-            let child = |side: usize| {
-                dirs[side]
-                    .as_ref()
-                    .map_or(Ok(None), |dir| trees[side].child(dir, &name))
+            let child = |side: usize| match &dirs[side] {
+                Some(dir) => trees[side].child(dir, &name),
+                None => Ok(None),
             };
             self.visit(trees, &path.join(&name), [child(0), child(1)], true)?;
         }

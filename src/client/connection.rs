@@ -111,5 +111,5 @@ impl ControlSocket {
 pub fn stopped_daemons() -> impl Iterator<Item = process::Stat> {
     process::all()
         .filter_map(process::stat)
-        .filter(|stat| stat.name == "overlayd" && ['T', 't'].contains(&stat.state))
+        .filter(|stat| stat.name == "overlayd" && stat.is_stopped())
 }

@@ -65,11 +65,8 @@ impl Client {
         if workspace.mount.is_some()
             && format.is_err_and(|err| err.kind() == io::ErrorKind::NotFound)
         {
-            return Err(ClientError::StoreErased {
-                store: (&workspace.layout.dir).into(),
-                place: quoted(workspace.place()),
-            }
-            .into());
+            let (store, place) = ((&workspace.layout.dir).into(), quoted(workspace.place()));
+            return Err(ClientError::StoreErased { store, place }.into());
         }
         workspace.layout.check_format()?;
         Ok(Self {
@@ -117,18 +114,9 @@ impl Client {
                 Err(err) => return Err(err),
             }
         }
-        self.open_locally()?;
-        let own = Peer {
-            pid: std::process::id(),
-            uid: sys::uid(),
-            gid: sys::gid(),
-        };
-        let local = self.local.borrow();
-        local
-            .as_ref()
-            .ok_or(ClientError::Unexpected)?
-            .0
-            .handle(own, request)
+        let local = self.open_locally()?;
+        let (pid, uid, gid) = (std::process::id(), sys::uid(), sys::gid());
+        local.0.handle(Peer { pid, uid, gid }, request)
     }
 
     /// `None` if this process has the store open, or no daemon has.
@@ -148,33 +136,23 @@ impl Client {
         })
     }
 
-    fn open_locally(&self) -> Result<()> {
-        if self.local.borrow().is_some() {
-            return Ok(());
+    fn open_locally(&self) -> Result<Rc<(Service, File)>> {
+        if let Some(local) = &*self.local.borrow() {
+            return Ok(local.clone());
         }
         #[cfg(test)]
         if let Some(daemon) = SIMULATED_DAEMON.with_borrow(Clone::clone) {
             _ = self.tree.set(Some(daemon.0.recorder.tree.clone()));
-            *self.local.borrow_mut() = Some(daemon);
-            return Ok(());
+            return Ok(self.local.borrow_mut().insert(daemon).clone());
         }
-        let Location {
-            root,
-            layout,
-            mount,
-        } = &self.workspace;
-        if let Some(mount) = mount.as_ref().filter(|mount| mount.is_dead()) {
-            return Err(ClientError::DaemonDied {
-                point: (&mount.point).into(),
-                root: quoted(root),
-            }
-            .into());
+        let (root, layout) = (&self.workspace.root, &self.workspace.layout);
+        if let Some(mount) = self.workspace.mount.as_ref().filter(|it| it.is_dead()) {
+            let (point, root) = ((&mount.point).into(), quoted(root));
+            return Err(ClientError::DaemonDied { point, root }.into());
         }
         if !sys::may_write(&layout.dir) {
-            return Err(ClientError::ForeignStore {
-                store: (&layout.dir).into(),
-            }
-            .into());
+            let store = (&layout.dir).into();
+            return Err(ClientError::ForeignStore { store }.into());
         }
         let lock = lock_store(layout)?;
         let tree = sys::found(RootDir::open(root))
@@ -182,17 +160,11 @@ impl Client {
         let tree = tree.map(|tree| layout.numbered_tree(tree, true));
         let config = Config::for_command(&self.workspace)?;
         sys::thread::set_umask(crate::recorder::OWN_UMASK).context("cannot set the umask")?;
-        let service = Service::open(
-            layout,
-            root.clone(),
-            tree.clone(),
-            config,
-            false,
-            self.discard_up_to.get(),
-        )?;
+        let discard = self.discard_up_to.get();
+        let service = Service::open(layout, root.clone(), tree.clone(), config, false, discard)?;
         _ = self.tree.set(tree);
-        *self.local.borrow_mut() = Some(Rc::new((service, lock)));
-        Ok(())
+        let local = Rc::new((service, lock));
+        Ok(self.local.borrow_mut().insert(local).clone())
     }
 
     /// Lets go of the store, so that a pager or a prompt does not keep a daemon from starting.

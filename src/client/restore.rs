@@ -9,7 +9,7 @@ use crate::history::History;
 use crate::protocol::{Begun, Job, Reply, Request, RestoreIntent, intent};
 use crate::recorder::{Caller, Edit, OUTDATED};
 use crate::rewind::{
-    self, Attempt, Direct, ForeignRestore, Goal, Plan, RestoreContext, RestoreOutcome,
+    self, Attempt, Direct, EarlierStore, ForeignRestore, Goal, Plan, RestoreOutcome, WritableTree,
 };
 use crate::store::{Instant, Layout, StepId};
 use crate::sys::{self, Dir, RelPath, RootDir, quoted};
@@ -57,23 +57,17 @@ impl Client {
 
     /// Returns once no restore is half done. If this process had to finish one, says how that went.
     pub fn finish_pending(&self) -> Result<Option<RestoreOutcome>> {
-        if RestoreIntent::exists(&self.workspace.layout) {
-            Ok(self.take_turn()?.1)
-        } else {
-            Ok(None)
+        if !RestoreIntent::exists(&self.workspace.layout) {
+            return Ok(None);
         }
+        Ok(self.take_turn()?.1)
     }
 
     /// History to plan `goal` on.
     pub fn history_for(&self, goal: &Goal) -> Result<History> {
         // It comes first, since the daemon guards what changes after the last snapshot.
-        let earlier = match goal.earlier_store() {
-            Some(store) => Some(
-                self.history()?
-                    .preceded_by(&Layout::new(&store.dir), &store.top)?,
-            ),
-            None => None,
-        };
+        let open = |it: &EarlierStore| self.history()?.preceded_by(&Layout::new(&it.dir), &it.top);
+        let earlier = goal.earlier_store().map(open).transpose()?;
         let mut history = self.history()?;
         (history.earlier, history.overmounted) = (earlier.map(Box::new), self.overmounted()?);
         Ok(history)
@@ -85,17 +79,12 @@ impl Client {
             return Ok(Vec::new());
         };
         let table = sys::mount::table("thread-self").context("cannot list the mounts")?;
-        let is_cover = |id| {
-            table
-                .iter()
-                .any(|it| it.id == id && it.device == mount.device)
-        };
+        let is_cover = |id| (table.iter()).any(|it| it.id == id && it.device == mount.device);
         let above = table
             .iter()
             .filter(|it| it.lies_below(&mount.point) && is_cover(it.parent));
-        Ok(above
-            .filter_map(|it| RelPath::from_path(it.point.strip_prefix(&mount.point).ok()?))
-            .collect())
+        let inside = above.filter_map(|it| RelPath::below(&mount.point, &it.point));
+        Ok(inside.collect())
     }
 
     /// Carries out a job, whose plan was made at the instant `seen`.
@@ -142,16 +131,11 @@ impl Client {
             step: begun.step,
             kind: &begun.job.kind,
             seen,
+            history: &history,
+            stage,
+            progress,
         };
-        let carry_out = |writer: &mut dyn rewind::WritableTree| {
-            let context = RestoreContext {
-                history: &history,
-                writer,
-                stage,
-                progress,
-            };
-            rewind::carry_out(&attempt, context, plan)
-        };
+        let carry_out = |writer: &mut dyn WritableTree| rewind::carry_out(&attempt, writer, plan);
         let stager = |path: &RelPath, edits: Option<&[Edit]>| {
             let (path, edits) = (path.clone(), edits.map(<[Edit]>::to_vec));
             let staged = self.call(Request::StagePatch { path, edits });
@@ -167,20 +151,12 @@ impl Client {
                 Err(err) => Err(Doubt::Failed(err.to_string()).into()),
             }
         };
-        let unmounted = self
-            .local
-            .borrow()
-            .as_ref()
-            .map(|local| local.0.by_path.clone());
+        let unmounted = self.local.borrow().as_ref().map(|it| it.0.by_path.clone());
         let outcome = match unmounted {
             Some(inodes) => carry_out(&mut inodes.capture(Caller::own())),
-            None => self.open_mount().and_then(|tree| {
-                carry_out(&mut Direct::with_daemon(
-                    &tree,
-                    Some(&stager),
-                    Some(&delegate),
-                ))
-            }),
+            None => self
+                .open_mount()
+                .and_then(|tree| carry_out(&mut Direct::with_daemon(&tree, (&stager, &delegate)))),
         };
         let outcome = outcome.and_then(|outcome| also(&outcome).map(|()| outcome));
         // If the mount went away, the goal stays, for whoever opens the store next.

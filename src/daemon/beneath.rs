@@ -53,11 +53,8 @@ pub fn track_processes(
         }
     }
     // First, since only the recheck of this gap makes it safe to stop looking before each change.
-    let noted = recorder.store.note(&[Event::Gap(Gap {
-        from: since,
-        to: Timestamp::now(),
-        cause: GapCause::Beneath,
-    })]);
+    let gap = Gap::new(since..Timestamp::now(), GapCause::Beneath);
+    let noted = recorder.store.note(&[Event::Gap(gap)]);
     recorder.coverage.gaps.set_exposed(None);
     noted.map(drop)
 }

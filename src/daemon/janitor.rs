@@ -26,9 +26,7 @@ pub fn run(point: &Path, layout: &Layout) -> Result<ExitCode> {
         drop((lock, gone));
     });
     let (mut worker, mut stopped_for) = (None, 0);
-    let current = |id: process::ProcessId| {
-        process::stat(id.pid).filter(|stat| stat.id == id && stat.state != 'Z')
-    };
+    let current = process::ProcessId::living;
     while has_gone
         .recv_timeout(LOOK_EVERY)
         .is_err_and(|err| err.is_timeout())
@@ -47,19 +45,12 @@ pub fn run(point: &Path, layout: &Layout) -> Result<ExitCode> {
                 .map(|stat| stat.id);
         }
         // A supervisor that runs replaces a stopped worker itself.
-        let is_stopped = |stat: &process::Stat| ['T', 't'].contains(&stat.state);
-        let can_serve = parent.as_ref().is_some_and(|stat| !is_stopped(stat))
-            || worker
-                .and_then(current)
-                .is_some_and(|stat| !is_stopped(&stat));
+        let runs = |stat: process::Stat| !stat.is_stopped();
+        let can_serve = parent.is_some_and(runs) || worker.and_then(current).is_some_and(runs);
         stopped_for = if can_serve { 0 } else { stopped_for + 1 };
         if stopped_for >= MOST_LOOKS {
             tracing::error!("the daemon is stopped; ending it, to uncover the home");
-            for stat in [supervisor, worker]
-                .into_iter()
-                .flatten()
-                .filter_map(current)
-            {
+            for stat in supervisor.into_iter().chain(worker).filter_map(current) {
                 _ = signal::send(stat.id.pid, Signal::SIGKILL);
             }
         }

@@ -53,15 +53,9 @@ pub fn prepare(options: &MountOptions, kind: MountKind) -> Result<PreparedMount>
         read => read,
     };
     read_config(&Layout::new(&store))?;
-    if [&root, &point]
-        .iter()
-        .any(|dir| store.starts_with(dir) || dir.starts_with(&store))
-    {
-        return Err(MountError::StoreOverlaps {
-            store: store.into(),
-            root: root.into(),
-        }
-        .into());
+    if nests(&store, &root) || nests(&store, &point) {
+        let (store, root) = (store.into(), root.into());
+        return Err(MountError::StoreOverlaps { store, root }.into());
     }
     preflight::check_overlap(&root, &point, options.home)?;
     preflight::check_no_locks(&root)?;
@@ -71,12 +65,8 @@ pub fn prepare(options: &MountOptions, kind: MountKind) -> Result<PreparedMount>
     let identity =
         Identity::of(&root, &tree).context(format_args!("cannot use {}", escape(&root)))?;
 
-    let layout = claim_store(
-        Layout::new(store),
-        &identity,
-        options.store.is_none(),
-        system,
-    )?;
+    let is_usual = options.store.is_none();
+    let layout = claim_store(Layout::new(store), &identity, is_usual, system)?;
     let lock = lock_store(&layout)?;
     layout
         .set_identity(&identity)
@@ -106,19 +96,18 @@ pub fn prepare(options: &MountOptions, kind: MountKind) -> Result<PreparedMount>
     })
 }
 
+fn nests(one: &Path, other: &Path) -> bool {
+    one.starts_with(other) || other.starts_with(one)
+}
+
 /// Returns the user whom the mount serves.
 fn check_request(options: &MountOptions, system: bool, root: &Path, point: &Path) -> Result<u32> {
     preflight::clear_dead_mount(point)?;
     check_directory(root)?;
     check_directory(point)?;
-    if root.parent().is_none()
-        || (point != root && (point.starts_with(root) || root.starts_with(point)))
-    {
-        return Err(MountError::BadMountPoint {
-            root: root.into(),
-            point: point.into(),
-        }
-        .into());
+    if root.parent().is_none() || (point != root && nests(root, point)) {
+        let (root, point) = (root.into(), point.into());
+        return Err(MountError::BadMountPoint { root, point }.into());
     }
     preflight::check_device()?;
     preflight::check_helper()?;
@@ -166,11 +155,8 @@ fn claim_store(
     if let Some(other) = layout.identity().filter(|other| {
         other.path != *root && !other.same_directory(identity) && other.path.exists()
     }) {
-        return Err(MountError::StoreOfAnother {
-            store: layout.dir.into(),
-            other: other.path.into(),
-        }
-        .into());
+        let (store, other) = (layout.dir.into(), other.path.into());
+        return Err(MountError::StoreOfAnother { store, other }.into());
     }
     if layout.dir.starts_with(SYSTEM_STATE) {
         std::fs::create_dir_all(SYSTEM_STATE)
@@ -183,7 +169,7 @@ fn claim_store(
 /// For what a mount can do without. A full disk must not leave the directory uncovered.
 fn unless_full(written: Result<()>) -> Result<()> {
     match written {
-        Err(err) if matches!(err.errno(), Some(sys::ENOSPC | sys::EDQUOT)) => {
+        Err(err) if crate::store::is_full(&err) => {
             tracing::warn!(%err, "mounting all the same");
             Ok(())
         }

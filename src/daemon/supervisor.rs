@@ -86,10 +86,8 @@ pub fn run(options: &MountOptions, kind: MountKind, background: bool) -> Result<
     if kind == MountKind::Home {
         let PreparedMount { point, layout, .. } = &supervisor.prepared;
         let mark = cover_mark(point);
-        _ = (
-            mark.parent().map(std::fs::create_dir_all),
-            File::create(&mark),
-        );
+        _ = mark.parent().map(std::fs::create_dir_all);
+        _ = File::create(&mark);
         _ = own_program("janitor")
             .arg(point)
             .arg("--store")
@@ -110,11 +108,8 @@ impl Supervisor {
             let path = prepared.layout.file("daemon.log");
             let too_long = path.metadata().is_ok_and(|meta| meta.len() > LONGEST_LOG);
             _ = too_long && std::fs::remove_file(&path).is_ok();
-            _ = File::options()
-                .append(true)
-                .create(true)
-                .open(path)
-                .map(stream::redirect_stderr);
+            let log = prepared.layout.open_to_append("daemon.log");
+            _ = log.map(stream::redirect_stderr);
         }
         let listener =
             protocol::listen(&prepared.layout).context("cannot create the control socket")?;
@@ -130,11 +125,8 @@ impl Supervisor {
         let (for_signals, layout) = (shared.clone(), prepared.layout.clone());
         std::thread::spawn(move || relay_signals(&for_signals));
         let for_home = (kind == MountKind::Home).then_some(HOME_WATCHDOG);
-        if let Some(timeout) = sd_notify::watchdog_enabled()
-            .into_iter()
-            .chain(for_home)
-            .min()
-        {
+        let timeouts = sd_notify::watchdog_enabled().into_iter().chain(for_home);
+        if let Some(timeout) = timeouts.min() {
             let shared = shared.clone();
             std::thread::spawn(move || watchdog(&shared, &layout, timeout));
         }
@@ -186,15 +178,8 @@ impl Supervisor {
     /// The worker recovers the store before anything is mounted, so a failure leaves no trace.
     fn setup(&mut self, socket: &UnixStream) -> Result<()> {
         const DOING: &str = "the worker ended before it served";
-        let PreparedMount {
-            root,
-            point,
-            layout,
-            tree,
-            lock,
-            owner,
-            ..
-        } = &self.prepared;
+        let prepared = &self.prepared;
+        let (root, point, layout) = (&prepared.root, &prepared.point, &prepared.layout);
         let report = || {
             wire::receive::<Answer<()>>(socket)
                 .context(DOING)?
@@ -204,9 +189,10 @@ impl Supervisor {
             root: root.clone().into(),
             point: point.clone().into(),
             store: layout.dir.clone().into(),
-            owner: *owner,
+            owner: prepared.owner,
             is_takeover: self.device.is_some(),
         };
+        let PreparedMount { tree, lock, .. } = prepared;
         let fds = [tree.as_fd(), lock.as_fd(), self.listener.as_fd()];
         sys::socket::send_fds(socket, 0, &fds).context(DOING)?;
         wire::send(socket, &setup).context(DOING)?;
@@ -311,10 +297,9 @@ fn watchdog(shared: &Shared, layout: &crate::store::Layout, timeout: Duration) {
     loop {
         let worker = shared.worker.load(SeqCst);
         let ping = |stream: UnixStream| {
-            stream
-                .set_read_timeout(Some(timeout / 3))
-                .and_then(|()| Opening::<()>::Ping.send(&stream))
-                .and_then(|()| sys::socket::receive_fds(&stream))
+            stream.set_read_timeout(Some(timeout / 3))?;
+            Opening::<()>::Ping.send(&stream)?;
+            sys::socket::receive_fds(&stream)
         };
         // A worker that is recovering the store, or indexing before it ends, may take long.
         let is_silent = worker != 0

@@ -151,11 +151,8 @@ impl Worker {
         work: impl FnOnce(&Arc<Self>) + Send + 'static,
     ) -> Result<()> {
         let worker = self.clone();
-        thread::Builder::new()
-            .name(name.into())
-            .spawn(move || work(&worker))
-            .map(drop)
-            .context("cannot start a thread")
+        let spawned = sys::thread::spawn(name, move || work(&worker));
+        spawned.map(drop).context("cannot start a thread")
     }
 
     fn start(

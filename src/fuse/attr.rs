@@ -54,12 +54,10 @@ pub fn set_time(time: Option<TimeOrNow>) -> SetTime {
     match time {
         None => SetTime::Keep,
         Some(TimeOrNow::Now) => SetTime::Now,
-        Some(TimeOrNow::SpecificTime(time)) => {
-            SetTime::At(time.duration_since(UNIX_EPOCH).map_or_else(
-                |before| -(before.duration().as_nanos() as i128),
-                |after| after.as_nanos() as i128,
-            ))
-        }
+        Some(TimeOrNow::SpecificTime(time)) => SetTime::At(match time.duration_since(UNIX_EPOCH) {
+            Ok(after) => after.as_nanos() as i128,
+            Err(before) => -(before.duration().as_nanos() as i128),
+        }),
     }
 }
 

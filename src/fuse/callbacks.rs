@@ -48,14 +48,14 @@ pub struct MountEvents {
 }
 
 pub struct Callbacks {
-    overlay: Arc<Overlay>,
-    pool: Arc<ThreadPool>,
-    urgent: UrgentQueue,
+    pub overlay: Arc<Overlay>,
+    pub pool: Arc<ThreadPool>,
+    pub urgent: UrgentQueue,
     /// Shared by each `read` until it has been answered.
-    reading: RwLock<()>,
-    events: MountEvents,
+    pub reading: RwLock<()>,
+    pub events: MountEvents,
     /// The kernel is too old to do without `open` and `opendir`.
-    needs_open: bool,
+    pub needs_open: bool,
 }
 
 fn caller(req: &Request) -> Caller {
@@ -98,22 +98,6 @@ fn or_repeat<T>(
 }
 
 impl Callbacks {
-    pub fn new(
-        overlay: Arc<Overlay>,
-        pool: Arc<ThreadPool>,
-        urgent: UrgentQueue,
-        events: MountEvents,
-    ) -> Self {
-        Self {
-            overlay,
-            pool,
-            urgent,
-            reading: RwLock::default(),
-            events,
-            needs_open: false,
-        }
-    }
-
     fn begin_request(&self, req: &Request) -> RequestGuard<'_> {
         self.pool.first_request.note(req.request_id().0);
         self.unordered_request(req)
@@ -144,10 +128,23 @@ impl Callbacks {
         new: NewNode<'_>,
     ) -> io::Result<Found> {
         let (overlay, parent) = (&self.overlay, Ino(parent.0));
-        let made = overlay.make(&creator(req, owner, umask), parent, name, new);
-        or_repeat(req, made, sys::EEXIST, || {
-            overlay.files.lookup(parent, name)
-        })
+        let made = overlay
+            .capture(&creator(req, owner, umask))
+            .make(parent, name, new);
+        self.named(req, made, parent, name)
+    }
+
+    /// The answer to a request for a new name.
+    fn named(
+        &self,
+        req: &Request,
+        made: io::Result<Meta>,
+        dir: Ino,
+        name: &OsStr,
+    ) -> io::Result<Found> {
+        let files = &self.overlay.files;
+        let found = made.and_then(|meta| files.describe(meta));
+        or_repeat(req, found, sys::EEXIST, || files.lookup(dir, name))
     }
 
     fn remove(&self, req: &Request, parent: INodeNo, name: &OsStr, is_dir: bool) -> io::Result<()> {
@@ -418,9 +415,10 @@ impl Filesystem for Callbacks {
         owner: Owner,
         reply: ReplyCreate,
     ) {
-        let creator = creator(req, owner, umask);
+        let capture = self.overlay.capture(&creator(req, owner, umask));
         self.answer(req, reply, || {
-            self.overlay.tmpfile(&creator, Ino(parent.0), perm(mode))
+            let made = capture.tmpfile(Ino(parent.0), perm(mode))?;
+            self.overlay.files.describe(made)
         });
     }
 
@@ -458,12 +456,9 @@ impl Filesystem for Callbacks {
     }
 
     fn link(&self, req: &Request, ino: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        let (overlay, parent) = (&self.overlay, Ino(parent.0));
+        let (capture, parent) = (self.overlay.capture(&caller(req)), Ino(parent.0));
         self.answer(req, reply, || {
-            let linked = overlay.link(&caller(req), Ino(ino.0), parent, name);
-            or_repeat(req, linked, sys::EEXIST, || {
-                overlay.files.lookup(parent, name)
-            })
+            self.named(req, capture.link(Ino(ino.0), parent, name), parent, name)
         });
     }
 
@@ -542,10 +537,8 @@ impl Filesystem for Callbacks {
             self.drop_outdated(ino, offset..reached);
         }
         if reached < end && caller.is_writeback {
-            self.overlay
-                .files
-                .stale
-                .push(Stale::Pages(ino, offset..end));
+            let stale = &self.overlay.files.stale;
+            stale.push(Stale::Pages(ino, offset..end));
         } else if reached < end {
             self.drop_failed(caller.pid, ino, reached..end);
         }
@@ -588,35 +581,26 @@ impl Filesystem for Callbacks {
         const ENTRY_BYTES: usize = 160;
         let _request = self.begin_request(req);
         let mut any = false;
-        let listed = overlay::list(
-            &self.overlay.files,
-            Ino(ino.0),
-            offset,
-            reply.remaining_capacity() / ENTRY_BYTES,
-            |entry| {
-                let Found {
-                    mut meta,
-                    generation,
-                    watched,
-                } = entry.found;
-                if !entry.is_examined {
-                    // fuser cannot send a name without attributes. Given an impossible size, the kernel
-                    // lists the name, drops the attributes and takes back its lookup with a `forget`.
-                    meta.size = u64::MAX;
-                }
-                let full = reply.add_with_ttls(
-                    INodeNo(meta.ino.0),
-                    entry.next,
-                    entry.name,
-                    attr_ttl(&self.overlay, &entry.found),
-                    ttl(watched),
-                    &attr(&meta),
-                    Generation(generation.into()),
-                );
-                any |= !full;
-                !full
-            },
-        );
+        let room = reply.remaining_capacity() / ENTRY_BYTES;
+        let listed = overlay::list(&self.overlay.files, Ino(ino.0), offset, room, |entry| {
+            let (found, mut meta) = (&entry.found, entry.found.meta);
+            if !entry.is_examined {
+                // fuser cannot send a name without attributes. Given an impossible size, the kernel
+                // lists the name, drops the attributes and takes back its lookup with a `forget`.
+                meta.size = u64::MAX;
+            }
+            let full = reply.add_with_ttls(
+                INodeNo(meta.ino.0),
+                entry.next,
+                entry.name,
+                attr_ttl(&self.overlay, found),
+                ttl(found.watched),
+                &attr(&meta),
+                Generation(found.generation.into()),
+            );
+            any |= !full;
+            !full
+        });
         // A directory that has been removed lists as empty.
         match sys::found(listed) {
             // Entries that were added count as looked up, so they must go out. The error will recur.
@@ -628,21 +612,16 @@ impl Filesystem for Callbacks {
     fn statfs(&self, req: &Request, ino: INodeNo, reply: ReplyStatfs) {
         let _request = self.begin_request(req);
         match self.overlay.statfs(Ino(ino.0)) {
-            Ok(disk) => {
-                let block = disk.block_size() as u32;
-                let name = disk.name_max() as u32;
-                let fragment = disk.fragment_size() as u32;
-                reply.statfs(
-                    disk.blocks(),
-                    disk.blocks_free(),
-                    disk.blocks_available(),
-                    disk.files(),
-                    disk.files_free(),
-                    block,
-                    name,
-                    fragment,
-                );
-            }
+            Ok(disk) => reply.statfs(
+                disk.blocks(),
+                disk.blocks_free(),
+                disk.blocks_available(),
+                disk.files(),
+                disk.files_free(),
+                disk.block_size() as u32,
+                disk.name_max() as u32,
+                disk.fragment_size() as u32,
+            ),
             Err(err) => reply.error(errno(&err)),
         }
     }
@@ -678,12 +657,8 @@ impl Filesystem for Callbacks {
         reply_xattr(reply, size, |buffer| {
             // The kernel asks only for the length. `overlay/ahead.rs` says why it may be made up.
             let is_before_write = name == CAPABILITIES && size == 0;
-            if is_before_write
-                && self
-                    .overlay
-                    .guard()
-                    .would_refuse_write(&caller(req), Ino(ino.0))?
-            {
+            let guard = self.overlay.guard();
+            if is_before_write && guard.would_refuse_write(&caller(req), Ino(ino.0))? {
                 return Ok(1);
             }
             self.overlay.get_xattr(Ino(ino.0), name, buffer)

@@ -4,14 +4,13 @@
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
-use std::thread;
 
 use crossbeam_channel::Receiver;
 use fuser::{INodeNo, Notifier};
 
 use super::urgent::{Jobs, Repair, UrgentQueue};
 use crate::overlay::{Overlay, Stale};
-use crate::sys::Ino;
+use crate::sys::{self, Ino};
 
 #[derive(Clone)]
 pub struct Invalidator {
@@ -42,24 +41,15 @@ impl Invalidator {
                 self.invalidate(stale);
             }
         };
-        thread::Builder::new()
-            .name("invalidator".into())
-            .spawn(serve)
-            .map(drop)
+        sys::thread::spawn("invalidator", serve).map(drop)
     }
 
-    fn repair(
-        &self,
-        Repair {
-            ino,
-            bytes,
-            contents,
-        }: Repair,
-    ) {
-        if !contents.is_empty() {
-            _ = self.notifier.store(INodeNo(ino.0), bytes.start, &contents);
+    fn repair(&self, repair: Repair) {
+        let (ino, start) = (INodeNo(repair.ino.0), repair.bytes.start);
+        if !repair.contents.is_empty() {
+            _ = self.notifier.store(ino, start, &repair.contents);
         }
-        _ = self.drop_pages(ino, bytes);
+        _ = self.drop_pages(repair.ino, repair.bytes);
     }
 
     fn drop_pages(&self, ino: Ino, bytes: Range<u64>) -> io::Result<()> {
@@ -84,11 +74,9 @@ impl Invalidator {
             Stale::Guarded => return self.overlay.guard().uncache_guarded(),
             Stale::Barrier(_) | Stale::End(_) => Ok(()),
             Stale::Everything => {
-                self.overlay
-                    .files
-                    .unseen()
-                    .everything()
-                    .for_each(|stale| self.invalidate(stale));
+                for stale in self.overlay.files.unseen().everything() {
+                    self.invalidate(stale);
+                }
                 notifier.inc_epoch()
             }
         };

@@ -7,7 +7,7 @@
 //! While a lone caller is followed (see `affinity`), all of them are parked, and the follower serves.
 //! It is not counted among the threads that are awake or busy.
 
-use std::cell::RefCell;
+use std::cell::OnceCell;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
@@ -46,7 +46,7 @@ pub struct ThreadPool {
     released: Condvar,
     watchdog_asleep: AtomicBool,
     pub watchdog: std::sync::OnceLock<std::thread::Thread>,
-    threads: usize,
+    pub threads: usize,
     /// Each thread parks after its next request.
     is_retiring: AtomicBool,
     pub first_request: super::takeover::FirstRequest,
@@ -56,7 +56,7 @@ pub struct ThreadPool {
 pub struct RequestGuard<'a>(&'a ThreadPool);
 
 /// Tells the daemon when a serving thread ends, which is when the mount has gone.
-struct OnThreadExit(Box<dyn Fn()>);
+struct OnThreadExit(Arc<dyn Fn() + Send + Sync>);
 
 impl Drop for OnThreadExit {
     fn drop(&mut self) {
@@ -66,7 +66,7 @@ impl Drop for OnThreadExit {
 
 thread_local! {
     static STREAK: std::cell::Cell<u32> = const { std::cell::Cell::new(0) };
-    static ON_EXIT: RefCell<Option<OnThreadExit>> = const { RefCell::new(None) };
+    static ON_EXIT: OnceCell<OnThreadExit> = const { OnceCell::new() };
 }
 
 impl ThreadPool {
@@ -95,10 +95,6 @@ impl ThreadPool {
             first_request: super::takeover::FirstRequest::new(),
             threads,
         }
-    }
-
-    pub fn threads(&self) -> usize {
-        self.threads
     }
 
     /// Half of the cores are left to the callers.
@@ -136,12 +132,7 @@ impl ThreadPool {
 
     /// Has `ended` called when the current thread ends.
     pub fn on_exit(ended: &Arc<dyn Fn() + Send + Sync>) {
-        ON_EXIT.with_borrow_mut(|on_exit| {
-            on_exit.get_or_insert_with(|| {
-                let ended = ended.clone();
-                OnThreadExit(Box::new(move || ended()))
-            });
-        });
+        ON_EXIT.with(|on_exit| _ = on_exit.get_or_init(|| OnThreadExit(ended.clone())));
     }
 
     pub fn begin(&self, caller: u32) -> RequestGuard<'_> {
@@ -192,11 +183,7 @@ impl ThreadPool {
 
     /// Has the follower serve on `core` from the next request on, or with `None` relieves it at once.
     pub fn follow(&self, core: Option<usize>) {
-        let Some(follower) = self
-            .follower
-            .as_ref()
-            .filter(|follower| follower.core() != core)
-        else {
+        let Some(follower) = self.follower.as_ref().filter(|it| it.core() != core) else {
             return;
         };
         follower.move_to(core);
@@ -295,6 +282,6 @@ impl Drop for RequestGuard<'_> {
                 return;
             }
         }
-        pool.store.idle();
+        pool.store.journal.write_outcomes();
     }
 }

@@ -77,23 +77,22 @@ pub fn serve(
     events: MountEvents,
 ) -> io::Result<Connection> {
     let mut unanswered = None;
-    let pool = Arc::new(ThreadPool::new(
-        device.try_clone()?,
-        overlay.recorder().store.clone(),
-    ));
-    _ = pool
-        .watchdog
-        .set(watchdog::start(pool.clone(), overlay.clone())?);
+    let store = overlay.recorder().store.clone();
+    let pool = Arc::new(ThreadPool::new(device.try_clone()?, store));
+    let watchdog = watchdog::start(pool.clone(), overlay.clone())?;
+    _ = pool.watchdog.set(watchdog);
     let mut config = Config::default();
     // The threads share one descriptor: requests read from a clone could not be sent again after a crash.
-    config.n_threads = Some(pool.threads());
+    config.n_threads = Some(pool.threads);
     let (urgent, jobs) = UrgentQueue::new();
-    let callbacks = Callbacks::new(
-        overlay.clone(),
-        pool.clone(),
-        urgent.clone(),
-        events.clone(),
-    );
+    let callbacks = Callbacks {
+        overlay: overlay.clone(),
+        pool: pool.clone(),
+        urgent: urgent.clone(),
+        events: events.clone(),
+        reading: Default::default(),
+        needs_open: false,
+    };
     // The kernel keeps other users out unless the mount has `allow_other`.
     let session = match start {
         ConnectionKind::Fresh => Session::from_fd(callbacks, device, SessionACL::All, config)?,
@@ -113,14 +112,12 @@ pub fn serve(
         overlay: overlay.clone(),
     };
     invalidator.start(stale, (urgent, jobs))?;
-    std::thread::Builder::new()
-        .name("session".into())
-        .spawn(move || {
-            if let Err(err) = session.run() {
-                tracing::error!(%err, "the FUSE session failed");
-            }
-            (events.ended)();
-        })?;
+    sys::thread::spawn("session", move || {
+        if let Err(err) = session.run() {
+            tracing::error!(%err, "the FUSE session failed");
+        }
+        (events.ended)();
+    })?;
     Ok(Connection {
         pool,
         overlay,

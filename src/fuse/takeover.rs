@@ -24,14 +24,8 @@ pub fn made_up_init() -> Vec<u8> {
 
 /// Writes a `fuse_out_header` with no body.
 fn reply(mut device: &File, id: u64, code: i32) -> io::Result<()> {
-    device.write_all(
-        &[
-            &16u32.to_ne_bytes()[..],
-            &code.to_ne_bytes(),
-            &id.to_ne_bytes(),
-        ]
-        .concat(),
-    )
+    let (len, code, id) = (16u32.to_ne_bytes(), code.to_ne_bytes(), id.to_ne_bytes());
+    device.write_all(&[&len[..], &code, &id].concat())
 }
 
 /// Has the kernel queue again the requests that the last worker read and never answered. Their

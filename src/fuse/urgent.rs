@@ -79,6 +79,6 @@ impl Jobs {
                 }
             });
         };
-        thread::Builder::new().name("urgent".into()).spawn(serve)
+        sys::thread::spawn("urgent", serve)
     }
 }

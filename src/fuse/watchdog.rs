@@ -41,22 +41,18 @@ impl Crowding {
 pub fn start(pool: Arc<ThreadPool>, overlay: Arc<Overlay>) -> std::io::Result<Thread> {
     let (serving, served) = (pool.clone(), overlay.clone());
     // These chores can wait for the disk, which the watchdog must not.
-    let chores = thread::Builder::new()
-        .name("chores".into())
-        .spawn(move || {
-            loop {
-                thread::park();
-                serving.avoid_followed_core();
-                served.files.close_forgotten();
-                if serving.scheduling.flush && served.wants_flush() {
-                    served.recorder().store.flush();
-                }
+    let chores = sys::thread::spawn("chores", move || {
+        loop {
+            thread::park();
+            serving.avoid_followed_core();
+            served.files.close_forgotten();
+            if serving.scheduling.flush && served.wants_flush() {
+                served.recorder().store.journal.flush();
             }
-        })?;
-    let watchdog = thread::Builder::new()
-        .name("watchdog".into())
-        .spawn(move || look_out(&pool, &overlay, chores.thread()))?;
-    Ok(watchdog.thread().clone())
+        }
+    })?;
+    let watch = move || look_out(&pool, &overlay, chores.thread());
+    Ok(sys::thread::spawn("watchdog", watch)?.thread().clone())
 }
 
 fn look_out(pool: &ThreadPool, overlay: &Overlay, chores: &Thread) {
@@ -89,13 +85,10 @@ fn look_out(pool: &ThreadPool, overlay: &Overlay, chores: &Thread) {
         if overlay.files.has_forgotten() || (pool.scheduling.flush && overlay.wants_flush()) {
             chores.unpark();
         }
-        quiet = if requests > 0 || is_blocked {
-            0
-        } else {
-            quiet + 1
-        };
+        let is_quiet = requests == 0 && !is_blocked;
+        quiet = if is_quiet { quiet + 1 } else { 0 };
         if quiet >= QUIET_LOOKS {
-            overlay.recorder().store.idle();
+            overlay.recorder().store.journal.write_outcomes();
             pool.wake_watchdog_at_next_request();
             while pool.handled() == seen {
                 thread::park_timeout(REST);

@@ -1,16 +1,15 @@
 //! What belongs to one worktree of a repository, and what to the others that share its git directory.
 
-use super::Repositories;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::path::Path;
 
-use super::History;
+use super::Repositories;
 use crate::error::Result;
 use crate::policy::git_files;
 use crate::store::{Instant, Seq};
 use crate::sys::RelPath;
-use crate::tree::Split;
+use crate::tree::{NOW, Split};
 
 /// A git directory that linked worktrees use.
 #[derive(Debug, Clone)]
@@ -31,31 +30,24 @@ impl SharedGit {
 
     /// The worktrees that a file in the git directory belongs to. An object belongs to none.
     pub fn owners(&self, path: &RelPath) -> Vec<OsString> {
-        let owns = |(name, branches): &(&OsString, &BTreeSet<RelPath>)| {
-            (!name.is_empty() && path.within(&self.private_dir(name)))
-                || branches
-                    .iter()
-                    .any(|branch| git_files::ref_files(&self.dir, branch).contains(path))
-        };
-        let owners: Vec<_> = self
-            .branches
-            .iter()
-            .filter(owns)
-            .map(|(name, _)| name.clone())
-            .collect();
-        if owners.is_empty() && !path.within(&self.objects()) {
-            vec![OsString::new()]
-        } else {
-            owners
+        let mut owners = Vec::new();
+        for (name, branches) in &self.branches {
+            let has_it = |branch| git_files::ref_files(&self.dir, branch).contains(path);
+            if (!name.is_empty() && path.within(&self.private_dir(name)))
+                || branches.iter().any(has_it)
+            {
+                owners.push(name.clone());
+            }
         }
+        if owners.is_empty() && !path.within(&self.objects()) {
+            owners.push(OsString::new());
+        }
+        owners
     }
 
     fn branches_of_others(&self, own: &OsString) -> BTreeSet<RelPath> {
-        self.branches
-            .iter()
-            .filter(|(name, _)| *name != own)
-            .flat_map(|(_, branches)| branches.clone())
-            .collect()
+        let others = self.branches.iter().filter(|(name, _)| *name != own);
+        others.flat_map(|(_, branches)| branches.clone()).collect()
     }
 }
 
@@ -82,11 +74,8 @@ impl Checkout {
 
     /// What a restore of `dir` must leave alone.
     pub fn spared(&self) -> Vec<RelPath> {
-        self.foreign
-            .iter()
-            .cloned()
-            .chain(self.git.iter().map(SharedGit::objects))
-            .collect()
+        let objects = self.git.iter().map(SharedGit::objects);
+        self.foreign.iter().cloned().chain(objects).collect()
     }
 }
 
@@ -94,37 +83,30 @@ impl Repositories<'_> {
     /// The top of the repository that now holds `dir`. In none, it is the root.
     pub fn repository_of(self, dir: &RelPath) -> RelPath {
         dir.ancestors()
-            .find(|top| matches!(self.history.live_meta(&top.join(".git")), Ok(Some(_))))
+            .find(|top| self.history.is_live(&top.join(".git")))
             .unwrap_or_default()
     }
 
     /// The repository that holds `path`. In none, it is the workspace, or one directory of a home.
     pub fn project_of(self, path: &RelPath) -> RelPath {
         match self.repository_of(&path.parent()) {
-            top if top.is_root() && self.history.layout.is_home() => {
-                path.ancestors().last().unwrap_or(top)
-            }
+            top if top.is_root() && self.history.layout.is_home() => path.top(),
             top => top,
         }
     }
 
     /// Where the `.git` or `gitdir` file at `file` points, if that is in the workspace.
     fn pointed_to(self, file: &RelPath, at: Instant) -> Result<Option<RelPath>> {
-        let (Some(contents), Some(workspace)) = (
-            self.history.file_at(file, at)?,
-            self.history.layout.identity(),
-        ) else {
+        let contents = self.history.file_at(file, at)?;
+        let Some((contents, workspace)) = contents.zip(self.history.layout.identity()) else {
             return Ok(None);
         };
         let target = git_files::pointer(&workspace.path.join(file.parent().as_path()), &contents);
-        Ok(target
-            .strip_prefix(&workspace.path)
-            .ok()
-            .and_then(RelPath::from_path))
+        Ok(RelPath::below(&workspace.path, &target))
     }
 
     fn branches_since(self, head: &RelPath, since: Instant) -> Result<BTreeSet<RelPath>> {
-        let mut instants = vec![since, History::NOW];
+        let mut instants = vec![since, NOW];
         if let Some(id) = self.index.path_id(head)? {
             let mut left = self.index.at_path(id, since.seq, Seq::END)?;
             left.retain(|entry| entry.change().is_some_and(|it| it.op.is_departure()));
@@ -141,16 +123,13 @@ impl Repositories<'_> {
     /// `None` unless `git` is there now, and has had a linked worktree since `since`.
     pub fn shared_git(self, git: &RelPath, since: Instant) -> Result<Option<SharedGit>> {
         let worktrees = git.join("worktrees");
-        let mut names = self
-            .history
-            .live_names(&worktrees)
-            .split()?
-            .unwrap_or_default();
+        let names = self.history.live_names(&worktrees).split()?;
+        let mut names = names.unwrap_or_default();
         if let Some(id) = self.index.path_id(&worktrees)? {
             let touched = self.index.touched_children(id, since.seq)?;
             names.extend(touched.into_iter().map(|(name, _)| name));
         }
-        if names.is_empty() || !matches!(self.history.live_meta(&git.join("HEAD")), Ok(Some(_))) {
+        if names.is_empty() || !self.history.is_live(&git.join("HEAD")) {
             return Ok(None);
         }
         let main = self.branches_since(&git.join("HEAD"), since)?;
@@ -159,10 +138,8 @@ impl Repositories<'_> {
             let head = worktrees.join(&name).join("HEAD");
             branches.insert(name, self.branches_since(&head, since)?);
         }
-        Ok(Some(SharedGit {
-            dir: git.clone(),
-            branches,
-        }))
+        let dir = git.clone();
+        Ok(Some(SharedGit { dir, branches }))
     }
 
     /// What the file of a packed ref would hold.
@@ -172,10 +149,8 @@ impl Repositories<'_> {
         name: &RelPath,
         at: Instant,
     ) -> Result<Option<Vec<u8>>> {
-        Ok(self
-            .history
-            .file_at(&git.join("packed-refs"), at)?
-            .and_then(|packed| git_files::packed_ref(&packed, name)))
+        let packed = self.history.file_at(&git.join("packed-refs"), at)?;
+        Ok(packed.and_then(|packed| git_files::packed_ref(&packed, name)))
     }
 
     /// The worktree at `dir`, with the branches that it and the others have had since `since`.
@@ -193,41 +168,29 @@ impl Repositories<'_> {
     ) -> Result<Checkout> {
         let (dot_git, mut checkout) = (dir.join(".git"), Checkout::plain(dir.clone()));
         let private = self
-            .pointed_to(&dot_git, History::NOW)?
+            .pointed_to(&dot_git, NOW)?
             .or(self.pointed_to(&dot_git, since)?);
         if let Some(private) = private.filter(|private| private.parent().name() == "worktrees") {
             let Some(git) = self.shared_git(&private.parent().parent(), since)? else {
                 return Ok(checkout);
             };
             let name = private.name().to_owned();
-            checkout.own_branches = git
-                .branches
-                .get(&name)
-                .map(|own| own - &git.branches_of_others(&name))
-                .unwrap_or_default();
-            let refs = checkout
-                .own_branches
-                .iter()
-                .flat_map(|branch| git_files::ref_files(&git.dir, branch));
+            if let Some(own) = git.branches.get(&name) {
+                checkout.own_branches = own - &git.branches_of_others(&name);
+            }
+            let branches = checkout.own_branches.iter();
+            let refs = branches.flat_map(|branch| git_files::ref_files(&git.dir, branch));
             checkout.own = refs.chain([private]).collect();
             checkout.git = Some(git);
         } else if let Some(mut git) = self.shared_git(&dot_git, since)? {
-            let root = self
-                .history
-                .layout
-                .identity()
-                .map(|it| it.path)
-                .unwrap_or_default();
-            for name in git.branches.keys().cloned().collect::<Vec<_>>() {
+            for name in Vec::from_iter(git.branches.keys().cloned()) {
                 let private = git.private_dir(&name);
-                if let Some(contents) = self
-                    .history
-                    .file_at(&private.join("gitdir"), History::NOW)?
-                    && git_files::pointer(&root.join(private.as_path()), &contents)
-                        .parent()
-                        .is_some_and(goes)
-                {
-                    git.branches.remove(&name);
+                if let Some(contents) = self.history.file_at(&private.join("gitdir"), NOW)? {
+                    let place = self.place_of(&private).unwrap_or(private.as_path().into());
+                    let dot_git = git_files::pointer(&place, &contents);
+                    if dot_git.parent().is_some_and(goes) {
+                        git.branches.remove(&name);
+                    }
                 }
             }
             self.find_foreign(&git, &mut checkout)?;
@@ -238,33 +201,25 @@ impl Repositories<'_> {
 
     /// Only what is there now counts. What has been destroyed is for the main checkout to bring back.
     fn find_foreign(self, git: &SharedGit, checkout: &mut Checkout) -> Result<()> {
-        let exists = |path: &RelPath| matches!(self.history.live_meta(path), Ok(Some(_)));
+        let history = self.history;
+        let exists = |path: &RelPath| history.is_live(path);
         for name in git.branches.keys().filter(|name| !name.is_empty()) {
             let private = git.private_dir(name);
             if !exists(&private.join("HEAD")) {
                 continue;
             }
-            let dot_git = self.pointed_to(&private.join("gitdir"), History::NOW)?;
+            let dot_git = self.pointed_to(&private.join("gitdir"), NOW)?;
             let nested = dot_git.filter(exists).map(|dot_git| dot_git.parent());
             let nested = nested.filter(|dir| dir.within(&checkout.dir) && *dir != checkout.dir);
             checkout.foreign.extend(nested.into_iter().chain([private]));
         }
         let stash = git_files::ref_files(&git.dir, &RelPath::root().join("refs/stash"));
-        let stashes = self
-            .history
-            .file_at(&stash[1], History::NOW)?
-            .unwrap_or_default();
+        let stashes = history.file_at(&stash[1], NOW)?.unwrap_or_default();
         let stashes = String::from_utf8_lossy(&stashes);
         for branch in git.branches_of_others(&OsString::new()) {
             let files = git_files::ref_files(&git.dir, &branch);
-            let loose = self
-                .history
-                .file_at(&git.dir.join(branch.as_path()), History::NOW)?;
-            if loose.is_none()
-                && self
-                    .packed_ref_at(&git.dir, &branch, History::NOW)?
-                    .is_none()
-            {
+            let loose = history.file_at(&git.dir.join(branch.as_path()), NOW)?;
+            if loose.is_none() && self.packed_ref_at(&git.dir, &branch, NOW)?.is_none() {
                 continue;
             }
             // All worktrees share one stash, whose entries say "On BRANCH:" or "WIP on BRANCH:".

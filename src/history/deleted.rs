@@ -1,14 +1,12 @@
 //! The files that history has and the tree has no more, and names near to one that is not there.
 
-use super::Deletions;
 use std::collections::BTreeMap;
-use std::ops::ControlFlow;
 
 use super::steps::is_saved_by_hook;
-use super::{History, Selection};
+use super::{Deletions, History, Selection};
 use crate::error::Result;
 use crate::policy::is_probe;
-use crate::store::{Author, Entry, Instant, Op, PathId, Seq, StepId};
+use crate::store::{Author, Change, Entry, Instant, Op, PathId, Seq, StepId};
 use crate::sys::{RelPath, clock};
 
 /// Something that is gone.
@@ -29,18 +27,9 @@ pub struct Deletion {
 impl Deletions<'_> {
     /// Who saved `path` from a hook after `since`, if that is the last that history has of it.
     pub fn hook_that_saved(self, path: &RelPath, since: Seq) -> Result<Option<Author>> {
-        let Some(id) = self.index.path_id(path)? else {
-            return Ok(None);
-        };
-        let last = self
-            .index
-            .last_at_path(id, Seq::END)?
-            .filter(|entry| entry.seq > since);
-        Ok(last
-            .as_ref()
-            .and_then(Entry::change)
-            .filter(|change| is_saved_by_hook(change))
-            .map(|change| change.by))
+        let last = self.index.last_at(path)?.filter(|entry| entry.seq > since);
+        let change = last.as_ref().and_then(Entry::change);
+        Ok(change.filter(|it| is_saved_by_hook(it)).map(|it| it.by))
     }
 
     /// What last had the name whose row is `id`, if that is gone, also under any later name.
@@ -54,9 +43,7 @@ impl Deletions<'_> {
                     entry => break entry,
                 }
             };
-            let Some((entry, change)) = entry
-                .as_ref()
-                .and_then(|entry| Some((entry, entry.change()?)))
+            let Some((entry, change)) = entry.as_ref().and_then(|it| Some((it, it.change()?)))
             else {
                 return Ok(None);
             };
@@ -68,32 +55,27 @@ impl Deletions<'_> {
                     };
                     (id, followed) = (next, true);
                 }
-                Op::Removed => return self.deletion(entry),
-                _ if is_saved_by_hook(change) => return self.deletion(entry),
+                Op::Removed => return self.deletion(entry, change),
+                _ if is_saved_by_hook(change) => return self.deletion(entry, change),
                 _ => return Ok(None),
             }
         }
     }
 
     /// The name under which the file that `moved` renames was last recorded.
-    fn last_name(self, moved: &crate::store::Change, seq: Seq) -> Result<RelPath> {
-        let mut last = moved.path.clone();
-        self.history
-            .renames()
-            .whereabouts(&moved.path, seq.previous(), |change, _| {
-                last.clone_from(&change.path);
-                false
-            })?;
+    fn last_name(self, moved: &Change, seq: Seq) -> Result<RelPath> {
+        let (renames, mut last) = (self.history.renames(), moved.path.clone());
+        renames.whereabouts(&moved.path, seq.previous(), |change, _| {
+            last.clone_from(&change.path);
+            false
+        })?;
         Ok(last)
     }
 
-    fn deletion(self, entry: &Entry) -> Result<Option<Deletion>> {
-        let Some(change) = entry
-            .change()
-            .filter(|_| entry.seq > self.history.base.keep_start.seq)
-        else {
+    fn deletion(self, entry: &Entry, change: &Change) -> Result<Option<Deletion>> {
+        if entry.seq <= self.history.base.keep_start.seq {
             return Ok(None);
-        };
+        }
         let path = self.history.renames().place_now(&change.path, entry.seq)?;
         if !matches!(self.history.live_meta(&path), Ok(None))
             || self.history.is_hidden(&change.path, entry.just_before())
@@ -102,26 +84,15 @@ impl Deletions<'_> {
         }
         let mut was_temporary = is_probe(&change.path);
         if change.meta.btime.0 == 0 || change.meta.btime.plus(clock::SECOND) > entry.time {
-            let began = self
-                .index
-                .step(change.by.step)?
-                .map_or(entry.seq, |span| span.first);
-            self.index
-                .of_inode(change.meta.ino, began.previous(), |earlier| {
-                    let is_birth = earlier.change().is_some_and(|born| {
-                        born.op == Op::Born
-                            && born.by.step == change.by.step
-                            && born.meta.same_inode(&change.meta)
-                    });
-                    was_temporary |= is_birth
-                        && earlier.seq < entry.seq
-                        && earlier.time.plus(clock::SECOND) > entry.time;
-                    Ok(if earlier.seq < entry.seq {
-                        ControlFlow::Continue(())
-                    } else {
-                        ControlFlow::Break(())
-                    })
-                })?;
+            let span = self.index.step(change.by.step)?;
+            let during = (span.map_or(entry.seq, |it| it.first).previous(), entry.seq);
+            let is_birth = |earlier: &Entry, born: &Change| {
+                born.op == Op::Born
+                    && born.by.step == change.by.step
+                    && born.meta.same_inode(&change.meta)
+                    && earlier.time.plus(clock::SECOND) > entry.time
+            };
+            was_temporary |= self.index.has_change(change.meta.ino, during, is_birth)?;
         }
         Ok(Some(Deletion {
             path,
@@ -136,20 +107,14 @@ impl Deletions<'_> {
 
     /// The last deletion of `path` itself, under any name that it has had, if it is still gone.
     pub fn of(self, path: &RelPath) -> Result<Option<Deletion>> {
-        let mut found = Vec::new();
-        for name in self
-            .history
-            .renames()
+        let (renames, mut found) = (self.history.renames(), Vec::new());
+        for name in renames
             .former_names(std::slice::from_ref(path), Seq(0))?
             .all()
         {
-            found.extend(
-                self.index
-                    .path_id(name)?
-                    .map(|id| self.deletion_at(id))
-                    .transpose()?
-                    .flatten(),
-            );
+            if let Some(id) = self.index.path_id(name)? {
+                found.extend(self.deletion_at(id)?);
+            }
         }
         Ok(found.into_iter().max_by_key(|gone| gone.before))
     }
@@ -161,23 +126,18 @@ impl Deletions<'_> {
             for top in pattern.names.all() {
                 let (mut rows, mut matches) = (Vec::new(), pattern.matcher_below());
                 self.index.recorded_paths(top, |rest, id| {
-                    rows.extend(
-                        (matches(rest) && !selection.excludes(&top.join(rest.as_path())))
-                            .then_some(id),
-                    );
+                    if matches(rest) && !selection.excludes(&top.join(rest.as_path())) {
+                        rows.push(id);
+                    }
                     Ok(())
                 })?;
                 for id in rows {
-                    let Some(gone) = self
-                        .deletion_at(id)?
-                        .filter(|gone| !(selection.skips_regenerable && gone.is_regenerable))
-                    else {
-                        continue;
-                    };
-                    if !selection.excludes(&gone.path)
+                    if let Some(gone) = self.deletion_at(id)?
+                        && !(selection.skips_regenerable && gone.is_regenerable)
+                        && !selection.excludes(&gone.path)
                         && found
                             .get(&gone.path)
-                            .is_none_or(|known| known.before < gone.before)
+                            .is_none_or(|it| it.before < gone.before)
                     {
                         found.insert(gone.path.clone(), gone);
                     }
@@ -209,20 +169,16 @@ impl Deletions<'_> {
                 near.insert((is_noise, distance, other.parent() != path.parent(), other));
             }
         };
-        self.history
-            .live_names(&path.parent())
-            .unwrap_or_default()
-            .iter()
-            .for_each(|name| weigh(path.parent().join(name)));
+        for name in self.history.live_names(&path.parent()).unwrap_or_default() {
+            weigh(path.parent().join(name));
+        }
         self.index.recorded_paths(top, |rest, _| {
             weigh(top.join(rest.as_path()));
             Ok(())
         })?;
-        let is_hidden = |path: &RelPath| {
-            [self.history.base.start, History::NOW]
-                .iter()
-                .any(|&at| self.history.is_hidden(path, at))
-        };
+        let instants = [self.history.base.start, History::NOW];
+        let is_hidden =
+            |path: &RelPath| instants.iter().any(|&at| self.history.is_hidden(path, at));
         let near = near.into_iter().map(|(.., path)| path);
         Ok(near.filter(|path| !is_hidden(path)).take(3).collect())
     }

@@ -57,10 +57,7 @@ impl Renames<'_> {
                 // An editor moves the old file aside and writes a new one: that is no rename.
                 let next = self.next_name_change(&path, seq, net_since)?;
                 let is_save = *arrives == 1
-                    && next.is_some_and(|next| {
-                        next.change()
-                            .is_some_and(|new| new.by.step == change.by.step)
-                    });
+                    && next.and_then(|next| Some(next.change()?.by.step)) == Some(change.by.step);
                 if !is_save {
                     (path, seq) = (to.clone(), seq.plus((*arrives).into()));
                 }
@@ -82,17 +79,12 @@ impl Renames<'_> {
         })?;
         let mut replacers = Vec::new();
         for (step, ino, arrived, left_in) in arrivals {
-            let Some(span) = self
-                .index
-                .step(step)?
-                .filter(|span| span.step.kind == StepKind::Command)
-            else {
+            let span = self.index.step(step)?;
+            let Some(span) = span.filter(|span| span.step.kind == StepKind::Command) else {
                 continue;
             };
             let during = (span.first.previous(), arrived.plus(1));
-            let is_new = self
-                .index
-                .has_change(ino, during, |_, it| it.op == Op::Born)?;
+            let is_new = (self.index).has_change(ino, during, |_, it| it.op == Op::Born)?;
             replacers.extend((!is_new || left_in != Some(step)).then_some(step));
         }
         Ok(replacers)
@@ -100,13 +92,9 @@ impl Renames<'_> {
 
     /// What `path`, as of `seq`, is called now that directories have moved, even if some are gone.
     pub fn place_now(self, path: &RelPath, seq: Seq) -> Result<RelPath> {
-        for dir in path.ancestors().skip(1) {
-            if let Some(moved) = self
-                .history
-                .trail(&dir, seq)?
-                .home()
-                .and_then(|home| path.rebased(&dir, home))
-            {
+        for dir in path.above() {
+            let trail = self.history.trail(&dir, seq)?;
+            if let Some(moved) = trail.home().and_then(|home| path.rebased(&dir, home)) {
                 return Ok(moved);
             }
         }
@@ -121,11 +109,8 @@ impl Renames<'_> {
         at: Instant,
         moves: &BTreeMap<RelPath, RelPath>,
     ) -> OrDoubt<RelPath> {
-        for dir in path.ancestors().skip(1) {
-            if self
-                .history
-                .node(&dir, at)?
-                .is_some_and(|node| node.meta.is_dir())
+        for dir in path.above() {
+            if self.history.node(&dir, at)?.is_some_and(|it| it.is_dir())
                 && let Some(home) = self.history.trail(&dir, at.seq)?.home()
                 && let Some(moved) = path.rebased(&dir, moves.get(home).unwrap_or(home))
             {

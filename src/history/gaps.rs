@@ -7,7 +7,9 @@ use std::sync::OnceLock;
 use super::History;
 use crate::error::Result;
 use crate::policy::{Action, Rules};
-use crate::store::{Base, Blind, Entry, EntryKind, Event, Gap, GapCause, Index, Instant, Op, Seq};
+use crate::store::{
+    Base, Blind, Change, Entry, EntryKind, Event, Gap, GapCause, Index, Instant, Op, Seq,
+};
 use crate::sys::clock::{FILE_CLOCK_LAG, SECOND};
 use crate::sys::{Meta, RelPath, Timestamp};
 use crate::tree::{Doubt, Node};
@@ -27,75 +29,60 @@ struct GapPosition {
     clock_step: Seq,
 }
 
-fn open_gap(from: Timestamp, cause: GapCause) -> Gap {
-    let to = Timestamp::MAX;
-    Gap { from, to, cause }
-}
-
-fn load(index: &Index, base: &Base) -> Result<Vec<(Gap, GapPosition)>> {
-    let mut entries = Vec::new();
-    for kind in [EntryKind::Gap, EntryKind::Capture, EntryKind::ClockStep] {
-        entries.extend(index.of_kind(kind, Seq(0))?);
-    }
-    entries.sort_by_key(|entry| entry.seq);
-    let (mut gaps, mut exposed, mut closed, mut step) = (Vec::new(), None, None, Seq(0));
-    let mut last_closed = Seq(0);
-    let placed = |gap: Gap, clock_step, last_closed| {
-        let is_closed = matches!(gap.cause, GapCause::Unmounted | GapCause::Crash);
-        let after = if is_closed { last_closed } else { Seq(0) };
-        (gap, GapPosition { after, clock_step })
-    };
-    for entry in entries {
-        match entry.event {
-            Event::Gap(gap) => {
-                exposed.take_if(|open: &mut Gap| open.from == gap.from);
-                gaps.push(placed(gap, step, last_closed));
-            }
-            Event::ClockStep { .. } => step = entry.seq,
-            Event::Exposed { since } => exposed = Some(open_gap(since, GapCause::Beneath)),
-            Event::Closed { at, crashed } => {
-                let ended = exposed.take().map(|open| Gap { to: at, ..open });
-                gaps.extend(ended.map(|gap| placed(gap, step, last_closed)));
-                last_closed = entry.seq;
-                closed = Some(open_gap(
-                    at,
-                    if crashed {
-                        GapCause::Crash
-                    } else {
-                        GapCause::Unmounted
-                    },
-                ));
-            }
-            _ => closed = None,
-        }
-    }
-    let open = exposed.into_iter().chain(closed);
-    gaps.extend(open.map(|gap| placed(gap, step, last_closed)));
-    // If the clock was set back meanwhile, a change may carry any time up to the end or from the start on.
-    for (gap, position) in &mut gaps {
-        let is_open = gap.to == Timestamp::MAX;
-        let end = if is_open { Timestamp::now() } else { gap.to };
-        if end < gap.from {
-            gap.from = end.plus(-86_400 * SECOND);
-            position.clock_step = if is_open {
-                Seq::END
-            } else {
-                position.clock_step
-            };
-        }
-        if gap.cause == GapCause::Damage {
-            gap.from = gap.from.plus(-FILE_CLOCK_LAG);
-        }
-    }
-    gaps.retain(|(gap, place)| {
-        gap.to > base.keep_start.time || place.clock_step > base.keep_start.seq
-    });
-    Ok(gaps)
-}
-
 impl RecordedGaps {
     pub fn load(index: &Index, base: &Base) -> Result<Self> {
-        load(index, base).map(Self)
+        let open_gap = |from, cause| Gap::new(from..Timestamp::MAX, cause);
+        let mut entries = Vec::new();
+        for kind in [EntryKind::Gap, EntryKind::Capture, EntryKind::ClockStep] {
+            entries.extend(index.of_kind(kind, Seq(0))?);
+        }
+        entries.sort_by_key(|entry| entry.seq);
+        let (mut gaps, mut exposed, mut closed, mut step) = (Vec::new(), None, None, Seq(0));
+        let mut last_closed = Seq(0);
+        let placed = |gap: Gap, clock_step, last_closed| {
+            let is_closed = matches!(gap.cause, GapCause::Unmounted | GapCause::Crash);
+            let after = if is_closed { last_closed } else { Seq(0) };
+            (gap, GapPosition { after, clock_step })
+        };
+        for entry in entries {
+            match entry.event {
+                Event::Gap(gap) => {
+                    exposed.take_if(|open: &mut Gap| open.from == gap.from);
+                    gaps.push(placed(gap, step, last_closed));
+                }
+                Event::ClockStep { .. } => step = entry.seq,
+                Event::Exposed { since } => exposed = Some(open_gap(since, GapCause::Beneath)),
+                Event::Closed { at, crashed } => {
+                    let ended = exposed.take().map(|open| Gap { to: at, ..open });
+                    gaps.extend(ended.map(|gap| placed(gap, step, last_closed)));
+                    last_closed = entry.seq;
+                    closed = Some(open_gap(at, GapCause::of_closing(crashed)));
+                }
+                _ => closed = None,
+            }
+        }
+        let open = exposed.into_iter().chain(closed);
+        gaps.extend(open.map(|gap| placed(gap, step, last_closed)));
+        // If the clock was set back meanwhile, a change may carry any time up to the end or from the start on.
+        for (gap, position) in &mut gaps {
+            let is_open = gap.to == Timestamp::MAX;
+            let end = if is_open { Timestamp::now() } else { gap.to };
+            if end < gap.from {
+                gap.from = end.plus(-86_400 * SECOND);
+                position.clock_step = if is_open {
+                    Seq::END
+                } else {
+                    position.clock_step
+                };
+            }
+            if gap.cause == GapCause::Damage {
+                gap.from = gap.from.plus(-FILE_CLOCK_LAG);
+            }
+        }
+        gaps.retain(|(gap, place)| {
+            gap.to > base.keep_start.time || place.clock_step > base.keep_start.seq
+        });
+        Ok(Self(gaps))
     }
 
     pub fn iter(&self) -> impl DoubleEndedIterator<Item = &Gap> {
@@ -195,9 +182,8 @@ impl History {
         };
         let last = self.index.last_of_inode(live.meta.ino, Seq::END)?;
         let last = last.and_then(|entry| Some(entry.change()?.meta));
-        Ok(last
-            .is_none_or(|meta| !meta.same_inode(&live.meta))
-            .then_some(doubt))
+        let is_recorded = last.is_some_and(|meta| meta.same_inode(&live.meta));
+        Ok((!is_recorded).then_some(doubt))
     }
 
     /// Whether a live file was last changed since `at`, at a time when nothing was recorded.
@@ -213,16 +199,16 @@ impl History {
         // While capture goes on, a ctime alone proves nothing: a directory can arrive with its contents.
         let gap = self.gaps.with(live.meta.ctime, at, Seq::END);
         let gap = gap.filter(|gap| !gap.cause.is_partial());
-        for path in live.path.ancestors().skip(1).take_while(|_| gap.is_some()) {
-            if let Ok(Some(dir)) = self.live_meta(&path)
-                && self
-                    .index
-                    .has_change(dir.ino, (at.seq, Seq::END), |entry, change| {
-                        (live.meta.ctime..=Timestamp::now()).contains(&entry.time)
-                            && change.op == Op::Born
-                            && change.meta.same_inode(&dir)
-                    })?
-            {
+        for path in live.path.above().take_while(|_| gap.is_some()) {
+            let Ok(Some(dir)) = self.live_meta(&path) else {
+                continue;
+            };
+            let is_birth = |entry: &Entry, change: &Change| {
+                (live.meta.ctime..=Timestamp::now()).contains(&entry.time)
+                    && change.op == Op::Born
+                    && change.meta.same_inode(&dir)
+            };
+            if (self.index).has_change(dir.ino, (at.seq, Seq::END), is_birth)? {
                 return Ok(None);
             }
         }

@@ -55,23 +55,11 @@ impl Repositories<'_> {
     ) -> Option<[PathBuf; N]> {
         let dir = self.place_of(worktree)?;
         let mut git = Command::new("git");
-        git.arg("rev-parse")
-            .args(names.into_iter().flat_map(|name| ["--git-path", name]));
-        let output = git
-            .current_dir(&dir)
-            .env_remove("GIT_DIR")
-            .stdin(Stdio::null())
-            .output()
-            .ok()?;
-        let lines = output
-            .stdout
-            .split(|&byte| byte == b'\n')
-            .take(N)
-            .map(|line| dir.join(OsStr::from_bytes(line)));
-        lines
-            .collect::<Vec<_>>()
-            .try_into()
-            .ok()
-            .filter(|_| output.status.success())
+        git.arg("rev-parse").current_dir(&dir).env_remove("GIT_DIR");
+        git.args(names.into_iter().flat_map(|name| ["--git-path", name]));
+        let output = git.stdin(Stdio::null()).output().ok()?;
+        let lines = output.stdout.split(|&byte| byte == b'\n').take(N);
+        let paths = Vec::from_iter(lines.map(|line| dir.join(OsStr::from_bytes(line))));
+        paths.try_into().ok().filter(|_| output.status.success())
     }
 }

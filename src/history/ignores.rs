@@ -2,11 +2,9 @@
 
 use std::collections::HashMap;
 use std::path::PathBuf;
-use std::sync::Arc;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
-
 use parking_lot::Mutex;
 
 use super::History;
@@ -56,38 +54,27 @@ impl<'a> Ignores<'a> {
     }
 
     pub fn is_tracked(&self, path: &RelPath) -> bool {
-        let mut levels = path
-            .parent()
-            .ancestors()
-            .chain([RelPath::root()])
-            .map(|dir| (self.level(&dir), dir));
-        let Some((level, top)) = levels.find(|(level, _)| level.repository.is_some()) else {
-            return false;
+        let mut dirs = path.above().chain([RelPath::root()]);
+        dirs.find_map(|top| {
+            let inside = path.rebased(&top, &RelPath::root())?;
+            Some(self.tracks(self.level(&top).repository.as_ref()?, &inside))
+        }) == Some(true)
+    }
+
+    fn tracks(&self, repository: &GitRepository, inside: &RelPath) -> bool {
+        let read = || match &repository.index_elsewhere {
+            Some(file) => git_index::read(file),
+            None => super::git::staged(
+                &self.history.at(self.at),
+                &self.child(Some(&repository.git), "index")?,
+            ),
         };
-        let Some((repository, inside)) = level
-            .repository
-            .as_ref()
-            .zip(path.rebased(&top, &RelPath::root()))
-        else {
-            return false;
-        };
-        let tracked = repository.tracked.get_or_init(|| {
-            let recorded = || {
-                super::git::staged(
-                    &self.history.at(self.at),
-                    &self.child(Some(&repository.git), "index")?,
-                )
-            };
-            repository
-                .index_elsewhere
-                .as_deref()
-                .map_or_else(recorded, git_index::read)
-                .unwrap_or_default()
-        });
+        let tracked = repository
+            .tracked
+            .get_or_init(|| read().unwrap_or_default());
         let first_from = |name: &[u8]| {
-            tracked
-                .get(tracked.partition_point(|entry| *entry.name < *name))
-                .map(|entry| &*entry.name)
+            let at = tracked.partition_point(|entry| *entry.name < *name);
+            tracked.get(at).map(|entry| &*entry.name)
         };
         let below = [inside.as_bytes(), b"/"].concat();
         first_from(inside.as_bytes()) == Some(inside.as_bytes())
@@ -117,9 +104,8 @@ impl<'a> Ignores<'a> {
     }
 
     fn child(&self, dir: Option<&Node>, name: impl AsRef<std::ffi::OsStr>) -> Option<Node> {
-        self.history
-            .child(dir.filter(|dir| dir.meta.is_dir())?, name.as_ref())
-            .ok()?
+        let dir = dir.filter(|dir| dir.is_dir())?;
+        self.history.child(dir, name.as_ref()).ok()?
     }
 
     fn level(&self, path: &RelPath) -> Arc<Level> {
@@ -139,7 +125,7 @@ impl<'a> Ignores<'a> {
         let git = self.child(dir.as_ref(), ".git");
         // A repository in an ignored directory, as a worktree often is, has rules of its own.
         let is_matched = git.is_none() && self.is_matched(path, true);
-        let elsewhere = git.as_ref().filter(|git| git.meta.is_file()).and_then(|_| {
+        let elsewhere = git.as_ref().filter(|git| git.is_file()).and_then(|_| {
             let now = self.history.trail(path, self.at.seq).ok()?.home()?.clone();
             self.history
                 .repositories()
@@ -149,23 +135,17 @@ impl<'a> Ignores<'a> {
             self.child(self.child(git.as_ref(), "info").as_ref(), "exclude"),
             self.child(dir.as_ref(), ".gitignore"),
         ];
-        let recorded = recorded.iter().flatten().filter(|file| file.meta.is_file());
-        let files = (elsewhere
+        let recorded = recorded.iter().flatten().filter(|file| file.is_file());
+        let exclude = elsewhere
             .iter()
-            .filter_map(|[exclude, _]| std::fs::read(exclude).ok()))
-        .chain(recorded.filter_map(|file| {
-            self.history
-                .at(file.at)
-                .bytes(file, LONGEST_FILE)
-                .ok()
-                .flatten()
-        }));
+            .filter_map(|[it, _]| std::fs::read(it).ok());
+        let read = |file: &Node| self.history.at(file.at).bytes(file, LONGEST_FILE).ok()?;
         let mut builder = GitignoreBuilder::new(".");
-        for bytes in files {
-            String::from_utf8_lossy(&bytes)
-                .trim_start_matches('\u{feff}')
-                .lines()
-                .for_each(|line| _ = builder.add_line(None, line));
+        for bytes in exclude.chain(recorded.filter_map(read)) {
+            let text = String::from_utf8_lossy(&bytes);
+            for line in text.trim_start_matches('\u{feff}').lines() {
+                _ = builder.add_line(None, line);
+            }
         }
         let level = Arc::new(Level {
             dir,

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 
 use super::History;
 use crate::error::Result;
-use crate::store::{Change, Instant, Op, Seq};
+use crate::store::{Change, Entry, Instant, Op, Seq};
 use crate::sys::{self, Ino, Kind, Meta, RelPath, Timestamp, clock};
 use crate::tree::{Doubt, Extras, Node, OrDoubt};
 
@@ -38,16 +38,14 @@ impl History {
         if !each(seq, first) || first.is_death() {
             return Ok(first.is_death());
         }
-        let ended = self
-            .index
-            .find_change(node.meta.ino, seq, |entry, change| {
-                if change.op == Op::Born || !change.meta.same_inode(&node.meta) {
-                    // Its number has been reused, so it ended unseen.
-                    return Some(true);
-                }
-                (!each(entry.seq, change) || change.is_death()).then_some(change.is_death())
-            })?;
-        Ok(ended == Some(true))
+        let ends = |entry: &Entry, change: &Change| {
+            if change.op == Op::Born || !change.meta.same_inode(&node.meta) {
+                // Its number has been reused, so it ended unseen.
+                return Some(true);
+            }
+            (!each(entry.seq, change) || change.is_death()).then_some(change.is_death())
+        };
+        Ok(self.index.find_change(node.meta.ino, seq, ends)? == Some(true))
     }
 
     /// A name that the inode has now, if it lives. `likely` is tried first.
@@ -55,7 +53,7 @@ impl History {
         if node.meta.is_dir() {
             let home = self.home_of_dir(node)?;
             let live = home.map_or(Ok(None), |home| self.files.node(&home))?;
-            return Ok(live.filter(|live| live.meta.is_dir()));
+            return Ok(live.filter(|live| live.is_dir()));
         }
         let mut names: HashMap<RelPath, Seq> = HashMap::new();
         let note_name = |seq, change: &Change| {
@@ -92,12 +90,8 @@ impl History {
     /// Nothing lists the hard links that were made before history began, so the tree is searched
     /// for them, once. Losing a name has given the inode a new ctime.
     fn search(&self, node: &Node) -> OrDoubt<Option<RelPath>> {
-        let Some((first, root)) = node
-            .later
-            .first
-            .as_ref()
-            .zip(self.files.node(&RelPath::root())?)
-        else {
+        let root = self.files.node(&RelPath::root())?;
+        let Some((first, root)) = node.later.first.as_ref().zip(root) else {
             return Ok(None);
         };
         let since = node.at.time.min(first.time).plus(-clock::SECOND);
@@ -119,10 +113,8 @@ impl History {
             })?;
             *memo = Some(Scan { since, paths, shut });
         }
-        match memo
-            .as_ref()
-            .map(|scan| (scan.paths.get(&node.meta.ino), &scan.shut))
-        {
+        let ino = node.meta.ino;
+        match memo.as_ref().map(|it| (it.paths.get(&ino), &it.shut)) {
             // A rewind opens it up and looks again.
             Some((None, Some(shut))) => Err(Doubt::Unreadable(shut.clone()).into()),
             found => Ok(found.and_then(|(path, _)| path.cloned())),

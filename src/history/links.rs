@@ -35,11 +35,8 @@ impl Links {
                 if is_shut(meta) {
                     links.shut.get_or_insert_with(|| path.clone());
                 } else if !meta.is_dir() && counts(meta) {
-                    links
-                        .names
-                        .entry(meta.ino)
-                        .or_default()
-                        .insert(path.clone());
+                    let names = links.names.entry(meta.ino).or_default();
+                    names.insert(path.clone());
                 }
             })?;
         }
@@ -89,14 +86,13 @@ impl Steps<'_> {
     /// changed those too, although no record names them.
     pub fn reach_through_links(self, span: &StepSpan, scope: &[RelPath]) -> Result<Vec<Reach>> {
         let mut reach = self.reach(span, scope)?;
-        let is_in_scope = |path: &RelPath| scope.iter().any(|top| path.within(top));
         let mut written: BTreeMap<RelPath, Meta> = BTreeMap::new();
         self.index.of_step_near(span, scope, |entry| {
             let linked = entry.change().filter(|change| {
                 matches!(change.op, Op::Data | Op::Attr)
                     && change.meta.has_other_names()
                     && !change.class.is_regenerable()
-                    && is_in_scope(&change.path)
+                    && change.path.within_any(scope)
             });
             written.extend(linked.map(|change| (change.path.clone(), change.meta)));
             Ok(())
@@ -126,7 +122,7 @@ impl Steps<'_> {
                 for name in links.of(meta.ino) {
                     let then = self.history.node(name, own.before).split()?;
                     if matches!(then, Ok(Some(node)) if node.meta.same_inode(meta))
-                        && is_in_scope(name)
+                        && name.within_any(scope)
                         && project_of(name) == project
                     {
                         others.push(Reach {

@@ -35,6 +35,13 @@ pub mod when;
 
 use std::sync::Arc;
 
+use crate::error::{Context, Result};
+use crate::store::{Base, Index, Instant, Layout, Owner, StoreError};
+use crate::sys::{Meta, RelPath, RootDir, Timestamp};
+use crate::tree::{
+    self, Blob, Contents, LiveFiles, Names, Node, OpenFile, OrDoubt, Recipe, Split, Storage, Tree,
+};
+
 pub use checkout::{Checkout, SharedGit};
 pub use deleted::Deletion;
 pub use error::HistoryError;
@@ -47,13 +54,6 @@ pub use regenerable::RegenerableTrees;
 pub use selection::{Pattern, Selection};
 pub use steps::{Reach, outermost};
 pub use usage::Usage;
-
-use crate::error::{Context, Result};
-use crate::store::{Base, Body, Index, Instant, Layout, Owner, Piece, StoreError};
-use crate::sys::{Meta, RelPath, RootDir, Timestamp};
-use crate::tree::{
-    self, Blob, Contents, LiveFiles, Names, Node, OpenFile, OrDoubt, Recipe, Split, Storage, Tree,
-};
 
 const LONGEST_FILE: u64 = 64 << 20;
 
@@ -136,10 +136,8 @@ impl History {
         synced: Timestamp,
     ) -> Result<Self> {
         let lease = layout.lease();
-        let generation = layout
-            .generation()
-            .context("cannot read the store")?
-            .ok_or(StoreError::Empty)?;
+        let generation = layout.generation().context("cannot read the store")?;
+        let generation = generation.ok_or(StoreError::Empty)?;
         let index = Index::snapshot(&layout.index(generation))?;
         let base = index.base()?;
         Ok(Self {
@@ -212,7 +210,7 @@ impl History {
     /// A small file's bytes at `at`. `None` if there was no file, or history cannot give it.
     pub fn file_at(&self, path: &RelPath, at: Instant) -> Result<Option<Vec<u8>>> {
         let bytes = self.node(path, at).and_then(|node| {
-            node.filter(|node| node.meta.is_file())
+            node.filter(|node| node.is_file())
                 .map_or(Ok(None), |node| self.at(node.at).bytes(&node, LONGEST_FILE))
         });
         Ok(bytes.split()?.ok().flatten())
@@ -222,9 +220,9 @@ impl History {
         self.files.names(&Node::live(path.clone(), Meta::default()))
     }
 
-    /// Whether the store still has a piece of `body`.
-    pub fn has_blob(&self, piece: &Piece, body: &Body) -> Result<bool> {
-        self.blobs.has(&self.index, piece, body.loose_file())
+    /// Whether something is known to be at `path` now.
+    pub fn is_live(&self, path: &RelPath) -> bool {
+        matches!(self.live_meta(path), Ok(Some(_)))
     }
 
     pub fn contents<'a>(&'a self, recipe: &'a Recipe) -> Contents<'a> {

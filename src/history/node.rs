@@ -82,10 +82,8 @@ impl History {
             return Ok(Some(node));
         }
         let seen = node.next_record().unwrap_or(Seq::END);
-        if let Some(doubt) = blind
-            .map(doubt_of)
-            .or(self.changed_unseen(&node.meta, at, seen)?)
-        {
+        let unseen = self.changed_unseen(&node.meta, at, seen)?;
+        if let Some(doubt) = blind.map(doubt_of).or(unseen) {
             return Err(doubt.into());
         }
         let changed_since_sync = node.later.first.is_none()
@@ -93,10 +91,9 @@ impl History {
             && node.meta.ctime > self.synced
             && node.meta.ctime <= Timestamp::now();
         if changed_since_sync && !self.explains(&node.meta, Seq::END)? {
-            Err(Doubt::Changing.into())
-        } else {
-            Ok(Some(node))
+            return Err(Doubt::Changing.into());
         }
+        Ok(Some(node))
     }
 
     /// What the first evidence says was at a name, whether or not history was blind in between.
@@ -127,12 +124,10 @@ impl History {
             blind = if is_settled { blind } else { Some(cause) };
             Ok(false)
         };
-        let stays = if dir.at == Self::NOW {
-            &[]
-        } else {
-            &trail.stays[..]
-        };
+        let is_past = dir.at != Self::NOW;
+        let stays = if is_past { &trail.stays[..] } else { &[] };
         let record = self.index.find_named(stays, name, is_evidence)?;
+        let live = |home: &RelPath| self.files.node(&home.join(name));
         let node = match record.as_ref().and_then(|it| Some((it.seq, it.change()?))) {
             Some((seq, change)) if change.op.is_arrival() => {
                 return Ok((Evidence::Free(seq), blind));
@@ -140,10 +135,7 @@ impl History {
             Some((_, change)) => {
                 self.with_first_record(Node::new(path, dir.at, change.meta), record)?
             }
-            None => match trail
-                .home()
-                .map_or(Ok(None), |home| self.files.node(&home.join(name)))?
-            {
+            None => match trail.home().map_or(Ok(None), live)? {
                 Some(live) => self.seen_live(path, dir.at, live)?,
                 None => return Ok((Evidence::Free(Seq::END), blind)),
             },
@@ -190,14 +182,10 @@ impl History {
         let mut dirs = Vec::from_iter(self.index.id_in(stay, name)?);
         while let Some(id) = dirs.pop() {
             for (_, child) in self.index.touched_children(id, stay.after)? {
-                let first = self
-                    .index
-                    .first_at_path(child, stay.after, until.min(stay.before))?;
+                let before = until.min(stay.before);
+                let first = self.index.first_at_path(child, stay.after, before)?;
                 let first = first.as_ref().filter(|entry| entry.event.step().is_some());
-                if first
-                    .and_then(Entry::change)
-                    .is_some_and(|it| !it.op.is_arrival())
-                {
+                if matches!(first.and_then(Entry::change), Some(it) if !it.op.is_arrival()) {
                     return Ok(true);
                 }
                 dirs.push(child);
@@ -262,7 +250,7 @@ fn descend(
     child: impl Fn(&Node, &OsStr) -> OrDoubt<Option<Node>>,
 ) -> OrDoubt<Option<Node>> {
     path.names().try_fold(root, |dir, name| {
-        let dir = dir.filter(|dir| dir.meta.is_dir());
+        let dir = dir.filter(|dir| dir.is_dir());
         dir.map_or(Ok(None), |dir| child(&dir, name))
     })
 }

@@ -15,16 +15,14 @@ pub struct FormerNames(
 
 impl FormerNames {
     pub fn only(paths: impl IntoIterator<Item = RelPath>) -> Self {
-        Self(
-            paths.into_iter().map(|path| (path, Seq::END)).collect(),
-            Default::default(),
-        )
+        let names = paths.into_iter().map(|path| (path, Seq::END));
+        Self(names.collect(), Default::default())
     }
 
     /// Whether `path` lies within one of them.
     pub fn cover(&self, path: &RelPath) -> bool {
         if self.0.len() <= 16 {
-            return self.all().any(|name| path.within(name));
+            return path.within_any(self.all());
         }
         let names = self.1.get_or_init(|| self.all().cloned().collect());
         path.ancestors()
@@ -38,10 +36,8 @@ impl FormerNames {
 
     /// The names that were still in use at `seq`, or came into use later.
     pub fn since(&self, seq: Seq) -> impl Iterator<Item = &RelPath> {
-        self.0
-            .iter()
-            .filter(move |(_, until)| *until >= seq)
-            .map(|(path, _)| path)
+        let in_use = self.0.iter().filter(move |(_, until)| *until >= seq);
+        in_use.map(|(path, _)| path)
     }
 }
 
@@ -82,8 +78,7 @@ impl Renames<'_> {
 
     /// Every name under which `paths` have history after `after`, their present ones included.
     pub fn former_names(self, paths: &[RelPath], after: Seq) -> Result<FormerNames> {
-        let mut names: Vec<(RelPath, Seq)> =
-            paths.iter().map(|path| (path.clone(), Seq::END)).collect();
+        let mut names = FormerNames::only(paths.iter().cloned()).0;
         let mut known: std::collections::HashMap<RelPath, Seq> = names.iter().cloned().collect();
         let mut next = 0;
         while let Some((path, until)) = names.get(next).cloned() {
@@ -112,11 +107,8 @@ impl Renames<'_> {
     pub fn directory_origin(self, dir: &RelPath, seq: Seq) -> Result<RelPath> {
         let (mut path, mut before) = (dir.clone(), Seq::END);
         'earlier: loop {
-            for arrival in self
-                .arrivals(&path, seq, before)?
-                .into_iter()
-                .filter(|arrival| arrival.is_of_directory)
-            {
+            let arrivals = self.arrivals(&path, seq, before)?;
+            for arrival in arrivals.into_iter().filter(|it| it.is_of_directory) {
                 // What arrived may have left again, and another directory been made in its place.
                 if self.history.trail(&path, arrival.seq)?.home() == Some(dir) {
                     (path, before) = (arrival.from, arrival.seq);
@@ -129,12 +121,8 @@ impl Renames<'_> {
 
     /// Where the file or directory that is now at `path` was at `at`, if that is somewhere else.
     pub fn origin(self, path: &RelPath, at: Instant) -> Result<Option<RelPath>> {
-        for (name, _) in self
-            .former_names(std::slice::from_ref(path), at.seq)?
-            .0
-            .into_iter()
-            .skip(1)
-        {
+        let names = self.former_names(std::slice::from_ref(path), at.seq)?;
+        for (name, _) in names.0.into_iter().skip(1) {
             let Ok(Some(node)) = self.history.node(&name, at).split()? else {
                 continue;
             };

@@ -22,6 +22,12 @@ impl History {
         Past { history: self, at }
     }
 
+    /// Whether a live node has the contents and attributes that `want` had.
+    pub fn equals_live(&self, want: &Node, live: &Node) -> OrDoubt<bool> {
+        let mismatch = self.at(want.at).mismatch(want, (self.files(), live))?;
+        Ok(mismatch.is_none())
+    }
+
     /// The history in the store that the directory `top` had before this history began.
     pub fn preceded_by(self, store: &Layout, top: &RelPath) -> Result<Self> {
         let start = StartOfHistory {
@@ -140,7 +146,7 @@ impl Tree for StartOfHistory {
     }
 
     fn names(&self, dir: &Node) -> OrDoubt<Names> {
-        let Some(dir) = self.recorded(&dir.path)?.filter(|dir| dir.meta.is_dir()) else {
+        let Some(dir) = self.recorded(&dir.path)?.filter(|dir| dir.is_dir()) else {
             return Ok(Names::new());
         };
         let mut names = self.past().names(&dir)?;

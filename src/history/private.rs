@@ -48,30 +48,19 @@ impl History {
 
     /// Fails if what is in the node may not be shown.
     pub fn check_open(&self, node: &Node) -> OrDoubt<()> {
-        match &self.reader {
-            Some(reader)
-                if self.is_foreign(node)
-                    && !*node
-                        .later
-                        .is_open
-                        .get_or_init(|| self.was_open_to(reader, node)) =>
-            {
-                Err(if node.meta.is_dir() {
-                    Doubt::Closed(node.path.clone()).into()
-                } else {
-                    Doubt::Private.into()
-                })
-            }
-            _ => Ok(()),
+        let Some(reader) = self.reader.as_ref().filter(|_| self.is_foreign(node)) else {
+            return Ok(());
+        };
+        match (node.later.is_open).get_or_init(|| self.was_open_to(reader, node)) {
+            true => Ok(()),
+            false if node.is_dir() => Err(Doubt::Closed(node.path.clone()).into()),
+            false => Err(Doubt::Private.into()),
         }
     }
 
     /// Whether even the name may not be shown.
     pub fn is_hidden(&self, path: &RelPath, at: Instant) -> bool {
-        self.reader.is_some()
-            && matches!(
-                self.node(path, at),
-                Err(DoubtOrError::Doubt(Doubt::Closed(_)))
-            )
+        let is_closed = |err| matches!(err, DoubtOrError::Doubt(Doubt::Closed(_)));
+        self.reader.is_some() && self.node(path, at).is_err_and(is_closed)
     }
 }

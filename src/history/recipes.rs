@@ -8,9 +8,8 @@ use crate::tree::{Doubt, Node, OrDoubt, Recipe, RecipeBuilder};
 impl History {
     /// `likely` is where the file may still live.
     pub fn recipe(&self, node: &Node, likely: Option<&Node>) -> OrDoubt<Recipe> {
-        Ok(self
-            .complete(RecipeBuilder::new(node.meta.size), node, likely, usize::MAX)?
-            .unwrap_or_default())
+        let recipe = self.complete(RecipeBuilder::new(node.meta.size), node, likely, usize::MAX)?;
+        Ok(recipe.unwrap_or_default())
     }
 
     /// A recipe whose base is a copy of the file, made after `node.at` and before this snapshot,

@@ -19,9 +19,10 @@ impl Index {
         let mut found = None;
         self.of_inode(ino, after, |entry| {
             found = entry.change().and_then(|change| each(&entry, change));
-            Ok(found
-                .as_ref()
-                .map_or(ControlFlow::Continue(()), |_| ControlFlow::Break(())))
+            Ok(match found {
+                Some(_) => ControlFlow::Break(()),
+                None => ControlFlow::Continue(()),
+            })
         })?;
         Ok(found)
     }
@@ -47,10 +48,7 @@ impl Index {
         mut counts: impl FnMut(Seq, &Change) -> Result<bool>,
     ) -> Result<Option<Entry>> {
         while let Some(entry) = path.map_or(Ok(None), |id| self.first_at_path(id, after, before))? {
-            if entry
-                .change()
-                .map_or(Ok(false), |change| counts(entry.seq, change))?
-            {
+            if matches!(entry.change(), Some(change) if counts(entry.seq, change)?) {
                 return Ok(Some(entry));
             }
             after = entry.seq;
@@ -67,9 +65,8 @@ impl Index {
     ) -> Result<Option<Entry>> {
         for stay in stays {
             let counts = |seq, change: &Change| counts(stay, seq, change);
-            if let Some(entry) =
-                self.find_at(self.id_in(stay, name)?, (stay.after, stay.before), counts)?
-            {
+            let during = (stay.after, stay.before);
+            if let Some(entry) = self.find_at(self.id_in(stay, name)?, during, counts)? {
                 return Ok(Some(entry));
             }
         }

@@ -12,7 +12,7 @@ impl History {
     pub fn is_regenerable(&self, dir: &Node) -> bool {
         let is_tagged = || {
             matches!(self.child(dir, CACHE_TAG.as_ref()), Ok(Some(_)))
-                || matches!(self.live_meta(&dir.path.join(CACHE_TAG)), Ok(Some(_)))
+                || self.is_live(&dir.path.join(CACHE_TAG))
         };
         !dir.path.is_root() && (is_regenerable_name(dir.path.name()) || is_tagged())
     }

@@ -13,6 +13,7 @@ use crate::tree::{Mismatch, Node, OrDoubt, RecipeBuilder, join, mismatch_by};
 const MOST_LATER_RECORDS: usize = 64;
 
 /// What the records between two versions of one file say.
+#[derive(Default)]
 struct Between {
     /// The only parts that can differ, in order.
     written: Vec<Range<u64>>,
@@ -39,11 +40,7 @@ impl History {
         }
         let [early, late] = Node::in_order(one, other);
         let (mut ctime, mut is_whole, mut ranges) = (early.meta.ctime, true, Vec::new());
-        let mut between = Between {
-            written: Vec::new(),
-            records: 0,
-            may_change_xattrs: false,
-        };
+        let mut between = Between::default();
         let mut shortest = early.meta.size.min(late.meta.size);
         self.follow(early, |seq, change| {
             if seq > late.at.seq {
@@ -74,11 +71,8 @@ impl History {
         {
             return Ok(None);
         }
-        let between = if old.size == new.size {
-            self.between(before, after)?
-        } else {
-            None
-        };
+        let between = (old.size == new.size).then(|| self.between(before, after));
+        let between = between.transpose()?.flatten();
         let same_bytes = || self.keeps_bytes_given(before, after, between.as_ref());
         let extras = || match &between {
             Some(between) if !between.may_change_xattrs => Ok(Default::default()),
@@ -100,12 +94,11 @@ impl History {
     ) -> OrDoubt<bool> {
         let size = before.meta.size;
         let recipe = |node: &Node| match between {
-            Some(Between {
-                written, records, ..
-            }) => {
-                let inside = Vec::from_iter(written.iter().map(|it| it.start..it.end.min(size)));
+            Some(between) => {
+                let written = between.written.iter();
+                let inside = Vec::from_iter(written.map(|it| it.start..it.end.min(size)));
                 let draft = RecipeBuilder::of_ranges(node.meta.size, &inside);
-                self.complete(draft, node, None, records + MOST_LATER_RECORDS)
+                self.complete(draft, node, None, between.records + MOST_LATER_RECORDS)
             }
             None => self.recipe(node, None).map(Some),
         };

@@ -1,13 +1,12 @@
 //! The part of the tree that a question is about, and the steps in it.
 
-use super::Steps;
 use std::collections::{BTreeSet, HashSet};
 
 use globset::GlobMatcher;
 
-use super::{FormerNames, Reach};
+use super::{FormerNames, Reach, Steps};
 use crate::error::Result;
-use crate::store::{EntryKind, Event, Seq, StepSpan};
+use crate::store::{EntryKind, Event, Seq, StepId, StepSpan};
 use crate::sys::RelPath;
 
 /// A path with all below it, or with a glob, what that matches below the path.
@@ -28,12 +27,9 @@ impl Pattern {
 
     /// Whether it matches `rest`, which is a path below one of its names.
     pub fn matches_below(&self, rest: &RelPath) -> bool {
+        let mut paths = rest.as_path().ancestors();
         self.glob.as_ref().is_none_or(|glob| {
-            let mut paths = rest
-                .as_path()
-                .ancestors()
-                .filter(|path| !path.as_os_str().is_empty());
-            paths.any(|path| glob.is_match(path))
+            paths.any(|path| !path.as_os_str().is_empty() && glob.is_match(path))
         })
     }
 
@@ -41,11 +37,8 @@ impl Pattern {
     pub fn matcher_below(&self) -> impl FnMut(&RelPath) -> bool {
         let mut last = (RelPath::root(), self.glob.is_none());
         move |rest| {
-            if rest
-                .as_path()
-                .parent()
-                .is_some_and(|dir| dir.as_os_str() != last.0.as_path().as_os_str())
-            {
+            let dir = rest.as_path().parent();
+            if dir.is_some_and(|dir| dir.as_os_str() != last.0.as_path().as_os_str()) {
                 last = (rest.parent(), self.matches_below(&rest.parent()));
             }
             self.glob
@@ -101,17 +94,21 @@ impl Selection {
         }
     }
 
+    /// The same for paths that were named.
+    pub fn named(paths: impl IntoIterator<Item = RelPath>) -> Self {
+        Self {
+            is_named: true,
+            ..Self::of(paths)
+        }
+    }
+
     /// The paths at or below which all of it lies, from `seq` on.
     pub fn roots(&self, seq: Seq) -> Vec<RelPath> {
-        RelPath::outermost(
-            self.included
-                .iter()
-                .flat_map(|pattern| pattern.names.since(seq)),
-        )
+        RelPath::outermost(self.included.iter().flat_map(|it| it.names.since(seq)))
     }
 
     pub fn excludes(&self, path: &RelPath) -> bool {
-        let is_exempt = || self.exempt.iter().any(|exempt| path.within(exempt));
+        let is_exempt = || path.within_any(&self.exempt);
         (self.skips_git && path.in_git_dir())
             || (self.excluded.iter().any(|pattern| pattern.matches(path)) && !is_exempt())
     }
@@ -128,28 +125,17 @@ impl<'a> Steps<'a> {
         paths: impl IntoIterator<Item = &'p RelPath>,
         since: Seq,
     ) -> Result<Vec<StepSpan>> {
-        let tops: BTreeSet<RelPath> = paths
-            .into_iter()
-            .map(|path| path.ancestors().last().unwrap_or_default())
-            .collect();
+        let tops = BTreeSet::from_iter(paths.into_iter().map(RelPath::top));
         let mut names = Vec::new();
         for top in &tops {
-            names.extend(
-                self.history
-                    .trail(top, since)?
-                    .stays
-                    .into_iter()
-                    .map(|stay| stay.path),
-            );
+            let stays = self.history.trail(top, since)?.stays;
+            names.extend(stays.into_iter().map(|stay| stay.path));
         }
         // Beyond a few directories, asking for each costs more than reading all steps.
         let near = if names.len() > 64 {
             Selection::default()
         } else {
-            Selection {
-                is_named: true,
-                ..Selection::of(names)
-            }
+            Selection::named(names)
         };
         self.within(&near, since).collect()
     }
@@ -170,11 +156,8 @@ impl<'a> Steps<'a> {
                 let end = upto.map_or_else(|| self.history.latest().map(|at| at.seq), Ok)?;
                 let after = since.max(Seq(end.0.saturating_sub(width)));
                 (upto, width) = (Some(after), width.saturating_mul(4));
-                for id in self
-                    .steps_between(selection, after, end)?
-                    .into_iter()
-                    .filter(|id| seen.insert(*id))
-                {
+                let ids = self.steps_between(selection, after, end)?;
+                for id in ids.into_iter().filter(|id| seen.insert(*id)) {
                     ready.extend(self.index.step(id)?);
                 }
                 ready.sort_by_key(|span: &StepSpan| span.last);
@@ -184,12 +167,7 @@ impl<'a> Steps<'a> {
         Box::new(std::iter::from_fn(move || next().transpose()))
     }
 
-    fn steps_between(
-        self,
-        selection: &Selection,
-        after: Seq,
-        upto: Seq,
-    ) -> Result<Vec<crate::store::StepId>> {
+    fn steps_between(self, selection: &Selection, after: Seq, upto: Seq) -> Result<Vec<StepId>> {
         let mut steps = Vec::new();
         for root in selection.roots(after) {
             steps.extend(self.index.steps_near(&root, after, upto)?);
@@ -210,14 +188,14 @@ impl<'a> Steps<'a> {
 
     /// The outermost paths that the step changed in the selection.
     pub fn reach_in(self, span: &StepSpan, selection: &Selection) -> Result<Vec<Reach>> {
-        self.reach_where(span, &selection.roots(span.first), |change, is_deep| {
-            let is_skipped = selection.skips_regenerable && change.class.is_regenerable();
-            !is_skipped
-                && if is_deep {
-                    !selection.excludes(&change.path)
-                } else {
-                    selection.contains(&change.path)
-                }
-        })
+        self.reach_where(
+            span,
+            &selection.roots(span.first),
+            |change, is_deep| match is_deep {
+                _ if selection.skips_regenerable && change.class.is_regenerable() => false,
+                true => !selection.excludes(&change.path),
+                false => selection.contains(&change.path),
+            },
+        )
     }
 }

@@ -24,11 +24,7 @@ pub fn outermost(mut all: Vec<Reach>) -> Vec<Reach> {
     all.sort_by(|one, other| one.path.cmp(&other.path));
     let mut outermost: BTreeMap<RelPath, Reach> = BTreeMap::new();
     for reach in all {
-        let covers = |path: &RelPath| {
-            outermost
-                .get(path)
-                .is_some_and(|cover| cover.deep || *path == reach.path)
-        };
+        let covers = |path: &RelPath| matches!(outermost.get(path), Some(it) if it.deep || *path == reach.path);
         let cover = reach.path.ancestors().find(covers);
         match cover.and_then(|above| outermost.get_mut(&above)) {
             Some(cover) => {
@@ -51,14 +47,12 @@ pub(super) fn is_saved_by_hook(change: &Change) -> bool {
 }
 
 fn no_such(id: WorkId) -> Error {
-    let (noun, flag) = (
-        id.noun(),
-        match id {
-            WorkId::Step(_) => "",
-            WorkId::Prompt(_) => " --prompts",
-            WorkId::Session(_) => " --sessions",
-        },
-    );
+    let noun = id.noun();
+    let flag = match id {
+        WorkId::Step(_) => "",
+        WorkId::Prompt(_) => " --prompts",
+        WorkId::Session(_) => " --sessions",
+    };
     super::HistoryError::NoSuchWork { id, noun, flag }.into()
 }
 
@@ -68,22 +62,15 @@ impl<'a> Steps<'a> {
         let mut before = Some(Seq::END);
         let since = since.max(self.history.base.start.seq);
         std::iter::from_fn(move || {
-            let next = self
-                .index
-                .step_ending_before(before.take()?)
-                .transpose()
-                .filter(|span| !matches!(span, Ok(span) if span.last <= since))?;
+            let next = self.index.step_ending_before(before.take()?).transpose();
+            let next = next.filter(|span| !matches!(span, Ok(span) if span.last <= since))?;
             before = next.as_ref().ok().map(|span| span.last);
             Some(next)
         })
     }
 
     pub fn get(self, id: StepId) -> Result<StepSpan> {
-        let span = self
-            .index
-            .step(id)?
-            .filter(|span| span.last > self.history.base.start.seq);
-        span.ok_or_else(|| no_such(WorkId::Step(id)))
+        Ok(self.of(WorkId::Step(id))?.remove(0))
     }
 
     /// The steps that an id names, in the order in which they began. There is at least one.
@@ -93,30 +80,25 @@ impl<'a> Steps<'a> {
             WorkId::Prompt(prompt) => self.index.steps_of_prompt(prompt)?,
             WorkId::Session(session) => self.index.steps_of_session(session)?,
         };
-        let spans = ids
-            .into_iter()
-            .filter_map(|id| self.index.step(id).transpose());
-        let mut spans = spans.collect::<Result<Vec<_>>>()?;
+        let mut spans = Vec::new();
+        for id in ids {
+            spans.extend(self.index.step(id)?);
+        }
         spans.retain(|span| span.last > self.history.base.start.seq);
         spans.sort_by_key(|span| span.first);
         if spans.is_empty() {
-            Err(no_such(id))
-        } else {
-            Ok(spans)
+            return Err(no_such(id));
         }
+        Ok(spans)
     }
 
     /// The sessions whose commands have changed `path` before `before`.
     pub fn sessions_at(self, path: &RelPath, before: Seq) -> Result<BTreeSet<SessionId>> {
         let mut sessions = BTreeSet::new();
-        for id in self
-            .index
-            .path_id(path)?
-            .map(|id| self.index.steps_at(id, Seq(0), before.previous()))
-            .transpose()?
-            .unwrap_or_default()
-        {
-            sessions.extend(self.index.step(id)?.and_then(|span| span.step.session_id()));
+        if let Some(path) = self.index.path_id(path)? {
+            for id in self.index.steps_at(path, Seq(0), before.previous())? {
+                sessions.extend(self.index.step(id)?.and_then(|span| span.step.session_id()));
+            }
         }
         Ok(sessions)
     }
@@ -140,18 +122,11 @@ impl<'a> Steps<'a> {
 
     /// The instants just before and just after a step.
     pub fn bounds(self, span: &StepSpan) -> Result<(Instant, Instant)> {
-        let before = self
-            .index
-            .entry(span.first)?
-            .map(|entry| entry.just_before())
-            .filter(|before| before.seq >= self.history.base.start.seq)
-            .unwrap_or(self.history.base.start);
-        Ok((
-            before,
-            self.index
-                .entry(span.last)?
-                .map_or(before, |entry| entry.instant()),
-        ))
+        let (start, first) = (self.history.base.start, self.index.entry(span.first)?);
+        let before = first.map(|entry| entry.just_before());
+        let before = before.filter(|it| it.seq >= start.seq).unwrap_or(start);
+        let last = self.index.entry(span.last)?;
+        Ok((before, last.map_or(before, |entry| entry.instant())))
     }
 
     /// The outermost paths that the step changed within `scope`.
@@ -167,17 +142,12 @@ impl<'a> Steps<'a> {
         counts: impl Fn(&Change, bool) -> bool,
     ) -> Result<Vec<Reach>> {
         // Where steps overlap, each path has its own instants, which leave out the others' work.
-        let shared = if self.index.is_interleaved(span)? {
-            None
-        } else {
-            Some(self.bounds(span)?)
-        };
+        let is_alone = !self.index.is_interleaved(span)?;
+        let shared = is_alone.then(|| self.bounds(span)).transpose()?;
+        let start = self.history.base.start.seq;
         let mut reached: BTreeMap<RelPath, Reach> = BTreeMap::new();
         self.index.of_step_near(span, scope, |entry| {
-            let Some(change) = entry
-                .change()
-                .filter(|_| entry.seq > self.history.base.start.seq)
-            else {
+            let Some(change) = entry.change().filter(|_| entry.seq > start) else {
                 return Ok(());
             };
             let deep = change.meta.is_dir() && change.op.changes_name();

@@ -38,21 +38,14 @@ impl Hunk {
         for (sign, line) in self.lines() {
             hasher.update(&[sign]).update(line);
         }
-        let hash = hasher.finalize();
-        HunkId(
-            hash.as_bytes()
-                .first_chunk()
-                .map_or(0, |head| u64::from_le_bytes(*head)),
-        )
+        let hash = *hasher.finalize().as_bytes();
+        HunkId(u64::from_le_bytes(std::array::from_fn(|at| hash[at])))
     }
 
     pub fn header(&self) -> String {
         let side = |lines: &Range<usize>| {
-            format!(
-                "{},{}",
-                lines.start + usize::from(!lines.is_empty()),
-                lines.len()
-            )
+            let first = lines.start + usize::from(!lines.is_empty());
+            format!("{first},{}", lines.len())
         };
         format!("@@ -{} +{} @@", side(&self.old), side(&self.new))
     }
@@ -65,10 +58,8 @@ impl Hunk {
     pub fn lines(&self) -> impl ExactSizeIterator<Item = (u8, &[u8])> {
         let mut start = 0;
         self.ends.iter().map(move |&(sign, end)| {
-            (
-                sign,
-                &self.text[std::mem::replace(&mut start, end as usize)..end as usize],
-            )
+            let start = std::mem::replace(&mut start, end as usize);
+            (sign, &self.text[start..end as usize])
         })
     }
 
@@ -89,16 +80,12 @@ struct Lines<'a> {
 
 impl<'a> Lines<'a> {
     fn of(text: &'a [u8]) -> Self {
-        let ends = text
-            .split_inclusive(|&byte| byte == b'\n')
-            .scan(0, |end, line| {
-                *end += line.len() as u32;
-                Some(*end)
-            });
-        Self {
-            text,
-            starts: std::iter::once(0).chain(ends).collect(),
+        let (mut starts, mut end) = (vec![0], 0);
+        for line in text.split_inclusive(|&byte| byte == b'\n') {
+            end += line.len() as u32;
+            starts.push(end);
         }
+        Self { text, starts }
     }
 
     fn len(&self) -> usize {
@@ -130,12 +117,8 @@ fn edits(old: &Lines<'_>, new: &Lines<'_>) -> Vec<(Range<usize>, Range<usize>)> 
         middles.0.map(|at| old.get(at..at + 1)).collect(),
         middles.1.map(|at| new.get(at..at + 1)).collect(),
     );
-    let ops = similar::capture_diff_slices_deadline(
-        Algorithm::Myers,
-        &old,
-        &new,
-        Some(Instant::now() + PATIENCE),
-    );
+    let deadline = Some(Instant::now() + PATIENCE);
+    let ops = similar::capture_diff_slices_deadline(Algorithm::Myers, &old, &new, deadline);
     // Positions are counted here, from the lengths alone, so that they always add up.
     let mut at = (head, head);
     let edits = ops.iter().filter_map(|op| {
@@ -185,11 +168,8 @@ pub fn without<'a>(new: &[u8], rejected: impl Iterator<Item = &'a Hunk>) -> Vec<
     let (new, mut text, mut at) = (Lines::of(new), Vec::new(), 0);
     for hunk in rejected {
         text.extend(new.get(at..hunk.new.start));
-        text.extend(
-            hunk.lines()
-                .filter(|(sign, _)| *sign != b'+')
-                .flat_map(|(_, line)| line),
-        );
+        let old = hunk.lines().filter(|(sign, _)| *sign != b'+');
+        text.extend(old.flat_map(|(_, line)| line));
         at = hunk.new.end;
     }
     text.extend(new.get(at..new.len()));
@@ -205,17 +185,12 @@ impl History {
 
     /// `None` unless both sides are text.
     pub fn hunks(&self, before: Option<&Node>, after: Option<&Node>) -> OrDoubt<Option<Vec<Hunk>>> {
-        if [before, after]
-            .into_iter()
-            .flatten()
-            .any(|node| node.meta.size > LONGEST_TEXT)
-        {
+        let mut nodes = before.into_iter().chain(after);
+        if nodes.any(|node| node.meta.size > LONGEST_TEXT) {
             return Ok(None);
         }
-        Ok(self
-            .text(before)?
-            .zip(self.text(after)?)
-            .map(|(old, new)| hunks(&old, &new)))
+        let texts = self.text(before)?.zip(self.text(after)?);
+        Ok(texts.map(|(old, new)| hunks(&old, &new)))
     }
 }
 

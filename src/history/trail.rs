@@ -26,23 +26,16 @@ impl History {
         if let Some(known) = self.trails.dirs.lock().get(path) {
             return Ok(known.clone());
         }
-        let departure = |entry: Entry| match entry.change().map(|change| &change.op) {
-            Some(Op::MovedOut { to, arrives }) => (
-                entry.seq,
-                Some((to.clone(), entry.seq.plus((*arrives).into()))),
-            ),
-            _ => (entry.seq, None),
+        let arrival = |entry: &Entry| match entry.change().map(|change| &change.op) {
+            Some(Op::MovedOut { to, arrives }) => {
+                Some((to.clone(), entry.seq.plus((*arrives).into())))
+            }
+            _ => None,
         };
         let mut found = None;
         if let Some(id) = self.index.child_id(parent, path.name())? {
-            found = Some((
-                id,
-                self.index
-                    .departures(id)?
-                    .into_iter()
-                    .map(departure)
-                    .collect(),
-            ));
+            let entries = self.index.departures(id)?;
+            found = Some((id, entries.iter().map(|it| (it.seq, arrival(it))).collect()));
         }
         self.trails.dirs.lock().insert(path.clone(), found.clone());
         Ok(found)
@@ -97,9 +90,7 @@ impl History {
 
     /// What the name `path`, as it was just after `seq`, is called now that directories have moved.
     pub fn carried_forward(&self, path: &RelPath, seq: Seq) -> Result<Option<RelPath>> {
-        Ok(self
-            .trail(&path.parent(), seq)?
-            .home()
-            .map(|dir| dir.join(path.name())))
+        let trail = self.trail(&path.parent(), seq)?;
+        Ok(trail.home().map(|dir| dir.join(path.name())))
     }
 }

@@ -29,10 +29,8 @@ impl Renames<'_> {
         let _index_first = self.index.lock();
         let known = &mut *self.history.undone.0.lock();
         while known.reached.is_none_or(|reached| reached > since) {
-            let Some(span) = self
-                .index
-                .step_ending_before(known.reached.unwrap_or(Seq::END))?
-            else {
+            let reached = known.reached.unwrap_or(Seq::END);
+            let Some(span) = self.index.step_ending_before(reached)? else {
                 known.reached = Some(Seq(0));
                 break;
             };
@@ -48,12 +46,11 @@ impl Renames<'_> {
             if let Some((undo, scope)) = known.unpaired.remove(&done) {
                 known
                     .pairs
-                    .extend([span.step.id, undo].map(|step| (step, (span.first, scope.clone()))));
+                    .insert(span.step.id, (span.first, scope.clone()));
+                known.pairs.insert(undo, (span.first, scope));
             }
         }
-        Ok(known
-            .pairs
-            .get(&step)
-            .is_some_and(|(began, scope)| *began > since && path.within(scope)))
+        let pair = known.pairs.get(&step);
+        Ok(pair.is_some_and(|(began, scope)| *began > since && path.within(scope)))
     }
 }

@@ -3,7 +3,7 @@
 use super::History;
 use crate::error::Result;
 use crate::store::baseline::{Item, Table, is_intact};
-use crate::store::{Change, Op, Seq};
+use crate::store::{BlobReader, Change, Op, Seq};
 use crate::sys::{Meta, RelPath, Timestamp};
 use crate::tree::{Node, Stay};
 
@@ -31,10 +31,8 @@ impl History {
         let counts = |_, change: &Change| {
             Ok(change.op == Op::Attr && change.unseen.is_some_and(|since| since <= after))
         };
-        Ok(self
-            .index
-            .find_at(stay.id, (after, stay.before), counts)?
-            .is_some())
+        let found = self.index.find_at(stay.id, (after, stay.before), counts)?;
+        Ok(found.is_some())
     }
 
     /// Whether a recheck after `dir.at` and before `before` has accounted for the directory's `mtime`,
@@ -69,11 +67,8 @@ impl History {
             (Self::open(&self.layout, None, self.synced)?, Vec::new(), 0);
         let mut check = |path, item: Item| {
             bytes += item.meta.size;
-            if (is_full || bytes <= SAMPLE.1)
-                && !newer
-                    .blobs
-                    .with_reader(|reader| Ok(is_intact(&item, &newer.index, reader)))?
-            {
+            let check = |reader: &mut BlobReader| Ok(is_intact(&item, &newer.index, reader));
+            if (is_full || bytes <= SAMPLE.1) && !newer.blobs.with_reader(check)? {
                 damaged.push(path);
             }
             Ok(true)
@@ -81,10 +76,9 @@ impl History {
         if is_full {
             table.scan(check)?;
         } else {
-            table
-                .sample(SAMPLE.0)?
-                .into_iter()
-                .try_for_each(|(path, row)| check(path, row.item).map(drop))?;
+            for (path, row) in table.sample(SAMPLE.0)? {
+                check(path, row.item)?;
+            }
         }
         Ok(damaged)
     }

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::History;
 use crate::error::Result;
-use crate::store::{Class, Seq};
+use crate::store::{Body, Class, Seq};
 use crate::sys::RelPath;
 
 /// What a record costs in ledger and index.
@@ -29,30 +29,19 @@ impl History {
             let Some(change) = entry.change() else {
                 return Ok(());
             };
-            let mut bytes = RECORD_BYTES;
-            for (piece, body) in change
-                .saved
-                .iter()
-                .flat_map(|saved| saved.body.pieces().iter().map(|piece| (piece, &saved.body)))
-            {
+            let (mut bytes, loose) = (RECORD_BYTES, entry.event.body().and_then(Body::loose_file));
+            for piece in entry.event.pieces() {
                 let is_new = seen.insert(piece.blob.0.first_chunk::<8>().copied());
-                let is_there = !change.class.is_regenerable() || self.has_blob(piece, body)?;
-                bytes += if is_new && is_there {
-                    piece.len.into()
-                } else {
-                    0
-                };
+                let is_there =
+                    !change.class.is_regenerable() || self.blobs.has(&self.index, piece, loose)?;
+                bytes += u64::from(piece.len) * u64::from(is_new && is_there);
             }
-            let depth = if let Class::Regenerable { depth } = change.class {
-                depth as usize
-            } else {
-                usize::MAX
+            let depth = match change.class {
+                Class::Regenerable { depth } => depth as usize,
+                _ => usize::MAX,
             };
-            let in_git = change
-                .path
-                .names()
-                .position(|name| name == ".git")
-                .map_or(usize::MAX, |at| at + 1);
+            let git = change.path.names().position(|name| name == ".git");
+            let in_git = git.map_or(usize::MAX, |at| at + 1);
             let mut path = RelPath::root();
             for (at, name) in change.path.names().take(depth.min(in_git)).enumerate() {
                 path.push(name);
@@ -67,25 +56,14 @@ impl History {
             Ok(())
         })?;
         // A directory gives way to a child that makes up most of it.
-        let dominated: HashSet<RelPath> = sums
-            .values()
-            .filter(|usage| {
-                sums.get(&usage.path.parent())
-                    .is_some_and(|parent| usage.bytes * 2 > parent.bytes)
-            })
-            .map(|usage| usage.path.parent())
-            .collect();
-        let mut shown: Vec<Usage> = sums
-            .into_values()
-            .filter(|usage| {
-                !dominated.contains(&usage.path)
-                    && usage
-                        .path
-                        .ancestors()
-                        .skip(1)
-                        .all(|above| dominated.contains(&above))
-            })
-            .collect();
+        let dominated = HashSet::<_>::from_iter(sums.values().filter_map(|usage| {
+            let parent = sums.get(&usage.path.parent())?;
+            (usage.bytes * 2 > parent.bytes).then(|| parent.path.clone())
+        }));
+        let mut shown = Vec::from_iter(sums.into_values());
+        shown.retain(|Usage { path, .. }| {
+            !dominated.contains(path) && path.above().all(|above| dominated.contains(&above))
+        });
         shown.sort_by(|a, b| (b.bytes, &a.path).cmp(&(a.bytes, &b.path)));
         shown.truncate(most);
         Ok(shown)

@@ -152,7 +152,7 @@ impl KernelInodes {
         self.describe(self.recorder.meta(&*self.handle(ino, Access::Path)?)?)
     }
 
-    pub(super) fn describe(&self, mut meta: Meta) -> io::Result<Found> {
+    pub fn describe(&self, mut meta: Meta) -> io::Result<Found> {
         let mut table = self.table.lock();
         let node = table.known(meta.ino)?;
         let parent = node.names.first().map(|name| name.parent);
@@ -216,11 +216,7 @@ impl KernelInodes {
         open: impl Fn() -> io::Result<File>,
     ) -> io::Result<File> {
         let recorder = &self.recorder;
-        let is_shut = || {
-            recorder
-                .meta(dir)
-                .is_ok_and(|meta| meta.mode & sys::S_IXUSR == 0)
-        };
+        let is_shut = || matches!(recorder.meta(dir), Ok(meta) if meta.mode & sys::S_IXUSR == 0);
         match open() {
             Err(err) if sys::is_denied(&err) => match recorder.locks.lock_within(ino, PATIENCE) {
                 Some(locked) if is_shut() => {
@@ -287,10 +283,8 @@ impl Inodes for KernelInodes {
             }
             let mut table = self.table.lock();
             let node = table.known(at)?;
-            let name = node
-                .names
-                .first()
-                .filter(|_| node.is_dir && way.len() < 1 << 16);
+            let is_on_the_way = node.is_dir && way.len() < 1 << 16;
+            let name = node.names.first().filter(|_| is_on_the_way);
             let name = name.cloned().ok_or_else(|| sys::errno(sys::ESTALE))?;
             way.push((at, node.generation, name.name));
             at = name.parent;
@@ -328,10 +322,8 @@ impl Inodes for KernelInodes {
         if access == Access::Path {
             return Ok(Handle { file, access });
         }
-        let reopen = || sys::reopen(&file, access);
-        let reopened = self
-            .recorder
-            .with_owner_access(self, locked, &file, reopen)?;
+        let (recorder, reopen) = (&self.recorder, || sys::reopen(&file, access));
+        let reopened = recorder.with_owner_access(self, locked, &file, reopen)?;
         Ok(self.cache(ino, reopened, access))
     }
 
@@ -367,10 +359,8 @@ impl Inodes for KernelInodes {
         let mut table = self.table.lock();
         table.remove_name(ino, parent, name);
         if table.find(ino).is_some_and(|node| node.names.is_empty()) {
-            self.handles
-                .lock()
-                .orphans
-                .insert(ino, Orphan { handle, held });
+            let orphan = Orphan { handle, held };
+            self.handles.lock().orphans.insert(ino, orphan);
         }
     }
 

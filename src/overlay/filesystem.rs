@@ -64,32 +64,10 @@ impl Overlay {
         PageCache(&self.files)
     }
 
-    fn capture(&self, caller: &Caller) -> Capture<'_> {
-        Capture {
-            at: self.files.locator(),
-            caller: *caller,
-        }
-    }
-
-    pub fn make(
-        &self,
-        caller: &Caller,
-        parent: Ino,
-        name: &OsStr,
-        new: NewNode<'_>,
-    ) -> io::Result<Found> {
-        self.files
-            .describe(self.capture(caller).make(parent, name, new)?)
-    }
-
-    pub fn tmpfile(&self, caller: &Caller, parent: Ino, perm: u32) -> io::Result<Found> {
-        self.files
-            .describe(self.capture(caller).tmpfile(parent, perm)?)
-    }
-
-    pub fn link(&self, caller: &Caller, ino: Ino, parent: Ino, name: &OsStr) -> io::Result<Found> {
-        self.files
-            .describe(self.capture(caller).link(ino, parent, name)?)
+    /// `KernelInodes::describe` makes a reply of what it returns.
+    pub fn capture(&self, caller: &Caller) -> Capture<'_> {
+        let (at, caller) = (self.files.locator(), *caller);
+        Capture { at, caller }
     }
 
     /// Returns whether `git worktree remove` has just emptied the workspace. It goes on to remove the
@@ -207,9 +185,10 @@ impl Overlay {
         }
     }
 
-    /// Whether to call `Store::flush`.
+    /// Whether to call `Journal::flush`.
     pub fn wants_flush(&self) -> bool {
-        seconds_up() < self.flush_until.load(Relaxed) && self.recorder().store.has_unflushed()
+        seconds_up() < self.flush_until.load(Relaxed)
+            && self.recorder().store.journal.has_unflushed()
     }
 
     pub fn read(&self, ino: Ino, offset: u64, buffer: &mut [u8]) -> io::Result<usize> {

@@ -40,11 +40,8 @@ impl Unseen<'_> {
                     events.extend(dir.and_then(|dir| self.changed(dir, name, only_attributes)));
                 }
                 Notice::Overflow => {
-                    events.push(Event::Gap(Gap {
-                        from: since,
-                        to: Timestamp::now(),
-                        cause: GapCause::Beneath,
-                    }));
+                    let gap = Gap::new(since..Timestamp::now(), GapCause::Beneath);
+                    events.push(Event::Gap(gap));
                     self.stale.push(Stale::Everything);
                 }
             }

@@ -38,6 +38,11 @@ pub struct RestoreIntent {
 }
 
 impl RestoreIntent {
+    /// The process that applies it, and its step.
+    pub fn rewinder(&self) -> (ProcessId, StepId) {
+        (self.applier, self.step)
+    }
+
     pub fn exists(layout: &Layout) -> bool {
         layout.file(FILE).exists()
     }
@@ -83,12 +88,10 @@ impl RestoreIntent {
 
 /// Waits until no other rewind is being applied.
 pub fn lock(layout: &Layout) -> Result<File> {
-    layout
-        .lock_file("rewind.lock")
-        .and_then(|file| {
-            crate::wait::during("another rewind to end", || file.lock()).map(|()| file)
-        })
-        .context("cannot lock the store for a rewind")
+    const DOING: &str = "cannot lock the store for a rewind";
+    let file = layout.lock_file("rewind.lock").context(DOING)?;
+    crate::wait::during("another rewind to end", || file.lock()).context(DOING)?;
+    Ok(file)
 }
 
 /// Waits for a rewind that is being applied to end. Whoever holds the lock without a goal on disk is

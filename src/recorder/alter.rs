@@ -16,7 +16,7 @@ use crate::store::{
 };
 use crate::sys::clock::seconds_up;
 use crate::sys::xattr::{self, Xattrs};
-use crate::sys::{self, Access, Alter, BLOCK, Ino, Meta};
+use crate::sys::{self, Alter, BLOCK, Ino, Meta};
 
 /// A small file is saved whole at its first change and again after this many seconds, so that its
 /// versions do not depend on the live file, which may change unseen.
@@ -70,12 +70,7 @@ fn alter_locked(
     change: Alter<'_>,
 ) -> io::Result<(u64, Meta)> {
     let (recorder, is_data) = (op.recorder, change.destroys().is_some());
-    let access = if is_data {
-        Access::ReadWrite
-    } else {
-        Access::Path
-    };
-    let file = &*op.inodes.open(locked, ino, access)?.file;
+    let file = &*op.inodes.open(locked, ino, change.access())?.file;
     let may_lose_xattrs = !is_data && !matches!(change, Alter::Times { .. });
     let read_xattrs =
         || recorder.with_owner_access(op.inodes, locked, file, || xattr::all(file.as_fd()));

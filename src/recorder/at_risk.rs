@@ -5,13 +5,12 @@
 
 use std::io;
 use std::os::fd::AsFd;
-use std::os::unix::ffi::OsStringExt;
 
 use super::actors::Attribution;
 use super::place::Route;
 use super::state::Recorder;
 use crate::store::{Change, Op, Outcome, StepId};
-use crate::sys::{self, Access, Cursor, Dir, Kind, RelPath, xattr};
+use crate::sys::{self, Access, Cursor, RelPath, xattr};
 
 /// Returns the paths that could not be saved. `user` can read the store, so only their own files go there.
 pub fn save_at_risk(
@@ -46,12 +45,7 @@ fn save(
         return Ok(());
     };
     let _locked = locks.lock(seen.ino);
-    let access = if seen.is_file() {
-        Access::Read
-    } else {
-        Access::Path
-    };
-    let file = cursor.open(path, access)?;
+    let file = cursor.open(path, Access::for_bytes(seen.is_file()))?;
     let meta = recorder.meta(&file)?;
     if ![meta.uid, recorder.own.uid].contains(&user) {
         return Err(sys::errno(sys::EACCES));
@@ -64,10 +58,9 @@ fn save(
     if !store.admit(who.need(bytes, class))? {
         return Ok(());
     }
-    let link = (meta.kind() == Kind::Symlink).then(|| Dir::of(&file).read_link(""));
     let change = Change {
         xattrs: Some(xattr::all(file.as_fd())?),
-        link: link.transpose()?.map(OsStringExt::into_vec),
+        link: sys::link_target(&file, &meta)?,
         saved: (bytes > 0)
             .then(|| store.save(&file, bytes, 0..bytes))
             .transpose()?,

@@ -157,17 +157,13 @@ impl Inodes for PathInodes {
 
     fn open(&self, locked: &Locked<'_>, ino: Ino, access: Access) -> io::Result<Handle> {
         let is_dir = self.seen.lock().known(ino)?.is_dir;
-        let mut file = if is_dir {
-            self.dir(ino)
-        } else {
-            self.find(ino)
-        }?;
+        let mut file = match is_dir {
+            true => self.dir(ino)?,
+            false => self.find(ino)?,
+        };
         if access > Access::Path {
-            let reopen = || sys::reopen(&file, access);
-            file = (self
-                .recorder
-                .with_owner_access(self, locked, &file, reopen)?)
-            .into();
+            let (recorder, reopen) = (&self.recorder, || sys::reopen(&file, access));
+            file = Arc::new(recorder.with_owner_access(self, locked, &file, reopen)?);
             sys::keep_atime(&file);
         }
         Ok(Handle { file, access })

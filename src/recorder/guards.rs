@@ -28,12 +28,10 @@ struct Brake {
 impl Brake {
     fn release(&mut self) -> BTreeSet<String> {
         let limit = self.limit.unwrap_or(0);
-        self.released.extend(
-            self.lost
-                .drain()
-                .filter(|(_, files)| files.len() as u64 >= limit)
-                .map(|(step, _)| step),
-        );
+        for (step, files) in self.lost.drain() {
+            self.released
+                .extend((files.len() as u64 >= limit).then_some(step));
+        }
         std::mem::take(&mut self.stopped)
     }
 

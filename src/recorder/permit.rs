@@ -55,12 +55,8 @@ pub(super) fn path(
     }
     let objection = op.recorder.guards.objection(&op.who, path, is_dir);
     refuse(op, path, action, objection)?;
-    part_of(
-        op,
-        path,
-        database_logged_in(path).filter(|_| !is_dir),
-        action,
-    )
+    let database = database_logged_in(path).filter(|_| !is_dir);
+    part_of(op, path, database, action)
 }
 
 /// Judges a change to `path` as one to `database`.
@@ -130,7 +126,7 @@ fn other_paths(op: &Operation<'_>, meta: &Meta, places: &[Place<'_>]) -> io::Res
         // Package managers link thousands of files, and a link from a protected one is refused.
         Some(place) if place.treatment < Some(Class::Source) || place.path.in_git_dir() => {}
         Some(place) => {
-            let nearby = place.path.ancestors().last().unwrap_or_default();
+            let nearby = place.path.top();
             let narrowed = |area: RelPath| if area.is_root() { nearby.clone() } else { area };
             let areas: Vec<_> = guards
                 .rules()
@@ -209,12 +205,8 @@ pub(super) fn movement(
     };
     let (rules, is_dir) = (op.recorder.guards.rules().clone(), meta.is_dir());
     let judge = |path, action| {
-        refuse(
-            op,
-            path,
-            action,
-            agent.objection(&rules, path, is_dir, is_dir),
-        )
+        let objection = agent.objection(&rules, path, is_dir, is_dir);
+        refuse(op, path, action, objection)
     };
     judge(&from.path, "move")?;
     departure(op, &from.path, "move")?;

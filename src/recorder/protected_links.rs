@@ -55,13 +55,8 @@ fn resolve(
 pub fn follow(tree: &RootDir, layout: &Layout, rules: &Rules, path: &RelPath) -> bool {
     let real = || {
         let root = layout.identity()?.path;
-        resolve(
-            &mut tree.cursor(),
-            &root,
-            RelPath::root(),
-            path.as_path(),
-            &mut { MOST_LINKS },
-        )
+        let (cursor, links) = (&mut tree.cursor(), &mut { MOST_LINKS });
+        resolve(cursor, &root, RelPath::root(), path.as_path(), links)
     };
     let target = rules.protects_through(path).then(real).flatten();
     target.is_some_and(|target| target != *path && rules.add_link(path.clone(), target))

@@ -4,7 +4,6 @@ use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
-use std::os::unix::ffi::OsStringExt;
 
 use super::inodes::Handle;
 use super::locks::Locked;
@@ -14,7 +13,7 @@ use super::place::Place;
 use super::state::Recorder;
 use crate::store::owner::READ;
 use crate::store::{Body, Change, Event, HeldId, Op, Outcome, Saved, Uncounted};
-use crate::sys::{self, Access, Dir, Ino, Kind, Meta, RelPath, Timestamp, xattr};
+use crate::sys::{self, Access, Dir, Ino, Meta, RelPath, Timestamp, xattr};
 
 /// A file up to this size goes into the journal record, which costs less than moving it.
 const COPY_BYTES: u64 = 64 << 10;
@@ -72,11 +71,7 @@ impl<'a> Victim<'a> {
     ) -> io::Result<Self> {
         let (recorder, treatment) = (op.recorder, place.treatment);
         let has_bytes = seen.is_file() && seen.size > 0 && treatment.is_some();
-        let access = if has_bytes {
-            Access::Read
-        } else {
-            Access::Path
-        };
+        let access = Access::for_bytes(has_bytes);
         let mut victim = Self {
             op,
             place,
@@ -104,12 +99,12 @@ impl<'a> Victim<'a> {
         }
         op.at.note_unseen(place, &meta)?;
         op.check_seen(meta.ino)?;
-        let link = (meta.kind() == Kind::Symlink).then(|| Dir::of(&file).read_link(""));
+        let link = sys::link_target(&file, &meta);
         let (class, exemption) =
             (recorder.coverage).terms_of_removal(&op.who, place, class, &meta, is_replaced);
         let mut change = Change {
             xattrs: Some(xattrs),
-            link: link.transpose()?.map(OsStringExt::into_vec),
+            link: link?,
             exemption,
             is_private: op.at.is_private(place, &file, &meta),
             ..Change::new(Op::Removed, op.who.author, RelPath::root(), class, meta)
@@ -122,22 +117,15 @@ impl<'a> Victim<'a> {
     }
 
     fn save_contents(&mut self, change: &mut Change) -> io::Result<()> {
-        let Recorder {
-            coverage,
-            own,
-            store,
-            ..
-        } = self.op.recorder;
+        let recorder = self.op.recorder;
+        let (coverage, own, store) = (&recorder.coverage, &recorder.own, &recorder.store);
         let (meta, file) = (change.meta, &*self.handle.file);
         // Build tools keep each output under two names and drop the older. The bytes live on.
         let lives_on = change.class.is_regenerable()
             && meta.has_other_names()
             && self.op.at.names_of(meta.ino)?.len() > 1;
-        let size = if meta.is_file() && !lives_on {
-            meta.size
-        } else {
-            0
-        };
+        let has_bytes = meta.is_file() && !lives_on;
+        let size = if has_bytes { meta.size } else { 0 };
         let bytes = size.min(meta.blocks * 512);
         // An inode with another name could change through that, and one that the indexer cannot read is no use.
         let readable = own.uid == 0 || (meta.uid == own.uid && meta.mode & sys::S_IRUSR != 0);
@@ -149,19 +137,12 @@ impl<'a> Victim<'a> {
             && readable
             && !would_leak
             && coverage.store_is_near;
-        let copied = if is_moved || size <= COPY_BYTES {
-            0
-        } else {
-            bytes
-        };
+        let is_copied = !is_moved && size > COPY_BYTES;
+        let copied = if is_copied { bytes } else { 0 };
         let loss = coverage.admit_removal(&self.op.who, &self.place, change, bytes, copied)?;
         self.hold = (is_moved && loss.is_none()).then(|| store.held.fresh_id());
-        let whole = |body| {
-            Some(Saved {
-                range: 0..size,
-                body,
-            })
-        };
+        let range = 0..size;
+        let whole = |body| Some(Saved { range, body });
         change.saved = match (loss, self.hold) {
             _ if size == 0 => None,
             (Some(loss), _) => whole(Body::Lost(loss)),

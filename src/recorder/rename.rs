@@ -9,7 +9,6 @@ use super::operation::Operation;
 use super::permit;
 use super::place::Place;
 use super::remove::Victim;
-use super::state::Recorder;
 use crate::store::{Class, Event, Op, Outcome};
 use crate::sys::{self, Dir, Ino, Meta, RelPath};
 
@@ -130,13 +129,8 @@ fn record_and_rename(
     inodes: [Ino; 2],
     flags: u32,
 ) -> io::Result<()> {
-    let Recorder {
-        locks,
-        restore,
-        store,
-        tree,
-        ..
-    } = op.recorder;
+    let recorder = op.recorder;
+    let (locks, restore, store) = (&recorder.locks, &recorder.restore, &recorder.store);
     let dirs = || moves.iter().filter(|moved| moved.meta.is_dir());
     // Moving a directory changes the path of every record below it, so it runs alone.
     let moves_dir = dirs().next().is_some();
@@ -184,7 +178,7 @@ fn record_and_rename(
         // Both entries of a move are one change, so the inode must not seem to change between them.
         ctimes.extend(moves.iter().map(|moved| moved.meta.ctime));
         ctimes.extend(moves.iter().map(|moved| {
-            let after = tree.numbering.at(moved.to_dir, moved.to.name);
+            let after = recorder.tree.numbering.at(moved.to_dir, moved.to.name);
             after.unwrap_or(moved.meta).ctime
         }));
     }

@@ -64,19 +64,13 @@ impl RestoreGuard {
 
     pub fn stage(&self, ino: Ino, edits: Option<Vec<Edit>>) {
         let mut state = self.state.lock();
-        (state.reserved, state.staged) = (
-            edits.is_none().then_some(ino),
-            edits.map(|edits| (ino, edits)),
-        );
+        state.reserved = edits.is_none().then_some(ino);
+        state.staged = edits.map(|edits| (ino, edits));
     }
 
     pub(super) fn take_staged(&self, who: &Attribution, ino: Ino) -> Vec<Edit> {
-        let staged = who.is_rewind.then(|| {
-            self.state
-                .lock()
-                .staged
-                .take_if(|(staged, _)| *staged == ino)
-        });
+        let take = || self.state.lock().staged.take_if(|(it, _)| *it == ino);
+        let staged = who.is_rewind.then(take);
         staged.flatten().map_or(Vec::new(), |(_, edits)| edits)
     }
 

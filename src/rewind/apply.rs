@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::executor::{Executor, failed};
-use super::plan::{Plan, PlanAction, Stash, stash_dir};
+use super::plan::{ActionKind, Plan, PlanAction, Stash, stash_dir};
 use super::stage;
 use super::writer::WritableTree;
 use crate::error::Result;
@@ -62,14 +62,14 @@ impl<'a> Applier<'a> {
     }
 
     fn perform(&mut self, storage: &dyn Storage, action: &PlanAction) -> OrDoubt<()> {
-        let doubt = match action {
-            PlanAction::Place { stashed, .. } if self.unfilled.contains_key(stashed) => {
+        let doubt = match &action.kind {
+            ActionKind::Place(stashed) if self.unfilled.contains_key(stashed) => {
                 &self.unfilled[stashed]
             }
-            PlanAction::Link { to, .. } if self.failed_last.contains(to) => {
+            ActionKind::Link(to) if self.failed_last.contains(to) => {
                 self.failures.get(to).map_or(&Doubt::Changing, |it| &it.0)
             }
-            _ => return self.executor.perform(storage, action, action.path()),
+            _ => return self.executor.perform(storage, action, &action.path),
         };
         Err(doubt.clone().into())
     }
@@ -99,13 +99,13 @@ impl<'a> Applier<'a> {
         let mut at = 0;
         while let Some(action) = plan.actions.get(at) {
             (self.progress)(at, plan.actions.len());
-            let path = action.path();
+            let path = &action.path;
             at += 1;
             if blocked.is_some_and(|blocked| path.within(blocked))
                 || !self.may_try(path)
                 || *path == stash_dir()
             {
-                let puts = matches!(action, PlanAction::Create { .. } | PlanAction::Place { .. });
+                let puts = matches!(action.kind, ActionKind::Create(..) | ActionKind::Place(_));
                 blocked = blocked
                     .filter(|it| path.within(it))
                     .or(puts.then_some(path));
@@ -114,26 +114,23 @@ impl<'a> Applier<'a> {
             }
             let inside = plan.actions[at..]
                 .iter()
-                .take_while(|next| next.path().within(path));
-            let done = match (action, self.stage) {
-                (
-                    PlanAction::Create {
-                        wanted, replace, ..
-                    },
-                    Some(layout),
-                ) if wanted.meta.is_dir() && inside.clone().nth(WORTH_STAGING).is_some() => {
+                .take_while(|next| next.path.within(path));
+            let done = match (&action.kind, self.stage) {
+                (ActionKind::Create(wanted, _), Some(layout))
+                    if wanted.meta.is_dir() && inside.clone().nth(WORTH_STAGING).is_some() =>
+                {
                     let (first, inside) = (at, &plan.actions[at..at + inside.count()]);
                     at += inside.len();
                     let progress =
                         |done: usize| (self.progress)(at.min(first + done), plan.actions.len());
                     let staged = stage::build(storage, layout, path, inside, &progress)?;
-                    self.move_in(storage, (path, *replace), inside, staged)
+                    self.move_in(storage, action, inside, staged)
                 }
                 _ => self.perform(storage, action),
             };
             let is_harmless = matches!(
-                action,
-                PlanAction::Remove { .. } | PlanAction::Settle { .. }
+                action.kind,
+                ActionKind::Remove { .. } | ActionKind::Settle(..)
             );
             if !self.note(path, done)? && !is_harmless {
                 blocked = Some(path);
@@ -150,9 +147,7 @@ impl<'a> Applier<'a> {
     fn fill_stash(&mut self, storage: &dyn Storage, plan: &Plan) -> Result<()> {
         self.unfilled.clear();
         if !plan.stash.is_empty() {
-            _ = self
-                .executor
-                .make(&stash_dir(), NewNode::Dir { perm: 0o700 });
+            _ = self.executor.make(&stash_dir(), NewNode::PRIVATE_DIR);
         }
         // Copies read files that links and moves touch, and a move must come before that of its directory.
         let mut order: Vec<(usize, &Stash)> = plan.stash.iter().enumerate().collect();
@@ -200,14 +195,14 @@ impl<'a> Applier<'a> {
     fn move_in(
         &mut self,
         storage: &dyn Storage,
-        (top, replace): (&RelPath, bool),
+        top: &PlanAction,
         inside: &[PlanAction],
         staged: Option<stage::StagedDir<'_>>,
     ) -> OrDoubt<()> {
-        if replace {
-            self.executor.remove(top, false)?;
+        if top.replace {
+            self.executor.remove(&top.path, false)?;
         }
-        self.executor.make(top, NewNode::Dir { perm: 0o700 })?;
+        self.executor.make(&top.path, NewNode::PRIVATE_DIR)?;
         let later = match staged.filter(|staged| !staged.place.exists()) {
             Some(staged) => {
                 self.built.extend(staged.built);
@@ -220,7 +215,7 @@ impl<'a> Applier<'a> {
         };
         for action in later {
             let done = self.perform(storage, action);
-            self.note(action.path(), done)?;
+            self.note(&action.path, done)?;
         }
         Ok(())
     }
@@ -242,7 +237,7 @@ impl<'a> Applier<'a> {
         }
         modes.sort();
         self.failures
-            .retain(|path, _| plan.actions.iter().any(|action| action.path() == path));
+            .retain(|path, _| plan.actions.iter().any(|action| action.path == *path));
         for (path, perm) in modes.into_iter().rev() {
             let set = self.executor.writer.alter(&path, Alter::Chmod { perm });
             self.note(&path, set.map(drop).map_err(failed))?;
@@ -255,11 +250,9 @@ impl<'a> Applier<'a> {
     /// What failed, and what `plan`, the last one, would still have to do.
     pub fn unfinished(&self, plan: &Plan) -> BTreeMap<RelPath, Doubt> {
         let mut left: BTreeMap<RelPath, Doubt> = self.failures().collect();
-        for path in plan.actions.iter().map(PlanAction::path) {
-            if !path
-                .ancestors()
-                .any(|above| self.failures.contains_key(&above))
-            {
+        let has_failed = |path: RelPath| self.failures.contains_key(&path);
+        for PlanAction { path, .. } in &plan.actions {
+            if !path.ancestors().any(has_failed) {
                 left.entry(path.clone()).or_insert(Doubt::Changing);
             }
         }

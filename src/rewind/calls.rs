@@ -21,11 +21,8 @@ impl ToolCalls {
             match &entry.event {
                 Event::Outside(saved) => {
                     let sight = (entry.seq, saved.step, saved.meta.map(|meta| meta.ctime));
-                    calls
-                        .saved
-                        .entry(saved.path.clone())
-                        .or_default()
-                        .push(sight);
+                    let sights = calls.saved.entry(saved.path.clone()).or_default();
+                    sights.push(sight);
                 }
                 Event::CallEnded { step } => _ = calls.ended.insert(*step, entry.time),
                 _ => {}

@@ -63,23 +63,20 @@ fn gained(then: &str, now: &str) -> Vec<Commit> {
 
 /// The commits that a change to a reflog records.
 pub fn commits_of(history: &History, change: &PathChange) -> Result<Vec<Commit>> {
-    let read = |node: &Option<Node>| {
-        let bytes = node
-            .as_ref()
-            .map_or(Ok(None), |node| history.file_at(&node.path, node.at));
-        bytes.map(text)
+    let read = |node: &Option<Node>| match node {
+        Some(node) => history.file_at(&node.path, node.at).map(text),
+        None => Ok(String::new()),
     };
     Ok(gained(&read(&change.before)?, &read(&change.after)?))
 }
 
 /// What a file that the plan changes will hold.
 fn wanted_text(history: &History, goal: &Goal, path: &RelPath) -> Result<String> {
-    let covering = (goal.targets.iter())
-        .filter(|target| target.path == *path || (target.deep && path.within(&target.path)));
+    let covering = goal.targets.iter().filter(|target| target.covers(path));
     let Some(target) = covering.max_by_key(|target| target.path.as_bytes().len()) else {
         return Ok(String::new());
     };
-    let source = history.earlier.as_deref().unwrap_or(history);
+    let source = history.source();
     Ok(text(match (&target.want, target.want.origin()) {
         (Want::Edited { bytes, .. }, _) => Some(bytes.clone()),
         (_, Some((from, at))) => {
@@ -97,20 +94,15 @@ pub fn lost_commits(history: &History, goal: &Goal, plan: &Plan) -> Result<Vec<C
         if matches!(verb, Verb::Modify | Verb::Remove) && !now.is_empty() {
             let commits = gained(&wanted_text(history, goal, path)?, &now).into_iter();
             // A submodule's git directory lies inside its parent's.
-            let is_git =
-                |dir: &RelPath| matches!(history.live_meta(&dir.join("objects")), Ok(Some(_)));
-            let git = path.ancestors().skip(1).find(is_git).unwrap_or_default();
-            by_git
-                .entry(git)
-                .or_default()
-                .extend(commits.filter(|it| seen.insert(it.id.clone())));
+            let is_git = |dir: &RelPath| history.is_live(&dir.join("objects"));
+            let git = path.above().find(is_git).unwrap_or_default();
+            let commits = commits.filter(|it| seen.insert(it.id.clone()));
+            by_git.entry(git).or_default().extend(commits);
         }
     }
     let mut lost = Vec::new();
-    for (git, mut commits) in by_git
-        .into_iter()
-        .filter(|(_, commits)| !commits.is_empty())
-    {
+    by_git.retain(|_, commits| !commits.is_empty());
+    for (git, mut commits) in by_git {
         if let Some(unreached) = unreached(history, goal, plan, &git, &commits)? {
             let is_removed = |id: &str| {
                 let (fan, rest) = id.split_at_checked(2).unwrap_or_default();
@@ -134,18 +126,15 @@ fn unreached(
     let Some(dir) = history.repositories().place_of(git) else {
         return Ok(None);
     };
-    let Some(refs) = ask_git(
-        &dir,
-        &["for-each-ref", "--format=%(objectname) %(refname)"],
-        "",
-    ) else {
+    let list_refs = ["for-each-ref", "--format=%(objectname) %(refname)"];
+    let Some(refs) = ask_git(&dir, &list_refs, "") else {
         return Ok(None);
     };
     let packed = git.join("packed-refs");
     let is_planned = |path: &RelPath| plan.summary.contains_key(path);
     let stays = |name: &str| {
         let loose = git.join(name);
-        let is_loose = matches!(history.live_meta(&loose), Ok(Some(_)));
+        let is_loose = history.is_live(&loose);
         !is_planned(if is_loose { &loose } else { &packed }) && !is_planned(&loose)
     };
     let staying = refs
@@ -153,16 +142,11 @@ fn unreached(
         .filter_map(|line| line.split_once(' '))
         .filter(|(_, name)| stays(name));
     let mut tips: Vec<String> = staying.map(|(id, _)| id.into()).collect();
-    for path in plan
-        .summary
-        .keys()
-        .filter(|path| path.within(&git.join("refs")) || **path == packed)
-    {
-        tips.extend(
-            wanted_text(history, goal, path)?
-                .split_whitespace()
-                .map(Into::into),
-        );
+    for path in plan.summary.keys() {
+        if path.within(&git.join("refs")) || *path == packed {
+            let wanted = wanted_text(history, goal, path)?;
+            tips.extend(wanted.split_whitespace().map(Into::into));
+        }
     }
     let ids = commits
         .iter()
@@ -178,16 +162,10 @@ fn unreached(
 
 fn ask_git(dir: &Path, args: &[&str], input: &str) -> Option<String> {
     let mut git = Command::new("git");
-    git.args(args)
-        .current_dir(dir)
-        .env_remove("GIT_DIR")
-        .env("GIT_NO_LAZY_FETCH", "1");
-    let mut git = (git
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::null()))
-    .spawn()
-    .ok()?;
+    git.args(args).current_dir(dir).env_remove("GIT_DIR");
+    git.env("GIT_NO_LAZY_FETCH", "1").stderr(Stdio::null());
+    git.stdin(Stdio::piped()).stdout(Stdio::piped());
+    let mut git = git.spawn().ok()?;
     // Git reads all of its input before it writes anything.
     let written = std::io::Write::write_all(&mut git.stdin.take()?, input.as_bytes());
     let output = git.wait_with_output().ok()?;

@@ -6,12 +6,12 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 
-use super::plan::{LABEL, Mtime, PlanAction, STASH, Wanted, stash_dir};
+use super::plan::{ActionKind, LABEL, Mtime, PlanAction, RangePatch, STASH, Wanted, stash_dir};
 use super::writer::WritableTree;
 use crate::error::{Context, Error, Result, describe};
 use crate::recorder::{Edit, OUTDATED};
 use crate::sys::{self, Alter, Ino, Kind, Meta, NewNode, RelPath, SetTime};
-use crate::tree::{Contents, Doubt, DoubtOrError, Extras, OrDoubt, Recipe, Storage};
+use crate::tree::{Contents, Doubt, DoubtOrError, Extras, OrDoubt, Recipe, Storage, failure};
 
 /// A file up to this size is read into memory once, instead of being checked and then read again.
 pub const IN_MEMORY: u64 = 8 << 20;
@@ -62,12 +62,10 @@ impl<'a> Executor<'a> {
             let Ok(Some(meta)) = self.writer.meta(&step) else {
                 break;
             };
-            let needed = if !meta.is_dir() {
-                bits
-            } else if up <= 1 {
-                0o500 | bits
-            } else {
-                0o500
+            let needed = match meta.kind() {
+                Kind::Dir if up <= 1 => 0o500 | bits,
+                Kind::Dir => 0o500,
+                _ => bits,
             };
             let perm = meta.perm() | needed;
             if perm != meta.perm()
@@ -106,8 +104,11 @@ impl<'a> Executor<'a> {
     }
 
     fn alter(&mut self, path: &RelPath, change: Alter<'_>) -> OrDoubt<u64> {
+        self.try_alter(path, change).map_err(failed)
+    }
+
+    fn try_alter(&mut self, path: &RelPath, change: Alter<'_>) -> io::Result<u64> {
         self.with_owner_access(&[path], |writer| writer.alter(path, change))
-            .map_err(failed)
     }
 
     pub fn remove(&mut self, path: &RelPath, is_dir: bool) -> OrDoubt<()> {
@@ -135,43 +136,30 @@ impl<'a> Executor<'a> {
         action: &PlanAction,
         path: &RelPath,
     ) -> OrDoubt<()> {
-        match action {
-            PlanAction::Remove { is_dir, .. } => self.remove(path, *is_dir),
-            PlanAction::Create {
-                wanted,
-                bytes,
-                replace,
-                ..
-            } => self.create(storage, path, wanted, bytes, *replace),
-            PlanAction::Place {
-                stashed, replace, ..
-            } => {
-                if *replace {
-                    self.remove(path, false)?;
-                }
+        let make_way = |executor: &mut Self| match action.replace {
+            true => executor.remove(path, false),
+            false => Ok(()),
+        };
+        match &action.kind {
+            ActionKind::Remove { is_dir } => self.remove(path, *is_dir),
+            ActionKind::Create(wanted, bytes) => {
+                self.create(storage, path, wanted, bytes, action.replace)
+            }
+            ActionKind::Place(stashed) => {
+                make_way(self)?;
                 self.rename(&self.stashed(*stashed), path)
             }
-            PlanAction::Link { to, replace, .. } => {
-                self.writer
-                    .meta(to)
-                    .map_err(failed)?
-                    .ok_or(Doubt::Changing)?;
-                if *replace {
-                    self.remove(path, false)?;
-                }
+            ActionKind::Link(to) => {
+                let source = self.writer.meta(to).map_err(failed)?;
+                source.ok_or(Doubt::Changing)?;
+                make_way(self)?;
                 self.link(to, path)
             }
-            PlanAction::Patch {
-                wanted,
-                bytes,
-                ranges,
-                size_now,
-                ..
-            } => self.patch(storage, path, wanted, bytes, ranges, *size_now),
-            PlanAction::Settle { wanted, now, .. } => {
+            ActionKind::Patch(wanted, patch) => self.patch(storage, path, wanted, patch),
+            ActionKind::Settle(wanted, now) => {
                 self.settle(path, wanted, now.as_deref().unwrap_or(&just_made(0)))
             }
-            PlanAction::Delegate { request, .. } => {
+            ActionKind::Delegate(request) => {
                 self.writer.delegate(request)?;
                 self.delegated.push(request.path.clone());
                 Ok(())
@@ -208,7 +196,7 @@ impl<'a> Executor<'a> {
                     perm: meta.perm() & 0o777 | 0o700,
                 }
             }
-            Kind::Dir => NewNode::Dir { perm: 0o700 },
+            Kind::Dir => NewNode::PRIVATE_DIR,
             Kind::Symlink => NewNode::Symlink {
                 target: OsStr::from_bytes(wanted.extras.link.as_deref().unwrap_or_default()),
             },
@@ -240,44 +228,31 @@ impl<'a> Executor<'a> {
         storage: &dyn Storage,
         path: &RelPath,
         wanted: &Wanted,
-        bytes: &Recipe,
-        ranges: &[Range<u64>],
-        size_now: u64,
+        patch: &RangePatch,
     ) -> OrDoubt<()> {
+        let (bytes, ranges) = (&patch.bytes, &patch.ranges);
         let (loaded, size) = (load(storage, bytes, ranges, true)?, wanted.meta.size);
         let mut edits = Vec::new();
-        for range in ranges.iter().filter(|range| range.start < size_now) {
+        for range in ranges.iter().filter(|range| range.start < patch.size_now) {
             let mut at = range.start;
             let data = Contents::new(storage, bytes).data(range.clone())?;
-            for data in data
-                .into_iter()
-                .chain(std::iter::once(range.end..range.end))
-            {
+            for data in data.into_iter().chain(Some(range.end..range.end)) {
                 edits.extend((at < data.start).then_some(Edit::Hole(at..data.start)));
                 at = data.end;
             }
         }
         let is_loaded = loaded.is_some();
-        edits.extend(
-            loaded
-                .into_iter()
-                .flatten()
-                .map(|(offset, bytes)| Edit::Write { offset, bytes }),
-        );
-        let is_staged = self
-            .writer
-            .stage(path, is_loaded.then_some(&edits))
-            .map_err(failed)?
-            && is_loaded;
-        match self.with_owner_access(&[path], |writer| {
-            writer.alter(path, Alter::Truncate { size })
-        }) {
+        for (offset, bytes) in loaded.unwrap_or_default() {
+            edits.push(Edit::Write { offset, bytes });
+        }
+        let staged = self.writer.stage(path, is_loaded.then_some(&edits));
+        let is_staged = staged.map_err(failed)? && is_loaded;
+        match self.try_alter(path, Alter::Truncate { size }) {
             // A program that is running, or another user's file, cannot be changed but can be replaced.
             Err(err) if matches!(err.raw_os_error(), Some(sys::ETXTBSY | sys::EACCES)) => {
                 let draft = path.parent().join(format!("{STASH}-{}", self.batch));
-                return self
-                    .create(storage, &draft, wanted, bytes, false)
-                    .and_then(|()| self.rename(&draft, path));
+                self.create(storage, &draft, wanted, bytes, false)?;
+                return self.rename(&draft, path);
             }
             resized => resized.map_err(failed)?,
         };
@@ -286,10 +261,8 @@ impl<'a> Executor<'a> {
             return Ok(());
         }
         for edit in edits {
-            edit.apply(size, |change| {
-                self.with_owner_access(&[path], |writer| writer.alter(path, change))
-            })
-            .map_err(failed)?;
+            edit.apply(size, |change| self.try_alter(path, change))
+                .map_err(failed)?;
         }
         if is_loaded {
             Ok(())
@@ -310,10 +283,8 @@ impl<'a> Executor<'a> {
         let mut end = 0;
         let mut put = |offset: u64, data: &[u8]| {
             end = offset + data.len() as u64;
-            crate::recorder::write_all(offset, data, |change| {
-                self.with_owner_access(&[path], |writer| writer.alter(path, change))
-            })
-            .map_err(failed)
+            crate::recorder::write_all(offset, data, |change| self.try_alter(path, change))
+                .map_err(failed)
         };
         if let Some(loaded) = loaded {
             loaded
@@ -344,17 +315,11 @@ impl<'a> Executor<'a> {
             gid: Some(meta.gid),
         }));
         let extra = had.xattrs.keys().filter(|name| !xattrs.contains_key(*name));
-        changes.extend(extra.map(|name| Alter::RemoveXattr {
-            name: OsStr::from_bytes(name),
-        }));
+        changes.extend(extra.map(|name| Alter::remove_xattr(name)));
         let stale = xattrs
             .iter()
             .filter(|(name, value)| chowns || had.xattrs.get(*name) != Some(value));
-        changes.extend(stale.map(|(name, value)| Alter::SetXattr {
-            name: OsStr::from_bytes(name),
-            value,
-            flags: 0,
-        }));
+        changes.extend(stale.map(Alter::set_xattr));
         if meta.kind() != Kind::Symlink
             && (meta.mode != have.mode
                 || !changes.is_empty() && (meta.mode & 0o6000 != 0 || !xattrs.is_empty()))
@@ -376,19 +341,17 @@ impl<'a> Executor<'a> {
         for change in changes {
             let done = self.alter(path, change).map(drop);
             let is_label = matches!(change, Alter::SetXattr { name, .. } | Alter::RemoveXattr { name } if name == LABEL);
-            if is_label && matches!(done, Err(DoubtOrError::Doubt(Doubt::Failed(_)))) {
-                self.cannot_label = true;
-            } else {
-                first_failure = first_failure.and(done.map_err(|err| match (change, err) {
-                    (Alter::Chown { .. }, DoubtOrError::Doubt(Doubt::Failed(why))) => {
-                        let (uid, gid) = (meta.uid, meta.gid);
-                        Doubt::Failed(format!(
-                            "it is back, but not with the owner and group {uid}:{gid}: {why}"
-                        ))
-                        .into()
-                    }
-                    (_, err) => err,
-                }));
+            match done {
+                Err(DoubtOrError::Doubt(Doubt::Failed(_))) if is_label => self.cannot_label = true,
+                Err(DoubtOrError::Doubt(Doubt::Failed(why)))
+                    if matches!(change, Alter::Chown { .. }) =>
+                {
+                    let (uid, gid) = (meta.uid, meta.gid);
+                    let why =
+                        format!("it is back, but not with the owner and group {uid}:{gid}: {why}");
+                    first_failure = first_failure.and(failure(why));
+                }
+                done => first_failure = first_failure.and(done),
             }
         }
         first_failure

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::apply::Applier;
 use super::goal::{Goal, Times};
-use super::plan::{PlanAction, RestoreOutcome};
+use super::plan::{ActionKind, RestoreOutcome};
 use super::planner::Round;
 use super::recorded::plan;
 use super::writer::Direct;
@@ -13,7 +13,7 @@ use crate::error::{Context, Result};
 use crate::history::History;
 use crate::store::{Instant, Op, Seq, StepKind};
 use crate::sys::{Meta, RelPath, RootDir, escape};
-use crate::tree::{Doubt, LiveFiles, OrDoubt, Recipe, Split, Tree};
+use crate::tree::{Doubt, LiveFiles, OrDoubt, Recipe, Split, Stay, Tree};
 
 #[derive(Debug, Default)]
 pub struct Exported {
@@ -47,22 +47,18 @@ pub fn export(
     let mut left: BTreeMap<RelPath, Doubt> = applier.failures().collect();
     let (mut exported, copy) = (Exported::default(), LiveFiles::new(&tree));
     for action in &plan.actions {
-        let (path, source) = match action {
-            PlanAction::Create {
-                path,
-                wanted,
-                bytes,
-                ..
-            } => {
+        let path = &action.path;
+        let source = match &action.kind {
+            ActionKind::Create(wanted, bytes) => {
                 if wanted.meta.is_file() && !left.contains_key(path) {
                     let doubt = read_back(history, bytes, &copy, path).split()?.err();
                     left.extend(doubt.map(|doubt| (path.clone(), doubt)));
                     (exported.files, exported.bytes) =
                         (exported.files + 1, exported.bytes + bytes.size);
                 }
-                (path, Some(wanted.meta))
+                Some(wanted.meta)
             }
-            PlanAction::Link { path, to, .. } => (path, exported.sources.get(to).copied()),
+            ActionKind::Link(to) => exported.sources.get(to).copied(),
             _ => continue,
         };
         exported
@@ -96,17 +92,12 @@ impl Exported {
                 wrong.push(inside);
             }
         }
-        let dirs = self
-            .sources
-            .iter()
-            .filter(|(_, meta)| meta.is_dir())
-            .map(|(dir, _)| dir.clone());
+        let dirs = self.sources.iter().filter(|(_, meta)| meta.is_dir());
+        let dirs = dirs.map(|(dir, _)| dir.clone());
         for dir in dirs.chain([RelPath::root()]).filter(|_| has_dir_moves) {
             let stays = history.trail(&top.join(dir.as_path()), at.seq)?.stays;
-            if stays
-                .iter()
-                .any(|stay| stay.before > seen && stay.before != Seq::END)
-            {
+            let has_left = |stay: &Stay| stay.before > seen && stay.before != Seq::END;
+            if stays.iter().any(has_left) {
                 wrong.push(dir);
             }
         }
@@ -133,13 +124,10 @@ impl Exported {
 /// The names that have come or gone since `seen` and the directories with new attributes. Also whether a directory has moved.
 fn changed_names(history: &History, seen: Seq) -> Result<(Vec<RelPath>, bool)> {
     let (mut paths, mut new_dirs, mut has_dir_moves) = (BTreeSet::new(), HashSet::new(), false);
-    history.index.scan(seen, Seq::END, |entry| {
-        let Some(change) = entry
-            .change()
-            .filter(|change| change.op.changes_name() || change.meta.is_dir())
-        else {
-            return Ok(());
-        };
+    history.index.scan_changes(seen, |_, change| {
+        if !change.op.changes_name() && !change.meta.is_dir() {
+            return;
+        }
         // A new tree, such as the export itself in a covered home, is checked at its top alone.
         if !new_dirs.contains(&change.path.parent()) {
             paths.insert(change.path.clone());
@@ -149,16 +137,14 @@ fn changed_names(history: &History, seen: Seq) -> Result<(Vec<RelPath>, bool)> {
             Op::MovedOut { .. } => has_dir_moves |= change.meta.is_dir(),
             _ => {}
         }
-        Ok(())
     })?;
     Ok((paths.into_iter().collect(), has_dir_moves))
 }
 
 /// Saved bytes are checked against their recorded hashes as they are read.
 fn read_back(history: &History, recipe: &Recipe, copy: &LiveFiles, path: &RelPath) -> OrDoubt<()> {
-    if let Some(file) = copy
-        .node(path)?
-        .filter(|file| file.meta.size == recipe.size)
+    if let Some(file) = copy.node(path)?
+        && file.meta.size == recipe.size
         && (history.contents(recipe)).is_start_of(&mut copy.contents(&copy.recipe(&file)?))?
     {
         return Ok(());

@@ -20,7 +20,7 @@ use crate::recorder::{Capture, write_all};
 use crate::store::{Change, Entry, Op, Owner, Seq};
 use crate::sys::xattr::{self, Xattrs};
 use crate::sys::{self, Access, Alter, Dir, Ino, Kind, Meta, NewNode, RelPath, SetTime};
-use crate::tree::{Doubt, DoubtOrError, Node, OrDoubt, Tree};
+use crate::tree::{Doubt, DoubtOrError, Node, OrDoubt};
 
 const WRITE: u32 = sys::W_OK as u32;
 
@@ -79,7 +79,7 @@ impl<'a> Restorer<'a> {
         let want = self.history.node(from, *at)?;
         let dir = self.directory_of(path, from)?;
         let is_foreign = |meta: &Meta| meta.uid != self.owner.uid;
-        let mut above = from.ancestors().skip(1);
+        let mut above = from.above();
         let is_in_foreign = above.any(
             |dir| matches!(self.history.node(&dir, *at), Ok(Some(dir)) if is_foreign(&dir.meta)),
         );
@@ -117,9 +117,8 @@ impl<'a> Restorer<'a> {
 
     fn xattrs(&self, ino: Ino) -> OrDoubt<Xattrs> {
         let at = self.capture.at;
-        let opened = at
-            .inodes
-            .open(&at.recorder.locks.lock(ino), ino, Access::Path);
+        let locks = &at.recorder.locks;
+        let opened = at.inodes.open(&locks.lock(ino), ino, Access::Path);
         xattr::all(opened.map_err(failed)?.file.as_fd()).map_err(failed)
     }
 
@@ -132,7 +131,7 @@ impl<'a> Restorer<'a> {
     /// Those that are missing are made.
     fn directory_of(&self, path: &RelPath, from: &RelPath) -> OrDoubt<Pinned<'a>> {
         let mut wanted = Vec::new();
-        for dir in from.ancestors().skip(1) {
+        for dir in from.above() {
             let node = self.history.node(&dir, self.request.at)?;
             let known = node.filter(|node| node.meta.is_dir() && !node.is_implied);
             wanted.push(known.ok_or(Doubt::Unseen)?);
@@ -153,7 +152,7 @@ impl<'a> Restorer<'a> {
                 }
                 (Some(live), Some(want)) if self.is_its_directory(want, &live)? => live,
                 (None, Some(want)) => {
-                    let made = self.make(&dir, name, want, NewNode::Dir { perm: 0o700 })?;
+                    let made = self.make(&dir, name, want, NewNode::PRIVATE_DIR)?;
                     self.settle(&made, want).map(|()| made)?
                 }
                 _ => return Err(refused("its directory is no longer the same")),
@@ -169,11 +168,8 @@ impl<'a> Restorer<'a> {
             change.op == Op::Born && change.path == live.path && change.meta.same_inode(new)
         };
         let since = (want.at.seq, Seq::END);
-        let is_it = old.same_inode(new)
-            || self
-                .history
-                .index
-                .has_change(new.ino, since, is_made_there)?;
+        let index = &self.history.index;
+        let is_it = old.same_inode(new) || index.has_change(new.ino, since, is_made_there)?;
         let acl = self.xattrs(new.ino)?.remove(ACL);
         Ok(is_it
             && (old.mode, old.uid, old.gid) == (new.mode, new.uid, new.gid)
@@ -181,12 +177,8 @@ impl<'a> Restorer<'a> {
     }
 
     fn is_as_wanted(&self, want: &Node, live: &Pinned<'_>) -> OrDoubt<bool> {
-        let then = self.history.at(want.at);
         let live = Node::live(live.path.clone(), live.meta);
-        Ok(want.permissions() == live.permissions()
-            && then
-                .mismatch(want, (self.history.files(), &live))?
-                .is_none())
+        Ok(want.permissions() == live.permissions() && self.history.equals_live(want, &live)?)
     }
 
     /// Makes `name` in `dir` what is wanted.
@@ -203,11 +195,8 @@ impl<'a> Restorer<'a> {
     }
 
     fn remove(&self, dir: &Pinned<'_>, live: Pinned<'_>) -> OrDoubt<()> {
-        let (path, meta) = (live.path.clone(), live.meta);
-        if let Some(doubt) = self
-            .history
-            .appeared_unseen(&Node::live(path, meta), self.request.at)?
-        {
+        let (node, meta) = (Node::live(live.path.clone(), live.meta), live.meta);
+        if let Some(doubt) = self.history.appeared_unseen(&node, self.request.at)? {
             return Err(doubt.into());
         }
         if meta.is_dir() {
@@ -247,10 +236,7 @@ impl<'a> Restorer<'a> {
             }
             live => {
                 live.map_or(Ok(()), |live| self.remove(parent, live))?;
-                (
-                    self.make(parent, name, want, NewNode::Dir { perm: 0o700 })?,
-                    true,
-                )
+                (self.make(parent, name, want, NewNode::PRIVATE_DIR)?, true)
             }
         };
         let mut done = Ok(());
@@ -261,11 +247,8 @@ impl<'a> Restorer<'a> {
                 let inner = self.history.child(want, &name);
                 done = done.and(inner.and_then(|inner| self.entry(&dir, &name, inner)));
             }
-            done = done.and(
-                self.history
-                    .directory_doubt(want)?
-                    .map_or(Ok(()), |doubt| Err(doubt.into())),
-            );
+            let doubt = self.history.directory_doubt(want)?;
+            done = done.and(doubt.map_or(Ok(()), |doubt| Err(doubt.into())));
         }
         if is_new {
             done.and(self.settle(&dir, want))
@@ -311,11 +294,9 @@ impl<'a> Restorer<'a> {
             Some(live) if is_right => live,
             live => self.replace((dir, name), want, live, twin)?,
         };
-        self.twins.extend(
-            want.meta
-                .has_other_names()
-                .then_some((want.meta.ino, inode)),
-        );
+        if want.meta.has_other_names() {
+            self.twins.insert(want.meta.ino, inode);
+        }
         Ok(())
     }
 
@@ -395,20 +376,12 @@ impl<'a> Restorer<'a> {
         let (meta, xattrs) = (&want.meta, self.history.extras_of(want)?.xattrs);
         let inherited = self.xattrs(inode.meta.ino)?;
         let inherited = inherited.keys().filter(|name| *name != LABEL.as_bytes());
-        let mut changes: Vec<_> = inherited
-            .map(|name| Alter::RemoveXattr {
-                name: OsStr::from_bytes(name),
-            })
-            .collect();
+        let mut changes = Vec::from_iter(inherited.map(|name| Alter::remove_xattr(name)));
         changes.push(Alter::Chown {
             uid: Some(meta.uid),
             gid: Some(meta.gid),
         });
-        changes.extend(xattrs.iter().map(|(name, value)| Alter::SetXattr {
-            name: OsStr::from_bytes(name),
-            value,
-            flags: 0,
-        }));
+        changes.extend(xattrs.iter().map(Alter::set_xattr));
         changes
             .extend((meta.kind() != Kind::Symlink).then_some(Alter::Chmod { perm: meta.perm() }));
         changes.extend((!self.request.is_fresh).then_some(Alter::Times {

@@ -78,17 +78,23 @@ impl Want {
 }
 
 /// How the mtimes of restored files are chosen.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Times {
     /// As `Fresh`, but everything is restored, so git's own files get their old time.
     Complete,
     /// So that no build keeps a stale output.
+    #[default]
     Fresh,
     /// Everything gets its old time.
     Preserve,
 }
 
 impl Target {
+    /// Whether it says what is to be at `path`.
+    pub fn covers(&self, path: &RelPath) -> bool {
+        self.path == *path || (self.deep && path.within(&self.path))
+    }
+
     /// `path`, with all below it, as `from` was at `at`.
     pub fn deep(path: RelPath, from: RelPath, at: Instant) -> Self {
         let (want, deep) = (Want::As { from, at }, true);

@@ -55,11 +55,9 @@ impl FileVersion<'_> {
     }
 
     pub fn edited(&self, bytes: Vec<u8>, perm: u32) -> Self {
-        Self {
-            tree: self.tree.clone(),
-            node: self.node.clone(),
-            edit: Some((bytes, perm)),
-        }
+        let (tree, node) = (self.tree.clone(), self.node.clone());
+        let edit = Some((bytes, perm));
+        Self { tree, node, edit }
     }
 
     fn mismatch(&self, other: &Self) -> OrDoubt<Option<Mismatch>> {
@@ -110,11 +108,7 @@ pub fn merge<'a>(
             conflict: None,
         });
     }
-    if if only_attributes {
-        ours.is_none()
-    } else {
-        same_contents(ours, theirs)?
-    } {
+    if (only_attributes && ours.is_none()) || (!only_attributes && same_contents(ours, theirs)?) {
         return Ok(Merged::default());
     }
     let reason = match (base, ours, theirs) {
@@ -167,14 +161,11 @@ pub fn merge_lines(
         b"\n"
     };
     for region in merged.regions() {
-        let our_lines = region
-            .ours_range()
-            .filter_map(|at| merged.ours_line(at))
-            .flatten();
+        let our_lines = region.ours_range().filter_map(|at| merged.ours_line(at));
         let their_lines = region
             .theirs_range()
-            .filter_map(|at| merged.theirs_line(at))
-            .flatten();
+            .filter_map(|at| merged.theirs_line(at));
+        let (our_lines, their_lines) = (our_lines.flatten(), their_lines.flatten());
         conflicts.extend(region.is_conflict().then(|| region.ours_range().start + 1));
         match (region.resolution(), on_conflict) {
             (MergeResolution::Theirs, _) | (MergeResolution::Conflict, OnConflict::Theirs) => {

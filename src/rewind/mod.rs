@@ -35,7 +35,7 @@ pub use newer::Newer;
 pub use plan::{ForeignRestore, Plan, RestoreOutcome, Verb};
 pub use planner::Round;
 pub use recorded::plan;
-pub use restore::{Attempt, RestoreContext, carry_out};
+pub use restore::{Attempt, carry_out};
 pub use spare::Doubts;
 pub use versions::Versions;
 pub use writer::{Direct, WritableTree};

@@ -68,15 +68,12 @@ struct Authors {
 
 impl Authors {
     fn is_rewind(&mut self, history: &History, step: StepId) -> Result<bool> {
-        Ok(match self.is_rewind.entry(step) {
-            Entry::Occupied(known) => *known.get(),
-            Entry::Vacant(new) => *new.insert(
-                history
-                    .index
-                    .step(step)?
-                    .is_some_and(|span| span.step.kind == StepKind::Rewind),
-            ),
-        })
+        if let Some(&known) = self.is_rewind.get(&step) {
+            return Ok(known);
+        }
+        let is_rewind =
+            matches!(history.index.step(step)?, Some(it) if it.step.kind == StepKind::Rewind);
+        Ok(*self.is_rewind.entry(step).or_insert(is_rewind))
     }
 
     fn is_work(&mut self, history: &History, change: &Change) -> Result<bool> {
@@ -122,12 +119,10 @@ impl Newer {
             if is_work || !(is_rewind || outstanding.covers(&change.path)) {
                 newer.spared.add(change);
             }
-            if is_work {
-                &mut newer.work
-            } else {
-                &mut newer.excused
+            match is_work {
+                true => newer.work.add(change),
+                false => newer.excused.add(change),
             }
-            .add(change);
             Ok(())
         })?;
         Ok(newer)
@@ -143,16 +138,15 @@ impl Newer {
 
     /// The paths at which `planned` replaces more than noise that is not among the `shown` versions.
     pub fn unshown(&self, planned: &Versions, shown: &Versions) -> Vec<RelPath> {
-        let is_excused = |(path, live): &(&RelPath, &[Node])| {
-            self.excused.has_path(path)
-                || live
-                    .iter()
-                    .any(|it| self.excused.files.contains(&it.meta.ino))
+        let is_excused = |path, live: &[Node]| {
+            let files = &self.excused.files;
+            self.excused.has_path(path) || live.iter().any(|it| files.contains(&it.meta.ino))
         };
-        let unshown = planned
+        planned
             .beyond(shown)
-            .filter(|it| self.work.has_path(it.0) || !is_excused(it));
-        unshown.map(|(path, _)| path.clone()).collect()
+            .filter(|&(path, live)| self.work.has_path(path) || !is_excused(path, live))
+            .map(|(path, _)| path.clone())
+            .collect()
     }
 
     pub fn has_path(&self, path: &RelPath) -> bool {
@@ -184,11 +178,10 @@ impl Outstanding {
 
     /// Call after `plan` has been applied.
     pub fn settle(&mut self, plan: &Plan, failed: &HashSet<RelPath>) {
-        for path in plan
-            .paths()
-            .filter(|path| !path.ancestors().any(|above| failed.contains(&above)))
-        {
-            self.0.remove(path);
+        for path in plan.paths() {
+            if !path.ancestors().any(|above| failed.contains(&above)) {
+                self.0.remove(path);
+            }
         }
     }
 

@@ -10,7 +10,7 @@ use super::apply::Applier;
 use super::builds::is_named_as_output;
 use super::goal::{Goal, Times};
 use super::newer::Newer;
-use super::plan::{Mtime, Plan, PlanAction, RestoreOutcome};
+use super::plan::{ActionKind, Mtime, Plan, RestoreOutcome};
 use super::planner::{self, Round};
 use super::source::{RestoredFile, Sides, TimeRule, VersionSource};
 use super::writer::Direct;
@@ -18,7 +18,7 @@ use crate::error::{Context, Result};
 use crate::history::History;
 use crate::store::{Body, Entry, Event, Instant, Outside, StepKind};
 use crate::sys::{RelPath, RootDir, Timestamp};
-use crate::tree::{Doubt, Extras, Names, Node, OrDoubt, Recipe, Storage, Tree};
+use crate::tree::{Doubt, Extras, Names, Node, OrDoubt, Recipe, Storage, Tree, failure};
 
 /// Snapshots by path, relative to `/`, each with the time that it was taken.
 #[derive(Debug, Default)]
@@ -48,10 +48,6 @@ fn lacks(saved: &Outside, name: &OsStr) -> bool {
             .binary_search_by(|known| known[..].cmp(name.as_encoded_bytes()))
             .is_err()
     })
-}
-
-fn failure<T>(cause: &str) -> OrDoubt<T> {
-    Err(Doubt::Failed(cause.into()).into())
 }
 
 impl Snapshots {
@@ -124,7 +120,7 @@ impl Snapshots {
             have: history.files(),
             times: &tree,
             skips: &[],
-            overmounted: &[],
+            records: None,
         };
         let goal = Goal::rewind(&Vec::from_iter(self.0.keys().cloned()), Instant::default());
         let round = Round {
@@ -186,7 +182,7 @@ impl Tree for OutsideTree<'_> {
         };
         let now = || self.history.files().node(path);
         if !is_dir(saved) && self.holds_workspace(path) && now()?.is_some() {
-            return failure(&format!("/{path} holds a workspace or its store"));
+            return failure(format!("/{path} holds a workspace or its store"));
         }
         match saved.meta {
             Some(meta) if saved.lacks_bytes() => match now()? {
@@ -208,13 +204,11 @@ impl Tree for OutsideTree<'_> {
     }
 
     fn extras(&self, node: &Node) -> OrDoubt<Extras> {
-        let Some(Outside { xattrs, link, .. }) = self.snapshot_of(node) else {
+        let Some(saved) = self.snapshot_of(node) else {
             return self.history.files().extras(node);
         };
-        Ok(Extras {
-            xattrs: xattrs.clone(),
-            link: link.clone(),
-        })
+        let (xattrs, link) = (saved.xattrs.clone(), saved.link.clone());
+        Ok(Extras { xattrs, link })
     }
 
     fn recipe(&self, file: &Node) -> OrDoubt<Recipe> {
@@ -283,11 +277,11 @@ pub fn apply(history: &History, mut plan: Plan) -> Result<RestoreOutcome> {
     let mut applier = Applier::new(&mut writer, None, &|_, _| ())?;
     applier.apply(history, &plan)?;
     // Lifted modes go back, unless the plan has set another.
-    plan.owned
-        .extend(plan.actions.iter().filter_map(|action| match action {
-            PlanAction::Settle { now: Some(now), .. } => Some(now.0.ino),
-            _ => None,
-        }));
+    for action in &plan.actions {
+        if let ActionKind::Settle(_, Some(now)) = &action.kind {
+            plan.owned.insert(now.0.ino);
+        }
+    }
     applier.finish(&plan)?;
     Ok(RestoreOutcome {
         left: applier.failures().chain(plan.left).collect(),

@@ -93,64 +93,39 @@ pub enum Stash {
 
 /// Paths here are those of the tree as the earlier actions leave it.
 #[derive(Debug)]
-pub enum PlanAction {
-    Remove {
-        path: RelPath,
-        is_dir: bool,
-    },
-    /// With `replace`, something that is not a directory is in the way. It goes only once the bytes are known to be good.
-    Create {
-        path: RelPath,
-        wanted: Box<Wanted>,
-        bytes: Recipe,
-        replace: bool,
-    },
-    /// Brings in the stash's entry of this number.
-    Place {
-        path: RelPath,
-        stashed: usize,
-        replace: bool,
-    },
-    Link {
-        path: RelPath,
-        to: RelPath,
-        replace: bool,
-    },
-    /// Changes a file in place, so that those who have it open see it.
-    Patch {
-        path: RelPath,
-        wanted: Box<Wanted>,
-        bytes: Recipe,
-        ranges: Vec<Range<u64>>,
-        size_now: u64,
-    },
-    /// `now` is how the inode is, or `None` for a directory that the plan has made.
-    Settle {
-        path: RelPath,
-        wanted: Box<Wanted>,
-        now: Option<Box<(Meta, Extras)>>,
-    },
-    /// Has the daemon put back what is another user's, at or below `path`.
-    Delegate {
-        path: RelPath,
-        request: Box<ForeignRestore>,
-    },
-}
-
-impl PlanAction {
-    pub fn path(&self) -> &RelPath {
-        let (Self::Remove { path, .. }
-        | Self::Create { path, .. }
-        | Self::Place { path, .. }
-        | Self::Link { path, .. }
-        | Self::Patch { path, .. }
-        | Self::Delegate { path, .. }
-        | Self::Settle { path, .. }) = self;
-        path
-    }
+pub struct PlanAction {
+    pub path: RelPath,
+    pub kind: ActionKind,
+    /// Something that is not a directory is in the way. It goes only once the bytes are known to be good.
+    pub replace: bool,
 }
 
 #[derive(Debug)]
+pub enum ActionKind {
+    Remove {
+        is_dir: bool,
+    },
+    Create(Box<Wanted>, Recipe),
+    /// Brings in the stash's entry of this number.
+    Place(usize),
+    /// Makes one more name for the file at this path.
+    Link(RelPath),
+    Patch(Box<Wanted>, RangePatch),
+    /// With how the inode is now, or `None` for a directory that the plan has made.
+    Settle(Box<Wanted>, Option<Box<(Meta, Extras)>>),
+    /// Has the daemon put back what is another user's, at or below the path.
+    Delegate(Box<ForeignRestore>),
+}
+
+/// Changes a file in place, so that those who have it open see it.
+#[derive(Debug)]
+pub struct RangePatch {
+    pub bytes: Recipe,
+    pub ranges: Vec<Range<u64>>,
+    pub size_now: u64,
+}
+
+#[derive(Debug, Default)]
 pub struct Plan {
     pub stash: Vec<Stash>,
     pub actions: Vec<PlanAction>,
@@ -170,32 +145,37 @@ pub struct Plan {
     pub spared: Vec<RelPath>,
     /// Where the SELinux label differs, and cannot be set.
     pub unlabelled: Vec<RelPath>,
-    made: std::time::Instant,
+    made: Option<std::time::Instant>,
     pub times: Times,
 }
 
 impl Plan {
     pub fn new(times: Times) -> Self {
         Self {
-            stash: Vec::new(),
-            actions: Vec::new(),
-            finally: Vec::new(),
-            owned: HashSet::new(),
-            summary: BTreeMap::new(),
-            other_names: Vec::new(),
-            replaces: Versions::default(),
-            left: BTreeMap::new(),
-            skipped: Vec::new(),
-            spared: Vec::new(),
-            unlabelled: Vec::new(),
-            made: std::time::Instant::now(),
+            made: Some(std::time::Instant::now()),
             times,
+            ..Self::default()
         }
     }
 
-    pub(super) fn add(&mut self, verb: Verb, action: PlanAction) {
-        self.summary.insert(action.path().clone(), verb);
-        self.actions.push(action);
+    /// Adds an action, and leaves the summary as it is.
+    pub(super) fn push(&mut self, path: &RelPath, kind: ActionKind, replace: bool) {
+        let path = path.clone();
+        self.actions.push(PlanAction {
+            path,
+            kind,
+            replace,
+        });
+    }
+
+    pub(super) fn add(&mut self, verb: Verb, path: &RelPath, kind: ActionKind, replace: bool) {
+        self.summary.insert(path.clone(), verb);
+        self.push(path, kind, replace);
+    }
+
+    /// Puts `path` into the summary, unless it is there.
+    pub(super) fn list(&mut self, path: &RelPath, verb: Verb) {
+        self.summary.entry(path.clone()).or_insert(verb);
     }
 
     /// The paths that it changes, with those that things move away from.
@@ -209,7 +189,7 @@ impl Plan {
 
     /// Whether it was made just now. Its fresh times go stale.
     pub fn is_fresh(&self) -> bool {
-        self.made.elapsed().as_secs() < 1
+        self.made.is_some_and(|made| made.elapsed().as_secs() < 1)
     }
 
     /// Gives out the fresh times: a nanosecond apart, in their old order, and ending now.
@@ -218,10 +198,11 @@ impl Plan {
             Stash::Copy(wanted, _) => Some(wanted),
             _ => None,
         });
-        let wanted = self.actions.iter_mut().filter_map(|action| match action {
-            PlanAction::Create { wanted, .. }
-            | PlanAction::Patch { wanted, .. }
-            | PlanAction::Settle { wanted, .. } => Some(wanted),
+        let actions = self.actions.iter_mut();
+        let wanted = actions.filter_map(|action| match &mut action.kind {
+            ActionKind::Create(wanted, _)
+            | ActionKind::Patch(wanted, _)
+            | ActionKind::Settle(wanted, _) => Some(wanted),
             _ => None,
         });
         let fresh = stashed.chain(wanted).filter_map(|it| match it.mtime {

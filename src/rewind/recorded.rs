@@ -8,26 +8,24 @@ use super::source::{Sides, VersionSource};
 use crate::error::Result;
 use crate::history::History;
 use crate::store::Instant;
-use crate::tree::{Doubt, Extras, LiveFiles, Names, Node, OrDoubt, Recipe, Tree};
+use crate::tree::{Extras, LiveFiles, Names, Node, OrDoubt, Recipe, Tree};
 
 pub fn plan(history: &History, goal: &Goal, round: &Round) -> Result<Plan> {
-    let earlier = history.earlier.as_deref().map(|earlier| Earlier {
-        earlier,
-        later: history,
-    });
+    let earlier = history.earlier.as_deref().map(Earlier);
     let empty = LiveFiles::default();
+    let have = if round.detached {
+        &empty
+    } else {
+        history.files()
+    };
     let sides = Sides {
         wanted: earlier
             .as_ref()
-            .map_or(history, |it| it as &dyn VersionSource),
-        have: if round.detached {
-            &empty
-        } else {
-            history.files()
-        },
+            .map_or::<&dyn VersionSource, _>(history, |it| it),
+        have,
         times: &BuildTimes::new(history, goal),
         skips: &history.skips_since(goal.earliest())?,
-        overmounted: &history.overmounted,
+        records: Some(history),
     };
     planner::plan(&sides, goal, round)
 }
@@ -42,10 +40,8 @@ impl VersionSource for History {
     }
 
     fn touched(&self, dir: &Node) -> OrDoubt<Option<Names>> {
-        let is_recorded = !self.has_gap_after(dir.at);
-        Ok(is_recorded
-            .then(|| History::touched(self, dir))
-            .transpose()?)
+        let touched = (!self.has_gap_after(dir.at)).then(|| History::touched(self, dir));
+        Ok(touched.transpose()?)
     }
 
     fn recipe(&self, want: &Node, home: Option<&Node>) -> OrDoubt<Recipe> {
@@ -54,18 +50,6 @@ impl VersionSource for History {
 
     fn extras(&self, want: &Node, home: Option<&Node>) -> OrDoubt<Extras> {
         History::extras(self, want, home)
-    }
-
-    fn existed_at(&self, live: &Node, at: Instant) -> Result<bool> {
-        History::existed_at(self, &live.meta, at)
-    }
-
-    fn removal_doubt(&self, live: &Node, at: Instant) -> Result<Option<Doubt>> {
-        self.appeared_unseen(live, at)
-    }
-
-    fn changed_in_gap(&self, live: &Node, at: Instant) -> Result<bool> {
-        History::changed_in_gap(self, live, at)
     }
 
     fn check_open(&self, want: &Node) -> OrDoubt<()> {
@@ -77,15 +61,12 @@ impl VersionSource for History {
     }
 }
 
-/// The store that a project had before. Its inodes are not the live ones, which `later` has the records of.
-struct Earlier<'a> {
-    earlier: &'a History,
-    later: &'a History,
-}
+/// The store that a project had before. Its inodes are not the live ones.
+struct Earlier<'a>(&'a History);
 
 impl VersionSource for Earlier<'_> {
     fn tree(&self, at: Instant) -> Box<dyn Tree + '_> {
-        self.earlier.tree(at)
+        self.0.tree(at)
     }
 
     fn home(&self, _: &Node, _: Option<&Node>) -> OrDoubt<Option<Node>> {
@@ -96,15 +77,7 @@ impl VersionSource for Earlier<'_> {
         Ok(None)
     }
 
-    fn removal_doubt(&self, live: &Node, at: Instant) -> Result<Option<Doubt>> {
-        self.later.appeared_unseen(live, at)
-    }
-
-    fn changed_in_gap(&self, live: &Node, at: Instant) -> Result<bool> {
-        self.later.changed_in_gap(live, at)
-    }
-
     fn check_open(&self, want: &Node) -> OrDoubt<()> {
-        self.earlier.check_open(want)
+        self.0.check_open(want)
     }
 }

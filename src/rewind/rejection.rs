@@ -26,26 +26,26 @@ struct Area {
 
 impl Area {
     fn add(&mut self, reach: &[Reach]) {
-        self.paths
-            .extend(reach.iter().map(|reach| reach.path.clone()));
-        self.above
-            .extend(reach.iter().flat_map(|reach| reach.path.ancestors()));
+        for Reach { path, .. } in reach {
+            self.paths.insert(path.clone());
+            self.above.extend(path.ancestors());
+        }
     }
 
     fn meets(&self, reach: &Reach) -> bool {
-        self.above.contains(&reach.path)
-            || reach
-                .path
-                .ancestors()
-                .any(|above| self.paths.contains(&above))
+        let path = &reach.path;
+        self.above.contains(path) || path.ancestors().any(|above| self.paths.contains(&above))
     }
+}
+
+fn whole_reach(history: &History, span: &StepSpan) -> Result<Vec<Reach>> {
+    let steps = history.steps();
+    steps.reach_through_links(span, &[RelPath::root()])
 }
 
 impl Rejection {
     pub fn whole(history: &History, span: StepSpan) -> Result<Self> {
-        let reach = history
-            .steps()
-            .reach_through_links(&span, &[RelPath::root()])?;
+        let reach = whole_reach(history, &span)?;
         Self::of_reach(history, span, reach)
     }
 
@@ -67,18 +67,10 @@ impl Rejection {
         };
         let rejected = BTreeSet::from_iter(spans.iter().map(|span| span.step.id));
         let (since, mut kept) = (spans[0].first, Vec::new());
-        let reaches = spans
-            .iter()
-            .map(|span| {
-                history
-                    .steps()
-                    .reach_through_links(span, &[RelPath::root()])
-            })
-            .collect::<Result<Vec<_>>>()?;
-        for span in history
-            .steps()
-            .around(reaches.iter().flatten().map(|reach| &reach.path), since)?
-        {
+        let reaches = spans.iter().map(|span| whole_reach(history, span));
+        let reaches = reaches.collect::<Result<Vec<_>>>()?;
+        let paths = reaches.iter().flatten().map(|reach| &reach.path);
+        for span in history.steps().around(paths, since)? {
             if span.first < until && !rejected.contains(&span.step.id) {
                 kept.push((history.steps().reach(&span, &[RelPath::root()])?, span));
             }
@@ -125,11 +117,8 @@ pub fn narrow(
     let (mut homes, mut chosen, mut matched) = (Vec::new(), HashSet::new(), HashSet::new());
     for (change, _) in rejections.iter().flat_map(|rejection| &rejection.changes) {
         let nodes = [&change.before, &change.after].into_iter().flatten();
-        let now = nodes.map(|node| {
-            history
-                .renames()
-                .whereabouts(&node.path, node.at.seq, |_, _| false)
-        });
+        let renames = history.renames();
+        let now = nodes.map(|node| renames.whereabouts(&node.path, node.at.seq, |_, _| false));
         let now = now.collect::<Result<Vec<_>>>()?;
         let has = |named: &&RelPath| change.paths().chain(&now).any(|path| path.within(named));
         let is_named = scope.iter().any(|named| has(&named));

@@ -16,17 +16,6 @@ use crate::tree::Doubt;
 /// Another writer gets this many chances to stop before its path is given up.
 const ROUNDS: usize = 5;
 
-/// Where a goal is carried out.
-pub struct RestoreContext<'a> {
-    /// History, with everything up to this moment in it.
-    pub history: &'a dyn Fn() -> Result<History>,
-    pub writer: &'a mut dyn WritableTree,
-    /// The store, if new directories can be built there and moved into the tree.
-    pub stage: Option<&'a Layout>,
-    /// Hears how many of how many actions are done.
-    pub progress: &'a dyn Fn(usize, usize),
-}
-
 /// The step that carries out a goal.
 pub struct Attempt<'a> {
     pub goal: &'a Goal,
@@ -34,6 +23,12 @@ pub struct Attempt<'a> {
     pub kind: &'a StepKind,
     /// The instant that it was planned at. What others do afterwards stays.
     pub seen: Instant,
+    /// History, with everything up to this moment in it.
+    pub history: &'a dyn Fn() -> Result<History>,
+    /// The store, if new directories can be built there and moved into the tree.
+    pub stage: Option<&'a Layout>,
+    /// Hears how many of how many actions are done.
+    pub progress: &'a dyn Fn(usize, usize),
 }
 
 struct Restore<'a> {
@@ -48,16 +43,12 @@ struct Restore<'a> {
 impl Restore<'_> {
     /// With `shown`, the plan replaces no version that that one does not.
     fn plan(&mut self, history: &History, shown: Option<Plan>) -> Result<Plan> {
-        let Attempt {
-            goal,
-            step,
-            kind,
-            seen,
-        } = *self.attempt;
+        let Attempt { goal, seen, .. } = *self.attempt;
+        let own = (self.attempt.step, self.attempt.kind);
         for target in &goal.targets {
             history.instants().check_has(target.want.at())?;
         }
-        self.round.newer = Newer::since(history, seen, Some((step, kind)), &self.outstanding)?;
+        self.round.newer = Newer::since(history, seen, Some(own), &self.outstanding)?;
         self.round.newer.spare(self.unshown.iter().cloned());
         let Some(shown) = shown else {
             return plan(history, goal, &self.round);
@@ -76,10 +67,8 @@ impl Restore<'_> {
 
     /// The paths at which newer work is in the way of the shown plan.
     fn blocked(&self, plan: &Plan) -> impl Iterator<Item = (RelPath, Doubt)> {
-        let blocked = plan
-            .spared
-            .iter()
-            .filter(|path| self.outstanding.is_blocked_by(path));
+        let spared = plan.spared.iter();
+        let blocked = spared.filter(|path| self.outstanding.is_blocked_by(path));
         blocked.map(|path| (path.clone(), Doubt::Newer))
     }
 
@@ -133,14 +122,14 @@ impl Restore<'_> {
 /// goes ahead where newer work is in the way of some of that plan.
 pub fn carry_out(
     attempt: &Attempt<'_>,
-    context: RestoreContext<'_>,
+    writer: &mut dyn WritableTree,
     mut shown: Option<Plan>,
 ) -> Result<RestoreOutcome> {
-    let mut applier = Applier::new(context.writer, context.stage, context.progress)?;
+    let mut applier = Applier::new(writer, attempt.stage, attempt.progress)?;
     let mut round = Round::first(attempt.goal, attempt.kind);
     let outstanding = match &shown {
         Some(shown) => Outstanding::of(shown),
-        None => Outstanding::of(&plan(&(context.history)()?, attempt.goal, &round)?),
+        None => Outstanding::of(&plan(&(attempt.history)()?, attempt.goal, &round)?),
     };
     let stops_if_outdated = shown.is_some() && *attempt.kind != StepKind::Rewind;
     round.seen = Some(attempt.seen);
@@ -153,26 +142,20 @@ pub fn carry_out(
     };
     let mut rounds = 0;
     loop {
-        let history = (context.history)()?;
+        let history = (attempt.history)()?;
         restore.round.lifted = applier.executor.lifted.keys().copied().collect();
         restore.round.ignores_labels = applier.executor.cannot_label;
         let plan = restore.plan(&history, shown.take())?;
         if rounds == 0 && stops_if_outdated && restore.blocked(&plan).next().is_some() {
             applier.finish(&Plan::new(plan.times))?;
-            let left = restore.blocked(&plan).collect();
-            return Ok(RestoreOutcome {
-                left,
-                ..restore.outcome
-            });
+            restore.outcome.left = restore.blocked(&plan).collect();
+            return Ok(restore.outcome);
         }
         if applier.unlock(&plan) {
             continue;
         }
         let waits = plan.left.values().any(|doubt| *doubt == Doubt::Changing);
-        let has_work = plan
-            .actions
-            .iter()
-            .any(|action| applier.may_try(action.path()));
+        let has_work = plan.actions.iter().any(|it| applier.may_try(&it.path));
         if !(has_work || waits) || rounds == ROUNDS {
             applier.finish(&plan)?;
             return Ok(restore.conclude(plan, &applier));

@@ -32,36 +32,20 @@ pub fn cautions(history: &History, goal: &Goal, plan: &Plan) -> Result<Cautions>
         }
     }
 
-    let planned: BTreeSet<&RelPath> = plan
-        .paths()
-        .filter(|path| !(path.in_git_dir() && path.name() == "index"))
-        .collect();
-    let common = planned
-        .iter()
-        .map(|path| (*path).clone())
-        .reduce(|common, path| common.common_ancestor(&path));
-    let near = Selection {
-        is_named: true,
-        ..Selection::of(common)
-    };
-    let spans = history
-        .steps()
-        .within(&near, at.seq)
-        .collect::<Result<Vec<_>>>()?;
+    let is_index = |path: &RelPath| path.in_git_dir() && path.name() == "index";
+    let planned = BTreeSet::from_iter(plan.paths().filter(|path| !is_index(path)));
+    let paths = planned.iter().copied().cloned();
+    let near = Selection::named(paths.reduce(|common, path| common.common_ancestor(&path)));
+    let spans = history.steps().within(&near, at.seq);
+    let mut spans = spans.collect::<Result<Vec<_>>>()?;
     let worker = |span: &StepSpan| (span.step.actor.clone(), span.step.session_id());
     // With one actor there is nothing to point out, and no need to read its steps.
-    let is_alone = spans.iter().all(|span| worker(span) == worker(&spans[0]));
-    for span in if is_alone {
-        spans
-    } else {
-        touching(history, spans, at.seq, |path| planned.contains(path))?
-    } {
-        cautions.sessions.extend(span.step.session_id());
-        cautions
-            .actors
-            .entry(span.step.actor)
-            .or_default()
-            .push(span.step.id);
+    if spans.iter().any(|span| worker(span) != worker(&spans[0])) {
+        spans = touching(history, spans, at.seq, |path| planned.contains(path))?;
+    }
+    for StepSpan { step, .. } in spans {
+        cautions.sessions.extend(step.session_id());
+        cautions.actors.entry(step.actor).or_default().push(step.id);
     }
     Ok(cautions)
 }

@@ -7,7 +7,7 @@ use crate::history::History;
 use crate::policy::Rules;
 use crate::store::Instant;
 use crate::sys::RelPath;
-use crate::tree::{Doubt, Extras, Names, Node, OrDoubt, Recipe, Tree};
+use crate::tree::{Extras, Names, Node, OrDoubt, Recipe, Tree};
 
 pub struct Sides<'a> {
     pub wanted: &'a dyn VersionSource,
@@ -15,8 +15,8 @@ pub struct Sides<'a> {
     pub times: &'a dyn TimeRule,
     /// Every set of `skip` rules that has been in force since the wanted versions.
     pub skips: &'a [Rules],
-    /// Where another file system hides a part of `have`.
-    pub overmounted: &'a [RelPath],
+    /// The history of `have`, if it has one.
+    pub records: Option<&'a History>,
 }
 
 /// The wanted trees, and what is known of how the live files came from them. The defaults are for a
@@ -40,27 +40,12 @@ pub trait VersionSource {
         self.tree(want.at).extras(want)
     }
 
-    /// Whether a live inode was there at `at`, and so may be wanted as itself.
-    fn existed_at(&self, _live: &Node, _at: Instant) -> Result<bool> {
-        Ok(false)
-    }
-
-    /// Why something in a directory that goes may have been elsewhere at `at`, and so must stay.
-    fn removal_doubt(&self, _live: &Node, _at: Instant) -> Result<Option<Doubt>> {
-        Ok(None)
-    }
-
-    /// Whether a live file has changed since `at` without a record.
-    fn changed_in_gap(&self, _live: &Node, _at: Instant) -> Result<bool> {
-        Ok(false)
-    }
-
     /// Fails if what is in the node may not be shown.
     fn check_open(&self, _want: &Node) -> OrDoubt<()> {
         Ok(())
     }
 
-    /// The history from which the daemon can put back what is another user's.
+    /// The history, if the live files have come from the wanted trees by its records.
     fn delegation(&self) -> Option<&History> {
         None
     }

@@ -36,7 +36,7 @@ impl Goal {
                 continue;
             };
             let wanted = match history.node(from, *at).split()? {
-                Ok(node) => node.filter(|node| node.meta.is_dir()),
+                Ok(node) => node.filter(|node| node.is_dir()),
                 Err(doubt) => {
                     doubts.insert(target.path, doubt);
                     continue;
@@ -124,17 +124,11 @@ impl Goal {
         wanted: (&RelPath, Instant),
         remains: (&RelPath, Instant),
     ) -> Result<()> {
-        if history
-            .file_at(&wanted.0.join(branch.as_path()), wanted.1)?
-            .is_none()
-            && let Some(bytes) = history
-                .repositories()
-                .packed_ref_at(wanted.0, branch, wanted.1)?
-            && history
-                .repositories()
-                .packed_ref_at(remains.0, branch, remains.1)?
-                .as_ref()
-                != Some(&bytes)
+        let packed = |(git, at)| history.repositories().packed_ref_at(git, branch, at);
+        let loose = history.file_at(&wanted.0.join(branch.as_path()), wanted.1)?;
+        if loose.is_none()
+            && let Some(bytes) = packed(wanted)?
+            && packed(remains)?.as_ref() != Some(&bytes)
         {
             let (path, deep) = (git.join(branch.as_path()), false);
             let want = Want::Edited {

@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::executor::Executor;
+use super::plan::ActionKind;
 use super::plan::PlanAction;
 use super::writer::{Direct, WritableTree};
 use crate::error::{Context, Result};
@@ -53,12 +54,12 @@ impl StagingArea<'_> {
         let mut builder = Executor::new(&mut direct)?;
         let mut done = Vec::new();
         for action in actions {
-            let path = action.path().rebased(self.top, &self.name);
+            let path = action.path.rebased(self.top, &self.name);
             let path = path.unwrap_or_default();
             if builder.perform(storage, action, &path).split()?.is_err() {
                 continue;
             }
-            let PlanAction::Create { wanted, .. } = action else {
+            let ActionKind::Create(wanted, _) = &action.kind else {
                 done.push((action, None));
                 continue;
             };
@@ -90,7 +91,7 @@ pub fn build<'a>(
     _ = sys::remove_tree(&stage);
     let prepared = std::fs::create_dir(&stage).and_then(|()| {
         let tree = RootDir::open(&stage)?;
-        Direct::new(&tree).make(&name, NewNode::Dir { perm: 0o700 })?;
+        Direct::new(&tree).make(&name, NewNode::PRIVATE_DIR)?;
         Ok((!sys::xattr::all(tree.as_fd())?.is_empty(), tree))
     });
     let Ok((has_xattrs, tree)) = prepared else {
@@ -105,7 +106,7 @@ pub fn build<'a>(
 
     // What lies in a directory that is moved in later has no parent here, and simply fails.
     let creates = |dirs: bool| {
-        inside.iter().filter(move |action| matches!(action, PlanAction::Create { wanted, replace: false, .. } if wanted.meta.is_dir() == dirs))
+        inside.iter().filter(move |action| !action.replace && matches!(&action.kind, ActionKind::Create(wanted, _) if wanted.meta.is_dir() == dirs))
     };
     let mut done = area.perform(storage, creates(true))?;
     let files: Vec<&PlanAction> = creates(false).collect();
@@ -131,13 +132,13 @@ pub fn build<'a>(
 
     // A directory gets its attributes here only if nothing is left to be done inside it.
     let mut rest = without(Vec::from_iter(inside), &done);
-    let is_settle = |action: &&PlanAction| matches!(action, PlanAction::Settle { now: None, .. });
+    let is_settle = |action: &&PlanAction| matches!(action.kind, ActionKind::Settle(_, None));
     let unfinished = rest.iter().filter(|action| !is_settle(action));
-    let open: HashSet<RelPath> = unfinished.flat_map(|it| it.path().ancestors()).collect();
+    let open: HashSet<RelPath> = unfinished.flat_map(|it| it.path.ancestors()).collect();
     let settles = inside.iter().filter(is_settle);
-    let settles = settles.filter(|action| action.path() != top && !open.contains(action.path()));
+    let settles = settles.filter(|action| action.path != *top && !open.contains(&action.path));
     rest = without(rest, &area.perform(storage, settles)?);
-    let built = |(action, inode): Done<'_>| Some((action.path().clone(), inode?));
+    let built = |(action, inode): Done<'_>| Some((action.path.clone(), inode?));
     Ok(Some(StagedDir {
         place: stage.join(area.name.as_path()),
         rest,

@@ -1,6 +1,7 @@
 //! Chooses the step that `undo` takes back, and the one that `redo` puts back.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
+use std::slice::from_ref;
 
 use super::{Goal, Target, Want};
 use crate::changes::{Difference, PathChange, sample};
@@ -8,7 +9,7 @@ use crate::error::Result;
 use crate::history::{Checkout, History, Ignores, Reach, Selection};
 use crate::store::{Event, Seq, StepId, StepKind, StepSpan};
 use crate::sys::RelPath;
-use crate::tree::Split;
+use crate::tree::{Node, Split};
 
 /// A step to act on, and the later ones that were passed over to reach it.
 #[derive(Debug)]
@@ -48,13 +49,8 @@ impl PassedOver {
         let mut goal = before(history, &reversed, scope)?;
         let ignores = Ignores::new(history, history.steps().bounds(&reversed)?.0);
         for path in &self.growing {
-            let (changes, _) = sample(
-                history,
-                history
-                    .steps()
-                    .reach(&reversed, std::slice::from_ref(path))?,
-                2,
-            )?;
+            let reach = history.steps().reach(&reversed, from_ref(path))?;
+            let (changes, _) = sample(history, reach, 2)?;
             if let [change] = &changes[..]
                 && (change.difference == Difference::Added
                     || grows_ignored_file(history, &ignores, change)?)
@@ -62,11 +58,7 @@ impl PassedOver {
                 goal.targets.retain(|target| target.path != *path);
             }
         }
-        let goes_back = |path: &RelPath| {
-            goal.targets
-                .iter()
-                .any(|target| target.path == *path || (target.deep && path.within(&target.path)))
-        };
+        let goes_back = |path: &RelPath| goal.targets.iter().any(|target| target.covers(path));
         self.growing.retain(|path| !goes_back(path));
         let (passed, included): (Vec<_>, Vec<_>) = self
             .steps
@@ -113,11 +105,7 @@ pub struct UndoExtent {
 
 impl UndoExtent {
     fn selection(&self, history: &History) -> Result<Selection> {
-        let paths = [
-            &self.checkout.own[..],
-            std::slice::from_ref(&self.checkout.dir),
-        ]
-        .concat();
+        let paths = [&self.checkout.own, from_ref(&self.checkout.dir)].concat();
         let mut selection = Selection::default();
         selection.included[0].names = history.renames().former_names(&paths, Seq(0))?;
         Ok(selection)
@@ -131,26 +119,19 @@ impl UndoExtent {
 impl<'a> StepScope<'a> {
     fn during(history: &History, extent: &'a UndoExtent, span: &StepSpan) -> Result<Self> {
         let now = &extent.checkout.dir;
-        let (before, after) = (
-            history
-                .renames()
-                .directory_origin(now, span.first.previous())?,
-            history.renames().directory_origin(now, span.last)?,
-        );
+        let name_at = |seq| history.renames().directory_origin(now, seq);
         Ok(Self {
             extent,
             now: now.clone(),
-            before,
-            after,
+            before: name_at(span.first.previous())?,
+            after: name_at(span.last)?,
         })
     }
 
     /// Whether the step is a restore that was run in this checkout, and not in a worktree inside it.
     fn is_restore_from_here(&self, span: &StepSpan) -> bool {
         let foreign = &self.extent.checkout.foreign;
-        let is_here = |dir: &RelPath| {
-            dir.within(&self.after) && !foreign.iter().any(|other| dir.within(other))
-        };
+        let is_here = |dir: &RelPath| dir.within(&self.after) && !dir.within_any(foreign);
         span.step.kind != StepKind::Command && span.step.directory.as_ref().is_some_and(is_here)
     }
 
@@ -186,12 +167,9 @@ impl<'a> StepScope<'a> {
 
     /// Whether the path only came along when the directory itself was renamed.
     fn only_carries(&self, change: &PathChange) -> bool {
-        let carried = change
-            .before
-            .as_ref()
-            .and_then(|old| old.path.rebased(&self.before, &self.after));
+        let carried = |old: &Node| old.path.rebased(&self.before, &self.after);
         change.difference == Difference::Renamed { modified: false }
-            && carried.as_ref() == Some(&change.path)
+            && change.before.as_ref().and_then(carried).as_ref() == Some(&change.path)
     }
 }
 
@@ -228,12 +206,8 @@ fn significance(
     history.index.of_step(span, |entry| {
         restored_outside |=
             span.step.kind != StepKind::Command && matches!(entry.event, Event::Outside(_));
-        caches.extend(
-            entry
-                .change()
-                .filter(|change| change.class.is_regenerable())
-                .map(|change| change.path.clone()),
-        );
+        let cache = entry.change().filter(|it| it.class.is_regenerable());
+        caches.extend(cache.map(|change| change.path.clone()));
         Ok(())
     })?;
     let (beyond, _) = sample(history, scope.reach_beyond(history, span)?, FEW)?;
@@ -254,13 +228,9 @@ fn significance(
         &[usize::MAX]
     };
     for &limit in limits {
-        let (mut changes, is_partial) = sample(
-            history,
-            history
-                .steps()
-                .reach(span, &[scope.before.clone(), scope.after.clone()])?,
-            limit,
-        )?;
+        let names = [scope.before.clone(), scope.after.clone()];
+        let (mut changes, is_partial) =
+            sample(history, history.steps().reach(span, &names)?, limit)?;
         changes.retain(|change| !scope.only_carries(change) && !is_spared(change));
         let mut appended = Vec::new();
         for change in &changes {
@@ -297,13 +267,12 @@ pub fn appended_if_incidental(history: &History, step: StepId) -> Result<Option<
     };
     let everything = UndoExtent::default();
     let scope = StepScope::during(history, &everything, span)?;
-    Ok(
-        match significance(history, span, &scope, &BTreeSet::new())? {
-            Significance::Nothing => Some(Vec::new()),
-            Significance::Incidental(appended) => Some(appended),
-            Significance::Real => None,
-        },
-    )
+    let significance = significance(history, span, &scope, &BTreeSet::new())?;
+    Ok(match significance {
+        Significance::Nothing => Some(Vec::new()),
+        Significance::Incidental(appended) => Some(appended),
+        Significance::Real => None,
+    })
 }
 
 /// The paths of a step as they were before it, in the directory under its present name.
@@ -316,24 +285,18 @@ fn before(history: &History, span: &StepSpan, scope: &StepScope<'_>) -> Result<G
         })
     };
     if scope.before != scope.after {
-        return Ok(Goal::partial(
-            target(scope.before.clone(), history.steps().bounds(span)?.0, true)
-                .into_iter()
-                .collect(),
-        ));
+        let whole = target(scope.before.clone(), history.steps().bounds(span)?.0, true);
+        return Ok(Goal::partial(Vec::from_iter(whole)));
     }
-    let reach = history
-        .steps()
-        .reach_through_links(span, std::slice::from_ref(&scope.before))?;
-    let mut goal = Goal::partial(
-        reach
-            .into_iter()
-            .filter_map(|reach| target(reach.path, reach.before, reach.deep))
-            .collect(),
-    );
+    let steps = history.steps();
+    let inside = steps
+        .reach_through_links(span, from_ref(&scope.before))?
+        .into_iter();
     let beyond = scope.reach_beyond(history, span)?.into_iter();
-    goal.targets
-        .extend(beyond.map(|reach| Target::as_it_was(reach.path, reach.before, reach.deep)));
+    let targets = inside
+        .filter_map(|it| target(it.path, it.before, it.deep))
+        .chain(beyond.map(|it| Target::as_it_was(it.path, it.before, it.deep)));
+    let mut goal = Goal::partial(targets.collect());
     if span.step.kind == StepKind::Command {
         goal.spare(history, &scope.extent.spared())?;
     }
@@ -351,9 +314,8 @@ impl Undone {
             return false;
         };
         if here.after.within(scope) {
-            self.0
-                .entry(*of)
-                .or_insert(matches!(span.step.kind, StepKind::Undo { .. }));
+            let is_undo = matches!(span.step.kind, StepKind::Undo { .. });
+            self.0.entry(*of).or_insert(is_undo);
         }
         true
     }
@@ -394,9 +356,8 @@ pub fn redo(history: &History, extent: &UndoExtent) -> Result<Option<UndoChoice>
             && !undone.0.contains_key(&of)
             && significance(history, &span, scope, &passed.growing)? == Significance::Real
         {
-            return passed
-                .choose(history, history.steps().get(of)?, span, scope)
-                .map(Some);
+            let step = history.steps().get(of)?;
+            return passed.choose(history, step, span, scope).map(Some);
         }
         if undone.note(&span, scope) {
             continue;

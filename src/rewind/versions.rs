@@ -34,17 +34,15 @@ impl Versions {
     pub fn beyond<'a>(
         &'a self,
         shown: &'a Self,
-    ) -> impl Iterator<Item = (&'a RelPath, &'a [Node])> {
-        let all = self.0.iter().map(|(path, versions)| (path, &versions[..]));
-        all.filter(|(path, versions)| {
-            shown.0.get(path).is_none_or(|shown| {
-                let was_shown = |now: &Node| {
-                    shown
-                        .iter()
-                        .any(|then| is_same_version(&then.meta, &now.meta))
-                };
-                !versions.iter().all(was_shown)
-            })
+    ) -> impl Iterator<Item = (&'a RelPath, &'a Vec<Node>)> {
+        let has = |nodes: &[Node], now: &Node| {
+            nodes
+                .iter()
+                .any(|then| is_same_version(&then.meta, &now.meta))
+        };
+        self.0.iter().filter(move |(path, versions)| {
+            let shown = shown.0.get(path);
+            !shown.is_some_and(|shown| versions.iter().all(|now| has(shown, now)))
         })
     }
 }

@@ -42,38 +42,34 @@ pub type Delegate<'a> = &'a dyn Fn(&ForeignRestore) -> OrDoubt<()>;
 pub struct Direct<'a> {
     cursor: Cursor,
     last: Option<(RelPath, File, Access)>,
-    stager: Option<Stager<'a>>,
-    delegate: Option<Delegate<'a>>,
+    daemon: Option<(Stager<'a>, Delegate<'a>)>,
 }
 
 impl<'a> Direct<'a> {
     pub fn new(tree: &RootDir) -> Self {
-        Self::with_daemon(tree, None, None)
-    }
-
-    pub fn with_daemon(
-        tree: &RootDir,
-        stager: Option<Stager<'a>>,
-        delegate: Option<Delegate<'a>>,
-    ) -> Self {
         Self {
             cursor: tree.cursor(),
             last: None,
-            stager,
-            delegate,
+            daemon: None,
         }
+    }
+
+    pub fn with_daemon(tree: &RootDir, daemon: (Stager<'a>, Delegate<'a>)) -> Self {
+        let mut direct = Self::new(tree);
+        direct.daemon = Some(daemon);
+        direct
     }
 }
 
 impl WritableTree for Direct<'_> {
     fn stage(&mut self, path: &RelPath, edits: Option<&[Edit]>) -> io::Result<bool> {
-        self.stager
-            .map_or(Ok(false), |stage| stage(path, edits).map(|()| true))
+        self.daemon
+            .map_or(Ok(false), |(stage, _)| stage(path, edits).map(|()| true))
     }
 
     fn delegate(&mut self, request: &ForeignRestore) -> OrDoubt<()> {
         self.rest();
-        self.delegate.ok_or(Doubt::Private)?(request)
+        self.daemon.ok_or(Doubt::Private)?.1(request)
     }
 
     fn drop_cache(&mut self) {
@@ -86,11 +82,8 @@ impl WritableTree for Direct<'_> {
     }
 
     fn make(&mut self, path: &RelPath, new: NewNode<'_>) -> io::Result<()> {
-        self.last = self
-            .cursor
-            .dir(&path.parent())?
-            .make(path.name(), new)?
-            .map(|file| (path.clone(), file, Access::ReadWrite));
+        let made = self.cursor.dir(&path.parent())?.make(path.name(), new)?;
+        self.last = made.map(|file| (path.clone(), file, Access::ReadWrite));
         Ok(())
     }
 
@@ -113,22 +106,13 @@ impl WritableTree for Direct<'_> {
     }
 
     fn alter(&mut self, path: &RelPath, change: Alter<'_>) -> io::Result<u64> {
-        let access = if change.destroys().is_some() {
-            Access::ReadWrite
-        } else {
-            Access::Path
+        let access = change.access();
+        let last = self.last.take();
+        let open = match last.filter(|(open, _, has)| open == path && *has >= access) {
+            Some(same) => same,
+            None => (path.clone(), self.cursor.open(path, access)?, access),
         };
-        let (_, file, _) = match self
-            .last
-            .take()
-            .filter(|(open, _, has)| open == path && *has >= access)
-        {
-            Some(same) => self.last.insert(same),
-            None => self
-                .last
-                .insert((path.clone(), self.cursor.open(path, access)?, access)),
-        };
-        change.apply(file)
+        change.apply(&self.last.insert(open).1)
     }
 
     fn rest(&mut self) {

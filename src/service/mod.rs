@@ -60,12 +60,8 @@ impl Service {
         layout
             .lock_file("rewind.lock")
             .context("cannot write to the store")?;
-        let store = Arc::new(Store::open(
-            layout,
-            tree.as_ref(),
-            store_policy(&settings, &rules, layout)?,
-            discard_up_to,
-        )?);
+        let policy = store_policy(&settings, &rules, layout)?;
+        let store = Arc::new(Store::open(layout, tree.as_ref(), policy, discard_up_to)?);
         let has_tree = tree.is_some();
         // Nothing is changed in a deleted workspace, so any directory will do.
         let tree = tree
@@ -74,17 +70,16 @@ impl Service {
         let recorder = Arc::new(Recorder::new(tree, store)?);
         recorder.configure(rules, settings.agents.brake);
         if let Some(pending) = RestoreIntent::load(layout) {
-            recorder
-                .actors
-                .set_rewinder(Some((pending.applier, pending.step)));
+            recorder.actors.set_rewinder(Some(pending.rewinder()));
             recorder.restore.switch(true);
             recorder.store.pin(true);
         }
+        let is_on = settings.baseline != Some(false);
         let baseline = Arc::new(BaselineWriter::new(
             recorder.clone(),
             has_tree,
             is_mounted,
-            settings.baseline != Some(false),
+            is_on,
         ));
         let launcher: Launcher = if is_mounted {
             || own_program("backup")
@@ -173,11 +168,8 @@ impl Service {
         if self.is_mounted {
             recorder::permit::log_refused_request(self.locator(), peer.pid, action);
         }
-        Err(RequestError::OnlyTheUser {
-            agent: (&agent.name).into(),
-            action: action.into(),
-        }
-        .into())
+        let (agent, action) = ((&agent.name).into(), action.into());
+        Err(RequestError::OnlyTheUser { agent, action }.into())
     }
 
     pub fn handle(&self, peer: Peer, request: Request) -> Result<Reply> {
@@ -342,10 +334,8 @@ impl Service {
     /// Adds the hits since the last call to those on disk, and returns the sums.
     fn count_hits(&self) -> Vec<RuleHits> {
         let _one_at_a_time = self.counting.lock();
-        let (known, rules): (Vec<RuleHits>, _) = (
-            self.read_json("rule-hits").unwrap_or_default(),
-            self.recorder.coverage.rules(),
-        );
+        let known: Vec<RuleHits> = self.read_json("rule-hits").unwrap_or_default();
+        let rules = self.recorder.coverage.rules();
         let mut any = false;
         let sum = |rule: &crate::policy::Rule| {
             let (count, last) = rule.take_hits();
@@ -372,8 +362,7 @@ impl Service {
         if self.config.lock().1.scope != Some(ScopeSetting::Repository) {
             return None;
         }
-        let dir = process::directory(peer.pid)?;
-        let dir = RelPath::from_path(dir.strip_prefix(&self.root).ok()?)?;
+        let dir = RelPath::below(&self.root, &process::directory(peer.pid)?)?;
         let mut cursor = self.recorder.tree.cursor();
         let is_top = |top: &RelPath| matches!(cursor.meta(&top.join(".git")), Ok(Some(_)));
         dir.ancestors().find(is_top)
@@ -416,13 +405,12 @@ impl Service {
         }
         self.record_unseen()?;
         self.recorder.actors.close_steps();
-        let at = store
-            .note(&[Event::Checkpoint {
-                name: name.clone(),
-                repository,
-            }])
-            .and_then(|at| store.sync().map(|()| at))
-            .context(WRITING)?;
+        let event = Event::Checkpoint {
+            name: name.clone(),
+            repository,
+        };
+        let at = store.note(&[event]).context(WRITING)?;
+        store.sync().context(WRITING)?;
         Ok(Reply::Checkpoint { name, at, was })
     }
 
@@ -442,10 +430,9 @@ impl Service {
         }
         *current = (config, settings);
         if self.is_mounted {
-            self.note_skips()
-        } else {
-            Ok(())
+            self.note_skips()?;
         }
+        Ok(())
     }
 }
 

@@ -13,9 +13,10 @@ use crate::tree::{Doubt, Split};
 
 impl Service {
     pub(super) fn begin_restore(&self, peer: Peer, job: Job, seen: Instant) -> Result<Reply> {
-        let (store, agent) = (self.store(), self.recorder.actors.agent_of(peer.pid));
+        let (store, actors) = (self.store(), &self.recorder.actors);
+        let agent = actors.agent_of(peer.pid);
         if agent.is_some() && self.config.lock().1.agents.may_rewind != Some(true) {
-            let session = self.recorder.actors.session_of(peer.pid).context(WRITING)?;
+            let session = actors.session_of(peer.pid).context(WRITING)?;
             let is_own = |index: &crate::store::Index| {
                 job.reverts.iter().try_fold(true, |own, &id| {
                     Ok(own
@@ -35,16 +36,9 @@ impl Service {
         if !self.is_mounted {
             self.begin_capture()?;
         }
-        let step = self
-            .recorder
-            .actors
-            .begin_rewind(
-                peer.pid,
-                agent.as_ref().map_or(USER, |agent| &agent.name),
-                &job.command,
-                job.kind.clone(),
-            )
-            .context(WRITING)?;
+        let actor = agent.as_ref().map_or(USER, |agent| &agent.name);
+        let step = actors.begin_rewind(peer.pid, actor, &job.command, job.kind.clone());
+        let step = step.context(WRITING)?;
         store.sync().context(WRITING)?;
         self.apply_as(RestoreIntent {
             job,
@@ -62,10 +56,8 @@ impl Service {
         };
         // A goal can ask for any bytes with any owner and mode.
         if peer.uid == 0 && pending.user.0 != 0 {
-            return Err(RequestError::AnothersRestore {
-                uid: pending.user.0,
-            }
-            .into());
+            let uid = pending.user.0;
+            return Err(RequestError::AnothersRestore { uid }.into());
         }
         if !self.is_mounted {
             self.begin_capture()?;
@@ -82,9 +74,7 @@ impl Service {
             .with_reserve(|| pending.save(&store.layout))
             .context("cannot record the rewind in the store")?;
         store.pin(true);
-        self.recorder
-            .actors
-            .set_rewinder(Some((pending.applier, pending.step)));
+        self.recorder.actors.set_rewinder(Some(pending.rewinder()));
         self.recorder.restore.switch(true);
         // Staged directories would get past the guards.
         Ok(Reply::Rewind(Some(Begun {
@@ -128,12 +118,10 @@ impl Service {
             return Ok(Reply::NotRestored(Some(Doubt::Private.to_string())));
         };
         store.drain()?;
-        let history = History::open(&store.layout, Some(&recorder.tree), synced)?;
-        let history = if unseen {
-            history
-        } else {
-            history.hiding_unseen()
-        };
+        let mut history = History::open(&store.layout, Some(&recorder.tree), synced)?;
+        if !unseen {
+            history = history.hiding_unseen();
+        }
         let caller = Caller {
             pid: peer.pid,
             ..Caller::own()
@@ -143,11 +131,10 @@ impl Service {
         self.overlay
             .iter()
             .for_each(|overlay| overlay.files.stale.flush());
-        Ok(match done.split() {
-            Ok(Ok(())) => Reply::Done,
-            Ok(Err(Doubt::Changing)) => Reply::NotRestored(None),
-            Ok(Err(doubt)) => Reply::NotRestored(Some(doubt.to_string())),
-            Err(err) => return Err(err),
+        Ok(match done.split()? {
+            Ok(()) => Reply::Done,
+            Err(Doubt::Changing) => Reply::NotRestored(None),
+            Err(doubt) => Reply::NotRestored(Some(doubt.to_string())),
         })
     }
 
@@ -158,11 +145,10 @@ impl Service {
         self.recorder.actors.set_rewinder(None);
         self.store().pin(false);
         if was_pending && !self.is_mounted {
-            self.end_capture(Timestamp::now())
-                .map(|()| self.finish_baseline())
-        } else {
-            Ok(())
+            self.end_capture(Timestamp::now())?;
+            self.finish_baseline();
         }
+        Ok(())
     }
 
     pub(super) fn save_outside(

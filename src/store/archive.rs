@@ -222,13 +222,12 @@ impl Archive {
     /// Deletes held files that nothing names. Only safe while the journal is empty and closed.
     pub fn remove_strays(&self) -> Result<()> {
         const DOING: &str = "cannot tidy the held files";
-        let mut loose = self.generation.index.numbers("SELECT id FROM loose")?;
+        let mut loose = self.generation.index.loose()?;
         super::baseline::read_if_sound(&self.layout, |table| {
             table.held().map(|held| loose.extend(held))
         })?;
-        loose.sort_unstable();
         for id in numbered(&self.layout.held(), "").context(DOING)? {
-            if loose.binary_search(&id).is_err() {
+            if !loose.contains(&id) {
                 remove_if_present(&self.layout.held_file(HeldId(id))).context(DOING)?;
             }
         }

@@ -24,19 +24,14 @@ impl Store {
     pub fn start_background(self: &Arc<Self>) -> std::io::Result<()> {
         let (tell_indexer, work) = crossbeam_channel::bounded(1);
         let (syncer, indexer) = (self.clone(), self.clone());
-        thread::Builder::new()
-            .name("syncer".into())
-            .spawn(move || {
-                while syncer.changes.recv().is_ok() {
-                    _ = tell_indexer.try_send(());
-                    thread::sleep(SYNC_AFTER);
-                    _ = syncer.sync();
-                }
-            })?;
-        thread::Builder::new()
-            .name("indexer".into())
-            .spawn(move || indexer.index_forever(&work))?;
-        Ok(())
+        sys::thread::spawn("syncer", move || {
+            while syncer.changes.recv().is_ok() {
+                _ = tell_indexer.try_send(());
+                thread::sleep(SYNC_AFTER);
+                _ = syncer.sync();
+            }
+        })?;
+        sys::thread::spawn("indexer", move || indexer.index_forever(&work)).map(drop)
     }
 
     fn index_forever(&self, work: &Receiver<()>) {

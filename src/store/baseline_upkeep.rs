@@ -78,7 +78,7 @@ impl Store {
             first = Some(entry.time);
             Ok(ControlFlow::Break(()))
         };
-        let query = "SELECT seq, body FROM entries WHERE seq > ? ORDER BY seq";
+        let query = "entries WHERE seq > ? ORDER BY seq";
         let ask =
             |archive: &mut Archive| archive.generation.index.each(query, [seq.0 as i64], find);
         self.with_archive_once(ask).ok()?;

@@ -51,16 +51,11 @@ pub fn count_back(
 impl Index {
     /// Oldest first.
     pub(super) fn days(&self) -> Result<Vec<DayInUse>> {
-        self.rows(
-            "SELECT first, midnight FROM days ORDER BY first",
-            [],
-            |row| {
-                Ok(DayInUse {
-                    first: Seq(unsigned(row, 0)?),
-                    midnight: Timestamp(row.get(1)?),
-                })
-            },
-        )
+        let query = "SELECT first, midnight FROM days ORDER BY first";
+        self.rows(query, [], |row| {
+            let (first, midnight) = (Seq(unsigned(row, 0)?), Timestamp(row.get(1)?));
+            Ok(DayInUse { first, midnight })
+        })
     }
 
     /// Takes over the days of entries that have been dropped.
@@ -76,11 +71,8 @@ impl Index {
     }
 
     fn add_day(&self, day: DayInUse) -> Result<()> {
-        self.run(
-            "INSERT INTO days VALUES (?, ?)",
-            [sql(day.first), day.midnight.0],
-        )
-        .map(drop)
+        let values = [sql(day.first), day.midnight.0];
+        self.run("INSERT INTO days VALUES (?, ?)", values).map(drop)
     }
 
     pub(super) fn add_days<'a>(&self, entries: impl Iterator<Item = &'a Entry>) -> Result<()> {
@@ -109,15 +101,10 @@ impl Index {
             return Ok(());
         }
         let mut starts: Vec<Entry> = Vec::new();
-        let query =
-            "SELECT seq, body FROM entries WHERE seq IN (SELECT first FROM steps) ORDER BY seq";
+        let query = "entries WHERE seq IN (SELECT first FROM steps) ORDER BY seq";
         self.visit(query, [], |entry| {
-            if starts
-                .last()
-                .is_none_or(|last| midnight(last.time) != midnight(entry.time))
-            {
-                starts.push(entry);
-            }
+            let last = starts.last().map(|last| midnight(last.time));
+            starts.extend((last != Some(midnight(entry.time))).then_some(entry));
             Ok(())
         })?;
         self.add_days(starts.iter())

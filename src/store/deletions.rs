@@ -58,8 +58,7 @@ impl Index {
 
     /// The latest deletions whose bytes were let go for lack of room, newest first.
     pub fn given_back(&self, most: usize) -> Result<Vec<Entry>> {
-        let query =
-            "SELECT seq, body FROM entries WHERE kind >= 10 AND kind = ? ORDER BY seq DESC LIMIT ?";
+        let query = "entries WHERE kind >= 10 AND kind = ? ORDER BY seq DESC LIMIT ?";
         self.all(query, [EntryKind::GivenBack as i64, most as i64])
     }
 
@@ -70,7 +69,7 @@ impl Index {
         may_go: impl Fn(&Entry, &Change) -> bool,
     ) -> Result<Vec<HeldDeletion>> {
         let query = format!(
-            "SELECT seq, body FROM deletions CROSS JOIN entries ON seq BETWEEN first AND last \
+            "deletions CROSS JOIN entries ON seq BETWEEN first AND last \
              AND entries.step = deletions.step WHERE {condition}"
         );
         let mut found = Vec::new();
@@ -157,9 +156,8 @@ impl Store {
         while !is_enough() && self.spare().0 < (quota / 10) as i64 {
             let (index, _) = self.snapshot()?;
             let is_old = format!("last <= {}", sql(index.ago(PROTECTED)?.seq));
-            let all = index.numbers(&format!(
-                "SELECT coalesce(sum(bytes), 0) FROM deletions WHERE {is_old}"
-            ))?[0];
+            let query = format!("SELECT coalesce(sum(bytes), 0) FROM deletions WHERE {is_old}");
+            let all = index.numbers(&query)?[0];
             // Many small ones can crowd out as much as a large one.
             let large = if all > quota / 2 {
                 0

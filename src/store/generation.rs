@@ -33,12 +33,9 @@ pub enum Page<Entries> {
 }
 
 pub fn parse_page(payload: &[u8]) -> Option<Page<Vec<Entry>>> {
-    let mut bytes = Vec::new();
-    zstd::Decoder::new(payload)
-        .ok()?
-        .take(2 * frame::MAX_PAYLOAD as u64)
-        .read_to_end(&mut bytes)
-        .ok()?;
+    let (mut bytes, most) = (Vec::new(), 2 * frame::MAX_PAYLOAD as u64);
+    let mut plain = zstd::Decoder::new(payload).ok()?.take(most);
+    plain.read_to_end(&mut bytes).ok()?;
     codec::decode(&bytes, &super::format1::PAGE)
 }
 
@@ -248,11 +245,7 @@ impl Generation {
             self.index
                 .set_base(&Base::starting_at(first.seq, entries[0].time))?;
         } else if self.index.entry(first.seq)?.is_none() {
-            let gap = Gap {
-                from: self.progress.last.time,
-                to: entries[0].time,
-                cause: GapCause::Damage,
-            };
+            let gap = Gap::new(self.progress.last.time..entries[0].time, GapCause::Damage);
             let (seq, time, event) = (first.seq, entries[0].time, Event::Gap(gap));
             entries.insert(0, Entry { seq, time, event });
         }

@@ -163,23 +163,16 @@ pub fn read_inline(file: &File, size: u64, range: Range<u64>) -> io::Result<Save
             _ => data.push(part),
         }
     }
-    let extents = if data.first() == Some(&range) {
-        vec![Extent {
-            offset: range.start,
-            bytes,
-        }]
+    let extent = |offset, bytes| Extent { offset, bytes };
+    let body = Body::Inline(if data.first() == Some(&range) {
+        vec![extent(range.start, bytes)]
     } else {
-        data.iter()
-            .map(|part| Extent {
-                offset: part.start,
-                bytes: of(part).to_vec(),
-            })
-            .collect()
-    };
-    Ok(Saved {
-        range: saved,
-        body: Body::Inline(extents),
-    })
+        Vec::from_iter(
+            data.iter()
+                .map(|part| extent(part.start, of(part).to_vec())),
+        )
+    });
+    Ok(Saved { range: saved, body })
 }
 
 fn reads_as_zeros(file: &File, block: Range<u64>) -> io::Result<bool> {

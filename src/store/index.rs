@@ -136,17 +136,14 @@ impl Index {
 
     pub fn open(path: &Path) -> Result<Self> {
         let index = Self::connect(path)?;
-        index
-            .lock()
-            .execute_batch(&format!("BEGIN IMMEDIATE; {SCHEMA} COMMIT"))?;
+        index.batch(&format!("BEGIN IMMEDIATE; {SCHEMA} COMMIT"))?;
         // A flipped bit in the header would otherwise show only at the next write.
         if index.lock().is_readonly(rusqlite::MAIN_DB)? {
             return Err(super::StoreError::DamagedIndex.into());
         }
-        index
-            .begin()
-            .and_then(|()| index.find_days())
-            .and_then(|()| index.commit())?;
+        index.begin()?;
+        index.find_days()?;
+        index.commit()?;
         Ok(index)
     }
 
@@ -158,13 +155,9 @@ impl Index {
 
     /// The snapshot begins with the first query.
     pub(super) fn connect_to_snapshot(path: &Path) -> Result<Self> {
-        let index = Self::prepare(Connection::open_with_flags(
-            path,
-            OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX,
-        )?)?;
-        index
-            .lock()
-            .execute_batch("PRAGMA cache_size = -32000; BEGIN")?;
+        let flags = OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX;
+        let index = Self::prepare(Connection::open_with_flags(path, flags)?)?;
+        index.batch("PRAGMA cache_size = -32000; BEGIN")?;
         Ok(index)
     }
 
@@ -186,6 +179,17 @@ impl Index {
         Ok(self.lock().prepare_cached(sql)?.execute(values)?)
     }
 
+    /// Writes a row, in the place of one with the same key.
+    pub(super) fn put(&self, table: &str, values: &[&dyn rusqlite::ToSql]) -> Result<()> {
+        let marks = vec!["?"; values.len()].join(", ");
+        let statement = format!("INSERT OR REPLACE INTO {table} VALUES ({marks})");
+        self.run(&statement, values).map(drop)
+    }
+
+    pub(super) fn batch(&self, statements: &str) -> Result<()> {
+        Ok(self.lock().execute_batch(statements)?)
+    }
+
     /// Starts a transaction, unless one is open.
     pub(super) fn begin(&self) -> Result<()> {
         if self.lock().is_autocommit() {
@@ -204,11 +208,9 @@ impl Index {
     /// Folds the write-ahead log back in and gives up cached pages. A reader may prevent the first.
     pub(super) fn rest(&self) -> Result<()> {
         self.lock().busy_timeout(Duration::ZERO)?;
-        let rested = self
-            .lock()
-            .execute_batch("PRAGMA wal_checkpoint(TRUNCATE); PRAGMA shrink_memory");
+        let rested = self.batch("PRAGMA wal_checkpoint(TRUNCATE); PRAGMA shrink_memory");
         self.lock().busy_timeout(Duration::from_secs(10))?;
-        Ok(rested?)
+        rested
     }
 
     pub(super) fn fact<T: Stored>(
@@ -222,11 +224,7 @@ impl Index {
     }
 
     pub(super) fn set_fact(&self, name: &str, value: &impl Encode<()>) -> Result<()> {
-        self.run(
-            "INSERT OR REPLACE INTO facts VALUES (?, ?)",
-            params![name, seal(value)?],
-        )
-        .map(drop)
+        self.put("facts", params![name, seal(value)?])
     }
 
     pub fn progress(&self) -> Result<IndexProgress> {
@@ -265,17 +263,10 @@ impl Index {
             let step = entry.event.step();
             let change = entry.change();
             let path = change.map(|change| paths[&change.path]);
-            let ino = change
-                .filter(|_| kind != EntryKind::Blind)
-                .map(|change| change.meta.ino.0 as i64);
-            insert.execute(params![
-                seq,
-                kind as i64,
-                path,
-                ino,
-                step.map(|step| step.0 as i64),
-                seal(entry)?
-            ])?;
+            let inode = change.filter(|_| kind != EntryKind::Blind);
+            let ino = inode.map(|change| change.meta.ino.0 as i64);
+            let step_id = step.map(|step| step.0 as i64);
+            insert.execute(params![seq, kind as i64, path, ino, step_id, seal(entry)?])?;
 
             if let Some(step) = step {
                 spans.entry(step).or_insert((seq, seq)).1 = seq;
@@ -288,18 +279,12 @@ impl Index {
                 self.add_member(step)?;
             }
             if let Some(id) = entry.event.body().and_then(Body::loose_file) {
-                let regenerable = entry.is_regenerable();
-                self.run(
-                    "INSERT OR IGNORE INTO loose VALUES (?, ?)",
-                    params![id.0 as i64, regenerable],
-                )?;
+                let values = (id.0 as i64, entry.is_regenerable());
+                self.run("INSERT OR IGNORE INTO loose VALUES (?, ?)", values)?;
             }
-            if change.is_some_and(|change| {
-                matches!(
-                    change.op,
-                    Op::MovedIn { adopted: true, .. } | Op::Linked { adopted: true }
-                )
-            }) {
+            if let Some(Op::MovedIn { adopted: true, .. } | Op::Linked { adopted: true }) =
+                change.map(|change| &change.op)
+            {
                 any_adopted = true;
                 self.run("INSERT OR IGNORE INTO adopted VALUES (?)", [ino])?;
             } else if any_adopted && change.is_some_and(|change| change.is_death()) {
@@ -316,12 +301,8 @@ impl Index {
     /// Gives each path a row, whose `last` is the newest entry at or below it.
     fn add_paths(&self, entries: &[Entry]) -> Result<BTreeMap<RelPath, i64>> {
         let mut paths: BTreeMap<RelPath, i64> = BTreeMap::new();
-        for (entry, change) in entries
-            .iter()
-            .rev()
-            .filter_map(|entry| Some((entry, entry.change()?)))
-        {
-            for path in change.path.ancestors() {
+        for entry in entries.iter().rev() {
+            for path in entry.change().iter().flat_map(|it| it.path.ancestors()) {
                 if paths.contains_key(&path) {
                     break;
                 }

@@ -155,13 +155,8 @@ impl Journal {
         }
         let (time, uptime) = (Timestamp::now(), clock::uptime());
         if time < state.last_time {
-            self.write(
-                state,
-                &[Event::ClockStep {
-                    to: time.plus(state.last_uptime - uptime),
-                }],
-                time,
-            )?;
+            let to = time.plus(state.last_uptime - uptime);
+            self.write(state, &[Event::ClockStep { to }], time)?;
         }
         let seq = self.write(state, events, time)?;
         state.last_uptime = uptime;
@@ -215,7 +210,7 @@ impl Journal {
         if let Some(segment) = state
             .segments
             .iter_mut()
-            .rfind(|segment| segment.first <= outcome.seq)
+            .rfind(|it| it.first <= outcome.seq)
         {
             segment.unwritten.push(outcome);
             segment.in_flight -= 1;
@@ -225,7 +220,7 @@ impl Journal {
         }
     }
 
-    /// Writes the outcomes that are waiting. If that fails they wait on, and the next intent fails.
+    /// Call when no request is waiting. If it fails, the outcomes wait on, and the next intent fails.
     pub fn write_outcomes(&self) {
         let state = &mut *self.state.lock();
         for segment in &mut state.segments {
@@ -249,7 +244,7 @@ impl Journal {
         })
     }
 
-    /// Starts to write the pieces that are complete to the disk.
+    /// Starts to write the pieces that are complete to the disk, so that they do not hold up the next `sync`.
     pub fn flush(&self) {
         let pieces = self.state.lock().segments.back_mut().map(|segment| {
             let pieces = segment.unflushed();
@@ -292,13 +287,9 @@ impl Journal {
         let state = self.state.lock();
         // While a segment is being indexed, its bytes are in the packs too.
         let being_indexed = state.segments.front().filter(|segment| segment.sealed);
+        let segments = state.segments.iter().chain(being_indexed);
         Backlog {
-            exempt: state
-                .segments
-                .iter()
-                .chain(being_indexed)
-                .map(|segment| segment.exempt)
-                .sum(),
+            exempt: segments.map(|segment| segment.exempt).sum(),
             next: state.next,
             segments: state.segments.len(),
         }
@@ -309,10 +300,7 @@ impl Journal {
     pub fn take_oldest(&self, limit: Seq) -> Option<(Arc<File>, Vec<Outcome>)> {
         let mut state = self.state.lock();
         loop {
-            let segment = state
-                .segments
-                .front_mut()
-                .filter(|segment| segment.first <= limit)?;
+            let segment = state.segments.front_mut().filter(|it| it.first <= limit)?;
             segment.sealed = true;
             if segment.in_flight == 0 {
                 return Some((segment.file.clone(), segment.unwritten.clone()));
@@ -346,13 +334,8 @@ impl Segment {
             return Ok(());
         }
         buffer.clear();
-        for record in self
-            .unwritten
-            .iter()
-            .cloned()
-            .map(Record::Outcome)
-            .chain(intent)
-        {
+        let outcomes = self.unwritten.iter().cloned().map(Record::Outcome);
+        for record in outcomes.chain(intent) {
             frame::push(buffer, self.len, |out| codec::encode(out, &record))?;
         }
         ensure_linked(&self.file)?;
@@ -370,11 +353,10 @@ impl Segment {
 fn exempt_bytes(events: &[Event]) -> u64 {
     let of = |event: &Event| match event {
         Event::Change(change) if change.exemption.is_some() => {
-            let saved = change
-                .saved
-                .iter()
-                .filter(|saved| !matches!(saved.body, Body::Lost(_)));
-            let bytes: u64 = saved.map(|saved| saved.range.end - saved.range.start).sum();
+            let bytes = match &change.saved {
+                Some(it) if !matches!(it.body, Body::Lost(_)) => it.range.end - it.range.start,
+                _ => 0,
+            };
             RECORD_BYTES + bytes.min(change.meta.blocks * 512)
         }
         _ => 0,

@@ -126,22 +126,15 @@ impl Layout {
         let place = escape(&self.dir);
         let text = fs::read(self.file("format"))
             .context(format_args!("cannot read the store at {place}"))?;
-        match String::from_utf8_lossy(&text)
-            .strip_prefix(FORMAT_PREFIX)
-            .and_then(|version| version.trim().parse::<u32>().ok())
-        {
+        let (text, store) = (String::from_utf8_lossy(&text), (&self.dir).into());
+        let (version, own) = (text.strip_prefix(FORMAT_PREFIX), FORMAT);
+        let line = format!("{FORMAT_PREFIX}{FORMAT}");
+        match version.and_then(|version| version.trim().parse().ok()) {
             Some(found @ 1..=FORMAT) => Ok(found),
-            Some(found) if found > FORMAT => Err(StoreError::NewerFormat {
-                store: (&self.dir).into(),
-                found,
-                own: FORMAT,
+            Some(found) if found > FORMAT => {
+                Err(StoreError::NewerFormat { store, found, own }.into())
             }
-            .into()),
-            _ => Err(StoreError::DamagedFormat {
-                store: (&self.dir).into(),
-                line: format!("{FORMAT_PREFIX}{FORMAT}"),
-            }
-            .into()),
+            _ => Err(StoreError::DamagedFormat { store, line }.into()),
         }
     }
 
@@ -184,12 +177,11 @@ impl Layout {
     }
 
     pub(super) fn create_directories(&self) -> io::Result<()> {
-        for dir in [self.journal(), self.held(), self.packs(), self.retired()]
-            .iter()
-            .filter(|dir| !dir.exists())
-        {
-            fs::create_dir(dir)?;
-            sync_dir(&self.dir)?;
+        for dir in [self.journal(), self.held(), self.packs(), self.retired()] {
+            if !dir.exists() {
+                fs::create_dir(dir)?;
+                sync_dir(&self.dir)?;
+            }
         }
         Ok(())
     }
@@ -204,11 +196,8 @@ impl Layout {
         let mut parts = bytes.splitn(3, |&byte| byte == b'\n');
         let mut number = || str::from_utf8(parts.next()?).ok()?.parse::<i128>().ok();
         let (inode, born) = (number()? as u64, Timestamp::saturating(number()?));
-        Some(Identity {
-            inode,
-            born,
-            path: OsString::from_vec(parts.next()?.to_vec()).into(),
-        })
+        let path = OsString::from_vec(parts.next()?.to_vec()).into();
+        Some(Identity { path, inode, born })
     }
 
     pub fn set_identity(&self, identity: &Identity) -> io::Result<()> {
@@ -216,20 +205,19 @@ impl Layout {
             return Ok(());
         }
         let head = format!("{}\n{}\n", identity.inode, identity.born.0);
-        self.publish(
-            "workspace",
-            &[head.as_bytes(), identity.path.as_os_str().as_bytes()].concat(),
-        )
+        let path = identity.path.as_os_str().as_bytes();
+        self.publish("workspace", &[head.as_bytes(), path].concat())
     }
 
     /// Opens the file that a lock is taken on. Reading it is enough to lock it.
     pub fn lock_file(&self, name: &str) -> io::Result<File> {
-        File::open(self.file(name)).or_else(|_| {
-            File::options()
-                .append(true)
-                .create(true)
-                .open(self.file(name))
-        })
+        File::open(self.file(name)).or_else(|_| self.open_to_append(name))
+    }
+
+    /// The file is made if it is missing.
+    pub fn open_to_append(&self, name: &str) -> io::Result<File> {
+        let path = self.file(name);
+        File::options().append(true).create(true).open(path)
     }
 
     /// Takes the lock that lets one process at a time write the store.

@@ -19,11 +19,9 @@ pub struct Lease {
 impl Layout {
     /// Take it before opening the index.
     pub fn lease(&self) -> Lease {
-        Lease {
-            _lock: File::open(self.packs())
-                .ok()
-                .filter(|packs| packs.lock_shared().is_ok()),
-        }
+        let packs = File::open(self.packs()).ok();
+        let _lock = packs.filter(|packs| packs.lock_shared().is_ok());
+        Lease { _lock }
     }
 
     pub(super) fn retired(&self) -> PathBuf {
@@ -32,11 +30,8 @@ impl Layout {
 
     /// Where a pack or held file is once it has been retired.
     pub(super) fn retired_path(&self, file: &Path) -> PathBuf {
-        let mut name = file
-            .parent()
-            .and_then(Path::file_name)
-            .unwrap_or_default()
-            .to_owned();
+        let dir = file.parent().and_then(Path::file_name);
+        let mut name = dir.unwrap_or_default().to_owned();
         name.extend(["-".as_ref(), file.file_name().unwrap_or_default()]);
         self.retired().join(name)
     }
@@ -48,11 +43,8 @@ impl Layout {
 
     /// Deletes the retired files, unless somebody has a lease. Call it when the index no longer names them.
     pub(super) fn delete_retired(&self, despite_leases: bool) -> io::Result<()> {
-        let files: Vec<_> = sys::found(fs::read_dir(self.retired()))?
-            .into_iter()
-            .flatten()
-            .flatten()
-            .collect();
+        let listing = sys::found(fs::read_dir(self.retired()))?;
+        let files = Vec::from_iter(listing.into_iter().flatten().flatten());
         // A reader who comes after this look has no use for these files, so the lock need not be kept.
         if !files.is_empty() && (despite_leases || File::open(self.packs())?.try_lock().is_ok()) {
             files

@@ -27,10 +27,8 @@ impl Store {
 
     fn drop_history(&self, before: Option<Timestamp>, drops_skipped: bool) -> Result<()> {
         self.drain_discarding(before)?;
-        let before = before
-            .map(|time| self.read(|index| index.instant_at(time)))
-            .transpose()?
-            .flatten();
+        let instant = |time| self.read(|index| index.instant_at(time));
+        let before = before.map_or(Ok(None), instant)?;
         self.expire(before.unwrap_or_default(), drops_skipped)?;
         let is_enough = || self.spare().0 >= 0;
         self.evict_regenerable_bytes(&is_enough)?;
@@ -81,7 +79,7 @@ impl Store {
         if verdict
             .problems
             .iter()
-            .any(|problem| problem.part == verify::Part::Baseline)
+            .any(|it| it.part == verify::Part::Baseline)
         {
             self.repair_baseline()?;
         }

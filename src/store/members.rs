@@ -14,11 +14,8 @@ impl Index {
         let session = step.session_id().map(|id| id.0 as i64);
         let prompt = step.prompt_id().map(|id| id.0 as i64);
         let directory = step.directory.as_ref().map(RelPath::as_bytes);
-        self.run(
-            "INSERT OR REPLACE INTO members VALUES (?, ?, ?, ?)",
-            params![step.id.0 as i64, session, prompt, directory],
-        )
-        .map(drop)
+        let id = step.id.0 as i64;
+        self.put("members", params![id, session, prompt, directory])
     }
 
     fn members(&self, query: &str, values: impl rusqlite::Params) -> Result<Vec<StepId>> {
@@ -43,9 +40,7 @@ impl Index {
             WHERE (directory = ?1 OR directory > ?2 AND directory < ?3) AND last > ?4 AND last <= ?5";
         // `0` is the byte after `/`.
         let [least, beyond] = [b"/", b"0"].map(|end| [dir.as_bytes(), end].concat());
-        self.members(
-            query,
-            params![dir.as_bytes(), least, beyond, after.0 as i64, upto.0 as i64],
-        )
+        let values = (dir.as_bytes(), least, beyond, after.0 as i64, upto.0 as i64);
+        self.members(query, values)
     }
 }

@@ -86,7 +86,7 @@ pub struct Store {
     pub opened: Timestamp,
     /// The store's own directory. If that is erased, another store may come to have its path.
     dir: File,
-    journal: Journal,
+    pub journal: Journal,
     baseline: baseline_upkeep::Baseline,
     changes: Receiver<()>,
     /// `None` after an error, until the next use opens it again from what is on disk.
@@ -160,17 +160,12 @@ impl Store {
         let last = self.read(|index| index.last_of_kind(EntryKind::Capture, Seq::END))?;
         let start = self.read(Index::base)?.start;
         let (from, cause) = match last.map(|entry| entry.event) {
-            Some(Event::Closed { at, crashed: true }) => (at, GapCause::Crash),
-            Some(Event::Closed { at, .. }) => (at, GapCause::Unmounted),
+            Some(Event::Closed { at, crashed }) => (at, GapCause::of_closing(crashed)),
             _ => (start.time, GapCause::Unmounted),
         };
         // Opening a new store takes a moment, which is not worth calling a gap.
         let is_gap = from != start.time || now > from.plus(10 * sys::clock::SECOND);
-        let gap = is_gap.then_some(Event::Gap(Gap {
-            from,
-            to: now,
-            cause,
-        }));
+        let gap = is_gap.then_some(Event::Gap(Gap::new(from..now, cause)));
         let events: Vec<Event> = gap.into_iter().chain([Event::Opened]).collect();
         self.note(&events)
             .and_then(|_| self.sync())
@@ -242,13 +237,10 @@ impl Store {
             "a change was refused, because it could not be saved: {}",
             describe(&err)
         ));
-        sys::errno(
-            if matches!(err.raw_os_error(), Some(sys::ENOSPC | sys::EDQUOT)) {
-                sys::ENOSPC
-            } else {
-                sys::EIO
-            },
-        )
+        sys::errno(match err.raw_os_error() {
+            Some(sys::ENOSPC | sys::EDQUOT) => sys::ENOSPC,
+            _ => sys::EIO,
+        })
     }
 
     /// Saves `range` of a file that is `size` bytes long, for a record that is about to be written.
@@ -257,16 +249,12 @@ impl Store {
             return held::read_inline(file, size, range).map_err(|err| self.failure(err));
         }
         let id = self.held.fresh_id();
-        let (copy, checksum) = self
-            .held
-            .copy(id, file, range.clone())
-            .map_err(|err| self.failure(err))?;
+        let copied = self.held.copy(id, file, range.clone());
+        let (copy, checksum) = copied.map_err(|err| self.failure(err))?;
         self.journal.depends_on(&Arc::new(copy));
-        self.journal.depends_on(&self.held.dir);
-        Ok(Saved {
-            range,
-            body: Body::Held { id, checksum },
-        })
+        self.held_changed();
+        let body = Body::Held { id, checksum };
+        Ok(Saved { range, body })
     }
 
     /// Call after putting an inode under `held/`.
@@ -282,13 +270,8 @@ impl Store {
             let destroys =
                 changes().any(|change| !matches!(change.op, Op::Born | Op::Linked { .. }));
             if destroys && self.is_strict() {
-                let untouched = || {
-                    Outcome::new(
-                        at.seq,
-                        false,
-                        changes().map(|change| change.meta.ctime).collect(),
-                    )
-                };
+                let ctimes = || changes().map(|change| change.meta.ctime).collect();
+                let untouched = || Outcome::new(at.seq, false, ctimes());
                 self.journal
                     .sync()
                     .inspect_err(|_| self.journal.finish(untouched()))?;
@@ -332,20 +315,6 @@ impl Store {
 
     pub fn next_seq(&self) -> Seq {
         self.journal.backlog().next
-    }
-
-    /// Call when no request is waiting.
-    pub fn idle(&self) {
-        self.journal.write_outcomes();
-    }
-
-    pub fn has_unflushed(&self) -> bool {
-        self.journal.has_unflushed()
-    }
-
-    /// Does ahead of time what would hold up the next `sync`.
-    pub fn flush(&self) {
-        self.journal.flush();
     }
 
     pub fn sync(&self) -> io::Result<()> {
@@ -423,16 +392,15 @@ impl Store {
 /// Deletes the index, if there is a ledger from which the next opening can rebuild it.
 pub fn remove_index(layout: &Layout) -> Result<()> {
     const DOING: &str = "cannot remove the index";
-    let generation = layout
-        .generation()
-        .context(DOING)?
-        .filter(|&generation| layout.ledger(generation).exists());
-    generation.map_or(Ok(()), |generation| {
-        generation::remove_index(&layout.index(generation)).context(DOING)
-    })
+    match layout.generation().context(DOING)? {
+        Some(number) if layout.ledger(number).exists() => {
+            generation::remove_index(&layout.index(number)).context(DOING)
+        }
+        _ => Ok(()),
+    }
 }
 
-fn is_full(err: &Error) -> bool {
+pub fn is_full(err: &Error) -> bool {
     matches!(err.errno(), Some(sys::ENOSPC | sys::EDQUOT))
 }
 

@@ -79,8 +79,7 @@ impl Owner {
             })
         };
         meta.uid == self.uid
-            || (self.may_use(READ, file, meta)
-                && path.ancestors().skip(1).all(|dir| can_search(&dir)))
+            || (self.may_use(READ, file, meta) && path.above().all(|dir| can_search(&dir)))
     }
 }
 

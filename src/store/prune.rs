@@ -45,16 +45,10 @@ struct Needs {
 
 impl Prune<'_> {
     pub fn run(mut self, index: &Index, sink: Sink<'_>) -> Result<Base> {
-        index.scan(self.cutoffs.start.seq, Seq::END, |entry| {
-            let lasting = entry
-                .change()
-                .filter(|change| change.exemption == Some(Exemption::DeletionInCache));
-            self.lasting.extend(
-                lasting
-                    .into_iter()
-                    .flat_map(|change| change.path.ancestors()),
-            );
-            Ok(())
+        index.scan_changes(self.cutoffs.start.seq, |_, change| {
+            if change.exemption == Some(Exemption::DeletionInCache) {
+                self.lasting.extend(change.path.ancestors());
+            }
         })?;
         let mut needs = Needs::default();
         index.scan(Seq(0), Seq::END, |entry| {
@@ -74,21 +68,13 @@ impl Prune<'_> {
         let standing = standing(index, base.keep_start.seq)?;
         // A step or process that is still going will be named by entries yet to come.
         let recent = index.progress()?.last.time.minus(Duration::from_secs(60));
-        let session = index
-            .last_of_kind(EntryKind::Capture, Seq::END)?
-            .filter(|entry| entry.event == Event::Opened);
-        let may_be_alive = |entry: &Entry| {
-            session
-                .as_ref()
-                .is_some_and(|opened| entry.seq > opened.seq)
-                && entry.time > recent
-        };
+        let capture = index.last_of_kind(EntryKind::Capture, Seq::END)?;
+        let opened = capture.filter(|entry| entry.event == Event::Opened);
+        let opened = opened.map_or(Seq::END, |entry| entry.seq);
+        let may_be_alive = |entry: &Entry| entry.seq > opened && entry.time > recent;
 
-        let mut thinner = Thinner::new(
-            index,
-            base.thinned.last().map_or(Seq(0), |(_, end)| end.seq),
-            self.cutoffs.thin_up_to,
-        )?;
+        let thinned_up_to = base.thinned.last().map_or(Seq(0), |(_, end)| end.seq);
+        let mut thinner = Thinner::new(index, thinned_up_to, self.cutoffs.thin_up_to)?;
         index.scan(Seq(0), Seq::END, |mut entry| {
             if let Some(tree) = self.expires(&entry) {
                 if needs.expired.get(&tree) != Some(&entry.seq) {
@@ -125,10 +111,9 @@ impl Prune<'_> {
                 _ => entry.seq > base.keep_start.seq || standing.contains(&entry.seq),
             };
             if survives {
-                thinner.push(entry, sink)
-            } else {
-                Ok(())
+                thinner.push(entry, sink)?;
             }
+            Ok(())
         })?;
         base.thinned.extend(thinner.finish(sink)?);
         Ok(base)
@@ -172,11 +157,7 @@ impl Prune<'_> {
         let change = entry
             .change()
             .filter(|_| entry.seq > self.cutoffs.start.seq)?;
-        if let Some(tree) = self
-            .skipped
-            .as_ref()
-            .and_then(|skipped| skipped.expires(change))
-        {
+        if let Some(tree) = self.skipped.as_ref().and_then(|it| it.expires(change)) {
             return Some(tree);
         }
         if entry.seq > self.cutoffs.regenerable_up_to {

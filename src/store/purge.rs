@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ops::Range;
-use std::os::unix::ffi::OsStrExt;
 
 use serde::{Deserialize, Serialize};
 
@@ -95,7 +94,7 @@ impl Taint {
     fn covers(&self, event: &Event, life: Option<Life>, outside: &[RelPath]) -> bool {
         match event {
             Event::Change(_) => life.is_some_and(|life| self.files.contains(&life)),
-            Event::Outside(saved) => outside.iter().any(|path| saved.path.within(path)),
+            Event::Outside(saved) => saved.path.within_any(outside),
             _ => false,
         }
     }
@@ -104,18 +103,14 @@ impl Taint {
 /// Follows `paths` through the renames of directories, forwards and backwards.
 fn aliases(index: &Index, paths: &[RelPath]) -> Result<Vec<Alias>> {
     let mut moves = Vec::new();
-    index.scan(Seq(0), Seq::END, |entry| {
-        if let Some(change) = entry.change().filter(|change| change.meta.is_dir())
+    index.scan_changes(Seq(0), |entry, change| {
+        if change.meta.is_dir()
             && let Op::MovedOut { to, .. } = &change.op
         {
             moves.push((entry.seq, change.path.clone(), to.clone()));
         }
-        Ok(())
     })?;
-    let mut known: Vec<Alias> = paths
-        .iter()
-        .map(|path| (path.clone(), Seq(0)..Seq::END))
-        .collect();
+    let mut known = Vec::from_iter(paths.iter().map(|path| (path.clone(), Seq(0)..Seq::END)));
     let mut follow = |seq: Seq, from: &RelPath, to: &RelPath, during: Range<Seq>| {
         let carried = known.iter().filter(|(_, span)| span.contains(&seq));
         let carried = carried.filter_map(|(path, _)| {
@@ -151,10 +146,7 @@ fn add_predecessors(index: &Index, files: &mut HashSet<Life>) -> Result<()> {
     })?;
     let mut taken_over = HashSet::new();
     for (path, op, life) in namings.into_iter().rev() {
-        let is_backup = |to: &RelPath| {
-            to.as_path().as_os_str().as_bytes().strip_suffix(b"~")
-                == Some(path.as_path().as_os_str().as_bytes())
-        };
+        let is_backup = |to: &RelPath| to.as_bytes().strip_suffix(b"~") == Some(path.as_bytes());
         // A file that moved on to another name has a life of its own.
         let ends = op == Op::Removed || matches!(&op, Op::MovedOut { to, .. } if is_backup(to));
         if op.is_arrival() && files.contains(&life) {
@@ -170,14 +162,12 @@ fn taint(index: &Index, paths: &[RelPath], outside: &[RelPath]) -> Result<Taint>
     let aliases = aliases(index, paths)?;
     let mut taint = Taint::default();
     scan_lives(index, |entry, life| {
-        let named = |path: &RelPath| {
-            aliases
-                .iter()
-                .any(|(alias, span)| span.contains(&entry.seq) && path.within(alias))
-        };
-        taint
-            .files
-            .extend(life.filter(|_| entry.change().is_some_and(|change| named(&change.path))));
+        let mut current = aliases.iter().filter(|(_, span)| span.contains(&entry.seq));
+        if let Some(change) = entry.change()
+            && current.any(|(alias, _)| change.path.within(alias))
+        {
+            taint.files.extend(life);
+        }
         Ok(())
     })?;
     add_predecessors(index, &mut taint.files)?;
@@ -241,8 +231,8 @@ pub fn run(
     };
     scan_lives(index, |mut entry, life| {
         erase(&mut entry.event, life);
-        if let (Event::Process { command, .. }, true) =
-            (&mut entry.event, taint.processes.contains(&entry.seq))
+        if let Event::Process { command, .. } = &mut entry.event
+            && taint.processes.contains(&entry.seq)
         {
             *command = ERASED.into();
         }

@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStringExt;
 use rusqlite::{OptionalExtension, Params, Row};
 
 use super::index::{EntryKind, Index, PathId, damaged, unseal};
-use super::{Entry, Event, Instant, Seq, Step, StepId};
+use super::{Change, Entry, Event, Instant, Seq, Step, StepId};
 use crate::error::Result;
 use crate::store::StepKind;
 use crate::sys::{Ino, RelPath, Timestamp};
@@ -65,7 +65,7 @@ impl Index {
         Ok(self.lock().prepare_cached(query)?.exists(values)?)
     }
 
-    /// The query gives `seq` and `body`.
+    /// `query` is what follows `SELECT seq, body FROM`.
     pub(super) fn each(
         &self,
         query: &str,
@@ -73,13 +73,11 @@ impl Index {
         mut each: impl FnMut(Entry) -> Result<ControlFlow<()>>,
     ) -> Result<()> {
         let db = self.lock();
-        let mut statement = db.prepare_cached(query)?;
+        let mut statement = db.prepare_cached(&format!("SELECT seq, body FROM {query}"))?;
         let mut rows = statement.query(values)?;
         while let Some(row) = rows.next()? {
-            let entry: Entry = unseal(
-                row.get_ref(1)?.as_blob().map_err(|_| damaged())?,
-                Some(&super::format1::ENTRY),
-            )?;
+            let body = row.get_ref(1)?.as_blob().map_err(|_| damaged())?;
+            let entry: Entry = unseal(body, Some(&super::format1::ENTRY))?;
             if sql(entry.seq) != row.get::<_, i64>(0)? {
                 return Err(damaged());
             }
@@ -124,32 +122,34 @@ impl Index {
     }
 
     pub fn entry(&self, seq: Seq) -> Result<Option<Entry>> {
-        self.one("SELECT seq, body FROM entries WHERE seq = ?", [sql(seq)])
+        self.one("entries WHERE seq = ?", [sql(seq)])
     }
 
     pub fn entry_after(&self, seq: Seq) -> Result<Option<Entry>> {
-        self.one(
-            "SELECT seq, body FROM entries WHERE seq > ? ORDER BY seq",
-            [sql(seq)],
-        )
+        self.one("entries WHERE seq > ? ORDER BY seq", [sql(seq)])
     }
 
     pub fn entry_up_to(&self, seq: Seq) -> Result<Option<Entry>> {
-        self.one(
-            "SELECT seq, body FROM entries WHERE seq <= ? ORDER BY seq DESC",
-            [sql(seq)],
-        )
+        self.one("entries WHERE seq <= ? ORDER BY seq DESC", [sql(seq)])
     }
 
     /// Visits the entries after `after`, up to and with `upto`.
     pub fn scan(&self, after: Seq, upto: Seq, each: impl FnMut(Entry) -> Result<()>) -> Result<()> {
-        let query = "SELECT seq, body FROM entries WHERE seq > ? AND seq <= ? ORDER BY seq";
+        let query = "entries WHERE seq > ? AND seq <= ? ORDER BY seq";
         self.visit(query, [sql(after), sql(upto)], each)
+    }
+
+    /// The same for the changes among all entries after `after`.
+    pub fn scan_changes(&self, after: Seq, mut each: impl FnMut(&Entry, &Change)) -> Result<()> {
+        self.scan(after, Seq::END, |entry| {
+            entry.change().inspect(|change| each(&entry, change));
+            Ok(())
+        })
     }
 
     pub fn of_kind(&self, kind: EntryKind, after: Seq) -> Result<Vec<Entry>> {
         self.all(
-            "SELECT seq, body FROM entries WHERE kind >= 10 AND kind = ? AND seq > ? ORDER BY seq",
+            "entries WHERE kind >= 10 AND kind = ? AND seq > ? ORDER BY seq",
             [kind as i64, sql(after)],
         )
     }
@@ -185,7 +185,7 @@ impl Index {
 
     pub fn last_of_kind(&self, kind: EntryKind, upto: Seq) -> Result<Option<Entry>> {
         self.one(
-            "SELECT seq, body FROM entries WHERE kind >= 10 AND kind = ? AND seq <= ? ORDER BY seq DESC",
+            "entries WHERE kind >= 10 AND kind = ? AND seq <= ? ORDER BY seq DESC",
             [kind as i64, sql(upto)],
         )
     }
@@ -216,14 +216,15 @@ impl Index {
     }
 
     pub fn first_at_path(&self, path: PathId, after: Seq, before: Seq) -> Result<Option<Entry>> {
-        let query = "SELECT seq, body FROM entries INDEXED BY by_path WHERE path = ? AND seq > ? AND seq < ? ORDER BY seq";
+        let query =
+            "entries INDEXED BY by_path WHERE path = ? AND seq > ? AND seq < ? ORDER BY seq";
         self.one(query, [path.0, sql(after), sql(before)])
     }
 
     /// Every time that a directory at `path` was removed or moved away.
     pub fn departures(&self, path: PathId) -> Result<Vec<Entry>> {
         self.all(
-            "SELECT seq, body FROM entries INDEXED BY departures WHERE kind = 1 AND path = ? ORDER BY seq",
+            "entries INDEXED BY departures WHERE kind = 1 AND path = ? ORDER BY seq",
             [path.0],
         )
     }
@@ -235,7 +236,7 @@ impl Index {
         each: impl FnMut(Entry) -> Result<ControlFlow<()>>,
     ) -> Result<()> {
         self.each(
-            "SELECT seq, body FROM entries WHERE ino = ? AND seq > ? ORDER BY seq",
+            "entries WHERE ino = ? AND seq > ? ORDER BY seq",
             [ino.0 as i64, sql(after)],
             each,
         )
@@ -251,14 +252,13 @@ impl Index {
 
     pub fn last_of_inode(&self, ino: Ino, upto: Seq) -> Result<Option<Entry>> {
         self.one(
-            "SELECT seq, body FROM entries WHERE ino = ? AND seq <= ? ORDER BY seq DESC",
+            "entries WHERE ino = ? AND seq <= ? ORDER BY seq DESC",
             [ino.0 as i64, sql(upto)],
         )
     }
 
     pub fn of_step(&self, span: &StepSpan, each: impl FnMut(Entry) -> Result<()>) -> Result<()> {
-        let query =
-            "SELECT seq, body FROM entries WHERE seq BETWEEN ? AND ? AND step = ? ORDER BY seq";
+        let query = "entries WHERE seq BETWEEN ? AND ? AND step = ? ORDER BY seq";
         self.visit(query, span.values(), each)
     }
 
@@ -269,13 +269,14 @@ impl Index {
         own: StepId,
         each: impl FnMut(Entry) -> Result<()>,
     ) -> Result<()> {
-        let query = "SELECT seq, body FROM entries WHERE seq > ? AND step != ? ORDER BY seq";
+        let query = "entries WHERE seq > ? AND step != ? ORDER BY seq";
         self.visit(query, [sql(after), own.0 as i64], each)
     }
 
     /// The entries at `path` between two positions, oldest first.
     pub fn at_path(&self, path: PathId, after: Seq, before: Seq) -> Result<Vec<Entry>> {
-        let query = "SELECT seq, body FROM entries INDEXED BY by_path WHERE path = ? AND seq > ? AND seq < ? ORDER BY seq";
+        let query =
+            "entries INDEXED BY by_path WHERE path = ? AND seq > ? AND seq < ? ORDER BY seq";
         self.all(query, [path.0, sql(after), sql(before)])
     }
 
@@ -287,10 +288,7 @@ impl Index {
 
     /// A step that has entries. One whose changes all failed has none.
     pub fn step(&self, id: StepId) -> Result<Option<StepSpan>> {
-        self.step_where(
-            "SELECT id, info, first, last FROM steps WHERE id = ? AND last IS NOT NULL",
-            id.0 as i64,
-        )
+        self.step_where("id = ? AND last IS NOT NULL", id.0 as i64)
     }
 
     /// Each step that ends after `after`, with its last entry. The latest comes first.
@@ -303,7 +301,7 @@ impl Index {
 
     pub fn step_description(&self, id: StepId) -> Result<Option<Entry>> {
         self.one(
-            "SELECT seq, body FROM entries WHERE seq = (SELECT info FROM steps WHERE id = ?)",
+            "entries WHERE seq = (SELECT info FROM steps WHERE id = ?)",
             [id.0 as i64],
         )
     }
@@ -311,10 +309,9 @@ impl Index {
     /// The step that ended last before `seq`.
     pub fn step_ending_before(&self, seq: Seq) -> Result<Option<StepSpan>> {
         let latest = "SELECT last FROM steps WHERE last < ? ORDER BY last DESC LIMIT 1";
-        let query = "SELECT id, info, first, last FROM steps WHERE last = ?";
         let mut before = sql(seq);
         while let Some(last) = self.row(latest, [before], |row| row.get(0))? {
-            if let Some(span) = self.step_where(query, last)? {
+            if let Some(span) = self.step_where("last = ?", last)? {
                 return Ok(Some(span));
             }
             before = last;
@@ -322,7 +319,8 @@ impl Index {
         Ok(None)
     }
 
-    fn step_where(&self, query: &str, value: i64) -> Result<Option<StepSpan>> {
+    fn step_where(&self, condition: &str, value: i64) -> Result<Option<StepSpan>> {
+        let query = &format!("SELECT id, info, first, last FROM steps WHERE {condition}");
         let read = |row: &Row<'_>| <(i64, Option<i64>, i64, i64)>::try_from(row);
         let Some((id, info, first, last)) = self.row(query, [value], read)? else {
             return Ok(None);
@@ -346,6 +344,10 @@ impl Index {
 
     pub(super) fn numbers(&self, query: &str) -> Result<Vec<u64>> {
         self.column(query, [])
+    }
+
+    pub(super) fn step_ids(&self, query: &str, values: impl Params) -> Result<Vec<StepId>> {
+        self.rows(query, values, |row| unsigned(row, 0).map(StepId))
     }
 
     pub(super) fn column(&self, query: &str, values: impl Params) -> Result<Vec<u64>> {

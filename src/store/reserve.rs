@@ -77,10 +77,8 @@ impl Store {
         } else {
             USUAL_BYTES
         };
-        (
-            space.free,
-            wanted.min(self.limits().quota / 16).saturating_sub(has),
-        )
+        let owed = wanted.min(self.limits().quota / 16).saturating_sub(has);
+        (space.free, owed)
     }
 
     pub(super) fn refill_reserve(&self) {
@@ -91,10 +89,7 @@ impl Store {
             mode: 0,
         };
         if owed.min(free) > 0 {
-            let file = File::options()
-                .append(true)
-                .create(true)
-                .open(self.layout.file(FILE));
+            let file = self.layout.open_to_append(FILE);
             _ = file.and_then(|file| grow.apply(&file));
         }
     }

@@ -31,17 +31,18 @@ impl Archive {
         let index = &self.generation.index;
         self.packs.sync(index)?;
         index.commit()?;
-        let packs = index
-            .packs()?
+        let mut paths = Vec::new();
+        for (pack, _) in index.packs()? {
+            paths.extend(
+                pack.is_regenerable()
+                    .then(|| (pack.path(&self.layout), Some(pack))),
+            );
+        }
+        for id in index.numbers("SELECT id FROM loose WHERE regenerable")? {
+            paths.push((self.layout.held_file(HeldId(id)), None));
+        }
+        let mut files: Vec<_> = paths
             .into_iter()
-            .filter(|(pack, _)| pack.is_regenerable())
-            .map(|(pack, _)| (pack.path(&self.layout), Some(pack)));
-        let loose = index
-            .numbers("SELECT id FROM loose WHERE regenerable")?
-            .into_iter()
-            .map(|id| (self.layout.held_file(HeldId(id)), None));
-        let mut files: Vec<_> = packs
-            .chain(loose)
             .filter_map(|(path, pack)| Some((path.metadata().ok()?.modified().ok()?, path, pack)))
             .collect();
         files.sort();
@@ -63,21 +64,14 @@ impl Store {
 
     /// With `drops_skipped`, the history of paths that are now skipped goes too.
     fn prune(&self, cutoffs: Cutoffs, drops_skipped: bool) -> Result<()> {
-        let Policy {
-            is_kept,
-            is_skipped,
-            ..
-        } = self.policy.read().clone();
+        let policy: Policy = self.policy.read().clone();
+        let is_skipped = policy.is_skipped.as_deref().filter(|_| drops_skipped);
         let produce = |index: &super::Index, sink: super::Sink<'_>| {
-            let skipped = is_skipped
-                .as_deref()
-                .filter(|_| drops_skipped)
-                .map(|test| Skipped::find(index, test))
-                .transpose()?;
+            let skipped = is_skipped.map(|test| Skipped::find(index, test));
             Prune {
                 cutoffs,
-                is_kept: &*is_kept,
-                skipped,
+                is_kept: &*policy.is_kept,
+                skipped: skipped.transpose()?,
                 lasting: Default::default(),
             }
             .run(index, sink)

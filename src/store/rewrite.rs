@@ -6,7 +6,7 @@
 //! Renaming the new ledger into place is the one step that counts. Killed before it, the draft is
 //! thrown away; killed after it, some space stays taken until the next collection.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::archive::{Archive, Batch};
 use super::entry::Sink;
@@ -16,8 +16,7 @@ use super::packs::{BlobLocation, BlobReader, PackId};
 use super::reserve::Spender;
 use super::{Base, BlobId, HeldId, Index, Layout, Seq, Store, StoreError, is_full};
 use crate::error::{Context, Result};
-use crate::store::Body;
-use crate::store::Piece;
+use crate::store::{Body, Piece};
 
 /// With no more new entries than this, a draft is finished under the archive's lock.
 const FEW_ENTRIES: u64 = 2000;
@@ -68,6 +67,11 @@ impl Needed {
 }
 
 impl Index {
+    /// The numbers of the held files that entries name.
+    pub(super) fn loose(&self) -> Result<BTreeSet<u64>> {
+        Ok(self.numbers("SELECT id FROM loose")?.into_iter().collect())
+    }
+
     fn carry_over(&self, old: &Self, pieces: &[Piece]) -> Result<()> {
         for piece in pieces {
             if let Some(place) = old.place(&piece.blob)? {
@@ -181,16 +185,10 @@ impl Archive {
         new.publish(&self.layout)?;
 
         std::mem::swap(&mut self.generation, new);
-        let still_loose = self
-            .generation
-            .index
-            .numbers("SELECT id FROM loose ORDER BY id")?;
-        for id in new.index.numbers("SELECT id FROM loose")? {
-            if still_loose.binary_search(&id).is_err() {
-                self.layout
-                    .retire(&self.layout.held_file(HeldId(id)))
-                    .context("cannot delete a held file")?;
-            }
+        let still_loose = self.generation.index.loose()?;
+        for id in new.index.loose()?.difference(&still_loose) {
+            let retired = self.layout.retire(&self.layout.held_file(HeldId(*id)));
+            retired.context("cannot delete a held file")?;
         }
         self.generation
             .remove_others(&self.layout)
@@ -263,7 +261,7 @@ impl Store {
             table.copies(|item| needed.add(&old, item.body()))
         })?;
         let seen = old.progress()?.last.seq;
-        let loose = old.numbers("SELECT id FROM loose")?;
+        let loose = old.loose()?;
         drop(old);
         self.with_archive(|archive| {
             if self.is_pinned() {
@@ -300,10 +298,9 @@ impl Store {
         // The old generation is closed with the draft, after the lock: freeing its files takes time.
         self.with_archive_once(|archive| {
             if self.is_pinned() {
-                Err(StoreError::RestoreInProgress.into())
-            } else {
-                archive.switch_to(&mut draft)
+                return Err(StoreError::RestoreInProgress.into());
             }
+            archive.switch_to(&mut draft)
         })
     }
 

@@ -44,10 +44,7 @@ pub fn read(
     mut each: impl FnMut(Group) -> Result<()>,
 ) -> Result<()> {
     const DOING: &str = "cannot read the journal";
-    let mut outcomes: HashMap<Seq, Outcome> = unwritten
-        .into_iter()
-        .map(|outcome| (outcome.seq, outcome))
-        .collect();
+    let mut outcomes: HashMap<_, _> = unwritten.into_iter().map(|it| (it.seq, it)).collect();
     let mut reader = frame::Reader::new(file, 0).context(DOING)?;
     while let Some(frame) = reader.next().context(DOING)? {
         // Reading the events as nothing skips the cost of their bytes.
@@ -88,11 +85,7 @@ pub fn read(
                 .values()
                 .filter(|outcome| done.seq < outcome.seq && outcome.seq < seq);
             let to = ends.map(|outcome| outcome.time).fold(time, Timestamp::max);
-            let gap = Gap {
-                from: began,
-                to,
-                cause: GapCause::Damage,
-            };
+            let gap = Gap::new(began..to, GapCause::Damage);
             let (seq, event) = (Seq(done.seq.0 + (seq.0 - expected.0)), Event::Gap(gap));
             group.entries.insert(0, Entry { seq, time, event });
         }
@@ -116,10 +109,9 @@ fn finish(at: Instant, events: Vec<Event>, outcome: Option<Outcome>) -> Group {
     };
     for (position, mut event) in events.into_iter().enumerate() {
         if let (Event::Change(change), Some(outcome)) = (&mut event, &outcome) {
-            change.meta = outcome
-                .born
-                .filter(|_| change.op == Op::Born)
-                .unwrap_or(change.meta);
+            if change.op == Op::Born {
+                change.meta = outcome.born.unwrap_or(change.meta);
+            }
             change.ctime_after = outcome.ctimes.get(position).copied().unwrap_or_default();
             if !outcome.done {
                 if let Some(Body::Held { id, .. }) = change.saved.take().map(|saved| saved.body) {
@@ -132,11 +124,8 @@ fn finish(at: Instant, events: Vec<Event>, outcome: Option<Outcome>) -> Group {
                 change.op = Op::Attr;
             }
         }
-        group.entries.push(Entry {
-            seq: at.seq.plus(position),
-            time: at.time,
-            event,
-        });
+        let (seq, time) = (at.seq.plus(position), at.time);
+        group.entries.push(Entry { seq, time, event });
     }
     group
 }

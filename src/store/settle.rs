@@ -60,10 +60,8 @@ pub fn settle(
         return Ok(outcome);
     };
     cursor.reset();
-    let mut look = |path: &RelPath| cursor.meta(path).ok().flatten();
-
     for change in &changes {
-        let now = look(&change.path);
+        let now = cursor.meta(&change.path).ok().flatten();
         let is_there = now.is_some_and(|now| now.same_inode(&change.meta));
         match change.op {
             Op::Born => (outcome.done, outcome.born) = (now.is_some(), now),
@@ -75,24 +73,17 @@ pub fn settle(
     }
     let mut repaired = false;
     for change in &changes {
-        if let (false, Some(Body::Held { id, .. })) =
-            (outcome.done, change.saved.as_ref().map(|saved| &saved.body))
-        {
+        let body = change.saved.as_ref().map(|saved| &saved.body);
+        if let Some(Body::Held { id, .. }) = body.filter(|_| !outcome.done) {
             held.discard(*id);
             repaired = true;
         }
-        if change.op == Op::Lifted
-            && cursor.meta(&change.path)?.is_some_and(|now| {
-                now.same_inode(&change.meta)
-                    && [0o600, 0o100]
-                        .iter()
-                        .any(|bits| now.perm() == change.meta.perm() | bits)
-            })
-        {
-            Alter::Chmod {
-                perm: change.meta.perm(),
-            }
-            .apply(&cursor.open(&change.path, Access::Path)?)?;
+        let perm = change.meta.perm();
+        let is_lifted = |now: Meta| {
+            now.same_inode(&change.meta) && [perm | 0o600, perm | 0o100].contains(&now.perm())
+        };
+        if change.op == Op::Lifted && cursor.meta(&change.path)?.is_some_and(is_lifted) {
+            Alter::Chmod { perm }.apply(&cursor.open(&change.path, Access::Path)?)?;
             repaired = true;
         }
     }
@@ -113,16 +104,14 @@ pub fn settle(
             .map_or(change.meta.ctime, |now| now.ctime);
         let dir_ctime = look(&change.path.parent()).map(|dir| dir.ctime);
         // The first entry of a move or a link leaves the ctime to the second.
-        let is_first_half = outcome.done
-            && changes
-                .iter()
-                .rfind(|last| last.meta.ino == change.meta.ino)
-                .is_some_and(|last| !std::ptr::eq(*last, *change));
-        outcome.ctimes.push(if is_first_half {
+        let last = changes.iter().rfind(|it| it.meta.ino == change.meta.ino);
+        let is_first_half = outcome.done && last.is_some_and(|last| !std::ptr::eq(*last, *change));
+        let after = if is_first_half {
             change.meta.ctime
         } else {
             ctime
-        });
+        };
+        outcome.ctimes.push(after);
         outcome.time = [Some(ctime), dir_ctime]
             .into_iter()
             .flatten()

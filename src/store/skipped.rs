@@ -22,10 +22,7 @@ impl<'a> Skipped<'a> {
             shared_files: HashSet::new(),
             shared_trees: HashSet::new(),
         };
-        index.scan(Seq(0), Seq::END, |entry| {
-            let Some(change) = entry.change() else {
-                return Ok(());
-            };
+        index.scan_changes(Seq(0), |_, change| {
             let (meta, inode) = (&change.meta, (change.meta.ino, change.meta.btime));
             if let Op::MovedOut { to, .. } = &change.op {
                 let ends = [&change.path, to].map(|path| found.tree_of(path, meta.is_dir()));
@@ -38,7 +35,6 @@ impl<'a> Skipped<'a> {
             if meta.has_other_names() || matches!(change.op, Op::Linked { .. }) {
                 found.shared_files.insert(inode);
             }
-            Ok(())
         })?;
         Ok(found)
     }

@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 use super::index::damaged;
-use super::query::{sql, unsigned};
+use super::query::sql;
 use super::{Entry, Index, PathId, Seq, StepId, StepSpan};
 use crate::error::Result;
 use crate::sys::RelPath;
@@ -25,26 +25,16 @@ macro_rules! below {
 const SHORT_SPAN: u64 = 2000;
 
 impl Index {
-    /// The rows of `path` and the directories above it, from the top, as far as there are any.
-    fn route(&self, path: &RelPath) -> Result<Vec<PathId>> {
+    /// The row of `path`, and those of the directories above it, from the top, as far as there are any.
+    fn row_and_above(&self, path: &RelPath) -> Result<(Option<PathId>, Vec<PathId>)> {
         let mut route = Vec::new();
         for name in path.names() {
             let Some(id) = self.child_id(*route.last().unwrap_or(&PathId::ROOT), name)? else {
-                break;
+                return Ok((None, route));
             };
             route.push(id);
         }
-        Ok(route)
-    }
-
-    /// The row of `path`, and those of the directories above it.
-    fn row_and_above(&self, path: &RelPath) -> Result<(Option<PathId>, Vec<PathId>)> {
-        let mut route = self.route(path)?;
-        let is_recorded = route.len() == path.names().count();
-        Ok((
-            is_recorded.then(|| route.pop().unwrap_or(PathId::ROOT)),
-            route,
-        ))
+        Ok((Some(route.pop().unwrap_or(PathId::ROOT)), route))
     }
 
     /// `None` if nothing is recorded at or below `path`.
@@ -107,7 +97,7 @@ impl Index {
         span: &StepSpan,
         each: impl FnMut(Entry) -> Result<()>,
     ) -> Result<()> {
-        let query = "SELECT seq, body FROM entries WHERE seq BETWEEN ? AND ? AND step = ? AND path IS NULL ORDER BY seq";
+        let query = "entries WHERE seq BETWEEN ? AND ? AND step = ? AND path IS NULL ORDER BY seq";
         self.visit(query, span.values(), each)
     }
 
@@ -148,7 +138,7 @@ impl Index {
         before: Seq,
         each: impl FnMut(Entry) -> Result<ControlFlow<()>>,
     ) -> Result<()> {
-        let query = "SELECT seq, body FROM paths INDEXED BY by_recency CROSS JOIN entries INDEXED BY by_path ON path = id
+        let query = "paths INDEXED BY by_recency CROSS JOIN entries INDEXED BY by_path ON path = id
         WHERE parent = ?1 AND last > ?2 AND seq > ?2 AND seq < ?3";
         self.each(query, [dir.0, sql(after), sql(before)], each)
     }
@@ -163,14 +153,15 @@ impl Index {
     }
 
     pub fn last_at_path(&self, path: PathId, before: Seq) -> Result<Option<Entry>> {
-        self.one("SELECT seq, body FROM entries INDEXED BY by_path WHERE path = ? AND seq < ? ORDER BY seq DESC", [path.0, sql(before)])
+        self.one(
+            "entries INDEXED BY by_path WHERE path = ? AND seq < ? ORDER BY seq DESC",
+            [path.0, sql(before)],
+        )
     }
 
-    pub(super) fn step_ids(
-        &self,
-        query: &str,
-        values: impl rusqlite::Params,
-    ) -> Result<Vec<StepId>> {
-        self.rows(query, values, |row| unsigned(row, 0).map(StepId))
+    /// The last entry at `path`.
+    pub fn last_at(&self, path: &RelPath) -> Result<Option<Entry>> {
+        let id = self.path_id(path)?;
+        id.map_or(Ok(None), |id| self.last_at_path(id, Seq::END))
     }
 }

@@ -37,14 +37,11 @@ struct InodeSummary {
 impl InodeSummary {
     fn makes_needless(&self, change: &Change) -> bool {
         let covered = |(size, ranges): &(u64, Vec<Range<u64>>)| {
-            let range = change
-                .saved
-                .as_ref()
-                .map_or(0..0, |saved| saved.range.start..saved.range.end.min(*size));
-            range.is_empty()
-                || ranges
-                    .iter()
-                    .any(|known| known.start <= range.start && range.end <= known.end)
+            let saved = change.saved.as_ref();
+            let range = saved.map_or(0..0, |it| it.range.start..it.range.end.min(*size));
+            let holds_it =
+                |known: &Range<u64>| known.start <= range.start && range.end <= known.end;
+            range.is_empty() || ranges.iter().any(holds_it)
         };
         match change.op {
             Op::Data => self.born || self.saved.as_ref().is_some_and(covered),
@@ -118,10 +115,7 @@ impl Thinner {
             }
             let life = lives.entry(ino).or_default();
             let previous = life.kept.last().and_then(|&at| earlier[at].as_mut());
-            if let Some(Entry {
-                event: Event::Change(previous),
-                ..
-            }) = previous
+            if let Some(Event::Change(previous)) = previous.map(|entry| &mut entry.event)
                 && previous.ctime_after == change.meta.ctime
                 && life.makes_needless(change)
             {
@@ -136,15 +130,11 @@ impl Thinner {
                 .dir_mtime
                 .is_some_and(|mtime| mtime <= self.gap_end.0.into());
             if change.op == Op::Data {
-                life.saved
-                    .get_or_insert((change.meta.size, Vec::new()))
-                    .1
-                    .extend(change.saved.as_ref().map(|saved| saved.range.clone()));
+                let (_, ranges) = life.saved.get_or_insert((change.meta.size, Vec::new()));
+                ranges.extend(change.saved.as_ref().map(|saved| saved.range.clone()));
             }
             if change.is_death()
-                && let Some(life) = lives
-                    .remove(&ino)
-                    .filter(|life| life.born && !life.is_evidence)
+                && let Some(life) = lives.remove(&ino).filter(|it| it.born && !it.is_evidence)
             {
                 life.kept.iter().for_each(|&at| entries[at] = None);
             }

@@ -13,8 +13,7 @@ use super::{
     BlobId, Body, Entry, EntryKind, Event, Gap, GapCause, Index, Layout, Lease, Loss, Seq, frame,
 };
 use crate::error::{Context, Result};
-use crate::store::baseline::Table;
-use crate::store::baseline::is_intact;
+use crate::store::baseline::{Table, is_intact};
 use crate::sys::{RelPath, Timestamp};
 
 /// A report lists no more problems than this, and counts the rest.
@@ -64,24 +63,22 @@ impl Verdict {
         }
     }
 
-    fn report(&mut self, part: Part, entry: Option<&Entry>, what: impl Into<String>) {
-        let path = entry
-            .and_then(Entry::change)
-            .map(|change| change.path.clone());
-        let (time, what) = (entry.map(|entry| entry.time), what.into());
-        self.add(Problem {
-            part,
-            path,
-            time,
-            what,
-        });
+    fn report(&mut self, part: Part, entry: Option<&Entry>, what: &str) {
+        let path = entry.and_then(|entry| Some(entry.change()?.path.clone()));
+        self.add(part, path, entry.map(|entry| entry.time), what);
     }
 
-    fn add(&mut self, problem: Problem) {
-        self.ledger_damaged |= problem.part == Part::Ledger;
-        self.index_damaged |= problem.part == Part::Index;
+    fn add(&mut self, part: Part, path: Option<RelPath>, time: Option<Timestamp>, what: &str) {
+        self.ledger_damaged |= part == Part::Ledger;
+        self.index_damaged |= part == Part::Index;
         if self.problems.len() < LISTED {
-            self.problems.push(problem);
+            let what = what.into();
+            self.problems.push(Problem {
+                part,
+                path,
+                time,
+                what,
+            });
         } else {
             self.unlisted += 1;
         }
@@ -139,9 +136,8 @@ impl CheckedStore {
         };
         let answer = index.row("PRAGMA integrity_check(1)", [], |row| row.get(0));
         if answer.ok().flatten() != Some(String::from("ok")) || index.base().is_err() {
-            check
-                .verdict
-                .report(Part::Index, None, "its structure is damaged");
+            let what = "its structure is damaged";
+            check.verdict.report(Part::Index, None, what);
         }
         let mut frames = frame::Reader::new(&self.ledger, 0)
             .context(DOING)?
@@ -167,23 +163,15 @@ impl CheckedStore {
         }
         let mut each = |path, item| {
             if !is_intact(&item, index, &mut check.reader) {
-                check.verdict.add(Problem {
-                    part: Part::Baseline,
-                    path: Some(path),
-                    time: None,
-                    what: "its copy is damaged or missing".into(),
-                });
+                let what = "its copy is damaged or missing";
+                check.verdict.add(Part::Baseline, Some(path), None, what);
             }
             Ok(true)
         };
-        if !self.baseline.as_ref().is_ok_and(|table| {
-            table
-                .as_ref()
-                .is_none_or(|table| table.scan(&mut each).is_ok())
-        }) {
-            check
-                .verdict
-                .report(Part::Baseline, None, "its list of files is damaged");
+        let is_sound = |table: &Option<Table>| table.iter().all(|it| it.scan(&mut each).is_ok());
+        if !self.baseline.as_ref().is_ok_and(is_sound) {
+            let what = "its list of files is damaged";
+            check.verdict.report(Part::Baseline, None, what);
         }
         Ok(check.verdict)
     }
@@ -196,11 +184,8 @@ impl Check<'_> {
             .report(Part::Ledger, None, "a frame fails its checksum");
         _ = self.index.scan(after, upto, |entry| {
             if entry.change().is_some() {
-                self.verdict.report(
-                    Part::Ledger,
-                    Some(&entry),
-                    "only the index still has this change",
-                );
+                let what = "only the index still has this change";
+                self.verdict.report(Part::Ledger, Some(&entry), what);
             }
             self.saved_bytes(&entry);
             Ok(())
@@ -210,11 +195,8 @@ impl Check<'_> {
     fn indexed(&mut self, entry: &Entry) {
         self.verdict.entries += 1;
         if !self.is_indexed(entry).unwrap_or(false) {
-            self.verdict.report(
-                Part::Index,
-                Some(entry),
-                "the index differs from the ledger",
-            );
+            let what = "the index differs from the ledger";
+            self.verdict.report(Part::Index, Some(entry), what);
         }
     }
 
@@ -249,27 +231,18 @@ impl Check<'_> {
     }
 
     fn saved_bytes(&mut self, entry: &Entry) {
-        if let Event::Gap(Gap {
-            cause: GapCause::Damage,
-            from,
-            to,
-        }) = entry.event
+        if let Event::Gap(Gap { from, to, cause }) = entry.event
+            && cause == GapCause::Damage
         {
-            self.verdict.report(
-                Part::Journal,
-                Some(entry),
-                format!("the records from {from} to {to} were damaged and are lost"),
-            );
+            let what = format!("the records from {from} to {to} were damaged and are lost");
+            self.verdict.report(Part::Journal, Some(entry), &what);
         }
         let Some(saved) = entry.event.saved() else {
             return;
         };
         if saved.body == Body::Lost(Loss::Damaged) {
-            self.verdict.report(
-                Part::Blob,
-                Some(entry),
-                "the saved bytes were damaged before they were indexed",
-            );
+            let what = "the saved bytes were damaged before they were indexed";
+            self.verdict.report(Part::Blob, Some(entry), what);
         }
         let may_expire = entry.is_regenerable();
         let (loose, mut worst) = (saved.body.loose_file(), None);

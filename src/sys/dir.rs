@@ -33,6 +33,11 @@ impl Access {
         })
     }
 
+    /// `Read` if the bytes are wanted.
+    pub fn for_bytes(are_wanted: bool) -> Self {
+        if are_wanted { Self::Read } else { Self::Path }
+    }
+
     fn flags(self) -> OFlag {
         // Non-blocking, in case a FIFO has taken the place of the file.
         OFlag::O_CLOEXEC
@@ -55,6 +60,10 @@ pub enum NewNode<'a> {
     Dir { perm: u32 },
     Symlink { target: &'a OsStr },
     Special { mode: u32, rdev: u64 },
+}
+
+impl NewNode<'_> {
+    pub const PRIVATE_DIR: Self = Self::Dir { perm: 0o700 };
 }
 
 #[derive(Debug, Clone, Copy)]

@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 
 use nix::errno::Errno;
@@ -15,6 +16,7 @@ use nix::sys::time::TimeSpec;
 use nix::unistd::{self, Whence};
 
 use super::clock::SECOND;
+use super::dir::Access;
 use super::{check, errno, or_by_path, xattr};
 
 /// The unit in which holes are tracked.
@@ -82,7 +84,18 @@ pub enum Alter<'a> {
     },
 }
 
-impl Alter<'_> {
+impl<'a> Alter<'a> {
+    /// Takes one entry of `Xattrs`.
+    pub fn set_xattr((name, value): (&'a Vec<u8>, &'a Vec<u8>)) -> Self {
+        let (name, flags) = (OsStr::from_bytes(name), 0);
+        Self::SetXattr { name, value, flags }
+    }
+
+    pub fn remove_xattr(name: &'a [u8]) -> Self {
+        let name = OsStr::from_bytes(name);
+        Self::RemoveXattr { name }
+    }
+
     pub fn punch(range: Range<u64>) -> Self {
         let mode = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
         Self::Allocate {
@@ -106,8 +119,12 @@ impl Alter<'_> {
         }
     }
 
+    /// What the file must be open for.
+    pub fn access(&self) -> Access {
+        self.destroys().map_or(Access::Path, |_| Access::ReadWrite)
+    }
+
     /// Makes the change and returns the bytes written, which may fall short as `write(2)` does.
-    /// Changes to contents need a writable descriptor; for the others `O_PATH` will do.
     pub fn apply(&self, file: &File) -> io::Result<u64> {
         match *self {
             Self::Write { offset, data } => {

@@ -167,12 +167,10 @@ impl Numbering {
     /// The inode is `name` in `dir`, or with an empty name, on the same device as `dir`.
     fn number(&self, dev: u64, ino: u64, dir: BorrowedFd<'_>, name: &OsStr) -> Ino {
         if dev == self.dev {
-            return Ino(if ino == self.root {
-                1
-            } else if ino == 1 {
-                self.root
-            } else {
-                ino
+            return Ino(match ino {
+                _ if ino == self.root => 1,
+                1 => self.root,
+                _ => ino,
             });
         }
         let id = || {
@@ -187,12 +185,8 @@ impl Numbering {
             Some(fstatvfs(file).ok()?.filesystem_id())
         };
         let usual = dev % MOST_TAG + 1;
-        Ino(ino
-            ^ (self
-                .subvolumes
-                .as_ref()
-                .map_or(usual, |known| known.tag(dev, usual, id))
-                << 48))
+        let tag = self.subvolumes.as_ref().map(|it| it.tag(dev, usual, id));
+        Ino(ino ^ (tag.unwrap_or(usual) << 48))
     }
 
     pub fn of(&self, fd: impl AsFd) -> io::Result<Meta> {
@@ -201,10 +195,8 @@ impl Numbering {
 
     pub fn at(&self, dir: impl AsFd, name: &OsStr) -> io::Result<Meta> {
         let raw = statx(dir.as_fd(), name)?;
-        Ok(self.convert(
-            &raw,
-            self.number(device(&raw), raw.stx_ino, dir.as_fd(), name),
-        ))
+        let ino = self.number(device(&raw), raw.stx_ino, dir.as_fd(), name);
+        Ok(self.convert(&raw, ino))
     }
 
     /// The number for an inode that a listing of `dir` names.

@@ -28,8 +28,10 @@ pub mod user;
 pub mod watch;
 pub mod xattr;
 
+use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
@@ -69,6 +71,12 @@ pub fn found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
         Err(err) if err.raw_os_error().is_some_and(is_absent) => Ok(None),
         result => result.map(Some),
     }
+}
+
+/// What `file` leads to, if `meta` says that it is a symlink.
+pub fn link_target(file: &File, meta: &Meta) -> io::Result<Option<Vec<u8>>> {
+    let target = (meta.kind() == Kind::Symlink).then(|| Dir::of(file).read_link(""));
+    Ok(target.transpose()?.map(OsStringExt::into_vec))
 }
 
 pub fn is_denied(err: &io::Error) -> bool {

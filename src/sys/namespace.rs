@@ -24,8 +24,7 @@ pub fn inside(pid: u32, work: impl FnOnce() -> io::Result<()> + Send) -> io::Res
         setns(&namespace, CloneFlags::CLONE_NEWNS)?;
         work()
     };
-    std::thread::scope(|scope| scope.spawn(inside).join())
-        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    std::thread::scope(|scope| super::thread::join(scope.spawn(inside)))
 }
 
 /// Moves this process, which must have one thread, into a namespace in which only some paths can

@@ -28,9 +28,14 @@ impl RelPath {
             })
     }
 
+    /// `path`, taken as relative to `dir`. `None` if it does not lie within that.
+    pub fn below(dir: &Path, path: &Path) -> Option<Self> {
+        Self::from_path(path.strip_prefix(dir).ok()?)
+    }
+
     /// An absolute path, taken as relative to `/`.
     pub fn from_root(path: &Path) -> Option<Self> {
-        Self::from_path(path.strip_prefix("/").ok()?)
+        Self::below("/".as_ref(), path)
     }
 
     /// The reverse of `from_root`.
@@ -76,6 +81,11 @@ impl RelPath {
         self.names().next_back().unwrap_or_default()
     }
 
+    /// The first name alone.
+    pub fn top(&self) -> Self {
+        Self::root().join(self.names().next().unwrap_or_default())
+    }
+
     /// The root is its own parent.
     pub fn parent(&self) -> Self {
         let cut = self.0.iter().rposition(|&byte| byte == b'/').unwrap_or(0);
@@ -86,6 +96,15 @@ impl RelPath {
     pub fn ancestors(&self) -> impl Iterator<Item = Self> + use<> {
         std::iter::successors(Some(self.clone()), |path| Some(path.parent()))
             .take_while(|path| !path.is_root())
+    }
+
+    /// The same without this path itself.
+    pub fn above(&self) -> impl Iterator<Item = Self> + use<> {
+        self.ancestors().skip(1)
+    }
+
+    pub fn within_any<'a>(&self, dirs: impl IntoIterator<Item = &'a Self>) -> bool {
+        dirs.into_iter().any(|dir| self.within(dir))
     }
 
     /// Whether this is `dir` or lies below it.
@@ -108,12 +127,8 @@ impl RelPath {
         if all.contains(&Self::root()) {
             return vec![Self::root()];
         }
-        let is_outermost =
-            |path: &&&Self| !path.ancestors().skip(1).any(|above| all.contains(&above));
-        all.iter()
-            .filter(is_outermost)
-            .map(|path| (*path).clone())
-            .collect()
+        let is_outermost = |path: &&Self| !path.above().any(|above| all.contains(&above));
+        all.iter().copied().filter(is_outermost).cloned().collect()
     }
 
     /// The deepest path that both lie within.

@@ -43,6 +43,24 @@ pub struct Stat {
     pub core: usize,
 }
 
+impl Stat {
+    pub fn is_stopped(&self) -> bool {
+        ['T', 't'].contains(&self.state)
+    }
+}
+
+impl ProcessId {
+    /// `None` once the process has been collected.
+    pub fn stat(self) -> Option<Stat> {
+        stat(self.pid).filter(|stat| stat.id == self)
+    }
+
+    /// `None` once it has ended.
+    pub fn living(self) -> Option<Stat> {
+        self.stat().filter(|stat| stat.state != 'Z')
+    }
+}
+
 fn read_small(path: String, buffer: &mut [u8]) -> Option<&[u8]> {
     let len = fs::File::open(path).ok()?.read(buffer).ok()?;
     Some(&buffer[..len])
@@ -71,10 +89,7 @@ pub fn stat(pid: u32) -> Option<Stat> {
     let line = read_small(format!("/proc/{pid}/task/{pid}/stat"), &mut buffer)?;
     let open = line.iter().position(|&byte| byte == b'(')?;
     let close = line.iter().rposition(|&byte| byte == b')')?;
-    let fields: Vec<&str> = std::str::from_utf8(line.get(close + 2..)?)
-        .ok()?
-        .split(' ')
-        .collect();
+    let fields = Vec::from_iter(str::from_utf8(line.get(close + 2..)?).ok()?.split(' '));
     // Numbered as in proc(5), where the state, the first field after the name, is 3.
     let field = |number: usize| fields.get(number - 3).copied();
     Some(Stat {

@@ -3,7 +3,9 @@
 use std::cell::Cell;
 use std::io;
 use std::os::unix::process::CommandExt;
+use std::panic::resume_unwind;
 use std::process::Command;
+use std::thread::{JoinHandle, ScopedJoinHandle};
 
 use nix::libc;
 use nix::sched::{CloneFlags, unshare};
@@ -113,8 +115,19 @@ pub fn as_user<T: Send>(user: (u32, u32), work: impl FnOnce() -> T + Send) -> io
         }
         Ok(work())
     };
-    std::thread::scope(|scope| scope.spawn(confined).join())
-        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    std::thread::scope(|scope| join(scope.spawn(confined)))
+}
+
+pub fn spawn<T: Send + 'static>(
+    name: &str,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> io::Result<JoinHandle<T>> {
+    std::thread::Builder::new().name(name.into()).spawn(work)
+}
+
+/// Waits for a thread, and passes its panic on.
+pub fn join<T>(thread: ScopedJoinHandle<'_, T>) -> T {
+    thread.join().unwrap_or_else(|panic| resume_unwind(panic))
 }
 
 /// Lets this thread give way to the programs that the user is waiting for.

@@ -86,13 +86,15 @@ impl DoubtOrError {
         if sys::is_denied(&source) {
             Doubt::Unreadable(path.clone()).into()
         } else {
-            Error::Io {
-                doing: format!("cannot read {path}"),
-                source,
-            }
-            .into()
+            let doing = format!("cannot read {path}");
+            Error::Io { doing, source }.into()
         }
     }
+}
+
+/// A `Doubt::Failed` with this cause.
+pub fn failure<T>(cause: impl Into<String>) -> OrDoubt<T> {
+    Err(Doubt::Failed(cause.into()).into())
 }
 
 impl From<Doubt> for DoubtOrError {
@@ -120,13 +122,9 @@ pub trait Split<T>: Sized {
 
     /// Makes a doubt about `path` an error too.
     fn or_refuse(self, path: &RelPath) -> Result<T> {
-        self.split()?.map_err(|doubt| {
-            TreeError::CannotGive {
-                path: path.clone(),
-                doubt,
-            }
-            .into()
-        })
+        let path = path.clone();
+        self.split()?
+            .map_err(|doubt| TreeError::CannotGive { path, doubt }.into())
     }
 }
 

@@ -4,7 +4,6 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::AsFd;
-use std::os::unix::ffi::OsStringExt;
 
 use parking_lot::Mutex;
 
@@ -14,7 +13,7 @@ use super::doubt::{Doubt, DoubtOrError, OrDoubt};
 use super::node::{Extras, Node};
 use super::recipe::Recipe;
 use crate::error::Context;
-use crate::sys::{self, Access, Cursor, Dir, Kind, RelPath, RootDir, xattr};
+use crate::sys::{self, Access, Cursor, RelPath, RootDir, xattr};
 
 /// By default there are none, not even a root.
 #[derive(Default)]
@@ -52,13 +51,9 @@ impl Tree for LiveFiles {
     fn extras(&self, node: &Node) -> OrDoubt<Extras> {
         let extras = self.ask(&node.path, |cursor| {
             let file = cursor.open(&node.path, Access::Path)?;
-            let link = (node.meta.kind() == Kind::Symlink)
-                .then(|| Dir::of(&file).read_link(""))
-                .transpose()?;
-            Ok(Extras {
-                xattrs: xattr::all(file.as_fd())?,
-                link: link.map(OsStringExt::into_vec),
-            })
+            let link = sys::link_target(&file, &node.meta)?;
+            let xattrs = xattr::all(file.as_fd())?;
+            Ok(Extras { xattrs, link })
         })?;
         Ok(extras.ok_or(Doubt::Changing)?)
     }
@@ -96,11 +91,10 @@ impl OnDisk {
         let (value, now) = read
             .and_then(|value| Ok((value, sys::size_and_ctime(&self.file)?)))
             .map_err(|err| DoubtOrError::reading(path, err))?;
-        if now == (meta.size, meta.ctime) {
-            Ok(value)
-        } else {
-            Err(Doubt::Changing.into())
+        if now != (meta.size, meta.ctime) {
+            return Err(Doubt::Changing.into());
         }
+        Ok(value)
     }
 }
 

@@ -13,15 +13,16 @@ mod recipe;
 use std::collections::{BTreeSet, VecDeque};
 use std::ffi::{OsStr, OsString};
 
+use crate::error::Result;
+use crate::store::Instant;
+use crate::sys::{Kind, RelPath};
+
 pub use baseline::BaselineTree;
 pub use contents::{Contents, OpenFile, Storage, join};
-pub use doubt::{Doubt, DoubtOrError, OrDoubt, Split};
+pub use doubt::{Doubt, DoubtOrError, OrDoubt, Split, failure};
 pub use files::{LiveFiles, OnDisk};
 pub use node::{Extras, NOW, Node, Stay, Trail};
 pub use recipe::{Blob, Recipe, RecipeBuilder};
-
-use crate::error::Result;
-use crate::sys::{Kind, RelPath};
 
 /// A longer file is summarised, not compared line by line.
 pub const LONGEST_TEXT: u64 = 8 << 20;
@@ -93,7 +94,7 @@ pub trait Tree {
         Ok(match node.meta.kind() {
             Kind::File => self
                 .bytes(node, LONGEST_TEXT)?
-                .filter(|bytes| is_text(bytes)),
+                .filter(|bytes| !bytes.contains(&0)),
             Kind::Symlink => self.extras(node)?.link,
             _ => None,
         })
@@ -115,8 +116,25 @@ pub trait Tree {
     }
 }
 
-pub fn is_text(bytes: &[u8]) -> bool {
-    !bytes.contains(&0)
+/// Finds paths in the trees of one history. It remembers the directory of the last, since neighbours come in a row.
+#[derive(Default)]
+pub struct Lookup(Option<(RelPath, Instant, Option<Node>)>);
+
+impl Lookup {
+    /// `tree` is that of the instant `at`.
+    pub fn node(&mut self, tree: &dyn Tree, path: &RelPath, at: Instant) -> OrDoubt<Option<Node>> {
+        if path.is_root() {
+            return tree.node(path);
+        }
+        let parent = path.parent();
+        let dir = match self.0.take() {
+            Some((known, then, dir)) if known == parent && then == at => dir,
+            _ => tree.node(&parent)?.filter(Node::is_dir),
+        };
+        let (.., dir) = self.0.insert((parent, at, dir));
+        dir.as_ref()
+            .map_or(Ok(None), |dir| tree.child(dir, path.name()))
+    }
 }
 
 pub fn mismatch_by_reading(

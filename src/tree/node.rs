@@ -108,6 +108,14 @@ impl Node {
         }
     }
 
+    pub fn is_dir(&self) -> bool {
+        self.meta.is_dir()
+    }
+
+    pub fn is_file(&self) -> bool {
+        self.meta.is_file()
+    }
+
     /// Mode, owner and group.
     pub fn permissions(&self) -> (u32, u32, u32) {
         (self.meta.mode, self.meta.uid, self.meta.gid)

@@ -16,6 +16,16 @@ pub struct Blob {
     pub may_expire: bool,
 }
 
+impl Blob {
+    fn of(piece: Piece, loose: Option<HeldId>, may_expire: bool) -> Self {
+        Self {
+            piece,
+            loose,
+            may_expire,
+        }
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) enum RecipePart {
     Hole,
@@ -67,14 +77,7 @@ impl Recipe {
         for &piece in body.pieces() {
             let (start, may_expire) = (recipe.size, true);
             recipe.size += u64::from(piece.len);
-            let source = RecipePart::Blob(
-                Blob {
-                    piece,
-                    loose,
-                    may_expire,
-                },
-                start,
-            );
+            let source = RecipePart::Blob(Blob::of(piece, loose, may_expire), start);
             recipe.spans.push((start..recipe.size, source));
         }
         recipe
@@ -95,18 +98,12 @@ impl Recipe {
         &self,
         range: Range<u64>,
     ) -> impl Iterator<Item = (Range<u64>, RecipePart)> {
-        let first = self
-            .spans
-            .partition_point(|(span, _)| span.end <= range.start);
-        let spans = self.spans[first..]
+        let first = (self.spans).partition_point(|(span, _)| span.end <= range.start);
+        let clipped = move |span: &Range<u64>| span.start.max(range.start)..span.end.min(range.end);
+        self.spans[first..]
             .iter()
-            .take_while(move |(span, _)| span.start < range.end);
-        spans.map(move |(span, source)| {
-            (
-                span.start.max(range.start)..span.end.min(range.end),
-                *source,
-            )
-        })
+            .take_while(move |(span, _)| span.start < range.end)
+            .map(move |(span, source)| (clipped(span), *source))
     }
 }
 
@@ -142,20 +139,14 @@ impl RecipeBuilder {
             .range(..saved.range.end)
             .rev()
             .take_while(|(_, end)| **end > saved.range.start);
-        for (start, end) in overlapping
-            .map(|(start, end)| (*start, *end))
-            .collect::<Vec<_>>()
-        {
+        for (start, end) in Vec::from_iter(overlapping.map(|(start, end)| (*start, *end))) {
             if let Body::Lost(loss) = saved.body {
                 return Err(Doubt::Lost(loss));
             }
             let part = start.max(saved.range.start)..end.min(saved.range.end);
             self.open.remove(&start);
-            self.open.extend(
-                [(start, part.start), (part.end, end)]
-                    .into_iter()
-                    .filter(|(start, end)| start < end),
-            );
+            let rests = [(start, part.start), (part.end, end)].into_iter();
+            self.open.extend(rests.filter(|(start, end)| start < end));
 
             let (pieces, mut at) = (saved.body.pieces(), part.start);
             let first =
@@ -168,17 +159,9 @@ impl RecipeBuilder {
                     piece.offset.max(at)..(piece.offset + u64::from(piece.len)).min(part.end);
                 self.spans.push((at..covered.start, RecipePart::Hole));
                 at = covered.end;
-                self.spans.push((
-                    covered,
-                    RecipePart::Blob(
-                        Blob {
-                            piece,
-                            loose: saved.body.loose_file(),
-                            may_expire,
-                        },
-                        piece.offset,
-                    ),
-                ));
+                let blob = Blob::of(piece, saved.body.loose_file(), may_expire);
+                self.spans
+                    .push((covered, RecipePart::Blob(blob, piece.offset)));
             }
             self.spans.push((at..part.end, RecipePart::Hole));
         }
@@ -191,11 +174,9 @@ impl RecipeBuilder {
 
     /// `base` supplies what is still unknown.
     pub fn finish(mut self, base: Option<Node>) -> Recipe {
-        self.spans.extend(
-            self.open
-                .into_iter()
-                .map(|(start, end)| (start..end, RecipePart::Base)),
-        );
+        for (start, end) in self.open {
+            self.spans.push((start..end, RecipePart::Base));
+        }
         self.spans.retain(|(span, _)| !span.is_empty());
         self.spans.sort_by_key(|(span, _)| span.start);
         Recipe {

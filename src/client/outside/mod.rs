@@ -21,6 +21,8 @@ use crate::policy::{Action, Rules, Settings, has_cache_tag, is_regenerable_name}
 use crate::protocol::{Reply, Request};
 use crate::store::{Body, Extent, Outside, Saved, StepId};
 use crate::sys::{self, Access, Cursor, Dir, Kind, Meta, RelPath, RootDir, mount, xattr};
+use crate::tree::{Doubt, DoubtOrError, OrDoubt, Split, failure};
+use std::mem::replace;
 
 const USUAL_LIMIT: u64 = 100 << 20;
 const LONGEST_FILE: u64 = 100 << 20;
@@ -71,6 +73,10 @@ pub enum Inside {
     AtRisk,
 }
 
+fn unreadable(err: io::Error) -> DoubtOrError {
+    Doubt::Failed(describe(&err)).into()
+}
+
 fn attributes_only(path: &RelPath, meta: Option<Meta>) -> Outside {
     Outside {
         step: StepId::default(),
@@ -99,20 +105,14 @@ fn names_in(dir: &File, most_bytes: usize) -> io::Result<(Vec<Vec<u8>>, bool)> {
 }
 
 fn read_part(file: &File, range: Range<u64>) -> io::Result<Saved> {
-    let read = |extent: Range<u64>| {
-        let mut bytes = vec![0; (extent.end - extent.start) as usize];
-        sys::read_up_to(file, &mut bytes, extent.start).map(|_| Extent {
-            offset: extent.start,
-            bytes,
-        })
-    };
-    let extents = sys::data_extents(file, range.clone())?
-        .into_iter()
-        .map(read);
-    Ok(Saved {
-        body: Body::Inline(extents.collect::<io::Result<_>>()?),
-        range,
-    })
+    let mut extents = Vec::new();
+    for Range { start: offset, end } in sys::data_extents(file, range.clone())? {
+        let mut bytes = vec![0; (end - offset) as usize];
+        sys::read_up_to(file, &mut bytes, offset)?;
+        extents.push(Extent { offset, bytes });
+    }
+    let body = Body::Inline(extents);
+    Ok(Saved { range, body })
 }
 
 /// Ranges that cover a file, each with at most `BATCH_BYTES` of data. An empty file has one.
@@ -133,10 +133,8 @@ fn parts(file: &File, size: u64) -> io::Result<Vec<(Range<u64>, u64)>> {
 impl Client {
     /// Mounts, stores and the kernel's trees.
     fn never_saved(&self, inside: Inside) -> Result<Vec<RelPath>> {
-        let mounts = mount::mounts()
-            .unwrap_or_default()
-            .into_iter()
-            .flat_map(|mount| [mount.point, mount.store]);
+        let mounts = mount::mounts().unwrap_or_default();
+        let mounts = mounts.into_iter().flat_map(|it| [it.point, it.store]);
         let fixed = [
             self.workspace.root.clone(),
             self.workspace.layout.dir.clone(),
@@ -183,16 +181,10 @@ impl Client {
                 (tops.collect(), Vec::new())
             }
         };
-        tops.retain(|top| !top.is_root() && !excluded.iter().any(|excluded| top.within(excluded)));
-        let never = settings
-            .outside
-            .never
-            .iter()
-            .filter(|_| call.is_some())
-            .map(|pattern| (Action::Skip, &*pattern.0));
-        let cursor = RootDir::open("/".as_ref())
-            .context("cannot open /")?
-            .cursor();
+        tops.retain(|top| !top.is_root() && !top.within_any(&excluded));
+        let never = settings.outside.never.iter().filter(|_| call.is_some());
+        let never = never.map(|pattern| (Action::Skip, &*pattern.0));
+        let root = RootDir::open("/".as_ref()).context("cannot open /")?;
         let limit = settings.outside.limit.unwrap_or(USUAL_LIMIT);
         // A rewind must be able to save at least what it replaces.
         let limit = if call.is_some() {
@@ -203,7 +195,7 @@ impl Client {
         let mut saver = Saver {
             session: self,
             call,
-            cursor,
+            cursor: root.cursor(),
             excluded,
             never: Rules::new(never).unwrap_or_default(),
             limit,
@@ -218,7 +210,7 @@ impl Client {
             tops.iter().partition(|top| top.absolute().is_dir());
         let outermost = dirs
             .into_iter()
-            .filter(|top| !top.ancestors().skip(1).any(|above| tops.contains(&above)));
+            .filter(|top| !top.above().any(|above| tops.contains(&above)));
         let in_order = files.into_iter().chain(outermost);
         saver.queues[0].extend(in_order.map(|top| (top.clone(), top.clone().into())));
         drop(tops);
@@ -234,12 +226,10 @@ impl Client {
                 paths,
             })?
         {
-            left_out.extend(unsaved.iter().map(|path| {
-                (
-                    self.workspace.root.join(path.as_path()),
-                    "it could not be read".into(),
-                )
-            }));
+            for path in unsaved {
+                let path = self.workspace.root.join(path.as_path());
+                left_out.push((path, "it could not be read".into()));
+            }
         }
         if let [first, rest @ ..] = &unseen[..] {
             let why = format!("{LATE}, for {} more paths too", rest.len());
@@ -314,15 +304,15 @@ impl Saver<'_> {
                 };
                 format!("it is over the limit of {}", show_size(limit)).into()
             } else {
-                match meta.map_or_else(
-                    |err| Ok(Err(err)),
-                    |meta| self.take(&path, meta, (rank, &top)),
-                )? {
+                let taken = meta
+                    .map_err(unreadable)
+                    .and_then(|meta| self.take(&path, meta, (rank, &top)));
+                match taken.split()? {
                     Ok(()) => {
                         self.spent += bytes + PATH_BYTES;
                         continue;
                     }
-                    Err(err) => describe(&err).into(),
+                    Err(doubt) => doubt.to_string().into(),
                 }
             };
             self.failures.insert(top, why);
@@ -364,60 +354,37 @@ impl Saver<'_> {
         Ok(are_all.then_some(names))
     }
 
-    /// Saves one path. The inner error is that of reading it.
+    /// Saves one path. A doubt says why it could not be read.
     fn take(
         &mut self,
         path: &RelPath,
         meta: Option<Meta>,
         place: (usize, &Rc<RelPath>),
-    ) -> Result<io::Result<()>> {
-        if self.at_risk.is_some()
+    ) -> OrDoubt<()> {
+        if let Some(at_risk) = &mut self.at_risk
             && let Some(inside) = self.session.workspace.relative(&path.absolute())
         {
-            self.at_risk.get_or_insert_default().push(inside);
+            at_risk.push(inside);
             if meta.is_some_and(|meta| meta.is_dir()) {
-                let dir = self.cursor.open(path, Access::Path);
-                return Ok(dir
-                    .and_then(|dir| self.enter((path, &dir), place))
-                    .map(drop));
+                let dir = self.cursor.open(path, Access::Path).map_err(unreadable)?;
+                self.enter((path, &dir), place).map_err(unreadable)?;
             }
-            return Ok(Ok(()));
+            return Ok(());
         }
-        let (mut saved, file) = match self.read(path, meta, place) {
-            Ok(read) => read,
-            Err(err) => return Ok(Err(err)),
-        };
+        let (mut saved, file) = self.read(path, meta, place).map_err(unreadable)?;
         let Some((file, size)) = file.zip(meta.map(|meta| meta.size)) else {
-            let names = saved
-                .names
-                .iter()
-                .flatten()
-                .map(|name| name.len() as u64 + 64)
-                .sum();
-            return self.send(saved, names).map(Ok);
+            let names = saved.names.iter().flatten();
+            let bytes = names.map(|name| name.len() as u64 + 64).sum();
+            return Ok(self.send(saved, bytes)?);
         };
-        let parts = match parts(&file, size) {
-            Ok(parts) => parts,
-            Err(err) => return Ok(Err(err)),
-        };
-        for (range, bytes) in parts {
+        for (range, bytes) in parts(&file, size).map_err(unreadable)? {
             if range.start > 0 && self.is_late() {
-                return Ok(Err(io::Error::other(LATE)));
+                return failure(LATE);
             }
-            let part = match read_part(&file, range) {
-                Ok(part) => Some(part),
-                Err(err) => return Ok(Err(err)),
-            };
-            let next = attributes_only(path, meta);
-            self.send(
-                Outside {
-                    saved: part,
-                    ..std::mem::replace(&mut saved, next)
-                },
-                bytes,
-            )?;
+            saved.saved = Some(read_part(&file, range).map_err(unreadable)?);
+            self.send(replace(&mut saved, attributes_only(path, meta)), bytes)?;
         }
-        Ok(Ok(()))
+        Ok(())
     }
 
     /// All but a file's bytes. A regular file is returned open.
@@ -431,14 +398,7 @@ impl Saver<'_> {
         let Some(meta) = meta else {
             return Ok((saved, None));
         };
-        let file = self.cursor.open(
-            path,
-            if meta.is_file() {
-                Access::Read
-            } else {
-                Access::Path
-            },
-        )?;
+        let file = self.cursor.open(path, Access::for_bytes(meta.is_file()))?;
         saved.xattrs = xattr::all(file.as_fd())?;
         match meta.kind() {
             Kind::Symlink => saved.link = Some(Dir::of(&file).read_link("")?.into_vec()),
@@ -459,15 +419,10 @@ impl Saver<'_> {
 
     fn flush(&mut self) -> Result<()> {
         let (paths, _) = std::mem::take(&mut self.batch);
-        if paths.is_empty() {
-            Ok(())
-        } else {
-            self.session
-                .call(Request::SaveOutside {
-                    call: self.call.map(|(id, _)| id.to_owned()),
-                    paths,
-                })
-                .map(drop)
+        if !paths.is_empty() {
+            let call = self.call.map(|(id, _)| id.to_owned());
+            self.session.call(Request::SaveOutside { call, paths })?;
         }
+        Ok(())
     }
 }

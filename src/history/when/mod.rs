@@ -2,26 +2,22 @@
 
 mod spelling;
 
-use super::Instants;
 use std::time::Duration;
 
-pub use spelling::{Spelling, When, parse};
-
-use super::HistoryError;
+use super::{HistoryError, Instants};
 use crate::error::{Error, Result};
 use crate::store::{Instant, Seq, WorkId};
 use crate::sys::{RelPath, Timestamp};
+
+pub use spelling::{Spelling, When, parse};
 
 /// A time that the clock has shown twice is ambiguous if something was recorded this near its first showing.
 const NEAR: Duration = Duration::from_secs(3600);
 
 impl Instants<'_> {
     fn is_near(self, repository: &RelPath, seq: Seq) -> bool {
-        let now = self
-            .history
-            .trail(repository, seq)
-            .ok()
-            .and_then(|trail| Some(trail.stays.last()?.path.clone()));
+        let trail = self.history.trail(repository, seq).ok();
+        let now = trail.and_then(|trail| Some(trail.stays.last()?.path.clone()));
         now.iter()
             .chain([repository])
             .any(|top| self.history.vantage.within(top) || top.within(&self.history.vantage))
@@ -38,10 +34,8 @@ impl Instants<'_> {
         let Some(any) = self.index.checkpoint(name, |_, _| true)? else {
             return Ok(None);
         };
-        Ok(self
-            .index
-            .checkpoint(name, |top, seq| self.is_near(top, seq))?
-            .or(Some(any)))
+        let is_near = |top: &RelPath, seq| self.is_near(top, seq);
+        Ok(self.index.checkpoint(name, is_near)?.or(Some(any)))
     }
     pub fn resolve(self, text: &str) -> Result<Instant> {
         self.resolve_from(text, self.history.base.start)
@@ -49,34 +43,25 @@ impl Instants<'_> {
 
     /// The step, prompt or session that `text` names, unless a checkpoint has that name.
     pub fn work_named(self, text: &str) -> Result<Option<WorkId>> {
-        let id = WorkId::parse(text);
-        Ok(if id.is_some() && self.checkpoint(text)?.is_none() {
-            id
-        } else {
-            None
-        })
+        let Some(id) = WorkId::parse(text) else {
+            return Ok(None);
+        };
+        Ok(self.checkpoint(text)?.is_none().then_some(id))
     }
 
     /// The beginning of a range of steps, for which a time before history means all of them.
     pub fn resolve_since(self, text: &str) -> Result<Instant> {
+        let start = self.history.base.start;
         self.resolve(text)
             .or_else(|err| match parse(text, &Timestamp::now().zoned()) {
-                Ok(When::Time { time, .. } | When::Age(time))
-                    if time < self.history.base.start.time =>
-                {
-                    Ok(self.history.base.start)
-                }
+                Ok(When::Time { time, .. } | When::Age(time)) if time < start.time => Ok(start),
                 _ => Err(err),
             })
     }
 
     /// For an instant from an earlier snapshot: a collection may have run since.
     pub fn check_has(self, at: Instant) -> Result<()> {
-        if at.seq < self.history.base.keep_start.seq {
-            Err(too_early(at.time, self.history.base.keep_start))
-        } else {
-            Ok(())
-        }
+        not_before(at, self.history.base.keep_start).map(drop)
     }
 
     /// Whether `text` is an age that reaches back before `start`.
@@ -89,20 +74,11 @@ impl Instants<'_> {
     pub fn resolve_from(self, text: &str, start: Instant) -> Result<Instant> {
         // A name that one release accepts for a checkpoint may be a time to a later one.
         if let Some(at) = self.checkpoint(text)? {
-            return if at.seq < start.seq {
-                Err(too_early(at.time, start))
-            } else {
-                Ok(at)
-            };
+            return not_before(at, start);
         }
         if let Some((id, is_after)) = edge_of_work(text) {
             let (before, after) = self.history.steps().bounds_of(id)?;
-            let at = if is_after { after } else { before };
-            return if at.seq < start.seq {
-                Err(too_early(at.time, start))
-            } else {
-                Ok(at)
-            };
+            return not_before(if is_after { after } else { before }, start);
         }
         let at = match parse(text, &Timestamp::now().zoned()) {
             Ok(When::Start) => start,
@@ -110,12 +86,7 @@ impl Instants<'_> {
                 seq: self.index.progress()?.last.seq,
                 time: Timestamp::now(),
             },
-            Ok(When::Step(id)) => {
-                self.history
-                    .steps()
-                    .bounds(&self.history.steps().get(id)?)?
-                    .0
-            }
+            Ok(When::Step(id)) => self.history.steps().bounds_of(WorkId::Step(id))?.0,
             Ok(When::Time { time, precision }) => self.at_time(time, precision, start)?,
             Ok(When::Age(time)) => self.at_time(time, Duration::ZERO, start)?,
             Err(Spelling::Wrong(cause)) => return Err(HistoryError::BadTime { cause }.into()),
@@ -123,11 +94,7 @@ impl Instants<'_> {
                 return Err(HistoryError::UnknownTime { text: text.into() }.into());
             }
         };
-        if at.seq < start.seq {
-            Err(too_early(at.time, start))
-        } else {
-            Ok(at)
-        }
+        not_before(at, start)
     }
 
     fn at_time(self, time: Timestamp, precision: Duration, start: Instant) -> Result<Instant> {
@@ -135,53 +102,45 @@ impl Instants<'_> {
         let (mut candidates, mut earlier) = (Vec::new(), None);
         for era in eras.iter().filter(|era| era.start.time <= time) {
             let at = self.index.instant_in(era, time)?;
-            let neighbours = [
-                self.index.entry_up_to(at.seq)?,
-                self.index
-                    .entry_after(at.seq)?
-                    .filter(|entry| entry.seq <= era.end),
-            ];
-            let is_near = neighbours
-                .iter()
-                .flatten()
-                .any(|entry| entry.time.0.abs_diff(time.0) < NEAR.as_nanos() as u64);
+            let previous = self.index.entry_up_to(at.seq)?;
+            let next = self.index.entry_after(at.seq)?;
+            let next = next.filter(|entry| entry.seq <= era.end);
+            let mut neighbours = previous.iter().chain(&next);
+            let is_near = neighbours.any(|it| it.time.0.abs_diff(time.0) < NEAR.as_nanos() as u64);
             let is_current = era.end == Seq::END;
             if (is_current && time <= Timestamp::now()) || (!is_current && is_near) {
                 candidates.push(at);
-            } else if !is_current && neighbours[1].is_some() {
+            } else if !is_current && next.is_some() {
                 earlier = Some(at);
             }
         }
         // Past the last record of an earlier era, a time that the present clock has shown means that.
         candidates.dedup_by_key(|at| at.seq);
+        // `date`, run just after mounting, gives a second that began before history did.
+        let before_history = || match start.time.minus(precision) < time {
+            true => Ok(start),
+            false => Err(too_early(time, start)),
+        };
         let at = match (&candidates[..], earlier) {
             (&[at], _) | (&[], Some(at)) => at,
             ([], None) if time > Timestamp::now() => {
                 return Err(HistoryError::InFuture { time }.into());
             }
-            // `date`, run just after mounting, gives a second that began before history did.
-            ([], None) if start.time.minus(precision) < time => return Ok(start),
-            ([], None) => return Err(too_early(time, start)),
+            ([], None) => return before_history(),
             _ => return Err(HistoryError::ShownTwice { time }.into()),
         };
         if at.time < start.time && eras.len() == 1 {
-            return if start.time.minus(precision) < time {
-                Ok(start)
-            } else {
-                Err(too_early(time, start))
-            };
+            return before_history();
         }
         match self.history.base.thinned.iter().find(|(from, to)| {
             from.time < time
                 && time < to.time
                 && (from.seq.previous()..=to.seq).contains(&at.seq.max(from.seq))
         }) {
-            Some((from, to)) => Err(HistoryError::Thinned {
-                time,
-                from: from.time.exact(),
-                to: to.time.exact(),
+            Some((from, to)) => {
+                let (from, to) = (from.time.exact(), to.time.exact());
+                Err(HistoryError::Thinned { time, from, to }.into())
             }
-            .into()),
             None => Ok(at),
         }
     }
@@ -196,10 +155,14 @@ fn edge_of_work(text: &str) -> Option<(WorkId, bool)> {
     Some((WorkId::parse(id.trim())?, after.is_some()))
 }
 
-fn too_early(time: Timestamp, start: Instant) -> Error {
-    HistoryError::BeforeHistory {
-        time,
-        start: start.time,
+fn not_before(at: Instant, start: Instant) -> Result<Instant> {
+    if at.seq < start.seq {
+        return Err(too_early(at.time, start));
     }
-    .into()
+    Ok(at)
+}
+
+fn too_early(time: Timestamp, start: Instant) -> Error {
+    let start = start.time;
+    HistoryError::BeforeHistory { time, start }.into()
 }

@@ -63,10 +63,8 @@ fn wrong<T>(cause: String) -> Result<T, Spelling> {
 }
 
 fn instant(nanos: i128, precision: Duration) -> When {
-    When::Time {
-        time: Timestamp::saturating(nanos),
-        precision,
-    }
+    let time = Timestamp::saturating(nanos);
+    When::Time { time, precision }
 }
 
 pub fn parse(text: &str, now: &ZonedDateTime) -> Result<When, Spelling> {
@@ -119,12 +117,8 @@ pub fn parse(text: &str, now: &ZonedDateTime) -> Result<When, Spelling> {
 fn unix_seconds(text: &str) -> Option<Result<When, Spelling>> {
     let number = text.strip_prefix('@').unwrap_or(text);
     let (whole, fraction) = number.split_once(['.', ',']).unwrap_or((number, ""));
-    if whole.is_empty()
-        || !whole
-            .bytes()
-            .chain(fraction.bytes())
-            .all(|byte| byte.is_ascii_digit())
-    {
+    let mut digits = whole.bytes().chain(fraction.bytes());
+    if whole.is_empty() || !digits.all(|byte| byte.is_ascii_digit()) {
         return None;
     }
     if whole.len() < 9 && number == text {
@@ -136,14 +130,8 @@ fn unix_seconds(text: &str) -> Option<Result<When, Spelling>> {
         return Some(wrong(format!("{text} is too large for seconds since 1970")));
     }
     let nanos = format!("{whole}{fraction:0<9.9}").parse().ok()?;
-    Some(Ok(instant(
-        nanos,
-        if fraction.is_empty() {
-            SECOND
-        } else {
-            Duration::ZERO
-        },
-    )))
+    let precision = SECOND * u32::from(fraction.is_empty());
+    Some(Ok(instant(nanos, precision)))
 }
 
 /// The parts of a date and time, in whatever order `date`, git or a person gives them.
@@ -171,10 +159,11 @@ fn name_in(names: &[&str], word: &str) -> Option<usize> {
 }
 
 fn offset(word: &str) -> Option<Offset> {
-    let sign = [("+", 1), ("-", -1)]
-        .into_iter()
-        .find(|(sign, _)| word.starts_with(sign))?
-        .1;
+    let sign = match word.chars().next()? {
+        '+' => 1,
+        '-' => -1,
+        _ => return None,
+    };
     let digits = word[1..].replace(':', "");
     let number: i32 = digits.parse::<u16>().ok()?.into();
     let (hours, minutes) = if digits.len() <= 2 {
@@ -222,15 +211,10 @@ impl Words {
                     let (clock, zone) =
                         word.split_at(word.find(['+', '-', 'z']).unwrap_or(word.len()));
                     set(&mut words.clock, clock.replace(',', "."))?;
-                    if !zone.is_empty() {
-                        set(
-                            &mut words.offset,
-                            if zone == "z" {
-                                Offset::UTC
-                            } else {
-                                offset(zone)?
-                            },
-                        )?;
+                    match zone {
+                        "" => {}
+                        "z" => set(&mut words.offset, Offset::UTC)?,
+                        _ => set(&mut words.offset, offset(zone)?)?,
                     }
                 }
                 _ if numeric && word.contains(['-', '/']) => set(&mut words.date, word.to_owned())?,
@@ -251,14 +235,9 @@ impl Words {
                 },
             }
         }
-        let names_day = [
-            words.date.is_some(),
-            words.days_ago.is_some(),
-            words.month.is_some(),
-        ]
-        .into_iter()
-        .filter(|&named| named)
-        .count();
+        let names_day = u8::from(words.date.is_some())
+            + u8::from(words.days_ago.is_some())
+            + u8::from(words.month.is_some());
         let is_date = words.date.as_ref().is_none_or(|date| {
             date.bytes()
                 .all(|byte| byte.is_ascii_digit() || b"-/".contains(&byte))
@@ -301,30 +280,18 @@ impl Words {
             }
             None => fields[0],
         };
-        let time = Time::new(
-            hour,
-            *fields.get(1).unwrap_or(&0),
-            *fields.get(2).unwrap_or(&0),
-            format!("{fraction:0<9.9}").parse().ok()?,
-        )
-        .ok()?;
-        Some((
-            time,
-            if fraction.is_empty() {
-                SECOND * 60u32.pow(3 - fields.len() as u32)
-            } else {
-                Duration::ZERO
-            },
-        ))
+        let field = |at: usize| fields.get(at).copied().unwrap_or(0);
+        let nanos = format!("{fraction:0<9.9}").parse().ok()?;
+        let precision = match fraction {
+            "" => SECOND * 60u32.pow(3 - fields.len() as u32),
+            _ => Duration::ZERO,
+        };
+        Some((Time::new(hour, field(1), field(2), nanos).ok()?, precision))
     }
 
     fn instant(&self, text: &str, now: &ZonedDateTime) -> Result<When, Spelling> {
         let text = escape(text);
-        if self
-            .date
-            .as_ref()
-            .is_some_and(|date| date.find(['-', '/']) != Some(4))
-        {
+        if matches!(&self.date, Some(date) if date.find(['-', '/']) != Some(4)) {
             return wrong(format!(
                 "{text} is ambiguous: write the year first, as in 2026-12-25"
             ));
@@ -352,12 +319,8 @@ impl Words {
                 .as_ref()
                 .is_none_or(|name| zone.to_offset_info(*instant).abbreviation() == name)
         };
-        match offsets
-            .iter()
-            .filter_map(|offset| offset.to_timestamp(civil).ok())
-            .filter(named)
-            .collect::<Vec<_>>()[..]
-        {
+        let instants = offsets.iter().filter_map(|it| it.to_timestamp(civil).ok());
+        match Vec::from_iter(instants.filter(named))[..] {
             [only] => Ok(instant(only.as_nanosecond(), precision)),
             [] => wrong(format!(
                 "the zone in {text} is not the local one, and such names are ambiguous; give an offset such as +01:00"

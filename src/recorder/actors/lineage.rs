@@ -15,6 +15,14 @@ const SHELLS: &[&str] = &[
     "zsh",
 ];
 
+const OPTIONS_WITH_VALUE: &[&str] = &[
+    "--rcfile",
+    "--init-file",
+    "--init-command",
+    "-C",
+    "-o",
+    "-O",
+];
 const MOST_ANCESTORS: usize = 64;
 const MOST_COMMAND_CHARS: usize = 600;
 /// How long a request waits for a command line before it makes do with the program's name.
@@ -69,17 +77,7 @@ fn role(stat: &Stat, words: &[String]) -> ProcessRole {
         rest.iter()
             .any(|word| word.starts_with('-') && !word.starts_with("--") && word.contains(letter))
     };
-    let takes_value = |word: &String| {
-        [
-            "--rcfile",
-            "--init-file",
-            "--init-command",
-            "-C",
-            "-o",
-            "-O",
-        ]
-        .contains(&&**word)
-    };
+    let takes_value = |word: &String| OPTIONS_WITH_VALUE.contains(&&**word);
     let has_script = rest
         .iter()
         .enumerate()
@@ -109,14 +107,9 @@ fn command_line(words: &[String]) -> String {
             format!("'{}'", word.replace('\'', r"'\''"))
         }
     };
-    let words = words.iter().enumerate().map(|(at, word)| {
-        if at == 0 {
-            base_name(word).to_owned()
-        } else {
-            quoted(word)
-        }
-    });
-    shortened(&words.collect::<Vec<_>>().join(" "))
+    let program = words.first().map(|word| base_name(word).to_owned());
+    let arguments = words.iter().skip(1).map(|word| quoted(word));
+    shortened(&Vec::from_iter(program.into_iter().chain(arguments)).join(" "))
 }
 
 pub fn shortened(text: &str) -> String {
@@ -149,12 +142,9 @@ impl Lineage {
     }
 
     pub fn known_agent(&self) -> Option<(&'static str, ProcessId)> {
-        self.chain.iter().find_map(|process| {
-            if let ProcessRole::Agent(name) = process.role {
-                Some((name, process.stat.id))
-            } else {
-                None
-            }
+        self.chain.iter().find_map(|process| match process.role {
+            ProcessRole::Agent(name) => Some((name, process.stat.id)),
+            _ => None,
         })
     }
 
@@ -197,13 +187,11 @@ pub struct ProcessTree {
 impl ProcessTree {
     pub fn new() -> std::io::Result<Self> {
         let (helper, questions): (_, Receiver<Question>) = crossbeam_channel::bounded(4);
-        std::thread::Builder::new()
-            .name("cmdline".into())
-            .spawn(move || {
-                questions
-                    .iter()
-                    .for_each(|(pid, answer)| _ = answer.send(process::arguments(pid)))
-            })?;
+        crate::sys::thread::spawn("cmdline", move || {
+            for (pid, answer) in questions {
+                _ = answer.send(process::arguments(pid));
+            }
+        })?;
         Ok(Self {
             known: Mutex::default(),
             helper,
@@ -224,20 +212,12 @@ impl ProcessTree {
     }
 
     fn meet(&self, stat: Stat) -> Arc<Process> {
-        if let Some(known) = self
-            .known
-            .lock()
-            .get(&stat.id)
-            .filter(|known| known.is(&stat))
-        {
+        if let Some(known) = self.known.lock().get(&stat.id).filter(|it| it.is(&stat)) {
             return known.clone();
         }
         let (answer, answered) = crossbeam_channel::bounded(1);
-        let words = self
-            .helper
-            .try_send((stat.id.pid, answer))
-            .ok()
-            .and_then(|()| answered.recv_timeout(PATIENCE).ok().flatten());
+        let asked = self.helper.try_send((stat.id.pid, answer)).ok();
+        let words = asked.and_then(|()| answered.recv_timeout(PATIENCE).ok()?);
         let words = words.unwrap_or_else(|| vec![stat.name.clone()]);
         let process = Arc::new(Process {
             role: role(&stat, &words),

@@ -26,14 +26,10 @@ struct Runs {
 #[derive(Default)]
 pub struct LiveRuns(Mutex<Runs>);
 
-fn is_alive(id: ProcessId) -> bool {
-    process::stat(id.pid).is_some_and(|stat| stat.id == id && stat.state != 'Z')
-}
-
 impl Runs {
     fn drop_ended(&mut self) {
         for run in &mut self.live {
-            run.member = run.member.filter(|&id| is_alive(id));
+            run.member = run.member.filter(|id| id.living().is_some());
         }
         if self.live.iter().all(|run| run.member.is_some()) {
             return;

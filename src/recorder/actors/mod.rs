@@ -64,15 +64,12 @@ pub struct Actors {
 impl Actors {
     pub fn load(store: Arc<Store>) -> crate::error::Result<Self> {
         let last_step = store.read(|index| index.progress())?.last_step;
+        let root = store.layout.identity().map(|it| it.path);
         let mut state = ActorTables {
             last_step,
             closed: last_step,
             last_rewind: last_step,
-            root: store
-                .layout
-                .identity()
-                .map(|it| it.path)
-                .unwrap_or_default(),
+            root: root.unwrap_or_default(),
             ..ActorTables::default()
         };
         let live_runs = LiveRuns::default();
@@ -83,7 +80,7 @@ impl Actors {
                     live_runs.add(run.mark, &agent, None);
                     state.runs.insert(run.mark, agent);
                 }
-                state.sessions.learn(entry, StepId(0));
+                state.sessions.learn(entry.event, entry.seq, StepId(0));
             }
         }
         Ok(Self {
@@ -189,9 +186,7 @@ impl Actors {
         self.process_tree.trace(pid).map_or(Ok(None), |lineage| {
             let mut state = self.state.lock();
             // Between its tool calls, only its hooks show that a program of an unknown name is an agent.
-            let conversation = state
-                .sessions
-                .conversation_of(&lineage, |id| state.launchers.contains_key(&id));
+            let conversation = state.conversation_of(&lineage);
             Ok(state.session(&self.store, &lineage)?.or(conversation))
         })
     }
@@ -274,9 +269,7 @@ impl Actors {
         let at = self.store.note(&[Event::Run(run)])?;
         self.live_runs.add(mark, &agent, Some(launcher));
         let mut state = self.state.lock();
-        state
-            .launchers
-            .retain(|id, _| process::stat(id.pid).is_some_and(|stat| stat.id == *id));
+        state.launchers.retain(|id, _| id.stat().is_some());
         state.launchers.insert(launcher, agent.clone());
         state.runs.insert(mark, agent);
         state.writers.clear();
@@ -292,16 +285,9 @@ impl Actors {
                 && process.command.contains(" hook ")
                 && !process.command.contains(';')
         };
-        let parent = || {
-            lineage.chain[1..]
-                .iter()
-                .find(|process| !only_wraps(process))
-                .map(|process| process.stat.id)
-        };
-        Some((
-            lineage.known_agent().map(|(_, id)| id).or_else(parent)?,
-            lineage,
-        ))
+        let parent = lineage.chain[1..].iter().find(|it| !only_wraps(it));
+        let agent = lineage.known_agent().map(|(_, id)| id);
+        Some((agent.or(parent.map(|it| it.stat.id))?, lineage))
     }
 
     /// Ends the conversation's calls and steps. Returns where its last prompt was, if something has
@@ -316,15 +302,11 @@ impl Actors {
         state
             .steps
             .retain(|_, open| open.step.session_id() != Some(session));
-        let last = state
-            .sessions
-            .latest_prompt(session)
-            .filter(|last| last.last_step < state.last_rewind)
-            .map(|last| last.seq);
-        state
-            .sessions
-            .begin_prompt(&self.store, session, text, state.last_step)
-            .map(|()| last)
+        let sessions = &mut state.sessions;
+        let last = sessions.latest_prompt(session);
+        let last = last.and_then(|it| (it.last_step < state.last_rewind).then_some(it.seq));
+        sessions.begin_prompt(&self.store, session, text, state.last_step)?;
+        Ok(last)
     }
 
     /// Returns false if the call is already open: Cursor also runs Claude Code's hooks.
@@ -348,10 +330,8 @@ impl Actors {
             let agent = state
                 .agent(&lineage)
                 .unwrap_or_else(|| Arc::new(Agent::new(&call.agent, None)));
-            let (session, run) = (
-                state.turn_to(&self.store, &call.conversation, host, &lineage)?,
-                state.run_of(&lineage),
-            );
+            let session = state.turn_to(&self.store, &call.conversation, host, &lineage)?;
+            let run = state.run_of(&lineage);
             state.calls.push(OpenCall {
                 call,
                 host,
@@ -398,18 +378,17 @@ impl Actors {
                 state.begin_step(&self.store, draft)?.id
             }
         };
-        let uncovered = |path| {
-            Event::Uncovered(Uncovered {
-                step,
-                path,
-                by: UncoveredBy::OtherMount,
-                is_agents: true,
-            })
-        };
-        let events = what
+        let (by, is_agents) = (UncoveredBy::OtherMount, true);
+        let irreversible = what
             .into_iter()
             .map(|what| Event::Irreversible { step, what });
-        let events = Vec::from_iter(events.chain(paths.into_iter().map(uncovered)));
+        let uncovered = paths.into_iter().map(|path| Uncovered {
+            step,
+            path,
+            by,
+            is_agents,
+        });
+        let events = Vec::from_iter(irreversible.chain(uncovered.map(Event::Uncovered)));
         self.store.note(&events).map(drop)
     }
 

@@ -6,7 +6,7 @@ use std::collections::{HashMap, HashSet};
 use std::io;
 
 use super::lineage::{Lineage, ProcessRole, shortened};
-use crate::store::{Entry, Event, PromptId, Seq, SessionId, StepId, Store};
+use crate::store::{Event, PromptId, Seq, SessionId, StepId, Store};
 use crate::sys::process::{ProcessId, RunTag};
 
 /// How many changes of conversation are remembered of one process, and of how many processes.
@@ -54,8 +54,8 @@ pub struct Sessions {
 
 impl Sessions {
     /// Takes in an entry that has been written.
-    pub fn learn(&mut self, entry: Entry, last_step: StepId) {
-        match entry.event {
+    pub fn learn(&mut self, event: Event, seq: Seq, last_step: StepId) {
+        match event {
             Event::Session { id, key } => {
                 self.conversations
                     .extend(key.starts_with(CONVERSATION).then_some(id));
@@ -64,15 +64,13 @@ impl Sessions {
             }
             Event::Prompt { id, session, text } => {
                 self.last_prompt = self.last_prompt.max(id);
-                self.prompts.insert(
-                    session,
-                    LatestPrompt {
-                        id,
-                        text,
-                        seq: entry.seq,
-                        last_step,
-                    },
-                );
+                let latest = LatestPrompt {
+                    id,
+                    text,
+                    seq,
+                    last_step,
+                };
+                self.prompts.insert(session, latest);
             }
             _ => {}
         }
@@ -80,14 +78,7 @@ impl Sessions {
 
     fn record(&mut self, store: &Store, event: Event, last_step: StepId) -> io::Result<()> {
         let at = store.note(std::slice::from_ref(&event))?;
-        self.learn(
-            Entry {
-                seq: at.seq,
-                time: at.time,
-                event,
-            },
-            last_step,
-        );
+        self.learn(event, at.seq, last_step);
         Ok(())
     }
 
@@ -105,14 +96,8 @@ impl Sessions {
         let known = self.find(key);
         let id = id.or(known).unwrap_or(SessionId(self.last_session.0 + 1));
         if known != Some(id) {
-            self.record(
-                store,
-                Event::Session {
-                    id,
-                    key: key.text(),
-                },
-                StepId(0),
-            )?;
+            let key = key.text();
+            self.record(store, Event::Session { id, key }, StepId(0))?;
         }
         Ok(id)
     }
@@ -136,9 +121,7 @@ impl Sessions {
         };
         self.bind(store, &own, Some(id))?;
         if self.turns.len() >= REMEMBERED {
-            self.turns.retain(|id, _| {
-                crate::sys::process::stat(id.pid).is_some_and(|stat| stat.id == *id)
-            });
+            self.turns.retain(|id, _| id.stat().is_some());
         }
         let turns = self.turns.entry(host).or_default();
         if turns.last().is_none_or(|(_, last)| *last != id) {
@@ -158,11 +141,8 @@ impl Sessions {
         let mut started = 0;
         for process in &lineage.chain {
             if let Some(turns) = self.turns.get(&process.stat.id) {
-                return turns
-                    .iter()
-                    .rfind(|(since, _)| *since <= started)
-                    .or(turns.last())
-                    .map(|(_, id)| *id);
+                let turn = turns.iter().rfind(|(since, _)| *since <= started);
+                return turn.or(turns.last()).map(|(_, id)| *id);
             }
             if matches!(process.role, ProcessRole::Agent(_)) || is_launcher(process.stat.id) {
                 break;
@@ -184,14 +164,7 @@ impl Sessions {
         last_step: StepId,
     ) -> io::Result<()> {
         let id = PromptId(self.last_prompt.0 + 1);
-        self.record(
-            store,
-            Event::Prompt {
-                id,
-                session,
-                text: shortened(text),
-            },
-            last_step,
-        )
+        let text = shortened(text);
+        self.record(store, Event::Prompt { id, session, text }, last_step)
     }
 }

@@ -83,18 +83,11 @@ impl ActorTables {
         let launched = || {
             lineage.chain[1..]
                 .iter()
-                .find_map(|process| self.launchers.get(&process.stat.id))
+                .find_map(|it| self.launchers.get(&it.stat.id))
         };
-        let run = lineage
-            .mark
-            .and_then(|mark| self.runs.get(&mark))
-            .or_else(launched)
-            .cloned();
-        run.or_else(|| {
-            lineage
-                .known_agent()
-                .map(|(name, _)| Arc::new(Agent::new(name, None)))
-        })
+        let run = lineage.mark.and_then(|mark| self.runs.get(&mark));
+        let known = || Some(Arc::new(Agent::new(lineage.known_agent()?.0, None)));
+        run.or_else(launched).cloned().or_else(known)
     }
 
     /// The open tool call that the process works for. When calls overlap, its command decides.
@@ -144,12 +137,15 @@ impl ActorTables {
         let Some(own) = self.run_of(lineage).map(SessionKey::Run).or_else(process) else {
             return Ok(None);
         };
-        let conversation = self
-            .sessions
-            .conversation_of(lineage, |id| self.launchers.contains_key(&id));
-        conversation
-            .map_or_else(|| self.sessions.bind(store, &own, None), Ok)
-            .map(Some)
+        match self.conversation_of(lineage) {
+            None => self.sessions.bind(store, &own, None).map(Some),
+            known => Ok(known),
+        }
+    }
+
+    pub fn conversation_of(&self, lineage: &Lineage) -> Option<SessionId> {
+        let is_launcher = |id| self.launchers.contains_key(&id);
+        self.sessions.conversation_of(lineage, is_launcher)
     }
 
     pub fn turn_to(
@@ -173,16 +169,12 @@ impl ActorTables {
             .run_of(lineage)
             .filter(|_| is_launched)
             .map_or(SessionKey::Process(host), SessionKey::Run);
-        self.sessions.turn_to(
-            store,
-            conversation,
-            (host, own),
-            (clock::uptime() / TICK) as u64,
-        )
+        let now = (clock::uptime() / TICK) as u64;
+        self.sessions.turn_to(store, conversation, (host, own), now)
     }
 
     pub fn directory_of(&self, pid: u32) -> Option<RelPath> {
-        RelPath::from_path(process::directory(pid)?.strip_prefix(&self.root).ok()?)
+        RelPath::below(&self.root, &process::directory(pid)?)
     }
 
     /// A step of the agent whose process is `host`. It has no number yet.
@@ -216,10 +208,7 @@ impl ActorTables {
         actor: &str,
         command: &str,
     ) -> io::Result<Step> {
-        let session = lineage
-            .map(|lineage| self.session(store, lineage))
-            .transpose()?
-            .flatten();
+        let session = lineage.map_or(Ok(None), |lineage| self.session(store, lineage))?;
         let Some((lineage, session)) = lineage.zip(session) else {
             return Ok(Step::new(StepId(0), actor, &shortened(command)));
         };
@@ -298,15 +287,13 @@ impl ActorTables {
         let draft = self.draft_for(store, lineage, actor, command)?;
         let step = self.begin_step(store, draft)?;
         let (id, began) = (step.id, Timestamp::now());
-        self.steps.insert(
-            key,
-            OpenStep {
-                step,
-                began,
-                last_change: now,
-                provisional,
-            },
-        );
+        let open = OpenStep {
+            step,
+            began,
+            last_change: now,
+            provisional,
+        };
+        self.steps.insert(key, open);
         Ok((id, began))
     }
 }

@@ -56,13 +56,8 @@ impl Makefile {
             file.rules.remove(name);
         }
         let patterns = file.patterns.iter().map(|(_, sources)| sources);
-        file.prerequisites = file
-            .rules
-            .values()
-            .chain(patterns)
-            .flatten()
-            .cloned()
-            .collect();
+        let sources = file.rules.values().chain(patterns);
+        file.prerequisites = sources.flatten().cloned().collect();
         file
     }
 
@@ -73,10 +68,8 @@ impl Makefile {
         if target.contains('%') {
             self.patterns.push((target, sources.to_vec()));
         } else {
-            self.rules
-                .entry(target)
-                .or_default()
-                .extend_from_slice(sources);
+            let known = self.rules.entry(target).or_default();
+            known.extend_from_slice(sources);
         }
     }
 

@@ -162,13 +162,13 @@ impl<'a> Builds<'a> {
     }
 
     fn exists(&self, path: &RelPath) -> bool {
-        if matches!(self.history.live_meta(path), Ok(Some(_))) {
+        if self.history.is_live(path) {
             return true;
         }
         let mut dirs = self.dirs.borrow_mut();
         let dir = dirs.entry(path.parent()).or_insert_with_key(|dir| {
             let node = self.history.node(dir, self.at).ok().flatten();
-            node.filter(|node| node.meta.is_dir())
+            node.filter(|node| node.is_dir())
         });
         dir.as_ref()
             .is_some_and(|dir| matches!(self.history.child(dir, path.name()), Ok(Some(_))))

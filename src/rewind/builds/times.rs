@@ -58,20 +58,14 @@ impl UnknownFile {
 
 impl TimeRule for BuildTimes<'_> {
     fn of_file(&self, file: RestoredFile<'_>, times: Times) -> Result<Mtime> {
-        let RestoredFile {
-            path,
-            want,
-            now,
-            is_restored,
-            ..
-        } = file;
+        let (path, want, is_restored) = (file.path, file.want, file.is_restored);
         let old = want.meta.mtime;
         // Git compares the time of its index with those of the files, to tell which it must read.
         let is_kept = times == Times::Preserve || (times == Times::Complete && path.in_git_dir());
         if is_kept {
             return Ok(Mtime::Exactly(old));
         }
-        if !is_restored && now.is_some_and(|now| now.meta.mtime == old) {
+        if !is_restored && file.now.is_some_and(|now| now.meta.mtime == old) {
             return Ok(Mtime::Leave);
         }
         let role = if path.in_git_dir() {
@@ -140,10 +134,8 @@ impl<'a> BuildTimes<'a> {
             return Ok(None);
         };
         let old = self.history.source().mtime_of_dir(want)?;
-        Ok(sources
-            .iter()
-            .any(|source| self.is_newer_source(source, old))
-            .then_some(old))
+        let is_stale = sources.iter().any(|it| self.is_newer_source(it, old));
+        Ok(is_stale.then_some(old))
     }
 
     /// One that is missing will be newer once it is back.
@@ -168,11 +160,7 @@ impl<'a> BuildTimes<'a> {
     ) -> Result<bool> {
         let is_needed = || self.is_needed_by_others(path, want, is_rewritten);
         let is_newer = |source| self.is_newer_source(source, want.meta.mtime);
-        let is_ignored = || {
-            self.builds
-                .ignores
-                .covers(self.name_then(path, want), false)
-        };
+        let is_ignored = || (self.builds.ignores).covers(self.name_then(path, want), false);
         let is_outdated = |by_restored| self.has_newer_input(path, want, is_rewritten, by_restored);
         Ok(match role {
             Role::Input => true,
@@ -202,14 +190,8 @@ impl<'a> BuildTimes<'a> {
 
     /// Whether no other version has been at the path since `want`.
     fn was_only_deleted(&self, path: &RelPath, want: &Node) -> Result<bool> {
-        let index = &self.history.index;
-        let last = index
-            .path_id(path)?
-            .map(|id| index.last_at_path(id, Seq::END));
-        Ok(last
-            .transpose()?
-            .flatten()
-            .is_some_and(|last| last.seq == self.left_at(want)))
+        let last = self.history.index.last_at(path)?;
+        Ok(last.is_some_and(|last| last.seq == self.left_at(want)))
     }
 
     /// The record at which the path stopped being as `want`.

@@ -1,8 +1,9 @@
 //! Plans the mode, owner, times and xattrs of a path.
 
 use super::Planner;
-use crate::rewind::plan::{LABEL, Mtime, PlanAction, Verb, Wanted};
-use crate::sys::{self, Meta, RelPath};
+use crate::history::ACL;
+use crate::rewind::plan::{ActionKind, LABEL, Mtime, Verb, Wanted};
+use crate::sys::{self, Kind, Meta, RelPath};
 use crate::tree::{Extras, Node, OrDoubt};
 
 impl Planner<'_> {
@@ -16,24 +17,17 @@ impl Planner<'_> {
         mtime: Mtime,
         now: Option<&Node>,
     ) -> Box<Wanted> {
-        let needed = if meta.is_dir() {
-            0o700
-        } else if meta.is_file() {
-            0o400
-        } else {
-            0
+        let needed = match meta.kind() {
+            Kind::Dir => 0o700,
+            Kind::File => 0o400,
+            _ => 0,
         };
         let is_set = now.is_some_and(|now| now.meta.mode == meta.mode);
-        self.plan.owned.extend(
-            now.map(|now| now.meta.ino)
-                .filter(|ino| self.round.lifted.contains(ino)),
-        );
+        let lifted = now.and_then(|now| self.round.lifted.get(&now.meta.ino));
+        self.plan.owned.extend(lifted);
         if meta.mode & needed != needed && !is_set && !sys::is_root() {
             self.plan.finally.push((path.clone(), meta.perm()));
-            self.plan
-                .summary
-                .entry(path.clone())
-                .or_insert(Verb::Attributes);
+            self.plan.list(path, Verb::Attributes);
             meta.mode |= needed;
         }
         Box::new(Wanted {
@@ -59,16 +53,12 @@ impl Planner<'_> {
             self.plan.unlabelled.push(path.clone());
         }
         let (want, have) = (&wanted.meta, &now.meta);
-        let differs = (want.mode, want.uid, want.gid) != (have.mode, have.uid, have.gid)
+        let is_set_last = matches!(self.plan.finally.last(), Some((last, _)) if last == path);
+        let differs = (want.mode, want.uid, want.gid) != now.permissions()
             || !same_xattrs(
                 &wanted.extras,
                 &extras,
-                want.mode != have.mode
-                    || self
-                        .plan
-                        .finally
-                        .last()
-                        .is_some_and(|(last, _)| last == path),
+                want.mode != have.mode || is_set_last,
             );
         if differs && self.round.newer.has_attributes_of(now) {
             self.plan.spared.push(path.clone());
@@ -84,16 +74,10 @@ impl Planner<'_> {
                 && (time_moves || wanted.mtime != Mtime::Exactly(have.mtime)))
         {
             if differs || (!time_moves && matches!(wanted.mtime, Mtime::Exactly(_))) {
-                self.plan
-                    .summary
-                    .entry(path.clone())
-                    .or_insert(Verb::Attributes);
+                self.plan.list(path, Verb::Attributes);
             }
-            self.plan.actions.push(PlanAction::Settle {
-                path: path.clone(),
-                wanted,
-                now: Some(Box::new((now.meta, extras))),
-            });
+            let now = Some(Box::new((now.meta, extras)));
+            self.plan.push(path, ActionKind::Settle(wanted, now), false);
         }
         Ok(())
     }
@@ -101,15 +85,7 @@ impl Planner<'_> {
 
 /// An access ACL holds the mode too, so it cannot be compared while the mode is still to be set.
 fn same_xattrs(wanted: &Extras, now: &Extras, mode_pending: bool) -> bool {
-    let comparable = |(name, value): (&Vec<u8>, &Vec<u8>)| {
-        (
-            name.clone(),
-            (!mode_pending || name != b"system.posix_acl_access").then(|| value.clone()),
-        )
-    };
-    wanted
-        .xattrs
-        .iter()
-        .map(comparable)
-        .eq(now.xattrs.iter().map(comparable))
+    let mut pairs = wanted.xattrs.iter().zip(&now.xattrs);
+    wanted.xattrs.keys().eq(now.xattrs.keys())
+        && pairs.all(|((name, one), (_, other))| one == other || (mode_pending && name == ACL))
 }

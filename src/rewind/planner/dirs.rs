@@ -1,7 +1,7 @@
 //! Plans one path that is to be a directory.
 
 use super::{Descent, Planner};
-use crate::rewind::plan::{ForeignRestore, Mtime, PlanAction, STASH, Stash, Verb, Wanted};
+use crate::rewind::plan::{ActionKind, ForeignRestore, Mtime, STASH, Stash, Verb, Wanted};
 use crate::sys::RelPath;
 use crate::tree::{Doubt, Names, Node, OrDoubt, Recipe, Tree};
 
@@ -17,17 +17,13 @@ impl Planner<'_> {
             return Ok(true);
         }
         let is_dir = |live: &Option<Node>| live.as_ref().is_some_and(|live| live.meta.is_dir());
-        let is_in_new = || {
-            path.ancestors()
-                .skip(1)
-                .any(|above| self.made.contains(&above))
-        };
+        let is_in_new = || path.above().any(|above| self.made.contains(&above));
         if path.is_root() || (is_dir(&self.live(&path.parent())?) && !is_in_new()) {
             return Ok(false);
         }
-        let models = node.path.ancestors().skip(1);
+        let models = node.path.above();
         let models = models.chain(std::iter::repeat(RelPath::root()));
-        let above: Vec<_> = path.ancestors().skip(1).zip(models).collect();
+        let above: Vec<_> = path.above().zip(models).collect();
         let mut fresh = false;
         for (dir, model) in above.into_iter().rev() {
             fresh |= self.made.contains(&dir);
@@ -45,27 +41,16 @@ impl Planner<'_> {
             }
             let wanted = self.wanted(&dir, model.meta, tree.extras(&model)?, Mtime::Leave, None);
             self.make_dir(&dir, wanted.clone(), have.as_ref());
-            self.settle_new_dir(&dir, wanted);
+            self.plan
+                .push(&dir, ActionKind::Settle(wanted, None), false);
         }
         Ok(fresh)
     }
 
     fn make_dir(&mut self, path: &RelPath, wanted: Box<Wanted>, have: Option<&Node>) {
         self.plan.replaces.add(path, have);
-        self.create(
-            Verb::Create,
-            path,
-            wanted,
-            Recipe::default(),
-            have.is_some(),
-        );
-    }
-
-    fn settle_new_dir(&mut self, path: &RelPath, wanted: Box<Wanted>) {
-        let (path, now) = (path.clone(), None);
-        self.plan
-            .actions
-            .push(PlanAction::Settle { path, wanted, now });
+        let create = ActionKind::Create(wanted, Recipe::default());
+        self.plan.add(Verb::Create, path, create, have.is_some());
     }
 
     /// The names to visit in `want`. `now` is the live directory that will serve as it, and with `is_home`, is it.
@@ -105,16 +90,13 @@ impl Planner<'_> {
         if let Some(doubt) = visit.wanted.listing_doubt(want)?.filter(|_| visit.deep) {
             self.plan.left.insert(path.clone(), doubt);
         }
-        let stays = home
-            .as_ref()
-            .zip(have.as_ref())
-            .is_some_and(|(home, have)| home.path == have.path);
+        let stays = matches!((&home, &have), (Some(home), Some(have)) if home.path == have.path);
         let moves =
             !stays && visit.deep && home.as_ref().is_some_and(|home| self.claim(home, path));
         let now = if stays || moves {
             home.as_ref()
         } else {
-            have.as_ref().filter(|have| have.meta.is_dir())
+            have.as_ref().filter(|have| have.is_dir())
         };
         visit.carried |= moves && !times.keeps_times_in(path, want, self.plan.times);
         let names = visit
@@ -148,7 +130,9 @@ impl Planner<'_> {
             // Its own attributes are not known.
             Some(_) if want.is_implied => {}
             Some(now) => self.settle(path, wanted, now, time_moves)?,
-            None => self.settle_new_dir(path, wanted),
+            None => self
+                .plan
+                .push(path, ActionKind::Settle(wanted, None), false),
         }
         Ok(())
     }

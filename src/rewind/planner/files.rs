@@ -7,10 +7,12 @@ use std::ops::Range;
 
 use super::links::Reuse;
 use super::{Descent, Planner, WantedFile, inode_of};
+use crate::error::Result;
 use crate::rewind::executor::IN_MEMORY;
-use crate::rewind::plan::{Mtime, PlanAction, Stash, Verb, Wanted};
+use crate::rewind::plan::{ActionKind, Mtime, RangePatch, Stash, Verb, Wanted};
 use crate::rewind::source::RestoredFile;
-use crate::sys::{self, Ino, Meta, RelPath};
+use crate::store::Instant;
+use crate::sys::{self, Ino, Kind, Meta, RelPath};
 use crate::tree::{Node, OrDoubt, Recipe};
 
 impl Planner<'_> {
@@ -28,15 +30,10 @@ impl Planner<'_> {
             }
             return Ok(());
         };
-        if have
-            .as_ref()
-            .is_none_or(|have| Some(have.meta.ino) != inode)
-        {
-            let (replace, path) = (self.displace(path, have.as_ref(), visit.at)?, path.clone());
-            self.plan.add(
-                Verb::putting(replace),
-                PlanAction::Link { path, to, replace },
-            );
+        if !matches!(&have, Some(have) if Some(have.meta.ino) == inode) {
+            let replace = self.displace(path, have.as_ref(), visit.at)?;
+            self.plan
+                .add(Verb::putting(replace), path, ActionKind::Link(to), replace);
         }
         Ok(())
     }
@@ -59,14 +56,14 @@ impl Planner<'_> {
             self.plan.spared.push(path.clone());
             return Ok(None);
         }
-        let recipe = want
-            .meta
-            .is_file()
-            .then(|| source.recipe(want, home.as_ref()));
+        let recipe = match want.meta.kind() {
+            Kind::File => source.recipe(want, home.as_ref())?,
+            _ => Recipe::default(),
+        };
         let file = WantedFile {
             path,
             node: want,
-            recipe: recipe.transpose()?.unwrap_or_default(),
+            recipe,
             extras: source.extras(want, home.as_ref())?,
             visit,
         };
@@ -92,29 +89,10 @@ impl Planner<'_> {
         if file.recipe.base.is_some() && !self.round.detached {
             self.bring(path, Stash::Copy(wanted, file.recipe), replace);
         } else {
-            self.create(Verb::putting(replace), path, wanted, file.recipe, replace);
+            let create = ActionKind::Create(wanted, file.recipe);
+            self.plan.add(Verb::putting(replace), path, create, replace);
         }
         Ok(None)
-    }
-
-    pub(super) fn create(
-        &mut self,
-        verb: Verb,
-        path: &RelPath,
-        wanted: Box<Wanted>,
-        bytes: Recipe,
-        replace: bool,
-    ) {
-        let path = path.clone();
-        self.plan.add(
-            verb,
-            PlanAction::Create {
-                path,
-                wanted,
-                bytes,
-                replace,
-            },
-        );
     }
 
     pub(super) fn mtime(
@@ -196,13 +174,8 @@ impl Planner<'_> {
         let (path, want) = (file.path, file.node);
         let patches =
             want.meta.is_file() && (!ranges.is_empty() || want.meta.size != live.meta.size);
-        let mtime = self.mtime(
-            path,
-            want,
-            Some(live),
-            patches || is_new_here,
-            patches || replaces,
-        )?;
+        let (is_restored, is_rewritten) = (patches || is_new_here, patches || replaces);
+        let mtime = self.mtime(path, want, Some(live), is_restored, is_rewritten)?;
         let wanted = self.wanted(path, want.meta, file.extras.clone(), mtime, Some(live));
         if patches {
             self.patch(path, &wanted, file.recipe.clone(), ranges, live);
@@ -218,19 +191,21 @@ impl Planner<'_> {
         ranges: Vec<Range<u64>>,
         live: &Node,
     ) {
-        let verb = self
-            .plan
-            .summary
-            .get(path)
-            .filter(|verb| **verb != Verb::Attributes);
-        let action = PlanAction::Patch {
-            path: path.clone(),
-            wanted: Box::new(wanted.clone()),
+        let verb = match self.plan.summary.get(path) {
+            None | Some(Verb::Attributes) => Verb::Modify,
+            Some(verb) => verb.clone(),
+        };
+        let patch = RangePatch {
             bytes,
             ranges,
             size_now: live.meta.size,
         };
-        self.plan.add(verb.cloned().unwrap_or(Verb::Modify), action);
+        self.plan.add(
+            verb,
+            path,
+            ActionKind::Patch(wanted.clone().into(), patch),
+            false,
+        );
         self.plan.replaces.add(path, Some(live));
         self.note_shared(path, live, Verb::Modify);
     }
@@ -242,14 +217,8 @@ impl Planner<'_> {
         let (new, old) = (&have.meta, &file.node.meta);
         let is_program = || {
             let (mut magic, recipe) = ([0; 4], Recipe::of_live(have));
-            new.size >= 4
-                && self
-                    .sides
-                    .have
-                    .contents(&recipe)
-                    .read(0, &mut magic)
-                    .is_ok()
-                && magic == *b"\x7fELF"
+            let mut contents = self.sides.have.contents(&recipe);
+            new.size >= 4 && contents.read(0, &mut magic).is_ok() && magic == *b"\x7fELF"
         };
         Ok(self.round.in_place
             && is_plain(new)
@@ -258,7 +227,13 @@ impl Planner<'_> {
             && file.recipe.base.is_none()
             && !have.path.in_git_dir()
             && !is_program()
-            && !self.sides.wanted.existed_at(have, file.node.at)?)
+            && !self.existed_at(have, file.node.at)?)
+    }
+
+    /// Whether a live inode was there at `at`, and so may be wanted as itself.
+    fn existed_at(&self, live: &Node, at: Instant) -> Result<bool> {
+        let history = self.sides.wanted.delegation();
+        history.map_or(Ok(false), |it| it.existed_at(&live.meta, at))
     }
 
     /// How the inode gets from where it lives to its path. `None` if it must stay there as it is.
@@ -271,11 +246,7 @@ impl Planner<'_> {
             return Ok(self.claim(home, file.path).then_some(Stash::Move(from)));
         }
         let may_link = self.covers(home)
-            || file
-                .visit
-                .wanted
-                .node(&from)?
-                .is_some_and(|then| then.meta.same_inode(want));
+            || matches!(file.visit.wanted.node(&from)?, Some(then) if then.meta.same_inode(want));
         Ok(may_link.then_some(Stash::Link(from)))
     }
 
@@ -291,10 +262,8 @@ impl Planner<'_> {
         }
         let now = Recipe::of_live(live);
         let mut now = self.sides.have.contents(&now);
-        visit
-            .wanted
-            .contents(recipe)
-            .differences(&mut now, self.round.is_first, most)
+        let mut wanted = visit.wanted.contents(recipe);
+        wanted.differences(&mut now, self.round.is_first, most)
     }
 
     fn can_stand_in(&self, file: &WantedFile<'_>, have: &Node) -> OrDoubt<bool> {
@@ -303,7 +272,7 @@ impl Planner<'_> {
             && (!old.is_file() || new.size == old.size)
             // It must not be needed as itself, nor join two files that were apart.
             && self.stand_ins.get(&new.ino).is_none_or(|other| *other == old.ino)
-            && !self.sides.wanted.existed_at(have, file.node.at)?
+            && !self.existed_at(have, file.node.at)?
             && (link.is_none() || *link == self.sides.have.extras(have)?.link)
             && self.differences(&file.recipe, file.visit, have, 1)?.is_empty())
     }
@@ -316,24 +285,15 @@ impl Planner<'_> {
         have: Option<Node>,
         visit: Descent<'_>,
     ) -> OrDoubt<()> {
-        let (recipe, fresh) = (
-            Recipe::of_bytes(bytes.to_vec()),
-            Mtime::Fresh(model.meta.mtime),
-        );
+        let recipe = Recipe::of_bytes(bytes.to_vec());
         let (mode, size) = (sys::S_IFREG | perm, recipe.size);
-        let mut verb = Verb::Create;
-        if let Some(file) = have.as_ref().filter(|have| have.meta.is_file()) {
+        let edited = |like: Meta| Meta { mode, size, ..like };
+        let (fresh, mut verb) = (Mtime::Fresh(model.meta.mtime), Verb::Create);
+        if let Some(file) = have.as_ref().filter(|have| have.is_file()) {
             let ranges = self.differences(&recipe, visit, file, usize::MAX)?;
             let patches = !ranges.is_empty() || size != file.meta.size;
             if (!patches && file.meta.perm() == perm) || !self.has_names_beyond(file)? {
-                let (meta, extras) = (
-                    Meta {
-                        mode,
-                        size,
-                        ..file.meta
-                    },
-                    self.sides.have.extras(file)?,
-                );
+                let (meta, extras) = (edited(file.meta), self.sides.have.extras(file)?);
                 let mtime = if patches { fresh } else { Mtime::Leave };
                 let wanted = self.wanted(path, meta, extras, mtime, Some(file));
                 if patches {
@@ -344,16 +304,10 @@ impl Planner<'_> {
             verb = Verb::Modify;
         }
         let replace = self.displace(path, have.as_ref(), model.at)?;
-        let (meta, extras) = (
-            Meta {
-                mode,
-                size,
-                ..model.meta
-            },
-            visit.wanted.extras(model)?,
-        );
+        let (meta, extras) = (edited(model.meta), visit.wanted.extras(model)?);
         let wanted = self.wanted(path, meta, extras, fresh, None);
-        self.create(verb, path, wanted, recipe, replace);
+        self.plan
+            .add(verb, path, ActionKind::Create(wanted, recipe), replace);
         Ok(())
     }
 }

@@ -2,17 +2,14 @@
 
 use super::{Planner, inode_of};
 use crate::history::History;
-use crate::rewind::plan::ForeignRestore;
-use crate::rewind::plan::{Mtime, PlanAction, Stash, Verb};
+use crate::rewind::plan::{ActionKind, ForeignRestore, Mtime, Stash, Verb};
 use crate::sys::RelPath;
-use crate::tree::{Doubt, Node, OrDoubt, Tree};
+use crate::tree::{Doubt, Node, OrDoubt};
 
 impl<'a> Planner<'a> {
     pub(super) fn delegation(&self) -> Option<&'a History> {
-        self.sides
-            .wanted
-            .delegation()
-            .filter(|_| !self.round.detached)
+        let history = self.sides.wanted.delegation();
+        history.filter(|_| !self.round.detached)
     }
 
     /// The same if `want` is another user's. A directory that is there and open is walked like any other.
@@ -26,11 +23,9 @@ impl<'a> Planner<'a> {
     /// The plan shows it as a change to `shown`.
     pub(super) fn delegate(&mut self, shown: &RelPath, verb: Verb, request: ForeignRestore) {
         if !self.round.delegated.contains(&request.path) {
-            self.plan.summary.entry(shown.clone()).or_insert(verb);
-            self.plan.actions.push(PlanAction::Delegate {
-                path: shown.clone(),
-                request: Box::new(request),
-            });
+            self.plan.list(shown, verb);
+            self.plan
+                .push(shown, ActionKind::Delegate(request.into()), false);
         }
     }
 
@@ -41,46 +36,25 @@ impl<'a> Planner<'a> {
         self.delegate(&shown, Verb::Modify, request);
     }
 
-    pub(super) fn foreign(
-        &mut self,
-        history: &History,
-        path: &RelPath,
-        want: &Node,
-        have: Option<Node>,
-        deep: bool,
-    ) -> OrDoubt<()> {
-        let request = ForeignRestore::new(path, &want.path, want.at, deep);
-        if want.meta.is_dir() {
-            self.foreign_directory(history, want, have, request)
-        } else {
-            self.foreign_file(history, want, have, request)
-        }
-    }
-
-    fn foreign_directory(
+    pub(super) fn foreign_directory(
         &mut self,
         history: &History,
         want: &Node,
         have: Option<Node>,
-        request: ForeignRestore,
+        mut request: ForeignRestore,
     ) -> OrDoubt<()> {
         let path = &request.path.clone();
-        let mut verb = if have.is_some() {
-            Verb::Modify
-        } else {
-            Verb::Create
-        };
+        let mut verb = Verb::putting(have.is_some());
         match &have {
             Some(have) if have.meta.same_inode(&want.meta) => {
                 let is_touched = request.deep && !history.touched(want)?.is_empty();
                 if !is_touched && have.permissions() == want.permissions() {
                     // Only a look inside could tell what a gap has changed.
                     let is_unsure = request.deep && history.has_gap_after(want.at);
-                    return if is_unsure {
-                        history.check_open(want)
-                    } else {
-                        Ok(())
-                    };
+                    if is_unsure {
+                        history.check_open(want)?;
+                    }
+                    return Ok(());
                 }
             }
             Some(have) if !have.meta.is_dir() || have.meta.uid != want.meta.uid => {
@@ -95,21 +69,13 @@ impl<'a> Planner<'a> {
             && request.deep
             && self.claim(&home, path)
         {
-            verb = Verb::Move { from: home.path };
+            (verb, request.may_move) = (Verb::Move { from: home.path }, true);
         }
-        let may_move = matches!(verb, Verb::Move { .. });
-        self.delegate(
-            path,
-            verb,
-            ForeignRestore {
-                may_move,
-                ..request
-            },
-        );
+        self.delegate(path, verb, request);
         Ok(())
     }
 
-    fn foreign_file(
+    pub(super) fn foreign_file(
         &mut self,
         history: &History,
         want: &Node,
@@ -152,11 +118,7 @@ impl<'a> Planner<'a> {
                 self.mtime(path, want, None, true, replace)?,
                 Mtime::Fresh(_)
             );
-        self.delegate(
-            path,
-            if replace { Verb::Modify } else { Verb::Create },
-            request,
-        );
+        self.delegate(path, Verb::putting(replace), request);
         Ok(())
     }
 }
@@ -174,8 +136,5 @@ fn is_as_wanted(history: &History, want: &Node, have: &Node) -> OrDoubt<bool> {
         let is_written = old.same_inode(new) && history.is_written_since(want)?;
         return Ok(old.mtime == new.mtime && !is_written);
     }
-    Ok(history
-        .at(want.at)
-        .mismatch(want, (history.files(), have))?
-        .is_none())
+    history.equals_live(want, have)
 }

@@ -11,20 +11,22 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::goal::{Goal, Target, TargetPaths, Times, Want};
 use super::newer::Newer;
-use super::plan::{ForeignRestore, Plan, PlanAction, STASH, Stash, Verb, stash_dir};
+use super::plan::{ActionKind, ForeignRestore, Plan, STASH, Stash, Verb, stash_dir};
 use super::source::Sides;
 use crate::error::Result;
 use crate::history::Links;
 use crate::policy::Action::Skip;
 use crate::store::{Instant, StepKind};
-use crate::sys::{Ino, RelPath};
-use crate::tree::{Doubt, DoubtOrError, Extras, Node, OrDoubt, Recipe, Split, Tree};
+use crate::sys::{Ino, Kind, RelPath};
+use crate::tree::{
+    Doubt, DoubtOrError, Extras, Lookup, Node, OrDoubt, Recipe, Split, Tree, failure,
+};
 
 /// A walk may be repeated this often to learn what moves. After that it copies instead.
 const PASSES_WITH_MOVES: usize = 5;
 
 /// What one planning of a goal knows of the earlier ones.
-#[derive(Debug, Clone)]
+#[derive(Debug, Default, Clone)]
 pub struct Round {
     /// Later rounds compare bytes but not holes, which a disk need not keep as asked.
     pub is_first: bool,
@@ -52,15 +54,8 @@ impl Round {
         Self {
             is_first: true,
             times: goal.times,
-            lifted: HashSet::new(),
-            built: HashMap::new(),
-            delegated: HashSet::new(),
-            detached: false,
-            top: RelPath::root(),
             in_place: *kind != StepKind::Rewind,
-            seen: None,
-            newer: Newer::default(),
-            ignores_labels: false,
+            ..Self::default()
         }
     }
 }
@@ -111,7 +106,7 @@ pub fn plan(sides: &Sides<'_>, goal: &Goal, round: &Round) -> Result<Plan> {
             stand_ins: HashMap::new(),
             shared: Vec::new(),
             made: HashSet::new(),
-            parent: None,
+            lookup: Lookup::default(),
         };
         for target in &goal.targets {
             planner.target(target)?;
@@ -159,7 +154,8 @@ struct Planner<'a> {
     shared: Vec<(Node, RelPath, Verb)>,
     /// Directories that were made because a target lies in them.
     made: HashSet<RelPath>,
-    parent: Option<(RelPath, Instant, Option<Node>)>,
+    /// The targets of an undo can be thousands of neighbours.
+    lookup: Lookup,
 }
 
 /// How a path is visited.
@@ -204,7 +200,7 @@ impl Planner<'_> {
             return Ok(());
         }
         let want = origin.map_or(Ok(None), |(from, then)| {
-            self.wanted_node(&*wanted, from, then)
+            self.lookup.node(&*wanted, from, then)
         });
         let have = match &want {
             Ok(Some(node)) if !self.is_off_limits(path, node.meta.is_dir()) => self
@@ -227,27 +223,6 @@ impl Planner<'_> {
         }
     }
 
-    fn wanted_node(
-        &mut self,
-        tree: &dyn Tree,
-        path: &RelPath,
-        at: Instant,
-    ) -> OrDoubt<Option<Node>> {
-        if path.is_root() {
-            return tree.node(path);
-        }
-        // The targets of an undo can be thousands of neighbours.
-        let parent = path.parent();
-        let known = self.parent.take();
-        let dir = match known.filter(|(known, then, _)| *known == parent && *then == at) {
-            Some((.., dir)) => dir,
-            None => tree.node(&parent)?.filter(|node| node.meta.is_dir()),
-        };
-        let (.., dir) = self.parent.insert((parent, at, dir));
-        dir.as_ref()
-            .map_or(Ok(None), |dir| tree.child(dir, path.name()))
-    }
-
     /// What is at a live path, unless the plan moves it away.
     fn live(&self, path: &RelPath) -> OrDoubt<Option<Node>> {
         let node = self.sides.have.node(path)?;
@@ -263,11 +238,8 @@ impl Planner<'_> {
 
     fn is_skipped(&self, path: &RelPath, is_dir: bool) -> bool {
         let mut sets = self.sides.skips.iter();
-        sets.any(|rules| {
-            rules
-                .find(Skip, &self.round.top.join(path.as_path()), is_dir)
-                .is_some()
-        })
+        let in_workspace = || self.round.top.join(path.as_path());
+        sets.any(|rules| rules.find(Skip, &in_workspace(), is_dir).is_some())
     }
 
     fn is_off_limits(&self, path: &RelPath, is_dir: bool) -> bool {
@@ -284,7 +256,9 @@ impl Planner<'_> {
     }
 
     fn is_overmounted(&self, path: &RelPath) -> bool {
-        self.sides.overmounted.iter().any(|top| path.within(top))
+        self.sides
+            .records
+            .is_some_and(|it| path.within_any(&it.overmounted))
     }
 
     /// Leaves a path that another file system hides. It is named unless nothing has happened there.
@@ -300,7 +274,7 @@ impl Planner<'_> {
         let Round { newer, seen, .. } = self.round;
         let is_newer = newer.has_path(path)
             || live.is_some_and(|live| newer.has(live))
-            || matches!(live.zip(*seen), Some((live, seen)) if self.sides.wanted.changed_in_gap(live, seen)?);
+            || matches!((self.sides.records, live, *seen), (Some(history), Some(live), Some(seen)) if history.changed_in_gap(live, seen)?);
         self.plan.spared.extend(is_newer.then(|| path.clone()));
         Ok(is_newer)
     }
@@ -313,13 +287,8 @@ impl Planner<'_> {
         visit: Descent<'_>,
     ) -> Result<()> {
         let (wanted, live) = (found(&want), found(&have));
-        if self.keeps_off(
-            path,
-            wanted
-                .into_iter()
-                .chain(live)
-                .any(|node| node.meta.is_dir()),
-        ) {
+        let is_dir = wanted.iter().chain(&live).any(|node| node.meta.is_dir());
+        if self.keeps_off(path, is_dir) {
             return Ok(());
         }
         if self.is_overmounted(path) || live.is_some_and(|live| self.is_overmounted(&live.path)) {
@@ -345,7 +314,13 @@ impl Planner<'_> {
                 .map_or(Ok(true), |have| self.remove(path, &have, visit.at))
                 .map(drop),
             (Some(want), have) => match self.delegation_of(&want, have.as_ref()) {
-                Some(history) => self.foreign(history, path, &want, have, visit.deep),
+                Some(history) => {
+                    let request = ForeignRestore::new(path, &want.path, want.at, visit.deep);
+                    match want.meta.kind() {
+                        Kind::Dir => self.foreign_directory(history, &want, have, request),
+                        _ => self.foreign_file(history, &want, have, request),
+                    }
+                }
                 None if want.meta.is_dir() => self.directory(path, &want, have, visit),
                 None => self.file(path, &want, have, visit),
             },
@@ -355,21 +330,19 @@ impl Planner<'_> {
 
     /// Whether the plan may take the thing at a live path away, to put it at `to`.
     fn claim(&mut self, live: &Node, to: &RelPath) -> bool {
+        let claimed = self.known.claims.get(&live.path);
         // A file system that is mounted inside the tree has numbers of its own, and no renames to the stash.
         let movable = self.may_move
             && !live.path.is_root()
             && live.meta.ino.0 >> 48 == 0
             && self.covers(live)
-            && self
-                .known
-                .claims
-                .get(&live.path)
-                .is_none_or(|claimed| claimed == to);
-        let claims = &mut self.found.claims;
+            && claimed.is_none_or(|claimed| claimed == to);
         movable
-            && claims
+            && self
+                .found
+                .claims
                 .entry(live.path.clone())
-                .or_insert_with(|| to.clone())
+                .or_insert(to.clone())
                 == to
     }
 
@@ -385,11 +358,10 @@ impl Planner<'_> {
 
     /// Clears the way at `path`. Returns whether a non-directory is left for the next action to replace.
     fn displace(&mut self, path: &RelPath, have: Option<&Node>, at: Instant) -> OrDoubt<bool> {
-        if let Some(dir) = have.filter(|have| have.meta.is_dir())
+        if let Some(dir) = have.filter(|have| have.is_dir())
             && !self.remove(path, dir, at)?
         {
-            let cause = "a directory is in the way, with things in it that must stay";
-            return Err(Doubt::Failed(cause.into()).into());
+            return failure("a directory is in the way, with things in it that must stay");
         }
         self.plan.replaces.add(path, have);
         Ok(have.is_some_and(|have| !have.meta.is_dir()))
@@ -398,20 +370,16 @@ impl Planner<'_> {
     /// Returns false if something below stays, and so the directory must too.
     fn remove(&mut self, path: &RelPath, have: &Node, at: Instant) -> OrDoubt<bool> {
         let (mut emptied, is_dir) = (true, have.meta.is_dir());
-        for name in is_dir
-            .then(|| self.sides.have.names(have))
-            .transpose()?
-            .unwrap_or_default()
-        {
+        let names = is_dir.then(|| self.sides.have.names(have)).transpose()?;
+        for name in names.unwrap_or_default() {
             if let Some(child) = self.live(&have.path.join(&name))? {
                 emptied &= self.remove_inner(&path.join(&name), &child, at)?;
             }
         }
         if emptied {
             self.plan.replaces.add(path, Some(have));
-            let path = path.clone();
             self.plan
-                .add(Verb::Remove, PlanAction::Remove { path, is_dir });
+                .add(Verb::Remove, path, ActionKind::Remove { is_dir }, false);
         }
         Ok(emptied)
     }
@@ -428,7 +396,9 @@ impl Planner<'_> {
         if self.spares(path, Some(have))? {
             return Ok(false);
         }
-        let removed = match self.sides.wanted.removal_doubt(have, at)? {
+        // What came unseen may have been elsewhere at `at`, and so must stay.
+        let doubt = self.sides.records.map(|it| it.appeared_unseen(have, at));
+        let removed = match doubt.transpose()?.flatten() {
             Some(doubt) => Err(doubt.into()),
             None => self.remove(path, have, at),
         };
@@ -441,15 +411,8 @@ impl Planner<'_> {
             Stash::Move(from) => Verb::Move { from: from.clone() },
             _ => Verb::putting(replace),
         };
-        let (path, stashed) = (path.clone(), self.plan.stash.len());
-        self.plan.add(
-            verb,
-            PlanAction::Place {
-                path,
-                stashed,
-                replace,
-            },
-        );
+        let place = ActionKind::Place(self.plan.stash.len());
+        self.plan.add(verb, path, place, replace);
         self.plan.stash.push(stash);
     }
 

@@ -17,10 +17,9 @@ pub struct Conflict {
 
 impl Conflict {
     pub fn of_doubt(path: RelPath, step: StepId, doubt: &Doubt) -> Self {
-        let choice = if *doubt == Doubt::Changing {
-            ConflictChoice::Retry
-        } else {
-            ConflictChoice::Nothing
+        let choice = match doubt {
+            Doubt::Changing => ConflictChoice::Retry,
+            _ => ConflictChoice::Nothing,
         };
         Self::new(path, step, doubt.to_string(), choice)
     }

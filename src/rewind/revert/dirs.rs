@@ -13,18 +13,12 @@ use crate::tree::OrDoubt;
 impl RevertDraft<'_> {
     pub(super) fn take_back_dir(&mut self, change: &PathChange, ended: Instant) -> OrDoubt<()> {
         let history = self.history;
-        let live = change
-            .after
-            .as_ref()
-            .map(|after| history.home_of_dir(after))
-            .transpose()?
-            .flatten();
-        let home = live
-            .as_ref()
-            .map(|live| self.moves.get(live).unwrap_or(live));
-        let home = home
-            .or(change.after.as_ref().map(|after| &after.path))
-            .cloned();
+        let (mut live, mut home) = (None, None);
+        if let Some(after) = &change.after {
+            live = history.home_of_dir(after)?;
+            let moved = live.as_ref().map(|it| self.moves.get(it).unwrap_or(it));
+            home = Some(moved.unwrap_or(&after.path).clone());
+        }
         if let Some((before, after)) = change.before.as_ref().zip(change.after.as_ref())
             && history.mismatch(before, after)?.is_some()
         {
@@ -37,9 +31,7 @@ impl RevertDraft<'_> {
             (before, home) => {
                 self.dirs.extend(home.map(|home| (home, None)));
                 if let Some(before) = before {
-                    let place = history
-                        .renames()
-                        .place_after(&before.path, ended, &self.moves)?;
+                    let place = self.place(&before.path, ended)?;
                     self.new_moves
                         .extend(live.map(|live| (live, place.clone())));
                     self.dirs.insert(place, Some(before.clone()));
@@ -109,7 +101,7 @@ impl RevertDraft<'_> {
         let places = wants
             .keys()
             .chain(self.dirs.keys().filter(|path| is_dir_target(path)));
-        let needed: BTreeSet<RelPath> = places.flat_map(|path| path.ancestors().skip(1)).collect();
+        let needed: BTreeSet<RelPath> = places.flat_map(|path| path.above()).collect();
         let altered =
             BTreeSet::from_iter(self.altered.iter().filter_map(|live| self.moves.get(live)));
         for (path, dir) in &self.dirs {
@@ -137,7 +129,7 @@ impl RevertDraft<'_> {
         let is_replaced = |dir: RelPath| wants.contains_key(&dir) && !is_dir_target(&dir);
         let outermost = wants
             .iter()
-            .filter(|(path, _)| !path.ancestors().skip(1).any(is_replaced));
+            .filter(|(path, _)| !path.above().any(is_replaced));
         let target = |(path, want): (&RelPath, &Want)| Target {
             path: path.clone(),
             want: want.clone(),

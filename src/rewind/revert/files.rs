@@ -7,10 +7,10 @@ use super::{DraftFile, RevertDraft};
 use crate::changes::{Difference, PathChange};
 use crate::error::Result;
 use crate::history::text::{self, HunkId};
-use crate::rewind::merge::{ConflictChoice, FileVersion, Merged, OnConflict, merge, same_contents};
+use crate::rewind::merge::{ConflictChoice, FileVersion, OnConflict, merge, same_contents};
 use crate::store::{Instant, Seq, StepId};
 use crate::sys::RelPath;
-use crate::tree::{Doubt, Node, OrDoubt};
+use crate::tree::{Node, OrDoubt, failure};
 
 impl<'a> RevertDraft<'a> {
     fn version(&self, node: Option<&Node>) -> Option<FileVersion<'a>> {
@@ -26,18 +26,19 @@ impl<'a> RevertDraft<'a> {
         Ok(self.version(now.filter(|node| !node.meta.is_dir()).as_ref()))
     }
 
+    /// Where `path`, as of `at`, belongs once the draft has moved its directories.
+    pub(super) fn place(&self, path: &RelPath, at: Instant) -> OrDoubt<RelPath> {
+        self.history.renames().place_after(path, at, &self.moves)
+    }
+
     /// What the draft calls the file that was at `path` just after `seq`.
     pub(super) fn key(&self, path: &RelPath, seq: Seq) -> Result<RelPath> {
-        let mut known = None;
-        let live = self
-            .history
-            .renames()
-            .whereabouts(path, seq, |change, seq| {
-                let revivals = self.revived.get(&change.path);
-                known =
-                    revivals.and_then(|all| all.iter().find(|(during, _)| during.contains(&seq)));
-                known.is_some()
-            })?;
+        let (renames, mut known) = (self.history.renames(), None);
+        let live = renames.whereabouts(path, seq, |change, seq| {
+            let revivals = self.revived.get(&change.path);
+            known = revivals.and_then(|all| all.iter().find(|(during, _)| during.contains(&seq)));
+            known.is_some()
+        })?;
         Ok(known.map_or(live, |(_, key)| key.clone()))
     }
 
@@ -50,7 +51,7 @@ impl<'a> RevertDraft<'a> {
         step: StepId,
     ) -> OrDoubt<RelPath> {
         let name = self.history.renames().place_now(path, at.seq)?;
-        let place = self.history.renames().place_after(path, at, &self.moves)?;
+        let place = self.place(path, at)?;
         let is_at_place = |key: &RelPath| {
             self.files
                 .get(key)
@@ -73,10 +74,7 @@ impl<'a> RevertDraft<'a> {
     ) -> OrDoubt<Option<StepId>> {
         let history = self.history;
         let replacers = history.renames().replacers(&rename.path, at.seq)?;
-        let Some(replacer) = replacers
-            .into_iter()
-            .find(|step| !self.rejected.contains(step))
-        else {
+        let Some(&replacer) = replacers.iter().find(|it| !self.rejected.contains(it)) else {
             return Ok(None);
         };
         let now = match self.files.get(key) {
@@ -100,20 +98,14 @@ impl<'a> RevertDraft<'a> {
         old: &Node,
         key: &RelPath,
     ) -> OrDoubt<()> {
-        let path = old.path.clone();
+        let path = &old.path;
         let reason =
             format!("the step renamed {path} to it, and {replacer} has put another file there");
         self.conflict(key, step, reason, ConflictChoice::Side);
         if self.on_conflict != OnConflict::Theirs {
             return Ok(());
         }
-        let deletion = PathChange {
-            path,
-            difference: Difference::Deleted,
-            before: Some(old.clone()),
-            after: None,
-        };
-        self.take_back(step, ended, &deletion, None)
+        self.take_back(step, ended, &PathChange::deleted(old.clone()), None)
     }
 
     pub(super) fn take_back(
@@ -123,7 +115,6 @@ impl<'a> RevertDraft<'a> {
         change: &PathChange,
         hunks: Option<&BTreeSet<HunkId>>,
     ) -> OrDoubt<()> {
-        let history = self.history;
         if let Difference::Unknown(doubt) = &change.difference {
             return Err(doubt.clone().into());
         }
@@ -159,11 +150,7 @@ impl<'a> RevertDraft<'a> {
                 let version = self.live_version(&key)?;
                 DraftFile {
                     place: match (&version, &after) {
-                        (None, None) => {
-                            history
-                                .renames()
-                                .place_after(&change.path, at, &self.moves)?
-                        }
+                        (None, None) => self.place(&change.path, at)?,
                         _ => key.clone(),
                     },
                     is_there_now: version.is_some(),
@@ -175,41 +162,27 @@ impl<'a> RevertDraft<'a> {
         };
         // If somebody has renamed it since, their name stays.
         if let Some(old) = renamed
-            && file.place
-                == history
-                    .renames()
-                    .place_after(&change.path, at, &self.moves)?
+            && file.place == self.place(&change.path, at)?
         {
-            (file.place, file.is_changed) = (
-                history
-                    .renames()
-                    .place_after(&old.path, ended, &self.moves)?,
-                true,
-            );
+            (file.place, file.is_changed) = (self.place(&old.path, ended)?, true);
         }
-        let shown = if file.is_there_now { &key } else { &file.place }.clone();
+        let shown = if file.is_there_now {
+            key.clone()
+        } else {
+            file.place.clone()
+        };
         let sides = [after.as_ref(), file.version.as_ref(), before.as_ref()];
-        let merged = merge(
-            sides,
-            self.on_conflict,
-            &format!("before {step}"),
-            shown.in_git_dir(),
-        );
-        let merged = merged.map(
-            |Merged {
-                 replacement,
-                 conflict,
-             }| {
-                if let Some(version) = replacement {
-                    (file.version, file.is_changed) = (version, true);
-                }
-                if let Some((reason, choice)) = conflict {
-                    self.conflict(&shown, step, reason, choice);
-                }
-            },
-        );
-        self.files.insert(key, file);
-        merged
+        let label = format!("before {step}");
+        let merged = merge(sides, self.on_conflict, &label, shown.in_git_dir());
+        let file = self.files.entry(key).or_insert(file);
+        let merged = merged?;
+        if let Some(version) = merged.replacement {
+            (file.version, file.is_changed) = (version, true);
+        }
+        if let Some((reason, choice)) = merged.conflict {
+            self.conflict(&shown, step, reason, choice);
+        }
+        Ok(())
     }
 }
 
@@ -224,9 +197,7 @@ fn without_hunks<'a>(
     let mut hunks = text::hunks(&old, &new);
     hunks.retain(|hunk| chosen.contains(&hunk.id()));
     if hunks.len() < chosen.len() {
-        return Err(
-            Doubt::Failed("a hunk that was picked has changed since it was shown".into()).into(),
-        );
+        return failure("a hunk that was picked has changed since it was shown");
     }
     Ok(after.edited(text::without(&new, hunks.iter()), after.perm()))
 }

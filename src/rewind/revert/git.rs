@@ -14,6 +14,7 @@ use crate::rewind::merge::ConflictChoice;
 use crate::rewind::rejection::Rejection;
 use crate::store::{Instant, StepId, StepSpan};
 use crate::sys::RelPath;
+use crate::tree::NOW;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum GitChoice {
@@ -30,11 +31,8 @@ pub struct GitOutcome {
 }
 
 fn git_dir(change: &PathChange) -> Option<RelPath> {
-    change.paths().find_map(|path| {
-        path.ancestors()
-            .filter(|above| above.name() == ".git")
-            .last()
-    })
+    let outermost = |path: &RelPath| path.ancestors().filter(|it| it.name() == ".git").last();
+    change.paths().find_map(outermost)
 }
 
 /// What the steps did to one git directory.
@@ -52,23 +50,13 @@ fn changed_since(
     shared: Option<&SharedGit>,
     later: &[StepSpan],
 ) -> Result<Option<String>> {
-    let owners = |change: &PathChange| {
-        shared
-            .filter(|_| !change.is_dir())
-            .map(|shared| shared.owners(&change.path))
-            .unwrap_or_default()
+    let owners = |change: &PathChange| match shared {
+        Some(shared) if !change.is_dir() => shared.owners(&change.path),
+        _ => Vec::new(),
     };
-    let own: BTreeSet<_> = touched
-        .changes
-        .iter()
-        .flat_map(|change| owners(change))
-        .collect();
+    let own = BTreeSet::from_iter(touched.changes.iter().copied().flat_map(owners));
     let scope = std::slice::from_ref(git);
-    for span in later
-        .iter()
-        .filter(|span| span.last > touched.before.seq)
-        .rev()
-    {
+    for span in later.iter().rev().filter(|it| it.last > touched.before.seq) {
         let limit = if shared.is_some() { usize::MAX } else { 64 };
         let (changes, _) = changes::sample(history, history.steps().reach(span, scope)?, limit)?;
         let matters = |change: &PathChange| {
@@ -82,15 +70,9 @@ fn changed_since(
             )));
         }
     }
-    let is_blind = history.has_gap_after(touched.before)
-        && changes::between(
-            history,
-            touched.before,
-            History::NOW,
-            &Selection::of([git.clone()]),
-        )?
-        .iter()
-        .any(PathChange::is_unknown);
+    let changes = || changes::between(history, touched.before, NOW, &Selection::of([git.clone()]));
+    let is_blind =
+        history.has_gap_after(touched.before) && changes()?.iter().any(PathChange::is_unknown);
     Ok(is_blind.then(|| "the repository has changed unseen since".into()))
 }
 
@@ -102,25 +84,19 @@ pub fn settle(
     choice: GitChoice,
 ) -> Result<GitOutcome> {
     let mut dirs = BTreeMap::<RelPath, Touched<'_>>::new();
-    rejections.iter_mut().for_each(|rejection| {
-        rejection
-            .changes
-            .retain(|(change, _)| !change.refreshes_index(history))
-    });
+    for Rejection { changes, .. } in rejections.iter_mut() {
+        changes.retain(|(change, _)| !change.refreshes_index(history));
+    }
     for Rejection { span, changes } in rejections.iter().rev() {
         let before = history.steps().bounds(span)?.0;
-        for (git, change) in changes
-            .iter()
-            .filter_map(|(change, _)| Some((git_dir(change)?, change)))
-        {
-            dirs.entry(git)
-                .or_insert(Touched {
-                    first: span.step.id,
-                    before,
-                    changes: Vec::new(),
-                })
-                .changes
-                .push(change);
+        for (change, _) in changes {
+            let Some(git) = git_dir(change) else { continue };
+            let touched = dirs.entry(git).or_insert(Touched {
+                first: span.step.id,
+                before,
+                changes: Vec::new(),
+            });
+            touched.changes.push(change);
         }
     }
     let (mut outcome, mut staying) = (GitOutcome::default(), Vec::new());
@@ -141,11 +117,7 @@ pub fn settle(
                 Conflict::new(git.clone(), touched.first, reason, ConflictChoice::Nothing);
             outcome.conflicts.push(conflict);
         }
-        for change in touched
-            .changes
-            .iter()
-            .filter(|change| is_reflog(&change.path))
-        {
+        for change in touched.changes.iter().filter(|it| is_reflog(&it.path)) {
             for commit in commits_of(history, change)? {
                 if !outcome.kept_commits.contains(&commit) {
                     outcome.kept_commits.push(commit);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::memory::{MemoryTree, Snapshot};
 use crate::history::History;
-use crate::rewind::{self, Attempt, Goal, RestoreContext, RestoreOutcome, Round, WritableTree};
+use crate::rewind::{self, Attempt, Goal, RestoreOutcome, Round, WritableTree};
 use crate::store::{
     Author, Event, Instant, Layout, Limits, Policy, Seq, Step, StepId, StepKind, Store,
 };
@@ -190,24 +190,17 @@ impl World {
         let plan = rewind::plan(&history, goal, &Round::first(goal, &kind)).unwrap();
         let seen = history.latest().unwrap();
         meanwhile(self);
+        let step = self.begin_step(kind.clone());
         let attempt = Attempt {
             goal,
-            step: self.begin_step(kind.clone()),
+            step,
             kind: &kind,
             seen,
+            history: &|| Ok(self.history()),
+            stage: None,
+            progress: &|_, _| (),
         };
-        let (writer, history) = (&mut self.tree.clone(), || Ok(self.history()));
-        rewind::carry_out(
-            &attempt,
-            RestoreContext {
-                history: &history,
-                writer,
-                stage: None,
-                progress: &|_, _| (),
-            },
-            Some(plan),
-        )
-        .unwrap()
+        rewind::carry_out(&attempt, &mut self.tree.clone(), Some(plan)).unwrap()
     }
 
     #[track_caller]

@@ -94,13 +94,8 @@ impl Change {
     }
 
     pub fn blind(cause: Blind, path: RelPath) -> Self {
-        Self::new(
-            Op::Blind(cause),
-            Author::default(),
-            path,
-            Class::Source,
-            Meta::default(),
-        )
+        let (by, meta) = Default::default();
+        Self::new(Op::Blind(cause), by, path, Class::Source, meta)
     }
 
     /// Whether the inode lost its last name here, so that its number is free again.
@@ -267,17 +262,15 @@ pub enum Body {
 
 impl Body {
     pub fn loose_file(&self) -> Option<HeldId> {
-        if let Self::Loose { id, .. } = self {
-            Some(*id)
-        } else {
-            None
+        match self {
+            Self::Loose { id, .. } => Some(*id),
+            _ => None,
         }
     }
     pub fn pieces(&self) -> &[Piece] {
-        if let Self::Packed(pieces) | Self::Loose { pieces, .. } = self {
-            pieces
-        } else {
-            &[]
+        match self {
+            Self::Packed(pieces) | Self::Loose { pieces, .. } => pieces,
+            _ => &[],
         }
     }
 }

@@ -9,6 +9,7 @@ use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
 use crate::sys::{Ino, RelPath, Timestamp};
+use std::ops::Range;
 
 pub use change::{
     Author, Blind, BlobId, Body, Change, Class, Exemption, Extent, HeldId, Loss, Op, Piece, Saved,
@@ -323,6 +324,13 @@ pub struct Gap {
     pub cause: GapCause,
 }
 
+impl Gap {
+    pub fn new(times: Range<Timestamp>, cause: GapCause) -> Self {
+        let (from, to) = (times.start, times.end);
+        Self { from, to, cause }
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, Encode, Decode)]
 #[serde(rename_all = "lowercase")]
 #[cbor(flat)]
@@ -343,6 +351,14 @@ pub enum GapCause {
 }
 
 impl GapCause {
+    /// For the time after an `Event::Closed`.
+    pub fn of_closing(crashed: bool) -> Self {
+        match crashed {
+            true => Self::Crash,
+            false => Self::Unmounted,
+        }
+    }
+
     /// Whether most changes of that time have their records.
     pub fn is_partial(self) -> bool {
         matches!(self, Self::Beneath | Self::Full)

@@ -14,6 +14,7 @@ use super::layout::{Layout, numbered};
 use super::query::unsigned;
 use super::{BlobId, Event, Index};
 use crate::error::Result;
+use rusqlite::params;
 
 pub use reader::{BlobFault, BlobReader};
 pub use writer::PackWriter;
@@ -116,14 +117,8 @@ impl Index {
     }
 
     pub(super) fn set_place(&self, blob: &BlobId, place: BlobLocation) -> Result<()> {
-        let values = (
-            &blob.0,
-            place.pack.0 as i64,
-            place.offset as i64,
-            place.size,
-        );
-        let statement = "INSERT OR REPLACE INTO blobs VALUES (?, ?, ?, ?)";
-        self.run(statement, values).map(drop)
+        let (pack, offset) = (place.pack.0 as i64, place.offset as i64);
+        self.put("blobs", params![&blob.0, pack, offset, place.size])
     }
 
     pub(super) fn packs(&self) -> Result<Vec<(PackId, u64)>> {
@@ -131,21 +126,13 @@ impl Index {
     }
 
     pub(super) fn set_pack_len(&self, pack: PackId, len: u64) -> Result<()> {
-        self.run(
-            "INSERT OR REPLACE INTO packs VALUES (?, ?)",
-            [pack.0 as i64, len as i64],
-        )
-        .map(drop)
+        self.put("packs", params![pack.0 as i64, len as i64])
     }
 
     pub(super) fn forget_packs(&self, packs: &[PackId]) -> Result<()> {
         if !packs.is_empty() {
-            let list = packs
-                .iter()
-                .map(|pack| pack.0.to_string())
-                .collect::<Vec<_>>()
-                .join(",");
-            self.lock().execute_batch(&format!(
+            let list = Vec::from_iter(packs.iter().map(|pack| pack.0.to_string())).join(",");
+            self.batch(&format!(
                 "DELETE FROM blobs WHERE pack IN ({list}); DELETE FROM packs WHERE id IN ({list})"
             ))?;
         }
@@ -156,11 +143,10 @@ impl Index {
 impl Layout {
     /// The bytes of the packs that hold regenerable blobs.
     pub(super) fn regenerable_use(&self) -> u64 {
-        let packs = numbered(&self.packs(), "")
-            .unwrap_or_default()
-            .into_iter()
-            .map(PackId);
+        let packs = numbered(&self.packs(), "").unwrap_or_default();
         packs
+            .into_iter()
+            .map(PackId)
             .filter(|pack| pack.is_regenerable())
             .filter_map(|pack| pack.path(self).metadata().ok())
             .map(|meta| meta.blocks() * 512)

@@ -19,6 +19,8 @@ pub enum BlobFault {
     Private,
 }
 
+type Bytes = std::result::Result<Vec<u8>, BlobFault>;
+
 pub struct BlobReader {
     layout: Layout,
     pub(super) file: Option<(PathBuf, File)>,
@@ -44,12 +46,7 @@ impl BlobReader {
         })
     }
 
-    fn bytes(
-        &mut self,
-        path: PathBuf,
-        offset: u64,
-        len: u32,
-    ) -> std::result::Result<Vec<u8>, BlobFault> {
+    fn bytes(&mut self, path: PathBuf, offset: u64, len: u32) -> Bytes {
         let (_, file) = match self.file.take().filter(|(open, _)| *open == path) {
             Some(open) => self.file.insert(open),
             None => {
@@ -59,16 +56,12 @@ impl BlobReader {
                     }
                     opened => opened,
                 };
-                let file = sys::found(opened)
-                    .map_err(|err| {
-                        if sys::is_denied(&err) {
-                            BlobFault::Private
-                        } else {
-                            BlobFault::Corrupt
-                        }
-                    })?
-                    .ok_or(BlobFault::Missing)?;
-                self.file.insert((path, file))
+                match sys::found(opened) {
+                    Ok(Some(file)) => self.file.insert((path, file)),
+                    Ok(None) => return Err(BlobFault::Missing),
+                    Err(err) if sys::is_denied(&err) => return Err(BlobFault::Private),
+                    Err(_) => return Err(BlobFault::Corrupt),
+                }
             }
         };
         let mut bytes = vec![0; (len as usize).min(2 * MAX_BLOB)];
@@ -77,17 +70,14 @@ impl BlobReader {
     }
 
     /// The payload of the frame at `place`, still compressed.
-    pub(in crate::store) fn payload(
-        &mut self,
-        place: BlobLocation,
-    ) -> std::result::Result<Vec<u8>, BlobFault> {
+    pub(in crate::store) fn payload(&mut self, place: BlobLocation) -> Bytes {
         let mut bytes = self.bytes(place.pack.path(&self.layout), place.offset, place.size)?;
         frame::payload(&bytes, place.offset).ok_or(BlobFault::Corrupt)?;
         bytes.drain(..frame::HEADER);
         Ok(bytes)
     }
 
-    fn unpack(&mut self, place: BlobLocation, len: u32) -> std::result::Result<Vec<u8>, BlobFault> {
+    fn unpack(&mut self, place: BlobLocation, len: u32) -> Bytes {
         match self.payload(place)?.get(32..) {
             Some([RAW, data @ ..]) => Ok(data.to_vec()),
             Some([ZSTD, data @ ..]) => self
@@ -99,37 +89,34 @@ impl BlobReader {
     }
 
     pub fn has(&self, index: &Index, piece: &Piece, loose: Option<HeldId>) -> Result<bool> {
-        loose.map_or_else(
-            || Ok(index.place(&piece.blob)?.is_some()),
-            |id| Ok(self.layout.held_file(id).exists()),
-        )
+        Ok(match loose {
+            Some(id) => self.layout.held_file(id).exists(),
+            None => index.place(&piece.blob)?.is_some(),
+        })
     }
 
     /// The bytes of `piece`, from the packs or from the held file `loose`. They match its hash.
-    pub fn read(
-        &mut self,
-        index: &Index,
-        piece: &Piece,
-        loose: Option<HeldId>,
-    ) -> Result<std::result::Result<Vec<u8>, BlobFault>> {
-        let mut salt = 0;
-        let bytes = match loose {
-            Some(id) => self.bytes(self.layout.held_file(id), piece.offset, piece.len),
-            None => index
-                .place(&piece.blob)?
-                .ok_or(BlobFault::Missing)
-                .and_then(|place| {
-                    salt = SALT * usize::from(place.pack.kind() == PackKind::Private);
-                    self.unpack(place, piece.len)
-                }),
+    pub fn read(&mut self, index: &Index, piece: &Piece, loose: Option<HeldId>) -> Result<Bytes> {
+        let (bytes, is_salted) = match loose {
+            Some(id) => (
+                self.bytes(self.layout.held_file(id), piece.offset, piece.len),
+                false,
+            ),
+            None => match index.place(&piece.blob)? {
+                Some(at) => (
+                    self.unpack(at, piece.len),
+                    at.pack.kind() == PackKind::Private,
+                ),
+                None => return Ok(Err(BlobFault::Missing)),
+            },
         };
+        let salt = SALT * usize::from(is_salted);
         Ok(bytes.and_then(|mut bytes| {
-            if BlobId::of(&bytes) == piece.blob && bytes.len() >= salt {
-                bytes.drain(..salt);
-                Ok(bytes)
-            } else {
-                Err(BlobFault::Corrupt)
+            if BlobId::of(&bytes) != piece.blob || bytes.len() < salt {
+                return Err(BlobFault::Corrupt);
             }
+            bytes.drain(..salt);
+            Ok(bytes)
         }))
     }
 }

@@ -71,11 +71,8 @@ impl PackWriter {
     /// Brings the index in line with the pack files.
     pub fn open(layout: &Layout, index: &Index) -> Result<Self> {
         const DOING: &str = "cannot read the packs";
-        let on_disk: Vec<PackId> = numbered(&layout.packs(), "")
-            .context(DOING)?
-            .into_iter()
-            .map(PackId)
-            .collect();
+        let numbers = numbered(&layout.packs(), "").context(DOING)?;
+        let on_disk = Vec::from_iter(numbers.into_iter().map(PackId));
         let mut known: HashMap<PackId, u64> = index.packs()?.into_iter().collect();
         let len_of =
             |pack: PackId| std::fs::metadata(pack.path(layout)).map_or(0, |meta| meta.len());
@@ -189,10 +186,7 @@ impl PackWriter {
     ) -> Result<()> {
         index.begin()?;
         let slot = kind as usize;
-        if self.open[slot]
-            .as_ref()
-            .is_some_and(|pack| pack.written >= PACK_BYTES)
-        {
+        if matches!(&self.open[slot], Some(pack) if pack.written >= PACK_BYTES) {
             self.close(index)?;
         }
         let pack = match &mut self.open[slot] {
@@ -217,9 +211,8 @@ impl PackWriter {
         };
         let start = pack.buffer.len();
         frame::push(&mut pack.buffer, pack.written, |out| {
-            parts
-                .iter()
-                .try_for_each(|part| io::Write::write_all(out, part))
+            parts.iter().for_each(|part| out.extend_from_slice(part));
+            Ok(())
         })
         .context(WRITING)?;
         let place = BlobLocation {
@@ -291,10 +284,9 @@ impl PackWriter {
             slot.take_if(|pack| packs.contains(&pack.id));
         }
         self.sync(index)?;
-        packs
-            .iter()
-            .try_for_each(|pack| remove_if_present(&pack.path(&self.layout)))
-            .context("cannot delete a pack")?;
+        for pack in packs {
+            remove_if_present(&pack.path(&self.layout)).context("cannot delete a pack")?;
+        }
         index.begin()?;
         index.forget_packs(packs)?;
         index.commit()
