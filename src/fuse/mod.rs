@@ -7,7 +7,6 @@ mod follower;
 mod invalidator;
 mod pool;
 mod reply;
-mod scheduling;
 mod session;
 mod takeover;
 mod urgent;

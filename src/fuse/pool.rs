@@ -10,14 +10,14 @@
 use std::cell::OnceCell;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::affinity::Callers;
 use super::follower::Follower;
-use super::scheduling::Scheduling;
 use crate::store::Store;
 use crate::sys::{cores, stream};
 
@@ -283,5 +283,31 @@ impl Drop for RequestGuard<'_> {
             }
         }
         pool.store.journal.write_outcomes();
+    }
+}
+
+/// Switches for the ways in which the daemon schedules its threads, so that the benchmark can
+/// measure each one on and off. `docs/performance.md` says what they do and gain.
+#[derive(Debug, Clone, Copy)]
+pub struct Scheduling {
+    pub poll: bool,
+    pub follow: bool,
+    pub avoid: bool,
+    pub closer: bool,
+    pub flush: bool,
+}
+
+impl Scheduling {
+    /// `OVERLAYD_SCHEDULING` lists those that are on, with commas. Without it, all are.
+    pub fn from_environment() -> Self {
+        let listed = std::env::var("OVERLAYD_SCHEDULING").unwrap_or_default();
+        let is_on = |name| listed.is_empty() || listed.split(',').any(|each| each == name);
+        Self {
+            poll: is_on("poll"),
+            follow: is_on("follow"),
+            avoid: is_on("avoid"),
+            closer: is_on("closer"),
+            flush: is_on("flush"),
+        }
     }
 }

@@ -64,7 +64,7 @@ impl<'a> Ignores<'a> {
     fn tracks(&self, repository: &GitRepository, inside: &RelPath) -> bool {
         let read = || match &repository.index_elsewhere {
             Some(file) => git_index::read(file),
-            None => super::git::staged(
+            None => super::checkout::staged(
                 &self.history.at(self.at),
                 &self.child(Some(&repository.git), "index")?,
             ),

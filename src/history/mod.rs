@@ -10,25 +10,20 @@ mod blobs;
 mod checkout;
 mod deleted;
 mod error;
-mod follow;
 mod gaps;
-mod git;
 mod ignores;
 mod inode;
 mod links;
 mod node;
-mod origin;
 mod past;
 mod private;
 mod recipes;
 mod records;
 mod regenerable;
-mod rewritten;
+mod renames;
 mod selection;
 mod steps;
 pub mod text;
-mod trail;
-mod undone;
 mod unseen;
 mod usage;
 pub mod when;
@@ -42,15 +37,14 @@ use crate::tree::{
     self, Blob, Contents, LiveFiles, Names, Node, OpenFile, OrDoubt, Recipe, Split, Storage, Tree,
 };
 
-pub use checkout::{Checkout, SharedGit};
+pub use checkout::{Checkout, SharedGit, stage_the_same};
 pub use deleted::Deletion;
 pub use error::HistoryError;
-pub use git::stage_the_same;
 pub use ignores::Ignores;
 pub use links::Links;
-pub use origin::FormerNames;
 pub use private::{ACL, is_open_to};
 pub use regenerable::RegenerableTrees;
+pub use renames::FormerNames;
 pub use selection::{Pattern, Selection};
 pub use steps::{Reach, outermost};
 pub use usage::Usage;
@@ -79,10 +73,10 @@ pub struct History {
     /// What is there where no record says otherwise. It is empty if the workspace has been deleted.
     files: Box<dyn Tree + Send + Sync>,
     blobs: blobs::Blobs,
-    trails: trail::TrailCache,
+    trails: node::TrailCache,
     blind: gaps::BlindSpots,
     strays: inode::ScanCache,
-    undone: undone::UndoneCache,
+    undone: renames::UndoneCache,
 }
 
 /// Follows names through renames, forward and back.
@@ -150,10 +144,10 @@ impl History {
             blobs: blobs::Blobs::new(layout, generation, lease),
             layout: layout.clone(),
             generation,
-            trails: trail::TrailCache::default(),
+            trails: node::TrailCache::default(),
             blind: gaps::BlindSpots::default(),
             strays: inode::ScanCache::default(),
-            undone: undone::UndoneCache::default(),
+            undone: renames::UndoneCache::default(),
             index,
             base,
             synced,

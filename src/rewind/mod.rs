@@ -27,15 +27,13 @@ mod stage;
 #[cfg(test)]
 mod tests;
 pub mod undo;
-mod versions;
 mod writer;
 
 pub use goal::{EarlierStore, Goal, Target, Times, Want};
 pub use newer::Newer;
-pub use plan::{ForeignRestore, Plan, RestoreOutcome, Verb};
+pub use plan::{ForeignRestore, Plan, RestoreOutcome, Verb, Versions};
 pub use planner::Round;
 pub use recorded::plan;
 pub use restore::{Attempt, carry_out};
 pub use spare::Doubts;
-pub use versions::Versions;
 pub use writer::{Direct, WritableTree};

@@ -3,9 +3,8 @@
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-use super::plan::Plan;
+use super::plan::{Plan, Versions};
 use super::undo::appended_if_incidental;
-use super::versions::Versions;
 use crate::error::Result;
 use crate::history::History;
 use crate::store::{Change, Instant, Op, StepId, StepKind};
