@@ -9,6 +9,9 @@ use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::Duration;
 
+use crossbeam_channel::Sender;
+use parking_lot::Mutex;
+
 use super::beneath;
 use super::bypass::Binder;
 use crate::error::{Context, Error, Result};
@@ -24,8 +27,6 @@ use crate::sys::signal::Signal;
 use crate::sys::thread::User;
 use crate::sys::{self, RootDir, Timestamp, mount};
 use crate::wire::{self, Answer};
-use crossbeam_channel::Sender;
-use parking_lot::Mutex;
 
 const LAST_REQUESTS: Duration = Duration::from_secs(2);
 

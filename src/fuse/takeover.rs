@@ -1,10 +1,12 @@
 //! Takes over a FUSE connection from a worker that has ended, and sees that no caller waits for ever.
 
-use crate::sys;
 use std::fs::File;
 use std::io::{self, Write};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
+
+use crate::sys;
 
 /// How many requests before the takeover are failed, if they still wait.
 const MOST_SWEPT: u64 = 2_000_000;

@@ -1,8 +1,8 @@
 //! Steps: when each was, and which paths it reached.
 
-use super::Steps;
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::Steps;
 use crate::error::{Error, Result};
 use crate::store::{Change, Instant, Op, Seq, SessionId, StepId, StepSpan, WorkId};
 use crate::sys::{Ino, RelPath};

@@ -56,7 +56,7 @@ impl VersionSource for History {
         History::check_open(self, want)
     }
 
-    fn delegation(&self) -> Option<&History> {
+    fn history(&self) -> Option<&History> {
         Some(self)
     }
 }

@@ -45,8 +45,9 @@ pub trait VersionSource {
         Ok(())
     }
 
-    /// The history, if the live files have come from the wanted trees by its records.
-    fn delegation(&self) -> Option<&History> {
+    /// The history, if the live files have come from the wanted trees by its records. The daemon can
+    /// then put back from it what is another user's.
+    fn history(&self) -> Option<&History> {
         None
     }
 }

@@ -119,7 +119,7 @@ impl<'a> Alter<'a> {
         }
     }
 
-    /// What the file must be open for.
+    /// Changes to contents need a writable descriptor; for the others `O_PATH` will do.
     pub fn access(&self) -> Access {
         self.destroys().map_or(Access::Path, |_| Access::ReadWrite)
     }

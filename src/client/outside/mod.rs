@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io;
+use std::mem::replace;
 use std::ops::Range;
 use std::os::fd::AsFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -22,7 +23,6 @@ use crate::protocol::{Reply, Request};
 use crate::store::{Body, Extent, Outside, Saved, StepId};
 use crate::sys::{self, Access, Cursor, Dir, Kind, Meta, RelPath, RootDir, mount, xattr};
 use crate::tree::{Doubt, DoubtOrError, OrDoubt, Split, failure};
-use std::mem::replace;
 
 const USUAL_LIMIT: u64 = 100 << 20;
 const LONGEST_FILE: u64 = 100 << 20;

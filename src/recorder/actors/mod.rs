@@ -8,7 +8,11 @@ mod tables;
 use std::io;
 use std::sync::Arc;
 
+use lineage::{Lineage, Process, ProcessRole, ProcessTree, shortened};
+use live_runs::LiveRuns;
 use parking_lot::Mutex;
+use sessions::SessionKey;
+use tables::{ActorTables, IDLE, LONGEST_CALL, OpenCall, Writer};
 
 use crate::error::Context;
 use crate::policy::guard::Agent;
@@ -20,11 +24,8 @@ use crate::sys::clock::{self, SECOND, seconds_up};
 use crate::sys::lock_order::{Rank, Ranked};
 use crate::sys::process::{self, ProcessId};
 use crate::sys::{RelPath, Timestamp};
-use lineage::{Lineage, Process, ProcessRole, ProcessTree, shortened};
-use live_runs::LiveRuns;
-use sessions::SessionKey;
+
 pub use tables::ToolCall;
-use tables::{ActorTables, IDLE, LONGEST_CALL, OpenCall, Writer};
 
 /// A thread id is taken to mean the same program for this long.
 const TRUSTED: i64 = SECOND / 10;

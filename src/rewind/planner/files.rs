@@ -232,7 +232,7 @@ impl Planner<'_> {
 
     /// Whether a live inode was there at `at`, and so may be wanted as itself.
     fn existed_at(&self, live: &Node, at: Instant) -> Result<bool> {
-        let history = self.sides.wanted.delegation();
+        let history = self.sides.wanted.history();
         history.map_or(Ok(false), |it| it.existed_at(&live.meta, at))
     }
 

@@ -8,7 +8,7 @@ use crate::tree::{Doubt, Node, OrDoubt};
 
 impl<'a> Planner<'a> {
     pub(super) fn delegation(&self) -> Option<&'a History> {
-        let history = self.sides.wanted.delegation();
+        let history = self.sides.wanted.history();
         history.filter(|_| !self.round.detached)
     }
 

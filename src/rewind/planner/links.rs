@@ -51,7 +51,7 @@ impl Planner<'_> {
         }
         // With no name beyond the goal, each record leads the plan to its file.
         let is_whole = self.scope.has_all_of(&RelPath::root()) && !self.goal.keep_git;
-        let links = match self.sides.wanted.delegation().filter(|_| !is_whole) {
+        let links = match self.sides.wanted.history().filter(|_| !is_whole) {
             Some(history) => Links::changed_since(history, self.goal.earliest(), self.tops())?,
             None => Links::default(),
         };

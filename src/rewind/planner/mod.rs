@@ -292,7 +292,7 @@ impl Planner<'_> {
             return Ok(());
         }
         if self.is_overmounted(path) || live.is_some_and(|live| self.is_overmounted(&live.path)) {
-            let is_unchanged = match wanted.zip(live).zip(self.sides.wanted.delegation()) {
+            let is_unchanged = match wanted.zip(live).zip(self.sides.wanted.history()) {
                 Some(((want, have), history)) => {
                     want.is_unchanged()
                         && want.meta == have.meta

@@ -5,11 +5,12 @@ mod id;
 mod step;
 mod unknown;
 
+use std::ops::Range;
+
 use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
 use crate::sys::{Ino, RelPath, Timestamp};
-use std::ops::Range;
 
 pub use change::{
     Author, Blind, BlobId, Body, Change, Class, Exemption, Extent, HeldId, Loss, Op, Piece, Saved,

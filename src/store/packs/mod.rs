@@ -10,11 +10,12 @@ mod writer;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
+use rusqlite::params;
+
 use super::layout::{Layout, numbered};
 use super::query::unsigned;
 use super::{BlobId, Event, Index};
 use crate::error::Result;
-use rusqlite::params;
 
 pub use reader::{BlobFault, BlobReader};
 pub use writer::PackWriter;
