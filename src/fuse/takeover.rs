@@ -1,10 +1,12 @@
 //! Takes over a FUSE connection from a worker that has ended, and sees that no caller waits for ever.
 
-use crate::sys;
 use std::fs::File;
 use std::io::{self, Write};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
+
+use crate::sys;
 
 /// How many requests before the takeover are failed, if they still wait.
 const MOST_SWEPT: u64 = 2_000_000;
@@ -24,14 +26,8 @@ pub fn made_up_init() -> Vec<u8> {
 
 /// Writes a `fuse_out_header` with no body.
 fn reply(mut device: &File, id: u64, code: i32) -> io::Result<()> {
-    device.write_all(
-        &[
-            &16u32.to_ne_bytes()[..],
-            &code.to_ne_bytes(),
-            &id.to_ne_bytes(),
-        ]
-        .concat(),
-    )
+    let (len, code, id) = (16u32.to_ne_bytes(), code.to_ne_bytes(), id.to_ne_bytes());
+    device.write_all(&[&len[..], &code, &id].concat())
 }
 
 /// Has the kernel queue again the requests that the last worker read and never answered. Their

@@ -1,13 +1,12 @@
 //! The names that hard-linked files have now. Nothing lists them, so directories are searched.
 
-use super::Steps;
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
-use super::Reach;
 use super::inode::is_shut;
 use super::steps::outermost;
+use super::{History, Reach, Steps};
 use crate::error::Result;
-use crate::store::{Op, StepKind, StepSpan};
+use crate::store::{Instant, Op, StepKind, StepSpan};
 use crate::sys::{Ino, Meta, RelPath};
 use crate::tree::{Node, Split, Tree};
 
@@ -36,19 +35,49 @@ impl Links {
                 if is_shut(meta) {
                     links.shut.get_or_insert_with(|| path.clone());
                 } else if !meta.is_dir() && counts(meta) {
-                    links
-                        .names
-                        .entry(meta.ino)
-                        .or_default()
-                        .insert(path.clone());
+                    let names = links.names.entry(meta.ino).or_default();
+                    names.insert(path.clone());
                 }
             })?;
         }
         Ok(links)
     }
 
+    /// Finds the files that had several names at `at`, and have been changed since. Only the name
+    /// that was used has a record of that. If there are none, nothing is searched.
+    pub fn changed_since(
+        history: &History,
+        at: Instant,
+        tops: impl IntoIterator<Item = (RelPath, bool)>,
+    ) -> Result<Self> {
+        let mut changed = HashSet::new();
+        for ino in history.index.inodes_since(at.seq)? {
+            let mut is_first = true;
+            let is_changed = history.index.find_change(ino, at.seq, |_, change| {
+                // A file that gets its second name later has a record at its first.
+                let was_alone = std::mem::take(&mut is_first) && !change.meta.has_other_names();
+                if was_alone || change.op == Op::Born || change.is_death() {
+                    return Some(false);
+                }
+                // Without xattrs, it is the record of new times or of one more link.
+                let is_altered =
+                    change.op == Op::Attr && (change.xattrs.is_some() || change.unseen.is_some());
+                (is_altered || change.op == Op::Data).then_some(true)
+            })?;
+            changed.extend((is_changed == Some(true)).then_some(ino));
+        }
+        if changed.is_empty() {
+            return Ok(Self::default());
+        }
+        Self::find(history.files(), tops, |meta| changed.contains(&meta.ino))
+    }
+
     pub fn of(&self, ino: Ino) -> impl Iterator<Item = &RelPath> {
         self.names.get(&ino).into_iter().flatten()
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &RelPath> {
+        self.names.values().flatten()
     }
 }
 
@@ -57,14 +86,13 @@ impl Steps<'_> {
     /// changed those too, although no record names them.
     pub fn reach_through_links(self, span: &StepSpan, scope: &[RelPath]) -> Result<Vec<Reach>> {
         let mut reach = self.reach(span, scope)?;
-        let is_in_scope = |path: &RelPath| scope.iter().any(|top| path.within(top));
         let mut written: BTreeMap<RelPath, Meta> = BTreeMap::new();
         self.index.of_step_near(span, scope, |entry| {
             let linked = entry.change().filter(|change| {
                 matches!(change.op, Op::Data | Op::Attr)
                     && change.meta.has_other_names()
                     && !change.class.is_regenerable()
-                    && is_in_scope(&change.path)
+                    && change.path.within_any(scope)
             });
             written.extend(linked.map(|change| (change.path.clone(), change.meta)));
             Ok(())
@@ -94,7 +122,7 @@ impl Steps<'_> {
                 for name in links.of(meta.ino) {
                     let then = self.history.node(name, own.before).split()?;
                     if matches!(then, Ok(Some(node)) if node.meta.same_inode(meta))
-                        && is_in_scope(name)
+                        && name.within_any(scope)
                         && project_of(name) == project
                     {
                         others.push(Reach {

@@ -10,50 +10,44 @@ mod blobs;
 mod checkout;
 mod deleted;
 mod error;
-mod follow;
 mod gaps;
-mod git;
 mod ignores;
 mod inode;
 mod links;
 mod node;
-mod origin;
 mod past;
 mod private;
 mod recipes;
 mod records;
 mod regenerable;
-mod rewritten;
+mod renames;
 mod selection;
 mod steps;
 pub mod text;
-mod trail;
-mod undone;
 mod unseen;
 mod usage;
 pub mod when;
 
 use std::sync::Arc;
 
-pub use checkout::{Checkout, SharedGit};
-pub use deleted::Deletion;
-pub use error::HistoryError;
-pub use git::stage_the_same;
-pub use ignores::Ignores;
-pub use links::Links;
-pub use origin::FormerNames;
-pub use private::{ACL, is_open_to};
-pub use regenerable::RegenerableTrees;
-pub use selection::{Pattern, Selection};
-pub use steps::{Reach, outermost};
-pub use usage::Usage;
-
 use crate::error::{Context, Result};
-use crate::store::{Base, Body, Index, Instant, Layout, Owner, Piece, StoreError};
+use crate::store::{Base, Index, Instant, Layout, Owner, StoreError};
 use crate::sys::{Meta, RelPath, RootDir, Timestamp};
 use crate::tree::{
     self, Blob, Contents, LiveFiles, Names, Node, OpenFile, OrDoubt, Recipe, Split, Storage, Tree,
 };
+
+pub use checkout::{Checkout, SharedGit, stage_the_same};
+pub use deleted::Deletion;
+pub use error::HistoryError;
+pub use ignores::Ignores;
+pub use links::Links;
+pub use private::{ACL, is_open_to};
+pub use regenerable::RegenerableTrees;
+pub use renames::FormerNames;
+pub use selection::{Pattern, Selection};
+pub use steps::{Reach, outermost};
+pub use usage::Usage;
 
 const LONGEST_FILE: u64 = 64 << 20;
 
@@ -79,10 +73,10 @@ pub struct History {
     /// What is there where no record says otherwise. It is empty if the workspace has been deleted.
     files: Box<dyn Tree + Send + Sync>,
     blobs: blobs::Blobs,
-    trails: trail::TrailCache,
+    trails: node::TrailCache,
     blind: gaps::BlindSpots,
     strays: inode::ScanCache,
-    undone: undone::UndoneCache,
+    undone: renames::UndoneCache,
 }
 
 /// Follows names through renames, forward and back.
@@ -136,10 +130,8 @@ impl History {
         synced: Timestamp,
     ) -> Result<Self> {
         let lease = layout.lease();
-        let generation = layout
-            .generation()
-            .context("cannot read the store")?
-            .ok_or(StoreError::Empty)?;
+        let generation = layout.generation().context("cannot read the store")?;
+        let generation = generation.ok_or(StoreError::Empty)?;
         let index = Index::snapshot(&layout.index(generation))?;
         let base = index.base()?;
         Ok(Self {
@@ -152,10 +144,10 @@ impl History {
             blobs: blobs::Blobs::new(layout, generation, lease),
             layout: layout.clone(),
             generation,
-            trails: trail::TrailCache::default(),
+            trails: node::TrailCache::default(),
             blind: gaps::BlindSpots::default(),
             strays: inode::ScanCache::default(),
-            undone: undone::UndoneCache::default(),
+            undone: renames::UndoneCache::default(),
             index,
             base,
             synced,
@@ -212,7 +204,7 @@ impl History {
     /// A small file's bytes at `at`. `None` if there was no file, or history cannot give it.
     pub fn file_at(&self, path: &RelPath, at: Instant) -> Result<Option<Vec<u8>>> {
         let bytes = self.node(path, at).and_then(|node| {
-            node.filter(|node| node.meta.is_file())
+            node.filter(|node| node.is_file())
                 .map_or(Ok(None), |node| self.at(node.at).bytes(&node, LONGEST_FILE))
         });
         Ok(bytes.split()?.ok().flatten())
@@ -222,9 +214,9 @@ impl History {
         self.files.names(&Node::live(path.clone(), Meta::default()))
     }
 
-    /// Whether the store still has a piece of `body`.
-    pub fn has_blob(&self, piece: &Piece, body: &Body) -> Result<bool> {
-        self.blobs.has(&self.index, piece, body.loose_file())
+    /// Whether something is known to be at `path` now.
+    pub fn is_live(&self, path: &RelPath) -> bool {
+        matches!(self.live_meta(path), Ok(Some(_)))
     }
 
     pub fn contents<'a>(&'a self, recipe: &'a Recipe) -> Contents<'a> {

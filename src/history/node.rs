@@ -1,11 +1,14 @@
-//! What was at a path at an instant.
+//! What was at a path at an instant, and where a directory has been since.
 
+use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
+
 use super::History;
 use crate::error::Result;
-use crate::store::{Blind, Change, Entry, Instant, Loss, Op, Seq};
+use crate::store::{Blind, Change, Entry, Instant, Loss, Op, PathId, Seq};
 use crate::sys::{Ino, RelPath, Timestamp};
 use crate::tree::{Doubt, Names, Node, OrDoubt, Stay, Trail};
 
@@ -82,10 +85,8 @@ impl History {
             return Ok(Some(node));
         }
         let seen = node.next_record().unwrap_or(Seq::END);
-        if let Some(doubt) = blind
-            .map(doubt_of)
-            .or(self.changed_unseen(&node.meta, at, seen)?)
-        {
+        let unseen = self.changed_unseen(&node.meta, at, seen)?;
+        if let Some(doubt) = blind.map(doubt_of).or(unseen) {
             return Err(doubt.into());
         }
         let changed_since_sync = node.later.first.is_none()
@@ -93,10 +94,9 @@ impl History {
             && node.meta.ctime > self.synced
             && node.meta.ctime <= Timestamp::now();
         if changed_since_sync && !self.explains(&node.meta, Seq::END)? {
-            Err(Doubt::Changing.into())
-        } else {
-            Ok(Some(node))
+            return Err(Doubt::Changing.into());
         }
+        Ok(Some(node))
     }
 
     /// What the first evidence says was at a name, whether or not history was blind in between.
@@ -127,12 +127,10 @@ impl History {
             blind = if is_settled { blind } else { Some(cause) };
             Ok(false)
         };
-        let stays = if dir.at == Self::NOW {
-            &[]
-        } else {
-            &trail.stays[..]
-        };
+        let is_past = dir.at != Self::NOW;
+        let stays = if is_past { &trail.stays[..] } else { &[] };
         let record = self.index.find_named(stays, name, is_evidence)?;
+        let live = |home: &RelPath| self.files.node(&home.join(name));
         let node = match record.as_ref().and_then(|it| Some((it.seq, it.change()?))) {
             Some((seq, change)) if change.op.is_arrival() => {
                 return Ok((Evidence::Free(seq), blind));
@@ -140,10 +138,7 @@ impl History {
             Some((_, change)) => {
                 self.with_first_record(Node::new(path, dir.at, change.meta), record)?
             }
-            None => match trail
-                .home()
-                .map_or(Ok(None), |home| self.files.node(&home.join(name)))?
-            {
+            None => match trail.home().map_or(Ok(None), live)? {
                 Some(live) => self.seen_live(path, dir.at, live)?,
                 None => return Ok((Evidence::Free(Seq::END), blind)),
             },
@@ -190,14 +185,10 @@ impl History {
         let mut dirs = Vec::from_iter(self.index.id_in(stay, name)?);
         while let Some(id) = dirs.pop() {
             for (_, child) in self.index.touched_children(id, stay.after)? {
-                let first = self
-                    .index
-                    .first_at_path(child, stay.after, until.min(stay.before))?;
+                let before = until.min(stay.before);
+                let first = self.index.first_at_path(child, stay.after, before)?;
                 let first = first.as_ref().filter(|entry| entry.event.step().is_some());
-                if first
-                    .and_then(Entry::change)
-                    .is_some_and(|it| !it.op.is_arrival())
-                {
+                if matches!(first.and_then(Entry::change), Some(it) if !it.op.is_arrival()) {
                     return Ok(true);
                 }
                 dirs.push(child);
@@ -254,6 +245,78 @@ impl History {
         }
         Ok(mtime)
     }
+
+    fn recorded_dir(&self, path: &RelPath, parent: PathId) -> Result<Recorded> {
+        if let Some(known) = self.trails.dirs.lock().get(path) {
+            return Ok(known.clone());
+        }
+        let arrival = |entry: &Entry| match entry.change().map(|change| &change.op) {
+            Some(Op::MovedOut { to, arrives }) => {
+                Some((to.clone(), entry.seq.plus((*arrives).into())))
+            }
+            _ => None,
+        };
+        let mut found = None;
+        if let Some(id) = self.index.child_id(parent, path.name())? {
+            let entries = self.index.departures(id)?;
+            found = Some((id, entries.iter().map(|it| (it.seq, arrival(it))).collect()));
+        }
+        self.trails.dirs.lock().insert(path.clone(), found.clone());
+        Ok(found)
+    }
+
+    /// The trail of the directory that was at `path` just after `seq`.
+    pub fn trail(&self, path: &RelPath, seq: Seq) -> Result<Trail> {
+        let (mut path, mut after) = (path.clone(), seq);
+        let mut stays = Vec::new();
+        loop {
+            let (mut id, mut above) = (Some(PathId::ROOT), RelPath::root());
+            let mut first: Option<(RelPath, Departure)> = None;
+            for name in path.names() {
+                above.push(name);
+                let recorded = id
+                    .take()
+                    .map_or(Ok(None), |dir| self.recorded_dir(&above, dir));
+                let Some((found, departures)) = recorded? else {
+                    break;
+                };
+                id = Some(found);
+                let next = departures.get(departures.partition_point(|(seq, _)| *seq <= after));
+                if let Some(next) =
+                    next.filter(|next| first.as_ref().is_none_or(|(_, first)| next.0 < first.0))
+                {
+                    first = Some((above.clone(), next.clone()));
+                }
+            }
+            stays.push(Stay {
+                path: path.clone(),
+                id,
+                after,
+                before: first.as_ref().map_or(Seq::END, |(_, (seq, _))| *seq),
+            });
+            let Some((moved, arrival)) = first.and_then(|(from, (_, to))| {
+                to.and_then(|(to, arrival)| Some((path.rebased(&from, &to)?, arrival)))
+            }) else {
+                return Ok(Trail { stays });
+            };
+            (path, after) = (moved, arrival);
+        }
+    }
+
+    /// Whether anything has been recorded since `seq` of the name that was `path` then.
+    pub fn has_record_at(&self, path: &RelPath, seq: Seq) -> Result<bool> {
+        let stays = self.trail(&path.parent(), seq)?.stays;
+        let first = self
+            .index
+            .find_named(&stays, path.name(), |_, _, _| Ok(true));
+        Ok(first?.is_some())
+    }
+
+    /// What the name `path`, as it was just after `seq`, is called now that directories have moved.
+    pub fn carried_forward(&self, path: &RelPath, seq: Seq) -> Result<Option<RelPath>> {
+        let trail = self.trail(&path.parent(), seq)?;
+        Ok(trail.home().map(|dir| dir.join(path.name())))
+    }
 }
 
 fn descend(
@@ -262,7 +325,7 @@ fn descend(
     child: impl Fn(&Node, &OsStr) -> OrDoubt<Option<Node>>,
 ) -> OrDoubt<Option<Node>> {
     path.names().try_fold(root, |dir, name| {
-        let dir = dir.filter(|dir| dir.meta.is_dir());
+        let dir = dir.filter(|dir| dir.is_dir());
         dir.map_or(Ok(None), |dir| child(&dir, name))
     })
 }
@@ -272,4 +335,14 @@ fn doubt_of(cause: Blind) -> Doubt {
         Blind::Beneath => Doubt::Unseen,
         Blind::Expired => Doubt::Lost(Loss::Expired),
     }
+}
+
+/// When a directory left a path, and if it moved, where to and when it arrived.
+type Departure = (Seq, Option<(RelPath, Seq)>);
+
+type Recorded = Option<(PathId, Arc<[Departure]>)>;
+
+#[derive(Default)]
+pub struct TrailCache {
+    dirs: Mutex<HashMap<RelPath, Recorded>>,
 }

@@ -6,10 +6,9 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use super::goal::Times;
-use super::versions::Versions;
 use crate::store::Instant;
 use crate::sys::{Ino, Meta, RelPath, Timestamp};
-use crate::tree::{Doubt, Extras, Recipe};
+use crate::tree::{Doubt, Extras, Node, Recipe, Tree};
 
 /// The directory, in the root, where inodes wait while their names are swapped around.
 pub const STASH: &str = ".rewindfs-moving";
@@ -93,64 +92,39 @@ pub enum Stash {
 
 /// Paths here are those of the tree as the earlier actions leave it.
 #[derive(Debug)]
-pub enum PlanAction {
-    Remove {
-        path: RelPath,
-        is_dir: bool,
-    },
-    /// With `replace`, something that is not a directory is in the way. It goes only once the bytes are known to be good.
-    Create {
-        path: RelPath,
-        wanted: Box<Wanted>,
-        bytes: Recipe,
-        replace: bool,
-    },
-    /// Brings in the stash's entry of this number.
-    Place {
-        path: RelPath,
-        stashed: usize,
-        replace: bool,
-    },
-    Link {
-        path: RelPath,
-        to: RelPath,
-        replace: bool,
-    },
-    /// Changes a file in place, so that those who have it open see it.
-    Patch {
-        path: RelPath,
-        wanted: Box<Wanted>,
-        bytes: Recipe,
-        ranges: Vec<Range<u64>>,
-        size_now: u64,
-    },
-    /// `now` is how the inode is, or `None` for a directory that the plan has made.
-    Settle {
-        path: RelPath,
-        wanted: Box<Wanted>,
-        now: Option<Box<(Meta, Extras)>>,
-    },
-    /// Has the daemon put back what is another user's, at or below `path`.
-    Delegate {
-        path: RelPath,
-        request: Box<ForeignRestore>,
-    },
-}
-
-impl PlanAction {
-    pub fn path(&self) -> &RelPath {
-        let (Self::Remove { path, .. }
-        | Self::Create { path, .. }
-        | Self::Place { path, .. }
-        | Self::Link { path, .. }
-        | Self::Patch { path, .. }
-        | Self::Delegate { path, .. }
-        | Self::Settle { path, .. }) = self;
-        path
-    }
+pub struct PlanAction {
+    pub path: RelPath,
+    pub kind: ActionKind,
+    /// Something that is not a directory is in the way. It goes only once the bytes are known to be good.
+    pub replace: bool,
 }
 
 #[derive(Debug)]
+pub enum ActionKind {
+    Remove {
+        is_dir: bool,
+    },
+    Create(Box<Wanted>, Recipe),
+    /// Brings in the stash's entry of this number.
+    Place(usize),
+    /// Makes one more name for the file at this path.
+    Link(RelPath),
+    Patch(Box<Wanted>, RangePatch),
+    /// With how the inode is now, or `None` for a directory that the plan has made.
+    Settle(Box<Wanted>, Option<Box<(Meta, Extras)>>),
+    /// Has the daemon put back what is another user's, at or below the path.
+    Delegate(Box<ForeignRestore>),
+}
+
+/// Changes a file in place, so that those who have it open see it.
+#[derive(Debug)]
+pub struct RangePatch {
+    pub bytes: Recipe,
+    pub ranges: Vec<Range<u64>>,
+    pub size_now: u64,
+}
+
+#[derive(Debug, Default)]
 pub struct Plan {
     pub stash: Vec<Stash>,
     pub actions: Vec<PlanAction>,
@@ -170,32 +144,37 @@ pub struct Plan {
     pub spared: Vec<RelPath>,
     /// Where the SELinux label differs, and cannot be set.
     pub unlabelled: Vec<RelPath>,
-    made: std::time::Instant,
+    made: Option<std::time::Instant>,
     pub times: Times,
 }
 
 impl Plan {
     pub fn new(times: Times) -> Self {
         Self {
-            stash: Vec::new(),
-            actions: Vec::new(),
-            finally: Vec::new(),
-            owned: HashSet::new(),
-            summary: BTreeMap::new(),
-            other_names: Vec::new(),
-            replaces: Versions::default(),
-            left: BTreeMap::new(),
-            skipped: Vec::new(),
-            spared: Vec::new(),
-            unlabelled: Vec::new(),
-            made: std::time::Instant::now(),
+            made: Some(std::time::Instant::now()),
             times,
+            ..Self::default()
         }
     }
 
-    pub(super) fn add(&mut self, verb: Verb, action: PlanAction) {
-        self.summary.insert(action.path().clone(), verb);
-        self.actions.push(action);
+    /// Adds an action, and leaves the summary as it is.
+    pub(super) fn push(&mut self, path: &RelPath, kind: ActionKind, replace: bool) {
+        let path = path.clone();
+        self.actions.push(PlanAction {
+            path,
+            kind,
+            replace,
+        });
+    }
+
+    pub(super) fn add(&mut self, verb: Verb, path: &RelPath, kind: ActionKind, replace: bool) {
+        self.summary.insert(path.clone(), verb);
+        self.push(path, kind, replace);
+    }
+
+    /// Puts `path` into the summary, unless it is there.
+    pub(super) fn list(&mut self, path: &RelPath, verb: Verb) {
+        self.summary.entry(path.clone()).or_insert(verb);
     }
 
     /// The paths that it changes, with those that things move away from.
@@ -209,7 +188,7 @@ impl Plan {
 
     /// Whether it was made just now. Its fresh times go stale.
     pub fn is_fresh(&self) -> bool {
-        self.made.elapsed().as_secs() < 1
+        self.made.is_some_and(|made| made.elapsed().as_secs() < 1)
     }
 
     /// Gives out the fresh times: a nanosecond apart, in their old order, and ending now.
@@ -218,10 +197,11 @@ impl Plan {
             Stash::Copy(wanted, _) => Some(wanted),
             _ => None,
         });
-        let wanted = self.actions.iter_mut().filter_map(|action| match action {
-            PlanAction::Create { wanted, .. }
-            | PlanAction::Patch { wanted, .. }
-            | PlanAction::Settle { wanted, .. } => Some(wanted),
+        let actions = self.actions.iter_mut();
+        let wanted = actions.filter_map(|action| match &mut action.kind {
+            ActionKind::Create(wanted, _)
+            | ActionKind::Patch(wanted, _)
+            | ActionKind::Settle(wanted, _) => Some(wanted),
             _ => None,
         });
         let fresh = stashed.chain(wanted).filter_map(|it| match it.mtime {
@@ -259,5 +239,48 @@ impl RestoreOutcome {
             skipped: plan.skipped.clone(),
             ..Self::default()
         }
+    }
+}
+
+/// For each path of a plan, the live inodes that lose bytes, attributes or their name there. A restore
+/// replaces no other.
+#[derive(Debug, Default, Clone)]
+pub struct Versions(BTreeMap<RelPath, Vec<Node>>);
+
+fn is_same_version(one: &Meta, other: &Meta) -> bool {
+    // A name that comes or goes elsewhere moves the ctime alone, and a directory's entries have versions of their own.
+    let same_bytes = (one.size, one.mtime) == (other.size, other.mtime)
+        && (one.ctime == other.ctime || one.nlink != other.nlink);
+    one.same_inode(other)
+        && (one.mode, one.uid, one.gid) == (other.mode, other.uid, other.gid)
+        && (one.is_dir() || same_bytes)
+}
+
+impl Versions {
+    /// With `None`, nothing is at the path.
+    pub(super) fn add(&mut self, path: &RelPath, live: Option<&Node>) {
+        let versions = self.0.entry(path.clone()).or_default();
+        versions.extend(live.cloned());
+    }
+
+    /// Whether each of them is still there.
+    pub fn are_in(&self, files: &dyn Tree) -> bool {
+        self.0.values().flatten().all(|then| matches!(files.node(&then.path), Ok(Some(now)) if is_same_version(&then.meta, &now.meta)))
+    }
+
+    /// The paths at which these replace something that the `shown` ones did not, with what that is.
+    pub fn beyond<'a>(
+        &'a self,
+        shown: &'a Self,
+    ) -> impl Iterator<Item = (&'a RelPath, &'a Vec<Node>)> {
+        let has = |nodes: &[Node], now: &Node| {
+            nodes
+                .iter()
+                .any(|then| is_same_version(&then.meta, &now.meta))
+        };
+        self.0.iter().filter(move |(path, versions)| {
+            let shown = shown.0.get(path);
+            !shown.is_some_and(|shown| versions.iter().all(|now| has(shown, now)))
+        })
     }
 }

@@ -4,13 +4,14 @@ use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use super::entry::Sink;
+use super::policy::PathTest;
 use super::thin::Thinner;
 use super::{
     Base, Blind, Change, Class, Entry, EntryKind, Event, Exemption, Index, Instant, Op, Seq,
     SessionId, StepId,
 };
 use crate::error::Result;
-use crate::sys::RelPath;
+use crate::sys::{Ino, RelPath, Timestamp};
 
 /// An agent that was started longer ago than this is taken to have ended.
 const LONGEST_RUN: Duration = Duration::from_secs(90 * 86_400);
@@ -27,7 +28,7 @@ pub struct Cutoffs {
 pub struct Prune<'a> {
     pub cutoffs: Cutoffs,
     pub is_kept: super::policy::PathTest<'a>,
-    pub skipped: Option<super::skipped::Skipped<'a>>,
+    pub skipped: Option<Skipped<'a>>,
     /// The paths at and above the deletions that outlast their regenerable trees. `run` finds them.
     pub lasting: HashSet<RelPath>,
 }
@@ -45,16 +46,10 @@ struct Needs {
 
 impl Prune<'_> {
     pub fn run(mut self, index: &Index, sink: Sink<'_>) -> Result<Base> {
-        index.scan(self.cutoffs.start.seq, Seq::END, |entry| {
-            let lasting = entry
-                .change()
-                .filter(|change| change.exemption == Some(Exemption::DeletionInCache));
-            self.lasting.extend(
-                lasting
-                    .into_iter()
-                    .flat_map(|change| change.path.ancestors()),
-            );
-            Ok(())
+        index.scan_changes(self.cutoffs.start.seq, |_, change| {
+            if change.exemption == Some(Exemption::DeletionInCache) {
+                self.lasting.extend(change.path.ancestors());
+            }
         })?;
         let mut needs = Needs::default();
         index.scan(Seq(0), Seq::END, |entry| {
@@ -74,21 +69,13 @@ impl Prune<'_> {
         let standing = standing(index, base.keep_start.seq)?;
         // A step or process that is still going will be named by entries yet to come.
         let recent = index.progress()?.last.time.minus(Duration::from_secs(60));
-        let session = index
-            .last_of_kind(EntryKind::Capture, Seq::END)?
-            .filter(|entry| entry.event == Event::Opened);
-        let may_be_alive = |entry: &Entry| {
-            session
-                .as_ref()
-                .is_some_and(|opened| entry.seq > opened.seq)
-                && entry.time > recent
-        };
+        let capture = index.last_of_kind(EntryKind::Capture, Seq::END)?;
+        let opened = capture.filter(|entry| entry.event == Event::Opened);
+        let opened = opened.map_or(Seq::END, |entry| entry.seq);
+        let may_be_alive = |entry: &Entry| entry.seq > opened && entry.time > recent;
 
-        let mut thinner = Thinner::new(
-            index,
-            base.thinned.last().map_or(Seq(0), |(_, end)| end.seq),
-            self.cutoffs.thin_up_to,
-        )?;
+        let thinned_up_to = base.thinned.last().map_or(Seq(0), |(_, end)| end.seq);
+        let mut thinner = Thinner::new(index, thinned_up_to, self.cutoffs.thin_up_to)?;
         index.scan(Seq(0), Seq::END, |mut entry| {
             if let Some(tree) = self.expires(&entry) {
                 if needs.expired.get(&tree) != Some(&entry.seq) {
@@ -125,10 +112,9 @@ impl Prune<'_> {
                 _ => entry.seq > base.keep_start.seq || standing.contains(&entry.seq),
             };
             if survives {
-                thinner.push(entry, sink)
-            } else {
-                Ok(())
+                thinner.push(entry, sink)?;
             }
+            Ok(())
         })?;
         base.thinned.extend(thinner.finish(sink)?);
         Ok(base)
@@ -172,11 +158,7 @@ impl Prune<'_> {
         let change = entry
             .change()
             .filter(|_| entry.seq > self.cutoffs.start.seq)?;
-        if let Some(tree) = self
-            .skipped
-            .as_ref()
-            .and_then(|skipped| skipped.expires(change))
-        {
+        if let Some(tree) = self.skipped.as_ref().and_then(|it| it.expires(change)) {
             return Some(tree);
         }
         if entry.seq > self.cutoffs.regenerable_up_to {
@@ -216,4 +198,56 @@ fn standing(index: &Index, start: Seq) -> Result<HashSet<Seq>> {
     }));
     entries.extend(index.last_of_kind(EntryKind::Prompt, Seq::END)?);
     Ok(entries.iter().map(|entry| entry.seq).collect())
+}
+
+/// Finds the history that a `skip` rule has made useless: that of paths which no rewind touches.
+///
+/// What was moved or linked into a skipped tree, or out of it, has history elsewhere too. Its
+/// records in the tree may hold the only copy of its bytes, so they stay.
+pub struct Skipped<'a> {
+    is_skipped: PathTest<'a>,
+    shared_files: HashSet<(Ino, Timestamp)>,
+    shared_trees: HashSet<RelPath>,
+}
+
+impl<'a> Skipped<'a> {
+    pub fn find(index: &Index, is_skipped: PathTest<'a>) -> Result<Self> {
+        let mut found = Self {
+            is_skipped,
+            shared_files: HashSet::new(),
+            shared_trees: HashSet::new(),
+        };
+        index.scan_changes(Seq(0), |_, change| {
+            let (meta, inode) = (&change.meta, (change.meta.ino, change.meta.btime));
+            if let Op::MovedOut { to, .. } = &change.op {
+                let ends = [&change.path, to].map(|path| found.tree_of(path, meta.is_dir()));
+                match () {
+                    () if ends[0] == ends[1] => {}
+                    () if meta.is_dir() => found.shared_trees.extend(ends.into_iter().flatten()),
+                    () => _ = found.shared_files.insert(inode),
+                }
+            }
+            if meta.has_other_names() || matches!(change.op, Op::Linked { .. }) {
+                found.shared_files.insert(inode);
+            }
+        })?;
+        Ok(found)
+    }
+
+    /// The outermost skipped path at or above `path`.
+    fn tree_of(&self, path: &RelPath, is_dir: bool) -> Option<RelPath> {
+        path.ancestors()
+            .take_while(|above| (self.is_skipped)(above, is_dir || above != path))
+            .last()
+    }
+
+    /// The skipped tree or file that this record can expire with.
+    pub fn expires(&self, change: &Change) -> Option<RelPath> {
+        let meta = &change.meta;
+        self.tree_of(&change.path, meta.is_dir()).filter(|tree| {
+            !(self.shared_trees.contains(tree)
+                || self.shared_files.contains(&(meta.ino, meta.btime))
+                || (*tree == change.path && meta.is_dir()))
+        })
+    }
 }

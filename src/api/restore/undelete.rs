@@ -141,7 +141,7 @@ pub(in crate::api) fn excluded_paths(
             ..Pattern::literal([spec.path.clone()])
         };
         let targets = Selection::of(goal.targets.iter().map(|target| target.path.clone()));
-        for change in changes::between(history, at, History::NOW, &targets)? {
+        for change in changes::since(history, at, &targets)? {
             paths.extend(change.paths().filter(|path| pattern.matches(path)).cloned());
         }
     }
