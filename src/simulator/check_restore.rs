@@ -23,6 +23,8 @@ pub struct Outcome<'a> {
     /// All that has changed since the operation that it reaches back to.
     pub touched_since: BTreeSet<&'a str>,
     pub is_short_of_room: bool,
+    /// A step has destroyed something in the skipped path, which must therefore be named.
+    pub has_skipped_loss: bool,
 }
 
 fn lists(report: &Restored, path: &str) -> bool {
@@ -159,7 +161,8 @@ impl Outcome<'_> {
             (left(report).next().is_some() && report.changes.is_empty()) || report.rolled_back;
         for (path, wanted) in &expected.wanted {
             // What is new in a skipped path has destroyed nothing, and the rule says to leave it.
-            if after.at(path) == wanted.as_ref() || (wanted.is_none() && within(path, SKIPPED)) {
+            let is_skipped = within(path, SKIPPED) && (wanted.is_none() || !self.has_skipped_loss);
+            if after.at(path) == wanted.as_ref() || is_skipped {
                 continue;
             }
             let is_named = left(report)

@@ -86,7 +86,7 @@ fn share(dir: &str, path: &str, trees: [&Snapshot; 2]) -> Share {
     }
 }
 
-fn repository<'a>(tree: &Snapshot, path: &'a str) -> Option<&'a str> {
+pub fn repository<'a>(tree: &Snapshot, path: &'a str) -> Option<&'a str> {
     ancestors(path).find(|dir| tree.has(&join(dir, ".git")))
 }
 
@@ -197,7 +197,7 @@ impl Expected {
         };
         let is_plain = !record.tree.has(path)
             && event.actor().is_some()
-            && !event.has_several_edits
+            && event.midway.is_none()
             && (!event.before.is_dir(path) || inside.clone().count() > 1)
             && inside.all(is_gone)
             && ancestors(path).all(is_in_place);
@@ -223,7 +223,7 @@ impl Expected {
             expected.may_conflict = true;
             let trees = record.events[first..]
                 .iter()
-                .map(|event| &event.before)
+                .flat_map(Event::trees)
                 .chain([now]);
             let near = |path: &&str| related.iter().any(|own| overlap(path, own));
             expected.free = owned(trees.flat_map(|tree| tree.paths()).filter(near));
@@ -280,7 +280,7 @@ impl Expected {
                 .all(|node| tree.names_of(node.inode).count() == 1)
         };
         let is_plain = |event: &Event| {
-            event.actor().is_some() && !event.has_several_edits && is_single(&event.after)
+            event.actor().is_some() && event.midway.is_none() && is_single(&event.after)
         };
         if let ([only], None, Settle::Stop) = (events, path, settle)
             && record.events[*only..].iter().all(is_plain)

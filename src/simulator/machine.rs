@@ -262,6 +262,13 @@ impl Machine {
         self.daemon = None;
     }
 
+    /// Does what the daemon does as soon as no request is waiting.
+    pub fn write_outcomes(&self) {
+        if let Some((service, _)) = self.daemon.as_deref() {
+            service.recorder.store.journal.write_outcomes();
+        }
+    }
+
     /// Does what the daemon's threads do in a lull.
     pub fn idle(&self) -> Result<()> {
         let (goal, patience) = (CatchUp::Complete, None);

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
-use super::scenario::{Actor, Earlier};
+use super::scenario::{Actor, Earlier, SKIPPED};
 use super::snapshot::{Inode, Snapshot, overlap, parent, within};
 use crate::sys::Timestamp;
 use crate::sys::clock::SECOND;
@@ -32,8 +32,8 @@ pub struct Event {
     pub op: Earlier,
     /// The id of the step that it became.
     pub step: Option<String>,
-    /// A version may have come and gone within it.
-    pub has_several_edits: bool,
+    /// The tree between its edits, if it made two. A version may have come and gone within it.
+    pub midway: Option<Rc<Snapshot>>,
     pub cause: Cause,
     pub before: Rc<Snapshot>,
     pub after: Rc<Snapshot>,
@@ -81,6 +81,23 @@ impl Event {
 
     pub fn touched(&self) -> BTreeSet<&str> {
         self.before.touched(&self.after)
+    }
+
+    /// The trees that it found.
+    pub fn trees(&self) -> impl Iterator<Item = &Rc<Snapshot>> {
+        [&self.before].into_iter().chain(&self.midway)
+    }
+
+    /// Whether history has no step for it. An agent's is one if it destroyed something.
+    pub fn is_only_skipped(&self) -> bool {
+        let touched = self.touched();
+        touched.iter().all(|path| within(path, SKIPPED))
+            && (self.actor() == Some(Actor::User) || !self.destroys_skipped())
+    }
+
+    fn destroys_skipped(&self) -> bool {
+        let mut touched = self.touched().into_iter();
+        touched.any(|path| within(path, SKIPPED) && self.before.has(path))
     }
 
     pub fn actor(&self) -> Option<Actor> {
@@ -146,8 +163,8 @@ impl Record {
     /// Every name that the files at `paths` have had from the event `since` on, and the names of
     /// the files that have had those.
     pub fn related(&self, mut paths: BTreeSet<String>, since: usize) -> BTreeSet<String> {
-        let trees = self.events[since..].iter().map(|event| &*event.before);
-        let trees: Vec<&Snapshot> = trees.chain([&*self.tree]).collect();
+        let trees = self.events[since..].iter().flat_map(Event::trees);
+        let trees: Vec<&Snapshot> = trees.chain([&self.tree]).map(Rc::as_ref).collect();
         loop {
             let at_paths =
                 |tree: &&Snapshot| Vec::from_iter(paths.iter().filter_map(|it| tree.inode(it)));
@@ -161,6 +178,12 @@ impl Record {
             }
             paths.extend(more);
         }
+    }
+
+    /// Whether a step has destroyed something in the skipped path, from the operation `since` on.
+    pub fn has_skipped_loss(&self, since: Earlier) -> bool {
+        let mut events = self.events_since(since).iter();
+        events.any(|it| it.step.is_some() && it.destroys_skipped() && !it.is_only_skipped())
     }
 
     /// What history need not know of the time from the operation `since` on.

@@ -1,7 +1,7 @@
 //! Turns a scenario's request into the command that would be typed, and what that must give.
 
 use super::commands::{self, Restored, Typed};
-use super::expect::Expected;
+use super::expect::{Expected, repository};
 use super::fault::Checked;
 use super::record::{Cause, Event, Record};
 use super::scenario::{Earlier, Instant, Path, Request, Settle, Work};
@@ -22,8 +22,22 @@ impl Speller<'_> {
             event
                 .step
                 .clone()
-                .filter(|_| !event.differences().is_empty())?,
+                .filter(|_| !event.differences().is_empty() && !event.is_only_skipped())?,
         ))
+    }
+
+    /// Whether an event that changed `path` is sure to count as a change of that name. It may have
+    /// used another, and then covers only those that the file still has, in the same repository.
+    fn is_covered(&self, at: usize, path: Path) -> bool {
+        let (now, event) = (&self.record.tree, &self.record.events[at]);
+        event.trees().all(|tree| {
+            let inode = tree.inode(path);
+            let mut names = inode.into_iter().flat_map(|inode| tree.names_of(inode));
+            names.all(|name| {
+                name == path
+                    || (now.inode(path) == inode && repository(now, name) == repository(now, path))
+            })
+        })
     }
 
     fn when(&self, instant: Instant) -> Option<String> {
@@ -121,7 +135,7 @@ impl Speller<'_> {
             }),
             Request::RevertPath(work, path) => self.work(work)?.and_then(|(id, events)| {
                 let (settle, is_own) = (Settle::Stop, |&at: &usize| {
-                    record.events[at].differences().contains(path)
+                    record.events[at].differences().contains(path) && self.is_covered(at, path)
                 });
                 let typed = Typed::Revert {
                     id,

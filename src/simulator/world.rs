@@ -75,7 +75,7 @@ impl World {
         Event {
             op,
             step,
-            has_several_edits: false,
+            midway: None,
             cause,
             before,
             after,
@@ -103,7 +103,9 @@ impl World {
             self.machine.start(actor, &command)?,
             self.record.tree.clone(),
         );
-        for &edit in edits {
+        let mut midway = None;
+        for (number, &edit) in edits.iter().enumerate() {
+            midway = (number > 0).then(|| self.record.tree.clone());
             if let Err(err) = self.run_program(Some(&running), |program| program.edit(edit)) {
                 promise!(
                     err.kind() == io::ErrorKind::StorageFull && self.record.is_short_of_room,
@@ -129,10 +131,7 @@ impl World {
             .last_step()
             .filter(|step| Some(step) != last_step.as_ref());
         let event = self.event(step, cause, before);
-        self.record.events.push(Event {
-            has_several_edits: edits.len() > 1,
-            ..event
-        });
+        self.record.events.push(Event { midway, ..event });
         Ok(())
     }
 
@@ -180,7 +179,7 @@ impl World {
             Op::TakeBack => self.take_back()?,
             Op::Look(since) => check_views::check(&self.record, &root, since)?,
             Op::Unmount => self.machine.unmount()?,
-            Op::Crash => self.machine.crash(),
+            Op::Crash => self.crash(),
             Op::Mount => self.machine.mount()?,
             Op::Idle => self.machine.idle()?,
             Op::Wait(seconds) => self.machine.wait(seconds * SECOND),
@@ -202,6 +201,17 @@ impl World {
         self.record.is_short_of_room = self.is_disk_full || self.is_quota_full;
         self.machine.wait(PAUSE);
         Ok(())
+    }
+
+    /// Every other crash comes so soon after the last change that its outcome is lost. Recovery then
+    /// takes any ctime of the next second for that change's own, so nothing happens in that time.
+    fn crash(&mut self) {
+        if self.op().is_multiple_of(2) {
+            self.machine.write_outcomes();
+        } else {
+            self.machine.wait(3 * SECOND);
+        }
+        self.machine.crash();
     }
 
     fn gc(&mut self, before: Option<Earlier>) -> Checked {
@@ -425,6 +435,7 @@ impl World {
                 .flat_map(Event::touched)
                 .collect(),
             is_short_of_room: self.is_disk_full,
+            has_skipped_loss: self.record.has_skipped_loss(expected.since),
         };
         outcome.check().map_err(|fault| Fault {
             detail: format!(
