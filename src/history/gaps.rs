@@ -217,8 +217,10 @@ impl History {
 
     /// Why the listing or the attributes of a directory may be incomplete.
     pub fn directory_doubt(&self, dir: &Node) -> Result<Option<Doubt>> {
-        if dir.is_implied || dir.later.changed_beneath || !self.has_gap_after(dir.at) {
-            return Ok((dir.is_implied || dir.later.changed_beneath).then_some(Doubt::Unseen));
+        let is_unseen =
+            dir.is_implied || dir.later.changed_beneath || self.outdated_since(dir)?.is_some();
+        if is_unseen || !self.has_gap_after(dir.at) {
+            return Ok(is_unseen.then_some(Doubt::Unseen));
         }
         // Captured changes to its entries move a directory's ctime too.
         let seen = dir.next_record().unwrap_or(Seq::END);

@@ -125,11 +125,21 @@ impl History {
     pub fn extras(&self, node: &Node, home: Option<&Node>) -> OrDoubt<Extras> {
         let (mut xattrs, mut link) = (None, None);
         let is_link = node.meta.kind() == Kind::Symlink;
+        let mut copy = None;
         self.follow(node, |_, change| {
+            if xattrs.is_none() && change.xattrs.is_some() && change.unseen.is_some() {
+                copy = Some(change.clone());
+            }
             xattrs = xattrs.take().or_else(|| change.xattrs.clone());
             link = link.take().or_else(|| change.link.clone());
             xattrs.is_none() || link.is_some() != is_link
         })?;
+        let sets_attributes = |change: &Change| change.op == Op::Attr && change.alters();
+        if let Some(copy) = copy.filter(|_| !node.is_dir())
+            && self.is_outdated(&copy, node.at, sets_attributes)?
+        {
+            return Err(Doubt::Unseen.into());
+        }
         let is_known = xattrs.is_some() && link.is_some() == is_link;
         let home = match home {
             _ if is_known => None,

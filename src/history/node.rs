@@ -89,6 +89,9 @@ impl History {
         if let Some(doubt) = blind.map(doubt_of).or(unseen) {
             return Err(doubt.into());
         }
+        if self.outdated_since(&node)?.is_some() {
+            return Err(Doubt::Unseen.into());
+        }
         let changed_since_sync = node.later.first.is_none()
             && at != Self::NOW
             && node.meta.ctime > self.synced

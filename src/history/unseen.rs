@@ -3,7 +3,7 @@
 use super::History;
 use crate::error::Result;
 use crate::store::baseline::{Item, Table, is_intact};
-use crate::store::{BlobReader, Change, Op, Seq};
+use crate::store::{BlobReader, Change, Entry, Instant, Op, Seq};
 use crate::sys::{Meta, RelPath, Timestamp};
 use crate::tree::{Node, Stay};
 
@@ -13,6 +13,49 @@ impl History {
         self.index.hides_unseen = true;
         (self.trails, self.blind, self.undone) = Default::default();
         self
+    }
+
+    /// Whether `found` has the baseline's copy of an inode from before a captured change that `counts`,
+    /// up to `at`. What that change left was then destroyed unseen, and nothing has it.
+    pub(super) fn is_outdated(
+        &self,
+        found: &Change,
+        at: Instant,
+        counts: impl Fn(&Change) -> bool,
+    ) -> Result<bool> {
+        let Some(followed) = found
+            .unseen
+            .filter(|&seq| seq < at.seq && found.op != Op::Born)
+        else {
+            return Ok(false);
+        };
+        let (copy, mut is_past_copy) = (&found.meta, false);
+        let verdict = self
+            .index
+            .find_change(copy.ino, followed, |entry, change| {
+                if entry.seq > at.seq {
+                    return Some(false);
+                }
+                (change.unseen.is_none() && change.meta.same_inode(copy)).then_some(())?;
+                // The first holds even if the clock has been set back.
+                is_past_copy |= change.meta.ctime == copy.ctime || change.ctime_after > copy.ctime;
+                let is_other = is_past_copy && change.ctime_after != copy.ctime;
+                ((is_other || change.op.is_departure()) && counts(change)).then_some(true)
+            })?;
+        Ok(verdict == Some(true))
+    }
+
+    /// If all that is known of `node` is such a copy, the position at which that was still right.
+    pub fn outdated_since(&self, node: &Node) -> Result<Option<Seq>> {
+        let first = node.later.first.as_deref().and_then(Entry::change);
+        let Some(found) = first.filter(|it| !node.is_dir() || it.op == Op::Removed) else {
+            return Ok(None);
+        };
+        let counts = |change: &Change| {
+            change.alters() || (change.op.is_departure() && change.path == found.path)
+        };
+        let is_outdated = self.is_outdated(found, node.at, counts)?;
+        Ok(found.unseen.filter(|_| is_outdated))
     }
 
     /// Whether a recheck has compared a directory's names with the baseline as it was at `after` or

@@ -16,6 +16,10 @@ const PLAIN: Setup = Setup {
     baseline: false,
     by_repository: false,
 };
+const WITH_BASELINE: Setup = Setup {
+    baseline: true,
+    ..PLAIN
+};
 
 #[test]
 fn a_restore_lists_every_name_of_a_file_that_it_patches() {
@@ -85,10 +89,7 @@ fn a_revert_that_is_killed_gives_a_directory_its_mode() {
 #[test]
 fn a_change_after_a_crash_keeps_its_time() {
     keeps_promises(
-        Setup {
-            baseline: true,
-            ..PLAIN
-        },
+        WITH_BASELINE,
         &[
             Crash,
             Do(User, Save("app/src/a", 9, 16)),
@@ -159,6 +160,26 @@ fn a_restore_sees_a_change_through_a_name_beyond_it() {
                         Do(User, afterwards),
                         Restore("app", request, Nothing),
                         TakeBack,
+                    ],
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn a_copy_that_the_baseline_was_behind_on_does_not_pass_for_a_later_version() {
+    for seen in [Ends("lib/a", 12), Save("lib/a", 3, 12), Xattr("lib/a", 12)] {
+        for unseen in [Remove("lib/a"), Append("lib/a", 13)] {
+            for request in [RestoreFrom(Time(2), "lib/a"), RewindUnseen(Time(2))] {
+                keeps_promises(
+                    WITH_BASELINE,
+                    &[
+                        Do(User, seen),
+                        Wait(1),
+                        Crash,
+                        Do(User, unseen),
+                        Restore("", request, Nothing),
                     ],
                 );
             }

@@ -7,7 +7,7 @@ use super::prepared::{Prepared, job, prepare, settled_history};
 use super::report::Purpose;
 use super::rewind::prepare_rewind;
 use super::uncovered::Asked;
-use super::undelete::undeletion;
+use super::undelete::{settle_for_older, undeletion};
 use crate::api::workspace::{View, Workspace};
 use crate::baseline::CatchUp;
 use crate::error::Result;
@@ -34,7 +34,8 @@ pub fn prepare_restore(workspace: &Workspace, options: &RestoreOptions) -> Resul
     let history = settled_history(workspace)?;
     let scope = workspace.scope(&history, &[], false)?;
     let view = View::new(workspace, &history, &scope);
-    let goal = undeletion(view, paths)?;
+    let mut goal = undeletion(view, paths)?;
+    let older = settle_for_older(&history, &mut goal)?;
     let targets = || goal.targets.iter().map(|target| &target.path);
     let purpose = Purpose::Restore {
         scope: scope.names(targets()),
@@ -47,6 +48,7 @@ pub fn prepare_restore(workspace: &Workspace, options: &RestoreOptions) -> Resul
     let job = job(goal, StepKind::Rewind, command, true);
     let mut prepared = prepare(view, job, OutsideRestore::default(), purpose)?;
     (asked.with_whole_steps()).name_uncovered(&mut prepared.report)?;
+    prepared.add_doubts(older);
     prepared.needs_confirmation = prepared.job.goal.targets.len() > paths.len();
     Ok(prepared)
 }

@@ -6,10 +6,10 @@ use crate::api::workspace::{Spec, View};
 use crate::changes;
 use crate::error::Result;
 use crate::history::{Deletion, History, Pattern, Selection};
-use crate::rewind::{Goal, Target};
+use crate::rewind::{Doubts, Goal, Target, Want};
 use crate::store::Instant;
 use crate::sys::{RelPath, quoted};
-use crate::tree::Split;
+use crate::tree::{Doubt, Split};
 use std::path::PathBuf;
 
 /// The instant before the step that removed a path began on it.
@@ -121,6 +121,25 @@ pub(super) fn undeletion(view: View<'_>, typed: &[PathBuf]) -> Result<Goal> {
     let excluded = excluded_paths(history, &goal, &exclusions, goal.earliest())?;
     goal.spare(history, &excluded)?;
     Ok(goal)
+}
+
+/// Where the last version of a file was lost before the baseline had it, has `goal` take the one
+/// that the baseline does have. Returns those paths.
+pub(super) fn settle_for_older(history: &History, goal: &mut Goal) -> Result<Doubts> {
+    const OLDER: &str = "its last change was lost with it, so this is the version from before";
+    let mut doubts = Doubts::new();
+    for target in &mut goal.targets {
+        if let Want::As { from, at } = &mut target.want
+            && let Ok(Some(node)) = history.sighting_at(from, *at).split()?
+            && let Some(seq) = history.outdated_since(&node)?.filter(|_| !node.is_dir())
+            && let Some(then) = history.index.entry_up_to(seq)?
+            && matches!(history.node(from, then.instant()), Ok(Some(_)))
+        {
+            *at = then.instant();
+            doubts.insert(target.path.clone(), Doubt::Failed(OLDER.into()));
+        }
+    }
+    Ok(doubts)
 }
 
 /// The paths that exclusions name. A glob stands for those of its matches that differ.

@@ -103,6 +103,13 @@ impl Change {
         self.op == Op::Removed && !self.meta.has_other_names()
     }
 
+    /// Whether it may have changed more of the inode than its times and its names.
+    pub fn alters(&self) -> bool {
+        // Without xattrs, it is the record of new times or of one more link.
+        let has_attributes = self.xattrs.is_some() || self.unseen.is_some();
+        self.op == Op::Data || (self.op == Op::Attr && has_attributes)
+    }
+
     /// A single file counts as regenerable only because it churns, and no tool makes it again.
     pub fn lies_in_regenerable_tree(&self) -> bool {
         matches!(self.class, Class::Regenerable { depth } if self.meta.is_dir() || (depth as usize) < self.path.names().count())
