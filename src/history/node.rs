@@ -89,7 +89,7 @@ impl History {
         if let Some(doubt) = blind.map(doubt_of).or(unseen) {
             return Err(doubt.into());
         }
-        if self.outdated_since(&node)?.is_some() {
+        if self.outdated_since(&node)?.is_some() || self.came_unseen(dir, &node)? {
             return Err(Doubt::Unseen.into());
         }
         let changed_since_sync = node.later.first.is_none()
@@ -100,6 +100,17 @@ impl History {
             return Err(Doubt::Changing.into());
         }
         Ok(Some(node))
+    }
+
+    /// Whether the first record of a file that seems to have been in `dir` shows its only name elsewhere.
+    fn came_unseen(&self, dir: &Node, file: &Node) -> Result<bool> {
+        let first = file.later.first.as_deref().and_then(Entry::change);
+        let first = first.filter(|it| !it.meta.has_other_names() && !it.op.is_arrival());
+        let Some(first) = first.filter(|_| self.has_gap_after(file.at)) else {
+            return Ok(false);
+        };
+        let mut stays = self.trail_of(dir)?.stays.iter();
+        Ok(!stays.any(|stay| stay.path.join(file.path.name()) == first.path))
     }
 
     /// What the first evidence says was at a name, whether or not history was blind in between.

@@ -186,3 +186,17 @@ fn a_copy_that_the_baseline_was_behind_on_does_not_pass_for_a_later_version() {
         }
     }
 }
+
+#[test]
+fn a_file_that_moved_unseen_was_not_at_both_of_its_names() {
+    keeps_promises(
+        PLAIN,
+        &[
+            Do(User, Write("lib/a", 12)),
+            Unmount,
+            Do(User, Move("lib/a", "lib/c/a")),
+            Look(0),
+            Restore("", Rewind(Time(0)), Nothing),
+        ],
+    );
+}
