@@ -228,7 +228,7 @@ impl McpServer {
             let mut options =
                 RevertOptions::new(StepChoice::Named(steps.collect::<Result<_, _>>()?), command);
             options.paths = input.paths;
-            let prepared = api::prepare_revert(workspace, &options)?;
+            let mut prepared = api::prepare_revert(workspace, &options)?;
             if input.dry_run == Some(true) {
                 self.previews
                     .lock()
@@ -236,7 +236,7 @@ impl McpServer {
                 return Ok(rendered(out, prepared.into_preview()));
             }
             if let Some(shown) = self.previews.lock().get(&options.command)
-                && shown.is_outdated(workspace, &prepared)?
+                && shown.is_outdated(workspace, &mut prepared)?
             {
                 return Err(McpError::Outdated.into());
             }

@@ -30,7 +30,7 @@ pub mod undo;
 mod writer;
 
 pub use goal::{EarlierStore, Goal, Target, Times, Want};
-pub use newer::Newer;
+pub use newer::{Newer, Outstanding};
 pub use plan::{ForeignRestore, Plan, RestoreOutcome, Verb, Versions};
 pub use planner::Round;
 pub use recorded::plan;

@@ -167,7 +167,7 @@ impl Newer {
 }
 
 /// The paths of the plan that was shown which have not been restored yet.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Clone)]
 pub struct Outstanding(BTreeSet<RelPath>);
 
 impl Outstanding {
@@ -184,7 +184,7 @@ impl Outstanding {
         }
     }
 
-    fn covers(&self, path: &RelPath) -> bool {
+    pub fn covers(&self, path: &RelPath) -> bool {
         path.ancestors().any(|above| self.0.contains(&above))
     }
 

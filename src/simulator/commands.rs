@@ -297,8 +297,8 @@ impl Previewed {
     }
 
     /// Confirms as the page does. `None` if it shows a new preview instead.
-    pub fn commit_if_as(self, shown: &api::Shown) -> Result<Option<Restored>> {
-        let is_stale = shown.is_outdated(&self.workspace, &self.prepared)?;
+    pub fn commit_if_as(mut self, shown: &api::Shown) -> Result<Option<Restored>> {
+        let is_stale = shown.is_outdated(&self.workspace, &mut self.prepared)?;
         (!is_stale && self.prepared.has_work())
             .then(|| self.commit())
             .transpose()

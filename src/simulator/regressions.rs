@@ -200,3 +200,18 @@ fn a_file_that_moved_unseen_was_not_at_both_of_its_names() {
         ],
     );
 }
+
+#[test]
+fn a_rewind_on_the_page_leaves_a_cache_that_its_preview_did_not_show() {
+    keeps_promises(
+        PLAIN,
+        &[
+            Do(User, Line("lib/a", 2, 20)),
+            Restore(
+                "",
+                Rewind(Time(0)),
+                OnPage(Agent(1), Write("node_modules/src", 22)),
+            ),
+        ],
+    );
+}

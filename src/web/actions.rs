@@ -274,12 +274,12 @@ impl Visit<'_> {
             let agent = agent.into();
             return Err(WebError::NoLongerTheAgent { agent }.into());
         }
-        let action = self.plan()?;
+        let mut action = self.plan()?;
         let is_undo = self.flag("undo") && self.query.text("do") == Some("revert");
         let stamp = self.query.parsed("stamp");
         let shown = stamp.and_then(|stamp| self.app.previews.lock().take(stamp));
         let is_stale = match shown {
-            Some(shown) => shown.is_outdated(&action.workspace, &action.prepared)?,
+            Some(shown) => shown.is_outdated(&action.workspace, &mut action.prepared)?,
             None => !is_undo,
         };
         if is_stale || !action.prepared.has_work() {

@@ -3,13 +3,14 @@
 use super::prepared::Prepared;
 use crate::api::workspace::Workspace;
 use crate::error::Result;
-use crate::rewind::{Newer, Versions};
+use crate::rewind::{Newer, Outstanding, Versions};
 use crate::store::Instant;
 
 /// The versions that a preview would replace, and when it found them.
 #[derive(Debug, Clone)]
 pub struct Shown {
     seen: Instant,
+    paths: Outstanding,
     inside: Versions,
     outside: Versions,
 }
@@ -18,17 +19,30 @@ impl Shown {
     pub fn of(prepared: &Prepared) -> Self {
         Self {
             seen: prepared.seen,
+            paths: Outstanding::of(&prepared.plan),
             inside: prepared.plan.replaces.clone(),
             outside: prepared.outside.shown.clone(),
         }
     }
 
-    /// Whether `prepared`, which is the same request planned again, would replace anything else.
-    pub fn is_outdated(&self, workspace: &Workspace, prepared: &Prepared) -> Result<bool> {
+    /// Whether `prepared`, which is the same request planned again, would replace other work. If not,
+    /// it is kept from the caches and logs that have been written since, where the preview had none.
+    pub fn is_outdated(&self, workspace: &Workspace, prepared: &mut Prepared) -> Result<bool> {
         let history = workspace.acting().snapshot()?;
         let newer = Newer::since(&history, self.seen, None, &Default::default())?;
         let inside = newer.unshown(&prepared.plan.replaces, &self.inside);
-        let mut outside = prepared.outside.shown.beyond(&self.outside);
-        Ok(!inside.is_empty() || outside.next().is_some())
+        let outside = prepared.outside.shown.beyond(&self.outside).next();
+        if !inside.is_empty() || outside.is_some() {
+            return Ok(true);
+        }
+        // The commit spares what was written after `seen`, unless the summary has its path.
+        let plan = &mut prepared.plan;
+        for (path, _) in plan.replaces.beyond(&self.inside) {
+            if !self.paths.covers(path) {
+                plan.summary.remove(path);
+                prepared.seen = self.seen;
+            }
+        }
+        Ok(false)
     }
 }
