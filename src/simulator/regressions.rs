@@ -215,3 +215,17 @@ fn a_rewind_on_the_page_leaves_a_cache_that_its_preview_did_not_show() {
         ],
     );
 }
+
+#[test]
+fn two_names_that_go_back_to_different_versions_get_a_file_each() {
+    keeps_promises(
+        PLAIN,
+        &[
+            Do(User, Link("notes/a", "app/src/doc")),
+            Do(Agent(0), Line("notes/a", 2, 12)),
+            Do(Agent(0), Ends("app/src/doc", 13)),
+            Restore("", Revert(SessionOf(2), Stop), Nothing),
+            TakeBack,
+        ],
+    );
+}

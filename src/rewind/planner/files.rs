@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::links::Reuse;
+use super::links::{Reuse, Version};
 use super::{Descent, Planner, WantedFile, inode_of};
 use crate::error::Result;
 use crate::rewind::executor::IN_MEMORY;
@@ -46,8 +46,13 @@ impl Planner<'_> {
         have: Option<&Node>,
         visit: Descent<'_>,
     ) -> OrDoubt<Option<Ino>> {
-        if want.is_unchanged() && have.is_some_and(|have| have.meta == want.meta) && !visit.carried
-        {
+        let is_as_it_was = |have: &&Node| want.is_unchanged() && have.meta == want.meta;
+        if let Some(have) = have.filter(is_as_it_was).filter(|_| !visit.carried) {
+            // Within one target, all names want the same instant.
+            if have.meta.has_other_names() && self.goal.targets.len() > 1 {
+                let extras = self.sides.have.extras(have)?;
+                self.is_contested(have, Version::of(want, &extras));
+            }
             return Ok(Some(want.meta.ino));
         }
         let source = self.sides.wanted;
@@ -292,7 +297,11 @@ impl Planner<'_> {
         if let Some(file) = have.as_ref().filter(|have| have.is_file()) {
             let ranges = self.differences(&recipe, visit, file, usize::MAX)?;
             let patches = !ranges.is_empty() || size != file.meta.size;
-            if (!patches && file.meta.perm() == perm) || !self.has_names_beyond(file)? {
+            let is_contested = file.meta.has_other_names()
+                && self.is_contested(file, Version::Edited(perm, bytes.to_vec()));
+            if (!patches && file.meta.perm() == perm)
+                || !(is_contested || self.has_names_beyond(file)?)
+            {
                 let (meta, extras) = (edited(file.meta), self.sides.have.extras(file)?);
                 let mtime = if patches { fresh } else { Mtime::Leave };
                 let wanted = self.wanted(path, meta, extras, mtime, Some(file));

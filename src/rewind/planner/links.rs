@@ -9,8 +9,9 @@ use super::{Planner, WantedFile};
 use crate::error::Result;
 use crate::history::Links;
 use crate::rewind::plan::{Mtime, Verb, stash_dir};
+use crate::sys::xattr::Xattrs;
 use crate::sys::{Meta, RelPath};
-use crate::tree::{Doubt, Names, Node, OrDoubt};
+use crate::tree::{Doubt, Extras, Names, Node, OrDoubt};
 
 /// Whether a live inode may serve as a wanted one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -19,6 +20,21 @@ pub enum Reuse {
     /// It has the wanted bytes and attributes, and must keep its time.
     AsItIs,
     Not,
+}
+
+/// Tells apart the versions that one goal wants of a file.
+#[derive(PartialEq)]
+pub enum Version {
+    /// Its mtime, its size, its mode and owners, and its xattrs.
+    Recorded(i128, u64, (u32, u32, u32), Xattrs),
+    Edited(u32, Vec<u8>),
+}
+
+impl Version {
+    pub fn of(want: &Node, extras: &Extras) -> Self {
+        let Meta { mtime, size, .. } = want.meta;
+        Self::Recorded(mtime, size, want.permissions(), extras.xattrs.clone())
+    }
 }
 
 /// The covered files that may have been changed through a name beyond the goal.
@@ -78,6 +94,17 @@ impl Planner<'_> {
         }
     }
 
+    /// Notes that `live` is wanted as `version`. Returns whether it is also wanted as another, and so must not change.
+    pub(super) fn is_contested(&mut self, live: &Node, version: Version) -> bool {
+        let ino = live.meta.ino;
+        match self.uses.get(&ino) {
+            Some(first) if *first != version => _ = self.found.contested.insert(ino),
+            Some(_) => {}
+            None => _ = self.uses.insert(ino, version),
+        }
+        self.found.contested.contains(&ino)
+    }
+
     /// `is_new_here` says that `live` is not at `path` yet, or not to a build.
     pub(super) fn reuse(
         &mut self,
@@ -85,10 +112,12 @@ impl Planner<'_> {
         live: &Node,
         is_new_here: bool,
     ) -> OrDoubt<Reuse> {
-        if !live.meta.has_other_names() && self.covers(live) {
+        let (path, want) = (file.path, file.node);
+        let is_contested = (live.meta.has_other_names() || want.meta.has_other_names())
+            && self.is_contested(live, Version::of(want, &file.extras));
+        if !is_contested && !live.meta.has_other_names() && self.covers(live) {
             return Ok(Reuse::Freely);
         }
-        let (path, want) = (file.path, file.node);
         let (old, new) = (&want.meta, &live.meta);
         let differs = want.permissions() != live.permissions()
             || (old.is_file() && old.size != new.size)
@@ -98,7 +127,7 @@ impl Planner<'_> {
                 .is_empty();
         let mtime = self.mtime(path, want, Some(live), is_new_here, false)?;
         let stays_the_same = !differs && [Mtime::Leave, Mtime::Exactly(new.mtime)].contains(&mtime);
-        if stays_the_same || !self.has_names_beyond(live)? {
+        if stays_the_same || !(is_contested || self.has_names_beyond(live)?) {
             return Ok(Reuse::Freely);
         }
         // A link is worth more than a fresh time that no build is waiting for.

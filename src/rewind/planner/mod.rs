@@ -67,6 +67,8 @@ struct Findings {
     claims: HashMap<RelPath, RelPath>,
     /// The live paths that must leave an inode to its other names, with the directories above them.
     parted: BTreeSet<RelPath>,
+    /// The live inodes of which the goal wants one version under one name, and another under another.
+    contested: HashSet<Ino>,
 }
 
 /// How to make the targets of `goal`, in the tree that is there, what they are in the wanted ones.
@@ -99,11 +101,13 @@ pub fn plan(sides: &Sides<'_>, goal: &Goal, round: &Round) -> Result<Plan> {
             found: Findings {
                 claims: HashMap::new(),
                 parted: known.parted.clone(),
+                contested: known.contested.clone(),
             },
             may_move,
             plan: Plan::new(times),
             homes: HashMap::new(),
             stand_ins: HashMap::new(),
+            uses: HashMap::new(),
             shared: Vec::new(),
             made: HashSet::new(),
             lookup: Lookup::default(),
@@ -150,6 +154,8 @@ struct Planner<'a> {
     homes: HashMap<WantedInode, (RelPath, Option<Ino>)>,
     /// Live inodes that are kept in place of a dead one with the same contents.
     stand_ins: HashMap<Ino, Ino>,
+    /// The first version that is wanted of each live inode that may serve under several names.
+    uses: HashMap<Ino, links::Version>,
     /// Live files that have a name besides the path at which the plan changes them, and how it does.
     shared: Vec<(Node, RelPath, Verb)>,
     /// Directories that were made because a target lies in them.
