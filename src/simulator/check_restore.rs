@@ -162,7 +162,10 @@ impl Outcome<'_> {
         for (path, wanted) in &expected.wanted {
             // What is new in a skipped path has destroyed nothing, and the rule says to leave it.
             let is_skipped = within(path, SKIPPED) && (wanted.is_none() || !self.has_skipped_loss);
-            if after.at(path) == wanted.as_ref() || is_skipped {
+            // Nor has what is new in a cache, so that leaves no trace in its step once it has expired.
+            let is_forgotten =
+                wanted.is_none() && expected.links.is_none() && self.doubtful.covers_cache(path);
+            if after.at(path) == wanted.as_ref() || is_skipped || is_forgotten {
                 continue;
             }
             let is_named = left(report)

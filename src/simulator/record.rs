@@ -118,9 +118,13 @@ impl Event {
 impl Doubtful {
     pub fn covers(&self, path: &str) -> bool {
         self.is_everything
-            || (self.has_caches && path.contains("node_modules"))
+            || self.covers_cache(&format!("{path}/"))
             || self.paths.iter().any(|unseen| overlap(path, unseen))
             || self.listings.iter().any(|dir| within(dir, path))
+    }
+
+    pub fn covers_cache(&self, path: &str) -> bool {
+        self.has_caches && path.contains("node_modules/")
     }
 
     pub fn is_empty(&self) -> bool {

@@ -229,3 +229,21 @@ fn two_names_that_go_back_to_different_versions_get_a_file_each() {
         ],
     );
 }
+
+#[test]
+fn an_undo_names_a_cache_whose_part_of_the_step_has_expired() {
+    keeps_promises(
+        PLAIN,
+        &[
+            Do(User, Write("app/node_modules/a", 11)),
+            DoBoth(
+                Agent(0),
+                Remove("app/node_modules/a"),
+                Line("app/src/b", 3, 19),
+            ),
+            QuotaFull(true),
+            Do(User, Chmod("lib/a", 0o644)),
+            Restore("", Undo, Nothing),
+        ],
+    );
+}

@@ -11,6 +11,7 @@ use super::{
     SessionId, StepId,
 };
 use crate::error::Result;
+use crate::sys::clock::FILE_CLOCK_LAG;
 use crate::sys::{Ino, RelPath, Timestamp};
 
 /// An agent that was started longer ago than this is taken to have ended.
@@ -41,7 +42,21 @@ struct Needs {
     processes: HashSet<Seq>,
     /// For each regenerable tree, the last of its entries to go.
     expired: HashMap<RelPath, Seq>,
+    /// The same for what each step destroyed there that was older than the step.
+    destroyed: HashMap<(StepId, RelPath), Seq>,
+    began: HashMap<StepId, Timestamp>,
     kept_paths: bool,
+}
+
+impl Needs {
+    /// Whether a change in a regenerable tree destroyed something that its step had not made.
+    fn is_loss(&self, change: &Change) -> bool {
+        let is_own = |began: &Timestamp| change.meta.btime >= began.plus(-FILE_CLOCK_LAG);
+        let destroys = change.alters() || change.op.is_departure();
+        let is_older = !self.began.get(&change.by.step).is_some_and(is_own);
+        change.op == Op::Blind(Blind::Expired)
+            || (change.class.is_regenerable() && destroys && is_older)
+    }
 }
 
 impl Prune<'_> {
@@ -78,10 +93,17 @@ impl Prune<'_> {
         let mut thinner = Thinner::new(index, thinned_up_to, self.cutoffs.thin_up_to)?;
         index.scan(Seq(0), Seq::END, |mut entry| {
             if let Some(tree) = self.expires(&entry) {
-                if needs.expired.get(&tree) != Some(&entry.seq) {
+                // A step that stays gets a marker of its own, so that taking it back can name the tree.
+                let step = entry.change().map(|change| change.by.step).filter(|&step| {
+                    needs.steps.contains(&step)
+                        && needs.destroyed.get(&(step, tree.clone())) == Some(&entry.seq)
+                });
+                if step.is_none() && needs.expired.get(&tree) != Some(&entry.seq) {
                     return Ok(());
                 }
-                entry.event = Change::blind(Blind::Expired, tree).into();
+                let mut marker = Change::blind(Blind::Expired, tree);
+                marker.by.step = step.unwrap_or_default();
+                entry.event = marker.into();
             }
             if let Event::Prompt { text, .. } = &mut entry.event
                 && entry.seq <= base.start.seq
@@ -125,6 +147,9 @@ impl Prune<'_> {
             return;
         }
         if let Some(tree) = self.expires(entry) {
+            if let Some(change) = entry.change().filter(|it| needs.is_loss(it)) {
+                (needs.destroyed).insert((change.by.step, tree.clone()), entry.seq);
+            }
             needs.expired.insert(tree, entry.seq);
             return;
         }
@@ -135,7 +160,10 @@ impl Prune<'_> {
                 needs.kept_paths |= entry.seq <= self.cutoffs.start.seq && self.is_precious(change);
             }
             Event::Refused { by, .. } => _ = needs.processes.insert(by.process),
-            Event::Step(step) => needs.sessions.extend(step.session_id()),
+            Event::Step(step) => {
+                needs.sessions.extend(step.session_id());
+                needs.began.insert(step.id, entry.time);
+            }
             _ => {}
         }
     }

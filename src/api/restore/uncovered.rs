@@ -25,6 +25,7 @@ const MOST_ENTRIES: usize = 20_000;
 const PATIENCE: Duration = Duration::from_secs(2);
 
 const SKIPPED: &str = "a `skip` rule covers it, so it was not saved";
+const EXPIRED: &str = "it is regenerable, and its history has expired";
 const MOUNTED: &str = "another file system is mounted there, so its changes were not saved";
 const WORKSPACE: &str = "it lies in another workspace; take it back there";
 const REPOSITORY: &str =
@@ -176,6 +177,13 @@ impl<'a> Asked<'a> {
                 && has_changed(path.absolute(), entry.time, Timestamp::MAX) != Some(false)
             {
                 marked.insert(path, if inside.is_some() { MOUNTED } else { WORKSPACE });
+            }
+        }
+        // A plan that goes back in time comes across these by itself.
+        if self.rewinds_to.is_none() && !self.selection.is_named {
+            for entry in index.of_kind(EntryKind::Blind, self.since.seq)? {
+                let own = entry.change().filter(|it| steps.contains_key(&it.by.step));
+                marked.extend(own.map(|it| (place.join(it.path.as_path()), EXPIRED)));
             }
         }
         Ok(marked)
