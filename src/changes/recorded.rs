@@ -50,26 +50,57 @@ pub fn between(
     finish(history, found, Some(&under_either_name))
 }
 
-/// What differs in the selection from `at` until now, also through a hard link beyond it.
-pub fn since(history: &History, at: Instant, selection: &Selection) -> Result<Vec<PathChange>> {
-    let mut found = between(history, at, History::NOW, selection)?;
-    let roots = selection.roots(Seq::END).into_iter();
-    let links = Links::changed_since(history, at, roots.map(|root| (root, true)))?;
-    let listed: HashSet<RelPath> = found.iter().map(|change| change.path.clone()).collect();
-    let (then, now) = (history.at(at), history.at(History::NOW));
-    let mut trees = RegenerableTrees::new(history);
-    for path in links.all().filter(|path| selection.contains(path)) {
-        let is_skipped = selection.skips_regenerable && trees.holding(&path.parent(), at).is_some();
-        if !is_skipped && !listed.contains(path) {
-            let dir = history.renames().directory_origin(&path.parent(), at.seq)?;
-            found.extend(changes(
-                (&then, &dir.join(path.name())),
-                (&now, path),
-                &|_, _| false,
-            )?);
-        }
+/// The same, with the files that were changed through a hard link beyond the selection. If there is
+/// such a change, the selection is searched.
+pub fn between_with_links(
+    history: &History,
+    before: Instant,
+    after: Instant,
+    selection: &Selection,
+) -> Result<Vec<PathChange>> {
+    let mut found = between(history, before, after, selection)?;
+    if !selection.is_everything() {
+        let is_beyond = |path: &RelPath| !selection.contains(path);
+        add_links(history, [before, after], selection, is_beyond, &mut found)?;
     }
     Ok(found)
+}
+
+/// What differs in the selection from `at` until now, under every name that a file has.
+pub fn since(history: &History, at: Instant, selection: &Selection) -> Result<Vec<PathChange>> {
+    let mut found = between(history, at, History::NOW, selection)?;
+    add_links(history, [at, History::NOW], selection, |_| true, &mut found)?;
+    Ok(found)
+}
+
+/// Adds the files in the selection that were changed under another name, if that `counts`.
+fn add_links(
+    history: &History,
+    instants: [Instant; 2],
+    selection: &Selection,
+    counts: impl Fn(&RelPath) -> bool,
+    found: &mut Vec<PathChange>,
+) -> Result<()> {
+    let (at, roots) = (instants[0].min(instants[1]), selection.roots(Seq::END));
+    let links = Links::changed_since(history, at, roots.into_iter().map(|it| (it, true)), counts)?;
+    let listed: HashSet<RelPath> = found.iter().flat_map(PathChange::paths).cloned().collect();
+    let (mut trees, mut more) = (RegenerableTrees::new(history), Vec::new());
+    for path in links.all().filter(|path| selection.contains(path)) {
+        if selection.skips_regenerable && trees.holding(&path.parent(), at).is_some() {
+            continue;
+        }
+        let [old, new] = instants.map(|at| {
+            let dir = history.renames().directory_origin(&path.parent(), at.seq);
+            dir.map(|dir| dir.join(path.name()))
+        });
+        let (old, new, [early, late]) = (old?, new?, instants.map(|at| history.at(at)));
+        if !listed.contains(&new) {
+            more.extend(changes((&early, &old), (&late, &new), &|_, _| false)?);
+        }
+    }
+    more.sort_by(|one, other| one.path.cmp(&other.path));
+    found.append(&mut more);
+    Ok(())
 }
 
 /// The net changes of a step in the selection.

@@ -7,8 +7,11 @@ use super::steps::outermost;
 use super::{History, Reach, Steps};
 use crate::error::Result;
 use crate::store::{Instant, Op, StepKind, StepSpan};
-use crate::sys::{Ino, Meta, RelPath};
+use crate::sys::{BLOCK, Ino, Meta, RelPath};
 use crate::tree::{Node, Split, Tree};
+
+/// Looking at a live file costs about as much as going through this many records.
+const RECORDS_PER_FILE: usize = 8;
 
 /// What a search has found.
 #[derive(Debug, Default)]
@@ -43,28 +46,46 @@ impl Links {
         Ok(links)
     }
 
-    /// Finds the files that had several names at `at`, and have been changed since. Only the name
-    /// that was used has a record of that. If there are none, nothing is searched.
+    /// Finds the files that had several names at `at`, and have been changed since under a name that
+    /// `counts`. Only that name has a record of it.
+    ///
+    /// It goes through the files at `tops` or through the records since, whichever are fewer. If the
+    /// records show no such change, nothing is searched.
     pub fn changed_since(
         history: &History,
         at: Instant,
         tops: impl IntoIterator<Item = (RelPath, bool)>,
+        counts: impl Fn(&RelPath) -> bool,
     ) -> Result<Self> {
-        let mut changed = HashSet::new();
-        for ino in history.index.inodes_since(at.seq)? {
+        let (index, tops) = (&history.index, Vec::from_iter(tops));
+        let is_changed = |ino| {
             let mut is_first = true;
-            let is_changed = history.index.find_change(ino, at.seq, |_, change| {
+            let is_changed = index.find_change(ino, at.seq, |_, change| {
                 // A file that gets its second name later has a record at its first.
                 let was_alone = std::mem::take(&mut is_first) && !change.meta.has_other_names();
                 if was_alone || change.op == Op::Born || change.is_death() {
                     return Some(false);
                 }
-                // Without xattrs, it is the record of new times or of one more link.
-                let is_altered =
-                    change.op == Op::Attr && (change.xattrs.is_some() || change.unseen.is_some());
-                (is_altered || change.op == Op::Data).then_some(true)
-            })?;
-            changed.extend((is_changed == Some(true)).then_some(ino));
+                (change.alters() && counts(&change.path)).then_some(true)
+            });
+            is_changed.map(|it| it == Some(true))
+        };
+        let mut most = tops.len().max(1);
+        while index.has_more_entries(at.seq, most * RECORDS_PER_FILE)? {
+            if let Some(files) = few_files(history.files(), &tops, most)? {
+                let mut links = Self::default();
+                for Node { path, meta, .. } in files {
+                    if is_changed(meta.ino)? {
+                        links.names.entry(meta.ino).or_default().insert(path);
+                    }
+                }
+                return Ok(links);
+            }
+            most *= 4;
+        }
+        let mut changed = HashSet::new();
+        for ino in index.inodes_since(at.seq)? {
+            changed.extend(is_changed(ino)?.then_some(ino));
         }
         if changed.is_empty() {
             return Ok(Self::default());
@@ -79,6 +100,35 @@ impl Links {
     pub fn all(&self) -> impl Iterator<Item = &RelPath> {
         self.names.values().flatten()
     }
+}
+
+/// The files that `Links::find` would come across. `None` if there are more than `most` paths, or if
+/// some cannot be seen.
+fn few_files(
+    files: &dyn Tree,
+    tops: &[(RelPath, bool)],
+    mut most: usize,
+) -> Result<Option<Vec<Node>>> {
+    let (mut due, mut found) = (tops.to_vec(), Vec::new());
+    while let Some((path, deep)) = due.pop() {
+        match files.node(&path).split()? {
+            Ok(Some(dir)) if dir.is_dir() && deep => {
+                // Its size tells of a long listing beforehand.
+                let is_long = dir.meta.size.saturating_sub(BLOCK) / 64 > most as u64;
+                let names = (!is_long && !is_shut(&dir.meta)).then(|| files.names(&dir));
+                match names.transpose().split()? {
+                    Ok(Some(names)) if names.len() <= most => {
+                        most -= names.len();
+                        due.extend(names.iter().map(|name| (path.join(name), true)));
+                    }
+                    _ => return Ok(None),
+                }
+            }
+            Ok(node) => found.extend(node.filter(|node| !node.is_dir())),
+            Err(_) => return Ok(None),
+        }
+    }
+    Ok(Some(found))
 }
 
 impl Steps<'_> {

@@ -129,6 +129,10 @@ impl<'a> Difference<'a> {
                 "{view} has {change:?} in {changes:?}"
             );
         }
+        self.check_whole(view, changes)
+    }
+
+    fn check_whole(&self, view: &str, changes: &[Change]) -> Checked {
         let is_file = |path: &&&str| {
             [self.before, self.after]
                 .iter()
@@ -221,6 +225,24 @@ fn check_run(record: &Record, root: &Path) -> Checked {
     }
 }
 
+/// The diff of one repository has all that changed in it, also through a name elsewhere.
+fn check_part(mut difference: Difference<'_>, root: &Path, time: &str) -> Checked {
+    const PART: &str = "app";
+    let (before, after) = (difference.before, difference.after);
+    // A file that was renamed is followed beyond the path.
+    let stays = |path: &str| before.has(path) && before.inode(path) == after.inode(path);
+    difference
+        .paths
+        .retain(|path| within(path, PART) && stays(path));
+    if difference.paths.is_empty() || !difference.doubtful.is_empty() {
+        return Ok(());
+    }
+    difference.check_whole(
+        "the diff of one repository",
+        &commands::diff_at(root, time, PART)?,
+    )
+}
+
 /// `since` is the operation that `diff` compares the present with.
 pub fn check(record: &Record, root: &Path, since: Earlier) -> Checked {
     let steps = commands::steps(root)?;
@@ -256,7 +278,10 @@ pub fn check(record: &Record, root: &Path, since: Earlier) -> Checked {
         doubtful: record.doubtful(since),
     };
     match commands::diff(root, &time) {
-        Ok(changes) => difference.check(&format!("the diff since operation {since}"), &changes),
+        Ok(changes) => {
+            difference.check(&format!("the diff since operation {since}"), &changes)?;
+            check_part(difference, root, &time)
+        }
         Err(_) if difference.doubtful.is_everything || record.was_clock_set_back => Ok(()),
         Err(err) => Err(err.into()),
     }

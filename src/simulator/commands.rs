@@ -347,6 +347,12 @@ pub fn diff(dir: &Path, when: &str) -> Result<Vec<Change>> {
     Ok(read(&diff.report(api::Detail::Names)?.changes))
 }
 
+/// What has changed at or below `path` since a time.
+pub fn diff_at(dir: &Path, when: &str, path: &str) -> Result<Vec<Change>> {
+    let diff = diff_of(&Workspace::open(dir)?, when, vec![dir.join(path)])?;
+    Ok(read(&diff.report(api::Detail::Names)?.changes))
+}
+
 fn log(dir: &Path) -> Result<api::Log> {
     let options = api::LogOptions {
         limit: Some(0),

@@ -247,3 +247,15 @@ fn an_undo_names_a_cache_whose_part_of_the_step_has_expired() {
         ],
     );
 }
+
+#[test]
+fn a_diff_sees_a_change_through_a_name_beyond_it() {
+    keeps_promises(
+        PLAIN,
+        &[
+            Do(User, Link("app/src/b", "notes/b")),
+            Do(User, Write("notes/b", 15)),
+            Look(1),
+        ],
+    );
+}

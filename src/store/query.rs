@@ -242,6 +242,12 @@ impl Index {
         )
     }
 
+    /// Whether there are more than `count` entries after `after`.
+    pub fn has_more_entries(&self, after: Seq, count: usize) -> Result<bool> {
+        let query = "SELECT 1 FROM entries WHERE seq > ? LIMIT 1 OFFSET ?";
+        self.has_row(query, [sql(after), count as i64])
+    }
+
     /// The inode numbers that have an entry after `after`.
     pub fn inodes_since(&self, after: Seq) -> Result<Vec<Ino>> {
         // By `by_inode`, SQLite would go through all of history.

@@ -316,7 +316,9 @@ pub fn diff(workspace: &Workspace, options: &DiffOptions) -> Result<Diff> {
         }
         DiffSubject::Between(from, to) => {
             let end = to.map_or(History::NOW, |to| to.at);
-            changes.extend(changes::between(&history, start, end, &selection)?);
+            changes.extend(changes::between_with_links(
+                &history, start, end, &selection,
+            )?);
             if !selection.is_named
                 && let Some(rest) = scope.reached_elsewhere(&history, start.min(end))?
             {

@@ -68,7 +68,9 @@ impl Planner<'_> {
         // With no name beyond the goal, each record leads the plan to its file.
         let is_whole = self.scope.has_all_of(&RelPath::root()) && !self.goal.keep_git;
         let links = match self.sides.wanted.history().filter(|_| !is_whole) {
-            Some(history) => Links::changed_since(history, self.goal.earliest(), self.tops())?,
+            Some(history) => {
+                Links::changed_since(history, self.goal.earliest(), self.tops(), |_| true)?
+            }
             None => Links::default(),
         };
         Ok(self.changed_links.get_or_init(|| ChangedLinks {
