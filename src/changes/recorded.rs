@@ -1,6 +1,6 @@
 //! The changes in one history: between two instants, or by some steps.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::change::{Difference, PathChange};
 use super::net::net;
@@ -211,6 +211,7 @@ fn finish(
     selection: Option<&Selection>,
 ) -> Result<Vec<PathChange>> {
     let (mut changes, mut closed) = (renames::pair(history, found)?, HashSet::new());
+    doubt_unseen_arrivals(history, &mut changes)?;
     changes.retain(|change| match change.difference {
         // Where a directory is unknown, so is whether a glob matches anything in it.
         Difference::Unknown(Doubt::Closed(_)) => closed.insert(change.path.clone()),
@@ -218,4 +219,34 @@ fn finish(
         _ => !is_probe(&change.path) && selection.is_none_or(|selection| change.lies_in(selection)),
     });
     Ok(changes)
+}
+
+/// A directory that has changed in a later gap, and of which there was no record before, may have
+/// come only then, with all that is in it.
+fn doubt_unseen_arrivals(history: &History, changes: &mut Vec<PathChange>) -> Result<()> {
+    let mut doubted = BTreeMap::new();
+    for change in changes
+        .iter()
+        .filter(|it| it.difference == Difference::Added)
+    {
+        if let Some(dir) = &change.after
+            && dir.is_dir()
+            && history.has_gap_after(dir.at)
+            && !history.is_recorded(&dir.meta, dir.at.seq)?
+            && let Some(doubt @ Doubt::Entries(_)) = history.directory_doubt(dir)?
+        {
+            doubted.insert(change.path.clone(), doubt);
+        }
+    }
+    if doubted.is_empty() {
+        return Ok(());
+    }
+    changes.retain(|change| match &change.difference {
+        Difference::Added => !change.path.ancestors().any(|it| doubted.contains_key(&it)),
+        Difference::Unknown(Doubt::Entries(_)) => !doubted.contains_key(&change.path),
+        _ => true,
+    });
+    let unknown = |(path, doubt)| PathChange::unknown(&path, doubt);
+    changes.extend(doubted.into_iter().map(unknown));
+    Ok(())
 }

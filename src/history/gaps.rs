@@ -180,10 +180,14 @@ impl History {
             None if self.went_blind(&live.path, Blind::Beneath, at.seq)? => Doubt::Unseen,
             None => return Ok(None),
         };
-        let last = self.index.last_of_inode(live.meta.ino, Seq::END)?;
+        Ok((!self.is_recorded(&live.meta, Seq::END)?).then_some(doubt))
+    }
+
+    /// Whether the inode has a record up to `seq`.
+    pub fn is_recorded(&self, inode: &Meta, seq: Seq) -> Result<bool> {
+        let last = self.index.last_of_inode(inode.ino, seq)?;
         let last = last.and_then(|entry| Some(entry.change()?.meta));
-        let is_recorded = last.is_some_and(|meta| meta.same_inode(&live.meta));
-        Ok((!is_recorded).then_some(doubt))
+        Ok(last.is_some_and(|meta| meta.same_inode(inode)))
     }
 
     /// Whether a live file was last changed since `at`, at a time when nothing was recorded.

@@ -259,3 +259,13 @@ fn a_diff_sees_a_change_through_a_name_beyond_it() {
         ],
     );
 }
+
+#[test]
+fn a_step_is_not_said_to_have_added_a_directory_that_came_unseen() {
+    for (seen, unseen) in [
+        (Move("notes/a", "lib/b"), Mkdir("notes/a")),
+        (Mkdir("doc"), Move("notes", "doc/a")),
+    ] {
+        keeps_promises(PLAIN, &[Do(User, seen), Unmount, Do(User, unseen), Look(2)]);
+    }
+}
