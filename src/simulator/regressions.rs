@@ -269,3 +269,16 @@ fn a_step_is_not_said_to_have_added_a_directory_that_came_unseen() {
         keeps_promises(PLAIN, &[Do(User, seen), Unmount, Do(User, unseen), Look(2)]);
     }
 }
+
+#[test]
+fn a_saved_file_that_is_then_edited_unseen_does_not_count_as_new() {
+    keeps_promises(
+        WITH_BASELINE,
+        &[
+            Do(User, Save("lib/a", 9, 10)),
+            Crash,
+            Do(User, Line("lib/a", 0, 13)),
+            Restore("", RewindUnseen(Time(1)), Nothing),
+        ],
+    );
+}

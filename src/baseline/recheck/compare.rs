@@ -284,7 +284,12 @@ impl Comparison<'_, '_> {
             return Ok(true);
         }
         let share = live.and_then(|live| item_kind(&self.rules, parent.inclusion, path, &live));
-        let row = row.filter(|row| !row.item.meta.is_dir() || is_same_directory);
+        // The file that a captured change put there has changed in place, so nothing came or went.
+        let is_in_place = |file: &Meta| live.is_some_and(|live| live.same_inode(file));
+        let row = row.filter(|row| match row.item.meta {
+            then if then.is_dir() => is_same_directory,
+            then => is_in_place(&then) || !known.as_ref().is_some_and(is_in_place),
+        });
         match (row.filter(|_| was_there), &now) {
             (Some(row), Some(now))
                 if row.item.body().is_some() && row.item.meta.same_inode(&now.meta) =>
