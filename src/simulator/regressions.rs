@@ -282,3 +282,15 @@ fn a_saved_file_that_is_then_edited_unseen_does_not_count_as_new() {
         ],
     );
 }
+
+#[test]
+fn a_rewind_names_a_skipped_path_that_a_step_from_elsewhere_destroyed() {
+    keeps_promises(
+        PLAIN,
+        &[
+            Do(User, Write("app/tmp/a", 17)),
+            DoBoth(User, Remove("app/tmp"), Line("lib/a", 2, 21)),
+            Restore("app", Rewind(Time(1)), Nothing),
+        ],
+    );
+}

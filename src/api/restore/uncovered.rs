@@ -163,9 +163,9 @@ impl<'a> Asked<'a> {
             let counts = match (steps.get(&mark.step), self.rewinds_to) {
                 (Some(&first), at) => at.is_none_or(|at| first.max(entry.seq) > at.seq),
                 (None, Some(at)) => {
-                    mark.is_agents
-                        && entry.seq > at.seq
+                    entry.seq > at.seq
                         && inside.as_ref().is_some_and(|it| self.selects(it))
+                        && (mark.is_agents || index.step(mark.step)?.is_some())
                 }
                 (None, None) => false,
             };
