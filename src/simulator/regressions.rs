@@ -294,3 +294,16 @@ fn a_rewind_names_a_skipped_path_that_a_step_from_elsewhere_destroyed() {
         ],
     );
 }
+
+#[test]
+fn a_revert_gives_a_directory_its_own_attributes() {
+    keeps_promises(
+        PLAIN,
+        &[
+            Do(User, Chmod("app/src", 0o700)),
+            Do(User, Move("app/src/b", "notes/b/c")),
+            Restore("", Rewind(Time(1)), Nothing),
+            Restore("", Revert(Step(2), Stop), Nothing),
+        ],
+    );
+}

@@ -111,7 +111,10 @@ impl Planner<'_> {
                 let replace = self.displace(path, have.as_ref(), visit.at)?;
                 self.bring(path, Stash::Move(home.path.clone()), replace);
             }
-            None if !path.is_root() => self.make_dir(path, wanted.clone(), have.as_ref()),
+            None if !path.is_root() => {
+                self.made.extend((!visit.deep).then(|| path.clone()));
+                self.make_dir(path, wanted.clone(), have.as_ref())
+            }
             _ => {}
         }
         let before = self.plan.actions.len();

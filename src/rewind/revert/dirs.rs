@@ -95,6 +95,23 @@ impl RevertDraft<'_> {
         wants
     }
 
+    /// The draft's directories into which a file comes from some other directory.
+    fn unlike_their_models(&self, wants: &BTreeMap<RelPath, Want>) -> BTreeSet<RelPath> {
+        let mut unlike = BTreeSet::new();
+        for (place, want) in wants {
+            let models = want.origin().into_iter().flat_map(|(from, _)| from.above());
+            let models = models.chain(std::iter::repeat(RelPath::root()));
+            for (dir, model) in place.above().zip(models) {
+                if matches!(self.dirs.get(&dir), Some(Some(then)) if then.path != model)
+                    && self.moves.get(&model) != Some(&dir)
+                {
+                    unlike.insert(dir);
+                }
+            }
+        }
+        unlike
+    }
+
     pub(super) fn targets(&mut self) -> Vec<Target> {
         let (mut wants, nothing) = (self.wanted_files(), Want::Nothing { at: self.present });
         let is_dir_target = |path: &RelPath| matches!(self.dirs.get(path), Some(Some(_)));
@@ -104,12 +121,15 @@ impl RevertDraft<'_> {
         let needed: BTreeSet<RelPath> = places.flat_map(|path| path.above()).collect();
         let altered =
             BTreeSet::from_iter(self.altered.iter().filter_map(|live| self.moves.get(live)));
+        let unlike = self.unlike_their_models(&wants);
         for (path, dir) in &self.dirs {
             let is_dir_now = self.live(path).map(|now| now.is_dir());
             let is_file_that_stays = is_dir_now == Some(false) && !self.is_vacated(path);
             // The plan makes the directories that other targets need, like those that they come from.
-            let is_implied =
-                needed.contains(path) && is_dir_now != Some(true) && !altered.contains(path);
+            let is_implied = needed.contains(path)
+                && is_dir_now != Some(true)
+                && !altered.contains(path)
+                && !unlike.contains(path);
             let want = match dir {
                 Some(dir) if !is_file_that_stays && !is_implied => Want::As {
                     from: dir.path.clone(),
