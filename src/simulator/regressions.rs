@@ -307,3 +307,17 @@ fn a_revert_gives_a_directory_its_own_attributes() {
         ],
     );
 }
+
+#[test]
+fn undoing_a_rewind_links_a_name_to_its_twin_again() {
+    keeps_promises(
+        PLAIN,
+        &[
+            Do(User, Mkdir("app/node_modules")),
+            Do(User, Link("app/src/b", "app/node_modules/c")),
+            Do(User, Line("lib/a", 4, 15)),
+            Restore("", Rewind(Time(1)), Nothing),
+            TakeBack,
+        ],
+    );
+}

@@ -14,7 +14,7 @@ use crate::history::History;
 use crate::rewind::goal::{Goal, TargetPaths, Times};
 use crate::rewind::plan::Mtime;
 use crate::rewind::source::{RestoredFile, TimeRule};
-use crate::store::{Instant, PathId, Seq};
+use crate::store::{Instant, PathId, Seq, StepKind};
 use crate::sys::RelPath;
 use crate::tree::{Node, Split};
 
@@ -106,7 +106,14 @@ impl TimeRule for BuildTimes<'_> {
     }
 
     fn was_built_since(&self, path: &RelPath, want: &Node) -> Result<bool> {
-        self.is_needed_by_others(path, want, false)
+        let step = want.later.first.as_ref().and_then(|it| it.event.step());
+        let step = step.filter(|_| self.history.earlier.is_none());
+        let left = match step.map_or(Ok(None), |id| self.history.index.step(id))? {
+            // A restore builds nothing.
+            Some(span) if span.step.kind != StepKind::Command => span.last,
+            _ => self.left_at(want),
+        };
+        self.is_needed_by_others(path, want, left, false)
     }
 }
 
@@ -158,7 +165,7 @@ impl<'a> BuildTimes<'a> {
         role: &Role,
         is_rewritten: bool,
     ) -> Result<bool> {
-        let is_needed = || self.is_needed_by_others(path, want, is_rewritten);
+        let is_needed = || self.is_needed_by_others(path, want, self.left_at(want), is_rewritten);
         let is_newer = |source| self.is_newer_source(source, want.meta.mtime);
         let is_ignored = || (self.builds.ignores).covers(self.name_then(path, want), false);
         let is_outdated = |by_restored| self.has_newer_input(path, want, is_rewritten, by_restored);
@@ -202,12 +209,19 @@ impl<'a> BuildTimes<'a> {
         }
     }
 
-    fn is_needed_by_others(&self, path: &RelPath, want: &Node, is_rewritten: bool) -> Result<bool> {
+    /// Whether something may have been built after the record `left`.
+    fn is_needed_by_others(
+        &self,
+        path: &RelPath,
+        want: &Node,
+        left: Seq,
+        is_rewritten: bool,
+    ) -> Result<bool> {
         let project = self.project(path);
         if self.scope.has_all_of(&project) {
             return Ok(false);
         }
-        let (survey, left) = (self.survey(project)?, self.left_at(want));
+        let survey = self.survey(project)?;
         let mut unknown = survey.unknown.iter();
         Ok(survey.last_output > left
             || unknown.any(|file| file.may_be_built_from(want, left, is_rewritten)))
