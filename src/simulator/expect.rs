@@ -240,11 +240,13 @@ impl Expected {
         }
         // A step covers the other names of a file only in the repository in which it wrote to it.
         let is_shared = |path: &str| {
-            let mut names = now
-                .inode(path)
-                .into_iter()
-                .flat_map(|inode| now.names_of(inode));
-            names.any(|name| repository(now, name) != repository(now, path))
+            own().flat_map(Event::trees).chain([now]).any(|tree| {
+                let mut names = tree
+                    .inode(path)
+                    .into_iter()
+                    .flat_map(|it| tree.names_of(it));
+                names.any(|name| repository(now, name) != repository(now, path))
+            })
         };
         for path in &touched {
             match is_meant(path) {
