@@ -23,6 +23,7 @@ pub fn make(op: &Operation<'_>, parent: Ino, name: &OsStr, new: NewNode<'_>) -> 
     place.treatment.map(admit).transpose()?;
 
     let _no_moves = recorder.locks.topology.read();
+    op.keep_trace_of_gap(&place, &dir);
     let birth = |class| op.in_dir(&dir, op.change(Op::Born, &place, class, Meta::default())?);
     let record = op.begin(place.treatment.map(birth).transpose()?.as_slice())?;
     let made = if is_dir && move_in_staged(op, &place, &dir) {
@@ -88,6 +89,7 @@ pub fn link(op: &Operation<'_>, ino: Ino, parent: Ino, name: &OsStr) -> io::Resu
     let admit = |class| op.admit(&place, 0, class);
     place.treatment.map(admit).transpose()?;
     let _no_moves = locks.topology.read();
+    op.keep_trace_of_gap(&place, &dir);
     let mut events = Vec::new();
     if let Some(class) = place.treatment {
         // A later write through the new name changes the old one too, so a rewind must look there.

@@ -10,7 +10,7 @@ use super::inodes::{Inodes, Name};
 use super::locator::Locator;
 use super::place::Place;
 use super::state::Recorder;
-use crate::store::{Change, Class, Event, Op, Room, Seq};
+use crate::store::{Author, Change, Class, Event, Op, Room, Seq};
 use crate::sys::{Ino, Meta};
 
 pub struct Operation<'a> {
@@ -106,6 +106,26 @@ impl<'a> Operation<'a> {
     pub(super) fn in_dir(&self, dir: &File, mut change: Change) -> io::Result<Event> {
         change.dir_mtime = Some(self.recorder.meta(dir)?.mtime);
         Ok(change.into())
+    }
+
+    /// Call before a name at `place` comes or goes in `dir`, with `topology` held. If that is skipped, it
+    /// leaves no record, but wipes out the ctime which shows that `dir` has changed in a gap.
+    pub(super) fn keep_trace_of_gap(&self, place: &Place<'_>, dir: &File) {
+        let Recorder {
+            coverage, store, ..
+        } = self.recorder;
+        let keep = || {
+            let meta = self.recorder.meta(dir).ok();
+            let meta = meta.filter(|meta| coverage.may_be_from_gap(meta.ctime))?;
+            let path = self.at.current_path(place).ok()?.parent();
+            let class = coverage.rules().treatment(&path, true, None).0?;
+            let trace = Change::new(Op::Attr, Author::default(), path, class, meta);
+            store.note(&[trace.into()]).ok()
+        };
+        // No failure of the store may stop a change that is not saved anyway.
+        if place.treatment.is_none() && !self.who.is_unsaved {
+            keep();
+        }
     }
 
     /// Writes the intent, if there is anything to record.

@@ -28,6 +28,7 @@ pub fn remove(op: &Operation<'_>, parent: Ino, name: &OsStr, is_dir: bool) -> io
     let mut victim = Victim::save(op, &locked, place, &seen, false)?;
 
     let _no_moves = locks.topology.read();
+    op.keep_trace_of_gap(&victim.place, &dir);
     let record = op.begin(victim.record(&dir)?.as_slice())?;
     op.recorder.restore.note(&op.who, seen.ino);
     let removed = match victim.hold {

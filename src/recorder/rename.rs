@@ -144,6 +144,10 @@ fn record_and_rename(
         rechecked.map_err(|err| store.failure(err))?;
     }
     let (first, mut events) = (&moves[0], Vec::new());
+    if class.is_none() {
+        op.keep_trace_of_gap(&first.from, first.from_dir);
+        op.keep_trace_of_gap(&first.to, first.to_dir);
+    }
     if let Some(victim) = &mut victim {
         events.extend(victim.record(first.to_dir)?);
     }

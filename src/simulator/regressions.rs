@@ -321,3 +321,17 @@ fn undoing_a_rewind_links_a_name_to_its_twin_again() {
         ],
     );
 }
+
+#[test]
+fn a_new_skipped_path_does_not_hide_a_loss_in_a_gap() {
+    keeps_promises(
+        PLAIN,
+        &[
+            Unmount,
+            Do(User, Remove("app/.env")),
+            Mount,
+            Do(User, Write("app/tmp/a", 18)),
+            Restore("", Rewind(Time(0)), Nothing),
+        ],
+    );
+}

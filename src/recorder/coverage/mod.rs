@@ -18,7 +18,9 @@ use super::actors::Attribution;
 use super::place::{Place, Route};
 use crate::error::Result;
 use crate::policy::{Action, Rules, Treatment, is_disk_image};
-use crate::store::{Change, Class, Exemption, LARGE_DELETION, Loss, Need, Room, StepId, Store};
+use crate::store::{
+    Change, Class, Exemption, Index, LARGE_DELETION, Loss, Need, Room, StepId, Store,
+};
 use crate::sys::clock::{FILE_CLOCK_LAG, SECOND};
 use crate::sys::{self, Ino, Meta, RelPath, RootDir, Timestamp};
 use gaps::OpenGaps;
@@ -35,6 +37,8 @@ pub struct Coverage {
     rules: RwLock<Arc<Rules>>,
     pub gaps: OpenGaps,
     skipped: SkippedLosses,
+    /// When history began.
+    began: Timestamp,
     pub is_home: bool,
     /// Whether a file can move from the tree into the store without a copy.
     pub store_is_near: bool,
@@ -76,6 +80,7 @@ impl Coverage {
         Ok(Self {
             rules: RwLock::default(),
             gaps: OpenGaps::new(store.clone()),
+            began: store.read(Index::base)?.keep_start.time,
             skipped: SkippedLosses::default(),
             is_home: store.layout.is_home(),
             store_is_near: sys::can_rename_between(&tree, &store.held.dir),
@@ -169,6 +174,11 @@ impl Coverage {
         let bytes = if self.store_is_near { bytes } else { 0 };
         let may_refuse = !who.is_rewind && !self.is_everyday(who, place);
         self.store.admit_growth(bytes, may_refuse)
+    }
+
+    /// Whether a ctime may be from a gap before this daemon began.
+    pub(super) fn may_be_from_gap(&self, ctime: Timestamp) -> bool {
+        self.began < ctime && ctime <= self.store.opened
     }
 
     pub(super) fn is_disk_image(&self, who: &Attribution, place: &Place<'_>, meta: &Meta) -> bool {
