@@ -177,11 +177,15 @@ impl Outstanding {
 
     /// Call after `plan` has been applied.
     pub fn settle(&mut self, plan: &Plan, failed: &HashSet<RelPath>) {
+        // A directory may have been restored without some of what was in it.
+        let undone = plan.spared.iter().filter(|path| self.covers(path));
+        let undone = Vec::from_iter(undone.cloned());
         for path in plan.paths() {
             if !path.ancestors().any(|above| failed.contains(&above)) {
                 self.0.remove(path);
             }
         }
+        self.0.extend(undone);
     }
 
     pub fn covers(&self, path: &RelPath) -> bool {

@@ -335,3 +335,14 @@ fn a_new_skipped_path_does_not_hide_a_loss_in_a_gap() {
         ],
     );
 }
+
+#[test]
+fn a_rewind_names_what_newer_work_keeps_out_of_a_directory_that_comes_back() {
+    keeps_promises(
+        PLAIN,
+        &[
+            Do(User, Move("notes", "lib/c")),
+            Restore("", Rewind(Time(0)), AtTerminal(Agent(0), Remove("lib/c"))),
+        ],
+    );
+}
