@@ -78,6 +78,23 @@ impl Outcome<'_> {
         })
     }
 
+    /// What has changed, but for the files that a full disk has left half patched, and that are named for it.
+    fn changed(&self, report: &Restored) -> BTreeSet<&str> {
+        let may_be_cut_short = self.is_short_of_room && !self.expected.is_all_or_nothing;
+        let is_cut_short = |path: &str| {
+            let inode = self
+                .before
+                .inode(path)
+                .filter(|_| self.before.is_file(path));
+            inode.is_some()
+                && inode == self.after.inode(path)
+                && left(report).any(|named| self.before.inode(named) == inode)
+        };
+        let mut changed = self.before.differences(self.after);
+        changed.retain(|path| !(may_be_cut_short && is_cut_short(path)));
+        changed
+    }
+
     fn check_newer_work(&self) -> Checked {
         let Self {
             seen,
@@ -208,7 +225,7 @@ impl Outcome<'_> {
             "it names none"
         );
         promise!(
-            !is_stopped || before.differences(after).is_empty(),
+            !is_stopped || self.changed(report).is_empty(),
             "a restore that stops has changed nothing",
             "it changed {:?}",
             before.differences(after)
@@ -252,7 +269,7 @@ impl Outcome<'_> {
 
     fn check_statements(&self, report: &Restored) -> Checked {
         let Self { before, after, .. } = *self;
-        let (changed, touched) = (before.differences(after), before.touched(after));
+        let (changed, touched) = (self.changed(report), before.touched(after));
         for path in &changed {
             promise!(
                 lists(report, path),
