@@ -11,7 +11,7 @@ use crate::history::{
     FormerNames, History, Links, Pattern, Reach, RegenerableTrees, Selection, outermost,
 };
 use crate::policy::is_probe;
-use crate::store::{Instant, Seq, StepSpan};
+use crate::store::{Change, Instant, Seq, StepSpan};
 use crate::sys::RelPath;
 use crate::tree::{Doubt, Lookup, Node};
 
@@ -50,8 +50,8 @@ pub fn between(
     finish(history, found, Some(&under_either_name))
 }
 
-/// The same, with the files that were changed through a hard link beyond the selection. If there is
-/// such a change, the selection is searched.
+/// The same, with the files that were changed through a hard link that lies beyond the selection,
+/// or that has gone. If there is such a change, the selection is searched.
 pub fn between_with_links(
     history: &History,
     before: Instant,
@@ -59,10 +59,11 @@ pub fn between_with_links(
     selection: &Selection,
 ) -> Result<Vec<PathChange>> {
     let mut found = between(history, before, after, selection)?;
-    if !selection.is_everything() {
-        let is_beyond = |path: &RelPath| !selection.contains(path);
-        add_links(history, [before, after], selection, is_beyond, &mut found)?;
-    }
+    let is_unlisted = |Change { path, meta, .. }: &Change| {
+        !selection.contains(path)
+            || !matches!(history.live_meta(path), Ok(Some(now)) if now.same_inode(meta))
+    };
+    add_links(history, [before, after], selection, is_unlisted, &mut found)?;
     Ok(found)
 }
 
@@ -73,12 +74,12 @@ pub fn since(history: &History, at: Instant, selection: &Selection) -> Result<Ve
     Ok(found)
 }
 
-/// Adds the files in the selection that were changed under another name, if that `counts`.
+/// Adds the files in the selection that were changed under another name, by a change that `counts`.
 fn add_links(
     history: &History,
     instants: [Instant; 2],
     selection: &Selection,
-    counts: impl Fn(&RelPath) -> bool,
+    counts: impl Fn(&Change) -> bool,
     found: &mut Vec<PathChange>,
 ) -> Result<()> {
     let (at, roots) = (instants[0].min(instants[1]), selection.roots(Seq::END));

@@ -6,7 +6,7 @@ use super::inode::is_shut;
 use super::steps::outermost;
 use super::{History, Reach, Steps};
 use crate::error::Result;
-use crate::store::{Instant, Op, StepKind, StepSpan};
+use crate::store::{Change, Instant, Op, StepKind, StepSpan};
 use crate::sys::{BLOCK, Ino, Meta, RelPath};
 use crate::tree::{Node, Split, Tree};
 
@@ -46,8 +46,8 @@ impl Links {
         Ok(links)
     }
 
-    /// Finds the files that had several names at `at`, and have been changed since under a name that
-    /// `counts`. Only that name has a record of it.
+    /// Finds the files that had several names at `at`, and have had a change since that `counts`.
+    /// Only the name that was used has a record of it.
     ///
     /// It goes through the files at `tops` or through the records since, whichever are fewer. If the
     /// records show no such change, nothing is searched.
@@ -55,7 +55,7 @@ impl Links {
         history: &History,
         at: Instant,
         tops: impl IntoIterator<Item = (RelPath, bool)>,
-        counts: impl Fn(&RelPath) -> bool,
+        counts: impl Fn(&Change) -> bool,
     ) -> Result<Self> {
         let (index, tops) = (&history.index, Vec::from_iter(tops));
         let is_changed = |ino| {
@@ -66,7 +66,7 @@ impl Links {
                 if was_alone || change.op == Op::Born || change.is_death() {
                     return Some(false);
                 }
-                (change.alters() && counts(&change.path)).then_some(true)
+                (change.alters() && counts(change)).then_some(true)
             });
             is_changed.map(|it| it == Some(true))
         };

@@ -107,12 +107,6 @@ impl Selection {
         RelPath::outermost(self.included.iter().flat_map(|it| it.names.since(seq)))
     }
 
-    /// Whether it is the whole workspace, but for what it leaves out by rule.
-    pub fn is_everything(&self) -> bool {
-        let is_all = |it: &Pattern| it.glob.is_none() && it.matches(&RelPath::root());
-        !self.is_named && self.included.iter().any(is_all)
-    }
-
     pub fn excludes(&self, path: &RelPath) -> bool {
         let is_exempt = || path.within_any(&self.exempt);
         (self.skips_git && path.in_git_dir())

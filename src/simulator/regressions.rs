@@ -346,3 +346,16 @@ fn a_rewind_names_what_newer_work_keeps_out_of_a_directory_that_comes_back() {
         ],
     );
 }
+
+#[test]
+fn a_diff_sees_a_change_through_a_name_that_has_another_file_now() {
+    keeps_promises(
+        PLAIN,
+        &[
+            Do(User, Link("app/src/b", "b")),
+            Do(User, Append("app/src/b", 17)),
+            Restore("", Revert(Step(1), Stop), Nothing),
+            Look(1),
+        ],
+    );
+}
