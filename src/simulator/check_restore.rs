@@ -1,6 +1,7 @@
 //! Holds one restore to the promises.
 
 use std::collections::BTreeSet;
+use std::rc::Rc;
 
 use super::commands::Restored;
 use super::expect::Expected;
@@ -22,6 +23,8 @@ pub struct Outcome<'a> {
     pub after: &'a Snapshot,
     /// All that has changed since the operation that it reaches back to.
     pub touched_since: BTreeSet<&'a str>,
+    /// The trees that history cannot tell from the wanted one.
+    pub blurred_with: Vec<Rc<Snapshot>>,
     pub is_short_of_room: bool,
     /// A step has destroyed something in the skipped path, which must therefore be named.
     pub has_skipped_loss: bool,
@@ -182,7 +185,11 @@ impl Outcome<'_> {
             // Nor has what is new in a cache, so that leaves no trace in its step once it has expired.
             let is_forgotten =
                 wanted.is_none() && expected.links.is_none() && self.doubtful.covers_cache(path);
-            if after.at(path) == wanted.as_ref() || is_skipped || is_forgotten {
+            let is_earlier = self
+                .blurred_with
+                .iter()
+                .any(|it| it.at(path) == after.at(path));
+            if after.at(path) == wanted.as_ref() || is_skipped || is_forgotten || is_earlier {
                 continue;
             }
             let is_named = left(report)
@@ -240,7 +247,9 @@ impl Outcome<'_> {
             );
         }
         match &expected.links {
-            Some(then) if is_done && self.newer().is_empty() => self.check_links(then),
+            Some(then) if is_done && self.newer().is_empty() && self.blurred_with.is_empty() => {
+                self.check_links(then)
+            }
             _ => Ok(()),
         }
     }

@@ -267,7 +267,10 @@ pub fn check(record: &Record, root: &Path, since: Earlier) -> Checked {
     check_prompts(record, root, &steps, &prompts)?;
     check_lanes(root, &Vec::from_iter(steps.iter().chain(&prompts)))?;
     check_run(record, root)?;
-    let Some(time) = record.time_before(since) else {
+    let Some(time) = record
+        .time_before(since)
+        .filter(|_| record.blurred_with(since).is_empty())
+    else {
         return Ok(());
     };
     let moment = &record.moments[since];

@@ -60,6 +60,8 @@ pub struct Record {
     pub may_lack_caches: bool,
     /// Some times were on the clock twice, or lie ahead of it.
     pub was_clock_set_back: bool,
+    /// Nothing was mounted for a while.
+    pub has_gap: bool,
     /// The disk or the quota is full, so a change may be refused.
     pub is_short_of_room: bool,
 }
@@ -72,6 +74,8 @@ pub struct Doubtful {
     listings: BTreeSet<String>,
     pub is_everything: bool,
     has_caches: bool,
+    /// The clock has been set back, so any ctime may be from a gap.
+    has_unclear_gap: bool,
 }
 
 impl Event {
@@ -118,6 +122,7 @@ impl Event {
 impl Doubtful {
     pub fn covers(&self, path: &str) -> bool {
         self.is_everything
+            || self.has_unclear_gap
             || self.covers_cache(&format!("{path}/"))
             || self.paths.iter().any(|unseen| overlap(path, unseen))
             || self.listings.iter().any(|dir| within(dir, path))
@@ -128,7 +133,7 @@ impl Doubtful {
     }
 
     pub fn is_empty(&self) -> bool {
-        !self.is_everything && !self.has_caches && self.paths.is_empty()
+        !self.is_everything && !self.has_unclear_gap && !self.has_caches && self.paths.is_empty()
     }
 }
 
@@ -184,6 +189,20 @@ impl Record {
         }
     }
 
+    /// For an instant between unseen changes, the trees that went before it in that gap. The baseline
+    /// dates a change by the last time that its file or directory shows, and so may give any of them.
+    pub fn blurred_with(&self, op: Earlier) -> Vec<Rc<Snapshot>> {
+        let (earlier, later) = self.events.split_at(self.moments[op].events);
+        let is_unseen = |event: &&Event| event.cause == Cause::Unseen;
+        let has_later = later.first().filter(is_unseen).is_some();
+        let earlier = earlier
+            .iter()
+            .rev()
+            .take_while(is_unseen)
+            .filter(|_| has_later);
+        earlier.flat_map(Event::trees).cloned().collect()
+    }
+
     /// Whether a step has destroyed something in the skipped path, from the operation `since` on.
     pub fn has_skipped_loss(&self, since: Earlier) -> bool {
         let mut events = self.events_since(since).iter();
@@ -205,6 +224,7 @@ impl Record {
             paths,
             is_everything: since < self.expired_before,
             has_caches: self.may_lack_caches,
+            has_unclear_gap: self.has_gap && self.was_clock_set_back,
         }
     }
 }

@@ -359,3 +359,16 @@ fn a_diff_sees_a_change_through_a_name_that_has_another_file_now() {
         ],
     );
 }
+
+#[test]
+fn a_file_that_was_replaced_in_a_gap_was_never_missing() {
+    keeps_promises(
+        WITH_BASELINE,
+        &[
+            Unmount,
+            Do(User, Save("notes/a", 1, 14)),
+            Do(User, Ends("notes/a", 16)),
+            Restore("", RewindUnseen(Time(2)), Nothing),
+        ],
+    );
+}

@@ -198,6 +198,7 @@ impl World {
             Op::Gc => self.gc(None)?,
             Op::GcBefore(op) => self.gc(Some(op))?,
         }
+        self.record.has_gap |= !self.is_mounted();
         self.record.is_short_of_room = self.is_disk_full || self.is_quota_full;
         self.machine.wait(PAUSE);
         Ok(())
@@ -397,6 +398,7 @@ impl World {
         };
         let is_killed = matches!((meanwhile, &committed), (Meanwhile::Killed(_), Ok(None)));
         if is_killed {
+            self.record.has_gap = true;
             self.machine.crash();
             self.machine.wait(PAUSE);
             self.machine.mount()?;
@@ -434,6 +436,7 @@ impl World {
                 .iter()
                 .flat_map(Event::touched)
                 .collect(),
+            blurred_with: self.record.blurred_with(expected.since),
             is_short_of_room: self.is_disk_full,
             has_skipped_loss: self.record.has_skipped_loss(expected.since),
         };

@@ -45,8 +45,11 @@ fn order(
         let ino = (finding.found == UnseenKind::Gone && !new_inodes.is_empty())
             .then(|| inode_of(finding))
             .transpose()?;
+        // A file's time is that of its last change. It may have replaced the old one long before.
+        if let Some(&replaced) = new_paths.get(&finding.path) {
+            finding.time = replaced;
+        }
         let bounds = [
-            new_paths.get(&finding.path),
             ino.and_then(|ino| new_inodes.get(&ino)),
             gone.get(&finding.path.parent()),
             gone.get(&finding.path),
