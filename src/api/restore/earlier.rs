@@ -8,10 +8,11 @@ use super::uncovered::Asked;
 use super::undelete::undeletion;
 use crate::api::report::{PathName, Time, UseError};
 use crate::api::workspace::{Scope, Successor, View, Workspace, named};
-use crate::changes::{self, Difference, PathChange};
+use crate::changes::{self, Difference};
 use crate::client::Client;
 use crate::error::Result;
 use crate::history::{History, Selection};
+use crate::policy::Action;
 use crate::rewind::{EarlierStore, Goal, Target, Times, Want};
 use crate::store::StepKind;
 use crate::sys::{self, RelPath};
@@ -78,8 +79,19 @@ pub(in crate::api) fn rewind_to_earlier(
         .filter_map(inside)
         .filter(|path| selection.contains(path))
         .collect();
-    let before = changes::between(&history, at, History::NOW, &selection)?;
+    let mut before = changes::between(&history, at, History::NOW, &selection)?;
     paths.extend(before.iter().flat_map(|change| change.paths()).cloned());
+    let mut spared = workspace.scope(&history, &[at], options.all)?.unlisted;
+    spared.retain(|unlisted| !named(&specs).any(|it| it.path.within(unlisted)));
+    for rules in history.skips_since(at)? {
+        let is_skipped = |path: &RelPath| rules.find(Action::Skip, path, true).is_some();
+        let tops = paths
+            .iter()
+            .filter_map(|path| path.ancestors().filter(is_skipped).last());
+        spared.extend(tops);
+    }
+    let spared = RelPath::outermost(&spared);
+    before.retain(|change| !spared.iter().any(|it| change.path.within(it)));
     // A glob names only what was there. What a named directory has gained since goes.
     let is_named =
         |path: &RelPath| named(&specs).any(|it| it.glob.is_none() && path.within(&it.path));
@@ -92,16 +104,22 @@ pub(in crate::api) fn rewind_to_earlier(
         extent: RestoreScope::Paths,
     };
     let mut goal = Goal::rewind(&paths, at);
+    let mut doubts = goal.spare(&history, &spared)?;
     if options.preserve_times {
         goal.times = Times::Preserve;
     }
     let mut prepared = successor.prepare(&workspace.client, goal, &options.command, purpose)?;
-    let unknown = |change: PathChange| match change.difference {
-        Difference::Unknown(doubt) => Some((successor.now.join(change.path.as_path()), doubt)),
-        _ => None,
-    };
+    doubts.extend(
+        before
+            .into_iter()
+            .filter_map(|change| match change.difference {
+                Difference::Unknown(doubt) => Some((change.path, doubt)),
+                _ => None,
+            }),
+    );
+    let named_now = |(path, doubt): (RelPath, _)| (successor.now.join(path.as_path()), doubt);
     Asked::since(view, &selection, at)?.name_uncovered(&mut prepared.report)?;
-    prepared.add_doubts(before.into_iter().filter_map(unknown).collect());
+    prepared.add_doubts(doubts.into_iter().map(named_now).collect());
     Ok(prepared)
 }
 
