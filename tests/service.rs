@@ -1,5 +1,6 @@
 //! The units under a real systemd, and the prompt hook in real shells.
 
+mod backup;
 mod order;
 
 use std::fs;

@@ -1,236 +1,334 @@
-//! What one snapshot holds: `files/`, from the baseline, and `history/`. It reads only the store.
+//! What one snapshot holds: `files/`, which is a manifest, and `history/`.
 //!
 //! restic reads a file again unless its inode number, size and times are as before. So these follow
 //! from what a file is, and not from when it is shown.
 
-use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 
-use super::history_files::{self, ABOUT, About, CHANGES, ENTRIES, FORMAT, INODES, Privacy, encode};
+use rustc_hash::FxHashMap;
+
+use super::history_files::{
+    self, ABOUT, About, CHANGES, ENTRIES, FORMAT, INODES, Privacy, SavedInode, Share, encode,
+};
+use super::manifest::{Listed, Manifest, Refresh};
+use super::reader::FileReader;
+use super::scope::BackupScope;
 use crate::error::Result;
 use crate::history::History;
-use crate::store::baseline::Table;
-use crate::store::{Base, Instant, Layout, Piece, Seq};
-use crate::sys::{self, Ino, Meta, RelPath, Timestamp};
-use crate::tree::{
-    BaselineTree, Blob, Doubt, Extras, Names, Node, OrDoubt, Recipe, Split, Storage, Tree,
-};
+use crate::store::{Base, Body, Instant, Layout};
+use crate::sys::clock::{FILE_CLOCK_LAG, SECOND};
+use crate::sys::{self, Ino, Meta, RootDir, Timestamp};
+use crate::tree::{OrDoubt, Recipe, Split};
 
 pub const FILES: &str = "files";
 pub const HISTORY: &str = "history";
+/// Inodes with neighbouring numbers share a page.
+const INODES_IN_PAGE: u64 = 1024;
 
 /// Something that is not below `files/`.
 enum Made {
-    Directory(Names),
-    Bytes(Vec<u8>),
-    /// The bytes that an entry has saved, one piece after the other.
-    Saved {
-        seq: Seq,
-        size: u64,
-    },
+    Directory(Vec<(String, Made)>),
+    File(MadeFile),
 }
 
-#[derive(Default)]
-struct MadePaths(HashMap<RelPath, Made>);
-
-impl MadePaths {
-    fn add(&mut self, parent: &RelPath, name: &str, made: Made) -> RelPath {
-        if let Some(Made::Directory(names)) = self.0.get_mut(parent) {
-            names.insert(name.into());
-        }
-        self.0.insert(parent.join(name), made);
-        parent.join(name)
-    }
+#[derive(Clone)]
+enum MadeFile {
+    Bytes(Arc<[u8]>),
+    /// The bytes that an entry has saved, one piece after the other.
+    Saved(Arc<Body>),
 }
 
 pub struct SnapshotTree {
-    pub at: Instant,
-    pub files: u64,
-    layout: Layout,
-    table: Table,
-    /// For blobs and entries. It is let go of now and then, or the index's log would grow for as long as an upload takes.
-    history: RefCell<Option<History>>,
-    made: MadePaths,
-    last_blob: RefCell<Option<(Piece, Arc<Vec<u8>>)>>,
+    /// After the workspace's items come those of `history/`, and of the top.
+    pub manifest: Manifest,
+    pub top: usize,
+    /// The files that could not be read, and why.
+    pub failures: BTreeMap<Ino, String>,
+    made: FxHashMap<usize, MadeFile>,
+    /// The directory `history/inodes`.
+    inodes: usize,
+    reader: FileReader,
 }
 
 fn number_of(text: &[u8]) -> u64 {
-    blake3::hash(text)
-        .as_bytes()
-        .first_chunk()
-        .map_or(0, |head| u64::from_le_bytes(*head))
+    let hash = blake3::hash(text);
+    (hash.as_bytes().first_chunk()).map_or(0, |head| u64::from_le_bytes(*head))
 }
 
-impl SnapshotTree {
-    /// The baseline must be exact, and stay as it is until this returns.
-    pub fn open(layout: &Layout) -> Result<Self> {
-        let table = Table::snapshot(layout)?.ok_or(crate::baseline::BaselineError::SwitchedOff)?;
-        Ok(Self {
-            at: table.position()?.map(|it| it.at).unwrap_or_default(),
-            files: table.totals()?[0].0,
-            layout: layout.clone(),
-            table,
-            history: Some(History::open(layout, None, Timestamp::now())?).into(),
-            made: MadePaths::default(),
-            last_blob: RefCell::default(),
-        })
-    }
+fn encoded(value: &impl minicbor::Encode<()>) -> Result<Made> {
+    Ok(Made::File(MadeFile::Bytes(encode(value)?.into())))
+}
 
-    /// Lays out both directories.
-    pub fn build(&mut self) -> Result<()> {
-        let (history, directory) = (self.take_history()?, || Made::Directory(Names::new()));
-        let (made, at, root) = (&mut self.made, self.at, RelPath::root());
-        made.0
-            .insert(root.clone(), Made::Directory([FILES.into()].into()));
-        let top = made.add(&root, HISTORY, directory());
-        let base = Base {
+/// All of `history/` but the inodes.
+fn history_up_to(history: History, layout: &Layout, at: Instant) -> Result<Vec<(String, Made)>> {
+    let about = About {
+        format: FORMAT,
+        at,
+        base: Base {
             adopted: history.index.adopted()?,
             last_step: history.index.progress()?.last_step,
             ..history.base.clone()
-        };
-        let about = About {
-            format: FORMAT,
-            at,
-            base,
-        };
-        made.add(&top, ABOUT, Made::Bytes(encode(&about)?));
-        let [inodes, changes] = [INODES, CHANGES].map(|name| made.add(&top, name, directory()));
-        history_files::pages_of_inodes(&self.table, |number, page| {
-            made.add(&inodes, &number.to_string(), Made::Bytes(encode(&page)?));
-            Ok(())
-        })?;
-        let privacy = Privacy::new(&self.layout, &self.table, &history.index)?;
-        history_files::pages_of_entries(&history.index, at.seq, &privacy, |entries| {
-            let page = made.add(&changes, &entries[0].seq.0.to_string(), directory());
-            made.add(&page, ENTRIES, Made::Bytes(encode(&entries)?));
-            for entry in entries.iter() {
-                if let Some(saved) = history_files::saved_bytes(entry) {
-                    let (seq, size) = (entry.seq, Recipe::of_pieces(&saved.body).size);
-                    made.add(&page, &seq.0.to_string(), Made::Saved { seq, size });
-                }
-            }
-            Ok(())
-        })
-    }
-
-    fn take_history(&self) -> Result<History> {
-        let kept = self.history.take();
-        kept.map_or_else(|| History::open(&self.layout, None, Timestamp::now()), Ok)
-    }
-
-    fn with_history<T>(&self, read: impl FnOnce(&History) -> T) -> Result<T> {
-        let history = self.take_history()?;
-        let value = read(&history);
-        self.history.replace(Some(history));
-        Ok(value)
-    }
-
-    pub fn release_history(&self) {
-        self.history.take();
-    }
-
-    fn baseline(&self) -> BaselineTree<'_> {
-        BaselineTree {
-            table: &self.table,
-            at: self.at,
-            storage: self,
+        },
+    };
+    let (mut privacy, mut pages) = (Privacy::new(layout, &history)?, Vec::new());
+    history_files::pages_of_entries(&history.index, at.seq, &mut privacy, |entries| {
+        let mut files = vec![(ENTRIES.into(), encoded(&entries)?)];
+        for entry in entries {
+            let saved = history_files::saved_bytes(entry);
+            let file = saved.map(|saved| Made::File(MadeFile::Saved(saved.body.clone().into())));
+            files.extend(file.map(|file| (entry.seq.0.to_string(), file)));
         }
+        pages.push((entries[0].seq.0.to_string(), Made::Directory(files)));
+        Ok(())
+    })?;
+    Ok(vec![
+        (ABOUT.into(), encoded(&about)?),
+        (CHANGES.into(), Made::Directory(pages)),
+        (INODES.into(), Made::Directory(Vec::new())),
+    ])
+}
+
+impl SnapshotTree {
+    /// As of `at`, or else of now.
+    pub fn take(
+        layout: &Layout,
+        tree: Option<&RootDir>,
+        scope: &BackupScope,
+        at: Option<Instant>,
+        refresh: Refresh<'_>,
+    ) -> Result<Self> {
+        let history = refresh()?;
+        let at = at.map_or_else(|| history.last_instant(), Ok)?;
+        let (pages, manifest) = std::thread::scope(|threads| {
+            let pages = threads.spawn(|| history_up_to(history, layout, at));
+            let manifest = Manifest::take(tree, scope, at, refresh);
+            let pages = pages.join();
+            (
+                pages.unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
+                manifest,
+            )
+        });
+        let mut manifest = manifest?;
+        let top = manifest.items.len();
+        let mut root = Listed::new("", top, made_meta(Ino::ROOT, None));
+        root.children = top + 1..top + 3;
+        let files = Listed {
+            name: FILES.into(),
+            share: Share::Whole,
+            ..manifest.items[0].clone()
+        };
+        let ino = Ino(number_of(HISTORY.as_bytes()) | 1 << 63);
+        let history = Listed::new(HISTORY, top, made_meta(ino, None));
+        manifest.items.extend([root, files, history]);
+        let mut contents = Self {
+            manifest,
+            top,
+            failures: BTreeMap::new(),
+            made: FxHashMap::default(),
+            inodes: 0,
+            reader: FileReader::new(tree),
+        };
+        contents.fill(top + 2, pages?);
+        contents.inodes = contents.manifest.items[top + 2].children.end - 1;
+        contents.leave_out_failures().map(|()| contents)
     }
-}
 
-/// The path in the baseline, for one at or below `files/`.
-fn in_baseline(path: &RelPath) -> Option<RelPath> {
-    path.rebased(&RelPath::root().join(FILES), &RelPath::root())
-}
-
-fn original(node: &Node) -> Option<Node> {
-    Some(Node::new(in_baseline(&node.path)?, node.at, node.meta))
-}
-
-impl Tree for SnapshotTree {
-    fn node(&self, path: &RelPath) -> OrDoubt<Option<Node>> {
-        let node = |meta| Node::new(path.clone(), self.at, meta);
-        if let Some(inside) = in_baseline(path) {
-            // FUSE keeps 1 for its own root.
-            let shown = |meta: Meta| Meta {
-                ino: Ino(meta.ino.0.wrapping_add(1)),
-                ..meta
+    fn fill(&mut self, dir: usize, mut names: Vec<(String, Made)>) {
+        names.sort_unstable_by(|one, other| one.0.cmp(&other.0));
+        let items = &mut self.manifest.items;
+        let (first, above) = (items.len(), items[dir].meta.ino.0);
+        items[dir].children = first..first + names.len();
+        for (name, made) in &names {
+            let ino = Ino(number_of(format!("{above}/{name}").as_bytes()) | 1 << 63);
+            let file = match made {
+                Made::File(file) => Some(file),
+                Made::Directory(_) => None,
             };
-            return Ok(self
-                .baseline()
-                .node(&inside)?
-                .map(|it| node(shown(it.meta))));
+            items.push(Listed::new(name, dir, made_meta(ino, file)));
         }
-        let (mode, size, version) = match self.made.0.get(path) {
-            None => return Ok(None),
-            Some(Made::Directory(_)) => (sys::S_IFDIR | 0o700, 0, 0),
-            Some(Made::Bytes(bytes)) => (
-                sys::S_IFREG | 0o600,
-                bytes.len() as u64,
-                number_of(bytes) >> 4,
-            ),
-            Some(Made::Saved { size, .. }) => (sys::S_IFREG | 0o600, *size, 0),
-        };
-        let number = Ino(number_of(path.as_bytes()) | 1 << 63);
-        Ok(Some(node(Meta {
-            ino: if path.is_root() { Ino::ROOT } else { number },
-            mode,
-            size,
-            nlink: 1,
-            uid: sys::uid(),
-            gid: sys::gid(),
-            mtime: version.into(),
-            ctime: Timestamp(version as i64),
-            ..Meta::default()
-        })))
-    }
-
-    fn names(&self, dir: &Node) -> OrDoubt<Names> {
-        match (original(dir), self.made.0.get(&dir.path)) {
-            (Some(dir), _) => self.baseline().names(&dir),
-            (_, Some(Made::Directory(names))) => Ok(names.clone()),
-            _ => Ok(Names::new()),
-        }
-    }
-
-    fn extras(&self, node: &Node) -> OrDoubt<Extras> {
-        original(node).map_or(Ok(Extras::default()), |node| self.baseline().extras(&node))
-    }
-
-    fn recipe(&self, file: &Node) -> OrDoubt<Recipe> {
-        match (original(file), self.made.0.get(&file.path)) {
-            (Some(file), _) => self.baseline().recipe(&file),
-            (_, Some(Made::Bytes(bytes))) => Ok(Recipe::of_bytes(bytes.clone())),
-            (_, Some(Made::Saved { seq, .. })) => {
-                let entry = self.with_history(|history| history.index.entry(*seq))??;
-                let saved = entry.as_ref().and_then(history_files::saved_bytes);
-                Ok(Recipe::of_pieces(&saved.ok_or(Doubt::Changing)?.body))
+        for (index, (_, made)) in (first..).zip(names) {
+            match made {
+                Made::File(file) => _ = self.made.insert(index, file),
+                Made::Directory(names) => self.fill(index, names),
             }
-            _ => Ok(Recipe::default()),
         }
     }
 
-    fn storage(&self) -> &dyn Storage {
-        self
+    /// Takes the files that could not be read out of the snapshot, and lists the inodes as they are then.
+    pub fn leave_out_failures(&mut self) -> Result<()> {
+        for item in &mut self.manifest.items[..self.top] {
+            self.failures
+                .get(&item.meta.ino)
+                .into_iter()
+                .for_each(|it| item.leave_out(it));
+        }
+        self.failures.clear();
+        let (manifest, mut pages) = (&self.manifest, Vec::new());
+        let (mut order, ino) = (manifest.reached(), |index: &usize| {
+            manifest.items[*index].meta.ino
+        });
+        order.sort_by_key(ino);
+        let number = |index: &usize| ino(index).0 / INODES_IN_PAGE;
+        for page in order.chunk_by(|one, other| number(one) == number(other)) {
+            let saved = page.iter().map(|&index| {
+                let Listed {
+                    meta,
+                    share,
+                    details,
+                    ..
+                } = &manifest.items[index];
+                let details = details.as_deref().cloned().unwrap_or_default();
+                SavedInode {
+                    path: manifest.path(index),
+                    // A file that was only read must not have its page sent again.
+                    meta: Meta {
+                        atime: meta.mtime,
+                        ..*meta
+                    },
+                    link: details.extras.link,
+                    holes: details.holes,
+                    share: *share,
+                    xattrs: details.extras.xattrs,
+                    reason: details.fault,
+                }
+            });
+            pages.push((
+                number(&page[0]).to_string(),
+                encoded(&Vec::from_iter(saved))?,
+            ));
+        }
+        self.fill(self.inodes, pages);
+        Ok(())
+    }
+
+    /// The attributes that restic is shown.
+    pub fn shown(&self, index: usize) -> Meta {
+        let (meta, now) = (self.manifest.items[index].meta, self.manifest.at.time);
+        if index == self.top || index > self.top + 1 {
+            return meta;
+        }
+        // A file's ctime can stay as it is over a change in the same tick, so a new one is read again next time.
+        let tick = if meta.ctime.0 % SECOND == 0 {
+            2 * SECOND
+        } else {
+            2 * FILE_CLOCK_LAG
+        };
+        let is_new = meta.is_file() && (now.plus(-tick)..=Timestamp::now()).contains(&meta.ctime);
+        Meta {
+            // FUSE keeps 1 for its own root.
+            ino: Ino(meta.ino.0.wrapping_add(1)),
+            ctime: if is_new { now } else { meta.ctime },
+            ..meta
+        }
+    }
+
+    pub fn children(&self, dir: usize) -> Range<usize> {
+        self.manifest.items[dir].children.clone()
+    }
+
+    pub fn has(&self, index: usize) -> bool {
+        self.manifest.items[index].share == Share::Whole
+    }
+
+    pub fn has_xattrs(&self) -> bool {
+        let mut extras = self.manifest.items.iter().filter_map(Listed::extras);
+        extras.any(|extras| !extras.xattrs.is_empty())
+    }
+
+    /// The files with the bytes that history has saved.
+    pub fn saved_versions(&self) -> impl Iterator<Item = usize> {
+        let saved = self
+            .made
+            .iter()
+            .filter(|(_, file)| matches!(file, MadeFile::Saved(_)));
+        saved.map(|(index, _)| *index)
+    }
+
+    /// From the top of the snapshot.
+    pub fn path(&self, index: usize) -> sys::RelPath {
+        let item = &self.manifest.items[index];
+        match index {
+            0 => sys::RelPath::root().join(FILES),
+            _ if index == self.top => sys::RelPath::root(),
+            _ if index < self.top => self.path(0).join(self.manifest.path(index).as_path()),
+            _ => self.path(item.parent).join(&item.name),
+        }
+    }
+
+    /// Up to `size` bytes. A file of the workspace that cannot be read is noted among the failures.
+    pub fn read(
+        &mut self,
+        index: usize,
+        offset: u64,
+        size: u64,
+        refresh: Refresh<'_>,
+    ) -> Option<Vec<u8>> {
+        let end = self.manifest.items[index].meta.size.min(offset + size);
+        let fault = match self
+            .read_range(index, offset.min(end)..end, refresh)
+            .split()
+        {
+            Ok(Ok(bytes)) => return Some(bytes),
+            Ok(Err(doubt)) => doubt.to_string(),
+            Err(err) => err.to_string(),
+        };
+        // History that has expired meanwhile, or that `verify` calls damaged, is no loss of the backup's.
+        if index < self.top {
+            self.failures
+                .insert(self.manifest.items[index].meta.ino, fault);
+        }
+        None
+    }
+
+    fn read_range(
+        &mut self,
+        index: usize,
+        range: Range<u64>,
+        refresh: Refresh<'_>,
+    ) -> OrDoubt<Vec<u8>> {
+        match self.made.get(&index) {
+            _ if range.is_empty() => Ok(Vec::new()),
+            None => self.reader.read(&self.manifest, index, range, refresh),
+            Some(MadeFile::Bytes(bytes)) => {
+                Ok(bytes[range.start as usize..range.end as usize].to_vec())
+            }
+            Some(MadeFile::Saved(body)) => {
+                self.reader
+                    .read_saved(index, || Recipe::of_pieces(body), range, refresh)
+            }
+        }
+    }
+
+    pub fn release_history(&mut self) {
+        self.reader.release_history();
     }
 }
 
-impl Storage for SnapshotTree {
-    fn blob(&self, blob: &Blob) -> OrDoubt<Arc<Vec<u8>>> {
-        let bytes = match self
-            .last_blob
-            .take()
-            .filter(|(last, _)| *last == blob.piece)
-        {
-            Some((_, bytes)) => bytes,
-            None => match self.with_history(|history| history.blob(blob))?.split()? {
-                // History that `verify` reports as damaged must not stop every later backup. `recover` checks the hashes.
-                Err(_) if blob.may_expire => Arc::new(vec![0; blob.piece.len as usize]),
-                bytes => bytes?,
-            },
-        };
-        self.last_blob.replace(Some((blob.piece, bytes.clone())));
-        Ok(bytes)
+fn made_meta(ino: Ino, file: Option<&MadeFile>) -> Meta {
+    let (mode, size, version) = match file {
+        None => (sys::S_IFDIR | 0o700, 0, 0),
+        Some(MadeFile::Bytes(bytes)) => {
+            (sys::S_IFREG | 0o600, bytes.len() as u64, number_of(bytes))
+        }
+        Some(MadeFile::Saved(body)) => {
+            let blobs = Vec::from_iter(body.pieces().iter().map(|piece| piece.blob.0));
+            let size = body.pieces().iter().map(|piece| u64::from(piece.len)).sum();
+            (sys::S_IFREG | 0o600, size, number_of(blobs.as_flattened()))
+        }
+    };
+    // As a time, that lies between 1970 and 2006.
+    let version = (version >> 4) as i64;
+    Meta {
+        ino,
+        mode,
+        size,
+        nlink: 1,
+        uid: sys::uid(),
+        gid: sys::gid(),
+        mtime: version.into(),
+        ctime: Timestamp(version),
+        ..Meta::default()
     }
 }

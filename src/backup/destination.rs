@@ -40,6 +40,40 @@ pub struct Destination {
     pub(super) restic: OsString,
 }
 
+pub enum Password {
+    File(PathBuf),
+    Typed(String),
+}
+
+impl Password {
+    /// 150 random bits, in groups that can be copied by hand.
+    pub fn generate() -> Result<String> {
+        const LETTERS: &[u8; 32] = b"abcdefghjkmnpqrstuvwxyz123456789";
+        let mut random = [0; 30];
+        let filled = getrandom::fill(&mut random).map_err(std::io::Error::other);
+        filled.context("cannot make a password")?;
+        let letters = random.map(|byte| char::from(LETTERS[usize::from(byte % 32)]));
+        Ok(Vec::from_iter(letters.chunks(5).map(String::from_iter)).join("-"))
+    }
+
+    fn read(&self) -> Result<Vec<u8>> {
+        let (mut password, path) = match self {
+            Self::Typed(text) => return Ok(text.clone().into()),
+            Self::File(path) => (Vec::new(), path),
+        };
+        let read = std::fs::File::open(path)
+            .and_then(|file| file.take(LONGEST_PASSWORD + 1).read_to_end(&mut password));
+        let file = crate::sys::Escaped::from(path);
+        if read.context(format_args!("cannot read {file}"))? as u64 > LONGEST_PASSWORD {
+            return Err(BackupError::LongPassword { file }.into());
+        }
+        if password.trim_ascii().is_empty() {
+            return Err(BackupError::EmptyPassword { file }.into());
+        }
+        Ok(password)
+    }
+}
+
 /// Without the secrets.
 impl std::fmt::Debug for Destination {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -76,24 +110,8 @@ impl Destination {
     }
 
     /// It takes the keys of a bucket from this process's environment.
-    pub fn new(place: OsString, password_file: &Path) -> Result<Self> {
-        let mut password = Vec::new();
-        let read = std::fs::File::open(password_file)
-            .and_then(|file| file.take(LONGEST_PASSWORD + 1).read_to_end(&mut password));
-        if read.context(format_args!("cannot read {}", escape(password_file)))? as u64
-            > LONGEST_PASSWORD
-        {
-            return Err(BackupError::LongPassword {
-                file: password_file.into(),
-            }
-            .into());
-        }
-        if password.trim_ascii().is_empty() {
-            return Err(BackupError::EmptyPassword {
-                file: password_file.into(),
-            }
-            .into());
-        }
+    pub fn new(place: OsString, password: &Password) -> Result<Self> {
+        let password = password.read()?;
         let is_bucket = !Path::new(&place).is_absolute();
         let variables =
             std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value)));
@@ -106,9 +124,5 @@ impl Destination {
             environment: environment.collect(),
             restic: absolute_restic()?.into(),
         })
-    }
-
-    pub fn directory(&self) -> Option<PathBuf> {
-        Some(PathBuf::from(&self.place)).filter(|path| path.is_absolute())
     }
 }

@@ -1,288 +1,322 @@
-//! The process that talks to one target. It takes orders on standard input, and ends when that does.
+//! The process that talks to one target. Its standard input is a socket, on which it gets the
+//! workspace's directory and then its orders. It ends when that closes.
 
-use std::os::fd::{AsFd, OwnedFd};
-use std::path::PathBuf;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
-use serde::{Deserialize, Serialize};
+use crossbeam_channel::{Receiver, unbounded};
+use parking_lot::Mutex;
 
+use super::complaints::Complaints;
 use super::contents::{FILES, HISTORY, SnapshotTree};
-use super::history_files::{self, ABOUT, About};
-use super::view::{SnapshotView, TTL};
-use super::{BackupError, Destination, Restic, Snapshot, retention};
+use super::orders::{FromHelper, HelperReply, HelperTask, NewSnapshot, Order, ToHelper};
+use super::recover::RECOVERED_FROM;
+use super::restic::{Ended, READING, read_all};
+use super::scope::BackupScope;
+use super::snapshots::{Snapshot, into_series, own_machine, series_of};
+use super::view::{SharedRefresh, SnapshotView};
+use super::{BackupError, Restic, drill, retention};
 use crate::error::{Context, Error, Result};
+use crate::history::History;
 use crate::store::Layout;
-use crate::store::baseline::Table;
-use crate::sys::{self, Timestamp};
+use crate::sys::{self, RootDir, Timestamp};
 use crate::wire::{self, Answer};
 
-const FILES_TRIED: u32 = 4;
+const TALKING: &str = "cannot talk to the daemon";
+const MOST_RUNS: usize = 4;
+/// So many of the paths that a snapshot lacks are kept for `status`.
+const MOST_NAMED: usize = 10_000;
 
-#[derive(Debug, Serialize, Deserialize)]
-pub(super) struct Order {
-    pub target: Destination,
-    pub store: std::ffi::OsString,
-    /// The tag that this store's snapshots have.
-    pub history: String,
-    pub task: HelperTask,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub(super) enum HelperTask {
-    /// It answers `Opened` first.
-    Save {
-        parent: Option<Snapshot>,
-    },
-    Expire {
-        thin_after: Duration,
-        history: Duration,
-    },
-    /// All snapshots of the workspace but the latest, and every byte that only they had.
-    ForgetOlder {
-        latest: Snapshot,
-    },
-    Drill {
-        latest: Snapshot,
-    },
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub(super) enum HelperReply {
-    /// It no longer needs the baseline to hold still.
-    Opened,
-    Saved(Snapshot, crate::store::Seq),
-    Drilled(DrillResult),
-    Done,
-}
-
-/// What a drill has restored from a backup.
-#[derive(Debug, Default, Clone, Copy, Serialize, Deserialize)]
-pub struct DrillResult {
-    pub files: u64,
-    pub bytes: u64,
-}
+static HAS_ENDED: AtomicBool = AtomicBool::new(false);
 
 struct Helper {
-    view: SnapshotView,
-    root: Option<OwnedFd>,
-    last_use: Option<Instant>,
-    /// A restic that was killed may have left a lock.
-    may_be_locked: bool,
+    tree: Option<RootDir>,
+    daemon: Arc<Mutex<(UnixStream, Receiver<Answer<Timestamp>>)>>,
+    view: Option<SnapshotView>,
 }
 
-fn answer(step: Result<HelperReply>) -> Result<()> {
-    let answer: Answer<HelperReply> = step.map_err(Error::into_message);
-    wire::send(std::io::stdout(), &answer).context("cannot answer the daemon")
+/// What one order works with.
+struct Errand<'a> {
+    order: &'a Order,
+    restic: Restic<'a>,
+    layout: Layout,
+    tree: Option<RootDir>,
+    refresh: SharedRefresh,
 }
 
 pub fn serve() -> Result<()> {
-    static HAS_ENDED: AtomicBool = AtomicBool::new(false);
     sys::thread::set_name(c"overlay-backup");
     sys::thread::lower_priority();
-    let (send, orders) = crossbeam_channel::unbounded::<Order>();
+    let socket = std::io::stdin().as_fd().try_clone_to_owned();
+    let socket = UnixStream::from(socket.context(TALKING)?);
+    let tree = sys::socket::receive_fds(&socket).context(TALKING)?.pop();
+    let ((to_orders, orders), (to_syncs, syncs)) = (unbounded(), unbounded());
+    let input = socket.try_clone().context(TALKING)?;
     std::thread::spawn(move || {
-        while wire::receive(std::io::stdin()).is_ok_and(|order| send.send(order).is_ok()) {}
+        while let Ok(message) = wire::receive(&input) {
+            match message {
+                ToHelper::Order(order) => _ = to_orders.send(order),
+                ToHelper::Synced(answer) => _ = to_syncs.send(answer),
+            }
+        }
         HAS_ENDED.store(true, SeqCst);
+        drop((to_orders, to_syncs));
+        // Time for restic to take its lock out, whatever else this process is stuck in.
+        std::thread::sleep(Duration::from_secs(6));
+        std::process::exit(0);
     });
+    let tree = tree.map(RootDir::new).transpose();
     let mut helper = Helper {
-        view: SnapshotView::default(),
-        root: None,
-        last_use: None,
-        may_be_locked: true,
+        tree: tree.context("cannot open the workspace")?,
+        daemon: Arc::new(Mutex::new((socket, syncs))),
+        view: None,
     };
     for order in orders {
-        let (view, released) = (helper.view.clone(), std::cell::Cell::new(Instant::now()));
-        let goes_on = || {
-            if released.get().elapsed() > Duration::from_secs(2) {
-                view.release_history();
-                released.set(Instant::now());
-            }
-            !HAS_ENDED.load(SeqCst)
-        };
-        let mut restic = Restic::new(&order.target);
-        restic.goes_on = &goes_on;
-        let done = helper.carry_out(&order, &restic);
-        helper.view.show(None);
-        helper.may_be_locked = done.is_err();
+        let answer = helper.carry_out(&order).map_err(Error::into_message);
+        wire::send(&helper.daemon.lock().0, &FromHelper::Done(answer)).context(TALKING)?;
+        helper.view.iter().for_each(SnapshotView::clear_cache);
         sys::thread::trim_heap();
-        answer(done)?;
     }
     Ok(())
 }
 
 impl Helper {
-    fn carry_out(&mut self, order: &Order, restic: &Restic<'_>) -> Result<HelperReply> {
-        let layout = Layout::new(PathBuf::from(&order.store));
-        let contents = matches!(order.task, HelperTask::Save { .. }).then(|| {
-            SnapshotTree::open(&layout)
-                .and_then(|contents| answer(Ok(HelperReply::Opened)).map(|()| contents))
-        });
-        let contents = contents.transpose()?;
-        // A killed restic's lock can arrive late, and would keep old snapshots from being deleted.
-        if self.may_be_locked || contents.is_none() {
-            restic.run(&["unlock"])?;
-        }
-        let forget = |snapshots: Vec<&Snapshot>, prune: &[&str]| {
-            for some in snapshots.chunks(1000) {
-                let mut words = vec!["forget"];
-                words.extend(some.iter().map(|snapshot| &*snapshot.id));
-                restic.run(&words)?;
-            }
-            restic.run(prune).map(|_| HelperReply::Done)
+    fn carry_out(&mut self, order: &Order) -> Result<HelperReply> {
+        let layout = Layout::new(&order.store);
+        let tree = (self.tree.clone()).map(|tree| layout.numbered_tree(tree, false));
+        let (daemon, store, files) = (self.daemon.clone(), layout.clone(), tree.clone());
+        let refresh = move || {
+            let (socket, answers) = &*daemon.lock();
+            wire::send(socket, &FromHelper::Sync).context(TALKING)?;
+            let synced = answers.recv().map_err(|_| BackupError::HelperEnded)?;
+            let synced = synced.map_err(Error::Refused)?;
+            let open = || History::open(&store, files.as_ref(), synced);
+            // A collection may have replaced the index just now.
+            open().or_else(|_| open())
         };
-        match (&order.task, contents) {
-            (HelperTask::Save { parent }, Some(contents)) => {
-                let saved = self.save(order, restic, contents, parent.as_ref());
-                self.last_use = Some(Instant::now());
-                saved
+        let mut restic = Restic::new(&order.target);
+        restic.goes_on = &|_| !HAS_ENDED.load(SeqCst);
+        let job = Errand {
+            order,
+            restic,
+            layout,
+            tree,
+            refresh: Arc::new(refresh),
+        };
+        match &order.task {
+            HelperTask::Save { parent } => self.save(&job, parent.clone()).map(HelperReply::Saved),
+            HelperTask::Check { latest } => job.check(latest).map(HelperReply::Has),
+            HelperTask::Expire {
+                thin_after,
+                history,
+            } => job.expire(*thin_after, *history),
+            HelperTask::ForgetOlder { latest } => job.forget_older(latest),
+            HelperTask::Drill { latest, at } if job.check(latest)? => {
+                let contents = job.contents(Some(*at))?;
+                drill::run(&restic, latest, contents, &*job.refresh).map(HelperReply::Drilled)
             }
-            (
-                HelperTask::Expire {
-                    thin_after,
-                    history,
-                },
-                _,
-            ) => {
-                let mut own = restic.snapshots()?;
-                own.retain(|it| it.history == order.history);
-                let expired = retention::expired(&own, Timestamp::now(), *thin_after, *history);
-                if expired.is_empty() {
-                    Ok(HelperReply::Done)
-                } else {
-                    forget(expired, &["prune"])
-                }
-            }
-            (HelperTask::ForgetOlder { latest }, _) => {
-                let all = restic.snapshots()?;
-                let own = all.iter().rfind(|it| it.history == order.history);
-                // Another machine may back up the same path to the same place.
-                let is_from_here = |it: &Snapshot| {
-                    own.is_some_and(|own| (&own.host, &own.workspace) == (&it.host, &it.workspace))
-                };
-                let older = all.iter().filter(|it| {
-                    (it.history == order.history || is_from_here(it)) && it.time < latest.time
-                });
-                forget(older.collect(), &["prune", "--max-unused", "0"])
-            }
-            (HelperTask::Drill { latest }, _) => {
-                drill(restic, &layout, latest).map(HelperReply::Drilled)
-            }
-            (HelperTask::Save { .. }, None) => Err(BackupError::HelperEnded.into()),
+            HelperTask::Drill { .. } => Ok(HelperReply::Has(false)),
         }
     }
 
-    fn save(
-        &mut self,
-        order: &Order,
-        restic: &Restic<'_>,
-        mut contents: SnapshotTree,
-        parent: Option<&Snapshot>,
-    ) -> Result<HelperReply> {
-        contents.build()?;
-        let workspace = Layout::new(PathBuf::from(&order.store))
-            .identity()
-            .map(|identity| identity.path)
-            .unwrap_or_default();
-        let (at, files) = (contents.at, contents.files);
-        let mut snapshot = Snapshot {
-            id: String::new(),
-            time: at.time,
-            workspace: Snapshot::name_of_workspace(&workspace),
-            history: order.history.clone(),
-            host: String::new(),
-            files,
-        };
-        self.last_use
-            .iter()
-            .for_each(|last| std::thread::sleep(TTL.saturating_sub(last.elapsed())));
-        self.view.show(Some(contents));
-        let root = self.root.take().map_or_else(|| self.view.mount(), Ok)?;
-        // With the fraction, since restic's `latest` goes by this time alone.
-        let time = jiff::Timestamp::from_nanosecond(at.time.0.into())
-            .unwrap_or_default()
-            .strftime("%Y-%m-%d %H:%M:%S%.f")
-            .to_string();
-        let mut command = restic.command(&["backup", "--json", "--quiet", FILES, HISTORY]);
-        command.args(["--tag", &snapshot.tags(), "--time", &time]);
-        command.args(parent.iter().flat_map(|parent| ["--parent", &parent.id]));
-        // A detached mount has no path, and restic takes the word of `PWD` for where it is.
-        command
-            .current_dir(sys::fd_path(root.as_fd()))
-            .env("PWD", "/proc/self/cwd");
-        let output = restic.output(command);
-        self.root = Some(root);
-        let summary = |line: &[u8]| {
-            serde_json::from_slice::<serde_json::Value>(line).ok()?["snapshot_id"]
-                .as_str()
-                .map(str::to_owned)
-        };
-        match output {
-            Ok(output) => {
-                snapshot.id = output
-                    .split(|&byte| byte == b'\n')
-                    .rev()
-                    .find_map(summary)
-                    .ok_or(BackupError::HelperEnded)?
+    /// restic saves a snapshot even if it could not read every file. Each further run reads only those.
+    fn save(&mut self, job: &Errand<'_>, mut parent: Option<Snapshot>) -> Result<NewSnapshot> {
+        if parent.is_none() {
+            parent = series_of(job.restic.snapshots()?, &job.order.history).pop();
+        }
+        let (mut contents, mut mislabelled) = (job.contents(None)?, Vec::new());
+        let saved = loop {
+            let saved;
+            (saved, contents) = self.upload(job, contents, &mut parent)?;
+            if contents.failures.is_empty() {
+                break Ok(saved);
             }
-            Err(err) => {
-                // restic saves a snapshot even if it could not read every file.
-                if matches!(err.cause(), Some(BackupError::Incomplete { .. })) {
-                    for partial in restic
-                        .snapshots()?
-                        .iter()
-                        .filter(|it| (it.time, &it.history) == (at.time, &order.history))
-                    {
-                        restic.run(&["forget", &partial.id])?;
-                    }
-                }
-                return Err(err);
+            parent = Some(saved.snapshot.clone());
+            mislabelled.push(saved.snapshot);
+            let next = match mislabelled.len() {
+                // The second run is short, so there is less time for a version to be lost in.
+                1 => job.contents(None).map(|later| contents = later),
+                MOST_RUNS => Err(BackupError::Unsteady.into()),
+                _ => contents.leave_out_failures(),
+            };
+            if let Err(err) = next {
+                break Err(err);
+            }
+        };
+        _ = job
+            .restic
+            .forget(&mislabelled)
+            .inspect_err(|err| tracing::warn!(%err, "a partial snapshot stays"));
+        saved
+    }
+
+    fn upload(
+        &mut self,
+        job: &Errand<'_>,
+        contents: SnapshotTree,
+        parent: &mut Option<Snapshot>,
+    ) -> Result<(NewSnapshot, SnapshotTree)> {
+        let (at, mut summary) = (contents.manifest.at, contents.manifest.summary());
+        let workspace = job.layout.identity().map(|identity| identity.path);
+        let mut snapshot = Snapshot {
+            time: at.time,
+            workspace: Snapshot::name_of_workspace(&workspace.unwrap_or_default()),
+            history: job.order.history.clone(),
+            files: summary.files,
+            machine: own_machine(),
+            missing: Some(summary.missing.len() as u64),
+            is_home: job.layout.is_home(),
+            ..Snapshot::default()
+        };
+        let has_xattrs = contents.has_xattrs();
+        let known = self
+            .view
+            .take()
+            .filter(|view| view.has_xattrs || !has_xattrs);
+        let view = (self.view).insert(known.map_or_else(|| SnapshotView::mount(has_xattrs), Ok)?);
+        view.show(contents, job.refresh.clone());
+        let ended = job.back_up(view, &snapshot, parent);
+        let (mut contents, ended) = (view.take().ok_or(BackupError::HelperEnded)?, ended?);
+        let id_in = |line: &[u8]| {
+            let json = serde_json::from_slice::<serde_json::Value>(line).ok()?;
+            json["snapshot_id"].as_str().map(str::to_owned)
+        };
+        let output = ended.output.context(READING)?;
+        let id = output.split(|&byte| byte == b'\n').rev().find_map(id_in);
+        snapshot.id = id.ok_or(BackupError::HelperEnded)?;
+        let top = format!("{FILES}/");
+        for (path, cause) in Complaints::new(&ended.errors)
+            .unread(&top)
+            .filter(|_| ended.code != Some(0))
+        {
+            if let Some(index) = contents.manifest.find(&path) {
+                let ino = contents.manifest.items[index].meta.ino;
+                contents.failures.entry(ino).or_insert_with(|| cause.into());
             }
         }
-        Ok(HelperReply::Saved(snapshot, at.seq))
+        summary.missing.truncate(MOST_NAMED);
+        let (seq, missing) = (at.seq, summary.missing);
+        Ok((
+            NewSnapshot {
+                snapshot,
+                seq,
+                missing,
+            },
+            contents,
+        ))
     }
 }
 
-/// Checks the repository's structure, and restores some files. restic checks them against its hashes.
-fn drill(restic: &Restic<'_>, layout: &Layout, latest: &Snapshot) -> Result<DrillResult> {
-    restic.run(&["check", "--no-lock"])?;
-    let about = format!("/{HISTORY}/{ABOUT}");
-    let about = restic.run(&["dump", "--no-lock", &latest.id, &about])?;
-    let about: About = history_files::decode(&about).ok_or(BackupError::Malformed {
-        what: "history".into(),
-    })?;
-    let sample = Table::snapshot(layout)?
-        .map(|table| table.sample(50 * FILES_TRIED))
-        .transpose()?
-        .unwrap_or_default();
-    // Those that are as they were then, in directories that have not moved.
-    let unchanged = sample.into_iter().filter(|(path, row)| {
-        row.item.meta.is_file() && row.item.seq <= about.at.seq && path.as_path().to_str().is_some()
-    });
-    let mut tried = DrillResult::default();
-    for (path, row) in unchanged.take(FILES_TRIED as usize) {
-        let mut command = restic.command(&["dump", "--no-lock", &latest.id]);
-        command.arg(PathBuf::from("/").join(FILES).join(path.as_path()));
-        let is_same = restic.stream(command, |output| {
-            use std::io::{Read, copy, sink};
-            let (mut at, mut is_same) = (0, true);
-            for piece in row.item.body().into_iter().flat_map(|body| body.pieces()) {
-                let mut bytes = Vec::new();
-                copy(&mut output.take(piece.offset - at), &mut sink())?;
-                output.take(piece.len.into()).read_to_end(&mut bytes)?;
-                at = piece.offset + u64::from(piece.len);
-                is_same &= crate::store::BlobId::of(&bytes) == piece.blob;
-            }
-            Ok(at + copy(output, &mut sink())? == row.item.meta.size && is_same)
-        })?;
-        if !is_same {
-            return Err(BackupError::Malformed {
-                what: format!("copy of {path}").into(),
-            }
-            .into());
-        }
-        tried.files += 1;
-        tried.bytes += row.item.meta.size;
+impl Errand<'_> {
+    fn contents(&self, at: Option<crate::store::Instant>) -> Result<SnapshotTree> {
+        let scope = BackupScope::new(&self.order.rules, &self.layout)?;
+        SnapshotTree::take(&self.layout, self.tree.as_ref(), &scope, at, &*self.refresh)
     }
-    Ok(tried)
+
+    /// Returns once restic has saved a snapshot.
+    fn back_up(
+        &self,
+        view: &SnapshotView,
+        snapshot: &Snapshot,
+        parent: &mut Option<Snapshot>,
+    ) -> Result<Ended<Vec<u8>>> {
+        let released = std::cell::Cell::new(Instant::now());
+        let goes_on = |written| {
+            if released.get().elapsed() > Duration::from_secs(2) {
+                view.release_history();
+                released.set(Instant::now());
+            }
+            (self.restic.goes_on)(written)
+        };
+        let mut restic = self.restic;
+        restic.goes_on = &goes_on;
+        // With the fraction, since restic's `latest` goes by this time alone.
+        let time = jiff::Timestamp::from_nanosecond(snapshot.time.0.into()).unwrap_or_default();
+        let time = time.strftime("%Y-%m-%d %H:%M:%S%.f").to_string();
+        let mut has_unlocked = false;
+        loop {
+            let mut command = restic.command(&["backup", "--json", "--quiet", FILES, HISTORY]);
+            command.args(["--tag", &snapshot.tags(), "--time", &time]);
+            // Left to itself, it would take any workspace's snapshot for the parent.
+            match &parent {
+                Some(parent) => command.args(["--parent", &parent.id]),
+                None => command.arg("--force"),
+            };
+            // A detached mount has no path, and restic takes the word of `PWD` for where it is.
+            command
+                .current_dir(view.path())
+                .env("PWD", "/proc/self/cwd");
+            let ended = restic.execute(command, read_all)?;
+            match restic.failure(&ended) {
+                _ if matches!(ended.code, Some(0 | 3)) => return Ok(ended),
+                // A restic that was killed has left its lock.
+                BackupError::Locked { .. } if !std::mem::replace(&mut has_unlocked, true) => {
+                    restic.run(&["unlock"])?;
+                }
+                failure @ BackupError::Restic { .. }
+                    if ended.code.is_some() && parent.is_some() =>
+                {
+                    let mut own = series_of(restic.impatient().snapshots()?, &self.order.history);
+                    if own
+                        .iter()
+                        .any(|it| parent.as_ref().is_some_and(|parent| it.is(parent)))
+                    {
+                        return Err(failure.into());
+                    }
+                    *parent = own.pop();
+                }
+                failure => return Err(failure.into()),
+            }
+        }
+    }
+
+    fn check(&self, latest: &Snapshot) -> Result<bool> {
+        let listed = self.restic.impatient().snapshots()?;
+        Ok(listed.iter().any(|it| it.is(latest)))
+    }
+
+    fn expire(&self, thin_after: Duration, history: Duration) -> Result<HelperReply> {
+        let own = series_of(self.restic.snapshots()?, &self.order.history);
+        let expired = retention::expired(&own, Timestamp::now(), thin_after, history);
+        if !expired.is_empty() {
+            self.restic.run(&["unlock"])?;
+            self.restic.forget(expired)?;
+            self.restic.run(&["prune"])?;
+        }
+        Ok(HelperReply::Done)
+    }
+
+    fn forget_older(&self, latest: &Snapshot) -> Result<HelperReply> {
+        let is_own =
+            |series: &Vec<Snapshot>| series.iter().any(|it| it.history == self.order.history);
+        let (own, others): (Vec<_>, Vec<_>) = into_series(self.restic.snapshots()?)
+            .into_iter()
+            .partition(is_own);
+        let older = Vec::from_iter(own.iter().flatten().filter(|it| !it.is(latest)));
+        let place = (&self.order.target.place).into();
+        if latest.is_incomplete() && older.iter().any(|it| it.missing == Some(0)) {
+            return Err(BackupError::KeepsWhole { place }.into());
+        }
+        self.restic.run(&["unlock"])?;
+        self.restic.forget(older)?;
+        self.restic.run(&["prune", "--max-unused", "0"])?;
+        let source = std::fs::read_to_string(self.layout.file(RECOVERED_FROM)).unwrap_or_default();
+        match others
+            .iter()
+            .find(|series| series.iter().any(|it| it.history == source))
+        {
+            None => Ok(HelperReply::Done),
+            Some(series) => {
+                let tags = series
+                    .iter()
+                    .map(|it| format!("--tag history={}", sys::quoted(&it.history)));
+                let tags = Vec::from_iter(std::collections::BTreeSet::from_iter(tags)).join(" ");
+                let host = (&series[0].host).into();
+                Err(BackupError::SourceStays { place, host, tags }.into())
+            }
+        }
+    }
 }

@@ -3,20 +3,20 @@
 //! They are cut so that neither new history nor a `gc` changes more than a few of them, which is
 //! what keeps a backup small. The store's own files would not do for that.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::os::unix::fs::MetadataExt;
 
 use minicbor::{Decode, Encode};
 
 use crate::error::{Context, Result};
-use crate::history::{ACL, is_open_to};
-use crate::store::baseline::{Holds, Inclusion, Item, Omitted, Table};
+use crate::history::{ACL, History, is_open_to};
 use crate::store::{
     Base, Body, Change, Entry, Event, Index, Instant, Layout, Loss, Owner, Saved, Seq,
 };
-use crate::sys::{Meta, RelPath};
+use crate::sys::{self, Meta, RelPath};
+use crate::tree::{Doubt, Split};
 
-pub const FORMAT: u32 = 2;
+pub const FORMAT: u32 = 3;
 pub const ABOUT: &str = "about";
 pub const INODES: &str = "inodes";
 pub const CHANGES: &str = "changes";
@@ -48,7 +48,10 @@ pub struct SavedInode {
     #[n(4)]
     pub share: Share,
     #[n(5)]
-    pub xattrs: crate::sys::xattr::Xattrs,
+    pub xattrs: sys::xattr::Xattrs,
+    /// Why it is left out. Format 2 does not say.
+    #[n(6)]
+    pub reason: Option<String>,
 }
 
 /// How much of a path is in the snapshot.
@@ -57,39 +60,13 @@ pub struct SavedInode {
 pub enum Share {
     #[n(0)]
     Whole,
-    /// A directory, without some of its names.
+    /// In format 2, a directory without some of its names.
     #[n(1)]
     Part,
     #[n(2)]
     Regenerable,
     #[n(3)]
     LeftOut,
-}
-
-impl SavedInode {
-    fn of(path: RelPath, item: Item) -> Self {
-        let share = match &item.holds {
-            Holds::Contents(_) | Holds::Directory(Inclusion::All) => Share::Whole,
-            Holds::Directory(_) => Share::Part,
-            Holds::Nothing(Omitted::Regenerable) => Share::Regenerable,
-            Holds::Nothing(_) => Share::LeftOut,
-        };
-        let pieces = item
-            .body()
-            .filter(|_| item.meta.is_file())
-            .map(|body| body.pieces());
-        let holes = pieces
-            .map(|pieces| crate::store::uncovered(pieces, item.meta.size))
-            .unwrap_or_default();
-        Self {
-            path,
-            meta: item.meta,
-            link: item.link,
-            holes,
-            share,
-            xattrs: item.xattrs,
-        }
-    }
 }
 
 pub fn encode(value: &impl Encode<()>) -> Result<Vec<u8>> {
@@ -116,64 +93,82 @@ pub fn saved_bytes(entry: &Entry) -> Option<&Saved> {
     entry.event.saved().filter(|_| is_included)
 }
 
+/// How many bytes of saved versions go into a backup.
+pub fn saved_size(history: &History) -> Result<u64> {
+    let mut blobs = HashMap::new();
+    history.index.scan(Seq(0), Seq::END, |entry| {
+        let pieces = saved_bytes(&entry).map_or(&[][..], |saved| saved.body.pieces());
+        blobs.extend(
+            pieces
+                .iter()
+                .map(|piece| (piece.blob, u64::from(piece.len))),
+        );
+        Ok(())
+    })?;
+    Ok(blobs.values().sum())
+}
+
 /// Takes out of entries what the workspace's owner, who can read the backup, could not have read.
 pub struct Privacy<'a> {
     /// `None` unless root keeps the store for another user.
     owner: Option<Owner>,
-    table: &'a Table,
-    /// The paths at which a record shows a directory that was closed to them.
-    closed: HashSet<RelPath>,
+    history: &'a History,
+    /// Whether a directory is closed to them, or a record shows that it was.
+    closed: HashMap<RelPath, bool>,
 }
 
 impl<'a> Privacy<'a> {
-    pub fn new(layout: &Layout, table: &'a Table, index: &Index) -> Result<Self> {
+    pub fn new(layout: &Layout, history: &'a History) -> Result<Self> {
         let is_roots = layout.dir.metadata().is_ok_and(|dir| dir.uid() == 0);
-        let uid = table.get(&RelPath::root())?.map(|row| row.item.meta.uid);
-        let owner = uid.filter(|&uid| is_roots && uid != 0).map(Owner::with_id);
-        let mut closed = HashSet::new();
+        let root = history.live_meta(&RelPath::root()).split()?.ok().flatten();
+        let uids = root.map(|root| root.uid).into_iter().chain([sys::uid()]);
+        let owner = uids
+            .filter(|_| is_roots)
+            .find(|&uid| uid != 0)
+            .map(Owner::with_id);
+        let mut closed = HashMap::new();
         if let Some(owner) = &owner {
-            index.scan(Seq(0), Seq::END, |entry| {
+            history.index.scan(Seq(0), Seq::END, |entry| {
                 let dir = entry.change().filter(|change| {
                     change.meta.is_dir()
                         && change.op.is_departure()
                         && !is_open_to(owner, &change.meta, change.xattrs.as_ref())
                 });
-                closed.extend(dir.map(|change| change.path.clone()));
+                closed.extend(dir.map(|change| (change.path.clone(), true)));
                 Ok(())
             })?;
         }
         Ok(Self {
             owner,
-            table,
+            history,
             closed,
         })
     }
 
     /// Entries from before the mark are judged by their owner and mode, and those of the directories above.
-    fn is_private(&self, change: &Change) -> Result<bool> {
+    fn is_private(&mut self, change: &Change) -> bool {
         let Some(owner) = self
             .owner
             .as_ref()
             .filter(|owner| owner.uid != change.meta.uid)
         else {
-            return Ok(change.is_private);
+            return change.is_private;
         };
-        let mut is_private = change.is_private
-            || (change.meta.is_file() && !is_open_to(owner, &change.meta, change.xattrs.as_ref()));
-        for dir in change.path.ancestors().skip(1) {
-            is_private = is_private
-                || self.closed.contains(&dir)
-                || self
-                    .table
-                    .get(&dir)?
-                    .is_some_and(|row| row.item.omitted() == Some(Omitted::Unreadable));
-        }
-        Ok(is_private)
+        let history = self.history;
+        let is_closed = |dir: &RelPath| match history.files().node(dir).split() {
+            Ok(Ok(dir)) => dir.is_some_and(|dir| !history.was_open_to(owner, &dir)),
+            Ok(Err(doubt)) => matches!(doubt, Doubt::Unreadable(_)),
+            Err(_) => true,
+        };
+        change.is_private
+            || (change.meta.is_file() && !is_open_to(owner, &change.meta, change.xattrs.as_ref()))
+            || (change.path.ancestors().skip(1))
+                .any(|dir| *self.closed.entry(dir).or_insert_with_key(is_closed))
     }
 
-    pub fn conceal(&self, entry: &mut Entry) -> Result<()> {
+    fn conceal(&mut self, entry: &mut Entry) {
         if let Event::Change(change) = &mut entry.event
-            && self.is_private(change)?
+            && self.is_private(change)
         {
             change.link = None;
             for xattrs in change.xattrs.iter_mut() {
@@ -183,7 +178,6 @@ impl<'a> Privacy<'a> {
                 saved.body = Body::Lost(Loss::Private);
             }
         }
-        Ok(())
     }
 }
 
@@ -191,12 +185,12 @@ impl<'a> Privacy<'a> {
 pub fn pages_of_entries(
     index: &Index,
     upto: Seq,
-    privacy: &Privacy<'_>,
+    privacy: &mut Privacy<'_>,
     mut each: impl FnMut(&[Entry]) -> Result<()>,
 ) -> Result<()> {
     let mut page = Vec::new();
     index.scan(Seq(0), upto, |mut entry| {
-        privacy.conceal(&mut entry)?;
+        privacy.conceal(&mut entry);
         let starts_page = blake3::hash(&entry.seq.0.to_le_bytes())
             .as_bytes()
             .first_chunk()
@@ -208,22 +202,4 @@ pub fn pages_of_entries(
         Ok(())
     })?;
     if page.is_empty() { Ok(()) } else { each(&page) }
-}
-
-/// Gives `each` the items, in pages of neighbouring inode numbers, with the page's number.
-pub fn pages_of_inodes(
-    table: &Table,
-    mut each: impl FnMut(u64, &[SavedInode]) -> Result<()>,
-) -> Result<()> {
-    let (mut page, mut number) = (Vec::new(), 0);
-    table.scan(|path, item| {
-        let own = item.meta.ino.0 / u64::from(2 * USUAL_PAGE);
-        if own != number && !page.is_empty() {
-            each(number, &std::mem::take(&mut page))?;
-        }
-        number = own;
-        page.push(SavedInode::of(path, item));
-        Ok(true)
-    })?;
-    each(number, &page)
 }

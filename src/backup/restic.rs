@@ -1,63 +1,86 @@
 //! Runs the restic program. The password reaches it through a pipe, and the keys in its environment.
 
-use std::ffi::OsStr;
-use std::io::{self, Read, Seek, Write};
-use std::process::{Command, Stdio};
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::unix::ffi::OsStringExt;
+use std::path::Path;
+use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
+use super::complaints::{self, Complaints};
+use super::snapshots::{Snapshot, TAG};
 use super::{BackupError, Destination};
 use crate::error::{Context, Result};
-use crate::sys::{self, Timestamp};
+use crate::sys::{self, RelPath};
 
-const TAG: &str = "rewindfs";
 const LOOK_EVERY: Duration = Duration::from_millis(20);
 /// restic waits for ever on a connection that has gone quiet.
 const USUAL_PATIENCE: Duration = Duration::from_secs(300);
+/// Somebody is waiting to hear whether the place can be reached.
+const FIRST_CONTACT: Duration = Duration::from_secs(45);
 /// Fewer bytes than this are restic's own idling.
 const LEAST_PROGRESS: u64 = 64 << 10;
+const RUNNING: &str = "cannot run restic";
+pub const READING: &str = "cannot read restic's output";
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Snapshot {
-    pub id: String,
-    pub time: Timestamp,
-    /// The path of the workspace, made safe for a tag.
-    pub workspace: String,
-    /// Tells apart the stores that have backed one path up.
-    pub history: String,
-    /// The machine that made it. Only a listing has that.
-    pub host: String,
-    pub files: u64,
-}
-
-impl Snapshot {
-    pub fn name_of_workspace(path: &std::path::Path) -> String {
-        sys::escape(path).replace(',', "\\x2c")
-    }
-
-    pub(super) fn tags(&self) -> String {
-        let (workspace, history) = (&self.workspace, &self.history);
-        let (files, at) = (self.files, self.time.0);
-        format!("{TAG},workspace={workspace},history={history},files={files},at={at}")
-    }
-}
-
+#[derive(Clone, Copy)]
 pub struct Restic<'a> {
     target: &'a Destination,
-    /// How long it may go without reading or writing anything.
-    pub patience: Duration,
-    /// Called again and again while it runs. It is interrupted if this returns false.
-    pub goes_on: &'a dyn Fn() -> bool,
+    /// Whether it may try a server again, and go for minutes without reading or writing anything.
+    is_patient: bool,
+    /// Is told again and again how many bytes it has written. It is interrupted if this returns false.
+    pub goes_on: &'a dyn Fn(u64) -> bool,
+}
+
+/// How a run of restic ended.
+pub struct Ended<T> {
+    /// `None` if it was interrupted.
+    pub code: Option<i32>,
+    pub output: io::Result<T>,
+    pub errors: Vec<u8>,
+}
+
+/// Some paths of a snapshot, from its top, with all below them.
+#[derive(Clone, Copy)]
+pub enum Pick<'a> {
+    Only(&'a [RelPath]),
+    AllBut(&'a [RelPath]),
+}
+
+/// Where snapshots are restored from.
+pub trait Repository {
+    /// Returns the paths that are damaged there. Files at those have wrong bytes.
+    fn restore(&self, snapshot: &Snapshot, pick: Pick<'_>, dir: &Path) -> Result<Vec<RelPath>>;
+}
+
+pub fn read_all(output: &mut dyn Read) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    output.read_to_end(&mut bytes).map(|_| bytes)
+}
+
+/// From `start` on, without moving the position that restic writes at.
+fn contents(file: &File, start: u64) -> Vec<u8> {
+    let size = file.metadata().map_or(0, |meta| meta.len());
+    let mut bytes = vec![0; size.saturating_sub(start) as usize];
+    _ = sys::read_up_to(file, &mut bytes, start);
+    bytes
 }
 
 impl<'a> Restic<'a> {
     pub fn new(target: &'a Destination) -> Self {
         Self {
             target,
-            patience: USUAL_PATIENCE,
-            goes_on: &|| true,
+            is_patient: true,
+            goes_on: &|_| true,
         }
+    }
+
+    pub fn impatient(self) -> Self {
+        let is_patient = false;
+        Self { is_patient, ..self }
     }
 
     pub(super) fn command(&self, words: &[impl AsRef<OsStr>]) -> Command {
@@ -77,134 +100,170 @@ impl<'a> Restic<'a> {
     }
 
     /// Gives `read` its output.
-    pub(super) fn stream<T: Send>(
+    pub(super) fn execute<T: Send>(
         &self,
         mut command: Command,
         read: impl FnOnce(&mut dyn Read) -> io::Result<T> + Send,
-    ) -> Result<T> {
-        const DOING: &str = "cannot run restic";
-        let mut errors = sys::stream::memory_file("errors").context(DOING)?;
+    ) -> Result<Ended<T>> {
+        let errors = sys::stream::memory_file("errors").context(RUNNING)?;
         let spawned = command
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
-            .stderr(errors.try_clone().context(DOING)?)
+            .stderr(errors.try_clone().context(RUNNING)?)
             .spawn();
-        let mut child = sys::found(spawned)
-            .context(DOING)?
-            .ok_or(BackupError::NoRestic)?;
+        let spawned = sys::found(spawned).context(RUNNING)?;
+        let mut child = spawned.ok_or(BackupError::NoRestic)?;
         // If it has ended already, its message says why.
-        _ = child
-            .stdin
-            .take()
-            .map(|mut input| input.write_all(&self.target.password));
-        let (mut output, place) = (child.stdout.take(), (&self.target.place).into());
-        let (status, value, has_stalled) = std::thread::scope(|scope| {
-            let reader = scope.spawn(move || output.as_mut().map(|output| read(output)));
-            let (mut progress, mut interrupted) = ((Instant::now(), 0), None::<Instant>);
-            let status = loop {
-                if let Some(ended) = child.try_wait().transpose() {
-                    break ended;
-                }
-                let moved = sys::process::bytes_moved(child.id());
-                if moved > progress.1 + LEAST_PROGRESS {
-                    progress = (Instant::now(), moved);
-                }
-                match interrupted {
-                    Some(at) if at.elapsed() > Duration::from_secs(5) => _ = child.kill(),
-                    None if !(self.goes_on)() || progress.0.elapsed() > self.patience => {
-                        // It takes its lock out of the repository then.
-                        _ = sys::signal::send(child.id(), sys::signal::Signal::SIGINT);
-                        interrupted = Some(Instant::now());
-                    }
-                    _ => {}
-                }
-                std::thread::sleep(LOOK_EVERY);
-            };
-            (status, reader.join().ok().flatten(), interrupted.is_some())
-        });
-        let status = status.context(DOING)?;
-        if let Some(value) = value.filter(|_| status.success() && !has_stalled) {
-            return value.context("cannot read restic's output");
-        }
-        let mut text = Vec::new();
-        _ = errors
-            .rewind()
-            .and_then(|()| errors.take(1 << 20).read_to_end(&mut text));
-        let text = String::from_utf8_lossy(&text);
-        let cause = text
-            .lines()
-            .find(|line| line.contains("Fatal"))
-            .or(text.lines().rfind(|line| !line.trim().is_empty()));
-        let cause = cause.map(|line| line.trim().trim_start_matches("Fatal: "));
-        let failure = match status.code() {
-            // Before 0.17, only its words tell.
-            code if code == Some(12) || text.contains("wrong password") => {
-                BackupError::WrongPassword { place }
-            }
-            Some(3) => BackupError::Incomplete {
-                cause: text.lines().next().unwrap_or_default().into(),
-            },
-            _ if has_stalled => BackupError::Stalled { place },
-            _ => BackupError::Restic {
-                place,
-                cause: cause.map_or(status.to_string(), str::to_owned).into(),
-            },
-        };
-        Err(failure.into())
-    }
-
-    pub(super) fn output(&self, command: Command) -> Result<Vec<u8>> {
-        self.stream(command, |output| {
-            let mut bytes = Vec::new();
-            output.read_to_end(&mut bytes).map(|_| bytes)
+        _ = (child.stdin.take()).map(|mut input| input.write_all(&self.target.password));
+        let mut output = child.stdout.take().ok_or(BackupError::NoRestic)?;
+        std::thread::scope(|scope| {
+            let reader = scope.spawn(move || read(&mut output));
+            let status = self.watch(&mut child, &errors).context(RUNNING)?;
+            Ok(Ended {
+                code: status.map(|status| status.code().unwrap_or(-1)),
+                output: reader.join().unwrap_or(Err(io::ErrorKind::Other.into())),
+                errors: contents(&errors, 0),
+            })
         })
     }
 
+    /// Waits for its end. `None` if it had to be interrupted.
+    fn watch(&self, child: &mut Child, errors: &File) -> io::Result<Option<ExitStatus>> {
+        let patience = if self.is_patient {
+            USUAL_PATIENCE
+        } else {
+            FIRST_CONTACT
+        };
+        let (mut progress, mut interrupted, mut heard) = ((Instant::now(), 0), None::<Instant>, 0);
+        loop {
+            if let Some(status) = child.try_wait()? {
+                return Ok(Some(status).filter(|it| interrupted.is_none() || it.success()));
+            }
+            let [read, written] = sys::process::bytes_moved(child.id());
+            if read + written > progress.1 + LEAST_PROGRESS {
+                progress = (Instant::now(), read + written);
+            }
+            let news = contents(errors, heard);
+            heard += news.len() as u64;
+            let news = Complaints::new(&news);
+            let gives_up = news.is_hopeless()
+                || (news.has_retried() && !self.is_patient)
+                || progress.0.elapsed() > patience;
+            match interrupted {
+                Some(at) if at.elapsed() > Duration::from_secs(5) => _ = child.kill(),
+                None if gives_up || !(self.goes_on)(written) => {
+                    // It takes its lock out of the repository then.
+                    _ = sys::signal::send(child.id(), sys::signal::Signal::SIGINT);
+                    interrupted = Some(Instant::now());
+                }
+                _ => {}
+            }
+            std::thread::sleep(LOOK_EVERY);
+        }
+    }
+
+    pub(super) fn failure<T>(&self, ended: &Ended<T>) -> BackupError {
+        Complaints::new(&ended.errors).explain(&self.target.place, ended.code)
+    }
+
+    /// As `execute`, for a run that must succeed.
+    pub(super) fn stream<T: Send>(
+        &self,
+        command: Command,
+        read: impl FnOnce(&mut dyn Read) -> io::Result<T> + Send,
+    ) -> Result<T> {
+        match self.execute(command, read)? {
+            Ended {
+                code: Some(0),
+                output,
+                ..
+            } => output.context(READING),
+            failed => Err(self.failure(&failed).into()),
+        }
+    }
+
     pub(super) fn run(&self, words: &[impl AsRef<OsStr>]) -> Result<Vec<u8>> {
-        self.output(self.command(words))
+        self.stream(self.command(words), read_all)
+    }
+
+    fn open(&self) -> Result<()> {
+        self.impatient()
+            .run(&["cat", "config", "--no-lock"])
+            .map(drop)
     }
 
     /// Makes the repository, unless it is there. Returns whether it had to.
     pub fn open_or_create(&self) -> Result<bool> {
-        match self.run(&["cat", "config", "--no-lock"]) {
-            Err(err) if matches!(err.cause(), Some(BackupError::Restic { .. })) => {
-                self.run(&["init"]).map(|_| true)
+        use BackupError::{NoBucket, NoRepository};
+        match self.open() {
+            Err(err) if matches!(err.cause(), Some(NoBucket { .. } | NoRepository { .. })) => {
+                self.impatient().run(&["init"]).map(|_| true)
             }
-            opened => opened.map(|_| false),
+            opened => opened.map(|()| false),
         }
     }
 
     /// Those that RewindFS has made, oldest first.
     pub fn snapshots(&self) -> Result<Vec<Snapshot>> {
         #[derive(Deserialize)]
-        struct Listed {
+        struct ListedSnapshot {
             id: String,
             tags: Vec<String>,
             #[serde(default)]
             hostname: String,
         }
         let json = self.run(&["snapshots", "--json", "--no-lock", "--tag", TAG])?;
-        let listed: Option<Vec<Listed>> =
-            serde_json::from_slice(&json).context("cannot read restic's output")?;
-        let snapshot = |Listed { id, tags, hostname }| {
-            let tag = |name: &str| {
-                tags.iter()
-                    .find_map(|tag| tag.strip_prefix(name)?.strip_prefix('='))
-            };
-            let time = Timestamp(tag("at")?.parse().ok()?);
-            let files = tag("files")?.parse().ok()?;
-            Some(Snapshot {
-                id,
-                time,
-                workspace: tag("workspace")?.into(),
-                history: tag("history")?.into(),
-                host: hostname,
-                files,
-            })
-        };
-        let mut snapshots: Vec<Snapshot> =
-            listed.into_iter().flatten().filter_map(snapshot).collect();
-        snapshots.sort_by_key(|snapshot| snapshot.time);
+        let listed: Option<Vec<ListedSnapshot>> = serde_json::from_slice(&json).context(READING)?;
+        let listed = listed.into_iter().flatten();
+        let snapshots = listed.filter_map(|it| Snapshot::from_tags(it.id, it.hostname, &it.tags));
+        let mut snapshots = Vec::from_iter(snapshots);
+        snapshots.sort_by_key(|snapshot| (snapshot.time, snapshot.missing));
         Ok(snapshots)
+    }
+
+    pub(super) fn forget<'s>(
+        &self,
+        snapshots: impl IntoIterator<Item = &'s Snapshot>,
+    ) -> Result<()> {
+        let ids = Vec::from_iter(snapshots.into_iter().map(|snapshot| &*snapshot.id));
+        let mut runs = ids.chunks(1000);
+        runs.try_for_each(|some| self.run(&[&["forget"], some].concat()).map(drop))
+    }
+}
+
+/// A pattern that matches only this path.
+fn pattern(path: &RelPath) -> OsString {
+    let bytes = path.as_bytes().iter().flat_map(|&byte| {
+        let escape = b"\\*?[".contains(&byte).then_some(b'\\');
+        escape.into_iter().chain([byte])
+    });
+    OsString::from_vec([b'/'].into_iter().chain(bytes).collect())
+}
+
+impl Repository for Restic<'_> {
+    fn restore(&self, snapshot: &Snapshot, pick: Pick<'_>, dir: &Path) -> Result<Vec<RelPath>> {
+        let mut command = self.command(&["restore", &snapshot.id, "--no-lock", "--target"]);
+        command.arg(dir);
+        let (flag, paths) = match pick {
+            Pick::Only(paths) => ("--include", paths),
+            Pick::AllBut(paths) => ("--exclude", paths),
+        };
+        for path in paths {
+            command.arg(flag).arg(pattern(path));
+        }
+        let ended = self.execute(command, |output| io::copy(output, &mut io::sink()))?;
+        let damaged = complaints::unrestored(&ended.errors, dir);
+        let damaged = damaged.context("cannot write the recovered files")?;
+        // It counts its errors once it has tried every file.
+        let has_finished = memchr::memmem::find(&ended.errors, b"Fatal: There were ").is_some();
+        match ended.code {
+            Some(0) => Ok(damaged),
+            // A target that has gone away meanwhile is not a damaged one.
+            Some(_) if has_finished => self.open().map(|()| damaged),
+            Some(_) if matches!(self.failure(&ended), BackupError::Restic { .. }) => {
+                self.open().map(|()| vec![RelPath::root()])
+            }
+            _ => Err(self.failure(&ended).into()),
+        }
     }
 }

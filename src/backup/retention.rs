@@ -2,22 +2,35 @@
 
 use std::time::Duration;
 
-use super::Snapshot;
+use super::snapshots::Snapshot;
 use crate::store::days::{count_back, midnight};
 use crate::sys::Timestamp;
 use crate::sys::clock::SECOND;
 
 const HOUR: i64 = 3600 * SECOND;
 
-/// Those of `snapshots`, which are oldest first, that can go. There stay the latest, one for each
-/// hour up to `thin_after`, and one for each day up to `history`. So do, at any age, the last ones
-/// before the workspace lost half of its files for good: it may have been wiped.
+/// Those of `snapshots`, which are oldest first, that can go. Only whole ones take the place of a whole one.
 pub fn expired(
     snapshots: &[Snapshot],
     now: Timestamp,
     thin_after: Duration,
     history: Duration,
 ) -> Vec<&Snapshot> {
+    let whole = Vec::from_iter(snapshots.iter().filter(|it| !it.is_incomplete()));
+    let mut gone = replaced(&Vec::from_iter(snapshots), now, thin_after, history);
+    gone.retain(|it| it.is_incomplete());
+    gone.extend(replaced(&whole, now, thin_after, history));
+    gone
+}
+
+/// There stay the latest, one for each hour up to `thin_after`, and one for each day up to `history`.
+/// So do, at any age, the last ones before the workspace lost half of its files for good: it may have been wiped.
+fn replaced<'a>(
+    snapshots: &[&'a Snapshot],
+    now: Timestamp,
+    thin_after: Duration,
+    history: Duration,
+) -> Vec<&'a Snapshot> {
     let Some(latest) = snapshots.last() else {
         return Vec::new();
     };
@@ -50,15 +63,15 @@ pub fn expired(
                 HOUR
             }
     };
-    let is_expired = |(at, pair): &(usize, &[Snapshot])| {
+    let is_expired = |(at, pair): &(usize, &[&Snapshot])| {
         !before_wipes.contains(at)
-            && (Some(pair[0].time) < drop_before || period(&pair[0]) == period(&pair[1]))
+            && (Some(pair[0].time) < drop_before || period(pair[0]) == period(pair[1]))
     };
     snapshots
         .windows(2)
         .enumerate()
         .filter(is_expired)
-        .map(|(_, pair)| &pair[0])
+        .map(|(_, pair)| pair[0])
         .collect()
 }
 
@@ -68,7 +81,7 @@ mod tests {
 
     const DAY: Duration = Duration::from_secs(86_400);
 
-    /// Each is an age in minutes and a number of files. Returns the ages of those that stay.
+    /// Each is an age in minutes and a number of files, which is 999 for an incomplete one. Returns the ages of those that stay.
     fn staying(all: &[(i64, u64)]) -> Vec<i64> {
         staying_for(30 * DAY, all)
     }
@@ -78,10 +91,9 @@ mod tests {
         let snapshot = |&(age, files): &(i64, u64)| Snapshot {
             id: age.to_string(),
             time: now.plus(-age * 60 * SECOND),
-            workspace: String::new(),
-            history: String::new(),
-            host: String::new(),
             files,
+            missing: Some(files % 1000 / 999),
+            ..Snapshot::default()
         };
         let snapshots: Vec<Snapshot> = all.iter().map(snapshot).collect();
         let gone = expired(&snapshots, now, 7 * DAY, history);
@@ -109,6 +121,15 @@ mod tests {
                 .collect::<Vec<_>>()
         );
         assert_eq!(staying(&[(900_000, 100)]), [900_000]);
+    }
+
+    #[test]
+    fn an_incomplete_snapshot_never_takes_the_place_of_a_whole_one() {
+        let days = (1..40).rev().map(|day| (day * 1440, 999));
+        let all = Vec::from_iter([(90_010, 900), (90_005, 900)].into_iter().chain(days));
+        assert_eq!(staying(&all)[..2], [90_005, 31 * 1440]);
+        assert_eq!(staying(&[(20, 900), (15, 999), (10, 999)]), [20, 10]);
+        assert_eq!(staying(&[(20, 900), (15, 999), (10, 900)]), [10]);
     }
 
     #[test]

@@ -1,156 +1,88 @@
-//! The targets of one store, and when each gets its next snapshot.
+//! When each target gets its next snapshot.
 
-use std::ffi::{OsStr, OsString};
-use std::process::{Child, Command, Stdio};
+use std::ffi::OsStr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
-use serde::{Deserialize, Serialize};
 
-use super::helper::{HelperReply, HelperTask, Order};
-use super::{BackupError, Destination, DrillResult, Snapshot};
+use super::Destination;
+use super::target::BackupTarget;
+use super::targets::Targets;
 use crate::baseline::{BaselineWriter, CatchUp};
-use crate::error::{Context, Error, Result};
-use crate::store::{Seq, Store};
+use crate::error::Result;
+use crate::store::Layout;
 use crate::sys::thread::User;
-use crate::sys::{self, Timestamp};
-use crate::wire::{self, Answer};
 
-const FILE: &str = "backups";
-const DAY: Duration = Duration::from_secs(86_400);
 const USUAL_INTERVAL: Duration = Duration::from_secs(300);
 const FIRST_RETRY: Duration = Duration::from_secs(5);
+/// How often a target is asked whether it still has the latest snapshot.
+const BETWEEN_CHECKS: Duration = Duration::from_secs(3600);
+/// restic looks at every file each time, so a large workspace gets a longer rest between snapshots.
+/// This is about fifty times what a file costs.
+const REST_PER_FILE: Duration = Duration::from_millis(3);
+/// For the last snapshot. systemd gives a user's services two minutes to stop.
+const LAST_PATIENCE: Duration = Duration::from_secs(45);
 
-/// Makes the command line of a helper process.
-pub type Launcher = fn() -> Command;
+/// In the store, which more users may read than its list of targets.
+const LAST_FAILURES: &str = "last-backup-failures";
 
-/// What the store's file has of a target.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-struct TargetRecord {
-    target: Destination,
-    /// Whoever added it. The helper has their rights.
-    user: (u32, u32),
-    #[serde(default)]
-    session_groups: Vec<u32>,
-    history: String,
-    /// The latest snapshot, and the position in history that it has reached.
-    last: Option<(Snapshot, Seq)>,
-    expired_at: Timestamp,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct BackupState {
-    pub place: OsString,
-    pub last: Option<Snapshot>,
-    /// The time of the oldest change that it lacks.
-    pub behind_since: Option<Timestamp>,
-    pub is_running: bool,
-    pub failure: Option<String>,
-}
-
-struct HelperProcess {
-    child: Child,
-    user: User,
-}
-
-/// A destination, with how far it has got.
-struct BackupTarget {
-    record: Mutex<TargetRecord>,
-    /// Held for a whole task.
-    helper: Mutex<Option<HelperProcess>>,
-    failure: Mutex<Option<String>>,
-    is_wanted: AtomicBool,
-    is_removed: AtomicBool,
+/// Why a target got no last snapshot at the latest unmount, a line for each.
+pub fn last_failures(layout: &Layout) -> Vec<String> {
+    let text = std::fs::read_to_string(layout.file(LAST_FAILURES));
+    text.unwrap_or_default().lines().map(Into::into).collect()
 }
 
 pub struct Backups {
-    store: Arc<Store>,
+    pub targets: Targets,
     baseline: Arc<BaselineWriter>,
-    launcher: Launcher,
-    targets: Mutex<Vec<Arc<BackupTarget>>>,
-    /// The interval, once threads run that keep to it. They wait on this lock.
-    interval: Mutex<Option<Duration>>,
+    /// The setting `backup_every`, once threads run that keep to it. They wait on this lock.
+    interval: Mutex<Option<Option<Duration>>>,
     wake: Condvar,
+    has_ended: AtomicBool,
 }
 
-impl BackupTarget {
-    fn of(record: TargetRecord) -> Arc<Self> {
-        Arc::new(Self {
-            record: record.into(),
-            helper: None.into(),
-            failure: None.into(),
-            is_wanted: false.into(),
-            is_removed: false.into(),
-        })
-    }
+/// What the thread of one target remembers.
+struct Timers {
+    /// When it first saw a change that the target lacks.
+    noticed: Option<Instant>,
+    last_contact: Instant,
+    /// How long to wait after the last contact, if that has failed.
+    retry: Option<Duration>,
+}
 
-    fn latest(&self) -> Option<Snapshot> {
-        Some(self.record.lock().last.clone()?.0)
-    }
-
-    /// How far into history its latest snapshot reaches.
-    fn reached(&self) -> Option<Seq> {
-        Some(self.record.lock().last.as_ref()?.1)
-    }
-
-    fn place(&self) -> OsString {
-        self.record.lock().target.place.clone()
-    }
+#[derive(PartialEq)]
+enum Due {
+    Snapshot,
+    Check,
+    NotFor(Duration),
 }
 
 impl Backups {
-    pub fn load(store: Arc<Store>, baseline: Arc<BaselineWriter>, launcher: Launcher) -> Arc<Self> {
-        let read = || -> std::io::Result<Vec<TargetRecord>> {
-            let bytes = sys::found(std::fs::read(store.layout.file(FILE)))?;
-            Ok(serde_json::from_slice(bytes.as_deref().unwrap_or(b"[]"))?)
-        };
-        let records = read().unwrap_or_else(|_| {
-            let what = "the list of backup targets could not be read; add them again";
-            store.report_trouble(what.into());
-            Vec::new()
-        });
-        let targets = records.into_iter().map(BackupTarget::of).collect();
+    pub fn new(targets: Targets, baseline: Arc<BaselineWriter>) -> Arc<Self> {
         Arc::new(Self {
-            store,
+            targets,
             baseline,
-            launcher,
-            targets: Mutex::new(targets),
             interval: None.into(),
             wake: Condvar::new(),
+            has_ended: false.into(),
         })
-    }
-
-    /// It has passwords, and under the system service, others can read the store's directory.
-    fn save(&self) -> Result<()> {
-        use std::os::unix::fs::OpenOptionsExt;
-        let (targets, layout) = (self.targets.lock(), &self.store.layout);
-        let records: Vec<TargetRecord> = targets
-            .iter()
-            .map(|target| target.record.lock().clone())
-            .collect();
-        if !layout.file(FILE).exists() {
-            let made = std::fs::File::options()
-                .write(true)
-                .create_new(true)
-                .mode(0o600)
-                .open(layout.file(FILE));
-            made.and_then(|mut file| std::io::Write::write_all(&mut file, b"[]"))
-                .context("cannot write to the store")?;
-        }
-        let bytes = serde_json::to_vec(&records).context("cannot encode the targets")?;
-        layout
-            .publish(FILE, &bytes)
-            .context("cannot write to the store")
     }
 
     /// Keeps the targets current from now on. Calling it again changes the interval.
     pub fn keep_current(self: &Arc<Self>, interval: Option<Duration>) {
-        let interval = interval.unwrap_or(USUAL_INTERVAL);
         if self.interval.lock().replace(interval).is_none() {
-            self.all().into_iter().for_each(|target| self.watch(target));
+            self.targets
+                .all()
+                .into_iter()
+                .for_each(|target| self.watch(target));
         }
+        self.wake_all();
+    }
+
+    pub fn wake_all(&self) {
+        let _waiters_sleep = self.interval.lock();
         self.wake.notify_all();
     }
 
@@ -162,253 +94,162 @@ impl Backups {
         _ = spawned.inspect_err(|err| tracing::error!(%err, "cannot start a thread"));
     }
 
-    /// Adding one again gives it a new password or new keys.
     pub fn add(self: &Arc<Self>, target: Destination, user: User) -> Result<()> {
-        let (user, session_groups) = ((user.uid, user.gid), user.session_groups);
-        if let Ok(known) = self.find(&target.place) {
-            let mut record = known.record.lock();
-            (record.target, record.user, record.session_groups) = (target, user, session_groups);
-            known.is_wanted.store(true, SeqCst);
-        } else {
-            let history =
-                blake3::hash(format!("{:?} {}", self.store.layout, Timestamp::now().0).as_bytes())
-                    .to_hex()[..16]
-                    .to_owned();
-            let target = BackupTarget::of(TargetRecord {
-                target,
-                user,
-                session_groups,
-                history,
-                last: None,
-                expired_at: Timestamp::now(),
-            });
-            self.targets.lock().push(target.clone());
-            if self.interval.lock().is_some() {
-                self.watch(target);
-            }
+        let new = self.targets.add(target, user)?;
+        if let Some(new) = new.filter(|_| self.interval.lock().is_some()) {
+            self.watch(new);
         }
-        self.wake.notify_all();
-        self.save()
-    }
-
-    fn find(&self, place: &OsStr) -> Result<Arc<BackupTarget>> {
-        let found = self
-            .all()
-            .into_iter()
-            .find(|target| target.place() == place);
-        let place = place.into();
-        Ok(found.ok_or(BackupError::NoSuchTarget { place })?)
+        self.wake_all();
+        Ok(())
     }
 
     pub fn remove(&self, place: &OsStr) -> Result<()> {
-        let target = self.find(place)?;
-        self.targets
-            .lock()
-            .retain(|other| !Arc::ptr_eq(other, &target));
-        target.is_removed.store(true, SeqCst);
-        self.wake.notify_all();
-        self.save()
+        self.targets.remove(place).inspect(|()| self.wake_all())
     }
 
-    /// Has each target that is behind catch up now, in the background.
+    /// Has each target that is behind catch up soon, in the background.
     pub fn hasten(&self) {
-        self.targets
-            .lock()
-            .iter()
-            .for_each(|target| target.is_wanted.store(true, SeqCst));
-        let _waiters_sleep = self.interval.lock();
-        self.wake.notify_all();
+        for target in self.targets.all() {
+            target.is_wanted.store(true, SeqCst);
+        }
+        self.wake_all();
     }
 
-    fn behind_since(&self, target: &BackupTarget) -> Option<Timestamp> {
-        let Some((snapshot, seq)) = target.record.lock().last.clone() else {
-            return Some(target.record.lock().expired_at);
+    /// What the baseline can tell of unseen changes belongs into the history that a snapshot has.
+    pub fn settle_history(&self) {
+        if self.baseline.needs(CatchUp::Rechecked) {
+            _ = self
+                .baseline
+                .catch_up(CatchUp::Rechecked, Some(LAST_PATIENCE))
+                .map(drop);
+        }
+    }
+
+    fn due(&self, target: &BackupTarget, setting: Option<Duration>, timers: &mut Timers) -> Due {
+        let (latest, quiet) = (target.latest(), timers.last_contact.elapsed());
+        let files = latest
+            .as_ref()
+            .map_or(0, |it| it.files.min(u32::MAX.into()) as u32);
+        let rest = if setting.is_some() {
+            Duration::ZERO
+        } else {
+            REST_PER_FILE * files
         };
-        (self.store.last_change() > seq)
-            .then(|| self.store.first_change_after(seq).unwrap_or(snapshot.time))
-    }
-
-    pub fn states(&self) -> Vec<BackupState> {
-        let state = |target: &Arc<BackupTarget>| BackupState {
-            place: target.place(),
-            behind_since: self.behind_since(target),
-            last: target.latest(),
-            is_running: target.helper.is_locked(),
-            failure: target.failure.lock().clone(),
-        };
-        self.all().iter().map(state).collect()
-    }
-
-    fn all(&self) -> Vec<Arc<BackupTarget>> {
-        self.targets.lock().clone()
+        // The rest of the interval is for noticing the change, and for the upload.
+        let delay = rest.max(setting.unwrap_or(USUAL_INTERVAL) * 7 / 10);
+        let is_behind = self.targets.is_behind(target);
+        timers.noticed = is_behind.then(|| timers.noticed.unwrap_or_else(Instant::now));
+        let is_wanted = target.is_wanted.fetch_and(is_behind, SeqCst) && is_behind;
+        let is_unsure = latest
+            .as_ref()
+            .is_some_and(|it| it.is_incomplete() || self.targets.is_exposed());
+        let has_failed = target.record.lock().findings.failure.is_some();
+        match timers.retry {
+            _ if is_wanted && quiet >= rest / 3 => Due::Snapshot,
+            Some(retry) if quiet < retry => Due::NotFor(FIRST_RETRY.min(retry - quiet)),
+            _ if is_behind && (has_failed || latest.is_none_or(|it| it.has_old_format())) => {
+                Due::Snapshot
+            }
+            _ if timers.noticed.is_some_and(|at| at.elapsed() >= delay) => Due::Snapshot,
+            // A mode may have been put right, or a file changed, without a record.
+            _ if is_unsure && quiet >= BETWEEN_CHECKS.max(delay) => Due::Snapshot,
+            _ if !is_behind && (has_failed || (!is_unsure && quiet >= BETWEEN_CHECKS)) => {
+                Due::Check
+            }
+            _ => Due::NotFor((setting.unwrap_or(USUAL_INTERVAL) / 10).min(BETWEEN_CHECKS)),
+        }
     }
 
     fn follow(&self, target: &BackupTarget) {
-        let (mut not_before, mut delay, mut noticed) =
-            (Instant::now(), FIRST_RETRY, None::<Instant>);
-        while !target.is_removed.load(SeqCst) {
+        let mut timers = Timers {
+            noticed: None,
+            last_contact: Instant::now(),
+            retry: None,
+        };
+        while !target.is_removed.load(SeqCst) && !self.has_ended.load(SeqCst) {
             let mut guard = self.interval.lock();
-            let interval = guard.unwrap_or(USUAL_INTERVAL);
-            let last = target.reached();
-            noticed = last
-                .is_none_or(|seq| self.store.last_change() > seq)
-                .then(|| noticed.unwrap_or_else(Instant::now));
-            // The rest of the interval is for noticing the change, and for the upload.
-            let is_due =
-                last.is_none() || noticed.is_some_and(|at| at.elapsed() >= interval * 7 / 10);
-            let is_wanted = target.is_wanted.swap(false, SeqCst) && noticed.is_some();
-            // The first copy of the tree is made at its own pace.
-            let is_ready = self.baseline.is_filled() || !self.baseline.is_on();
-            if !(is_ready && (is_wanted || (is_due && Instant::now() >= not_before))) {
-                target.is_wanted.fetch_or(is_wanted, SeqCst);
-                let soon = if is_due || is_wanted {
-                    Duration::from_secs(1)
-                } else {
-                    interval / 10
-                };
+            let (setting, before) = (guard.flatten(), target.latest());
+            let due = self.due(target, setting, &mut timers);
+            if let Due::NotFor(time) = due {
                 self.wake
-                    .wait_for(&mut guard, soon.clamp(Duration::from_millis(100), DAY));
+                    .wait_for(&mut guard, time.max(Duration::from_millis(100)));
                 continue;
             }
             drop(guard);
-            let mut helper = target.helper.lock();
-            // A run by hand may have come first.
-            if target.reached() == last
-                && let Err(err) = self.back_up(target, &mut helper, false)
-            {
+            target.is_wanted.store(false, SeqCst);
+            let helper = &mut target.helper.lock();
+            let done = match due {
+                // A run by hand has come first.
+                _ if target.latest() != before => Ok(()),
+                Due::Snapshot => {
+                    self.settle_history();
+                    let made = self.targets.back_up(target, helper);
+                    made.map(|_| self.targets.expire(target, helper))
+                }
+                _ => self.targets.check(target, helper),
+            };
+            let longest = setting.unwrap_or(USUAL_INTERVAL).max(FIRST_RETRY);
+            let retry = done.err().map(|err| {
                 tracing::error!(%err, "a backup failed and will be tried again");
-                not_before = Instant::now() + delay;
-                delay = (delay * 2).min(interval.max(FIRST_RETRY));
-            } else {
-                (delay, noticed) = (FIRST_RETRY, None);
-            }
+                timers
+                    .retry
+                    .map_or(FIRST_RETRY, |last| (last * 2).min(longest))
+            });
+            timers = Timers {
+                noticed: None,
+                last_contact: Instant::now(),
+                retry,
+            };
         }
-        end(target.helper.lock().take());
+        target
+            .helper
+            .lock()
+            .take_if(|_| target.is_removed.load(SeqCst));
     }
 
-    /// Gives the helper a task, and returns its last word. `held` is dropped when it has opened the store.
-    fn order<T>(
-        &self,
-        target: &BackupTarget,
-        helper: &mut Option<HelperProcess>,
-        task: HelperTask,
-        held: T,
-    ) -> Result<HelperReply> {
-        let record = target.record.lock().clone();
-        let user = User {
-            session_groups: record.session_groups,
-            ..record.user.into()
+    /// Gives each target that is behind a last snapshot, or notes why not. Call it once capture has ended.
+    pub fn finish(self: &Arc<Self>, layout: &Layout) {
+        self.has_ended.store(true, SeqCst);
+        let deadline = Instant::now() + LAST_PATIENCE;
+        let is_due =
+            |target: &BackupTarget| self.targets.is_behind(target) || self.targets.is_exposed();
+        let start = |target: Arc<BackupTarget>| {
+            let (backups, own, (end, ended)) =
+                (self.clone(), target.clone(), crossbeam_channel::bounded(1));
+            _ = std::thread::Builder::new().spawn(move || {
+                let helper = &mut own.helper.lock();
+                let is_due = backups.targets.is_behind(&own) || backups.targets.is_exposed();
+                let made = is_due.then(|| backups.targets.back_up(&own, helper));
+                _ = end.send(made.transpose());
+            });
+            (target, ended)
         };
-        let start = || {
-            let mut command = (self.launcher)();
-            if sys::is_root() && user.uid != 0 {
-                user.run(&mut command);
-                let variables = record.target.environment.iter().cloned();
-                let variables = variables.filter(|(name, _)| !name.starts_with("AWS_"));
-                command.env_clear().envs(variables);
-            }
-            command.stdin(Stdio::piped()).stdout(Stdio::piped());
-            let (child, user) = (command.current_dir("/").spawn(), user.clone());
-            let child = child.context("cannot start the process that makes backups");
-            child.map(|child| HelperProcess { child, user })
-        };
-        // Adding the target again may have changed whose settings and program it is given.
-        end(helper.take_if(|it| it.user != user || !matches!(it.child.try_wait(), Ok(None))));
-        let running = helper.take().map_or_else(start, Ok)?;
-        let (child, mut held) = (&mut helper.insert(running).child, Some(held));
-        let order = Order {
-            target: record.target,
-            store: self.store.layout.dir.clone().into(),
-            history: record.history,
-            task,
-        };
-        let mut converse = || {
-            wire::send(child.stdin.as_mut()?, &order).ok()?;
-            loop {
-                match wire::receive::<Answer<HelperReply>>(child.stdout.as_mut()?).ok()? {
-                    Ok(HelperReply::Opened) => drop(held.take()),
-                    last => return Some(last),
-                }
-            }
-        };
-        let Some(answer) = converse() else {
-            end(helper.take());
-            return Err(BackupError::HelperEnded.into());
-        };
-        answer.map_err(Error::Refused)
-    }
-
-    fn back_up(
-        &self,
-        target: &BackupTarget,
-        helper: &mut Option<HelperProcess>,
-        forgets_older: bool,
-    ) -> Result<()> {
-        let mut back_up = || {
-            // After a failure, the cause may be that the parent has been forgotten. restic then finds one itself.
-            let parent = target.latest().filter(|_| target.failure.lock().is_none());
-            let turn = self.baseline.catch_up(CatchUp::Exact, None)?;
-            let HelperReply::Saved(latest, seq) =
-                self.order(target, helper, HelperTask::Save { parent }, turn)?
-            else {
-                return Err(BackupError::HelperEnded.into());
+        let started = Vec::from_iter(
+            self.targets
+                .all()
+                .into_iter()
+                .filter(|it| is_due(it))
+                .map(start),
+        );
+        self.targets.pass_over_closing();
+        let mut failures = String::new();
+        for (target, ended) in started {
+            let cause = match ended.recv_deadline(deadline) {
+                Ok(Ok(_)) => continue,
+                Ok(Err(err)) => err.to_string(),
+                Err(_) => format!("it took more than {} seconds", LAST_PATIENCE.as_secs()),
             };
-            target.record.lock().last = Some((latest.clone(), seq));
-            self.save()?;
-            let limits = self.store.limits();
-            let task = match () {
-                () if forgets_older => HelperTask::ForgetOlder { latest },
-                () if target.record.lock().expired_at
-                    < Timestamp::now().minus(DAY.min(limits.retain_for)) =>
-                {
-                    HelperTask::Expire {
-                        thin_after: limits.thin_after,
-                        history: limits.retain_for,
-                    }
-                }
-                () => return Ok(()),
-            };
-            self.order(target, helper, task, ())?;
-            target.record.lock().expired_at = Timestamp::now();
-            self.save()
+            let failure = format!("no last snapshot was made before the unmount: {cause}");
+            let line = format!("{}: {failure}\n", crate::sys::escape(target.place()));
+            tracing::error!("{}", line.trim_end());
+            failures += &line;
+            _ = self
+                .targets
+                .update(&target, |it| it.findings.failure = Some(failure));
+        }
+        _ = match &*failures {
+            "" => std::fs::remove_file(layout.file(LAST_FAILURES)),
+            lines => layout.publish(LAST_FAILURES, lines.as_bytes()),
         };
-        let done: Result<()> = back_up();
-        *target.failure.lock() = done.as_ref().err().map(ToString::to_string);
-        done
     }
-
-    /// Makes a snapshot now, in one target or in all. It tries each, and returns the first failure.
-    pub fn run(&self, place: Option<&OsStr>, forgets_older: bool) -> Result<()> {
-        let targets = match place {
-            Some(place) => vec![self.find(place)?],
-            None => self.all(),
-        };
-        let back_up = |target: &Arc<BackupTarget>| {
-            self.back_up(target, &mut target.helper.lock(), forgets_older)
-        };
-        let first_failure = targets.iter().map(back_up).reduce(Result::and);
-        first_failure.ok_or(BackupError::NoTargets)?
-    }
-
-    /// Restores from each target's latest snapshot.
-    pub fn drill(&self) -> Vec<(OsString, std::result::Result<DrillResult, String>)> {
-        let drill = |target: &BackupTarget| {
-            let mut helper = target.helper.lock();
-            let task = target.latest().map(|latest| HelperTask::Drill { latest });
-            match task.map(|task| self.order(target, &mut helper, task, ())) {
-                Some(Ok(HelperReply::Drilled(result))) => Ok(result),
-                Some(Err(err)) => Err(err.to_string()),
-                _ => Err("it has no snapshot yet".into()),
-            }
-        };
-        let all = self.all();
-        all.iter()
-            .map(|target| (target.place(), drill(target)))
-            .collect()
-    }
-}
-
-/// Its input closes as it is waited for, which ends it.
-fn end(helper: Option<HelperProcess>) {
-    _ = helper.map(|mut helper| helper.child.wait());
 }

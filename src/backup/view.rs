@@ -2,144 +2,203 @@
 //!
 //! The mount is detached as soon as it is made, so nothing else sees it, and nothing is left behind
 //! if this process dies. It stays for all snapshots: restic records its device number with each file.
+//! A file that restic knows already costs no request of its own, unless the tree has xattrs.
 
-use std::collections::HashMap;
-use std::ffi::{OsStr, OsString};
-use std::os::fd::OwnedFd;
+use std::ffi::OsStr;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use fuser::{
-    Config, Errno, FileHandle, Filesystem, Generation, INodeNo, LockOwner, OpenFlags, ReplyAttr,
-    ReplyData, ReplyDirectory, ReplyEntry, ReplyXattr, Request, Session, SessionACL,
+    Config, Errno, FileHandle, Filesystem, Generation, INodeNo, InitFlags, KernelConfig, LockOwner,
+    Notifier, OpenFlags, ReplyAttr, ReplyData, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry,
+    ReplyOpen, ReplyXattr, Request, Session, SessionACL,
 };
 use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
 
-use super::contents::SnapshotTree;
+use super::contents::{FILES, HISTORY, SnapshotTree};
 use crate::error::{Context, Result};
 use crate::fuse::attr;
-use crate::sys::{self, Dir, Ino, Meta, RelPath};
-use crate::tree::{Extras, Node, OrDoubt, Recipe, Split, Tree};
+use crate::history::History;
+use crate::sys::{self, Dir, Ino, Meta};
+use crate::tree::Extras;
 
-/// How long the kernel caches. The contents must not be replaced sooner after their last use.
-pub const TTL: Duration = Duration::from_millis(500);
+/// The kernel is told when the contents are replaced.
+const TTL: Duration = Duration::from_secs(365 * 86_400);
 
-#[derive(Clone, Default)]
-pub struct SnapshotView(Arc<Mutex<Option<Served>>>);
+pub type SharedRefresh = Arc<dyn Fn() -> Result<History> + Send + Sync>;
+
+pub struct SnapshotView {
+    served: Arc<Mutex<Option<Served>>>,
+    /// The only way in. Closing it unmounts.
+    root: OwnedFd,
+    notifier: Notifier,
+    /// Without them, the kernel stops asking for good.
+    pub has_xattrs: bool,
+    generation: u64,
+}
 
 /// A tree, and what the kernel knows of it.
 struct Served {
     tree: SnapshotTree,
-    paths: HashMap<Ino, RelPath>,
-    /// The directories that are being listed.
-    listings: HashMap<Ino, Vec<OsString>>,
-    /// The file that was read last.
-    open: Option<(Ino, Recipe)>,
+    refresh: SharedRefresh,
+    known: FxHashMap<u64, usize>,
+    generation: Generation,
 }
 
-impl Served {
-    /// What has no copy is not there.
-    fn look_up(&mut self, dir: &Node, name: &OsStr) -> Result<Option<Meta>> {
-        let node = self.tree.child(dir, name).split()?.ok().flatten();
-        Ok(node.map(|Node { path, meta, .. }| {
-            self.paths.insert(meta.ino, path);
-            meta
-        }))
-    }
+struct ViewCallbacks {
+    served: Arc<Mutex<Option<Served>>>,
+    has_xattrs: bool,
 }
 
 impl SnapshotView {
-    pub fn show(&self, tree: Option<SnapshotTree>) {
-        *self.0.lock() = tree.map(|tree| Served {
-            tree,
-            paths: [(Ino::ROOT, RelPath::root())].into(),
-            listings: HashMap::new(),
-            open: None,
-        });
-    }
-
-    pub fn release_history(&self) {
-        self.0
-            .lock()
-            .iter()
-            .for_each(|it| it.tree.release_history());
-    }
-
-    /// Returns the root, which is the only way in.
-    pub fn mount(&self) -> Result<OwnedFd> {
+    pub fn mount(has_xattrs: bool) -> Result<Self> {
         const DOING: &str = "cannot mount the view that restic reads";
         let point = tempfile::Builder::new()
             .prefix("rewindfs-backup-")
             .tempdir_in("/tmp")
             .context(DOING)?;
         let device = sys::mount::mount_view(point.path()).context(DOING)?;
-        let root = Session::from_fd(self.clone(), device, SessionACL::All, Config::default())
-            .and_then(|session| std::thread::Builder::new().spawn(move || session.run()))
-            .and_then(|_| Dir::open_path(point.path()));
-        sys::mount::detach(point.path()).and(root).context(DOING)
+        let served = Arc::<Mutex<Option<Served>>>::default();
+        let callbacks = ViewCallbacks {
+            served: served.clone(),
+            has_xattrs,
+        };
+        let view = Session::from_fd(callbacks, device, SessionACL::All, Config::default())
+            .and_then(|session| {
+                let notifier = session.notifier();
+                std::thread::Builder::new().spawn(move || session.run())?;
+                Ok(Self {
+                    served,
+                    root: Dir::open_path(point.path())?,
+                    notifier,
+                    has_xattrs,
+                    generation: 0,
+                })
+            });
+        sys::mount::detach(point.path()).and(view).context(DOING)
     }
 
-    fn ask<T>(
-        &self,
-        ino: INodeNo,
-        ask: impl FnOnce(&mut Served, Node) -> OrDoubt<Option<T>>,
-    ) -> std::result::Result<T, Errno> {
-        let mut served = self.0.lock();
-        let served = served.as_mut().ok_or(Errno::ENOENT)?;
-        let path = served.paths.get(&Ino(ino.0)).ok_or(Errno::ENOENT)?.clone();
-        let node = served.tree.node(&path);
-        let answer = node.and_then(|node| node.map_or(Ok(None), |node| ask(served, node)));
-        let answer = answer.or_refuse(&path).map_err(|err| {
-            tracing::error!(%err, "cannot read the store for a backup");
-            Errno::EIO
+    pub fn path(&self) -> PathBuf {
+        sys::fd_path(self.root.as_fd())
+    }
+
+    pub fn show(&mut self, tree: SnapshotTree, refresh: SharedRefresh) {
+        self.clear_cache();
+        self.generation += 1;
+        *self.served.lock() = Some(Served {
+            known: FxHashMap::from_iter([(Ino::ROOT.0, tree.top)]),
+            generation: Generation(self.generation),
+            tree,
+            refresh,
         });
-        answer?.ok_or(Errno::ENOENT)
     }
 
-    fn extras(&self, ino: INodeNo) -> std::result::Result<Extras, Errno> {
-        self.ask(ino, |served, node| served.tree.extras(&node).map(Some))
+    pub fn take(&self) -> Option<SnapshotTree> {
+        Some(self.served.lock().take()?.tree)
+    }
+
+    /// Has the kernel drop all its inodes and pages.
+    pub fn clear_cache(&self) {
+        for name in [FILES, HISTORY] {
+            _ = self.notifier.inval_entry(INodeNo::ROOT, name.as_ref());
+        }
+    }
+
+    pub fn release_history(&self) {
+        if let Some(served) = self.served.try_lock().as_mut().and_then(|it| it.as_mut()) {
+            served.tree.release_history();
+        }
     }
 }
 
-fn reply_xattr(reply: ReplyXattr, size: u32, bytes: std::result::Result<Vec<u8>, Errno>) {
-    match bytes {
-        Ok(bytes) if size == 0 => reply.size(bytes.len() as u32),
-        Ok(bytes) if bytes.len() > size as usize => reply.error(Errno::ERANGE),
-        Ok(bytes) => reply.data(&bytes),
-        Err(errno) => reply.error(errno),
+impl Served {
+    /// Tells of an item that is in the snapshot.
+    fn introduce(&mut self, index: usize) -> Option<Meta> {
+        let meta = self.tree.has(index).then(|| self.tree.shown(index))?;
+        self.known.insert(meta.ino.0, index);
+        Some(meta)
     }
 }
 
-impl Filesystem for SnapshotView {
+impl ViewCallbacks {
+    fn ask<T>(&self, ino: INodeNo, ask: impl FnOnce(&mut Served, usize) -> T) -> Option<T> {
+        let mut served = self.served.lock();
+        let served = served.as_mut()?;
+        let index = *served.known.get(&ino.0)?;
+        Some(ask(served, index))
+    }
+
+    fn extras(&self, ino: INodeNo) -> Extras {
+        let extras = self.ask(ino, |served, index| {
+            served.tree.manifest.items[index].extras().cloned()
+        });
+        extras.flatten().unwrap_or_default()
+    }
+
+    fn reply_xattr(&self, reply: ReplyXattr, size: u32, bytes: Option<Vec<u8>>) {
+        match bytes {
+            _ if !self.has_xattrs => reply.error(Errno::ENOSYS),
+            Some(bytes) if size == 0 => reply.size(bytes.len() as u32),
+            Some(bytes) if bytes.len() > size as usize => reply.error(Errno::ERANGE),
+            Some(bytes) => reply.data(&bytes),
+            None => reply.error(Errno::ENODATA),
+        }
+    }
+}
+
+impl Filesystem for ViewCallbacks {
+    fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
+        let added = config.add_capabilities(InitFlags::FUSE_DO_READDIRPLUS);
+        added.map_err(|_| io::ErrorKind::Unsupported.into())
+    }
+
     fn lookup(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        match self.ask(parent, |served, dir| Ok(served.look_up(&dir, name)?)) {
-            Ok(meta) => reply.entry(&TTL, &attr(&meta), Generation(0)),
-            Err(errno) => reply.error(errno),
+        let found = self.ask(parent, |served, dir| {
+            let child = served.tree.manifest.child(dir, name)?;
+            Some((served.introduce(child)?, served.generation))
+        });
+        match found.flatten() {
+            Some((meta, generation)) => reply.entry(&TTL, &attr(&meta), generation),
+            None => reply.error(Errno::ENOENT),
         }
     }
 
     fn getattr(&self, _: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        match self.ask(ino, |_, node| Ok(Some(node.meta))) {
-            Ok(meta) => reply.attr(&TTL, &attr(&meta)),
-            Err(_) if ino.0 == Ino::ROOT.0 => reply.attr(
-                &TTL,
-                &attr(&sys::Meta {
-                    ino: Ino::ROOT,
-                    mode: sys::S_IFDIR | 0o700,
-                    nlink: 1,
-                    ..Default::default()
-                }),
-            ),
-            Err(errno) => reply.error(errno),
+        let root = (ino == INodeNo::ROOT).then_some(Meta {
+            ino: Ino::ROOT,
+            mode: sys::S_IFDIR | 0o700,
+            nlink: 1,
+            ..Meta::default()
+        });
+        match root.or_else(|| self.ask(ino, |served, index| served.tree.shown(index))) {
+            Some(meta) => reply.attr(&TTL, &attr(&meta)),
+            None => reply.error(Errno::ENOENT),
         }
     }
 
     fn readlink(&self, _: &Request, ino: INodeNo, reply: ReplyData) {
-        match self.extras(ino).and_then(|it| it.link.ok_or(Errno::EINVAL)) {
-            Ok(target) => reply.data(&target),
-            Err(errno) => reply.error(errno),
+        match self.extras(ino).link {
+            Some(target) => reply.data(&target),
+            None => reply.error(Errno::EINVAL),
         }
+    }
+
+    /// This answer has the kernel do without the request from now on, as it does for the next two.
+    fn open(&self, _: &Request, _: INodeNo, _: OpenFlags, _: bool, reply: ReplyOpen) {
+        reply.error(Errno::ENOSYS);
+    }
+
+    fn opendir(&self, _: &Request, _: INodeNo, _: OpenFlags, reply: ReplyOpen) {
+        reply.error(Errno::ENOSYS);
+    }
+
+    fn flush(&self, _: &Request, _: INodeNo, _: FileHandle, _: LockOwner, reply: ReplyEmpty) {
+        reply.error(Errno::ENOSYS);
     }
 
     fn read(
@@ -153,58 +212,47 @@ impl Filesystem for SnapshotView {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        let read = |Served { tree, open, .. }: &mut Served, file: Node| {
-            let known = open.take().filter(|(open, _)| *open == file.meta.ino);
-            let recipe = known.map_or_else(|| tree.recipe(&file), |(_, recipe)| Ok(recipe))?;
-            let mut buffer = vec![0; recipe.size.saturating_sub(offset).min(size.into()) as usize];
-            if !buffer.is_empty() {
-                tree.contents(&recipe).read(offset, &mut buffer)?;
-            }
-            *open = Some((file.meta.ino, recipe));
-            Ok(Some(buffer))
-        };
-        match self.ask(ino, read) {
-            Ok(bytes) => reply.data(&bytes),
-            Err(errno) => reply.error(errno),
+        let bytes = self.ask(ino, |Served { tree, refresh, .. }, index| {
+            tree.read(index, offset, size.into(), &**refresh)
+        });
+        match bytes.flatten() {
+            Some(bytes) => reply.data(&bytes),
+            None => reply.error(Errno::EIO),
         }
     }
 
-    fn readdir(
+    fn readdirplus(
         &self,
         _: &Request,
         ino: INodeNo,
         _: FileHandle,
         offset: u64,
-        mut reply: ReplyDirectory,
+        mut reply: ReplyDirectoryPlus,
     ) {
         let listed = self.ask(ino, |served, dir| {
-            let known = served.listings.remove(&dir.meta.ino).filter(|_| offset > 0);
-            let names = known.map_or_else(|| served.tree.names(&dir).map(Vec::from_iter), Ok)?;
-            for (at, name) in names.iter().enumerate().skip(offset as usize) {
-                if let Some(meta) = served.look_up(&dir, name)?
-                    && reply.add(INodeNo(meta.ino.0), at as u64 + 1, attr(&meta).kind, name)
-                {
-                    served.listings.insert(dir.meta.ino, names);
+            for (next, index) in (1..).zip(served.tree.children(dir)).skip(offset as usize) {
+                let Some(meta) = served.introduce(index) else {
+                    continue;
+                };
+                let (ino, name) = (INodeNo(meta.ino.0), &served.tree.manifest.items[index].name);
+                if reply.add(ino, next, name, &TTL, &attr(&meta), served.generation) {
                     break;
                 }
             }
-            Ok(Some(()))
         });
         match listed {
-            Ok(()) => reply.ok(),
-            Err(errno) => reply.error(errno),
+            Some(()) => reply.ok(),
+            None => reply.error(Errno::ENOENT),
         }
     }
 
     fn getxattr(&self, _: &Request, ino: INodeNo, name: &OsStr, size: u32, reply: ReplyXattr) {
-        let value =
-            |mut extras: Extras| extras.xattrs.remove(name.as_bytes()).ok_or(Errno::ENODATA);
-        reply_xattr(reply, size, self.extras(ino).and_then(value));
+        self.reply_xattr(reply, size, self.extras(ino).xattrs.remove(name.as_bytes()));
     }
 
     fn listxattr(&self, _: &Request, ino: INodeNo, size: u32, reply: ReplyXattr) {
-        let ended = |name: Vec<u8>| name.into_iter().chain([0]);
-        let names = |extras: Extras| extras.xattrs.into_keys().flat_map(ended).collect();
-        reply_xattr(reply, size, self.extras(ino).map(names));
+        let names = self.extras(ino).xattrs.into_keys();
+        let names = names.flat_map(|name| name.into_iter().chain([0]));
+        self.reply_xattr(reply, size, Some(names.collect()));
     }
 }

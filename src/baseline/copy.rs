@@ -104,7 +104,7 @@ fn unchanged_pieces(history: &History, old: &Item, node: &Node) -> Result<Option
 }
 
 impl Pass<'_, '_> {
-    /// Whether the workspace's owner, who can read the baseline and its backups, could not read this.
+    /// Whether the workspace's owner, who can read the baseline, could not read this.
     pub(super) fn is_private(&self, node: &Node) -> bool {
         self.is_private_in(&self.history, node)
     }

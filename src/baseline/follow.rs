@@ -37,22 +37,18 @@ impl Pass<'_, '_> {
         self.put(&root, self.describe(&self.history, &node, holds)?, true)
     }
 
-    /// With `is_guarding`, an item stays if its path is not as the records say.
-    pub fn refresh(&mut self, marks: &ChangedPaths, is_guarding: bool) -> Result<()> {
+    /// An item stays if its path is not as the records say.
+    pub fn refresh(&mut self, marks: &ChangedPaths) -> Result<()> {
         let mut by_parent: BTreeMap<RelPath, Vec<(&RelPath, PathChanges)>> = BTreeMap::new();
         for (path, mark) in marks
             .0
             .iter()
             .filter(|(path, _)| !marks.is_below_deep(path))
         {
-            let mark = PathChanges {
-                is_guarded: mark.is_guarded && is_guarding,
-                ..*mark
-            };
             by_parent
                 .entry(path.parent())
                 .or_default()
-                .extend((!path.is_root()).then_some((path, mark)));
+                .extend((!path.is_root()).then_some((path, *mark)));
         }
         for (dir, paths) in by_parent {
             let Some((row, inclusion)) = self
@@ -63,10 +59,8 @@ impl Pass<'_, '_> {
                 continue;
             };
             let node = self.node_at(&dir)?;
-            self.visit(&dir, &row.item, node.as_ref());
             let Some(node) = node.filter(|node| node.meta.is_dir()) else {
-                self.suspects
-                    .extend((is_guarding && self.input.has_tree).then_some(dir));
+                self.suspects.extend(self.input.has_tree.then_some(dir));
                 continue;
             };
             let changes_inclusion = paths.iter().any(|(path, _)| {
@@ -105,8 +99,6 @@ impl Pass<'_, '_> {
             .split()?
             .ok()
             .flatten();
-        self.note_lookup(path, true)?;
-        self.check_place(dir)?;
         let is_as_recorded = match &node {
             Some(node) => {
                 node.meta.is_dir()
@@ -130,7 +122,6 @@ impl Pass<'_, '_> {
                 let is_due = row.is_due
                     || row.item.omitted() == Some(Omitted::Unreadable)
                     || self.is_private(&node);
-                self.visit(path, &row.item, Some(&node));
                 let item = self.describe_dir(&node, row.item.holds)?;
                 self.put(path, item, is_due)
             }
@@ -167,14 +158,7 @@ impl Pass<'_, '_> {
         if let Some(row) = old.as_ref().filter(|row| is_purged(row)) {
             return self.put(&node.path, row.item.clone(), false);
         }
-        let copy = self.copy(node)?;
-        let is_found = |item: &Item| {
-            item.meta.same_inode(&node.meta) && item.omitted() != Some(Omitted::Changing)
-        };
-        if !copy.as_ref().is_some_and(is_found) {
-            self.note_miss(&node.path.parent());
-        }
-        match copy {
+        match self.copy(node)? {
             // An older version is better than none, and the recheck needs it.
             Some(item)
                 if item.omitted() == Some(Omitted::Changing)
@@ -188,7 +172,7 @@ impl Pass<'_, '_> {
     }
 
     /// Works on what is due until there is nothing, or the time has come.
-    pub fn fill(&mut self, until: Option<std::time::Instant>) -> Result<()> {
+    pub fn fill(&mut self, until: std::time::Instant) -> Result<()> {
         loop {
             let due = self
                 .input
@@ -196,7 +180,7 @@ impl Pass<'_, '_> {
                 .with_baseline(|table| table.due(DUE_AT_ONCE))?;
             let mut done: Vec<RelPath> = Vec::new();
             for (path, row) in due {
-                if until.is_some_and(|until| std::time::Instant::now() > until) {
+                if std::time::Instant::now() > until {
                     return Ok(());
                 }
                 // Listing a directory can change the rows below it.
@@ -215,7 +199,6 @@ impl Pass<'_, '_> {
 
     fn fill_path(&mut self, path: &RelPath, row: Row) -> Result<()> {
         let node = self.node_at(path)?;
-        self.visit(path, &row.item, node.as_ref());
         let parent = self
             .input
             .row(&path.parent())?
@@ -289,7 +272,6 @@ impl Pass<'_, '_> {
         }
         // First, as it does not follow the directory if that moves.
         let item = self.describe_dir(dir, Holds::Directory(inclusion))?;
-        self.note_listing(&dir.path);
         let Ok(names) = history.candidates(dir).split()? else {
             return self.omit(dir, Omitted::Unreadable);
         };
@@ -301,7 +283,6 @@ impl Pass<'_, '_> {
         for name in &names {
             self.pace.tick()?;
             let sighting = history.sighting(dir, name).split()?;
-            self.check_place(dir)?;
             let node = match sighting {
                 Ok(Some(node)) => node,
                 Err(Doubt::Unreadable(_)) => {

@@ -6,7 +6,6 @@
 mod changed;
 mod copy;
 mod error;
-mod exact;
 mod follow;
 mod input;
 mod pace;

@@ -43,8 +43,6 @@ pub enum CatchUp {
     Followed,
     /// Until it has every file.
     Complete,
-    /// Until it is the tree of one instant.
-    Exact,
 }
 
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
@@ -100,7 +98,7 @@ impl BaselineWriter {
     }
 
     /// Whether nothing was due when it last looked.
-    pub fn is_filled(&self) -> bool {
+    fn is_filled(&self) -> bool {
         self.is_filled.load(SeqCst)
     }
 
@@ -121,11 +119,7 @@ impl BaselineWriter {
             input.recheck(vec![RelPath::root()], None)?;
             history = input.history()?;
         }
-        let mut at = history.latest()?;
-        // Changes went on while the journal was being indexed, and some are in the snapshot.
-        if let Some(last) = history.index.entry_up_to(at.seq)? {
-            at.time = at.time.max(last.time);
-        }
+        let at = history.last_instant()?;
         let mut changed = ChangedPaths::default();
         if let Some(since) = since {
             let new = recheck_all(input, &mut history, since, at, pace)?;
@@ -163,7 +157,7 @@ impl BaselineWriter {
         if position.is_none() {
             pass.begin()?;
         }
-        pass.refresh(changed, true)?;
+        pass.refresh(changed)?;
         pass.commit()?;
         if self.retries.swap(false, SeqCst) || has_new_rules {
             store.with_baseline(|table| table.make_due(has_new_rules))?;
@@ -171,15 +165,14 @@ impl BaselineWriter {
         self.input
             .recheck(std::mem::take(&mut pass.suspects), None)?;
         let has_moved = position.is_none_or(|position| position.at.seq != at.seq);
-        if has_moved || has_new_rules || goal == Some(CatchUp::Exact) {
+        if has_moved || has_new_rules {
             pass.push(ItemEdit::Reach(Position { at, rules }))?;
             pass.commit()?;
         }
         self.is_filled.store(false, SeqCst);
         self.reached.store(at.seq.0, SeqCst);
         match goal {
-            Some(CatchUp::Exact) => pass.make_exact(),
-            None | Some(CatchUp::Complete) => pass.fill(Some(Instant::now() + SLICE)),
+            None | Some(CatchUp::Complete) => pass.fill(Instant::now() + SLICE),
             Some(_) => Ok(()),
         }
     }
@@ -273,7 +266,7 @@ impl BaselineWriter {
         };
         let is_blind = !self.is_mounted || self.input.recorder.coverage.gaps.is_exposed();
         let scans = match goal {
-            CatchUp::Rechecked | CatchUp::Exact => !self.is_mounted,
+            CatchUp::Rechecked => !self.is_mounted,
             CatchUp::RecheckedIfBlind => is_blind,
             CatchUp::Rescanned => true,
             CatchUp::Followed | CatchUp::Complete => false,
@@ -293,12 +286,9 @@ impl BaselineWriter {
         }
         let (last, mut pace) = (store.last_change(), Pace::until(deadline));
         match goal {
-            CatchUp::Complete | CatchUp::Exact => {
+            CatchUp::Complete => {
                 while !self.is_complete_at(last) {
                     self.advance(Some(CatchUp::Complete), &mut pace)?;
-                }
-                if goal == CatchUp::Exact {
-                    self.advance(Some(goal), &mut pace)?;
                 }
             }
             CatchUp::Followed if store.has_baseline() && !self.has_reached(last) => {
@@ -317,7 +307,6 @@ impl BaselineWriter {
         let store = self.store();
         self.is_on()
             && match goal {
-                CatchUp::Exact => true,
                 CatchUp::Complete => self.is_mounted && !self.is_complete_at(store.last_change()),
                 // A disk that is only unplugged should not pass for deleted because somebody looked at the log.
                 CatchUp::Rechecked if !self.input.has_tree => false,

@@ -41,6 +41,9 @@ pub struct PurgeArgs {
     /// Files or directories, in the workspace or saved from outside it
     #[arg(required = true, value_name = "PATH")]
     paths: Vec<PathBuf>,
+    /// Also replace all snapshots of each backup that has it by a new one
+    #[arg(long)]
+    from_backups: bool,
     /// Do not ask first
     #[arg(long, short)]
     yes: bool,
@@ -52,7 +55,18 @@ pub fn purge(cli: &Cli, args: PurgeArgs) -> Result<Completion> {
     let names = api::joined(args.paths.iter().map(escape), ", ");
     let question = format!("Erase all saved versions of {names}?");
     make_sure(cli, args.yes, "a purge", &question)?;
-    cli.show(&api::purge(&workspace, prepared)?)
+    let mut report = api::purge(&workspace, prepared)?;
+    let question = format!(
+        "The backups at {} still have it. Replace all their snapshots of this workspace by a new one?",
+        api::joined(&report.backups, ", ")
+    );
+    let asks = !args.yes && cli.can_ask();
+    if !report.backups.is_empty()
+        && (args.from_backups || (asks && super::terminal::confirm(&question)?))
+    {
+        api::purge_backups(&workspace, &mut report);
+    }
+    cli.show(&report)
 }
 
 /// Asks before something that cannot be undone.

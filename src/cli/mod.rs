@@ -32,6 +32,7 @@ causes! {
         CannotAsk { what: &'static str } => "{what} cannot be undone, and there is no terminal to ask on", "add --yes", usage;
         NobodyToAsk => "this changes your settings, and there is no terminal to ask on", "add --yes", usage;
         PatchWithJson => "--patch asks questions, which --json cannot carry", "leave out one of them", usage;
+        NoPassword => "there is no terminal to ask for the password on", "add --password-file FILE", usage;
         NoTerminal => "review needs a terminal", "scripts can use `log --json`, `diff` and `revert`", usage;
     }
 }

@@ -3,10 +3,11 @@
 use std::io::{self, IsTerminal, Write};
 use std::process::{Child, Command, Stdio};
 
-use crate::api::Progress;
+use crate::api::{Progress, show_size};
 use crate::error::{Context, Result};
 use crate::render::{BOLD, Out};
 use crate::sys::signal::Signal;
+use crate::sys::stream::TerminalModes;
 
 pub fn can_ask() -> bool {
     io::stdin().is_terminal() && io::stdout().is_terminal()
@@ -14,13 +15,25 @@ pub fn can_ask() -> bool {
 
 /// The answer, in lower case. `None` at the end of input.
 pub fn ask(question: &str) -> Result<Option<String>> {
+    Ok(read_answer(question)?.map(|answer| answer.to_lowercase()))
+}
+
+/// For a password.
+pub fn ask_unseen(question: &str) -> Result<Option<String>> {
+    let modes = TerminalModes::save().inspect(TerminalModes::hide_input);
+    let answer = read_answer(question);
+    modes.inspect(TerminalModes::restore);
+    answer
+}
+
+fn read_answer(question: &str) -> Result<Option<String>> {
     print!("{} ", Out::stdout().paint(BOLD, question));
     let mut answer = String::new();
     io::stdout()
         .flush()
         .and_then(|()| io::stdin().read_line(&mut answer))
         .context("cannot read the answer")?;
-    Ok((!answer.is_empty()).then(|| answer.trim().to_lowercase()))
+    Ok((!answer.is_empty()).then(|| answer.trim().to_owned()))
 }
 
 pub fn confirm(question: &str) -> Result<bool> {
@@ -39,6 +52,38 @@ pub fn with_progress<T>(work: impl FnOnce(Progress<'_>) -> T) -> T {
         }
     });
     bar.get().inspect(|bar| bar.finish_and_clear());
+    done
+}
+
+/// The same for bytes. Without a terminal, it writes a line now and then.
+pub fn with_byte_progress<T>(work: impl FnOnce(&dyn Fn(u64, u64)) -> T) -> T {
+    let style =
+        indicatif::ProgressStyle::with_template("{wide_bar} {bytes} of {total_bytes}, {eta} left");
+    let (bar, last_line) = (
+        indicatif::ProgressBar::new(0),
+        std::cell::Cell::new(None::<std::time::Instant>),
+    );
+    _ = style.map(|style| bar.set_style(style));
+    let done = work(&|done, all| {
+        if all > 0 && done < all {
+            bar.set_length(all);
+            bar.set_position(done);
+            if bar.is_hidden()
+                && bar.elapsed().as_secs() >= 2
+                && last_line
+                    .get()
+                    .is_none_or(|it| it.elapsed().as_secs() >= 10)
+            {
+                last_line.set(Some(std::time::Instant::now()));
+                Out::stderr().line(format_args!(
+                    "overlayctl: fetched {} of {}",
+                    show_size(done),
+                    show_size(all)
+                ));
+            }
+        }
+    });
+    bar.finish_and_clear();
     done
 }
 

@@ -54,7 +54,7 @@ fn subject(request: &Request) -> &'static str {
         Request::Purge { .. } => "the daemon to write history again",
         Request::Verify { .. } => "the daemon to check the store",
         Request::CatchUp { .. } => "the workspace to be compared with the baseline",
-        Request::RunBackup { .. } | Request::DrillBackups => "restic",
+        Request::RunBackup { .. } | Request::CheckBackups | Request::DrillBackups => "restic",
         _ => "the daemon to answer",
     }
 }

@@ -357,6 +357,7 @@ impl Worker {
         }
         if !is_restart {
             self.service.finish_baseline();
+            self.service.finish_backups();
         }
         std::mem::forget((stopping, turn));
         Ok(if is_restart { RESTART } else { 0 })

@@ -162,6 +162,15 @@ impl History {
         })
     }
 
+    /// The same, for a copy of the tree. Changes went on while the journal was being indexed, and some are in the snapshot.
+    pub fn last_instant(&self) -> Result<Instant> {
+        let mut at = self.latest()?;
+        if let Some(last) = self.index.entry_up_to(at.seq)? {
+            at.time = at.time.max(last.time);
+        }
+        Ok(at)
+    }
+
     /// The history that a restore takes its versions from.
     pub fn source(&self) -> &Self {
         self.earlier.as_deref().unwrap_or(self)

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use super::History;
 use crate::error::Result;
 use crate::store::{Blind, Change, Entry, Instant, Loss, Op, PathId, Seq};
-use crate::sys::{Ino, RelPath, Timestamp};
+use crate::sys::{Ino, Meta, RelPath, Timestamp};
 use crate::tree::{Doubt, Names, Node, OrDoubt, Stay, Trail};
 
 /// The first evidence about a name after an instant.
@@ -107,7 +107,30 @@ impl History {
         })
     }
 
-    /// The same for a whole path.
+    /// The same, if the name was `seen` at some time between the instant and this snapshot. It reads no live file.
+    pub fn child_given(
+        &self,
+        dir: &Node,
+        name: &OsStr,
+        seen: Option<Meta>,
+    ) -> OrDoubt<Option<Node>> {
+        self.check_open(dir)?;
+        let trail = self.trail_of(dir)?;
+        let is_evidence = |_: &Stay, _, change: &Change| Ok(!matches!(change.op, Op::Blind(_)));
+        let record = self.index.find_named(&trail.stays, name, is_evidence)?;
+        let change = record.as_ref().and_then(Entry::change);
+        let Some(meta) = change.map_or(seen, |it| (!it.op.is_arrival()).then_some(it.meta)) else {
+            return Ok(None);
+        };
+        let mut node = Node::new(dir.path.join(name), dir.at, meta);
+        node.later.seen_at = trail
+            .home()
+            .filter(|_| record.is_none())
+            .map(|it| it.join(name));
+        self.with_first_record(node, record).map(Some)
+    }
+
+    /// As `sighting`, for a whole path.
     pub fn sighting_at(&self, path: &RelPath, at: Instant) -> OrDoubt<Option<Node>> {
         let root = Some(self.root(at)?).filter(|root| root.later.seen_at.is_some());
         descend(root, path, |dir, name| self.sighting(dir, name))
@@ -221,16 +244,6 @@ impl History {
         Ok(self.trail_of(dir)?.home().cloned())
     }
 
-    /// Whether what is read below a directory's home comes from that directory. It does not if the
-    /// directory moved between this snapshot and the first such read.
-    pub fn is_at_home(&self, dir: &Node) -> OrDoubt<bool> {
-        let Some(home) = self.trail_of(dir)?.home().filter(|home| !home.is_root()) else {
-            return Ok(true);
-        };
-        let entered = self.live_meta(&home.join("."))?;
-        Ok(entered.is_some_and(|meta| meta.same_inode(&dir.meta)))
-    }
-
     /// The mtime that a directory had, which every later change to its entries has moved.
     pub fn mtime_of_dir(&self, dir: &Node) -> Result<i128> {
         let (mut earliest, mut mtime) = (dir.next_record().unwrap_or(Seq::END), dir.meta.mtime);
@@ -301,15 +314,6 @@ impl History {
             };
             (path, after) = (moved, arrival);
         }
-    }
-
-    /// Whether anything has been recorded since `seq` of the name that was `path` then.
-    pub fn has_record_at(&self, path: &RelPath, seq: Seq) -> Result<bool> {
-        let stays = self.trail(&path.parent(), seq)?.stays;
-        let first = self
-            .index
-            .find_named(&stays, path.name(), |_, _, _| Ok(true));
-        Ok(first?.is_some())
     }
 
     /// What the name `path`, as it was just after `seq`, is called now that directories have moved.

@@ -23,6 +23,10 @@ const DRILL_TIMER: (&str, &str) = (
     "overlayd-drill@.timer",
     include_str!("../../systemd/overlayd-drill@.timer"),
 );
+const FINAL_BACKUP: (&str, &str) = (
+    "overlayd-final@.service",
+    include_str!("../../systemd/system/overlayd-final@.service"),
+);
 const COPYING: &str = "cannot copy the programs to where only root can change them";
 const BOOT_LINKS: &str = "multi-user.target.wants";
 const DROP_IN: &str = "overlayctl.conf";
@@ -108,7 +112,11 @@ impl Manager {
             ),
         };
         std::fs::create_dir_all(self.unit_dir())?;
-        for (name, text) in [("overlayd@.service", daemon), DRILL_SERVICE, DRILL_TIMER] {
+        let units = [("overlayd@.service", daemon), DRILL_SERVICE, DRILL_TIMER];
+        for (name, text) in units
+            .into_iter()
+            .chain((self == Self::System).then_some(FINAL_BACKUP))
+        {
             if self.program("overlayd") == Path::new("/usr/bin/overlayd")
                 && Path::new(packaged).exists()
             {
@@ -116,7 +124,10 @@ impl Manager {
                 continue;
             }
             let mut text = text.to_owned();
-            for (prefix, name) in [(":", "overlayd"), ("-:", "overlayd"), (":", "overlayctl")] {
+            for (prefix, name) in [":", "-:"]
+                .into_iter()
+                .flat_map(|it| [(it, "overlayd"), (it, "overlayctl")])
+            {
                 let own = format!("={}", word(&self.prefixed(prefix, name)));
                 text = text.replace(&format!("={prefix}/usr/bin/{name}"), &own);
             }
@@ -214,13 +225,21 @@ impl Manager {
     pub fn disable(self, dir: &Path, now: bool) -> Result<()> {
         let [service, timer] = Self::units(dir);
         self.systemctl(&["disable", "--now", &timer])?;
+        if now && self == Self::System {
+            _ = self.systemctl(&["stop", &service.replacen('@', "-final@", 1)]);
+        }
         let mut words = vec!["disable", &service];
         words.extend(now.then_some("--now"));
         self.systemctl(&words)?;
         let remove = || {
             self.set_drop_ins(dir, None)?;
             if now && services().iter().all(|other| other.manager != self) {
-                for name in ["overlayd@.service", DRILL_SERVICE.0, DRILL_TIMER.0] {
+                for name in [
+                    "overlayd@.service",
+                    DRILL_SERVICE.0,
+                    DRILL_TIMER.0,
+                    FINAL_BACKUP.0,
+                ] {
                     remove_if_present(&self.unit_dir().join(name))?;
                 }
                 if self == Self::System {

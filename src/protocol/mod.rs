@@ -109,6 +109,8 @@ pub enum Request {
         place: Option<OsString>,
         forgets_older: bool,
     },
+    /// Ask each target whether it has its latest snapshot.
+    CheckBackups,
     DrillBackups,
     /// Mark in the log that a hook gave up on this call. The hook may be gone by the time this is read.
     NotSaved {

@@ -43,10 +43,15 @@ impl Render for DrillReport {
         ));
         out.unrestored(&self.unrestored, &[]);
         for backup in &self.backups {
-            let (files, size) = (count(backup.files, "file"), show_size(backup.bytes));
+            let tried = &backup.result;
+            let (listed, files) = (count(tried.listed, "path"), count(tried.files, "file"));
             let result = match &backup.error {
                 Some(error) => format!("FAILED: {error}"),
-                None => format!("restored {files} ({size})"),
+                None => format!(
+                    "compared {listed}, and the bytes of {files} ({}), {} of them from history",
+                    show_size(tried.bytes),
+                    tried.versions
+                ),
             };
             let target = &backup.target;
             out.line(format_args!("From the backup at {target}: {result}"));
@@ -90,6 +95,7 @@ impl Render for PurgeReport {
         }
         let title = "These backups still have it. To replace all their snapshots by a new one, run: overlayctl backup run --forget-older";
         out.section(PLAIN, title, &self.backups);
+        out.list(&self.backup_errors);
         let title = "The history of these paths has some of the same bytes. Purge them too, to be rid of those:";
         out.section(PLAIN, title, &self.copies);
     }

@@ -91,6 +91,11 @@ impl Render for UnmountReport {
     }
 
     fn remark(&self, err: &mut Out<'_>) {
+        for error in &self.backup_errors {
+            err.warn(format_args!(
+                "{error}. To make one now: overlayctl backup run"
+            ));
+        }
         if !self.left_inside.is_empty() {
             err.warn(format_args!(
                 "still inside the old mount: {}. In each shell, run: cd \"$PWD\"",

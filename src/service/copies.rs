@@ -6,7 +6,8 @@ use super::Service;
 use crate::baseline::{BaselineError, CatchUp, Turn};
 use crate::error::Result;
 use crate::protocol::{Config, Reply, RestoreIntent};
-use crate::store::StoreError;
+use crate::store::{Index, Seq, StoreError};
+use crate::sys::RelPath;
 
 /// For `status`, which tells of a baseline that takes longer than this as being behind.
 const STATUS_PATIENCE: Duration = Duration::from_millis(400);
@@ -56,8 +57,24 @@ impl Service {
                 .is_ok();
         Ok(Reply::Copies(
             self.baseline.state(is_current).into(),
-            self.backups.states(),
+            self.backups.targets.states(),
         ))
+    }
+
+    pub(super) fn purge(&self, paths: &[RelPath], outside: &[RelPath]) -> Result<Reply> {
+        let _turn = self.prepare_to_drop(false)?;
+        // A file that is still there may have no record, and history that has expired may be in a snapshot.
+        let mut cursor = self.recorder.tree.cursor();
+        let may_be_older = paths
+            .iter()
+            .any(|path| !matches!(cursor.meta(path), Ok(None)))
+            || self.store().read(Index::base)?.start.seq > Seq(0);
+        let purged = self.store().purge(paths, outside)?;
+        let since = purged.since.filter(|_| !may_be_older).unwrap_or_default();
+        self.backups
+            .targets
+            .note_purge(since)
+            .map(|()| Reply::Purged(purged))
     }
 
     /// Call before history is dropped, or the baseline would keep the versions that are to go. If

@@ -11,8 +11,8 @@ use parking_lot::Mutex;
 
 pub use error::RequestError;
 
-use crate::backup::{Backups, Launcher};
-use crate::baseline::{BaselineError, BaselineWriter};
+use crate::backup::{Backups, Launcher, Targets};
+use crate::baseline::{BaselineWriter, CatchUp};
 use crate::error::{Context, Result};
 use crate::history::when;
 use crate::host::exposure::Views;
@@ -87,7 +87,10 @@ impl Service {
             || in_role(&program("overlayd"), "backup")
         };
         Ok(Self {
-            backups: Backups::load(recorder.store.clone(), baseline.clone(), launcher),
+            backups: Backups::new(
+                Targets::load(recorder.clone(), has_tree, is_mounted, launcher),
+                baseline.clone(),
+            ),
             baseline,
             overlay: None,
             by_path: PathInodes::new(recorder.clone()).into(),
@@ -144,6 +147,11 @@ impl Service {
         self.baseline.finish(copies::LAST_PATIENCE);
     }
 
+    /// Call after that, at an unmount.
+    pub fn finish_backups(&self) {
+        self.backups.finish(&self.store().layout);
+    }
+
     /// History must know which paths were skipped when, or it would take them for unchanged.
     fn note_skips(&self) -> Result<()> {
         let store = self.store();
@@ -195,29 +203,31 @@ impl Service {
             Request::ReleaseBrake => return Ok(Reply::Released(recorder.guards.release())),
             Request::CatchUp { goal, patience } => self.catch_up(goal, patience)?,
             Request::Copies => return self.copies(),
-            Request::AddBackup(_) if !self.baseline.is_on() => {
-                return Err(BaselineError::SwitchedOff.into());
-            }
             Request::AddBackup(target) => self.backups.add(target, User::of(peer))?,
             Request::RemoveBackup { place } => self.backups.remove(&place)?,
             Request::RunBackup {
                 place,
                 forgets_older,
             } => {
-                self.record_unseen()?;
-                self.backups.run(place.as_deref(), forgets_older)?;
+                self.catch_up(CatchUp::Rechecked, None)?;
+                self.backups.targets.run(place.as_deref(), forgets_older)?;
             }
-            Request::DrillBackups => return Ok(Reply::BackupsDrilled(self.backups.drill())),
+            Request::CheckBackups => {
+                self.backups.targets.check_all();
+                self.backups.wake_all();
+            }
+            Request::DrillBackups => {
+                let results = self.backups.targets.drill();
+                self.backups.wake_all();
+                return Ok(Reply::BackupsDrilled(results));
+            }
             Request::Drilled(drill) => self.write_json("drill", &drill)?,
             Request::Collect { before } => {
                 let _turn = self.prepare_to_drop(before.is_some() && store.spare().1 < 0)?;
                 store.collect(before, true)?;
                 self.baseline.configure(self.baseline.is_on());
             }
-            Request::Purge { paths, outside } => {
-                let _turn = self.prepare_to_drop(false)?;
-                return store.purge(&paths, &outside).map(Reply::Purged);
-            }
+            Request::Purge { paths, outside } => return self.purge(&paths, &outside),
             Request::Verify { repair } => {
                 let verdict = store.verify(repair)?;
                 if repair {

@@ -51,6 +51,7 @@ impl Baseline {
             let seq = seq.plus(offset).0;
             match event {
                 Event::Recheck { .. } => _ = self.last_recheck.fetch_max(seq, SeqCst),
+                Event::Gap(_) => {}
                 Event::Change(change) if change.concerns_baseline() => {}
                 _ => continue,
             }

@@ -18,6 +18,8 @@ pub struct Purged {
     pub versions: u64,
     /// Other paths whose history has some of the same bytes, which therefore remain.
     pub copies: BTreeSet<RelPath>,
+    /// None of the files was there before this, as far as history reaches. `None` if none has a record.
+    pub since: Option<Timestamp>,
 }
 
 /// A path, and the part of history in which it held what is to be erased.
@@ -229,7 +231,15 @@ pub fn run(
             _ => {}
         }
     };
+    let mut since = Vec::new();
     scan_lives(index, |mut entry, life| {
+        if taint.covers(&entry.event, life, outside) {
+            since.push(
+                entry
+                    .change()
+                    .map_or(entry.time, |change| change.meta.btime),
+            );
+        }
         erase(&mut entry.event, life);
         if let Event::Process { command, .. } = &mut entry.event
             && taint.processes.contains(&entry.seq)
@@ -238,5 +248,6 @@ pub fn run(
         }
         sink(entry)
     })?;
+    purged.since = since.into_iter().min();
     index.base()
 }

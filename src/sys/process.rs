@@ -166,8 +166,8 @@ pub fn resident_bytes(pid: u32) -> Option<u64> {
 }
 
 /// How much a process has read and written so far.
-pub fn bytes_moved(pid: u32) -> u64 {
-    read_proc(format_args!("{pid}/io")).map_or(0, |io: Io| io.rchar + io.wchar)
+pub fn bytes_moved(pid: u32) -> [u64; 2] {
+    read_proc(format_args!("{pid}/io")).map_or([0; 2], |io: Io| [io.rchar, io.wchar])
 }
 
 /// Starts a session without a terminal, and closes what was inherited beyond the standard streams.

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::memfd::{MFdFlags, memfd_create};
-use nix::sys::termios::{SetArg, Termios, tcgetattr, tcsetattr};
+use nix::sys::termios::{LocalFlags, SetArg, Termios, tcgetattr, tcsetattr};
 use nix::unistd;
 pub use nix::unistd::{dup2_stderr as redirect_stderr, dup2_stdout as redirect_stdout, read};
 
@@ -40,6 +40,13 @@ pub struct TerminalModes(Termios);
 impl TerminalModes {
     pub fn save() -> Option<Self> {
         tcgetattr(io::stdin()).ok().map(Self)
+    }
+
+    /// Keeps what is typed off the screen, until `restore`.
+    pub fn hide_input(&self) {
+        let mut modes = self.0.clone();
+        modes.local_flags = (modes.local_flags - LocalFlags::ECHO) | LocalFlags::ECHONL;
+        _ = tcsetattr(io::stdin(), SetArg::TCSANOW, &modes);
     }
 
     /// Does nothing while this process is in the background.

@@ -3,7 +3,6 @@
 //! A tree answers "what was at this path?" with a node, with nothing, or with a `Doubt` that says
 //! why it cannot tell. Invariant: it never guesses.
 
-mod baseline;
 mod contents;
 mod doubt;
 mod files;
@@ -17,7 +16,6 @@ use crate::error::Result;
 use crate::store::Instant;
 use crate::sys::{Kind, RelPath};
 
-pub use baseline::BaselineTree;
 pub use contents::{Contents, OpenFile, Storage, join};
 pub use doubt::{Doubt, DoubtOrError, OrDoubt, Split, failure};
 pub use files::{LiveFiles, OnDisk};

@@ -30,7 +30,7 @@ pub struct Overview(BTreeMap<PathBuf, Known>);
 
 fn describe(workspace: &Workspace) -> Result<Value> {
     let status = api::status(workspace)?;
-    let backups = status.backups.iter().map(|backup| json!({ "target": backup.target, "time": backup.time, "current": backup.current, "error": backup.error }));
+    let backups = status.backups.iter().map(|backup| json!({ "target": backup.target, "time": backup.time, "current": backup.current, "incomplete": backup.incomplete, "error": backup.error }));
     Ok(json!({
         "used": status.store_bytes,
         "quota": status.quota_bytes,

@@ -149,6 +149,12 @@ fn prepare(scratch: &Path, as_user: bool) {
             );
         }
     }
+    if let Some(restic) = std::env::var_os("REWINDFS_RESTIC") {
+        let copy = scratch.join("bin/restic");
+        fs::hard_link(&restic, &copy)
+            .or_else(|_| fs::copy(restic, copy).map(drop))
+            .unwrap();
+    }
     // As distributions ship it: open to all. Only this namespace sees the change.
     let (dev, rdev) = (
         scratch.join("dev"),

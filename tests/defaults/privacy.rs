@@ -148,7 +148,8 @@ fn assert_backup_is_clean(w: &Workspace, change: impl Fn()) {
     w.sh("cd ~/..; echo horse > password; install -d -o 65534 target out");
     w.owner("overlayctl backup add ~/../target --password-file ~/../password");
     change();
-    w.owner("overlayctl backup run");
+    let ran = w.as_owner("overlayctl backup run");
+    assert!([0, 3].contains(&ran.code), "{ran:?}");
     let found = w.owner(
         "cd ~/..; for id in target/snapshots/*; do
              restic -q --no-cache -p password -r target restore ${id##*/} --target out >&2 || :

@@ -3,10 +3,12 @@
 use std::path::PathBuf;
 
 use super::ODDITIES;
-use crate::common::agent::each;
 use crate::common::{
     self, REPO, Ran, Workspace, assert_same, now, run_as_both, run_as_user, snapshot,
 };
+
+/// The SHA-256 of the key in `fixtures/empty-repository`.
+const KEY_ID: &str = "0c4561578295f76020163931837efaa32fdf84e00e8e44a638df81db78afe065";
 
 pub fn write_password(w: &Workspace) -> String {
     let file = w.scratch.join("password");
@@ -14,8 +16,27 @@ pub fn write_password(w: &Workspace) -> String {
     file.to_str().unwrap().into()
 }
 
-fn add(w: &Workspace) -> String {
-    let target = w.scratch.join("target").to_str().unwrap().to_owned();
+/// Makes the repository `target` beside the home, unless it is there. Its password is "correct horse".
+/// The key that restic would make takes half a second to open each time, so this one has a weak one.
+pub fn make_repository(w: &Workspace) -> String {
+    let target = w.scratch.join("target");
+    if !target.join("config").exists() {
+        for dir in ["data", "index", "keys", "locks", "snapshots"] {
+            std::fs::create_dir_all(target.join(dir)).unwrap();
+        }
+        std::fs::write(
+            target.join("config"),
+            include_bytes!("../fixtures/empty-repository/config"),
+        )
+        .unwrap();
+        let key = include_bytes!("../fixtures/empty-repository/key");
+        std::fs::write(target.join("keys").join(KEY_ID), key).unwrap();
+    }
+    target.to_str().unwrap().to_owned()
+}
+
+pub fn add(w: &Workspace) -> String {
+    let target = make_repository(w);
     w.ctl(&[
         "backup",
         "add",
@@ -26,7 +47,7 @@ fn add(w: &Workspace) -> String {
     target
 }
 
-fn restic(w: &Workspace, words: &str) -> String {
+pub fn restic(w: &Workspace, words: &str) -> String {
     w.sh(&format!(
         "cd ~/..; RESTIC_PASSWORD='correct horse' restic --no-cache -r target {words}"
     ))
@@ -135,23 +156,14 @@ fn a_small_edit_sends_little_and_reads_no_file_again_also_after_gc() {
 }
 
 /// Each snapshot that is made while the Python program `writer` runs must be as history has that instant.
-/// If one is refused, a byte is added to the file `slower`, above the home.
 fn assert_exact_under(w: &Workspace, writer: &str, snapshots: usize) {
     let mut writer = w.command("python3").args(["-c", writer]).spawn().unwrap();
     common::eventually("it writes", || w.path("count").exists());
     let target = add(w);
     let mut times = Vec::new();
     for _ in 0..snapshots {
-        let mut refusals = 0;
-        while let ran = w.try_ctl(&["backup", "run"])
-            && ran.code != 0
-        {
-            ran.says("changes too fast");
-            refusals += 1;
-            assert!(refusals < 8, "it is never caught");
-            w.sh("printf . >> ~/../slower");
-        }
-        times.push(w.json(&["backup", "list"])[0]["time"].clone());
+        let made = w.json(&["backup", "run"]);
+        times.push(made[0]["time"].clone());
     }
     writer.kill().and_then(|()| writer.wait()).unwrap();
     for time in times.iter().map(|time| time.as_str().unwrap()) {
@@ -192,13 +204,12 @@ fn a_snapshot_is_one_instant_while_directories_move() {
         );
         let writer = "import os, itertools, time
 open('count', 'w').close()
-slower = open(os.path.expanduser('~/../slower'), 'a')
 for n in itertools.count(1):
     os.rename(f'd{n - 1}', f'd{n}')
     os.rename(f'd{n}/sub/{n}', f'd{n}/sub/{n + 20}')
     with open(f'd{n}/1', 'a') as log: print(n, file=log)
     for old, new in ('ac', 'ba', 'cb'): os.rename(old, new)
-    time.sleep(0.02 * 2 ** slower.seek(0, os.SEEK_END))";
+    time.sleep(0.005)";
         assert_exact_under(w, writer, 4);
     });
 }
@@ -248,10 +259,7 @@ fn the_daemon_keeps_it_current_and_only_the_user_changes_targets() {
 fn in_a_covered_home_restic_runs_as_whoever_added_the_target() {
     common::run(|w| {
         w.start_home("mkdir ~/bin", "");
-        let (password, target) = (
-            write_password(w),
-            w.scratch.join("target").display().to_string(),
-        );
+        let (password, target) = (write_password(w), make_repository(w));
         let add = format!("overlayctl backup add {target} --password-file {password}");
         w.sh(&format!(
             "{add}; overlayctl backup run; chown -R nobody {target}"
@@ -265,29 +273,6 @@ fn in_a_covered_home_restic_runs_as_whoever_added_the_target() {
             "restic --no-cache -r {target} -p {password} dump latest \"/files/$(realpath --relative-to ~ new)\""
         );
         assert_eq!(w.owner(&dump), "new\n");
-    });
-}
-
-#[test]
-fn a_purge_names_the_backups_and_one_command_clears_them() {
-    run_as_user(|w| {
-        w.start("echo SECRET_MARKER > .env; echo a > a", &[]);
-        let target = add(w);
-        w.sh("overlayctl backup run; rm .env; overlayctl backup run");
-        w.ctl(&["purge", "--yes", ".env"])
-            .says(&target)
-            .says("--forget-older");
-        w.ctl(&["backup", "run", "--forget-older", "--yes"]);
-        assert_eq!(
-            each(
-                &serde_json::from_str(&restic(w, "snapshots --json")).unwrap(),
-                "id"
-            )
-            .len(),
-            1
-        );
-        let secret = w.sh("echo SECRET_MARKER | sha256sum | cut -c-64");
-        assert!(!restic(w, "list blobs").contains(secret.trim()));
     });
 }
 

@@ -170,3 +170,37 @@ fn a_full_bucket_and_a_kill_in_mid_upload_leave_the_last_good_snapshot() {
         w.ctl(&["drill"]).says("From the backup");
     });
 }
+
+#[test]
+#[ignore = "needs an S3 server; run scripts/test-s3"]
+fn a_wrong_key_and_a_missing_bucket_get_their_true_causes() {
+    run(|w| {
+        let bucket = Bucket::with_backup(w);
+        let (target, password) = (bucket.target(), write_password(w));
+        // The distribution's restic, and the recent one.
+        for path in ["$PATH", "/usr/bin:$PATH"] {
+            for (keys, words, cause) in [
+                (
+                    "AWS_SECRET_ACCESS_KEY=wrong",
+                    format!("backup add {target}"),
+                    "refuses the keys",
+                ),
+                (
+                    "AWS_ACCESS_KEY_ID=wrong",
+                    format!("recover {target} ~/new"),
+                    "refuses the keys",
+                ),
+                ("", format!("recover {target}-none ~/new"), "no such bucket"),
+                (
+                    "",
+                    format!("recover {target}/none ~/new"),
+                    "has no repository",
+                ),
+            ] {
+                let script =
+                    format!("PATH={path} {keys} overlayctl {words} --password-file {password}");
+                assert!(!w.try_sh(&script).exits(1).says(cause).err.contains('{'));
+            }
+        }
+    });
+}

@@ -1,9 +1,13 @@
 //! History outlives changes that pass the mount by, a recursive delete of the home, and the machine.
 
 mod backups;
+mod backups_current;
+mod backups_shared;
+mod backups_whole;
 mod baseline;
 mod both_sides;
 mod bucket;
+mod recovering;
 mod unseen;
 
 use crate::common::{self, REPO, Workspace, assert_same, now, run, run_as_both, snapshot};

@@ -1,67 +1,17 @@
-//! The baseline's state, backups, and recovering from one.
+//! Adds, lists, runs and removes backups.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use serde::Serialize;
 
-use crate::api::report::{Completion, PathName, Progress, Report, Time, UseError, names};
-use crate::api::restore::{RestoreReport, RewindOptions, commit, prepare_rewind};
+use crate::api::report::{Completion, PathName, Report, Time, Unrestored, names};
 use crate::api::workspace::{Workspace, locate};
-use crate::backup::{self, BackupError, BackupState, Destination, Restic, Snapshot};
-use crate::baseline::BaselineState;
-use crate::error::{Context, Result};
-use crate::history::when::{When, parse};
-use crate::host::preflight;
-use crate::location::{Location, state};
+pub use crate::backup::Password;
+use crate::backup::{self, BackupError, BackupScope, BackupState, Destination, Manifest, Restic};
+use crate::error::Result;
 use crate::protocol::Request;
-use crate::store::baseline::Omitted;
-use crate::sys::{self, Timestamp, escape, quoted};
-
-/// Somebody is waiting to hear whether the place can be reached.
-const FIRST_CONTACT: Duration = Duration::from_secs(45);
-
-#[derive(Debug, Serialize)]
-pub struct LeftOutReport {
-    pub path: PathName,
-    pub bytes: u64,
-    pub reason: Omitted,
-}
-
-#[derive(Debug, Serialize)]
-pub struct BaselineReport {
-    pub enabled: bool,
-    /// It has every file that it has room for, as it is now.
-    pub complete: bool,
-    pub files: u64,
-    pub bytes: u64,
-    pub files_left_out: u64,
-    pub bytes_left_out: u64,
-    /// The largest of those.
-    pub left_out: Vec<LeftOutReport>,
-}
-
-impl From<&BaselineState> for BaselineReport {
-    fn from(state: &BaselineState) -> Self {
-        let left_out = state
-            .largest_left_out
-            .iter()
-            .map(|(path, bytes, reason)| LeftOutReport {
-                path: path.into(),
-                bytes: *bytes,
-                reason: *reason,
-            });
-        Self {
-            enabled: state.is_on,
-            complete: state.is_complete,
-            files: state.copied.0,
-            bytes: state.copied.1,
-            files_left_out: state.left_out.0,
-            bytes_left_out: state.left_out.1,
-            left_out: left_out.collect(),
-        }
-    }
-}
+use crate::sys::{self, RelPath, Timestamp};
 
 #[derive(Debug, Clone, Serialize)]
 pub struct BackupReport {
@@ -72,37 +22,120 @@ pub struct BackupReport {
     pub files: Option<u64>,
     /// The age of the oldest change that it lacks. 0 if there is none.
     pub behind_seconds: u64,
+    /// It is whole, has every change, and is in the target.
     pub current: bool,
+    pub incomplete: bool,
+    pub missing: Vec<Unrestored>,
+    /// Whether a snapshot still has something that was purged.
+    pub has_purged: bool,
     pub running: bool,
-    /// Why the last attempt failed.
+    /// Why the last snapshot, check or drill failed.
     pub error: Option<String>,
+}
+
+fn with_reasons(missing: &[(RelPath, String)]) -> Vec<Unrestored> {
+    let one = |(path, reason): &(RelPath, String)| Unrestored::new(path.into(), reason);
+    missing.iter().map(one).collect()
+}
+
+/// A quick look at a target that is a directory. A user who may not look, or a disk that hangs, proves nothing.
+fn is_missing_from_directory(place: &Path, id: &str) -> bool {
+    let (listing, id) = (place.join("snapshots"), id.to_owned());
+    let (answer, answered) = crossbeam_channel::bounded(1);
+    let look = move || match std::fs::read_dir(listing) {
+        Ok(files) => !files
+            .flatten()
+            .any(|it| it.file_name().to_string_lossy().starts_with(&id)),
+        Err(err) => err.kind() == std::io::ErrorKind::NotFound,
+    };
+    place.is_absolute()
+        && sys::thread::spawn_without_signals(move || _ = answer.send(look())).is_ok()
+        && answered.recv_timeout(Duration::from_secs(1)) == Ok(true)
 }
 
 impl From<BackupState> for BackupReport {
     fn from(state: BackupState) -> Self {
         let age = |since: Timestamp| (Timestamp::now().0 - since.0).max(1) as u64;
+        let last = state.last.as_ref();
+        let is_gone = || {
+            !state.is_running
+                && last.is_some_and(|it| is_missing_from_directory(state.place.as_ref(), &it.id))
+        };
+        let gone = || {
+            is_gone().then(|| "the latest snapshot is not there; is the disk plugged in?".into())
+        };
+        let (error, incomplete) = (
+            state.failure.or_else(gone),
+            last.is_some_and(|it| it.is_incomplete()),
+        );
         Self {
+            snapshot: last.map(|last| last.id.clone()),
+            time: last.map(|last| Time(last.time)),
+            files: last.map(|last| last.files),
             target: PathName(state.place.into()),
-            time: state.last.as_ref().map(|last| Time(last.time)),
-            files: state.last.as_ref().map(|last| last.files),
-            snapshot: state.last.map(|last| last.id),
             behind_seconds: (state.behind_since.map_or(0, age)).div_ceil(sys::clock::SECOND as u64),
-            current: state.behind_since.is_none(),
+            current: state.behind_since.is_none() && !incomplete && error.is_none(),
+            incomplete,
+            missing: with_reasons(&state.missing),
+            has_purged: state.has_purged,
             running: state.is_running,
-            error: state.failure,
+            error,
         }
     }
 }
 
+impl BackupReport {
+    pub fn warnings(&self) -> impl Iterator<Item = String> + use<> {
+        let target = &self.target;
+        let failed =
+            (self.error.as_ref()).map(|it| format!("the backup to {target} has failed: {it}"));
+        let lacks = self.missing.first().map(|it| {
+            format!("the backup to {target} is incomplete: it lacks {it}. `overlayctl backup list` names all such paths")
+        });
+        let purged = self.has_purged.then(|| {
+            format!("the backup to {target} still has what was purged; `overlayctl backup run --forget-older` removes it")
+        });
+        [failed, lacks, purged].into_iter().flatten()
+    }
+}
+
 impl Report for Vec<BackupReport> {}
+
+/// All targets, after a snapshot in one or in each.
+#[derive(Debug, Serialize)]
+#[serde(transparent)]
+pub struct BackupRun {
+    pub targets: Vec<BackupReport>,
+    #[serde(skip)]
+    only: Option<PathName>,
+}
+
+impl Report for BackupRun {
+    fn completion(&self) -> Completion {
+        let is_meant =
+            |it: &&BackupReport| self.only.as_ref().is_none_or(|only| *only == it.target);
+        let mut meant = self.targets.iter().filter(is_meant);
+        Completion::whole_if(meant.all(|it| !it.incomplete && it.error.is_none()))
+    }
+}
 
 #[derive(Debug, Serialize)]
 pub struct AddedBackup {
     pub target: PathName,
     /// The repository is new.
     pub created: bool,
+    /// What a snapshot would have now, and would leave out.
+    pub files: u64,
+    pub bytes: u64,
+    pub history_bytes: u64,
+    pub regenerable: Vec<PathName>,
+    pub skipped: Vec<PathName>,
+    pub missing: Vec<Unrestored>,
     #[serde(skip)]
     pub is_mounted: bool,
+    /// The password's file, if it would be lost with the home.
+    #[serde(skip)]
+    pub password_in_home: Option<PathName>,
 }
 
 impl Report for AddedBackup {}
@@ -114,61 +147,79 @@ pub struct RemovedBackup {
 
 impl Report for RemovedBackup {}
 
-pub fn add_backup(
-    workspace: &Workspace,
-    typed: &Path,
-    password_file: &Path,
-) -> Result<AddedBackup> {
+/// Refuses what can be refused before a password is asked for.
+pub fn check_backup_target(workspace: &Workspace, typed: &Path) -> Result<()> {
     workspace.client.authorize("add a backup target")?;
-    let (location, password_file) = (workspace.location(), workspace.dir.join(password_file));
-    let target = Destination::new(
+    let (location, place) = (
+        workspace.location(),
         Destination::place_of(&workspace.dir, typed)?,
-        &password_file,
-    )?;
-    if let Some(dir) = target
-        .directory()
-        .filter(|dir| location.relative(dir).is_some() || dir.starts_with(&location.layout.dir))
-    {
+    );
+    let dir = Path::new(&place);
+    if location.relative(dir).is_some() || dir.starts_with(&location.layout.dir) {
         return Err(BackupError::TargetInside { place: dir.into() }.into());
     }
-    let inside = location
-        .relative(&locate(&workspace.dir, &password_file)?)
-        .filter(|_| password_file.is_file());
-    let rules = workspace.settings()?.path_rules()?;
-    if inside.is_some_and(|path| rules.treatment(&path, false, None).0.is_some()) {
-        return Err(BackupError::PasswordInside {
-            file: password_file.into(),
+    workspace.client.release();
+    Ok(())
+}
+
+pub fn add_backup(workspace: &Workspace, typed: &Path, password: &Password) -> Result<AddedBackup> {
+    check_backup_target(workspace, typed)?;
+    let (client, layout) = (&workspace.client, &workspace.location().layout);
+    let target = Destination::new(Destination::place_of(&workspace.dir, typed)?, password)?;
+    let (rules, mut password_in_home) = (workspace.settings()?.path_rules()?, None);
+    if let Password::File(file) = password
+        && let Some(path) = workspace
+            .location()
+            .relative(&locate(&workspace.dir, file)?)
+        && file.is_file()
+    {
+        // In a home there is no other place. In a project it could be committed.
+        if layout.is_home() {
+            password_in_home = Some(file.into());
+        } else if rules.treatment(&path, false, None).0.is_some() {
+            return Err(BackupError::PasswordInside { file: file.into() }.into());
         }
-        .into());
     }
-    let mut restic = Restic::new(&target);
-    restic.patience = FIRST_CONTACT;
-    let created = crate::wait::during("restic", || restic.open_or_create())?;
+    let created = crate::wait::during("restic", || Restic::new(&target).open_or_create())?;
+    let history = client.history()?;
+    let (at, history_bytes) = (history.last_instant()?, backup::saved_size(&history)?);
+    drop(history);
+    let scope = BackupScope::new(&backup::patterns(&rules), layout)?;
+    let take = || Manifest::take(client.tree(), &scope, at, &|| client.history());
+    let manifest = crate::wait::during("the files to be counted", take)?;
+    let summary = manifest.summary();
     let added = AddedBackup {
         target: PathName(target.place.clone().into()),
         created,
-        is_mounted: workspace.client.is_served(),
+        files: summary.files,
+        bytes: summary.bytes,
+        history_bytes,
+        regenerable: names(&summary.regenerable),
+        skipped: names(&manifest.skipped),
+        missing: with_reasons(&summary.missing),
+        is_mounted: client.is_served(),
+        password_in_home,
     };
-    workspace
-        .client
-        .call(Request::AddBackup(target))
-        .map(|_| added)
+    client.call(Request::AddBackup(target)).map(|_| added)
 }
 
 /// The repository stays as it is.
 pub fn remove_backup(workspace: &Workspace, typed: &Path) -> Result<RemovedBackup> {
     let place = Destination::place_of(&workspace.dir, typed)?;
-    workspace.client.call(Request::RemoveBackup {
-        place: place.clone(),
-    })?;
-    Ok(RemovedBackup {
-        target: PathName(place.into()),
-    })
+    let target = PathName(place.clone().into());
+    workspace.client.call(Request::RemoveBackup { place })?;
+    Ok(RemovedBackup { target })
 }
 
-pub fn backups(workspace: &Workspace) -> Result<Vec<BackupReport>> {
+pub(in crate::api) fn backups(workspace: &Workspace) -> Result<Vec<BackupReport>> {
     let (_, states) = workspace.client.copies()?;
     Ok(states.into_iter().map(Into::into).collect())
+}
+
+/// Asks each target first.
+pub fn list_backups(workspace: &Workspace) -> Result<Vec<BackupReport>> {
+    workspace.client.call(Request::CheckBackups)?;
+    backups(workspace)
 }
 
 /// With `forgets_older`, the new snapshot is the only one that stays.
@@ -176,181 +227,25 @@ pub fn run_backup(
     workspace: &Workspace,
     typed: Option<&Path>,
     forgets_older: bool,
-) -> Result<Vec<BackupReport>> {
-    let place = typed
-        .map(|typed| Destination::place_of(&workspace.dir, typed))
-        .transpose()?;
+) -> Result<BackupRun> {
+    let place = typed.map(|typed| Destination::place_of(&workspace.dir, typed));
+    let place = place.transpose()?;
+    let only = place.clone().map(|place| PathName(place.into()));
     workspace.client.flush_mappings();
     workspace.client.call(Request::RunBackup {
         place,
         forgets_older,
     })?;
-    backups(workspace)
+    backups(workspace).map(|targets| BackupRun { targets, only })
 }
 
-#[derive(Debug, Default)]
-pub struct RecoverOptions {
-    pub target: PathBuf,
-    pub dir: PathBuf,
-    pub password_file: PathBuf,
-    pub at: Option<String>,
-    /// The path that it had on the old machine.
-    pub workspace: Option<PathBuf>,
-    /// What the log is to call the step that goes back to `at`.
-    pub command: String,
-}
-
-#[derive(Debug, Serialize)]
-pub struct RecoverReport {
-    pub workspace: String,
-    pub directory: PathName,
-    pub snapshot: String,
-    pub time: Time,
-    pub files: u64,
-    pub bytes: u64,
-    /// What the workspace had, and no backup has: trees that tools make again, and anything else.
-    pub regenerable: Vec<PathName>,
-    pub missing: Vec<PathName>,
-    /// The rewind from the snapshot's instant to the one that was asked for.
-    pub rewind: Option<RestoreReport>,
-    /// An earlier snapshot that had far more files.
-    pub fuller: Option<Time>,
-}
-
-impl Report for RecoverReport {
-    fn completion(&self) -> Completion {
-        Completion::whole_if(
-            self.missing.is_empty()
-                && self
-                    .rewind
-                    .as_ref()
-                    .is_none_or(|rewind| rewind.completion() == Completion::Done),
-        )
-    }
-}
-
-fn snapshots_of(
-    restic: &Restic<'_>,
-    place: &std::ffi::OsStr,
-    workspace: Option<&Path>,
-) -> Result<Vec<Snapshot>> {
-    let mut snapshots = crate::wait::during("restic", || restic.snapshots())?;
-    let known: std::collections::BTreeSet<String> = snapshots
-        .iter()
-        .map(|snapshot| snapshot.workspace.clone())
-        .collect();
-    let wanted =
-        workspace.map(|path| Snapshot::name_of_workspace(&path.components().collect::<PathBuf>()));
-    snapshots.retain(|snapshot| {
-        wanted
-            .as_ref()
-            .is_none_or(|wanted| Path::new(&snapshot.workspace).ends_with(wanted))
-    });
-    let is_one = snapshots
-        .first()
-        .is_some_and(|first| snapshots.iter().all(|it| it.workspace == first.workspace));
-    if known.is_empty() {
-        let place = place.into();
-        return Err(BackupError::NoSnapshots { place }.into());
-    } else if !is_one {
-        let list = known.iter().map(escape).collect::<Vec<_>>().join(", ");
-        return Err(BackupError::WhichWorkspace { list }.into());
-    }
-    Ok(snapshots)
-}
-
-/// Makes a new workspace, with its history, from a backup.
-pub fn recover(
-    here: &Path,
-    options: &RecoverOptions,
-    progress: Progress<'_>,
-) -> Result<RecoverReport> {
-    let dir = locate(here, &options.dir)?;
-    let target = Destination::new(
-        Destination::place_of(here, &options.target)?,
-        &here.join(&options.password_file),
-    )?;
-    let (layout, was_there) = (Location::usual_store(&dir), dir.exists());
-    if was_there && !std::fs::read_dir(&dir).is_ok_and(|mut entries| entries.next().is_none()) {
-        return Err(UseError::NotEmpty { dir: dir.into() }.into());
-    } else if Location::mounted_at(&dir).is_some() {
-        return Err(BackupError::Covered { dir: dir.into() }.into());
-    } else if layout.exists() {
-        return Err(BackupError::HasHistory {
-            quoted: quoted(&dir),
-            dir: dir.into(),
-        }
-        .into());
-    }
-    let restic = Restic::new(&target);
-    let snapshots = snapshots_of(&restic, &target.place, options.workspace.as_deref())?;
-    // Each has history up to its instant. The first one after a time is the likeliest to still have that time.
-    let now = Timestamp::now().zoned();
-    let time = match options.at.as_deref().map(|at| parse(at, &now)) {
-        Some(Ok(When::Time { time, .. } | When::Age(time))) => Some(time),
-        _ => None,
-    };
-    let later = time.and_then(|time| snapshots.iter().find(|snapshot| snapshot.time >= time));
-    let snapshot = later
-        .or(snapshots.last())
-        .ok_or_else(|| BackupError::NoSnapshots {
-            place: (&target.place).into(),
-        })?;
-    std::fs::create_dir_all(&dir).context(format_args!("cannot create {}", escape(&dir)))?;
-    let recovered = layout
-        .create()
-        .and_then(|()| preflight::lock_store(&layout))
-        .and_then(|_lock| {
-            crate::wait::during("restic", || {
-                backup::recover(&restic, snapshot, &dir, &layout)
-            })
-        });
-    let recovered = recovered.inspect_err(|_| {
-        _ = sys::remove_tree(&layout.dir);
-        if sys::remove_tree(&dir).is_ok() && was_there {
-            _ = std::fs::create_dir(&dir);
-        }
-    })?;
-    state::shelter(&crate::location::absolute(&layout.dir)?);
-    let rewind = options
-        .at
-        .clone()
-        .filter(|_| time.is_none_or(|time| time < snapshot.time))
-        .map(|when| {
-            let workspace = Workspace::open(&dir)?;
-            let prepared = prepare_rewind(
-                &workspace,
-                &RewindOptions {
-                    when,
-                    all: true,
-                    unseen: true,
-                    preserve_times: true,
-                    command: options.command.clone(),
-                    ..RewindOptions::default()
-                },
-            )?;
-            commit(&workspace, prepared, progress)
-        });
-    let rewind = rewind
-        .transpose()
-        .map_err(|err| UseError::RecoveredButNotRewound {
-            dir: (&dir).into(),
-            time: Time(snapshot.time),
-            cause: err.to_string(),
-        })?;
-    let fuller = snapshots.iter().rfind(|other| {
-        other.time < snapshot.time && other.files > 2 * snapshot.files && options.at.is_none()
-    });
-    Ok(RecoverReport {
-        workspace: snapshot.workspace.clone(),
-        directory: PathName(dir),
-        snapshot: snapshot.id.clone(),
-        time: Time(snapshot.time),
-        files: recovered.files,
-        bytes: recovered.bytes,
-        regenerable: names(&recovered.regenerable),
-        missing: names(&recovered.missing),
-        rewind,
-        fuller: fuller.map(|other| Time(other.time)),
-    })
+/// Makes a snapshot in each target that is behind. It tries each, and returns the first failure.
+pub fn catch_up_backups(workspace: &Workspace) -> Result<BackupRun> {
+    let behind = backups(workspace)?
+        .into_iter()
+        .filter(|it| it.behind_seconds > 0);
+    let runs = behind.map(|it| run_backup(workspace, Some(&it.target.0), false).map(drop));
+    runs.reduce(Result::and).transpose()?;
+    let (targets, only) = (backups(workspace)?, None);
+    Ok(BackupRun { targets, only })
 }

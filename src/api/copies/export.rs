@@ -95,8 +95,8 @@ pub struct DrillReport {
 #[derive(Debug, Serialize)]
 pub struct BackupDrill {
     pub target: PathName,
-    pub files: u64,
-    pub bytes: u64,
+    #[serde(flatten)]
+    pub result: DrillResult,
     pub error: Option<String>,
 }
 
@@ -294,11 +294,9 @@ fn drill_backups(workspace: &Workspace) -> Result<Vec<BackupDrill>> {
     let mut backups = Vec::new();
     if let Reply::BackupsDrilled(all) = workspace.client.call(Request::DrillBackups)? {
         for (place, tried) in all {
-            let DrillResult { files, bytes } = tried.clone().unwrap_or_default();
             backups.push(BackupDrill {
                 target: PathName(place.into()),
-                files,
-                bytes,
+                result: tried.clone().unwrap_or_default(),
                 error: tried.err(),
             });
         }

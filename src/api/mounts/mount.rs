@@ -40,6 +40,8 @@ impl Report for MountReport {}
 pub struct UnmountReport {
     pub unmounted: PathName,
     pub left_inside: Vec<ProcessInside>,
+    /// For each target that got no last snapshot, why not.
+    pub backup_errors: Vec<String>,
 }
 
 impl Report for UnmountReport {}
@@ -144,6 +146,7 @@ pub fn unmount(dir: &Path, force: bool) -> Result<UnmountReport> {
     };
     _ = std::env::set_current_dir("/");
     let inside = Views::of_mount(mount).users();
+    let (layout, mut backup_errors) = (location.layout.clone(), Vec::new());
     if !preflight::clear_dead_mount(&place)? {
         if location.layout.exists() {
             // A daemon of any build unmounts, and refuses an agent by itself.
@@ -156,10 +159,12 @@ pub fn unmount(dir: &Path, force: bool) -> Result<UnmountReport> {
             check_unused(&location)?;
         }
         stop(location)?;
+        backup_errors = crate::backup::last_failures(&layout);
     }
     Ok(UnmountReport {
         unmounted: PathName(place),
         left_inside: inside,
+        backup_errors,
     })
 }
 

@@ -4,11 +4,11 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
-use crate::api::copies::backups;
+use crate::api::copies::{backups, run_backup};
 use crate::api::report::{Completion, PathName, Report, Time, UseError, names};
 use crate::api::workspace::Workspace;
 use crate::client::ClientError;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::history::History;
 use crate::history::when::{When, parse};
 use crate::host::preflight;
@@ -44,13 +44,15 @@ pub struct PurgeReport {
     pub still_in_workspace: Vec<PathName>,
     /// The targets whose snapshots were made before, and still have what was erased.
     pub backups: Vec<PathName>,
+    /// Why they could not be replaced.
+    pub backup_errors: Vec<String>,
     #[serde(skip)]
     pub paths: Vec<PathName>,
 }
 
 impl Report for PurgeReport {
     fn completion(&self) -> Completion {
-        Completion::whole_if(self.copies.is_empty())
+        Completion::whole_if(self.copies.is_empty() && self.backups.is_empty())
     }
 }
 
@@ -161,13 +163,26 @@ pub fn purge(workspace: &Workspace, prepared: PreparedPurge) -> Result<PurgeRepo
         versions: purged.versions,
         copies: names(&purged.copies),
         still_in_workspace: names(prepared.inside.iter().filter(is_there)),
-        backups: backups(workspace)?
-            .into_iter()
-            .filter(|backup| backup.snapshot.is_some() || backup.running)
-            .map(|backup| backup.target)
+        backups: (backups(workspace)?.into_iter())
+            .filter_map(|backup| backup.has_purged.then_some(backup.target))
             .collect(),
+        backup_errors: Vec::new(),
         paths: prepared.typed,
     })
+}
+
+/// Replaces all snapshots of the targets that still have what was purged by a new one.
+pub fn purge_backups(workspace: &Workspace, report: &mut PurgeReport) {
+    report.backups.retain(|target| {
+        let failure = run_backup(workspace, Some(&target.0), true)
+            .err()
+            .map(Error::into_message);
+        let said = failure
+            .iter()
+            .map(|it| format!("{}; {}", it.cause, it.hint));
+        report.backup_errors.extend(said);
+        failure.is_some()
+    });
 }
 
 /// With `repair`, rebuilds a damaged index from the ledger, or a damaged ledger from the index.

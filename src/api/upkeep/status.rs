@@ -107,10 +107,7 @@ pub fn status(workspace: &Workspace) -> Result<StatusReport> {
     let backups: Vec<BackupReport> = backups.into_iter().map(Into::into).collect();
     let trouble = baseline.trouble.iter();
     warnings.extend(trouble.map(|why| format!("the baseline is not being kept: {why}")));
-    warnings.extend(backups.iter().filter_map(|backup| {
-        let (target, error) = (&backup.target, backup.error.as_ref()?);
-        Some(format!("the last backup to {target} failed: {error}"))
-    }));
+    warnings.extend(backups.iter().flat_map(BackupReport::warnings));
     warnings.extend(warning_of_unsaved(&history));
     let gaps = history.gaps.iter().map(|gap| GapReport {
         from: Time(gap.from),

@@ -7,7 +7,8 @@
  * @typedef {{actor: string, session: string | null, blocks: Block[], marks: TimelineMarker[]}} Lane
  * @typedef {{start: number, lanes: Lane[], more_lanes: number, checkpoints: TimelineMarker[], gaps: {from: number, to: number, cause: string}[]}} Lanes
  * @typedef {{used: number, quota: number | null, store: string, warnings: string[],
- *   backups: {target: string, time: string | null, current: boolean, error: string | null}[]}} Status
+ *   backups: {target: string, time: string | null, current: boolean, incomplete: boolean,
+ *   error: string | null}[]}} Status
  * @typedef {{name: string, query: string, state: string, next: string | null, trouble: string | null, status: Status | null, timeline: Lanes}} Workspace
  * @typedef {{now: number, from: number, to: number, version: number, is_partial: boolean, workspaces: Workspace[]}} Overview
  */
@@ -315,18 +316,18 @@ export class Timeline {
         ? [element("meter", { max: status.quota, high: status.quota * 0.8, value: status.used, ariaLabel: "Store" })]
         : [];
       parts.push(element("span", { className: "store" }, ...meter, status.store));
-      for (const { target, time, current, error } of status.backups) {
+      for (const { target, time, current, incomplete, error } of status.backups) {
         const old = time ? `${age((this.data?.now ?? 0) - Date.parse(time))} old` : "not made yet";
         parts.push(
           element(
             "span",
-            { className: error ? "alarm" : "", title: target },
-            `Backup ${old}${current ? ", current" : ""}${error ? ", failing" : ""}`,
+            { className: error || incomplete ? "alarm" : "", title: target },
+            `Backup ${old}${current ? ", current" : ""}${incomplete ? ", incomplete" : ""}${error ? ", failing" : ""}`,
           ),
         );
       }
       if (!status.backups.length)
-        parts.push(element("span", { title: "overlayctl backup add TARGET --password-file FILE" }, "No backup"));
+        parts.push(element("span", { title: "overlayctl backup add TARGET" }, "No backup"));
     }
     return element("div", { className: "about" }, ...parts);
   }
