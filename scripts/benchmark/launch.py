@@ -21,6 +21,7 @@ PACKAGES = [
     "bindfs",
     "fuse-overlayfs",
     "fio",
+    "restic",
 ]
 TIMEOUT_PER_ROUND = 1200
 

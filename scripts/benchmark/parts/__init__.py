@@ -6,6 +6,7 @@ from ..figures import Findings
 from ..lab import Lab
 from ..results import Samples
 from . import (
+    backup,
     baseline,
     bigfile,
     bigtree,
@@ -49,6 +50,7 @@ SECTIONS: dict[str, dict[str, Part]] = {
         "finding": finding,
         "timeline": timeline,
         "baseline": baseline,
+        "backup": backup,
         "stall": stall,
         "upkeep": upkeep,
         "bigfile": bigfile,
