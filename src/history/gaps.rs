@@ -12,7 +12,7 @@ use crate::store::{
 };
 use crate::sys::clock::{FILE_CLOCK_LAG, SECOND};
 use crate::sys::{Meta, RelPath, Timestamp};
-use crate::tree::{Doubt, Node};
+use crate::tree::{Doubt, Node, Split};
 
 /// For each path, the last time that it went blind, by cause.
 pub type BlindSpots = OnceLock<HashMap<RelPath, [Seq; 2]>>;
@@ -256,6 +256,26 @@ impl History {
                 })?;
         }
         Ok(found)
+    }
+
+    /// For a path that seems to have been free at `at`: the directory from which it may have gone unseen since.
+    pub fn absence_doubt(&self, path: &RelPath, at: Instant) -> Result<Option<(RelPath, Doubt)>> {
+        for name in path.ancestors().take_while(|_| self.has_gap_after(at)) {
+            let is_free = matches!(self.node(&name, at).split()?, Ok(None));
+            let dir = self.node(&name.parent(), at).split()?.ok().flatten();
+            let Some(dir) = dir.filter(|dir| is_free && dir.is_dir()) else {
+                continue;
+            };
+            let stays = &self.trail_of(&dir)?.stays;
+            let first = self
+                .index
+                .find_named(stays, name.name(), |_, _, _| Ok(true))?;
+            let is_before = |gap: &Gap| first.as_ref().is_some_and(|it| it.time <= gap.from);
+            let doubt = self.directory_doubt(&dir)?;
+            let doubt = doubt.filter(|it| matches!(it, Doubt::Entries(gap) if !is_before(gap)));
+            return Ok(doubt.map(|doubt| (dir.path, doubt)));
+        }
+        Ok(None)
     }
 
     /// Every set of `skip` rules that has been in force since `at`.

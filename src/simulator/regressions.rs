@@ -372,3 +372,19 @@ fn a_file_that_was_replaced_in_a_gap_was_never_missing() {
         ],
     );
 }
+
+#[test]
+fn a_named_path_that_was_deleted_unseen_and_made_again_is_in_doubt() {
+    for again in [Write("app/.env", 12), Move("app/src/a", "app/.env")] {
+        keeps_promises(
+            PLAIN,
+            &[
+                Unmount,
+                Do(User, Remove("app/.env")),
+                Mount,
+                Do(User, again),
+                Restore("", RewindPath(Time(0), "app/.env"), Nothing),
+            ],
+        );
+    }
+}

@@ -235,6 +235,9 @@ pub fn prepare_rewind(workspace: &Workspace, options: &RewindOptions) -> Result<
         () => Times::Fresh,
     };
     let mut doubts = goal.keep_to(&history, &checkout, at)?;
+    for path in paths.iter().filter(|_| !is_whole) {
+        doubts.extend(history.absence_doubt(path, at)?);
+    }
     let mut elsewhere = Vec::new();
     match rest {
         Some(rest) if options.outside => {
