@@ -102,9 +102,11 @@ impl RecordedGaps {
 
     /// The one that `time` lies in, after `at`. `seen` is the entry that shows that time.
     fn with(&self, time: Timestamp, at: Instant, seen: Seq) -> Option<Gap> {
-        // A ctime ahead of the clock was made before the clock was set back.
         let holds = |(gap, since): &(Gap, Timestamp)| {
-            time > *since && gap.from < time && time <= gap.to.min(Timestamp::now())
+            // A ctime ahead of the clock was made before the clock was set back.
+            let is_open = gap.to == Timestamp::MAX;
+            let end = if is_open { Timestamp::now() } else { gap.to };
+            time > *since && gap.from < time && time <= end
         };
         self.since(at, seen).rfind(holds).map(|(gap, _)| gap)
     }

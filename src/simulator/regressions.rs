@@ -388,3 +388,20 @@ fn a_named_path_that_was_deleted_unseen_and_made_again_is_in_doubt() {
         );
     }
 }
+
+#[test]
+fn setting_the_clock_back_hides_no_earlier_gap() {
+    keeps_promises(
+        PLAIN,
+        &[
+            Unmount,
+            Do(User, Append("notes/a", 11)),
+            Mount,
+            Wait(90),
+            SetClock(-3600),
+            Do(User, Append("lib/a", 12)),
+            Look(0),
+            Restore("", Rewind(Time(0)), Nothing),
+        ],
+    );
+}
