@@ -405,3 +405,15 @@ fn setting_the_clock_back_hides_no_earlier_gap() {
         ],
     );
 }
+
+#[test]
+fn a_directory_that_moved_in_a_gap_did_not_move_when_it_was_made() {
+    keeps_promises(
+        WITH_BASELINE,
+        &[
+            Unmount,
+            Do(User, Move("notes", "lib/c")),
+            Restore("", RewindUnseen(Time(1)), Nothing),
+        ],
+    );
+}

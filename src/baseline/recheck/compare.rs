@@ -327,7 +327,9 @@ impl Comparison<'_, '_> {
             return Ok(());
         };
         let is_listed = share == ItemKind::Listed(Inclusion::All);
+        let has_moved_here = node.meta.btime.0 != 0 && node.meta.btime < self.since.time;
         let time = time.max(match () {
+            () if is_listed && has_moved_here => latest_time(&node.meta),
             () if is_listed => node.meta.btime.plus(FILE_CLOCK_LAG),
             // It counts as having come with all that is in it.
             () if node.meta.is_dir() => self.recheck.at.time,
