@@ -25,7 +25,10 @@ pub struct Outcome<'a> {
     pub touched_since: BTreeSet<&'a str>,
     /// The trees that history cannot tell from the wanted one.
     pub blurred_with: Vec<Rc<Snapshot>>,
+    /// Every name that the files have had which changed after the preview.
+    pub names_of_newer: BTreeSet<String>,
     pub is_short_of_room: bool,
+    pub is_disk_full: bool,
     /// A step has destroyed something in the skipped path, which must therefore be named.
     pub has_skipped_loss: bool,
 }
@@ -81,20 +84,15 @@ impl Outcome<'_> {
         })
     }
 
-    /// What has changed, but for the files that a full disk has left half patched, and that are named for it.
+    /// What has changed, but for what a lack of room has left half done, and is named for that.
     fn changed(&self, report: &Restored) -> BTreeSet<&str> {
         let may_be_cut_short = self.is_short_of_room && !self.expected.is_all_or_nothing;
-        let is_cut_short = |path: &str| {
-            let inode = self
-                .before
-                .inode(path)
-                .filter(|_| self.before.is_file(path));
-            inode.is_some()
-                && inode == self.after.inode(path)
-                && left(report).any(|named| self.before.inode(named) == inode)
+        let is_named = |path: &str| {
+            let inode = self.after.inode(path);
+            inode.is_some() && left(report).any(|named| self.after.inode(named) == inode)
         };
         let mut changed = self.before.differences(self.after);
-        changed.retain(|path| !(may_be_cut_short && is_cut_short(path)));
+        changed.retain(|path| !(may_be_cut_short && is_named(path)));
         changed
     }
 
@@ -147,8 +145,13 @@ impl Outcome<'_> {
             ..
         } = *self;
         for path in before.differences(after) {
+            // A directory that was made unseen may have taken the place of an older one.
+            let is_doubted = after.is_dir(path)
+                && self.doubtful.covers(path)
+                && left(self.preview).any(|named| within(path, named));
             promise!(
                 expected.wanted.contains_key(path)
+                    || is_doubted
                     || expected.free.contains(path)
                     || self.is_near_newer(path),
                 "a restore changes only what it was asked about",
@@ -200,6 +203,9 @@ impl Outcome<'_> {
                 && (!is_done
                     || expected.is_all_or_nothing
                     || self.seen.at(path) == wanted.as_ref());
+            // A revert is merged again with what has become of its file.
+            let is_newer =
+                is_newer || (expected.is_all_or_nothing && self.names_of_newer.contains(path));
             let detail = || format!("{path} should be {wanted:?}, and is {:?}", after.at(path));
             promise!(!is_done || is_newer, "exit 0 means equal", "{}", detail());
             promise!(
@@ -221,7 +227,7 @@ impl Outcome<'_> {
                 self.doubtful.covers(path)
                     || !self.newer().is_empty()
                     || expected.may_conflict
-                    || self.is_short_of_room,
+                    || self.is_disk_full,
                 "a path is left only for a true reason",
                 "nothing kept {path} from being restored"
             );
@@ -255,7 +261,8 @@ impl Outcome<'_> {
     }
 
     fn check_links(&self, then: &Snapshot) -> Checked {
-        let is_wanted = |path: &&str| self.expected.wanted.contains_key(*path);
+        let is_wanted =
+            |path: &&str| self.expected.wanted.contains_key(*path) && !within(path, SKIPPED);
         for path in then
             .paths()
             .filter(|path| is_wanted(path) && then.is_file(path))

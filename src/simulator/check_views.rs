@@ -71,7 +71,9 @@ impl<'a> Difference<'a> {
         changes
             .iter()
             .any(|change| match (&*change.change, &change.from) {
-                ("unknown", _) => within(path, &change.path) || change.path == ".",
+                ("unknown", _) => {
+                    within(path, &change.path) || change.path == "." || shares_file(&change.path)
+                }
                 (_, Some(from)) => {
                     within(path, from) || within(path, &change.path) || shares_file(&change.path)
                 }
@@ -112,7 +114,9 @@ impl<'a> Difference<'a> {
         let (changes, counts) =
             logged.map_or((&[][..], Counts::default()), |it| (&it.changes, it.counts));
         self.check(view, changes)?;
-        let counted = self.count().unwrap_or(counts);
+        // A file that was saved and then renamed has another inode, and still counts once.
+        let has_rename = changes.iter().any(|change| change.from.is_some());
+        let counted = self.count().filter(|_| !has_rename).unwrap_or(counts);
         promise!(
             counts == counted,
             "counts are net and exact",

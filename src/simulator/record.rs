@@ -46,6 +46,7 @@ pub struct Moment {
     pub tree: Rc<Snapshot>,
     /// How many events lie before it.
     pub events: usize,
+    pub is_in_gap: bool,
 }
 
 #[derive(Default)]
@@ -60,6 +61,7 @@ pub struct Record {
     pub may_lack_caches: bool,
     /// Some times were on the clock twice, or lie ahead of it.
     pub was_clock_set_back: bool,
+    pub has_baseline: bool,
     /// Nothing was mounted for a while.
     pub has_gap: bool,
     /// The disk or the quota is full, so a change may be refused.
@@ -133,7 +135,7 @@ impl Doubtful {
     }
 
     pub fn is_empty(&self) -> bool {
-        !self.is_everything && !self.has_unclear_gap && !self.has_caches && self.paths.is_empty()
+        !self.is_everything && !self.has_unclear_gap && !self.has_caches && self.listings.is_empty()
     }
 }
 
@@ -190,17 +192,19 @@ impl Record {
     }
 
     /// For an instant between unseen changes, the trees that went before it in that gap. The baseline
-    /// dates a change by the last time that its file or directory shows, and so may give any of them.
+    /// dates a change by the last time that its file or directory shows, and a new cache by the end of
+    /// the gap, so it may give any of them.
     pub fn blurred_with(&self, op: Earlier) -> Vec<Rc<Snapshot>> {
         let (earlier, later) = self.events.split_at(self.moments[op].events);
         let is_unseen = |event: &&Event| event.cause == Cause::Unseen;
-        let has_later = later.first().filter(is_unseen).is_some();
-        let earlier = earlier
-            .iter()
-            .rev()
-            .take_while(is_unseen)
-            .filter(|_| has_later);
-        earlier.flat_map(Event::trees).cloned().collect()
+        let earlier = earlier.iter().rev().take_while(is_unseen);
+        let mut touched = earlier.clone().flat_map(Event::touched);
+        let is_blurred = self.has_baseline
+            && self.moments[op].is_in_gap
+            && (later.iter().any(|it| is_unseen(&it))
+                || touched.any(|it| it.contains("node_modules")));
+        let trees = earlier.flat_map(Event::trees).filter(|_| is_blurred);
+        trees.cloned().collect()
     }
 
     /// Whether a step has destroyed something in the skipped path, from the operation `since` on.
@@ -216,11 +220,17 @@ impl Record {
             .events_since(since)
             .iter()
             .filter(|event| event.cause == Cause::Unseen);
-        let paths = BTreeSet::from_iter(unseen.flat_map(Event::touched).map(str::to_owned));
+        let (mut paths, mut stirred) = (BTreeSet::new(), Vec::new());
+        for event in unseen {
+            for tree in event.trees() {
+                paths.extend(tree.touched(&event.after).into_iter().map(str::to_owned));
+                stirred.extend(tree.stirred_dirs(&event.after).map(str::to_owned));
+            }
+        }
         let paths = self.related(paths, first);
         let listings = paths.iter().map(|path| parent(path).to_owned());
         Doubtful {
-            listings: self.related(listings.collect(), first),
+            listings: self.related(listings.chain(stirred).collect(), first),
             paths,
             is_everything: since < self.expired_before,
             has_caches: self.may_lack_caches,

@@ -189,7 +189,14 @@ impl Snapshot {
             .collect()
     }
 
-    /// The same, and those whose inode was changed or replaced to no effect. A directory does not
+    /// The directories whose ctime has moved, if only by a change to no effect.
+    pub fn stirred_dirs<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = &'a str> {
+        let ctime = |tree: &Self, path: &str| tree.0.get(path).map(|node| node.ctime);
+        let dirs = self.paths().filter(|path| self.is_dir(path));
+        dirs.filter(move |path| ctime(self, path) != ctime(other, path))
+    }
+
+    /// The `differences`, and the paths whose inode was changed or replaced to no effect. A directory does not
     /// count for a change to its entries.
     pub fn touched<'a>(&'a self, other: &'a Self) -> BTreeSet<&'a str> {
         let stamp = |node: &Node| (node.inode, (!node.version.is_dir()).then_some(node.ctime));

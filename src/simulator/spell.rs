@@ -9,7 +9,6 @@ use super::scenario::{Earlier, Instant, Path, Request, Settle, Work};
 pub struct Speller<'a> {
     pub record: &'a Record,
     pub root: &'a std::path::Path,
-    pub has_baseline: bool,
 }
 
 impl Speller<'_> {
@@ -85,7 +84,7 @@ impl Speller<'_> {
         let (record, root) = (self.record, self.root);
         let spelled = match request {
             Request::Rewind(at) | Request::RewindUnseen(at) => self.when(at).map(|when| {
-                let unseen = self.has_baseline && request == Request::RewindUnseen(at);
+                let unseen = record.has_baseline && request == Request::RewindUnseen(at);
                 (
                     Typed::Rewind {
                         when,

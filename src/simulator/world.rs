@@ -28,6 +28,8 @@ pub struct World {
     setup: Setup,
     /// Each agent's latest.
     prompts: [Option<String>; AGENTS.len()],
+    /// The clock has been set back since the workspace was last mounted.
+    is_clock_behind: bool,
     is_disk_full: bool,
     is_quota_full: bool,
 }
@@ -35,10 +37,14 @@ pub struct World {
 impl World {
     pub fn new(setup: Setup) -> Checked<Self> {
         let mut world = Self {
-            record: Record::default(),
+            record: Record {
+                has_baseline: setup.baseline,
+                ..Record::default()
+            },
             machine: Machine::new(setup).expect("a scratch directory can be made"),
             setup,
             prompts: Default::default(),
+            is_clock_behind: false,
             is_disk_full: false,
             is_quota_full: false,
         };
@@ -159,6 +165,7 @@ impl World {
             time: Timestamp::now(),
             tree: self.record.tree.clone(),
             events: self.record.events.len(),
+            is_in_gap: !self.is_mounted(),
         });
         self.machine.wait(PAUSE);
         if self.record.is_short_of_room {
@@ -182,9 +189,11 @@ impl World {
             Op::Crash => self.crash(),
             Op::Mount => self.machine.mount()?,
             Op::Idle => self.machine.idle()?,
+            Op::Wait(_) | Op::SetClock(_) if self.would_hide_unseen(op) => {}
             Op::Wait(seconds) => self.machine.wait(seconds * SECOND),
             Op::SetClock(seconds) => {
                 self.record.was_clock_set_back |= seconds < 0;
+                self.is_clock_behind |= seconds < 0;
                 self.machine.step_clock(seconds * SECOND);
             }
             Op::DiskFull(is_full) => {
@@ -199,9 +208,24 @@ impl World {
             Op::GcBefore(op) => self.gc(Some(op))?,
         }
         self.record.has_gap |= !self.is_mounted();
+        self.is_clock_behind &=
+            !(matches!(op, Op::Mount) && self.record.moments[self.op()].is_in_gap);
         self.record.is_short_of_room = self.is_disk_full || self.is_quota_full;
         self.machine.wait(PAUSE);
         Ok(())
+    }
+
+    /// Only its ctime tells of a change in a gap. That is lost if the clock goes back after the change, or
+    /// goes back before it and then catches up, since nothing that runs is there to see it.
+    fn would_hide_unseen(&self, op: Op) -> bool {
+        let has_unseen = self
+            .record
+            .events
+            .last()
+            .is_some_and(|it| it.cause == Cause::Unseen);
+        let is_risky =
+            matches!(op, Op::SetClock(seconds) if seconds < 0 && (has_unseen || seconds > -3600));
+        !self.is_mounted() && (self.is_clock_behind || is_risky)
     }
 
     /// Every other crash comes so soon after the last change that its outcome is lost. Recovery then
@@ -245,7 +269,6 @@ impl World {
         Speller {
             record: &self.record,
             root: &self.machine.root,
-            has_baseline: self.setup.baseline,
         }
     }
 
@@ -437,7 +460,15 @@ impl World {
                 .flat_map(Event::touched)
                 .collect(),
             blurred_with: self.record.blurred_with(expected.since),
-            is_short_of_room: self.is_disk_full,
+            names_of_newer: self.record.related(
+                seen.touched(&before)
+                    .into_iter()
+                    .map(str::to_owned)
+                    .collect(),
+                self.record.moments[expected.since].events,
+            ),
+            is_short_of_room: self.record.is_short_of_room,
+            is_disk_full: self.is_disk_full,
             has_skipped_loss: self.record.has_skipped_loss(expected.since),
         };
         outcome.check().map_err(|fault| Fault {
