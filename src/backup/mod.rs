@@ -37,6 +37,12 @@ pub use snapshots::{Series, Snapshot, into_series};
 pub use target::Launcher;
 pub use targets::{BackupState, Targets};
 
+#[cfg(test)]
+pub use {
+    contents::SnapshotTree,
+    restic::{Pick, Repository},
+};
+
 use crate::error::causes;
 use crate::sys::Escaped;
 

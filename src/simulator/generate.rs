@@ -38,6 +38,8 @@ pub struct Generator {
     has_gc: bool,
     has_git: bool,
     has_skips: bool,
+    has_backups: bool,
+    is_backed_up: bool,
     /// The files that were edited lately. Work that overlaps is the hard case.
     hot: Vec<Path>,
 }
@@ -81,6 +83,8 @@ impl Generator {
             has_gc,
             has_git,
             has_skips,
+            has_backups: seed.is_multiple_of(8),
+            is_backed_up: false,
             hot: Vec::new(),
         }
     }
@@ -306,6 +310,16 @@ impl Generator {
         })
     }
 
+    fn backup(&mut self, tree: &Snapshot, earlier: Earlier) -> Op {
+        if self.is_backed_up && self.dice.u8(..3) > 0 {
+            self.is_backed_up = false;
+            let damage = self.dice.u8(..);
+            return Op::Recover(self.pick(&[0, damage]), earlier);
+        }
+        self.is_backed_up = true;
+        Op::BackUp([(); 4].map(|()| self.dice.bool().then(|| self.edit(tree))))
+    }
+
     pub fn next(&mut self, record: &Record, is_mounted: bool, last: Option<Op>) -> Op {
         let (tree, earlier) = (&record.tree, self.dice.usize(..=record.moments.len()));
         if matches!(last, Some(Op::Restore(..))) && self.dice.u8(..3) == 0 {
@@ -313,6 +327,9 @@ impl Generator {
         }
         if !is_mounted && self.dice.u8(..3) == 0 {
             return Op::Mount;
+        }
+        if self.has_backups && record.events.len() > 2 && self.dice.u8(..4) == 0 {
+            return self.backup(tree, earlier);
         }
         if self.dice.u8(..5) < 2
             && let Some(op) = self.trouble(record, earlier)

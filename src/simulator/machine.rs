@@ -10,7 +10,7 @@ use super::edits::Call;
 use super::scenario::{Actor, CHECKOUTS, SKIPPED, Setup};
 use super::snapshot::parent;
 use crate::baseline::CatchUp;
-use crate::client::SIMULATED_DAEMON;
+use crate::client::{Client, SIMULATED_DAEMON};
 use crate::error::{Context, Result};
 use crate::host::preflight::lock_store;
 use crate::location::Location;
@@ -56,7 +56,7 @@ fn simulate<T>(work: impl FnOnce(&mut simulated::Machine) -> T) -> T {
     simulated::with(work).expect("this thread has a simulated machine")
 }
 
-fn rel(path: &str) -> RelPath {
+pub fn rel(path: &str) -> RelPath {
     RelPath::from_path(path.as_ref()).expect("a scenario's paths are plain")
 }
 
@@ -151,6 +151,29 @@ impl Machine {
 
     pub fn wait(&self, nanos: i64) {
         simulate(|machine| machine.wait(nanos));
+    }
+
+    /// Lets the time between two things pass.
+    pub fn pause(&self) {
+        self.wait(SECOND / 10);
+    }
+
+    /// A command's way to the workspace at `root`.
+    pub fn client_of(root: &Path) -> Result<Client> {
+        let client = Client::open(Location {
+            root: root.into(),
+            layout: Location::usual_store(root),
+            mount: None,
+        })?;
+        client.call(Request::Sync).map(|_| client)
+    }
+
+    /// Runs commands on another workspace, which this one's daemon must not answer.
+    pub fn elsewhere<T>(&self, work: impl FnOnce() -> T) -> T {
+        SIMULATED_DAEMON.set(None);
+        let done = work();
+        SIMULATED_DAEMON.set(self.daemon.clone());
+        done
     }
 
     pub fn step_clock(&self, nanos: i64) {

@@ -3,9 +3,11 @@
 //! A seed becomes a list of operations (`generate`, `scenario`). `world` carries them out on a
 //! simulated `machine`, and keeps a `record` of plain copies of the tree. From that record alone,
 //! `spell` and `expect` work out how a restore is typed and what it must give. `check_restore` and
-//! `check_views` hold the answers of `commands` to the promises.
+//! `check_views` hold the answers of `commands` to the promises, and `check_backup` does so for
+//! snapshots and recoveries, with a `repository` in place of restic's.
 //! `seeds` runs many scenarios, and shrinks one that fails.
 
+mod check_backup;
 mod check_restore;
 mod check_views;
 mod commands;
@@ -16,6 +18,7 @@ mod generate;
 mod machine;
 mod record;
 mod regressions;
+mod repository;
 mod scenario;
 mod seeds;
 mod snapshot;

@@ -138,6 +138,12 @@ pub enum Op {
     QuotaFull(bool),
     Gc,
     GcBefore(Earlier),
+    /// Makes a snapshot. The user makes the edits just after its instant, after its look at the tree,
+    /// before its files are read, and when a busy one is.
+    BackUp([Option<Edit>; 4]),
+    /// Recovers from the latest snapshot into a new directory, and rewinds that to the instant. The
+    /// number decides what is damaged in the repository. With 0, nothing is.
+    Recover(u8, Earlier),
 }
 
 impl Request {
@@ -168,7 +174,7 @@ impl Op {
     fn reference(&mut self) -> Option<&mut Earlier> {
         match self {
             Self::Restore(_, request, _) => request.reference(),
-            Self::Look(op) | Self::GcBefore(op) => Some(op),
+            Self::Look(op) | Self::GcBefore(op) | Self::Recover(_, op) => Some(op),
             _ => None,
         }
     }
@@ -182,6 +188,11 @@ impl Op {
                 Self::Restore(dir, request, Meanwhile::Nothing),
                 Self::Restore("", request, meanwhile),
             ],
+            Self::BackUp(edits) => {
+                let without = |gone| std::array::from_fn(|at| edits[at].filter(|_| at != gone));
+                (0..edits.len()).map(without).map(Self::BackUp).collect()
+            }
+            Self::Recover(_, to) => vec![Self::Recover(0, to)],
             _ => Vec::new(),
         }
     }

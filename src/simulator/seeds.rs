@@ -141,6 +141,7 @@ fn every_scenario_keeps_the_promises() {
         variable("REWINDFS_FIRST_SEED", 0),
         variable("REWINDFS_SCENARIOS", USUAL_SCENARIOS),
     );
+    let every = variable("REWINDFS_EVERY", 1);
     let (next, failed) = (
         AtomicU64::new(first),
         Mutex::new(BTreeMap::<_, Vec<u64>>::new()),
@@ -149,6 +150,7 @@ fn every_scenario_keeps_the_promises() {
         let seeds = std::iter::repeat_with(|| next.fetch_add(1, Relaxed));
         for failure in seeds
             .take_while(|&seed| seed < first + count)
+            .filter(|seed| seed.is_multiple_of(every))
             .filter_map(run_seed)
         {
             let mut failed = failed.lock();

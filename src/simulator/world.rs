@@ -1,8 +1,10 @@
 //! Carries out operations on the machine, keeps the record, and has every answer checked.
 
+use std::cell::{Cell, RefCell};
 use std::io;
 use std::rc::Rc;
 
+use super::check_backup::{self, Backup};
 use super::check_restore::Outcome;
 use super::check_views;
 use super::commands::{self, Restored, Typed};
@@ -18,8 +20,6 @@ use crate::api::Time;
 use crate::sys::Timestamp;
 use crate::sys::clock::SECOND;
 
-/// The time between two things that happen.
-const PAUSE: i64 = SECOND / 10;
 const DAY: i64 = 86_400 * SECOND;
 
 pub struct World {
@@ -28,6 +28,7 @@ pub struct World {
     setup: Setup,
     /// Each agent's latest.
     prompts: [Option<String>; AGENTS.len()],
+    backups: Vec<Backup>,
     /// The clock has been set back since the workspace was last mounted.
     is_clock_behind: bool,
     is_disk_full: bool,
@@ -44,6 +45,7 @@ impl World {
             machine: Machine::new(setup).expect("a scratch directory can be made"),
             setup,
             prompts: Default::default(),
+            backups: Vec::new(),
             is_clock_behind: false,
             is_disk_full: false,
             is_quota_full: false,
@@ -51,11 +53,11 @@ impl World {
         world
             .run_program(None, |program| program.lay_out())
             .expect("the first files can be written");
-        world.machine.wait(PAUSE);
+        world.machine.pause();
         world.machine.mount()?;
         world.machine.begin_run()?;
         world.machine.idle()?;
-        world.machine.wait(PAUSE);
+        world.machine.pause();
         Ok(world)
     }
 
@@ -71,7 +73,7 @@ impl World {
     fn read_tree(&mut self) -> Rc<Snapshot> {
         let tree =
             Snapshot::read(&self.machine.root, &self.record.tree).expect("the tree can be read");
-        self.machine.wait(PAUSE);
+        self.machine.pause();
         std::mem::replace(&mut self.record.tree, tree.into())
     }
 
@@ -167,7 +169,7 @@ impl World {
             events: self.record.events.len(),
             is_in_gap: !self.is_mounted(),
         });
-        self.machine.wait(PAUSE);
+        self.machine.pause();
         if self.record.is_short_of_room {
             self.record.may_lack_caches = true;
             self.expire(DAY);
@@ -204,6 +206,12 @@ impl World {
                 self.is_quota_full = is_full;
                 self.machine.set_quota_full(is_full)?;
             }
+            Op::BackUp(edits) => self.back_up(edits)?,
+            // A full disk would refuse the new store.
+            Op::Recover(..) if self.record.is_short_of_room => {}
+            Op::Recover(damage, to) => {
+                check_backup::recover(&self.machine, &self.record, &self.backups, (damage, to))?
+            }
             Op::Gc => self.gc(None)?,
             Op::GcBefore(op) => self.gc(Some(op))?,
         }
@@ -211,7 +219,7 @@ impl World {
         self.is_clock_behind &=
             !(matches!(op, Op::Mount) && self.record.moments[self.op()].is_in_gap);
         self.record.is_short_of_room = self.is_disk_full || self.is_quota_full;
-        self.machine.wait(PAUSE);
+        self.machine.pause();
         Ok(())
     }
 
@@ -237,6 +245,44 @@ impl World {
             self.machine.wait(3 * SECOND);
         }
         self.machine.crash();
+    }
+
+    fn back_up(&mut self, edits: [Option<Edit>; 4]) -> Checked {
+        let (client, place) = (
+            Machine::client_of(&self.machine.root)?,
+            (self.op(), self.backups.len()),
+        );
+        // What changes unseen meanwhile is taken as it is found.
+        let edits = edits.map(|edit| Cell::new(edit.filter(|_| self.is_mounted())));
+        let (world, edited) = (RefCell::new(&mut *self), RefCell::new(Vec::new()));
+        let edit = |slot: usize| {
+            if let Some(edit) = edits[slot].take() {
+                let mut world = world.borrow_mut();
+                world.machine.pause();
+                edited
+                    .borrow_mut()
+                    .push(world.command(Actor::User, &[edit]));
+            }
+        };
+        let (calls, is_listed) = (Cell::new(0), Cell::new(false));
+        let refresh = || {
+            match calls.replace(calls.get() + 1) {
+                _ if is_listed.get() => edit(3),
+                0 => {}
+                1 => edit(0),
+                _ => edit(1),
+            }
+            client.history()
+        };
+        let on_listed = || {
+            is_listed.set(true);
+            edit(2)
+        };
+        let backup = Backup::take(&client, place, &refresh, &on_listed)?;
+        edited.into_inner().into_iter().collect::<Checked>()?;
+        backup.check(&self.record)?;
+        self.backups.push(backup);
+        Ok(())
     }
 
     fn gc(&mut self, before: Option<Earlier>) -> Checked {
@@ -406,7 +452,7 @@ impl World {
         let is_on_page =
             matches!(meanwhile, Meanwhile::OnPage(..)) && !matches!(typed, Typed::Undo { .. });
         let shown = is_on_page.then(|| previewed.shown());
-        self.machine.wait(PAUSE);
+        self.machine.pause();
         if let Meanwhile::AtTerminal(actor, edit) | Meanwhile::OnPage(actor, edit) = meanwhile {
             self.command(actor, &[edit])?;
         }
@@ -423,7 +469,7 @@ impl World {
         if is_killed {
             self.record.has_gap = true;
             self.machine.crash();
-            self.machine.wait(PAUSE);
+            self.machine.pause();
             self.machine.mount()?;
             commands::finish_interrupted_restore(&self.machine.stand_in(""))?;
         }
