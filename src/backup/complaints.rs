@@ -73,11 +73,17 @@ impl Complaints {
         has_any(cause, BAD_KEYS) || has_any(cause, NO_BUCKET)
     }
 
-    /// The paths below `top` that it could not read, each with the cause.
+    /// The paths below `top` that it may have failed to read, each with the cause.
     pub fn unread(&self, top: &str) -> impl Iterator<Item = (RelPath, &str)> {
-        self.0.iter().filter_map(move |line| {
-            let (path, cause) = line.split_once(top)?.1.split_once(": ")?;
-            Some((RelPath::from_path(path.as_ref())?, cause))
+        let rests = self
+            .0
+            .iter()
+            .filter_map(move |line| Some(line.split_once(top)?.1));
+        rests.flat_map(|rest| {
+            let split = move |(end, _): (usize, _)| {
+                Some((RelPath::from_path(rest[..end].as_ref())?, &rest[end + 2..]))
+            };
+            rest.rmatch_indices(": ").filter_map(split)
         })
     }
 
@@ -108,6 +114,9 @@ impl Complaints {
             BackupError::NoRepository { place }
         } else if has_any(line, NO_ROOM) {
             BackupError::NoRoom { place }
+        } else if said.is_none() && code.is_some() {
+            let cause = "it was ended".into();
+            BackupError::Restic { place, cause }
         } else if said.is_none() {
             BackupError::Stalled { place }
         } else {

@@ -12,15 +12,15 @@ use rustc_hash::FxHashMap;
 use super::history_files::{
     self, ABOUT, About, CHANGES, ENTRIES, FORMAT, INODES, Privacy, SavedInode, Share, encode,
 };
-use super::manifest::{Listed, Manifest, Refresh};
+use super::manifest::{Listed, Manifest, ManifestSummary, Refresh};
 use super::reader::FileReader;
 use super::scope::BackupScope;
 use crate::error::Result;
 use crate::history::History;
-use crate::store::{Base, Body, Instant, Layout};
+use crate::store::{Base, Body, Instant, Layout, Loss};
 use crate::sys::clock::{FILE_CLOCK_LAG, SECOND};
 use crate::sys::{self, Ino, Meta, RootDir, Timestamp};
-use crate::tree::{OrDoubt, Recipe, Split};
+use crate::tree::{Doubt, OrDoubt, Recipe, Split};
 
 pub const FILES: &str = "files";
 pub const HISTORY: &str = "history";
@@ -46,6 +46,8 @@ pub struct SnapshotTree {
     pub top: usize,
     /// The files that could not be read, and why.
     pub failures: BTreeMap<Ino, String>,
+    /// Whether a version in history was gone when its turn came.
+    pub has_expired: bool,
     made: FxHashMap<usize, MadeFile>,
     /// The directory `history/inodes`.
     inodes: usize,
@@ -126,6 +128,7 @@ impl SnapshotTree {
             manifest,
             top,
             failures: BTreeMap::new(),
+            has_expired: false,
             made: FxHashMap::default(),
             inodes: 0,
             reader: FileReader::new(tree),
@@ -158,7 +161,7 @@ impl SnapshotTree {
 
     /// Takes the files that could not be read out of the snapshot, and lists the inodes as they are then.
     pub fn leave_out_failures(&mut self) -> Result<()> {
-        for item in &mut self.manifest.items[..self.top] {
+        for item in &mut self.manifest.items {
             self.failures
                 .get(&item.meta.ino)
                 .into_iter()
@@ -201,6 +204,20 @@ impl SnapshotTree {
         }
         self.fill(self.inodes, pages);
         Ok(())
+    }
+
+    pub fn summary(&self) -> ManifestSummary {
+        let mut summary = self.manifest.summary();
+        for index in self.saved_versions() {
+            let reason = |fault| {
+                format!("it is an earlier version, and {fault}; run `overlayctl verify --repair`")
+            };
+            let fault = self.manifest.items[index].fault();
+            summary
+                .missing
+                .extend(fault.map(|fault| (self.path(index), reason(fault))));
+        }
+        summary
     }
 
     /// The attributes that restic is shown.
@@ -257,7 +274,7 @@ impl SnapshotTree {
         }
     }
 
-    /// Up to `size` bytes. A file of the workspace that cannot be read is noted among the failures.
+    /// Up to `size` bytes. A file that cannot be read is noted among the failures.
     pub fn read(
         &mut self,
         index: usize,
@@ -271,14 +288,16 @@ impl SnapshotTree {
             .split()
         {
             Ok(Ok(bytes)) => return Some(bytes),
+            // The store has let go of it since the instant.
+            Ok(Err(Doubt::Lost(Loss::Expired))) if index > self.top => {
+                self.has_expired = true;
+                return None;
+            }
             Ok(Err(doubt)) => doubt.to_string(),
             Err(err) => err.to_string(),
         };
-        // History that has expired meanwhile, or that `verify` calls damaged, is no loss of the backup's.
-        if index < self.top {
-            self.failures
-                .insert(self.manifest.items[index].meta.ino, fault);
-        }
+        self.failures
+            .insert(self.manifest.items[index].meta.ino, fault);
         None
     }
 

@@ -14,9 +14,9 @@ use super::complaints::Complaints;
 use super::contents::{FILES, HISTORY, SnapshotTree};
 use super::orders::{FromHelper, HelperReply, HelperTask, NewSnapshot, Order, ToHelper};
 use super::recover::RECOVERED_FROM;
-use super::restic::{Ended, READING, read_all};
+use super::restic::{Ended, read_all};
 use super::scope::BackupScope;
-use super::snapshots::{Snapshot, into_series, own_machine, series_of};
+use super::snapshots::{Series, Snapshot, into_series, own_machine, series_of};
 use super::view::{SharedRefresh, SnapshotView};
 use super::{BackupError, Restic, drill, retention};
 use crate::error::{Context, Error, Result};
@@ -130,7 +130,10 @@ impl Helper {
         let (mut contents, mut mislabelled) = (job.contents(None)?, Vec::new());
         let saved = loop {
             let saved;
-            (saved, contents) = self.upload(job, contents, &mut parent)?;
+            (saved, contents) = match self.upload(job, contents, &mut parent) {
+                Ok(uploaded) => uploaded,
+                Err(err) => break Err(err),
+            };
             if contents.failures.is_empty() {
                 break Ok(saved);
             }
@@ -159,7 +162,7 @@ impl Helper {
         contents: SnapshotTree,
         parent: &mut Option<Snapshot>,
     ) -> Result<(NewSnapshot, SnapshotTree)> {
-        let (at, mut summary) = (contents.manifest.at, contents.manifest.summary());
+        let (at, mut summary) = (contents.manifest.at, contents.summary());
         let workspace = job.layout.identity().map(|identity| identity.path);
         let mut snapshot = Snapshot {
             time: at.time,
@@ -184,7 +187,7 @@ impl Helper {
             let json = serde_json::from_slice::<serde_json::Value>(line).ok()?;
             json["snapshot_id"].as_str().map(str::to_owned)
         };
-        let output = ended.output.context(READING)?;
+        let output = ended.output.as_deref().unwrap_or_default();
         let id = output.split(|&byte| byte == b'\n').rev().find_map(id_in);
         snapshot.id = id.ok_or(BackupError::HelperEnded)?;
         let top = format!("{FILES}/");
@@ -196,6 +199,9 @@ impl Helper {
                 let ino = contents.manifest.items[index].meta.ino;
                 contents.failures.entry(ino).or_insert_with(|| cause.into());
             }
+        }
+        if ended.code != Some(0) && contents.failures.is_empty() && !contents.has_expired {
+            return Err(job.restic.failure(&ended).into());
         }
         summary.missing.truncate(MOST_NAMED);
         let (seq, missing) = (at.seq, summary.missing);
@@ -278,24 +284,42 @@ impl Errand<'_> {
         Ok(listed.iter().any(|it| it.is(latest)))
     }
 
+    /// Those of the workspace, and those of others. One that the daemon never heard of may lack more than its tags say.
+    fn series(&self) -> Result<(Series, Vec<Series>)> {
+        let mut all = self.restic.snapshots()?;
+        for snapshot in all.iter_mut().filter(|it| it.history == self.order.history) {
+            if snapshot.missing == Some(0)
+                && !self
+                    .order
+                    .whole
+                    .iter()
+                    .any(|id| snapshot.id.starts_with(id))
+            {
+                snapshot.missing = Some(1);
+            }
+        }
+        let mut all = into_series(all);
+        let own = all
+            .iter()
+            .position(|series| series.iter().any(|it| it.history == self.order.history));
+        Ok((own.map(|own| all.remove(own)).unwrap_or_default(), all))
+    }
+
     fn expire(&self, thin_after: Duration, history: Duration) -> Result<HelperReply> {
-        let own = series_of(self.restic.snapshots()?, &self.order.history);
+        let (own, _) = self.series()?;
         let expired = retention::expired(&own, Timestamp::now(), thin_after, history);
         if !expired.is_empty() {
             self.restic.run(&["unlock"])?;
-            self.restic.forget(expired)?;
+            self.restic.forget(expired.iter().copied())?;
             self.restic.run(&["prune"])?;
         }
-        Ok(HelperReply::Done)
+        let left = own.iter().filter(|it| !expired.contains(it));
+        Ok(HelperReply::Left(left.map(|it| it.id.clone()).collect()))
     }
 
     fn forget_older(&self, latest: &Snapshot) -> Result<HelperReply> {
-        let is_own =
-            |series: &Vec<Snapshot>| series.iter().any(|it| it.history == self.order.history);
-        let (own, others): (Vec<_>, Vec<_>) = into_series(self.restic.snapshots()?)
-            .into_iter()
-            .partition(is_own);
-        let older = Vec::from_iter(own.iter().flatten().filter(|it| !it.is(latest)));
+        let (own, others) = self.series()?;
+        let older = Vec::from_iter(own.iter().filter(|it| !it.is(latest)));
         let place = (&self.order.target.place).into();
         if latest.is_incomplete() && older.iter().any(|it| it.missing == Some(0)) {
             return Err(BackupError::KeepsWhole { place }.into());

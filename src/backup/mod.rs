@@ -38,10 +38,7 @@ pub use target::Launcher;
 pub use targets::{BackupState, Targets};
 
 #[cfg(test)]
-pub use {
-    contents::SnapshotTree,
-    restic::{Pick, Repository},
-};
+pub use {contents::SnapshotTree, restic::Repository};
 
 use crate::error::causes;
 use crate::sys::Escaped;
@@ -56,6 +53,7 @@ causes! {
         BadKeys { place: Escaped, cause: Escaped } => "{place} refuses the keys: {cause}", "check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY; a daemon gets new ones with `overlayctl backup add`";
         Locked { place: Escaped, holder: Escaped } => "the repository at {place} is in use by {holder}", "try again when that has finished";
         NoRoom { place: Escaped } => "{place} is full", "make room there, or add another target";
+        AnothersTarget { place: Escaped } => "another user has added {place}, so only they or root may delete its snapshots", "run this with sudo";
         Unsteady => "more files became unreadable with each attempt", "try again";
         KeepsWhole { place: Escaped } => "the new snapshot in {place} is incomplete, so the whole ones before it stay", "`overlayctl backup list` names what it lacks; make that readable, or add a `skip` rule for it";
         SourceStays { place: Escaped, host: Escaped, tags: String } => "{place} still has the snapshots that this workspace was recovered from, made on {host}", "list them with `restic snapshots {tags}`, and remove them with `restic forget --prune ID...`";

@@ -31,6 +31,8 @@ pub struct Order {
     pub store: std::ffi::OsString,
     /// The tag that this store's snapshots have.
     pub history: String,
+    /// The ids of those that were reported as whole.
+    pub whole: Vec<String>,
     pub rules: Patterns,
     pub task: HelperTask,
 }
@@ -63,6 +65,8 @@ pub enum HelperTask {
 pub enum HelperReply {
     Saved(NewSnapshot),
     Has(bool),
+    /// The ids of the snapshots that have not expired.
+    Left(Vec<String>),
     /// What was restored, or how the snapshot is not as it should be.
     Drilled(Result<DrillResult, String>),
     Done,

@@ -11,7 +11,6 @@ use super::manifest::{Manifest, Refresh};
 use super::scan::find;
 use crate::error::Result;
 use crate::history::History;
-use crate::store::Op;
 use crate::sys::{self, Access, Meta, RelPath, RootDir};
 use crate::tree::{Doubt, DoubtOrError, Node, OpenFile, OrDoubt, Recipe, Split};
 
@@ -267,10 +266,6 @@ impl FileReader {
 
 /// A ctime also moves without a record when a hard link is made or dropped outside the workspace.
 fn keeps_contents(history: &History, node: &Node, now: &Meta) -> Result<bool> {
-    let mut is_written = false;
-    history.follow(node, |_, change| {
-        is_written |= change.op == Op::Data;
-        !is_written
-    })?;
-    Ok(!is_written && (now.size, now.mtime) == (node.meta.size, node.meta.mtime))
+    Ok(!history.is_written_since(node)?
+        && (now.size, now.mtime) == (node.meta.size, node.meta.mtime))
 }

@@ -24,7 +24,7 @@ const FIRST_CONTACT: Duration = Duration::from_secs(45);
 /// Fewer bytes than this are restic's own idling.
 const LEAST_PROGRESS: u64 = 64 << 10;
 const RUNNING: &str = "cannot run restic";
-pub const READING: &str = "cannot read restic's output";
+const READING: &str = "cannot read restic's output";
 
 #[derive(Clone, Copy)]
 pub struct Restic<'a> {
@@ -43,17 +43,19 @@ pub struct Ended<T> {
     pub errors: Vec<u8>,
 }
 
-/// Some paths of a snapshot, from its top, with all below them.
-#[derive(Clone, Copy)]
-pub enum Pick<'a> {
-    Only(&'a [RelPath]),
-    AllBut(&'a [RelPath]),
-}
-
-/// Where snapshots are restored from.
+/// Where snapshots are restored from. Paths are from the top of a snapshot.
 pub trait Repository {
-    /// Returns the paths that are damaged there. Files at those have wrong bytes.
-    fn restore(&self, snapshot: &Snapshot, pick: Pick<'_>, dir: &Path) -> Result<Vec<RelPath>>;
+    /// Restores all at and below `paths`. Returns those that are damaged, whose files have wrong bytes.
+    /// `None` if damage made it stop early, so that no file can be trusted.
+    fn restore(
+        &self,
+        snapshot: &Snapshot,
+        paths: &[RelPath],
+        dir: &Path,
+    ) -> Result<Option<Vec<RelPath>>>;
+
+    /// What is in a directory, as far as that can be read.
+    fn children(&self, snapshot: &Snapshot, dir: &RelPath) -> Vec<RelPath>;
 }
 
 pub fn read_all(output: &mut dyn Read) -> io::Result<Vec<u8>> {
@@ -241,29 +243,46 @@ fn pattern(path: &RelPath) -> OsString {
 }
 
 impl Repository for Restic<'_> {
-    fn restore(&self, snapshot: &Snapshot, pick: Pick<'_>, dir: &Path) -> Result<Vec<RelPath>> {
+    fn restore(
+        &self,
+        snapshot: &Snapshot,
+        paths: &[RelPath],
+        dir: &Path,
+    ) -> Result<Option<Vec<RelPath>>> {
         let mut command = self.command(&["restore", &snapshot.id, "--no-lock", "--target"]);
         command.arg(dir);
-        let (flag, paths) = match pick {
-            Pick::Only(paths) => ("--include", paths),
-            Pick::AllBut(paths) => ("--exclude", paths),
-        };
         for path in paths {
-            command.arg(flag).arg(pattern(path));
+            command.arg("--include").arg(pattern(path));
         }
         let ended = self.execute(command, |output| io::copy(output, &mut io::sink()))?;
         let damaged = complaints::unrestored(&ended.errors, dir);
         let damaged = damaged.context("cannot write the recovered files")?;
-        // It counts its errors once it has tried every file.
-        let has_finished = memchr::memmem::find(&ended.errors, b"Fatal: There were ").is_some();
-        match ended.code {
-            Some(0) => Ok(damaged),
-            // A target that has gone away meanwhile is not a damaged one.
-            Some(_) if has_finished => self.open().map(|()| damaged),
-            Some(_) if matches!(self.failure(&ended), BackupError::Restic { .. }) => {
-                self.open().map(|()| vec![RelPath::root()])
-            }
-            _ => Err(self.failure(&ended).into()),
+        let says = |words: &str| memchr::memmem::find(&ended.errors, words.as_bytes()).is_some();
+        // A target that has gone away meanwhile is not a damaged one.
+        match (ended.code, self.failure(&ended)) {
+            (Some(0), _) => Ok(Some(damaged)),
+            (Some(1), failure) if says("received, cleaning up") => Err(failure.into()),
+            // It counts its errors once it has tried every file.
+            (Some(1), _) if says("Fatal: There were ") => self.open().map(|()| Some(damaged)),
+            (Some(1), BackupError::Restic { .. }) => self.open().map(|()| None),
+            (_, failure) => Err(failure.into()),
         }
+    }
+
+    fn children(&self, snapshot: &Snapshot, dir: &RelPath) -> Vec<RelPath> {
+        let mut command = self.command(&["ls", "--json", "--no-lock", &snapshot.id]);
+        command.arg(dir.absolute());
+        let listing = self
+            .execute(command, read_all)
+            .ok()
+            .and_then(|it| it.output.ok());
+        let path = |line: &[u8]| {
+            let node = serde_json::from_slice::<serde_json::Value>(line).ok()?;
+            RelPath::from_root(node["path"].as_str()?.as_ref()).filter(|it| it.parent() == *dir)
+        };
+        let lines = listing
+            .iter()
+            .flat_map(|it| it.split(|&byte| byte == b'\n'));
+        lines.filter_map(path).collect()
     }
 }

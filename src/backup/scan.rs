@@ -13,9 +13,9 @@ use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
-use super::scope::BackupScope;
+use super::scope::{BackupScope, PathScope};
 use crate::policy::{CACHE_TAG, has_cache_tag};
-use crate::sys::{self, Access, BLOCK, Dir, Ino, Kind, Meta, RelPath, RootDir, xattr};
+use crate::sys::{self, Access, BLOCK, Dir, Ino, Kind, Meta, RelPath, RootDir, Timestamp, xattr};
 use crate::tree::Extras;
 
 /// What few paths have.
@@ -187,7 +187,7 @@ impl<'a> LiveScan<'a> {
     }
 }
 
-/// Opens the file or directory in `parent` that was called `name`, and may have been renamed since.
+/// Opens the inode in `parent` that was called `name`. A directory may have been renamed since.
 pub fn find(tree: &RootDir, parent: &File, name: &OsStr, meta: &Meta) -> Option<File> {
     // The other bits tell disks apart, and a listing does not have them.
     const OWN_BITS: u64 = (1 << 48) - 1;
@@ -204,7 +204,9 @@ pub fn find(tree: &RootDir, parent: &File, name: &OsStr, meta: &Meta) -> Option<
             .same_inode(meta)
             .then_some(file)
     };
+    // Many files of one directory can be gone, and each would cost a listing.
     open(name).or_else(|| {
+        meta.is_dir().then_some(())?;
         let (listing, mut found) = (sys::reopen(parent, Access::Read).ok()?, None);
         _ = Dir::of(&listing).read(0, 32 << 10, |entry| {
             if (entry.inode ^ meta.ino.0) & OWN_BITS == 0 && entry.name != "." && entry.name != ".."
@@ -215,6 +217,30 @@ pub fn find(tree: &RootDir, parent: &File, name: &OsStr, meta: &Meta) -> Option<
         });
         found
     })
+}
+
+/// The ctime of some path that belongs into a snapshot and has changed since `time`.
+pub fn change_after(tree: &RootDir, scope: &BackupScope, time: Timestamp) -> Option<Timestamp> {
+    let (mut cursor, mut dirs) = (tree.cursor(), vec![RelPath::root()]);
+    let root = tree.numbering.of(tree).ok()?.ctime;
+    while let Some(dir) = dirs.pop().filter(|_| root <= time) {
+        let (mut names, mounts) = (cursor.list(&dir).unwrap_or_default(), scope.mounts_in(&dir));
+        names.retain(|name| !mounts.contains(&&**name));
+        for path in names.iter().map(|name| dir.join(name)) {
+            let Ok(Some(meta)) = cursor.meta(&path) else {
+                continue;
+            };
+            let is_cache = meta.is_dir() && cursor.dir(&path).is_ok_and(has_cache_tag);
+            if !is_cache
+                && meta.ctime > time
+                && scope.of(&path, meta.is_dir(), None) == PathScope::Included
+            {
+                return Some(meta.ctime);
+            }
+            dirs.extend((!is_cache && meta.is_dir() && scope.enters(&path, None)).then_some(path));
+        }
+    }
+    Some(root).filter(|&root| root > time)
 }
 
 /// For a name that cannot even be looked at.

@@ -48,6 +48,7 @@ struct Timers {
     /// When it first saw a change that the target lacks.
     noticed: Option<Instant>,
     last_contact: Instant,
+    last_look: Instant,
     /// How long to wait after the last contact, if that has failed.
     retry: Option<Duration>,
 }
@@ -56,6 +57,8 @@ struct Timers {
 enum Due {
     Snapshot,
     Check,
+    /// At the files, for a change that has no record.
+    Look,
     NotFor(Duration),
 }
 
@@ -140,9 +143,7 @@ impl Backups {
         let is_behind = self.targets.is_behind(target);
         timers.noticed = is_behind.then(|| timers.noticed.unwrap_or_else(Instant::now));
         let is_wanted = target.is_wanted.fetch_and(is_behind, SeqCst) && is_behind;
-        let is_unsure = latest
-            .as_ref()
-            .is_some_and(|it| it.is_incomplete() || self.targets.is_exposed());
+        let is_incomplete = latest.as_ref().is_some_and(|it| it.is_incomplete());
         let has_failed = target.record.lock().findings.failure.is_some();
         match timers.retry {
             _ if is_wanted && quiet >= rest / 3 => Due::Snapshot,
@@ -151,10 +152,13 @@ impl Backups {
                 Due::Snapshot
             }
             _ if timers.noticed.is_some_and(|at| at.elapsed() >= delay) => Due::Snapshot,
-            // A mode may have been put right, or a file changed, without a record.
-            _ if is_unsure && quiet >= BETWEEN_CHECKS.max(delay) => Due::Snapshot,
-            _ if !is_behind && (has_failed || (!is_unsure && quiet >= BETWEEN_CHECKS)) => {
+            // A mode may have been put right, or a disk unmounted, without a record.
+            _ if is_incomplete && quiet >= BETWEEN_CHECKS.max(delay) => Due::Snapshot,
+            _ if !is_behind && (has_failed || (!is_incomplete && quiet >= BETWEEN_CHECKS)) => {
                 Due::Check
+            }
+            _ if !is_behind && self.targets.is_exposed() && timers.last_look.elapsed() >= delay => {
+                Due::Look
             }
             _ => Due::NotFor((setting.unwrap_or(USUAL_INTERVAL) / 10).min(BETWEEN_CHECKS)),
         }
@@ -164,6 +168,7 @@ impl Backups {
         let mut timers = Timers {
             noticed: None,
             last_contact: Instant::now(),
+            last_look: Instant::now(),
             retry: None,
         };
         while !target.is_removed.load(SeqCst) && !self.has_ended.load(SeqCst) {
@@ -176,6 +181,11 @@ impl Backups {
                 continue;
             }
             drop(guard);
+            if due == Due::Look {
+                self.targets.look_for_unseen_change(target);
+                timers.last_look = Instant::now();
+                continue;
+            }
             target.is_wanted.store(false, SeqCst);
             let helper = &mut target.helper.lock();
             let done = match due {
@@ -198,6 +208,7 @@ impl Backups {
             timers = Timers {
                 noticed: None,
                 last_contact: Instant::now(),
+                last_look: Instant::now(),
                 retry,
             };
         }
@@ -211,26 +222,21 @@ impl Backups {
     pub fn finish(self: &Arc<Self>, layout: &Layout) {
         self.has_ended.store(true, SeqCst);
         let deadline = Instant::now() + LAST_PATIENCE;
-        let is_due =
-            |target: &BackupTarget| self.targets.is_behind(target) || self.targets.is_exposed();
         let start = |target: Arc<BackupTarget>| {
             let (backups, own, (end, ended)) =
                 (self.clone(), target.clone(), crossbeam_channel::bounded(1));
             _ = std::thread::Builder::new().spawn(move || {
                 let helper = &mut own.helper.lock();
-                let is_due = backups.targets.is_behind(&own) || backups.targets.is_exposed();
+                backups.targets.look_for_unseen_change(&own);
+                let is_due = backups.targets.is_behind(&own);
                 let made = is_due.then(|| backups.targets.back_up(&own, helper));
                 _ = end.send(made.transpose());
             });
             (target, ended)
         };
-        let started = Vec::from_iter(
-            self.targets
-                .all()
-                .into_iter()
-                .filter(|it| is_due(it))
-                .map(start),
-        );
+        let mut all = self.targets.all();
+        all.retain(|it| self.targets.is_exposed() || self.targets.is_behind(it));
+        let started = Vec::from_iter(all.into_iter().map(start));
         self.targets.pass_over_closing();
         let mut failures = String::new();
         for (target, ended) in started {

@@ -44,12 +44,16 @@ pub struct Findings {
     /// The rules that the snapshot was made under, and the paths that it lacks.
     pub rules: Patterns,
     pub missing: Vec<(RelPath, String)>,
+    /// The time of a later change that has no record.
+    pub unseen_change: Option<Timestamp>,
     /// Why the last snapshot or check failed.
     pub failure: Option<String>,
     /// What the last drill found. No later snapshot mends that.
     pub damage: Option<String>,
     /// Whether a snapshot may have something that has been purged.
     pub has_purged: bool,
+    /// The ids of the snapshots that are whole. restic also saves one when a file fails, with the same tags.
+    pub whole: Vec<String>,
 }
 
 pub struct BackupTarget {

@@ -5,19 +5,19 @@
 
 use std::ffi::{OsStr, OsString};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::orders::{DrillResult, HelperReply, HelperTask, Order};
-use super::scope::{Patterns, patterns};
+use super::scope::{BackupScope, Patterns, patterns};
 use super::snapshots::Snapshot;
 use super::target::{BackupTarget, Findings, HelperProcess, Launcher, TargetRecord};
-use super::{BackupError, Destination};
+use super::{BackupError, Destination, scan};
 use crate::error::{Context, Result};
 use crate::recorder::Recorder;
-use crate::store::{Class, Instant, Store};
+use crate::store::{Instant, Store};
 use crate::sys::thread::User;
 use crate::sys::{self, RelPath, Timestamp};
 
@@ -43,6 +43,8 @@ pub struct Targets {
     has_tree: bool,
     is_mounted: bool,
     launcher: Launcher,
+    /// How many there have been.
+    purges: AtomicU64,
     all: Mutex<Vec<Arc<BackupTarget>>>,
 }
 
@@ -70,6 +72,7 @@ impl Targets {
             has_tree,
             is_mounted,
             launcher,
+            purges: 0.into(),
         }
     }
 
@@ -142,6 +145,7 @@ impl Targets {
             let replace = |old: &mut TargetRecord| {
                 record.history = std::mem::take(&mut old.history);
                 record.findings.has_purged = old.findings.has_purged;
+                record.findings.whole = std::mem::take(&mut old.findings.whole);
                 *old = record;
             };
             return self.update(&known, replace).map(|()| None);
@@ -164,6 +168,7 @@ impl Targets {
         record.last.as_ref().is_none_or(|(snapshot, seq)| {
             self.store().last_change() > *seq
                 || snapshot.has_old_format()
+                || record.findings.unseen_change.is_some()
                 || record.findings.rules != rules
         })
     }
@@ -178,26 +183,27 @@ impl Targets {
         }
     }
 
-    /// With nothing mounted, only a look at the files tells of a change.
+    /// With nothing mounted, or a process beneath the mount, only a look at the files tells of a change.
     fn unrecorded_change_after(&self, time: Timestamp) -> Option<Timestamp> {
-        let (tree, rules) = (&self.recorder.tree, self.recorder.coverage.rules());
-        let root = tree.numbering.of(tree).ok().map(|root| root.ctime);
-        let mut found = root.filter(|&ctime| ctime > time);
-        _ = tree.scan(&RelPath::root(), |path, meta| {
-            if meta.ctime > time
-                && rules.treatment(path, meta.is_dir(), None).0 >= Some(Class::Source)
-            {
-                found = Some(meta.ctime);
-            }
-            found.is_none()
-        });
-        found
+        let scope = BackupScope::new(&self.rules(), &self.store().layout).ok()?;
+        scan::change_after(&self.recorder.tree, &scope, time)
+    }
+
+    /// Has a target count as behind if a process beneath the mount has made it so.
+    pub(super) fn look_for_unseen_change(&self, target: &BackupTarget) {
+        let latest = target
+            .latest()
+            .filter(|_| self.is_exposed() && !self.is_behind(target));
+        if let Some(found) = latest.and_then(|it| self.unrecorded_change_after(it.time)) {
+            _ = self.update(target, |it| it.findings.unseen_change = Some(found));
+        }
     }
 
     pub fn states(&self) -> Vec<BackupState> {
         let state = |target: &Arc<BackupTarget>| {
             let (is_behind, record) = (self.is_behind(target), target.record.lock().clone());
             let behind_since = match &record.last {
+                _ if record.findings.unseen_change.is_some() => record.findings.unseen_change,
                 None => Some(record.expired_at),
                 Some((it, seq)) if is_behind => {
                     self.store().first_change_after(*seq).or(Some(it.time))
@@ -238,6 +244,7 @@ impl Targets {
             target: record.target,
             store: self.store().layout.dir.clone().into(),
             history: record.history,
+            whole: record.findings.whole,
             rules,
             task,
         };
@@ -265,6 +272,10 @@ impl Targets {
         let keep = |record: &mut TargetRecord| {
             record.last = Some((saved.snapshot.clone(), saved.seq));
             let findings = &mut record.findings;
+            findings
+                .whole
+                .extend(saved.missing.is_empty().then(|| saved.snapshot.id.clone()));
+            findings.unseen_change = None;
             (findings.rules, findings.missing, findings.failure) = (rules, saved.missing, None);
         };
         self.update(target, keep).map(|()| saved.snapshot)
@@ -280,8 +291,17 @@ impl Targets {
             thin_after: limits.thin_after,
             history: limits.retain_for,
         };
-        let done = (self.order(target, helper, Patterns::new(), task))
-            .and_then(|_| self.update(target, |it| it.expired_at = Timestamp::now()));
+        let done = self
+            .order(target, helper, Patterns::new(), task)
+            .and_then(|reply| {
+                self.update(target, |record| {
+                    record.expired_at = Timestamp::now();
+                    if let HelperReply::Left(left) = reply {
+                        (record.findings.whole)
+                            .retain(|id| left.iter().any(|it| it.starts_with(id)));
+                    }
+                })
+            });
         if let Err(err) = done {
             self.store()
                 .report_trouble(format!("old snapshots could not be deleted: {err}"));
@@ -322,20 +342,30 @@ impl Targets {
     /// The same for each target that is not busy. The states tell of failures.
     pub fn check_all(&self) {
         for target in self.all() {
+            self.look_for_unseen_change(&target);
             _ = (target.helper.try_lock()).map(|mut helper| self.check(&target, &mut helper));
         }
     }
 
     /// Makes a snapshot now, in one target or in all. It tries each, and returns the first failure.
-    pub fn run(&self, place: Option<&OsStr>, forgets_older: bool) -> Result<()> {
+    /// `forgets_for` is the user who wants all older ones deleted.
+    pub fn run(&self, place: Option<&OsStr>, forgets_for: Option<u32>) -> Result<()> {
         let targets = match place {
             Some(place) => vec![self.find(place)?],
             None => self.all(),
         };
         let back_up = |target: &Arc<BackupTarget>| {
             let helper = &mut target.helper.lock();
+            // The helper has the rights of whoever added it.
+            if forgets_for.is_some_and(|uid| ![0, target.record.lock().user.0].contains(&uid)) {
+                return Err(BackupError::AnothersTarget {
+                    place: target.place().into(),
+                }
+                .into());
+            }
+            let purges = self.purges.load(SeqCst);
             let latest = self.back_up(target, helper)?;
-            if !forgets_older {
+            if forgets_for.is_none() {
                 self.expire(target, helper);
                 return Ok(());
             }
@@ -345,7 +375,9 @@ impl Targets {
                 Patterns::new(),
                 HelperTask::ForgetOlder { latest },
             )?;
-            self.update(target, |it| it.findings.has_purged = false)
+            self.update(target, |it| {
+                it.findings.has_purged &= self.purges.load(SeqCst) != purges
+            })
         };
         let first_failure = targets.iter().map(back_up).reduce(Result::and);
         first_failure.ok_or(BackupError::NoTargets)?
@@ -353,6 +385,7 @@ impl Targets {
 
     /// Call after a purge. Nothing that it erased was there before `since`.
     pub fn note_purge(&self, since: Timestamp) -> Result<()> {
+        self.purges.fetch_add(1, SeqCst);
         self.all().iter().try_for_each(|target| {
             let may_have_it =
                 target.helper.is_locked() || target.latest().is_none_or(|it| it.time >= since);

@@ -142,7 +142,7 @@ impl Render for RecoverReport {
     fn render(&self, out: &mut Out<'_>) {
         let (files, size) = (count(self.files, "file"), show_size(self.bytes));
         let (workspace, host) = (escape(&self.workspace), escape(&self.host));
-        let history = if self.losses.is_empty() {
+        let history = if self.losses.is_empty() && self.damaged_versions.is_empty() {
             ", and its history"
         } else {
             ""
@@ -178,7 +178,7 @@ impl Render for RecoverReport {
             "An earlier version of each of these is damaged in the backup:",
             &self.damaged_versions,
         );
-        out.section(RED, "The backup is not whole:", &self.losses);
+        out.section(RED, "Not all went well:", &self.losses);
         if let Some(dir) = &self.replaced {
             out.line(format_args!(
                 "The files that were in the way are now in {dir}."

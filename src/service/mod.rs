@@ -210,7 +210,9 @@ impl Service {
                 forgets_older,
             } => {
                 self.catch_up(CatchUp::Rechecked, None)?;
-                self.backups.targets.run(place.as_deref(), forgets_older)?;
+                self.backups
+                    .targets
+                    .run(place.as_deref(), forgets_older.then_some(peer.uid))?;
             }
             Request::CheckBackups => {
                 self.backups.targets.check_all();

@@ -8,7 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use crate::backup::{Pick, Repository, Snapshot, SnapshotTree};
+use crate::backup::{Repository, Snapshot, SnapshotTree};
 use crate::error::{Context, Result};
 use crate::history::History;
 use crate::sys::xattr::Xattrs;
@@ -83,11 +83,9 @@ impl Damaged<'_> {
         self.seed != 0 && hasher.finish().is_multiple_of(odds)
     }
 
-    fn write(&self, snapshot: &Snapshot, pick: Pick<'_>, dir: &Path) -> io::Result<Vec<RelPath>> {
-        let is_picked = |path: &RelPath| match pick {
-            Pick::Only(tops) => path.within_any(tops) || tops.iter().any(|top| top.within(path)),
-            Pick::AllBut(tops) => !path.within_any(tops),
-        };
+    fn write(&self, snapshot: &Snapshot, tops: &[RelPath], dir: &Path) -> io::Result<Vec<RelPath>> {
+        let is_picked =
+            |path: &RelPath| path.within_any(tops) || tops.iter().any(|top| top.within(path));
         let contents = self.snapshots[snapshot.id.parse::<usize>().map_err(io::Error::other)?];
         let (mut damaged, mut made) = (Vec::new(), Vec::new());
         let mut first_names = HashMap::<Ino, PathBuf>::new();
@@ -126,7 +124,18 @@ impl Damaged<'_> {
 }
 
 impl Repository for Damaged<'_> {
-    fn restore(&self, snapshot: &Snapshot, pick: Pick<'_>, dir: &Path) -> Result<Vec<RelPath>> {
-        self.write(snapshot, pick, dir).context("cannot restore")
+    fn restore(
+        &self,
+        snapshot: &Snapshot,
+        paths: &[RelPath],
+        dir: &Path,
+    ) -> Result<Option<Vec<RelPath>>> {
+        self.write(snapshot, paths, dir)
+            .map(Some)
+            .context("cannot restore")
+    }
+
+    fn children(&self, _: &Snapshot, _: &RelPath) -> Vec<RelPath> {
+        unreachable!("no restore stops early")
     }
 }

@@ -128,7 +128,7 @@ fn a_home_comes_back_whole_onto_a_machine_whose_home_has_files() {
     run(|w| {
         let start = w.start_home(
             "cd ~; mkdir -p Documents .ssh .cache/x .local/state/overlayctl/old phone; echo thesis > Documents/t; echo mine > .bashrc
-            echo laptop > .ssh/authorized_keys; echo cached > .cache/x/f; chmod 300 .local/state/overlayctl",
+            echo laptop > .ssh/authorized_keys; chmod 400 .ssh/*; echo cached > .cache/x/f; chmod 300 .local/state/overlayctl",
             "",
         );
         w.owner("echo more >> ~/Documents/t; echo again > ~/.cache/x/f");

@@ -112,3 +112,57 @@ fn a_recover_that_is_killed_at_any_run_of_restic_goes_on_where_it_stopped() {
         w.assert_rewinds(&start, &first);
     });
 }
+
+#[test]
+fn a_pack_that_the_index_no_longer_has_costs_only_its_files() {
+    run_as_user(|w| {
+        w.start("mkdir a b; seq 9 | tee a/{1,2,3} b/{1,2,3}", &[]);
+        let target = add(w);
+        w.unmount();
+        let packs = packs_of(w, "echo new > a/new");
+        // The latest snapshot has its own history, but no new copy of that file.
+        packs_of(w, "echo later > b/later");
+        w.sh(&format!("rm -f {}", packs[0]));
+        restic(w, "rebuild-index");
+        let (dir, ran) = recover(w, &target, &[]);
+        ran.exits(3).says("lacks 1 path").says("a/new");
+        assert_eq!(
+            w.sh(&format!("cd {dir:?}; echo */*; cat b/later")),
+            "a/1 a/2 a/3 b/1 b/2 b/3 b/later\nlater\n"
+        );
+    });
+}
+
+#[test]
+fn files_of_a_restic_that_was_ended_half_way_are_not_trusted() {
+    run_as_user(|w| {
+        w.start("echo thesis > thesis", &[]);
+        let target = add(w);
+        w.unmount();
+        let command = format!(
+            "overlayctl recover {target} ~/new --password-file {}",
+            write_password(w)
+        );
+        for end in [
+            "echo 'signal terminated received, cleaning up' >&2; exit 1",
+            "echo 'panic: no' >&2; exit 2",
+            "kill -9 $$",
+        ] {
+            let script = format!(
+                "#!/bin/sh\n{} \"$@\" || exit\ncase $* in *include\\ /files*) printf '\\0\\0\\0\\0\\0\\0\\0' > \"$5/files/thesis\"; {end}; esac\n",
+                w.sh("command -v restic").trim()
+            );
+            w.sh(&format!(
+                "mkdir -p ~/bin; install {} ~/bin/restic",
+                w.script(&script)
+            ));
+            w.try_sh(&format!("PATH=~/bin:$PATH {command}"))
+                .exits(1)
+                .says("run the same command again");
+        }
+        assert_eq!(
+            w.sh(&format!("{command} >&2; cat ~/new/thesis")),
+            "thesis\n"
+        );
+    });
+}

@@ -241,7 +241,7 @@ pub fn run_backup(
 
 /// Makes a snapshot in each target that is behind. It tries each, and returns the first failure.
 pub fn catch_up_backups(workspace: &Workspace) -> Result<BackupRun> {
-    let behind = backups(workspace)?
+    let behind = list_backups(workspace)?
         .into_iter()
         .filter(|it| it.behind_seconds > 0);
     let runs = behind.map(|it| run_backup(workspace, Some(&it.target.0), false).map(drop));

@@ -138,10 +138,10 @@ fn is_own_home(dir: &Path) -> bool {
     absolute(&sys::home()).is_ok_and(|home| home == dir)
 }
 
-fn check_directory(dir: &Path, layout: &Layout) -> Result<()> {
+fn check_directory(dir: &Path, layout: &Layout, is_nearly_done: bool) -> Result<()> {
     if Location::mounted_at(dir).is_some() {
         Err(BackupError::Covered { dir: dir.into() }.into())
-    } else if layout.exists() {
+    } else if layout.exists() && !is_nearly_done {
         Err(BackupError::HasHistory {
             quoted: quoted(dir),
             dir: dir.into(),
@@ -194,7 +194,8 @@ pub fn recover(
         && dir.exists()
         && !std::fs::read_dir(&dir).is_ok_and(|mut it| it.next().is_none());
     let not_empty = || Error::from(UseError::NotEmpty { dir: (&dir).into() });
-    check_directory(&dir, &layout).map_err(|err| {
+    let is_nearly_done = begun.as_ref().is_some_and(|it| it.result.is_some());
+    check_directory(&dir, &layout, is_nearly_done).map_err(|err| {
         if has_files && !is_own_home(&dir) {
             not_empty()
         } else {
@@ -253,6 +254,7 @@ pub fn recover(
     let rewind = is_later
         .then(|| rewind_to(&dir, options, progress))
         .transpose();
+    _ = sys::remove_tree(&backup::work_dir(&layout));
     let rewind = rewind.map_err(|err| UseError::RecoveredButNotRewound {
         dir: (&dir).into(),
         time: Time(snapshot.time),
@@ -311,6 +313,9 @@ fn report(
         ),
     ];
     losses.extend(said.into_iter().filter(|it| it.0).map(|it| it.1.to_owned()));
+    losses.extend(recovered.keys_fault.map(|cause| {
+        format!("this machine's .ssh/authorized_keys was replaced, and its keys could not be added ({cause}); add them before you log out")
+    }));
     let older = recovered.older.iter().map(|(path, time)| OlderPath {
         path: path.into(),
         time: Time(*time),
@@ -332,7 +337,7 @@ fn report(
         older: older.collect(),
         losses,
         damaged_versions: names(&recovered.damaged_versions),
-        replaced: recovered.replaced.map(PathName),
+        replaced: recovered.replaced.map(|name| PathName(dir.join(name))),
         rewind: None,
         fuller: None,
         cover: match () {

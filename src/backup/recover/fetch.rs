@@ -1,6 +1,7 @@
 //! Gets the files and the history out of a repository, a part at a time, and around any damage.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::cell::Cell;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::fs;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
@@ -8,10 +9,11 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::pages::{DownloadedHistory, saved_pieces};
+use super::parts::MOST_PATTERNS;
 use super::place::Placer;
 use crate::backup::contents::{FILES, HISTORY};
 use crate::backup::history_files::{SavedInode, Share};
-use crate::backup::restic::{Pick, Repository};
+use crate::backup::restic::Repository;
 use crate::backup::snapshots::Snapshot;
 use crate::error::{Context, Result};
 use crate::store::layout::replace_file;
@@ -20,11 +22,8 @@ use crate::sys::{self, RelPath, Timestamp};
 pub const WRITING: &str = "cannot write the recovered files";
 const DOWNLOAD: &str = ".rewindfs-recovering";
 const PROGRESS: &str = "progress";
-/// A directory of this size is fetched by itself, so that it need not be fetched again after an interruption.
-const LEAST_PART: u64 = 64 << 20;
-const MOST_PARTS: u64 = 200;
-/// restic matches each pattern against each path.
-const MOST_PATTERNS: usize = 500;
+/// So often, a restore that damage has stopped is tried again in halves.
+const MOST_SPLITS: usize = 200;
 
 /// How far a recovery has got.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -35,10 +34,13 @@ pub struct RecoveryProgress {
     pub began: Timestamp,
     /// The snapshot that history has been fetched from, and what of that is damaged.
     history: Option<(String, Vec<RelPath>)>,
-    parts: BTreeSet<RelPath>,
+    /// How many of the parts are done.
+    pub parts: usize,
     damaged: BTreeSet<RelPath>,
     /// The paths that came from an earlier snapshot and may be another version, with its time.
     older: Vec<(RelPath, Timestamp)>,
+    /// Set once only the store has yet to take its place.
+    pub result: Option<Recovered>,
 }
 
 impl RecoveryProgress {
@@ -52,7 +54,7 @@ impl RecoveryProgress {
     }
 
     pub fn load(work: &Path) -> Option<Self> {
-        serde_json::from_slice(&fs::read(work.join(PROGRESS)).ok()?).ok()
+        postcard::from_bytes(&fs::read(work.join(PROGRESS)).ok()?).ok()
     }
 }
 
@@ -65,38 +67,37 @@ pub struct Fetcher<'a> {
     pub work: &'a Path,
     pub placer: Placer<'a>,
     pub progress: RecoveryProgress,
+    pub splits: Cell<usize>,
 }
 
-/// What the directory lacks of the snapshot.
-#[derive(Debug, Default)]
-pub struct Shortfall {
+#[derive(Debug, Default, Clone, Serialize, Deserialize)]
+pub struct Recovered {
+    pub files: u64,
+    pub bytes: u64,
+    pub regenerable: Vec<RelPath>,
     /// Each with its reason.
     pub missing: BTreeMap<RelPath, String>,
+    /// What came from an earlier snapshot, with its time.
     pub older: Vec<(RelPath, Timestamp)>,
+    /// The name of the directory with the files that were in the way.
+    pub replaced: Option<String>,
+    /// Why the keys of the new machine were not added to the recovered ones.
+    pub keys_fault: Option<String>,
+    /// How far history reaches. `None` if it is lost.
+    pub history_until: Option<Timestamp>,
+    pub damaged_versions: BTreeSet<RelPath>,
+    pub has_lost_entries: bool,
+    /// Whether it is a home's of format 2, which has only the repositories.
+    pub is_partial: bool,
+}
+
+pub fn mtime_of(meta: &fs::Metadata) -> i128 {
+    i128::from(meta.mtime()) * i128::from(sys::clock::SECOND) + i128::from(meta.mtime_nsec())
 }
 
 fn in_files(path: &RelPath) -> RelPath {
     let files = RelPath::root().join(FILES);
     path.rebased(&RelPath::root(), &files).unwrap_or(files)
-}
-
-/// The innermost large directories, with their sizes. What is left is the part of the root.
-pub fn parts(inodes: &[SavedInode]) -> BTreeMap<RelPath, u64> {
-    let mut sizes = BTreeMap::from([(RelPath::root(), 0)]);
-    for file in inodes
-        .iter()
-        .filter(|it| it.share == Share::Whole && it.meta.is_file())
-    {
-        for dir in file.path.ancestors().skip(1).chain([RelPath::root()]) {
-            *sizes.entry(dir).or_default() += file.meta.size;
-        }
-    }
-    let all = sizes[&RelPath::root()];
-    sizes.retain(|dir, size| !dir.is_root() && *size >= LEAST_PART.max(all / MOST_PARTS));
-    let parents = BTreeSet::from_iter(sizes.keys().map(RelPath::parent));
-    sizes.retain(|dir, _| !parents.contains(dir));
-    sizes.insert(RelPath::root(), all - sizes.values().sum::<u64>());
-    sizes
 }
 
 /// A few paths that hold all of `paths`.
@@ -153,16 +154,14 @@ fn weed(dir: &Path, mut damaged: Vec<RelPath>) -> std::io::Result<Vec<RelPath>> 
 
 impl<'a> Fetcher<'a> {
     pub fn save(&self) -> Result<()> {
-        let bytes = serde_json::to_vec(&self.progress).context(WRITING)?;
+        let bytes = postcard::to_allocvec(&self.progress)
+            .map_err(std::io::Error::other)
+            .context(WRITING)?;
         replace_file(&self.work.join(PROGRESS), &bytes).context(WRITING)
     }
 
     pub fn download_dir(&self) -> PathBuf {
         self.placer.dir.join(DOWNLOAD)
-    }
-
-    pub fn has_part(&self, part: &RelPath) -> bool {
-        self.progress.parts.contains(part)
     }
 
     /// The chosen snapshot and some before it: the nearest ones, and then ever fewer, down to the first.
@@ -175,9 +174,43 @@ impl<'a> Fetcher<'a> {
             .map(move |back| &series[chosen - back])
     }
 
-    fn restore(&self, snapshot: &Snapshot, pick: Pick<'_>, dir: &Path) -> Result<Vec<RelPath>> {
+    /// Leaves in `dir` only whole files. Returns the paths that are damaged.
+    fn restore(
+        &self,
+        snapshot: &Snapshot,
+        paths: Vec<RelPath>,
+        dir: &Path,
+    ) -> Result<Vec<RelPath>> {
+        let (attempt, mut damaged) = (dir.with_added_extension("part"), Vec::new());
+        let aside = attempt.join("twice");
+        let mut groups = VecDeque::from([paths]);
         fresh_directory(dir)?;
-        weed(dir, self.repository.restore(snapshot, pick, dir)?).context(WRITING)
+        while let Some(mut group) = groups.pop_front() {
+            fresh_directory(&attempt)?;
+            if let Some(found) = self.repository.restore(snapshot, &group, &attempt)? {
+                damaged.extend(weed(&attempt, found).context(WRITING)?);
+                let placer = Placer {
+                    dir,
+                    aside: aside.clone(),
+                };
+                placer
+                    .place(&attempt, &RelPath::root(), false)
+                    .context(WRITING)?;
+                continue;
+            }
+            let may_split = self.splits.replace(self.splits.get() + 1) < MOST_SPLITS;
+            let inner = match &group[..] {
+                _ if !may_split => Vec::new(),
+                [one] => self.repository.children(snapshot, one),
+                _ => std::mem::take(&mut group),
+            };
+            damaged.extend(group.into_iter().filter(|_| inner.is_empty()));
+            let size = inner.len().div_ceil(2).clamp(1, MOST_PATTERNS);
+            groups.extend(inner.chunks(size).map(<[_]>::to_vec));
+        }
+        sys::remove_tree(&attempt)
+            .context(WRITING)
+            .map(|()| damaged)
     }
 
     /// That of the latest snapshot in which it can be used, with that snapshot.
@@ -190,8 +223,7 @@ impl<'a> Fetcher<'a> {
             return Ok(Some((history, snapshot)));
         }
         for snapshot in self.earlier() {
-            let damaged =
-                self.restore(snapshot, Pick::Only(&[RelPath::root().join(HISTORY)]), &top)?;
+            let damaged = self.restore(snapshot, vec![RelPath::root().join(HISTORY)], &top)?;
             if let Some(history) = DownloadedHistory::open(&top, &damaged)? {
                 self.mend_versions(&history, &top)?;
                 self.progress.history = Some((snapshot.id.clone(), damaged));
@@ -213,7 +245,7 @@ impl<'a> Fetcher<'a> {
                 break;
             }
             let wanted = covering(damaged.iter().map(|(path, _)| path.clone()));
-            self.restore(snapshot, Pick::Only(&wanted), &spare)?;
+            self.restore(snapshot, wanted, &spare)?;
             damaged.retain(|(path, entry)| {
                 saved_pieces(entry, &spare.join(path.parent().as_path())).any(|it| it.is_none())
                     || fs::rename(spare.join(path.as_path()), top.join(path.as_path())).is_err()
@@ -222,25 +254,15 @@ impl<'a> Fetcher<'a> {
         Ok(())
     }
 
-    /// Fetches one of `all` the parts, and moves it into place.
-    pub fn part(&mut self, part: &RelPath, all: &BTreeMap<RelPath, u64>) -> Result<()> {
-        let (own, download) = ([in_files(part)], self.download_dir());
-        let others = all.keys().filter(|it| !it.is_root()).map(in_files);
-        let others = Vec::from_iter(others.chain([RelPath::root().join(HISTORY)]));
-        let pick = if part.is_root() {
-            Pick::AllBut(&others)
-        } else {
-            Pick::Only(&own)
-        };
-        let damaged = self.restore(&self.series[self.chosen], pick, &download)?;
-        let inside =
-            |path: &RelPath| match path.rebased(&in_files(&RelPath::root()), &RelPath::root()) {
-                None => path.is_root().then(|| part.clone()),
-                inside => inside,
-            };
-        self.progress
-            .damaged
-            .extend(damaged.iter().filter_map(inside));
+    /// Fetches the next part, and moves it into place.
+    pub fn part(&mut self, paths: &[RelPath]) -> Result<()> {
+        let (wanted, download) = (paths.iter().map(in_files).collect(), self.download_dir());
+        for path in self.restore(&self.series[self.chosen], wanted, &download)? {
+            match path.rebased(&in_files(&RelPath::root()), &RelPath::root()) {
+                Some(inside) => _ = self.progress.damaged.insert(inside),
+                None => self.progress.damaged.extend(paths.iter().cloned()),
+            }
+        }
         let files = download.join(FILES);
         if files.exists() {
             self.placer
@@ -251,7 +273,7 @@ impl<'a> Fetcher<'a> {
         fs::File::open(&download)
             .and_then(sys::sync_file_system)
             .context(WRITING)?;
-        self.progress.parts.insert(part.clone());
+        self.progress.parts += 1;
         self.save()
     }
 
@@ -274,7 +296,7 @@ impl<'a> Fetcher<'a> {
 
     /// Looks in the chosen snapshot once more, and then in earlier ones, for what is not there yet.
     /// `inodes` is the list of the chosen one, if that could be read.
-    pub fn fill_in(&mut self, inodes: &[SavedInode]) -> Result<Shortfall> {
+    pub fn fill_in(&mut self, inodes: &[SavedInode]) -> Result<Recovered> {
         const DAMAGED: &str = "it is damaged in the backup";
         let is_known = |path: &RelPath| {
             inodes
@@ -320,7 +342,7 @@ impl<'a> Fetcher<'a> {
                 break;
             }
             let wanted = covering(outermost.iter().map(in_files));
-            let damaged = self.restore(snapshot, Pick::Only(&wanted), &download)?;
+            let damaged = self.restore(snapshot, wanted, &download)?;
             let is_chosen = snapshot.id == self.progress.snapshot;
             for path in outermost {
                 let (inner, listed) = (in_files(&path), is_known(&path));
@@ -331,8 +353,7 @@ impl<'a> Fetcher<'a> {
                 if found.is_dir() && damaged.iter().any(|it| inner.within(it)) {
                     continue;
                 }
-                let mtime =
-                    i128::from(found.mtime()) * 1_000_000_000 + i128::from(found.mtime_nsec());
+                let mtime = mtime_of(&found);
                 let is_same =
                     |it: &SavedInode| (it.meta.size, it.meta.mtime) == (found.len(), mtime);
                 if !(is_chosen || (found.is_file() && listed.is_some_and(is_same))) {
@@ -358,6 +379,10 @@ impl<'a> Fetcher<'a> {
         let outermost = BTreeSet::from_iter(RelPath::outermost(missing.keys()));
         missing.retain(|path, _| outermost.contains(path));
         let older = self.progress.older.clone();
-        Ok(Shortfall { missing, older })
+        Ok(Recovered {
+            missing,
+            older,
+            ..Recovered::default()
+        })
     }
 }

@@ -6,15 +6,17 @@
 mod fetch;
 mod import;
 mod pages;
+mod parts;
 mod place;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::fs;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-pub use fetch::RecoveryProgress;
-use fetch::{Fetcher, Shortfall, WRITING};
+use fetch::{Fetcher, WRITING, mtime_of};
+pub use fetch::{Recovered, RecoveryProgress};
 use import::Importer;
 use pages::DownloadedHistory;
 use place::Placer;
@@ -26,10 +28,11 @@ use super::scope::STORES_IN_HOME;
 use super::snapshots::Snapshot;
 use crate::error::{Context, Result};
 use crate::store::{Identity, Layout};
-use crate::sys::{self, RelPath, RootDir, Timestamp, escape};
+use crate::sys::{self, Access, Alter, RelPath, RootDir, escape};
 
 /// The name in a recovered store of the file with the history that it came from.
 pub const RECOVERED_FROM: &str = "recovered-from";
+const STORING: &str = "cannot write to the store";
 const LOGIN_KEYS: &str = ".ssh/authorized_keys";
 
 pub struct Recovery<'a> {
@@ -45,26 +48,7 @@ pub struct Recovery<'a> {
     pub on_part: &'a dyn Fn([u64; 3]),
 }
 
-#[derive(Debug, Default)]
-pub struct Recovered {
-    pub files: u64,
-    pub bytes: u64,
-    pub regenerable: Vec<RelPath>,
-    /// Each with its reason.
-    pub missing: BTreeMap<RelPath, String>,
-    /// What came from an earlier snapshot, with its time.
-    pub older: Vec<(RelPath, Timestamp)>,
-    /// Where the files are that were in the way.
-    pub replaced: Option<PathBuf>,
-    /// How far history reaches. `None` if it is lost.
-    pub history_until: Option<Timestamp>,
-    pub damaged_versions: BTreeSet<RelPath>,
-    pub has_lost_entries: bool,
-    /// Whether it is a home's of format 2, which has only the repositories.
-    pub is_partial: bool,
-}
-
-/// Where an unfinished recovery into the store `layout` keeps its progress.
+/// Where a recovery into the store `layout` keeps its progress. Whoever has reported its result removes that.
 pub fn work_dir(layout: &Layout) -> PathBuf {
     layout.dir.with_added_extension("recovering")
 }
@@ -80,8 +64,11 @@ impl Recovery<'_> {
         let lock = made.and_then(|()| fs::File::open(&work)).context(WRITING)?;
         lock.try_lock()
             .map_err(|_| BackupError::Recovering { dir: dir.into() })?;
+        if let Some(result) = progress.result.as_ref().filter(|_| self.layout.exists()) {
+            return Ok(result.clone());
+        }
         let began = progress.began.zoned().strftime("%Y%m%d-%H%M%S");
-        let aside = dir.join(format!(".rewindfs-replaced-{began}"));
+        let aside = format!(".rewindfs-replaced-{began}");
         let mut fetcher = Fetcher {
             repository: self.repository,
             series: self.series,
@@ -89,52 +76,53 @@ impl Recovery<'_> {
             work: &work,
             placer: Placer {
                 dir,
-                aside: aside.clone(),
+                aside: dir.join(&aside),
             },
             progress,
+            splits: 0.into(),
         };
         fetcher.save()?;
         let history = fetcher.history()?;
         let is_exact = |from: &Snapshot| from.id == self.series[self.chosen].id;
         let list = history.as_ref().filter(|(_, from)| is_exact(from));
         let list = list.map_or(&[][..], |(history, _)| &history.inodes);
-        let Shortfall { missing, older } = self.fetch_files(&mut fetcher, list)?;
-        let mut recovered = Recovered {
-            missing,
-            older,
-            replaced: aside.exists().then_some(aside),
-            ..Recovered::default()
-        };
-        let has_new_keys = keep_login_keys(&fetcher.placer.aside, dir).context(WRITING)?;
-        let mut skips = Vec::from_iter(has_new_keys.then(|| format!("/{LOGIN_KEYS}")));
+        let mut recovered = self.fetch_files(&mut fetcher, list)?;
+        let new_keys = keep_login_keys(dir, &aside);
+        let mut skips =
+            Vec::from_iter(matches!(new_keys, Ok(true)).then(|| format!("/{LOGIN_KEYS}")));
         skips.extend(self.is_home.then(|| STORES_IN_HOME.into()));
+        recovered.keys_fault = new_keys.err().map(|err| sys::describe(&err));
+        recovered.replaced = dir.join(&aside).exists().then_some(aside);
+        let draft = Layout::new(work.join("store"));
         if let Some((history, from)) = &history {
             let unlike = unlike(&fetcher, &history.inodes, &recovered, is_exact(from));
-            self.finish(history, (unlike, skips), &work, &mut recovered)?;
+            self.finish(history, (unlike, skips), &draft, &mut recovered)?;
             recovered.history_until = Some(from.time);
         }
         if list.is_empty() {
             (recovered.files, recovered.bytes) = count(dir).context(WRITING)?;
         }
-        sys::remove_tree(&work).context(WRITING).map(|()| recovered)
+        fetcher.progress.result = Some(recovered.clone());
+        fetcher.save()?;
+        let published = history.map(|_| fs::rename(&draft.dir, &self.layout.dir));
+        published.transpose().context(STORING).map(|_| recovered)
     }
 
-    fn fetch_files(&self, fetcher: &mut Fetcher<'_>, list: &[SavedInode]) -> Result<Shortfall> {
-        let parts = fetch::parts(list);
-        let (mut done, all) = (0, parts.values().sum());
-        // The root's part is last, since it has the directories above the others.
-        for (part, &size) in parts.iter().rev() {
-            if !fetcher.has_part(part) {
-                (self.on_part)([done, size, all]);
-                fetcher.part(part, &parts)?;
+    fn fetch_files(&self, fetcher: &mut Fetcher<'_>, list: &[SavedInode]) -> Result<Recovered> {
+        let parts = parts::parts(list);
+        let (mut done, all) = (0, parts.iter().map(|(_, size)| size).sum());
+        for (number, (paths, size)) in parts.iter().enumerate() {
+            if number >= fetcher.progress.parts {
+                (self.on_part)([done, *size, all]);
+                fetcher.part(paths)?;
             }
             done += size;
         }
         (self.on_part)([all, 0, all]);
-        let shortfall = fetcher.fill_in(list)?;
+        let recovered = fetcher.fill_in(list)?;
         sys::remove_tree(&fetcher.download_dir())
             .context(WRITING)
-            .map(|()| shortfall)
+            .map(|()| recovered)
     }
 
     /// Amends the files, and makes the store.
@@ -142,11 +130,9 @@ impl Recovery<'_> {
         &self,
         history: &DownloadedHistory,
         (unlike, skips): (BTreeSet<RelPath>, Vec<String>),
-        work: &Path,
+        draft: &Layout,
         recovered: &mut Recovered,
     ) -> Result<()> {
-        const STORING: &str = "cannot write to the store";
-        let draft = Layout::new(work.join("store"));
         sys::remove_tree(&draft.dir).context(STORING)?;
         draft.create()?;
         let tree =
@@ -172,7 +158,7 @@ impl Recovery<'_> {
             }
         }
         recovered.is_partial = history.inodes[0].share == Share::Part;
-        let mut importer = Importer::run(history, &unlike, skips, &mut cursor, &draft)?;
+        let mut importer = Importer::run(history, &unlike, skips, &mut cursor, draft)?;
         recovered.damaged_versions = std::mem::take(&mut importer.damaged);
         recovered.has_lost_entries = importer.lost_pages > 0;
         fs::File::open(self.dir)
@@ -184,7 +170,6 @@ impl Recovery<'_> {
             .and_then(|identity| draft.set_identity(&identity))
             .and_then(|()| draft.set_home(self.is_home))
             .and_then(|()| draft.publish(RECOVERED_FROM, source.as_bytes()))
-            .and_then(|()| fs::rename(&draft.dir, &self.layout.dir))
             .context(STORING)
     }
 }
@@ -201,9 +186,7 @@ fn unlike(
     let is_named = |path: RelPath| older.contains(&path) || recovered.missing.contains_key(&path);
     let has_mtime = |SavedInode { path, meta, .. }: &SavedInode| {
         let found = fetcher.placer.dir.join(path.as_path()).symlink_metadata();
-        found.is_ok_and(|found| {
-            i128::from(found.mtime()) * 1_000_000_000 + i128::from(found.mtime_nsec()) == meta.mtime
-        })
+        found.is_ok_and(|found| mtime_of(&found) == meta.mtime)
     };
     let is_unlike = |it: &&SavedInode| {
         it.share != Share::Regenerable
@@ -228,10 +211,24 @@ fn count(dir: &Path) -> std::io::Result<(u64, u64)> {
 }
 
 /// Whoever could log in to the new machine still can. Returns whether that took adding their keys.
-fn keep_login_keys(aside: &Path, dir: &Path) -> std::io::Result<bool> {
-    let Some(keys) = sys::found(fs::read(aside.join(LOGIN_KEYS)))? else {
+/// It follows no symlink, since root may be recovering another user's files.
+fn keep_login_keys(dir: &Path, aside: &str) -> io::Result<bool> {
+    let (mut cursor, mut keys) = (RootDir::open(dir)?.cursor(), vec![b'\n']);
+    let (own, path) = (
+        RelPath::root().join(aside),
+        RelPath::root().join(LOGIN_KEYS),
+    );
+    let Some(mut old) = sys::found(cursor.open(&own.join(LOGIN_KEYS), Access::Read))? else {
         return Ok(false);
     };
-    let file = dir.join(LOGIN_KEYS);
-    fs::write(&file, [fs::read(&file)?, keys].join(&b'\n')).map(|()| true)
+    old.read_to_end(&mut keys)?;
+    let file = cursor.open(&path, Access::Read)?;
+    let meta = cursor.tree().numbering.of(&file)?;
+    Alter::Chmod { perm: 0o600 }.apply(&file)?;
+    let mut writable = sys::reopen(&file, Access::ReadWrite)?;
+    writable.read_to_end(&mut Vec::new())?;
+    writable.write_all(&keys)?;
+    Alter::Chmod { perm: meta.perm() }
+        .apply(&file)
+        .map(|_| true)
 }
