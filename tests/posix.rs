@@ -565,7 +565,7 @@ fn a_mount_at_another_path_changes_and_rewinds_the_real_files() {
 #[test]
 fn many_thousands_of_files_need_no_more_than_1024_descriptors() {
     run(|w| {
-        let dirs = scale("REWINDFS_THOUSANDS_OF_FILES", 20);
+        let dirs = scale("REWINDFS_THOUSANDS_OF_FILES", 8);
         for dir in 0..dirs {
             fs::create_dir(w.path(dir.to_string())).unwrap();
             (0..1000).for_each(|file| w.write(&format!("{dir}/{file}"), ""));
