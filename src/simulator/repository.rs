@@ -30,20 +30,25 @@ pub type Contents = BTreeMap<RelPath, Stored>;
 
 /// A file that cannot be read is left out.
 pub fn read(tree: &mut SnapshotTree, refresh: &dyn Fn() -> Result<History>) -> Contents {
-    let (mut contents, mut due) = (Contents::new(), Vec::from_iter(tree.children(tree.top)));
-    while let Some(index) = due.pop() {
+    let mut contents = Contents::new();
+    let mut due = Vec::from_iter(
+        tree.children(tree.top)
+            .map(|index| (RelPath::root(), index)),
+    );
+    while let Some((dir, index)) = due.pop() {
         if !tree.has(index) {
             continue;
         }
+        let path = dir.join(&tree.manifest.items[index].name);
         let (meta, extras) = (tree.shown(index), tree.manifest.items[index].extras());
         let extras = extras.cloned().unwrap_or_default();
-        due.extend(tree.children(index));
+        due.extend(tree.children(index).map(|child| (path.clone(), child)));
         let offsets = (0..meta.size * u64::from(meta.is_file())).step_by(READ_BYTES as usize);
         let parts = offsets.map(|offset| tree.read(index, offset, READ_BYTES, refresh));
         if let Some(parts) = Option::<Vec<_>>::from_iter(parts) {
             let (bytes, xattrs) = (extras.link.unwrap_or_else(|| parts.concat()), extras.xattrs);
             contents.insert(
-                tree.path(index),
+                path,
                 Stored {
                     meta,
                     bytes,
