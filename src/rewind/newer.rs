@@ -160,6 +160,11 @@ impl Newer {
         self.altered.contains(&dir.meta.ino)
     }
 
+    /// Whether `path` has changed, but only as a cache or a log does.
+    pub fn is_noise(&self, path: &RelPath) -> bool {
+        self.excused.has_path(path) && !self.work.has_path(path)
+    }
+
     /// Whether what was spared at `path` is worth naming.
     pub fn is_work(&self, path: &RelPath) -> bool {
         self.work.has_path(path) || !self.has_path(path)

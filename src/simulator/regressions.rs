@@ -417,3 +417,18 @@ fn a_directory_that_moved_in_a_gap_did_not_move_when_it_was_made() {
         ],
     );
 }
+
+#[test]
+fn a_rewind_on_the_page_does_not_take_back_a_rename_made_after_its_preview() {
+    keeps_promises(
+        PLAIN,
+        &[
+            Do(User, Move("app/src/a", "notes/b")),
+            Restore(
+                "",
+                Rewind(Time(0)),
+                OnPage(Agent(0), Move("notes/b", "app/src/doc")),
+            ),
+        ],
+    );
+}

@@ -3,7 +3,7 @@
 use super::prepared::Prepared;
 use crate::api::workspace::Workspace;
 use crate::error::Result;
-use crate::rewind::{Newer, Outstanding, Versions};
+use crate::rewind::{Newer, Outstanding, Verb, Versions};
 use crate::store::Instant;
 
 /// The versions that a preview would replace, and when it found them.
@@ -32,7 +32,10 @@ impl Shown {
         let newer = Newer::since(&history, self.seen, None, &Default::default())?;
         let inside = newer.unshown(&prepared.plan.replaces, &self.inside);
         let outside = prepared.outside.shown.beyond(&self.outside).next();
-        if !inside.is_empty() || outside.is_some() {
+        // What is only moved is not replaced, but it has been renamed since if it comes from elsewhere.
+        let is_renamed = |verb: &Verb| matches!(verb, Verb::Move { from } if !self.paths.covers(from) && !newer.is_noise(from));
+        if !inside.is_empty() || outside.is_some() || prepared.plan.summary.values().any(is_renamed)
+        {
             return Ok(true);
         }
         // The commit spares what was written after `seen`, unless the summary has its path.
