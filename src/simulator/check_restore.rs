@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use super::commands::Restored;
-use super::expect::Expected;
+use super::expect::{Expected, repository};
 use super::fault::{Checked, promise};
 use super::record::Doubtful;
 use super::scenario::SKIPPED;
-use super::snapshot::{Snapshot, in_git, overlap, within};
+use super::snapshot::{Snapshot, Version, in_git, overlap, within};
 
 /// A restore that has ended. The paths in its reports are from the workspace's root.
 pub struct Outcome<'a> {
@@ -63,7 +63,10 @@ impl Outcome<'_> {
     pub fn check(&self) -> Checked {
         self.check_newer_work()?;
         self.check_reach()?;
-        self.check_result(self.report.unwrap_or(self.preview))?;
+        // One that was killed has not said how far a full disk let it get.
+        if self.report.is_some() || !self.is_disk_full {
+            self.check_result(self.report.unwrap_or(self.preview))?;
+        }
         self.report
             .map_or(Ok(()), |report| self.check_statements(report))
     }
@@ -89,11 +92,33 @@ impl Outcome<'_> {
         let may_be_cut_short = self.is_short_of_room && !self.expected.is_all_or_nothing;
         let is_named = |path: &str| {
             let inode = self.after.inode(path);
-            inode.is_some() && left(report).any(|named| self.after.inode(named) == inode)
+            left(report)
+                .any(|named| named == path || (inode.is_some() && self.after.inode(named) == inode))
         };
         let mut changed = self.before.differences(self.after);
         changed.retain(|path| !(may_be_cut_short && is_named(path)));
         changed
+    }
+
+    /// Whether newer work is why `path` is not as `wanted`.
+    fn is_left_to_newer(&self, path: &str, wanted: Option<&Rc<Version>>, is_done: bool) -> bool {
+        // A revert is merged again with what has become of its files, and keeps git's if those have changed.
+        if self.expected.is_all_or_nothing {
+            return self.is_near_newer(path)
+                || self.names_of_newer.contains(path)
+                || (in_git(path) && self.newer().into_iter().any(in_git));
+        }
+        // A new worktree comes to share git's directory.
+        if in_git(path) && self.newer().iter().any(|it| it.contains(".git/worktrees")) {
+            return true;
+        }
+        // Newer work at a file that the plan had no need to change is no failure of that plan.
+        let inode = self.after.inode(path);
+        let mut names = inode
+            .into_iter()
+            .flat_map(|it| self.seen.names_of(it))
+            .chain([path]);
+        self.is_near_newer(path) && (!is_done || names.any(|name| self.seen.at(name) == wanted))
     }
 
     fn check_newer_work(&self) -> Checked {
@@ -145,8 +170,8 @@ impl Outcome<'_> {
             ..
         } = *self;
         for path in before.differences(after) {
-            // A directory that was made unseen may have taken the place of an older one.
-            let is_doubted = after.is_dir(path)
+            // A directory that came unseen may have taken the place of an older one, with all in it.
+            let is_doubted = after.has(path)
                 && self.doubtful.covers(path)
                 && left(self.preview).any(|named| within(path, named));
             promise!(
@@ -198,14 +223,7 @@ impl Outcome<'_> {
             let is_named = left(report)
                 .chain(uncovered())
                 .any(|named| overlap(path, named));
-            // Newer work at a path that the plan had no need to change is no failure of that plan.
-            let is_newer = self.is_near_newer(path)
-                && (!is_done
-                    || expected.is_all_or_nothing
-                    || self.seen.at(path) == wanted.as_ref());
-            // A revert is merged again with what has become of its file.
-            let is_newer =
-                is_newer || (expected.is_all_or_nothing && self.names_of_newer.contains(path));
+            let is_newer = self.is_left_to_newer(path, wanted.as_ref(), is_done);
             let detail = || format!("{path} should be {wanted:?}, and is {:?}", after.at(path));
             promise!(!is_done || is_newer, "exit 0 means equal", "{}", detail());
             promise!(
@@ -243,7 +261,11 @@ impl Outcome<'_> {
             "it changed {:?}",
             before.differences(after)
         );
-        if let Some(lines) = &expected.lines {
+        let has_output = self
+            .newer()
+            .iter()
+            .any(|path| is_tool_output(path, self.seen, before));
+        if let Some(lines) = expected.lines.as_ref().filter(|_| !has_output) {
             let broken = lines.broken_by(before, after, is_done && self.newer().is_empty());
             promise!(
                 broken.is_none(),
@@ -267,12 +289,19 @@ impl Outcome<'_> {
             .paths()
             .filter(|path| is_wanted(path) && then.is_file(path))
         {
+            // A name in another repository that needs no change is not among the restored paths.
+            let is_joined = |name: &&str| {
+                let changes = |name: &str| self.before.at(name) != then.at(name);
+                repository(then, name) == repository(then, path)
+                    || (changes(name) && changes(path))
+                    || self.before.inode(name) == self.before.inode(path)
+            };
             let [wanted, has] = [then, self.after].map(|tree| {
                 let names = tree
                     .inode(path)
                     .into_iter()
                     .flat_map(|inode| tree.names_of(inode));
-                Vec::from_iter(names.filter(is_wanted))
+                Vec::from_iter(names.filter(is_wanted).filter(is_joined))
             });
             promise!(
                 wanted == has,

@@ -248,6 +248,7 @@ impl Expected {
                 names.any(|name| repository(now, name) != repository(now, path))
             })
         };
+        expected.may_conflict = events.len() > 1 && touched.iter().any(|path| is_shared(path));
         for path in &touched {
             match is_meant(path) {
                 Share::Own if is_shared(path) => _ = expected.free.insert(path.clone()),

@@ -227,6 +227,11 @@ impl Record {
                 stirred.extend(tree.stirred_dirs(&event.after).map(str::to_owned));
             }
         }
+        // Changes there leave no record, so the gap of a crash may begin before them.
+        let mut touched = self.events_since(since).iter().flat_map(Event::touched);
+        if self.has_gap && touched.any(|path| within(path, SKIPPED)) {
+            paths.insert(SKIPPED.into());
+        }
         let paths = self.related(paths, first);
         let listings = paths.iter().map(|path| parent(path).to_owned());
         Doubtful {

@@ -327,7 +327,10 @@ impl World {
         // Only a command without paths or ids takes its scope from the directory.
         let is_checkout = |op: Earlier| {
             let trees = [&self.record.moments[op].tree, &self.record.tree];
-            self.record.tree.is_dir(dir) && trees.iter().any(|tree| tree.has(&join(dir, ".git")))
+            let git = join(dir, ".git");
+            // Nothing tells of one that was deleted unseen.
+            let is_known = self.record.tree.has(&git) || !self.record.doubtful(op).covers(&git);
+            self.record.tree.is_dir(dir) && trees.iter().any(|tree| tree.has(&git)) && is_known
         };
         let dir = if reaches_back.is_some_and(is_checkout) {
             dir
