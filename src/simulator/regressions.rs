@@ -432,3 +432,15 @@ fn a_rewind_on_the_page_does_not_take_back_a_rename_made_after_its_preview() {
         ],
     );
 }
+
+#[test]
+fn a_recovery_keeps_the_hole_at_the_end_of_a_file() {
+    keeps_promises(
+        PLAIN,
+        &[
+            Do(User, Truncate("lib/a", 70000)),
+            BackUp([None; 4]),
+            Recover(0, 0),
+        ],
+    );
+}

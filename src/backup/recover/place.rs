@@ -189,8 +189,14 @@ fn amend_one(cursor: &mut Cursor, inode: &SavedInode) -> io::Result<()> {
     if !inode.holes.is_empty() {
         let writable = sys::reopen(&file, Access::ReadWrite)?;
         for hole in &inode.holes {
+            // Only whole blocks are freed.
+            let end = match hole.end == meta.size {
+                true => hole.end.next_multiple_of(sys::BLOCK),
+                false => hole.end,
+            };
             // A disk that has no holes keeps the zeros.
-            _ = is_zeros(&writable, hole)?.then(|| Alter::punch(hole.clone()).apply(&writable));
+            let punch = Alter::punch(hole.start..end);
+            _ = is_zeros(&writable, hole)?.then(|| punch.apply(&writable));
         }
     }
     for (name, value) in &inode.xattrs {
