@@ -444,3 +444,17 @@ fn a_recovery_keeps_the_hole_at_the_end_of_a_file() {
         ],
     );
 }
+
+#[test]
+fn a_directory_that_was_busy_during_a_snapshot_still_shows_a_gap() {
+    keeps_promises(
+        PLAIN,
+        &[
+            Unmount,
+            Do(User, Remove("app/src/b")),
+            Mount,
+            BackUp([Some(Write("app/src/c", 12)), None, None, None]),
+            Recover(0, 0),
+        ],
+    );
+}

@@ -150,7 +150,7 @@ impl Importer {
             }
         }
         importer.append(Event::Opened)?;
-        importer.join(&history.inodes)?;
+        importer.join(&history.inodes, at.time)?;
         for (cause, path) in blind {
             importer.append(Change::blind(cause, path.clone()).into())?;
         }
@@ -237,17 +237,30 @@ impl Importer {
         Ok(())
     }
 
-    fn join(&mut self, inodes: &[SavedInode]) -> Result<()> {
+    /// A directory that changed while the snapshot was taken is listed with a later ctime than it had
+    /// at `at`. Its mtime is right, and stands in. Where records are lost, any of them may have been its own.
+    fn ctime_at(&self, meta: &Meta, at: Timestamp) -> Timestamp {
+        let damage = self.gaps.iter().rfind(|gap| gap.cause == GapCause::Damage);
+        match damage {
+            _ if !meta.is_dir() || meta.ctime <= at => meta.ctime,
+            Some(gap) => gap.to,
+            None => Timestamp::saturating(meta.mtime),
+        }
+    }
+
+    fn join(&mut self, inodes: &[SavedInode], at: Timestamp) -> Result<()> {
         let mut joined = HashSet::new();
         for SavedInode { path, meta, .. } in inodes {
+            let ctime = self.ctime_at(meta, at);
             let mut gaps = self.gaps.iter();
-            let is_evidence = gaps.any(|gap| gap.from < meta.ctime && meta.ctime <= gap.to);
+            let is_evidence = gaps.any(|gap| gap.from < ctime && ctime <= gap.to);
             let needs_record = is_evidence || (self.recorded.contains(&meta.ino) && !meta.is_dir());
             let living = self.numbers.living.get(&meta.ino);
             if let Some(&(mut old, new)) =
                 living.filter(|_| needs_record && joined.insert(meta.ino))
             {
                 self.numbers.meta(&mut old);
+                old.ctime = ctime;
                 let (by, class) = (Author::default(), Class::Source);
                 let mut join = Change::new(Op::Attr, by, path.clone(), class, old);
                 join.ctime_after = new.ctime;
