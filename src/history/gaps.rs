@@ -221,10 +221,28 @@ impl History {
         Ok(gap)
     }
 
+    /// Whether a directory has moved to a path that is gone, and of which history knows nothing. That
+    /// is so of the regenerable trees in a recovered workspace, and of what the backup lacked.
+    fn is_out_of_sight(&self, dir: &Node) -> Result<bool> {
+        let home = self.trail_of(dir)?.home().filter(|home| **home != dir.path);
+        let Some(home) = home.filter(|home| matches!(self.live_meta(home), Ok(None))) else {
+            return Ok(false);
+        };
+        for above in home.ancestors() {
+            if self.went_blind(&above, Blind::Beneath, dir.at.seq)? {
+                return Ok(true);
+            }
+        }
+        let skips = |rules: &Rules| rules.find(Action::Skip, home, true).is_some();
+        Ok(self.skips_since(dir.at)?.iter().any(skips))
+    }
+
     /// Why the listing or the attributes of a directory may be incomplete.
     pub fn directory_doubt(&self, dir: &Node) -> Result<Option<Doubt>> {
-        let is_unseen =
-            dir.is_implied || dir.later.changed_beneath || self.outdated_since(dir)?.is_some();
+        let is_unseen = dir.is_implied
+            || dir.later.changed_beneath
+            || self.outdated_since(dir)?.is_some()
+            || self.is_out_of_sight(dir)?;
         if is_unseen || !self.has_gap_after(dir.at) {
             return Ok(is_unseen.then_some(Doubt::Unseen));
         }

@@ -458,3 +458,15 @@ fn a_directory_that_was_busy_during_a_snapshot_still_shows_a_gap() {
         ],
     );
 }
+
+#[test]
+fn a_recovered_history_doubts_a_directory_that_had_moved_into_a_cache() {
+    keeps_promises(
+        PLAIN,
+        &[
+            Do(User, Move("app/src", "lib/node_modules/c")),
+            BackUp([None; 4]),
+            Recover(0, 0),
+        ],
+    );
+}
