@@ -125,8 +125,12 @@ impl History {
     pub fn extras(&self, node: &Node, home: Option<&Node>) -> OrDoubt<Extras> {
         let (mut xattrs, mut link) = (None, None);
         let is_link = node.meta.kind() == Kind::Symlink;
-        let mut copy = None;
-        self.follow(node, |_, change| {
+        let (mut copy, mut ctime, mut unjoined) = (None, node.meta.ctime, None);
+        self.follow(node, |seq, change| {
+            if xattrs.is_none() && change.meta.ctime != ctime && change.unseen.is_none() {
+                unjoined.get_or_insert((change.meta, seq));
+            }
+            ctime = change.ctime_after;
             if xattrs.is_none() && change.xattrs.is_some() && change.unseen.is_some() {
                 copy = Some(change.clone());
             }
@@ -146,13 +150,23 @@ impl History {
             None => self.home(node, None)?,
             known => known.cloned(),
         };
-        let live = match home {
-            Some(home) => self.files.extras(&home)?,
+        let live = match &home {
+            Some(home) => self.files.extras(home)?,
             None if is_link && link.is_none() => return Err(Doubt::Unseen.into()),
             None => Extras::default(),
         };
+        let now = home.filter(|home| xattrs.is_none() && home.meta.ctime != ctime);
+        let unjoined = unjoined.or(now.map(|now| (now.meta, Seq::END)));
+        let xattrs = xattrs.unwrap_or(live.xattrs);
+        // They are from after an unseen change, which may have set them. Any file may have a label.
+        if let Some((found, seq)) = unjoined.filter(|_| !node.is_dir())
+            && xattrs.keys().any(|name| name.starts_with(b"user."))
+            && let Some(doubt) = self.changed_unseen(&found, node.at, seq)?
+        {
+            return Err(doubt.into());
+        }
         Ok(Extras {
-            xattrs: xattrs.unwrap_or(live.xattrs),
+            xattrs,
             link: link.or(live.link),
         })
     }

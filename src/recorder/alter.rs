@@ -135,13 +135,17 @@ fn record(
         Some(range) => (Op::Data, save(op, place, &target, class, range)?),
         None => (Op::Attr, (None, op.admit(place, 0, class)?)),
     };
+    // A whole version must not depend on the live file for its xattrs either.
+    let has_all = saved.as_ref().is_some_and(|it| it.range == (0..meta.size));
+    let xattrs =
+        (target.xattrs).or_else(|| has_all.then(|| xattr::all(target.file.as_fd()).ok())?);
     let is_private = op.at.is_private(place, target.file, &meta);
     let _no_moves = recorder.locks.topology.read();
     let entry = Change {
         is_private,
         exemption: (room == Room::BeyondQuota).then_some(Exemption::Yielding),
         saved,
-        xattrs: target.xattrs,
+        xattrs,
         ..op.change(kind, place, class, meta)?
     };
     let is_whole = entry.op == Op::Data && (meta.size == 0 || entry.saves_whole_file());

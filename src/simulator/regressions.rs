@@ -470,3 +470,18 @@ fn a_recovered_history_doubts_a_directory_that_had_moved_into_a_cache() {
         ],
     );
 }
+
+#[test]
+fn an_xattr_that_was_set_unseen_does_not_pass_for_an_old_one() {
+    for seen in [Append("lib/a", 11), Link("lib/a", "lib/b")] {
+        keeps_promises(
+            PLAIN,
+            &[
+                Do(User, seen),
+                Unmount,
+                Do(User, Xattr("lib/a", 12)),
+                Restore("", Rewind(Time(0)), Nothing),
+            ],
+        );
+    }
+}

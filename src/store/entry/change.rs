@@ -37,7 +37,7 @@ pub struct Change {
     /// The mtime of the directory before a name in it changed.
     #[n(6)]
     pub dir_mtime: Option<i128>,
-    /// Present when the change may destroy them.
+    /// Present when the change may destroy them, and with a whole version of a file.
     #[n(7)]
     pub xattrs: Option<Xattrs>,
     /// The target of a removed symlink.
