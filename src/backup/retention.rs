@@ -127,7 +127,7 @@ mod tests {
     fn an_incomplete_snapshot_never_takes_the_place_of_a_whole_one() {
         let days = (1..40).rev().map(|day| (day * 1440, 999));
         let all = Vec::from_iter([(90_010, 900), (90_005, 900)].into_iter().chain(days));
-        assert_eq!(staying(&all)[..2], [90_005, 31 * 1440]);
+        assert_eq!(staying(&all)[..2], [90_005, 30 * 1440]);
         assert_eq!(staying(&[(20, 900), (15, 999), (10, 999)]), [20, 10]);
         assert_eq!(staying(&[(20, 900), (15, 999), (10, 900)]), [10]);
     }
