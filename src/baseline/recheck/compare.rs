@@ -218,7 +218,13 @@ impl Comparison<'_, '_> {
         let changed_in_gap = old.ctime != now.ctime
             && (in_gap(now.ctime) || in_gap(Timestamp::saturating(history.mtime_of_dir(node)?)));
         // No record says what a captured change left, so the mode may have changed again in the gap.
-        is_sure &= !(changed_in_gap && records.first().is_some_and(|last| last.unseen.is_none()));
+        if changed_in_gap && records.first().is_some_and(|last| last.unseen.is_none()) {
+            // A marker doubts only the time since that change. The root's would be settled by the comparison.
+            is_sure &= !path.is_root();
+            if is_sure {
+                self.add(path, UnseenKind::Lost, time);
+            }
+        }
         if is_sure && (has_other_attributes || has_other_names || changed_in_gap || is_marked) {
             self.add(
                 path,
