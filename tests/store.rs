@@ -162,6 +162,36 @@ fn what_is_moved_into_a_skipped_path_and_deleted_there_is_not_lost() {
 }
 
 #[test]
+fn what_is_moved_out_of_a_skipped_path_is_never_removed() {
+    run_as_user(|w| {
+        w.configure("[rules]\nskip = ['/tmp/', '*.log']\n");
+        let files =
+            "mkdir -p tmp/dir; for f in tmp/{a,b,c,dir/d} app.log old; do echo $f > $f; done";
+        w.start(files, &[]);
+        let cases = [
+            ("mv tmp/a a", "a", "tmp/a"),
+            ("mv tmp/b old", "old", "tmp/b"),
+            ("mkdir new; mv tmp/c new", "new/c", "tmp/c"),
+            ("mv tmp/dir dir", "dir/d", "tmp/dir/d"),
+            ("mv app.log app.txt", "app.txt", "app.log"),
+        ];
+        for (script, path, text) in cases {
+            let before = now();
+            w.ctl(&["run", "--", "sh", "-c", script]);
+            for restore in [&["undo", "--yes"][..], &["rewind", &before]] {
+                w.try_ctl(restore).exits(3).says("it was moved here from");
+                assert_eq!(w.read(path).trim(), text, "{script}");
+            }
+        }
+        // What a step has made there is only passing through.
+        let build = "import os; open('tmp/x', 'w').close(); os.rename('tmp/x', 'built')";
+        w.ctl(&["run", "--", "python3", "-c", build]);
+        w.ctl(&["undo", "--yes"]);
+        w.sh("test ! -e built");
+    });
+}
+
+#[test]
 fn a_removed_skip_rule_captures_again_and_its_blind_time_deletes_nothing() {
     run_as_user(|w| {
         w.start("mkdir tmp; echo old > tmp/f", &[]);

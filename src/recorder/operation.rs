@@ -74,7 +74,7 @@ impl<'a> Operation<'a> {
         self.recorder.coverage.find_room(&self.who, place, need)
     }
 
-    /// Call before destroying contents at a place that is not captured.
+    /// Call when contents are destroyed at, or taken from, a place that is not captured.
     pub(super) fn note_loss(&self, place: &Place<'_>, meta: &Meta) {
         let changed_by = self
             .at

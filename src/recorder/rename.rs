@@ -64,6 +64,9 @@ impl<'a> Move<'a> {
 
     /// Brings the tables in line with the move.
     fn settle(&self, op: &Operation<'_>) {
+        if self.from.treatment.is_none() && self.to.treatment.is_some() {
+            op.note_loss(&self.from, &self.meta);
+        }
         if self.adopted {
             op.recorder.coverage.set_adopted(self.meta.ino, true);
         }

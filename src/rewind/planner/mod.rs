@@ -5,6 +5,7 @@ mod dirs;
 mod files;
 mod foreign;
 mod links;
+mod skipped;
 
 use std::cell::OnceCell;
 use std::collections::{BTreeSet, HashMap, HashSet};
@@ -16,7 +17,7 @@ use super::source::Sides;
 use crate::error::Result;
 use crate::history::Links;
 use crate::policy::Action::Skip;
-use crate::store::{Instant, StepKind};
+use crate::store::{Instant, Seq, StepKind};
 use crate::sys::{Ino, Kind, RelPath};
 use crate::tree::{
     Doubt, DoubtOrError, Extras, Lookup, Node, OrDoubt, Recipe, Split, Tree, failure,
@@ -83,6 +84,11 @@ pub fn plan(sides: &Sides<'_>, goal: &Goal, round: &Round) -> Result<Plan> {
     };
     let (scope, mut known) = (goal.paths(), Findings::default());
     let (links, changed_links) = (OnceCell::new(), OnceCell::new());
+    let history = sides
+        .records
+        .filter(|_| !sides.skips.is_empty() && !round.detached);
+    let skipped_losses =
+        history.map_or(Ok(Vec::new()), |it| skipped::losses(it, goal.earliest()))?;
     // Whether a path is emptied by a move only shows once its new place has been visited, so the
     // walk is repeated until it knows. Should that not settle, copying needs no such knowledge.
     for pass in 0.. {
@@ -97,6 +103,7 @@ pub fn plan(sides: &Sides<'_>, goal: &Goal, round: &Round) -> Result<Plan> {
             scope: &scope,
             links: &links,
             changed_links: &changed_links,
+            skipped_losses: &skipped_losses,
             known: &known,
             found: Findings {
                 claims: HashMap::new(),
@@ -145,6 +152,7 @@ struct Planner<'a> {
     /// The hard-linked files that the goal covers.
     links: &'a OnceCell<Links>,
     changed_links: &'a OnceCell<links::ChangedLinks>,
+    skipped_losses: &'a [(Seq, RelPath)],
     /// What the pass before has found, and what this one has.
     known: &'a Findings,
     found: Findings,
@@ -312,6 +320,7 @@ impl Planner<'_> {
         if matches!((&want, &have), (Ok(None), Ok(None)))
             || self.spares(path, live)?
             || self.round.delegated.contains(path)
+            || self.keeps_moved_out(path, live, visit.at)?
         {
             return Ok(());
         }
@@ -399,7 +408,7 @@ impl Planner<'_> {
             self.leave_overmounted(path, false);
             return Ok(false);
         }
-        if self.spares(path, Some(have))? {
+        if self.spares(path, Some(have))? || self.keeps_moved_out(path, Some(have), at)? {
             return Ok(false);
         }
         // What came unseen may have been elsewhere at `at`, and so must stay.
