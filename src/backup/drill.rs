@@ -48,9 +48,15 @@ pub fn run(
     snapshot: &Snapshot,
     mut contents: SnapshotTree,
     refresh: Refresh<'_>,
+    reads_all: bool,
 ) -> Result<std::result::Result<DrillResult, String>> {
+    let data = if reads_all {
+        "--read-data"
+    } else {
+        DATA_CHECKED
+    };
     let compared = restic
-        .run(&["check", "--no-lock", DATA_CHECKED])
+        .run(&["check", "--no-lock", data])
         .and_then(|_| compare(restic, snapshot, &mut contents, refresh));
     match compared {
         Err(err) if matches!(err.cause(), Some(BackupError::Restic { .. })) => {

@@ -114,9 +114,14 @@ impl Helper {
                 history,
             } => job.expire(*thin_after, *history),
             HelperTask::ForgetOlder { latest } => job.forget_older(latest),
-            HelperTask::Drill { latest, at } if job.check(latest)? => {
+            HelperTask::Drill {
+                latest,
+                at,
+                reads_all,
+            } if job.check(latest)? => {
                 let contents = job.contents(Some(*at))?;
-                drill::run(&restic, latest, contents, &*job.refresh).map(HelperReply::Drilled)
+                drill::run(&restic, latest, contents, &*job.refresh, *reads_all)
+                    .map(HelperReply::Drilled)
             }
             HelperTask::Drill { .. } => Ok(HelperReply::Has(false)),
         }

@@ -14,6 +14,7 @@ mod manifest;
 mod orders;
 mod reader;
 mod recover;
+mod removed;
 mod restic;
 mod retention;
 mod scan;

@@ -58,6 +58,8 @@ pub enum HelperTask {
     Drill {
         latest: Snapshot,
         at: Instant,
+        /// A sample could miss the damage that an earlier drill has found.
+        reads_all: bool,
     },
 }
 

@@ -219,11 +219,19 @@ pub fn find(tree: &RootDir, parent: &File, name: &OsStr, meta: &Meta) -> Option<
     })
 }
 
-/// The ctime of some path that belongs into a snapshot and has changed since `time`.
-pub fn change_after(tree: &RootDir, scope: &BackupScope, time: Timestamp) -> Option<Timestamp> {
+/// The ctime of some path that belongs into a snapshot, `counts`, and has changed since `time`.
+pub fn change_after(
+    tree: &RootDir,
+    scope: &BackupScope,
+    time: Timestamp,
+    counts: impl Fn(&Meta) -> bool,
+) -> Option<Timestamp> {
     let (mut cursor, mut dirs) = (tree.cursor(), vec![RelPath::root()]);
-    let root = tree.numbering.of(tree).ok()?.ctime;
-    while let Some(dir) = dirs.pop().filter(|_| root <= time) {
+    let root = tree.numbering.of(tree).ok()?;
+    if root.ctime > time && counts(&root) {
+        return Some(root.ctime);
+    }
+    while let Some(dir) = dirs.pop() {
         let (mut names, mounts) = (cursor.list(&dir).unwrap_or_default(), scope.mounts_in(&dir));
         names.retain(|name| !mounts.contains(&&**name));
         for path in names.iter().map(|name| dir.join(name)) {
@@ -233,6 +241,7 @@ pub fn change_after(tree: &RootDir, scope: &BackupScope, time: Timestamp) -> Opt
             let is_cache = meta.is_dir() && cursor.dir(&path).is_ok_and(has_cache_tag);
             if !is_cache
                 && meta.ctime > time
+                && counts(&meta)
                 && scope.of(&path, meta.is_dir(), None) == PathScope::Included
             {
                 return Some(meta.ctime);
@@ -240,7 +249,7 @@ pub fn change_after(tree: &RootDir, scope: &BackupScope, time: Timestamp) -> Opt
             dirs.extend((!is_cache && meta.is_dir() && scope.enters(&path, None)).then_some(path));
         }
     }
-    Some(root).filter(|&root| root > time)
+    None
 }
 
 /// For a name that cannot even be looked at.

@@ -97,8 +97,8 @@ impl Backups {
         _ = spawned.inspect_err(|err| tracing::error!(%err, "cannot start a thread"));
     }
 
-    pub fn add(self: &Arc<Self>, target: Destination, user: User) -> Result<()> {
-        let new = self.targets.add(target, user)?;
+    pub fn add(self: &Arc<Self>, target: Destination, is_new: bool, user: User) -> Result<()> {
+        let new = self.targets.add(target, is_new, user)?;
         if let Some(new) = new.filter(|_| self.interval.lock().is_some()) {
             self.watch(new);
         }
@@ -234,9 +234,7 @@ impl Backups {
             });
             (target, ended)
         };
-        let mut all = self.targets.all();
-        all.retain(|it| self.targets.is_exposed() || self.targets.is_behind(it));
-        let started = Vec::from_iter(all.into_iter().map(start));
+        let started = Vec::from_iter(self.targets.all().into_iter().map(start));
         self.targets.pass_over_closing();
         let mut failures = String::new();
         for (target, ended) in started {

@@ -48,7 +48,7 @@ pub struct Findings {
     pub unseen_change: Option<Timestamp>,
     /// Why the last snapshot or check failed.
     pub failure: Option<String>,
-    /// What the last drill found. No later snapshot mends that.
+    /// What the last drill found. No later snapshot mends that, since restic would use the damaged data again.
     pub damage: Option<String>,
     /// Whether a snapshot may have something that has been purged.
     pub has_purged: bool,

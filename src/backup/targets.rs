@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::orders::{DrillResult, HelperReply, HelperTask, Order};
+use super::removed::RemovedTargets;
 use super::scope::{BackupScope, Patterns, patterns};
 use super::snapshots::Snapshot;
 use super::target::{BackupTarget, Findings, HelperProcess, Launcher, TargetRecord};
@@ -19,7 +20,7 @@ use crate::error::{Context, Result};
 use crate::recorder::Recorder;
 use crate::store::{Instant, Store};
 use crate::sys::thread::User;
-use crate::sys::{self, RelPath, Timestamp};
+use crate::sys::{self, Meta, RelPath, Timestamp};
 
 const FILE: &str = "backups";
 const DAY: std::time::Duration = std::time::Duration::from_secs(86_400);
@@ -45,6 +46,8 @@ pub struct Targets {
     launcher: Launcher,
     /// How many there have been.
     purges: AtomicU64,
+    /// Held while the list of removed targets is read and written.
+    removals: Mutex<()>,
     all: Mutex<Vec<Arc<BackupTarget>>>,
 }
 
@@ -73,6 +76,7 @@ impl Targets {
             is_mounted,
             launcher,
             purges: 0.into(),
+            removals: ().into(),
         }
     }
 
@@ -128,8 +132,14 @@ impl Targets {
     }
 
     /// Adding one again gives it a new password or new keys. It may be another disk by now, so it
-    /// needs a new snapshot. Returns the target if it is new.
-    pub(super) fn add(&self, target: Destination, user: User) -> Result<Option<Arc<BackupTarget>>> {
+    /// needs a new snapshot. Damage that was found there stands, unless the repository `is_new`.
+    /// Returns the target if it is new.
+    pub(super) fn add(
+        &self,
+        target: Destination,
+        is_new: bool,
+        user: User,
+    ) -> Result<Option<Arc<BackupTarget>>> {
         let seed = format!("{:?} {}", self.store().layout, Timestamp::now().0);
         let mut record = TargetRecord {
             user: (user.uid, user.gid),
@@ -145,18 +155,28 @@ impl Targets {
             let replace = |old: &mut TargetRecord| {
                 record.history = std::mem::take(&mut old.history);
                 record.findings.has_purged = old.findings.has_purged;
+                record.findings.damage = old.findings.damage.take().filter(|_| !is_new);
                 record.findings.whole = std::mem::take(&mut old.findings.whole);
                 *old = record;
             };
             return self.update(&known, replace).map(|()| None);
         }
+        let _turn = self.removals.lock();
+        let removed = RemovedTargets::load(self.store())?;
+        if let Some(old) = removed.find(&record.target.place).filter(|_| !is_new) {
+            record.findings.has_purged = old.has_purged;
+            record.findings.damage = old.damage.clone();
+        }
         let new = Arc::new(BackupTarget::of(record));
         self.all.lock().push(new.clone());
-        self.save().map(|()| Some(new))
+        self.save()?;
+        removed.forget(&new.place()).map(|()| Some(new))
     }
 
     pub(super) fn remove(&self, place: &OsStr) -> Result<()> {
-        let target = self.find(place)?;
+        let (target, _turn) = (self.find(place)?, self.removals.lock());
+        let record = target.record.lock().clone();
+        RemovedTargets::load(self.store())?.add(record)?;
         self.all.lock().retain(|other| !Arc::ptr_eq(other, &target));
         target.is_removed.store(true, SeqCst);
         self.save()
@@ -184,16 +204,19 @@ impl Targets {
     }
 
     /// With nothing mounted, or a process beneath the mount, only a look at the files tells of a change.
+    /// Otherwise that holds only for a file with another name, which may lie outside the tree.
     fn unrecorded_change_after(&self, time: Timestamp) -> Option<Timestamp> {
         let scope = BackupScope::new(&self.rules(), &self.store().layout).ok()?;
-        scan::change_after(&self.recorder.tree, &scope, time)
+        let is_open = !self.is_mounted || self.is_exposed();
+        let counts = |meta: &Meta| is_open || meta.has_other_names();
+        scan::change_after(&self.recorder.tree, &scope, time, counts)
     }
 
-    /// Has a target count as behind if a process beneath the mount has made it so.
+    /// Has a target count as behind if a change that passed the mount by has made it so.
     pub(super) fn look_for_unseen_change(&self, target: &BackupTarget) {
         let latest = target
             .latest()
-            .filter(|_| self.is_exposed() && !self.is_behind(target));
+            .filter(|_| self.is_mounted && !self.is_behind(target));
         if let Some(found) = latest.and_then(|it| self.unrecorded_change_after(it.time)) {
             _ = self.update(target, |it| it.findings.unseen_change = Some(found));
         }
@@ -383,14 +406,17 @@ impl Targets {
         first_failure.ok_or(BackupError::NoTargets)?
     }
 
-    /// Call after a purge. Nothing that it erased was there before `since`.
-    pub fn note_purge(&self, since: Timestamp) -> Result<()> {
+    /// Call after a purge. Nothing that it erased was there before `since`. Returns the removed
+    /// targets that may have it.
+    pub fn note_purge(&self, since: Timestamp) -> Result<Vec<OsString>> {
+        let _turn = self.removals.lock();
         self.purges.fetch_add(1, SeqCst);
         self.all().iter().try_for_each(|target| {
             let may_have_it =
                 target.helper.is_locked() || target.latest().is_none_or(|it| it.time >= since);
             self.update(target, |it| it.findings.has_purged |= may_have_it)
-        })
+        })?;
+        RemovedTargets::load(self.store())?.note_purge(since)
     }
 
     /// Compares each target's latest snapshot with the workspace as it was then.
@@ -429,7 +455,11 @@ impl Targets {
             target,
             helper,
             record.findings.rules,
-            HelperTask::Drill { latest, at },
+            HelperTask::Drill {
+                latest,
+                at,
+                reads_all: record.findings.damage.is_some(),
+            },
         );
         let HelperReply::Drilled(verdict) = self.noted(target, reply)? else {
             return self.note_presence(target, false).map(|()| Err(GONE.into()));

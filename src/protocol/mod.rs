@@ -100,7 +100,11 @@ pub enum Request {
     },
     /// The state of the baseline and of the backups.
     Copies,
-    AddBackup(Destination),
+    AddBackup {
+        target: Destination,
+        /// The repository has just been made.
+        is_new: bool,
+    },
     RemoveBackup {
         place: OsString,
     },
@@ -134,7 +138,7 @@ impl Request {
             Self::Authorize { action } => action,
             Self::Reload(_) => "change rules or settings",
             Self::ReleaseBrake => "release the brake",
-            Self::AddBackup(_) => "add a backup target",
+            Self::AddBackup { .. } => "add a backup target",
             Self::RemoveBackup { .. } => "remove a backup target",
             Self::RunBackup { forgets_older, .. } if *forgets_older => "forget backups",
             Self::Collect { .. } => "drop history",
@@ -197,7 +201,8 @@ pub enum Reply {
     },
     At(Instant),
     Rewind(Option<Begun>),
-    Purged(Purged),
+    /// With the removed backup targets that may still have it.
+    Purged(Purged, Vec<OsString>),
     Verdict(Verdict),
     Released(BTreeSet<String>),
     /// False for a tool call that has been announced before.

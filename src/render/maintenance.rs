@@ -96,6 +96,8 @@ impl Render for PurgeReport {
         let title = "These backups still have it. To replace all their snapshots by a new one, run: overlayctl backup run --forget-older";
         out.section(PLAIN, title, &self.backups);
         out.list(&self.backup_errors);
+        let title = "These backups have been removed, and may still have it. Erase each, or add it again and run: overlayctl backup run --forget-older";
+        out.section(PLAIN, title, &self.removed_backups);
         let title = "The history of these paths has some of the same bytes. Purge them too, to be rid of those:";
         out.section(PLAIN, title, &self.copies);
     }

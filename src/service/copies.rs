@@ -74,7 +74,7 @@ impl Service {
         self.backups
             .targets
             .note_purge(since)
-            .map(|()| Reply::Purged(purged))
+            .map(|removed| Reply::Purged(purged, removed))
     }
 
     /// Call before history is dropped, or the baseline would keep the versions that are to go. If

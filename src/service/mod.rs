@@ -203,7 +203,9 @@ impl Service {
             Request::ReleaseBrake => return Ok(Reply::Released(recorder.guards.release())),
             Request::CatchUp { goal, patience } => self.catch_up(goal, patience)?,
             Request::Copies => return self.copies(),
-            Request::AddBackup(target) => self.backups.add(target, User::of(peer))?,
+            Request::AddBackup { target, is_new } => {
+                self.backups.add(target, is_new, User::of(peer))?
+            }
             Request::RemoveBackup { place } => self.backups.remove(&place)?,
             Request::RunBackup {
                 place,

@@ -122,6 +122,18 @@ fn a_drill_compares_the_listing_and_bytes_from_history_too() {
         w.sh(&format!("f=$(ls -S {target}/data/*/* | head -1); chmod u+w $f; echo XXXX | dd of=$f bs=1 seek=9999 conv=notrunc"));
         w.try_ctl(&["drill"]).exits(3).says("damaged");
         w.try_ctl(&["backup", "run"]).exits(3).says("damaged");
+
+        let add_after = |first: &str| {
+            w.sh(&format!(
+                "{first}; overlayctl backup add {target} --password-file <(echo correct horse)"
+            ));
+            w.try_ctl(&["backup", "run"])
+        };
+        add_after(":").exits(3).says("damaged");
+        add_after(&format!("overlayctl backup remove {target}"))
+            .exits(3)
+            .says("damaged");
+        add_after(&format!("mv {target} {target}.damaged")).exits(0);
     });
 }
 
@@ -162,6 +174,44 @@ fn a_purge_is_done_only_when_no_backup_has_the_secret() {
         }
         terminal.shows("exit=0");
         assert!(!has_blob_of(w, "SECRET_THREE"));
+    });
+}
+
+#[test]
+fn a_purge_names_a_removed_target_that_has_the_secret() {
+    run_as_user(|w| {
+        w.start("echo SECRET > old", &[]);
+        let target = add(w);
+        await_rest(w);
+        w.ctl(&["backup", "remove", &target]);
+        w.sh("sleep 0.02; echo LATE > late; rm late old");
+        w.ctl(&["purge", "--yes", "late"]);
+        w.try_ctl(&["purge", "--yes", "--from-backups", "old"])
+            .exits(3)
+            .says(&target);
+        w.sh(&format!(
+            "overlayctl backup add {target} --password-file <(echo correct horse)"
+        ));
+        w.ctl(&["status"]).says("still has what was purged");
+        w.ctl(&["backup", "run", "--forget-older", "--yes"]);
+        assert!(!has_blob_of(w, "SECRET"));
+        w.ctl(&["purge", "--yes", "--from-backups", "old"]);
+    });
+}
+
+#[test]
+fn a_write_through_a_link_from_outside_is_not_left_out() {
+    run_as_user(|w| {
+        w.start("echo one > linked; ln linked ~/other", &[]);
+        add(w);
+        await_rest(w);
+        w.sh("sleep 0.02; echo two > ~/other");
+        assert_eq!(w.json(&["backup", "list"])[0]["current"], false);
+        w.ctl(&["backup", "run", "--if-behind"]);
+        assert_eq!(restic(w, "dump latest /files/linked"), "two\n");
+        w.sh("sleep 0.02; echo three > ~/other");
+        w.unmount();
+        assert_eq!(restic(w, "dump latest /files/linked"), "three\n");
     });
 }
 

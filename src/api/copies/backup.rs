@@ -200,7 +200,10 @@ pub fn add_backup(workspace: &Workspace, typed: &Path, password: &Password) -> R
         is_mounted: client.is_served(),
         password_in_home,
     };
-    client.call(Request::AddBackup(target)).map(|_| added)
+    let is_new = created;
+    client
+        .call(Request::AddBackup { target, is_new })
+        .map(|_| added)
 }
 
 /// The repository stays as it is.
@@ -218,6 +221,7 @@ pub(in crate::api) fn backups(workspace: &Workspace) -> Result<Vec<BackupReport>
 
 /// Asks each target first.
 pub fn list_backups(workspace: &Workspace) -> Result<Vec<BackupReport>> {
+    workspace.client.flush_mappings();
     workspace.client.call(Request::CheckBackups)?;
     backups(workspace)
 }

@@ -44,7 +44,9 @@ pub struct PurgeReport {
     pub still_in_workspace: Vec<PathName>,
     /// The targets whose snapshots were made before, and still have what was erased.
     pub backups: Vec<PathName>,
-    /// Why they could not be replaced.
+    /// The same for targets that have been removed.
+    pub removed_backups: Vec<PathName>,
+    /// Why `backups` could not be replaced.
     pub backup_errors: Vec<String>,
     #[serde(skip)]
     pub paths: Vec<PathName>,
@@ -52,7 +54,9 @@ pub struct PurgeReport {
 
 impl Report for PurgeReport {
     fn completion(&self) -> Completion {
-        Completion::whole_if(self.copies.is_empty() && self.backups.is_empty())
+        Completion::whole_if(
+            self.copies.is_empty() && self.backups.is_empty() && self.removed_backups.is_empty(),
+        )
     }
 }
 
@@ -154,7 +158,9 @@ pub fn prepare_purge(workspace: &Workspace, paths: &[PathBuf]) -> Result<Prepare
 
 pub fn purge(workspace: &Workspace, prepared: PreparedPurge) -> Result<PurgeReport> {
     let (paths, outside) = (prepared.inside.clone(), prepared.outside);
-    let Reply::Purged(purged) = workspace.client.call(Request::Purge { paths, outside })? else {
+    let Reply::Purged(purged, removed) =
+        workspace.client.call(Request::Purge { paths, outside })?
+    else {
         return Err(ClientError::Unexpected.into());
     };
     let history = workspace.snapshot()?;
@@ -166,6 +172,7 @@ pub fn purge(workspace: &Workspace, prepared: PreparedPurge) -> Result<PurgeRepo
         backups: (backups(workspace)?.into_iter())
             .filter_map(|backup| backup.has_purged.then_some(backup.target))
             .collect(),
+        removed_backups: (removed.into_iter().map(|place| PathName(place.into()))).collect(),
         backup_errors: Vec::new(),
         paths: prepared.typed,
     })
