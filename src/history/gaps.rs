@@ -224,10 +224,22 @@ impl History {
     /// Whether a directory has moved to a path that is gone, and of which history knows nothing. That
     /// is so of the regenerable trees in a recovered workspace, and of what the backup lacked.
     fn is_out_of_sight(&self, dir: &Node) -> Result<bool> {
-        let home = self.trail_of(dir)?.home().filter(|home| **home != dir.path);
-        let Some(home) = home.filter(|home| matches!(self.live_meta(home), Ok(None))) else {
+        let trail = self.trail_of(dir)?;
+        let Some(last) = trail.stays.last().filter(|it| it.path != dir.path) else {
             return Ok(false);
         };
+        let (home, departs) = (&last.path, |_, it: &Change| Ok(it.op.is_departure()));
+        let has_vanished = match last.before {
+            Seq::END => matches!(self.live_meta(home), Ok(None)),
+            // Without a record of its own, it was gone when a directory above it was removed.
+            end => (self
+                .index
+                .find_at(last.id, (last.after, end.plus(1)), departs)?)
+            .is_none(),
+        };
+        if !has_vanished {
+            return Ok(false);
+        }
         for above in home.ancestors() {
             if self.went_blind(&above, Blind::Beneath, dir.at.seq)? {
                 return Ok(true);

@@ -485,3 +485,16 @@ fn an_xattr_that_was_set_unseen_does_not_pass_for_an_old_one() {
         );
     }
 }
+
+#[test]
+fn a_recovered_history_doubts_a_directory_that_was_carried_into_a_cache() {
+    keeps_promises(
+        PLAIN,
+        &[
+            Do(User, Move("app/src", "lib/b/c")),
+            Do(User, Move("lib/b", "lib/c/node_modules")),
+            BackUp([None; 4]),
+            Recover(0, 0),
+        ],
+    );
+}
