@@ -326,8 +326,7 @@ export class Timeline {
           ),
         );
       }
-      if (!status.backups.length)
-        parts.push(element("span", { title: "overlayctl backup add TARGET" }, "No backup"));
+      if (!status.backups.length) parts.push(element("span", { title: "overlayctl backup add TARGET" }, "No backup"));
     }
     return element("div", { className: "about" }, ...parts);
   }
