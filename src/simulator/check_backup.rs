@@ -36,7 +36,7 @@ fn is_included(tree: &Snapshot, path: &str) -> bool {
 }
 
 /// The paths of either tree that a backup is about.
-fn included<'a>(trees: [&'a Snapshot; 2]) -> BTreeSet<&'a str> {
+fn included(trees: [&Snapshot; 2]) -> BTreeSet<&str> {
     let mut paths = BTreeSet::from_iter(trees.iter().flat_map(|tree| tree.paths()));
     paths.retain(|path| trees.iter().all(|tree| is_included(tree, path)));
     paths

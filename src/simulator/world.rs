@@ -429,6 +429,15 @@ impl World {
         }
     }
 
+    fn finish_killed_restore(&mut self) -> Checked {
+        self.record.has_gap = true;
+        self.machine.crash();
+        self.machine.pause();
+        self.machine.mount()?;
+        commands::finish_interrupted_restore(&self.machine.stand_in(""))?;
+        Ok(())
+    }
+
     fn restore(
         &mut self,
         dir: Path,
@@ -470,11 +479,7 @@ impl World {
         };
         let is_killed = matches!((meanwhile, &committed), (Meanwhile::Killed(_), Ok(None)));
         if is_killed {
-            self.record.has_gap = true;
-            self.machine.crash();
-            self.machine.pause();
-            self.machine.mount()?;
-            commands::finish_interrupted_restore(&self.machine.stand_in(""))?;
+            self.finish_killed_restore()?;
         }
         let before = self.read_tree();
         if !is_killed && !matches!(committed, Ok(Some(_))) {
