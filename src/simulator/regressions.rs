@@ -498,3 +498,15 @@ fn a_recovered_history_doubts_a_directory_that_was_carried_into_a_cache() {
         ],
     );
 }
+
+#[test]
+fn a_link_comes_back_although_its_directory_has_left_the_rewound_paths() {
+    keeps_promises(
+        PLAIN,
+        &[
+            Do(User, Link("app/.env", "app/src/.env/c")),
+            Do(User, Move("app/src/.env", "doc")),
+            Restore("app", Rewind(Time(1)), Nothing),
+        ],
+    );
+}

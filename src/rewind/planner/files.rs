@@ -252,7 +252,10 @@ impl Planner<'_> {
         }
         let may_link = self.covers(home)
             || matches!(file.visit.wanted.node(&from)?, Some(then) if then.meta.same_inode(want));
-        Ok(may_link.then_some(Stash::Link(from)))
+        if may_link {
+            return Ok(Some(Stash::Link(from)));
+        }
+        Ok(self.covered_name(home)?.map(Stash::Link))
     }
 
     pub(super) fn differences(

@@ -96,6 +96,13 @@ impl Planner<'_> {
         }
     }
 
+    /// A name of the inode that the goal covers.
+    pub(super) fn covered_name(&self, live: &Node) -> Result<Option<RelPath>> {
+        let mut names = self.links()?.of(live.meta.ino);
+        let is_covered = |path: &&RelPath| self.covers(&Node::live((*path).clone(), live.meta));
+        Ok(names.find(is_covered).cloned())
+    }
+
     /// Notes that `live` is wanted as `version`. Returns whether it is also wanted as another, and so must not change.
     pub(super) fn is_contested(&mut self, live: &Node, version: Version) -> bool {
         let ino = live.meta.ino;
