@@ -5,7 +5,7 @@ mod finding;
 mod later;
 mod record;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::mem::discriminant;
 
 use super::error::BaselineError;
@@ -13,10 +13,11 @@ use super::input::BaselineInput;
 use super::pace::Pace;
 use crate::error::Result;
 use crate::history::History;
+use crate::store::baseline::Inclusion;
 use crate::store::{Event, Instant, Op, Seq};
-use crate::sys::RelPath;
+use crate::sys::{Meta, RelPath};
 use compare::Comparison;
-use finding::{Recheck, UnseenChange};
+use finding::{Recheck, UnseenChange, UnseenKind};
 
 const MOST_ROUNDS: usize = 5;
 
@@ -77,27 +78,58 @@ fn compare_until_sure(
         // Evidence counts too, since its record has the directory's mode.
         let kind = |it: &UnseenChange| (discriminant(&it.found), it.is_only_evidence());
         let this = Vec::from_iter(compared.0.iter().map(|it| (it.path.clone(), kind(it))));
-        if this == last {
-            return Ok(compared);
-        }
         let seen = history.latest()?.seq;
         *history = input.history()?;
         let (mut changed, mut has_links) = (BTreeSet::new(), false);
+        let (mut born, mut departures) = (HashSet::new(), Vec::new());
         history.index.scan(seen, Seq::END, |entry| {
             if let Some(change) = entry.change().filter(|it| !matches!(it.op, Op::Blind(_))) {
                 has_links |=
                     change.meta.has_other_names() || matches!(change.op, Op::Linked { .. });
                 changed.insert(change.path.clone());
+                born.extend((change.op == Op::Born).then_some(change.meta.ino));
+                if change.op.is_departure()
+                    && change.concerns_baseline()
+                    && !born.contains(&change.meta.ino)
+                    && rechecks[0].covers(&change.path)
+                {
+                    departures.push((change.path.clone(), change.meta));
+                }
             }
             Ok(())
         })?;
         let mut touched = this
             .iter()
             .flat_map(|(path, _)| path.ancestors().chain([RelPath::root()]));
-        if !has_links && !touched.any(|path| changed.contains(&path)) {
+        let is_steady = this == last || !(has_links || touched.any(|path| changed.contains(&path)));
+        if is_steady && !has_missed(input, history, seen, &departures, &compared.0)? {
             return Ok(compared);
         }
         last = this;
     }
     Err(BaselineError::Restless.into())
+}
+
+/// Whether one of the names that have gone since `seen` had come unseen. It may have gone before its
+/// directory was listed, and then there is no finding to show that the comparison is outdated.
+fn has_missed(
+    input: &BaselineInput,
+    history: &History,
+    seen: Seq,
+    departures: &[(RelPath, Meta)],
+    findings: &[UnseenChange],
+) -> Result<bool> {
+    let is_new = |it: &&UnseenChange| matches!(it.found, UnseenKind::New(_));
+    let new = HashSet::<_>::from_iter(findings.iter().filter(is_new).map(|it| &it.path));
+    for (path, meta) in departures {
+        if input.row(path)?.is_some() || history.is_recorded(meta, seen)? {
+            continue;
+        }
+        let dir = path.parent();
+        let inclusion = input.row(&dir)?.and_then(|row| row.item.inclusion());
+        if inclusion == Some(Inclusion::All) || new.contains(&dir) {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
