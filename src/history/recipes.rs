@@ -8,6 +8,7 @@ use std::ops::Range;
 use super::History;
 use crate::error::Result;
 use crate::store::{Change, Loss, Op, Seq};
+use crate::sys::clock::FILE_CLOCK_LAG;
 use crate::sys::{Meta, Timestamp};
 use crate::tree::{Doubt, Mismatch, Node, OrDoubt, Recipe, RecipeBuilder, join, mismatch_by};
 
@@ -89,7 +90,14 @@ impl History {
                 false if live.ctime > self.synced => return Err(Doubt::Changing.into()),
                 false => {
                     let doubt = self.changed_unseen(&live, node.at, Seq::END)?;
-                    return Err(doubt.unwrap_or(Doubt::Unseen).into());
+                    // File times lag, so a write from just after this snapshot can seem to be from before it.
+                    let may_be_later = live.ctime.plus(FILE_CLOCK_LAG) > self.synced;
+                    let otherwise = if may_be_later {
+                        Doubt::Changing
+                    } else {
+                        Doubt::Unseen
+                    };
+                    return Err(doubt.unwrap_or(otherwise).into());
                 }
             }
         }
