@@ -15,6 +15,7 @@ use crate::error::Result;
 use crate::history::History;
 use crate::policy::CACHE_TAG;
 use crate::store::{Instant, Op, Seq};
+use crate::sys::xattr::Xattrs;
 use crate::sys::{self, Ino, Kind, Meta, RelPath, RootDir};
 use crate::tree::{Doubt, DoubtOrError, Extras, Node, OpenFile, OrDoubt, Split};
 
@@ -37,6 +38,8 @@ pub struct Listed {
     pub share: Share,
     /// Whether its inode has a record after the instant, so that the live file will not do.
     pub has_changed: bool,
+    /// A directory that may be moving gets them when it is looked into.
+    pub awaits_xattrs: bool,
 }
 
 pub struct Manifest {
@@ -72,6 +75,7 @@ impl Listed {
             children: 0..0,
             share: Share::Whole,
             has_changed: false,
+            awaits_xattrs: false,
         }
     }
 
@@ -149,6 +153,7 @@ impl Manifest {
                 let seen = match round.history.home_of_dir(&node)? {
                     None => SeenDir {
                         is_tagged: false,
+                        xattrs: Xattrs::new(),
                         names: Ok(Vec::new()),
                     },
                     Some(home) => match scan.dirs.remove(&node.meta.ino) {
@@ -181,6 +186,10 @@ impl Manifest {
         let mut touched = history.touched(node)?;
         if !touched.is_empty() {
             self.items[dir.index].meta.mtime = history.mtime_of_dir(node)?;
+        }
+        let item = &mut self.items[dir.index];
+        if item.awaits_xattrs && !seen.xattrs.is_empty() {
+            item.details.get_or_insert_default().extras.xattrs = seen.xattrs;
         }
         let sightings = match seen.names {
             Ok(sightings) => sightings,
@@ -365,6 +374,7 @@ impl<'a> Round<'a> {
             (child.meta, child.has_changed) = (node.meta, !node.is_unchanged());
             if child.has_changed {
                 child.details = self.details(&node)?.boxed();
+                child.awaits_xattrs = node.is_dir() && self.recorded_extras(&node)?.0.is_none();
             }
             OrDoubt::Ok(true)
         };
@@ -377,30 +387,33 @@ impl<'a> Round<'a> {
         Ok(Some(child))
     }
 
+    /// The xattrs and the link's target, as far as later records have them.
+    fn recorded_extras(&self, node: &Node) -> Result<(Option<Xattrs>, Option<Vec<u8>>)> {
+        let (mut xattrs, mut link) = (None, None);
+        self.history.follow(node, |_, change| {
+            xattrs = xattrs.take().or_else(|| change.xattrs.clone());
+            link = link.take().or_else(|| change.link.clone());
+            xattrs.is_none() || node.meta.kind() == Kind::Symlink
+        })?;
+        Ok((xattrs, link))
+    }
+
     /// For an inode that has changed since.
     fn details(&self, node: &Node) -> OrDoubt<Details> {
         self.history.check_open(node)?;
         let seen = self.seen.get(&node.meta.ino);
         let seen = seen.filter(|seen| seen.meta.same_inode(&node.meta));
         let later = seen.map(|seen| seen.details.as_deref().cloned().unwrap_or_default());
-        let extras = match &later {
+        let known = later.as_ref().map(|later| later.extras.clone());
+        let extras = match known.or_else(|| node.is_dir().then(Extras::default)) {
             Some(later) => {
-                let (mut xattrs, mut link) = (None, None);
-                self.history.follow(node, |_, change| {
-                    xattrs = xattrs.take().or_else(|| change.xattrs.clone());
-                    link = link.take().or_else(|| change.link.clone());
-                    xattrs.is_none() || node.meta.kind() == Kind::Symlink
-                })?;
+                let (xattrs, link) = self.recorded_extras(node)?;
                 Extras {
-                    xattrs: xattrs.unwrap_or_else(|| later.extras.xattrs.clone()),
-                    link: link.or_else(|| later.extras.link.clone()),
+                    xattrs: xattrs.unwrap_or(later.xattrs),
+                    link: link.or(later.link),
                 }
             }
-            None => match self.history.extras_of(node) {
-                // Its files count for more than its xattrs.
-                Err(DoubtOrError::Doubt(_)) if node.meta.is_dir() => Extras::default(),
-                extras => extras?,
-            },
+            None => self.history.extras_of(node)?,
         };
         let ctime = seen.map(|seen| seen.meta.ctime);
         let recipe = (node.meta.is_file()).then(|| self.history.recipe_over_copy(node, ctime));

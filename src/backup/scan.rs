@@ -15,8 +15,12 @@ use rustc_hash::FxHashMap;
 
 use super::scope::{BackupScope, PathScope};
 use crate::policy::{CACHE_TAG, has_cache_tag};
+use crate::sys::xattr::Xattrs;
 use crate::sys::{self, Access, BLOCK, Dir, Ino, Kind, Meta, RelPath, RootDir, Timestamp, xattr};
 use crate::tree::Extras;
+
+/// A name that is replaced while it is looked at is looked at again.
+const MOST_TRIES: usize = 5;
 
 /// What few paths have.
 #[derive(Debug, Default, Clone, PartialEq)]
@@ -36,6 +40,8 @@ pub struct Sighting {
 
 pub struct SeenDir {
     pub is_tagged: bool,
+    /// Its own. If it was moving, no listing may have met it.
+    pub xattrs: Xattrs,
     /// In order. There are none in a cache.
     pub names: Result<Vec<Sighting>, String>,
 }
@@ -150,7 +156,7 @@ impl<'a> LiveScan<'a> {
                     let fault = "another file system is mounted there".into();
                     return Some(Sighting::faulty(name, unknown_dir(), fault));
                 }
-                self.sight(Dir::of(&*dir), name)
+                self.sight(Dir::of(&*dir), name, MOST_TRIES)
             };
             Vec::from_iter(names.into_iter().filter(|_| enters).filter_map(sight))
         });
@@ -167,18 +173,28 @@ impl<'a> LiveScan<'a> {
             }
         }
         self.visited.insert(meta.ino, *meta);
-        self.dirs.insert(meta.ino, SeenDir { is_tagged, names });
+        let xattrs = xattr::all(dir.as_fd()).unwrap_or_default();
+        self.dirs.insert(
+            meta.ino,
+            SeenDir {
+                is_tagged,
+                xattrs,
+                names,
+            },
+        );
     }
 
     /// `None` if the name has gone.
-    fn sight(&self, dir: Dir<'_>, name: OsString) -> Option<Sighting> {
+    fn sight(&self, dir: Dir<'_>, name: OsString, tries: usize) -> Option<Sighting> {
         let meta = match sys::found(self.tree.numbering.at(dir.0, &name)) {
             Ok(meta) => meta?,
             Err(err) => return Some(Sighting::faulty(name, unknown_dir(), fault_of(&err))),
         };
-        Some(match sys::found(details(dir, &name, &meta)) {
+        Some(match sys::found(details(self.tree, dir, &name, &meta)) {
+            Ok(Some(None)) if tries > 1 => return self.sight(dir, name, tries - 1),
+            Ok(Some(None)) => Sighting::faulty(name, meta, "it keeps being replaced".into()),
             Ok(details) => Sighting {
-                details: details?.boxed(),
+                details: details??.boxed(),
                 name,
                 meta,
             },
@@ -260,7 +276,8 @@ fn unknown_dir() -> Meta {
     }
 }
 
-fn details(dir: Dir<'_>, name: &OsStr, meta: &Meta) -> io::Result<Details> {
+/// `None` if another inode has taken the name.
+fn details(tree: &RootDir, dir: Dir<'_>, name: &OsStr, meta: &Meta) -> io::Result<Option<Details>> {
     let is_opened = meta.is_file() || meta.is_dir();
     let file = dir.open(
         name,
@@ -270,15 +287,18 @@ fn details(dir: Dir<'_>, name: &OsStr, meta: &Meta) -> io::Result<Details> {
             Access::Path
         },
     )?;
+    if !tree.numbering.of(&file)?.same_inode(meta) {
+        return Ok(None);
+    }
     let link = (meta.kind() == Kind::Symlink).then(|| Dir::of(&file).read_link(""));
     let holes = (meta.is_file() && meta.size > 0 && (meta.size > BLOCK || meta.blocks == 0))
         .then(|| sys::data_extents(&file, 0..meta.size).map(|data| between(&data, meta.size)));
-    Ok(Details {
+    Ok(Some(Details {
         extras: Extras {
             xattrs: xattr::all(file.as_fd())?,
             link: link.transpose()?.map(OsStringExt::into_vec),
         },
         holes: holes.transpose()?.unwrap_or_default(),
         fault: None,
-    })
+    }))
 }
