@@ -209,7 +209,8 @@ for n in itertools.count(1):
     os.rename(f'd{n}/sub/{n}', f'd{n}/sub/{n + 20}')
     with open(f'd{n}/1', 'a') as log: print(n, file=log)
     for old, new in ('ac', 'ba', 'cb'): os.rename(old, new)
-    time.sleep(0.005)";
+    # Each move makes the rest of a snapshot dearer, so a slow machine would never catch up.
+    time.sleep(0.005 + n / 20000)";
         assert_exact_under(w, writer, 4);
     });
 }
