@@ -67,6 +67,12 @@ impl Complaints {
         self.last_retry().is_some()
     }
 
+    /// Whether the repository lacks a directory of the parent snapshot.
+    pub fn lacks_tree(&self) -> bool {
+        self.find(&["is not known; the repository could be damaged"])
+            .is_some()
+    }
+
     /// Whether it is trying again where that is of no use. From 0.17 on, it would for 15 minutes.
     pub fn is_hopeless(&self) -> bool {
         let cause = self.last_retry().unwrap_or_default();

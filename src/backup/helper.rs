@@ -83,6 +83,16 @@ pub fn serve() -> Result<()> {
     Ok(())
 }
 
+/// That of the snapshot which `restic backup` has saved.
+fn saved_id(ended: &Ended<Vec<u8>>) -> Option<String> {
+    let id_in = |line: &[u8]| {
+        let json = serde_json::from_slice::<serde_json::Value>(line).ok()?;
+        json["snapshot_id"].as_str().map(str::to_owned)
+    };
+    let output = ended.output.as_deref().unwrap_or_default();
+    output.split(|&byte| byte == b'\n').rev().find_map(id_in)
+}
+
 impl Helper {
     fn carry_out(&mut self, order: &Order) -> Result<HelperReply> {
         let layout = Layout::new(&order.store);
@@ -188,13 +198,7 @@ impl Helper {
         view.show(contents, job.refresh.clone());
         let ended = job.back_up(view, &snapshot, parent);
         let (mut contents, ended) = (view.take().ok_or(BackupError::HelperEnded)?, ended?);
-        let id_in = |line: &[u8]| {
-            let json = serde_json::from_slice::<serde_json::Value>(line).ok()?;
-            json["snapshot_id"].as_str().map(str::to_owned)
-        };
-        let output = ended.output.as_deref().unwrap_or_default();
-        let id = output.split(|&byte| byte == b'\n').rev().find_map(id_in);
-        snapshot.id = id.ok_or(BackupError::HelperEnded)?;
+        snapshot.id = saved_id(&ended).ok_or(BackupError::HelperEnded)?;
         let top = format!("{FILES}/");
         for (path, cause) in Complaints::new(&ended.errors)
             .unread(&top)
@@ -262,6 +266,16 @@ impl Errand<'_> {
                 .env("PWD", "/proc/self/cwd");
             let ended = restic.execute(command, read_all)?;
             match restic.failure(&ended) {
+                // It may find a parent in its cache that has been pruned since.
+                _ if ended.code == Some(3)
+                    && parent.is_some()
+                    && Complaints::new(&ended.errors).lacks_tree() =>
+                {
+                    saved_id(&ended)
+                        .map(|id| restic.run(&["forget", &id]))
+                        .transpose()?;
+                    *parent = None;
+                }
                 _ if matches!(ended.code, Some(0 | 3)) => return Ok(ended),
                 // A restic that was killed has left its lock.
                 BackupError::Locked { .. } if !std::mem::replace(&mut has_unlocked, true) => {
