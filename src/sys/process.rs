@@ -229,7 +229,11 @@ impl RunTag {
     const TOP: u64 = 1 << 62;
 
     pub fn fresh() -> Self {
-        let by_time = Self::TOP - (super::Timestamp::now().0 / 1000) as u64;
+        use std::hash::{BuildHasher, RandomState};
+        // Runs that start together can read the same time, so the low bits are random.
+        let millis = (super::Timestamp::now().0 / 1_000_000) as u64;
+        let since = (millis << 20) | (RandomState::new().hash_one(()) >> 44);
+        let by_time = Self::TOP.saturating_sub(since);
         Self(Self::of(std::process::id()).map_or(by_time, |inherited| {
             by_time.min(inherited.0.saturating_sub(1))
         }))
@@ -302,4 +306,16 @@ pub fn program(pid: u32) -> Option<PathBuf> {
     };
     let link = link.as_os_str().as_bytes();
     Some(std::ffi::OsStr::from_bytes(link.strip_suffix(b" (deleted)").unwrap_or(link)).into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::RunTag;
+
+    #[test]
+    fn runs_that_start_together_get_tags_of_their_own() {
+        for _ in 0..10 {
+            assert_ne!(RunTag::fresh(), RunTag::fresh());
+        }
+    }
 }
