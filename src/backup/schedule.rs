@@ -226,10 +226,12 @@ impl Backups {
             let (backups, own, (end, ended)) =
                 (self.clone(), target.clone(), crossbeam_channel::bounded(1));
             _ = std::thread::Builder::new().spawn(move || {
-                let helper = &mut own.helper.lock();
-                backups.targets.look_for_unseen_change(&own);
-                let is_due = backups.targets.is_behind(&own);
-                let made = is_due.then(|| backups.targets.back_up(&own, helper));
+                let targets = &backups.targets;
+                targets.look_for_unseen_change(&own);
+                // A check or a drill may hold the helper for long, and a current target needs none.
+                let helper = targets.is_behind(&own).then(|| own.helper.lock());
+                let helper = helper.filter(|_| targets.is_behind(&own));
+                let made = helper.map(|mut helper| targets.back_up(&own, &mut helper));
                 _ = end.send(made.transpose());
             });
             (target, ended)
