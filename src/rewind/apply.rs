@@ -24,6 +24,8 @@ pub struct Applier<'a> {
     failures: BTreeMap<RelPath, (Doubt, u32)>,
     /// The paths that failed, or were not tried, in the latest `apply`.
     pub failed_last: HashSet<RelPath>,
+    /// The paths to which something has been moved, from the stash or by the daemon.
+    pub placed: HashSet<RelPath>,
     /// The entries of the latest plan that could not be stashed.
     unfilled: HashMap<usize, Doubt>,
     /// All that has been put into the stash, with the path of what was moved there.
@@ -43,6 +45,7 @@ impl<'a> Applier<'a> {
             built: HashMap::new(),
             failures: BTreeMap::new(),
             failed_last: HashSet::new(),
+            placed: HashSet::new(),
             stash_log: Vec::new(),
             unfilled: HashMap::new(),
         })
@@ -69,7 +72,13 @@ impl<'a> Applier<'a> {
             ActionKind::Link(to) if self.failed_last.contains(to) => {
                 self.failures.get(to).map_or(&Doubt::Changing, |it| &it.0)
             }
-            _ => return self.executor.perform(storage, action, &action.path),
+            kind => {
+                self.executor.perform(storage, action, &action.path)?;
+                if matches!(kind, ActionKind::Place(_) | ActionKind::Delegate(_)) {
+                    self.placed.insert(action.path.clone());
+                }
+                return Ok(());
+            }
         };
         Err(doubt.clone().into())
     }

@@ -82,7 +82,13 @@ impl Restore<'_> {
             round.built.remove(path);
         }
         for (path, verb) in plan.summary {
-            self.outcome.changed.entry(path).or_insert(verb);
+            let changed = self.outcome.changed.entry(path.clone());
+            // A move that has failed gives way to what a later round does in its place.
+            let has_failed = !applier.placed.contains(&path);
+            let listed = changed.or_insert(verb.clone());
+            if has_failed && matches!(listed, Verb::Move { .. }) {
+                *listed = verb;
+            }
         }
         (round.is_first, round.times) = (false, plan.times);
     }
@@ -97,6 +103,9 @@ impl Restore<'_> {
         }
         // A directory with a doubt of its own may still have been restored, and so may a file whose owner cannot be set.
         changed.retain(|path, verb| {
+            if matches!(verb, Verb::Move { .. }) {
+                return applier.placed.contains(path);
+            }
             let lacks_only_attributes =
                 *verb != Verb::Attributes && last.summary.get(path) == Some(&Verb::Attributes);
             lacks_only_attributes
