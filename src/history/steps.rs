@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::Steps;
 use crate::error::{Error, Result};
-use crate::store::{Change, Instant, Op, Seq, SessionId, StepId, StepSpan, WorkId};
+use crate::store::{Change, EntryKind, Instant, Op, Seq, SessionId, StepId, StepSpan, WorkId};
 use crate::sys::{Ino, RelPath};
 
 /// A path that a step changed, with the instants before and after it did.
@@ -107,10 +107,20 @@ impl<'a> Steps<'a> {
     pub fn bounds_of(self, id: WorkId) -> Result<(Instant, Instant)> {
         let spans = self.of(id)?;
         let last = spans.iter().map(|span| span.last).max().unwrap_or_default();
+        let first = self.beginning_of(&spans[0])?;
         self.bounds(&StepSpan {
+            first,
             last,
             ..spans[0].clone()
         })
+    }
+
+    /// A step's first entry, or the marker that is left of it if it has expired.
+    fn beginning_of(self, span: &StepSpan) -> Result<Seq> {
+        let start = self.history.base.start.seq;
+        let markers = self.index.of_kind(EntryKind::Blind, start)?.into_iter();
+        let own = markers.filter(|it| it.change().is_some_and(|it| it.by.step == span.step.id));
+        Ok(own.fold(span.first, |first, marker| first.min(marker.seq)))
     }
 
     /// When a step was begun, which may be well before its first change. The present, if that is not known.

@@ -37,6 +37,47 @@ fn a_restore_lists_every_name_of_a_file_that_it_patches() {
 }
 
 #[test]
+fn a_step_still_begins_where_it_did_once_its_first_change_has_expired() {
+    let made = Symlink("lib/node_modules/node_modules", 22);
+    keeps_promises(
+        PLAIN,
+        &[
+            DiskFull(true),
+            Do(User, Append("lib/node_modules/.env", 21)),
+            DoBoth(Agent(0), made, Move("lib/a", "a")),
+            Do(User, Line("app/src/a", 11, 24)),
+            Restore("", Rewind(Before(2)), Nothing),
+        ],
+    );
+}
+
+#[test]
+fn a_report_lists_a_move_if_and_only_if_it_was_made() {
+    let marked = AtTerminal(Agent(2), Xattr("lib/node_modules/.env", 20));
+    let removed = AtTerminal(User, Remove("app/a"));
+    let scenarios: [&[Op]; 3] = [
+        &[
+            Do(User, Write("notes/a", 12)),
+            Do(User, Move("notes/a", "app/src/.env")),
+            DiskFull(true),
+            Restore("", Rewind(Time(0)), Nothing),
+        ],
+        &[
+            Do(User, Move("app/src", "lib/node_modules/.env")),
+            Restore("", Rewind(Time(0)), marked),
+        ],
+        &[
+            Do(User, Move("app/src/b", "app/a")),
+            Crash,
+            Restore("", Revert(Step(0), Theirs), removed),
+        ],
+    ];
+    for ops in scenarios {
+        keeps_promises(PLAIN, ops);
+    }
+}
+
+#[test]
 fn an_undo_that_links_a_file_again_lists_the_name_that_it_has() {
     keeps_promises(
         PLAIN,

@@ -45,6 +45,8 @@ struct Needs {
     /// The same for what each step destroyed there that was older than the step.
     destroyed: HashMap<(StepId, RelPath), Seq>,
     began: HashMap<StepId, Timestamp>,
+    /// The first entry of each step, whether it expires or not.
+    first: HashMap<StepId, Seq>,
     kept_paths: bool,
 }
 
@@ -54,7 +56,7 @@ impl Needs {
         let is_own = |began: &Timestamp| change.meta.btime >= began.plus(-FILE_CLOCK_LAG);
         let destroys = change.alters() || change.op.is_departure();
         let is_older = !self.began.get(&change.by.step).is_some_and(is_own);
-        change.op == Op::Blind(Blind::Expired)
+        (change.op == Op::Blind(Blind::Expired) && !change.only_begins_step)
             || (change.class.is_regenerable() && destroys && is_older)
     }
 }
@@ -94,15 +96,19 @@ impl Prune<'_> {
         index.scan(Seq(0), Seq::END, |mut entry| {
             if let Some(tree) = self.expires(&entry) {
                 // A step that stays gets a marker of its own, so that taking it back can name the tree.
+                // Its beginning must stay too, or the instant before it would move past what has expired.
+                let is_loss = |step| needs.destroyed.get(&(step, tree.clone())) == Some(&entry.seq);
                 let step = entry.change().map(|change| change.by.step).filter(|&step| {
                     needs.steps.contains(&step)
-                        && needs.destroyed.get(&(step, tree.clone())) == Some(&entry.seq)
+                        && (is_loss(step) || needs.first.get(&step) == Some(&entry.seq))
                 });
+                let only_begins_step = step.is_some_and(|step| !is_loss(step));
                 if step.is_none() && needs.expired.get(&tree) != Some(&entry.seq) {
                     return Ok(());
                 }
                 let mut marker = Change::blind(Blind::Expired, tree);
                 marker.by.step = step.unwrap_or_default();
+                marker.only_begins_step = only_begins_step;
                 entry.event = marker.into();
             }
             if let Event::Prompt { text, .. } = &mut entry.event
@@ -145,6 +151,9 @@ impl Prune<'_> {
     fn note(&self, entry: &Entry, needs: &mut Needs) {
         if !self.is_in_range(entry) {
             return;
+        }
+        if let Some(step) = entry.change().map(|it| it.by.step).or(entry.event.step()) {
+            needs.first.entry(step).or_insert(entry.seq);
         }
         if let Some(tree) = self.expires(entry) {
             if let Some(change) = entry.change().filter(|it| needs.is_loss(it)) {

@@ -182,7 +182,9 @@ impl<'a> Asked<'a> {
         // A plan that goes back in time comes across these by itself.
         if self.rewinds_to.is_none() && !self.selection.is_named {
             for entry in index.of_kind(EntryKind::Blind, self.since.seq)? {
-                let own = entry.change().filter(|it| steps.contains_key(&it.by.step));
+                let own = entry
+                    .change()
+                    .filter(|it| !it.only_begins_step && steps.contains_key(&it.by.step));
                 marked.extend(own.map(|it| (place.join(it.path.as_path()), EXPIRED)));
             }
         }

@@ -57,6 +57,9 @@ pub struct Change {
     /// With an exemption, the bytes by which `saved` has made the store grow.
     #[cbor(n(13), default)]
     pub stored: u64,
+    /// A marker of expired history has a step only to show where that began. The step destroyed nothing there.
+    #[cbor(n(14), default)]
+    pub only_begins_step: bool,
 }
 
 /// Why a change does not count against the quota for its first day.
@@ -90,6 +93,7 @@ impl Change {
             is_private: false,
             exemption: None,
             stored: 0,
+            only_begins_step: false,
         }
     }
 
