@@ -11,6 +11,7 @@ mod prepare;
 mod sandboxes;
 mod supervisor;
 mod worker;
+mod worktrees;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -18,7 +19,7 @@ use std::process::ExitCode;
 use clap::Parser;
 
 use crate::error::{Context, Result};
-use crate::host::{MountOptions, nested, preflight};
+use crate::host::{MountOptions, nested};
 use crate::location::absolute;
 use crate::store::Layout;
 use crate::sys::{self, escape, mount};
@@ -61,6 +62,9 @@ enum DaemonRole {
     Janitor,
     /// Binds directories of the real tree, which is its standard input, over their places in the mount.
     Bind,
+    /// Mounts a worktree that lies outside the workspace, or all such.
+    CoverWorktrees,
+    UncoverWorktrees,
 }
 
 /// `finish_restore` is given the mount point.
@@ -76,8 +80,8 @@ pub fn main(finish_restore: fn(&Path) -> Result<()>) -> ExitCode {
     let dir = dir.unwrap_or_else(|| ".".into());
     let done = match arguments.role {
         _ if arguments.clear => absolute(&dir)
-            .and_then(|dir| preflight::clear_dead_mount(&dir))
-            .map(|_| ExitCode::SUCCESS),
+            .and_then(|dir| worktrees::clear_dead_mounts(&dir))
+            .map(|()| ExitCode::SUCCESS),
         Some(DaemonRole::Worker) => worker::run(),
         Some(DaemonRole::Flush) => {
             mount::mounts()
@@ -99,6 +103,10 @@ pub fn main(finish_restore: fn(&Path) -> Result<()>) -> ExitCode {
         Some(DaemonRole::Janitor) => janitor::run(&dir, &Layout::new(store.unwrap_or_default())),
         Some(DaemonRole::Backup) => crate::backup::serve().map(|()| ExitCode::SUCCESS),
         Some(DaemonRole::Bind) => bypass::run(&dir, &arguments.bind),
+        Some(DaemonRole::CoverWorktrees) => {
+            worktrees::cover_all(&store.unwrap_or_default(), arguments.mount.dir)
+        }
+        Some(DaemonRole::UncoverWorktrees) => worktrees::uncover_all(&store.unwrap_or_default()),
         background => supervisor::run(
             &arguments.mount,
             arguments.mount.kind(arguments.system),

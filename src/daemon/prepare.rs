@@ -9,7 +9,7 @@ use crate::error::{Context, Result};
 use crate::host::preflight::{self, check_directory, lock_store};
 use crate::host::{MountError, MountOptions, logins};
 use crate::location::{
-    Location, MountKind, SYSTEM_STATE, SettingsSource, absolute, state, state_dir,
+    Joining, Location, MountKind, SYSTEM_STATE, SettingsSource, absolute, state, state_dir,
 };
 use crate::protocol::Config;
 use crate::store::{Identity, Layout};
@@ -72,6 +72,10 @@ pub fn prepare(options: &MountOptions, kind: MountKind) -> Result<PreparedMount>
         .set_identity(&identity)
         .and_then(|()| layout.set_home(options.home))
         .context("cannot write to the store")?;
+    if let Some(joining) = (!system).then(|| Joining::of_worktree(&root)).flatten() {
+        let follows = layout.project_link().is_some_and(|link| link.follows);
+        unless_full(joining.link(&layout, follows))?;
+    }
     let config = read_config(&layout)?.with_options(options.quota, options.durability);
     unless_full(config.remember(&layout))?;
     if system {
@@ -207,9 +211,22 @@ fn follow_move(moved: &Location, root: &Path, usual: Layout) -> Result<Layout> {
     if moved.layout.dir.parent() != usual.dir.parent() {
         return Ok(moved.layout.clone());
     }
+    let linked = moved.linked();
     std::fs::rename(&moved.layout.dir, &usual.dir)
-        .context("cannot rename the store of the moved workspace")
-        .map(|()| usual)
+        .context("cannot rename the store of the moved workspace")?;
+    for Location { layout, .. } in linked {
+        if let Some(mut link) = layout
+            .project_link()
+            .filter(|it| it.store == moved.layout.dir)
+        {
+            if let Ok(inside) = link.repository.strip_prefix(&moved.root) {
+                link.repository = root.join(inside).components().collect();
+            }
+            link.store = usual.dir.clone();
+            _ = layout.set_project_link(&link);
+        }
+    }
+    Ok(usual)
 }
 
 /// Leaves a sign, so that the store is found again once the workspace is unmounted.

@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 
 use super::beneath;
 use super::bypass::Binder;
+use super::worktrees::Worktrees;
 use crate::error::{Context, Error, Result};
 use crate::fuse::{self, ConnectionKind};
 use crate::host::{MountError, own_program};
@@ -63,6 +64,7 @@ struct Worker {
     settings: Mutex<File>,
     /// Only for a home.
     binder: Option<Binder>,
+    worktrees: Arc<Worktrees>,
     /// Where descriptors go that the next worker needs.
     to_next: Option<UnixStream>,
     end: Sender<End>,
@@ -117,7 +119,9 @@ pub fn run() -> Result<ExitCode> {
     let (to_next, from_last) = (relay.next(), relay.next());
     from_last.inspect(|socket| handover::receive_orphans(&overlay.files, socket));
     let (end, ended) = crossbeam_channel::unbounded();
+    let (root, tree) = (service.root.clone(), service.recorder.tree.clone());
     let worker = Arc::new(Worker {
+        worktrees: Worktrees::new(layout.clone(), root, tree).into(),
         binder: (layout.is_home())
             .then(|| Binder::new(service.recorder.tree.clone(), setup.point.clone().into())),
         service,
@@ -184,7 +188,9 @@ impl Worker {
                 unmount.send(End::Gone)
             });
         };
+        let worktrees = self.worktrees.clone();
         let events = fuse::MountEvents {
+            added_worktree: Arc::new(move |private| worktrees.cover_added(private)),
             ended: Arc::new(move || _ = end.send(End::Gone)),
             vacated: Arc::new(vacated),
         };
@@ -228,6 +234,10 @@ impl Worker {
         self.spawn("bypass", |worker| {
             worker.binder.iter().for_each(Binder::watch)
         })?;
+        self.spawn("worktrees", |worker| worker.worktrees.serve())?;
+        if start == ConnectionKind::Fresh {
+            self.spawn("cover", |worker| worker.worktrees.cover(None))?;
+        }
         if RestoreIntent::exists(&store.layout) {
             self.spawn("finisher", |worker| worker.see_rewind_through(None))?;
         }
@@ -285,6 +295,11 @@ impl Worker {
                 _ = self.service.config().write_copy(&settings);
                 reply.inspect(|_| self.bind_bypassed())
             }
+            Request::CoverWorktrees { only } => {
+                self.worktrees
+                    .cover(only.map(Into::into).filter(|it: &PathBuf| it.is_absolute()));
+                Ok(Reply::Done)
+            }
             _ => self.service.handle(peer, request),
         }
     }
@@ -327,6 +342,7 @@ impl Worker {
             let ended = own_program(role).arg(&self.point).status();
             ended.is_ok_and(|status| status.success())
         };
+        let no_new_worktrees = uncovers.then(|| self.worktrees.uncover());
         if uncovers {
             run_helper("flush");
             // Those who are inside could go on writing to the old mount, and their changes would seem to lie in the gap.
@@ -359,7 +375,7 @@ impl Worker {
             self.service.finish_baseline();
             self.service.finish_backups();
         }
-        std::mem::forget((stopping, turn));
+        std::mem::forget((stopping, turn, no_new_worktrees));
         Ok(if is_restart { RESTART } else { 0 })
     }
 }

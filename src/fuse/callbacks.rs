@@ -45,6 +45,8 @@ pub struct MountEvents {
     pub ended: Arc<dyn Fn() + Send + Sync>,
     /// The mount's own directory is about to be removed. It must be uncovered before this returns.
     pub vacated: Arc<dyn Fn() + Send + Sync>,
+    /// Git has finished the linked worktree that has this part of a git directory. It waits for this to return.
+    pub added_worktree: Arc<dyn Fn(&sys::RelPath) + Send + Sync>,
 }
 
 pub struct Callbacks {
@@ -153,6 +155,10 @@ impl Callbacks {
             .remove(&caller(req), Ino(parent.0), name, is_dir);
         if or_repeat(req, removed, sys::ENOENT, || Ok(false))? {
             sys::cores::at_full_priority(&*self.events.vacated);
+        }
+        if let Some(private) = self.overlay.unlocked_worktree(Ino(parent.0), name) {
+            self.pool.hand_over();
+            (self.events.added_worktree)(&private);
         }
         Ok(())
     }

@@ -60,7 +60,7 @@ impl SharedGit {
 pub struct Checkout {
     pub dir: RelPath,
     pub git: Option<SharedGit>,
-    /// A linked worktree's HEAD, index and branches, which lie outside `dir`.
+    /// What lies outside `dir`: a linked worktree's HEAD, index and branches, or a submodule's git directory.
     pub own: Vec<RelPath>,
     pub own_branches: BTreeSet<RelPath>,
     /// What lies in `dir` and belongs to other worktrees: their files, HEAD, index and branches.
@@ -97,6 +97,28 @@ impl Repositories<'_> {
             top if top.is_root() && self.history.layout.is_home() => path.top(),
             top => top,
         }
+    }
+
+    /// The live git directory whose objects go with `path`. A submodule's lies inside its parent's.
+    pub fn git_holding(self, path: &RelPath) -> Option<RelPath> {
+        let has = |dir: &RelPath, name| self.history.is_live(&dir.join(name));
+        path.above()
+            .find(|dir| has(dir, "objects") && has(dir, "refs"))
+    }
+
+    /// The commit that the HEAD in `git` stood for, if files say so.
+    pub fn head(self, git: &RelPath, at: Instant) -> Result<Option<String>> {
+        let mut id = self.history.file_at(&git.join("HEAD"), at)?;
+        if let Some(branch) = id.as_deref().and_then(git_files::branch) {
+            let common = self.pointed_to(&git.join("commondir"), at)?;
+            let common = common.as_ref().unwrap_or(git);
+            id = match self.history.file_at(&common.join(branch.as_path()), at)? {
+                None => self.packed_ref_at(common, &branch, at)?,
+                loose => loose,
+            };
+        }
+        let id = id.map(|id| String::from_utf8_lossy(id.trim_ascii()).into_owned());
+        Ok(id.filter(|id| id.len() >= 40 && id.bytes().all(|digit| digit.is_ascii_hexdigit())))
     }
 
     /// Where the `.git` or `gitdir` file at `file` points, if that is in the workspace.
@@ -174,7 +196,16 @@ impl Repositories<'_> {
         let private = self
             .pointed_to(&dot_git, NOW)?
             .or(self.pointed_to(&dot_git, since)?);
-        if let Some(private) = private.filter(|private| private.parent().name() == "worktrees") {
+        let is_linked = |private: &RelPath| private.parent().name() == "worktrees";
+        let separate = private
+            .clone()
+            .filter(|it| !is_linked(it) && !it.within(dir));
+        // Whatever a `.git` file says, only a git directory goes back with it.
+        let has_head =
+            |git: &RelPath, at| matches!(self.history.node(&git.join("HEAD"), at), Ok(Some(_)));
+        let separate = separate.filter(|git| has_head(git, NOW) || has_head(git, since));
+        checkout.own.extend(separate.clone());
+        if let Some(private) = private.filter(is_linked) {
             let Some(git) = self.shared_git(&private.parent().parent(), since)? else {
                 return Ok(checkout);
             };
@@ -186,7 +217,7 @@ impl Repositories<'_> {
             let refs = branches.flat_map(|branch| git_files::ref_files(&git.dir, branch));
             checkout.own = refs.chain([private]).collect();
             checkout.git = Some(git);
-        } else if let Some(mut git) = self.shared_git(&dot_git, since)? {
+        } else if let Some(mut git) = self.shared_git(&separate.unwrap_or(dot_git), since)? {
             for name in Vec::from_iter(git.branches.keys().cloned()) {
                 let private = git.private_dir(&name);
                 if let Some(contents) = self.history.file_at(&private.join("gitdir"), NOW)? {
@@ -263,6 +294,15 @@ const LONGEST_INDEX: u64 = 256 << 20;
 
 /// What an index staged. `None` if it cannot be read.
 pub fn staged(tree: &dyn Tree, index: &Node) -> Option<Vec<Staging>> {
+    read_index(tree, index, git_index::read)
+}
+
+/// Gives `read` a copy of an index, and if that is not enough, its shared part too.
+pub fn read_index<T>(
+    tree: &dyn Tree,
+    index: &Node,
+    read: impl Fn(&Path) -> Option<T>,
+) -> Option<T> {
     let scratch = tempfile::tempdir().ok()?;
     let copy = |node: &Node| {
         let file = scratch.path().join(node.path.name());
@@ -270,7 +310,7 @@ pub fn staged(tree: &dyn Tree, index: &Node) -> Option<Vec<Staging>> {
         std::fs::write(&file, bytes).ok().map(|()| file)
     };
     let file = copy(index)?;
-    git_index::read(&file).or_else(|| {
+    read(&file).or_else(|| {
         let dir = tree.node(&index.path.parent()).ok()??;
         for name in tree.names(&dir).ok()? {
             if name.as_bytes().starts_with(SHARED_PREFIX.as_bytes())
@@ -279,7 +319,7 @@ pub fn staged(tree: &dyn Tree, index: &Node) -> Option<Vec<Staging>> {
                 copy(&shared);
             }
         }
-        git_index::read(&file)
+        read(&file)
     })
 }
 

@@ -37,7 +37,7 @@ use crate::tree::{
     self, Blob, Contents, LiveFiles, Names, Node, OpenFile, OrDoubt, Recipe, Split, Storage, Tree,
 };
 
-pub use checkout::{Checkout, SharedGit, stage_the_same};
+pub use checkout::{Checkout, SharedGit, read_index, stage_the_same};
 pub use deleted::Deletion;
 pub use error::HistoryError;
 pub use ignores::Ignores;

@@ -70,8 +70,8 @@ impl Overlay {
         Capture { at, caller }
     }
 
-    /// Returns whether `git worktree remove` has just emptied the workspace. It goes on to remove the
-    /// directory itself, which fails while that is a mount point.
+    /// Returns whether a worktree is being removed, and the workspace has just been emptied. Removing
+    /// the directory itself comes next, which fails while that is a mount point.
     pub fn remove(
         &self,
         caller: &Caller,
@@ -82,8 +82,22 @@ impl Overlay {
         self.capture(caller).remove(parent, name, is_dir)?;
         let Recorder { actors, tree, .. } = self.recorder();
         Ok(parent == Ino::ROOT
-            && actors.removes_worktree(caller.pid)
+            && (actors.removes_worktree(caller.pid) || self.may_be_removed_by(caller.pid))
             && (tree.cursor().list(&RelPath::root())).is_ok_and(|names| names.is_empty()))
+    }
+
+    /// A mount that nobody asked for must not be in the way of `rm -r`. Whoever empties it from inside stays.
+    fn may_be_removed_by(&self, pid: u32) -> bool {
+        let layout = &self.recorder().store.layout;
+        layout.project_link().is_some_and(|link| link.follows)
+            && (layout.identity().zip(sys::process::directory(pid)))
+                .is_some_and(|(own, dir)| !dir.starts_with(own.path))
+    }
+
+    /// A worktree's part of a git directory, if `name` was its lock. `git worktree add` removes that last.
+    pub fn unlocked_worktree(&self, parent: Ino, name: &OsStr) -> Option<RelPath> {
+        let paths = (name == "locked").then(|| self.files.locator().paths_of(parent))?;
+        (paths.into_iter()).find(|dir| dir.parent().name() == "worktrees")
     }
 
     pub fn rename(

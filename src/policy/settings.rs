@@ -54,6 +54,8 @@ pub struct Settings {
     pub scope: Option<ScopeSetting>,
     /// Whether the store keeps a copy of the current files.
     pub baseline: Option<bool>,
+    /// Whether worktrees outside the mount get covered by themselves.
+    pub worktrees: Option<bool>,
     /// The longest that a change waits for a backup.
     #[serde(deserialize_with = "span")]
     pub backup_every: Option<Duration>,
@@ -307,7 +309,7 @@ impl Settings {
                 $(self.$($list).+.extend(top.$($list).+);)*
             };
         }
-        merge!(quota, min_free, durability, scope, baseline, backup_every, retention.regenerable, retention.thin_after, retention.history, retention.keep,
+        merge!(quota, min_free, durability, scope, baseline, worktrees, backup_every, retention.regenerable, retention.thin_after, retention.history, retention.keep,
             agents.may_rewind, agents.brake, outside.limit, outside.preferences, judge;
             rules.skip, rules.keep, rules.protect, rules.regenerable, rules.spare, rules.bypass, agents.writable, outside.never, tools);
         self

@@ -124,6 +124,10 @@ pub enum Request {
         /// What it may destroy on other mounts, from `/`.
         paths: Vec<RelPath>,
     },
+    /// Cover this worktree, which lies outside the mount, or all such. Returns once that has been tried.
+    CoverWorktrees {
+        only: Option<OsString>,
+    },
     /// Have a root daemon put back a path of another user's. `unseen` is the job's field of that name.
     RestoreForeign {
         restore: ForeignRestore,

@@ -48,6 +48,11 @@ impl Render for MountReport {
             "Mounted {}. Its history is kept in {}.",
             self.mountpoint, self.store
         ));
+        for worktree in &self.worktrees {
+            out.line(format_args!(
+                "Its worktree {worktree} is covered too. Shells that were in there need: cd \"$PWD\""
+            ));
+        }
     }
 
     fn remark(&self, err: &mut Out<'_>) {
@@ -88,6 +93,9 @@ impl Render for UnmountReport {
             "Unmounted {}. Changes to it are no longer saved.",
             self.unmounted
         ));
+        for worktree in &self.worktrees {
+            out.line(format_args!("Unmounted its worktree {worktree} too."));
+        }
     }
 
     fn remark(&self, err: &mut Out<'_>) {

@@ -148,7 +148,12 @@ fn list_commits(out: &mut Out<'_>, commits: &[CommitReport]) {
 
 /// What becomes of the commits that a revert's steps made.
 pub fn kept_commits_note(report: &RestoreReport) -> &'static str {
-    if report.changes.is_empty() {
+    let is_pushed = matches!(report.purpose, Purpose::Revert { pushed: true, .. });
+    if is_pushed && report.changes.is_empty() {
+        "What was pushed stays, here and on the remote. `git revert` takes it back:"
+    } else if is_pushed {
+        "What was pushed stays, here and on the remote. The files go back as uncommitted changes, for you to commit and push:"
+    } else if report.changes.is_empty() {
         "What was committed stays in git's history, where later commits may build on it. `git revert` takes it back:"
     } else {
         "What was committed stays in git's history, where later commits may build on it. The files go back as uncommitted changes, for you to commit:"

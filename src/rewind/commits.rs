@@ -1,9 +1,8 @@
 //! The commits that steps have made, and those that a plan takes out of a repository.
 
 use std::collections::{BTreeMap, HashSet};
-use std::path::Path;
-use std::process::{Command, Stdio};
 
+use super::ask_git::git_lines;
 use super::goal::{Goal, Want};
 use super::plan::{Plan, Verb};
 use crate::changes::PathChange;
@@ -40,11 +39,13 @@ fn text(bytes: Option<Vec<u8>>) -> String {
     String::from_utf8_lossy(&bytes.unwrap_or_default()).into_owned()
 }
 
+/// What a line of a reflog sets its ref to.
+fn new_id(line: &str) -> Option<&str> {
+    line.split(' ').nth(1)
+}
+
 /// The commits that the second version of a reflog has and the first has not.
 fn gained(then: &str, now: &str) -> Vec<Commit> {
-    fn new_id(line: &str) -> Option<&str> {
-        line.split(' ').nth(1)
-    }
     let known: HashSet<&str> = then.lines().filter_map(new_id).collect();
     let commit = |line: &str| {
         let (action, subject) = line.split_once('\t')?.1.split_once(": ")?;
@@ -61,13 +62,25 @@ fn gained(then: &str, now: &str) -> Vec<Commit> {
     now.lines().filter_map(commit).collect()
 }
 
-/// The commits that a change to a reflog records.
-pub fn commits_of(history: &History, change: &PathChange) -> Result<Vec<Commit>> {
+fn versions(history: &History, change: &PathChange) -> Result<[String; 2]> {
     let read = |node: &Option<Node>| match node {
         Some(node) => history.file_at(&node.path, node.at).map(text),
         None => Ok(String::new()),
     };
-    Ok(gained(&read(&change.before)?, &read(&change.after)?))
+    Ok([read(&change.before)?, read(&change.after)?])
+}
+
+/// The commits that a change to a reflog records.
+pub fn commits_of(history: &History, change: &PathChange) -> Result<Vec<Commit>> {
+    versions(history, change).map(|[then, now]| gained(&then, &now))
+}
+
+/// The ids of the commits that it takes its ref to for the first time, whoever made them.
+pub fn tips_of(history: &History, change: &PathChange) -> Result<Vec<String>> {
+    let versions = versions(history, change)?;
+    let [then, now] =
+        (versions.each_ref()).map(|it| HashSet::<_>::from_iter(it.lines().filter_map(new_id)));
+    Ok(now.difference(&then).map(|&id| id.into()).collect())
 }
 
 /// What a file that the plan changes will hold.
@@ -93,9 +106,7 @@ pub fn lost_commits(history: &History, goal: &Goal, plan: &Plan) -> Result<Vec<C
         let now = text(history.file_at(path, History::NOW)?);
         if matches!(verb, Verb::Modify | Verb::Remove) && !now.is_empty() {
             let commits = gained(&wanted_text(history, goal, path)?, &now).into_iter();
-            // A submodule's git directory lies inside its parent's.
-            let is_git = |dir: &RelPath| history.is_live(&dir.join("objects"));
-            let git = path.above().find(is_git).unwrap_or_default();
+            let git = history.repositories().git_holding(path).unwrap_or_default();
             let commits = commits.filter(|it| seen.insert(it.id.clone()));
             by_git.entry(git).or_default().extend(commits);
         }
@@ -123,11 +134,8 @@ fn unreached(
     git: &RelPath,
     commits: &[Commit],
 ) -> Result<Option<HashSet<String>>> {
-    let Some(dir) = history.repositories().place_of(git) else {
-        return Ok(None);
-    };
     let list_refs = ["for-each-ref", "--format=%(objectname) %(refname)"];
-    let Some(refs) = ask_git(&dir, &list_refs, "") else {
+    let Some(refs) = git_lines(history, git, &list_refs, "") else {
         return Ok(None);
     };
     let packed = git.join("packed-refs");
@@ -138,7 +146,7 @@ fn unreached(
         !is_planned(if is_loose { &loose } else { &packed }) && !is_planned(&loose)
     };
     let staying = refs
-        .lines()
+        .iter()
         .filter_map(|line| line.split_once(' '))
         .filter(|(_, name)| stays(name));
     let mut tips: Vec<String> = staying.map(|(id, _)| id.into()).collect();
@@ -156,18 +164,6 @@ fn unreached(
         .filter(|(_, id)| id.len() >= 40 && id.bytes().all(|digit| digit.is_ascii_hexdigit()))
         .map(|(not, id)| format!("{not}{id}\n"))
         .collect();
-    let listed = ask_git(&dir, &["rev-list", "--ignore-missing", "--stdin"], &input);
-    Ok(listed.map(|ids| ids.lines().map(Into::into).collect()))
-}
-
-fn ask_git(dir: &Path, args: &[&str], input: &str) -> Option<String> {
-    let mut git = Command::new("git");
-    git.args(args).current_dir(dir).env_remove("GIT_DIR");
-    git.env("GIT_NO_LAZY_FETCH", "1").stderr(Stdio::null());
-    git.stdin(Stdio::piped()).stdout(Stdio::piped());
-    let mut git = git.spawn().ok()?;
-    // Git reads all of its input before it writes anything.
-    let written = std::io::Write::write_all(&mut git.stdin.take()?, input.as_bytes());
-    let output = git.wait_with_output().ok()?;
-    (written.is_ok() && output.status.success()).then(|| text(Some(output.stdout)))
+    let list = ["rev-list", "--ignore-missing", "--stdin"];
+    Ok(git_lines(history, git, &list, &input).map(HashSet::from_iter))
 }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::store::Instant;
 use crate::sys::RelPath;
-use crate::tree::NOW;
+use crate::tree::{NOW, Node};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Goal {
@@ -58,6 +58,16 @@ pub struct EarlierStore {
 }
 
 impl Want {
+    /// That version of a regular file, with other bytes.
+    pub fn edited(file: &Node, bytes: Vec<u8>) -> Self {
+        Self::Edited {
+            from: file.path.clone(),
+            at: file.at,
+            perm: file.meta.perm(),
+            bytes,
+        }
+    }
+
     /// The path and the instant at which its source has the version.
     pub fn origin(&self) -> Option<(&RelPath, Instant)> {
         match self {

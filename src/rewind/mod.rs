@@ -4,6 +4,7 @@
 //! verification, which must find nothing left to do, and the way to finish after a crash.
 
 mod apply;
+mod ask_git;
 mod builds;
 pub mod calls;
 pub mod commits;

@@ -73,6 +73,12 @@ impl Goal {
         checkout: &Checkout,
         at: Instant,
     ) -> Result<Doubts> {
+        for path in checkout.own.iter().filter(|_| !self.keep_git) {
+            let dir = checkout.git.as_ref().map_or(path, |git| &git.dir);
+            let from = path.rebased(dir, &history.renames().directory_origin(dir, at.seq)?);
+            let from = from.unwrap_or_else(|| path.clone());
+            self.targets.push(Target::deep(path.clone(), from, at));
+        }
         let Some(git) = &checkout.git else {
             return Ok(Doubts::new());
         };
@@ -85,7 +91,6 @@ impl Goal {
             let from = path.rebased(&git.dir, &git_then);
             Target::deep(path.clone(), from.unwrap_or_else(|| path.clone()), at)
         };
-        self.targets.extend(checkout.own.iter().map(as_it_was));
         let mut objects = Selection::of([git.objects()]);
         let info = [&git.dir, &git_then].map(|git| git.join("objects/info"));
         (objects.top, objects.excluded) = (git.dir.clone(), vec![Pattern::literal(info)]);

@@ -198,7 +198,7 @@ impl Service {
             }
             Request::Info => return Ok(Reply::Info(self.info(peer).into())),
             Request::Checkpoint { name } => return self.checkpoint(peer, name),
-            Request::Authorize { .. } => {}
+            Request::Authorize { .. } | Request::CoverWorktrees { .. } => {}
             Request::Reload(config) => self.reload(config)?,
             Request::ReleaseBrake => return Ok(Reply::Released(recorder.guards.release())),
             Request::CatchUp { goal, patience } => self.catch_up(goal, patience)?,

@@ -2,6 +2,7 @@
 //! agents that nothing records.
 
 mod finding;
+mod repositories;
 mod scope;
 mod unrecorded;
 mod worktrees;

@@ -176,3 +176,45 @@ fn a_confined_agent_commits_from_a_worktree_which_git_then_removes_whole() {
     run(test);
     run_as_user(test);
 }
+
+/// The names of the mounts in the home.
+fn mounted(w: &Workspace) -> String {
+    w.sh("findmnt -rnt fuse.rewindfs -o TARGET | grep \"^$HOME/[a-z]*$\" | xargs -rn1 basename | sort | xargs")
+}
+
+#[test]
+fn a_sibling_worktree_is_covered_with_its_repository_and_is_in_nobodys_way() {
+    run_as_user(|w| {
+        w.sh(&format!("{REPO} git worktree add -q ~/old"));
+        w.ctl(&["mount"]).says("old is covered too");
+        w.ctl(&["rules", "add", "protect", "/kept"]);
+        w.sh("git worktree add -q ~/new; cd ~/new; overlayctl status --check; echo only > draft; rm draft; overlayctl restore draft");
+        assert_eq!(
+            (mounted(w), w.sh("cat ~/new/draft")),
+            ("new old\n".into(), "only\n".into())
+        );
+        assert!(w.sh("cd ~/new; overlayctl rules list").contains("/kept"));
+
+        // Git gives no sign that it has finished this one, so the hook is the first to come across it.
+        w.sh("git worktree add -q --lock ~/late; echo precious > ~/late/draft");
+        let said = w.turn_in("../late", "one", "tidy", &["rm draft"]).out;
+        assert!(said.contains("RewindFS is not recording"), "{said}");
+        assert_eq!(
+            w.sh("cd ~/late; overlayctl restore draft >&2; cat draft"),
+            "precious\n"
+        );
+
+        w.sh("rm -r ~/old; git worktree prune; git worktree remove --force ~/new; git worktree add -q ~/new");
+        assert_eq!(mounted(w), "late new\n");
+        assert_eq!(
+            w.sh("cd ~/new; overlayctl restore draft >&2; cat draft"),
+            "only\n"
+        );
+        w.unmount();
+        assert_eq!(mounted(w), "\n");
+        w.configure("worktrees = false");
+        w.ctl(&["mount"]).says("late is not covered");
+        w.sh("git worktree add -q ~/bare");
+        assert_eq!(mounted(w), "\n");
+    });
+}

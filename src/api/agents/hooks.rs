@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::agent::risk;
 pub use crate::agent::{Budget, PATCH_HEADER};
 use crate::agent::{Product, Tool};
-use crate::api::mounts::{NotRecording, explain_lapse, is_news, lapse};
+use crate::api::mounts::{NotRecording, cover_if_new_worktree, explain_lapse, is_news, lapse};
 use crate::api::report::{PathName, Report, WorkName};
 use crate::api::restore::of_steps;
 use crate::api::workspace::Workspace;
@@ -101,7 +101,7 @@ fn directories(cwd: &Path) -> impl Iterator<Item = PathBuf> {
 /// inside it, and in other workspaces. They are relative to `/`.
 fn on_other_mounts(client: &Client, paths: &[PathBuf]) -> Result<Vec<RelPath>> {
     let (place, inner) = (client.workspace.place(), client.overmounted()?);
-    let mut mounts = mount::mounts().unwrap_or_default();
+    let mut mounts = client.workspace.mounts_beyond_project();
     mounts.retain(|mount| mount.store != client.workspace.layout.dir);
     let mut tops = Vec::from_iter(mounts.into_iter().map(|mount| mount.point));
     tops.extend(inner.iter().map(|top| place.join(top.as_path())));
@@ -189,6 +189,7 @@ impl NotSaved {
 impl AgentWorkspace {
     /// `callers` are the processes whose changes are meant.
     pub fn find(cwd: &Path, callers: &[u32]) -> Option<Self> {
+        cover_if_new_worktree(cwd);
         let location = directories(cwd).find_map(|dir| Location::find(&dir).ok())?;
         let workspace = Workspace::with(Client::open(location).ok()?, absolute(cwd).ok()?);
         let lapse = lapse(&workspace, callers);

@@ -23,7 +23,7 @@ const CONTAINER_FILES: &[&str] = &[
 
 #[derive(Debug, Clone, Serialize)]
 pub struct EdgeNote {
-    /// `git`, `pnpm`, `trash`, `other users`, `renaming`, `inner disk` or `earlier history`.
+    /// `git`, `pnpm`, `trash`, `other users`, `renaming`, `inner disk`, `worktree` or `earlier history`.
     pub topic: &'static str,
     pub problem: String,
     pub fix: String,
@@ -81,6 +81,13 @@ pub(in crate::api) fn edge_notes(location: &Location) -> Vec<EdgeNote> {
         projects.extend(paths_in(place).take(200));
     }
     notes.extend(projects.iter().filter_map(|project| pnpm(project, place)));
+    let mut worktrees = location.outer_worktrees();
+    worktrees.retain(|top| Location::mounted_at(top).is_none());
+    notes.extend(worktrees.iter().map(|top| {
+        let problem = format!("the worktree {} is not covered", escape(top));
+        let fix = format!("run `overlayctl mount {}`", quoted(top));
+        pressing("worktree", problem, fix)
+    }));
     notes.extend(trash(place));
     notes.extend(other_users(place, &projects));
     notes.push(EdgeNote {

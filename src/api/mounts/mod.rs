@@ -5,6 +5,7 @@ mod forget;
 mod mount;
 mod recording;
 mod service;
+mod worktrees;
 
 pub use crate::protocol::ProcessInside;
 pub use edge::*;
@@ -12,3 +13,4 @@ pub use forget::*;
 pub use mount::*;
 pub use recording::*;
 pub use service::*;
+pub use worktrees::*;

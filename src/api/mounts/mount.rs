@@ -32,6 +32,9 @@ pub struct MountReport {
     pub unfinished: Vec<Unrestored>,
     #[serde(skip)]
     pub is_home: bool,
+    /// The worktrees outside it that have been covered with it.
+    #[serde(skip)]
+    pub worktrees: Vec<PathName>,
 }
 
 impl Report for MountReport {}
@@ -42,6 +45,9 @@ pub struct UnmountReport {
     pub left_inside: Vec<ProcessInside>,
     /// For each target that got no last snapshot, why not.
     pub backup_errors: Vec<String>,
+    /// The worktrees that had been covered with it.
+    #[serde(skip)]
+    pub worktrees: Vec<PathName>,
 }
 
 impl Report for UnmountReport {}
@@ -131,7 +137,9 @@ pub fn mount(dir: &Path, options: MountOptions) -> Result<MountReport> {
     _ = std::env::set_current_dir("/");
     host::start(&options)?;
     let place = options.at.as_deref().or(options.dir.as_deref());
-    describe_mount(&Workspace::open(place.unwrap_or(dir))?)
+    let workspace = Workspace::open(place.unwrap_or(dir))?;
+    (workspace.client).call(Request::CoverWorktrees { only: None })?;
+    describe_mount(&workspace)
 }
 
 /// With `force`, also if programs have files open for writing.
@@ -145,7 +153,9 @@ pub fn unmount(dir: &Path, force: bool) -> Result<UnmountReport> {
         .into());
     };
     _ = std::env::set_current_dir("/");
-    let inside = Views::of_mount(mount).users();
+    let worktrees = Vec::from_iter(mounted_followers(&location).filter_map(|it| it.mount));
+    let users = |mount| Views::of_mount(mount).users();
+    let inside = worktrees.iter().chain([mount]).flat_map(users).collect();
     let (layout, mut backup_errors) = (location.layout.clone(), Vec::new());
     if !preflight::clear_dead_mount(&place)? {
         if location.layout.exists() {
@@ -157,6 +167,7 @@ pub fn unmount(dir: &Path, force: bool) -> Result<UnmountReport> {
         }
         if !force {
             check_unused(&location)?;
+            mounted_followers(&location).try_for_each(|it| check_unused(&it))?;
         }
         stop(location)?;
         backup_errors = crate::backup::last_failures(&layout);
@@ -164,8 +175,14 @@ pub fn unmount(dir: &Path, force: bool) -> Result<UnmountReport> {
     Ok(UnmountReport {
         unmounted: PathName(place),
         left_inside: inside,
+        worktrees: worktrees.into_iter().map(|it| PathName(it.point)).collect(),
         backup_errors,
     })
+}
+
+fn mounted_followers(location: &Location) -> impl Iterator<Item = Location> + use<> {
+    let followers = location.followers().into_iter();
+    followers.filter(|it| it.mount.is_some())
 }
 
 /// A lock on the mount means nothing to a program that finds the bare directory afterwards.
@@ -233,13 +250,22 @@ pub(in crate::api) fn describe_mount(workspace: &Workspace) -> Result<MountRepor
         bypassing: info.bypassing,
         notes: edge_notes(location),
         is_home: location.layout.is_home(),
+        worktrees: mounted_followers(location)
+            .map(|it| PathName(it.root))
+            .collect(),
         unfinished: Unrestored::list(finished.iter().flat_map(|it| &it.left), PathName::from),
     })
 }
 
 pub(in crate::api) fn send_settings(workspace: &Workspace) -> Result<()> {
     let config = Config::of(workspace.location())?;
-    workspace.client.call(Request::Reload(config)).map(drop)
+    workspace.client.call(Request::Reload(config))?;
+    // They may have the same files of settings.
+    let linked = workspace.location().linked().into_iter();
+    for client in linked.filter(|it| !it.layout.is_home()).filter_map(served) {
+        client.call(Request::Reload(Config::of(&client.workspace)?))?;
+    }
+    Ok(())
 }
 
 pub fn reload(workspace: &Workspace, options: &ReloadOptions) -> Result<ReloadReport> {

@@ -11,7 +11,7 @@ use crate::rewind::outside::{Snapshots, apply};
 use crate::rewind::revert::Conflict;
 use crate::rewind::{Doubts, Newer, Plan, RestoreOutcome, Versions};
 use crate::store::{Entry, EntryKind, Event, Instant, StepSpan};
-use crate::sys::{RelPath, RootDir, Timestamp, mount};
+use crate::sys::{RelPath, RootDir, Timestamp};
 use crate::tree::Doubt;
 
 #[derive(Debug, Default)]
@@ -97,7 +97,7 @@ impl OutsideRestore {
         let workspace = &client.workspace;
         let root = RootDir::open("/".as_ref()).context("cannot open /")?;
         let history = History::open(&workspace.layout, Some(&root), Timestamp::MAX)?;
-        let mounts = mount::mounts().unwrap_or_default().into_iter();
+        let mounts = workspace.mounts_beyond_project().into_iter();
         let own = [
             workspace.root.clone(),
             workspace.layout.dir.clone(),

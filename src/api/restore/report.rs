@@ -105,6 +105,8 @@ pub enum Purpose {
         overlaps: Vec<StepRef>,
         /// The steps' commits that stay in their repository.
         kept_commits: Vec<CommitReport>,
+        /// A remote has some of them.
+        pushed: bool,
         /// The ids as they were given.
         #[serde(skip)]
         named: Vec<WorkName>,

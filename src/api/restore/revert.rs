@@ -321,6 +321,7 @@ pub(super) fn plan_revert(workspace: &Workspace, options: &RevertOptions) -> Res
         mut conflicts,
         overlaps,
         kept_commits,
+        is_pushed,
     } = draft(&subject, options)?;
     let mut outside = of_steps(&history, spans, options.breadth.outside)?;
     let changed_outside = outside.conflicts(&workspace.client)?;
@@ -344,6 +345,7 @@ pub(super) fn plan_revert(workspace: &Workspace, options: &RevertOptions) -> Res
             conflicts: conflicts.iter().map(report).collect(),
             overlaps: overlaps.iter().map(StepRef::from).collect(),
             kept_commits: kept_commits.iter().cloned().map(Into::into).collect(),
+            pushed: is_pushed,
             named: options.steps.names().to_vec(),
             is_blocked: is_blocked(conflicts),
             leaves_markers: options.on_conflict == OnConflict::Markers && !conflicts.is_empty(),

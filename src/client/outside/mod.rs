@@ -21,7 +21,7 @@ use crate::policy::units::show_size;
 use crate::policy::{Action, Rules, Settings, has_cache_tag, is_regenerable_name};
 use crate::protocol::{Reply, Request};
 use crate::store::{Body, Extent, Outside, Saved, StepId};
-use crate::sys::{self, Access, Cursor, Dir, Kind, Meta, RelPath, RootDir, mount, xattr};
+use crate::sys::{self, Access, Cursor, Dir, Kind, Meta, RelPath, RootDir, xattr};
 use crate::tree::{Doubt, DoubtOrError, OrDoubt, Split, failure};
 
 const USUAL_LIMIT: u64 = 100 << 20;
@@ -133,7 +133,7 @@ fn parts(file: &File, size: u64) -> io::Result<Vec<(Range<u64>, u64)>> {
 impl Client {
     /// Mounts, stores and the kernel's trees.
     fn never_saved(&self, inside: Inside) -> Result<Vec<RelPath>> {
-        let mounts = mount::mounts().unwrap_or_default();
+        let mounts = self.workspace.mounts_beyond_project();
         let mounts = mounts.into_iter().flat_map(|it| [it.point, it.store]);
         let fixed = [
             self.workspace.root.clone(),

@@ -84,6 +84,7 @@ impl Actors {
                 state.sessions.learn(entry.event, entry.seq, StepId(0));
             }
         }
+        state.sessions.claim_numbers(&store);
         Ok(Self {
             store,
             live_runs,

@@ -6,7 +6,7 @@ use std::collections::{HashMap, HashSet};
 use std::io;
 
 use super::lineage::{Lineage, ProcessRole, shortened};
-use crate::store::{Event, PromptId, Seq, SessionId, StepId, Store};
+use crate::store::{Counter, Event, PromptId, Seq, SessionId, StepId, Store};
 use crate::sys::process::{ProcessId, RunTag};
 
 /// How many changes of conversation are remembered of one process, and of how many processes.
@@ -76,6 +76,12 @@ impl Sessions {
         }
     }
 
+    /// Keeps the project's other stores from the numbers that history has.
+    pub fn claim_numbers(&self, store: &Store) {
+        (store.layout).note_number(Counter::Sessions, self.last_session.0);
+        (store.layout).note_number(Counter::Prompts, self.last_prompt.0);
+    }
+
     fn record(&mut self, store: &Store, event: Event, last_step: StepId) -> io::Result<()> {
         let at = store.note(std::slice::from_ref(&event))?;
         self.learn(event, at.seq, last_step);
@@ -94,7 +100,8 @@ impl Sessions {
         id: Option<SessionId>,
     ) -> io::Result<SessionId> {
         let known = self.find(key);
-        let id = id.or(known).unwrap_or(SessionId(self.last_session.0 + 1));
+        let next = || SessionId((store.layout).take_number(Counter::Sessions, self.last_session.0));
+        let id = id.or(known).unwrap_or_else(next);
         if known != Some(id) {
             let key = key.text();
             self.record(store, Event::Session { id, key }, StepId(0))?;
@@ -163,7 +170,7 @@ impl Sessions {
         text: &str,
         last_step: StepId,
     ) -> io::Result<()> {
-        let id = PromptId(self.last_prompt.0 + 1);
+        let id = PromptId((store.layout).take_number(Counter::Prompts, self.last_prompt.0));
         let text = shortened(text);
         self.record(store, Event::Prompt { id, session, text }, last_step)
     }

@@ -1,18 +1,22 @@
 //! Decides what a revert does to the git directories that its steps changed.
 //!
 //! Git's files depend on each other in ways that no merge can see: a later commit may need an object
-//! that the step wrote. So a git directory goes back whole, or not at all.
+//! that the step wrote. So a git directory goes back whole, or not at all. There are two exceptions: the
+//! record of what remotes have always stays, and what the steps staged goes in any case.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::conflict::Conflict;
+use super::remotes::RepositoryChanges;
+use super::staging::{is_index, unstage};
 use crate::changes::{self, Difference, PathChange};
 use crate::error::Result;
 use crate::history::{History, Selection, SharedGit};
 use crate::rewind::commits::{Commit, commits_of, is_reflog};
+use crate::rewind::goal::Target;
 use crate::rewind::merge::ConflictChoice;
 use crate::rewind::rejection::Rejection;
-use crate::store::{Instant, StepId, StepSpan};
+use crate::store::{Instant, StepId, StepKind, StepSpan};
 use crate::sys::RelPath;
 use crate::tree::NOW;
 
@@ -28,6 +32,9 @@ pub enum GitChoice {
 pub struct GitOutcome {
     pub conflicts: Vec<Conflict>,
     pub kept_commits: Vec<Commit>,
+    pub is_pushed: bool,
+    /// Git's files that go back in part.
+    pub targets: Vec<Target>,
 }
 
 fn git_dir(change: &PathChange) -> Option<RelPath> {
@@ -39,7 +46,59 @@ fn git_dir(change: &PathChange) -> Option<RelPath> {
 struct Touched<'a> {
     first: StepId,
     before: Instant,
+    /// Oldest first.
     changes: Vec<&'a PathChange>,
+    /// Some step was a restore, which talks to no remote.
+    has_restore: bool,
+}
+
+impl<'a> Touched<'a> {
+    /// The directory's own repository and those of its submodules, unless the steps made or removed them.
+    fn repositories(&self, history: &'a History) -> Vec<RepositoryChanges<'a>> {
+        let (mut by_git, mut holders) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::new());
+        for &change in self.changes.iter().filter(|_| !self.has_restore) {
+            let find = || history.repositories().git_holding(&change.path);
+            if let Some(git) = holders.entry(change.path.parent()).or_insert_with(find) {
+                by_git.entry(git.clone()).or_default().push(change);
+            }
+        }
+        let before = self.before;
+        by_git.retain(|git, _| matches!(history.node(&git.join("HEAD"), before), Ok(Some(_))));
+        let repository = |(git, changes)| RepositoryChanges {
+            history,
+            git,
+            before,
+            changes,
+        };
+        by_git.into_iter().map(repository).collect()
+    }
+
+    /// Whether the steps did no more than `git add` or `git reset PATH` does.
+    fn only_stage(&self, repositories: &[RepositoryChanges<'_>]) -> bool {
+        let objects = Vec::from_iter(repositories.iter().map(|it| it.git.join("objects")));
+        self.changes.iter().all(|change| match change.difference {
+            Difference::Added => is_index(&change.path) || change.path.within_any(&objects),
+            Difference::Modified => is_index(&change.path),
+            _ => false,
+        })
+    }
+
+    fn unstaged(&self, history: &History) -> Result<Vec<Target>> {
+        let mut by_index = BTreeMap::<_, Vec<_>>::new();
+        for &change in self.changes.iter().filter(|it| is_index(&it.path)) {
+            if matches!(change.difference, Difference::Added | Difference::Modified) {
+                by_index.entry(&change.path).or_default().push(change);
+            }
+        }
+        let each = by_index.values().map(|changes| unstage(history, changes));
+        each.filter_map(Result::transpose).collect()
+    }
+
+    fn commits(&self, history: &History) -> Result<Vec<Commit>> {
+        let reflogs = self.changes.iter().filter(|it| is_reflog(&it.path));
+        let commits = reflogs.map(|change| commits_of(history, change));
+        Ok(commits.collect::<Result<Vec<_>>>()?.concat())
+    }
 }
 
 /// Why it cannot go back. What other worktrees did to their own files and branches does not count.
@@ -95,33 +154,55 @@ pub fn settle(
                 first: span.step.id,
                 before,
                 changes: Vec::new(),
+                has_restore: false,
             });
+            touched.has_restore |= span.step.kind != StepKind::Command;
             touched.changes.push(change);
         }
     }
     let (mut outcome, mut staying) = (GitOutcome::default(), Vec::new());
-    for (git, touched) in dirs {
-        let shared = history.repositories().shared_git(&git, touched.before)?;
-        let reason = if choice == GitChoice::Keep {
-            None
-        } else {
-            changed_since(history, &git, &touched, shared.as_ref(), later)?
+    for (git, mut touched) in dirs {
+        let (repositories, mut pushed) = (touched.repositories(history), Vec::new());
+        let (mut record, mut repacked) = (Vec::new(), Vec::new());
+        for repository in &repositories {
+            pushed.extend(repository.pushed()?);
+            if repository.has_exchanged()? {
+                let target = repository.repacked()?;
+                record.extend(repository.record());
+                record.extend(target.iter().map(|target| target.path.clone()));
+                repacked.extend(target);
+                staying.push((repository.git.join("objects"), Some(Difference::Added)));
+            }
+        }
+        // The record is no worktree's own.
+        let is_counted = |change: &&PathChange| {
+            !change.path.within_any(&record) || change.path.name() == "packed-refs"
         };
-        if choice != GitChoice::Keep && reason.is_none() {
-            staying.extend(shared.map(|shared| (shared.objects(), Some(Difference::Added))));
-            continue;
+        touched.changes.retain(is_counted);
+        if choice != GitChoice::Keep && pushed.is_empty() {
+            let shared = history.repositories().shared_git(&git, touched.before)?;
+            let Some(reason) = changed_since(history, &git, &touched, shared.as_ref(), later)?
+            else {
+                staying.extend(shared.map(|shared| (shared.objects(), Some(Difference::Added))));
+                staying.extend(record.into_iter().map(|path| (path, None)));
+                outcome.targets.append(&mut repacked);
+                continue;
+            };
+            if choice == GitChoice::TakeBack && !touched.only_stage(&repositories) {
+                let reason =
+                    format!("{reason}; --keep-git takes back the rest and leaves it alone");
+                let conflict =
+                    Conflict::new(git.clone(), touched.first, reason, ConflictChoice::Nothing);
+                outcome.conflicts.push(conflict);
+            }
         }
-        if let Some(reason) = reason.filter(|_| choice == GitChoice::TakeBack) {
-            let reason = format!("{reason}; --keep-git takes back the rest and leaves it alone");
-            let conflict =
-                Conflict::new(git.clone(), touched.first, reason, ConflictChoice::Nothing);
-            outcome.conflicts.push(conflict);
+        if choice != GitChoice::Keep {
+            outcome.targets.extend(touched.unstaged(history)?);
         }
-        for change in touched.changes.iter().filter(|it| is_reflog(&it.path)) {
-            for commit in commits_of(history, change)? {
-                if !outcome.kept_commits.contains(&commit) {
-                    outcome.kept_commits.push(commit);
-                }
+        outcome.is_pushed |= !pushed.is_empty();
+        for commit in touched.commits(history)?.into_iter().chain(pushed) {
+            if outcome.kept_commits.iter().all(|kept| kept.id != commit.id) {
+                outcome.kept_commits.push(commit);
             }
         }
         staying.push((git, None));

@@ -7,6 +7,8 @@ mod conflict;
 mod dirs;
 mod files;
 mod git;
+mod remotes;
+mod staging;
 
 pub use conflict::Conflict;
 pub use git::GitChoice;
@@ -31,6 +33,8 @@ pub struct Revert {
     pub overlaps: Vec<StepSpan>,
     /// The steps' commits that stay in their repository.
     pub kept_commits: Vec<super::commits::Commit>,
+    /// They stay because a remote has some of them.
+    pub is_pushed: bool,
 }
 
 /// A file of the draft, known by the path that it has now.
@@ -112,12 +116,13 @@ pub fn revert(
     touched.retain(|path| !path.in_git_dir());
     let later = kept_around(touched.iter().collect())?;
     let overlaps = super::review::touching(history, later, since, |path| touched.contains(path))?;
-    let targets = draft.targets();
+    let targets = [draft.targets(), git.targets].concat();
     Ok(Revert {
         goal: Goal::partial(targets),
         conflicts: draft.conflicts,
         overlaps,
         kept_commits: git.kept_commits,
+        is_pushed: git.is_pushed,
     })
 }
 

@@ -1,0 +1,137 @@
+//! What a restore does to remotes, the index and submodules.
+
+use crate::common::agent::each;
+use crate::common::{Workspace, run_as_user};
+
+const CLEAN: &str = "git init -q -b main; seq 30 > a; seq 9 > b; git add -A; git commit -qm first;";
+const ORIGIN: &str = "git init -q -b main --bare ~/origin; git remote add origin ~/origin; git push -qu origin main;";
+
+fn revert(w: &Workspace, text: &str) -> crate::common::Ran {
+    w.ctl(&["revert", &w.ids(text).0])
+}
+
+/// The tips of the branch and of the remote's, and what is not committed, once git has found nothing wrong.
+fn state(w: &Workspace) -> String {
+    w.sh("git fsck --no-dangling 2>&1; for tip in HEAD origin/main; do git log -1 --format=%s $tip; done; git status -s")
+}
+
+#[test]
+fn what_a_remote_has_stays_with_its_record() {
+    run_as_user(|w| {
+        w.start(
+            &format!("{CLEAN} {ORIGIN} git push -q origin main:old"),
+            &[],
+        );
+        w.turn(
+            "one",
+            "ship",
+            &[
+                "sed -i s/^3$/three/ a; git commit -qam fix; git push -q",
+                "echo x >> b; git add b",
+            ],
+        );
+        let report = w.json(&["revert", &w.ids("ship").0, "--dry-run"]);
+        assert_eq!(each(&report["kept_commits"], "subject"), ["fix"]);
+        assert_eq!(report["pushed"], true);
+        revert(w, "ship").says("What was pushed stays");
+        assert_eq!(state(w), "fix\nfix\n M a\n");
+
+        w.sh("git checkout -q a; git checkout -qb side; echo side > c; git add c; git commit -qm side; git checkout -q main");
+        w.turn("one", "land", &["git merge -q side", "git push -q"]);
+        revert(w, "land").says("What was pushed stays");
+        assert_eq!(state(w), "side\nside\n D c\n");
+
+        w.sh("git checkout -q c; git pack-refs --all; git clone -q ~/origin ~/other; cd ~/other; echo y > d; git add d; git commit -qm theirs; git push -q");
+        w.turn(
+            "one",
+            "sync",
+            &[
+                "git pull -q",
+                "git push -q origin --delete old; git branch -qD side",
+                "git commit -q --allow-empty -m local",
+            ],
+        );
+        revert(w, "sync").says("takes 1 commit out");
+        assert_eq!(state(w), "side\ntheirs\n");
+        assert_eq!(
+            w.sh("git branch -a --format='%(refname:short)' | xargs"),
+            "main side origin/main\n"
+        );
+
+        w.turn("one", "wreck", &["git remote remove origin"]);
+        revert(w, "wreck");
+        assert_eq!(state(w), "side\ntheirs\n");
+    });
+}
+
+#[test]
+fn what_the_agent_staged_goes_and_what_the_user_staged_stays() {
+    run_as_user(|w| {
+        w.start(
+            &format!("{CLEAN} echo mine >> a; git add a; git update-index --split-index"),
+            &[],
+        );
+        w.turn(
+            "one",
+            "stage",
+            &["echo agent >> a; echo o > other; git add -A", "git rm -q b"],
+        );
+        w.sh("echo m > mine; git add mine; touch later; git add -N later");
+        let staged = w.sh("git ls-files -s");
+        revert(w, "stage");
+        assert_eq!(
+            w.sh("git status -s; git show :a | tail -1"),
+            "M  a\n A later\nA  mine\nmine\n"
+        );
+        w.ctl(&["undo"]);
+        assert_eq!(w.sh("git ls-files -s"), staged);
+
+        // What the user has committed since is not staged as a change back.
+        w.sh("git commit -qm other other");
+        revert(w, "stage");
+        assert_eq!(
+            w.sh("git status -s; git fsck --no-dangling 2>&1"),
+            "M  a\n A later\nA  mine\n D other\n"
+        );
+
+        w.agent_step("echo s > step; git add step");
+        let step = w.json(&["log", "-n1"])[0]["id"]
+            .as_str()
+            .unwrap()
+            .to_owned();
+        w.sh("git commit -qam all --dry-run; git add later");
+        w.ctl(&["revert", &step]);
+        assert_eq!(w.sh("git status -s"), "M  a\nA  later\nA  mine\n D other\n");
+    });
+}
+
+#[test]
+fn a_submodule_goes_back_with_its_head() {
+    for scope in ["workspace", "repository"] {
+        run_as_user(move |w| {
+            w.configure(&format!("scope = '{scope}'"));
+            w.start(&format!("mkdir ~/up; (cd ~/up; {CLEAN}); {CLEAN} git -c protocol.file.allow=always submodule add -q ~/up web
+                cd web; echo local >> a; git commit -qam unpushed"), &[]);
+            let state =
+                || w.sh("git log -1 --format=%s; cd web; git log -1 --format=%s; git status -s");
+            w.sh("cd web; overlayctl checkpoint good; git reset -q --hard origin/main");
+            w.sh("git commit -qm outer .gitmodules");
+            w.sh("cd web; overlayctl undo");
+            assert_eq!(state(), "outer\nunpushed\n");
+            w.sh("cd web; overlayctl redo");
+            assert_eq!(state(), "outer\nfirst\n");
+            w.sh("cd web; overlayctl rewind good --keep-git");
+            assert_eq!(state(), "outer\nfirst\n M a\n");
+            w.sh("cd web; overlayctl rewind good");
+            assert_eq!(state(), "outer\nunpushed\n");
+            w.turn_in(
+                "web",
+                "one",
+                "inner",
+                &["echo more >> b; git commit -qam inner"],
+            );
+            w.sh(&format!("cd web; overlayctl revert {}", w.ids("inner").0));
+            assert_eq!(state(), "outer\nunpushed\n");
+        });
+    }
+}
