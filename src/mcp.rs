@@ -28,7 +28,7 @@ causes! {
     enum McpError {
         Connection { cause: String } => "the MCP connection failed: {cause}", "this command is meant to be started by an agent";
         Outdated => "nothing was changed, because those files have changed since the dry run", "make another dry run, and then revert";
-        NotAStep { text: Escaped } => "{text} is not an id", "a step looks like s42, a prompt like p7 and a session like a3", usage;
+        NotAStep { text: Escaped } => "{text} is not an id", "a step looks like s42, a prompt like p7, a session like a3, and a range like p6.. or p6..p9", usage;
     }
 }
 
@@ -86,7 +86,7 @@ struct DiffInput {
 
 #[derive(Deserialize, JsonSchema)]
 struct RevertInput {
-    /// Steps, prompts or a session, such as s42, p7 or a3
+    /// Steps, prompts, a range or a session, such as s42, p7, p6..p9 or a3
     #[serde(deserialize_with = "one_or_many")]
     steps: Vec<String>,
     /// Only these files or directories

@@ -31,4 +31,5 @@ pub use crate::host::MountOptions;
 pub use crate::policy::Action;
 pub use crate::policy::units::show_size;
 pub use crate::rewind::merge::{ConflictChoice, OnConflict};
+pub use crate::store::Seq;
 pub use crate::store::baseline::Omitted;

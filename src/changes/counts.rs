@@ -29,6 +29,20 @@ impl Counts {
         counts
     }
 
+    /// What a person is told: the inside of a `.git` counts only if all of that is gone.
+    pub fn without_git(changes: &[PathChange]) -> Self {
+        let is_lost =
+            |it: &&PathChange| it.difference == Difference::Deleted && it.path.name() == ".git";
+        let lost = Vec::from_iter(changes.iter().filter(is_lost).map(|it| &it.path));
+        let mut counts = Self::default();
+        for (change, _) in told(changes) {
+            if !change.path.in_git_dir() || change.path.within_any(lost.iter().copied()) {
+                counts.add(change);
+            }
+        }
+        counts
+    }
+
     /// For a change that `told` gave.
     pub fn add(&mut self, change: &PathChange) {
         *match change.difference {

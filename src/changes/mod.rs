@@ -16,5 +16,6 @@ mod walk;
 
 pub use change::{Difference, PathChange};
 pub use counts::{Counts, LARGE_DELETION, Told, is_large_deletion, leaves, told};
+pub use net::net;
 pub use recorded::{between, between_with_links, of_reach, of_step, of_steps, sample, since};
 pub use search::Search;

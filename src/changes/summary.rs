@@ -53,18 +53,14 @@ impl Filter {
         Ok(spans.filter(|span| span.as_ref().map_or(true, |span| self.admits(span))))
     }
 
-    /// Whether the step is one of those that are meant, whatever it changed.
+    /// Whether the step is of the time and the actor that are meant.
     pub fn admits(&self, span: &StepSpan) -> bool {
-        let step = &span.step;
-        let is_of = |work| match work {
-            WorkId::Step(id) => step.id == id,
-            WorkId::Prompt(id) => step.prompt_id() == Some(id),
-            WorkId::Session(id) => step.session_id() == Some(id),
-        };
         span.last > self.since
             && span.first <= self.until
-            && self.actor.as_ref().is_none_or(|actor| *actor == step.actor)
-            && self.work.is_none_or(is_of)
+            && self
+                .actor
+                .as_ref()
+                .is_none_or(|actor| *actor == span.step.actor)
     }
 }
 

@@ -14,6 +14,9 @@ pub struct GcArgs {
     /// Also drop all history before this, for good. With `now`, all of it
     #[arg(long, value_name = "WHEN")]
     before: Option<String>,
+    /// Say what would be dropped, and drop nothing
+    #[arg(long, short = 'n')]
+    dry_run: bool,
     /// Do not ask first
     #[arg(long, short)]
     yes: bool,
@@ -25,6 +28,9 @@ pub fn gc(cli: &Cli, args: GcArgs) -> Result<Completion> {
         .before
         .map(|when| api::gc_cutoff(&workspace, &when))
         .transpose()?;
+    if args.dry_run {
+        return cli.show(&api::preview_gc(&workspace, before)?);
+    }
     if let Some(time) = before.filter(|_| !args.yes && cli.can_ask()) {
         let question = format!("Drop all history before {time}? This cannot be undone.");
         confirm_or_cancel(&question, "dropped")?;

@@ -33,7 +33,7 @@ causes! {
         NobodyToAsk => "this changes your settings, and there is no terminal to ask on", "add --yes", usage;
         PatchWithJson => "--patch asks questions, which --json cannot carry", "leave out one of them", usage;
         NoPassword => "there is no terminal to ask for the password on", "add --password-file FILE", usage;
-        NoTerminal => "review needs a terminal", "scripts can use `log --json`, `diff` and `revert`", usage;
+        NoTerminal => "review needs a terminal", "scripts can use `log --json`, `diff`, `revert` and `review --accept`", usage;
     }
 }
 

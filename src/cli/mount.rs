@@ -3,7 +3,7 @@
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 
-use super::Cli;
+use super::{Cli, confirm_or_cancel};
 use crate::api::{self, Completion, MountOptions, MountReport};
 use crate::error::{Context, Result};
 use crate::render::Out;
@@ -37,10 +37,23 @@ pub struct UnmountArgs {
     /// Unmount although programs have files open for writing, or locked; their next write will fail
     #[arg(long)]
     force: bool,
+    /// Do not ask first, although the mount covers more than this repository
+    #[arg(long, short)]
+    yes: bool,
 }
 
 pub fn unmount(cli: &Cli, args: UnmountArgs) -> Result<Completion> {
     let dir = api::locate(&cli.dir, &args.dir.unwrap_or_default())?;
+    if !args.yes
+        && cli.can_ask()
+        && let Some(place) = api::wider_mount(&dir)
+    {
+        let dir = api::PathName::from(&dir);
+        Out::stdout().caution(format_args!(
+            "{dir} has no mount of its own. Afterwards, no change anywhere in {place} is saved."
+        ));
+        confirm_or_cancel(&format!("Uncover all of {place}?"), "unmounted")?;
+    }
     cli.show(&api::unmount(&dir, args.force)?)
 }
 

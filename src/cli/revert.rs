@@ -20,7 +20,7 @@ use crate::render::{BOLD, Out, Render, YELLOW, label, patch};
     after_help = "All or nothing: on a conflict nothing changes, the conflicts are listed, and the exit code is 3."
 )]
 pub struct RevertArgs {
-    /// Steps (s42), prompts (p7) or sessions (a3), as `overlayctl log` lists them
+    /// Steps (s42), prompts (p7), ranges (p6.., p6..p9) or sessions (a3), as `overlayctl log` lists them
     #[arg(
         value_name = "ID",
         required_unless_present = "actor",
@@ -165,12 +165,15 @@ fn pick_parts(
     Ok(chosen)
 }
 
-/// Browse prompts, steps and their diffs, and reject any of them, a file or a hunk
+/// Browse what is new, accept prompts, and reject any of them, a step, a file or a hunk
 #[derive(Debug, clap::Args)]
 pub struct ReviewArgs {
-    /// Only this prompt or session
+    /// Only this prompt, range or session, new or not
     #[arg(value_name = "ID")]
     work: Option<WorkName>,
+    /// Mark these prompts, ranges or sessions as seen, or with none all, and open nothing
+    #[arg(long, value_name = "ID", num_args = 0..)]
+    accept: Option<Vec<WorkName>>,
     #[command(flatten)]
     breadth: Breadth,
     /// Only the steps of this agent, or of `user`
@@ -182,9 +185,6 @@ pub struct ReviewArgs {
 }
 
 pub fn review(cli: &Cli, args: ReviewArgs) -> Result<Completion> {
-    if !cli.can_ask() {
-        return Err(CliError::NoTerminal.into());
-    }
     let options = LogOptions {
         work: args.work,
         breadth: args.breadth,
@@ -192,5 +192,12 @@ pub fn review(cli: &Cli, args: ReviewArgs) -> Result<Completion> {
         since: args.since,
         ..LogOptions::default()
     };
+    if let Some(mut names) = args.accept {
+        names.extend(args.work);
+        return cli.show(&api::accept(&cli.workspace()?, &names, &options, None)?);
+    }
+    if !cli.can_ask() {
+        return Err(CliError::NoTerminal.into());
+    }
     crate::tui::review(&cli.workspace()?, options).map(|()| Completion::Done)
 }

@@ -1,4 +1,4 @@
-use crate::error::causes;
+use crate::error::{Error, causes};
 use crate::store::WorkId;
 use crate::sys::{Escaped, Timestamp};
 
@@ -18,6 +18,19 @@ causes! {
             "the nearest instants that it can restore exactly are {from} and {to}";
         BeforeHistory { time: Timestamp, start: Timestamp } =>
             "{time} is before history, which starts at {start}", "choose a later time, or `start`";
+        Backwards { range: WorkId } => "the range {range} ends before it begins", "write the earlier id first", usage;
+        EmptyRange { range: WorkId } => "the prompts {range} have changed nothing", "`overlayctl log --prompts` lists those that have";
         NoSuchWork { id: WorkId, noun: &'static str, flag: &'static str } => "there is no {noun} {id} in history", "`overlayctl log{flag}` lists the {noun}s that changed something";
     }
+}
+
+pub(super) fn no_such(id: WorkId) -> Error {
+    let noun = id.noun();
+    let flag = match id {
+        WorkId::Step(_) | WorkId::Steps(..) => "",
+        WorkId::Prompt(_) => " --prompts",
+        WorkId::Session(_) => " --sessions",
+        WorkId::Prompts(..) => return HistoryError::EmptyRange { range: id }.into(),
+    };
+    HistoryError::NoSuchWork { id, noun, flag }.into()
 }

@@ -17,6 +17,7 @@ mod links;
 mod node;
 mod past;
 mod private;
+mod prompts;
 mod recipes;
 mod records;
 mod regenerable;

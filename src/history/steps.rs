@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Steps;
-use crate::error::{Error, Result};
+use super::error::no_such;
+use crate::error::Result;
 use crate::store::{Change, EntryKind, Instant, Op, Seq, SessionId, StepId, StepSpan, WorkId};
 use crate::sys::{Ino, RelPath};
 
@@ -46,16 +47,6 @@ pub(super) fn is_saved_by_hook(change: &Change) -> bool {
     change.op == Op::Data && change.ctime_after == change.meta.ctime && change.saves_whole_file()
 }
 
-fn no_such(id: WorkId) -> Error {
-    let noun = id.noun();
-    let flag = match id {
-        WorkId::Step(_) => "",
-        WorkId::Prompt(_) => " --prompts",
-        WorkId::Session(_) => " --sessions",
-    };
-    super::HistoryError::NoSuchWork { id, noun, flag }.into()
-}
-
 impl<'a> Steps<'a> {
     /// The steps that ended after `since`, the one that ended last first.
     pub fn since(self, since: Seq) -> impl Iterator<Item = Result<StepSpan>> {
@@ -75,20 +66,24 @@ impl<'a> Steps<'a> {
 
     /// The steps that an id names, in the order in which they began. There is at least one.
     pub fn of(self, id: WorkId) -> Result<Vec<StepSpan>> {
-        let ids = match id {
-            WorkId::Step(step) => vec![step],
-            WorkId::Prompt(prompt) => self.index.steps_of_prompt(prompt)?,
-            WorkId::Session(session) => self.index.steps_of_session(session)?,
-        };
-        let mut spans = Vec::new();
-        for id in ids {
-            spans.extend(self.index.step(id)?);
-        }
-        spans.retain(|span| span.last > self.history.base.start.seq);
-        spans.sort_by_key(|span| span.first);
+        let mut spans = self.all_of(id)?;
         if spans.is_empty() {
             return Err(no_such(id));
         }
+        spans.sort_by_key(|span| span.first);
+        Ok(spans)
+    }
+
+    /// The same in no order, and with none for what has changed nothing.
+    pub fn all_of(self, id: WorkId) -> Result<Vec<StepSpan>> {
+        let mut spans = match id {
+            WorkId::Step(step) => self.with_entries(vec![step]),
+            WorkId::Prompt(prompt) => self.with_entries(self.index.steps_of_prompt(prompt)?),
+            WorkId::Session(session) => self.with_entries(self.index.steps_of_session(session)?),
+            WorkId::Prompts(from, to) => self.of_prompts(from, to),
+            WorkId::Steps(from, to) => self.of_steps(from, to),
+        }?;
+        spans.retain(|span| span.last > self.history.base.start.seq);
         Ok(spans)
     }
 
@@ -105,6 +100,11 @@ impl<'a> Steps<'a> {
 
     /// The instants just before and just after all the steps that an id names.
     pub fn bounds_of(self, id: WorkId) -> Result<(Instant, Instant)> {
+        if let WorkId::Prompt(prompt) | WorkId::Prompts(prompt, _) = id
+            && self.all_of(id)?.is_empty()
+        {
+            return self.prompt(prompt).map(|prompt| (prompt.at, prompt.at));
+        }
         let spans = self.of(id)?;
         let last = spans.iter().map(|span| span.last).max().unwrap_or_default();
         let first = self.beginning_of(&spans[0])?;

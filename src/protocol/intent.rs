@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Context, Result};
 use crate::rewind::Goal;
 use crate::store::layout::{remove_if_present, sync_dir};
-use crate::store::{Instant, Layout, StepId, StepKind};
+use crate::store::{Instant, Layout, Reversal, StepId, StepKind, in_message};
 use crate::sys::process::ProcessId;
 use crate::wire;
 
@@ -23,6 +23,9 @@ pub struct Job {
     pub reverts: Vec<StepId>,
     /// Whether it also restores what changed without passing the mount.
     pub unseen: bool,
+    /// What it takes back. That goes into history when it begins, and not into its intent.
+    #[serde(with = "in_message")]
+    pub reversal: Reversal,
 }
 
 #[derive(Debug)]
@@ -58,6 +61,7 @@ impl RestoreIntent {
             kind,
             reverts,
             unseen,
+            reversal: Reversal::default(),
         };
         Some(Self {
             job,

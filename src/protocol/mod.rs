@@ -19,7 +19,7 @@ use crate::backup::{BackupState, Destination, DrillResult};
 use crate::baseline::{BaselineState, CatchUp};
 use crate::recorder::{Edit, ToolCall};
 use crate::rewind::ForeignRestore;
-use crate::store::{Instant, Outside, Purged, Run, SessionId, StepId, Verdict, in_message};
+use crate::store::{Instant, Outside, Purged, Review, Run, SessionId, StepId, Verdict, in_message};
 use crate::sys::{RelPath, Timestamp};
 
 /// How the name starts that the daemon makes up for a checkpoint.
@@ -45,6 +45,11 @@ pub enum Request {
     Collect {
         before: Option<Timestamp>,
     },
+    /// What `Collect` would do.
+    Forecast {
+        before: Option<Timestamp>,
+    },
+    Review(#[serde(with = "in_message")] Review),
     Purge {
         paths: Vec<RelPath>,
         outside: Vec<RelPath>,
@@ -147,6 +152,7 @@ impl Request {
             Self::RunBackup { forgets_older, .. } if *forgets_older => "forget backups",
             Self::Collect { .. } => "drop history",
             Self::Purge { .. } => "purge history",
+            Self::Review(Review::Accepted { .. }) => "accept prompts",
             Self::Verify { repair: true } => "repair the store",
             _ => return None,
         })
@@ -204,10 +210,11 @@ pub enum Reply {
         was: Option<Timestamp>,
     },
     At(Instant),
-    Rewind(Option<Begun>),
+    Rewind(Option<Box<Begun>>),
     /// With the removed backup targets that may still have it.
     Purged(Purged, Vec<OsString>),
     Verdict(Verdict),
+    Forecast(crate::store::Forecast),
     Released(BTreeSet<String>),
     /// False for a tool call that has been announced before.
     IsNew(bool),
@@ -284,6 +291,7 @@ mod tests {
             kind: crate::store::StepKind::Rewind,
             unseen: false,
             reverts: vec![StepId(3)],
+            reversal: Default::default(),
         };
         let samples = [
             Request::BeginRestore {

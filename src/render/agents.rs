@@ -58,7 +58,8 @@ impl Render for RunReport {
         for changed in &self.workspaces {
             let place = quoted(&changed.workspace.0);
             let flag = only_if(!changed.is_here, format_args!(" -C {place}"));
-            let amount = match changed.net.counts.total() {
+            let amount = match changed.net.own_counts.total() {
+                0 if changed.net.counts.total() > 0 => "only git's own files".into(),
                 0 => "nothing".into(),
                 paths => count(paths, "path"),
             };

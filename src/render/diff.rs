@@ -3,10 +3,10 @@
 use super::log::{amount, change_name, letter};
 use super::patch::patch;
 use super::{DIM, GREEN, Out, RED, count};
-use crate::api::{Detail, Diff, DiffReport, joined};
+use crate::api::{Counts, Detail, Diff, DiffReport, joined};
 use crate::error::Result;
 
-fn stat(out: &mut Out<'_>, report: &DiffReport) {
+fn stat(out: &mut Out<'_>, report: &DiffReport, counts: Counts) {
     const BAR: usize = 40;
     let rows: Vec<_> = report
         .changes
@@ -42,8 +42,8 @@ fn stat(out: &mut Out<'_>, report: &DiffReport) {
             count(added, "line")
         ));
     }
-    if report.counts.total() > rows.len() {
-        let all = amount(report.counts);
+    if counts.total() > rows.len() {
+        let all = amount(counts);
         out.styled(DIM, format_args!("# {all} in all, directories included"));
     }
 }
@@ -58,7 +58,7 @@ pub fn diff(out: &mut Out<'_>, diff: &Diff, detail: Detail) -> Result<()> {
                 out.line(format_args!("{}\t{names}", out.paint(style, letter)));
             }
         }
-        Detail::Counts => stat(out, &diff.report(detail)?),
+        Detail::Counts => stat(out, &diff.report(detail)?, diff.own_counts),
         Detail::Patches => {
             for entry in diff.entries() {
                 patch(out, &entry.patch()?);

@@ -1,8 +1,10 @@
 //! Prompts, sessions, deleted files and the list of checkpoints.
 
 use super::log::{PATHS_SHOWN, clock, elsewhere_lines, heading, indented, outline, outside_lines};
-use super::{DIM, Out, Render, count, shortened};
-use crate::api::{CheckpointReport, DeletedReport, ForgetReport, GroupReport, show_size};
+use super::{DIM, Out, Render, count, prompt_label, shortened, state_tag};
+use crate::api::{
+    AcceptReport, CheckpointReport, DeletedReport, ForgetReport, GroupReport, show_size,
+};
 use crate::sys::{escape, quoted};
 
 impl Render for Vec<GroupReport> {
@@ -19,7 +21,8 @@ impl Render for Vec<GroupReport> {
                 size = format!("{}, {size}", count(group.prompts.len(), "prompt"));
             }
             let size = out.paint(DIM, format_args!("({size})"));
-            out.line(format_args!("{heading}  {words} {size}"));
+            let state = state_tag(out, group.state);
+            out.line(format_args!("{heading}  {words} {size}{state}"));
             let lister = format!("`overlayctl diff {} --name-status`", group.id);
             let mut body = elsewhere_lines(out, &group.elsewhere);
             body.extend(outline(out, &group.net, PATHS_SHOWN, &lister));
@@ -35,6 +38,17 @@ impl Render for Vec<GroupReport> {
         if self.is_empty() {
             out.line("No agent has changed anything here. Prompts need its hooks, which `overlayctl setup AGENT` installs.");
         }
+    }
+}
+
+impl Render for AcceptReport {
+    fn render(&self, out: &mut Out<'_>) {
+        if self.accepted.is_empty() {
+            return out.line("No prompt is new.");
+        }
+        let prompts = count(self.accepted.len(), "prompt");
+        out.line(format_args!("Accepted {prompts}:"));
+        out.list(self.accepted.iter().map(prompt_label));
     }
 }
 

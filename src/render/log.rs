@@ -6,12 +6,13 @@ use anstyle::Style;
 use indicatif::HumanCount;
 
 use super::{
-    BOLD, CYAN, DIM, GREEN, Out, RED, Render, YELLOW, count, label, only_if, short_path, shortened,
+    BOLD, CYAN, DIM, GREEN, Out, RED, Render, YELLOW, count, label, only_if, prompt_label,
+    short_path, shortened, state_tag,
 };
 use crate::api::{
     BisectReport, ChangeKind, ChangeReport, CheckpointReport, Counts, ElsewhereReport, LogItem,
-    NetChanges, OutlineItem, PathName, ProcessReport, RefusalReport, StepReport, Time, Trial,
-    WorkName, joined,
+    NetChanges, OutlineItem, PathName, ProcessReport, PromptRef, RefusalReport, StepReport, Time,
+    Trial, WorkName, joined,
 };
 use crate::sys::{escape, quoted};
 
@@ -55,7 +56,8 @@ pub fn amount(counts: Counts) -> String {
 pub fn outline(out: &Out<'_>, net: &NetChanges, most: usize, lister: &str) -> Vec<String> {
     let line = |OutlineItem { change, folded }: &OutlineItem| {
         let ((letter, style), name) = (letter(change), change_name(change));
-        let name = folded.map_or(name.clone(), |inside| {
+        let is_git = change.path.in_git_dir() && change.change != ChangeKind::Deleted;
+        let name = folded.filter(|_| !is_git).map_or(name.clone(), |inside| {
             format!("{name} ({})", amount(inside))
         });
         if folded.is_some() && change.change != ChangeKind::Deleted {
@@ -65,7 +67,7 @@ pub fn outline(out: &Out<'_>, net: &NetChanges, most: usize, lister: &str) -> Ve
         }
     };
     let mut lines: Vec<String> = net.outline.iter().take(most).map(line).collect();
-    let all = amount(net.counts);
+    let all = amount(net.own_counts);
     if net.outline.len() > most {
         lines.push(out.paint(DIM, format_args!("… {all} in all; {lister} lists them")));
     } else if net.is_large_deletion && lines.len() > 1 {
@@ -235,7 +237,9 @@ impl LogPrinter {
             {
                 let width = if self.verbose { usize::MAX } else { 110 };
                 let text = shortened(first.prompt.as_deref().unwrap_or_default(), width);
-                out.styled(CYAN, format_args!("{id:6} prompt: {text}"));
+                let line = out.paint(CYAN, format_args!("{id:6} prompt: {text}"));
+                let state = first.prompt_state.filter(|state| state.is_taken_back());
+                out.line(format_args!("{line}{}", state_tag(out, state)));
             }
             self.under = Some(first.prompt_id);
             step(out, &first, self.verbose);
@@ -316,12 +320,23 @@ impl Render for BisectReport {
         } else {
             "One of these steps broke it; the command could not tell which:"
         });
-        self.suspects
-            .iter()
-            .for_each(|suspect| step(out, suspect, false));
+        let mut steps = LogPrinter::new(false, true);
+        for suspect in &self.suspects {
+            steps.push(out, LogItem::Step(suspect.clone().into()));
+        }
         if let Some(id) = self.step {
             out.line(format_args!(
                 "To see it: overlayctl diff {id}\nTo take it back: overlayctl revert {id}"
+            ));
+        }
+        if let Some(first) = self.suspects.first()
+            && let Some(id) = first.prompt_id
+            && self.suspects.iter().all(|step| step.prompt_id == Some(id))
+        {
+            let text = first.prompt.clone();
+            let prompt = prompt_label(&PromptRef { id, text });
+            out.line(format_args!(
+                "To take back all of {prompt}: overlayctl revert {id}"
             ));
         }
         if !self.copies_whole {

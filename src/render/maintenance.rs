@@ -2,7 +2,7 @@
 
 use super::{Out, PLAIN, Render, count, note_start};
 use crate::api::{
-    DrillReport, DrillSummary, ExportReport, GcReport, Part, ProblemReport, PurgeReport,
+    DrillReport, DrillSummary, ExportReport, GcPreview, GcReport, Part, ProblemReport, PurgeReport,
     VerifyReport, joined, show_size,
 };
 
@@ -78,6 +78,24 @@ impl Render for GcReport {
             "The store went from {before} to {after}. History starts at {}.",
             self.history_start
         ));
+    }
+}
+
+impl Render for GcPreview {
+    fn render(&self, out: &mut Out<'_>) {
+        out.line(format_args!(
+            "This would drop {}, and take the store from {} to about {}. History would start at {}.",
+            count(self.dropped_steps, "step"),
+            show_size(self.store_bytes_before),
+            show_size(self.store_bytes),
+            self.history_start
+        ));
+        if self.over_quota_bytes > 0 {
+            out.caution(format_args!(
+                "To fit the quota, up to {} more would go: regenerable trees first and the oldest history last, which may then start later.",
+                show_size(self.over_quota_bytes)
+            ));
+        }
     }
 }
 

@@ -19,7 +19,7 @@ use std::io::{self, IsTerminal, Write};
 use anstyle::{AnsiColor, Style};
 use indicatif::HumanCount;
 
-use crate::api::{PathName, StepRef, Unmatched, Unrestored, joined};
+use crate::api::{PathName, PromptRef, PromptState, StepRef, Unmatched, Unrestored, joined};
 use crate::error::{Context, Result};
 use crate::sys::escape;
 
@@ -198,7 +198,28 @@ pub fn short_path(path: &std::path::Path) -> String {
 
 /// A step in a few words.
 pub fn label(step: &StepRef) -> String {
-    format!("{} ({})", step.id, shortened(&step.command, 60))
+    let prompt = step.prompt.as_ref().map(prompt_label);
+    let prompt = prompt.map_or(String::new(), |prompt| format!(" of {prompt}"));
+    format!("{} ({}){prompt}", step.id, shortened(&step.command, 60))
+}
+
+/// A prompt in a few words.
+pub fn prompt_label(PromptRef { id, text }: &PromptRef) -> String {
+    text.as_ref().map_or(id.to_string(), |text| {
+        format!("{id} \"{}\"", shortened(text, 60))
+    })
+}
+
+/// What follows a prompt's words.
+pub fn state_tag(out: &Out<'_>, state: Option<PromptState>) -> String {
+    let style = match state {
+        None => return String::new(),
+        Some(PromptState::New) => GREEN,
+        Some(PromptState::Accepted) => DIM,
+        Some(PromptState::Reverted | PromptState::PartlyReverted) => RED,
+    };
+    let words = state.map_or("", PromptState::words);
+    format!(" {}", out.paint(style, format_args!("[{words}]")))
 }
 
 /// The first few of some items.

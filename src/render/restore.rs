@@ -1,14 +1,16 @@
 //! The plan and the result of a rewind, undo, redo or revert.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 
 use anstyle::Style;
 
 use super::log::elsewhere_lines;
-use super::{CYAN, DIM, GREEN, LISTED, Out, PLAIN, RED, Render, YELLOW, count, few, label};
+use super::{
+    CYAN, DIM, GREEN, LISTED, Out, PLAIN, RED, Render, YELLOW, count, few, label, prompt_label,
+};
 use crate::api::{
     CheckReport, CommitReport, ConflictChoice, ConflictReport, PathAction, PathName, Purpose,
-    RestoreReport, RestoreScope, RestoredPath, joined,
+    RestoreReport, RestoreScope, RestoredPath, StepRef, joined,
 };
 use crate::sys::escape;
 
@@ -40,16 +42,19 @@ pub fn tally(report: &RestoreReport) -> String {
         let number = report.count(action) as u64;
         (number > 0).then(|| format!("{} {label}", indicatif::HumanCount(number)))
     });
-    joined(parts, ", ")
+    match joined(parts, ", ") {
+        parts if parts.is_empty() => "only git's own files".into(),
+        parts => parts,
+    }
 }
 
-/// With `fold`, all of a `.git` is one line.
-fn lines(out: &Out<'_>, changes: &[RestoredPath], fold: bool) -> Vec<String> {
-    let (mut in_git, mut lines) = (BTreeMap::<_, usize>::new(), Vec::new());
+/// All of a `.git` is one line.
+fn lines(out: &Out<'_>, changes: &[RestoredPath]) -> Vec<String> {
+    let (mut in_git, mut lines) = (BTreeSet::new(), Vec::new());
     let column = |style, word: &str| out.paint(style, format_args!("{word:10}"));
     for RestoredPath { path, action, from } in changes {
-        if let Some(git) = path.git_dir().filter(|_| fold) {
-            *in_git.entry(git).or_default() += 1;
+        if let Some(git) = path.git_dir() {
+            in_git.insert(git);
             continue;
         }
         let (word, style) = word(*action);
@@ -58,10 +63,7 @@ fn lines(out: &Out<'_>, changes: &[RestoredPath], fold: bool) -> Vec<String> {
             .map_or(String::new(), |it| format!("{it} -> "));
         lines.push(format!("{} {from}{path}", column(style, word)));
     }
-    let folded = in_git.iter().map(|(git, number)| {
-        let (word, paths) = (column(DIM, "restore"), count(*number, "path"));
-        format!("{word} {git}/ ({paths})")
-    });
+    let folded = (in_git.iter()).map(|git| format!("{} {git}/", column(DIM, "restore")));
     folded.chain(lines).collect()
 }
 
@@ -76,13 +78,21 @@ pub fn verbs(report: &RestoreReport) -> [&'static str; 2] {
     }
 }
 
-fn object(purpose: &Purpose) -> String {
-    let repository = |name| format!("the repository {name} (--all covers the whole workspace)");
+/// The user need not be told of their own name.
+fn with_actor(step: &StepRef) -> String {
+    match &*step.actor {
+        "user" => label(step),
+        actor => format!("{} by {}", label(step), escape(actor)),
+    }
+}
+
+fn object(report: &RestoreReport) -> String {
+    let repository = |name| format!("the repository {name}");
     let paths = |scope: &[PathName]| match scope {
         [only] => only.to_string(),
         _ => count(scope.len(), "path"),
     };
-    match purpose {
+    match &report.purpose {
         Purpose::Rewind {
             time,
             scope,
@@ -103,11 +113,15 @@ fn object(purpose: &Purpose) -> String {
             extent: RestoreScope::Repository(now, _),
             ..
         } => {
-            format!("{} in {}", label(target), repository(now.to_string()))
+            format!("{} in {}", with_actor(target), repository(now.to_string()))
         }
-        Purpose::Undo { target, .. } => label(target),
+        Purpose::Undo { target, .. } => with_actor(target),
         Purpose::Restore { scope } => paths(scope),
         Purpose::Revert { steps, named, .. } => match (&named[..], &steps[..]) {
+            ([name], _) if name.noun() == "prompt" && report.prompts.len() == 1 => {
+                let prompt = prompt_label(&report.prompts[0]);
+                format!("prompt {prompt} ({})", count(steps.len(), "step"))
+            }
             ([name], _) if name.noun() != "step" => {
                 format!("{} {name} ({})", name.noun(), count(steps.len(), "step"))
             }
@@ -219,7 +233,27 @@ fn cautions_of_purpose(out: &mut Out<'_>, report: &RestoreReport) {
     }
 }
 
+/// Unless the first line has named the one prompt.
+fn prompts(out: &mut Out<'_>, report: &RestoreReport) {
+    let is_named = match &report.purpose {
+        Purpose::Undo { .. } => true,
+        Purpose::Revert { steps, named, .. } => match &named[..] {
+            [name] if name.noun() != "step" => name.noun() == "prompt",
+            _ => steps.len() == 1,
+        },
+        _ => false,
+    };
+    if !report.changes.is_empty() && (!is_named || report.prompts.len() > 1) {
+        let title = format!(
+            "This takes back work of {}:",
+            count(report.prompts.len(), "prompt")
+        );
+        out.section(PLAIN, &title, report.prompts.iter().map(prompt_label));
+    }
+}
+
 fn cautions(out: &mut Out<'_>, report: &RestoreReport) {
+    prompts(out, report);
     cautions_of_purpose(out, report);
     if !report.lost_commits.is_empty() {
         let commits = count(report.lost_commits.len(), "commit");
@@ -292,13 +326,13 @@ fn consequences(out: &mut Out<'_>, report: &RestoreReport) {
     }
 }
 
-/// What would be done. A dry run lists every path.
+/// What would be done. A dry run lists every path but git's own.
 pub fn plan(out: &mut Out<'_>, report: &RestoreReport) {
-    let ([verb, _], object) = (verbs(report), object(&report.purpose));
+    let ([verb, _], object) = (verbs(report), object(report));
     out.line(format_args!("{verb} {object}: {}", tally(report)));
     out.list_up_to(
         if report.dry_run { usize::MAX } else { LISTED },
-        lines(out, &report.changes, !report.dry_run),
+        lines(out, &report.changes),
     );
     cautions(out, report);
     consequences(out, report);
@@ -318,7 +352,7 @@ pub fn result(out: &mut Out<'_>, report: &RestoreReport, was_shown: bool) {
     if report.dry_run && (!report.changes.is_empty() || reaches_outside) {
         return plan(out, report);
     }
-    let ([verb, done], object) = (verbs(report), object(&report.purpose));
+    let ([verb, done], object) = (verbs(report), object(report));
     if report.rolled_back {
         out.line(format_args!("{verb} {object}: nothing stays changed."));
         return consequences(out, report);

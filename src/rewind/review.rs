@@ -18,6 +18,8 @@ pub struct Cautions {
     /// Whose steps are taken back.
     pub actors: BTreeMap<String, Vec<StepId>>,
     pub sessions: BTreeSet<SessionId>,
+    /// Those of the steps that belong to a prompt.
+    pub prompted: Vec<StepSpan>,
 }
 
 pub fn cautions(history: &History, goal: &Goal, plan: &Plan) -> Result<Cautions> {
@@ -39,10 +41,14 @@ pub fn cautions(history: &History, goal: &Goal, plan: &Plan) -> Result<Cautions>
     let spans = history.steps().within(&near, at.seq);
     let mut spans = spans.collect::<Result<Vec<_>>>()?;
     let worker = |span: &StepSpan| (span.step.actor.clone(), span.step.session_id());
-    // With one actor there is nothing to point out, and no need to read its steps.
-    if spans.iter().any(|span| worker(span) != worker(&spans[0])) {
+    // With one actor and no prompt there is nothing to point out, and no need to read its steps.
+    let stands_out =
+        |it: &StepSpan| worker(it) != worker(&spans[0]) || it.step.prompt_id().is_some();
+    if spans.iter().any(stands_out) {
         spans = touching(history, spans, at.seq, |path| planned.contains(path))?;
     }
+    let prompted = spans.iter().filter(|span| span.step.prompt_id().is_some());
+    cautions.prompted = prompted.cloned().collect();
     for StepSpan { step, .. } in spans {
         cautions.sessions.extend(step.session_id());
         cautions.actors.entry(step.actor).or_default().push(step.id);

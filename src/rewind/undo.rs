@@ -174,7 +174,7 @@ impl<'a> StepScope<'a> {
 }
 
 /// Whether a change only added to the end of a file that git ignores, as to a log.
-fn grows_ignored_file(
+pub(super) fn grows_ignored_file(
     history: &History,
     ignores: &Ignores<'_>,
     change: &PathChange,

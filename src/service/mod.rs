@@ -231,6 +231,8 @@ impl Service {
                 store.collect(before, true)?;
                 self.baseline.configure(self.baseline.is_on());
             }
+            Request::Forecast { before } => return store.forecast(before).map(Reply::Forecast),
+            Request::Review(review) => self.review(peer, review)?,
             Request::Purge { paths, outside } => return self.purge(&paths, &outside),
             Request::Verify { repair } => {
                 let verdict = store.verify(repair)?;

@@ -7,7 +7,7 @@ use crate::history::History;
 use crate::protocol::{Begun, Job, Reply, RestoreIntent};
 use crate::recorder::{Caller, Capture, Edit};
 use crate::rewind::ForeignRestore;
-use crate::store::{Body, Class, Event, Instant, Need, Outside, StepKind, USER};
+use crate::store::{Body, Class, Event, Instant, Need, Outside, Reversal, Review, StepKind, USER};
 use crate::sys::{self, RelPath, Timestamp};
 use crate::tree::{Doubt, Split};
 
@@ -39,6 +39,12 @@ impl Service {
         let actor = agent.as_ref().map_or(USER, |agent| &agent.name);
         let step = actors.begin_rewind(peer.pid, actor, &job.command, job.kind.clone());
         let step = step.context(WRITING)?;
+        let taken_back = Review::TakenBack(Reversal {
+            by: Some(step),
+            ..job.reversal.clone()
+        });
+        let events = [Event::Review(taken_back.into())];
+        store.note(&events).context(WRITING)?;
         store.sync().context(WRITING)?;
         self.apply_as(RestoreIntent {
             job,
@@ -48,6 +54,18 @@ impl Service {
             by_agent: agent.is_some(),
             seen: Some(seen),
         })
+    }
+
+    /// An agent's word on what has been taken back counts only if it comes with a restore.
+    pub(super) fn review(&self, peer: Peer, review: Review) -> Result<()> {
+        let (store, actors) = (self.store(), &self.recorder.actors);
+        if actors.agent_of(peer.pid).is_none() {
+            store
+                .note(&[Event::Review(review.into())])
+                .context(WRITING)?;
+            store.sync().context(WRITING)?;
+        }
+        Ok(())
     }
 
     pub(super) fn resume_restore(&self, peer: Peer) -> Result<Reply> {
@@ -77,11 +95,11 @@ impl Service {
         self.recorder.actors.set_rewinder(Some(pending.rewinder()));
         self.recorder.restore.switch(true);
         // Staged directories would get past the guards.
-        Ok(Reply::Rewind(Some(Begun {
+        Ok(Reply::Rewind(Some(Box::new(Begun {
             step: pending.step,
             may_stage: !pending.by_agent && self.recorder.coverage.store_is_near,
             job: pending.job,
-        })))
+        }))))
     }
 
     fn check_restorer(&self, peer: Peer) -> Result<()> {

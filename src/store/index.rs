@@ -57,6 +57,7 @@ pub enum EntryKind {
     Refusal = 20,
     GivenBack = 21,
     Uncovered = 22,
+    Review = 30,
 }
 
 impl EntryKind {
@@ -77,6 +78,7 @@ impl EntryKind {
             Event::ClockStep { .. } => Self::ClockStep,
             Event::Skips { .. } => Self::Skips,
             Event::Uncovered(_) => Self::Uncovered,
+            Event::Review(_) => Self::Review,
             Event::Run(_) => Self::Run,
             Event::Outside(_) | Event::CallEnded { .. } => Self::Outside,
             Event::Step(_)

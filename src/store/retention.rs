@@ -63,9 +63,18 @@ impl Store {
 
     /// With `drops_skipped`, the history of paths that are now skipped goes too.
     fn prune(&self, cutoffs: Cutoffs, drops_skipped: bool) -> Result<()> {
+        self.rewrite(self.pruner(cutoffs, drops_skipped), Sweep::Lazy)
+    }
+
+    /// What feeds a sink with the entries that stay.
+    pub(super) fn pruner(
+        &self,
+        cutoffs: Cutoffs,
+        drops_skipped: bool,
+    ) -> impl Fn(&super::Index, super::Sink<'_>) -> Result<super::Base> {
         let policy: Policy = self.policy.read().clone();
-        let is_skipped = policy.is_skipped.as_deref().filter(|_| drops_skipped);
-        let produce = |index: &super::Index, sink: super::Sink<'_>| {
+        move |index, sink| {
+            let is_skipped = policy.is_skipped.as_deref().filter(|_| drops_skipped);
             let skipped = is_skipped.map(|test| Skipped::find(index, test));
             Prune {
                 cutoffs,
@@ -74,19 +83,16 @@ impl Store {
                 lasting: Default::default(),
             }
             .run(index, sink)
-        };
-        self.rewrite(produce, Sweep::Lazy)
+        }
     }
 
-    /// Applies the age limits, and drops everything up to `before` too.
-    pub(super) fn expire(&self, before: Instant, drops_skipped: bool) -> Result<()> {
+    /// Where the age limits cut history, or else `before`, and since when regenerable bytes must have been used.
+    pub(super) fn age_limits(&self, before: Instant) -> Result<(Cutoffs, SystemTime)> {
         let limits = self.limits();
         let regenerable = self.ago(limits.regenerable_for)?;
-        let cutoff = regenerable
+        let used = regenerable
             .time
             .min(Timestamp::now().minus(limits.regenerable_for));
-        let cutoff = SystemTime::UNIX_EPOCH + Duration::from_nanos(cutoff.0.max(0) as u64);
-        self.with_archive(|archive| archive.drop_regenerable(|used| used < cutoff))?;
         let cutoffs = Cutoffs {
             start: self.ago(limits.retain_for)?.max(before),
             keep_start: self
@@ -95,6 +101,14 @@ impl Store {
             regenerable_up_to: regenerable.seq,
             thin_up_to: self.ago(limits.thin_after)?.seq,
         };
+        let used = SystemTime::UNIX_EPOCH + Duration::from_nanos(used.0.max(0) as u64);
+        Ok((cutoffs, used))
+    }
+
+    /// Applies the age limits, and drops everything up to `before` too.
+    pub(super) fn expire(&self, before: Instant, drops_skipped: bool) -> Result<()> {
+        let (cutoffs, oldest) = self.age_limits(before)?;
+        self.with_archive(|archive| archive.drop_regenerable(|used| used < oldest))?;
         self.prune(cutoffs, drops_skipped)
     }
 

@@ -7,12 +7,13 @@ use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, List, ListState, Paragraph};
 
 use super::{Pane, Review};
+use crate::api::PromptState;
 use crate::render::log::{amount, change_name, letter};
 use crate::render::patch::visible;
 use crate::sys::escape;
 
 const KEYS: &str =
-    "j/k move  h/l pane  o open  / search  space/b scroll  x reject  u put back  q quit";
+    "a/A accept  x reject  u put back  n new/all  o open  / search  hjkl move  q quit";
 
 pub fn draw(frame: &mut Frame<'_>, review: &Review<'_>) {
     let [top, bottom, status] = Layout::vertical([
@@ -36,7 +37,14 @@ pub fn draw(frame: &mut Frame<'_>, review: &Review<'_>) {
             format!("{mark}{:4} ", row.id).yellow(),
             format!("{} ", row.time.format("%H:%M:%S")).dim(),
             format!("{:6} ", escape(&row.who)).bold(),
-            if row.is_open.is_some() {
+            match row.state.filter(|state| *state != PromptState::New) {
+                Some(PromptState::Accepted) => "[accepted] ".dim(),
+                Some(state) => format!("[{}] ", state.words()).red(),
+                None => "".into(),
+            },
+            if row.state == Some(PromptState::Reverted) {
+                text.dim().crossed_out()
+            } else if row.is_open.is_some() {
                 text.cyan()
             } else {
                 text
@@ -44,6 +52,7 @@ pub fn draw(frame: &mut Frame<'_>, review: &Review<'_>) {
         ])
     });
     let title = match &*review.list.query {
+        "" if review.list.has_only_new() => " Prompts and steps that are new ".into(),
         "" => " Prompts and steps ".into(),
         query => format!(" With \"{}\"; Esc lists all ", escape(query)),
     };
@@ -74,6 +83,9 @@ pub fn draw(frame: &mut Frame<'_>, review: &Review<'_>) {
         (_, Some(message)) => message.clone().bold(),
         _ if review.list.rows.is_empty() && !review.list.query.is_empty() => {
             "Nothing matches.   Esc list all   q quit".dim()
+        }
+        _ if review.list.rows.is_empty() && review.list.has_only_new() => {
+            "Nothing is new.   n list all   r reload   q quit".dim()
         }
         _ if review.list.rows.is_empty() => "There are no steps yet.   r reload   q quit".dim(),
         _ => KEYS.dim(),

@@ -12,7 +12,8 @@ use crate::api::{
     StepChoice, StepName, WorkName, Workspace,
 };
 use crate::error::{Context, Result};
-use crate::tui::rows::Rows;
+use crate::render::count;
+use crate::tui::rows::{ReviewRow, Rows};
 
 /// A file of the selected step.
 struct File {
@@ -126,8 +127,7 @@ impl Review<'_> {
             }
             KeyCode::Char('o') => {
                 let row = self.list.rows.get(self.selected[0]);
-                let Some(prompt) = row.and_then(|row| row.under.or(row.is_open.map(|_| row.id)))
-                else {
+                let Some(prompt) = row.and_then(ReviewRow::prompt) else {
                     return Ok(());
                 };
                 self.list.toggle(prompt);
@@ -162,6 +162,13 @@ impl Review<'_> {
             }
             KeyCode::Char('x') => self.is_asking = self.rows(self.focus) > 0,
             KeyCode::Char('r') => return self.reload(),
+            KeyCode::Char('n') => {
+                self.list.toggle_new();
+                self.focus = Pane::Steps;
+                return self.reload();
+            }
+            KeyCode::Char('a') => return self.accept_selected(),
+            KeyCode::Char('A') if self.list.query.is_empty() => return self.accept(&[]),
             KeyCode::Char('u') => {
                 let Some(step) = self.made.pop() else {
                     self.message = Some("Nothing has been rejected here.".into());
@@ -174,6 +181,29 @@ impl Review<'_> {
             _ => {}
         }
         Ok(())
+    }
+
+    /// With no names, all that is new. What came after the list was read stays new.
+    fn accept(&mut self, names: &[WorkName]) -> Result<()> {
+        let (options, seen) = (&self.list.options, Some(self.list.seen));
+        let report = api::accept(self.workspace, names, options, seen)?;
+        self.message = Some(match names {
+            [only] => format!("Accepted {only}."),
+            _ => format!("Accepted {}.", count(report.accepted.len(), "prompt")),
+        });
+        self.reload()
+    }
+
+    /// Goes on to the next row.
+    fn accept_selected(&mut self) -> Result<()> {
+        let row = self.list.rows.get(self.selected[0]);
+        let Some(prompt) = row.and_then(ReviewRow::prompt) else {
+            self.message = Some("That is no prompt. A accepts all that is new.".into());
+            return Ok(());
+        };
+        self.accept(&[prompt])?;
+        self.focus = Pane::Steps;
+        self.select(1)
     }
 
     fn is_in_git(&self) -> bool {

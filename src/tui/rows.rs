@@ -1,8 +1,8 @@
 //! The list that `review` opens on: prompts, and the steps that belong to none.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
-use crate::api::{self, LogOptions, StepReport, Time, WorkName, Workspace};
+use crate::api::{self, LogOptions, PromptState, Seq, StepReport, Time, WorkName, Workspace};
 use crate::error::Result;
 
 /// Steps are loaded this many at a time.
@@ -17,11 +17,18 @@ pub struct ReviewRow {
     pub text: String,
     /// For a prompt: whether its steps are listed below it.
     pub is_open: Option<bool>,
+    /// For a prompt.
+    pub state: Option<PromptState>,
     /// For a step: the prompt that it is listed under.
     pub under: Option<WorkName>,
 }
 
 impl ReviewRow {
+    /// The prompt that it is, or is listed under.
+    pub fn prompt(&self) -> Option<WorkName> {
+        self.under.or(self.is_open.map(|_| self.id))
+    }
+
     fn of(step: &StepReport, under: Option<WorkName>) -> Self {
         let who = step.session.map_or(step.actor.clone(), |session| {
             format!("{} {session}", step.actor)
@@ -32,6 +39,7 @@ impl ReviewRow {
             who,
             text: step.command.clone(),
             is_open: None,
+            state: None,
             under,
         }
     }
@@ -42,6 +50,8 @@ pub struct Rows {
     pub options: LogOptions,
     /// If not empty, only steps with this in their prompt, command, paths or changed lines are listed.
     pub query: String,
+    /// How far history went when the list was read.
+    pub seen: Seq,
     steps: Vec<StepReport>,
     open: HashSet<WorkName>,
 }
@@ -58,6 +68,7 @@ impl Rows {
             is_brief: true,
             hides_refreshes: true,
             limit: Some(PAGE),
+            only_new_and: options.work.is_none().then(BTreeSet::new),
             ..options
         };
         Self {
@@ -65,6 +76,7 @@ impl Rows {
             open: options.work.into_iter().collect(),
             options,
             query: String::new(),
+            seen: Seq::default(),
             steps: Vec::new(),
         }
     }
@@ -80,20 +92,35 @@ impl Rows {
 
     pub fn load(&mut self, workspace: &Workspace) -> Result<()> {
         if self.query.is_empty() {
-            self.steps = api::log(workspace, &self.options)?.steps()?;
+            let log = api::log(workspace, &self.options)?;
+            (self.steps, self.seen) = (log.steps()?, log.seen()?);
+            // What is accepted or rejected here stays in the list.
+            if let Some(kept) = &mut self.options.only_new_and {
+                kept.extend(self.steps.iter().filter_map(|step| step.prompt_id));
+            }
         } else {
             let mut all = self.options.clone();
-            all.limit = Some(0);
+            (all.limit, all.only_new_and) = (Some(0), None);
             let mut search = all.clone();
             search.search = Some(self.query.clone().into());
             let in_lines = api::log(workspace, &search)?.steps()?;
             let in_lines: HashSet<_> = in_lines.iter().map(|step| step.id).collect();
-            self.steps = api::log(workspace, &all)?.steps()?;
+            let log = api::log(workspace, &all)?;
+            (self.steps, self.seen) = (log.steps()?, log.seen()?);
             self.steps
                 .retain(|step| in_lines.contains(&step.id) || mentions(step, &self.query));
         }
         self.arrange();
         Ok(())
+    }
+
+    pub fn has_only_new(&self) -> bool {
+        self.options.only_new_and.is_some()
+    }
+
+    /// Has the next `load` list all if the last listed what is new, and the other way round.
+    pub fn toggle_new(&mut self) {
+        self.options.only_new_and = (!self.has_only_new()).then(BTreeSet::new);
     }
 
     pub fn toggle(&mut self, prompt: WorkName) {
@@ -125,6 +152,7 @@ impl Rows {
                 id,
                 text,
                 is_open: Some(is_open),
+                state: step.prompt_state,
                 ..ReviewRow::of(members[members.len() - 1], None)
             });
             for member in members.iter().filter(|_| is_open) {

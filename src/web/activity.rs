@@ -15,18 +15,24 @@ fn work_of(step: &StepReport) -> WorkName {
     step.prompt_id.unwrap_or(step.id.into())
 }
 
+/// Says so if the step's prompt has been taken back.
+fn state_tag(step: &StepReport) -> Markup {
+    let state = step.prompt_state.filter(|state| state.is_taken_back());
+    html! { @if let Some(state) = state { " " span.tag.warn { (state.words()) } } }
+}
+
 /// What a step changed, in a line.
 fn outline(step: &StepReport) -> Markup {
     let net = &step.net;
     html! {
         span.outline {
-            @if net.is_large_deletion { span.tag.bad { "deleted " (count(net.counts.deleted, "path")) } }
+            @if net.is_large_deletion { span.tag.bad { "deleted " (count(net.own_counts.deleted, "path")) } }
             @if !step.refusals.is_empty() { span.tag.bad { (count(step.refusals.len(), "change")) " refused" } }
             @for OutlineItem { change, folded } in net.outline.iter().take(FILES_NAMED) {
                 @if folded.is_some() && change.change != ChangeKind::Deleted { span.dim.path { (change.path.to_string()) } }
                 @else { span.named { (page::letter(change.change)) (page::path(&change.path)) } }
             }
-            @if net.outline.len() > FILES_NAMED { span.dim { (count(net.counts.total(), "path")) " in all" } }
+            @if net.outline.len() > FILES_NAMED { span.dim { (count(net.own_counts.total(), "path")) " in all" } }
             @for path in step.outside.iter().take(FILES_NAMED) { span.tag.warn { "outside: " (page::short(&path.0)) } }
             @for what in &step.irreversible { span.tag.warn { "cannot be taken back: " (what) } }
         }
@@ -75,7 +81,7 @@ impl Visit<'_> {
                     @if let Some(prompt) = group[0].prompt_id {
                         a.item.prompt href=(self.to("work").and("id", prompt)) {
                             span.id { (prompt.to_string()) }
-                            span.what { (page::actor(&group[0].actor, group[0].session)) strong { (group[0].prompt.as_deref().unwrap_or("(purged)")) } }
+                            span.what { (page::actor(&group[0].actor, group[0].session)) strong { (group[0].prompt.as_deref().unwrap_or("(purged)")) } (state_tag(group[0])) }
                         }
                     }
                     @for step in group.iter().rev() { (self.step_row(step, step.prompt_id.is_none())) }
@@ -120,6 +126,7 @@ impl Visit<'_> {
             ("step", Some(step)) => step.command.clone(),
             ("prompt", Some(step)) => step.prompt.clone().unwrap_or_default(),
             ("session", Some(step)) => format!("A session of {}", step.actor),
+            (_, Some(step)) => format!("Work of {}", step.actor),
             _ => "No net change".into(),
         };
         let revert = self.action("revert").and("id", id);
@@ -136,6 +143,7 @@ impl Visit<'_> {
                         (id.noun()) " " (id.to_string())
                         @if let Some(step) = first {
                             (page::actor(&step.actor, step.session))
+                            @if id.noun() == "prompt" { (state_tag(step)) }
                             @for above in [step.prompt_id.filter(|_| id.noun() == "step"), step.session.filter(|&session| session != id)].into_iter().flatten() {
                                 a href=(self.to("work").and("id", above)) { "in " (above.noun()) " " (above.to_string()) }
                             }
@@ -147,10 +155,10 @@ impl Visit<'_> {
                 div.actions {
                     a.button href=(self.to("files").with("at", format!("before {id}"))) { "Files before" }
                     a.button href=(self.action("rewind").with("when", format!("before {id}")).with("dir", &place)) { "Rewind to before" }
-                    a.button.primary href=(revert) { "Revert this " (id.noun()) }
+                    a.button.primary href=(revert) { "Revert " (if id.noun().ends_with('s') { "these " } else { "this " }) (id.noun()) }
                 }
             }
-            @if id.noun() == "session" { (self.step_list(&steps)) } @else if id.noun() == "prompt" {
+            @if !["step", "prompt"].contains(&id.noun()) { (self.step_list(&steps)) } @else if id.noun() == "prompt" {
                 section.card { @for step in &steps { (self.step_row(step, false)) } }
             }
             @if has_more { p.dim { "These are its last " (STEPS_LISTED) " steps. The changes below are those of all." } }

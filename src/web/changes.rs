@@ -67,8 +67,8 @@ impl Visit<'_> {
         let work = self.query.parsed::<WorkName>("id");
         Ok(html! {
             div.subheading {
-                h2 { (count(diff.counts.total(), "path")) " changed" }
-                @for (number, class) in [(diff.counts.added, "added"), (diff.counts.deleted, "deleted")] {
+                h2 { (count(diff.own_counts.total(), "path")) " changed" }
+                @for (number, class) in [(diff.own_counts.added, "added"), (diff.own_counts.deleted, "deleted")] {
                     @if number > 0 { span class={ "count " (class) } { (HumanCount(number as u64)) " " (class) } }
                 }
                 span.group.layouts { button type="button" data-view="split" { "Side by side" } button type="button" data-view="unified" { "Unified" } }

@@ -216,7 +216,7 @@ fn log_shows_the_net_effect_and_folds_noise() {
         let folded = ws
             .ctl(&["log", "-n", "1"])
             .says("· cache/ (3 paths)")
-            .says("· .git/ (")
+            .says("· .git/\n")
             .says("A red");
         assert!(
             !folded.out.contains("refs/heads") && !folded.out.contains('\x1b'),

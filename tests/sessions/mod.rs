@@ -4,6 +4,7 @@
 mod finding;
 mod repositories;
 mod scope;
+mod states;
 mod unrecorded;
 mod worktrees;
 
@@ -53,7 +54,7 @@ fn a_prompt_is_listed_compared_and_taken_back_as_one() {
         let found = w.json(&["bisect", &session, "--", "sh", "-c", "! grep -q twenty f"]);
         assert_eq!(found["step"], prompts[1]["steps"][1]);
         w.ctl(&["revert", &second])
-            .says(&format!("prompt {second} (2 steps)"));
+            .says(&format!("prompt {second} \"second\" (2 steps)"));
         assert_eq!(w.sh("ls; grep '[a-z]' f"), "f\nthree\nlate\n");
         w.ctl(&["rewind", &session]);
         assert_eq!(w.read("f"), w.sh("seq 40"));

@@ -142,6 +142,17 @@ pub fn mount(dir: &Path, options: MountOptions) -> Result<MountReport> {
     describe_mount(&workspace)
 }
 
+/// The mount that `unmount` would end, if whoever means `dir` may expect less: `dir` is only a part
+/// of a home, or one repository below the root.
+pub fn wider_mount(dir: &Path) -> Option<PathName> {
+    let location = Location::find(dir).ok().filter(|it| it.mount.is_some())?;
+    let place = location.place();
+    let is_inner = |path: &Path| path != place && path.starts_with(place);
+    let is_part = (location.layout.is_home() && is_inner(dir))
+        || (!place.join(".git").exists() && repositories_above(dir).any(is_inner));
+    is_part.then(|| place.into())
+}
+
 /// With `force`, also if programs have files open for writing.
 pub fn unmount(dir: &Path, force: bool) -> Result<UnmountReport> {
     let location = Location::find(dir)?;

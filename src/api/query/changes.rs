@@ -72,6 +72,9 @@ pub struct NetChanges {
     /// A directory that came or went with its contents is counted, and not listed.
     pub changes: Vec<ChangeReport>,
     pub counts: Counts,
+    /// Without git's own files.
+    #[serde(skip)]
+    pub own_counts: Counts,
     /// The same for a person. What is gone comes first.
     #[serde(skip)]
     pub outline: Vec<OutlineItem>,
@@ -153,6 +156,7 @@ impl<'a> Reporter<'a> {
         items.sort_by_key(|(rank, _)| *rank);
         NetChanges {
             changes: listed,
+            own_counts: Counts::without_git(changes),
             counts,
             outline: items.into_iter().map(|(_, item)| item).collect(),
             is_large_deletion: is_large_deletion(self.history, changes),

@@ -89,6 +89,10 @@ pub fn deleted(workspace: &Workspace, options: &LogOptions) -> Result<DeletedRep
     let selection = view.select_deleted(&specs, options.includes_regenerable)?;
     let (filter, mut files) = (options.filter(&history)?, Vec::new());
     let mut all = deleted_files(&history, &selection)?;
+    if let Some(id) = filter.work {
+        let members = history.steps().all_of(id)?;
+        all.retain(|gone| members.iter().any(|span| span.step.id == gone.step));
+    }
     all.retain(|gone| (filter.since..filter.until).contains(&gone.before.seq));
     for of_step in all.chunk_by(|one, other| one.step == other.step) {
         let span = history.index.step(of_step[0].step)?;

@@ -127,6 +127,8 @@ pub struct Diff {
     pub compared: Compared,
     /// Of all its changes, the folded ones too.
     pub counts: Counts,
+    /// The same without git's own files, unless those were asked for.
+    pub own_counts: Counts,
     /// How many paths changed in each `.git` and each regenerable tree that is left out.
     pub folded: BTreeMap<PathName, Counts>,
     /// An age reached further back than history, which starts at this time.
@@ -309,8 +311,8 @@ pub fn diff(workspace: &Workspace, options: &DiffOptions) -> Result<Diff> {
                 elsewhere = changes::of_steps(&history, &spans, rest)?;
             }
             match id {
-                WorkId::Step(_) => Compared::Step { step: name },
-                WorkId::Prompt(_) => Compared::Prompt { prompt_id: name },
+                WorkId::Step(_) | WorkId::Steps(..) => Compared::Step { step: name },
+                WorkId::Prompt(_) | WorkId::Prompts(..) => Compared::Prompt { prompt_id: name },
                 WorkId::Session(_) => Compared::Session { session: name },
             }
         }
@@ -352,6 +354,10 @@ pub fn diff(workspace: &Workspace, options: &DiffOptions) -> Result<Diff> {
             folded.entry(tree).or_default().add(change);
         }
     }
+    let own_counts = match names_git {
+        true => counts,
+        false => Counts::without_git(&changes),
+    };
     let is_hidden =
         |change: &PathChange| options.hides_refreshes && change.refreshes_index(&history);
     changes.retain(|change| folds_into(change).is_none() && !is_hidden(change));
@@ -363,6 +369,7 @@ pub fn diff(workspace: &Workspace, options: &DiffOptions) -> Result<Diff> {
         is_whole: (!changes.iter().any(PathChange::is_unknown)).into(),
         compared,
         counts,
+        own_counts,
         folded,
         cut_short_at,
         scope,

@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use super::changes::{NetChanges, Reporter};
 use super::log::Log;
+use super::states::{PromptState, States};
 use crate::api::report::{PathName, Report, StepName, Time, WorkName};
 use crate::api::workspace::ElsewhereReport;
 use crate::changes::summary::{NetSummary, Summary};
@@ -28,6 +29,9 @@ pub struct GroupReport {
     pub end: Time,
     /// The prompt's words. For a session, those of its first prompt that changed something.
     pub text: Option<String>,
+    /// Only of a prompt.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub state: Option<PromptState>,
     pub session: WorkName,
     pub prompts: BTreeSet<WorkName>,
     /// Oldest first.
@@ -56,7 +60,12 @@ impl Grouping {
 
 impl Log {
     /// `None` if nothing that it did passes the filter.
-    fn group(&self, id: WorkId, reporter: &Reporter<'_>) -> Result<Option<GroupReport>> {
+    fn group(
+        &self,
+        id: WorkId,
+        reporter: &Reporter<'_>,
+        states: &States<'_>,
+    ) -> Result<Option<GroupReport>> {
         let (history, search) = (&self.history, self.search());
         let spans = history.steps().of(id)?.into_iter();
         let summaries = spans.filter_map(|span| self.summary(span, search.as_ref()).transpose());
@@ -75,6 +84,10 @@ impl Log {
             time: Time(first.began),
             end: Time(ends.fold(first.ended, Ord::max)),
             text: steps().find_map(|step| step.prompt.clone()),
+            state: match id {
+                WorkId::Prompt(id) => Some(states.of(id)?),
+                _ => None,
+            },
             session: session.into(),
             prompts: steps()
                 .filter_map(Step::prompt_id)
@@ -92,12 +105,13 @@ impl Log {
     /// The prompts or sessions that have a step which passes the filter, the one that worked last first.
     pub fn groups(&self, grouping: Grouping) -> Result<Vec<GroupReport>> {
         let (reporter, mut seen, mut groups) = (self.reporter(), HashSet::new(), Vec::new());
+        let states = States::new(&self.history, &self.scope)?;
         for span in self.filter.candidates(&self.history)? {
             if groups.len() == self.limit {
                 break;
             }
             if let Some(id) = grouping.of(&span?.step).filter(|id| seen.insert(*id)) {
-                groups.extend(self.group(id, &reporter)?);
+                groups.extend(self.group(id, &reporter, &states)?);
             }
         }
         Ok(groups)

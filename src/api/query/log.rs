@@ -1,6 +1,7 @@
 //! The steps of history.
 
 use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -9,6 +10,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::changes::Reporter;
+use super::states::States;
 use super::steps::StepReport;
 use crate::api::report::{Completion, Report, Time, Unrestored, UseError, WorkName};
 use crate::api::workspace::{Breadth, Scope, Unmatched, View, Workspace};
@@ -40,7 +42,7 @@ pub struct LogOptions {
     /// Let -p, -S and --deleted look into trees that tools can make again, such as node_modules
     #[arg(long = "regenerable")]
     pub includes_regenerable: bool,
-    /// Only the steps of this prompt or session
+    /// Only the steps of this prompt, range or session
     #[arg(long = "of", value_name = "ID")]
     pub work: Option<WorkName>,
     /// Only the steps of this agent, or of `user`
@@ -66,6 +68,9 @@ pub struct LogOptions {
     /// For a person: outlines fold `.git`, ignored trees and large deleted directories.
     #[arg(skip)]
     pub is_brief: bool,
+    /// Only what awaits review, and these prompts.
+    #[arg(skip)]
+    pub only_new_and: Option<BTreeSet<WorkName>>,
 }
 
 impl LogOptions {
@@ -192,6 +197,11 @@ impl Log {
         self.unread.borrow().clone()
     }
 
+    /// How far history went when it was made.
+    pub fn seen(&self) -> Result<Seq> {
+        Ok(self.history.latest()?.seq)
+    }
+
     pub fn completion(&self) -> Completion {
         Completion::whole_if(self.unread.borrow().is_empty())
     }
@@ -236,17 +246,28 @@ impl Log {
             newest_first.map(|it| LogItem::Checkpoint(CheckpointReport::of(it)))
         };
         let (reporter, search, mut shown) = (self.reporter(), self.search(), 0);
-        let began = std::time::Instant::now();
+        let (began, states) = (
+            std::time::Instant::now(),
+            States::new(history, &self.scope)?,
+        );
         for span in filter.candidates(history)? {
             // Working out the next step only to see that it counts could cost more than all that was shown.
             if shown == self.limit || options.patience.is_some_and(|it| began.elapsed() > it) {
                 return each(LogItem::More);
             }
-            let Some(summary) = self.summary(span?, search.as_ref())? else {
+            let span = span?;
+            if let Some(kept) = &options.only_new_and
+                && !states.awaits_review(&span, kept)?
+            {
+                continue;
+            }
+            let Some(summary) = self.summary(span, search.as_ref())? else {
                 continue;
             };
             checkpoints_after(summary.span.last).try_for_each(&mut each)?;
-            let step = StepReport::new(&summary, &filter.paths, &reporter)?;
+            let mut step = StepReport::new(&summary, &filter.paths, &reporter)?;
+            let prompt = summary.span.step.prompt_id();
+            step.prompt_state = prompt.map(|id| states.of(id)).transpose()?;
             each(LogItem::Step(step.into()))?;
             if options.with_patches {
                 self.patches(&summary, &mut each)?;

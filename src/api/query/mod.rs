@@ -1,5 +1,6 @@
 //! The use cases that only read history.
 
+mod accept;
 mod browse;
 mod changes;
 mod deleted;
@@ -7,9 +8,11 @@ mod diff;
 mod groups;
 mod log;
 mod show;
+mod states;
 mod steps;
 mod timeline;
 
+pub use accept::*;
 pub use browse::*;
 pub use changes::*;
 pub use deleted::*;
@@ -17,5 +20,6 @@ pub use diff::*;
 pub use groups::*;
 pub use log::*;
 pub use show::*;
+pub use states::*;
 pub use steps::*;
 pub use timeline::*;

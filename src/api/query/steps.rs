@@ -6,6 +6,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::changes::{ChangeReport, NetChanges, Reporter};
+use super::states::PromptState;
 use crate::api::report::{PathName, StepName, Time, WorkName};
 use crate::api::workspace::ElsewhereReport;
 use crate::changes::summary::Summary;
@@ -42,6 +43,9 @@ pub struct StepReport {
     pub target: Option<StepName>,
     pub prompt: Option<String>,
     pub prompt_id: Option<WorkName>,
+    /// Only in the steps of a log.
+    #[serde(skip)]
+    pub prompt_state: Option<PromptState>,
     pub session: Option<WorkName>,
     pub paths: Vec<PathName>,
     #[serde(flatten)]
@@ -98,6 +102,7 @@ impl StepReport {
             target,
             prompt: step.prompt.clone(),
             prompt_id: step.prompt_id().map(Into::into),
+            prompt_state: None,
             session: step.session_id().map(Into::into),
             elsewhere: scope.sum_up(&summary.elsewhere),
             patch: None,

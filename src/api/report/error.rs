@@ -1,4 +1,4 @@
-use super::values::{PathName, StepName, Time};
+use super::values::{PathName, StepName, Time, WorkName};
 use crate::error::causes;
 use crate::sys::Escaped;
 
@@ -48,6 +48,7 @@ causes! {
         NeverPasses { since: Time } => "the command does not pass at {since} either", "choose an earlier --since";
         NothingToPurge { path: Escaped } => "history has nothing of {path}, and there is no such file now",
             "check the spelling; `overlayctl log --verbose` lists the paths of each step";
+        NoPrompt { name: WorkName } => "{name} is no prompt", "`overlayctl log --prompts` lists the prompts, which look like p7", usage;
         WentOn => "nothing was changed, because that work has gone on since it was shown", "look at it again";
         NotMounted { place: Escaped } => "{place} is not mounted", "`overlayctl list` shows what is";
         InUse { place: Escaped, users: String } => "{place} is in use: {users}", "end those programs, or run `overlayctl unmount --force`";

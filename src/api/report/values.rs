@@ -141,7 +141,7 @@ impl fmt::Display for StepName {
 pub struct WorkName(pub(in crate::api) WorkId);
 
 impl WorkName {
-    /// `step`, `prompt` or `session`.
+    /// `step`, `prompt` or `session`, or for a range the plural.
     pub fn noun(self) -> &'static str {
         self.0.noun()
     }
@@ -153,7 +153,7 @@ impl std::str::FromStr for WorkName {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         WorkId::parse(text)
             .map(Self)
-            .ok_or("a step looks like s42, a prompt like p7 and a session like a3")
+            .ok_or("a step looks like s42, a prompt like p7, a session like a3, and a range like p6.. or p6..p9")
     }
 }
 
@@ -190,6 +190,30 @@ pub struct StepRef {
     pub actor: String,
     #[serde(skip)]
     pub command: String,
+    #[serde(skip)]
+    pub prompt: Option<PromptRef>,
+}
+
+/// A prompt that a report refers to.
+#[derive(Debug, Clone, Serialize, JsonSchema)]
+pub struct PromptRef {
+    pub id: WorkName,
+    pub text: Option<String>,
+}
+
+impl PromptRef {
+    fn of(StepSpan { step, .. }: &StepSpan) -> Option<Self> {
+        let (id, text) = (step.prompt_id()?.into(), step.prompt.clone());
+        Some(Self { id, text })
+    }
+
+    /// The prompts of some steps, each once, oldest first.
+    pub(in crate::api) fn of_steps(spans: &[StepSpan]) -> Vec<Self> {
+        let mut prompts = Vec::from_iter(spans.iter().filter_map(Self::of));
+        prompts.sort_by_key(|prompt| prompt.id);
+        prompts.dedup_by_key(|prompt| prompt.id);
+        prompts
+    }
 }
 
 impl From<&StepSpan> for StepRef {
@@ -198,6 +222,7 @@ impl From<&StepSpan> for StepRef {
             id: StepName(span.step.id),
             actor: span.step.actor.clone(),
             command: span.step.command.clone(),
+            prompt: PromptRef::of(span),
         }
     }
 }

@@ -7,6 +7,7 @@ mod options;
 mod outside;
 mod prepared;
 mod report;
+mod reversal;
 mod revert;
 mod rewind;
 mod shown;

@@ -10,14 +10,15 @@ use std::path::Path;
 use super::options::RevertOptions;
 use super::outside::OutsideRestore;
 use super::report::{HolderReport, OutsideReport, Purpose, RestoreReport};
-use crate::api::report::{PathName, Progress, StepName, UseError};
+use crate::api::report::{PathName, Progress, PromptRef, StepName, UseError};
 use crate::api::workspace::{Scope, View, Workspace};
 use crate::error::Result;
 use crate::history::History;
-use crate::protocol::Job;
+use crate::protocol::{Job, Request};
+use crate::rewind::fate::{Fate, Fates};
 use crate::rewind::review::cautions;
 use crate::rewind::{self, Doubts, Goal, Plan, RestoreOutcome, Round, Verb};
-use crate::store::{Instant, StepKind};
+use crate::store::{Instant, Reversal, Review, StepKind, StepSpan};
 use crate::sys::{holders, process};
 use crate::tree::Doubt;
 
@@ -76,13 +77,36 @@ pub(in crate::api) fn settled_history(workspace: &Workspace) -> Result<History> 
 
 /// A job that reverts no steps. `unseen` is as in `Job`.
 pub(super) fn job(goal: Goal, kind: StepKind, command: &str, unseen: bool) -> Job {
+    let deep = goal.targets.iter().filter(|target| target.deep);
+    let names = deep.flat_map(|target| {
+        let from = target.want.origin().map(|(from, _)| from);
+        let names = from.filter(|from| **from != target.path).into_iter();
+        (names.chain([&target.path])).map(|name| (name.clone(), target.want.at().seq))
+    });
     Job {
+        reversal: Reversal {
+            paths: names.collect(),
+            keeps_git: goal.keep_git,
+            ..Reversal::default()
+        },
         goal,
         command: command.into(),
         kind,
         reverts: Vec::new(),
         unseen,
     }
+}
+
+/// The prompts of some steps, oldest first, but for those that have been taken back already.
+fn standing_prompts(view: View<'_>, spans: &[StepSpan]) -> Result<Vec<PromptRef>> {
+    let fates = Fates::load(view.history, &view.scope.unlisted)?;
+    let mut standing = Vec::new();
+    for prompt in PromptRef::of_steps(spans) {
+        if fates.of(&view.history.steps().of(prompt.id.0)?)? != Fate::Gone {
+            standing.push(prompt);
+        }
+    }
+    Ok(standing)
 }
 
 pub(super) fn prepare(
@@ -101,6 +125,10 @@ pub(super) fn prepare(
     let plan = rewind::plan(history, &job.goal, &Round::first(&job.goal, &job.kind))?;
     let cautions = cautions(history, &job.goal, &plan)?;
     let mut report = RestoreReport {
+        prompts: match purpose.goes_back_in_time() {
+            true => standing_prompts(view, &cautions.prompted)?,
+            false => Vec::new(),
+        },
         dry_run: false,
         step: None,
         changes: Vec::new(),
@@ -157,7 +185,11 @@ pub(super) fn apply(
 ) -> Result<(RestoreReport, bool)> {
     let (mut report, plan, outside) = (prepared.report, prepared.plan, prepared.outside);
     let (client, scope) = (&workspace.client, prepared.scope);
+    let mut reversal = prepared.job.reversal.clone();
     if !prepared.has_work {
+        if !reversal.steps.is_empty() && report.outside.changes.is_empty() {
+            client.call(Request::Review(Review::TakenBack(reversal)))?;
+        }
         return Ok((report, false));
     }
     if !plan.is_fresh() {
@@ -190,6 +222,15 @@ pub(super) fn apply(
         report.clear_changes();
     } else {
         report.step = Some(StepName(step));
+    }
+    if !outcome.left.is_empty() || !outcome.spared.is_empty() {
+        reversal.by = Some(step);
+        let left = outcome.left.keys().chain(&outcome.spared).cloned();
+        // A directory that may have had more entries has been restored as far as they are known.
+        let is_file = |path: &_| !matches!(outcome.left.get(path), Some(Doubt::Entries(_)));
+        reversal.except.extend(left.filter(is_file));
+        // The restore is done, and must be reported whatever becomes of this.
+        _ = client.call(Request::Review(Review::TakenBack(reversal)));
     }
     report.set_inside(&outcome, &scope, &prepared.doubts);
     Ok((report, is_outdated(&outcome)))

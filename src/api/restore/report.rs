@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Serialize, Serializer};
 
 use crate::api::report::{
-    Completion, PathName, Report, StepName, StepRef, Time, Unrestored, WorkName,
+    Completion, PathName, PromptRef, Report, StepName, StepRef, Time, Unrestored, WorkName,
 };
 use crate::api::workspace::{ElsewhereReport, Scope};
 use crate::rewind::commits::Commit;
@@ -154,6 +154,8 @@ pub struct RestoreReport {
     pub actors: BTreeMap<String, usize>,
     /// The sessions among them.
     pub sessions: Vec<WorkName>,
+    /// The prompts whose work is taken back, all or some of it. Oldest first.
+    pub prompts: Vec<PromptRef>,
     /// What the steps did in the mount beyond the repository, which only `--outside` takes back.
     pub elsewhere: Vec<ElsewhereReport>,
     /// The branches of the repository's other worktrees. They are left alone, as are those worktrees.
@@ -213,9 +215,10 @@ fn restored_paths(
 }
 
 impl RestoreReport {
-    /// How many paths in the workspace get `action`.
+    /// How many paths in the workspace get `action`. Those of a `.git` are not counted.
     pub fn count(&self, action: PathAction) -> usize {
-        self.changes.iter().filter(|it| it.action == action).count()
+        let counts = |it: &&RestoredPath| it.action == action && !it.path.in_git_dir();
+        self.changes.iter().filter(counts).count()
     }
 
     pub(super) fn set_inside(&mut self, outcome: &RestoreOutcome, scope: &Scope, doubts: &Doubts) {

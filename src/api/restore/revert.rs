@@ -8,19 +8,24 @@ use super::options::{Pick, RevertOptions, StepChoice};
 use super::outside::of_steps;
 use super::prepared::{Prepared, job, prepare, settled_history};
 use super::report::{ConflictReport, Purpose};
+use super::reversal;
 use super::uncovered::Asked;
 use crate::api::query::{ChangeReport, DiffPart};
-use crate::api::report::{Completion, PathName, Report, StepName, StepRef, Time, UseError, joined};
+use crate::api::report::{
+    Completion, PathName, PromptRef, Report, StepName, StepRef, Time, UseError, joined,
+};
 use crate::api::workspace::{Scope, Spec, View, Workspace, named};
 use crate::changes::patch::Rendered;
 use crate::changes::{self, PathChange};
 use crate::error::Result;
 use crate::history::{History, RegenerableTrees, Selection};
 use crate::protocol::Job;
+use crate::rewind::cancelled::drop_cancelled;
+use crate::rewind::fate::Fates;
 use crate::rewind::merge::{ConflictChoice, OnConflict};
 use crate::rewind::rejection::{Rejection, narrow};
 use crate::rewind::revert::{Conflict, GitChoice, Revert, revert};
-use crate::store::{Seq, StepId, StepKind, StepSpan, WorkId};
+use crate::store::{Reversal, Seq, StepId, StepKind, StepSpan, WorkId};
 use crate::sys::{RelPath, escape};
 use crate::tree::Doubt;
 
@@ -195,7 +200,7 @@ fn draft(subject: &RevertSubject<'_>, options: &RevertOptions) -> Result<Revert>
         .steps
         .names()
         .iter()
-        .any(|name| !matches!(name.0, WorkId::Step(_)));
+        .any(|name| !matches!(name.0, WorkId::Step(_) | WorkId::Steps(..)));
     let git = match () {
         () if options.keep_git => GitChoice::Keep,
         () if names_more => GitChoice::KeepIfChanged,
@@ -233,6 +238,27 @@ fn draft(subject: &RevertSubject<'_>, options: &RevertOptions) -> Result<Revert>
         return Ok(std::cmp::min_by_key(single, best, |it| it.conflicts.len()));
     }
     Ok(best)
+}
+
+/// What the revert takes back if nothing is in its way.
+fn reversal_of(subject: &RevertSubject<'_>, options: &RevertOptions) -> Result<Reversal> {
+    let ids = subject.spans.iter().map(|span| span.step.id);
+    let mut reversal = Reversal::of_steps(ids.collect(), [RelPath::root()]);
+    let rejections = match (options.part.clone(), &options.picks) {
+        (Some(DiffPart { change, hunks }), _) => vec![Rejection {
+            span: subject.spans[0].clone(),
+            changes: vec![(change, hunks)],
+        }],
+        (None, Some(picks)) => {
+            let mut rejections = subject.each_step()?;
+            keep_picked(&mut rejections, &subject.scope, picks);
+            rejections
+        }
+        (None, None) if options.paths.is_empty() => return Ok(reversal),
+        (None, None) => subject.each_step()?,
+    };
+    reversal::keep_to(subject.history, &mut reversal, rejections);
+    Ok(reversal)
 }
 
 fn subject<'a>(
@@ -319,10 +345,14 @@ pub(super) fn plan_revert(workspace: &Workspace, options: &RevertOptions) -> Res
     let Revert {
         goal,
         mut conflicts,
-        overlaps,
+        mut overlaps,
         kept_commits,
         is_pushed,
     } = draft(&subject, options)?;
+    let fates = Fates::load(&history, &scope.unlisted)?;
+    let files = goal.targets.iter().map(|target| target.path.clone());
+    let files = files.filter(|path| !path.in_git_dir()).collect();
+    drop_cancelled(&history, &fates, &mut overlaps, files)?;
     let mut outside = of_steps(&history, spans, options.breadth.outside)?;
     let changed_outside = outside.conflicts(&workspace.client)?;
     if options.on_conflict == OnConflict::Ours {
@@ -361,6 +391,10 @@ pub(super) fn plan_revert(workspace: &Workspace, options: &RevertOptions) -> Res
     };
     let job = Job {
         reverts,
+        reversal: Reversal {
+            keeps_git: options.keep_git || !kept_commits.is_empty(),
+            ..reversal_of(&subject, options)?
+        },
         ..job(goal, kind, &options.command, true)
     };
     let mut prepared = prepare(view, job, outside, purpose(&[]))?;
@@ -372,7 +406,11 @@ pub(super) fn plan_revert(workspace: &Workspace, options: &RevertOptions) -> Res
     }
     conflicts.extend(changed_outside);
     prepared.report.purpose = purpose(&conflicts);
+    prepared.report.prompts = PromptRef::of_steps(spans);
+    let taken_back = &mut prepared.job.reversal;
+    reversal::leave_out(taken_back, &conflicts, options.on_conflict, &prepared.plan);
     if is_blocked(&conflicts) {
+        prepared.job.reversal = Reversal::default();
         prepared.has_work = false;
         prepared.report.clear_changes();
         prepared.report.unrestored.clear();
@@ -380,7 +418,9 @@ pub(super) fn plan_revert(workspace: &Workspace, options: &RevertOptions) -> Res
     let is_whole = options.picks.is_none() && options.part.is_none();
     let leaves_rest = is_whole && !options.breadth.outside && !subject.selection.is_named;
     if let Some(rest) = scope.elsewhere.as_ref().filter(|_| leaves_rest) {
-        prepared.report.elsewhere = scope.sum_up(&changes::of_steps(&history, spans, rest)?);
+        let staying = changes::of_steps(&history, spans, rest)?;
+        prepared.report.elsewhere = scope.sum_up(&staying);
+        (prepared.job.reversal.except).extend(reversal::paths_of(&history, &staying));
     }
     if is_whole && !options.is_roll_back {
         Asked::of_steps(view, &subject.selection, spans)?.name_uncovered(&mut prepared.report)?;

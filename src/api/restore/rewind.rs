@@ -9,7 +9,7 @@ use super::prepared::{Prepared, job, prepare, settled_history};
 use super::report::{Purpose, RestoreScope};
 use super::uncovered::Asked;
 use super::undelete::excluded_paths;
-use crate::api::report::{StepRef, Time, UseError};
+use crate::api::report::{PromptRef, StepRef, Time, UseError};
 use crate::api::workspace::{Repository, Spec, View, Workspace, named};
 use crate::baseline::CatchUp;
 use crate::changes;
@@ -17,7 +17,7 @@ use crate::error::Result;
 use crate::history::{Checkout, History, Pattern, Selection};
 use crate::rewind::undo::{UndoExtent, redo, undo};
 use crate::rewind::{Goal, Target, Times, Want};
-use crate::store::{EntryKind, Event, Instant, Seq, StepId, StepKind, USER};
+use crate::store::{EntryKind, Event, Instant, Reversal, Seq, StepId, StepKind};
 use crate::sys::RelPath;
 
 fn branch_names(checkout: &Checkout) -> Vec<String> {
@@ -332,7 +332,6 @@ pub fn prepare_undo(workspace: &Workspace, options: &UndoOptions) -> Result<Prep
     };
     // A rewind that was told to reach outside is taken back in whole.
     let is_command = reversed.step.kind == StepKind::Command;
-    let is_own_work = is_command && reversed.step.actor == USER;
     let elsewhere = match &scope.elsewhere {
         Some(rest) if is_command && !options.outside && reversed.step.session.is_some() => {
             scope.sum_up(&changes::of_step(&history, &reversed, rest)?)
@@ -342,11 +341,18 @@ pub fn prepare_undo(workspace: &Workspace, options: &UndoOptions) -> Result<Prep
     let steps = [&included[..], std::slice::from_ref(&reversed)].concat();
     let asked = Asked::of_steps(view, &selection, &steps)?;
     let outside = of_steps(&history, &[reversed], options.outside || !is_command)?;
-    let job = job(choice.goal, kind, &options.command, false);
+    let mut job = job(choice.goal, kind, &options.command, false);
+    let mut covered = [selection.roots(Seq(0)), extent.checkout.own].concat();
+    covered.extend(job.reversal.paths.drain(..).map(|(path, _)| path));
+    covered.extend(job.goal.targets.iter().map(|target| target.path.clone()));
+    covered.extend((!is_command).then(RelPath::root));
+    let ids = steps.iter().map(|span| span.step.id).collect();
+    job.reversal = Reversal::of_steps(ids, RelPath::outermost(&covered));
     let mut prepared = prepare(view, job, outside, purpose)?;
+    prepared.report.prompts = PromptRef::of_steps(&steps);
     asked.name_uncovered(&mut prepared.report)?;
     prepared.report.elsewhere = elsewhere;
     prepared.needs_confirmation =
-        is_own_work || !included.is_empty() || !prepared.report.lost_commits.is_empty();
+        !options.is_redo || !included.is_empty() || !prepared.report.lost_commits.is_empty();
     Ok(prepared)
 }

@@ -28,6 +28,21 @@ pub struct GcReport {
 
 impl Report for GcReport {}
 
+/// What `gc` would do. It has the fields of `GcReport`.
+#[derive(Debug, Serialize)]
+pub struct GcPreview {
+    pub dry_run: bool,
+    pub store_bytes_before: u64,
+    /// An estimate.
+    pub store_bytes: u64,
+    pub history_start: Time,
+    pub dropped_steps: u64,
+    /// How much more would go after that, to fit the quota.
+    pub over_quota_bytes: u64,
+}
+
+impl Report for GcPreview {}
+
 /// The paths of a purge that this process may ask for.
 #[derive(Debug)]
 pub struct PreparedPurge {
@@ -122,6 +137,23 @@ pub fn gc(workspace: &Workspace, before: Option<Time>) -> Result<GcReport> {
         store_bytes_before,
         store_bytes: layout.disk_use(),
         history_start: Time(start.time),
+    })
+}
+
+pub fn preview_gc(workspace: &Workspace, before: Option<Time>) -> Result<GcPreview> {
+    let before = before.map(|time| time.0);
+    let Reply::Forecast(forecast) = workspace.client.call(Request::Forecast { before })? else {
+        return Err(ClientError::Unexpected.into());
+    };
+    workspace.client.release();
+    let store_bytes_before = workspace.location().layout.disk_use();
+    Ok(GcPreview {
+        dry_run: true,
+        store_bytes_before,
+        store_bytes: store_bytes_before.saturating_sub(forecast.bytes),
+        history_start: Time(forecast.start),
+        dropped_steps: forecast.steps,
+        over_quota_bytes: forecast.over_quota,
     })
 }
 

@@ -34,12 +34,23 @@ ids! {
     SessionId: 'a';
 }
 
-/// One step, or all the steps of a prompt or a session.
+/// One step, or all the steps of a prompt, a session or a range.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum WorkId {
     Session(SessionId),
     Prompt(PromptId),
     Step(StepId),
+    /// The prompts of the first one's session, up to and with the second, or without end.
+    Prompts(PromptId, Option<PromptId>),
+    /// The same for steps. Those of no session go by their actor.
+    Steps(StepId, Option<StepId>),
+}
+
+fn range<T>(text: &str, id: fn(&str) -> Option<T>) -> Option<(T, Option<T>)> {
+    match text.split_once("..")? {
+        (first, "") => Some((id(first)?, None)),
+        (first, last) => Some((id(first)?, Some(id(last)?))),
+    }
 }
 
 impl WorkId {
@@ -47,6 +58,8 @@ impl WorkId {
         (StepId::parse(text).map(Self::Step))
             .or_else(|| PromptId::parse(text).map(Self::Prompt))
             .or_else(|| SessionId::parse(text).map(Self::Session))
+            .or_else(|| range(text, PromptId::parse).map(|(from, to)| Self::Prompts(from, to)))
+            .or_else(|| range(text, StepId::parse).map(|(from, to)| Self::Steps(from, to)))
     }
 
     pub fn noun(self) -> &'static str {
@@ -54,6 +67,8 @@ impl WorkId {
             Self::Session(_) => "session",
             Self::Prompt(_) => "prompt",
             Self::Step(_) => "step",
+            Self::Prompts(..) => "prompts",
+            Self::Steps(..) => "steps",
         }
     }
 }
@@ -64,6 +79,33 @@ impl fmt::Display for WorkId {
             Self::Session(id) => id.fmt(f),
             Self::Prompt(id) => id.fmt(f),
             Self::Step(id) => id.fmt(f),
+            Self::Prompts(from, None) => f.pad(&format!("{from}..")),
+            Self::Prompts(from, Some(to)) => f.pad(&format!("{from}..{to}")),
+            Self::Steps(from, None) => f.pad(&format!("{from}..")),
+            Self::Steps(from, Some(to)) => f.pad(&format!("{from}..{to}")),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_id_reads_back_as_it_was_written_and_a_range_has_one_kind_of_ends() {
+        for text in ["s4", "p6", "a3", "p6..", "p6..p9", "s4..", "s4..s4"] {
+            assert_eq!(WorkId::parse(text).unwrap().to_string(), text);
+        }
+        for text in [
+            "..",
+            "..p6",
+            "p6..s9",
+            "a1..",
+            "p6...",
+            "p6..9",
+            "p1..p2..p3",
+        ] {
+            assert_eq!(WorkId::parse(text), None, "{text}");
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod change;
 mod id;
+mod review;
 mod step;
 mod unknown;
 
@@ -17,6 +18,7 @@ pub use change::{
     uncovered,
 };
 pub use id::{PromptId, SessionId, StepId, WorkId};
+pub use review::{Reversal, Review};
 pub use step::{
     Guard, InSession, Outside, Run, Staged, Step, StepKind, UNKNOWN, USER, Uncovered, UncoveredBy,
 };
@@ -232,6 +234,8 @@ pub enum Event {
     },
     #[n(18)]
     Uncovered(#[n(0)] Uncovered),
+    #[n(19)]
+    Review(#[n(0)] Box<Review>),
     /// A kind from a later release, as it was stored. It is kept, and otherwise ignored.
     #[n(255)]
     Unknown(#[n(0)] Vec<u8>),
@@ -239,7 +243,7 @@ pub enum Event {
 
 impl Event {
     /// The numbers of the kinds that this release knows are below this.
-    pub(super) const KINDS: u32 = 19;
+    pub(super) const KINDS: u32 = 20;
 
     /// How many numbers stay free before it.
     pub(super) fn room(&self) -> usize {

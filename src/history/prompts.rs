@@ -1,0 +1,85 @@
+//! Prompts, also those that changed no file, and the members of a range.
+
+use super::error::no_such;
+use super::{HistoryError, Steps};
+use crate::error::Result;
+use crate::store::{EntryKind, Event, Instant, PromptId, SessionId, StepId, StepSpan, WorkId};
+
+/// Something that a person typed.
+#[derive(Debug, Clone)]
+pub struct Prompt {
+    pub id: PromptId,
+    pub session: SessionId,
+    pub at: Instant,
+}
+
+fn check_order<T: Ord>(range: WorkId, from: T, to: Option<T>) -> Result<()> {
+    if to.is_some_and(|to| to < from) {
+        return Err(HistoryError::Backwards { range }.into());
+    }
+    Ok(())
+}
+
+impl Steps<'_> {
+    /// Oldest first.
+    pub fn prompts(self) -> Result<Vec<Prompt>> {
+        let start = self.history.base.start.seq;
+        let entries = self.index.of_kind(EntryKind::Prompt, start)?.into_iter();
+        let prompts = entries.filter_map(|entry| match (entry.instant(), entry.event) {
+            (at, Event::Prompt { id, session, .. }) => Some(Prompt { id, session, at }),
+            _ => None,
+        });
+        Ok(prompts.collect())
+    }
+
+    pub fn prompt(self, id: PromptId) -> Result<Prompt> {
+        let found = self.prompts()?.into_iter().find(|prompt| prompt.id == id);
+        found.ok_or_else(|| no_such(WorkId::Prompt(id)))
+    }
+
+    fn session_of(self, id: PromptId) -> Result<SessionId> {
+        // Its steps may outlast its own record.
+        for step in self.index.steps_of_prompt(id)? {
+            if let Some(session) = self.index.step(step)?.and_then(|it| it.step.session_id()) {
+                return Ok(session);
+            }
+        }
+        Ok(self.prompt(id)?.session)
+    }
+
+    /// The steps of `p6..p9`, in no order.
+    pub(super) fn of_prompts(self, from: PromptId, to: Option<PromptId>) -> Result<Vec<StepSpan>> {
+        check_order(WorkId::Prompts(from, to), from, to)?;
+        let session = self.session_of(from)?;
+        to.map(|to| self.session_of(to)).transpose()?;
+        let mut spans = self.with_entries(self.index.steps_of_session(session)?)?;
+        let is_inside = |id| from <= id && to.is_none_or(|to| id <= to);
+        spans.retain(|span| span.step.prompt_id().is_some_and(is_inside));
+        Ok(spans)
+    }
+
+    /// The steps of `s4..s9`, in no order.
+    pub(super) fn of_steps(self, from: StepId, to: Option<StepId>) -> Result<Vec<StepSpan>> {
+        check_order(WorkId::Steps(from, to), from, to)?;
+        let first = self.get(from)?.step;
+        to.map(|to| self.get(to)).transpose()?;
+        let last = to.unwrap_or(self.index.progress()?.last_step);
+        let mut ids = match first.session_id() {
+            Some(session) => self.index.steps_of_session(session)?,
+            None => (from.0..=last.0).map(StepId).collect(),
+        };
+        ids.retain(|id| (from..=last).contains(id));
+        let mut spans = self.with_entries(ids)?;
+        spans.retain(|StepSpan { step, .. }| {
+            step.session_id() == first.session_id()
+                && (step.session.is_some() || step.actor == first.actor)
+        });
+        Ok(spans)
+    }
+
+    /// Those of some steps that have done something.
+    pub(super) fn with_entries(self, ids: Vec<StepId>) -> Result<Vec<StepSpan>> {
+        let spans = ids.into_iter().map(|id| self.index.step(id));
+        spans.filter_map(Result::transpose).collect()
+    }
+}
