@@ -21,6 +21,9 @@ class Agent(ABC):
     server_starts: tuple[str, ...] = ()
     """Commands that insist on that server."""
     resume_words = ""
+    hook_leave = ""
+    """What has the terminal program run hooks that nobody has approved."""
+    has_background_subagents = True
 
     def settings(self) -> Json:
         """What the user has in that file beforehand."""
@@ -48,6 +51,18 @@ class Agent(ABC):
 
     @abstractmethod
     def shell(self, script: str) -> Call: ...
+
+    @abstractmethod
+    def job(self, script: str) -> Call:
+        """Runs a script in the background, in the agent's own way."""
+
+    @abstractmethod
+    def delegate(self, task: str) -> Call:
+        """Starts a subagent."""
+
+    def end_task(self) -> list[Call]:
+        """What a subagent must call when it is done."""
+        return []
 
     @abstractmethod
     def edit(self, file: Path, old: str, new: str) -> list[Call]:
@@ -101,6 +116,13 @@ class Claude(Agent):
     def shell(self, script: str) -> Call:
         return Call("Bash", {"command": script})
 
+    def job(self, script: str) -> Call:
+        return Call("Bash", {"command": script, "run_in_background": True})
+
+    def delegate(self, task: str) -> Call:
+        fields = {"description": "Help", "prompt": task, "run_in_background": True}
+        return Call("Agent", fields)
+
     def edit(self, file: Path, old: str, new: str) -> list[Call]:
         target = {"file_path": str(file)}
         change = {"old_string": old, "new_string": new}
@@ -117,6 +139,7 @@ class Codex(Agent):
     shared_start = "codex"
     server_starts = ("codex --remote unix:// tidy", "codex agents")
     resume_words = "resume --last"
+    hook_leave = "--dangerously-bypass-hook-trust"
 
     def configure(self, home: Path, url: str) -> dict[str, str]:
         (home / ".codex/config.toml").write_text(
@@ -157,6 +180,12 @@ class Codex(Agent):
     def shell(self, script: str) -> Call:
         return Call("exec_command", {"cmd": script})
 
+    def job(self, script: str) -> Call:
+        return Call("exec_command", {"cmd": script, "yield_time_ms": 250})
+
+    def delegate(self, task: str) -> Call:
+        return Call("spawn_agent", {"message": task}, "multi_agent_v1")
+
     def edit(self, file: Path, old: str, new: str) -> list[Call]:
         change = f"*** Update File: {file}\n@@\n-{old}\n+{new}\n"
         return [Call("apply_patch", f"*** Begin Patch\n{change}*** End Patch\n")]
@@ -168,6 +197,7 @@ class Gemini(Agent):
     version = "0.72.0"
     settings_file = ".gemini/settings.json"
     before_tool = "BeforeTool"
+    has_background_subagents = False
     command = ("gemini", "--model", "gemini-2.5-flash")
 
     def settings(self) -> Json:
@@ -197,6 +227,15 @@ class Gemini(Agent):
 
     def shell(self, script: str) -> Call:
         return Call("run_shell_command", {"command": script})
+
+    def job(self, script: str) -> Call:
+        return Call("run_shell_command", {"command": script, "is_background": True})
+
+    def delegate(self, task: str) -> Call:
+        return Call("invoke_agent", {"agent_name": "generalist", "prompt": task})
+
+    def end_task(self) -> list[Call]:
+        return [Call("complete_task", {"result": {"response": "Done."}})]
 
     def edit(self, file: Path, old: str, new: str) -> list[Call]:
         change = {"old_string": old, "new_string": new, "instruction": "Change it."}

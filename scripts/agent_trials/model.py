@@ -17,6 +17,8 @@ class Call:
     tool: str
     input: Json | str
     """Text, for a tool that takes no JSON."""
+    namespace: str | None = None
+    """The group that Codex has the tool in."""
 
 
 def anthropic(call: Call | None, serial: str) -> list[Json]:
@@ -53,6 +55,8 @@ def openai(call: Call | None, serial: str) -> list[Json]:
         item = {"type": "message", "role": "assistant", "content": content}
     else:
         item = {"call_id": f"call_{serial}", "name": call.tool}
+        if call.namespace:
+            item["namespace"] = call.namespace
         if isinstance(call.input, str):
             item |= {"type": "custom_tool_call", "input": call.input}
         else:

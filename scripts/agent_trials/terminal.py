@@ -14,6 +14,7 @@ from .trial import FIRST_PROMPT, ORIGINAL, Trial, contents
 
 GUARDED = "overlayctl run --guard files --confine --"
 PATIENCE_SECONDS = 90
+SETTLING_SECONDS = 4
 
 
 class Terminal:
@@ -40,14 +41,29 @@ class Terminal:
     def has_ended(self) -> bool:
         return "exit=" in self.screen()
 
-    def session(self, command: str, script: str) -> str:
-        """Has the agent run `script`, and quits. Returns what is left on the screen."""
-        model = self.trial.model
-        model.calls, model.requests = [self.trial.agent.shell(script)], []
+    def open(self, command: str) -> None:
         self.count += 1
         # A late Ctrl-C must not close the terminal.
         line = f"trap : INT; {command}; echo exit=$?; while :; do sleep 60; done"
         self.tmux("new", "-d", "-s", str(self.count), "-x", "200", "-y", "50", line)
+
+    def settle(self) -> None:
+        """Gives the agent time to end its turn, once the model has."""
+        time.sleep(SETTLING_SECONDS)
+
+    def type(self, prompt: str) -> None:
+        self.settle()
+        self.tmux("send-keys", "-t", str(self.count), "-l", prompt)
+        self.wait(lambda: prompt in self.screen())
+        # Keys that come at once are taken for a paste.
+        time.sleep(1)
+        self.tmux("send-keys", "-t", str(self.count), "Enter")
+
+    def session(self, command: str, script: str) -> str:
+        """Has the agent run `script`, and quits. Returns what is left on the screen."""
+        model = self.trial.model
+        model.calls, model.requests = [self.trial.agent.shell(script)], []
+        self.open(command)
         # The second request brings the model the call's result.
         self.wait(
             lambda: (

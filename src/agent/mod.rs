@@ -1,6 +1,7 @@
 //! What RewindFS knows of agents: how to start and confine one, and what its tool calls may destroy.
 
 mod budget;
+mod carried;
 pub mod confine;
 pub mod error;
 mod git;
@@ -18,7 +19,7 @@ pub mod uncommitted;
 pub mod watch;
 
 pub use budget::Budget;
-pub use tool::{PATCH_HEADER, Tool};
+pub use tool::{CallKind, PATCH_HEADER, Tool};
 
 /// An agent whose hooks RewindFS understands.
 #[derive(

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use super::named::PathSearch;
 use super::shell::{self, Invocation, Script};
 use super::tool::{Tool, patched_files};
-use super::{Budget, judge, table};
+use super::{Budget, carried, judge, table};
 use crate::policy::{Settings, ToolRule};
 use crate::sys;
 
@@ -135,6 +135,12 @@ pub fn assess(
         if risk.irreversible.len() > marked && is_local_push(call, &risk.paths[saved..]) {
             risk.irreversible.truncate(marked);
         }
+        for inner in [carried::commands(call), carried::recipes(call)].concat() {
+            let marks = rules.iter().filter(|rule| rule.irreversible.is_some());
+            let reasons = marks.filter(|rule| table::matches(rule, &inner));
+            let reasons = reasons.filter_map(|rule| rule.irreversible.as_ref());
+            (risk.irreversible).extend(reasons.map(|why| format!("{}: {why}", inner.program())));
+        }
         if call.program() == "apply_patch" {
             let patches = call.words.iter().chain([&call.input]);
             let files = patches.flat_map(|patch| patched_files(patch));
@@ -189,4 +195,113 @@ fn ask(
     let rule = table::generalise(call, mentioned, &paths, trusts_verdict_alone);
     _ = table::remember(&rule).inspect_err(|err| warnings.push(err.to_string()));
     Some(rule)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_database_reset_is_irreversible_through_any_runner() {
+        let dir = tempfile::tempdir().unwrap();
+        for (name, text) in [
+            (
+                "package.json",
+                r#"{"scripts": {"db:reset": "dotenv -e .env -- prisma migrate reset -f"}}"#,
+            ),
+            (
+                "Makefile",
+                "fresh:\n\t@docker compose down -v\nhelp:\n\t@echo rails db:reset\n",
+            ),
+            ("manage.py", "#!/usr/bin/env python\n"),
+        ] {
+            std::fs::write(dir.path().join(name), text).unwrap();
+        }
+        let marked = |command: &str| {
+            let tool = Tool {
+                id: String::new(),
+                name: "Bash".into(),
+                input: serde_json::json!({ "command": command }),
+                subagent: None,
+                turn: String::new(),
+                is_cut: false,
+            };
+            let budget = Budget::new(std::time::Duration::from_secs(60), |_| ());
+            let marks = assess(&tool, dir.path(), &Settings::default(), &budget, true).irreversible;
+            Vec::from_iter(marks.iter().filter_map(|it| it.split(':').next())).join(" ")
+        };
+        for (program, commands) in [
+            (
+                "prisma",
+                &[
+                    "npx prisma migrate reset --force",
+                    "npx -y prisma@6 db push --force-reset",
+                    "pnpm --filter db exec prisma migrate reset",
+                    "yarn workspace api prisma migrate reset",
+                    "bun prisma migrate reset",
+                    "./node_modules/.bin/prisma migrate reset",
+                    "npm run db:reset",
+                    "pnpm db:reset",
+                ][..],
+            ),
+            (
+                "drizzle-kit",
+                &["bunx drizzle-kit push --force", "pnpm drizzle-kit push:pg"],
+            ),
+            (
+                "rails",
+                &[
+                    "RAILS_ENV=test bin/rails db:drop db:create",
+                    "docker compose exec web bundle exec rails db:reset",
+                    "docker compose run --rm web sh -c 'cd app && rails db:schema:load'",
+                ],
+            ),
+            ("rake", &["bundle exec rake db:migrate:reset"]),
+            (
+                "manage.py",
+                &[
+                    "python3 manage.py flush --noinput",
+                    "./manage.py migrate app zero",
+                    "uv run src/manage.py flush",
+                ],
+            ),
+            ("django", &["poetry run python -m django flush"]),
+            (
+                "supabase",
+                &["npx supabase db reset", "supabase stop --no-backup"],
+            ),
+            (
+                "docker",
+                &[
+                    "docker compose down -v",
+                    "sudo docker compose -f a.yml down --volumes",
+                    "make fresh",
+                ],
+            ),
+            (
+                "docker-compose",
+                &["docker-compose down -v --remove-orphans"],
+            ),
+            ("psql", &["docker exec db psql -c 'drop database app'"]),
+            (
+                "",
+                &[
+                    "npx prisma generate",
+                    "npx prisma migrate status",
+                    "pnpm add prisma mysql redis",
+                    "python manage.py makemigrations",
+                    "bin/rails db:migrate:status",
+                    "docker compose down",
+                    "docker run -v data:/data mysql",
+                    "echo prisma migrate reset",
+                    "git commit -m 'rails db:reset'",
+                    "make help",
+                ],
+            ),
+        ] {
+            for command in commands {
+                assert_eq!(marked(command), program, "{command}");
+            }
+        }
+    }
 }

@@ -80,8 +80,15 @@ impl Product {
                 "PostToolUse",
                 "PostToolUseFailure",
                 "Stop",
+                "SubagentStop",
             ],
-            Self::Codex => &["UserPromptSubmit", "PreToolUse", "PostToolUse", "Stop"],
+            Self::Codex => &[
+                "UserPromptSubmit",
+                "PreToolUse",
+                "PostToolUse",
+                "Stop",
+                "SubagentStop",
+            ],
             Self::Gemini => &["BeforeAgent", "BeforeTool", "AfterTool", "AfterAgent"],
             Self::Cursor => &[
                 "beforeSubmitPrompt",

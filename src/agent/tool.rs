@@ -1,5 +1,7 @@
 //! A call of one of an agent's tools, and what its input names.
 
+use std::path::{Path, PathBuf};
+
 use serde_json::Value;
 
 /// How the lines of a patch start that name its files.
@@ -10,9 +12,34 @@ pub struct Tool {
     pub id: String,
     pub name: String,
     pub input: Value,
+    /// The subagent that calls it.
+    pub subagent: Option<String>,
+    /// The agent's own name for the turn, or nothing.
+    pub turn: String,
     /// A part of the input that may name files was too long to keep.
     pub is_cut: bool,
 }
+
+/// How a call does its work. That tells its changes from those of the calls that overlap it.
+#[derive(Debug, Clone, PartialEq, serde::Serialize, serde::Deserialize)]
+pub enum CallKind {
+    Shell,
+    /// The agent writes these files itself.
+    Edit(Vec<PathBuf>),
+    /// An MCP server does it.
+    Server,
+    StartsAgent,
+    /// It runs a script that starts subagents for as long as it lasts.
+    StartsAgents,
+    /// It gives more work to the subagent with this id.
+    TellsAgent(String),
+    Other,
+}
+
+/// The files of a longer patch are not told apart.
+const MOST_EDITED: usize = 64;
+/// Parts of the names of the tools that only look at the files which they name.
+const READERS: [&str; 6] = ["read", "grep", "glob", "list", "search", "view"];
 
 const DIRECTORY_KEYS: [&str; 5] = [
     "workdir",
@@ -74,6 +101,31 @@ impl Tool {
             files.extend(values.filter_map(Value::as_str).flat_map(patched_files));
         }
         files
+    }
+
+    /// `cwd` is where the agent works.
+    pub fn kind(&self, cwd: &Path) -> CallKind {
+        let name = self.name.to_lowercase();
+        // Codex may put the name of a group in front.
+        let is = |names: &[&str]| names.iter().any(|it| name.ends_with(it));
+        let addressee = |keys: &[&str]| {
+            let id = keys.iter().find_map(|key| self.input[key].as_str());
+            id.map(|id| CallKind::TellsAgent(id.into()))
+        };
+        let files = self.files().into_iter().take(MOST_EDITED);
+        let files = Vec::from_iter(files.map(|file| cwd.join(file)));
+        match &*name {
+            _ if name.starts_with("mcp") => CallKind::Server,
+            _ if self.script().is_some() => CallKind::Shell,
+            "agent" | "task" => addressee(&["resume"]).unwrap_or(CallKind::StartsAgent),
+            "workflow" => CallKind::StartsAgents,
+            _ if is(&["spawn_agent"]) => CallKind::StartsAgent,
+            _ if is(&["sendmessage", "send_input", "followup_task"]) => {
+                addressee(&["to", "target", "id"]).unwrap_or(CallKind::Other)
+            }
+            _ if files.is_empty() || READERS.iter().any(|it| name.contains(it)) => CallKind::Other,
+            _ => CallKind::Edit(files),
+        }
     }
 
     /// What the log calls the step.

@@ -7,7 +7,7 @@ use super::change::PathChange;
 use super::net::net;
 use super::recorded::of_step;
 use crate::error::Result;
-use crate::history::{History, Selection};
+use crate::history::{History, Logs, Selection};
 use crate::store::{Event, Seq, StepKind, StepSpan, WorkId};
 use crate::sys::{RelPath, Timestamp};
 
@@ -50,7 +50,13 @@ impl Filter {
             None => history.steps().within(&self.paths, self.since),
             Some(id) => Box::new(history.steps().of(id)?.into_iter().rev().map(Ok)),
         };
-        Ok(spans.filter(|span| span.as_ref().map_or(true, |span| self.admits(span))))
+        let (logs, is_asked_for) = (
+            Logs::new(history),
+            self.paths.is_named || self.work.is_some(),
+        );
+        let passes =
+            move |span: &StepSpan| self.admits(span) && (is_asked_for || !logs.is_output(span));
+        Ok(spans.filter(move |span| span.as_ref().map_or(true, &passes)))
     }
 
     /// Whether the step is of the time and the actor that are meant.

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::Steps;
 use super::error::no_such;
+use super::{Logs, Steps};
 use crate::error::Result;
 use crate::store::{Change, EntryKind, Instant, Op, Seq, SessionId, StepId, StepSpan, WorkId};
 use crate::sys::{Ino, RelPath};
@@ -84,6 +84,9 @@ impl<'a> Steps<'a> {
             WorkId::Steps(from, to) => self.of_steps(from, to),
         }?;
         spans.retain(|span| span.last > self.history.base.start.seq);
+        // What its servers have logged is no part of a prompt.
+        let logs = Logs::new(self.history);
+        spans.retain(|span| id == WorkId::Step(span.step.id) || !logs.is_output(span));
         Ok(spans)
     }
 

@@ -8,15 +8,18 @@ use serde::{Deserialize, Serialize};
 
 use super::input::{Input, LONGEST_PATH};
 use super::json::Scanner;
-use crate::api::{Product, Tool};
+use super::tasks;
+use crate::api::{CallOutcome, Product, TaskNews, Tool};
 
 /// The fields that are kept. The log has only the start of a prompt, so that is enough of it.
 const TEXTS: &[&str] = &[
+    "agent_id",
     "conversation_id",
     "cursor_version",
     "cwd",
     "hook_event_name",
     "prompt",
+    "prompt_id",
     "session_id",
     "tool_name",
     "tool_use_id",
@@ -24,10 +27,12 @@ const TEXTS: &[&str] = &[
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum HookEventKind {
+    /// Only what a person has typed.
     Prompt(String),
+    Task(TaskNews),
     BeforeTool(Tool),
     /// The id of the call.
-    AfterTool(String),
+    AfterTool(String, CallOutcome),
     /// The agent has finished its turn.
     Stop,
 }
@@ -52,6 +57,7 @@ pub struct HookEvent {
 /// Reads no further than the end of the event. If the input ends first, what came until then counts.
 pub fn read(product: Product, bytes: impl BufRead) -> Option<HookEvent> {
     let (mut texts, mut input, mut has_run) = (HashMap::new(), None::<Input>, false);
+    let mut task = None;
     let end = Scanner(bytes).fields(|scanner, key| match &*key {
         "tool_input" => input.insert(Input::default()).read(scanner),
         "workspace_roots" => scanner.items(|scanner| {
@@ -62,10 +68,11 @@ pub fn read(product: Product, bytes: impl BufRead) -> Option<HookEvent> {
         _ if TEXTS.contains(&&*key) => scanner
             .string(LONGEST_PATH)
             .map(|text| _ = texts.insert(key, text)),
-        _ => {
-            has_run |= ["tool_response", "tool_output"].contains(&&*key);
-            scanner.skip_value()
+        "tool_response" | "tool_output" => {
+            has_run = true;
+            tasks::read_started(scanner, &mut task)
         }
+        _ => scanner.skip_value(),
     });
     let text = |keys: &[&str]| {
         keys.iter()
@@ -76,6 +83,10 @@ pub fn read(product: Product, bytes: impl BufRead) -> Option<HookEvent> {
     let may_be_call = end.is_none() && input.is_some() && !has_run;
     let name = text(&["hook_event_name"]).or(may_be_call.then(|| "PreToolUse".into()))?;
     let conversation = text(&["conversation_id", "session_id"]).unwrap_or_default();
+    let (subagent, turn) = (
+        text(&["agent_id"]),
+        text(&["prompt_id"]).unwrap_or_default(),
+    );
     let tool = || {
         let name = text(&["tool_name"]).unwrap_or_default();
         let input = input.unwrap_or_default();
@@ -85,14 +96,31 @@ pub fn read(product: Product, bytes: impl BufRead) -> Option<HookEvent> {
                 .to_hex()
                 .to_string()
         });
-        input.into_tool(id, name, end.is_some())
+        Tool {
+            subagent: subagent.clone(),
+            turn: turn.clone(),
+            ..input.into_tool(id, name, end.is_some())
+        }
     };
     let kind = match &*name {
         "PreToolUse" | "BeforeTool" | "preToolUse" => HookEventKind::BeforeTool(tool()),
-        "PostToolUse" | "PostToolUseFailure" | "AfterTool" | "postToolUse"
-        | "postToolUseFailure" => HookEventKind::AfterTool(tool().id),
+        "PostToolUse" | "AfterTool" | "postToolUse" => HookEventKind::AfterTool(
+            tool().id,
+            task.map_or(CallOutcome::Done, CallOutcome::Started),
+        ),
+        "PostToolUseFailure" | "postToolUseFailure" => {
+            HookEventKind::AfterTool(tool().id, CallOutcome::Failed)
+        }
+        // Codex gives a subagent its task as if it were a prompt.
+        "UserPromptSubmit" | "SubagentStart" if subagent.is_some() => {
+            HookEventKind::Task(TaskNews::SubagentBegins(subagent?))
+        }
+        "Stop" | "SubagentStop" if subagent.is_some() => {
+            HookEventKind::Task(TaskNews::SubagentEnds(subagent?))
+        }
         "UserPromptSubmit" | "BeforeAgent" | "beforeSubmitPrompt" => {
-            HookEventKind::Prompt(text(&["prompt"]).unwrap_or_default())
+            let words = text(&["prompt"]).unwrap_or_default();
+            tasks::notice(&words, &turn).map_or(HookEventKind::Prompt(words), HookEventKind::Task)
         }
         "Stop" | "AfterAgent" | "stop" => HookEventKind::Stop,
         _ => return None,

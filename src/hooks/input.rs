@@ -145,6 +145,8 @@ impl Input {
             id,
             name,
             input: self.value,
+            subagent: None,
+            turn: String::new(),
             is_cut: self.has_lost_name || !is_whole,
         };
         tool.is_cut |= self.is_script_cut && tool.script().is_some();

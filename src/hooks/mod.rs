@@ -7,6 +7,7 @@
 mod event;
 mod input;
 mod json;
+mod tasks;
 mod worker;
 
 use std::io::{self, BufRead, BufReader, BufWriter, IsTerminal, Read, Seek, Write};

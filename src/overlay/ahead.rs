@@ -15,7 +15,7 @@ use std::os::fd::AsFd;
 
 use super::files::KernelInodes;
 use crate::policy::is_regenerable_name;
-use crate::recorder::{Caller, Operation, Place, Recorder, best_kept, permit};
+use crate::recorder::{Caller, Operation, Place, Recorder, Subject, best_kept, permit};
 use crate::sys::open_call::{self, Call};
 use crate::sys::{self, Access, Ino, Meta, RelPath, open_relay};
 
@@ -76,7 +76,10 @@ impl EarlyGuard<'_> {
         judge: impl FnOnce(&Operation<'_>, &[Place<'_>]) -> io::Result<T>,
     ) -> io::Result<T> {
         let at = self.0.locator();
-        let (op, names) = (Operation::new(at, caller, None)?, at.names_of(ino)?);
+        let (op, names) = (
+            Operation::new(at, caller, Subject::Inode(ino, None))?,
+            at.names_of(ino)?,
+        );
         let places = names
             .iter()
             .filter_map(|name| at.place(name.parent, &name.name, Some(ino), false).ok());

@@ -6,6 +6,7 @@ pub mod edit;
 pub mod git_files;
 pub mod git_index;
 pub mod guard;
+mod logs;
 mod probe;
 mod rules;
 mod settings;
@@ -13,6 +14,7 @@ pub mod units;
 
 pub use cache_tag::{CACHE_TAG, has_cache_tag};
 pub use disk_images::is_disk_image;
+pub use logs::{is_surely_log, may_be_log};
 pub use probe::{is_probe, probe_name};
 pub use rules::{Action, Rule, Rules, Treatment, is_regenerable_name, literal_path};
 pub use settings::{

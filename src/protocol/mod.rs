@@ -17,7 +17,7 @@ pub use intent::{Job, RestoreIntent};
 
 use crate::backup::{BackupState, Destination, DrillResult};
 use crate::baseline::{BaselineState, CatchUp};
-use crate::recorder::{Edit, ToolCall};
+use crate::recorder::{CallOutcome, Edit, TaskNews, ToolCall};
 use crate::rewind::ForeignRestore;
 use crate::store::{Instant, Outside, Purged, Review, Run, SessionId, StepId, Verdict, in_message};
 use crate::sys::{RelPath, Timestamp};
@@ -65,10 +65,7 @@ pub enum Request {
         conversation: String,
         prompt: String,
     },
-    BeginCall(ToolCall),
-    EndCall {
-        id: String,
-    },
+    Agent(AgentNews),
     /// Record paths outside the mount, for a tool call or else for the rewind in progress. Their bytes are inline.
     SaveOutside {
         call: Option<String>,
@@ -86,10 +83,6 @@ pub enum Request {
     StagePatch {
         path: RelPath,
         edits: Option<Vec<Edit>>,
-    },
-    /// End the calls of one conversation.
-    EndTurn {
-        conversation: String,
     },
     /// The session that the asking process belongs to.
     OwnSession,
@@ -137,6 +130,24 @@ pub enum Request {
     RestoreForeign {
         restore: ForeignRestore,
         unseen: bool,
+    },
+}
+
+/// What a hook tells of an agent's turn.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum AgentNews {
+    BeginCall(ToolCall),
+    EndCall {
+        id: String,
+        outcome: CallOutcome,
+    },
+    Task {
+        conversation: String,
+        news: TaskNews,
+    },
+    /// The conversation's calls are over, but not those of its subagents.
+    EndTurn {
+        conversation: String,
     },
 }
 

@@ -181,6 +181,7 @@ fn apply(
     let (after, now) = (after?, seconds_up());
     _ = op.at.known(meta.ino, |node| {
         (node.stamp, node.step, node.changed_at) = (stamp(&after), op.who.author.step, now);
+        node.size = after.size;
         if let Some((_, true)) = record {
             node.saved_whole_at = Some(now);
         }

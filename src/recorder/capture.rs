@@ -6,7 +6,7 @@ use std::io;
 use super::actors::Attribution;
 use super::caller::Caller;
 use super::locator::Locator;
-use super::operation::Operation;
+use super::operation::{Operation, Subject};
 use super::state::Recorder;
 use super::{alter, create, remove, rename};
 use crate::sys::clock::FILE_CLOCK_LAG;
@@ -21,11 +21,19 @@ pub struct Capture<'a> {
 impl Capture<'_> {
     /// Returns the bytes written and the inode afterwards.
     pub fn alter(&self, ino: Ino, change: Alter<'_>) -> io::Result<(u64, Meta)> {
-        self.run(Some(ino), |op| alter::alter(op, ino, change))
+        let offset = match change {
+            Alter::Write { offset, .. } => Some(offset),
+            _ => None,
+        };
+        self.run(Subject::Inode(ino, offset), |op| {
+            alter::alter(op, ino, change)
+        })
     }
 
     pub fn make(&self, parent: Ino, name: &OsStr, new: NewNode<'_>) -> io::Result<Meta> {
-        self.run(None, |op| create::make(op, parent, name, new))
+        self.run(Subject::Name(parent, name), |op| {
+            create::make(op, parent, name, new)
+        })
     }
 
     /// A file without a name has no record until it is linked.
@@ -35,11 +43,15 @@ impl Capture<'_> {
     }
 
     pub fn link(&self, ino: Ino, parent: Ino, name: &OsStr) -> io::Result<Meta> {
-        self.run(None, |op| create::link(op, ino, parent, name))
+        self.run(Subject::Name(parent, name), |op| {
+            create::link(op, ino, parent, name)
+        })
     }
 
     pub fn remove(&self, parent: Ino, name: &OsStr, is_dir: bool) -> io::Result<()> {
-        self.run(None, |op| remove::remove(op, parent, name, is_dir))
+        self.run(Subject::Name(parent, name), |op| {
+            remove::remove(op, parent, name, is_dir)
+        })
     }
 
     /// Returns each inode that has moved, with its old path and its new one.
@@ -49,14 +61,16 @@ impl Capture<'_> {
         to: (Ino, &OsStr),
         flags: u32,
     ) -> io::Result<Vec<(Meta, RelPath, RelPath)>> {
-        self.run(None, |op| rename::rename(op, from, to, flags))
+        self.run(Subject::Name(to.0, to.1), |op| {
+            rename::rename(op, from, to, flags)
+        })
     }
 
     /// Makes a change. The owner of a home is never locked out of it: if the store cannot take a
     /// change that they make outside any repository, it is made again without being saved.
     fn run<T>(
         &self,
-        ino: Option<Ino>,
+        subject: Subject<'_>,
         change: impl Fn(&Operation<'_>) -> io::Result<T>,
     ) -> io::Result<T> {
         let Recorder {
@@ -72,7 +86,7 @@ impl Capture<'_> {
         }
         let saved = || {
             let _open = locks.pass_gate()?;
-            change(&Operation::new(self.at, &self.caller, ino)?)
+            change(&Operation::new(self.at, &self.caller, subject)?)
         };
         if !coverage.is_home {
             return saved();

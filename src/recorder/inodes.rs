@@ -48,6 +48,8 @@ pub struct KnownInode {
     pub names: Vec<Name>,
     /// Its `stamp` when the daemon last looked at it or changed it.
     pub stamp: u64,
+    /// Its size when the daemon first looked at it or last changed it.
+    pub size: u64,
     /// The step that changed it last, and when, in seconds since boot.
     pub step: StepId,
     pub changed_at: u32,
@@ -76,6 +78,7 @@ impl KnownInode {
         Self {
             generation: generation(meta),
             stamp: stamp(meta),
+            size: meta.size,
             is_dir: meta.is_dir(),
             ..Self::default()
         }

@@ -28,7 +28,7 @@ mod rename;
 mod restore_guard;
 mod state;
 
-pub use actors::ToolCall;
+pub use actors::{CallOutcome, TaskNews, ToolCall};
 pub use at_risk::save_at_risk;
 pub use by_path::{PathCapture, PathInodes};
 pub use caller::{Caller, OWN_UMASK};
@@ -36,7 +36,7 @@ pub use capture::Capture;
 pub use inodes::{Handle, Inodes, KnownInode, Name, NameTable, generation, stamp};
 pub use locator::Locator;
 pub use locks::Locked;
-pub use operation::Operation;
+pub use operation::{Operation, Subject};
 pub use patch::{Edit, write_all};
 pub use place::{Place, best_kept};
 pub use restore_guard::OUTDATED;

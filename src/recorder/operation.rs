@@ -4,14 +4,14 @@ use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
 
-use super::actors::Attribution;
+use super::actors::{Attribution, Target};
 use super::caller::Caller;
-use super::inodes::{Inodes, Name};
+use super::inodes::{Inodes, KnownInode, Name};
 use super::locator::Locator;
 use super::place::Place;
 use super::state::Recorder;
-use crate::store::{Author, Change, Class, Event, Op, Room, Seq};
-use crate::sys::{Ino, Meta};
+use crate::store::{Author, Change, Class, Event, Op, Room, Seq, StepId};
+use crate::sys::{Ino, Meta, RelPath};
 
 pub struct Operation<'a> {
     pub(super) at: Locator<'a>,
@@ -21,16 +21,45 @@ pub struct Operation<'a> {
     pub who: Attribution,
 }
 
+/// What is about to change.
+#[derive(Clone, Copy)]
+pub enum Subject<'a> {
+    Unknown,
+    /// A name in a directory.
+    Name(Ino, &'a OsStr),
+    /// For a write, with its offset.
+    Inode(Ino, Option<u64>),
+}
+
+impl Target for (Locator<'_>, Subject<'_>) {
+    fn path(&self) -> Option<RelPath> {
+        let table = self.0.inodes.table();
+        match self.1 {
+            Subject::Unknown => None,
+            Subject::Name(dir, name) => table.lock().path_in(dir, name).ok(),
+            Subject::Inode(ino, _) => table.lock().path_of(ino),
+        }
+    }
+
+    fn appends_at(&self) -> Option<(u64, StepId)> {
+        let Subject::Inode(ino, Some(offset)) = self.1 else {
+            return None;
+        };
+        let appends = |node: &mut KnownInode| (offset >= node.size).then_some((offset, node.step));
+        self.0.known(ino, appends).ok()?
+    }
+}
+
 impl<'a> Operation<'a> {
-    /// Finds the caller's step, or begins one. `ino` is the inode that is about to change, if it exists.
-    pub fn new(at: Locator<'a>, caller: &'a Caller, ino: Option<Ino>) -> io::Result<Self> {
+    /// Finds the caller's step, or begins one.
+    pub fn new(at: Locator<'a>, caller: &'a Caller, subject: Subject<'_>) -> io::Result<Self> {
         let Recorder { actors, store, .. } = at.recorder;
-        let who = match ino.filter(|_| caller.is_writeback) {
-            Some(ino) => {
+        let who = match subject {
+            Subject::Inode(ino, _) if caller.is_writeback => {
                 let (step, changed_at) = at.known(ino, |node| (node.step, node.changed_at))?;
-                actors.identify_writeback(step, changed_at)
+                actors.identify_writeback(step, changed_at, &(at, subject))
             }
-            None => actors.identify(caller.pid),
+            _ => actors.identify(caller.pid, &(at, subject)),
         };
         Ok(Self::by(at, caller, who.map_err(|err| store.failure(err))?))
     }

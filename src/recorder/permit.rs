@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 
 use super::caller::Caller;
 use super::locator::Locator;
-use super::operation::Operation;
+use super::operation::{Operation, Subject};
 use super::place::Place;
 use crate::policy::guard::{Objection, database_logged_in, database_shared_in};
 use crate::policy::{Action, git_index};
@@ -40,7 +40,7 @@ pub fn log_refused_request(at: Locator<'_>, pid: u32, action: &str) {
         ..Caller::own()
     };
     let objection = Some(Objection::new("only the user may"));
-    _ = Operation::new(at, &caller, None)
+    _ = Operation::new(at, &caller, Subject::Unknown)
         .and_then(|op| refuse(&op, &RelPath::root(), action, objection));
 }
 

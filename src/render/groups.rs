@@ -1,6 +1,9 @@
 //! Prompts, sessions, deleted files and the list of checkpoints.
 
-use super::log::{PATHS_SHOWN, clock, elsewhere_lines, heading, indented, outline, outside_lines};
+use super::log::{
+    PATHS_SHOWN, clock, elsewhere_lines, heading, indented, irreversible_lines, outline,
+    outside_lines,
+};
 use super::{DIM, Out, Render, count, prompt_label, shortened, state_tag};
 use crate::api::{
     AcceptReport, CheckpointReport, DeletedReport, ForgetReport, GroupReport, show_size,
@@ -27,6 +30,7 @@ impl Render for Vec<GroupReport> {
             let mut body = elsewhere_lines(out, &group.elsewhere);
             body.extend(outline(out, &group.net, PATHS_SHOWN, &lister));
             body.extend(outside_lines(out, PATHS_SHOWN, group.outside.iter()));
+            body.extend(irreversible_lines(out, &group.irreversible));
             if group.refusals > 0 {
                 body.push(format!(
                     "guards refused {}",

@@ -140,6 +140,15 @@ pub fn outside_lines<'a>(
     first_of(out, most, paths.map(|path| format!("{saved} {path}")))
 }
 
+pub fn irreversible_lines<'a>(
+    out: &Out<'_>,
+    effects: impl IntoIterator<Item = &'a String>,
+) -> Vec<String> {
+    let mark = out.paint(RED, "cannot be undone:");
+    let line = |what: &String| format!("{mark} {}", escape(what));
+    effects.into_iter().map(line).collect()
+}
+
 /// The first line of an item of a list. With a session, that follows the actor.
 pub fn heading(
     out: &Out<'_>,
@@ -186,10 +195,7 @@ pub fn step(out: &mut Out<'_>, step: &StepReport, verbose: bool) {
     body.extend(outside_lines(out, most, step.outside.iter()));
     let refusals = step.refusals.iter().map(|it| refusal_line(out, it));
     body.extend(first_of(out, most, refusals));
-    let mark = out.paint(RED, "cannot be undone:");
-    for what in &step.irreversible {
-        body.push(format!("{mark} {}", escape(what)));
-    }
+    body.extend(irreversible_lines(out, &step.irreversible));
     indented(out, body);
 }
 

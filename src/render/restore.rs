@@ -9,8 +9,8 @@ use super::{
     CYAN, DIM, GREEN, LISTED, Out, PLAIN, RED, Render, YELLOW, count, few, label, prompt_label,
 };
 use crate::api::{
-    CheckReport, CommitReport, ConflictChoice, ConflictReport, PathAction, PathName, Purpose,
-    RestoreReport, RestoreScope, RestoredPath, StepRef, joined,
+    CheckReport, CommitReport, ConflictChoice, ConflictReport, KeptLog, PathAction, PathName,
+    Purpose, RestoreReport, RestoreScope, RestoredPath, StepRef, joined,
 };
 use crate::sys::escape;
 
@@ -174,6 +174,17 @@ pub fn kept_commits_note(report: &RestoreReport) -> &'static str {
     }
 }
 
+pub const KEPT_LOGS: &str =
+    "Programs have gone on writing to these logs, so they stay as they are:";
+
+pub fn kept_log_line(KeptLog { path, destroyed_by }: &KeptLog) -> String {
+    let Some(step) = destroyed_by else {
+        return path.to_string();
+    };
+    let typed = crate::sys::quoted(&path.0);
+    format!("{path} (`overlayctl show {step} {typed}` prints what it held before)")
+}
+
 /// What only an undo or a revert has to say.
 fn cautions_of_purpose(out: &mut Out<'_>, report: &RestoreReport) {
     match &report.purpose {
@@ -207,8 +218,10 @@ fn cautions_of_purpose(out: &mut Out<'_>, report: &RestoreReport) {
             overlaps,
             leaves_markers,
             kept_commits,
+            logs,
             ..
         } => {
+            out.section(YELLOW, KEPT_LOGS, logs.iter().map(kept_log_line));
             if !kept_commits.is_empty() {
                 out.caution(kept_commits_note(report));
                 list_commits(out, kept_commits);

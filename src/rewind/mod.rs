@@ -14,6 +14,7 @@ pub mod export;
 pub mod fate;
 mod foreign;
 mod goal;
+pub mod logs;
 pub mod merge;
 mod newer;
 pub mod outside;

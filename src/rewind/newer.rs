@@ -7,6 +7,7 @@ use super::plan::{Plan, Versions};
 use super::undo::appended_if_incidental;
 use crate::error::Result;
 use crate::history::History;
+use crate::policy::may_be_log;
 use crate::store::{Change, Instant, Op, StepId, StepKind};
 use crate::sys::{Ino, RelPath};
 use crate::tree::Node;
@@ -49,15 +50,6 @@ pub struct Newer {
     pub is_any: bool,
 }
 
-/// By its name, since nothing else tells a server's output from a line that was added to `.env`.
-fn is_log(path: &RelPath) -> bool {
-    let name = path.name().to_string_lossy();
-    name.split('.')
-        .skip(1)
-        .any(|part| ["log", "out", "err"].contains(&part))
-        || path.names().any(|name| name == "log" || name == "logs")
-}
-
 /// Tells noise from work, and looks at each step once.
 #[derive(Default)]
 struct Authors {
@@ -85,7 +77,7 @@ impl Authors {
         };
         Ok(appended
             .as_ref()
-            .is_none_or(|files| files.contains(&change.path) && !is_log(&change.path)))
+            .is_none_or(|files| files.contains(&change.path) && !may_be_log(&change.path)))
     }
 }
 

@@ -10,7 +10,7 @@ use crate::store::StepSpan;
 use crate::sys::RelPath;
 
 /// A step, and which of its changes to take back.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Rejection {
     pub span: StepSpan,
     /// With hunks, only those hunks of the change.

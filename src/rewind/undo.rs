@@ -6,7 +6,7 @@ use std::slice::from_ref;
 use super::{Goal, Target, Want};
 use crate::changes::{Difference, PathChange, sample};
 use crate::error::Result;
-use crate::history::{Checkout, History, Ignores, Reach, Selection};
+use crate::history::{Checkout, History, Ignores, Logs, Reach, Selection};
 use crate::store::{Event, Seq, StepId, StepKind, StepSpan};
 use crate::sys::RelPath;
 use crate::tree::{Node, Split};
@@ -202,6 +202,11 @@ fn significance(
 ) -> Result<Significance> {
     // Most steps show what they are in their first few changes.
     const FEW: usize = 64;
+    if let Some(log) = span.step.log.as_ref().filter(|it| it.within(&scope.after))
+        && Logs::new(history).is_output(span)
+    {
+        return Ok(Significance::Incidental(vec![log.clone()]));
+    }
     let (mut caches, mut restored_outside) = (HashSet::new(), false);
     history.index.of_step(span, |entry| {
         restored_outside |=

@@ -70,6 +70,7 @@ impl Service {
             .any(|path| !matches!(cursor.meta(path), Ok(None)))
             || self.store().read(Index::base)?.start.seq > Seq(0);
         let purged = self.store().purge(paths, outside)?;
+        self.recorder.actors.forget_purged()?;
         let since = purged.since.filter(|_| !may_be_older).unwrap_or_default();
         self.backups
             .targets

@@ -2,6 +2,7 @@
 
 mod copies;
 mod error;
+mod hooks;
 mod restore;
 
 use std::path::PathBuf;
@@ -256,15 +257,7 @@ impl Service {
                 let begun = recorder.actors.prompt(peer.pid, &conversation, &prompt);
                 return begun.map(Reply::RewoundSince).context(WRITING);
             }
-            Request::BeginCall(call) => {
-                let begun = recorder.actors.begin_call(peer.pid, call);
-                return begun.map(Reply::IsNew).context(WRITING);
-            }
-            Request::EndCall { id } => recorder.actors.end_calls(peer.pid, |call| call.id == id),
-            Request::EndTurn { conversation } => {
-                (recorder.actors).end_calls(peer.pid, |call| call.conversation == conversation);
-                self.backups.hasten();
-            }
+            Request::Agent(news) => return self.follow_agent(peer, news),
             Request::OwnSession => {
                 let session = recorder.actors.session_of(peer.pid);
                 return session.map(Reply::Session).context(WRITING);

@@ -265,6 +265,14 @@ impl Outcome<'_> {
             .newer()
             .iter()
             .any(|path| is_tool_output(path, self.seen, before));
+        for log in &report.logs {
+            promise!(
+                before.is_log(&log.path) && (expected.may_conflict || !self.newer().is_empty()),
+                "a log stays only if somebody else has written to it",
+                "{log:?}"
+            );
+        }
+        let has_output = has_output || !report.logs.is_empty();
         if let Some(lines) = expected.lines.as_ref().filter(|_| !has_output) {
             let broken = lines.broken_by(before, after, is_done && self.newer().is_empty());
             promise!(

@@ -143,8 +143,13 @@ impl<'a> Difference<'a> {
                 .any(|tree| tree.has(path) && !tree.is_dir(path))
         };
         for path in self.paths.iter().filter(is_file) {
+            // What is new in a cache has destroyed nothing, so it leaves no trace in its step once it has expired.
+            let is_forgotten = !self.before.has(path) && self.doubtful.covers_cache(path);
             promise!(
-                self.is_listed(path, changes) || within(path, SKIPPED) || self.looks_the_same(path),
+                self.is_listed(path, changes)
+                    || is_forgotten
+                    || within(path, SKIPPED)
+                    || self.looks_the_same(path),
                 "a view lists all that changed",
                 "{view} lacks {path} in {changes:?}"
             );

@@ -76,6 +76,7 @@ pub struct Restored {
     pub kept_commits: Vec<Commit>,
     pub target: Option<String>,
     pub appended: Vec<String>,
+    pub logs: Vec<PathLeft>,
 }
 
 #[derive(Debug, Deserialize)]

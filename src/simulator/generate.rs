@@ -9,8 +9,8 @@ use super::edits::LINES;
 use super::machine::AGENTS;
 use super::record::Record;
 use super::scenario::{
-    Actor, CHECKOUTS, Earlier, Edit, Instant, Meanwhile, Op, Path, Request, SKIPPED, Settle, Setup,
-    Tag, Work,
+    Actor, Background, CHECKOUTS, Earlier, Edit, Instant, Meanwhile, Op, Path, Request, SKIPPED,
+    Settle, Setup, Tag, Work,
 };
 use super::snapshot::{Snapshot, in_git, join, within};
 
@@ -40,6 +40,8 @@ pub struct Generator {
     has_skips: bool,
     has_backups: bool,
     is_backed_up: bool,
+    /// For the seeds that have subagents and jobs: their agent, and how many operations there have been.
+    background: Option<(usize, usize)>,
     /// The files that were edited lately. Work that overlaps is the hard case.
     hot: Vec<Path>,
 }
@@ -85,6 +87,7 @@ impl Generator {
             has_skips,
             has_backups: seed.is_multiple_of(8),
             is_backed_up: false,
+            background: (seed % 4 == 1).then_some((seed as usize / 4 % AGENTS.len(), 0)),
             hot: Vec::new(),
         }
     }
@@ -97,7 +100,7 @@ impl Generator {
     }
 
     pub fn length(&mut self) -> usize {
-        self.dice.usize(8..24)
+        self.dice.usize(8..24) + self.background.map_or(0, |_| 8)
     }
 
     fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
@@ -320,6 +323,24 @@ impl Generator {
         Op::BackUp([(); 4].map(|()| self.dice.bool().then(|| self.edit(tree))))
     }
 
+    /// Its first operations leave a subagent and a job behind an earlier prompt.
+    fn background(&mut self, tree: &Snapshot) -> Option<Op> {
+        let (agent, count) = self.background?;
+        self.background = Some((agent, count + 1));
+        let what = self.pick(&[Background::Subagent, Background::Job]);
+        Some(match (count, self.dice.u8(..20)) {
+            (0 | 3, _) => Op::Prompt(agent),
+            (1, _) => Op::Launch(agent, Background::Subagent),
+            (2, _) => Op::Launch(agent, Background::Job),
+            (_, 0) => Op::Launch(agent, what),
+            (_, 1) => Op::Notice(agent, what),
+            (_, 2..7) => Op::InBackground(agent, what, self.edit(tree)),
+            (_, 7) => Op::Do(Actor::Agent(agent), self.edit(tree)),
+            (4.., 8 | 9) => Op::Look(0),
+            _ => return None,
+        })
+    }
+
     pub fn next(&mut self, record: &Record, is_mounted: bool, last: Option<Op>) -> Op {
         let (tree, earlier) = (&record.tree, self.dice.usize(..=record.moments.len()));
         if matches!(last, Some(Op::Restore(..))) && self.dice.u8(..3) == 0 {
@@ -327,6 +348,9 @@ impl Generator {
         }
         if !is_mounted && self.dice.u8(..3) == 0 {
             return Op::Mount;
+        }
+        if let Some(op) = self.background(tree) {
+            return op;
         }
         if self.has_backups && record.events.len() > 2 && self.dice.u8(..4) == 0 {
             return self.backup(tree, earlier);

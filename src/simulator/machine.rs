@@ -7,15 +7,16 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use super::edits::Call;
-use super::scenario::{Actor, CHECKOUTS, SKIPPED, Setup};
+use super::scenario::{Actor, Background, CHECKOUTS, SKIPPED, Setup};
 use super::snapshot::parent;
+use crate::agent::CallKind;
 use crate::baseline::CatchUp;
 use crate::client::{Client, SIMULATED_DAEMON};
 use crate::error::{Context, Result};
 use crate::host::preflight::lock_store;
 use crate::location::Location;
-use crate::protocol::{Config, Request};
-use crate::recorder::{Caller, ToolCall};
+use crate::protocol::{AgentNews, Config, Request};
+use crate::recorder::{CallOutcome, Caller, TaskNews, ToolCall};
 use crate::service::{Peer, Service};
 use crate::store::{Identity, Layout, Run};
 use crate::sys::clock::SECOND;
@@ -126,12 +127,16 @@ impl Machine {
 
     fn add_process(&self, pid: u32, name: &str, parent: u32, dir: &str) {
         simulate(|machine| {
+            let above = machine.processes.get(&parent);
             let process = SimulatedProcess {
                 name: name.into(),
                 parent,
                 started: (machine.uptime / (SECOND / 100)) as u64,
                 directory: self.root.join(dir),
-                run: [pid, parent].contains(&RUN_AGENT_PID).then_some(1),
+                run: (pid == RUN_AGENT_PID)
+                    .then_some(1)
+                    .or(above.and_then(|it| it.run)),
+                job: above.and_then(|it| it.job),
             };
             machine.processes.insert(pid, process)
         });
@@ -335,24 +340,77 @@ impl Machine {
             let pid = self.spawn(command, SHELL, "");
             return Ok(Running { pid, call: None });
         };
+        self.start_call((agent, None), command, CallKind::Shell)
+    }
+
+    fn start_call(
+        &mut self,
+        (agent, subagent): (usize, Option<String>),
+        command: &str,
+        kind: CallKind,
+    ) -> Result<Running> {
         let hook = self.hook(agent);
         let call = ToolCall {
             agent: AGENTS[agent].into(),
             conversation: agent.to_string(),
+            subagent,
+            turn: String::new(),
             id: command.into(),
             command: command.into(),
+            kind,
         };
-        self.tell(hook, Request::BeginCall(call))?;
+        self.tell(hook, Request::Agent(AgentNews::BeginCall(call)))?;
         Ok(Running {
             pid: self.spawn(command, FIRST_AGENT + agent as u32, CHECKOUTS[agent]),
             call: Some((hook, command.into())),
         })
     }
 
-    pub fn end(&self, running: Running) -> Result<()> {
+    fn end_with(&self, running: Running, outcome: CallOutcome) -> Result<()> {
         running.call.map_or(Ok(()), |(hook, id)| {
-            self.tell(hook, Request::EndCall { id })
+            self.tell(hook, Request::Agent(AgentNews::EndCall { id, outcome }))
         })
+    }
+
+    pub fn end(&self, running: Running) -> Result<()> {
+        self.end_with(running, CallOutcome::Done)
+    }
+
+    /// Returns the pid of its process, which is also the agent's id for it.
+    pub fn launch(&mut self, agent: usize, what: Background, command: &str) -> Result<u32> {
+        let kind = match what {
+            Background::Subagent => CallKind::StartsAgent,
+            Background::Job => CallKind::Shell,
+        };
+        let running = self.start_call((agent, None), command, kind)?;
+        let pid = running.pid;
+        simulate(|machine| machine.processes.get_mut(&pid).map(|it| it.parent = 0));
+        self.end_with(running, CallOutcome::Started(pid.to_string()))?;
+        Ok(pid)
+    }
+
+    /// Starts a command of what `launch` has returned.
+    pub fn start_in(
+        &mut self,
+        agent: usize,
+        (what, pid): (Background, u32),
+        command: &str,
+    ) -> Result<Running> {
+        if what == Background::Subagent {
+            return self.start_call((agent, Some(pid.to_string())), command, CallKind::Shell);
+        }
+        let pid = self.spawn(command, pid, CHECKOUTS[agent]);
+        Ok(Running { pid, call: None })
+    }
+
+    pub fn notify(&mut self, agent: usize, launched: u32) -> Result<()> {
+        let (hook, conversation) = (self.hook(agent), agent.to_string());
+        let news = TaskNews::Notice {
+            task: Some(launched.to_string()),
+            call: None,
+            turn: String::new(),
+        };
+        self.tell(hook, Request::Agent(AgentNews::Task { conversation, news }))
     }
 
     /// Makes a system call through the recorder, or with no daemon or no `caller`, on the bare directory.

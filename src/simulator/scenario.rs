@@ -32,6 +32,14 @@ pub enum Actor {
     Agent(usize),
 }
 
+/// What an agent leaves at work, for the prompt that it had then.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Background {
+    Subagent,
+    /// A process that has outlived its tool call, and has lost its parent.
+    Job,
+}
+
 /// What one command does to the files.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Edit {
@@ -144,6 +152,11 @@ pub enum Op {
     /// Recovers from the latest snapshot into a new directory, and rewinds that to the instant. The
     /// number decides what is damaged in the repository. With 0, nothing is.
     Recover(u8, Earlier),
+    /// The agent starts one, in the place of its last.
+    Launch(usize, Background),
+    InBackground(usize, Background, Edit),
+    /// The agent hears that it has ended, and goes back to that prompt.
+    Notice(usize, Background),
 }
 
 impl Request {
@@ -192,6 +205,7 @@ impl Op {
                 let without = |gone| std::array::from_fn(|at| edits[at].filter(|_| at != gone));
                 (0..edits.len()).map(without).map(Self::BackUp).collect()
             }
+            Self::InBackground(agent, _, edit) => vec![Self::Do(Actor::Agent(agent), edit)],
             Self::Recover(_, to) => vec![Self::Recover(0, to)],
             _ => Vec::new(),
         }

@@ -164,6 +164,15 @@ impl Snapshot {
         path.is_empty() || self.at(path).is_some_and(|it| it.is_dir())
     }
 
+    /// Whether the path has the name of a log, or its file has one besides.
+    pub fn is_log(&self, path: &str) -> bool {
+        let others = self
+            .inode(path)
+            .into_iter()
+            .flat_map(|it| self.names_of(it));
+        path.ends_with(".log") || Vec::from_iter(others).iter().any(|it| it.ends_with(".log"))
+    }
+
     pub fn is_file(&self, path: &str) -> bool {
         self.at(path).is_some_and(|it| it.is_file())
     }

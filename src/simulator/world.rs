@@ -13,7 +13,9 @@ use super::expect::Expected;
 use super::fault::{Checked, Fault, promise};
 use super::machine::{AGENTS, Machine, Running};
 use super::record::{Cause, Event, Moment, Record};
-use super::scenario::{Actor, Earlier, Edit, Meanwhile, Op, Path, Request, Settle, Setup};
+use super::scenario::{
+    Actor, Background, Earlier, Edit, Meanwhile, Op, Path, Request, Settle, Setup,
+};
 use super::snapshot::{Snapshot, join, within};
 use super::spell::Speller;
 use crate::api::Time;
@@ -28,6 +30,8 @@ pub struct World {
     setup: Setup,
     /// Each agent's latest.
     prompts: [Option<String>; AGENTS.len()],
+    /// Each agent's subagent and job, with the prompt that started it.
+    launched: [[Option<(u32, String)>; 2]; AGENTS.len()],
     backups: Vec<Backup>,
     /// The clock has been set back since the workspace was last mounted.
     is_clock_behind: bool,
@@ -45,6 +49,7 @@ impl World {
             machine: Machine::new(setup).expect("a scratch directory can be made"),
             setup,
             prompts: Default::default(),
+            launched: Default::default(),
             backups: Vec::new(),
             is_clock_behind: false,
             is_disk_full: false,
@@ -106,11 +111,53 @@ impl World {
     }
 
     fn command(&mut self, actor: Actor, edits: &[Edit]) -> Checked {
-        let (command, last_step) = (format!("edit-{}", self.op()), self.machine.last_step());
-        let (running, before) = (
-            self.machine.start(actor, &command)?,
-            self.record.tree.clone(),
-        );
+        let running = self.machine.start(actor, &format!("edit-{}", self.op()))?;
+        let prompt = match actor {
+            Actor::User => None,
+            Actor::Agent(agent) => self.prompts[agent].clone(),
+        };
+        self.finish_command(running, Cause::Command { actor, prompt }, edits)
+    }
+
+    fn launch(&mut self, agent: usize, what: Background) -> Checked {
+        let is_recorded = self.is_mounted() && !self.record.is_short_of_room;
+        if let Some(prompt) = self.prompts[agent].clone().filter(|_| is_recorded) {
+            let pid = (self.machine).launch(agent, what, &format!("launch-{}", self.op()))?;
+            self.launched[agent][what as usize] = Some((pid, prompt));
+        }
+        Ok(())
+    }
+
+    fn in_background(&mut self, agent: usize, what: Background, edit: Edit) -> Checked {
+        let Some((pid, prompt)) = self.launched[agent][what as usize].clone() else {
+            return Ok(());
+        };
+        if what == Background::Job {
+            // What it adds to a log is in no view, and the record has no way to say so.
+            if matches!(edit, Edit::Append(path, _) | Edit::Patch(path, ..) | Edit::Line(path, ..) | Edit::Ends(path, _) | Edit::Write(path, _) if self.record.tree.is_log(path))
+            {
+                return Ok(());
+            }
+            // After a pause, it begins a step.
+            self.machine.wait(3 * SECOND * i64::from(self.is_mounted()));
+        }
+        let running =
+            (self.machine).start_in(agent, (what, pid), &format!("edit-{}", self.op()))?;
+        let (actor, prompt) = (Actor::Agent(agent), Some(prompt));
+        self.finish_command(running, Cause::Command { actor, prompt }, &[edit])
+    }
+
+    fn notify(&mut self, agent: usize, what: Background) -> Checked {
+        let is_recorded = self.is_mounted() && !self.record.is_short_of_room;
+        if let Some((pid, prompt)) = self.launched[agent][what as usize].take_if(|_| is_recorded) {
+            self.machine.notify(agent, pid)?;
+            self.prompts[agent] = Some(prompt);
+        }
+        Ok(())
+    }
+
+    fn finish_command(&mut self, running: Running, cause: Cause, edits: &[Edit]) -> Checked {
+        let (last_step, before) = (self.machine.last_step(), self.record.tree.clone());
         let mut midway = None;
         for (number, &edit) in edits.iter().enumerate() {
             midway = (number > 0).then(|| self.record.tree.clone());
@@ -123,16 +170,10 @@ impl World {
             }
         }
         self.machine.end(running)?;
-        let cause = match actor {
-            _ if !self.is_mounted() => Cause::Unseen,
-            Actor::User => Cause::Command {
-                actor,
-                prompt: None,
-            },
-            Actor::Agent(agent) => Cause::Command {
-                actor,
-                prompt: self.prompts[agent].clone(),
-            },
+        let cause = if self.is_mounted() {
+            cause
+        } else {
+            Cause::Unseen
         };
         let step = self
             .machine
@@ -184,6 +225,9 @@ impl World {
                 self.prompts[agent] = Some(text);
             }
             Op::Prompt(_) => {}
+            Op::Launch(agent, what) => self.launch(agent, what)?,
+            Op::InBackground(agent, what, edit) => self.in_background(agent, what, edit)?,
+            Op::Notice(agent, what) => self.notify(agent, what)?,
             Op::Restore(dir, request, meanwhile) => self.request(dir, request, meanwhile)?,
             Op::TakeBack => self.take_back()?,
             Op::Look(since) => check_views::check(&self.record, &root, since)?,
@@ -288,6 +332,8 @@ impl World {
     fn gc(&mut self, before: Option<Earlier>) -> Checked {
         let time = before.map(|op| Time(self.record.moments[op].time));
         commands::gc(&self.machine.root, time)?;
+        // The words of their prompts may have gone.
+        self.launched = Default::default();
         self.expire(30 * DAY);
         // Regenerable history lasts for two days.
         self.record.may_lack_caches |= self.record.moments[0].time.plus(DAY) < Timestamp::now();
@@ -415,6 +461,7 @@ impl World {
             .iter_mut()
             .chain(&mut report.conflicts)
             .chain(&mut report.uncovered)
+            .chain(&mut report.logs)
             .map(|left| &mut left.path);
         for path in done
             .chain(left)

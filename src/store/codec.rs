@@ -129,6 +129,7 @@ mod tests {
             prompt: None,
             session: None,
             directory: None,
+            log: None,
         }))
     }
 

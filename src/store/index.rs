@@ -58,6 +58,7 @@ pub enum EntryKind {
     GivenBack = 21,
     Uncovered = 22,
     Review = 30,
+    Origin = 23,
 }
 
 impl EntryKind {
@@ -73,6 +74,7 @@ impl EntryKind {
             Event::Opened | Event::Closed { .. } => Self::Capture,
             Event::Session { .. } => Self::Session,
             Event::Prompt { .. } => Self::Prompt,
+            Event::Origin { .. } => Self::Origin,
             Event::Refused { .. } => Self::Refusal,
             Event::Gap(_) | Event::Exposed { .. } => Self::Gap,
             Event::ClockStep { .. } => Self::ClockStep,

@@ -126,7 +126,7 @@ impl Prune<'_> {
                 Event::Process { .. } => {
                     needs.processes.contains(&entry.seq) || may_be_alive(&entry)
                 }
-                Event::Run(_) => entry.time > recent.minus(LONGEST_RUN),
+                Event::Run(_) | Event::Origin { .. } => entry.time > recent.minus(LONGEST_RUN),
                 Event::Change(_) => self.is_in_range(&entry) && entry.seq > base.keep_start.seq,
                 Event::Refused { .. } | Event::Outside(_) | Event::Irreversible { .. } => {
                     entry.seq > base.start.seq

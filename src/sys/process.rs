@@ -244,27 +244,87 @@ impl RunTag {
     }
 
     pub fn of(pid: u32) -> Option<Self> {
-        #[cfg(test)]
-        if let Some(run) = super::simulated::with(|it| it.processes.get(&pid)?.run) {
-            return run.map(Self);
-        }
-        let mut limit = libc::rlimit {
-            rlim_cur: 0,
-            rlim_max: 0,
-        };
-        // SAFETY: `limit` is a valid place for the result, and a null new limit changes nothing.
-        if unsafe { libc::prlimit(pid as i32, libc::RLIMIT_LOCKS, std::ptr::null(), &mut limit) }
-            != 0
-        {
-            // Another user's process: the table is readable by all.
-            let table: Limits = read_proc(format_args!("{pid}/limits"))?;
-            let LimitValue::Value(most) = table.max_file_locks.hard_limit else {
-                return None;
-            };
-            limit.rlim_max = most;
-        }
-        (limit.rlim_max < Self::TOP).then_some(Self(limit.rlim_max))
+        tags(pid).0
     }
+}
+
+/// A number that is put on a running process, which passes it on to what it starts from then on.
+///
+/// It is the soft limit beside a `RunTag`'s hard one, and smaller than any of those. Its high bits
+/// are a family, and its low ones count within that.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct JobTag(u64);
+
+impl JobTag {
+    const TOP: u64 = 1 << 56;
+    const SERIAL_BITS: u32 = 16;
+
+    pub fn of_new_family() -> Self {
+        use std::hash::{BuildHasher, RandomState};
+        let random = RandomState::new().hash_one(()) % Self::TOP;
+        Self(random >> Self::SERIAL_BITS << Self::SERIAL_BITS)
+    }
+
+    pub fn family(self) -> u64 {
+        self.0 >> Self::SERIAL_BITS
+    }
+
+    /// `None` if the family has no more.
+    pub fn next(self) -> Option<Self> {
+        Some(Self(self.0 + 1)).filter(|next| next.family() == self.family())
+    }
+
+    /// With `None`, takes off the one that the process wears.
+    pub fn put_on(pid: u32, tag: Option<Self>) -> std::io::Result<()> {
+        #[cfg(test)]
+        if super::simulated::with(|it| it.processes.get_mut(&pid).map(|it| it.job = tag)).is_some()
+        {
+            return Ok(());
+        }
+        let mut limit = swap_lock_limit(pid, None)?;
+        let soft = tag.map_or(limit.rlim_max, |tag| tag.0);
+        if std::mem::replace(&mut limit.rlim_cur, soft) != soft {
+            swap_lock_limit(pid, Some(&limit))?;
+        }
+        Ok(())
+    }
+}
+
+/// Returns a process's limit on file locks as it was.
+fn swap_lock_limit(pid: u32, new: Option<&libc::rlimit>) -> std::io::Result<libc::rlimit> {
+    let mut old = libc::rlimit {
+        rlim_cur: 0,
+        rlim_max: 0,
+    };
+    let new = new.map_or(std::ptr::null(), std::ptr::from_ref);
+    // SAFETY: `old` is a valid place for the result, and `new` is valid or null, which changes nothing.
+    super::check(unsafe { libc::prlimit(pid as i32, libc::RLIMIT_LOCKS, new, &mut old) })?;
+    Ok(old)
+}
+
+/// The tags that a process wears.
+pub fn tags(pid: u32) -> (Option<RunTag>, Option<JobTag>) {
+    #[cfg(test)]
+    if let Some(process) = super::simulated::with(|it| it.processes.get(&pid).cloned()) {
+        return process.map_or((None, None), |it| (it.run.map(RunTag), it.job));
+    }
+    // Another user's process: the table is readable by all.
+    let listed = || {
+        let table: Limits = read_proc(format_args!("{pid}/limits"))?;
+        let limit = table.max_file_locks;
+        Some(
+            [limit.soft_limit, limit.hard_limit].map(|value| match value {
+                LimitValue::Value(value) => value,
+                LimitValue::Unlimited => u64::MAX,
+            }),
+        )
+    };
+    let limit = swap_lock_limit(pid, None).map(|it| [it.rlim_cur, it.rlim_max]);
+    let [soft, hard] = limit.ok().or_else(listed).unwrap_or([u64::MAX; 2]);
+    (
+        (hard < RunTag::TOP).then_some(RunTag(hard)),
+        (soft < JobTag::TOP).then_some(JobTag(soft)),
+    )
 }
 
 /// Where `PATH` leads to a program.

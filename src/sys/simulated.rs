@@ -31,6 +31,7 @@ pub struct SimulatedProcess {
     pub directory: PathBuf,
     /// The number of its `RunTag`.
     pub run: Option<u64>,
+    pub job: Option<super::process::JobTag>,
 }
 
 #[derive(Clone, Copy)]

@@ -188,7 +188,7 @@ impl Visit<'_> {
                 .without("stamp")
                 .without("undo")
         };
-        let conflicts = report.purpose.conflicts();
+        let (conflicts, logs) = (report.purpose.conflicts(), report.purpose.logs());
         let kept = match &report.purpose {
             Purpose::Revert { kept_commits, .. } => &kept_commits[..],
             _ => &[],
@@ -219,6 +219,12 @@ impl Visit<'_> {
                     strong { "Not taken back" }
                     @for left in report.uncovered.iter().chain(outside).take(PATHS_LISTED) { span { (page::path(&left.path)) ": " (left.reason) } }
                     @for what in report.outside.irreversible.iter().take(PATHS_LISTED) { span { (what) } }
+                }
+            }
+            @if !logs.is_empty() {
+                div.banner.warn.stacked {
+                    strong { (render::restore::KEPT_LOGS) }
+                    @for log in logs.iter().take(PATHS_LISTED) { span { (page::prose(&render::restore::kept_log_line(log))) } }
                 }
             }
             @if !report.lost_commits.is_empty() {

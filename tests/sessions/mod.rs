@@ -1,6 +1,7 @@
 //! Sessions and prompts. The modules have worktrees, finding things, the repository scope, and
 //! agents that nothing records.
 
+mod background;
 mod finding;
 mod repositories;
 mod scope;

@@ -9,4 +9,4 @@ pub mod wildcards;
 
 pub use invocation::Invocation;
 pub use output::first_lines;
-pub use script::{Script, read};
+pub use script::{Script, embedded_program, read};

@@ -476,7 +476,7 @@ fn with_arguments(scope: &ShellScope, call: &Invocation, from: usize) -> ShellSc
 }
 
 /// The code that `awk` is given, or the variables of a makefile and the recipes of the targets that `make` is given.
-fn embedded_program(call: &Invocation) -> Option<Invocation> {
+pub fn embedded_program(call: &Invocation) -> Option<Invocation> {
     let option = |name: &str| {
         let mut words = call.words.iter().skip_while(|word| *word != name);
         words.nth(1).map(String::as_str)

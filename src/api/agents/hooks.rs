@@ -19,8 +19,9 @@ use crate::client::{Client, ControlSocket, Inside};
 use crate::error::Result;
 use crate::history::Selection;
 use crate::location::{Location, absolute, mount_holding};
-use crate::protocol::{Reply, Request};
+use crate::protocol::{AgentNews, Reply, Request};
 use crate::recorder::ToolCall;
+pub use crate::recorder::{CallOutcome, TaskNews};
 use crate::store::{Layout, Seq, Step, StepKind};
 use crate::sys::{self, RelPath, escape, mount, process, quoted};
 
@@ -125,11 +126,14 @@ fn on_other_mounts(client: &Client, paths: &[PathBuf]) -> Result<Vec<RelPath>> {
     Ok(RelPath::outermost(&found))
 }
 
-fn announced((agent, conversation, tool): AgentCall<'_>) -> ToolCall {
+fn announced((agent, conversation, tool): AgentCall<'_>, cwd: &Path) -> ToolCall {
     ToolCall {
         agent: agent.name().into(),
         conversation: conversation.into(),
+        subagent: tool.subagent.clone(),
+        turn: tool.turn.clone(),
         id: tool.id.clone(),
+        kind: tool.kind(cwd),
         command: tool.label().chars().take(LONGEST_LABEL).collect(),
     }
 }
@@ -141,7 +145,7 @@ fn not_saved(why: &str) -> String {
 /// The mark in the log for a call that its hook has given up on.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct NotSaved {
-    call: ToolCall,
+    call: Box<ToolCall>,
     what: String,
     cwd: PathBuf,
 }
@@ -149,7 +153,7 @@ pub struct NotSaved {
 impl NotSaved {
     pub fn new(cwd: &Path, call: AgentCall<'_>, why: &str) -> Self {
         Self {
-            call: announced(call),
+            call: announced(call, cwd).into(),
             what: not_saved(why),
             cwd: cwd.to_owned(),
         }
@@ -157,7 +161,7 @@ impl NotSaved {
 
     fn request(&self) -> Request {
         Request::NotSaved {
-            call: self.call.clone(),
+            call: (*self.call).clone(),
             what: vec![self.what.clone()],
             paths: Vec::new(),
         }
@@ -241,7 +245,7 @@ impl AgentWorkspace {
         is_retry: bool,
     ) -> Result<Vec<String>> {
         let (Workspace { client, dir, .. }, tool) = (&self.workspace, call.2);
-        let begun = client.call(Request::BeginCall(announced(call)));
+        let begun = client.call(Request::Agent(AgentNews::BeginCall(announced(call, dir))));
         let is_new = begun.map(|reply| is_retry || matches!(reply, Reply::IsNew(true)));
         if !self.unless_warned(is_new)? {
             return Ok(Vec::new());
@@ -254,7 +258,7 @@ impl AgentWorkspace {
             Inside::Captured
         };
         let mark = |client: &Client, what: Vec<String>, paths: Vec<RelPath>| {
-            let (is_needed, call) = (!what.is_empty() || !paths.is_empty(), announced(call));
+            let (is_needed, call) = (!what.is_empty() || !paths.is_empty(), announced(call, dir));
             let mark = || client.call(Request::NotSaved { call, what, paths });
             is_needed.then(mark).transpose()
         };
@@ -292,14 +296,22 @@ impl AgentWorkspace {
         client.call(request).map(drop)
     }
 
-    pub fn end_tool_call(&self, id: &str) -> Result<()> {
-        self.end(Request::EndCall { id: id.into() })
+    pub fn end_tool_call(&self, id: &str, outcome: CallOutcome) -> Result<()> {
+        let id = id.into();
+        self.end(Request::Agent(AgentNews::EndCall { id, outcome }))
+    }
+
+    pub fn tell_of_task(&self, conversation: &str, news: TaskNews) -> Result<()> {
+        let conversation = conversation.into();
+        let told =
+            (self.workspace.client).call(Request::Agent(AgentNews::Task { conversation, news }));
+        self.unless_warned(told.map(drop))
     }
 
     pub fn end_turn(&self, conversation: &str) -> Result<()> {
-        self.end(Request::EndTurn {
+        self.end(Request::Agent(AgentNews::EndTurn {
             conversation: conversation.into(),
-        })
+        }))
     }
 
     /// Notes a new prompt. Returns where the conversation's last one was, if something has been taken back since.

@@ -273,6 +273,8 @@ pub fn changes_of_run(
     let scope = workspace.scope(&history, &[at], false)?;
     let mut spans = history.steps().since(at.seq).collect::<Result<Vec<_>>>()?;
     spans.retain(|span| span.step.session.is_some_and(|it| it.run == Some(mark)));
+    let logs = crate::history::Logs::new(&history);
+    spans.retain(|span| !logs.is_output(span));
     spans.sort_by_key(|span| span.first);
     let filter = scope.filter();
     let steps = spans

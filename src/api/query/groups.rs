@@ -42,6 +42,8 @@ pub struct GroupReport {
     /// What hooks saved outside the mount.
     pub outside: BTreeSet<PathName>,
     pub refusals: usize,
+    /// Effects that no restore can take back.
+    pub irreversible: BTreeSet<String>,
     /// The command of its first step.
     #[serde(skip)]
     pub command: String,
@@ -98,6 +100,9 @@ impl Log {
             elsewhere: self.scope.sum_up(&net.elsewhere),
             outside: outside.map(PathName::outside).collect(),
             refusals: net.refusals,
+            irreversible: (summaries.iter())
+                .flat_map(|summary| summary.notes.irreversible.iter().cloned())
+                .collect(),
             command: first.span.step.command.clone(),
         }))
     }

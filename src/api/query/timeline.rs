@@ -10,11 +10,11 @@ use crate::api::workspace::Workspace;
 use crate::changes::summary::{Filter, NetSummary, Summary};
 use crate::changes::{Counts, PathChange, is_large_deletion};
 use crate::error::Result;
-use crate::history::{History, RegenerableTrees};
+use crate::history::{History, Logs, RegenerableTrees};
 use crate::policy::{Action, Rules};
 use crate::rewind::commits::commits_of;
 use crate::store::GapCause;
-use crate::store::{Seq, Step, StepId, StepKind, WorkId};
+use crate::store::{Seq, Step, StepId, StepKind, StepSpan, WorkId};
 use crate::sys::{RelPath, Timestamp};
 
 const MOST_LANES: usize = 100;
@@ -147,6 +147,18 @@ impl KnownStep {
             has_refusals: !summary.notes.refusals.is_empty(),
             effect: summary.is_notable(history).then(Effect::default),
         })
+    }
+
+    fn unshown(span: StepSpan) -> Self {
+        Self {
+            step: span.step,
+            last: span.last,
+            from: 0.0,
+            to: 0.0,
+            commits: Vec::new(),
+            has_refusals: false,
+            effect: None,
+        }
     }
 
     fn block(&self) -> Block {
@@ -321,6 +333,10 @@ impl TimelineCache {
         let Some(span) = history.index.step(id)? else {
             return Ok(());
         };
+        if Logs::new(history).is_output(&span) {
+            self.steps.insert(id, KnownStep::unshown(span));
+            return Ok(());
+        }
         let (mut summaries, mut steps) = (Vec::new(), Vec::new());
         for span in history.steps().of(work_of(&span.step))? {
             let summary = Summary::of(history, span, &Filter::default())?;

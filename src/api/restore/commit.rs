@@ -3,7 +3,7 @@
 use super::options::{RevertOptions, StepChoice};
 use super::prepared::{Prepared, apply};
 use super::report::RestoreReport;
-use super::revert::{CheckReport, MOST_TRIES, prepare_revert};
+use super::revert::{CheckReport, Tries, plan_until_still, prepare_revert};
 use crate::api::report::{Progress, StepName, UseError};
 use crate::api::workspace::{Breadth, Workspace};
 use crate::error::Result;
@@ -33,9 +33,10 @@ pub(in crate::api) fn commit_revert(
     options: &RevertOptions,
     progress: Progress<'_>,
 ) -> Result<RestoreReport> {
-    let (mut tries, seen) = (0, options.seen.or(Some(prepared.seen.seq)));
+    let (mut tries, seen) = (Tries::new(), options.seen.or(Some(prepared.seen.seq)));
     let again = RevertOptions {
         seen,
+        busy_since: options.busy_since.or(Some(prepared.seen.seq)),
         ..options.clone()
     };
     loop {
@@ -46,11 +47,10 @@ pub(in crate::api) fn commit_revert(
             roll_back(workspace, step, "it could not be completed")?;
             report.rolled_back = true;
         }
-        tries += 1;
-        if !is_outdated || tries == MOST_TRIES {
+        if !is_outdated || !tries.allow_another() {
             return Ok(report);
         }
-        prepared = match prepare_revert(workspace, &again) {
+        prepared = match plan_until_still(workspace, &again, &mut tries) {
             Err(err) if matches!(err.cause(), Some(UseError::WentOn)) => return Ok(report),
             prepared => prepared?,
         };

@@ -110,6 +110,8 @@ pub struct RevertOptions {
     pub command: String,
     /// It takes back a revert, and so counts as an undo.
     pub(super) is_roll_back: bool,
+    /// Where history was at an earlier try, which a busy file has spoilt.
+    pub(super) busy_since: Option<Seq>,
 }
 
 impl RevertOptions {
@@ -125,6 +127,7 @@ impl RevertOptions {
             breadth: Breadth::default(),
             command,
             is_roll_back: false,
+            busy_since: None,
         }
     }
 }

@@ -63,6 +63,13 @@ pub struct HolderReport {
     pub paths: BTreeSet<PathName>,
 }
 
+#[derive(Debug, Clone, Serialize, JsonSchema)]
+pub struct KeptLog {
+    pub path: PathName,
+    /// The step that deleted or overwrote it, if one did.
+    pub destroyed_by: Option<StepName>,
+}
+
 /// What a restore covers.
 #[derive(Debug, Clone)]
 pub enum RestoreScope {
@@ -107,6 +114,8 @@ pub enum Purpose {
         kept_commits: Vec<CommitReport>,
         /// A remote has some of them.
         pushed: bool,
+        /// The logs that programs have gone on writing to. They stay as they are.
+        logs: Vec<KeptLog>,
         /// The ids as they were given.
         #[serde(skip)]
         named: Vec<WorkName>,
@@ -122,6 +131,13 @@ impl Purpose {
     /// Whether it is a rewind or a restore, rather than the taking back of steps.
     pub fn goes_back_in_time(&self) -> bool {
         matches!(self, Self::Rewind { .. } | Self::Restore { .. })
+    }
+
+    pub fn logs(&self) -> &[KeptLog] {
+        match self {
+            Self::Revert { logs, .. } => logs,
+            _ => &[],
+        }
     }
 
     pub fn conflicts(&self) -> &[ConflictReport] {

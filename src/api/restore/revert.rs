@@ -1,27 +1,29 @@
 //! Takes back steps, files or hunks from the middle of history. It is all or nothing.
 
 use std::collections::{BTreeSet, HashMap};
+use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
 use super::options::{Pick, RevertOptions, StepChoice};
 use super::outside::of_steps;
 use super::prepared::{Prepared, job, prepare, settled_history};
-use super::report::{ConflictReport, Purpose};
+use super::report::{ConflictReport, KeptLog, Purpose};
 use super::reversal;
 use super::uncovered::Asked;
 use crate::api::query::{ChangeReport, DiffPart};
 use crate::api::report::{
-    Completion, PathName, PromptRef, Report, StepName, StepRef, Time, UseError, joined,
+    Completion, PathName, PromptRef, Report, StepName, StepRef, Time, UseError, WorkName, joined,
 };
 use crate::api::workspace::{Scope, Spec, View, Workspace, named};
 use crate::changes::patch::Rendered;
 use crate::changes::{self, PathChange};
 use crate::error::Result;
-use crate::history::{History, RegenerableTrees, Selection};
+use crate::history::{History, Logs, RegenerableTrees, Selection};
 use crate::protocol::Job;
 use crate::rewind::cancelled::drop_cancelled;
 use crate::rewind::fate::Fates;
+use crate::rewind::logs::{KeptLogs, Obstacles};
 use crate::rewind::merge::{ConflictChoice, OnConflict};
 use crate::rewind::rejection::{Rejection, narrow};
 use crate::rewind::revert::{Conflict, GitChoice, Revert, revert};
@@ -29,8 +31,31 @@ use crate::store::{Reversal, Seq, StepId, StepKind, StepSpan, WorkId};
 use crate::sys::{RelPath, escape};
 use crate::tree::Doubt;
 
-/// A revert is planned this many times if its files keep being saved meanwhile.
-pub(super) const MOST_TRIES: usize = 20;
+/// How often a revert has been planned because its files keep being saved meanwhile.
+pub(super) struct Tries {
+    made: usize,
+    began: Instant,
+}
+
+impl Tries {
+    const FEWEST: usize = 3;
+    const MOST: usize = 20;
+    const PATIENCE: Duration = Duration::from_secs(5);
+
+    pub(super) fn new() -> Self {
+        Self {
+            made: 0,
+            began: Instant::now(),
+        }
+    }
+
+    /// Counts one that has failed.
+    pub(super) fn allow_another(&mut self) -> bool {
+        self.made += 1;
+        self.made < Self::FEWEST
+            || (self.made < Self::MOST && self.began.elapsed() < Self::PATIENCE)
+    }
+}
 
 /// A file that a step changed, to pick from.
 #[derive(Debug)]
@@ -73,7 +98,8 @@ fn chosen_steps(history: &History, scope: &Scope, choice: &StepChoice) -> Result
         .filter(|span| !matches!(span, Ok(span) if span.first <= since.seq))
         .collect::<Result<Vec<_>>>()?;
     let others = BTreeSet::from_iter(steps.iter().map(|span| escape(&span.step.actor)));
-    steps.retain(|span| span.step.actor == *actor);
+    let logs = Logs::new(history);
+    steps.retain(|span| span.step.actor == *actor && !logs.is_output(span));
     let (actor, since, others) = (actor.into(), Time(since.time), joined(others, ", "));
     match () {
         () if !steps.is_empty() => Ok(steps),
@@ -193,7 +219,46 @@ fn keep_picked(rejections: &mut [Rejection], scope: &Scope, picks: &[Pick]) {
     }
 }
 
-fn draft(subject: &RevertSubject<'_>, options: &RevertOptions) -> Result<Revert> {
+/// Drafts a revert without the logs that are in its way, unless those are what was asked for.
+fn draft_around_logs(
+    subject: &RevertSubject<'_>,
+    options: &RevertOptions,
+    mut rejections: Vec<Rejection>,
+    draft: impl Fn(Vec<Rejection>) -> Result<Revert>,
+) -> Result<(Revert, KeptLogs)> {
+    let changes = || rejections.iter().flat_map(|it| &it.changes);
+    let is_log = |(change, _): &(PathChange, _)| crate::policy::may_be_log(&change.path);
+    let is_step = |name: &WorkName| matches!(name.0, WorkId::Step(_));
+    let names_steps =
+        matches!(&options.steps, StepChoice::Named(names) if names.iter().all(is_step));
+    let is_asked_for = options.part.is_some()
+        || options.picks.is_some()
+        || subject.selection.is_named
+        || (names_steps && changes().all(is_log));
+    if is_asked_for || !changes().any(is_log) {
+        return Ok((draft(rejections)?, KeptLogs::new()));
+    }
+    let mut obstacles = Obstacles {
+        conflicts: BTreeSet::new(),
+        busy_since: options.busy_since,
+    };
+    let mut kept = obstacles.spare_logs(subject.history, &mut rejections)?;
+    let first = draft(rejections.clone())?;
+    let unsettled = (first.conflicts.iter()).filter(|it| {
+        options.on_conflict == OnConflict::Markers || !it.is_settled_by(options.on_conflict)
+    });
+    obstacles.conflicts = unsettled.map(|it| it.path.clone()).collect();
+    let more = obstacles.spare_logs(subject.history, &mut rejections)?;
+    let best = if more.is_empty() {
+        first
+    } else {
+        draft(rejections)?
+    };
+    kept.extend(more);
+    Ok((best, kept))
+}
+
+fn draft(subject: &RevertSubject<'_>, options: &RevertOptions) -> Result<(Revert, KeptLogs)> {
     let (history, spans) = (subject.history, &subject.spans);
     // Whoever takes back a prompt need not know that it also changed git's files.
     let names_more = options
@@ -207,7 +272,8 @@ fn draft(subject: &RevertSubject<'_>, options: &RevertOptions) -> Result<Revert>
         () => GitChoice::TakeBack,
     };
     let ids: Vec<StepId> = spans.iter().map(|span| span.step.id).collect();
-    let attempt = |rejections| revert(history, rejections, &ids, options.on_conflict, git);
+    let plain = |rejections| revert(history, rejections, &ids, options.on_conflict, git);
+    let attempt = |rejections| draft_around_logs(subject, options, rejections, plain);
     if let Some(DiffPart { change, hunks }) = options.part.clone() {
         let until = change.after.as_ref().map_or(Seq::END, |after| after.at.seq);
         let begun = spans.iter().filter(|span| span.first <= until);
@@ -233,9 +299,11 @@ fn draft(subject: &RevertSubject<'_>, options: &RevertOptions) -> Result<Revert>
     let is_joined = joined.len() < spans.len();
     let best = attempt(joined)?;
     // A net change hides a rename whose old name was used again, which single steps show.
-    if is_joined && !best.conflicts.is_empty() {
+    if is_joined && !best.0.conflicts.is_empty() {
         let single = attempt(subject.each_step()?)?;
-        return Ok(std::cmp::min_by_key(single, best, |it| it.conflicts.len()));
+        return Ok(std::cmp::min_by_key(single, best, |it| {
+            it.0.conflicts.len()
+        }));
     }
     Ok(best)
 }
@@ -277,7 +345,10 @@ fn subject<'a>(
     let mut spans = chosen_steps(history, &scope, &options.steps)?;
     if let Some(seen) = options.seen {
         spans.retain(|span| span.first <= seen);
-        if spans.iter().any(|span| span.last > seen) {
+        if spans
+            .iter()
+            .any(|span| span.last > seen && span.step.log.is_none())
+        {
             return Err(UseError::WentOn.into());
         }
     }
@@ -325,30 +396,41 @@ pub fn revert_candidates(
 }
 
 pub fn prepare_revert(workspace: &Workspace, options: &RevertOptions) -> Result<Prepared> {
-    for _ in 1..MOST_TRIES {
-        let prepared = plan_revert(workspace, options)?;
-        let mut conflicts = prepared.report.purpose.conflicts().iter();
-        if conflicts.all(|it| it.choice != ConflictChoice::Retry) {
-            return Ok(prepared);
-        }
-    }
-    plan_revert(workspace, options)
+    plan_until_still(workspace, options, &mut Tries::new())
 }
 
-pub(super) fn plan_revert(workspace: &Workspace, options: &RevertOptions) -> Result<Prepared> {
+/// Plans again as long as a file changes while it is read.
+pub(super) fn plan_until_still(
+    workspace: &Workspace,
+    options: &RevertOptions,
+    tries: &mut Tries,
+) -> Result<Prepared> {
+    let mut options = options.clone();
+    loop {
+        let prepared = plan_revert(workspace, &options)?;
+        let mut conflicts = prepared.report.purpose.conflicts().iter();
+        if conflicts.all(|it| it.choice != ConflictChoice::Retry) || !tries.allow_another() {
+            return Ok(prepared);
+        }
+        options.busy_since.get_or_insert(prepared.seen.seq);
+    }
+}
+
+fn plan_revert(workspace: &Workspace, options: &RevertOptions) -> Result<Prepared> {
     let history = settled_history(workspace)?;
     let subject = subject(workspace, &history, options)?;
     let (scope, spans) = (&subject.scope, &subject.spans);
     let view = View::new(workspace, &history, scope);
     let reverts: Vec<StepId> = spans.iter().map(|span| span.step.id).collect();
     let first = reverts.first().copied().unwrap_or_default();
+    let (drafted, logs) = draft(&subject, options)?;
     let Revert {
         goal,
         mut conflicts,
         mut overlaps,
         kept_commits,
         is_pushed,
-    } = draft(&subject, options)?;
+    } = drafted;
     let fates = Fates::load(&history, &scope.unlisted)?;
     let files = goal.targets.iter().map(|target| target.path.clone());
     let files = files.filter(|path| !path.in_git_dir()).collect();
@@ -376,6 +458,12 @@ pub(super) fn plan_revert(workspace: &Workspace, options: &RevertOptions) -> Res
             overlaps: overlaps.iter().map(StepRef::from).collect(),
             kept_commits: kept_commits.iter().cloned().map(Into::into).collect(),
             pushed: is_pushed,
+            logs: (logs.iter())
+                .map(|(path, step)| KeptLog {
+                    path: scope.name(path),
+                    destroyed_by: step.map(StepName),
+                })
+                .collect(),
             named: options.steps.names().to_vec(),
             is_blocked: is_blocked(conflicts),
             leaves_markers: options.on_conflict == OnConflict::Markers && !conflicts.is_empty(),

@@ -8,11 +8,32 @@ use crossbeam_channel::{Receiver, Sender};
 use parking_lot::Mutex;
 
 use crate::agent::known::{self, base_name};
-use crate::sys::process::{self, ProcessId, RunTag, Stat};
+use crate::sys::clock::SECOND;
+use crate::sys::process::{self, JobTag, ProcessId, RunTag, Stat};
 
 const SHELLS: &[&str] = &[
     "ash", "bash", "csh", "dash", "elvish", "fish", "ksh", "mksh", "nu", "sh", "tcsh", "xonsh",
     "zsh",
+];
+
+/// Editors that an agent may open for the user, who then saves in them.
+const EDITORS: &[&str] = &[
+    "code",
+    "code-insiders",
+    "code-oss",
+    "codium",
+    "cursor",
+    "emacs",
+    "gedit",
+    "gnome-text-edit",
+    "gvim",
+    "idea",
+    "kate",
+    "pycharm",
+    "sublime_text",
+    "webstorm",
+    "windsurf",
+    "zed-editor",
 ];
 
 const OPTIONS_WITH_VALUE: &[&str] = &[
@@ -23,6 +44,8 @@ const OPTIONS_WITH_VALUE: &[&str] = &[
     "-o",
     "-O",
 ];
+/// `/proc` gives start times in hundredths of a second.
+pub const TICK: i64 = SECOND / 100;
 const MOST_ANCESTORS: usize = 64;
 const MOST_COMMAND_CHARS: usize = 600;
 /// How long a request waits for a command line before it makes do with the program's name.
@@ -47,6 +70,10 @@ pub struct Process {
     pub stat: Stat,
     pub role: ProcessRole,
     pub command: String,
+    /// The `plain_words` of its whole command line.
+    pub words: String,
+    /// It is a shell that takes its commands from standard input.
+    pub reads_commands: bool,
 }
 
 /// A process and its ancestors, nearest first.
@@ -54,6 +81,7 @@ pub struct Process {
 pub struct Lineage {
     pub chain: Vec<Arc<Process>>,
     pub mark: Option<RunTag>,
+    pub job: Option<JobTag>,
 }
 
 fn role(stat: &Stat, words: &[String]) -> ProcessRole {
@@ -73,22 +101,35 @@ fn role(stat: &Stat, words: &[String]) -> ProcessRole {
     if !SHELLS.contains(&program) {
         return ProcessRole::Other;
     }
-    let has_flag = |letter| {
-        rest.iter()
-            .any(|word| word.starts_with('-') && !word.starts_with("--") && word.contains(letter))
+    if reads_commands(stat, words) && (stat.has_terminal || has_flag(rest, 'i')) {
+        ProcessRole::InteractiveShell
+    } else {
+        ProcessRole::Script
+    }
+}
+
+fn has_flag(arguments: &[String], letter: char) -> bool {
+    (arguments.iter())
+        .any(|word| word.starts_with('-') && !word.starts_with("--") && word.contains(letter))
+}
+
+fn reads_commands(stat: &Stat, words: &[String]) -> bool {
+    let Some((program, rest)) = words.split_first() else {
+        return false;
     };
     let takes_value = |word: &String| OPTIONS_WITH_VALUE.contains(&&**word);
     let has_script = rest
         .iter()
         .enumerate()
         .any(|(at, word)| !word.starts_with('-') && (at == 0 || !takes_value(&rest[at - 1])));
-    let interactive =
-        !stat.forked && !has_flag('c') && !has_script && (stat.has_terminal || has_flag('i'));
-    if interactive {
-        ProcessRole::InteractiveShell
-    } else {
-        ProcessRole::Script
-    }
+    SHELLS.contains(&base_name(program)) && !stat.forked && !has_flag(rest, 'c') && !has_script
+}
+
+/// Only the letters and digits, with a space around each run of them. So quoting does not show.
+pub fn plain_words(text: &str) -> String {
+    let words = text.split(|c: char| !c.is_alphanumeric());
+    let words = words.filter(|word| !word.is_empty());
+    words.fold(" ".into(), |all, word| all + word + " ")
 }
 
 /// The words as they would be typed, with the program's directory left out.
@@ -122,6 +163,10 @@ impl Process {
     /// Whether `stat` is this process, and it still runs the same program.
     pub fn is(&self, stat: &Stat) -> bool {
         (stat.id, &stat.name, stat.forked) == (self.stat.id, &self.stat.name, self.stat.forked)
+    }
+
+    pub fn is_used_by_hand(&self) -> bool {
+        self.role == ProcessRole::InteractiveShell || EDITORS.contains(&&*self.stat.name)
     }
 
     /// Codex has bubblewrap built in, under the name of its own helper.
@@ -200,7 +245,7 @@ impl ProcessTree {
 
     pub fn trace(&self, thread: u32) -> Option<Lineage> {
         let first = process::process_of(thread)?;
-        let mark = RunTag::of(first.id.pid);
+        let (mark, job) = process::tags(first.id.pid);
         let ancestry = std::iter::successors(Some(first), |child| process::stat(child.parent));
         Some(Lineage {
             chain: ancestry
@@ -208,6 +253,7 @@ impl ProcessTree {
                 .map(|stat| self.meet(stat))
                 .collect(),
             mark,
+            job,
         })
     }
 
@@ -219,7 +265,11 @@ impl ProcessTree {
         let asked = self.helper.try_send((stat.id.pid, answer)).ok();
         let words = asked.and_then(|()| answered.recv_timeout(PATIENCE).ok()?);
         let words = words.unwrap_or_else(|| vec![stat.name.clone()]);
+        let program = words.first().map_or("", |word| base_name(word));
+        let arguments = words.get(1..).unwrap_or_default().join(" ");
         let process = Arc::new(Process {
+            words: plain_words(&format!("{program} {arguments}")),
+            reads_commands: reads_commands(&stat, &words),
             role: role(&stat, &words),
             command: command_line(&words),
             stat,

@@ -1,31 +1,36 @@
-//! Gives each change its process, its actor and its step, and hears of prompts and tool calls from hooks.
+//! Gives each change its process, its actor, its prompt and its step.
 
+mod calls;
+mod hooks;
+mod jobs;
 mod lineage;
 mod live_runs;
 mod sessions;
+mod steps;
 mod tables;
+mod tasks;
 
 use std::io;
 use std::sync::Arc;
 
-use lineage::{Lineage, Process, ProcessRole, ProcessTree, shortened};
+use lineage::{Lineage, Process, ProcessRole, ProcessTree};
 use live_runs::LiveRuns;
 use parking_lot::Mutex;
-use sessions::SessionKey;
-use tables::{ActorTables, IDLE, LONGEST_CALL, OpenCall, Writer};
+use tables::{ActorTables, IDLE, Work, Writer};
 
 use crate::error::Context;
 use crate::policy::guard::Agent;
 use crate::store::{
-    Author, Class, EntryKind, Event, Need, Run, Seq, SessionId, Step, StepId, StepKind, Store,
-    USER, Uncovered, UncoveredBy,
+    Author, Class, EntryKind, Event, Need, Run, Seq, SessionId, Step, StepId, StepKind, Store, USER,
 };
+use crate::sys::Timestamp;
 use crate::sys::clock::{self, SECOND, seconds_up};
 use crate::sys::lock_order::{Rank, Ranked};
 use crate::sys::process::{self, ProcessId};
-use crate::sys::{RelPath, Timestamp};
 
-pub use tables::ToolCall;
+pub use calls::ToolCall;
+pub use hooks::{CallOutcome, TaskNews};
+pub use steps::Target;
 
 /// A thread id is taken to mean the same program for this long.
 const TRUSTED: i64 = SECOND / 10;
@@ -74,13 +79,20 @@ impl Actors {
             ..ActorTables::default()
         };
         let live_runs = LiveRuns::default();
-        for kind in [EntryKind::Run, EntryKind::Session, EntryKind::Prompt] {
+        for kind in [
+            EntryKind::Run,
+            EntryKind::Session,
+            EntryKind::Prompt,
+            EntryKind::Origin,
+        ] {
             for entry in store.read(|index| index.of_kind(kind, Seq(0)))? {
                 if let Event::Run(run) = &entry.event {
                     let agent = Arc::new(Agent::new(&run.actor, run.guard.as_ref()));
                     live_runs.add(run.mark, &agent, None);
                     state.runs.insert(run.mark, agent);
                 }
+                state.jobs.learn(&entry.event);
+                state.tasks.learn(&entry.event);
                 state.sessions.learn(entry.event, entry.seq, StepId(0));
             }
         }
@@ -125,7 +137,7 @@ impl Actors {
         Some(lineage)
     }
 
-    pub(super) fn identify(&self, thread: u32) -> io::Result<Attribution> {
+    pub(super) fn identify(&self, thread: u32, target: &dyn Target) -> io::Result<Attribution> {
         let now = clock::uptime();
         let lineage = (thread != 0).then(|| self.lineage(thread, now)).flatten();
         let (state, store) = (&mut *self.state.lock(), &self.store);
@@ -133,19 +145,25 @@ impl Actors {
         let process = lineage.map(Lineage::process);
         who.agent = lineage.and_then(|lineage| state.agent(lineage));
         who.is_sandbox = process.is_some_and(Process::is_sandbox);
-        let call = lineage.and_then(|lineage| state.call(lineage, now));
-        (who.author.step, who.step_began) = match (state.rewinder, call) {
+        let work = lineage.and_then(|lineage| state.work(lineage, now, || target.path()));
+        (who.author.step, who.step_began) = match (state.rewinder, work) {
             (Some((id, step)), _) if process.is_some_and(|process| process.stat.id == id) => {
                 who.is_rewind = true;
                 (step, Timestamp::default())
             }
-            (_, Some(at)) => {
-                who.agent = who.agent.or_else(|| Some(state.calls[at].agent.clone()));
+            (_, Some(Work::Call(at))) => {
+                who.agent = who
+                    .agent
+                    .or_else(|| Some(state.calls[at].call.agent.clone()));
                 state.call_step(store, at)?
+            }
+            (_, Some(Work::Job(job))) => {
+                who.agent = who.agent.or_else(|| Some(job.agent.clone()));
+                state.job_step(store, &job, target, now)?
             }
             (_, None) => {
                 let actor = who.agent.as_ref().map_or(USER, |agent| &agent.name);
-                state.command_step(store, lineage, actor, now)?
+                state.command_step(store, lineage, actor, target, now)?
             }
         };
         if let Some(writer) = state.writers.get_mut(&thread) {
@@ -165,9 +183,10 @@ impl Actors {
         &self,
         step: StepId,
         changed_at: u32,
+        target: &dyn Target,
     ) -> io::Result<Attribution> {
         if step <= self.state.lock().closed || seconds_up() > changed_at + WRITEBACK_WITHIN {
-            return self.identify(0);
+            return self.identify(0, target);
         }
         let mut who = Attribution::default();
         who.author.step = step;
@@ -180,7 +199,7 @@ impl Actors {
         let state = self.state.lock();
         state
             .agent(&lineage)
-            .or_else(|| state.binding_call(&lineage).map(|open| open.agent.clone()))
+            .or_else(|| Some(state.binding_call(&lineage)?.agent.clone()))
     }
 
     /// The session that a process belongs to, if it is an agent's.
@@ -189,7 +208,8 @@ impl Actors {
             let mut state = self.state.lock();
             // Between its tool calls, only its hooks show that a program of an unknown name is an agent.
             let conversation = state.conversation_of(&lineage);
-            Ok(state.session(&self.store, &lineage)?.or(conversation))
+            let cause = state.cause(&self.store, &lineage)?;
+            Ok(cause.map(|cause| cause.session).or(conversation))
         })
     }
 
@@ -207,7 +227,7 @@ impl Actors {
         let now = clock::uptime();
         self.lineage(thread, now).is_some_and(|lineage| {
             let state = self.state.lock();
-            state.agent(&lineage).is_some() || state.call(&lineage, now).is_some()
+            state.agent(&lineage).is_some() || state.work(&lineage, now, || None).is_some()
         })
     }
 
@@ -276,131 +296,5 @@ impl Actors {
         state.runs.insert(mark, agent);
         state.writers.clear();
         Ok(at)
-    }
-
-    /// The agent process on whose behalf the hook `pid` runs, and what it is to the daemon.
-    fn host_of(&self, pid: u32) -> Option<(ProcessId, Lineage)> {
-        let lineage = self.process_tree.trace(pid)?;
-        // Agents start a hook through a shell that does nothing else.
-        let only_wraps = |process: &Process| {
-            process.role == ProcessRole::Script
-                && process.command.contains(" hook ")
-                && !process.command.contains(';')
-        };
-        let parent = lineage.chain[1..].iter().find(|it| !only_wraps(it));
-        let agent = lineage.known_agent().map(|(_, id)| id);
-        Some((agent.or(parent.map(|it| it.stat.id))?, lineage))
-    }
-
-    /// Ends the conversation's calls and steps. Returns where its last prompt was, if something has
-    /// been taken back since.
-    pub fn prompt(&self, hook: u32, conversation: &str, text: &str) -> io::Result<Option<Seq>> {
-        self.end_calls(hook, |call| call.conversation == conversation);
-        let Some((host, lineage)) = self.host_of(hook) else {
-            return Ok(None);
-        };
-        let state = &mut *self.state.lock();
-        let session = state.turn_to(&self.store, conversation, host, &lineage)?;
-        state
-            .steps
-            .retain(|_, open| open.step.session_id() != Some(session));
-        let sessions = &mut state.sessions;
-        let last = sessions.latest_prompt(session);
-        let last = last.and_then(|it| (it.last_step < state.last_rewind).then_some(it.seq));
-        sessions.begin_prompt(&self.store, session, text, state.last_step)?;
-        Ok(last)
-    }
-
-    /// Returns false if the call is already open: Cursor also runs Claude Code's hooks.
-    pub fn begin_call(&self, hook: u32, mut call: ToolCall) -> io::Result<bool> {
-        let Some((host, lineage)) = self.host_of(hook) else {
-            return Ok(false);
-        };
-        call.command = shortened(&call.command);
-        let (mut state, began) = (self.state.lock(), clock::uptime());
-        // An id that is made from a call's input comes again when the call is repeated.
-        let life = |open: &OpenCall| {
-            if open.call.id == call.id {
-                2 * SECOND
-            } else {
-                LONGEST_CALL
-            }
-        };
-        state.calls.retain(|open| began - open.began < life(open));
-        let is_new = !state.calls.iter().any(|open| open.call.id == call.id);
-        if is_new {
-            let agent = state
-                .agent(&lineage)
-                .unwrap_or_else(|| Arc::new(Agent::new(&call.agent, None)));
-            let session = state.turn_to(&self.store, &call.conversation, host, &lineage)?;
-            let run = state.run_of(&lineage);
-            state.calls.push(OpenCall {
-                call,
-                host,
-                agent,
-                session,
-                run,
-                began,
-                step: None,
-                saved_in: None,
-            });
-        }
-        Ok(is_new)
-    }
-
-    /// Ends those calls of the hook's agent that `is_meant`.
-    pub fn end_calls(&self, hook: u32, is_meant: impl Fn(&ToolCall) -> bool) {
-        let Some((host, _)) = self.host_of(hook) else {
-            return;
-        };
-        let is_meant = |open: &mut OpenCall| open.host == host && is_meant(&open.call);
-        let ended: Vec<OpenCall> = self.state.lock().calls.extract_if(.., is_meant).collect();
-        for step in ended.iter().filter_map(|open| open.saved_in) {
-            // Without it, a revert only cannot tell that an outside file has changed since.
-            _ = self.store.note(&[Event::CallEnded { step }]);
-        }
-    }
-
-    /// Marks the step of a call. One that its hook could not open gets a step for the mark alone.
-    pub fn note_not_saved(
-        &self,
-        call: &ToolCall,
-        what: Vec<String>,
-        paths: Vec<RelPath>,
-    ) -> io::Result<()> {
-        let step = match self.step_of_call(&call.id)? {
-            Some(step) => step,
-            None => {
-                let state = &mut *self.state.lock();
-                let key = SessionKey::Conversation(&call.conversation);
-                let draft = match state.sessions.find(&key) {
-                    Some(id) => state.draft_in((id, None), 0, &call.agent, &call.command),
-                    None => Step::new(StepId(0), &call.agent, &shortened(&call.command)),
-                };
-                state.begin_step(&self.store, draft)?.id
-            }
-        };
-        let (by, is_agents) = (UncoveredBy::OtherMount, true);
-        let irreversible = what
-            .into_iter()
-            .map(|what| Event::Irreversible { step, what });
-        let uncovered = paths.into_iter().map(|path| Uncovered {
-            step,
-            path,
-            by,
-            is_agents,
-        });
-        let events = Vec::from_iter(irreversible.chain(uncovered.map(Event::Uncovered)));
-        self.store.note(&events).map(drop)
-    }
-
-    /// The step under which the open call `id` saves outside paths. It begins now if it has not yet.
-    pub fn step_of_call(&self, id: &str) -> io::Result<Option<StepId>> {
-        let mut state = self.state.lock();
-        let Some(at) = state.calls.iter().rposition(|open| open.call.id == id) else {
-            return Ok(None);
-        };
-        state.calls[at].saved_in = Some(state.call_step(&self.store, at)?.0);
-        Ok(state.calls[at].saved_in)
     }
 }

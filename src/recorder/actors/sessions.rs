@@ -6,7 +6,7 @@ use std::collections::{HashMap, HashSet};
 use std::io;
 
 use super::lineage::{Lineage, ProcessRole, shortened};
-use crate::store::{Counter, Event, PromptId, Seq, SessionId, StepId, Store};
+use crate::store::{Cause, Caused, Counter, Event, PromptId, Seq, SessionId, StepId, Store};
 use crate::sys::process::{ProcessId, RunTag};
 
 /// How many changes of conversation are remembered of one process, and of how many processes.
@@ -36,9 +36,10 @@ impl SessionKey<'_> {
 /// A session's latest prompt, and how far history had got by then.
 pub struct LatestPrompt {
     pub id: PromptId,
-    pub text: String,
     pub seq: Seq,
     pub last_step: StepId,
+    /// An earlier prompt that the agent has gone back to since, at the end of one of its tasks.
+    resumed: Option<PromptId>,
 }
 
 #[derive(Default)]
@@ -46,6 +47,7 @@ pub struct Sessions {
     by_key: HashMap<String, SessionId>,
     conversations: HashSet<SessionId>,
     prompts: HashMap<SessionId, LatestPrompt>,
+    words: HashMap<PromptId, String>,
     /// For each agent's process: when it turned to which conversation, in the ticks of start times.
     turns: HashMap<ProcessId, Vec<(u64, SessionId)>>,
     last_session: SessionId,
@@ -55,6 +57,7 @@ pub struct Sessions {
 impl Sessions {
     /// Takes in an entry that has been written.
     pub fn learn(&mut self, event: Event, seq: Seq, last_step: StepId) {
+        self.learn_words(&event);
         match event {
             Event::Session { id, key } => {
                 self.conversations
@@ -62,15 +65,24 @@ impl Sessions {
                 self.last_session = self.last_session.max(id);
                 self.by_key.insert(key, id);
             }
-            Event::Prompt { id, session, text } => {
+            Event::Prompt { id, session, .. } => {
                 self.last_prompt = self.last_prompt.max(id);
                 let latest = LatestPrompt {
                     id,
-                    text,
                     seq,
                     last_step,
+                    resumed: None,
                 };
                 self.prompts.insert(session, latest);
+            }
+            Event::Origin {
+                of: Caused::Turn,
+                cause,
+            } => {
+                let latest = self.prompts.get_mut(&cause.session);
+                if let Some(latest) = latest.filter(|latest| latest.seq < seq) {
+                    latest.resumed = cause.prompt;
+                }
             }
             _ => {}
         }
@@ -80,6 +92,12 @@ impl Sessions {
     pub fn claim_numbers(&self, store: &Store) {
         (store.layout).note_number(Counter::Sessions, self.last_session.0);
         (store.layout).note_number(Counter::Prompts, self.last_prompt.0);
+    }
+
+    pub fn learn_words(&mut self, event: &Event) {
+        if let Event::Prompt { id, text, .. } = event {
+            self.words.insert(*id, text.clone());
+        }
     }
 
     fn record(&mut self, store: &Store, event: Event, last_step: StepId) -> io::Result<()> {
@@ -161,6 +179,37 @@ impl Sessions {
 
     pub fn latest_prompt(&self, session: SessionId) -> Option<&LatestPrompt> {
         self.prompts.get(&session)
+    }
+
+    pub fn words_of(&self, prompt: PromptId) -> Option<String> {
+        let words = self.words.get(&prompt);
+        words.filter(|words| !words.is_empty()).cloned()
+    }
+
+    pub fn has_hooks(&self, process: ProcessId) -> bool {
+        self.turns.contains_key(&process)
+    }
+
+    /// What the agent itself works on, as opposed to its subagents and jobs.
+    pub fn current(&self, session: SessionId) -> Cause {
+        let prompt = (self.latest_prompt(session)).map(|it| it.resumed.unwrap_or(it.id));
+        Cause { session, prompt }
+    }
+
+    /// Has the agent work on `cause` until its next prompt, or with `None`, on its latest.
+    pub fn go_back_to(
+        &mut self,
+        store: &Store,
+        session: SessionId,
+        cause: Option<Cause>,
+    ) -> io::Result<()> {
+        let latest = self.latest_prompt(session).map(|it| it.id);
+        let prompt = cause.and_then(|cause| cause.prompt).or(latest);
+        let (of, cause) = (Caused::Turn, Cause { session, prompt });
+        if cause == self.current(session) {
+            return Ok(());
+        }
+        self.record(store, Event::Origin { of, cause }, StepId(0))
     }
 
     pub fn begin_prompt(

@@ -1,4 +1,4 @@
-//! The open steps, tool calls and runs: where one step ends and the next begins, and what is recorded of each.
+//! The open steps, tool calls and runs, and which of them a process belongs to.
 
 use std::collections::HashMap;
 use std::io;
@@ -6,12 +6,15 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use serde::{Deserialize, Serialize};
 
-use super::lineage::{Lineage, ProcessRole, shortened};
+use super::calls::{Call, OpenCall, choose};
+use super::jobs::{Job, Jobs};
+use super::lineage::{Lineage, Process, ProcessRole, TICK, shortened};
 use super::sessions::{SessionKey, Sessions};
+use super::tasks::Tasks;
+use crate::agent::CallKind;
 use crate::policy::guard::Agent;
-use crate::store::{Event, InSession, Seq, SessionId, Step, StepId, Store};
+use crate::store::{Cause, InSession, Seq, SessionId, Step, StepId, Store};
 use crate::sys::clock::{self, SECOND};
 use crate::sys::process::{self, ProcessId, RunTag};
 use crate::sys::{RelPath, Timestamp};
@@ -20,30 +23,6 @@ use crate::sys::{RelPath, Timestamp};
 pub const IDLE: i64 = 2 * SECOND;
 /// The hook that ends a tool call may never come.
 pub const LONGEST_CALL: i64 = 1800 * SECOND;
-/// `/proc` gives start times in hundredths of a second.
-const TICK: i64 = SECOND / 100;
-const NOBODY: ProcessId = ProcessId { pid: 0, started: 0 };
-
-/// A tool call that an agent's hook has announced.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct ToolCall {
-    pub agent: String,
-    pub conversation: String,
-    pub id: String,
-    pub command: String,
-}
-
-pub struct OpenCall {
-    pub call: ToolCall,
-    pub host: ProcessId,
-    pub agent: Arc<Agent>,
-    pub session: SessionId,
-    pub run: Option<RunTag>,
-    pub began: i64,
-    pub step: Option<(StepId, Timestamp)>,
-    /// The step under which it has saved paths outside the mount.
-    pub saved_in: Option<StepId>,
-}
 
 #[derive(Clone)]
 pub struct Writer {
@@ -61,17 +40,39 @@ pub struct OpenStep {
     pub provisional: bool,
 }
 
+/// What a tool call has left running.
+pub struct LingeringJob {
+    pub leader: Arc<Process>,
+    pub agent: Arc<Agent>,
+    pub cause: Cause,
+    pub run: Option<RunTag>,
+    /// `None` if it has been forgotten.
+    pub call: Option<Arc<Call>>,
+}
+
+pub enum Work {
+    /// The position of an open call.
+    Call(usize),
+    Job(LingeringJob),
+}
+
 #[derive(Default)]
 pub struct ActorTables {
     pub writers: FxHashMap<u32, Writer>,
     pub steps: FxHashMap<ProcessId, OpenStep>,
+    /// The steps that hold a program's appends to a log, by its leader and that file.
+    pub logs: FxHashMap<(ProcessId, RelPath), OpenStep>,
     pub last_step: StepId,
+    /// The latest step that is neither a job's nor a log's.
+    pub last_foreground: StepId,
     /// Steps up to this one are over.
     pub closed: StepId,
     pub runs: HashMap<RunTag, Arc<Agent>>,
     pub launchers: HashMap<ProcessId, Arc<Agent>>,
     pub calls: Vec<OpenCall>,
     pub sessions: Sessions,
+    pub jobs: Jobs,
+    pub tasks: Tasks,
     /// The workspace, as processes' working directories spell it.
     pub root: PathBuf,
     pub rewinder: Option<(ProcessId, StepId)>,
@@ -80,6 +81,16 @@ pub struct ActorTables {
 
 impl ActorTables {
     pub fn agent(&self, lineage: &Lineage) -> Option<Arc<Agent>> {
+        let of_job = || Some(self.job(lineage)?.family.agent.clone());
+        self.agent_by_ancestry(lineage).or_else(of_job)
+    }
+
+    fn job<'a>(&'a self, lineage: &'a Lineage) -> Option<Job<'a>> {
+        self.jobs.of(lineage, |id| self.sessions.has_hooks(id))
+    }
+
+    /// By its run, or by the names of the programs above it.
+    pub fn agent_by_ancestry(&self, lineage: &Lineage) -> Option<Arc<Agent>> {
         let launched = || {
             lineage.chain[1..]
                 .iter()
@@ -90,25 +101,46 @@ impl ActorTables {
         run.or_else(launched).cloned().or_else(known)
     }
 
-    /// The open tool call that the process works for. When calls overlap, its command decides.
-    pub fn call(&self, lineage: &Lineage, now: i64) -> Option<usize> {
+    /// The tool call that a process works for as it changes `path`, or the job that one has left.
+    pub fn work(
+        &self,
+        lineage: &Lineage,
+        now: i64,
+        path: impl FnOnce() -> Option<RelPath>,
+    ) -> Option<Work> {
+        let path = || Some(self.root.join(path()?.as_path()));
+        let is_open = |call: &Call| now - call.began < LONGEST_CALL;
+        let position = |call: &Arc<Call>| {
+            let is_it = |open: &OpenCall| Arc::ptr_eq(&open.call, call) && is_open(call);
+            self.calls.iter().position(is_it).map(Work::Call)
+        };
+        if let Some(job) = self.job(lineage) {
+            let call = choose(job.calls.iter(), job.processes, path);
+            return call.and_then(position).or_else(|| {
+                Some(Work::Job(LingeringJob {
+                    leader: job.processes.last()?.clone(),
+                    agent: call.map_or(&job.family.agent, |call| &call.agent).clone(),
+                    cause: call.map_or(job.family.cause, |call| call.cause),
+                    run: self.run_of(lineage),
+                    call: call.cloned(),
+                }))
+            });
+        }
         let own = lineage.process().stat.id;
-        let serves = |open: &OpenCall| {
-            now - open.began < LONGEST_CALL
-                && lineage.descends_from(open.host)
-                && (own == open.host || own.started as i64 >= open.began / TICK)
+        let serves = |call: &&Arc<Call>| {
+            is_open(call)
+                && lineage.descends_from(call.host)
+                && (own == call.host || own.started as i64 >= call.began / TICK)
         };
-        let runs_it = |open: &OpenCall| {
-            lineage
-                .chain
-                .iter()
-                .take_while(|process| process.stat.id != open.host)
-                .any(|process| process.command.contains(&open.call.command))
-        };
-        self.calls
-            .iter()
-            .rposition(|open| serves(open) && runs_it(open))
-            .or_else(|| self.calls.iter().rposition(serves))
+        let calls = self.calls.iter().map(|open| &open.call).filter(serves);
+        // Where one agent has started another, the inner one knows better.
+        let is_host = |it: &Arc<Process>| calls.clone().any(|call| call.host == it.stat.id);
+        let depth = calls
+            .clone()
+            .next()
+            .and_then(|_| lineage.chain.iter().position(is_host))?;
+        let calls = calls.filter(|call| call.host == lineage.chain[depth].stat.id);
+        choose(calls, &lineage.chain[..depth], path).and_then(position)
     }
 
     pub fn run_of(&self, lineage: &Lineage) -> Option<RunTag> {
@@ -117,30 +149,40 @@ impl ActorTables {
 
     /// The open call that a process with an agent's rights works for. Somebody who tries a hook by
     /// hand must not lose their shell's rights by it.
-    pub fn binding_call(&self, lineage: &Lineage) -> Option<&OpenCall> {
-        let is_typed = |open: &&OpenCall| {
-            lineage.chain.iter().any(|process| {
-                process.stat.id == open.host && process.role == ProcessRole::InteractiveShell
-            })
+    pub fn binding_call(&self, lineage: &Lineage) -> Option<&Call> {
+        let Work::Call(at) = self.work(lineage, clock::uptime(), || None)? else {
+            return None;
         };
-        self.call(lineage, clock::uptime())
-            .map(|at| &self.calls[at])
-            .filter(|open| !is_typed(open))
+        let call = &*self.calls[at].call;
+        let is_typed = lineage.chain.iter().any(|process| {
+            process.stat.id == call.host && process.role == ProcessRole::InteractiveShell
+        });
+        (!is_typed).then_some(call)
     }
 
-    /// The session of an agent's process. It begins now if it has not yet.
-    pub fn session(&mut self, store: &Store, lineage: &Lineage) -> io::Result<Option<SessionId>> {
-        if let Some(open) = self.binding_call(lineage) {
-            return Ok(Some(open.session));
+    /// What an agent's process works for. Its session begins now if it has not yet.
+    pub fn cause(&mut self, store: &Store, lineage: &Lineage) -> io::Result<Option<Cause>> {
+        if let Some(call) = self.binding_call(lineage) {
+            return Ok(Some(call.cause));
+        }
+        if let Some(Work::Job(job)) = self.work(lineage, clock::uptime(), || None) {
+            return Ok(Some(job.cause));
         }
         let process = || lineage.known_agent().map(|(_, id)| SessionKey::Process(id));
         let Some(own) = self.run_of(lineage).map(SessionKey::Run).or_else(process) else {
             return Ok(None);
         };
-        match self.conversation_of(lineage) {
-            None => self.sessions.bind(store, &own, None).map(Some),
-            known => Ok(known),
-        }
+        let session = match self.conversation_of(lineage) {
+            Some(known) => known,
+            None => self.sessions.bind(store, &own, None)?,
+        };
+        // An MCP server is older than the calls that it serves, which may be a subagent's.
+        let is_served =
+            |call: &&Arc<Call>| call.cause.session == session && call.tool.kind == CallKind::Server;
+        let served = self.calls.iter().map(|open| &open.call).rfind(is_served);
+        Ok(Some(
+            served.map_or(self.sessions.current(session), |call| call.cause),
+        ))
     }
 
     pub fn conversation_of(&self, lineage: &Lineage) -> Option<SessionId> {
@@ -180,19 +222,16 @@ impl ActorTables {
     /// A step of the agent whose process is `host`. It has no number yet.
     pub fn draft_in(
         &self,
-        (id, run): (SessionId, Option<RunTag>),
+        (cause, run): (Cause, Option<RunTag>),
         host: u32,
         actor: &str,
         command: &str,
     ) -> Step {
-        let prompt = self.sessions.latest_prompt(id);
         Step {
-            prompt: prompt
-                .map(|prompt| prompt.text.clone())
-                .filter(|text| !text.is_empty()),
+            prompt: (cause.prompt).and_then(|id| self.sessions.words_of(id)),
             session: Some(InSession {
-                id,
-                prompt: prompt.map(|prompt| prompt.id),
+                id: cause.session,
+                prompt: cause.prompt,
                 run,
             }),
             directory: self.directory_of(host),
@@ -208,8 +247,8 @@ impl ActorTables {
         actor: &str,
         command: &str,
     ) -> io::Result<Step> {
-        let session = lineage.map_or(Ok(None), |lineage| self.session(store, lineage))?;
-        let Some((lineage, session)) = lineage.zip(session) else {
+        let cause = lineage.map_or(Ok(None), |lineage| self.cause(store, lineage))?;
+        let Some((lineage, cause)) = lineage.zip(cause) else {
             return Ok(Step::new(StepId(0), actor, &shortened(command)));
         };
         let launched = || {
@@ -220,80 +259,6 @@ impl ActorTables {
             pair.map_or(lineage.process().stat.id, |pair| pair[0].stat.id)
         };
         let host = lineage.known_agent().map_or_else(launched, |(_, id)| id);
-        Ok(self.draft_in((session, self.run_of(lineage)), host.pid, actor, command))
-    }
-
-    pub fn begin_step(&mut self, store: &Store, draft: Step) -> io::Result<Step> {
-        let step = Step {
-            id: StepId(self.last_step.0 + 1),
-            ..draft
-        };
-        store.note(&[Event::Step(step.clone())])?;
-        self.last_step = step.id;
-        Ok(step)
-    }
-
-    pub fn call_step(&mut self, store: &Store, at: usize) -> io::Result<(StepId, Timestamp)> {
-        let open = &self.calls[at];
-        if let Some(step) = open.step.filter(|(id, _)| *id > self.closed) {
-            return Ok(step);
-        }
-        let draft = self.draft_in(
-            (open.session, open.run),
-            open.host.pid,
-            &open.agent.name,
-            &open.call.command,
-        );
-        let step = (self.begin_step(store, draft)?.id, Timestamp::now());
-        Ok(*self.calls[at].step.insert(step))
-    }
-
-    pub fn command_step(
-        &mut self,
-        store: &Store,
-        lineage: Option<&Lineage>,
-        actor: &str,
-        now: i64,
-    ) -> io::Result<(StepId, Timestamp)> {
-        let leader = lineage.map(|lineage| lineage.leader(|id| self.launchers.contains_key(&id)));
-        let (key, command) = leader.map_or(
-            (NOBODY, "(a shared mapping, or a process out of sight)"),
-            |leader| (leader.stat.id, &leader.command),
-        );
-        let provisional = leader.is_some_and(|leader| leader.stat.forked);
-        // What a shell or an agent writes itself, before and after a command, is two steps.
-        let gives_commands = leader.is_some_and(|leader| leader.role.gives_commands());
-        let first_open = StepId(self.closed.0 + 1);
-        let oldest = if gives_commands {
-            self.last_step.max(first_open)
-        } else {
-            first_open
-        };
-        if let Some(open) = self
-            .steps
-            .get_mut(&key)
-            .filter(|open| open.step.id >= oldest && now - open.last_change < IDLE)
-        {
-            if open.provisional && !provisional {
-                command.clone_into(&mut open.step.command);
-                store.note(&[Event::Step(open.step.clone())])?;
-            }
-            (open.last_change, open.provisional) = (now, provisional);
-            return Ok((open.step.id, open.began));
-        }
-        if self.steps.len() >= 256 {
-            self.steps.retain(|_, step| now - step.last_change < IDLE);
-        }
-        let draft = self.draft_for(store, lineage, actor, command)?;
-        let step = self.begin_step(store, draft)?;
-        let (id, began) = (step.id, Timestamp::now());
-        let open = OpenStep {
-            step,
-            began,
-            last_change: now,
-            provisional,
-        };
-        self.steps.insert(key, open);
-        Ok((id, began))
+        Ok(self.draft_in((cause, self.run_of(lineage)), host.pid, actor, command))
     }
 }

@@ -93,6 +93,7 @@ impl World {
             prompt: None,
             session: None,
             directory: None,
+            log: None,
         };
         self.store.note(&[Event::Step(step)]).unwrap();
         self.tree.act_as(Author {

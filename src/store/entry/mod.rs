@@ -20,7 +20,8 @@ pub use change::{
 pub use id::{PromptId, SessionId, StepId, WorkId};
 pub use review::{Reversal, Review};
 pub use step::{
-    Guard, InSession, Outside, Run, Staged, Step, StepKind, UNKNOWN, USER, Uncovered, UncoveredBy,
+    Cause, Caused, Guard, InSession, Outside, Run, Staged, Step, StepKind, UNKNOWN, USER,
+    Uncovered, UncoveredBy,
 };
 pub use unknown::AnyEvent;
 
@@ -236,6 +237,14 @@ pub enum Event {
     Uncovered(#[n(0)] Uncovered),
     #[n(19)]
     Review(#[n(0)] Box<Review>),
+    /// From here on, this work belongs to that prompt.
+    #[n(21)]
+    Origin {
+        #[n(0)]
+        of: Caused,
+        #[n(1)]
+        cause: Cause,
+    },
     /// A kind from a later release, as it was stored. It is kept, and otherwise ignored.
     #[n(255)]
     Unknown(#[n(0)] Vec<u8>),
@@ -243,7 +252,7 @@ pub enum Event {
 
 impl Event {
     /// The numbers of the kinds that this release knows are below this.
-    pub(super) const KINDS: u32 = 20;
+    pub(super) const KINDS: u32 = 22;
 
     /// How many numbers stay free before it.
     pub(super) fn room(&self) -> usize {

@@ -29,6 +29,9 @@ pub struct Step {
     /// Where the agent, or whoever asked for a restore, was working.
     #[n(6)]
     pub directory: Option<RelPath>,
+    /// The step is only what a program that runs on, such as a server, has appended to this log.
+    #[n(7)]
+    pub log: Option<RelPath>,
 }
 
 impl Step {
@@ -42,6 +45,7 @@ impl Step {
             prompt: None,
             session: None,
             directory: None,
+            log: None,
         }
     }
 
@@ -64,6 +68,40 @@ pub struct InSession {
     /// The `overlayctl run` that it was made under. A session can outlast one, and one can hold several.
     #[n(2)]
     pub run: Option<RunTag>,
+}
+
+/// The prompt that some work is for. There is none before a session's first, or without hooks.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Encode, Decode)]
+pub struct Cause {
+    #[n(0)]
+    pub session: SessionId,
+    #[n(1)]
+    pub prompt: Option<PromptId>,
+}
+
+/// Work that can go on after its session's next prompt.
+#[derive(Debug, Clone, PartialEq, Encode, Decode)]
+#[cbor(flat)]
+pub enum Caused {
+    /// The processes with a `JobTag` of this family. The agent's process `host` has started them, no
+    /// earlier than `since` hundredths of a second after boot.
+    #[n(0)]
+    Jobs {
+        #[n(0)]
+        family: u64,
+        #[n(1)]
+        actor: String,
+        #[n(2)]
+        host: u32,
+        #[n(3)]
+        since: u64,
+    },
+    /// A subagent or a background task, by the agent's own id for it.
+    #[n(1)]
+    Task(#[n(0)] String),
+    /// What the agent itself does until its next prompt.
+    #[n(2)]
+    Turn,
 }
 
 /// The actor of every process that belongs to no agent.
