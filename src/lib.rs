@@ -12,6 +12,7 @@ mod cli;
 mod client;
 mod daemon;
 mod error;
+mod fork;
 mod fuse;
 #[cfg(test)]
 mod fuzz;

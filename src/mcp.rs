@@ -75,7 +75,7 @@ struct LogInput {
 
 #[derive(Deserialize, JsonSchema)]
 struct DiffInput {
-    /// A step, prompt or session such as s42, p7 or a3, a checkpoint, or an age such as 10m
+    /// A step, prompt or session such as s42, p7 or a3, a checkpoint, an age such as 10m, or a fork's directory
     from: String,
     /// Now, if left out
     to: Option<String>,
@@ -92,6 +92,24 @@ struct RevertInput {
     /// Only these files or directories
     #[serde(default, deserialize_with = "one_or_many")]
     paths: Vec<PathBuf>,
+    /// Only say what would change
+    dry_run: Option<bool>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct ForkInput {
+    /// A directory that does not exist, such as ../second-try
+    dir: PathBuf,
+    /// A checkpoint, a step, a prompt or an age such as 10m; now, if left out
+    when: Option<String>,
+    /// The new branch; named after the directory, if left out
+    branch: Option<String>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct MergeInput {
+    /// The fork
+    dir: PathBuf,
     /// Only say what would change
     dry_run: Option<bool>,
 }
@@ -209,7 +227,8 @@ impl McpServer {
                 folds_regenerable: true,
                 ..DiffOptions::default()
             };
-            let diff = api::diff(workspace, &options)?;
+            let diff = api::diff(workspace, &options);
+            let diff = diff.or_else(|err| api::diff_of_fork(&self.dir, &options, err))?;
             out.unmatched(&diff.unmatched);
             render::note_start(out, diff.cut_short_at);
             render::diff::diff(out, &diff, Detail::Patches)?;
@@ -242,6 +261,33 @@ impl McpServer {
             }
             self.previews.lock().remove(&options.command);
             Ok(rendered(out, api::commit(workspace, prepared, &|_, _| ())?))
+        })
+    }
+
+    /// Copy the whole project as it is or was, with uncommitted and ignored files, into a new checkout to try something in.
+    #[tool(output_schema = schema_for_output::<api::ForkReport>(), annotations(read_only_hint = false, destructive_hint = false, open_world_hint = false))]
+    fn fork(&self, Parameters(input): Parameters<ForkInput>) -> CallToolResult {
+        self.answer(|workspace, out| {
+            let options = api::ForkOptions {
+                when: input.when.unwrap_or("now".into()),
+                dir: input.dir,
+                branch: input.branch,
+            };
+            Ok(rendered(out, api::fork(workspace, &options, &|_, _| ())?))
+        })
+    }
+
+    /// Bring what a fork has changed into the working directory. On a conflict nothing changes.
+    #[tool(output_schema = schema_for_output::<RestoreReport>(), annotations(read_only_hint = false, destructive_hint = true, open_world_hint = false))]
+    fn merge(&self, Parameters(input): Parameters<MergeInput>) -> CallToolResult {
+        self.answer(|workspace, out| {
+            let options = api::MergeOptions {
+                command: format!("overlayctl merge {}", quoted(&input.dir)),
+                fork: input.dir,
+                on_conflict: api::OnConflict::Stop,
+                dry_run: input.dry_run == Some(true),
+            };
+            Ok(rendered(out, api::merge(workspace, &options, &|_, _| ())?))
         })
     }
 }

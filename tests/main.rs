@@ -12,6 +12,7 @@ mod exit_codes;
 mod fault_injection;
 mod faults;
 mod filesystems;
+mod forks;
 mod formats;
 mod git;
 mod guards;

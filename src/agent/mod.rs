@@ -4,7 +4,7 @@ mod budget;
 mod carried;
 pub mod confine;
 pub mod error;
-mod git;
+pub mod git;
 pub mod handoff;
 pub mod judge;
 pub mod known;

@@ -15,6 +15,14 @@ use crate::sys;
 /// Longer than the hook ever takes with the usual judge.
 const TIMEOUT_SECONDS: u64 = 60;
 
+/// Hooks that are installed and removed together.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum HookSet {
+    Usual,
+    /// Claude Code's, by which its worktrees are forks.
+    Worktrees,
+}
+
 fn to_input(value: Value) -> CstInputValue {
     match value {
         Value::Null => CstInputValue::Null,
@@ -101,7 +109,9 @@ impl Product {
     }
 
     fn entry(self, event: &str, command: &str) -> Value {
-        let timeout = TIMEOUT_SECONDS * if self == Self::Gemini { 1000 } else { 1 };
+        // A large tree takes its time.
+        let seconds = TIMEOUT_SECONDS * if event.starts_with("Worktree") { 10 } else { 1 };
+        let timeout = seconds * if self == Self::Gemini { 1000 } else { 1 };
         let hooks = json!([{ "type": "command", "command": command, "timeout": timeout }]);
         match self {
             Self::Cursor => json!({ "command": command, "timeout": timeout }),
@@ -110,19 +120,29 @@ impl Product {
         }
     }
 
-    fn is_ours(self, hook: &CstNode) -> bool {
+    /// What follows the program in a hook's command.
+    fn words(self, set: HookSet) -> String {
+        let flag = if set == HookSet::Worktrees {
+            " --worktrees"
+        } else {
+            ""
+        };
+        format!(" hook {}{flag}", self.name())
+    }
+
+    fn is_ours(self, set: HookSet, hook: &CstNode) -> bool {
         let hook = hook.to_serde_value().unwrap_or_default();
         let program = hook["command"]
             .as_str()
-            .and_then(|command| command.strip_suffix(&format!(" hook {}", self.name())));
+            .and_then(|command| command.strip_suffix(&self.words(set)));
         program.is_some_and(|program| program.trim_end_matches('\'').ends_with("overlayctl"))
     }
 
     /// Takes this program's hooks out, with the groups and events that only they were in.
-    fn strip(self, events: &CstObject) {
+    fn strip(self, set: HookSet, events: &CstObject) {
         let is_only_ours = |entry: &CstNode| {
             let hooks = entry.as_object().and_then(|it| it.array_value("hooks"));
-            self.is_ours(entry) || empties(hooks, |hook| self.is_ours(hook))
+            self.is_ours(set, entry) || empties(hooks, |hook| self.is_ours(set, hook))
         };
         for event in events.properties() {
             if empties(event.value().and_then(|it| it.as_array()), is_only_ours) {
@@ -133,7 +153,7 @@ impl Product {
 
     /// With `program`, which is quoted for a shell, installs the hooks; without, removes them.
     /// Comments and layout stay. Returns whether the file changed.
-    pub fn set_hooks(self, program: Option<&str>) -> Result<bool> {
+    pub fn set_hooks(self, set: HookSet, program: Option<&str>) -> Result<bool> {
         let file = self.settings_file();
         let wrong = |cause: String| AgentError::BadSettings {
             file: (&file).into(),
@@ -161,10 +181,14 @@ impl Product {
         if let Some(key) = repeated_key(&settings).or_else(|| repeated_key(&events)) {
             return Err(wrong(format!("the key {key:?} appears twice")).into());
         }
-        self.strip(&events);
+        self.strip(set, &events);
         if let Some(program) = program {
-            let command = format!("{program} hook {}", self.name());
-            for event in self.events() {
+            let command = format!("{program}{}", self.words(set));
+            let names = match set {
+                HookSet::Usual => self.events(),
+                HookSet::Worktrees => &["WorktreeCreate", "WorktreeRemove"],
+            };
+            for event in names {
                 let entries = events
                     .array_value_or_create(event)
                     .ok_or_else(|| wrong(format!("`hooks.{event}` is not a list")))?;

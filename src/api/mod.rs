@@ -5,6 +5,7 @@
 
 mod agents;
 mod copies;
+mod forks;
 mod init;
 mod mounts;
 mod query;
@@ -15,6 +16,7 @@ mod workspace;
 
 pub use agents::*;
 pub use copies::*;
+pub use forks::*;
 pub use init::*;
 pub use mounts::*;
 pub use query::*;

@@ -158,6 +158,10 @@ impl Pass<'_, '_> {
         if let Some(row) = old.as_ref().filter(|row| is_purged(row)) {
             return self.put(&node.path, row.item.clone(), false);
         }
+        if node.is_file() && self.forked.is_some_and(|made| node.meta.ctime <= made) {
+            let item = self.describe(&self.history, node, Holds::Nothing(Omitted::Inherited))?;
+            return self.put(&node.path, item, false);
+        }
         match self.copy(node)? {
             // An older version is better than none, and the recheck needs it.
             Some(item)

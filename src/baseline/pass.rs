@@ -9,7 +9,7 @@ use crate::history::History;
 use crate::policy::Rules;
 use crate::store::Instant;
 use crate::store::baseline::{Holds, Item, ItemEdit, Omitted, Row};
-use crate::sys::{Cursor, Meta, RelPath};
+use crate::sys::{Cursor, Meta, RelPath, Timestamp};
 use crate::tree::{Node, Split};
 
 const EDITS_AT_ONCE: usize = 4000;
@@ -27,6 +27,8 @@ pub struct Pass<'a, 'b> {
     pub unsynced: u64,
     pub cursor: Cursor,
     pub rules: Arc<Rules>,
+    /// In a fork with a store of its own: when it was made.
+    pub forked: Option<Timestamp>,
     edits: Vec<ItemEdit>,
     /// Paths that are not as their records say.
     pub suspects: Vec<RelPath>,
@@ -49,6 +51,7 @@ impl<'a, 'b> Pass<'a, 'b> {
             unsynced: 0,
             cursor: input.recorder.tree.cursor(),
             rules: input.recorder.coverage.rules(),
+            forked: input.store().layout.forked(),
             edits: Vec::new(),
             suspects: Vec::new(),
         }

@@ -17,5 +17,7 @@ mod walk;
 pub use change::{Difference, PathChange};
 pub use counts::{Counts, LARGE_DELETION, Told, is_large_deletion, leaves, told};
 pub use net::net;
-pub use recorded::{between, between_with_links, of_reach, of_step, of_steps, sample, since};
+pub use recorded::{
+    between, between_with_links, by_every_name, of_reach, of_step, of_steps, sample, since,
+};
 pub use search::Search;

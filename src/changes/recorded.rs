@@ -69,8 +69,17 @@ pub fn between_with_links(
 
 /// What differs in the selection from `at` until now, under every name that a file has.
 pub fn since(history: &History, at: Instant, selection: &Selection) -> Result<Vec<PathChange>> {
-    let mut found = between(history, at, History::NOW, selection)?;
-    add_links(history, [at, History::NOW], selection, |_| true, &mut found)?;
+    by_every_name(history, [at, History::NOW], selection)
+}
+
+/// The same between any two instants.
+pub fn by_every_name(
+    history: &History,
+    instants: [Instant; 2],
+    selection: &Selection,
+) -> Result<Vec<PathChange>> {
+    let mut found = between(history, instants[0], instants[1], selection)?;
+    add_links(history, instants, selection, |_| true, &mut found)?;
     Ok(found)
 }
 

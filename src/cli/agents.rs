@@ -51,11 +51,18 @@ pub struct HookArgs {
     /// Do the work of the hook that has started this
     #[arg(long, hide = true)]
     worker: bool,
+    /// Make or remove the worktree that the event asks for
+    #[arg(long)]
+    worktrees: bool,
 }
 
-pub fn hook(cli: &Cli, args: &HookArgs) -> ! {
+pub fn hook(cli: &Cli, args: &HookArgs) -> Result<Completion> {
     if args.worker {
         crate::hooks::run_worker()
+    } else if args.worktrees {
+        let (made, mut out) = (api::answer_worktree_event(std::io::stdin())?, Out::stdout());
+        made.inspect(|dir| out.bytes(&[dir.as_os_str().as_encoded_bytes(), b"\n"].concat()));
+        return out.flush().map(|()| Completion::Done);
     }
     crate::hooks::run(args.agent, &cli.dir)
 }
@@ -67,8 +74,15 @@ pub struct SetupArgs {
     /// Take the hooks out again
     #[arg(long)]
     remove: bool,
+    /// Also have Claude Code make its worktrees with `overlayctl fork`. With --remove, end only that
+    #[arg(long)]
+    worktrees: bool,
 }
 
 pub fn setup(cli: &Cli, args: &SetupArgs) -> Result<Completion> {
-    cli.show(&api::set_up_hooks(args.agent, !args.remove)?)
+    cli.show(&api::set_up_hooks(
+        args.agent,
+        !args.remove,
+        args.worktrees,
+    )?)
 }

@@ -7,6 +7,7 @@ use clap::CommandFactory;
 /// Each group starts at the named command, and they are in the order of `Command`.
 const GROUPS: &[(&str, &str)] = &[
     ("log", "Every day"),
+    ("fork", "Try again"),
     ("ui", "Look closer"),
     ("init", "Cover a directory"),
     ("run", "Agents"),

@@ -16,7 +16,7 @@ use crate::render::{self, Out, Render, note_start};
     carry, such as a binary file or the inside of .git, is summed up in lines that start with #."
 )]
 pub struct DiffArgs {
-    /// A time, an age, a checkpoint, an id (s42: just before it, s42+: just after it) or `start`
+    /// A time, an age, a checkpoint, an id (s42: just before it, s42+: just after it), `start`, or a fork's directory
     when: String,
     /// The other instant [default: now]
     #[arg(value_name = "WHEN")]
@@ -46,8 +46,12 @@ pub fn diff(cli: &Cli, args: DiffArgs) -> Result<Completion> {
         breadth: args.breadth,
         ..DiffOptions::default()
     };
-    let workspace = cli.history(args.earlier, Some(&options.from))?;
-    let (diff, mut err) = (api::diff(&workspace, &options)?, Out::stderr());
+    let workspace = cli.history(args.earlier, Some(&options.from));
+    let diff = workspace.and_then(|workspace| api::diff(&workspace, &options));
+    let (diff, mut err) = (
+        diff.or_else(|err| api::diff_of_fork(&cli.dir, &options, err))?,
+        Out::stderr(),
+    );
     let detail = match () {
         () if args.name_status => Detail::Names,
         () if args.stat => Detail::Counts,

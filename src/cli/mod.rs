@@ -2,6 +2,7 @@
 
 mod agents;
 mod backup;
+mod fork;
 mod help;
 mod history;
 mod init;
@@ -66,6 +67,8 @@ enum Command {
     Restore(restore::RestoreArgs),
     Checkpoint(history::CheckpointArgs),
     Status(mount::StatusArgs),
+    Fork(fork::ForkArgs),
+    Merge(fork::MergeArgs),
     Ui(ui::UiArgs),
     Review(revert::ReviewArgs),
     Show(history::ShowArgs),
@@ -86,7 +89,7 @@ enum Command {
     Setup(agents::SetupArgs),
     /// Let agents that the brake has stopped delete and overwrite files again
     Release,
-    /// Serve checkpoint, log, diff and revert to an agent over MCP, on standard input and output
+    /// Serve checkpoint, log, diff, revert, fork and merge to an agent over MCP, on standard input and output
     Mcp,
     Hook(agents::HookArgs),
     Backup(backup::BackupArgs),
@@ -186,6 +189,8 @@ fn dispatch(cli: &Cli, command: Command) -> Result<Completion> {
         Command::Undo(args) => restore::undo(cli, args, false),
         Command::Redo(args) => restore::undo(cli, args, true),
         Command::Revert(args) => revert::run(cli, args),
+        Command::Fork(args) => fork::fork(cli, args),
+        Command::Merge(args) => fork::merge(cli, args),
         Command::Rewind(args) => restore::rewind(cli, args),
         Command::Checkpoint(args) => history::checkpoint(cli, args),
         Command::Status(args) => mount::status(cli, &args),

@@ -114,6 +114,16 @@ pub struct UndoArgs {
 pub fn undo(cli: &Cli, mut args: UndoArgs, is_redo: bool) -> Result<Completion> {
     let workspace = cli.workspace()?;
     (args.options.is_redo, args.options.command) = (is_redo, own_command());
+    if let Some(fork) = api::fork_to_bring_back(&workspace, &args.options)? {
+        if args.flags.dry_run {
+            return cli.show(&fork);
+        } else if !args.flags.yes && cli.can_ask() {
+            cli.show(&fork)?;
+            confirm_or_cancel("Undo?", "changed")?;
+        }
+        finish_despite_signals();
+        return cli.show(&api::bring_back_fork(&workspace, fork)?);
+    }
     let prepared = api::prepare_undo(&workspace, &args.options)?;
     Ok(confirm_and_commit(cli, &workspace, prepared, args.flags)?.completion())
 }

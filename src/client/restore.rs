@@ -167,6 +167,17 @@ impl Client {
         outcome
     }
 
+    /// Makes a directory, as a change that is captured.
+    pub fn make_dir(&self, path: &RelPath) -> std::io::Result<()> {
+        match self.local.borrow().as_ref() {
+            Some(local) => {
+                let capture = local.0.by_path.capture(Caller::own());
+                capture.make(path, sys::NewNode::PRIVATE_DIR).map(drop)
+            }
+            None => std::fs::create_dir(self.workspace.place().join(path.as_path())),
+        }
+    }
+
     /// The tree as programs see it. A change to anything else would not be captured.
     fn open_mount(&self) -> Result<RootDir> {
         const DOING: &str = "cannot open the mount";

@@ -10,6 +10,7 @@ mod blobs;
 mod checkout;
 mod deleted;
 mod error;
+mod forks;
 mod gaps;
 mod ignores;
 mod inode;
@@ -42,6 +43,7 @@ use crate::tree::{
 pub use checkout::{Checkout, SharedGit, read_index, stage_the_same};
 pub use deleted::Deletion;
 pub use error::HistoryError;
+pub use forks::ForkRecord;
 pub use ignores::Ignores;
 pub use links::Links;
 pub use logs::Logs;

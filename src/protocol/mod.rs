@@ -17,9 +17,12 @@ pub use intent::{Job, RestoreIntent};
 
 use crate::backup::{BackupState, Destination, DrillResult};
 use crate::baseline::{BaselineState, CatchUp};
-use crate::recorder::{CallOutcome, Edit, TaskNews, ToolCall};
+use crate::recorder::{CallOutcome, DraftAction, Edit, TaskNews, ToolCall};
 use crate::rewind::ForeignRestore;
-use crate::store::{Instant, Outside, Purged, Review, Run, SessionId, StepId, Verdict, in_message};
+use crate::store::{
+    ForkEvent, ForkId, Instant, Outside, Purged, Review, Run, SessionId, StepId, Verdict,
+    in_message,
+};
 use crate::sys::{RelPath, Timestamp};
 
 /// How the name starts that the daemon makes up for a checkpoint.
@@ -125,6 +128,16 @@ pub enum Request {
     /// Cover this worktree, which lies outside the mount, or all such. Returns once that has been tried.
     CoverWorktrees {
         only: Option<OsString>,
+    },
+    /// Do something to the draft of the fork that is to be at this path.
+    Draft {
+        fork: RelPath,
+        action: DraftAction,
+    },
+    NoteFork {
+        id: ForkId,
+        #[serde(with = "in_message")]
+        event: ForkEvent,
     },
     /// Have a root daemon put back a path of another user's. `unseen` is the job's field of that name.
     RestoreForeign {

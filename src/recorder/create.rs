@@ -26,7 +26,10 @@ pub fn make(op: &Operation<'_>, parent: Ino, name: &OsStr, new: NewNode<'_>) -> 
     op.keep_trace_of_gap(&place, &dir);
     let birth = |class| op.in_dir(&dir, op.change(Op::Born, &place, class, Meta::default())?);
     let record = op.begin(place.treatment.map(birth).transpose()?.as_slice())?;
-    let made = if is_dir && move_in_staged(op, &place, &dir) {
+    let draft = is_dir.then(|| recorder.drafts.move_in(&place.path, &dir));
+    let made = if let Some(moved) = draft.flatten() {
+        moved.map(|()| None)
+    } else if is_dir && move_in_staged(op, &place, &dir) {
         Ok(None)
     } else {
         as_caller(op, || Dir::of(&dir).make(name, new))

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use super::actors::Actors;
 use super::caller::Caller;
 use super::coverage::Coverage;
+use super::draft::Drafts;
 use super::guards::Guards;
 use super::inodes::Inodes;
 use super::locks::{Locked, Locks};
@@ -27,6 +28,7 @@ pub struct Recorder {
     pub guards: Guards,
     pub restore: RestoreGuard,
     pub locks: Locks,
+    pub drafts: Drafts,
     /// The process that makes the changes.
     pub(super) own: Caller,
 }
@@ -39,6 +41,7 @@ impl Recorder {
             guards: Guards::load(&store.layout),
             restore: RestoreGuard::new(),
             locks: Locks::new(),
+            drafts: Drafts::default(),
             own: Caller::own(),
             tree,
             store,

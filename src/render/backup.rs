@@ -32,6 +32,7 @@ pub fn baseline(out: &mut Out<'_>, report: &BaselineReport) {
             Omitted::NoRoom => "no room in the quota or on the disk",
             Omitted::Unreadable => "no permission to read it",
             Omitted::Changing => "it keeps changing from beneath the mount",
+            Omitted::Inherited => "it is as the fork's origin has it",
             Omitted::Purged => "purged",
             Omitted::Regenerable => "regenerable",
         };

@@ -13,6 +13,8 @@ impl Render for ExportReport {
             "Wrote the tree of {} to {}: {files}, {size}.",
             self.time, self.directory
         ));
+        let title = "These are worktrees of a live repository, so their copies have no .git (`overlayctl fork` makes a worktree):";
+        out.section(super::PLAIN, title, &self.detached);
         out.unrestored(&self.unrestored, &self.skipped);
     }
 

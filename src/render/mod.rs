@@ -3,10 +3,12 @@
 mod agents;
 mod backup;
 pub mod diff;
+mod fork;
 mod groups;
 mod init;
 pub mod log;
 mod maintenance;
+mod merge;
 mod mount;
 pub mod patch;
 pub mod restore;

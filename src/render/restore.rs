@@ -9,8 +9,8 @@ use super::{
     CYAN, DIM, GREEN, LISTED, Out, PLAIN, RED, Render, YELLOW, count, few, label, prompt_label,
 };
 use crate::api::{
-    CheckReport, CommitReport, ConflictChoice, ConflictReport, KeptLog, PathAction, PathName,
-    Purpose, RestoreReport, RestoreScope, RestoredPath, StepRef, joined,
+    CheckReport, CommitReport, ConflictChoice, ConflictReport, KeptLog, MergeSummary, PathAction,
+    PathName, Purpose, RestoreReport, RestoreScope, RestoredPath, StepRef, joined,
 };
 use crate::sys::escape;
 
@@ -75,6 +75,7 @@ pub fn verbs(report: &RestoreReport) -> [&'static str; 2] {
         Purpose::Undo { is_redo: false, .. } => ["Undo", "Undid"],
         Purpose::Undo { is_redo: true, .. } => ["Redo", "Redid"],
         Purpose::Revert { .. } => ["Revert", "Reverted"],
+        Purpose::Merge(_) => ["Merge", "Merged"],
     }
 }
 
@@ -117,6 +118,7 @@ fn object(report: &RestoreReport) -> String {
         }
         Purpose::Undo { target, .. } => with_actor(target),
         Purpose::Restore { scope } => paths(scope),
+        Purpose::Merge(merge) => super::short_path(&merge.fork.0),
         Purpose::Revert { steps, named, .. } => match (&named[..], &steps[..]) {
             ([name], _) if name.noun() == "prompt" && report.prompts.len() == 1 => {
                 let prompt = prompt_label(&report.prompts[0]);
@@ -189,6 +191,7 @@ pub fn kept_log_line(KeptLog { path, destroyed_by }: &KeptLog) -> String {
 fn cautions_of_purpose(out: &mut Out<'_>, report: &RestoreReport) {
     match &report.purpose {
         Purpose::Rewind { .. } | Purpose::Restore { .. } => {}
+        Purpose::Merge(merge) => super::merge::cautions(out, merge),
         Purpose::Undo {
             passed_over,
             appended,
@@ -361,6 +364,14 @@ pub fn result(out: &mut Out<'_>, report: &RestoreReport, was_shown: bool) {
     {
         return blocked(out, conflicts);
     }
+    if let Purpose::Merge(
+        merge @ MergeSummary {
+            is_blocked: true, ..
+        },
+    ) = &report.purpose
+    {
+        return super::merge::blocked(out, merge);
+    }
     let reaches_outside = report.outside.included && !report.outside.changes.is_empty();
     if report.dry_run && (!report.changes.is_empty() || reaches_outside) {
         return plan(out, report);
@@ -383,7 +394,7 @@ pub fn result(out: &mut Out<'_>, report: &RestoreReport, was_shown: bool) {
     consequences(out, report);
     if report.step.is_some()
         && (!report.changes.is_empty() || reaches_outside)
-        && report.purpose.goes_back_in_time()
+        && (report.purpose.goes_back_in_time() || matches!(report.purpose, Purpose::Merge(_)))
     {
         out.line("To take it back: overlayctl undo");
     }
@@ -399,7 +410,10 @@ impl Render for RestoreReport {
             err.line("hint: add --unseen to also restore, from the baseline, what changed without passing the mount");
         }
         if self.rolled_back {
-            err.warn("the revert could not be completed, so it has been undone");
+            let what = verbs(self)[0].to_lowercase();
+            err.warn(format_args!(
+                "the {what} could not be completed, so it has been undone"
+            ));
         }
     }
 }

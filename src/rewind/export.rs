@@ -73,6 +73,16 @@ pub fn export(
 }
 
 impl Exported {
+    /// All that is called `.git` in it.
+    pub fn dot_gits(&self) -> Vec<RelPath> {
+        Vec::from_iter(
+            self.sources
+                .keys()
+                .filter(|it| it.name() == ".git")
+                .cloned(),
+        )
+    }
+
     /// Puts those paths in doubt that it may have got wrong, because they changed after `seen`, where
     /// its snapshot of history ended. `history` is a later snapshot.
     pub fn doubt_overtaken(

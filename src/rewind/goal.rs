@@ -6,7 +6,8 @@ use std::ffi::OsString;
 use serde::{Deserialize, Serialize};
 
 use crate::store::Instant;
-use crate::sys::RelPath;
+use crate::sys::xattr::Xattrs;
+use crate::sys::{Meta, RelPath};
 use crate::tree::{NOW, Node};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -47,6 +48,37 @@ pub enum Want {
         then: Instant,
         at: Instant,
     },
+    /// Something that this history has never had. It counts as having been so since that instant.
+    Given { given: Box<Given>, at: Instant },
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Given {
+    pub meta: Meta,
+    pub xattrs: Xattrs,
+    pub link: Option<Vec<u8>>,
+    pub bytes: GivenBytes,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum GivenBytes {
+    Here(#[serde(with = "serde_bytes")] Vec<u8>),
+    /// Those of the file at this path from `/`, for as long as it has the size and the ctime of `meta`.
+    In(RelPath),
+    /// Only the attributes change.
+    AsTheyAre,
+}
+
+impl Given {
+    /// A directory, or a file without bytes.
+    pub fn empty(meta: Meta, xattrs: Xattrs) -> Self {
+        Self {
+            meta,
+            xattrs,
+            link: None,
+            bytes: GivenBytes::Here(Vec::new()),
+        }
+    }
 }
 
 /// The store that a project had before a larger mount took it over.
@@ -74,7 +106,7 @@ impl Want {
             Self::As { from, at }
             | Self::Edited { from, at, .. }
             | Self::Earlier { from, then: at, .. } => Some((from, *at)),
-            Self::Nothing { .. } => None,
+            Self::Nothing { .. } | Self::Given { .. } => None,
         }
     }
 
@@ -82,6 +114,7 @@ impl Want {
         let (Self::As { at, .. }
         | Self::Edited { at, .. }
         | Self::Nothing { at }
+        | Self::Given { at, .. }
         | Self::Earlier { at, .. }) = self;
         *at
     }

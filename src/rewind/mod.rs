@@ -33,7 +33,7 @@ mod tests;
 pub mod undo;
 mod writer;
 
-pub use goal::{EarlierStore, Goal, Target, Times, Want};
+pub use goal::{EarlierStore, Given, GivenBytes, Goal, Target, Times, Want};
 pub use newer::{Newer, Outstanding};
 pub use plan::{ForeignRestore, Plan, RestoreOutcome, Verb, Versions};
 pub use planner::Round;

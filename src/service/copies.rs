@@ -15,6 +15,27 @@ const STATUS_PATIENCE: Duration = Duration::from_millis(400);
 pub const LAST_PATIENCE: Duration = Duration::from_secs(5);
 
 impl Service {
+    /// `forgetter` is the user who has asked to forget the older snapshots, if one has.
+    pub(super) fn run_backup(
+        &self,
+        place: Option<&std::ffi::OsStr>,
+        forgetter: Option<u32>,
+    ) -> Result<()> {
+        self.catch_up(CatchUp::Rechecked, None)?;
+        self.backups.targets.run(place, forgetter)
+    }
+
+    pub(super) fn check_backups(&self) {
+        self.backups.targets.check_all();
+        self.backups.wake_all();
+    }
+
+    pub(super) fn drill_backups(&self) -> Reply {
+        let results = self.backups.targets.drill();
+        self.backups.wake_all();
+        Reply::BackupsDrilled(results)
+    }
+
     /// The settings in force.
     pub fn config(&self) -> Config {
         self.config.lock().0.clone()

@@ -15,6 +15,8 @@ causes! {
         AnothersRestore { uid: u32 } => "the interrupted rewind belongs to the user {uid}", "run this command as that user";
         OtherBuild => "the daemon is of another build of RewindFS than this command",
             "use the overlayctl that is installed beside the daemon; if this one has been running since before an upgrade, start it again";
+        Guarded { agent: Escaped, path: Escaped, rule: Escaped } => "this process belongs to the agent {agent}, which may not make {path}: {rule}",
+            "choose a place that the agent may write to";
         CallIsOver => "the tool call is over", "";
         NotRestoring => "this process is not the one that is restoring", "";
     }

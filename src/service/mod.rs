@@ -2,6 +2,7 @@
 
 mod copies;
 mod error;
+mod forks;
 mod hooks;
 mod restore;
 
@@ -13,7 +14,7 @@ use parking_lot::Mutex;
 pub use error::RequestError;
 
 use crate::backup::{Backups, Launcher, Targets};
-use crate::baseline::{BaselineWriter, CatchUp};
+use crate::baseline::BaselineWriter;
 use crate::error::{Context, Result};
 use crate::history::when;
 use crate::host::exposure::Views;
@@ -211,21 +212,9 @@ impl Service {
             Request::RunBackup {
                 place,
                 forgets_older,
-            } => {
-                self.catch_up(CatchUp::Rechecked, None)?;
-                self.backups
-                    .targets
-                    .run(place.as_deref(), forgets_older.then_some(peer.uid))?;
-            }
-            Request::CheckBackups => {
-                self.backups.targets.check_all();
-                self.backups.wake_all();
-            }
-            Request::DrillBackups => {
-                let results = self.backups.targets.drill();
-                self.backups.wake_all();
-                return Ok(Reply::BackupsDrilled(results));
-            }
+            } => self.run_backup(place.as_deref(), forgets_older.then_some(peer.uid))?,
+            Request::CheckBackups => self.check_backups(),
+            Request::DrillBackups => return Ok(self.drill_backups()),
             Request::Drilled(drill) => self.write_json("drill", &drill)?,
             Request::Collect { before } => {
                 let _turn = self.prepare_to_drop(before.is_some() && store.spare().1 < 0)?;
@@ -243,6 +232,8 @@ impl Service {
                 return Ok(Reply::Verdict(verdict));
             }
             Request::BeginRestore { job, seen } => return self.begin_restore(peer, job, seen),
+            Request::Draft { fork, action } => self.draft(peer, &fork, action)?,
+            Request::NoteFork { id, event } => return self.note_fork(id, event),
             Request::ResumeRewind => return self.resume_restore(peer),
             Request::EndRewind => self.end_rewind()?,
             Request::StagePatch { path, edits } => self.stage_patch(peer, &path, edits)?,

@@ -27,7 +27,9 @@ impl Service {
             };
             // Taking back a revert of its own, whose check has failed, is a revert too.
             let is_roll_back = matches!(job.kind, StepKind::Undo { of, .. } if job.reverts == [of]);
-            if job.kind != StepKind::Revert && !is_roll_back {
+            // A merge, or the removal of a fork, is no more than the agent could do file by file.
+            let is_ordinary = matches!(job.kind, StepKind::Merge | StepKind::RemoveFork);
+            if job.kind != StepKind::Revert && !is_roll_back && !is_ordinary {
                 self.authorize(peer, "rewind, undo or redo")?;
             } else if !store.read(is_own)? {
                 self.authorize(peer, "revert the steps of others, or of its other sessions")?;

@@ -162,15 +162,26 @@ impl fmt::Display for Restored {
     }
 }
 
-fn read<T: DeserializeOwned>(report: &impl Serialize) -> T {
+pub fn read<T: DeserializeOwned>(report: &impl Serialize) -> T {
     let json = serde_json::to_value(report).and_then(serde_json::from_value);
     json.expect("a report has the fields that docs/json.md lists")
 }
 
-fn restored(report: &api::RestoreReport) -> Restored {
+pub fn restored(report: &api::RestoreReport) -> Restored {
     Restored {
         exit_code: report.completion().exit_code(),
         ..read(report)
+    }
+}
+
+impl From<Settle> for api::OnConflict {
+    fn from(settle: Settle) -> Self {
+        match settle {
+            Settle::Stop => api::OnConflict::Stop,
+            Settle::Ours => api::OnConflict::Ours,
+            Settle::Theirs => api::OnConflict::Theirs,
+            Settle::Markers => api::OnConflict::Markers,
+        }
     }
 }
 
@@ -224,12 +235,7 @@ fn prepare(workspace: &Workspace, typed: &Typed, command: &str) -> Result<api::P
         Typed::Revert { id, path, settle } => {
             let mut options = revert_of(&id, command);
             options.paths.extend(path);
-            options.on_conflict = match settle {
-                Settle::Stop => api::OnConflict::Stop,
-                Settle::Ours => api::OnConflict::Ours,
-                Settle::Theirs => api::OnConflict::Theirs,
-                Settle::Markers => api::OnConflict::Markers,
-            };
+            options.on_conflict = settle.into();
             api::prepare_revert(workspace, &options)
         }
         Typed::RevertHunk { id, path, hunk } => {

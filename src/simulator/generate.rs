@@ -9,8 +9,8 @@ use super::edits::LINES;
 use super::machine::AGENTS;
 use super::record::Record;
 use super::scenario::{
-    Actor, Background, CHECKOUTS, Earlier, Edit, Instant, Meanwhile, Op, Path, Request, SKIPPED,
-    Settle, Setup, Tag, Work,
+    Actor, Background, CHECKOUTS, Earlier, Edit, FORK, FORKED, Instant, Meanwhile, Op, Path,
+    Request, SKIPPED, Settle, Setup, Tag, Work,
 };
 use super::snapshot::{Snapshot, in_git, join, within};
 
@@ -339,6 +339,34 @@ impl Generator {
             (4.., 8 | 9) => Op::Look(0),
             _ => return None,
         })
+    }
+
+    /// The operation of this number in the fork that every third scenario ends with.
+    pub fn attempt(&mut self, record: &Record, number: usize) -> Op {
+        (self.has_git, self.has_skips) = (false, false);
+        let last = record.moments.len();
+        let settle = self.pick(&[
+            Settle::Stop,
+            Settle::Stop,
+            Settle::Ours,
+            Settle::Theirs,
+            Settle::Markers,
+        ]);
+        match number {
+            0 => Op::Mount,
+            1 if self.dice.bool() => Op::Fork(last),
+            1 => Op::Fork(self.dice.usize(..last)),
+            8 | 13 => Op::Merge(settle, self.dice.bool()),
+            _ => {
+                let side = self.pick(&[FORK, FORK, FORKED]);
+                let mut nodes = record.tree.0.clone();
+                nodes.retain(|path, _| within(path, side));
+                match self.edit(&Snapshot(nodes)) {
+                    Edit::Move(FORK, _) | Edit::Remove(FORK) => Op::Idle,
+                    edit => Op::Do(self.actor(), edit),
+                }
+            }
+        }
     }
 
     pub fn next(&mut self, record: &Record, is_mounted: bool, last: Option<Op>) -> Op {

@@ -5,9 +5,11 @@
 //! `spell` and `expect` work out how a restore is typed and what it must give. `check_restore` and
 //! `check_views` hold the answers of `commands` to the promises, and `check_backup` does so for
 //! snapshots and recoveries, with a `repository` in place of restic's.
+//! Some scenarios end with a fork and merges, which are for `check_fork`.
 //! `seeds` runs many scenarios, and shrinks one that fails.
 
 mod check_backup;
+mod check_fork;
 mod check_restore;
 mod check_views;
 mod commands;

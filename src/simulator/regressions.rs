@@ -551,3 +551,15 @@ fn a_link_comes_back_although_its_directory_has_left_the_rewound_paths() {
         ],
     );
 }
+
+#[test]
+fn a_fork_has_a_file_that_has_moved_away_and_a_merge_changes_every_name_of_one() {
+    let ops = [
+        Do(User, Link("app/.env", "app/b")),
+        Do(User, Move("app/src/a", "lib/c")),
+        Fork(1),
+        Do(User, Ends("try/b", 22)),
+        Merge(Stop, true),
+    ];
+    keeps_promises(PLAIN, &ops);
+}

@@ -15,6 +15,9 @@ pub type Tag = u32;
 /// Where the repositories are. The last two are the places for a linked worktree of the first.
 pub const CHECKOUTS: [Path; 4] = ["app", "lib", "app/wt", "wt"];
 
+/// The checkout that is forked, and the place of its fork.
+pub const FORKED: Path = "app";
+pub const FORK: Path = "try";
 /// A `skip` rule covers it.
 pub const SKIPPED: Path = "app/tmp";
 
@@ -157,6 +160,10 @@ pub enum Op {
     InBackground(usize, Background, Edit),
     /// The agent hears that it has ended, and goes back to that prompt.
     Notice(usize, Background),
+    /// Forks that instant. Only edits and merges may follow.
+    Fork(Earlier),
+    /// Merges the fork. With `true`, undoes that and merges again.
+    Merge(Settle, bool),
 }
 
 impl Request {
@@ -187,7 +194,7 @@ impl Op {
     fn reference(&mut self) -> Option<&mut Earlier> {
         match self {
             Self::Restore(_, request, _) => request.reference(),
-            Self::Look(op) | Self::GcBefore(op) | Self::Recover(_, op) => Some(op),
+            Self::Look(op) | Self::Fork(op) | Self::GcBefore(op) | Self::Recover(_, op) => Some(op),
             _ => None,
         }
     }

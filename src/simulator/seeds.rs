@@ -13,6 +13,7 @@ use super::scenario::{Op, Setup, without};
 use super::world::World;
 
 const USUAL_SCENARIOS: u64 = 500;
+const ATTEMPT_LENGTH: usize = 14;
 /// Of the failures that break the same promise, this many are shrunk and printed.
 const SHOWN: usize = 3;
 
@@ -49,6 +50,14 @@ fn run_seed(seed: u64) -> Option<Failure> {
             let op = generator.next(&world.record, world.is_mounted(), ops.last().copied());
             ops.push(op);
             world.apply(op)?;
+        }
+        for number in 0..if seed.is_multiple_of(3) {
+            ATTEMPT_LENGTH
+        } else {
+            0
+        } {
+            ops.push(generator.attempt(&world.record, number));
+            world.apply(ops[ops.len() - 1])?;
         }
         world.finish()
     });

@@ -5,6 +5,7 @@ use std::io;
 use std::rc::Rc;
 
 use super::check_backup::{self, Backup};
+use super::check_fork::{self, Attempt};
 use super::check_restore::Outcome;
 use super::check_views;
 use super::commands::{self, Restored, Typed};
@@ -33,6 +34,7 @@ pub struct World {
     /// Each agent's subagent and job, with the prompt that started it.
     launched: [[Option<(u32, String)>; 2]; AGENTS.len()],
     backups: Vec<Backup>,
+    attempt: Option<Attempt>,
     /// The clock has been set back since the workspace was last mounted.
     is_clock_behind: bool,
     is_disk_full: bool,
@@ -51,6 +53,7 @@ impl World {
             prompts: Default::default(),
             launched: Default::default(),
             backups: Vec::new(),
+            attempt: None,
             is_clock_behind: false,
             is_disk_full: false,
             is_quota_full: false,
@@ -255,6 +258,17 @@ impl World {
             Op::Recover(..) if self.record.is_short_of_room => {}
             Op::Recover(damage, to) => {
                 check_backup::recover(&self.machine, &self.record, &self.backups, (damage, to))?
+            }
+            Op::Fork(_) | Op::Merge(..) if self.record.is_short_of_room || !self.is_mounted() => {}
+            Op::Fork(op) => {
+                self.attempt = check_fork::fork(&self.machine, &self.record, op)?;
+                self.read_tree();
+            }
+            Op::Merge(settle, undoes) => {
+                if let Some(attempt) = &mut self.attempt {
+                    attempt.merge(&self.machine, &self.record.tree, settle, undoes)?;
+                }
+                self.read_tree();
             }
             Op::Gc => self.gc(None)?,
             Op::GcBefore(op) => self.gc(Some(op))?,

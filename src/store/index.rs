@@ -59,6 +59,7 @@ pub enum EntryKind {
     Uncovered = 22,
     Review = 30,
     Origin = 23,
+    Fork = 40,
 }
 
 impl EntryKind {
@@ -81,6 +82,7 @@ impl EntryKind {
             Event::Skips { .. } => Self::Skips,
             Event::Uncovered(_) => Self::Uncovered,
             Event::Review(_) => Self::Review,
+            Event::Fork(..) => Self::Fork,
             Event::Run(_) => Self::Run,
             Event::Outside(_) | Event::CallEnded { .. } => Self::Outside,
             Event::Step(_)

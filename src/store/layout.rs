@@ -116,6 +116,16 @@ impl Layout {
         }
     }
 
+    /// When the workspace was made as a fork. The baseline does not copy again what is as it was then.
+    pub fn forked(&self) -> Option<Timestamp> {
+        let text = fs::read_to_string(self.file("forked")).ok()?;
+        text.trim().parse().ok().map(Timestamp)
+    }
+
+    pub fn set_forked(&self, time: Timestamp) -> io::Result<()> {
+        self.publish("forked", format!("{}\n", time.0).as_bytes())
+    }
+
     /// When a daemon last started on it, which makes the control socket anew.
     pub fn last_served(&self) -> Option<std::time::SystemTime> {
         self.file(SOCKET).metadata().ok()?.modified().ok()

@@ -126,6 +126,7 @@ impl Prune<'_> {
                 Event::Process { .. } => {
                     needs.processes.contains(&entry.seq) || may_be_alive(&entry)
                 }
+                Event::Fork(_, event) if **event != super::ForkEvent::Read => true,
                 Event::Run(_) | Event::Origin { .. } => entry.time > recent.minus(LONGEST_RUN),
                 Event::Change(_) => self.is_in_range(&entry) && entry.seq > base.keep_start.seq,
                 Event::Refused { .. } | Event::Outside(_) | Event::Irreversible { .. } => {

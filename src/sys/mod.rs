@@ -41,8 +41,8 @@ pub use clock::Timestamp;
 pub use consts::*;
 pub use dir::{Access, Dir, NewNode, reopen};
 pub use file::{
-    Alter, BLOCK, SetTime, data_extents, drop_cache, is_hole, is_locked, keep_atime, read_up_to,
-    reflink, seek, start_writeback, sync_file_system,
+    Alter, BLOCK, SetTime, copy_range, data_extents, drop_cache, is_hole, is_locked, keep_atime,
+    read_up_to, reflink, seek, start_writeback, sync_file_system,
 };
 pub use meta::{
     Ino, Kind, Meta, Numbering, Statvfs, can_rename_between, fstatvfs, link_count, size_and_ctime,

@@ -13,6 +13,7 @@ use super::doubt::{Doubt, DoubtOrError, OrDoubt};
 use super::node::{Extras, Node};
 use super::recipe::Recipe;
 use crate::error::Context;
+use crate::policy::is_draft_name;
 use crate::sys::{self, Access, Cursor, RelPath, RootDir, xattr};
 
 /// By default there are none, not even a root.
@@ -45,7 +46,8 @@ impl Tree for LiveFiles {
 
     fn names(&self, dir: &Node) -> OrDoubt<super::Names> {
         let names = self.ask(&dir.path, |cursor| cursor.list(&dir.path))?;
-        Ok(names.into_iter().flatten().collect())
+        let names = names.into_iter().flatten();
+        Ok(names.filter(|name| !is_draft_name(name)).collect())
     }
 
     fn extras(&self, node: &Node) -> OrDoubt<Extras> {
@@ -69,7 +71,13 @@ impl Tree for LiveFiles {
 
 impl Storage for LiveFiles {
     fn open(&self, base: &Node) -> OrDoubt<Box<dyn OpenFile + '_>> {
-        let file = self.ask(&base.path, |cursor| cursor.open(&base.path, Access::Read))?;
+        let open = |cursor: &mut Cursor| cursor.open(&base.path, Access::Read);
+        let file = if base.is_beyond {
+            let root = RootDir::open("/".as_ref()).context("cannot open /")?;
+            Self::new(&root).ask(&base.path, open)?
+        } else {
+            self.ask(&base.path, open)?
+        };
         Ok(Box::new(OnDisk {
             file: file.ok_or(Doubt::Changing)?,
             version: Some(base.clone()),

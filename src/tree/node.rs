@@ -20,6 +20,8 @@ pub struct Node {
     pub meta: Meta,
     /// A directory that was deleted unseen, and is known only from records below it.
     pub is_implied: bool,
+    /// A live file that is in no tree. Its path starts at `/`.
+    pub is_beyond: bool,
     pub later: Later,
 }
 
@@ -76,12 +78,20 @@ impl Node {
             at,
             meta,
             is_implied: false,
+            is_beyond: false,
             later: Later::default(),
         }
     }
 
     pub fn live(path: RelPath, meta: Meta) -> Self {
         Self::new(path, NOW, meta)
+    }
+
+    pub fn beyond(path: RelPath, meta: Meta) -> Self {
+        Self {
+            is_beyond: true,
+            ..Self::new(path, Instant::default(), meta)
+        }
     }
 
     /// A directory of which only the path is known.

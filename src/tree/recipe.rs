@@ -87,6 +87,16 @@ impl Recipe {
         !self.literal.is_empty()
     }
 
+    pub fn literal(&self) -> &[u8] {
+        &self.literal
+    }
+
+    /// The ranges that the live file supplies, in order.
+    pub fn in_base(&self) -> impl Iterator<Item = Range<u64>> {
+        let spans = self.spans.iter().filter(|it| it.1 == RecipePart::Base);
+        spans.map(|(span, _)| span.clone())
+    }
+
     pub fn blobs(&self) -> impl Iterator<Item = &Blob> {
         self.spans.iter().filter_map(|(_, source)| match source {
             RecipePart::Blob(blob, _) => Some(blob),

@@ -488,7 +488,7 @@ fn mcp_offers_checkpoint_log_diff_and_revert_of_the_agents_own_steps() {
                 .as_array()
                 .unwrap()
                 .len(),
-            4
+            6
         );
         let dry_run = json!({ "steps": [steps[0]], "dry_run": true });
         for (name, arguments, fails, text) in [

@@ -15,6 +15,7 @@ from . import (
     edits,
     finding,
     fio,
+    fork,
     home,
     idle,
     longlog,
@@ -55,6 +56,7 @@ SECTIONS: dict[str, dict[str, Part]] = {
         "upkeep": upkeep,
         "bigfile": bigfile,
         "restore": restore,
+        "fork": fork,
         "bigtree": bigtree,
         "home": home,
     },
@@ -64,7 +66,7 @@ PARTS = {name: part for parts in SECTIONS.values() for name, part in parts.items
 
 # These choose who mounts and who works, or ask the kernel about its caches. The others
 # run as the ordinary user throughout.
-NEED_ROOT = {"steps", "crowd", "cargo", "npm", "fio", "bigtree", "home"}
+NEED_ROOT = {"steps", "crowd", "cargo", "npm", "fio", "bigtree", "home", "fork"}
 
 
 def select(names: list[str]) -> list[str]:

@@ -7,6 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::agent::risk;
+use crate::agent::setup::HookSet;
 pub use crate::agent::{Budget, PATCH_HEADER};
 use crate::agent::{Product, Tool};
 use crate::api::mounts::{NotRecording, cover_if_new_worktree, explain_lapse, is_news, lapse};
@@ -50,11 +51,22 @@ pub struct SetupReport {
 
 impl Report for SetupReport {}
 
-/// Installs an agent's hooks, or removes them.
-pub fn set_up_hooks(agent: Product, install: bool) -> Result<SetupReport> {
+/// Installs an agent's hooks, or removes them. `worktrees` adds those that make its worktrees forks,
+/// or removes only those.
+pub fn set_up_hooks(agent: Product, install: bool, worktrees: bool) -> Result<SetupReport> {
+    if worktrees && agent != Product::Claude {
+        return Err(crate::api::report::UseError::NoWorktreeHooks.into());
+    }
     // An agent that a desktop starts may not have this shell's PATH.
     let program = quoted(crate::host::program("overlayctl"));
-    let changed = agent.set_hooks(install.then_some(&program))?;
+    let sets = [
+        (HookSet::Usual, install || !worktrees),
+        (HookSet::Worktrees, worktrees || !install),
+    ];
+    let mut changed = false;
+    for (set, _) in sets.into_iter().filter(|(_, is_meant)| *is_meant) {
+        changed |= agent.set_hooks(set, install.then_some(&program))?;
+    }
     Ok(SetupReport {
         switched_off: agent.has_hooks_switched_off(),
         agent,
@@ -334,8 +346,10 @@ impl AgentWorkspace {
         let mut paths = BTreeSet::new();
         let repository = workspace.repository(&history, &[])?.now;
         let is_no_news = |step: &Step| {
-            step.kind == StepKind::Command
-                || (session.is_some() && step.session_id().map(Into::into) == session)
+            matches!(
+                step.kind,
+                StepKind::Command | StepKind::Merge | StepKind::RemoveFork
+            ) || (session.is_some() && step.session_id().map(Into::into) == session)
         };
         for span in history.steps().since(since) {
             let (span, everything) = (span?, Selection::default());

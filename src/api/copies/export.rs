@@ -12,6 +12,7 @@ use crate::api::workspace::{Workspace, locate};
 use crate::backup::DrillResult;
 use crate::changes::{self, Difference};
 use crate::error::{Context, Result};
+use crate::fork::detach_worktrees;
 use crate::history::{History, Selection};
 use crate::policy::units::show_size;
 use crate::protocol::{Drill, Reply, Request};
@@ -31,6 +32,8 @@ pub struct ExportReport {
     pub bytes: u64,
     pub unrestored: Vec<Unrestored>,
     pub skipped: Vec<PathName>,
+    /// Linked worktrees whose repository is not in the copy. They are there without their `.git`.
+    pub detached: Vec<PathName>,
     /// An age reached further back than history, and `time` is its start.
     #[serde(skip)]
     pub is_cut_short: bool,
@@ -209,7 +212,9 @@ pub fn export(
     }
     std::fs::create_dir_all(&dir).context(format_args!("cannot create {}", escape(&dir)))?;
     let exported = write_tree(workspace, history, (&top, resolved.at), &dir, progress)?;
+    let detached = detach_worktrees(&workspace.place_of(&top), &dir, &exported.dot_gits())?;
     Ok(ExportReport {
+        detached: names(&detached),
         time: Time(resolved.at.time),
         directory: PathName(dir),
         files: exported.files,

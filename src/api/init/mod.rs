@@ -19,6 +19,7 @@ pub(super) use cover::check_covered;
 pub use cover::{CoverSigns, own_home};
 
 use crate::agent::Product;
+use crate::agent::setup::HookSet;
 use crate::api::mounts::{
     MountReport, ProcessInside, describe_mount, disable_service, enable_service, mount, project_of,
     send_settings, served, unmount,
@@ -343,7 +344,10 @@ impl InitReport {
                     .is_some_and(|it| it.mount.is_some_and(|mount| !mount.is_dead())) => {}
             InitStep::Mount { path } => _ = mount(&path.0, of(path))?,
             InitStep::AgentHooks { agent, .. } => {
-                _ = agent.set_hooks(is_wanted.then_some(overlayctl))?
+                agent.set_hooks(HookSet::Usual, is_wanted.then_some(overlayctl))?;
+                if !is_wanted {
+                    agent.set_hooks(HookSet::Worktrees, None)?;
+                }
             }
             InitStep::ShellHook { shell, path } => {
                 shell::set_hook(shell, &path.0, is_wanted.then_some(overlayctl))?

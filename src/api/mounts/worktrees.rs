@@ -4,10 +4,11 @@ use std::path::Path;
 use std::time::Duration;
 
 use super::mount::served;
-use crate::error::Result;
+use crate::error::{Context, Result};
 use crate::host::{self, MountOptions};
 use crate::location::{Joining, Location, absolute, repositories_above};
 use crate::protocol::{Config, Request};
+use crate::sys::Timestamp;
 
 /// Half of a hook's time. It can save without the mount.
 const HOOK_PATIENCE: Duration = Duration::from_secs(1);
@@ -29,8 +30,7 @@ fn ask_to_cover(joining: &Joining, patience: Option<Duration>) -> Result<()> {
 
 /// Covers the new checkout `dir` as a part of the project of `origin`, which is the top of the
 /// checkout that it was made from. Returns once changes to it are recorded.
-#[allow(dead_code)]
-pub fn cover_worktree(dir: &Path, origin: &Path) -> Result<()> {
+pub fn cover_worktree(dir: &Path, origin: &Path, is_new_fork: bool) -> Result<()> {
     let top = absolute(dir)?;
     if Location::mounted_at(&top).is_some() {
         return Ok(());
@@ -48,6 +48,13 @@ pub fn cover_worktree(dir: &Path, origin: &Path) -> Result<()> {
             }
         }
     };
+    if is_new_fork {
+        joining.enrol()?;
+        let made = Timestamp::now();
+        crate::sys::clock::wait_for_file_clock(made);
+        let marked = Location::with_root(&top, &[]).map_or(Ok(()), |it| it.layout.set_forked(made));
+        marked.context("cannot write to the store")?;
+    }
     ask_to_cover(&joining, None)?;
     // This also says why, if the daemon could not.
     match Location::mounted_at(&top) {

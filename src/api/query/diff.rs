@@ -17,7 +17,7 @@ use crate::changes::{self, Counts, PathChange, leaves, told};
 use crate::error::Result;
 use crate::history::text::HunkId;
 use crate::history::{History, HistoryError, RegenerableTrees};
-use crate::store::WorkId;
+use crate::store::{Instant, WorkId};
 
 #[derive(Debug, Default, Clone)]
 pub struct DiffOptions {
@@ -210,6 +210,29 @@ impl DiffEntry<'_> {
 }
 
 impl Diff {
+    /// Of changes from `from` until now that have been found by other means.
+    pub(in crate::api) fn since(
+        history: History,
+        scope: Scope,
+        from: Instant,
+        changes: Vec<PathChange>,
+    ) -> Self {
+        let (from, to) = (Time(from.time), None);
+        Self {
+            compared: Compared::Instants { from, to },
+            counts: Counts::of(&changes),
+            own_counts: Counts::of(&changes),
+            folded: BTreeMap::new(),
+            cut_short_at: None,
+            unmatched: Vec::new(),
+            elsewhere: Vec::new(),
+            is_whole: (!changes.iter().any(PathChange::is_unknown)).into(),
+            scope,
+            history,
+            changes,
+        }
+    }
+
     /// How far history went when it was made.
     pub fn seen(&self) -> Result<crate::store::Seq> {
         Ok(self.history.latest()?.seq)

@@ -77,6 +77,8 @@ impl StepReport {
             StepKind::Command => ("command", None),
             StepKind::Rewind => ("rewind", None),
             StepKind::Unseen { .. } => ("unseen", None),
+            StepKind::Merge => ("merge", None),
+            StepKind::RemoveFork => ("remove_fork", None),
             StepKind::Revert => ("revert", None),
             StepKind::Undo { of, .. } => ("undo", Some(StepName(of))),
             StepKind::Redo { of, .. } => ("redo", Some(StepName(of))),

@@ -57,6 +57,7 @@ causes! {
         BadQuota { cause: String } => "{cause}", "write a size such as 20G", usage;
         BadPattern { cause: String } => "{cause}", "write the pattern as you would in .gitignore", usage;
         NoSuchRule { words: Escaped } => "there is no rule {words}", "`overlayctl rules list` shows the rules";
+        NoWorktreeHooks => "only Claude Code lets another program make its worktrees", "leave out --worktrees, and start the agent in a directory from `overlayctl fork`", usage;
         NoJudge => "turning words into rules needs a judge, and none is configured",
             "add a [judge] to the settings, or use `overlayctl rules add`";
         BadActor { name: Escaped } => "\"{name}\" cannot name an agent", "choose another with --actor", usage;

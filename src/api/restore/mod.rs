@@ -3,6 +3,7 @@
 mod by_name;
 mod commit;
 mod earlier;
+mod merge;
 mod options;
 mod outside;
 mod prepared;
@@ -16,6 +17,7 @@ mod undelete;
 
 pub use by_name::*;
 pub use commit::*;
+pub(super) use merge::*;
 pub use options::*;
 pub(super) use outside::*;
 pub use prepared::*;

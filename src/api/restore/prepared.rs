@@ -76,7 +76,7 @@ pub(in crate::api) fn settled_history(workspace: &Workspace) -> Result<History> 
 }
 
 /// A job that reverts no steps. `unseen` is as in `Job`.
-pub(super) fn job(goal: Goal, kind: StepKind, command: &str, unseen: bool) -> Job {
+pub(in crate::api) fn job(goal: Goal, kind: StepKind, command: &str, unseen: bool) -> Job {
     let deep = goal.targets.iter().filter(|target| target.deep);
     let names = deep.flat_map(|target| {
         let from = target.want.origin().map(|(from, _)| from);

@@ -125,6 +125,33 @@ pub enum Purpose {
         #[serde(skip)]
         leaves_markers: bool,
     },
+    Merge(MergeSummary),
+}
+
+#[derive(Debug, Clone, Serialize, JsonSchema)]
+pub struct MergeSummary {
+    pub fork: PathName,
+    /// The fork's changes since this time are meant.
+    pub base: Time,
+    pub conflicts: Vec<MergeConflict>,
+    /// The fork's branch, and its commits that this checkout lacks. A merge brings none.
+    pub branch: Option<String>,
+    pub commits: Vec<CommitReport>,
+    /// History has nothing of what these patterns match in the fork, so that is not merged.
+    pub skip_rules: Vec<String>,
+    /// Some conflict is not settled, so nothing can be changed.
+    #[serde(skip)]
+    pub is_blocked: bool,
+    #[serde(skip)]
+    pub leaves_markers: bool,
+}
+
+#[derive(Debug, Clone, Serialize, JsonSchema)]
+pub struct MergeConflict {
+    pub path: PathName,
+    pub reason: String,
+    #[serde(skip)]
+    pub choice: crate::rewind::merge::ConflictChoice,
 }
 
 impl Purpose {
@@ -198,7 +225,7 @@ fn keys<S: Serializer>(map: &BTreeMap<String, usize>, out: S) -> Result<S::Ok, S
 
 impl Report for RestoreReport {
     fn completion(&self) -> Completion {
-        let has_conflicts = matches!(self.purpose, Purpose::Revert { is_blocked, leaves_markers, .. } if is_blocked || leaves_markers);
+        let has_conflicts = matches!(self.purpose, Purpose::Revert { is_blocked, leaves_markers, .. } | Purpose::Merge(MergeSummary { is_blocked, leaves_markers, .. }) if is_blocked || leaves_markers);
         let outside = &self.outside;
         let is_whole_outside =
             !outside.included || (outside.unrestored.is_empty() && outside.irreversible.is_empty());

@@ -129,7 +129,10 @@ pub fn gc(workspace: &Workspace, before: Option<Time>) -> Result<GcReport> {
     let store_bytes_before = layout.disk_use();
     workspace.client.discard_up_to.set(before);
     workspace.client.call(Request::Collect { before })?;
-    let start = History::open(layout, None, Timestamp::now())?.base.start;
+    let history = History::open(layout, None, Timestamp::now())?;
+    crate::api::forks::expire_removed_forks(&history)?;
+    let start = history.base.start;
+    drop(history);
     let settings_loss = workspace.client.info()?.config.loss();
     workspace.client.release();
     Ok(GcReport {

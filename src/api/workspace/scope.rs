@@ -71,6 +71,28 @@ impl<'a> View<'a> {
 }
 
 impl Scope {
+    /// Just the directory `top`, whatever the settings say.
+    pub fn of_directory(
+        workspace: &Workspace,
+        history: &History,
+        top: &RelPath,
+        since: Instant,
+    ) -> Result<Self> {
+        let names = history
+            .renames()
+            .former_names(std::slice::from_ref(top), since.seq)?;
+        Ok(Self {
+            tops: names.all().cloned().collect(),
+            selection: Selection {
+                included: vec![Pattern { names, glob: None }],
+                top: top.clone(),
+                ..Selection::default()
+            },
+            place: workspace.place().to_owned(),
+            ..Self::default()
+        })
+    }
+
     pub fn top(&self) -> &RelPath {
         &self.selection.top
     }

@@ -47,7 +47,7 @@ impl Planner<'_> {
         Ok(fresh)
     }
 
-    fn make_dir(&mut self, path: &RelPath, wanted: Box<Wanted>, have: Option<&Node>) {
+    pub(super) fn make_dir(&mut self, path: &RelPath, wanted: Box<Wanted>, have: Option<&Node>) {
         self.plan.replaces.add(path, have);
         let create = ActionKind::Create(wanted, Recipe::default());
         self.plan.add(Verb::Create, path, create, have.is_some());

@@ -13,7 +13,7 @@ use crate::rewind::plan::{ActionKind, Mtime, RangePatch, Stash, Verb, Wanted};
 use crate::rewind::source::RestoredFile;
 use crate::store::Instant;
 use crate::sys::{self, Ino, Kind, Meta, RelPath};
-use crate::tree::{Node, OrDoubt, Recipe};
+use crate::tree::{Extras, Node, OrDoubt, Recipe};
 
 impl Planner<'_> {
     pub(super) fn file(
@@ -293,19 +293,41 @@ impl Planner<'_> {
         have: Option<Node>,
         visit: Descent<'_>,
     ) -> OrDoubt<()> {
-        let recipe = Recipe::of_bytes(bytes.to_vec());
-        let (mode, size) = (sys::S_IFREG | perm, recipe.size);
+        let (mode, recipe) = (sys::S_IFREG | perm, Recipe::of_bytes(bytes.to_vec()));
+        let extras = |planner: &Self, live: Option<&Node>| match live {
+            Some(live) => planner.sides.have.extras(live),
+            None => visit.wanted.extras(model),
+        };
+        self.file_of(
+            path,
+            (Meta { mode, ..model.meta }, recipe),
+            extras,
+            have,
+            visit,
+        )
+    }
+
+    /// Plans a file with these bytes and the mode of `model`. `extras` gets the live file, if that serves as it.
+    pub(super) fn file_of(
+        &mut self,
+        path: &RelPath,
+        (model, recipe): (Meta, Recipe),
+        extras: impl FnOnce(&Self, Option<&Node>) -> OrDoubt<Extras>,
+        have: Option<Node>,
+        visit: Descent<'_>,
+    ) -> OrDoubt<()> {
+        let (mode, perm, size) = (model.mode, model.perm(), recipe.size);
         let edited = |like: Meta| Meta { mode, size, ..like };
-        let (fresh, mut verb) = (Mtime::Fresh(model.meta.mtime), Verb::Create);
+        let (fresh, mut verb) = (Mtime::Fresh(model.mtime), Verb::Create);
         if let Some(file) = have.as_ref().filter(|have| have.is_file()) {
             let ranges = self.differences(&recipe, visit, file, usize::MAX)?;
             let patches = !ranges.is_empty() || size != file.meta.size;
             let is_contested = file.meta.has_other_names()
-                && self.is_contested(file, Version::Edited(perm, bytes.to_vec()));
+                && self.is_contested(file, Version::of_new(&model, &recipe));
             if (!patches && file.meta.perm() == perm)
                 || !(is_contested || self.has_names_beyond(file)?)
             {
-                let (meta, extras) = (edited(file.meta), self.sides.have.extras(file)?);
+                let (meta, extras) = (edited(file.meta), extras(self, Some(file))?);
                 let mtime = if patches { fresh } else { Mtime::Leave };
                 let wanted = self.wanted(path, meta, extras, mtime, Some(file));
                 if patches {
@@ -315,8 +337,8 @@ impl Planner<'_> {
             }
             verb = Verb::Modify;
         }
-        let replace = self.displace(path, have.as_ref(), model.at)?;
-        let (meta, extras) = (edited(model.meta), visit.wanted.extras(model)?);
+        let replace = self.displace(path, have.as_ref(), visit.at)?;
+        let (meta, extras) = (edited(model), extras(self, None)?);
         let wanted = self.wanted(path, meta, extras, fresh, None);
         self.plan
             .add(verb, path, ActionKind::Create(wanted, recipe), replace);

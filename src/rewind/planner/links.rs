@@ -11,7 +11,7 @@ use crate::history::Links;
 use crate::rewind::plan::{Mtime, Verb, stash_dir};
 use crate::sys::xattr::Xattrs;
 use crate::sys::{Meta, RelPath};
-use crate::tree::{Doubt, Extras, Names, Node, OrDoubt};
+use crate::tree::{Doubt, Extras, Names, Node, OrDoubt, Recipe};
 
 /// Whether a live inode may serve as a wanted one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -31,6 +31,14 @@ pub enum Version {
 }
 
 impl Version {
+    /// Of a file that is in no wanted tree.
+    pub fn of_new(model: &Meta, bytes: &Recipe) -> Self {
+        match bytes.base {
+            Some(_) => Self::Recorded(model.mtime, bytes.size, (model.mode, 0, 0), Xattrs::new()),
+            None => Self::Edited(model.perm(), bytes.literal().to_vec()),
+        }
+    }
+
     pub fn of(want: &Node, extras: &Extras) -> Self {
         let Meta { mtime, size, .. } = want.meta;
         Self::Recorded(mtime, size, want.permissions(), extras.xattrs.clone())

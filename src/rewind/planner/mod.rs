@@ -4,6 +4,7 @@ mod attributes;
 mod dirs;
 mod files;
 mod foreign;
+mod given;
 mod links;
 mod skipped;
 
@@ -212,6 +213,10 @@ impl Planner<'_> {
         if self.is_overmounted(path) {
             self.leave_overmounted(path, self.is_skipped(path, true));
             return Ok(());
+        }
+        if let Want::Given { given, .. } = &target.want {
+            let planned = self.given(path, given, visit);
+            return self.note(path, planned);
         }
         let want = origin.map_or(Ok(None), |(from, then)| {
             self.lookup.node(&*wanted, from, then)

@@ -68,6 +68,9 @@ pub enum Omitted {
     /// Until it next changes.
     #[n(4)]
     Purged,
+    /// A fork has not changed it, so its origin has it.
+    #[n(5)]
+    Inherited,
 }
 
 impl Item {

@@ -266,7 +266,7 @@ impl Table {
             ItemEdit::Put(path, row) => {
                 let (item, (dir, name)) = (&row.item, key(path));
                 let kind = match item.omitted() {
-                    Some(Omitted::Regenerable) => RowKind::Regenerable,
+                    Some(Omitted::Regenerable | Omitted::Inherited) => RowKind::Regenerable,
                     Some(_) => RowKind::LeftOut,
                     None if item.meta.is_dir() => RowKind::Directory,
                     None => RowKind::Copied,

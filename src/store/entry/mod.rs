@@ -1,6 +1,7 @@
 //! What history is made of. These types are the store format, and `codec` says how they may grow.
 
 mod change;
+mod fork;
 mod id;
 mod review;
 mod step;
@@ -17,6 +18,7 @@ pub use change::{
     Author, Blind, BlobId, Body, Change, Class, Exemption, Extent, HeldId, Loss, Op, Piece, Saved,
     uncovered,
 };
+pub use fork::{ForkEvent, ForkId, ForkMerge, ForkStart};
 pub use id::{PromptId, SessionId, StepId, WorkId};
 pub use review::{Reversal, Review};
 pub use step::{
@@ -245,6 +247,8 @@ pub enum Event {
         #[n(1)]
         cause: Cause,
     },
+    #[n(22)]
+    Fork(#[n(0)] ForkId, #[n(1)] Box<ForkEvent>),
     /// A kind from a later release, as it was stored. It is kept, and otherwise ignored.
     #[n(255)]
     Unknown(#[n(0)] Vec<u8>),
@@ -252,7 +256,7 @@ pub enum Event {
 
 impl Event {
     /// The numbers of the kinds that this release knows are below this.
-    pub(super) const KINDS: u32 = 22;
+    pub(super) const KINDS: u32 = 23;
 
     /// How many numbers stay free before it.
     pub(super) fn room(&self) -> usize {

@@ -140,6 +140,11 @@ pub enum StepKind {
         #[n(1)]
         to: Timestamp,
     },
+    /// It brought in the changes of a fork.
+    #[n(6)]
+    Merge,
+    #[n(7)]
+    RemoveFork,
 }
 
 #[derive(Debug, Clone, PartialEq, Encode, Decode)]

@@ -1,0 +1,160 @@
+//! Brings what a fork has changed into a checkout, and moves the fork's base on.
+
+use std::path::PathBuf;
+
+use super::find::{Fork, checkout, git_dirs, note};
+use crate::api::report::{Completion, Progress, Report, Time};
+use crate::api::restore::{
+    CommitReport, MergeConflict, MergeSummary, Prepared, Purpose, RestoreReport, commit_merged,
+    prepare_merged, settled_history,
+};
+use crate::api::workspace::{View, Workspace, locate};
+use crate::error::Result;
+use crate::fork::Relocation;
+use crate::fork::merge::Sides;
+use crate::fork::worktree::Git;
+use crate::policy::Action;
+use crate::rewind::merge::{ConflictChoice, OnConflict};
+use crate::store::{ForkEvent, ForkMerge, Instant};
+use crate::sys::RelPath;
+
+/// A merge is planned this many times if files on either side keep being saved meanwhile.
+const MOST_TRIES: usize = 10;
+
+#[derive(Debug, Clone)]
+pub struct MergeOptions {
+    pub fork: PathBuf,
+    pub on_conflict: OnConflict,
+    pub dry_run: bool,
+    /// What the log is to call the step.
+    pub command: String,
+}
+
+/// Also returns what history is to say of the merge once it is done.
+fn prepare(
+    workspace: &Workspace,
+    (fork, upto): (&Fork, Instant),
+    options: &MergeOptions,
+) -> Result<(Prepared, ForkMerge)> {
+    let history = workspace.rechecked_snapshot(true)?;
+    let top = checkout(workspace, &history, &[])?;
+    let bases = fork.bases_for(workspace, &history, &top)?;
+    let base = bases.last().map_or(fork.began, |base| base.theirs);
+    let changes = fork.changes(base, upto)?;
+    let (history, place) = (settled_history(workspace)?, workspace.place_of(&top));
+    let sides = Sides {
+        ours: &history,
+        top: &top,
+        theirs: &fork.history,
+        their_top: &fork.workspace.here(),
+        bases: &bases,
+        is_origin: fork
+            .origin_in(&history)?
+            .is_some_and(|(origin, _)| origin == top),
+        upto,
+        relocation: Relocation {
+            from: vec![fork.dir().into()],
+            to: place.clone(),
+        },
+    };
+    let (goal, conflicts) = crate::fork::merge::merge(&sides, &changes, options.on_conflict)?;
+    let scope = workspace.scope(&history, &[], false)?;
+    let [theirs, ours] = [fork.dir(), &place].map(|dir| git_dirs(dir).map(|git| Git(git.own)));
+    let theirs = theirs.filter(|_| fork.start.branch.is_some());
+    let commits = (theirs.iter())
+        .flat_map(|git| git.commits_since(fork.start.commit.as_deref(), ours.as_ref()));
+    let conflicts = conflicts.into_iter().map(|conflict| MergeConflict {
+        path: scope.name(&conflict.path),
+        reason: conflict.reason,
+        choice: conflict.choice,
+    });
+    let mut skip_rules = fork
+        .workspace
+        .settings()?
+        .path_rules()?
+        .patterns(Action::Skip);
+    skip_rules.retain(|pattern| !pattern.starts_with('/') || sides.their_top.is_root());
+    let summary = MergeSummary {
+        fork: fork.dir().into(),
+        base: Time(base.time),
+        conflicts: conflicts.collect(),
+        branch: theirs.as_ref().and_then(Git::branch),
+        commits: commits
+            .map(|(id, subject)| CommitReport { id, subject })
+            .collect(),
+        skip_rules,
+        is_blocked: false,
+        leaves_markers: false,
+    };
+    let view = View::new(workspace, &history, &scope);
+    let prepared = prepare_merged(view, (goal, summary), options.on_conflict, &options.command)?;
+    let merge = ForkMerge {
+        into: top.clone(),
+        fork: RelPath::from_root(fork.dir()).unwrap_or_default(),
+        from: base,
+        upto,
+        step: None,
+    };
+    Ok((prepared, merge))
+}
+
+fn conflicts(report: &RestoreReport) -> &[MergeConflict] {
+    match &report.purpose {
+        Purpose::Merge(summary) => &summary.conflicts,
+        _ => &[],
+    }
+}
+
+/// Also returns whether another try may do better.
+fn try_merge(
+    workspace: &Workspace,
+    options: &MergeOptions,
+    (is_first, progress): (bool, Progress<'_>),
+) -> Result<(RestoreReport, bool)> {
+    let mut fork = Fork::open(&locate(&workspace.dir, &options.fork)?)?;
+    fork.workspace.client.finish_pending()?;
+    fork.workspace.client.flush_mappings();
+    fork.history = fork.workspace.rechecked_snapshot(true)?;
+    let mut upto = fork.history.last_instant()?;
+    if !options.dry_run {
+        upto = note(&fork.workspace, fork.id, ForkEvent::Read)?;
+        fork.history = fork.workspace.snapshot()?;
+    }
+    let (prepared, mut merge) = prepare(workspace, (&fork, upto), options)?;
+    let found = conflicts(prepared.preview());
+    let is_busy = found.iter().any(|it| it.choice == ConflictChoice::Retry);
+    // To settle a conflict that way would replace the save that stopped the try before.
+    let would_replace = !is_first && options.on_conflict == OnConflict::Theirs && !found.is_empty();
+    if options.dry_run || would_replace {
+        let mut report = prepared.into_preview();
+        report.rolled_back = would_replace;
+        return Ok((report, is_busy));
+    }
+    let (report, is_outdated) = commit_merged(workspace, prepared, progress)?;
+    let is_blocked = matches!(&report.purpose, Purpose::Merge(summary) if summary.is_blocked);
+    let is_done = !is_blocked && !report.rolled_back && report.unrestored.is_empty();
+    if is_done && (report.step.is_some() || !conflicts(&report).is_empty()) {
+        merge.step = report.step.map(|step| step.0);
+        note(workspace, fork.id, ForkEvent::Merged(merge))?;
+    }
+    let may_do_better = (is_busy || is_outdated) && report.completion() != Completion::Done;
+    Ok((report, may_do_better))
+}
+
+pub fn merge(
+    workspace: &Workspace,
+    options: &MergeOptions,
+    progress: Progress<'_>,
+) -> Result<RestoreReport> {
+    let (mut tries, mut is_untouched) = (0, true);
+    loop {
+        let tried = try_merge(workspace, options, (is_untouched, progress));
+        workspace.client.release();
+        let (report, may_do_better) = tried?;
+        tries += 1;
+        is_untouched &= report.unrestored.is_empty();
+        if !may_do_better || tries == MOST_TRIES {
+            return Ok(report);
+        }
+    }
+}

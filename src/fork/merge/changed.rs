@@ -1,0 +1,69 @@
+//! What has been done in a fork: its changes, without git's files and what tools can make again.
+
+use std::collections::HashMap;
+
+use crate::changes::{self, PathChange};
+use crate::error::Result;
+use crate::fork::listing::is_worktree_pointer;
+use crate::fork::relocate::is_generated;
+use crate::history::{History, RegenerableTrees, Selection};
+use crate::policy::{Action, Rules};
+use crate::store::Instant;
+use crate::sys::RelPath;
+
+/// `tracked` are the paths that git tracks in it, which count wherever they lie.
+pub fn changed(
+    history: &History,
+    (top, tracked): (&RelPath, &[RelPath]),
+    [base, upto]: [Instant; 2],
+    rules: &Rules,
+) -> Result<Vec<PathChange>> {
+    let mut known = HashMap::new();
+    let mut is_left_out = |path: &RelPath| {
+        let mut dirs = path
+            .ancestors()
+            .take_while(|dir| dir != top && dir.within(top));
+        dirs.any(|dir| {
+            *known.entry(dir.clone()).or_insert_with(|| {
+                let was_there = |path: &RelPath| matches!(history.node(path, base), Ok(Some(_)));
+                let dot_git = history.file_at(&dir.join(".git"), upto).ok().flatten();
+                is_generated(&dir, |path| history.is_live(path) || was_there(path))
+                    || dot_git.is_some_and(|pointer| is_worktree_pointer(&pointer))
+            })
+        })
+    };
+    let of = |paths: Vec<RelPath>, skips_regenerable| {
+        let selection = Selection {
+            top: top.clone(),
+            skips_regenerable,
+            skips_git: true,
+            ..Selection::of(paths)
+        };
+        changes::by_every_name(history, [base, upto], &selection)
+    };
+    let is_ruled_out = |path: &RelPath| {
+        let rule = |path: &RelPath, is_dir| rules.find(Action::Regenerable, path, is_dir);
+        rule(path, false).is_some() && rule(top, true).is_none()
+    };
+    let mut changes = of(vec![top.clone()], true)?;
+    changes.retain(|change| {
+        let dir = if change.is_dir() {
+            change.path.clone()
+        } else {
+            change.path.parent()
+        };
+        !is_left_out(&dir) && !is_ruled_out(&change.path)
+    });
+    let mut trees = RegenerableTrees::new(history);
+    let tracked = tracked.iter().map(|path| top.join(path.as_path()));
+    let hidden = Vec::from_iter(tracked.filter(|path| {
+        let tree = trees.holding(&path.parent(), upto);
+        tree.is_some_and(|tree| !top.within(&tree))
+            || is_left_out(&path.parent())
+            || is_ruled_out(path)
+    }));
+    if !hidden.is_empty() {
+        changes.extend(of(hidden, false)?);
+    }
+    Ok(changes)
+}

@@ -1,0 +1,38 @@
+//! Works out what a checkout is to be once a fork's changes are in it.
+//!
+//! The base and one side are two instants of the fork's history. The other side is the checkout now,
+//! where each file is found through the renames since. Only the finished draft becomes a goal, so a
+//! conflict anywhere changes nothing.
+
+mod bases;
+mod changed;
+mod draft;
+mod files;
+mod places;
+mod sides;
+mod targets;
+
+pub use bases::bases;
+pub use changed::changed;
+pub use draft::Conflict;
+pub use sides::{Base, Sides};
+
+use crate::changes::PathChange;
+use crate::error::Result;
+use crate::rewind::Goal;
+use crate::rewind::merge::OnConflict;
+
+/// `changes` are the fork's since the last of its bases.
+pub fn merge(
+    sides: &Sides<'_>,
+    changes: &[PathChange],
+    on_conflict: OnConflict,
+) -> Result<(Goal, Vec<Conflict>)> {
+    let mut draft = draft::MergeDraft::new(sides, changes, on_conflict);
+    draft.take_in(changes)?;
+    let targets = draft.targets()?;
+    draft
+        .conflicts
+        .sort_by(|one, other| one.path.cmp(&other.path));
+    Ok((Goal::partial(targets), draft.conflicts))
+}

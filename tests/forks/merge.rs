@@ -1,0 +1,101 @@
+//! Merging a fork: all of its work, once, and nothing on a conflict.
+
+use super::files;
+use crate::common::agent::each;
+use crate::common::{REPO, assert_same, now, run_as_user};
+
+#[test]
+fn a_merge_follows_renames_on_both_sides_and_brings_each_change_once() {
+    run_as_user(|w| {
+        let setup = "mkdir -p docs/old node_modules; echo 1 > docs/old/page; echo 1 > node_modules/vendored; git add node_modules";
+        w.start(&format!("{REPO}{setup}"), &[]);
+        w.ctl(&["fork", "now", "../try"]);
+        w.sh(r#"cd ../try; sed -i s/^a30$/theirs/ src/a.txt; git commit -qam tried; mv src/b.txt src/bee.txt; mv docs manual
+            echo NEW=2 >> .env; rm draft.md; chmod +x src/c.txt; echo new > src/inner/new; ln -s "$PWD/.env" link
+            head -c 9M /dev/urandom > cache/large; echo 2 | tee node_modules/vendored node_modules/installed; python3 -m venv --without-pip env"#);
+        w.sh("sed -i s/^a10$/ours/ src/a.txt src/c.txt; echo ours >> src/b.txt; mv src lib; mv lib/a.txt lib/ay.txt; echo mine > docs/old/mine");
+        let (start, before) = (now(), files(&w.dir));
+        w.ctl(&["merge", "-n", "../try"])
+            .says("lib/b.txt -> lib/bee.txt");
+        assert_same(&files(&w.dir), &before, "after the preview");
+        w.ctl(&["merge", "../try"]).says("`git merge try`");
+        let seen = w.sh(r#"grep -h -e ours -e theirs lib/{ay,bee}.txt; cat .env lib/inner/new manual/old/* node_modules/*; cmp {.,../try}/cache/large
+            test -x lib/c.txt; test "$(readlink link)" = "$PWD/.env"; git log --format=%s; ls"#);
+        let wanted =
+            "ours theirs ours TOKEN=1 NEW=2 new mine 1 2 first cache lib link manual node_modules";
+        assert_eq!(Vec::from_iter(seen.split_whitespace()).join(" "), wanted);
+        assert_eq!(w.json(&["log"])[0]["kind"], "merge");
+        assert_eq!(w.sh("overlayctl diff ../try"), "");
+
+        let merged = files(&w.dir);
+        for way_back in [
+            "undo".into(),
+            format!("rewind {start}"),
+            "revert $(overlayctl --json log | grep -m1 -o 's[0-9][0-9]*')".into(),
+        ] {
+            w.sh(&format!("overlayctl {way_back}"));
+            assert_same(&files(&w.dir), &before, &way_back);
+            w.ctl(&["merge", "../try"]);
+            assert_same(&files(&w.dir), &merged, "after merging again");
+        }
+        // What was merged and then changed here is not brought back.
+        w.sh("sed -i s/theirs/improved/ lib/ay.txt; rm link; mv lib/inner/new lib/newer; cd ../try; echo last >> src/a.txt; echo more >> src/inner/new");
+        assert_eq!(
+            each(&w.json(&["merge", "../try"])["changes"], "path"),
+            ["lib/ay.txt", "lib/newer"]
+        );
+        assert_eq!(
+            w.sh("grep -h -e improved -e last lib/ay.txt; cat lib/newer"),
+            "improved\nlast\nnew\nmore\n"
+        );
+    });
+}
+
+#[test]
+fn a_conflict_changes_nothing_until_a_flag_settles_it_also_after_a_time_unmounted() {
+    run_as_user(|w| {
+        w.start(
+            "seq 9 > lines; echo 1 > kept; echo 1 > moved; printf '\\0' > binary; seq 9 > unseen",
+            &[],
+        );
+        w.ctl(&["fork", "now", "../try"]);
+        w.try_ctl(&["fork", "now", "inside"]).exits(1);
+        w.sh("cd ../try; sed -i s/5/theirs/ lines; rm kept; mv moved there; echo a >> binary; echo new > new; echo f > place
+            cd; overlayctl unmount try; sed -i s/9/nine/ try/unseen");
+        w.sh("sed -i s/5/ours/ lines; echo 2 > kept; mv moved here; echo b >> binary; mkdir place; echo d > place/f; sed -i s/1/one/ unseen");
+        let before = w.tree();
+        let refused = super::json_of(&w.try_ctl(&["--json", "merge", "../try"]).exits(3).out);
+        assert_eq!(
+            each(&refused["conflicts"], "path"),
+            ["binary", "here", "kept", "lines", "place"]
+        );
+        w.try_ctl(&["merge", "--markers", "../try"])
+            .exits(3)
+            .says("Nothing was changed");
+        assert_same(&w.tree(), &before, "after the conflicts");
+        for (side, wanted) in [
+            (
+                "--theirs",
+                "binary lines new place there unseen theirs one nine",
+            ),
+            (
+                "--ours",
+                "binary here kept lines new place unseen ours one nine",
+            ),
+        ] {
+            w.ctl(&["merge", side, "../try"])
+                .says("Settled a conflict in lines");
+            assert_eq!(
+                w.sh("(ls; grep -h '[a-z]' lines unseen) | xargs"),
+                format!("{wanted}\n")
+            );
+            w.ctl(&["merge", "../try"]).says("no path");
+            w.ctl(&["undo"]);
+            assert_same(&w.tree(), &before, "after the undo");
+        }
+        w.sh("mkdir ../other; overlayctl mount ../other");
+        w.try_sh("cd ../other; overlayctl merge ../try")
+            .exits(1)
+            .says("not a fork of this project");
+    });
+}
