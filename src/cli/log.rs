@@ -48,6 +48,7 @@ fn show_paged(cli: &Cli, report: &(impl Report + Render)) -> Result<Completion> 
 
 pub fn run(cli: &Cli, args: LogArgs) -> Result<Completion> {
     let (workspace, verbose) = (cli.history(args.earlier, None)?, args.verbose);
+    let workspace = workspace.of_work(args.options.work.filter(|_| !args.breadth.all))?;
     let options = LogOptions {
         breadth: args.breadth,
         is_brief: !cli.json && !verbose,
@@ -76,7 +77,7 @@ pub fn run(cli: &Cli, args: LogArgs) -> Result<Completion> {
             true => Grouping::Prompts,
             false => Grouping::Sessions,
         };
-        show_paged(cli, &log.groups(grouping)?)?;
+        show_paged(cli, &log.project_groups(&workspace, grouping)?)?;
     } else if cli.json {
         print_json(&log.steps()?)?;
     } else {

@@ -13,7 +13,7 @@ use crate::policy::git_files;
 use crate::policy::git_index::{self, SHARED_PREFIX, Staging};
 use crate::store::{Instant, Seq};
 use crate::sys::RelPath;
-use crate::tree::{NOW, Node, Split, Tree};
+use crate::tree::{NOW, Names, Node, Split, Tree};
 
 /// A git directory that linked worktrees use.
 #[derive(Debug, Clone)]
@@ -122,32 +122,39 @@ impl Repositories<'_> {
     }
 
     /// Where the `.git` or `gitdir` file at `file` points, if that is in the workspace.
-    fn pointed_to(self, file: &RelPath, at: Instant) -> Result<Option<RelPath>> {
+    pub(super) fn pointed_to(self, file: &RelPath, at: Instant) -> Result<Option<RelPath>> {
         let contents = self.history.file_at(file, at)?;
-        let Some((contents, workspace)) = contents.zip(self.history.layout.identity()) else {
-            return Ok(None);
-        };
-        let target = git_files::pointer(&workspace.path.join(file.parent().as_path()), &contents);
-        Ok(RelPath::below(&workspace.path, &target))
+        Ok(contents.and_then(|contents| self.target_of(file, &contents)))
     }
 
-    fn branches_since(self, head: &RelPath, since: Instant) -> Result<BTreeSet<RelPath>> {
-        let mut instants = vec![since, NOW];
-        if let Some(id) = self.index.path_id(head)? {
+    fn target_of(self, file: &RelPath, contents: &[u8]) -> Option<RelPath> {
+        let workspace = self.history.layout.identity()?.path;
+        let target = git_files::pointer(&workspace.join(file.parent().as_path()), contents);
+        RelPath::below(&workspace, &target)
+    }
+
+    /// What a small file held at `since`, whenever it was replaced or deleted after that, and now.
+    pub(super) fn versions(self, file: &RelPath, since: Instant) -> Result<Vec<Vec<u8>>> {
+        let mut instants = vec![since];
+        if let Some(id) = self.index.path_id(file)? {
             let mut left = self.index.at_path(id, since.seq, Seq::END)?;
             left.retain(|entry| entry.change().is_some_and(|it| it.op.is_departure()));
             instants.extend(left.iter().map(|entry| entry.just_before()));
         }
-        let mut branches = BTreeSet::new();
-        for at in instants {
-            let head = self.history.file_at(head, at)?;
-            branches.extend(head.and_then(|head| git_files::branch(&head)));
-        }
-        Ok(branches)
+        let versions = instants.into_iter().chain([NOW]);
+        (versions.filter_map(|at| self.history.file_at(file, at).transpose())).collect()
     }
 
-    /// `None` unless `git` is there now, and has had a linked worktree since `since`.
-    pub fn shared_git(self, git: &RelPath, since: Instant) -> Result<Option<SharedGit>> {
+    fn branches_since(self, head: &RelPath, since: Instant) -> Result<BTreeSet<RelPath>> {
+        let heads = self.versions(head, since)?;
+        Ok(heads
+            .iter()
+            .filter_map(|it| git_files::branch(it))
+            .collect())
+    }
+
+    /// Git's names for the linked worktrees that `git` has had since then.
+    pub(super) fn worktree_names(self, git: &RelPath, since: Instant) -> Result<Names> {
         let worktrees = git.join("worktrees");
         let names = self.history.live_names(&worktrees).split()?;
         let mut names = names.unwrap_or_default();
@@ -155,6 +162,12 @@ impl Repositories<'_> {
             let touched = self.index.touched_children(id, since.seq)?;
             names.extend(touched.into_iter().map(|(name, _)| name));
         }
+        Ok(names)
+    }
+
+    /// `None` unless `git` is there now, and has had a linked worktree since `since`.
+    pub fn shared_git(self, git: &RelPath, since: Instant) -> Result<Option<SharedGit>> {
+        let (worktrees, names) = (git.join("worktrees"), self.worktree_names(git, since)?);
         if names.is_empty() || !self.history.is_live(&git.join("HEAD")) {
             return Ok(None);
         }
@@ -193,9 +206,16 @@ impl Repositories<'_> {
         goes: &dyn Fn(&Path) -> bool,
     ) -> Result<Checkout> {
         let (dot_git, mut checkout) = (dir.join(".git"), Checkout::plain(dir.clone()));
-        let private = self
+        let mut private = self
             .pointed_to(&dot_git, NOW)?
             .or(self.pointed_to(&dot_git, since)?);
+        // It may have been both made and removed since.
+        if private.is_none()
+            && !self.history.is_live(&dot_git)
+            && let Some(last) = self.versions(&dot_git, since)?.pop()
+        {
+            private = self.target_of(&dot_git, &last);
+        }
         let is_linked = |private: &RelPath| private.parent().name() == "worktrees";
         let separate = private
             .clone()

@@ -30,6 +30,7 @@ pub mod text;
 mod unseen;
 mod usage;
 pub mod when;
+mod worktrees;
 
 use std::sync::Arc;
 

@@ -23,6 +23,9 @@ impl Render for Vec<GroupReport> {
             if session.is_none() && !group.prompts.is_empty() {
                 size = format!("{}, {size}", count(group.prompts.len(), "prompt"));
             }
+            if !group.is_here {
+                size += &format!(", in {}", super::short_path(&group.worktree.0));
+            }
             let size = out.paint(DIM, format_args!("({size})"));
             let state = state_tag(out, group.state);
             out.line(format_args!("{heading}  {words} {size}{state}"));

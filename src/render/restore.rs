@@ -221,10 +221,17 @@ fn cautions_of_purpose(out: &mut Out<'_>, report: &RestoreReport) {
             overlaps,
             leaves_markers,
             kept_commits,
+            worktrees,
             logs,
             ..
         } => {
             out.section(YELLOW, KEPT_LOGS, logs.iter().map(kept_log_line));
+            if !worktrees.is_empty() {
+                let places = few(worktrees.iter().map(|it| super::short_path(&it.0)));
+                out.caution(format_args!(
+                    "That work was done in {places} and merged here. Its commits stay, and only this checkout's files go back, as uncommitted changes for you to commit."
+                ));
+            }
             if !kept_commits.is_empty() {
                 out.caution(kept_commits_note(report));
                 list_commits(out, kept_commits);

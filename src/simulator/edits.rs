@@ -167,6 +167,14 @@ impl Program<'_> {
         )
     }
 
+    fn check_out(&mut self, from: &str, to: &str) -> io::Result<()> {
+        match self.tree.text(from) {
+            Some(text) => self.replace(to, text),
+            None if self.tree.has(from) => Ok(()),
+            None => self.remove(to),
+        }
+    }
+
     /// The tree in which every scenario starts.
     pub fn lay_out(&mut self) -> io::Result<()> {
         for repository in ["app", "lib"] {
@@ -243,6 +251,7 @@ impl Program<'_> {
             Edit::Move(from, to) => self.rename(from, to),
             Edit::Remove(path) => self.remove(path),
             Edit::Commit(checkout, tag) => self.commit(checkout, tag),
+            Edit::CheckOut(from, to) => self.check_out(from, to),
             Edit::AddWorktree(dir) => self.add_worktree(dir),
             Edit::RemoveWorktree(dir) if tree.is_file(&join(dir, ".git")) => self
                 .remove(dir)

@@ -46,7 +46,7 @@ pub struct Generator {
     hot: Vec<Path>,
 }
 
-fn intern(path: &str) -> Path {
+pub fn intern(path: &str) -> Path {
     thread_local!(static KNOWN: RefCell<HashSet<Path>> = RefCell::default());
     KNOWN.with_borrow_mut(|known| {
         known.get(path).copied().unwrap_or_else(|| {

@@ -6,6 +6,7 @@
 //! `check_views` hold the answers of `commands` to the promises, and `check_backup` does so for
 //! snapshots and recoveries, with a `repository` in place of restic's.
 //! Some scenarios end with a fork and merges, which are for `check_fork`.
+//! `merged` has a worktree's prompt reverted in the main checkout.
 //! `seeds` runs many scenarios, and shrinks one that fails.
 
 mod check_backup;
@@ -18,6 +19,7 @@ mod expect;
 mod fault;
 mod generate;
 mod machine;
+mod merged;
 mod record;
 mod regressions;
 mod repository;

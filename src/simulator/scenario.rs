@@ -72,6 +72,8 @@ pub enum Edit {
     Commit(Path, Tag),
     AddWorktree(Path),
     RemoveWorktree(Path),
+    /// Makes the second path as the first is, the way that git checks a file out or merges it.
+    CheckOut(Path, Path),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -164,6 +166,8 @@ pub enum Op {
     Fork(Earlier),
     /// Merges the fork. With `true`, undoes that and merges again.
     Merge(Settle, bool),
+    /// Reverts that operation's prompt from the main checkout, if it worked only in a linked worktree.
+    RevertMerged(Earlier),
 }
 
 impl Request {
@@ -194,7 +198,11 @@ impl Op {
     fn reference(&mut self) -> Option<&mut Earlier> {
         match self {
             Self::Restore(_, request, _) => request.reference(),
-            Self::Look(op) | Self::Fork(op) | Self::GcBefore(op) | Self::Recover(_, op) => Some(op),
+            Self::Look(op)
+            | Self::Fork(op)
+            | Self::GcBefore(op)
+            | Self::Recover(_, op)
+            | Self::RevertMerged(op) => Some(op),
             _ => None,
         }
     }

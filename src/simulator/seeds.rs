@@ -51,6 +51,10 @@ fn run_seed(seed: u64) -> Option<Failure> {
             ops.push(op);
             world.apply(op)?;
         }
+        for op in super::merged::scenario(seed, &world.record) {
+            ops.push(op);
+            world.apply(op)?;
+        }
         for number in 0..if seed.is_multiple_of(3) {
             ATTEMPT_LENGTH
         } else {

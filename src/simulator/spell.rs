@@ -51,7 +51,7 @@ impl Speller<'_> {
     }
 
     /// Its id, and its events.
-    fn work(&self, work: Work) -> Checked<Option<(String, Vec<usize>)>> {
+    pub fn work(&self, work: Work) -> Checked<Option<(String, Vec<usize>)>> {
         let (Work::Step(op) | Work::PromptOf(op) | Work::SessionOf(op)) = work;
         let Some((own, id)) = self.event_of(op) else {
             return Ok(None);

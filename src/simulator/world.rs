@@ -13,9 +13,10 @@ use super::edits::Program;
 use super::expect::Expected;
 use super::fault::{Checked, Fault, promise};
 use super::machine::{AGENTS, Machine, Running};
+use super::merged::MergedPrompt;
 use super::record::{Cause, Event, Moment, Record};
 use super::scenario::{
-    Actor, Background, Earlier, Edit, Meanwhile, Op, Path, Request, Settle, Setup,
+    Actor, Background, CHECKOUTS, Earlier, Edit, Meanwhile, Op, Path, Request, Settle, Setup, Work,
 };
 use super::snapshot::{Snapshot, join, within};
 use super::spell::Speller;
@@ -270,6 +271,7 @@ impl World {
                 }
                 self.read_tree();
             }
+            Op::RevertMerged(op) => self.revert_merged(op)?,
             Op::Gc => self.gc(None)?,
             Op::GcBefore(op) => self.gc(Some(op))?,
         }
@@ -401,6 +403,39 @@ impl World {
             Some((typed, expected)) => self.restore(dir, &typed, expected, meanwhile),
             None => Ok(()),
         }
+    }
+
+    fn revert_merged(&mut self, op: Earlier) -> Checked {
+        let work = (op < self.op()).then(|| self.speller().work(Work::PromptOf(op)));
+        let Some((id, events)) = work.transpose()?.flatten() else {
+            return Ok(());
+        };
+        let Some(prompt) = MergedPrompt::of(&self.record, &events) else {
+            return Ok(());
+        };
+        let (path, settle, dir) = (None, Settle::Stop, CHECKOUTS[0]);
+        let (typed, command) = (
+            Typed::Revert { id, path, settle },
+            format!("restore-{}", self.op()),
+        );
+        let previewed = commands::preview(&self.machine.stand_in(dir), &typed, &command);
+        self.machine.pause();
+        let report = previewed.and_then(commands::Previewed::commit);
+        let before = self.read_tree();
+        prompt.check(&self.record, &before, &report)?;
+        let (undid, is_redo) = (None, false);
+        if let Ok(report) = report {
+            self.record_restore(
+                Some(report),
+                Cause::Restore {
+                    dir,
+                    undid,
+                    is_redo,
+                },
+                before,
+            );
+        }
+        Ok(())
     }
 
     fn take_back(&mut self) -> Checked {

@@ -89,7 +89,6 @@ impl Layout {
     }
 
     /// Whether an agent has ever worked here.
-    #[allow(dead_code)]
     pub fn has_sessions(&self) -> bool {
         File::open(self.file(COUNTERS)).is_ok_and(|file| Counter::Sessions.read(&file) > 0)
     }

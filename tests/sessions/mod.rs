@@ -3,6 +3,7 @@
 
 mod background;
 mod finding;
+mod projects;
 mod repositories;
 mod scope;
 mod states;

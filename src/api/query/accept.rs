@@ -36,9 +36,16 @@ pub fn accept(
         let id = span.step.prompt_id().filter(|_| span.first <= seen);
         id.map(|id| (id, span))
     };
+    let mut elsewhere = Vec::new();
     for name in names {
         if let WorkId::Step(_) | WorkId::Steps(..) = name.0 {
             return Err(UseError::NoPrompt { name: *name }.into());
+        }
+        if history.steps().of(name.0).is_err()
+            && let Some(home) = workspace.home_of(history, name.0)?
+        {
+            elsewhere.extend(accept(&home, &[*name], &LogOptions::default(), None)?.accepted);
+            continue;
         }
         prompts.extend(
             history
@@ -75,6 +82,7 @@ pub fn accept(
         all_in: is_all.then(|| log.scope.top().clone()),
     }))?;
     workspace.client.release();
-    let accepted = PromptRef::of_steps(&Vec::from_iter(prompts.into_values()));
+    let mut accepted = PromptRef::of_steps(&Vec::from_iter(prompts.into_values()));
+    accepted.append(&mut elsewhere);
     Ok(AcceptReport { accepted })
 }

@@ -314,8 +314,23 @@ impl DiffSubject {
 
 pub fn diff(workspace: &Workspace, options: &DiffOptions) -> Result<Diff> {
     let history = workspace.rechecked_snapshot(false)?;
-    let specs = workspace.specs(&history, &options.paths)?;
     let subject = DiffSubject::of(workspace, &history, options)?;
+    if let DiffSubject::Work(id) = subject
+        && !(options.breadth.all && history.steps().of(id).is_ok())
+        && let Some(home) = workspace.home_of(&history, id)?
+    {
+        return diff_in(&home, home.rechecked_snapshot(false)?, subject, options);
+    }
+    diff_in(workspace, history, subject, options)
+}
+
+fn diff_in(
+    workspace: &Workspace,
+    history: History,
+    subject: DiffSubject,
+    options: &DiffOptions,
+) -> Result<Diff> {
+    let specs = workspace.specs(&history, &options.paths)?;
     let start = match subject {
         DiffSubject::Work(id) => history.steps().bounds_of(id)?.0,
         DiffSubject::Between(from, _) => from.at,

@@ -33,6 +33,11 @@ pub struct GroupReport {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub state: Option<PromptState>,
     pub session: WorkName,
+    /// The checkout that it worked in, which may be gone.
+    pub worktree: PathName,
+    /// That is the one that the command is run in.
+    #[serde(skip)]
+    pub is_here: bool,
     pub prompts: BTreeSet<WorkName>,
     /// Oldest first.
     pub steps: Vec<StepName>,
@@ -91,6 +96,8 @@ impl Log {
                 _ => None,
             },
             session: session.into(),
+            worktree: PathName::default(),
+            is_here: true,
             prompts: steps()
                 .filter_map(Step::prompt_id)
                 .map(Into::into)

@@ -12,7 +12,7 @@ use serde::Serialize;
 use super::changes::Reporter;
 use super::states::States;
 use super::steps::StepReport;
-use crate::api::report::{Completion, Report, Time, Unrestored, UseError, WorkName};
+use crate::api::report::{Completion, PathName, Report, Time, Unrestored, UseError, WorkName};
 use crate::api::workspace::{Breadth, Scope, Unmatched, View, Workspace};
 use crate::changes::Search;
 use crate::changes::patch::{Omission, Rendered};
@@ -190,6 +190,10 @@ impl Log {
     fn note_unread(&self, path: &RelPath, reason: String) {
         let unread = Unrestored::new(self.scope.name(path), reason);
         self.unread.borrow_mut().push(unread);
+    }
+
+    pub(super) fn note_unlisted(&self, checkout: PathName, why: &crate::error::Error) {
+        (self.unread.borrow_mut()).push(Unrestored::new(checkout, why));
     }
 
     /// The versions that history could not give, of those that have been asked for so far.

@@ -7,6 +7,7 @@ mod deleted;
 mod diff;
 mod groups;
 mod log;
+mod project;
 mod show;
 mod states;
 mod steps;

@@ -34,6 +34,11 @@ causes! {
         NoStepsOfActor { actor: Escaped, since: Time, others: String } =>
             "{actor} has made no step since {since}", "those who have are: {others}";
         NotInSteps { path: PathName, near: String } => "nothing at or below {path} was changed by the steps to revert", "{near}`overlayctl log --verbose` lists the paths of each step";
+        NotMergedHere { names: String, place: Escaped, hint: String } =>
+            "this checkout has none of what {names} did in {place}: that has not been merged here, or has been taken out", "{hint}";
+        MixedCheckouts { own: WorkName, other: WorkName, place: Escaped } => "{own} worked in this checkout, and {other} in {place}", "revert one after the other";
+        OnlyThere { name: WorkName, place: Escaped, quoted: String } =>
+            "{name} worked in {place}, and cannot be taken back from here in this way", "run `overlayctl revert {name}` in a checkout that it was merged into, or add `-C {quoted}`";
         CannotRollBack { step: StepName, why: String, path: PathName, reason: String } =>
             "cannot undo the revert {step} ({why}). {path}: {reason}", "`overlayctl revert {step} --theirs` undoes it all the same";
         InsideWorkspace { dir: Escaped } =>

@@ -4,6 +4,7 @@ mod by_name;
 mod commit;
 mod earlier;
 mod merge;
+mod merged_work;
 mod options;
 mod outside;
 mod prepared;

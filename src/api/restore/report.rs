@@ -107,6 +107,8 @@ pub enum Purpose {
     },
     Revert {
         steps: Vec<StepRef>,
+        /// The other checkouts that those worked in, if their work was merged into this one. They stay as they are.
+        worktrees: Vec<PathName>,
         conflicts: Vec<ConflictReport>,
         /// The later steps that changed the same files.
         overlaps: Vec<StepRef>,

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
+use super::merged_work::MergedWork;
 use super::options::{Pick, RevertOptions, StepChoice};
 use super::outside::of_steps;
 use super::prepared::{Prepared, job, prepare, settled_history};
@@ -309,7 +310,14 @@ fn draft(subject: &RevertSubject<'_>, options: &RevertOptions) -> Result<(Revert
 }
 
 /// What the revert takes back if nothing is in its way.
-fn reversal_of(subject: &RevertSubject<'_>, options: &RevertOptions) -> Result<Reversal> {
+fn reversal_of(
+    subject: &RevertSubject<'_>,
+    merged: Option<&MergedWork>,
+    options: &RevertOptions,
+) -> Result<Reversal> {
+    if let Some(merged) = merged {
+        return Ok(merged.reversal(options));
+    }
     let ids = subject.spans.iter().map(|span| span.step.id);
     let mut reversal = Reversal::of_steps(ids.collect(), [RelPath::root()]);
     let rejections = match (options.part.clone(), &options.picks) {
@@ -379,6 +387,16 @@ pub fn revert_candidates(
     options: &RevertOptions,
 ) -> Result<Vec<(StepRef, Vec<Candidate>)>> {
     let history = workspace.snapshot()?;
+    // Only steps of this checkout can be picked from.
+    let picks = Some(Vec::new());
+    MergedWork::find(
+        workspace,
+        &history,
+        &RevertOptions {
+            picks,
+            ..options.clone()
+        },
+    )?;
     let subject = subject(workspace, &history, options)?;
     let of_step = |Rejection { span, changes }: &Rejection| {
         let changes = changes.iter().map(|(change, _)| change);
@@ -416,14 +434,41 @@ pub(super) fn plan_until_still(
     }
 }
 
+/// Work of another checkout has no steps in the subject.
+fn subject_and_draft<'a>(
+    workspace: &Workspace,
+    history: &'a History,
+    options: &RevertOptions,
+) -> Result<(RevertSubject<'a>, (Revert, KeptLogs), Option<MergedWork>)> {
+    if let Some(merged) = MergedWork::find(workspace, history, options)? {
+        let steps = StepChoice::Named(Vec::new());
+        let subject = subject(
+            workspace,
+            history,
+            &RevertOptions {
+                steps,
+                ..options.clone()
+            },
+        )?;
+        if let Some(revert) = merged.draft((workspace, history), &subject.selection, options)? {
+            return Ok((subject, (revert, Default::default()), Some(merged)));
+        }
+    }
+    let subject = subject(workspace, history, options)?;
+    draft(&subject, options).map(|revert| (subject, revert, None))
+}
+
 fn plan_revert(workspace: &Workspace, options: &RevertOptions) -> Result<Prepared> {
     let history = settled_history(workspace)?;
-    let subject = subject(workspace, &history, options)?;
+    let (subject, (drafted, logs), merged) = subject_and_draft(workspace, &history, options)?;
     let (scope, spans) = (&subject.scope, &subject.spans);
+    let named_steps = merged
+        .as_ref()
+        .map_or(spans.clone(), |it| it.spans(&history));
     let view = View::new(workspace, &history, scope);
-    let reverts: Vec<StepId> = spans.iter().map(|span| span.step.id).collect();
-    let first = reverts.first().copied().unwrap_or_default();
-    let (drafted, logs) = draft(&subject, options)?;
+    let own_ids = spans.iter().map(|span| span.step.id).collect();
+    let reverts = merged.as_ref().map_or(own_ids, MergedWork::step_ids);
+    let first = named_steps.first().map(|it| it.step.id).unwrap_or_default();
     let Revert {
         goal,
         mut conflicts,
@@ -453,7 +498,8 @@ fn plan_revert(workspace: &Workspace, options: &RevertOptions) -> Result<Prepare
             choice: conflict.choice,
         };
         Purpose::Revert {
-            steps: spans.iter().map(StepRef::from).collect(),
+            steps: named_steps.iter().map(StepRef::from).collect(),
+            worktrees: merged.iter().flat_map(MergedWork::worktrees).collect(),
             conflicts: conflicts.iter().map(report).collect(),
             overlaps: overlaps.iter().map(StepRef::from).collect(),
             kept_commits: kept_commits.iter().cloned().map(Into::into).collect(),
@@ -481,7 +527,7 @@ fn plan_revert(workspace: &Workspace, options: &RevertOptions) -> Result<Prepare
         reverts,
         reversal: Reversal {
             keeps_git: options.keep_git || !kept_commits.is_empty(),
-            ..reversal_of(&subject, options)?
+            ..reversal_of(&subject, merged.as_ref(), options)?
         },
         ..job(goal, kind, &options.command, true)
     };
@@ -493,8 +539,14 @@ fn plan_revert(workspace: &Workspace, options: &RevertOptions) -> Result<Prepare
         }
     }
     conflicts.extend(changed_outside);
+    if let Some(merged) = merged
+        .as_ref()
+        .filter(|_| !prepared.has_work && conflicts.is_empty())
+    {
+        return Err(merged.not_here().into());
+    }
     prepared.report.purpose = purpose(&conflicts);
-    prepared.report.prompts = PromptRef::of_steps(spans);
+    prepared.report.prompts = PromptRef::of_steps(&named_steps);
     let taken_back = &mut prepared.job.reversal;
     reversal::leave_out(taken_back, &conflicts, options.on_conflict, &prepared.plan);
     if is_blocked(&conflicts) {
@@ -503,16 +555,28 @@ fn plan_revert(workspace: &Workspace, options: &RevertOptions) -> Result<Prepare
         prepared.report.clear_changes();
         prepared.report.unrestored.clear();
     }
+    name_what_stays(view, &subject, options, &mut prepared)?;
+    prepared.revert = Some(options.clone());
+    Ok(prepared)
+}
+
+/// Adds to the report what the steps did beyond the repository, and beyond history.
+fn name_what_stays(
+    view: View<'_>,
+    subject: &RevertSubject<'_>,
+    options: &RevertOptions,
+    prepared: &mut Prepared,
+) -> Result<()> {
+    let (history, scope, spans) = (subject.history, &subject.scope, &subject.spans);
     let is_whole = options.picks.is_none() && options.part.is_none();
     let leaves_rest = is_whole && !options.breadth.outside && !subject.selection.is_named;
     if let Some(rest) = scope.elsewhere.as_ref().filter(|_| leaves_rest) {
-        let staying = changes::of_steps(&history, spans, rest)?;
+        let staying = changes::of_steps(history, spans, rest)?;
         prepared.report.elsewhere = scope.sum_up(&staying);
-        (prepared.job.reversal.except).extend(reversal::paths_of(&history, &staying));
+        (prepared.job.reversal.except).extend(reversal::paths_of(history, &staying));
     }
     if is_whole && !options.is_roll_back {
         Asked::of_steps(view, &subject.selection, spans)?.name_uncovered(&mut prepared.report)?;
     }
-    prepared.revert = Some(options.clone());
-    Ok(prepared)
+    Ok(())
 }

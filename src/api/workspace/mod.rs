@@ -4,9 +4,11 @@ mod earlier;
 mod handle;
 mod paths;
 mod pathspec;
+mod project;
 mod scope;
 
 pub use handle::*;
 pub(super) use paths::*;
 pub use pathspec::*;
+pub(super) use project::*;
 pub use scope::*;

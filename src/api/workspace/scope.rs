@@ -203,7 +203,7 @@ impl Workspace {
     }
 
     /// The repository that holds the directory, or did. In no repository, it is the directory itself.
-    fn scope_top(&self, history: &History, instants: &[Instant]) -> Result<RelPath> {
+    pub(super) fn scope_top(&self, history: &History, instants: &[Instant]) -> Result<RelPath> {
         let repository = self.repository(history, instants)?.now;
         if !repository.is_root() {
             return Ok(repository);

@@ -7,11 +7,13 @@ mod conflict;
 mod dirs;
 mod files;
 mod git;
+mod merged;
 mod remotes;
 mod staging;
 
 pub use conflict::Conflict;
 pub use git::GitChoice;
+pub use merged::{ForeignStep, revert_merged};
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
@@ -74,19 +76,7 @@ pub fn revert(
     git: GitChoice,
 ) -> Result<Revert> {
     rejections.sort_by_key(|rejection| std::cmp::Reverse(rejection.span.last));
-    let mut draft = RevertDraft {
-        history,
-        present: history.instants().resolve("now")?,
-        rejected,
-        on_conflict,
-        files: BTreeMap::new(),
-        dirs: BTreeMap::new(),
-        moves: BTreeMap::new(),
-        new_moves: BTreeMap::new(),
-        altered: BTreeSet::new(),
-        revived: BTreeMap::new(),
-        conflicts: Vec::new(),
-    };
+    let mut draft = RevertDraft::new(history, rejected, on_conflict)?;
     let firsts = rejections.iter().map(|rejection| rejection.span.first);
     let since = firsts.min().unwrap_or(draft.present.seq);
     let kept_around = |paths: Vec<&RelPath>| -> Result<Vec<StepSpan>> {
@@ -126,7 +116,23 @@ pub fn revert(
     })
 }
 
-impl RevertDraft<'_> {
+impl<'a> RevertDraft<'a> {
+    fn new(history: &'a History, rejected: &'a [StepId], on_conflict: OnConflict) -> Result<Self> {
+        Ok(Self {
+            history,
+            present: history.instants().resolve("now")?,
+            rejected,
+            on_conflict,
+            files: BTreeMap::new(),
+            dirs: BTreeMap::new(),
+            moves: BTreeMap::new(),
+            new_moves: BTreeMap::new(),
+            altered: BTreeSet::new(),
+            revived: BTreeMap::new(),
+            conflicts: Vec::new(),
+        })
+    }
+
     fn conflict(
         &mut self,
         path: &RelPath,

@@ -44,6 +44,9 @@ pub struct Reversal {
     pub partly: Vec<RelPath>,
     #[n(5)]
     pub keeps_git: bool,
+    /// The prompts of other checkouts whose merged work it takes out of this one.
+    #[n(6)]
+    pub merged: Vec<PromptId>,
 }
 
 impl Reversal {
