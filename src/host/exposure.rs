@@ -165,9 +165,7 @@ impl Views {
             let mut open = holders::open_files(pid, true, is_below)
                 .filter(|held| views.iter().any(|view| view.shows(held)));
             let mapped = || {
-                let mut shared = holders::mappings(pid)
-                    .into_iter()
-                    .filter(|mapping| mapping.is_shared && mapping.is_writable);
+                let mut shared = holders::shared_mappings_of(pid).filter(|it| it.is_writable);
                 shared.find(|mapping| {
                     views.iter().any(|view| {
                         view.device == mapping.device && mapping.path.starts_with(&view.path)

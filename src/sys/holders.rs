@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::num::NonZeroU64;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
@@ -93,8 +94,22 @@ pub struct Mapping {
     pub is_writable: bool,
 }
 
-/// The files that `pid` has mapped.
-pub fn mappings(pid: u32) -> Vec<Mapping> {
+/// The files that `pid` has mapped at or below `dir`.
+pub fn mappings_below(pid: u32, dir: &Path) -> Vec<Mapping> {
+    // The kernel escapes a line break, and nothing else.
+    let mut unescaped = dir.as_os_str().as_bytes().split(|&byte| byte == b'\n');
+    let found = mappings_with(pid, unescaped.next().unwrap_or_default());
+    Vec::from_iter(found.into_iter().filter(|it| it.path.starts_with(dir)))
+}
+
+/// The files that `pid` has in shared mappings.
+pub fn shared_mappings_of(pid: u32) -> impl Iterator<Item = Mapping> {
+    let found = mappings_with(pid, b"s ").into_iter();
+    found.filter(|mapping| mapping.is_shared)
+}
+
+/// A desktop has many thousands of mappings, so only the lines with `text` in them are parsed.
+fn mappings_with(pid: u32, text: &[u8]) -> Vec<Mapping> {
     let parse = |line: &[u8]| {
         let fields: Vec<_> = line.splitn(6, |&byte| byte == b' ').collect();
         let [_, perms, _, device, inode, path] = fields.try_into().ok()?;
@@ -110,15 +125,21 @@ pub fn mappings(pid: u32) -> Vec<Mapping> {
         })
     };
     let maps = fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
-    let lines = maps.split(|&byte| byte == b'\n');
-    lines.filter_map(parse).collect()
+    let line_around = |at: usize| {
+        let start = memchr::memrchr(b'\n', &maps[..at]).map_or(0, |before| before + 1);
+        let end = memchr::memchr(b'\n', &maps[at..]).map_or(maps.len(), |rest| at + rest);
+        start..end
+    };
+    let mut lines = Vec::from_iter(memchr::memmem::find_iter(&maps, text).map(line_around));
+    lines.dedup();
+    Vec::from_iter(lines.into_iter().filter_map(|line| parse(&maps[line])))
 }
 
 /// The files on `device` that some process has in a shared mapping, by inode.
 pub fn shared_mappings(device: u64) -> BTreeMap<u64, PathBuf> {
     let shared = process::all()
-        .flat_map(mappings)
-        .filter(|mapping| mapping.is_shared && mapping.device == device);
+        .flat_map(shared_mappings_of)
+        .filter(|mapping| mapping.device == device);
     shared
         .map(|mapping| (mapping.inode, mapping.path))
         .collect()

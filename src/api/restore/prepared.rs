@@ -247,9 +247,13 @@ fn holders(workspace: &Workspace, plan: &Plan, scope: &Scope) -> Vec<HolderRepor
             .is_some_and(|verb| *verb != Verb::Attributes)
             .then(|| scope.name(&path))
     };
+    let dirs = BTreeSet::from([workspace.location().place(), &workspace.location().root]);
     let holder = |pid: u32| {
         let open = holders::open_files(pid, false, |path| planned(path).is_some());
-        let mapped = holders::mappings(pid).into_iter().map(|it| it.path);
+        let mapped = dirs
+            .iter()
+            .flat_map(|dir| holders::mappings_below(pid, dir));
+        let mapped = mapped.map(|it| it.path);
         let paths = open.map(|held| held.path).chain(mapped);
         let paths: BTreeSet<PathName> = paths.filter_map(|path| planned(&path)).collect();
         let name = (!paths.is_empty()).then(|| process::stat(pid))??.name;
