@@ -29,8 +29,14 @@ impl History {
     }
 
     /// What the directory that was at `dir` just after `seq` is called now, or was when it was deleted.
-    pub fn last_name_of(&self, dir: &RelPath, seq: Seq) -> Result<RelPath> {
-        let last = self.trail(dir, seq)?.stays.pop();
-        Ok(last.map_or_else(|| dir.clone(), |stay| stay.path))
+    /// One that is made again in its place, as by `undo`, counts as the same.
+    pub fn last_name_of(&self, dir: &RelPath, mut seq: Seq) -> Result<RelPath> {
+        let mut path = dir.clone();
+        while seq != Seq::END
+            && let Some(last) = self.trail(&path, seq)?.stays.pop()
+        {
+            (path, seq) = (last.path, last.before);
+        }
+        Ok(path)
     }
 }

@@ -563,3 +563,15 @@ fn a_fork_has_a_file_that_has_moved_away_and_a_merge_changes_every_name_of_one()
     ];
     keeps_promises(PLAIN, &ops);
 }
+
+#[test]
+fn a_merge_follows_a_renamed_directory_that_an_undo_has_made_again() {
+    let ops = [
+        Fork(0),
+        Do(User, Move("app/src", "app/b/c")),
+        Do(User, Write("try/src/c", 23)),
+        Do(User, Move("try/src", "try/doc")),
+        Merge(Theirs, true),
+    ];
+    keeps_promises(PLAIN, &ops);
+}

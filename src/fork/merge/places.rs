@@ -57,10 +57,10 @@ impl MergeDraft<'_> {
             true => (renames.directory_origin(sides.top, seq)?).join(path.as_path()),
             false => (renames.directory_origin(&usual.parent(), seq)?).join(path.name()),
         };
-        Ok(match is_dir {
-            true => sides.ours.trail(&then, seq)?.home().cloned(),
-            false => Some(renames.whereabouts(&then, seq, |_, _| false)?),
-        })
+        Ok(Some(match is_dir {
+            true => sides.ours.last_name_of(&then, seq)?,
+            false => renames.whereabouts(&then, seq, |_, _| false)?,
+        }))
     }
 
     /// The live path that corresponds to a new name of the fork, before the draft moves anything.
