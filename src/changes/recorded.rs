@@ -10,8 +10,8 @@ use crate::error::Result;
 use crate::history::{
     FormerNames, History, Links, Logs, Pattern, Reach, RegenerableTrees, Selection, outermost,
 };
-use crate::policy::{is_probe, may_be_log};
-use crate::store::{Change, Instant, Seq, StepSpan};
+use crate::policy::is_probe;
+use crate::store::{Change, Instant, Seq, StepKind, StepSpan};
 use crate::sys::RelPath;
 use crate::tree::{Doubt, Lookup, Node};
 
@@ -129,13 +129,10 @@ pub fn of_step(
     }
     let (logs, mut found) = (Logs::new(history), Vec::new());
     for change in compare(history, reach, Some(selection), usize::MAX)?.0 {
-        // A server writes its first lines before the tool call that starts it has ended.
-        let begins_output = span.step.session.is_some()
+        let begins_output = span.step.kind == StepKind::Command
             && span.step.log.is_none()
             && !selection.is_named
-            && may_be_log(&change.path)
-            && logs.holds_output(logs.next_record(&change.path, span.last)?)?
-            && logs.only_grew(change.before.as_ref(), change.after.as_ref())?;
+            && logs.begins_output(change.before.as_ref(), change.after.as_ref())?;
         found.extend((!begins_output).then_some(change));
     }
     Ok(found)

@@ -22,11 +22,15 @@ impl<'a> Logs<'a> {
         }
     }
 
+    fn ignored_now(&self) -> &Ignores<'a> {
+        (self.ignored_now).get_or_init(|| Ignores::new(self.history, History::NOW))
+    }
+
     /// Whether `path` is a log that git ignores, or did `then`.
     pub fn is_ignored(&self, path: &RelPath, then: Instant) -> bool {
-        let now = || (self.ignored_now).get_or_init(|| Ignores::new(self.history, History::NOW));
         may_be_log(path)
-            && (now().covers(path, false) || Ignores::new(self.history, then).covers(path, false))
+            && (self.ignored_now().covers(path, false)
+                || Ignores::new(self.history, then).covers(path, false))
     }
 
     /// Whether the step is only what a program that runs on has appended to such a log.
@@ -56,6 +60,31 @@ impl<'a> Logs<'a> {
                 (change.op != Op::Data || !is_longer).then_some(false)
             })?;
         Ok(grew != Some(false) && size < Some(new.meta.size))
+    }
+
+    /// Whether a change only appended to a log that then went on as such a step. A server writes its first
+    /// lines before it is known for one.
+    pub fn begins_output(&self, before: Option<&Node>, after: Option<&Node>) -> Result<bool> {
+        let Some(log) = after.filter(|it| may_be_log(&it.path)) else {
+            return Ok(false);
+        };
+        Ok(self.holds_output(self.next_record(&log.path, log.at.seq)?)?
+            && self.only_grew(before, after)?)
+    }
+
+    /// Whether an ignored file of any name has been treated like a log since `seq`: it has had several
+    /// appends, and nothing else.
+    pub fn keeps_growing(&self, path: &RelPath, seq: Seq) -> Result<bool> {
+        const SEVERAL: usize = 3;
+        let index = &self.history.index;
+        let records =
+            (index.path_id(path)?).map_or(Ok(Vec::new()), |id| index.at_path(id, seq, Seq::END))?;
+        let changes = Vec::from_iter(records.iter().filter_map(Entry::change));
+        Ok(changes.len() >= SEVERAL
+            && changes.iter().all(|change| change.op == Op::Data)
+            && changes.is_sorted_by(|one, next| one.meta.size < next.meta.size)
+            && !path.in_git_dir()
+            && self.ignored_now().covers(path, false))
     }
 
     /// The first record at `path` after `seq`.

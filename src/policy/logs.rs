@@ -10,7 +10,13 @@ fn has_extension(path: &RelPath, extensions: &[&str]) -> bool {
 /// Such a file is a log if git ignores it.
 pub fn may_be_log(path: &RelPath) -> bool {
     let is_in_logs = || path.names().any(|name| name == "log" || name == "logs");
-    (has_extension(path, &["log", "out", "err"]) || is_in_logs()) && !path.in_git_dir()
+    let is_called_one = || {
+        let name = path.name().to_string_lossy();
+        has_extension(path, &["txt", "jsonl"])
+            && name.split(['.', '-', '_']).any(|word| word == "log")
+    };
+    (has_extension(path, &["log", "out", "err"]) || is_in_logs() || is_called_one())
+        && !path.in_git_dir()
 }
 
 /// Such a file is nothing else, whatever git makes of it.

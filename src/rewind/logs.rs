@@ -7,7 +7,7 @@ use super::rejection::Rejection;
 use crate::changes::PathChange;
 use crate::error::Result;
 use crate::history::{History, Logs};
-use crate::policy::{is_surely_log, may_be_log};
+use crate::policy::is_surely_log;
 use crate::store::{Seq, StepId};
 use crate::sys::RelPath;
 
@@ -23,27 +23,28 @@ pub struct Obstacles {
 
 impl Obstacles {
     fn has_log(&self, history: &History, logs: &Logs<'_>, change: &PathChange) -> Result<bool> {
-        let (path, latest) = (
-            &change.path,
-            change.after.as_ref().or(change.before.as_ref()),
-        );
-        let Some(node) = latest.filter(|node| node.is_file() && may_be_log(path)) else {
-            return Ok(false);
-        };
+        let path = &change.path;
+        let node = change.after.as_ref().or(change.before.as_ref());
         // Half a rename must not go back.
-        if change.paths().count() > 1 || !(is_surely_log(path) || logs.is_ignored(path, node.at)) {
+        if node.is_some_and(|node| !node.is_file()) || change.paths().count() > 1 {
             return Ok(false);
         }
+        // History cannot tell the versions of a file that changes while it looks.
+        let at = node.map_or(History::NOW, |node| node.at);
+        let is_named = is_surely_log(path) || logs.is_ignored(path, at);
         if let Some(since) = self.busy_since
             && logs.next_record(path, since)?.is_some()
         {
-            return Ok(true);
+            return Ok(is_named || logs.keeps_growing(path, since)?);
+        }
+        if !is_named {
+            return Ok(false);
         }
         let Some(live) = history.live_meta(path).ok().flatten() else {
             return Ok(false);
         };
         let last = history.index.last_of_inode(live.ino, Seq::END)?;
-        let Some(last) = last.filter(|last| last.seq > node.at.seq) else {
+        let Some(last) = last.filter(|last| last.seq > at.seq) else {
             return Ok(false);
         };
         let size = last.change().map_or(0, |last| last.meta.size);

@@ -190,7 +190,8 @@ pub(super) fn grows_ignored_file(
         && before.path == after.path;
     Ok(grows
         && ignores.covers(&change.path, false)
-        && history.keeps_bytes(before, after).split()? == Ok(true))
+        && (Logs::new(history).begins_output(Some(before), Some(after))?
+            || history.keeps_bytes(before, after).split()? == Ok(true)))
 }
 
 /// Making one of the `growing` files is no more than appending to it: a server has begun its log.

@@ -232,9 +232,32 @@ fn a_log_that_a_prompt_deleted_under_a_server_holds_nothing_up() {
 }
 
 #[test]
+fn the_users_own_server_stays_out_of_the_log_and_out_of_the_way_of_undo() {
+    run_as_user(|w| {
+        w.start(
+            "git init -q; echo '*.log' > .gitignore; echo old | tee dev.log > f",
+            &[],
+        );
+        w.sh(&format!(
+            "setsid -f sh -c '{}' > /dev/null 2>&1",
+            server("dev.log")
+        ));
+        w.turn("one", "tidy", &["rm f"]);
+        w.sh("until [ $(overlayctl log dev.log | grep -c '^s[0-9]') = 2 ]; do sleep 0.5; done");
+        assert_eq!(each(&w.json(&["log"]), "command"), ["rm f"]);
+        w.ctl(&["undo"]);
+        assert_eq!(
+            w.sh("touch ~/stop; head -qn2 f dev.log | xargs"),
+            "old old tick\n"
+        );
+    });
+}
+
+#[test]
 fn a_database_reset_that_changed_no_file_is_listed_with_its_prompt() {
     run_as_user(|w| {
         w.start("", &[]);
+        w.turn("one", "earlier", &["touch f"]);
         w.turn(
             "one",
             "reset",
@@ -245,5 +268,6 @@ fn a_database_reset_that_changed_no_file_is_listed_with_its_prompt() {
         w.ctl(&["revert", &w.ids("reset").0])
             .says("No restore can take this back")
             .says("prisma");
+        w.ctl(&["undo"]).says("1 removed").says("prisma");
     });
 }

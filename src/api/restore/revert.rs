@@ -235,8 +235,8 @@ fn draft_around_logs(
     let is_asked_for = options.part.is_some()
         || options.picks.is_some()
         || subject.selection.is_named
-        || (names_steps && changes().all(is_log));
-    if is_asked_for || !changes().any(is_log) {
+        || (names_steps && (changes().all(is_log) || changes().count() == 1));
+    if is_asked_for || (options.busy_since.is_none() && !changes().any(is_log)) {
         return Ok((draft(rejections)?, KeptLogs::new()));
     }
     let mut obstacles = Obstacles {

@@ -351,6 +351,9 @@ pub fn prepare_undo(workspace: &Workspace, options: &UndoOptions) -> Result<Prep
     let mut prepared = prepare(view, job, outside, purpose)?;
     prepared.report.prompts = PromptRef::of_steps(&steps);
     asked.name_uncovered(&mut prepared.report)?;
+    if !options.is_redo {
+        asked.name_later_effects(&mut prepared.report)?;
+    }
     prepared.report.elsewhere = elsewhere;
     prepared.needs_confirmation =
         !options.is_redo || !included.is_empty() || !prepared.report.lost_commits.is_empty();

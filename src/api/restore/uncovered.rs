@@ -106,7 +106,7 @@ impl<'a> Asked<'a> {
             inside(path).map_or_else(|| PathName(path.absolute()), |it| self.scope.name(&it))
         };
         let (outside, mut left) = (&mut report.outside, BTreeMap::new());
-        outside.irreversible = self.irreversible()?;
+        outside.irreversible = self.irreversible(&self.steps)?;
         let unmarked = self.unmarked(outside)?;
         for (path, reason) in self.marked(&place)? {
             match inside(&path).is_some_and(|path| self.selects(&path)) {
@@ -130,11 +130,29 @@ impl<'a> Asked<'a> {
         Ok(())
     }
 
-    /// What hooks have said of the steps.
-    fn irreversible(&self) -> Result<Vec<String>> {
+    /// Adds what later tool calls did that changed no file. `undo` passes over those, and they may be what is meant.
+    pub fn name_later_effects(&self, report: &mut RestoreReport) -> Result<()> {
+        let (steps, mut later) = (self.history.steps(), Vec::new());
+        let end = self.steps.iter().map(|span| span.last).max();
+        for span in end
+            .into_iter()
+            .flat_map(|end| steps.within(self.selection, end))
+        {
+            let span = span?;
+            let is_call = span.step.session.is_some() && span.step.log.is_none();
+            if is_call && steps.reach(&span, &[RelPath::root()])?.is_empty() {
+                later.insert(0, span);
+            }
+        }
+        (report.outside.irreversible).extend(self.irreversible(&later)?);
+        Ok(())
+    }
+
+    /// What hooks have said of some steps.
+    fn irreversible(&self, steps: &[StepSpan]) -> Result<Vec<String>> {
         let mut said = Vec::new();
         let may_have_hook = |span: &&StepSpan| span.step.actor != USER && !self.selection.is_named;
-        for span in self.steps.iter().filter(may_have_hook) {
+        for span in steps.iter().filter(may_have_hook) {
             self.history.index.notes_of_step(span, |entry| {
                 if let Event::Irreversible { step, what } = entry.event {
                     said.push(format!("{step}: {what}"));

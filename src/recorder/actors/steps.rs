@@ -136,9 +136,7 @@ impl ActorTables {
         own: Option<StepId>,
         (target, now): (&dyn Target, i64),
     ) -> Option<(RelPath, bool)> {
-        // What a command logs as it does other work stays with that work, unless it is a job.
-        let may_begin = command.is_job || own.is_none();
-        if !command.runs_on || (!may_begin && self.logs.is_empty()) {
+        if !command.runs_on {
             return None;
         }
         let (offset, changed_by) = target.appends_at()?;
@@ -149,8 +147,11 @@ impl ActorTables {
                 && now - open.last_change < IDLE_LOG
         });
         // Filling a file that it has just made is no logging. Any two of these tell that from it.
-        let signs = [own != Some(changed_by), offset > 0, is_surely_log(&key.1)];
+        let is_sure = is_surely_log(&key.1);
+        let signs = [own != Some(changed_by), offset > 0, is_sure];
         let is_logging = signs.into_iter().filter(|holds| *holds).count() >= 2;
+        // A command's other output is more likely a result, and stays with the rest of its work.
+        let may_begin = is_sure || command.is_job || own.is_none();
         (goes_on || (may_begin && is_logging)).then_some((key.1, goes_on))
     }
 
