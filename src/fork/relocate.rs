@@ -3,7 +3,7 @@
 //! A script of a virtual environment would otherwise run the origin's Python, and `pip` install there.
 //! Files that people write are left as they are.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::io::{self, Read, Write};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
@@ -41,6 +41,8 @@ fn may_name_place(listing: &Listing, path: &RelPath) -> bool {
     let is_environment = |dir: &RelPath| has(dir, "pyvenv.cfg") || has(dir, "conda-meta");
     match () {
         () if name == b"pyvenv.cfg" => true,
+        // What one of Cargo's build scripts has printed.
+        () if name == b"output" || name == b"root-output" => has(&dir, "root-output"),
         () if in_dir(&["bin"]) && is_environment(&dir.parent()) => true,
         () if in_dir(&["site-packages"]) => {
             name.starts_with(b"__editable__")
@@ -175,6 +177,35 @@ impl Relocation {
         [start, &*word, options, end, &rest].concat()
     }
 
+    /// Whether rustc's list of what a crate depends on says that the old directory was compiled into it,
+    /// as by `env!("CARGO_MANIFEST_DIR")`. `OUT_DIR` only serves to include generated code.
+    fn is_compiled_in(&self, dependencies: &[u8]) -> bool {
+        let lines = dependencies.split(|&byte| byte == b'\n');
+        let mut variables = lines.filter_map(|line| line.strip_prefix(b"# env-dep:"));
+        variables.any(|it| !it.starts_with(b"OUT_DIR=") && self.replace(it, Syntax::Plain) != it)
+    }
+
+    /// Cargo takes such a crate for fresh, and its tests would read and write the origin. Without its
+    /// outputs, it alone is built again.
+    fn drop_tied_crates(&self, listing: &Listing, cursor: &mut Cursor) -> io::Result<()> {
+        for (path, item) in &listing.items {
+            let unit = path.name().as_bytes().strip_suffix(b".d");
+            let is_built = || path.above().any(|dir| listing.has(&dir.join(".rustc_info.json")));
+            let Some(unit) = unit.filter(|_| item.meta.is_file() && is_built()) else {
+                continue;
+            };
+            let (dir, mut text) = (cursor.dir(&path.parent())?, Vec::new());
+            _ = (dir.open(path.name(), Access::Read)).and_then(|mut it| it.read_to_end(&mut text));
+            if self.is_compiled_in(&text) {
+                let is_output = |name: &&OsString| memmem::find(name.as_bytes(), unit).is_some();
+                for name in dir.list()?.iter().filter(is_output) {
+                    _ = dir.remove(name, false);
+                }
+            }
+        }
+        Ok(())
+    }
+
     /// Returns the paths that it has changed in `tree`, which is a copy of `listing`.
     pub fn apply(&self, listing: &Listing, tree: &RootDir) -> Result<Vec<RelPath>> {
         let caches = listing
@@ -205,6 +236,8 @@ impl Relocation {
             let rewritten = rewritten.context(format_args!("cannot adapt {path} to the fork"))?;
             changed.extend(rewritten.flatten().map(|()| path.clone()));
         }
+        let dropped = self.drop_tied_crates(listing, &mut cursor);
+        dropped.context("cannot adapt a build to the fork")?;
         Ok(changed)
     }
 }
@@ -268,6 +301,14 @@ mod tests {
         let spaced =
             "#!/bin/sh\n'''exec' '/b c/v/bin/python' -E \"$0\" \"$@\"\n' '''\nimport pip\n";
         assert_eq!(rewritten("/b c", "pip", script), spaced);
+    }
+
+    #[test]
+    fn a_crate_is_built_again_only_if_it_has_the_old_directory_in_it() {
+        let is_tied = |line: &str| to("/b").is_compiled_in(format!("/nowhere/app/t.d: t.rs\n{line}\n").as_bytes());
+        assert!(is_tied("# env-dep:CARGO_MANIFEST_DIR=/nowhere/app"));
+        assert!(!is_tied("# env-dep:OUT_DIR=/nowhere/app/target/out"));
+        assert!(!is_tied("# env-dep:CARGO_PKG_NAME=app"));
     }
 
     #[test]
