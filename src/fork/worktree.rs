@@ -235,55 +235,41 @@ pub struct Worktree {
 }
 
 impl Worktree {
-    /// Chooses the names, and changes nothing.
-    pub fn plan(common: &Git, dir: &Path, branch: Option<&str>, state: &GitState) -> Result<Self> {
+    /// Chooses the names, and takes that of its git directory. Also returns whether this process may do so.
+    pub fn reserve(common: &Git, dir: &Path, branch: Option<&str>, state: &GitState) -> Result<(Self, bool)> {
         let name = dir.file_name().unwrap_or_default().to_string_lossy();
         let name = name.replace(|c: char| !c.is_alphanumeric() && c != '_', "-");
         let name = Some(name.trim_matches('-')).filter(|it| !it.is_empty() && *it != "HEAD");
         let name = name.unwrap_or("fork");
-        let names = || {
-            [name.into()]
-                .into_iter()
-                .chain((2..).map(|number| format!("{name}-{number}")))
-        };
-        let branch = match branch {
-            Some(name) => {
-                let is_valid = common.run(&["check-ref-format", &format!("refs/heads/{name}")]);
-                if is_valid.is_err() || name.starts_with('-') || name == "HEAD" {
-                    return Err(GitError::BadBranch { name: name.into() }.into());
-                } else if common.has_branch(name)? {
-                    return Err(GitError::BranchExists { name: name.into() }.into());
-                }
-                name.to_owned()
+        if let Some(name) = branch {
+            let is_valid = common.run(&["check-ref-format", &format!("refs/heads/{name}")]);
+            if is_valid.is_err() || name.starts_with('-') || name == "HEAD" {
+                return Err(GitError::BadBranch { name: name.into() }.into());
+            } else if common.has_branch(name)? {
+                return Err(GitError::BranchExists { name: name.into() }.into());
             }
-            None => {
-                let mut free = names().filter(|name| !matches!(common.has_branch(name), Ok(true)));
-                free.next().unwrap_or_default()
+        }
+        let (list, mut number) = (common.0.join("worktrees"), 0);
+        loop {
+            number += 1;
+            let name = if number == 1 { name.into() } else { format!("{name}-{number}") };
+            if branch.is_none() && common.has_branch(&name)? {
+                continue;
             }
-        };
-        let mut dirs = names().map(|name| common.0.join("worktrees").join(name));
-        Ok(Self {
-            own: dirs.find(|dir| !dir.exists()).unwrap_or_default().into(),
-            branch,
-            commit: state.commit.clone(),
-        })
-    }
-
-    /// Takes the name of its git directory. Returns false if this process may not write to the repository.
-    pub fn reserve(&self) -> Result<bool> {
-        let list = self.own().parent().map_or(Ok(()), std::fs::create_dir_all);
-        match list.and_then(|()| std::fs::create_dir(self.own())) {
-            Err(err)
-                if matches!(
-                    err.raw_os_error(),
-                    Some(sys::EROFS | sys::EPERM | sys::EACCES)
-                ) =>
-            {
-                Ok(false)
-            }
-            made => made
-                .map(|()| true)
-                .context(format_args!("cannot create {}", escape(self.own()))),
+            // Forks that are made at once agree on their names by this.
+            let own = list.join(&name);
+            let made = std::fs::create_dir_all(&list).and_then(|()| std::fs::create_dir(&own));
+            let is_reserved = match made.as_ref().map_err(io::Error::raw_os_error) {
+                Err(Some(sys::EEXIST)) if own.exists() => continue,
+                Err(Some(sys::EROFS | sys::EPERM | sys::EACCES)) => false,
+                _ => made.map(|()| true).context(format_args!("cannot create {}", escape(&own)))?,
+            };
+            let worktree = Self {
+                own: own.into(),
+                branch: branch.map_or(name, Into::into),
+                commit: state.commit.clone(),
+            };
+            return Ok((worktree, is_reserved));
         }
     }
 

@@ -250,18 +250,6 @@ fn check_place(dir: &Path, origin: &Path, is_worktree: bool) -> Result<()> {
     }
 }
 
-fn plan_worktree(
-    repository: Option<&Repository<'_>>,
-    dir: &Path,
-    branch: Option<&str>,
-) -> Result<Option<Worktree>> {
-    match repository {
-        Some(it) => Worktree::plan(&it.common, dir, branch, &it.state).map(Some),
-        None if branch.is_some() => Err(ForkError::NoRepository.into()),
-        None => Ok(None),
-    }
-}
-
 /// Makes the whole fork, or nothing.
 fn carry_out(
     mut source: Source<'_>,
@@ -300,6 +288,13 @@ pub fn fork(
     workspace.client.flush_mappings();
     let history = workspace.rechecked_snapshot(true)?;
     expire_removed_forks(&history)?;
+    // Work of another checkout of the project is an instant of that one.
+    if let Some(id) = history.instants().work_named(options.when.trim_end_matches('+'))?
+        && let Some(home) = workspace.home_of(&history, id)?
+    {
+        let dir = locate(&workspace.dir, &options.dir)?;
+        return fork(&home, &ForkOptions { dir, ..options.clone() }, progress);
+    }
     let resolved = workspace.resolve_for(&history, &options.when, &[])?;
     let (at, dir) = (resolved.at, locate(&workspace.dir, &options.dir)?);
     let now = checkout(workspace, &history, &[at])?;
@@ -316,10 +311,16 @@ pub fn fork(
     };
     let mut repository = source.repository(&mut other)?;
     check_place(&dir, &origin, repository.is_some())?;
-    let mut worktree = plan_worktree(repository.as_ref(), &dir, options.branch.as_deref())?;
+    let branch = options.branch.as_deref();
+    let (mut worktree, is_reserved) = match &repository {
+        Some(it) => Some(Worktree::reserve(&it.common, &dir, branch, &it.state)?),
+        None if branch.is_some() => return Err(ForkError::NoRepository.into()),
+        None => None,
+    }
+    .unzip();
     // An agent that may not write to the repository gets a copy of it.
     let mut refused = None;
-    if worktree.as_ref().map(Worktree::reserve).transpose()? == Some(false) {
+    if is_reserved == Some(false) {
         if dir.starts_with(&origin) {
             let (dir, closed) = (dir.into(), origin.join(".git").into());
             return Err(ForkError::MayNotWrite { dir, closed }.into());
