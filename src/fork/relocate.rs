@@ -190,7 +190,10 @@ impl Relocation {
     fn drop_tied_crates(&self, listing: &Listing, cursor: &mut Cursor) -> io::Result<()> {
         for (path, item) in &listing.items {
             let unit = path.name().as_bytes().strip_suffix(b".d");
-            let is_built = || path.above().any(|dir| listing.has(&dir.join(".rustc_info.json")));
+            let is_built = || {
+                path.above()
+                    .any(|dir| listing.has(&dir.join(".rustc_info.json")))
+            };
             let Some(unit) = unit.filter(|_| item.meta.is_file() && is_built()) else {
                 continue;
             };
@@ -305,7 +308,9 @@ mod tests {
 
     #[test]
     fn a_crate_is_built_again_only_if_it_has_the_old_directory_in_it() {
-        let is_tied = |line: &str| to("/b").is_compiled_in(format!("/nowhere/app/t.d: t.rs\n{line}\n").as_bytes());
+        let is_tied = |line: &str| {
+            to("/b").is_compiled_in(format!("/nowhere/app/t.d: t.rs\n{line}\n").as_bytes())
+        };
         assert!(is_tied("# env-dep:CARGO_MANIFEST_DIR=/nowhere/app"));
         assert!(!is_tied("# env-dep:OUT_DIR=/nowhere/app/target/out"));
         assert!(!is_tied("# env-dep:CARGO_PKG_NAME=app"));

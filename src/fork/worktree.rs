@@ -236,7 +236,12 @@ pub struct Worktree {
 
 impl Worktree {
     /// Chooses the names, and takes that of its git directory. Also returns whether this process may do so.
-    pub fn reserve(common: &Git, dir: &Path, branch: Option<&str>, state: &GitState) -> Result<(Self, bool)> {
+    pub fn reserve(
+        common: &Git,
+        dir: &Path,
+        branch: Option<&str>,
+        state: &GitState,
+    ) -> Result<(Self, bool)> {
         let name = dir.file_name().unwrap_or_default().to_string_lossy();
         let name = name.replace(|c: char| !c.is_alphanumeric() && c != '_', "-");
         let name = Some(name.trim_matches('-')).filter(|it| !it.is_empty() && *it != "HEAD");
@@ -252,7 +257,11 @@ impl Worktree {
         let (list, mut number) = (common.0.join("worktrees"), 0);
         loop {
             number += 1;
-            let name = if number == 1 { name.into() } else { format!("{name}-{number}") };
+            let name = if number == 1 {
+                name.into()
+            } else {
+                format!("{name}-{number}")
+            };
             if branch.is_none() && common.has_branch(&name)? {
                 continue;
             }
@@ -262,7 +271,9 @@ impl Worktree {
             let is_reserved = match made.as_ref().map_err(io::Error::raw_os_error) {
                 Err(Some(sys::EEXIST)) if own.exists() => continue,
                 Err(Some(sys::EROFS | sys::EPERM | sys::EACCES)) => false,
-                _ => made.map(|()| true).context(format_args!("cannot create {}", escape(&own)))?,
+                _ => made
+                    .map(|()| true)
+                    .context(format_args!("cannot create {}", escape(&own)))?,
             };
             let worktree = Self {
                 own: own.into(),

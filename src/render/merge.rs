@@ -39,6 +39,12 @@ pub fn cautions(out: &mut Out<'_>, merge: &MergeSummary) {
             "What a skip rule covers in the fork is not merged: {rules}"
         ));
     }
+    if !merge.kept_logs.is_empty() {
+        let logs = few(merge.kept_logs.iter());
+        out.line(format_args!(
+            "Both have written to these ignored logs, which stay as they are here: {logs}"
+        ));
+    }
     if let Some(latest) = merge.commits.first() {
         let (commits, name) = (count(merge.commits.len(), "commit"), merge.branch.as_ref());
         out.line(format_args!(

@@ -39,6 +39,9 @@ fn a_merge_follows_renames_on_both_sides_and_brings_each_change_once() {
             assert_same(&files(&w.dir), &merged, "after merging again");
         }
         // What was merged and then changed here is not brought back.
+        w.sh("echo '*.log' >> .git/info/exclude; echo here > dev.log; echo there > ../try/dev.log");
+        w.ctl(&["merge", "../try"])
+            .says("stay as they are here: dev.log");
         w.sh("sed -i s/theirs/improved/ lib/ay.txt; rm link; mv lib/inner/new lib/newer; cd ../try; echo last >> src/a.txt; echo more >> src/inner/new");
         assert_eq!(
             each(&w.json(&["merge", "../try"])["changes"], "path"),

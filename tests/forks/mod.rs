@@ -169,7 +169,10 @@ fn a_fork_gets_a_commit_that_a_rewind_has_removed_and_an_expired_tree_as_it_is_n
         w.sh("overlayctl fork now ../1/same & overlayctl fork now ../2/same; wait $!");
         w.turn_in("../try", "one", "write", &["echo 1 > written"]);
         w.ctl(&["fork", "p1+", "../third"]);
-        assert_eq!(w.sh("cat ../third/written; git branch --list 'same*' | wc -l"), "1\n2\n");
+        assert_eq!(
+            w.sh("cat ../third/written; git branch --list 'same*' | wc -l"),
+            "1\n2\n"
+        );
     });
 }
 

@@ -289,11 +289,20 @@ pub fn fork(
     let history = workspace.rechecked_snapshot(true)?;
     expire_removed_forks(&history)?;
     // Work of another checkout of the project is an instant of that one.
-    if let Some(id) = history.instants().work_named(options.when.trim_end_matches('+'))?
+    if let Some(id) = history
+        .instants()
+        .work_named(options.when.trim_end_matches('+'))?
         && let Some(home) = workspace.home_of(&history, id)?
     {
         let dir = locate(&workspace.dir, &options.dir)?;
-        return fork(&home, &ForkOptions { dir, ..options.clone() }, progress);
+        return fork(
+            &home,
+            &ForkOptions {
+                dir,
+                ..options.clone()
+            },
+            progress,
+        );
     }
     let resolved = workspace.resolve_for(&history, &options.when, &[])?;
     let (at, dir) = (resolved.at, locate(&workspace.dir, &options.dir)?);

@@ -11,7 +11,7 @@ use crate::api::restore::{
 use crate::api::workspace::{View, Workspace, locate};
 use crate::error::Result;
 use crate::fork::Relocation;
-use crate::fork::merge::Sides;
+use crate::fork::merge::{Merge, Sides};
 use crate::fork::worktree::Git;
 use crate::policy::Action;
 use crate::rewind::merge::{ConflictChoice, OnConflict};
@@ -57,7 +57,11 @@ fn prepare(
             to: place.clone(),
         },
     };
-    let (goal, conflicts) = crate::fork::merge::merge(&sides, &changes, options.on_conflict)?;
+    let Merge {
+        goal,
+        conflicts,
+        kept_logs,
+    } = crate::fork::merge::merge(&sides, &changes, options.on_conflict)?;
     let scope = workspace.scope(&history, &[], false)?;
     let [theirs, ours] = [fork.dir(), &place].map(|dir| git_dirs(dir).map(|git| Git(git.own)));
     let theirs = theirs.filter(|_| fork.start.branch.is_some());
@@ -83,6 +87,7 @@ fn prepare(
             .map(|(id, subject)| CommitReport { id, subject })
             .collect(),
         skip_rules,
+        kept_logs: scope.names(&kept_logs),
         is_blocked: false,
         leaves_markers: false,
     };

@@ -141,6 +141,8 @@ pub struct MergeSummary {
     pub commits: Vec<CommitReport>,
     /// History has nothing of what these patterns match in the fork, so that is not merged.
     pub skip_rules: Vec<String>,
+    /// Ignored logs that both sides have changed. They stay as they are here.
+    pub kept_logs: Vec<PathName>,
     /// Some conflict is not settled, so nothing can be changed.
     #[serde(skip)]
     pub is_blocked: bool,

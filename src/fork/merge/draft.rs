@@ -48,6 +48,7 @@ pub(super) struct MergeDraft<'a> {
     pub by_live: BTreeMap<RelPath, usize>,
     pub located: RefCell<HashMap<RelPath, RelPath>>,
     pub conflicts: Vec<Conflict>,
+    pub kept_logs: Vec<RelPath>,
 }
 
 impl<'a> MergeDraft<'a> {
@@ -63,6 +64,7 @@ impl<'a> MergeDraft<'a> {
             by_live: BTreeMap::new(),
             located: RefCell::default(),
             conflicts: Vec::new(),
+            kept_logs: Vec::new(),
         };
         for change in changes.iter().filter(|change| change.is_dir()) {
             if let [before, Some(after)] = draft.names(change) {

@@ -5,7 +5,8 @@ use std::rc::Rc;
 use super::draft::{DraftEntry, MergeDraft, Outcome};
 use crate::changes::{Difference, PathChange};
 use crate::error::Result;
-use crate::history::History;
+use crate::history::{History, Ignores};
+use crate::policy::may_be_log;
 use crate::rewind::merge::{ConflictChoice, FileVersion, merge, same_contents};
 use crate::sys::{Kind, RelPath, escape};
 use crate::tree::{Doubt, NOW, Node, OrDoubt, Split};
@@ -191,6 +192,13 @@ impl<'a> MergeDraft<'a> {
         same_contents(base.as_ref(), ours.as_ref())
     }
 
+    /// A server that has run on both sides must not stand in the way of the work.
+    fn is_log(&self, live: &RelPath) -> bool {
+        let name = live.rebased(self.sides.top, &RelPath::root());
+        name.is_some_and(|name| may_be_log(&name))
+            && Ignores::new(self.sides.ours, NOW).covers(live, false)
+    }
+
     fn file_outcome(
         &mut self,
         live: &RelPath,
@@ -208,6 +216,10 @@ impl<'a> MergeDraft<'a> {
             (Ok((true, _)), ..) => return with_attributes(ours.clone(), &all),
             (Ok((_, true)), ..) => return with_attributes(theirs.clone(), &all),
             (Err(Doubt::Changing), ..) => return Err(Doubt::Changing.into()),
+            _ if self.is_log(live) => {
+                self.kept_logs.push(live.clone());
+                return Ok(Outcome::Same);
+            }
             (Err(doubt), ..) => format!("history cannot give its base: {doubt}"),
             (_, None, ..) => "both have made a file of this name".into(),
             (_, _, None, _) => "the fork has changed it, and it has been deleted here".into(),

@@ -22,17 +22,24 @@ use crate::error::Result;
 use crate::rewind::Goal;
 use crate::rewind::merge::OnConflict;
 
+pub struct Merge {
+    pub goal: Goal,
+    pub conflicts: Vec<Conflict>,
+    /// Ignored logs that both sides have changed. They stay as they are.
+    pub kept_logs: Vec<crate::sys::RelPath>,
+}
+
 /// `changes` are the fork's since the last of its bases.
-pub fn merge(
-    sides: &Sides<'_>,
-    changes: &[PathChange],
-    on_conflict: OnConflict,
-) -> Result<(Goal, Vec<Conflict>)> {
+pub fn merge(sides: &Sides<'_>, changes: &[PathChange], on_conflict: OnConflict) -> Result<Merge> {
     let mut draft = draft::MergeDraft::new(sides, changes, on_conflict);
     draft.take_in(changes)?;
     let targets = draft.targets()?;
     draft
         .conflicts
         .sort_by(|one, other| one.path.cmp(&other.path));
-    Ok((Goal::partial(targets), draft.conflicts))
+    Ok(Merge {
+        goal: Goal::partial(targets),
+        conflicts: draft.conflicts,
+        kept_logs: draft.kept_logs,
+    })
 }
