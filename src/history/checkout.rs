@@ -197,6 +197,22 @@ impl Repositories<'_> {
         self.checkout_without(dir, since, &|_| false)
     }
 
+    /// The same for the linked worktree that has the part `private` of a git directory, without its files.
+    pub fn linked(self, private: &RelPath, since: Instant) -> Result<Option<Checkout>> {
+        let Some(git) = self.shared_git(&private.parent().parent(), since)? else {
+            return Ok(None);
+        };
+        let (name, mut checkout) = (private.name().to_owned(), Checkout::default());
+        if let Some(own) = git.branches.get(&name) {
+            checkout.own_branches = own - &git.branches_of_others(&name);
+        }
+        let branches = checkout.own_branches.iter();
+        let refs = branches.flat_map(|branch| git_files::ref_files(&git.dir, branch));
+        checkout.own = refs.chain([private.clone()]).collect();
+        checkout.git = Some(git);
+        Ok(Some(checkout))
+    }
+
     /// The same for a restore that removes the linked worktrees of which `goes` says so, given their
     /// absolute paths. What git keeps of them is then not spared.
     pub fn checkout_without(
@@ -226,17 +242,9 @@ impl Repositories<'_> {
         let separate = separate.filter(|git| has_head(git, NOW) || has_head(git, since));
         checkout.own.extend(separate.clone());
         if let Some(private) = private.filter(is_linked) {
-            let Some(git) = self.shared_git(&private.parent().parent(), since)? else {
-                return Ok(checkout);
-            };
-            let name = private.name().to_owned();
-            if let Some(own) = git.branches.get(&name) {
-                checkout.own_branches = own - &git.branches_of_others(&name);
+            if let Some(linked) = self.linked(&private, since)? {
+                checkout = Checkout { dir: dir.clone(), ..linked };
             }
-            let branches = checkout.own_branches.iter();
-            let refs = branches.flat_map(|branch| git_files::ref_files(&git.dir, branch));
-            checkout.own = refs.chain([private]).collect();
-            checkout.git = Some(git);
         } else if let Some(mut git) = self.shared_git(&separate.unwrap_or(dot_git), since)? {
             for name in Vec::from_iter(git.branches.keys().cloned()) {
                 let private = git.private_dir(&name);

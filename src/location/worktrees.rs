@@ -125,8 +125,7 @@ impl Location {
         all
     }
 
-    /// All mounts but those of the project's other checkouts, which a hook treats as ordinary
-    /// directories. A home holds more than the project, so it is none of those.
+    /// All mounts but those of the project's other checkouts, which a hook treats as ordinary directories.
     pub fn mounts_beyond_project(&self) -> Vec<Mount> {
         let (mut mounts, project) = (
             mount::mounts().unwrap_or_default(),
@@ -137,7 +136,7 @@ impl Location {
         }
         mounts.retain(|mount| {
             let store = Layout::new(&mount.store);
-            store == self.layout || store.is_home() || store.project_store() != project
+            store == self.layout || store.project_store() != project
         });
         mounts
     }

@@ -103,6 +103,17 @@ impl Snapshots {
         path.ancestors().any(|above| self.0.contains_key(&above))
     }
 
+    /// Whether it has something at, above or below `path`.
+    pub fn reaches(&self, path: &RelPath) -> bool {
+        self.covers(path) || self.below(path).next().is_some()
+    }
+
+    /// Drops those at or below `paths`, unless a directory above them was saved too.
+    pub fn forget(&mut self, paths: &[RelPath]) {
+        let tops = Vec::from_iter(paths.iter().filter(|path| !self.covers(&path.parent())));
+        self.0.retain(|path, _| !path.within_any(tops.iter().copied()));
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

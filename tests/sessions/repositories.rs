@@ -1,7 +1,7 @@
 //! What a restore does to remotes, the index and submodules.
 
 use crate::common::agent::each;
-use crate::common::{Workspace, run_as_user};
+use crate::common::{Workspace, assert_same, run_as_user};
 
 const CLEAN: &str = "git init -q -b main; seq 30 > a; seq 9 > b; git add -A; git commit -qm first;";
 const ORIGIN: &str = "git init -q -b main --bare ~/origin; git remote add origin ~/origin; git push -qu origin main;";
@@ -134,4 +134,27 @@ fn a_submodule_goes_back_with_its_head() {
             assert_eq!(state(), "outer\nunpushed\n");
         });
     }
+}
+
+#[test]
+fn the_recipes_bring_back_what_a_rebase_a_reset_and_a_clean_destroyed() {
+    run_as_user(|w| {
+        let branches = "git branch base; echo mine > a; git commit -qam mine; git checkout -q base; echo theirs > a; git commit -qam theirs; git checkout -q main";
+        let (_, clean) = w.start(&format!("{CLEAN} echo .env > .git/info/exclude; echo KEY > .env; {branches}"), &[]);
+        let step_of = |words: &str| w.sh(&format!("overlayctl log | grep -m1 '{words}' | grep -om1 '^s[0-9]*'"));
+        for rest in ["true", "git rebase --skip"] {
+            w.sh(&format!("git rebase base || {rest}"));
+            w.ctl(&["rewind", step_of("git rebase base").trim()]);
+            assert_same(&w.tree(), &clean, rest);
+        }
+        w.sh("echo staged >> a; git add a; echo unstaged >> a; echo draft > draft");
+        let status = w.sh("git status -s --ignored");
+        w.sh("git reset -q --hard base");
+        w.sh("git clean -qfdx");
+        w.sh("echo later > later");
+        let steps = [step_of("git reset"), step_of("git clean")];
+        w.ctl(&["revert", steps[0].trim(), steps[1].trim()]);
+        let kept = status.replace("!!", "?? later\n!!");
+        assert_eq!(w.sh("git status -s --ignored; git log -1 --format=%s"), kept + "mine\n");
+    });
 }

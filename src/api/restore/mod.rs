@@ -3,6 +3,7 @@
 mod by_name;
 mod commit;
 mod earlier;
+mod git_part;
 mod merge;
 mod merged_work;
 mod options;

@@ -66,6 +66,15 @@ impl OutsideRestore {
     pub fn covers(&self, path: &RelPath) -> bool {
         self.snapshots.covers(path)
     }
+
+    pub fn reaches(&self, path: &RelPath) -> bool {
+        self.snapshots.reaches(path)
+    }
+
+    pub fn forget(&mut self, paths: &[RelPath]) {
+        self.snapshots.forget(paths);
+    }
+
     /// The files that a revert would replace although somebody has changed them since the step.
     pub fn conflicts(&self, client: &Client) -> Result<Vec<Conflict>> {
         if !self.is_wanted || self.is_empty() {

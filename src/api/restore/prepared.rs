@@ -10,10 +10,12 @@ use std::path::Path;
 use super::options::RevertOptions;
 use super::outside::OutsideRestore;
 use super::report::{HolderReport, OutsideReport, Purpose, RestoreReport};
-use crate::api::report::{PathName, Progress, PromptRef, StepName, UseError};
+use crate::api::report::{PathName, Progress, PromptRef, StepName, Unrestored, UseError};
 use crate::api::workspace::{Scope, View, Workspace};
+use crate::client::{Client, Inside};
 use crate::error::Result;
 use crate::history::History;
+use crate::location::Location;
 use crate::protocol::{Job, Request};
 use crate::rewind::fate::{Fate, Fates};
 use crate::rewind::review::cautions;
@@ -36,6 +38,24 @@ pub struct Prepared {
     pub(super) seen: Instant,
     pub(in crate::api) plan: Plan,
     pub(super) outside: OutsideRestore,
+    git_part: Option<Box<GitPart>>,
+}
+
+/// What a restore of a worktree does in the workspace of its repository.
+pub(super) struct GitPart {
+    pub location: Location,
+    pub prepared: Prepared,
+}
+
+impl GitPart {
+    /// Saves the files as a part of the worktree's own step first, so that an undo there has them.
+    fn apply(self, worktree: &Workspace) -> Result<RestoreReport> {
+        let (place, planned) = (self.location.place().to_owned(), self.prepared.plan.summary.keys());
+        let paths = Vec::from_iter(planned.map(|path| place.join(path.as_path())));
+        (worktree.client).save_outside(None, &paths, Inside::Captured, &worktree.settings()?)?;
+        let keeper = Workspace::with(Client::open(self.location)?, place);
+        apply(&keeper, self.prepared, &|_, _| ()).map(|(report, _)| report)
+    }
 }
 
 impl Prepared {
@@ -44,6 +64,21 @@ impl Prepared {
         self.report
             .set_inside(&RestoreOutcome::of(&self.plan), &self.scope, &self.doubts);
     }
+
+    /// Call it last, since `add_doubts` writes the lists of paths anew.
+    pub(super) fn add_git_part(&mut self, part: GitPart) {
+        let (report, theirs) = (&mut self.report, &part.prepared.report);
+        report.changes.extend_from_slice(&theirs.changes);
+        report.lost_commits.extend_from_slice(&theirs.lost_commits);
+        report.lock_files.extend_from_slice(&theirs.lock_files);
+        if part.prepared.has_work {
+            report.unrestored.extend_from_slice(&theirs.unrestored);
+            (self.has_work, self.git_part) = (true, Some(part.into()));
+        } else {
+            report.uncovered.extend_from_slice(&theirs.unrestored);
+        }
+    }
+
     pub fn preview(&self) -> &RestoreReport {
         &self.report
     }
@@ -174,6 +209,7 @@ pub(super) fn prepare(
         seen: history.latest()?,
         plan,
         outside,
+        git_part: None,
     })
 }
 
@@ -210,7 +246,11 @@ pub(super) fn apply(
             return Ok((report, false));
         }
     }
+    let (mut git_part, mut git_done) = (prepared.git_part, None);
     let also = &mut |inside: &RestoreOutcome| {
+        if let Some(part) = git_part.take_if(|_| goes_on || inside.left.is_empty()) {
+            git_done = Some((PathName::from(part.location.place()), part.apply(workspace)));
+        }
         reaches_outside &= goes_on || !is_outdated(inside);
         if reaches_outside {
             report.set_outside(&outside.restore(client)?);
@@ -233,6 +273,14 @@ pub(super) fn apply(
         _ = client.call(Request::Review(Review::TakenBack(reversal)));
     }
     report.set_inside(&outcome, &scope, &prepared.doubts);
+    match git_done {
+        Some((_, Ok(mut done))) => {
+            report.changes.append(&mut done.changes);
+            report.unrestored.append(&mut done.unrestored);
+        }
+        Some((place, Err(err))) => report.unrestored.push(Unrestored::new(place, err)),
+        None => {}
+    }
     Ok((report, is_outdated(&outcome)))
 }
 

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
+use super::git_part;
 use super::merged_work::MergedWork;
 use super::options::{Pick, RevertOptions, StepChoice};
 use super::outside::of_steps;
@@ -555,13 +556,13 @@ fn plan_revert(workspace: &Workspace, options: &RevertOptions) -> Result<Prepare
         prepared.report.clear_changes();
         prepared.report.unrestored.clear();
     }
-    name_what_stays(view, &subject, options, &mut prepared)?;
+    add_what_lies_beyond(view, &subject, options, &mut prepared)?;
     prepared.revert = Some(options.clone());
     Ok(prepared)
 }
 
-/// Adds to the report what the steps did beyond the repository, and beyond history.
-fn name_what_stays(
+/// Adds what the steps did beyond the repository, and beyond history.
+fn add_what_lies_beyond(
     view: View<'_>,
     subject: &RevertSubject<'_>,
     options: &RevertOptions,
@@ -577,6 +578,10 @@ fn name_what_stays(
     }
     if is_whole && !options.is_roll_back {
         Asked::of_steps(view, &subject.selection, spans)?.name_uncovered(&mut prepared.report)?;
+    }
+    let is_blocked = matches!(prepared.report.purpose, Purpose::Revert { is_blocked: true, .. });
+    if is_whole && !is_blocked && !subject.selection.is_named {
+        git_part::add_to_revert(view, (spans, options), prepared)?;
     }
     Ok(())
 }

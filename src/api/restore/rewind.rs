@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use super::earlier::rewind_to_earlier;
+use super::git_part;
 use super::options::{RewindOptions, UndoOptions};
 use super::outside::{OutsideRestore, of_steps, since};
 use super::prepared::{Prepared, job, prepare, settled_history};
@@ -275,6 +276,9 @@ pub fn prepare_rewind(workspace: &Workspace, options: &RewindOptions) -> Result<
     prepared.add_doubts(doubts);
     (prepared.report.elsewhere, prepared.report.other_worktrees) =
         (elsewhere, branch_names(&checkout));
+    if is_whole {
+        git_part::add_to_rewind(view, (at, options), &mut prepared)?;
+    }
     prepared.needs_confirmation = true;
     Ok(prepared)
 }
@@ -355,6 +359,7 @@ pub fn prepare_undo(workspace: &Workspace, options: &UndoOptions) -> Result<Prep
         asked.name_later_effects(&mut prepared.report)?;
     }
     prepared.report.elsewhere = elsewhere;
+    git_part::add_to_undo(view, &steps[steps.len() - 1], &mut prepared)?;
     prepared.needs_confirmation =
         !options.is_redo || !included.is_empty() || !prepared.report.lost_commits.is_empty();
     Ok(prepared)

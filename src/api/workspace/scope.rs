@@ -50,6 +50,7 @@ pub(in crate::api) struct Scope {
     /// The names that its top has had, the present one first.
     tops: Vec<RelPath>,
     place: PathBuf,
+    is_outside: bool,
 }
 
 /// A workspace as one command sees it: a snapshot of its history, and the scope in that.
@@ -71,6 +72,15 @@ impl<'a> View<'a> {
 }
 
 impl Scope {
+    /// For the workspace at `place`, when a command is run in another. Every path is written in full.
+    pub fn outside(place: &std::path::Path) -> Self {
+        Self {
+            place: place.to_owned(),
+            is_outside: true,
+            ..Self::default()
+        }
+    }
+
     /// Just the directory `top`, whatever the settings say.
     pub fn of_directory(
         workspace: &Workspace,
@@ -105,7 +115,7 @@ impl Scope {
         let holding = self.tops.iter().filter(|top| path.within(top));
         match holding.max_by_key(|top| top.as_bytes().len()) {
             Some(top) => path.rebased(top, &RelPath::root()),
-            None => self.tops.is_empty().then(|| path.clone()),
+            None => (self.tops.is_empty() && !self.is_outside).then(|| path.clone()),
         }
     }
 
@@ -297,6 +307,7 @@ impl Workspace {
             },
             tops,
             place: self.place().to_owned(),
+            is_outside: false,
             checkout,
             unlisted,
         })
