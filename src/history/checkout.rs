@@ -243,7 +243,10 @@ impl Repositories<'_> {
         checkout.own.extend(separate.clone());
         if let Some(private) = private.filter(is_linked) {
             if let Some(linked) = self.linked(&private, since)? {
-                checkout = Checkout { dir: dir.clone(), ..linked };
+                checkout = Checkout {
+                    dir: dir.clone(),
+                    ..linked
+                };
             }
         } else if let Some(mut git) = self.shared_git(&separate.unwrap_or(dot_git), since)? {
             for name in Vec::from_iter(git.branches.keys().cloned()) {

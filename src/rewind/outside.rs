@@ -111,7 +111,8 @@ impl Snapshots {
     /// Drops those at or below `paths`, unless a directory above them was saved too.
     pub fn forget(&mut self, paths: &[RelPath]) {
         let tops = Vec::from_iter(paths.iter().filter(|path| !self.covers(&path.parent())));
-        self.0.retain(|path, _| !path.within_any(tops.iter().copied()));
+        self.0
+            .retain(|path, _| !path.within_any(tops.iter().copied()));
     }
 
     pub fn is_empty(&self) -> bool {

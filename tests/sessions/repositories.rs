@@ -140,8 +140,15 @@ fn a_submodule_goes_back_with_its_head() {
 fn the_recipes_bring_back_what_a_rebase_a_reset_and_a_clean_destroyed() {
     run_as_user(|w| {
         let branches = "git branch base; echo mine > a; git commit -qam mine; git checkout -q base; echo theirs > a; git commit -qam theirs; git checkout -q main";
-        let (_, clean) = w.start(&format!("{CLEAN} echo .env > .git/info/exclude; echo KEY > .env; {branches}"), &[]);
-        let step_of = |words: &str| w.sh(&format!("overlayctl log | grep -m1 '{words}' | grep -om1 '^s[0-9]*'"));
+        let (_, clean) = w.start(
+            &format!("{CLEAN} echo .env > .git/info/exclude; echo KEY > .env; {branches}"),
+            &[],
+        );
+        let step_of = |words: &str| {
+            w.sh(&format!(
+                "overlayctl log | grep -m1 '{words}' | grep -om1 '^s[0-9]*'"
+            ))
+        };
         for rest in ["true", "git rebase --skip"] {
             w.sh(&format!("git rebase base || {rest}"));
             w.ctl(&["rewind", step_of("git rebase base").trim()]);
@@ -155,6 +162,9 @@ fn the_recipes_bring_back_what_a_rebase_a_reset_and_a_clean_destroyed() {
         let steps = [step_of("git reset"), step_of("git clean")];
         w.ctl(&["revert", steps[0].trim(), steps[1].trim()]);
         let kept = status.replace("!!", "?? later\n!!");
-        assert_eq!(w.sh("git status -s --ignored; git log -1 --format=%s"), kept + "mine\n");
+        assert_eq!(
+            w.sh("git status -s --ignored; git log -1 --format=%s"),
+            kept + "mine\n"
+        );
     });
 }

@@ -225,26 +225,43 @@ fn a_worktree_with_a_mount_of_its_own_goes_back_with_its_head_and_index() {
         let origin = "git init -q --bare ~/origin; git remote add origin ~/origin";
         w.start(&format!("{REPO} {origin}; git worktree add -q ~/side"), &[]);
         let side = |script: &str| w.try_sh(&format!("cd ~/side; {script}"));
-        let state = || side("git fsck --no-dangling 2>&1; git log --format=%s | xargs; git status -s").out;
+        let state =
+            || side("git fsck --no-dangling 2>&1; git log --format=%s | xargs; git status -s").out;
         let revert = |text| side(&format!("overlayctl revert {}", w.ids(text).0)).exits(0);
         side("echo 1 > one; git add one; git commit -qm one; overlayctl checkpoint good");
         side("git reset -q --hard HEAD~");
         side("overlayctl undo").exits(0);
         assert_eq!(state(), "one first\n");
         side("git commit -q --allow-empty -m two; git -C \"$OLDPWD\" commit -qm main");
-        side("overlayctl rewind good").exits(0).says("takes 1 commit out");
+        side("overlayctl rewind good")
+            .exits(0)
+            .says("takes 1 commit out");
         assert_eq!(state(), "one first\n");
         side("overlayctl undo").exits(0);
         assert_eq!(state(), "two one first\n");
 
-        w.turn_in("../side", "a", "commit", &["echo 3 > three", "git add three; git commit -qm three"]);
+        w.turn_in(
+            "../side",
+            "a",
+            "commit",
+            &["echo 3 > three", "git add three; git commit -qm three"],
+        );
         revert("commit").says("takes 1 commit out");
         assert_eq!(state(), "two one first\n");
         w.turn_in("../side", "a", "stage", &["echo o > other; git add other"]);
         side("echo m > mine; git add mine");
         revert("stage");
         assert_eq!(state(), "two one first\nA  mine\n");
-        w.turn_in("../side", "a", "ship", &["echo 4 >> one", "git commit -qm four one", "git push -qu origin side"]);
+        w.turn_in(
+            "../side",
+            "a",
+            "ship",
+            &[
+                "echo 4 >> one",
+                "git commit -qm four one",
+                "git push -qu origin side",
+            ],
+        );
         revert("ship").says("What was pushed stays");
         assert_eq!(state(), "four two one first\nA  mine\n M one\n");
         assert_eq!(w.sh("git log --format=%s | xargs"), "main first\n");

@@ -17,10 +17,10 @@ use crate::error::Result;
 use crate::history::{Checkout, History, Selection};
 use crate::location::{Location, absolute};
 use crate::protocol::Job;
+use crate::rewind::Goal;
 use crate::rewind::merge::OnConflict;
 use crate::rewind::rejection::Rejection;
 use crate::rewind::revert::{GitChoice, revert};
-use crate::rewind::Goal;
 use crate::store::{EntryKind, Event, Instant, Reversal, StepKind, StepSpan};
 use crate::sys::{RelPath, Timestamp};
 
@@ -60,15 +60,18 @@ struct Keeper {
 
 impl Keeper {
     /// `None` unless `worktree` is one, and its repository is being recorded.
-    fn of(worktree: &Workspace, since: Timestamp) -> Result<Option<Self>> {
+    fn of(worktree: &Workspace, own: &History, since: Timestamp) -> Result<Option<Self>> {
         let Some(link) = worktree.location().layout.project_link() else {
             return Ok(None);
         };
         let location = Location::mounted_at(&link.repository);
-        let Some(client) = location.filter(|it| it.layout != worktree.location().layout).and_then(served) else {
+        let Some(client) = location
+            .filter(|it| it.layout != worktree.location().layout)
+            .and_then(served)
+        else {
             return Ok(None);
         };
-        let pointers = worktree.history()?.repositories().pointers(&RelPath::root().join(".git"))?;
+        let pointers = own.repositories().pointers(&RelPath::root().join(".git"))?;
         let private = pointers.last().map(|it| absolute(it)).transpose()?;
         let Some(private) = private.and_then(|it| client.workspace.relative(&it)) else {
             return Ok(None);
@@ -76,8 +79,15 @@ impl Keeper {
         let workspace = Workspace::with(client, link.repository);
         let history = settled_history(&workspace)?;
         let since = history.instants().resolve(&since.exact()).ok();
-        let checkout = (history.repositories()).linked(&private, since.unwrap_or(history.base.start))?;
-        Ok(checkout.map(|checkout| Self { workspace, history, private, checkout, since }))
+        let checkout =
+            (history.repositories()).linked(&private, since.unwrap_or(history.base.start))?;
+        Ok(checkout.map(|checkout| Self {
+            workspace,
+            history,
+            private,
+            checkout,
+            since,
+        }))
     }
 
     fn own(&self) -> Selection {
@@ -87,10 +97,16 @@ impl Keeper {
     /// Those that changed more of it than the times in the index, oldest first.
     fn steps(&self) -> Result<Vec<(StepSpan, During)>> {
         let (history, own, mut steps) = (&self.history, self.own(), Vec::new());
-        for span in history.steps().within(&own, self.since.unwrap_or(history.base.start).seq) {
+        for span in history
+            .steps()
+            .within(&own, self.since.unwrap_or(history.base.start).seq)
+        {
             let span = span?;
             let changes = changes::of_step(history, &span, &own)?;
-            if changes.iter().any(|change| !change.refreshes_index(history)) {
+            if changes
+                .iter()
+                .any(|change| !change.refreshes_index(history))
+            {
                 let (began, ended) = history.steps().bounds(&span)?;
                 steps.push((span, began.time..=ended.time));
             }
@@ -102,13 +118,18 @@ impl Keeper {
     fn has_changed_after(&self, span: &StepSpan) -> Result<bool> {
         let (history, ended) = (&self.history, self.history.steps().bounds(span)?.1);
         let changes = changes::between(history, ended, History::NOW, &self.own())?;
-        Ok(changes.iter().any(|change| !change.refreshes_index(history)))
+        Ok(changes
+            .iter()
+            .any(|change| !change.refreshes_index(history)))
     }
 
     /// Where a step began, but not before what `history` had just before `at`: the step may be a whole script.
     fn start_of(&self, span: &StepSpan, history: &History, at: Instant) -> Result<Instant> {
         let began = self.history.steps().bounds(span)?.0;
-        let earlier = history.index.entry_up_to(at.seq)?.filter(|it| it.time > began.time && it.change().is_some());
+        let earlier = history
+            .index
+            .entry_up_to(at.seq)?
+            .filter(|it| it.time > began.time && it.change().is_some());
         let earlier = earlier.and_then(|it| self.history.instants().resolve(&it.time.exact()).ok());
         Ok(earlier.unwrap_or(began))
     }
@@ -131,10 +152,16 @@ impl Keeper {
         let scope = Scope::outside(self.workspace.place());
         let view = View::new(&self.workspace, &self.history, &scope);
         // It takes back no prompt's work in that workspace.
-        let job = Job { reversal: Reversal::default(), ..job };
+        let job = Job {
+            reversal: Reversal::default(),
+            ..job
+        };
         let purpose = Purpose::Restore { scope: Vec::new() };
         let part = prepare(view, job, OutsideRestore::default(), purpose)?;
-        prepared.add_git_part(GitPart { location: self.workspace.location().clone(), prepared: part });
+        prepared.add_git_part(GitPart {
+            location: self.workspace.location().clone(),
+            prepared: part,
+        });
         Ok(())
     }
 
@@ -143,17 +170,22 @@ impl Keeper {
         for doubt in goal.keep_to(&self.history, &self.checkout, at)?.values() {
             self.leave(&doubt.to_string(), prepared);
         }
-        self.add(job(goal, StepKind::Rewind, &prepared.job.command, false), prepared)
+        self.add(
+            job(goal, StepKind::Rewind, &prepared.job.command, false),
+            prepared,
+        )
     }
 }
 
 /// For a rewind of the whole worktree to `at`.
 pub(super) fn add_to_rewind(
-    View { workspace, history, .. }: View<'_>,
+    View {
+        workspace, history, ..
+    }: View<'_>,
     (at, options): (Instant, &RewindOptions),
     prepared: &mut Prepared,
 ) -> Result<()> {
-    let Some(keeper) = Keeper::of(workspace, at.time)? else {
+    let Some(keeper) = Keeper::of(workspace, history, at.time)? else {
         return Ok(());
     };
     let Some(mut since) = keeper.since else {
@@ -165,21 +197,30 @@ pub(super) fn add_to_rewind(
     keeper.take_over(workspace, prepared)?;
     // Git takes its locks before it changes the first file, which is where a step begins here.
     if history.instants().work_named(&options.when)?.is_some()
-        && let Some((span, _)) = keeper.steps()?.iter().find(|(_, during)| during.contains(&at.time))
+        && let Some((span, _)) = keeper
+            .steps()?
+            .iter()
+            .find(|(_, during)| during.contains(&at.time))
     {
         since = keeper.start_of(span, history, at)?;
     }
-    if options.keep_git { Ok(()) } else { keeper.rewind(since, prepared) }
+    if options.keep_git {
+        Ok(())
+    } else {
+        keeper.rewind(since, prepared)
+    }
 }
 
 /// For an undo or a redo that takes `step` back.
 pub(super) fn add_to_undo(
-    View { workspace, history, .. }: View<'_>,
+    View {
+        workspace, history, ..
+    }: View<'_>,
     step: &StepSpan,
     prepared: &mut Prepared,
 ) -> Result<()> {
     let began = history.steps().bounds(step)?.0;
-    let Some(keeper) = Keeper::of(workspace, began.time)? else {
+    let Some(keeper) = Keeper::of(workspace, history, began.time)? else {
         return Ok(());
     };
     let mut steps = keeper.steps()?;
@@ -210,7 +251,9 @@ pub(super) fn add_to_undo(
 
 /// For a revert of these whole steps. As in one workspace, what git has built on since stays.
 pub(super) fn add_to_revert(
-    View { workspace, history, .. }: View<'_>,
+    View {
+        workspace, history, ..
+    }: View<'_>,
     (spans, options): (&[StepSpan], &RevertOptions),
     prepared: &mut Prepared,
 ) -> Result<()> {
@@ -220,7 +263,7 @@ pub(super) fn add_to_revert(
         return Ok(());
     };
     let began = history.steps().bounds(first)?.0;
-    let Some(keeper) = Keeper::of(workspace, began.time)? else {
+    let Some(keeper) = Keeper::of(workspace, history, began.time)? else {
         return Ok(());
     };
     let (own, mut steps) = (durations(history, &commands)?, keeper.steps()?);
@@ -229,21 +272,51 @@ pub(super) fn add_to_revert(
         return Ok(());
     }
     // One step there may have done git's part of other prompts too.
-    let since = history.instants().resolve_since(&steps[0].1.start().exact()).unwrap_or(began);
-    let mut others = history.steps().since(since.seq).collect::<Result<Vec<_>>>()?;
-    others.retain(|other| other.step.session.is_some() && spans.iter().all(|it| it.step.id != other.step.id));
+    let since = history
+        .instants()
+        .resolve_since(&steps[0].1.start().exact())
+        .unwrap_or(began);
+    let mut others = history
+        .steps()
+        .since(since.seq)
+        .collect::<Result<Vec<_>>>()?;
+    others.retain(|other| {
+        other.step.session.is_some() && spans.iter().all(|it| it.step.id != other.step.id)
+    });
     let others = durations(history, &others)?;
-    let is_shared = others.iter().any(|other| steps.iter().any(|(_, it)| overlap(it, other)));
-    let choice = if options.keep_git || is_shared { GitChoice::Keep } else { GitChoice::KeepIfChanged };
+    let is_shared = others
+        .iter()
+        .any(|other| steps.iter().any(|(_, it)| overlap(it, other)));
+    let choice = if options.keep_git || is_shared {
+        GitChoice::Keep
+    } else {
+        GitChoice::KeepIfChanged
+    };
     let steps = Vec::from_iter(steps.into_iter().map(|(span, _)| span));
-    let (reverts, git) = (Vec::from_iter(steps.iter().map(|it| it.step.id)), keeper.private.parent().parent());
+    let (reverts, git) = (
+        Vec::from_iter(steps.iter().map(|it| it.step.id)),
+        keeper.private.parent().parent(),
+    );
     let mut rejections = Rejection::joined(&keeper.history, &steps)?;
     for rejection in &mut rejections {
-        rejection.changes.retain(|(change, _)| change.path.within(&git));
+        rejection
+            .changes
+            .retain(|(change, _)| change.path.within(&git));
     }
-    let reverted = revert(&keeper.history, rejections, &reverts, OnConflict::Stop, choice)?;
+    let reverted = revert(
+        &keeper.history,
+        rejections,
+        &reverts,
+        OnConflict::Stop,
+        choice,
+    )?;
     keeper.take_over(workspace, prepared)?;
-    if let Purpose::Revert { kept_commits, pushed, .. } = &mut prepared.report.purpose {
+    if let Purpose::Revert {
+        kept_commits,
+        pushed,
+        ..
+    } = &mut prepared.report.purpose
+    {
         kept_commits.extend(reverted.kept_commits.into_iter().map(Into::into));
         *pushed |= reverted.is_pushed;
     }

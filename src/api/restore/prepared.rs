@@ -19,7 +19,7 @@ use crate::location::Location;
 use crate::protocol::{Job, Request};
 use crate::rewind::fate::{Fate, Fates};
 use crate::rewind::review::cautions;
-use crate::rewind::{self, Doubts, Goal, Plan, RestoreOutcome, Round, Verb};
+use crate::rewind::{self, Doubts, Goal, Plan, RestoreOutcome, Round, Verb, Versions};
 use crate::store::{Instant, Reversal, Review, StepKind, StepSpan};
 use crate::sys::{holders, process};
 use crate::tree::Doubt;
@@ -50,7 +50,10 @@ pub(super) struct GitPart {
 impl GitPart {
     /// Saves the files as a part of the worktree's own step first, so that an undo there has them.
     fn apply(self, worktree: &Workspace) -> Result<RestoreReport> {
-        let (place, planned) = (self.location.place().to_owned(), self.prepared.plan.summary.keys());
+        let (place, planned) = (
+            self.location.place().to_owned(),
+            self.prepared.plan.summary.keys(),
+        );
         let paths = Vec::from_iter(planned.map(|path| place.join(path.as_path())));
         (worktree.client).save_outside(None, &paths, Inside::Captured, &worktree.settings()?)?;
         let keeper = Workspace::with(Client::open(self.location)?, place);
@@ -77,6 +80,13 @@ impl Prepared {
         } else {
             report.uncovered.extend_from_slice(&theirs.unrestored);
         }
+    }
+
+    /// The versions that it replaces in the workspace of the worktree's repository.
+    pub(super) fn replaced_in_git(&self) -> Versions {
+        let part = self.git_part.as_ref();
+        part.map(|it| it.prepared.plan.replaces.clone())
+            .unwrap_or_default()
     }
 
     pub fn preview(&self) -> &RestoreReport {

@@ -579,7 +579,13 @@ fn add_what_lies_beyond(
     if is_whole && !options.is_roll_back {
         Asked::of_steps(view, &subject.selection, spans)?.name_uncovered(&mut prepared.report)?;
     }
-    let is_blocked = matches!(prepared.report.purpose, Purpose::Revert { is_blocked: true, .. });
+    let is_blocked = matches!(
+        prepared.report.purpose,
+        Purpose::Revert {
+            is_blocked: true,
+            ..
+        }
+    );
     if is_whole && !is_blocked && !subject.selection.is_named {
         git_part::add_to_revert(view, (spans, options), prepared)?;
     }

@@ -13,6 +13,7 @@ pub struct Shown {
     paths: Outstanding,
     inside: Versions,
     outside: Versions,
+    git: Versions,
 }
 
 impl Shown {
@@ -22,6 +23,7 @@ impl Shown {
             paths: Outstanding::of(&prepared.plan),
             inside: prepared.plan.replaces.clone(),
             outside: prepared.outside.shown.clone(),
+            git: prepared.replaced_in_git(),
         }
     }
 
@@ -31,7 +33,13 @@ impl Shown {
         let history = workspace.acting().snapshot()?;
         let newer = Newer::since(&history, self.seen, None, &Default::default())?;
         let inside = newer.unshown(&prepared.plan.replaces, &self.inside);
-        let outside = prepared.outside.shown.beyond(&self.outside).next();
+        let git = prepared.replaced_in_git();
+        let outside = prepared
+            .outside
+            .shown
+            .beyond(&self.outside)
+            .chain(git.beyond(&self.git))
+            .next();
         // What is only moved is not replaced, but it has been renamed since if it comes from elsewhere.
         let is_renamed = |verb: &Verb| matches!(verb, Verb::Move { from } if !self.paths.covers(from) && !newer.is_noise(from));
         if !inside.is_empty() || outside.is_some() || prepared.plan.summary.values().any(is_renamed)
