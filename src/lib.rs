@@ -19,6 +19,7 @@ mod fuzz;
 mod history;
 mod hooks;
 mod host;
+mod lines;
 mod location;
 mod mcp;
 mod overlay;

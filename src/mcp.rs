@@ -14,8 +14,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::api::{
-    self, CheckpointReport, Completion, Detail, DiffOptions, DiffReport, LogItem, LogOptions,
-    Report, RestoreReport, RevertOptions, Shown, StepChoice, StepReport, WorkName, Workspace,
+    self, BlameOptions, BlamedLine, CheckpointReport, Completion, Detail, DiffOptions, DiffReport,
+    LogItem, LogOptions, Report, RestoreReport, RevertOptions, Shown, StepChoice, StepReport,
+    WorkName, Workspace,
 };
 use crate::error::{self, Context, causes};
 use crate::render::{self, Out, Render};
@@ -83,6 +84,24 @@ struct DiffInput {
     #[serde(default, deserialize_with = "one_or_many")]
     paths: Vec<PathBuf>,
 }
+
+#[derive(Deserialize, JsonSchema)]
+struct BlameInput {
+    path: PathBuf,
+    /// The first line, from 1
+    from: Option<usize>,
+    /// The last line
+    to: Option<usize>,
+    /// A checkpoint, an id or an age such as 10m; now, if left out
+    at: Option<String>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct LineList {
+    lines: Vec<BlamedLine>,
+}
+
+impl Report for LineList {}
 
 #[derive(Deserialize, JsonSchema)]
 struct RevertInput {
@@ -233,6 +252,25 @@ impl McpServer {
             render::note_start(out, diff.cut_short_at);
             render::diff::diff(out, &diff, Detail::Patches)?;
             Ok(diff.report(Detail::Patches)?.abridged(LONGEST_ANSWER))
+        })
+    }
+
+    /// Say why lines of a file exist: the prompt, with its text, or the command that wrote each.
+    #[tool(output_schema = schema_for_output::<LineList>(), annotations(read_only_hint = true, open_world_hint = false))]
+    fn blame(&self, Parameters(input): Parameters<BlameInput>) -> CallToolResult {
+        self.answer(|workspace, out| {
+            let [from, to] =
+                [input.from, input.to].map(|it| it.map_or(String::new(), |it| it.to_string()));
+            let lines = input.from.or(input.to).map(|_| format!("{from},{to}"));
+            let (path, at) = (input.path, input.at);
+            let mut report = api::blame(workspace, &BlameOptions { path, lines, at })?;
+            if let Some(next) = report.abridge(LONGEST_ANSWER) {
+                out.line(format_args!(
+                    "This is only a part. For more, ask from line {next}."
+                ));
+            }
+            let lines = rendered(out, report).lines;
+            Ok(LineList { lines })
         })
     }
 

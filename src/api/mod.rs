@@ -4,6 +4,7 @@
 //! skipped there are for the other renderers.
 
 mod agents;
+mod blame;
 mod copies;
 mod forks;
 mod init;
@@ -15,6 +16,7 @@ mod upkeep;
 mod workspace;
 
 pub use agents::*;
+pub use blame::*;
 pub use copies::*;
 pub use forks::*;
 pub use init::*;
@@ -28,7 +30,7 @@ pub use workspace::*;
 pub use crate::agent::{Product, Tool};
 pub use crate::changes::Counts;
 pub use crate::changes::patch::{Omission, Rendered};
-pub use crate::history::text::{Hunk, HunkId};
+pub use crate::history::text::{Hunk, HunkId, WhiteSpace};
 pub use crate::host::MountOptions;
 pub use crate::policy::Action;
 pub use crate::policy::units::show_size;

@@ -4,6 +4,7 @@
 //! between the trees just before and after it, and a prompt's are the net of its steps'.
 //! Invariant: a list of changes is whole. Only `sample` stops early, and nothing counts its answer.
 
+pub mod blame;
 mod change;
 mod counts;
 mod net;

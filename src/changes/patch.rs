@@ -5,7 +5,7 @@ use std::fmt::{Display, Write};
 use super::change::{Difference, PathChange};
 use crate::error::Result;
 use crate::history::History;
-use crate::history::text::Hunk;
+use crate::history::text::{Hunk, WhiteSpace};
 use crate::policy::units::show_size;
 use crate::sys::{Kind, RelPath};
 use crate::tree::{Doubt, Node, Split};
@@ -123,6 +123,10 @@ fn file_patch(before: Option<&Node>, after: Option<&Node>, hunks: Vec<Hunk>) -> 
 
 impl Rendered {
     pub fn of(history: &History, change: &PathChange) -> Result<Self> {
+        Self::with(history, change, WhiteSpace::Shown)
+    }
+
+    pub fn with(history: &History, change: &PathChange, white_space: WhiteSpace) -> Result<Self> {
         let (before, after) = (change.before.as_ref(), change.after.as_ref());
         let is_special = |node: &Node| git_mode(node).is_none();
         let hunks = match (&change.difference, before.zip(after)) {
@@ -145,7 +149,7 @@ impl Rendered {
             (_, Some((old, new))) if old.meta.kind() != new.meta.kind() => {
                 return Self::of_new_type(history, change, old, new);
             }
-            _ => match history.hunks(before, after).split()? {
+            _ => match history.hunks_with(before, after, white_space).split()? {
                 Ok(Some(hunks)) => hunks,
                 Ok(None) => return Ok(Self::binary(change)),
                 Err(doubt) => return Ok(Self::unknown(change, &doubt)),

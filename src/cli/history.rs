@@ -1,10 +1,13 @@
-//! `diff`, `show`, `export`, `bisect` and `checkpoint`.
+//! `diff`, `blame`, `show`, `export`, `bisect` and `checkpoint`.
 
 use std::path::PathBuf;
 
 use super::terminal::{paged, with_progress};
 use super::{Cli, EarlierArg, print_json};
-use crate::api::{self, BisectOptions, Breadth, Compared, Completion, Detail, DiffOptions};
+use crate::api::{
+    self, BisectOptions, BlameOptions, Breadth, Compared, Completion, Detail, DiffOptions, Report,
+    WhiteSpace,
+};
 use crate::error::Result;
 use crate::render::{self, Out, Render, note_start};
 
@@ -30,6 +33,9 @@ pub struct DiffArgs {
     /// List the paths, each after A, D, M or R
     #[arg(long)]
     name_status: bool,
+    /// Leave out changes of white space, line breaks and blank lines included
+    #[arg(long, short = 'w')]
+    ignore_all_space: bool,
     #[command(flatten)]
     breadth: Breadth,
     #[command(flatten)]
@@ -43,6 +49,11 @@ pub fn diff(cli: &Cli, args: DiffArgs) -> Result<Completion> {
         paths: args.paths,
         includes_git: cli.json,
         folds_regenerable: !cli.json && Out::stdout().is_terminal,
+        white_space: if args.ignore_all_space {
+            WhiteSpace::Ignored
+        } else {
+            WhiteSpace::Shown
+        },
         breadth: args.breadth,
         ..DiffOptions::default()
     };
@@ -70,6 +81,39 @@ pub fn diff(cli: &Cli, args: DiffArgs) -> Result<Completion> {
         ));
     }
     paged(|out| render::diff::diff(out, &diff, detail)).map(|()| diff.completion())
+}
+
+/// Show which prompt or step wrote each line of a file
+#[derive(Debug, clap::Args)]
+#[command(
+    after_help = "Lines are followed through renames, moves between files, commits, stashes, rebases and formatters.\n\
+    `-` marks a line that is older than history, and `?` one of which history cannot say."
+)]
+pub struct BlameArgs {
+    file: PathBuf,
+    /// Only these lines: 10,20 or 10,+5 or 10
+    #[arg(short = 'L', value_name = "FROM,TO")]
+    lines: Option<String>,
+    /// The file as it was then: a time, an age, a checkpoint or an id (p7: just before it, p7+: just after it)
+    #[arg(long, value_name = "WHEN")]
+    at: Option<String>,
+    #[command(flatten)]
+    earlier: EarlierArg,
+}
+
+pub fn blame(cli: &Cli, args: BlameArgs) -> Result<Completion> {
+    let workspace = cli.history(args.earlier, args.at.as_deref())?;
+    let (path, lines, at) = (args.file, args.lines, args.at);
+    let report = api::blame(&workspace, &BlameOptions { path, lines, at })?;
+    if cli.json {
+        return cli.show(&report);
+    }
+    paged(|out| {
+        report.render(out);
+        out.flush()
+    })?;
+    report.remark(&mut Out::stderr());
+    Ok(report.completion())
 }
 
 /// Print a file as it was at a time

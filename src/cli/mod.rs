@@ -71,6 +71,7 @@ enum Command {
     Merge(fork::MergeArgs),
     Ui(ui::UiArgs),
     Review(revert::ReviewArgs),
+    Blame(history::BlameArgs),
     Show(history::ShowArgs),
     Export(history::ExportArgs),
     /// Find the step that broke a command. It runs on copies, so the workspace is left alone
@@ -89,7 +90,7 @@ enum Command {
     Setup(agents::SetupArgs),
     /// Let agents that the brake has stopped delete and overwrite files again
     Release,
-    /// Serve checkpoint, log, diff, revert, fork and merge to an agent over MCP, on standard input and output
+    /// Serve checkpoint, log, diff, blame, revert, fork and merge to an agent over MCP, on standard input and output
     Mcp,
     Hook(agents::HookArgs),
     Backup(backup::BackupArgs),
@@ -196,6 +197,7 @@ fn dispatch(cli: &Cli, command: Command) -> Result<Completion> {
         Command::Status(args) => mount::status(cli, &args),
         Command::Ui(args) => ui::run(cli, &args),
         Command::Review(args) => revert::review(cli, args),
+        Command::Blame(args) => history::blame(cli, args),
         Command::Show(args) => history::show(cli, args),
         Command::Export(args) => history::export(cli, args),
         Command::Bisect(args) => history::bisect(cli, &args),

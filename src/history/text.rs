@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use similar::{Algorithm, DiffTag};
 
 use super::History;
+use crate::lines::{Lines, is_blank, is_unended};
 pub use crate::tree::LONGEST_TEXT;
 use crate::tree::{Node, OrDoubt, Tree};
 
@@ -15,6 +16,14 @@ pub const MOST_COMPARED_LINES: usize = 1 << 20;
 const CONTEXT: usize = 3;
 /// After this long, a diff settles for one that is correct but not the shortest.
 const PATIENCE: Duration = Duration::from_secs(1);
+
+/// Whether changes of white space alone, line breaks included, are in a patch.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+pub enum WhiteSpace {
+    #[default]
+    Shown,
+    Ignored,
+}
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Hunk {
@@ -68,32 +77,6 @@ impl Hunk {
             self.text.extend(lines.get(number..number + 1));
             self.ends.push((sign, self.text.len() as u32));
         }
-    }
-}
-
-/// A text of up to 4 GiB, by lines. Only a line feed ends a line, as in git.
-struct Lines<'a> {
-    text: &'a [u8],
-    /// Where each line starts, and where the last one ends.
-    starts: Vec<u32>,
-}
-
-impl<'a> Lines<'a> {
-    fn of(text: &'a [u8]) -> Self {
-        let (mut starts, mut end) = (vec![0], 0);
-        for line in text.split_inclusive(|&byte| byte == b'\n') {
-            end += line.len() as u32;
-            starts.push(end);
-        }
-        Self { text, starts }
-    }
-
-    fn len(&self) -> usize {
-        self.starts.len() - 1
-    }
-
-    fn get(&self, lines: Range<usize>) -> &'a [u8] {
-        &self.text[self.starts[lines.start] as usize..self.starts[lines.end] as usize]
     }
 }
 
@@ -163,6 +146,53 @@ pub fn hunks(old: &[u8], new: &[u8]) -> Vec<Hunk> {
     hunks
 }
 
+/// `old` with those changes made that lead to `new` and are only of white space.
+fn with_white_space_of(old: &[u8], new: &[u8]) -> Vec<u8> {
+    let bare =
+        |text: &[u8]| Vec::from_iter(text.iter().copied().filter(|it| !it.is_ascii_whitespace()));
+    let (old, new) = (Lines::of(old), Lines::of(new));
+    // The filled lines, without their white space, are compared in their place.
+    let [(old_filled, old_bare), (new_filled, new_bare)] = [&old, &new].map(|lines| {
+        let filled = Vec::from_iter((0..lines.len()).filter(|&at| !is_blank(lines.line(at))));
+        let text = Vec::from_iter(
+            filled
+                .iter()
+                .flat_map(|&at| [bare(lines.line(at)), vec![b'\n']].concat()),
+        );
+        (filled, text)
+    });
+    let mut changes = Vec::<(Range<usize>, Range<usize>)>::new();
+    for (removed, added) in edits(&Lines::of(&old_bare), &Lines::of(&new_bare)) {
+        match changes
+            .last_mut()
+            .filter(|last| last.0.end == removed.start)
+        {
+            Some(last) => (last.0.end, last.1.end) = (removed.end, added.end),
+            None => changes.push((removed, added)),
+        }
+    }
+    // With the blank lines on either side.
+    let widen = |filled: &[usize], own: Range<usize>, len: usize| {
+        own.start.checked_sub(1).map_or(0, |at| filled[at] + 1)
+            ..filled.get(own.end).copied().unwrap_or(len)
+    };
+    let (mut text, mut at) = (Vec::new(), 0);
+    for (removed, added) in changes {
+        let (removed, added) = (
+            widen(&old_filled, removed, old.len()),
+            widen(&new_filled, added, new.len()),
+        );
+        if bare(old.get(removed.clone())) != bare(new.get(added.clone())) {
+            text.extend(new.get(at..added.start));
+            text.extend(is_unended(&text).then_some(b'\n'));
+            text.extend(old.get(removed));
+            at = added.end;
+        }
+    }
+    text.extend(new.get(at..new.len()));
+    text
+}
+
 /// `new` with `rejected`, which are some of its hunks in order, taken back.
 pub fn without<'a>(new: &[u8], rejected: impl Iterator<Item = &'a Hunk>) -> Vec<u8> {
     let (new, mut text, mut at) = (Lines::of(new), Vec::new(), 0);
@@ -185,12 +215,26 @@ impl History {
 
     /// `None` unless both sides are text.
     pub fn hunks(&self, before: Option<&Node>, after: Option<&Node>) -> OrDoubt<Option<Vec<Hunk>>> {
+        self.hunks_with(before, after, WhiteSpace::Shown)
+    }
+
+    pub fn hunks_with(
+        &self,
+        before: Option<&Node>,
+        after: Option<&Node>,
+        white_space: WhiteSpace,
+    ) -> OrDoubt<Option<Vec<Hunk>>> {
         let mut nodes = before.into_iter().chain(after);
         if nodes.any(|node| node.meta.size > LONGEST_TEXT) {
             return Ok(None);
         }
         let texts = self.text(before)?.zip(self.text(after)?);
-        Ok(texts.map(|(old, new)| hunks(&old, &new)))
+        Ok(texts.map(|(old, new)| match white_space {
+            WhiteSpace::Ignored if before.zip(after).is_some_and(|(it, _)| it.is_file()) => {
+                hunks(&with_white_space_of(&old, &new), &new)
+            }
+            _ => hunks(&old, &new),
+        }))
     }
 }
 

@@ -1,6 +1,6 @@
 //! What only the merge of a fork has to say.
 
-use super::{LISTED, Out, RED, count, few};
+use super::{LISTED, Out, count, few};
 use crate::api::{ConflictChoice, MergeConflict, MergeSummary};
 use crate::sys::{escape, quoted};
 
@@ -9,9 +9,9 @@ fn line(conflict: &MergeConflict) -> String {
 }
 
 pub fn blocked(out: &mut Out<'_>, merge: &MergeSummary) {
-    let number = count(merge.conflicts.len(), "conflict");
-    let title = format!("Nothing was changed, because of {number}:");
-    out.section(RED, &title, merge.conflicts.iter().map(line));
+    super::conflict::list(out, &merge.conflicts, line, |out, conflict| {
+        super::conflict::both_sides(out, &conflict.lines, "in the fork")
+    });
     let sides = "--ours keeps what is here, and --theirs takes the fork's.";
     match merge.conflicts.iter().map(|conflict| conflict.choice).min() {
         Some(ConflictChoice::SideOrMarkers) => out.line(format_args!(
@@ -32,6 +32,7 @@ pub fn cautions(out: &mut Out<'_>, merge: &MergeSummary) {
     };
     for conflict in &merge.conflicts {
         out.line(format_args!("{settled} {}", line(conflict)));
+        super::conflict::dropped(out, &conflict.lines);
     }
     if !merge.skip_rules.is_empty() {
         let rules = few(merge.skip_rules.iter().map(escape));

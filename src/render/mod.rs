@@ -2,6 +2,8 @@
 
 mod agents;
 mod backup;
+mod blame;
+pub mod conflict;
 pub mod diff;
 mod fork;
 mod groups;

@@ -141,9 +141,10 @@ fn conflict_line(conflict: &ConflictReport) -> String {
 }
 
 fn blocked(out: &mut Out<'_>, conflicts: &[ConflictReport]) {
-    let number = count(conflicts.len(), "conflict");
-    let title = format!("Nothing was changed, because of {number}:");
-    out.section(RED, &title, conflicts.iter().map(conflict_line));
+    super::conflict::list(out, conflicts, conflict_line, |out, conflict| {
+        super::conflict::changed_since(out, conflict);
+        super::conflict::both_sides(out, &conflict.lines, &format!("before {}", conflict.step));
+    });
     let sides = "--ours keeps what is there now, and --theirs takes what was there before.";
     match conflicts.iter().map(|conflict| conflict.choice).min() {
         Some(ConflictChoice::SideOrMarkers) => out.line(format_args!(
@@ -242,7 +243,9 @@ fn cautions_of_purpose(out: &mut Out<'_>, report: &RestoreReport) {
                 "Settled a conflict in"
             };
             conflicts.iter().for_each(|conflict| {
-                out.line(format_args!("{settled} {}", conflict_line(conflict)))
+                out.line(format_args!("{settled} {}", conflict_line(conflict)));
+                super::conflict::changed_since(out, conflict);
+                super::conflict::dropped(out, &conflict.lines);
             });
             if !overlaps.is_empty() {
                 let steps = few(overlaps

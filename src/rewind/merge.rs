@@ -1,23 +1,13 @@
 //! Three-way merge of a file, whichever trees its versions come from.
 
 use std::rc::Rc;
-
-use similar::{MergeResolution, TextMerge};
+use std::sync::Arc;
 
 use crate::history::stage_the_same;
+use crate::lines::merge::{MergedText, merge_text};
+pub use crate::lines::merge::{OnConflict, Overlap};
+use crate::lines::{Lines, differ_only_in_layout, is_blank};
 use crate::tree::{Mismatch, Node, OrDoubt, Tree};
-
-/// What to do where later work and the change being taken back overlap.
-#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
-pub enum OnConflict {
-    #[default]
-    Stop,
-    Markers,
-    /// Keep what is there now.
-    Ours,
-    /// Take what was there before the step.
-    Theirs,
-}
 
 /// What the user can choose to settle a conflict.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -86,12 +76,51 @@ pub struct Merged<'a> {
     /// What is to be there instead of ours, which may be nothing.
     pub replacement: Option<Option<FileVersion<'a>>>,
     pub conflict: Option<(String, ConflictChoice)>,
+    /// The lines of both sides of the conflict, if they are text.
+    pub overlaps: Vec<Overlap>,
+}
+
+impl<'a> Merged<'a> {
+    fn of(version: Option<FileVersion<'a>>) -> Self {
+        Self {
+            replacement: Some(version),
+            ..Self::default()
+        }
+    }
+}
+
+/// For a conflict that is about the whole file.
+fn whole_overlap([base, ours, theirs]: &[Vec<u8>; 3]) -> Overlap {
+    let old = rustc_hash::FxHashSet::from_iter(Lines::of(base).all());
+    let later = Lines::of(ours)
+        .all()
+        .into_iter()
+        .filter(|it| !old.contains(it));
+    Overlap {
+        line: 1,
+        ours: ours.clone(),
+        theirs: theirs.clone(),
+        dropped: later.flatten().copied().collect(),
+        ..Overlap::default()
+    }
 }
 
 /// Applies the change from `base` to `theirs` onto `ours`. `label` names theirs in markers. Git's
 /// own files depend on each other, so with `is_gits` no lines are merged.
 pub fn merge<'a>(
+    sides: [Option<&FileVersion<'a>>; 3],
+    on_conflict: OnConflict,
+    label: &str,
+    is_gits: bool,
+) -> OrDoubt<Merged<'a>> {
+    merge_following(sides, &|| Ok(Vec::new()), on_conflict, label, is_gits)
+}
+
+/// The same, following each line through the texts `between` the base and ours, oldest first.
+/// Those are asked for only if lines have to be merged.
+pub fn merge_following<'a>(
     [base, ours, theirs]: [Option<&FileVersion<'a>>; 3],
+    between: &dyn Fn() -> OrDoubt<Vec<Arc<Vec<u8>>>>,
     on_conflict: OnConflict,
     label: &str,
     is_gits: bool,
@@ -103,35 +132,63 @@ pub fn merge<'a>(
     }
     let same_mode = ours.map(FileVersion::perm) == base.map(FileVersion::perm);
     if same_contents(ours, base)? && same_mode {
-        return Ok(Merged {
-            replacement: Some(theirs.cloned()),
-            conflict: None,
-        });
+        return Ok(Merged::of(theirs.cloned()));
     }
     if (only_attributes && ours.is_none()) || (!only_attributes && same_contents(ours, theirs)?) {
         return Ok(Merged::default());
     }
-    let reason = match (base, ours, theirs) {
-        _ if is_gits => "git has changed it since",
-        (Some(base), Some(ours), Some(theirs)) => {
-            match [base.text()?, ours.text()?, theirs.text()?] {
-                [Some(from), Some(now), Some(to)] => {
-                    let (bytes, lines) = merge_lines(&from, &now, &to, on_conflict, label);
-                    let perm = if same_mode { theirs } else { ours }.perm();
-                    let lines = Vec::from_iter(lines.iter().map(usize::to_string)).join(", ");
-                    let reason = (!lines.is_empty())
-                        .then(|| format!("later changes overlap at line {lines}"));
-                    return Ok(Merged {
-                        replacement: Some(Some(ours.edited(bytes, perm))),
-                        conflict: reason.map(|reason| (reason, ConflictChoice::SideOrMarkers)),
-                    });
-                }
-                _ => "it is binary or too large to merge, and has changed since",
-            }
+    let text = |side: Option<&FileVersion<'a>>| match side {
+        _ if is_gits => Ok(None),
+        // A conflict about the whole file is one without its lines too.
+        Some(version) if [base, ours, theirs].iter().any(Option::is_none) => {
+            Ok(version.text().ok().flatten())
         }
-        (.., None) => "the step created it, and it has changed since",
+        Some(version) => version.text(),
+        None => Ok(Some(Vec::new())),
+    };
+    let texts = match [text(base)?, text(ours)?, text(theirs)?] {
+        [Some(from), Some(now), Some(to)] => Some([from, now, to]),
+        _ => None,
+    };
+    let merge_lines = |[from, now, to]: &[Vec<u8>; 3]| -> OrDoubt<_> {
+        let between = between()?;
+        let between = Vec::from_iter(between.iter().map(|text| text.as_slice()));
+        Ok(merge_text([from, now, to], &between, on_conflict, label))
+    };
+    let mut taken = theirs.cloned();
+    let mut overlaps = Vec::from_iter(texts.as_ref().map(whole_overlap));
+    let reason = match (base, ours, theirs, &texts) {
+        _ if is_gits => "git has changed it since",
+        (Some(_), Some(ours), Some(theirs), Some(texts)) => {
+            let MergedText { text, overlaps } = merge_lines(texts)?;
+            let perm = if same_mode { theirs } else { ours }.perm();
+            let lines = Vec::from_iter(overlaps.iter().map(|it| it.line.to_string())).join(", ");
+            let reason = format!("later changes overlap at line {lines}");
+            return Ok(Merged {
+                replacement: Some(Some(ours.edited(text, perm))),
+                conflict: (!overlaps.is_empty()).then_some((reason, ConflictChoice::SideOrMarkers)),
+                overlaps,
+            });
+        }
+        (Some(_), Some(_), Some(_), None) => {
+            "it is binary or too large to merge, and has changed since"
+        }
+        (_, Some(ours), None, Some(texts @ [from, now, _])) if ours.node.is_file() => {
+            if same_mode && differ_only_in_layout(from, now) {
+                return Ok(Merged::of(None));
+            }
+            // What has been added to it since is no part of the overlap, and stays.
+            if on_conflict == OnConflict::Theirs {
+                let rest = merge_lines(texts)?;
+                if !is_blank(&rest.text) && rest.text != *now {
+                    (taken, overlaps) = (Some(ours.edited(rest.text, ours.perm())), rest.overlaps);
+                }
+            }
+            "the step created it, and it has changed since"
+        }
+        (_, _, None, _) => "the step created it, and it has changed since",
         (None, ..) => "the step deleted it, and another file has taken its name",
-        (_, None, _) => "it has been deleted since",
+        (_, None, ..) => "it has been deleted since",
     };
     let choice = if is_gits {
         ConflictChoice::Nothing
@@ -139,53 +196,8 @@ pub fn merge<'a>(
         ConflictChoice::Side
     };
     Ok(Merged {
-        replacement: (on_conflict == OnConflict::Theirs).then(|| theirs.cloned()),
+        replacement: (on_conflict == OnConflict::Theirs).then_some(taken),
         conflict: Some((reason.into(), choice)),
+        overlaps,
     })
-}
-
-/// Applies the change from `base` to `theirs` onto `ours`. Also returns the lines of `ours`, from
-/// 1, at which they conflict.
-pub fn merge_lines(
-    base: &[u8],
-    ours: &[u8],
-    theirs: &[u8],
-    on_conflict: OnConflict,
-    label: &str,
-) -> (Vec<u8>, Vec<usize>) {
-    let merged = TextMerge::from_lines(base, ours, theirs);
-    let (mut text, mut conflicts) = (Vec::new(), Vec::new());
-    let ending: &[u8] = if ours.windows(2).any(|pair| pair == b"\r\n") {
-        b"\r\n"
-    } else {
-        b"\n"
-    };
-    for region in merged.regions() {
-        let our_lines = region.ours_range().filter_map(|at| merged.ours_line(at));
-        let their_lines = region
-            .theirs_range()
-            .filter_map(|at| merged.theirs_line(at));
-        let (our_lines, their_lines) = (our_lines.flatten(), their_lines.flatten());
-        conflicts.extend(region.is_conflict().then(|| region.ours_range().start + 1));
-        match (region.resolution(), on_conflict) {
-            (MergeResolution::Theirs, _) | (MergeResolution::Conflict, OnConflict::Theirs) => {
-                text.extend(their_lines)
-            }
-            (MergeResolution::Conflict, OnConflict::Markers) => {
-                let marker = |text: &mut Vec<u8>, marker: &str| {
-                    if text.last().is_some_and(|&last| last != b'\n') {
-                        text.extend(ending);
-                    }
-                    text.extend([marker.as_bytes(), ending].concat());
-                };
-                marker(&mut text, "<<<<<<< now");
-                text.extend(our_lines);
-                marker(&mut text, "=======");
-                text.extend(their_lines);
-                marker(&mut text, &format!(">>>>>>> {label}"));
-            }
-            _ => text.extend(our_lines),
-        }
-    }
-    (text, conflicts)
 }

@@ -343,8 +343,14 @@ impl Review<'_> {
             .purpose
             .conflicts()
             .first()
-            .map(|it| (&it.path, &it.reason))
-            .or(report.unrestored.first().map(|it| (&it.path, &it.reason)));
+            .map(|it| match crate::render::conflict::later_work(it) {
+                Some(work) => (&it.path, format!("{}, by {work}", it.reason)),
+                None => (&it.path, it.reason.clone()),
+            })
+            .or(report
+                .unrestored
+                .first()
+                .map(|it| (&it.path, it.reason.clone())));
         let rest = report.uncovered.first().map_or(String::new(), |left| {
             format!(" {} stays as it is: {}.", left.path, left.reason)
         });

@@ -197,7 +197,10 @@ impl Visit<'_> {
             @if !conflicts.is_empty() {
                 div.banner.bad.stacked {
                     strong { (count(conflicts.len(), "conflict")) " with later work" }
-                    @for conflict in conflicts.iter().take(PATHS_LISTED) { span { (page::path(&conflict.path)) ": " (conflict.reason) } }
+                    @for conflict in conflicts.iter().take(PATHS_LISTED) {
+                        span { (page::path(&conflict.path)) ": " (conflict.reason) }
+                        pre { (both_sides(conflict)) }
+                    }
                     div.actions {
                         @for (settle, label) in [("ours", "Keep what is there now"), ("theirs", "Take what was there before"), ("markers", "Keep both, with markers")] {
                             a.button.chosen[self.query.text("settle") == Some(settle)] href=(here().with("settle", settle)) { (label) }
@@ -313,4 +316,15 @@ impl Visit<'_> {
         };
         Ok(PageAnswer::Page(action.title, main))
     }
+}
+
+/// As the command line shows them.
+fn both_sides(conflict: &api::ConflictReport) -> String {
+    let mut text = Vec::new();
+    let mut out = crate::render::Out::plain(&mut text);
+    out.is_terminal = true;
+    crate::render::conflict::changed_since(&mut out, conflict);
+    crate::render::conflict::both_sides(&mut out, &conflict.lines, "before");
+    drop(out);
+    String::from_utf8_lossy(&text).into_owned()
 }

@@ -176,6 +176,16 @@ fn revert_of_a_deletion_leaves_a_file_alone_that_had_the_name_for_a_while() {
 }
 
 #[test]
+fn an_edit_to_a_file_that_was_moved_over_another_never_lands_in_the_other() {
+    run(|ws| {
+        ws.start("seq -f 'old n = %g' 3 > a; seq -f 'new n = %g' 3 > b", &[]);
+        let step = bot(ws, "mv b a");
+        ws.sh("sed -i s/2/mine/ a");
+        ws.try_ctl(&["revert", &step]).exits(3).says("another file");
+    });
+}
+
+#[test]
 fn a_revert_that_was_undone_can_be_made_again() {
     run(|ws| {
         ws.start("seq 30 > a; echo b > b", &[]);

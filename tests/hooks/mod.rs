@@ -435,7 +435,7 @@ fn a_call_that_only_reads_saves_nothing() {
 }
 
 #[test]
-fn mcp_offers_checkpoint_log_diff_and_revert_of_the_agents_own_steps() {
+fn mcp_offers_checkpoint_log_diff_blame_and_revert_of_the_agents_own_steps() {
     run_as_user(|w| {
         w.start("", &[]);
         w.sh("echo mine > f");
@@ -488,13 +488,14 @@ fn mcp_offers_checkpoint_log_diff_and_revert_of_the_agents_own_steps() {
                 .as_array()
                 .unwrap()
                 .len(),
-            6
+            7
         );
         let dry_run = json!({ "steps": [steps[0]], "dry_run": true });
         for (name, arguments, fails, text) in [
             ("checkpoint", json!({ "name": "here" }), false, "here"),
             ("log", json!({ "actor": "bot" }), false, "A g"),
             ("diff", json!({ "from": steps[0] }), false, "+own"),
+            ("blame", json!({ "path": "g", "from": 1 }), false, "bot"),
             ("revert", json!({ "steps": [steps[1]] }), true, "may not"),
             (
                 "revert",

@@ -3,6 +3,7 @@
 
 mod background;
 mod finding;
+mod lines;
 mod projects;
 mod repositories;
 mod scope;

@@ -130,7 +130,7 @@ fn diff_of(fork: Fork, from: &Path, options: &DiffOptions) -> Result<Diff> {
     let view = View::new(workspace, &fork.history, &scope);
     let (selection, unmatched) = (view.select_following(&specs)?, view.unmatched(&specs)?);
     changes.retain(|change| change.lies_in(&selection));
-    let mut diff = Diff::since(fork.history, scope, base, changes);
+    let mut diff = Diff::since(fork.history, scope, base, changes, options.white_space);
     diff.unmatched = unmatched;
     Ok(diff)
 }

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use super::find::{Fork, checkout, git_dirs, note};
 use crate::api::report::{Completion, Progress, Report, Time};
 use crate::api::restore::{
-    CommitReport, MergeConflict, MergeSummary, Prepared, Purpose, RestoreReport, commit_merged,
-    prepare_merged, settled_history,
+    CommitReport, MergeConflict, MergeSummary, OverlapReport, Prepared, Purpose, RestoreReport,
+    commit_merged, prepare_merged, settled_history,
 };
 use crate::api::workspace::{View, Workspace, locate};
 use crate::error::Result;
@@ -69,6 +69,7 @@ fn prepare(
         .flat_map(|git| git.commits_since(fork.start.commit.as_deref(), ours.as_ref()));
     let conflicts = conflicts.into_iter().map(|conflict| MergeConflict {
         path: scope.name(&conflict.path),
+        lines: OverlapReport::all(&conflict.overlaps, options.on_conflict),
         reason: conflict.reason,
         choice: conflict.choice,
     });

@@ -83,7 +83,6 @@ pub(in crate::api) fn expire_removed_forks(history: &History) -> Result<()> {
 }
 
 /// The history of the fork that is, or was, at `dir`, and its top there. `origin` is that of its origin.
-#[allow(dead_code)]
 pub(in crate::api) fn history_of_fork(
     origin: &History,
     id: ForkId,

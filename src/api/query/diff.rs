@@ -13,11 +13,12 @@ use crate::api::workspace::{
     Breadth, ElsewhereReport, Resolved, Scope, Unmatched, View, Workspace,
 };
 use crate::changes::patch::{Omission, Rendered};
-use crate::changes::{self, Counts, PathChange, leaves, told};
+use crate::changes::{self, Counts, Difference, PathChange, leaves, told};
 use crate::error::Result;
-use crate::history::text::HunkId;
+use crate::history::text::{HunkId, WhiteSpace};
 use crate::history::{History, HistoryError, RegenerableTrees};
 use crate::store::{Instant, WorkId};
+use crate::tree::Node;
 
 #[derive(Debug, Default, Clone)]
 pub struct DiffOptions {
@@ -33,6 +34,7 @@ pub struct DiffOptions {
     pub includes_git: bool,
     /// Only count the changes in trees that tools can make again, unless a path leads into one.
     pub folds_regenerable: bool,
+    pub white_space: WhiteSpace,
     pub breadth: Breadth,
 }
 
@@ -140,6 +142,7 @@ pub struct Diff {
     scope: Scope,
     history: History,
     changes: Vec<PathChange>,
+    white_space: WhiteSpace,
     is_whole: Cell<bool>,
 }
 
@@ -171,7 +174,8 @@ impl DiffEntry<'_> {
     }
 
     pub fn patch(&self) -> Result<Rendered> {
-        let rendered = Rendered::of(&self.diff.history, &self.diff.scope.for_patch(self.change))?;
+        let change = self.diff.scope.for_patch(self.change);
+        let rendered = Rendered::with(&self.diff.history, &change, self.diff.white_space)?;
         if rendered.omission == Some(Omission::Unknown) {
             self.diff.is_whole.set(false);
         }
@@ -215,10 +219,13 @@ impl Diff {
         history: History,
         scope: Scope,
         from: Instant,
-        changes: Vec<PathChange>,
+        mut changes: Vec<PathChange>,
+        white_space: WhiteSpace,
     ) -> Self {
+        changes.retain(|change| !is_ignored(&history, change, white_space));
         let (from, to) = (Time(from.time), None);
         Self {
+            white_space,
             compared: Compared::Instants { from, to },
             counts: Counts::of(&changes),
             own_counts: Counts::of(&changes),
@@ -312,6 +319,16 @@ impl DiffSubject {
     }
 }
 
+/// Whether it is a change of white space alone, and those are to be left out.
+fn is_ignored(history: &History, change: &PathChange, white_space: WhiteSpace) -> bool {
+    let (before, after) = (change.before.as_ref(), change.after.as_ref());
+    white_space == WhiteSpace::Ignored
+        && change.difference == Difference::Modified
+        && change.is_edit()
+        && before.map(Node::permissions) == after.map(Node::permissions)
+        && matches!(history.hunks_with(before, after, white_space), Ok(Some(hunks)) if hunks.is_empty())
+}
+
 pub fn diff(workspace: &Workspace, options: &DiffOptions) -> Result<Diff> {
     let history = workspace.rechecked_snapshot(false)?;
     let subject = DiffSubject::of(workspace, &history, options)?;
@@ -372,6 +389,7 @@ fn diff_in(
     if options.breadth.outside {
         changes.append(&mut elsewhere);
     }
+    changes.retain(|change| !is_ignored(&history, change, options.white_space));
     let (names_regenerable, names_git) = view.names_noise(&specs);
     let mut trees = RegenerableTrees::new(&history);
     let mut folds_into = |change: &PathChange| {
@@ -405,6 +423,7 @@ fn diff_in(
         unmatched,
         elsewhere: scope.sum_up(&elsewhere),
         is_whole: (!changes.iter().any(PathChange::is_unknown)).into(),
+        white_space: options.white_space,
         compared,
         counts,
         own_counts,

@@ -20,9 +20,9 @@ const LONGEST_REPORTED: u64 = 64 << 20;
 pub struct Version {
     /// An age reached further back than history, which starts at this time.
     pub cut_short_at: Option<Time>,
-    path: PathName,
-    history: History,
-    node: Node,
+    pub(in crate::api) path: PathName,
+    pub(in crate::api) history: History,
+    pub(in crate::api) node: Node,
 }
 
 #[derive(Debug, Serialize)]

@@ -31,6 +31,7 @@ pub(in crate::api) fn prepare_merged(
         .extend(left.iter().map(|(path, doubt)| MergeConflict {
             path: view.scope.name(path),
             reason: doubt.to_string(),
+            lines: Vec::new(),
             choice: match doubt {
                 Doubt::Changing => ConflictChoice::Retry,
                 _ => ConflictChoice::Nothing,

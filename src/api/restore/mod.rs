@@ -2,6 +2,7 @@
 
 mod by_name;
 mod commit;
+mod conflicts;
 mod earlier;
 mod git_part;
 mod merge;
@@ -19,6 +20,7 @@ mod undelete;
 
 pub use by_name::*;
 pub use commit::*;
+pub use conflicts::*;
 pub(super) use merge::*;
 pub use options::*;
 pub(super) use outside::*;

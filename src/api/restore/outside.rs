@@ -86,11 +86,8 @@ impl OutsideRestore {
             let step = self.calls.changed_after(&path, meta.ctime)?;
             let reason = "it lies outside the mount, and has changed since".into();
             Some(Conflict {
-                path,
                 is_outside: true,
-                step,
-                reason,
-                choice: ConflictChoice::Side,
+                ..Conflict::new(path, step, reason, ConflictChoice::Side)
             })
         };
         Ok(plan.summary.into_keys().filter_map(conflict).collect())

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use schemars::JsonSchema;
 use serde::{Serialize, Serializer};
 
+use super::conflicts::{ConflictReport, OverlapReport};
 use crate::api::report::{
     Completion, PathName, PromptRef, Report, StepName, StepRef, Time, Unrestored, WorkName,
 };
@@ -154,6 +155,7 @@ pub struct MergeSummary {
 pub struct MergeConflict {
     pub path: PathName,
     pub reason: String,
+    pub lines: Vec<OverlapReport>,
     #[serde(skip)]
     pub choice: crate::rewind::merge::ConflictChoice,
 }
@@ -290,14 +292,4 @@ impl RestoreReport {
         (self.changes, self.outside.changes, self.held_open) = Default::default();
         (self.lost_commits, self.lock_files, self.actors) = Default::default();
     }
-}
-
-#[derive(Debug, Clone, Serialize, JsonSchema)]
-pub struct ConflictReport {
-    pub path: PathName,
-    /// The step in whose taking back it arose.
-    pub step: StepName,
-    pub reason: String,
-    #[serde(skip)]
-    pub choice: crate::rewind::merge::ConflictChoice,
 }

@@ -5,12 +5,13 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
+use super::conflicts::ConflictReport;
 use super::git_part;
 use super::merged_work::MergedWork;
 use super::options::{Pick, RevertOptions, StepChoice};
 use super::outside::of_steps;
 use super::prepared::{Prepared, job, prepare, settled_history};
-use super::report::{ConflictReport, KeptLog, Purpose};
+use super::report::{KeptLog, Purpose};
 use super::reversal;
 use super::uncovered::Asked;
 use crate::api::query::{ChangeReport, DiffPart};
@@ -488,15 +489,13 @@ fn plan_revert(workspace: &Workspace, options: &RevertOptions) -> Result<Prepare
     }
     let is_blocked = |all: &[Conflict]| !all.iter().all(|it| it.is_settled_by(options.on_conflict));
     let purpose = |conflicts: &[Conflict]| {
-        let report = |conflict: &Conflict| ConflictReport {
-            path: if conflict.is_outside {
+        let report = |conflict: &Conflict| {
+            let path = if conflict.is_outside {
                 PathName(conflict.path.absolute())
             } else {
                 scope.name(&conflict.path)
-            },
-            step: StepName(conflict.step),
-            reason: conflict.reason.clone(),
-            choice: conflict.choice,
+            };
+            ConflictReport::new(path, conflict, options.on_conflict)
         };
         Purpose::Revert {
             steps: named_steps.iter().map(StepRef::from).collect(),

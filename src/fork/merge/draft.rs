@@ -16,6 +16,7 @@ pub struct Conflict {
     pub path: RelPath,
     pub reason: String,
     pub choice: ConflictChoice,
+    pub overlaps: Vec<crate::rewind::merge::Overlap>,
 }
 
 pub(super) enum Outcome<'a> {
@@ -111,6 +112,7 @@ impl<'a> MergeDraft<'a> {
             path: path.clone(),
             reason: reason.to_string(),
             choice,
+            overlaps: Vec::new(),
         });
         self.on_conflict == OnConflict::Theirs
     }

@@ -252,6 +252,9 @@ impl<'a> MergeDraft<'a> {
                 _ => "both have changed it, and it is binary or too large to merge",
             };
             self.conflict(live, reason, choice);
+            if let Some(conflict) = self.conflicts.last_mut() {
+                conflict.overlaps = merged.overlaps;
+            }
         }
         with_attributes(merged.replacement.unwrap_or(all[1].clone()), all)
     }

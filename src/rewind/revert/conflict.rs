@@ -1,7 +1,7 @@
 //! Later work that is in the way of a revert.
 
-use crate::rewind::merge::{ConflictChoice, OnConflict};
-use crate::store::StepId;
+use crate::rewind::merge::{ConflictChoice, OnConflict, Overlap};
+use crate::store::{Step, StepId};
 use crate::sys::RelPath;
 use crate::tree::Doubt;
 
@@ -13,6 +13,9 @@ pub struct Conflict {
     pub step: StepId,
     pub reason: String,
     pub choice: ConflictChoice,
+    pub overlaps: Vec<Overlap>,
+    /// The steps that are in the way.
+    pub later: Vec<Step>,
 }
 
 impl Conflict {
@@ -31,6 +34,8 @@ impl Conflict {
             step,
             reason,
             choice,
+            overlaps: Vec::new(),
+            later: Vec::new(),
         }
     }
 

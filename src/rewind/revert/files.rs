@@ -1,14 +1,19 @@
 //! Takes back what a step did to one file, merging it with later work.
 
+use std::cell::OnceCell;
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
-use super::{DraftFile, RevertDraft};
+use super::later::LaterVersions;
+use super::{Conflict, DraftFile, RevertDraft};
 use crate::changes::{Difference, PathChange};
 use crate::error::Result;
 use crate::history::text::{self, HunkId};
-use crate::rewind::merge::{ConflictChoice, FileVersion, OnConflict, merge, same_contents};
-use crate::store::{Instant, Seq, StepId};
+use crate::lines::Lines;
+use crate::rewind::merge::{
+    ConflictChoice, FileVersion, OnConflict, merge_following, same_contents,
+};
+use crate::store::{Instant, Op, Seq, StepId};
 use crate::sys::RelPath;
 use crate::tree::{Node, OrDoubt, failure};
 
@@ -171,16 +176,76 @@ impl<'a> RevertDraft<'a> {
         } else {
             file.place.clone()
         };
-        let sides = [after.as_ref(), file.version.as_ref(), before.as_ref()];
-        let label = format!("before {step}");
-        let merged = merge(sides, self.on_conflict, &label, shown.in_git_dir());
-        let file = self.files.entry(key).or_insert(file);
-        let merged = merged?;
-        if let Some(version) = merged.replacement {
+        let mut sides = [after, file.version.clone(), before];
+        self.files.insert(key.clone(), file);
+        if hunks.is_none() && self.is_edited_stranger(&sides)? {
+            sides[0] = None;
+        }
+        self.merge_file(step, at, [&key, &shown], &sides)
+    }
+
+    /// Whether the step moved an unrelated file over this one, and that has been edited since. Those
+    /// edits are about the other file, however well they would fit.
+    fn is_edited_stranger(&self, sides: &[Option<FileVersion<'a>>; 3]) -> OrDoubt<bool> {
+        let [Some(after), Some(now), Some(before)] = sides else {
+            return Ok(false);
+        };
+        let (meta, was) = (&after.node.meta, &before.node);
+        let during = (was.at.seq, after.node.at.seq.plus(1));
+        if meta.same_inode(&was.meta)
+            || was.path != after.node.path
+            || (self.history.index).has_change(meta.ino, during, |_, it| it.op == Op::Born)?
+            || same_contents(Some(after), Some(now))?
+        {
+            return Ok(false);
+        }
+        let Some((old, new)) = before.text()?.zip(after.text()?) else {
+            return Ok(false);
+        };
+        let removed: usize = text::hunks(&old, &new)
+            .iter()
+            .map(|it| it.count(b'-'))
+            .sum();
+        Ok(2 * removed > Lines::of(&old).len())
+    }
+
+    /// Takes the change from the last of `sides` to the first, which ended at `at`, out of the draft's
+    /// file `key`. A conflict has the name `shown`.
+    fn merge_file(
+        &mut self,
+        step: StepId,
+        at: Instant,
+        [key, shown]: [&RelPath; 2],
+        sides: &[Option<FileVersion<'a>>; 3],
+    ) -> OrDoubt<()> {
+        let (history, during, known) = (self.history, [at, self.present], OnceCell::new());
+        let later = || -> Result<&LaterVersions> {
+            match known.get() {
+                Some(known) => Ok(known),
+                None => LaterVersions::of(history, key, during).map(|it| known.get_or_init(|| it)),
+            }
+        };
+        let (sides, label) = (
+            sides.each_ref().map(Option::as_ref),
+            format!("before {step}"),
+        );
+        let between = || Ok(later()?.texts());
+        let merged = merge_following(
+            sides,
+            &between,
+            self.on_conflict,
+            &label,
+            shown.in_git_dir(),
+        )?;
+        if let Some((version, file)) = merged.replacement.zip(self.files.get_mut(key)) {
             (file.version, file.is_changed) = (version, true);
         }
         if let Some((reason, choice)) = merged.conflict {
-            self.conflict(&shown, step, reason, choice);
+            self.conflicts.push(Conflict {
+                later: later()?.steps(history, &merged.overlaps, self.rejected)?,
+                overlaps: merged.overlaps,
+                ..Conflict::new(shown.clone(), step, reason, choice)
+            });
         }
         Ok(())
     }

@@ -183,7 +183,10 @@ impl<'a> MergedDraft<'a> {
             self.renamed.insert(old.clone(), key.clone());
         }
         if let Some((reason, choice)) = merged.conflict {
-            self.draft.conflict(&key, step, reason, choice);
+            self.draft.conflicts.push(Conflict {
+                overlaps: merged.overlaps,
+                ..Conflict::new(key, step, reason, choice)
+            });
         }
         Ok(())
     }

@@ -7,6 +7,7 @@ mod conflict;
 mod dirs;
 mod files;
 mod git;
+mod later;
 mod merged;
 mod remotes;
 mod staging;

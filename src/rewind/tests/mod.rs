@@ -6,7 +6,7 @@ mod world;
 use memory::Snapshot;
 use world::{World, for_seeds, path};
 
-use super::merge::{OnConflict, merge_lines};
+use super::merge::OnConflict;
 use super::rejection::Rejection;
 use super::revert::{Revert, revert};
 use super::{Goal, Round, WritableTree, plan};
@@ -164,25 +164,6 @@ fn a_later_edit_to_the_same_line_is_a_conflict() {
             .collect::<Vec<_>>(),
         [path("f")]
     );
-}
-
-#[test]
-fn a_merge_with_one_side_unchanged_is_the_other_side() {
-    let mut dice = fastrand::Rng::with_seed(0);
-    let mut text = || {
-        (0..dice.usize(..9))
-            .map(|_| ["a\n", "b\n", "c\r\n", "\n", "d"][dice.usize(..5)])
-            .collect::<String>()
-    };
-    for _ in 0..crate::fuzz::rounds(500) {
-        let (base, other) = (text().into_bytes(), text().into_bytes());
-        for (ours, theirs) in [(&base, &other), (&other, &base), (&other, &other)] {
-            assert_eq!(
-                merge_lines(&base, ours, theirs, OnConflict::Markers, ""),
-                (other.clone(), Vec::new())
-            );
-        }
-    }
 }
 
 #[test]

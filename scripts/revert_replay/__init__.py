@@ -1,0 +1,1 @@
+"""Measures how many real commits can be reverted from under later ones."""

@@ -1,0 +1,66 @@
+//! What has been done to a file since the step that is being taken back.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use crate::error::Result;
+use crate::history::History;
+use crate::rewind::merge::Overlap;
+use crate::store::{Instant, Step, StepId};
+use crate::sys::RelPath;
+use crate::tree::Split;
+
+/// Of versions beyond this many bytes, the older ones are left out. Lines are then followed over them in one go.
+const MOST_KEPT: usize = 256 << 20;
+
+/// Each version with the step that made it, oldest first.
+#[derive(Default)]
+pub struct LaterVersions(Vec<(Option<StepId>, Arc<Vec<u8>>)>);
+
+impl LaterVersions {
+    /// Those of the file that is at `path` in the `present`.
+    pub fn of(history: &History, path: &RelPath, [since, present]: [Instant; 2]) -> Result<Self> {
+        let (mut all, mut kept) = (Vec::new(), 0);
+        if let Ok(file) = history.file_text(path, present).split()? {
+            history.revisions(file, since.seq, |revision| {
+                kept += revision.after.text.len();
+                all.push((
+                    revision.step,
+                    if kept <= MOST_KEPT {
+                        revision.after.text
+                    } else {
+                        Arc::default()
+                    },
+                ));
+                true
+            })?;
+        }
+        all.reverse();
+        Ok(Self(all))
+    }
+
+    pub fn texts(&self) -> Vec<Arc<Vec<u8>>> {
+        self.0.iter().map(|(_, text)| text.clone()).collect()
+    }
+
+    /// The steps that made the `overlaps`, or if that is not known, all. The `rejected` ones are left out.
+    pub fn steps(
+        &self,
+        history: &History,
+        overlaps: &[Overlap],
+        rejected: &[StepId],
+    ) -> Result<Vec<Step>> {
+        let kept = |versions: &mut dyn Iterator<Item = usize>| {
+            let steps = versions.filter_map(|at| self.0.get(at)?.0);
+            BTreeSet::from_iter(steps.filter(|step| !rejected.contains(step)))
+        };
+        let mut ids = kept(&mut overlaps.iter().flat_map(|it| it.changed_in.iter().copied()));
+        if ids.is_empty() {
+            ids = kept(&mut (0..self.0.len()));
+        }
+        let spans = ids
+            .into_iter()
+            .filter_map(|id| history.index.step(id).transpose());
+        spans.map(|span| Ok(span?.step)).collect()
+    }
+}
