@@ -143,12 +143,17 @@ pub struct Summary {
 }
 
 impl Summary {
-    pub fn of(history: &History, span: StepSpan, filter: &Filter) -> Result<Self> {
-        let (before, after) = history.steps().bounds(&span)?;
-        let (began, ended) = match span.step.kind {
+    /// When a step began and ended.
+    pub fn times(history: &History, span: &StepSpan) -> Result<(Timestamp, Timestamp)> {
+        let (before, after) = history.steps().bounds(span)?;
+        Ok(match span.step.kind {
             StepKind::Unseen { from, to } => (from, to),
             _ => (before.time.plus(1), after.time),
-        };
+        })
+    }
+
+    pub fn of(history: &History, span: StepSpan, filter: &Filter) -> Result<Self> {
+        let (began, ended) = Self::times(history, &span)?;
         let reaches_far = span.step.session.is_some() || span.step.kind != StepKind::Command;
         Ok(Self {
             changes: of_step(history, &span, &filter.paths)?,

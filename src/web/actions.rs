@@ -257,7 +257,7 @@ impl Visit<'_> {
             div.heading {
                 div { p.eyebrow { "preview" @if let Purpose::Rewind { time, .. } = report.purpose { span { "back to " (page::time(time)) } } } h1 { (title) } }
                 form.actions method="post" action=(Address::like("preview", self.query).and("stamp", stamp)) {
-                    button type="button" data-back { "Cancel" }
+                    a.button data-cancel href=(self.to("")) { "Cancel" }
                     button.primary #confirm type="submit" disabled[!prepared.has_work()] { (title.split(' ').next().unwrap_or_default()) }
                 }
             }

@@ -2,49 +2,90 @@
 
 use maud::{Markup, html};
 
+use super::address::Address;
+use super::changes::OPEN_FILES;
+use super::error::WebError;
 use super::page::{self, PageAnswer};
 use super::visit::{EVERYWHERE, Visit};
-use crate::api::{self, ChangeKind, LogItem, LogOptions, OutlineItem, StepReport, WorkName};
+use crate::api::{
+    self, ChangeKind, Compared, LogItem, LogOptions, NetChanges, OutlineItem, StepReport, WorkName,
+    WorkReport,
+};
 use crate::error::Result;
 use crate::render::count;
 
 const STEPS_LISTED: usize = 40;
 const FILES_NAMED: usize = 3;
+/// The changes of more steps than this follow their page.
+const STEPS_AWAITED: usize = 200;
 
 fn work_of(step: &StepReport) -> WorkName {
     step.prompt_id.unwrap_or(step.id.into())
 }
 
-/// Says so if the step's prompt has been taken back.
-fn state_tag(step: &StepReport) -> Markup {
-    let state = step.prompt_state.filter(|state| state.is_taken_back());
-    html! { @if let Some(state) = state { " " span.tag.warn { (state.words()) } } }
+pub fn for_a_person(options: LogOptions) -> LogOptions {
+    LogOptions {
+        breadth: EVERYWHERE,
+        is_brief: true,
+        hides_refreshes: true,
+        ..options
+    }
+}
+
+/// The first few paths of a change.
+pub fn named_paths(net: &NetChanges) -> Markup {
+    html! {
+        @if net.is_large_deletion { span.tag.bad { "deleted " (count(net.own_counts.deleted, "path")) } }
+        @for OutlineItem { change, folded } in net.outline.iter().take(FILES_NAMED) {
+            @if folded.is_some() && change.change != ChangeKind::Deleted { span.dim.path { (change.path.to_string()) } }
+            @else { span.named { (page::letter(change.change)) (page::path(&change.path)) } }
+        }
+        @if net.outline.len() > FILES_NAMED { span.dim { (count(net.own_counts.total(), "path")) " in all" } }
+    }
 }
 
 /// What a step changed, in a line.
 fn outline(step: &StepReport) -> Markup {
-    let net = &step.net;
     html! {
         span.outline {
-            @if net.is_large_deletion { span.tag.bad { "deleted " (count(net.own_counts.deleted, "path")) } }
             @if !step.refusals.is_empty() { span.tag.bad { (count(step.refusals.len(), "change")) " refused" } }
-            @for OutlineItem { change, folded } in net.outline.iter().take(FILES_NAMED) {
-                @if folded.is_some() && change.change != ChangeKind::Deleted { span.dim.path { (change.path.to_string()) } }
-                @else { span.named { (page::letter(change.change)) (page::path(&change.path)) } }
-            }
-            @if net.outline.len() > FILES_NAMED { span.dim { (count(net.own_counts.total(), "path")) " in all" } }
+            (named_paths(&step.net))
             @for path in step.outside.iter().take(FILES_NAMED) { span.tag.warn { "outside: " (page::short(&path.0)) } }
             @for what in &step.irreversible { span.tag.warn { "cannot be taken back: " (what) } }
         }
     }
 }
 
+/// The first of some warnings, and how many more there are.
+fn warnings(tone: &str, all: impl Iterator<Item = Markup>) -> Markup {
+    let all = Vec::from_iter(all);
+    html! {
+        @if !all.is_empty() {
+            div class={ "banner stacked " (tone) } {
+                @for warning in all.iter().take(STEPS_LISTED) { span { (warning) } }
+                @if all.len() > STEPS_LISTED { span { "and " (all.len() - STEPS_LISTED) " more" } }
+            }
+        }
+    }
+}
+
+/// Those of all its steps, whichever are listed.
+fn warnings_of(work: &WorkReport) -> Markup {
+    let steps = || work.noted.iter();
+    let refusals = steps().flat_map(|step| &step.refusals);
+    let outside = std::collections::BTreeSet::from_iter(steps().flat_map(|step| &step.outside));
+    html! {
+        (warnings("bad", refusals.map(|it| html! { "Refused: " (it.action) " " (page::path(&it.path)) " (" (it.rule) ")" })))
+        (warnings("warn", steps().flat_map(|step| &step.irreversible).map(|what| html! { "Cannot be taken back: " (what) })))
+        (warnings("warn", outside.iter().map(|path| html! { "Saved outside the mount before it could be changed: " span.path { (page::short(&path.0)) } })))
+    }
+}
+
 impl Visit<'_> {
     /// Newest first, and whether there are more.
-    pub fn steps(&self, mut options: LogOptions) -> Result<(Vec<StepReport>, bool)> {
+    pub fn steps(&self, options: LogOptions) -> Result<(Vec<StepReport>, bool)> {
         let (mut steps, mut has_more) = (Vec::new(), false);
-        (options.breadth, options.is_brief, options.hides_refreshes) = (EVERYWHERE, true, true);
-        api::log(&self.workspace, &options)?.for_each(|item| {
+        api::log(&self.workspace, &for_a_person(options))?.for_each(|item| {
             match item {
                 LogItem::Step(step) => steps.push(*step),
                 LogItem::More => has_more = true,
@@ -66,7 +107,7 @@ impl Visit<'_> {
     }
 
     /// Each prompt has its steps under it, wherever other work came between them.
-    fn step_list(&self, steps: &[StepReport]) -> Markup {
+    pub fn step_list(&self, steps: &[StepReport]) -> Markup {
         let mut groups: Vec<Vec<&StepReport>> = Vec::new();
         for step in steps {
             let work = work_of(step);
@@ -75,16 +116,19 @@ impl Visit<'_> {
                 None => groups.push(vec![step]),
             }
         }
+        for group in &mut groups {
+            group.sort_by_key(|step| step.time);
+        }
         html! {
             @for group in groups {
                 section.card {
                     @if let Some(prompt) = group[0].prompt_id {
                         a.item.prompt href=(self.to("work").and("id", prompt)) {
                             span.id { (prompt.to_string()) }
-                            span.what { (page::actor(&group[0].actor, group[0].session)) strong { (group[0].prompt.as_deref().unwrap_or("(purged)")) } (state_tag(group[0])) }
+                            span.what { (page::actor(&group[0].actor, group[0].session)) strong { (group[0].prompt.as_deref().unwrap_or("(purged)")) } (page::state(group[0].prompt_state)) }
                         }
                     }
-                    @for step in group.iter().rev() { (self.step_row(step, step.prompt_id.is_none())) }
+                    @for step in &group { (self.step_row(step, step.prompt_id.is_none())) }
                 }
             }
         }
@@ -113,62 +157,79 @@ impl Visit<'_> {
         Ok(PageAnswer::Page(place, main))
     }
 
-    pub fn work(&self) -> Result<PageAnswer> {
-        let id: WorkName = self.query.required("id")?;
-        let (mut steps, has_more) = self.steps(LogOptions {
-            work: Some(id),
-            limit: Some(STEPS_LISTED),
-            ..LogOptions::default()
-        })?;
-        steps.reverse();
-        let (first, place) = (steps.first(), api::place_of_work(&self.workspace, id)?);
-        let title = match (id.noun(), first) {
-            ("step", Some(step)) => step.command.clone(),
-            ("prompt", Some(step)) => step.prompt.clone().unwrap_or_default(),
-            ("session", Some(step)) => format!("A session of {}", step.actor),
-            (_, Some(step)) => format!("Work of {}", step.actor),
-            _ => "No net change".into(),
-        };
-        let revert = self.action("revert").and("id", id);
-        let main = html! {
-            @if self.query.text("done").is_some() {
-                form.banner.good method="post" action=(revert.clone().with("undo", "1")) role="status" {
-                    span { "Done, as step " (id.to_string()) "." }
-                    button.primary type="submit" { "Undo" }
-                }
-            }
-            div.heading data-selected=(id.to_string()) {
+    fn work_heading(&self, id: WorkName, work: &WorkReport, title: &str) -> Markup {
+        let prompt = work.first.prompt.as_ref().map(|prompt| prompt.id);
+        let above = [
+            prompt.filter(|_| id.noun() == "step"),
+            work.session.filter(|&session| session != id),
+        ];
+        html! {
+            div.heading data-live data-selected=(id.to_string()) {
                 div {
                     p.eyebrow {
                         (id.noun()) " " (id.to_string())
-                        @if let Some(step) = first {
-                            (page::actor(&step.actor, step.session))
-                            @if id.noun() == "prompt" { (state_tag(step)) }
-                            @for above in [step.prompt_id.filter(|_| id.noun() == "step"), step.session.filter(|&session| session != id)].into_iter().flatten() {
-                                a href=(self.to("work").and("id", above)) { "in " (above.noun()) " " (above.to_string()) }
-                            }
-                            span { (page::time(step.time)) " to " (page::time(steps.iter().map(|step| step.end).max().unwrap_or(step.end))) }
-                        }
+                        (page::actor(&work.first.actor, work.session))
+                        (page::state(work.state))
+                        @for above in above.into_iter().flatten() { a href=(self.to("work").and("id", above)) { "in " (above.noun()) " " (above.to_string()) } }
+                        span { (page::time(work.time)) " to " (page::time(work.end)) }
                     }
                     h1.mono[id.noun() == "step"] { (title) }
                 }
                 div.actions {
                     a.button href=(self.to("files").with("at", format!("before {id}"))) { "Files before" }
-                    a.button href=(self.action("rewind").with("when", format!("before {id}")).with("dir", &place)) { "Rewind to before" }
-                    a.button.primary href=(revert) { "Revert " (if id.noun().ends_with('s') { "these " } else { "this " }) (id.noun()) }
+                    a.button href=(self.action("rewind").with("when", format!("before {id}")).with("dir", &work.place)) { "Rewind to before" }
+                    @if work.state != Some(api::PromptState::Reverted) {
+                        a.button.primary data-key="r" href=(self.action("revert").and("id", id)) { "Revert " (if id.noun().ends_with('s') { "these " } else { "this " }) (id.noun()) }
+                    }
                 }
             }
-            @if !["step", "prompt"].contains(&id.noun()) { (self.step_list(&steps)) } @else if id.noun() == "prompt" {
-                section.card { @for step in &steps { (self.step_row(step, false)) } }
+        }
+    }
+
+    pub fn work(&self) -> Result<PageAnswer> {
+        let id: WorkName = self.query.required("id")?;
+        let first: usize = self.query.parsed("steps_from").unwrap_or(0);
+        let (options, listed) = (
+            for_a_person(LogOptions::default()),
+            first..first.saturating_add(STEPS_LISTED),
+        );
+        let work = api::work(&self.workspace, id, &options, listed)?;
+        let actor = if work.first.actor == "user" {
+            "yours"
+        } else {
+            &work.first.actor
+        };
+        let title = match (id.noun(), &work.first.prompt) {
+            ("step", _) => work.first.command.clone(),
+            ("prompt", Some(prompt)) => prompt.text.clone().unwrap_or("(purged)".into()),
+            ("session", _) => format!("A session of {actor}"),
+            _ => format!("{} of {actor}", count(work.step_count, "step")),
+        };
+        let own = work.session.map(|_| &*work.place);
+        let here = || Address::like("work", self.query).without("done");
+        let changes = if work.step_count <= STEPS_AWAITED {
+            self.changes(&self.listed_diff()?, "work", own, OPEN_FILES)
+        } else {
+            let address = Address::like("changes", self.query);
+            let address = own
+                .iter()
+                .fold(address, |address, own| address.with("own", own));
+            html! { details.bare open data-src=(address) { summary {} div.body { p.note { "Adding up the changes of " (count(work.step_count, "step")) "…" } } } }
+        };
+        let main = html! {
+            @if self.query.text("done").is_some() {
+                form.banner.good method="post" action=(self.action("revert").and("id", id).with("undo", "1")) role="status" {
+                    span { "Done, as step " (id.to_string()) "." }
+                    button.primary type="submit" { "Undo" }
+                }
             }
-            @if has_more { p.dim { "These are its last " (STEPS_LISTED) " steps. The changes below are those of all." } }
-            @for refusal in steps.iter().flat_map(|step| &step.refusals).take(STEPS_LISTED) {
-                p.banner.bad { span { "Refused: " (refusal.action) " " (page::path(&refusal.path)) " (" (refusal.rule) ")" } }
+            (self.work_heading(id, &work, &title))
+            (warnings_of(&work))
+            @if !["step", "prompt"].contains(&id.noun()) { (self.step_list(&work.steps)) } @else if id.noun() == "prompt" {
+                section.card { @for step in &work.steps { (self.step_row(step, false)) } }
             }
-            @for path in steps.iter().flat_map(|step| &step.outside).take(STEPS_LISTED) {
-                p.banner.warn { span { "Saved outside the mount before it could be changed: " span.path { (page::short(&path.0)) } } }
-            }
-            (self.changes("work", first.filter(|step| step.session.is_some()).map(|_| &*place))?)
+            (page::pager_by("steps_from", &here(), first, STEPS_LISTED, work.step_count))
+            (changes)
         };
         Ok(PageAnswer::Page(format!("{id} {title}"), main))
     }
@@ -177,24 +238,28 @@ impl Visit<'_> {
         let (from, to): (String, String) =
             (self.query.required("from")?, self.query.required("to")?);
         let (steps, has_more) = self.steps(LogOptions {
-            since: Some(from.clone()),
-            until: Some(to.clone()),
+            since: Some(from),
+            until: Some(to),
             limit: Some(STEPS_LISTED),
             ..LogOptions::default()
         })?;
+        let diff = self.listed_diff()?;
+        let Compared::Instants { from, to } = diff.compared else {
+            return Err(WebError::BadParameter { name: "from" }.into());
+        };
         let main = html! {
-            div.heading {
+            div.heading data-live data-from=(from.exact()) data-to=[to.map(|to| to.exact())] {
                 div {
-                    p.eyebrow { "span" @if let Some((newest, oldest)) = steps.first().zip(steps.last()) { span { (page::time(oldest.time)) " to " (page::time(newest.end)) } } }
+                    p.eyebrow { "span" span { (page::time(from)) " to " @if let Some(to) = to { (page::time(to)) } @else { "now" } } }
                     h1 { @if has_more { "Over " } (count(steps.len(), "step")) }
                 }
                 div.actions {
-                    a.button href=(self.to("files").with("at", &from)) { "Files at its start" }
-                    a.button.primary href=(self.action("rewind").with("when", &from)) { "Rewind to its start" }
+                    a.button href=(self.to("files").with("at", from.exact())) { "Files at its start" }
+                    a.button.primary href=(self.action("rewind").with("when", from.exact())) { "Rewind to its start" }
                 }
             }
             (self.step_list(&steps))
-            (self.changes("span", None)?)
+            (self.changes(&diff, "span", None, OPEN_FILES))
         };
         Ok(PageAnswer::Page("A span of time".into(), main))
     }

@@ -31,6 +31,17 @@ impl Query {
         )
     }
 
+    pub fn without(mut self, name: &str) -> Self {
+        self.0.retain(|(own, _)| own != name);
+        self
+    }
+
+    pub fn with(self, name: &str, value: impl AsRef<OsStr>) -> Self {
+        let mut query = self.without(name);
+        query.0.push((name.into(), value.as_ref().into()));
+        query
+    }
+
     pub fn get(&self, name: &str) -> Option<&OsStr> {
         self.0
             .iter()
@@ -90,18 +101,23 @@ impl Address {
     }
 
     pub fn without(mut self, name: &str) -> Self {
-        self.query.0.retain(|(own, _)| own != name);
+        self.query = self.query.without(name);
         self
     }
 
-    pub fn with(self, name: &str, value: impl AsRef<OsStr>) -> Self {
-        let mut address = self.without(name);
-        address.query.0.push((name.into(), value.as_ref().into()));
-        address
+    pub fn with(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
+        self.query = self.query.with(name, value);
+        self
     }
 
     pub fn and(self, name: &str, value: impl ToString) -> Self {
         self.with(name, value.to_string())
+    }
+
+    /// What follows the question mark.
+    pub fn query(&self) -> String {
+        let text = self.to_string();
+        text.split_once('?').unwrap_or_default().1.into()
     }
 }
 

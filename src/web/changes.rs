@@ -17,12 +17,12 @@ use crate::render::log::amount;
 
 const FILES_PER_PAGE: usize = 200;
 /// The first few files are open from the start, unless there are many.
-const OPEN_FILES: usize = 12;
+pub const OPEN_FILES: usize = 12;
 const MOST_LINES: usize = 1500;
 
 impl Visit<'_> {
     /// Of the work `id`, or between the instants `from` and `to`.
-    fn diff(&self, paths: Vec<PathBuf>) -> Result<Diff> {
+    pub fn diff(&self, paths: Vec<PathBuf>) -> Result<Diff> {
         let mut options = DiffOptions {
             work: self.query.parsed("id"),
             paths,
@@ -53,9 +53,26 @@ impl Visit<'_> {
         }
     }
 
+    /// What the address asks for, which may be one folded tree.
+    pub fn listed_diff(&self) -> Result<Diff> {
+        self.diff(self.query.path("within").into_iter().collect())
+    }
+
+    /// For work of so many steps that its page does not wait for this. No file is open at first.
+    pub fn changes_of_work(&self) -> Result<PageAnswer> {
+        let (diff, own) = (self.listed_diff()?, self.query.path("own"));
+        let changes = self.changes(&diff, "work", own.as_deref(), 0);
+        Ok(PageAnswer::Fragment(changes))
+    }
+
     /// What lies beyond `own`, which is where an agent worked, is marked.
-    pub fn changes(&self, own_page: &'static str, own: Option<&Path>) -> Result<Markup> {
-        let diff = self.diff(self.query.path("within").into_iter().collect())?;
+    pub fn changes(
+        &self,
+        diff: &Diff,
+        own_page: &'static str,
+        own: Option<&Path>,
+        open: usize,
+    ) -> Markup {
         let first = self.query.parsed("first").unwrap_or(0);
         let mut reports = Vec::from_iter(diff.entries().map(|entry| entry.report()));
         reports.retain(|report| !report.is_dir);
@@ -65,7 +82,7 @@ impl Visit<'_> {
         reports.sort_by_key(|it| (it.change != ChangeKind::Deleted, !is_outside(&it.path.0)));
         let here = Address::like(own_page, self.query).without("done");
         let work = self.query.parsed::<WorkName>("id");
-        Ok(html! {
+        html! {
             div.subheading {
                 h2 { (count(diff.own_counts.total(), "path")) " changed" }
                 @for (number, class) in [(diff.own_counts.added, "added"), (diff.own_counts.deleted, "deleted")] {
@@ -76,7 +93,7 @@ impl Visit<'_> {
             @for (at, report) in reports.iter().enumerate().skip(first).take(FILES_PER_PAGE) {
                 @let nth = reports[..at].iter().rev().take_while(|earlier| earlier.path == report.path).count();
                 @let address = Address::like("patch", self.query).with("w", self.workspace.place()).with("path", &report.path.0).and("nth", nth);
-                details.file open[at - first < OPEN_FILES && (report.change != ChangeKind::Deleted || reports.len() <= OPEN_FILES)] data-src=(address) {
+                details.file open[at - first < open && (report.change != ChangeKind::Deleted || reports.len() <= OPEN_FILES)] data-src=(address) {
                     summary.item {
                         (page::letter(report.change))
                         span.what {
@@ -94,7 +111,7 @@ impl Visit<'_> {
             @for (tree, counts) in &diff.folded {
                 a.item.folded href=(here.clone().without("first").with("within", &tree.0)) { span.path { (tree.to_string()) "/" } span.dim { (amount(*counts)) ", folded" } }
             }
-        })
+        }
     }
 
     pub fn patch(&self) -> Result<PageAnswer> {

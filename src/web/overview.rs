@@ -1,13 +1,16 @@
 //! What the timeline draws: every workspace, with its state and its lanes.
 
 use std::collections::BTreeMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
 use super::address::{Address, Query};
-use crate::api::{self, ListedWorkspace, Millis, MountState, TimelineCache, Workspace, show_size};
+use crate::api::{
+    self, ListedWorkspace, Millis, MountState, TimelineCache, TimelineFork, Workspace, show_size,
+};
 use crate::error::Result;
 use crate::sys::quoted;
 
@@ -23,6 +26,8 @@ struct Known {
     steps: TimelineCache,
     status: Option<(Instant, MountState, Value)>,
     trouble: Option<String>,
+    /// Where programs find it, which addresses name it by.
+    place: Option<PathBuf>,
 }
 
 #[derive(Default)]
@@ -55,7 +60,8 @@ impl Known {
         if !is_fresh {
             self.status = Some((Instant::now(), listed.state, Value::Null));
         }
-        let workspace = Workspace::open(&listed.workspace.0)?;
+        let workspace = Workspace::open(&listed.workspace.0)?.without_spared();
+        self.place = Some(workspace.place().into());
         api::update_timeline(&workspace, &mut self.steps, patience)?;
         // A long history's first answer does not wait for this too.
         let is_hurried = is_first && self.steps.is_partial;
@@ -71,7 +77,20 @@ impl Overview {
     pub fn report(&mut self, query: &Query) -> Value {
         let (mut all, began) = (api::list(), Instant::now());
         all.retain(|listed| listed.covered_by.is_none());
-        all.sort_by_key(|listed| listed.state != MountState::Mounted);
+        let shown = query.path("w");
+        let is_shown = |listed: &ListedWorkspace, known: Option<&Known>| {
+            let place = known.and_then(|known| known.place.as_ref());
+            shown
+                .as_ref()
+                .is_some_and(|it| *it == listed.workspace.0 || Some(it) == place)
+        };
+        all.sort_by_key(|listed| {
+            let known = self.0.get(&listed.workspace.0);
+            (
+                !is_shown(listed, known),
+                listed.state != MountState::Mounted,
+            )
+        });
         self.0
             .retain(|path, _| all.iter().any(|listed| listed.workspace.0 == *path));
         for listed in &all {
@@ -93,7 +112,7 @@ impl Overview {
         let (from, to) = query
             .parsed("from")
             .zip(query.parsed("to"))
-            .filter(|(from, to): &(Millis, Millis)| from < to)
+            .filter(|(from, to): &(Millis, Millis)| from < to && (to - from).is_finite())
             .unwrap_or((start - margin, end + margin));
         let grain =
             (to - from) / query.parsed::<f64>("width").unwrap_or(1000.0).max(100.0) * GRAIN_PIXELS;
@@ -107,9 +126,18 @@ impl Overview {
                 }
                 MountState::Missing => Some(format!("overlayctl -C {word} export WHEN NEW_DIR")),
             };
+            let fork = |fork: &TimelineFork| {
+                let (mut fields, dir) = (json!(fork), &fork.directory.0);
+                fields["name"] = dir.file_name().map(crate::sys::escape).into();
+                fields["address"] = Address::of("").with("w", dir).to_string().into();
+                fields
+            };
             json!({
                 "name": super::page::short(place),
-                "query": Address::of("").with("w", place).to_string().trim_start_matches("./?"),
+                "directory": listed.workspace,
+                "query": Address::of("").with("w", place).query(),
+                "is_shown": is_shown(listed, Some(known)),
+                "forks": known.steps.forks().iter().map(fork).collect::<Vec<_>>(),
                 "state": listed.state,
                 "next": next,
                 "trouble": known.trouble,
@@ -117,11 +145,16 @@ impl Overview {
                 "timeline": known.steps.timeline(from, to, grain),
             })
         };
+        let mut version = DefaultHasher::new();
+        for (place, known) in &self.0 {
+            let state = known.status.as_ref().map(|(_, state, _)| *state as u8);
+            (place, state, known.steps.version, &known.trouble).hash(&mut version);
+        }
         json!({
             "now": now,
             "from": from,
             "to": to,
-            "version": self.0.values().map(|known| known.steps.version).sum::<u64>(),
+            "version": version.finish().to_string(),
             "is_partial": self.0.values().any(|known| known.steps.is_partial),
             "workspaces": all.iter().map(workspace).collect::<Vec<_>>(),
         })

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use maud::{DOCTYPE, Markup, html};
 
 use super::address::{Address, Query};
-use crate::api::{ChangeKind, PathName, Time, Version};
+use crate::api::{ChangeKind, PathName, PromptState, Time, Version};
 use crate::error::ErrorMessage;
 pub use crate::render::short_path as short;
 use crate::sys::escape;
@@ -76,7 +76,7 @@ pub fn frame(title: &str, query: &Query, main: Markup) -> Markup {
                     button.quiet type="button" popovertarget="keys" title="Keys" aria-label="Keys" { "?" }
                 }
                 div #keys popover { h2 { "Keys" } dl { @for (keys, what) in KEYS { dt { @for key in keys.split(' ') { kbd { (key) } } } dd { (what) } } } }
-                p.banner.bad #offline hidden role="alert" { "The server has ended. Run " code { "overlayctl ui" } " again, and open the address that it prints." }
+                p.banner.bad #offline hidden role="alert" { "The server does not answer. If it has ended, run " code { "overlayctl ui" } " again, and open the address that it prints." }
                 section #timeline aria-label="Timeline" {
                     div.tools {
                         span #range {}
@@ -95,8 +95,9 @@ pub fn frame(title: &str, query: &Query, main: Markup) -> Markup {
                     }
                     div.row { div {} div #axis {} }
                     div #lanes {}
+                    div #beyond { button.quiet type="button" data-scroll="-1" hidden {} button.quiet type="button" data-scroll="1" hidden {} }
                 }
-                main tabindex="-1" { (main) }
+                main tabindex="-1" data-workspace=(to("").query()) { (main) }
             }
         }
     }
@@ -107,10 +108,10 @@ pub fn prose(text: &str) -> Markup {
     html! { @for (at, part) in text.split('`').enumerate() { @if at % 2 == 1 { code { (part) } } @else { (part) } } }
 }
 
-pub fn failure(failure: &ErrorMessage, query: &Query) -> Markup {
+pub fn failure(failure: &ErrorMessage, query: &Query, is_live: bool) -> Markup {
     let back = Address::beside("", query);
     html! {
-        div.empty #failure role="alert" {
+        div.empty #failure role="alert" data-live[is_live] {
             h1 { "That did not work" }
             p { (prose(&failure.cause)) }
             @if !failure.hint.is_empty() { p { strong { "Next: " } (prose(&failure.hint)) } }
@@ -121,7 +122,7 @@ pub fn failure(failure: &ErrorMessage, query: &Query) -> Markup {
 
 pub fn welcome() -> PageAnswer {
     let main = html! {
-        div.empty {
+        div.empty data-live {
             h1 { "Nothing is covered yet" }
             p { "Cover your home, and every change in it shows up here:" }
             (command("overlayctl init --home"))
@@ -167,14 +168,30 @@ pub fn actor(name: &str, session: Option<crate::api::WorkName>) -> Markup {
     html! { span class={ "actor hue-" (hue) } { (if name == "user" { "you".into() } else { escape(name) }) } }
 }
 
+/// Says what has become of a prompt or a step.
+pub fn state(state: Option<PromptState>) -> Markup {
+    html! { @if let Some(state) = state { span.tag.warn[state.is_taken_back()].good[state == PromptState::Accepted] { (state.words()) } } }
+}
+
 /// Links to the pages of a long list.
 pub fn pager(address: &Address, first: usize, per_page: usize, all: usize) -> Markup {
+    pager_by("first", address, first, per_page, all)
+}
+
+/// The same for a list whose position is the parameter `name`.
+pub fn pager_by(
+    name: &str,
+    address: &Address,
+    first: usize,
+    per_page: usize,
+    all: usize,
+) -> Markup {
     html! {
         @if all > per_page {
             nav.pager {
-                @if first > 0 { a.button href=(address.clone().and("first", first.saturating_sub(per_page))) { "Previous" } }
-                span.dim { (first + 1) " to " (all.min(first.saturating_add(per_page))) " of " (all) }
-                @if first.saturating_add(per_page) < all { a.button href=(address.clone().and("first", first + per_page)) { "Next" } }
+                @if first > 0 { a.button href=(address.clone().and(name, first.saturating_sub(per_page))) { "Previous" } }
+                span.dim { (first.saturating_add(1)) " to " (all.min(first.saturating_add(per_page))) " of " (all) }
+                @if first.saturating_add(per_page) < all { a.button href=(address.clone().and(name, first + per_page)) { "Next" } }
             }
         }
     }

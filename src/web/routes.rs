@@ -36,9 +36,13 @@ pub fn router(app: Arc<App>) -> Router {
     });
     let any = MethodFilter::GET.or(MethodFilter::POST);
     Router::new()
-        .route("/{secret}/", look(|visit| visit.activity()))
-        .route("/{secret}/work", look(|visit| visit.work()))
-        .route("/{secret}/span", look(|visit| visit.span()))
+        .route("/{secret}/", of_work(|visit| visit.activity()))
+        .route("/{secret}/work", of_work(|visit| visit.work()))
+        .route("/{secret}/span", of_work(|visit| visit.span()))
+        .route(
+            "/{secret}/changes",
+            of_work(|visit| visit.changes_of_work()),
+        )
         .route("/{secret}/patch", look(|visit| visit.patch()))
         .route("/{secret}/files", look(|visit| visit.directory()))
         .route("/{secret}/file", look(|visit| visit.file()))
@@ -74,6 +78,19 @@ fn view(
     })
 }
 
+/// One that tells who did what, and so leaves out what is nobody's work.
+fn of_work(show: fn(&Visit<'_>) -> Result<PageAnswer>) -> MethodRouter<Arc<App>> {
+    blocking(MethodFilter::GET, move |app, query| {
+        match app.visit(query)? {
+            Some(visit) => show(&Visit {
+                workspace: visit.workspace.without_spared(),
+                ..visit
+            }),
+            None => Ok(page::welcome()),
+        }
+    })
+}
+
 /// A route that is answered on a thread which may block. A POST waits until it is alone.
 fn blocking(
     methods: MethodFilter,
@@ -81,12 +98,14 @@ fn blocking(
 ) -> MethodRouter<Arc<App>> {
     let handler = move |State(app): State<Arc<App>>, method: Method, uri: Uri| async move {
         let work = move || {
+            // Those two are the script's, and say only how things are shown.
             let query = Query::parse(uri.query().unwrap_or_default());
+            let query = app.anchored(query.without("t").without("view"));
             let _turn = match method {
                 Method::POST => (None, Some(app.turn.write())),
                 _ => (Some(app.turn.read()), None),
             };
-            respond(answer(&app, &query), &query)
+            respond(answer(&app, &query), &query, method == Method::GET)
         };
         let answered = tokio::task::spawn_blocking(work).await;
         answered.unwrap_or_else(|_| StatusCode::INTERNAL_SERVER_ERROR.into_response())
@@ -94,7 +113,8 @@ fn blocking(
     on(methods, handler)
 }
 
-fn respond(answer: Result<PageAnswer>, query: &Query) -> Response {
+/// With `is_repeatable`, a failure is tried again when something changes.
+fn respond(answer: Result<PageAnswer>, query: &Query, is_repeatable: bool) -> Response {
     let framed = |title: &str, main| Html(page::frame(title, query, main).into_string());
     match answer {
         Ok(PageAnswer::Page(title, main)) => framed(&title, main).into_response(),
@@ -112,7 +132,7 @@ fn respond(answer: Result<PageAnswer>, query: &Query) -> Response {
             } else {
                 StatusCode::CONFLICT
             };
-            let main = page::failure(&failure, query);
+            let main = page::failure(&failure, query, is_repeatable);
             (status, framed("That did not work", main)).into_response()
         }
     }

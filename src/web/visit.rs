@@ -41,6 +41,8 @@ impl Previews {
 pub struct App {
     /// Where it was started. That decides which workspace comes first.
     dir: PathBuf,
+    /// The workspace of an address that names none. It stays the same, whatever becomes of its mount.
+    usual: Mutex<Option<PathBuf>>,
     /// The agent that started it, if one did.
     pub agent: Option<String>,
     pub overview: Mutex<Overview>,
@@ -77,6 +79,7 @@ impl App {
             .find_map(|dir| api::own_agent(&Workspace::open(&dir).ok()?).ok()?);
         Self {
             dir,
+            usual: Mutex::default(),
             agent,
             overview: Mutex::default(),
             previews: Mutex::default(),
@@ -84,17 +87,30 @@ impl App {
         }
     }
 
-    /// `None` if nothing is covered yet.
+    /// `query` with a workspace, unless nothing is covered yet.
+    pub fn anchored(&self, query: Query) -> Query {
+        if query.get("w").is_some() {
+            return query;
+        }
+        let (mut all, mut usual) = (api::list(), self.usual.lock());
+        all.retain(|listed| listed.covered_by.is_none());
+        if !(all.iter()).any(|listed| Some(&listed.workspace.0) == usual.as_ref()) {
+            let own = Workspace::open(&self.dir).map(|own| own.place().to_owned());
+            let best = all.into_iter().min_by_key(|listed| {
+                let is_around = self.dir.starts_with(&listed.workspace.0);
+                (!is_around, listed.state != api::MountState::Mounted)
+            });
+            *usual = own.ok().or(best.map(|listed| listed.workspace.0));
+        }
+        match &*usual {
+            Some(place) => query.with("w", place),
+            None => query,
+        }
+    }
+
+    /// `None` if the address has no workspace.
     pub fn visit<'a>(&'a self, query: &'a Query) -> Result<Option<Visit<'a>>> {
-        let first = || {
-            if let Ok(own) = Workspace::open(&self.dir) {
-                return Some(own.place().to_owned());
-            }
-            let all = api::list().into_iter();
-            let first = all.min_by_key(|listed| listed.state != api::MountState::Mounted);
-            first.map(|listed| listed.workspace.0)
-        };
-        let Some(dir) = query.path("w").or_else(first) else {
+        let Some(dir) = query.path("w") else {
             return Ok(None);
         };
         Ok(Some(Visit {

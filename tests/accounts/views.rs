@@ -8,20 +8,14 @@ use crate::web::Ui;
 
 /// The blocks that the page draws, in the lanes of agents.
 fn blocks(w: &Workspace) -> Vec<Value> {
-    let ui = Ui::of(w);
-    loop {
-        let answer = ui.get("timeline?width=1000000000");
-        let all: Value = serde_json::from_str(answer.split_once("\r\n\r\n").unwrap().1).unwrap();
-        if all["is_partial"] == false {
-            let lanes = all["workspaces"][0]["timeline"]["lanes"]
-                .as_array()
-                .unwrap();
-            let agents = lanes.iter().filter(|lane| lane["session"].is_string());
-            return agents
-                .flat_map(|lane| lane["blocks"].as_array().unwrap().clone())
-                .collect();
-        }
-    }
+    let all = Ui::of(w).timeline("width=1000000000");
+    let lanes = all["workspaces"][0]["timeline"]["lanes"]
+        .as_array()
+        .unwrap();
+    let agents = lanes.iter().filter(|lane| lane["session"].is_string());
+    agents
+        .flat_map(|lane| lane["blocks"].as_array().unwrap().clone())
+        .collect()
 }
 
 #[test]

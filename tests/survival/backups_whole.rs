@@ -82,6 +82,8 @@ fn a_path_that_cannot_be_read_costs_only_itself_and_is_named() {
         );
         assert_eq!(each(&backup["missing"], "path"), ["locked", "shut"]);
         w.ctl(&["status"]).says("incomplete");
+        let shown = &crate::web::Ui::of(w).timeline("")["workspaces"][0]["status"]["backups"][0];
+        assert!(shown["incomplete"] == true && shown["current"] == false);
         w.try_ctl(&["drill"]).exits(3).says("incomplete");
         w.try_ctl(&["backup", "run", "--forget-older", "--yes"])
             .exits(1)

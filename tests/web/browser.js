@@ -2,40 +2,11 @@
 
 import assert from "node:assert/strict";
 import { execSync } from "node:child_process";
-import { existsSync, readFileSync, writeFileSync } from "node:fs";
-import { after, afterEach, test } from "node:test";
-import { chromium } from "playwright-core";
+import { existsSync, writeFileSync } from "node:fs";
+import { test } from "node:test";
+import { address, block, confirm, main, page, press, read, sees, shoot } from "./driver.js";
 
 const sh = (script) => execSync(script, { encoding: "utf8", shell: "bash" }).trim();
-const read = (file) => readFileSync(file, "utf8");
-const address = process.env.UI;
-const browser = await chromium.launch({ executablePath: sh("command -v chromium || command -v chromium-browser") });
-const page = await browser.newPage({
-  viewport: { width: 1360, height: 900 },
-  deviceScaleFactor: process.env.SCREENSHOTS ? 1.5 : 1,
-});
-const [main, mishaps] = [page.locator("main"), []];
-page.on("pageerror", (error) => mishaps.push(error.message));
-page.on("dialog", (dialog) => mishaps.push(`a script ran: ${dialog.message()}`));
-page.on("request", (request) => request.url().startsWith(address) || mishaps.push(`it asked for ${request.url()}`));
-page.on("console", (message) => message.text().includes("Content Security Policy") && mishaps.push(message.text()));
-afterEach(() => assert.deepEqual(mishaps.splice(0), []));
-after(() => browser.close());
-
-const sees = (text) => main.getByText(text).first().waitFor();
-const press = (name) => main.getByRole("link", { name }).or(main.getByRole("button", { name })).first().click();
-const block = (words) => page.locator(`.block[title*="${words}"]`);
-
-async function shoot(name) {
-  if (!process.env.SCREENSHOTS) return;
-  await page.waitForTimeout(900);
-  await page.screenshot({ path: `${process.env.SCREENSHOTS}/${name}.png` });
-}
-
-async function confirm() {
-  await page.locator("#confirm").click();
-  await sees("Done, as step");
-}
 
 test("the timeline has a lane for each session, and what matters stands out", async () => {
   await page.goto(address);

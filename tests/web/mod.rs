@@ -1,10 +1,14 @@
 //! `overlayctl ui`: who may ask it, and its main jobs in a real browser.
 
+mod lanes;
+
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::process::{Command, Stdio};
 
-use crate::common::{self, Ran, Workspace, run, run_as_user};
+use serde_json::Value;
+
+use crate::common::{self, NOBODY, REPO, Ran, Workspace, run, run_as_user};
 
 /// The server's address, in two parts.
 pub struct Ui {
@@ -56,8 +60,37 @@ impl Ui {
         )
     }
 
+    /// The lanes, once every step has been read.
+    pub fn timeline(&self, query: &str) -> Value {
+        loop {
+            let answer = self.get(&format!("timeline?{query}"));
+            let all: Value =
+                serde_json::from_str(answer.split_once("\r\n\r\n").unwrap().1).unwrap();
+            if all["is_partial"] == false {
+                return all;
+            }
+        }
+    }
+
+    /// Runs a file of tests in Chromium. `owner` is who changes the files.
+    fn drive(&self, w: &Workspace, script: &str, owner: u32) {
+        let path = format!(
+            "{}/bin:{}",
+            w.scratch.display(),
+            std::env::var("PATH").unwrap()
+        );
+        let mut node = w.command("node");
+        node.arg(format!("{}/tests/web/{script}", env!("CARGO_MANIFEST_DIR")))
+            .env("PATH", path)
+            .env("OWNER", owner.to_string())
+            .env("BROWSER_HOME", &w.scratch)
+            .env("UI", format!("http://{}{}", self.host, self.secret))
+            .envs(std::env::var("REWINDFS_SCREENSHOTS").map(|dir| ("SCREENSHOTS", dir)));
+        Ran::from(node.output().unwrap()).exits(0);
+    }
+
     /// Presses the button of a preview.
-    fn confirm(&self, preview: &str) -> String {
+    pub fn confirm(&self, preview: &str) -> String {
         let action = preview
             .split("method=\"post\" action=\"./")
             .nth(1)
@@ -241,21 +274,23 @@ fn the_main_jobs_work_in_chromium() {
         let root = env!("CARGO_MANIFEST_DIR");
         w.sh(&format!("PAUSE=0.3 {root}/scripts/demo-history"));
         w.dir = w.home.join("shop");
-        let ui = Ui::of(w);
-        let path = format!(
-            "{}/bin:{}",
-            w.scratch.display(),
-            std::env::var("PATH").unwrap()
-        );
-        let mut node = w.command("node");
-        node.arg(format!("{root}/tests/web/browser.js"))
-            .env("PATH", path)
-            .env("UI", format!("http://{}{}", ui.host, ui.secret));
-        Ran::from(
-            node.envs(std::env::var("REWINDFS_SCREENSHOTS").map(|dir| ("SCREENSHOTS", dir)))
-                .output()
-                .unwrap(),
-        )
-        .exits(0);
+        Ui::of(w).drive(w, "browser.js", 0);
+    });
+}
+
+#[test]
+fn the_daily_work_is_done_in_chromium_under_a_projects_mount() {
+    run(|w| {
+        w.start(REPO, &[]);
+        Ui::of(w).drive(w, "jobs.js", 0);
+    });
+}
+
+#[test]
+fn the_daily_work_is_done_in_chromium_under_a_covered_home() {
+    run(|w| {
+        w.start_home("", "");
+        Ui::start(&mut w.shell_of(NOBODY, "exec overlayctl ui --no-open"))
+            .drive(w, "jobs.js", NOBODY);
     });
 }

@@ -1,7 +1,7 @@
 //! Looking around in history: a directory at an instant, and things by a part of their name.
 
 use std::collections::VecDeque;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use crate::api::report::{PathName, Time, UseError, WorkName};
 use crate::api::workspace::Workspace;
@@ -166,16 +166,6 @@ pub fn find_paths(workspace: &Workspace, text: &str, most: usize) -> Result<Vec<
     }
     found.truncate(most);
     Ok(found)
-}
-
-/// Where a step, prompt or session worked: the top of its repository, or else the workspace.
-pub fn place_of_work(workspace: &Workspace, id: WorkName) -> Result<PathBuf> {
-    let history = workspace.snapshot()?;
-    let span = history.steps().of(id.0)?.remove(0);
-    let first = history.index.entry(span.first)?;
-    let first_dir = || Some(first.as_ref()?.change()?.path.parent());
-    let dir = span.step.directory.or_else(first_dir).unwrap_or_default();
-    Ok(workspace.place_of(&history.repositories().repository_of(&dir)))
 }
 
 /// The agent that this process belongs to, as the daemon sees it.

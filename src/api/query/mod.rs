@@ -12,6 +12,7 @@ mod show;
 mod states;
 mod steps;
 mod timeline;
+mod work;
 
 pub use accept::*;
 pub use browse::*;
@@ -24,3 +25,4 @@ pub use show::*;
 pub use states::*;
 pub use steps::*;
 pub use timeline::*;
+pub use work::*;

@@ -80,6 +80,15 @@ impl<'a> States<'a> {
         Ok(self.judge(id)?.0)
     }
 
+    /// `None` while all of its work stands.
+    pub fn of_step(&self, span: &StepSpan) -> Result<Option<PromptState>> {
+        Ok(match self.fates.of(std::slice::from_ref(span))? {
+            Fate::Gone => Some(PromptState::Reverted),
+            Fate::PartlyGone => Some(PromptState::PartlyReverted),
+            Fate::Stands => None,
+        })
+    }
+
     /// Whether the user has still to look at a step. The prompts in `kept` count as if so.
     pub fn awaits_review(&self, span: &StepSpan, kept: &BTreeSet<WorkName>) -> Result<bool> {
         let Some(id) = span.step.prompt_id() else {

@@ -1,20 +1,23 @@
 //! History at a glance: a lane for each session, at whatever scale is asked for.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
-use crate::api::report::{StepName, WorkName};
+use super::states::{PromptState, States};
+use crate::api::report::{PathName, StepName, Time, WorkName};
 use crate::api::workspace::Workspace;
 use crate::changes::summary::{Filter, NetSummary, Summary};
 use crate::changes::{Counts, PathChange, is_large_deletion};
 use crate::error::Result;
-use crate::history::{History, Logs, RegenerableTrees};
+use crate::history::{ForkRecord, History, Logs, RegenerableTrees};
 use crate::policy::{Action, Rules};
+use crate::protocol::UNNAMED_CHECKPOINT;
 use crate::rewind::commits::commits_of;
-use crate::store::GapCause;
-use crate::store::{Seq, Step, StepId, StepKind, StepSpan, WorkId};
+use crate::store::{
+    EntryKind, ForkEvent, ForkId, GapCause, PromptId, Seq, Step, StepId, StepKind, StepSpan, WorkId,
+};
 use crate::sys::{RelPath, Timestamp};
 
 const MOST_LANES: usize = 100;
@@ -33,6 +36,8 @@ struct KnownStep {
     last: Seq,
     from: Millis,
     to: Millis,
+    /// Where it ran, or else a path that it changed.
+    place: RelPath,
     /// The subjects of its commits.
     commits: Vec<String>,
     has_refusals: bool,
@@ -56,10 +61,18 @@ pub struct TimelineCache {
     generation: u64,
     steps: HashMap<StepId, KnownStep>,
     repositories: HashMap<RelPath, RelPath>,
-    checkpoints: Vec<(String, Timestamp)>,
+    states: HashMap<PromptId, PromptState>,
+    /// The prompts whose state may have changed.
+    unjudged: BTreeSet<PromptId>,
+    /// How many reviews, checkpoints and records of forks there were.
+    notes: [usize; 3],
+    forks: Vec<TimelineFork>,
+    /// The forks that lie in this workspace: each one's top, where it began, and its directory.
+    fork_tops: Vec<(RelPath, Seq, PathName)>,
+    checkpoints: Vec<TimelineMarker>,
     gaps: Vec<crate::store::Gap>,
     start: Timestamp,
-    /// It changes whenever a step does.
+    /// It changes whenever a step does, or anything else that a view tells.
     pub version: u64,
     /// Older steps have yet to be read.
     pub is_partial: bool,
@@ -70,6 +83,9 @@ pub struct TimelineCache {
 pub struct Block {
     /// `None` for several.
     pub id: Option<WorkName>,
+    /// The range of its lane's steps that it stands for.
+    pub range: WorkName,
+    pub state: Option<PromptState>,
     pub from: Millis,
     pub to: Millis,
     pub label: String,
@@ -86,6 +102,7 @@ pub enum MarkerKind {
     Checkpoint,
     Commit,
     Refusal,
+    Merge,
 }
 
 #[derive(Debug, Clone, Serialize)]
@@ -94,12 +111,26 @@ pub struct TimelineMarker {
     pub at: Millis,
     pub label: String,
     pub step: Option<StepName>,
+    /// Its instant, which a checkpoint's name may no longer mean.
+    pub time: Option<Time>,
+}
+
+/// A fork that has been made of something in the workspace, and is still there.
+#[derive(Debug, Clone, Serialize)]
+pub struct TimelineFork {
+    pub directory: PathName,
+    /// The instant that it was made of.
+    pub base: Millis,
+    pub made: Millis,
+    pub merges: Vec<TimelineMarker>,
 }
 
 #[derive(Debug, Default, Serialize)]
 pub struct Lane {
     pub actor: String,
     pub session: Option<WorkName>,
+    /// The fork that this work was done in.
+    pub fork: Option<PathName>,
     pub blocks: Vec<Block>,
     pub marks: Vec<TimelineMarker>,
 }
@@ -132,6 +163,7 @@ impl KnownStep {
         let is_reflog = |path: &RelPath| {
             path.name() == "HEAD" && path.parent().name() == "logs" && path.in_git_dir()
         };
+        let is_own = |change: &&PathChange| !change.path.in_git_dir();
         for change in &summary.changes {
             if span.step.kind == StepKind::Command && is_reflog(&change.path) {
                 let made = commits_of(history, change)?;
@@ -143,6 +175,11 @@ impl KnownStep {
             last: span.last,
             from: millis(summary.began),
             to: millis(summary.ended),
+            place: match (&span.step.directory, summary.changes.iter().find(is_own)) {
+                (Some(dir), _) if span.step.session.is_some() => dir.clone(),
+                (_, Some(change)) => change.path.clone(),
+                (dir, None) => dir.clone().unwrap_or_default(),
+            },
             commits,
             has_refusals: !summary.notes.refusals.is_empty(),
             effect: summary.is_notable(history).then(Effect::default),
@@ -155,16 +192,22 @@ impl KnownStep {
             last: span.last,
             from: 0.0,
             to: 0.0,
+            place: RelPath::root(),
             commits: Vec::new(),
             has_refusals: false,
             effect: None,
         }
     }
 
-    fn block(&self) -> Block {
+    fn block(&self, states: &HashMap<PromptId, PromptState>) -> Block {
         let words = self.step.prompt.as_ref().unwrap_or(&self.step.command);
         Block {
             id: Some(WorkName(work_of(&self.step))),
+            range: WorkName(WorkId::Steps(self.step.id, Some(self.step.id))),
+            state: self
+                .step
+                .prompt_id()
+                .and_then(|id| states.get(&id).copied()),
             from: self.from,
             to: self.to,
             label: words.chars().take(160).collect(),
@@ -187,6 +230,7 @@ impl KnownStep {
             at: self.to,
             label: label.clone(),
             step: Some(StepName(self.step.id)),
+            time: None,
         })
     }
 }
@@ -194,6 +238,11 @@ impl KnownStep {
 impl Block {
     fn absorb(&mut self, other: &Self) {
         self.id = self.id.filter(|_| self.id == other.id);
+        self.state = self.state.filter(|_| self.id.is_some());
+        if let (WorkId::Steps(first, last), WorkId::Steps(from, to)) = (self.range.0, other.range.0)
+        {
+            self.range = WorkName(WorkId::Steps(first.min(from), last.max(to)));
+        }
         (self.from, self.to) = (self.from.min(other.from), self.to.max(other.to));
         self.steps += other.steps;
         let loss = |effect: &Effect| (effect.is_large_deletion, effect.deleted);
@@ -219,11 +268,11 @@ impl Window {
     }
 
     /// `steps` are one lane's, in order.
-    fn blocks(self, steps: &[&KnownStep]) -> Vec<Block> {
+    fn blocks(self, steps: &[&KnownStep], states: &HashMap<PromptId, PromptState>) -> Vec<Block> {
         let (mut works, mut blocks) = (Vec::<Block>::new(), Vec::<Block>::new());
         let matters =
             |it: &&&KnownStep| self.meets(it.from, it.to) || it.step.prompt_id().is_some();
-        for block in steps.iter().filter(matters).map(|step| step.block()) {
+        for block in steps.iter().filter(matters).map(|step| step.block(states)) {
             match works.last_mut().filter(|last| last.id == block.id) {
                 Some(prompt) => prompt.absorb(&block),
                 None => works.push(block),
@@ -263,21 +312,31 @@ impl TimelineCache {
         Some((start.max(end - stretch), end))
     }
 
+    /// Oldest first.
+    pub fn forks(&self) -> &[TimelineFork] {
+        &self.forks
+    }
+
     /// What is less than `grain` apart and long is drawn as one.
     pub fn timeline(&self, from: Millis, to: Millis, grain: Millis) -> Timeline {
         let (window, mut lanes) = (Window { from, to, grain }, Vec::new());
-        let mut by_lane: BTreeMap<(Option<WorkName>, &str), Vec<&KnownStep>> = BTreeMap::new();
+        let mut by_lane: BTreeMap<_, Vec<&KnownStep>> = BTreeMap::new();
         for known in self.shown_steps() {
-            let lane = (known.step.session_id().map(Into::into), &*known.step.actor);
+            let mut forks = self.fork_tops.iter();
+            let fork =
+                forks.rfind(|(top, began, _)| known.last > *began && known.place.within(top));
+            let session = known.step.session_id().map(WorkName::from);
+            let lane = (session, &*known.step.actor, fork.map(|(.., dir)| dir));
             by_lane.entry(lane).or_default().push(known);
         }
-        for ((session, actor), mut steps) in by_lane {
+        for ((session, actor, fork), mut steps) in by_lane {
             steps
                 .sort_unstable_by(|a, b| a.from.total_cmp(&b.from).then(a.step.id.cmp(&b.step.id)));
-            let blocks = window.blocks(&steps);
+            let blocks = window.blocks(&steps, &self.states);
             lanes.extend((!blocks.is_empty()).then(|| Lane {
                 actor: actor.into(),
                 session,
+                fork: fork.cloned(),
                 blocks,
                 marks: window.thinned(steps.iter().flat_map(|step| step.markers())),
             }));
@@ -285,12 +344,6 @@ impl TimelineCache {
         let more_lanes = lanes.len().saturating_sub(MOST_LANES);
         let first_session = lanes.partition_point(|lane| lane.session.is_none());
         lanes.drain(first_session..(first_session + more_lanes).min(lanes.len()));
-        let checkpoint = |(name, at): &(String, Timestamp)| TimelineMarker {
-            kind: MarkerKind::Checkpoint,
-            at: millis(*at),
-            label: name.clone(),
-            step: None,
-        };
         let gaps = self.gaps.iter().map(|gap| TimelineGap {
             from: millis(gap.from),
             to: millis(gap.to.min(Timestamp::now())),
@@ -300,7 +353,7 @@ impl TimelineCache {
             start: millis(self.start),
             lanes,
             more_lanes,
-            checkpoints: window.thinned(self.checkpoints.iter().map(checkpoint)),
+            checkpoints: window.thinned(self.checkpoints.iter().cloned()),
             gaps: gaps.filter(|gap| window.meets(gap.from, gap.to)).collect(),
         }
     }
@@ -329,7 +382,13 @@ impl TimelineCache {
     }
 
     /// Reads a step with the others of its prompt, since each can take back what another did.
-    fn read(&mut self, history: &History, rules: &Rules, id: StepId) -> Result<()> {
+    fn read(
+        &mut self,
+        history: &History,
+        rules: &Rules,
+        filter: &Filter,
+        id: StepId,
+    ) -> Result<()> {
         let Some(span) = history.index.step(id)? else {
             return Ok(());
         };
@@ -339,12 +398,12 @@ impl TimelineCache {
         }
         let (mut summaries, mut steps) = (Vec::new(), Vec::new());
         for span in history.steps().of(work_of(&span.step))? {
-            let summary = Summary::of(history, span, &Filter::default())?;
+            let summary = Summary::of(history, span, filter)?;
             steps.push(KnownStep::of(history, &summary)?);
             summaries.push(summary);
         }
         let changes = NetSummary::of(history, &mut summaries)?.changes;
-        let counts = Counts::of(&changes);
+        let counts = Counts::without_git(&changes);
         let effect = Effect {
             paths: counts.total(),
             deleted: counts.deleted,
@@ -352,11 +411,79 @@ impl TimelineCache {
             is_outside: summaries.iter().any(|step| !step.notes.outside.is_empty())
                 || self.strays(history, rules, &span.step, &changes),
         };
+        self.unjudged.extend(span.step.prompt_id());
         for mut known in steps {
+            if known.step.kind != StepKind::Command {
+                self.unjudged.extend(self.states.keys());
+            }
             known.effect = known.effect.and(Some(effect));
             self.steps.insert(known.step.id, known);
         }
         Ok(())
+    }
+
+    /// Returns how many there have been.
+    fn read_checkpoints(&mut self, history: &History) -> Result<usize> {
+        let all = (history.instants()).checkpoints(history.base.start.seq.previous())?;
+        let latest = HashMap::<_, _>::from_iter(all.iter().map(|(name, at)| (name, at.seq)));
+        // Each `run` sets one without a name, and the start of its lane says as much.
+        let named = (all.iter()).filter(|(name, _)| !name.starts_with(UNNAMED_CHECKPOINT));
+        let markers = named.map(|(name, at)| TimelineMarker {
+            kind: MarkerKind::Checkpoint,
+            at: millis(at.time),
+            label: match latest[name] == at.seq {
+                true => name.clone(),
+                false => format!("{name} (moved since)"),
+            },
+            step: None,
+            time: Some(Time(at.time)),
+        });
+        self.checkpoints = markers.collect();
+        Ok(all.len())
+    }
+
+    /// Returns how many records of them there are.
+    fn read_forks(&mut self, workspace: &Workspace, history: &History) -> Result<usize> {
+        let (records, mut forks) = (history.forks()?, Vec::<(ForkId, TimelineFork)>::new());
+        let mut places = HashMap::new();
+        self.fork_tops.clear();
+        for ForkRecord { id, at, event } in &records {
+            match event {
+                ForkEvent::Forked { at: base, to, .. } => {
+                    let fork = TimelineFork {
+                        directory: PathName(to.absolute()),
+                        base: millis(base.time),
+                        made: millis(at.time),
+                        merges: Vec::new(),
+                    };
+                    forks.retain(|(_, earlier)| earlier.directory != fork.directory);
+                    forks.push((*id, fork));
+                }
+                ForkEvent::Began(start) => {
+                    let now = workspace.place_of(&history.last_name_of(&start.top, at.seq)?);
+                    places.insert(id.0, PathName(now.clone()));
+                    (self.fork_tops).push((start.top.clone(), at.seq, PathName(now)));
+                }
+                ForkEvent::Merged(merge) => {
+                    for (_, fork) in forks.iter_mut().filter(|(own, _)| own == id) {
+                        fork.merges.extend(merge.step.map(|step| TimelineMarker {
+                            kind: MarkerKind::Merge,
+                            at: millis(at.time),
+                            label: fork.directory.to_string(),
+                            step: Some(StepName(step)),
+                            time: None,
+                        }));
+                    }
+                }
+                _ => {}
+            }
+        }
+        let present = forks.into_iter().map(|(id, fork)| TimelineFork {
+            directory: places.remove(&id.0).unwrap_or(fork.directory),
+            ..fork
+        });
+        self.forks = present.filter(|fork| fork.directory.0.is_dir()).collect();
+        Ok(records.len())
     }
 }
 
@@ -368,6 +495,7 @@ pub fn update_timeline(
 ) -> Result<()> {
     let (began, history) = (Instant::now(), workspace.snapshot()?);
     let rules = workspace.settings()?.path_rules()?;
+    let (scope, start) = (workspace.scope(&history, &[], true)?, history.base.start);
     if cache.generation != history.generation {
         *cache = TimelineCache {
             generation: history.generation,
@@ -375,22 +503,22 @@ pub fn update_timeline(
             ..TimelineCache::default()
         };
     }
-    let checkpoints = history
-        .instants()
-        .checkpoints(history.base.start.seq.previous())?;
-    cache.checkpoints = checkpoints
-        .into_iter()
-        // Each `run` sets one without a name, and the start of its lane says as much.
-        .filter(|(name, _)| !name.starts_with(crate::protocol::UNNAMED_CHECKPOINT))
-        .map(|(name, at)| (name, at.time))
-        .collect();
+    let notes = [
+        history.index.of_kind(EntryKind::Review, start.seq)?.len(),
+        cache.read_checkpoints(&history)?,
+        cache.read_forks(workspace, &history)?,
+    ];
+    if notes[0] != cache.notes[0] {
+        cache.unjudged.extend(cache.states.keys());
+    }
+    cache.version += u64::from(std::mem::replace(&mut cache.notes, notes) != notes);
     cache.gaps = history.gaps.iter().copied().collect();
-    (cache.start, cache.is_partial) = (history.base.start.time, false);
-    let mut is_newest = true;
-    for (id, last) in history.index.step_ends(history.base.start.seq)? {
+    (cache.start, cache.is_partial) = (start.time, false);
+    let (filter, mut is_newest) = (scope.filter(), true);
+    for (id, last) in history.index.step_ends(start.seq)? {
         if cache.steps.get(&id).is_none_or(|known| known.last != last) {
             cache.version += u64::from(is_newest);
-            cache.read(&history, &rules, id)?;
+            cache.read(&history, &rules, &filter, id)?;
             if began.elapsed() > patience {
                 cache.is_partial = true;
                 break;
@@ -398,5 +526,16 @@ pub fn update_timeline(
         }
         is_newest = false;
     }
+    let states = (!cache.unjudged.is_empty()).then(|| States::new(&history, &scope));
+    if let Some(states) = states.transpose()? {
+        let began = Instant::now();
+        while let Some(id) = cache.unjudged.pop_last() {
+            cache.states.insert(id, states.of(id)?);
+            if began.elapsed() > patience / 4 {
+                break;
+            }
+        }
+    }
+    cache.is_partial |= !cache.unjudged.is_empty();
     Ok(())
 }

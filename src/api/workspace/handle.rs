@@ -22,6 +22,8 @@ pub struct Workspace {
     /// Set if this is the history from before a larger mount took the directory over.
     pub(in crate::api) successor: Option<Box<Successor>>,
     pub(super) settings: std::cell::OnceCell<Settings>,
+    /// Whether `--all` too leaves out what `spare` rules cover.
+    pub(super) always_spares: bool,
 }
 
 /// `path` as seen from `dir`, with its symlinks resolved.
@@ -42,6 +44,16 @@ impl Workspace {
             dir,
             successor: None,
             settings: Default::default(),
+            always_spares: false,
+        }
+    }
+
+    /// For a view of all repositories at once, which agrees with that of each: what `spare` rules
+    /// cover, such as an agent's own records, is nobody's work.
+    pub fn without_spared(self) -> Self {
+        Self {
+            always_spares: true,
+            ..self
         }
     }
 

@@ -270,6 +270,14 @@ impl Workspace {
         instants: &[Instant],
         all: bool,
     ) -> Result<Scope> {
+        if all && self.always_spares && self.keeps_to_repository()? {
+            let mut scope = Scope {
+                unlisted: self.spared_paths(history)?,
+                ..Scope::default()
+            };
+            scope.selection.excluded = vec![Pattern::literal(scope.unlisted.clone())];
+            return Ok(scope);
+        }
         if all || !self.keeps_to_repository()? {
             return Ok(Scope::default());
         }

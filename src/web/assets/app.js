@@ -8,6 +8,12 @@ const offline = /** @type {HTMLElement} */ (document.getElementById("offline"));
 const timeline = new Timeline(visit, refreshIfLive, (isDown) => (offline.hidden = !isDown));
 /** Only the latest request's answer is shown. */
 let latest = 0;
+/** How many views are on their way, and whether history has changed meanwhile. */
+let [pending, isOutdated] = [0, false];
+/** What each part was made from. One whose text is the same again stays as it is. */
+const sources = /** @type {WeakMap<Element, string>} */ (new WeakMap());
+/** The last view in this tab that was no preview, which is where Cancel leads. */
+let lastView = "";
 
 /** @returns {HTMLElement} */
 function main() {
@@ -24,61 +30,120 @@ async function fetchPage(address, options) {
   return { response, page: new DOMParser().parseFromString(await response.text(), "text/html") };
 }
 
+/** What tells an element from its neighbours, whatever comes or goes around it. */
+function identity(/** @type {Element} */ element) {
+  const names = [element.closest("details")?.dataset.src, element.getAttribute("href"), element.tagName];
+  return names.join(" ");
+}
+
+/** Has `swap` put `next` in the place of `old`, and keeps what is open, loaded and focused there. */
+function renew(/** @type {Element} */ old, /** @type {Element} */ next, /** @type {() => Element} */ swap) {
+  const focused = document.activeElement;
+  const own = focused !== old && old.contains(focused) && focused ? identity(focused) : null;
+  const earlier = new Map([...old.querySelectorAll("details")].map((details) => [details.dataset.src, details]));
+  for (const details of next.querySelectorAll("details")) {
+    const [was, body] = [earlier.get(details.dataset.src), details.querySelector(":scope > .body")];
+    details.open = was?.open ?? details.open;
+    if (was?.open) body?.replaceWith(was.querySelector(":scope > .body") ?? body);
+  }
+  const part = swap();
+  const again = [...part.querySelectorAll("a, summary")].find((element) => identity(element) === own);
+  if (again instanceof HTMLElement) again.focus({ preventScroll: true });
+  return adorn(part);
+}
+
+/** Says that an action got no answer, and lets it be tried again. */
+function reportLoss() {
+  for (const button of main().querySelectorAll("[data-sent]")) {
+    button.removeAttribute("disabled");
+    button.removeAttribute("data-sent");
+  }
+  document.getElementById("lost")?.remove();
+  const textContent = "That request got no answer. The activity shows whether it was carried out.";
+  main().prepend(
+    Object.assign(document.createElement("p"), { id: "lost", className: "banner bad", role: "alert", textContent }),
+  );
+}
+
 /**
  * @param {string} address
- * @param {"push" | "back" | "post" | "refresh"} [how]
+ * @param {"push" | "replace" | "back" | "post" | "refresh"} [how]
  */
 async function visit(address, how = "push") {
   const own = ++latest;
+  pending++;
   document.body.classList.toggle("busy", how !== "refresh");
   try {
     const { response, page } = await fetchPage(address, { method: how === "post" ? "POST" : "GET" });
-    const [next, top] = [page.querySelector("main"), page.getElementById("top")];
-    if (own !== latest || !next || !top) return;
-    if (how === "push" || how === "post") {
-      const kept = KEPT.reduce((url, name) => withParameter(url, name, parameter(name)), response.url);
-      history[how === "post" ? "replaceState" : "pushState"](null, "", kept);
-    }
-    const focused = items().findIndex((item) => item === document.activeElement);
-    if (how !== "refresh") document.getElementById("top")?.replaceWith(top);
-    main().replaceWith(next);
+    const [next, top, old] = [page.querySelector("main"), page.getElementById("top"), main()];
+    if (own !== latest) return;
+    if (!next || !top) throw new Error(response.statusText);
+    sources.set(next, next.outerHTML);
     document.title = page.title;
-    adorn(next);
-    if (how === "refresh") items()[focused]?.focus({ preventScroll: true });
-    else next.focus({ preventScroll: true });
-    if (how === "push" || how === "post") scrollTo(0, 0);
-    if (how !== "refresh") timeline.follow(how === "post");
+    if (how === "refresh") {
+      if (sources.get(old) === sources.get(next)) return;
+      const loaded = renew(old, next, () => (old.replaceWith(next), next));
+      timeline.draw();
+      return await loaded;
+    }
+    const position = items().findIndex((item) => item.closest(".line")?.contains(document.activeElement));
+    if (how !== "back") {
+      const kept = KEPT.reduce((url, name) => withParameter(url, name, parameter(name)), response.url);
+      history[how === "push" ? "pushState" : "replaceState"](null, "", kept);
+    }
+    document.getElementById("top")?.replaceWith(top);
+    old.replaceWith(next);
+    void arrive();
+    // After a prompt has been accepted, the next one has its place.
+    const successor = how === "post" && next.querySelector("[data-queue]") ? items()[position] : undefined;
+    (successor ?? next).focus({ preventScroll: !successor });
+    if ((how === "push" || how === "post") && !successor) scrollTo(0, 0);
+    timeline.follow(how === "post");
   } catch {
-    offline.hidden = false;
+    if (how === "post") reportLoss();
+    else offline.hidden = false;
   } finally {
     if (own === latest) document.body.classList.remove("busy");
+    if (--pending === 0 && isOutdated) refreshIfLive();
   }
 }
 
-function refreshIfLive() {
-  if (main().querySelector("[data-live]") && !document.body.classList.contains("busy"))
-    void visit(location.href, "refresh");
+function arrive() {
+  if (!location.pathname.endsWith("/preview")) lastView = location.href;
+  return adorn(main());
 }
+
+function refreshIfLive() {
+  isOutdated = pending > 0;
+  if (!isOutdated && main().querySelector("[data-live]:not(details *)")) void visit(location.href, "refresh");
+}
+
+/** The parts that have been asked for. */
+const asked = /** @type {WeakSet<Element>} */ (new WeakSet());
 
 /** @param {HTMLDetailsElement} details */
 async function load(details) {
   const [address, body] = [details.dataset.src, details.querySelector(":scope > .body")];
-  if (!details.open || !address || !body) return;
-  delete details.dataset.src;
+  if (!details.open || !address || !body || asked.has(details)) return;
+  asked.add(details);
   try {
     const { page } = await fetchPage(address);
-    body.replaceChildren(...(page.querySelector("main") ?? page.body).childNodes);
-    adorn(body);
+    const next = page.querySelector("main") ?? page.body;
+    if (sources.get(body) === next.innerHTML || body.parentElement !== details) return;
+    sources.set(body, next.innerHTML);
+    await renew(body, next, () => (body.replaceChildren(...next.childNodes), body));
   } catch {
-    details.dataset.src = address;
+    asked.delete(details);
     offline.hidden = false;
   }
 }
 
-/** @param {Element} part */
+/**
+ * Ends when its open parts have been loaded.
+ * @param {Element} part
+ */
 function adorn(part) {
   for (const time of part.querySelectorAll("time")) time.textContent = formatTime(Date.parse(time.dateTime));
-  for (const details of part.querySelectorAll("details")) void load(details);
   const view = parameter("view") ?? (matchMedia("(max-width: 860px)").matches ? "unified" : "split");
   document.body.dataset.view = view;
   for (const button of document.querySelectorAll("button[data-view]"))
@@ -86,12 +151,13 @@ function adorn(part) {
   for (const link of document.querySelectorAll("#top nav a")) {
     if (link instanceof HTMLAnchorElement) link.ariaCurrent = link.pathname === location.pathname ? "page" : null;
   }
+  return Promise.all([...part.querySelectorAll("details")].map(load)).then(() => {});
 }
 
 /** @param {string} view */
 function setView(view) {
   setParameter("view", view);
-  adorn(main());
+  void adorn(main());
 }
 
 function items() {
@@ -132,7 +198,11 @@ document.addEventListener("keydown", (event) => {
   if (event.target instanceof HTMLInputElement) {
     if (event.key === "Escape") main().focus();
   } else if (!event.ctrlKey && !event.metaKey && !event.altKey) {
-    const link = document.querySelector(`[data-key="${CSS.escape(event.key)}"]`);
+    // A row's keys work while it has the focus.
+    const row = document.activeElement?.closest(".line");
+    const links = [...document.querySelectorAll(`[data-key="${CSS.escape(event.key)}"]`)];
+    const link = links.find((it) => [null, row].includes(it.closest(".line")));
+    if (link && ((event.repeat && link.tagName === "BUTTON") || document.querySelector(":popover-open"))) return;
     const act = link instanceof HTMLElement ? () => link.click() : KEYS[event.key];
     if (act) event.preventDefault();
     act?.();
@@ -145,11 +215,11 @@ document.addEventListener("click", (event) => {
     if (event.defaultPrevented || event.ctrlKey || event.metaKey || event.shiftKey || target.hasAttribute("download"))
       return;
     event.preventDefault();
-    void visit(target.href);
+    if ("cancel" in target.dataset) void visit(lastView || target.href, "replace");
+    else void visit(target.href, "choice" in target.dataset ? "replace" : "push");
   } else if (target instanceof HTMLElement) {
     if (target.dataset.view) setView(target.dataset.view);
     if (target.id === "theme") switchTheme();
-    if ("back" in target.dataset) history.back();
     if ("copy" in target.dataset) {
       void navigator.clipboard
         .writeText(target.previousElementSibling?.textContent ?? "")
@@ -162,7 +232,10 @@ document.addEventListener("submit", (event) => {
   const form = /** @type {HTMLFormElement} */ (event.target);
   const fields = [...form.querySelectorAll("input")];
   event.preventDefault();
-  if (form.method === "post") for (const button of form.querySelectorAll("button")) button.disabled = true;
+  for (const button of form.method === "post" ? form.querySelectorAll("button") : []) {
+    button.disabled = true;
+    button.dataset.sent = "";
+  }
   void visit(
     fields.reduce((url, field) => withParameter(url, field.name, field.value), form.action),
     form.method === "post" ? "post" : "push",
@@ -178,5 +251,6 @@ addEventListener("popstate", () => void visit(location.href, "back"));
 
 const theme = localStorage.getItem("theme");
 if (theme) document.documentElement.dataset.theme = theme;
-adorn(main());
+sources.set(main(), main().outerHTML);
+void arrive();
 timeline.follow(true);

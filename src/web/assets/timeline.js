@@ -1,20 +1,26 @@
 // Draws the lanes of every workspace, zooms, and follows new work. All text goes in as text.
 
 /**
- * @typedef {{id: string | null, from: number, to: number, label: string, steps: number, paths: number, deleted: number,
- *   is_large_deletion: boolean, is_outside: boolean, is_restore: boolean}} Block
- * @typedef {{kind: string, at: number, label: string, step: string | null}} TimelineMarker
- * @typedef {{actor: string, session: string | null, blocks: Block[], marks: TimelineMarker[]}} Lane
+ * @typedef {{id: string | null, range: string, state: string | null, from: number, to: number, label: string,
+ *   steps: number, paths: number, deleted: number, is_large_deletion: boolean, is_outside: boolean, is_restore: boolean}} Block
+ * @typedef {{kind: string, at: number, label: string, step: string | null, time: string | null}} TimelineMarker
+ * @typedef {{directory: string, name: string, address: string, base: number, made: number, merges: TimelineMarker[]}} Fork
+ * @typedef {{actor: string, session: string | null, fork: string | null, blocks: Block[], marks: TimelineMarker[]}} Lane
  * @typedef {{start: number, lanes: Lane[], more_lanes: number, checkpoints: TimelineMarker[], gaps: {from: number, to: number, cause: string}[]}} Lanes
  * @typedef {{used: number, quota: number | null, store: string, warnings: string[],
  *   backups: {target: string, time: string | null, current: boolean, incomplete: boolean,
  *   error: string | null}[]}} Status
- * @typedef {{name: string, query: string, state: string, next: string | null, trouble: string | null, status: Status | null, timeline: Lanes}} Workspace
- * @typedef {{now: number, from: number, to: number, version: number, is_partial: boolean, workspaces: Workspace[]}} Overview
+ * @typedef {{name: string, directory: string, query: string, is_shown: boolean, state: string, next: string | null,
+ *   trouble: string | null, status: Status | null, timeline: Lanes, forks: Fork[]}} Workspace
+ * @typedef {{now: number, from: number, to: number, version: string, is_partial: boolean, workspaces: Workspace[]}} Overview
  */
 
 const [SECOND, MINUTE, HOUR, DAY] = [1000, 60_000, 3_600_000, 86_400_000];
 const [LEAST_SPAN, MOST_SPAN, POLL] = [SECOND, 400 * DAY, 1500];
+/** A press that moves this many pixels is a drag. */
+const DRAG = 4;
+/** @type {Record<string, string>} */
+const MARKS = { commit: "Commit", refusal: "Refused", merge: "Merged" };
 const TICKS = [
   100,
   250,
@@ -86,6 +92,16 @@ function byId(/** @type {string} */ id) {
   return /** @type {HTMLElement} */ (document.getElementById(id));
 }
 
+/** What the view below the lanes is about. */
+function subject() {
+  const {
+    selected = "",
+    from,
+    to,
+  } = /** @type {HTMLElement | null} */ (document.querySelector("main .heading"))?.dataset ?? {};
+  return { selected, from, to };
+}
+
 export class Timeline {
   /** @type {Overview | null} */
   data = null;
@@ -97,6 +113,8 @@ export class Timeline {
   isChoosing = false;
   /** What the lanes were drawn from. They are left alone while that holds, so that hover and focus stay. */
   drawn = "";
+  /** When the last drag ended. The click that it ends with opens nothing. */
+  draggedAt = -Infinity;
 
   /**
    * @param {(address: string) => unknown} visit
@@ -110,11 +128,16 @@ export class Timeline {
     const section = byId("timeline");
     section.addEventListener("wheel", (event) => this.onWheel(event), { passive: false });
     section.addEventListener("pointerdown", (event) => this.onPress(event));
+    section.addEventListener("click", (event) => event.timeStamp - this.draggedAt < 50 && event.preventDefault());
     for (const button of section.querySelectorAll("button")) {
-      const { span, zoom } = button.dataset;
-      button.onclick = () =>
-        zoom ? this.zoom(Number(zoom)) : this.show(span === "fit" ? null : String(Number(span) * SECOND));
+      const { span, zoom, scroll } = button.dataset;
+      button.onclick = () => {
+        if (scroll) byId("lanes").scrollBy(0, Number(scroll) * byId("lanes").clientHeight * 0.7);
+        else if (zoom) this.zoom(Number(zoom));
+        else this.show(span === "fit" ? null : String(Number(span) * SECOND));
+      };
     }
+    byId("lanes").addEventListener("scroll", () => this.countHidden());
     document.addEventListener("visibilitychange", () => this.follow(true));
     addEventListener("resize", () => this.askSoon(100));
   }
@@ -123,7 +146,13 @@ export class Timeline {
   wanted() {
     const [first, second] = (parameter("t") ?? "").split("_").map(Number);
     const now = this.data?.now ?? Date.now();
-    return !first ? null : second ? [first, second] : [now - first * 0.97, now + first * 0.03];
+    const length = Math.min(
+      MOST_SPAN,
+      Math.max(LEAST_SPAN, second === undefined ? (first ?? 0) : second - (first ?? 0)),
+    );
+    if (!first || !(first > 0) || !Number.isFinite(first + (second ?? 0))) return null;
+    const from = second === undefined ? now - length * 0.97 : Math.min(first, now + MOST_SPAN);
+    return [from, from + length];
   }
 
   /** @param {string | null} span */
@@ -165,15 +194,17 @@ export class Timeline {
 
   /** A drag along a lane chooses a span, and a click an instant. A drag along the axis moves it. */
   onPress(/** @type {PointerEvent} */ press) {
-    const track =
-      press.target instanceof HTMLElement && !press.target.closest("a") ? press.target.closest(".track, #axis") : null;
-    if (!(track instanceof HTMLElement) || press.button !== 0) return;
+    const target = press.target instanceof HTMLElement ? press.target : null;
+    const track = target?.closest(".track, #axis");
+    if (!(track instanceof HTMLElement) || press.button !== 0 || !press.isPrimary) return;
     const workspace = this.data?.workspaces.find((it) => it.query === track.dataset.query);
     const [start, band, ended] = [this.partAt(press), element("div", { className: "band" }), new AbortController()];
-    let last = start;
+    let [last, isDrag] = [start, false];
     this.isChoosing = workspace !== undefined;
     const move = (/** @type {PointerEvent} */ event) => {
       const now = this.partAt(event);
+      isDrag ||= Math.abs(event.clientX - press.clientX) >= DRAG;
+      if (!isDrag) return;
       if (workspace)
         track.append(this.place(band, this.timeAt(Math.min(start, now)), this.timeAt(Math.max(start, now))));
       else this.pan(last - now);
@@ -185,11 +216,9 @@ export class Timeline {
       this.isChoosing = false;
       if (!workspace || event.type !== "pointerup") return;
       const [from, to] = [this.timeAt(Math.min(start, last)), this.timeAt(Math.max(start, last))];
-      this.visit(
-        Math.abs(last - start) < 0.004
-          ? `files?${workspace.query}&at=${this.when(workspace, from)}`
-          : this.spanAddress(workspace, from, to),
-      );
+      if (isDrag) this.draggedAt = event.timeStamp;
+      if (isDrag) this.visit(this.spanAddress(workspace, from, to));
+      else if (!target?.closest("a")) this.visit(`files?${workspace.query}&at=${this.when(workspace, from)}`);
     };
     addEventListener("pointermove", move, { signal: ended.signal });
     for (const type of /** @type {const} */ (["pointerup", "pointercancel"]))
@@ -222,13 +251,15 @@ export class Timeline {
   async ask() {
     if (document.hidden) return;
     const [own, wanted] = [++this.requests, this.wanted()];
+    const shown = document.querySelector("main")?.dataset.workspace ?? "";
     try {
       const response = await fetch(
-        `timeline?width=${byId("axis").clientWidth}${wanted ? `&from=${wanted[0]}&to=${wanted[1]}` : ""}`,
+        `timeline?${shown}&width=${byId("axis").clientWidth}${wanted ? `&from=${wanted[0]}&to=${wanted[1]}` : ""}`,
       );
       const data = /** @type {Overview} */ (await response.json());
       if (own !== this.requests) return;
-      if (this.data && this.data.version !== data.version) this.onNews();
+      // The first answer counts too, since the view was made before it.
+      if (this.data?.version !== data.version) this.onNews();
       this.data = data;
       this.onContact(false);
       this.draw();
@@ -263,23 +294,66 @@ export class Timeline {
     byId("range").textContent =
       `${formatTime(this.from)} to ${formatTime(this.to)}${this.data.is_partial ? " · reading older steps…" : ""}`;
     byId("axis").replaceChildren(...this.ticks());
-    const selected = document.querySelector("[data-selected]")?.getAttribute("data-selected") ?? "";
     const drawn = JSON.stringify([
       this.from,
       this.to,
-      selected,
+      subject(),
       this.data.workspaces,
       Math.floor(this.data.now / (10 * SECOND)),
     ]);
     if (this.isChoosing) return;
     if (drawn !== this.drawn) {
       const [lanes, focused] = [byId("lanes"), document.activeElement?.closest("#lanes a")?.getAttribute("href")];
-      lanes.replaceChildren(...this.data.workspaces.map((workspace) => this.workspace(workspace, selected)));
+      lanes.replaceChildren(...this.families().map((workspace) => this.workspace(workspace)));
       [...lanes.querySelectorAll("a")]
         .find((link) => link.getAttribute("href") === focused)
         ?.focus({ preventScroll: true });
       this.drawn = drawn;
     }
+    this.countHidden();
+  }
+
+  /** Says how many lanes are scrolled out of sight. */
+  countHidden() {
+    const { top, bottom } = byId("lanes").getBoundingClientRect();
+    const middles = [...byId("lanes").querySelectorAll(".row, .idle")]
+      .map((row) => row.getBoundingClientRect())
+      .map((box) => (box.top + box.bottom) / 2);
+    for (const button of byId("beyond").querySelectorAll("button")) {
+      const isUp = button.dataset.scroll === "-1";
+      const number = middles.filter((middle) => (isUp ? middle < top : middle > bottom)).length;
+      button.hidden = !number;
+      button.textContent = `${isUp ? "↑" : "↓"} ${count(number, "more lane")}`;
+    }
+  }
+
+  /**
+   * Its forks and theirs, each with the workspace that has its history.
+   * @returns {{fork: Fork, origin: Workspace, home: Workspace}[]}
+   */
+  forksOf(/** @type {Workspace} */ origin, seen = new Set([origin])) {
+    return origin.forks.flatMap((fork) => {
+      const has = (/** @type {Workspace} */ it) => it.timeline.lanes.some((lane) => lane.fork === fork.directory);
+      const all = this.data?.workspaces ?? [];
+      const home = all.find((it) => it.directory === fork.directory) ?? all.find(has) ?? origin;
+      const own = { fork, origin, home };
+      return seen.has(home) || home.directory !== fork.directory ? [own] : [own, ...this.forksOf(home, seen.add(home))];
+    });
+  }
+
+  /** The workspaces that are no fork of another. The one that is shown, or whose fork is, comes first. */
+  families() {
+    const [all, drawn, heads] = [this.data?.workspaces ?? [], new Set(), /** @type {Workspace[]} */ ([])];
+    const members = (/** @type {Workspace} */ head) =>
+      this.forksOf(head).flatMap(({ fork, home }) => (home.directory === fork.directory ? [home] : []));
+    const forks = new Set(all.flatMap(members));
+    for (const workspace of [...all.filter((it) => !forks.has(it)), ...forks]) {
+      if (drawn.has(workspace)) continue;
+      const family = [workspace, ...members(workspace)];
+      for (const member of family) drawn.add(member);
+      heads[family.some((it) => it.is_shown) ? "unshift" : "push"](workspace);
+    }
+    return heads;
   }
 
   ticks() {
@@ -305,7 +379,7 @@ export class Timeline {
   }
 
   /** Whether it is recording, how full its store is, and how old its backup. */
-  heading(/** @type {Workspace} */ { name, query, state, next, status }) {
+  heading(/** @type {Workspace} */ { name, query, state, next, status, is_shown }) {
     const parts = [
       element("a", { className: "path", href: `./?${query}` }, name),
       element("span", { className: `state ${state}` }, STATES[state] ?? state),
@@ -328,46 +402,86 @@ export class Timeline {
       }
       if (!status.backups.length) parts.push(element("span", { title: "overlayctl backup add TARGET" }, "No backup"));
     }
-    return element("div", { className: "about" }, ...parts);
+    return element("div", { className: `about ${is_shown ? "shown" : ""}` }, ...parts);
   }
 
-  workspace(/** @type {Workspace} */ workspace, /** @type {string} */ selected) {
-    const { query, timeline, trouble, status } = workspace;
-    const notes = [...(trouble ? [trouble] : []), ...(status?.warnings ?? [])].map((text) =>
+  notes(/** @type {Workspace} */ { trouble, status }) {
+    return [...(trouble ? [trouble] : []), ...(status?.warnings ?? [])].map((text) =>
       element("p", { className: "warning" }, text.replaceAll("`", "")),
     );
-    const rows = timeline.lanes.map((lane) => this.lane(workspace, lane, selected));
-    if (!rows.length && workspace.state === "mounted")
-      rows.push(element("p", { className: "idle" }, "No changes in this span."));
+  }
+
+  /** A line that branches off at the fork's base, and under it the lanes of those who worked there. */
+  fork(/** @type {{fork: Fork, origin: Workspace, home: Workspace}} */ { fork, origin, home }) {
+    const lanes = home.timeline.lanes.filter((lane) => lane.fork === fork.directory);
+    const isOwn = home.directory === fork.directory;
+    const notes = isOwn ? this.notes(home) : [];
+    const standsOut = isOwn && (home.is_shown || home.state !== "mounted" || notes.length > 0);
+    const isInSpan = fork.base <= this.to && (fork.merges.at(-1)?.at ?? fork.made) >= this.from;
+    if (!lanes.length && !standsOut && !isInSpan) return [];
+    const title = `The fork ${fork.directory}, made of ${formatTime(fork.base)}`;
+    const track = element(
+      "div",
+      { className: "branches" },
+      this.place(element("a", { className: "branch", href: fork.address, title }), fork.base, this.to),
+      ...fork.merges.filter(({ at }) => at >= this.from && at <= this.to).map((it) => this.mark(origin, it)),
+    );
+    const label = element(
+      "a",
+      { className: "who", href: fork.address, title },
+      element("span", { className: "path" }, fork.name),
+    );
+    return [
+      element("div", { className: "row fork" }, label, track),
+      ...(standsOut ? [this.heading(home), ...notes] : []),
+      ...lanes.map((lane) => this.lane(home, lane, "forked")),
+    ];
+  }
+
+  workspace(/** @type {Workspace} */ workspace) {
+    const [{ query, timeline }, forks] = [workspace, this.forksOf(workspace)];
+    const own = timeline.lanes.filter((lane) => !forks.some(({ fork }) => fork.directory === lane.fork));
+    /** @type {HTMLElement[]} */
+    const rows = own.map((lane) => this.lane(workspace, lane));
+    if (!rows.length) rows.push(element("p", { className: "idle" }, "No changes in this span."));
     if (timeline.more_lanes)
       rows.push(
         element("p", { className: "idle" }, `${count(timeline.more_lanes, "more session")}; zoom in to see them.`),
       );
+    rows.push(...forks.flatMap((fork) => this.fork(fork)));
+    const { from, to } = subject();
+    const bands =
+      from && (workspace.is_shown || forks.some(({ home }) => home.is_shown))
+        ? [this.place(element("div", { className: "band" }), Date.parse(from), to ? Date.parse(to) : this.data?.now)]
+        : [];
     const gaps = timeline.gaps.map(({ from, to, cause }) =>
       this.place(element("div", { className: "gap", title: `Gap: ${cause}` }), from, to),
     );
-    const checkpoints = timeline.checkpoints.map(({ at, label }) => {
-      const href = `files?${query}&at=${encodeURIComponent(label)}`;
+    const checkpoints = timeline.checkpoints.map(({ at, label, time }) => {
+      const href = `files?${query}&at=${encodeURIComponent(time ?? "")}`;
       return this.place(
         element("a", { className: "checkpoint", href, title: `Checkpoint ${label}` }, element("span", {}, label)),
         at,
       );
     });
-    const backdrop = element("div", { className: "backdrop" }, ...gaps, ...checkpoints);
+    const backdrop = element("div", { className: "backdrop" }, ...gaps, ...bands, ...checkpoints);
     return element(
       "div",
       { className: "workspace" },
       this.heading(workspace),
-      ...notes,
+      ...this.notes(workspace),
       element("div", { className: `rows ${checkpoints.length ? "flagged" : ""}` }, backdrop, ...rows),
     );
   }
 
-  lane(
-    /** @type {Workspace} */ workspace,
-    /** @type {Lane} */ { actor, session, blocks, marks },
-    /** @type {string} */ selected,
-  ) {
+  mark(/** @type {Workspace} */ { query }, /** @type {TimelineMarker} */ { kind, step, label, at }) {
+    const [href, title] = [`work?${query}&id=${step}`, `${MARKS[kind]}: ${label}`];
+    return this.place(element("a", { className: `mark ${kind}`, href, title, draggable: false }), at);
+  }
+
+  lane(/** @type {Workspace} */ workspace, /** @type {Lane} */ { actor, session, blocks, marks }, kind = "") {
+    // Each workspace numbers its own steps.
+    const selected = workspace.is_shown ? subject().selected : "";
     const work = (/** @type {string | null} */ id) => `work?${workspace.query}&id=${id}`;
     const block = (/** @type {Block} */ it) => {
       const words = it.id ? it.label : count(it.steps, "step");
@@ -377,19 +491,22 @@ export class Timeline {
         it.id && it.deleted ? `${deleted} deleted` : "",
         !it.id && it.is_large_deletion ? `one of them deleted ${count(it.deleted, "path")}` : "",
         it.is_outside ? "reaches outside its repository" : "",
+        it.state?.replace("_", " "),
       ];
       const flags = {
         block: true,
         deletion: it.is_large_deletion,
         outside: it.is_outside,
         restore: it.is_restore,
-        selected: it.id === selected || session === selected,
+        fresh: it.state === "new",
+        reverted: it.state === "reverted",
+        selected: (it.id ?? it.range) === selected || session === selected,
       };
       const className = Object.entries(flags)
         .flatMap(([name, isOn]) => (isOn ? [name] : []))
         .join(" ");
       const [href, title] = [
-        it.id ? work(it.id) : this.spanAddress(workspace, it.from, it.to),
+        work(it.id ?? it.range),
         `${it.id ?? ""} ${words}\n${formatTime(it.from)} · ${facts.filter(Boolean).join(", ")}`.trim(),
       ];
       const badge = it.is_large_deletion ? [element("b", {}, `−${deleted}`)] : [];
@@ -399,24 +516,25 @@ export class Timeline {
         it.to,
       );
     };
-    const mark = (/** @type {TimelineMarker} */ it) =>
-      this.place(
-        element("a", {
-          className: `mark ${it.kind}`,
-          href: work(it.step),
-          title: `${it.kind === "commit" ? "Commit" : "Refused"}: ${it.label}`,
-        }),
-        it.at,
-      );
     const name = [
       element("span", { className: "actor" }, actor === "user" ? "you" : actor),
       element("span", { className: "dim" }, session ?? ""),
     ];
-    const track = element("div", { className: "track" }, ...blocks.map(block), ...marks.map(mark));
+    const track = element(
+      "div",
+      { className: "track" },
+      ...blocks.map(block),
+      ...marks.map((it) => this.mark(workspace, it)),
+    );
     track.dataset.query = workspace.query;
     const label = session
       ? element("a", { className: "who", href: work(session) }, ...name)
       : element("div", { className: "who" }, ...name);
-    return element("div", { className: `row hue-${session ? Number(session.slice(1)) % 6 : "none"}` }, label, track);
+    return element(
+      "div",
+      { className: `row ${kind} hue-${session ? Number(session.slice(1)) % 6 : "none"}` },
+      label,
+      track,
+    );
   }
 }
