@@ -156,7 +156,7 @@ fn work_that_arrives_while_the_question_is_open_is_kept_and_named() {
 }
 
 #[test]
-fn undo_asks_before_it_takes_back_the_users_work_and_keeps_a_later_save() {
+fn undo_asks_before_it_takes_back_anyones_work_and_keeps_a_later_save() {
     run(|w| {
         w.start("echo old > f", &[]);
         w.sh("echo mine > f");
@@ -169,7 +169,9 @@ fn undo_asks_before_it_takes_back_the_users_work_and_keeps_a_later_save() {
         assert_eq!(w.read("f"), "later\n");
         w.agent(&[], "rm f").exits(0);
         terminal.start("overlayctl undo");
-        assert!(!terminal.shows("exit=0").contains("[y/N]"));
+        assert!(terminal.shows("Undo? [y/N]").contains("by bot"));
+        terminal.press(&["y", "Enter"]);
+        terminal.shows("exit=0");
         assert_eq!(w.read("f"), "later\n");
     });
 }

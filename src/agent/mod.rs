@@ -3,6 +3,7 @@
 mod budget;
 mod carried;
 pub mod confine;
+pub mod conversation;
 pub mod error;
 pub mod git;
 pub mod handoff;

@@ -10,6 +10,7 @@ mod log;
 mod maintenance;
 mod mount;
 mod restore;
+mod retry;
 mod revert;
 mod rules;
 mod shell;
@@ -63,6 +64,7 @@ enum Command {
     /// Take back the latest step; again for the one before
     Undo(restore::UndoArgs),
     Revert(revert::RevertArgs),
+    Retry(retry::RetryArgs),
     Rewind(restore::RewindArgs),
     Restore(restore::RestoreArgs),
     Checkpoint(history::CheckpointArgs),
@@ -190,6 +192,7 @@ fn dispatch(cli: &Cli, command: Command) -> Result<Completion> {
         Command::Undo(args) => restore::undo(cli, args, false),
         Command::Redo(args) => restore::undo(cli, args, true),
         Command::Revert(args) => revert::run(cli, args),
+        Command::Retry(args) => retry::run(cli, &args),
         Command::Fork(args) => fork::fork(cli, args),
         Command::Merge(args) => fork::merge(cli, args),
         Command::Rewind(args) => restore::rewind(cli, args),

@@ -194,10 +194,14 @@ pub fn review(cli: &Cli, args: ReviewArgs) -> Result<Completion> {
     };
     if let Some(mut names) = args.accept {
         names.extend(args.work);
-        return cli.show(&api::accept(&cli.workspace()?, &names, &options, None)?);
+        return cli.show(&api::accept_in_project(
+            &cli.workspace()?,
+            &names,
+            &options,
+        )?);
     }
     if !cli.can_ask() {
         return Err(CliError::NoTerminal.into());
     }
-    crate::tui::review(&cli.workspace()?, options).map(|()| Completion::Done)
+    crate::tui::review(&cli.workspace()?.of_work(args.work)?, options).map(|()| Completion::Done)
 }

@@ -1,5 +1,5 @@
 use crate::error::{Error, causes};
-use crate::store::WorkId;
+use crate::store::{PromptId, WorkId};
 use crate::sys::{Escaped, Timestamp};
 
 const FORMS: &str = "write a time (14:03, \"2026-12-25 14:03\", \"yesterday 17:00\"), an age (10m), a checkpoint, an id (s42, p7, \"after s42\") or start";
@@ -20,6 +20,7 @@ causes! {
             "{time} is before history, which starts at {start}", "choose a later time, or `start`";
         Backwards { range: WorkId } => "the range {range} ends before it begins", "write the earlier id first", usage;
         EmptyRange { range: WorkId } => "the prompts {range} have changed nothing", "`overlayctl log --prompts` lists those that have";
+        RunForgotten { id: PromptId } => "history no longer has the guards that {id} ran under", "start the agent with `overlayctl run` and the guards that you want";
         NoSuchWork { id: WorkId, noun: &'static str, flag: &'static str } => "there is no {noun} {id} in history", "`overlayctl log{flag}` lists the {noun}s that changed something";
     }
 }

@@ -8,6 +8,7 @@
 
 mod blobs;
 mod checkout;
+mod conversations;
 mod deleted;
 mod error;
 mod forks;

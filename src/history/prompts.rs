@@ -3,13 +3,15 @@
 use super::error::no_such;
 use super::{HistoryError, Steps};
 use crate::error::Result;
-use crate::store::{EntryKind, Event, Instant, PromptId, SessionId, StepId, StepSpan, WorkId};
+use crate::store::{EntryKind, Event, Instant, PromptId, Seq, SessionId, StepId, StepSpan, WorkId};
 
 /// Something that a person typed.
 #[derive(Debug, Clone)]
 pub struct Prompt {
     pub id: PromptId,
     pub session: SessionId,
+    /// Its start, or nothing after a purge.
+    pub text: String,
     pub at: Instant,
 }
 
@@ -21,15 +23,39 @@ fn check_order<T: Ord>(range: WorkId, from: T, to: Option<T>) -> Result<()> {
 }
 
 impl Steps<'_> {
-    /// Oldest first.
+    /// Oldest first. One from before history is among them if some of its work is not.
     pub fn prompts(self) -> Result<Vec<Prompt>> {
-        let start = self.history.base.start.seq;
-        let entries = self.index.of_kind(EntryKind::Prompt, start)?.into_iter();
-        let prompts = entries.filter_map(|entry| match (entry.instant(), entry.event) {
-            (at, Event::Prompt { id, session, .. }) => Some(Prompt { id, session, at }),
-            _ => None,
-        });
-        Ok(prompts.collect())
+        let (start, mut prompts) = (self.history.base.start, Vec::new());
+        for entry in self.index.of_kind(EntryKind::Prompt, Seq(0))? {
+            let (
+                at,
+                Event::Prompt {
+                    id,
+                    session,
+                    mut text,
+                },
+            ) = (entry.instant(), entry.event)
+            else {
+                continue;
+            };
+            if at.seq <= start.seq {
+                let mut spans = self
+                    .with_entries(self.index.steps_of_prompt(id)?)?
+                    .into_iter();
+                let Some(span) = spans.find(|span| span.last > start.seq) else {
+                    continue;
+                };
+                text = span.step.prompt.unwrap_or_default();
+            }
+            let at = at.max(start);
+            prompts.push(Prompt {
+                id,
+                session,
+                text,
+                at,
+            });
+        }
+        Ok(prompts)
     }
 
     pub fn prompt(self, id: PromptId) -> Result<Prompt> {

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::input::{Input, LONGEST_PATH};
 use super::json::Scanner;
 use super::tasks;
-use crate::api::{CallOutcome, Product, TaskNews, Tool};
+use crate::api::{CallOutcome, Product, TaskNews, Tool, TurnPlace};
 
 /// The fields that are kept. The log has only the start of a prompt, so that is enough of it.
 const TEXTS: &[&str] = &[
@@ -23,6 +23,8 @@ const TEXTS: &[&str] = &[
     "session_id",
     "tool_name",
     "tool_use_id",
+    "transcript_path",
+    "turn_id",
 ];
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -51,6 +53,7 @@ pub struct HookEvent {
     pub name: String,
     pub conversation: String,
     pub cwd: Option<PathBuf>,
+    pub place: TurnPlace,
     pub kind: HookEventKind,
 }
 
@@ -133,6 +136,10 @@ pub fn read(product: Product, bytes: impl BufRead) -> Option<HookEvent> {
             product
         },
         cwd: text(&["cwd", "workspace_roots"]).map(PathBuf::from),
+        place: TurnPlace {
+            transcript: text(&["transcript_path"]).map(PathBuf::from),
+            id: text(&["prompt_id", "turn_id"]),
+        },
         name,
         conversation,
         kind,

@@ -106,7 +106,12 @@ fn handle(job: &HookWork, workspace: &AgentWorkspace, budget: &Budget) -> Result
         HookEventKind::Task(news) => workspace.tell_of_task(conversation, news.clone())?,
         HookEventKind::Stop => workspace.end_turn(conversation)?,
         HookEventKind::Prompt(prompt) => {
-            if let Some(since) = workspace.begin_prompt(conversation, prompt)? {
+            let rewound_since = workspace.begin_prompt(conversation, prompt)?;
+            if let Err(err) = workspace.mark_turn(job.event.product, conversation, &job.event.place)
+            {
+                report(WorkerMessage::Warning(err.to_string()));
+            }
+            if let Some(since) = rewound_since {
                 // The daemon says this once, and the list may take longer than there is time for.
                 report(WorkerMessage::ForModel(Some(format!(
                     "Since the last prompt, changes in {} were taken back with RewindFS, perhaps to your files. \

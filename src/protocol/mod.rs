@@ -53,6 +53,8 @@ pub enum Request {
         before: Option<Timestamp>,
     },
     Review(#[serde(with = "in_message")] Review),
+    /// For a turn, the daemon fills in what it knows: the conversation's latest prompt and its agent's process.
+    Conversation(#[serde(with = "in_message")] crate::store::Conversation),
     Purge {
         paths: Vec<RelPath>,
         outside: Vec<RelPath>,

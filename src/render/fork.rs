@@ -33,6 +33,9 @@ impl Render for ForkReport {
             ));
         }
         out.unrestored(&self.unrestored, &[]);
+        if let Some(conversation) = &self.conversation.made {
+            super::retry::resumable(out, conversation, "", false);
+        }
         let dir = quoted(&self.directory.0);
         out.line(format_args!(
             "To bring its work back: overlayctl merge {dir}"
@@ -41,6 +44,11 @@ impl Render for ForkReport {
 
     fn remark(&self, err: &mut Out<'_>) {
         note_start(err, self.is_cut_short.then_some(self.time));
+        if let Some(why) = &self.conversation.no_conversation {
+            err.warn(format_args!(
+                "the fork has the files, but not the conversation: {why}"
+            ));
+        }
     }
 }
 

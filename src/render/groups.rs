@@ -26,6 +26,11 @@ impl Render for Vec<GroupReport> {
             if !group.is_here {
                 size += &format!(", in {}", super::short_path(&group.worktree.0));
             }
+            size.extend(
+                group
+                    .retried_from
+                    .map(|from| format!("; retried from {from}")),
+            );
             let size = out.paint(DIM, format_args!("({size})"));
             let state = state_tag(out, group.state);
             out.line(format_args!("{heading}  {words} {size}{state}"));

@@ -245,7 +245,11 @@ impl LogPrinter {
                 let text = shortened(first.prompt.as_deref().unwrap_or_default(), width);
                 let line = out.paint(CYAN, format_args!("{id:6} prompt: {text}"));
                 let state = first.prompt_state.filter(|state| state.is_taken_back());
-                out.line(format_args!("{line}{}", state_tag(out, state)));
+                let origin = first
+                    .retried_from
+                    .map(|from| format!(" (retried from {from})"));
+                let origin = origin.map_or(String::new(), |text| out.paint(DIM, text));
+                out.line(format_args!("{line}{origin}{}", state_tag(out, state)));
             }
             self.under = Some(first.prompt_id);
             step(out, &first, self.verbose);

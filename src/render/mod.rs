@@ -14,6 +14,7 @@ mod merge;
 mod mount;
 pub mod patch;
 pub mod restore;
+pub mod retry;
 mod rules;
 mod status;
 

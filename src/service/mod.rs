@@ -222,6 +222,10 @@ impl Service {
                 self.baseline.configure(self.baseline.is_on());
             }
             Request::Forecast { before } => return store.forecast(before).map(Reply::Forecast),
+            Request::Conversation(record) => {
+                let noted = recorder.actors.note_conversation(peer.pid, record);
+                noted.context(WRITING)?;
+            }
             Request::Review(review) => self.review(peer, review)?,
             Request::Purge { paths, outside } => return self.purge(&paths, &outside),
             Request::Verify { repair } => {

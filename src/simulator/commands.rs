@@ -39,6 +39,13 @@ pub enum Typed {
     Undo {
         is_redo: bool,
     },
+    /// `earlier` has the words of that agent's prompts before this one.
+    Retry {
+        id: String,
+        settle: Settle,
+        agent: usize,
+        earlier: Vec<String>,
+    },
 }
 
 #[derive(Deserialize)]
@@ -51,7 +58,8 @@ pub struct PathDone {
 #[derive(Debug, Deserialize)]
 pub struct PathLeft {
     pub path: String,
-
+    /// A log that stays has none.
+    #[serde(default)]
     pub reason: String,
 }
 
@@ -76,6 +84,7 @@ pub struct Restored {
     pub kept_commits: Vec<Commit>,
     pub target: Option<String>,
     pub appended: Vec<String>,
+    pub resume: Option<Vec<String>>,
     pub logs: Vec<PathLeft>,
 }
 
@@ -127,7 +136,12 @@ pub struct HunkLines {
 pub struct Previewed {
     pub preview: Restored,
     workspace: Workspace,
-    prepared: api::Prepared,
+    prepared: Planned,
+}
+
+enum Planned {
+    Files(Box<api::Prepared>),
+    Retry(Box<api::PreparedRetry>),
 }
 
 struct Killed;
@@ -167,7 +181,7 @@ pub fn read<T: DeserializeOwned>(report: &impl Serialize) -> T {
     json.expect("a report has the fields that docs/json.md lists")
 }
 
-pub fn restored(report: &api::RestoreReport) -> Restored {
+pub fn restored(report: &impl Report) -> Restored {
     Restored {
         exit_code: report.completion().exit_code(),
         ..read(report)
@@ -208,8 +222,19 @@ fn revert_of(id: &str, command: &str) -> api::RevertOptions {
     api::RevertOptions::new(api::StepChoice::Named(vec![id]), command.into())
 }
 
-fn prepare(workspace: &Workspace, typed: &Typed, command: &str) -> Result<api::Prepared> {
-    match typed.clone() {
+fn prepare(workspace: &Workspace, typed: &Typed, command: &str) -> Result<Planned> {
+    let prepared = match typed.clone() {
+        Typed::Retry { id, settle, .. } => {
+            let options = api::RetryOptions {
+                prompt: id.parse().expect("the log gave this id"),
+                on_conflict: settle.into(),
+                keep_git: false,
+                outside: false,
+                will_run: false,
+                command: command.into(),
+            };
+            return api::prepare_retry(workspace, &options).map(|it| Planned::Retry(it.into()));
+        }
         Typed::Rewind { when, path, unseen } => {
             let (paths, command) = (Vec::from_iter(path), command.into());
             let options = api::RewindOptions {
@@ -263,7 +288,8 @@ fn prepare(workspace: &Workspace, typed: &Typed, command: &str) -> Result<api::P
                 },
             )
         }
-    }
+    };
+    prepared.map(|prepared| Planned::Files(prepared.into()))
 }
 
 /// `command` is what the log is to call the step.
@@ -272,7 +298,10 @@ pub fn preview(dir: &Path, typed: &Typed, command: &str) -> Result<Previewed> {
     let prepared = prepare(&workspace, typed, command)?;
     workspace.pause();
     Ok(Previewed {
-        preview: restored(prepared.preview()),
+        preview: match &prepared {
+            Planned::Files(prepared) => restored(prepared.preview()),
+            Planned::Retry(prepared) => restored(prepared.preview()),
+        },
         workspace,
         prepared,
     })
@@ -280,7 +309,16 @@ pub fn preview(dir: &Path, typed: &Typed, command: &str) -> Result<Previewed> {
 
 impl Previewed {
     pub fn commit(self) -> Result<Restored> {
-        api::commit(&self.workspace, self.prepared, &|_, _| ()).map(|report| restored(&report))
+        self.commit_with(&|_, _| ())
+    }
+
+    fn commit_with(self, progress: api::Progress<'_>) -> Result<Restored> {
+        Ok(match self.prepared {
+            Planned::Files(prepared) => {
+                restored(&api::commit(&self.workspace, *prepared, progress)?)
+            }
+            Planned::Retry(prepared) => restored(&prepared.commit(&self.workspace, progress)?),
+        })
     }
 
     /// Dies when it is about to make the action of this number. `None` if it got that far.
@@ -290,23 +328,29 @@ impl Previewed {
             Some(fewer) => left.set(fewer),
             None => resume_unwind(Box::new(Killed)),
         };
-        let commit = || api::commit(&self.workspace, self.prepared, &count_down);
+        let commit = || self.commit_with(&count_down);
         match catch_unwind(AssertUnwindSafe(commit)) {
-            Ok(report) => report.map(|report| Some(restored(&report))),
+            Ok(report) => report.map(Some),
             Err(cause) if cause.is::<Killed>() => Ok(None),
             Err(panic) => resume_unwind(panic),
         }
     }
 
     /// What the page keeps from the preview for the request that confirms it.
-    pub fn shown(&self) -> api::Shown {
-        api::Shown::of(&self.prepared)
+    pub fn shown(&self) -> Option<api::Shown> {
+        match &self.prepared {
+            Planned::Files(prepared) => Some(api::Shown::of(prepared)),
+            Planned::Retry(_) => None,
+        }
     }
 
     /// Confirms as the page does. `None` if it shows a new preview instead.
     pub fn commit_if_as(mut self, shown: &api::Shown) -> Result<Option<Restored>> {
-        let is_stale = shown.is_outdated(&self.workspace, &mut self.prepared)?;
-        (!is_stale && self.prepared.has_work())
+        let Planned::Files(prepared) = &mut self.prepared else {
+            return Ok(None);
+        };
+        let is_stale = shown.is_outdated(&self.workspace, prepared)?;
+        (!is_stale && prepared.has_work())
             .then(|| self.commit())
             .transpose()
     }

@@ -42,6 +42,8 @@ pub struct Generator {
     is_backed_up: bool,
     /// For the seeds that have subagents and jobs: their agent, and how many operations there have been.
     background: Option<(usize, usize)>,
+    /// For the seeds that have retries: their agent.
+    retrying: Option<usize>,
     /// The files that were edited lately. Work that overlaps is the hard case.
     hot: Vec<Path>,
 }
@@ -87,6 +89,7 @@ impl Generator {
             has_skips,
             has_backups: seed.is_multiple_of(8),
             is_backed_up: false,
+            retrying: (seed % 4 == 3).then_some(seed as usize / 4 % AGENTS.len()),
             background: (seed % 4 == 1).then_some((seed as usize / 4 % AGENTS.len(), 0)),
             hot: Vec::new(),
         }
@@ -100,7 +103,7 @@ impl Generator {
     }
 
     pub fn length(&mut self) -> usize {
-        self.dice.usize(8..24) + self.background.map_or(0, |_| 8)
+        self.dice.usize(8..24) + self.background.map_or(0, |_| 8) + self.retrying.map_or(0, |_| 8)
     }
 
     fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
@@ -323,6 +326,30 @@ impl Generator {
         Op::BackUp([(); 4].map(|()| self.dice.bool().then(|| self.edit(tree))))
     }
 
+    /// More prompts of one agent, and retries of them.
+    fn retry(&mut self, record: &Record) -> Option<Op> {
+        let agent = self.retrying?;
+        let prompted = record
+            .events
+            .iter()
+            .filter(|event| event.prompt().is_some());
+        let ops = Vec::from_iter(prompted.map(|event| event.op));
+        Some(match self.dice.u8(..20) {
+            0..3 => Op::Prompt(agent),
+            3..7 => Op::Do(Actor::Agent(agent), self.edit(&record.tree)),
+            7..10 if !ops.is_empty() => {
+                let settle = self.pick(&[Settle::Stop, Settle::Stop, Settle::Ours, Settle::Theirs]);
+                let meanwhile = match self.dice.u8(..6) {
+                    0 => Meanwhile::AtTerminal(self.actor(), self.edit(&record.tree)),
+                    1 if self.has_gaps => Meanwhile::Killed(self.dice.usize(..4)),
+                    _ => Meanwhile::Nothing,
+                };
+                Op::Restore("", Request::Retry(self.pick(&ops), settle), meanwhile)
+            }
+            _ => return None,
+        })
+    }
+
     /// Its first operations leave a subagent and a job behind an earlier prompt.
     fn background(&mut self, tree: &Snapshot) -> Option<Op> {
         let (agent, count) = self.background?;
@@ -377,7 +404,7 @@ impl Generator {
         if !is_mounted && self.dice.u8(..3) == 0 {
             return Op::Mount;
         }
-        if let Some(op) = self.background(tree) {
+        if let Some(op) = self.background(tree).or_else(|| self.retry(record)) {
             return op;
         }
         if self.has_backups && record.events.len() > 2 && self.dice.u8(..4) == 0 {

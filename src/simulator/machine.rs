@@ -6,6 +6,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
+use super::conversations::Transcripts;
 use super::edits::Call;
 use super::scenario::{Actor, Background, CHECKOUTS, SKIPPED, Setup};
 use super::snapshot::parent;
@@ -315,6 +316,8 @@ impl Machine {
                 mark: run_tag(),
                 actor,
                 guard: None,
+                is_confined: false,
+                directories: Vec::new(),
             }),
         )
     }
@@ -325,12 +328,18 @@ impl Machine {
 
     pub fn prompt(&mut self, agent: usize, prompt: String) -> Result<()> {
         let (hook, conversation) = (self.hook(agent), agent.to_string());
+        let turn =
+            Transcripts::beside(&self.root).add(AGENTS[agent], &conversation, &self.root, &prompt);
         self.tell(
             hook,
             Request::Prompt {
                 conversation,
                 prompt,
             },
+        )?;
+        self.tell(
+            hook,
+            Request::Conversation(crate::store::Conversation::Turn(turn)),
         )
     }
 

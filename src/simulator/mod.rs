@@ -14,6 +14,7 @@ mod check_fork;
 mod check_restore;
 mod check_views;
 mod commands;
+mod conversations;
 mod edits;
 mod expect;
 mod fault;

@@ -111,6 +111,8 @@ pub enum Request {
     RevertHunk(Work, Path, usize),
     Undo,
     Redo,
+    /// From the prompt of that operation on.
+    Retry(Earlier, Settle),
 }
 
 /// What happens between the preview of a restore and its end.
@@ -182,6 +184,7 @@ impl Request {
                 let (Work::Step(op) | Work::PromptOf(op) | Work::SessionOf(op)) = work;
                 Some(op)
             }
+            Retry(op, _) => Some(op),
             Undelete(_) | Undo | Redo => None,
         }
     }

@@ -1,10 +1,11 @@
 //! Turns a scenario's request into the command that would be typed, and what that must give.
 
 use super::commands::{self, Restored, Typed};
+use super::conversations::Transcripts;
 use super::expect::{Expected, repository};
 use super::fault::Checked;
 use super::record::{Cause, Event, Record};
-use super::scenario::{Earlier, Instant, Path, Request, Settle, Work};
+use super::scenario::{Actor, Earlier, Instant, Path, Request, Settle, Work};
 
 pub struct Speller<'a> {
     pub record: &'a Record,
@@ -76,6 +77,31 @@ impl Speller<'_> {
                 .session
                 .map(|id| (id, all(&|it| it.actor() == events[own].actor()))),
         })
+    }
+
+    /// A retry takes back that prompt and its agent's later ones.
+    fn retry(&self, (id, own): (String, Vec<usize>), settle: Settle) -> Option<(Typed, Expected)> {
+        let (record, root) = (self.record, self.root);
+        let first = &record.events[*own.first()?];
+        let Actor::Agent(agent) = first.actor()? else {
+            return None;
+        };
+        let mut earlier = Transcripts::beside(root).prompts(&agent.to_string());
+        let at = earlier.iter().position(|it| first.prompt() == Some(it))?;
+        let later = earlier.split_off(at);
+        let is_later = |at: &usize| {
+            later
+                .iter()
+                .any(|it| record.events[*at].prompt() == Some(it))
+        };
+        let events = Vec::from_iter((0..record.events.len()).filter(is_later));
+        let typed = Typed::Retry {
+            id,
+            settle,
+            agent,
+            earlier,
+        };
+        Some((typed, Expected::revert(record, &events, None, settle)))
     }
 
     /// How a request is typed, and what it must give. `None` if it makes no sense in this world.
@@ -155,6 +181,9 @@ impl Speller<'_> {
                 };
                 Some((typed, Expected::revert_hunk(record, &events, path, lines)))
             }),
+            Request::Retry(op, settle) => self
+                .work(Work::PromptOf(op))?
+                .and_then(|it| self.retry(it, settle)),
             Request::Undo | Request::Redo => {
                 return Ok(Some((
                     Typed::Undo {

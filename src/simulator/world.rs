@@ -9,6 +9,7 @@ use super::check_fork::{self, Attempt};
 use super::check_restore::Outcome;
 use super::check_views;
 use super::commands::{self, Restored, Typed};
+use super::conversations::Transcripts;
 use super::edits::Program;
 use super::expect::Expected;
 use super::fault::{Checked, Fault, promise};
@@ -559,7 +560,8 @@ impl World {
         // The page has no `undo`.
         let is_on_page =
             matches!(meanwhile, Meanwhile::OnPage(..)) && !matches!(typed, Typed::Undo { .. });
-        let shown = is_on_page.then(|| previewed.shown());
+        let shown = is_on_page.then(|| previewed.shown()).flatten();
+        let conversations = Transcripts::beside(&self.machine.root).state();
         self.machine.pause();
         if let Meanwhile::AtTerminal(actor, edit) | Meanwhile::OnPage(actor, edit) = meanwhile {
             self.command(actor, &[edit])?;
@@ -578,6 +580,7 @@ impl World {
             self.finish_killed_restore()?;
         }
         let before = self.read_tree();
+        conversations.check(typed, &committed)?;
         if !is_killed && !matches!(committed, Ok(Some(_))) {
             let changed = before.differences(&self.record.tree);
             promise!(
@@ -667,6 +670,10 @@ impl World {
             | Typed::Restore {
                 from: Some(when), ..
             } => self.record.was_clock_set_back && !when.starts_with('s'),
+            // No real Codex is asked, and that agent's transcript is in another's format.
+            Typed::Retry { agent, .. } if AGENTS[*agent] == "codex" => {
+                matches!(err.cause(), Some(crate::api::UseError::CannotRetry { .. }))
+            }
             _ => false,
         };
         let names_path = !matches!(typed, Typed::Rewind { path: None, .. } | Typed::Undo { .. });

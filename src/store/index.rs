@@ -11,7 +11,7 @@ use minicbor::{Decode, Encode};
 
 use super::codec::{self, Stored};
 use super::format1::{self, Shape};
-use super::{Base, Body, Entry, Event, Instant, Loss, Op, StepId};
+use super::{Base, Body, Conversation, Entry, Event, Instant, Loss, Op, StepId};
 use crate::error::{Error, Result};
 use crate::sys::RelPath;
 
@@ -59,6 +59,8 @@ pub enum EntryKind {
     Uncovered = 22,
     Review = 30,
     Origin = 23,
+    Turn = 31,
+    Retried = 32,
     Fork = 40,
 }
 
@@ -82,6 +84,8 @@ impl EntryKind {
             Event::Skips { .. } => Self::Skips,
             Event::Uncovered(_) => Self::Uncovered,
             Event::Review(_) => Self::Review,
+            Event::Conversation(it) if matches!(**it, Conversation::Turn(_)) => Self::Turn,
+            Event::Conversation(_) => Self::Retried,
             Event::Fork(..) => Self::Fork,
             Event::Run(_) => Self::Run,
             Event::Outside(_) | Event::CallEnded { .. } => Self::Outside,

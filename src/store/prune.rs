@@ -7,8 +7,8 @@ use super::entry::Sink;
 use super::policy::PathTest;
 use super::thin::Thinner;
 use super::{
-    Base, Blind, Change, Class, Entry, EntryKind, Event, Exemption, Index, Instant, Op, Seq,
-    SessionId, StepId,
+    Base, Blind, Change, Class, Conversation, Entry, EntryKind, Event, Exemption, Index, Instant,
+    Op, Seq, SessionId, StepId,
 };
 use crate::error::Result;
 use crate::sys::clock::FILE_CLOCK_LAG;
@@ -116,7 +116,18 @@ impl Prune<'_> {
             {
                 text.clear();
             }
+            let has_steps = |id| -> Result<bool> {
+                let steps = index.steps_of_prompt(id)?;
+                Ok(steps.iter().any(|step| needs.steps.contains(step)))
+            };
+            let is_old = entry.seq <= base.keep_start.seq;
             let survives = match &entry.event {
+                // History may start between a prompt and its work, which can then still be retried.
+                Event::Prompt { id, .. } if is_old && has_steps(*id)? => true,
+                Event::Conversation(record) if is_old => match &**record {
+                    Conversation::Turn(turn) => has_steps(turn.prompt)?,
+                    Conversation::Retried { .. } => entry.time > recent.minus(LONGEST_RUN),
+                },
                 Event::Session { id, .. } if needs.sessions.contains(id) => true,
                 Event::Step(step) => {
                     needs.steps.contains(&step.id)

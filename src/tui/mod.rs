@@ -52,6 +52,11 @@ struct Review<'a> {
 }
 
 pub fn review(workspace: &Workspace, options: LogOptions) -> Result<()> {
+    let elsewhere = api::new_elsewhere(workspace, &options)?;
+    let message = elsewhere.last().map(|oldest| {
+        let prompts = count(elsewhere.len(), "new prompt");
+        format!("Other worktrees have {prompts}; `overlayctl review {oldest}` opens one.")
+    });
     let mut review = Review {
         workspace,
         list: Rows::new(options),
@@ -62,7 +67,7 @@ pub fn review(workspace: &Workspace, options: LogOptions) -> Result<()> {
         focus: Pane::Steps,
         selected: [0; 3],
         scroll: 0,
-        message: None,
+        message,
         is_asking: false,
         made: Vec::new(),
     };

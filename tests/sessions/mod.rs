@@ -6,6 +6,7 @@ mod finding;
 mod lines;
 mod projects;
 mod repositories;
+mod retry;
 mod scope;
 mod states;
 mod unrecorded;

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::agent::conversation::end_of;
 use crate::agent::risk;
 use crate::agent::setup::HookSet;
 pub use crate::agent::{Budget, PATCH_HEADER};
@@ -23,6 +24,7 @@ use crate::location::{Location, absolute, mount_holding};
 use crate::protocol::{AgentNews, Reply, Request};
 use crate::recorder::ToolCall;
 pub use crate::recorder::{CallOutcome, TaskNews};
+use crate::store::{Conversation, Turn};
 use crate::store::{Layout, Seq, Step, StepKind};
 use crate::sys::{self, RelPath, escape, mount, process, quoted};
 
@@ -38,6 +40,13 @@ const LONGEST_LABEL: usize = 4096;
 
 /// An agent, one of its conversations, and a call in that.
 pub type AgentCall<'a> = (Product, &'a str, &'a Tool);
+
+/// What an event says of its conversation's transcript, and of the turn in it.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct TurnPlace {
+    pub transcript: Option<PathBuf>,
+    pub id: Option<String>,
+}
 
 #[derive(Debug, Serialize)]
 pub struct SetupReport {
@@ -336,6 +345,29 @@ impl AgentWorkspace {
             Reply::RewoundSince(since) => since,
             _ => None,
         })
+    }
+
+    /// Notes where the prompt that has just begun lies in its conversation, for a retry or a fork.
+    pub fn mark_turn(&self, agent: Product, conversation: &str, place: &TurnPlace) -> Result<()> {
+        let (variable, cwd) = (
+            agent.name().to_uppercase() + "_PROJECT_DIR",
+            &self.workspace.dir,
+        );
+        let started_in = std::env::var_os(variable).and_then(|dir| absolute(dir.as_ref()).ok());
+        let transcript = place.transcript.as_ref().map(|path| cwd.join(path));
+        let (offset, tail) = transcript.as_deref().map(end_of).unwrap_or_default();
+        let turn = Turn {
+            agent: agent.name().into(),
+            conversation: conversation.into(),
+            id: place.id.clone(),
+            directory: RelPath::from_root(started_in.as_ref().unwrap_or(cwd)).unwrap_or_default(),
+            transcript: transcript.and_then(|path| RelPath::from_root(&path)),
+            offset,
+            tail,
+            ..Turn::default()
+        };
+        let request = Request::Conversation(Conversation::Turn(turn));
+        self.workspace.client.call(request).map(drop)
     }
 
     /// The paths that have been taken back, as far as they concern the agent's conversation.

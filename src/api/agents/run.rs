@@ -24,6 +24,7 @@ use crate::host::preflight;
 use crate::location::Location;
 use crate::protocol::Request;
 use crate::store::{self, Instant, StepId, StepSpan, USER, WorkId};
+use crate::sys::RelPath;
 use crate::sys::process::RunTag;
 
 pub use crate::agent::confine::exec_in_namespace as exec_confined;
@@ -44,6 +45,9 @@ pub struct RunOptions {
     /// Cover this directory too
     #[arg(long, value_name = "DIR")]
     also: Vec<PathBuf>,
+    /// Give it the guards, the confinement and the directories of the run that this prompt was typed under
+    #[arg(long, value_name = "PROMPT", conflicts_with_all = ["actor", "guard", "confine", "also"])]
+    like: Option<WorkName>,
     /// The command and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
     command: Vec<OsString>,
@@ -142,12 +146,31 @@ fn cover(dir: &Path) -> Result<(Workspace, bool)> {
     Ok((Workspace::open(dir)?, true))
 }
 
+fn run_of(dir: &Path, name: WorkName) -> Result<Option<store::Run>> {
+    let WorkId::Prompt(id) = name.0 else {
+        return Err(UseError::NoPrompt { name }.into());
+    };
+    Workspace::open(dir)?.snapshot()?.steps().run_of(id)
+}
+
 /// Mounts if need be, sets up the guards, and sets a checkpoint.
 pub fn prepare_run(dir: &Path, options: &RunOptions) -> Result<PreparedRun> {
-    let actor = options.actor()?;
+    let earlier = options
+        .like
+        .map(|name| run_of(dir, name))
+        .transpose()?
+        .flatten();
+    let actor = (earlier.as_ref()).map_or_else(|| options.actor(), |it| Ok(it.actor.clone()))?;
+    let is_confined = options.confine || earlier.as_ref().is_some_and(|it| it.is_confined);
+    let inherited = earlier
+        .iter()
+        .flat_map(|it| &it.directories)
+        .map(RelPath::absolute);
+    let inherited = Vec::from_iter(inherited.filter(|other| other != dir && other.is_dir()));
     let dirs = [".".into()]
         .iter()
         .chain(&options.also)
+        .chain(&inherited)
         .map(|also| locate(dir, also))
         .collect::<Result<Vec<_>>>()?;
     if let Some(handoff) = handoff::foresee(&options.command, &dirs[0]) {
@@ -172,7 +195,16 @@ pub fn prepare_run(dir: &Path, options: &RunOptions) -> Result<PreparedRun> {
         workspace.client.call(Request::BeginRun(store::Run {
             mark,
             actor: actor.clone(),
-            guard: guard.map(|(guard, _)| guard),
+            // Asking git again would take the agent's own earlier work for the user's.
+            guard: match &earlier {
+                Some(run) => (workspace.snapshot()?.steps().run(run.mark)?).and_then(|it| it.guard),
+                None => guard.map(|(guard, _)| guard),
+            },
+            is_confined,
+            directories: dirs
+                .iter()
+                .filter_map(|dir| RelPath::from_root(dir))
+                .collect(),
         }))?;
         let (checkpoint, at) = set_checkpoint(&workspace, None)?;
         covered.push(Covered {
@@ -192,7 +224,7 @@ pub fn prepare_run(dir: &Path, options: &RunOptions) -> Result<PreparedRun> {
         let tops = dirs.iter().map(top).collect::<Result<Vec<_>>>()?;
         confine::choose(&locations, &tops, &first.settings()?)
     };
-    let confinement = options.confine.then(confine).transpose()?;
+    let confinement = is_confined.then(confine).transpose()?;
     let here = first.location().relative(&dirs[0]).unwrap_or_default();
     let inside = first.place_of(&here);
     let mut command = confine::command(&options.command, confinement.as_ref());

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use schemars::JsonSchema;
 use serde::Serialize;
 
+use super::conversation::{ConversationAt, ForkedConversation};
 use super::find::{ForkError, checkout, git_dirs};
 use super::pending::{PendingFork, Watcher, host_of};
 use super::remove::expire_removed_forks;
@@ -48,6 +49,8 @@ pub struct ForkReport {
     /// Links and generated files that named the old directory, and now name the new one.
     pub relocated: Vec<PathName>,
     pub unrestored: Vec<Unrestored>,
+    #[serde(flatten)]
+    pub conversation: ForkedConversation,
     /// An age reached further back than history, and `time` is its start.
     #[serde(skip)]
     pub is_cut_short: bool,
@@ -55,7 +58,7 @@ pub struct ForkReport {
 
 impl Report for ForkReport {
     fn completion(&self) -> Completion {
-        Completion::whole_if(self.unrestored.is_empty())
+        Completion::whole_if(self.unrestored.is_empty() && !self.conversation.is_lost)
     }
 }
 
@@ -200,6 +203,7 @@ impl Source<'_> {
             from_present: names(&listing.from_present),
             relocated: names(&relocated),
             unrestored: Unrestored::list(listing.left.iter().chain(&copied.left), PathName::from),
+            conversation: ForkedConversation::default(),
             is_cut_short: false,
         })
     }
@@ -310,6 +314,7 @@ pub fn fork(
     if now.is_root() && workspace.location().layout.is_home() {
         return Err(ForkError::WholeHome.into());
     }
+    let conversation = ConversationAt::of(workspace, &history, &options.when)?;
     let (origin, mut other) = (workspace.place_of(&now), None);
     let mut source = Source {
         workspace,
@@ -361,5 +366,6 @@ pub fn fork(
         Git(dir.join(".git")).start_branch(&worktree.branch)?;
         report.branch = Some(worktree.branch);
     }
+    report.conversation = conversation.bring(&origin, &dir);
     Ok(report)
 }

@@ -1,5 +1,6 @@
 //! The use cases of forks: making, listing, comparing, merging and removing them.
 
+mod conversation;
 mod find;
 mod for_agent;
 mod list;

@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
+use super::groups::Grouping;
 use super::log::{LogOptions, log};
-use super::states::States;
+use super::states::{PromptState, States};
 use crate::api::report::{PromptRef, Report, UseError, WorkName};
 use crate::api::workspace::Workspace;
 use crate::error::Result;
@@ -19,6 +20,55 @@ pub struct AcceptReport {
 }
 
 impl Report for AcceptReport {}
+
+/// The new prompts of the project's other checkouts, of those that `options` list.
+pub fn new_elsewhere(workspace: &Workspace, options: &LogOptions) -> Result<Vec<WorkName>> {
+    let log = log(workspace, options)?;
+    if workspace.project(&log.history)?.others.is_empty() {
+        return Ok(Vec::new());
+    }
+    let mut names = Vec::new();
+    for group in log.project_groups(workspace, Grouping::Prompts)? {
+        if group.state == Some(PromptState::New)
+            && workspace.home_of(&log.history, group.id.0)?.is_some()
+        {
+            names.push(group.id);
+        }
+    }
+    Ok(names)
+}
+
+/// As `accept`, in all checkouts of the project.
+pub fn accept_in_project(
+    workspace: &Workspace,
+    names: &[WorkName],
+    options: &LogOptions,
+) -> Result<AcceptReport> {
+    let (history, mut here, mut elsewhere) = (workspace.snapshot()?, Vec::new(), Vec::new());
+    let unlimited = LogOptions {
+        limit: Some(0),
+        ..options.clone()
+    };
+    let others = names
+        .is_empty()
+        .then(|| new_elsewhere(workspace, &unlimited));
+    for name in names.iter().chain(&others.transpose()?.unwrap_or_default()) {
+        match workspace.home_of(&history, name.0)? {
+            Some(home) => elsewhere.push((home, *name)),
+            None => here.push(*name),
+        }
+    }
+    let mut accepted = Vec::new();
+    if names.is_empty() || !here.is_empty() {
+        accepted = accept(workspace, &here, options, None)?.accepted;
+    }
+    for (home, name) in elsewhere {
+        accepted.extend(accept(&home, &[name], &LogOptions::default(), None)?.accepted);
+    }
+    accepted.sort_by_key(|prompt| prompt.id);
+    accepted.dedup_by_key(|prompt| prompt.id);
+    Ok(AcceptReport { accepted })
+}
 
 /// Accepts the prompts that `names` stand for, or with none, all that `options` list and that await it.
 /// With `seen`, what they have done after that position stays new.

@@ -1,6 +1,6 @@
 //! Prompts and sessions, each with its net change.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -38,6 +38,9 @@ pub struct GroupReport {
     /// That is the one that the command is run in.
     #[serde(skip)]
     pub is_here: bool,
+    /// The prompt before which its session's conversation was taken from another.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retried_from: Option<WorkName>,
     pub prompts: BTreeSet<WorkName>,
     /// Oldest first.
     pub steps: Vec<StepName>,
@@ -98,6 +101,7 @@ impl Log {
             session: session.into(),
             worktree: PathName::default(),
             is_here: true,
+            retried_from: states.retried_from(session),
             prompts: steps()
                 .filter_map(Step::prompt_id)
                 .map(Into::into)
@@ -125,6 +129,72 @@ impl Log {
             if let Some(id) = grouping.of(&span?.step).filter(|id| seen.insert(*id)) {
                 groups.extend(self.group(id, &reporter, &states)?);
             }
+        }
+        if self.options.includes_empty {
+            let listed: HashSet<_> = groups.iter().map(|group| group.id).collect();
+            let empty = self.empty_prompts(&reporter, &states)?.into_iter();
+            groups.extend(empty.filter(|group| !listed.contains(&group.id)));
+            groups.sort_by_key(|group| std::cmp::Reverse(group.end));
+            groups.truncate(self.limit);
+        }
+        Ok(groups)
+    }
+
+    /// The prompts that pass the filter and have changed nothing, newest first.
+    fn empty_prompts(
+        &self,
+        reporter: &Reporter<'_>,
+        states: &States<'_>,
+    ) -> Result<Vec<GroupReport>> {
+        let (steps, filter, mut groups) = (self.history.steps(), &self.filter, Vec::new());
+        let prompts = steps.prompts()?;
+        let session_of = |id| prompts.iter().find(|it| it.id == id).map(|it| it.session);
+        let turns = steps.turns(filter.since)?.into_iter();
+        let turns: HashMap<_, _> = turns.map(|turn| (turn.prompt, turn)).collect();
+        for prompt in prompts.iter().rev() {
+            let (id, session) = (prompt.id, prompt.session);
+            let Some(turn) = turns.get(&id).filter(|_| groups.len() < self.limit) else {
+                continue;
+            };
+            let dir = turn.directory.absolute();
+            let is_meant = prompt.at.seq <= filter.until
+                && self.scope.has_directory(&dir)
+                && filter
+                    .actor
+                    .as_ref()
+                    .is_none_or(|actor| *actor == turn.agent)
+                && filter.work.is_none_or(|work| match work {
+                    WorkId::Session(own) => own == session,
+                    WorkId::Prompts(from, to) => {
+                        session_of(from) == Some(session) && (from..=to.unwrap_or(id)).contains(&id)
+                    }
+                    other => other == WorkId::Prompt(id),
+                });
+            let spans = steps.all_of(WorkId::Prompt(id))?.into_iter();
+            let mut effects = spans.filter_map(|span| self.summary(span, None).transpose());
+            if !is_meant || effects.next().transpose()?.is_some() {
+                continue;
+            }
+            groups.push(GroupReport {
+                id: id.into(),
+                actor: turn.agent.clone(),
+                time: Time(prompt.at.time),
+                end: Time(prompt.at.time),
+                text: Some(prompt.text.clone()).filter(|text| !text.is_empty()),
+                state: Some(states.of(id)?),
+                session: session.into(),
+                retried_from: states.retried_from(session),
+                prompts: [id.into()].into(),
+                steps: Vec::new(),
+                net: reporter.net(&[]),
+                elsewhere: Vec::new(),
+                outside: BTreeSet::new(),
+                refusals: 0,
+                worktree: PathName::default(),
+                is_here: true,
+                irreversible: Default::default(),
+                command: String::new(),
+            });
         }
         Ok(groups)
     }

@@ -42,6 +42,9 @@ pub struct LogOptions {
     /// Let -p, -S and --deleted look into trees that tools can make again, such as node_modules
     #[arg(long = "regenerable")]
     pub includes_regenerable: bool,
+    /// With --prompts: also those that changed no file
+    #[arg(long = "empty", requires = "prompts", conflicts_with_all = ["paths", "search"])]
+    pub includes_empty: bool,
     /// Only the steps of this prompt, range or session
     #[arg(long = "of", value_name = "ID")]
     pub work: Option<WorkName>,
@@ -271,6 +274,8 @@ impl Log {
             checkpoints_after(summary.span.last).try_for_each(&mut each)?;
             let mut step = StepReport::new(&summary, &filter.paths, &reporter)?;
             let prompt = summary.span.step.prompt_id();
+            let session = summary.span.step.session_id();
+            step.retried_from = session.and_then(|id| states.retried_from(id));
             step.prompt_state = prompt.map(|id| states.of(id)).transpose()?;
             each(LogItem::Step(step.into()))?;
             if options.with_patches {

@@ -21,7 +21,8 @@ fn placed(
 ) -> Result<Vec<(bool, GroupReport)>> {
     let (history, mut placed) = (&log.history, Vec::new());
     for mut group in log.groups(grouping)? {
-        let spans = history.steps().of(group.id.0)?;
+        let mut spans = history.steps().all_of(group.id.0)?;
+        spans.sort_by_key(|span| span.first);
         let homes = project.places_of((workspace, history), &spans)?;
         let home = homes.first().copied().unwrap_or(checkout);
         // It may have run in a submodule, or in one of a workspace's many repositories.

@@ -1,4 +1,4 @@
-//! The state of each prompt.
+//! The state of each prompt, and where each session was retried from.
 
 use std::cell::RefCell;
 use std::collections::{BTreeSet, HashMap};
@@ -11,7 +11,7 @@ use crate::api::workspace::Scope;
 use crate::error::Result;
 use crate::history::History;
 use crate::rewind::fate::{Fate, Fates};
-use crate::store::{PromptId, Seq, StepSpan, WorkId};
+use crate::store::{PromptId, Seq, SessionId, StepSpan, WorkId};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
@@ -44,6 +44,7 @@ pub(super) struct States<'a> {
     fates: Fates<'a>,
     /// Steps of no prompt have been seen up to here.
     seen: Seq,
+    origins: HashMap<SessionId, PromptId>,
     /// With whether it has been accepted.
     known: RefCell<HashMap<PromptId, (PromptState, bool)>>,
 }
@@ -55,6 +56,7 @@ impl<'a> States<'a> {
             history,
             seen: fates.seen_in(scope.top()),
             fates,
+            origins: history.steps().retried_from()?,
             known: RefCell::default(),
         })
     }
@@ -87,6 +89,10 @@ impl<'a> States<'a> {
             Fate::PartlyGone => Some(PromptState::PartlyReverted),
             Fate::Stands => None,
         })
+    }
+
+    pub fn retried_from(&self, session: SessionId) -> Option<WorkName> {
+        self.origins.get(&session).copied().map(Into::into)
     }
 
     /// Whether the user has still to look at a step. The prompts in `kept` count as if so.

@@ -47,6 +47,9 @@ pub struct StepReport {
     #[serde(skip)]
     pub prompt_state: Option<PromptState>,
     pub session: Option<WorkName>,
+    /// The prompt before which its session's conversation was taken from another.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retried_from: Option<WorkName>,
     pub paths: Vec<PathName>,
     #[serde(flatten)]
     pub net: NetChanges,
@@ -105,6 +108,7 @@ impl StepReport {
             prompt: step.prompt.clone(),
             prompt_id: step.prompt_id().map(Into::into),
             prompt_state: None,
+            retried_from: None,
             session: step.session_id().map(Into::into),
             elsewhere: scope.sum_up(&summary.elsewhere),
             patch: None,

@@ -53,7 +53,13 @@ causes! {
         NeverPasses { since: Time } => "the command does not pass at {since} either", "choose an earlier --since";
         NothingToPurge { path: Escaped } => "history has nothing of {path}, and there is no such file now",
             "check the spelling; `overlayctl log --verbose` lists the paths of each step";
-        NoPrompt { name: WorkName } => "{name} is no prompt", "`overlayctl log --prompts` lists the prompts, which look like p7", usage;
+        NoPrompt { name: WorkName } => "{name} is no prompt", "`overlayctl log --prompts --empty` lists the prompts, which look like p7", usage;
+        CannotRetry { prompt: WorkName, cause: String } => "nothing was changed, because the conversation of {prompt} cannot go back: {cause}",
+            "`overlayctl revert {prompt}..` takes back the files alone";
+        ConversationAsRoot => "it is that of the workspace's owner, so root does not copy it", "run this command as that user";
+        WorkedElsewhere { prompt: WorkName, dir: PathName, quoted: String } => "{prompt} worked in {dir}, and its files must go back there",
+            "run `overlayctl -C {quoted} retry {prompt}`";
+        NoAgentToRun { program: &'static str } => "nothing was changed, because there is no {program} to run", "put it on your PATH, or leave out --run";
         WentOn => "nothing was changed, because that work has gone on since it was shown", "look at it again";
         NotMounted { place: Escaped } => "{place} is not mounted", "`overlayctl list` shows what is";
         InUse { place: Escaped, users: String } => "{place} is in use: {users}", "end those programs, or run `overlayctl unmount --force`";

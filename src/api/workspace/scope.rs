@@ -119,6 +119,12 @@ impl Scope {
         }
     }
 
+    /// Whether an agent that was started in `dir` works here.
+    pub fn has_directory(&self, dir: &std::path::Path) -> bool {
+        RelPath::below(&self.place, dir)
+            .is_none_or(|inside| self.top().within(&inside) || self.selection.contains(&inside))
+    }
+
     pub fn name(&self, path: &RelPath) -> PathName {
         self.inside(path).map_or_else(
             || PathName(self.place.join(path.as_path())),

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::{HistoryError, Instants};
 use crate::error::{Error, Result};
-use crate::store::{Instant, Seq, WorkId};
+use crate::store::{Instant, PromptId, Seq, WorkId};
 use crate::sys::{RelPath, Timestamp};
 
 pub use spelling::{Spelling, When, parse};
@@ -47,6 +47,17 @@ impl Instants<'_> {
             return Ok(None);
         };
         Ok(self.checkpoint(text)?.is_none().then_some(id))
+    }
+
+    /// The prompt at whose beginning, or with `true` at whose end, the instant `text` is.
+    pub fn prompt_at(self, text: &str) -> Result<Option<(PromptId, bool)>> {
+        let edge = match edge_of_work(text) {
+            Some((WorkId::Prompt(id), is_after)) => (id, is_after),
+            Some((WorkId::Prompts(first, _), false)) => (first, false),
+            Some((WorkId::Prompts(_, Some(last)), true)) => (last, true),
+            _ => return Ok(None),
+        };
+        Ok(self.checkpoint(text)?.is_none().then_some(edge))
     }
 
     /// The beginning of a range of steps, for which a time before history means all of them.

@@ -90,7 +90,7 @@ impl ActorTables {
 
 impl Actors {
     /// The agent process on whose behalf the hook `pid` runs, and what it is to the daemon.
-    fn host_of(&self, pid: u32) -> Option<(Arc<Process>, Lineage)> {
+    pub(super) fn host_of(&self, pid: u32) -> Option<(Arc<Process>, Lineage)> {
         let lineage = self.process_tree.trace(pid)?;
         // Agents start a hook through a shell that does nothing else.
         let only_wraps = |process: &Process| {

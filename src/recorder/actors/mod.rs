@@ -9,6 +9,7 @@ mod sessions;
 mod steps;
 mod tables;
 mod tasks;
+mod turns;
 
 use std::io;
 use std::sync::Arc;

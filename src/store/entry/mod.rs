@@ -1,6 +1,7 @@
 //! What history is made of. These types are the store format, and `codec` says how they may grow.
 
 mod change;
+mod conversation;
 mod fork;
 mod id;
 mod review;
@@ -18,6 +19,7 @@ pub use change::{
     Author, Blind, BlobId, Body, Change, Class, Exemption, Extent, HeldId, Loss, Op, Piece, Saved,
     uncovered,
 };
+pub use conversation::{Conversation, Turn};
 pub use fork::{ForkEvent, ForkId, ForkMerge, ForkStart};
 pub use id::{PromptId, SessionId, StepId, WorkId};
 pub use review::{Reversal, Review};
@@ -239,6 +241,8 @@ pub enum Event {
     Uncovered(#[n(0)] Uncovered),
     #[n(19)]
     Review(#[n(0)] Box<Review>),
+    #[n(20)]
+    Conversation(#[n(0)] Box<Conversation>),
     /// From here on, this work belongs to that prompt.
     #[n(21)]
     Origin {

@@ -155,6 +155,11 @@ pub struct Run {
     pub actor: String,
     #[n(2)]
     pub guard: Option<Guard>,
+    #[cbor(n(3), default)]
+    pub is_confined: bool,
+    /// All that it covered, from `/`.
+    #[cbor(n(4), default)]
+    pub directories: Vec<RelPath>,
 }
 
 /// Uncommitted work that an agent must leave alone.
