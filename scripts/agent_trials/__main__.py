@@ -11,7 +11,7 @@ from pathlib import Path
 from .agents import AGENTS, Agent
 
 SCRIPTS = Path(__file__).resolve().parents[1]
-TRIALS = ("trial", "parallel", "home", "terminal", "background", "retry")
+TRIALS = ("trial", "parallel", "home", "terminal", "background", "retry", "worktree")
 TRIAL_SECONDS = 600
 
 

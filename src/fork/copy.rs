@@ -223,9 +223,18 @@ impl<'a> Copied<'a> {
         work: impl Fn(&mut Copier<'_>, Job<'a>) -> OrDoubt<()> + Sync,
     ) -> Result<()> {
         let (next, (tell, told)) = (AtomicUsize::new(0), crossbeam_channel::unbounded());
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let threads = cores
+            .min(MOST_THREADS)
+            .min(jobs.len().div_ceil(SHARE))
+            .max(1);
+        // Files in one directory are made one at a time, so the threads work far apart.
+        let mut shares = Vec::from_iter(jobs.chunks(SHARE).enumerate());
+        let apart = shares.len().div_ceil(threads).max(1);
+        shares.sort_by_key(|(number, _)| number % apart);
         let run = |mut copier: Copier<'_>, tell: crossbeam_channel::Sender<()>| {
             let mut left = Vec::new();
-            while let Some(share) = jobs.chunks(SHARE).nth(next.fetch_add(1, Relaxed)) {
+            while let Some(&(_, share)) = shares.get(next.fetch_add(1, Relaxed)) {
                 for &job in share {
                     let done = work(&mut copier, job).split();
                     let done = done.inspect_err(|_| next.store(jobs.len(), Relaxed))?;
@@ -250,17 +259,13 @@ impl<'a> Copied<'a> {
                 tell,
             )
         };
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let threads = (cores * 2)
-            .min(MOST_THREADS)
-            .min(jobs.len().div_ceil(SHARE));
         let copiers = Vec::from_iter((0..threads).map(|_| (self.copier(moment), tell.clone())));
         drop(tell);
         let left: Result<Vec<_>> = std::thread::scope(|scope| {
             let spawn = |(copier, tell)| scope.spawn(|| run(copier, tell));
             let threads = Vec::from_iter(copiers.into_iter().map(spawn));
-            for (shares, ()) in told.iter().enumerate() {
-                progress(shares * SHARE, jobs.len());
+            for (done, ()) in told.iter().enumerate() {
+                progress(done * SHARE, jobs.len());
             }
             threads.into_iter().map(sys::thread::join).collect()
         });

@@ -73,7 +73,10 @@ impl Store {
         };
         let has = len(&self.layout);
         let wanted = if space.free + has < TIGHT {
-            (space.total / 40).clamp(4 * USUAL_BYTES, MOST_BYTES)
+            let most = (space.total / 40).clamp(4 * USUAL_BYTES, MOST_BYTES);
+            // Forks come in numbers, and most never have much to index.
+            let own = || self.layout.disk_use().saturating_sub(has).max(USUAL_BYTES);
+            self.layout.forked().map_or(most, |_| most.min(own()))
         } else {
             USUAL_BYTES
         };
