@@ -85,6 +85,7 @@ pub struct Restored {
     pub target: Option<String>,
     pub appended: Vec<String>,
     pub resume: Option<Vec<String>>,
+    pub kept_logs: Vec<String>,
     pub logs: Vec<PathLeft>,
 }
 

@@ -216,7 +216,7 @@ impl<'a> MergeDraft<'a> {
             (Ok((true, _)), ..) => return with_attributes(ours.clone(), &all),
             (Ok((_, true)), ..) => return with_attributes(theirs.clone(), &all),
             (Err(Doubt::Changing), ..) => return Err(Doubt::Changing.into()),
-            _ if self.is_log(live) => {
+            _ if name.is_none_or(may_be_log) && self.is_log(live) => {
                 self.kept_logs.push(live.clone());
                 return Ok(Outcome::Same);
             }
