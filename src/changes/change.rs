@@ -59,6 +59,20 @@ impl PathChange {
         }
     }
 
+    /// From one version of a file to another, whatever their paths. `None` if they are the same.
+    pub fn between(
+        history: &History,
+        before: Option<Node>,
+        after: Option<Node>,
+    ) -> Result<Option<Self>> {
+        let (before, after) = match (before, after) {
+            (Some(before), Some(after)) => (before, after),
+            (before, after) => return Ok(before.map(Self::deleted).or(after.map(Self::added))),
+        };
+        let difference = Difference::of(history.mismatch(&before, &after))?;
+        Ok(difference.map(|difference| Self::of_pair(difference, before, after)))
+    }
+
     pub fn deleted(node: Node) -> Self {
         Self {
             path: node.path.clone(),
@@ -93,6 +107,12 @@ impl PathChange {
     /// Whether it is a regular file before and after.
     pub fn is_edit(&self) -> bool {
         self.nodes().filter(|node| node.is_file()).count() == 2
+    }
+
+    /// The permissions of a file before and after, if they differ.
+    pub fn modes(&self) -> Option<[u32; 2]> {
+        let [old, new] = [self.before.as_ref()?, self.after.as_ref()?].map(|it| it.meta.perm());
+        (old != new && self.is_edit()).then_some([old, new])
     }
 
     pub fn is_unknown(&self) -> bool {

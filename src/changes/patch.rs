@@ -155,8 +155,11 @@ impl Rendered {
                 Err(doubt) => return Ok(Self::unknown(change, &doubt)),
             },
         };
+        // Git's header tells only whether the owner may run the file.
+        let untold = change.modes().filter(|[old, new]| (old ^ new) & 0o100 == 0);
         Ok(Self {
             patches: file_patch(before, after, hunks).into_iter().collect(),
+            remark: untold.map(|[old, new]| format!("{}: mode {old:o} -> {new:o}", change.path)),
             ..Self::default()
         })
     }

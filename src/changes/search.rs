@@ -24,12 +24,48 @@ pub struct Search<'a> {
     history: &'a History,
     /// The text, and if it has several lines, the same with CRLF.
     spellings: Vec<Finder<'static>>,
+    /// `None` if case counts.
+    lowering: Option<Lowering>,
     counts: Mutex<HashMap<VersionKey, u64>>,
+}
+
+/// Turns a stream into lower case. Bytes that are not UTF-8 stay as they are.
+#[derive(Clone)]
+struct Lowering {
+    /// No other letters matter.
+    is_ascii: bool,
+    /// The beginning of a character that the last window ended in.
+    unfinished: Vec<u8>,
+}
+
+impl Lowering {
+    fn next(&mut self, bytes: &[u8]) -> Vec<u8> {
+        if self.is_ascii {
+            return bytes.to_ascii_lowercase();
+        }
+        let joined = [&std::mem::take(&mut self.unfinished), bytes].concat();
+        let mut lower = Vec::with_capacity(joined.len());
+        for chunk in joined.utf8_chunks() {
+            lower.append(&mut self.unfinished);
+            let letters = chunk.valid().chars().flat_map(char::to_lowercase);
+            lower.extend(String::from_iter(letters).bytes());
+            self.unfinished.extend(chunk.invalid());
+        }
+        lower
+    }
 }
 
 impl<'a> Search<'a> {
     /// `text` is bytes in the files' own encoding, and is not empty.
-    pub fn new(history: &'a History, text: &[u8]) -> Self {
+    pub fn new(history: &'a History, text: &[u8], ignores_case: bool) -> Self {
+        let lowering = ignores_case.then(|| Lowering {
+            is_ascii: text.is_ascii(),
+            unfinished: Vec::new(),
+        });
+        let lowered = lowering
+            .clone()
+            .map(|mut it| [it.next(text), it.unfinished].concat());
+        let text = lowered.as_deref().unwrap_or(text);
         let crlf = Vec::from_iter(text.split(|&byte| byte == b'\n')).join(&b"\r\n"[..]);
         let mut spellings = vec![Finder::new(text).into_owned()];
         if crlf != text && !text.starts_with(b"\n") {
@@ -38,6 +74,7 @@ impl<'a> Search<'a> {
         Self {
             history,
             spellings,
+            lowering,
             counts: Mutex::default(),
         }
     }
@@ -83,19 +120,24 @@ impl<'a> Search<'a> {
         let recipe = self.history.recipe(node, None)?;
         // For each spelling, the end of what has been read, in which a match may have begun.
         let (mut count, mut tails) = (0, vec![Vec::new(); self.spellings.len()]);
-        let mut read_to = 0;
+        let (mut read_to, mut lowering) = (0, self.lowering.clone());
+        let mut add = |bytes: &[u8], follows: bool| {
+            for (finder, tail) in self.spellings.iter().zip(&mut tails) {
+                if !follows {
+                    tail.clear();
+                }
+                count += count_across(finder, tail, bytes);
+            }
+        };
         self.history
             .contents(&recipe)
             .stream(0..recipe.size, |offset, bytes| {
-                for (finder, tail) in self.spellings.iter().zip(&mut tails) {
-                    if offset != read_to {
-                        tail.clear();
-                    }
-                    count += count_across(finder, tail, bytes);
-                }
+                let lowered = lowering.as_mut().map(|it| it.next(bytes));
+                add(lowered.as_deref().unwrap_or(bytes), offset == read_to);
                 read_to = offset + bytes.len() as u64;
                 Ok(())
             })?;
+        lowering.inspect(|it| add(&it.unfinished, true));
         let mut counts = self.counts.lock();
         if counts.len() >= REMEMBERED {
             counts.clear();
@@ -123,6 +165,20 @@ fn count_across(finder: &Finder<'_>, tail: &mut Vec<u8>, bytes: &[u8]) -> u64 {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn lower_case_does_not_depend_on_where_the_windows_end() {
+        let text = ["ÄRGER Ω€".as_bytes(), b"\xe9Z\xc3"].concat();
+        for window in 1..6 {
+            let mut lowering = Lowering {
+                is_ascii: false,
+                unfinished: Vec::new(),
+            };
+            let mut lower = Vec::from_iter(text.chunks(window).flat_map(|it| lowering.next(it)));
+            lower.extend(lowering.unfinished);
+            assert_eq!(lower, ["ärger ω€".as_bytes(), b"\xe9z\xc3"].concat());
+        }
+    }
 
     #[test]
     fn the_count_does_not_depend_on_where_the_windows_end() {

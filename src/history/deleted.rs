@@ -1,12 +1,13 @@
 //! The files that history has and the tree has no more, and names near to one that is not there.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
+use std::io::ErrorKind;
 
 use super::steps::is_saved_by_hook;
 use super::{Deletions, History, Selection};
 use crate::error::Result;
-use crate::policy::is_probe;
-use crate::store::{Author, Change, Entry, Instant, Op, PathId, Seq, StepId};
+use crate::policy::{is_probe, is_regenerable_name};
+use crate::store::{Author, Change, Entry, EntryKind, Event, Instant, Op, PathId, Seq, StepId};
 use crate::sys::{RelPath, clock};
 
 /// Something that is gone.
@@ -105,6 +106,63 @@ impl Deletions<'_> {
         }))
     }
 
+    /// The instant before the step that removed a path began on it.
+    pub fn before_step(self, gone: &Deletion, path: &RelPath) -> Result<Instant> {
+        let steps = self.history.steps();
+        let reach = steps.reach(&steps.get(gone.step)?, std::slice::from_ref(path))?;
+        let first = reach.iter().map(|reach| reach.before).min();
+        Ok(first.unwrap_or(gone.before))
+    }
+
+    /// Where and when the file that is gone from `path` had its last version. If the step emptied it
+    /// first, as `shred -u` does, that is the version from before.
+    pub fn last_version(self, path: &RelPath, gone: &Deletion) -> Result<(RelPath, Instant)> {
+        let size = |path: &RelPath, at| {
+            let node = self.history.sighting_at(path, at).ok().flatten()?;
+            node.meta.is_file().then_some(node.meta.size)
+        };
+        if size(&gone.from, gone.before) == Some(0) {
+            // The step may have renamed it too.
+            let earlier = self.before_step(gone, path)?;
+            let origin = match size(path, earlier) {
+                None => self.history.renames().origin(path, earlier)?,
+                Some(_) => None,
+            };
+            let then = origin.unwrap_or_else(|| path.clone());
+            if size(&then, earlier) > Some(0) {
+                return Ok((then, earlier));
+            }
+        }
+        Ok((gone.from.clone(), gone.before))
+    }
+
+    /// The files outside the mount that a hook has saved and that are gone, each with the last step
+    /// before which it was saved. Newest first, and with paths from `/`.
+    pub fn outside(self) -> Result<Vec<Deletion>> {
+        let (mut seen, mut found) = (HashSet::new(), Vec::new());
+        let entries = (self.index).of_kind(EntryKind::Outside, self.history.base.start.seq)?;
+        for entry in entries.iter().rev() {
+            if let Event::Outside(saved) = &entry.event
+                && saved.meta.is_some_and(|meta| !meta.is_dir())
+                && !saved.lacks_bytes()
+                && seen.insert(&saved.path)
+                && let Err(err) = saved.path.absolute().symlink_metadata()
+                && matches!(err.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory)
+            {
+                found.push(Deletion {
+                    path: saved.path.clone(),
+                    from: saved.path.clone(),
+                    before: entry.just_before(),
+                    step: saved.step,
+                    is_dir: false,
+                    is_regenerable: saved.path.parent().names().any(is_regenerable_name),
+                    was_temporary: false,
+                });
+            }
+        }
+        Ok(found)
+    }
+
     /// The last deletion of `path` itself, under any name that it has had, if it is still gone.
     pub fn of(self, path: &RelPath) -> Result<Option<Deletion>> {
         let (renames, mut found) = (self.history.renames(), Vec::new());
@@ -165,7 +223,7 @@ impl Deletions<'_> {
                 .or(is_part.then_some(4))
                 .filter(|_| other != *path && !other.is_root() && !other.in_git_dir())
             {
-                let is_noise = other.names().any(crate::policy::is_regenerable_name);
+                let is_noise = other.names().any(is_regenerable_name);
                 near.insert((is_noise, distance, other.parent() != path.parent(), other));
             }
         };

@@ -139,7 +139,7 @@ impl History {
     }
 
     /// The last time between two positions that a directory above `path` came to be there, if it `counts`.
-    fn last_arrival_above(
+    pub(super) fn last_arrival_above(
         &self,
         path: &RelPath,
         during: [Seq; 2],

@@ -71,6 +71,13 @@ impl Render for DeletedReport {
             out.line(format_args!("{heading}  {}", file.path));
         }
         match self.files.first() {
+            Some(file) if out.is_terminal && file.is_outside => out.styled(
+                DIM,
+                format_args!(
+                    "To bring it back: overlayctl revert {} --outside",
+                    file.step
+                ),
+            ),
             Some(file) if out.is_terminal => out.styled(
                 DIM,
                 format_args!(

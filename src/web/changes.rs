@@ -23,6 +23,9 @@ const MOST_LINES: usize = 1500;
 impl Visit<'_> {
     /// Of the work `id`, or between the instants `from` and `to`.
     pub fn diff(&self, paths: Vec<PathBuf>) -> Result<Diff> {
+        if let Some(diff) = self.diff_of_versions()? {
+            return Ok(diff);
+        }
         let mut options = DiffOptions {
             work: self.query.parsed("id"),
             paths,
@@ -101,7 +104,7 @@ impl Visit<'_> {
                             (page::path(&report.path))
                             @if is_outside(&report.path.0) { span.tag.warn { "outside its repository" } }
                         }
-                        a.small href=(self.to("file").with("path", &report.path.0)) { "Versions" }
+                        a.small href=(Address::like("versions", self.query).with("w", self.workspace.place()).with("path", &report.path.0).and("nth", nth)) { "Versions" }
                         @if let Some(id) = work { a.small href=(self.action("revert").and("id", id).with("path", &report.path.0)) { "Revert file" } }
                     }
                     div.body { p.note { "Reading…" } }
@@ -143,6 +146,7 @@ impl Visit<'_> {
         }
         let is_picture = page::picture_type(&report.path.0).is_some();
         Ok(html! {
+            @if let Some([old, new]) = entry.modes().filter(|_| first == 0) { p.note { "Mode " code { (format!("{old:o} → {new:o}")) } } }
             @if is_picture && first == 0 {
                 div.pictures {
                     @for (side, label) in sides.iter().zip(["Before", "After"]) {
@@ -159,7 +163,7 @@ impl Visit<'_> {
             @if let Some((next, _)) = hunks.peek() {
                 details.more data-src=(Address::like("patch", self.query).and("hunks_from", next)) { summary.note { "More changes" } div.body {} }
             }
-            @if is_cut || (patch.omission == Some(Omission::BinaryOrLarge) && !is_picture) || (shown.is_empty() && !is_picture) {
+            @if is_cut || (patch.omission == Some(Omission::BinaryOrLarge) && !is_picture) || (shown.is_empty() && !is_picture && (entry.modes().is_none() || patch.omission.is_some())) {
                 p.note {
                     @if is_cut { "The rest is too long to show." } @else { (patch.remark.as_deref().unwrap_or("No line has changed.")) }
                     @for (side, label) in sides.iter().zip(["before", "after"]) { @if let Some(side) = side { a.small href=(raw(side)) download { "Download " (label) } } }

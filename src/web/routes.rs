@@ -46,6 +46,11 @@ pub fn router(app: Arc<App>) -> Router {
         .route("/{secret}/patch", look(|visit| visit.patch()))
         .route("/{secret}/files", look(|visit| visit.directory()))
         .route("/{secret}/file", look(|visit| visit.file()))
+        .route("/{secret}/blame", look(|visit| visit.blame()))
+        .route(
+            "/{secret}/versions",
+            look(|visit| visit.version_of_change()),
+        )
         .route("/{secret}/raw", look(|visit| visit.raw()))
         .route("/{secret}/deleted", look(|visit| visit.deleted()))
         .route("/{secret}/search", look(|visit| visit.search()))

@@ -1,5 +1,6 @@
 //! `overlayctl ui`: who may ask it, and its main jobs in a real browser.
 
+mod files;
 mod lanes;
 
 use std::io::{BufRead, BufReader, Read, Write};

@@ -3,8 +3,12 @@
 use std::collections::VecDeque;
 use std::path::Path;
 
+use jiff::tz::{Offset, TimeZone};
+
+use super::deleted::{DeletedFile, deleted};
+use super::log::LogOptions;
 use crate::api::report::{PathName, Time, UseError, WorkName};
-use crate::api::workspace::Workspace;
+use crate::api::workspace::{Breadth, Workspace};
 use crate::error::Result;
 use crate::history::History;
 use crate::store::{EntryKind, Event, Instant, Op, Seq, WorkId};
@@ -12,8 +16,32 @@ use crate::sys::clock::SECOND;
 use crate::sys::{Kind, Meta, RelPath};
 use crate::tree::{Split, Tree};
 
-/// A search for paths looks at no more of the live tree than this.
-const MOST_SCANNED: usize = 200_000;
+/// A search looks at this many paths of the live tree for each that it is asked for.
+const SCANNED_PER_FOUND: usize = 7000;
+
+/// The time zone of somebody at another machine.
+#[derive(Debug, Clone, Copy)]
+pub struct Zone<'a> {
+    pub name: &'a str,
+    /// How far it is ahead of UTC now, in case this machine does not know the name.
+    pub minutes: i16,
+}
+
+/// The first few results of a search.
+#[derive(Debug)]
+pub struct Matches<T> {
+    pub first: Vec<T>,
+    /// Asking for more may find more.
+    pub has_more: bool,
+}
+
+impl<T> Matches<T> {
+    fn of(mut first: Vec<T>, most: usize) -> Self {
+        let has_more = first.len() > most;
+        first.truncate(most);
+        Self { first, has_more }
+    }
+}
 
 #[derive(Debug, Default)]
 pub struct ListedName {
@@ -32,6 +60,8 @@ pub struct ListedName {
 #[derive(Debug)]
 pub struct Listing {
     pub time: Time,
+    /// A WHEN for it that neither a time zone nor the passing of time moves.
+    pub when: String,
     /// Directories first.
     pub names: Vec<ListedName>,
 }
@@ -86,9 +116,22 @@ impl ListedName {
 }
 
 /// A directory as it was, with what had been deleted from it. Paths are from the workspace's root.
-pub fn listing(workspace: &Workspace, when: &str, dir: &Path) -> Result<Listing> {
+pub fn listing(
+    workspace: &Workspace,
+    when: &str,
+    zone: Option<Zone<'_>>,
+    dir: &Path,
+) -> Result<Listing> {
     let (history, path) = (workspace.rechecked_snapshot(false)?, workspace.path(dir)?);
-    let at = workspace.resolve_for(&history, when, &[])?.at;
+    let zone = zone.and_then(|Zone { name, minutes }| {
+        let fixed = || Offset::from_seconds(i32::from(minutes) * 60).map(TimeZone::fixed);
+        TimeZone::get(name).or_else(|_| fixed()).ok()
+    });
+    let (instants, start) = (history.instants(), history.base.start);
+    let at = match zone.filter(|_| !instants.is_too_old(when, start)) {
+        Some(zone) => instants.resolve_in(when, start, zone)?,
+        None => workspace.resolve_for(&history, when, &[])?.at,
+    };
     let node = history.node(&path, at).or_refuse(&path)?;
     let node = node
         .filter(|node| node.meta.is_dir())
@@ -117,17 +160,24 @@ pub fn listing(workspace: &Workspace, when: &str, dir: &Path) -> Result<Listing>
     names.sort_by_key(|name| !name.is_dir);
     Ok(Listing {
         time: Time(at.time),
+        when: instants
+            .lasting_name(at, start)?
+            .unwrap_or_else(|| when.into()),
         names,
     })
 }
 
 /// The prompts that changed something and have `text` in them, in any case. Newest first.
-pub fn find_prompts(workspace: &Workspace, text: &str, most: usize) -> Result<Vec<FoundPrompt>> {
+pub fn find_prompts(
+    workspace: &Workspace,
+    text: &str,
+    most: usize,
+) -> Result<Matches<FoundPrompt>> {
     let (history, wanted) = (workspace.snapshot()?, text.to_lowercase());
     let (since, mut found) = (history.base.start.seq, Vec::new());
     let prompts = history.index.of_kind(EntryKind::Prompt, since)?;
     for entry in prompts.into_iter().rev() {
-        if found.len() < most
+        if found.len() <= most
             && let Event::Prompt { id, text, .. } = entry.event
             && text.to_lowercase().contains(&wanted)
             && history.steps().of(WorkId::Prompt(id)).is_ok()
@@ -136,21 +186,47 @@ pub fn find_prompts(workspace: &Workspace, text: &str, most: usize) -> Result<Ve
             found.push(FoundPrompt { id, time, text });
         }
     }
-    Ok(found)
+    Ok(Matches::of(found, most))
 }
 
-/// The files that are there now and have `text` in their path, outside `.git` and regenerable trees.
-pub fn find_paths(workspace: &Workspace, text: &str, most: usize) -> Result<Vec<PathName>> {
+/// The deleted files with `text` in their path, in any case, also those outside the mount. Those of
+/// regenerable trees come last.
+pub fn find_deleted(
+    workspace: &Workspace,
+    text: &str,
+    most: usize,
+) -> Result<Matches<DeletedFile>> {
+    let options = LogOptions {
+        breadth: Breadth {
+            all: true,
+            outside: true,
+        },
+        includes_regenerable: true,
+        ..LogOptions::default()
+    };
+    let (mut files, wanted) = (deleted(workspace, &options)?.files, text.to_lowercase());
+    files.retain(|file| file.path.to_string().to_lowercase().contains(&wanted));
+    files.sort_by_key(|file| file.is_regenerable);
+    Ok(Matches::of(files, most))
+}
+
+/// The files that are there now and have `text` in their path, in any case, outside `.git`.
+pub fn find_paths(
+    workspace: &Workspace,
+    text: &str,
+    most: usize,
+    includes_regenerable: bool,
+) -> Result<Matches<PathName>> {
     let (history, wanted) = (workspace.snapshot()?, text.to_lowercase());
     let rules = workspace.settings()?.path_rules()?;
-    let is_source = |dir: &RelPath| matches!(rules.treatment(dir, true, None).0, Some(class) if !class.is_regenerable());
+    let is_source = |dir: &RelPath| matches!(rules.treatment(dir, true, None).0, Some(class) if includes_regenerable || !class.is_regenerable());
     let (mut dirs, mut found, mut scanned) = (VecDeque::from([RelPath::root()]), Vec::new(), 0);
-    while let Some(dir) = dirs
-        .pop_front()
-        .filter(|_| found.len() < most && scanned < MOST_SCANNED)
+    while found.len() <= most
+        && scanned < most.saturating_mul(SCANNED_PER_FOUND)
+        && let Some(dir) = dirs.pop_front()
     {
         let names = history.live_names(&dir).unwrap_or_default();
-        if names.iter().any(|name| name == crate::policy::CACHE_TAG) {
+        if !includes_regenerable && names.iter().any(|name| name == crate::policy::CACHE_TAG) {
             continue;
         }
         for name in names.iter().filter(|name| *name != ".git") {
@@ -164,8 +240,9 @@ pub fn find_paths(workspace: &Workspace, text: &str, most: usize) -> Result<Vec<
             }
         }
     }
-    found.truncate(most);
-    Ok(found)
+    let mut matches = Matches::of(found, most);
+    matches.has_more |= !dirs.is_empty();
+    Ok(matches)
 }
 
 /// The agent that this process belongs to, as the daemon sees it.

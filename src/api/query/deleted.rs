@@ -25,6 +25,11 @@ pub struct DeletedFile {
     /// The path as it would be typed from here.
     #[serde(skip)]
     pub typed: PathName,
+    /// It lay outside the mount, and was saved before the step. Only a revert of that brings it back.
+    #[serde(skip)]
+    pub is_outside: bool,
+    #[serde(skip)]
+    pub is_regenerable: bool,
 }
 
 #[derive(Debug, Serialize)]
@@ -76,6 +81,24 @@ fn at_any_depth(workspace: &Workspace, history: &History, mut spec: Spec) -> Res
     Ok(spec)
 }
 
+/// Those that hooks saved outside the mount. A word matches a file's name, or the end of its path.
+fn deleted_outside(
+    history: &History,
+    typed: &[Spec],
+    selection: &Selection,
+) -> Result<Vec<Deletion>> {
+    let words = named(typed).map(|spec| glob(&Path::new("**").join(&spec.typed)));
+    let words = Vec::from_iter(words.filter_map(Result::ok));
+    let mut files = history.deleted().outside()?;
+    files.retain(|gone| {
+        let is_named = words.iter().any(|word| word.is_match(gone.path.as_path()));
+        let is_noise =
+            gone.path.in_git_dir() || (selection.skips_regenerable && gone.is_regenerable);
+        !is_noise && (is_named || named(typed).next().is_none())
+    });
+    Ok(files)
+}
+
 /// The files that are gone, newest first.
 pub fn deleted(workspace: &Workspace, options: &LogOptions) -> Result<DeletedReport> {
     let history = workspace.rechecked_snapshot(false)?;
@@ -88,27 +111,38 @@ pub fn deleted(workspace: &Workspace, options: &LogOptions) -> Result<DeletedRep
     let specs = specs.collect::<Result<Vec<_>>>()?;
     let selection = view.select_deleted(&specs, options.includes_regenerable)?;
     let (filter, mut files) = (options.filter(&history)?, Vec::new());
-    let mut all = deleted_files(&history, &selection)?;
+    let inside = deleted_files(&history, &selection)?.into_iter();
+    let mut all = Vec::from_iter(inside.map(|gone| (gone, false)));
+    if options.breadth.outside {
+        let outside = deleted_outside(&history, &typed, &selection)?;
+        all.extend(outside.into_iter().map(|gone| (gone, true)));
+        all.sort_by_key(|(gone, _)| std::cmp::Reverse(gone.step));
+    }
     if let Some(id) = filter.work {
         let members = history.steps().all_of(id)?;
-        all.retain(|gone| members.iter().any(|span| span.step.id == gone.step));
+        all.retain(|(gone, _)| members.iter().any(|span| span.step.id == gone.step));
     }
-    all.retain(|gone| (filter.since..filter.until).contains(&gone.before.seq));
-    for of_step in all.chunk_by(|one, other| one.step == other.step) {
-        let span = history.index.step(of_step[0].step)?;
+    all.retain(|(gone, _)| (filter.since..filter.until).contains(&gone.before.seq));
+    for of_step in all.chunk_by(|(one, _), (other, _)| one.step == other.step) {
+        let span = history.index.step(of_step[0].0.step)?;
         let Some(StepSpan { step, .. }) = span.filter(|span| filter.admits(span)) else {
             continue;
         };
-        files.extend(of_step.iter().map(|gone| DeletedFile {
-            path: scope.name(&gone.path),
-            time: Time(gone.before.time.plus(1)),
-            step: StepName(step.id),
-            actor: step.actor.clone(),
-            command: step.command.clone(),
-            session: step.session_id().map(Into::into),
-            prompt_id: step.prompt_id().map(Into::into),
-            typed: workspace.as_typed(&gone.path),
-        }));
+        for (gone, is_outside) in of_step {
+            let outside = is_outside.then(|| PathName::outside(&gone.path));
+            files.push(DeletedFile {
+                path: outside.clone().unwrap_or_else(|| scope.name(&gone.path)),
+                time: Time(gone.before.time.plus(1)),
+                step: StepName(step.id),
+                actor: step.actor.clone(),
+                command: step.command.clone(),
+                session: step.session_id().map(Into::into),
+                prompt_id: step.prompt_id().map(Into::into),
+                typed: outside.unwrap_or_else(|| workspace.as_typed(&gone.path)),
+                is_outside: *is_outside,
+                is_regenerable: gone.is_regenerable,
+            });
+        }
     }
     files.truncate(options.most(usize::MAX));
     let missed = named(&typed).filter(|_| files.is_empty());

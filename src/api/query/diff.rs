@@ -186,17 +186,21 @@ impl DiffEntry<'_> {
     pub fn sides(&self) -> [Option<Side>; 2] {
         [&self.change.before, &self.change.after].map(|node| {
             let node = node.as_ref().filter(|node| node.meta.is_file())?;
-            let when = if node.at == History::NOW {
-                "now".into()
-            } else {
-                node.at.time.exact()
+            let at = match node.at == History::NOW {
+                true => self.diff.history.last_instant().ok()?,
+                false => node.at,
             };
             Some(Side {
                 path: self.diff.scope.name(&node.path),
-                when,
+                when: at.time.exact(),
                 size: node.meta.size,
             })
         })
+    }
+
+    /// The permissions before and after, if they differ.
+    pub fn modes(&self) -> Option<[u32; 2]> {
+        self.change.modes()
     }
 
     /// This change, or some of its hunks, for a revert to take back.

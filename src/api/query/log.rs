@@ -39,6 +39,9 @@ pub struct LogOptions {
     /// Only changes that alter how often TEXT occurs in a file
     #[arg(short = 'S', value_name = "TEXT", allow_hyphen_values = true, conflicts_with_all = ["deleted", "follow"])]
     pub search: Option<OsString>,
+    /// Let -S match in any case
+    #[arg(short = 'i', long = "ignore-case", requires = "search")]
+    pub ignores_case: bool,
     /// Let -p, -S and --deleted look into trees that tools can make again, such as node_modules
     #[arg(long = "regenerable")]
     pub includes_regenerable: bool,
@@ -187,7 +190,11 @@ impl Log {
 
     pub(in crate::api) fn search(&self) -> Option<Search<'_>> {
         let text = self.options.search.as_ref()?;
-        Some(Search::new(&self.history, text.as_encoded_bytes()))
+        Some(Search::new(
+            &self.history,
+            text.as_encoded_bytes(),
+            self.options.ignores_case,
+        ))
     }
 
     fn note_unread(&self, path: &RelPath, reason: String) {

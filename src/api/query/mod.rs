@@ -12,6 +12,7 @@ mod show;
 mod states;
 mod steps;
 mod timeline;
+mod versions;
 mod work;
 
 pub use accept::*;
@@ -25,4 +26,5 @@ pub use show::*;
 pub use states::*;
 pub use steps::*;
 pub use timeline::*;
+pub use versions::*;
 pub use work::*;

@@ -12,17 +12,9 @@ use crate::sys::{RelPath, quoted};
 use crate::tree::{Doubt, Split};
 use std::path::PathBuf;
 
-/// The instant before the step that removed a path began on it.
-fn before_step(history: &History, gone: &Deletion, path: &RelPath) -> Result<Instant> {
-    let step = history.steps().get(gone.step)?;
-    let reach = history.steps().reach(&step, std::slice::from_ref(path))?;
-    let first = reach.iter().map(|reach| reach.before).min();
-    Ok(first.unwrap_or(gone.before))
-}
-
 /// A directory as it was before the step that removed it began on it. `None` if it was empty by then.
 fn whole_directory(history: &History, gone: &Deletion, path: &RelPath) -> Result<Option<Target>> {
-    let at = before_step(history, gone, &gone.from)?;
+    let at = history.deleted().before_step(gone, &gone.from)?;
     let node = history.node(&gone.from, at).or_refuse(&gone.from)?;
     let Some(dir) = node.filter(|node| node.meta.is_dir()) else {
         return Ok(None);
@@ -34,20 +26,8 @@ fn whole_directory(history: &History, gone: &Deletion, path: &RelPath) -> Result
     Ok(has_entries.then(|| Target::deep(path.clone(), gone.from.clone(), at)))
 }
 
-/// Of a file that the step emptied first, as `shred -u` does, that is the version from before.
 fn last_version(history: &History, path: RelPath, gone: &Deletion) -> Result<Target> {
-    let size = |path: &RelPath, at| {
-        let node = history.sighting_at(path, at).ok().flatten()?;
-        node.meta.is_file().then_some(node.meta.size)
-    };
-    let (mut from, mut at) = (gone.from.clone(), gone.before);
-    if size(&from, at) == Some(0) {
-        // The step may have renamed it too.
-        let earlier = before_step(history, gone, &path)?;
-        if size(&path, earlier) > Some(0) {
-            (from, at) = (path.clone(), earlier);
-        }
-    }
+    let (from, at) = history.deleted().last_version(&path, gone)?;
     Ok(Target::deep(path, from, at))
 }
 

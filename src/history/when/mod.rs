@@ -4,6 +4,8 @@ mod spelling;
 
 use std::time::Duration;
 
+use jiff::tz::TimeZone;
+
 use super::{HistoryError, Instants};
 use crate::error::{Error, Result};
 use crate::store::{Instant, PromptId, Seq, WorkId};
@@ -83,6 +85,19 @@ impl Instants<'_> {
 
     /// `start` is the earliest instant that may come out.
     pub fn resolve_from(self, text: &str, start: Instant) -> Result<Instant> {
+        self.resolve_in(text, start, TimeZone::system())
+    }
+
+    /// A WHEN that means `at` whatever happens later, unless the clock has shown its time twice.
+    pub fn lasting_name(self, at: Instant, start: Instant) -> Result<Option<String>> {
+        // What has happened since the snapshot was taken is no part of its "now".
+        let name = at.time.min(self.history.last_instant()?.time).exact();
+        let found = self.resolve_from(&name, start);
+        Ok(found.is_ok_and(|found| found.seq == at.seq).then_some(name))
+    }
+
+    /// As `resolve_from`, for somebody whose clock is set to `zone`.
+    pub fn resolve_in(self, text: &str, start: Instant, zone: TimeZone) -> Result<Instant> {
         // A name that one release accepts for a checkpoint may be a time to a later one.
         if let Some(at) = self.checkpoint(text)? {
             return not_before(at, start);
@@ -91,7 +106,7 @@ impl Instants<'_> {
             let (before, after) = self.history.steps().bounds_of(id)?;
             return not_before(if is_after { after } else { before }, start);
         }
-        let at = match parse(text, &Timestamp::now().zoned()) {
+        let at = match parse(text, &Timestamp::now().zoned().with_time_zone(zone)) {
             Ok(When::Start) => start,
             Ok(When::Now) => Instant {
                 seq: self.index.progress()?.last.seq,

@@ -143,6 +143,7 @@ async function load(details) {
  * @param {Element} part
  */
 function adorn(part) {
+  adornFiles(part);
   for (const time of part.querySelectorAll("time")) time.textContent = formatTime(Date.parse(time.dateTime));
   const view = parameter("view") ?? (matchMedia("(max-width: 860px)").matches ? "unified" : "split");
   document.body.dataset.view = view;
@@ -152,6 +153,17 @@ function adorn(part) {
     if (link instanceof HTMLAnchorElement) link.ariaCurrent = link.pathname === location.pathname ? "page" : null;
   }
   return Promise.all([...part.querySelectorAll("details")].map(load)).then(() => {});
+}
+
+/**
+ * Scrolls to the chosen version, and tells the server in which zone a time is typed.
+ * @param {Element} part
+ */
+function adornFiles(part) {
+  const version = part.querySelector("aside .current");
+  if (version instanceof HTMLElement) version.parentElement?.scrollTo(0, version.offsetTop - 80);
+  part.querySelector("[name=zone]")?.setAttribute("value", Intl.DateTimeFormat().resolvedOptions().timeZone);
+  part.querySelector("[name=offset]")?.setAttribute("value", String(-new Date().getTimezoneOffset()));
 }
 
 /** @param {string} view */
