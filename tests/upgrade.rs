@@ -1,5 +1,6 @@
 //! Commands that meet a daemon of another build.
 
+use std::process::Stdio;
 use std::time::Duration;
 
 use crate::common::agent::{event, tool_call};
@@ -77,7 +78,9 @@ fn a_restore_in_progress_keeps_its_worker() {
         let restore = std::fs::File::open(w.store().join("rewind.lock")).unwrap();
         restore.lock().unwrap();
         w.upgrade();
-        let mut log = w.command("overlayctl").arg("log").spawn().unwrap();
+        let mut log = w.command("overlayctl");
+        // On a terminal it would wait in a pager.
+        let mut log = log.arg("log").stdout(Stdio::null()).spawn().unwrap();
         eventually("the command waits for its turn", || {
             let locks = std::fs::read_to_string("/proc/locks").unwrap();
             (locks.lines())

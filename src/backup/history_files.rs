@@ -16,7 +16,7 @@ use crate::store::{
 use crate::sys::{self, Meta, RelPath};
 use crate::tree::{Doubt, Split};
 
-pub const FORMAT: u32 = 3;
+pub const FORMAT: u32 = 4;
 pub const ABOUT: &str = "about";
 pub const INODES: &str = "inodes";
 pub const CHANGES: &str = "changes";

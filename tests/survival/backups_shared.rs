@@ -47,6 +47,16 @@ fn a_backup_of_format_2_recovers_and_says_what_it_has_wrong() {
 }
 
 #[test]
+fn a_backup_of_format_3_recovers() {
+    run(|w| {
+        let (dir, ran) = recover(w, &FORMAT_2.replace("format-2", "format-3"), &[]);
+        ran.exits(0);
+        assert_eq!(first_version(w, &dir), "SECRET=a\n");
+        assert_eq!(w.sh(&format!("cat {dir:?}/.env")), "changed\n");
+    });
+}
+
+#[test]
 fn a_snapshot_of_format_2_is_not_current_and_is_made_again() {
     run_as_user(|w| {
         w.start("echo a > a", &[]);

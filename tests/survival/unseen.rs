@@ -243,8 +243,9 @@ fn every_instant_comes_back_across_random_gaps() {
                 .chain(instants.iter().enumerate())
             {
                 let ran = w.try_ctl(&["rewind", when, "--unseen"]);
-                assert_eq!(ran.code, 0, "seed {seed}, instant {number}: {ran:?}");
-                assert_same(&w.tree(), wanted, &format!("seed {seed}, instant {number}"));
+                let told = format!("seed {seed}, instant {number}: {ran:?}");
+                assert_eq!(ran.code, 0, "{told}");
+                assert_same(&w.tree(), wanted, &told);
             }
             w.ctl(&["verify"]);
         });
