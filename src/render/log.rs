@@ -137,7 +137,13 @@ pub fn outside_lines<'a>(
     paths: impl ExactSizeIterator<Item = &'a PathName>,
 ) -> Vec<String> {
     let saved = out.paint(CYAN, "saved outside the mount:");
-    first_of(out, most, paths.map(|path| format!("{saved} {path}")))
+    let mut paths = Vec::from_iter(paths.map(|path| path.git_dir().unwrap_or(path.clone())));
+    paths.dedup();
+    first_of(
+        out,
+        most,
+        paths.iter().map(|path| format!("{saved} {path}")),
+    )
 }
 
 pub fn irreversible_lines<'a>(

@@ -1,7 +1,7 @@
 //! A repository and its worktrees have one list of prompts, and a revert changes the checkout that it is run in.
 
 use crate::common::agent::{each, turn_script};
-use crate::common::{Ran, Workspace, run, run_as_user};
+use crate::common::{NOBODY, Ran, Workspace, run, run_as_user};
 use serde_json::Value;
 
 /// Runs a script as the owner, in the main checkout.
@@ -116,5 +116,29 @@ fn so_is_one_in_a_covered_home() {
         w.start_home(&format!("mkdir -p ~/code/main; cd ~/code/main; {MAIN}"), "");
         let shell = |script: &str| w.as_owner(&format!("cd ~/code/main; {script}"));
         work_is_listed_shown_and_taken_out(w, &shell, "~/code/side");
+
+        // One beyond the home is mounted by the owner, although root's daemon comes across it.
+        let far = w.scratch.join("far").display().to_string();
+        w.sh(&format!("install -d -o {NOBODY} {far}"));
+        shell(&format!(
+            "git worktree add -q {far}/tree; cd {far}/tree; overlayctl status --check"
+        ))
+        .exits(0);
+        let turn = w.script(&turn_script(
+            "far",
+            "far",
+            &["git rm -q b; git commit -qm far"],
+        ));
+        shell(&format!(
+            "cd {far}/tree; bash {turn}; grep {far}/tree.*user_id={NOBODY} /proc/self/mounts"
+        ))
+        .exits(0);
+        shell("overlayctl log --prompts")
+            .says("p5")
+            .says("far/tree");
+        let reverted = shell(&format!(
+            "cd {far}/tree; overlayctl revert p5 >&2; git status -s; git log -1 --format=%s"
+        ));
+        assert_eq!(reverted.exits(0).out, "mine\n");
     });
 }
