@@ -208,14 +208,9 @@ fn check_lanes(root: &Path, logged: &[&Logged]) -> Checked {
         let work = logged
             .iter()
             .find(|work| Some(&work.id) == block.id.as_ref());
-        let Counts {
-            added,
-            modified,
-            deleted,
-        } = work.map(|work| work.counts).unwrap_or_default();
+        let shown = work.map(|work| work.shown).unwrap_or_default();
         promise!(
-            block.id.is_none()
-                || (block.paths, block.deleted) == (added + modified + deleted, deleted),
+            block.id.is_none() || (block.paths, block.deleted) == shown,
             "the lanes agree with the log",
             "{block:?} stands for {work:?}"
         );

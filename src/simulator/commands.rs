@@ -123,6 +123,8 @@ pub struct Logged {
     pub prompt_id: Option<String>,
     pub session: Option<String>,
     pub counts: Counts,
+    /// All paths and the deleted ones, as the log's text counts them: without the inside of a `.git` that stays.
+    pub shown: (usize, usize),
     pub changes: Vec<Change>,
 }
 
@@ -415,7 +417,8 @@ fn log(dir: &Path) -> Result<api::Log> {
 }
 
 pub fn steps(dir: &Path) -> Result<Vec<Logged>> {
-    Ok(read(&log(dir)?.steps()?))
+    let steps = log(dir)?.steps()?;
+    Ok(steps.iter().map(|it| logged(it, &it.net)).collect())
 }
 
 /// `None` if history no longer has it.
@@ -430,7 +433,16 @@ pub fn step(dir: &Path, id: &str) -> Result<Option<Logged>> {
 }
 
 pub fn prompts(dir: &Path) -> Result<Vec<Logged>> {
-    Ok(read(&log(dir)?.groups(api::Grouping::Prompts)?))
+    let prompts = log(dir)?.groups(api::Grouping::Prompts)?;
+    Ok(prompts.iter().map(|it| logged(it, &it.net)).collect())
+}
+
+fn logged(report: &impl serde::Serialize, net: &api::NetChanges) -> Logged {
+    let own = net.own_counts;
+    Logged {
+        shown: (own.total(), own.deleted),
+        ..read(report)
+    }
 }
 
 pub fn blocks(dir: &Path) -> Result<Vec<Block>> {
