@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use similar::{Algorithm, DiffTag};
 
 use super::nesting::Nesting;
-use super::text::{Lines, depth, is_blank};
+use super::text::{depth, is_blank};
 
 /// After this long, more counts as replaced than was. That can only add conflicts.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -104,15 +104,6 @@ pub fn slide_lines<'a, T: Eq>(
             is_blank(line(lines.start)),
         )
     });
-}
-
-pub fn line_edits(old: &Lines<'_>, new: &Lines<'_>) -> Vec<Edit> {
-    let all = [old.all(), new.all()];
-    let mut edits = diff(&all[0], &all[1]);
-    slide_lines(&mut edits, [&all[0], &all[1]], |side, lines| {
-        [old, new][side].get(lines)
-    });
-    edits
 }
 
 pub fn map_of(edits: &[Edit], old_len: usize) -> Map {

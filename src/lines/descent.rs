@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::align::{self, Edit};
+use super::blocks::line_edits;
 use super::text::{Lines, has_word, is_blank};
 use super::tokens::{self, Tokens};
 
@@ -84,13 +85,20 @@ pub fn rewrites(old: &[u8], new: &[u8]) -> Vec<Rewrite> {
 fn rewrites_in(parts: [&[u8]; 2], bytes: [usize; 2], lines: [usize; 2]) -> Vec<Rewrite> {
     let [old, new] = parts.map(Lines::of);
     // A formatter's new brackets and blank lines match old ones by chance.
-    let mut edits = Vec::new();
-    for edit in align::line_edits(&old, &new) {
+    let (mut edits, (single, blocks)) = (Vec::new(), line_edits(&old, &new));
+    for edit in single {
         align::push(&mut edits, edit, |between| !has_word(old.get(between)));
     }
     let rewrite = |edit: Edit| {
         let shift = |lines: Range<usize>, by: usize| lines.start + by..lines.end + by;
-        let sources = sources(old.get(edit.old.clone()), new.get(edit.new.clone()));
+        let mut sources = sources(old.get(edit.old.clone()), new.get(edit.new.clone()));
+        // A block that has moved is not the one like it whose place it has taken.
+        for (at, source) in edit.new.clone().zip(&mut sources) {
+            source.take_if(|source| {
+                let from = edit.old.start + source.start;
+                (blocks.iter()).any(|it| it.new.contains(&at) != it.old.contains(&from))
+            });
+        }
         let shifted = |own: Option<_>| Some(shift(own?, lines[0] + edit.old.start));
         Rewrite {
             sources: sources.into_iter().map(shifted).collect(),

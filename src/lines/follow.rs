@@ -9,6 +9,7 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 
 use super::align::{self, Edit, Map};
+use super::blocks::line_edits;
 use super::moves::{LineKey, MOVE_WEIGHT, shared_runs};
 use super::nesting::has_same_shape;
 use super::text::{Lines, has_word, is_blank, likeness};
@@ -60,6 +61,9 @@ fn add_moves(old: &Lines<'_>, new: &Lines<'_>, edits: &[Edit], map: &mut Map) {
     for edit in edits {
         (edit.old.clone()).for_each(|at| lists[0][at] = Some(LineKey::of(old.line(at))));
         (edit.new.clone()).for_each(|at| lists[1][at] = Some(LineKey::of(new.line(at))));
+    }
+    for (from, to) in align::pairs(map) {
+        (lists[0][from], lists[1][to]) = (None, None);
     }
     let is_once = |side: usize, key| lists[side].iter().filter(|it| **it == key).count() == 1;
     let runs = shared_runs([&lists[0], &lists[1]], |run| {
@@ -131,17 +135,25 @@ pub fn pair(old: &[&[u8]], new: &[&[u8]]) -> Map {
 /// What one change made of each line: where it is unchanged, and where it is at all.
 /// Only the lines that are `wanted` are sure to be looked for once they have changed.
 pub fn step(old: &Lines<'_>, new: &Lines<'_>, wanted: impl Fn(usize) -> bool) -> [Map; 2] {
-    let edits = align::line_edits(old, new);
+    let (edits, blocks) = line_edits(old, new);
     let mut same = align::map_of(&edits, old.len());
+    for block in &blocks {
+        let [from, to] = [old.get(block.old.clone()), new.get(block.new.clone())].map(Lines::of);
+        let inner = align::map_of(&line_edits(&from, &to).0, from.len());
+        for (from, to) in align::pairs(&inner) {
+            same[block.old.start + from] = Some(block.new.start + to);
+        }
+    }
     add_moves(old, new, &edits, &mut same);
-    let (mut heirs, back) = (same.clone(), align::inverse(&same, new.len()));
-    for edit in edits.into_iter().filter(|it| it.old.clone().any(&wanted)) {
-        let from = Vec::from_iter(edit.old.filter(|&at| same[at].is_none()));
+    let (mut heirs, mut back) = (same.clone(), align::inverse(&same, new.len()));
+    let places = blocks.into_iter().chain(edits);
+    for edit in places.filter(|it| it.old.clone().any(&wanted)) {
+        let from = Vec::from_iter(edit.old.filter(|&at| heirs[at].is_none()));
         let to = Vec::from_iter(edit.new.filter(|&at| back[at].is_none()));
         let texts = [(old, &from), (new, &to)]
             .map(|(lines, all)| Vec::from_iter(all.iter().map(|&at| lines.line(at))));
         for (one, other) in align::pairs(&pair(&texts[0], &texts[1])) {
-            heirs[from[one]] = Some(to[other]);
+            (heirs[from[one]], back[to[other]]) = (Some(to[other]), Some(from[one]));
         }
     }
     [same, heirs]
@@ -200,7 +212,7 @@ impl<'a> Followed<'a> {
         }
         let ours = last;
         if route.len() > 1 {
-            let direct = align::map_of(&align::line_edits(&base, &ours), base.len());
+            let direct = align::map_of(&line_edits(&base, &ours).0, base.len());
             fill(&mut same, &direct, ours.len(), |at| has_word(base.line(at)));
         }
         let back = align::inverse(&same, ours.len());

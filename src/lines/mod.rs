@@ -4,6 +4,7 @@
 //! words, brackets, strings, separators and indentation.
 
 mod align;
+mod blocks;
 mod descent;
 mod follow;
 pub mod merge;

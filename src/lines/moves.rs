@@ -4,14 +4,15 @@ use std::hash::Hasher;
 
 use rustc_hash::{FxHashMap, FxHasher};
 
-use super::text::weight;
+use super::scan::string_len;
+use super::text::{is_word_byte, weight};
 
 /// Lines with this many letters and digits between them are not written twice by chance.
 pub const MOVE_WEIGHT: usize = 20;
 /// A line that is at more places than this starts no run.
 const MOST_PLACES: usize = 64;
 
-/// A line, whatever its white space, its quotes and the separator at its end.
+/// A line, whatever its quotes, the separator at its end, and the white space outside its strings.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct LineKey {
     hash: u64,
@@ -24,12 +25,19 @@ impl LineKey {
     pub fn of(line: &[u8]) -> Self {
         let (mut hasher, line) = (FxHasher::default(), line.trim_ascii());
         let bare = line.strip_suffix(b",").or(line.strip_suffix(b";"));
-        for &byte in bare.unwrap_or(line) {
-            match byte {
-                b'\'' => hasher.write_u8(b'"'),
-                _ if byte.is_ascii_whitespace() => {}
-                _ => hasher.write_u8(byte),
+        let (bare, mut string_end, mut last) = (bare.unwrap_or(line), 0, b' ');
+        for (at, &byte) in bare.iter().enumerate() {
+            if at >= string_end && matches!(byte, b'"' | b'\'' | b'`') {
+                string_end = at + string_len(&bare[..at], &bare[at..]).unwrap_or(0);
             }
+            if byte.is_ascii_whitespace() && at >= string_end {
+                continue;
+            }
+            if is_word_byte(last) && is_word_byte(byte) && bare[at - 1] != last {
+                hasher.write_u8(b' ');
+            }
+            hasher.write_u8(if byte == b'\'' { b'"' } else { byte });
+            last = byte;
         }
         Self {
             hash: hasher.finish(),

@@ -32,7 +32,7 @@ impl Token {
 }
 
 /// The length of the string that `rest` starts with. An apostrophe or a lifetime starts none.
-fn string_len(before: &[u8], rest: &[u8]) -> Option<usize> {
+pub fn string_len(before: &[u8], rest: &[u8]) -> Option<usize> {
     let word = before.iter().rev().take_while(|&&it| is_word_byte(it));
     let prefix = &before[before.len() - word.count()..];
     if prefix.len() > 2 || !prefix.iter().all(|it| b"bfruBFRU".contains(it)) {

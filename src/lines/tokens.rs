@@ -8,6 +8,7 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 
 use super::align::{self, Edit, Map};
+use super::blocks;
 use super::scan::{Token, scan, unmatched_brackets};
 use super::text::is_blank;
 
@@ -138,7 +139,8 @@ fn by_line(tokens: &[Token]) -> Vec<Range<usize>> {
 }
 
 /// The places where whole lines differ, in tokens. Lines that could match by chance are in them.
-fn changed_lines(texts: [&[u8]; 2], sides: [&[Token]; 2], keys: &[Vec<u64>; 2]) -> Vec<Edit> {
+/// Also the blocks that have moved.
+fn changed_lines(texts: [&[u8]; 2], sides: [&[Token]; 2], keys: &[Vec<u64>; 2]) -> [Vec<Edit>; 2] {
     let lines = sides.map(by_line);
     let line_keys =
         [0, 1].map(|side| Vec::from_iter(lines[side].iter().map(|it| &keys[side][it.clone()])));
@@ -150,15 +152,17 @@ fn changed_lines(texts: [&[u8]; 2], sides: [&[Token]; 2], keys: &[Vec<u64>; 2]) 
         };
         start(range.start)..start(range.end)
     };
-    let mut edits = align::diff(&line_keys[0], &line_keys[1]);
-    align::slide_lines(&mut edits, [&line_keys[0], &line_keys[1]], |side, range| {
+    let text = |side: usize, range: Range<usize>| {
         let own = &sides[side][tokens(side, range)];
         let (Some(first), Some(last)) = (own.first(), own.last()) else {
-            return &[];
+            return &b""[..];
         };
         let start = memchr::memrchr(b'\n', &texts[side][..first.start]).map_or(0, |at| at + 1);
         &texts[side][start..last.end]
-    });
+    };
+    let both = [&line_keys[0][..], &line_keys[1][..]];
+    let (mut edits, moved) = blocks::diff(both, |side, at| text(side, at..at + 1));
+    align::slide_lines(&mut edits, both, text);
     let mut counts = FxHashMap::<_, usize>::default();
     (line_keys.iter().flatten()).for_each(|line| *counts.entry(*line).or_default() += 1);
     let is_anchor = |line: usize| {
@@ -175,7 +179,7 @@ fn changed_lines(texts: [&[u8]; 2], sides: [&[Token]; 2], keys: &[Vec<u64>; 2]) 
         old: tokens(0, old),
         new: tokens(1, new),
     };
-    joined.into_iter().map(in_tokens).collect()
+    [joined, moved].map(|all| all.into_iter().map(in_tokens).collect())
 }
 
 /// Matches the longest common run, and then those on either side of it. Unlike the shortest diff,
@@ -227,7 +231,7 @@ pub fn align(texts: [&[u8]; 2], old: &[Token], new: &[Token]) -> Map {
     if keys[0] == keys[1] {
         return (0..old.len()).map(Some).collect();
     }
-    let edits = changed_lines(texts, [old, new], &keys);
+    let [edits, moved] = changed_lines(texts, [old, new], &keys);
     let mut map = align::map_of(&edits, old.len());
     for edit in edits {
         if edit.old.len() * edit.new.len() <= MOST_PAIRS {
@@ -243,6 +247,7 @@ pub fn align(texts: [&[u8]; 2], old: &[Token], new: &[Token]) -> Map {
     let (old_is_kept, new_is_kept) = (is_on_kept_line(old, &map), is_on_kept_line(new, &back));
     for (from, to) in map.iter_mut().enumerate() {
         to.take_if(|to| !old_is_kept[from] && !new_is_kept[*to]);
+        to.take_if(|to| (moved.iter()).any(|it| it.old.contains(&from) != it.new.contains(to)));
     }
     let mut edits = align::edits_of(&map, new.len());
     align::slide(&mut edits, [&keys[0], &keys[1]], |side, range| {

@@ -251,7 +251,7 @@ impl Outcome<'_> {
             );
         }
         promise!(
-            is_done || left(report).chain(uncovered()).next().is_some(),
+            is_done || left(report).chain(uncovered()).next().is_some() || !report.logs.is_empty(),
             "exit 3 names a path",
             "it names none"
         );

@@ -215,7 +215,7 @@ fn a_log_that_a_prompt_deleted_under_a_server_holds_nothing_up() {
         }
         w.turn("one", "clean", &["rm a b logs/dev plain.log held.log"]);
         w.sh("until [ -s logs/dev ] && [ -s plain.log ]; do sleep 0.02; done");
-        let said = w.ctl(&["revert", &w.ids("clean").0]).out;
+        let said = w.try_ctl(&["revert", &w.ids("clean").0]).exits(3).out;
         assert_eq!(
             w.sh("touch ~/stop; head -qn1 a b held.log logs/dev plain.log | xargs"),
             "old old old tick tick\n"

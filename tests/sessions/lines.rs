@@ -213,3 +213,19 @@ fn blame_credits_the_prompts_of_a_fork_and_of_a_worktree() {
         assert_eq!(writers(w, &["h"]), "before user forked - aside");
     });
 }
+
+#[test]
+fn blame_tells_twin_functions_apart_and_counts_a_space_in_a_string() {
+    run_as_user(|w| {
+        w.start("", &[]);
+        let function =
+            |name: &str| format!(r#"printf '{name}() {{\n  say("good day to you")\n}}\n' >> f"#);
+        w.turn("a", "one", &[&function("first")]);
+        w.turn("a", "two", &[&function("second")]);
+        w.turn("a", "swap", &["sed -i '1,3{H;d};${G;s/\\n\\n/\\n/}' f"]);
+        assert_eq!(w.sh("head -1 f"), "second() {\n");
+        assert_eq!(writers(w, &["f"]), "two two two one one one");
+        w.turn("a", "join", &["sed -i '2s/good day/goodday/' f"]);
+        assert_eq!(writers(w, &["-L", "2,2", "f"]), "join");
+    });
+}

@@ -90,8 +90,10 @@ fn work_is_listed_shown_and_taken_out(w: &Workspace, shell: Shell<'_>, side: &st
     sh("overlayctl revert p2..p3 -- renamed");
     assert_eq!(list(".")[1]["state"], "partly_reverted");
     assert_eq!(state(), "one mine\n M renamed\nKEY\n");
-    sh("git checkout -q renamed; sed -i s/twenty/changed/ renamed");
-    shell("overlayctl revert p3").exits(3).says("conflict");
+    sh("git checkout -q renamed");
+    turn(".", "reword", &["sed -i s/twenty/changed/ renamed"]);
+    let said = shell("overlayctl revert p3").exits(3);
+    said.says("changed since by p5 \"reword\"");
 }
 
 #[test]

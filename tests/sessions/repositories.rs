@@ -168,3 +168,35 @@ fn the_recipes_bring_back_what_a_rebase_a_reset_and_a_clean_destroyed() {
         );
     });
 }
+
+#[test]
+fn what_a_prompt_destroyed_in_git_comes_back_or_is_named_after_later_work() {
+    run_as_user(|w| {
+        let kept = "git branch packed; git pack-refs --all; git branch wip/loose; git tag v1
+            echo wip >> a; git stash -q; echo true > .git/hooks/check
+            git commit -q --allow-empty -m mine";
+        w.start(&format!("{CLEAN} {kept}"), &[]);
+        let state =
+            "git for-each-ref; git stash list; cat .git/hooks/check; git fsck --no-dangling 2>&1";
+        let before = w.sh(state);
+        let drop =
+            "git stash drop -q; git branch -qD wip/loose; git tag -d v1; rm .git/hooks/check";
+        w.turn("one", "tidy", &[drop]);
+        w.sh("echo m > mine; git add mine");
+        revert(w, "tidy");
+        assert_eq!(w.sh(state), before);
+        assert_eq!(w.sh("git status -s"), "A  mine\n");
+
+        let reset = "git branch -qD packed; git reset -q --soft HEAD~";
+        w.turn("one", "reset", &[reset]);
+        w.sh("echo m > more; git add more");
+        let said = w.try_ctl(&["revert", &w.ids("reset").0]).exits(3).out;
+        let cures = Vec::from_iter(said.split('`').filter(|it| it.starts_with("git ")));
+        assert_eq!(cures.len(), 2, "{said}");
+        w.sh(&cures.join("\n"));
+        assert_eq!(
+            w.sh("git log -1 --format=%s rescued; git branch --list packed"),
+            "mine\n  packed\n"
+        );
+    });
+}

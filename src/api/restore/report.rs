@@ -67,7 +67,7 @@ pub struct HolderReport {
 #[derive(Debug, Clone, Serialize, JsonSchema)]
 pub struct KeptLog {
     pub path: PathName,
-    /// The step that deleted or overwrote it, if one did.
+    /// The step that deleted or overwrote it, if one did. The revert is then incomplete.
     pub destroyed_by: Option<StepName>,
 }
 
@@ -235,7 +235,10 @@ impl Report for RestoreReport {
         let outside = &self.outside;
         let is_whole_outside =
             !outside.included || (outside.unrestored.is_empty() && outside.irreversible.is_empty());
-        let is_whole_inside = self.unrestored.is_empty() && self.uncovered.is_empty();
+        let mut logs = self.purpose.logs().iter();
+        let is_whole_inside = self.unrestored.is_empty()
+            && self.uncovered.is_empty()
+            && logs.all(|log| log.destroyed_by.is_none());
         Completion::whole_if(
             is_whole_inside && is_whole_outside && !has_conflicts && !self.rolled_back,
         )

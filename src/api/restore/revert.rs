@@ -16,7 +16,8 @@ use super::reversal;
 use super::uncovered::Asked;
 use crate::api::query::{ChangeReport, DiffPart};
 use crate::api::report::{
-    Completion, PathName, PromptRef, Report, StepName, StepRef, Time, UseError, WorkName, joined,
+    Completion, PathName, PromptRef, Report, StepName, StepRef, Time, Unrestored, UseError,
+    WorkName, joined,
 };
 use crate::api::workspace::{Scope, Spec, View, Workspace, named};
 use crate::changes::patch::Rendered;
@@ -460,6 +461,18 @@ fn subject_and_draft<'a>(
     draft(&subject, options).map(|revert| (subject, revert, None))
 }
 
+/// The kind of step that taking back the steps from `first` makes.
+fn step_kind(options: &RevertOptions, first: StepId) -> StepKind {
+    if options.is_roll_back {
+        StepKind::Undo {
+            of: first,
+            scope: RelPath::root(),
+        }
+    } else {
+        StepKind::Revert
+    }
+}
+
 fn plan_revert(workspace: &Workspace, options: &RevertOptions) -> Result<Prepared> {
     let history = settled_history(workspace)?;
     let (subject, (drafted, logs), merged) = subject_and_draft(workspace, &history, options)?;
@@ -477,6 +490,7 @@ fn plan_revert(workspace: &Workspace, options: &RevertOptions) -> Result<Prepare
         mut overlaps,
         kept_commits,
         is_pushed,
+        left_in_git,
     } = drafted;
     let fates = Fates::load(&history, &scope.unlisted)?;
     let files = goal.targets.iter().map(|target| target.path.clone());
@@ -515,14 +529,7 @@ fn plan_revert(workspace: &Workspace, options: &RevertOptions) -> Result<Prepare
             leaves_markers: options.on_conflict == OnConflict::Markers && !conflicts.is_empty(),
         }
     };
-    let kind = if options.is_roll_back {
-        StepKind::Undo {
-            of: first,
-            scope: RelPath::root(),
-        }
-    } else {
-        StepKind::Revert
-    };
+    let kind = step_kind(options, first);
     let job = Job {
         reverts,
         reversal: Reversal {
@@ -556,6 +563,10 @@ fn plan_revert(workspace: &Workspace, options: &RevertOptions) -> Result<Prepare
         prepared.report.unrestored.clear();
     }
     add_what_lies_beyond(view, &subject, options, &mut prepared)?;
+    for (path, reason) in left_in_git.into_iter().filter(|_| !is_blocked(&conflicts)) {
+        (prepared.report.uncovered).push(Unrestored::new(scope.name(&path), reason));
+        prepared.job.reversal.except.push(path);
+    }
     prepared.revert = Some(options.clone());
     Ok(prepared)
 }

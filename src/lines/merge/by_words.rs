@@ -144,7 +144,8 @@ impl WordMerge<'_, '_> {
             ];
             if let [open @ (b'"' | b'\''), inner @ .., close] = &mut text[..]
                 && (was[0], is[0] != was[0]) == (*open, true)
-                && !inner.iter().any(|byte| b"\"'\\".contains(byte))
+                // In a shell, and in other languages, the quotes say whether these are expanded.
+                && !inner.iter().any(|byte| b"\"'\\$`{".contains(byte))
             {
                 (*open, *close) = (is[0], is[0]);
             }
@@ -172,6 +173,9 @@ impl WordMerge<'_, '_> {
         );
         if wanted.is_empty() {
             let text = gaps::after_removal([base, ours], theirs[0], around, &indentation)?;
+            if !text.contains(&b',') && self.is_half_of_tuple(&place.new) {
+                return None;
+            }
             return self.checked(range, vec![text], &theirs[..1], place);
         }
         let [left, right] = if place.old.is_empty() {
@@ -238,8 +242,44 @@ impl WordMerge<'_, '_> {
         let wanted = &self.theirs.list[edit.new.clone()];
         let is_whole_line =
             self.base.breaks_at(edit.old.start) && self.base.breaks_at(edit.old.end);
-        // A line that is gone from here may have moved.
-        now.is_some_and(|now| keys(now) == keys(wanted)) && !(wanted.is_empty() && is_whole_line)
+        // A line or an item that is gone from here may have moved, as when a list is sorted.
+        let turns_up = |token: &Token| {
+            let mut all = self.ours.list.iter().zip(self.back);
+            all.any(|(other, from)| from.is_none() && other.key == token.key)
+        };
+        let words = self.base.list[edit.old.clone()].iter();
+        let mut words = words.filter(|it| it.is_word);
+        now.is_some_and(|now| keys(now) == keys(wanted))
+            && !(wanted.is_empty() && (is_whole_line || words.any(turns_up)))
+    }
+
+    /// Whether these tokens are one of the two items of a tuple, which the other alone would not be.
+    fn is_half_of_tuple(&self, tokens: &Range<usize>) -> bool {
+        let (list, mut level) = (&self.ours.list, 0);
+        let open = (0..tokens.start).rev().find(|&at| {
+            level += i32::from(list[at].closes()) - i32::from(list[at].opens());
+            level < 0
+        });
+        let Some(open) = open.filter(|&at| list[at].sign == b'(') else {
+            return false;
+        };
+        let is_call = self.ours.before(open).is_none_or(|it| {
+            let word = &self.ours.text[it.start..it.end];
+            self.ours.gap(open).is_empty() && it.sign != b'=' && !it.opens()
+                || (it.is_word && word != b"in" && word != b"return")
+        });
+        let (mut level, mut commas) = (0, Vec::new());
+        let close = (open + 1..list.len()).find(|&at| {
+            commas.extend((level == 0 && self.ours.gap(at).contains(&b',')).then_some(at));
+            level += i32::from(list[at].opens()) - i32::from(list[at].closes());
+            level < 0
+        });
+        close.is_some_and(|close| {
+            let is_arrow =
+                (self.ours.text[list[close].end..].trim_ascii_start()).starts_with(b"=>");
+            let is_half = |at: usize| [open + 1..at, at..close].contains(tokens);
+            !is_call && !is_arrow && matches!(commas[..], [at] if at < close && is_half(at))
+        })
     }
 
     fn edit(&self, edit: &Edit) -> Option<Vec<Splice>> {

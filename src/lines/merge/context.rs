@@ -35,7 +35,7 @@ impl<'a> Sides<'a> {
 }
 
 /// Some bytes of ours, and what takes their place.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Splice {
     pub range: Range<usize>,
     pub text: Vec<u8>,

@@ -31,7 +31,7 @@ pub fn annotates(line: &[u8]) -> bool {
 }
 
 /// Whether it goes on with the statement above, at the same depth.
-fn continues(line: &[u8]) -> bool {
+pub fn continues(line: &[u8]) -> bool {
     const WORDS: [&[u8]; 9] = [
         b"else", b"elif", b"elsif", b"catch", b"except", b"finally", b"rescue", b"then", b"do",
     ];
@@ -91,7 +91,9 @@ fn stands_alone(before: &[u8], old: &[u8], rest: &[u8], is_later: bool) -> bool 
         && !before.ends_with(b"\n\n")
         && !is_blank(old.split(|&byte| byte == b'\n').next().unwrap_or_default());
     let is_orphan = is_right_above && annotates(above) && !filled(old).all(annotates);
-    !(is_emptied || is_orphan)
+    let is_label = |line| last_byte(line) == Some(b':') && first_word(line) == b"case";
+    let falls_through = is_label(above) && is_label(first);
+    !(is_emptied || is_orphan || falls_through)
 }
 
 /// Whether the line above `lines` would lead on to nothing, were they to give way to `new`.
@@ -107,6 +109,12 @@ pub fn fits(ours: &Lines<'_>, lines: Range<usize>, new: &[u8], is_later: [bool; 
     let (before, old) = (ours.get(0..lines.start), ours.get(lines.clone()));
     let rest = ours.get(lines.end..ours.len());
     if (is_unended(before) && !new.is_empty()) || (is_unended(new) && !rest.is_empty()) {
+        return false;
+    }
+    // A line that is indented further would come under whatever has been put above it.
+    let [was, is] = [old, new].map(|text| filled(text).next().map(depth));
+    let above = filled(before).next_back().map(depth);
+    if is_later[0] && was.is_some() && is > was && above > was {
         return false;
     }
     is_later == [false; 2]

@@ -94,7 +94,9 @@ pub fn after_removal(
     let side = only(is_same).or(only(has_marks)).unwrap_or(usual);
     let mut marks = ours[side].marks.to_vec();
     if around.follows_opener
-        || (around.precedes_closer && !ours[1].separates() && !theirs.separates())
+        || (around.precedes_closer
+            && !ours[1].separates()
+            && (!theirs.separates() || around.is_later[1]))
     {
         marks.retain(|&byte| byte != b',');
     }

@@ -94,6 +94,8 @@ impl<'a> Indentation<'a> {
     /// `text` with each line after its first indented as it would be now.
     pub fn apply(&self, text: &[u8]) -> Option<Vec<u8>> {
         let (mut result, mut is_in_template) = (Vec::new(), false);
+        // In a long string, whether that is a value. A formatter indents only documentation.
+        let mut long_string = None;
         for (at, line) in text.split(|&byte| byte == b'\n').enumerate() {
             if at > 0 {
                 if self.endings[0] == self.endings[1] {
@@ -105,13 +107,22 @@ impl<'a> Indentation<'a> {
             }
             let is_last = line.as_ptr_range().end == text.as_ptr_range().end;
             // In a template, white space is content.
-            let stays = at == 0 || is_in_template || (is_blank(line) && !is_last);
+            let stays = at == 0
+                || is_in_template
+                || long_string == Some(true)
+                || (is_blank(line) && !is_last);
             let own = if stays { &[][..] } else { indent(line) };
             if !stays {
                 result.extend(self.now(own)?);
             }
             result.extend(&line[own.len()..]);
             is_in_template ^= memchr::memchr_iter(b'`', line).count() % 2 == 1;
+            for quotes in [b"\"\"\"", b"'''"] {
+                if memchr::memmem::find_iter(line, quotes).count() % 2 == 1 {
+                    let is_value = !line.trim_ascii_start().starts_with(quotes);
+                    long_string = long_string.xor(Some(is_value));
+                }
+            }
         }
         Some(result)
     }

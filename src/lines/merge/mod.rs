@@ -10,12 +10,14 @@ mod fit;
 mod gaps;
 mod indentation;
 mod overlap;
+mod soundness;
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeSet;
 
-use super::align::{self, Edit};
+use super::align::Edit;
+use super::blocks::line_edits;
 use super::follow::Followed;
 use super::text::{Lines, has_word, is_unended, line_ending};
 use context::{Sides, Splice, spliced};
@@ -70,6 +72,25 @@ fn place(sides: &Sides<'_>, hunks: Vec<Edit>) -> Vec<Placement> {
     placements
 }
 
+/// Which of the placements is nearest to a flaw in the text that they give together.
+fn unsound(sides: &Sides<'_>, placements: &[Placement]) -> Option<usize> {
+    let each = placements.iter().enumerate();
+    let each =
+        each.flat_map(|(at, it)| it.splices.iter().flatten().map(move |it| (it.clone(), at)));
+    let mut all = Vec::from_iter(each);
+    all.sort_by_key(|(it, _)| (it.range.start, it.range.end));
+    let (splices, owners): (Vec<_>, Vec<_>) = all.into_iter().unzip();
+    let ours = sides.followed.ours.text;
+    let flaw = soundness::first_flaw(sides, &spliced(ours, 0..ours.len(), &splices))?;
+    let (mut added, mut removed) = (0, 0);
+    let distances = splices.iter().map(|Splice { range, text }| {
+        let start = range.start + added - removed;
+        (added, removed) = (added + text.len(), removed + range.len());
+        flaw.abs_diff(flaw.clamp(start, start + text.len()))
+    });
+    distances.zip(owners).min().map(|(_, at)| at)
+}
+
 /// The overlaps. A hunk that was placed in one, or on top of another hunk, becomes a part of one.
 fn settle(sides: &Sides<'_>, placements: &mut [Placement]) -> Vec<Clash> {
     loop {
@@ -96,6 +117,9 @@ fn settle(sides: &Sides<'_>, placements: &mut [Placement]) -> Vec<Clash> {
         claims.sort_by_key(|(range, _)| (range.start, range.end));
         for pair in claims.windows(2).filter(|it| it[1].0.start < it[0].0.end) {
             losers.extend(pair.iter().filter_map(|(_, at)| *at));
+        }
+        if losers.is_empty() && clashes.is_empty() {
+            losers.extend(unsound(sides, placements));
         }
         if losers.is_empty() {
             return clashes;
@@ -135,7 +159,7 @@ pub fn merge_text(
         return MergedText { text, overlaps };
     }
     let theirs = Lines::of(theirs);
-    let hunks = align::line_edits(&Lines::of(base), &theirs);
+    let hunks = line_edits(&Lines::of(base), &theirs).0;
     let focus = Vec::from_iter(hunks.iter().map(|hunk| hunk.old.clone()));
     let sides = Sides::new(Followed::new(base, between, ours, &focus), theirs, &hunks);
     let mut placements = place(&sides, hunks);

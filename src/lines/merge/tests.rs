@@ -123,6 +123,37 @@ fn history_tells_which_line_is_which() {
 }
 
 #[test]
+#[rustfmt::skip]
+fn a_line_stays_with_its_block_when_blocks_that_are_alike_change_places() {
+    check(&[
+        &["a() {|  f(3)|}||b() {|  f(9)|}|", "a() {|  f(9)|}||b() {|  f(9)|}|", "b() {|  f(9)|}||a() {|  f(9)|}|", "b() {|  f(9)|}||a() {|  f(3)|}|"],
+        &["a() {|  f(9)|}||b() {|  f(3)|}|", "a() {|  f(9)|}||b() {|  f(9)|}|", "b() {|  f(9)|}||a() {|  f(9)|}|", "b() {|  f(3)|}||a() {|  f(9)|}|"],
+        &["a() {|  check()|  go()|}||b() {|  go()|}|", "a() {|  go()|}||b() {|  go()|}|", "b() {|  go()|}||a() {|  go()|}|", "b() {|  go()|}||a() {|  check()|  go()|}|"],
+        &["web:|  image: x|  port: 1|db:|  image: x|  port: 2|", "web:|  image: x|  port: 2|db:|  image: x|  port: 2|", "db:|  image: x|  port: 2|web:|  image: x|  port: 2|", "db:|  image: x|  port: 2|web:|  image: x|  port: 1|"],
+        &["[web]|on = 1|n = 1|[db]|on = 1|n = 2|", "[web]|on = 1|n = 2|[db]|on = 1|n = 2|", "[db]|on = 1|n = 2|[web]|on = 1|n = 2|", "[db]|on = 1|n = 2|[web]|on = 1|n = 1|"],
+        &["a() {|  g()|  f(3)|}|keep|b() {|  g()|  f(9)|}|", "a() {|  g()|  f(9)|}|keep|b() {|  g()|  f(9)|}|", "b() {|    g();|    f(9);|}|keep;|a() {|    g();|    f(9);|}|", "!"],
+    ]);
+}
+
+#[test]
+#[rustfmt::skip]
+fn a_merge_gives_nothing_that_means_something_else() {
+    check(&[
+        &["echo '$old'|", "echo 'new'|", "echo \"new\"|", "echo '$old'|"],
+        &["import { b, z } from 'a'|", "import { b, z, m } from 'a'|", "import { b, m, z } from 'a'|", "!"],
+        &["{|  \"a\": 1,|  \"c\": 3|}|", "{|  \"a\": 1,|  \"x\": 0,|  \"c\": 3|}|", "{|  \"a\": 1,|  \"x\": 0|}|", "{|  \"a\": 1|}|"],
+        &["t = (a, c)|", "t = (a, b, c)|", "t = (b, c)|", "!"],
+        &["t = ()|", "t = (1,)|", "t = (1, 2)|", "!"],
+        &["f()|", "f(1)|", "f(1, 2)|", "f(2)|"],
+        &["a()|b()|", "try:|  a()|except E:|  pass|b()|", "try:|  a()|  c()|except E:|  pass|b()|", "!"],
+        &["if a:|  x()|  y()|", "if a:|  x()|y()|", "if a:|  x()|w()|y()|", "!"],
+        &["if a:|  x()|  y()|", "if a:|  x()|y()|", "if a:|  x()|if b:|  w()|y()|", "!"],
+        &["case 1:|  a()|}|", "case 1:|  a()|case 2:|  b()|}|", "case 1:|  a()|case 3:|case 2:|  b()|}|", "!"],
+        &["f:|  x|  s = \"\"\"|   keep|\"\"\"|  y|", "f:|  x|  y|", "f:|    x|    y|", "f:|    x|    s = \"\"\"|   keep|\"\"\"|    y|"],
+    ]);
+}
+
+#[test]
 fn taking_theirs_drops_only_the_overlap_and_says_who_made_it() {
     let function = "function later() {|  return 1|}|";
     let (before, after) = ("a|n = 3|z|", "a|n = 9|z|");

@@ -1,13 +1,15 @@
 //! Decides what a revert does to the git directories that its steps changed.
 //!
 //! Git's files depend on each other in ways that no merge can see: a later commit may need an object
-//! that the step wrote. So a git directory goes back whole, or not at all. There are two exceptions: the
-//! record of what remotes have always stays, and what the steps staged goes in any case.
+//! that the step wrote. So a git directory goes back whole, or not at all. There are three exceptions: the
+//! record of what remotes have always stays, what the steps staged goes in any case, and so does what
+//! `rescue` finds to stand alone.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::conflict::Conflict;
 use super::remotes::RepositoryChanges;
+use super::rescue::Rescue;
 use super::staging::{is_index, unstage};
 use crate::changes::{self, Difference, PathChange};
 use crate::error::Result;
@@ -35,6 +37,7 @@ pub struct GitOutcome {
     pub is_pushed: bool,
     /// Git's files that go back in part.
     pub targets: Vec<Target>,
+    pub rescue: Rescue,
 }
 
 fn git_dir(change: &PathChange) -> Option<RelPath> {
@@ -46,6 +49,7 @@ fn git_dir(change: &PathChange) -> Option<RelPath> {
 struct Touched<'a> {
     first: StepId,
     before: Instant,
+    after: Instant,
     /// Oldest first.
     changes: Vec<&'a PathChange>,
     /// Some step was a restore, which talks to no remote.
@@ -147,15 +151,17 @@ pub fn settle(
         changes.retain(|(change, _)| !change.refreshes_index(history));
     }
     for Rejection { span, changes } in rejections.iter().rev() {
-        let before = history.steps().bounds(span)?.0;
+        let (before, after) = history.steps().bounds(span)?;
         for (change, _) in changes {
             let Some(git) = git_dir(change) else { continue };
             let touched = dirs.entry(git).or_insert(Touched {
                 first: span.step.id,
                 before,
+                after,
                 changes: Vec::new(),
                 has_restore: false,
             });
+            touched.after = after;
             touched.has_restore |= span.step.kind != StepKind::Command;
             touched.changes.push(change);
         }
@@ -198,6 +204,9 @@ pub fn settle(
         }
         if choice != GitChoice::Keep {
             outcome.targets.extend(touched.unstaged(history)?);
+            for repository in &repositories {
+                (outcome.rescue).add(repository, touched.first, touched.after)?;
+            }
         }
         outcome.is_pushed |= !pushed.is_empty();
         for commit in touched.commits(history)?.into_iter().chain(pushed) {
@@ -207,11 +216,19 @@ pub fn settle(
         }
         staying.push((git, None));
     }
+    let is_rescued = |change: &PathChange| {
+        let files = &outcome.rescue.files;
+        match change.is_dir() {
+            true => change.after.is_none() && files.iter().any(|file| file.within(&change.path)),
+            false => change.paths().all(|path| files.contains(path)),
+        }
+    };
     let stays = |change: &PathChange| {
-        staying.iter().any(|(dir, only)| {
-            change.paths().any(|path| path.within(dir))
-                && only.as_ref().is_none_or(|only| *only == change.difference)
-        })
+        !is_rescued(change)
+            && staying.iter().any(|(dir, only)| {
+                change.paths().any(|path| path.within(dir))
+                    && only.as_ref().is_none_or(|only| *only == change.difference)
+            })
     };
     rejections
         .iter_mut()

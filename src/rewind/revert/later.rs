@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::error::Result;
 use crate::history::History;
-use crate::rewind::merge::Overlap;
+use crate::lines::merge::{OnConflict, Overlap, merge_text};
 use crate::store::{Instant, Step, StepId};
 use crate::sys::RelPath;
 use crate::tree::Split;
@@ -37,6 +37,16 @@ impl LaterVersions {
         }
         all.reverse();
         Ok(Self(all))
+    }
+
+    /// Leaves out those before the first that has the change from `before` to `after`, which was made
+    /// elsewhere. Returns whether there is one.
+    pub fn start_at_arrival(&mut self, [before, after]: [&[u8]; 2]) -> bool {
+        let arrival = self.0.iter().position(|(_, text)| {
+            let without = merge_text([after, text, before], &[], OnConflict::Stop, "");
+            without.overlaps.is_empty() && without.text != **text
+        });
+        arrival.inspect(|&at| drop(self.0.drain(..at))).is_some()
     }
 
     pub fn texts(&self) -> Vec<Arc<Vec<u8>>> {

@@ -3,15 +3,17 @@
 //! Only what has arrived goes. A file that the checkout has not changed since a step stays as it is,
 //! and so do the lines that it already had then, as when the step pulled them in from here.
 
+use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use super::later::LaterVersions;
 use super::{Conflict, DraftFile, Revert, RevertDraft};
 use crate::changes::{self, Difference, PathChange};
 use crate::error::Result;
 use crate::history::{History, Ignores, RegenerableTrees};
 use crate::rewind::goal::Goal;
-use crate::rewind::merge::{FileVersion, OnConflict, merge, same_contents};
+use crate::rewind::merge::{FileVersion, OnConflict, merge, merge_following, same_contents};
 use crate::store::{Instant, Seq, StepId, StepKind, StepSpan};
 use crate::sys::RelPath;
 use crate::tree::{Node, OrDoubt, Split, failure};
@@ -165,16 +167,6 @@ impl<'a> MergedDraft<'a> {
             is_changed: false,
             step,
         });
-        let sides = [&base, &file.version, &theirs].map(Option::as_ref);
-        let merged = merge(
-            sides,
-            self.draft.on_conflict,
-            &format!("before {step}"),
-            false,
-        )?;
-        if let Some(version) = merged.replacement {
-            (file.version, file.is_changed) = (version, true);
-        }
         if *old != change.path {
             // If somebody has renamed it since, their name stays.
             if file.place == history.renames().place_now(&change.path, then.seq)? {
@@ -182,10 +174,60 @@ impl<'a> MergedDraft<'a> {
             }
             self.renamed.insert(old.clone(), key.clone());
         }
+        let sides = [base, file.version.clone(), theirs];
+        self.merge_file((step, then), &key, &sides)
+    }
+
+    /// Takes the change from the last of the three versions to the first out of the draft's file `key`.
+    fn merge_file(
+        &mut self,
+        (step, then): (StepId, &Then),
+        key: &RelPath,
+        [base, ours, theirs]: &[Option<FileVersion<'a>>; 3],
+    ) -> OrDoubt<()> {
+        let history = self.draft.history;
+        let during = [then.at.unwrap_or(history.base.start), self.draft.present];
+        let known = OnceCell::new();
+        // The versions since it arrived, or if it has not, all since the step.
+        let later = || -> OrDoubt<&(LaterVersions, bool)> {
+            if let Some(known) = known.get() {
+                return Ok(known);
+            }
+            let mut later = LaterVersions::of(history, key, during)?;
+            let text = |side: &Option<FileVersion<'a>>| side.as_ref()?.text().ok().flatten();
+            let [before, after] = [theirs, base].map(|it| text(it).unwrap_or_default());
+            let has_arrived = later.start_at_arrival([&before, &after]);
+            Ok(known.get_or_init(|| (later, has_arrived)))
+        };
+        let between = || {
+            let (later, has_arrived) = later()?;
+            Ok(if *has_arrived {
+                later.texts()
+            } else {
+                Vec::new()
+            })
+        };
+        let merged = merge_following(
+            [base, ours, theirs].map(Option::as_ref),
+            &between,
+            self.draft.on_conflict,
+            &format!("before {step}"),
+            false,
+        )?;
+        if let Some((version, file)) = merged.replacement.zip(self.draft.files.get_mut(key)) {
+            (file.version, file.is_changed) = (version, true);
+        }
         if let Some((reason, choice)) = merged.conflict {
+            let (later, has_arrived) = later()?;
+            let overlaps = if *has_arrived {
+                &merged.overlaps[..]
+            } else {
+                &[]
+            };
             self.draft.conflicts.push(Conflict {
+                later: later.steps(history, overlaps, &[])?,
                 overlaps: merged.overlaps,
-                ..Conflict::new(key, step, reason, choice)
+                ..Conflict::new(key.clone(), step, reason, choice)
             });
         }
         Ok(())
@@ -292,5 +334,6 @@ pub fn revert_merged<'a>(
         overlaps: Vec::new(),
         kept_commits: Vec::new(),
         is_pushed: false,
+        left_in_git: Vec::new(),
     }))
 }

@@ -10,6 +10,7 @@ mod git;
 mod later;
 mod merged;
 mod remotes;
+mod rescue;
 mod staging;
 
 pub use conflict::Conflict;
@@ -38,6 +39,8 @@ pub struct Revert {
     pub kept_commits: Vec<super::commits::Commit>,
     /// They stay because a remote has some of them.
     pub is_pushed: bool,
+    /// What the steps destroyed in a repository that stays, each with how to get it back.
+    pub left_in_git: Vec<(RelPath, String)>,
 }
 
 /// A file of the draft, known by the path that it has now.
@@ -114,6 +117,7 @@ pub fn revert(
         overlaps,
         kept_commits: git.kept_commits,
         is_pushed: git.is_pushed,
+        left_in_git: git.rescue.left,
     })
 }
 
