@@ -5,11 +5,13 @@
 use std::path::{Path, PathBuf};
 
 use super::moment::Moment;
-use super::worktree::copy_missing;
+use super::worktree::{Git, copy_missing};
 use crate::error::{Context, Result};
-use crate::policy::{CACHE_TAG, git_files, is_regenerable_name};
-use crate::store::ForkId;
-use crate::sys::{self, RelPath, RootDir, escape};
+use crate::history::History;
+use crate::location::{Location, paths_in};
+use crate::policy::{Action, CACHE_TAG, Rules, git_files, is_regenerable_name};
+use crate::store::{ForkEvent, ForkId};
+use crate::sys::{self, RelPath, RootDir, Timestamp, escape};
 
 pub struct PutAside(PathBuf);
 
@@ -41,6 +43,26 @@ impl PutAside {
         (place.ends_with(name(id)) && kept.tree().is_dir()).then_some(kept)
     }
 
+    /// The fork that had the mount at `location`, whose history that is, if it has been removed.
+    pub fn of(location: &Location, history: &History) -> Result<Option<Self>> {
+        if location.root.exists() {
+            return Ok(None);
+        }
+        let mut records = history.forks()?.into_iter();
+        let began =
+            records.rfind(|it| matches!(&it.event, ForkEvent::Began(start) if start.top.is_root()));
+        let dirs = [Some(location.layout.dir.as_path()), location.root.parent()];
+        let mut dirs = dirs.into_iter().flatten();
+        Ok(began.and_then(|it| dirs.find_map(|dir| Self::found(&dir.join(name(it.id)), it.id))))
+    }
+
+    /// Without the tree, history cannot give a file that the fork did not change again.
+    pub fn history(&self, location: &Location) -> Result<History> {
+        let (layout, tree) = (&location.layout, RootDir::open(&self.tree()));
+        let tree = layout.numbered_tree(tree.context("cannot open the removed fork")?, false);
+        History::open(layout, Some(&tree), Timestamp::now())
+    }
+
     pub fn place(&self) -> &Path {
         &self.0
     }
@@ -57,6 +79,12 @@ impl PutAside {
     pub fn git_place(&self) -> Option<PathBuf> {
         let pointer = std::fs::read(self.tree().join(".git")).ok()?;
         (self.git().exists()).then(|| git_files::pointer(&self.tree(), &pointer))
+    }
+
+    /// That place, if something else has it. An `undo` in the repository may have put its own back.
+    pub fn taken_git_place(&self, id: ForkId) -> Option<PathBuf> {
+        self.git_place()
+            .filter(|it| Git(it.clone()).is_anothers(id))
     }
 
     pub fn take(&self, fork: &Path, git_dir: Option<&Path>) -> Result<()> {
@@ -86,21 +114,46 @@ impl PutAside {
         sys::remove_tree(&self.0).context(format_args!("cannot delete {}", escape(&self.0)))
     }
 
-    pub fn delete_regenerable(&self) -> Result<()> {
+    fn holds_kept(&self, path: &Path, rules: &Rules) -> bool {
+        let is_dir = path.is_dir() && !path.is_symlink();
+        let name = RelPath::below(&self.tree(), path).unwrap_or_default();
+        rules.find(Action::Keep, &name, is_dir).is_some()
+            || (is_dir && paths_in(path).any(|inner| self.holds_kept(&inner, rules)))
+    }
+
+    /// A tree stays if a `keep` rule covers anything in it.
+    pub fn delete_regenerable(&self, rules: &Rules) -> Result<()> {
         let mut due = vec![self.tree()];
         while let Some(dir) = due.pop() {
-            let inner =
-                crate::location::paths_in(&dir).filter(|it| it.is_dir() && !it.is_symlink());
-            for dir in inner {
-                if dir.file_name().is_some_and(is_regenerable_name) || dir.join(CACHE_TAG).exists()
-                {
+            for dir in paths_in(&dir).filter(|it| it.is_dir() && !it.is_symlink()) {
+                let is_tree = dir.file_name().is_some_and(is_regenerable_name)
+                    || dir.join(CACHE_TAG).exists();
+                if !is_tree {
+                    due.push(dir);
+                } else if !self.holds_kept(&dir, rules) {
                     sys::remove_tree(&dir)
                         .context(format_args!("cannot delete {}", escape(&dir)))?;
-                } else {
-                    due.push(dir);
                 }
             }
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_keep_rule_saves_a_regenerable_tree() {
+        let scratch = tempfile::tempdir().unwrap();
+        let kept = PutAside(scratch.path().into());
+        let dirs = ["node_modules/mine", "web/node_modules/other"].map(|it| kept.tree().join(it));
+        for dir in &dirs {
+            std::fs::create_dir_all(dir).unwrap();
+        }
+        let rules = Rules::new([(Action::Keep, "node_modules/mine")]).unwrap();
+        kept.delete_regenerable(&rules).unwrap();
+        assert_eq!(dirs.map(|it| it.exists()), [true, false]);
     }
 }

@@ -41,6 +41,10 @@ fn may_name_place(listing: &Listing, path: &RelPath) -> bool {
     let is_environment = |dir: &RelPath| has(dir, "pyvenv.cfg") || has(dir, "conda-meta");
     match () {
         () if name == b"pyvenv.cfg" => true,
+        // With its `core.worktree`, git would work on the origin's files.
+        () if name == b"config" || name == b"config.worktree" => {
+            has(&dir, "HEAD") && has(&dir, "objects")
+        }
         // What one of Cargo's build scripts has printed.
         () if name == b"output" || name == b"root-output" => has(&dir, "root-output"),
         () if in_dir(&["bin"]) && is_environment(&dir.parent()) => true,
@@ -70,6 +74,7 @@ enum Syntax {
     Shell,
     /// Python and JSON.
     Strings,
+    GitConfig,
     Plain,
 }
 
@@ -78,6 +83,7 @@ impl Syntax {
         let first_line = text.split(|&byte| byte == b'\n').next().unwrap_or_default();
         match () {
             () if name.ends_with(b".py") || name.ends_with(b".json") => Self::Strings,
+            () if name.starts_with(b"config") && first_line == b"[core]" => Self::GitConfig,
             () if name.starts_with(b"activate") => Self::Shell,
             () if first_line.starts_with(b"#!") && first_line.ends_with(b"sh") => Self::Shell,
             () => Self::Plain,
@@ -103,6 +109,8 @@ impl Syntax {
                 Vec::from_iter(path.split(|&byte| byte == b'\'')).join(&b"'\\''"[..])
             }
             (Self::Strings, Some(quote)) => escaped(&[quote, b'\\']),
+            (Self::GitConfig, Some(b'"')) => escaped(b"\"\\"),
+            (Self::GitConfig, _) => [vec![b'"'], escaped(b"\"\\"), vec![b'"']].concat(),
             _ => path.into(),
         }
     }

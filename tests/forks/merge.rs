@@ -102,3 +102,29 @@ fn a_conflict_changes_nothing_until_a_flag_settles_it_also_after_a_time_unmounte
             .says("not a fork of this project");
     });
 }
+
+#[test]
+fn a_restore_takes_back_just_as_much_of_the_base_as_of_the_work() {
+    run_as_user(|w| {
+        w.start("seq 9 > lines", &[]);
+        w.ctl(&["fork", "now", "../try"]);
+        w.sh("cd ../try; echo 1 | tee unwanted dropped edited");
+        let merged = w.json(&["merge", "../try"]);
+        w.ctl(&["revert", merged["step"].as_str().unwrap(), "--", "unwanted"]);
+        w.sh("cd ../try; rm dropped; echo 2 >> edited");
+        w.ctl(&["merge", "../try"]);
+        assert_same(
+            &files(&w.dir),
+            &files(&w.dir.join("../try")),
+            "after a revert in part",
+        );
+
+        w.sh("sed -i s/5/theirs/ ../try/lines");
+        w.sh("sed -i s/5/ours/ lines");
+        w.ctl(&["merge", "--ours", "../try"]);
+        w.ctl(&["merge", "../try"]).says("no path");
+        w.ctl(&["undo"]);
+        w.ctl(&["merge", "../try"]);
+        assert_eq!(w.sh("grep '[a-z]' lines"), "theirs\n");
+    });
+}

@@ -298,3 +298,33 @@ fn claude_code_gets_forks_for_worktrees_if_the_user_asks_and_an_agent_forks_over
         assert_eq!(w.read("draft.md"), "draft\nmore\n");
     });
 }
+
+#[test]
+fn a_removed_fork_keeps_its_history_and_comes_back_without_its_origin() {
+    run_as_user(|w| {
+        let inner = r#"git init -q inner; git -C inner config core.worktree "$PWD/inner""#;
+        w.start(&format!("{REPO}{inner}"), &[]);
+        w.ctl(&["fork", "now", "../try #1"]);
+        let top = w.sh("git -C '../try #1/inner' rev-parse --show-toplevel");
+        assert!(top.ends_with("/try #1/inner\n"), "{top}");
+
+        w.turn_in(
+            "../try #1",
+            "one",
+            "edit",
+            &["sed -i s/^a30$/tried/ src/a.txt"],
+        );
+        w.sh("cd '../try #1'; overlayctl fork now ../again; echo work > ../again/work");
+        w.ctl(&["merge", "../try #1"]);
+        w.ctl(&["fork", "--remove", "../try #1"]);
+        w.ctl(&["revert", "p1"]);
+        assert_eq!(w.sh("git diff src/a.txt | grep tried || true"), "");
+
+        w.ctl(&["fork", "--remove", "../again"]);
+        w.ctl(&["undo"]);
+        assert_eq!(
+            w.sh("cd ../again; cat work; git branch --show-current"),
+            "work\nagain\n"
+        );
+    });
+}

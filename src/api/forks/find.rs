@@ -1,5 +1,6 @@
 //! Finds a fork by its directory, and what it has that a checkout lacks.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -10,7 +11,7 @@ use crate::api::workspace::Workspace;
 use crate::changes::PathChange;
 use crate::client::ClientError;
 use crate::error::{Result, causes};
-use crate::fork::merge::{Base, bases, changed};
+use crate::fork::merge::{Base, Bases, bases, changed, prefer_newer};
 use crate::fork::worktree::Git;
 use crate::history::History;
 use crate::location::LocationError;
@@ -149,7 +150,7 @@ impl Fork {
         workspace: &Workspace,
         history: &History,
         top: &RelPath,
-    ) -> Result<Vec<Base>> {
+    ) -> Result<Bases> {
         let (place, dir, origin) = (
             workspace.place_of(top),
             self.dir().into(),
@@ -168,7 +169,8 @@ impl Fork {
             },
         };
         let theirs = self.began;
-        bases(history, top, self.id, Base { theirs, ours })
+        let fork = (&self.history, &self.workspace.here());
+        bases((history, top), fork, self.id, Base { theirs, ours })
     }
 
     /// The last of its bases for the checkout of `dir`, or if it has none there, for its origin.
@@ -177,10 +179,27 @@ impl Fork {
             let workspace = Workspace::open(dir)?;
             let history = workspace.snapshot()?;
             let top = checkout(&workspace, &history, &[])?;
-            Ok(self.bases_for(&workspace, &history, &top)?.pop())
+            Ok(self.bases_for(&workspace, &history, &top)?.whole.pop())
         };
         let base = base(dir).or_else(|_| base(&self.origin())).ok().flatten();
         base.map_or(self.began, |base| base.theirs)
+    }
+
+    /// Its changes since `base`, or for the files that have a `newer` one, since that.
+    pub fn changes_since(
+        &self,
+        (base, newer): (Instant, &BTreeMap<RelPath, Instant>),
+        upto: Instant,
+    ) -> Result<Vec<PathChange>> {
+        let (mut changes, mut by_base) = (self.changes(base, upto)?, BTreeMap::new());
+        for (name, at) in newer {
+            let (_, files) = by_base.entry(at.seq).or_insert((*at, BTreeSet::new()));
+            files.insert(self.workspace.here().join(name.as_path()));
+        }
+        for (at, files) in by_base.into_values() {
+            prefer_newer(&mut changes, self.changes(at, upto)?, &files);
+        }
+        Ok(changes)
     }
 
     pub fn changes(&self, base: Instant, upto: Instant) -> Result<Vec<PathChange>> {

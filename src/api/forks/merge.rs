@@ -11,7 +11,7 @@ use crate::api::restore::{
 use crate::api::workspace::{View, Workspace, locate};
 use crate::error::Result;
 use crate::fork::Relocation;
-use crate::fork::merge::{Merge, Sides};
+use crate::fork::merge::{Bases, Merge, Sides};
 use crate::fork::worktree::Git;
 use crate::policy::Action;
 use crate::rewind::merge::{ConflictChoice, OnConflict};
@@ -38,9 +38,12 @@ fn prepare(
 ) -> Result<(Prepared, ForkMerge)> {
     let history = workspace.rechecked_snapshot(true)?;
     let top = checkout(workspace, &history, &[])?;
-    let bases = fork.bases_for(workspace, &history, &top)?;
+    let Bases {
+        whole: bases,
+        newer,
+    } = fork.bases_for(workspace, &history, &top)?;
     let base = bases.last().map_or(fork.began, |base| base.theirs);
-    let changes = fork.changes(base, upto)?;
+    let changes = fork.changes_since((base, &newer), upto)?;
     let (history, place) = (settled_history(workspace)?, workspace.place_of(&top));
     let sides = Sides {
         ours: &history,

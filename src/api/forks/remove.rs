@@ -16,9 +16,10 @@ use crate::error::{Context, Result};
 use crate::fork::put_aside::PutAside;
 use crate::history::{ForkRecord, History};
 use crate::location::Location;
+use crate::policy::Rules;
 use crate::rewind::{self, Goal, Round, Target, Want};
 use crate::store::{ForkEvent, ForkId, Reversal, StepKind};
-use crate::sys::{RelPath, RootDir, Timestamp, escape};
+use crate::sys::{RelPath, Timestamp, escape};
 
 /// A removed fork keeps its regenerable trees this long.
 const REGENERABLE_FOR: std::time::Duration = std::time::Duration::from_secs(86_400);
@@ -67,16 +68,22 @@ fn put_aside(records: &[ForkRecord]) -> impl Iterator<Item = (&ForkRecord, PathB
     })
 }
 
+fn rules_of(fork: &Path) -> Result<Rules> {
+    Workspace::open(fork)?.settings()?.path_rules()
+}
+
 /// Frees the room of removed forks: their regenerable trees after a day, and the rest with that part of history.
 pub(in crate::api) fn expire_removed_forks(history: &History) -> Result<()> {
-    for (record, _, kept) in put_aside(&history.forks()?) {
+    for (record, dir, kept) in put_aside(&history.forks()?) {
         let Some(kept) = PutAside::found(&kept, record.id) else {
             continue;
         };
         if record.at.seq <= history.base.start.seq {
             kept.delete()?;
-        } else if record.at.time < Timestamp::now().minus(REGENERABLE_FOR) {
-            kept.delete_regenerable()?;
+        } else if record.at.time < Timestamp::now().minus(REGENERABLE_FOR)
+            && let Ok(rules) = rules_of(&dir)
+        {
+            kept.delete_regenerable(&rules)?;
         }
     }
     Ok(())
@@ -92,11 +99,7 @@ pub(in crate::api) fn history_of_fork(
     let records = origin.forks()?;
     let mut removed = put_aside(&records).filter(|(record, ..)| record.id == id);
     let history = match removed.find_map(|(.., kept)| PutAside::found(&kept, id)) {
-        Some(kept) => {
-            let (layout, tree) = (&workspace.location().layout, RootDir::open(&kept.tree()));
-            let tree = layout.numbered_tree(tree.context("cannot open the removed fork")?, false);
-            History::open(layout, Some(&tree), Timestamp::now())?
-        }
+        Some(kept) => kept.history(workspace.location())?,
         None => workspace.snapshot()?,
     };
     Ok((history, workspace.here()))
@@ -146,6 +149,24 @@ fn delete(
         .collect())
 }
 
+/// The origin, which may have been moved since. Once that is gone, it is the checkout of `dir`, or the
+/// repository's first one.
+fn place_of_undo(fork: &Fork, dir: &Path) -> PathBuf {
+    let seen_from = |dir: &Path| -> Result<[Option<PathBuf>; 3]> {
+        let workspace = Workspace::open(dir)?;
+        let history = workspace.snapshot()?;
+        let origin = fork.origin_in(&history)?;
+        let origin = origin.map(|(top, _)| workspace.place_of(&top));
+        let here = workspace.place_of(&checkout(&workspace, &history, &[])?);
+        Ok([origin, Some(fork.origin()), Some(here)])
+    };
+    let first = git_dirs(fork.dir()).and_then(|git| Some(git.common.parent()?.to_owned()));
+    let seen = [Some(dir), first.as_deref()].into_iter().flatten();
+    let mut places = seen.flat_map(seen_from).flatten().flatten();
+    let found = places.find(|place| place.is_dir() && !place.starts_with(fork.dir()));
+    found.unwrap_or(fork.origin())
+}
+
 /// `dir` is where the command was run, and `command` what the log is to call it.
 pub fn remove_fork(
     dir: &Path,
@@ -154,12 +175,7 @@ pub fn remove_fork(
     progress: Progress<'_>,
 ) -> Result<RemovedFork> {
     let fork = Fork::open(&locate(dir, fork)?)?;
-    // The origin may have been moved since.
-    let here = Workspace::open(dir).and_then(|workspace| {
-        let origin = fork.origin_in(&workspace.snapshot()?)?;
-        Ok(origin.map(|(top, _)| workspace.place_of(&top)))
-    });
-    let origin = here.ok().flatten().unwrap_or(fork.origin());
+    let origin = place_of_undo(&fork, dir);
     let git = git_dirs(fork.dir()).filter(|git| git.own != git.common);
     let git_dir = git.map(|git| git.own);
     let mut report = RemovedFork {
@@ -215,13 +231,16 @@ pub fn fork_to_bring_back(
     let (records, mut latest) = (history.forks()?, None);
     for (record, fork, kept) in put_aside(&records).filter(|_| !options.is_redo) {
         let within = checkout(workspace, &history, &[])?;
+        // It belongs to its origin, unless that is gone or has another store.
+        let mut is_here = true;
         for made in records.iter().filter(|it| it.id == record.id) {
-            if let ForkEvent::Forked { top, at, .. } = &made.event
-                && (options.all || history.last_name_of(top, at.seq)?.within(&within))
-                && PutAside::found(&kept, record.id).is_some()
-            {
-                latest = Some((record, fork.clone(), kept.clone()));
+            if let ForkEvent::Forked { top, at, .. } = &made.event {
+                let origin = history.last_name_of(top, at.seq)?;
+                is_here = options.all || origin.within(&within) || !history.is_live(&origin);
             }
+        }
+        if is_here && PutAside::found(&kept, record.id).is_some() {
+            latest = Some((record, fork, kept));
         }
     }
     let Some((record, fork, kept)) = latest else {
@@ -251,7 +270,7 @@ pub fn bring_back_fork(workspace: &Workspace, fork: ReturningFork) -> Result<Ret
     let taken = |dir: &Path| ForkError::PlaceTaken { dir: dir.into() };
     let kept =
         PutAside::found(&fork.kept, fork.id).ok_or(ForkError::NotAFork { dir: dir.into() })?;
-    if let Some(place) = [Some(dir.clone()), kept.git_place()]
+    if let Some(place) = [Some(dir.clone()), kept.taken_git_place(fork.id)]
         .into_iter()
         .flatten()
         .find(|it| it.exists())

@@ -6,6 +6,7 @@ use super::handle::Workspace;
 use crate::api::report::WorkName;
 use crate::client::Client;
 use crate::error::Result;
+use crate::fork::put_aside::PutAside;
 use crate::history::History;
 use crate::location::{Location, shared_git_of};
 use crate::store::{StepSpan, WorkId};
@@ -136,9 +137,12 @@ impl Project {
             let Ok(other) = store.open(&RelPath::root()) else {
                 continue;
             };
-            let Ok(history) = other.snapshot() else {
+            let Ok(mut history) = other.snapshot() else {
                 continue;
             };
+            if let Some(removed) = PutAside::of(&store.location, &history)? {
+                history = removed.history(&store.location)?;
+            }
             if let Ok(spans) = history.steps().of(id)
                 && store.was_in_project(history.steps().bounds(&spans[0])?.1.time)
                 && let Some(&checkout) = self.places_of((&other, &history), &spans)?.first()

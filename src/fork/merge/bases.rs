@@ -2,9 +2,9 @@
 //!
 //! Each merge moves the base on, but only for as long as it stays: `undo`, `rewind` and `revert` can all
 //! take one back. In doubt it counts as taken back. An older base can only bring a conflict, where a
-//! newer one would leave work out.
+//! newer one would leave work out. Of one that is taken back in part, each file that stays keeps its base.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use super::sides::Base;
@@ -12,11 +12,28 @@ use crate::changes::{self, PathChange};
 use crate::error::Result;
 use crate::history::{History, Selection};
 use crate::rewind::merge::{FileVersion, OnConflict, merge, same_contents};
-use crate::store::{ForkEvent, ForkId, Instant, StepId, StepKind, StepSpan};
+use crate::store::{ForkEvent, ForkId, ForkMerge, Instant, Seq, StepId, StepKind, StepSpan};
 use crate::sys::RelPath;
 use crate::tree::{OrDoubt, Split};
 
 type Version<'a> = Option<FileVersion<'a>>;
+type Restores = Vec<(StepSpan, [Instant; 2])>;
+
+/// What a checkout has of a fork.
+pub struct Bases {
+    /// Oldest first. There is at least one.
+    pub whole: Vec<Base>,
+    /// The files that it has as of a later instant of the fork, by their paths from the top.
+    pub newer: BTreeMap<RelPath, Instant>,
+}
+
+/// What is left of a merge.
+#[derive(Default)]
+struct Remains {
+    is_taken_back: bool,
+    /// For the files that it changed, whether that stays.
+    files: Vec<(RelPath, bool)>,
+}
 
 fn version<'a>(history: &'a History, path: &RelPath, at: Instant) -> OrDoubt<Version<'a>> {
     let node = history.node(path, at)?.filter(|node| !node.is_dir());
@@ -45,16 +62,14 @@ fn has_change<'a>([before, after]: &[Version<'a>; 2], now: &Version<'a>) -> OrDo
             .map_or(Ok(true), |new| is_same(&new, now))?)
 }
 
-/// Whether the later `restores` have left what a merge did to `path` between two instants.
-fn stays_at(
-    history: &History,
-    (path, [began, ended]): (&RelPath, [Instant; 2]),
-    restores: &[(StepSpan, [Instant; 2])],
+/// Whether the later `restores` have left the change that `path` had when a merge `ended`.
+fn stays_at<'a>(
+    history: &'a History,
+    (path, ended): (&RelPath, Instant),
+    before: Version<'a>,
+    restores: &Restores,
 ) -> OrDoubt<bool> {
-    let change = [
-        version(history, path, began)?,
-        version(history, path, ended)?,
-    ];
+    let change = [before, version(history, path, ended)?];
     let mut stays = true;
     for (span, [before, after]) in restores {
         let path = match change[1] {
@@ -79,25 +94,31 @@ fn stays_at(
     Ok(stays)
 }
 
-fn stays(history: &History, step: StepId) -> Result<bool> {
-    let (steps, start) = (history.steps(), history.base.start.seq);
-    let Some(merge) = history.index.step(step)?.filter(|span| span.first > start) else {
-        // No restore reaches back that far.
-        return Ok(true);
-    };
-    let changes = changes::of_step(history, &merge, &Selection::default())?;
-    let paths = BTreeSet::from_iter(changes.iter().flat_map(PathChange::paths));
-    let mut restores = Vec::new();
-    for span in steps
-        .around(paths.iter().copied(), merge.last)?
-        .into_iter()
-        .rev()
-    {
+/// At least those after `since` that concern the paths, oldest first.
+fn restores<'p>(
+    history: &History,
+    paths: impl IntoIterator<Item = &'p RelPath>,
+    since: Seq,
+) -> Result<Restores> {
+    let (steps, mut restores) = (history.steps(), Vec::new());
+    for span in steps.around(paths, since)?.into_iter().rev() {
         if !matches!(span.step.kind, StepKind::Command | StepKind::Unseen { .. }) {
             let bounds = steps.bounds(&span)?.into();
             restores.push((span, bounds));
         }
     }
+    Ok(restores)
+}
+
+fn remains_of_step(history: &History, step: StepId) -> Result<Remains> {
+    let (start, mut remains) = (history.base.start.seq, Remains::default());
+    let Some(merge) = history.index.step(step)?.filter(|span| span.first > start) else {
+        // No restore reaches back that far.
+        return Ok(remains);
+    };
+    let changes = changes::of_step(history, &merge, &Selection::default())?;
+    let paths = BTreeSet::from_iter(changes.iter().flat_map(PathChange::paths));
+    let restores = restores(history, paths.iter().copied(), merge.last)?;
     // A merge that made only directories has no file to tell by.
     let mut last_words = restores
         .iter()
@@ -107,31 +128,90 @@ fn stays(history: &History, step: StepId) -> Result<bool> {
             StepKind::Redo { of, .. } if of == step => Some(true),
             _ => None,
         });
-    if last_words.next() == Some(false) {
-        return Ok(false);
+    let is_undone = last_words.next() == Some(false);
+    let (began, ended) = history.steps().bounds(&merge)?;
+    for path in paths {
+        let check = || {
+            let before = version(history, path, began)?;
+            stays_at(history, (path, ended), before, &restores)
+        };
+        let stays = !is_undone && (restores.is_empty() || check().split()? == Ok(true));
+        remains.files.push((path.clone(), stays));
     }
-    let bounds = steps.bounds(&merge)?.into();
-    for path in paths.into_iter().filter(|_| !restores.is_empty()) {
-        if stays_at(history, (path, bounds), &restores).split()? != Ok(true) {
-            return Ok(false);
-        }
+    remains.is_taken_back = is_undone || remains.files.iter().any(|(_, stays)| !stays);
+    Ok(remains)
+}
+
+/// A merge that settled every conflict for the checkout has no step to take back. It lasts for as long
+/// as the work that it was settled for.
+fn remains_of_settling(
+    (history, top): (&History, &RelPath),
+    (theirs, their_top): (&History, &RelPath),
+    (merge, at): (&ForkMerge, Instant),
+) -> Result<Remains> {
+    let mut remains = Remains::default();
+    if merge.from.seq < theirs.base.start.seq || at.seq < history.base.start.seq {
+        return Ok(remains);
     }
-    Ok(true)
+    let selection = Selection {
+        top: their_top.clone(),
+        skips_regenerable: true,
+        skips_git: true,
+        ..Selection::of([their_top.clone()])
+    };
+    let changes = changes::by_every_name(theirs, [merge.from, merge.upto], &selection)?;
+    let paths = changes.iter().flat_map(PathChange::paths);
+    let paths = Vec::from_iter(paths.filter_map(|it| Some((it.rebased(their_top, top)?, it))));
+    let restores = restores(history, paths.iter().map(|it| &it.0), at.seq)?;
+    for (path, their_path) in paths.iter().filter(|_| !restores.is_empty()) {
+        let check = || {
+            let before = version(theirs, their_path, merge.from)?;
+            stays_at(history, (path, at), before, &restores)
+        };
+        remains.is_taken_back |= check().split()? == Ok(false);
+    }
+    Ok(remains)
 }
 
 /// `first`, and the merges of the fork into the checkout `top` that are still in effect.
-pub fn bases(history: &History, top: &RelPath, fork: ForkId, first: Base) -> Result<Vec<Base>> {
-    let (mut bases, mut reached) = (vec![first], first.theirs.seq);
+pub fn bases(
+    (history, top): (&History, &RelPath),
+    theirs: (&History, &RelPath),
+    fork: ForkId,
+    first: Base,
+) -> Result<Bases> {
+    let (mut whole, mut reached) = (vec![first], first.theirs.seq);
+    let (mut newer, mut lacking) = (BTreeMap::new(), BTreeSet::new());
     for record in history.forks()?.into_iter().filter(|it| it.id == fork) {
-        if let ForkEvent::Merged(merge) = record.event
-            && (merge.from.seq..merge.upto.seq).contains(&reached)
-            && history.last_name_of(&merge.into, record.at.seq)? == *top
-            && merge.step.map_or(Ok(true), |step| stays(history, step))?
-        {
+        let ForkEvent::Merged(merge) = &record.event else {
+            continue;
+        };
+        if merge.upto.seq <= reached || history.last_name_of(&merge.into, record.at.seq)? != *top {
+            continue;
+        }
+        let remains = match merge.step {
+            Some(step) => remains_of_step(history, step)?,
+            None => remains_of_settling((history, top), theirs, (merge, record.at))?,
+        };
+        if merge.from.seq <= reached && !remains.is_taken_back {
             let (theirs, ours) = (merge.upto, record.at);
-            bases.push(Base { theirs, ours });
+            whole.push(Base { theirs, ours });
             reached = theirs.seq;
+            newer.clear();
+            lacking.clear();
+            continue;
+        }
+        for (path, stays) in remains.files {
+            let Some(name) = path.rebased(&merge.into, &RelPath::root()) else {
+                continue;
+            };
+            if !stays {
+                lacking.insert(name);
+            } else if merge.from.seq <= reached || !lacking.contains(&name) {
+                lacking.remove(&name);
+                newer.insert(name, merge.upto);
+            }
         }
     }
-    Ok(bases)
+    Ok(Bases { whole, newer })
 }

@@ -1,6 +1,6 @@
 //! What has been done in a fork: its changes, without git's files and what tools can make again.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use crate::changes::{self, PathChange};
 use crate::error::Result;
@@ -66,4 +66,23 @@ pub fn changed(
         changes.extend(of(hidden, false)?);
     }
     Ok(changes)
+}
+
+/// Has the changes of `files` count from a later base: `newer` are all the changes since that one.
+/// A file that the fork has moved keeps the older base, by which it is found.
+pub fn prefer_newer(
+    changes: &mut Vec<PathChange>,
+    newer: Vec<PathChange>,
+    files: &BTreeSet<RelPath>,
+) {
+    let is_move = |change: &&PathChange| change.paths().any(|path| *path != change.path);
+    let moves = changes.iter().chain(&newer).filter(is_move);
+    let moved = BTreeSet::from_iter(moves.flat_map(PathChange::paths).cloned());
+    let is_meant = |change: &PathChange| {
+        !change.is_dir()
+            && files.contains(&change.path)
+            && !change.path.ancestors().any(|path| moved.contains(&path))
+    };
+    changes.retain(|change| !is_meant(change));
+    changes.extend(newer.into_iter().filter(is_meant));
 }

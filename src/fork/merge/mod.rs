@@ -12,8 +12,8 @@ mod places;
 mod sides;
 mod targets;
 
-pub use bases::bases;
-pub use changed::changed;
+pub use bases::{Bases, bases};
+pub use changed::{changed, prefer_newer};
 pub use draft::Conflict;
 pub use sides::{Base, Sides};
 
