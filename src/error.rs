@@ -140,7 +140,7 @@ impl Error {
         let hint = match (self, self.errno()) {
             (Self::Cause(cause), _) => return cause.hint(),
             (_, Some(sys::ENOSPC | sys::EDQUOT)) => {
-                "the disk is full: delete or move a large file that no RewindFS mount covers, and try again"
+                "the disk is full: delete or move a large file that no RewindFS mount covers, and try again; if it is the quota that is full, `overlayctl status` says how to make room"
             }
             (_, Some(sys::ENOTCONN)) => {
                 "run `overlayctl mount DIR` if the daemon died, then `cd \"$PWD\"`"

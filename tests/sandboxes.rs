@@ -61,3 +61,17 @@ fn overlayctl_in_a_sandbox_works_or_names_the_way_around() {
         hidden.exits(1).says("sandbox").says("MCP");
     });
 }
+
+#[test]
+fn under_a_home_the_directory_that_a_sandbox_binds_is_no_other_file_system() {
+    common::run(|w| {
+        w.start_home("echo old > edited", "");
+        let turn = common::agent::turn_script("one", "edit", &["echo new > edited"]);
+        w.sh(&format!(
+            "overlayctl run --actor claude --confine bash '{}'",
+            w.script(&turn)
+        ));
+        w.ctl(&["revert", "p1"]);
+        assert_eq!(w.read("edited"), "old\n");
+    });
+}

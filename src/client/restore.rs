@@ -83,7 +83,13 @@ impl Client {
         let above = table
             .iter()
             .filter(|it| it.lies_below(&mount.point) && is_cover(it.parent));
-        let inside = above.filter_map(|it| RelPath::below(&mount.point, &it.point));
+        let inside = above.filter_map(|it| {
+            let path = RelPath::below(&mount.point, &it.point)?;
+            // A sandbox keeps a directory writable by binding it onto itself. That is still this mount.
+            let is_itself =
+                it.device == mount.device && RelPath::from_root(&it.root).as_ref() == Some(&path);
+            (!is_itself || it.is_read_only).then_some(path)
+        });
         Ok(inside.collect())
     }
 

@@ -103,7 +103,15 @@ impl PutAside {
     }
 
     pub fn give_back(&self, fork: &Path) -> Result<()> {
-        (self.git_place().iter()).try_for_each(|place| copy_dir(&self.git(), place))?;
+        if let Some(place) = self.git_place() {
+            // Half of it would be in the way of the next try.
+            let is_new = !place.exists();
+            let copied = copy_dir(&self.git(), &place);
+            if copied.is_err() && is_new {
+                _ = sys::remove_tree(&place);
+            }
+            copied?;
+        }
         (fork.parent().map_or(Ok(()), std::fs::create_dir_all))
             .and_then(|()| std::fs::rename(self.tree(), fork))
             .context(format_args!("cannot bring back {}", escape(fork)))?;
