@@ -34,6 +34,7 @@ pub use crate::history::text::{Hunk, HunkId, WhiteSpace};
 pub use crate::host::MountOptions;
 pub use crate::policy::Action;
 pub use crate::policy::units::show_size;
+pub use crate::rewind::choices::{Choices, ConflictId, Settlement};
 pub use crate::rewind::merge::{ConflictChoice, OnConflict};
 pub use crate::store::Seq;
 pub use crate::store::baseline::Omitted;

@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use crate::history::stage_the_same;
-use crate::lines::merge::{MergedText, merge_text};
+use crate::lines::merge::{MergedText, merge_text, merge_text_by};
 pub use crate::lines::merge::{OnConflict, Overlap};
 use crate::lines::{Lines, differ_only_in_layout, is_blank};
 use crate::tree::{Mismatch, Node, OrDoubt, Tree};
@@ -113,15 +113,15 @@ pub fn merge<'a>(
     label: &str,
     is_gits: bool,
 ) -> OrDoubt<Merged<'a>> {
-    merge_following(sides, &|| Ok(Vec::new()), on_conflict, label, is_gits)
+    merge_following(sides, &|| Ok(Vec::new()), &|_| on_conflict, label, is_gits)
 }
 
 /// The same, following each line through the texts `between` the base and ours, oldest first.
-/// Those are asked for only if lines have to be merged.
+/// Those are asked for only if lines have to be merged. `choose` is asked of each overlap, or else of the whole.
 pub fn merge_following<'a>(
     [base, ours, theirs]: [Option<&FileVersion<'a>>; 3],
     between: &dyn Fn() -> OrDoubt<Vec<Arc<Vec<u8>>>>,
-    on_conflict: OnConflict,
+    choose: &dyn Fn(Option<&Overlap>) -> OnConflict,
     label: &str,
     is_gits: bool,
 ) -> OrDoubt<Merged<'a>> {
@@ -150,17 +150,21 @@ pub fn merge_following<'a>(
         [Some(from), Some(now), Some(to)] => Some([from, now, to]),
         _ => None,
     };
-    let merge_lines = |[from, now, to]: &[Vec<u8>; 3]| -> OrDoubt<_> {
+    let on_conflict = choose(None);
+    let merge_lines = |[from, now, to]: &[Vec<u8>; 3], is_whole: bool| -> OrDoubt<_> {
         let between = between()?;
         let between = Vec::from_iter(between.iter().map(|text| text.as_slice()));
-        Ok(merge_text([from, now, to], &between, on_conflict, label))
+        Ok(match is_whole {
+            true => merge_text([from, now, to], &between, on_conflict, label),
+            false => merge_text_by([from, now, to], &between, &|it| choose(Some(it)), label),
+        })
     };
     let mut taken = theirs.cloned();
     let mut overlaps = Vec::from_iter(texts.as_ref().map(whole_overlap));
     let reason = match (base, ours, theirs, &texts) {
         _ if is_gits => "git has changed it since",
         (Some(_), Some(ours), Some(theirs), Some(texts)) => {
-            let MergedText { text, overlaps } = merge_lines(texts)?;
+            let MergedText { text, overlaps } = merge_lines(texts, false)?;
             let perm = if same_mode { theirs } else { ours }.perm();
             let lines = Vec::from_iter(overlaps.iter().map(|it| it.line.to_string())).join(", ");
             let reason = format!("later changes overlap at line {lines}");
@@ -179,7 +183,7 @@ pub fn merge_following<'a>(
             }
             // What has been added to it since is no part of the overlap, and stays.
             if on_conflict == OnConflict::Theirs {
-                let rest = merge_lines(texts)?;
+                let rest = merge_lines(texts, true)?;
                 if !is_blank(&rest.text) && rest.text != *now {
                     (taken, overlaps) = (Some(ours.edited(rest.text, ours.perm())), rest.overlaps);
                 }

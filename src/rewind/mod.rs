@@ -8,6 +8,7 @@ mod ask_git;
 mod builds;
 pub mod calls;
 pub mod cancelled;
+pub mod choices;
 pub mod commits;
 mod executor;
 pub mod export;
@@ -35,7 +36,7 @@ mod writer;
 
 pub use goal::{EarlierStore, Given, GivenBytes, Goal, Target, Times, Want};
 pub use newer::{Newer, Outstanding};
-pub use plan::{ForeignRestore, Plan, RestoreOutcome, Verb, Versions};
+pub use plan::{ActionKind, ForeignRestore, Plan, RestoreOutcome, Stash, Verb, Versions, Wanted};
 pub use planner::Round;
 pub use recorded::plan;
 pub use restore::{Attempt, carry_out};

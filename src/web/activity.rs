@@ -163,6 +163,12 @@ impl Visit<'_> {
             prompt.filter(|_| id.noun() == "step"),
             work.session.filter(|&session| session != id),
         ];
+        // An agent's work is taken back as the command would in its repository.
+        let revert = self.action("revert").and("id", id);
+        let revert = work
+            .session
+            .iter()
+            .fold(revert, |it, _| it.with("dir", &work.place));
         html! {
             div.heading data-live data-selected=(id.to_string()) {
                 div {
@@ -179,7 +185,7 @@ impl Visit<'_> {
                     a.button href=(self.to("files").with("at", format!("before {id}"))) { "Files before" }
                     a.button href=(self.action("rewind").with("when", format!("before {id}")).with("dir", &work.place)) { "Rewind to before" }
                     @if work.state != Some(api::PromptState::Reverted) {
-                        a.button.primary data-key="r" href=(self.action("revert").and("id", id)) { "Revert " (if id.noun().ends_with('s') { "these " } else { "this " }) (id.noun()) }
+                        a.button.primary data-key="r" href=(revert) { "Revert " (if id.noun().ends_with('s') { "these " } else { "this " }) (id.noun()) }
                     }
                 }
             }
@@ -217,12 +223,7 @@ impl Visit<'_> {
             html! { details.bare open data-src=(address) { summary {} div.body { p.note { "Adding up the changes of " (count(work.step_count, "step")) "…" } } } }
         };
         let main = html! {
-            @if self.query.text("done").is_some() {
-                form.banner.good method="post" action=(self.action("revert").and("id", id).with("undo", "1")) role="status" {
-                    span { "Done, as step " (id.to_string()) "." }
-                    button.primary type="submit" { "Undo" }
-                }
-            }
+            (self.notice(work.state == Some(api::PromptState::Reverted)))
             (self.work_heading(id, &work, &title))
             (warnings_of(&work))
             @if !["step", "prompt"].contains(&id.noun()) { (self.step_list(&work.steps)) } @else if id.noun() == "prompt" {

@@ -42,6 +42,10 @@ impl Query {
         query
     }
 
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().map(|(name, _)| &**name)
+    }
+
     pub fn get(&self, name: &str) -> Option<&OsStr> {
         self.0
             .iter()

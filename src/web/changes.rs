@@ -10,7 +10,9 @@ use super::code;
 use super::error::WebError;
 use super::page::{self, PageAnswer};
 use super::visit::{EVERYWHERE, Visit};
-use crate::api::{self, ChangeKind, Diff, DiffEntry, DiffOptions, Omission, WorkName, show_size};
+use crate::api::{
+    self, ChangeKind, Diff, DiffEntry, DiffOptions, Hunk, Omission, WorkName, show_size,
+};
 use crate::error::Result;
 use crate::render::count;
 use crate::render::log::amount;
@@ -18,7 +20,34 @@ use crate::render::log::amount;
 const FILES_PER_PAGE: usize = 200;
 /// The first few files are open from the start, unless there are many.
 pub const OPEN_FILES: usize = 12;
-const MOST_LINES: usize = 1500;
+pub const MOST_LINES: usize = 1500;
+
+/// The hunks from the `first` on, for about `room` lines. `more` fetches the rest.
+/// Also returns whether a hunk has been cut short.
+pub fn hunk_list(
+    path: &Path,
+    hunks: &[&Hunk],
+    (first, mut room): (usize, usize),
+    more: &Address,
+    action: impl Fn(&Hunk) -> Markup,
+) -> (Markup, bool) {
+    let (mut listed, mut is_cut) = (Vec::new(), false);
+    let mut hunks = hunks.iter().enumerate().skip(first).peekable();
+    while let Some((_, hunk)) =
+        hunks.next_if(|(_, hunk)| listed.is_empty() || hunk.lines().len() <= room)
+    {
+        is_cut |= hunk.lines().len() > MOST_LINES;
+        listed.push((hunk, code::hunk(path, hunk, MOST_LINES)));
+        room = room.saturating_sub(hunk.lines().len());
+    }
+    let list = html! {
+        @for (hunk, lines) in listed { div.hunk { div.place { span { (hunk.header()) } (action(hunk)) } (lines) } }
+        @if let Some((next, _)) = hunks.peek() {
+            details.more data-src=(more.clone().and("hunks_from", next)) { summary.note { "More changes" } div.body {} }
+        }
+    };
+    (list, is_cut)
+}
 
 impl Visit<'_> {
     /// Of the work `id`, or between the instants `from` and `to`.
@@ -91,7 +120,7 @@ impl Visit<'_> {
                 @for (number, class) in [(diff.own_counts.added, "added"), (diff.own_counts.deleted, "deleted")] {
                     @if number > 0 { span class={ "count " (class) } { (HumanCount(number as u64)) " " (class) } }
                 }
-                span.group.layouts { button type="button" data-view="split" { "Side by side" } button type="button" data-view="unified" { "Unified" } }
+                (page::layouts())
             }
             @for (at, report) in reports.iter().enumerate().skip(first).take(FILES_PER_PAGE) {
                 @let nth = reports[..at].iter().rev().take_while(|earlier| earlier.path == report.path).count();
@@ -134,16 +163,13 @@ impl Visit<'_> {
             .parsed::<WorkName>("id")
             .filter(|_| entry.is_edit())
             .map(|_| Address::like("preview", self.query).with("do", "revert"));
-        let (first, mut room) = (self.query.parsed("hunks_from").unwrap_or(0), MOST_LINES);
-        let mut hunks = patch.hunks().enumerate().skip(first).peekable();
-        let (mut shown, mut is_cut) = (Vec::new(), false);
-        while let Some((_, hunk)) =
-            hunks.next_if(|(_, hunk)| room == MOST_LINES || hunk.lines().len() <= room)
-        {
-            is_cut |= hunk.lines().len() > room;
-            shown.push((hunk, code::hunk(&report.path.0, hunk, room)));
-            room = room.saturating_sub(hunk.lines().len());
-        }
+        let (first, hunks) = (
+            self.query.parsed("hunks_from").unwrap_or(0),
+            Vec::from_iter(patch.hunks()),
+        );
+        let action = |hunk: &Hunk| html! { @if let Some(revert) = &revert { a.small href=(revert.clone().without("hunks_from").without("first").and("hunk", hunk.id().0)) { "Revert hunk" } } };
+        let more = Address::like("patch", self.query);
+        let (lines, is_cut) = hunk_list(&report.path.0, &hunks, (first, MOST_LINES), &more, action);
         let is_picture = page::picture_type(&report.path.0).is_some();
         Ok(html! {
             @if let Some([old, new]) = entry.modes().filter(|_| first == 0) { p.note { "Mode " code { (format!("{old:o} → {new:o}")) } } }
@@ -154,16 +180,8 @@ impl Visit<'_> {
                     }
                 }
             }
-            @for (hunk, lines) in &shown {
-                div.hunk {
-                    div.place { span { (hunk.header()) } @if let Some(revert) = &revert { a.small href=(revert.clone().and("hunk", hunk.id().0)) { "Revert hunk" } } }
-                    (lines)
-                }
-            }
-            @if let Some((next, _)) = hunks.peek() {
-                details.more data-src=(Address::like("patch", self.query).and("hunks_from", next)) { summary.note { "More changes" } div.body {} }
-            }
-            @if is_cut || (patch.omission == Some(Omission::BinaryOrLarge) && !is_picture) || (shown.is_empty() && !is_picture && (entry.modes().is_none() || patch.omission.is_some())) {
+            (lines)
+            @if is_cut || (patch.omission == Some(Omission::BinaryOrLarge) && !is_picture) || (hunks.is_empty() && !is_picture && (entry.modes().is_none() || patch.omission.is_some())) {
                 p.note {
                     @if is_cut { "The rest is too long to show." } @else { (patch.remark.as_deref().unwrap_or("No line has changed.")) }
                     @for (side, label) in sides.iter().zip(["before", "after"]) { @if let Some(side) = side { a.small href=(raw(side)) download { "Download " (label) } } }

@@ -10,10 +10,13 @@ use crate::error::ErrorMessage;
 pub use crate::render::short_path as short;
 use crate::sys::escape;
 
-const KEYS: [(&str, &str); 8] = [
+const KEYS: [(&str, &str); 11] = [
     ("/", "Search"),
     ("j k", "Next and previous item"),
     ("Enter", "Open it"),
+    ("r", "Revert it"),
+    ("y Esc", "Confirm a preview, or cancel it"),
+    ("u", "Undo what was just done"),
     ("+ -", "Zoom the timeline; also Ctrl and the wheel"),
     ("[ ]", "Move along it; also Shift and the wheel"),
     ("0", "Show the latest work"),
@@ -166,6 +169,11 @@ pub fn actor(name: &str, session: Option<crate::api::WorkName>) -> Markup {
         .and_then(|session| session.to_string()[1..].parse::<u64>().ok())
         .map_or("none".into(), |number| (number % 6).to_string());
     html! { span class={ "actor hue-" (hue) } { (if name == "user" { "you".into() } else { escape(name) }) } }
+}
+
+/// The buttons that choose how diffs are laid out.
+pub fn layouts() -> Markup {
+    html! { span.group.layouts { button type="button" data-view="split" { "Side by side" } button type="button" data-view="unified" { "Unified" } } }
 }
 
 /// Says what has become of a prompt or a step.

@@ -55,6 +55,7 @@ pub fn router(app: Arc<App>) -> Router {
         .route("/{secret}/deleted", look(|visit| visit.deleted()))
         .route("/{secret}/search", look(|visit| visit.search()))
         .route("/{secret}/search-text", look(|visit| visit.search_text()))
+        .route("/{secret}/planned", look(|visit| visit.planned()))
         .route("/{secret}/preview", look(|visit| visit.preview()))
         .route(
             "/{secret}/preview",

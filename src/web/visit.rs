@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use maud::{Markup, html};
 use parking_lot::{Mutex, RwLock};
 
 use super::address::{Address, Query};
@@ -15,27 +16,39 @@ pub const EVERYWHERE: Breadth = Breadth {
     outside: false,
 };
 
-/// What the latest previews showed, by the stamp that each page has.
-#[derive(Default)]
-pub struct Previews {
-    shown: std::collections::BTreeMap<u64, api::Shown>,
+/// The latest few things that pages refer to by a number.
+pub struct Recent<T> {
+    kept: std::collections::BTreeMap<u64, T>,
     last: u64,
 }
 
-impl Previews {
-    /// To confirm an older one gives a new preview.
+impl<T> Recent<T> {
     const KEPT: u64 = 32;
 
-    pub fn add(&mut self, shown: api::Shown) -> u64 {
+    fn new() -> Mutex<Self> {
+        let kept = Default::default();
+        Mutex::new(Self { kept, last: 0 })
+    }
+
+    pub fn add(&mut self, item: T) -> u64 {
         self.last += 1;
-        self.shown.insert(self.last, shown);
-        self.shown.remove(&self.last.saturating_sub(Self::KEPT));
+        self.kept.insert(self.last, item);
+        self.kept.remove(&self.last.saturating_sub(Self::KEPT));
         self.last
     }
 
-    pub fn take(&mut self, stamp: u64) -> Option<api::Shown> {
-        self.shown.remove(&stamp)
+    pub fn take(&mut self, number: u64) -> Option<T> {
+        self.kept.remove(&number)
     }
+}
+
+/// What has become of an action. The page that it leads to has it at the top.
+pub struct Notice {
+    pub headline: String,
+    /// The step that it became, and what taking that back is called.
+    pub step: Option<(api::StepName, &'static str)>,
+    pub is_whole: bool,
+    pub details: Markup,
 }
 
 pub struct App {
@@ -46,7 +59,9 @@ pub struct App {
     /// The agent that started it, if one did.
     pub agent: Option<String>,
     pub overview: Mutex<Overview>,
-    pub previews: Mutex<Previews>,
+    /// What each preview showed. To confirm an older one gives a new preview.
+    pub previews: Mutex<Recent<api::Shown>>,
+    pub notices: Mutex<Recent<Notice>>,
     /// Held alone by an action. The daemon would take this process's other requests for the restore's own.
     pub turn: RwLock<()>,
 }
@@ -63,6 +78,28 @@ impl Visit<'_> {
     pub fn action(&self, verb: &str) -> Address {
         self.to("preview").with("do", verb)
     }
+
+    /// The one that the address names. `is_undone` if its step has been taken back since.
+    pub fn notice(&self, is_undone: bool) -> Markup {
+        let notices = self.app.notices.lock();
+        html! {
+            @if let Some(notice) = self.query.parsed("done").and_then(|number| notices.kept.get(&number)) {
+                @match notice.step {
+                    Some((step, _)) if is_undone => p.banner role="status" { "Step " (step.to_string()) " has been undone since." },
+                    step => {
+                        div.banner.good[notice.is_whole].warn[!notice.is_whole] role="status" {
+                            span { (notice.headline) }
+                            @if let Some((step, verb)) = step {
+                                form method="post" action=(self.action("revert").and("id", step).with("undo", "1")) { button.primary data-key="u" { (verb) } }
+                            }
+                        }
+                        (notice.details)
+                    }
+                }
+            }
+        }
+    }
+
     /// An address in the same workspace.
     pub fn to(&self, page: &'static str) -> Address {
         Address::of(page).with("w", self.workspace.place())
@@ -82,7 +119,8 @@ impl App {
             usual: Mutex::default(),
             agent,
             overview: Mutex::default(),
-            previews: Mutex::default(),
+            previews: Recent::new(),
+            notices: Recent::new(),
             turn: RwLock::default(),
         }
     }

@@ -3,7 +3,7 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
 import { Agent, sh } from "./agent.js";
-import { address, block, context, main, page, sees, shoot } from "./driver.js";
+import { address, block, confirm, context, main, page, press, read, sees, shoot } from "./driver.js";
 
 const [one, two] = [new Agent("one"), new Agent("two")];
 const open = (id) => page.goto(`${address}work?id=${id}`);
@@ -75,4 +75,52 @@ test("a moved checkpoint's old marker opens its old instant", async () => {
   await sees("files as of");
   const time = await main.locator(".eyebrow time").getAttribute("datetime");
   assert.equal(sh(`overlayctl diff ${time} --name-status | grep -c later.md`), "1");
+});
+
+test("a hunk is the one that was shown, while its agent keeps working", async () => {
+  sh("seq 60 > count");
+  await open(await one.prompt("Mark two lines", "sed -i '30s/$/x/; 50s/$/x/' count"));
+  const stale = await main.getByRole("link", { name: "Revert hunk" }).last().getAttribute("href");
+  await one.call("sed -i '5s/$/y/' count");
+  await page.goto(new URL(stale, address).href);
+  await main.locator(".old", { hasText: "50x" }).waitFor();
+  await sees("Mark two lines");
+  await one.call("sed -i '15s/$/y/' count");
+  await page.locator("#confirm").click();
+  await sees("Nothing was changed");
+  assert.equal(sh("grep '[xy]' count | xargs"), "5y 15y 30x 50x");
+  await confirm();
+  assert.equal(sh("grep '[xy]' count | xargs"), "5y 15y 30x");
+  await page.keyboard.press("u");
+  await sees("has been undone");
+  assert.equal(sh("grep '[xy]' count | xargs"), "5y 15y 30x 50x");
+});
+
+test("Cancel leaves all previews, a lost request can be repeated, and the transcript stays", async () => {
+  const id = await two.prompt("Shout", "sed -i 's/^c[59]$/&!/; s/^c30$/&!/' src/c.txt");
+  sh("sed -i 's/^c5!$/mine/; s/^c30!$/mine/' src/c.txt");
+  const transcript = read(two.transcript);
+  await open(id);
+  await press("Revert this prompt");
+  await press("Keep what is there now");
+  await sees("Choose a side for 1 conflict");
+  await shoot("conflicts");
+  const preview = page.url();
+  await page.keyboard.press("Escape");
+  await page.waitForURL(/work\?/);
+  await page.goto(preview);
+  await press("Cancel");
+  await page.waitForURL(/work\?/);
+  await page.goto(preview);
+  await main.getByRole("link", { name: "Take what was there before", exact: true }).last().click();
+  await main.locator(".new", { hasText: "c9" }).waitFor();
+  await shoot("chosen");
+  await page.route(/preview/, (route) => route.abort(), { times: 1 });
+  await page.locator("#confirm").click();
+  await sees("got no answer");
+  await confirm();
+  assert.equal(sh("sed -n '5p; 9p; 30p' src/c.txt | xargs"), "mine c9 c30");
+  assert.equal(read(two.transcript), transcript);
+  sh("overlayctl undo");
+  await sees("has been undone since");
 });

@@ -2,6 +2,7 @@
 
 mod files;
 mod lanes;
+mod previews;
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
@@ -15,6 +16,15 @@ use crate::common::{self, NOBODY, REPO, Ran, Workspace, run, run_as_user};
 pub struct Ui {
     host: String,
     secret: String,
+}
+
+/// The addresses of the links with this text.
+fn links(page: &str, text: &str) -> Vec<String> {
+    let links = page
+        .split("href=\"./")
+        .filter_map(|rest| rest.split_once("\">"));
+    let wanted = links.filter(|(_, rest)| rest.starts_with(&format!("{text}</a>")));
+    wanted.map(|(link, _)| link.replace("&amp;", "&")).collect()
 }
 
 impl Ui {
@@ -59,6 +69,14 @@ impl Ui {
             &format!("{}{page}", self.secret),
             &format!("Host: {}", self.host),
         )
+    }
+
+    /// The page that an answer leads to.
+    fn follow(&self, answer: &str) -> String {
+        let location = answer
+            .lines()
+            .find_map(|it| it.strip_prefix("location: ./"));
+        self.get(location.expect(answer))
     }
 
     /// The lanes, once every step has been read.
@@ -241,10 +259,7 @@ fn a_hunk_is_the_lines_that_were_shown_whatever_is_edited_later() {
         w.turn("one", "edit", &["sed -i '30s/$/x/; 50s/$/x/' f"]);
         let (ui, (_, session)) = (Ui::of(w), w.ids("edit"));
         let page = ui.get(&format!("patch?id={session}&path=f"));
-        let links: Vec<String> = (page.split("href=\"./"))
-            .map(|rest| rest.split('"').next().unwrap().replace("&amp;", "&"))
-            .filter(|link| link.starts_with("preview") && link.contains("hunk="))
-            .collect();
+        let links = links(&page, "Revert hunk");
         assert_eq!(links.len(), 2, "{page}");
         w.turn("one", "more", &["sed -i '5s/$/y/; 50s/$/y/' f"]);
         assert!(ui.get(&links[1]).contains("that hunk has been edited"));

@@ -14,6 +14,7 @@ use crate::fork::Relocation;
 use crate::fork::merge::{Bases, Merge, Sides};
 use crate::fork::worktree::Git;
 use crate::policy::Action;
+use crate::rewind::choices::Choices;
 use crate::rewind::merge::{ConflictChoice, OnConflict};
 use crate::store::{ForkEvent, ForkMerge, Instant};
 use crate::sys::RelPath;
@@ -35,6 +36,7 @@ fn prepare(
     workspace: &Workspace,
     (fork, upto): (&Fork, Instant),
     options: &MergeOptions,
+    choices: &Choices,
 ) -> Result<(Prepared, ForkMerge)> {
     let history = workspace.rechecked_snapshot(true)?;
     let top = checkout(workspace, &history, &[])?;
@@ -64,17 +66,21 @@ fn prepare(
         goal,
         conflicts,
         kept_logs,
-    } = crate::fork::merge::merge(&sides, &changes, options.on_conflict)?;
+    } = crate::fork::merge::merge(&sides, &changes, choices)?;
     let scope = workspace.scope(&history, &[], false)?;
     let [theirs, ours] = [fork.dir(), &place].map(|dir| git_dirs(dir).map(|git| Git(git.own)));
     let theirs = theirs.filter(|_| fork.start.branch.is_some());
     let commits = (theirs.iter())
         .flat_map(|git| git.commits_since(fork.start.commit.as_deref(), ours.as_ref()));
-    let conflicts = conflicts.into_iter().map(|conflict| MergeConflict {
-        path: scope.name(&conflict.path),
-        lines: OverlapReport::all(&conflict.overlaps, options.on_conflict),
-        reason: conflict.reason,
-        choice: conflict.choice,
+    let conflicts = conflicts.into_iter().map(|conflict| {
+        let settlement = choices.settlement(&conflict.path, conflict.choice, &conflict.overlaps);
+        MergeConflict {
+            path: scope.name(&conflict.path),
+            lines: OverlapReport::all(&conflict.overlaps, &settlement),
+            settlement,
+            reason: conflict.reason,
+            choice: conflict.choice,
+        }
     });
     let mut skip_rules = fork
         .workspace
@@ -96,7 +102,7 @@ fn prepare(
         leaves_markers: false,
     };
     let view = View::new(workspace, &history, &scope);
-    let prepared = prepare_merged(view, (goal, summary), options.on_conflict, &options.command)?;
+    let prepared = prepare_merged(view, (goal, summary), choices, &options.command)?;
     let merge = ForkMerge {
         into: top.clone(),
         fork: RelPath::from_root(fork.dir()).unwrap_or_default(),
@@ -129,7 +135,12 @@ fn try_merge(
         upto = note(&fork.workspace, fork.id, ForkEvent::Read)?;
         fork.history = fork.workspace.snapshot()?;
     }
-    let (prepared, mut merge) = prepare(workspace, (&fork, upto), options)?;
+    let (prepared, mut merge) = prepare(
+        workspace,
+        (&fork, upto),
+        options,
+        &options.on_conflict.into(),
+    )?;
     let found = conflicts(prepared.preview());
     let is_busy = found.iter().any(|it| it.choice == ConflictChoice::Retry);
     // To settle a conflict that way would replace the save that stopped the try before.

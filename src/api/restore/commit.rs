@@ -55,7 +55,7 @@ pub(in crate::api) fn commit_revert(
             prepared => prepared?,
         };
         // To settle a conflict that way would replace the save.
-        if options.on_conflict == OnConflict::Theirs
+        if options.choices().has(OnConflict::Theirs)
             && !prepared.report.purpose.conflicts().is_empty()
         {
             return Ok(report);

@@ -5,6 +5,7 @@ use serde::Serialize;
 
 use crate::api::report::{PathName, StepName, WorkName};
 use crate::lines::Lines;
+use crate::rewind::choices::Settlement;
 use crate::rewind::merge::{ConflictChoice, OnConflict, Overlap};
 use crate::rewind::revert::Conflict;
 use crate::store::Step;
@@ -20,6 +21,8 @@ pub struct ConflictReport {
     pub lines: Vec<OverlapReport>,
     #[serde(skip)]
     pub choice: ConflictChoice,
+    #[serde(skip)]
+    pub settlement: Settlement,
 }
 
 #[derive(Debug, Clone, Serialize, JsonSchema)]
@@ -42,6 +45,9 @@ pub struct OverlapReport {
     pub theirs: Vec<String>,
     /// With `--theirs`, the lines of later work that go.
     pub dropped: Vec<String>,
+    /// An earlier merge has left its markers there.
+    #[serde(skip)]
+    pub has_markers: bool,
 }
 
 impl From<&Step> for LaterWork {
@@ -57,10 +63,10 @@ impl From<&Step> for LaterWork {
 }
 
 impl OverlapReport {
-    pub(in crate::api) fn all(overlaps: &[Overlap], on_conflict: OnConflict) -> Vec<Self> {
-        overlaps
-            .iter()
-            .map(|it| Self::new(it, on_conflict))
+    pub(in crate::api) fn all(overlaps: &[Overlap], settlement: &Settlement) -> Vec<Self> {
+        // The one choice of a whole file is that of each overlap.
+        let each = overlaps.iter().zip(settlement.parts.iter().cycle());
+        each.map(|(overlap, (_, way))| Self::new(overlap, *way))
             .collect()
     }
 
@@ -76,6 +82,7 @@ impl OverlapReport {
         let drops = on_conflict == OnConflict::Theirs;
         Self {
             line: overlap.line,
+            has_markers: overlap.has_markers,
             ours: lines(&overlap.ours),
             theirs: lines(&overlap.theirs),
             dropped: lines(if drops { &overlap.dropped } else { &[] }),
@@ -84,17 +91,14 @@ impl OverlapReport {
 }
 
 impl ConflictReport {
-    pub(in crate::api) fn new(
-        path: PathName,
-        conflict: &Conflict,
-        on_conflict: OnConflict,
-    ) -> Self {
+    pub(in crate::api) fn new(path: PathName, conflict: &Conflict, settlement: Settlement) -> Self {
         Self {
             path,
             step: StepName(conflict.step),
             reason: conflict.reason.clone(),
             later: conflict.later.iter().map(Into::into).collect(),
-            lines: OverlapReport::all(&conflict.overlaps, on_conflict),
+            lines: OverlapReport::all(&conflict.overlaps, &settlement),
+            settlement,
             choice: conflict.choice,
         }
     }

@@ -8,6 +8,7 @@ use crate::api::report::Progress;
 use crate::api::workspace::{View, Workspace};
 use crate::error::Result;
 use crate::rewind::Goal;
+use crate::rewind::choices::Choices;
 use crate::rewind::merge::{ConflictChoice, OnConflict};
 use crate::store::{Reversal, StepKind};
 use crate::tree::Doubt;
@@ -16,7 +17,7 @@ use crate::tree::Doubt;
 pub(in crate::api) fn prepare_merged(
     view: View<'_>,
     (goal, mut summary): (Goal, MergeSummary),
-    on_conflict: OnConflict,
+    choices: &Choices,
     command: &str,
 ) -> Result<Prepared> {
     let mut job = job(goal, StepKind::Merge, command, true);
@@ -32,19 +33,15 @@ pub(in crate::api) fn prepare_merged(
             path: view.scope.name(path),
             reason: doubt.to_string(),
             lines: Vec::new(),
+            settlement: choices.settlement(path, ConflictChoice::Nothing, &[]),
             choice: match doubt {
                 Doubt::Changing => ConflictChoice::Retry,
                 _ => ConflictChoice::Nothing,
             },
         }));
-    let least = match on_conflict {
-        OnConflict::Stop => None,
-        OnConflict::Markers => Some(ConflictChoice::SideOrMarkers),
-        OnConflict::Ours | OnConflict::Theirs => Some(ConflictChoice::Side),
-    };
-    let mut conflicts = summary.conflicts.iter();
-    summary.is_blocked = conflicts.any(|it| least.is_none_or(|least| it.choice < least));
-    summary.leaves_markers = on_conflict == OnConflict::Markers && !summary.conflicts.is_empty();
+    let settlements = || summary.conflicts.iter().map(|it| &it.settlement);
+    summary.is_blocked = !settlements().all(|it| it.is_complete());
+    summary.leaves_markers = settlements().any(|it| it.has(OnConflict::Markers));
     if summary.is_blocked {
         prepared.has_work = false;
         prepared.report.clear_changes();

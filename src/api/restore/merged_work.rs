@@ -115,7 +115,7 @@ impl MergedWork {
         let (steps, is_meant) = (self.steps(history), |path: &RelPath| {
             selection.contains(path)
         });
-        let revert = revert_merged((history, &self.top), &steps, &is_meant, options.on_conflict)?;
+        let revert = revert_merged((history, &self.top), &steps, &is_meant, options.choices())?;
         let is_in_reach = |(_, work): &(_, WorkElsewhere)| {
             work.history.is_none() && history.is_live(&work.checkout.top)
         };

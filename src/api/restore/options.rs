@@ -4,6 +4,7 @@ use crate::api::query::DiffPart;
 use crate::api::report::{PathName, StepName, WorkName};
 use crate::api::workspace::Breadth;
 use crate::history::text::HunkId;
+use crate::rewind::choices::{Choices, Chosen};
 use crate::rewind::merge::OnConflict;
 use crate::store::Seq;
 use std::collections::BTreeSet;
@@ -104,6 +105,8 @@ pub struct RevertOptions {
     /// How far history went when the steps were shown. Later ones stay, and one that has gone on is refused.
     pub seen: Option<Seq>,
     pub on_conflict: OnConflict,
+    /// In place of that, for single conflicts.
+    pub chosen: Chosen,
     pub keep_git: bool,
     pub breadth: Breadth,
     /// What the log is to call the step.
@@ -115,6 +118,13 @@ pub struct RevertOptions {
 }
 
 impl RevertOptions {
+    pub(super) fn choices(&self) -> Choices {
+        Choices {
+            usual: self.on_conflict,
+            chosen: self.chosen.clone(),
+        }
+    }
+
     pub fn new(steps: StepChoice, command: String) -> Self {
         Self {
             steps,
@@ -123,6 +133,7 @@ impl RevertOptions {
             part: None,
             seen: None,
             on_conflict: OnConflict::Stop,
+            chosen: Chosen::new(),
             keep_git: false,
             breadth: Breadth::default(),
             command,

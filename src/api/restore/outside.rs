@@ -93,9 +93,9 @@ impl OutsideRestore {
         Ok(plan.summary.into_keys().filter_map(conflict).collect())
     }
 
-    pub fn keep(&mut self, conflicts: &[Conflict]) {
+    pub fn keep<'a>(&mut self, conflicts: impl Iterator<Item = &'a Conflict>) {
         self.kept
-            .extend(conflicts.iter().map(|conflict| conflict.path.clone()));
+            .extend(conflicts.map(|conflict| conflict.path.clone()));
     }
 
     /// Paths in the plan are relative to `/`. It leaves those in `spared` alone.

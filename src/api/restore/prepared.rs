@@ -32,7 +32,7 @@ pub struct Prepared {
     /// For a revert, how to plan it again.
     pub(in crate::api) revert: Option<RevertOptions>,
     pub(in crate::api) job: Job,
-    scope: Scope,
+    pub(super) scope: Scope,
     /// What history cannot give, and no plan comes across.
     doubts: Doubts,
     pub(super) seen: Instant,

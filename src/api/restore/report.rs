@@ -158,6 +158,8 @@ pub struct MergeConflict {
     pub lines: Vec<OverlapReport>,
     #[serde(skip)]
     pub choice: crate::rewind::merge::ConflictChoice,
+    #[serde(skip)]
+    pub settlement: crate::rewind::choices::Settlement,
 }
 
 impl Purpose {
@@ -232,16 +234,7 @@ fn keys<S: Serializer>(map: &BTreeMap<String, usize>, out: S) -> Result<S::Ok, S
 impl Report for RestoreReport {
     fn completion(&self) -> Completion {
         let has_conflicts = matches!(self.purpose, Purpose::Revert { is_blocked, leaves_markers, .. } | Purpose::Merge(MergeSummary { is_blocked, leaves_markers, .. }) if is_blocked || leaves_markers);
-        let outside = &self.outside;
-        let is_whole_outside =
-            !outside.included || (outside.unrestored.is_empty() && outside.irreversible.is_empty());
-        let mut logs = self.purpose.logs().iter();
-        let is_whole_inside = self.unrestored.is_empty()
-            && self.uncovered.is_empty()
-            && logs.all(|log| log.destroyed_by.is_none());
-        Completion::whole_if(
-            is_whole_inside && is_whole_outside && !has_conflicts && !self.rolled_back,
-        )
+        Completion::whole_if(self.has_every_path() && !has_conflicts && !self.rolled_back)
     }
 }
 
@@ -267,6 +260,18 @@ fn restored_paths(
 }
 
 impl RestoreReport {
+    /// Whether nothing that was asked for is beyond history.
+    pub fn has_every_path(&self) -> bool {
+        let outside = &self.outside;
+        let is_whole_outside =
+            !outside.included || (outside.unrestored.is_empty() && outside.irreversible.is_empty());
+        let mut logs = self.purpose.logs().iter();
+        is_whole_outside
+            && self.unrestored.is_empty()
+            && self.uncovered.is_empty()
+            && logs.all(|log| log.destroyed_by.is_none())
+    }
+
     /// How many paths in the workspace get `action`. Those of a `.git` are not counted.
     pub fn count(&self, action: PathAction) -> usize {
         let counts = |it: &&RestoredPath| it.action == action && !it.path.in_git_dir();

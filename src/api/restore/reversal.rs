@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use crate::changes::{PathChange, leaves};
 use crate::history::{History, RegenerableTrees};
 use crate::rewind::Plan;
+use crate::rewind::choices::Choices;
 use crate::rewind::merge::OnConflict;
 use crate::rewind::rejection::Rejection;
 use crate::rewind::revert::Conflict;
@@ -38,11 +39,13 @@ pub(super) fn keep_to(history: &History, reversal: &mut Reversal, rejections: Ve
 pub(super) fn leave_out(
     reversal: &mut Reversal,
     conflicts: &[Conflict],
-    on_conflict: OnConflict,
+    choices: &Choices,
     plan: &Plan,
 ) {
     let inside = conflicts.iter().filter(|conflict| !conflict.is_outside);
-    for Conflict { path, .. } in inside.filter(|_| on_conflict != OnConflict::Theirs) {
+    for Conflict { path, .. } in
+        inside.filter(|it| !it.settlement(choices).is_all(OnConflict::Theirs))
+    {
         match plan.summary.contains_key(path) {
             true => reversal.partly.push(path.clone()),
             false => reversal.except.push(path.clone()),

@@ -249,7 +249,8 @@ fn draft_around_logs(
     let mut kept = obstacles.spare_logs(subject.history, &mut rejections)?;
     let first = draft(rejections.clone())?;
     let unsettled = (first.conflicts.iter()).filter(|it| {
-        options.on_conflict == OnConflict::Markers || !it.is_settled_by(options.on_conflict)
+        let settlement = it.settlement(&options.choices());
+        settlement.has(OnConflict::Markers) || !settlement.is_complete()
     });
     obstacles.conflicts = unsettled.map(|it| it.path.clone()).collect();
     let more = obstacles.spare_logs(subject.history, &mut rejections)?;
@@ -276,7 +277,7 @@ fn draft(subject: &RevertSubject<'_>, options: &RevertOptions) -> Result<(Revert
         () => GitChoice::TakeBack,
     };
     let ids: Vec<StepId> = spans.iter().map(|span| span.step.id).collect();
-    let plain = |rejections| revert(history, rejections, &ids, options.on_conflict, git);
+    let plain = |rejections| revert(history, rejections, &ids, options.choices(), git);
     let attempt = |rejections| draft_around_logs(subject, options, rejections, plain);
     if let Some(DiffPart { change, hunks }) = options.part.clone() {
         let until = change.after.as_ref().map_or(Seq::END, |after| after.at.seq);
@@ -498,10 +499,10 @@ fn plan_revert(workspace: &Workspace, options: &RevertOptions) -> Result<Prepare
     drop_cancelled(&history, &fates, &mut overlaps, files)?;
     let mut outside = of_steps(&history, spans, options.breadth.outside)?;
     let changed_outside = outside.conflicts(&workspace.client)?;
-    if options.on_conflict == OnConflict::Ours {
-        outside.keep(&changed_outside);
-    }
-    let is_blocked = |all: &[Conflict]| !all.iter().all(|it| it.is_settled_by(options.on_conflict));
+    let choices = &options.choices();
+    let is_by = |way| move |it: &&Conflict| it.settlement(choices).has(way);
+    outside.keep(changed_outside.iter().filter(is_by(OnConflict::Ours)));
+    let is_blocked = |all: &[Conflict]| !all.iter().all(|it| it.settlement(choices).is_complete());
     let purpose = |conflicts: &[Conflict]| {
         let report = |conflict: &Conflict| {
             let path = if conflict.is_outside {
@@ -509,7 +510,7 @@ fn plan_revert(workspace: &Workspace, options: &RevertOptions) -> Result<Prepare
             } else {
                 scope.name(&conflict.path)
             };
-            ConflictReport::new(path, conflict, options.on_conflict)
+            ConflictReport::new(path, conflict, conflict.settlement(choices))
         };
         Purpose::Revert {
             steps: named_steps.iter().map(StepRef::from).collect(),
@@ -526,7 +527,7 @@ fn plan_revert(workspace: &Workspace, options: &RevertOptions) -> Result<Prepare
                 .collect(),
             named: options.steps.names().to_vec(),
             is_blocked: is_blocked(conflicts),
-            leaves_markers: options.on_conflict == OnConflict::Markers && !conflicts.is_empty(),
+            leaves_markers: conflicts.iter().any(|it| is_by(OnConflict::Markers)(&it)),
         }
     };
     let kind = step_kind(options, first);
@@ -555,7 +556,7 @@ fn plan_revert(workspace: &Workspace, options: &RevertOptions) -> Result<Prepare
     prepared.report.purpose = purpose(&conflicts);
     prepared.report.prompts = PromptRef::of_steps(&named_steps);
     let taken_back = &mut prepared.job.reversal;
-    reversal::leave_out(taken_back, &conflicts, options.on_conflict, &prepared.plan);
+    reversal::leave_out(taken_back, &conflicts, choices, &prepared.plan);
     if is_blocked(&conflicts) {
         prepared.job.reversal = Reversal::default();
         prepared.has_work = false;

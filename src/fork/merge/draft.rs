@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use super::sides::Sides;
 use crate::changes::PathChange;
+use crate::rewind::choices::Choices;
 use crate::rewind::merge::{ConflictChoice, FileVersion, OnConflict};
 use crate::sys::xattr::Xattrs;
 use crate::sys::{Meta, RelPath};
@@ -39,7 +40,7 @@ pub(super) struct DraftEntry<'a> {
 /// Paths of the fork are relative to its top, and those of the checkout to its workspace.
 pub(super) struct MergeDraft<'a> {
     pub sides: &'a Sides<'a>,
-    pub on_conflict: OnConflict,
+    pub choices: Choices,
     /// The fork's top at the base and now.
     pub their_tops: [RelPath; 2],
     /// What the fork's new and moved directories were called at the base.
@@ -53,12 +54,12 @@ pub(super) struct MergeDraft<'a> {
 }
 
 impl<'a> MergeDraft<'a> {
-    pub fn new(sides: &'a Sides<'a>, changes: &[PathChange], on_conflict: OnConflict) -> Self {
+    pub fn new(sides: &'a Sides<'a>, changes: &[PathChange], choices: Choices) -> Self {
         let top_at = |at| sides.their_top_at(at).unwrap_or(sides.their_top.clone());
         let base = sides.bases.last().map_or(sides.upto, |base| base.theirs);
         let mut draft = Self {
             sides,
-            on_conflict,
+            choices,
             their_tops: [base, sides.upto].map(top_at),
             dirs_before: HashMap::new(),
             entries: Vec::new(),
@@ -114,7 +115,7 @@ impl<'a> MergeDraft<'a> {
             choice,
             overlaps: Vec::new(),
         });
-        self.on_conflict == OnConflict::Theirs
+        self.choices.at(path, None) == OnConflict::Theirs
     }
 
     pub fn doubt(&mut self, path: &RelPath, doubt: &Doubt) {

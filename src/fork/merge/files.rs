@@ -7,7 +7,7 @@ use crate::changes::{Difference, PathChange};
 use crate::error::Result;
 use crate::history::{History, Ignores};
 use crate::policy::may_be_log;
-use crate::rewind::merge::{ConflictChoice, FileVersion, merge, same_contents};
+use crate::rewind::merge::{ConflictChoice, FileVersion, merge_following, same_contents};
 use crate::sys::{Kind, RelPath, escape};
 use crate::tree::{Doubt, NOW, Node, OrDoubt, Split};
 
@@ -240,9 +240,10 @@ impl<'a> MergeDraft<'a> {
             .file_name()
             .unwrap_or_default();
         let label = format!("fork {}", escape(fork));
-        let merged = merge(
+        let merged = merge_following(
             all.each_ref().map(Option::as_ref),
-            self.on_conflict,
+            &|| Ok(Vec::new()),
+            &|overlap| self.choices.at(live, overlap),
             &label,
             false,
         )?;

@@ -20,7 +20,7 @@ pub use sides::{Base, Sides};
 use crate::changes::PathChange;
 use crate::error::Result;
 use crate::rewind::Goal;
-use crate::rewind::merge::OnConflict;
+use crate::rewind::choices::Choices;
 
 pub struct Merge {
     pub goal: Goal,
@@ -30,8 +30,8 @@ pub struct Merge {
 }
 
 /// `changes` are the fork's since the last of its bases.
-pub fn merge(sides: &Sides<'_>, changes: &[PathChange], on_conflict: OnConflict) -> Result<Merge> {
-    let mut draft = draft::MergeDraft::new(sides, changes, on_conflict);
+pub fn merge(sides: &Sides<'_>, changes: &[PathChange], choices: &Choices) -> Result<Merge> {
+    let mut draft = draft::MergeDraft::new(sides, changes, choices.clone());
     draft.take_in(changes)?;
     let targets = draft.targets()?;
     draft

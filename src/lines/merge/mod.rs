@@ -133,7 +133,7 @@ fn settle(sides: &Sides<'_>, placements: &mut [Placement]) -> Vec<Clash> {
 fn with_markers(overlap: &Overlap, before: &[u8], ending: &[u8], label: &str) -> Vec<u8> {
     let (mut text, last) = (Vec::new(), format!(">>>>>>> {label}"));
     let parts = [
-        (before, "<<<<<<< now"),
+        (before, overlap::FIRST_MARKER),
         (&overlap.ours, "======="),
         (&overlap.theirs, &last),
     ];
@@ -148,9 +148,19 @@ fn with_markers(overlap: &Overlap, before: &[u8], ending: &[u8], label: &str) ->
 /// Applies the change from `base` to `theirs` onto `ours`. `between` are versions on the way from
 /// `base` to `ours`, oldest first, and may be none. `label` names theirs in markers.
 pub fn merge_text(
-    [base, ours, theirs]: [&[u8]; 3],
+    texts: [&[u8]; 3],
     between: &[&[u8]],
     on_conflict: OnConflict,
+    label: &str,
+) -> MergedText {
+    merge_text_by(texts, between, &|_| on_conflict, label)
+}
+
+/// The same, with a choice for each overlap.
+pub fn merge_text_by(
+    [base, ours, theirs]: [&[u8]; 3],
+    between: &[&[u8]],
+    choose: &dyn Fn(&Overlap) -> OnConflict,
     label: &str,
 ) -> MergedText {
     if base == ours || base == theirs || ours == theirs {
@@ -169,7 +179,7 @@ pub fn merge_text(
     for (clash, overlap) in clashes.iter().zip(&overlaps) {
         let range = sides.followed.ours.span(clash.ours.clone());
         let (before, ending) = (&ours[..range.start], line_ending(ours));
-        let text = match on_conflict {
+        let text = match choose(overlap) {
             OnConflict::Stop | OnConflict::Ours => continue,
             OnConflict::Markers => with_markers(overlap, before, ending, label),
             OnConflict::Theirs => {

@@ -9,7 +9,7 @@ use crate::lines::align::{self, Edit};
 use crate::lines::descent::rewrites;
 use crate::lines::follow::{Followed, pair};
 use crate::lines::nesting::Nesting;
-use crate::lines::text::{depth, filled, is_blank};
+use crate::lines::text::{Lines, depth, filled, is_blank};
 
 /// Lines of ours, and those of theirs that would take their place.
 pub struct Clash {
@@ -31,6 +31,8 @@ pub struct Overlap {
     pub dropped: Vec<u8>,
     /// The versions that changed it, by their place in `between`. One more stands for ours.
     pub changed_in: BTreeSet<usize>,
+    /// Ours has, or lies between, the markers of an earlier merge.
+    pub has_markers: bool,
 }
 
 /// Which lines of ours came from which of the base, both ways. A formatter splits and joins them.
@@ -279,6 +281,16 @@ fn writers(followed: &Followed<'_>) -> [Vec<Option<usize>>; 2] {
     ]
 }
 
+pub const FIRST_MARKER: &str = "<<<<<<< now";
+
+fn has_markers(ours: &Lines<'_>, lines: &Range<usize>) -> bool {
+    let opens = |&at: &usize| ours.line(at).starts_with(FIRST_MARKER.as_bytes());
+    let closes = |at: usize| ours.line(at).starts_with(b">>>>>>> ");
+    (0..lines.end)
+        .rfind(opens)
+        .is_some_and(|open| !(open..lines.start).any(closes))
+}
+
 pub fn describe(sides: &Sides<'_>, clashes: &[Clash]) -> Vec<Overlap> {
     if clashes.is_empty() {
         return Vec::new();
@@ -303,6 +315,7 @@ pub fn describe(sides: &Sides<'_>, clashes: &[Clash]) -> Vec<Overlap> {
         let lost = clash.ours.clone().filter(is_lost);
         Overlap {
             line: clash.ours.start + 1,
+            has_markers: has_markers(ours, &clash.ours),
             ours: ours.get(clash.ours.clone()).to_vec(),
             theirs: sides.theirs.get(clash.theirs.clone()).to_vec(),
             dropped: lost.flat_map(|at| ours.line(at)).copied().collect(),

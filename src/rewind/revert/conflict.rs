@@ -1,6 +1,7 @@
 //! Later work that is in the way of a revert.
 
-use crate::rewind::merge::{ConflictChoice, OnConflict, Overlap};
+use crate::rewind::choices::{Choices, Settlement};
+use crate::rewind::merge::{ConflictChoice, Overlap};
 use crate::store::{Step, StepId};
 use crate::sys::RelPath;
 use crate::tree::Doubt;
@@ -39,11 +40,7 @@ impl Conflict {
         }
     }
 
-    pub fn is_settled_by(&self, choice: OnConflict) -> bool {
-        match choice {
-            OnConflict::Stop => false,
-            OnConflict::Markers => self.choice == ConflictChoice::SideOrMarkers,
-            OnConflict::Ours | OnConflict::Theirs => self.choice >= ConflictChoice::Side,
-        }
+    pub fn settlement(&self, choices: &Choices) -> Settlement {
+        choices.settlement(&self.path, self.choice, &self.overlaps)
     }
 }

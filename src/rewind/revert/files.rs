@@ -107,7 +107,7 @@ impl<'a> RevertDraft<'a> {
         let reason =
             format!("the step renamed {path} to it, and {replacer} has put another file there");
         self.conflict(key, step, reason, ConflictChoice::Side);
-        if self.on_conflict != OnConflict::Theirs {
+        if self.choices.at(key, None) != OnConflict::Theirs {
             return Ok(());
         }
         self.take_back(step, ended, &PathChange::deleted(old.clone()), None)
@@ -233,7 +233,7 @@ impl<'a> RevertDraft<'a> {
         let merged = merge_following(
             sides,
             &between,
-            self.on_conflict,
+            &|overlap| self.choices.at(shown, overlap),
             &label,
             shown.in_git_dir(),
         )?;

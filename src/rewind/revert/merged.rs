@@ -12,6 +12,7 @@ use super::{Conflict, DraftFile, Revert, RevertDraft};
 use crate::changes::{self, Difference, PathChange};
 use crate::error::Result;
 use crate::history::{History, Ignores, RegenerableTrees};
+use crate::rewind::choices::Choices;
 use crate::rewind::goal::Goal;
 use crate::rewind::merge::{FileVersion, OnConflict, merge, merge_following, same_contents};
 use crate::store::{Instant, Seq, StepId, StepKind, StepSpan};
@@ -210,7 +211,7 @@ impl<'a> MergedDraft<'a> {
         let merged = merge_following(
             [base, ours, theirs].map(Option::as_ref),
             &between,
-            self.draft.on_conflict,
+            &|overlap| self.draft.choices.at(key, overlap),
             &format!("before {step}"),
             false,
         )?;
@@ -296,9 +297,9 @@ pub fn revert_merged<'a>(
     (history, top): (&'a History, &'a RelPath),
     steps: &[ForeignStep<'a>],
     is_meant: &'a dyn Fn(&RelPath) -> bool,
-    on_conflict: OnConflict,
+    choices: Choices,
 ) -> Result<Option<Revert>> {
-    let draft = RevertDraft::new(history, &[], on_conflict)?;
+    let draft = RevertDraft::new(history, &[], choices)?;
     let mut merged = MergedDraft {
         ignores: Ignores::new(history, draft.present),
         draft,

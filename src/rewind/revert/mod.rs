@@ -20,8 +20,9 @@ pub use merged::{ForeignStep, revert_merged};
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 
+use super::choices::Choices;
 use super::goal::Goal;
-use super::merge::{ConflictChoice, FileVersion, OnConflict};
+use super::merge::{ConflictChoice, FileVersion};
 use super::rejection::Rejection;
 use crate::error::Result;
 use crate::history::History;
@@ -56,7 +57,7 @@ struct RevertDraft<'a> {
     history: &'a History,
     present: Instant,
     rejected: &'a [StepId],
-    on_conflict: OnConflict,
+    choices: Choices,
     files: BTreeMap<RelPath, DraftFile<'a>>,
     /// Directories to have as they were, or with `None`, to remove if nothing stays in them.
     dirs: BTreeMap<RelPath, Option<Node>>,
@@ -76,11 +77,11 @@ pub fn revert(
     history: &History,
     mut rejections: Vec<Rejection>,
     rejected: &[StepId],
-    on_conflict: OnConflict,
+    choices: impl Into<Choices>,
     git: GitChoice,
 ) -> Result<Revert> {
     rejections.sort_by_key(|rejection| std::cmp::Reverse(rejection.span.last));
-    let mut draft = RevertDraft::new(history, rejected, on_conflict)?;
+    let mut draft = RevertDraft::new(history, rejected, choices.into())?;
     let firsts = rejections.iter().map(|rejection| rejection.span.first);
     let since = firsts.min().unwrap_or(draft.present.seq);
     let kept_around = |paths: Vec<&RelPath>| -> Result<Vec<StepSpan>> {
@@ -122,12 +123,12 @@ pub fn revert(
 }
 
 impl<'a> RevertDraft<'a> {
-    fn new(history: &'a History, rejected: &'a [StepId], on_conflict: OnConflict) -> Result<Self> {
+    fn new(history: &'a History, rejected: &'a [StepId], choices: Choices) -> Result<Self> {
         Ok(Self {
             history,
             present: history.instants().resolve("now")?,
             rejected,
-            on_conflict,
+            choices,
             files: BTreeMap::new(),
             dirs: BTreeMap::new(),
             moves: BTreeMap::new(),

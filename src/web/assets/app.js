@@ -109,7 +109,7 @@ async function visit(address, how = "push") {
 }
 
 function arrive() {
-  if (!location.pathname.endsWith("/preview")) lastView = location.href;
+  if (!main().querySelector("[data-cancel], [data-choice]")) lastView = location.href;
   return adorn(main());
 }
 
