@@ -46,6 +46,7 @@ pub fn run(cli: &Cli, args: &RetryArgs) -> Result<Completion> {
         },
         keep_git: args.keep_git,
         outside: args.outside,
+        chosen: Default::default(),
         will_run: args.run,
         command: own_command(),
     };

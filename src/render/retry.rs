@@ -10,18 +10,34 @@ fn quote(out: &mut Out<'_>, text: &str) {
     }
 }
 
-/// The prompt's words, and the command to type after `prefix`. `is_here` if that needs no other directory.
+/// The command that resumes it, after `prefix`. `is_here` if that needs no other directory.
+pub fn resume_line(conversation: &Resumable, prefix: &str, is_here: bool) -> Option<String> {
+    let (words, dir) = (
+        conversation.resume.as_ref()?,
+        quoted(&conversation.resume_in.0),
+    );
+    let cd = only_if(!is_here, format_args!("cd {dir} && "));
+    Some(cd + prefix + &joined(words.iter().map(quoted), " "))
+}
+
+/// What goes before that command, so that the agent has the guards that it had.
+pub fn guards(report: &RetryReport) -> String {
+    only_if(
+        report.guarded,
+        format_args!("overlayctl run --like {} -- ", report.prompt_id),
+    )
+}
+
+/// The prompt's words, and that command.
 pub fn resumable(out: &mut Out<'_>, conversation: &Resumable, prefix: &str, is_here: bool) {
-    let Some(words) = &conversation.resume else {
+    let Some(line) = resume_line(conversation, prefix, is_here) else {
         return;
     };
     if !conversation.prompt.is_empty() {
         out.line("The new conversation ends before this prompt:");
         quote(out, &conversation.prompt);
     }
-    let dir = quoted(&conversation.resume_in.0);
-    let cd = only_if(!is_here, format_args!("cd {dir} && "));
-    let command = out.paint(BOLD, cd + prefix + &joined(words.iter().map(quoted), " "));
+    let command = out.paint(BOLD, line);
     out.line(format_args!("To go on with it: {command}"));
 }
 
@@ -63,11 +79,12 @@ pub fn retry(out: &mut Out<'_>, report: &RetryReport, was_shown: bool) {
     if report.files.step.is_some() {
         out.line("To put the files back: overlayctl undo");
     }
-    let guards = only_if(
-        report.guarded,
-        format_args!("overlayctl run --like {id} -- "),
+    resumable(
+        out,
+        &report.conversation,
+        &guards(report),
+        report.resumes_here,
     );
-    resumable(out, &report.conversation, &guards, report.resumes_here);
 }
 
 impl Render for RetryReport {

@@ -168,6 +168,11 @@ impl<'a> Fates<'a> {
         above.map(|(_, seen)| *seen).max().unwrap_or_default()
     }
 
+    /// How far history went when a prompt was last accepted.
+    pub fn accepted_at(&self, id: PromptId) -> Option<Seq> {
+        self.accepted.get(&id).copied()
+    }
+
     /// Whether a prompt has been accepted, and has done nothing of note since. `spans` are its steps.
     pub fn is_accepted(&self, id: PromptId, spans: &[StepSpan]) -> Result<bool> {
         let Some(&seen) = self.accepted.get(&id) else {

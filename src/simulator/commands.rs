@@ -233,6 +233,7 @@ fn prepare(workspace: &Workspace, typed: &Typed, command: &str) -> Result<Planne
                 on_conflict: settle.into(),
                 keep_git: false,
                 outside: false,
+                chosen: Default::default(),
                 will_run: false,
                 command: command.into(),
             };

@@ -7,10 +7,25 @@ use super::conflicts::Conflicts;
 use super::consequences::leftovers;
 use super::error::WebError;
 use super::page::{self, PageAnswer};
-use super::plans::PlannedRestore;
+use super::plans::{Action, PlannedRestore};
 use super::visit::{Notice, Visit};
-use crate::api::{self, RestoreReport};
+use crate::api::{self, Completion, Report, RestoreReport, Resumable};
 use crate::error::Result;
+use crate::render::retry::{guards, resume_line};
+
+/// How to go on with a new conversation. `prefix` goes before the agent's command.
+pub fn resume_note(conversation: &Resumable, prefix: &str) -> Markup {
+    html! {
+        @if let Some(line) = resume_line(conversation, prefix, false) {
+            div.subheading { h2 { "To go on with the conversation" } }
+            div #resume { (page::command(&line)) }
+            @if !conversation.prompt.is_empty() {
+                div.subheading { h2 { "It ends before this prompt" } }
+                (page::command(&conversation.prompt))
+            }
+        }
+    }
+}
 
 impl Visit<'_> {
     /// A server that has outlived its agent's call would pass for the user.
@@ -33,7 +48,7 @@ impl Visit<'_> {
             let is_spent = stamp.is_some() || !is_undo;
             return Ok(is_spent.then_some("that preview is too old, or has been confirmed already"));
         };
-        let is_outdated = shown.is_outdated(&planned.workspace, &mut planned.prepared)?;
+        let is_outdated = planned.differs_from(&shown)?;
         Ok(is_outdated.then_some("these files changed after that preview"))
     }
 
@@ -84,7 +99,27 @@ impl Visit<'_> {
         if refusal.is_some() || !planned.has_work() || planned.conflicts().obstacle().is_some() {
             return self.show_preview(&planned, refusal);
         }
-        let report = api::commit(&planned.workspace, planned.prepared, &|_, _| ())?;
-        Ok(self.outcome(planned.title, &report, html! {}))
+        let (workspace, title) = (&planned.workspace, planned.title);
+        let (report, more) = match planned.action {
+            Action::Restore(files) => (api::commit(workspace, *files, &|_, _| ())?, None),
+            Action::Merge(merge) => {
+                let (report, is_outdated) = merge.commit(workspace, &|_, _| ())?;
+                let is_done = !is_outdated && report.completion() == Completion::Done;
+                (report, is_done.then(|| html! {}))
+            }
+            Action::Retry(retry) => {
+                let report = retry.commit(workspace, &|_, _| ())?;
+                let note = (!report.has_failed())
+                    .then(|| resume_note(&report.conversation, &guards(&report)));
+                (report.files, note)
+            }
+        };
+        Ok(match more {
+            Some(more) if report.step.is_none() => self.announce(
+                self.to(""),
+                Notice::plain("Done. No file had to change.".into(), more),
+            ),
+            more => self.outcome(title, &report, more.unwrap_or_default()),
+        })
     }
 }

@@ -32,6 +32,16 @@ pub fn for_a_person(options: LogOptions) -> LogOptions {
     }
 }
 
+pub fn nothing_yet() -> Markup {
+    html! {
+        div.empty {
+            h2 { "Nothing has changed yet" }
+            p { "Work in that directory, or start an agent there. Each change shows up here as it happens." }
+            (page::command("overlayctl run -- claude"))
+        }
+    }
+}
+
 /// The first few paths of a change.
 pub fn named_paths(net: &NetChanges) -> Markup {
     html! {
@@ -144,17 +154,19 @@ impl Visit<'_> {
         let place = page::short(self.workspace.place());
         let main = html! {
             div.heading data-live[until.is_none()] { h1 { "Activity in " span.path { (place) } } }
-            @if steps.is_empty() {
-                div.empty {
-                    h2 { "Nothing has changed yet" }
-                    p { "Work in that directory, or start an agent there. Each change shows up here as it happens." }
-                    (page::command("overlayctl run -- claude"))
-                }
-            }
+            @if steps.is_empty() { (nothing_yet()) }
             (self.step_list(&steps))
-            @if let Some(oldest) = steps.last().filter(|_| has_more) { nav.pager { a.button href=(self.to("").and("until", oldest.id)) { "Older" } } }
+            @if let Some(oldest) = steps.last().filter(|_| has_more) { nav.pager { a.button href=(self.to("activity").and("until", oldest.id)) { "Older" } } }
         };
         Ok(PageAnswer::Page(place, main))
+    }
+
+    fn accept_button(&self, id: WorkName, work: &WorkReport) -> Markup {
+        let is_open = matches!(
+            work.state,
+            Some(api::PromptState::New | api::PromptState::PartlyReverted)
+        );
+        html! { @if is_open { (page::accept_button(self.to("accept").with("of", self.workspace.place()), id, work.seen)) } }
     }
 
     fn work_heading(&self, id: WorkName, work: &WorkReport, title: &str) -> Markup {
@@ -184,6 +196,10 @@ impl Visit<'_> {
                 div.actions {
                     a.button href=(self.to("files").with("at", format!("before {id}"))) { "Files before" }
                     a.button href=(self.action("rewind").with("when", format!("before {id}")).with("dir", &work.place)) { "Rewind to before" }
+                    @if id.noun() == "prompt" {
+                        (self.accept_button(id, work))
+                        (page::retry_links(|page| self.to(page), id, &work.place))
+                    }
                     @if work.state != Some(api::PromptState::Reverted) {
                         a.button.primary data-key="r" href=(revert) { "Revert " (if id.noun().ends_with('s') { "these " } else { "this " }) (id.noun()) }
                     }

@@ -17,7 +17,7 @@ use crate::error::Result;
 use crate::render::count;
 use crate::render::log::amount;
 
-const FILES_PER_PAGE: usize = 200;
+pub const FILES_PER_PAGE: usize = 200;
 /// The first few files are open from the start, unless there are many.
 pub const OPEN_FILES: usize = 12;
 pub const MOST_LINES: usize = 1500;
@@ -49,11 +49,28 @@ pub fn hunk_list(
     (list, is_cut)
 }
 
+/// What the fork `dir` has changed since its base. `paths` are from its top.
+pub fn diff_of_fork(dir: &Path, paths: Vec<PathBuf>) -> Result<Diff> {
+    let options = DiffOptions {
+        from: ".".into(),
+        paths,
+        ..DiffOptions::default()
+    };
+    api::diff_of_fork(
+        dir,
+        &options,
+        WebError::NoSuchFork { dir: dir.into() }.into(),
+    )
+}
+
 impl Visit<'_> {
     /// Of the work `id`, or between the instants `from` and `to`.
     pub fn diff(&self, paths: Vec<PathBuf>) -> Result<Diff> {
         if let Some(diff) = self.diff_of_versions()? {
             return Ok(diff);
+        }
+        if let Some(fork) = self.query.path("fork") {
+            return diff_of_fork(&fork, paths);
         }
         let mut options = DiffOptions {
             work: self.query.parsed("id"),
@@ -155,7 +172,13 @@ impl Visit<'_> {
         let (patch, report, sides) = (entry.patch()?, entry.report(), entry.sides());
         let raw = |side: &crate::api::Side| {
             self.to("raw")
-                .with("path", &side.path.0)
+                .with(
+                    "path",
+                    self.query
+                        .path("fork")
+                        .unwrap_or_default()
+                        .join(&side.path.0),
+                )
                 .with("at", &side.when)
         };
         let revert = self

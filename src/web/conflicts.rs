@@ -96,6 +96,10 @@ impl<'a> Conflicts<'a> {
         }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.all.is_empty()
+    }
+
     /// The flag that settles them as has been chosen. `None` if that is in several ways.
     pub fn flag(&self) -> Option<String> {
         let is_all = |way| self.all.iter().all(|it| it.settlement.is_all(way));

@@ -11,6 +11,8 @@ mod conflicts;
 mod consequences;
 mod error;
 mod files;
+mod forks;
+mod news;
 mod overview;
 mod page;
 mod plans;

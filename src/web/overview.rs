@@ -129,7 +129,11 @@ impl Overview {
             let fork = |fork: &TimelineFork| {
                 let (mut fields, dir) = (json!(fork), &fork.directory.0);
                 fields["name"] = dir.file_name().map(crate::sys::escape).into();
-                fields["address"] = Address::of("").with("w", dir).to_string().into();
+                fields["address"] = Address::of("compare")
+                    .with("w", place)
+                    .with("left", dir)
+                    .to_string()
+                    .into();
                 fields
             };
             json!({

@@ -5,16 +5,18 @@ use std::path::{Path, PathBuf};
 use maud::{DOCTYPE, Markup, html};
 
 use super::address::{Address, Query};
-use crate::api::{ChangeKind, PathName, PromptState, Time, Version};
+use crate::api::{ChangeKind, PathName, PromptState, Seq, Time, Version, WorkName};
 use crate::error::ErrorMessage;
 pub use crate::render::short_path as short;
 use crate::sys::escape;
 
-const KEYS: [(&str, &str); 11] = [
+const KEYS: [(&str, &str); 13] = [
     ("/", "Search"),
     ("j k", "Next and previous item"),
     ("Enter", "Open it"),
-    ("r", "Revert it"),
+    ("a A", "Accept that prompt, or all"),
+    ("r t f", "Revert, retry or fork it"),
+    ("c m", "Compare or merge a fork"),
     ("y Esc", "Confirm a preview, or cancel it"),
     ("u", "Undo what was just done"),
     ("+ -", "Zoom the timeline; also Ctrl and the wheel"),
@@ -68,9 +70,11 @@ pub fn frame(title: &str, query: &Query, main: Markup) -> Markup {
                 header #top {
                     a.brand href=(to("")) { img src="icon.svg" alt=""; "RewindFS" }
                     nav {
-                        a href=(to("")) { "Activity" }
+                        a href=(to("")) { "New" }
+                        a href=(to("activity")) { "Activity" }
                         a href=(to("files")) { "Files" }
                         a href=(to("deleted")) { "Deleted" }
+                        a href=(to("forks")) { "Forks" }
                     }
                     form role="search" action=(to("search")) {
                         input type="search" name="q" value=[query.text("q")] placeholder="Search prompts, paths, deleted files and text" aria-label="Search" required;
@@ -118,7 +122,7 @@ pub fn failure(failure: &ErrorMessage, query: &Query, is_live: bool) -> Markup {
             h1 { "That did not work" }
             p { (prose(&failure.cause)) }
             @if !failure.hint.is_empty() { p { strong { "Next: " } (prose(&failure.hint)) } }
-            p { a.button href=(back) { "Back to the activity" } }
+            p { a.button href=(back) { "Back to what is new" } }
         }
     }
 }
@@ -174,6 +178,20 @@ pub fn actor(name: &str, session: Option<crate::api::WorkName>) -> Markup {
 /// The buttons that choose how diffs are laid out.
 pub fn layouts() -> Markup {
     html! { span.group.layouts { button type="button" data-view="split" { "Side by side" } button type="button" data-view="unified" { "Unified" } } }
+}
+
+/// Accepts a prompt as far as it has been `seen`. What it does later is new again.
+pub fn accept_button(accept: Address, id: WorkName, seen: Seq) -> Markup {
+    html! { form method="post" action=(accept.and("id", id).and("seen", seen.0)) { button data-key="a" title="Key: a" { "Accept" } } }
+}
+
+/// The links that take a prompt back or try it again, in the checkout `dir` of `here`'s workspace.
+pub fn retry_links(here: impl Fn(&'static str) -> Address, id: WorkName, dir: &Path) -> Markup {
+    let of = |page| here(page).and("id", id).with("dir", dir);
+    html! {
+        a.button data-key="t" title="Go back to before it, with the conversation. Key: t" href=(of("preview").with("do", "retry")) { "Retry" }
+        a.button data-key="f" title="Make a new checkout from it. Key: f" href=(of("fork")) { "Fork" }
+    }
 }
 
 /// Says what has become of a prompt or a step.

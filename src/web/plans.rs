@@ -7,8 +7,9 @@ use super::error::WebError;
 use super::page;
 use super::visit::Visit;
 use crate::api::{
-    self, Breadth, HunkId, PathName, Prepared, RestoreOptions, RevertOptions, RewindOptions,
-    StepChoice, WorkName, Workspace,
+    self, Breadth, HunkId, MergeOptions, PathName, Prepared, PreparedMerge, PreparedRetry,
+    RestoreOptions, RetryOptions, RevertOptions, RewindOptions, Shown, StepChoice, WorkName,
+    Workspace,
 };
 use crate::error::Result;
 use crate::sys::quoted;
@@ -40,24 +41,52 @@ impl CommandLine {
     }
 }
 
+pub enum Action {
+    Restore(Box<Prepared>),
+    Retry(Box<PreparedRetry>),
+    Merge(Box<PreparedMerge>),
+}
+
 pub struct PlannedRestore {
     pub workspace: Workspace,
     pub title: String,
-    pub prepared: Prepared,
+    pub action: Action,
     command: CommandLine,
 }
 
 impl PlannedRestore {
     pub fn files(&self) -> &Prepared {
-        &self.prepared
+        match &self.action {
+            Action::Restore(files) => files,
+            Action::Retry(retry) => &retry.files,
+            Action::Merge(merge) => &merge.files,
+        }
     }
 
+    /// Whether it would do other things than were `shown`.
+    pub fn differs_from(&mut self, shown: &Shown) -> Result<bool> {
+        let files = match &mut self.action {
+            Action::Restore(files) => &mut **files,
+            Action::Retry(retry) => &mut retry.files,
+            Action::Merge(merge) => &mut merge.files,
+        };
+        shown.is_outdated(&self.workspace, files)
+    }
+
+    /// A retry has the conversation to take back, and a merge that settles conflicts moves the fork's base on.
     pub fn has_work(&self) -> bool {
         self.files().has_work()
+            || match self.action {
+                Action::Restore(_) => false,
+                Action::Retry(_) => true,
+                Action::Merge(_) => !self.conflicts().is_empty(),
+            }
     }
 
     pub fn conflicts(&self) -> Conflicts<'_> {
-        Conflicts::of(&self.files().preview().purpose)
+        let mut conflicts = Conflicts::of(&self.files().preview().purpose);
+        conflicts.is_retry = matches!(self.action, Action::Retry(_));
+        conflicts
     }
 
     /// `None` if conflicts are settled in several ways, which no command does.
@@ -66,7 +95,7 @@ impl PlannedRestore {
     }
 }
 
-type Planned = (String, CommandLine, Prepared);
+type Planned = (String, CommandLine, Action);
 
 impl Visit<'_> {
     pub fn flag(&self, name: &'static str) -> bool {
@@ -83,20 +112,23 @@ impl Visit<'_> {
         (self.query.path("dir")).unwrap_or_else(|| self.workspace.place().into())
     }
 
-    pub fn plan(&self, _is_meant: bool) -> Result<PlannedRestore> {
+    /// Only a plan that `is_meant` to be carried out leaves any record.
+    pub fn plan(&self, is_meant: bool) -> Result<PlannedRestore> {
         let dir = self.acting_dir();
         let workspace = Workspace::open(&dir)?;
         let paths = Vec::from_iter(self.query.path("path"));
-        let (title, command, prepared) = match self.query.text("do") {
+        let (title, command, action) = match self.query.text("do") {
             Some("revert") => self.plan_revert((&workspace, &dir), paths)?,
             Some("restore") => self.plan_restore((&workspace, &dir), paths)?,
             Some("rewind") => self.plan_rewind((&workspace, &dir), paths)?,
+            Some("retry") => self.plan_retry((&workspace, &dir))?,
+            Some("merge") => self.plan_merge((&workspace, &dir), is_meant)?,
             _ => return Err(WebError::BadParameter { name: "do" }.into()),
         };
         Ok(PlannedRestore {
             workspace,
             title,
-            prepared,
+            action,
             command,
         })
     }
@@ -138,7 +170,47 @@ impl Visit<'_> {
             None => options.paths = paths,
         }
         let title = format!("Revert {part}{} {id}", id.noun());
-        Ok((title, command, api::prepare_revert(workspace, &options)?))
+        Ok((
+            title,
+            command,
+            Action::Restore(api::prepare_revert(workspace, &options)?.into()),
+        ))
+    }
+
+    fn plan_retry(&self, (workspace, dir): (&Workspace, &Path)) -> Result<Planned> {
+        let (prompt, choices): (WorkName, _) = (self.query.required("id")?, choices(self.query));
+        let words = [
+            "retry",
+            &prompt.to_string(),
+            self.word("keep_git", "--keep-git"),
+            self.word("outside", "--outside"),
+        ];
+        let command = CommandLine::new(dir, &words, &[]);
+        let options = RetryOptions {
+            prompt,
+            on_conflict: choices.usual,
+            chosen: choices.chosen,
+            keep_git: self.flag("keep_git"),
+            outside: self.flag("outside"),
+            will_run: false,
+            command: command.with(""),
+        };
+        let retry = Action::Retry(api::prepare_retry(workspace, &options)?.into());
+        Ok((format!("Retry from prompt {prompt}"), command, retry))
+    }
+
+    fn plan_merge(&self, (workspace, dir): (&Workspace, &Path), is_meant: bool) -> Result<Planned> {
+        let (fork, choices) = (self.query.required_path("fork")?, choices(self.query));
+        let title = format!("Merge {} into {}", page::short(&fork), page::short(dir));
+        let command = CommandLine::new(dir, &["merge"], std::slice::from_ref(&fork));
+        let options = MergeOptions {
+            fork,
+            on_conflict: choices.usual,
+            dry_run: !is_meant,
+            command: command.with(""),
+        };
+        let merge = api::prepare_merge(workspace, &options, &choices.chosen)?;
+        Ok((title, command, Action::Merge(merge.into())))
     }
 
     fn plan_restore(
@@ -155,7 +227,11 @@ impl Visit<'_> {
             from: from.map(Into::into),
             paths,
         };
-        Ok((title, command, api::prepare_restore(workspace, &options)?))
+        Ok((
+            title,
+            command,
+            Action::Restore(api::prepare_restore(workspace, &options)?.into()),
+        ))
     }
 
     fn plan_rewind(
@@ -189,7 +265,7 @@ impl Visit<'_> {
         Ok((
             format!("Rewind {named}"),
             command,
-            api::prepare_rewind(workspace, &options)?,
+            Action::Restore(api::prepare_rewind(workspace, &options)?.into()),
         ))
     }
 }

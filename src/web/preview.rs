@@ -6,10 +6,11 @@ use super::address::Address;
 use super::changes::{MOST_LINES, hunk_list};
 use super::consequences::cautions;
 use super::page::{self, PageAnswer};
-use super::plans::PlannedRestore;
+use super::plans::{Action, PlannedRestore};
 use super::visit::Visit;
 use crate::api::{
-    Completion, PathAction, PathName, PlannedPatch, Purpose, Report, RestoredPath, Shown,
+    Completion, PathAction, PathName, PlannedPatch, Purpose, Report, RestoredPath, RetryReport,
+    Shown,
 };
 use crate::error::Result;
 use crate::render::{self, count};
@@ -35,6 +36,15 @@ fn verb(action: PathAction, is_merge: bool) -> Markup {
         PathAction::Attributes => ("attributes", "modified"),
     };
     html! { span class={ "count verb " (class) } { (word) } }
+}
+
+fn conversation_note(retry: &RetryReport) -> Markup {
+    html! {
+        p.banner { span { "A new conversation will have the turns before " q.words { (retry.conversation.prompt) } ". The original stays as it is." } }
+        @if let Some(agent) = &retry.still_running {
+            p.banner.warn { "Its agent is still running (pid " (agent.pid) "). Quit it: it keeps the old conversation, and may go on changing files." }
+        }
+    }
 }
 
 impl Visit<'_> {
@@ -145,6 +155,7 @@ impl Visit<'_> {
                     @if report.prompts.len() > PROMPTS_LISTED { p.note { "and " (count(report.prompts.len() - PROMPTS_LISTED, "more prompt")) } }
                 }
             }
+            @if let Action::Retry(retry) = &planned.action { (conversation_note(retry.preview())) }
             (cautions(report, &here))
             (conflicts.render(self.query))
             (paths)

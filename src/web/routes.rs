@@ -31,12 +31,19 @@ pub fn router(app: Arc<App>) -> Router {
     let style = asset("text/css; charset=utf-8", include_str!("assets/app.css"));
     let icon = asset("image/svg+xml", include_str!("assets/icon.svg"));
     let look = |show| view(MethodFilter::GET, show);
+    let act = |show| view(MethodFilter::POST, show);
     let timeline = blocking(MethodFilter::GET, |app, query| {
         Ok(PageAnswer::Json(app.overview.lock().report(query)))
     });
     let any = MethodFilter::GET.or(MethodFilter::POST);
     Router::new()
-        .route("/{secret}/", of_work(|visit| visit.activity()))
+        .route("/{secret}/", of_work(|visit| visit.news()))
+        .route("/{secret}/accept", act(|visit| visit.accept()))
+        .route("/{secret}/forks", look(|visit| visit.forks()))
+        .route("/{secret}/compare", look(|visit| visit.compare()))
+        .route("/{secret}/fork", look(|visit| visit.ask_to_fork()))
+        .route("/{secret}/fork", act(|visit| visit.fork()))
+        .route("/{secret}/activity", of_work(|visit| visit.activity()))
         .route("/{secret}/work", of_work(|visit| visit.work()))
         .route("/{secret}/span", of_work(|visit| visit.span()))
         .route(
@@ -57,10 +64,7 @@ pub fn router(app: Arc<App>) -> Router {
         .route("/{secret}/search-text", look(|visit| visit.search_text()))
         .route("/{secret}/planned", look(|visit| visit.planned()))
         .route("/{secret}/preview", look(|visit| visit.preview()))
-        .route(
-            "/{secret}/preview",
-            view(MethodFilter::POST, |visit| visit.act()),
-        )
+        .route("/{secret}/preview", act(|visit| visit.act()))
         .route("/{secret}/timeline", timeline)
         .route("/{secret}/app.js", script(include_str!("assets/app.js")))
         .route(

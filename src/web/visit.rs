@@ -51,6 +51,18 @@ pub struct Notice {
     pub details: Markup,
 }
 
+impl Notice {
+    /// Of an action that has become no step.
+    pub fn plain(headline: String, details: Markup) -> Self {
+        Self {
+            headline,
+            step: None,
+            is_whole: true,
+            details,
+        }
+    }
+}
+
 pub struct App {
     /// Where it was started. That decides which workspace comes first.
     dir: PathBuf,

@@ -1,11 +1,13 @@
 // The page while agents go on working. mod.rs runs this in a repository, under its own mount and under a home's.
 
 import assert from "node:assert/strict";
+import { existsSync } from "node:fs";
 import { test } from "node:test";
-import { Agent, sh } from "./agent.js";
+import { Agent, ask, sh } from "./agent.js";
 import { address, block, confirm, context, main, page, press, read, sees, shoot } from "./driver.js";
 
 const [one, two] = [new Agent("one"), new Agent("two")];
+const choose = (name) => main.getByRole("link", { name, exact: true });
 const open = (id) => page.goto(`${address}work?id=${id}`);
 
 test("an open prompt follows its agent, and keeps what has been opened and closed", async () => {
@@ -102,7 +104,7 @@ test("Cancel leaves all previews, a lost request can be repeated, and the transc
   const transcript = read(two.transcript);
   await open(id);
   await press("Revert this prompt");
-  await press("Keep what is there now");
+  await choose("Keep what is there now").first().click();
   await sees("Choose a side for 1 conflict");
   await shoot("conflicts");
   const preview = page.url();
@@ -112,7 +114,7 @@ test("Cancel leaves all previews, a lost request can be repeated, and the transc
   await press("Cancel");
   await page.waitForURL(/work\?/);
   await page.goto(preview);
-  await main.getByRole("link", { name: "Take what was there before", exact: true }).last().click();
+  await choose("Take what was there before").last().click();
   await main.locator(".new", { hasText: "c9" }).waitFor();
   await shoot("chosen");
   await page.route(/preview/, (route) => route.abort(), { times: 1 });
@@ -123,4 +125,94 @@ test("Cancel leaves all previews, a lost request can be repeated, and the transc
   assert.equal(read(two.transcript), transcript);
   sh("overlayctl undo");
   await sees("has been undone since");
+});
+
+const row = (words) => main.locator(".queue .line", { hasText: words });
+const stateOf = (id) => ask("log --prompts").find((it) => it.id === id).state;
+
+async function pressOn(words, key) {
+  await row(words).locator(".item").focus();
+  await page.keyboard.press(key);
+}
+
+test("it opens on what is new in all worktrees, which is accepted or reverted by key", async () => {
+  await page.goto(address);
+  await row("Count in words").waitFor();
+  await page.keyboard.press("A");
+  await sees("Nothing is new");
+  assert.equal(stateOf("p1"), "accepted");
+  sh("git worktree add -q ../side");
+  const far = await new Agent("far", "../side").prompt("Work on the side", "echo far > far.md");
+  const near = await one.prompt("Write an essay", "echo essay > essay.md");
+  await row("Work on the side").getByText("~/side").waitFor();
+  await row("Write an essay").waitFor();
+  await shoot("new");
+  await pressOn("Write an essay", "a");
+  await sees(`Accepted ${near}.`);
+  assert.equal(stateOf(near), "accepted");
+  await page.keyboard.press("r");
+  await sees(`Revert prompt ${far}`);
+  await page.keyboard.press("y");
+  await sees("Done, as step");
+  assert.ok(!existsSync("../side/far.md") && existsSync("essay.md"));
+  await page.goto(address);
+  await one.call("echo more >> essay.md");
+  await row("Write an essay").waitFor();
+  assert.equal(await row("Work on the side").count(), 0);
+});
+
+test("a prompt is retried, with its files and its conversation", async () => {
+  await pressOn("Write an essay", "t");
+  await sees("still running");
+  await confirm();
+  assert.ok(!existsSync("essay.md"));
+  await shoot("retried");
+  const id = (await page.locator("#resume code").textContent()).split(" ").at(-1);
+  const conversation = sh(`cat ~/.claude/projects/*/${id}.jsonl`);
+  assert.ok(conversation.includes("Mark two lines") && !conversation.includes("Write an essay"));
+});
+
+test("two forks of a prompt are lanes, are compared, and one is merged as it was shown", async () => {
+  const id = await two.prompt("Pick a colour", "echo grey > colour");
+  for (const [name, isAfter] of [
+    ["red", false],
+    ["blue", true],
+  ]) {
+    await page.goto(address);
+    await pressOn("Pick a colour", "f");
+    if (isAfter) await press("After it");
+    await sees(`${isAfter ? "after" : "before"} ${id}`);
+    await main.getByLabel("Directory").fill(".");
+    await page.keyboard.press("Enter");
+    await sees("No fork was made");
+    await main.getByLabel("Directory").fill(`~/${name}`);
+    await page.keyboard.press("Enter");
+    await sees(`Forked into ~/${name}`);
+    await page.locator("#resume").waitFor();
+    assert.equal(existsSync(`../${name}/colour`), isAfter);
+    await new Agent(name, `../${name}`).prompt(`Try ${name}`, `echo ${name} > colour; echo ${name} > ${name}.md`);
+  }
+  await page.locator(".row.forked .block[title*='Try blue']").waitFor();
+  assert.deepEqual(await page.locator(".row.fork .who").allTextContents(), ["red", "blue"]);
+  await press("Compare");
+  for (const word of ["red", "blue"]) await main.locator(".new", { hasText: word }).first().waitFor();
+  await sees("red.md is unchanged in blue");
+  await shoot("compare");
+  await press("Merge");
+  await sees("Merge ~/blue into");
+  await main.locator(".old", { hasText: "grey" }).waitFor();
+  sh("echo navy > ../blue/colour");
+  await page.locator("#confirm").click();
+  await sees("Nothing was changed");
+  assert.equal(read("colour"), "grey\n");
+  await confirm();
+  assert.equal(sh("cat colour blue.md | xargs"), "navy blue");
+  await page.locator(".mark.merge").waitFor();
+  await page.goto(`${address}forks`);
+  await pressOn("~/red", "m");
+  await sees("In the fork");
+  await choose("Keep what is there now").first().click();
+  await sees("--ours");
+  await confirm();
+  assert.equal(sh("cat colour red.md | xargs"), "navy red");
 });

@@ -14,9 +14,9 @@ use crate::fork::Relocation;
 use crate::fork::merge::{Bases, Merge, Sides};
 use crate::fork::worktree::Git;
 use crate::policy::Action;
-use crate::rewind::choices::Choices;
+use crate::rewind::choices::{Choices, Chosen};
 use crate::rewind::merge::{ConflictChoice, OnConflict};
-use crate::store::{ForkEvent, ForkMerge, Instant};
+use crate::store::{ForkEvent, ForkId, ForkMerge, Instant};
 use crate::sys::RelPath;
 
 /// A merge is planned this many times if files on either side keep being saved meanwhile.
@@ -120,12 +120,35 @@ fn conflicts(report: &RestoreReport) -> &[MergeConflict] {
     }
 }
 
-/// Also returns whether another try may do better.
-fn try_merge(
+/// A merge that has been planned, and has changed nothing yet.
+pub struct PreparedMerge {
+    pub files: Prepared,
+    fork: ForkId,
+    merge: ForkMerge,
+}
+
+/// `chosen` settles single conflicts. What is planned as a dry run is not for committing.
+pub fn prepare_merge(
     workspace: &Workspace,
     options: &MergeOptions,
-    (is_first, progress): (bool, Progress<'_>),
-) -> Result<(RestoreReport, bool)> {
+    chosen: &Chosen,
+) -> Result<PreparedMerge> {
+    let mut prepared = plan(workspace, options, chosen.clone())?;
+    for _ in 1..MOST_TRIES {
+        if !is_busy(prepared.files.preview()) {
+            break;
+        }
+        prepared = plan(workspace, options, chosen.clone())?;
+    }
+    Ok(prepared)
+}
+
+/// Whether a file changed while it was being read.
+fn is_busy(report: &RestoreReport) -> bool {
+    (conflicts(report).iter()).any(|it| it.choice == ConflictChoice::Retry)
+}
+
+fn plan(workspace: &Workspace, options: &MergeOptions, chosen: Chosen) -> Result<PreparedMerge> {
     let mut fork = Fork::open(&locate(&workspace.dir, &options.fork)?)?;
     fork.workspace.client.finish_pending()?;
     fork.workspace.client.flush_mappings();
@@ -135,28 +158,55 @@ fn try_merge(
         upto = note(&fork.workspace, fork.id, ForkEvent::Read)?;
         fork.history = fork.workspace.snapshot()?;
     }
-    let (prepared, mut merge) = prepare(
+    let (usual, id) = (options.on_conflict, fork.id);
+    let (files, merge) = prepare(
         workspace,
         (&fork, upto),
         options,
-        &options.on_conflict.into(),
+        &Choices { usual, chosen },
     )?;
-    let found = conflicts(prepared.preview());
-    let is_busy = found.iter().any(|it| it.choice == ConflictChoice::Retry);
+    Ok(PreparedMerge {
+        files,
+        fork: id,
+        merge,
+    })
+}
+
+impl PreparedMerge {
+    /// Also returns whether newer work was in the way.
+    pub fn commit(
+        mut self,
+        workspace: &Workspace,
+        progress: Progress<'_>,
+    ) -> Result<(RestoreReport, bool)> {
+        let (report, is_outdated) = commit_merged(workspace, self.files, progress)?;
+        let is_blocked = matches!(&report.purpose, Purpose::Merge(summary) if summary.is_blocked);
+        let is_done = !is_blocked && !report.rolled_back && report.unrestored.is_empty();
+        if is_done && (report.step.is_some() || !conflicts(&report).is_empty()) {
+            self.merge.step = report.step.map(|step| step.0);
+            note(workspace, self.fork, ForkEvent::Merged(self.merge))?;
+        }
+        Ok((report, is_outdated))
+    }
+}
+
+/// Also returns whether another try may do better.
+fn try_merge(
+    workspace: &Workspace,
+    options: &MergeOptions,
+    (is_first, progress): (bool, Progress<'_>),
+) -> Result<(RestoreReport, bool)> {
+    let prepared = plan(workspace, options, Chosen::new())?;
+    let found = conflicts(prepared.files.preview());
+    let is_busy = is_busy(prepared.files.preview());
     // To settle a conflict that way would replace the save that stopped the try before.
     let would_replace = !is_first && options.on_conflict == OnConflict::Theirs && !found.is_empty();
     if options.dry_run || would_replace {
-        let mut report = prepared.into_preview();
+        let mut report = prepared.files.into_preview();
         report.rolled_back = would_replace;
         return Ok((report, is_busy));
     }
-    let (report, is_outdated) = commit_merged(workspace, prepared, progress)?;
-    let is_blocked = matches!(&report.purpose, Purpose::Merge(summary) if summary.is_blocked);
-    let is_done = !is_blocked && !report.rolled_back && report.unrestored.is_empty();
-    if is_done && (report.step.is_some() || !conflicts(&report).is_empty()) {
-        merge.step = report.step.map(|step| step.0);
-        note(workspace, fork.id, ForkEvent::Merged(merge))?;
-    }
+    let (report, is_outdated) = prepared.commit(workspace, progress)?;
     let may_do_better = (is_busy || is_outdated) && report.completion() != Completion::Done;
     Ok((report, may_do_better))
 }

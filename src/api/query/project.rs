@@ -44,7 +44,7 @@ fn placed(
 
 impl Log {
     /// The states of the prompts whose merged work has been taken out of the checkout at `top`.
-    fn taken_out_of(&self, top: &RelPath) -> Result<HashMap<WorkName, PromptState>> {
+    pub(super) fn taken_out_of(&self, top: &RelPath) -> Result<HashMap<WorkName, PromptState>> {
         let (history, mut states) = (&self.history, HashMap::new());
         let fates = Fates::load(history, &self.scope.unlisted)?;
         for entry in (history.index).of_kind(EntryKind::Review, history.base.start.seq)? {

@@ -8,6 +8,8 @@ use serde::Serialize;
 
 use crate::api::report::WorkName;
 use crate::api::workspace::Scope;
+use crate::changes::PathChange;
+use crate::changes::summary::Summary;
 use crate::error::Result;
 use crate::history::History;
 use crate::rewind::fate::{Fate, Fates};
@@ -93,6 +95,17 @@ impl<'a> States<'a> {
 
     pub fn retried_from(&self, session: SessionId) -> Option<WorkName> {
         self.origins.get(&session).copied().map(Into::into)
+    }
+
+    /// Whether it was accepted once history had reached `seq`. That needs none of its steps.
+    pub fn was_accepted_after(&self, id: PromptId, seq: Seq) -> bool {
+        self.fates.accepted_at(id).is_some_and(|seen| seen >= seq)
+    }
+
+    /// Whether all has been accepted, since that step, wherever it changed something.
+    pub fn has_seen(&self, step: &Summary) -> bool {
+        let is_seen = |change: &PathChange| self.fates.seen_in(&change.path) >= step.span.last;
+        !step.changes.is_empty() && step.changes.iter().all(is_seen)
     }
 
     /// Whether the user has still to look at a step. The prompts in `kept` count as if so.

@@ -11,7 +11,7 @@ use crate::api::workspace::Workspace;
 use crate::changes::summary::{Notes, Summary};
 use crate::error::Result;
 use crate::history::History;
-use crate::store::{StepSpan, WorkId};
+use crate::store::{Seq, StepSpan, WorkId};
 
 #[derive(Debug)]
 pub struct WorkReport {
@@ -28,6 +28,8 @@ pub struct WorkReport {
     pub steps: Vec<StepReport>,
     /// All that were refused something, reached outside the mount or cannot be taken back.
     pub noted: Vec<StepReport>,
+    /// How far history went.
+    pub seen: Seq,
 }
 
 /// Where a step worked: the top of its repository, or else the workspace.
@@ -103,5 +105,6 @@ pub fn work(
         step_count: spans.len(),
         steps,
         noted: log.noted(&spans)?,
+        seen: log.seen()?,
     })
 }

@@ -15,6 +15,7 @@ use crate::api::report::{Completion, PathName, Progress, Report, UseError, WorkN
 use crate::api::workspace::{Scope, Workspace};
 use crate::error::{Error, Result};
 use crate::history::{History, HistoryError};
+use crate::rewind::choices::Chosen;
 use crate::rewind::fate::{Fate, Fates};
 use crate::rewind::merge::OnConflict;
 use crate::store::{PromptId, Seq, StepKind, StepSpan, Turn, WorkId};
@@ -25,6 +26,8 @@ use crate::sys::quoted;
 pub struct RetryOptions {
     pub prompt: WorkName,
     pub on_conflict: OnConflict,
+    /// In place of that, for single conflicts.
+    pub chosen: Chosen,
     pub keep_git: bool,
     pub outside: bool,
     /// The agent is to be started afterwards, so that must be possible.
@@ -88,7 +91,7 @@ impl Report for RetryReport {
 /// A retry that has been planned, and has changed nothing yet.
 pub struct PreparedRetry {
     report: RetryReport,
-    files: Prepared,
+    pub files: Prepared,
     continuation: Continuation,
 }
 
@@ -181,7 +184,7 @@ pub fn prepare_retry(workspace: &Workspace, options: &RetryOptions) -> Result<Pr
     drop(history);
     let mut revert = RevertOptions::new(steps, options.command.clone());
     (revert.on_conflict, revert.keep_git) = (options.on_conflict, options.keep_git);
-    revert.breadth.outside = options.outside;
+    (revert.breadth.outside, revert.chosen) = (options.outside, options.chosen.clone());
     let files = prepare_revert(workspace, &revert)?;
     let plan = files.preview();
     if !scope.has_directory(&dir) && plan.changes.is_empty() && !plan.elsewhere.is_empty() {

@@ -1,10 +1,15 @@
 //! For a preview that is shown in one request and confirmed in another.
 
+use std::collections::BTreeMap;
+
 use super::prepared::Prepared;
+use super::report::Purpose;
 use crate::api::workspace::Workspace;
 use crate::error::Result;
-use crate::rewind::{Newer, Outstanding, Verb, Versions};
+use crate::policy::may_be_log;
+use crate::rewind::{GivenBytes, Newer, Outstanding, Verb, Versions, Want};
 use crate::store::Instant;
+use crate::sys::RelPath;
 
 /// The versions that a preview would replace, and when it found them.
 #[derive(Debug, Clone)]
@@ -14,6 +19,36 @@ pub struct Shown {
     inside: Versions,
     outside: Versions,
     git: Versions,
+    brought: Brought,
+}
+
+/// For a merge, a digest of what each path gets. The fork may go on changing, which no version here shows.
+type Brought = BTreeMap<RelPath, blake3::Hash>;
+
+fn brought_by(prepared: &Prepared) -> Brought {
+    let is_merge = matches!(prepared.report.purpose, Purpose::Merge(_));
+    let targets = (prepared.job.goal.targets.iter()).filter(|it| is_merge && !may_be_log(&it.path));
+    let digest = |want: &Want| {
+        let mut hasher = blake3::Hasher::new();
+        match want {
+            Want::As { from, .. } | Want::Earlier { from, .. } => hasher.update(from.as_bytes()),
+            Want::Edited { perm, bytes, .. } => hasher.update(&perm.to_le_bytes()).update(bytes),
+            Want::Nothing { .. } => &mut hasher,
+            Want::Given { given, .. } => {
+                hasher.update(&given.meta.mode.to_le_bytes());
+                hasher.update(given.link.as_deref().unwrap_or_default());
+                match &given.bytes {
+                    GivenBytes::Here(bytes) => hasher.update(bytes),
+                    GivenBytes::In(_) => hasher.update(&given.meta.ctime.0.to_le_bytes()),
+                    GivenBytes::AsTheyAre => &mut hasher,
+                }
+            }
+        }
+        .finalize()
+    };
+    targets
+        .map(|it| (it.path.clone(), digest(&it.want)))
+        .collect()
 }
 
 impl Shown {
@@ -23,6 +58,7 @@ impl Shown {
             paths: Outstanding::of(&prepared.plan),
             inside: prepared.plan.replaces.clone(),
             outside: prepared.outside.shown.clone(),
+            brought: brought_by(prepared),
             git: prepared.replaced_in_git(),
         }
     }
@@ -30,6 +66,9 @@ impl Shown {
     /// Whether `prepared`, which is the same request planned again, would replace other work. If not,
     /// it is kept from the caches and logs that have been written since, where the preview had none.
     pub fn is_outdated(&self, workspace: &Workspace, prepared: &mut Prepared) -> Result<bool> {
+        if brought_by(prepared) != self.brought {
+            return Ok(true);
+        }
         let history = workspace.acting().snapshot()?;
         let newer = Newer::since(&history, self.seen, None, &Default::default())?;
         let inside = newer.unshown(&prepared.plan.replaces, &self.inside);

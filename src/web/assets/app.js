@@ -71,6 +71,7 @@ function reportLoss() {
  */
 async function visit(address, how = "push") {
   const own = ++latest;
+  const sender = main().querySelector("[data-sent]");
   pending++;
   document.body.classList.toggle("busy", how !== "refresh");
   try {
@@ -86,7 +87,7 @@ async function visit(address, how = "push") {
       timeline.draw();
       return await loaded;
     }
-    const position = items().findIndex((item) => item.closest(".line")?.contains(document.activeElement));
+    const position = items().findIndex((item) => item.closest(".line")?.contains(sender));
     if (how !== "back") {
       const kept = KEPT.reduce((url, name) => withParameter(url, name, parameter(name)), response.url);
       history[how === "push" ? "pushState" : "replaceState"](null, "", kept);
