@@ -11,6 +11,7 @@ const sh = (script) => execSync(script, { encoding: "utf8", shell: "bash" }).tri
 test("the timeline has a lane for each session, and what matters stands out", async () => {
   await page.goto(address);
   await page.locator(".state.mounted").waitFor();
+  await page.getByText("reading older steps").waitFor({ state: "hidden" });
   assert.deepEqual((await page.locator(".who .actor").allTextContents()).sort(), ["claude", "codex", "gemini", "you"]);
   assert.match(await block("Clean up").getAttribute("class"), /deletion outside/);
   for (const [mark, number] of [
@@ -19,7 +20,7 @@ test("the timeline has a lane for each session, and what matters stands out", as
   ])
     assert.equal(await page.locator(mark).count(), number, mark);
   await page.getByText("No backup").waitFor();
-  await shoot("activity");
+  await shoot("timeline");
   // It was set before the first step, which is where the usual span begins.
   await page.getByRole("button", { name: "Zoom out" }).click();
   await page.locator(".backdrop .checkpoint").waitFor();

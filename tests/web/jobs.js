@@ -210,7 +210,7 @@ test("two forks of a prompt are lanes, are compared, and one is merged as it was
   await page.locator(".mark.merge").waitFor();
   await page.goto(`${address}forks`);
   await pressOn("~/red", "m");
-  await sees("In the fork");
+  await sees("both have made a file of this name");
   await choose("Keep what is there now").first().click();
   await sees("--ours");
   await confirm();

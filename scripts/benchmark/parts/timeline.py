@@ -15,15 +15,17 @@ from ..rewindfs import mounted
 TITLE = "The timeline"
 NOTE = (
     "From starting `overlayctl ui` until the page and its lanes have arrived. The first "
-    "lanes have the latest steps, and the page fills in the rest."
+    "lanes have the latest steps, and the page fills in the rest. A long session's page "
+    "comes before its diff."
 )
 FIRST, WHOLE = "first view", "every step read"
+SESSION, DIFF = "a session's page", "its diff"
 
 
-def make_steps(root: Path, count: int) -> None:
+def make_steps(root: Path, count: int, *launcher: str) -> None:
     """Each command of an interactive shell is a step."""
     loop = f"for n in $(seq {count}); do (echo $n >> file$((n % 1000))); done\n"
-    command = ["bash", "--norc", "-i"]
+    command = [*launcher, "bash", "--norc", "-i"]
     subprocess.run(
         command,
         cwd=root,
@@ -34,7 +36,7 @@ def make_steps(root: Path, count: int) -> None:
     )
 
 
-def open_page(root: Path) -> dict[str, float]:
+def open_page(root: Path, session: str | None = None) -> dict[str, float]:
     seconds: dict[str, float] = {}
     began = time.perf_counter()
     command = ["overlayctl", "ui", "--no-open"]
@@ -43,6 +45,11 @@ def open_page(root: Path) -> dict[str, float]:
     ) as server:
         try:
             address = next(iter(server.stdout or ())).strip()
+            if session:
+                for figure, view in ((SESSION, "work"), (DIFF, "changes")):
+                    urlopen(f"{address}{view}?id={session}").read()
+                    seconds[figure] = time.perf_counter() - began
+                return seconds
             for part in ("", "app.css", "app.js", "timeline.js"):
                 urlopen(address + part).read()
             while WHOLE not in seconds:
@@ -65,13 +72,23 @@ def measure(lab: Lab) -> Samples:
         for _ in range(lab.rounds):
             for figure, seconds in open_page(root).items():
                 record(samples, figure, f"{count:,} steps", seconds)
+    count = lab.pick(10_000, 300)
+    with lab.directory() as root, mounted(root) as mount:
+        make_steps(root, count, "overlayctl", "run", "--")
+        latest = mount.ask("log", "-n", "1")[0]
+        expect(int(latest["id"][1:]) >= count, f"the latest step is {latest['id']}")
+        for _ in range(lab.rounds):
+            for figure, seconds in open_page(root, latest["session"]).items():
+                record(samples, figure, f"{count:,} steps", seconds)
     return samples
 
 
 def judge(samples: Samples) -> Findings:
     verdicts = [
-        under(f"{FIRST} of {label}", median(seconds), 1, duration)
-        for label, seconds in samples[FIRST].items()
+        under(f"{figure} of {label}", median(seconds), 1, duration)
+        for figure in (FIRST, SESSION)
+        for label, seconds in samples[figure].items()
     ]
-    figures = size_table(samples, {FIRST: duration, WHOLE: duration})
-    return Findings([NOTE, figures], verdicts)
+    pairs = ((FIRST, WHOLE), (SESSION, DIFF))
+    tables = [size_table(samples, dict.fromkeys(pair, duration)) for pair in pairs]
+    return Findings([NOTE, *tables], verdicts)
