@@ -278,7 +278,9 @@ impl<'a> Fates<'a> {
         // The restores that have changed the marks, each with the marks before and after it.
         let mut turns = Vec::<(&Restore, Marks, Marks)>::new();
         let (mut marks, all_names) = (Marks::new(), OnceCell::new());
-        for restore in restores.iter().filter(|it| it.at > unit.span.first) {
+        // A rewind takes back all since its instant, but not itself.
+        let is_later = |it: &&Restore| it.at > unit.span.first && it.by != Some(unit.span.step.id);
+        for restore in restores.iter().filter(is_later) {
             let before = marks.clone();
             let is_meant = |by: Option<StepId>| by.is_some_and(|id| restore.steps.contains(&id));
             let is_own = is_meant(Some(unit.span.step.id));
