@@ -28,7 +28,7 @@ const REQUEST_PATIENCE: Duration = Duration::from_secs(60);
 /// How many times, 50 ms apart, to see whether the daemon of a worktree that had the path has ended.
 const LOOKS: u32 = 200;
 const LONGEST_POINTER: u64 = 8 << 10;
-/// This file in a worktree's store is as old as the news that the worktree is gone.
+/// This file in a worktree's store has a line for each day on which the worktree was found gone.
 const GONE: &str = "gone";
 
 /// The worktree to cover, or with `None` all, and a sender that is dropped when that is done.
@@ -208,13 +208,25 @@ fn expire(worktree: &Location, settings: &Settings) -> std::io::Result<()> {
         .patterns(Action::Keep)
         .next()
         .map(|_| limits.keep_for);
-    let gone_at = layout.open_to_append(GONE)?.metadata()?.modified()?;
-    if gone_at.elapsed().ok() > kept.max(Some(limits.retain_for))
+    if Some(count_today(layout)?) > kept.max(Some(limits.retain_for))
         && let Some(_lock) = layout.try_lock()?
     {
         sys::remove_tree(&layout.dir)?;
     }
     Ok(())
+}
+
+/// Notes today as a day on which a worktree was found gone, and returns how long the earlier ones come to.
+/// So a holiday, or a clock that is set ahead, counts as one day.
+fn count_today(layout: &Layout) -> std::io::Result<Duration> {
+    const DAY: Duration = Duration::from_secs(86_400);
+    let mut file = layout.open_to_append(GONE)?;
+    let today = (sys::Timestamp::now().0 / DAY.as_nanos() as i64).to_string();
+    let days = std::fs::read_to_string(layout.file(GONE))?;
+    if !days.lines().any(|day| day == today) {
+        std::io::Write::write_all(&mut file, format!("{today}\n").as_bytes())?;
+    }
+    Ok(DAY * days.lines().filter(|day| *day != today).count() as u32)
 }
 
 /// The helper's side: covers one worktree of the workspace that has `store`, or all.
