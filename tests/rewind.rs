@@ -45,7 +45,7 @@ fn inside_a_repository_only_that_one_goes_back() {
         ws.sh("echo new | tee one/f two/f f; rm -rf one/.git");
         ws.try_sh("cd one/sub; overlayctl rewind start")
             .exits(0)
-            .says("the repository one (--all");
+            .says("Rewound the repository one to");
         assert_eq!(contents(), "old new new\n");
         assert!(ws.path("one/.git/HEAD").exists());
         ws.try_sh("cd two; overlayctl undo")

@@ -136,10 +136,10 @@ fn so_is_one_in_a_covered_home() {
         ))
         .exits(0);
         shell("overlayctl log --prompts")
-            .says("p5")
+            .says("p6")
             .says("far/tree");
         let reverted = shell(&format!(
-            "cd {far}/tree; overlayctl revert p5 >&2; git status -s; git log -1 --format=%s"
+            "cd {far}/tree; overlayctl revert p6 >&2; git status -s; git log -1 --format=%s"
         ));
         assert_eq!(reverted.exits(0).out, "mine\n");
     });
