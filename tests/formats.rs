@@ -4,7 +4,7 @@ use crate::common;
 use crate::common::Workspace;
 use crate::fault_injection::{Shim, kill_daemon};
 
-const NEWEST: u32 = 4;
+const NEWEST: u32 = 5;
 
 fn fixture(format: u32) -> String {
     format!(

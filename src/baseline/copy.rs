@@ -1,106 +1,32 @@
 //! Copies one file as it was at the instant of a pass, reading as little of it as its records allow.
 
 use std::fs::File;
-use std::ops::{ControlFlow, Range};
+use std::ops::Range;
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
+use super::cut::{CopySource, READING};
 use super::pass::Pass;
+use super::reuse::{LARGE, Reuse};
 use crate::error::{Context, Result};
 use crate::history::History;
-use crate::store::baseline::{Holds, Item, Omitted};
-use crate::store::{Body, HeldId, Op, Piece, for_each_block, uncovered};
+use crate::store::baseline::{Holds, Item, Layer, Omitted};
+use crate::store::{Body, HeldId, Piece, Saved, for_each_block};
 use crate::sys::clock::FILE_CLOCK_LAG;
 use crate::sys::{self, Access, Dir, Meta, RelPath};
-use crate::tree::{Contents, Doubt, DoubtOrError, Node, OrDoubt, Split, join};
+use crate::tree::{Doubt, DoubtOrError, Node, OrDoubt, Split};
 
-/// This much is cut into blobs at a time, under the archive's lock. It is twice the longest blob.
-const WINDOW: u64 = 2 << 20;
 const BYTES_AT_ONCE: u64 = 32 << 20;
-/// From this size on, a file is reflinked if the disk can.
-const LARGE: u64 = 1 << 20;
 const TRIES: usize = 3;
-const READING: &str = "cannot read a file for the baseline";
 
 /// An unnamed file with some ranges of a live one, the live one's attributes afterwards, and those ranges.
 type RoughCopy = (File, Meta, Vec<Range<u64>>);
-
-/// Where the bytes of a version come from.
-enum CopySource<'a> {
-    File(&'a File),
-    History(Contents<'a>),
-}
-
-impl CopySource<'_> {
-    fn data(&mut self, range: Range<u64>) -> OrDoubt<Vec<Range<u64>>> {
-        match self {
-            Self::File(file) => Ok(sys::data_extents(file, range).context(READING)?),
-            Self::History(contents) => contents.data(range),
-        }
-    }
-
-    fn read(&mut self, offset: u64, buffer: &mut [u8]) -> OrDoubt<()> {
-        match self {
-            Self::File(file)
-                if sys::read_up_to(file, buffer, offset).context(READING)? == buffer.len() =>
-            {
-                Ok(())
-            }
-            Self::File(_) => Err(Doubt::Changing.into()),
-            Self::History(contents) => contents.read(offset, buffer),
-        }
-    }
-}
 
 /// About how much of the disk these ranges of a file take.
 fn bytes_in(meta: &Meta, ranges: &[Range<u64>]) -> i64 {
     let bytes: u64 = ranges.iter().map(|range| range.end - range.start).sum();
     bytes.min(meta.blocks * 512) as i64
-}
-
-/// The pieces of an earlier copy that no change since has touched.
-fn unchanged_pieces(history: &History, old: &Item, node: &Node) -> Result<Option<Vec<Piece>>> {
-    let (mut changed, mut least, mut ctime) = (Vec::new(), node.meta.size, Some(old.meta.ctime));
-    history.index.of_inode(node.meta.ino, old.seq, |entry| {
-        let Some(change) = entry.change().filter(|_| entry.seq <= node.at.seq) else {
-            return Ok(ControlFlow::Break(()));
-        };
-        let joins = ctime == Some(change.meta.ctime) && change.op != Op::Born && !change.is_death();
-        ctime = joins.then_some(change.ctime_after);
-        if change.op == Op::Data {
-            least = least.min(change.meta.size);
-            changed.extend(change.saved.as_ref().map(|saved| saved.range.clone()));
-        }
-        Ok(if joins {
-            ControlFlow::Continue(())
-        } else {
-            ControlFlow::Break(())
-        })
-    })?;
-    if ctime != Some(node.meta.ctime) || !old.meta.same_inode(&node.meta) {
-        return Ok(None);
-    }
-    // The last piece is cut again with what was appended, or a log would end up in crumbs.
-    if least < node.meta.size.max(old.meta.size) {
-        changed.push(least.saturating_sub(1)..u64::MAX);
-    }
-    changed.sort_by_key(|range| range.start);
-    let mut ranges = Vec::new();
-    changed
-        .into_iter()
-        .for_each(|range| join(&mut ranges, range));
-    let is_touched = |piece: &Piece| {
-        let next = ranges.get(ranges.partition_point(|range| range.end <= piece.offset));
-        next.is_some_and(|range| range.start < piece.offset + u64::from(piece.len))
-    };
-    Ok(old.body().map(|body| {
-        body.pieces()
-            .iter()
-            .filter(|piece| !is_touched(piece))
-            .copied()
-            .collect()
-    }))
 }
 
 impl Pass<'_, '_> {
@@ -173,21 +99,6 @@ impl Pass<'_, '_> {
         self.input.recorder.meta(file).context(READING)
     }
 
-    /// An earlier copy, and those of its pieces that still hold.
-    fn earlier(&self, history: &History, node: &Node) -> Result<Option<(Body, Vec<Piece>)>> {
-        let old = self
-            .input
-            .store()
-            .with_baseline(|table| table.copy_of(node.meta.ino))?
-            .filter(|old| old.seq <= node.at.seq);
-        let pieces = old
-            .as_ref()
-            .map(|old| unchanged_pieces(history, old, node))
-            .transpose()?
-            .flatten();
-        Ok(old.and_then(|old| old.body().cloned()).zip(pieces))
-    }
-
     fn has_room(&mut self, meta: &Meta, ranges: &[Range<u64>]) -> bool {
         let bytes = bytes_in(meta, ranges);
         let has_room = bytes == 0 || bytes <= self.room;
@@ -200,62 +111,49 @@ impl Pass<'_, '_> {
         let (history, size) = (self.history.clone(), node.meta.size);
         let file = self.open(&history, node)?.ok_or(Doubt::Changing)?;
         let xattrs = sys::xattr::all(file.as_fd()).context(READING)?;
-        let (earlier, seq) = (self.earlier(&history, node)?, self.at.seq);
-        let item = |body| Item {
-            meta: node.meta,
-            xattrs,
-            link: None,
-            seq,
-            holds: Holds::Contents(body),
+        let is_still = |pass: &Self| -> OrDoubt<()> {
+            let now = pass.meta_of(&file)?;
+            let is_still = (now.ctime, now.size) == (node.meta.ctime, size);
+            is_still.then_some(()).ok_or(Doubt::Changing.into())
         };
-        let is_still = |pass: &Self| {
-            pass.meta_of(&file)
-                .map(|now| (now.ctime, now.size) == (node.meta.ctime, size))
+        let store = self.input.store();
+        let reuse = Reuse::of(store, &history, node)?;
+        let is_cut_again = matches!(reuse, Reuse::Pieces(_) | Reuse::Nothing);
+        let clone = is_cut_again.then(|| self.reflink(&file, size)).flatten();
+        let reuse = if clone.is_some() {
+            reuse
+        } else {
+            reuse.for_packs()
         };
-        let body = match earlier {
-            Some((body, pieces))
-                if pieces == body.pieces() && uncovered(&pieces, size).is_empty() =>
-            {
-                body
+        let copy = || -> OrDoubt<Option<Holds>> {
+            if !self.has_room(&node.meta, &reuse.ranges(size)) {
+                return Ok(None);
             }
-            earlier => {
-                let clone = self.reflink(&file, size);
-                let usable =
-                    earlier.filter(|(body, _)| clone.is_some() || body.loose_file().is_none());
-                let mut pieces = usable.map(|(_, pieces)| pieces).unwrap_or_default();
-                let ranges = uncovered(&pieces, size);
-                let cut = match &clone {
-                    _ if !self.has_room(&node.meta, &ranges) => Ok(false),
-                    Some(_) if !is_still(self)? => Err(Doubt::Changing.into()),
-                    Some((_, clone)) => self
-                        .cut(CopySource::File(clone), ranges, size, false, &mut pieces)
-                        .map(|()| true),
-                    None => self
-                        .cut(CopySource::File(&file), ranges, size, true, &mut pieces)
-                        .map(|()| true),
-                };
-                match (cut, clone) {
-                    (Ok(true), Some((id, clone))) => {
-                        clone
-                            .sync_all()
-                            .and_then(|()| self.input.store().held.dir.sync_all())
-                            .context("cannot write to the store")?;
-                        return Ok(Some(item(Body::Loose { id, pieces })));
-                    }
-                    (Ok(true), None) => Body::Packed(pieces),
-                    (cut, clone) => {
-                        clone
-                            .iter()
-                            .for_each(|(id, _)| self.input.store().held.discard(*id));
-                        return cut.map(|_| Some(self.bare(node.meta, Omitted::NoRoom)));
-                    }
-                }
-            }
+            let Some((id, clone)) = &clone else {
+                let holds = self.complete(reuse, CopySource::File(&file), size)?;
+                return is_still(self).map(|()| Some(holds));
+            };
+            is_still(self)?;
+            let pieces = self.all_pieces(&reuse, CopySource::Held(clone), size)?;
+            (clone.sync_all())
+                .and_then(|()| store.held.dir.sync_all())
+                .context("cannot write to the store")?;
+            Ok(Some(Holds::Contents(Body::Loose { id: *id, pieces })))
         };
-        if !is_still(self)? {
-            return Err(Doubt::Changing.into());
+        let copied = copy();
+        if let (Some((id, _)), Ok(None) | Err(_)) = (&clone, &copied) {
+            store.held.discard(*id);
         }
-        Ok(Some(item(body)))
+        Ok(Some(match copied? {
+            None => self.bare(node.meta, Omitted::NoRoom),
+            Some(holds) => Item {
+                meta: node.meta,
+                xattrs,
+                link: None,
+                seq: self.at.seq,
+                holds,
+            },
+        }))
     }
 
     fn reflink(&self, file: &File, size: u64) -> Option<(HeldId, File)> {
@@ -268,14 +166,34 @@ impl Pass<'_, '_> {
             .map(|()| (id, clone))
     }
 
+    fn fresh_history(&mut self) -> Result<Arc<History>> {
+        Ok(self.later.insert(Arc::new(self.input.history()?)).clone())
+    }
+
+    /// A snapshot that knows the file as it was at the instant. One that lacks the latest writes takes the
+    /// live file for that version, to which no records lead, and so all of it would be read.
+    fn history_that_has(&mut self, node: &Node) -> OrDoubt<Arc<History>> {
+        let mut history = self.later.clone().unwrap_or_else(|| self.history.clone());
+        for _ in (0..TRIES).filter(|_| node.meta.size >= LARGE) {
+            let seen = history.sighting_at(&node.path, self.at)?;
+            let may_be_later = |it: Node| {
+                it.is_unchanged() && it.meta.ctime.plus(FILE_CLOCK_LAG) > history.synced
+            };
+            if !seen.is_some_and(may_be_later) {
+                break;
+            }
+            history = self.fresh_history()?;
+        }
+        Ok(history)
+    }
+
     /// A file that programs are changing. What is read of it may be torn, but each byte that was
     /// changed since the instant has been saved, so laying those over the copy gives that version.
     fn copy_busy(&mut self, node: &Node) -> OrDoubt<Option<Item>> {
-        let mut history = self.later.clone().unwrap_or_else(|| self.history.clone());
-        let mut copy = None;
+        let (mut history, mut copy) = (self.history_that_has(node)?, None);
         for is_fresh in [false, true] {
             if is_fresh {
-                history = self.later.insert(Arc::new(self.input.history()?)).clone();
+                history = self.fresh_history()?;
             }
             let Some(node) = history
                 .sighting_at(&node.path, self.at)?
@@ -288,11 +206,8 @@ impl Pass<'_, '_> {
             if self.is_private_in(&history, &node) {
                 return Ok(Some(self.bare(node.meta, Omitted::Unreadable)));
             }
-            let packed = self
-                .earlier(&history, &node)?
-                .filter(|(body, _)| body.loose_file().is_none());
-            let mut pieces = packed.map(|(_, pieces)| pieces).unwrap_or_default();
-            let ranges = uncovered(&pieces, node.meta.size);
+            let reuse = Reuse::of(self.input.store(), &history, &node)?.for_packs();
+            let ranges = reuse.ranges(node.meta.size);
             let made = copy
                 .take()
                 .filter(|(_, meta, had): &RoughCopy| meta.same_inode(&node.meta) && *had == ranges);
@@ -321,18 +236,8 @@ impl Pass<'_, '_> {
                 }),
                 None => history.contents(&recipe),
             };
-            self.cut(
-                CopySource::History(contents),
-                ranges,
-                node.meta.size,
-                true,
-                &mut pieces,
-            )?;
-            return Ok(Some(self.describe(
-                &history,
-                &node,
-                Holds::Contents(Body::Packed(pieces)),
-            )?));
+            let holds = self.complete(reuse, CopySource::History(contents), node.meta.size)?;
+            return Ok(Some(self.describe(&history, &node, holds)?));
         }
         Err(Doubt::Changing.into())
     }
@@ -358,39 +263,55 @@ impl Pass<'_, '_> {
         Ok(Some((copy, self.meta_of(&file)?, ranges)))
     }
 
-    /// Adds the pieces of `ranges` of a file of `size` bytes.
-    fn cut(
-        &mut self,
-        mut source: CopySource<'_>,
-        ranges: Vec<Range<u64>>,
-        size: u64,
-        pack: bool,
-        pieces: &mut Vec<Piece>,
-    ) -> OrDoubt<()> {
-        let mut buffer = Vec::new();
-        for range in ranges {
-            for extent in source.data(range)? {
-                let mut at = extent.start;
-                buffer.clear();
-                while at < extent.end {
-                    self.pace.tick()?;
-                    let kept = buffer.len();
-                    buffer.resize(WINDOW.min(extent.end - at) as usize, 0);
-                    source.read(at + kept as u64, &mut buffer[kept..])?;
-                    let is_last = at + buffer.len() as u64 == extent.end;
-                    let used =
-                        self.input
-                            .store()
-                            .cut(&buffer, (at, size), (is_last, pack), pieces)?;
-                    buffer.drain(..used);
-                    (at, self.unsynced) = (at + used as u64, self.unsynced + used as u64);
-                    if self.unsynced >= BYTES_AT_ONCE {
-                        self.commit()?;
-                    }
+    /// Packs what `reuse` lacks of a file of `size` bytes.
+    fn complete(&mut self, reuse: Reuse, mut source: CopySource<'_>, size: u64) -> OrDoubt<Holds> {
+        match reuse {
+            Reuse::All(holds) => Ok(holds),
+            Reuse::Stack(mut stack, ranges) => {
+                let (seq, mut parts) = (self.at.seq, Vec::new());
+                for range in ranges {
+                    let body = Body::Packed(self.cut(&mut source, range.clone(), size)?);
+                    parts.push(Saved { range, body });
                 }
+                stack.new.push(Layer { seq, parts });
+                Ok(Holds::Layers(stack))
+            }
+            reuse => {
+                let pieces = self.all_pieces(&reuse, source, size)?;
+                Ok(Holds::Contents(Body::Packed(pieces)))
             }
         }
+    }
+
+    fn all_pieces(
+        &mut self,
+        reuse: &Reuse,
+        mut source: CopySource<'_>,
+        size: u64,
+    ) -> OrDoubt<Vec<Piece>> {
+        let mut pieces = match reuse {
+            Reuse::Pieces(body) => body.pieces().to_vec(),
+            _ => Vec::new(),
+        };
+        for range in reuse.ranges(size) {
+            pieces.extend(self.cut(&mut source, range, size)?);
+        }
         pieces.sort_by_key(|piece| piece.offset);
-        Ok(())
+        Ok(pieces)
+    }
+
+    fn cut(
+        &mut self,
+        source: &mut CopySource<'_>,
+        range: Range<u64>,
+        size: u64,
+    ) -> OrDoubt<Vec<Piece>> {
+        source.cut(self.input.store(), range, size, |bytes| {
+            self.unsynced += bytes;
+            if self.unsynced >= BYTES_AT_ONCE {
+                self.commit()?;
+            }
+            self.pace.tick()
+        })
     }
 }

@@ -166,7 +166,7 @@ impl Pass<'_, '_> {
             // An older version is better than none, and the recheck needs it.
             Some(item)
                 if item.omitted() == Some(Omitted::Changing)
-                    && old.as_ref().is_some_and(|row| row.item.body().is_some()) =>
+                    && old.as_ref().is_some_and(|row| row.item.has_copy()) =>
             {
                 Ok(())
             }
@@ -306,11 +306,11 @@ impl Pass<'_, '_> {
             ) {
                 (Some(share), None) => self.add(&node, share)?,
                 (None, Some(_)) => self.push(ItemEdit::Remove(node.path))?,
-                (Some(ItemKind::Regenerable), Some(row)) if row.item.body().is_some() => {
+                (Some(ItemKind::Regenerable), Some(row)) if row.item.has_copy() => {
                     self.add(&node, ItemKind::Regenerable)?
                 }
                 (Some(ItemKind::Copied), Some(row))
-                    if row.item.body().is_some() && self.is_private(&node) =>
+                    if row.item.has_copy() && self.is_private(&node) =>
                 {
                     self.put_file(&node, None)?
                 }

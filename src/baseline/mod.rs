@@ -5,12 +5,15 @@
 
 mod changed;
 mod copy;
+mod cut;
 mod error;
+mod flatten;
 mod follow;
 mod input;
 mod pace;
 mod pass;
 mod recheck;
+mod reuse;
 mod share;
 mod writer;
 

@@ -80,7 +80,7 @@ pub struct History {
     /// It changes when history is written again.
     pub generation: u64,
     /// Everything up to this time is in the index.
-    synced: Timestamp,
+    pub synced: Timestamp,
     /// What is there where no record says otherwise. It is empty if the workspace has been deleted.
     files: Box<dyn Tree + Send + Sync>,
     blobs: blobs::Blobs,

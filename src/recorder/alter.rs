@@ -132,7 +132,16 @@ fn record(
     let (recorder, meta) = (op.recorder, target.meta);
     (recorder.coverage).admit_growth(&op.who, place, growth(change, &meta))?;
     let (kind, (saved, room)) = match change.destroys() {
-        Some(range) => (Op::Data, save(op, place, &target, class, range)?),
+        Some(range) => {
+            let (saved, room) = save(op, place, &target, class, range)?;
+            let saved = match (saved, change) {
+                (Some(saved), &Alter::Write { offset, data }) if saved.range != (0..meta.size) => {
+                    saved.replaced_by(offset, data)
+                }
+                (saved, _) => saved,
+            };
+            (Op::Data, (saved, room))
+        }
         None => (Op::Attr, (None, op.admit(place, 0, class)?)),
     };
     // A whole version must not depend on the live file for its xattrs either.

@@ -10,7 +10,7 @@ use crossbeam_channel::{Receiver, Sender};
 use parking_lot::Mutex;
 
 use super::archive::Archive;
-use super::baseline::{ItemEdit, Omitted, Row, Table, is_intact};
+use super::baseline::{Holds, Item, ItemEdit, Layer, Omitted, Row, Table, is_intact};
 use super::generation::{is_damage, remove_index};
 use super::ingest::{Ingest, blob_sizes};
 use super::policy::Eviction;
@@ -204,31 +204,17 @@ impl Store {
     /// Makes the edits durable. A file whose blobs were collected meanwhile is due again.
     pub fn commit_baseline(&self, mut edits: Vec<ItemEdit>) -> Result<()> {
         let alone = self.maintenance.lock();
-        self.with_archive(|archive| {
-            archive.sync()?;
-            for edit in &mut edits {
-                let ItemEdit::Put(_, row) = edit else {
-                    continue;
+        self.with_archive(Archive::sync)?;
+        for edit in &mut edits {
+            if let ItemEdit::Put(_, row) = edit
+                && !self.has_all_of(&row.item)?
+            {
+                **row = Row {
+                    item: row.item.clone().without(Omitted::Changing),
+                    is_due: true,
                 };
-                let has_all = match row.item.body() {
-                    Some(Body::Loose { id, .. }) => self.layout.held_file(*id).exists(),
-                    Some(body) => body.pieces().iter().try_fold(true, |has_all, piece| {
-                        let place = archive.generation.index.place(&piece.blob);
-                        place.map(|place| {
-                            has_all && place.is_some_and(|place| !place.pack.is_regenerable())
-                        })
-                    })?,
-                    None => true,
-                };
-                if !has_all {
-                    **row = Row {
-                        item: row.item.clone().without(Omitted::Changing),
-                        is_due: true,
-                    };
-                }
             }
-            Ok(())
-        })?;
+        }
         self.with_baseline(|table| table.apply(&edits))?;
         drop(alone);
         let has_margin = || self.spare().0 >= (self.limits().quota / 20) as i64;
@@ -237,6 +223,31 @@ impl Store {
         } else {
             self.make_room(&has_margin, Eviction::RegenerableBytes)
         }
+    }
+
+    /// Whether all that a new item names is still there.
+    fn has_all_of(&self, item: &Item) -> Result<bool> {
+        let mut bodies = Vec::from_iter(item.body());
+        if let Holds::Layers(stack) = &item.holds {
+            let is_new = stack.new.iter().any(|layer| layer.seq == stack.first);
+            if !is_new && !self.with_baseline(|it| it.has_stack(item.meta.ino, stack.first))? {
+                return Ok(false);
+            }
+            bodies.extend(stack.new.iter().flat_map(Layer::bodies));
+        }
+        let (loose, packed): (Vec<&Body>, Vec<&Body>) =
+            bodies.iter().partition(|it| it.loose_file().is_some());
+        let mut held = loose.into_iter().filter_map(Body::loose_file);
+        let has_packed = |index: &super::Index| {
+            for piece in packed.iter().flat_map(|body| body.pieces()) {
+                if (index.place(&piece.blob)?).is_none_or(|it| it.pack.is_regenerable()) {
+                    return Ok(false);
+                }
+            }
+            Ok(true)
+        };
+        Ok(held.all(|id| self.layout.held_file(id).exists())
+            && (packed.is_empty() || self.read(has_packed)?))
     }
 
     /// Lets go of what only replaced items needed. Call it when nothing is due.
@@ -308,7 +319,7 @@ impl Store {
         let repaired = self.with_baseline(|table| {
             table.scan(|path, item| {
                 rows.extend(
-                    (!is_intact(&item, &index, &mut reader))
+                    (!is_intact(table, &item, &index, &mut reader))
                         .then_some((path, Row { item, is_due: true })),
                 );
                 Ok(true)

@@ -66,8 +66,8 @@ impl Store {
             Ok(())
         })?;
         super::baseline::read_if_sound(&self.layout, |table| {
-            table.copies(|item| {
-                kept.add_body(item.body());
+            table.bodies(|body| {
+                kept.add_body(Some(body));
                 Ok(())
             })
         })?;

@@ -14,6 +14,8 @@ use crate::sys::{self, Access, BLOCK, Dir, Timestamp, data_extents, is_hole, rea
 
 /// Up to this many bytes go into the journal record.
 pub const INLINE_BYTES: u64 = 1 << 20;
+/// Ranges of whole sectors repeat, so that thinning can drop the later ones.
+const SECTOR: usize = 512;
 const COPY_BYTES: u64 = 256 << 10;
 
 #[derive(Debug)]
@@ -173,6 +175,31 @@ pub fn read_inline(file: &File, size: u64, range: Range<u64>) -> io::Result<Save
         )
     });
     Ok(Saved { range: saved, body })
+}
+
+impl Saved {
+    /// Without the sectors at both ends that a write of `data` at `offset` leaves as they are, as it
+    /// does with most of a database's page. `None` if that is all of them.
+    pub fn replaced_by(mut self, offset: u64, data: &[u8]) -> Option<Self> {
+        let Body::Inline(extents) = &mut self.body else {
+            return Some(self);
+        };
+        // Filling a hole is a change, whatever the bytes.
+        let is_all_data = |it: &Extent| self.range == (offset..offset + it.bytes.len() as u64);
+        let old = match &mut extents[..] {
+            [old] if old.offset == offset && is_all_data(old) && old.bytes.len() <= data.len() => old,
+            _ => return Some(self),
+        };
+        let sectors = old.bytes.chunks(SECTOR).zip(data.chunks(SECTOR));
+        let mut changed = sectors.enumerate().filter(|(_, (old, new))| !new.starts_with(old));
+        let first = changed.next()?.0;
+        let last = changed.next_back().map_or(first, |(last, _)| last);
+        old.bytes.truncate((last + 1) * SECTOR);
+        old.bytes.drain(..first * SECTOR);
+        old.offset += (first * SECTOR) as u64;
+        self.range = old.offset..old.offset + old.bytes.len() as u64;
+        Some(self)
+    }
 }
 
 fn reads_as_zeros(file: &File, block: Range<u64>) -> io::Result<bool> {

@@ -11,7 +11,7 @@ use super::{HeldId, StoreError};
 use crate::error::{Context, Result};
 use crate::sys::{self, RootDir, Timestamp, escape};
 
-pub const FORMAT: u32 = 4;
+pub const FORMAT: u32 = 5;
 pub const SOCKET: &str = "control";
 const FORMAT_PREFIX: &str = "rewindfs store format ";
 

@@ -100,8 +100,8 @@ impl Draft {
         let new = &draft.generation.index;
         new.begin()?;
         super::baseline::read_if_sound(layout, |table| {
-            table.copies(|item| match item.body() {
-                Some(Body::Packed(pieces)) => new.carry_over(old, pieces),
+            table.bodies(|body| match body {
+                Body::Packed(pieces) => new.carry_over(old, pieces),
                 _ => Ok(()),
             })
         })?;
@@ -258,7 +258,7 @@ impl Store {
         let mut needed = Needed::default();
         produce(&old, &mut |entry| needed.add(&old, entry.event.body()))?;
         super::baseline::read_if_sound(&self.layout, |table| {
-            table.copies(|item| needed.add(&old, item.body()))
+            table.bodies(|body| needed.add(&old, Some(body)))
         })?;
         let seen = old.progress()?.last.seq;
         let loose = old.loose()?;

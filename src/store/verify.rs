@@ -161,14 +161,14 @@ impl CheckedStore {
         if lost || frames.has_tail() || frames.end < self.indexed_len {
             check.lost_frames(last, Seq::END);
         }
-        let mut each = |path, item| {
-            if !is_intact(&item, index, &mut check.reader) {
+        let mut each = |table: &Table, path, item| {
+            if !is_intact(table, &item, index, &mut check.reader) {
                 let what = "its copy is damaged or missing";
                 check.verdict.add(Part::Baseline, Some(path), None, what);
             }
             Ok(true)
         };
-        let is_sound = |table: &Option<Table>| table.iter().all(|it| it.scan(&mut each).is_ok());
+        let is_sound = |table: &Option<Table>| (table.iter()).all(|it| it.scan(|path, item| each(it, path, item)).is_ok());
         if !self.baseline.as_ref().is_ok_and(is_sound) {
             let what = "its list of files is damaged";
             check.verdict.report(Part::Baseline, None, what);

@@ -5,14 +5,15 @@ use nix::sys::signal::{Signal, kill};
 use crate::common::agent::each;
 use crate::common::{self, REPO, Workspace, assert_same, now, run, run_as_user};
 
-/// How many bytes the worker has read.
-fn bytes_read(w: &Workspace) -> u64 {
+/// A line of the worker's `/proc/PID/io`.
+pub fn worker_counter(w: &Workspace, name: &str) -> u64 {
     let counters = std::fs::read_to_string(format!("/proc/{}/io", w.worker())).unwrap();
-    counters.split_whitespace().nth(1).unwrap().parse().unwrap()
+    let line = counters.lines().find(|it| it.starts_with(name)).unwrap();
+    line.split_whitespace().nth(1).unwrap().parse().unwrap()
 }
 
 /// Deletes everything from beneath, and has the baseline bring it back.
-fn assert_has_all(w: &Workspace) {
+pub fn assert_has_all(w: &Workspace) {
     let (start, before) = (now(), w.tree());
     w.unmount();
     w.sh("find . -mindepth 1 -delete");
@@ -31,7 +32,8 @@ fn it_reads_only_what_has_changed() {
         w.await_baseline();
         w.sh("echo x | dd of=d/big bs=1 seek=20M conv=notrunc; echo tail >> d/big; mv d e");
         w.await_baseline();
-        assert!(bytes_read(w) < 8 << 20, "{}", bytes_read(w));
+        let read = worker_counter(w, "rchar");
+        assert!(read < 8 << 20, "{read}");
         assert_has_all(w);
     });
 }

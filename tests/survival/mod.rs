@@ -7,6 +7,7 @@ mod backups_whole;
 mod baseline;
 mod both_sides;
 mod bucket;
+mod busy_files;
 mod recovering;
 mod unseen;
 

@@ -11,6 +11,7 @@ from . import (
     bigfile,
     bigtree,
     blame,
+    busy,
     cargo,
     crowd,
     edits,
@@ -57,6 +58,7 @@ SECTIONS: dict[str, dict[str, Part]] = {
         "stall": stall,
         "upkeep": upkeep,
         "bigfile": bigfile,
+        "busy": busy,
         "restore": restore,
         "fork": fork,
         "bigtree": bigtree,
@@ -68,7 +70,7 @@ PARTS = {name: part for parts in SECTIONS.values() for name, part in parts.items
 
 # These choose who mounts and who works, or ask the kernel about its caches. The others
 # run as the ordinary user throughout.
-NEED_ROOT = {"steps", "crowd", "cargo", "npm", "fio", "bigtree", "home", "fork"}
+NEED_ROOT = {"steps", "crowd", "cargo", "npm", "fio", "bigtree", "home", "fork", "busy"}
 
 
 def select(names: list[str]) -> list[str]:

@@ -298,12 +298,12 @@ impl Comparison<'_, '_> {
         });
         match (row.filter(|_| was_there), &now) {
             (Some(row), Some(now))
-                if row.item.body().is_some() && row.item.meta.same_inode(&now.meta) =>
+                if row.item.has_copy() && row.item.meta.same_inode(&now.meta) =>
             {
                 self.add(path, UnseenKind::Changed(now.meta), time);
                 return Ok(true);
             }
-            (Some(row), _) if row.item.body().is_some() => {
+            (Some(row), _) if row.item.has_copy() => {
                 self.add(path, UnseenKind::Gone, parent.time)
             }
             (Some(row), _) if row.item.inclusion().is_some() => {

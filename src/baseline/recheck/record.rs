@@ -5,10 +5,11 @@ use std::fs::File;
 
 use super::finding::{Recheck, UnseenChange, UnseenKind};
 use crate::baseline::error::BaselineError;
+use crate::baseline::flatten::flatten;
 use crate::baseline::input::BaselineInput;
 use crate::error::{Context, Result};
 use crate::history::History;
-use crate::store::baseline::Item;
+use crate::store::baseline::{Holds, Item};
 use crate::store::{
     Author, Blind, Body, Change, Class, Entry, Event, GapCause, Instant, Op, Saved, Seq, Step,
     StepKind, UNKNOWN,
@@ -100,12 +101,10 @@ impl StepWriter<'_> {
     /// History gets a name of its own for a held file, since the two let go of it at different times.
     fn saved(&self, item: &Item) -> Result<Option<Saved>> {
         let store = self.input.store();
-        let body = match item
-            .body()
-            .filter(|_| item.meta.is_file() && item.meta.size > 0)
-            .cloned()
-        {
-            Some(Body::Loose { id, pieces }) => {
+        let body = match item.holds.clone() {
+            _ if !item.meta.is_file() || item.meta.size == 0 => None,
+            Holds::Layers(_) => Some(flatten(store, self.history, item)?),
+            Holds::Contents(Body::Loose { id, pieces }) => {
                 let own = store.held.fresh_id();
                 let linked = File::open(store.layout.held_file(id))
                     .and_then(|file| store.held.link(own, &file));
@@ -114,7 +113,7 @@ impl StepWriter<'_> {
                     .context("cannot write to the store")?;
                 Some(Body::Loose { id: own, pieces })
             }
-            body => body,
+            _ => item.body().cloned(),
         };
         Ok(body.map(|body| Saved {
             range: 0..item.meta.size,
@@ -172,7 +171,7 @@ impl StepWriter<'_> {
         let (is_known, link) = (!self.born.insert(meta.ino), Op::Linked { adopted: false });
         Ok(match other {
             // No event tells of the file under its old name, so this may be the first record of the change.
-            Some(item) if !is_known && item.body().is_some() => Change {
+            Some(item) if !is_known && item.has_copy() => Change {
                 ctime_after: meta.ctime,
                 link: None,
                 ..self.destruction(link, path, item)?

@@ -2,6 +2,7 @@
 
 use minicbor::{Decode, Encode};
 
+use super::layers::Stack;
 use crate::store::{Body, Seq};
 use crate::sys::Meta;
 use crate::sys::xattr::Xattrs;
@@ -33,6 +34,9 @@ pub enum Holds {
     /// Only that it is there.
     #[n(2)]
     Nothing(#[n(0)] Omitted),
+    /// All of a large file that has been changed in place.
+    #[n(3)]
+    Layers(#[n(0)] Stack),
 }
 
 /// Which of the names in a directory have items. A skipped one never has, and a kept one always.
@@ -74,6 +78,11 @@ pub enum Omitted {
 }
 
 impl Item {
+    pub fn has_copy(&self) -> bool {
+        matches!(self.holds, Holds::Contents(_) | Holds::Layers(_))
+    }
+
+    /// `None` also for a copy that has layers.
     pub fn body(&self) -> Option<&Body> {
         match &self.holds {
             Holds::Contents(body) => Some(body),

@@ -6,11 +6,11 @@ use std::os::unix::ffi::OsStringExt;
 use minicbor::{Decode, Encode};
 use rusqlite::{Params, params};
 
-use super::{Item, Omitted};
+use super::{Holds, Item, Layer, Omitted};
 use crate::error::Result;
 use crate::store::index::{damaged, seal, unseal};
 use crate::store::query::unsigned;
-use crate::store::{HeldId, Index, Instant, Layout};
+use crate::store::{Body, HeldId, Index, Instant, Layout, Saved, Seq};
 use crate::sys::{Ino, RelPath};
 
 /// `moved` has the files that have left their path, in case they turn up under another.
@@ -22,6 +22,8 @@ const SCHEMA: &str = "
     CREATE INDEX IF NOT EXISTS left_out ON items (size) WHERE kind = 3;
     CREATE INDEX IF NOT EXISTS by_held ON items (held) WHERE held IS NOT NULL;
     CREATE TABLE IF NOT EXISTS moved (ino INTEGER PRIMARY KEY, held INTEGER, body BLOB NOT NULL);
+    CREATE TABLE IF NOT EXISTS layers (ino INTEGER, first INTEGER, seq INTEGER, held INTEGER, body BLOB NOT NULL, UNIQUE (ino, first, seq));
+    CREATE INDEX IF NOT EXISTS stacks ON layers (ino, first, held) WHERE first = seq;
     CREATE TABLE IF NOT EXISTS released (held INTEGER PRIMARY KEY);
     CREATE TABLE IF NOT EXISTS totals (kind INTEGER PRIMARY KEY, count INTEGER NOT NULL, size INTEGER NOT NULL);
     INSERT OR IGNORE INTO totals VALUES (0, 0, 0), (1, 0, 0), (2, 0, 0), (3, 0, 0);
@@ -212,10 +214,35 @@ impl Table {
         self.rows(query, [most])
     }
 
-    /// Visits every item that has a copy, those that have moved too.
-    pub(in crate::store) fn copies(&self, mut each: impl FnMut(Item) -> Result<()>) -> Result<()> {
+    /// The item's copy: the whole file first, then what has replaced parts of it. Empty if it has none.
+    pub fn parts(&self, item: &Item) -> Result<Vec<Saved>> {
+        let Holds::Layers(stack) = &item.holds else {
+            let range = 0..item.meta.size;
+            let whole = item.body().cloned().map(|body| Saved { range, body });
+            return Ok(Vec::from_iter(whole));
+        };
+        let query = "SELECT body FROM layers WHERE ino = ? AND first = ? AND seq <= ? ORDER BY seq";
+        let key = [item.meta.ino.0, stack.first.0, item.seq.0].map(|number| number as i64);
+        let mut parts = Vec::new();
+        for body in self.0.rows(query, key, |row| row.get::<_, Vec<u8>>(0))? {
+            parts.extend(unseal::<Layer>(&body, None)?.parts);
+        }
+        Ok(parts)
+    }
+
+    pub(in crate::store) fn has_stack(&self, ino: Ino, first: Seq) -> Result<bool> {
+        let query = "SELECT 1 FROM layers WHERE ino = ?1 AND first = ?2 AND seq = ?2";
+        self.0.has_row(query, [ino.0 as i64, first.0 as i64])
+    }
+
+    /// Visits the bodies of every copy, those that have moved too.
+    pub(in crate::store) fn bodies(&self, mut each: impl FnMut(&Body) -> Result<()>) -> Result<()> {
         let query = "SELECT dir, name, due, body FROM items WHERE kind = 0 UNION ALL SELECT x'', x'', 0, body FROM moved";
-        self.visit(query, [], |_, row| each(row.item).map(|()| true))
+        self.visit(query, [], |_, row| {
+            let parts = self.parts(&row.item)?;
+            parts.iter().try_for_each(|part| each(&part.body))?;
+            Ok(true)
+        })
     }
 
     pub(in crate::store) fn largest_copies(
@@ -248,7 +275,14 @@ impl Table {
 
     /// The held files that it needs.
     pub(in crate::store) fn held(&self) -> Result<Vec<u64>> {
-        self.0.numbers("SELECT held FROM items WHERE held IS NOT NULL UNION SELECT held FROM moved WHERE held IS NOT NULL")
+        let query = "SELECT held FROM items WHERE held IS NOT NULL UNION SELECT held FROM moved WHERE held IS NOT NULL";
+        let mut held = self.0.numbers(query)?;
+        // A snapshot of a baseline from before format 5 has no such table.
+        if self.0.lock().table_exists(None, "layers")? {
+            let query = "SELECT held FROM layers WHERE first = seq AND held IS NOT NULL";
+            held.extend(self.0.numbers(query)?);
+        }
+        Ok(held)
     }
 
     /// All of them, or none.
@@ -293,6 +327,7 @@ impl Table {
                         seal(item)?
                     ],
                 )?;
+                self.add_layers(item)?;
             }
             ItemEdit::Remove(path) => {
                 let bounds = bounds(path);
@@ -306,6 +341,32 @@ impl Table {
                 )?;
             }
             ItemEdit::Reach(position) => self.0.set_fact("position", position)?,
+        }
+        Ok(())
+    }
+
+    fn add_layers(&self, item: &Item) -> Result<()> {
+        let Holds::Layers(stack) = &item.holds else {
+            return Ok(());
+        };
+        let (ino, first) = (item.meta.ino.0 as i64, stack.first.0 as i64);
+        stack.new.iter().try_for_each(|layer| {
+            let held = layer.bodies().find_map(Body::loose_file);
+            let (seq, held) = (layer.seq.0 as i64, held.map(|id| id.0 as i64));
+            (self.0).put("layers", params![ino, first, seq, held, seal(layer)?])
+        })
+    }
+
+    /// Deletes the layers that no item has, and releases their held files.
+    fn drop_unused_stacks(&self) -> Result<()> {
+        let query = "SELECT ino, first FROM layers WHERE first = seq";
+        for key in self.0.rows(query, [], |row| <(i64, i64)>::try_from(row))? {
+            let has_it = |(_, row): &(RelPath, Row)| matches!(&row.item.holds, Holds::Layers(it) if it.first.0 as i64 == key.1);
+            if !self.of_inode(Ino(key.0 as u64))?.iter().any(has_it) {
+                let release = "INSERT OR IGNORE INTO released SELECT held FROM layers WHERE ino = ? AND first = ? AND held IS NOT NULL";
+                self.0.run(release, key)?;
+                (self.0).run("DELETE FROM layers WHERE ino = ? AND first = ?", key)?;
+            }
         }
         Ok(())
     }
@@ -332,12 +393,17 @@ impl Table {
 
     /// Forgets the files that have moved. Returns the held files that no item needs any more.
     pub(in crate::store) fn tidy(&self) -> Result<Vec<HeldId>> {
-        let unused = self.0.numbers("SELECT held FROM released WHERE NOT EXISTS (SELECT 1 FROM items WHERE items.held = released.held)")?;
-        let any = "SELECT 1 FROM moved UNION ALL SELECT 1 FROM released";
-        if self.0.has_row(any, [])? {
-            let statements = "DELETE FROM moved; DELETE FROM released";
-            self.0.lock().execute_batch(statements)?;
-        }
+        let empty = |table: &str| match self.0.has_row(&format!("SELECT 1 FROM {table}"), [])? {
+            true => self.0.batch(&format!("DELETE FROM {table}")),
+            false => Ok(()),
+        };
+        empty("moved")?;
+        self.drop_unused_stacks()?;
+        let unused = self.0.numbers(
+            "SELECT held FROM released WHERE NOT EXISTS (SELECT 1 FROM items WHERE items.held = released.held)
+            AND NOT EXISTS (SELECT 1 FROM layers WHERE first = seq AND layers.held = released.held)",
+        )?;
+        empty("released")?;
         self.0.rest()?;
         Ok(unused.into_iter().map(HeldId).collect())
     }
