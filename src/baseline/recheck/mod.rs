@@ -72,7 +72,7 @@ fn compare_until_sure(
     rechecks: &[Recheck],
     pace: &mut Pace<'_>,
 ) -> Result<(Vec<UnseenChange>, Vec<RelPath>)> {
-    let mut last = Vec::new();
+    let mut last = None;
     for _ in 0..MOST_ROUNDS {
         let compared = Comparison::run(input, history, since, rechecks, pace)?;
         // Evidence counts too, since its record has the directory's mode.
@@ -81,6 +81,8 @@ fn compare_until_sure(
         let seen = history.latest()?.seq;
         *history = input.history()?;
         let (mut changed, mut has_links) = (BTreeSet::new(), false);
+        // A directory that was replaced, or given its old mode, before it was looked at leaves no finding.
+        let mut may_hide_dir = false;
         let (mut born, mut departures) = (HashSet::new(), Vec::new());
         history.index.scan(seen, Seq::END, |entry| {
             if let Some(change) = entry.change().filter(|it| !matches!(it.op, Op::Blind(_))) {
@@ -88,11 +90,13 @@ fn compare_until_sure(
                     change.meta.has_other_names() || matches!(change.op, Op::Linked { .. });
                 changed.insert(change.path.clone());
                 born.extend((change.op == Op::Born).then_some(change.meta.ino));
-                if change.op.is_departure()
-                    && change.concerns_baseline()
+                let is_compared = change.concerns_baseline()
                     && !born.contains(&change.meta.ino)
-                    && rechecks[0].covers(&change.path)
-                {
+                    && rechecks[0].covers(&change.path);
+                may_hide_dir |= is_compared
+                    && change.meta.is_dir()
+                    && (change.op.is_departure() || change.alters());
+                if is_compared && change.op.is_departure() {
                     departures.push((change.path.clone(), change.meta));
                 }
             }
@@ -101,11 +105,12 @@ fn compare_until_sure(
         let mut touched = this
             .iter()
             .flat_map(|(path, _)| path.ancestors().chain([RelPath::root()]));
-        let is_steady = this == last || !(has_links || touched.any(|path| changed.contains(&path)));
+        let may_differ = may_hide_dir || touched.any(|path| has_links || changed.contains(&path));
+        let is_steady = !may_differ || last.as_ref() == Some(&this);
         if is_steady && !has_missed(input, history, seen, &departures, &compared.0)? {
             return Ok(compared);
         }
-        last = this;
+        last = Some(this);
     }
     Err(BaselineError::Restless.into())
 }
