@@ -11,8 +11,9 @@ use crate::overlay::Overlay;
 use crate::sys;
 
 const TICK: Duration = Duration::from_millis(2);
-/// It sleeps after this many looks without a request.
-const QUIET_LOOKS: u32 = 10;
+/// It sleeps after this many looks without a request. Each look costs as much as a request, and a
+/// program that makes a few changes a second has them all spent after each.
+const QUIET_LOOKS: u32 = 2;
 /// How long an unused descriptor stays cached.
 const REST: Duration = Duration::from_secs(5);
 
