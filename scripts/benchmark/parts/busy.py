@@ -116,7 +116,9 @@ def measure(lab: Lab) -> Samples:
     samples: Samples = {}
     for label in [DATABASE, AT_HOME, LOG, IMAGE] * lab.rounds:
         once = partial(run, lab, label)
-        for figure, value in (once() if label == AT_HOME else user.as_user(once)).items():
+        for figure, value in (
+            once() if label == AT_HOME else user.as_user(once)
+        ).items():
             record(samples, figure, label, value)
     return samples
 
