@@ -107,7 +107,7 @@ def measure(lab: Lab) -> Samples:
 
 
 def judge(samples: Samples) -> Findings:
-    verdicts = against_bare(samples, TOTAL, 1.8)
+    verdicts = against_bare(samples, TOTAL, 1.7) + against_bare(samples, "sqlite", 3)
     for system in (REWINDFS, HOME):
         to_root = median(ratios(samples[TOTAL][system], samples[TOTAL][AS_ROOT]))
         cpu = median(ratios(samples[CPU][system], samples[TOTAL][BARE]))
