@@ -176,9 +176,8 @@ impl Pass<'_, '_> {
         let mut history = self.later.clone().unwrap_or_else(|| self.history.clone());
         for _ in (0..TRIES).filter(|_| node.meta.size >= LARGE) {
             let seen = history.sighting_at(&node.path, self.at)?;
-            let may_be_later = |it: Node| {
-                it.is_unchanged() && it.meta.ctime.plus(FILE_CLOCK_LAG) > history.synced
-            };
+            let may_be_later =
+                |it: Node| it.is_unchanged() && it.meta.ctime.plus(FILE_CLOCK_LAG) > history.synced;
             if !seen.is_some_and(may_be_later) {
                 break;
             }

@@ -110,7 +110,8 @@ impl History {
             (Self::open(&self.layout, None, self.synced)?, Vec::new(), 0);
         let mut check = |path, item: Item| {
             bytes += item.meta.size;
-            let check = |reader: &mut BlobReader| Ok(is_intact(&table, &item, &newer.index, reader));
+            let check =
+                |reader: &mut BlobReader| Ok(is_intact(&table, &item, &newer.index, reader));
             if (is_full || bytes <= SAMPLE.1) && !newer.blobs.with_reader(check)? {
                 damaged.push(path);
             }

@@ -187,11 +187,15 @@ impl Saved {
         // Filling a hole is a change, whatever the bytes.
         let is_all_data = |it: &Extent| self.range == (offset..offset + it.bytes.len() as u64);
         let old = match &mut extents[..] {
-            [old] if old.offset == offset && is_all_data(old) && old.bytes.len() <= data.len() => old,
+            [old] if old.offset == offset && is_all_data(old) && old.bytes.len() <= data.len() => {
+                old
+            }
             _ => return Some(self),
         };
         let sectors = old.bytes.chunks(SECTOR).zip(data.chunks(SECTOR));
-        let mut changed = sectors.enumerate().filter(|(_, (old, new))| !new.starts_with(old));
+        let mut changed = sectors
+            .enumerate()
+            .filter(|(_, (old, new))| !new.starts_with(old));
         let first = changed.next()?.0;
         let last = changed.next_back().map_or(first, |(last, _)| last);
         old.bytes.truncate((last + 1) * SECTOR);

@@ -168,7 +168,9 @@ impl CheckedStore {
             }
             Ok(true)
         };
-        let is_sound = |table: &Option<Table>| (table.iter()).all(|it| it.scan(|path, item| each(it, path, item)).is_ok());
+        let is_sound = |table: &Option<Table>| {
+            (table.iter()).all(|it| it.scan(|path, item| each(it, path, item)).is_ok())
+        };
         if !self.baseline.as_ref().is_ok_and(is_sound) {
             let what = "its list of files is damaged";
             check.verdict.report(Part::Baseline, None, what);

@@ -303,9 +303,7 @@ impl Comparison<'_, '_> {
                 self.add(path, UnseenKind::Changed(now.meta), time);
                 return Ok(true);
             }
-            (Some(row), _) if row.item.has_copy() => {
-                self.add(path, UnseenKind::Gone, parent.time)
-            }
+            (Some(row), _) if row.item.has_copy() => self.add(path, UnseenKind::Gone, parent.time),
             (Some(row), _) if row.item.inclusion().is_some() => {
                 self.directory(path, &row, None, parent.time, false)?
             }
