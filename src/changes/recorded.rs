@@ -13,7 +13,7 @@ use crate::history::{
 use crate::policy::is_probe;
 use crate::store::{Change, Instant, Seq, StepKind, StepSpan};
 use crate::sys::RelPath;
-use crate::tree::{Doubt, Lookup, Node};
+use crate::tree::{Doubt, Lookup, Node, Split};
 
 /// What differs in the selection.
 pub fn between(
@@ -135,7 +135,69 @@ pub fn of_step(
             && logs.begins_output(change.before.as_ref(), change.after.as_ref())?;
         found.extend((!begins_output).then_some(change));
     }
+    add_other_names(history, span, selection, &mut found)?;
     Ok(found)
+}
+
+/// Adds the other names of the files that a step wrote to. Only one name of each has the records, and
+/// the kernel does not say which was used.
+fn add_other_names(
+    history: &History,
+    span: &StepSpan,
+    selection: &Selection,
+    found: &mut Vec<PathChange>,
+) -> Result<()> {
+    let is_written = |file: &Node| -> Result<bool> {
+        let steps =
+            (history.steps()).altering_linked(&file.meta, [span.first.previous(), span.last])?;
+        Ok(steps.contains(&span.step.id))
+    };
+    let (mut trees, mut names) = (RegenerableTrees::new(history), BTreeMap::new());
+    for change in found.iter().filter(|it| !it.path.in_git_dir()) {
+        if let Some(file) = change
+            .before
+            .as_ref()
+            .filter(|it| it.meta.has_other_names())
+            && !names.contains_key(&file.path)
+            && change.regenerable_tree(&mut trees).is_none()
+            && is_written(file)?
+        {
+            names.extend(
+                history
+                    .names_of(file)?
+                    .into_iter()
+                    .map(|name| (name, file.at)),
+            );
+        }
+    }
+    for root in selection
+        .roots(span.first)
+        .into_iter()
+        .filter(|_| selection.is_named)
+    {
+        if matches!(history.live_meta(&root), Ok(Some(now)) if now.has_other_names())
+            && let (before, _) = history.steps().bounds(span)?
+            && let Ok(Some(file)) = history.node(&root, before).split()?
+            && is_written(&file)?
+        {
+            names.entry(root).or_insert(before);
+        }
+    }
+    if names.is_empty() {
+        return Ok(());
+    }
+    let listed: HashSet<RelPath> = found.iter().flat_map(PathChange::paths).cloned().collect();
+    let (_, after) = history.steps().bounds(span)?;
+    for (name, before) in names {
+        let is_left_out =
+            selection.skips_regenerable && trees.holding(&name.parent(), before).is_some();
+        if selection.contains(&name) && !listed.contains(&name) && !is_left_out {
+            let (early, late) = (history.at(before), history.at(after));
+            let more = changes((&early, &name), (&late, &name), &|_, _| false)?;
+            found.extend(more.into_iter().filter(PathChange::is_edit));
+        }
+    }
+    Ok(())
 }
 
 /// The net changes of some steps, which are oldest first.

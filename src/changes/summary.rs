@@ -140,6 +140,8 @@ pub struct Summary {
     pub changes: Vec<PathChange>,
     pub elsewhere: Vec<PathChange>,
     pub notes: Notes,
+    /// It has settled the conflicts of a merge, or opened them again, and changed no file.
+    only_settles: bool,
 }
 
 impl Summary {
@@ -155,7 +157,9 @@ impl Summary {
     pub fn of(history: &History, span: StepSpan, filter: &Filter) -> Result<Self> {
         let (began, ended) = Self::times(history, &span)?;
         let reaches_far = span.step.session.is_some() || span.step.kind != StepKind::Command;
+        let touched = history.steps().only_touches(&span)?;
         Ok(Self {
+            only_settles: touched.is_some_and(|dir| filter.paths.contains(&dir)),
             changes: of_step(history, &span, &filter.paths)?,
             elsewhere: match &filter.elsewhere {
                 Some(elsewhere) if reaches_far => of_step(history, &span, elsewhere)?,
@@ -169,13 +173,16 @@ impl Summary {
     }
 
     pub fn has_effect(&self) -> bool {
-        !(self.changes.is_empty() && self.elsewhere.is_empty() && self.notes.is_empty())
+        self.only_settles
+            || !(self.changes.is_empty() && self.elsewhere.is_empty() && self.notes.is_empty())
     }
 
     /// Whether it did more than have git refresh its index.
     pub fn is_notable(&self, history: &History) -> bool {
         let mut changes = self.changes.iter().chain(&self.elsewhere);
-        !self.notes.is_empty() || changes.any(|change| !change.refreshes_index(history))
+        self.only_settles
+            || !self.notes.is_empty()
+            || changes.any(|change| !change.refreshes_index(history))
     }
 
     /// The processes that changed something at or near `paths`.

@@ -61,6 +61,13 @@ impl<'a> Walk<'a> {
             }
         }
         if (self.skip)(path, nodes.iter().rev().flatten().find_map(directory)) {
+            // A directory that is left out for what it holds may have changed places with a symlink.
+            let [before, after] = nodes.map(|node| node.ok().flatten().filter(|it| !it.is_dir()));
+            let change = before
+                .map(PathChange::deleted)
+                .or(after.map(PathChange::added));
+            self.found
+                .extend(change.filter(|_| !(self.skip)(path, None)));
             return Ok(());
         }
         let [before, after] = nodes;

@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use super::terminal::{finish_despite_signals, with_progress};
-use super::{Cli, own_command};
-use crate::api::{self, Completion, ForkOptions, MergeOptions, OnConflict};
+use super::{Cli, own_command, restore};
+use crate::api::{self, Completion, ForkOptions, MergeOptions};
 use crate::error::Result;
 
 /// Make an instant a new checkout, with its uncommitted and ignored files, to try again there
@@ -74,18 +74,13 @@ pub struct MergeArgs {
     #[arg(long, group = "side")]
     theirs: bool,
     #[command(flatten)]
-    flags: super::restore::Flags,
+    flags: restore::Flags,
 }
 
 pub fn merge(cli: &Cli, args: MergeArgs) -> Result<Completion> {
     let options = MergeOptions {
         fork: args.dir,
-        on_conflict: match () {
-            () if args.markers => OnConflict::Markers,
-            () if args.ours => OnConflict::Ours,
-            () if args.theirs => OnConflict::Theirs,
-            () => OnConflict::Stop,
-        },
+        on_conflict: restore::on_conflict(args.markers, args.ours, args.theirs),
         dry_run: args.flags.dry_run,
         command: own_command(),
     };

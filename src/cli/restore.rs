@@ -19,6 +19,16 @@ pub struct Flags {
     pub yes: bool,
 }
 
+/// What `--markers`, `--ours` and `--theirs` ask for. At most one is given.
+pub fn on_conflict(markers: bool, ours: bool, theirs: bool) -> api::OnConflict {
+    match () {
+        () if markers => api::OnConflict::Markers,
+        () if ours => api::OnConflict::Ours,
+        () if theirs => api::OnConflict::Theirs,
+        () => api::OnConflict::Stop,
+    }
+}
+
 pub fn confirm_and_commit(
     cli: &Cli,
     workspace: &Workspace,

@@ -4,7 +4,7 @@ use std::os::unix::process::CommandExt;
 
 use super::terminal::{finish_despite_signals, with_progress};
 use super::{Cli, confirm_or_cancel, own_command, restore};
-use crate::api::{self, Completion, OnConflict, Report, RetryOptions, WorkName};
+use crate::api::{self, Completion, Report, RetryOptions, WorkName};
 use crate::error::{Context, Result};
 use crate::render::{Out, Render, retry};
 
@@ -39,11 +39,7 @@ pub struct RetryArgs {
 pub fn run(cli: &Cli, args: &RetryArgs) -> Result<Completion> {
     let options = RetryOptions {
         prompt: args.prompt,
-        on_conflict: match () {
-            () if args.ours => OnConflict::Ours,
-            () if args.theirs => OnConflict::Theirs,
-            () => OnConflict::Stop,
-        },
+        on_conflict: restore::on_conflict(false, args.ours, args.theirs),
         keep_git: args.keep_git,
         outside: args.outside,
         chosen: Default::default(),

@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use super::restore::{Flags, confirm_and_commit};
+use super::restore::{Flags, confirm_and_commit, on_conflict};
 use super::terminal::ask;
 use super::{Cli, CliError, own_command};
 use crate::api::{
-    self, Breadth, Candidate, Completion, LogOptions, OnConflict, Pick, Report, RevertOptions,
-    StepChoice, StepRef, WorkName,
+    self, Breadth, Candidate, Completion, LogOptions, Pick, Report, RevertOptions, StepChoice,
+    StepRef, WorkName,
 };
 use crate::error::Result;
 use crate::render::log::{change_name, letter};
@@ -73,12 +73,7 @@ pub fn run(cli: &Cli, args: RevertArgs) -> Result<Completion> {
         None => StepChoice::Named(args.steps),
     };
     let (workspace, mut options) = (cli.workspace()?, RevertOptions::new(steps, own_command()));
-    options.on_conflict = match () {
-        () if args.markers => OnConflict::Markers,
-        () if args.ours => OnConflict::Ours,
-        () if args.theirs => OnConflict::Theirs,
-        () => OnConflict::Stop,
-    };
+    options.on_conflict = on_conflict(args.markers, args.ours, args.theirs);
     (options.paths, options.keep_git) = (args.paths, args.keep_git);
     (options.breadth.all, options.breadth.outside) = (args.all, args.outside);
     if args.patch {

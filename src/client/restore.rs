@@ -184,6 +184,21 @@ impl Client {
         }
     }
 
+    /// Gives a path the present time, as a change that is captured.
+    pub fn touch(&self, path: &RelPath) -> Result<()> {
+        let (atime, mtime) = (sys::SetTime::Now, sys::SetTime::Now);
+        let touch =
+            |tree: &mut dyn WritableTree| tree.alter(path, sys::Alter::Times { atime, mtime });
+        let touched = match self.local.borrow().as_ref() {
+            Some(local) => touch(&mut local.0.by_path.capture(Caller::own())),
+            None => touch(&mut Direct::new(&self.open_mount()?)),
+        };
+        let place = self.workspace.place().join(path.as_path());
+        touched
+            .map(drop)
+            .context(format_args!("cannot change {}", sys::escape(&place)))
+    }
+
     /// The tree as programs see it. A change to anything else would not be captured.
     fn open_mount(&self) -> Result<RootDir> {
         const DOING: &str = "cannot open the mount";

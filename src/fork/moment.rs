@@ -4,7 +4,7 @@ use crate::error::Result;
 use crate::history::History;
 use crate::policy::{Action, Rules};
 use crate::store::Instant;
-use crate::sys::{RelPath, RootDir};
+use crate::sys::{Kind, RelPath, RootDir};
 use crate::tree::{Doubt, LiveFiles, NOW, Names, Node, OrDoubt, Split, Tree};
 
 /// Changes that were made after a snapshot get this many later ones to show in.
@@ -105,6 +105,15 @@ impl<'a> Moment<'a> {
             false => Ok(None),
         });
         Ok(read?.flatten())
+    }
+
+    /// The target of a symlink, or `None` if there was no symlink.
+    pub fn link(&mut self, path: &RelPath) -> Result<Option<Vec<u8>>> {
+        let link = self.patiently(path, |tree, node| match node.meta.kind() {
+            Kind::Symlink => Ok(tree.extras(&node)?.link),
+            _ => Ok(None),
+        });
+        Ok(link?.flatten())
     }
 
     /// Every name that a directory may have held, or `None` if there was no directory.

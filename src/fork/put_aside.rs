@@ -21,7 +21,12 @@ fn name(id: ForkId) -> String {
 
 fn copy_dir(from: &Path, to: &Path) -> Result<()> {
     let source = RootDir::open(from).context(format_args!("cannot read {}", escape(from)))?;
-    copy_missing(&mut Moment::present(source), &RelPath::root(), to)
+    let mut missing = copy_missing(&mut Moment::present(source), &RelPath::root(), to)?;
+    missing.pop_first().map_or(Ok(()), |(path, doubt)| {
+        let path = from.join(path.strip_prefix(to).unwrap_or(&path));
+        Err(std::io::Error::other(doubt.to_string()))
+            .context(format_args!("cannot copy {}", escape(&path)))
+    })
 }
 
 impl PutAside {

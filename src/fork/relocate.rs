@@ -117,7 +117,7 @@ impl Syntax {
 }
 
 impl Relocation {
-    fn rebased(&self, path: &Path) -> Option<PathBuf> {
+    pub(super) fn rebased(&self, path: &Path) -> Option<PathBuf> {
         let rest = (self.from.iter()).find_map(|old| path.strip_prefix(old).ok())?;
         Some(self.to.join(rest).components().collect())
     }

@@ -3,6 +3,7 @@
 //! `git worktree add` would want an empty directory, and run the user's hooks. So git is asked only
 //! for refs and objects, and the few files that make a worktree are written here.
 
+use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::io::{self, Seek, Write};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -14,12 +15,12 @@ use serde::{Deserialize, Serialize};
 use super::copy::copy;
 use super::listing::Listing;
 use super::moment::Moment;
-use super::relocate::{Relocation, replace};
 use crate::error::{Context, Result, causes};
 use crate::policy::git_files;
 use crate::policy::git_index::{self, SHARED_PREFIX};
 use crate::store::ForkId;
 use crate::sys::{self, Escaped, RelPath, RootDir, escape};
+use crate::tree::Doubt;
 
 /// What a worktree has of its own, besides HEAD. A rebase is not among it: it would move the origin's branch.
 const OWN_FILES: &[&str] = &[
@@ -42,6 +43,9 @@ causes! {
         BranchExists { name: Escaped } => "there is already a branch {name}", "choose another with --branch, or leave that out";
     }
 }
+
+/// The files of a git directory that could not be copied there, and why.
+pub type Missing = BTreeMap<PathBuf, Doubt>;
 
 /// A git directory, to run git on.
 #[derive(Debug, Clone)]
@@ -321,7 +325,7 @@ impl Worktree {
         (id, dir): (ForkId, &Path),
         moment: &mut Moment<'_>,
         state: &GitState,
-    ) -> Result<()> {
+    ) -> Result<Missing> {
         let (own, common) = (self.own(), self.common());
         put(&own.join(MARK), format!("{}\n", id.0).as_bytes())?;
         for (name, bytes) in &state.files {
@@ -333,16 +337,16 @@ impl Worktree {
                 &["--unset".as_ref(), key.as_ref()],
             );
         }
+        let modules = state.paths.own.join("modules");
+        let mut missing = copy_missing(moment, &modules, &own.join("modules"))?;
         // A rewind or `git gc` may have removed them since.
         if !self.has_objects()? {
             let objects = state.paths.common.join("objects");
-            copy_missing(moment, &objects, &common.0.join("objects"))?;
+            let mut lost = copy_missing(moment, &objects, &common.0.join("objects"))?;
+            if !lost.is_empty() && !self.has_objects()? {
+                missing.append(&mut lost);
+            }
         }
-        copy_missing(
-            moment,
-            &state.paths.own.join("modules"),
-            &own.join("modules"),
-        )?;
         let branch = format!("refs/heads/{}", self.branch);
         if let Some(commit) = &self.commit {
             let message = format!("fork {}", id.0);
@@ -365,7 +369,7 @@ impl Worktree {
         } else {
             put(&own.join("HEAD"), format!("ref: {branch}\n").as_bytes())?;
         }
-        put(&own.join("gitdir"), &[&dot_git[..], b"\n"].concat())
+        put(&own.join("gitdir"), &[&dot_git[..], b"\n"].concat()).map(|()| missing)
     }
 
     /// Takes away as much as `register` has made, and nothing of a fork that chose the same names.
@@ -387,7 +391,7 @@ impl Worktree {
     }
 }
 
-fn set_config(file: &Path, words: &[&OsStr]) -> Result<()> {
+pub(super) fn set_config(file: &Path, words: &[&OsStr]) -> Result<()> {
     if !file.exists() {
         return Ok(());
     }
@@ -396,58 +400,20 @@ fn set_config(file: &Path, words: &[&OsStr]) -> Result<()> {
     outside.feed(&[&start, words].concat(), b"").map(drop)
 }
 
-/// Has each submodule in `tree`, which is a copy of `listing`, use its own copy of its git directory.
-/// `modules` are the git directories of the origin and of the fork, if the fork is a linked worktree.
-pub fn repoint_submodules(
-    (listing, tree): (&Listing, &RootDir),
-    relocation: &Relocation,
-    modules: Option<[&Path; 2]>,
-) -> Result<()> {
-    let mut cursor = tree.cursor();
-    let (old_top, place) = (
-        &relocation.from[0],
-        sys::fd_path(std::os::fd::AsFd::as_fd(tree)),
-    );
-    let pointers = listing
-        .items
-        .iter()
-        .filter(|it| it.0.name() == ".git" && it.1.meta.is_file());
-    for (path, _) in pointers {
-        let Ok(contents) = std::fs::read(place.join(path.as_path())) else {
-            continue;
-        };
-        let old = git_files::pointer(&old_top.join(path.parent().as_path()), &contents);
-        let in_modules = modules.and_then(|[from, to]| Some(to.join(old.strip_prefix(from).ok()?)));
-        let inside = old.strip_prefix(old_top).ok();
-        let new = (in_modules.clone()).or(inside.map(|rest| relocation.to.join(rest)));
-        let changed: io::Result<()> = match &new {
-            Some(new) => {
-                let pointer = [b"gitdir: ", new.as_os_str().as_bytes(), b"\n"].concat();
-                replace(&mut cursor, path, &pointer)
-            }
-            // Its git directory lies elsewhere, and stays the origin's alone.
-            None => std::fs::remove_file(place.join(path.as_path())),
-        };
-        changed.context(format_args!("cannot adapt {path} to the fork"))?;
-        if let Some(own) = in_modules {
-            let dir = relocation.to.join(path.parent().as_path());
-            set_config(
-                &own.join("config"),
-                &["core.worktree".as_ref(), dir.as_os_str()],
-            )?;
-        }
-    }
-    Ok(())
-}
-
-/// Copies a directory of the instant, without what `to` has already.
-pub(super) fn copy_missing(moment: &mut Moment<'_>, from: &RelPath, to: &Path) -> Result<()> {
+/// Copies a directory of the instant, without what `to` has already. Returns what is missing there still.
+pub(super) fn copy_missing(moment: &mut Moment<'_>, from: &RelPath, to: &Path) -> Result<Missing> {
     let mut listing = Listing::of(moment, from, true)?;
+    let place = |(path, doubt): (RelPath, Doubt)| (to.join(path.as_path()), doubt);
+    let mut missing = Missing::from_iter(std::mem::take(&mut listing.left).into_iter().map(place));
+    missing.retain(|path, _| !path.is_file());
     if !listing.has(&RelPath::root()) {
-        return Ok(());
+        return Ok(missing);
     }
     listing.retain_files(|path| to.join(path.as_path()).symlink_metadata().is_err());
     let opened = std::fs::create_dir_all(to).and_then(|()| RootDir::open(to));
     let into = opened.context(format_args!("cannot write {}", escape(to)))?;
-    copy(&listing, moment, &into, &|_, _| ())?.finish()
+    let mut copied = copy(&listing, moment, &into, &|_, _| ())?;
+    copied.finish()?;
+    missing.extend(copied.left.into_iter().map(place));
+    Ok(missing)
 }

@@ -2,11 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
+use parking_lot::Mutex;
+
 use super::inode::is_shut;
 use super::steps::outermost;
 use super::{History, Reach, Steps};
 use crate::error::Result;
-use crate::store::{Change, Instant, Op, StepKind, StepSpan};
+use crate::store::{Change, Instant, Op, Seq, StepId, StepKind, StepSpan};
 use crate::sys::{BLOCK, Ino, Meta, RelPath};
 use crate::tree::{Node, Split, Tree};
 
@@ -131,7 +133,65 @@ fn few_files(
     Ok(Some(found))
 }
 
+/// The files with several names in each project that has been searched.
+#[derive(Default)]
+pub struct LinkCache(Mutex<HashMap<RelPath, Links>>);
+
+impl History {
+    /// All names that a file had at its instant. Its project is searched, once, only if records do not
+    /// tell them all. Names beyond that, which have no record, are left out.
+    pub fn names_of(&self, file: &Node) -> Result<BTreeSet<RelPath>> {
+        let (renames, Node { meta, at, .. }) = (self.renames(), file);
+        let add = |names: &mut BTreeSet<RelPath>, now: RelPath| -> Result<()> {
+            let then = renames
+                .directory_origin(&now.parent(), at.seq)?
+                .join(now.name());
+            if matches!(self.node(&then, *at).split()?, Ok(Some(it)) if it.meta.same_inode(meta)) {
+                names.insert(then);
+            }
+            Ok(())
+        };
+        let (mut names, mut recorded) = (BTreeSet::from([file.path.clone()]), HashMap::new());
+        self.index.find_change(meta.ino, Seq(0), |entry, change| {
+            recorded.insert(change.path.clone(), entry.seq);
+            (entry.seq > at.seq && change.is_death()).then_some(())
+        })?;
+        for (path, seq) in recorded {
+            add(&mut names, renames.place_now(&path, seq)?)?;
+        }
+        if names.len() < meta.nlink as usize {
+            let project = (self.repositories()).project_of(&renames.place_now(&file.path, at.seq)?);
+            let mut searched = self.links.0.lock();
+            if !searched.contains_key(&project) {
+                let found = Links::find(
+                    self.files(),
+                    [(project.clone(), true)],
+                    Meta::has_other_names,
+                )?;
+                searched.insert(project.clone(), found);
+            }
+            let live = Vec::from_iter(searched[&project].of(meta.ino).cloned());
+            drop(searched);
+            live.into_iter().try_for_each(|now| add(&mut names, now))?;
+        }
+        Ok(names)
+    }
+}
+
 impl Steps<'_> {
+    /// The steps that changed a file, if it has several names, after one position and up to another.
+    pub fn altering_linked(self, file: &Meta, [after, upto]: [Seq; 2]) -> Result<BTreeSet<StepId>> {
+        let mut steps = BTreeSet::new();
+        if file.has_other_names() {
+            self.index.find_change(file.ino, after, |entry, change| {
+                let counts = entry.seq <= upto && change.alters() && change.meta.same_inode(file);
+                steps.extend(counts.then_some(change.by.step));
+                (entry.seq >= upto).then_some(())
+            })?;
+        }
+        Ok(steps)
+    }
+
     /// The step's reach, and the other names in the same project of the files that it wrote to. It
     /// changed those too, although no record names them.
     pub fn reach_through_links(self, span: &StepSpan, scope: &[RelPath]) -> Result<Vec<Reach>> {

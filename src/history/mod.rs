@@ -87,6 +87,7 @@ pub struct History {
     trails: node::TrailCache,
     blind: gaps::BlindSpots,
     strays: inode::ScanCache,
+    links: links::LinkCache,
     undone: renames::UndoneCache,
 }
 
@@ -158,6 +159,7 @@ impl History {
             trails: node::TrailCache::default(),
             blind: gaps::BlindSpots::default(),
             strays: inode::ScanCache::default(),
+            links: links::LinkCache::default(),
             undone: renames::UndoneCache::default(),
             index,
             base,

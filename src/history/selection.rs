@@ -173,6 +173,8 @@ impl<'a> Steps<'a> {
             steps.extend(self.index.steps_near(&root, after, upto)?);
             if !selection.is_named {
                 steps.extend(self.index.steps_made_from(&root, after, upto)?);
+            } else if let Ok(Some(file)) = self.history.live_meta(&root) {
+                steps.extend(self.altering_linked(&file, [after, upto])?);
             }
         }
         for entry in self.index.of_kind(EntryKind::Refusal, after)? {

@@ -5,7 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::error::no_such;
 use super::{Logs, Steps};
 use crate::error::Result;
-use crate::store::{Change, EntryKind, Instant, Op, Seq, SessionId, StepId, StepSpan, WorkId};
+use crate::store::{
+    Change, EntryKind, Instant, Op, Seq, SessionId, StepId, StepKind, StepSpan, WorkId,
+};
 use crate::sys::{Ino, RelPath};
 
 /// A path that a step changed, with the instants before and after it did.
@@ -140,6 +142,23 @@ impl<'a> Steps<'a> {
         let before = before.filter(|it| it.seq >= start.seq).unwrap_or(start);
         let last = self.index.entry(span.last)?;
         Ok((before, last.map_or(before, |entry| entry.instant())))
+    }
+
+    /// The directory that a merge has touched, if that is all it did. A merge that only settles conflicts
+    /// does so to be a step, and so do its undo and redo.
+    pub fn only_touches(self, span: &StepSpan) -> Result<Option<RelPath>> {
+        let kind = &span.step.kind;
+        let may = matches!(
+            kind,
+            StepKind::Merge | StepKind::Undo { .. } | StepKind::Redo { .. }
+        );
+        if !may || span.first != span.last {
+            return Ok(None);
+        }
+        let entry = self.index.entry(span.first)?;
+        let change = entry.as_ref().and_then(|entry| entry.change());
+        let touch = change.filter(|it| it.op == Op::Attr && it.meta.is_dir() && !it.alters());
+        Ok(touch.map(|it| it.path.clone()))
     }
 
     /// The outermost paths that the step changed within `scope`.

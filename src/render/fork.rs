@@ -26,6 +26,9 @@ impl Render for ForkReport {
         }
         let title = "History has expired or skips these, so they are as they are now:";
         out.section(YELLOW, title, &self.from_present);
+        let title =
+            "These lead to a repository outside, which the fork would share, so they are left out:";
+        out.section(YELLOW, title, &self.detached);
         if !self.relocated.is_empty() {
             let paths = few(self.relocated.iter());
             out.line(format_args!(

@@ -67,6 +67,8 @@ pub enum GivenBytes {
     In(RelPath),
     /// Only the attributes change.
     AsTheyAre,
+    /// It is one more name of the file at this path. A target for that path comes earlier in the goal.
+    SharedWith(RelPath),
 }
 
 impl Given {

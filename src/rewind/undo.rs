@@ -208,6 +208,12 @@ fn significance(
     {
         return Ok(Significance::Incidental(vec![log.clone()]));
     }
+    if let Some(dir) = history.steps().only_touches(span)?
+        && dir.within(&scope.after)
+        && !dir.within_any(&scope.extent.spared())
+    {
+        return Ok(Significance::Real);
+    }
     let (mut caches, mut restored_outside) = (HashSet::new(), false);
     history.index.of_step(span, |entry| {
         restored_outside |=

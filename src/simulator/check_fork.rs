@@ -48,7 +48,8 @@ fn below(tree: &Snapshot, top: &str) -> Files {
 fn sources(tree: &Snapshot, top: &str) -> Files {
     let mut files = below(tree, top);
     files.retain(|path, _| {
-        let is_cached = path.contains("node_modules");
+        let is_cached = path.contains("node_modules/")
+            || (path.ends_with("node_modules") && tree.is_dir(&join(top, path)));
         !in_git(path) && !is_cached && !within(&join(FORKED, path), SKIPPED) && !within(path, "wt")
     });
     files

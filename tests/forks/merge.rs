@@ -123,8 +123,65 @@ fn a_restore_takes_back_just_as_much_of_the_base_as_of_the_work() {
         w.sh("sed -i s/5/ours/ lines");
         w.ctl(&["merge", "--ours", "../try"]);
         w.ctl(&["merge", "../try"]).says("no path");
-        w.ctl(&["undo"]);
+        w.sh("overlayctl undo; overlayctl undo");
         w.ctl(&["merge", "../try"]);
         assert_eq!(w.sh("grep '[a-z]' lines"), "theirs\n");
+    });
+}
+
+#[test]
+fn a_merge_that_changes_no_file_moves_the_base_and_one_that_settles_is_a_step() {
+    run_as_user(|w| {
+        w.start("git init -q; seq 9 > lines", &[]);
+        w.ctl(&["fork", "now", "../try"]);
+        w.sh("sed -i s/2/both/ lines ../try/lines");
+        assert!(w.json(&["merge", "../try"])["step"].is_null());
+        w.sh("sed -i s/both/2/ ../try/lines; overlayctl merge ../try; ! grep both lines");
+
+        w.sh("sed -i s/5/theirs/ ../try/lines");
+        w.sh("sed -i s/5/ours/ lines");
+        let step = w.json(&["merge", "--ours", "../try"])["step"].clone();
+        assert_eq!(w.json(&["log"])[0]["id"], step);
+        for (words, code) in [
+            ("undo", 3),
+            ("redo", 0),
+            (&format!("revert {}", step.as_str().unwrap()), 3),
+        ] {
+            w.sh(&format!("overlayctl {words}; grep ours lines"));
+            w.try_ctl(&["merge", "../try"]).exits(code);
+        }
+    });
+}
+
+#[test]
+fn a_merge_keeps_hard_links_and_follows_a_file_whose_name_is_used_again() {
+    run_as_user(|w| {
+        let setup = "for f in a b c d e f old moved; do seq -f $f%g 9 > $f; done; ln -s /nowhere node_modules";
+        w.start(setup, &[]);
+        w.ctl(&["fork", "now", "../try"]);
+        w.sh("cd ../try; mkdir dir; echo 1 > dir/new; ln dir/new also; ln old older; mv moved there; ln there again
+            rm node_modules; mkdir node_modules; touch node_modules/i.js
+            mv a first; echo new > a; sed -i s/a1/theirs/ first; mv b c; sed -i s/d1/theirs/ d; mv e e.orig; echo new > e");
+        w.sh("sed -i s/.9/ours/ a b; mv d fourth; echo mine > d");
+        let before = w.tree();
+        w.ctl(&["merge", "../try"]);
+        w.sh("test also -ef dir/new; test old -ef older; test there -ef again; test ! -L node_modules; test ! -e b");
+        assert_eq!(
+            w.sh("grep -e ours -e theirs -e new -e mine a c d e first fourth | xargs"),
+            "a:new c:ours d:mine e:new first:theirs first:ours fourth:theirs\n"
+        );
+        let merged = w.tree();
+        w.ctl(&["undo"]);
+        assert_same(&w.tree(), &before, "after the undo");
+        w.ctl(&["redo"]);
+        assert_same(&w.tree(), &merged, "after the redo");
+        w.sh(
+            "echo more >> ../try/older; overlayctl merge ../try; test old -ef older; grep more old",
+        );
+
+        // Work does not go into what is only a copy that was kept.
+        w.sh("cd ../try; mv f f.orig; echo new > f");
+        w.sh("sed -i s/f9/ours/ f");
+        w.try_ctl(&["merge", "../try"]).exits(3);
     });
 }

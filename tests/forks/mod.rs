@@ -328,3 +328,35 @@ fn a_removed_fork_keeps_its_history_and_comes_back_without_its_origin() {
         );
     });
 }
+
+#[test]
+fn a_git_directory_behind_a_symlink_is_not_shared() {
+    run_as_user(|w| {
+        let setup = r#"mv .git ../own.git; ln -s ../own.git .git; git init -q ../far; git -C ../far commit -q --allow-empty -m one
+            mkdir linked by-way parts; ln -s ../../far/.git linked/.git; ln -s ../far way; echo 'gitdir: ../way/.git' > by-way/.git
+            cp -a ../far/.git parts; rm -r parts/.git/refs; ln -s ~/far/.git/refs parts/.git"#;
+        w.start(&format!("{REPO}{setup}"), &[]);
+        let report = w.json(&["fork", "now", "../try"]);
+        assert_eq!(
+            report["detached"],
+            json!(["by-way/.git", "linked/.git", "parts/.git/refs"])
+        );
+        w.sh("for d in . linked by-way parts; do git -C ../try/$d commit -q --allow-empty -m tried; done");
+        assert_eq!(
+            w.sh("git log --format=%s; git -C ../far log --format=%s"),
+            "first\none\n"
+        );
+    });
+}
+
+#[test]
+fn a_full_quota_keeps_no_fork_from_going_or_coming_back() {
+    run_as_user(|w| {
+        w.start(REPO, &["--quota", "16M"]);
+        w.ctl(&["fork", "now", "../try"]);
+        w.sh("head -c 12M /dev/urandom > big; echo > big; overlayctl reload --quota 8M");
+        w.try_sh("echo > new").exits(1).says("No space left");
+        w.sh("overlayctl fork --remove ../try; overlayctl undo");
+        assert_eq!(w.sh("git -C ../try branch --show-current"), "try\n");
+    });
+}

@@ -366,3 +366,28 @@ fn bisect_finds_the_step_that_broke_a_command_and_leaves_the_workspace_alone() {
         bisect(&mended).exits(3).says("One of these steps");
     });
 }
+
+#[test]
+fn a_write_to_a_file_with_several_names_is_listed_under_each() {
+    crate::common::run_as_user(|w| {
+        w.start(
+            "mkdir d; echo 1 > a; ln a b; ln a d/c; ln a ../beyond; cat a b",
+            &[],
+        );
+        w.sh("cat a b; echo 2 >> b");
+        let step = w.json(&["log"])[0].clone();
+        assert_eq!(step["counts"]["modified"], 3, "{step}");
+        w.sh("mv d e; rm a");
+        let id = step["id"].as_str().unwrap();
+        assert_eq!(
+            w.sh(&format!("overlayctl diff --name-status {id}")),
+            "M\ta\nM\tb\nM\td/c\n"
+        );
+        w.sh("cat b; echo 3 >> b");
+        let (id, named) = (w.json(&["log"])[0]["id"].clone(), w.json(&["log", "e/c"]));
+        assert_eq!(
+            (&named[0]["id"], &named[0]["changes"][0]["path"]),
+            (&id, &"e/c".into())
+        );
+    });
+}

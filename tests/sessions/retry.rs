@@ -253,3 +253,37 @@ fn a_worktrees_prompt_is_accepted_from_anywhere_and_retried_where_its_work_is() 
         assert_eq!(states(), "reverted new accepted");
     });
 }
+
+#[test]
+fn a_retry_never_changes_the_transcript_and_takes_a_commit_back_again_after_an_undo() {
+    run(|ws| {
+        ws.start(
+            "git init -q; git commit -q --allow-empty -m first; echo mine > ~/notes; mkdir .chats",
+            &[],
+        );
+        for (id, prompt) in [("outside", "p2"), ("inside", "p4")] {
+            let mut chat = Chat::new(ws, id);
+            if id == "inside" {
+                chat.transcript = ws.path(".chats/inside.jsonl");
+            }
+            chat.prompt("one", &[]);
+            let edit = format!(
+                "echo >> {}; echo more >> ~/notes",
+                chat.transcript.display()
+            );
+            chat.prompt("two", &[&edit, "echo 1 > f; git add f; git commit -qm two"]);
+            let original = std::fs::read(&chat.transcript).unwrap();
+            for again in [false, true] {
+                if again {
+                    ws.ctl(&["undo"]);
+                }
+                ws.ctl(&["retry", prompt, "--outside", "--theirs"]);
+                assert_eq!(
+                    ws.sh("git log --format=%s; ls; cat ~/notes"),
+                    "first\nmine\n"
+                );
+                assert_eq!(std::fs::read(&chat.transcript).unwrap(), original, "{id}");
+            }
+        }
+    });
+}

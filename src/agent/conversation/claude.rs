@@ -15,7 +15,7 @@ const IN_TREE: &[&str] = &["user", "assistant", "attachment", "system", "progres
 const LONGEST_NAME: usize = 200;
 
 pub struct Earlier {
-    transcript: Transcript,
+    pub transcript: Transcript,
     /// `None` if there are no turns.
     end: Option<u64>,
     directory: PathBuf,

@@ -58,6 +58,14 @@ impl EarlierTurns {
         Ok(Self { text, way })
     }
 
+    /// Where the transcript was found, for an agent that may have moved it since the prompt.
+    pub fn moved_transcript(&self) -> Option<&Path> {
+        match &self.way {
+            Way::Claude(earlier) => Some(&earlier.transcript.path),
+            Way::Codex(_) | Way::Gemini(_) => None,
+        }
+    }
+
     /// The agent's program.
     pub fn program(&self) -> &'static str {
         match self.way {

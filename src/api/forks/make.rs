@@ -16,9 +16,10 @@ use crate::api::report::{
 use crate::api::workspace::{Workspace, locate};
 use crate::client::ClientError;
 use crate::error::{Context, Result};
-use crate::fork::worktree::{Git, GitPaths, GitState, Worktree, repoint_submodules};
-use crate::fork::{Listing, Moment, Relocation, check_room, copy};
+use crate::fork::worktree::{Git, GitPaths, GitState, Missing, Worktree};
+use crate::fork::{Listing, Moment, Relocation, check_room, copy, repoint_repositories};
 use crate::history::History;
+use crate::location::absolute;
 use crate::policy::git_files;
 use crate::store::{ForkId, ForkStart, Instant};
 use crate::sys::{self, Dir, RelPath, RootDir, escape};
@@ -48,6 +49,8 @@ pub struct ForkReport {
     pub from_present: Vec<PathName>,
     /// Links and generated files that named the old directory, and now name the new one.
     pub relocated: Vec<PathName>,
+    /// What led to a repository outside the origin, and is left out so that the fork cannot change that.
+    pub detached: Vec<PathName>,
     pub unrestored: Vec<Unrestored>,
     #[serde(flatten)]
     pub conversation: ForkedConversation,
@@ -100,9 +103,11 @@ impl Source<'_> {
             return Ok(None);
         };
         let common = Git(now.common.clone());
-        let own = match self.moment.read(&dot_git)? {
-            Some(pointer) => git_files::pointer(&workspace.place_of(&self.then), &pointer),
-            None => workspace.place_of(&dot_git),
+        let top = workspace.place_of(&self.then);
+        let own = match (self.moment.read(&dot_git)?, self.moment.link(&dot_git)?) {
+            (Some(pointer), _) => git_files::pointer(&top, &pointer),
+            (_, Some(target)) => absolute(&git_files::pointer(&top, &target))?,
+            (None, None) => workspace.place_of(&dot_git),
         };
         let (path, mut elsewhere) = match workspace.location().relative(&own) {
             Some(path) => (path, None),
@@ -175,22 +180,31 @@ impl Source<'_> {
             ],
             to: pending.dir().into(),
         };
-        let relocated = relocation.apply(&listing, tree)?;
+        let mut relocated = relocation.apply(&listing, tree)?;
+        let mut missing = Missing::new();
         let own_modules = worktree.map(|worktree| worktree.own().join("modules"));
         if let Some((worktree, repository)) = worktree.zip(repository.as_mut()) {
             let pointer = Dir::of(tree).create(".git", 0o666);
             (pointer.and_then(|mut file| file.write_all(&worktree.pointer())))
                 .context("cannot write .git in the fork")?;
             let place = (pending.id, pending.dir());
-            match &mut repository.elsewhere {
+            missing = match &mut repository.elsewhere {
                 Some(moment) => worktree.register(place, moment, &repository.state)?,
                 None => worktree.register(place, &mut self.moment, &repository.state)?,
-            }
+            };
         }
         let modules = repository.as_ref().zip(own_modules.as_ref());
         let modules = modules.map(|(repository, own)| [&*repository.modules, &**own]);
-        repoint_submodules((&listing, tree), &relocation, modules)?;
+        let detached = repoint_repositories((&listing, tree), &relocation, modules)?;
+        relocated.retain(|path| !detached.contains(path));
         copied.finish()?;
+        let mut unrestored =
+            Unrestored::list(listing.left.iter().chain(&copied.left), PathName::from);
+        unrestored.extend(
+            missing
+                .into_iter()
+                .map(|(path, why)| Unrestored::new(PathName(path), why)),
+        );
         Ok(ForkReport {
             directory: pending.dir().into(),
             origin: PathName(pending.start.origin.absolute()),
@@ -202,7 +216,8 @@ impl Source<'_> {
             bytes: copied.bytes,
             from_present: names(&listing.from_present),
             relocated: names(&relocated),
-            unrestored: Unrestored::list(listing.left.iter().chain(&copied.left), PathName::from),
+            detached: names(&detached),
+            unrestored,
             conversation: ForkedConversation::default(),
             is_cut_short: false,
         })

@@ -31,13 +31,13 @@ pub struct MergeOptions {
     pub command: String,
 }
 
-/// Also returns what history is to say of the merge once it is done.
+/// Also returns what history is to say of the merge once it is done, unless the fork has nothing new.
 fn prepare(
     workspace: &Workspace,
     (fork, upto): (&Fork, Instant),
     options: &MergeOptions,
     choices: &Choices,
-) -> Result<(Prepared, ForkMerge)> {
+) -> Result<(Prepared, Option<ForkMerge>)> {
     let history = workspace.rechecked_snapshot(true)?;
     let top = checkout(workspace, &history, &[])?;
     let Bases {
@@ -64,7 +64,7 @@ fn prepare(
     };
     let Merge {
         goal,
-        conflicts,
+        conflicts: found,
         kept_logs,
     } = crate::fork::merge::merge(&sides, &changes, choices)?;
     let scope = workspace.scope(&history, &[], false)?;
@@ -72,7 +72,7 @@ fn prepare(
     let theirs = theirs.filter(|_| fork.start.branch.is_some());
     let commits = (theirs.iter())
         .flat_map(|git| git.commits_since(fork.start.commit.as_deref(), ours.as_ref()));
-    let conflicts = conflicts.into_iter().map(|conflict| {
+    let found = found.into_iter().map(|conflict| {
         let settlement = choices.settlement(&conflict.path, conflict.choice, &conflict.overlaps);
         MergeConflict {
             path: scope.name(&conflict.path),
@@ -91,7 +91,7 @@ fn prepare(
     let summary = MergeSummary {
         fork: fork.dir().into(),
         base: Time(base.time),
-        conflicts: conflicts.collect(),
+        conflicts: found.collect(),
         branch: theirs.as_ref().and_then(Git::branch),
         commits: commits
             .map(|(id, subject)| CommitReport { id, subject })
@@ -102,7 +102,11 @@ fn prepare(
         leaves_markers: false,
     };
     let view = View::new(workspace, &history, &scope);
-    let prepared = prepare_merged(view, (goal, summary), choices, &options.command)?;
+    let mut prepared = prepare_merged(view, (goal, summary), choices, &options.command)?;
+    // To settle conflicts is a decision, which `undo` must find before the work that it was made for.
+    if !conflicts(prepared.preview()).is_empty() && !is_blocked(prepared.preview()) {
+        prepared.insist_on_step(top.clone());
+    }
     let merge = ForkMerge {
         into: top.clone(),
         fork: RelPath::from_root(fork.dir()).unwrap_or_default(),
@@ -110,7 +114,7 @@ fn prepare(
         upto,
         step: None,
     };
-    Ok((prepared, merge))
+    Ok((prepared, (!changes.is_empty()).then_some(merge)))
 }
 
 fn conflicts(report: &RestoreReport) -> &[MergeConflict] {
@@ -120,11 +124,15 @@ fn conflicts(report: &RestoreReport) -> &[MergeConflict] {
     }
 }
 
+fn is_blocked(report: &RestoreReport) -> bool {
+    matches!(&report.purpose, Purpose::Merge(summary) if summary.is_blocked)
+}
+
 /// A merge that has been planned, and has changed nothing yet.
 pub struct PreparedMerge {
     pub files: Prepared,
     fork: ForkId,
-    merge: ForkMerge,
+    merge: Option<ForkMerge>,
 }
 
 /// `chosen` settles single conflicts. What is planned as a dry run is not for committing.
@@ -175,16 +183,19 @@ fn plan(workspace: &Workspace, options: &MergeOptions, chosen: Chosen) -> Result
 impl PreparedMerge {
     /// Also returns whether newer work was in the way.
     pub fn commit(
-        mut self,
+        self,
         workspace: &Workspace,
         progress: Progress<'_>,
     ) -> Result<(RestoreReport, bool)> {
         let (report, is_outdated) = commit_merged(workspace, self.files, progress)?;
-        let is_blocked = matches!(&report.purpose, Purpose::Merge(summary) if summary.is_blocked);
-        let is_done = !is_blocked && !report.rolled_back && report.unrestored.is_empty();
-        if is_done && (report.step.is_some() || !conflicts(&report).is_empty()) {
-            self.merge.step = report.step.map(|step| step.0);
-            note(workspace, self.fork, ForkEvent::Merged(self.merge))?;
+        let is_done = !is_blocked(&report) && !report.rolled_back && report.unrestored.is_empty();
+        if let Some(merge) = self.merge.filter(|_| is_done) {
+            let step = report.step.map(|step| step.0);
+            note(
+                workspace,
+                self.fork,
+                ForkEvent::Merged(ForkMerge { step, ..merge }),
+            )?;
         }
         Ok((report, is_outdated))
     }

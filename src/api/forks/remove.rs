@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 
 use super::find::{Fork, ForkError, checkout, git_dirs, note};
+use super::pending::host_of;
 use crate::api::mounts::{cover_worktree, unmount};
 use crate::api::report::{Completion, PathName, Progress, Report, Unrestored, UseError};
 use crate::api::restore::{Purpose, UndoOptions, job, prepare_undo, settled_history};
@@ -17,7 +18,7 @@ use crate::fork::put_aside::PutAside;
 use crate::history::{ForkRecord, History};
 use crate::location::Location;
 use crate::policy::Rules;
-use crate::rewind::{self, Goal, Round, Target, Want};
+use crate::rewind::{self, Goal, Plan, Round, Target, Want};
 use crate::store::{ForkEvent, ForkId, Reversal, StepKind};
 use crate::sys::{RelPath, Timestamp, escape};
 
@@ -263,6 +264,28 @@ pub fn fork_to_bring_back(
     }))
 }
 
+/// Its git directory goes into the repository's mount. The quota may not refuse that, as for any restore.
+fn give_back(kept: &PutAside, dir: &Path) -> Result<()> {
+    let list = kept
+        .git_place()
+        .and_then(|place| Some(place.parent()?.to_owned()));
+    let host = list.map(|list| host_of(&list)).transpose()?.flatten();
+    let Some(host) = host else {
+        return kept.give_back(dir);
+    };
+    // As a command's step, it is that worktree's own, and the repository's next `undo` passes over it.
+    let job = job(
+        Goal::partial(Vec::new()),
+        StepKind::Command,
+        "overlayctl undo",
+        true,
+    );
+    let planned = (host.snapshot()?.latest()?, Plan::default());
+    let done = (host.client).restore(job, planned, &|_, _| (), &mut |_| kept.give_back(dir));
+    host.client.release();
+    done.map(drop)
+}
+
 pub fn bring_back_fork(workspace: &Workspace, fork: ReturningFork) -> Result<ReturningFork> {
     let dir = &fork.fork.0;
     workspace.client.authorize("rewind, undo or redo")?;
@@ -284,7 +307,7 @@ pub fn bring_back_fork(workspace: &Workspace, fork: ReturningFork) -> Result<Ret
         );
         return Err(std::io::Error::from(std::io::ErrorKind::CrossesDevices)).context(doing);
     }
-    kept.give_back(dir)?;
+    give_back(&kept, dir)?;
     note(workspace, fork.id, ForkEvent::Returned)?;
     cover_worktree(dir, &workspace.dir, false)?;
     Ok(ReturningFork {

@@ -1,5 +1,6 @@
 //! The conversation of the turns before a prompt, for a retry or a fork.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use schemars::JsonSchema;
@@ -10,6 +11,7 @@ use crate::api::report::{PathName, UseError};
 use crate::api::workspace::Workspace;
 use crate::error::Result;
 use crate::history::History;
+use crate::location::absolute;
 use crate::protocol::Request;
 use crate::store::{Conversation, PromptId, Seq, Turn};
 
@@ -18,6 +20,8 @@ pub(in crate::api) struct Continuation {
     pub turn: Turn,
     /// The prompt's words.
     pub text: String,
+    /// All of its session, under each name that they are known by.
+    pub transcripts: Vec<PathBuf>,
     earlier: EarlierTurns,
 }
 
@@ -55,7 +59,10 @@ impl Continuation {
             return Err(UseError::ConversationAsRoot.into());
         }
         let mut turns = history.steps().turns(Seq(0))?;
-        turns.retain(|turn| turn.session == prompt.session && turn.prompt <= id);
+        turns.retain(|turn| turn.session == prompt.session);
+        let named = (turns.iter()).filter_map(|turn| Some(turn.transcript.as_ref()?.absolute()));
+        let mut named = BTreeSet::from_iter(named);
+        turns.retain(|turn| turn.prompt <= id);
         let turn = turns.pop().filter(|turn| turn.prompt == id);
         let turn = turn.ok_or(ConversationError::Unrecorded)?;
         let shares_id = |other: &Turn| other.prompt != id && other.id == turn.id;
@@ -66,7 +73,13 @@ impl Continuation {
             turn: &turn,
         })?;
         let text = (!is_kept).then(|| earlier.text.clone().unwrap_or(prompt.text));
+        named.extend(earlier.moved_transcript().map(Into::into));
+        let real = named
+            .iter()
+            .map(|file| absolute(file))
+            .collect::<Result<Vec<_>>>()?;
         Ok(Self {
+            transcripts: named.into_iter().chain(real).collect(),
             text: text.unwrap_or_default(),
             turn,
             earlier,

@@ -111,6 +111,8 @@ pub struct RevertOptions {
     pub breadth: Breadth,
     /// What the log is to call the step.
     pub command: String,
+    /// Files that stay as they are, whatever the steps did to them, inside the mount or outside.
+    pub(super) spared: Vec<PathBuf>,
     /// It takes back a revert, and so counts as an undo.
     pub(super) is_roll_back: bool,
     /// Where history was at an earlier try, which a busy file has spoilt.
@@ -137,6 +139,7 @@ impl RevertOptions {
             keep_git: false,
             breadth: Breadth::default(),
             command,
+            spared: Vec::new(),
             is_roll_back: false,
             busy_since: None,
         }

@@ -1,5 +1,6 @@
 //! The part of a rewind, undo or revert that lies outside the mount.
 
+use super::options::RevertOptions;
 use crate::client::{Client, Inside};
 use crate::error::{Context, Result};
 use crate::history::History;
@@ -55,6 +56,19 @@ pub fn of_steps(history: &History, spans: &[StepSpan], is_wanted: bool) -> Resul
         snapshots: Snapshots::new(entries),
         is_wanted,
         ..OutsideRestore::default()
+    })
+}
+
+/// The same, without the files that a revert is to spare.
+pub(super) fn of_revert(
+    history: &History,
+    spans: &[StepSpan],
+    options: &RevertOptions,
+) -> Result<OutsideRestore> {
+    let spared = options.spared.iter();
+    Ok(OutsideRestore {
+        kept: spared.filter_map(|file| RelPath::from_root(file)).collect(),
+        ..of_steps(history, spans, options.breadth.outside)?
     })
 }
 

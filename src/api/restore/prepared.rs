@@ -21,7 +21,7 @@ use crate::rewind::fate::{Fate, Fates};
 use crate::rewind::review::cautions;
 use crate::rewind::{self, Doubts, Goal, Plan, RestoreOutcome, Round, Verb, Versions};
 use crate::store::{Instant, Reversal, Review, StepKind, StepSpan};
-use crate::sys::{holders, process};
+use crate::sys::{RelPath, holders, process};
 use crate::tree::Doubt;
 
 /// A restore that has been planned, and has changed nothing yet.
@@ -39,6 +39,8 @@ pub struct Prepared {
     pub(in crate::api) plan: Plan,
     pub(super) outside: OutsideRestore,
     git_part: Option<Box<GitPart>>,
+    /// A directory to touch, so that a restore which changes no file is a step all the same.
+    touches: Option<RelPath>,
 }
 
 /// What a restore of a worktree does in the workspace of its repository.
@@ -66,6 +68,13 @@ impl Prepared {
         self.doubts.append(&mut doubts);
         self.report
             .set_inside(&RestoreOutcome::of(&self.plan), &self.scope, &self.doubts);
+    }
+
+    /// Has it make a step in `dir` even if it changes no file.
+    pub(in crate::api) fn insist_on_step(&mut self, dir: RelPath) {
+        if !self.has_work {
+            (self.has_work, self.touches) = (true, Some(dir));
+        }
     }
 
     /// Call it last, since `add_doubts` writes the lists of paths anew.
@@ -220,6 +229,7 @@ pub(super) fn prepare(
         plan,
         outside,
         git_part: None,
+        touches: None,
     })
 }
 
@@ -258,6 +268,9 @@ pub(super) fn apply(
     }
     let (mut git_part, mut git_done) = (prepared.git_part, None);
     let also = &mut |inside: &RestoreOutcome| {
+        if let Some(dir) = &prepared.touches {
+            client.touch(dir)?;
+        }
         if let Some(part) = git_part.take_if(|_| goes_on || inside.left.is_empty()) {
             git_done = Some((PathName::from(part.location.place()), part.apply(workspace)));
         }

@@ -185,6 +185,7 @@ pub fn prepare_retry(workspace: &Workspace, options: &RetryOptions) -> Result<Pr
     let mut revert = RevertOptions::new(steps, options.command.clone());
     (revert.on_conflict, revert.keep_git) = (options.on_conflict, options.keep_git);
     (revert.breadth.outside, revert.chosen) = (options.outside, options.chosen.clone());
+    revert.spared = continuation.transcripts.clone();
     let files = prepare_revert(workspace, &revert)?;
     let plan = files.preview();
     if !scope.has_directory(&dir) && plan.changes.is_empty() && !plan.elsewhere.is_empty() {

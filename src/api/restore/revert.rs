@@ -9,7 +9,7 @@ use super::conflicts::ConflictReport;
 use super::git_part;
 use super::merged_work::MergedWork;
 use super::options::{Pick, RevertOptions, StepChoice};
-use super::outside::of_steps;
+use super::outside::of_revert;
 use super::prepared::{Prepared, job, prepare, settled_history};
 use super::report::{KeptLog, Purpose};
 use super::reversal;
@@ -132,6 +132,7 @@ struct RevertSubject<'a> {
     selection: Selection,
     /// What they reached beyond the repository, if that is meant too.
     elsewhere: Option<Selection>,
+    spared: Vec<RelPath>,
 }
 
 impl RevertSubject<'_> {
@@ -146,6 +147,9 @@ impl RevertSubject<'_> {
             };
             keep_changes(rejections, |change| !only_moves(change));
         }
+        keep_changes(rejections, |change| {
+            !change.paths().any(|path| self.spared.contains(path))
+        });
         let mut paths = Vec::new();
         for spec in named(&self.specs) {
             if spec.glob.is_none() {
@@ -376,7 +380,9 @@ fn subject<'a>(
     } else {
         None
     };
+    let spared = (options.spared.iter()).filter_map(|file| workspace.location().relative(file));
     Ok(RevertSubject {
+        spared: spared.collect(),
         history,
         scope,
         spans,
@@ -497,7 +503,7 @@ fn plan_revert(workspace: &Workspace, options: &RevertOptions) -> Result<Prepare
     let files = goal.targets.iter().map(|target| target.path.clone());
     let files = files.filter(|path| !path.in_git_dir()).collect();
     drop_cancelled(&history, &fates, &mut overlaps, files)?;
-    let mut outside = of_steps(&history, spans, options.breadth.outside)?;
+    let mut outside = of_revert(&history, spans, options)?;
     let changed_outside = outside.conflicts(&workspace.client)?;
     let choices = &options.choices();
     let is_by = |way| move |it: &&Conflict| it.settlement(choices).has(way);

@@ -360,6 +360,9 @@ pub fn prepare_undo(workspace: &Workspace, options: &UndoOptions) -> Result<Prep
     }
     prepared.report.elsewhere = elsewhere;
     git_part::add_to_undo(view, &steps[steps.len() - 1], &mut prepared)?;
+    if let Some(dir) = history.steps().only_touches(&steps[steps.len() - 1])? {
+        prepared.insist_on_step(dir);
+    }
     prepared.needs_confirmation =
         !options.is_redo || !included.is_empty() || !prepared.report.lost_commits.is_empty();
     Ok(prepared)

@@ -40,6 +40,7 @@ fn brought_by(prepared: &Prepared) -> Brought {
                 match &given.bytes {
                     GivenBytes::Here(bytes) => hasher.update(bytes),
                     GivenBytes::In(_) => hasher.update(&given.meta.ctime.0.to_le_bytes()),
+                    GivenBytes::SharedWith(file) => hasher.update(file.as_bytes()),
                     GivenBytes::AsTheyAre => &mut hasher,
                 }
             }

@@ -11,6 +11,7 @@ use super::sides::Base;
 use crate::changes::{self, PathChange};
 use crate::error::Result;
 use crate::history::{History, Selection};
+use crate::rewind::fate::{Fate, Fates};
 use crate::rewind::merge::{FileVersion, OnConflict, merge, same_contents};
 use crate::store::{ForkEvent, ForkId, ForkMerge, Instant, Seq, StepId, StepKind, StepSpan};
 use crate::sys::RelPath;
@@ -142,8 +143,7 @@ fn remains_of_step(history: &History, step: StepId) -> Result<Remains> {
     Ok(remains)
 }
 
-/// A merge that settled every conflict for the checkout has no step to take back. It lasts for as long
-/// as the work that it was settled for.
+/// A merge that has changed no file lasts for as long as the work that it found there.
 fn remains_of_settling(
     (history, top): (&History, &RelPath),
     (theirs, their_top): (&History, &RelPath),
@@ -173,6 +173,24 @@ fn remains_of_settling(
     Ok(remains)
 }
 
+fn remains(
+    ours @ (history, _): (&History, &RelPath),
+    theirs: (&History, &RelPath),
+    (merge, at): (&ForkMerge, Instant),
+) -> Result<Remains> {
+    let Some(step) = merge.step else {
+        return remains_of_settling(ours, theirs, (merge, at));
+    };
+    match history.index.step(step)? {
+        Some(span) if history.steps().only_touches(&span)?.is_some() => {
+            let mut remains = remains_of_settling(ours, theirs, (merge, at))?;
+            remains.is_taken_back |= Fates::load(history, &[])?.of(&[span])? != Fate::Stands;
+            Ok(remains)
+        }
+        _ => remains_of_step(history, step),
+    }
+}
+
 /// `first`, and the merges of the fork into the checkout `top` that are still in effect.
 pub fn bases(
     (history, top): (&History, &RelPath),
@@ -189,10 +207,7 @@ pub fn bases(
         if merge.upto.seq <= reached || history.last_name_of(&merge.into, record.at.seq)? != *top {
             continue;
         }
-        let remains = match merge.step {
-            Some(step) => remains_of_step(history, step)?,
-            None => remains_of_settling((history, top), theirs, (merge, record.at))?,
-        };
+        let remains = remains((history, top), theirs, (merge, record.at))?;
         if merge.from.seq <= reached && !remains.is_taken_back {
             let (theirs, ours) = (merge.upto, record.at);
             whole.push(Base { theirs, ours });

@@ -41,10 +41,12 @@ pub(super) struct DraftEntry<'a> {
 pub(super) struct MergeDraft<'a> {
     pub sides: &'a Sides<'a>,
     pub choices: Choices,
+    /// Whether a file that has moved here is followed although another has taken its name.
+    pub follows_displaced: bool,
     /// The fork's top at the base and now.
     pub their_tops: [RelPath; 2],
-    /// What the fork's new and moved directories were called at the base.
-    pub dirs_before: HashMap<RelPath, Option<RelPath>>,
+    /// What the fork's new and moved paths were called at the base.
+    names_before: HashMap<RelPath, Option<RelPath>>,
     pub entries: Vec<DraftEntry<'a>>,
     /// The entry of each live path that has one.
     pub by_live: BTreeMap<RelPath, usize>,
@@ -60,17 +62,18 @@ impl<'a> MergeDraft<'a> {
         let mut draft = Self {
             sides,
             choices,
+            follows_displaced: false,
             their_tops: [base, sides.upto].map(top_at),
-            dirs_before: HashMap::new(),
+            names_before: HashMap::new(),
             entries: Vec::new(),
             by_live: BTreeMap::new(),
             located: RefCell::default(),
             conflicts: Vec::new(),
             kept_logs: Vec::new(),
         };
-        for change in changes.iter().filter(|change| change.is_dir()) {
+        for change in changes {
             if let [before, Some(after)] = draft.names(change) {
-                draft.dirs_before.insert(after, before);
+                draft.names_before.insert(after, before);
             }
         }
         draft
@@ -83,9 +86,9 @@ impl<'a> MergeDraft<'a> {
         })
     }
 
-    pub fn dir_before(&self, dir: &RelPath) -> Option<RelPath> {
-        let known = self.dirs_before.get(dir).cloned();
-        known.unwrap_or_else(|| Some(dir.clone()))
+    pub fn name_before(&self, name: &RelPath) -> Option<RelPath> {
+        let known = self.names_before.get(name).cloned();
+        known.unwrap_or_else(|| Some(name.clone()))
     }
 
     pub fn live(&self, path: &RelPath) -> Option<Meta> {

@@ -93,7 +93,7 @@ impl<'a> MergeDraft<'a> {
         after: RelPath,
     ) -> OrDoubt<()> {
         let is_carried = before.name() == after.name()
-            && self.dir_before(&after.parent()) == Some(before.parent());
+            && self.name_before(&after.parent()) == Some(before.parent());
         if is_carried || after.is_root() {
             return Ok(());
         }

@@ -6,8 +6,10 @@
 
 mod bases;
 mod changed;
+mod displaced;
 mod draft;
 mod files;
+mod links;
 mod places;
 mod sides;
 mod targets;
@@ -31,7 +33,26 @@ pub struct Merge {
 
 /// `changes` are the fork's since the last of its bases.
 pub fn merge(sides: &Sides<'_>, changes: &[PathChange], choices: &Choices) -> Result<Merge> {
+    let by_name = attempt(sides, changes, choices, false)?;
+    if by_name.conflicts.is_empty() {
+        return Ok(by_name);
+    }
+    // The two sides may have meant different files by one name.
+    let changes = displaced::with_hidden_renames(sides.theirs, changes, sides.upto.seq)?;
+    let by_file = attempt(sides, &changes, choices, true)?;
+    Ok(std::cmp::min_by_key(by_name, by_file, |it| {
+        it.conflicts.len()
+    }))
+}
+
+fn attempt(
+    sides: &Sides<'_>,
+    changes: &[PathChange],
+    choices: &Choices,
+    follows_displaced: bool,
+) -> Result<Merge> {
     let mut draft = draft::MergeDraft::new(sides, changes, choices.clone());
+    draft.follows_displaced = follows_displaced;
     draft.take_in(changes)?;
     let targets = draft.targets()?;
     draft

@@ -1,9 +1,11 @@
 //! Where a path of the fork is in the checkout, given the renames on both sides.
 
+use super::displaced::{is_displaced, new_place};
 use super::draft::{DraftEntry, MergeDraft};
 use crate::error::Result;
+use crate::store::{Instant, Seq};
 use crate::sys::RelPath;
-use crate::tree::{OrDoubt, failure};
+use crate::tree::{NOW, OrDoubt, Split, failure};
 
 /// Deeper than any path, unless each side has moved a directory into the other's.
 const DEEPEST: usize = 512;
@@ -19,10 +21,9 @@ impl MergeDraft<'_> {
             return Ok(known.clone());
         }
         let usual = self.locate(&path.parent())?.join(path.name());
-        let moved = self
-            .live(&usual)
-            .is_none()
-            .then(|| self.follow(path, &usual));
+        let may_have_moved =
+            (self.live(&usual)).is_none_or(|it| it.is_file() && self.follows_displaced);
+        let moved = may_have_moved.then(|| self.follow(path, &usual));
         let is_here = |now: &RelPath| {
             now.within(self.sides.top) && !now.in_git_dir() && self.live(now).is_some()
         };
@@ -48,15 +49,20 @@ impl MergeDraft<'_> {
                 Ok(Some(node)) if since.is_none() => is_dir = node.is_dir(),
                 _ => {}
             }
-            since = Some((number == 0, base.ours.seq));
+            since = Some((number == 0, base.ours));
         }
-        let Some((is_original, seq)) = since else {
+        let Some((is_original, at @ Instant { seq, .. })) = since else {
             return Ok(None);
         };
         let then = match is_original {
             true => (renames.directory_origin(sides.top, seq)?).join(path.as_path()),
             false => (renames.directory_origin(&usual.parent(), seq)?).join(path.name()),
         };
+        if let Ok(Some(now)) = sides.ours.node(usual, NOW).split()? {
+            let file = sides.ours.node(&then, at).split()?.ok().flatten();
+            let file = file.filter(|file| is_displaced(sides.ours, file, &now));
+            return file.map_or(Ok(None), |file| new_place(sides.ours, &file, Seq::END));
+        }
         Ok(Some(match is_dir {
             true => sides.ours.last_name_of(&then, seq)?,
             false => renames.whereabouts(&then, seq, |_, _| false)?,
@@ -65,7 +71,7 @@ impl MergeDraft<'_> {
 
     /// The live path that corresponds to a new name of the fork, before the draft moves anything.
     pub fn counterpart(&self, named: &RelPath) -> Result<RelPath> {
-        let dir = match self.dir_before(&named.parent()) {
+        let dir = match self.name_before(&named.parent()) {
             Some(before) => self.locate(&before)?,
             None => self.counterpart(&named.parent())?,
         };
@@ -73,14 +79,14 @@ impl MergeDraft<'_> {
     }
 
     fn place_of_name(&self, named: &RelPath, depth: usize) -> OrDoubt<RelPath> {
-        let dir = match self.dir_before(&named.parent()) {
+        let dir = match self.name_before(&named.parent()) {
             Some(before) => self.place_of_live(&self.locate(&before)?, depth + 1)?,
             None => self.place_of_name(&named.parent(), depth + 1)?,
         };
         Ok(dir.join(named.name()))
     }
 
-    fn place_of_live(&self, live: &RelPath, depth: usize) -> OrDoubt<RelPath> {
+    pub fn place_of_live(&self, live: &RelPath, depth: usize) -> OrDoubt<RelPath> {
         match self.entry_at(live).and_then(|entry| entry.named.as_ref()) {
             _ if live == self.sides.top || live.is_root() => Ok(live.clone()),
             _ if depth > DEEPEST => failure("each side has moved a directory into the other's"),

@@ -312,6 +312,9 @@ impl MergeDraft<'_> {
             Arrangement::default()
         });
         let model = own(self.live(sides.top).unwrap_or_default());
+        let new = plan.arrivals.iter().filter(|(_, it)| it.is_new);
+        let new = new.map(|(place, it)| (place, &self.entries[it.entry]));
+        let shared = self.hard_links(new)?;
         for (place, arrival) in &plan.arrivals {
             // The checkout may have deleted a directory that the fork has added to.
             let is_missing = |dir: &RelPath| !self.is_live_dir(dir) || plan.is_vacated(dir);
@@ -322,6 +325,17 @@ impl MergeDraft<'_> {
                 let given = Given::empty(model, Xattrs::new()).into();
                 let (want, deep) = (Want::Given { given, at }, false);
                 targets.insert(path.clone(), Target { path, want, deep });
+            }
+            if let Some((to, meta)) = shared.get(place) {
+                let bytes = GivenBytes::SharedWith(to.clone());
+                let given = Given {
+                    bytes,
+                    ..Given::empty(*meta, Xattrs::new())
+                }
+                .into();
+                let (path, want, deep) = (place.clone(), Want::Given { given, at }, true);
+                targets.insert(place.clone(), Target { path, want, deep });
+                continue;
             }
             match self.want(place, arrival, at, &mut room).split()? {
                 Ok(want) => {
@@ -336,6 +350,8 @@ impl MergeDraft<'_> {
                 self.doubt(&live, &doubt);
             }
         }
-        Ok(targets.into_values().collect())
+        let mut targets = Vec::from_iter(targets.into_values());
+        targets.sort_by_key(|target| shared.contains_key(&target.path));
+        Ok(targets)
     }
 }

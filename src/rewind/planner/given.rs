@@ -28,6 +28,7 @@ impl Planner<'_> {
                     GivenBytes::Here(bytes) => Recipe::of_bytes(bytes.clone()),
                     GivenBytes::In(file) => Recipe::of_live(&Node::beyond(file.clone(), meta)),
                     GivenBytes::AsTheyAre => Recipe::of_live(alike.ok_or(Doubt::Changing)?),
+                    GivenBytes::SharedWith(to) => return self.link(path, to, have, visit),
                 };
                 self.file_of(path, (meta, recipe), |_, _| Ok(extras), have, visit)
             }
@@ -63,5 +64,21 @@ impl Planner<'_> {
                 Ok(())
             }
         }
+    }
+
+    fn link(
+        &mut self,
+        path: &RelPath,
+        to: &RelPath,
+        have: Option<Node>,
+        visit: Descent<'_>,
+    ) -> OrDoubt<()> {
+        let files = have.as_ref().zip(self.live(to)?);
+        if !files.is_some_and(|(have, other)| have.meta.same_inode(&other.meta)) {
+            let replace = self.displace(path, have.as_ref(), visit.at)?;
+            let link = ActionKind::Link(to.clone());
+            self.plan.add(Verb::putting(replace), path, link, replace);
+        }
+        Ok(())
     }
 }

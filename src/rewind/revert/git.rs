@@ -119,13 +119,20 @@ fn changed_since(
     };
     let own = BTreeSet::from_iter(touched.changes.iter().copied().flat_map(owners));
     let scope = std::slice::from_ref(git);
-    for span in later.iter().rev().filter(|it| it.last > touched.before.seq) {
+    let matters = |change: &PathChange| {
+        (shared.is_none() || owners(change).iter().any(|owner| own.contains(owner)))
+            && !change.refreshes_index(history)
+    };
+    // Restores may have put it back as the steps left it. What lies between then counts for nothing.
+    let is_after = |span: &StepSpan| span.first > touched.after.seq;
+    let is_restored = (later.iter()).any(|it| is_after(it) && it.step.kind != StepKind::Command)
+        && !changes::between(history, touched.after, NOW, &Selection::of([git.clone()]))?
+            .iter()
+            .any(matters);
+    let counts = |it: &&StepSpan| it.last > touched.before.seq && !(is_restored && is_after(it));
+    for span in later.iter().rev().filter(counts) {
         let limit = if shared.is_some() { usize::MAX } else { 64 };
         let (changes, _) = changes::sample(history, history.steps().reach(span, scope)?, limit)?;
-        let matters = |change: &PathChange| {
-            (shared.is_none() || owners(change).iter().any(|owner| own.contains(owner)))
-                && !change.refreshes_index(history)
-        };
         if changes.iter().any(matters) {
             return Ok(Some(format!(
                 "step {} by {} has changed the repository since",

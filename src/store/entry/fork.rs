@@ -79,7 +79,7 @@ pub struct ForkMerge {
     pub from: Instant,
     #[n(3)]
     pub upto: Instant,
-    /// `None` if every conflict was settled for what was there, and nothing else was new.
+    /// `None` if it found nothing to do: the checkout had all of those changes, or kept its own.
     #[n(4)]
     pub step: Option<StepId>,
 }

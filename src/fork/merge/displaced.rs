@@ -1,0 +1,103 @@
+//! Renames that a list of changes hides, because the old name has been used again or the new one was in use.
+//!
+//! Editors and tools rename a file aside to save it, so a name stands for the same file as long as it has
+//! much the same lines.
+
+use std::collections::{HashMap, HashSet};
+
+use crate::changes::{Difference, PathChange};
+use crate::error::Result;
+use crate::history::History;
+use crate::store::{Op, Seq};
+use crate::sys::RelPath;
+use crate::tree::Node;
+
+/// Whether `new` has at least half of the lines of `old`.
+fn is_alike(old: &[u8], new: &[u8]) -> bool {
+    let [old, new] = [old, new].map(|text| {
+        let lines = text.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii);
+        HashSet::<_>::from_iter(lines.filter(|line| !line.is_empty()))
+    });
+    old.intersection(&new).count() * 2 >= old.len()
+}
+
+/// Whether `new`, which has the name of the file `old`, is another file and no later version of it.
+pub(super) fn is_displaced(history: &History, old: &Node, new: &Node) -> bool {
+    let text = |node| history.text(Some(node)).ok().flatten();
+    old.is_file()
+        && new.is_file()
+        && !old.meta.same_inode(&new.meta)
+        && !text(old)
+            .zip(text(new))
+            .is_some_and(|(old, new)| is_alike(&old, &new))
+}
+
+/// Where the renames up to `until` have taken a file, by the present names of directories. `None` if
+/// that is its own name, or one like `a.orig`, which only keeps a copy.
+pub(super) fn new_place(history: &History, file: &Node, until: Seq) -> Result<Option<RelPath>> {
+    let (mut path, mut since) = (file.path.clone(), file.at.seq);
+    history.follow(file, |seq, change| {
+        if seq <= until && matches!(change.op, Op::MovedIn { .. }) {
+            (path, since) = (change.path.clone(), seq);
+        }
+        seq < until
+    })?;
+    let old = history.renames().place_now(&file.path, file.at.seq)?;
+    let new = history.renames().whereabouts_at(&path, since, until)?;
+    let ending = new.as_bytes().strip_prefix(old.as_bytes());
+    let is_copy = ending.is_some_and(|it| !it.first().is_some_and(u8::is_ascii_alphanumeric));
+    Ok((!is_copy).then_some(new))
+}
+
+/// The same changes, with those renames told as such.
+pub(super) fn with_hidden_renames(
+    history: &History,
+    changes: &[PathChange],
+    until: Seq,
+) -> Result<Vec<PathChange>> {
+    let (mut leaving, mut arriving) = (Vec::new(), HashMap::new());
+    for (number, change) in changes.iter().enumerate().filter(|(_, it)| !it.is_dir()) {
+        let (before, after) = (change.before.as_ref(), change.after.as_ref());
+        if (before.zip(after)).is_some_and(|(old, new)| {
+            change.difference != Difference::Modified || !is_displaced(history, old, new)
+        }) {
+            continue;
+        }
+        leaving.extend(before.map(|file| (number, file)));
+        if let Some(file) = after {
+            arriving.insert(
+                history.renames().place_now(&file.path, file.at.seq)?,
+                number,
+            );
+        }
+    }
+    let (mut has_left, mut came_from) = (HashSet::new(), HashMap::new());
+    for (number, file) in leaving {
+        if let Some(to) = new_place(history, file, until)?.and_then(|it| arriving.remove(&it)) {
+            has_left.insert(number);
+            came_from.insert(to, file);
+        }
+    }
+    let mut all = Vec::new();
+    for (number, change) in changes.iter().enumerate() {
+        let (has_left, before) = (has_left.contains(&number), came_from.remove(&number));
+        if !has_left && before.is_none() {
+            all.push(change.clone());
+            continue;
+        }
+        all.extend(
+            change
+                .before
+                .clone()
+                .filter(|_| !has_left)
+                .map(PathChange::deleted),
+        );
+        let renamed = Difference::Renamed { modified: true };
+        all.extend(change.after.is_some().then(|| PathChange {
+            difference: before.map_or(Difference::Added, |_| renamed),
+            before: before.cloned(),
+            ..change.clone()
+        }));
+    }
+    Ok(all)
+}
