@@ -1,4 +1,4 @@
-//! Writes a listing into a directory, on every core, and by reflink where the disk can.
+//! Writes a listing into a directory, on several threads, and by reflink where the disk can.
 //!
 //! A file that was changed while it was copied is copied again from a later snapshot, so each has the
 //! bytes of the instant. A failure to write ends it all, since half a fork is of no use.
@@ -23,6 +23,7 @@ use crate::tree::{Contents, Doubt, DoubtOrError, Node, OnDisk, OrDoubt, Recipe, 
 
 /// Files are handed to the threads this many at a time.
 const SHARE: usize = 128;
+/// However few the cores: a tree that is not in the cache has each thread wait for the disk, file by file.
 const MOST_THREADS: usize = 8;
 
 /// What has been written. The directories stay open to their owner until `finish`.
@@ -56,7 +57,8 @@ fn writing<T>(path: &RelPath, done: io::Result<T>) -> Result<T> {
 /// Gives an inode of this process its attributes. Only root can keep another user's as the owner.
 fn settle(file: &File, meta: &Meta, xattrs: &Xattrs, has_mode: bool) -> OrDoubt<()> {
     let mut refused = Ok(());
-    if (meta.uid, meta.gid) != (sys::uid(), sys::gid()) {
+    let user = sys::uid();
+    if (meta.uid, meta.gid) != (user, sys::gid()) {
         let (uid, gid) = (sys::is_root().then_some(meta.uid), Some(meta.gid));
         _ = Alter::Chown { uid, gid }.apply(file);
     }
@@ -67,7 +69,7 @@ fn settle(file: &File, meta: &Meta, xattrs: &Xattrs, has_mode: bool) -> OrDoubt<
             refused = failure(format!("it is there, but without its xattr {name}: {why}"));
         }
     }
-    let is_own = sys::is_root() || meta.uid == sys::uid();
+    let is_own = meta.uid == user || sys::is_root();
     let perm = meta.perm() & if is_own { 0o7777 } else { 0o1777 };
     let (atime, mtime) = (SetTime::At(meta.atime), SetTime::At(meta.mtime));
     let chmod = (!has_mode && meta.kind() != Kind::Symlink).then_some(Alter::Chmod { perm });
@@ -223,11 +225,7 @@ impl<'a> Copied<'a> {
         work: impl Fn(&mut Copier<'_>, Job<'a>) -> OrDoubt<()> + Sync,
     ) -> Result<()> {
         let (next, (tell, told)) = (AtomicUsize::new(0), crossbeam_channel::unbounded());
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let threads = cores
-            .min(MOST_THREADS)
-            .min(jobs.len().div_ceil(SHARE))
-            .max(1);
+        let threads = jobs.len().div_ceil(SHARE).clamp(1, MOST_THREADS);
         // Files in one directory are made one at a time, so the threads work far apart.
         let mut shares = Vec::from_iter(jobs.chunks(SHARE).enumerate());
         let apart = shares.len().div_ceil(threads).max(1);

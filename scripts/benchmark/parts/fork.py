@@ -26,13 +26,15 @@ from ..rewindfs import Mount, home_mounted, mounted
 TITLE = "Fork of a project with 50,000 files in `node_modules`"
 NOTE = (
     "The files have 2 KB each. The project also has 500 source files and 64 MB of "
-    "ignored data. The stores are measured once their baselines are complete. "
+    "ignored data, and is read just before it is copied or forked. "
+    "The stores are measured once their baselines are complete. "
     "The btrfs and xfs are images on the same disk."
 )
 COPY, FORK, RATIO = "`cp -a` on the bare disk", "fork", "ratio"
 TREE, GROWTH, SHARED = "the tree", "growth of the stores", "data that is shared"
 OWN, HOME = "own mount", "home mount"
 REFLINKING = ("btrfs", "xfs")
+READ_ALL = "find . -type f -exec cat {} + > /dev/null"
 
 
 def furnish(project: Path, lab: Lab) -> None:
@@ -79,6 +81,8 @@ def compare(base: Path, lab: Lab, samples: Samples, label: str) -> None:
         for turn in range(lab.rounds):
             for figure in rotated((COPY, FORK), turn):
                 os.sync()
+                # The machine may have dropped one tree from its cache, and not the other.
+                shell(READ_ALL, project if figure == FORK else twin)
                 if figure == FORK:
                     fork_once(mount, project, samples, label)
                 else:
