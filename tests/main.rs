@@ -33,6 +33,7 @@ mod service;
 mod sessions;
 mod store;
 mod survival;
+mod takeover;
 mod terminal;
 mod upgrade;
 mod web;

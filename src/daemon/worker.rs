@@ -18,7 +18,7 @@ use super::worktrees::Worktrees;
 use crate::error::{Context, Error, Result};
 use crate::fuse::{self, ConnectionKind};
 use crate::host::{MountError, own_program};
-use crate::overlay::{Overlay, Stale, handover};
+use crate::overlay::{Inherited, Listed, Overlay, Stale, handover};
 use crate::protocol::handshake::{OTHER_BUILD, RESTART, SAME_BUILD, WorkerSetup, signals};
 use crate::protocol::{Config, Opening, Reply, Request, RestoreIntent, intent};
 use crate::recorder::Inodes;
@@ -117,7 +117,8 @@ pub fn run() -> Result<ExitCode> {
         .map(UnixStream::from)
         .filter(|end| end.set_nonblocking(true).is_ok());
     let (to_next, from_last) = (relay.next(), relay.next());
-    from_last.inspect(|socket| handover::receive_orphans(&overlay.files, socket));
+    let sockets = from_last.as_ref().zip(to_next.as_ref());
+    let listed = sockets.and_then(|(from, to)| handover::receive(&overlay.files, from, to));
     let (end, ended) = crossbeam_channel::unbounded();
     let (root, tree) = (service.root.clone(), service.recorder.tree.clone());
     let worker = Arc::new(Worker {
@@ -138,7 +139,7 @@ pub fn run() -> Result<ExitCode> {
     } else {
         ConnectionKind::Fresh
     };
-    report(worker.start(device, start, stale, listener.into()))?;
+    report(worker.start(device, (start, listed), stale, listener.into()))?;
 
     loop {
         let end = ended.recv().unwrap_or(End::Gone);
@@ -163,15 +164,15 @@ impl Worker {
     fn start(
         self: &Arc<Self>,
         device: OwnedFd,
-        start: ConnectionKind,
+        (start, listed): (ConnectionKind, Option<Vec<Listed>>),
         stale: crossbeam_channel::Receiver<Stale>,
         listener: UnixListener,
     ) -> Result<()> {
         let (overlay, store) = (&self.overlay, self.service.store());
-        if start == ConnectionKind::Takeover {
-            handover::inherit(&overlay.files, store.read(|index| index.last_closed())?)
-                .context("cannot scan the tree")?;
-        }
+        let closed = store.read(|index| index.last_closed())?;
+        let closed = (start == ConnectionKind::Takeover).then_some(closed);
+        let listed =
+            handover::inherit(&overlay.files, listed, closed).context("cannot scan the tree")?;
         let since = Timestamp::now();
         self.service.begin_capture()?;
         store.start_background().context("cannot start a thread")?;
@@ -200,6 +201,9 @@ impl Worker {
         self.spawn("takeover", |worker| {
             let connection = worker.connection.wait();
             connection.fail_lost_requests(|| worker.probe())
+        })?;
+        self.spawn("catch-up", move |worker| {
+            Inherited(&worker.overlay.files).catch_up(&listed)
         })?;
 
         self.spawn("beneath", |worker| {

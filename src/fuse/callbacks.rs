@@ -24,7 +24,7 @@ use super::pool::{RequestGuard, ThreadPool};
 use super::reply::{FuseReply, reply_xattr, with_buffer};
 use super::urgent::{Repair, UrgentQueue};
 use crate::overlay::ahead::CAPABILITIES;
-use crate::overlay::{self, Found, Overlay, Stale};
+use crate::overlay::{self, Found, Inherited, Overlay, Stale};
 use crate::recorder::{Caller, Inodes, OWN_UMASK};
 use crate::sys::{self, Alter, Ino, Kind, Meta, NewNode, SetTime};
 
@@ -100,6 +100,12 @@ fn or_repeat<T>(
 }
 
 impl Callbacks {
+    /// The inode that a request names. Call it once the request has begun, since this can take long.
+    fn node(&self, id: INodeNo) -> Ino {
+        Inherited(&self.overlay.files).recall(Ino(id.0));
+        Ino(id.0)
+    }
+
     fn begin_request(&self, req: &Request) -> RequestGuard<'_> {
         self.pool.first_request.note(req.request_id().0);
         self.unordered_request(req)
@@ -129,7 +135,7 @@ impl Callbacks {
         name: &OsStr,
         new: NewNode<'_>,
     ) -> io::Result<Found> {
-        let (overlay, parent) = (&self.overlay, Ino(parent.0));
+        let (overlay, parent) = (&self.overlay, self.node(parent));
         let made = overlay
             .capture(&creator(req, owner, umask))
             .make(parent, name, new);
@@ -152,11 +158,11 @@ impl Callbacks {
     fn remove(&self, req: &Request, parent: INodeNo, name: &OsStr, is_dir: bool) -> io::Result<()> {
         let removed = self
             .overlay
-            .remove(&caller(req), Ino(parent.0), name, is_dir);
+            .remove(&caller(req), self.node(parent), name, is_dir);
         if or_repeat(req, removed, sys::ENOENT, || Ok(false))? {
             sys::cores::at_full_priority(&*self.events.vacated);
         }
-        if let Some(private) = self.overlay.unlocked_worktree(Ino(parent.0), name) {
+        if let Some(private) = self.overlay.unlocked_worktree(self.node(parent), name) {
             self.pool.hand_over();
             (self.events.added_worktree)(&private);
         }
@@ -164,7 +170,7 @@ impl Callbacks {
     }
 
     fn alter(&self, req: &Request, ino: INodeNo, change: Alter<'_>) -> io::Result<Found> {
-        self.overlay.alter(&caller(req), Ino(ino.0), change)
+        self.overlay.alter(&caller(req), self.node(ino), change)
     }
 
     /// `overlay/page_cache.rs` says why a write may have to wait for this.
@@ -235,12 +241,12 @@ impl Filesystem for Callbacks {
 
     fn lookup(&self, req: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         self.answer(req, reply, || {
-            match self.overlay.files.lookup(Ino(parent.0), name) {
+            match self.overlay.files.lookup(self.node(parent), name) {
                 // Inode 0 has the kernel remember that there is no such name.
                 Err(err) if err.raw_os_error() == Some(sys::ENOENT) => Ok(Found {
                     meta: Meta::default(),
                     generation: 0,
-                    watched: self.overlay.files.is_watched(Ino(parent.0)),
+                    watched: self.overlay.files.is_watched(self.node(parent)),
                 }),
                 found => found,
             }
@@ -261,7 +267,7 @@ impl Filesystem for Callbacks {
 
     fn getattr(&self, req: &Request, ino: INodeNo, open: Option<FileHandle>, reply: ReplyAttr) {
         self.answer(req, reply, || {
-            let found = self.overlay.files.getattr(Ino(ino.0))?;
+            let found = self.overlay.files.getattr(self.node(ino))?;
             if open.is_none() {
                 self.overlay
                     .guard()
@@ -280,7 +286,7 @@ impl Filesystem for Callbacks {
         _: fuser::StatxMask,
         reply: fuser::ReplyStatx,
     ) {
-        self.answer(req, reply, || self.overlay.files.getattr(Ino(ino.0)));
+        self.answer(req, reply, || self.overlay.files.getattr(self.node(ino)));
     }
 
     fn setattr(
@@ -316,18 +322,18 @@ impl Filesystem for Callbacks {
         let is_empty = changes.iter().all(Option::is_none);
         self.answer(req, reply, || {
             let dropped = (is_empty || kill_suid_gid)
-                && self.overlay.drop_privileges(&caller(req), Ino(ino.0))?;
+                && self.overlay.drop_privileges(&caller(req), self.node(ino))?;
             changes[0] = changes[0].or((is_empty && dropped).then_some(Alter::Chown { uid, gid }));
             let mut changes = changes.into_iter().flatten();
             let last =
                 changes.try_fold(None, |_, change| self.alter(req, ino, change).map(Some))?;
-            last.map_or_else(|| self.overlay.files.getattr(Ino(ino.0)), Ok)
+            last.map_or_else(|| self.overlay.files.getattr(self.node(ino)), Ok)
         });
     }
 
     fn readlink(&self, req: &Request, ino: INodeNo, reply: ReplyData) {
         let _request = self.begin_request(req);
-        match self.overlay.read_link(Ino(ino.0)) {
+        match self.overlay.read_link(self.node(ino)) {
             Ok(target) => reply.data(target.as_bytes()),
             Err(err) => reply.error(errno(&err)),
         }
@@ -423,7 +429,7 @@ impl Filesystem for Callbacks {
     ) {
         let capture = self.overlay.capture(&creator(req, owner, umask));
         self.answer(req, reply, || {
-            let made = capture.tmpfile(Ino(parent.0), perm(mode))?;
+            let made = capture.tmpfile(self.node(parent), perm(mode))?;
             self.overlay.files.describe(made)
         });
     }
@@ -447,8 +453,8 @@ impl Filesystem for Callbacks {
         _: Option<Owner>,
         reply: ReplyEmpty,
     ) {
-        let (from, to) = ((Ino(parent.0), name), (Ino(new_parent.0), new_name));
         self.answer(req, reply, || {
+            let (from, to) = ((self.node(parent), name), (self.node(new_parent), new_name));
             if flags.bits() == sys::RENAME_EXCHANGE && is_resent(req) {
                 // Doing it twice would undo it, and the disk cannot say whether it was done.
                 for (dir, name) in [from, to] {
@@ -457,14 +463,23 @@ impl Filesystem for Callbacks {
                 return Err(sys::errno(sys::EIO));
             }
             let renamed = self.overlay.rename(&caller(req), from, to, flags.bits());
-            or_repeat(req, renamed, sys::ENOENT, || Ok(()))
+            or_repeat(req, renamed, sys::ENOENT, || {
+                // The last worker may not have got to noting the new name.
+                _ = self.overlay.files.locator().look(to.0, to.1, 0);
+                Ok(())
+            })
         });
     }
 
     fn link(&self, req: &Request, ino: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        let (capture, parent) = (self.overlay.capture(&caller(req)), Ino(parent.0));
         self.answer(req, reply, || {
-            self.named(req, capture.link(Ino(ino.0), parent, name), parent, name)
+            let (capture, parent) = (self.overlay.capture(&caller(req)), self.node(parent));
+            self.named(
+                req,
+                capture.link(self.node(ino), parent, name),
+                parent,
+                name,
+            )
         });
     }
 
@@ -473,7 +488,7 @@ impl Filesystem for Callbacks {
         if !self.needs_open && !guard.needs_open() {
             return reply.error(Errno::ENOSYS);
         }
-        let permitted = guard.permit_open(&caller(req), Ino(ino.0), flags.0);
+        let permitted = guard.permit_open(&caller(req), self.node(ino), flags.0);
         reply.send(&self.overlay, permitted);
     }
 
@@ -513,7 +528,7 @@ impl Filesystem for Callbacks {
         let _request = self.begin_request(req);
         let _reading = self.reading.read();
         with_buffer(size, |buffer| {
-            let read = self.overlay.read(Ino(ino.0), offset, buffer);
+            let read = self.overlay.read(self.node(ino), offset, buffer);
             reply.send(&self.overlay, read.map(|len| &buffer[..len]));
         });
     }
@@ -536,7 +551,7 @@ impl Filesystem for Callbacks {
             drops_privileges: how.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID),
             ..caller(req)
         };
-        let (ino, end) = (Ino(ino.0), offset + data.len() as u64);
+        let (ino, end) = (self.node(ino), offset + data.len() as u64);
         let written = self.overlay.write(&caller, ino, offset, data);
         let reached = offset + written.as_ref().unwrap_or(&0);
         if !caller.is_writeback {
@@ -561,7 +576,7 @@ impl Filesystem for Callbacks {
     ) {
         self.answer(req, reply, || {
             self.pool.hand_over();
-            self.overlay.fsync(Ino(ino.0), data_only)
+            self.overlay.fsync(self.node(ino), data_only)
         });
     }
 
@@ -588,7 +603,7 @@ impl Filesystem for Callbacks {
         let _request = self.begin_request(req);
         let mut any = false;
         let room = reply.remaining_capacity() / ENTRY_BYTES;
-        let listed = overlay::list(&self.overlay.files, Ino(ino.0), offset, room, |entry| {
+        let listed = overlay::list(&self.overlay.files, self.node(ino), offset, room, |entry| {
             let (found, mut meta) = (&entry.found, entry.found.meta);
             if !entry.is_examined {
                 // fuser cannot send a name without attributes. Given an impossible size, the kernel
@@ -617,7 +632,7 @@ impl Filesystem for Callbacks {
 
     fn statfs(&self, req: &Request, ino: INodeNo, reply: ReplyStatfs) {
         let _request = self.begin_request(req);
-        match self.overlay.statfs(Ino(ino.0)) {
+        match self.overlay.statfs(self.node(ino)) {
             Ok(disk) => reply.statfs(
                 disk.blocks(),
                 disk.blocks_free(),
@@ -664,17 +679,17 @@ impl Filesystem for Callbacks {
             // The kernel asks only for the length. `overlay/ahead.rs` says why it may be made up.
             let is_before_write = name == CAPABILITIES && size == 0;
             let guard = self.overlay.guard();
-            if is_before_write && guard.would_refuse_write(&caller(req), Ino(ino.0))? {
+            if is_before_write && guard.would_refuse_write(&caller(req), self.node(ino))? {
                 return Ok(1);
             }
-            self.overlay.get_xattr(Ino(ino.0), name, buffer)
+            self.overlay.get_xattr(self.node(ino), name, buffer)
         });
     }
 
     fn listxattr(&self, req: &Request, ino: INodeNo, size: u32, reply: ReplyXattr) {
         let _request = self.begin_request(req);
         reply_xattr(reply, size, |buffer| {
-            self.overlay.list_xattrs(Ino(ino.0), buffer)
+            self.overlay.list_xattrs(self.node(ino), buffer)
         });
     }
 
@@ -683,7 +698,7 @@ impl Filesystem for Callbacks {
             if name == CAPABILITIES {
                 self.overlay
                     .guard()
-                    .permit_write(&caller(req), Ino(ino.0))?;
+                    .permit_write(&caller(req), self.node(ino))?;
             }
             self.alter(req, ino, Alter::RemoveXattr { name }).map(drop)
         });
@@ -720,7 +735,7 @@ impl Filesystem for Callbacks {
     ) {
         let seek = || {
             self.overlay
-                .seek(req.pid(), Ino(ino.0), offset as u64, whence)
+                .seek(req.pid(), self.node(ino), offset as u64, whence)
         };
         self.answer(req, reply, seek);
     }
@@ -753,8 +768,8 @@ impl Filesystem for Callbacks {
         _: CopyFileRangeFlags,
         reply: ReplyWrite,
     ) {
-        let (from, to) = ((Ino(from.0), from_offset), (Ino(to.0), offset));
         self.answer(req, reply, || {
+            let (from, to) = ((self.node(from), from_offset), (self.node(to), offset));
             self.overlay.copy(&caller(req), from, to, len)
         });
     }

@@ -14,6 +14,7 @@ use std::io;
 use std::os::fd::AsFd;
 
 use super::files::KernelInodes;
+use super::inherited::Inherited;
 use crate::policy::is_regenerable_name;
 use crate::recorder::{Caller, Operation, Place, Recorder, Subject, best_kept, permit};
 use crate::sys::open_call::{self, Call};
@@ -184,6 +185,7 @@ impl EarlyGuard<'_> {
         if !self.recorder().guards.is_braking() && !self.has_guards() {
             return;
         }
+        Inherited(self.0).recall_cached(None);
         let known = self.0.table.lock().all();
         // The kernel keeps the symlinks that it has read.
         for &ino in &known {
@@ -209,6 +211,7 @@ impl EarlyGuard<'_> {
         if by_position || self.is_guarded_path(to, true) {
             _ = sys::cores::at_full_priority(|| {
                 self.recorder().tree.scan(to, |_, meta| {
+                    Inherited(self.0).recall_cached(Some(meta.ino));
                     self.uncache_if_guarded(meta.ino);
                     true
                 })

@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use crossbeam_channel::Receiver;
@@ -53,6 +54,10 @@ pub struct KernelInodes {
     pub watches: Option<Watches>,
     pub(super) table: SharedTable,
     pub(super) handles: Ranked<Mutex<Handles>>,
+    /// Whether an earlier worker has left names.
+    pub(super) has_inherited: AtomicBool,
+    /// The files of that worker's which the kernel has yet to be told to drop.
+    pub(super) undropped: Mutex<Vec<Ino>>,
 }
 
 impl KernelInodes {
@@ -65,6 +70,8 @@ impl KernelInodes {
             watches: Watches::new(),
             table: Ranked::new(Rank::InodeTable, Mutex::new(InodeTable::new())),
             handles: Ranked::new(Rank::Handles, Mutex::new(handles)),
+            has_inherited: false.into(),
+            undropped: Mutex::default(),
         };
         files.watch(Ino::ROOT, files.recorder.tree.root());
         (files, receiver)
@@ -133,7 +140,11 @@ impl KernelInodes {
             }
             let changed = meta.is_file() && table.known(meta.ino)?.has_changed(&meta);
             let watched = self.may_cache(table.get(parent)?);
+            let is_outdated = table.has_outdated_pages(&meta);
             drop(table);
+            if is_outdated {
+                self.stale.push(Stale::Inode(meta.ino));
+            }
             if replaced {
                 let _closing = self.handles.lock().remove(meta.ino);
             }
@@ -329,6 +340,7 @@ impl Inodes for KernelInodes {
 
     fn born(&self, meta: &Meta, name: Option<(Ino, &OsStr)>, file: Option<File>) {
         let mut table = self.table.lock();
+        table.stop_awaiting(meta.ino);
         table.enter(meta, 1);
         // The number may have belonged to an inode that was deleted from beneath.
         let _closing = self.handles.lock().remove(meta.ino);

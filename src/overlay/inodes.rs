@@ -1,15 +1,17 @@
 //! The inodes that the kernel knows, and the names that lead to them.
 //!
-//! Invariant: the parent of every name in the table is in the table.
+//! Invariant: the parent of every name in the table is in the table. The `NameFile` has the same names,
+//! and those of the inodes that are *awaited*: the kernel knows them from an earlier worker.
 
 use std::ffi::OsStr;
 use std::io;
 use std::ops::Range;
 
 use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::recorder::{KnownInode, Name, NameTable};
+use super::name_file::NameFile;
+use crate::recorder::{KnownInode, Name, NameTable, stamp};
 use crate::sys::lock_order::Ranked;
 use crate::sys::{self, Ino, Meta};
 
@@ -56,6 +58,9 @@ pub struct InodeTable {
     inodes: FxHashMap<Ino, Box<Inode>>,
     /// Counts the changes to names.
     pub epoch: u64,
+    pub name_file: NameFile,
+    /// The files whose pages the last worker knew to be right, each with its `stamp` until that is compared.
+    pub kept_pages: FxHashMap<Ino, Option<u64>>,
 }
 
 impl InodeTable {
@@ -69,6 +74,8 @@ impl InodeTable {
         Self {
             inodes: FxHashMap::from_iter([(Ino::ROOT, root.into())]),
             epoch: 0,
+            name_file: NameFile::default(),
+            kept_pages: FxHashMap::default(),
         }
     }
 
@@ -81,9 +88,47 @@ impl InodeTable {
         self.inodes.keys().copied().collect()
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = (Ino, &KnownInode)> {
+        self.inodes.iter().map(|(ino, node)| (*ino, &node.known))
+    }
+
     pub fn has_name(&self, meta: &Meta, parent: Ino, name: &OsStr) -> bool {
         let node = self.find(meta.ino).filter(|node| node.is(meta));
         node.is_some_and(|node| node.names.iter().any(|known| known.is(parent, name)))
+    }
+
+    pub fn is_awaited(&self, ino: Ino) -> bool {
+        self.find(ino).is_none_or(|node| node.names.is_empty()) && self.name_file.has(ino)
+    }
+
+    /// None unless it is awaited.
+    pub fn awaited_names(&self, ino: Ino) -> Vec<Name> {
+        match self.is_awaited(ino) {
+            true => self.name_file.names(ino),
+            false => Vec::new(),
+        }
+    }
+
+    pub fn stop_awaiting(&mut self, ino: Ino) {
+        if self.is_awaited(ino) {
+            self.name_file.remove(ino);
+        }
+    }
+
+    pub fn with_kept_pages(&self) -> FxHashSet<Ino> {
+        self.kept_pages.keys().copied().collect()
+    }
+
+    /// Whether the file has kept its pages, and at this first sight is not as the last worker left it.
+    pub fn has_outdated_pages(&mut self, meta: &Meta) -> bool {
+        let kept = self.kept_pages.get_mut(&meta.ino).and_then(Option::take);
+        kept.is_some_and(|kept| kept != stamp(meta))
+    }
+
+    fn note_names(&mut self, ino: Ino) {
+        if let Some(Inode { known, .. }) = self.inodes.get(&ino).map(Box::as_ref) {
+            self.name_file.set(ino, known.is_dir, &known.names);
+        }
     }
 
     /// Makes sure that there is a node for `meta`. Returns true if it replaces another inode's.
@@ -93,10 +138,14 @@ impl InodeTable {
             is_linked: meta.has_other_names(),
             ..Inode::default()
         };
-        let node = self
-            .inodes
-            .entry(meta.ino)
-            .or_insert_with(|| fresh().into());
+        let node = self.inodes.entry(meta.ino).or_insert_with(|| {
+            let inherited = self.name_file.has(meta.ino);
+            Inode {
+                inherited,
+                ..fresh()
+            }
+            .into()
+        });
         node.lookups += lookups;
         node.is_linked = meta.has_other_names();
         if node.known.is(meta) {
@@ -110,6 +159,7 @@ impl InodeTable {
             ..fresh()
         };
         for name in std::mem::replace(&mut **node, new).known.names {
+            self.name_file.remove(meta.ino);
             self.release(name.parent, 1);
         }
         true
@@ -117,7 +167,10 @@ impl InodeTable {
 
     /// Counts a lookup of an inode that could not be examined. `enter` replaces the stand-in.
     pub fn enter_unknown(&mut self, ino: Ino) {
-        self.inodes.entry(ino).or_default().lookups += 1;
+        let is_awaited = self.is_awaited(ino);
+        let node = self.inodes.entry(ino).or_default();
+        node.lookups += 1;
+        node.inherited |= is_awaited;
     }
 
     /// Returns whether the node has left the table.
@@ -145,6 +198,9 @@ impl InodeTable {
             let stays = (node.inherited || node.watched == Some(true)) && !names.is_empty();
             if node.lookups == 0 && node.children == 0 && !stays && ino != Ino::ROOT {
                 later.extend(names.iter().map(|name| (name.parent, 1)));
+                if !names.is_empty() {
+                    self.name_file.remove(ino);
+                }
                 self.inodes.remove(&ino);
             }
         }
@@ -176,6 +232,7 @@ impl NameTable for InodeTable {
         };
         names.reserve_exact(1);
         names.insert(0, Name::new(parent, name));
+        self.note_names(meta.ino);
         for name in outdated {
             self.release(name.parent, 1);
         }
@@ -186,6 +243,9 @@ impl NameTable for InodeTable {
         if let Ok(node) = self.known(ino) {
             let removed = node.names.extract_if(.., |known| known.is(parent, name));
             let count = removed.count() as u32;
+            if count > 0 {
+                self.note_names(ino);
+            }
             self.release(parent, count);
         }
     }

@@ -6,8 +6,10 @@ mod files;
 mod filesystem;
 mod handles;
 pub mod handover;
+mod inherited;
 mod inodes;
 mod listing;
+mod name_file;
 mod page_cache;
 mod stale;
 mod unseen;
@@ -15,5 +17,7 @@ mod watches;
 
 pub use files::{Found, KernelInodes};
 pub use filesystem::Overlay;
+pub use inherited::Inherited;
 pub use listing::list;
+pub use name_file::Listed;
 pub use stale::Stale;

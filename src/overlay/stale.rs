@@ -71,6 +71,10 @@ impl StaleQueue {
         ended.recv_timeout(patience) != Err(RecvTimeoutError::Timeout)
     }
 
+    pub(super) fn has_ended(&self) -> bool {
+        self.untold.lock().is_some()
+    }
+
     /// Whether the inode's pages were to be dropped after `end`.
     pub(super) fn is_untold(&self, ino: Ino) -> bool {
         let untold = self.untold.lock();

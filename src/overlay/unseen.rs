@@ -68,7 +68,8 @@ impl Unseen<'_> {
         let is_same_directory =
             now.is_some_and(|meta| self.is_known_directory(&meta, parent, &name));
         now.inspect(|meta| at.recorder.restore.note_unseen(meta.ino));
-        if let Some(meta) = now.filter(|meta| at.known(meta.ino, |_| ()).is_ok()) {
+        let is_known = |ino| at.known(ino, |_| ()).is_ok() || self.table.lock().is_awaited(ino);
+        if let Some(meta) = now.filter(|meta| is_known(meta.ino)) {
             // It may have been moved here, and be open or a working directory.
             let _locked = at.recorder.locks.lock(meta.ino);
             let keeps_contents = at.look(parent, &name, 0).and_then(|found| {
@@ -94,7 +95,9 @@ impl Unseen<'_> {
     /// The name of such a directory is never invalidated. Before Linux 6.2 that would cut it off
     /// from its parent, so that `getcwd` fails inside it.
     fn is_known_directory(&self, meta: &Meta, parent: Ino, name: &OsStr) -> bool {
-        meta.is_dir() && self.table.lock().has_name(meta, parent, name)
+        let table = self.table.lock();
+        let was_its = || (table.awaited_names(meta.ino).iter()).any(|it| it.is(parent, name));
+        meta.is_dir() && (table.has_name(meta, parent, name) || was_its())
     }
 
     /// Finds changes that no event reports: in a directory that is not watched, or through a

@@ -156,7 +156,7 @@ impl Locator<'_> {
     }
 
     /// The same at or below some paths only.
-    pub(super) fn find_names_in(&self, ino: Ino, tops: &[RelPath]) -> io::Result<()> {
+    pub fn find_names_in(&self, ino: Ino, tops: &[RelPath]) -> io::Result<()> {
         let tree = &self.recorder.tree;
         let is_it =
             |top: &&RelPath| matches!(tree.cursor().meta(top), Ok(Some(meta)) if meta.ino == ino);

@@ -9,6 +9,7 @@ mod dir;
 mod file;
 pub mod holders;
 pub mod lock_order;
+pub mod memory;
 mod meta;
 pub mod mount;
 pub mod namespace;
