@@ -24,6 +24,7 @@ mod location;
 mod mcp;
 mod overlay;
 mod policy;
+mod progress;
 mod protocol;
 mod recorder;
 mod render;

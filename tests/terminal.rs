@@ -168,3 +168,23 @@ fn review_rejects_no_single_file_inside_git() {
         assert_eq!(ws.steps().len(), 1);
     });
 }
+
+#[test]
+fn a_slow_command_shows_progress_on_a_terminal_and_leaves_no_trace_of_it() {
+    use nix::sys::signal::{Signal, kill};
+    run(|ws| {
+        ws.mount(&[]);
+        ws.sh("touch made");
+        let (terminal, worker) = (Terminal::open(ws), ws.worker());
+        terminal.start("read; overlayctl log");
+        kill(worker, Signal::SIGSTOP).unwrap();
+        terminal.press(&["Enter"]);
+        terminal.shows("Working, ");
+        kill(worker, Signal::SIGCONT).unwrap();
+        let screen = terminal.shows("exit=0");
+        assert!(
+            screen.contains("made") && !screen.contains("Working"),
+            "{screen}"
+        );
+    });
+}

@@ -9,6 +9,7 @@ use crate::api::{
     WhiteSpace,
 };
 use crate::error::Result;
+use crate::render::progress;
 use crate::render::{self, Out, Render, note_start};
 
 /// Show what changed between two instants, or in one step, prompt or session
@@ -134,6 +135,7 @@ pub fn show(cli: &Cli, args: ShowArgs) -> Result<Completion> {
     if cli.json {
         print_json(&version.report()?)
     } else {
+        progress::end();
         version.write_to(&mut std::io::stdout().lock())
     }
     .map(|()| Completion::Done)

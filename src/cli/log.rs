@@ -59,6 +59,7 @@ pub fn run(cli: &Cli, args: LogArgs) -> Result<Completion> {
         return show_paged(cli, &api::deleted(&workspace, &options)?);
     }
     if args.follow {
+        crate::render::progress::end();
         let mut out = Out::stdout();
         // The list has no end, so JSON has a line for each step.
         api::follow(&workspace, &options, |step| {

@@ -26,7 +26,7 @@ use serde::Serialize;
 
 use crate::api::{self, CannotStart, Completion, Report, Workspace};
 use crate::error::{Context, Error, Result, causes};
-use crate::render::{Out, RED, Render};
+use crate::render::{Out, RED, Render, progress};
 
 causes! {
     enum CliError {
@@ -112,6 +112,25 @@ enum Command {
     Manuals(shell::ManualArgs),
     #[command(hide = true)]
     Confined(agents::ConfinedArgs),
+}
+
+impl Command {
+    /// Not those that serve until they are ended, or that leave the terminal to other programs.
+    fn shows_progress(&self) -> bool {
+        !matches!(
+            self,
+            Self::Ui(_)
+                | Self::Mcp
+                | Self::Run(_)
+                | Self::Bisect(_)
+                | Self::Init(_)
+                | Self::Mount(_)
+                | Self::Service(_)
+                | Self::PromptHook(_)
+                | Self::Hook(_)
+                | Self::Confined(_)
+        )
+    }
 }
 
 #[derive(Debug, Clone, Copy, clap::Args)]
@@ -293,7 +312,11 @@ pub fn main() -> ExitCode {
             api::locate(Path::new("."), &directory)
         }
     };
+    if arguments.command.shows_progress() {
+        progress::begin();
+    }
     let done = dir.and_then(|dir| dispatch(&Cli { dir, json }, arguments.command));
+    progress::end();
     done.map_or_else(
         |err| fail(err, json),
         |completion| completion.exit_code().into(),

@@ -73,6 +73,7 @@ pub fn run(cli: &Cli, args: &RetryArgs) -> Result<Completion> {
                 command.stdout(std::io::stderr());
             }
             workspace.pause();
+            crate::render::progress::end();
             Err(command.exec()).context("cannot start the agent")
         }
         _ => Ok(report.completion()),

@@ -82,6 +82,7 @@ pub fn run(cli: &Cli, args: RevertArgs) -> Result<Completion> {
     let prepared = api::prepare_revert(&workspace, &options)?;
     let report = confirm_and_commit(cli, &workspace, prepared, args.flags)?;
     if let Some((step, script)) = report.step.filter(|_| !report.rolled_back).zip(args.check) {
+        crate::render::progress::end();
         let check = api::check_revert(&workspace, step, &script)?;
         check.render(&mut Out::stderr());
         if check.failure.is_some() {

@@ -1,10 +1,14 @@
 //! The terminal: questions, progress, paging and signals, each only where there is one.
 
+use std::cell::Cell;
 use std::io::{self, IsTerminal, Write};
 use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
 
 use crate::api::{Progress, show_size};
 use crate::error::{Context, Result};
+use crate::progress::{Counter, Unit};
+use crate::render::progress::{self, Screen};
 use crate::render::{BOLD, Out};
 use crate::sys::signal::Signal;
 use crate::sys::stream::TerminalModes;
@@ -27,6 +31,7 @@ pub fn ask_unseen(question: &str) -> Result<Option<String>> {
 }
 
 fn read_answer(question: &str) -> Result<Option<String>> {
+    let _hidden = progress::hide();
     print!("{} ", Out::stdout().paint(BOLD, question));
     let mut answer = String::new();
     io::stdout()
@@ -41,50 +46,24 @@ pub fn confirm(question: &str) -> Result<bool> {
     Ok(matches!(answer.as_deref(), Some("y" | "yes")))
 }
 
-/// Runs `work` with a progress bar, which shows only on a terminal and only if it takes a while.
+/// Has the line of progress count the parts of `work`.
 pub fn with_progress<T>(work: impl FnOnce(Progress<'_>) -> T) -> T {
-    let (bar, began) = (std::cell::OnceCell::new(), std::time::Instant::now());
-    let done = work(&|done, all| {
-        if done % 64 == 0 && began.elapsed().as_millis() > 300 {
-            let bar = bar.get_or_init(|| indicatif::ProgressBar::new(0));
-            bar.set_length(all as u64);
-            bar.set_position(done as u64);
-        }
-    });
-    bar.get().inspect(|bar| bar.finish_and_clear());
-    done
+    let counter = Counter::new(Unit::Paths);
+    work(&|done, all| counter.set(done as u64, all as u64))
 }
 
 /// The same for bytes. Without a terminal, it writes a line now and then.
 pub fn with_byte_progress<T>(work: impl FnOnce(&dyn Fn(u64, u64)) -> T) -> T {
-    let style =
-        indicatif::ProgressStyle::with_template("{wide_bar} {bytes} of {total_bytes}, {eta} left");
-    let (bar, last_line) = (
-        indicatif::ProgressBar::new(0),
-        std::cell::Cell::new(None::<std::time::Instant>),
-    );
-    _ = style.map(|style| bar.set_style(style));
-    let done = work(&|done, all| {
-        if all > 0 && done < all {
-            bar.set_length(all);
-            bar.set_position(done);
-            if bar.is_hidden()
-                && bar.elapsed().as_secs() >= 2
-                && last_line
-                    .get()
-                    .is_none_or(|it| it.elapsed().as_secs() >= 10)
-            {
-                last_line.set(Some(std::time::Instant::now()));
-                Out::stderr().line(format_args!(
-                    "overlayctl: fetched {} of {}",
-                    show_size(done),
-                    show_size(all)
-                ));
-            }
+    let (counter, is_shown) = (Counter::new(Unit::Bytes), io::stderr().is_terminal());
+    let next_line = Cell::new(Instant::now() + Duration::from_secs(2));
+    work(&|done, all| {
+        counter.set(done, all);
+        if done < all && !is_shown && Instant::now() >= next_line.get() {
+            next_line.set(Instant::now() + Duration::from_secs(10));
+            let (done, all) = (show_size(done), show_size(all));
+            Out::stderr().line(format_args!("overlayctl: fetched {done} of {all}"));
         }
-    });
-    bar.finish_and_clear();
-    done
+    })
 }
 
 /// From here on, Ctrl-C and its like do not end the command. A tree that is half restored is worse
@@ -129,12 +108,13 @@ pub fn paged(write: impl FnOnce(&mut Out<'_>) -> Result<()>) -> Result<()> {
         .then(spawn)
         .flatten();
     let mut out = match child.as_mut().and_then(|child| child.stdin.take()) {
-        Some(pipe) => Out::shown_on(&io::stdout(), pipe),
+        Some(pipe) => Out::shown_on(&io::stdout(), Screen::new(pipe)),
         None if io::stdout().is_terminal() => Out::stdout(),
-        None => Out::plain(io::BufWriter::new(io::stdout())),
+        None => Out::plain(io::BufWriter::new(Screen::new(io::stdout()))),
     };
     let written = write(&mut out).and_then(|()| out.flush());
     drop(out);
+    let _hidden = progress::hide();
     _ = child.as_mut().map(Child::wait);
     written
 }

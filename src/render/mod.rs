@@ -13,6 +13,7 @@ mod maintenance;
 mod merge;
 mod mount;
 pub mod patch;
+pub mod progress;
 pub mod restore;
 pub mod retry;
 mod rules;
@@ -24,6 +25,7 @@ use std::io::{self, IsTerminal, Write};
 use anstyle::{AnsiColor, Style};
 use indicatif::HumanCount;
 
+use self::progress::Screen;
 use crate::api::{PathName, PromptRef, PromptState, StepRef, Unmatched, Unrestored, joined};
 use crate::error::{Context, Result};
 use crate::sys::escape;
@@ -77,11 +79,11 @@ impl<'a> Out<'a> {
     }
 
     pub fn stdout() -> Self {
-        Self::shown_on(&io::stdout(), io::stdout())
+        Self::shown_on(&io::stdout(), Screen::new(io::stdout()))
     }
 
     pub fn stderr() -> Self {
-        Self::shown_on(&io::stderr(), io::stderr())
+        Self::shown_on(&io::stderr(), Screen::new(io::stderr()))
     }
 
     pub fn paint(&self, style: Style, text: impl Display) -> String {

@@ -1,7 +1,7 @@
 //! Pipes, the terminal and the standard streams.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
 use std::time::Duration;
 
@@ -23,6 +23,17 @@ pub fn wait_readable(fd: impl AsFd, patience: Option<Duration>) -> io::Result<bo
 pub fn is_connected(fd: impl AsFd) -> bool {
     let mut asked = [PollFd::new(fd.as_fd(), PollFlags::empty())];
     poll(&mut asked, PollTimeout::ZERO) == Ok(0)
+}
+
+/// Whether another process reads what is written to it.
+pub fn is_pipe(fd: impl AsFd) -> bool {
+    unistd::lseek(fd.as_fd(), 0, unistd::Whence::SeekCur).is_err() && !fd.as_fd().is_terminal()
+}
+
+/// Whether this process is the job that has the terminal.
+pub fn is_in_foreground(terminal: impl AsFd) -> bool {
+    // It has no jobs if it is not this process's own terminal.
+    unistd::tcgetpgrp(terminal).map_or(true, |group| group == unistd::getpgrp())
 }
 
 pub fn grow_pipe(pipe: impl AsFd, bytes: i32) {

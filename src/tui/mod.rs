@@ -72,6 +72,7 @@ pub fn review(workspace: &Workspace, options: LogOptions) -> Result<()> {
         made: Vec::new(),
     };
     review.reload()?;
+    crate::render::progress::end();
     let mut terminal = ratatui::try_init().context("cannot use the terminal")?;
     let ended = review.interact(&mut terminal);
     ratatui::restore();
