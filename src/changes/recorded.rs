@@ -206,7 +206,7 @@ pub fn of_steps(
     spans: &[StepSpan],
     selection: &Selection,
 ) -> Result<Vec<PathChange>> {
-    let each = spans.iter().map(|span| of_step(history, span, selection));
+    let each = crate::progress::steps(spans).map(|span| of_step(history, span, selection));
     net(history, each.collect::<Result<_>>()?)
 }
 

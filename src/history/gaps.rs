@@ -8,14 +8,21 @@ use super::History;
 use crate::error::Result;
 use crate::policy::{Action, Rules};
 use crate::store::{
-    Base, Blind, Change, Entry, EntryKind, Event, Gap, GapCause, Index, Instant, Op, Seq,
+    Base, Blind, Change, Entry, EntryKind, Event, Gap, GapCause, Index, Instant, Op, Seq, StepId,
 };
 use crate::sys::clock::{FILE_CLOCK_LAG, SECOND};
 use crate::sys::{Meta, RelPath, Timestamp};
 use crate::tree::{Doubt, Node, Split};
 
-/// For each path, the last time that it went blind, by cause.
-pub type BlindSpots = OnceLock<HashMap<RelPath, [Seq; 2]>>;
+pub type BlindSpots = OnceLock<Markers>;
+
+#[derive(Default)]
+pub struct Markers {
+    /// For each path, the last time that it went blind, by cause.
+    last: HashMap<RelPath, [Seq; 2]>,
+    /// Each step's first since the start of history.
+    pub first: HashMap<StepId, Seq>,
+}
 
 /// Oldest first. One that is still open ends at `Timestamp::MAX`.
 pub struct RecordedGaps(Vec<(Gap, GapPosition)>);
@@ -160,19 +167,26 @@ impl History {
 
     /// Zero if it never did.
     pub(super) fn last_blind(&self, path: &RelPath, cause: Blind) -> Result<Seq> {
-        if self.blind.get().is_none() {
-            let mut spots: HashMap<RelPath, [Seq; 2]> = HashMap::new();
-            for entry in self.index.of_kind(EntryKind::Blind, Seq(0))? {
-                if let Event::Change(change) = entry.event
-                    && let Op::Blind(cause) = change.op
-                {
-                    spots.entry(change.path).or_default()[cause as usize] = entry.seq;
-                }
-            }
-            _ = self.blind.set(spots);
-        }
-        let last = self.blind.get().and_then(|spots| spots.get(path));
+        let last = self.markers()?.last.get(path);
         Ok(last.map_or(Seq(0), |last| last[cause as usize]))
+    }
+
+    pub(super) fn markers(&self) -> Result<&Markers> {
+        if let Some(known) = self.blind.get() {
+            return Ok(known);
+        }
+        let mut markers = Markers::default();
+        for entry in self.index.of_kind(EntryKind::Blind, Seq(0))? {
+            if let Event::Change(change) = entry.event
+                && let Op::Blind(cause) = change.op
+            {
+                if entry.seq > self.base.start.seq {
+                    markers.first.entry(change.by.step).or_insert(entry.seq);
+                }
+                markers.last.entry(change.path).or_default()[cause as usize] = entry.seq;
+            }
+        }
+        Ok(self.blind.get_or_init(|| markers))
     }
 
     /// Whether something live came about unseen since `at`. No record never means "delete it".

@@ -38,6 +38,37 @@ impl Renames<'_> {
         self.follow_name(path, seq, Some(seq), stops)
     }
 
+    /// The same to the end. Asking this of every version of a file costs no more than asking it of the first.
+    pub fn home_of(self, path: &RelPath, seq: Seq) -> Result<RelPath> {
+        Ok(self.way_of(path, seq)?.0)
+    }
+
+    /// The same, and whether all the records on the way have that name.
+    pub fn way_of(self, path: &RelPath, seq: Seq) -> Result<Way> {
+        let (mut passed, mut known, mut pairs) = (Vec::new(), None, None);
+        let ways = &self.history.undone.ways;
+        let home = self.whereabouts(path, seq, |change, at| {
+            // Which records count depends on `seq` only by the pairs that lie after it.
+            let key = (*pairs.get_or_insert_with(|| self.pairs_after(seq)), at);
+            known = ways.lock().get(&key).cloned();
+            passed.push((key, change.path.clone()));
+            known.is_some()
+        })?;
+        let (home, mut has_kept_name) = known.unwrap_or((home, true));
+        let (mut ways, mut later) = (ways.lock(), None);
+        for (key, name) in passed.iter().rev() {
+            has_kept_name &= later.replace(name).is_none_or(|later| later == name);
+            ways.insert(*key, (home.clone(), has_kept_name));
+        }
+        Ok((home, has_kept_name && later.is_none_or(|it| it == path)))
+    }
+
+    /// How many steps cancel out after `since`. `cancels_out` must have been asked about that position.
+    fn pairs_after(self, since: Seq) -> usize {
+        let known = self.history.undone.pairs.lock();
+        known.pairs.values().filter(|it| it.0 > since).count()
+    }
+
     /// The same for the name that it had at `until`, whatever was undone later.
     pub fn whereabouts_at(self, path: &RelPath, seq: Seq, until: Seq) -> Result<RelPath> {
         self.follow_name(path, seq, None, |_, seq| seq > until)
@@ -214,7 +245,7 @@ impl Renames<'_> {
     /// Whether what `step` did to `path` is half of a pair that lies wholly after `since`.
     fn cancels_out(self, step: StepId, path: &RelPath, since: Seq) -> Result<bool> {
         let _index_first = self.index.lock();
-        let known = &mut *self.history.undone.0.lock();
+        let known = &mut *self.history.undone.pairs.lock();
         while known.reached.is_none_or(|reached| reached > since) {
             let reached = known.reached.unwrap_or(Seq::END);
             let Some(span) = self.index.step_ending_before(reached)? else {
@@ -287,7 +318,14 @@ struct Arrival {
 
 /// The steps that cancel out, one that was undone and its undo, as learnt by going back through the steps.
 #[derive(Default)]
-pub struct UndoneCache(Mutex<UndonePairs>);
+pub struct UndoneCache {
+    pairs: Mutex<UndonePairs>,
+    /// From a record on, by the number of steps that cancel out, and that record.
+    ways: Mutex<HashMap<(usize, Seq), Way>>,
+}
+
+/// Where a file is now, and whether it has had one name all the way.
+type Way = (RelPath, bool);
 
 #[derive(Default)]
 struct UndonePairs {

@@ -5,9 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::error::no_such;
 use super::{Logs, Steps};
 use crate::error::Result;
-use crate::store::{
-    Change, EntryKind, Instant, Op, Seq, SessionId, StepId, StepKind, StepSpan, WorkId,
-};
+use crate::store::{Change, Instant, Op, Seq, SessionId, StepId, StepKind, StepSpan, WorkId};
 use crate::sys::{Ino, RelPath};
 
 /// A path that a step changed, with the instants before and after it did.
@@ -122,10 +120,8 @@ impl<'a> Steps<'a> {
 
     /// A step's first entry, or the marker that is left of it if it has expired.
     fn beginning_of(self, span: &StepSpan) -> Result<Seq> {
-        let start = self.history.base.start.seq;
-        let markers = self.index.of_kind(EntryKind::Blind, start)?.into_iter();
-        let own = markers.filter(|it| it.change().is_some_and(|it| it.by.step == span.step.id));
-        Ok(own.fold(span.first, |first, marker| first.min(marker.seq)))
+        let marker = self.history.markers()?.first.get(&span.step.id);
+        Ok(marker.map_or(span.first, |&marker| marker.min(span.first)))
     }
 
     /// When a step was begun, which may be well before its first change. The present, if that is not known.

@@ -271,7 +271,7 @@ impl<'a> Fates<'a> {
 
     fn home(&self, unit: &Unit<'_>) -> Result<RelPath> {
         let path = unit.names.last().cloned().unwrap_or_default();
-        (self.history.renames()).whereabouts(&path, unit.done, |_, _| false)
+        self.history.renames().home_of(&path, unit.done)
     }
 
     fn of_unit(&self, unit: &Unit<'_>, restores: &[Restore]) -> Result<Fate> {

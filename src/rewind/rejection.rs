@@ -1,12 +1,14 @@
 //! Works out which changes a revert is asked to take back.
 
 use std::collections::{BTreeSet, HashSet};
+use std::ops::Range;
 
 use crate::changes::{PathChange, of_reach};
 use crate::error::Result;
 use crate::history::text::HunkId;
 use crate::history::{History, Reach};
-use crate::store::StepSpan;
+use crate::progress;
+use crate::store::{Seq, StepSpan};
 use crate::sys::RelPath;
 
 /// A step, and which of its changes to take back.
@@ -35,6 +37,47 @@ impl Area {
     fn meets(&self, reach: &Reach) -> bool {
         let path = &reach.path;
         self.above.contains(path) || path.ancestors().any(|above| self.paths.contains(&above))
+    }
+}
+
+/// The steps that stay, to ask whether one has come between those of a run. The run only grows.
+struct Between {
+    /// In the order in which they began.
+    kept: Vec<(Vec<Reach>, StepSpan)>,
+    /// Those before the first ended before the run began. Those before the second are in `area`.
+    looked_at: Range<usize>,
+    area: Area,
+}
+
+impl Between {
+    fn new(mut kept: Vec<(Vec<Reach>, StepSpan)>) -> Self {
+        kept.sort_by_key(|(_, span)| span.first);
+        Self {
+            kept,
+            looked_at: 0..0,
+            area: Area::default(),
+        }
+    }
+
+    /// `run` is all that the run reaches, and `added` what it has gained since the last call.
+    fn meets(&mut self, during: Range<Seq>, run: &Area, added: &[Reach]) -> bool {
+        let rest = self.kept[self.looked_at.end..].iter();
+        for (reach, span) in rest.take_while(|(_, span)| span.first < during.end) {
+            self.looked_at.end += 1;
+            if span.last > during.start {
+                if reach.iter().any(|it| run.meets(it)) {
+                    return true;
+                }
+                self.area.add(reach);
+            }
+        }
+        added.iter().any(|it| self.area.meets(it))
+    }
+
+    fn restart(&mut self, first: Seq) {
+        let rest = self.kept[self.looked_at.start..].iter();
+        let over = self.looked_at.start + rest.take_while(|it| it.1.last <= first).count();
+        (self.looked_at, self.area) = (over..over, Area::default());
     }
 }
 
@@ -67,7 +110,7 @@ impl Rejection {
         };
         let rejected = BTreeSet::from_iter(spans.iter().map(|span| span.step.id));
         let (since, mut kept) = (spans[0].first, Vec::new());
-        let reaches = spans.iter().map(|span| whole_reach(history, span));
+        let reaches = progress::steps(&spans).map(|span| whole_reach(history, span));
         let reaches = reaches.collect::<Result<Vec<_>>>()?;
         let paths = reaches.iter().flatten().map(|reach| &reach.path);
         for span in history.steps().around(paths, since)? {
@@ -76,28 +119,27 @@ impl Rejection {
             }
         }
         let (mut runs, mut area) = (Vec::<(StepSpan, Vec<Reach>)>::new(), Area::default());
+        let mut between = Between::new(kept);
         for (mut span, reach) in spans.into_iter().zip(reaches) {
             area.add(&reach);
             if let Some((run, all)) = runs.last_mut() {
                 let last = span.last.max(run.last);
-                let mut between = kept
-                    .iter()
-                    .filter(|(_, other)| other.last > run.first && other.first < last);
                 let began = history.steps().bounds(run)?.0.time;
                 let ended = history.steps().bounds(&span)?.1.time;
                 let has_gap = (history.gaps.iter()).any(|gap| gap.to > began && gap.from < ended);
-                if !has_gap && !between.any(|(other, _)| other.iter().any(|it| area.meets(it))) {
+                if !has_gap && !between.meets(run.first..last, &area, &reach) {
                     (span.first, span.last) = (run.first, last);
                     *run = span;
                     all.extend(reach);
                     continue;
                 }
                 area = Area::default();
+                between.restart(span.first);
                 area.add(&reach);
             }
             runs.push((span, reach));
         }
-        runs.into_iter()
+        progress::steps(runs)
             .map(|(span, reach)| Self::of_reach(history, span, reach))
             .collect()
     }
@@ -118,7 +160,7 @@ pub fn narrow(
     for (change, _) in rejections.iter().flat_map(|rejection| &rejection.changes) {
         let nodes = [&change.before, &change.after].into_iter().flatten();
         let renames = history.renames();
-        let now = nodes.map(|node| renames.whereabouts(&node.path, node.at.seq, |_, _| false));
+        let now = nodes.map(|node| renames.home_of(&node.path, node.at.seq));
         let now = now.collect::<Result<Vec<_>>>()?;
         let has = |named: &&RelPath| change.paths().chain(&now).any(|path| path.within(named));
         let is_named = scope.iter().any(|named| has(&named));

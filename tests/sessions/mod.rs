@@ -4,6 +4,7 @@
 mod background;
 mod finding;
 mod lines;
+mod long;
 mod projects;
 mod repositories;
 mod retry;

@@ -77,7 +77,7 @@ impl Log {
         states: &States<'_>,
     ) -> Result<Option<GroupReport>> {
         let (history, search) = (&self.history, self.search());
-        let spans = history.steps().of(id)?.into_iter();
+        let spans = crate::progress::steps(history.steps().of(id)?);
         let summaries = spans.filter_map(|span| self.summary(span, search.as_ref()).transpose());
         let mut summaries = summaries.collect::<Result<Vec<Summary>>>()?;
         let net = NetSummary::of(history, &mut summaries)?;

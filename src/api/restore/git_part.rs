@@ -37,12 +37,16 @@ fn overlap(one: &During, other: &During) -> bool {
 fn durations(history: &History, spans: &[StepSpan]) -> Result<Vec<During>> {
     let first = spans.iter().map(|span| span.first).min();
     let calls = first.map(|first| history.index.of_kind(EntryKind::Outside, first));
-    let calls = calls.transpose()?.unwrap_or_default();
+    let mut ends = std::collections::HashMap::new();
+    for entry in calls.transpose()?.unwrap_or_default() {
+        if let Event::CallEnded { step } = entry.event {
+            ends.entry(step).or_insert(entry.time);
+        }
+    }
     let during = |span: &StepSpan| {
         let (began, ended) = history.steps().bounds(span)?;
-        let end = Event::CallEnded { step: span.step.id };
-        let call = calls.iter().find(|entry| entry.event == end);
-        Ok(began.time..=call.map_or(ended.time, |call| call.time.max(ended.time)))
+        let end = ends.get(&span.step.id);
+        Ok(began.time..=end.map_or(ended.time, |end| ended.time.max(*end)))
     };
     spans.iter().map(during).collect()
 }

@@ -1,5 +1,7 @@
 //! The part of a rewind, undo or revert that lies outside the mount.
 
+use std::collections::BTreeSet;
+
 use super::options::RevertOptions;
 use crate::client::{Client, Inside};
 use crate::error::{Context, Result};
@@ -40,12 +42,13 @@ pub fn of_steps(history: &History, spans: &[StepSpan], is_wanted: bool) -> Resul
     let Some(first) = spans.iter().map(|span| span.first).min() else {
         return Ok(OutsideRestore::default());
     };
+    let ids = BTreeSet::from_iter(spans.iter().map(|span| span.step.id));
     let is_theirs = |entry: &Entry| {
         let step = match entry.event {
             Event::CallEnded { step } => Some(step),
             _ => entry.event.step(),
         };
-        spans.iter().any(|span| Some(span.step.id) == step)
+        step.is_some_and(|step| ids.contains(&step))
     };
     let mut entries = history
         .index

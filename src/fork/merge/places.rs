@@ -65,7 +65,7 @@ impl MergeDraft<'_> {
         }
         Ok(Some(match is_dir {
             true => sides.ours.last_name_of(&then, seq)?,
-            false => renames.whereabouts(&then, seq, |_, _| false)?,
+            false => renames.home_of(&then, seq)?,
         }))
     }
 

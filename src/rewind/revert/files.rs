@@ -39,6 +39,12 @@ impl<'a> RevertDraft<'a> {
     /// What the draft calls the file that was at `path` just after `seq`.
     pub(super) fn key(&self, path: &RelPath, seq: Seq) -> Result<RelPath> {
         let (renames, mut known) = (self.history.renames(), None);
+        if !self.revived.contains_key(path)
+            && let (home, has_kept_name) = renames.way_of(path, seq)?
+            && (has_kept_name || self.revived.is_empty())
+        {
+            return Ok(home);
+        }
         let live = renames.whereabouts(path, seq, |change, seq| {
             let revivals = self.revived.get(&change.path);
             known = revivals.and_then(|all| all.iter().find(|(during, _)| during.contains(&seq)));

@@ -3,6 +3,7 @@
 //! The steps are taken back newest first, on a draft of the tree in memory. Only the finished
 //! draft becomes a goal, so a conflict anywhere changes nothing.
 
+mod chains;
 mod conflict;
 mod dirs;
 mod files;
@@ -81,12 +82,14 @@ pub fn revert(
     git: GitChoice,
 ) -> Result<Revert> {
     rejections.sort_by_key(|rejection| std::cmp::Reverse(rejection.span.last));
+    chains::join_long_chains(history, &mut rejections)?;
     let mut draft = RevertDraft::new(history, rejected, choices.into())?;
+    let is_rejected = BTreeSet::from_iter(rejected);
     let firsts = rejections.iter().map(|rejection| rejection.span.first);
     let since = firsts.min().unwrap_or(draft.present.seq);
     let kept_around = |paths: Vec<&RelPath>| -> Result<Vec<StepSpan>> {
         let mut spans = history.steps().around(paths, since)?;
-        spans.retain(|span| !rejected.contains(&span.step.id));
+        spans.retain(|span| !is_rejected.contains(&span.step.id));
         Ok(spans)
     };
     let changes = rejections.iter().flat_map(|rejection| &rejection.changes);
@@ -95,7 +98,7 @@ pub fn revert(
     let git = git::settle(history, &mut rejections, &later, git)?;
     draft.conflicts = git.conflicts;
     let mut touched = BTreeSet::new();
-    for Rejection { span, changes } in &rejections {
+    for Rejection { span, changes } in crate::progress::steps(&rejections) {
         let (step, after) = (span.step.id, history.steps().bounds(span)?.1);
         for (change, hunks) in changes {
             touched.insert(change.path.clone());
