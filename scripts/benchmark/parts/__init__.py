@@ -24,8 +24,10 @@ from . import (
     npm,
     restore,
     scheduling,
+    session,
     stall,
     steps,
+    takeover,
     timeline,
     trips,
     upkeep,
@@ -50,6 +52,7 @@ SECTIONS: dict[str, dict[str, Part]] = {
         "idle": idle,
         "edits": edits,
         "longlog": longlog,
+        "session": session,
         "finding": finding,
         "blame": blame,
         "timeline": timeline,
@@ -63,6 +66,7 @@ SECTIONS: dict[str, dict[str, Part]] = {
         "fork": fork,
         "bigtree": bigtree,
         "home": home,
+        "takeover": takeover,
     },
 }
 PARTS = {name: part for parts in SECTIONS.values() for name, part in parts.items()}
@@ -71,6 +75,7 @@ PARTS = {name: part for parts in SECTIONS.values() for name, part in parts.items
 # These choose who mounts and who works, or ask the kernel about its caches. The others
 # run as the ordinary user throughout.
 NEED_ROOT = {"steps", "crowd", "cargo", "npm", "fio", "bigtree", "home", "fork", "busy"}
+NEED_ROOT |= {"session", "takeover"}
 
 
 def select(names: list[str]) -> list[str]:
