@@ -174,6 +174,11 @@ impl Index {
     fn prepare(db: Connection) -> Result<Self> {
         db.busy_timeout(Duration::from_secs(10))?;
         db.set_prepared_statement_cache_capacity(48);
+        // Otherwise a query that may use a partial index is compiled again for each value that is bound.
+        db.set_db_config(
+            rusqlite::config::DbConfig::SQLITE_DBCONFIG_ENABLE_QPSG,
+            true,
+        )?;
         Ok(Self {
             db: ReentrantMutex::new(db),
             hides_unseen: false,

@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
 
+use crate::common::agent::each;
 use crate::common::{Workspace, run};
 
 /// Each edit is a step of the session, and changes one line.
@@ -50,5 +51,28 @@ fn a_long_chain_of_edits_goes_back_as_one_and_spares_what_others_did() {
         assert!(w.read("f").contains("\nunseen\n"));
         beneath.kill().unwrap();
         beneath.wait().unwrap();
+    });
+}
+
+#[test]
+fn steps_go_back_from_between_many_versions_that_stay() {
+    run(|w| {
+        w.start("seq 100 > f", &[]);
+        // The first of every four steps moves all lines down, and stays.
+        for round in 1..=20 {
+            w.sh(&format!("sed -i 1iuser{round} f"));
+            for line in 4 * round + 1..4 * round + 4 {
+                w.sh(&format!("sed -i 's/^{line}$/changed {line}/' f"));
+            }
+        }
+        let log = w.json(&["log", "-n", "0"]);
+        let mut steps = each(&log, "id");
+        assert_eq!(steps.len(), 80);
+        steps.reverse();
+        let rejected = steps.chunks(4).flat_map(|four| &four[1..]);
+        w.ctl(&Vec::from_iter(
+            ["revert"].into_iter().chain(rejected.copied()),
+        ));
+        assert_eq!(w.read("f"), w.sh("seq -f user%g 20 -1 1; seq 100"));
     });
 }

@@ -228,7 +228,8 @@ impl<'a> RevertDraft<'a> {
         let later = || -> Result<&LaterVersions> {
             match known.get() {
                 Some(known) => Ok(known),
-                None => LaterVersions::of(history, key, during).map(|it| known.get_or_init(|| it)),
+                None => (self.walks.later(history, key, during, self.rejected))
+                    .map(|it| known.get_or_init(|| it)),
             }
         };
         let (sides, label) = (

@@ -1,42 +1,91 @@
 //! What has been done to a file since the step that is being taken back.
 
-use std::collections::BTreeSet;
+use std::cell::RefCell;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use crate::error::Result;
-use crate::history::History;
+use crate::history::{FileText, History};
 use crate::lines::merge::{OnConflict, Overlap, merge_text};
-use crate::store::{Instant, Step, StepId};
+use crate::store::{Instant, Seq, Step, StepId};
 use crate::sys::RelPath;
 use crate::tree::Split;
 
 /// Of versions beyond this many bytes, the older ones are left out. Lines are then followed over them in one go.
 const MOST_KEPT: usize = 256 << 20;
 
+/// Beyond this many versions, those between two steps that are both taken back are left out.
+const MANY: usize = 64;
+
+type Version = (Option<StepId>, Arc<Vec<u8>>);
+
 /// Each version with the step that made it, oldest first.
 #[derive(Default)]
-pub struct LaterVersions(Vec<(Option<StepId>, Arc<Vec<u8>>)>);
+pub struct LaterVersions(Vec<Version>);
+
+/// How far a revert has gone back through the files that have many versions. It takes steps back
+/// newest first, so it can go on from there.
+#[derive(Default)]
+pub struct Walks(RefCell<HashMap<RelPath, Walk>>);
+
+struct Walk {
+    /// Newest first.
+    versions: Vec<Version>,
+    bytes: usize,
+    reached: Seq,
+    /// The file before the last of them.
+    oldest: FileText,
+}
+
+impl Walks {
+    /// As `LaterVersions::of`, for a revert of the `rejected` steps.
+    pub fn later(
+        &self,
+        history: &History,
+        path: &RelPath,
+        [since, present]: [Instant; 2],
+        rejected: &[StepId],
+    ) -> Result<LaterVersions> {
+        let mut walks = self.0.borrow_mut();
+        let mut walk = match walks.remove(path).filter(|it| it.reached >= since.seq) {
+            Some(walk) => walk,
+            None => match history.file_text(path, present).split()? {
+                Ok(oldest) => Walk {
+                    versions: Vec::new(),
+                    bytes: 0,
+                    reached: present.seq,
+                    oldest,
+                },
+                Err(_) => return Ok(LaterVersions::default()),
+            },
+        };
+        let is_rejected = |step: Option<StepId>| step.is_some_and(|it| rejected.contains(&it));
+        history.revisions(walk.oldest.clone(), since.seq, |revision| {
+            let newer = walk.versions.last().filter(|_| walk.versions.len() > MANY);
+            if !newer.is_some_and(|newer| is_rejected(newer.0) && is_rejected(revision.step)) {
+                walk.bytes += revision.after.text.len();
+                let text = (walk.bytes <= MOST_KEPT).then_some(revision.after.text);
+                (walk.versions).push((revision.step, text.unwrap_or_default()));
+            }
+            walk.oldest = revision.before;
+            true
+        })?;
+        walk.reached = since.seq;
+        let later = LaterVersions(walk.versions.iter().rev().cloned().collect());
+        let others: usize = walks.values().map(|it| it.bytes).sum();
+        // There is no going on from a version that is lost.
+        let is_known = walk.versions.last().is_some_and(|it| it.0.is_some());
+        if is_known && walk.versions.len() > MANY && others + walk.bytes <= MOST_KEPT {
+            walks.insert(path.clone(), walk);
+        }
+        Ok(later)
+    }
+}
 
 impl LaterVersions {
     /// Those of the file that is at `path` in the `present`.
     pub fn of(history: &History, path: &RelPath, [since, present]: [Instant; 2]) -> Result<Self> {
-        let (mut all, mut kept) = (Vec::new(), 0);
-        if let Ok(file) = history.file_text(path, present).split()? {
-            history.revisions(file, since.seq, |revision| {
-                kept += revision.after.text.len();
-                all.push((
-                    revision.step,
-                    if kept <= MOST_KEPT {
-                        revision.after.text
-                    } else {
-                        Arc::default()
-                    },
-                ));
-                true
-            })?;
-        }
-        all.reverse();
-        Ok(Self(all))
+        Walks::default().later(history, path, [since, present], &[])
     }
 
     /// Leaves out those before the first that has the change from `before` to `after`, which was made

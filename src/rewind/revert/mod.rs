@@ -72,6 +72,7 @@ struct RevertDraft<'a> {
     /// `files`. A file that was renamed over another goes on under its old name.
     revived: BTreeMap<RelPath, Vec<(RangeInclusive<Seq>, RelPath)>>,
     conflicts: Vec<Conflict>,
+    walks: later::Walks,
 }
 
 pub fn revert(
@@ -139,6 +140,7 @@ impl<'a> RevertDraft<'a> {
             altered: BTreeSet::new(),
             revived: BTreeMap::new(),
             conflicts: Vec::new(),
+            walks: Default::default(),
         })
     }
 
