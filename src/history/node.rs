@@ -219,10 +219,16 @@ impl History {
     /// Whether a record below `name`, from before `until`, shows that a directory was there.
     fn was_directory(&self, dir: &Node, name: &OsStr, until: Seq) -> Result<bool> {
         let stay = &self.trail_of(dir)?.stays[0];
-        let mut dirs = Vec::from_iter(self.index.id_in(stay, name)?);
+        let Some(top) = self.index.id_in(stay, name)? else {
+            return Ok(false);
+        };
+        let (mut dirs, before, mut visited) = (vec![top], until.min(stay.before), 0);
+        if (self.last_below(top, before)?).is_some_and(|last| last <= stay.after) {
+            return Ok(false);
+        }
         while let Some(id) = dirs.pop() {
             for (_, child) in self.index.touched_children(id, stay.after)? {
-                let before = until.min(stay.before);
+                visited += 1;
                 let first = self.index.first_at_path(child, stay.after, before)?;
                 let first = first.as_ref().filter(|entry| entry.event.step().is_some());
                 if matches!(first.and_then(Entry::change), Some(it) if !it.op.is_arrival()) {
@@ -231,7 +237,33 @@ impl History {
                 dirs.push(child);
             }
         }
+        if visited > 0 {
+            let mut searches = self.trails.searches.lock();
+            searches.entry((top, before)).or_default().visited += visited;
+        }
         Ok(false)
+    }
+
+    /// The last record below a path before a position, once searches there have cost enough to make
+    /// that worth knowing. A tree that came later would otherwise be searched for each earlier step.
+    fn last_below(&self, top: PathId, before: Seq) -> Result<Option<Seq>> {
+        const WORTH: usize = 1000;
+        let known = self.trails.searches.lock().get(&(top, before)).copied();
+        let known = known.unwrap_or_default();
+        if known.last.is_some() || known.visited < WORTH {
+            return Ok(known.last);
+        }
+        let (mut dirs, mut last) = (vec![top], Seq(0));
+        while let Some(id) = dirs.pop() {
+            for (_, child) in self.index.touched_children(id, Seq(0))? {
+                let entry = self.index.last_at_path(child, before)?;
+                last = entry.map_or(last, |entry| last.max(entry.seq));
+                dirs.push(child);
+            }
+        }
+        let last = Some(last);
+        (self.trails.searches.lock()).insert((top, before), Searches { last, ..known });
+        Ok(last)
     }
 
     /// The names in `dir` at or below which something has been recorded since.
@@ -363,4 +395,12 @@ type Recorded = Option<(PathId, Arc<[Departure]>)>;
 #[derive(Default)]
 pub struct TrailCache {
     dirs: Mutex<HashMap<RelPath, Recorded>>,
+    searches: Mutex<HashMap<(PathId, Seq), Searches>>,
+}
+
+/// Those for a record below a path and before a position, which found none.
+#[derive(Default, Clone, Copy)]
+struct Searches {
+    visited: usize,
+    last: Option<Seq>,
 }
