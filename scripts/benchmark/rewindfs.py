@@ -13,6 +13,11 @@ from typing import Any
 from .lab import KB, disk_use, expect, output, proc_fields, timed
 
 
+def cpu_seconds(pid: int) -> float:
+    # The id that clock_getcpuclockid(3) returns. /proc counts only in ticks.
+    return time.clock_gettime(~pid << 3 | 2)
+
+
 class Mount:
     """A directory that RewindFS covers."""
 
@@ -44,8 +49,7 @@ class Mount:
         return disk_use(self.store)
 
     def cpu_seconds(self) -> float:
-        # The id that clock_getcpuclockid(3) returns. /proc counts only in ticks.
-        return sum(time.clock_gettime(~pid << 3 | 2) for pid in self.pids)
+        return sum(map(cpu_seconds, self.pids))
 
     def memory(self) -> int:
         statuses = [proc_fields(f"{pid}/status") for pid in self.pids]

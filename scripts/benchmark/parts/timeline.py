@@ -10,16 +10,16 @@ from urllib.request import urlopen
 from ..figures import Findings, duration, size_table, under
 from ..lab import Lab, expect
 from ..results import Samples, record
-from ..rewindfs import mounted
+from ..rewindfs import cpu_seconds, mounted
 
 TITLE = "The timeline"
 NOTE = (
     "From starting `overlayctl ui` until the page and its lanes have arrived. The first "
     "lanes have the latest steps, and the page fills in the rest. A long session's page "
-    "comes before its diff."
+    "comes before its diff, and the CPU time is the server's for both, with its start."
 )
 FIRST, WHOLE = "first view", "every step read"
-SESSION, DIFF = "a session's page", "its diff"
+SESSION, DIFF, CPU = "a session's page", "its diff", "their CPU time"
 
 
 def make_steps(root: Path, count: int, *launcher: str) -> None:
@@ -47,8 +47,10 @@ def open_page(root: Path, session: str | None = None) -> dict[str, float]:
             address = next(iter(server.stdout or ())).strip()
             if session:
                 for figure, view in ((SESSION, "work"), (DIFF, "changes")):
-                    urlopen(f"{address}{view}?id={session}").read()
+                    page = urlopen(f"{address}{view}?id={session}").read()
                     seconds[figure] = time.perf_counter() - began
+                expect(b"paths changed" in page, "no diff")
+                seconds[CPU] = cpu_seconds(server.pid)
                 return seconds
             for part in ("", "app.css", "app.js", "timeline.js"):
                 urlopen(address + part).read()
@@ -86,9 +88,9 @@ def measure(lab: Lab) -> Samples:
 def judge(samples: Samples) -> Findings:
     verdicts = [
         under(f"{figure} of {label}", median(seconds), 1, duration)
-        for figure in (FIRST, SESSION)
+        for figure in (FIRST, SESSION, DIFF)
         for label, seconds in samples[figure].items()
     ]
-    pairs = ((FIRST, WHOLE), (SESSION, DIFF))
-    tables = [size_table(samples, dict.fromkeys(pair, duration)) for pair in pairs]
+    groups = ((FIRST, WHOLE), (SESSION, DIFF, CPU))
+    tables = [size_table(samples, dict.fromkeys(group, duration)) for group in groups]
     return Findings([NOTE, *tables], verdicts)
