@@ -11,7 +11,16 @@ from pathlib import Path
 from .agents import AGENTS, Agent
 
 SCRIPTS = Path(__file__).resolve().parents[1]
-TRIALS = ("trial", "parallel", "home", "terminal", "background", "retry", "worktree")
+TRIALS = (
+    "trial",
+    "parallel",
+    "home",
+    "terminal",
+    "background",
+    "retry",
+    "worktree",
+    "page",
+)
 TRIAL_SECONDS = 600
 
 
