@@ -83,6 +83,11 @@ impl Deletions<'_> {
         {
             return Ok(None);
         }
+        self.recorded(entry, change, path).map(Some)
+    }
+
+    /// The deletion that an entry records, whatever has come to its name since. It would be at `path` now.
+    pub fn recorded(self, entry: &Entry, change: &Change, path: RelPath) -> Result<Deletion> {
         let mut was_temporary = is_probe(&change.path);
         if change.meta.btime.0 == 0 || change.meta.btime.plus(clock::SECOND) > entry.time {
             let span = self.index.step(change.by.step)?;
@@ -95,7 +100,7 @@ impl Deletions<'_> {
             };
             was_temporary |= self.index.has_change(change.meta.ino, during, is_birth)?;
         }
-        Ok(Some(Deletion {
+        Ok(Deletion {
             path,
             from: change.path.clone(),
             before: entry.just_before(),
@@ -103,7 +108,7 @@ impl Deletions<'_> {
             is_dir: change.meta.is_dir(),
             is_regenerable: change.lies_in_regenerable_tree(),
             was_temporary,
-        }))
+        })
     }
 
     /// The instant before the step that removed a path began on it.

@@ -90,7 +90,7 @@ impl<'a> Merged<'a> {
 }
 
 /// For a conflict that is about the whole file.
-fn whole_overlap([base, ours, theirs]: &[Vec<u8>; 3]) -> Overlap {
+pub fn whole_overlap([base, ours, theirs]: &[Vec<u8>; 3]) -> Overlap {
     let old = rustc_hash::FxHashSet::from_iter(Lines::of(base).all());
     let later = Lines::of(ours)
         .all()

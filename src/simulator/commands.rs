@@ -453,7 +453,7 @@ pub fn blocks(dir: &Path) -> Result<Vec<Block>> {
         &mut cache,
         Duration::from_secs(3600),
     )?;
-    let lanes = cache.timeline(0.0, f64::MAX, 0.0).lanes;
+    let lanes = cache.timeline(0.0, f64::MAX, 0.0, &[&cache]).lanes;
     Ok(lanes
         .iter()
         .flat_map(|lane| &lane.blocks)

@@ -8,8 +8,8 @@ use super::error::WebError;
 use super::page::{self, PageAnswer};
 use super::visit::{EVERYWHERE, Visit};
 use crate::api::{
-    self, ChangeKind, Compared, LogItem, LogOptions, NetChanges, OutlineItem, StepReport, WorkName,
-    WorkReport,
+    self, ChangeKind, Compared, LogItem, LogOptions, NetChanges, OutlineItem, PathName, StepReport,
+    WorkName, WorkReport, Workspace,
 };
 use crate::error::Result;
 use crate::render::count;
@@ -54,13 +54,18 @@ pub fn named_paths(net: &NetChanges) -> Markup {
     }
 }
 
+/// What was saved outside the mount for a step, unless a worktree's commit only reached its own repository.
+fn outside<'a>(workspace: &Workspace, step: &'a StepReport) -> impl Iterator<Item = &'a PathName> {
+    (step.outside.iter()).filter(|path| !workspace.is_in_own_git(&path.0))
+}
+
 /// What a step changed, in a line.
-fn outline(step: &StepReport) -> Markup {
+fn outline(workspace: &Workspace, step: &StepReport) -> Markup {
     html! {
         span.outline {
             @if !step.refusals.is_empty() { span.tag.bad { (count(step.refusals.len(), "change")) " refused" } }
             (named_paths(&step.net))
-            @for path in step.outside.iter().take(FILES_NAMED) { span.tag.warn { "outside: " (page::short(&path.0)) } }
+            @for path in outside(workspace, step).take(FILES_NAMED) { span.tag.warn { "outside: " (page::short(&path.0)) } }
             @for what in &step.irreversible { span.tag.warn { "cannot be taken back: " (what) } }
         }
     }
@@ -80,10 +85,11 @@ fn warnings(tone: &str, all: impl Iterator<Item = Markup>) -> Markup {
 }
 
 /// Those of all its steps, whichever are listed.
-fn warnings_of(work: &WorkReport) -> Markup {
+fn warnings_of(workspace: &Workspace, work: &WorkReport) -> Markup {
     let steps = || work.noted.iter();
     let refusals = steps().flat_map(|step| &step.refusals);
-    let outside = std::collections::BTreeSet::from_iter(steps().flat_map(|step| &step.outside));
+    let outside =
+        std::collections::BTreeSet::from_iter(steps().flat_map(|step| outside(workspace, step)));
     html! {
         (warnings("bad", refusals.map(|it| html! { "Refused: " (it.action) " " (page::path(&it.path)) " (" (it.rule) ")" })))
         (warnings("warn", steps().flat_map(|step| &step.irreversible).map(|what| html! { "Cannot be taken back: " (what) })))
@@ -110,7 +116,7 @@ impl Visit<'_> {
         html! {
             a.item.step href=(self.to("work").and("id", step.id)) {
                 span.id { (step.id.to_string()) }
-                span.what { @if names_actor { (page::actor(&step.actor, step.session)) } code { (step.command) } (outline(step)) }
+                span.what { @if names_actor { (page::actor(&step.actor, step.session)) } code { (step.command) } (outline(&self.workspace, step)) }
                 (page::time(step.time))
             }
         }
@@ -176,11 +182,11 @@ impl Visit<'_> {
             work.session.filter(|&session| session != id),
         ];
         // An agent's work is taken back as the command would in its repository.
-        let revert = self.action("revert").and("id", id);
-        let revert = work
-            .session
-            .iter()
-            .fold(revert, |it, _| it.with("dir", &work.place));
+        let (place, own) = (work.place.acting(), &work.place.own.dir);
+        let revert = match work.session {
+            Some(_) => page::acting("preview", id, place).with("do", "revert"),
+            None => self.action("revert").and("id", id),
+        };
         html! {
             div.heading data-live data-selected=(id.to_string()) {
                 div {
@@ -195,10 +201,10 @@ impl Visit<'_> {
                 }
                 div.actions {
                     a.button href=(self.to("files").with("at", format!("before {id}"))) { "Files before" }
-                    a.button href=(self.action("rewind").with("when", format!("before {id}")).with("dir", &work.place)) { "Rewind to before" }
+                    a.button href=(self.action("rewind").with("when", format!("before {id}")).with("dir", own)) { "Rewind to before" }
                     @if id.noun() == "prompt" {
                         (self.accept_button(id, work))
-                        (page::retry_links(|page| self.to(page), id, &work.place))
+                        (page::retry_links(id, place))
                     }
                     @if work.state != Some(api::PromptState::Reverted) {
                         a.button.primary data-key="r" href=(revert) { "Revert " (if id.noun().ends_with('s') { "these " } else { "this " }) (id.noun()) }
@@ -215,7 +221,17 @@ impl Visit<'_> {
             for_a_person(LogOptions::default()),
             first..first.saturating_add(STEPS_LISTED),
         );
-        let work = api::work(&self.workspace, id, &options, listed)?;
+        let work = match api::work(&self.workspace, id, &options, listed) {
+            Ok(work) => work,
+            // A project's prompts and sessions have one list of ids, whichever store has them.
+            Err(err) => {
+                let home = Workspace::open(self.workspace.place())?.of_work(Some(id))?;
+                let there = Address::like("work", self.query).with("w", home.place());
+                let is_elsewhere = home.place() != self.workspace.place();
+                let redirect = is_elsewhere.then(|| PageAnswer::Redirect(there.to_string()));
+                return redirect.ok_or(err);
+            }
+        };
         let actor = if work.first.actor == "user" {
             "yours"
         } else {
@@ -227,7 +243,7 @@ impl Visit<'_> {
             ("session", _) => format!("A session of {actor}"),
             _ => format!("{} of {actor}", count(work.step_count, "step")),
         };
-        let own = work.session.map(|_| &*work.place);
+        let own = work.session.map(|_| &*work.place.own.dir);
         let here = || Address::like("work", self.query).without("done");
         let changes = if work.step_count <= STEPS_AWAITED {
             self.changes(&self.listed_diff()?, "work", own, OPEN_FILES)
@@ -241,7 +257,7 @@ impl Visit<'_> {
         let main = html! {
             (self.notice(work.state == Some(api::PromptState::Reverted)))
             (self.work_heading(id, &work, &title))
-            (warnings_of(&work))
+            (warnings_of(&self.workspace, &work))
             @if !["step", "prompt"].contains(&id.noun()) { (self.step_list(&work.steps)) } @else if id.noun() == "prompt" {
                 section.card { @for step in &work.steps { (self.step_row(step, false)) } }
             }
@@ -264,8 +280,10 @@ impl Visit<'_> {
         let Compared::Instants { from, to } = diff.compared else {
             return Err(WebError::BadParameter { name: "from" }.into());
         };
+        // A step that goes on changes no row, but the diffs must be fetched again.
+        let seen = to.is_none().then(|| diff.seen()).transpose()?;
         let main = html! {
-            div.heading data-live data-from=(from.exact()) data-to=[to.map(|to| to.exact())] {
+            div.heading data-live data-seen=[seen.map(|it| it.0)] data-from=(from.exact()) data-to=[to.map(|to| to.exact())] {
                 div {
                     p.eyebrow { "span" span { (page::time(from)) " to " @if let Some(to) = to { (page::time(to)) } @else { "now" } } }
                     h1 { @if has_more { "Over " } (count(steps.len(), "step")) }

@@ -1,5 +1,6 @@
 //! The files that some work changed, and the diff of each. A diff is fetched when it is opened.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use indicatif::HumanCount;
@@ -11,7 +12,8 @@ use super::error::WebError;
 use super::page::{self, PageAnswer};
 use super::visit::{EVERYWHERE, Visit};
 use crate::api::{
-    self, ChangeKind, Diff, DiffEntry, DiffOptions, Hunk, Omission, WorkName, show_size,
+    self, ChangeKind, ChangeReport, Diff, DiffEntry, DiffOptions, Hunk, Omission, WorkName,
+    show_size,
 };
 use crate::error::Result;
 use crate::render::count;
@@ -63,6 +65,23 @@ pub fn diff_of_fork(dir: &Path, paths: Vec<PathBuf>) -> Result<Diff> {
     )
 }
 
+/// `address`, about one row of a list of changes.
+pub fn of_change(address: Address, change: &ChangeReport) -> Address {
+    let kind = page::kind_word(change.change);
+    address.with("path", &change.path.0).with("kind", kind)
+}
+
+/// The changes to files, each with how many earlier ones the diff has to the same path.
+fn numbered_files(diff: &Diff) -> Vec<(ChangeReport, usize)> {
+    let mut earlier = HashMap::new();
+    let reports = diff.entries().map(|entry| entry.report());
+    let numbered = reports.filter(|report| !report.is_dir).map(|report| {
+        let nth = earlier.entry(report.path.0.clone()).and_modify(|n| *n += 1);
+        (report, *nth.or_insert(0))
+    });
+    numbered.collect()
+}
+
 impl Visit<'_> {
     /// Of the work `id`, or between the instants `from` and `to`.
     pub fn diff(&self, paths: Vec<PathBuf>) -> Result<Diff> {
@@ -86,14 +105,27 @@ impl Visit<'_> {
         api::diff(&self.workspace, &options)
     }
 
-    /// The change that `path` names. Some work may have several to one file, and `nth` chooses.
+    /// Some work may have several changes to one file, and `nth` chooses.
+    fn change_at<'a>(&self, diff: &'a Diff, path: &Path) -> Option<DiffEntry<'a>> {
+        // Two versions that are compared may have other names than the one that is open.
+        let is_pair = self.query.get("from_path").is_some();
+        let mut of_path = diff.entries().filter(|entry| {
+            let report = entry.report();
+            (is_pair || report.path.0 == path) && !report.is_dir
+        });
+        of_path.nth(self.query.parsed("nth").unwrap_or(0))
+    }
+
+    /// The change that `path` names, as its row has it.
     pub fn with_change<T>(&self, work: impl FnOnce(DiffEntry<'_>) -> Result<T>) -> Result<T> {
         let path = self.query.required_path("path")?;
-        let diff = self.diff(vec![path.clone()])?;
-        let mut of_path = diff.entries().filter(|entry| {
-            entry.report().paths().any(|own| own.0 == path) && !entry.report().is_dir
-        });
-        match of_path.nth(self.query.parsed("nth").unwrap_or(0)) {
+        let mut diff = self.diff(vec![path.clone()])?;
+        // A diff of one path is cheap, but takes a file that was moved away for an older version of the next.
+        let found = self.change_at(&diff, &path).map(|it| it.report().change);
+        if (self.query.text("kind")).is_some_and(|kind| found.map(page::kind_word) != Some(kind)) {
+            diff = self.listed_diff()?;
+        }
+        match self.change_at(&diff, &path) {
             Some(entry) => work(entry),
             None => Err(WebError::NoSuchChange {
                 path: (&path).into(),
@@ -123,12 +155,11 @@ impl Visit<'_> {
         open: usize,
     ) -> Markup {
         let first = self.query.parsed("first").unwrap_or(0);
-        let mut reports = Vec::from_iter(diff.entries().map(|entry| entry.report()));
-        reports.retain(|report| !report.is_dir);
+        let mut reports = numbered_files(diff);
         let is_outside = |path: &Path| {
             own.is_some_and(|own| !self.workspace.place().join(path).starts_with(own))
         };
-        reports.sort_by_key(|it| (it.change != ChangeKind::Deleted, !is_outside(&it.path.0)));
+        reports.sort_by_key(|(it, _)| (it.change != ChangeKind::Deleted, !is_outside(&it.path.0)));
         let here = Address::like(own_page, self.query).without("done");
         let work = self.query.parsed::<WorkName>("id");
         html! {
@@ -139,10 +170,9 @@ impl Visit<'_> {
                 }
                 (page::layouts())
             }
-            @for (at, report) in reports.iter().enumerate().skip(first).take(FILES_PER_PAGE) {
-                @let nth = reports[..at].iter().rev().take_while(|earlier| earlier.path == report.path).count();
-                @let address = Address::like("patch", self.query).with("w", self.workspace.place()).with("path", &report.path.0).and("nth", nth);
-                details.file open[at - first < open && (report.change != ChangeKind::Deleted || reports.len() <= OPEN_FILES)] data-src=(address) {
+            @for (at, (report, nth)) in reports.iter().enumerate().skip(first).take(FILES_PER_PAGE) {
+                @let address = |view| of_change(Address::like(view, self.query), report).with("w", self.workspace.place()).and("nth", nth);
+                details.file open[at - first < open && (report.change != ChangeKind::Deleted || reports.len() <= OPEN_FILES)] data-src=(address("patch")) {
                     summary.item {
                         (page::letter(report.change))
                         span.what {
@@ -150,7 +180,7 @@ impl Visit<'_> {
                             (page::path(&report.path))
                             @if is_outside(&report.path.0) { span.tag.warn { "outside its repository" } }
                         }
-                        a.small href=(Address::like("versions", self.query).with("w", self.workspace.place()).with("path", &report.path.0).and("nth", nth)) { "Versions" }
+                        a.small href=(address("versions")) { "Versions" }
                         @if let Some(id) = work { a.small href=(self.action("revert").and("id", id).with("path", &report.path.0)) { "Revert file" } }
                     }
                     div.body { p.note { "Reading…" } }

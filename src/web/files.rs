@@ -54,7 +54,7 @@ impl Visit<'_> {
         let here = self.to("files").with("path", &dir);
         let rewind = self.action("rewind").with("when", &listing.when);
         let main = html! {
-            div.heading {
+            div.heading data-live[when == "now"] {
                 div { p.eyebrow { "files as of " (page::time(listing.time)) } (self.crumbs(&dir, when)) }
                 div.actions {
                     form action=(here) { input type="hidden" name="zone"; input type="hidden" name="offset"; input name="at" value=[typed] placeholder="14:03, 10m, s12" aria-label="Instant" title="A time such as 14:03, an age such as 10m, a checkpoint or a step"; button { "Go" } }
@@ -64,19 +64,19 @@ impl Visit<'_> {
             section.card {
                 @if listing.names.is_empty() { p.note { "This directory was empty." } }
                 @for name in listing.names.iter().skip(first).take(NAMES_PER_PAGE) {
-                    @let at = name.last_seen.map_or(when.into(), |time| time.exact());
-                    div.line.gone[name.last_seen.is_some()] {
-                        a.item href=(self.to(if name.is_dir { "files" } else { "file" }).with("path", &name.path.0).with("at", at)) {
+                    @let view = if name.is_dir { "files" } else { "file" };
+                    div.line.gone[name.deleted.is_some()] {
+                        a.item href=(name.deleted.as_ref().map_or_else(|| self.to(view).with("path", &name.path.0).with("at", when), |(_, last)| self.at_version(view, last))) {
                             span.what {
                                 span.path.name.directory[name.is_dir] { (crate::sys::escape(name.path.0.file_name().unwrap_or_default())) @if name.is_dir { "/" } }
                                 @if name.is_link { span.tag { "symlink" } }
                                 @if name.has_changed { span.tag { "changed since" } }
-                                @if let Some(time) = name.last_seen { span.tag.bad { "deleted " (page::time(time)) } }
+                                @if let Some((time, _)) = &name.deleted { span.tag.bad { "deleted " (page::time(*time)) } }
                                 @if let Some(doubt) = &name.doubt { span.tag.warn { (doubt) } }
                             }
                             @if !name.is_dir { span.dim { (show_size(name.size)) } }
                         }
-                        @if let Some(time) = name.last_seen { a.small href=(self.restore(&name.path).with("when", time.exact())) { "Restore" } }
+                        @if let Some((_, last)) = &name.deleted { a.small href=(self.restore(&last.path).with("when", &last.when)) { "Restore" } }
                     }
                 }
             }
@@ -268,8 +268,12 @@ impl Visit<'_> {
             }
             Err(err) => (None, Err(err)),
         };
+        // Its list follows new work, while the version that is open stays.
+        let pinned = Address::like("file", self.query)
+            .with("path", &name.path.0)
+            .with("at", &name.when);
         let main = html! {
-            div.heading {
+            div.heading data-live=(pinned) {
                 div {
                     @if let Some(version) = &version { p.eyebrow { "as of " (page::time(version.time())) span { (show_size(version.size())) } } }
                     (self.crumbs(&name.path.0, &name.when))
@@ -354,7 +358,7 @@ impl Visit<'_> {
         let files = api::deleted(&self.workspace, &options)?.files;
         let first = self.query.parsed("first").unwrap_or(0);
         let main = html! {
-            div.heading { div { h1 { "Deleted from " span.path { (page::short(self.workspace.place())) } } p.eyebrow { (self.regenerable_note("deleted")) } } }
+            div.heading data-live { div { h1 { "Deleted from " span.path { (page::short(self.workspace.place())) } } p.eyebrow { (self.regenerable_note("deleted")) } } }
             section.card {
                 @if files.is_empty() { p.note { "No file has been deleted that is still gone." } }
                 @for file in files.iter().skip(first).take(NAMES_PER_PAGE) { (self.deleted_row(file)) }

@@ -7,7 +7,7 @@ use maud::{Markup, html};
 
 use super::actions::resume_note;
 use super::address::Address;
-use super::changes::{FILES_PER_PAGE, OPEN_FILES, diff_of_fork};
+use super::changes::{FILES_PER_PAGE, OPEN_FILES, diff_of_fork, of_change};
 use super::error::WebError;
 use super::page::{self, PageAnswer};
 use super::visit::{Notice, Visit};
@@ -168,10 +168,13 @@ impl Visit<'_> {
             Some(self.query.required_path("left")?),
             self.query.path("right"),
         ];
+        // Another edit to a file changes no row, but its diff must be fetched again.
+        let mut seen = Vec::new();
         for dir in dirs.iter().flatten() {
             let fork = forks.iter().find(|fork| fork.directory.0 == *dir);
             let fork = fork.ok_or(WebError::NoSuchFork { dir: dir.into() })?;
             let diff = diff_of_fork(dir, Default::default())?;
+            seen.push(diff.seen()?.0);
             let files = diff
                 .entries()
                 .map(|entry| entry.report())
@@ -188,10 +191,8 @@ impl Visit<'_> {
         );
         let file = |fork: &ListedFork, change: &ChangeReport, is_open: bool| {
             let dir = &fork.directory.0;
-            let patch = Address::of("patch")
-                .with("w", dir)
-                .with("fork", dir)
-                .with("path", &change.path.0);
+            let patch = Address::of("patch").with("w", dir).with("fork", dir);
+            let patch = of_change(patch, change);
             html! {
                 details.file open[is_open] data-src=(patch) {
                     summary.item { (page::letter(change.change)) span.what { @if let Some(from) = &change.from { (page::path(from)) " → " } (page::path(&change.path)) } }
@@ -204,7 +205,7 @@ impl Visit<'_> {
         });
         let title = api::joined(sides.iter().map(|(fork, _)| name(fork)), " and ");
         let main = html! {
-            div.heading data-live {
+            div.heading data-live data-seen=(api::joined(seen.iter(), " ")) {
                 div {
                     p.eyebrow { "since its base" @for other in others { a href=(here.clone().without("first").with("right", &other.directory.0)) { "beside " (name(other)) } } }
                     h1 { (title) }

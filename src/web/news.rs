@@ -16,14 +16,7 @@ impl Visit<'_> {
     fn new_prompt(&self, prompt: &NewPrompt) -> Markup {
         let (id, here) = (prompt.id, self.workspace.place());
         let home = |page| Address::of(page).with("w", &prompt.workspace);
-        // The work of a worktree that is gone is taken out of this checkout, where it was merged.
-        let is_gone = prompt.workspace != here && !prompt.workspace.is_dir();
-        let (place, dir) = if is_gone {
-            (here, here)
-        } else {
-            (&*prompt.workspace, &*prompt.worktree)
-        };
-        let acting = |page| Address::of(page).with("w", place);
+        let (worktree, place) = (&prompt.place.own.dir, prompt.place.acting());
         html! {
             div.line {
                 a.item href=(home("work").and("id", id)) {
@@ -33,7 +26,7 @@ impl Visit<'_> {
                         strong.words { (prompt.text.as_deref().unwrap_or("(purged)")) }
                         (page::state(Some(prompt.state).filter(|state| state.is_taken_back())))
                         span.outline {
-                            @if prompt.worktree != here { span.tag { (page::short(&prompt.worktree)) } }
+                            @if worktree != here { span.tag { (page::short(worktree)) } }
                             @if let Some(net) = &prompt.net { (named_paths(net)) } @else { span.dim { (count(prompt.step_count, "step")) } }
                         }
                     }
@@ -41,8 +34,8 @@ impl Visit<'_> {
                 }
                 div.actions {
                     (page::accept_button(self.to("accept").with("of", &prompt.workspace), id, prompt.seen))
-                    a.button data-key="r" title="Key: r" href=(acting("preview").with("do", "revert").and("id", id).with("dir", dir)) { "Revert" }
-                    (page::retry_links(acting, id, dir))
+                    a.button data-key="r" title="Key: r" href=(page::acting("preview", id, place).with("do", "revert")) { "Revert" }
+                    (page::retry_links(id, place))
                 }
             }
         }
@@ -66,7 +59,7 @@ impl Visit<'_> {
                 h1 { "New in " span.path { (place) } }
                 @if is_any { form.actions method="post" action=(accept_all) { button data-key="A" title="Key: A" { "Accept all" } } }
             }
-            @for left in &news.unread { p.banner.warn { span { (page::path(&left.path)) " could not be read: " (left.reason) } } }
+            (page::unread(&news.unread))
             @if news.is_blank { (nothing_yet()) } @else if !is_any {
                 div.empty { h2 { "Nothing is new" } a.button href=(self.to("activity")) { "See all activity" } }
             }

@@ -116,6 +116,7 @@ impl Overview {
             .unwrap_or((start - margin, end + margin));
         let grain =
             (to - from) / query.parsed::<f64>("width").unwrap_or(1000.0).max(100.0) * GRAIN_PIXELS;
+        let caches = Vec::from_iter(self.0.values().map(|known| &known.steps));
         let workspace = |listed: &ListedWorkspace| {
             let (known, place) = (&self.0[&listed.workspace.0], &listed.workspace.0);
             let word = quoted(place);
@@ -146,7 +147,7 @@ impl Overview {
                 "next": next,
                 "trouble": known.trouble,
                 "status": known.status.as_ref().map(|(.., status)| status),
-                "timeline": known.steps.timeline(from, to, grain),
+                "timeline": known.steps.timeline(from, to, grain, &caches),
             })
         };
         let mut version = DefaultHasher::new();

@@ -5,7 +5,9 @@ use std::path::{Path, PathBuf};
 use maud::{DOCTYPE, Markup, html};
 
 use super::address::{Address, Query};
-use crate::api::{ChangeKind, PathName, PromptState, Seq, Time, Version, WorkName};
+use crate::api::{
+    ChangeKind, CommandPlace, PathName, PromptState, Seq, Time, Unrestored, Version, WorkName,
+};
 use crate::error::ErrorMessage;
 pub use crate::render::short_path as short;
 use crate::sys::escape;
@@ -127,6 +129,11 @@ pub fn failure(failure: &ErrorMessage, query: &Query, is_live: bool) -> Markup {
     }
 }
 
+/// The checkouts that a list lacks.
+pub fn unread(all: &[Unrestored]) -> Markup {
+    html! { @for left in all { p.banner.warn { span { (path(&left.path)) " could not be read: " (left.reason) } } } }
+}
+
 pub fn welcome() -> PageAnswer {
     let main = html! {
         div.empty data-live {
@@ -155,14 +162,25 @@ pub fn path(path: &PathName) -> Markup {
     html! { span.path { span.dim { (dir) } (name) } }
 }
 
+pub fn kind_word(kind: ChangeKind) -> &'static str {
+    match kind {
+        ChangeKind::Added => "added",
+        ChangeKind::Deleted => "deleted",
+        ChangeKind::Modified => "modified",
+        ChangeKind::Attributes => "attributes",
+        ChangeKind::Renamed => "renamed",
+        ChangeKind::Unknown => "unknown",
+    }
+}
+
 pub fn letter(kind: ChangeKind) -> Markup {
-    let (letter, word) = match kind {
-        ChangeKind::Added => ("A", "added"),
-        ChangeKind::Deleted => ("D", "deleted"),
-        ChangeKind::Modified => ("M", "modified"),
-        ChangeKind::Attributes => ("M", "attributes"),
-        ChangeKind::Renamed => ("R", "renamed"),
-        ChangeKind::Unknown => ("?", "unknown"),
+    let word = kind_word(kind);
+    let letter = match kind {
+        ChangeKind::Added => "A",
+        ChangeKind::Deleted => "D",
+        ChangeKind::Modified | ChangeKind::Attributes => "M",
+        ChangeKind::Renamed => "R",
+        ChangeKind::Unknown => "?",
     };
     html! { abbr class={ "letter " (word) } title=(word) { (letter) } }
 }
@@ -185,9 +203,15 @@ pub fn accept_button(accept: Address, id: WorkName, seen: Seq) -> Markup {
     html! { form method="post" action=(accept.and("id", id).and("seen", seen.0)) { button data-key="a" title="Key: a" { "Accept" } } }
 }
 
-/// The links that take a prompt back or try it again, in the checkout `dir` of `here`'s workspace.
-pub fn retry_links(here: impl Fn(&'static str) -> Address, id: WorkName, dir: &Path) -> Markup {
-    let of = |page| here(page).and("id", id).with("dir", dir);
+/// A page about the work `id`, for an action at `place`.
+pub fn acting(page: &'static str, id: WorkName, place: &CommandPlace) -> Address {
+    let address = Address::of(page).with("w", &place.workspace);
+    address.and("id", id).with("dir", &place.dir)
+}
+
+/// The links that try a prompt again.
+pub fn retry_links(id: WorkName, place: &CommandPlace) -> Markup {
+    let of = |page| acting(page, id, place);
     html! {
         a.button data-key="t" title="Go back to before it, with the conversation. Key: t" href=(of("preview").with("do", "retry")) { "Retry" }
         a.button data-key="f" title="Make a new checkout from it. Key: f" href=(of("fork")) { "Fork" }

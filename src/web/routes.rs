@@ -61,7 +61,10 @@ pub fn router(app: Arc<App>) -> Router {
         .route("/{secret}/raw", look(|visit| visit.raw()))
         .route("/{secret}/deleted", look(|visit| visit.deleted()))
         .route("/{secret}/search", look(|visit| visit.search()))
-        .route("/{secret}/search-text", look(|visit| visit.search_text()))
+        .route(
+            "/{secret}/search-text",
+            of_work(|visit| visit.search_text()),
+        )
         .route("/{secret}/planned", look(|visit| visit.planned()))
         .route("/{secret}/preview", look(|visit| visit.preview()))
         .route("/{secret}/preview", act(|visit| visit.act()))

@@ -55,7 +55,7 @@ impl Visit<'_> {
     pub fn search(&self) -> Result<PageAnswer> {
         let (text, workspace) = (self.query.required::<String>("q")?, &self.workspace);
         let (wanted, is_wide) = (text.trim(), self.includes_regenerable());
-        let prompts = api::find_prompts(workspace, wanted, self.most_found("prompts"))?;
+        let (prompts, unread) = api::find_prompts(workspace, wanted, self.most_found("prompts"))?;
         let paths = api::find_paths(workspace, wanted, self.most_found("files"), is_wide)?;
         let deleted = api::find_deleted(workspace, wanted, self.most_found("deleted"))?;
         let others = crate::api::list().into_iter().filter(|listed| {
@@ -72,8 +72,9 @@ impl Visit<'_> {
                 }
             }
             div.subheading { h2 { "Prompts" } }
+            (page::unread(&unread))
             (self.found("prompts", &prompts, |prompt| html! {
-                a.item href=(self.to("work").and("id", prompt.id)) { span.id { (prompt.id.to_string()) } span.what { (prompt.text) } (page::time(prompt.time)) }
+                a.item href=(Address::of("work").with("w", &prompt.workspace).and("id", prompt.id)) { span.id { (prompt.id.to_string()) } span.what { (prompt.text) } (page::time(prompt.time)) }
             }))
             div.subheading.wraps { h2 { "Files" } (self.regenerable_note("search")) }
             (self.found("files", &paths, |path| html! { a.item href=(self.to("file").with("path", &path.0)) { (page::path(path)) } }))

@@ -8,9 +8,13 @@ use crate::common::terminal::Terminal;
 use crate::common::{self, REPO, Workspace, assert_same, run, run_as_user, snapshot};
 
 /// As the owner of a covered home. Returns what it said.
-pub fn add_as_owner(w: &Workspace) -> String {
+pub fn make_owners_repository(w: &Workspace) {
     make_repository(w);
     w.sh("cd ~/..; echo correct horse > password; mkdir new; chown -R nobody target new");
+}
+
+pub fn add_as_owner(w: &Workspace) -> String {
+    make_owners_repository(w);
     w.owner("overlayctl backup add ~/../target --password-file ~/../password")
 }
 

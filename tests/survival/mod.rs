@@ -3,7 +3,7 @@
 mod backups;
 mod backups_current;
 mod backups_shared;
-mod backups_whole;
+pub mod backups_whole;
 mod baseline;
 mod both_sides;
 mod bucket;

@@ -4,14 +4,12 @@ import { execFileSync, spawn } from "node:child_process";
 import { once } from "node:events";
 import { after } from "node:test";
 
-const owner = { uid: Number(process.env.OWNER), gid: Number(process.env.OWNER) };
 const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 const agents = [];
 after(() => agents.forEach((agent) => agent.shell.stdin.end()));
 
 /** Runs a command of the user's, as a step of its own. */
-export const sh = (script) =>
-  execFileSync("setsid", ["--wait", "bash", "-ec", script], { encoding: "utf8", ...owner }).trim();
+export const sh = (script) => execFileSync("setsid", ["--wait", "bash", "-ec", script], { encoding: "utf8" }).trim();
 export const ask = (words) => JSON.parse(sh(`overlayctl --json ${words}`));
 
 /** A stand-in for Claude Code, with its hooks and its transcript. It keeps running between calls. */
@@ -21,7 +19,7 @@ export class Agent {
   constructor(session, cwd = ".") {
     this.session = session;
     this.transcript = `${process.env.HOME}/.claude/projects/work/${session}.jsonl`;
-    this.shell = spawn("bash", { cwd, detached: true, stdio: ["pipe", "pipe", "inherit"], ...owner });
+    this.shell = spawn("bash", { cwd, detached: true, stdio: ["pipe", "pipe", "inherit"] });
     agents.push(this);
   }
 

@@ -1,15 +1,13 @@
 // A page in Chromium, and the few things that every test does with it.
 
 import assert from "node:assert/strict";
-import { execSync } from "node:child_process";
 import { readFileSync } from "node:fs";
 import { after, afterEach } from "node:test";
-import { chromium } from "playwright-core";
+import { launch } from "./chromium.js";
 
 export const read = (file) => readFileSync(file, "utf8");
 export const address = process.env.UI;
-const executablePath = execSync("command -v chromium || command -v chromium-browser", { encoding: "utf8" }).trim();
-const browser = await chromium.launch({ executablePath, env: { ...process.env, HOME: process.env.BROWSER_HOME } });
+const browser = await launch();
 export const context = await browser.newContext({
   viewport: { width: 1360, height: 900 },
   deviceScaleFactor: process.env.SCREENSHOTS ? 1.5 : 1,

@@ -1,14 +1,12 @@
 // Drives a file's view in Chromium, from another time zone than the server's. files.rs makes the history.
 
 import assert from "node:assert/strict";
-import { execSync } from "node:child_process";
 import { readFileSync } from "node:fs";
 import { after, test } from "node:test";
-import { chromium } from "playwright-core";
+import { launch } from "./chromium.js";
 
 const { UI, TOP, BETWEEN, SCREENSHOTS } = process.env;
-const executablePath = execSync("command -v chromium || command -v chromium-browser", { encoding: "utf8" }).trim();
-const browser = await chromium.launch({ executablePath });
+const browser = await launch();
 const page = await browser.newPage({ timezoneId: "Asia/Tokyo", viewport: { width: 1360, height: 700 } });
 const main = page.locator("main");
 after(() => browser.close());

@@ -1,8 +1,10 @@
 //! The page's files, versions and search, on a project's mount and under a covered home.
 
+use serde_json::Value;
+
 use super::Ui;
 use crate::common::agent::turn_script;
-use crate::common::{NOBODY, Ran, Workspace, run, run_as_user};
+use crate::common::{NOBODY, Workspace, run, run_as_user};
 
 /// A project with its page open.
 struct Project<'a> {
@@ -152,31 +154,47 @@ impl Project<'_> {
 
 #[test]
 fn a_row_in_deleted_opens_downloads_and_restores_the_last_bytes() {
-    on_both_mounts("echo old | tee f emptied shredded > open", |p| {
-        p.steps(&[
-            "echo final >> f; rm f; : > emptied; rm emptied; shred -u shredded",
-            "exec 3>> open; rm open; echo late >&3",
-            "echo brief > made; sleep 1.1; rm made",
-        ]);
-        assert_eq!(
-            p.versions(&p.file("f")),
-            ["bot: deleted", "bot: old final", "oldest: old"]
-        );
-        assert_eq!(p.versions(&p.file("open")), ["bot: deleted", "oldest: old"]);
-        assert_eq!(p.download(&p.file("shredded")), "old\n");
-        // That is the last name that shred gives a file.
-        assert_eq!(p.download(&p.file("0")), "old\n");
-        for (name, last) in [
-            ("f", "old\nfinal\n"),
-            ("made", "brief\n"),
-            ("emptied", "old\n"),
-        ] {
-            let page = p.follow(&p.ui.get("deleted"), &format!("</span>{name}</span>"));
-            assert_eq!(p.download(&page), last);
-            p.act(&page, "Restore this version");
-            assert_eq!(p.w.read(name), last);
-        }
-    });
+    on_both_mounts(
+        "mkdir d; echo old | tee f emptied shredded d/in > open",
+        |p| {
+            p.steps(&[
+                "echo final >> f; rm f; : > emptied; rm emptied; shred -u shredded",
+                "exec 3>> open; rm open; echo late >&3",
+                "mkdir brief; echo brief | tee made > brief/in; sleep 1.1; rm -r made brief",
+                "sed -i s/old/new/ d/in",
+                "rm d/in",
+            ]);
+            assert_eq!(
+                p.versions(&p.file("f")),
+                ["bot: deleted", "bot: old final", "oldest: old"]
+            );
+            assert_eq!(p.versions(&p.file("open")), ["bot: deleted", "oldest: old"]);
+            assert_eq!(p.download(&p.file("shredded")), "old\n");
+            // That is the last name that shred gives a file.
+            assert_eq!(p.download(&p.file("0")), "old\n");
+            let files = p.ui.get(&format!("files?path={}", p.top));
+            assert_eq!(p.download(&p.follow(&files, ">emptied<")), "old\n");
+            let gone = |dir| p.download(&p.follow(&p.follow(&files, dir), ">in<"));
+            assert_eq!([gone(">brief/<"), gone(">d/<")], ["brief\n", "new\n"]);
+            let shown = p.follow(&files[files.find(">emptied<").unwrap()..], "Restore");
+            assert!(shown.contains("<code>old</code>"), "{shown}");
+
+            let shown = p.ui.get(&format!("preview?do=restore&path={}d/in", p.top));
+            p.steps(&["echo newer > d/in", "rm d/in"]);
+            assert!(p.ui.confirm(&shown).contains("Nothing was changed"));
+            assert!(!p.w.dir.join("d/in").exists());
+            for (name, last) in [
+                ("f", "old\nfinal\n"),
+                ("made", "brief\n"),
+                ("emptied", "old\n"),
+            ] {
+                let page = p.follow(&p.ui.get("deleted"), &format!("</span>{name}</span>"));
+                assert_eq!(p.download(&page), last);
+                p.act(&page, "Restore this version");
+                assert_eq!(p.w.read(name), last);
+            }
+        },
+    );
 }
 
 #[test]
@@ -242,10 +260,9 @@ fn versions_follow_one_file_whoever_writes_it_and_whatever_it_is_called() {
 
 #[test]
 fn what_is_opened_is_the_steps_version_and_stays_that() {
-    run_as_user(|w| {
-        let p = Project::start(w, "echo 0 > f");
+    on_both_mounts("echo 0 > f", |p| {
         let writes = r#"for n in $(seq 105); do bash -c "echo $n > f; :"; done"#;
-        w.agent(&[], writes).exits(0);
+        p.sh(&format!("overlayctl run --actor bot -- bash -c '{writes}'"));
         let redirect = p.follow(&p.ui.get("work?id=s2"), "Versions");
         let address = redirect.split("location: ./").nth(1).expect(&redirect);
         let page = p.ui.get(address.lines().next().unwrap());
@@ -254,24 +271,29 @@ fn what_is_opened_is_the_steps_version_and_stays_that() {
         assert!(page.contains("101 to 106 of 106"));
         assert!(p.follow(&page, "Later ones").contains(">current<"));
 
-        let now = p.ui.get("file?path=f&at=now");
-        w.sh("echo later > f");
+        let last_steps = p.follow(&p.follow(&p.ui.get("work?id=a1"), "Next"), "Next");
+        assert!(last_steps.contains("81 to 105 of 105") && last_steps.contains("echo 105"));
+
+        let now = p.file("f&at=now");
+        p.sh("echo later > f");
         assert_eq!(p.download(&now), "105\n");
-        w.ctl(&["unmount", "--force"]);
+        if !p.is_in_home {
+            p.w.ctl(&["unmount", "--force"]);
+        }
         assert_eq!(p.download(&p.file("f")), "later\n");
     });
 }
 
 #[test]
 fn search_ignores_case_and_finds_or_names_all_the_rest() {
-    run_as_user(|w| {
-        let p = Project::start(
-            w,
-            "mkdir -p node_modules/x ~/far; echo a | tee node_modules/x/Gone.js ~/far/gone.txt; seq -f many%g 40 | xargs touch",
-        );
-        w.turn("one", "tidy", &["rm node_modules/x/Gone.js ~/far/gone.txt"]);
-        w.agent_step("echo 'Ärger in TOWN' > f");
-        w.agent_step("echo town > node_modules/x/town.js");
+    let setup = "mkdir -p node_modules/x ~/far; echo a | tee node_modules/x/Gone.js ~/far/gone.txt; seq -f many%g 40 | xargs touch";
+    on_both_mounts(setup, |p| {
+        p.turn("tidy", "rm node_modules/x/Gone.js ~/far/gone.txt");
+        p.steps(&[
+            "echo 'Ärger in TOWN' > f",
+            "echo town > node_modules/x/town.js",
+            "mkdir -p ~/.claude/projects/a; echo town > ~/.claude/projects/a/t.jsonl",
+        ]);
         let steps = |query: &str| {
             p.ui.get(&format!("search-text?{query}"))
                 .matches("item step")
@@ -279,28 +301,22 @@ fn search_ignores_case_and_finds_or_names_all_the_rest() {
         };
         let queries = ["q=%C3%A4RGER", "q=Town", "q=Town&regenerable=1", "q=towns"];
         assert_eq!(queries.map(steps), [1, 1, 2, 0]);
-        let logged = |words: &[&str]| {
-            w.json(&[&["log"], words].concat())
-                .as_array()
-                .unwrap()
-                .len()
+        let logged = |words: &str| {
+            let list = p.sh(&format!("overlayctl --json log {words}"));
+            serde_json::from_str::<Vec<Value>>(&list).unwrap().len()
         };
-        assert_eq!(
-            [logged(&["-S", "town"]), logged(&["-i", "-S", "town"])],
-            [0, 1]
-        );
-        assert_eq!(
-            [
-                logged(&["--deleted"]),
-                logged(&["--deleted", "--outside", "gone.*"])
-            ],
-            [0, 1]
-        );
+        assert_eq!([logged("-S town"), logged("-i -S town")], [0, 1]);
+        if !p.is_in_home {
+            assert_eq!(
+                [logged("--deleted"), logged("--deleted --outside 'gone.*'")],
+                [0, 1]
+            );
+        }
 
         let page = p.ui.get("search?q=town");
         assert!(!page.contains("town.js") && p.follow(&page, "Include them").contains("town.js"));
         let (page, names) = (p.ui.get("search?q=MANY"), |page: &str| {
-            page.matches("path=many").count()
+            page.matches("</span>many").count()
         });
         assert_eq!(
             [names(&page), names(&p.follow(&page, "Show more"))],
@@ -311,23 +327,46 @@ fn search_ignores_case_and_finds_or_names_all_the_rest() {
             page.contains("Gone.js") && page.contains("gone.txt"),
             "{page}"
         );
-        p.act(&page, "Revert its step");
-        assert_eq!(w.sh("cat ~/far/gone.txt node_modules/x/Gone.js"), "a\na\n");
+        if p.is_in_home {
+            p.act(&page, "Restore");
+            p.act(&p.ui.get("search?q=gone"), "Restore");
+        } else {
+            p.act(&page, "Revert its step");
+        }
+        assert_eq!(p.sh("cat ~/far/gone.txt node_modules/x/Gone.js"), "a\na\n");
+    });
+}
+
+#[test]
+fn each_row_of_a_diff_opens_its_own_change() {
+    run_as_user(|w| {
+        let p = Project::start(w, "seq 20 > z; echo one > twice");
+        let edits = ["mv z b", "echo fresh > z; echo two >> twice"];
+        w.turn("one", "edit", &edits);
+        w.sh("echo mine >> twice");
+        w.turn("one", "remove", &["rm twice"]);
+        let page = p.ui.get("work?id=a1");
+        let rows = page.split("data-src=\"./").skip(1).map(|row| {
+            let patch = (p.ui).get(&row.split('"').next().unwrap().replace("&amp;", "&"));
+            let header = patch.split("@@").nth(1).unwrap_or("none").trim();
+            let letter = row.split("</abbr>").next().unwrap().chars().last().unwrap();
+            format!("{letter} {header}")
+        });
+        let wanted = ["D -1,3 +0,0", "R none", "M -1,1 +1,2", "A -0,0 +1,1"];
+        assert_eq!(Vec::from_iter(rows), wanted);
     });
 }
 
 #[test]
 fn a_diff_shows_what_cannot_be_seen() {
-    run_as_user(|w| {
-        let setup = r"echo a | tee ends last mode both bom; printf '\ta\n' > tabs; printf 'caf\xe9 x\n' > latin
+    let setup = r"echo a | tee ends last mode both bom; printf '\ta\n' > tabs; printf 'caf\xe9 x\n' > latin
             printf '%05000d one\n' 0 > long; printf '%05000d\n' 0 > word; echo 'let total = 1' > moved";
-        w.start(setup, &[]);
-        w.agent_step(
+    on_both_mounts(setup, |p| {
+        p.steps(&[
             r"printf 'a\r\n' > ends; printf a > last; chmod +x mode; echo b > both; chmod 600 both
             echo '    a' > tabs; printf 'caf\xe8 x\n' > latin; printf '\xef\xbb\xbfa\n' > bom
             sed -i s/one/two/ long; sed -i 's/0$/7/' word; printf '// new\nlet total = 2\n' > moved",
-        );
-        let ui = Ui::of(w);
+        ]);
         for (name, parts) in [
             ("ends", &[">LF<", ">CRLF<"][..]),
             ("last", &["no newline at the end"]),
@@ -347,13 +386,13 @@ fn a_diff_shows_what_cannot_be_seen() {
             ("word", &["<mark>7</mark>"]),
             ("moved", &["<mark>1</mark>", "<mark>2</mark>"]),
         ] {
-            let patch = ui.get(&format!("patch?id=s1&path={name}"));
+            let patch = p.ui.get(&format!("patch?id=s1&path={}{name}", p.top));
             assert!(
                 parts.iter().all(|part| patch.contains(part)),
                 "{name}: {patch}"
             );
         }
-        assert!(w.ctl(&["diff", "s1"]).out.contains("both: mode 644 -> 600"));
+        assert!(p.sh("overlayctl diff s1").contains("both: mode 644 -> 600"));
     });
 }
 
@@ -370,16 +409,11 @@ fn blame_and_typed_times_work_in_chromium() {
             "Add <b>tax</b>",
             r"printf '\nexport const TAX = 0.2;\n' >> cart.js; touch later",
         );
-        let mut node = p.w.command("node");
-        node.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/web/files.js"))
-            .env("PATH", std::env::var("PATH").unwrap())
-            .env("HOME", &p.w.scratch)
-            .env("UI", format!("http://{}{}", p.ui.host, p.ui.secret))
-            .envs([("TOP", &*p.top), ("BETWEEN", between.trim())])
-            .envs(std::env::var("REWINDFS_SCREENSHOTS").map(|dir| ("SCREENSHOTS", dir)));
-        Ran::from(node.output().unwrap()).exits(0);
+        let variables = [("TOP", &*p.top), ("BETWEEN", between.trim())];
+        let owner = if p.is_in_home { NOBODY } else { 0 };
+        p.ui.drive(p.w, "files.js", owner, &variables);
     };
-    // As root, since the script lies in the checkout.
+    // As root, who may mount the scripts.
     run(move |w| test(&Project::start(w, setup)));
     in_covered_home(setup, test);
 }

@@ -198,6 +198,8 @@ test("two forks of a prompt are lanes, are compared, and one is merged as it was
   for (const word of ["red", "blue"]) await main.locator(".new", { hasText: word }).first().waitFor();
   await sees("red.md is unchanged in blue");
   await shoot("compare");
+  sh("echo reddish > ../red/red.md");
+  await main.locator(".new", { hasText: "reddish" }).waitFor();
   await press("Merge");
   await sees("Merge ~/blue into");
   await main.locator(".old", { hasText: "grey" }).waitFor();
@@ -211,8 +213,73 @@ test("two forks of a prompt are lanes, are compared, and one is merged as it was
   await page.goto(`${address}forks`);
   await pressOn("~/red", "m");
   await sees("both have made a file of this name");
+  assert.deepEqual(await main.locator(".sides pre").allTextContents(), ["navy\n", "red\n"]);
   await choose("Keep what is there now").first().click();
   await sees("--ours");
   await confirm();
-  assert.equal(sh("cat colour red.md | xargs"), "navy red");
+  assert.equal(sh("cat colour red.md | xargs"), "navy reddish");
+  await page.locator(".mark.merge").nth(1).waitFor();
+  await page.keyboard.press("u");
+  await page.locator(".mark.merge").nth(1).waitFor({ state: "detached" });
+  assert.ok(!existsSync("red.md"));
+});
+
+test("a removed worktree's prompt is found, and is reverted where it was merged", async () => {
+  sh("git worktree add -q ../aside");
+  const agent = new Agent("aside", "../aside");
+  const id = await agent.prompt("Commit aside", "echo aside > aside.md; git add aside.md; git commit -qm aside");
+  await page.goto(`${address}search?q=commit+ASIDE`);
+  await press("Commit aside");
+  await sees("1 path changed");
+  assert.equal(await main.getByText("outside").count(), 0);
+  sh("git reset -q; git merge -q aside; git worktree remove --force ../aside");
+  await open(id);
+  await press("Revert this prompt");
+  await confirm();
+  assert.ok(!existsSync("aside.md"));
+  assert.equal(stateOf(id), "reverted");
+  await open(id);
+  await main.locator(".eyebrow .tag", { hasText: "reverted" }).waitFor();
+  await page.locator(".block.reverted:not(.outside)[title*='Commit aside']").waitFor();
+});
+
+test("Deleted and a file's versions follow new work, which takes no click and no typed text away", async () => {
+  sh("echo first > note");
+  await page.goto(`${address}deleted`);
+  sh("rm note");
+  await main.locator(".item", { hasText: "rm note" }).first().click();
+  await sees("Restore this version");
+  sh("echo second > note");
+  await main.locator("aside .line", { hasText: "echo second" }).getByText("current").waitFor();
+  assert.equal(await main.locator(".listing code").textContent(), "first");
+  await main.locator("h1 a").last().click();
+  await main.getByLabel("Instant").waitFor();
+  await page.goto(page.url().replace(/&at=[^&]*/, ""));
+  await main.getByLabel("Instant").fill("sta");
+  sh("touch newcomer");
+  await sees("newcomer");
+  await page.keyboard.type("rt");
+  assert.equal(await main.getByLabel("Instant").inputValue(), "start");
+  await main.getByRole("link", { name: "newcomer" }).hover();
+  await page.mouse.down();
+  sh("touch latecomer");
+  for (let times = 0; times < 2; times++) await page.waitForResponse(/timeline\?/);
+  await page.mouse.up();
+  await sees("It is empty");
+});
+
+test("a backup that lacks a file shows as incomplete", async () => {
+  sh("echo secret > locked; chmod 0 locked; overlayctl backup add ~/../target --password-file ~/../password || :");
+  sh("overlayctl backup run || test $? = 3");
+  await page.goto(address);
+  await page.locator(".about.shown .alarm", { hasText: /^Backup .* old, incomplete/ }).waitFor();
+});
+
+test("a prompt that deletes .git is red, and its rewind keeps to its repository", async () => {
+  await open(await one.prompt("Start afresh", "rm -rf .git"));
+  sh("echo mine > ~/elsewhere");
+  await page.locator(".block.deletion").waitFor();
+  await press("Rewind to before");
+  await confirm();
+  assert.equal(sh("git log -1 --format=%s; cat ~/elsewhere"), "aside\nmine");
 });

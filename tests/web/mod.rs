@@ -10,7 +10,8 @@ use std::process::{Command, Stdio};
 
 use serde_json::Value;
 
-use crate::common::{self, NOBODY, REPO, Ran, Workspace, run, run_as_user};
+use crate::common::{self, NOBODY, Ran, Workspace, run, run_as_user};
+use crate::survival::backups_whole::make_owners_repository;
 
 /// The server's address, in two parts.
 pub struct Ui {
@@ -91,21 +92,33 @@ impl Ui {
         }
     }
 
-    /// Runs a file of tests in Chromium. `owner` is who changes the files.
-    fn drive(&self, w: &Workspace, script: &str, owner: u32) {
-        let path = format!(
-            "{}/bin:{}",
-            w.scratch.display(),
-            std::env::var("PATH").unwrap()
+    /// Runs a file of tests in Chromium as `owner`, to whom the checkout may be closed.
+    fn drive(&self, w: &Workspace, script: &str, owner: u32, variables: &[(&str, &str)]) {
+        let in_scratch = |script: String| {
+            let mut shell = Command::new("bash");
+            shell.current_dir(&w.scratch).args(["-ec", &script]);
+            Ran::from(shell.output().unwrap()).exits(0);
+        };
+        let checkout = env!("CARGO_MANIFEST_DIR");
+        in_scratch(format!(
+            "mkdir web; mount --bind {checkout:?}/tests/web web; install -d -o {owner} browser"
+        ));
+        let (home, pictures) = (
+            w.scratch.join("browser"),
+            std::env::var("REWINDFS_SCREENSHOTS").ok(),
         );
-        let mut node = w.command("node");
-        node.arg(format!("{}/tests/web/{script}", env!("CARGO_MANIFEST_DIR")))
-            .env("PATH", path)
-            .env("OWNER", owner.to_string())
-            .env("BROWSER_HOME", &w.scratch)
+        let script = w.scratch.join("web").join(script);
+        let mut node = w.shell_of(owner, &format!("exec node {script:?}"));
+        node.envs(variables.iter().copied())
+            .env("BROWSER_HOME", &home)
             .env("UI", format!("http://{}{}", self.host, self.secret))
-            .envs(std::env::var("REWINDFS_SCREENSHOTS").map(|dir| ("SCREENSHOTS", dir)));
-        Ran::from(node.output().unwrap()).exits(0);
+            .envs(pictures.as_ref().map(|_| ("SCREENSHOTS", &home)));
+        let ran = Ran::from(node.output().unwrap());
+        in_scratch("umount --lazy web".into());
+        if let Some(pictures) = pictures {
+            in_scratch(format!("cp browser/*.png {pictures:?}"));
+        }
+        ran.exits(0);
     }
 
     /// Presses the button of a preview.
@@ -290,23 +303,34 @@ fn the_main_jobs_work_in_chromium() {
         let root = env!("CARGO_MANIFEST_DIR");
         w.sh(&format!("PAUSE=0.3 {root}/scripts/demo-history"));
         w.dir = w.home.join("shop");
-        Ui::of(w).drive(w, "browser.js", 0);
+        Ui::of(w).drive(w, "browser.js", 0, &[]);
     });
+}
+
+/// As an ordinary user, who has an empty restic repository for a backup.
+fn do_the_daily_work(w: &Workspace) {
+    Ui::start(&mut w.shell_of(NOBODY, "exec overlayctl ui --no-open")).drive(
+        w,
+        "jobs.js",
+        NOBODY,
+        &[],
+    );
 }
 
 #[test]
 fn the_daily_work_is_done_in_chromium_under_a_projects_mount() {
     run(|w| {
-        w.start(REPO, &[]);
-        Ui::of(w).drive(w, "jobs.js", 0);
+        make_owners_repository(w);
+        w.furnish_home("cd ~; overlayctl mount \"$W\"");
+        do_the_daily_work(w);
     });
 }
 
 #[test]
 fn the_daily_work_is_done_in_chromium_under_a_covered_home() {
     run(|w| {
+        make_owners_repository(w);
         w.start_home("", "");
-        Ui::start(&mut w.shell_of(NOBODY, "exec overlayctl ui --no-open"))
-            .drive(w, "jobs.js", NOBODY);
+        do_the_daily_work(w);
     });
 }

@@ -1,18 +1,18 @@
 //! Looking around in history: a directory at an instant, and things by a part of their name.
 
-use std::collections::VecDeque;
-use std::path::Path;
+use std::collections::{HashSet, VecDeque};
+use std::path::{Path, PathBuf};
 
 use jiff::tz::{Offset, TimeZone};
 
 use super::deleted::{DeletedFile, deleted};
 use super::log::LogOptions;
-use crate::api::report::{PathName, Time, UseError, WorkName};
+use super::versions::VersionName;
+use crate::api::report::{PathName, Time, Unrestored, UseError, WorkName};
 use crate::api::workspace::{Breadth, Workspace};
 use crate::error::Result;
 use crate::history::History;
 use crate::store::{EntryKind, Event, Instant, Op, Seq, WorkId};
-use crate::sys::clock::SECOND;
 use crate::sys::{Kind, Meta, RelPath};
 use crate::tree::{Split, Tree};
 
@@ -49,8 +49,8 @@ pub struct ListedName {
     pub is_dir: bool,
     pub is_link: bool,
     pub size: u64,
-    /// For what had been deleted by then, the last instant that it was there.
-    pub last_seen: Option<Time>,
+    /// For what had been deleted by then, when that was, and its last version.
+    pub deleted: Option<(Time, VersionName)>,
     /// It has changed since.
     pub has_changed: bool,
     /// Why history cannot say what it was.
@@ -71,6 +71,8 @@ pub struct FoundPrompt {
     pub id: WorkName,
     pub time: Time,
     pub text: String,
+    /// The workspace that has its history.
+    pub workspace: PathBuf,
 }
 
 impl ListedName {
@@ -96,21 +98,30 @@ impl ListedName {
         else {
             return Ok(None);
         };
-        // What lived for less than a second was a program's temporary file.
-        let lasted = change.meta.btime.plus(SECOND) < entry.time;
-        if change.op != Op::Removed || !lasted || entry.seq <= history.base.start.seq {
+        if change.op != Op::Removed || entry.seq <= history.base.start.seq {
             return Ok(None);
         }
-        // A directory is empty when it goes, so it is shown as it was before that step.
-        let before = if change.meta.is_dir() {
-            let step = history.steps().get(change.by.step)?;
-            history.steps().bounds(&step)?.0
+        let deletions = history.deleted();
+        let gone = deletions.recorded(entry, change, path.clone())?;
+        if gone.was_temporary || history.is_hidden(path, gone.before) {
+            return Ok(None);
+        }
+        let (from, at) = if gone.is_dir {
+            // It is empty when it goes, so it is shown as it was before that step, unless the step made it.
+            let earlier = deletions.before_step(&gone, path)?;
+            let was_there = matches!(history.node(path, earlier), Ok(Some(it)) if it.is_dir());
+            (path.clone(), if was_there { earlier } else { gone.before })
         } else {
-            entry.just_before()
+            deletions.last_version(path, &gone)?
+        };
+        let node = history.sighting_at(&from, at).ok().flatten();
+        let last = VersionName {
+            path: (&from).into(),
+            when: at.time.exact(),
         };
         Ok(Some(Self {
-            last_seen: Some(Time(before.time)),
-            ..Self::new(path, &change.meta)
+            deleted: Some((Time(entry.time), last)),
+            ..Self::new(path, &node.map_or(change.meta, |node| node.meta))
         }))
     }
 }
@@ -167,12 +178,29 @@ pub fn listing(
     })
 }
 
-/// The prompts that changed something and have `text` in them, in any case. Newest first.
+/// The project's prompts that changed something and have `text` in them, in any case. Newest first.
+/// Also returns the checkouts whose history could not be read.
 pub fn find_prompts(
     workspace: &Workspace,
     text: &str,
     most: usize,
-) -> Result<Matches<FoundPrompt>> {
+) -> Result<(Matches<FoundPrompt>, Vec<Unrestored>)> {
+    let mut found = prompts_with(workspace, text, most)?;
+    let mut unread = Vec::new();
+    for (place, other) in workspace.other_stores() {
+        match other.and_then(|other| prompts_with(&other, text, most)) {
+            Ok(mut more) => found.append(&mut more),
+            Err(err) => unread.push(Unrestored::new(PathName(place), err)),
+        }
+    }
+    found.sort_by_key(|prompt| std::cmp::Reverse(prompt.time));
+    let mut seen = HashSet::new();
+    found.retain(|prompt| seen.insert((prompt.id, prompt.text.clone())));
+    Ok((Matches::of(found, most), unread))
+}
+
+/// Those of one store, up to one more than `most`.
+fn prompts_with(workspace: &Workspace, text: &str, most: usize) -> Result<Vec<FoundPrompt>> {
     let (history, wanted) = (workspace.snapshot()?, text.to_lowercase());
     let (since, mut found) = (history.base.start.seq, Vec::new());
     let prompts = history.index.of_kind(EntryKind::Prompt, since)?;
@@ -182,11 +210,15 @@ pub fn find_prompts(
             && text.to_lowercase().contains(&wanted)
             && history.steps().of(WorkId::Prompt(id)).is_ok()
         {
-            let (id, time) = (id.into(), Time(entry.time));
-            found.push(FoundPrompt { id, time, text });
+            found.push(FoundPrompt {
+                id: id.into(),
+                time: Time(entry.time),
+                text,
+                workspace: workspace.place().into(),
+            });
         }
     }
-    Ok(Matches::of(found, most))
+    Ok(found)
 }
 
 /// The deleted files with `text` in their path, in any case, also those outside the mount. Those of

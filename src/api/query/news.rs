@@ -5,13 +5,12 @@ use std::path::PathBuf;
 
 use super::changes::NetChanges;
 use super::log::{Log, LogOptions, log};
+use super::places::WorkPlace;
 use super::states::{PromptState, States};
 use super::steps::StepReport;
-use super::work::place_of_step;
 use crate::api::report::{PathName, Time, Unrestored, WorkName};
 use crate::api::workspace::Workspace;
 use crate::changes::summary::NetSummary;
-use crate::client::Client;
 use crate::error::Result;
 use crate::store::{PromptId, Seq, StepSpan, WorkId};
 use crate::sys::RelPath;
@@ -34,8 +33,7 @@ pub struct NewPrompt {
     pub step_count: usize,
     /// `None` for a long one.
     pub net: Option<NetChanges>,
-    /// The checkout that it worked in, which may be gone.
-    pub worktree: PathBuf,
+    pub place: WorkPlace,
     /// The workspace that has its history, and how far that went.
     pub workspace: PathBuf,
     pub seen: Seq,
@@ -87,7 +85,7 @@ impl Log {
             net: net
                 .transpose()?
                 .map(|net| self.reporter().net(&net.changes)),
-            worktree: place_of_step(workspace, &self.history, &spans[0])?,
+            place: WorkPlace::of(workspace, &self.history, &spans[0])?,
             workspace: workspace.place().into(),
             seen: self.seen()?,
         }))
@@ -151,14 +149,8 @@ pub fn news(workspace: &Workspace, options: &LogOptions) -> Result<News> {
         ..News::default()
     };
     own.add_new_prompts(workspace, &mut news)?;
-    let mut linked = workspace.location().linked();
-    linked.retain(|it| it.layout.has_sessions());
-    for location in linked {
-        let place = location.place().to_owned();
-        let read = Client::open(location).and_then(|client| {
-            let other = Workspace::with(client, place.clone()).without_spared();
-            log(&other, options)?.add_new_prompts(&other, &mut news)
-        });
+    for (place, other) in workspace.other_stores() {
+        let read = other.and_then(|other| log(&other, options)?.add_new_prompts(&other, &mut news));
         (news.unread).extend(read.err().map(|err| Unrestored::new(PathName(place), err)));
     }
     let taken_out = own.taken_out_of(&RelPath::root())?;

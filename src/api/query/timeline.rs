@@ -1,13 +1,15 @@
 //! History at a glance: a lane for each session, at whatever scale is asked for.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
+use super::log::{LogOptions, log};
 use super::states::{PromptState, States};
 use crate::api::report::{PathName, StepName, Time, WorkName};
-use crate::api::workspace::Workspace;
+use crate::api::workspace::{Breadth, Workspace};
 use crate::changes::summary::{Filter, NetSummary, Summary};
 use crate::changes::{Counts, PathChange, is_large_deletion};
 use crate::error::Result;
@@ -15,6 +17,7 @@ use crate::history::{ForkRecord, History, Logs, RegenerableTrees};
 use crate::policy::{Action, Rules};
 use crate::protocol::UNNAMED_CHECKPOINT;
 use crate::rewind::commits::commits_of;
+use crate::rewind::fate::{Fate, Fates};
 use crate::store::{
     EntryKind, ForkEvent, ForkId, GapCause, PromptId, Seq, Step, StepId, StepKind, StepSpan, WorkId,
 };
@@ -64,6 +67,10 @@ pub struct TimelineCache {
     states: HashMap<PromptId, PromptState>,
     /// The prompts whose state may have changed.
     unjudged: BTreeSet<PromptId>,
+    /// Those of other checkouts' prompts, whose merged work has been taken out of this one. `None` if that may have changed.
+    taken_out: Option<HashMap<WorkName, PromptState>>,
+    /// The store that numbers the project's prompts.
+    project: PathBuf,
     /// How many reviews, checkpoints and records of forks there were.
     notes: [usize; 3],
     forks: Vec<TimelineFork>,
@@ -317,8 +324,21 @@ impl TimelineCache {
         &self.forks
     }
 
-    /// What is less than `grain` apart and long is drawn as one.
-    pub fn timeline(&self, from: Millis, to: Millis, grain: Millis) -> Timeline {
+    /// Those of its prompts, also where one of `all` the workspaces has taken their merged work out.
+    fn states_among(&self, all: &[&Self]) -> HashMap<PromptId, PromptState> {
+        let mut states = self.states.clone();
+        let of_project = all.iter().filter(|other| other.project == self.project);
+        for (name, state) in of_project.flat_map(|other| other.taken_out.iter().flatten()) {
+            if let WorkId::Prompt(id) = name.0 {
+                states.insert(id, *state);
+            }
+        }
+        states
+    }
+
+    /// What is less than `grain` apart and long is drawn as one. `all` are those of every workspace.
+    pub fn timeline(&self, from: Millis, to: Millis, grain: Millis, all: &[&Self]) -> Timeline {
+        let states = self.states_among(all);
         let (window, mut lanes) = (Window { from, to, grain }, Vec::new());
         let mut by_lane: BTreeMap<_, Vec<&KnownStep>> = BTreeMap::new();
         for known in self.shown_steps() {
@@ -332,7 +352,7 @@ impl TimelineCache {
         for ((session, actor, fork), mut steps) in by_lane {
             steps
                 .sort_unstable_by(|a, b| a.from.total_cmp(&b.from).then(a.step.id.cmp(&b.step.id)));
-            let blocks = window.blocks(&steps, &self.states);
+            let blocks = window.blocks(&steps, &states);
             lanes.extend((!blocks.is_empty()).then(|| Lane {
                 actor: actor.into(),
                 session,
@@ -384,7 +404,7 @@ impl TimelineCache {
     /// Reads a step with the others of its prompt, since each can take back what another did.
     fn read(
         &mut self,
-        history: &History,
+        (workspace, history): (&Workspace, &History),
         rules: &Rules,
         filter: &Filter,
         id: StepId,
@@ -404,17 +424,19 @@ impl TimelineCache {
         }
         let changes = NetSummary::of(history, &mut summaries)?.changes;
         let counts = Counts::without_git(&changes);
+        let mut outside = summaries.iter().flat_map(|step| &step.notes.outside);
         let effect = Effect {
             paths: counts.total(),
             deleted: counts.deleted,
             is_large_deletion: is_large_deletion(history, &changes),
-            is_outside: summaries.iter().any(|step| !step.notes.outside.is_empty())
+            is_outside: outside.any(|path| !workspace.is_in_own_git(&path.absolute()))
                 || self.strays(history, rules, &span.step, &changes),
         };
         self.unjudged.extend(span.step.prompt_id());
         for mut known in steps {
             if known.step.kind != StepKind::Command {
                 self.unjudged.extend(self.states.keys());
+                self.taken_out = None;
             }
             known.effect = known.effect.and(Some(effect));
             self.steps.insert(known.step.id, known);
@@ -447,6 +469,13 @@ impl TimelineCache {
         let (records, mut forks) = (history.forks()?, Vec::<(ForkId, TimelineFork)>::new());
         let mut places = HashMap::new();
         self.fork_tops.clear();
+        let has_merges = (records.iter()).any(|it| matches!(it.event, ForkEvent::Merged(_)));
+        let fates = has_merges.then(|| Fates::load(history, &[])).transpose()?;
+        let is_undone = |step: Option<StepId>| -> Result<bool> {
+            let span = step.map_or(Ok(None), |id| history.index.step(id))?;
+            let fate = fates.as_ref().zip(span).map(|(all, span)| all.of(&[span]));
+            Ok(matches!(fate.transpose()?, Some(Fate::Gone)))
+        };
         for ForkRecord { id, at, event } in &records {
             match event {
                 ForkEvent::Forked { at: base, to, .. } => {
@@ -464,7 +493,7 @@ impl TimelineCache {
                     places.insert(id.0, PathName(now.clone()));
                     (self.fork_tops).push((start.top.clone(), at.seq, PathName(now)));
                 }
-                ForkEvent::Merged(merge) => {
+                ForkEvent::Merged(merge) if !is_undone(merge.step)? => {
                     for (_, fork) in forks.iter_mut().filter(|(own, _)| own == id) {
                         fork.merges.extend(merge.step.map(|step| TimelineMarker {
                             kind: MarkerKind::Merge,
@@ -510,6 +539,7 @@ pub fn update_timeline(
     ];
     if notes[0] != cache.notes[0] {
         cache.unjudged.extend(cache.states.keys());
+        cache.taken_out = None;
     }
     cache.version += u64::from(std::mem::replace(&mut cache.notes, notes) != notes);
     cache.gaps = history.gaps.iter().copied().collect();
@@ -518,7 +548,7 @@ pub fn update_timeline(
     for (id, last) in history.index.step_ends(start.seq)? {
         if cache.steps.get(&id).is_none_or(|known| known.last != last) {
             cache.version += u64::from(is_newest);
-            cache.read(&history, &rules, &filter, id)?;
+            cache.read((workspace, &history), &rules, &filter, id)?;
             if began.elapsed() > patience {
                 cache.is_partial = true;
                 break;
@@ -535,6 +565,17 @@ pub fn update_timeline(
                 break;
             }
         }
+    }
+    cache.project = workspace.location().layout.project_store();
+    if cache.taken_out.is_none() && notes[0] > 0 {
+        let options = LogOptions {
+            breadth: Breadth {
+                all: true,
+                outside: false,
+            },
+            ..LogOptions::default()
+        };
+        cache.taken_out = Some(log(workspace, &options)?.taken_out_of(&RelPath::root())?);
     }
     cache.is_partial |= !cache.unjudged.is_empty();
     Ok(())

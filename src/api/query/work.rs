@@ -1,17 +1,17 @@
 //! One step, prompt, range or session as a whole, without working out more than a few of its steps.
 
 use std::ops::Range;
-use std::path::PathBuf;
 
 use super::log::{Log, LogOptions, log};
+use super::places::WorkPlace;
 use super::states::{PromptState, States};
 use super::steps::StepReport;
 use crate::api::report::{StepRef, Time, WorkName};
 use crate::api::workspace::Workspace;
 use crate::changes::summary::{Notes, Summary};
 use crate::error::Result;
-use crate::history::History;
 use crate::store::{Seq, StepSpan, WorkId};
+use crate::sys::RelPath;
 
 #[derive(Debug)]
 pub struct WorkReport {
@@ -21,8 +21,7 @@ pub struct WorkReport {
     pub end: Time,
     /// Of a prompt, or of a step that has been taken back.
     pub state: Option<PromptState>,
-    /// The top of its repository, or else the workspace.
-    pub place: PathBuf,
+    pub place: WorkPlace,
     pub step_count: usize,
     /// Those that were asked for, oldest first.
     pub steps: Vec<StepReport>,
@@ -30,21 +29,6 @@ pub struct WorkReport {
     pub noted: Vec<StepReport>,
     /// How far history went.
     pub seen: Seq,
-}
-
-/// Where a step worked: the top of its repository, or else the workspace.
-pub(super) fn place_of_step(
-    workspace: &Workspace,
-    history: &History,
-    span: &StepSpan,
-) -> Result<PathBuf> {
-    let first = history.index.entry(span.first)?;
-    let first_dir = || Some(first.as_ref()?.change()?.path.parent());
-    let dir = span.step.directory.clone().or_else(first_dir);
-    let top = history
-        .repositories()
-        .repository_of(&dir.unwrap_or_default());
-    Ok(workspace.place_of(&top))
 }
 
 impl Log {
@@ -91,17 +75,27 @@ pub fn work(
         }
     }
     let (time, end) = log.times_of(&spans)?;
+    let mut place = WorkPlace::of(workspace, history, &spans[0])?;
+    // Each store numbers its own steps, so there the id would mean another.
+    (place.heir).take_if(|_| matches!(id.0, WorkId::Step(_) | WorkId::Steps(..)));
+    let taken_out = match &place.heir {
+        Some(heir) if heir.workspace == workspace.place() => log.taken_out_of(&RelPath::root())?,
+        Some(heir) => super::log::log(&Workspace::open(&heir.workspace)?, options)?
+            .taken_out_of(&RelPath::root())?,
+        None => Default::default(),
+    };
     Ok(WorkReport {
         first: (&spans[0]).into(),
         session: spans[0].step.session_id().map(Into::into),
         time,
         end,
         state: match id.0 {
+            _ if taken_out.contains_key(&id) => Some(taken_out[&id]),
             WorkId::Prompt(id) => Some(states.of(id)?),
             WorkId::Step(_) => states.of_step(&spans[0])?,
             _ => None,
         },
-        place: place_of_step(workspace, history, &spans[0])?,
+        place,
         step_count: spans.len(),
         steps,
         noted: log.noted(&spans)?,

@@ -22,15 +22,21 @@ pub struct Shown {
     brought: Brought,
 }
 
-/// For a merge, a digest of what each path gets. The fork may go on changing, which no version here shows.
+/// A digest of what each path gets, where that can change though no version here does: a fork goes on
+/// working, or a deleted file is made and deleted again.
 type Brought = BTreeMap<RelPath, blake3::Hash>;
 
 fn brought_by(prepared: &Prepared) -> Brought {
     let is_merge = matches!(prepared.report.purpose, Purpose::Merge(_));
-    let targets = (prepared.job.goal.targets.iter()).filter(|it| is_merge && !may_be_log(&it.path));
+    let is_undeletion = matches!(prepared.report.purpose, Purpose::Restore { .. });
+    let targets = (prepared.job.goal.targets.iter())
+        .filter(|it| is_undeletion || (is_merge && !may_be_log(&it.path)));
     let digest = |want: &Want| {
         let mut hasher = blake3::Hasher::new();
         match want {
+            Want::As { from, at } if is_undeletion => hasher
+                .update(from.as_bytes())
+                .update(&at.seq.0.to_le_bytes()),
             Want::As { from, .. } | Want::Earlier { from, .. } => hasher.update(from.as_bytes()),
             Want::Edited { perm, bytes, .. } => hasher.update(&perm.to_le_bytes()).update(bytes),
             Want::Nothing { .. } => &mut hasher,

@@ -7,7 +7,9 @@ use crate::changes::{Difference, PathChange};
 use crate::error::Result;
 use crate::history::{History, Ignores};
 use crate::policy::may_be_log;
-use crate::rewind::merge::{ConflictChoice, FileVersion, merge_following, same_contents};
+use crate::rewind::merge::{
+    ConflictChoice, FileVersion, merge_following, same_contents, whole_overlap,
+};
 use crate::sys::{Kind, RelPath, escape};
 use crate::tree::{Doubt, NOW, Node, OrDoubt, Split};
 
@@ -130,10 +132,11 @@ impl<'a> MergeDraft<'a> {
             Some(base) => self.file_outcome(&live, Some(&name), [base, ours.clone(), theirs])?,
             None => {
                 let reason = format!("history cannot tell what the fork has done to it: {doubt}");
-                match self.conflict(&live, reason, ConflictChoice::Side) && !is_dir {
-                    true => whole(theirs)?,
-                    false => Outcome::Same,
+                if is_dir {
+                    self.conflict(&live, reason, ConflictChoice::Side);
+                    return Ok(());
                 }
+                self.whole_conflict(&live, reason, &[None, ours.clone(), theirs])?
             }
         };
         if !matches!(outcome, Outcome::Same) {
@@ -229,8 +232,28 @@ impl<'a> MergeDraft<'a> {
             }
             _ => return self.merge_lines(live, &all),
         };
-        match self.conflict(live, reason, ConflictChoice::Side) {
-            true => whole(theirs.clone()),
+        self.whole_conflict(live, reason, &all)
+    }
+
+    /// One that only a whole side settles. It has both sides' lines, if they are text.
+    fn whole_conflict(
+        &mut self,
+        live: &RelPath,
+        reason: String,
+        all: &[Version<'a>; 3],
+    ) -> OrDoubt<Outcome<'a>> {
+        let takes_theirs = self.conflict(live, reason, ConflictChoice::Side);
+        let [base, ours, theirs] = all.each_ref().map(|side| match side {
+            Some(version) => version.text().ok().flatten(),
+            None => Some(Vec::new()),
+        });
+        if let (Some(ours), Some(theirs), Some(conflict)) =
+            (ours, theirs, self.conflicts.last_mut())
+        {
+            conflict.overlaps = vec![whole_overlap(&[base.unwrap_or_default(), ours, theirs])];
+        }
+        match takes_theirs {
+            true => whole(all[2].clone()),
             false => Ok(Outcome::Same),
         }
     }

@@ -1,6 +1,6 @@
 // Moves between views without reloading the timeline, fetches diffs as they are opened, and has the keys.
 
-import { Timeline, formatTime, parameter, setParameter, withParameter } from "./timeline.js";
+import { Timeline, formatTime, parameter, setParameter, watchPresses, withParameter } from "./timeline.js";
 
 /** The parameters that say how things are shown. They stay from one view to the next. */
 const KEPT = ["t", "view"];
@@ -14,6 +14,8 @@ let [pending, isOutdated] = [0, false];
 const sources = /** @type {WeakMap<Element, string>} */ (new WeakMap());
 /** The last view in this tab that was no preview, which is where Cancel leads. */
 let lastView = "";
+/** Nothing is replaced by itself while a button of the mouse is down. */
+let isPressed = false;
 
 /** @returns {HTMLElement} */
 function main() {
@@ -32,14 +34,16 @@ async function fetchPage(address, options) {
 
 /** What tells an element from its neighbours, whatever comes or goes around it. */
 function identity(/** @type {Element} */ element) {
-  const names = [element.closest("details")?.dataset.src, element.getAttribute("href"), element.tagName];
-  return names.join(" ");
+  const around = [element.closest("details")?.dataset.src, element.closest(".line")?.querySelector("a")?.href];
+  const own = element.getAttribute("href") ?? element.getAttribute("name") ?? element.getAttribute("data-key");
+  return [...around, element.tagName, own].join(" ");
 }
 
-/** Has `swap` put `next` in the place of `old`, and keeps what is open, loaded and focused there. */
+/** Has `swap` put `next` in the place of `old`, and keeps what is open, loaded, typed and focused there. */
 function renew(/** @type {Element} */ old, /** @type {Element} */ next, /** @type {() => Element} */ swap) {
   const focused = document.activeElement;
   const own = focused !== old && old.contains(focused) && focused ? identity(focused) : null;
+  for (const field of old.querySelectorAll("input")) next.querySelector(`[name="${field.name}"]`)?.replaceWith(field);
   const earlier = new Map([...old.querySelectorAll("details")].map((details) => [details.dataset.src, details]));
   for (const details of next.querySelectorAll("details")) {
     const [was, body] = [earlier.get(details.dataset.src), details.querySelector(":scope > .body")];
@@ -47,7 +51,7 @@ function renew(/** @type {Element} */ old, /** @type {Element} */ next, /** @typ
     if (was?.open) body?.replaceWith(was.querySelector(":scope > .body") ?? body);
   }
   const part = swap();
-  const again = [...part.querySelectorAll("a, summary")].find((element) => identity(element) === own);
+  const again = [...part.querySelectorAll("a, summary, input, [data-key], .item")].find((it) => identity(it) === own);
   if (again instanceof HTMLElement) again.focus({ preventScroll: true });
   return adorn(part);
 }
@@ -83,6 +87,7 @@ async function visit(address, how = "push") {
     document.title = page.title;
     if (how === "refresh") {
       if (sources.get(old) === sources.get(next)) return;
+      if (isPressed) return void (isOutdated = true);
       const loaded = renew(old, next, () => (old.replaceWith(next), next));
       timeline.draw();
       return await loaded;
@@ -115,8 +120,10 @@ function arrive() {
 }
 
 function refreshIfLive() {
-  isOutdated = pending > 0;
-  if (!isOutdated && main().querySelector("[data-live]:not(details *)")) void visit(location.href, "refresh");
+  isOutdated = pending > 0 || isPressed;
+  // A view may name the address that keeps it on the same subject.
+  const address = main().querySelector("[data-live]:not(details *)")?.getAttribute("data-live");
+  if (!isOutdated && typeof address === "string") void visit(address || location.href, "refresh");
 }
 
 /** The parts that have been asked for. */
@@ -260,6 +267,10 @@ document.addEventListener(
   (event) => event.target instanceof HTMLDetailsElement && void load(event.target),
   true,
 );
+watchPresses(document, (isDown) => {
+  isPressed = isDown;
+  if (isOutdated) refreshIfLive();
+});
 addEventListener("popstate", () => void visit(location.href, "back"));
 
 const theme = localStorage.getItem("theme");

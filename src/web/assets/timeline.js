@@ -57,6 +57,16 @@ export function setParameter(/** @type {string} */ name, /** @type {string | nul
   history.replaceState(null, "", withParameter(location.href, name, value));
 }
 
+/**
+ * Tells when a press in `area` begins, and when its click is over. An element that is replaced in between gets no click.
+ * @param {Node} area
+ * @param {(isPressed: boolean) => void} tell
+ */
+export function watchPresses(area, tell) {
+  area.addEventListener("pointerdown", (event) => event instanceof PointerEvent && tell(event.button === 0));
+  for (const type of ["pointerup", "pointercancel", "blur"]) addEventListener(type, () => setTimeout(tell, 0, false));
+}
+
 export function formatTime(/** @type {number} */ time) {
   const date = new Date(time);
   const day =
@@ -109,8 +119,8 @@ export class Timeline {
   to = 1;
   requests = 0;
   timer = 0;
-  /** A span is being dragged out, so its lane must stay. */
-  isChoosing = false;
+  /** A lane is being pressed, for a click or a drag, so it must stay. */
+  isPressed = false;
   /** What the lanes were drawn from. They are left alone while that holds, so that hover and focus stay. */
   drawn = "";
   /** When the last drag ended. The click that it ends with opens nothing. */
@@ -137,6 +147,7 @@ export class Timeline {
         else this.show(span === "fit" ? null : String(Number(span) * SECOND));
       };
     }
+    watchPresses(byId("lanes"), (isPressed) => (this.isPressed = isPressed));
     byId("lanes").addEventListener("scroll", () => this.countHidden());
     document.addEventListener("visibilitychange", () => this.follow(true));
     addEventListener("resize", () => this.askSoon(100));
@@ -200,7 +211,6 @@ export class Timeline {
     const workspace = this.data?.workspaces.find((it) => it.query === track.dataset.query);
     const [start, band, ended] = [this.partAt(press), element("div", { className: "band" }), new AbortController()];
     let [last, isDrag] = [start, false];
-    this.isChoosing = workspace !== undefined;
     const move = (/** @type {PointerEvent} */ event) => {
       const now = this.partAt(event);
       isDrag ||= Math.abs(event.clientX - press.clientX) >= DRAG;
@@ -213,7 +223,6 @@ export class Timeline {
     const release = (/** @type {PointerEvent} */ event) => {
       ended.abort();
       band.remove();
-      this.isChoosing = false;
       if (!workspace || event.type !== "pointerup") return;
       const [from, to] = [this.timeAt(Math.min(start, last)), this.timeAt(Math.max(start, last))];
       if (isDrag) this.draggedAt = event.timeStamp;
@@ -301,7 +310,7 @@ export class Timeline {
       this.data.workspaces,
       Math.floor(this.data.now / (10 * SECOND)),
     ]);
-    if (this.isChoosing) return;
+    if (this.isPressed) return;
     if (drawn !== this.drawn) {
       const [lanes, focused] = [byId("lanes"), document.activeElement?.closest("#lanes a")?.getAttribute("href")];
       lanes.replaceChildren(...this.families().map((workspace) => this.workspace(workspace)));
@@ -493,6 +502,7 @@ export class Timeline {
         it.is_outside ? "reaches outside its repository" : "",
         it.state?.replace("_", " "),
       ];
+      const told = facts.filter(Boolean).join(", ");
       const flags = {
         block: true,
         deletion: it.is_large_deletion,
@@ -507,7 +517,7 @@ export class Timeline {
         .join(" ");
       const [href, title] = [
         work(it.id ?? it.range),
-        `${it.id ?? ""} ${words}\n${formatTime(it.from)} · ${facts.filter(Boolean).join(", ")}`.trim(),
+        `${it.id ?? ""} ${words}\n${[formatTime(it.from), told].filter(Boolean).join(" · ")}`.trim(),
       ];
       const badge = it.is_large_deletion ? [element("b", {}, `−${deleted}`)] : [];
       return this.place(
