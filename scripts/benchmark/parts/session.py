@@ -2,7 +2,9 @@
 
 import json
 import random
+import shutil
 import subprocess
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -39,28 +41,28 @@ PROJECT = (
 )
 
 
-def hook(project: Path, name: str, **fields: object) -> None:
-    event = {"hook_event_name": name, "session_id": "long", "cwd": str(project)}
-    command = ["overlayctl", "hook", "claude"]
-    subprocess.run(command, input=json.dumps(event | fields).encode(), check=True)
+def script(project: Path, steps: range, chance: random.Random) -> Iterator[str]:
+    """Each command is a step even without the hooks of a tool call, which would take minutes."""
+    for step in steps:
+        if step % 10 == 0:
+            event = {
+                "hook_event_name": "UserPromptSubmit",
+                "session_id": "long",
+                "cwd": str(project),
+                "prompt": f"task {step}",
+            }
+            yield f"overlayctl hook claude <<'END'\n{json.dumps(event)}\nEND\n"
+        name, lines = (1 + chance.randrange(299), 300) if step % 3 else (0, 2000)
+        yield f"sh -c 'exec sed -i {1 + chance.randrange(lines)}cx={step} {name}.py'\n"
 
 
-def edit(project: Path, step: int, chance: random.Random) -> None:
-    if step % 10 == 0:
-        hook(project, "UserPromptSubmit", prompt=f"task {step}")
-    path = project / f"{1 + chance.randrange(299) if step % 3 else 0}.py"
-    line = 1 + chance.randrange(300 if step % 3 else 2000)
-    # A command of the agent's is a step even without the hooks of a tool call, which would take minutes.
-    subprocess.run(["sed", "-i", f"{line}cx = {step}", path], check=True)
-
-
-def work(lab: Lab, project: Path) -> Samples:
+def work(lab: Lab, project: Path, agent: Path) -> Samples:
     samples: Samples = {}
     chance, done = random.Random(1), 0
     control = partial(output, "overlayctl", cwd=project)
     for steps in lab.pick((1_000, 10_000), (10, 100)):
-        for step in range(done, steps):
-            edit(project, step, chance)
+        commands = "".join(script(project, range(done, steps), chance))
+        subprocess.run([agent, "-e"], input=commands.encode(), cwd=project, check=True)
         done, label = steps, f"{steps:,} steps"
         (session,) = json.loads(control("--json", "log", "--sessions"))
         expect(len(session["steps"]) == steps, "steps are missing")
@@ -78,10 +80,12 @@ def measure(lab: Lab) -> Samples:
         project.mkdir(parents=True)
         shell(PROJECT, project)
         user.give(home)
+        # The daemon knows an agent by the name of its program.
+        agent = Path(shutil.copy("/bin/sh", scratch / "claude"))
         with subprocess.Popen(["sleep", "infinity"], cwd=home) as beneath:
             try:
                 with home_mounted(home):
-                    return user.as_user(partial(work, lab, project))
+                    return user.as_user(partial(work, lab, project, agent))
             finally:
                 beneath.kill()
 
