@@ -110,7 +110,7 @@ impl Reuse {
             let weights = inside.iter().map(|it| it.end - it.start + RANGE_WEIGHT);
             stack.weight += weights.sum::<u64>() + old.meta.size.saturating_sub(size);
             // So cutting the file again costs at most twice what has changed by then.
-            if stack.weight <= size / 2 {
+            if stack.weight <= size.min(node.meta.blocks * 512) / 2 {
                 return Ok(Self::Stack(stack, inside));
             }
         }

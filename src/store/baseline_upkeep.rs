@@ -17,7 +17,7 @@ use super::policy::Eviction;
 use super::rewrite::{Sweep, unchanged};
 use super::{Blind, BlobReader, Body, Entry, Event, Gap, Layout, Op, Piece, Seq, Store};
 use crate::error::{Context, Result};
-use crate::sys::RelPath;
+use crate::sys::{Meta, RelPath};
 
 /// The baseline grows only while the store, regenerable bytes aside, is below this part of its quota.
 const MOST_PERCENT: u64 = 75;
@@ -301,15 +301,27 @@ impl Store {
         Ok(())
     }
 
-    pub(super) fn purge_baseline(&self, paths: &[RelPath]) -> Result<()> {
-        for path in paths.iter().filter(|_| self.has_baseline()) {
-            self.leave_out(
-                self.with_baseline(|table| table.copies_within(path))?,
-                Omitted::Purged,
-                false,
-            )?;
+    /// Drops the copies at `paths`, and those of `files`, under each name that they have. A copy can
+    /// still hold what was overwritten long ago, under its layers.
+    pub(super) fn purge_baseline(&self, paths: &[RelPath], mut files: Vec<Meta>) -> Result<()> {
+        if !self.has_baseline() {
+            return Ok(());
         }
-        Ok(())
+        let rows = self.with_baseline(|table| {
+            let mut rows = Vec::new();
+            for path in paths {
+                rows.extend(table.copies_within(path)?);
+            }
+            let metas = rows.iter().map(|(_, row)| row.item.meta);
+            files.extend(metas.filter(Meta::has_other_names));
+            for file in files {
+                let is_copy = |row: &Row| row.item.has_copy() && row.item.meta.same_inode(&file);
+                let names = table.of_inode(file.ino)?.into_iter();
+                rows.extend(names.filter(|(_, row)| is_copy(row)));
+            }
+            Ok(rows)
+        })?;
+        self.leave_out(rows, Omitted::Purged, false)
     }
 
     /// Has every damaged copy made again from the workspace.

@@ -1,9 +1,10 @@
 //! `gc`, `purge` and `verify`. They work on snapshots, so they hold up no change and no query.
 
 use super::archive::Archive;
+use super::entry::Sink;
 use super::reserve::Spender;
 use super::rewrite::{Sweep, unchanged};
-use super::{Purged, Store, Verdict, purge, remove_index, verify};
+use super::{Index, Purged, Store, Verdict, purge, remove_index, verify};
 use crate::error::Result;
 use crate::sys::{RelPath, Timestamp};
 
@@ -49,11 +50,11 @@ impl Store {
         let mut purged = Purged::default();
         self.freeing(|| {
             self.drain()?;
-            self.purge_baseline(paths)?;
-            self.rewrite(
-                |index, sink| purge::run(index, paths, outside, sink, &mut purged),
-                Sweep::Thorough,
-            )
+            let erase = |index: &Index, sink: Sink<'_>| {
+                let (base, files) = purge::run(index, paths, outside, sink, &mut purged)?;
+                self.purge_baseline(paths, files).map(|()| base)
+            };
+            self.rewrite(erase, Sweep::Thorough)
         })?;
         Ok(purged)
     }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::entry::Sink;
 use super::{Base, BlobId, Body, Entry, Event, Index, Loss, Op, PromptId, Seq, StepId};
 use crate::error::Result;
-use crate::sys::{Ino, RelPath, Timestamp};
+use crate::sys::{Ino, Meta, RelPath, Timestamp};
 
 const ERASED: &str = "(purged)";
 
@@ -196,14 +196,15 @@ fn taint(index: &Index, paths: &[RelPath], outside: &[RelPath]) -> Result<Taint>
     Ok(taint)
 }
 
-/// Feeds `sink` all of history, without what was saved of `paths` and of `outside`.
+/// Feeds `sink` all of history, without what was saved of `paths` and of `outside`. Also returns
+/// the files that this was about and that are still there, under whatever name.
 pub fn run(
     index: &Index,
     paths: &[RelPath],
     outside: &[RelPath],
     sink: Sink<'_>,
     purged: &mut Purged,
-) -> Result<Base> {
+) -> Result<(Base, Vec<Meta>)> {
     let taint = taint(index, paths, outside)?;
     *purged = Purged::default();
     let mut erase = |event: &mut Event, life| {
@@ -231,9 +232,15 @@ pub fn run(
             _ => {}
         }
     };
-    let mut since = Vec::new();
+    let (mut since, mut living) = (Vec::new(), HashMap::new());
     scan_lives(index, |mut entry, life| {
-        if taint.covers(&entry.event, life, outside) {
+        let is_covered = taint.covers(&entry.event, life, outside);
+        if let Some(change) = entry.change().filter(|_| life.is_some()) {
+            living.remove(&change.meta.ino);
+            let lives_on = is_covered && change.meta.is_file() && !change.is_death();
+            living.extend(lives_on.then_some((change.meta.ino, change.meta)));
+        }
+        if is_covered {
             since.push(
                 entry
                     .change()
@@ -249,5 +256,5 @@ pub fn run(
         sink(entry)
     })?;
     purged.since = since.into_iter().min();
-    index.base()
+    Ok((index.base()?, living.into_values().collect()))
 }

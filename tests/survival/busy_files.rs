@@ -87,7 +87,23 @@ fn layers_go_with_a_rewrite_and_a_purge() {
         assert_has_all(w);
         w.await_baseline();
         assert_eq!(write(w, 4), 2);
+        w.sh("ln big twin; mv big moved");
+        w.await_baseline();
         w.ctl(&["purge", "--yes", "big"]);
         assert_eq!((layers(w), packed_bytes(w)), (0, 0));
+    });
+}
+
+#[test]
+fn layers_of_a_sparse_file_are_bounded_by_its_data() {
+    run(|w| {
+        w.start(
+            "head -c 1M /dev/urandom > image; truncate -s 20G image",
+            &[],
+        );
+        w.await_baseline();
+        w.sh("dd if=/dev/urandom of=image bs=1M count=1 conv=notrunc");
+        w.await_baseline();
+        assert_eq!(layers(w), 0);
     });
 }
